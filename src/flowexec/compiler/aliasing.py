@@ -1,0 +1,45 @@
+"""Which results share memory with something that writing to them must not reach."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from flowexec.compiler.program import Program, Value
+from flowexec.core.arrays import read_only
+from flowexec.core.dtypes import Array
+
+
+def buffer_owners(program: Program, values: Sequence[Value]) -> list[Value]:
+    """For each of `values`, the value whose buffer it may be a view of."""
+    owners: dict[Value, Value] = {}
+    for instruction in program.instructions:
+        if (kernel := instruction.builtin) and kernel.is_view:
+            source = instruction.inputs[0]
+            owners[instruction.outputs[0]] = owners.get(source, source)
+    return [owners.get(value, value) for value in values]
+
+
+def result_guards(
+    program: Program, owners_as_built: Sequence[Value]
+) -> list[tuple[int, Callable[[Array], Array]]]:
+    """The results to protect, each with the function that does it.
+
+    One that aliases a constant, or an array that a user's kernel has seen, is made read-only.
+    One that aliases another result only because equal nodes were merged is copied.
+    """
+    seen = [v for x in program.instructions if x.builtin is None for v in x.inputs + x.outputs]
+    kept_by_kernels = set(buffer_owners(program, seen))
+    first_built_as: dict[Value, Value] = {}
+    guards: list[tuple[int, Callable[[Array], Array]]] = []
+    for index, owner in enumerate(buffer_owners(program, program.fetches)):
+        if (
+            owner.tensor.node.op == "Const"
+            or owner.constant is not None
+            or owner in kept_by_kernels
+        ):
+            guards.append((index, read_only))
+        elif first_built_as.setdefault(owner, owners_as_built[index]) is not owners_as_built[index]:
+            guards.append((index, np.copy))
+    return guards

@@ -1,0 +1,170 @@
+"""Generated Python: a line per node, with each value dropped after its last use.
+
+Attrs and constants reach the code as objects in its namespace. Of a node's name, only ASCII
+letters, digits and underscores are kept, as part of a numbered variable's name.
+"""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import re
+import traceback
+import weakref
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.compiler.cost import WORTH_COMPILING
+from flowexec.compiler.fusion import Fusion, Group
+from flowexec.compiler.native.loop import FusedLoop
+from flowexec.compiler.program import Instruction, Value
+from flowexec.core.arrays import read_only
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import OpError, ResourceExhaustedError, UnknownError
+from flowexec.core.inference import Facts
+from flowexec.graph.node import Node, node_error
+
+_NOT_IN_A_NAME = re.compile(r"^[^A-Za-z]+|[^A-Za-z0-9_]")
+_LINES = "__lines__"
+_file_numbers = itertools.count(1)
+
+
+class Routine:
+    """One generated function, `fn(inputs, sizes, failures) -> outputs`.
+
+    It empties the list `inputs`, so that they can be freed as it goes. If `failures` is no longer
+    empty when it reaches a costly line, it gives up and returns None. The outputs in `sealed`
+    come back read-only.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Value],
+        statements: Sequence[Instruction | Group],
+        outputs: Sequence[Value],
+        sealed: Container[Value] = (),
+        fusion: Fusion = Fusion.NEVER,
+    ) -> None:
+        self.loops: list[tuple[str, Group, FusedLoop]] = []
+        self._fusion = fusion
+        self._names: dict[Value, str] = {}
+        self._lines = ["def region(inputs, sizes, failures):"]
+        # line number -> the node computed there, and the variables that hold its inputs
+        self._nodes: dict[int, tuple[Node, list[str] | None]] = {}
+        self._namespace = {"asarray": np.asarray, "read_only": read_only, _LINES: self._nodes}
+        self._write_body(inputs, statements, outputs, sealed)
+        self.source = "\n    ".join(self._lines) + "\n"
+        self.fn = self._compile()
+
+    def _write_body(
+        self,
+        inputs: Sequence[Value],
+        statements: Sequence[Instruction | Group],
+        outputs: Sequence[Value],
+        sealed: Container[Value],
+    ) -> None:
+        if inputs:
+            self._lines += [f"[{', '.join(map(self._name, inputs))}] = inputs", "inputs.clear()"]
+        last_use: dict[Value, Instruction | Group] = {}
+        for statement in statements:
+            last_use.update(dict.fromkeys(statement.inputs + statement.outputs, statement))
+        for value in outputs:
+            last_use.pop(value, None)
+        for statement in statements:
+            if isinstance(statement, Group):
+                self._write_loop(statement)
+            else:
+                self._write_call(statement)
+            touched = dict.fromkeys(statement.inputs + statement.outputs)
+            if dead := [x for x in touched if x.constant is None and last_use.get(x) is statement]:
+                self._lines[-1] += f"; del {', '.join(map(self._name, dead))}"
+        results = [f"read_only({self._name(x)})" if x in sealed else self._name(x) for x in outputs]
+        self._lines.append(f"return [{', '.join(results)}]")
+
+    def _write_call(self, instruction: Instruction) -> None:
+        node, kernel = instruction.node, instruction.builtin
+        assert kernel is not None
+        if kernel.cost is not None and not kernel.is_view:
+            self._lines.append("if failures: return")
+        arguments = list(map(self._name, instruction.inputs))
+        function = self._global(node.op, instruction.bind())
+        call = f"{function}({', '.join(arguments)}{', sizes=sizes' * kernel.needs_sizes})"
+        for output in instruction.outputs:
+            # NumPy gives a scalar where a 0-d array is due.
+            value = call if output.tensor.shape.dims else f"asarray({call})"
+            call = f"{self._name(output)} = {value}"
+        self._lines.append(call)
+        self._nodes[len(self._lines)] = node, arguments
+
+    def _write_loop(self, group: Group) -> None:
+        scalars = [value.constant for value in group.scalars if value.constant is not None]
+        least_work = 0 if self._fusion is Fusion.ALWAYS else WORTH_COMPILING
+        loop = FusedLoop(group.spec, scalars, least_work, lambda: _unfused(group))
+        name = self._global("loop", loop)
+        self.loops.append((name, group, loop))
+        arguments = ", ".join(map(self._name, group.inputs))
+        call = f"{name}.repeat({arguments}) or {name}.run({arguments})"
+        self._lines.append("if failures: return")
+        self._lines.append(f"[{', '.join(map(self._name, group.outputs))}] = {call}")
+        self._nodes[len(self._lines)] = group.instructions[-1].node, None
+
+    def _name(self, value: Value) -> str:
+        if (name := self._names.get(value)) is None:
+            stem = (
+                _NOT_IN_A_NAME.sub("_", value.tensor.node.name[-24:]).lower().strip("_") or "value"
+            )
+            name = self._names[value] = f"{stem}_{len(self._names)}"
+            if value.constant is not None:
+                self._namespace[name] = value.constant
+        return name
+
+    def _global(self, stem: str, thing: object) -> str:
+        """A name for a function or a loop. It has a capital, which no variable has."""
+        name = stem[0].upper() + stem[1:]
+        if self._namespace.get(name, thing) is not thing:
+            name = f"{name}_{len(self._namespace)}"
+        self._namespace[name] = thing
+        return name
+
+    def _compile(self) -> Callable[..., Any]:
+        filename = f"<flowexec region {next(_file_numbers)}>"
+        exec(compile(self.source, filename, "exec"), self._namespace)
+        # Popped, so that the function and its namespace are not a cycle.
+        fn: Callable[..., Any] = self._namespace.pop("region")  # type: ignore[assignment]
+        linecache.cache[filename] = len(self.source), None, self.source.splitlines(True), filename
+        weakref.finalize(fn, linecache.cache.pop, filename, None).atexit = False
+        return fn
+
+
+def _unfused(group: Group) -> Callable[..., Any]:
+    return Routine(group.inputs, group.instructions, group.outputs).fn
+
+
+def blame(error: Exception) -> OpError:
+    """The failure of generated code, told as that of the node on whose line it happened."""
+    frames = [
+        pair for pair in traceback.walk_tb(error.__traceback__) if _LINES in pair[0].f_globals
+    ]
+    frame, line = frames[-1]
+    node, names = frame.f_globals[_LINES][line]
+    variables = {**frame.f_globals, **frame.f_locals}
+    inputs = None if names is None else [variables[name] for name in names]
+    shapes = None if inputs is None else [array.shape for array in inputs]
+    return node_error(node, _reason(node, inputs, error), "compute", shapes)
+
+
+def _reason(node: Node, inputs: list[Array] | None, error: Exception) -> OpError:
+    """The shape function's words if it objects to the real inputs, since NumPy's name no axis."""
+    try:
+        if inputs is not None:
+            node._def.infer(node.name, list(map(Facts.of, inputs)), node._attrs)
+    except OpError as objection:
+        return objection.with_traceback(None)
+    if isinstance(error, OpError):
+        return error.with_traceback(None)
+    kind = ResourceExhaustedError if isinstance(error, MemoryError) else UnknownError
+    reason = kind(f"{type(error).__name__}: {error}")
+    reason.__cause__ = error
+    return reason

@@ -1,0 +1,168 @@
+"""Grouping the elementwise nodes of a region into loops.
+
+A node joins a group only if all that depends on it in the region is in that group. A group can
+therefore run in the place of its last node, and groups never form a cycle.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+
+from flowexec.compiler.cost import WORTH_COMPILING
+from flowexec.compiler.native.spec import LoopSpec, Operation
+from flowexec.compiler.program import Instruction, Value
+from flowexec.core.attrs import fingerprint
+from flowexec.core.dtypes import name_of
+from flowexec.core.emitter import FUSABLE_DTYPES, FusionRule
+from flowexec.core.shapes import Shape
+
+# LLVM's time grows faster than a loop's length, and all of a loop's inputs are alive at once.
+_MAX_OPERATIONS = 60
+_MAX_ARRAYS = 8
+# Bounds the time that one plan can spend compiling. Loops of equal structure count once.
+_MAX_DISTINCT_LOOPS = 200
+
+
+class Fusion(enum.Enum):
+    NEVER = enum.auto()
+    WHEN_LARGE = enum.auto()
+    ALWAYS = enum.auto()
+
+
+@dataclass(eq=False)
+class Group:
+    """Instructions that run as one loop. `scalars` are its 0-d constants; `inputs`, the rest."""
+
+    instructions: list[Instruction]
+    inputs: list[Value]
+    scalars: list[Value]
+    outputs: list[Value]
+    spec: LoopSpec
+
+
+@dataclass(eq=False)
+class _Growing:
+    """A group on its way from its last instruction to its first."""
+
+    instructions: list[Instruction] = field(default_factory=list)
+    arrays: set[Value] = field(default_factory=set)
+
+    def take(self, instruction: Instruction) -> bool:
+        read = {value for value in instruction.inputs if not _is_scalar(value)}
+        arrays = self.arrays.difference(instruction.outputs) | read
+        if self.instructions and (
+            len(self.instructions) == _MAX_OPERATIONS
+            or len(arrays) > _MAX_ARRAYS
+            or _is_broadcast(_shape_of(instruction), _shape_of(self.instructions[0]))
+        ):
+            return False
+        self.instructions.append(instruction)
+        self.arrays = arrays
+        return True
+
+
+class Fuser:
+    """Fuses the regions of one plan."""
+
+    def __init__(self, mode: Fusion) -> None:
+        self._mode = mode
+        self._specs: set[LoopSpec] = set()
+
+    def fuse(
+        self, region: Sequence[Instruction], exported: Container[Value]
+    ) -> list[Instruction | Group]:
+        """The region's statements. `exported` holds the values needed outside it."""
+        owners: dict[Instruction, _Growing | None] = {}
+        dependents: defaultdict[Instruction, set[_Growing | None]] = defaultdict(set)
+        for instruction in reversed(region):
+            owner = None
+            if self._may_pay(instruction) and _rule(instruction):
+                users = dependents[instruction]
+                owner = next(iter(users)) if len(users) == 1 else None
+                if owner is None or not owner.take(instruction):
+                    owner = _Growing()
+                    owner.take(instruction)
+            owners[instruction] = owner
+            for value in instruction.inputs:
+                if value.producer is not None:
+                    dependents[value.producer].add(owner)
+            for other in instruction.after:
+                dependents[other].add(None)
+        statements: list[Instruction | Group] = []
+        for instruction in region:
+            if (owner := owners[instruction]) is None:
+                statements.append(instruction)
+            elif owner.instructions[0] is instruction:
+                statements += self._finish(owner.instructions[::-1], exported)
+        return statements
+
+    def _may_pay(self, instruction: Instruction) -> bool:
+        if self._mode is not Fusion.WHEN_LARGE or not instruction.outputs:
+            return self._mode is Fusion.ALWAYS
+        size = _shape_of(instruction).size
+        return not isinstance(size, int) or size * _MAX_OPERATIONS >= WORTH_COMPILING
+
+    def _finish(
+        self, instructions: list[Instruction], exported: Container[Value]
+    ) -> Sequence[Instruction | Group]:
+        if self._mode is Fusion.WHEN_LARGE:
+            size = _shape_of(instructions[-1]).size
+            # A lone node of unknown size would pay for the size check in every small step.
+            work = size * len(instructions) if isinstance(size, int) else None
+            if len(instructions) == 1 if work is None else work < WORTH_COMPILING:
+                return instructions
+        group = _group(instructions, exported)
+        if len(self._specs) < _MAX_DISTINCT_LOOPS:
+            self._specs.add(group.spec)
+        return [group] if group.spec in self._specs else instructions
+
+
+def _shape_of(instruction: Instruction) -> Shape:
+    return instruction.outputs[0].tensor.shape
+
+
+def _is_scalar(value: Value) -> bool:
+    return value.constant is not None and value.constant.ndim == 0
+
+
+def _is_broadcast(part: Shape, whole: Shape) -> bool:
+    """Whether computing `part` inside the loop over `whole` would repeat its work."""
+    if part.dims is None or whole.dims is None:
+        return part.dims is not None
+    return part.rank != whole.rank or any(a == 1 != b for a, b in zip(part, whole, strict=True))
+
+
+def _rule(instruction: Instruction) -> FusionRule | None:
+    kernel = instruction.builtin
+    if kernel is None or kernel.fusion is None:
+        return None
+    values = instruction.inputs + instruction.outputs
+    supported = all(name_of(value.tensor.dtype) in FUSABLE_DTYPES for value in values)
+    return kernel.fusion(instruction.node._attrs) if supported else None
+
+
+def _group(instructions: list[Instruction], exported: Container[Value]) -> Group:
+    made = [instruction.outputs[0] for instruction in instructions]
+    read = dict.fromkeys(
+        x for instruction in instructions for x in instruction.inputs if x not in made
+    )
+    inputs = [value for value in read if not _is_scalar(value)]
+    scalars = [value for value in read if _is_scalar(value)]
+    outputs = [value for value in made[:-1] if value in exported] + made[-1:]
+    position = {value: index for index, value in enumerate(inputs + scalars + made)}
+    operations = []
+    for instruction in instructions:
+        rule, attrs = _rule(instruction), instruction.node._attrs
+        assert rule is not None
+        identity = instruction.kernel, *(fingerprint(attrs[name]) for name in sorted(attrs))
+        operations.append(Operation(identity, tuple(position[x] for x in instruction.inputs), rule))
+    spec = LoopSpec(
+        inputs=tuple(value.tensor.dtype for value in inputs),
+        scalars=tuple(value.tensor.dtype for value in scalars),
+        operations=tuple(operations),
+        outputs=tuple((position[value], value.tensor.dtype) for value in outputs),
+    )
+    return Group(instructions, inputs, scalars, outputs, spec)

@@ -1,0 +1,1 @@
+"""Fused loops, compiled by LLVM. Only `jit` and the `ir_*` modules import llvmlite."""

@@ -1,0 +1,28 @@
+"""The structure of a loop. It has no sizes, constants or names, so equal ones share their code."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from flowexec.core.dtypes import DType
+from flowexec.core.emitter import FusionRule
+
+
+@dataclass(frozen=True)
+class Operation:
+    """`identity` tells which op this is, with which attrs."""
+
+    identity: Hashable
+    operands: tuple[int, ...]
+    rule: FusionRule = field(compare=False)
+
+
+@dataclass(frozen=True)
+class LoopSpec:
+    """Operands and outputs are positions in: the inputs, then the scalars, then the operations."""
+
+    inputs: tuple[DType, ...]
+    scalars: tuple[DType, ...]
+    operations: tuple[Operation, ...]
+    outputs: tuple[tuple[int, DType], ...]

@@ -1,0 +1,144 @@
+"""A plan: the units that a step runs, and the numbered slots that carry values between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+
+from flowexec.compiler.aliasing import buffer_owners, result_guards
+from flowexec.compiler.fusion import Fuser, Fusion, Group
+from flowexec.compiler.partition import partition
+from flowexec.compiler.program import Instruction, Program, Value
+from flowexec.compiler.region import Region, instructions_of
+from flowexec.compiler.simplify import Evaluate, simplify
+from flowexec.core.dtypes import Array
+from flowexec.graph.node import Node
+
+# Python compiles a long function slowly, and with a great deal of memory.
+_MAX_STATEMENTS = 400
+
+_Part = Sequence[Instruction | Group]
+
+
+@dataclass(eq=False, slots=True)
+class Unit:
+    """A region, or else the one node in `nodes`, whose kernel is called with a context."""
+
+    index: int
+    nodes: list[Node]
+    region: Region | None
+    # Async or on a thread: it starts ahead of any inline unit that is ready.
+    launched: bool
+    reads: list[int]
+    writes: list[int]
+    successors: list[Unit] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Plan:
+    """The first slots are the feeds. Lists by slot or by unit are a step's state at its start."""
+
+    units: list[Unit]
+    roots: list[Unit]
+    waits: list[int]  # by unit: the units it waits for
+    values: list[Array | None]  # by slot
+    readers: list[int]  # by slot: the reads to come; being fetched counts as one
+    sealed_feeds: list[int]  # those that a user's kernel reads, so must be read-only
+    fetches: list[int]
+    guards: list[tuple[int, Callable[[Array], Array]]]
+    # If there is nothing to schedule: the one region, from all the feeds to all the fetches.
+    direct: Region | None
+    rewrites: dict[str, list[Node]]
+
+
+def make_plan(
+    program: Program, launched: Container[Node], fusion: Fusion, evaluate: Evaluate | None
+) -> Plan:
+    """Plan `program`, which is used up. With no `evaluate`, it is not simplified."""
+    owners_as_built = buffer_owners(program, program.fetches)
+    if evaluate is not None:
+        program = simplify(program, evaluate)
+    parts = _parts(program, launched, fusion)
+    exported = _exported(program, parts)
+    sealed = {value for x in program.instructions if x.builtin is None for value in x.inputs}
+    is_direct = len(parts) == 1 and not _is_called(parts[0])
+
+    slots = {value: slot for slot, value in enumerate(program.feeds)}
+
+    def slots_of(values: Sequence[Value]) -> list[int]:
+        return [slots.setdefault(value, len(slots)) for value in values]
+
+    units = []
+    for index, part in enumerate(parts):
+        nodes = [x.node for statement in part for x in instructions_of(statement)]
+        region = None
+        if _is_called(part):
+            inputs, outputs = part[0].inputs, part[0].outputs
+        else:
+            inputs, outputs = (
+                (program.feeds, program.fetches) if is_direct else _ends(part, exported)
+            )
+            region = Region(inputs, part, outputs, sealed, fusion)
+        is_launched = region is None and nodes[0] in launched
+        units.append(Unit(index, nodes, region, is_launched, slots_of(inputs), slots_of(outputs)))
+    waits = _link(units, parts)
+    fetches = slots_of(program.fetches)
+    readers = [0] * len(slots)
+    for slot in fetches + [slot for unit in units for slot in unit.reads]:
+        readers[slot] += 1
+    return Plan(
+        units=units,
+        roots=[unit for unit in units if not waits[unit.index]],
+        waits=waits,
+        values=[value.constant for value in slots],
+        readers=readers,
+        sealed_feeds=[slots[value] for value in program.feeds if value in sealed],
+        fetches=fetches,
+        guards=result_guards(program, owners_as_built),
+        direct=units[0].region if is_direct else None,
+        rewrites=program.rewrites,
+    )
+
+
+def _is_called(part: _Part) -> bool:
+    return bool(part) and isinstance(part[0], Instruction) and part[0].builtin is None
+
+
+def _parts(program: Program, launched: Container[Node], fusion: Fusion) -> list[_Part]:
+    whole = partition(program.instructions, launched)
+    fuser, exported = Fuser(fusion), _exported(program, whole)
+    parts: list[_Part] = []
+    for instructions in whole:
+        statements = fuser.fuse(instructions, exported)
+        parts += [
+            statements[i : i + _MAX_STATEMENTS] for i in range(0, len(statements), _MAX_STATEMENTS)
+        ]
+    return parts or [[]]
+
+
+def _ends(part: _Part, exported: Container[Value]) -> tuple[list[Value], list[Value]]:
+    """The inputs and the outputs of a region. Its constants are built into it."""
+    made = dict.fromkeys(value for statement in part for value in statement.outputs)
+    read = dict.fromkeys(value for statement in part for value in statement.inputs)
+    inputs = [value for value in read if value not in made and value.constant is None]
+    return inputs, [value for value in made if value in exported]
+
+
+def _exported(program: Program, parts: Sequence[_Part]) -> set[Value]:
+    """The values that are needed outside the part that makes them."""
+    return set(program.fetches).union(*(_ends(part, ())[0] for part in parts))
+
+
+def _link(units: list[Unit], parts: Sequence[_Part]) -> list[int]:
+    """Give each unit its successors, and count its predecessors."""
+    members = [[x for statement in part for x in instructions_of(statement)] for part in parts]
+    unit_of = {
+        x: unit for unit, instructions in zip(units, members, strict=True) for x in instructions
+    }
+    waits = []
+    for unit, instructions in zip(units, members, strict=True):
+        predecessors = {unit_of[other] for x in instructions for other in x.dependencies()} - {unit}
+        for predecessor in predecessors:
+            predecessor.successors.append(unit)
+        waits.append(len(predecessors))
+    return waits

@@ -1,0 +1,124 @@
+"""The compiler's working copy of a graph, pruned to what the fetches need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.kernel import ArrayKernel, KernelDef
+from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import UNKNOWN
+from flowexec.devices import device_kind, find_device
+from flowexec.graph.node import Node, node_error
+from flowexec.graph.tensor import Tensor
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """The output of `producer`, or a constant, or with neither, a feed."""
+
+    tensor: Tensor
+    producer: Instruction | None = None
+    constant: Array | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    """A node that will run, once its inputs exist and the instructions in `after` have ended."""
+
+    node: Node
+    kernel: KernelDef
+    inputs: list[Value]
+    after: list[Instruction]
+    outputs: list[Value] = field(default_factory=list)
+
+    @property
+    def builtin(self) -> ArrayKernel | None:
+        """The kernel, if it can be a line of generated code. Any other is called with a context."""
+        implementation = self.kernel.implementation
+        return implementation if isinstance(implementation, ArrayKernel) else None
+
+    def dependencies(self) -> Iterator[Instruction]:
+        for value in self.inputs:
+            if value.producer is not None:
+                yield value.producer
+        yield from self.after
+
+    def bind(self) -> Callable[..., Any]:
+        """The function that computes a built-in node."""
+        assert self.builtin is not None
+        shape = self.node.outputs[0].shape if self.outputs else UNKNOWN
+        return self.builtin.bind(find_device(self.node.device).xp, self.node._attrs, shape)
+
+
+@dataclass
+class Program:
+    """`instructions` are in an order they could run in."""
+
+    feeds: list[Value]
+    instructions: list[Instruction]
+    fetches: list[Value]
+    # The name of each rewrite rule -> the nodes it removed.
+    rewrites: dict[str, list[Node]] = field(default_factory=dict)
+
+
+def prune(fetches: Sequence[Tensor], targets: Sequence[Node], feeds: Sequence[Tensor]) -> Program:
+    """The program that computes `fetches` and runs `targets`, cut at `feeds`."""
+    values = {tensor: Value(tensor) for tensor in feeds}
+    instructions: dict[Node, Instruction] = {}
+    for node in _needed_nodes(fetches, targets, set(feeds)):
+        if node.op == "Placeholder":
+            if node.outputs[0] not in values:
+                output = node.outputs[0]
+                reason = f"this placeholder needs a feed of {output.dtype}{output.shape}"
+                raise node_error(node, InvalidArgumentError(reason), "feed")
+            continue
+        kernel = _placed_kernel(node)
+        after = [instructions[other] for other in node.control_inputs if other in instructions]
+        if node.op == "Const" and kernel.module is None and not after:
+            values.setdefault(node.outputs[0], Value(node.outputs[0], None, node._attrs["value"]))
+            continue
+        instruction = Instruction(node, kernel, [values[x] for x in node.inputs], after)
+        for tensor in node.outputs:
+            instruction.outputs.append(Value(tensor, instruction))
+            values.setdefault(tensor, instruction.outputs[-1])
+        instructions[node] = instruction
+    return Program(
+        [values[x] for x in feeds], [*instructions.values()], [values[x] for x in fetches]
+    )
+
+
+def alone(instruction: Instruction) -> Program:
+    """A program of one instruction, with all its inputs fed."""
+    copy = Instruction(
+        instruction.node, instruction.kernel, [Value(x) for x in instruction.node.inputs], []
+    )
+    copy.outputs = [Value(tensor, copy) for tensor in instruction.node.outputs]
+    return Program(copy.inputs, [copy], copy.outputs)
+
+
+def _needed_nodes(
+    fetches: Sequence[Tensor], targets: Sequence[Node], fed: set[Tensor]
+) -> list[Node]:
+    needed: set[Node] = set()
+    pending = [*targets, *(tensor.node for tensor in fetches if tensor not in fed)]
+    while pending:
+        node = pending.pop()
+        if node not in needed:
+            needed.add(node)
+            pending += [tensor.node for tensor in node.inputs if tensor not in fed]
+            if node.op != "Placeholder":
+                pending += node.control_inputs
+    return sorted(needed, key=lambda node: node._index)
+
+
+def _placed_kernel(node: Node) -> KernelDef:
+    try:
+        kernel = REGISTRY.kernel(node._def, device_kind(node.device), node._attrs, node._generation)
+        find_device(node.device)
+    except OpError as error:
+        raise node_error(node, error, "construction") from None
+    return kernel

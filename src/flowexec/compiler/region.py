@@ -1,0 +1,54 @@
+"""A run of built-in nodes that the scheduler treats as one."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from flowexec.compiler.codegen import Routine, blame
+from flowexec.compiler.cost import is_worth_a_thread
+from flowexec.compiler.fusion import Fusion, Group
+from flowexec.compiler.program import Instruction, Value
+from flowexec.core.arrays import QUIET
+from flowexec.core.dtypes import Array
+from flowexec.core.memo import Memo
+from flowexec.core.sizes import Sizes
+
+
+def instructions_of(statement: Instruction | Group) -> list[Instruction]:
+    return statement.instructions if isinstance(statement, Group) else [statement]
+
+
+class Region:
+    def __init__(
+        self,
+        inputs: Sequence[Value],
+        statements: Sequence[Instruction | Group],
+        outputs: Sequence[Value],
+        sealed: Container[Value],
+        fusion: Fusion,
+    ) -> None:
+        self.instructions = [x for statement in statements for x in instructions_of(statement)]
+        self.needs_sizes = any(x.builtin and x.builtin.needs_sizes for x in self.instructions)
+        self.routine = Routine(inputs, statements, outputs, sealed, fusion)
+        self._fn = self.routine.fn
+        self._inputs = inputs
+        self._verdicts: Memo[bool] = Memo()
+
+    def run(
+        self, inputs: list[Array], sizes: Sizes, failures: Sequence[object] = ()
+    ) -> list[Array]:
+        """Compute the outputs; see `Routine`. Raises an `OpError` that names the node at fault."""
+        try:
+            return QUIET.copy().run(self._fn, inputs, sizes, failures)  # type: ignore[no-any-return]
+        except Exception as error:
+            failure = blame(error)
+        raise failure
+
+    def is_expensive(self, inputs: Sequence[Array]) -> bool:
+        shapes = tuple([array.shape for array in inputs])
+        if (verdict := self._verdicts.get(shapes)) is None:
+            verdict = is_worth_a_thread(
+                self.instructions, dict(zip(self._inputs, shapes, strict=True))
+            )
+            self._verdicts.keep(shapes, verdict)
+        return verdict

@@ -1,0 +1,1 @@
+"""Definitions that every layer shares: errors, dtypes, shapes, ops, kernels, the registry."""

@@ -1,0 +1,170 @@
+"""Turning users' values into arrays without silently changing them."""
+
+from __future__ import annotations
+
+import contextvars
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.dtypes import Array, DType, as_dtype, is_float, name_of
+from flowexec.core.errors import InvalidArgumentError
+
+# NumPy keeps its error state in a context variable. `QUIET.copy().run(fn)` silences overflow and
+# NaN warnings for a tenth of what `np.errstate` costs.
+QUIET = contextvars.Context()
+QUIET.run(np.seterr, all="ignore")
+
+
+def read_only(array: Array) -> Array:
+    """A view that cannot be written through. The flags of `array` itself are left alone."""
+    view = array.view()
+    view.setflags(False)  # type: ignore[call-arg]  # A keyword doubles the cost.
+    return view
+
+
+def convert(value: object, dtype: DType, dims: Sequence[object] | None = None) -> Array:
+    """`value` as an array of `dtype`, copied only if it must be.
+
+    Floats may round to a narrower float; any other loss is refused. `dims` is the shape expected,
+    if known, which settles what nested lists alone cannot.
+    """
+    if type(value) is np.ndarray and value.dtype is dtype:
+        return value
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask):
+        raise InvalidArgumentError("a tensor has no mask; choose values for it with .filled()")
+    if isinstance(value, list | tuple) and not value:
+        return np.empty(_empty_shape(dims), dtype)
+    if dtype.kind == "O":
+        return _as_objects(value, None if dims is None else len(dims))
+    if isinstance(value, bytes | bytearray) and name_of(dtype) == "uint8":
+        return np.frombuffer(value, dtype)
+    return QUIET.copy().run(_as_numbers, value, dtype)
+
+
+def constant_array(
+    value: object, dtype: DType | None = None, dims: Sequence[object] | None = None
+) -> Array:
+    """A private, read-only copy of `value`.
+
+    With no `dtype`, arrays keep theirs and Python numbers become float32 or int32 if they fit.
+    """
+    converted = _in_natural_dtype(value) if dtype is None else convert(value, dtype, dims)
+    array = np.array(converted, order="C")
+    array.setflags(write=False)
+    # NumPy lets the owner of a buffer be made writable again, but not a view of it.
+    return array.view()
+
+
+def _in_natural_dtype(value: object) -> Array:
+    array = _as_array(value)
+    dtype = as_dtype(array.dtype)
+    if not _has_dtype(value) and (narrow := _PYTHON_DEFAULTS.get(name_of(dtype))):
+        try:
+            return convert(array, narrow)
+        except InvalidArgumentError:
+            return array
+    return convert(value, dtype)
+
+
+_PYTHON_DEFAULTS = {"float64": as_dtype("float32"), "int64": as_dtype("int32")}
+
+
+def _has_dtype(value: object) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return not isinstance(value, int | float | list | tuple | range) or hasattr(value, "dtype")
+
+
+def _empty_shape(dims: Sequence[object] | None) -> list[int]:
+    """No rows of `[n, 64]` are written `[]`, which says nothing of the 64."""
+    return [0, *(size if isinstance(size, int) else 0 for size in (dims or ())[1:])]
+
+
+def _as_objects(value: Any, rank: int | None) -> Array:
+    if hasattr(value, "__array__") and not isinstance(value, str | bytes):
+        return _as_array(value).astype(object, copy=False)
+    if rank is None:
+        return np.array(value, dtype=object)
+    # Lists below the expected rank are documents, not dimensions.
+    shape: list[int] = []
+    level = [value]
+    while len(shape) < rank and all(isinstance(row, list | tuple | np.ndarray) for row in level):
+        lengths = {len(row) for row in level}
+        if len(lengths) > 1:
+            raise InvalidArgumentError(f"rows differ in length: {sorted(lengths)}")
+        shape.append(max(lengths, default=0))
+        level = [item for row in level for item in row]
+    return np.fromiter(level, object, len(level)).reshape(shape)
+
+
+def _as_array(value: object) -> Array:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise InvalidArgumentError(f"{reprlib.repr(value)} is not an array: {error}") from None
+
+
+def _as_numbers(value: object, dtype: DType) -> Array:
+    array = _as_array(value)
+    if array.dtype == dtype:
+        return array.view(dtype)
+    if array.size == 0:
+        return np.empty(array.shape, dtype)
+    if array.dtype.kind == "O" or (dtype.kind in "iu" and _may_be_huge_ints(value, array)):
+        # NumPy has no one dtype for [2**63, 1] or 2**70, so their elements are looked at.
+        items = np.asarray(value, dtype=object)
+        if all(isinstance(item, int | np.integer) for item in items.flat):
+            return _exact_ints(items, dtype)
+        array = _as_array(items.tolist())
+    if array.dtype.kind in "biu":
+        return _exact_ints(array, dtype)
+    if not is_float(array.dtype) and array.dtype.kind not in "fc":
+        raise InvalidArgumentError(f"expected {dtype} values, got {reprlib.repr(value)}")
+    if dtype.kind in "biu" or (array.dtype.kind == "c" and dtype.kind != "c"):
+        raise InvalidArgumentError(
+            f"{array.dtype.name} values cannot become {dtype} without loss; cast them yourself"
+        )
+    rounded = array.astype(dtype)
+    if (infinite := np.isinf(rounded)).any():
+        _refuse_where(infinite & np.isfinite(array), array, dtype)
+    return rounded
+
+
+def _may_be_huge_ints(value: object, array: Array) -> bool:
+    return isinstance(value, list | tuple) and array.dtype.kind == "f"
+
+
+def _exact_ints(array: Array, dtype: DType) -> Array:
+    low, high = int(array.min()), int(array.max())
+    if dtype.kind in "biu":
+        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if low < least or high > most:
+            raise InvalidArgumentError(f"{low if low < least else high} does not fit {dtype}")
+        return array.astype(dtype)
+    try:
+        converted = array.astype(np.float64).astype(dtype)
+    except OverflowError:
+        raise InvalidArgumentError(f"an integer is too large for {dtype}") from None
+    if max(-low, high) > _EXACT_UP_TO[name_of(dtype)]:
+        # Python compares an int with a float exactly; NumPy would round the int first.
+        changed = converted.real.astype(np.float64).astype(object) != array.astype(object)
+        _refuse_where(changed, array, dtype, " exactly; pass a float to let it round")
+    return converted
+
+
+_EXACT_UP_TO = {
+    "bfloat16": 2**8,
+    "float16": 2**11,
+    "float32": 2**24,
+    "complex64": 2**24,
+    "float64": 2**53,
+    "complex128": 2**53,
+}
+
+
+def _refuse_where(changed: Any, array: Array, dtype: DType, advice: str = "") -> None:
+    if np.any(changed):
+        raise InvalidArgumentError(f"{array.flat[np.argmax(changed)]} does not fit {dtype}{advice}")

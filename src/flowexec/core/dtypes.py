@@ -1,0 +1,80 @@
+"""The dtypes a tensor may have, and their names.
+
+Sets of dtypes hold names, so that defining an op for bfloat16 does not import ml-dtypes.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from flowexec.core.errors import InvalidArgumentError, suggestion
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+DTypeLike: TypeAlias = str | type | DType
+
+SIGNED = frozenset({"int8", "int16", "int32", "int64"})
+INTEGERS = SIGNED | {"uint8", "uint16", "uint32", "uint64"}
+FLOATS = frozenset({"bfloat16", "float16", "float32", "float64"})
+COMPLEX = frozenset({"complex64", "complex128"})
+REALS = INTEGERS | FLOATS
+NUMBERS = REALS | COMPLEX
+ALL = NUMBERS | {"bool", "object"}
+
+_ALIASES = {"half": "float16", "float": "float32", "double": "float64", "string": "object"}
+
+
+def canonical_name(name: str) -> str | None:
+    """NumPy's name for a dtype spelt NumPy's way or TensorFlow's (`half`, `DT_FLOAT`)."""
+    if name.startswith("DT_"):
+        name = name[3:].lower()
+    name = _ALIASES.get(name, name)
+    return name if name in ALL else None
+
+
+@functools.cache
+def _named(name: str) -> DType:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  (it teaches NumPy the name)
+    return np.dtype(name)
+
+
+@functools.lru_cache(maxsize=256)
+def name_of(dtype: DType) -> str:
+    """`dtype.name`, which NumPy works out anew, slowly, each time."""
+    return dtype.name
+
+
+def as_dtype(value: object) -> DType:
+    """The supported dtype, in native byte order, that a name, type or dtype stands for."""
+    if isinstance(value, str) and (name := canonical_name(value)):
+        return _named(name)
+    if not isinstance(value, str | type | np.dtype):
+        raise InvalidArgumentError(f"{value!r} is not a dtype")
+    try:
+        dtype = np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
+        raise InvalidArgumentError(
+            f"{value!r} is not a dtype{suggestion(str(value), ALL)}"
+        ) from None
+    name = "object" if dtype.kind in "SUT" else name_of(dtype)
+    if name not in ALL:
+        raise InvalidArgumentError(f"dtype {dtype} is not supported; use one of {listing(ALL)}")
+    return _named(name)
+
+
+def is_float(dtype: DType) -> bool:
+    """Whether `dtype` is a real floating type. NumPy's `kind` does not say so of bfloat16."""
+    return name_of(dtype) in FLOATS
+
+
+def accumulator(dtype: DType) -> DType:
+    """The dtype to compute in. Sums stall in 16 bits: 10,000 bfloat16 ones add up to 256."""
+    return _named("float32") if is_float(dtype) and dtype.itemsize == 2 else dtype
+
+
+def listing(names: frozenset[str]) -> str:
+    return "{" + ", ".join(sorted(names)) + "}"

@@ -1,0 +1,212 @@
+"""The exception tree: `OpError`, and one subclass for each status code."""
+
+from __future__ import annotations
+
+import difflib
+import enum
+import pickle
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Self
+
+Phase = Literal["build", "feed", "construction", "compute"]
+
+
+class Code(enum.IntEnum):
+    """Status codes, numbered as TensorFlow numbers them."""
+
+    OK = 0
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    ABORTED = 10
+    OUT_OF_RANGE = 11
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    DATA_LOSS = 15
+    UNAUTHENTICATED = 16
+
+
+class OpError(Exception):
+    """A failure to build or run a graph. Raise a subclass with the reason; the engine adds where.
+
+    `phase` is "build", "feed", "construction" or "compute". `node_name` and `step_id` are None
+    when the failure belongs to no node or no step.
+    """
+
+    code: Code = Code.UNKNOWN
+    phase: Phase = "build"
+    node_name: str | None = None
+    step_id: int | None = None
+    _op: str | None = None
+    _details: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        reason = Exception.__str__(self)
+        if self.node_name is not None:
+            reason = f"node {self.node_name!r} (op {self._op}): {reason}"
+        step = [] if self.step_id is None else [f"in step {self.step_id}"]
+        return "\n  ".join([reason, *self._details, *step])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = dict(self.__dict__)
+        if self.__cause__ is not None and _survives_pickling(self.__cause__):
+            state["__cause__"] = self.__cause__
+        return type(self)._from_args, (self.args,), state
+
+    @classmethod
+    def _from_args(cls, args: tuple[object, ...]) -> Self:
+        # Skips __init__, whose parameters a user's subclass is free to change.
+        error = cls.__new__(cls)
+        error.args = args
+        return error
+
+
+class CancelledError(OpError):
+    """The work was cancelled."""
+
+    code = Code.CANCELLED
+
+
+class UnknownError(OpError):
+    """A kernel raised something other than an `OpError`; see `__cause__`."""
+
+    code = Code.UNKNOWN
+
+
+class InvalidArgumentError(OpError):
+    """A value, dtype, shape or attr is not acceptable."""
+
+    code = Code.INVALID_ARGUMENT
+
+
+class DeadlineExceededError(OpError, TimeoutError):
+    """The step outlasted its timeout."""
+
+    code = Code.DEADLINE_EXCEEDED
+
+
+class NotFoundError(OpError):
+    """No op, kernel, attr, node or record has that name."""
+
+    code = Code.NOT_FOUND
+
+
+class AlreadyExistsError(OpError):
+    """The name is taken by something different."""
+
+    code = Code.ALREADY_EXISTS
+
+
+class PermissionDeniedError(OpError):
+    """The caller may not do this."""
+
+    code = Code.PERMISSION_DENIED
+
+
+class ResourceExhaustedError(OpError):
+    """Memory, a quota or a queue has run out."""
+
+    code = Code.RESOURCE_EXHAUSTED
+
+
+class FailedPreconditionError(OpError):
+    """The object is in no state to do this: a closed session, a dead context."""
+
+    code = Code.FAILED_PRECONDITION
+
+
+class AbortedError(OpError):
+    """The work lost to a concurrent change."""
+
+    code = Code.ABORTED
+
+
+class OutOfRangeError(OpError):
+    """An index lies past the end."""
+
+    code = Code.OUT_OF_RANGE
+
+
+class UnimplementedError(OpError):
+    """The request makes sense but is not supported."""
+
+    code = Code.UNIMPLEMENTED
+
+
+class InternalError(OpError):
+    """A kernel broke its contract."""
+
+    code = Code.INTERNAL
+
+
+class UnavailableError(OpError):
+    """A service cannot be reached for now."""
+
+    code = Code.UNAVAILABLE
+
+
+class DataLossError(OpError):
+    """Data is lost or corrupt."""
+
+    code = Code.DATA_LOSS
+
+
+class UnauthenticatedError(OpError):
+    """The caller's credentials are missing or bad."""
+
+    code = Code.UNAUTHENTICATED
+
+
+def locate(
+    error: BaseException,
+    phase: Phase,
+    node_name: str | None = None,
+    op: str | None = None,
+    details: Sequence[str] = (),
+) -> OpError:
+    """A new `OpError` that says where `error` happened.
+
+    The original is left alone, since a kernel may raise one instance in many steps.
+    """
+    located: OpError
+    if isinstance(error, OpError):
+        # The error of a nested run names a node already; its whole text becomes the reason.
+        nested = error.node_name is not None or error.step_id is not None
+        located = error._from_args((str(error),) if nested else error.args)
+        located.__dict__.update(error.__dict__, step_id=None)
+        located.__cause__ = error if nested else error.__cause__
+        located.__traceback__ = error.__traceback__
+    else:
+        located = UnknownError(f"{type(error).__name__}: {_text_of(error)}".removesuffix(": "))
+        located.__cause__ = error
+    located.phase, located.node_name = phase, node_name
+    located._op, located._details = op, tuple(details)
+    return located
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """The tail of a message about a misspelt name, or nothing if no choice is close."""
+    close = difflib.get_close_matches(name, list(choices), n=3)
+    return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def _text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # Reporting a failure must not fail, or its step would never end.
+        return ""
+
+
+def _survives_pickling(value: object) -> bool:
+    try:
+        pickle.loads(pickle.dumps(value))
+    except Exception:
+        return False
+    return True

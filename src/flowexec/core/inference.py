@@ -1,0 +1,121 @@
+"""What a shape function sees, and what it can say."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from flowexec.core.attrs import get_attr
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import Array, DType
+from flowexec.core.errors import OutOfRangeError
+from flowexec.core.shapes import UNKNOWN, Shape, ShapeLike, as_shape
+
+# The most elements that an integer tensor may have for inference to follow its values.
+MAX_FOLLOWED = 64
+
+
+class Facts(NamedTuple):
+    """What is known of a tensor without running anything.
+
+    `value` is an array of `dtype` if all of it is known. For a small integer tensor that is
+    partly known, it is an object array of dimensions.
+    """
+
+    dtype: DType
+    shape: Shape
+    value: Array | None = None
+
+    @classmethod
+    def of(cls, array: Array) -> Facts:
+        return cls(array.dtype, Shape(array.shape), array)
+
+
+class InferenceContext:
+    """Handed to a shape function. An output that it leaves unset has an unknown shape."""
+
+    __slots__ = ("_attrs", "_inputs", "_outputs", "_values_asked")
+
+    def __init__(self, inputs: Sequence[Facts], attrs: Mapping[str, Any], num_outputs: int) -> None:
+        self._inputs = inputs
+        self._attrs = attrs
+        self._outputs = [UNKNOWN] * num_outputs
+        self._values_asked: list[int] = []
+
+    @property
+    def num_inputs(self) -> int:
+        """The number of inputs, with lists flattened."""
+        return len(self._inputs)
+
+    @property
+    def num_outputs(self) -> int:
+        """The number of outputs, with lists flattened."""
+        return len(self._outputs)
+
+    def input(self, index: int) -> Shape:
+        """The shape of an input."""
+        return self._inputs[checked_index(index, len(self._inputs), "input")].shape
+
+    def input_value(self, index: int) -> Array | None:
+        """The value of an input if all of it is known before the run, and otherwise None."""
+        dtype, _, value = self._ask(index)
+        return value if value is not None and value.dtype == dtype else None
+
+    def input_dims(self, index: int) -> list[Dim] | None:
+        """The elements of a small integer input as dimensions, each of which may be unknown.
+
+        None if even their number is unknown, or is over 64.
+        """
+        _, shape, value = self._ask(index)
+        size = shape.size
+        if not isinstance(size, int) or size > MAX_FOLLOWED:
+            return None
+        return [None] * size if value is None else list(value.ravel().tolist())
+
+    def get_attr(self, name: str) -> Any:
+        """The value of one of the node's attrs."""
+        return get_attr(self._attrs, name)
+
+    def set_output(self, index: int, shape: ShapeLike) -> None:
+        """State the shape of an output."""
+        self._outputs[checked_index(index, len(self._outputs), "output")] = as_shape(shape)
+
+    def _ask(self, index: int) -> Facts:
+        self._values_asked.append(checked_index(index, len(self._inputs), "input"))
+        return self._inputs[index]
+
+
+ShapeFn: TypeAlias = Callable[[InferenceContext], None]
+# Gives the elements of a small integer output, as dimensions in any nesting, or None.
+ValueFn: TypeAlias = Callable[[InferenceContext], Any]
+
+
+def unchanged_shape(c: InferenceContext) -> None:
+    """The shape function of an op whose first output is shaped like its first input."""
+    c.set_output(0, c.input(0))
+
+
+def checked_index(index: int, count: int, what: str) -> int:
+    if not isinstance(index, int | np.integer) or not 0 <= index < count:
+        raise OutOfRangeError(f"there is no {what} {index!r}: the node has {count}")
+    return index
+
+
+def followed_value(elements: Any, dtype: DType, shape: Shape) -> Array | None:
+    """A value function's answer in the form that `Facts` holds."""
+    if elements is None:
+        return None
+    limits = np.iinfo(dtype)
+    # An int out of range would wrap around in the run.
+    dims = [
+        None if isinstance(dim, int) and not limits.min <= dim <= limits.max else dim
+        for dim in np.array(elements, dtype=object).ravel().tolist()
+    ]
+    exact = all(isinstance(dim, int) for dim in dims)
+    if not exact and all(dim is None for dim in dims):
+        return None
+    value = np.array(dims, dtype if exact else object).reshape(shape.dims)  # type: ignore[arg-type]
+    value.setflags(write=False)
+    return value

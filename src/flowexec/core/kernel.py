@@ -1,0 +1,107 @@
+"""The forms that a kernel takes, and the record that ties one to an op."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from flowexec.core import dtypes
+from flowexec.core.context import ComputeContext, ConstructionContext
+from flowexec.core.emitter import FusionRule
+from flowexec.core.shapes import Shape
+
+
+class OpKernel:
+    """A kernel that has ended when `compute`, a `def` or an `async def`, returns.
+
+    One instance serves a node for the life of a session, so concurrent steps share it. Set
+    `expensive` on a `def` kernel that blocks or computes for long, to let it move to a thread.
+    """
+
+    expensive: bool = False
+
+    def __init__(self, ctx: ConstructionContext) -> None:
+        """Read attrs and acquire what the kernel needs."""
+
+    def compute(self, ctx: ComputeContext) -> Any:
+        """Set every output."""
+        raise NotImplementedError
+
+    def close(self) -> Any:
+        """Undo `__init__`. Called once, after the last call has ended; may be `async def`."""
+
+
+class AsyncOpKernel(OpKernel):
+    """A kernel that has ended when it calls `done`."""
+
+    def compute_async(self, ctx: ComputeContext, done: Callable[[], None]) -> None:
+        """Start the work. Once every output is set, call `done()`, now or later, on any thread."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionKernel:
+    """The function under `@fx.op`."""
+
+    fn: Callable[..., Any]
+    expensive: bool
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayKernel:
+    """A built-in kernel: a trusted function from arrays to one array, called with no context.
+
+    `bind(xp, attrs, output_shape)` gives that function for one node, on the array namespace `xp`.
+    """
+
+    bind: Callable[[ModuleType, Mapping[str, Any], Shape], Callable[..., Any]]
+    # For an elementwise op: the rule that fuses a node with these attrs, if one does.
+    fusion: Callable[[Mapping[str, Any]], FusionRule | None] | None = None
+    # The output may share the buffer of an input.
+    is_view: bool = False
+    # The function takes the step's `Sizes` as the keyword `sizes`.
+    needs_sizes: bool = False
+    # `cost(input_shapes, output_shape)`, in elementwise operations, where that is not simply
+    # the size of the largest of them.
+    cost: Callable[[list[tuple[int, ...]], tuple[int, ...]], int] | None = None
+
+
+@dataclass(eq=False)
+class KernelDef:
+    """`module` is where the kernel was registered, or None for a built-in one."""
+
+    op: str
+    implementation: type[OpKernel] | FunctionKernel | ArrayKernel
+    device: str = "CPU"
+    constraints: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    host_memory: frozenset[str] = frozenset()
+    module: str | None = None
+
+    def accepts(self, attrs: Mapping[str, Any]) -> bool:
+        for name, allowed in self.constraints.items():
+            if name not in attrs:
+                return False
+            types = attrs[name] if type(attrs[name]) is list else [attrs[name]]
+            if not all(dtypes.name_of(dtype) in allowed for dtype in types):
+                return False
+        return True
+
+    @property
+    def precedence(self) -> tuple[bool, int, int]:
+        """A user's kernel beats a built-in one; then more constraints win, then narrower ones."""
+        breadth = sum(map(len, self.constraints.values()))
+        return self.module is not None, len(self.constraints), -breadth
+
+    def __str__(self) -> str:
+        limits = [f"{name} in {dtypes.listing(types)}" for name, types in self.constraints.items()]
+        host = [f"host memory for {sorted(self.host_memory)}"] if self.host_memory else []
+        origin = "built in" if self.module is None else f"from {self.module}"
+        return f"{', '.join([self.device, *limits, *host])} ({origin})"
+
+
+def keyword_parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
+    parameters = inspect.signature(fn).parameters.values()
+    return [parameter for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]

@@ -1,0 +1,167 @@
+"""What is known of a tensor's shape before it is computed."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias, overload
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim, DimLike, Symbolic
+from flowexec.core.errors import InvalidArgumentError
+
+MAX_RANK = 64  # NumPy's limit
+
+
+class Shape:
+    """A sequence of dimensions, each an int, a name or None; or of unknown rank.
+
+    `Shape(["batch", None, 3])` prints as `[batch, ?, 3]`, and `Shape(None)` as `[...]`.
+    """
+
+    __slots__ = ("dims",)
+
+    dims: tuple[Dim, ...] | None
+
+    def __init__(self, dims: ShapeLike) -> None:
+        if dims is None or isinstance(dims, Shape):
+            self.dims = None if dims is None else dims.dims
+            return
+        if isinstance(dims, str | bytes) or not isinstance(dims, Iterable):
+            raise InvalidArgumentError(f"a shape is a list of dimensions or None, not {dims!r}")
+        self.dims = tuple(map(d.as_dim, dims))
+        _check_rank(len(self.dims))
+
+    @property
+    def rank(self) -> int | None:
+        """The number of dimensions, or None if even that is unknown."""
+        return None if self.dims is None else len(self.dims)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether every dimension is an int."""
+        return self.dims is not None and all(type(dim) is int for dim in self.dims)
+
+    @property
+    def size(self) -> Dim:
+        """The number of elements."""
+        return None if self.dims is None else d.product(self.dims)
+
+    @property
+    def names(self) -> set[str]:
+        """The names that its dimensions use."""
+        return {name for dim in self.dims or () if isinstance(dim, Symbolic) for name in dim.names}
+
+    def as_list(self) -> list[int | None]:
+        """The dimensions, with None for all but ints."""
+        return [dim if isinstance(dim, int) else None for dim in self]
+
+    def with_rank(self, rank: int) -> Shape:
+        """This shape, given that it has `rank` dimensions. Refuses another known rank."""
+        if self.dims is None:
+            return unknown_shape(rank)
+        if len(self.dims) != rank:
+            raise InvalidArgumentError(f"expected rank {rank}, got shape {self}")
+        return self
+
+    def merge(self, other: ShapeLike) -> Shape:
+        """All that two descriptions of one shape say. Refuses a proven clash."""
+        other = as_shape(other)
+        if self.dims is None or other.dims is None:
+            return other if self.dims is None else self
+        if self.rank != other.rank or any(map(d.provably_differ, self.dims, other.dims)):
+            raise InvalidArgumentError(f"shapes {self} and {other} do not match")
+        return Shape(map(d.most_precise, self.dims, other.dims))
+
+    def _known_dims(self) -> tuple[Dim, ...]:
+        if self.dims is None:
+            raise InvalidArgumentError(
+                "the rank of this shape is unknown; test .rank first, or pin it with"
+                " fx.ensure_shape (in a shape function, with .with_rank)"
+            )
+        return self.dims
+
+    def __bool__(self) -> bool:
+        return self.dims is not None
+
+    def __len__(self) -> int:
+        return len(self._known_dims())
+
+    def __iter__(self) -> Iterator[Dim]:
+        return iter(self._known_dims())
+
+    @overload
+    def __getitem__(self, index: int) -> Dim: ...
+    @overload
+    def __getitem__(self, index: slice) -> Shape: ...
+    def __getitem__(self, index: int | slice) -> Dim | Shape:
+        if isinstance(index, slice):
+            return self if self.dims is None else Shape(self.dims[index])
+        return None if self.dims is None else self.dims[index]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Shape | list | tuple):
+            return NotImplemented
+        try:
+            return self.dims == as_shape(other).dims
+        except InvalidArgumentError:
+            return False
+
+    def __hash__(self) -> int:
+        return hash(self.dims)
+
+    def __str__(self) -> str:
+        return "[...]" if self.dims is None else f"[{', '.join(map(d.show, self.dims))}]"
+
+    def __repr__(self) -> str:
+        return f"Shape({self})"
+
+
+ShapeLike: TypeAlias = Shape | Iterable[DimLike] | None
+
+
+def _check_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        raise InvalidArgumentError(f"a tensor has at most {MAX_RANK} dimensions, not {rank}")
+
+
+UNKNOWN = Shape(None)
+SCALAR = Shape(())
+
+
+def as_shape(value: Any) -> Shape:
+    return value if type(value) is Shape else Shape(value)
+
+
+def unknown_shape(rank: int | None) -> Shape:
+    """A shape of which at most the rank is known."""
+    if rank is None:
+        return UNKNOWN
+    _check_rank(rank)
+    return Shape([None] * rank)
+
+
+def broadcast(a: Shape, b: Shape) -> Shape:
+    """The shape of an elementwise result, by NumPy's rules."""
+    if b.dims == () or a.dims == b.dims:
+        return a
+    if a.dims is None or b.dims is None:
+        return UNKNOWN
+    dims: list[Dim] = []
+    for x, y in itertools.zip_longest(reversed(a.dims), reversed(b.dims), fillvalue=1):
+        if x == y or 1 in (x, y):
+            dims.append(y if x == 1 else x)
+            continue
+        # Only a size that cannot be 1 is sure to be the size of the result.
+        firm = [dim for dim in (x, y) if d.provably_differ(dim, 1)]
+        if len(firm) == 2 and d.provably_differ(x, y):
+            raise InvalidArgumentError(f"shapes {a} and {b} do not broadcast: {x} against {y}")
+        dims.append(d.most_precise(firm[0], firm[-1]) if firm else None)
+    return Shape(reversed(dims))
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    """`axis` counted from the front."""
+    if not -rank <= axis < rank:
+        raise InvalidArgumentError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank

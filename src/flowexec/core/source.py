@@ -1,0 +1,41 @@
+"""Finding the user's own line among the engine's frames."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import warnings
+from types import FrameType
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class SourceLine(NamedTuple):
+    filename: str
+    line: int
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.filename, self.line).strip()
+        return f"{os.path.basename(self.filename)}:{self.line}: {text}".removesuffix(": ")
+
+    def warn(self, message: str) -> None:
+        """Issue a warning that points at this line."""
+        warnings.warn_explicit(message, RuntimeWarning, self.filename, self.line)
+
+
+def _user_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def user_line() -> SourceLine:
+    frame = _user_frame()
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+
+def user_module() -> str:
+    return str(_user_frame().f_globals.get("__name__", "__main__"))

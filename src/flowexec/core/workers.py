@@ -1,0 +1,82 @@
+"""A pool of daemon threads.
+
+`ThreadPoolExecutor` will not do: it blocks the process's exit, and hangs after `fork`.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from flowexec.core.forks import ForkAware
+
+_IDLE_SECONDS = 30
+
+Job = Callable[[], object]
+
+
+class WorkerPool(ForkAware):
+    """Runs jobs in order on up to `limit` threads, which start on demand and leave when idle."""
+
+    def __init__(self, name: str, limit: int) -> None:
+        self._name = name
+        self._limit = limit
+        self._closed = False
+        super().__init__()
+
+    def reset_threads(self) -> None:
+        self._changed = threading.Condition()
+        self._queue: deque[Job] = deque()
+        self._unfinished: set[Job] = set()
+        self._exempt: set[Job] = set()
+        self._threads = 0
+        self._idle = 0
+
+    def submit(self, job: Job) -> None:
+        """Queue `job`, which must not raise."""
+        with self._changed:
+            self._queue.append(job)
+            self._unfinished.add(job)
+            self._changed.notify()
+            self._staff()
+
+    def exempt(self, job: Job) -> None:
+        """Allow one more thread until `job` has ended."""
+        with self._changed:
+            if job in self._unfinished:
+                self._exempt.add(job)
+                self._staff()
+
+    def close(self) -> None:
+        """Let each thread go as soon as it has nothing to do."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _staff(self) -> None:
+        if len(self._queue) > self._idle and self._threads < self._limit + len(self._exempt):
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+            self._threads += 1
+            self._idle += 1
+
+    def _work(self) -> None:
+        while job := self._next_job():
+            job()
+            with self._changed:
+                self._unfinished.discard(job)
+                self._exempt.discard(job)
+                if self._threads > self._limit + len(self._exempt):
+                    self._threads -= 1
+                    return
+                self._idle += 1
+            del job  # An idle thread must not keep a step's arrays alive.
+
+    def _next_job(self) -> Job | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._closed, _IDLE_SECONDS)
+            self._idle -= 1
+            if self._queue:
+                return self._queue.popleft()
+            self._threads -= 1
+            return None

@@ -1,0 +1,1 @@
+"""Graphs, their nodes and tensors, and the ways to add to them."""

@@ -1,0 +1,119 @@
+"""`@fx.op`: an op and its kernel from one Python function."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from flowexec.core.attrs import AttrDef
+from flowexec.core.dtypes import canonical_name
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import ShapeFn
+from flowexec.core.kernel import FunctionKernel, KernelDef, keyword_parameters
+from flowexec.core.op_def import OpDef, spec_list
+from flowexec.core.registry import REGISTRY
+from flowexec.core.source import user_module
+from flowexec.core.specs import attrs_mentioned, parse_attr
+from flowexec.graph.scopes import checked_name
+from flowexec.graph.user_ops import OpBuilder
+
+_KINDS = {"int": "int", "float": "float", "bool": "bool", "str": "string"}
+
+
+class FunctionOp(OpBuilder):
+    """The builder that `@fx.op` makes. `fn` is the plain function."""
+
+    def __init__(self, fn: Callable[..., Any], op: OpDef) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        super().__init__(op.name, [arg.name for arg in op.inputs])
+        self.fn = fn
+        self._def = op
+
+    def _definition(self) -> OpDef:
+        return self._def
+
+
+def op(
+    *,
+    inputs: Iterable[str] = (),
+    outputs: Iterable[str] = (),
+    attrs: Iterable[str] = (),
+    shape_fn: ShapeFn | None = None,
+    pure: bool = False,
+    expensive: bool = False,
+    name: str | None = None,
+) -> Callable[[Callable[..., Any]], FunctionOp]:
+    """Turn a `def` or an `async def` into an op. Calling the result adds a node.
+
+    The function gets a read-only array for each input (a Python scalar for one declared `[]`)
+    and returns its output, or a tuple of several. Its keyword-only parameters are attrs.
+    `expensive=True` lets a `def` move to a thread. The op is named `module.function` unless
+    `name` is given. See `register_op` for `pure`.
+    """
+    input_specs, output_specs, attr_specs = map(spec_list, (inputs, outputs, attrs))
+
+    def define(fn: Callable[..., Any]) -> FunctionOp:
+        if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise InvalidArgumentError(f"@fx.op takes a function that returns, not {fn!r}")
+        module = user_module()
+        function_name = getattr(fn, "__name__", type(fn).__name__)
+        op_name = f"{module}.{function_name}" if name is None else checked_name(name)
+        attr_defs = _attr_defs(fn, attr_specs, input_specs + output_specs)
+        op_def = OpDef.parse(
+            op_name,
+            input_specs,
+            output_specs,
+            attr_defs,
+            module=module,
+            pure=pure,
+            shape_fn=shape_fn,
+        )
+        _check_parameters(fn, op_def)
+        op_def.own_kernel = KernelDef(op_name, FunctionKernel(fn, expensive), module=module)
+        REGISTRY.add_op(op_def)
+        return FunctionOp(fn, op_def)
+
+    return define
+
+
+def _attr_defs(
+    fn: Callable[..., Any], attr_specs: list[str], arg_specs: list[str]
+) -> list[AttrDef]:
+    """The attrs declared; then those, such as `T` and `N`, that arguments use; then keywords."""
+    declared = [parse_attr(spec) for spec in attr_specs]
+    found = {attr.name: attr for attr in declared}
+    for count, type_word in map(attrs_mentioned, arg_specs):
+        if count:
+            found.setdefault(count, AttrDef(count, "int", minimum=0))
+        # Only a capital makes a type attr, so that a misspelt dtype is still an error.
+        if type_word and type_word[0].isupper() and not canonical_name(type_word):
+            found.setdefault(type_word, AttrDef(type_word, "type"))
+    for parameter in keyword_parameters(fn):
+        if parameter.name == "name":
+            raise InvalidArgumentError("an attr cannot be called `name`, which names the node")
+        attr = found.get(parameter.name) or _attr_for(parameter)
+        if parameter.default is not parameter.empty:
+            attr = dataclasses.replace(attr, default=attr.accept(parameter.default))
+        found[parameter.name] = attr
+    return list(found.values())
+
+
+def _attr_for(parameter: inspect.Parameter) -> AttrDef:
+    annotation = getattr(parameter.annotation, "__name__", parameter.annotation)
+    kind = _KINDS.get(str(annotation), "any") if parameter.default is not None else "any"
+    return AttrDef(parameter.name, kind)
+
+
+def _check_parameters(fn: Callable[..., Any], op_def: OpDef) -> None:
+    keywords = dict.fromkeys(parameter.name for parameter in keyword_parameters(fn))
+    try:
+        inspect.signature(fn).bind(*op_def.inputs, **keywords)
+    except TypeError as error:
+        names = [arg.name for arg in op_def.inputs]
+        raise InvalidArgumentError(
+            f"op {op_def.name}: the function cannot take the inputs {names}: {error}."
+            " Attrs must be keyword-only parameters, after a *"
+        ) from None

@@ -1,0 +1,52 @@
+"""`tensor[key]`, as a StridedSlice node."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.graph.building import add_node, all_or_nothing, as_int64, int_vector
+from flowexec.graph.tensor import Tensor
+
+_LIMIT = np.iinfo(np.int64).max
+
+
+def subscript(tensor: Tensor, key: Any) -> Tensor:
+    with all_or_nothing(tensor):
+        masks: Counter[str] = Counter()
+        rows: list[tuple[Any, Any, Any]] = []
+        for position, item in enumerate(key if isinstance(key, tuple) else (key,)):
+            bit = 1 << position
+            if item is None or item is Ellipsis:
+                masks["new_axis_mask" if item is None else "ellipsis_mask"] |= bit
+                rows.append((0, 0, 1))
+            elif isinstance(item, slice):
+                masks["begin_mask"] |= bit * (item.start is None)
+                masks["end_mask"] |= bit * (item.stop is None)
+                rows.append((_index(item.start), _index(item.stop), _index(item.step, 1)))
+            else:
+                masks["shrink_axis_mask"] |= bit
+                start = _index(item)
+                rows.append((start, start + 1, 1))
+        vectors = [int_vector([row[column] for row in rows]) for column in range(3)]
+        return add_node("StridedSlice", tensor, *vectors, name=None, Index="int64", **masks)
+
+
+def _index(item: Any, default: int = 0) -> Any:
+    if item is None:
+        return default
+    if isinstance(item, Tensor):
+        if item.dtype.kind in "iu" and item.shape.rank in (0, None):
+            return as_int64(item)
+    elif (
+        not isinstance(item, bool | np.bool_) and np.ndim(item) == 0 and hasattr(item, "__index__")
+    ):
+        return max(-_LIMIT, min(operator.index(item), _LIMIT - 1))
+    raise InvalidArgumentError(
+        f"cannot index a tensor with {item!r}; "
+        "use ints, scalar integer tensors, slices, ... or None"
+    )

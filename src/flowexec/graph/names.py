@@ -1,0 +1,39 @@
+"""Unique names for the nodes of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from flowexec.core.source import user_line
+
+
+class NameTable:
+    def __init__(self, taken: Container[str]) -> None:
+        self._taken = taken
+        # Where the search for a free suffix resumes, so that naming takes constant time.
+        self._next_suffix: dict[str, int] = {}
+        # A name that a user gave twice -> the name that its latest node got instead.
+        self._repeats: dict[str, str] = {}
+
+    def free(self, wanted: str) -> str:
+        """`wanted`, with a suffix if it is taken."""
+        if wanted not in self._taken:
+            return wanted
+        suffix = self._next_suffix.get(wanted, 1)
+        while (name := f"{wanted}_{suffix}") in self._taken:
+            suffix += 1
+        self._next_suffix[wanted] = suffix
+        return name
+
+    def release(self, name: str) -> None:
+        self._next_suffix.pop(name.rpartition("_")[0], None)
+
+    def note_repeat(self, wanted: str, given: str) -> None:
+        self._repeats[wanted] = given
+
+    def warn_if_repeated(self, name: str) -> None:
+        if name in self._repeats:
+            user_line().warn(
+                f"several nodes were named {name!r}; that name means the first of them,"
+                f" and the latest is {self._repeats[name]!r}"
+            )

@@ -1,0 +1,105 @@
+"""One use of an op in a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from flowexec.core.attrs import get_attr
+from flowexec.core.dtypes import DType
+from flowexec.core.errors import OpError, Phase, locate
+from flowexec.core.op_def import Inferred, OpDef, flat_args
+from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import Shape
+from flowexec.core.source import SourceLine
+from flowexec.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from flowexec.graph.graph import Graph
+
+_INPUTS_SHOWN = 8
+
+
+class Node:
+    """An op applied to `inputs`, giving `outputs`. Made by builders and by `Graph.create_node`.
+
+    It runs after its `control_inputs`, on `device`; `source` is the user's line that made it.
+    """
+
+    __slots__ = (
+        "_attrs",
+        "_def",
+        "_generation",
+        "_index",
+        "_inferred",
+        "control_inputs",
+        "device",
+        "graph",
+        "inputs",
+        "name",
+        "outputs",
+        "source",
+    )
+
+    def __init__(
+        self,
+        graph: Graph,
+        name: str,
+        op: OpDef,
+        inputs: tuple[Tensor, ...],
+        attrs: dict[str, Any],
+        inferred: Inferred,
+        control_inputs: tuple[Node, ...],
+        device: str,
+        source: SourceLine,
+    ) -> None:
+        self.graph = graph
+        self.name = name
+        self.inputs = inputs
+        self.control_inputs = control_inputs
+        self.device = device
+        self.source = source
+        self.outputs = tuple([Tensor(self, i, facts) for i, facts in enumerate(inferred.outputs)])
+        self._def = op
+        self._attrs = attrs
+        self._inferred = inferred
+        self._generation = REGISTRY.generation
+        # A node comes after all that it depends on, so this is a topological order.
+        self._index = len(graph._nodes)
+
+    @property
+    def op(self) -> str:
+        """The name of the op."""
+        return self._def.name
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """Every attr of the op: given, inferred or default."""
+        return MappingProxyType({name: get_attr(self._attrs, name) for name in self._attrs})
+
+    def __repr__(self) -> str:
+        return f"<Node {self.name!r} op={self.op}>"
+
+
+def node_error(
+    node: Node, error: BaseException, phase: Phase, shapes: Sequence[tuple[int, ...]] | None = None
+) -> OpError:
+    """`error`, told as a failure of `node`. `shapes` are the real shapes of its inputs."""
+    labels = [arg.name for arg in flat_args(node._def.inputs, node._attrs)]
+    known = [x.shape for x in node.inputs] if shapes is None else list(map(Shape, shapes))
+    inputs = [
+        (label, x.dtype, shape, x.node.name)
+        for label, x, shape in zip(labels, node.inputs, known, strict=True)
+    ]
+    return locate(error, phase, node.name, node.op, error_details(inputs, node.source))
+
+
+def error_details(inputs: Sequence[tuple[str, DType, Shape, str]], source: SourceLine) -> list[str]:
+    """The lines under an error: each input's argument, type and origin, then the user's line."""
+    rows = [(f"{arg}: {dtype}{shape}", name) for arg, dtype, shape, name in inputs[:_INPUTS_SHOWN]]
+    width = max((len(left) for left, _ in rows), default=0)
+    lines = [f"{left:{width}} from {name!r}" for left, name in rows]
+    if len(inputs) > len(rows):
+        lines.append(f"and {len(inputs) - len(rows)} more inputs")
+    return [*lines, f"created at {source}"]

@@ -1,0 +1,55 @@
+"""The `with` blocks that new nodes are built under. Each thread and task has its own."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.devices import CPU, canonical_device
+
+if TYPE_CHECKING:
+    from flowexec.graph.graph import Graph
+    from flowexec.graph.node import Node
+
+
+class Scope(NamedTuple):
+    graphs: tuple[Graph, ...] = ()  # innermost last
+    prefix: str = ""
+    device: str = CPU.kind
+    control_inputs: tuple[Node, ...] = ()
+
+
+_OUTERMOST = Scope()
+current_scope = contextvars.ContextVar("flowexec_scope", default=_OUTERMOST)
+
+
+@contextlib.contextmanager
+def scope_with(**changes: Any) -> Iterator[None]:
+    token = current_scope.set(current_scope.get()._replace(**changes))
+    try:
+        yield
+    finally:
+        current_scope.reset(token)
+
+
+@contextlib.contextmanager
+def name_scope(name: str) -> Iterator[None]:
+    """Prefix the names of the nodes built in this block with `name/`. Scopes nest."""
+    with scope_with(prefix=f"{current_scope.get().prefix}{checked_name(name).rstrip('/')}/"):
+        yield
+
+
+@contextlib.contextmanager
+def device(name: str) -> Iterator[None]:
+    """Place the nodes built in this block on a device, which decides the kernels they get."""
+    with scope_with(device=canonical_device(name)):
+        yield
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise InvalidArgumentError(f"a name is a non-empty string, not {name!r}")
+    return name

@@ -1,0 +1,160 @@
+"""The edge of a graph: a value that a step will compute, with NumPy's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from flowexec.core.arrays import convert
+from flowexec.core.dtypes import DType
+from flowexec.core.inference import Facts
+from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import Shape
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from flowexec.graph.graph import Graph
+    from flowexec.graph.node import Node
+
+
+class Tensor:
+    """Output number `index` of `node`. Operators and indexing add nodes to its graph."""
+
+    __slots__ = ("_facts", "index", "node")
+
+    # Makes `array + tensor` defer to the tensor instead of looping over the array.
+    __array_ufunc__ = None
+
+    def __init__(self, node: Node, index: int, facts: Facts) -> None:
+        self.node = node
+        self.index = index
+        self._facts = facts
+
+    @property
+    def dtype(self) -> DType:
+        """The NumPy dtype of its value."""
+        return self._facts.dtype
+
+    @property
+    def shape(self) -> Shape:
+        """What is known of its shape before a run."""
+        return self._facts.shape
+
+    @property
+    def name(self) -> str:
+        """The name to fetch or feed it by, such as `scores:0`."""
+        return f"{self.node.name}:{self.index}"
+
+    @property
+    def graph(self) -> Graph:
+        """The graph that it belongs to."""
+        return self.node.graph
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.name!r} {self.dtype}{self.shape} op={self.node.op}>"
+
+    def _apply(self, op: str, *operands: object, **attrs: object) -> Tensor:
+        groups = [[operand] for operand in operands]
+        return self.node.graph._add(REGISTRY.op(op), groups, attrs).outputs[0]
+
+    def _divide(self, x: object, y: object) -> Tensor:
+        with self.graph._transaction():
+            return self._apply("RealDiv", *as_divisible(x, y))
+
+    def __add__(self, other: TensorLike) -> Tensor:
+        return self._apply("AddV2", self, other)
+
+    def __radd__(self, other: TensorLike) -> Tensor:
+        return self._apply("AddV2", other, self)
+
+    def __sub__(self, other: TensorLike) -> Tensor:
+        return self._apply("Sub", self, other)
+
+    def __rsub__(self, other: TensorLike) -> Tensor:
+        return self._apply("Sub", other, self)
+
+    def __mul__(self, other: TensorLike) -> Tensor:
+        return self._apply("Mul", self, other)
+
+    def __rmul__(self, other: TensorLike) -> Tensor:
+        return self._apply("Mul", other, self)
+
+    def __truediv__(self, other: TensorLike) -> Tensor:
+        return self._divide(self, other)
+
+    def __rtruediv__(self, other: TensorLike) -> Tensor:
+        return self._divide(other, self)
+
+    def __matmul__(self, other: TensorLike) -> Tensor:
+        return self._apply("MatMul", self, other)
+
+    def __rmatmul__(self, other: TensorLike) -> Tensor:
+        return self._apply("MatMul", other, self)
+
+    def __neg__(self) -> Tensor:
+        return self._apply("Neg", self)
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __lt__(self, other: TensorLike) -> Tensor:
+        return self._apply("Less", self, other)
+
+    def __le__(self, other: TensorLike) -> Tensor:
+        return self._apply("LessEqual", self, other)
+
+    def __gt__(self, other: TensorLike) -> Tensor:
+        return self._apply("Greater", self, other)
+
+    def __ge__(self, other: TensorLike) -> Tensor:
+        return self._apply("GreaterEqual", self, other)
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else self._apply("Equal", self, other)
+
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else self._apply("NotEqual", self, other)
+
+    __hash__ = object.__hash__
+
+    def __getitem__(self, key: Any) -> Tensor:
+        from flowexec.graph.indexing import subscript  # It imports this module.
+
+        return subscript(self, key)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        rows = self.shape[0] if self.shape.rank else None
+        if not isinstance(rows, int):
+            raise TypeError(f"cannot iterate over {self!r}: its length is not known before a run")
+        return (self[row] for row in range(rows))
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            f"{self!r} has no value until a session runs it, so it cannot decide an `if`, `and`"
+            " or `in`. Fetch it with Session.run, or use `is` to tell two tensors apart."
+        )
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            f"{self!r} has no value until a session runs it, so NumPy cannot use it."
+            " Fetch it with Session.run, or use flowexec's ops (fx.stack for a list of tensors)."
+        )
+
+
+TensorLike: TypeAlias = "Tensor | ArrayLike"
+
+
+def as_divisible(*operands: Any) -> list[Any]:
+    """The operands of `/`. If none is a float, they become float64, as they do in NumPy."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if any(x.dtype.kind not in "iu" for x in tensors or map(np.asarray, operands)):
+        return list(operands)
+    return [
+        x._apply("Cast", x, DstT="float64")
+        if isinstance(x, Tensor)
+        else convert(x, np.dtype(float))
+        for x in operands
+    ]

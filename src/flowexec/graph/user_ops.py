@@ -1,0 +1,133 @@
+"""Defining ops and kernels from spec strings."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from flowexec.core.dtypes import DTypeLike, as_dtype, name_of
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import ShapeFn
+from flowexec.core.kernel import AsyncOpKernel, KernelDef, OpKernel
+from flowexec.core.op_def import OpDef, regroup, spec_list
+from flowexec.core.registry import REGISTRY
+from flowexec.core.source import user_module
+from flowexec.devices import canonical_device, device_kind
+from flowexec.graph.building import build
+from flowexec.graph.scopes import checked_name
+
+KernelClass = TypeVar("KernelClass", bound=type[OpKernel])
+
+
+class OpBuilder:
+    """Call it to add a node: inputs by position or name, attrs by name, and `name=`.
+
+    It returns a tensor for each output argument (a list for a list argument, a tuple if there
+    are several), or the node if the op has no outputs.
+    """
+
+    def __init__(self, op: str, input_names: list[str]) -> None:
+        self._op = op
+        self._input_names = input_names
+
+    def _definition(self) -> OpDef:
+        return REGISTRY.op(self._op)
+
+    def __call__(self, /, *inputs: Any, name: str | None = None, **attrs: Any) -> Any:
+        op = self._definition()
+        names = self._input_names
+        operands = [*inputs, *(attrs.pop(key) for key in names[len(inputs) :] if key in attrs)]
+        if len(operands) != len(op.inputs):
+            raise InvalidArgumentError(
+                f"op {op.name} takes the inputs ({', '.join(names)}), but got {len(operands)};"
+                " attrs go by keyword"
+            )
+        node = build(op, operands, attrs, name)
+        results = regroup(op.outputs, node._attrs, node.outputs)
+        return node if not results else results[0] if len(results) == 1 else tuple(results)
+
+    def __repr__(self) -> str:
+        return f"<builder of op {self._op}>"
+
+
+def register_op(
+    name: str,
+    *,
+    inputs: Iterable[str] = (),
+    outputs: Iterable[str] = (),
+    attrs: Iterable[str] = (),
+    shape_fn: ShapeFn | None = None,
+    pure: bool = False,
+    doc: str | None = None,
+) -> OpBuilder:
+    """Define an op from spec strings, and return its builder. `register_kernel` implements it.
+
+    `pure=True` promises that it has no effects and that equal inputs give equal outputs, so
+    that its nodes may be merged, and computed once if their inputs are constant.
+    """
+    if shape_fn is not None and not callable(shape_fn):
+        raise InvalidArgumentError(f"op {name}: shape_fn must be a function, not {shape_fn!r}")
+    op = OpDef.parse(
+        checked_name(name),
+        inputs,
+        outputs,
+        attrs,
+        module=user_module(),
+        pure=pure,
+        shape_fn=shape_fn,
+    )
+    REGISTRY.add_op(op)
+    builder = OpBuilder(name, [arg.name for arg in op.inputs])
+    builder.__doc__ = doc or OpBuilder.__doc__
+    return builder
+
+
+def register_kernel(
+    op: str,
+    *,
+    device: str = "CPU",
+    type_constraints: Mapping[str, DTypeLike | Iterable[DTypeLike]] | None = None,
+    host_memory: Iterable[str] = (),
+) -> Callable[[KernelClass], KernelClass]:
+    """Decorate an `OpKernel` or `AsyncOpKernel` class to make it a kernel of the op named `op`.
+
+    It serves the nodes on `device` whose type attrs meet `type_constraints`. `host_memory` names
+    the inputs and outputs that stay in the host's memory whatever the device.
+    """
+    if not isinstance(op, str):
+        raise InvalidArgumentError(f'name the op, as in @fx.register_kernel("Scale"), not {op!r}')
+    constraints = {attr: _dtype_names(types) for attr, types in (type_constraints or {}).items()}
+    kind, on_host = device_kind(canonical_device(device)), frozenset(spec_list(host_memory))
+
+    def register(cls: KernelClass) -> KernelClass:
+        _check_kernel_class(cls)
+        REGISTRY.add_kernel(KernelDef(op, cls, kind, constraints, on_host, user_module()))
+        return cls
+
+    return register
+
+
+def _dtype_names(types: Any) -> frozenset[str]:
+    several = isinstance(types, Iterable) and not isinstance(types, str)
+    return frozenset(name_of(as_dtype(dtype)) for dtype in (types if several else [types]))
+
+
+def _check_kernel_class(cls: Any) -> None:
+    if not (isinstance(cls, type) and issubclass(cls, OpKernel)):
+        raise InvalidArgumentError(
+            f"{cls!r} is not a subclass of fx.OpKernel or fx.AsyncOpKernel;"
+            " for a function, use @fx.op"
+        )
+    if not issubclass(cls, AsyncOpKernel):
+        if cls.compute is OpKernel.compute:
+            raise InvalidArgumentError(f"kernel {cls.__name__} must define compute(self, ctx)")
+    elif cls.compute_async is AsyncOpKernel.compute_async:
+        raise InvalidArgumentError(
+            f"kernel {cls.__name__} must define compute_async(self, ctx, done)"
+        )
+    elif inspect.iscoroutinefunction(cls.compute_async):
+        raise InvalidArgumentError(
+            f"{cls.__name__}.compute_async must be a plain def; for a coroutine, subclass"
+            " fx.OpKernel and write async def compute(self, ctx)"
+        )

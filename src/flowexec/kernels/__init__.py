@@ -1,0 +1,1 @@
+"""The built-in ops, by family. Importing a family registers its ops."""

@@ -1,0 +1,66 @@
+"""Elementwise arithmetic. Operands broadcast, and must have one dtype."""
+
+from __future__ import annotations
+
+from flowexec.core import dims as d
+from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, SIGNED
+from flowexec.graph.building import add_node, all_or_nothing
+from flowexec.graph.tensor import Tensor, TensorLike, as_divisible
+from flowexec.kernels.elementwise import binary, unary
+
+binary("AddV2", NUMBERS, lambda e, x, y: e.add(x, y), on_dims=d.add)("add")
+
+
+def add(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x + y`."""
+    return add_node("AddV2", x, y, name=name)
+
+
+binary("Sub", NUMBERS, lambda e, x, y: e.subtract(x, y), on_dims=d.subtract)("subtract")
+
+
+def subtract(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x - y`."""
+    return add_node("Sub", x, y, name=name)
+
+
+binary("Mul", NUMBERS, lambda e, x, y: e.multiply(x, y), on_dims=d.multiply)("multiply")
+
+
+def multiply(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x * y`."""
+    return add_node("Mul", x, y, name=name)
+
+
+# TensorFlow's definition admits integers, but none of its kernels does.
+binary("RealDiv", NUMBERS, lambda e, x, y: e.divide(x, y), kernel_types=FLOATS | COMPLEX)("divide")
+
+
+def divide(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x / y`. Integers are divided as float64."""
+    with all_or_nothing(x, y):
+        return add_node("RealDiv", *as_divisible(x, y), name=name)
+
+
+binary("Maximum", REALS, lambda e, x, y: e.maximum(x, y))("maximum")
+
+
+def maximum(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """The larger of each pair of elements; NaN if either is."""
+    return add_node("Maximum", x, y, name=name)
+
+
+binary("Minimum", REALS, lambda e, x, y: e.minimum(x, y))("minimum")
+
+
+def minimum(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """The smaller of each pair of elements; NaN if either is."""
+    return add_node("Minimum", x, y, name=name)
+
+
+unary("Neg", SIGNED | FLOATS | COMPLEX, lambda e, x: e.negative(x))("negative")
+
+
+def negative(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """`-x`."""
+    return add_node("Neg", x, name=name)

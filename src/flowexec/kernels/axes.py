@@ -1,0 +1,137 @@
+"""Ops that add, drop or reorder axes, and move no element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import normalize_axis, unknown_shape
+from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import INDEX_TYPE, all_axes, builtin, ints, known_ints, same_elements
+
+
+def _expand_dims_shape(c: InferenceContext) -> None:
+    if d.provably_differ(c.input(1).size, 1):
+        raise InvalidArgumentError(f"dim must hold one value, but has shape {c.input(1)}")
+    dims = c.input(0).dims
+    if dims is None:
+        return
+    if (dim := c.input_value(1)) is None:
+        c.set_output(0, unknown_shape(len(dims) + 1))
+    else:
+        axis = normalize_axis(dim.item(), len(dims) + 1)
+        c.set_output(0, [*dims[:axis], 1, *dims[axis:]])
+
+
+@builtin(
+    "ExpandDims",
+    inputs=["input: T", "dim: Tdim"],
+    outputs=["output: T"],
+    attrs=["T: type", f"Tdim: {INDEX_TYPE}"],
+    shape_fn=_expand_dims_shape,
+    value_fn=same_elements,
+    host_memory=["dim"],
+    is_view=True,
+)
+def _expand_dims(x: Array, dim: Array) -> Array:
+    axis = normalize_axis(dim.item(), x.ndim + 1)
+    return x.reshape((*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def expand_dims(x: TensorLike, axis: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x` with a new dimension of size 1 at `axis`."""
+    return add_node("ExpandDims", x, axis, name=name)
+
+
+def _squeezed(dims: Sequence[Dim], squeeze_dims: list[int]) -> list[Dim] | None:
+    if not squeeze_dims:
+        # A size that may or may not be 1 leaves the rank open.
+        settled = all(dim == 1 or d.provably_differ(dim, 1) for dim in dims)
+        return [dim for dim in dims if dim != 1] if settled else None
+    axes = {normalize_axis(axis, len(dims)) for axis in squeeze_dims}
+    for axis in axes:
+        if d.provably_differ(dims[axis], 1):
+            raise InvalidArgumentError(
+                f"cannot squeeze axis {axis}: its size is {dims[axis]}, not 1"
+            )
+    return [dim for axis, dim in enumerate(dims) if axis not in axes]
+
+
+def _squeeze_shape(c: InferenceContext) -> None:
+    if (dims := c.input(0).dims) is not None:
+        c.set_output(0, _squeezed(dims, c.get_attr("squeeze_dims")))
+
+
+@builtin(
+    "Squeeze",
+    inputs=["input: T"],
+    outputs=["output: T"],
+    attrs=["T: type", "squeeze_dims: list(int) >= 0 = []"],
+    shape_fn=_squeeze_shape,
+    value_fn=same_elements,
+    is_view=True,
+)
+def _squeeze(x: Array, *, squeeze_dims: list[int]) -> Array:
+    return x.squeeze(tuple({normalize_axis(axis, x.ndim) for axis in squeeze_dims}) or None)
+
+
+def squeeze(
+    x: TensorLike, axis: int | Iterable[int] | None = None, *, name: str | None = None
+) -> Tensor:
+    """`x` without the dimensions `axis`, which must have size 1; by default, without any such."""
+    if axis is None:
+        return add_node("Squeeze", x, name=name)
+    axes = list(axis) if isinstance(axis, Iterable) else [axis]
+    # To the op, no axes means all of them.
+    return (
+        add_node("Squeeze", x, squeeze_dims=axes, name=name)
+        if axes
+        else add_node("Identity", x, name=name)
+    )
+
+
+def _permutation(perm: list[int], rank: int) -> list[int]:
+    axes = [normalize_axis(axis, rank) for axis in perm]
+    if sorted(axes) != list(range(rank)):
+        raise InvalidArgumentError(f"perm {perm} must list each of the {rank} axes once")
+    return axes
+
+
+def _transpose_shape(c: InferenceContext) -> None:
+    x, perm = c.input(0), known_ints(c, 1, "perm", 1)
+    length = c.input(1).size
+    if d.provably_differ(length, x.rank):
+        raise InvalidArgumentError(f"perm has {length} entries, but x has rank {x.rank}")
+    if perm is not None:
+        c.set_output(0, [x[axis] for axis in _permutation(perm, len(perm))])
+    elif x.rank in (0, 1):
+        c.set_output(0, x)
+    else:
+        c.set_output(0, unknown_shape(length if isinstance(length, int) else x.rank))
+
+
+@builtin(
+    "Transpose",
+    inputs=["x: T", "perm: Tperm"],
+    outputs=["y: T"],
+    attrs=["T: type", f"Tperm: {INDEX_TYPE}"],
+    shape_fn=_transpose_shape,
+    host_memory=["perm"],
+    is_view=True,
+    cost=lambda inputs, output: math.prod(output),  # Whatever reads the view pays to reorder it.
+)
+def _transpose(x: Array, perm: Array) -> Array:
+    return x.transpose(_permutation(ints(perm, "perm", 1), x.ndim))
+
+
+def transpose(x: TensorLike, axes: IntsLike | None = None, *, name: str | None = None) -> Tensor:
+    """`x` with its axes in the order `axes`; by default, reversed."""
+    with all_or_nothing(x, axes):
+        perm = all_axes(x)[::-1] if axes is None else int_vector(axes)
+        return add_node("Transpose", x, perm, name=name)

@@ -1,0 +1,103 @@
+"""Elementwise comparisons. Operands broadcast, and must have one dtype."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.dtypes import REALS, Array
+from flowexec.core.emitter import Comparison
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import SCALAR, broadcast
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import builtin
+from flowexec.kernels.elementwise import binary, broadcast_shape
+
+
+def _equality_shape(c: InferenceContext) -> None:
+    if c.get_attr("incompatible_shape_error"):
+        broadcast_shape(c)
+        return
+    x, y = c.input(0), c.input(1)
+    try:
+        shape = broadcast(x, y)
+    except InvalidArgumentError:
+        c.set_output(0, SCALAR)
+        return
+    # Shapes that may yet clash leave even the rank open, since a clash gives a scalar.
+    pairs = zip(reversed(x.dims or ()), reversed(y.dims or ()), strict=False)
+    if all(1 in (a, b) or (a == b and a is not None) for a, b in pairs):
+        c.set_output(0, shape)
+
+
+def _define_equality(name: str, comparison: Comparison, ufunc: str) -> None:
+    def fuse(e: Any, x: Any, y: Any) -> Any:
+        return e.compare(comparison, x, y)
+
+    @builtin(
+        name,
+        inputs=["x: T", "y: T"],
+        outputs=["z: bool"],
+        attrs=["T: type", "incompatible_shape_error: bool = true"],
+        shape_fn=_equality_shape,
+        fusion=lambda attrs: fuse if attrs["incompatible_shape_error"] else None,
+    )
+    def compare(x: Array, y: Array, *, xp: ModuleType, incompatible_shape_error: bool) -> Any:
+        if not incompatible_shape_error:
+            try:
+                np.broadcast_shapes(x.shape, y.shape)
+            except ValueError:
+                return xp.array(comparison == "!=")
+        return getattr(xp, ufunc)(x, y)
+
+
+_define_equality("Equal", "==", "equal")
+
+
+def equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x == y`."""
+    return add_node("Equal", x, y, name=name)
+
+
+_define_equality("NotEqual", "!=", "not_equal")
+
+
+def not_equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x != y`."""
+    return add_node("NotEqual", x, y, name=name)
+
+
+binary("Less", REALS, lambda e, x, y: e.compare("<", x, y), result="bool")("less")
+
+
+def less(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x < y`."""
+    return add_node("Less", x, y, name=name)
+
+
+binary("LessEqual", REALS, lambda e, x, y: e.compare("<=", x, y), result="bool")("less_equal")
+
+
+def less_equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x <= y`."""
+    return add_node("LessEqual", x, y, name=name)
+
+
+binary("Greater", REALS, lambda e, x, y: e.compare(">", x, y), result="bool")("greater")
+
+
+def greater(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x > y`."""
+    return add_node("Greater", x, y, name=name)
+
+
+binary("GreaterEqual", REALS, lambda e, x, y: e.compare(">=", x, y), result="bool")("greater_equal")
+
+
+def greater_equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x >= y`."""
+    return add_node("GreaterEqual", x, y, name=name)

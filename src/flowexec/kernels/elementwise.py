@@ -1,0 +1,60 @@
+"""What elementwise ops have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.dims import Dim
+from flowexec.core.emitter import FusionRule
+from flowexec.core.inference import InferenceContext, unchanged_shape
+from flowexec.core.shapes import broadcast
+from flowexec.kernels.define import builtin, elements, type_attr
+
+
+def broadcast_shape(c: InferenceContext) -> None:
+    c.set_output(0, broadcast(c.input(0), c.input(1)))
+
+
+def unary(
+    name: str, types: frozenset[str], fuse: FusionRule, args: tuple[str, str] = ("x", "y")
+) -> Callable[[Any], Any]:
+    return builtin(
+        name,
+        inputs=[f"{args[0]}: T"],
+        outputs=[f"{args[1]}: T"],
+        attrs=[type_attr("T", types)],
+        shape_fn=unchanged_shape,
+        fusion=lambda attrs: fuse,
+    )
+
+
+def binary(
+    name: str,
+    types: frozenset[str],
+    fuse: FusionRule,
+    *,
+    result: str = "T",
+    on_dims: Callable[[Dim, Dim], Dim] | None = None,
+    kernel_types: frozenset[str] | None = None,
+) -> Callable[[Any], Any]:
+    """`on_dims` is the op on two dimensions, for inference to follow arithmetic on shapes."""
+
+    def value(c: InferenceContext) -> Any:
+        x, y = elements(c, 0), elements(c, 1)
+        if on_dims is None or x is None or y is None:
+            return None
+        return np.frompyfunc(on_dims, 2, 1)(x, y)
+
+    return builtin(
+        name,
+        inputs=["x: T", "y: T"],
+        outputs=[f"z: {result}"],
+        attrs=[type_attr("T", types)],
+        shape_fn=broadcast_shape,
+        value_fn=value if on_dims else None,
+        kernel_types=kernel_types,
+        fusion=lambda attrs: fuse,
+    )

@@ -1,0 +1,101 @@
+"""Ops that join several tensors into one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from types import ModuleType
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import Shape, normalize_axis, unknown_shape
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import INDEX_TYPE, builtin, elements, ints, known_ints
+
+
+def _concat_shape(c: InferenceContext) -> None:
+    shapes = [c.input(i) for i in range(c.num_inputs - 1)]
+    axes = known_ints(c, len(shapes), "axis", 0)
+    ranks = {shape.rank for shape in shapes if shape.rank is not None}
+    if len(ranks) > 1 or 0 in ranks:
+        raise InvalidArgumentError(f"inputs must share one rank above 0, but have {sorted(ranks)}")
+    rank = max(ranks, default=None)
+    if rank is None or axes is None:
+        c.set_output(0, unknown_shape(rank))
+        return
+    axis = normalize_axis(axes[0], rank)
+    dims = [d.total(shape[axis] for shape in shapes)] * rank
+    for other in set(range(rank)) - {axis}:
+        sizes = [shape[other] for shape in shapes]
+        dims[other] = functools.reduce(d.most_precise, sizes)
+        for size in sizes:
+            if d.provably_differ(size, dims[other]):
+                raise InvalidArgumentError(
+                    f"inputs may differ along axis {axis} only, but axis {other} is both"
+                    f" {dims[other]} and {size}"
+                )
+    c.set_output(0, dims)
+
+
+def _concat_value(c: InferenceContext) -> Array | None:
+    parts = [elements(c, i) for i in range(c.num_inputs - 1)]
+    axis = c.input_value(len(parts))
+    known = [part for part in parts if part is not None]
+    return None if axis is None or len(known) < len(parts) else np.concatenate(known, axis.item())
+
+
+@builtin(
+    "ConcatV2",
+    inputs=["values: N * T", "axis: Tidx"],
+    outputs=["output: T"],
+    attrs=["N: int >= 2", "T: type", f"Tidx: {INDEX_TYPE}"],
+    shape_fn=_concat_shape,
+    value_fn=_concat_value,
+    host_memory=["axis"],
+)
+def _concat(*inputs: Array, xp: ModuleType) -> Array:
+    (axis,) = ints(inputs[-1], "axis", 0)
+    joined: Array = xp.concatenate(inputs[:-1], normalize_axis(axis, inputs[0].ndim))
+    return joined
+
+
+def concat(xs: Iterable[TensorLike], axis: TensorLike = 0, *, name: str | None = None) -> Tensor:
+    """`xs` joined end to end along an existing axis."""
+    if isinstance(xs, list | tuple) and len(xs) == 1:  # The op takes two or more.
+        return add_node("Identity", xs[0], name=name)
+    return add_node("ConcatV2", xs, axis, name=name)
+
+
+def _pack_shape(c: InferenceContext) -> None:
+    dims = functools.reduce(Shape.merge, map(c.input, range(c.num_inputs))).dims
+    if dims is not None:
+        axis = normalize_axis(c.get_attr("axis"), len(dims) + 1)
+        c.set_output(0, [*dims[:axis], c.num_inputs, *dims[axis:]])
+
+
+def _pack_value(c: InferenceContext) -> Array | None:
+    known = [part for i in range(c.num_inputs) if (part := elements(c, i)) is not None]
+    return np.stack(known, c.get_attr("axis")) if len(known) == c.num_inputs else None
+
+
+@builtin(
+    "Pack",
+    inputs=["values: N * T"],
+    outputs=["output: T"],
+    attrs=["N: int >= 1", "T: type", "axis: int = 0"],
+    shape_fn=_pack_shape,
+    value_fn=_pack_value,
+)
+def _pack(*values: Array, xp: ModuleType, axis: int) -> Array:
+    stacked: Array = xp.stack(values, axis)
+    return stacked
+
+
+def stack(xs: Iterable[TensorLike], axis: int = 0, *, name: str | None = None) -> Tensor:
+    """`xs`, all of one shape, joined along a new axis."""
+    return add_node("Pack", xs, axis=axis, name=name)

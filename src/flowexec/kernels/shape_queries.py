@@ -1,0 +1,80 @@
+"""Ops that report a tensor's shape."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from flowexec.core.dtypes import Array, DType, DTypeLike
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import INDEX_TYPE, builtin
+
+
+def _scalar_shape(c: InferenceContext) -> None:
+    c.set_output(0, [])
+
+
+def _counts(counts: int | tuple[int, ...], out_type: DType) -> Array:
+    try:
+        return np.array(counts, out_type)
+    except OverflowError:
+        raise InvalidArgumentError(f"{counts} does not fit {out_type}; ask for int64") from None
+
+
+@builtin(
+    "Shape",
+    inputs=["input: T"],
+    outputs=["output: out_type"],
+    attrs=["T: type", f"out_type: {INDEX_TYPE}"],
+    shape_fn=lambda c: c.set_output(0, [c.input(0).rank]),
+    value_fn=lambda c: c.input(0).dims,
+    host_memory=["output"],
+    cost=lambda inputs, output: 0,
+)
+def _shape(x: Array, *, out_type: DType) -> Array:
+    return _counts(x.shape, out_type)
+
+
+def shape(x: TensorLike, dtype: DTypeLike = "int32", *, name: str | None = None) -> Tensor:
+    """The dimensions of `x` in this step, as a vector of int32 or int64."""
+    return add_node("Shape", x, out_type=dtype, name=name)
+
+
+@builtin(
+    "Rank",
+    inputs=["input: T"],
+    outputs=["output: int32"],
+    attrs=["T: type"],
+    shape_fn=_scalar_shape,
+    value_fn=lambda c: c.input(0).rank,
+    host_memory=["output"],
+    cost=lambda inputs, output: 0,
+)
+def _rank(x: Array) -> Array:
+    return np.array(x.ndim, np.int32)
+
+
+def rank(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """The number of dimensions of `x`, as an int32 scalar."""
+    return add_node("Rank", x, name=name)
+
+
+@builtin(
+    "Size",
+    inputs=["input: T"],
+    outputs=["output: out_type"],
+    attrs=["T: type", f"out_type: {INDEX_TYPE}"],
+    shape_fn=_scalar_shape,
+    value_fn=lambda c: c.input(0).size,
+    host_memory=["output"],
+    cost=lambda inputs, output: 0,
+)
+def _size(x: Array, *, out_type: DType) -> Array:
+    return _counts(x.size, out_type)
+
+
+def size(x: TensorLike, dtype: DTypeLike = "int32", *, name: str | None = None) -> Tensor:
+    """The number of elements of `x`, as an int32 or int64 scalar."""
+    return add_node("Size", x, out_type=dtype, name=name)

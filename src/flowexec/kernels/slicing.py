@@ -1,0 +1,124 @@
+"""StridedSlice, which `tensor[...]` builds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeAlias
+
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.kernels.define import builtin, elements, ints, require_rank
+
+_VECTORS = ("begin", "end", "strides")
+_OPEN: Any = object()  # a bound that is known only in the run
+
+_Item: TypeAlias = int | slice | EllipsisType | None
+
+
+class _Masks(NamedTuple):
+    begin_mask: int
+    end_mask: int
+    ellipsis_mask: int
+    new_axis_mask: int
+    shrink_axis_mask: int
+
+
+def _numpy_index(masks: _Masks, vectors: Sequence[Sequence[Any]]) -> list[_Item]:
+    """The op's inputs as a NumPy index. It has an ellipsis, so it never selects a bare scalar."""
+    if len(set(map(len, vectors))) > 1:
+        raise InvalidArgumentError(f"begin, end and strides have lengths {[*map(len, vectors)]}")
+    if masks.ellipsis_mask.bit_count() > 1:
+        raise InvalidArgumentError("only one ellipsis is allowed")
+    index: list[_Item] = []
+    for position, (begin, end, stride) in enumerate(zip(*vectors, strict=True)):
+        no_begin, no_end, ellipsis, new_axis, shrink = (mask >> position & 1 for mask in masks)
+        if ellipsis or new_axis:
+            index.append(... if ellipsis else None)
+        elif stride == 0:
+            raise InvalidArgumentError(f"strides[{position}] is zero")
+        elif not shrink:
+            index.append(slice(None if no_begin else begin, None if no_end else end, stride))
+        elif stride is not _OPEN and stride < 0:
+            raise InvalidArgumentError(f"strides[{position}] is negative, but picks one element")
+        else:
+            index.append(begin)
+    return index if ... in index else [*index, ...]
+
+
+def _static_index(c: InferenceContext) -> list[_Item] | None:
+    for position, what in enumerate(_VECTORS, 1):
+        require_rank(c.input(position), what, 1)
+    vectors = [c.input_dims(position) for position in (1, 2, 3)]
+    length = next((len(vector) for vector in vectors if vector is not None), None)
+    if length is None:
+        return None
+    entries = [[None] * length if vector is None else vector for vector in vectors]
+    bounds = [[x if isinstance(x, int) else _OPEN for x in vector] for vector in entries]
+    return _numpy_index(_Masks(*map(c.get_attr, _Masks._fields)), bounds)
+
+
+def _sliced_size(size: Dim, item: slice) -> Dim:
+    if size == 0:
+        return 0
+    if _OPEN in (item.start, item.stop, item.step):
+        return None
+    if isinstance(size, int):
+        return len(range(*item.indices(size)))
+    whole = item in (slice(None, None, 1), slice(0, None, 1), slice(None, None, -1))
+    return size if whole else None
+
+
+def _strided_slice_shape(c: InferenceContext) -> None:
+    x, index = c.input(0), _static_index(c)
+    if x.dims is None or index is None:
+        return
+    spare = len(x.dims) - sum(item is not None and item is not ... for item in index)
+    if spare < 0:
+        raise InvalidArgumentError(f"{len(x.dims) - spare} indices are too many for shape {x}")
+    sizes, dims = iter(x.dims), list[Dim]()
+    for item in index:
+        if item is None:
+            dims.append(1)
+        elif item is ...:
+            dims += [next(sizes) for _ in range(spare)]
+        elif isinstance(item, slice):
+            dims.append(_sliced_size(next(sizes), item))
+        elif (
+            isinstance(size := next(sizes), int) and item is not _OPEN and not -size <= item < size
+        ):
+            raise InvalidArgumentError(f"index {item} is out of range for a dimension of {size}")
+    c.set_output(0, dims)
+
+
+def _strided_slice_value(c: InferenceContext) -> Array | None:
+    x = elements(c, 0)
+    if x is None or any(c.input_value(position) is None for position in (1, 2, 3)):
+        return None
+    return x[tuple(_static_index(c) or ())]
+
+
+@builtin(
+    "StridedSlice",
+    inputs=["input: T", "begin: Index", "end: Index", "strides: Index"],
+    outputs=["output: T"],
+    attrs=["T: type", "Index: {int16, int32, int64}", *(f"{m}: int = 0" for m in _Masks._fields)],
+    shape_fn=_strided_slice_shape,
+    value_fn=_strided_slice_value,
+    host_memory=_VECTORS,
+    is_view=True,
+)
+def _strided_slice(
+    x: Array,
+    *vectors: Array,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> Array:
+    masks = _Masks(begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
+    bounds = [ints(vector, what, 1) for vector, what in zip(vectors, _VECTORS, strict=True)]
+    return x[tuple(_numpy_index(masks, bounds))]

@@ -1,0 +1,69 @@
+"""Ops that take no inputs."""
+
+from __future__ import annotations
+
+from flowexec.core.arrays import constant_array
+from flowexec.core.dtypes import Array, DTypeLike, as_dtype
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.op_def import OpDef
+from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import ShapeLike
+from flowexec.graph.building import add_node, build
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.define import builtin
+
+
+def _const_shape(c: InferenceContext) -> None:
+    value = c.get_attr("value")
+    if value.dtype != c.get_attr("dtype"):
+        raise InvalidArgumentError(f"value is {value.dtype}, but dtype is {c.get_attr('dtype')}")
+    c.set_output(0, value.shape)
+
+
+@builtin(
+    "Const",
+    outputs=["output: dtype"],
+    attrs=["value: tensor", "dtype: type"],
+    shape_fn=_const_shape,
+    value_fn=lambda c: c.get_attr("value"),
+)
+def _const(*, value: Array) -> Array:
+    return value
+
+
+def constant(value: object, dtype: DTypeLike | None = None, *, name: str | None = None) -> Tensor:
+    """A tensor that always holds a copy of `value`.
+
+    With no `dtype`, an array keeps its own, and Python numbers become float32 or int32 if they fit.
+    """
+    array = constant_array(value, None if dtype is None else as_dtype(dtype))
+    return add_node("Const", value=array, dtype=array.dtype, name=name)
+
+
+# It has no kernel: a step that needs it unfed is refused when planned.
+REGISTRY.add_op(
+    OpDef.parse(
+        "Placeholder",
+        inputs=[],
+        outputs=["output: dtype"],
+        attrs=["dtype: type", "shape: shape = None"],
+        shape_fn=lambda c: c.set_output(0, c.get_attr("shape")),
+    )
+)
+
+
+def placeholder(dtype: DTypeLike, shape: ShapeLike = None, *, name: str | None = None) -> Tensor:
+    """An input, to be fed in each step. `shape` lists ints, names and None, or is None for any."""
+    return add_node("Placeholder", dtype=dtype, shape=shape, name=name)
+
+
+@builtin("NoOp")
+def _no_op() -> None:
+    pass
+
+
+def no_op(*, name: str | None = None) -> Node:
+    """A node that does nothing. Under `control_dependencies`, it stands for a group of nodes."""
+    return build(REGISTRY.op("NoOp"), [], {}, name)

@@ -1,0 +1,1 @@
+"""Running a plan. Start with `step`, which states the policy."""

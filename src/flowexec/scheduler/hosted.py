@@ -1,0 +1,142 @@
+"""A kernel that has been constructed for one node of one session."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+from flowexec.core.attrs import get_attr
+from flowexec.core.context import ComputeContext, ConstructionContext
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InternalError
+from flowexec.core.kernel import (
+    AsyncOpKernel,
+    FunctionKernel,
+    KernelDef,
+    OpKernel,
+    keyword_parameters,
+)
+from flowexec.core.op_def import arg_length, flat_args, regroup
+from flowexec.core.signature import ShapePattern
+from flowexec.graph.node import Node, node_error
+from flowexec.scheduler.contract import Contract
+
+if TYPE_CHECKING:
+    from flowexec.scheduler.calls import Call
+
+Style = Literal["inline", "expensive", "coroutine", "callback"]
+
+
+class HostedKernel:
+    """A call is `begin`, then awaiting its result or `done` as `style` demands, then `collect`."""
+
+    def __init__(self, node: Node, style: Style, converts: bool) -> None:
+        self.node = node
+        self.style = style
+        self.output_dtypes = [tensor.dtype for tensor in node.outputs]
+        self.contract = Contract(node, converts)
+        self.warned_of_blocking = False
+        self.ran_on_session_loop = False
+
+    def begin(self, call: Call, *done: Callable[[], None]) -> Any:
+        raise NotImplementedError
+
+    def collect(self, call: Call, result: Any) -> list[Array]:
+        raise NotImplementedError
+
+    def close(self) -> Any:
+        """May give something to await."""
+
+    def _accept_all(self, call: Call, values: list[Any]) -> list[Array]:
+        accept, sizes = self.contract.accept, call.step.sizes
+        return [accept(i, value, call.expected[i], sizes) for i, value in enumerate(values)]
+
+
+def construct(node: Node, kernel: KernelDef) -> HostedKernel:
+    implementation = kernel.implementation
+    if isinstance(implementation, FunctionKernel):
+        return _HostedFunction(node, implementation)
+    assert isinstance(implementation, type)
+    context = ConstructionContext(node.name, node._attrs)
+    try:
+        instance = implementation(context)
+        if context._error is None:
+            return _HostedInstance(node, instance)
+    except Exception as error:
+        context.fail(error)
+    finally:
+        context._ended = True
+    assert context._error is not None
+    raise node_error(node, context._error, "construction")
+
+
+def _style(fn: Callable[..., Any], expensive: bool) -> Style:
+    if inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__):
+        return "coroutine"
+    return "expensive" if expensive else "inline"
+
+
+class _HostedInstance(HostedKernel):
+    def __init__(self, node: Node, instance: OpKernel) -> None:
+        style: Style
+        self._compute: Callable[..., Any]
+        if isinstance(instance, AsyncOpKernel):
+            style, self._compute = "callback", instance.compute_async
+        else:
+            style, self._compute = _style(instance.compute, instance.expensive), instance.compute
+        super().__init__(node, style, converts=False)
+        self._instance = instance
+
+    def begin(self, call: Call, *done: Callable[[], None]) -> Any:
+        call.expected = self.contract.fixed or self.contract.expect(call.inputs)
+        return self._compute(ComputeContext(call), *done)
+
+    def collect(self, call: Call, result: Any) -> list[Array]:
+        return self._accept_all(call, call.outputs)
+
+    def close(self) -> Any:
+        return self._instance.close()
+
+
+class _HostedFunction(HostedKernel):
+    def __init__(self, node: Node, kernel: FunctionKernel) -> None:
+        super().__init__(node, _style(kernel.fn, kernel.expensive), converts=True)
+        op, attrs = node._def, node._attrs
+        keywords = {p.name: get_attr(attrs, p.name) for p in keyword_parameters(kernel.fn)}
+        self._fn = functools.partial(kernel.fn, **keywords) if keywords else kernel.fn
+        self._scalars = [arg.pattern == ShapePattern(()) for arg in flat_args(op.inputs, attrs)]
+        self._takes_arrays = not any(self._scalars) and not any(x.length_attr for x in op.inputs)
+        self._gives_one_array = len(op.outputs) == 1 and not op.outputs[0].length_attr
+
+    def begin(self, call: Call, *done: Callable[[], None]) -> Any:
+        call.expected = self.contract.fixed or self.contract.expect(call.inputs)
+        if self._takes_arrays:
+            return self._fn(*call.inputs)
+        flat = [
+            x.item() if scalar else x for x, scalar in zip(call.inputs, self._scalars, strict=True)
+        ]
+        return self._fn(*regroup(self.node._def.inputs, self.node._attrs, flat))
+
+    def collect(self, call: Call, result: Any) -> list[Array]:
+        if self._gives_one_array:
+            return [self.contract.accept(0, result, call.expected[0], call.step.sizes)]
+        args = self.node._def.outputs
+        if not args and result is None:
+            return []
+        results = [result] if len(args) == 1 else _several(result, len(args), "outputs")
+        flat: list[Any] = []
+        for arg, value in zip(args, results, strict=True):
+            length = arg_length(arg, self.node._attrs) or 0
+            flat += (
+                _several(value, length, f"items in {arg.name!r}") if arg.length_attr else [value]
+            )
+        return self._accept_all(call, flat)
+
+
+def _several(result: Any, count: int, what: str) -> list[Any]:
+    if not isinstance(result, tuple | list) or len(result) != count:
+        got = len(result) if isinstance(result, tuple | list) else f"one {type(result).__name__}"
+        raise InternalError(f"the function must return {count} {what}, but returned {got}")
+    return list(result)

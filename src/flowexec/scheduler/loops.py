@@ -1,0 +1,78 @@
+"""The event loops on which a session runs the coroutines of blocking steps.
+
+Ordinarily there is one. A kernel on it that makes a blocking run of its own holds that loop, so
+the nested step needs another. Loops therefore have levels, in all sessions alike: a step only
+ever waits for a loop above those that are waiting for it, and no cycle can form.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+
+from flowexec.core.forks import ForkAware
+
+_JOIN_SECONDS = 1.0
+
+_lowest_free_level = contextvars.ContextVar("flowexec_lowest_free_level", default=0)
+
+# A forked child shares its parent's loops' descriptors, so it must never finalize them.
+_inherited: list[object] = []
+
+
+class _LoopThread(threading.Thread):
+    def __init__(self, level: int) -> None:
+        super().__init__(name="flowexec-loop", daemon=True)
+        self.level = level
+        self.loop = asyncio.new_event_loop()
+        self._stopping = False
+        self.start()
+
+    def run(self) -> None:
+        # On the way out, the runner cancels the tasks that kernels left behind.
+        with asyncio.Runner(loop_factory=lambda: self.loop):
+            # Something that a kernel started may stop the loop, or exit; other steps still need it.
+            while not self._stopping:
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                    self.loop.run_forever()
+
+    def stop(self) -> None:
+        def leave() -> None:
+            self._stopping = True
+            self.loop.stop()
+
+        self.loop.call_soon_threadsafe(leave)
+
+
+def mark_blocked_loop(context: contextvars.Context) -> None:
+    """Note in a blocking step's context that it holds the loop of this thread, if that is ours."""
+    thread = threading.current_thread()
+    if isinstance(thread, _LoopThread):
+        context.run(_lowest_free_level.set, max(thread.level + 1, _lowest_free_level.get()))
+
+
+class SessionLoops(ForkAware):
+    def __init__(self) -> None:
+        self._threads: dict[int, _LoopThread] = {}
+        super().__init__()
+
+    def reset_threads(self) -> None:
+        _inherited.extend(self._threads.values())
+        self._threads = {}
+        self._lock = threading.Lock()
+
+    def for_blocking_step(self, context: contextvars.Context) -> asyncio.AbstractEventLoop:
+        level = context.get(_lowest_free_level, 0)
+        with self._lock:
+            if level not in self._threads:
+                self._threads[level] = _LoopThread(level)
+            return self._threads[level].loop
+
+    def stop(self, wait: bool) -> None:
+        threads = [self._threads.pop(level, None) for level in list(self._threads)]
+        for thread in filter(None, threads):
+            thread.stop()
+            if wait and thread is not threading.current_thread():
+                thread.join(_JOIN_SECONDS)

@@ -1,0 +1,234 @@
+"""One run of a plan.
+
+Policy. A step has one *driver*: the thread that called `run`, or the task that awaits
+`run_async`. The driver calls `advance`, which repeats three things until it must wait:
+
+1. record the calls that have ended, which makes further units ready;
+2. launch every ready async or expensive kernel;
+3. run the first ready inline unit.
+
+Coroutines and `compute_async` start on the step's event loop. Expensive work goes to a thread
+if there is something to overlap with, an event loop to keep free, or a deadline to keep.
+
+State. The frame is the driver's alone. Other threads reach a step only through `fail` and
+`call_ended`, which make atomic changes to a list, a dict and a deque and then wake the driver.
+They take no lock, so they are safe from any thread and from a finalizer.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import enum
+import functools
+import heapq
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from flowexec.compiler.explain import node_names
+from flowexec.compiler.plan import Unit
+from flowexec.core.context import running_call
+from flowexec.core.errors import DeadlineExceededError, OpError, locate
+from flowexec.core.sizes import Sizes
+from flowexec.core.workers import Job
+from flowexec.graph.node import Node, node_error
+from flowexec.scheduler.calls import Call, CallbackCall, CoroutineCall, RegionCall
+from flowexec.scheduler.frame import Frame
+from flowexec.scheduler.hosted import HostedKernel
+
+if TYPE_CHECKING:
+    from flowexec.scheduler.runtime import Runtime
+
+next_step_id = itertools.count(1).__next__
+
+
+class Pause(enum.Enum):
+    """Why `advance` returned."""
+
+    ENDED = enum.auto()
+    WAITING = enum.auto()
+    # New tasks need a turn of the caller's loop to start waiting, before inline work holds it.
+    YIELDING = enum.auto()
+
+
+class Step:
+    def __init__(
+        self,
+        runtime: Runtime,
+        kernels: Mapping[Node, HostedKernel],
+        sizes: Sizes,
+        deadline: float | None,
+        wake: Callable[[], object],
+        callers_loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        self.id = next_step_id()
+        self.kernels = kernels
+        self.sizes = sizes
+        self.deadline = deadline
+        self.is_awaited = callers_loop is not None
+        self.context = contextvars.copy_context()
+        # Not empty once the step has stopped. The first entry is the one that the caller gets.
+        self.failures: list[OpError] = []
+        # Each call that has not ended, with its job if it went to a worker.
+        self.running: dict[Call | RegionCall, Job | None] = {}
+        self.is_over = False
+        self._runtime = runtime
+        self._wake = wake
+        self._loop = callers_loop
+        self._ended: deque[Call | RegionCall] = deque()
+        self._tasks_are_new = False
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        if self._loop is None:
+            self._loop = self._runtime.loops.for_blocking_step(self.context)
+        return self._loop
+
+    def is_overdue(self) -> bool:
+        return self.deadline is not None and time.monotonic() >= self.deadline
+
+    def has_news(self) -> bool:
+        return bool(self._ended or self.failures)
+
+    # From any thread
+
+    def fail(self, error: OpError) -> None:
+        error.step_id = self.id
+        self.failures.append(error)
+        self._wake()
+
+    def call_ended(self, call: Call | RegionCall) -> None:
+        self._ended.append(call)
+        self.running.pop(call, None)
+        if self.is_over:
+            self._release()
+        else:
+            self._wake()
+
+    # From the driver
+
+    def advance(self, frame: Frame) -> Pause:
+        ended, failures = self._ended, self.failures
+        while True:
+            while ended and not failures:
+                call = ended.popleft()
+                if not failures:  # A call that fails says so before it ends.
+                    frame.finish(call.unit, call.outputs)
+                call.outputs = []
+            if self.deadline is not None:
+                self._check_deadline()
+            if failures or not frame.unfinished:
+                return Pause.ENDED
+            if frame.launches:
+                self._launch(frame)
+            elif not frame.inline:
+                return Pause.WAITING
+            elif self._tasks_are_new and not self._leads_straight_to_launch(frame):
+                self._tasks_are_new = False
+                return Pause.YIELDING
+            else:
+                self._run_inline(frame, frame.plan.units[heapq.heappop(frame.inline)])
+
+    def stop(self) -> None:
+        """Cancel the coroutines in flight, and tell the other kernels."""
+        calls = self.running.copy()
+        for call, job in calls.items():
+            if job is not None:
+                call.cancel()
+                self._runtime.workers.exempt(job)  # If it is stuck, later steps must not be.
+        if on_loop := [call for call in calls if call.on_loop]:
+            with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
+                self._on_loop(self._cancel_all, on_loop)
+
+    def is_unwinding(self) -> bool:
+        return any(call.holds_caller for call in list(self.running))
+
+    def finish(self) -> None:
+        """The caller is leaving. Calls still running keep their kernels open until they end."""
+        self.is_over = True
+        self._release()
+
+    def _release(self) -> None:
+        self._ended.clear()
+        self._runtime.release(self)
+
+    def _launch(self, frame: Frame) -> None:
+        units, frame.launches = frame.launches, []
+        on_loop: list[CoroutineCall | CallbackCall] = []
+        for unit in units:
+            kernel = self.kernels[unit.nodes[0]]
+            if kernel.style == "expensive":
+                call = Call(self, unit, kernel, frame.take_inputs(unit))
+                if len(units) > 1 or self._should_offload(frame):
+                    self._offload(call)
+                else:
+                    self._call_here(call)
+                continue
+            kind = CoroutineCall if kernel.style == "coroutine" else CallbackCall
+            on_loop.append(kind(self, unit, kernel, frame.take_inputs(unit)))
+        if on_loop:
+            self.running.update(dict.fromkeys(on_loop))
+            self._tasks_are_new = self.is_awaited
+            self._on_loop(self._start_all, on_loop)
+
+    def _run_inline(self, frame: Frame, unit: Unit) -> None:
+        inputs, region = frame.take_inputs(unit), unit.region
+        if region is None:
+            self._call_here(Call(self, unit, self.kernels[unit.nodes[0]], inputs))
+        elif self._should_offload(frame) and region.is_expensive(inputs):
+            self._offload(RegionCall(self, unit, inputs))
+        else:
+            try:
+                outputs = region.run(inputs, self.sizes, self.failures)
+            except OpError as error:
+                self.fail(error)
+            else:
+                if not self.failures:
+                    frame.finish(unit, outputs)
+
+    def _should_offload(self, frame: Frame) -> bool:
+        overlaps = self.running or frame.inline or self._ended
+        return bool(self.is_awaited or self.deadline is not None or overlaps)
+
+    def _leads_straight_to_launch(self, frame: Frame) -> bool:
+        """Whether the next unit only prepares another launch, which is no reason to yield."""
+        unit = frame.next_inline()
+        return unit.region is not None and any(other.launched for other in unit.successors)
+
+    def _call_here(self, call: Call) -> None:
+        self.running[call] = None
+        self.context.copy().run(call.run, True)
+        self._check_deadline(call)
+
+    def _offload(self, call: Call | RegionCall) -> None:
+        job = self.running[call] = functools.partial(self.context.copy().run, call.run)
+        self._runtime.workers.submit(job)
+        if self.context.get(running_call):  # The kernel that started this step may hold a worker.
+            self._runtime.workers.exempt(job)
+
+    def _on_loop(self, action: Callable[[Any], None], calls: Sequence[Any]) -> None:
+        if self.is_awaited:
+            action(calls)
+        else:
+            self.loop.call_soon_threadsafe(action, calls)
+
+    def _start_all(self, calls: Sequence[CoroutineCall | CallbackCall]) -> None:
+        loop = self.loop
+        for call in calls:
+            call.start(loop)
+
+    def _cancel_all(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            call.cancel()
+        self._wake()
+
+    def _check_deadline(self, *just_ended: Call | RegionCall) -> None:
+        if self.failures or not self.is_overdue():
+            return
+        nodes = [node for call in [*just_ended, *list(self.running)] for node in call.unit.nodes]
+        error = DeadlineExceededError(f"the step timed out; still running: {node_names(nodes)}")
+        self.fail(node_error(nodes[0], error, "compute") if nodes else locate(error, "compute"))

@@ -1,0 +1,1 @@
+"""Sessions: from fetches and feeds to cached plans, and from plans to results."""

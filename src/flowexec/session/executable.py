@@ -1,0 +1,89 @@
+"""A plan together with the session's kernels for it: all that a run needs but the feeds."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from flowexec.compiler.fusion import Fusion
+from flowexec.compiler.plan import make_plan
+from flowexec.compiler.program import Instruction, alone, prune
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.sizes import Sizes
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
+from flowexec.scheduler.drivers import run_awaited, run_blocking
+from flowexec.scheduler.runtime import Runtime
+from flowexec.scheduler.step import next_step_id
+from flowexec.session.feeds import FeedChecker
+
+
+class Executable:
+    """With `Fusion.NEVER`, nothing is simplified either: each node runs its plain kernel."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        fetches: Sequence[Tensor | Node],
+        feeds: Sequence[Tensor],
+        fusion: Fusion,
+    ) -> None:
+        self.feeds = FeedChecker(feeds)
+        self._runtime = runtime
+        tensors = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
+        program = prune(tensors, [fetch for fetch in fetches if isinstance(fetch, Node)], feeds)
+        called = [x for x in program.instructions if x.builtin is None]
+        self._kernels = {x.node: runtime.kernel(x.node, x.kernel) for x in called}
+        launched = {node for node, kernel in self._kernels.items() if kernel.style != "inline"}
+        self.plan = make_plan(
+            program, launched, fusion, None if fusion is Fusion.NEVER else self._fold
+        )
+
+    def run(self, values: Iterable[Any], deadline: float | None) -> list[Array]:
+        plan = self.plan
+        arrays, sizes = self.feeds.check(values)
+        if (region := plan.direct) is not None and deadline is None:
+            results = region.run(arrays, sizes.copy() if region.needs_sizes else sizes)
+        else:
+            results = run_blocking(
+                self._runtime, plan, self._kernels, arrays, sizes.copy(), deadline
+            )
+        return self._guarded(results) if plan.guards else results
+
+    async def run_async(self, values: Iterable[Any], deadline: float | None) -> list[Array]:
+        arrays, sizes = self.feeds.check(values)
+        return self._guarded(
+            await run_awaited(
+                self._runtime, self.plan, self._kernels, arrays, sizes.copy(), deadline
+            )
+        )
+
+    def _guarded(self, results: list[Array]) -> list[Array]:
+        for index, guard in self.plan.guards:
+            results[index] = guard(results[index])
+        return results
+
+    def _fold(self, instruction: Instruction, inputs: list[Array]) -> list[Array] | None:
+        """Call a pure kernel on constants, in a step of its own."""
+        if self._kernels[instruction.node].style != "inline":
+            return None
+        plan = make_plan(alone(instruction), (), Fusion.NEVER, None)
+        return run_blocking(self._runtime, plan, self._kernels, inputs, Sizes(), None)
+
+
+def deadline_after(timeout: float) -> float | None:
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or math.isnan(timeout):
+        raise InvalidArgumentError(f"timeout is a number of seconds or None, not {timeout!r}")
+    return None if timeout == math.inf else time.monotonic() + float(timeout)
+
+
+def claim_for_step(error: OpError) -> None:
+    """Number the step of an error that came before there was a `Step`, or without one."""
+    if error.step_id is None:
+        error.step_id = next_step_id()
+        if error.phase == "build":
+            error.phase = "feed"

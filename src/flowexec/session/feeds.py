@@ -1,0 +1,81 @@
+"""Checking what is fed: which tensors may be, and whether the values fit them."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.arrays import convert
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.memo import Memo
+from flowexec.core.sizes import Sizes
+from flowexec.graph.feedable import node_relying_on
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import node_error
+from flowexec.graph.tensor import Tensor
+
+
+def resolve_feed(graph: Graph, key: object) -> Tensor:
+    if isinstance(key, str):
+        return graph.tensor(key)
+    if not isinstance(key, Tensor):
+        raise InvalidArgumentError(f"cannot feed {reprlib.repr(key)}; feed a tensor or its name")
+    if key.graph is not graph:
+        raise InvalidArgumentError(f"cannot feed {key!r}: it is not in this session's graph")
+    return key
+
+
+class FeedChecker:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        seen = set()
+        for tensor in tensors:
+            if tensor in seen:
+                raise _refusal(tensor, "it is fed twice")
+            if node := node_relying_on(tensor):
+                raise _refusal(
+                    tensor,
+                    f"the shape of node {node.name!r} was inferred from its value;"
+                    " make it a placeholder to feed it",
+                )
+            seen.add(tensor)
+        self.tensors = tensors
+        self._dtypes = [tensor.dtype for tensor in tensors]
+        self._accepted: Memo[Sizes] = Memo()
+
+    def check(self, values: Iterable[Any]) -> tuple[list[Array], Sizes]:
+        """The arrays, and the sizes that they give to names. Copy those before adding to them."""
+        arrays: list[Array] = []
+        shapes = []
+        for index, value in enumerate(values):
+            if type(value) is not np.ndarray or value.dtype is not self._dtypes[index]:
+                value = _converted(self.tensors[index], value)
+            arrays.append(value)
+            shapes.append(value.shape)
+        key = tuple(shapes)
+        return arrays, self._accepted.get(key) or self._accepted.keep(key, self._bind(key))
+
+    def _bind(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
+        sizes = Sizes()
+        for tensor, shape in zip(self.tensors, shapes, strict=True):
+            try:
+                sizes.check(shape, tensor.shape)
+            except InvalidArgumentError as error:
+                raise _refusal(tensor, error) from None
+        return sizes
+
+
+def _converted(tensor: Tensor, value: object) -> Array:
+    try:
+        return convert(value, tensor.dtype, tensor.shape.dims)
+    except InvalidArgumentError as error:
+        raise _refusal(tensor, error) from None
+
+
+def _refusal(tensor: Tensor, why: object) -> OpError:
+    return node_error(
+        tensor.node, InvalidArgumentError(f"cannot feed {tensor.name!r}: {why}"), "feed"
+    )

@@ -1,0 +1,60 @@
+"""Fetches as users write them: tensors, nodes and names, in any nesting."""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
+
+# Puts the arrays of the fetched tensors, in order, into the structure that was asked for.
+Repack: TypeAlias = Callable[[list[Array]], Any]
+
+_ONLY: Repack = operator.itemgetter(0)
+
+
+def flatten_fetches(graph: Graph, fetches: Any) -> tuple[tuple[Tensor | Node, ...], Repack]:
+    """What is fetched, in order, and the way back to the structure."""
+    if type(fetches) is Tensor and fetches.node.graph is graph:
+        return (fetches,), _ONLY
+    if type(fetches) is list and all(type(x) is Tensor and x.node.graph is graph for x in fetches):
+        return tuple(fetches), list
+    flat: list[Tensor | Node] = []
+    build = _flatten(graph, fetches, flat)
+    return tuple(flat), lambda arrays: build(iter(arrays))
+
+
+def _flatten(
+    graph: Graph, fetch: Any, flat: list[Tensor | Node]
+) -> Callable[[Iterator[Array]], Any]:
+    if isinstance(fetch, Mapping):
+        entries = [(key, _flatten(graph, item, flat)) for key, item in fetch.items()]
+        mapping: Any = OrderedDict if isinstance(fetch, OrderedDict) else dict
+        return lambda arrays: mapping([(key, build(arrays)) for key, build in entries])
+    if isinstance(fetch, list | tuple):
+        items = [_flatten(graph, item, flat) for item in fetch]
+        sequence = getattr(fetch, "_make", list if isinstance(fetch, list) else tuple)
+        return lambda arrays: sequence([build(arrays) for build in items])
+    flat.append(_resolve(graph, fetch))
+    return next if isinstance(flat[-1], Tensor) else lambda arrays: None
+
+
+def _resolve(graph: Graph, fetch: object) -> Tensor | Node:
+    if isinstance(fetch, str):
+        node = graph._by_name.get(fetch)
+        return graph.node(fetch) if node is not None and not node.outputs else graph.tensor(fetch)
+    if not isinstance(fetch, Tensor | Node):
+        raise InvalidArgumentError(
+            f"cannot fetch {reprlib.repr(fetch)}; fetch tensors, nodes or their names, alone or"
+            " in lists, tuples and dicts"
+        )
+    if fetch.graph is not graph:
+        raise InvalidArgumentError(f"cannot fetch {fetch!r}: it is not in this session's graph")
+    return fetch

@@ -1,0 +1,31 @@
+"""Noticing a graph that grows on every run, which is a leak and a new plan each time."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from flowexec.core.source import SourceLine
+from flowexec.graph.graph import Graph
+
+_SUSPICIOUS_RUNS = 20
+
+
+class GrowthWatch:
+    """Counts by source line, since a notebook's cells also add nodes between runs."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._nodes = graph._nodes
+        self._seen = len(self._nodes)
+        self._runs_after: Counter[SourceLine] | None = Counter()
+
+    def note_run(self) -> None:
+        if len(self._nodes) == self._seen or self._runs_after is None:
+            return
+        self._seen, line = len(self._nodes), self._nodes[-1].source
+        self._runs_after[line] += 1
+        if self._runs_after[line] >= _SUSPICIOUS_RUNS:
+            self._runs_after = None
+            line.warn(
+                f"the graph grows on every run, at {line}\n"
+                "Build the nodes once, before the loop, and feed what changes."
+            )

@@ -1,0 +1,137 @@
+"""The session: it runs a graph, and owns the kernels, threads and plans that takes."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, Self
+
+from flowexec.compiler.fusion import Fusion
+from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.graph.graph import Graph
+from flowexec.graph.tensor import Tensor
+from flowexec.scheduler.runtime import Runtime
+from flowexec.session.compiled import CompiledFunction
+from flowexec.session.executable import Executable, claim_for_step, deadline_after
+from flowexec.session.feeds import resolve_feed
+from flowexec.session.fetches import Repack, flatten_fetches
+from flowexec.session.growth import GrowthWatch
+
+_MAX_PLANS = 64
+
+
+class Session:
+    """Runs steps of `graph`, from any number of threads and tasks at once.
+
+    `optimize=False` runs every node through its plain kernel: nothing is folded, merged or fused.
+    """
+
+    def __init__(self, graph: Graph, *, optimize: bool = True) -> None:
+        if not isinstance(graph, Graph):
+            raise InvalidArgumentError(f"a session runs an fx.Graph, not {graph!r}")
+        self._graph = graph
+        self._optimize = optimize
+        self._runtime = Runtime()
+        self._plans: OrderedDict[Hashable, Executable] = OrderedDict()
+        self._growth = GrowthWatch(graph)
+        weakref.finalize(self, self._runtime.abandon)
+
+    @property
+    def graph(self) -> Graph:
+        """The graph that it runs, including nodes added since."""
+        return self._graph
+
+    def run(
+        self, fetches: Any, feeds: Mapping[Any, Any] | None = None, *, timeout: float | None = None
+    ) -> Any:
+        """Run one step, blocking, and return arrays in the structure of `fetches`.
+
+        `fetches` are tensors, nodes (which give None) or names, alone or in lists, tuples and
+        dicts. `feeds` maps tensors or names to values. `timeout` is in seconds.
+        """
+        try:
+            deadline = None if timeout is None else deadline_after(timeout)
+            executable, repack = self._prepare(fetches, feeds)
+            return repack(executable.run(feeds.values() if feeds else (), deadline))
+        except OpError as error:
+            claim_for_step(error)
+            raise
+
+    async def run_async(
+        self, fetches: Any, feeds: Mapping[Any, Any] | None = None, *, timeout: float | None = None
+    ) -> Any:
+        """As `run`, awaited. Cancelling it cancels the step."""
+        try:
+            deadline = None if timeout is None else deadline_after(timeout)
+            executable, repack = self._prepare(fetches, feeds)
+            return repack(await executable.run_async(feeds.values() if feeds else (), deadline))
+        except OpError as error:
+            claim_for_step(error)
+            raise
+
+    def compile(
+        self, fetches: Any, inputs: Iterable[Tensor | str] = (), *, timeout: float | None = None
+    ) -> CompiledFunction:
+        """Plan, construct and fuse now, and return a function from `inputs` to `fetches`.
+
+        `timeout` applies to each call that gives none of its own.
+        """
+        self._runtime.check_open()
+        if timeout is not None:
+            deadline_after(timeout)  # A bad one is refused where it is written.
+        flat, repack = flatten_fetches(self._graph, fetches)
+        keys = [inputs] if isinstance(inputs, Tensor | str) else inputs
+        tensors = [resolve_feed(self._graph, key) for key in keys]
+        executable = Executable(self._runtime, flat, tensors, self._fusion(Fusion.ALWAYS))
+        return CompiledFunction(self, executable, repack, timeout)
+
+    def close(self) -> None:
+        """Refuse new steps, and close each kernel: now, or when its last step has ended."""
+        self._plans.clear()
+        self._runtime.close()
+
+    async def aclose(self) -> None:
+        """As `close`, awaited."""
+        self._plans.clear()
+        await self._runtime.aclose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def _fusion(self, wanted: Fusion) -> Fusion:
+        return wanted if self._optimize else Fusion.NEVER
+
+    def _prepare(self, fetches: Any, feeds: Mapping[Any, Any] | None) -> tuple[Executable, Repack]:
+        self._runtime.check_open()
+        self._growth.note_run()
+        if type(feeds) is not dict and feeds is not None and not isinstance(feeds, Mapping):
+            raise InvalidArgumentError(
+                f"feeds is a dict of tensors or names to values, not a {type(feeds).__name__}"
+            )
+        flat, repack = flatten_fetches(self._graph, fetches)
+        fed = tuple([resolve_feed(self._graph, key) for key in feeds or ()])
+        # Tensors hash by identity, and equal keys hold the very same ones, so `==` adds no node.
+        key = flat, fed
+        try:
+            self._plans.move_to_end(key)
+            return self._plans[key], repack
+        except KeyError:
+            pass
+        executable = self._plans[key] = Executable(
+            self._runtime, flat, fed, self._fusion(Fusion.WHEN_LARGE)
+        )
+        while len(self._plans) > _MAX_PLANS:
+            with contextlib.suppress(KeyError):  # Another thread got there first.
+                self._plans.popitem(last=False)
+        return executable, repack
