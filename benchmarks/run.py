@@ -117,7 +117,7 @@ def import_time() -> Iterator[Row]:
         environment = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
 
         def timer(module: str, count: int) -> float:
-            code = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+            code = f"from time import perf_counter as t; a = t(); import {module}; print(t() - a)"
             command = [sys.executable, "-c", code]
             return sum(
                 float(subprocess.check_output(command, env=environment)) for _ in range(count)
@@ -139,9 +139,8 @@ BENCHMARKS = [small_chains, large_chain, coroutines, build_and_run, import_time]
 
 
 def main() -> None:
-    print(
-        "| Work | flowexec | Peer | Its figure | Peer ÷ flowexec | Target |\n|---|---|---|---|---|---|"
-    )
+    print("| Work | flowexec | Peer | Its figure | Peer ÷ flowexec | Target |")
+    print("|---|---|---|---|---|---|")
     for benchmark in [BENCHMARKS[int(number) - 1] for number in sys.argv[1:]] or BENCHMARKS:
         for row in benchmark():
             ratio = row.peer / row.ours

@@ -28,8 +28,7 @@ def vector_of(element: Any) -> Any:
 
 
 def filled(vector_type: Any, value: float) -> Any:
-    """A constant vector. Written as a `splat`, it is quick to print and to parse."""
-    return ir.FormattedConstant(vector_type, f"splat ({vector_type.element(value)})")
+    return vector_type(value)
 
 
 def suffix(vector_type: Any) -> str:
