@@ -1,5 +1,7 @@
 """Dataflow graphs that mix array maths with waiting. The names below are the whole public API."""
 
+import typing as _typing
+
 from flowexec.core.context import ComputeContext, ConstructionContext, current_context
 from flowexec.core.errors import (
     AbortedError,
@@ -43,8 +45,21 @@ from flowexec.kernels.reductions import argmax, max, mean, sum
 from flowexec.kernels.reshape import reshape
 from flowexec.kernels.shape_queries import rank, shape, size
 from flowexec.kernels.sources import constant, no_op, placeholder
-from flowexec.session.compiled import CompiledFunction
-from flowexec.session.session import Session
+
+if _typing.TYPE_CHECKING:
+    from flowexec.session import CompiledFunction, Session
+else:
+    # Building a graph needs neither asyncio nor the compiler, which take most of the time to load.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import flowexec.session
+
+        return globals().setdefault(name, getattr(flowexec.session, name))
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "AbortedError",

@@ -67,18 +67,12 @@ class Routine:
     ) -> None:
         if inputs:
             self._lines += [f"[{', '.join(map(self._name, inputs))}] = inputs", "inputs.clear()"]
-        last_use: dict[Value, Instruction | Group] = {}
-        for statement in statements:
-            last_use.update(dict.fromkeys(statement.inputs + statement.outputs, statement))
-        for value in outputs:
-            last_use.pop(value, None)
-        for statement in statements:
+        for statement, dead in zip(statements, _last_uses(statements, outputs), strict=True):
             if isinstance(statement, Group):
                 self._write_loop(statement)
             else:
                 self._write_call(statement)
-            touched = dict.fromkeys(statement.inputs + statement.outputs)
-            if dead := [x for x in touched if x.constant is None and last_use.get(x) is statement]:
+            if dead:
                 self._lines[-1] += f"; del {', '.join(map(self._name, dead))}"
         results = [f"read_only({self._name(x)})" if x in sealed else self._name(x) for x in outputs]
         self._lines.append(f"return [{', '.join(results)}]")
@@ -112,10 +106,7 @@ class Routine:
 
     def _name(self, value: Value) -> str:
         if (name := self._names.get(value)) is None:
-            stem = (
-                _NOT_IN_A_NAME.sub("_", value.tensor.node.name[-24:]).lower().strip("_") or "value"
-            )
-            name = self._names[value] = f"{stem}_{len(self._names)}"
+            name = self._names[value] = f"{_stem(value.tensor.node.name)}_{len(self._names)}"
             if value.constant is not None:
                 self._namespace[name] = value.constant
         return name
@@ -136,6 +127,28 @@ class Routine:
         linecache.cache[filename] = len(self.source), None, self.source.splitlines(True), filename
         weakref.finalize(fn, linecache.cache.pop, filename, None).atexit = False
         return fn
+
+
+def _last_uses(
+    statements: Sequence[Instruction | Group], outputs: Sequence[Value]
+) -> list[list[Value]]:
+    """For each statement, the variables that nothing needs after it."""
+    needed, last_uses = set(outputs), []
+    for statement in reversed(statements):
+        dead = []
+        for value in statement.inputs + statement.outputs:
+            if value.constant is None and value not in needed:
+                needed.add(value)
+                dead.append(value)
+        last_uses.append(dead)
+    return last_uses[::-1]
+
+
+def _stem(node_name: str) -> str:
+    stem = node_name.rstrip("_0123456789")[-24:]
+    if not (stem.isascii() and stem.isidentifier()):
+        stem = _NOT_IN_A_NAME.sub("_", stem)
+    return stem.lower() or "value"
 
 
 def _unfused(group: Group) -> Callable[..., Any]:

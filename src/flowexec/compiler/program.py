@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,12 +34,12 @@ class Instruction:
     inputs: list[Value]
     after: list[Instruction]
     outputs: list[Value] = field(default_factory=list)
+    # The kernel, if it can be a line of generated code. Any other is called with a context.
+    builtin: ArrayKernel | None = field(init=False)
 
-    @property
-    def builtin(self) -> ArrayKernel | None:
-        """The kernel, if it can be a line of generated code. Any other is called with a context."""
+    def __post_init__(self) -> None:
         implementation = self.kernel.implementation
-        return implementation if isinstance(implementation, ArrayKernel) else None
+        self.builtin = implementation if isinstance(implementation, ArrayKernel) else None
 
     def dependencies(self) -> Iterator[Instruction]:
         for value in self.inputs:
@@ -69,6 +69,7 @@ def prune(fetches: Sequence[Tensor], targets: Sequence[Node], feeds: Sequence[Te
     """The program that computes `fetches` and runs `targets`, cut at `feeds`."""
     values = {tensor: Value(tensor) for tensor in feeds}
     instructions: dict[Node, Instruction] = {}
+    kernels: dict[Hashable, KernelDef] = {}
     for node in _needed_nodes(fetches, targets, set(feeds)):
         if node.op == "Placeholder":
             if node.outputs[0] not in values:
@@ -76,7 +77,12 @@ def prune(fetches: Sequence[Tensor], targets: Sequence[Node], feeds: Sequence[Te
                 reason = f"this placeholder needs a feed of {output.dtype}{output.shape}"
                 raise node_error(node, InvalidArgumentError(reason), "feed")
             continue
-        kernel = _placed_kernel(node)
+        # All that the choice of a kernel depends on.
+        types = [
+            tuple(x) if type(x) is list else x for x in map(node._attrs.get, node._def.type_attrs)
+        ]
+        key = node._def, node.device, node._generation, *types
+        kernel = kernels.get(key) or kernels.setdefault(key, _placed_kernel(node))
         after = [instructions[other] for other in node.control_inputs if other in instructions]
         if node.op == "Const" and kernel.module is None and not after:
             values.setdefault(node.outputs[0], Value(node.outputs[0], None, node._attrs["value"]))

@@ -17,6 +17,9 @@ from flowexec.core.errors import InvalidArgumentError
 QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
+# Every float dtype holds what lies between these without overflow or underflow.
+_SAFE_FLOATS = 1e-4, 6e4
+
 
 def read_only(array: Array) -> Array:
     """A view that cannot be written through. The flags of `array` itself are left alone."""
@@ -33,6 +36,12 @@ def convert(value: object, dtype: DType, dims: Sequence[object] | None = None) -
     """
     if type(value) is np.ndarray and value.dtype is dtype:
         return value
+    if (
+        type(value) is float
+        and dtype.kind == "f"
+        and _SAFE_FLOATS[0] < abs(value) < _SAFE_FLOATS[1]
+    ):
+        return np.array(value, dtype)
     if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask):
         raise InvalidArgumentError("a tensor has no mask; choose values for it with .filled()")
     if isinstance(value, list | tuple) and not value:

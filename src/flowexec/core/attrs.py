@@ -63,7 +63,6 @@ class AttrDef:
 
 
 def _coerce(kind: str, value: Any) -> Any:
-    is_bool = isinstance(value, bool | np.bool_)
     match kind:
         case "type":
             return dtypes.as_dtype(value)
@@ -71,11 +70,11 @@ def _coerce(kind: str, value: Any) -> Any:
             return constant_array(value)
         case "shape":
             return as_shape(value)
-        case "int" if isinstance(value, numbers.Integral) and not is_bool:
+        case "int" if isinstance(value, numbers.Integral) and not isinstance(value, bool):
             return int(value)
-        case "float" if isinstance(value, numbers.Real) and not is_bool:
+        case "float" if isinstance(value, numbers.Real) and not isinstance(value, bool):
             return float(value)
-        case "bool" if is_bool:
+        case "bool" if isinstance(value, bool | np.bool_):
             return bool(value)
         case "string" if isinstance(value, str | bytes):
             return value
@@ -92,14 +91,17 @@ def get_attr(attrs: Mapping[str, Any], name: str) -> Any:
     return value.copy() if type(value) is list else value
 
 
+_COMPARED_BY_VALUE = np.dtype, Shape, str, bytes, int
+
+
 def fingerprint(value: Any) -> object:
     """Equal for two attr values or constants only if nothing could tell them apart."""
-    if isinstance(value, list | tuple):
-        return type(value), *map(fingerprint, value)
+    if isinstance(value, _COMPARED_BY_VALUE):
+        return type(value), value
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.dtype, value.shape, value.tobytes()
     if isinstance(value, float):  # 0.0 equals -0.0
         return type(value), value.hex()
-    if isinstance(value, np.dtype | Shape | str | bytes | int):
-        return type(value), value
+    if isinstance(value, list | tuple):
+        return type(value), *map(fingerprint, value)
     return id(value)

@@ -50,10 +50,18 @@ def name_of(dtype: DType) -> str:
 
 def as_dtype(value: object) -> DType:
     """The supported dtype, in native byte order, that a name, type or dtype stands for."""
+    if not isinstance(value, _SPELLINGS):
+        raise InvalidArgumentError(f"{value!r} is not a dtype")
+    return _resolve(value)
+
+
+_SPELLINGS = np.dtype, str, type
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _resolve(value: DTypeLike) -> DType:
     if isinstance(value, str) and (name := canonical_name(value)):
         return _named(name)
-    if not isinstance(value, str | type | np.dtype):
-        raise InvalidArgumentError(f"{value!r} is not a dtype")
     try:
         dtype = np.dtype(value)
     except (TypeError, ValueError, SyntaxError):

@@ -11,7 +11,7 @@ from flowexec.core.attrs import get_attr
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import OutOfRangeError
-from flowexec.core.shapes import UNKNOWN, Shape, ShapeLike, as_shape
+from flowexec.core.shapes import SCALAR, UNKNOWN, Shape, ShapeLike, as_shape
 
 # The most elements that an integer tensor may have for inference to follow its values.
 MAX_FOLLOWED = 64
@@ -30,7 +30,7 @@ class Facts(NamedTuple):
 
     @classmethod
     def of(cls, array: Array) -> Facts:
-        return cls(array.dtype, Shape(array.shape), array)
+        return cls(array.dtype, Shape(array.shape) if array.ndim else SCALAR, array)
 
 
 class InferenceContext:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from flowexec.core.attrs import REQUIRED, AttrDef, fingerprint
 from flowexec.core.dtypes import DType, as_dtype
@@ -22,6 +22,11 @@ from flowexec.core.kernel import KernelDef
 from flowexec.core.shapes import Shape
 from flowexec.core.signature import PatternMatch
 from flowexec.core.specs import ArgDef, parse_arg, parse_attr
+
+
+class _Typed(Protocol):
+    @property
+    def dtype(self) -> DType: ...
 
 
 class Inferred(NamedTuple):
@@ -51,6 +56,7 @@ class OpDef:
     own_kernel: KernelDef | None = None
 
     def __post_init__(self) -> None:
+        self.type_attrs = [attr.name for attr in self.attrs.values() if attr.kind == "type"]
         self._has_patterns = any(arg.pattern for arg in self.inputs + self.outputs)
 
     @classmethod
@@ -93,20 +99,20 @@ class OpDef:
                 raise InvalidArgumentError(f"the op has no attr {name!r}{hint}")
         return {name: self.attrs[name].accept(value) for name, value in given.items()}
 
-    def complete_attrs(self, attrs: dict[str, Any], inputs: Sequence[Sequence[DType]]) -> None:
-        """Add the attrs that the dtypes of each input argument imply, then the defaults."""
-        for arg, dtypes in zip(self.inputs, inputs, strict=True):
+    def complete_attrs(self, attrs: dict[str, Any], inputs: Sequence[Sequence[_Typed]]) -> None:
+        """Add the attrs that the tensors of each input argument imply, then the defaults."""
+        for arg, group in zip(self.inputs, inputs, strict=True):
             if arg.length_attr is not None:
-                typed = arg.length_attr == arg.type_attr
-                self._imply(attrs, arg, arg.length_attr, list(dtypes) if typed else len(dtypes))
-                if typed:
+                if arg.length_attr == arg.type_attr:
+                    self._imply(attrs, arg, arg.length_attr, [x.dtype for x in group])
                     continue
-            for dtype in dtypes:
+                self._imply(attrs, arg, arg.length_attr, len(group))
+            for tensor in group:
                 if arg.type_attr is not None:
-                    self._imply(attrs, arg, arg.type_attr, dtype)
-                elif dtype != as_dtype(arg.dtype_name):
+                    self._imply(attrs, arg, arg.type_attr, tensor.dtype)
+                elif tensor.dtype != as_dtype(arg.dtype_name):
                     raise InvalidArgumentError(
-                        f"input {arg.name!r} must be {arg.dtype_name}, not {dtype}"
+                        f"input {arg.name!r} must be {arg.dtype_name}, not {tensor.dtype}"
                     )
         for name, attr in self.attrs.items():
             if name not in attrs:
@@ -145,7 +151,10 @@ class OpDef:
         dtypes: list[DType] = []
         for arg in self.outputs:
             dtype = attrs[arg.type_attr] if arg.type_attr else as_dtype(arg.dtype_name)
-            dtypes += dtype if type(dtype) is list else [dtype] * (arg_length(arg, attrs) or 0)
+            if arg.length_attr is None:
+                dtypes.append(dtype)
+            else:
+                dtypes += dtype if type(dtype) is list else [dtype] * (arg_length(arg, attrs) or 0)
         return dtypes
 
     def infer(self, node_name: str, inputs: Sequence[Facts], attrs: Mapping[str, Any]) -> Inferred:

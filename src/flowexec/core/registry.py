@@ -64,7 +64,7 @@ class Registry:
             _, best = max(matching, key=lambda v: (v[1].precedence, v[0]))
             _check_fits(best, op)
             return best
-        types = [f"{a.name}={attrs[a.name]}" for a in op.attrs.values() if a.kind == "type"]
+        types = [f"{name}={attrs[name]}" for name in op.type_attrs]
         listing = "".join(f"\n    {kernel}" for _, kernel in visible)
         raise NotFoundError(
             f"no kernel for {', '.join([device, *types])}; "
@@ -73,10 +73,9 @@ class Registry:
 
 
 def _check_fits(kernel: KernelDef, op: OpDef) -> None:
-    type_attrs = [attr.name for attr in op.attrs.values() if attr.kind == "type"]
     args = [arg.name for arg in op.inputs + op.outputs]
     for what, used, known in [
-        ("type attr", kernel.constraints.keys(), type_attrs),
+        ("type attr", kernel.constraints.keys(), op.type_attrs),
         ("input or output", kernel.host_memory, args),
     ]:
         if stray := sorted(set(used) - set(known)):

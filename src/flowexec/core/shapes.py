@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias, overload
 
@@ -45,7 +46,12 @@ class Shape:
     @property
     def size(self) -> Dim:
         """The number of elements."""
-        return None if self.dims is None else d.product(self.dims)
+        if self.dims is None:
+            return None
+        try:
+            return math.prod(self.dims)  # type: ignore[arg-type]
+        except TypeError:  # An unknown dimension, which another of 0 may make up for.
+            return d.product(self.dims)
 
     @property
     def names(self) -> set[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import os
 import sys
@@ -32,9 +33,12 @@ def _user_frame() -> FrameType:
     return frame
 
 
+_shared_line = functools.lru_cache(maxsize=1024)(SourceLine)
+
+
 def user_line() -> SourceLine:
     frame = _user_frame()
-    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+    return _shared_line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def user_module() -> str:

@@ -12,8 +12,8 @@ def node_relying_on(tensor: Tensor) -> Node | None:
         return None
     carriers = {tensor}  # tensors whose known value derives from that of `tensor`
     for node in tensor.graph._nodes[tensor.node._index + 1 :]:
-        if any(node.inputs[i] in carriers for i in node._inferred.asked_for_shapes):
+        if any(node.inputs[i] in carriers for i in node._asked_for_shapes):
             return node
-        if any(node.inputs[i] in carriers for i in node._inferred.asked_for_values):
+        if any(node.inputs[i] in carriers for i in node._asked_for_values):
             carriers.update(out for out in node.outputs if out._facts.value is not None)
     return None

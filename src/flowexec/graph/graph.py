@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, locate, suggestion
 from flowexec.core.forks import ForkAware
-from flowexec.core.op_def import OpDef
+from flowexec.core.inference import Facts
+from flowexec.core.op_def import Inferred, OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.source import SourceLine, user_line
 from flowexec.graph import upward
 from flowexec.graph.names import NameTable
 from flowexec.graph.node import Node, error_details
-from flowexec.graph.operands import operand_arrays
+from flowexec.graph.operands import as_tensors
 from flowexec.graph.scopes import checked_name, current_scope, scope_with
 from flowexec.graph.tensor import Tensor, TensorLike
 
@@ -122,50 +125,41 @@ class Graph(ForkAware):
             try:
                 if scope.graphs and scope.graphs[-1] is not self:
                     raise InvalidArgumentError("its inputs are not from the graph being built")
-                attrs = op.accept_attrs(given_attrs)
-                groups = self._as_tensors(op, groups, attrs, source)
-                op.complete_attrs(attrs, [[x._facts.dtype for x in group] for group in groups])
-                inputs = tuple([x for group in groups for x in group])
-                after = tuple([node for node in scope.control_inputs if node.graph is self])
-                node = self._append(op, inputs, attrs, wanted, after, source)
+                attrs = op.accept_attrs(given_attrs) if given_attrs else {}
+                groups = as_tensors(self, op, groups, attrs, source)
+                inputs = tuple(itertools.chain.from_iterable(groups))
+                op.complete_attrs(attrs, groups)
+                free_name = self._names.free(wanted)
+                inferred = op.infer(free_name, [x._facts for x in inputs], attrs)
             except Exception as error:
                 details = error_details(_described(op, groups), source)
                 self._roll_back(mark)
                 failure = locate(error, "build", self._names.free(wanted), op.name, details)
                 raise failure.with_traceback(None) from failure.__cause__
-            if name is not None and node.name != wanted:
-                self._names.note_repeat(wanted, node.name)
-            return node
+            if name is not None and free_name != wanted:
+                self._names.note_repeat(wanted, free_name)
+            after = scope.control_inputs and tuple(
+                x for x in scope.control_inputs if x.graph is self
+            )
+            return self._append(
+                Node(self, free_name, op, inputs, attrs, inferred, after, scope.device, source)
+            )
 
-    def _as_tensors(
-        self, op: OpDef, groups: Sequence[Sequence[Any]], attrs: dict[str, Any], source: SourceLine
-    ) -> list[list[Tensor]]:
-        def as_tensor(operand: Any) -> Tensor:
-            if not isinstance(operand, Tensor):
-                const = {"value": operand, "dtype": operand.dtype}
-                name = current_scope.get().prefix + "Const"
-                return self._append(REGISTRY.op("Const"), (), const, name, (), source).outputs[0]
-            if operand.node.graph is not self:
-                raise InvalidArgumentError(f"{operand!r} belongs to another graph")
-            return operand
+    def _add_operand(self, array: Array, source: SourceLine) -> Tensor:
+        """A Const for a plain operand. Most ops have one, and it has nothing left to check."""
+        scope, op = current_scope.get(), REGISTRY.op("Const")
+        name = self._names.free(scope.prefix + op.name)
+        attrs, inferred = (
+            {"value": array, "dtype": array.dtype},
+            Inferred([Facts.of(array)], (), ()),
+        )
+        return self._append(
+            Node(self, name, op, (), attrs, inferred, (), scope.device, source)
+        ).outputs[0]
 
-        return [list(map(as_tensor, group)) for group in operand_arrays(op, groups, attrs)]
-
-    def _append(
-        self,
-        op: OpDef,
-        inputs: tuple[Tensor, ...],
-        attrs: dict[str, Any],
-        wanted_name: str,
-        after: tuple[Node, ...],
-        source: SourceLine,
-    ) -> Node:
-        name = self._names.free(wanted_name)
-        inferred = op.infer(name, [x._facts for x in inputs], attrs)
-        device = current_scope.get().device
-        node = Node(self, name, op, inputs, attrs, inferred, after, device, source)
+    def _append(self, node: Node) -> Node:
         self._nodes.append(node)
-        self._by_name[name] = node
+        self._by_name[node.name] = node
         return node
 
     @contextlib.contextmanager

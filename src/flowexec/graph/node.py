@@ -28,11 +28,12 @@ class Node:
     """
 
     __slots__ = (
+        "_asked_for_shapes",
+        "_asked_for_values",
         "_attrs",
         "_def",
         "_generation",
         "_index",
-        "_inferred",
         "control_inputs",
         "device",
         "graph",
@@ -63,7 +64,7 @@ class Node:
         self.outputs = tuple([Tensor(self, i, facts) for i, facts in enumerate(inferred.outputs)])
         self._def = op
         self._attrs = attrs
-        self._inferred = inferred
+        _, self._asked_for_shapes, self._asked_for_values = inferred
         self._generation = REGISTRY.generation
         # A node comes after all that it depends on, so this is a topological order.
         self._index = len(graph._nodes)

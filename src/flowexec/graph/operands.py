@@ -1,39 +1,51 @@
-"""The dtype that a plain operand (a number, a list, an array) takes when it becomes a constant."""
+"""Plain operands (numbers, lists, arrays) as constants, and the dtype that each one takes."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowexec.core.arrays import constant_array
 from flowexec.core.attrs import REQUIRED
 from flowexec.core.dtypes import Array, as_dtype, name_of
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.op_def import OpDef
+from flowexec.core.source import SourceLine
 from flowexec.core.specs import ArgDef
 from flowexec.graph.tensor import Tensor
 
+if TYPE_CHECKING:
+    from flowexec.graph.graph import Graph
 
-def operand_arrays(
-    op: OpDef, groups: Sequence[Sequence[Any]], attrs: Mapping[str, Any]
-) -> list[list[Tensor | Array]]:
-    """`groups`, with each operand that is not a tensor made an array of the dtype it needs."""
-    result = [list(group) for group in groups]
+
+def as_tensors(
+    graph: Graph,
+    op: OpDef,
+    groups: Sequence[Sequence[Any]],
+    attrs: Mapping[str, Any],
+    source: SourceLine,
+) -> list[list[Tensor]]:
+    """`groups`, with each plain operand made a constant of the dtype it needs."""
+    result = list(map(list, groups))
     types = dict(attrs)
     plain = []
     for arg, group in zip(op.inputs, result, strict=True):
         for position, operand in enumerate(group):
             if not isinstance(operand, Tensor):
-                plain.append((arg, group, position))
+                plain.append((operand, arg, group, position))
+            elif operand.node.graph is not graph:
+                raise InvalidArgumentError(f"{operand!r} belongs to another graph")
             elif arg.type_attr is not None and arg.type_attr != arg.length_attr:
                 types.setdefault(arg.type_attr, operand._facts.dtype)
-    # With no tensor to follow, an array settles the dtype, or else a float: add(1, 2.5).
-    plain.sort(key=lambda entry: _weakness(entry[1][entry[2]]))
-    for arg, group, position in plain:
+    if len(plain) > 1:
+        # With no tensor to follow, an array settles the dtype, or else a float: add(1, 2.5).
+        plain.sort(key=lambda entry: _weakness(entry[0]))
+    for operand, arg, group, position in plain:
         try:
-            group[position] = _array_for(op, arg, position, group[position], types)
+            array = _array_for(op, arg, position, operand, types)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"input {arg.name!r}: {error}") from None
+        group[position] = graph._add_operand(array, source)
     return result
 
 

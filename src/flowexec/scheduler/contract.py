@@ -35,11 +35,9 @@ class Contract:
         self._converts = converts
         self._by_shapes: Memo[list[Expected]] = Memo()
         self._input_names = {name for tensor in node.inputs for name in tensor.shape.names}
-        settled = (
-            all(x.shape.is_static for x in node.inputs) and not node._inferred.asked_for_shapes
-        )
+        settled = all(x.shape.is_static for x in node.inputs) and not node._asked_for_shapes
         # What every call expects, if the inputs of a call can add nothing to it.
-        self.fixed = self._expectations(node._inferred.outputs) if settled else None
+        self.fixed = self._expectations([x._facts for x in node.outputs]) if settled else None
 
     def expect(self, inputs: Sequence[Array]) -> list[Expected]:
         """What the outputs must be. Raises if the inputs break the op's shapes."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import math
 import numbers
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from flowexec.compiler.fusion import Fusion
@@ -35,13 +37,14 @@ class Executable:
         self.feeds = FeedChecker(feeds)
         self._runtime = runtime
         tensors = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
-        program = prune(tensors, [fetch for fetch in fetches if isinstance(fetch, Node)], feeds)
+        with _collector_paused():
+            program = prune(tensors, [fetch for fetch in fetches if isinstance(fetch, Node)], feeds)
         called = [x for x in program.instructions if x.builtin is None]
         self._kernels = {x.node: runtime.kernel(x.node, x.kernel) for x in called}
         launched = {node for node, kernel in self._kernels.items() if kernel.style != "inline"}
-        self.plan = make_plan(
-            program, launched, fusion, None if fusion is Fusion.NEVER else self._fold
-        )
+        with _collector_paused():
+            evaluate = None if fusion is Fusion.NEVER else self._fold
+            self.plan = make_plan(program, launched, fusion, evaluate)
 
     def run(self, values: Iterable[Any], deadline: float | None) -> list[Array]:
         plan = self.plan
@@ -73,6 +76,18 @@ class Executable:
             return None
         plan = make_plan(alone(instruction), (), Fusion.NEVER, None)
         return run_blocking(self._runtime, plan, self._kernels, inputs, Sizes(), None)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects and no garbage, so collections would only double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def deadline_after(timeout: float) -> float | None:

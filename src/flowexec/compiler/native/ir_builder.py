@@ -65,8 +65,9 @@ class Builder:
         return self.load(self.at(pointer, index, element), typ=element)
 
     def reserve(self, element: Any, count: int = 1) -> Any:
-        """Room on the stack. Call it before any loop."""
-        room = self.alloca(element, count)
+        """Room on the stack, taken once per call."""
+        with self.goto_entry_block():
+            room = self.alloca(element, count)
         room.type = POINTER
         return room
 
