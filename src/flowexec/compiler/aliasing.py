@@ -29,11 +29,13 @@ def result_guards(
     One that aliases a constant, or an array that a user's kernel has seen, is made read-only.
     One that aliases another result only because equal nodes were merged is copied.
     """
-    seen = [v for x in program.instructions if x.builtin is None for v in x.inputs + x.outputs]
+    seen = [v for x in program.instructions if x.builtin is None for v in x.inputs]
     kept_by_kernels = set(buffer_owners(program, seen))
     first_built_as: dict[Value, Value] = {}
     guards: list[tuple[int, Callable[[Array], Array]]] = []
     for index, owner in enumerate(buffer_owners(program, program.fetches)):
+        if owner.producer is not None and owner.producer.builtin is None:
+            continue  # A kernel's output is read-only from the start.
         if (
             owner.tensor.node.op == "Const"
             or owner.constant is not None

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import operator
+from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from flowexec.compiler.aliasing import buffer_owners, result_guards
 from flowexec.compiler.fusion import Fuser, Fusion, Group
@@ -18,6 +21,8 @@ from flowexec.graph.node import Node
 _MAX_STATEMENTS = 400
 
 _Part = Sequence[Instruction | Group]
+# Picks some values out of a step's slots, into a new list.
+_Reader = Callable[[list[Any]], list[Array]]
 
 
 @dataclass(eq=False, slots=True)
@@ -29,8 +34,9 @@ class Unit:
     region: Region | None
     # Async or on a thread: it starts ahead of any inline unit that is ready.
     launched: bool
-    reads: list[int]
-    writes: list[int]
+    read: _Reader
+    releases: list[int]  # the slots it reads that can be emptied after their last read
+    writes: list[tuple[int, int]]  # each output that is needed, with its slot
     successors: list[Unit] = field(default_factory=list)
 
 
@@ -44,7 +50,7 @@ class Plan:
     values: list[Array | None]  # by slot
     readers: list[int]  # by slot: the reads to come; being fetched counts as one
     sealed_feeds: list[int]  # those that a user's kernel reads, so must be read-only
-    fetches: list[int]
+    read_fetches: _Reader
     guards: list[tuple[int, Callable[[Array], Array]]]
     # If there is nothing to schedule: the one region, from all the feeds to all the fetches.
     direct: Region | None
@@ -65,10 +71,10 @@ def make_plan(
 
     slots = {value: slot for slot, value in enumerate(program.feeds)}
 
-    def slots_of(values: Sequence[Value]) -> list[int]:
-        return [slots.setdefault(value, len(slots)) for value in values]
+    def slot_of(value: Value) -> int:
+        return slots.setdefault(value, len(slots))
 
-    units = []
+    units, reads = [], Counter(program.fetches)
     for index, part in enumerate(parts):
         nodes = [x.node for statement in part for x in instructions_of(statement)]
         region = None
@@ -79,25 +85,38 @@ def make_plan(
                 (program.feeds, program.fetches) if is_direct else _ends(part, exported)
             )
             region = Region(inputs, part, outputs, sealed, fusion)
-        is_launched = region is None and nodes[0] in launched
-        units.append(Unit(index, nodes, region, is_launched, slots_of(inputs), slots_of(outputs)))
+        reads.update(inputs)
+        unit = Unit(
+            index=index,
+            nodes=nodes,
+            region=region,
+            launched=region is None and nodes[0] in launched,
+            read=_reader(list(map(slot_of, inputs))),
+            releases=[slot_of(value) for value in inputs if value.producer is not None],
+            writes=[(i, slot_of(value)) for i, value in enumerate(outputs) if value in exported],
+        )
+        units.append(unit)
     waits = _link(units, parts)
-    fetches = slots_of(program.fetches)
-    readers = [0] * len(slots)
-    for slot in fetches + [slot for unit in units for slot in unit.reads]:
-        readers[slot] += 1
+    read_fetches = _reader(list(map(slot_of, program.fetches)))
     return Plan(
         units=units,
         roots=[unit for unit in units if not waits[unit.index]],
         waits=waits,
         values=[value.constant for value in slots],
-        readers=readers,
+        readers=[reads[value] for value in slots],
         sealed_feeds=[slots[value] for value in program.feeds if value in sealed],
-        fetches=fetches,
+        read_fetches=read_fetches,
         guards=result_guards(program, owners_as_built),
         direct=units[0].region if is_direct else None,
         rewrites=program.rewrites,
     )
+
+
+def _reader(slots: list[int]) -> _Reader:
+    first = slots[0] if slots else 0
+    if slots == list(range(first, first + len(slots))):  # The usual case runs no Python code.
+        return operator.itemgetter(slice(first, first + len(slots)))
+    return lambda values: [values[slot] for slot in slots]
 
 
 def _is_called(part: _Part) -> bool:

@@ -51,8 +51,8 @@ class KernelCall(Protocol):
     """The scheduler's side of a compute context."""
 
     ended: bool
-    inputs: Sequence[Array]
-    outputs: list[Any]
+    inputs: list[Array]
+    outputs: list[Any]  # Absent while an `@fx.op` function runs.
 
     @property
     def node_name(self) -> str: ...
@@ -118,7 +118,9 @@ class ComputeContext:
 
     def set_output(self, index: int, value: object) -> None:
         """Give an output its value, which is not copied, and is checked when the call ends."""
-        outputs = self._live().outputs
+        outputs = getattr(self._live(), "outputs", None)
+        if outputs is None:
+            raise FailedPreconditionError("an @fx.op function must return its outputs")
         outputs[checked_index(index, len(outputs), "output")] = value
 
     def allocate_output(self, index: int, shape: Sequence[int]) -> Array:

@@ -1,24 +1,22 @@
-"""One call of one unit, in each of the ways that a unit can run.
+"""One call of one unit: a region on a worker, or a sync kernel. Async calls build on the last.
 
-However a call goes, it reaches `end` exactly once, on any thread. A failure is handed to the step
-at once, and outputs are left on the call for the step's driver to pick up.
+However a call goes, it reaches `Step.end_call` exactly once, on any thread. A failure is handed
+to the step at once, and outputs are left on the call for the step's driver to pick up.
 """
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import inspect
 import logging
 import time
-import types
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowexec.compiler.plan import Unit
-from flowexec.core.context import UNSET, running_call
+from flowexec.core.context import running_call
 from flowexec.core.dtypes import Array, DType
-from flowexec.core.errors import CancelledError, FailedPreconditionError, InternalError, OpError
+from flowexec.core.errors import InternalError, OpError
 from flowexec.graph.node import node_error
 
 if TYPE_CHECKING:
@@ -32,10 +30,9 @@ _BLOCKING_SECONDS = 0.1
 class RegionCall:
     """A region on a worker thread. It has no effects, so nothing waits for it to stop."""
 
-    on_loop = holds_caller = False
-
     def __init__(self, step: Step, unit: Unit, inputs: list[Array]) -> None:
-        self.step, self.unit, self.inputs = step, unit, inputs
+        self.step, self.unit, self.ended = step, unit, False
+        self.inputs = inputs
         self.outputs: list[Any] = []
 
     def run(self) -> None:
@@ -43,37 +40,42 @@ class RegionCall:
         assert region is not None
         try:
             if not step.failures:
-                self.outputs = region.run(self.inputs, step.sizes, step.failures)
+                self.outputs = region.run(
+                    self.inputs,
+                    step.sizes,
+                    step.failures,
+                )
         except OpError as error:
             step.fail(error)
         except BaseException as error:
             step.fail(node_error(self.unit.nodes[0], error, "compute"))
-        step.call_ended(self)
+        step.end_call(self)
 
     def cancel(self) -> None:
         pass
+
+    def holds_caller(self) -> bool:
+        return False
 
 
 class Call:
     """A call of a sync kernel, and the base of the others. It backs a `ComputeContext`."""
 
-    on_loop = False  # It starts, and is cancelled, on the step's event loop.
-    holds_caller = False  # A step that has stopped waits, within its grace, while this is true.
-    ended = False
-    expected: Sequence[Expected] = ()
-    _told = False
-    _on_cancel: list[Callable[[], object]] | None = None
+    __slots__ = ("ended", "expected", "inputs", "kernel", "outputs", "step", "unit")
+
+    expected: Sequence[Expected]  # Set, like `outputs`, when the kernel begins.
+    outputs: list[Any]
 
     def __init__(self, step: Step, unit: Unit, kernel: HostedKernel, inputs: list[Array]) -> None:
         self.step = step
         self.unit = unit
         self.kernel = kernel
-        self.inputs: Sequence[Array] = inputs
-        self.outputs: list[Any] = [UNSET] * len(unit.writes)
+        self.inputs = inputs
+        self.ended = False
 
     @property
     def node_name(self) -> str:
-        return self.kernel.node.name
+        return self.kernel.name
 
     @property
     def output_dtypes(self) -> Sequence[DType]:
@@ -109,33 +111,31 @@ class Call:
             if on_callers_thread and isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
         finally:
-            self.end()
+            self.step.end_call(self)
 
     def fail(self, error: BaseException) -> None:
         if not self.step.failures:
-            self.holds_caller = True  # The kernel is about to end, and the caller may close it.
             shapes = [array.shape for array in self.inputs]
-            self.step.fail(node_error(self.kernel.node, error, "compute", shapes))
+            self.step.fail(node_error(self.kernel.node, error, "compute", shapes), self)
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
-        self.__dict__.setdefault("_on_cancel", []).append(callback)
-        if self._told:
-            self._tell()
+        self.step.cancel_callbacks.setdefault(self, []).append(callback)
+        if self in self.step.told:
+            self._run_cancel_callbacks()
 
     def cancel(self) -> None:
-        self._told = True
-        self._tell()
+        self.step.told.add(self)
+        self._run_cancel_callbacks()
 
-    def end(self) -> None:
-        self.ended = True
-        self.inputs, self._on_cancel = (), None
-        self.step.call_ended(self)
+    def holds_caller(self) -> bool:
+        """Whether a step that has stopped should wait for this call, within its grace."""
+        return self in self.step.culprits  # It is about to end, and the caller may then close it.
 
-    def _tell(self) -> None:
+    def _run_cancel_callbacks(self) -> None:
         """Each callback is popped by one thread alone, so it runs once."""
-        callbacks = self._on_cancel or []
+        callbacks = self.step.cancel_callbacks.get(self, [])
         with contextlib.suppress(IndexError):
-            while True:
+            while not self.ended:
                 callback = callbacks.pop(0)
                 try:
                     callback()
@@ -155,138 +155,3 @@ class Call:
             node.source.warn(
                 f"node {node.name!r} (op {node.op}) held the event loop for {seconds:.2f} s; {cure}"
             )
-
-
-@types.coroutine
-def _pause() -> Generator[None, None, None]:
-    yield
-
-
-class CoroutineCall(Call):
-    """An `async def` kernel, in a task of its own."""
-
-    on_loop = holds_caller = True
-    _task: asyncio.Task[None] | None = None
-
-    def start(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.kernel.ran_on_session_loop = not self.step.is_awaited
-        coroutine = self._run()
-        # Stepping into the `try` now means that the call ends even if the task is cancelled
-        # before it first runs. A done callback would do too, at the cost of a turn of the loop.
-        coroutine.send(None)
-        self._task = asyncio.Task(coroutine, loop=loop, context=self.step.context.copy())
-
-    async def _run(self) -> None:
-        try:
-            await _pause()
-            if not self.step.failures:
-                running_call.set(self)
-                result = await self.kernel.begin(self)
-                if not self.step.failures:
-                    self.outputs = self.kernel.collect(self, result)
-        except asyncio.CancelledError as error:
-            cancelled = CancelledError("the kernel was cancelled from outside the step")
-            cancelled.__cause__ = error
-            self.fail(cancelled)
-        except BaseException as error:
-            self.fail(error)
-            if isinstance(error, KeyboardInterrupt) and self.step.is_awaited:
-                raise
-        finally:
-            self._task = None
-            self.end()
-
-    def cancel(self) -> None:
-        super().cancel()
-        if self._task is not None:
-            self._task.cancel()
-
-
-class CallbackCall(Call):
-    """An `AsyncOpKernel`. The call ends when `compute_async` has returned and `done` has come."""
-
-    on_loop = holds_caller = True
-    _failed = False
-
-    def start(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.kernel.ran_on_session_loop = not self.step.is_awaited
-        # Whichever of the two events pops the True came last. Popping is atomic.
-        self._events = [True, False]
-        self.step.context.copy().run(self._run)
-
-    def _run(self) -> None:
-        if self.step.failures:
-            self.end()
-            return
-        done = _Done(self)
-        try:
-            running_call.set(self)
-            started = time.monotonic()
-            self.kernel.begin(self, done)
-            self._warn_if_slow(started, "compute_async should only start the work, and return")
-        except BaseException as error:
-            self.fail(error)
-            self.end()
-            if isinstance(error, KeyboardInterrupt) and self.step.is_awaited:
-                raise
-        else:
-            self._arrive()
-
-    def finish(self) -> None:
-        """`done` was called."""
-        if self.ended:
-            return  # compute_async raised.
-        self.ended = True  # The context dies now, even if compute_async has yet to return.
-        try:
-            self._collect(None)
-        except Exception as error:
-            self.fail(error)
-        self._arrive()
-
-    def drop(self) -> None:
-        """`done` was collected uncalled. That can be at any point of any thread, so do little."""
-        if self.ended:
-            return
-
-        def report() -> None:
-            self.fail(InternalError("the kernel dropped `done` without calling it"))
-            self._arrive()
-
-        try:
-            self.step.loop.call_soon_threadsafe(report)
-        except RuntimeError:  # The loop has closed.
-            report()
-
-    def _arrive(self) -> None:
-        if self._events.pop():
-            self.end()
-
-    def fail(self, error: BaseException) -> None:
-        self._failed = not self.step.failures or self._failed
-        super().fail(error)
-
-    def cancel(self) -> None:
-        super().cancel()
-        self.holds_caller = self._failed
-
-
-class _Done:
-    """The `done` that a kernel is given. Only the kernel holds it, so dropping it is noticed."""
-
-    __slots__ = ("__weakref__", "_call", "_unused")
-
-    def __init__(self, call: CallbackCall) -> None:
-        self._call = call
-        self._unused = [True]
-
-    def __call__(self) -> None:
-        try:
-            self._unused.pop()
-        except IndexError:
-            name = self._call.node_name
-            raise FailedPreconditionError(f"`done` of node {name!r} was called twice") from None
-        self._call.finish()
-
-    def __del__(self) -> None:
-        if self._unused:
-            self._call.drop()

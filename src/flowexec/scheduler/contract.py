@@ -41,7 +41,7 @@ class Contract:
 
     def expect(self, inputs: Sequence[Array]) -> list[Expected]:
         """What the outputs must be. Raises if the inputs break the op's shapes."""
-        shapes = tuple([array.shape for array in inputs])
+        shapes = inputs[0].shape if len(inputs) == 1 else tuple([array.shape for array in inputs])
         if (expected := self._by_shapes.get(shapes)) is None:
             node = self._node
             inferred = node._def.infer(node.name, list(map(Facts.of, inputs)), node._attrs)
@@ -73,7 +73,7 @@ class Contract:
             raise InternalError(
                 f"the kernel's output {index} ({name!r}) is wrong: {error}"
             ) from None
-        return read_only(value)
+        return read_only(value) if value.flags.writeable else value
 
     def _as_array(self, value: Any, expected: Expected) -> Array:
         if value is UNSET:

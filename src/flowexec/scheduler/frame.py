@@ -29,24 +29,21 @@ class Frame:
         for slot in plan.sealed_feeds:
             self._values[slot] = read_only(feeds[slot])
 
-    def next_inline(self) -> Unit:
-        return self.plan.units[self.inline[0]]
-
     def take_inputs(self, unit: Unit) -> list[Array]:
         """The unit's inputs. The frame lets go of those that nothing else will read."""
-        values, readers, inputs = self._values, self._readers, []
-        for slot in unit.reads:
-            inputs.append(values[slot])
-            readers[slot] -= 1
-            if not readers[slot]:
-                values[slot] = None
+        inputs = unit.read(self._values)
+        for slot in unit.releases:
+            self._readers[slot] -= 1
+            if not self._readers[slot]:
+                self._values[slot] = None
         return inputs
 
-    def finish(self, unit: Unit, outputs: Sequence[Array]) -> None:
+    def finish(self, unit: Unit, outputs: list[Array]) -> None:
+        """Move the unit's outputs into the frame, and note the units that this makes ready."""
         self.unfinished -= 1
-        for index, slot in enumerate(unit.writes):
-            if self._readers[slot]:
-                self._values[slot] = outputs[index]
+        for index, slot in unit.writes:
+            self._values[slot] = outputs[index]
+        outputs.clear()
         for successor in unit.successors:
             self._waits[successor.index] -= 1
             if self._waits[successor.index]:
@@ -57,4 +54,4 @@ class Frame:
                 heapq.heappush(self.inline, successor.index)
 
     def results(self) -> list[Array]:
-        return [self._values[slot] for slot in self.plan.fetches]
+        return self.plan.read_fetches(self._values)

@@ -7,8 +7,11 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
+from flowexec.core.arrays import read_only
 from flowexec.core.attrs import get_attr
-from flowexec.core.context import ComputeContext, ConstructionContext
+from flowexec.core.context import UNSET, ComputeContext, ConstructionContext
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InternalError
 from flowexec.core.kernel import (
@@ -34,6 +37,7 @@ class HostedKernel:
 
     def __init__(self, node: Node, style: Style, converts: bool) -> None:
         self.node = node
+        self.name = node.name
         self.style = style
         self.output_dtypes = [tensor.dtype for tensor in node.outputs]
         self.contract = Contract(node, converts)
@@ -91,6 +95,7 @@ class _HostedInstance(HostedKernel):
 
     def begin(self, call: Call, *done: Callable[[], None]) -> Any:
         call.expected = self.contract.fixed or self.contract.expect(call.inputs)
+        call.outputs = [UNSET] * len(self.output_dtypes)
         return self._compute(ComputeContext(call), *done)
 
     def collect(self, call: Call, result: Any) -> list[Array]:
@@ -121,7 +126,10 @@ class _HostedFunction(HostedKernel):
 
     def collect(self, call: Call, result: Any) -> list[Array]:
         if self._gives_one_array:
-            return [self.contract.accept(0, result, call.expected[0], call.step.sizes)]
+            dtype, _, exact = expected = call.expected[0]
+            if type(result) is np.ndarray and result.dtype is dtype and result.shape == exact:
+                return [read_only(result) if result.flags.writeable else result]
+            return [self.contract.accept(0, result, expected, call.step.sizes)]
         args = self.node._def.outputs
         if not args and result is None:
             return []

@@ -11,7 +11,7 @@ Coroutines and `compute_async` start on the step's event loop. Expensive work go
 if there is something to overlap with, an event loop to keep free, or a deadline to keep.
 
 State. The frame is the driver's alone. Other threads reach a step only through `fail` and
-`call_ended`, which make atomic changes to a list, a dict and a deque and then wake the driver.
+`end_call`, which make atomic changes to a list, a dict and a deque and then wake the driver.
 They take no lock, so they are safe from any thread and from a finalizer.
 """
 
@@ -20,11 +20,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import enum
 import functools
 import heapq
 import itertools
 import time
+from asyncio.tasks import _enter_task, _leave_task
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -36,7 +36,10 @@ from flowexec.core.errors import DeadlineExceededError, OpError, locate
 from flowexec.core.sizes import Sizes
 from flowexec.core.workers import Job
 from flowexec.graph.node import Node, node_error
-from flowexec.scheduler.calls import Call, CallbackCall, CoroutineCall, RegionCall
+from flowexec.scheduler.bells import Bell
+from flowexec.scheduler.callback_call import CallbackCall
+from flowexec.scheduler.calls import Call, RegionCall
+from flowexec.scheduler.coroutine_call import CoroutineCall
 from flowexec.scheduler.frame import Frame
 from flowexec.scheduler.hosted import HostedKernel
 
@@ -45,14 +48,10 @@ if TYPE_CHECKING:
 
 next_step_id = itertools.count(1).__next__
 
-
-class Pause(enum.Enum):
-    """Why `advance` returned."""
-
-    ENDED = enum.auto()
-    WAITING = enum.auto()
-    # New tasks need a turn of the caller's loop to start waiting, before inline work holds it.
-    YIELDING = enum.auto()
+_ON_LOOP: dict[str, type[CoroutineCall | CallbackCall]] = {
+    "coroutine": CoroutineCall,
+    "callback": CallbackCall,
+}
 
 
 class Step:
@@ -62,7 +61,7 @@ class Step:
         kernels: Mapping[Node, HostedKernel],
         sizes: Sizes,
         deadline: float | None,
-        wake: Callable[[], object],
+        bell: Bell,
         callers_loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self.id = next_step_id()
@@ -75,12 +74,15 @@ class Step:
         self.failures: list[OpError] = []
         # Each call that has not ended, with its job if it went to a worker.
         self.running: dict[Call | RegionCall, Job | None] = {}
+        # Kept here rather than on each call, as few calls ever need them.
+        self.culprits: list[Call] = []
+        self.told: set[Call] = set()
+        self.cancel_callbacks: dict[Call, list[Callable[[], object]]] = {}
         self.is_over = False
         self._runtime = runtime
-        self._wake = wake
+        self._bell = bell
         self._loop = callers_loop
         self._ended: deque[Call | RegionCall] = deque()
-        self._tasks_are_new = False
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -96,40 +98,41 @@ class Step:
 
     # From any thread
 
-    def fail(self, error: OpError) -> None:
+    def fail(self, error: OpError, *culprit: Call) -> None:
+        self.culprits += culprit
         error.step_id = self.id
         self.failures.append(error)
-        self._wake()
+        self._bell.ring()
 
-    def call_ended(self, call: Call | RegionCall) -> None:
+    def end_call(self, call: Call | RegionCall) -> None:
+        call.ended, call.inputs = True, []
         self._ended.append(call)
         self.running.pop(call, None)
+        if self.cancel_callbacks:
+            self.cancel_callbacks.pop(call, None)  # type: ignore[arg-type]
         if self.is_over:
             self._release()
-        else:
-            self._wake()
+        elif self._bell.listeners:
+            self._bell.ring()
 
     # From the driver
 
-    def advance(self, frame: Frame) -> Pause:
+    def advance(self, frame: Frame) -> bool:
+        """Do all that can be done now, and say whether the step has finished or failed."""
         ended, failures = self._ended, self.failures
         while True:
+            # In this order, since a call that fails says so before it ends.
             while ended and not failures:
                 call = ended.popleft()
-                if not failures:  # A call that fails says so before it ends.
-                    frame.finish(call.unit, call.outputs)
-                call.outputs = []
+                frame.finish(call.unit, call.outputs)
             if self.deadline is not None:
                 self._check_deadline()
             if failures or not frame.unfinished:
-                return Pause.ENDED
+                return True
             if frame.launches:
                 self._launch(frame)
             elif not frame.inline:
-                return Pause.WAITING
-            elif self._tasks_are_new and not self._leads_straight_to_launch(frame):
-                self._tasks_are_new = False
-                return Pause.YIELDING
+                return False
             else:
                 self._run_inline(frame, frame.plan.units[heapq.heappop(frame.inline)])
 
@@ -140,12 +143,12 @@ class Step:
             if job is not None:
                 call.cancel()
                 self._runtime.workers.exempt(job)  # If it is stuck, later steps must not be.
-        if on_loop := [call for call in calls if call.on_loop]:
+        if on_loop := [call for call in calls if isinstance(call, CoroutineCall | CallbackCall)]:
             with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
                 self._on_loop(self._cancel_all, on_loop)
 
     def is_unwinding(self) -> bool:
-        return any(call.holds_caller for call in list(self.running))
+        return any(call.holds_caller() for call in list(self.running))
 
     def finish(self) -> None:
         """The caller is leaving. Calls still running keep their kernels open until they end."""
@@ -160,19 +163,15 @@ class Step:
         units, frame.launches = frame.launches, []
         on_loop: list[CoroutineCall | CallbackCall] = []
         for unit in units:
-            kernel = self.kernels[unit.nodes[0]]
-            if kernel.style == "expensive":
-                call = Call(self, unit, kernel, frame.take_inputs(unit))
-                if len(units) > 1 or self._should_offload(frame):
-                    self._offload(call)
-                else:
-                    self._call_here(call)
-                continue
-            kind = CoroutineCall if kernel.style == "coroutine" else CallbackCall
-            on_loop.append(kind(self, unit, kernel, frame.take_inputs(unit)))
+            kernel, inputs = self.kernels[unit.nodes[0]], frame.take_inputs(unit)
+            if kind := _ON_LOOP.get(kernel.style):
+                on_loop.append(call := kind(self, unit, kernel, inputs))
+                self.running[call] = None
+            elif len(units) > 1 or self._should_offload(frame):
+                self._offload(Call(self, unit, kernel, inputs))
+            else:
+                self._call_here(Call(self, unit, kernel, inputs))
         if on_loop:
-            self.running.update(dict.fromkeys(on_loop))
-            self._tasks_are_new = self.is_awaited
             self._on_loop(self._start_all, on_loop)
 
     def _run_inline(self, frame: Frame, unit: Unit) -> None:
@@ -194,11 +193,6 @@ class Step:
         overlaps = self.running or frame.inline or self._ended
         return bool(self.is_awaited or self.deadline is not None or overlaps)
 
-    def _leads_straight_to_launch(self, frame: Frame) -> bool:
-        """Whether the next unit only prepares another launch, which is no reason to yield."""
-        unit = frame.next_inline()
-        return unit.region is not None and any(other.launched for other in unit.successors)
-
     def _call_here(self, call: Call) -> None:
         self.running[call] = None
         self.context.copy().run(call.run, True)
@@ -217,14 +211,25 @@ class Step:
             self.loop.call_soon_threadsafe(action, calls)
 
     def _start_all(self, calls: Sequence[CoroutineCall | CallbackCall]) -> None:
-        loop = self.loop
-        for call in calls:
-            call.start(loop)
+        loop, on_session_loop = self.loop, not self.is_awaited
+        # A coroutine's first step runs as its own task, and asyncio allows one task at a time.
+        if driver := asyncio.current_task(loop):
+            _leave_task(loop, driver)
+        try:
+            for call in calls:
+                if self.failures:
+                    self.end_call(call)
+                else:
+                    call.kernel.ran_on_session_loop = on_session_loop
+                    call.start(loop)
+        finally:
+            if driver:
+                _enter_task(loop, driver)
 
     def _cancel_all(self, calls: Sequence[Call]) -> None:
         for call in calls:
             call.cancel()
-        self._wake()
+        self._bell.ring()
 
     def _check_deadline(self, *just_ended: Call | RegionCall) -> None:
         if self.failures or not self.is_overdue():

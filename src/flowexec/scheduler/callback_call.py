@@ -1,0 +1,90 @@
+"""A call of a done-callback kernel."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+from flowexec.core.context import running_call
+from flowexec.core.errors import FailedPreconditionError, InternalError
+from flowexec.scheduler.calls import Call
+
+
+class CallbackCall(Call):
+    """An `AsyncOpKernel`. The call ends when `compute_async` has returned and `done` has come."""
+
+    __slots__ = ("_events",)
+
+    def start(self, loop: asyncio.AbstractEventLoop) -> None:
+        # Whichever of the two events pops the True came last. Popping is atomic.
+        self._events = [True, False]
+        self.step.context.copy().run(self._run)
+
+    def _run(self) -> None:
+        done = _Done(self)
+        try:
+            running_call.set(self)
+            started = time.monotonic()
+            self.kernel.begin(self, done)
+            self._warn_if_slow(started, "compute_async should only start the work, and return")
+        except BaseException as error:
+            self.fail(error)
+            self.step.end_call(self)
+            if isinstance(error, KeyboardInterrupt) and self.step.is_awaited:
+                raise
+        else:
+            self._arrive()
+
+    def finish(self) -> None:
+        """`done` was called."""
+        if self.ended:
+            return  # compute_async raised.
+        self.ended = True  # The context dies now, even if compute_async has yet to return.
+        try:
+            self._collect(None)
+        except Exception as error:
+            self.fail(error)
+        self._arrive()
+
+    def drop(self) -> None:
+        """`done` was collected uncalled. That can be at any point of any thread, so do little."""
+        if self.ended:
+            return
+
+        def report() -> None:
+            self.fail(InternalError("the kernel dropped `done` without calling it"))
+            self._arrive()
+
+        try:
+            self.step.loop.call_soon_threadsafe(report)
+        except RuntimeError:  # The loop has closed.
+            report()
+
+    def _arrive(self) -> None:
+        if self._events.pop():
+            self.step.end_call(self)
+
+    def holds_caller(self) -> bool:
+        return self not in self.step.told or super().holds_caller()
+
+
+class _Done:
+    """The `done` that a kernel is given. Only the kernel holds it, so dropping it is noticed."""
+
+    __slots__ = ("__weakref__", "_call", "_unused")
+
+    def __init__(self, call: CallbackCall) -> None:
+        self._call = call
+        self._unused = [True]
+
+    def __call__(self) -> None:
+        try:
+            self._unused.pop()
+        except IndexError:
+            name = self._call.node_name
+            raise FailedPreconditionError(f"`done` of node {name!r} was called twice") from None
+        self._call.finish()
+
+    def __del__(self) -> None:
+        if self._unused:
+            self._call.drop()

@@ -1,0 +1,102 @@
+"""A call of an `async def` kernel.
+
+Each one gets a real `asyncio.Task`, since timeouts and cancel scopes act on the current task. It
+starts eagerly: the kernel runs as that task, up to its first wait, before `start` returns. So a
+request is on its way before any inline work begins, and a turn of the loop is saved.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import types
+from asyncio.tasks import _enter_task, _leave_task
+from collections.abc import Coroutine, Generator
+from typing import Any
+
+from flowexec.core.context import running_call
+from flowexec.core.errors import CancelledError
+from flowexec.scheduler.calls import Call
+
+
+class CoroutineCall(Call):
+    __slots__ = ("_task",)
+
+    _task: asyncio.Task[None] | None
+
+    def start(self, loop: asyncio.AbstractEventLoop) -> None:
+        """The caller must have left its own task, if it has one."""
+        coroutine, context = self._run(), self.step.context.copy()
+        task = self._task = asyncio.Task(
+            coroutine, loop=loop, name=self.kernel.name, context=context
+        )
+        _enter_task(loop, task)
+        try:
+            context.run(coroutine.send, None)
+        finally:
+            _leave_task(loop, task)
+
+    async def _run(self) -> None:
+        running_call.set(self)
+        kernel, has_waited = self.kernel, False
+        try:
+            try:
+                coroutine = kernel.begin(self)
+                first_wait = coroutine.send(None)
+            except StopIteration as returned:
+                result = returned.value
+            else:
+                has_waited = True
+                result = await _hand_to_task(coroutine, first_wait)
+            if not self.step.failures:
+                self.outputs = kernel.collect(self, result)
+        except asyncio.CancelledError as error:
+            cancelled = CancelledError("the kernel was cancelled from outside the step")
+            cancelled.__cause__ = error
+            self.fail(cancelled)
+        except BaseException as error:
+            self.fail(error)
+            if isinstance(error, KeyboardInterrupt) and self.step.is_awaited:
+                raise
+        finally:
+            self._task = None
+            self.step.end_call(self)
+        if not has_waited:
+            await asyncio.sleep(0)  # The task has yet to take its first step, and needs one left.
+
+    def cancel(self) -> None:
+        super().cancel()
+        if not self.ended and self._task is not None:
+            self._task.cancel()
+
+    def holds_caller(self) -> bool:
+        return True
+
+
+@types.coroutine
+def _hand_to_task(coroutine: Coroutine[Any, None, Any], wait: Any) -> Generator[Any, None, Any]:
+    """Go on with a coroutine that has yielded `wait`: a future, or None for a turn of the loop."""
+    error: BaseException | None = None
+    # A future is marked while it passes from an `await` to a task; others may await it meanwhile.
+    is_future = wait is not None and asyncio.isfuture(wait)
+    if is_future:
+        wait._asyncio_future_blocking = False
+    try:
+        yield  # This returns to `start`. The task's first step resumes here, a turn later.
+    except BaseException as thrown:
+        # A task that is cancelled this early cannot pass that on to what it waits for.
+        if not (is_future and type(thrown) is asyncio.CancelledError and wait.cancel(*thrown.args)):
+            error = thrown
+    if is_future and error is None:
+        wait._asyncio_future_blocking = True
+    while wait is not None or error is not None:
+        try:
+            if error is None:
+                yield wait
+                break
+        except BaseException as thrown:
+            error = thrown
+        try:
+            wait, error = coroutine.throw(error), None
+        except StopIteration as returned:
+            return returned.value
+    return (yield from coroutine)
