@@ -18,15 +18,15 @@ from typing import Any
 
 import aiohttp
 import numpy as np
-from digits_store import serve_images
 from numpy.typing import NDArray
 from sklearn.datasets import load_digits
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
-from step_log import log_step, read_log
 
 import flowexec as fx
+from digits_store import serve_images
+from step_log import log_step, read_log
 
 BATCH_SIZE = 32
 UNKNOWN_ID = 9999

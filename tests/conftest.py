@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import flowexec as fx
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -11,6 +13,18 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def graph():
+    with fx.Graph() as graph:
+        yield graph
+
+
+@pytest.fixture
+def session(graph):
+    with fx.Session(graph) as session:
+        yield session
 
 
 def fail_instead_of_skipping(report):

@@ -17,10 +17,10 @@ pytest.importorskip("aiohttp", reason="the example needs aiohttp, from the examp
 pytest.importorskip("sklearn", reason="the example needs scikit-learn, from the examples extra")
 
 from sklearn.datasets import load_digits
-from step_log import read_log
 
 import digits_service
 from digits_service import UNKNOWN_ID, fit_model, in_batches, open_service, run_at_once
+from step_log import read_log
 
 IMAGES, LABELS = load_digits(return_X_y=True)
 BATCHES = in_batches(range(len(IMAGES)))

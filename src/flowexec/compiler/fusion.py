@@ -12,6 +12,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from flowexec.compiler.cost import WORTH_COMPILING
+from flowexec.compiler.native.backend import is_available
 from flowexec.compiler.native.spec import LoopSpec, Operation
 from flowexec.compiler.program import Instruction, Value
 from flowexec.core.attrs import fingerprint
@@ -114,6 +115,8 @@ class Fuser:
             work = size * len(instructions) if isinstance(size, int) else None
             if len(instructions) == 1 if work is None else work < WORTH_COMPILING:
                 return instructions
+        elif not is_available():
+            return instructions
         group = _group(instructions, exported)
         if len(self._specs) < _MAX_DISTINCT_LOOPS:
             self._specs.add(group.spec)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import time
+import logging
 
 from flowexec.core.context import running_call
 from flowexec.core.errors import FailedPreconditionError, InternalError
@@ -24,10 +24,15 @@ class CallbackCall(Call):
         done = _Done(self)
         try:
             running_call.set(self)
-            started = time.monotonic()
-            self.kernel.begin(self, done)
-            self._warn_if_slow(started, "compute_async should only start the work, and return")
+            self._begin_on_loop("compute_async should only start the work, and return", done)
         except BaseException as error:
+            if self.ended and isinstance(error, FailedPreconditionError):
+                # A second `done`, or a use of the dead context, changes nothing.
+                logging.getLogger("flowexec").exception(
+                    "node %r raised after `done`", self.node_name
+                )
+                self._arrive()
+                return
             self.fail(error)
             self.step.end_call(self)
             if isinstance(error, KeyboardInterrupt) and self.step.is_awaited:

@@ -7,6 +7,7 @@ to the step at once, and outputs are left on the call for the step's driver to p
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
 import logging
 import time
@@ -98,13 +99,13 @@ class Call:
         try:
             if not self.step.failures:
                 running_call.set(self)
-                started = time.monotonic()
-                result = self.kernel.begin(self)
+                if on_callers_thread and self.step.is_awaited:
+                    result = self._begin_on_loop("mark it expensive=True, or make it `async def`")
+                else:
+                    result = self.kernel.begin(self)
                 if inspect.iscoroutine(result):
                     result.close()
                     raise InternalError("a sync kernel returned a coroutine; make it `async def`")
-                if on_callers_thread and self.step.is_awaited:
-                    self._warn_if_slow(started, "mark it expensive=True, or make it `async def`")
                 self._collect(result)
         except BaseException as error:
             self.fail(error)
@@ -147,11 +148,12 @@ class Call:
         if not self.step.failures:
             self.outputs = self.kernel.collect(self, result)
 
-    def _warn_if_slow(self, started: float, cure: str) -> None:
+    def _begin_on_loop(self, cure: str, *done: Callable[[], None]) -> Any:
+        """Begin the kernel, and warn once if it holds the event loop for long."""
+        kernel, started, young_collections = self.kernel, time.monotonic(), gc.get_count()[2]
+        result = kernel.begin(self, *done)
         seconds = time.monotonic() - started
-        if seconds >= _BLOCKING_SECONDS and not self.kernel.warned_of_blocking:
-            self.kernel.warned_of_blocking = True
-            node = self.kernel.node
-            node.source.warn(
-                f"node {node.name!r} (op {node.op}) held the event loop for {seconds:.2f} s; {cure}"
-            )
+        # The count falls at a full garbage collection, which is not this kernel's fault.
+        if seconds >= _BLOCKING_SECONDS and gc.get_count()[2] >= young_collections:
+            kernel.warn_once(f"held the event loop for {seconds:.2f} s; {cure}")
+        return result

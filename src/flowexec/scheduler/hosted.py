@@ -41,7 +41,7 @@ class HostedKernel:
         self.style = style
         self.output_dtypes = [tensor.dtype for tensor in node.outputs]
         self.contract = Contract(node, converts)
-        self.warned_of_blocking = False
+        self._has_warned = False
         self.ran_on_session_loop = False
 
     def begin(self, call: Call, *done: Callable[[], None]) -> Any:
@@ -52,6 +52,11 @@ class HostedKernel:
 
     def close(self) -> Any:
         """May give something to await."""
+
+    def warn_once(self, complaint: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self.node.source.warn(f"node {self.name!r} (op {self.node.op}) {complaint}")
 
     def _accept_all(self, call: Call, values: list[Any]) -> list[Array]:
         accept, sizes = self.contract.accept, call.step.sizes

@@ -44,18 +44,18 @@ class CompiledLoop:
 
 
 class Jit:
-    """Compiles for this machine's CPU, or the one named. Not for use by two threads at once."""
+    """Compiles for this machine's CPU. Not for use by two threads at once."""
 
-    def __init__(self, cpu: str | None = None) -> None:
+    def __init__(self) -> None:
         abi.check_layout()
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         for name, address in abi.imports().items():
             binding.add_symbol(name, address)
         target = binding.Target.from_triple(binding.get_process_triple())
-        features = "" if cpu else binding.get_host_cpu_features().flatten()
+        features = binding.get_host_cpu_features().flatten()
         self._machine = target.create_target_machine(
-            cpu or binding.get_host_cpu_name(), features, opt=2, jit=True
+            binding.get_host_cpu_name(), features, opt=2, jit=True
         )
         # The engine takes ownership of a target machine, so it gets one of its own.
         binding.check_jit_execution()

@@ -1,0 +1,13 @@
+import subprocess
+import sys
+import textwrap
+
+
+def run_python(program):
+    """What a program prints in a process of its own. It must end by itself, cleanly."""
+    source = "import numpy as np, flowexec as fx\n" + textwrap.dedent(program)
+    done = subprocess.run(
+        [sys.executable, "-c", source], capture_output=True, text=True, timeout=90
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
