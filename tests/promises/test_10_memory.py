@@ -78,6 +78,17 @@ async def test_steps_leave_nothing_behind(session):
     assert len(asyncio.all_tasks()) == 1
 
 
+async def test_a_coroutine_that_never_waits_leaves_no_task(session):
+    @fx.op()
+    async def instant():
+        pass
+
+    node = instant()
+    for _ in range(10):
+        await session.run_async(node)
+    assert len(asyncio.all_tasks()) == 1
+
+
 def test_the_plan_cache_is_bounded(graph):
     x = fx.placeholder("float32")
     fetches, session = [x + i for i in range(1200)], fx.Session(graph)

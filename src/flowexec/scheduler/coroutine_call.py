@@ -58,14 +58,16 @@ class CoroutineCall(Call):
             if isinstance(error, KeyboardInterrupt) and self.step.is_awaited:
                 raise
         finally:
-            self._task = None
-            self.step.end_call(self)
-        if not has_waited:
-            await asyncio.sleep(0)  # The task has yet to take its first step, and needs one left.
+            self.ended, self._task = True, None
+            try:
+                if not has_waited:  # The step waits for the task too, or tasks could pile up.
+                    await asyncio.sleep(0)
+            finally:
+                self.step.end_call(self)
 
     def cancel(self) -> None:
         super().cancel()
-        if not self.ended and self._task is not None:
+        if not self.ended and self._task:
             self._task.cancel()
 
     def holds_caller(self) -> bool:
