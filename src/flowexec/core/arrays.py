@@ -44,12 +44,14 @@ def convert(value: object, dtype: DType, dims: Sequence[object] | None = None) -
         return np.array(value, dtype)
     if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask):
         raise InvalidArgumentError("a tensor has no mask; choose values for it with .filled()")
-    if isinstance(value, list | tuple) and not value:
+    rank = None if dims is None else len(dims)
+    # To a scalar of objects, an empty list is a document like any other.
+    if isinstance(value, list | tuple) and not value and not (dtype.kind == "O" and rank == 0):
         return np.empty(_empty_shape(dims), dtype)
     if dtype.kind == "O":
-        return _as_objects(value, None if dims is None else len(dims))
-    if isinstance(value, bytes | bytearray) and name_of(dtype) == "uint8":
-        return np.frombuffer(value, dtype)
+        return _as_objects(value, rank)
+    if dtype.char == "B":
+        value = _bytes_as_vectors(value)
     return QUIET.copy().run(_as_numbers, value, dtype)
 
 
@@ -68,7 +70,11 @@ def constant_array(
 
 
 def _in_natural_dtype(value: object) -> Array:
-    array = _as_array(value)
+    array = as_array(value)
+    if _may_be_huge_ints(value, array) and np.abs(array).max() >= 2**63:
+        items = np.asarray(value, dtype=object)
+        if _all_ints(items):
+            return _exact_ints(items, as_dtype("uint64"))
     dtype = as_dtype(array.dtype)
     if not _has_dtype(value) and (narrow := _PYTHON_DEFAULTS.get(name_of(dtype))):
         try:
@@ -81,9 +87,14 @@ def _in_natural_dtype(value: object) -> Array:
 _PYTHON_DEFAULTS = {"float64": as_dtype("float32"), "int64": as_dtype("int32")}
 
 
-def _has_dtype(value: object) -> bool:
+def _first_leaf(value: object) -> object:
     while isinstance(value, list | tuple) and value:
         value = value[0]
+    return value
+
+
+def _has_dtype(value: object) -> bool:
+    value = _first_leaf(value)
     return not isinstance(value, int | float | list | tuple | range) or hasattr(value, "dtype")
 
 
@@ -92,15 +103,24 @@ def _empty_shape(dims: Sequence[object] | None) -> list[int]:
     return [0, *(size if isinstance(size, int) else 0 for size in (dims or ())[1:])]
 
 
+def _bytes_as_vectors(value: Any) -> Any:
+    """`value`, with its `bytes` as uint8 vectors, whether they stand alone or as rows."""
+    if isinstance(value, bytes | bytearray):
+        return np.frombuffer(value, np.uint8)
+    if isinstance(value, list | tuple) and isinstance(_first_leaf(value), bytes | bytearray):
+        return list(map(_bytes_as_vectors, value))
+    return value
+
+
 def _as_objects(value: Any, rank: int | None) -> Array:
     if hasattr(value, "__array__") and not isinstance(value, str | bytes):
-        return _as_array(value).astype(object, copy=False)
+        return as_array(value).astype(object, copy=False)
     if rank is None:
-        return np.array(value, dtype=object)
+        return as_array(value, object)
     # Lists below the expected rank are documents, not dimensions.
     shape: list[int] = []
     level = [value]
-    while len(shape) < rank and all(isinstance(row, list | tuple | np.ndarray) for row in level):
+    while len(shape) < rank and all(map(_is_row, level)):
         lengths = {len(row) for row in level}
         if len(lengths) > 1:
             raise InvalidArgumentError(f"rows differ in length: {sorted(lengths)}")
@@ -109,25 +129,30 @@ def _as_objects(value: Any, rank: int | None) -> Array:
     return np.fromiter(level, object, len(level)).reshape(shape)
 
 
-def _as_array(value: object) -> Array:
+def _is_row(item: object) -> bool:
+    return item.ndim > 0 if isinstance(item, np.ndarray) else isinstance(item, list | tuple | range)
+
+
+def as_array(value: object, dtype: type | None = None) -> Array:
+    """`np.asarray`, with its refusals (ragged rows, a tensor in a list) as our own."""
     try:
-        return np.asarray(value)
+        return np.asarray(value, dtype)
     except (ValueError, TypeError) as error:
         raise InvalidArgumentError(f"{reprlib.repr(value)} is not an array: {error}") from None
 
 
 def _as_numbers(value: object, dtype: DType) -> Array:
-    array = _as_array(value)
+    array = as_array(value)
     if array.dtype == dtype:
         return array.view(dtype)
     if array.size == 0:
         return np.empty(array.shape, dtype)
-    if array.dtype.kind == "O" or (dtype.kind in "iu" and _may_be_huge_ints(value, array)):
+    if array.dtype.kind == "O" or _may_be_huge_ints(value, array):
         # NumPy has no one dtype for [2**63, 1] or 2**70, so their elements are looked at.
         items = np.asarray(value, dtype=object)
-        if all(isinstance(item, int | np.integer) for item in items.flat):
+        if _all_ints(items):
             return _exact_ints(items, dtype)
-        array = _as_array(items.tolist())
+        array = as_array(items.tolist())
     if array.dtype.kind in "biu":
         return _exact_ints(array, dtype)
     if not is_float(array.dtype) and array.dtype.kind not in "fc":
@@ -143,7 +168,11 @@ def _as_numbers(value: object, dtype: DType) -> Array:
 
 
 def _may_be_huge_ints(value: object, array: Array) -> bool:
-    return isinstance(value, list | tuple) and array.dtype.kind == "f"
+    return array.dtype.kind == "f" and isinstance(_first_leaf(value), int | np.integer)
+
+
+def _all_ints(items: Array) -> bool:
+    return all(isinstance(item, int | np.integer) for item in items.flat)
 
 
 def _exact_ints(array: Array, dtype: DType) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 
 from flowexec.core import dtypes
 from flowexec.core.arrays import constant_array
+from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, suggestion
 from flowexec.core.shapes import Shape, as_shape
 
@@ -40,7 +41,7 @@ class AttrDef:
             raise InvalidArgumentError(f"attr {self.name!r}: {error}") from None
 
     def _accept_list(self, value: Any) -> list[Any]:
-        if not isinstance(value, list | tuple | range) and np.ndim(value) == 0:
+        if not isinstance(value, list | tuple | range) and not getattr(value, "ndim", 0):
             raise InvalidArgumentError(f"expected a list({self.kind}), got {reprlib.repr(value)}")
         items = [self._accept_item(item) for item in value]
         if self.minimum is not None and len(items) < self.minimum:
@@ -70,8 +71,8 @@ def _coerce(kind: str, value: Any) -> Any:
             return constant_array(value)
         case "shape":
             return as_shape(value)
-        case "int" if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-            return int(value)
+        case "int" if (whole := as_int(value)) is not None:
+            return whole
         case "float" if isinstance(value, numbers.Real) and not isinstance(value, bool):
             return float(value)
         case "bool" if isinstance(value, bool | np.bool_):

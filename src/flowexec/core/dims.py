@@ -12,6 +12,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from flowexec.core.errors import InvalidArgumentError
 
 _Monomial: TypeAlias = tuple[str, ...]
@@ -22,7 +24,10 @@ _MAX_FACTORS = 64
 
 
 class Symbolic:
-    """A size given by names. `+`, `-` and `*` combine it with ints and others of its kind."""
+    """A size given by names. `+`, `-` and `*` combine it with ints and others of its kind.
+
+    `//` gives None, an unknown size, unless it divides exactly.
+    """
 
     __slots__ = ("terms",)
 
@@ -65,6 +70,9 @@ class Symbolic:
     def __rsub__(self, other: Dim) -> Dim:
         return subtract(other, self)
 
+    def __floordiv__(self, divisor: int) -> Dim:
+        return divide(self, divisor) if isinstance(divisor, int) else None
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -77,15 +85,22 @@ def named(name: str) -> Symbolic:
     return Symbolic((((name,), 1),))
 
 
+def as_int(value: Any) -> int | None:
+    """The int that a Python or NumPy integer or a 0-d array of one holds; of all else, None."""
+    try:
+        return None if isinstance(value, bool | np.bool_) else operator.index(value)
+    except TypeError:
+        return None
+
+
 def as_dim(value: Any) -> Dim:
     """The dimension that a user wrote as an int, None, "?", "batch" or "2*n+1"."""
     if value is None or isinstance(value, Symbolic):
         return value
     if isinstance(value, str):
         return _parse(value)
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if (size := value if type(value) is int else as_int(value)) is None:
         raise InvalidArgumentError(f"a dimension is an int, a name or None, not {value!r}")
-    size = operator.index(value)
     if size < 0:
         raise InvalidArgumentError(f"a dimension cannot be {size}; write None for an unknown one")
     return size

@@ -69,6 +69,8 @@ class OpDef:
         **fields: Any,
     ) -> OpDef:
         try:
+            if (shape_fn := fields.get("shape_fn")) is not None and not callable(shape_fn):
+                raise InvalidArgumentError(f"shape_fn must be a function, not {shape_fn!r}")
             attr_defs = [a if isinstance(a, AttrDef) else parse_attr(a) for a in spec_list(attrs)]
             by_name = {attr.name: attr for attr in attr_defs}
             ins = tuple(parse_arg(spec, by_name) for spec in spec_list(inputs))

@@ -28,7 +28,7 @@ class Shape:
         if dims is None or isinstance(dims, Shape):
             self.dims = None if dims is None else dims.dims
             return
-        if isinstance(dims, str | bytes) or not isinstance(dims, Iterable):
+        if not is_several(dims):
             raise InvalidArgumentError(f"a shape is a list of dimensions or None, not {dims!r}")
         self.dims = tuple(map(d.as_dim, dims))
         _check_rank(len(self.dims))
@@ -124,6 +124,15 @@ class Shape:
 
 
 ShapeLike: TypeAlias = Shape | Iterable[DimLike] | None
+
+
+def is_several(value: object) -> bool:
+    """Whether `value` holds items in an order. Text and a 0-d array only claim to be iterable."""
+    if type(value) is list or type(value) is tuple:
+        return True
+    if isinstance(value, (str, bytes, set, frozenset, dict)):
+        return False
+    return isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
 
 
 def _check_rank(rank: int) -> None:

@@ -125,7 +125,8 @@ def _parse_kind(text: str) -> tuple[str, frozenset[str] | None]:
 def _parse_default(text: str, kind: str) -> Any:
     if kind == "shape" and text.startswith("{"):  # TensorFlow writes a shape as a text proto.
         sizes = [int(size) for size in re.findall(r"size\s*:\s*(-?\d+)", text)]
-        return None if "unknown_rank" in text else [None if size < 0 else size for size in sizes]
+        unknown_rank = re.search(r"unknown_rank\s*:\s*true", text)
+        return None if unknown_rank else [None if size < 0 else size for size in sizes]
     return _literal(text)
 
 
