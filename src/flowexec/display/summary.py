@@ -9,6 +9,7 @@ from flowexec.graph.node import Node
 
 _HEADER = ("node", "op", "dtype", "shape", "inputs")
 _MAX_ROWS = 500
+_MAX_INPUTS = 8
 
 
 class Summary:
@@ -45,7 +46,10 @@ def _rows(node: Node) -> list[tuple[str, ...]]:
 
     inputs = [label(x.node.name, x.index) for x in node.inputs]
     inputs += [f"^{label(other.name)}" for other in node.control_inputs]
-    types = [(str(x.dtype), str(x.shape)) for x in node.outputs] or [("", "")]
+    if len(inputs) > _MAX_INPUTS:
+        inputs[_MAX_INPUTS:] = [f"and {len(inputs) - _MAX_INPUTS} more"]
+    # A dimension that an op introduces carries the name of its node.
+    types = [(str(x.dtype), label(str(x.shape))) for x in node.outputs] or [("", "")]
     return [
         (label(node.name, index), label(node.op), dtype, shape, "" if index else ", ".join(inputs))
         for index, (dtype, shape) in enumerate(types)

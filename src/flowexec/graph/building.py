@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from flowexec.core.dims import Symbolic
+from flowexec.core.dims import Symbolic, as_int
 from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import is_several
 from flowexec.graph.graph import Graph
-from flowexec.graph.node import Node
+from flowexec.graph.node import Node, builder_error
 from flowexec.graph.scopes import current_scope
 from flowexec.graph.tensor import Tensor
 
@@ -34,11 +34,39 @@ def graph_for(operands: Iterable[object]) -> Graph:
     )
 
 
-@contextlib.contextmanager
-def all_or_nothing(*operands: object) -> Iterator[None]:
-    """For a builder that adds several nodes: they join one graph, and none stays if it fails."""
-    with graph_for(operands) as graph, graph._transaction():
-        yield
+class all_or_nothing:
+    """For a builder that checks its arguments or adds several nodes on its way to `op`.
+
+    The nodes join one graph, none stays if the builder fails, and its refusals say where. It is a
+    class because a frame of `contextlib` would pass for the user's line.
+    """
+
+    def __init__(self, op: str, name: str | None, *operands: object) -> None:
+        self._graph = graph_for(operands)
+        self._wanted = op, name, operands
+
+    def __enter__(self) -> None:
+        self._graph.__enter__()._lock.acquire()
+        self._mark = len(self._graph._nodes)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is not None:
+                self._graph._roll_back(self._mark)
+        finally:
+            self._graph._lock.release()
+            self._graph.__exit__()
+        if isinstance(error, InvalidArgumentError) and error.node_name is None:
+            raise builder_error(error, *self._wanted) from None
+
+
+def is_list(operand: object) -> bool:
+    return not isinstance(operand, Tensor) and is_several(operand)
+
+
+def as_list(items: Any) -> list[Any]:
+    """For an argument that takes one axis or size, or several."""
+    return list(items) if is_list(items) else [items]
 
 
 def build(op: OpDef, operands: Sequence[Any], attrs: dict[str, Any], name: str | None) -> Node:
@@ -47,12 +75,11 @@ def build(op: OpDef, operands: Sequence[Any], attrs: dict[str, Any], name: str |
     for arg, operand in zip(op.inputs, operands, strict=True):
         if arg.length_attr is None:
             groups.append([operand])
-        elif isinstance(operand, Iterable) and not isinstance(operand, Tensor | str):
+        elif is_list(operand):
             groups.append(list(operand))
         else:
-            raise InvalidArgumentError(
-                f"input {arg.name!r} of op {op.name} is a list of tensors, but got {operand!r}"
-            )
+            reason = f"input {arg.name!r} is a list of tensors, but got {operand!r}"
+            raise builder_error(InvalidArgumentError(reason), op.name, name)
     return graph_for(groups)._add(op, groups, attrs, name)
 
 
@@ -65,17 +92,19 @@ def int_vector(items: IntsLike) -> Any:
     """An operand for a vector of ints. Call it under `all_or_nothing`, as it may add nodes."""
     if isinstance(items, Tensor):
         return add_node("Pack", [items]) if items.shape.rank == 0 else items
-    entries: list[Any] = list(items) if isinstance(items, Iterable) else [items]
+    entries = as_list(items)
     for entry in entries:
-        if entry is None or isinstance(entry, Symbolic):
+        if entry is None or isinstance(entry, Symbolic | str):
             raise InvalidArgumentError(
                 f"the size {entry} is not known before a run; take it from fx.shape(x)[axis]"
             )
+        if not (
+            entry.dtype.kind in "iu" if isinstance(entry, Tensor) else as_int(entry) is not None
+        ):
+            raise InvalidArgumentError(f"expected integers, got {entry!r}")
     dtypes = {entry.dtype for entry in entries if isinstance(entry, Tensor)}
     if not dtypes:
         return entries
-    if any(dtype.kind not in "iu" for dtype in dtypes):
-        raise InvalidArgumentError(f"expected integers, got {entries}")
     if dtypes not in ({np.dtype("int32")}, {np.dtype("int64")}):
         entries = [as_int64(entry) for entry in entries]
     return add_node("Pack", entries)

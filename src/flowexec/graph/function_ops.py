@@ -28,7 +28,7 @@ class FunctionOp(OpBuilder):
 
     def __init__(self, fn: Callable[..., Any], op: OpDef) -> None:
         functools.update_wrapper(self, fn, updated=())
-        super().__init__(op.name, [arg.name for arg in op.inputs])
+        super().__init__(op.name)
         self.fn = fn
         self._def = op
 
@@ -58,6 +58,10 @@ def op(
     def define(fn: Callable[..., Any]) -> FunctionOp:
         if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise InvalidArgumentError(f"@fx.op takes a function that returns, not {fn!r}")
+        try:
+            inspect.signature(fn)
+        except ValueError:
+            raise InvalidArgumentError(f"{fn!r} hides its parameters; wrap it in a def") from None
         module = user_module()
         function_name = getattr(fn, "__name__", type(fn).__name__)
         op_name = f"{module}.{function_name}" if name is None else checked_name(name)
@@ -85,11 +89,12 @@ def _attr_defs(
     """The attrs declared; then those, such as `T` and `N`, that arguments use; then keywords."""
     declared = [parse_attr(spec) for spec in attr_specs]
     found = {attr.name: attr for attr in declared}
+    if len(found) < len(declared):
+        raise InvalidArgumentError(f"an attr is declared twice in {attr_specs}")
     for count, type_word in map(attrs_mentioned, arg_specs):
         if count:
             found.setdefault(count, AttrDef(count, "int", minimum=0))
-        # Only a capital makes a type attr, so that a misspelt dtype is still an error.
-        if type_word and type_word[0].isupper() and not canonical_name(type_word):
+        if type_word and _names_a_type_attr(type_word):
             found.setdefault(type_word, AttrDef(type_word, "type"))
     for parameter in keyword_parameters(fn):
         if parameter.name == "name":
@@ -99,6 +104,11 @@ def _attr_defs(
             attr = dataclasses.replace(attr, default=attr.accept(parameter.default))
         found[parameter.name] = attr
     return list(found.values())
+
+
+def _names_a_type_attr(word: str) -> bool:
+    """It takes a capital, and is no dtype in any case, so that a misspelt dtype is an error."""
+    return word[0].isupper() and not (canonical_name(word) or canonical_name(word.lower()))
 
 
 def _attr_for(parameter: inspect.Parameter) -> AttrDef:

@@ -14,10 +14,11 @@ from flowexec.core.forks import ForkAware
 from flowexec.core.inference import Facts
 from flowexec.core.op_def import Inferred, OpDef
 from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import is_several
 from flowexec.core.source import SourceLine, user_line
 from flowexec.graph import upward
 from flowexec.graph.names import NameTable
-from flowexec.graph.node import Node, error_details
+from flowexec.graph.node import Node, builder_error, error_details
 from flowexec.graph.operands import as_tensors
 from flowexec.graph.scopes import checked_name, current_scope, scope_with
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -81,9 +82,9 @@ class Graph(ForkAware):
     @contextlib.contextmanager
     def control_dependencies(self, inputs: Iterable[Node | Tensor] | None) -> Iterator[None]:
         """Make the nodes built in this block run after `inputs`. None lifts outer blocks."""
-        if isinstance(inputs, Node | Tensor):
-            inputs = [inputs]
-        nodes = [x.node if isinstance(x, Tensor) else x for x in inputs or ()]
+        alone = isinstance(inputs, Tensor) or not (inputs is None or isinstance(inputs, Iterable))
+        given: Any = [inputs] if alone else () if inputs is None else inputs
+        nodes = [x.node if isinstance(x, Tensor) else x for x in given]
         for node in nodes:
             if not isinstance(node, Node) or node.graph is not self:
                 raise InvalidArgumentError(f"{node!r} is not a node or tensor of this graph")
@@ -100,15 +101,17 @@ class Graph(ForkAware):
     ) -> Node:
         """Add a node of any registered op. Attrs that the inputs imply may be left out."""
         op_def = REGISTRY.op(op)
-        if isinstance(flat_inputs, Tensor):
-            raise InvalidArgumentError(f"the inputs of op {op} must be a list, not one tensor")
-        flat = list(flat_inputs)
         try:
-            groups = op_def.group_inputs(flat, op_def.accept_attrs(attrs or {}))
+            if isinstance(flat_inputs, Tensor) or not is_several(flat_inputs):
+                raise InvalidArgumentError(f"the inputs must be a list, not {flat_inputs!r}")
+            if not isinstance(attrs, Mapping | None):
+                raise InvalidArgumentError(f"the attrs must be a dict, not {attrs!r}")
+            accepted = op_def.accept_attrs(attrs or {})
+            groups = op_def.group_inputs(list(flat_inputs), accepted)
         except InvalidArgumentError as error:
-            raise locate(error, "build", name or op, op, error_details([], user_line())) from None
+            raise builder_error(error, op, name) from None
         with self:
-            return self._add(op_def, groups, attrs or {}, name)
+            return self._add(op_def, groups, accepted, name)
 
     def _add(
         self,
@@ -161,17 +164,6 @@ class Graph(ForkAware):
         self._nodes.append(node)
         self._by_name[node.name] = node
         return node
-
-    @contextlib.contextmanager
-    def _transaction(self) -> Iterator[None]:
-        """For a builder that adds several nodes: if it fails, none of them stays."""
-        with self._lock:
-            mark = len(self._nodes)
-            try:
-                yield
-            except BaseException:
-                self._roll_back(mark)
-                raise
 
     def _roll_back(self, mark: int) -> None:
         while len(self._nodes) > mark:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
+from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.building import add_node, all_or_nothing, as_int64, int_vector
 from flowexec.graph.tensor import Tensor
@@ -16,7 +16,7 @@ _LIMIT = np.iinfo(np.int64).max
 
 
 def subscript(tensor: Tensor, key: Any) -> Tensor:
-    with all_or_nothing(tensor):
+    with all_or_nothing("StridedSlice", None, tensor):
         masks: Counter[str] = Counter()
         rows: list[tuple[Any, Any, Any]] = []
         for position, item in enumerate(key if isinstance(key, tuple) else (key,)):
@@ -42,10 +42,8 @@ def _index(item: Any, default: int = 0) -> Any:
     if isinstance(item, Tensor):
         if item.dtype.kind in "iu" and item.shape.rank in (0, None):
             return as_int64(item)
-    elif (
-        not isinstance(item, bool | np.bool_) and np.ndim(item) == 0 and hasattr(item, "__index__")
-    ):
-        return max(-_LIMIT, min(operator.index(item), _LIMIT - 1))
+    elif (position := as_int(item)) is not None:
+        return max(-_LIMIT, min(position, _LIMIT - 1))
     raise InvalidArgumentError(
         f"cannot index a tensor with {item!r}; "
         "use ints, scalar integer tensors, slices, ... or None"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,8 @@ from flowexec.core.errors import OpError, Phase, locate
 from flowexec.core.op_def import Inferred, OpDef, flat_args
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
-from flowexec.core.source import SourceLine
+from flowexec.core.source import SourceLine, user_line
+from flowexec.graph.scopes import current_scope
 from flowexec.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -94,6 +95,15 @@ def node_error(
         for label, x, shape in zip(labels, node.inputs, known, strict=True)
     ]
     return locate(error, phase, node.name, node.op, error_details(inputs, node.source))
+
+
+def builder_error(
+    error: OpError, op: str, name: str | None, operands: Iterable[object] = ()
+) -> OpError:
+    """A builder's own refusal, told as a failure of the node that it would have added."""
+    inputs = [("input", x.dtype, x.shape, x.node.name) for x in operands if isinstance(x, Tensor)]
+    node_name = f"{current_scope.get().prefix}{name or op.rpartition('.')[2]}"
+    return locate(error, "build", node_name, op, error_details(inputs, user_line()))
 
 
 def error_details(inputs: Sequence[tuple[str, DType, Shape, str]], source: SourceLine) -> list[str]:

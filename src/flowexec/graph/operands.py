@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from flowexec.core.arrays import constant_array
 from flowexec.core.attrs import REQUIRED
-from flowexec.core.dtypes import Array, as_dtype, name_of
+from flowexec.core.dtypes import Array, as_dtype, is_float, name_of
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.op_def import OpDef
 from flowexec.core.source import SourceLine
@@ -38,8 +40,8 @@ def as_tensors(
             elif arg.type_attr is not None and arg.type_attr != arg.length_attr:
                 types.setdefault(arg.type_attr, operand._facts.dtype)
     if len(plain) > 1:
-        # With no tensor to follow, an array settles the dtype, or else a float: add(1, 2.5).
-        plain.sort(key=lambda entry: _weakness(entry[0]))
+        # With no tensor to follow, the strongest operand settles the dtype: add(1, 2.5).
+        plain.sort(key=lambda e: () if e[1].type_attr in types else _strength(e[0]), reverse=True)
     for operand, arg, group, position in plain:
         try:
             array = _array_for(op, arg, position, operand, types)
@@ -49,8 +51,15 @@ def as_tensors(
     return result
 
 
-def _weakness(operand: object) -> int:
-    return 0 if hasattr(operand, "dtype") else 1 if isinstance(operand, float | complex) else 2
+def _strength(operand: object) -> tuple[int, ...]:
+    """Arrays beat Python numbers; then complex beats float beats int, and wide beats narrow."""
+    typed = isinstance(operand, np.ndarray | np.generic)
+    try:
+        array = np.asarray(operand) if typed else constant_array(operand)
+    except InvalidArgumentError:
+        return ()  # It is refused when its turn comes.
+    kind = "f" if is_float(array.dtype) else array.dtype.kind
+    return typed, array.size > 0, "buifc".find(kind), array.itemsize
 
 
 def _array_for(op: OpDef, arg: ArgDef, position: int, value: Any, types: dict[str, Any]) -> Array:
@@ -63,17 +72,21 @@ def _array_for(op: OpDef, arg: ArgDef, position: int, value: Any, types: dict[st
     if known is not None:
         return constant_array(value, known, dims)
     array = constant_array(value)
-    if not hasattr(value, "dtype") and (preferred := _preferred(op, arg.type_attr, array)):
+    if preferred := _preferred(op, arg.type_attr, array, hasattr(value, "dtype")):
         array = constant_array(value, as_dtype(preferred), dims)
     types[arg.type_attr] = array.dtype
     return array
 
 
-def _preferred(op: OpDef, type_attr: str, array: Array) -> str | None:
-    """For Python numbers that the op would refuse as they are: `exp(1)`, or `[]` for axes."""
+def _preferred(op: OpDef, type_attr: str, array: Array, typed: bool) -> str | None:
+    """For operands that the op would refuse as they are: `exp(1)`, or `[]` or a uint8 for axes."""
     attr = op.attrs[type_attr]
     if attr.allowed is None or name_of(array.dtype) in attr.allowed:
         return None
-    if attr.default is not REQUIRED:
+    if array.dtype.kind == "b":
+        return None
+    if attr.default is not REQUIRED and (not typed or array.dtype.kind in "iu"):
         return name_of(attr.default)
+    if typed:
+        return None
     return next((name for name in ("float32", "float64", "int64") if name in attr.allowed), None)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from flowexec.core.arrays import convert
+from flowexec.core.arrays import as_array, convert
 from flowexec.core.dtypes import DType
 from flowexec.core.inference import Facts
 from flowexec.core.registry import REGISTRY
@@ -61,7 +61,11 @@ class Tensor:
         return self.node.graph._add(REGISTRY.op(op), groups, attrs).outputs[0]
 
     def _divide(self, x: object, y: object) -> Tensor:
-        with self.graph._transaction():
+        if self.dtype.kind not in "iu":
+            return self._apply("RealDiv", x, y)
+        from flowexec.graph.building import all_or_nothing  # It imports this module.
+
+        with all_or_nothing("RealDiv", None, x, y):
             return self._apply("RealDiv", *as_divisible(x, y))
 
     def __add__(self, other: TensorLike) -> Tensor:
@@ -150,7 +154,7 @@ TensorLike: TypeAlias = "Tensor | ArrayLike"
 def as_divisible(*operands: Any) -> list[Any]:
     """The operands of `/`. If none is a float, they become float64, as they do in NumPy."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    if any(x.dtype.kind not in "iu" for x in tensors or map(np.asarray, operands)):
+    if any(x.dtype.kind not in "iu" for x in tensors or map(as_array, operands)):
         return list(operands)
     return [
         x._apply("Cast", x, DstT="float64")

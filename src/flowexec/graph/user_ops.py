@@ -15,6 +15,7 @@ from flowexec.core.registry import REGISTRY
 from flowexec.core.source import user_module
 from flowexec.devices import canonical_device, device_kind
 from flowexec.graph.building import build
+from flowexec.graph.node import builder_error
 from flowexec.graph.scopes import checked_name
 
 KernelClass = TypeVar("KernelClass", bound=type[OpKernel])
@@ -27,22 +28,22 @@ class OpBuilder:
     are several), or the node if the op has no outputs.
     """
 
-    def __init__(self, op: str, input_names: list[str]) -> None:
+    def __init__(self, op: str) -> None:
         self._op = op
-        self._input_names = input_names
 
     def _definition(self) -> OpDef:
         return REGISTRY.op(self._op)
 
     def __call__(self, /, *inputs: Any, name: str | None = None, **attrs: Any) -> Any:
         op = self._definition()
-        names = self._input_names
+        names = [arg.name for arg in op.inputs]
         operands = [*inputs, *(attrs.pop(key) for key in names[len(inputs) :] if key in attrs)]
         if len(operands) != len(op.inputs):
-            raise InvalidArgumentError(
-                f"op {op.name} takes the inputs ({', '.join(names)}), but got {len(operands)};"
+            reason = InvalidArgumentError(
+                f"the op takes inputs ({', '.join(names)}), but got {len(operands)};"
                 " attrs go by keyword"
             )
+            raise builder_error(reason, op.name, name)
         node = build(op, operands, attrs, name)
         results = regroup(op.outputs, node._attrs, node.outputs)
         return node if not results else results[0] if len(results) == 1 else tuple(results)
@@ -66,8 +67,6 @@ def register_op(
     `pure=True` promises that it has no effects and that equal inputs give equal outputs, so
     that its nodes may be merged, and computed once if their inputs are constant.
     """
-    if shape_fn is not None and not callable(shape_fn):
-        raise InvalidArgumentError(f"op {name}: shape_fn must be a function, not {shape_fn!r}")
     op = OpDef.parse(
         checked_name(name),
         inputs,
@@ -78,7 +77,7 @@ def register_op(
         shape_fn=shape_fn,
     )
     REGISTRY.add_op(op)
-    builder = OpBuilder(name, [arg.name for arg in op.inputs])
+    builder = OpBuilder(name)
     builder.__doc__ = doc or OpBuilder.__doc__
     return builder
 

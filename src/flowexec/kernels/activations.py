@@ -13,7 +13,7 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import normalize_axis
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import all_axes, builtin, type_attr
+from flowexec.kernels.define import all_axes, builtin, plain_axis, type_attr
 from flowexec.kernels.elementwise import unary
 
 unary("Exp", FLOATS | COMPLEX, lambda e, x: e.exp(x))("exp")
@@ -86,11 +86,11 @@ def _softmax(logits: Array, *, xp: ModuleType) -> Any:
 
 def softmax(x: TensorLike, axis: int = -1, *, name: str | None = None) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along `axis`."""
-    if axis == -1:
+    if type(axis) is int and axis == -1:
         return add_node("Softmax", x, name=name)
-    with all_or_nothing(x):
+    with all_or_nothing("Softmax", name, x):
         swap = all_axes(x)
-        axis = normalize_axis(axis, len(swap))
+        axis = normalize_axis(plain_axis(axis), len(swap))
         swap[axis], swap[-1] = swap[-1], axis
         if axis == len(swap) - 1:
             return add_node("Softmax", x, name=name)

@@ -38,7 +38,7 @@ binary("RealDiv", NUMBERS, lambda e, x, y: e.divide(x, y), kernel_types=FLOATS |
 
 def divide(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
     """`x / y`. Integers are divided as float64."""
-    with all_or_nothing(x, y):
+    with all_or_nothing("RealDiv", name, x, y):
         return add_node("RealDiv", *as_divisible(x, y), name=name)
 
 

@@ -11,7 +11,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import normalize_axis, unknown_shape
-from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
+from flowexec.graph.building import IntsLike, add_node, all_or_nothing, as_list, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import INDEX_TYPE, all_axes, builtin, ints, known_ints, same_elements
 
@@ -87,7 +87,7 @@ def squeeze(
     """`x` without the dimensions `axis`, which must have size 1; by default, without any such."""
     if axis is None:
         return add_node("Squeeze", x, name=name)
-    axes = list(axis) if isinstance(axis, Iterable) else [axis]
+    axes = as_list(axis)
     # To the op, no axes means all of them.
     return (
         add_node("Squeeze", x, squeeze_dims=axes, name=name)
@@ -132,6 +132,6 @@ def _transpose(x: Array, perm: Array) -> Array:
 
 def transpose(x: TensorLike, axes: IntsLike | None = None, *, name: str | None = None) -> Tensor:
     """`x` with its axes in the order `axes`; by default, reversed."""
-    with all_or_nothing(x, axes):
+    with all_or_nothing("Transpose", name, x, axes):
         perm = all_axes(x)[::-1] if axes is None else int_vector(axes)
         return add_node("Transpose", x, perm, name=name)

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from flowexec.core import dims as d
+from flowexec.core.arrays import as_array
 from flowexec.core.dims import Dim
-from flowexec.core.dtypes import NUMBERS, Array, DType, DTypeLike, is_float
+from flowexec.core.dtypes import NUMBERS, Array, DType, DTypeLike, name_of
 from flowexec.core.emitter import FusionRule
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.graph.building import add_node
+from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr
 
@@ -47,24 +48,37 @@ def _cast_rule(attrs: Mapping[str, Any]) -> FusionRule | None:
     fusion=_cast_rule,
 )
 def _cast(x: Array, *, DstT: DType, Truncate: bool) -> Array:
+    if Truncate and (count := _bits_to_drop(name_of(x.dtype), name_of(DstT))) > 0:
+        x = _drop_low_bits(x, count)
     if x.dtype.kind == "c" and DstT.kind != "c":
         x = x.real
-    if Truncate and is_float(x.dtype) and is_float(DstT) and DstT.itemsize < x.itemsize:
-        x = _drop_low_bits(x, _MANTISSA_BITS[x.dtype.name] - _MANTISSA_BITS[DstT.name])
     return x.astype(DstT)
 
 
-_MANTISSA_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
+_MANTISSA_BITS = {"float16": 10, "float32": 23, "float64": 52, "complex64": 23, "complex128": 52}
+
+
+def _bits_to_drop(source: str, target: str) -> int:
+    if target == "bfloat16":  # TensorFlow truncates to it from float32 only, and rounds the rest.
+        return 16 if source == "float32" else 0
+    known = source in _MANTISSA_BITS and target in _MANTISSA_BITS
+    return _MANTISSA_BITS[source] - _MANTISSA_BITS[target] if known else 0
 
 
 def _drop_low_bits(x: Array, count: int) -> Array:
-    bits = x.view(f"u{x.itemsize}") >> count << count
-    return np.where(np.isnan(x), x, bits.view(x.dtype))
+    parts = x.ravel().view(x.real.dtype)
+    cut = (parts.view(f"u{parts.itemsize}") >> count << count).view(parts.dtype)
+    return np.where(np.isnan(parts), parts, cut).view(x.dtype).reshape(x.shape)
 
 
 def cast(x: TensorLike, dtype: DTypeLike, *, name: str | None = None) -> Tensor:
     """`x` as `dtype`. Floats go to ints toward zero, and complex numbers to their real part."""
-    return add_node("Cast", x, DstT=dtype, name=name)
+    if isinstance(x, Tensor):
+        return add_node("Cast", x, DstT=dtype, name=name)
+    with all_or_nothing("Cast", name, x):
+        # Python floats would become float32 on the way, and lose digits that `dtype` may hold.
+        source = {"SrcT": "float64"} if as_array(x).dtype == np.float64 else {}
+        return add_node("Cast", x, DstT=dtype, name=name, **source)
 
 
 def _bitcast_shape(c: InferenceContext) -> None:

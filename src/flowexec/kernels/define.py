@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import Dim
+from flowexec.core.arrays import as_array
+from flowexec.core.dims import Dim, as_int
 from flowexec.core.dtypes import Array
 from flowexec.core.emitter import FusionRule
 from flowexec.core.errors import InvalidArgumentError
@@ -102,9 +103,16 @@ def same_elements(c: InferenceContext) -> list[Dim] | None:
     return c.input_dims(0)
 
 
+def plain_axis(axis: object) -> int:
+    """For a builder that needs its axis before the run."""
+    if (number := as_int(axis)) is None:
+        raise InvalidArgumentError(f"the axis must be an int, not {axis!r}")
+    return number
+
+
 def all_axes(x: TensorLike) -> list[int]:
     """For a builder whose axes default to all of them."""
-    rank = x.shape.rank if isinstance(x, Tensor) else np.ndim(x)
+    rank = x.shape.rank if isinstance(x, Tensor) else as_array(x).ndim
     if rank is None:
         raise InvalidArgumentError(
             f"the rank of {x!r} is unknown; give the axes, or pin it with fx.ensure_shape"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,9 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape, normalize_axis, unknown_shape
-from flowexec.graph.building import add_node
+from flowexec.graph.building import add_node, all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import INDEX_TYPE, builtin, elements, ints, known_ints
+from flowexec.kernels.define import INDEX_TYPE, builtin, elements, ints, known_ints, plain_axis
 
 
 def _concat_shape(c: InferenceContext) -> None:
@@ -66,9 +67,14 @@ def _concat(*inputs: Array, xp: ModuleType) -> Array:
 
 def concat(xs: Iterable[TensorLike], axis: TensorLike = 0, *, name: str | None = None) -> Tensor:
     """`xs` joined end to end along an existing axis."""
-    if isinstance(xs, list | tuple) and len(xs) == 1:  # The op takes two or more.
-        return add_node("Identity", xs[0], name=name)
-    return add_node("ConcatV2", xs, axis, name=name)
+    parts: Any = list(xs) if is_list(xs) else xs
+    if not isinstance(parts, list) or len(parts) != 1:
+        return add_node("ConcatV2", parts, axis, name=name)
+    with all_or_nothing("ConcatV2", name, *parts, axis):  # The op takes two or more.
+        alone = add_node("Identity", parts[0], name=name)
+        if alone.shape.rank is not None and not isinstance(axis, Tensor):
+            normalize_axis(plain_axis(axis), alone.shape.rank)
+        return alone
 
 
 def _pack_shape(c: InferenceContext) -> None:

@@ -64,7 +64,7 @@ def _axes(x: Array, indices: Array) -> tuple[int, ...]:
 
 
 def _reduce(op: str, x: Any, axis: IntsLike | None, keepdims: bool, name: str | None) -> Tensor:
-    with all_or_nothing(x, axis):
+    with all_or_nothing(op, name, x, axis):
         if axis is None and not keepdims and isinstance(x, Tensor) and x.shape.rank is None:
             x = add_node("Reshape", x, [-1])
         axes = (
@@ -100,9 +100,10 @@ def sum(
 def _mean(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     axes = _axes(x, indices)
     total, count = _wide_sum(xp, x, axes, keep_dims), math.prod([x.shape[axis] for axis in axes])
+    if not is_float(x.dtype):  # In TensorFlow, the mean of nothing is NaN for real floats only.
+        count = builtins.max(count, 1)
     if x.dtype.kind not in "iu":
         return (total / count).astype(x.dtype, copy=False)
-    count = builtins.max(count, 1)
     return ((total - xp.fmod(total, count)) // count).astype(x.dtype)
 
 
@@ -170,7 +171,7 @@ def argmax(
     name: str | None = None,
 ) -> Tensor:
     """Where the first largest element is along `axis`, or in `x` flattened. NaN is skipped."""
-    with all_or_nothing(x, axis):
+    with all_or_nothing("ArgMax", name, x, axis):
         if axis is None:
             x, axis = add_node("Reshape", x, [-1]), 0
         return add_node("ArgMax", x, axis, output_type=dtype, name=name)

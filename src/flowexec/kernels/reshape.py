@@ -41,13 +41,15 @@ def _missing_size(x: Shape, others: Sequence[Dim]) -> Dim:
 
 
 def _reshape_shape(c: InferenceContext) -> None:
-    require_rank(c.input(1), "shape", 0, 1)
+    require_rank(c.input(1), "shape", 1)
     x, target = c.input(0), c.input_dims(1)
     if target is None:
         return
     _check_sizes(target)
     # A value such as n-1 may turn out to be -1, and so stand for another size.
     dims = [size if size == -1 or d.never_negative(size) else None for size in target]
+    if 0 in dims and d.provably_differ(x.size, 0):
+        raise InvalidArgumentError(f"cannot reshape {x.size} elements to a shape with a 0 in it")
     if -1 in dims:
         dims[dims.index(-1)] = _missing_size(x, [size for size in dims if size != -1])
     elif d.provably_differ(x.size, d.product(dims)):
@@ -70,7 +72,7 @@ def _reshape_shape(c: InferenceContext) -> None:
     is_view=True,
 )
 def _reshape(x: Array, shape: Array, *, inferred: Shape) -> Array:
-    target = ints(shape, "shape", 0, 1)
+    target = ints(shape, "shape", 1)
     if min(target, default=0) < -1:
         _check_sizes(target)
     if 0 in target and -1 in target:
@@ -84,5 +86,5 @@ def _reshape(x: Array, shape: Array, *, inferred: Shape) -> Array:
 
 def reshape(x: TensorLike, shape: IntsLike, *, name: str | None = None) -> Tensor:
     """The elements of `x` in a new shape: ints and scalar tensors, of which one may be -1."""
-    with all_or_nothing(x, shape):
+    with all_or_nothing("Reshape", name, x, shape):
         return add_node("Reshape", x, int_vector(shape), name=name)

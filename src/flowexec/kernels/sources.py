@@ -10,7 +10,7 @@ from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import ShapeLike
 from flowexec.graph.building import add_node, build
-from flowexec.graph.node import Node
+from flowexec.graph.node import Node, builder_error
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.define import builtin
 
@@ -38,7 +38,10 @@ def constant(value: object, dtype: DTypeLike | None = None, *, name: str | None 
 
     With no `dtype`, an array keeps its own, and Python numbers become float32 or int32 if they fit.
     """
-    array = constant_array(value, None if dtype is None else as_dtype(dtype))
+    try:
+        array = constant_array(value, None if dtype is None else as_dtype(dtype))
+    except InvalidArgumentError as error:
+        raise builder_error(error, "Const", name) from None
     return add_node("Const", value=array, dtype=array.dtype, name=name)
 
 
