@@ -1,0 +1,58 @@
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import flowexec as fx
+
+
+def packages_loaded_by(code):
+    script = (
+        f"import sys\nbefore = set(sys.modules)\n{code}\n"
+        "loaded = {name.partition('.')[0] for name in set(sys.modules) - before}\n"
+        "print(*loaded - sys.stdlib_module_names)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return set(done.stdout.split())
+
+
+def test_importing_and_building_load_no_package_but_numpy():
+    code = "import flowexec as fx\nwith fx.Graph(): fx.tanh(fx.placeholder('half', [2]) + 1)"
+    assert packages_loaded_by(code) == {"flowexec", "numpy"}
+
+
+def test_bfloat16_loads_its_package_on_first_use():
+    code = "import flowexec as fx\nwith fx.Graph(): fx.placeholder('bfloat16')"
+    assert "ml_dtypes" in packages_loaded_by(code)
+
+
+def test_all_is_sorted_and_is_what_dir_shows():
+    assert fx.__all__ == sorted(set(fx.__all__)) == dir(fx)
+
+
+def test_nothing_public_is_missing_from_all():
+    public = {
+        name
+        for name, value in vars(fx).items()
+        if not name.startswith("_") and not inspect.ismodule(value)
+    }
+    assert public <= set(fx.__all__)
+
+
+def test_every_exported_name_exists_and_is_documented():
+    assert [name for name in fx.__all__ if not getattr(fx, name).__doc__] == []
+
+
+def test_every_builder_takes_a_name_by_keyword():
+    builders = [getattr(fx, name) for name in fx.__all__]
+    builders = [fn for fn in builders if fn.__module__.startswith("flowexec.kernels")]
+    assert fx.add in builders
+    for builder in builders:
+        assert inspect.signature(builder).parameters["name"].kind is inspect.Parameter.KEYWORD_ONLY
+
+
+def test_an_unknown_name_is_an_attribute_error():
+    with pytest.raises(AttributeError, match="no attribute 'Sesion'"):
+        _ = fx.Sesion
