@@ -125,3 +125,17 @@ async def test_a_long_chain_of_async_nodes_does_not_recurse(session):
     for _ in range(1500):
         y = relay(fx.async_identity(y)) + 1
     assert session.run(y) == await session.run_async(y) == 1500
+
+
+def test_a_launch_does_not_wait_for_work_that_only_another_needs(session):
+    key = fx.negative(fx.placeholder("float32", name="x"), name="key")
+    first = fx.async_identity(fx.exp(key, name="heavy"), name="first")
+    function = session.compile([first, fx.async_identity(key, name="second")], ["x"])
+    assert "#0 region: 'key'" in units(function)
+    assert "#3 launched kernel, after #0: 'second' (op TestAsyncIdentity)" in units(function)
+
+
+def test_a_broadcast_of_the_highest_rank_is_fused(session, fallbacks):
+    x = fx.placeholder("int32")
+    assert session.compile(x + [1, 2], [x])(np.ones([1] * 64, int)).ravel().tolist() == [2, 3]  # noqa: RUF005
+    assert not fallbacks

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import threading
 
+import anyio
 import pytest
 
 import flowexec as fx
@@ -170,3 +171,40 @@ async def test_closing_ends_the_threads_of_a_session(graph):
     for signal in threads:
         (thread := await signal).join(10)
         assert not thread.is_alive()
+
+
+def pooled(gate, closed):
+    """A node that waits for `gate`, and whose async `close` gives its loop to `closed`."""
+    build = fx.register_op("Pooled")
+
+    @fx.register_kernel("Pooled")
+    class Pooled(fx.OpKernel):
+        async def compute(self, ctx):
+            gate.started.set()
+            await gate.outcome
+
+        async def close(self):
+            for _ in range(5):
+                await asyncio.sleep(0)
+            closed.set(asyncio.get_running_loop())
+
+    return build()
+
+
+async def test_a_cancelled_caller_still_closes_its_kernels(graph):
+    closed = Signal()
+    with anyio.CancelScope() as scope:
+        async with fx.Session(graph) as session:
+            await session.run_async(pooled(Gate("coroutine").finish(), closed))
+            scope.cancel()
+    assert closed.done()
+
+
+async def test_a_busy_kernel_is_closed_later_on_its_own_loop(graph):
+    gate, closed = Gate("coroutine"), Signal()
+    async with fx.Session(graph) as session:
+        step = asyncio.ensure_future(session.run_async(pooled(gate, closed)))
+        await gate.started
+    gate.finish()
+    await step
+    assert await closed is asyncio.get_running_loop()

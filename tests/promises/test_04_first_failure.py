@@ -7,6 +7,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.scheduler import drivers
+from flowexec.scheduler.bells import LoopBell
 from support.gates import STYLES, Gate, Signal
 from support.processes import run_python
 
@@ -228,3 +229,66 @@ def test_ctrl_c_stops_a_blocking_step():
                 print("interrupted")
     """)
     assert output.split() == ["unwound", "interrupted"]
+
+
+@pytest.mark.parametrize("expensive", [False, True])
+async def test_a_kernel_that_gives_up_at_the_deadline_is_not_blamed(session, start, expensive):
+    @fx.op(outputs=["y: float32"], expensive=expensive)
+    def obedient():
+        while not fx.current_context().cancelled:
+            pass
+
+    with pytest.raises(fx.DeadlineExceededError):
+        await start(session, obedient(), timeout=0.05)
+
+
+async def test_the_caller_can_cancel_a_chain_of_inline_kernels(session, one, monkeypatch):
+    calls = []
+
+    class BusyClock:  # Each kernel seems to take a second.
+        monotonic = calls.__len__
+
+    @fx.op(inputs=["x: float32"], outputs=["y: float32"])
+    def link(x):
+        calls.append(asyncio.get_running_loop().call_soon(step.cancel))
+        return x
+
+    monkeypatch.setattr("flowexec.scheduler.step.time", BusyClock)
+    step = asyncio.ensure_future(session.run_async(link(link(link(one)))))
+    await asyncio.wait([step])
+    assert (step.cancelled(), len(calls)) == (True, 1)
+
+
+def test_a_failure_reaches_other_kernels_while_an_inline_one_holds_the_driver(session, one):
+    sibling, bad, told = Gate("coroutine"), Gate("callback"), Signal()
+
+    @fx.op()
+    def holds_the_driver():
+        fx.current_context().on_cancel(told.set)
+        bad.started.result(30)
+        bad.fail(OSError())
+        sibling.ended.result(30)
+        told.result(30)
+
+    with pytest.raises(fx.UnknownError, match="OSError"):
+        session.run([sibling(one), bad(one), holds_the_driver()])
+    assert told.done()
+
+
+async def test_unwinding_under_a_cancelled_anyio_scope_does_not_spin(session, monkeypatch):
+    waits, wait = [], LoopBell.wait
+    monkeypatch.setattr(LoopBell, "wait", lambda *a: waits.append(None) or wait(*a))
+
+    @fx.op()
+    async def slow_to_unwind():
+        try:
+            scope.cancel()
+            await Signal()
+        finally:
+            for _ in range(50):
+                await asyncio.sleep(0)
+
+    with anyio.CancelScope() as scope:
+        await session.run_async(slow_to_unwind())
+    assert scope.cancelled_caught
+    assert len(waits) < 5

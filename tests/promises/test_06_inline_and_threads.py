@@ -76,3 +76,12 @@ async def test_holding_the_loop_earns_one_warning_with_the_cure(session, monkeyp
         await session.run_async(hog)
     assert caught[0].filename == __file__
     await session.run_async(hog)
+
+
+async def test_a_shape_that_is_fed_does_not_hide_the_work(session, monkeypatch):
+    threads, run = [], Region.run
+    monkeypatch.setattr(Region, "run", lambda *a: threads.append(threading.get_ident()) or run(*a))
+    x, shape = fx.placeholder("float32", [None]), fx.placeholder("int32", [2])
+    for size in (10, 2000):
+        await session.run_async(fx.reshape(x, shape) * x, {x: np.ones(size), shape: [size, 1]})
+    assert [thread == threading.get_ident() for thread in threads] == [True, False]

@@ -113,3 +113,32 @@ def test_a_graph_that_grows_on_every_run_earns_one_warning_with_the_line(session
     ) as caught:
         grow()
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("kind", ["built-in", "inline", "coroutine"])
+async def test_a_failed_step_frees_its_values_without_a_collection(session, kind):
+    def refuse(x):
+        raise OSError
+
+    async def refuse_later(x):
+        await asyncio.sleep(0)
+        raise OSError
+
+    x = fx.placeholder("float32")
+    fn = refuse if kind == "inline" else refuse_later
+    function = session.compile(
+        fx.reshape(x, [3]) if kind == "built-in" else fx.op(inputs=["x: float32"])(fn)(x), [x]
+    )
+    gc.disable()
+    try:
+        feed = np.ones(4, np.float32)
+        ref = weakref.ref(feed)
+        with contextlib.suppress(fx.OpError):
+            await function.run_async(feed)
+        if kind != "coroutine":  # The session's loop would let go of it a moment later.
+            with contextlib.suppress(fx.OpError):
+                function(feed)
+        del feed
+        assert ref() is None
+    finally:
+        gc.enable()

@@ -124,3 +124,25 @@ def test_a_users_kernel_beats_a_built_in_and_is_neither_fused_nor_folded():
         print(*f(1), len(calls))
     """)
     assert output == "103.0 101.0 -1 4"
+
+
+def test_a_cell_re_run_with_wider_constraints_replaces_its_kernel(session, one):
+    build = define("notebook", "Widened")
+    kernel("notebook", "Widened", 1, type_constraints={"T": ["float32"]})
+    old = build(one)
+    kernel("notebook", "Widened", 2, type_constraints={"T": ["float32", "int32"]})
+    assert session.run([old, build(one)]) == [1, 2]
+
+
+def test_the_classes_of_one_factory_do_not_replace_each_other(session, one):
+    build = define("a", "Factory")
+    for value, types in enumerate([["float32"], ["float32", "int32"]]):
+
+        @fx.register_kernel("Factory", type_constraints={"T": types})
+        class Kernel(fx.OpKernel):
+            answer = value
+
+            def compute(self, ctx):
+                ctx.set_output(0, self.answer)
+
+    assert session.run([build(one), build(1)]) == [0, 1]

@@ -37,7 +37,8 @@ def is_worth_a_thread(
 ) -> bool:
     """Runs inference again from the real input `shapes`, so that a broadcast is seen coming."""
     known = {value: Facts(value.tensor.dtype, Shape(shape)) for value, shape in shapes.items()}
-    largest, total = max(map(math.prod, shapes.values()), default=0), 0
+    bounds: dict[Value, int] = {}  # the most elements that a value of unknown shape can have
+    total = 0
     for instruction in instructions:
         node = instruction.node
         inputs = [
@@ -47,10 +48,27 @@ def is_worth_a_thread(
             outputs = node._def.infer(node.name, inputs, node._attrs).outputs
         except OpError:
             return False  # The node will fail, so little runs.
-        known.update(zip(instruction.outputs, outputs, strict=True))
-        cost = instruction_cost(instruction, inputs, outputs[0]) if outputs else 0
-        largest = max(largest, cost or 0)
-        total += largest if cost is None else cost
+        if not outputs:
+            continue
+        known[instruction.outputs[0]] = outputs[0]
+        cost = instruction_cost(instruction, inputs, outputs[0])
+        if cost is None or not outputs[0].shape.is_static:
+            # A shape that is itself data: suppose the worst, an outer product of the inputs.
+            sizes = [
+                bounds.get(x) or _size(facts)
+                for x, facts in zip(instruction.inputs, inputs, strict=True)
+            ]
+            bound = sizes[0] if cost == 0 else math.prod(sizes)
+            bounds[instruction.outputs[0]] = (
+                _size(outputs[0]) if outputs[0].shape.is_static else bound
+            )
+            cost = bound if cost is None else cost
+        total += cost
         if total >= WORTH_A_THREAD:
             return True
     return False
+
+
+def _size(facts: Facts) -> int:
+    size = facts.shape.size
+    return size if isinstance(size, int) and size else 1

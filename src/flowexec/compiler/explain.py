@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from flowexec.compiler.plan import Plan, Unit
 from flowexec.graph.node import Node
 
-_NAMES_SHOWN = 12
-
 
 def explain(plan: Plan) -> str:
     lines = [f"{rule}: {node_names(nodes)}" for rule, nodes in plan.rewrites.items()]
@@ -32,6 +30,6 @@ def explain(plan: Plan) -> str:
     return "\n".join(lines)
 
 
-def node_names(nodes: Sequence[Node]) -> str:
-    names = ", ".join(repr(node.name) for node in nodes[:_NAMES_SHOWN]) or "no nodes"
-    return names if len(nodes) <= _NAMES_SHOWN else f"{names} and {len(nodes) - _NAMES_SHOWN} more"
+def node_names(nodes: Sequence[Node], most: int = 12) -> str:
+    names = ", ".join(repr(node.name) for node in nodes[:most]) or "no nodes"
+    return names if len(nodes) <= most else f"{names} and {len(nodes) - most} more"

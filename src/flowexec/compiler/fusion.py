@@ -101,26 +101,31 @@ class Fuser:
         return statements
 
     def _may_pay(self, instruction: Instruction) -> bool:
-        if self._mode is not Fusion.WHEN_LARGE or not instruction.outputs:
-            return self._mode is Fusion.ALWAYS
-        size = _shape_of(instruction).size
-        return not isinstance(size, int) or size * _MAX_OPERATIONS >= WORTH_COMPILING
+        """Whether even the longest loop over this node's output could be worth compiling."""
+        if self._mode is Fusion.NEVER or not instruction.outputs:
+            return False
+        return self._mode is Fusion.ALWAYS or _repays(instruction, _MAX_OPERATIONS)
 
     def _finish(
         self, instructions: list[Instruction], exported: Container[Value]
     ) -> Sequence[Instruction | Group]:
-        if self._mode is Fusion.WHEN_LARGE:
-            size = _shape_of(instructions[-1]).size
-            # A lone node of unknown size would pay for the size check in every small step.
-            work = size * len(instructions) if isinstance(size, int) else None
-            if len(instructions) == 1 if work is None else work < WORTH_COMPILING:
-                return instructions
-        elif not is_available():
+        if self._mode is Fusion.ALWAYS:
+            pays = is_available()
+        else:
+            pays = _repays(instructions[-1], len(instructions))
+        if not pays:
             return instructions
         group = _group(instructions, exported)
         if len(self._specs) < _MAX_DISTINCT_LOOPS:
             self._specs.add(group.spec)
         return [group] if group.spec in self._specs else instructions
+
+
+def _repays(last: Instruction, operations: int) -> bool:
+    size = _shape_of(last).size
+    if isinstance(size, int):
+        return size * operations >= WORTH_COMPILING
+    return operations > 1  # A lone node would pay for the size check in every small step.
 
 
 def _shape_of(instruction: Instruction) -> Shape:

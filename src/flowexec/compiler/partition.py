@@ -5,8 +5,8 @@ a region, when they agree in two things:
 
 - their *gate*: the called kernels that they wait for. So no node waits for a kernel that it does
   not depend on.
-- their *phase*: the first launched (async or threaded) kernel that needs them. So a region ends
-  where a launch can happen, and work that no launch needs comes last.
+- their *phase*: the first and the last launched (async or threaded) kernel that they lead to. So
+  a region ends where a launch can happen, and work that no launch needs comes last.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def partition(
     start = _Gate(frozenset())
     joins: dict[frozenset[_Gate], _Gate] = {frozenset(): start}
     gate_after: dict[Instruction, _Gate] = {}
-    parts: dict[tuple[int, Hashable], list[Instruction]] = {}
+    parts: dict[tuple[tuple[int, int], Hashable], list[Instruction]] = {}
     for instruction in instructions:
         gates = {gate_after[other] for other in instruction.dependencies()} - {start}
         if len(gates) > 1:
@@ -45,25 +45,26 @@ def partition(
             (gate,) = gates
         else:
             gate = joins.setdefault(frozenset(gates), _Gate(frozenset(gates)))
-        phase = phases.get(instruction, len(instructions))
+        phase = phases.get(instruction, (len(instructions), 0))
         if instruction.builtin is None:
             gate_after[instruction] = _Gate(frozenset({gate, *gates}))
             parts[phase, instruction] = [instruction]
         else:
             gate_after[instruction] = gate
             parts.setdefault((phase, gate), []).append(instruction)
-    return [parts[key] for key in sorted(parts, key=lambda key: key[0])]
+    return [parts[key] for key in sorted(parts, key=lambda key: key[0][0])]
 
 
 def _phases(
     instructions: Sequence[Instruction], launched: Container[Node]
-) -> dict[Instruction, int]:
-    phases: dict[Instruction, int] = {}
-    for phase, launch in enumerate(x for x in instructions if x.node in launched):
-        pending = [launch]
-        while pending:
-            instruction = pending.pop()
-            if instruction not in phases:
-                phases[instruction] = phase
-                pending += instruction.dependencies()
+) -> dict[Instruction, tuple[int, int]]:
+    """For each instruction that some launch needs, the positions of the first and last such."""
+    phases: dict[Instruction, tuple[int, int]] = {}
+    for position, instruction in reversed(list(enumerate(instructions))):
+        if instruction.node in launched:
+            phases[instruction] = position, position
+        if phase := phases.get(instruction):
+            for other in instruction.dependencies():
+                first, last = phases.get(other, phase)
+                phases[other] = min(first, phase[0]), max(last, phase[1])
     return phases

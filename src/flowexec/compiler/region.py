@@ -42,7 +42,10 @@ class Region:
             return QUIET.copy().run(self._fn, inputs, sizes, failures)  # type: ignore[no-any-return]
         except Exception as error:
             failure = blame(error)
-        raise failure
+        try:
+            raise failure
+        finally:
+            del failure  # Its traceback holds this frame, and a cycle would keep the inputs alive.
 
     def is_expensive(self, inputs: Sequence[Array]) -> bool:
         shapes = tuple([array.shape for array in inputs])

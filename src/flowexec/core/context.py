@@ -125,7 +125,11 @@ class ComputeContext:
 
     def allocate_output(self, index: int, shape: Sequence[int]) -> Array:
         """Set an output to a new array of zeros, and return it to be filled in."""
-        array = np.zeros(tuple(shape), self.expected_output_dtype(index))
+        dtype = self.expected_output_dtype(index)
+        try:
+            array = np.zeros(shape, dtype)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"cannot allocate shape {shape!r}: {error}") from None
         self.set_output(index, array)
         return array
 

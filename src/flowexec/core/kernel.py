@@ -89,6 +89,14 @@ class KernelDef:
                 return False
         return True
 
+    def redefines(self, other: KernelDef) -> bool:
+        """Whether this is the class of `other` written anew. A factory's classes share code."""
+        new, old = self.implementation, other.implementation
+        if not (isinstance(new, type) and isinstance(old, type)):
+            return False
+        is_namesake = (self.module, new.__qualname__) == (other.module, old.__qualname__)
+        return is_namesake and _code_of(new) is not _code_of(old)
+
     @property
     def precedence(self) -> tuple[bool, int, int]:
         """A user's kernel beats a built-in one; then more constraints win, then narrower ones."""
@@ -100,6 +108,11 @@ class KernelDef:
         host = [f"host memory for {sorted(self.host_memory)}"] if self.host_memory else []
         origin = "built in" if self.module is None else f"from {self.module}"
         return f"{', '.join([self.device, *limits, *host])} ({origin})"
+
+
+def _code_of(cls: type[OpKernel]) -> object:
+    method = cls.compute_async if issubclass(cls, AsyncOpKernel) else cls.compute
+    return getattr(method, "__code__", None)
 
 
 def keyword_parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -13,13 +13,15 @@ from flowexec.core.errors import AlreadyExistsError, InvalidArgumentError, NotFo
 from flowexec.core.kernel import KernelDef
 from flowexec.core.op_def import OpDef
 
+_Version = tuple[int, KernelDef]
+
 
 class Registry:
     def __init__(self) -> None:
         self.generation = 0
         self._ops: dict[str, OpDef] = {}
         # op name -> (device, constraints) -> every kernel registered so, with its generation
-        self._kernels: dict[str, dict[Hashable, list[tuple[int, KernelDef]]]] = {}
+        self._kernels: dict[str, dict[Hashable, list[_Version]]] = {}
 
     def add_op(self, op: OpDef) -> None:
         existing = self._ops.get(op.name)
@@ -60,6 +62,7 @@ class Registry:
         if op.own_kernel is not None:
             visible.append((0, op.own_kernel))
         matching = [v for v in visible if v[1].device == device and v[1].accepts(attrs)]
+        matching = [v for v in matching if not _is_outdated(v, matching, generation)]
         if matching:
             _, best = max(matching, key=lambda v: (v[1].precedence, v[0]))
             _check_fits(best, op)
@@ -70,6 +73,12 @@ class Registry:
             f"no kernel for {', '.join([device, *types])}; "
             + (f"the op has these:{listing}" if visible else "register one with fx.register_kernel")
         )
+
+
+def _is_outdated(version: _Version, rivals: list[_Version], generation: int) -> bool:
+    """Whether a cell was re-run with other constraints, which leaves the old class registered."""
+    born, kernel = version
+    return any(born < later <= generation and rival.redefines(kernel) for later, rival in rivals)
 
 
 def _check_fits(kernel: KernelDef, op: OpDef) -> None:

@@ -135,7 +135,7 @@ class Graph(ForkAware):
                 free_name = self._names.free(wanted)
                 inferred = op.infer(free_name, [x._facts for x in inputs], attrs)
             except Exception as error:
-                details = error_details(_described(op, groups), source)
+                details = error_details(_described(op, groups, mark), source)
                 self._roll_back(mark)
                 failure = locate(error, "build", self._names.free(wanted), op.name, details)
                 raise failure.with_traceback(None) from failure.__cause__
@@ -172,9 +172,10 @@ class Graph(ForkAware):
             self._names.release(name)
 
 
-def _described(op: OpDef, groups: Sequence[Sequence[Any]]) -> list[Any]:
+def _described(op: OpDef, groups: Sequence[Sequence[Any]], mark: int) -> list[Any]:
+    """Constants made since `mark` are about to be taken back, so they go by no name."""
     return [
-        (arg.name, x.dtype, x.shape, x.node.name)
+        (arg.name, x.dtype, x.shape, x.node.name if x.node._index < mark else None)
         for arg, group in zip(op.inputs, groups, strict=True)
         for x in group
         if isinstance(x, Tensor)

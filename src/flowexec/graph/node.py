@@ -106,11 +106,15 @@ def builder_error(
     return locate(error, "build", node_name, op, error_details(inputs, user_line()))
 
 
-def error_details(inputs: Sequence[tuple[str, DType, Shape, str]], source: SourceLine) -> list[str]:
+def error_details(
+    inputs: Sequence[tuple[str, DType, Shape, str | None]], source: SourceLine
+) -> list[str]:
     """The lines under an error: each input's argument, type and origin, then the user's line."""
     rows = [(f"{arg}: {dtype}{shape}", name) for arg, dtype, shape, name in inputs[:_INPUTS_SHOWN]]
     width = max((len(left) for left, _ in rows), default=0)
-    lines = [f"{left:{width}} from {name!r}" for left, name in rows]
+    lines = [
+        f"{left:{width}} from {repr(name) if name else 'a plain value'}" for left, name in rows
+    ]
     if len(inputs) > len(rows):
         lines.append(f"and {len(inputs) - len(rows)} more inputs")
     return [*lines, f"created at {source}"]

@@ -69,9 +69,6 @@ class CallbackCall(Call):
         if self._events.pop():
             self.step.end_call(self)
 
-    def holds_caller(self) -> bool:
-        return self not in self.step.told or super().holds_caller()
-
 
 class _Done:
     """The `done` that a kernel is given. Only the kernel holds it, so dropping it is noticed."""

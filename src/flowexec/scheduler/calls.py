@@ -115,9 +115,11 @@ class Call:
             self.step.end_call(self)
 
     def fail(self, error: BaseException) -> None:
-        if not self.step.failures:
-            shapes = [array.shape for array in self.inputs]
-            self.step.fail(node_error(self.kernel.node, error, "compute", shapes), self)
+        step, shapes = self.step, [array.shape for array in self.inputs]
+        step.check_deadline()  # A kernel that gives up at the deadline is not the one at fault.
+        if not step.failures:
+            step.culprits.append(self)
+            step.fail(node_error(self.kernel.node, error, "compute", shapes))
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
         self.step.cancel_callbacks.setdefault(self, []).append(callback)
@@ -148,10 +150,10 @@ class Call:
         if not self.step.failures:
             self.outputs = self.kernel.collect(self, result)
 
-    def _begin_on_loop(self, cure: str, *done: Callable[[], None]) -> Any:
+    def _begin_on_loop(self, cure: str, done: Callable[[], None] | None = None) -> Any:
         """Begin the kernel, and warn once if it holds the event loop for long."""
         kernel, started, young_collections = self.kernel, time.monotonic(), gc.get_count()[2]
-        result = kernel.begin(self, *done)
+        result = kernel.begin(self, done)
         seconds = time.monotonic() - started
         # The count falls at a full garbage collection, which is not this kernel's fault.
         if seconds >= _BLOCKING_SECONDS and gc.get_count()[2] >= young_collections:

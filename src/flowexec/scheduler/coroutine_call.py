@@ -21,7 +21,7 @@ from flowexec.scheduler.calls import Call
 class CoroutineCall(Call):
     __slots__ = ("_task",)
 
-    _task: asyncio.Task[None] | None
+    _task: asyncio.Task[None] | None  # Unset until the call starts.
 
     def start(self, loop: asyncio.AbstractEventLoop) -> None:
         """The caller must have left its own task, if it has one."""
@@ -50,9 +50,7 @@ class CoroutineCall(Call):
             if not self.step.failures:
                 self.outputs = kernel.collect(self, result)
         except asyncio.CancelledError as error:
-            cancelled = CancelledError("the kernel was cancelled from outside the step")
-            cancelled.__cause__ = error
-            self.fail(cancelled)
+            self.fail(_cancelled_by(error))
         except BaseException as error:
             self.fail(error)
             if isinstance(error, KeyboardInterrupt) and self.step.is_awaited:
@@ -66,12 +64,19 @@ class CoroutineCall(Call):
                 self.step.end_call(self)
 
     def cancel(self) -> None:
+        is_first = self not in self.step.told  # Cancelling twice would interrupt its unwinding.
         super().cancel()
-        if not self.ended and self._task:
-            self._task.cancel()
+        if is_first and (task := getattr(self, "_task", None)):
+            task.cancel()
 
     def holds_caller(self) -> bool:
         return True
+
+
+def _cancelled_by(cause: BaseException) -> CancelledError:
+    error = CancelledError("the kernel was cancelled from outside the step")
+    error.__cause__ = cause
+    return error
 
 
 @types.coroutine

@@ -16,6 +16,7 @@ from flowexec.scheduler.frame import Frame
 from flowexec.scheduler.hosted import HostedKernel
 from flowexec.scheduler.loops import mark_blocked_loop
 from flowexec.scheduler.runtime import Runtime
+from flowexec.scheduler.shielding import wait_shielded
 from flowexec.scheduler.step import Step
 
 # How long a step that has stopped waits for its coroutines to unwind.
@@ -63,7 +64,8 @@ async def run_awaited(
     runtime.admit(step)
     try:
         while not step.advance(frame):
-            await bell.wait(step.has_news, deadline)
+            has_work = frame.launches or frame.inline
+            await (asyncio.sleep(0) if has_work else bell.wait(step.has_news, deadline))
         if not step.failures:
             return frame.results()
         raise step.failures[0]
@@ -87,12 +89,9 @@ def _stop(step: Step) -> float:
 
 
 async def _unwind(step: Step, bell: LoopBell) -> None:
-    """A cancellation that comes during the grace is held back until its end."""
-    grace_ends, held = _stop(step), None
-    while step.is_unwinding() and time.monotonic() < grace_ends:
-        try:
-            await bell.wait(lambda: not step.is_unwinding(), grace_ends)
-        except asyncio.CancelledError as error:
-            held = error
-    if held is not None:
-        raise held
+    grace_ends = _stop(step)
+
+    def is_unwound() -> bool:
+        return not step.is_unwinding() or time.monotonic() >= grace_ends
+
+    await wait_shielded(lambda: bell.wait(is_unwound, grace_ends), is_unwound)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import inspect
 from collections.abc import Callable
@@ -42,9 +43,10 @@ class HostedKernel:
         self.output_dtypes = [tensor.dtype for tensor in node.outputs]
         self.contract = Contract(node, converts)
         self._has_warned = False
-        self.ran_on_session_loop = False
+        # The loop of its latest call, which is where an async `close` belongs.
+        self.loop: asyncio.AbstractEventLoop | None = None
 
-    def begin(self, call: Call, *done: Callable[[], None]) -> Any:
+    def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
         raise NotImplementedError
 
     def collect(self, call: Call, result: Any) -> list[Array]:
@@ -98,10 +100,11 @@ class _HostedInstance(HostedKernel):
         super().__init__(node, style, converts=False)
         self._instance = instance
 
-    def begin(self, call: Call, *done: Callable[[], None]) -> Any:
+    def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
         call.expected = self.contract.fixed or self.contract.expect(call.inputs)
         call.outputs = [UNSET] * len(self.output_dtypes)
-        return self._compute(ComputeContext(call), *done)
+        context = ComputeContext(call)
+        return self._compute(context) if done is None else self._compute(context, done)
 
     def collect(self, call: Call, result: Any) -> list[Array]:
         return self._accept_all(call, call.outputs)
@@ -120,7 +123,7 @@ class _HostedFunction(HostedKernel):
         self._takes_arrays = not any(self._scalars) and not any(x.length_attr for x in op.inputs)
         self._gives_one_array = len(op.outputs) == 1 and not op.outputs[0].length_attr
 
-    def begin(self, call: Call, *done: Callable[[], None]) -> Any:
+    def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
         call.expected = self.contract.fixed or self.contract.expect(call.inputs)
         if self._takes_arrays:
             return self._fn(*call.inputs)

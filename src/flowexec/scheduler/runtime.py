@@ -1,39 +1,42 @@
 """What a session keeps between steps: its kernels, its threads, and the steps still alive.
 
 A step is alive until its caller has left and its last call has ended. Once the runtime is closed,
-each kernel is closed by whoever finds it unused first. Claiming one is an atomic `dict.pop`, so
-that happens exactly once, and needs no lock that a finalizer could deadlock on.
+each kernel is closed by whoever finds it unused first. Claiming one is an atomic `setdefault`,
+so that happens exactly once, and needs no lock that a finalizer could deadlock on.
 """
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
 import inspect
 import logging
 import os
 import threading
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable
 from concurrent import futures
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-from flowexec.core.errors import FailedPreconditionError, OpError
+from flowexec.core.errors import CancelledError, FailedPreconditionError, OpError
 from flowexec.core.forks import ForkAware
 from flowexec.core.kernel import KernelDef
 from flowexec.core.workers import WorkerPool
 from flowexec.graph.node import Node, node_error
 from flowexec.scheduler.hosted import HostedKernel, construct
 from flowexec.scheduler.loops import SessionLoops, mark_blocked_loop
+from flowexec.scheduler.shielding import wait_shielded
 
 if TYPE_CHECKING:
     from flowexec.scheduler.step import Step
 
 # Expensive kernels often block rather than compute, so this is well above the number of cores.
 _MAX_WORKERS = 64
-# How long an exiting process waits for the async `close` of a session that was left open.
-_EXIT_SECONDS = 1.0
+# How long an async `close` may hold up a cancelled caller, or the process's exit.
+_CLOSING_GRACE_SECONDS = 1.0
+
+_Closing = Future[OpError | None]
+_LoopChoice = Callable[[HostedKernel], asyncio.AbstractEventLoop]
 
 
 class Runtime(ForkAware):
@@ -43,12 +46,12 @@ class Runtime(ForkAware):
         self.workers = WorkerPool("flowexec-worker", _MAX_WORKERS)
         self._pid = os.getpid()
         self._kernels: dict[Node, HostedKernel] = {}
+        self._closings: dict[Node, _Closing] = {}
         super().__init__()
 
     def reset_threads(self) -> None:
         self._steps: set[Step] = set()
         self._constructing: dict[Node, threading.RLock] = {}
-        self._closing: set[object] = set()  # a token for each close that is under way
 
     def check_open(self) -> None:
         if self.closed:
@@ -81,26 +84,27 @@ class Runtime(ForkAware):
     def close(self) -> None:
         """Close the unused kernels, wait for that, and raise the first failure."""
         self.closed = True
-        with self._closing_unused() as kernels:
-            closings = [self._close_one(kernel) for kernel in kernels]
-            failures = [closing.result() for closing in closings]
+        # Any loop but our own may be waiting for this thread.
+        closings = self._close_unused(lambda kernel: self._own_loop())
+        futures.wait(closings)
         self._stop_threads_if_unused(wait=True)
-        _raise_first(failures)
+        _raise_first_failure(closings)
 
     async def aclose(self) -> None:
-        """As `close`, with each async `close` on the loop where its kernel last ran."""
-        self.closed = True
-        failures = []
+        """As `close`. If it is cancelled, async closes still get a grace in which to finish."""
+        self.closed, here = True, asyncio.get_running_loop()
+        closings = self._close_unused(lambda kernel: _last_loop(kernel) or here)
+        waits = [asyncio.wrap_future(closing) for closing in closings if not closing.done()]
         try:
-            with self._closing_unused() as kernels:
-                for kernel in kernels:
-                    if kernel.ran_on_session_loop:
-                        failures.append(await asyncio.wrap_future(self._close_one(kernel)))
-                    else:
-                        failures.append(await _close(kernel))
+            if waits:
+                await asyncio.wait(waits)
+        except asyncio.CancelledError:
+            grace = asyncio.ensure_future(asyncio.wait(waits, timeout=_CLOSING_GRACE_SECONDS))
+            await wait_shielded(lambda: asyncio.shield(grace), grace.done)
+            raise
         finally:
-            self._close_in_passing()
-        _raise_first(failures)
+            self._stop_threads_if_unused(wait=False)
+        _raise_first_failure(closings)
 
     def abandon(self) -> None:
         """The session was collected unclosed, or the process is exiting."""
@@ -108,72 +112,76 @@ class Runtime(ForkAware):
             self.closed = True
             closings = self._close_in_passing()
             if not threading.main_thread().is_alive():
-                futures.wait(closings, _EXIT_SECONDS)
+                futures.wait(closings, _CLOSING_GRACE_SECONDS)
 
-    def _close_in_passing(self) -> list[Future[OpError | None]]:
+    def _close_in_passing(self) -> list[_Closing]:
         """Close the unused kernels for a caller who cannot wait. Failures are logged."""
-        with self._closing_unused() as kernels:
-            closings = [self._close_one(kernel) for kernel in kernels]
-            self._closing.update(closings)
+
+        def report(closing: _Closing) -> None:
+            self._stop_threads_if_unused(wait=False)
+            if failure := closing.result():
+                logging.getLogger("flowexec").error("a kernel failed to close", exc_info=failure)
+
+        closings = self._close_unused(lambda kernel: _last_loop(kernel) or self._own_loop())
         for closing in closings:
-            closing.add_done_callback(self._closed_in_passing)
+            closing.add_done_callback(report)
         self._stop_threads_if_unused(wait=False)
         return closings
 
-    def _closed_in_passing(self, closing: Future[OpError | None]) -> None:
-        self._closing.discard(closing)
-        self._stop_threads_if_unused(wait=False)
-        if not closing.cancelled() and (failure := closing.result()):
-            logging.getLogger("flowexec").error("a kernel failed to close", exc_info=failure)
-
-    @contextlib.contextmanager
-    def _closing_unused(self) -> Iterator[Iterator[HostedKernel]]:
-        """Claims the kernels that no step can call, newest first, one at a time."""
+    def _close_unused(self, loop_for: _LoopChoice) -> list[_Closing]:
+        """Begin to close the kernels that no step can call, newest first."""
         in_use: set[Node] = set()
         for step in list(self._steps):
             running = [node for call in list(step.running) for node in call.unit.nodes]
             in_use.update(running if step.is_over else step.kernels)
-        unused = [node for node in reversed(list(self._kernels)) if node not in in_use]
-        self._closing.add(token := object())
-        try:
-            yield filter(None, (self._kernels.pop(node, None) for node in unused))
-        finally:
-            self._closing.discard(token)
+        closings = []
+        for node, kernel in reversed(self._kernels.copy().items()):
+            closing = _Closing()
+            if node not in in_use and self._closings.setdefault(node, closing) is closing:
+                _begin_closing(kernel, closing, loop_for)
+                closings.append(closing)
+        return closings
 
-    def _close_one(self, kernel: HostedKernel) -> Future[OpError | None]:
-        """Close here and now, or if `close` is async, on the session's loop."""
-        closed: Future[OpError | None] = Future()
-        try:
-            if inspect.isawaitable(result := kernel.close()):
-                mark_blocked_loop(context := contextvars.copy_context())
-                loop = self.loops.for_blocking_step(context)
-                return asyncio.run_coroutine_threadsafe(_close(kernel, result), loop)
-            closed.set_result(None)
-        except Exception as error:
-            closed.set_result(_close_failure(kernel, error))
-        return closed
+    def _own_loop(self) -> asyncio.AbstractEventLoop:
+        mark_blocked_loop(context := contextvars.copy_context())
+        return self.loops.for_blocking_step(context)
 
     def _stop_threads_if_unused(self, wait: bool) -> None:
-        if not (self._kernels or self._steps or self._closing):
+        closed = [node for node, closing in self._closings.copy().items() if closing.done()]
+        if not self._steps and len(closed) == len(self._kernels):
             self.workers.close()
             self.loops.stop(wait)
 
 
-async def _close(kernel: HostedKernel, begun: Awaitable[object] | None = None) -> OpError | None:
+def _last_loop(kernel: HostedKernel) -> asyncio.AbstractEventLoop | None:
+    return kernel.loop if kernel.loop is not None and kernel.loop.is_running() else None
+
+
+def _begin_closing(kernel: HostedKernel, closing: _Closing, loop_for: _LoopChoice) -> None:
+    def settle(error: BaseException | None) -> None:
+        failure = None if error is None else node_error(kernel.node, error, "construction")
+        if failure:
+            failure.args = (f"close() failed: {Exception.__str__(failure)}",)
+        closing.set_result(failure)
+
+    async def await_close(pending: Awaitable[object]) -> None:
+        await pending
+
     try:
-        if inspect.isawaitable(result := begun or kernel.close()):
-            await result
+        if inspect.isawaitable(pending := kernel.close()):
+            task = asyncio.run_coroutine_threadsafe(await_close(pending), loop_for(kernel))
+            task.add_done_callback(
+                lambda task: settle(
+                    CancelledError("its loop ended") if task.cancelled() else task.exception()
+                )
+            )
+        else:
+            settle(None)
     except Exception as error:
-        return _close_failure(kernel, error)
-    return None
+        settle(error)
 
 
-def _close_failure(kernel: HostedKernel, error: Exception) -> OpError:
-    failure = node_error(kernel.node, error, "construction")
-    failure.args = (f"close() failed: {Exception.__str__(failure)}",)
-    return failure
-
-
-def _raise_first(failures: list[OpError | None]) -> None:
-    for failure in filter(None, failures):
-        raise failure
+def _raise_first_failure(closings: list[_Closing]) -> None:
+    for closing in closings:
+        if failure := closing.result():
+            raise failure

@@ -10,9 +10,9 @@ Policy. A step has one *driver*: the thread that called `run`, or the task that 
 Coroutines and `compute_async` start on the step's event loop. Expensive work goes to a thread
 if there is something to overlap with, an event loop to keep free, or a deadline to keep.
 
-State. The frame is the driver's alone. Other threads reach a step only through `fail` and
-`end_call`, which make atomic changes to a list, a dict and a deque and then wake the driver.
-They take no lock, so they are safe from any thread and from a finalizer.
+State. The frame is the driver's alone. Other threads reach a step only through `fail`,
+`check_deadline` and `end_call`, which make atomic changes to a list, a dict and a deque and then
+wake the driver. They take no lock, so they are safe from any thread and from a finalizer.
 """
 
 from __future__ import annotations
@@ -27,12 +27,12 @@ import time
 from asyncio.tasks import _enter_task, _leave_task
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from flowexec.compiler.explain import node_names
 from flowexec.compiler.plan import Unit
 from flowexec.core.context import running_call
-from flowexec.core.errors import DeadlineExceededError, OpError, locate
+from flowexec.core.errors import CancelledError, DeadlineExceededError, OpError, locate
 from flowexec.core.sizes import Sizes
 from flowexec.core.workers import Job
 from flowexec.graph.node import Node, node_error
@@ -47,6 +47,11 @@ if TYPE_CHECKING:
     from flowexec.scheduler.runtime import Runtime
 
 next_step_id = itertools.count(1).__next__
+
+# How long an awaited step works inline before the loop gets a turn, to deliver a cancellation.
+_TURN_SECONDS = 0.005
+_NAMES_IN_A_TIMEOUT = 100
+_STOPPED = CancelledError("the step has stopped")
 
 _ON_LOOP: dict[str, type[CoroutineCall | CallbackCall]] = {
     "coroutine": CoroutineCall,
@@ -79,6 +84,7 @@ class Step:
         self.told: set[Call] = set()
         self.cancel_callbacks: dict[Call, list[Callable[[], object]]] = {}
         self.is_over = False
+        self._is_telling = False
         self._runtime = runtime
         self._bell = bell
         self._loop = callers_loop
@@ -98,11 +104,24 @@ class Step:
 
     # From any thread
 
-    def fail(self, error: OpError, *culprit: Call) -> None:
-        self.culprits += culprit
+    def fail(self, error: OpError) -> None:
         error.step_id = self.id
         self.failures.append(error)
+        if self._loop is not None and not self.is_awaited:
+            # The driver may be held by an inline kernel, and the others should not go on meanwhile.
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._cancel_running)
         self._bell.ring()
+
+    def check_deadline(self, just_ended: Call | None = None) -> None:
+        if self.failures or not self.is_overdue():
+            return
+        calls = [just_ended, *list(self.running)]
+        if nodes := [node for call in calls if call for node in call.unit.nodes]:
+            reason = f"the step timed out; still running: {node_names(nodes, _NAMES_IN_A_TIMEOUT)}"
+            self.fail(node_error(nodes[0], DeadlineExceededError(reason), "compute"))
+        else:
+            self.fail(locate(DeadlineExceededError("the step timed out between nodes"), "compute"))
 
     def end_call(self, call: Call | RegionCall) -> None:
         call.ended, call.inputs = True, []
@@ -118,17 +137,20 @@ class Step:
     # From the driver
 
     def advance(self, frame: Frame) -> bool:
-        """Do all that can be done now, and say whether the step has finished or failed."""
+        """Work until there is nothing ready or the turn is up. True if finished or failed."""
         ended, failures = self._ended, self.failures
+        turn_ends = time.monotonic() + _TURN_SECONDS if self.is_awaited else None
         while True:
             # In this order, since a call that fails says so before it ends.
             while ended and not failures:
                 call = ended.popleft()
                 frame.finish(call.unit, call.outputs)
             if self.deadline is not None:
-                self._check_deadline()
+                self.check_deadline()
             if failures or not frame.unfinished:
                 return True
+            if turn_ends is not None and time.monotonic() > turn_ends:
+                return False
             if frame.launches:
                 self._launch(frame)
             elif not frame.inline:
@@ -138,25 +160,30 @@ class Step:
 
     def stop(self) -> None:
         """Cancel the coroutines in flight, and tell the other kernels."""
-        calls = self.running.copy()
-        for call, job in calls.items():
+        for call, job in self.running.copy().items():
             if job is not None:
                 call.cancel()
                 self._runtime.workers.exempt(job)  # If it is stuck, later steps must not be.
-        if on_loop := [call for call in calls if isinstance(call, CoroutineCall | CallbackCall)]:
+        if self.running and self._loop is not None:
+            self._is_telling = True
             with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
-                self._on_loop(self._cancel_all, on_loop)
+                self._on_loop(self._finish_telling)
 
     def is_unwinding(self) -> bool:
-        return any(call.holds_caller() for call in list(self.running))
+        return self._is_telling or any(call.holds_caller() for call in list(self.running))
 
     def finish(self) -> None:
         """The caller is leaving. Calls still running keep their kernels open until they end."""
         self.is_over = True
+        if self.failures:  # The error's traceback leads back here, and must not form a cycle.
+            self.failures[:] = [_STOPPED]
+            self.culprits.clear()
         self._release()
 
     def _release(self) -> None:
         self._ended.clear()
+        if not self.running:
+            self.told.clear()
         self._runtime.release(self)
 
     def _launch(self, frame: Frame) -> None:
@@ -196,7 +223,7 @@ class Step:
     def _call_here(self, call: Call) -> None:
         self.running[call] = None
         self.context.copy().run(call.run, True)
-        self._check_deadline(call)
+        self.check_deadline(call)
 
     def _offload(self, call: Call | RegionCall) -> None:
         job = self.running[call] = functools.partial(self.context.copy().run, call.run)
@@ -204,14 +231,14 @@ class Step:
         if self.context.get(running_call):  # The kernel that started this step may hold a worker.
             self._runtime.workers.exempt(job)
 
-    def _on_loop(self, action: Callable[[Any], None], calls: Sequence[Any]) -> None:
+    def _on_loop(self, action: Callable[..., None], *arguments: object) -> None:
         if self.is_awaited:
-            action(calls)
+            action(*arguments)
         else:
-            self.loop.call_soon_threadsafe(action, calls)
+            self.loop.call_soon_threadsafe(action, *arguments)
 
     def _start_all(self, calls: Sequence[CoroutineCall | CallbackCall]) -> None:
-        loop, on_session_loop = self.loop, not self.is_awaited
+        loop = self.loop
         # A coroutine's first step runs as its own task, and asyncio allows one task at a time.
         if driver := asyncio.current_task(loop):
             _leave_task(loop, driver)
@@ -220,20 +247,17 @@ class Step:
                 if self.failures:
                     self.end_call(call)
                 else:
-                    call.kernel.ran_on_session_loop = on_session_loop
+                    call.kernel.loop = loop
                     call.start(loop)
         finally:
             if driver:
                 _enter_task(loop, driver)
 
-    def _cancel_all(self, calls: Sequence[Call]) -> None:
-        for call in calls:
+    def _cancel_running(self) -> None:
+        for call in list(self.running):
             call.cancel()
-        self._bell.ring()
 
-    def _check_deadline(self, *just_ended: Call | RegionCall) -> None:
-        if self.failures or not self.is_overdue():
-            return
-        nodes = [node for call in [*just_ended, *list(self.running)] for node in call.unit.nodes]
-        error = DeadlineExceededError(f"the step timed out; still running: {node_names(nodes)}")
-        self.fail(node_error(nodes[0], error, "compute") if nodes else locate(error, "compute"))
+    def _finish_telling(self) -> None:
+        self._cancel_running()
+        self._is_telling = False
+        self._bell.ring()

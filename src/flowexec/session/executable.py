@@ -81,8 +81,8 @@ class Executable:
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """Planning makes many objects and no garbage, so collections would only double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # Or two threads could leave it off between them.
+        gc.disable()
     try:
         yield
     finally:

@@ -82,7 +82,11 @@ class Session:
         if timeout is not None:
             deadline_after(timeout)  # A bad one is refused where it is written.
         flat, repack = flatten_fetches(self._graph, fetches)
-        keys = [inputs] if isinstance(inputs, Tensor | str) else inputs
+        keys = (
+            inputs
+            if isinstance(inputs, Iterable) and not isinstance(inputs, Tensor | str)
+            else [inputs]
+        )
         tensors = [resolve_feed(self._graph, key) for key in keys]
         executable = Executable(self._runtime, flat, tensors, self._fusion(Fusion.ALWAYS))
         return CompiledFunction(self, executable, repack, timeout)

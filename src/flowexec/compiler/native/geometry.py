@@ -6,14 +6,18 @@ for biases, masks and per-channel scales; a loop that needs more runs unfused.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from flowexec.compiler.native.spec import LoopSpec
 from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.shapes import SCALAR, Shape, broadcast
 
 # A geometry is int64s: these three sizes, then for each input its stride along the three axes.
 TOTAL, MIDDLE, INNER, STRIDES = range(4)
@@ -24,16 +28,16 @@ RealShape = tuple[int, ...]
 
 def common_shape(spec: LoopSpec, shapes: Sequence[RealShape]) -> RealShape | None:
     """The shape of the loop and of all its outputs; None if they have no single one."""
-    known = [*shapes, *[()] * len(spec.scalars)]
-    for operation in spec.operations:
-        operands = {known[index] for index in operation.operands} - {()}
-        try:
+    known = [*map(Shape, shapes), *[SCALAR] * len(spec.scalars)]
+    try:
+        for operation in spec.operations:
             known.append(
-                np.broadcast_shapes(*operands) if len(operands) > 1 else max(operands, default=())
+                functools.reduce(broadcast, [known[index] for index in operation.operands])
             )
-        except ValueError:
-            return None
-    return known[-1] if all(known[index] == known[-1] for index, _ in spec.outputs) else None
+    except InvalidArgumentError:
+        return None
+    is_common = all(known[index] == known[-1] for index, _ in spec.outputs)
+    return cast(RealShape, known[-1].dims) if is_common else None
 
 
 def make_geometry(shape: RealShape, shapes: Sequence[RealShape]) -> Array | None:
