@@ -71,13 +71,18 @@ async def run_awaited(
         raise step.failures[0]
     except GeneratorExit:  # The coroutine is being closed, so cannot await.
         _stop(step)
+        step.finish()
         raise
     except BaseException:
         del frame
         await _unwind(step, bell)
         raise
     finally:
-        step.finish()
+        try:
+            if runtime.closed and not step.is_over:
+                await runtime.close_behind(step)
+        finally:
+            step.finish()
 
 
 def _stop(step: Step) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import inspect
 from collections.abc import Callable
@@ -43,8 +42,8 @@ class HostedKernel:
         self.output_dtypes = [tensor.dtype for tensor in node.outputs]
         self.contract = Contract(node, converts)
         self._has_warned = False
-        # The loop of its latest call, which is where an async `close` belongs.
-        self.loop: asyncio.AbstractEventLoop | None = None
+        # Of its latest call. An async `close` belongs on the same loop.
+        self.ran_on_session_loop = False
 
     def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
         raise NotImplementedError

@@ -61,6 +61,7 @@ class SessionLoops(ForkAware):
     def reset_threads(self) -> None:
         _inherited.extend(self._threads.values())
         self._threads = {}
+        self._stopped: list[_LoopThread] = []
         self._lock = threading.Lock()
 
     def for_blocking_step(self, context: contextvars.Context) -> asyncio.AbstractEventLoop:
@@ -70,9 +71,13 @@ class SessionLoops(ForkAware):
                 self._threads[level] = _LoopThread(level)
             return self._threads[level].loop
 
-    def stop(self, wait: bool) -> None:
-        threads = [self._threads.pop(level, None) for level in list(self._threads)]
-        for thread in filter(None, threads):
-            thread.stop()
-            if wait and thread is not threading.current_thread():
+    def stop(self) -> None:
+        for level in list(self._threads):
+            if thread := self._threads.pop(level, None):
+                self._stopped.append(thread)
+                thread.stop()
+
+    def join_stopped(self) -> None:
+        for thread in self._stopped:
+            if thread is not threading.current_thread():
                 thread.join(_JOIN_SECONDS)

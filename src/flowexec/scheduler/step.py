@@ -238,7 +238,7 @@ class Step:
             self.loop.call_soon_threadsafe(action, *arguments)
 
     def _start_all(self, calls: Sequence[CoroutineCall | CallbackCall]) -> None:
-        loop = self.loop
+        loop, on_session_loop = self.loop, not self.is_awaited
         # A coroutine's first step runs as its own task, and asyncio allows one task at a time.
         if driver := asyncio.current_task(loop):
             _leave_task(loop, driver)
@@ -247,7 +247,7 @@ class Step:
                 if self.failures:
                     self.end_call(call)
                 else:
-                    call.kernel.loop = loop
+                    call.kernel.ran_on_session_loop = on_session_loop
                     call.start(loop)
         finally:
             if driver:

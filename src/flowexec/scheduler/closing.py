@@ -1,0 +1,70 @@
+"""Closing one kernel, whose `close` may be async, and waiting for the outcome."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+
+from flowexec.core.errors import CancelledError, OpError
+from flowexec.graph.node import node_error
+from flowexec.scheduler.hosted import HostedKernel
+from flowexec.scheduler.shielding import wait_shielded
+
+# How long an async `close` may hold up a cancelled caller, or the process's exit.
+CLOSING_GRACE_SECONDS = 1.0
+
+# Resolves to the failure, if there is one.
+Closing = Future[OpError | None]
+Loop = asyncio.AbstractEventLoop
+
+
+async def wait_for(closings: list[Closing]) -> None:
+    """If this is cancelled, async closes still get a grace in which to finish."""
+    waits = [asyncio.wrap_future(closing) for closing in closings if not closing.done()]
+    try:
+        if waits:
+            await asyncio.wait(waits)
+    except asyncio.CancelledError:
+        grace = asyncio.ensure_future(asyncio.wait(waits, timeout=CLOSING_GRACE_SECONDS))
+        await wait_shielded(lambda: asyncio.shield(grace), grace.done)
+        raise
+
+
+def log_failure(closing: Closing) -> None:
+    if failure := closing.result():
+        logging.getLogger("flowexec").error("a kernel failed to close", exc_info=failure)
+
+
+def begin_closing(
+    kernel: HostedKernel, closing: Closing, loop_for: Callable[[HostedKernel], Loop]
+) -> None:
+    def settle(error: BaseException | None) -> None:
+        failure = None if error is None else node_error(kernel.node, error, "construction")
+        if failure:
+            failure.args = (f"close() failed: {Exception.__str__(failure)}",)
+        closing.set_result(failure)
+
+    async def await_close(pending: Awaitable[object]) -> None:
+        await pending
+
+    try:
+        if inspect.isawaitable(pending := kernel.close()):
+            task = asyncio.run_coroutine_threadsafe(await_close(pending), loop_for(kernel))
+            task.add_done_callback(
+                lambda task: settle(
+                    CancelledError("its loop ended") if task.cancelled() else task.exception()
+                )
+            )
+        else:
+            settle(None)
+    except Exception as error:
+        settle(error)
+
+
+def raise_first_failure(closings: list[Closing]) -> None:
+    for closing in closings:
+        if failure := closing.result():
+            raise failure
