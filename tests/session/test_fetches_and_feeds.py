@@ -112,3 +112,20 @@ def test_a_closed_session_refuses_everything(session):
     for call in (function, lambda: session.run(x), lambda: session.compile(x)):
         with pytest.raises(fx.FailedPreconditionError, match="closed"):
             call()
+
+
+def test_a_compiled_function_checks_every_call_however_many_have_passed(session):
+    x, data = fx.placeholder("int32", [2], name="x"), np.array([1, 2], np.int32)
+    function = session.compile(fx.reshape(x, x * 1, name="picky"), [x])
+    for _ in range(2):
+        assert function(data).tolist() == [[1, 2]]
+    assert function(data.astype(">i4")).tolist() == [[1, 2]]
+    for bad, phase in [(data.astype("f4"), "feed"), (data[:1], "feed"), (data + 1, "compute")]:
+        with pytest.raises(fx.InvalidArgumentError) as caught:
+            function(bad)
+        assert (caught.value.phase, caught.value.step_id > 0) == (phase, True)
+    with pytest.raises(fx.DeadlineExceededError):
+        function(data, timeout=0)
+    session.close()
+    with pytest.raises(fx.FailedPreconditionError):
+        function(data)

@@ -8,6 +8,7 @@ from flowexec.compiler.explain import explain
 from flowexec.core.errors import InvalidArgumentError, OpError
 from flowexec.session.executable import Executable, claim_for_step, deadline_after
 from flowexec.session.fetches import Repack
+from flowexec.session.shortcut import Shortcut, make_shortcut, no_shortcut
 
 if TYPE_CHECKING:
     from flowexec.session.session import Session
@@ -25,11 +26,16 @@ class CompiledFunction:
         self._arity = len(executable.feeds.tensors)
         self._repack = repack
         self._timeout = timeout
+        self._shortcut: Shortcut = no_shortcut
+        if timeout is None:
+            self._shortcut = make_shortcut(executable.plan, executable.feeds, self._runtime)
 
     def __call__(self, *inputs: Any, timeout: float | None = None) -> Any:
         """Run one step, blocking. `timeout` replaces the one given to `compile`."""
         try:
-            return self._repack(self._executable.run(inputs, self._admit(inputs, timeout)))
+            if timeout is not None or (results := self._shortcut(inputs)) is None:
+                results = self._executable.run(inputs, self._admit(inputs, timeout))
+            return self._repack(results)
         except OpError as error:
             claim_for_step(error)
             raise

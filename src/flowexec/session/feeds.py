@@ -44,7 +44,7 @@ class FeedChecker:
             seen.add(tensor)
         self.tensors = tensors
         self._dtypes = [tensor.dtype for tensor in tensors]
-        self._accepted: Memo[Sizes] = Memo()
+        self.accepted: Memo[Sizes] = Memo()  # by the shapes of the feeds
 
     def check(self, values: Iterable[Any]) -> tuple[list[Array], Sizes]:
         """The arrays, and the sizes that they give to names. Copy those before adding to them."""
@@ -56,7 +56,7 @@ class FeedChecker:
             arrays.append(value)
             shapes.append(value.shape)
         key = tuple(shapes)
-        return arrays, self._accepted.get(key) or self._accepted.keep(key, self._bind(key))
+        return arrays, self.accepted.get(key) or self.accepted.keep(key, self._bind(key))
 
     def _bind(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         sizes = Sizes()

@@ -32,6 +32,8 @@ from flowexec.core.dtypes import DType
 TILE = 256
 # A stage ends with the operation that takes it past this many instructions.
 _STAGE_LENGTH = 12
+_CACHE_LINE = 64
+_READ_KEEP_DATA = 0, 3, 1  # llvm.prefetch's arguments: for reading, in every level, as data
 
 
 class Row(NamedTuple):
@@ -49,6 +51,7 @@ def emit_tile(
     pending = list(enumerate(spec.operations, position))
     output_rows = {index: row for (index, _), row in zip(spec.outputs, outputs, strict=True)}
     kept: dict[int, tuple[Any, Any]] = {}  # what earlier stages left: its buffer and vector type
+    to_prefetch = [inputs, outputs]  # Memory would otherwise lie idle while the stages compute.
     while pending:
         with b.counting(INT64(0), length) as offset:
             stage = _Stage(b, offset.value, b.sub(length, offset.value))
@@ -75,6 +78,8 @@ def emit_tile(
             for index in sorted(needed & values.keys() - kept.keys()):
                 if index >= position:
                     kept[index] = stage.keep(values[index])
+            if pending and to_prefetch:
+                stage.prefetch_next_tile(to_prefetch.pop(0))
             offset.next = b.add(offset.value, INT64(LANES))
 
 
@@ -117,6 +122,13 @@ class _Stage:
         return _from_memory(
             b, b.load(b.at(buffer, self._offset, vector_type.element), typ=vector_type)
         )
+
+    def prefetch_next_tile(self, rows: list[Row]) -> None:
+        for row in rows:
+            address, size = self._address(row), row.dtype.itemsize
+            for ahead in range(TILE * size, (TILE + LANES) * size, _CACHE_LINE):
+                line = self._b.at(address, ahead, BYTE)
+                self._b.invoke("llvm.prefetch.p0", VOID, line, *map(INT32, _READ_KEEP_DATA))
 
     def _address(self, row: Row) -> Any:
         return self._b.at(row.start, self._b.and_(self._offset, row.moves), stored_type(row.dtype))

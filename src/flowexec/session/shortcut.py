@@ -1,0 +1,54 @@
+"""The quickest way into a plan that is one region: its checks, unrolled for its feeds.
+
+On a few floats, a general loop over the feeds costs more than the arithmetic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.compiler.plan import Plan
+from flowexec.core.dtypes import Array
+from flowexec.scheduler.runtime import Runtime
+from flowexec.session.feeds import FeedChecker
+
+# Gives the results, or None if the call must go the general way.
+Shortcut = Callable[[Sequence[Any]], list[Array] | None]
+
+_SOURCE = """
+def shortcut(inputs):
+    if len(inputs) == {count} and not runtime.closed:
+        [{names}] = inputs
+        if {are_arrays} ({shapes}) in accepted:
+            return run([{names}], None)
+"""
+
+
+def no_shortcut(inputs: Sequence[Any]) -> None:
+    return None
+
+
+def make_shortcut(plan: Plan, feeds: FeedChecker, runtime: Runtime) -> Shortcut:
+    """It takes only arrays that need no conversion, with shapes that have passed before."""
+    if plan.direct is None or plan.direct.needs_sizes or plan.guards:
+        return no_shortcut
+    names = [f"x{index}" for index in range(len(feeds.tensors))]
+    source = _SOURCE.format(
+        count=len(names),
+        names=", ".join(names),
+        are_arrays="".join(f"type({x}) is ndarray and {x}.dtype is {x}_dtype and " for x in names),
+        shapes="".join(f"{x}.shape, " for x in names),
+    )
+    namespace: dict[str, Any] = {
+        "accepted": feeds.accepted,
+        "ndarray": np.ndarray,
+        "run": plan.direct.run,
+        "runtime": runtime,
+        **{f"{x}_dtype": tensor.dtype for x, tensor in zip(names, feeds.tensors, strict=True)},
+    }
+    exec(compile(source, "<flowexec shortcut>", "exec"), namespace)
+    shortcut: Shortcut = namespace.pop("shortcut")
+    return shortcut
