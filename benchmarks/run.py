@@ -127,7 +127,7 @@ def import_time() -> Iterator[Row]:
             "ours": functools.partial(timer, "flowexec"),
             "`import numpy`": functools.partial(timer, "numpy"),
         }
-        yield from compare("`import flowexec`", 0.5, timers, rounds=15)
+        yield from compare("`import flowexec`", 0.5, timers)
 
 
 def quantity(value: float, unit: str) -> str:

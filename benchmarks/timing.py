@@ -5,8 +5,8 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-ROUNDS = 9
-SECONDS_PER_TURN = 0.2
+ROUNDS = 25
+SECONDS_PER_TURN = 0.1
 # Long enough for the spinning threads of the library that ran last to go to sleep.
 PAUSE_SECONDS = 0.25
 

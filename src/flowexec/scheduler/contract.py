@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
 
 
-class Expected(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Expected:
     """One output. A real shape equal to `exact` needs no other check."""
 
     dtype: DType
@@ -61,7 +63,7 @@ class Contract:
 
     def accept(self, index: int, value: Any, expected: Expected, sizes: Sizes) -> Array:
         """An output, checked and read-only. The kernel may still hold a way to write to it."""
-        dtype, shape, exact = expected
+        dtype, shape, exact = expected.dtype, expected.shape, expected.exact
         try:
             if type(value) is not np.ndarray or value.dtype is not dtype:
                 value = self._as_array(value, expected)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import types
-from asyncio.tasks import _enter_task, _leave_task
+from asyncio.tasks import Task, _enter_task, _leave_task
 from collections.abc import Coroutine, Generator
 from typing import Any
 
@@ -26,9 +26,7 @@ class CoroutineCall(Call):
     def start(self, loop: asyncio.AbstractEventLoop) -> None:
         """The caller must have left its own task, if it has one."""
         coroutine, context = self._run(), self.step.context.copy()
-        task = self._task = asyncio.Task(
-            coroutine, loop=loop, name=self.kernel.name, context=context
-        )
+        task = self._task = Task(coroutine, loop=loop, name=self.kernel.name, context=context)
         _enter_task(loop, task)
         try:
             context.run(coroutine.send, None)
@@ -56,12 +54,19 @@ class CoroutineCall(Call):
             if isinstance(error, KeyboardInterrupt) and self.step.is_awaited:
                 raise
         finally:
-            self.ended, self._task = True, None
-            try:
-                if not has_waited:  # The step waits for the task too, or tasks could pile up.
-                    await asyncio.sleep(0)
-            finally:
+            self._task = None
+            if has_waited:
                 self.step.end_call(self)
+            else:
+                await self._end_as_task()
+
+    async def _end_as_task(self) -> None:
+        """The step waits for the task's first turn too, or unstarted tasks could pile up."""
+        self.ended = True
+        try:
+            await asyncio.sleep(0)
+        finally:
+            self.step.end_call(self)
 
     def cancel(self) -> None:
         is_first = self not in self.step.told  # Cancelling twice would interrupt its unwinding.

@@ -123,9 +123,11 @@ class _HostedFunction(HostedKernel):
         self._gives_one_array = len(op.outputs) == 1 and not op.outputs[0].length_attr
 
     def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
-        call.expected = self.contract.fixed or self.contract.expect(call.inputs)
+        inputs = call.inputs
+        call.expected = self.contract.fixed or self.contract.expect(inputs)
         if self._takes_arrays:
-            return self._fn(*call.inputs)
+            # A plain call stays inside the interpreter; one with a star does not.
+            return self._fn(inputs[0]) if len(inputs) == 1 else self._fn(*inputs)
         flat = [
             x.item() if scalar else x for x, scalar in zip(call.inputs, self._scalars, strict=True)
         ]
@@ -133,8 +135,9 @@ class _HostedFunction(HostedKernel):
 
     def collect(self, call: Call, result: Any) -> list[Array]:
         if self._gives_one_array:
-            dtype, _, exact = expected = call.expected[0]
-            if type(result) is np.ndarray and result.dtype is dtype and result.shape == exact:
+            expected = call.expected[0]
+            is_array = type(result) is np.ndarray and result.dtype is expected.dtype
+            if is_array and result.shape == expected.exact:
                 return [read_only(result) if result.flags.writeable else result]
             return [self.contract.accept(0, result, expected, call.step.sizes)]
         args = self.node._def.outputs

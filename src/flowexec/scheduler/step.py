@@ -124,7 +124,8 @@ class Step:
             self.fail(locate(DeadlineExceededError("the step timed out between nodes"), "compute"))
 
     def end_call(self, call: Call | RegionCall) -> None:
-        call.ended, call.inputs = True, []
+        call.ended = True
+        call.inputs = []
         self._ended.append(call)
         self.running.pop(call, None)
         if self.cancel_callbacks:
