@@ -23,8 +23,10 @@ from flowexec.core.shapes import Shape
 # LLVM's time grows faster than a loop's length, and all of a loop's inputs are alive at once.
 _MAX_OPERATIONS = 60
 _MAX_ARRAYS = 8
-# Bounds the time that one plan can spend compiling. Loops of equal structure count once.
-_MAX_DISTINCT_LOOPS = 200
+# Bounds the time that one plan can spend compiling, in operations. Loops of equal structure count
+# once, and a loop costs as much again as a few operations.
+_COMPILING_BUDGET = 4000
+_COST_OF_A_LOOP = 10
 
 
 class Fusion(enum.Enum):
@@ -70,6 +72,7 @@ class Fuser:
 
     def __init__(self, mode: Fusion) -> None:
         self._mode = mode
+        self._budget = _COMPILING_BUDGET
         self._specs: set[LoopSpec] = set()
 
     def fuse(
@@ -116,7 +119,8 @@ class Fuser:
         if not pays:
             return instructions
         group = _group(instructions, exported)
-        if len(self._specs) < _MAX_DISTINCT_LOOPS:
+        if self._budget > 0 and group.spec not in self._specs:
+            self._budget -= _COST_OF_A_LOOP + len(instructions)
             self._specs.add(group.spec)
         return [group] if group.spec in self._specs else instructions
 

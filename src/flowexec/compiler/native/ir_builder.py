@@ -27,8 +27,19 @@ def vector_of(element: Any) -> Any:
     return ir.VectorType(element, LANES)
 
 
+class _Splat(ir.values.Value):  # type: ignore[misc]
+    """A constant vector. Writing out every lane would take a third of the time to compile."""
+
+    def __init__(self, vector_type: Any, value: float) -> None:
+        self.type = vector_type
+        self._text = f"splat ({vector_type.element(value)})"
+
+    def get_reference(self) -> str:
+        return self._text
+
+
 def filled(vector_type: Any, value: float) -> Any:
-    return vector_type(value)
+    return _Splat(vector_type, value)
 
 
 def suffix(vector_type: Any) -> str:

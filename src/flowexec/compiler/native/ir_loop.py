@@ -28,7 +28,6 @@ def define_loop(module: Any, name: str, spec: LoopSpec) -> Any:
     b = Builder(module, name, VOID, [POINTER] * 4)
     geometry, scalars, arrays, next_chunk = b.function.args
     total, middle, inner = (b.read(geometry, at, INT64) for at in (g.TOTAL, g.MIDDLE, g.INNER))
-    repeats = [b.reserve(vector_of(stored_type(dtype))) for dtype in spec.inputs]
 
     def take_chunk() -> Any:
         return b.atomic_rmw("add", next_chunk, INT64(_CHUNK), "monotonic")
@@ -39,44 +38,35 @@ def define_loop(module: Any, name: str, spec: LoopSpec) -> Any:
             row, column = b.udiv(position.value, inner), b.urem(position.value, inner)
             place = b.udiv(row, middle), b.urem(row, middle), column
             length = b.least(b.sub(inner, column), b.sub(stop, position.value))
-            length = b.least(length, INT64(TILE))
             inputs = [
-                _input_row(
-                    b,
-                    b.read(arrays, i, POINTER),
-                    dtype,
-                    _strides(b, geometry, i),
-                    place,
-                    repeats[i],
-                )
-                for i, dtype in enumerate(spec.inputs)
+                _input_row(b, geometry, arrays, index, dtype, place)
+                for index, dtype in enumerate(spec.inputs)
             ]
             outputs = [
-                Row(
-                    b.at(b.read(arrays, i, POINTER), position.value, stored_type(dtype)),
-                    INT64(-1),
-                    dtype,
-                )
-                for i, (_, dtype) in enumerate(spec.outputs, len(inputs))
+                Row(b.read(arrays, index, POINTER), INT64(-1), dtype).from_offset(b, position.value)
+                for index, (_, dtype) in enumerate(spec.outputs, len(inputs))
             ]
-            emit_tile(b, spec, inputs, scalars, outputs, length)
+            with b.counting(INT64(0), length) as tile:
+                ins = [row.from_offset(b, tile.value) for row in inputs]
+                outs = [row.from_offset(b, tile.value) for row in outputs]
+                size = b.least(b.sub(length, tile.value), INT64(TILE))
+                emit_tile(b, spec, ins, scalars, outs, size)
+                tile.next = b.add(tile.value, INT64(TILE))
             position.next = b.add(position.value, length)
         chunk.next = take_chunk()
     b.ret_void()
     return b.function
 
 
-def _strides(b: Builder, geometry: Any, index: int) -> list[Any]:
-    return [b.read(geometry, g.STRIDES + g.AXES * index + axis, INT64) for axis in range(g.AXES)]
-
-
 def _input_row(
-    b: Builder, data: Any, dtype: DType, strides: list[Any], place: tuple[Any, ...], repeat: Any
+    b: Builder, geometry: Any, arrays: Any, index: int, dtype: DType, place: tuple[Any, ...]
 ) -> Row:
-    """An input that repeats along the row is read from `repeat`, a vector filled with it."""
-    element = stored_type(dtype)
-    for index, stride in zip(place, strides, strict=True):
-        data = b.at(data, b.mul(index, stride), element)
-    b.store(b.splat(b.load(data, typ=element)), repeat)
+    """An input that repeats along the row is read from a vector that is filled with it."""
+    data, element = b.read(arrays, index, POINTER), stored_type(dtype)
+    strides = [b.read(geometry, g.STRIDES + g.AXES * index + axis, INT64) for axis in range(g.AXES)]
+    for steps, stride in zip(place, strides, strict=True):
+        data = b.at(data, b.mul(steps, stride), element)
+    repeated = b.reserve(vector_of(element))
+    b.store(b.splat(b.load(data, typ=element)), repeated)
     repeats = b.icmp_signed("==", strides[-1], INT64(0))
-    return Row(b.select(repeats, repeat, data), b.neg(strides[-1]), dtype)
+    return Row(b.select(repeats, repeated, data), b.neg(strides[-1]), dtype)

@@ -30,18 +30,22 @@ from flowexec.compiler.native.spec import LoopSpec
 from flowexec.core.dtypes import DType
 
 TILE = 256
-# A stage ends with the operation that takes it past this many instructions.
+# A stage ends once it has this many instructions, unless a single operation is left over.
 _STAGE_LENGTH = 12
 _CACHE_LINE = 64
 _READ_KEEP_DATA = 0, 3, 1  # llvm.prefetch's arguments: for reading, in every level, as data
 
 
 class Row(NamedTuple):
-    """Where an array's part of a tile starts. Offsets are ANDed with `moves`: all ones, or zero."""
+    """Where an array's part of a row starts. Offsets are ANDed with `moves`: all ones, or zero."""
 
     start: Any
     moves: Any
     dtype: DType
+
+    def from_offset(self, b: Builder, offset: Any) -> Row:
+        start = b.at(self.start, b.and_(offset, self.moves), stored_type(self.dtype))
+        return self._replace(start=start)
 
 
 def emit_tile(
@@ -57,7 +61,7 @@ def emit_tile(
             stage = _Stage(b, offset.value, b.sub(length, offset.value))
             values: dict[int, Any] = {}
             emitted = 0
-            while pending and emitted < _STAGE_LENGTH:
+            while pending and (emitted < _STAGE_LENGTH or len(pending) == 1):
                 index, operation = pending.pop(0)
                 for operand in sorted(set(operation.operands) - values.keys()):
                     if operand < len(inputs):
@@ -131,7 +135,7 @@ class _Stage:
                 self._b.invoke("llvm.prefetch.p0", VOID, line, *map(INT32, _READ_KEEP_DATA))
 
     def _address(self, row: Row) -> Any:
-        return self._b.at(row.start, self._b.and_(self._offset, row.moves), stored_type(row.dtype))
+        return row.from_offset(self._b, self._offset).start
 
     def _is_whole(self) -> Any:
         return self._b.icmp_signed(">=", self._left, INT64(LANES))
