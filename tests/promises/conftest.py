@@ -1,4 +1,6 @@
 import functools
+import time
+import types
 
 import pytest
 
@@ -19,3 +21,11 @@ def style(request):
 @pytest.fixture
 def one(graph):
     return fx.constant(1.0)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The clock that steps check their deadlines by. Adding to `skipped` moves it on."""
+    clock = types.SimpleNamespace(skipped=0, monotonic=lambda: time.monotonic() + clock.skipped)
+    monkeypatch.setattr("flowexec.scheduler.step.time", clock)
+    return clock

@@ -232,14 +232,16 @@ def test_ctrl_c_stops_a_blocking_step():
 
 
 @pytest.mark.parametrize("expensive", [False, True])
-async def test_a_kernel_that_gives_up_at_the_deadline_is_not_blamed(session, start, expensive):
+async def test_a_kernel_that_gives_up_at_the_deadline_is_not_blamed(
+    session, start, clock, expensive
+):
     @fx.op(outputs=["y: float32"], expensive=expensive)
     def obedient():
-        while not fx.current_context().cancelled:
-            pass
+        clock.skipped += 60
+        return None if fx.current_context().cancelled else 1
 
     with pytest.raises(fx.DeadlineExceededError):
-        await start(session, obedient(), timeout=0.05)
+        await start(session, obedient(), timeout=60)
 
 
 async def test_the_caller_can_cancel_a_chain_of_inline_kernels(session, one, monkeypatch):

@@ -206,11 +206,23 @@ async def test_no_exception_can_hang_a_step(session, start, kind, error):
         await start(session, node_with(body, kind), timeout=60)
 
 
-async def test_a_timeout_lists_the_nodes_still_running(session, one, start):
-    quick, first, second = Gate("callback").finish(), Gate("callback"), Gate("coroutine")
-    ready = quick(one, name="quick")
-    with pytest.raises(fx.DeadlineExceededError, match="still running: 'first', 'second'"):
-        await start(
-            session, [first(ready, name="first"), second(ready, name="second")], timeout=0.5
-        )
+async def test_a_timeout_lists_the_nodes_still_running(session, one, start, clock):
+    @fx.op(inputs=["x: float32"])
+    async def expire(x):
+        clock.skipped += 60
+
+    first, second, quick = Gate("callback"), Gate("coroutine"), Gate("callback")
+    fetches = [
+        first(one, name="first"),
+        expire(quick(one, name="quick")),
+        second(one, name="second"),
+    ]
+    step = start(session, fetches, timeout=60)
+    await asyncio.gather(first.started, second.started)
+    quick.finish()
+    with pytest.raises(
+        fx.DeadlineExceededError, match="still running: 'first', 'second'"
+    ) as caught:
+        await step
+    assert "'quick'" not in str(caught.value)
     first.finish()

@@ -45,23 +45,23 @@ async def test_built_ins_are_judged_by_the_work_that_their_shapes_imply(
     assert [thread == threading.get_ident() for thread in threads] == [True, False, True]
 
 
-def test_an_inline_kernel_is_not_interrupted_by_its_deadline(session, one):
-    later, finished = Gate("callback"), []
+def test_an_inline_kernel_is_not_interrupted_by_its_deadline(session, clock):
+    later, seen = Gate("callback"), []
 
     @fx.op(outputs=["y: float32"])
     def outlasts():
         context = fx.current_context()
-        while not context.cancelled:
-            pass
-        finished.append(time.monotonic() >= context.deadline)
+        seen.append(context.cancelled)
+        clock.skipped += context.deadline - time.monotonic() + 1
+        seen.append(context.cancelled)
         return 1
 
-    function = session.compile(later(outlasts(name="slow")))
-    with pytest.raises(fx.DeadlineExceededError, match="'slow'"):
-        function(timeout=0.2)
-    assert (finished, later.calls) == ([True], 0)
+    with pytest.raises(fx.DeadlineExceededError, match="still running: 'slow'"):
+        session.run(later(outlasts(name="slow")), timeout=60)
+    assert (seen, later.calls) == ([False, True], 0)
 
 
+@pytest.mark.filterwarnings("error")
 async def test_holding_the_loop_earns_one_warning_with_the_cure(session, monkeypatch):
     class SlowClock:
         monotonic = itertools.count(step=0.1 + 1e-9).__next__

@@ -41,11 +41,7 @@ class RegionCall:
         assert region is not None
         try:
             if not step.failures:
-                self.outputs = region.run(
-                    self.inputs,
-                    step.sizes,
-                    step.failures,
-                )
+                self.outputs = region.run(self.inputs, step.sizes, step.failures)
         except OpError as error:
             step.fail(error)
         except BaseException as error:

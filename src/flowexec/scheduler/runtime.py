@@ -140,12 +140,15 @@ class Runtime(ForkAware):
                 begin_closing(kernel, closing, loop_for)
                 closings.append(closing)
         for closing in closings:
-            closing.add_done_callback(lambda _: self._stop_threads_if_unused())
+            if not closing.done():
+                closing.add_done_callback(lambda _: self._stop_threads_if_unused())
         self._stop_threads_if_unused()
         return closings
 
     def _stop_threads_if_unused(self) -> None:
-        closed = [node for node, closing in self._closings.copy().items() if closing.done()]
-        if not self._steps and len(closed) == len(self._kernels):
+        if self._steps or len(self._closings) < len(self._kernels):
+            return
+        # The last to begin is the likeliest to be unfinished.
+        if all(closing.done() for closing in reversed(list(self._closings.values()))):
             self.workers.close()
             self.loops.stop()
