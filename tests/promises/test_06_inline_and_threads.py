@@ -13,6 +13,14 @@ from flowexec.scheduler import calls
 from support.gates import Gate
 
 
+@pytest.fixture
+def threads(monkeypatch):
+    """The thread that each region has run on."""
+    threads, run = [], Region.run
+    monkeypatch.setattr(Region, "run", lambda *a: threads.append(threading.get_ident()) or run(*a))
+    return threads
+
+
 def thread_id(expensive):
     return fx.op(outputs=["id: uint64[]"], expensive=expensive)(lambda: threading.get_ident())()
 
@@ -32,11 +40,7 @@ async def test_an_expensive_kernel_moves_only_for_a_reason(session, one):
 
 
 @pytest.mark.parametrize("shape", [None, ["n", 1]])
-async def test_built_ins_are_judged_by_the_work_that_their_shapes_imply(
-    session, monkeypatch, shape
-):
-    threads, run = [], Region.run
-    monkeypatch.setattr(Region, "run", lambda *a: threads.append(threading.get_ident()) or run(*a))
+async def test_built_ins_are_judged_by_the_work_that_their_shapes_imply(session, threads, shape):
     column = fx.placeholder("float32", shape)
     outer_sum = fx.sum(column * fx.reshape(column, [-1]), [0, 1])
     for size in (10, 2000):
@@ -78,9 +82,7 @@ async def test_holding_the_loop_earns_one_warning_with_the_cure(session, monkeyp
     await session.run_async(hog)
 
 
-async def test_a_shape_that_is_fed_does_not_hide_the_work(session, monkeypatch):
-    threads, run = [], Region.run
-    monkeypatch.setattr(Region, "run", lambda *a: threads.append(threading.get_ident()) or run(*a))
+async def test_a_shape_that_is_fed_does_not_hide_the_work(session, threads):
     x, shape = fx.placeholder("float32", [None]), fx.placeholder("int32", [2])
     for size in (10, 2000):
         await session.run_async(fx.reshape(x, shape) * x, {x: np.ones(size), shape: [size, 1]})

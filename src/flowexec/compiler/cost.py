@@ -38,6 +38,11 @@ def is_worth_a_thread(
     """Runs inference again from the real input `shapes`, so that a broadcast is seen coming."""
     known = {value: Facts(value.tensor.dtype, Shape(shape)) for value, shape in shapes.items()}
     bounds: dict[Value, int] = {}  # the most elements that a value of unknown shape can have
+
+    def most_elements(value: Value, facts: Facts) -> int:
+        size = bounds.get(value) or facts.shape.size
+        return size if isinstance(size, int) and size else 1
+
     total = 0
     for instruction in instructions:
         node = instruction.node
@@ -50,25 +55,15 @@ def is_worth_a_thread(
             return False  # The node will fail, so little runs.
         if not outputs:
             continue
-        known[instruction.outputs[0]] = outputs[0]
-        cost = instruction_cost(instruction, inputs, outputs[0])
-        if cost is None or not outputs[0].shape.is_static:
-            # A shape that is itself data: suppose the worst, an outer product of the inputs.
-            sizes = [
-                bounds.get(x) or _size(facts)
-                for x, facts in zip(instruction.inputs, inputs, strict=True)
-            ]
-            bound = sizes[0] if cost == 0 else math.prod(sizes)
-            bounds[instruction.outputs[0]] = (
-                _size(outputs[0]) if outputs[0].shape.is_static else bound
-            )
-            cost = bound if cost is None else cost
+        (result,), (facts,) = instruction.outputs, outputs
+        known[result] = facts
+        cost = instruction_cost(instruction, inputs, facts)
+        if cost is None:  # A shape that is itself data: suppose the worst, an outer product.
+            cost = math.prod(map(most_elements, instruction.inputs, inputs))
+        if not facts.shape.is_static:
+            # What costs nothing is a view, and no larger than its input.
+            bounds[result] = cost or most_elements(instruction.inputs[0], inputs[0])
         total += cost
         if total >= WORTH_A_THREAD:
             return True
     return False
-
-
-def _size(facts: Facts) -> int:
-    size = facts.shape.size
-    return size if isinstance(size, int) and size else 1

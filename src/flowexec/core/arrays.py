@@ -58,18 +58,16 @@ def convert(value: object, dtype: DType, dims: Sequence[object] | None = None) -
 def constant_array(
     value: object, dtype: DType | None = None, dims: Sequence[object] | None = None
 ) -> Array:
-    """A private, read-only copy of `value`.
-
-    With no `dtype`, arrays keep theirs and Python numbers become float32 or int32 if they fit.
-    """
-    converted = _in_natural_dtype(value) if dtype is None else convert(value, dtype, dims)
+    """A private, read-only copy of `value`, in `dtype` or else in its natural one."""
+    converted = in_natural_dtype(value) if dtype is None else convert(value, dtype, dims)
     array = np.array(converted, order="C")
     array.setflags(write=False)
     # NumPy lets the owner of a buffer be made writable again, but not a view of it.
     return array.view()
 
 
-def _in_natural_dtype(value: object) -> Array:
+def in_natural_dtype(value: object) -> Array:
+    """An array keeps its dtype, and Python numbers become float32 or int32 if they fit."""
     array = as_array(value)
     if _may_be_huge_ints(value, array) and np.abs(array).max() >= 2**63:
         items = np.asarray(value, dtype=object)

@@ -35,7 +35,6 @@ def canonical_name(name: str) -> str | None:
     return name if name in ALL else None
 
 
-@functools.cache
 def _named(name: str) -> DType:
     if name == "bfloat16":
         import ml_dtypes  # noqa: F401  (it teaches NumPy the name)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowexec.core.arrays import constant_array
+from flowexec.core.arrays import constant_array, in_natural_dtype
 from flowexec.core.attrs import REQUIRED
 from flowexec.core.dtypes import Array, as_dtype, is_float, name_of
 from flowexec.core.errors import InvalidArgumentError
@@ -55,7 +55,7 @@ def _strength(operand: object) -> tuple[int, ...]:
     """Arrays beat Python numbers; then complex beats float beats int, and wide beats narrow."""
     typed = isinstance(operand, np.ndarray | np.generic)
     try:
-        array = np.asarray(operand) if typed else constant_array(operand)
+        array = np.asarray(operand) if typed else in_natural_dtype(operand)
     except InvalidArgumentError:
         return ()  # It is refused when its turn comes.
     kind = "f" if is_float(array.dtype) else array.dtype.kind

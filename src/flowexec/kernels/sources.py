@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowexec.core.arrays import constant_array
+from flowexec.core.arrays import convert, in_natural_dtype
 from flowexec.core.dtypes import Array, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
@@ -39,7 +39,8 @@ def constant(value: object, dtype: DTypeLike | None = None, *, name: str | None 
     With no `dtype`, an array keeps its own, and Python numbers become float32 or int32 if they fit.
     """
     try:
-        array = constant_array(value, None if dtype is None else as_dtype(dtype))
+        # The copy is made when this becomes an attr.
+        array = in_natural_dtype(value) if dtype is None else convert(value, as_dtype(dtype))
     except InvalidArgumentError as error:
         raise builder_error(error, "Const", name) from None
     return add_node("Const", value=array, dtype=array.dtype, name=name)

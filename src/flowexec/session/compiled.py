@@ -20,7 +20,7 @@ class CompiledFunction:
     def __init__(
         self, session: Session, executable: Executable, repack: Repack, timeout: float | None
     ) -> None:
-        self._session = session
+        self._session = session  # A session that is collected closes itself.
         self._runtime = session._runtime
         self._executable = executable
         self._arity = len(executable.feeds.tensors)
