@@ -16,8 +16,9 @@ def buffer_owners(program: Program, values: Sequence[Value]) -> list[Value]:
     owners: dict[Value, Value] = {}
     for instruction in program.instructions:
         if (kernel := instruction.builtin) and kernel.is_view:
-            source = instruction.inputs[0]
-            owners[instruction.outputs[0]] = owners.get(source, source)
+            for index, output in enumerate(instruction.outputs):
+                source = instruction.inputs[kernel.viewed_input(index)]
+                owners[output] = owners.get(source, source)
     return [owners.get(value, value) for value in values]
 
 

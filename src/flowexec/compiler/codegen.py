@@ -85,10 +85,13 @@ class Routine:
         arguments = list(map(self._name, instruction.inputs))
         function = self._global(node.op, instruction.bind())
         call = f"{function}({', '.join(arguments)}{', sizes=sizes' * kernel.needs_sizes})"
-        for output in instruction.outputs:
-            # NumPy gives a scalar where a 0-d array is due.
-            value = call if output.tensor.shape.dims else f"asarray({call})"
-            call = f"{self._name(output)} = {value}"
+        results = ", ".join(map(self._name, instruction.outputs))
+        # NumPy gives a scalar where a 0-d array is due.
+        has_axes = all(output.tensor.shape.dims for output in instruction.outputs)
+        if kernel.gives_several:
+            call = f"[{results}] = {call if has_axes else f'map(asarray, {call})'}"
+        elif results:
+            call = f"{results} = {call if has_axes else f'asarray({call})'}"
         self._lines.append(call)
         self._nodes[len(self._lines)] = node, arguments
 

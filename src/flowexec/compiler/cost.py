@@ -55,14 +55,14 @@ def is_worth_a_thread(
             return False  # The node will fail, so little runs.
         if not outputs:
             continue
-        (result,), (facts,) = instruction.outputs, outputs
-        known[result] = facts
-        cost = instruction_cost(instruction, inputs, facts)
+        known.update(zip(instruction.outputs, outputs, strict=True))
+        cost = instruction_cost(instruction, inputs, outputs[0])
         if cost is None:  # A shape that is itself data: suppose the worst, an outer product.
             cost = math.prod(map(most_elements, instruction.inputs, inputs))
-        if not facts.shape.is_static:
-            # What costs nothing is a view, and no larger than its input.
-            bounds[result] = cost or most_elements(instruction.inputs[0], inputs[0])
+        for result, facts in zip(instruction.outputs, outputs, strict=True):
+            if not facts.shape.is_static:
+                # What costs nothing is a view, and no larger than its inputs.
+                bounds[result] = cost or max(map(most_elements, instruction.inputs, inputs))
         total += cost
         if total >= WORTH_A_THREAD:
             return True

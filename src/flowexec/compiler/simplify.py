@@ -128,7 +128,8 @@ class _FoldConstants:
             if not self._fits(nbytes):
                 return None
             self._room -= nbytes
-        return [read_only(np.asarray(QUIET.copy().run(instruction.bind(), *inputs)))]
+        result = QUIET.copy().run(instruction.bind(), *inputs)
+        return [read_only(np.asarray(x)) for x in (result if kernel.gives_several else [result])]
 
     def _call_users_kernel(
         self, instruction: Instruction, inputs: list[Array]

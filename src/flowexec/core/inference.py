@@ -36,9 +36,12 @@ class Facts(NamedTuple):
 class InferenceContext:
     """Handed to a shape function. An output that it leaves unset has an unknown shape."""
 
-    __slots__ = ("_attrs", "_inputs", "_outputs", "_values_asked")
+    __slots__ = ("_attrs", "_inputs", "_node_name", "_outputs", "_values_asked")
 
-    def __init__(self, inputs: Sequence[Facts], attrs: Mapping[str, Any], num_outputs: int) -> None:
+    def __init__(
+        self, node_name: str, inputs: Sequence[Facts], attrs: Mapping[str, Any], num_outputs: int
+    ) -> None:
+        self._node_name = node_name
         self._inputs = inputs
         self._attrs = attrs
         self._outputs = [UNKNOWN] * num_outputs

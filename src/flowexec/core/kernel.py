@@ -52,7 +52,7 @@ class FunctionKernel:
 
 @dataclass(frozen=True, eq=False)
 class ArrayKernel:
-    """A built-in kernel: a trusted function from arrays to one array, called with no context.
+    """A built-in kernel: a trusted function from arrays to arrays, called with no context.
 
     `bind(xp, attrs, output_shape)` gives that function for one node, on the array namespace `xp`.
     """
@@ -60,12 +60,15 @@ class ArrayKernel:
     bind: Callable[[ModuleType, Mapping[str, Any], Shape], Callable[..., Any]]
     # For an elementwise op: the rule that fuses a node with these attrs, if one does.
     fusion: Callable[[Mapping[str, Any]], FusionRule | None] | None = None
-    # The output may share the buffer of an input.
+    # The function gives a sequence of arrays: the op has several outputs, or a list of them.
+    gives_several: bool = False
+    # Each output may share the buffer of an input: `viewed_input(output_index)` says which.
     is_view: bool = False
+    viewed_input: Callable[[int], int] = lambda output: 0
     # The function takes the step's `Sizes` as the keyword `sizes`.
     needs_sizes: bool = False
     # `cost(input_shapes, output_shape)`, in elementwise operations, where that is not simply
-    # the size of the largest of them.
+    # the size of the largest of them. Of several outputs, it is told the first.
     cost: Callable[[list[tuple[int, ...]], tuple[int, ...]], int] | None = None
 
 

@@ -162,7 +162,7 @@ class OpDef:
     def infer(self, node_name: str, inputs: Sequence[Facts], attrs: Mapping[str, Any]) -> Inferred:
         """What is known of the outputs, given what is known of the inputs."""
         dtypes = self.output_dtypes(attrs)
-        context = InferenceContext(inputs, attrs, len(dtypes))
+        context = InferenceContext(node_name, inputs, attrs, len(dtypes))
         if self.shape_fn is not None and self.shape_fn(context) is not None:
             raise InvalidArgumentError("a shape function returns nothing: it calls c.set_output")
         shapes = context._outputs

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.arrays import as_array
-from flowexec.core.dims import Dim, as_int
+from flowexec.core.dims import Dim, as_int, named
 from flowexec.core.dtypes import Array
 from flowexec.core.emitter import FusionRule
 from flowexec.core.errors import InvalidArgumentError
@@ -36,16 +36,19 @@ def builtin(
     kernel_types: frozenset[str] | None = None,
     fusion: Callable[[Mapping[str, Any]], FusionRule | None] | None = None,
     is_view: bool = False,
+    viewed_input: Callable[[int], int] = ArrayKernel.viewed_input,
+    pure: bool = True,
     cost: Callable[[list[tuple[int, ...]], tuple[int, ...]], int] | None = None,
 ) -> Callable[[Any], Any]:
     """Register an op, and as its kernel either a function or the name of a ufunc.
 
     The function takes the input arrays, and by keyword whichever of these it names: attrs, `xp`
-    (the device's array namespace), `inferred` (the static output shape) and `sizes` (the step's).
+    (the device's array namespace), `inferred` (the first output's static shape) and `sizes` (the
+    step's). It gives an array, or a flat sequence of them if the op has several outputs or a list.
     It must raise on all that its shape function would refuse, but need not explain: the shape
     function is asked again, with the real inputs. `kernel_types` narrows `T` for the kernel alone.
     """
-    op = OpDef.parse(name, inputs, outputs, attrs, pure=True, shape_fn=shape_fn, value_fn=value_fn)
+    op = OpDef.parse(name, inputs, outputs, attrs, pure=pure, shape_fn=shape_fn, value_fn=value_fn)
     REGISTRY.add_op(op)
 
     def register(fn: Any) -> Any:
@@ -58,7 +61,8 @@ def builtin(
             keywords = {key: offered[key] for key in wanted if key != "sizes"}
             return functools.partial(fn, **keywords) if keywords else fn
 
-        kernel = ArrayKernel(bind, fusion, is_view, "sizes" in wanted, cost)
+        several = len(op.outputs) > 1 or any(arg.length_attr for arg in op.outputs)
+        kernel = ArrayKernel(bind, fusion, several, is_view, viewed_input, "sizes" in wanted, cost)
         constraints = {} if kernel_types is None else {"T": kernel_types}
         REGISTRY.add_kernel(KernelDef(name, kernel, "CPU", constraints, frozenset(host_memory)))
         return fn
@@ -76,6 +80,11 @@ def require_rank(shape: Shape | tuple[int, ...], what: str, *ranks: int) -> None
     if rank is not None and rank not in ranks:
         kinds = " or ".join(["a scalar", "a vector", "a matrix"][allowed] for allowed in ranks)
         raise InvalidArgumentError(f"{what} must be {kinds}, but has shape {Shape(shape)}")
+
+
+def new_dim(c: InferenceContext, name: str) -> Dim:
+    """A size that depends on the node's data, under a name that no other node has."""
+    return named(f"{c._node_name}.{name}")
 
 
 def ints(array: Array, what: str, *ranks: int) -> list[int]:
