@@ -1,12 +1,20 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test sanitize lint bench clean
 
 demo: .venv/.examples
 	.venv/bin/python examples/digits_service.py
 
 test: .venv/.test
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
+
+# Python is not built with the sanitizers, so they are preloaded; and it leaks by design.
+SANITIZERS = -g -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize: .venv/.test
+	CC="env -u LD_PRELOAD gcc $(SANITIZERS)" CXX="env -u LD_PRELOAD g++ $(SANITIZERS)" \
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
+	.venv/bin/python -m pytest --capture=sys $(addprefix tests/plugins/test_,c_api.py cpp_api.py native_steps.py)
 
 lint: .venv/.lint
 	.venv/bin/ruff check .

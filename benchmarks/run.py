@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple
 
 import chains
+import native_ops
 import numpy as np
 from timing import Timer, median_seconds, repeated
 
@@ -130,12 +131,19 @@ def import_time() -> Iterator[Row]:
         yield from compare("`import flowexec`", 0.5, timers)
 
 
+def native_chain() -> Iterator[Row]:
+    data = np.arange(4, dtype=np.int32)
+    peers = {"TensorFlow": native_ops.on_tensorflow(200, data)}
+    work = "200 C++ MyAdd nodes on 4 ints, `Session.run`"
+    yield from race(work, 1, native_ops.on_flowexec(200, data), peers)
+
+
 def quantity(value: float, unit: str) -> str:
     scale, prefix = next(p for p in [(1e6, "M"), (1, ""), (1e-3, "m"), (0, "µ")] if value >= p[0])
     return f"{value / (scale or 1e-6):.3g} {prefix}{unit}"
 
 
-BENCHMARKS = [small_chains, large_chain, coroutines, build_and_run, import_time]
+BENCHMARKS = [small_chains, large_chain, coroutines, build_and_run, import_time, native_chain]
 
 
 def main() -> None:

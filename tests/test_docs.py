@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,13 +12,21 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def python_in(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+def code_in(page, language):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", list(filter(python_in, PAGES)), ids=lambda page: page.name)
-def test_the_examples_on_a_page_run(page):
-    assert run_python(f"{python_in(page)}\nprint('the end')").endswith("the end")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_in(page, "python")], ids=lambda page: page.name
+)
+def test_the_examples_on_a_page_run(page, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    if page.name != "README.md":  # Its commands install the project and run these tests.
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        commands = ["sh", "-euc", code_in(page, "sh")]
+        subprocess.run(commands, cwd=tmp_path, env={**os.environ, "PATH": path}, check=True)
+    program = f"{code_in(page, 'python')}\nprint('the end')"
+    assert run_python(program, cwd=tmp_path).endswith("the end")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -47,15 +47,23 @@ from flowexec.kernels.shape_queries import rank, shape, size
 from flowexec.kernels.sources import constant, no_op, placeholder
 
 if _typing.TYPE_CHECKING:
+    from flowexec.plugins.loading import load_op_library
     from flowexec.session import CompiledFunction, Session
 else:
     # Building a graph needs neither asyncio nor the compiler, which take most of the time to load.
-    def __getattr__(name: str) -> object:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        import flowexec.session
+    _LOADED_ON_USE = {
+        "CompiledFunction": "flowexec.session",
+        "Session": "flowexec.session",
+        "load_op_library": "flowexec.plugins.loading",
+    }
 
-        return globals().setdefault(name, getattr(flowexec.session, name))
+    def __getattr__(name: str) -> object:
+        if name not in _LOADED_ON_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import importlib
+
+        module = importlib.import_module(_LOADED_ON_USE[name])
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:
         return __all__
@@ -110,6 +118,7 @@ __all__ = [
     "identity",
     "less",
     "less_equal",
+    "load_op_library",
     "matmul",
     "max",
     "maximum",

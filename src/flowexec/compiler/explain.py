@@ -19,8 +19,11 @@ def explain(plan: Plan) -> str:
         waits = f", after {' '.join(after[unit])}" if after[unit] else ""
         if unit.region is None:
             how = "launched" if unit.launched else "inline"
-            node = unit.nodes[0]
-            lines.append(f"#{unit.index} {how} kernel{waits}: {node.name!r} (op {node.op})")
+            if unit.chain is None:
+                what = f"kernel{waits}: {unit.nodes[0].name!r} (op {unit.nodes[0].op})"
+            else:
+                what = f"chain of native kernels{waits}: {node_names(unit.nodes)}"
+            lines.append(f"#{unit.index} {how} {what}")
             continue
         lines.append(f"#{unit.index} region{waits}: {node_names(unit.nodes)}")
         for name, group, _ in unit.region.routine.loops:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from flowexec.compiler.aliasing import buffer_owners, result_guards
+from flowexec.compiler.chains import Chain, join_chains
 from flowexec.compiler.fusion import Fuser, Fusion, Group
 from flowexec.compiler.partition import partition
 from flowexec.compiler.program import Instruction, Program, Value
 from flowexec.compiler.region import Region, instructions_of
 from flowexec.compiler.simplify import Evaluate, simplify
+from flowexec.compiler.slots import Reader, reader
 from flowexec.core.dtypes import Array
 from flowexec.graph.node import Node
 
@@ -21,20 +21,19 @@ from flowexec.graph.node import Node
 _MAX_STATEMENTS = 400
 
 _Part = Sequence[Instruction | Group]
-# Picks some values out of a step's slots, into a new list.
-_Reader = Callable[[list[Any]], list[Array]]
 
 
 @dataclass(eq=False, slots=True)
 class Unit:
-    """A region, or else the one node in `nodes`, whose kernel is called with a context."""
+    """A region, a chain of native kernels, or else one node whose kernel takes a context."""
 
     index: int
     nodes: list[Node]
     region: Region | None
+    chain: Chain | None
     # Async or on a thread: it starts ahead of any inline unit that is ready.
     launched: bool
-    read: _Reader
+    read: Reader
     releases: list[int]  # the slots it reads that can be emptied after their last read
     writes: list[tuple[int, int]]  # each output that is needed, with its slot
     successors: list[Unit] = field(default_factory=list)
@@ -50,7 +49,7 @@ class Plan:
     values: list[Array | None]  # by slot
     readers: list[int]  # by slot: the reads to come; being fetched counts as one
     sealed_feeds: list[int]  # those that a user's kernel reads, so must be read-only
-    read_fetches: _Reader
+    read_fetches: Reader
     guards: list[tuple[int, Callable[[Array], Array]]]
     # If there is nothing to schedule: the one region, from all the feeds to all the fetches.
     direct: Region | None
@@ -58,13 +57,20 @@ class Plan:
 
 
 def make_plan(
-    program: Program, launched: Container[Node], fusion: Fusion, evaluate: Evaluate | None
+    program: Program,
+    launched: Container[Node],
+    native: Mapping[Node, Hashable],
+    fusion: Fusion,
+    evaluate: Evaluate | None,
 ) -> Plan:
-    """Plan `program`, which is used up. With no `evaluate`, it is not simplified."""
+    """Plan `program`, which is used up. With no `evaluate`, it is not simplified.
+
+    `native` gives each sync native node its kind; a chain holds nodes of one kind.
+    """
     owners_as_built = buffer_owners(program, program.fetches)
     if evaluate is not None:
         program = simplify(program, evaluate)
-    parts = _parts(program, launched, fusion)
+    parts = _parts(program, launched, native, fusion)
     exported = _exported(program, parts)
     sealed = {value for x in program.instructions if x.builtin is None for value in x.inputs}
     is_direct = len(parts) == 1 and not _is_called(parts[0])
@@ -77,8 +83,11 @@ def make_plan(
     units, reads = [], Counter(program.fetches)
     for index, part in enumerate(parts):
         nodes = [x.node for statement in part for x in instructions_of(statement)]
-        region = None
-        if _is_called(part):
+        region = chain = None
+        if nodes and nodes[0] in native:
+            chain = Chain([x for x in part if isinstance(x, Instruction)], exported)
+            inputs, outputs = chain.inputs, chain.outputs
+        elif _is_called(part):
             inputs, outputs = part[0].inputs, part[0].outputs
         else:
             inputs, outputs = (
@@ -90,14 +99,15 @@ def make_plan(
             index=index,
             nodes=nodes,
             region=region,
+            chain=chain,
             launched=region is None and nodes[0] in launched,
-            read=_reader(list(map(slot_of, inputs))),
+            read=reader(list(map(slot_of, inputs))),
             releases=[slot_of(value) for value in inputs if value.producer is not None],
             writes=[(i, slot_of(value)) for i, value in enumerate(outputs) if value in exported],
         )
         units.append(unit)
     waits = _link(units, parts)
-    read_fetches = _reader(list(map(slot_of, program.fetches)))
+    read_fetches = reader(list(map(slot_of, program.fetches)))
     return Plan(
         units=units,
         roots=[unit for unit in units if not waits[unit.index]],
@@ -112,19 +122,16 @@ def make_plan(
     )
 
 
-def _reader(slots: list[int]) -> _Reader:
-    first = slots[0] if slots else 0
-    if slots == list(range(first, first + len(slots))):  # The usual case runs no Python code.
-        return operator.itemgetter(slice(first, first + len(slots)))
-    return lambda values: [values[slot] for slot in slots]
-
-
 def _is_called(part: _Part) -> bool:
     return bool(part) and isinstance(part[0], Instruction) and part[0].builtin is None
 
 
-def _parts(program: Program, launched: Container[Node], fusion: Fusion) -> list[_Part]:
+def _parts(
+    program: Program, launched: Container[Node], native: Mapping[Node, Hashable], fusion: Fusion
+) -> list[_Part]:
     whole = partition(program.instructions, launched)
+    if native:
+        whole = join_chains(program.instructions, whole, native)
     fuser, exported = Fuser(fusion), _exported(program, whole)
     parts: list[_Part] = []
     for instructions in whole:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -13,14 +13,18 @@ from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError
 from flowexec.core.inference import checked_index
 
+if TYPE_CHECKING:
+    from flowexec.core.op_def import OpDef
+
 UNSET: Any = object()
 
 
 class ConstructionContext:
     """Handed to a kernel's `__init__`, and dead once that has returned."""
 
-    def __init__(self, node_name: str, attrs: Mapping[str, Any]) -> None:
+    def __init__(self, node_name: str, op: OpDef, attrs: Mapping[str, Any]) -> None:
         self._node_name = node_name
+        self._op = op
         self._attrs = attrs
         self._error: BaseException | None = None
         self._ended = False

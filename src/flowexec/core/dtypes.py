@@ -24,6 +24,26 @@ REALS = INTEGERS | FLOATS
 NUMBERS = REALS | COMPLEX
 ALL = NUMBERS | {"bool", "object"}
 
+# The values of TensorFlow's DataType enum.
+TF_CODES = {
+    "float32": 1,
+    "float64": 2,
+    "int32": 3,
+    "uint8": 4,
+    "int16": 5,
+    "int8": 6,
+    "object": 7,
+    "complex64": 8,
+    "int64": 9,
+    "bool": 10,
+    "bfloat16": 14,
+    "uint16": 17,
+    "complex128": 18,
+    "float16": 19,
+    "uint32": 22,
+    "uint64": 23,
+}
+
 _ALIASES = {"half": "float16", "float": "float32", "double": "float64", "string": "object"}
 
 

@@ -164,6 +164,11 @@ class UnauthenticatedError(OpError):
     code = Code.UNAUTHENTICATED
 
 
+def error_class(code: int) -> type[OpError]:
+    """The subclass that stands for a status code other than OK."""
+    return next(cls for cls in OpError.__subclasses__() if cls.code == code)
+
+
 def locate(
     error: BaseException,
     phase: Phase,

@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from flowexec.core import dtypes
 from flowexec.core.context import ComputeContext, ConstructionContext
+from flowexec.core.dtypes import Array
 from flowexec.core.emitter import FusionRule
 from flowexec.core.shapes import Shape
 
@@ -22,6 +25,8 @@ class OpKernel:
     """
 
     expensive: bool = False
+    # True leaves it to the kernel to refuse bad shapes first, in its own words.
+    _checks_its_inputs = False
 
     def __init__(self, ctx: ConstructionContext) -> None:
         """Read attrs and acquire what the kernel needs."""
@@ -40,6 +45,17 @@ class AsyncOpKernel(OpKernel):
     def compute_async(self, ctx: ComputeContext, done: Callable[[], None]) -> None:
         """Start the work. Once every output is set, call `done()`, now or later, on any thread."""
         raise NotImplementedError
+
+
+class NativeKernel(OpKernel):
+    """A sync kernel that is too quick to pay for a context.
+
+    `call(step_id, inputs)` gives read-only outputs of the right dtypes. With `is_measured`, the
+    kernel has not said whether it is expensive, and is judged by the time that it takes.
+    """
+
+    call: Callable[[int, list[Array]], list[Array]]
+    is_measured: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +90,10 @@ class ArrayKernel:
 
 @dataclass(eq=False)
 class KernelDef:
-    """`module` is where the kernel was registered, or None for a built-in one."""
+    """`module` is where the kernel was registered, or None for a built-in one.
+
+    For a kernel of a native library, `module` is the library's path.
+    """
 
     op: str
     implementation: type[OpKernel] | FunctionKernel | ArrayKernel
@@ -82,8 +101,12 @@ class KernelDef:
     constraints: Mapping[str, frozenset[str]] = field(default_factory=dict)
     host_memory: frozenset[str] = frozenset()
     module: str | None = None
+    priority: int = 0
+    is_native: bool = False
 
     def accepts(self, attrs: Mapping[str, Any]) -> bool:
+        if self.is_native and (self.device != "CPU" or any(map(_holds_objects, attrs.values()))):
+            return False
         for name, allowed in self.constraints.items():
             if name not in attrs:
                 return False
@@ -91,6 +114,13 @@ class KernelDef:
             if not all(dtypes.name_of(dtype) in allowed for dtype in types):
                 return False
         return True
+
+    def competes_with(self, other: KernelDef) -> bool:
+        """Whether some node could be served by both, at one priority."""
+        if (self.op, self.device, self.priority) != (other.op, other.device, other.priority):
+            return False
+        mine, theirs = self.constraints, other.constraints
+        return all(mine.get(x, dtypes.ALL) & theirs.get(x, dtypes.ALL) for x in {*mine, *theirs})
 
     def redefines(self, other: KernelDef) -> bool:
         """Whether this is the class of `other` written anew. A factory's classes share code."""
@@ -101,16 +131,21 @@ class KernelDef:
         return is_namesake and _code_of(new) is not _code_of(old)
 
     @property
-    def precedence(self) -> tuple[bool, int, int]:
-        """A user's kernel beats a built-in one; then more constraints win, then narrower ones."""
+    def precedence(self) -> tuple[bool, int, int, int]:
+        """A user's kernel beats a built-in one; then priority, more constraints, narrower ones."""
         breadth = sum(map(len, self.constraints.values()))
-        return self.module is not None, len(self.constraints), -breadth
+        return self.module is not None, self.priority, len(self.constraints), -breadth
 
     def __str__(self) -> str:
         limits = [f"{name} in {dtypes.listing(types)}" for name, types in self.constraints.items()]
         host = [f"host memory for {sorted(self.host_memory)}"] if self.host_memory else []
         origin = "built in" if self.module is None else f"from {self.module}"
         return f"{', '.join([self.device, *limits, *host])} ({origin})"
+
+
+def _holds_objects(attr: object) -> bool:
+    items = attr if type(attr) is list else [attr]
+    return any(isinstance(item, np.dtype) and item.hasobject for item in items)
 
 
 def _code_of(cls: type[OpKernel]) -> object:

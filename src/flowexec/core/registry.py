@@ -1,18 +1,20 @@
 """The ops and kernels that exist in this process.
 
 Each kernel registration advances a generation, and each node remembers the generation it was
-built in. That is how a re-run notebook cell replaces a kernel for new nodes only.
+built in. That is how a re-run notebook cell replaces a kernel for new nodes only, and a
+rebuilt native library all of its kernels.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from flowexec.core.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, suggestion
 from flowexec.core.kernel import KernelDef
 from flowexec.core.op_def import OpDef
 
+T = TypeVar("T")
 _Version = tuple[int, KernelDef]
 
 
@@ -22,16 +24,47 @@ class Registry:
         self._ops: dict[str, OpDef] = {}
         # op name -> (device, constraints) -> every kernel registered so, with its generation
         self._kernels: dict[str, dict[Hashable, list[_Version]]] = {}
+        # a native library's path -> the kernels of each of its builds, with its generation
+        self._libraries: dict[str, list[tuple[int, Sequence[KernelDef]]]] = {}
 
     def add_op(self, op: OpDef) -> None:
+        self._ops[op.name] = self._winner(op)
+
+    def _winner(self, op: OpDef) -> OpDef:
+        """The definition that a name should have, once `op` has been offered for it."""
         existing = self._ops.get(op.name)
         if existing is None or existing.module == op.module:
-            self._ops[op.name] = op
-        elif not existing.same_interface(op):
+            return op
+        if not existing.same_interface(op):
             origin = f"in module {existing.module}" if existing.module else "as a built-in"
             raise AlreadyExistsError(
                 f"op {op.name} is already defined {origin}, with other arguments or attrs"
             )
+        return existing
+
+    def add_library(self, path: str, ops: Sequence[OpDef], kernels: Sequence[KernelDef]) -> None:
+        """Register all that a native library holds, in place of its earlier build; or nothing."""
+        winners = {op.name: self._winner(op) for op in ops}
+        rivals = [
+            kernel
+            for other, builds in self._libraries.items()
+            if other != path
+            for kernel in builds[-1][1]
+        ]
+        for kernel in kernels:
+            if kernel.device != "CPU":
+                continue  # It is never chosen.
+            if op := winners.get(kernel.op) or self._ops.get(kernel.op):
+                _check_fits(kernel, op)
+            if rival := next(filter(kernel.competes_with, rivals), None):
+                raise AlreadyExistsError(
+                    f"op {kernel.op} already has a kernel for {rival}; load only one of the two,"
+                    " or give them different type constraints or priorities"
+                )
+            rivals.append(kernel)
+        self._ops.update(winners)
+        self.generation += 1
+        self._libraries.setdefault(path, []).append((self.generation, kernels))
 
     def op(self, name: str) -> OpDef:
         if not isinstance(name, str) or name not in self._ops:
@@ -54,11 +87,11 @@ class Registry:
         self, op: OpDef, device: str, attrs: Mapping[str, Any], generation: int
     ) -> KernelDef:
         """The best kernel for a node that was built in `generation`."""
-        visible = []
-        for versions in list(self._kernels.get(op.name, {}).values()):
-            visible.append(
-                next((v for v in reversed(versions) if v[0] <= generation), versions[-1])
-            )
+        slots = list(self._kernels.get(op.name, {}).values())
+        visible = [_as_of(generation, versions) for versions in slots]
+        for builds in list(self._libraries.values()):
+            born, kernels = _as_of(generation, builds)
+            visible += [(born, kernel) for kernel in kernels if kernel.op == op.name]
         if op.own_kernel is not None:
             visible.append((0, op.own_kernel))
         matching = [v for v in visible if v[1].device == device and v[1].accepts(attrs)]
@@ -73,6 +106,11 @@ class Registry:
             f"no kernel for {', '.join([device, *types])}; "
             + (f"the op has these:{listing}" if visible else "register one with fx.register_kernel")
         )
+
+
+def _as_of(generation: int, versions: list[tuple[int, T]]) -> tuple[int, T]:
+    """What was newest when a node was built, or if that was before them all, what is newest now."""
+    return next((v for v in reversed(versions) if v[0] <= generation), versions[-1])
 
 
 def _is_outdated(version: _Version, rivals: list[_Version], generation: int) -> bool:

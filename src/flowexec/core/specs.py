@@ -24,13 +24,13 @@ _ATTR = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 
-# TensorFlow's type sets may name quantized types. No tensor has one here, so they add nothing.
+# TensorFlow's type sets may name types that no tensor has here, and which so add nothing.
+_FOREIGN_TYPE = re.compile(r"qu?int(8|16|32)|u?int[24]|float[48]_\w+|resource|variant")
 _TYPE_SETS: dict[str, frozenset[str]] = {
     "numbertype": dtypes.NUMBERS,
     "realnumbertype": dtypes.REALS,
-    **dict.fromkeys(
-        ["quantizedtype", "qint8", "quint8", "qint16", "quint16", "qint32"], frozenset()
-    ),
+    "numerictype": dtypes.NUMBERS,
+    "quantizedtype": frozenset(),
 }
 
 
@@ -117,7 +117,7 @@ def _parse_kind(text: str) -> tuple[str, frozenset[str] | None]:
             allowed |= _TYPE_SETS[word]
         elif name := dtypes.canonical_name(word):
             allowed.add(name)
-        else:
+        elif not _FOREIGN_TYPE.fullmatch(word):
             raise InvalidArgumentError(f"{word!r} is not a dtype{suggestion(word, dtypes.ALL)}")
     return "type", frozenset(allowed)
 

@@ -18,7 +18,7 @@ from flowexec.compiler.plan import Unit
 from flowexec.core.context import running_call
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InternalError, OpError
-from flowexec.graph.node import node_error
+from flowexec.graph.node import Node, node_error
 
 if TYPE_CHECKING:
     from flowexec.scheduler.contract import Expected
@@ -35,6 +35,10 @@ class RegionCall:
         self.step, self.unit, self.ended = step, unit, False
         self.inputs = inputs
         self.outputs: list[Any] = []
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return self.unit.nodes
 
     def run(self) -> None:
         step, region = self.step, self.unit.region
@@ -71,6 +75,11 @@ class Call:
         self.ended = False
 
     @property
+    def nodes(self) -> Sequence[Node]:
+        """Those that may be running."""
+        return [self.kernel.node]
+
+    @property
     def node_name(self) -> str:
         return self.kernel.name
 
@@ -94,21 +103,28 @@ class Call:
         """Call a sync kernel, in a context that the call may change."""
         try:
             if not self.step.failures:
-                running_call.set(self)
-                if on_callers_thread and self.step.is_awaited:
-                    result = self._begin_on_loop("mark it expensive=True, or make it `async def`")
-                else:
-                    result = self.kernel.begin(self)
-                if inspect.iscoroutine(result):
-                    result.close()
-                    raise InternalError("a sync kernel returned a coroutine; make it `async def`")
-                self._collect(result)
+                self._compute(on_loop=on_callers_thread and self.step.is_awaited)
         except BaseException as error:
             self.fail(error)
             if on_callers_thread and isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
         finally:
             self.step.end_call(self)
+
+    def is_expensive(self) -> bool:
+        """Whether a sync kernel that was launched is worth a thread."""
+        return True
+
+    def _compute(self, on_loop: bool) -> None:
+        running_call.set(self)
+        if on_loop:
+            result = self._begin_on_loop("mark it expensive=True, or make it `async def`")
+        else:
+            result = self.kernel.begin(self)
+        if inspect.iscoroutine(result):
+            result.close()
+            raise InternalError("a sync kernel returned a coroutine; make it `async def`")
+        self._collect(result)
 
     def fail(self, error: BaseException) -> None:
         step, shapes = self.step, [array.shape for array in self.inputs]

@@ -18,6 +18,7 @@ from flowexec.core.kernel import (
     AsyncOpKernel,
     FunctionKernel,
     KernelDef,
+    NativeKernel,
     OpKernel,
     keyword_parameters,
 )
@@ -29,7 +30,7 @@ from flowexec.scheduler.contract import Contract
 if TYPE_CHECKING:
     from flowexec.scheduler.calls import Call
 
-Style = Literal["inline", "expensive", "coroutine", "callback"]
+Style = Literal["inline", "expensive", "measured", "coroutine", "callback"]
 
 
 class HostedKernel:
@@ -69,10 +70,12 @@ def construct(node: Node, kernel: KernelDef) -> HostedKernel:
     if isinstance(implementation, FunctionKernel):
         return _HostedFunction(node, implementation)
     assert isinstance(implementation, type)
-    context = ConstructionContext(node.name, node._attrs)
+    context = ConstructionContext(node.name, node._def, node._attrs)
     try:
         instance = implementation(context)
         if context._error is None:
+            if isinstance(instance, NativeKernel):
+                return HostedNative(node, instance)
             return _HostedInstance(node, instance)
     except Exception as error:
         context.fail(error)
@@ -100,13 +103,36 @@ class _HostedInstance(HostedKernel):
         self._instance = instance
 
     def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
-        call.expected = self.contract.fixed or self.contract.expect(call.inputs)
+        if not self._instance._checks_its_inputs:
+            call.expected = self.contract.fixed or self.contract.expect(call.inputs)
         call.outputs = [UNSET] * len(self.output_dtypes)
         context = ComputeContext(call)
         return self._compute(context) if done is None else self._compute(context, done)
 
     def collect(self, call: Call, result: Any) -> list[Array]:
+        if self._instance._checks_its_inputs:
+            call.expected = self.contract.fixed or self.contract.expect(call.inputs)
         return self._accept_all(call, call.outputs)
+
+    def close(self) -> Any:
+        return self._instance.close()
+
+
+class HostedNative(HostedKernel):
+    def __init__(self, node: Node, instance: NativeKernel) -> None:
+        style: Style = "expensive" if instance.expensive else "inline"
+        super().__init__(node, "measured" if instance.is_measured else style, converts=False)
+        self._call = instance.call
+        self._instance = instance
+
+    def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
+        return self._call(call.step.id, call.inputs)
+
+    def collect(self, call: Call, result: list[Array]) -> list[Array]:
+        call.expected = expected = self.contract.fixed or self.contract.expect(call.inputs)
+        if len(result) == 1 and result[0].shape == expected[0].exact:
+            return result
+        return self._accept_all(call, result)
 
     def close(self) -> Any:
         return self._instance.close()

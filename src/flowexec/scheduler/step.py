@@ -32,6 +32,7 @@ from typing import TYPE_CHECKING
 from flowexec.compiler.explain import node_names
 from flowexec.compiler.plan import Unit
 from flowexec.core.context import running_call
+from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError, DeadlineExceededError, OpError, locate
 from flowexec.core.sizes import Sizes
 from flowexec.core.workers import Job
@@ -39,6 +40,7 @@ from flowexec.graph.node import Node, node_error
 from flowexec.scheduler.bells import Bell
 from flowexec.scheduler.callback_call import CallbackCall
 from flowexec.scheduler.calls import Call, RegionCall
+from flowexec.scheduler.chain_call import ChainCall
 from flowexec.scheduler.coroutine_call import CoroutineCall
 from flowexec.scheduler.frame import Frame
 from flowexec.scheduler.hosted import HostedKernel
@@ -117,7 +119,7 @@ class Step:
         if self.failures or not self.is_overdue():
             return
         calls = [just_ended, *list(self.running)]
-        if nodes := [node for call in calls if call for node in call.unit.nodes]:
+        if nodes := [node for call in calls if call for node in call.nodes]:
             reason = f"the step timed out; still running: {node_names(nodes, _NAMES_IN_A_TIMEOUT)}"
             self.fail(node_error(nodes[0], DeadlineExceededError(reason), "compute"))
         else:
@@ -195,17 +197,19 @@ class Step:
             if kind := _ON_LOOP.get(kernel.style):
                 on_loop.append(call := kind(self, unit, kernel, inputs))
                 self.running[call] = None
-            elif len(units) > 1 or self._should_offload(frame):
-                self._offload(Call(self, unit, kernel, inputs))
+                continue
+            sync = self._sync_call(unit, inputs)
+            if (len(units) > 1 or self._should_offload(frame)) and sync.is_expensive():
+                self._offload(sync)
             else:
-                self._call_here(Call(self, unit, kernel, inputs))
+                self._call_here(sync)
         if on_loop:
             self._on_loop(self._start_all, on_loop)
 
     def _run_inline(self, frame: Frame, unit: Unit) -> None:
         inputs, region = frame.take_inputs(unit), unit.region
         if region is None:
-            self._call_here(Call(self, unit, self.kernels[unit.nodes[0]], inputs))
+            self._call_here(self._sync_call(unit, inputs))
         elif self._should_offload(frame) and region.is_expensive(inputs):
             self._offload(RegionCall(self, unit, inputs))
         else:
@@ -216,6 +220,10 @@ class Step:
             else:
                 if not self.failures:
                     frame.finish(unit, outputs)
+
+    def _sync_call(self, unit: Unit, inputs: list[Array]) -> Call:
+        kind = Call if unit.chain is None else ChainCall
+        return kind(self, unit, self.kernels[unit.nodes[0]], inputs)
 
     def _should_offload(self, frame: Frame) -> bool:
         overlaps = self.running or frame.inline or self._ended

@@ -19,6 +19,7 @@ from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.drivers import run_awaited, run_blocking
+from flowexec.scheduler.hosted import HostedNative
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.step import next_step_id
 from flowexec.session.feeds import FeedChecker
@@ -42,9 +43,10 @@ class Executable:
         called = [x for x in program.instructions if x.builtin is None]
         self._kernels = {x.node: runtime.kernel(x.node, x.kernel) for x in called}
         launched = {node for node, kernel in self._kernels.items() if kernel.style != "inline"}
+        native = {node: x.style for node, x in self._kernels.items() if isinstance(x, HostedNative)}
         with _collector_paused():
             evaluate = None if fusion is Fusion.NEVER else self._fold
-            self.plan = make_plan(program, launched, fusion, evaluate)
+            self.plan = make_plan(program, launched, native, fusion, evaluate)
 
     def run(self, values: Iterable[Any], deadline: float | None) -> list[Array]:
         plan = self.plan
@@ -72,9 +74,10 @@ class Executable:
 
     def _fold(self, instruction: Instruction, inputs: list[Array]) -> list[Array] | None:
         """Call a pure kernel on constants, in a step of its own."""
-        if self._kernels[instruction.node].style != "inline":
+        kernel = self._kernels[instruction.node]
+        if kernel.style != "inline" or isinstance(kernel, HostedNative):
             return None
-        plan = make_plan(alone(instruction), (), Fusion.NEVER, None)
+        plan = make_plan(alone(instruction), (), {}, Fusion.NEVER, None)
         return run_blocking(self._runtime, plan, self._kernels, inputs, Sizes(), None)
 
 

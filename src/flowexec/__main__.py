@@ -1,0 +1,5 @@
+import sys
+
+from flowexec.cli import main
+
+sys.exit(main())

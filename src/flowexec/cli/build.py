@@ -1,0 +1,44 @@
+"""`python -m flowexec build`."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import sys
+from pathlib import Path
+
+from flowexec.plugins import cache, toolchain
+
+SUMMARY = "compile C and C++ ops into a library for fx.load_op_library"
+
+
+def run(words: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m flowexec build",
+        usage="%(prog)s SOURCE... [-o LIBRARY] [FLAG...]\n       %(prog)s --cflags | --ldflags",
+        description=f"{SUMMARY.capitalize()}. Any other argument, such as -O0, -Iinclude, -lz or"
+        " an object file, goes to the compiler. CC and CXX choose the compilers.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("-o", "--output", type=Path, metavar="LIBRARY", help="default: SOURCE.so")
+    parser.add_argument("--cflags", action="store_true", help="print the flags to compile with")
+    parser.add_argument("--ldflags", action="store_true", help="print the flags to link with")
+    options, rest = parser.parse_known_args(words)
+    sources = [Path(word) for word in rest if _is_source(word)]
+    flags = [word for word in rest if not _is_source(word) and word != "--"]
+    if options.cflags or options.ldflags:
+        if sources or options.output:
+            parser.error("--cflags and --ldflags only print flags, and take no files")
+        shown = toolchain.COMPILE_FLAGS if options.cflags else []
+        if options.ldflags:
+            shown = [*shown, str(cache.runtime_object(flags)), *toolchain.link_flags(flags)]
+        print(shlex.join(shown))
+    elif sources:
+        output = options.output or Path(sources[0].with_suffix(".so").name)
+        sys.stderr.write(toolchain.build(sources, output, flags).warnings)
+    else:
+        parser.error(f"name a source, ending in {' '.join(toolchain.LANGUAGES)}")
+
+
+def _is_source(word: str) -> bool:
+    return not word.startswith("-") and Path(word).suffix in toolchain.LANGUAGES

@@ -1,0 +1,81 @@
+"""Libraries built from source, kept under the hash of all that went into them."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import os
+import platform
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import platformdirs
+
+from flowexec.core.errors import FailedPreconditionError
+from flowexec.plugins import toolchain
+
+
+def built_library(source: Path, flags: Sequence[str]) -> Path:
+    """Only a compiler knows which headers a source reads, so each build leaves a list of them."""
+    content = source.read_bytes()
+    folder = _folder(str(source), content.hex(), os.getcwd() if flags else "", *flags)
+    for listing in folder.glob("*.json"):
+        library = folder / f"{_digest_of(map(Path, json.loads(listing.read_bytes())))}.so"
+        if library.exists():
+            return library
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        library, listing = Path(scratch, source.with_suffix(".so").name), Path(scratch, "read")
+        listing.touch()
+        runtime = runtime_object(flags, toolchain.LANGUAGES[source.suffix])
+        built = toolchain.build([source], library, flags, runtime)
+        files = sorted(path.absolute() for path in built.files_read)
+        digest, started = _digest_of(files), listing.stat().st_mtime_ns
+        # Saved while it was being compiled, so it may not be what was.
+        is_stale = any(started < x.stat().st_mtime_ns <= library.stat().st_mtime_ns for x in files)
+        if not is_stale and source.read_bytes() == content:
+            listing.write_text(json.dumps(list(map(str, files))))
+            listing.replace(folder / f"{digest}.json")
+            return library.replace(folder / f"{digest}.so")
+    return built_library(source, flags)
+
+
+def runtime_object(flags: Sequence[str], language: toolchain.Language = toolchain.C) -> Path:
+    flags = toolchain.debugging_flags(flags)
+    target = _folder("runtime", *flags) / "flowexec_runtime.o"
+    if not target.exists():
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            toolchain.compile_runtime(fresh := Path(scratch, target.name), flags, language)
+            fresh.replace(target)
+    return target
+
+
+def _folder(*key: str) -> Path:
+    root = os.environ.get("FLOWEXEC_CACHE_DIR") or platformdirs.user_cache_dir("flowexec")
+    compilers = toolchain.C.compiler(), toolchain.CPP.compiler()
+    whole_key = json.dumps([_our_digest(), platform.machine(), compilers, key])
+    folder = Path(root, hashlib.sha256(whole_key.encode()).hexdigest()[:32]).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FailedPreconditionError(
+            f"cannot keep builds in {root} ({error.strerror}); set FLOWEXEC_CACHE_DIR"
+        ) from None
+    return folder
+
+
+@functools.cache
+def _our_digest() -> str:
+    return _digest_of(
+        [
+            Path(toolchain.__file__),
+            *sorted(toolchain.RUNTIME.iterdir()),
+            *sorted(toolchain.INCLUDE.rglob("*.h")),
+        ]
+    )
+
+
+def _digest_of(files: Iterable[Path]) -> str:
+    parts = [hashlib.sha256(x.read_bytes()).digest() if x.is_file() else b"gone" for x in files]
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:32]

@@ -1,0 +1,83 @@
+"""What a library registered, as definitions of ops and kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from flowexec.core.dtypes import ALL, TF_CODES
+from flowexec.core.errors import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError
+from flowexec.core.kernel import KernelDef
+from flowexec.core.op_def import OpDef
+from flowexec.plugins import bridge
+from flowexec.plugins.hosting import kernel_class
+from flowexec.plugins.shape_functions import infer
+
+
+class Definitions(NamedTuple):
+    ops: list[OpDef]
+    kernels: list[KernelDef]
+    docs: dict[str, str]
+
+
+class _Entry(NamedTuple):
+    text: str
+    number: int
+
+
+def read_definitions(runtime: bridge.Runtime, path: str) -> Definitions:
+    ops: dict[str, OpDef] = {}
+    kernels, docs = [], {}
+    for registration in runtime.initialise():
+        name, entries = _text(registration.op), defaultdict[str, list[_Entry]](list)
+        if not name:
+            raise InvalidArgumentError("it registers an op or a kernel with no name")
+        for entry in bridge.linked_list(bridge.Entry, registration.entries):
+            entries[_text(entry.key)].append(_Entry(_text(entry.text), entry.number))
+        if registration.device is not None:
+            kernels.append(_kernel(runtime, registration, entries, path))
+            continue
+        op = _op(runtime, registration, entries, path)
+        if not ops.setdefault(name, op).same_interface(op):
+            raise AlreadyExistsError(f"it defines op {name} twice, with other arguments or attrs")
+        docs[name] = "\n".join(entry.text.strip() for entry in entries["doc"])
+    if not ops and not kernels:
+        raise FailedPreconditionError(
+            "it registers nothing. Register ops and kernels with REGISTER_OP and"
+            " REGISTER_KERNEL_BUILDER, from a static initialiser, or from TF_InitKernel"
+        )
+    return Definitions([*ops.values()], kernels, docs)
+
+
+def _text(raw: bytes) -> str:
+    return raw.decode(errors="replace")
+
+
+def _op(
+    runtime: bridge.Runtime, registration: Any, entries: dict[str, list[_Entry]], path: str
+) -> OpDef:
+    inputs, outputs, attrs = ([x.text for x in entries[key]] for key in ("input", "output", "attr"))
+    op = OpDef.parse(_text(registration.op), inputs, outputs, attrs, module=path)
+    if registration.infer:
+        op.shape_fn = functools.partial(infer, runtime, registration, op)
+    return op
+
+
+def _kernel(
+    runtime: bridge.Runtime, registration: Any, entries: dict[str, list[_Entry]], path: str
+) -> KernelDef:
+    constraints: dict[str, frozenset[str]] = {}
+    for attr, bits in entries["constraint"]:
+        allowed = {name for name, code in TF_CODES.items() if bits >> code & 1}
+        constraints[attr] = constraints.get(attr, ALL) & allowed
+    return KernelDef(
+        op=_text(registration.op),
+        implementation=kernel_class(runtime, registration),
+        device=_text(registration.device),
+        constraints=constraints,
+        host_memory=frozenset(entry.text for entry in entries["host_memory"]),
+        module=path,
+        priority=entries["priority"][-1].number if entries["priority"] else 0,
+        is_native=True,
+    )

@@ -1,0 +1,69 @@
+"""The Python kernels that stand for native ones."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from flowexec.core import cpython
+from flowexec.core.context import ComputeContext, ConstructionContext
+from flowexec.core.errors import OpError, UnimplementedError
+from flowexec.core.kernel import AsyncOpKernel, NativeKernel, OpKernel
+from flowexec.plugins import bridge
+from flowexec.plugins.describing import arg_dtypes, describe
+from flowexec.plugins.news import NEWS
+
+_EXPENSE_UNSTATED = -1
+
+
+def kernel_class(runtime: bridge.Runtime, registration: Any) -> type[OpKernel]:
+    base = _AsyncKernel if registration.start else _SyncKernel
+    return type(base.__name__, (base,), {"_runtime": runtime, "_registration": registration})
+
+
+class _Kernel(OpKernel):
+    _runtime: ClassVar[bridge.Runtime]
+    _registration: ClassVar[Any]
+    # As on TensorFlow, which runs no shape function in a step.
+    _checks_its_inputs = True
+
+    def __init__(self, ctx: ConstructionContext) -> None:
+        op, attrs = ctx._op, ctx._attrs
+        if any(dtype.hasobject for dtype in arg_dtypes(op.inputs + op.outputs, attrs)):
+            raise UnimplementedError("a native kernel cannot take or give strings or objects")
+        self._node = describe(ctx.node_name, op, attrs)  # The runtime reads it until `close`.
+        self._address: int = self._runtime.create(self._registration, self._node)
+
+    def close(self) -> None:
+        self._runtime.destroy(self._address)
+
+
+class _SyncKernel(_Kernel, NativeKernel):
+    def __init__(self, ctx: ConstructionContext) -> None:
+        super().__init__(ctx)
+        expense = ctypes.c_int.from_address(self._address).value
+        self.expensive, self.is_measured = expense == 1, expense == _EXPENSE_UNSTATED
+        self.call = cpython.builtin_function(self._runtime.compute_method, self._address)
+
+
+class _AsyncKernel(_Kernel, AsyncOpKernel):
+    def compute_async(self, ctx: ComputeContext, done: Callable[[], None]) -> None:
+        def finish(call: int) -> None:
+            try:
+                for index, output in enumerate(self._runtime.finish(call)):
+                    ctx.set_output(index, output)
+            except (OpError, MemoryError) as error:
+                ctx.fail(error.with_traceback(None))
+            done()
+
+        inputs = [ctx.input(index) for index in range(ctx.num_inputs)]
+        token, pipe = NEWS.listen(finish, ctx._call.fail)
+        try:
+            ended = self._runtime.start(self._address, ctx.step_id, inputs, token, pipe)
+        except (OpError, MemoryError):
+            NEWS.forget(token)
+            raise
+        if ended:
+            NEWS.forget(token)
+            finish(ended)

@@ -1,0 +1,42 @@
+/* The runtime is C, and cannot catch. So any C++ file that includes one of our headers lends it
+ * this function, and the runtime makes all its calls into the library through it. */
+#ifndef FLOWEXEC_CATCHING_H
+#define FLOWEXEC_CATCHING_H
+
+#include "tensorflow/c/tf_status.h"
+
+FX_BEGIN_C
+
+/* Fails the load, construction, shape function or call that this thread is running. */
+void FX_ReportException(TF_Code code, const char* what);
+
+/* False if `body` threw. */
+__attribute__((weak, visibility("hidden"))) bool FX_CallCatching(void (*body)(void*), void* data);
+
+FX_END_C
+
+#if defined(__cplusplus) && defined(__cpp_exceptions)
+
+extern "C++" {
+#include <exception>
+#include <new>
+}
+
+extern "C" bool FX_CallCatching(void (*body)(void*), void* data) {
+  try {
+    body(data);
+    return true;
+  } catch (const std::bad_alloc& error) {
+    FX_ReportException(TF_RESOURCE_EXHAUSTED, error.what());
+  } catch (const std::exception& error) {
+    FX_ReportException(TF_UNKNOWN, error.what());
+  } catch (const char* text) {
+    FX_ReportException(TF_UNKNOWN, text);
+  } catch (...) {
+    FX_ReportException(TF_UNKNOWN, "it is not a std::exception, so has no message");
+  }
+  return false;
+}
+
+#endif
+#endif

@@ -1,0 +1,132 @@
+// What constructors, kernels and shape functions can all ask about their node.
+#pragma once
+
+#include <limits>
+
+#include "flowexec/cc/tensor_shape.h"
+
+namespace flowexec {
+
+template <typename T>
+constexpr const char* AttrKind() {
+  using namespace tensorflow;
+  if constexpr (std::is_same_v<T, bool>) return "bool";
+  else if constexpr (std::is_integral_v<T>) return "int";
+  else if constexpr (std::is_floating_point_v<T>) return "float";
+  else if constexpr (std::is_same_v<T, DataType>) return "type";
+  else if constexpr (std::is_same_v<T, string>) return "string";
+  else if constexpr (std::is_convertible_v<T, PartialTensorShape>) return "shape";
+  else static_assert(!sizeof(T), "GetAttr cannot read this type");
+}
+
+// False if the item does not fit a T.
+template <typename T>
+bool ReadItem(const FX_Item& item, T* value) {
+  using namespace tensorflow;
+  if constexpr (std::is_floating_point_v<T>) {
+    *value = static_cast<float>(item.real);  // as TensorFlow stores it
+  } else if constexpr (std::is_same_v<T, string>) {
+    value->assign(static_cast<const char*>(item.data), item.number);
+  } else if constexpr (std::is_same_v<T, PartialTensorShape>) {
+    const auto* sizes = static_cast<const int64*>(item.data);
+    *value = item.number < 0 ? T() : T(std::vector<int64>(sizes, sizes + item.number));
+  } else if constexpr (std::is_same_v<T, TensorShape>) {
+    PartialTensorShape partial;
+    return ReadItem(item, &partial) && partial.AsTensorShape(value);
+  } else {
+    *value = static_cast<T>(item.number);
+    return static_cast<int64>(*value) == item.number &&
+           (item.number >= 0 || !std::is_unsigned_v<T>);
+  }
+  return true;
+}
+
+class NodeInfo {
+ public:
+  using Status = absl::Status;
+
+  explicit NodeInfo(const FX_Node* node) : node_(node) {}
+
+  int num_inputs() const { return node_->inputs.num_slots; }
+  int num_outputs() const { return node_->outputs.num_slots; }
+  tensorflow::DataType input_type(int index) const {
+    return static_cast<tensorflow::DataType>(node_->inputs.slots[InputIndex(index)].dtype);
+  }
+  tensorflow::DataType output_type(int index) const {
+    return static_cast<tensorflow::DataType>(node_->outputs.slots[OutputIndex(index)].dtype);
+  }
+
+  bool HasAttr(std::string_view name) const {
+    return std::any_of(node_->attrs, node_->attrs + node_->num_attrs,
+                       [name](const FX_Attr& attr) { return attr.name == name; });
+  }
+
+  template <typename T>
+  Status GetAttr(std::string_view name, T* value) const {
+    std::vector<T> items;
+    TF_RETURN_IF_ERROR(ReadAttr(name, false, &items));
+    *value = items[0];
+    return {};
+  }
+  template <typename T>
+  Status GetAttr(std::string_view name, std::vector<T>* values) const {
+    return ReadAttr(name, true, values);
+  }
+
+  Status InputRange(std::string_view name, int* start, int* stop) const {
+    return Range(node_->inputs, name, start, stop);
+  }
+  Status OutputRange(std::string_view name, int* start, int* stop) const {
+    return Range(node_->outputs, name, start, stop);
+  }
+
+ protected:
+  int InputIndex(int64_t index) const { return Checked(index, num_inputs(), "input"); }
+  int OutputIndex(int64_t index) const { return Checked(index, num_outputs(), "output"); }
+
+  // The index of an argument that is one tensor.
+  static Status IndexOf(const FX_Side& side, std::string_view name, int* index) {
+    int stop;
+    TF_RETURN_IF_ERROR(Range(side, name, index, &stop));
+    if (stop == *index + 1) return {};
+    return tensorflow::errors::InvalidArgument("argument '", name, "' is a list, not one tensor");
+  }
+
+  const FX_Node* node_;
+
+ private:
+  static int Checked(int64_t index, int count, const char* what) {
+    if (index < 0 || index >= count) {
+      Fail(TF_OUT_OF_RANGE, "there is no ", what, " ", index, ": the node has ", count);
+    }
+    return static_cast<int>(index);
+  }
+
+  static Status Range(const FX_Side& side, std::string_view name, int* start, int* stop) {
+    CStatus status;
+    const FX_Argument* argument = FX_FindArgument(&side, std::string(name).c_str(), status);
+    *start = argument ? argument->start : -1;
+    *stop = argument ? argument->stop : -1;
+    return status.Import();
+  }
+
+  template <typename T>
+  Status ReadAttr(std::string_view name, bool is_list, std::vector<T>* values) const {
+    CStatus status;
+    const FX_Attr* attr =
+        FX_FindAttr(node_, std::string(name).c_str(), AttrKind<T>(), is_list, status);
+    if (attr == nullptr) return status.Import();
+    values->clear();
+    for (int index = 0; index < attr->count; ++index) {
+      T value;
+      if (!ReadItem(attr->items[index], &value)) {
+        return tensorflow::errors::InvalidArgument("attr '", name,
+                                                   "' does not fit the type it is read into");
+      }
+      values->push_back(std::move(value));
+    }
+    return {};
+  }
+};
+
+}  // namespace flowexec

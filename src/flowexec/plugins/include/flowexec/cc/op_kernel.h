@@ -1,0 +1,106 @@
+// The classes that kernels derive from, and the context that constructs one.
+#pragma once
+
+#include <functional>
+
+#include "flowexec/cc/node_info.h"
+
+namespace flowexec {
+struct KernelAdapter;
+}
+
+namespace tensorflow {
+
+class OpKernelContext;
+
+// The failure of a construction or a call. The first one stays.
+class FailureHolder {
+ public:
+  virtual void SetStatus(const Status& status) = 0;
+  void CtxFailure(const Status& status) { SetStatus(status); }
+  void CtxFailure(const char*, int, const Status& status) { SetStatus(status); }
+  void CtxFailureWithWarning(const Status& status) { SetStatus(status); }
+  void CtxFailureWithWarning(const char*, int, const Status& status) { SetStatus(status); }
+
+ protected:
+  ~FailureHolder() = default;
+};
+
+class OpKernelConstruction final : public flowexec::NodeInfo, public FailureHolder {
+ public:
+  explicit OpKernelConstruction(TF_OpKernelConstruction* ctx)
+      : NodeInfo(FX_ConstructionNode(ctx)), ctx_(ctx) {}
+
+  const Status& status() const { return status_; }
+  void SetStatus(const Status& status) override {
+    status_.Update(status);
+    TF_OpKernelConstruction_Failure(ctx_, flowexec::CStatus(status));
+  }
+
+  Status MatchSignature(const DataTypeVector& inputs, const DataTypeVector& outputs) const {
+    DataTypeVector given, wanted;
+    for (int index = 0; index < num_inputs(); ++index) given.push_back(input_type(index));
+    for (int index = 0; index < num_outputs(); ++index) wanted.push_back(output_type(index));
+    if (inputs == given && outputs == wanted) return OkStatus();
+    return errors::InvalidArgument("the kernel was written for other input or output types");
+  }
+
+ private:
+  TF_OpKernelConstruction* ctx_;
+  Status status_;
+};
+
+// One instance serves a node for the life of a session, so concurrent steps share it.
+class OpKernel : public flowexec::NodeInfo {
+ public:
+  explicit OpKernel(OpKernelConstruction* ctx)
+      : NodeInfo(*ctx), name_(node_->name), op_(node_->op) {}
+  TF_DISALLOW_COPY_AND_ASSIGN(OpKernel);
+  virtual ~OpKernel() = default;
+
+  virtual void Compute(OpKernelContext* ctx) = 0;
+
+  // True lets the kernel move to a worker thread, and false keeps it inline. If this is not
+  // overridden, the kernel counts as expensive until it has been seen to be quick.
+  virtual bool IsExpensive() { return leaves_expense_unstated_ = true; }
+
+  const string& name() const { return name_; }
+  const string& type_string() const { return op_; }
+
+ private:
+  friend struct flowexec::KernelAdapter;
+  string name_, op_;
+  bool leaves_expense_unstated_ = false;
+};
+
+class AsyncOpKernel : public OpKernel {
+ public:
+  using DoneCallback = std::function<void()>;
+  using OpKernel::OpKernel;
+
+  // Call `done` once, from any thread. If its last copy goes without that, the step fails.
+  virtual void ComputeAsync(OpKernelContext* ctx, DoneCallback done) = 0;
+
+ private:
+  void Compute(OpKernelContext*) final {}
+};
+
+}  // namespace tensorflow
+
+#define OP_REQUIRES_ASYNC(ctx, condition, status, done) \
+  do {                                                  \
+    if (TF_PREDICT_FALSE(!(condition))) {               \
+      (ctx)->SetStatus((status));                       \
+      (done)();                                         \
+      return;                                           \
+    }                                                   \
+  } while (false)
+
+#define OP_REQUIRES_OK_ASYNC(ctx, status, done)              \
+  do {                                                       \
+    const ::absl::Status fx_status = (status);               \
+    OP_REQUIRES_ASYNC(ctx, fx_status.ok(), fx_status, done); \
+  } while (false)
+
+#define OP_REQUIRES(ctx, condition, ...) OP_REQUIRES_ASYNC(ctx, condition, (__VA_ARGS__), [] {})
+#define OP_REQUIRES_OK(ctx, ...) OP_REQUIRES_OK_ASYNC(ctx, (__VA_ARGS__), [] {})

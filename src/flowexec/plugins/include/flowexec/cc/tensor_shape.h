@@ -1,0 +1,169 @@
+// The shape of a real tensor, and of an attr, in which sizes may be missing.
+#pragma once
+
+#include <initializer_list>
+#include <iterator>
+
+#include "flowexec/cc/checks.h"
+#include "flowexec/cc/types.h"
+
+namespace absl {
+
+template <typename T, size_t kInline>
+using InlinedVector = std::vector<T>;
+
+// Stands for a view by holding a copy, which suits the few numbers in a shape.
+template <typename T>
+struct Span : std::vector<std::remove_const_t<T>> {
+  using Items = std::vector<std::remove_const_t<T>>;
+  using Items::Items;
+  Span(const Items& items) : Items(items) {}
+  Span(const T* first, size_t count) : Items(first, first + count) {}
+};
+
+}  // namespace absl
+
+namespace tensorflow {
+
+namespace gtl {
+using absl::InlinedVector;
+template <typename T>
+using ArraySlice = absl::Span<const T>;
+}  // namespace gtl
+
+class TensorShape {
+ public:
+  TensorShape() = default;
+  TensorShape(std::initializer_list<int64> sizes) { AddDims(sizes); }
+  template <typename Sizes, typename = decltype(int64(*std::begin(std::declval<const Sizes&>())))>
+  explicit TensorShape(const Sizes& sizes) {
+    AddDims(sizes);
+  }
+  static Status BuildTensorShape(const std::vector<int64>& sizes, TensorShape* result) {
+    result->Clear();
+    for (int64 size : sizes) TF_RETURN_IF_ERROR(result->AddDimWithStatus(size));
+    return OkStatus();
+  }
+
+  int dims() const { return static_cast<int>(sizes_.size()); }
+  int64 dim_size(int axis) const { return sizes_[Checked(axis, dims())]; }
+  const std::vector<int64>& dim_sizes() const& { return sizes_; }
+  std::vector<int64> dim_sizes() && { return sizes_; }
+  int64 num_elements() const { return count_; }
+  bool IsSameSize(const TensorShape& other) const { return sizes_ == other.sizes_; }
+  bool operator==(const TensorShape& other) const { return IsSameSize(other); }
+  bool operator!=(const TensorShape& other) const { return !IsSameSize(other); }
+  string DebugString() const { return "[" + absl::StrJoin(sizes_, ",") + "]"; }
+  friend std::ostream& operator<<(std::ostream& out, const TensorShape& shape) {
+    return out << shape.DebugString();
+  }
+
+  Status AddDimWithStatus(int64 size) {
+    int64 count;
+    if (size < 0 || __builtin_mul_overflow(count_, size, &count)) {
+      return errors::InvalidArgument("shape ", *this, " cannot gain an axis of size ", size);
+    }
+    sizes_.push_back(size);
+    count_ = count;
+    return OkStatus();
+  }
+  void AddDim(int64 size) { flowexec::Require(AddDimWithStatus(size)); }
+  void AppendShape(const TensorShape& other) { Splice(dims(), dims(), other.sizes_); }
+  void InsertDim(int axis, int64 size) { Splice(axis, axis, {size}); }
+  void set_dim(int axis, int64 size) { Splice(Checked(axis, dims()), axis + 1, {size}); }
+  void RemoveDim(int axis) { Splice(Checked(axis, dims()), axis + 1, {}); }
+  void RemoveLastDims(int count) { Splice(dims() - count, dims(), {}); }
+  // A negative end counts from one past the last axis, so that -1 takes in all that remain.
+  void RemoveDimRange(int begin, int end) {
+    begin += begin < 0 ? dims() + 1 : 0;
+    Splice(begin, std::max(begin, end < 0 ? dims() + end + 1 : end), {});
+  }
+  void Clear() { *this = {}; }
+
+ private:
+  template <typename Sizes>
+  void AddDims(const Sizes& sizes) {
+    for (auto size : sizes) AddDim(size);
+  }
+
+  void Splice(int begin, int end, const std::vector<int64>& middle) {
+    TensorShape result;
+    for (int axis = 0; axis < Checked(begin, end + 1); ++axis) result.AddDim(dim_size(axis));
+    result.AddDims(middle);
+    for (int axis = Checked(end, dims() + 1); axis < dims(); ++axis) result.AddDim(sizes_[axis]);
+    *this = std::move(result);
+  }
+
+  int Checked(int axis, int limit) const {
+    if (axis < 0 || axis >= limit) {
+      flowexec::Fail(TF_OUT_OF_RANGE, "shape ", DebugString(), " has no axis ", axis);
+    }
+    return axis;
+  }
+
+  std::vector<int64> sizes_;
+  int64 count_ = 1;
+};
+
+// -1 stands for an unknown size or rank.
+class PartialTensorShape {
+ public:
+  PartialTensorShape() = default;
+  explicit PartialTensorShape(std::vector<int64> sizes) : sizes_(std::move(sizes)) {}
+  PartialTensorShape(std::initializer_list<int64> sizes) : sizes_(sizes) {}
+  PartialTensorShape(const TensorShape& shape) : sizes_(shape.dim_sizes()) {}
+
+  bool unknown_rank() const { return !sizes_; }
+  int dims() const { return sizes_ ? static_cast<int>(sizes_->size()) : -1; }
+  int64 dim_size(int axis) const { return sizes_ ? sizes_->at(axis) : -1; }
+  bool IsFullyDefined() const { return sizes_ && !std::count(sizes_->begin(), sizes_->end(), -1); }
+  bool AsTensorShape(TensorShape* result) const {
+    if (IsFullyDefined()) *result = TensorShape(*sizes_);
+    return IsFullyDefined();
+  }
+  bool IsCompatibleWith(const PartialTensorShape& other) const {
+    const auto agree = [](int64 a, int64 b) { return a == b || a < 0 || b < 0; };
+    return !sizes_ || !other.sizes_ ||
+           std::equal(sizes_->begin(), sizes_->end(), other.sizes_->begin(), other.sizes_->end(),
+                      agree);
+  }
+  string DebugString() const {
+    std::vector<string> words;
+    for (int axis = 0; axis < dims(); ++axis) {
+      words.push_back(dim_size(axis) < 0 ? "?" : std::to_string(dim_size(axis)));
+    }
+    return sizes_ ? "[" + absl::StrJoin(words, ",") + "]" : "<unknown>";
+  }
+
+ private:
+  std::optional<std::vector<int64>> sizes_;
+};
+
+struct TensorShapeUtils {
+  static bool IsScalar(const TensorShape& shape) { return shape.dims() == 0; }
+  static bool IsVector(const TensorShape& shape) { return shape.dims() == 1; }
+  static bool IsMatrix(const TensorShape& shape) { return shape.dims() == 2; }
+  static bool IsVectorOrHigher(const TensorShape& shape) { return shape.dims() >= 1; }
+  static bool IsMatrixOrHigher(const TensorShape& shape) { return shape.dims() >= 2; }
+  static bool IsSquareMatrix(const TensorShape& shape) {
+    return IsMatrix(shape) && shape.dim_size(0) == shape.dim_size(1);
+  }
+  static bool StartsWith(const TensorShape& shape, const TensorShape& prefix) {
+    const auto &whole = shape.dim_sizes(), &part = prefix.dim_sizes();
+    return part.size() <= whole.size() && std::equal(part.begin(), part.end(), whole.begin());
+  }
+  static bool EndsWith(const TensorShape& shape, const TensorShape& suffix) {
+    const auto &whole = shape.dim_sizes(), &part = suffix.dim_sizes();
+    return part.size() <= whole.size() && std::equal(part.rbegin(), part.rend(), whole.rbegin());
+  }
+  template <typename Int>
+  static Status MakeShape(const Int* sizes, int64 rank, TensorShape* result) {
+    return TensorShape::BuildTensorShape({sizes, sizes + rank}, result);
+  }
+  template <typename Sizes>
+  static Status MakeShape(const Sizes& sizes, TensorShape* result) {
+    return MakeShape(sizes.data(), sizes.size(), result);
+  }
+};
+
+}  // namespace tensorflow

@@ -1,0 +1,111 @@
+// Element types: as C++ types, as DataType values, and the way from each to the other.
+#pragma once
+
+#include <complex>
+#include <vector>
+
+#include "flowexec/cc/narrow_floats.h"
+#include "flowexec/cc/status.h"
+
+// Of Eigen, only the names that ops use as tags and element types.
+namespace Eigen {
+using half = flowexec::NarrowFloat<10>;
+using bfloat16 = flowexec::NarrowFloat<7>;
+using Index = std::ptrdiff_t;
+using DenseIndex = Index;
+struct ThreadPoolDevice {};
+struct GpuDevice {};
+}  // namespace Eigen
+
+namespace tensorflow {
+
+using int8 = int8_t;
+using int16 = int16_t;
+using int32 = int32_t;
+using int64 = int64_t;
+using uint8 = uint8_t;
+using uint16 = uint16_t;
+using uint32 = uint32_t;
+using uint64 = uint64_t;
+using Eigen::bfloat16;
+using complex64 = std::complex<float>;
+using complex128 = std::complex<double>;
+using tstring = std::string;
+
+inline constexpr int32 kint32min = INT32_MIN, kint32max = INT32_MAX;
+inline constexpr int64 kint64min = INT64_MIN, kint64max = INT64_MAX;
+
+inline constexpr const char* DEVICE_CPU = "CPU";
+inline constexpr const char* DEVICE_GPU = "GPU";
+
+// Calls m(type, CONSTANT) for each type that has both.
+#define FX_FOR_EACH_TYPE(m)                                                    \
+  m(bool, BOOL) m(int8, INT8) m(int16, INT16) m(int32, INT32) m(int64, INT64)  \
+  m(uint8, UINT8) m(uint16, UINT16) m(uint32, UINT32) m(uint64, UINT64)        \
+  m(bfloat16, BFLOAT16) m(Eigen::half, HALF) m(float, FLOAT) m(double, DOUBLE) \
+  m(complex64, COMPLEX64) m(complex128, COMPLEX128) m(tstring, STRING)
+
+enum DataType : int {
+  DT_INVALID = 0,
+#define FX_VALUE(type, CONSTANT) DT_##CONSTANT = TF_##CONSTANT,
+  FX_FOR_EACH_TYPE(FX_VALUE)
+  FX_VALUE(, RESOURCE) FX_VALUE(, VARIANT) FX_VALUE(, QINT8) FX_VALUE(, QINT16)
+  FX_VALUE(, QINT32) FX_VALUE(, QUINT8) FX_VALUE(, QUINT16)
+#undef FX_VALUE
+};
+
+using DataTypeVector = std::vector<DataType>;
+
+template <typename T>
+struct DataTypeToEnum;
+template <DataType kValue>
+struct EnumToDataType;
+
+#define FX_BOTH_WAYS(type, CONSTANT)                 \
+  template <>                                        \
+  struct DataTypeToEnum<type> {                      \
+    static constexpr DataType value = DT_##CONSTANT; \
+    static constexpr DataType v() { return value; }  \
+  };                                                 \
+  template <>                                        \
+  struct EnumToDataType<DT_##CONSTANT> {             \
+    using Type = type;                               \
+  };
+FX_FOR_EACH_TYPE(FX_BOTH_WAYS)
+#undef FX_BOTH_WAYS
+
+// Older ops take int64 to be `long long`.
+template <>
+struct DataTypeToEnum<long long> : DataTypeToEnum<int64> {};
+template <>
+struct DataTypeToEnum<unsigned long long> : DataTypeToEnum<uint64> {};
+template <typename T>
+struct DataTypeToEnum<const T> : DataTypeToEnum<T> {};
+
+inline int DataTypeSize(DataType dtype) {
+  return static_cast<int>(TF_DataTypeSize(static_cast<TF_DataType>(dtype)));
+}
+
+inline string DataTypeString(DataType dtype) {
+  return FX_DataTypeName(static_cast<TF_DataType>(dtype));
+}
+
+inline bool DataTypeIsFloating(DataType t) {
+  return t == DT_BFLOAT16 || t == DT_HALF || t == DT_FLOAT || t == DT_DOUBLE;
+}
+inline bool DataTypeIsComplex(DataType t) { return t == DT_COMPLEX64 || t == DT_COMPLEX128; }
+inline bool DataTypeIsSigned(DataType t) {
+  return t == DT_INT8 || t == DT_INT16 || t == DT_INT32 || t == DT_INT64;
+}
+inline bool DataTypeIsUnsigned(DataType t) {
+  return t == DT_UINT8 || t == DT_UINT16 || t == DT_UINT32 || t == DT_UINT64;
+}
+inline bool DataTypeIsInteger(DataType t) { return DataTypeIsSigned(t) || DataTypeIsUnsigned(t); }
+
+// Whether 0 <= index < limit.
+template <typename Index, typename Limit>
+bool FastBoundsCheck(Index index, Limit limit) {
+  return static_cast<uint64>(index) < static_cast<uint64>(limit);
+}
+
+}  // namespace tensorflow

@@ -1,0 +1,98 @@
+/* What the C++ layer needs from the runtime beyond the C API. Not for use by ops.
+ * plugins/bridge.py mirrors the structs. */
+#ifndef FLOWEXEC_EXTENSIONS_H
+#define FLOWEXEC_EXTENSIONS_H
+
+#include "tensorflow/c/c_api.h"
+
+FX_BEGIN_C
+
+enum { FX_MAX_RANK = 64, FX_UNKNOWN = -1 };
+
+/* A dimension below FX_UNKNOWN is the host's code for a named one. */
+struct TF_ShapeHandle {
+  int64_t rank;
+  int64_t dims[FX_MAX_RANK];
+};
+
+/* ---- Nodes ---- */
+
+/* One item of an attr. `number` is an int, a bool, a dtype, a string's length or a shape's rank. */
+typedef struct {
+  int64_t number;
+  double real;
+  const void* data; /* a string's bytes, or a shape's dimensions */
+} FX_Item;
+
+typedef struct {
+  const char* name;
+  const char* kind; /* as in a spec string: "int", "type"... */
+  bool is_list;
+  int count;
+  const FX_Item* items;
+} FX_Attr;
+
+/* One input or output, with lists flattened. */
+typedef struct {
+  const char* argument;
+  TF_DataType dtype;
+  void* numpy_dtype;
+} FX_Slot;
+
+typedef struct {
+  const char* name;
+  int start, stop;
+} FX_Argument;
+
+typedef struct {
+  int num_slots, num_arguments;
+  const FX_Slot* slots;
+  const FX_Argument* arguments;
+} FX_Side;
+
+typedef struct {
+  const char* name;
+  const char* op;
+  int num_attrs;
+  const FX_Attr* attrs;
+  FX_Side inputs, outputs;
+} FX_Node;
+
+const FX_Node* FX_ConstructionNode(TF_OpKernelConstruction* ctx);
+/* NULL, with `status` set, unless the node has an attr of this name and form. */
+const FX_Attr* FX_FindAttr(const FX_Node* node, const char* name, const char* kind, bool is_list,
+                           TF_Status* status);
+const FX_Argument* FX_FindArgument(const FX_Side* side, const char* name, TF_Status* status);
+
+/* ---- Kernels and tensors ---- */
+
+/* Constrains an attr to a set of types, with a bit for each. */
+#define FX_DTYPE_BIT(dtype) ((unsigned)(dtype) < 63 ? (uint64_t)1 << (dtype) : 0)
+void FX_AllowTypes(TF_KernelBuilder* builder, const char* attr, uint64_t dtypes);
+void FX_SetExpensive(TF_OpKernelConstruction* ctx, bool is_expensive);
+/* A second handle on the same buffer. */
+TF_Tensor* FX_ShareTensor(const TF_Tensor* tensor);
+TF_Tensor* FX_AllocateTensor(TF_DataType dtype, const int64_t* dims, int rank, TF_Status* status);
+const char* FX_DataTypeName(TF_DataType dtype);
+
+/* Reports what TensorFlow would abort on, and says whether to throw. On a thread that the library
+ * started itself nothing would catch, so there it ends the thread. */
+bool FX_Fatal(TF_Code code, const char* message);
+
+/* ---- Ops and shapes ---- */
+
+void FX_SetDoc(TF_OpDefinitionBuilder* op, const char* text);
+/* Gives the op's shape function a closure. */
+void FX_SetShapeState(TF_OpDefinitionBuilder* op, void* state);
+void* FX_ShapeState(TF_ShapeInferenceContext* c);
+const FX_Node* FX_ShapeNode(TF_ShapeInferenceContext* c);
+/* `a + b`, `a - b`, `a * b` or `a / b`, where either may be named. */
+int64_t FX_CombineDims(TF_ShapeInferenceContext* c, char operation, int64_t a, int64_t b);
+/* NULL unless all of the input is known before the run. */
+TF_Tensor* FX_InputValue(TF_ShapeInferenceContext* c, int index);
+/* What is known of the elements of an integer input, read as a shape. */
+void FX_InputAsShape(TF_ShapeInferenceContext* c, int index, TF_ShapeHandle* result);
+
+FX_END_C
+
+#endif

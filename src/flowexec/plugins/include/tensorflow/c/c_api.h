@@ -1,0 +1,3 @@
+/* The whole C API. */
+#include "tensorflow/c/kernels.h"
+#include "tensorflow/c/ops.h"

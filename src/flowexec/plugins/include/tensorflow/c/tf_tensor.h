@@ -1,0 +1,51 @@
+/* A TF_Tensor is a handle: a dtype, a shape, and a share in a dense, row-major buffer. Delete every
+ * handle that you are given. The buffer lasts until its last handle or NumPy array has gone. */
+#ifndef FLOWEXEC_TF_TENSOR_H
+#define FLOWEXEC_TF_TENSOR_H
+
+#include "tensorflow/c/tf_datatype.h"
+#include "tensorflow/c/tf_status.h"
+
+FX_BEGIN_C
+
+typedef struct TF_Tensor TF_Tensor;
+
+/* Accepted and not read: all memory is the host's. */
+typedef struct TF_AllocatorAttributes {
+  size_t struct_size;
+  TF_Bool on_host;
+} TF_AllocatorAttributes;
+
+#define TF_ALLOCATOR_ATTRIBUTES_STRUCT_SIZE TF_OFFSET_OF_END(TF_AllocatorAttributes, on_host)
+
+/* Takes over `data`. `deallocator` runs once, on any thread, when nothing uses the bytes; at once
+ * if they are too few for the shape, and then the result is NULL. */
+TF_Tensor* TF_NewTensor(TF_DataType dtype, const int64_t* dims, int num_dims, void* data,
+                        size_t len, void (*deallocator)(void* data, size_t len, void* arg),
+                        void* arg);
+/* Uninitialised memory: `len` bytes, or what the shape needs if that is more. */
+TF_Tensor* TF_AllocateTensor(TF_DataType dtype, const int64_t* dims, int num_dims, size_t len);
+/* NULL is allowed. */
+void TF_DeleteTensor(TF_Tensor* tensor);
+
+TF_DataType TF_TensorType(const TF_Tensor* tensor);
+int TF_NumDims(const TF_Tensor* tensor);
+int64_t TF_Dim(const TF_Tensor* tensor, int axis);
+int64_t TF_TensorElementCount(const TF_Tensor* tensor);
+size_t TF_TensorByteSize(const TF_Tensor* tensor);
+/* Never write to an input through this pointer. */
+void* TF_TensorData(const TF_Tensor* tensor);
+
+/* Changes this handle alone. The buffer must be large enough for the new shape. */
+void TF_SetShape(TF_Tensor* tensor, const int64_t* dims, int num_dims);
+/* Points the handle `to` at the bytes of `from`, whatever it held before. Nothing is copied. */
+void TF_TensorBitcastFrom(const TF_Tensor* from, TF_DataType dtype, TF_Tensor* to,
+                          const int64_t* dims, int num_dims, TF_Status* status);
+
+/* What is allocated here has this alignment. An input may be aligned for its elements only. */
+size_t TF_TensorDefaultAlignment(void);
+bool TF_TensorIsAligned(const TF_Tensor* tensor);
+
+FX_END_C
+
+#endif

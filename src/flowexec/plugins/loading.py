@@ -1,0 +1,91 @@
+"""`fx.load_op_library`."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NoReturn
+
+from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError, suggestion
+from flowexec.core.forks import ForkAware
+from flowexec.core.registry import REGISTRY
+from flowexec.graph.user_ops import OpBuilder
+from flowexec.plugins import cache, toolchain
+from flowexec.plugins.definitions import read_definitions
+from flowexec.plugins.opening import open_library
+
+
+class OpLibrary:
+    """A builder for each op of a native library: `MyAdd` is both `.my_add` and `.MyAdd`."""
+
+    def __init__(self, path: Path, docs: Mapping[str, str]) -> None:
+        self._description = f"<op library {path.name}: {', '.join(map(_snake_case, docs))}>"
+        for name, doc in docs.items():
+            builder = vars(self)[name] = OpBuilder(name)
+            builder.__doc__ = doc or OpBuilder.__doc__
+            vars(self).setdefault(_snake_case(name), builder)
+
+    def __getattr__(self, name: str) -> OpBuilder:
+        raise AttributeError(f"the library has no op {name!r}{suggestion(name, vars(self))}")
+
+    def __repr__(self) -> str:
+        return self._description
+
+
+def _snake_case(name: str) -> str:
+    """As TensorFlow has it: `TopKV2` is `top_kv2`, and `LSTMCell` is `lstm_cell`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[^_])(?=[A-Z][a-z])", "_", name).lower()
+
+
+class _Loaded(ForkAware):
+    def __init__(self) -> None:
+        self.by_path: dict[Path, tuple[bytes, OpLibrary]] = {}
+        super().__init__()
+
+    def reset_threads(self) -> None:
+        self.lock = threading.Lock()
+
+
+_LOADED = _Loaded()
+
+
+def load_op_library(path: str | os.PathLike[str], *, flags: Iterable[str] = ()) -> OpLibrary:
+    """Register the ops and kernels of a native library, and return a builder for each op.
+
+    `path` is a library from `python -m flowexec build`, or a C or C++ source, which is built with
+    the compiler `flags` and cached. Loading it again does nothing unless it has changed, and then
+    replaces it for the nodes built afterwards. A load that fails registers nothing.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidArgumentError(f"give the path of one library or source, not {path!r}")
+    origin, words = Path(path).resolve(), [flags] if isinstance(flags, str) else list(flags)
+    if not origin.is_file():
+        raise NotFoundError(f"cannot load {path}: there is no such file")
+    try:
+        if origin.suffix in toolchain.LANGUAGES:
+            return _load(origin, cache.built_library(origin, list(map(os.fspath, words))))
+        if words:
+            raise InvalidArgumentError("it is built already, so it takes no compiler flags")
+        return _load(origin, origin)
+    except OpError as error:
+        _refuse(path, error)
+
+
+def _load(origin: Path, library: Path) -> OpLibrary:
+    content = library.read_bytes()
+    digest = hashlib.sha256(content).digest()
+    with _LOADED.lock:
+        if origin not in _LOADED.by_path or _LOADED.by_path[origin][0] != digest:
+            ops, kernels, docs = read_definitions(open_library(library, content), str(origin))
+            REGISTRY.add_library(str(origin), ops, kernels)
+            docs = {kernel.op: "" for kernel in kernels} | docs
+            _LOADED.by_path[origin] = digest, OpLibrary(origin, docs)
+        return _LOADED.by_path[origin][1]
+
+
+def _refuse(path: object, error: OpError) -> NoReturn:
+    raise type(error)(f"cannot load {path}: {error}") from None

@@ -1,0 +1,56 @@
+"""Opening a library's file, once it is sure that this will not bring the process down."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import struct
+import tempfile
+from pathlib import Path
+
+from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError
+from flowexec.plugins.bridge import ABI_VERSION, Runtime
+
+_REBUILD = "build it from its source with `python -m flowexec build`"
+# Of a 64-bit ELF header: where the table of sections starts, its rows' size, and their number.
+_SECTION_TABLE = struct.Struct("=40xQ10xHH")
+
+
+def open_library(path: Path, content: bytes) -> Runtime:
+    """Load `content`, which was read from `path`. It is never unloaded: its threads may live on.
+
+    It is loaded from a copy, as dlopen would answer a path that it knows with the old code, and
+    as writing over a loaded file crashes the process. The copy is made beside the original, where
+    `$ORIGIN` means the same.
+    """
+    _check(content)
+    with contextlib.ExitStack() as stack:
+        try:
+            if os.access(path.parent, os.W_OK):
+                copy = tempfile.NamedTemporaryFile(prefix=f".{path.name}.", dir=path.parent)  # noqa: SIM115
+                stack.enter_context(copy).write(content)
+                copy.flush()
+                path = Path(copy.name)
+            return Runtime(ctypes.PyDLL(str(path)))
+        except (OSError, AttributeError) as error:
+            raise FailedPreconditionError(str(error).removeprefix(f"{path}: ")) from None
+
+
+def _check(content: bytes) -> None:
+    if not content.startswith(b"\x7fELF") or len(content) < _SECTION_TABLE.size:
+        raise InvalidArgumentError("it is neither a shared library nor a C or C++ source")
+    start, size, count = _SECTION_TABLE.unpack_from(content)
+    if len(content) < start + size * count:
+        raise InvalidArgumentError(f"the file is cut short; copy it again, or {_REBUILD}")
+    marker = re.search(rb"flowexec op library, ABI (\d+);", content)
+    if b"libtensorflow" in content or (not marker and re.search(rb"TF_New|10tensorflow", content)):
+        raise FailedPreconditionError(f"it was built against TensorFlow; {_REBUILD}")
+    if not marker:
+        raise FailedPreconditionError(f"it was not built for flowexec; {_REBUILD}")
+    if int(marker[1]) != ABI_VERSION:
+        raise FailedPreconditionError(
+            f"it was built for ABI version {int(marker[1])}, and this flowexec has version"
+            f" {ABI_VERSION}; {_REBUILD}"
+        )

@@ -1,0 +1,77 @@
+"""Running a native shape function. It sees a named dimension as a code, so the name survives."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim, Symbolic
+from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.op_def import OpDef
+from flowexec.core.shapes import UNKNOWN, Shape
+from flowexec.plugins import bridge
+from flowexec.plugins.describing import c_array, describe
+
+
+def infer(runtime: bridge.Runtime, registration: Any, op: OpDef, c: InferenceContext) -> None:
+    asker = _Answers(c)
+    outputs = c_array(bridge.ShapeHandle, [asker.handle(UNKNOWN)] * c.num_outputs)
+    context = bridge.Inference(
+        ctypes.pointer(registration),
+        ctypes.pointer(describe(c._node_name, op, c._attrs)),
+        c_array(bridge.ShapeHandle, [asker.handle(c.input(i)) for i in range(c.num_inputs)]),
+        outputs,
+        bridge.CombineDims(asker.combine_dims),
+        bridge.InputArray(asker.input_array),
+        bridge.InputAsShape(asker.input_as_shape),
+    )
+    try:
+        runtime.infer(context)
+    except OpError as error:
+        raise InvalidArgumentError(*error.args) from None
+    for index, handle in enumerate(outputs):
+        c.set_output(index, asker.shape(handle))
+
+
+class _Answers:
+    """What one run of a shape function may ask. Nothing here may raise, since C is calling."""
+
+    def __init__(self, c: InferenceContext) -> None:
+        self._c = c
+        self._named: list[Symbolic] = []  # from code -2 downward
+
+    def handle(self, shape: Shape) -> Any:
+        if shape.dims is None:
+            return bridge.ShapeHandle(bridge.UNKNOWN)
+        return bridge.ShapeHandle(len(shape.dims), tuple(map(self._code, shape.dims)))
+
+    def shape(self, handle: Any) -> Shape:
+        is_known = handle.rank != bridge.UNKNOWN
+        return Shape(map(self._dim, handle.dims[: handle.rank])) if is_known else UNKNOWN
+
+    def combine_dims(self, operation: bytes, first: int, second: int) -> int:
+        a, b = self._dim(first), self._dim(second)
+        if operation == b"/":
+            return self._code(d.divide(a, b) if isinstance(b, int) else None)
+        return self._code({b"+": d.add, b"-": d.subtract, b"*": d.multiply}[operation](a, b))
+
+    def input_array(self, index: int) -> int | None:
+        value = self._c.input_value(index)  # Its node holds it.
+        return None if value is None or value.dtype.hasobject else id(value)
+
+    def input_as_shape(self, index: int, result: Any) -> None:
+        dims = self._c.input_dims(index)
+        codes = tuple(map(self._code, dims or ()))
+        result[0] = bridge.ShapeHandle(bridge.UNKNOWN if dims is None else len(codes), codes)
+
+    def _code(self, dim: Dim) -> int:
+        if not isinstance(dim, Symbolic):
+            return dim if type(dim) is int and 0 <= dim < 2**63 else bridge.UNKNOWN
+        if dim not in self._named:
+            self._named.append(dim)
+        return -2 - self._named.index(dim)
+
+    def _dim(self, code: int) -> Dim:
+        return code if code >= 0 else None if code == bridge.UNKNOWN else self._named[-2 - code]

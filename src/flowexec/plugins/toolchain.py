@@ -1,0 +1,158 @@
+"""Compiling and linking an op library."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from flowexec.core.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnimplementedError,
+)
+from flowexec.plugins.cures import cures_for
+
+INCLUDE = Path(__file__).parent / "include"
+RUNTIME = Path(__file__).parent / "runtime"
+
+COMPILE_FLAGS = [f"-I{INCLUDE}", "-fPIC", "-pthread"]
+
+
+class Language(NamedTuple):
+    name: str
+    variable: str
+    default_compiler: str
+    flags: tuple[str, ...]
+
+    def compiler(self) -> list[str]:
+        return shlex.split(os.environ.get(self.variable, "")) or [self.default_compiler]
+
+
+C = Language("C", "CC", "cc", ("-std=gnu11", "-Werror=implicit-function-declaration"))
+CPP = Language("C++", "CXX", "c++", ("-std=gnu++17",))
+LANGUAGES = {".c": C, ".cc": CPP, ".cpp": CPP, ".cxx": CPP}
+
+# Flags whose value may be the next word. For the linker's, that word must stay off a compile.
+_LINKER_PAIRS = {"-l", "-L", "-Xlinker"}
+_LINKER_WORD = re.compile(r"-[lL].*|-Wl,.*|-fuse-ld=.*|-static-.*|[^-].*\.(o|a|so)(\.\d+)*")
+
+
+class Built(NamedTuple):
+    warnings: str
+    files_read: set[Path]  # but for the system's headers
+
+
+def build(
+    sources: Sequence[Path], output: Path, flags: Sequence[str], runtime: Path | None = None
+) -> Built:
+    """Make the library `output`. If that fails, a file already there is left as it was.
+
+    `runtime` is the result of `compile_runtime`, if that is at hand.
+    """
+    _check_paths(sources, output)
+    compiling, linking = _split_flags(flags)
+    languages = [LANGUAGES[source.suffix] for source in sources]
+    linker = CPP if CPP in languages else C
+    # Beside the output, so that the last move is atomic, and never changes a loaded file.
+    with tempfile.TemporaryDirectory(prefix=".flowexec-", dir=output.parent) as folder:
+        objects = [Path(folder, f"{number}.o") for number in range(len(sources))]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            jobs = [
+                pool.submit(_compile, source, target, compiling)
+                for source, target in zip(sources, objects, strict=True)
+            ]
+            if runtime is None:
+                runtime = Path(folder, "runtime.o")
+                jobs.append(pool.submit(compile_runtime, runtime, debugging_flags(flags), linker))
+        said = [job.result() for job in jobs]
+        library = Path(folder, "library.so")
+        inputs: list[str | Path] = [*objects, runtime, *compiling, *linking, *link_flags(flags)]
+        said.append(_run(linker, [*inputs, "-o", library], f"{output.name} does not link"))
+        os.replace(library, output)
+        read = {path for target in objects for path in _prerequisites(target.with_suffix(".d"))}
+    return Built("".join(said), read | {Path(word) for word in linking if os.path.isfile(word)})
+
+
+def debugging_flags(flags: Sequence[str]) -> list[str]:
+    """Those of the user's flags that suit the runtime too."""
+    return [flag for flag in flags if re.match(r"-g|-f(no-)?sanitize", flag)]
+
+
+def compile_runtime(target: Path, flags: Sequence[str], language: Language) -> str:
+    arguments = ["-x", "c", "-std=gnu11", "-O2", "-fexceptions", *COMPILE_FLAGS, *flags]
+    source = RUNTIME / "runtime.c"
+    return _run(language, [*arguments, "-c", source, "-o", target], "the runtime does not compile")
+
+
+def link_flags(flags: Sequence[str]) -> list[str]:
+    """`-z defs` makes a missing function an error now, and the version script hides the API."""
+    wanted = ["-shared", "-Wl,-z,defs", f"-Wl,--version-script={RUNTIME / 'exports.map'}"]
+    if not {"-fuse-ld=gold", "-fuse-ld=mold"} & set(flags):  # They cannot read the script.
+        wanted.append(f"-Wl,-T,{RUNTIME / 'initialisers.ld'}")
+    return [*wanted, "-pthread", "-lm"]
+
+
+def _check_paths(sources: Sequence[Path], output: Path) -> None:
+    if sys.platform != "linux":
+        raise UnimplementedError("op libraries can be built and loaded on Linux only")
+    for source in sources:
+        if not source.is_file():
+            raise NotFoundError(f"there is no file {source}")
+    if output.suffix in (*LANGUAGES, ".h", ".hpp") or output.is_dir():
+        raise InvalidArgumentError(f"the library would replace {output}; give it a name in .so")
+    if not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
+        raise InvalidArgumentError(f"cannot write {output}: its folder is missing or read-only")
+
+
+def _split_flags(flags: Sequence[str]) -> tuple[list[str], list[str]]:
+    compiling: list[str] = []
+    linking: list[str] = []
+    for previous, word in zip(["", *flags], flags, strict=False):
+        is_linkers = {previous, word} & _LINKER_PAIRS or _LINKER_WORD.fullmatch(word)
+        (linking if is_linkers else compiling).append(word)
+    return compiling, linking
+
+
+def _compile(source: Path, target: Path, flags: Sequence[str]) -> str:
+    language = LANGUAGES[source.suffix]
+    arguments = [*language.flags, "-O3", *COMPILE_FLAGS, *flags, "-MMD", "-MT", "object", "-c"]
+    # A name such as -x.c must not pass for a flag.
+    operand = source.absolute() if str(source).startswith(("-", "@")) else source
+    return _run(language, [*arguments, operand, "-o", target], f"{source} does not compile")
+
+
+def _prerequisites(makefile: Path) -> list[Path]:
+    words = re.findall(r"(?:\\[ #]|[^\s\\]|\\(?!\n))+", os.fsdecode(makefile.read_bytes()))
+    return [Path(re.sub(r"\\([ #])|\$(\$)", r"\1\2", word)) for word in words[1:]]
+
+
+def _run(language: Language, arguments: Sequence[str | Path], failure: str) -> str:
+    """What the compiler had to say, if it succeeded."""
+    compiler = language.compiler()
+    try:
+        done = subprocess.run(
+            [*compiler, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            check=False,
+        )
+    except OSError as error:
+        raise FailedPreconditionError(
+            f"there is no {language.name} compiler: cannot run {compiler[0]!r} ({error.strerror})."
+            f" Install one (on Debian, `apt install build-essential`), or set {language.variable}"
+        ) from None
+    if done.returncode:
+        words = done.stdout.strip() or f"{compiler[0]} ended with status {done.returncode}"
+        raise InvalidArgumentError("\n".join([f"{failure}:", words, *cures_for(words)]))
+    return done.stdout

@@ -1,0 +1,47 @@
+import itertools
+
+import pytest
+
+import flowexec as fx
+from support.native import SOURCES, NativeGate
+
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="session")
+def reports():
+    return fx.load_op_library(SOURCES / "reports.c")
+
+
+@pytest.fixture(scope="session")
+def acts():
+    return fx.load_op_library(SOURCES / "acts.c")
+
+
+@pytest.fixture(scope="session")
+def cpp():
+    strict = ["-O0", "-Wall", "-Wextra", "-Werror"]
+    return fx.load_op_library(SOURCES / "cpp_api.cc", flags=strict)
+
+
+@pytest.fixture
+def new_gate():
+    gates = []
+    yield lambda: gates.append(NativeGate()) or gates[-1]
+    for gate in gates:
+        gate.close()
+
+
+@pytest.fixture
+def op_name():
+    """A name that no other test registers."""
+    return f"Native{next(_numbers)}"
+
+
+@pytest.fixture
+def value_of():
+    def run(op):
+        with fx.Graph() as graph, fx.Session(graph) as session:
+            return int(session.run(graph.create_node(op).outputs[0]))
+
+    return run

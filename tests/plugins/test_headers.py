@@ -1,0 +1,30 @@
+import subprocess
+
+import pytest
+
+from flowexec.plugins.toolchain import INCLUDE, RUNTIME
+
+STRICT = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror", f"-I{INCLUDE}"]
+
+
+def complaints(*command, text=None):
+    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    return done.returncode, done.stderr
+
+
+@pytest.mark.parametrize("header", sorted(x.name for x in INCLUDE.glob("tensorflow/c/*.h")))
+@pytest.mark.parametrize("language", [["c", "-std=c99"], ["c++", "-std=c++11"]], ids=["C", "C++"])
+def test_each_c_header_stands_alone(header, language):
+    text = f'#include "tensorflow/c/{header}"\n' * 2
+    assert complaints("cc", *STRICT, "-Wpedantic", "-x", *language, "-", text=text) == (0, "")
+
+
+def test_the_runtime_compiles_without_a_warning():
+    assert complaints("cc", *STRICT, "-std=gnu11", RUNTIME / "runtime.c") == (0, "")
+
+
+def test_every_cpp_header_that_ops_include_brings_in_the_whole_layer():
+    framework = "op op_kernel shape_inference common_shape_fns tensor tensor_shape types"
+    names = [f"framework/{x}" for x in f"{framework} register_types selective_registration".split()]
+    for name in [*names, "public/tensor", "public/tensor_shape"]:
+        assert '"flowexec/cc/all.h"' in (INCLUDE / f"tensorflow/core/{name}.h").read_text()

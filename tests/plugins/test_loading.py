@@ -1,0 +1,225 @@
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import flowexec as fx
+from flowexec.plugins.cache import built_library
+from flowexec.plugins.loading import _snake_case
+from support.native import SOURCES, constant_op
+from support.processes import run_python
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, text):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        path.write_text(text)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def built(write):
+    """A library's bytes, from a source that is not loaded."""
+    return lambda text: built_library(write("source/built.c", text), []).read_bytes()
+
+
+def is_registered(op):
+    with fx.Graph() as graph:
+        try:
+            return bool(graph.create_node(op))
+        except fx.NotFoundError:
+            return False
+
+
+@pytest.mark.parametrize(
+    ("op", "builder"),
+    [("MyAdd", "my_add"), ("Conv2D", "conv2d"), ("TopKV2", "top_kv2"), ("LSTMCell", "lstm_cell")],
+)
+def test_builders_have_tensorflows_names(op, builder):
+    assert _snake_case(op) == builder
+
+
+def test_a_library_lists_its_builders_and_suggests_one(reports):
+    assert reports.c_rotate is reports.CRotate
+    assert repr(reports).startswith("<op library reports.c: ")
+    assert "c_rotate" in dir(reports)
+    with pytest.raises(AttributeError, match="did you mean 'c_rotate'"):
+        _ = reports.c_rotat
+
+
+def test_loading_again_by_any_path_does_nothing(acts, tmp_path):
+    (link := tmp_path / "link.c").symlink_to(SOURCES / "acts.c")
+    assert fx.load_op_library(link) is fx.load_op_library(os.path.relpath(link)) is acts
+
+
+def test_a_source_is_built_once_for_each_content(write, op_name, value_of, monkeypatch):
+    source = write("a $ #b/op.c", '#include "the value.h"\n' + constant_op(op_name, "VALUE"))
+    for value, needs_compiler in [(1, True), (2, True), (1, False), (2, False)]:
+        write("a $ #b/the value.h", f"#define VALUE {value}\r\n")
+        if not needs_compiler:
+            monkeypatch.setenv("PATH", "")
+        fx.load_op_library(source)
+        assert value_of(op_name) == value
+
+
+def test_flags_reach_the_compiler_and_the_cache(write, op_name, value_of):
+    source = write("op.c", constant_op(op_name, "VALUE"))
+    for flags, value in [(["-D", "VALUE=3"], 3), ("-DVALUE=4", 4)]:
+        fx.load_op_library(source, flags=flags)
+        assert value_of(op_name) == value
+
+
+def test_a_rebuilt_library_serves_new_nodes_and_old_ones_keep_theirs(
+    built, tmp_path, op_name, session
+):
+    path, nodes = tmp_path / "op.so", []
+    for value in (1, 2, 1):
+        path.write_bytes(built(constant_op(op_name, value)))  # In place, as `cp` does it.
+        nodes.append(getattr(fx.load_op_library(path), op_name)())
+    assert session.run(nodes) == [1, 2, 1]
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["op.so", "source"]
+
+
+def test_a_kernel_that_a_new_build_lacks_is_gone(write, op_name, value_of):
+    text = constant_op(op_name, 1)
+    fx.load_op_library(write("op.c", text))
+    fx.load_op_library(write("op.c", text.replace('"CPU"', '"GPU"')))
+    with pytest.raises(fx.NotFoundError, match="no kernel for CPU"):
+        value_of(op_name)
+
+
+def test_a_failed_rebuild_keeps_the_working_one_and_says_so(write, op_name, value_of):
+    fx.load_op_library(write("op.c", constant_op(op_name, 1)))
+    with pytest.raises(fx.InvalidArgumentError, match=r"(?s)op.c does not compile:.*oops"):
+        fx.load_op_library(write("op.c", constant_op(op_name, "oops")))
+    assert value_of(op_name) == 1
+
+
+def test_a_second_librarys_kernel_clashes_unless_its_priority_differs(write, op_name, value_of):
+    fx.load_op_library(write("first.c", constant_op(op_name, 1)))
+    second = constant_op(op_name, 2, f'DEFINE("{op_name}Too", NULL, ">y: float");')
+    with pytest.raises(fx.AlreadyExistsError, match=r"second.c: .* \(from .*first.c\); load only"):
+        fx.load_op_library(write("second.c", second))
+    assert (value_of(op_name), is_registered(f"{op_name}Too")) == (1, False)
+    higher = "TF_KernelBuilder* k = \\1; TF_KernelBuilder_Priority(k, 1); implement(k);"
+    fx.load_op_library(write("second.c", re.sub(r"implement\((.*)\);", higher, second)))
+    assert value_of(op_name) == 2
+
+
+def test_a_python_kernel_does_not_clash_with_a_librarys(write, op_name, value_of):
+    fx.load_op_library(write("op.c", constant_op(op_name, 1)))
+
+    @fx.register_kernel(op_name)
+    class Later(fx.OpKernel):
+        def compute(self, ctx):
+            ctx.set_output(0, np.int64(2))
+
+    assert value_of(op_name) == 2
+
+
+KERNEL = 'TF_KernelBuilder* k = TF_NewKernelBuilder("OP", "CPU", NULL, compute, NULL);'
+
+
+@pytest.mark.parametrize(
+    ("extra", "error", "why"),
+    [
+        ('DEFINE("Malformed", NULL, "<x int32");', fx.InvalidArgumentError, "bad spec 'x int32'"),
+        ('DEFINE("AddV2", NULL, "<x: int32");', fx.AlreadyExistsError, "AddV2 .* as a built-in"),
+        ('DEFINE("OP", NULL, ">other: bool");', fx.AlreadyExistsError, "twice"),
+        ('DEFINE("", NULL, ">y: bool");', fx.InvalidArgumentError, "no name"),
+        (KERNEL + "implement(k);", fx.AlreadyExistsError, "already has a kernel"),
+        (
+            KERNEL + 'TF_KernelBuilder_TypeConstraint(k, "U", TF_INT8, NULL); implement(k);',
+            fx.InvalidArgumentError,
+            "'U', which is no type attr",
+        ),
+        ("TF_NumDims(NULL);", fx.InternalError, "NULL tensor"),
+    ],
+)
+def test_a_failed_load_registers_nothing(write, op_name, extra, error, why):
+    source = write("op.c", constant_op(op_name, 1, extra.replace("OP", op_name)))
+    for _ in range(2):
+        with pytest.raises(error, match=f"cannot load .*op.c: .*{why}"):
+            fx.load_op_library(source)
+    assert not is_registered(op_name)
+
+
+@pytest.mark.parametrize(
+    ("code", "why"),
+    [
+        ('static int x = [] { CHECK_EQ(1, 2) << "at load"; return *(int*)8; }();', "2. at load"),
+        ('static int x = [] () -> int { throw std::runtime_error("at load"); }();', "at load"),
+        ('void TF_InitKernel() { throw std::runtime_error("in init"); }', "in init"),
+    ],
+)
+def test_a_failed_initialiser_fails_the_load_not_the_process(write, op_name, code, why):
+    text = f'#include "flowexec/cc/op.h"\nREGISTER_OP("{op_name}");\n{code}'
+    with pytest.raises(fx.OpError, match=why):
+        fx.load_op_library(write("op.cc", text), flags=["-O0"])
+    assert not is_registered(op_name)
+
+
+def test_a_library_that_registers_nothing_is_refused(write):
+    with pytest.raises(fx.FailedPreconditionError, match=r"registers nothing.*TF_InitKernel"):
+        fx.load_op_library(write("op.c", "int unrelated;"))
+
+
+def test_files_that_are_no_library_of_ours(built, tmp_path, write, op_name):
+    ours = built(constant_op(op_name, 1))
+
+    def foreign(text):
+        command = ["cc", "-shared", "-fPIC", write("foreign.c", text), "-o", tmp_path / "f.so"]
+        subprocess.run(command, check=True, capture_output=True)
+        return (tmp_path / "f.so").read_bytes()
+
+    for content, why in [
+        (b"", "neither a shared library nor a C or C"),
+        (ours[: len(ours) // 2], "cut short"),
+        (
+            ours.replace(b"ABI 1;", b"ABI 9;"),
+            "ABI version 9, and this flowexec has version 1; build",
+        ),
+        (foreign("int f;"), "not built for flowexec; build it from its source"),
+        (foreign("int TF_NewStatus(); int f() { return TF_NewStatus(); }"), "against TensorFlow"),
+    ]:
+        (path := tmp_path / "op.so").write_bytes(content)
+        with pytest.raises(fx.OpError, match=why):
+            fx.load_op_library(path)
+
+
+def test_bad_arguments(tmp_path):
+    with pytest.raises(fx.NotFoundError, match=r"absent\.so: there is no such file"):
+        fx.load_op_library(tmp_path / "absent.so")
+    with pytest.raises(fx.InvalidArgumentError, match="one library or source"):
+        fx.load_op_library(["a.c", "b.c"])
+    with pytest.raises(fx.InvalidArgumentError, match="takes no compiler flags"):
+        fx.load_op_library(shutil.which("cc"), flags=["-O0"])
+
+
+def test_a_cache_that_cannot_be_made_names_the_cure(write, monkeypatch):
+    source = write("op.c", "")
+    monkeypatch.setenv("FLOWEXEC_CACHE_DIR", str(source))
+    with pytest.raises(fx.FailedPreconditionError, match="set FLOWEXEC_CACHE_DIR"):
+        fx.load_op_library(source)
+
+
+def test_a_library_in_the_process_with_tensorflows_names_is_not_called(write, tmp_path, op_name):
+    rival = write(
+        "rival.c",
+        "void TF_NewStatus() { __builtin_trap(); } void TF_InitKernel() { __builtin_trap(); }",
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", rival, "-o", tmp_path / "rival.so"], check=True)
+    program = f"""
+        import ctypes
+        ctypes.CDLL({str(tmp_path / "rival.so")!r}, ctypes.RTLD_GLOBAL)
+        library = fx.load_op_library({str(write("op.c", constant_op(op_name, 5)))!r})
+        with fx.Graph() as g:
+            print(fx.Session(g).run(library.{op_name}()), hasattr(ctypes.CDLL(None), "TF_GetInput"))
+    """
+    assert run_python(program) == "5 False"
