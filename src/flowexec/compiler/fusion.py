@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 from flowexec.compiler.cost import WORTH_COMPILING
@@ -18,6 +18,7 @@ from flowexec.compiler.program import Instruction, Value
 from flowexec.core.attrs import fingerprint
 from flowexec.core.dtypes import name_of
 from flowexec.core.emitter import FUSABLE_DTYPES, FusionRule
+from flowexec.core.inference import Facts
 from flowexec.core.shapes import Shape
 
 # LLVM's time grows faster than a loop's length, and all of a loop's inputs are alive at once.
@@ -27,6 +28,8 @@ _MAX_ARRAYS = 8
 # once, and a loop costs as much again as a few operations.
 _COMPILING_BUDGET = 4000
 _COST_OF_A_LOOP = 10
+# Towards both limits, an op that uses one of these counts as that many more.
+_LONG_PRIMITIVES = {"power": 19, "sin": 6, "cos": 6, "polynomial": 4, "log": 3, "fmod": 3}
 
 
 class Fusion(enum.Enum):
@@ -52,18 +55,20 @@ class _Growing:
 
     instructions: list[Instruction] = field(default_factory=list)
     arrays: set[Value] = field(default_factory=set)
+    length: int = 0
 
     def take(self, instruction: Instruction) -> bool:
         read = {value for value in instruction.inputs if not _is_scalar(value)}
         arrays = self.arrays.difference(instruction.outputs) | read
+        length = self.length + _length(instruction)
         if self.instructions and (
-            len(self.instructions) == _MAX_OPERATIONS
+            length > _MAX_OPERATIONS
             or len(arrays) > _MAX_ARRAYS
             or _is_broadcast(_shape_of(instruction), _shape_of(self.instructions[0]))
         ):
             return False
         self.instructions.append(instruction)
-        self.arrays = arrays
+        self.arrays, self.length = arrays, length
         return True
 
 
@@ -120,7 +125,7 @@ class Fuser:
             return instructions
         group = _group(instructions, exported)
         if self._budget > 0 and group.spec not in self._specs:
-            self._budget -= _COST_OF_A_LOOP + len(instructions)
+            self._budget -= _COST_OF_A_LOOP + sum(map(_length, instructions))
             self._specs.add(group.spec)
         return [group] if group.spec in self._specs else instructions
 
@@ -149,11 +154,33 @@ def _is_broadcast(part: Shape, whole: Shape) -> bool:
 
 def _rule(instruction: Instruction) -> FusionRule | None:
     kernel = instruction.builtin
-    if kernel is None or kernel.fusion is None:
+    if kernel is None or kernel.fusion is None or len(instruction.inputs) > _MAX_ARRAYS:
         return None
     values = instruction.inputs + instruction.outputs
     supported = all(name_of(value.tensor.dtype) in FUSABLE_DTYPES for value in values)
     return kernel.fusion(instruction.node._attrs) if supported else None
+
+
+class _Tally(list[str]):
+    """An emitter that only lists the primitives that are asked of it."""
+
+    def __getattr__(self, primitive: str) -> Callable[..., None]:
+        return lambda *operands, **options: self.append(primitive)
+
+
+def _length(instruction: Instruction) -> int:
+    """How many plain operations take as long to compile."""
+    rule, used = _rule(instruction), _Tally()
+    assert rule is not None
+    rule(used, *instruction.inputs)
+    return 1 + sum(_LONG_PRIMITIVES.get(primitive, 0) for primitive in used)
+
+
+def _shape_function(instruction: Instruction) -> Callable[..., Shape]:
+    """It holds no node, since the spec of a compiled loop is kept for ever."""
+    op, attrs = instruction.node._def, instruction.node._attrs
+    dtypes = [value.tensor.dtype for value in instruction.inputs]
+    return lambda *shapes: op.infer("", list(map(Facts, dtypes, shapes)), attrs).outputs[0].shape
 
 
 def _group(instructions: list[Instruction], exported: Container[Value]) -> Group:
@@ -170,7 +197,8 @@ def _group(instructions: list[Instruction], exported: Container[Value]) -> Group
         rule, attrs = _rule(instruction), instruction.node._attrs
         assert rule is not None
         identity = instruction.kernel, *(fingerprint(attrs[name]) for name in sorted(attrs))
-        operations.append(Operation(identity, tuple(position[x] for x in instruction.inputs), rule))
+        operands = tuple(position[x] for x in instruction.inputs)
+        operations.append(Operation(identity, operands, rule, _shape_function(instruction)))
     spec = LoopSpec(
         inputs=tuple(value.tensor.dtype for value in inputs),
         scalars=tuple(value.tensor.dtype for value in scalars),

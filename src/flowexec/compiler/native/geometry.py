@@ -31,9 +31,10 @@ def common_shape(spec: LoopSpec, shapes: Sequence[RealShape]) -> RealShape | Non
     known = [*map(Shape, shapes), *[SCALAR] * len(spec.scalars)]
     try:
         for operation in spec.operations:
-            known.append(
-                functools.reduce(broadcast, [known[index] for index in operation.operands])
-            )
+            operands = [known[index] for index in operation.operands]
+            known.append(functools.reduce(broadcast, operands))
+            if operation.shape(*operands) != known[-1]:
+                return None
     except InvalidArgumentError:
         return None
     is_common = all(known[index] == known[-1] for index, _ in spec.outputs)

@@ -1,94 +1,67 @@
-"""exp and tanh on vectors, with no branch and no call.
+"""exp, log and tanh on vectors, with no branch and no call.
 
-Each splits its argument into a multiple `n` of a logarithm of 2 and a small rest, builds `2**n`
-from bits, and takes the rest through a Taylor series. A NaN passes through every step.
+Each splits a power of two from its argument or its result, moves it as bits, and takes the small
+rest through a Taylor series. A NaN passes through every step.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
-from llvmlite import ir
-
-from flowexec.compiler.native.ir_builder import Builder, filled, suffix, vector_of
-
-
-class _Format(NamedTuple):
-    bits: int
-    mantissa_bits: int
-    exp_degree: int
-    exp_limit: float  # past this, exp is 0 or infinite
-    tanh_terms: int
-    tanh_limit: float  # past this, tanh rounds to 1
-
-    @property
-    def bias(self) -> int:
-        return (1 << (self.bits - self.mantissa_bits - 2)) - 1
-
-
-_FLOAT32 = _Format(32, 23, exp_degree=7, exp_limit=105.0, tanh_terms=4, tanh_limit=10.0)
-_FLOAT64 = _Format(64, 52, exp_degree=13, exp_limit=750.0, tanh_terms=9, tanh_limit=20.0)
-
-
-class _Floats:
-    """Arithmetic on the vector type of `x`, where any operand may be a Python number."""
-
-    def __init__(self, b: Builder, x: Any) -> None:
-        self.b, self.type = b, x.type
-        self.format = _FLOAT32 if x.type.element == ir.FloatType() else _FLOAT64
-        self.ints = vector_of(ir.IntType(self.format.bits))
-
-    def __call__(self, value: Any) -> Any:
-        return filled(self.type, value) if isinstance(value, int | float) else value
-
-    def multiply_add(self, *operands: Any) -> Any:
-        return self.b.invoke(f"llvm.fmuladd.{suffix(self.type)}", self.type, *map(self, operands))
-
-    def polynomial(self, x: Any, coefficients: Sequence[float]) -> Any:
-        total: Any = coefficients[-1]
-        for coefficient in reversed(coefficients[:-1]):
-            total = self.multiply_add(total, x, coefficient)
-        return total
-
-    def clamp(self, x: Any, bound: float) -> Any:
-        for comparison, limit in [("<", self(bound)), (">", self(-bound))]:
-            x = self.b.select(self.b.fcmp_ordered(comparison, limit, x), limit, x)
-        return x
-
-    def multiples(self, x: Any, step: float, offset: int) -> tuple[Any, Any]:
-        """`n = round(x / step)` as a float, and integers whose low bits are `n + offset`."""
-        # Adding a number whose ulp is 1 rounds to an integer, and leaves it in the low bits.
-        shift = 1.5 * 2**self.format.mantissa_bits + offset
-        shifted = self.multiply_add(x, 1 / step, shift)
-        return self.b.fsub(shifted, self(shift)), self.b.bitcast(shifted, self.ints)
-
-    def from_exponent(self, biased: Any) -> Any:
-        """The power of two whose exponent field is the low bits of `biased`."""
-        bits = self.b.shl(biased, filled(self.ints, self.format.mantissa_bits))
-        return self.b.bitcast(bits, self.type)
+from flowexec.compiler.native.ir_builder import INT32, Builder, filled, vector_of
+from flowexec.compiler.native.ir_floats import Floats
 
 
 def exp(b: Builder, x: Any) -> Any:
     """`exp(n ln 2 + r) = 2**n exp(r)`."""
-    f = _Floats(b, x)
+    f = Floats(b, x)
     x = f.clamp(x, f.format.exp_limit)
     n, twice_biased = f.multiples(x, math.log(2), 2 * f.format.bias)
-    # ln 2 in two parts. The first has few bits, so that n times it is exact even without an FMA.
-    grain = 2 ** (f.format.mantissa_bits // 2)
-    high = round(math.log(2) * grain) / grain
-    r = f.multiply_add(n, float(Decimal(high) - Decimal(2).ln()), f.multiply_add(n, -high, x))
+    high, low = _ln2_parts(f)
+    r = f.multiply_add(n, -low, f.multiply_add(n, -high, x))
     series = f.polynomial(r, [1 / math.factorial(k) for k in range(f.format.exp_degree + 1)])
     # 2**n is applied in two halves, as it may be out of range when the result is not.
     half = b.lshr(twice_biased, filled(f.ints, 1))
     return b.fmul(b.fmul(series, f.from_exponent(half)), f.from_exponent(b.sub(twice_biased, half)))
 
 
+def log(b: Builder, x: Any) -> Any:
+    """`log(2**n m) = n ln 2 + 2 atanh(s)`, where `s = (m - 1) / (m + 1)` and `m` is near 1."""
+    f = Floats(b, x)
+    digits = f.format.mantissa_bits
+    is_subnormal = f.compare("<", x, 2.0 ** (1 - f.format.bias))
+    bits = b.bitcast(b.select(is_subnormal, b.fmul(x, f(2**digits)), x), f.ints)
+    # Counting from the root of a half puts `m` between that and the root of 2.
+    exponent = b.ashr(b.sub(bits, b.bitcast(f(math.sqrt(0.5)), f.ints)), filled(f.ints, digits))
+    m = b.bitcast(b.sub(bits, b.shl(exponent, filled(f.ints, digits))), f.type)
+    # Few CPUs convert vectors of 64-bit integers.
+    n = b.sitofp(b.trunc(exponent, vector_of(INT32)), f.type)
+    n = b.fsub(n, b.select(is_subnormal, f(digits), f(0)))
+    gap = b.fsub(m, f(1))
+    s = b.fdiv(gap, b.fadd(m, f(1)))
+    square = b.fmul(s, s)
+    series = f.polynomial(square, [2 / (2 * k + 3) for k in range(f.format.log_terms)])
+    # `2 s` is taken as `gap - s gap`, so that the leading term is exact.
+    high, low = _ln2_parts(f)
+    small = f.multiply_add(s, f.multiply_add(square, series, b.fneg(gap)), b.fmul(n, f(low)))
+    result = f.multiply_add(n, high, b.fadd(gap, small))
+    result = b.select(f.compare("==", x, math.inf), x, result)
+    undefined = b.select(f.compare("==", x, 0), f(-math.inf), f(math.nan))
+    return b.select(f.compare(">", x, 0), result, undefined)
+
+
+def _ln2_parts(f: Floats) -> tuple[float, float]:
+    """The first has few bits, so that an exponent times it is exact even without an FMA."""
+    grain = 2 ** (f.format.mantissa_bits // 2)
+    high = round(math.log(2) * grain) / grain
+    return high, float(Decimal(2).ln() - Decimal(high))
+
+
 def tanh(b: Builder, x: Any) -> Any:
     """By the addition formula: `tanh(n ln 2 / 2)` is exactly `-(1 - 2**n) / (1 + 2**n)`."""
-    f = _Floats(b, x)
+    f = Floats(b, x)
     x = f.clamp(x, f.format.tanh_limit)
     n, biased = f.multiples(x, math.log(2) / 2, f.format.bias)
     r = f.multiply_add(n, -math.log(2) / 2, x)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 
-from flowexec.compiler.native import ir_exp
-from flowexec.compiler.native.ir_builder import BIT, Builder, filled, stored_type, suffix, vector_of
+from flowexec.compiler.native import ir_exp, ir_power, ir_trig
+from flowexec.compiler.native.ir_builder import BIT, Builder, filled, stored_type, vector_of
+from flowexec.compiler.native.ir_floats import Floats
 from flowexec.core.dtypes import DType
-from flowexec.core.emitter import Comparison, Element
+from flowexec.core.emitter import BitOperator, Comparison, Element, Shift
 
 
 def _is_float(x: Element) -> bool:
@@ -39,7 +41,9 @@ class VectorEmitter:
         return self._b.fneg(x) if _is_float(x) else self._b.sub(filled(x.type, 0), x)
 
     def absolute(self, x: Element) -> Element:
-        return self._b.invoke(f"llvm.fabs.{suffix(x.type)}", x.type, x)
+        if _is_float(x):
+            return Floats(self._b, x).intrinsic("fabs", x)
+        return self.maximum(x, self.negative(x))
 
     def maximum(self, x: Element, y: Element) -> Element:
         return self._pick(">", x, y)
@@ -82,8 +86,52 @@ class VectorEmitter:
         in_range = self.compare("<", self.absolute(x), limit)
         return b.fptosi(self.select(in_range, x, self.negative(limit)), target)
 
+    def floor(self, x: Element) -> Element:
+        return Floats(self._b, x).intrinsic("floor", x)
+
+    def rint(self, x: Element) -> Element:
+        return Floats(self._b, x).intrinsic("rint", x)
+
+    def fmod(self, x: Element, y: Element) -> Element:
+        """`x - trunc(x / y) * y` is exact if it is rounded only once, and the quotient is right."""
+        f = Floats(self._b, x)
+        size, step = self.absolute(x), self.absolute(y)
+        count = self.floor(self.divide(size, step))
+        rest = f.intrinsic("fma", self.negative(count), step, size)
+        # The division may have rounded up to a whole number.
+        rest = self.select(f.compare("<", rest, 0), self.add(rest, step), rest)
+        is_exact = f.compare("<", count, 2**f.format.mantissa_bits)
+        is_hard = self._b.or_(f.opposite(is_exact), f.compare("==", step, float("inf")))
+        return f.where(is_hard, lambda: f.from_libm("fmod", x, y), f.intrinsic("copysign", rest, x))
+
+    def sqrt(self, x: Element) -> Element:
+        return Floats(self._b, x).intrinsic("sqrt", x)
+
+    def power(self, x: Element, y: Element) -> Element:
+        return ir_power.power(self._b, x, y)
+
     def exp(self, x: Element) -> Element:
         return ir_exp.exp(self._b, x)
 
+    def log(self, x: Element) -> Element:
+        return ir_exp.log(self._b, x)
+
     def tanh(self, x: Element) -> Element:
         return ir_exp.tanh(self._b, x)
+
+    def sin(self, x: Element) -> Element:
+        return ir_trig.sin(self._b, x)
+
+    def cos(self, x: Element) -> Element:
+        return ir_trig.cos(self._b, x)
+
+    def polynomial(self, x: Element, coefficients: Sequence[float]) -> Element:
+        return Floats(self._b, x).polynomial(x, coefficients)
+
+    def bitwise(self, operator: BitOperator, x: Element, y: Element) -> Element:
+        return {"&": self._b.and_, "|": self._b.or_, "^": self._b.xor}[operator](x, y)
+
+    def shift(self, direction: Shift, x: Element, count: Element) -> Element:
+        count = self.maximum(count, filled(x.type, 0))
+        count = self.minimum(count, filled(x.type, x.type.element.width - 1))
+        return self._b.shl(x, count) if direction == "<<" else self._b.ashr(x, count)

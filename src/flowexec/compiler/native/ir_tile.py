@@ -71,11 +71,12 @@ def emit_tile(
                         values[operand] = _scalar(b, b.at(scalars, slot, INT64), spec.scalars[slot])
                     else:
                         values[operand] = stage.recall(*kept[operand])
-                before = len(b.block.instructions)
+                block, before = b.block, len(b.block.instructions)
                 values[index] = operation.rule(
                     VectorEmitter(b), *map(values.get, operation.operands)
                 )
-                emitted += len(b.block.instructions) - before
+                # An operation that branches is long enough for a stage.
+                emitted += len(block.instructions) - before if b.block is block else _STAGE_LENGTH
                 if index in output_rows:
                     stage.store(values[index], output_rows[index])
             needed = {operand for _, operation in pending for operand in operation.operands}

@@ -12,6 +12,7 @@ from llvmlite import binding, ir
 
 from flowexec.compiler.native import abi
 from flowexec.compiler.native.ir_entry import define_entry
+from flowexec.compiler.native.ir_floats import LIBM
 from flowexec.compiler.native.ir_loop import define_loop
 from flowexec.compiler.native.spec import LoopSpec
 from flowexec.core.dtypes import Array
@@ -62,6 +63,9 @@ class Jit:
         self._engine = binding.create_mcjit_compiler(
             binding.parse_assembly(""), target.create_target_machine(jit=True)
         )
+        # LLVM ends the process if code calls a function that it cannot find.
+        if missing := [name for name in LIBM if not binding.address_of_symbol(name)]:
+            raise RuntimeError(f"it cannot find {', '.join(missing)} in the C library")
         self._numbers = itertools.count()
 
     def compile(self, spec: LoopSpec) -> CompiledLoop:
