@@ -53,6 +53,13 @@ class Tensor:
         """The graph that it belongs to."""
         return self.node.graph
 
+    @property
+    def T(self) -> Tensor:
+        """The tensor with its axes reversed."""
+        from flowexec.graph.operators import reverse_axes  # It imports this module.
+
+        return reverse_axes(self)
+
     def __repr__(self) -> str:
         return f"<Tensor {self.name!r} {self.dtype}{self.shape} op={self.node.op}>"
 
@@ -92,11 +99,91 @@ class Tensor:
     def __rtruediv__(self, other: TensorLike) -> Tensor:
         return self._divide(other, self)
 
+    def __floordiv__(self, other: TensorLike) -> Tensor:
+        return self._apply("FloorDiv", self, other)
+
+    def __rfloordiv__(self, other: TensorLike) -> Tensor:
+        return self._apply("FloorDiv", other, self)
+
+    def __mod__(self, other: TensorLike) -> Tensor:
+        return self._apply("FloorMod", self, other)
+
+    def __rmod__(self, other: TensorLike) -> Tensor:
+        return self._apply("FloorMod", other, self)
+
+    def __divmod__(self, other: TensorLike) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: TensorLike) -> tuple[Tensor, Tensor]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
+
+    def __pow__(self, other: TensorLike) -> Tensor:
+        return self._apply("Pow", self, other)
+
+    def __rpow__(self, other: TensorLike) -> Tensor:
+        return self._apply("Pow", other, self)
+
     def __matmul__(self, other: TensorLike) -> Tensor:
-        return self._apply("MatMul", self, other)
+        from flowexec.graph.operators import matmul
+
+        return matmul(self, other)
 
     def __rmatmul__(self, other: TensorLike) -> Tensor:
-        return self._apply("MatMul", other, self)
+        from flowexec.graph.operators import matmul
+
+        return matmul(other, self)
+
+    def __and__(self, other: TensorLike) -> Tensor:
+        from flowexec.graph.operators import bitwise
+
+        return bitwise("BitwiseAnd", self, other)
+
+    def __rand__(self, other: TensorLike) -> Tensor:
+        from flowexec.graph.operators import bitwise
+
+        return bitwise("BitwiseAnd", other, self)
+
+    def __or__(self, other: TensorLike) -> Tensor:
+        from flowexec.graph.operators import bitwise
+
+        return bitwise("BitwiseOr", self, other)
+
+    def __ror__(self, other: TensorLike) -> Tensor:
+        from flowexec.graph.operators import bitwise
+
+        return bitwise("BitwiseOr", other, self)
+
+    def __xor__(self, other: TensorLike) -> Tensor:
+        from flowexec.graph.operators import bitwise
+
+        return bitwise("BitwiseXor", self, other)
+
+    def __rxor__(self, other: TensorLike) -> Tensor:
+        from flowexec.graph.operators import bitwise
+
+        return bitwise("BitwiseXor", other, self)
+
+    def __lshift__(self, other: TensorLike) -> Tensor:
+        return self._apply("LeftShift", self, other)
+
+    def __rlshift__(self, other: TensorLike) -> Tensor:
+        return self._apply("LeftShift", other, self)
+
+    def __rshift__(self, other: TensorLike) -> Tensor:
+        return self._apply("RightShift", self, other)
+
+    def __rrshift__(self, other: TensorLike) -> Tensor:
+        return self._apply("RightShift", other, self)
+
+    def __invert__(self) -> Tensor:
+        from flowexec.graph.operators import bitwise
+
+        return bitwise("Invert", self)
+
+    def __abs__(self) -> Tensor:
+        from flowexec.graph.operators import absolute
+
+        return absolute(self)
 
     def __neg__(self) -> Tensor:
         return self._apply("Neg", self)

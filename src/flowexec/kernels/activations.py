@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
+from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import COMPLEX, FLOATS, REALS, Array, accumulator
-from flowexec.core.emitter import Element, Emitter
+from flowexec.core.emitter import Element, Emitter, FusionRule
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
+from flowexec.core.inference import InferenceContext, unchanged_shape
 from flowexec.core.shapes import normalize_axis
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import all_axes, builtin, plain_axis, type_attr
-from flowexec.kernels.elementwise import unary
+from flowexec.kernels.elementwise import unary, widened
+from flowexec.kernels.powers import fuse_log1p
+
+_LAYER = "features", "activations"
 
 unary("Exp", FLOATS | COMPLEX, lambda e, x: e.exp(x))("exp")
 
@@ -40,7 +47,7 @@ def _fuse_sigmoid(e: Emitter, x: Element) -> Element:
 @unary("Sigmoid", FLOATS | COMPLEX, _fuse_sigmoid)
 def _sigmoid(x: Array, *, xp: ModuleType) -> Any:
     # The exponent is never positive, so nothing overflows and the tail keeps its precision.
-    wide = x.astype(accumulator(x.dtype), copy=False)
+    wide = widened(x)
     negative = wide.real < 0
     small = xp.exp(xp.where(negative, wide, -wide))
     return (xp.where(negative, small, 1) / (1 + small)).astype(x.dtype, copy=False)
@@ -51,7 +58,7 @@ def sigmoid(x: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("Sigmoid", x, name=name)
 
 
-@unary("Relu", REALS, lambda e, x: e.maximum(x, e.constant(0, x)), ("features", "activations"))
+@unary("Relu", REALS, lambda e, x: e.maximum(x, e.constant(0, x)), _LAYER)
 def _relu(x: Array, *, xp: ModuleType) -> Any:
     return xp.maximum(x, x.dtype.type(0))
 
@@ -61,38 +68,138 @@ def relu(x: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("Relu", x, name=name)
 
 
+def _fuse_relu6(e: Emitter, x: Element) -> Element:
+    return e.minimum(e.maximum(x, e.constant(0, x)), e.constant(6, x))
+
+
+@unary("Relu6", REALS, _fuse_relu6, _LAYER)
+def _relu6(x: Array, *, xp: ModuleType) -> Any:
+    result = xp.asarray(xp.maximum(x, x.dtype.type(0)))
+    return xp.minimum(result, x.dtype.type(6), out=result)
+
+
+def relu6(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """`clip(x, 0, 6)`."""
+    return add_node("Relu6", x, name=name)
+
+
+def _leaky_relu_rule(attrs: Mapping[str, Any]) -> FusionRule:
+    def fuse(e: Emitter, x: Element) -> Element:
+        slope = e.constant(QUIET.copy().run(np.float32, attrs["alpha"]).item(), x)
+        return e.select(e.compare(">", x, e.constant(0, x)), x, e.multiply(x, slope))
+
+    return fuse
+
+
+@builtin(
+    "LeakyRelu",
+    inputs=["features: T"],
+    outputs=["activations: T"],
+    attrs=["alpha: float = 0.2", f"{type_attr('T', FLOATS)} = DT_FLOAT"],
+    shape_fn=unchanged_shape,
+    fusion=_leaky_relu_rule,
+)
+def _leaky_relu(x: Array, *, xp: ModuleType, alpha: float) -> Any:
+    slope = x.dtype.type(np.float32(alpha))  # In TensorFlow, a float attr is a float32.
+    # `where` is slow when it cannot predict the signs.
+    return xp.maximum(x, x * slope) if 0 < slope <= 1 else xp.where(x > 0, x, x * slope)
+
+
+def leaky_relu(x: TensorLike, alpha: float = 0.2, *, name: str | None = None) -> Tensor:
+    """`x` where it is positive, and elsewhere `alpha * x`, with `alpha` rounded to float32."""
+    return add_node("LeakyRelu", x, alpha=alpha, name=name)
+
+
+def _fuse_elu(e: Emitter, x: Element) -> Element:
+    # `exp(x) - 1` is `2 t / (1 - t)`, where `t = tanh(x / 2)`, and in that form nothing cancels.
+    t = e.tanh(e.multiply(x, e.constant(0.5, x)))
+    curve = e.divide(e.add(t, t), e.subtract(e.constant(1, x), t))
+    return e.select(e.compare("<", t, e.constant(0, x)), curve, x)
+
+
+@unary("Elu", FLOATS, _fuse_elu, _LAYER)
+def _elu(x: Array, *, xp: ModuleType) -> Any:
+    return xp.where(x < 0, xp.expm1(x), x)
+
+
+def elu(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x` where it is positive, and elsewhere `exp(x) - 1`."""
+    return add_node("Elu", x, name=name)
+
+
+def _fuse_softplus(e: Emitter, x: Element) -> Element:
+    excess = fuse_log1p(e, e.exp(e.negative(e.absolute(x))))
+    return e.add(e.maximum(x, e.constant(0, x)), excess)
+
+
+@unary("Softplus", FLOATS, _fuse_softplus, _LAYER)
+def _softplus(x: Array, *, xp: ModuleType) -> Any:
+    wide = widened(x)
+    return (xp.maximum(wide, 0) + xp.log1p(xp.exp(-xp.abs(wide)))).astype(x.dtype, copy=False)
+
+
+def softplus(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    return add_node("Softplus", x, name=name)
+
+
 def _softmax_shape(c: InferenceContext) -> None:
     if c.input(0).rank == 0:
         raise InvalidArgumentError("logits must have at least one dimension")
     c.set_output(0, c.input(0))
 
 
-@builtin(
-    "Softmax",
-    inputs=["logits: T"],
-    outputs=["softmax: T"],
-    attrs=[type_attr("T", FLOATS)],
-    shape_fn=_softmax_shape,
-    cost=lambda inputs, output: 5 * math.prod(output),
-)
-def _softmax(logits: Array, *, xp: ModuleType) -> Any:
+def _of_logits(name: str) -> Callable[[Any], Any]:
+    return builtin(
+        name,
+        inputs=["logits: T"],
+        outputs=[f"{name.lower()}: T"],
+        attrs=[type_attr("T", FLOATS)],
+        shape_fn=_softmax_shape,
+        cost=lambda inputs, output: 5 * math.prod(output),
+    )
+
+
+def _less_their_largest(logits: Array) -> Any:
     last = range(logits.ndim)[-1]  # NumPy would take axis -1 of a scalar.
     wide = logits.astype(accumulator(logits.dtype), order="C", copy=False)
-    result = wide - wide.max(last, keepdims=True, initial=-math.inf)
+    return wide - wide.max(last, keepdims=True, initial=-math.inf)
+
+
+def _along(op: str, x: TensorLike, axis: int, name: str | None) -> Tensor:
+    """An op that works along the last axis, applied along any."""
+    if type(axis) is int and axis == -1:
+        return add_node(op, x, name=name)
+    with all_or_nothing(op, name, x):
+        swap = all_axes(x)
+        axis = normalize_axis(plain_axis(axis), len(swap))
+        swap[axis], swap[-1] = swap[-1], axis
+        if axis == len(swap) - 1:
+            return add_node(op, x, name=name)
+        along_last = add_node(op, add_node("Transpose", x, swap))
+        return add_node("Transpose", along_last, swap, name=name)
+
+
+@_of_logits("Softmax")
+def _softmax(logits: Array, *, xp: ModuleType) -> Any:
+    result = _less_their_largest(logits)
     xp.exp(result, out=result)
-    result /= result.sum(last, keepdims=True)
+    result /= result.sum(-1, keepdims=True)
     return result.astype(logits.dtype, copy=False)
 
 
 def softmax(x: TensorLike, axis: int = -1, *, name: str | None = None) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along `axis`."""
-    if type(axis) is int and axis == -1:
-        return add_node("Softmax", x, name=name)
-    with all_or_nothing("Softmax", name, x):
-        swap = all_axes(x)
-        axis = normalize_axis(plain_axis(axis), len(swap))
-        swap[axis], swap[-1] = swap[-1], axis
-        if axis == len(swap) - 1:
-            return add_node("Softmax", x, name=name)
-        along_last = add_node("Softmax", add_node("Transpose", x, swap))
-        return add_node("Transpose", along_last, swap, name=name)
+    return _along("Softmax", x, axis, name)
+
+
+@_of_logits("LogSoftmax")
+def _log_softmax(logits: Array, *, xp: ModuleType) -> Any:
+    result = _less_their_largest(logits)
+    result -= xp.log(xp.exp(result).sum(-1, keepdims=True))
+    return result.astype(logits.dtype, copy=False)
+
+
+def log_softmax(x: TensorLike, axis: int = -1, *, name: str | None = None) -> Tensor:
+    """`log(softmax(x, axis))`, finite even where the softmax underflows."""
+    return _along("LogSoftmax", x, axis, name)

@@ -9,6 +9,10 @@ from flowexec.graph.tensor import Tensor, TensorLike, as_divisible
 from flowexec.kernels.elementwise import binary, unary
 
 binary("AddV2", NUMBERS, lambda e, x, y: e.add(x, y), on_dims=d.add)("add")
+# The same op under its older name, which saved graphs use.
+binary("Add", NUMBERS - {"uint16", "uint32", "uint64"}, lambda e, x, y: e.add(x, y), on_dims=d.add)(
+    "add"
+)
 
 
 def add(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:

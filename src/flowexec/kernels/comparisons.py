@@ -1,21 +1,22 @@
-"""Elementwise comparisons. Operands broadcast, and must have one dtype."""
+"""Elementwise comparisons and tests. Operands broadcast, and must have one dtype."""
 
 from __future__ import annotations
 
+import math
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import REALS, Array
-from flowexec.core.emitter import Comparison
+from flowexec.core.dtypes import FLOATS, REALS, Array
+from flowexec.core.emitter import Comparison, FusionRule
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import SCALAR, broadcast
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin
-from flowexec.kernels.elementwise import binary, broadcast_shape
+from flowexec.kernels.elementwise import binary, broadcast_shape, unary
 
 
 def _equality_shape(c: InferenceContext) -> None:
@@ -101,3 +102,31 @@ binary("GreaterEqual", REALS, lambda e, x, y: e.compare(">=", x, y), result="boo
 def greater_equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
     """`x >= y`."""
     return add_node("GreaterEqual", x, y, name=name)
+
+
+unary("IsNan", FLOATS, lambda e, x: e.compare("!=", x, x), result="bool")("isnan")
+
+
+def isnan(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """Whether each float is NaN."""
+    return add_node("IsNan", x, name=name)
+
+
+def _against_infinity(comparison: Comparison) -> FusionRule:
+    return lambda e, x: e.compare(comparison, e.absolute(x), e.constant(math.inf, x))
+
+
+unary("IsInf", FLOATS, _against_infinity("=="), result="bool")("isinf")
+
+
+def isinf(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """Whether each float is infinite."""
+    return add_node("IsInf", x, name=name)
+
+
+unary("IsFinite", FLOATS, _against_infinity("<"), result="bool")("isfinite")
+
+
+def isfinite(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """Whether each float is neither infinite nor NaN."""
+    return add_node("IsFinite", x, name=name)

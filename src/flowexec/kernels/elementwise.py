@@ -2,39 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from flowexec.core.dims import Dim
+from flowexec.core.dtypes import Array, accumulator, name_of
 from flowexec.core.emitter import FusionRule
 from flowexec.core.inference import InferenceContext, unchanged_shape
 from flowexec.core.shapes import broadcast
 from flowexec.kernels.define import builtin, elements, type_attr
+
+# One rule for all dtypes, or a rule by the name of each dtype that has one.
+Rules: TypeAlias = FusionRule | Mapping[str, FusionRule]
 
 
 def broadcast_shape(c: InferenceContext) -> None:
     c.set_output(0, broadcast(c.input(0), c.input(1)))
 
 
+def widened(x: Array) -> Array:
+    """`x` in the dtype to compute in, so that a 16-bit result is rounded only once."""
+    return x.astype(accumulator(x.dtype), copy=False)
+
+
+def _by_dtype(fuse: Rules) -> Callable[[Mapping[str, Any]], FusionRule | None]:
+    return lambda attrs: fuse if callable(fuse) else fuse.get(name_of(attrs["T"]))
+
+
 def unary(
-    name: str, types: frozenset[str], fuse: FusionRule, args: tuple[str, str] = ("x", "y")
+    name: str,
+    types: frozenset[str],
+    fuse: Rules,
+    args: tuple[str, str] = ("x", "y"),
+    *,
+    result: str = "T",
+    **options: Any,
 ) -> Callable[[Any], Any]:
     return builtin(
         name,
         inputs=[f"{args[0]}: T"],
-        outputs=[f"{args[1]}: T"],
+        outputs=[f"{args[1]}: {result}"],
         attrs=[type_attr("T", types)],
         shape_fn=unchanged_shape,
-        fusion=lambda attrs: fuse,
+        fusion=_by_dtype(fuse),
+        **options,
     )
 
 
 def binary(
     name: str,
     types: frozenset[str],
-    fuse: FusionRule,
+    fuse: Rules,
     *,
     result: str = "T",
     on_dims: Callable[[Dim, Dim], Dim] | None = None,
@@ -56,5 +76,5 @@ def binary(
         shape_fn=broadcast_shape,
         value_fn=value if on_dims else None,
         kernel_types=kernel_types,
-        fusion=lambda attrs: fuse,
+        fusion=_by_dtype(fuse),
     )

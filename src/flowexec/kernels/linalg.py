@@ -7,15 +7,17 @@ from types import ModuleType
 from typing import Any
 
 from flowexec.core import dims as d
-from flowexec.core.dtypes import NUMBERS, Array, accumulator
+from flowexec.core.dtypes import NUMBERS, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.graph.building import add_node
+from flowexec.core.shapes import broadcast
+from flowexec.graph import operators
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, require_rank, type_attr
+from flowexec.kernels.elementwise import widened
 
 # BLAS does about this many multiply-adds in the time of one elementwise operation.
-_BLAS_ADVANTAGE = 8
+BLAS_ADVANTAGE = 8
 
 
 def _matmul_shape(c: InferenceContext) -> None:
@@ -28,10 +30,10 @@ def _matmul_shape(c: InferenceContext) -> None:
     c.set_output(0, [rows, width])
 
 
-def _matmul_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+def product_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
     # (m*k) * (k*n) * (m*n) is the square of m*k*n, however a and b are transposed.
     sizes = [math.prod(shape) for shape in (*inputs, output)]
-    return max(math.isqrt(math.prod(sizes)) // _BLAS_ADVANTAGE, *sizes)
+    return max(math.isqrt(math.prod(sizes)) // BLAS_ADVANTAGE, *sizes)
 
 
 @builtin(
@@ -46,7 +48,7 @@ def _matmul_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
         "grad_b: bool = false",
     ],
     shape_fn=_matmul_shape,
-    cost=_matmul_cost,
+    cost=product_cost,
 )
 def _matmul(a: Array, b: Array, *, xp: ModuleType, transpose_a: bool, transpose_b: bool) -> Any:
     if a.ndim != 2 or b.ndim != 2:
@@ -54,8 +56,60 @@ def _matmul(a: Array, b: Array, *, xp: ModuleType, transpose_a: bool, transpose_
     a, b = a.T if transpose_a else a, b.T if transpose_b else b
     if a.itemsize > 2:
         return xp.matmul(a, b)
-    wide = accumulator(a.dtype)
-    return xp.matmul(a.astype(wide), b.astype(wide)).astype(a.dtype)
+    return xp.matmul(widened(a), widened(b)).astype(a.dtype, copy=False)
+
+
+def _batch_matmul_shape(c: InferenceContext) -> None:
+    x, y = c.input(0), c.input(1)
+    for what, shape in (("x", x), ("y", y)):
+        if shape.rank in (0, 1):
+            raise InvalidArgumentError(
+                f"{what} must hold matrices, but has shape {shape}; for `@` to take a vector,"
+                " its rank must be known before the run"
+            )
+    rows, columns = (x[-1], x[-2]) if c.get_attr("adj_x") else (x[-2], x[-1])
+    inner, width = (y[-1], y[-2]) if c.get_attr("adj_y") else (y[-2], y[-1])
+    if d.provably_differ(columns, inner):
+        raise InvalidArgumentError(f"x has {columns} columns but y has {inner} rows")
+    if x.dims is not None and y.dims is not None:
+        c.set_output(0, [*broadcast(x[:-2], y[:-2]), rows, width])
+
+
+def _batch_matmul_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+    return math.prod(output[:-2]) * product_cost([shape[-2:] for shape in inputs], output[-2:])
+
+
+def stacked_product(xp: ModuleType, x: Array, y: Array) -> Any:
+    """`x @ y`. Many matrices times a single one are one call to BLAS, and not one each."""
+    if y.ndim > 2 or x.ndim == 2:
+        return xp.matmul(x, y)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return xp.matmul(rows, y).reshape(*x.shape[:-1], y.shape[1])
+
+
+def _adjoint(x: Array) -> Array:
+    return (x.conj() if x.dtype.kind == "c" else x).swapaxes(-1, -2)
+
+
+@builtin(
+    "BatchMatMulV2",
+    inputs=["x: T", "y: T"],
+    outputs=["output: T"],
+    attrs=[
+        type_attr("T", NUMBERS - {"int8"}),
+        "adj_x: bool = false",
+        "adj_y: bool = false",
+        "grad_x: bool = false",
+        "grad_y: bool = false",
+    ],
+    shape_fn=_batch_matmul_shape,
+    cost=_batch_matmul_cost,
+)
+def _batch_matmul(x: Array, y: Array, *, xp: ModuleType, adj_x: bool, adj_y: bool) -> Any:
+    if x.ndim < 2 or y.ndim < 2:
+        raise InvalidArgumentError("x and y must hold matrices")
+    left, right = _adjoint(x) if adj_x else x, _adjoint(y) if adj_y else y
+    return stacked_product(xp, widened(left), widened(right)).astype(x.dtype, copy=False)
 
 
 def matmul(
@@ -66,5 +120,9 @@ def matmul(
     transpose_b: bool = False,
     name: str | None = None,
 ) -> Tensor:
-    """`a @ b`: an [m, k] matrix times a [k, n] one, each transposed first if asked."""
-    return add_node("MatMul", a, b, transpose_a=transpose_a, transpose_b=transpose_b, name=name)
+    """`a @ b`: an [m, k] matrix times a [k, n] one, each transposed first if asked.
+
+    As in NumPy, axes before the last two are batches, which broadcast, and either operand may be a
+    vector. A tensor of unknown rank must not turn out to be one.
+    """
+    return operators.matmul(a, b, transpose_a, transpose_b, name)

@@ -10,13 +10,23 @@ from typing import Any
 
 import numpy as np
 
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
 from flowexec.core.dtypes import NUMBERS, REALS, Array, DType, DTypeLike, accumulator, is_float
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import normalize_axis, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import INDEX_TYPE, all_axes, builtin, ints, known_ints, type_attr
+from flowexec.kernels.define import (
+    INDEX_TYPE,
+    all_axes,
+    builtin,
+    elements,
+    ints,
+    known_ints,
+    type_attr,
+)
 
 # NumPy adds pairwise along the last axis only. Along any other, the error of float32 grows with
 # the count, until 20 million ones add up to 16,777,216.
@@ -48,13 +58,27 @@ def _reduction_shape(c: InferenceContext) -> None:
         c.set_output(0, unknown_shape(len(dims) - count))
 
 
-def _reduction(name: str, types: frozenset[str]) -> Callable[[Any], Any]:
+def _reduction(
+    name: str,
+    types: frozenset[str] | None,
+    on_dims: tuple[Callable[[Dim, Dim], Dim], int] | None = None,
+) -> Callable[[Any], Any]:
+    """With no `types`, it takes bools. `on_dims` is the op on two dimensions, and its identity."""
+
+    def value(c: InferenceContext) -> Any:
+        x, axes = elements(c, 0), known_ints(c, 1, "the axes", 0, 1)
+        if on_dims is None or x is None or axes is None:
+            return None
+        return np.frompyfunc(on_dims[0], 2, 1, identity=on_dims[1]).reduce(x, tuple(axes))
+
+    dtype, typed = ("bool", []) if types is None else ("T", [type_attr("T", types)])
     return builtin(
         name,
-        inputs=["input: T", "reduction_indices: Tidx"],
-        outputs=["output: T"],
-        attrs=["keep_dims: bool = false", type_attr("T", types), f"Tidx: {INDEX_TYPE}"],
+        inputs=[f"input: {dtype}", "reduction_indices: Tidx"],
+        outputs=[f"output: {dtype}"],
+        attrs=["keep_dims: bool = false", *typed, f"Tidx: {INDEX_TYPE}"],
         shape_fn=_reduction_shape,
+        value_fn=value if on_dims else None,
         host_memory=["reduction_indices"],
     )
 
@@ -73,20 +97,26 @@ def _reduce(op: str, x: Any, axis: IntsLike | None, keepdims: bool, name: str | 
         return add_node(op, x, axes, keep_dims=keepdims, name=name)
 
 
-def _wide_sum(xp: ModuleType, x: Array, axes: tuple[int, ...], keep_dims: bool) -> Any:
+def running_dtype(dtype: DType, count: int) -> DType:
+    """The dtype in which `count` terms can be added one after another."""
+    wide = accumulator(dtype)
+    is_long = wide.kind in "fc" and count > _LONGEST_FLOAT32_SUM
+    return np.promote_types(wide, np.float64) if is_long else wide
+
+
+def wide_sum(xp: ModuleType, x: Array, axes: tuple[int, ...], keep_dims: bool) -> Any:
     """The sum, in a dtype wide enough to trust. One order of adding serves every layout."""
-    dtype = accumulator(x.dtype)
-    if dtype.kind in "iu":
-        dtype = np.dtype(f"{dtype.kind}8")
-    elif math.prod([x.shape[a] for a in axes if a != x.ndim - 1]) > _LONGEST_FLOAT32_SUM:
-        dtype = np.promote_types(dtype, np.float64)
+    if x.dtype.kind in "iu":
+        dtype = np.dtype(f"{x.dtype.kind}8")
+    else:
+        dtype = running_dtype(x.dtype, math.prod([x.shape[a] for a in axes if a != x.ndim - 1]))
     return xp.add.reduce(xp.asarray(x, order="C"), axes, dtype, keepdims=keep_dims)
 
 
-@_reduction("Sum", NUMBERS)
+@_reduction("Sum", NUMBERS, (d.add, 0))
 def _sum(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     axes = _axes(x, indices)
-    return _wide_sum(xp, x, axes, keep_dims).astype(x.dtype, copy=False) if axes else x.copy()
+    return wide_sum(xp, x, axes, keep_dims).astype(x.dtype, copy=False) if axes else x.copy()
 
 
 def sum(
@@ -99,7 +129,7 @@ def sum(
 @_reduction("Mean", NUMBERS)
 def _mean(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     axes = _axes(x, indices)
-    total, count = _wide_sum(xp, x, axes, keep_dims), math.prod([x.shape[axis] for axis in axes])
+    total, count = wide_sum(xp, x, axes, keep_dims), math.prod([x.shape[axis] for axis in axes])
     if not is_float(x.dtype):  # In TensorFlow, the mean of nothing is NaN for real floats only.
         count = builtins.max(count, 1)
     if x.dtype.kind not in "iu":
@@ -112,6 +142,20 @@ def mean(
 ) -> Tensor:
     """The mean over `axis`, or over all axes. For integers it is cut toward zero."""
     return _reduce("Mean", x, axis, keepdims, name)
+
+
+@_reduction("Prod", NUMBERS, (d.multiply, 1))
+def _prod(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
+    dense, wide = xp.asarray(x, order="C"), accumulator(x.dtype)
+    product = xp.multiply.reduce(dense, _axes(x, indices), wide, keepdims=keep_dims)
+    return product.astype(x.dtype, copy=False)
+
+
+def prod(
+    x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
+) -> Tensor:
+    """The product over `axis`, or over all axes, in the dtype of `x`."""
+    return _reduce("Prod", x, axis, keepdims, name)
 
 
 @_reduction("Max", REALS)
@@ -127,7 +171,44 @@ def max(
     return _reduce("Max", x, axis, keepdims, name)
 
 
-def _argmax_shape(c: InferenceContext) -> None:
+@_reduction("Min", REALS)
+def _min(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
+    highest = np.iinfo(x.dtype).max if x.dtype.kind in "iu" else x.dtype.type(math.inf)
+    return xp.minimum.reduce(x, _axes(x, indices), keepdims=keep_dims, initial=highest)
+
+
+def min(
+    x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
+) -> Tensor:
+    """The smallest element over `axis`, or over all axes; of none, the highest value there is."""
+    return _reduce("Min", x, axis, keepdims, name)
+
+
+@_reduction("All", None)
+def _all(x: Array, indices: Array, *, keep_dims: bool) -> Any:
+    return x.all(_axes(x, indices), keepdims=keep_dims)
+
+
+def all(
+    x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
+) -> Tensor:
+    """Whether every bool over `axis`, or over all axes, is true."""
+    return _reduce("All", x, axis, keepdims, name)
+
+
+@_reduction("Any", None)
+def _any(x: Array, indices: Array, *, keep_dims: bool) -> Any:
+    return x.any(_axes(x, indices), keepdims=keep_dims)
+
+
+def any(
+    x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
+) -> Tensor:
+    """Whether some bool over `axis`, or over all axes, is true."""
+    return _reduce("Any", x, axis, keepdims, name)
+
+
+def _search_shape(c: InferenceContext) -> None:
     dims, given = c.input(0).dims, known_ints(c, 1, "the axis", 0)
     if dims is None:
         return
@@ -138,29 +219,42 @@ def _argmax_shape(c: InferenceContext) -> None:
         return
     axis = normalize_axis(given[0], len(dims))
     if dims[axis] == 0:
-        raise InvalidArgumentError(f"axis {axis} is empty, so it has no largest element")
+        raise InvalidArgumentError(f"axis {axis} is empty, so it has no element to pick")
     c.set_output(0, dims[:axis] + dims[axis + 1 :])
 
 
-@builtin(
-    "ArgMax",
-    inputs=["input: T", "dimension: Tidx"],
-    outputs=["output: output_type"],
-    attrs=[
-        type_attr("T", REALS | {"bool"}),
-        "Tidx: {int16, int32, int64} = DT_INT32",
-        "output_type: {int16, uint16, int32, int64} = DT_INT64",
-    ],
-    shape_fn=_argmax_shape,
-    host_memory=["dimension"],
-)
-def _argmax(x: Array, dimension: Array, *, xp: ModuleType, output_type: DType) -> Any:
-    axis = normalize_axis(ints(dimension, "the axis", 0)[0], x.ndim)
-    if output_type.itemsize < 8 and x.shape[axis] - 1 > np.iinfo(output_type).max:
-        raise InvalidArgumentError(f"positions up to {x.shape[axis] - 1} do not fit {output_type}")
-    if is_float(x.dtype) and (missing := xp.isnan(x)).any():  # TensorFlow passes over a NaN.
-        x = xp.where(missing, x.dtype.type(-math.inf), x)
-    return x.argmax(axis).astype(output_type, copy=False)
+def _define_search(name: str, worst: float, index_types: str, output_types: str) -> None:
+    method = name.lower()
+
+    @builtin(
+        name,
+        inputs=["input: T", "dimension: Tidx"],
+        outputs=["output: output_type"],
+        attrs=[
+            type_attr("T", REALS | {"bool"}),
+            f"Tidx: {index_types} = DT_INT32",
+            f"output_type: {output_types} = DT_INT64",
+        ],
+        shape_fn=_search_shape,
+        host_memory=["dimension"],
+    )
+    def search(x: Array, dimension: Array, *, xp: ModuleType, output_type: DType) -> Any:
+        axis = normalize_axis(ints(dimension, "the axis", 0)[0], x.ndim)
+        if output_type.itemsize < 8 and (last := x.shape[axis] - 1) > np.iinfo(output_type).max:
+            raise InvalidArgumentError(f"positions up to {last} do not fit {output_type}")
+        if is_float(x.dtype) and (missing := xp.isnan(x)).any():  # TensorFlow passes over a NaN.
+            x = xp.where(missing, x.dtype.type(worst), x)
+        return getattr(x, method)(axis).astype(output_type, copy=False)
+
+
+def _search(op: str, x: Any, axis: TensorLike | None, dtype: DTypeLike, name: str | None) -> Tensor:
+    with all_or_nothing(op, name, x, axis):
+        if axis is None:
+            x, axis = add_node("Reshape", x, [-1]), 0
+        return add_node(op, x, axis, output_type=dtype, name=name)
+
+
+_define_search("ArgMax", -math.inf, "{int16, int32, int64}", "{int16, uint16, int32, int64}")
 
 
 def argmax(
@@ -171,7 +265,18 @@ def argmax(
     name: str | None = None,
 ) -> Tensor:
     """Where the first largest element is along `axis`, or in `x` flattened. NaN is skipped."""
-    with all_or_nothing("ArgMax", name, x, axis):
-        if axis is None:
-            x, axis = add_node("Reshape", x, [-1]), 0
-        return add_node("ArgMax", x, axis, output_type=dtype, name=name)
+    return _search("ArgMax", x, axis, dtype, name)
+
+
+_define_search("ArgMin", math.inf, "{int32, int64}", "{int32, int64}")
+
+
+def argmin(
+    x: TensorLike,
+    axis: TensorLike | None = None,
+    *,
+    dtype: DTypeLike = "int64",
+    name: str | None = None,
+) -> Tensor:
+    """Where the first smallest element is along `axis`, or in `x` flattened. NaN is skipped."""
+    return _search("ArgMin", x, axis, dtype, name)

@@ -1,0 +1,89 @@
+"""The operators whose op depends on their operands. Tensors and builders share them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.arrays import as_array
+from flowexec.core.dtypes import DType
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.graph.building import add_node, all_or_nothing
+from flowexec.graph.tensor import Tensor, TensorLike
+
+_FOR_BOOLS = {
+    "BitwiseAnd": "LogicalAnd",
+    "BitwiseOr": "LogicalOr",
+    "BitwiseXor": "NotEqual",
+    "Invert": "LogicalNot",
+}
+
+
+def _dtypes(*operands: TensorLike) -> list[DType]:
+    """Those of the tensors, since plain operands follow them; failing that, of the plain ones."""
+    tensors = [x.dtype for x in operands if isinstance(x, Tensor)]
+    return tensors or [as_array(x).dtype for x in operands]
+
+
+def _rank(x: TensorLike) -> int | None:
+    return x.shape.rank if isinstance(x, Tensor) else as_array(x).ndim
+
+
+def absolute(x: TensorLike, name: str | None = None) -> Tensor:
+    with all_or_nothing("Abs", name, x):
+        (dtype,) = _dtypes(x)
+        if dtype.kind == "c":
+            return add_node("ComplexAbs", x, Tout=f"float{4 * dtype.itemsize}", name=name)
+        return add_node("Identity" if dtype.kind == "u" else "Abs", x, name=name)
+
+
+def bitwise(op: str, *operands: TensorLike, name: str | None = None) -> Tensor:
+    with all_or_nothing(op, name, *operands):
+        on_bools = all(dtype.kind == "b" for dtype in _dtypes(*operands))
+        return add_node(_FOR_BOOLS[op] if on_bools else op, *operands, name=name)
+
+
+def reverse_axes(x: Tensor) -> Tensor:
+    with all_or_nothing("Transpose", None, x):
+        if x.shape.rank is None:
+            raise InvalidArgumentError(f"the rank of {x!r} is unknown; pin it with fx.ensure_shape")
+        return add_node("Transpose", x, list(reversed(range(x.shape.rank))))
+
+
+def matmul(
+    a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, name: str | None = None
+) -> Tensor:
+    with all_or_nothing("MatMul", name, a, b):
+        ranks = _rank(a), _rank(b)
+        if 0 in ranks:
+            raise InvalidArgumentError("a scalar has no matrix product; multiply with * instead")
+        if 1 not in ranks:
+            return _of_matrices(a, b, transpose_a, transpose_b, name)
+        # A vector is a matrix of one row or one column, and that axis is dropped afterwards.
+        if ranks[0] == 1:
+            a, transpose_a = _expanded(a, 0), False
+        if ranks[1] == 1:
+            b, transpose_b = _expanded(b, 1), False
+        added = [axis for axis, rank in zip((-2, -1), ranks, strict=True) if rank == 1]
+        product = _of_matrices(a, b, transpose_a, transpose_b, None)
+        return add_node("Squeeze", product, squeeze_dims=added, name=name)
+
+
+def _expanded(vector: Any, axis: int) -> Any:
+    """A plain operand stays as plain as it was, so that it takes its dtype by the usual rules."""
+    if isinstance(vector, Tensor):
+        return add_node("ExpandDims", vector, axis)
+    if isinstance(vector, list | tuple | range) and vector:
+        return [[item] for item in vector] if axis else [vector]
+    return np.expand_dims(as_array(vector), axis)
+
+
+def _of_matrices(a: Any, b: Any, transpose_a: bool, transpose_b: bool, name: str | None) -> Tensor:
+    if _rank(a) == _rank(b) == 2:
+        return add_node("MatMul", a, b, transpose_a=transpose_a, transpose_b=transpose_b, name=name)
+    if (transpose_a or transpose_b) and any(dtype.kind == "c" for dtype in _dtypes(a, b)):
+        # BatchMatMulV2 would conjugate as it transposed.
+        left, right = "ki" if transpose_a else "ik", "jk" if transpose_b else "kj"
+        return add_node("Einsum", [a, b], equation=f"...{left},...{right}->...ij", name=name)
+    return add_node("BatchMatMulV2", a, b, adj_x=transpose_a, adj_y=transpose_b, name=name)

@@ -1,0 +1,53 @@
+"""Where a data format keeps its channels, and vectors that hold a number for each."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+from flowexec.core import dims as d
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.shapes import Shape
+from flowexec.kernels.define import require_rank
+
+DataFormat: TypeAlias = Literal["NHWC", "NCHW"]
+DATA_FORMAT = "data_format: {'NHWC', 'NCHW'} = 'NHWC'"
+
+
+def channel_axis(data_format: str) -> int:
+    return -1 if data_format.endswith("C") else 1
+
+
+def with_layout(shape: Shape, what: str, axes: str) -> Shape:
+    """`shape`, given that it has a dimension for each letter of `axes`."""
+    if shape.rank not in (None, len(axes)):
+        raise InvalidArgumentError(
+            f"{what} must have {len(axes)} dimensions ({axes}), but has shape {shape}"
+        )
+    return shape.with_rank(len(axes))
+
+
+def with_channels(shape: Shape, data_format: str, **vectors: Shape) -> Shape:
+    """`shape`, given that each of `vectors` has an element for each of its channels."""
+    axis = channel_axis(data_format)
+    channels = shape[axis]
+    for what, vector in vectors.items():
+        require_rank(vector, what, 1)
+        if d.provably_differ(channels, vector[0]):
+            raise InvalidArgumentError(
+                f"{what} has {vector[0]} elements, but there are {channels} channels"
+            )
+        channels = d.most_precise(channels, vector[0])
+    if shape.dims is None:
+        return shape
+    dims = list(shape.dims)
+    dims[axis] = channels
+    return Shape(dims)
+
+
+def along_channels(vector: Array, x: Array, data_format: str) -> Array:
+    """`vector`, shaped to broadcast against the channels of `x`."""
+    axis = channel_axis(data_format)
+    if vector.shape != (x.shape[axis],):
+        raise InvalidArgumentError(f"expected a number for each of {x.shape[axis]} channels")
+    return vector if axis == -1 else vector.reshape(vector.shape + (1,) * (x.ndim - 2))

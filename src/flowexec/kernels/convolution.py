@@ -1,0 +1,241 @@
+"""Two-dimensional convolution. As in all neural networks, the filter is not flipped."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import FLOATS, Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.graph.building import add_node, all_or_nothing
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.channels import DATA_FORMAT, DataFormat, with_layout
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.elementwise import widened
+from flowexec.kernels.linalg import BLAS_ADVANTAGE
+from flowexec.kernels.windows import (
+    PADDING_ATTRS,
+    Padding,
+    Slide,
+    Steps,
+    check_paddings,
+    check_steps,
+    padding_attrs,
+    slides,
+    steps_attr,
+    windows,
+)
+
+# The most elements of windows that are copied out at once.
+_SCRATCH = 2**20
+
+# Given the channels of the input and the filter's last two sizes, those of the output.
+_ChannelRule = Callable[[Dim, Dim, Dim], Dim]
+
+
+def _grouped_channels(channels: Dim, per_group: Dim, filters: Dim) -> Dim:
+    if 0 in (channels, per_group):
+        raise InvalidArgumentError("the input and the filter must have at least one channel")
+    if isinstance(channels, int) and isinstance(per_group, int):
+        groups, spare = divmod(channels, per_group)
+        if spare:
+            raise InvalidArgumentError(
+                f"the input has {channels} channels, which is no multiple of the filter's"
+                f" {per_group}"
+            )
+        if isinstance(filters, int) and filters % groups:
+            raise InvalidArgumentError(f"{groups} groups cannot share {filters} output channels")
+    return filters
+
+
+def _depthwise_channels(channels: Dim, expected: Dim, multiplier: Dim) -> Dim:
+    if d.provably_differ(channels, expected):
+        raise InvalidArgumentError(f"the input has {channels} channels but the filter {expected}")
+    return d.multiply(d.most_precise(channels, expected), multiplier)
+
+
+def _convolution_shape(c: InferenceContext, channel_rule: _ChannelRule) -> None:
+    data_format, padding = c.get_attr("data_format"), c.get_attr("padding")
+    moves = slides(
+        check_steps(c.get_attr("strides"), "strides", data_format),
+        padding,
+        check_paddings(padding, c.get_attr("explicit_paddings"), data_format),
+        check_steps(c.get_attr("dilations"), "dilations", data_format),
+    )
+    dims = list(with_layout(c.input(0), "the input", data_format))
+    kernel = with_layout(c.input(1), "the filter", "HWIO")
+    down, across, depth = map(data_format.index, "HWC")
+    dims[depth] = channel_rule(dims[depth], kernel[2], kernel[3])
+    dims[down] = moves[down].places(dims[down], kernel[0])
+    dims[across] = moves[across].places(dims[across], kernel[1])
+    c.set_output(0, dims)
+
+
+def _blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[slice, ...]]:
+    """Cuts `shape` into contiguous blocks of at most `most` elements, or of one."""
+    steps = [max(most // math.prod(shape[axis + 1 :]), 1) for axis in range(len(shape))]
+    cuts = [
+        [slice(start, start + step) for start in range(0, size, step)]
+        for size, step in zip(shape, steps, strict=True)
+    ]
+    return itertools.product(*cuts)
+
+
+def _by_matmul(xp: ModuleType, patches: Array, kernel: Array) -> Any:
+    """Each group's windows become the rows of a matrix. Those of a 1x1 filter already are."""
+    height, width, per_group, filters = kernel.shape
+    groups, length = patches.shape[-1] // per_group, height * width * per_group
+    weights = kernel.reshape(length, groups, -1).transpose(1, 0, 2)
+    result = xp.empty((*patches.shape[:3], filters), patches.dtype)
+    most = patches.size if patches.flags.c_contiguous else _SCRATCH // (groups * length)
+    for block in _blocks(patches.shape[:3], most):
+        part = patches[block]
+        by_group = part.reshape(*part.shape[:-1], groups, per_group).transpose(5, 0, 1, 2, 3, 4, 6)
+        out = result[block].reshape(-1, groups, filters // groups).transpose(1, 0, 2)
+        xp.matmul(xp.ascontiguousarray(by_group).reshape(groups, -1, length), weights, out=out)
+    return result
+
+
+def _by_channel(xp: ModuleType, patches: Array, taps: Array) -> Any:
+    """Each channel has a filter of its own, so there is no matrix product to be had."""
+    batch, height, width, *window, channels = patches.shape
+    if patches.strides[2] != channels * patches.itemsize or width * taps.size > _SCRATCH:
+        return xp.einsum("nhwijc,ijc->nhwc", patches, taps)
+    # Where windows are a pixel apart, a whole row makes one long inner loop.
+    rows = patches.transpose(0, 1, 3, 4, 2, 5).reshape(batch, height, *window, width * channels)
+    result = xp.einsum("nhijx,ijx->nhx", rows, xp.tile(taps, width))
+    return result.reshape(batch, height, width, channels)
+
+
+def _convolve(xp: ModuleType, x: Array, kernel: Array, down: Slide, across: Slide) -> Any:
+    """Grouped convolution in NHWC."""
+    height, width, per_group, filters = kernel.shape
+    is_depthwise = per_group == 1 and x.shape[3] > 1
+    if is_depthwise and filters != x.shape[3]:
+        x = xp.repeat(x, filters // x.shape[3], axis=3)
+    view = windows(xp, x, {1: (down, height), 2: (across, width)}, 0)
+    patches = view.transpose(0, 1, 2, 4, 5, 3)
+    if not (patches.size and filters):
+        return xp.zeros((*patches.shape[:3], filters), x.dtype)
+    if is_depthwise:
+        return _by_channel(xp, patches, kernel[:, :, 0])
+    return _by_matmul(xp, patches, kernel)
+
+
+def _define(name: str, channel_rule: _ChannelRule, attrs: list[str], **options: Any) -> None:
+    @builtin(
+        name,
+        inputs=["input: T", "filter: T"],
+        outputs=["output: T"],
+        attrs=[
+            *attrs,
+            "strides: list(int)",
+            *PADDING_ATTRS,
+            DATA_FORMAT,
+            "dilations: list(int) = [1, 1, 1, 1]",
+        ],
+        shape_fn=lambda c: _convolution_shape(c, channel_rule),
+        **options,
+    )
+    def convolution(
+        x: Array,
+        kernel: Array,
+        *,
+        xp: ModuleType,
+        strides: list[int],
+        padding: str,
+        explicit_paddings: list[int],
+        data_format: str,
+        dilations: list[int],
+    ) -> Any:
+        moves = slides(strides, padding, explicit_paddings, dilations)
+        order = list(map(data_format.index, "NHWC"))
+        images = widened(x).transpose(order)
+        height, width, depth, count = kernel.shape
+        channel_rule(images.shape[3], depth, count)
+        if channel_rule is _depthwise_channels:  # That is a group for each channel.
+            kernel = kernel.reshape(height, width, 1, depth * count)
+        kernel = xp.ascontiguousarray(widened(kernel))
+        result = _convolve(xp, images, kernel, moves[order[1]], moves[order[2]])
+        return result.transpose(list(map("NHWC".index, data_format))).astype(x.dtype, copy=False)
+
+
+def _build(
+    op: str,
+    x: TensorLike,
+    filters: TensorLike,
+    strides: Steps,
+    padding: Padding,
+    dilations: Steps,
+    data_format: DataFormat,
+    name: str | None,
+) -> Tensor:
+    with all_or_nothing(op, name, x, filters):
+        attrs = padding_attrs(padding, data_format)
+        attrs["strides"] = steps_attr(strides, "strides", data_format)
+        attrs["dilations"] = steps_attr(dilations, "dilations", data_format)
+        return add_node(op, x, filters, data_format=data_format, name=name, **attrs)
+
+
+def _conv2d_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+    products = math.prod(output) * math.prod(inputs[1][:3])
+    return max(products // BLAS_ADVANTAGE, math.prod(inputs[0]), math.prod(output))
+
+
+_define(
+    "Conv2D",
+    _grouped_channels,
+    [type_attr("T", FLOATS | {"int32"}), "use_cudnn_on_gpu: bool = true"],
+    cost=_conv2d_cost,
+)
+
+
+def conv2d(
+    x: TensorLike,
+    filters: TensorLike,
+    strides: Steps = 1,
+    padding: Padding = "VALID",
+    *,
+    dilations: Steps = 1,
+    data_format: DataFormat = "NHWC",
+    name: str | None = None,
+) -> Tensor:
+    """Slide `filters`, of shape [height, width, in, out], over the images `x`.
+
+    If `x` has a multiple of `in` channels, each group of them gets its share of `out`. `strides`
+    and `dilations` are an int or [down, across]. `padding` is "VALID" for none, "SAME" to keep the
+    size at a stride of 1, or [[top, bottom], [left, right]].
+    """
+    return _build("Conv2D", x, filters, strides, padding, dilations, data_format, name)
+
+
+_define(
+    "DepthwiseConv2dNative",
+    _depthwise_channels,
+    [type_attr("T", FLOATS)],
+    cost=lambda inputs, output: math.prod(output) * math.prod(inputs[1][:2]),
+)
+
+
+def depthwise_conv2d(
+    x: TensorLike,
+    filters: TensorLike,
+    strides: Steps = 1,
+    padding: Padding = "VALID",
+    *,
+    dilations: Steps = 1,
+    data_format: DataFormat = "NHWC",
+    name: str | None = None,
+) -> Tensor:
+    """As `conv2d`, but each channel has its own `filters`: [height, width, channels, multiplier].
+
+    The result has `channels * multiplier` channels.
+    """
+    op = "DepthwiseConv2dNative"
+    return _build(op, x, filters, strides, padding, dilations, data_format, name)

@@ -1,0 +1,97 @@
+"""Kinds of division other than `/`.
+
+A native loop cannot refuse a zero divisor, so the ops that divide integers fuse only for floats.
+"""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim, Symbolic
+from flowexec.core.dtypes import COMPLEX, FLOATS, REALS, Array
+from flowexec.core.emitter import Element, Emitter
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.elementwise import binary, unary
+
+
+def floor_quotient(dim: Dim, divisor: Dim) -> Dim:
+    """`dim // divisor`, if the divisor is an int that divides all but the constant term."""
+    if dim is None or not isinstance(divisor, int) or divisor == 0:
+        return None
+    constant = dict(dim.terms).get((), 0) if isinstance(dim, Symbolic) else dim
+    return d.divide(dim - constant % divisor, divisor)
+
+
+def _floor_remainder(dim: Dim, divisor: Dim) -> Dim:
+    return d.subtract(dim, d.multiply(floor_quotient(dim, divisor), divisor))
+
+
+def _refuse_zero(x: Array, y: Array) -> None:
+    if x.size and not y.all():
+        raise InvalidArgumentError("integer division by zero")
+
+
+@binary(
+    "FloorDiv",
+    REALS,
+    dict.fromkeys(FLOATS, lambda e, x, y: e.floor(e.divide(x, y))),
+    on_dims=floor_quotient,
+)
+def _floor_divide(x: Array, y: Array, *, xp: ModuleType) -> Any:
+    if x.dtype.kind not in "iu":
+        return xp.floor(xp.divide(x, y))
+    _refuse_zero(x, y)
+    return xp.floor_divide(x, y)
+
+
+def floor_divide(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x // y`. For floats it is `floor(x / y)`. An integer divisor of 0 is refused."""
+    return add_node("FloorDiv", x, y, name=name)
+
+
+def _fuse_remainder(e: Emitter, x: Element, y: Element) -> Element:
+    rest, zero = e.fmod(x, y), e.constant(0, x)
+    y_is_negative = e.compare("<", y, zero)
+    signs_differ = e.bitwise("^", e.compare("<", rest, zero), y_is_negative)
+    signed_zero = e.select(y_is_negative, e.constant(-0.0, x), zero)
+    moved = e.select(signs_differ, e.add(rest, y), rest)
+    return e.select(e.compare("==", rest, zero), signed_zero, moved)
+
+
+@binary("FloorMod", REALS, dict.fromkeys(FLOATS, _fuse_remainder), on_dims=_floor_remainder)
+def _remainder(x: Array, y: Array, *, xp: ModuleType) -> Any:
+    if x.dtype.kind in "iu":
+        _refuse_zero(x, y)
+    return xp.remainder(x, y)
+
+
+def remainder(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x % y`, which has the sign of `y`. An integer divisor of 0 is refused."""
+    return add_node("FloorMod", x, y, name=name)
+
+
+def _fuse_divide_no_nan(e: Emitter, x: Element, y: Element) -> Element:
+    zero = e.constant(0, x)
+    return e.select(e.compare("==", y, zero), zero, e.divide(x, y))
+
+
+@binary("DivNoNan", FLOATS | COMPLEX, _fuse_divide_no_nan)
+def _divide_no_nan(x: Array, y: Array, *, xp: ModuleType) -> Any:
+    return xp.where(y == 0, x.dtype.type(0), xp.divide(x, y))
+
+
+def divide_no_nan(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x / y`, but 0 wherever `y` is 0."""
+    return add_node("DivNoNan", x, y, name=name)
+
+
+unary("Reciprocal", FLOATS | COMPLEX, lambda e, x: e.divide(e.constant(1, x), x))("reciprocal")
+
+
+def reciprocal(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """`1 / x`, for floats and complex numbers."""
+    return add_node("Reciprocal", x, name=name)

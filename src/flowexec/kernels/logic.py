@@ -1,0 +1,109 @@
+"""Logic on bools, and on the bits of integers. Operands broadcast, and must have one dtype."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from flowexec.core.dtypes import INTEGERS, Array
+from flowexec.core.emitter import BitOperator, Shift
+from flowexec.core.inference import unchanged_shape
+from flowexec.graph import operators
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import builtin
+from flowexec.kernels.elementwise import binary, broadcast_shape, unary
+
+
+def _define_logical(name: str, operator: BitOperator, ufunc: str) -> None:
+    builtin(
+        name,
+        inputs=["x: bool", "y: bool"],
+        outputs=["z: bool"],
+        shape_fn=broadcast_shape,
+        fusion=lambda attrs: lambda e, x, y: e.bitwise(operator, x, y),
+    )(ufunc)
+
+
+_define_logical("LogicalAnd", "&", "logical_and")
+
+
+def logical_and(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """Whether both bools are true."""
+    return add_node("LogicalAnd", x, y, name=name)
+
+
+_define_logical("LogicalOr", "|", "logical_or")
+
+
+def logical_or(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """Whether either bool is true."""
+    return add_node("LogicalOr", x, y, name=name)
+
+
+builtin(
+    "LogicalNot",
+    inputs=["x: bool"],
+    outputs=["y: bool"],
+    shape_fn=unchanged_shape,
+    fusion=lambda attrs: lambda e, x: e.bitwise("^", x, e.constant(1, x)),
+)("logical_not")
+
+
+def logical_not(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """Whether each bool is false."""
+    return add_node("LogicalNot", x, name=name)
+
+
+binary("BitwiseAnd", INTEGERS, lambda e, x, y: e.bitwise("&", x, y))("bitwise_and")
+
+
+def bitwise_and(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x & y`, for integers or bools."""
+    return operators.bitwise("BitwiseAnd", x, y, name=name)
+
+
+binary("BitwiseOr", INTEGERS, lambda e, x, y: e.bitwise("|", x, y))("bitwise_or")
+
+
+def bitwise_or(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x | y`, for integers or bools."""
+    return operators.bitwise("BitwiseOr", x, y, name=name)
+
+
+binary("BitwiseXor", INTEGERS, lambda e, x, y: e.bitwise("^", x, y))("bitwise_xor")
+
+
+def bitwise_xor(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x ^ y`, for integers or bools."""
+    return operators.bitwise("BitwiseXor", x, y, name=name)
+
+
+unary("Invert", INTEGERS, lambda e, x: e.bitwise("^", x, e.constant(-1, x)))("invert")
+
+
+def invert(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """`~x`, for integers or bools."""
+    return operators.bitwise("Invert", x, name=name)
+
+
+def _define_shift(name: str, direction: Shift, ufunc: str) -> None:
+    @binary(name, INTEGERS, lambda e, x, y: e.shift(direction, x, y))
+    def shift(x: Array, y: Array, *, xp: ModuleType) -> Any:
+        return getattr(xp, ufunc)(x, xp.minimum(xp.maximum(y, 0), 8 * x.itemsize - 1))
+
+
+_define_shift("LeftShift", "<<", "left_shift")
+
+
+def left_shift(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x << y`, with `y` clamped to between 0 and one less than the number of bits."""
+    return add_node("LeftShift", x, y, name=name)
+
+
+_define_shift("RightShift", ">>", "right_shift")
+
+
+def right_shift(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x >> y`, with `y` clamped as in `left_shift`. A signed integer keeps its sign."""
+    return add_node("RightShift", x, y, name=name)

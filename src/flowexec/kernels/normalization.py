@@ -1,0 +1,114 @@
+"""Batch normalisation."""
+
+from __future__ import annotations
+
+import math
+from types import ModuleType
+from typing import Any, Literal
+
+import numpy as np
+
+from flowexec.core.dtypes import FLOATS, Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.channels import along_channels, channel_axis, with_channels, with_layout
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.elementwise import widened
+from flowexec.kernels.reductions import wide_sum
+
+
+def _batch_norm_shape(c: InferenceContext) -> None:
+    data_format = c.get_attr("data_format")
+    vectors = {"scale": c.input(1), "offset": c.input(2)}
+    if not c.get_attr("is_training") or c.get_attr("exponential_avg_factor") != 1:
+        vectors |= {"mean": c.input(3), "variance": c.input(4)}
+    y = with_channels(with_layout(c.input(0), "x", data_format), data_format, **vectors)
+    c.set_output(0, y)
+    for index in range(1, 5):
+        c.set_output(index, [y[channel_axis(data_format)]])
+    c.set_output(5, [])
+
+
+def _moments(xp: ModuleType, x: Array, data_format: str) -> tuple[Any, Any, int]:
+    """The mean and variance of each channel, and the number of elements that it has."""
+    axes = tuple(axis for axis, letter in enumerate(data_format) if letter != "C")
+    count = math.prod([x.shape[axis] for axis in axes])
+    mean = (wide_sum(xp, x, axes, False) / count).astype(x.dtype)
+    squares = xp.square(x - along_channels(mean, x, data_format))
+    return mean, (wide_sum(xp, squares, axes, False) / count).astype(x.dtype), count
+
+
+@builtin(
+    "FusedBatchNormV3",
+    inputs=["x: T", "scale: U", "offset: U", "mean: U", "variance: U"],
+    outputs=[
+        "y: T",
+        "batch_mean: U",
+        "batch_variance: U",
+        *(f"reserve_space_{number}: U" for number in (1, 2, 3)),
+    ],
+    attrs=[
+        type_attr("T", FLOATS - {"float64"}),
+        "U: {bfloat16, float32}",
+        "epsilon: float = 0.0001",
+        "exponential_avg_factor: float = 1.0",
+        "data_format: {'NHWC', 'NCHW', 'NDHWC', 'NCDHW'} = 'NHWC'",
+        "is_training: bool = true",
+    ],
+    shape_fn=_batch_norm_shape,
+    cost=lambda inputs, output: 3 * math.prod(output),
+)
+def _batch_norm(
+    x: Array,
+    scale: Array,
+    offset: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    xp: ModuleType,
+    epsilon: float,
+    exponential_avg_factor: float,
+    data_format: str,
+    is_training: bool,
+) -> list[Array]:
+    def lined_up(vector: Array) -> Array:
+        return along_channels(widened(vector), x, data_format)
+
+    if x.ndim != len(data_format):
+        raise InvalidArgumentError("x must have a dimension for each letter of the data format")
+    wide, used = widened(x), [mean, variance]
+    reported = used
+    if is_training:
+        *used, count = _moments(xp, wide, data_format)
+        reported = [used[0], used[1] * (count / max(count - 1, 1))]
+        if (weight := exponential_avg_factor) != 1:
+            reported = [
+                (1 - weight) * lined_up(old).ravel() + weight * new
+                for old, new in zip([mean, variance], reported, strict=True)
+            ]
+    y = wide - lined_up(used[0])
+    y *= lined_up(scale) / xp.sqrt(lined_up(used[1]) + np.float32(epsilon))
+    y += lined_up(offset)
+    statistics = [vector.astype(scale.dtype) for vector in (*reported, *used)]
+    return [y.astype(x.dtype, copy=False), *statistics, xp.zeros((), scale.dtype)]
+
+
+def batch_norm(
+    x: TensorLike,
+    scale: TensorLike,
+    offset: TensorLike,
+    mean: TensorLike,
+    variance: TensorLike,
+    *,
+    epsilon: float = 1e-4,
+    data_format: Literal["NHWC", "NCHW", "NDHWC", "NCDHW"] = "NHWC",
+    name: str | None = None,
+) -> Tensor:
+    """`(x - mean) / sqrt(variance + epsilon) * scale + offset`, with a number for each channel."""
+    attrs: dict[str, Any] = {"epsilon": epsilon, "data_format": data_format, "is_training": False}
+    vectors = scale, offset, mean, variance
+    if not any(isinstance(vector, Tensor) for vector in vectors):
+        attrs["U"] = "float32"  # There is no tensor for plain operands to follow.
+    return add_node("FusedBatchNormV3", x, *vectors, name=name, **attrs)
