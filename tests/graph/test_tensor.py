@@ -39,6 +39,55 @@ def test_unary_and_matrix_operators_are_numpys():
     assert_same(compute(lambda t: a @ t, b), a @ b)
 
 
+@pytest.mark.parametrize(
+    ("names", "a", "b"),
+    [
+        ("floordiv mod pow and_ or_ xor lshift rshift", np.int16([[-7], [5]]), np.int16([3, 2, 1])),
+        ("floordiv mod pow", np.float32([[-7], [5.5]]), np.float32([2, 1, -1])),
+        ("and_ or_ xor", np.array([[False], [True]]), np.array([True, False, True])),
+    ],
+)
+def test_other_binary_operators_are_numpys_from_either_side(names, a, b):
+    for op in (getattr(operator, name) for name in names.split()):
+        assert_same(compute(op, a, b), op(a, b))
+        assert_same(compute(lambda t, op=op: op(t, b[0].item()), a), op(a, b[0]))
+        assert_same(compute(lambda t, op=op: op(a.tolist(), t), b), op(a, b))
+        assert_same(compute(lambda t, op=op: op(a, t), b), op(a, b))
+
+
+def test_divmod_gives_the_quotient_and_the_remainder(graph):
+    assert run(divmod(fx.constant(-7), 2)) == (-4, 1)
+    assert run(divmod(7, fx.constant(-2))) == (-4, -1)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16"])
+def test_inverting_is_logical_on_bools_and_bitwise_on_integers(dtype):
+    a = sample(dtype, (2, 3))
+    assert_same(compute(operator.invert, a), ~a)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "float16", "complex64", "complex128"])
+def test_abs_is_numpys(dtype):
+    a = sample(dtype, (2, 3))
+    assert_same(compute(abs, a), abs(a))
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3, 4)])
+def test_t_reverses_the_axes(shape):
+    a = sample("int32", shape)
+    assert_same(compute(lambda t: t.T, a), a.T)
+
+
+def test_t_needs_a_rank_and_bit_operators_need_bits(graph):
+    x = fx.placeholder("float32")
+    with refused("pin it with fx.ensure_shape"):
+        _ = x.T
+    with refused("float32 is not one of"):
+        x & x
+    with refused("bool is not one of"):
+        (x > 0) | fx.constant(1)
+
+
 def test_integers_divide_as_float64_and_floats_keep_their_dtype():
     assert_same(compute(lambda t: t / 2, np.int8([1, -3])), [0.5, -1.5])
     assert_same(compute(lambda t: 0.5 / t, np.uint8([1, 0])), [0.5, np.inf])

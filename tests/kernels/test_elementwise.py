@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -6,6 +8,7 @@ from support.ops import (
     COMPLEX,
     DTYPES,
     FLOATS,
+    INTEGERS,
     NUMBERS,
     REALS,
     SIGNED,
@@ -38,8 +41,27 @@ BINARY = {
 UNARY = {
     "negative": (np.negative, SIGNED + FLOATS + COMPLEX),
     "relu": (lambda x: np.where(x > 0, x, x.dtype.type(0)), REALS),
+    "relu6": (lambda x: np.clip(widened(x), 0, 6).astype(x.dtype), REALS),
+    "floor": (np.floor, FLOATS),
+    "ceil": (np.ceil, FLOATS),
+    "round": (lambda x: np.rint(widened(x)).astype(x.dtype), SIGNED + FLOATS + COMPLEX),
+    "sign": (np.sign, SIGNED + FLOATS + COMPLEX),
+    "square": (np.square, NUMBERS),
+    "abs": (np.abs, NUMBERS),
+    "invert": (np.invert, [*INTEGERS, "bool"]),
 }
 SMOOTH = {"exp": np.exp, "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
+SMOOTH |= {name: getattr(np, name) for name in ("sin", "cos")}
+# These are tried on positive numbers and complex ones.
+ONE_SIDED = {name: getattr(np, name) for name in ("sqrt", "log", "log1p", "reciprocal")}
+ONE_SIDED["rsqrt"] = lambda x: x**-0.5
+OF_REALS = {
+    "erf": np.vectorize(math.erf, [float]),
+    "erfc": np.vectorize(math.erfc, [float]),
+    "elu": lambda x: np.where(x < 0, np.expm1(x), x),
+    "softplus": lambda x: np.logaddexp(0, x),
+    "leaky_relu": lambda x: np.where(x < 0, x * np.float32(0.2), x),
+}
 SHAPES = [(), (0, 2), (2, 3)]
 
 
@@ -120,6 +142,12 @@ def test_a_smooth_function_is_within_a_few_ulps(name, dtype):
         ("tanh", [-1, -1, 1, 1, np.nan]),
         ("sigmoid", [0, 0, 1, 1, np.nan]),
         ("relu", [0, 0, 1024, np.inf, np.nan]),
+        ("relu6", [0, 0, 6, 6, np.nan]),
+        ("elu", [-1, -1, 1024, np.inf, np.nan]),
+        ("softplus", [0, 0, 1024, np.inf, np.nan]),
+        ("erf", [-1, -1, 1, 1, np.nan]),
+        ("erfc", [2, 2, 0, 0, np.nan]),
+        ("sign", [-1, -1, 1, 1, np.nan]),
     ],
 )
 def test_activations_saturate_and_keep_nan(name, want, dtype):
@@ -129,3 +157,49 @@ def test_activations_saturate_and_keep_nan(name, want, dtype):
 
 def test_sigmoid_keeps_its_precision_in_the_tail():
     assert compute(fx.sigmoid, np.float32(-80)) / np.exp(-80) == pytest.approx(1, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ONE_SIDED)
+@pytest.mark.parametrize("dtype", FLOATS + COMPLEX)
+def test_roots_and_logarithms_are_within_a_few_ulps(name, dtype):
+    for x in (sample(dtype, shape) for shape in SHAPES):
+        x = x if dtype in COMPLEX else np.abs(x)
+        assert_close(compute(getattr(fx, name), x), ONE_SIDED[name](widened(x)), dtype)
+
+
+@pytest.mark.parametrize("name", OF_REALS)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_function_of_reals_is_within_a_few_ulps(name, dtype):
+    for x in (sample(dtype, shape) for shape in SHAPES):
+        assert_close(compute(getattr(fx, name), x), OF_REALS[name](widened(x)), dtype)
+
+
+def test_log1p_keeps_a_tiny_complex_number():
+    assert_same(compute(fx.log1p, np.complex64(1e-20 + 2e-20j)), np.complex64(1e-20 + 2e-20j))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_half_rounds_to_the_even_neighbour(dtype):
+    x, want = np.array([[-2.5, -0.5, 1.5, 2.5], [-2, 0, 2, 2]]).astype(dtype)
+    assert_same(compute(fx.round, x), want)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", ["isnan", "isinf", "isfinite"])
+def test_floats_are_classified(name, dtype):
+    x = np.array([np.nan, np.inf, -np.inf, 0, -3])
+    assert_same(compute(getattr(fx, name), x.astype(dtype)), getattr(np, name)(x))
+
+
+@pytest.mark.parametrize(
+    ("alpha", "want"),
+    [(0.5, [-np.inf, -1]), (3, [-np.inf, -6]), (-1, [np.inf, 2]), (0, [np.nan, 0])],
+)
+def test_leaky_relu_takes_any_slope(alpha, want):
+    got = compute(lambda x: fx.leaky_relu(x, alpha), [-np.inf, -2, 2, np.inf])
+    assert_same(got, [*want, 2, np.inf])
+
+
+def test_complex_abs_gives_only_the_float_that_its_input_is_made_of():
+    with refused("Tout is float32, but complex128 is not made of that"):
+        inferred(raw("ComplexAbs"), [2], dtype="complex128")

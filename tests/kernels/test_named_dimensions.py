@@ -23,6 +23,11 @@ CASES = {
     "[batch, seq]": lambda x: fx.argmax(x, fx.rank(x) - 1),
     "[batch, seq, 8, 4]": lambda x: fx.bitcast(x, "uint8"),
     "[batch, seq, 8]": lambda x: fx.tanh(x) * x[:, :1, 0:1][:, 0, None] > 0,
+    "[batch*seq, 2, 4]": lambda x: fx.reshape(x, [fx.prod(fx.shape(x)[:2]), 2, 4]),
+    "[2*batch*seq, 4]": lambda x: fx.reshape(x, [(fx.size(x) + 3) // 4, (fx.size(x) + 12) % 8]),
+    "[?, ?]": lambda x: fx.reshape(x, [fx.size(x) // 16, -1]),
+    "[batch+seq+8]": lambda x: fx.reshape(fx.cumsum(x)[::2], fx.sum(fx.shape(x))),
+    "[3*batch]": lambda x: fx.reshape(fx.cumsum(x)[::2], fx.add_n([fx.shape(x)[0]] * 3)),
     "[?]": lambda x: x[:, 0, 0] + x[0, :, 0],
 }
 

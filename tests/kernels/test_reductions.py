@@ -18,7 +18,7 @@ from support.ops import (
     widened,
 )
 
-NAMES = ["sum", "mean", "max"]
+NAMES = ["sum", "mean", "max", "min", "prod"]
 BLOCK = sample("int32", (2, 3, 4)).astype("float64")
 
 
@@ -63,15 +63,31 @@ def test_long_sums_do_not_stall():
 
 
 @pytest.mark.parametrize("dtype", REALS)
-def test_max_equals_numpys(dtype):
+def test_max_and_min_equal_numpys(dtype):
     x = sample(dtype, (5, 3))
     assert_same(compute(lambda t: fx.max(t, 0), x), x.max(0))
+    assert_same(compute(lambda t: fx.min(t, 0), x), x.min(0))
+
+
+@pytest.mark.parametrize("name", ["all", "any"])
+@pytest.mark.parametrize("axis", [None, 1, (), (2, 0)], ids=repr)
+def test_all_and_any_equal_numpys(name, axis):
+    for x in (BLOCK > -7, BLOCK > 6, np.empty((2, 0, 3), bool)):
+        assert_same(compute(lambda t: getattr(fx, name)(t, axis), x), getattr(np, name)(x, axis))
+    with refused("must be bool, not float32"):
+        inferred(getattr(fx, name), [2])
+
+
+def test_a_product_wraps_around_and_16_bit_floats_do_not_overflow_on_the_way():
+    assert_same(compute(fx.prod, np.int8([16, 9])), np.int8(-112))
+    assert_same(compute(fx.prod, np.float16([512, 512, 2**-10])), np.float16(256))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_max_keeps_nan(dtype):
+def test_max_and_min_keep_nan(dtype):
     x = np.array([[np.nan, 1], [1, np.nan], [1, 2]]).astype(dtype)
     assert_same(compute(lambda t: fx.max(t, 1), x), np.array([np.nan, np.nan, 2]).astype(dtype))
+    assert_same(compute(lambda t: fx.min(t, 1), x), np.array([np.nan, np.nan, 1]).astype(dtype))
 
 
 @pytest.mark.parametrize(
@@ -84,6 +100,9 @@ def test_max_keeps_nan(dtype):
         ("max", "bfloat16", -np.inf),
         ("max", "int8", -128),
         ("max", "uint8", 0),
+        ("min", "float16", np.inf),
+        ("min", "uint8", 255),
+        ("prod", "int16", 1),
     ],
 )
 def test_reducing_nothing_gives_a_stated_value(name, dtype, want):
@@ -127,13 +146,15 @@ def test_all_axes_of_an_unknown_rank_reduce_to_a_scalar():
 
 
 @pytest.mark.parametrize("dtype", [*REALS, "bool"])
-def test_argmax_finds_the_first_largest(dtype):
+def test_argmax_and_argmin_find_the_first_of_equals(dtype):
     x = sample(dtype, (2, 9, 3))
     for axis in (None, 1, -1):
         assert_same(compute(lambda t, axis=axis: fx.argmax(t, axis), x), np.argmax(x, axis))
+        assert_same(compute(lambda t, axis=axis: fx.argmin(t, axis), x), np.argmin(x, axis))
 
 
-def test_argmax_passes_over_nan():
+def test_argmax_and_argmin_pass_over_nan():
+    assert_same(compute(fx.argmin, [np.nan, 1, 3, np.nan]), np.int64(1))
     assert_same(compute(fx.argmax, [np.nan, 1, 3, np.nan]), np.int64(2))
 
 
@@ -152,5 +173,43 @@ def test_argmax_gives_the_dtype_asked_for_if_positions_fit_it():
         ((), 0, "a scalar has no axis to search"),
     ],
 )
-def test_argmax_needs_one_axis_with_something_on_it(shape, axis, saying):
+def test_a_search_needs_one_axis_with_something_on_it(shape, axis, saying):
     assert_refused(fx.argmax, np.ones(shape), axis, saying=saying)
+    assert_refused(fx.argmin, np.ones(shape), axis, saying=saying)
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1, -1])
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "bfloat16", "float64", "complex64"])
+def test_cumsum_equals_numpys_and_keeps_its_dtype(axis, dtype):
+    x = sample("uint8", (2, 3, 4))
+    got = compute(lambda t: fx.cumsum(t, axis), x.astype(dtype))
+    assert_same(got, np.cumsum(x, axis).astype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("exclusive", "reverse", "want"),
+    [
+        (True, False, [0, 1, np.inf]),
+        (False, True, [np.inf, np.inf, 4]),
+        (True, True, [np.inf, 4, 0]),
+    ],
+)
+def test_cumsum_may_start_from_the_end_and_leave_each_element_out(exclusive, reverse, want):
+    def build(x):
+        return fx.cumsum(x, 1, exclusive=exclusive, reverse=reverse)
+
+    assert_same(compute(build, [[1, np.inf, 4]] * 2), [want] * 2)
+    assert_same(compute(build, np.ones((2, 0))), np.ones((2, 0)))
+
+
+def test_long_running_sums_do_not_stall():
+    assert compute(fx.cumsum, np.ones(512, "bfloat16"))[-1] == 512
+    assert compute(fx.cumsum, np.float32([2**24] + [1] * 2000))[-1] == 2**24 + 2000
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "saying"),
+    [((2, 3), 2, "axis 2 is out of range"), ((2,), [0], "must be a scalar"), ((), 0, "no axis")],
+)
+def test_cumsum_needs_one_axis(shape, axis, saying):
+    assert_refused(fx.cumsum, np.ones(shape), axis, saying=saying)
