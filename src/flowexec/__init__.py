@@ -33,18 +33,62 @@ from flowexec.graph.scopes import device, name_scope
 from flowexec.graph.tensor import Tensor
 from flowexec.graph.user_ops import register_kernel, register_op
 from flowexec.kernels import slicing as _slicing  # noqa: F401  (its builder is `tensor[...]`)
-from flowexec.kernels.activations import exp, relu, sigmoid, softmax, tanh
+from flowexec.kernels.activations import (
+    elu,
+    exp,
+    leaky_relu,
+    log_softmax,
+    relu,
+    relu6,
+    sigmoid,
+    softmax,
+    softplus,
+    tanh,
+)
 from flowexec.kernels.arithmetic import add, divide, maximum, minimum, multiply, negative, subtract
 from flowexec.kernels.axes import expand_dims, squeeze, transpose
 from flowexec.kernels.casting import bitcast, cast
-from flowexec.kernels.comparisons import equal, greater, greater_equal, less, less_equal, not_equal
+from flowexec.kernels.comparisons import (
+    equal,
+    greater,
+    greater_equal,
+    isfinite,
+    isinf,
+    isnan,
+    less,
+    less_equal,
+    not_equal,
+)
+from flowexec.kernels.contraction import einsum
+from flowexec.kernels.convolution import conv2d, depthwise_conv2d
+from flowexec.kernels.division import divide_no_nan, floor_divide, reciprocal, remainder
+from flowexec.kernels.error_function import erf, erfc
 from flowexec.kernels.identity import async_identity, ensure_shape, identity
 from flowexec.kernels.joining import concat, stack
 from flowexec.kernels.linalg import matmul
-from flowexec.kernels.reductions import argmax, max, mean, sum
+from flowexec.kernels.logic import (
+    bitwise_and,
+    bitwise_or,
+    bitwise_xor,
+    invert,
+    left_shift,
+    logical_and,
+    logical_not,
+    logical_or,
+    right_shift,
+)
+from flowexec.kernels.magnitudes import abs, clip, sign
+from flowexec.kernels.normalization import batch_norm
+from flowexec.kernels.pooling import avg_pool, max_pool
+from flowexec.kernels.powers import log, log1p, power, rsqrt, sqrt, square, squared_difference
+from flowexec.kernels.reductions import all, any, argmax, argmin, max, mean, min, prod, sum
 from flowexec.kernels.reshape import reshape
+from flowexec.kernels.rounding import ceil, floor, round
+from flowexec.kernels.scans import cumsum
 from flowexec.kernels.shape_queries import rank, shape, size
 from flowexec.kernels.sources import constant, no_op, placeholder
+from flowexec.kernels.sums import add_n, bias_add
+from flowexec.kernels.trigonometry import cos, sin
 
 if _typing.TYPE_CHECKING:
     from flowexec.plugins.loading import load_op_library
@@ -99,30 +143,68 @@ __all__ = [
     "UnavailableError",
     "UnimplementedError",
     "UnknownError",
+    "abs",
     "add",
+    "add_n",
+    "all",
+    "any",
     "argmax",
+    "argmin",
     "async_identity",
+    "avg_pool",
+    "batch_norm",
+    "bias_add",
     "bitcast",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
     "cast",
+    "ceil",
+    "clip",
     "concat",
     "constant",
+    "conv2d",
+    "cos",
+    "cumsum",
     "current_context",
+    "depthwise_conv2d",
     "device",
     "divide",
+    "divide_no_nan",
+    "einsum",
+    "elu",
     "ensure_shape",
     "equal",
+    "erf",
+    "erfc",
     "exp",
     "expand_dims",
+    "floor",
+    "floor_divide",
     "greater",
     "greater_equal",
     "identity",
+    "invert",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "leaky_relu",
+    "left_shift",
     "less",
     "less_equal",
     "load_op_library",
+    "log",
+    "log1p",
+    "log_softmax",
+    "logical_and",
+    "logical_not",
+    "logical_or",
     "matmul",
     "max",
+    "max_pool",
     "maximum",
     "mean",
+    "min",
     "minimum",
     "multiply",
     "name_scope",
@@ -131,15 +213,29 @@ __all__ = [
     "not_equal",
     "op",
     "placeholder",
+    "power",
+    "prod",
     "rank",
+    "reciprocal",
     "register_kernel",
     "register_op",
     "relu",
+    "relu6",
+    "remainder",
     "reshape",
+    "right_shift",
+    "round",
+    "rsqrt",
     "shape",
     "sigmoid",
+    "sign",
+    "sin",
     "size",
     "softmax",
+    "softplus",
+    "sqrt",
+    "square",
+    "squared_difference",
     "squeeze",
     "stack",
     "subtract",
