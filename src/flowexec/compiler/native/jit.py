@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from llvmlite import binding, ir
 
-from flowexec.compiler.native import abi
-from flowexec.compiler.native.ir_entry import define_entry
+from flowexec.compiler.native.ir_entry import define_entry, entry_imports
 from flowexec.compiler.native.ir_floats import LIBM
 from flowexec.compiler.native.ir_loop import define_loop
 from flowexec.compiler.native.spec import LoopSpec
+from flowexec.core import cpython
 from flowexec.core.dtypes import Array
 
 # A CFUNCTYPE releases the GIL for the length of the call.
@@ -24,13 +24,13 @@ _LOOP = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
 class CompiledLoop:
     def __init__(self, loop_address: int, entry_address: int) -> None:
         self._loop = _LOOP(loop_address)
-        self._method = abi.fastcall_method(entry_address)
+        self._method = cpython.fastcall_method(entry_address)
 
     def entry(
         self, geometry: Array, scalars: Array, templates: Sequence[Array]
     ) -> Callable[..., Any]:
         """A builtin that checks its inputs against `templates`, makes outputs, and loops."""
-        return abi.builtin_function(self._method, (geometry, scalars, *templates))
+        return cpython.builtin_function(self._method, (geometry, scalars, *templates))
 
     def job(self, geometry: Array, scalars: Array, arrays: Sequence[Array]) -> Callable[[], None]:
         """A function that any number of threads may call to share the loop over `arrays`."""
@@ -48,10 +48,10 @@ class Jit:
     """Compiles for this machine's CPU. Not for use by two threads at once."""
 
     def __init__(self) -> None:
-        abi.check_layout()
+        cpython.check_layout()
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
-        for name, address in abi.imports().items():
+        for name, address in entry_imports().items():
             binding.add_symbol(name, address)
         target = binding.Target.from_triple(binding.get_process_triple())
         features = binding.get_host_cpu_features().flatten()
