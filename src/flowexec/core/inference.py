@@ -91,7 +91,8 @@ class InferenceContext:
 
 
 ShapeFn: TypeAlias = Callable[[InferenceContext], None]
-# Gives the elements of a small integer output, as dimensions in any nesting, or None.
+# Gives the elements of a small integer output, as dimensions in any nesting, or None. For an op
+# with several outputs, it gives one such answer for each of them, or None for all.
 ValueFn: TypeAlias = Callable[[InferenceContext], Any]
 
 

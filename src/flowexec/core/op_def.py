@@ -57,6 +57,7 @@ class OpDef:
 
     def __post_init__(self) -> None:
         self.type_attrs = [attr.name for attr in self.attrs.values() if attr.kind == "type"]
+        self.gives_several = len(self.outputs) > 1 or any(arg.length_attr for arg in self.outputs)
         self._has_patterns = any(arg.pattern for arg in self.inputs + self.outputs)
 
     @classmethod
@@ -173,9 +174,12 @@ class OpDef:
         # A constant is known whatever its type; a computed value, only if it is a few integers.
         if self.value_fn is not None and not inputs:
             outputs[0] = Facts(dtypes[0], shapes[0], self.value_fn(context))
-        elif self.value_fn is not None and _is_followed(dtypes[0], shapes[0]):
-            value = followed_value(self.value_fn(context), dtypes[0], shapes[0])
-            outputs[0] = Facts(dtypes[0], shapes[0], value)
+        elif self.value_fn is not None and any(map(_is_followed, outputs)):
+            answer = self.value_fn(context)
+            for index, elements in enumerate((answer or ()) if self.gives_several else [answer]):
+                if _is_followed(outputs[index]):
+                    dtype, shape, _ = outputs[index]
+                    outputs[index] = Facts(dtype, shape, followed_value(elements, dtype, shape))
         return Inferred(outputs, asked_for_shapes, tuple(context._values_asked))
 
     def _apply_patterns(
@@ -191,10 +195,10 @@ class OpDef:
         ]
 
 
-def _is_followed(dtype: DType, shape: Shape) -> bool:
-    if dtype.kind != "i" or not shape.is_static:
+def _is_followed(output: Facts) -> bool:
+    if output.dtype.kind != "i" or not output.shape.is_static:
         return False
-    size = shape.size
+    size = output.shape.size
     return isinstance(size, int) and size <= MAX_FOLLOWED
 
 
