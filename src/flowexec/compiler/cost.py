@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from flowexec.compiler.program import Instruction, Value
+from flowexec.core import dims as d
 from flowexec.core.errors import OpError
 from flowexec.core.inference import Facts
 from flowexec.core.shapes import Shape
@@ -17,15 +18,38 @@ WORTH_A_THREAD = 2**20
 WORTH_COMPILING = 2**21
 
 
+class Guesses:
+    """Sizes for the names that remain once real shapes are known: those that depend on data.
+
+    The output that first has such a name is taken to be as large as its node's largest input.
+    """
+
+    def __init__(self) -> None:
+        self._sizes: dict[str, int] = {}
+
+    def learn(self, outputs: Sequence[Facts], input_sizes: Sequence[int]) -> None:
+        largest = max(input_sizes, default=1)
+        for output in outputs:
+            if new := output.shape.names - self._sizes.keys():
+                rest = math.prod(size or 1 for size in self.shape(output).as_list())
+                self._sizes.update(dict.fromkeys(new, -(-largest // rest)))
+
+    def shape(self, facts: Facts) -> Shape:
+        if not facts.shape.names:
+            return facts.shape
+        dims = [d.substitute(dim, self._sizes) for dim in facts.shape]
+        return Shape([max(dim, 0) if isinstance(dim, int) else dim for dim in dims])
+
+
 def instruction_cost(
-    instruction: Instruction, inputs: Sequence[Facts], output: Facts
+    instruction: Instruction, inputs: Sequence[Shape], output: Shape
 ) -> int | None:
     """None if the shapes do not say."""
     kernel = instruction.builtin
     assert kernel is not None
     if kernel.is_view and kernel.cost is None:
         return 0
-    shapes = [facts.shape for facts in (*inputs, output)]
+    shapes = [*inputs, output]
     if not all(shape.is_static for shape in shapes):
         return None
     sizes = [tuple(size or 0 for size in shape.as_list()) for shape in shapes]
@@ -38,9 +62,10 @@ def is_worth_a_thread(
     """Runs inference again from the real input `shapes`, so that a broadcast is seen coming."""
     known = {value: Facts(value.tensor.dtype, Shape(shape)) for value, shape in shapes.items()}
     bounds: dict[Value, int] = {}  # the most elements that a value of unknown shape can have
+    guesses = Guesses()
 
     def most_elements(value: Value, facts: Facts) -> int:
-        size = bounds.get(value) or facts.shape.size
+        size = bounds.get(value) or guesses.shape(facts).size
         return size if isinstance(size, int) and size else 1
 
     total = 0
@@ -56,13 +81,17 @@ def is_worth_a_thread(
         if not outputs:
             continue
         known.update(zip(instruction.outputs, outputs, strict=True))
-        cost = instruction_cost(instruction, inputs, outputs[0])
+        input_sizes = list(map(most_elements, instruction.inputs, inputs))
+        guesses.learn(outputs, input_sizes)
+        cost = instruction_cost(
+            instruction, [*map(guesses.shape, inputs)], guesses.shape(outputs[0])
+        )
         if cost is None:  # A shape that is itself data: suppose the worst, an outer product.
-            cost = math.prod(map(most_elements, instruction.inputs, inputs))
+            cost = math.prod(input_sizes)
         for result, facts in zip(instruction.outputs, outputs, strict=True):
-            if not facts.shape.is_static:
+            if not guesses.shape(facts).is_static:
                 # What costs nothing is a view, and no larger than its inputs.
-                bounds[result] = cost or max(map(most_elements, instruction.inputs, inputs))
+                bounds[result] = cost or max(input_sizes)
         total += cost
         if total >= WORTH_A_THREAD:
             return True

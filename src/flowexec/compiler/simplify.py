@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from flowexec.compiler.cost import instruction_cost
+from flowexec.compiler.cost import Guesses, instruction_cost
 from flowexec.compiler.program import Instruction, Program, Value
 from flowexec.core.arrays import QUIET, constant_array, read_only
 from flowexec.core.attrs import fingerprint
@@ -58,9 +58,13 @@ def _is_pure(instruction: Instruction) -> bool:
 
 
 def _forward_identity(instruction: Instruction) -> list[Value] | None:
-    """Identity(x) -> x"""
-    plain = instruction.node.op == "Identity" and not instruction.after
-    return instruction.inputs if plain else None
+    """Identity(x) -> x, and so for a default that is not fed and has no shape left to check"""
+    node = instruction.node
+    if node.op == "PlaceholderWithDefault":
+        plain = node.inputs[0].shape.is_static and not node.outputs[0].shape.names
+    else:
+        plain = node.op in ("Identity", "StopGradient")
+    return instruction.inputs if plain and not instruction.after else None
 
 
 class _MergeEqual:
@@ -112,16 +116,18 @@ class _FoldConstants:
 
     def _compute(self, instruction: Instruction, inputs: list[Array]) -> list[Array] | None:
         node, kernel = instruction.node, instruction.builtin
-        # A name is tied to its size in each step, so a node that has one must run there.
-        if any(tensor.shape.names for tensor in node.outputs):
+        # A user's kernel ties a name to its size in each step, so must run there.
+        if kernel is None and any(tensor.shape.names for tensor in node.outputs):
             return None
         facts = list(map(Facts.of, inputs))
         outputs = node._def.infer(node.name, facts, node._attrs).outputs
-        sizes = [(x.shape.size, x.dtype.itemsize) for x in outputs]
+        guesses = Guesses()
+        guesses.learn(outputs, [x.size for x in inputs])
+        sizes = [(guesses.shape(x).size, x.dtype.itemsize) for x in outputs]
         nbytes = sum(size * itemsize for size, itemsize in sizes if isinstance(size, int))
         if kernel is None:
             return self._call_users_kernel(instruction, inputs) if self._fits(nbytes) else None
-        cost = instruction_cost(instruction, facts, outputs[0])
+        cost = instruction_cost(instruction, [x.shape for x in facts], guesses.shape(outputs[0]))
         if kernel.needs_sizes or cost is None or cost > _MAX_FOLDED_COST:
             return None
         if not kernel.is_view:
