@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 
 from flowexec.core import dims as d
@@ -13,7 +12,15 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import normalize_axis, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, as_list, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import INDEX_TYPE, all_axes, builtin, ints, known_ints, same_elements
+from flowexec.kernels.define import (
+    INDEX_TYPE,
+    all_axes,
+    builtin,
+    ints,
+    known_ints,
+    output_cost,
+    same_elements,
+)
 
 
 def _expand_dims_shape(c: InferenceContext) -> None:
@@ -124,7 +131,7 @@ def _transpose_shape(c: InferenceContext) -> None:
     shape_fn=_transpose_shape,
     host_memory=["perm"],
     is_view=True,
-    cost=lambda inputs, output: math.prod(output),  # Whatever reads the view pays to reorder it.
+    cost=output_cost,  # Whatever reads the view pays to reorder it.
 )
 def _transpose(x: Array, perm: Array) -> Array:
     return x.transpose(_permutation(ints(perm, "perm", 1), x.ndim))

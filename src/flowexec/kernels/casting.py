@@ -10,13 +10,13 @@ import numpy as np
 from flowexec.core import dims as d
 from flowexec.core.arrays import as_array
 from flowexec.core.dims import Dim
-from flowexec.core.dtypes import NUMBERS, Array, DType, DTypeLike, name_of
+from flowexec.core.dtypes import NUMBERS, Array, DType, DTypeLike, as_dtype, canonical_name, name_of
 from flowexec.core.emitter import FusionRule
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.define import as_tensor, builtin, require_axes, type_attr
 
 
 def _cast_shape(c: InferenceContext) -> None:
@@ -114,6 +114,10 @@ def _bitcast(x: Array, *, type: DType) -> Array:
         shape = x.shape[:-1]
     else:
         raise InvalidArgumentError(f"the last dimension of {list(x.shape)} is not one {type}")
+    if 1 == x.itemsize < type.itemsize <= 8 and x.strides[-1] == -1:
+        # Reversed bytes, as from `decode_raw`: swapping words is far quicker than copying those.
+        words = x[..., ::-1].ravel().view(f"u{type.itemsize}")
+        return words.byteswap().view(type).reshape(shape)
     return x.ravel().view(type).reshape(shape)
 
 
@@ -123,3 +127,34 @@ def bitcast(x: TensorLike, dtype: DTypeLike, *, name: str | None = None) -> Tens
     A narrower dtype adds a last dimension. A wider one consumes it; it must be the ratio of sizes.
     """
     return add_node("Bitcast", x, type=dtype, name=name)
+
+
+def decode_raw(x: TensorLike, dtype: DTypeLike, *, name: str | None = None) -> Tensor:
+    """The numbers packed in the last axis of the uint8 tensor `x`, in this machine's byte order.
+
+    `dtype` gives their type and their order there: as ">u4", `[batch, 12]` becomes `[batch, 3]`.
+    """
+    with all_or_nothing("Bitcast", name, x):
+        packets, native = as_tensor(x, "uint8"), as_dtype(dtype)
+        require_axes(packets.shape, "x")
+        if (width := native.itemsize) == 1 or native.hasobject:
+            return bitcast(packets, native, name=name)
+        length = packets.shape[-1]
+        if isinstance(length, int) and length % width:
+            raise InvalidArgumentError(
+                f"one {native} takes {width} bytes, which do not divide a packet of {length}"
+            )
+        leading = add_node("Shape", packets, out_type="int64")[:-1]
+
+        def regrouped(part: Tensor, *sizes: int) -> Tensor:
+            count = length // width if isinstance(length, int) else -1
+            return add_node("Reshape", part, add_node("ConcatV2", [leading, [count, *sizes]], 0))
+
+        is_plain_name = isinstance(dtype, str) and canonical_name(dtype) is not None
+        if is_plain_name or np.dtype(dtype).isnative:
+            words = regrouped(packets, width)
+        elif native.kind == "c":  # The real part comes first in either order.
+            words = regrouped(add_node("ReverseV2", regrouped(packets, 2, width // 2), [-1]), width)
+        else:
+            words = add_node("ReverseV2", regrouped(packets, width), [-1])
+        return bitcast(words, native, name=name)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from flowexec.core.arrays import as_array
+from flowexec.core.arrays import as_array, constant_array, in_natural_dtype
 from flowexec.core.dims import Dim, as_int, named
-from flowexec.core.dtypes import Array
+from flowexec.core.dtypes import Array, DType, DTypeLike, as_dtype
 from flowexec.core.emitter import FusionRule
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext, ShapeFn, ValueFn
 from flowexec.core.kernel import ArrayKernel, KernelDef, keyword_parameters
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape
+from flowexec.core.shapes import Shape, normalize_axis
+from flowexec.graph.building import add_node, build
 from flowexec.graph.tensor import Tensor, TensorLike
 
 INDEX_TYPE = "{int32, int64} = DT_INT32"
@@ -61,8 +63,9 @@ def builtin(
             keywords = {key: offered[key] for key in wanted if key != "sizes"}
             return functools.partial(fn, **keywords) if keywords else fn
 
-        several = len(op.outputs) > 1 or any(arg.length_attr for arg in op.outputs)
-        kernel = ArrayKernel(bind, fusion, several, is_view, viewed_input, "sizes" in wanted, cost)
+        kernel = ArrayKernel(
+            bind, fusion, op.gives_several, is_view, viewed_input, "sizes" in wanted, cost
+        )
         constraints = {} if kernel_types is None else {"T": kernel_types}
         REGISTRY.add_kernel(KernelDef(name, kernel, "CPU", constraints, frozenset(host_memory)))
         return fn
@@ -74,6 +77,21 @@ def type_attr(name: str, dtype_names: frozenset[str]) -> str:
     return f"{name}: {{{', '.join(sorted(dtype_names))}}}"
 
 
+def no_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+    """The cost of an op that reads only the shapes of its inputs."""
+    return 0
+
+
+def output_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+    """The cost of an op that may read only a little of a large input."""
+    return math.prod(output)
+
+
+def scalar_of(number: int, dtype: DType) -> Array:
+    """0 or 1 in `dtype`. The zero of objects is empty text, as it is in TensorFlow."""
+    return np.array("" if dtype.hasobject and not number else number, dtype)
+
+
 def require_rank(shape: Shape | tuple[int, ...], what: str, *ranks: int) -> None:
     """Refuse a static or real shape that is known to have none of `ranks`."""
     rank = len(shape) if isinstance(shape, tuple) else shape.rank
@@ -82,8 +100,22 @@ def require_rank(shape: Shape | tuple[int, ...], what: str, *ranks: int) -> None
         raise InvalidArgumentError(f"{what} must be {kinds}, but has shape {Shape(shape)}")
 
 
+def require_axes(shape: Shape | tuple[int, ...], what: str) -> None:
+    if shape == ():
+        raise InvalidArgumentError(f"{what} must have at least one axis, but is a scalar")
+
+
+def require_sizes(sizes: Iterable[Dim], what: str) -> None:
+    for size in sizes:
+        if isinstance(size, int) and size < 0:
+            raise InvalidArgumentError(f"{what} cannot be negative, but got {size}")
+
+
 def new_dim(c: InferenceContext, name: str) -> Dim:
-    """A size that depends on the node's data, under a name that no other node has."""
+    """A size that depends on the node's data, under a name that no other node has.
+
+    The compiler expects an output with such a size to be no larger than the largest input.
+    """
     return named(f"{c._node_name}.{name}")
 
 
@@ -98,6 +130,30 @@ def known_ints(c: InferenceContext, index: int, what: str, *ranks: int) -> list[
     require_rank(c.input(index), what, *ranks)
     value = c.input_value(index)
     return None if value is None else ints(value, what, *ranks)
+
+
+def distinct_axes(axes: list[int], rank: int) -> tuple[int, ...]:
+    """`axes`, counted from the front."""
+    result = tuple([normalize_axis(axis, rank) for axis in axes])
+    if len(set(result)) < len(result):
+        raise InvalidArgumentError(f"the axes {axes} name one axis twice")
+    return result
+
+
+def known_size(c: InferenceContext, index: int, what: str) -> Dim:
+    """A scalar input that holds a size."""
+    require_rank(c.input(index), what, 0)
+    (size,) = c.input_dims(index) or [None]
+    require_sizes([size], what)
+    return size
+
+
+def known_shape(c: InferenceContext, index: int, what: str) -> Shape:
+    """A vector input that holds a shape."""
+    require_rank(c.input(index), what, 1)
+    sizes = c.input_dims(index)
+    require_sizes(sizes or (), f"a size in {what}")
+    return Shape(sizes)
 
 
 def elements(c: InferenceContext, index: int) -> Array | None:
@@ -117,6 +173,38 @@ def plain_axis(axis: object) -> int:
     if (number := as_int(axis)) is None:
         raise InvalidArgumentError(f"the axis must be an int, not {axis!r}")
     return number
+
+
+def as_tensor(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
+    """For a builder that must look at an operand. Call it under `all_or_nothing`.
+
+    A plain value becomes a constant. With `dtype`, it is converted like a feed; a tensor is not.
+    """
+    if isinstance(x, Tensor):
+        if dtype is not None and x.dtype != as_dtype(dtype):
+            raise InvalidArgumentError(
+                f"{x!r} must be {as_dtype(dtype)}; nothing is promoted, so use fx.cast"
+            )
+        return x
+    array = constant_array(x, None if dtype is None else as_dtype(dtype))
+    return add_node("Const", value=array, dtype=array.dtype)
+
+
+def in_dtype(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else add_node("Cast", x, DstT=dtype)
+
+
+def common_dtype(operands: Sequence[TensorLike]) -> DType:
+    """The dtype of the first operand that has one, or else the natural one for all of them."""
+    typed = [x for x in operands if isinstance(x, Tensor | np.ndarray | np.generic)]
+    return as_dtype(typed[0].dtype) if typed else in_natural_dtype(list(operands)).dtype
+
+
+def add_outputs(
+    op: str, *operands: object, name: str | None = None, **attrs: object
+) -> list[Tensor]:
+    """As `add_node`, for an op with several outputs."""
+    return list(build(REGISTRY.op(op), operands, attrs, name).outputs)
 
 
 def all_axes(x: TensorLike) -> list[int]:

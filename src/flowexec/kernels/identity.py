@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from flowexec.core.context import ComputeContext
+from flowexec.core.dims import Dim
 from flowexec.core.dtypes import NUMBERS, Array
 from flowexec.core.inference import InferenceContext, unchanged_shape
 from flowexec.core.kernel import AsyncOpKernel, KernelDef
@@ -35,6 +36,46 @@ def identity(x: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("Identity", x, name=name)
 
 
+def _identity_n_shape(c: InferenceContext) -> None:
+    for index in range(c.num_inputs):
+        c.set_output(index, c.input(index))
+
+
+def _identity_n_value(c: InferenceContext) -> list[list[Dim] | None]:
+    dtypes = c.get_attr("T")
+    return [c.input_dims(i) if dtype.kind == "i" else None for i, dtype in enumerate(dtypes)]
+
+
+@builtin(
+    "IdentityN",
+    inputs=["input: T"],
+    outputs=["output: T"],
+    attrs=["T: list(type) >= 1"],
+    shape_fn=_identity_n_shape,
+    value_fn=_identity_n_value,
+    is_view=True,
+    viewed_input=lambda output: output,
+)
+def _identity_n(*inputs: Array) -> tuple[Array, ...]:
+    return inputs
+
+
+builtin(
+    "StopGradient",
+    inputs=["input: T"],
+    outputs=["output: T"],
+    attrs=["T: type"],
+    shape_fn=unchanged_shape,
+    value_fn=same_elements,
+    is_view=True,
+)(_identity)
+
+
+def stop_gradient(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x` itself. It matters only to a graph that is taken to TensorFlow and trained there."""
+    return add_node("StopGradient", x, name=name)
+
+
 def _ensure_shape_shape(c: InferenceContext) -> None:
     c.set_output(0, c.get_attr("shape").merge(c.input(0)))
 
@@ -56,6 +97,29 @@ def _ensure_shape(x: Array, *, shape: Shape, sizes: Sizes) -> Array:
 def ensure_shape(x: TensorLike, shape: ShapeLike, *, name: str | None = None) -> Tensor:
     """`x`, with its dimensions named or pinned as in `shape`. Each step checks that they hold."""
     return add_node("EnsureShape", x, shape=shape, name=name)
+
+
+def _with_default_shape(c: InferenceContext) -> None:
+    c.get_attr("shape").merge(c.input(0))
+    c.set_output(0, c.get_attr("shape"))  # A feed need not be shaped like the default.
+
+
+# It has no value function, since a tensor whose value a shape relies on cannot be fed.
+builtin(
+    "PlaceholderWithDefault",
+    inputs=["input: dtype"],
+    outputs=["output: dtype"],
+    attrs=["dtype: type", "shape: shape"],
+    shape_fn=_with_default_shape,
+    is_view=True,
+)(_ensure_shape)
+
+
+def placeholder_with_default(
+    default: TensorLike, shape: ShapeLike, *, name: str | None = None
+) -> Tensor:
+    """An input that is `default` in a step that does not feed it. Either must fit `shape`."""
+    return add_node("PlaceholderWithDefault", default, shape=shape, name=name)
 
 
 class _AsyncIdentity(AsyncOpKernel):

@@ -9,7 +9,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import INDEX_TYPE, builtin
+from flowexec.kernels.define import INDEX_TYPE, builtin, no_cost
 
 
 def _scalar_shape(c: InferenceContext) -> None:
@@ -31,7 +31,7 @@ def _counts(counts: int | tuple[int, ...], out_type: DType) -> Array:
     shape_fn=lambda c: c.set_output(0, [c.input(0).rank]),
     value_fn=lambda c: c.input(0).dims,
     host_memory=["output"],
-    cost=lambda inputs, output: 0,
+    cost=no_cost,
 )
 def _shape(x: Array, *, out_type: DType) -> Array:
     return _counts(x.shape, out_type)
@@ -42,6 +42,25 @@ def shape(x: TensorLike, dtype: DTypeLike = "int32", *, name: str | None = None)
     return add_node("Shape", x, out_type=dtype, name=name)
 
 
+def _shape_n_shape(c: InferenceContext) -> None:
+    for index in range(c.num_inputs):
+        c.set_output(index, [c.input(index).rank])
+
+
+@builtin(
+    "ShapeN",
+    inputs=["input: N * T"],
+    outputs=["output: N * out_type"],
+    attrs=["N: int >= 1", "T: type", f"out_type: {INDEX_TYPE}"],
+    shape_fn=_shape_n_shape,
+    value_fn=lambda c: [c.input(index).dims for index in range(c.num_inputs)],
+    host_memory=["output"],
+    cost=no_cost,
+)
+def _shape_n(*inputs: Array, out_type: DType) -> list[Array]:
+    return [_counts(x.shape, out_type) for x in inputs]
+
+
 @builtin(
     "Rank",
     inputs=["input: T"],
@@ -50,7 +69,7 @@ def shape(x: TensorLike, dtype: DTypeLike = "int32", *, name: str | None = None)
     shape_fn=_scalar_shape,
     value_fn=lambda c: c.input(0).rank,
     host_memory=["output"],
-    cost=lambda inputs, output: 0,
+    cost=no_cost,
 )
 def _rank(x: Array) -> Array:
     return np.array(x.ndim, np.int32)
@@ -69,7 +88,7 @@ def rank(x: TensorLike, *, name: str | None = None) -> Tensor:
     shape_fn=_scalar_shape,
     value_fn=lambda c: c.input(0).size,
     host_memory=["output"],
-    cost=lambda inputs, output: 0,
+    cost=no_cost,
 )
 def _size(x: Array, *, out_type: DType) -> Array:
     return _counts(x.size, out_type)

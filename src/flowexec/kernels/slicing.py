@@ -1,4 +1,4 @@
-"""StridedSlice, which `tensor[...]` builds."""
+"""Ops that view an evenly spaced part of a tensor. `tensor[...]` builds StridedSlice."""
 
 from __future__ import annotations
 
@@ -6,11 +6,25 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
 
+from flowexec.core import dims as d
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.kernels.define import builtin, elements, ints, require_rank
+from flowexec.core.shapes import unknown_shape
+from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import (
+    INDEX_TYPE,
+    all_axes,
+    builtin,
+    distinct_axes,
+    elements,
+    ints,
+    known_ints,
+    output_cost,
+    require_rank,
+)
 
 _VECTORS = ("begin", "end", "strides")
 _OPEN: Any = object()  # a bound that is known only in the run
@@ -122,3 +136,97 @@ def _strided_slice(
     masks = _Masks(begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
     bounds = [ints(vector, what, 1) for vector, what in zip(vectors, _VECTORS, strict=True)]
     return x[tuple(_numpy_index(masks, bounds))]
+
+
+def _taken(length: Dim, begin: Dim, size: Dim) -> Dim:
+    """How many of `length` elements Slice takes. A size of -1 stands for all the rest."""
+    if isinstance(begin, int) and begin < 0:
+        raise InvalidArgumentError(f"begin cannot be negative, but got {begin}")
+    if isinstance(size, int) and size < -1:
+        raise InvalidArgumentError(f"a size cannot be below -1, but got {size}")
+    least = sum(x for x in (begin, size) if isinstance(x, int) and x > 0)
+    if isinstance(length, int) and least > length:
+        raise InvalidArgumentError(
+            f"a slice of size {d.show(size)} from {d.show(begin)} runs past a dimension of {length}"
+        )
+    if size == -1:
+        return d.subtract(length, begin)
+    return size if d.never_negative(size) else None
+
+
+def _slice_shape(c: InferenceContext) -> None:
+    x = c.input(0)
+    for index, what in [(1, "begin"), (2, "size")]:
+        require_rank(c.input(index), what, 1)
+    count = c.input(1).merge(c.input(2)).size
+    if d.provably_differ(count, x.rank):
+        raise InvalidArgumentError(f"begin and size have {count} entries, but x has rank {x.rank}")
+    dims = x.dims if x else unknown_shape(count if isinstance(count, int) else None).dims
+    if dims is not None:
+        begins, sizes = (c.input_dims(index) or [None] * len(dims) for index in (1, 2))
+        c.set_output(0, list(map(_taken, dims, begins, sizes)))
+
+
+def _part(x: Array, begin: Array, size: Array) -> Array:
+    index = [
+        slice(start, start + _taken(length, start, count))  # type: ignore[operator]
+        for length, start, count in zip(
+            x.shape, ints(begin, "begin", 1), ints(size, "size", 1), strict=True
+        )
+    ]
+    return x[(*index, ...)]
+
+
+def _slice_value(c: InferenceContext) -> Array | None:
+    x, begin, size = elements(c, 0), c.input_value(1), c.input_value(2)
+    return None if x is None or begin is None or size is None else _part(x, begin, size)
+
+
+builtin(
+    "Slice",
+    inputs=["input: T", "begin: Index", "size: Index"],
+    outputs=["output: T"],
+    attrs=["T: type", "Index: {int32, int64}"],
+    shape_fn=_slice_shape,
+    value_fn=_slice_value,
+    host_memory=["begin", "size"],
+    is_view=True,
+)(_part)
+
+
+def _reverse_shape(c: InferenceContext) -> None:
+    x, axes = c.input(0), known_ints(c, 1, "axis", 1)
+    if x.rank is not None and axes is not None:
+        distinct_axes(axes, x.rank)
+    c.set_output(0, x)
+
+
+def _reversed(x: Array, axis: Array) -> Array:
+    axes = distinct_axes(ints(axis, "axis", 1), x.ndim)
+    index: list[Any] = [slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)]
+    return x[(*index, ...)]
+
+
+def _reverse_value(c: InferenceContext) -> Array | None:
+    x, axis = elements(c, 0), c.input_value(1)
+    return None if x is None or axis is None else _reversed(x, axis)
+
+
+builtin(
+    "ReverseV2",
+    inputs=["tensor: T", "axis: Tidx"],
+    outputs=["output: T"],
+    attrs=[f"Tidx: {INDEX_TYPE}", "T: type"],
+    shape_fn=_reverse_shape,
+    value_fn=_reverse_value,
+    host_memory=["axis"],
+    is_view=True,
+    cost=output_cost,  # Whatever reads the view pays to reorder it.
+)(_reversed)
+
+
+def flip(x: TensorLike, axis: IntsLike | None = None, *, name: str | None = None) -> Tensor:
+    """`x` in reverse order along `axis`, or along all axes."""
+    with all_or_nothing("ReverseV2", name, x, axis):
+        axes = all_axes(x) if axis is None else int_vector(axis)
+        return add_node("ReverseV2", x, axes, name=name)

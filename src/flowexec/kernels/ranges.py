@@ -1,0 +1,117 @@
+"""Range: evenly spaced numbers."""
+
+from __future__ import annotations
+
+import math
+from types import ModuleType
+from typing import Any
+
+from flowexec.core import dims as d
+from flowexec.core.arrays import QUIET
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import REALS, Array, DTypeLike, accumulator, as_dtype
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.graph.building import add_node, all_or_nothing
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import (
+    as_tensor,
+    builtin,
+    common_dtype,
+    in_dtype,
+    require_rank,
+    type_attr,
+)
+
+_SCALARS = ("start", "limit", "delta")
+
+
+def _length(start: Array, limit: Array, delta: Array) -> int:
+    first, last, step = start.item(), limit.item(), delta.item()
+    if step == 0:
+        raise InvalidArgumentError("delta cannot be zero")
+    if first > last if step > 0 else first < last:
+        raise InvalidArgumentError(f"a delta of {step} leads from {first} away from {last}")
+    if start.dtype.kind in "iu":
+        return int(-((first - last) // step))
+    steps = float((limit - start) / delta)  # Rounded to the dtype, as TensorFlow rounds it.
+    if not math.isfinite(steps):
+        raise InvalidArgumentError(f"cannot count the steps of {step} from {first} to {last}")
+    return math.ceil(steps)
+
+
+def _scalars(c: InferenceContext) -> list[Dim]:
+    return [(c.input_dims(index) or [None])[0] for index in range(3)]
+
+
+def _range_shape(c: InferenceContext) -> None:
+    for index, what in enumerate(_SCALARS):
+        require_rank(c.input(index), what, 0)
+    known = [value for index in range(3) if (value := c.input_value(index)) is not None]
+    length: Dim = None
+    if len(known) == 3:
+        length = QUIET.copy().run(_length, *known)
+    elif c.get_attr("Tidx").kind == "i":
+        start, limit, delta = _scalars(c)
+        if isinstance(delta, int) and delta:
+            span = d.subtract(limit, start)
+            length = -(-span // delta) if isinstance(span, int) else d.divide(span, delta)
+    c.set_output(0, [None if isinstance(length, int) and length < 0 else length])
+
+
+def _range_value(c: InferenceContext) -> list[Dim]:
+    start, limit, delta = _scalars(c)
+    steps = range(0, d.subtract(limit, start), delta)  # type: ignore[arg-type]
+    return [d.add(start, step) for step in steps]
+
+
+@builtin(
+    "Range",
+    inputs=[f"{what}: Tidx" for what in _SCALARS],
+    outputs=["output: Tidx"],
+    attrs=[f"{type_attr('Tidx', REALS - {'uint8'})} = DT_INT32"],
+    shape_fn=_range_shape,
+    value_fn=_range_value,
+    host_memory=_SCALARS,
+)
+def _range(start: Array, limit: Array, delta: Array, *, xp: ModuleType) -> Any:
+    for scalar, what in zip((start, limit, delta), _SCALARS, strict=True):
+        require_rank(scalar.shape, what, 0)
+    # Counting in a narrow dtype would stall or overflow.
+    steps = xp.arange(_length(start, limit, delta)).astype(accumulator(start.dtype), copy=False)
+    return (start + steps * delta).astype(start.dtype, copy=False)
+
+
+def arange(
+    start: TensorLike,
+    stop: TensorLike | None = None,
+    step: TensorLike = 1,
+    dtype: DTypeLike | None = None,
+    *,
+    name: str | None = None,
+) -> Tensor:
+    """The numbers from `start` (or 0) up to but without `stop`; none if `step` leads away."""
+    with all_or_nothing("Range", name, start, stop, step):
+        given = [0, start, step] if stop is None else [start, stop, step]
+        if dtype is None:
+            dtype = common_dtype(given)
+        else:
+            given = [in_dtype(x, as_dtype(dtype)) if isinstance(x, Tensor) else x for x in given]
+        first, last, delta = (as_tensor(x, dtype) for x in given)
+        return add_node("Range", first, _reachable(first, last, delta), delta, name=name)
+
+
+def _reachable(start: Tensor, stop: Tensor, step: Tensor) -> Tensor:
+    """`stop`; or `start`, if `step` leads away from `stop`, which the op would refuse."""
+    # Range's shape relies on the values looked at here, so a feed cannot change them.
+    first, last, delta = (
+        x._facts.value.item() if x._facts.value is not None and x.shape.rank == 0 else None
+        for x in (start, stop, step)
+    )
+    if not isinstance(delta, int | float):
+        return add_node("SelectV2", (stop > start) == (step > 0), stop, start)
+    if first is not None and last is not None:
+        span = last - first if delta > 0 else first - last
+        if span >= 0 if isinstance(span, float) else d.never_negative(span):
+            return stop
+    return add_node("Maximum" if delta > 0 else "Minimum", start, stop)

@@ -1,0 +1,106 @@
+"""Ops that repeat a tensor."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import unknown_shape
+from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import INDEX_TYPE, as_tensor, builtin, elements, ints, known_shape
+
+
+def _broadcast_to_shape(c: InferenceContext) -> None:
+    x, target = c.input(0), known_shape(c, 1, "shape")
+    if x.dims is None or target.dims is None:
+        c.set_output(0, target)
+        return
+    dims, added = list(target.dims), len(target.dims) - len(x.dims)
+    if added < 0:
+        raise InvalidArgumentError(f"cannot broadcast {x} to {target}, which has fewer axes")
+    for axis, size in enumerate(x.dims, added):
+        if d.provably_differ(size, 1):
+            if d.provably_differ(size, dims[axis]):
+                raise InvalidArgumentError(
+                    f"cannot broadcast {x} to {target}: {size} against {dims[axis]}"
+                )
+            dims[axis] = d.most_precise(dims[axis], size)
+    c.set_output(0, dims)
+
+
+def _broadcast_to_value(c: InferenceContext) -> Array | None:
+    x, shape = elements(c, 0), c.input_value(1)
+    return None if x is None or shape is None else np.broadcast_to(x, shape)
+
+
+@builtin(
+    "BroadcastTo",
+    inputs=["input: T", "shape: Tidx"],
+    outputs=["output: T"],
+    attrs=["T: type", f"Tidx: {INDEX_TYPE}"],
+    shape_fn=_broadcast_to_shape,
+    value_fn=_broadcast_to_value,
+    host_memory=["shape"],
+)
+def _broadcast_to(x: Array, shape: Array, *, xp: ModuleType) -> Any:
+    # Copied, since the compiler takes a view to be no larger than what it views.
+    return xp.broadcast_to(x, ints(shape, "shape", 1)).copy()
+
+
+def broadcast_to(x: TensorLike, shape: IntsLike, *, name: str | None = None) -> Tensor:
+    """`x` repeated along new leading axes and axes of size 1, until it has `shape`."""
+    with all_or_nothing("BroadcastTo", name, x, shape):
+        return add_node("BroadcastTo", x, int_vector(shape), name=name)
+
+
+def _tile_shape(c: InferenceContext) -> None:
+    x, multiples = c.input(0), known_shape(c, 1, "multiples")
+    if d.provably_differ(count := c.input(1).size, x.rank):
+        raise InvalidArgumentError(f"multiples has {count} entries, but x has rank {x.rank}")
+    if x or multiples:
+        unknown = unknown_shape((x or multiples).rank)
+        c.set_output(0, list(map(d.multiply, x or unknown, multiples or unknown)))
+
+
+def _tile_value(c: InferenceContext) -> Array | None:
+    x, multiples = elements(c, 0), c.input_value(1)
+    return None if x is None or multiples is None else np.tile(x, multiples.tolist())
+
+
+@builtin(
+    "Tile",
+    inputs=["input: T", "multiples: Tmultiples"],
+    outputs=["output: T"],
+    attrs=["T: type", f"Tmultiples: {INDEX_TYPE}"],
+    shape_fn=_tile_shape,
+    value_fn=_tile_value,
+    host_memory=["multiples"],
+)
+def _tile(x: Array, multiples: Array, *, xp: ModuleType) -> Any:
+    counts = ints(multiples, "multiples", 1)
+    if len(counts) != x.ndim or min(counts, default=0) < 0:
+        raise InvalidArgumentError(f"cannot tile {list(x.shape)} by {counts}")
+    return xp.tile(x, counts)
+
+
+def tile(x: TensorLike, reps: IntsLike, *, name: str | None = None) -> Tensor:
+    """`x` repeated `reps[i]` times along axis `i`.
+
+    The shorter of `reps` and the shape of `x` gains leading ones, if both lengths are known.
+    """
+    with all_or_nothing("Tile", name, x, reps):
+        x, counts = as_tensor(x), int_vector(reps)
+        length = counts.shape.size if isinstance(counts, Tensor) else len(counts)
+        spare = length - len(x.shape) if x.shape and isinstance(length, int) else 0
+        if spare > 0:
+            x = x[(None,) * spare]
+        elif spare < 0:
+            counts = add_node("ConcatV2", [[1] * -spare, counts], 0)
+        return add_node("Tile", x, counts, name=name)

@@ -1,0 +1,92 @@
+"""Ops that choose by a condition."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from flowexec.core import dims as d
+from flowexec.core.dtypes import ALL, Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import Shape, broadcast
+from flowexec.graph.building import add_node, all_or_nothing
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import as_tensor, builtin, new_dim, type_attr
+
+_BRANCHES = ("condition: bool", "t: T", "e: T")
+
+
+def _selected(condition: Shape, then: Shape, otherwise: Shape) -> Shape:
+    """Select's condition is a scalar, a vector that picks rows, or shaped like the branches."""
+    shape = then.merge(otherwise)
+    if condition.rank in (None, 0) or (condition.rank == 1 and not shape):
+        return shape
+    if condition.rank != 1 or shape.rank == 0:
+        return shape.merge(condition)
+    if d.provably_differ(condition[0], shape[0]):
+        raise InvalidArgumentError(f"a condition of shape {condition} cannot pick rows of {shape}")
+    return Shape([d.most_precise(shape[0], condition[0]), *shape[1:]])
+
+
+@builtin(
+    "Select",
+    inputs=_BRANCHES,
+    outputs=["output: T"],
+    attrs=["T: type"],
+    shape_fn=lambda c: c.set_output(0, _selected(*map(c.input, range(3)))),
+)
+def _select(condition: Array, then: Array, otherwise: Array, *, xp: ModuleType) -> Any:
+    if not condition.shape == then.shape == otherwise.shape:
+        _selected(Shape(condition.shape), Shape(then.shape), Shape(otherwise.shape))
+        condition = condition.reshape(condition.shape + (1,) * (then.ndim - condition.ndim))
+    return xp.where(condition, then, otherwise)
+
+
+def _select_v2_shape(c: InferenceContext) -> None:
+    c.set_output(0, broadcast(c.input(0), broadcast(c.input(1), c.input(2))))
+
+
+def _select_rule(e: Any, condition: Any, then: Any, otherwise: Any) -> Any:
+    return e.select(condition, then, otherwise)
+
+
+builtin(
+    "SelectV2",
+    inputs=_BRANCHES,
+    outputs=["output: T"],
+    attrs=["T: type"],
+    shape_fn=_select_v2_shape,
+    fusion=lambda attrs: _select_rule,
+)("where")
+
+
+def where(
+    condition: TensorLike, x: TensorLike, y: TensorLike, *, name: str | None = None
+) -> Tensor:
+    """`x` where `condition` is true or not zero, and `y` elsewhere. All three broadcast."""
+    with all_or_nothing("SelectV2", name, condition, x, y):
+        if (mask := as_tensor(condition)).dtype != bool:
+            mask = mask != 0
+        return add_node("SelectV2", mask, x, y, name=name)
+
+
+def _where_shape(c: InferenceContext) -> None:
+    x = c.input(0)
+    c.set_output(0, [0 if x.size == 0 else new_dim(c, "n"), x.rank])
+
+
+@builtin(
+    "Where",
+    inputs=["input: T"],
+    outputs=["index: int64"],
+    attrs=[f"{type_attr('T', ALL - {'object'})} = DT_BOOL"],
+    shape_fn=_where_shape,
+)
+def _where(x: Array, *, xp: ModuleType) -> Any:
+    return xp.argwhere(x if x.dtype == bool else x != 0).astype("int64", order="C", copy=False)
+
+
+def argwhere(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """The positions of the elements that are not zero, as int64 rows. Their number gets a name."""
+    return add_node("Where", x, name=name)
