@@ -1,0 +1,271 @@
+"""Random ops. Their kernels are classes, so each node has a generator for the life of a session."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from flowexec.core.arrays import QUIET
+from flowexec.core.context import ComputeContext, ConstructionContext
+from flowexec.core.dims import as_int
+from flowexec.core.dtypes import FLOATS, REALS, Array, DType, DTypeLike, accumulator, as_dtype
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.forks import ForkAware
+from flowexec.core.inference import InferenceContext, ShapeFn, unchanged_shape
+from flowexec.core.kernel import KernelDef, OpKernel
+from flowexec.core.op_def import OpDef
+from flowexec.core.registry import REGISTRY
+from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
+from flowexec.graph.positions import int_tensor
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import (
+    as_tensor,
+    in_dtype,
+    known_shape,
+    known_size,
+    require_rank,
+    type_attr,
+)
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+_Draw: TypeAlias = Callable[..., Array]
+
+_SHAPE_TYPE = "T: {int32, int64}"
+
+
+class _Sampler(OpKernel, ForkAware):
+    """Calls `draw(generator, dtype, *inputs)`, on inputs that the shape function has accepted."""
+
+    draw: _Draw
+
+    def __init__(self, ctx: ConstructionContext) -> None:
+        # Zero if both are, which asks for fresh entropy.
+        self._seed = ctx.get_attr("seed") % 2**64 << 64 | ctx.get_attr("seed2") % 2**64
+        self._draws = 0
+        ForkAware.__init__(self)
+
+    def reset_threads(self) -> None:
+        # A generator has a lock of its own. The count keeps a child from replaying past steps.
+        self._lock = threading.Lock()
+        self._generator = np.random.default_rng([self._draws, self._seed] if self._seed else None)
+
+    def compute(self, ctx: ComputeContext) -> None:
+        inputs = [ctx.input(index) for index in range(ctx.num_inputs)]
+        with self._lock:  # A step's numbers stay together, whatever else runs.
+            self._draws += 1
+            dtype = ctx.expected_output_dtype(0)
+            drawn = QUIET.copy().run(self.draw, self._generator, dtype, *inputs)
+        ctx.set_output(0, drawn)
+
+
+def _random_op(
+    name: str, inputs: Sequence[str], dtype: str, attrs: Sequence[str], shape_fn: ShapeFn
+) -> Callable[[_Draw], _Draw]:
+    def register(draw: _Draw) -> _Draw:
+        all_attrs = ["seed: int = 0", "seed2: int = 0", *attrs]
+        REGISTRY.add_op(
+            OpDef.parse(name, inputs, [f"output: {dtype}"], all_attrs, shape_fn=shape_fn)
+        )
+        REGISTRY.add_kernel(KernelDef(name, type(name, (_Sampler,), {"draw": staticmethod(draw)})))
+        return draw
+
+    return register
+
+
+def _seeds(seed: int | None) -> dict[str, Any]:
+    """The attrs for a builder's seed. To the ops, two zeros are no seed."""
+    if seed is None:
+        return {}
+    if (number := as_int(seed)) is None or not -(2**63) <= number < 2**63:
+        raise InvalidArgumentError(f"the seed must be None or an int that fits int64, not {seed!r}")
+    return {"seed": number, "seed2": 1}
+
+
+def _given_shape(c: InferenceContext) -> None:
+    c.set_output(0, known_shape(c, 0, "shape"))
+
+
+def _random_floats(name: str) -> Callable[[_Draw], _Draw]:
+    attrs = [type_attr("dtype", FLOATS), _SHAPE_TYPE]
+    return _random_op(name, ["shape: T"], "dtype", attrs, _given_shape)
+
+
+@_random_floats("RandomUniform")
+def _uniform(generator: Generator, dtype: DType, shape: Array) -> Array:
+    values: Array = generator.random(shape.tolist(), accumulator(dtype))
+    if values.dtype != dtype:  # Cut to the digits that fit, since rounding could reach 1.
+        steps = 2**11 if dtype == np.float16 else 2**8
+        values = np.asarray(np.floor(values * steps) / steps, dtype)
+    return values
+
+
+def _uniform_int_shape(c: InferenceContext) -> None:
+    require_rank(c.input(1), "minval", 0)
+    require_rank(c.input(2), "maxval", 0)
+    _given_shape(c)
+
+
+@_random_op(
+    "RandomUniformInt",
+    ["shape: T", "minval: Tout", "maxval: Tout"],
+    "Tout",
+    ["Tout: {int32, int64}", _SHAPE_TYPE],
+    _uniform_int_shape,
+)
+def _uniform_int(
+    generator: Generator, dtype: DType, shape: Array, low: Array, high: Array
+) -> Array:
+    if low >= high and shape.all():
+        raise InvalidArgumentError(f"minval must be below maxval, but they are {low} and {high}")
+    return np.asarray(generator.integers(int(low), int(high), shape.tolist(), dtype))
+
+
+def random_uniform(
+    shape: IntsLike,
+    minval: TensorLike = 0,
+    maxval: TensorLike | None = None,
+    dtype: DTypeLike = "float32",
+    *,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Numbers from `minval` up to but never `maxval`: by default 1, and required for integers.
+
+    Each step draws anew. With a `seed`, every session repeats the same sequence of steps.
+    """
+    with all_or_nothing("RandomUniform", name, shape, minval, maxval):
+        sizes, dtype, seeds = int_vector(shape), as_dtype(dtype), _seeds(seed)
+        if dtype.kind in "iu":
+            if maxval is None:
+                raise InvalidArgumentError(f"random {dtype} values need a maxval")
+            attrs = {"Tout": dtype, **seeds}
+            return add_node("RandomUniformInt", sizes, minval, maxval, name=name, **attrs)
+        if maxval is None and type(minval) in (int, float) and minval == 0:
+            return add_node("RandomUniform", sizes, dtype=dtype, name=name, **seeds)
+        low, high = as_tensor(minval, dtype), as_tensor(1 if maxval is None else maxval, dtype)
+        wide = accumulator(dtype)
+        unit = add_node("RandomUniform", sizes, dtype=wide, **seeds)
+        start, stop = in_dtype(low, wide), in_dtype(high, wide)
+        # In halves, since the distance between the bounds may overflow.
+        values = in_dtype((start * 0.5 + unit * (stop * 0.5 - start * 0.5)) * 2, dtype)
+        # What rounds up to maxval makes up for what minval lacks: all that would round up to it.
+        return add_node("SelectV2", values == high, low, values, name=name)
+
+
+@_random_floats("RandomStandardNormal")
+def _normal(generator: Generator, dtype: DType, shape: Array) -> Array:
+    return np.asarray(generator.standard_normal(shape.tolist(), accumulator(dtype)), dtype)
+
+
+@_random_floats("TruncatedNormal")
+def _truncated_normal(generator: Generator, dtype: DType, shape: Array) -> Array:
+    values = np.empty(math.prod(shape.tolist()), dtype)
+    pending = np.arange(len(values))
+    while len(pending):
+        values[pending] = drawn = _normal(generator, dtype, np.array(pending.shape))
+        pending = pending[np.abs(drawn) >= 2]
+    return values.reshape(shape.tolist())
+
+
+def _scaled(
+    op: str,
+    shape: IntsLike,
+    mean: TensorLike,
+    stddev: TensorLike,
+    dtype: DTypeLike,
+    seed: int | None,
+    name: str | None,
+) -> Tensor:
+    with all_or_nothing(op, name, shape, mean, stddev):
+        standard = add_node(op, int_vector(shape), dtype=dtype, **_seeds(seed))
+        return add_node("AddV2", standard * stddev, mean, name=name)
+
+
+def random_normal(
+    shape: IntsLike,
+    mean: TensorLike = 0,
+    stddev: TensorLike = 1,
+    dtype: DTypeLike = "float32",
+    *,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Normally distributed numbers, seeded as in `random_uniform`."""
+    return _scaled("RandomStandardNormal", shape, mean, stddev, dtype, seed, name)
+
+
+def truncated_normal(
+    shape: IntsLike,
+    mean: TensorLike = 0,
+    stddev: TensorLike = 1,
+    dtype: DTypeLike = "float32",
+    *,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """As `random_normal`, but a number two `stddev` or more from `mean` is drawn again."""
+    return _scaled("TruncatedNormal", shape, mean, stddev, dtype, seed, name)
+
+
+@_random_op("RandomShuffle", ["value: T"], "T", ["T: type"], unchanged_shape)
+def _shuffle(generator: Generator, dtype: DType, x: Array) -> Array:
+    return x[generator.permutation(len(x))] if x.ndim else x.copy()
+
+
+def random_shuffle(x: TensorLike, *, seed: int | None = None, name: str | None = None) -> Tensor:
+    """The rows of `x` in a random order, seeded as in `random_uniform`."""
+    with all_or_nothing("RandomShuffle", name, x):
+        return add_node("RandomShuffle", x, name=name, **_seeds(seed))
+
+
+def _multinomial_shape(c: InferenceContext) -> None:
+    require_rank(c.input(0), "logits", 2)
+    if c.input(0)[1] == 0:
+        raise InvalidArgumentError("logits must have at least one class")
+    c.set_output(0, [c.input(0)[0], known_size(c, 1, "num_samples")])
+
+
+@_random_op(
+    "Multinomial",
+    ["logits: T", "num_samples: int32"],
+    "output_dtype",
+    [type_attr("T", REALS), "output_dtype: {int32, int64} = DT_INT64"],
+    _multinomial_shape,
+)
+def _multinomial(generator: Generator, dtype: DType, logits: Array, count: Array) -> Array:
+    scores = logits.astype(np.float64)
+    largest = scores.max(1, keepdims=True)
+    if not (usable := np.isfinite(largest)).all():
+        raise InvalidArgumentError(
+            f"row {usable.argmin()} of logits has a NaN or +inf, or nothing but -inf"
+        )
+    totals = np.exp(scores - largest).cumsum(1)
+    # Complex numbers sort by their real part first, so one search serves all rows, exactly.
+    rows = np.arange(len(scores))[:, None]
+    edges = rows + 1j * (totals / totals[:, -1:])
+    draws = rows + 1j * generator.random((len(scores), int(count)))
+    classes: Array = edges.ravel().searchsorted(draws, "right") - rows * scores.shape[1]
+    return classes.astype(dtype, copy=False)
+
+
+def random_categorical(
+    logits: TensorLike,
+    num_samples: int | Tensor,
+    dtype: DTypeLike = "int64",
+    *,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """For each row of `[batch, classes]`, `num_samples` classes drawn by the row's softmax.
+
+    A logit of -inf rules its class out. It is seeded as in `random_uniform`.
+    """
+    with all_or_nothing("Multinomial", name, logits, num_samples):
+        count = int_tensor(num_samples, "int32")
+        return add_node("Multinomial", logits, count, output_dtype=dtype, name=name, **_seeds(seed))
