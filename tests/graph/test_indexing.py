@@ -59,15 +59,15 @@ def test_a_name_survives_only_a_whole_slice(key, want):
 
 @pytest.mark.parametrize(
     "key",
-    [0.5, True, "a", [0, 1], [[0], [1, 2]], np.array([0]), np.array(0.0), np.s_[:1.0]],
+    [0.5, "a", [0.0], [None], np.array(0.0), np.array([]), 1j],
     ids=str,
 )
 def test_other_kinds_of_index_are_refused_with_what_works(key):
-    with refused("use ints, scalar integer tensors, slices, ... or None"):
+    with refused("use integers, masks, slices, ... or None"):
         inferred(lambda x: x[key], [3])
 
 
-def test_a_mask_or_a_list_of_tensors_is_refused():
-    for select in (lambda x: x[x > 0], lambda x: x[[x[0]]], lambda x: x[x]):
-        with refused("cannot index a tensor with"):
+def test_a_bound_must_be_one_integer():
+    for select in (lambda x: x[:1.0], lambda x: x[x:], lambda x: x[:: x[0] > 0]):
+        with refused("use ints, scalar integer tensors or None"):
             inferred(select, [3], dtype="int32")

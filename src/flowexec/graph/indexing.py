@@ -1,14 +1,16 @@
-"""`tensor[key]`, as a StridedSlice node."""
+"""`tensor[key]`: a StridedSlice node, and then a gather if the key holds arrays or masks."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.graph.array_indexing import ArrayIndex, is_basic
 from flowexec.graph.building import add_node, all_or_nothing, as_int64, int_vector
 from flowexec.graph.tensor import Tensor
 
@@ -16,10 +18,19 @@ _LIMIT = np.iinfo(np.int64).max
 
 
 def subscript(tensor: Tensor, key: Any) -> Tensor:
+    items = key if isinstance(key, tuple) else (key,)
+    if all(map(is_basic, items)):
+        return _sliced(tensor, items)
+    with all_or_nothing("GatherV2", None, tensor):
+        index = ArrayIndex(items, tensor.shape)
+        return index.gather(_sliced(tensor, index.basic) if index.needs_slicing else tensor)
+
+
+def _sliced(tensor: Tensor, items: Sequence[Any]) -> Tensor:
     with all_or_nothing("StridedSlice", None, tensor):
         masks: Counter[str] = Counter()
         rows: list[tuple[Any, Any, Any]] = []
-        for position, item in enumerate(key if isinstance(key, tuple) else (key,)):
+        for position, item in enumerate(items):
             bit = 1 << position
             if item is None or item is Ellipsis:
                 masks["new_axis_mask" if item is None else "ellipsis_mask"] |= bit
@@ -45,6 +56,5 @@ def _index(item: Any, default: int = 0) -> Any:
     elif (position := as_int(item)) is not None:
         return max(-_LIMIT, min(position, _LIMIT - 1))
     raise InvalidArgumentError(
-        f"cannot index a tensor with {item!r}; "
-        "use ints, scalar integer tensors, slices, ... or None"
+        f"cannot slice a tensor with {item!r}; use ints, scalar integer tensors or None"
     )
