@@ -32,7 +32,6 @@ from flowexec.graph.node import Node
 from flowexec.graph.scopes import device, name_scope
 from flowexec.graph.tensor import Tensor
 from flowexec.graph.user_ops import register_kernel, register_op
-from flowexec.kernels import slicing as _slicing  # noqa: F401  (its builder is `tensor[...]`)
 from flowexec.kernels.activations import (
     elu,
     exp,
@@ -47,7 +46,8 @@ from flowexec.kernels.activations import (
 )
 from flowexec.kernels.arithmetic import add, divide, maximum, minimum, multiply, negative, subtract
 from flowexec.kernels.axes import expand_dims, squeeze, transpose
-from flowexec.kernels.casting import bitcast, cast
+from flowexec.kernels.casting import bitcast, cast, decode_raw
+from flowexec.kernels.checks import assert_that, check_numerics
 from flowexec.kernels.comparisons import (
     equal,
     greater,
@@ -63,7 +63,16 @@ from flowexec.kernels.contraction import einsum
 from flowexec.kernels.convolution import conv2d, depthwise_conv2d
 from flowexec.kernels.division import divide_no_nan, floor_divide, reciprocal, remainder
 from flowexec.kernels.error_function import erf, erfc
-from flowexec.kernels.identity import async_identity, ensure_shape, identity
+from flowexec.kernels.filling import full, ones, ones_like, zeros, zeros_like
+from flowexec.kernels.gathering import gather, gather_nd, take
+from flowexec.kernels.grouping import unique, unsorted_segment_sum
+from flowexec.kernels.identity import (
+    async_identity,
+    ensure_shape,
+    identity,
+    placeholder_with_default,
+    stop_gradient,
+)
 from flowexec.kernels.joining import concat, stack
 from flowexec.kernels.linalg import matmul
 from flowexec.kernels.logic import (
@@ -79,14 +88,29 @@ from flowexec.kernels.logic import (
 )
 from flowexec.kernels.magnitudes import abs, clip, sign
 from flowexec.kernels.normalization import batch_norm
+from flowexec.kernels.one_hot import one_hot
+from flowexec.kernels.padding import pad
 from flowexec.kernels.pooling import avg_pool, max_pool
 from flowexec.kernels.powers import log, log1p, power, rsqrt, sqrt, square, squared_difference
+from flowexec.kernels.ranges import arange
+from flowexec.kernels.ranking import top_k
 from flowexec.kernels.reductions import all, any, argmax, argmin, max, mean, min, prod, sum
+from flowexec.kernels.repeating import broadcast_to, tile
 from flowexec.kernels.reshape import reshape
 from flowexec.kernels.rounding import ceil, floor, round
+from flowexec.kernels.sampling import (
+    random_categorical,
+    random_normal,
+    random_shuffle,
+    random_uniform,
+    truncated_normal,
+)
 from flowexec.kernels.scans import cumsum
+from flowexec.kernels.selecting import argwhere, where
 from flowexec.kernels.shape_queries import rank, shape, size
+from flowexec.kernels.slicing import flip
 from flowexec.kernels.sources import constant, no_op, placeholder
+from flowexec.kernels.splitting import split, unstack
 from flowexec.kernels.sums import add_n, bias_add
 from flowexec.kernels.trigonometry import cos, sin
 
@@ -148,8 +172,11 @@ __all__ = [
     "add_n",
     "all",
     "any",
+    "arange",
     "argmax",
     "argmin",
+    "argwhere",
+    "assert_that",
     "async_identity",
     "avg_pool",
     "batch_norm",
@@ -158,8 +185,10 @@ __all__ = [
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
+    "broadcast_to",
     "cast",
     "ceil",
+    "check_numerics",
     "clip",
     "concat",
     "constant",
@@ -167,6 +196,7 @@ __all__ = [
     "cos",
     "cumsum",
     "current_context",
+    "decode_raw",
     "depthwise_conv2d",
     "device",
     "divide",
@@ -179,8 +209,12 @@ __all__ = [
     "erfc",
     "exp",
     "expand_dims",
+    "flip",
     "floor",
     "floor_divide",
+    "full",
+    "gather",
+    "gather_nd",
     "greater",
     "greater_equal",
     "identity",
@@ -211,10 +245,19 @@ __all__ = [
     "negative",
     "no_op",
     "not_equal",
+    "one_hot",
+    "ones",
+    "ones_like",
     "op",
+    "pad",
     "placeholder",
+    "placeholder_with_default",
     "power",
     "prod",
+    "random_categorical",
+    "random_normal",
+    "random_shuffle",
+    "random_uniform",
     "rank",
     "reciprocal",
     "register_kernel",
@@ -233,14 +276,26 @@ __all__ = [
     "size",
     "softmax",
     "softplus",
+    "split",
     "sqrt",
     "square",
     "squared_difference",
     "squeeze",
     "stack",
+    "stop_gradient",
     "subtract",
     "sum",
+    "take",
     "tanh",
+    "tile",
+    "top_k",
     "transpose",
+    "truncated_normal",
     "unchanged_shape",
+    "unique",
+    "unsorted_segment_sum",
+    "unstack",
+    "where",
+    "zeros",
+    "zeros_like",
 ]

@@ -57,6 +57,7 @@ class OpDef:
 
     def __post_init__(self) -> None:
         self.type_attrs = [attr.name for attr in self.attrs.values() if attr.kind == "type"]
+        self.gives_several = len(self.outputs) > 1 or any(arg.length_attr for arg in self.outputs)
         self._has_patterns = any(arg.pattern for arg in self.inputs + self.outputs)
 
     @classmethod
@@ -149,19 +150,9 @@ class OpDef:
             raise InvalidArgumentError(f"the op takes inputs ({names}), but got {len(flat)}")
         return split(flat, [each if length is None else length for length in lengths])
 
-    def output_dtypes(self, attrs: Mapping[str, Any]) -> list[DType]:
-        dtypes: list[DType] = []
-        for arg in self.outputs:
-            dtype = attrs[arg.type_attr] if arg.type_attr else as_dtype(arg.dtype_name)
-            if arg.length_attr is None:
-                dtypes.append(dtype)
-            else:
-                dtypes += dtype if type(dtype) is list else [dtype] * (arg_length(arg, attrs) or 0)
-        return dtypes
-
     def infer(self, node_name: str, inputs: Sequence[Facts], attrs: Mapping[str, Any]) -> Inferred:
         """What is known of the outputs, given what is known of the inputs."""
-        dtypes = self.output_dtypes(attrs)
+        dtypes = arg_dtypes(self.outputs, attrs)
         context = InferenceContext(node_name, inputs, attrs, len(dtypes))
         if self.shape_fn is not None and self.shape_fn(context) is not None:
             raise InvalidArgumentError("a shape function returns nothing: it calls c.set_output")
@@ -173,9 +164,12 @@ class OpDef:
         # A constant is known whatever its type; a computed value, only if it is a few integers.
         if self.value_fn is not None and not inputs:
             outputs[0] = Facts(dtypes[0], shapes[0], self.value_fn(context))
-        elif self.value_fn is not None and _is_followed(dtypes[0], shapes[0]):
-            value = followed_value(self.value_fn(context), dtypes[0], shapes[0])
-            outputs[0] = Facts(dtypes[0], shapes[0], value)
+        elif self.value_fn is not None and any(map(_is_followed, outputs)):
+            answer = self.value_fn(context)
+            for index, elements in enumerate((answer or ()) if self.gives_several else [answer]):
+                if _is_followed(outputs[index]):
+                    dtype, shape, _ = outputs[index]
+                    outputs[index] = Facts(dtype, shape, followed_value(elements, dtype, shape))
         return Inferred(outputs, asked_for_shapes, tuple(context._values_asked))
 
     def _apply_patterns(
@@ -191,10 +185,10 @@ class OpDef:
         ]
 
 
-def _is_followed(dtype: DType, shape: Shape) -> bool:
-    if dtype.kind != "i" or not shape.is_static:
+def _is_followed(output: Facts) -> bool:
+    if output.dtype.kind != "i" or not output.shape.is_static:
         return False
-    size = shape.size
+    size = output.shape.size
     return isinstance(size, int) and size <= MAX_FOLLOWED
 
 
@@ -212,6 +206,18 @@ def arg_length(arg: ArgDef, attrs: Mapping[str, Any]) -> int | None:
     if isinstance(length, int) and length < 0:
         raise InvalidArgumentError(f"attr {arg.length_attr!r} is a length, so cannot be {length}")
     return len(length) if isinstance(length, list) else length
+
+
+def arg_dtypes(args: Sequence[ArgDef], attrs: Mapping[str, Any]) -> list[DType]:
+    """The dtype of each flat input or output."""
+    dtypes: list[DType] = []
+    for arg in args:
+        dtype = attrs[arg.type_attr] if arg.type_attr else as_dtype(arg.dtype_name)
+        if arg.length_attr is None:
+            dtypes.append(dtype)
+        else:
+            dtypes += dtype if type(dtype) is list else [dtype] * (arg_length(arg, attrs) or 0)
+    return dtypes
 
 
 def flat_args(args: Sequence[ArgDef], attrs: Mapping[str, Any]) -> list[ArgDef]:
