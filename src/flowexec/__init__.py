@@ -60,6 +60,9 @@ from flowexec.kernels.comparisons import (
     not_equal,
 )
 from flowexec.kernels.contraction import einsum
+from flowexec.kernels.control.branches import cond
+from flowexec.kernels.control.loops import while_loop
+from flowexec.kernels.control.mapping import map_fn
 from flowexec.kernels.convolution import conv2d, depthwise_conv2d
 from flowexec.kernels.division import divide_no_nan, floor_divide, reciprocal, remainder
 from flowexec.kernels.error_function import erf, erfc
@@ -191,6 +194,7 @@ __all__ = [
     "check_numerics",
     "clip",
     "concat",
+    "cond",
     "constant",
     "conv2d",
     "cos",
@@ -233,6 +237,7 @@ __all__ = [
     "logical_and",
     "logical_not",
     "logical_or",
+    "map_fn",
     "matmul",
     "max",
     "max_pool",
@@ -296,6 +301,7 @@ __all__ = [
     "unsorted_segment_sum",
     "unstack",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 from flowexec import Shape
+from flowexec.core.dims import as_dim
 from flowexec.core.sizes import Sizes
 from support.ops import refused
 
@@ -16,7 +17,7 @@ def seen(*pairs):
 
 def test_a_name_keeps_the_first_size_it_was_seen_with():
     sizes = seen(("n", 0), ("n", 0), (None, 5), ("m", 2))
-    assert (sizes.get("n"), sizes.get("m"), sizes.get("k")) == (0, 2, None)
+    assert [sizes.resolve(as_dim(name)) for name in "nmk"] == [0, 2, None]
     with refused("shape [3] does not fit [n]: n is 0 elsewhere in this step"):
         sizes.check((3,), Shape(["n"]))
 
@@ -34,7 +35,7 @@ def test_a_shape_that_does_not_fit_is_refused(real, declared):
 )
 def test_sums_and_products_settle_their_names_in_any_order(pairs):
     sizes = seen(*pairs)
-    assert [sizes.get(name) for name in "nmk"] == [3, 4, 5]
+    assert [sizes.resolve(as_dim(name)) for name in "nmk"] == [3, 4, 5]
 
 
 @pytest.mark.parametrize(
@@ -59,4 +60,4 @@ def test_a_copy_learns_on_its_own():
     copy = original.copy()
     copy.check((2,), Shape(["n"]))
     original.check((6,), Shape(["n"]))
-    assert (copy.get("m"), original.get("m")) == (3, 1)
+    assert (copy.resolve(as_dim("m")), original.resolve(as_dim("m"))) == (3, 1)

@@ -22,6 +22,19 @@ def buffer_owners(program: Program, values: Sequence[Value]) -> list[Value]:
     return [owners.get(value, value) for value in values]
 
 
+def _with_aliases(program: Program, owners: set[Value]) -> set[Value]:
+    """Any output of a node with subgraphs may be any of its inputs."""
+    ends = [x.inputs + x.outputs for x in program.instructions if x.nested and x.builtin]
+    if not ends:
+        return owners
+    flat = iter(buffer_owners(program, [value for values in ends for value in values]))
+    groups = [{next(flat) for _ in values} for values in ends]
+    for group in groups + groups[::-1] + groups:
+        if not owners.isdisjoint(group):
+            owners |= group
+    return owners
+
+
 def result_guards(
     program: Program, owners_as_built: Sequence[Value]
 ) -> list[tuple[int, Callable[[Array], Array]]]:
@@ -31,7 +44,7 @@ def result_guards(
     One that aliases another result only because equal nodes were merged is copied.
     """
     seen = [v for x in program.instructions if x.builtin is None for v in x.inputs]
-    kept_by_kernels = set(buffer_owners(program, seen))
+    kept_by_kernels = _with_aliases(program, set(buffer_owners(program, seen)))
     first_built_as: dict[Value, Value] = {}
     guards: list[tuple[int, Callable[[Array], Array]]] = []
     for index, owner in enumerate(buffer_owners(program, program.fetches)):

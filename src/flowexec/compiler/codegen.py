@@ -80,11 +80,14 @@ class Routine:
     def _write_call(self, instruction: Instruction) -> None:
         node, kernel = instruction.node, instruction.builtin
         assert kernel is not None
-        if kernel.cost is not None and not kernel.is_view:
+        if (kernel.cost is not None and not kernel.is_view) or instruction.nested:
             self._lines.append("if failures: return")
         arguments = list(map(self._name, instruction.inputs))
         function = self._global(node.op, instruction.bind())
-        call = f"{function}({', '.join(arguments)}{', sizes=sizes' * kernel.needs_sizes})"
+        keywords = ["sizes=sizes"] * kernel.needs_sizes
+        if instruction.nested:
+            keywords = ["sizes=sizes", "failures=failures"]
+        call = f"{function}({', '.join(arguments + keywords)})"
         results = ", ".join(map(self._name, instruction.outputs))
         # NumPy gives a scalar where a 0-d array is due.
         has_axes = all(output.tensor.shape.dims for output in instruction.outputs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from flowexec.compiler.nesting import Nested
 from flowexec.compiler.program import Instruction, Value
 from flowexec.core import dims as d
 from flowexec.core.errors import OpError
@@ -56,11 +57,22 @@ def instruction_cost(
     return kernel.cost(sizes[:-1], sizes[-1]) if kernel.cost else max(map(math.prod, sizes))
 
 
-def is_worth_a_thread(
-    instructions: Sequence[Instruction], shapes: Mapping[Value, tuple[int, ...]]
-) -> bool:
+def _holds_much(nested: Nested, inputs: Sequence[Facts]) -> bool:
+    return nested.kernel.repeats or any(
+        is_worth_a_thread(
+            region.instructions,
+            {
+                region.inputs[parameter]: inputs[i].shape
+                for parameter, i in nested.passed_on.items()
+            },
+        )
+        for region in nested.regions.values()
+    )
+
+
+def is_worth_a_thread(instructions: Sequence[Instruction], shapes: Mapping[Value, Shape]) -> bool:
     """Runs inference again from the real input `shapes`, so that a broadcast is seen coming."""
-    known = {value: Facts(value.tensor.dtype, Shape(shape)) for value, shape in shapes.items()}
+    known = {value: Facts(value.tensor.dtype, shape) for value, shape in shapes.items()}
     bounds: dict[Value, int] = {}  # the most elements that a value of unknown shape can have
     guesses = Guesses()
 
@@ -74,6 +86,8 @@ def is_worth_a_thread(
         inputs = [
             known[x] if x.constant is None else Facts.of(x.constant) for x in instruction.inputs
         ]
+        if instruction.nested and _holds_much(instruction.nested, inputs):
+            return True
         try:
             outputs = node._def.infer(node.name, inputs, node._attrs).outputs
         except OpError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
+from flowexec.compiler.nesting import Nested
 from flowexec.compiler.plan import Plan, Unit
 from flowexec.graph.node import Node
 
@@ -20,17 +21,32 @@ def explain(plan: Plan) -> str:
         if unit.region is None:
             how = "launched" if unit.launched else "inline"
             if unit.chain is None:
-                what = f"kernel{waits}: {unit.nodes[0].name!r} (op {unit.nodes[0].op})"
+                kind = "subgraphs" if unit.nested else "kernel"
+                what = f"{kind}{waits}: {unit.nodes[0].name!r} (op {unit.nodes[0].op})"
             else:
                 what = f"chain of native kernels{waits}: {node_names(unit.nodes)}"
             lines.append(f"#{unit.index} {how} {what}")
+            lines += _subgraphs(unit.nodes[0], unit.nested)
             continue
         lines.append(f"#{unit.index} region{waits}: {node_names(unit.nodes)}")
         for name, group, _ in unit.region.routine.loops:
             ops = " ".join(instruction.node.op for instruction in group.instructions)
             lines.append(f"    {name} is a fused native loop: {ops}")
         lines.append(textwrap.indent(unit.region.routine.source.rstrip(), "    "))
+        for instruction in unit.region.instructions:
+            lines += _subgraphs(instruction.node, instruction.nested)
     return "\n".join(lines)
+
+
+def _subgraphs(node: Node, nested: Nested | None) -> list[str]:
+    if nested is None:
+        return []
+    how = "plain Python loop" if nested.kernel.repeats else "plain call"
+    return [
+        f"    {attr} of {node.name!r}, {f'in a {how}' if nested.regions else 'scheduled'}:\n"
+        + textwrap.indent(explain(plan), " " * 8)
+        for attr, plan in nested.plans.items()
+    ]
 
 
 def node_names(nodes: Sequence[Node], most: int = 12) -> str:

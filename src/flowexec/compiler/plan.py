@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from flowexec.compiler.aliasing import buffer_owners, result_guards
 from flowexec.compiler.chains import Chain, join_chains
 from flowexec.compiler.fusion import Fuser, Fusion, Group
+from flowexec.compiler.nesting import Nested
 from flowexec.compiler.partition import partition
 from flowexec.compiler.program import Instruction, Program, Value
 from flowexec.compiler.region import Region, instructions_of
@@ -25,12 +26,13 @@ _Part = Sequence[Instruction | Group]
 
 @dataclass(eq=False, slots=True)
 class Unit:
-    """A region, a chain of native kernels, or else one node whose kernel takes a context."""
+    """A region, a chain of native kernels, or one node that has subgraphs or takes a context."""
 
     index: int
     nodes: list[Node]
     region: Region | None
     chain: Chain | None
+    nested: Nested | None
     # Async or on a thread: it starts ahead of any inline unit that is ready.
     launched: bool
     read: Reader
@@ -44,7 +46,8 @@ class Plan:
     """The first slots are the feeds. Lists by slot or by unit are a step's state at its start."""
 
     units: list[Unit]
-    roots: list[Unit]
+    first_launches: list[Unit]
+    first_inline: list[int]
     waits: list[int]  # by unit: the units it waits for
     values: list[Array | None]  # by slot
     readers: list[int]  # by slot: the reads to come; being fetched counts as one
@@ -70,7 +73,18 @@ def make_plan(
     owners_as_built = buffer_owners(program, program.fetches)
     if evaluate is not None:
         program = simplify(program, evaluate)
-    parts = _parts(program, launched, native, fusion)
+    for instruction in program.instructions:
+        if instruction.subprograms:
+            instruction.nested = Nested(
+                instruction, lambda inner: make_plan(inner, launched, native, fusion, evaluate)
+            )
+            instruction.builtin = instruction.nested.as_builtin()
+    launches = {
+        x.node
+        for x in program.instructions
+        if x.builtin is None and (x.nested or x.node in launched)
+    }
+    parts = _parts(program, launches, native, fusion)
     exported = _exported(program, parts)
     sealed = {value for x in program.instructions if x.builtin is None for value in x.inputs}
     is_direct = len(parts) == 1 and not _is_called(parts[0])
@@ -83,12 +97,13 @@ def make_plan(
     units, reads = [], Counter(program.fetches)
     for index, part in enumerate(parts):
         nodes = [x.node for statement in part for x in instructions_of(statement)]
-        region = chain = None
+        region = chain = nested = None
         if nodes and nodes[0] in native:
             chain = Chain([x for x in part if isinstance(x, Instruction)], exported)
             inputs, outputs = chain.inputs, chain.outputs
         elif _is_called(part):
-            inputs, outputs = part[0].inputs, part[0].outputs
+            assert isinstance(part[0], Instruction)
+            inputs, outputs, nested = part[0].inputs, part[0].outputs, part[0].nested
         else:
             inputs, outputs = (
                 (program.feeds, program.fetches) if is_direct else _ends(part, exported)
@@ -100,17 +115,20 @@ def make_plan(
             nodes=nodes,
             region=region,
             chain=chain,
-            launched=region is None and nodes[0] in launched,
+            nested=nested,
+            launched=region is None and nodes[0] in launches,
             read=reader(list(map(slot_of, inputs))),
             releases=[slot_of(value) for value in inputs if value.producer is not None],
             writes=[(i, slot_of(value)) for i, value in enumerate(outputs) if value in exported],
         )
         units.append(unit)
     waits = _link(units, parts)
+    roots = [unit for unit in units if not waits[unit.index]]
     read_fetches = reader(list(map(slot_of, program.fetches)))
     return Plan(
         units=units,
-        roots=[unit for unit in units if not waits[unit.index]],
+        first_launches=[unit for unit in roots if unit.launched],
+        first_inline=[unit.index for unit in roots if not unit.launched],
         waits=waits,
         values=[value.constant for value in slots],
         readers=[reads[value] for value in slots],

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError
@@ -13,7 +13,11 @@ from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import UNKNOWN
 from flowexec.devices import device_kind, find_device
 from flowexec.graph.node import Node, node_error
+from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from flowexec.compiler.nesting import Nested
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +40,9 @@ class Instruction:
     outputs: list[Value] = field(default_factory=list)
     # The kernel, if it can be a line of generated code. Any other is called with a context.
     builtin: ArrayKernel | None = field(init=False)
+    # Of a node that holds subgraphs: their programs by attr, and later their plans.
+    subprograms: Mapping[str, Program] = field(default_factory=dict)
+    nested: Nested | None = None
 
     def __post_init__(self) -> None:
         implementation = self.kernel.implementation
@@ -64,6 +71,14 @@ class Program:
     # The name of each rewrite rule -> the nodes it removed.
     rewrites: dict[str, list[Node]] = field(default_factory=dict)
 
+    def called(self) -> Iterator[Instruction]:
+        """Those whose kernels must be constructed, here and in all subgraphs."""
+        for instruction in self.instructions:
+            for program in instruction.subprograms.values():
+                yield from program.called()
+            if instruction.builtin is None and not instruction.subprograms:
+                yield instruction
+
 
 def prune(fetches: Sequence[Tensor], targets: Sequence[Node], feeds: Sequence[Tensor]) -> Program:
     """The program that computes `fetches` and runs `targets`, cut at `feeds`."""
@@ -88,6 +103,12 @@ def prune(fetches: Sequence[Tensor], targets: Sequence[Node], feeds: Sequence[Te
             values.setdefault(node.outputs[0], Value(node.outputs[0], None, node._attrs["value"]))
             continue
         instruction = Instruction(node, kernel, [values[x] for x in node.inputs], after)
+        if instruction.builtin is None and kernel.module is None:
+            instruction.subprograms = {
+                attr: prune(value.outputs, value.targets, value.inputs)
+                for attr, value in node._attrs.items()
+                if isinstance(value, Subgraph)
+            }
         for tensor in node.outputs:
             instruction.outputs.append(Value(tensor, instruction))
             values.setdefault(tensor, instruction.outputs[-1])

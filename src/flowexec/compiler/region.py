@@ -11,6 +11,7 @@ from flowexec.compiler.program import Instruction, Value
 from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import Array
 from flowexec.core.memo import Memo
+from flowexec.core.shapes import Shape
 from flowexec.core.sizes import Sizes
 
 
@@ -31,7 +32,7 @@ class Region:
         self.needs_sizes = any(x.builtin and x.builtin.needs_sizes for x in self.instructions)
         self.routine = Routine(inputs, statements, outputs, sealed, fusion)
         self._fn = self.routine.fn
-        self._inputs = inputs
+        self.inputs = inputs
         self._verdicts: Memo[bool] = Memo()
 
     def run(
@@ -51,7 +52,7 @@ class Region:
         shapes = tuple([array.shape for array in inputs])
         if (verdict := self._verdicts.get(shapes)) is None:
             verdict = is_worth_a_thread(
-                self.instructions, dict(zip(self._inputs, shapes, strict=True))
+                self.instructions, dict(zip(self.inputs, map(Shape, shapes), strict=True))
             )
             self._verdicts.keep(shapes, verdict)
         return verdict

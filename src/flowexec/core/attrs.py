@@ -19,7 +19,11 @@ from flowexec.core.shapes import Shape, as_shape
 REQUIRED: Any = object()
 
 # "any" cannot be written in a spec string: it is the kind of a function's untyped parameter.
-KINDS = frozenset({"string", "int", "float", "bool", "type", "shape", "tensor"})
+KINDS = frozenset({"string", "int", "float", "bool", "type", "shape", "tensor", "func"})
+
+
+class Function:
+    """What an attr of kind "func" holds. The graph layer has the one subclass."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ def _coerce(kind: str, value: Any) -> Any:
         case "bool" if isinstance(value, bool | np.bool_):
             return bool(value)
         case "string" if isinstance(value, str | bytes):
+            return value
+        case "func" if isinstance(value, Function):
             return value
         case "any":
             return value

@@ -6,12 +6,13 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from flowexec.core import dtypes
 from flowexec.core.context import ComputeContext, ConstructionContext
+from flowexec.core.control import ControlKernel
 from flowexec.core.dtypes import Array
 from flowexec.core.emitter import FusionRule
 from flowexec.core.shapes import Shape
@@ -96,7 +97,7 @@ class KernelDef:
     """
 
     op: str
-    implementation: type[OpKernel] | FunctionKernel | ArrayKernel
+    implementation: type[OpKernel] | type[ControlKernel] | FunctionKernel | ArrayKernel
     device: str = "CPU"
     constraints: Mapping[str, frozenset[str]] = field(default_factory=dict)
     host_memory: frozenset[str] = frozenset()
@@ -125,7 +126,7 @@ class KernelDef:
     def redefines(self, other: KernelDef) -> bool:
         """Whether this is the class of `other` written anew. A factory's classes share code."""
         new, old = self.implementation, other.implementation
-        if not (isinstance(new, type) and isinstance(old, type)):
+        if not (_is_kernel_class(new) and _is_kernel_class(old)):
             return False
         is_namesake = (self.module, new.__qualname__) == (other.module, old.__qualname__)
         return is_namesake and _code_of(new) is not _code_of(old)
@@ -146,6 +147,10 @@ class KernelDef:
 def _holds_objects(attr: object) -> bool:
     items = attr if type(attr) is list else [attr]
     return any(isinstance(item, np.dtype) and item.hasobject for item in items)
+
+
+def _is_kernel_class(implementation: object) -> TypeGuard[type[OpKernel]]:
+    return isinstance(implementation, type) and issubclass(implementation, OpKernel)
 
 
 def _code_of(cls: type[OpKernel]) -> object:

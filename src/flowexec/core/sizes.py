@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from flowexec.core import dims as d
-from flowexec.core.dims import Symbolic
+from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import Shape
 
@@ -23,8 +23,10 @@ class Sizes:
         copy._sizes, copy._open = self._sizes.copy(), self._open.copy()
         return copy
 
-    def get(self, name: str) -> int | None:
-        return self._sizes.get(name)
+    def resolve(self, dim: Dim) -> int | None:
+        """None unless all its names have been seen."""
+        size = d.substitute(dim, self._sizes)
+        return size if isinstance(size, int) else None
 
     def check(self, real: tuple[int, ...], declared: Shape) -> None:
         """Refuse a real shape that contradicts `declared` or the sizes seen so far."""

@@ -27,6 +27,8 @@ from flowexec.graph.tensor import Tensor, TensorLike
 class Graph(ForkAware):
     """A growing set of nodes. Inside `with graph:`, builders add to it."""
 
+    _outer: Graph | None = None  # Of a subgraph that is being built: the graph around it.
+
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._by_name: dict[str, Node] = {}
@@ -38,7 +40,7 @@ class Graph(ForkAware):
 
     def __enter__(self) -> Self:
         scope = current_scope.get()
-        current_scope.set(scope._replace(graphs=(*scope.graphs, self)))
+        current_scope.set(scope._replace(graphs=(*scope.graphs, self._innermost())))
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -85,9 +87,7 @@ class Graph(ForkAware):
         alone = isinstance(inputs, Tensor) or not (inputs is None or isinstance(inputs, Iterable))
         given: Any = [inputs] if alone else () if inputs is None else inputs
         nodes = [x.node if isinstance(x, Tensor) else x for x in given]
-        for node in nodes:
-            if not isinstance(node, Node) or node.graph is not self:
-                raise InvalidArgumentError(f"{node!r} is not a node or tensor of this graph")
+        nodes = list(filter(None, map(self._innermost()._wait_for, nodes)))
         outer = () if inputs is None else current_scope.get().control_inputs
         with self, scope_with(control_inputs=tuple(dict.fromkeys([*outer, *nodes]))):
             yield
@@ -113,6 +113,29 @@ class Graph(ForkAware):
         with self:
             return self._add(op_def, groups, accepted, name)
 
+    def _innermost(self) -> Graph:
+        """The subgraph of this graph that is being built, if one is. New nodes belong there."""
+        graphs = current_scope.get().graphs
+        graph: Graph | None = graphs[-1] if graphs else None
+        while graph is not None and graph is not self:
+            graph = graph._outer
+        return self if graph is None else graphs[-1]
+
+    def _capture(self, tensor: Tensor) -> Tensor:
+        """What stands for `tensor` in this graph."""
+        if tensor.graph is not self:
+            raise InvalidArgumentError(f"{tensor!r} {tensor.graph._whereabouts()}")
+        return tensor
+
+    def _wait_for(self, node: Node) -> Node | None:
+        """The control input that makes a node of this graph run after `node`, if one is needed."""
+        if not isinstance(node, Node) or node.graph is not self:
+            raise InvalidArgumentError(f"{node!r} is not a node or tensor of this graph")
+        return node
+
+    def _whereabouts(self) -> str:
+        return "belongs to another graph"
+
     def _add(
         self,
         op: OpDef,
@@ -122,12 +145,15 @@ class Graph(ForkAware):
     ) -> Node:
         """Add a node, given a list of operands for each input argument; or fail and add nothing."""
         scope, source = current_scope.get(), user_line()
+        is_in_scope = bool(scope.graphs) and scope.graphs[-1] is self
+        if not is_in_scope and (inner := self._innermost()) is not self:
+            return inner._add(op, groups, given_attrs, name)
         wanted = scope.prefix + (op.name.rpartition(".")[2] if name is None else checked_name(name))
         with self._lock:
             mark = len(self._nodes)
             try:
-                if scope.graphs and scope.graphs[-1] is not self:
-                    raise InvalidArgumentError("its inputs are not from the graph being built")
+                if not is_in_scope:
+                    self._check_addable(bool(scope.graphs))
                 attrs = op.accept_attrs(given_attrs) if given_attrs else {}
                 groups = as_tensors(self, op, groups, attrs, source)
                 inputs = tuple(itertools.chain.from_iterable(groups))
@@ -147,6 +173,10 @@ class Graph(ForkAware):
             return self._append(
                 Node(self, free_name, op, inputs, attrs, inferred, after, scope.device, source)
             )
+
+    def _check_addable(self, is_another_in_scope: bool) -> None:
+        if is_another_in_scope:
+            raise InvalidArgumentError("its inputs are not from the graph being built")
 
     def _add_operand(self, array: Array, source: SourceLine) -> Tensor:
         """A Const for a plain operand. Most ops have one, and it has nothing left to check."""

@@ -35,9 +35,10 @@ def as_tensors(
         for position, operand in enumerate(group):
             if not isinstance(operand, Tensor):
                 plain.append((operand, arg, group, position))
-            elif operand.node.graph is not graph:
-                raise InvalidArgumentError(f"{operand!r} belongs to another graph")
-            elif arg.type_attr is not None and arg.type_attr != arg.length_attr:
+                continue
+            if operand.node.graph is not graph:
+                group[position] = graph._capture(operand)
+            if arg.type_attr is not None and arg.type_attr != arg.length_attr:
                 types.setdefault(arg.type_attr, operand._facts.dtype)
     if len(plain) > 1:
         # With no tensor to follow, the strongest operand settles the dtype: add(1, 2.5).

@@ -22,6 +22,7 @@ from flowexec.graph.node import Node, node_error
 
 if TYPE_CHECKING:
     from flowexec.scheduler.contract import Expected
+    from flowexec.scheduler.frame import Frame
     from flowexec.scheduler.hosted import HostedKernel
     from flowexec.scheduler.step import Step
 
@@ -31,8 +32,8 @@ _BLOCKING_SECONDS = 0.1
 class RegionCall:
     """A region on a worker thread. It has no effects, so nothing waits for it to stop."""
 
-    def __init__(self, step: Step, unit: Unit, inputs: list[Array]) -> None:
-        self.step, self.unit, self.ended = step, unit, False
+    def __init__(self, step: Step, frame: Frame, unit: Unit, inputs: list[Array]) -> None:
+        self.step, self.frame, self.unit, self.ended = step, frame, unit, False
         self.inputs = inputs
         self.outputs: list[Any] = []
 
@@ -45,7 +46,7 @@ class RegionCall:
         assert region is not None
         try:
             if not step.failures:
-                self.outputs = region.run(self.inputs, step.sizes, step.failures)
+                self.outputs = region.run(self.inputs, self.frame.sizes, step.failures)
         except OpError as error:
             step.fail(error)
         except BaseException as error:
@@ -62,13 +63,16 @@ class RegionCall:
 class Call:
     """A call of a sync kernel, and the base of the others. It backs a `ComputeContext`."""
 
-    __slots__ = ("ended", "expected", "inputs", "kernel", "outputs", "step", "unit")
+    __slots__ = ("ended", "expected", "frame", "inputs", "kernel", "outputs", "step", "unit")
 
     expected: Sequence[Expected]  # Set, like `outputs`, when the kernel begins.
     outputs: list[Any]
 
-    def __init__(self, step: Step, unit: Unit, kernel: HostedKernel, inputs: list[Array]) -> None:
+    def __init__(
+        self, step: Step, frame: Frame, unit: Unit, kernel: HostedKernel, inputs: list[Array]
+    ) -> None:
         self.step = step
+        self.frame = frame
         self.unit = unit
         self.kernel = kernel
         self.inputs = inputs

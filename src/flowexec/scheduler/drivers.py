@@ -32,17 +32,17 @@ def run_blocking(
     deadline: float | None,
 ) -> list[Array]:
     bell = ThreadBell()
-    step, frame = Step(runtime, kernels, sizes, deadline, bell), Frame(plan, feeds)
+    step = Step(runtime, kernels, deadline, bell)
+    frame = Frame(step.agenda, plan, feeds, sizes)
     mark_blocked_loop(step.context)
     runtime.admit(step)
     try:
         while not step.advance(frame):
             bell.wait(deadline)
         if not step.failures:
-            return frame.results()
+            return frame.end()
         raise step.failures[0]
     except BaseException:
-        del frame  # The error's traceback must not keep the step's values alive.
         grace_ends = _stop(step)
         while step.is_unwinding() and time.monotonic() < grace_ends:
             bell.wait(grace_ends)
@@ -60,21 +60,21 @@ async def run_awaited(
     deadline: float | None,
 ) -> list[Array]:
     bell = LoopBell()
-    step, frame = Step(runtime, kernels, sizes, deadline, bell, bell.loop), Frame(plan, feeds)
+    step = Step(runtime, kernels, deadline, bell, bell.loop)
+    frame = Frame(step.agenda, plan, feeds, sizes)
     runtime.admit(step)
     try:
         while not step.advance(frame):
-            has_work = frame.launches or frame.inline
+            has_work = step.agenda.has_work()
             await (asyncio.sleep(0) if has_work else bell.wait(step.has_news, deadline))
         if not step.failures:
-            return frame.results()
+            return frame.end()
         raise step.failures[0]
     except GeneratorExit:  # The coroutine is being closed, so cannot await.
         _stop(step)
         step.finish()
         raise
     except BaseException:
-        del frame
         await _unwind(step, bell)
         raise
     finally:

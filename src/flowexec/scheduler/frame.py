@@ -1,33 +1,97 @@
-"""The dataflow state of one run of a plan: which values exist, and which units are ready.
+"""The dataflow state of a step: which values exist, and which units are ready.
 
-Only the step's driver touches a frame, so nothing here takes a lock.
+A frame is one run of one plan. A step has one for its own plan, and one for each run of a subgraph
+that is under way. Only the step's driver changes any of this, so nothing here takes a lock.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flowexec.compiler.plan import Plan, Unit
 from flowexec.core.arrays import read_only
 from flowexec.core.dtypes import Array
+from flowexec.core.sizes import Sizes
+from flowexec.graph.node import Node
+
+
+class Agenda:
+    """The frames of a step, by what they need from the driver."""
+
+    __slots__ = ("finished", "launching", "live", "working")
+
+    def __init__(self) -> None:
+        self.live: dict[Frame, Node | None] = {}  # each with the node whose subgraph it runs
+        self.launching: list[Frame] = []
+        # Those with inline work. They take turns, so that an endless loop starves nothing.
+        self.working: deque[Frame] = deque()
+        self.finished: list[Frame] = []  # of subgraphs
+
+    def has_work(self) -> bool:
+        return bool(self.launching or self.working or self.finished)
+
+    def abandon(self) -> None:
+        """Let go of every value, though calls that are still running hold their frames."""
+        for frame in self.live:
+            frame._values.clear()
+            frame._on_end = None
+        for frames in (self.live, self.launching, self.working, self.finished):
+            frames.clear()
 
 
 class Frame:
-    __slots__ = ("_readers", "_values", "_waits", "inline", "launches", "plan", "unfinished")
+    """Making one puts it on the agenda."""
 
-    def __init__(self, plan: Plan, feeds: Sequence[Array]) -> None:
+    __slots__ = (
+        "_inline",
+        "_on_end",
+        "_readers",
+        "_values",
+        "_waits",
+        "agenda",
+        "launches",
+        "plan",
+        "sizes",
+        "unfinished",
+    )
+
+    def __init__(
+        self,
+        agenda: Agenda,
+        plan: Plan,
+        feeds: Sequence[Array],
+        sizes: Sizes,
+        holder: Node | None = None,
+        on_end: Callable[[list[Array]], None] | None = None,
+    ) -> None:
+        self.agenda = agenda
         self.plan = plan
+        self.sizes = sizes
         self.unfinished = len(plan.units)
-        self.launches = [unit for unit in plan.roots if unit.launched]
+        self.launches = plan.first_launches.copy()
         # A heap of unit indexes: the plan lists first what leads to a launch.
-        self.inline = [unit.index for unit in plan.roots if not unit.launched]
+        self._inline = plan.first_inline.copy()
+        self._on_end = on_end
         self._waits = plan.waits.copy()
         self._readers = plan.readers.copy()
         self._values: list[Any] = [*feeds, *plan.values[len(feeds) :]]
         for slot in plan.sealed_feeds:
             self._values[slot] = read_only(feeds[slot])
+        agenda.live[self] = holder
+        if self.launches:
+            agenda.launching.append(self)
+        if self._inline:
+            agenda.working.append(self)
+
+    def next_inline(self) -> Unit:
+        """For a frame that has just left `agenda.working`."""
+        index = heapq.heappop(self._inline)
+        if self._inline:
+            self.agenda.working.append(self)
+        return self.plan.units[index]
 
     def take_inputs(self, unit: Unit) -> list[Array]:
         """The unit's inputs. The frame lets go of those that nothing else will read."""
@@ -49,9 +113,21 @@ class Frame:
             if self._waits[successor.index]:
                 continue
             if successor.launched:
+                if not self.launches:
+                    self.agenda.launching.append(self)
                 self.launches.append(successor)
             else:
-                heapq.heappush(self.inline, successor.index)
+                if not self._inline:
+                    self.agenda.working.append(self)
+                heapq.heappush(self._inline, successor.index)
+        if not self.unfinished and self._on_end is not None:
+            self.agenda.finished.append(self)
 
-    def results(self) -> list[Array]:
-        return self.plan.read_fetches(self._values)
+    def end(self) -> list[Array]:
+        """Take the results of a frame that has finished, and tell the node that it ran for."""
+        del self.agenda.live[self]
+        results, on_end = self.plan.read_fetches(self._values), self._on_end
+        self._values, self._on_end = [], None
+        if on_end is not None:
+            on_end(results)
+        return results

@@ -61,7 +61,7 @@ class HostedKernel:
             self.node.source.warn(f"node {self.name!r} (op {self.node.op}) {complaint}")
 
     def _accept_all(self, call: Call, values: list[Any]) -> list[Array]:
-        accept, sizes = self.contract.accept, call.step.sizes
+        accept, sizes = self.contract.accept, call.frame.sizes
         return [accept(i, value, call.expected[i], sizes) for i, value in enumerate(values)]
 
 
@@ -70,6 +70,7 @@ def construct(node: Node, kernel: KernelDef) -> HostedKernel:
     if isinstance(implementation, FunctionKernel):
         return _HostedFunction(node, implementation)
     assert isinstance(implementation, type)
+    assert issubclass(implementation, OpKernel)
     context = ConstructionContext(node.name, node._def, node._attrs)
     try:
         instance = implementation(context)
@@ -165,7 +166,7 @@ class _HostedFunction(HostedKernel):
             is_array = type(result) is np.ndarray and result.dtype is expected.dtype
             if is_array and result.shape == expected.exact:
                 return [read_only(result) if result.flags.writeable else result]
-            return [self.contract.accept(0, result, expected, call.step.sizes)]
+            return [self.contract.accept(0, result, expected, call.frame.sizes)]
         args = self.node._def.outputs
         if not args and result is None:
             return []

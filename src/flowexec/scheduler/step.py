@@ -1,18 +1,19 @@
 """One run of a plan.
 
 Policy. A step has one *driver*: the thread that called `run`, or the task that awaits
-`run_async`. The driver calls `advance`, which repeats three things until it must wait:
+`run_async`. The driver calls `advance`, which repeats these until it must wait:
 
 1. record the calls that have ended, which makes further units ready;
-2. launch every ready async or expensive kernel;
-3. run the first ready inline unit.
+2. launch every ready async or expensive kernel, and every node that holds such;
+3. hand the results of a subgraph that has finished to its node, which may start it again;
+4. run the first ready inline unit of the frame whose turn it is.
 
 Coroutines and `compute_async` start on the step's event loop. Expensive work goes to a thread
 if there is something to overlap with, an event loop to keep free, or a deadline to keep.
 
-State. The frame is the driver's alone. Other threads reach a step only through `fail`,
-`check_deadline` and `end_call`, which make atomic changes to a list, a dict and a deque and then
-wake the driver. They take no lock, so they are safe from any thread and from a finalizer.
+State. The agenda and its frames are the driver's alone. Other threads reach a step only through
+`fail`, `check_deadline` and `end_call`, which make atomic changes to a list, a dict and a deque and
+then wake the driver. They take no lock, so they are safe from any thread and from a finalizer.
 """
 
 from __future__ import annotations
@@ -21,7 +22,6 @@ import asyncio
 import contextlib
 import contextvars
 import functools
-import heapq
 import itertools
 import time
 from asyncio.tasks import _enter_task, _leave_task
@@ -34,7 +34,6 @@ from flowexec.compiler.plan import Unit
 from flowexec.core.context import running_call
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError, DeadlineExceededError, OpError, locate
-from flowexec.core.sizes import Sizes
 from flowexec.core.workers import Job
 from flowexec.graph.node import Node, node_error
 from flowexec.scheduler.bells import Bell
@@ -42,8 +41,9 @@ from flowexec.scheduler.callback_call import CallbackCall
 from flowexec.scheduler.calls import Call, RegionCall
 from flowexec.scheduler.chain_call import ChainCall
 from flowexec.scheduler.coroutine_call import CoroutineCall
-from flowexec.scheduler.frame import Frame
+from flowexec.scheduler.frame import Agenda, Frame
 from flowexec.scheduler.hosted import HostedKernel
+from flowexec.scheduler.nested_run import NestedRun
 
 if TYPE_CHECKING:
     from flowexec.scheduler.runtime import Runtime
@@ -66,14 +66,13 @@ class Step:
         self,
         runtime: Runtime,
         kernels: Mapping[Node, HostedKernel],
-        sizes: Sizes,
         deadline: float | None,
         bell: Bell,
         callers_loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self.id = next_step_id()
         self.kernels = kernels
-        self.sizes = sizes
+        self.agenda = Agenda()
         self.deadline = deadline
         self.is_awaited = callers_loop is not None
         self.context = contextvars.copy_context()
@@ -119,7 +118,8 @@ class Step:
         if self.failures or not self.is_overdue():
             return
         calls = [just_ended, *list(self.running)]
-        if nodes := [node for call in calls if call for node in call.nodes]:
+        nodes = [node for call in calls if call for node in call.nodes]
+        if nodes := [*dict.fromkeys(filter(None, [*nodes, *self.agenda.live.values()]))]:
             reason = f"the step timed out; still running: {node_names(nodes, _NAMES_IN_A_TIMEOUT)}"
             self.fail(node_error(nodes[0], DeadlineExceededError(reason), "compute"))
         else:
@@ -139,30 +139,33 @@ class Step:
 
     # From the driver
 
-    def advance(self, frame: Frame) -> bool:
+    def advance(self, root: Frame) -> bool:
         """Work until there is nothing ready or the turn is up. True if finished or failed."""
-        ended, failures = self._ended, self.failures
+        ended, failures, agenda = self._ended, self.failures, self.agenda
         turn_ends = time.monotonic() + _TURN_SECONDS if self.is_awaited else None
         while True:
             # In this order, since a call that fails says so before it ends.
             while ended and not failures:
                 call = ended.popleft()
-                frame.finish(call.unit, call.outputs)
+                call.frame.finish(call.unit, call.outputs)
             if self.deadline is not None:
                 self.check_deadline()
-            if failures or not frame.unfinished:
+            if failures or not root.unfinished:
                 return True
             if turn_ends is not None and time.monotonic() > turn_ends:
                 return False
-            if frame.launches:
-                self._launch(frame)
-            elif not frame.inline:
-                return False
+            if agenda.launching:
+                self._launch(agenda.launching.pop(0))
+            elif agenda.finished:
+                self._attempt(agenda.finished.pop().end)
+            elif agenda.working:
+                self._run_inline(agenda.working.popleft())
             else:
-                self._run_inline(frame, frame.plan.units[heapq.heappop(frame.inline)])
+                return False
 
     def stop(self) -> None:
         """Cancel the coroutines in flight, and tell the other kernels."""
+        self.agenda.abandon()
         for call, job in self.running.copy().items():
             if job is not None:
                 call.cancel()
@@ -193,41 +196,53 @@ class Step:
         units, frame.launches = frame.launches, []
         on_loop: list[CoroutineCall | CallbackCall] = []
         for unit in units:
-            kernel, inputs = self.kernels[unit.nodes[0]], frame.take_inputs(unit)
+            inputs = frame.take_inputs(unit)
+            if unit.nested is not None:
+                self._attempt(NestedRun, frame, unit, inputs)
+                continue
+            kernel = self.kernels[unit.nodes[0]]
             if kind := _ON_LOOP.get(kernel.style):
-                on_loop.append(call := kind(self, unit, kernel, inputs))
+                on_loop.append(call := kind(self, frame, unit, kernel, inputs))
                 self.running[call] = None
                 continue
-            sync = self._sync_call(unit, inputs)
-            if (len(units) > 1 or self._should_offload(frame)) and sync.is_expensive():
+            sync = self._sync_call(frame, unit, inputs)
+            if (len(units) > 1 or self._should_offload()) and sync.is_expensive():
                 self._offload(sync)
             else:
                 self._call_here(sync)
         if on_loop:
             self._on_loop(self._start_all, on_loop)
 
-    def _run_inline(self, frame: Frame, unit: Unit) -> None:
+    def _run_inline(self, frame: Frame) -> None:
+        unit = frame.next_inline()
         inputs, region = frame.take_inputs(unit), unit.region
         if region is None:
-            self._call_here(self._sync_call(unit, inputs))
-        elif self._should_offload(frame) and region.is_expensive(inputs):
-            self._offload(RegionCall(self, unit, inputs))
+            self._call_here(self._sync_call(frame, unit, inputs))
+        elif self._should_offload() and region.is_expensive(inputs):
+            self._offload(RegionCall(self, frame, unit, inputs))
         else:
             try:
-                outputs = region.run(inputs, self.sizes, self.failures)
+                outputs = region.run(inputs, frame.sizes, self.failures)
             except OpError as error:
                 self.fail(error)
             else:
                 if not self.failures:
                     frame.finish(unit, outputs)
 
-    def _sync_call(self, unit: Unit, inputs: list[Array]) -> Call:
-        kind = Call if unit.chain is None else ChainCall
-        return kind(self, unit, self.kernels[unit.nodes[0]], inputs)
+    def _attempt(self, action: Callable[..., object], *arguments: object) -> None:
+        try:
+            action(*arguments)
+        except OpError as error:
+            self.fail(error.with_traceback(None))
 
-    def _should_offload(self, frame: Frame) -> bool:
-        overlaps = self.running or frame.inline or self._ended
-        return bool(self.is_awaited or self.deadline is not None or overlaps)
+    def _sync_call(self, frame: Frame, unit: Unit, inputs: list[Array]) -> Call:
+        kind = Call if unit.chain is None else ChainCall
+        return kind(self, frame, unit, self.kernels[unit.nodes[0]], inputs)
+
+    def _should_offload(self) -> bool:
+        if self.is_awaited or self.deadline is not None:
+            return True
+        return bool(self.running or self._ended or self.agenda.has_work())
 
     def _call_here(self, call: Call) -> None:
         self.running[call] = None

@@ -40,8 +40,7 @@ class Executable:
         tensors = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
         with _collector_paused():
             program = prune(tensors, [fetch for fetch in fetches if isinstance(fetch, Node)], feeds)
-        called = [x for x in program.instructions if x.builtin is None]
-        self._kernels = {x.node: runtime.kernel(x.node, x.kernel) for x in called}
+        self._kernels = {x.node: runtime.kernel(x.node, x.kernel) for x in program.called()}
         launched = {node for node, kernel in self._kernels.items() if kernel.style != "inline"}
         native = {node: x.style for node, x in self._kernels.items() if isinstance(x, HostedNative)}
         with _collector_paused():

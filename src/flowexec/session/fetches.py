@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import operator
 import reprlib
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.structure import flatten
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
@@ -26,24 +26,15 @@ def flatten_fetches(graph: Graph, fetches: Any) -> tuple[tuple[Tensor | Node, ..
         return (fetches,), _ONLY
     if type(fetches) is list and all(type(x) is Tensor and x.node.graph is graph for x in fetches):
         return tuple(fetches), list
-    flat: list[Tensor | Node] = []
-    build = _flatten(graph, fetches, flat)
-    return tuple(flat), lambda arrays: build(iter(arrays))
+    leaves: list[Any] = []
+    rebuild = flatten(fetches, leaves)
+    flat = tuple([_resolve(graph, leaf) for leaf in leaves])
 
+    def repack(arrays: list[Array]) -> Any:
+        found = iter(arrays)
+        return rebuild(iter([next(found) if isinstance(x, Tensor) else None for x in flat]))
 
-def _flatten(
-    graph: Graph, fetch: Any, flat: list[Tensor | Node]
-) -> Callable[[Iterator[Array]], Any]:
-    if isinstance(fetch, Mapping):
-        entries = [(key, _flatten(graph, item, flat)) for key, item in fetch.items()]
-        mapping: Any = OrderedDict if isinstance(fetch, OrderedDict) else dict
-        return lambda arrays: mapping([(key, build(arrays)) for key, build in entries])
-    if isinstance(fetch, list | tuple):
-        items = [_flatten(graph, item, flat) for item in fetch]
-        sequence = getattr(fetch, "_make", list if isinstance(fetch, list) else tuple)
-        return lambda arrays: sequence([build(arrays) for build in items])
-    flat.append(_resolve(graph, fetch))
-    return next if isinstance(flat[-1], Tensor) else lambda arrays: None
+    return flat, repack
 
 
 def _resolve(graph: Graph, fetch: object) -> Tensor | Node:

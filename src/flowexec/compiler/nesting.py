@@ -1,0 +1,67 @@
+"""A node that holds subgraphs, once they have been planned."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flowexec.compiler.program import Instruction, Program
+from flowexec.core.control import Body, ControlKernel
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import CancelledError
+from flowexec.core.kernel import ArrayKernel
+from flowexec.core.sizes import Sizes
+
+if TYPE_CHECKING:
+    from flowexec.compiler.plan import Plan
+    from flowexec.compiler.region import Region
+
+
+class Nested:
+    """`regions` has one for each subgraph if none needs the scheduler, and is otherwise empty."""
+
+    def __init__(self, instruction: Instruction, plan: Callable[[Program], Plan]) -> None:
+        node, kind = instruction.node, instruction.kernel.implementation
+        assert isinstance(kind, type)
+        assert issubclass(kind, ControlKernel)
+        self.passed_on = kind.passed_on(node._attrs)
+        for program in instruction.subprograms.values():
+            for parameter, index in self.passed_on.items():
+                program.feeds[parameter].constant = instruction.inputs[index].constant
+        self.plans = {attr: plan(program) for attr, program in instruction.subprograms.items()}
+        direct = {attr: x.direct for attr, x in self.plans.items() if x.direct is not None}
+        self.regions: Mapping[str, Region] = direct if len(direct) == len(self.plans) else {}
+        self._needs_sizes = not self.regions or any(x.needs_sizes for x in direct.values())
+        self.kernel = kind(node._attrs, [x.shape for x in node.inputs], self._needs_sizes)
+
+    def as_builtin(self) -> ArrayKernel | None:
+        """The node as a line of a region, if it can be one."""
+        if not self.regions:
+            return None
+        needs_sizes = self._needs_sizes or self.kernel.needs_sizes
+        return ArrayKernel(lambda *_: self._run, gives_several=True, needs_sizes=needs_sizes)
+
+    def _run(self, *inputs: Array, sizes: Sizes, failures: Sequence[object]) -> list[Array]:
+        bodies: dict[str, Body] = {
+            attr: functools.partial(_call, region.routine.fn, failures)
+            for attr, region in self.regions.items()
+        }
+        outputs = self.kernel.run(bodies, list(inputs), sizes)
+        # Equal nodes may have been merged, and writing to one result must not change another.
+        seen = set(map(id, inputs))
+        for index, output in enumerate(outputs):
+            if id(output) not in seen and any(output is other for other in outputs[:index]):
+                outputs[index] = np.copy(output)
+        return outputs
+
+
+def _call(
+    routine: Callable[..., Any], failures: Sequence[object], arguments: list[Array], sizes: Sizes
+) -> list[Array]:
+    results: list[Array] = routine(arguments, sizes, failures)
+    if failures:
+        raise CancelledError("the step has stopped")
+    return results

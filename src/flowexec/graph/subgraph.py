@@ -1,0 +1,117 @@
+"""A graph that a node holds as an attr: a branch, or the body of a loop."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from flowexec.core.attrs import Function
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import Facts
+from flowexec.core.op_def import Inferred, OpDef
+from flowexec.core.registry import REGISTRY
+from flowexec.core.source import user_line
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
+from flowexec.graph.scopes import current_scope, scope_with
+from flowexec.graph.tensor import Tensor
+
+
+class Subgraph(Graph, Function):
+    """Each run feeds `inputs`, and computes `outputs` and runs `targets`.
+
+    While it is being built, a tensor of an enclosing graph can be used in it: it is *captured*, as
+    a further parameter. Its nodes' names start with `prefix`, so they differ from all others.
+    """
+
+    def __init__(self, outer: Graph, prefix: str) -> None:
+        super().__init__()
+        self._outer = outer
+        self.prefix = prefix
+        self.inputs: list[Tensor] = []
+        self.outputs: list[Tensor] = []
+        self.targets: list[Node] = []
+        # A tensor of `outer` -> the parameter that stands for it here.
+        self.captures: dict[Tensor, Tensor] = {}
+        # The nodes of `outer` that nodes here must run after.
+        self.waits_for: dict[Node, None] = {}
+
+    def __repr__(self) -> str:
+        return f"<Subgraph {self.prefix!r} of {len(self._nodes)} nodes>"
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        graphs = (*current_scope.get().graphs, self)
+        with scope_with(graphs=graphs, prefix=self.prefix, control_inputs=()):
+            yield
+
+    def parameter(self, facts: Facts, name: str = "input") -> Tensor:
+        """A new input, after those that there are."""
+        self.inputs.append(self._placeholder(facts, name))
+        return self.inputs[-1]
+
+    def finish(self, captured: Sequence[Tensor]) -> None:
+        """End the building. `captured`, which covers its captures, are its last inputs."""
+        self.inputs += map(self._capture, captured)
+        self._outer = None
+
+    def outputs_given(self, inputs: Sequence[Facts]) -> list[Facts]:
+        """What is known of the outputs, once more is known of the inputs."""
+        known = dict(zip(self.inputs, inputs, strict=True))
+        for node in self._nodes:
+            if node.op != "Placeholder":
+                given = [known.get(x, x._facts) for x in node.inputs]
+                outputs = node._def.infer(node.name, given, node._attrs).outputs
+                known.update(zip(node.outputs, outputs, strict=True))
+        return [known.get(x, x._facts) for x in self.outputs]
+
+    def _add(
+        self,
+        op: OpDef,
+        groups: Sequence[Sequence[Any]],
+        given_attrs: Mapping[str, Any],
+        name: str | None = None,
+    ) -> Node:
+        if op.name == "Placeholder":
+            raise InvalidArgumentError("no step could feed a placeholder here; make it outside")
+        return super()._add(op, groups, given_attrs, name)
+
+    def _placeholder(self, facts: Facts, name: str) -> Tensor:
+        op, attrs = REGISTRY.op("Placeholder"), {"dtype": facts.dtype, "shape": facts.shape}
+        name, device = self._names.free(self.prefix + name), current_scope.get().device
+        node = Node(self, name, op, (), attrs, Inferred([facts], (), ()), (), device, user_line())
+        return self._append(node).outputs[0]
+
+    def _capture(self, tensor: Tensor) -> Tensor:
+        if tensor.graph is self or self._outer is None:
+            return super()._capture(tensor)
+        if (outer := self._outer._capture(tensor)) not in self.captures:
+            self.captures[outer] = self._placeholder(outer._facts, outer.node.name.split("/")[-1])
+        return self.captures[outer]
+
+    def _wait_for(self, node: Node) -> Node | None:
+        if node.graph is self or self._outer is None:
+            return super()._wait_for(node)
+        if outer := self._outer._wait_for(node):
+            self.waits_for[outer] = None
+        return None
+
+    def _check_addable(self, is_another_in_scope: bool) -> None:
+        raise InvalidArgumentError(f"one of its inputs {self._whereabouts()}")
+
+    def _whereabouts(self) -> str:
+        return f"can be used only inside {self.prefix.rstrip('/')!r}; return it from there"
+
+    def __enter__(self) -> Self:
+        if self._outer is None:
+            raise InvalidArgumentError(f"this tensor {self._whereabouts()}")
+        return super().__enter__()
+
+    def _roll_back(self, mark: int) -> None:
+        super()._roll_back(mark)
+        self.captures = {outer: x for outer, x in self.captures.items() if x.node._index < mark}
+
+
+def all_captures(*subgraphs: Subgraph) -> list[Tensor]:
+    return list(dict.fromkeys(outer for subgraph in subgraphs for outer in subgraph.captures))

@@ -1,0 +1,144 @@
+"""If: one of two subgraphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from flowexec.core.control import Body, ControlKernel, Runs, Schedule
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import Shape
+from flowexec.core.sizes import Sizes
+from flowexec.core.structure import flatten, paired_leaves
+from flowexec.graph.building import all_or_nothing
+from flowexec.graph.node import Node
+from flowexec.graph.subgraph import Subgraph, all_captures
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.control import holding
+from flowexec.kernels.control.holding import here, type_of
+
+_BRANCHES = "else_branch", "then_branch"
+
+
+class _If(ControlKernel):
+    repeats = False
+
+    def __init__(
+        self, attrs: Mapping[str, Any], inputs: Sequence[Shape], bodies_need_sizes: bool
+    ) -> None:
+        pass
+
+    @staticmethod
+    def passed_on(attrs: Mapping[str, Any]) -> dict[int, int]:
+        return {index: index + 1 for index in range(len(attrs["Tin"]))}
+
+    def run(self, bodies: Mapping[str, Body], inputs: list[Array], sizes: Sizes) -> list[Array]:
+        return bodies[_BRANCHES[holding.truth(inputs.pop(0))]](inputs, sizes)
+
+    def schedule(self, inputs: list[Array], sizes: Sizes) -> Schedule:
+        return (yield Runs(_BRANCHES[holding.truth(inputs.pop(0))], [(inputs, sizes)]))[0]
+
+
+def _if_shape(c: InferenceContext) -> None:
+    for attr in _BRANCHES:
+        holding.check_signature(c, attr, c.get_attr("Tin"), c.get_attr("Tout"))
+        holding.note_values_relied_on(c, attr, _If.passed_on(c._attrs))
+    for index, (a, b) in enumerate(zip(*(c.get_attr(x).outputs for x in _BRANCHES), strict=True)):
+        c.set_output(index, holding.common_shape(a.shape, b.shape))
+
+
+holding.control_op(
+    "If",
+    inputs=["cond: Tcond", "input: Tin"],
+    outputs=["output: Tout"],
+    attrs=[
+        "Tcond: type",
+        "Tin: list(type)",
+        "Tout: list(type)",
+        "then_branch: func",
+        "else_branch: func",
+    ],
+    shape_fn=_if_shape,
+    kernel=_If,
+)
+
+
+def add_if(condition: Tensor, then: Subgraph, otherwise: Subgraph, name: str | None) -> Node:
+    """Finish two branches that take no parameters but their captures, and add their node."""
+    captured = all_captures(then, otherwise)
+    then.finish(captured)
+    otherwise.finish(captured)
+    dtypes = [x.dtype for x in then.outputs]
+    attrs = {"then_branch": then, "else_branch": otherwise, "Tout": dtypes}
+    return holding.add_holder("If", [condition, captured], attrs, name)
+
+
+def cond(
+    pred: TensorLike,
+    then_fn: Callable[[], Any],
+    else_fn: Callable[[], Any],
+    *,
+    same_shapes: bool = True,
+    name: str | None = None,
+) -> Any:
+    """What `then_fn` builds if the scalar bool `pred` holds, and otherwise what `else_fn` builds.
+
+    Each is called once, now, and the branch not taken runs nothing. Both return tensors of the same
+    dtypes, alone or in lists, tuples and dicts; shapes may clash only with `same_shapes=False`.
+    Where they return a node or None, the result is the new node, to fetch or to depend on.
+    """
+    with all_or_nothing("If", name, pred):
+        holding.require_callable(then_fn=then_fn, else_fn=else_fn)
+        condition = holding.as_condition(pred, "pred")
+        then, otherwise = holding.new_subgraphs("If", name, "then", "else")
+        with then.building():
+            first = then_fn()
+        with otherwise.building():
+            second = else_fn()
+        firsts: list[Any] = []
+        rebuild, seconds = flatten(first, firsts), paired_leaves(first, second)
+        if seconds is None or list(map(_is_value, firsts)) != list(map(_is_value, seconds)):
+            raise InvalidArgumentError(
+                f"the branches must return one structure, but then_fn gives {first!r} and else_fn"
+                f" gives {second!r}"
+            )
+        _set_results(then, firsts, seconds)
+        _set_results(otherwise, seconds, firsts)
+        for index, pair in enumerate(zip(then.outputs, otherwise.outputs, strict=True)):
+            _check_pair(index, *pair, same_shapes)
+        node = add_if(condition, then, otherwise, name)
+        outputs = iter(node.outputs)
+        return rebuild(next(outputs) if _is_value(leaf) else node for leaf in firsts)
+
+
+def _is_value(leaf: object) -> bool:
+    return leaf is not None and not isinstance(leaf, Node)
+
+
+def _set_results(branch: Subgraph, leaves: list[Any], others: list[Any]) -> None:
+    """A plain value takes the dtype of what the other branch has in its place."""
+    with branch.building():
+        for leaf, other in zip(leaves, others, strict=True):
+            if _is_value(leaf):
+                branch.outputs.append(here(leaf, _dtype_beside(leaf, other)))
+            elif leaf is not None and branch._wait_for(leaf):
+                branch.targets.append(leaf)
+
+
+def _dtype_beside(leaf: object, other: Any) -> Any:
+    if isinstance(other, Tensor) or (hasattr(other, "dtype") and not hasattr(leaf, "dtype")):
+        return other.dtype
+    return "float32" if type(leaf) is int and type(other) is float else None
+
+
+def _check_pair(index: int, a: Tensor, b: Tensor, same_shapes: bool) -> None:
+    both = f"result {index} is {type_of(a)} in then_fn but {type_of(b)} in else_fn"
+    if a.dtype != b.dtype:
+        raise InvalidArgumentError(f"{both}; nothing is promoted, so use fx.cast")
+    try:
+        if same_shapes:
+            a.shape.merge(b.shape)
+    except InvalidArgumentError:
+        raise InvalidArgumentError(f"{both}; if that is meant, pass same_shapes=False") from None

@@ -1,0 +1,105 @@
+"""What the ops that hold subgraphs have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flowexec.core.control import ControlKernel
+from flowexec.core.dtypes import Array, DType
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext, ShapeFn
+from flowexec.core.kernel import KernelDef
+from flowexec.core.op_def import OpDef
+from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import Shape
+from flowexec.graph.building import add_node, build, graph_for
+from flowexec.graph.feedable import node_relying_on
+from flowexec.graph.node import Node
+from flowexec.graph.scopes import checked_name, current_scope, scope_with
+from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.sources import constant
+
+
+def control_op(
+    name: str,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    attrs: Sequence[str],
+    shape_fn: ShapeFn,
+    kernel: type[ControlKernel],
+) -> None:
+    REGISTRY.add_op(OpDef.parse(name, inputs, outputs, attrs, shape_fn=shape_fn))
+    REGISTRY.add_kernel(KernelDef(name, kernel))
+
+
+def new_subgraphs(op: str, name: str | None, *roles: str) -> list[Subgraph]:
+    """Empty subgraphs for the node that is about to be added. Call it under `all_or_nothing`."""
+    graph = graph_for([])
+    wanted = current_scope.get().prefix + (op if name is None else checked_name(name))
+    return [Subgraph(graph, f"{graph._names.free(wanted)}/{role}/") for role in roles]
+
+
+def add_holder(op: str, operands: Sequence[Any], attrs: dict[str, Any], name: str | None) -> Node:
+    """Add a node whose subgraphs, in `attrs`, are finished."""
+    waits = [node for x in attrs.values() if isinstance(x, Subgraph) for node in x.waits_for]
+    after = dict.fromkeys([*current_scope.get().control_inputs, *waits])
+    with scope_with(control_inputs=tuple(after)):
+        return build(REGISTRY.op(op), operands, attrs, name)
+
+
+def here(value: TensorLike, dtype: DType | None = None) -> Tensor:
+    """`value` as a tensor of the graph being built. A plain one takes `dtype`."""
+    if value is None or isinstance(value, Node):
+        raise InvalidArgumentError(f"expected a tensor or a value, but got {value!r}")
+    return graph_for([])._capture(value) if isinstance(value, Tensor) else constant(value, dtype)
+
+
+def as_condition(value: TensorLike, what: str) -> Tensor:
+    tensor = here(value)
+    if tensor.dtype.kind != "b" or tensor.shape.rank:
+        raise InvalidArgumentError(
+            f"{what} must be one bool, but is {type_of(tensor)}; compare it, or reduce it"
+        )
+    return tensor if tensor.shape.rank == 0 else add_node("EnsureShape", tensor, shape=[])
+
+
+def require_callable(**functions: object) -> None:
+    for name, function in functions.items():
+        if not callable(function):
+            raise InvalidArgumentError(f"{name} must be a function, but is {function!r}")
+
+
+def type_of(tensor: Tensor) -> str:
+    return f"{tensor.dtype}{tensor.shape}"
+
+
+def check_signature(
+    c: InferenceContext, attr: str, inputs: Sequence[DType], outputs: Sequence[DType] | None
+) -> None:
+    subgraph: Subgraph = c.get_attr(attr)
+    for tensors, dtypes in [(subgraph.inputs, inputs), (subgraph.outputs, outputs)]:
+        if dtypes is not None and [x.dtype for x in tensors] != list(dtypes):
+            has, needs = [str(x.dtype) for x in tensors], list(map(str, dtypes))
+            raise InvalidArgumentError(f"{attr} has the dtypes {has} where {needs} are needed")
+
+
+def note_values_relied_on(c: InferenceContext, attr: str, passed_on: Mapping[int, int]) -> None:
+    """An input cannot be fed if a shape inside the subgraph was worked out from its value."""
+    parameters = c.get_attr(attr).inputs
+    for parameter, index in passed_on.items():
+        if node_relying_on(parameters[parameter]):
+            c.input_value(index)
+
+
+def truth(x: Array) -> bool:
+    """As TensorFlow has it: a scalar counts by its value, and any other by having elements."""
+    return bool(x.size if x.ndim else x)
+
+
+def common_shape(a: Shape, b: Shape) -> Shape:
+    """What holds of a tensor that has one shape or the other."""
+    if a.dims is None or b.dims is None or a.rank != b.rank:
+        return Shape(None)
+    return Shape([x if x == y else None for x, y in zip(a.dims, b.dims, strict=True)])

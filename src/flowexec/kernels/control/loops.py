@@ -1,0 +1,186 @@
+"""While: a subgraph, again and again while another one says so.
+
+As in TensorFlow, what the subgraphs capture travels as further loop variables that never change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from flowexec.core import dims as d
+from flowexec.core.control import Body, ControlKernel, Runs, Schedule
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import Facts, InferenceContext
+from flowexec.core.shapes import Shape, ShapeLike, as_shape
+from flowexec.core.sizes import Sizes
+from flowexec.graph.building import all_or_nothing
+from flowexec.graph.node import Node
+from flowexec.graph.subgraph import Subgraph, all_captures
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.control import holding
+from flowexec.kernels.control.holding import common_shape, here, truth, type_of
+
+
+class _While(ControlKernel):
+    """A variable's invariant is the shape of its parameter in the body."""
+
+    repeats = True
+
+    def __init__(
+        self, attrs: Mapping[str, Any], inputs: Sequence[Shape], bodies_need_sizes: bool
+    ) -> None:
+        body: Subgraph = attrs["body"]
+        invariants = [x.shape for x in body.inputs]
+        is_proven = all(
+            common_shape(common_shape(first, later.shape), invariant) == invariant
+            for first, later, invariant in zip(inputs, body.outputs, invariants, strict=True)
+        )
+        self._invariants = [] if is_proven else invariants
+        self.needs_sizes = bodies_need_sizes or not is_proven
+
+    @staticmethod
+    def passed_on(attrs: Mapping[str, Any]) -> dict[int, int]:
+        pairs = zip(attrs["body"].inputs, attrs["body"].outputs, strict=True)
+        return {index: index for index, (before, after) in enumerate(pairs) if before is after}
+
+    def run(self, bodies: Mapping[str, Body], inputs: list[Array], sizes: Sizes) -> list[Array]:
+        test, body, own_sizes = bodies["cond"], bodies["body"], sizes
+        while True:
+            if self.needs_sizes:
+                own_sizes = self._checked(inputs, sizes.copy())
+            if not truth(test(inputs.copy(), own_sizes)[0]):
+                self._checked(inputs, sizes)
+                return inputs
+            inputs = body(inputs, own_sizes)
+
+    def schedule(self, inputs: list[Array], sizes: Sizes) -> Schedule:
+        while True:
+            own_sizes = self._checked(inputs, sizes.copy())
+            [[verdict]] = yield Runs("cond", [(inputs, own_sizes)])
+            if not truth(verdict):
+                self._checked(inputs, sizes)
+                return inputs
+            [inputs] = yield Runs("body", [(inputs, own_sizes)])
+
+    def _checked(self, values: list[Array], sizes: Sizes) -> Sizes:
+        for index, invariant in enumerate(self._invariants):
+            try:
+                sizes.check(values[index].shape, invariant)
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(
+                    f"loop variable {index} broke its invariant: {error}"
+                ) from None
+        return sizes
+
+
+def _while_shape(c: InferenceContext) -> None:
+    dtypes, passed_on = c.get_attr("T"), _While.passed_on(c._attrs)
+    holding.check_signature(c, "cond", dtypes, None)
+    holding.check_signature(c, "body", dtypes, dtypes)
+    if len(c.get_attr("cond").outputs) != 1:
+        raise InvalidArgumentError("cond must give one tensor")
+    for attr in ("cond", "body"):
+        holding.note_values_relied_on(c, attr, passed_on)
+    for index, parameter in enumerate(c.get_attr("body").inputs):
+        c.set_output(index, parameter.shape)
+
+
+holding.control_op(
+    "While",
+    inputs=["input: T"],
+    outputs=["output: T"],
+    attrs=["T: list(type)", "cond: func", "body: func"],
+    shape_fn=_while_shape,
+    kernel=_While,
+)
+
+
+def add_while(initial: Sequence[Tensor], test: Subgraph, body: Subgraph, name: str | None) -> Node:
+    """Finish two subgraphs that have a parameter for each variable, and add their node."""
+    captured = all_captures(test, body)
+    test.finish(captured)
+    body.finish(captured)
+    body.outputs += body.inputs[len(initial) :]
+    return holding.add_holder("While", [[*initial, *captured]], {"cond": test, "body": body}, name)
+
+
+def while_loop(
+    cond_fn: Callable[..., Any],
+    body_fn: Callable[..., Any],
+    loop_vars: Any,
+    shape_invariants: Sequence[ShapeLike] | ShapeLike = None,
+    *,
+    name: str | None = None,
+) -> Any:
+    """The loop variables, after `body_fn` has replaced them for as long as `cond_fn` held.
+
+    Both are called once, now, with the variables as separate arguments, and the body returns them
+    in that order. A variable keeps its first shape, unless `shape_invariants` gives each a looser
+    one, written like a placeholder's. There a new name stands for a size that may change.
+    """
+    is_one = not isinstance(loop_vars, list | tuple)
+    with all_or_nothing("While", name, loop_vars):
+        holding.require_callable(cond_fn=cond_fn, body_fn=body_fn)
+        initial = list(map(here, [loop_vars] if is_one else loop_vars))
+        is_wrapped = is_one and shape_invariants is not None
+        variables = _variables(initial, [shape_invariants] if is_wrapped else shape_invariants)
+        test, body = holding.new_subgraphs("While", name, "cond", "body")
+        with test.building():
+            verdict = cond_fn(*map(test.parameter, variables))
+            test.outputs = [holding.as_condition(verdict, "the result of cond_fn")]
+        with body.building():
+            returned = body_fn(*map(body.parameter, variables))
+            body.outputs = _next_values(returned, variables)
+        lasting = {
+            x for tensor in (*initial, *all_captures(test, body)) for x in tensor.shape.names
+        }
+        for index, invariant in enumerate(body.inputs):
+            _check_fit(index, "starts as", initial[index], invariant, lasting)
+            _check_fit(index, "comes back from body_fn as", body.outputs[index], invariant, lasting)
+        results = add_while(initial, test, body, name).outputs[: len(initial)]
+    if is_one:
+        return results[0]
+    return getattr(loop_vars, "_make", type(loop_vars))(results)
+
+
+def _variables(initial: list[Tensor], invariants: Any) -> list[Facts]:
+    if invariants is None:
+        return [Facts(x.dtype, x.shape) for x in initial]
+    if not isinstance(invariants, list | tuple) or len(invariants) != len(initial):
+        raise InvalidArgumentError(
+            f"shape_invariants must list a shape for each of the {len(initial)} loop variables,"
+            f" but is {invariants!r}"
+        )
+    return [Facts(x.dtype, as_shape(shape)) for x, shape in zip(initial, invariants, strict=True)]
+
+
+def _next_values(returned: Any, variables: list[Facts]) -> list[Tensor]:
+    values = returned if isinstance(returned, list | tuple) else [returned]
+    if returned is None or len(values) != len(variables):
+        raise InvalidArgumentError(
+            f"body_fn must return the {len(variables)} loop variables, but gives {returned!r}"
+        )
+    return [here(value, facts.dtype) for value, facts in zip(values, variables, strict=True)]
+
+
+def _check_fit(index: int, when: str, value: Tensor, invariant: Tensor, lasting: set[str]) -> None:
+    """Refuse what cannot hold, or could only while some size is 0. Each step checks the rest."""
+    both = f"loop variable {index} must be {type_of(invariant)}, but {when} {type_of(value)}"
+    if value.dtype != invariant.dtype:
+        raise InvalidArgumentError(f"{both}; nothing is promoted, so use fx.cast")
+    if value.shape.dims is None or invariant.shape.dims is None:
+        return
+    changing = dict.fromkeys(invariant.shape.names - lasting)
+    gaps = [
+        d.subtract(size, d.substitute(wanted, changing))
+        for size, wanted in zip(value.shape, invariant.shape, strict=False)
+    ]
+    if value.shape.rank != invariant.shape.rank or any(map(_is_apart, gaps)):
+        raise InvalidArgumentError(f"{both}; if it may change, say how in shape_invariants")
+
+
+def _is_apart(gap: d.Dim) -> bool:
+    is_one_sided = d.never_negative(gap) or d.never_negative(d.multiply(-1, gap))
+    return gap != 0 and (is_one_sided or d.provably_differ(gap, 0))
