@@ -32,6 +32,7 @@ from flowexec.graph.node import Node
 from flowexec.graph.scopes import device, name_scope
 from flowexec.graph.tensor import Tensor
 from flowexec.graph.user_ops import register_kernel, register_op
+from flowexec.kernels import lists as _lists  # noqa: F401  (its ops have no builders)
 from flowexec.kernels.activations import (
     elu,
     exp,
@@ -118,6 +119,7 @@ from flowexec.kernels.sums import add_n, bias_add
 from flowexec.kernels.trigonometry import cos, sin
 
 if _typing.TYPE_CHECKING:
+    from flowexec.formats.importing import import_graph_def, load
     from flowexec.plugins.loading import load_op_library
     from flowexec.session import CompiledFunction, Session
 else:
@@ -125,6 +127,8 @@ else:
     _LOADED_ON_USE = {
         "CompiledFunction": "flowexec.session",
         "Session": "flowexec.session",
+        "import_graph_def": "flowexec.formats.importing",
+        "load": "flowexec.formats.importing",
         "load_op_library": "flowexec.plugins.loading",
     }
 
@@ -222,6 +226,7 @@ __all__ = [
     "greater",
     "greater_equal",
     "identity",
+    "import_graph_def",
     "invert",
     "isfinite",
     "isinf",
@@ -230,6 +235,7 @@ __all__ = [
     "left_shift",
     "less",
     "less_equal",
+    "load",
     "load_op_library",
     "log",
     "log1p",

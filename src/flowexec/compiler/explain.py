@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Sequence
 
 from flowexec.compiler.nesting import Nested
 from flowexec.compiler.plan import Plan, Unit
-from flowexec.graph.node import Node
+from flowexec.graph.node import Node, node_names
 
 
 def explain(plan: Plan) -> str:
@@ -47,8 +46,3 @@ def _subgraphs(node: Node, nested: Nested | None) -> list[str]:
         + textwrap.indent(explain(plan), " " * 8)
         for attr, plan in nested.plans.items()
     ]
-
-
-def node_names(nodes: Sequence[Node], most: int = 12) -> str:
-    names = ", ".join(repr(node.name) for node in nodes[:most]) or "no nodes"
-    return names if len(nodes) <= most else f"{names} and {len(nodes) - most} more"

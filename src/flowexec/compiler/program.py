@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.errors import InvalidArgumentError, OpError, UnimplementedError
 from flowexec.core.kernel import ArrayKernel, KernelDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import UNKNOWN
 from flowexec.devices import device_kind, find_device
-from flowexec.graph.node import Node, node_error
+from flowexec.graph.node import Node, node_error, node_names
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
 
@@ -41,7 +42,7 @@ class Instruction:
     # The kernel, if it can be a line of generated code. Any other is called with a context.
     builtin: ArrayKernel | None = field(init=False)
     # Of a node that holds subgraphs: their programs by attr, and later their plans.
-    subprograms: Mapping[str, Program] = field(default_factory=dict)
+    subprograms: dict[str, Program] = field(default_factory=dict)
     nested: Nested | None = None
 
     def __post_init__(self) -> None:
@@ -85,7 +86,10 @@ def prune(fetches: Sequence[Tensor], targets: Sequence[Node], feeds: Sequence[Te
     values = {tensor: Value(tensor) for tensor in feeds}
     instructions: dict[Node, Instruction] = {}
     kernels: dict[Hashable, KernelDef] = {}
-    for node in _needed_nodes(fetches, targets, set(feeds)):
+    needed = _needed_nodes(fetches, targets, set(feeds))
+    if blocked := list(_obstacles(needed)):
+        raise _refusal(blocked)
+    for node in needed:
         if node.op == "Placeholder":
             if node.outputs[0] not in values:
                 output = node.outputs[0]
@@ -103,12 +107,9 @@ def prune(fetches: Sequence[Tensor], targets: Sequence[Node], feeds: Sequence[Te
             values.setdefault(node.outputs[0], Value(node.outputs[0], None, node._attrs["value"]))
             continue
         instruction = Instruction(node, kernel, [values[x] for x in node.inputs], after)
-        if instruction.builtin is None and kernel.module is None:
-            instruction.subprograms = {
-                attr: prune(value.outputs, value.targets, value.inputs)
-                for attr, value in node._attrs.items()
-                if isinstance(value, Subgraph)
-            }
+        for attr in node._def.function_attrs if kernel.module is None else ():
+            inner: Subgraph = node._attrs[attr]
+            instruction.subprograms[attr] = prune(inner.outputs, inner.targets, inner.inputs)
         for tensor in node.outputs:
             instruction.outputs.append(Value(tensor, instruction))
             values.setdefault(tensor, instruction.outputs[-1])
@@ -140,6 +141,29 @@ def _needed_nodes(
             if node.op != "Placeholder":
                 pending += node.control_inputs
     return sorted(needed, key=lambda node: node._index)
+
+
+def _obstacles(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        if node._def.obstacle is not None:
+            yield node
+        for attr in node._def.function_attrs:
+            inner: Subgraph = node._attrs[attr]
+            yield from _obstacles(_needed_nodes(inner.outputs, inner.targets, set(inner.inputs)))
+
+
+def _refusal(blocked: Sequence[Node]) -> OpError:
+    """One error that lists every op in the way, by reason."""
+    reasons: defaultdict[str | None, defaultdict[str, list[Node]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for node in blocked:
+        reasons[node._def.obstacle][node.op].append(node)
+    lines = ["the fetches need imported nodes that cannot run:"]
+    for why, ops in reasons.items():
+        listed = [f"{op} ({node_names(nodes, 3)})" for op, nodes in ops.items()]
+        lines.append(f"    {', '.join(listed)}: {why}")
+    return node_error(blocked[0], UnimplementedError("\n".join(lines)), "construction")
 
 
 def _placed_kernel(node: Node) -> KernelDef:

@@ -58,12 +58,22 @@ def convert(value: object, dtype: DType, dims: Sequence[object] | None = None) -
 def constant_array(
     value: object, dtype: DType | None = None, dims: Sequence[object] | None = None
 ) -> Array:
-    """A private, read-only copy of `value`, in `dtype` or else in its natural one."""
+    """A copy of `value` that nothing can change, in `dtype` or else in its natural one."""
     converted = in_natural_dtype(value) if dtype is None else convert(value, dtype, dims)
+    if _is_immutable(converted):
+        return converted.view()
     array = np.array(converted, order="C")
     array.setflags(write=False)
     # NumPy lets the owner of a buffer be made writable again, but not a view of it.
     return array.view()
+
+
+def _is_immutable(array: Array) -> bool:
+    """Whether it is a dense view of `bytes`, as the weights in a file are. It needs no copy."""
+    owner: object = array.base
+    while type(owner) is np.ndarray:
+        owner = owner.base
+    return type(owner) is bytes and array.flags.c_contiguous and array.flags.aligned
 
 
 def in_natural_dtype(value: object) -> Array:

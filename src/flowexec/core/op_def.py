@@ -54,9 +54,12 @@ class OpDef:
     shape_fn: ShapeFn | None = None
     value_fn: ValueFn | None = None
     own_kernel: KernelDef | None = None
+    # Of a stand-in for an imported node that could not be built: why not.
+    obstacle: str | None = None
 
     def __post_init__(self) -> None:
         self.type_attrs = [attr.name for attr in self.attrs.values() if attr.kind == "type"]
+        self.function_attrs = [attr.name for attr in self.attrs.values() if attr.kind == "func"]
         self.gives_several = len(self.outputs) > 1 or any(arg.length_attr for arg in self.outputs)
         self._has_patterns = any(arg.pattern for arg in self.inputs + self.outputs)
 

@@ -21,18 +21,18 @@ _Version = tuple[int, KernelDef]
 class Registry:
     def __init__(self) -> None:
         self.generation = 0
-        self._ops: dict[str, OpDef] = {}
+        self.ops: dict[str, OpDef] = {}
         # op name -> (device, constraints) -> every kernel registered so, with its generation
         self._kernels: dict[str, dict[Hashable, list[_Version]]] = {}
         # a native library's path -> the kernels of each of its builds, with its generation
         self._libraries: dict[str, list[tuple[int, Sequence[KernelDef]]]] = {}
 
     def add_op(self, op: OpDef) -> None:
-        self._ops[op.name] = self._winner(op)
+        self.ops[op.name] = self._winner(op)
 
     def _winner(self, op: OpDef) -> OpDef:
         """The definition that a name should have, once `op` has been offered for it."""
-        existing = self._ops.get(op.name)
+        existing = self.ops.get(op.name)
         if existing is None or existing.module == op.module:
             return op
         if not existing.same_interface(op):
@@ -54,7 +54,7 @@ class Registry:
         for kernel in kernels:
             if kernel.device != "CPU":
                 continue  # It is never chosen.
-            if op := winners.get(kernel.op) or self._ops.get(kernel.op):
+            if op := winners.get(kernel.op) or self.ops.get(kernel.op):
                 _check_fits(kernel, op)
             if rival := next(filter(kernel.competes_with, rivals), None):
                 raise AlreadyExistsError(
@@ -62,18 +62,18 @@ class Registry:
                     " or give them different type constraints or priorities"
                 )
             rivals.append(kernel)
-        self._ops.update(winners)
+        self.ops.update(winners)
         self.generation += 1
         self._libraries.setdefault(path, []).append((self.generation, kernels))
 
     def op(self, name: str) -> OpDef:
-        if not isinstance(name, str) or name not in self._ops:
-            raise NotFoundError(f"there is no op {name!r}{suggestion(str(name), self._ops)}")
-        return self._ops[name]
+        if not isinstance(name, str) or name not in self.ops:
+            raise NotFoundError(f"there is no op {name!r}{suggestion(str(name), self.ops)}")
+        return self.ops[name]
 
     def add_kernel(self, kernel: KernelDef) -> None:
-        if kernel.op in self._ops:  # A kernel may also come before its op.
-            _check_fits(kernel, self._ops[kernel.op])
+        if kernel.op in self.ops:  # A kernel may also come before its op.
+            _check_fits(kernel, self.ops[kernel.op])
         slot = kernel.device, frozenset(kernel.constraints.items()), kernel.module is None
         versions = self._kernels.setdefault(kernel.op, {}).setdefault(slot, [])
         if versions and (existing := versions[-1][1]).module != kernel.module:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -80,6 +81,10 @@ class Graph(ForkAware):
     def summary(self) -> object:
         """A table of nodes, ops, dtypes and shapes: HTML in a notebook, and text elsewhere."""
         return upward.summary(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph to a file, whole or not at all, for `fx.load`. It is a GraphDef."""
+        upward.save(self, path)
 
     @contextlib.contextmanager
     def control_dependencies(self, inputs: Iterable[Node | Tensor] | None) -> Iterator[None]:

@@ -118,3 +118,8 @@ def error_details(
     if len(inputs) > len(rows):
         lines.append(f"and {len(inputs) - len(rows)} more inputs")
     return [*lines, f"created at {source}"]
+
+
+def node_names(nodes: Sequence[Node], most: int = 12) -> str:
+    names = ", ".join(repr(node.name) for node in nodes[:most]) or "no nodes"
+    return names if len(nodes) <= most else f"{names} and {len(nodes) - most} more"

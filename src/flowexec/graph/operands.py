@@ -12,6 +12,7 @@ from flowexec.core.attrs import REQUIRED
 from flowexec.core.dtypes import Array, as_dtype, is_float, name_of
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.op_def import OpDef
+from flowexec.core.registry import REGISTRY
 from flowexec.core.source import SourceLine
 from flowexec.core.specs import ArgDef
 from flowexec.graph.tensor import Tensor
@@ -27,12 +28,19 @@ def as_tensors(
     attrs: Mapping[str, Any],
     source: SourceLine,
 ) -> list[list[Tensor]]:
-    """`groups`, with each plain operand made a constant of the dtype it needs."""
+    """`groups`, with each plain operand made a constant of the dtype it needs.
+
+    A list with tensors in it is stacked.
+    """
     result = list(map(list, groups))
     types = dict(attrs)
     plain = []
     for arg, group in zip(op.inputs, result, strict=True):
         for position, operand in enumerate(group):
+            if _holds_tensor(operand):
+                operand = group[position] = graph._add(REGISTRY.op("Pack"), [operand], {}).outputs[
+                    0
+                ]
             if not isinstance(operand, Tensor):
                 plain.append((operand, arg, group, position))
                 continue
@@ -50,6 +58,15 @@ def as_tensors(
             raise InvalidArgumentError(f"input {arg.name!r}: {error}") from None
         group[position] = graph._add_operand(array, source)
     return result
+
+
+def _holds_tensor(operand: object) -> bool:
+    if not isinstance(operand, list | tuple):
+        return False
+    kinds = set(map(type, operand))
+    return Tensor in kinds or (
+        not kinds.isdisjoint((list, tuple)) and any(map(_holds_tensor, operand))
+    )
 
 
 def _strength(operand: object) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -13,3 +14,9 @@ def summary(graph: Graph) -> Summary:
     from flowexec.display.summary import Summary
 
     return Summary(graph)
+
+
+def save(graph: Graph, path: str | os.PathLike[str]) -> None:
+    from flowexec.formats import saving
+
+    saving.save(graph, path)

@@ -29,13 +29,12 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from flowexec.compiler.explain import node_names
 from flowexec.compiler.plan import Unit
 from flowexec.core.context import running_call
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError, DeadlineExceededError, OpError, locate
 from flowexec.core.workers import Job
-from flowexec.graph.node import Node, node_error
+from flowexec.graph.node import Node, node_error, node_names
 from flowexec.scheduler.bells import Bell
 from flowexec.scheduler.callback_call import CallbackCall
 from flowexec.scheduler.calls import Call, RegionCall

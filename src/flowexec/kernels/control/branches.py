@@ -65,14 +65,20 @@ holding.control_op(
 )
 
 
-def add_if(condition: Tensor, then: Subgraph, otherwise: Subgraph, name: str | None) -> Node:
-    """Finish two branches that take no parameters but their captures, and add their node."""
+def add_if(
+    condition: Tensor,
+    arguments: Sequence[Tensor],
+    then: Subgraph,
+    otherwise: Subgraph,
+    name: str | None,
+) -> Node:
+    """Finish two branches that have a parameter for each argument, and add their node."""
     captured = all_captures(then, otherwise)
     then.finish(captured)
     otherwise.finish(captured)
     dtypes = [x.dtype for x in then.outputs]
     attrs = {"then_branch": then, "else_branch": otherwise, "Tout": dtypes}
-    return holding.add_holder("If", [condition, captured], attrs, name)
+    return holding.add_holder("If", [condition, [*arguments, *captured]], attrs, name)
 
 
 def cond(
@@ -108,7 +114,7 @@ def cond(
         _set_results(otherwise, seconds, firsts)
         for index, pair in enumerate(zip(then.outputs, otherwise.outputs, strict=True)):
             _check_pair(index, *pair, same_shapes)
-        node = add_if(condition, then, otherwise, name)
+        node = add_if(condition, [], then, otherwise, name)
         outputs = iter(node.outputs)
         return rebuild(next(outputs) if _is_value(leaf) else node for leaf in firsts)
 

@@ -123,6 +123,15 @@ holding.control_op(
 )
 
 
+def add_map(
+    mapped: Sequence[Tensor], whole: Sequence[Tensor], body: Subgraph, limit: int, name: str | None
+) -> Node:
+    """Finish a body that takes a row of each of `mapped` and then `whole`, and add its node."""
+    body.finish(captured := all_captures(body))
+    attrs = {"body": body, "limit": limit, "Tout": [x.dtype for x in body.outputs]}
+    return holding.add_holder("MapRows", [mapped, [*whole, *captured]], attrs, name)
+
+
 def map_fn(fn: Callable[..., Any], xs: Any, limit: int = 8, *, name: str | None = None) -> Any:
     """What `fn` builds for each row of `xs`, stacked in order. Up to `limit` rows run at once.
 
@@ -144,8 +153,6 @@ def map_fn(fn: Callable[..., Any], xs: Any, limit: int = 8, *, name: str | None 
             rebuild = flatten(fn(*rows), leaves)
             body.outputs = [here(leaf) for leaf in leaves if not isinstance(leaf, Node)]
             body.targets = [x for x in leaves if isinstance(x, Node) and body._wait_for(x)]
-        body.finish(captured := all_captures(body))
-        attrs = {"body": body, "limit": limit, "Tout": [x.dtype for x in body.outputs]}
-        node = holding.add_holder("MapRows", [mapped, captured], attrs, name)
+        node = add_map(mapped, [], body, limit, name)
         outputs = iter(node.outputs)
         return rebuild(node if isinstance(leaf, Node) else next(outputs) for leaf in leaves)

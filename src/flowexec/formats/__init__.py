@@ -1,0 +1,1 @@
+"""Graphs as files: GraphDefs in and out, and ONNX models as ops."""

@@ -1,0 +1,36 @@
+"""The start of a saved file: a format version and a checksum, since a GraphDef that is cut between
+two nodes still parses. To other readers it is one unknown field, which they skip.
+
+    c2 3e 2a    field 1000, of 42 bytes:
+    "flowexec", the version as 2 bytes big-endian, and the SHA-256 of all that follows the field
+"""
+
+from __future__ import annotations
+
+import hashlib
+
+from flowexec.core.errors import DataLossError, UnimplementedError
+
+VERSION = 1
+
+_MAGIC = b"\xc2\x3e\x2aflowexec"
+_DIGEST_AT, SIZE = len(_MAGIC) + 2, len(_MAGIC) + 34
+
+
+def header(payload: bytes) -> bytes:
+    return _MAGIC + VERSION.to_bytes(2) + hashlib.sha256(payload).digest()
+
+
+def is_saved(content: bytes) -> bool:
+    """Whether flowexec wrote it. Raises if it did, but the file cannot be trusted."""
+    if not content or not _MAGIC.startswith(content[: len(_MAGIC)]):
+        return False
+    version = int.from_bytes(content[len(_MAGIC) : _DIGEST_AT])
+    if len(content) >= SIZE and version != VERSION:
+        raise UnimplementedError(
+            f"it has format version {version}, and this flowexec reads version {VERSION};"
+            " upgrade flowexec"
+        )
+    if content[_DIGEST_AT:SIZE] != hashlib.sha256(memoryview(content)[SIZE:]).digest():
+        raise DataLossError("it is damaged or cut short: its checksum does not match")
+    return True

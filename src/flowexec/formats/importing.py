@@ -1,0 +1,134 @@
+"""`fx.import_graph_def` and `fx.load`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from flowexec.core.errors import DataLossError, InvalidArgumentError, NotFoundError, suggestion
+from flowexec.core.inference import Facts
+from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import Shape
+from flowexec.formats import reading, tensors
+from flowexec.formats.builder import BlockBuilder, Built, Job
+from flowexec.formats.functions import HANDLERS
+from flowexec.formats.outline import Entry, Ref
+from flowexec.formats.outlining import Outline, graph_ref
+from flowexec.formats.reading import Source
+from flowexec.graph.graph import Graph
+from flowexec.graph.scopes import Scope, checked_name, current_scope, scope_with
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.control.holding import here
+
+
+def import_graph_def(
+    path_or_bytes: Source, *, input_map: Mapping[str, TensorLike] | None = None, prefix: str = ""
+) -> Graph:
+    """Read a TensorFlow GraphDef, binary or text, into the graph being built or else a new one.
+
+    `input_map` gives tensors to use in place of some of the file's, by name. With a `prefix`, its
+    nodes are named `prefix/name`. A node that cannot be run fails only the runs that need it.
+    """
+    graphs = current_scope.get().graphs
+    with reading.naming(path_or_bytes, "import"):
+        if not isinstance(input_map, Mapping | None):
+            raise InvalidArgumentError(
+                f"input_map is a dict of names to tensors, not {input_map!r}"
+            )
+        owners = [x.graph for x in (input_map or {}).values() if isinstance(x, Tensor)]
+        graph = graphs[-1] if graphs else owners[0] if owners else Graph()
+        prefix = current_scope.get().prefix + (prefix and f"{checked_name(prefix).rstrip('/')}/")
+        add_nodes(graph, reading.parse(path_or_bytes), input_map or {}, prefix)
+    return graph
+
+
+def load(path: Source) -> Graph:
+    """A new graph, from a file that `Graph.save` wrote. The ops that it uses must be registered."""
+    with reading.naming(path, "load"), scope_with(**Scope()._asdict()):
+        if not (parsed := reading.parse(path)).is_saved:
+            raise InvalidArgumentError("flowexec did not save it; use fx.import_graph_def")
+        add_nodes(graph := Graph(), parsed, {}, "")
+    return graph
+
+
+def add_nodes(
+    graph: Graph,
+    parsed: reading.Parsed,
+    input_map: Mapping[str, Any],
+    prefix: str,
+    lenient: bool = False,
+) -> None:
+    """All of them, or none. Unless `lenient`, a saved graph may lack none of its ops."""
+    with graph, graph._lock, _undone_on_failure(graph), _notes_distrusted(parsed):
+        job = Job(Outline(*parsed), HANDLERS)
+        builder = BlockBuilder(job, job.outline.main, [])
+        entries = {entry.name: entry for entry in job.outline.main.entries}
+        builder.replaced = dict(_replacement(entries, *item) for item in input_map.items())
+        for ref, tensor in builder.replaced.items():
+            if entries[ref.node].op == "Placeholder":
+                builder.built[ref.node] = Built([tensor], ())
+        builder.build(prefix)
+        for ref, tensor in builder.replaced.items():
+            _check_replacement(ref, tensor, builder.built[ref.node])
+        if parsed.is_saved and job.missing_ops and not lenient:
+            names = [f"{op}{suggestion(op, REGISTRY.ops)}" for op in job.missing_ops]
+            raise NotFoundError(
+                f"it uses ops that are not registered: {', '.join(names)}. Import the modules, or"
+                " load the libraries, that define them first"
+            )
+
+
+@contextlib.contextmanager
+def _undone_on_failure(graph: Graph) -> Iterator[None]:
+    mark = len(graph._nodes)
+    try:
+        yield
+    except BaseException:
+        graph._roll_back(mark)
+        raise
+
+
+@contextlib.contextmanager
+def _notes_distrusted(parsed: reading.Parsed) -> Iterator[None]:
+    """A checksum shows that a file is whole, not that it was written well."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        if not parsed.is_saved:
+            raise
+        raise DataLossError(f"it is damaged: its notes cannot be read ({error!r})") from None
+
+
+def _replacement(entries: Mapping[str, Entry], key: object, value: Any) -> tuple[Ref, Tensor]:
+    ref = graph_ref(str(key))
+    if ref.node not in entries:
+        raise NotFoundError(
+            f"input_map: there is no node {ref.node!r}{suggestion(ref.node, entries)}"
+        )
+    entry = entries[ref.node]
+    is_declared = entry.op == "Placeholder" and "dtype" in entry.attrs
+    dtype = tensors.read_dtype(entry.attrs["dtype"].type) if is_declared else None
+    tensor = here(value, dtype)
+    if dtype is not None:
+        # An empty shape may mean any.
+        has_shape = "shape" in entry.attrs and entry.attrs["shape"].shape.dim
+        shape = tensors.read_shape(entry.attrs["shape"].shape) if has_shape else Shape(None)
+        _check_fit(ref, tensor, Facts(dtype, shape))
+    return ref, tensor
+
+
+def _check_replacement(ref: Ref, tensor: Tensor, built: Built) -> None:
+    if ref.slot >= len(built.outputs):
+        raise NotFoundError(f"input_map: node {ref.node!r} has no output {ref.slot}")
+    if (own := built.outputs[ref.slot]).node._def.obstacle is None:
+        _check_fit(ref, tensor, own._facts)
+
+
+def _check_fit(ref: Ref, tensor: Tensor, own: Facts) -> None:
+    with contextlib.suppress(InvalidArgumentError):
+        if own.shape.merge(tensor.shape) is not None and own.dtype == tensor.dtype:
+            return
+    raise InvalidArgumentError(
+        f"input_map: {ref.node}:{ref.slot} is {own.dtype}{own.shape}, but was given {tensor!r}"
+    )

@@ -1,0 +1,120 @@
+"""Rebuilding loop frames as While.
+
+Each variable of such a loop goes Enter -> Merge -> Switch, and from there either to Exit, or
+through the body and NextIteration back to the Merge. A LoopCond drives all the Switches.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from typing import TypeAlias
+
+from flowexec.core.errors import ResourceExhaustedError
+from flowexec.formats import limits
+from flowexec.formats.conditionals import rebuild_conditionals
+from flowexec.formats.outline import ALIAS, Block, Entry, Namer, Ref, in_order, needed_by, origin
+
+# The names of the loops around a node, outermost first.
+_Frame: TypeAlias = tuple[bytes, ...]
+
+
+def rebuild_control_flow(entries: list[Entry], parameters: list[str]) -> list[Entry]:
+    """`entries` in order, with every Switch, Merge and loop frame gone or marked as an obstacle."""
+    namer = Namer([*parameters, *(entry.name for entry in entries)])
+    next_values = _cut_back_edges(entries)
+    frames = _by_frame(in_order(entries))
+    for frame in sorted(frames, key=len, reverse=True):
+        if frame:
+            members = in_order(frames[frame])
+            frames[frame[:-1]] += _Loop(members, next_values, namer).rebuilt(frame[-1])
+    return rebuild_conditionals(in_order(frames[()]), namer)
+
+
+def _cut_back_edges(entries: list[Entry]) -> dict[str, Ref]:
+    """Take from each loop's Merge the input that comes round again, and give those by Merge."""
+    ops, cut = {entry.name: entry.op for entry in entries}, {}
+    for entry in entries:
+        if entry.op == "Merge":
+            by_op = {ops.get(ref.node): ref for ref in entry.inputs}
+            if len(entry.inputs) == 2 and by_op.keys() == {"Enter", "NextIteration"}:
+                entry.inputs, cut[entry.name] = [by_op["Enter"]], by_op["NextIteration"]
+    return cut
+
+
+def _by_frame(entries: list[Entry]) -> defaultdict[_Frame, list[Entry]]:
+    frames: defaultdict[_Frame, list[Entry]] = defaultdict(list)
+    of_outputs: dict[str, _Frame] = {}
+    for entry in entries:
+        frame = max((of_outputs.get(name, ()) for name in entry.needs()), key=len, default=())
+        if entry.op == "Enter":
+            frames.setdefault(frame, [])
+            frame += (entry.attrs["frame_name"].s if "frame_name" in entry.attrs else b"",)
+            if len(frame) > limits.NESTING:
+                raise ResourceExhaustedError(f"its loops are nested over {limits.NESTING} deep")
+        frames[frame].append(entry)
+        of_outputs[entry.name] = frame[:-1] if entry.op == "Exit" else frame
+    return frames
+
+
+class _Loop:
+    def __init__(self, entries: list[Entry], next_values: dict[str, Ref], namer: Namer) -> None:
+        self._entries, self._namer = {entry.name: entry for entry in entries}, namer
+        self._next_values = next_values
+        self._merges = [entry for entry in entries if entry.name in next_values]
+        self._variables = {merge.name: index for index, merge in enumerate(self._merges)}
+        self._tests = [entry.name for entry in entries if entry.op == "LoopCond"]
+
+    def rebuilt(self, frame_name: bytes) -> list[Entry]:
+        """The While, and an entry for each Exit."""
+        exits = {x: self._variable_of(x) for x in self._entries.values() if x.op == "Exit"}
+        enters = [self._entries.get(merge.inputs[0].node) for merge in self._merges]
+        results = [self._next_values[merge.name] for merge in self._merges]
+        inside = [self._inside(x) for x in self._entries.values() if x.op != "Exit"]
+        by_name = {x.name: x for x in rebuild_conditionals(inside, self._namer)}
+        if (
+            len(self._tests) != 1
+            or None in exits.values()
+            or not all(enter and enter.inputs for enter in enters)
+            or not {*self._tests, *(ref.node for ref in results)} <= by_name.keys()
+        ):
+            why = "its loop does not have the form that tf.while_loop gives one"
+            return [Entry(entry.name, entry.op, obstacle=why) for entry in exits]
+        for name in self._variables:
+            del by_name[name]
+        blocks = {
+            attr: Block([*self._variables], needed_by([x.node for x in refs], by_name), refs)
+            for attr, refs in [("cond", [Ref(self._tests[0])]), ("body", results)]
+        }
+        stem = self._tests[0].rpartition("/")[0] or frame_name.decode(errors="replace")
+        loop = Entry(
+            self._namer.fresh(f"{stem}/While"),
+            "While",
+            [enter.inputs[0] for enter in enters if enter],
+            [name for enter in enters if enter for name in enter.after],
+            blocks=blocks,
+        )
+        return [
+            loop,
+            *(Entry(x.name, "Identity", [Ref(loop.name, i or 0)]) for x, i in exits.items()),
+        ]
+
+    def _is_loop_switch(self, entry: Entry) -> bool:
+        if entry.op != "Switch" or len(entry.inputs) != 2:
+            return False
+        return origin(entry.inputs[1], self._entries).node in self._tests
+
+    def _variable_of(self, leaving: Entry) -> int | None:
+        source = origin(leaving.inputs[0], self._entries) if leaving.inputs else Ref("")
+        switch = self._entries.get(source.node)
+        if switch is None or source.slot or not self._is_loop_switch(switch):
+            return None
+        return self._variables.get(origin(switch.inputs[0], self._entries).node)
+
+    def _inside(self, entry: Entry) -> Entry:
+        is_plumbing = (
+            entry.op in ("Enter", "LoopCond", "NextIteration") or entry.name in self._variables
+        )
+        if entry.inputs and (is_plumbing or self._is_loop_switch(entry)):
+            return dataclasses.replace(entry, op=ALIAS, inputs=entry.inputs[:1])
+        return entry

@@ -1,0 +1,121 @@
+"""Stand-ins for nodes that cannot be built. Each has tensors, so it can be fed and built upon,
+and fails only the runs that need it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from flowexec.core.attrs import AttrDef
+from flowexec.core.dtypes import DType, as_dtype
+from flowexec.core.errors import OpError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.op_def import OpDef
+from flowexec.core.shapes import UNKNOWN, Shape
+from flowexec.formats import tensors
+from flowexec.formats.op_lookup import find_op
+from flowexec.formats.outline import ALIAS, Block, Entry
+from flowexec.formats.reading import FREEZE
+
+_VARIABLES = {"Variable", "VariableV2", "VarHandleOp", "ReadVariableOp", "ResourceGather"}
+_OWN_TYPE_ATTRS = "Tout", "output_types", "out_type", "dtype", "T"
+
+
+def why_unknown(op: str) -> str:
+    if op in _VARIABLES:
+        return f"the model's variables are not frozen; {FREEZE}"
+    return "the op is not supported; feed its outputs, or register it before the import"
+
+
+@functools.lru_cache(maxsize=1024)
+def stand_in_op(op: str, why: str) -> OpDef:
+    """Its attr `original` keeps the protobufs of the real attrs, for a save."""
+    attrs: list[str | AttrDef] = [
+        "Tin: list(type)",
+        "Tout: list(type)",
+        "shapes: list(shape)",
+        AttrDef("original", "any"),
+    ]
+    return OpDef.parse(
+        op, ["inputs: Tin"], ["outputs: Tout"], attrs, shape_fn=_shapes, obstacle=why
+    )
+
+
+def _shapes(c: InferenceContext) -> None:
+    for index, shape in enumerate(c.get_attr("shapes")):
+        c.set_output(index, shape)
+
+
+class Uses:
+    """What the readers of an unknown op's outputs tell of their number and their dtypes."""
+
+    def __init__(self, block: Block) -> None:
+        self._dtypes: defaultdict[str, dict[int, DType | None]] = defaultdict(dict)
+        self._note_block(block)
+
+    def _note_block(self, block: Block) -> None:
+        for ref in block.results:
+            self._dtypes[ref.node].setdefault(ref.slot, None)
+        for entry in block.entries:
+            for ref, dtype in zip(entry.inputs, _input_dtypes(entry), strict=True):
+                if self._dtypes[ref.node].get(ref.slot) is None:
+                    self._dtypes[ref.node][ref.slot] = dtype
+            for inner in entry.blocks.values():
+                self._note_block(inner)
+
+    def count(self, entry: Entry) -> int:
+        return max(1 + max(self._dtypes[entry.name], default=0), len(_own_dtypes(entry)))
+
+    def outputs(self, entry: Entry) -> tuple[list[DType], list[Shape]]:
+        own, count = _own_dtypes(entry), self.count(entry)
+        told = [self._dtypes[entry.name].get(slot) for slot in range(count)]
+        guesses = [*own, *[own[0] if own else as_dtype("float32")] * count]
+        dtypes = [guess if x is None else x for x, guess in zip(told, guesses, strict=False)]
+        return dtypes, [*_own_shapes(entry), *[UNKNOWN] * count][:count]
+
+
+def _dtypes_in(entry: Entry, attr: str) -> list[DType]:
+    """What has no dtype here, such as a resource, passes for an object."""
+    if attr not in entry.attrs:
+        return []
+    value, dtypes = entry.attrs[attr], []
+    for code in [value.type] if value.HasField("type") else value.list.type:
+        try:
+            dtypes.append(tensors.read_dtype(code))
+        except OpError:
+            dtypes.append(as_dtype("object"))
+    return dtypes
+
+
+def _own_dtypes(entry: Entry) -> list[DType]:
+    return next(filter(None, (_dtypes_in(entry, attr) for attr in _OWN_TYPE_ATTRS)), [])
+
+
+def _own_shapes(entry: Entry) -> Iterable[Shape]:
+    """Only what a data set declares: other shapes in a file may be out of date."""
+    with contextlib.suppress(OpError):
+        if entry.op.startswith("IteratorGetNext") and "output_shapes" in entry.attrs:
+            return list(map(tensors.read_shape, entry.attrs["output_shapes"].list.shape))
+    return ()
+
+
+def _input_dtypes(entry: Entry) -> Sequence[DType | None]:
+    count, definition = len(entry.inputs), find_op(entry.op)
+    if entry.op in ("If", "Case", "PartitionedCall"):
+        dtypes: list[DType | None] = [*_dtypes_in(entry, "Tin")]
+        return [*[None] * count, *dtypes][len(dtypes) :]
+    if definition is None:
+        return [next(iter(_dtypes_in(entry, "T")), None) if entry.op == ALIAS else None] * count
+    dtypes = []
+    for argument in definition.inputs:
+        own = (
+            _dtypes_in(entry, argument.type_attr)
+            if argument.type_attr
+            else [as_dtype(argument.dtype_name)]
+        )
+        if argument.length_attr not in (None, argument.type_attr):
+            own = (own or [None]) * max(count - len(definition.inputs) + 1, 0)  # type: ignore[list-item]
+        dtypes += own or [None]
+    return [*dtypes, *[None] * count][:count]

@@ -1,0 +1,58 @@
+"""What the op names in a file stand for here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from flowexec.core.op_def import OpDef
+from flowexec.core.registry import REGISTRY
+
+_SAME_AS = {
+    **{f"Ref{op}": op for op in ("Enter", "Exit", "Identity", "Merge", "NextIteration", "Switch")},
+    **{f"Stateless{op}": op for op in ("Case", "If", "While")},
+    "HostConst": "Const",
+    "PlaceholderV2": "Placeholder",
+    "StatefulPartitionedCall": "PartitionedCall",
+}
+
+# The output arguments of the ops that the importer replaces.
+_OUTPUTS = {
+    "Switch": ["output_false", "output_true"],
+    "Merge": ["output", "value_index"],
+    "TensorArrayV3": ["handle", "flow"],
+    "TensorArrayConcatV3": ["value", "lengths"],
+    **{op: ["output"] for op in ("Case", "PartitionedCall")},
+}
+
+
+def plain_op(op: str) -> str:
+    return _SAME_AS.get(op, op)
+
+
+def find_op(op: str) -> OpDef | None:
+    """An `@fx.op` is `module.function`, and a script is `__main__` only while it is the one run."""
+    if op in REGISTRY.ops:
+        return REGISTRY.ops[op]
+    module, _, function = op.rpartition(".")
+    namesakes = [
+        other
+        for name, other in (REGISTRY.ops.items() if module else ())
+        if name == f"{other.module}.{function}" and "__main__" in (module, other.module)
+    ]
+    return namesakes[0] if len(namesakes) == 1 else None
+
+
+def output_arguments(node: Any, signature: Any) -> dict[str, int]:
+    """The first slot of each; empty for an unknown op. `signature` is that of a function."""
+    op = plain_op(node.op)
+    if signature or op in _OUTPUTS:
+        names = [x.name for x in signature.output_arg] if signature else _OUTPUTS[op]
+        return {name: slot for slot, name in enumerate(names)}
+    starts, slot = {}, 0
+    for argument in definition.outputs if (definition := find_op(op)) else ():
+        starts[argument.name], length = slot, 1
+        if argument.length_attr is not None and argument.length_attr in node.attr:
+            attr = node.attr[argument.length_attr]
+            length = max(attr.i, len(attr.list.type))
+        slot += length
+    return starts

@@ -1,0 +1,173 @@
+"""From the nodes and functions of a GraphDef to blocks, refusing what is not a graph at all."""
+
+from __future__ import annotations
+
+import graphlib
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from flowexec.core.errors import (
+    DataLossError,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+    suggestion,
+)
+from flowexec.formats import limits, tensors
+from flowexec.formats.loop_frames import rebuild_control_flow
+from flowexec.formats.op_lookup import output_arguments, plain_op
+from flowexec.formats.outline import Block, Entry, Ref, needed_by
+
+# The attr of a saved node or function that holds, as JSON, what a GraphDef has no place for.
+NOTES = "_flowexec"
+
+
+def notes_of(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(attrs[NOTES].s)) if NOTES in attrs else {}
+
+
+class Outline:
+    """`main` has every node. `functions` has those that it calls, however indirectly."""
+
+    def __init__(self, graph_def: Any, is_saved: bool) -> None:
+        self.is_saved = is_saved
+        self.producer: int = graph_def.versions.producer or graph_def.version
+        self._definitions = {f.signature.name: f for f in graph_def.library.function}
+        used = self._functions_in_use(graph_def.node)
+        self.nodes = [*graph_def.node, *(x for name in used for x in self._nodes_of(name))]
+        _check_constants(self.nodes)
+        entries = _entries(graph_def.node, [], graph_ref)
+        self.main = Block([], rebuild_control_flow(entries, []), [])
+        self.functions = {name: self._function(name) for name in used}
+
+    def _nodes_of(self, function: str) -> Any:
+        return self._definitions[function].node_def
+
+    def _calls(self, nodes: Iterable[Any]) -> Iterator[str]:
+        for node in nodes:
+            held = [
+                call.name
+                for name, attr in node.attr.items()
+                if not name.startswith("_") and (attr.HasField("func") or attr.HasField("list"))
+                for call in (attr.func, *attr.list.func)
+            ]
+            yield from (name for name in [node.op, *held] if name in self._definitions)
+
+    def _functions_in_use(self, nodes: Any) -> list[str]:
+        """Checked for what they would become, before any of that is made."""
+        calls, pending = {"": list(self._calls(nodes))}, [""]
+        while pending:
+            for name in calls[pending.pop()]:
+                if name not in calls:
+                    calls[name] = list(self._calls(self._nodes_of(name)))
+                    pending.append(name)
+        try:
+            *used, _ = graphlib.TopologicalSorter(calls).static_order()
+        except graphlib.CycleError as error:
+            names = " calls ".join(map(repr, error.args[1][::-1][:8]))
+            raise InvalidArgumentError(
+                f"its functions call each other in a cycle, and recursion is not supported: {names}"
+            ) from None
+        sizes: dict[str, int] = {}
+        depths: dict[str, int] = {}
+        for name in used:
+            sizes[name] = 1 + len(self._nodes_of(name)) + sum(map(sizes.__getitem__, calls[name]))
+            depths[name] = 1 + max(map(depths.__getitem__, calls[name]), default=0)
+            if depths[name] > limits.NESTING:
+                raise ResourceExhaustedError(f"its functions are nested over {limits.NESTING} deep")
+        in_file = sum(1 + len(self._nodes_of(name)) for name in used)
+        if sum(map(sizes.__getitem__, calls[""])) > in_file + limits.EXPANSION:
+            raise ResourceExhaustedError(f"its calls would add over {limits.EXPANSION:,} nodes")
+        return used
+
+    def _function(self, name: str) -> Block:
+        definition = self._definitions[name]
+        nodes = {node.name: node for node in definition.node_def}
+        unknown_outputs: defaultdict[str, dict[tuple[str, int], int]] = defaultdict(dict)
+
+        def ref(text: str) -> Ref:
+            """In a function, a tensor is `parameter` or `node:output_argument:index`."""
+            node_name, _, rest = text.partition(":")
+            argument, _, digits = rest.partition(":")
+            if node_name not in nodes or not argument or argument.isdecimal():
+                return graph_ref(text)
+            node, index = nodes[node_name], graph_ref(f":{digits or 0}").slot
+            signature = self._definitions.get(node.op) and self._definitions[node.op].signature
+            if argument in (starts := output_arguments(node, signature)):
+                return Ref(node_name, starts[argument] + index)
+            if starts:
+                raise NotFoundError(f"node {node_name!r} has no output {argument!r}")
+            slots = unknown_outputs[node_name]
+            return Ref(node_name, slots.setdefault((argument, index), len(slots)))
+
+        try:
+            parameters = [argument.name for argument in definition.signature.input_arg]
+            entries = _entries(definition.node_def, parameters, ref)
+            results = [ref(definition.ret.get(x.name, "")) for x in definition.signature.output_arg]
+            targets = sorted(definition.control_ret.values())
+            by_name = {entry.name: entry for entry in rebuild_control_flow(entries, parameters)}
+            needed = needed_by([*(result.node for result in results), *targets], by_name)
+            notes = notes_of(definition.attr) if self.is_saved else {}
+            block = Block(
+                parameters,
+                [*by_name.values()] if self.is_saved else needed,
+                results,
+                targets,
+                notes,
+            )
+            if block.outer_names:
+                raise NotFoundError(f"it needs {block.outer_names[0]!r}, which it does not make")
+        except (InvalidArgumentError, NotFoundError) as error:
+            raise InvalidArgumentError(f"in function {name!r}: {error}") from None
+        return block
+
+
+def graph_ref(text: str) -> Ref:
+    node, colon, digits = text.rpartition(":")
+    return (
+        Ref(node, int(digits)) if colon and digits.isdecimal() and len(digits) < 10 else Ref(text)
+    )
+
+
+def _entries(nodes: Any, parameters: list[str], ref: Any) -> list[Entry]:
+    names = set(parameters)
+    for node in nodes:
+        if not node.name or not node.op:
+            raise DataLossError(
+                f"it is damaged: a node has no name or no op ({node.name or node.op})"
+            )
+        if node.name in names:
+            raise InvalidArgumentError(f"two nodes are named {node.name!r}")
+        names.add(node.name)
+    entries = []
+    for node in nodes:
+        inputs = [ref(text) for text in node.input if not text.startswith("^")]
+        after = [text[1:] for text in node.input if text.startswith("^")]
+        entries.append(Entry(node.name, plain_op(node.op), inputs, after, node.attr, node.device))
+        for missing in (name for name in entries[-1].needs() if name not in names):
+            raise InvalidArgumentError(
+                f"node {node.name!r} has a dangling input: there is no node {missing!r}"
+                + suggestion(missing, names)
+            )
+    return entries
+
+
+def _check_constants(nodes: Iterable[Any]) -> None:
+    total = 0
+    for node in nodes:
+        for attr in node.attr.values():
+            kind = attr.WhichOneof("value")
+            protos = (
+                [attr.tensor] if kind == "tensor" else attr.list.tensor if kind == "list" else ()
+            )
+            try:
+                total += sum(map(tensors.repeated_bytes, protos))
+            except DataLossError as error:
+                raise DataLossError(f"node {node.name!r}: {error}") from None
+            if total > limits.REPEATED_BYTES:
+                raise ResourceExhaustedError(
+                    f"node {node.name!r} declares a constant too large for its file: {total:,}"
+                    " bytes would be filled in, and the limit is 1 GiB"
+                )

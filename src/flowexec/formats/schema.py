@@ -1,0 +1,132 @@
+"""The protobuf messages of a GraphDef, in a private pool so that TensorFlow's can be loaded too.
+
+Fields that are never read are listed all the same: the text parser must refuse a misspelt field,
+so it has to know the real ones.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+# Each field is `type name=number`. `*` repeats it, `{key}` makes it a map, and all the fields
+# after a `|` are one oneof.
+_MESSAGES = {
+    "Graph": "Node* node=1 Library library=2 int32 version=3 Versions versions=4"
+    " DebugInfo debug_info=5",
+    "Versions": "int32 producer=1 int32 min_consumer=2 int32* bad_consumers=3",
+    "Node": "string name=1 string op=2 string* input=3 string device=4 Attr{string} attr=5"
+    " Origins experimental_debug_info=6 FullType experimental_type=7",
+    "Attr": "| List list=1 bytes s=2 int64 i=3 float f=4 bool b=5 DataType type=6 Shape shape=7"
+    " Tensor tensor=8 string placeholder=9 Call func=10",
+    "List": "bytes* s=2 int64* i=3 float* f=4 bool* b=5 DataType* type=6 Shape* shape=7"
+    " Tensor* tensor=8 Call* func=9",
+    "Call": "string name=1 Attr{string} attr=2",
+    "Shape": "Dim* dim=2 bool unknown_rank=3",
+    "Dim": "int64 size=1 string name=2",
+    "Tensor": "DataType dtype=1 Shape tensor_shape=2 int32 version_number=3 bytes tensor_content=4"
+    " float* float_val=5 double* double_val=6 int32* int_val=7 bytes* string_val=8"
+    " float* scomplex_val=9 int64* int64_val=10 bool* bool_val=11 double* dcomplex_val=12"
+    " int32* half_val=13 Resource* resource_handle_val=14 Variant* variant_val=15"
+    " uint32* uint32_val=16 uint64* uint64_val=17 bytes float8_val=18",
+    "Resource": "string device=1 string container=2 string name=3 uint64 hash_code=4"
+    " string maybe_type_name=5 Handle* dtypes_and_shapes=6",
+    "Handle": "DataType dtype=1 Shape shape=2",
+    "Variant": "string type_name=1 bytes metadata=2 Tensor* tensors=3",
+    "Library": "Function* function=1 Gradient* gradient=2 OpGradient* registered_gradients=3",
+    "Gradient": "string function_name=1 string gradient_func=2",
+    "OpGradient": "string gradient_func=1 string registered_op_type=2",
+    "Function": "Signature signature=1 Node* node_def=3 string{string} ret=4 Attr{string} attr=5"
+    " string{string} control_ret=6 Attrs{uint32} arg_attr=7"
+    " uint32{uint32} resource_arg_unique_id=8",
+    "Attrs": "Attr{string} attr=1",
+    "Signature": "string name=1 Argument* input_arg=2 Argument* output_arg=3 AttrSpec* attr=4"
+    " string summary=5 string description=6 Deprecation deprecation=8 bool is_aggregate=16"
+    " bool is_stateful=17 bool is_commutative=18 bool allows_uninitialized_input=19"
+    " string* control_output=20 bool is_distributed_communication=21",
+    "Argument": "string name=1 string description=2 DataType type=3 string type_attr=4"
+    " string number_attr=5 string type_list_attr=6 Handle* handle_data=7 bool is_ref=16"
+    " FullType experimental_full_type=17",
+    "AttrSpec": "string name=1 string type=2 Attr default_value=3 string description=4"
+    " bool has_minimum=5 int64 minimum=6 Attr allowed_values=7",
+    "Deprecation": "int32 version=1 string explanation=2",
+    "FullType": "FullTypeId type_id=1 FullType* args=2 | string s=3 int64 i=4",
+    "Origins": "string* original_node_names=1 string* original_func_names=2",
+    "DebugInfo": "string* files=1 Trace{string} traces=2 Place{fixed64} frames_by_id=4"
+    " fixed64{string} name_to_trace_id=5 Trace{fixed64} traces_by_id=6",
+    "Trace": "Place* file_line_cols=1 fixed64* frame_id=2",
+    "Place": "int32 file_index=1 int32 line=2 int32 col=3 string func=4 string code=5",
+    # Just enough of other formats to recognise them.
+    "MetaGraph": "Graph graph_def=2",
+    "SavedModel": "MetaGraph* meta_graphs=2",
+    "OnnxModel": "int64 ir_version=1 bytes graph=7",
+}
+
+# By number. A reference to a variable of one of them is REFERENCE more.
+_DATA_TYPES = (
+    "INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL QINT8 QUINT8 QINT32"
+    " BFLOAT16 QINT16 QUINT16 UINT16 COMPLEX128 HALF RESOURCE VARIANT UINT32 UINT64 FLOAT8_E5M2"
+    " FLOAT8_E4M3FN FLOAT8_E4M3FNUZ FLOAT8_E4M3B11FNUZ FLOAT8_E5M2FNUZ INT4 UINT4 INT2 UINT2"
+    " FLOAT4_E2M1FN"
+)
+DATA_TYPES = _DATA_TYPES.split()
+REFERENCE = 100
+
+# They are never read, so their numbers do not matter.
+_FULL_TYPES = (
+    "UNSET VAR ANY PRODUCT NAMED FOR_EACH CALLABLE TENSOR ARRAY OPTIONAL LITERAL ENCODED"
+    " SHAPE_TENSOR BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 HALF FLOAT DOUBLE"
+    " BFLOAT16 COMPLEX64 COMPLEX128 STRING DATASET RAGGED ITERATOR MUTEX_LOCK LEGACY_VARIANT"
+)
+
+_FIELD = re.compile(r"(\|)|(\w+)(\*)?(?:\{(\w+)\})? (\w+)=(\d+)")
+_Field = descriptor_pb2.FieldDescriptorProto
+
+
+def _add_field(message: Any, kind: str, name: str, number: int, repeats: bool = False) -> Any:
+    label = _Field.LABEL_REPEATED if repeats else _Field.LABEL_OPTIONAL
+    field = message.field.add(name=name, number=number, label=label)
+    if kind.islower():
+        field.type = getattr(_Field, f"TYPE_{kind.upper()}")
+    else:
+        field.type = _Field.TYPE_ENUM if kind in ("DataType", "FullTypeId") else _Field.TYPE_MESSAGE
+        field.type_name = f".flowexec.{kind}"
+    return field
+
+
+def _describe() -> descriptor_pb2.FileDescriptorProto:
+    file = descriptor_pb2.FileDescriptorProto(name="graph", package="flowexec", syntax="proto3")
+    data_types, full_types = (file.enum_type.add(name=x) for x in ("DataType", "FullTypeId"))
+    for number, name in enumerate(DATA_TYPES):
+        data_types.value.add(name=f"DT_{name}", number=number)
+        data_types.value.add(name=f"DT_{name}_REF", number=number + REFERENCE)
+    for number, name in enumerate(_FULL_TYPES.split()):
+        full_types.value.add(name=f"TFT_{name}", number=number)
+    for message_name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for bar, kind, star, key, name, digits in _FIELD.findall(fields):
+            if bar:
+                message.oneof_decl.add(name="value")
+                continue
+            if key:
+                entry = message.nested_type.add(name=f"{name.title().replace('_', '')}Entry")
+                entry.options.map_entry = True
+                _add_field(entry, key, "key", 1)
+                _add_field(entry, kind, "value", 2)
+                kind = f"{message_name}.{entry.name}"
+            field = _add_field(message, kind, name, int(digits), repeats=bool(star or key))
+            if message.oneof_decl:
+                field.oneof_index = 0
+    return file
+
+
+_POOL = descriptor_pool.DescriptorPool()
+_POOL.AddSerializedFile(_describe().SerializeToString())
+
+
+def message(name: str, /, **fields: Any) -> Any:
+    """A new message of one of the types above."""
+    descriptor = _POOL.FindMessageTypeByName(f"flowexec.{name}")
+    return message_factory.GetMessageClass(descriptor)(**fields)

@@ -1,0 +1,130 @@
+"""Dtypes, shapes and arrays, to and from their protobuf forms."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.arrays import QUIET
+from flowexec.core.dtypes import TF_CODES, Array, DType, as_dtype, name_of
+from flowexec.core.errors import DataLossError, UnimplementedError
+from flowexec.core.shapes import MAX_RANK, Shape
+from flowexec.formats.schema import DATA_TYPES, REFERENCE, message
+
+_NAMES = {code: name for name, code in TF_CODES.items()}
+# The field that lists the elements of each dtype, and the dtype that it lists them in.
+_LISTS = {
+    "bool": ("bool_val", "bool"),
+    "bfloat16": ("half_val", "int32"),
+    "float16": ("half_val", "int32"),
+    "float32": ("float_val", "float32"),
+    "float64": ("double_val", "float64"),
+    "complex64": ("scomplex_val", "float32"),
+    "complex128": ("dcomplex_val", "float64"),
+    "int64": ("int64_val", "int64"),
+    "uint32": ("uint32_val", "uint32"),
+    "uint64": ("uint64_val", "uint64"),
+    "object": ("string_val", "object"),
+    **dict.fromkeys(["int8", "int16", "int32", "uint8", "uint16"], ("int_val", "int32")),
+}
+
+
+def read_dtype(code: int) -> DType:
+    code -= REFERENCE * (code > REFERENCE)
+    if code not in _NAMES:
+        name = DATA_TYPES[code].lower() if 0 <= code < len(DATA_TYPES) else f"number {code}"
+        raise UnimplementedError(f"dtype {name} is not supported")
+    return as_dtype(_NAMES[code])
+
+
+def dtype_code(dtype: DType) -> int:
+    return TF_CODES[name_of(dtype)]
+
+
+def read_shape(proto: Any) -> Shape:
+    """Names are not read: elsewhere, two dimensions of one name need not be one size."""
+    if proto.unknown_rank:
+        return Shape(None)
+    return Shape([None if dim.size < 0 else dim.size for dim in proto.dim])
+
+
+def shape_proto(shape: Shape) -> Any:
+    if shape.dims is None:
+        return message("Shape", unknown_rank=True)
+    dims = [
+        {"size": dim} if isinstance(dim, int) else {"size": -1, "name": str(dim or "")}
+        for dim in shape
+    ]
+    return message("Shape", dim=dims)
+
+
+def repeated_bytes(proto: Any) -> int:
+    """The memory that reading a tensor takes for elements that its file does not hold."""
+    if proto.dtype not in _NAMES:
+        return 0
+    count, dtype = math.prod(_sizes(proto)), read_dtype(proto.dtype)
+    listed = len(getattr(proto, _LISTS[name_of(dtype)][0]))
+    if count <= listed or (not dtype.hasobject and proto.ByteSize() >= count * dtype.itemsize):
+        return 0
+    return (count - listed) * dtype.itemsize
+
+
+def read_array(proto: Any) -> Array:
+    """A list that is too short repeats its last element, and an empty one stands for zeros."""
+    dtype, sizes = read_dtype(proto.dtype), _sizes(proto)
+    count, content = math.prod(sizes), proto.tensor_content
+    if content and dtype.hasobject:
+        raise UnimplementedError("strings that are packed into tensor_content are not supported")
+    if content and len(content) != count * dtype.itemsize:
+        raise DataLossError(f"a {dtype}{sizes} constant cannot have {len(content)} bytes")
+    if content:
+        flat = np.frombuffer(content, dtype)
+        return (flat.view(np.uint8) != 0 if dtype.kind == "b" else flat).reshape(sizes)
+    listed = _listed(proto, dtype)
+    if len(listed) > count > 0:
+        raise DataLossError(f"a {dtype}{sizes} constant cannot have {len(listed)} elements")
+    if dtype.hasobject:
+        items = [*listed, *[listed[-1] if len(listed) else b""] * (count - len(listed))]
+        return np.array(items[:count], object).reshape(sizes)
+    last = listed[-1:].tobytes() or bytes(dtype.itemsize)
+    content = listed[:count].tobytes() + last * (count - len(listed))
+    return np.frombuffer(content, dtype).reshape(sizes)
+
+
+def _sizes(proto: Any) -> list[int]:
+    sizes = [dim.size for dim in proto.tensor_shape.dim]
+    if len(sizes) > MAX_RANK:
+        raise DataLossError(f"a constant has rank {len(sizes)}, and the limit is {MAX_RANK}")
+    # NumPy refuses these even where another size is 0.
+    if min(sizes, default=0) < 0 or (0 in sizes and math.prod(filter(None, sizes)) >> 58):
+        raise DataLossError(f"a constant cannot have shape {sizes}")
+    return sizes
+
+
+def _listed(proto: Any, dtype: DType) -> Array:
+    field, stored_as = _LISTS[name_of(dtype)]
+    values = getattr(proto, field)
+    listed: Array = QUIET.copy().run(np.fromiter, values, stored_as, len(values))
+    if field == "half_val":
+        return listed.astype(np.uint16).view(dtype)
+    if dtype.kind == "c":
+        if len(listed) % 2:
+            raise DataLossError("a complex constant has half an element")
+        return listed.view(dtype)
+    return listed.astype(dtype, copy=False)
+
+
+def write_array(array: Array, proto: Any) -> None:
+    """Elements of dtype object must be text or bytes."""
+    proto.dtype = dtype_code(array.dtype)
+    proto.tensor_shape.CopyFrom(shape_proto(Shape(array.shape)))
+    if array.dtype.hasobject:
+        proto.string_val.extend(map(as_bytes, array.flat))
+    else:
+        proto.tensor_content = array.tobytes()
+
+
+def as_bytes(text: str | bytes) -> bytes:
+    return text.encode(errors="surrogatepass") if isinstance(text, str) else bytes(text)
