@@ -9,7 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from flowexec.core import dtypes
+from flowexec.core.arrays import constant_array
 from flowexec.core.attrs import KINDS, AttrDef
 from flowexec.core.errors import InvalidArgumentError, suggestion
 from flowexec.core.signature import ShapePattern
@@ -123,11 +126,34 @@ def _parse_kind(text: str) -> tuple[str, frozenset[str] | None]:
 
 
 def _parse_default(text: str, kind: str) -> Any:
-    if kind == "shape" and text.startswith("{"):  # TensorFlow writes a shape as a text proto.
-        sizes = [int(size) for size in re.findall(r"size\s*:\s*(-?\d+)", text)]
-        unknown_rank = re.search(r"unknown_rank\s*:\s*true", text)
-        return None if unknown_rank else [None if size < 0 else size for size in sizes]
+    """TensorFlow writes a default as a text proto."""
+    if kind in ("shape", "tensor") and "{" in text:
+        read = _shape_proto if kind == "shape" else _tensor_proto
+        return [read(item) for item in _messages(text)] if text.startswith("[") else read(text)
+    if kind == "bool":
+        text = re.sub(r"\b[01]\b", lambda digit: str(digit[0] == "1"), text)
     return _literal(text)
+
+
+def _messages(text: str) -> list[str]:
+    """The items of `[{...}, {...}]`. A comma inside one is followed by a field's name."""
+    return re.split(r",\s*(?=\{)", text[1:-1])
+
+
+def _shape_proto(text: str) -> list[int | None] | None:
+    sizes = [int(size) for size in re.findall(r"size\s*:\s*(-?\d+)", text)]
+    unknown_rank = re.search(r"unknown_rank\s*:\s*true", text)
+    return None if unknown_rank else [None if size < 0 else size for size in sizes]
+
+
+def _tensor_proto(text: str) -> dtypes.Array:
+    """One that holds a single value, which fills its shape."""
+    dtype = re.search(r"dtype\s*:\s*(\w+)", text)
+    values = re.findall(r"\b(?:int|int64|float|double|bool)_val\s*:\s*([^\s,}]+)", text)
+    sizes = [size for size in _shape_proto(text) or [] if size is not None]
+    if dtype is None or len(values) != 1:
+        raise InvalidArgumentError("a tensor's default needs a dtype and exactly one number")
+    return np.full(sizes, constant_array(_literal(values[0]), dtypes.as_dtype(dtype[1])))
 
 
 def _literal(text: str) -> Any:

@@ -25,7 +25,8 @@ class OpBuilder:
     """Call it to add a node: inputs by position or name, attrs by name, and `name=`.
 
     It returns a tensor for each output argument (a list for a list argument, a tuple if there
-    are several), or the node if the op has no outputs.
+    are several), or the node if the op has no outputs. An input or attr that is called `name`, or
+    by a Python keyword, takes a trailing underscore: `name_`, `in_`.
     """
 
     def __init__(self, op: str) -> None:
@@ -37,6 +38,9 @@ class OpBuilder:
     def __call__(self, /, *inputs: Any, name: str | None = None, **attrs: Any) -> Any:
         op = self._definition()
         names = [arg.name for arg in op.inputs]
+        for key in [*names, *op.attrs]:
+            if f"{key}_" in attrs and f"{key}_" not in [*names, *op.attrs] and key not in attrs:
+                attrs[key] = attrs.pop(f"{key}_")
         operands = [*inputs, *(attrs.pop(key) for key in names[len(inputs) :] if key in attrs)]
         if len(operands) != len(op.inputs):
             reason = InvalidArgumentError(
