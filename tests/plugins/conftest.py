@@ -21,7 +21,8 @@ def acts():
 @pytest.fixture(scope="session")
 def cpp():
     strict = ["-O0", "-Wall", "-Wextra", "-Werror"]
-    return fx.load_op_library(SOURCES / "cpp_api.cc", flags=strict)
+    # Bazel's builds pass -fno-exceptions, which must not stop a CHECK from throwing.
+    return fx.load_op_library(SOURCES / "cpp_api.cc", flags=[*strict, "-fno-exceptions"])
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ def test_several_sources_flags_and_compilers(build, tmp_path, op_name, value_of)
     (tmp_path / "c.c").write_text(files["c.c"])
     subprocess.run(["cc", "-shared", "-fPIC", "c.c", "-o", "libthird.so"], cwd=tmp_path, check=True)
     words = ["op.c", "-DBOTH=1000", "a.cc", "-L", ".", "b.c", "-lthird", "-Wl,-rpath,$ORIGIN"]
-    done = build(files, *words, CC="cc -DIN_C=10", CXX="c++ -DIN_CPP=100")
+    done = build(files, *words, CC="cc -DIN_C=10", CXX="c++ -DIN_CPP=100 -fvisibility=hidden")
     assert (done.returncode, done.stderr) == (0, "")
     (tmp_path / "elsewhere").mkdir()
     with pytest.raises(fx.FailedPreconditionError, match=r"libthird\.so: cannot open"):

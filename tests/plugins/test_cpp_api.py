@@ -44,6 +44,35 @@ def test_views_index_in_row_order_and_copy_from_shares_the_buffer(cpp, session):
     assert [y.shape for y in empty] == [(4, 0, 2), (2, 0), (1, 0)]
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_floats_have_limits(cpp, session, dtype):
+    x = ml_dtypes.finfo(as_dtype(dtype))
+    expected = [x.min, x.max, x.smallest_normal, x.eps, x.smallest_subnormal, np.inf, np.nan, 1.5]
+    got = session.run(cpp.cc_limits(T=dtype))
+    np.testing.assert_array_equal(got.astype(float), list(map(float, expected)))
+
+
+@pytest.mark.parametrize(("start", "stop"), [(1, 3), (0, 4), (2, 2), (4, 4)])
+def test_slices_share_the_buffer(cpp, session, start, stop):
+    x, feed = fx.placeholder("int32"), np.arange(24, dtype=np.int32).reshape(4, 2, 3)
+    rows, last, sizes = session.run(cpp.cc_rows(x, [start, stop]), {x: feed})
+    np.testing.assert_array_equal(rows, feed[start:stop], strict=True)
+    np.testing.assert_array_equal(last, feed[-1], strict=True)
+    assert np.shares_memory(last, feed)
+    assert sizes.tolist() == [[4], [2], [3]]
+
+
+def test_a_slice_out_of_range_fails_the_step(cpp, session):
+    with pytest.raises(fx.OutOfRangeError, match=r"\[2\] has no rows from 1 to 3"):
+        session.run(cpp.cc_rows([5, 6], [1, 3]))
+
+
+def test_messages_are_formatted_and_given_context(cpp, session):
+    with pytest.raises(fx.AbortedError) as caught:
+        session.run(cpp.cc_message())
+    assert f"007% {-(2**63)} {2**64 - 1} ffffffff c|s  |0.50 4 4\n\tin 2" in str(caught.value)
+
+
 def test_lists_of_inputs_and_outputs(cpp, session):
     ys, step = session.run(cpp.cc_reverse_list([[1.0], [2.0, 3.0], 4.0]))
     assert [y.tolist() for y in ys] == [4, [2, 3], [1]]
@@ -84,6 +113,7 @@ def test_shape_arithmetic_keeps_names(cpp, graph, a, b, expected):
         ("CcShapes", ([3], [3, 5]), "must be rank 2"),
         ("CcShapes", ([0, 2], [2, 0]), "of 0 cannot lose 1"),
         ("CcShapes", ([3, 3], [3, 1]), "of 9 cannot be divided by 2"),
+        ("CcPrefix", ([2], [2, 3]), "must be equal"),
         ("CcBroadcast", ([2, 3], [2]), "must be equal"),
         ("CcBadShape", ([],), "thrown by a shape function"),
         ("CcBadShape", ([2, None],), r"\[2,\?\] has no axis 4"),
@@ -93,6 +123,11 @@ def test_a_shape_function_fails_the_build(cpp, graph, op, shapes, why):
     with pytest.raises(fx.InvalidArgumentError, match=why) as caught:
         graph.create_node(op, floats(*shapes))
     assert caught.value.phase == "build"
+
+
+def test_a_prefix_merges_both_ways(cpp, graph):
+    outputs = cpp.cc_prefix(*floats([None, 2, "k"], ["n", None]))
+    assert [str(y.shape) for y in outputs] == ["[n, 2, k]", "[n, 2]", "[n, 2, k]"]
 
 
 def test_broadcasting_is_sound(cpp, graph):

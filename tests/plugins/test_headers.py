@@ -28,3 +28,16 @@ def test_every_cpp_header_that_ops_include_brings_in_the_whole_layer():
     names = [f"framework/{x}" for x in f"{framework} register_types selective_registration".split()]
     for name in [*names, "public/tensor", "public/tensor_shape"]:
         assert '"flowexec/cc/all.h"' in (INCLUDE / f"tensorflow/core/{name}.h").read_text()
+
+
+def test_every_forwarding_header_leads_somewhere():
+    outer = [x for x in INCLUDE.rglob("*") if x.is_file() and INCLUDE / "flowexec" not in x.parents]
+    text = "".join(f'#include "{x}"\n' for x in outer)
+    assert complaints("c++", *STRICT, "-std=c++17", "-x", "c++", "-", text=text) == (0, "")
+
+
+def test_an_old_standard_is_refused_with_the_cure():
+    text = '#include "tensorflow/core/framework/op.h"'
+    _, said = complaints("c++", *STRICT, "-std=c++14", "-x", "c++", "-", text=text)
+    assert "needs C++17" in said
+    assert said.count("error:") == 1

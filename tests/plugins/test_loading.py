@@ -86,6 +86,61 @@ def test_a_rebuilt_library_serves_new_nodes_and_old_ones_keep_theirs(
     assert sorted(x.name for x in tmp_path.iterdir()) == ["op.so", "source"]
 
 
+def test_a_library_rebuilt_in_a_read_only_folder_runs_its_new_code(
+    built, tmp_path, op_name, value_of, monkeypatch
+):
+    access = os.access  # Root may write anywhere, whatever the folder's mode.
+    monkeypatch.setattr(os, "access", lambda path, mode: path != tmp_path and access(path, mode))
+    for value in (1, 2):
+        (tmp_path / "new.so").write_bytes(built(constant_op(op_name, value)))
+        fx.load_op_library((tmp_path / "new.so").replace(tmp_path / "op.so"))
+        assert value_of(op_name) == value
+
+
+def test_the_cache_sees_all_that_the_flags_bring_in(write, tmp_path, op_name, value_of):
+    def archive(value):
+        write("ten.c", f"int tens(void) {{ return {value}; }}")
+        subprocess.run("cc -fPIC -c ten.c && ar r libten.a ten.o", shell=True, cwd=tmp_path)
+
+    prelude = "#include <units.h>\nint tens(void), hundreds(void);"
+    source = write("op.c", prelude + constant_op(op_name, "UNITS + tens() + hundreds()"))
+    header = write("vendor/units.h", "#define UNITS 1")
+    other = write("other.c", "int hundreds(void) { return 100; }")
+    for change, value in [
+        (lambda: archive(10), 111),
+        (lambda: archive(20), 121),
+        (lambda: header.write_text("#define UNITS 2"), 122),
+        (lambda: other.write_text("int hundreds(void) { return 200; }"), 222),
+    ]:
+        change()
+        fx.load_op_library(
+            source, flags=[other, "-isystem", header.parent, "-L", tmp_path, "-lten"]
+        )
+        assert value_of(op_name) == value
+
+
+def test_a_library_may_call_its_own_entry_point(write, op_name, value_of):
+    entry = f"void TF_InitKernel(void) {{ register_{op_name}(); }}"
+    fx.load_op_library(write("op.c", constant_op(op_name, 1) + entry))
+    assert value_of(op_name) == 1
+
+
+def test_a_library_may_mention_tensorflow(write, op_name, value_of):
+    mention = 'puts("ported from /opt/libtensorflow");'
+    fx.load_op_library(write("op.c", "#include <stdio.h>" + constant_op(op_name, 1, mention)))
+    assert value_of(op_name) == 1
+
+
+def test_a_library_leaves_numpys_arithmetic_alone(write, op_name):
+    rounding = "#include <fenv.h>" + constant_op(op_name, 1, "fesetround(FE_UPWARD);")
+    program = f"""
+        import numpy as np
+        fx.load_op_library({str(write("op.c", rounding))!r}, flags=["-ffast-math"])
+        print((np.uint32([5]).view("f") * 1).view("u4"), np.float32([1]) + 1e-9 == 1)
+    """
+    assert run_python(program) == "[5] [ True]"
+
+
 def test_a_kernel_that_a_new_build_lacks_is_gone(write, op_name, value_of):
     text = constant_op(op_name, 1)
     fx.load_op_library(write("op.c", text))
@@ -173,9 +228,9 @@ def test_a_library_that_registers_nothing_is_refused(write):
 def test_files_that_are_no_library_of_ours(built, tmp_path, write, op_name):
     ours = built(constant_op(op_name, 1))
 
-    def foreign(text):
+    def foreign(text, *flags):
         command = ["cc", "-shared", "-fPIC", write("foreign.c", text), "-o", tmp_path / "f.so"]
-        subprocess.run(command, check=True, capture_output=True)
+        subprocess.run([*command, *flags], check=True, capture_output=True)
         return (tmp_path / "f.so").read_bytes()
 
     for content, why in [
@@ -187,6 +242,7 @@ def test_files_that_are_no_library_of_ours(built, tmp_path, write, op_name):
         ),
         (foreign("int f;"), "not built for flowexec; build it from its source"),
         (foreign("int TF_NewStatus(); int f() { return TF_NewStatus(); }"), "against TensorFlow"),
+        (foreign("", "-Wl,-soname,libtensorflow_framework.so.2"), "against TensorFlow"),
     ]:
         (path := tmp_path / "op.so").write_bytes(content)
         with pytest.raises(fx.OpError, match=why):

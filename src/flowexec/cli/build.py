@@ -24,8 +24,7 @@ def run(words: list[str]) -> None:
     parser.add_argument("--cflags", action="store_true", help="print the flags to compile with")
     parser.add_argument("--ldflags", action="store_true", help="print the flags to link with")
     options, rest = parser.parse_known_args(words)
-    sources = [Path(word) for word in rest if _is_source(word)]
-    flags = [word for word in rest if not _is_source(word) and word != "--"]
+    sources, flags = toolchain.split_sources([word for word in rest if word != "--"])
     if options.cflags or options.ldflags:
         if sources or options.output:
             parser.error("--cflags and --ldflags only print flags, and take no files")
@@ -38,7 +37,3 @@ def run(words: list[str]) -> None:
         sys.stderr.write(toolchain.build(sources, output, flags).warnings)
     else:
         parser.error(f"name a source, ending in {' '.join(toolchain.LANGUAGES)}")
-
-
-def _is_source(word: str) -> bool:
-    return not word.startswith("-") and Path(word).suffix in toolchain.LANGUAGES

@@ -29,7 +29,8 @@ def built_library(source: Path, flags: Sequence[str]) -> Path:
         library, listing = Path(scratch, source.with_suffix(".so").name), Path(scratch, "read")
         listing.touch()
         runtime = runtime_object(flags, toolchain.LANGUAGES[source.suffix])
-        built = toolchain.build([source], library, flags, runtime)
+        others, options = toolchain.split_sources(flags)
+        built = toolchain.build([source, *others], library, options, runtime)
         files = sorted(path.absolute() for path in built.files_read)
         digest, started = _digest_of(files), listing.stat().st_mtime_ns
         # Saved while it was being compiled, so it may not be what was.

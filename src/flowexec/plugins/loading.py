@@ -57,8 +57,9 @@ def load_op_library(path: str | os.PathLike[str], *, flags: Iterable[str] = ()) 
     """Register the ops and kernels of a native library, and return a builder for each op.
 
     `path` is a library from `python -m flowexec build`, or a C or C++ source, which is built with
-    the compiler `flags` and cached. Loading it again does nothing unless it has changed, and then
-    replaces it for the nodes built afterwards. A load that fails registers nothing.
+    the compiler `flags` (which may name more sources) and cached. Loading it again does nothing
+    unless it has changed, and then replaces it for the nodes built afterwards. A load that fails
+    registers nothing.
     """
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"give the path of one library or source, not {path!r}")

@@ -16,6 +16,10 @@ from flowexec.plugins.bridge import ABI_VERSION, Runtime
 _REBUILD = "build it from its source with `python -m flowexec build`"
 # Of a 64-bit ELF header: where the table of sections starts, its rows' size, and their number.
 _SECTION_TABLE = struct.Struct("=40xQ10xHH")
+# A name among those of the libraries that it needs. Any text or path may have the mere word.
+_NEEDS_TENSORFLOW = re.compile(rb"\0libtensorflow\w*\.so[.\d]*\0")
+
+_opened_in_place: set[Path] = set()
 
 
 def open_library(path: Path, content: bytes) -> Runtime:
@@ -23,16 +27,21 @@ def open_library(path: Path, content: bytes) -> Runtime:
 
     It is loaded from a copy, as dlopen would answer a path that it knows with the old code, and
     as writing over a loaded file crashes the process. The copy is made beside the original, where
-    `$ORIGIN` means the same.
+    `$ORIGIN` means the same. A read-only folder has no room for one, so there the first build is
+    opened in place, and later ones from the folder for temporary files.
     """
     _check(content)
     with contextlib.ExitStack() as stack:
         try:
-            if os.access(path.parent, os.W_OK):
-                copy = tempfile.NamedTemporaryFile(prefix=f".{path.name}.", dir=path.parent)  # noqa: SIM115
-                stack.enter_context(copy).write(content)
-                copy.flush()
-                path = Path(copy.name)
+            folder = path.parent if os.access(path.parent, os.W_OK) else None
+            if folder is None and path not in _opened_in_place:
+                library = ctypes.PyDLL(str(path))
+                _opened_in_place.add(path)
+                return Runtime(library)
+            copy = tempfile.NamedTemporaryFile(prefix=f".{path.name}.", dir=folder)  # noqa: SIM115
+            stack.enter_context(copy).write(content)
+            copy.flush()
+            path = Path(copy.name)
             return Runtime(ctypes.PyDLL(str(path)))
         except (OSError, AttributeError) as error:
             raise FailedPreconditionError(str(error).removeprefix(f"{path}: ")) from None
@@ -45,7 +54,8 @@ def _check(content: bytes) -> None:
     if len(content) < start + size * count:
         raise InvalidArgumentError(f"the file is cut short; copy it again, or {_REBUILD}")
     marker = re.search(rb"flowexec op library, ABI (\d+);", content)
-    if b"libtensorflow" in content or (not marker and re.search(rb"TF_New|10tensorflow", content)):
+    has_its_symbols = not marker and re.search(rb"TF_New|10tensorflow", content)
+    if has_its_symbols or _NEEDS_TENSORFLOW.search(content):
         raise FailedPreconditionError(f"it was built against TensorFlow; {_REBUILD}")
     if not marker:
         raise FailedPreconditionError(f"it was not built for flowexec; {_REBUILD}")

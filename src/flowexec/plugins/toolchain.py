@@ -44,6 +44,7 @@ LANGUAGES = {".c": C, ".cc": CPP, ".cpp": CPP, ".cxx": CPP}
 # Flags whose value may be the next word. For the linker's, that word must stay off a compile.
 _LINKER_PAIRS = {"-l", "-L", "-Xlinker"}
 _LINKER_WORD = re.compile(r"-[lL].*|-Wl,.*|-fuse-ld=.*|-static-.*|[^-].*\.(o|a|so)(\.\d+)*")
+_SYSTEM_HEADERS = "/usr/include/", "/usr/lib/"
 
 
 class Built(NamedTuple):
@@ -79,7 +80,13 @@ def build(
         said.append(_run(linker, [*inputs, "-o", library], f"{output.name} does not link"))
         os.replace(library, output)
         read = {path for target in objects for path in _prerequisites(target.with_suffix(".d"))}
-    return Built("".join(said), read | {Path(word) for word in linking if os.path.isfile(word)})
+    return Built("".join(said), read | _linked_files(linking))
+
+
+def split_sources(words: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """The sources among a compiler's arguments, and the rest."""
+    sources = [x for x in words if not x.startswith("-") and Path(x).suffix in LANGUAGES]
+    return list(map(Path, sources)), [word for word in words if word not in sources]
 
 
 def debugging_flags(flags: Sequence[str]) -> list[str]:
@@ -88,7 +95,8 @@ def debugging_flags(flags: Sequence[str]) -> list[str]:
 
 
 def compile_runtime(target: Path, flags: Sequence[str], language: Language) -> str:
-    arguments = ["-x", "c", "-std=gnu11", "-O2", "-fexceptions", *COMPILE_FLAGS, *flags]
+    arguments = ["-x", "c", "-std=gnu11", "-O2", "-fexceptions", "-fvisibility=default"]
+    arguments += [*COMPILE_FLAGS, *flags]
     source = RUNTIME / "runtime.c"
     return _run(language, [*arguments, "-c", source, "-o", target], "the runtime does not compile")
 
@@ -122,9 +130,20 @@ def _split_flags(flags: Sequence[str]) -> tuple[list[str], list[str]]:
     return compiling, linking
 
 
+def _linked_files(linking: Sequence[str]) -> set[Path]:
+    """The objects and archives that flags name, by their paths or by `-L` and `-l`."""
+    joined = re.sub(r"\0(-[lL])\0", r"\0\1", "\0".join(["", *linking]))
+    folders, names = (re.findall(rf"\0{flag}([^\0]+)", joined) for flag in ("-L", "-l"))
+    archives = [name[1:] if name.startswith(":") else f"lib{name}.a" for name in names]
+    found = [Path(folder, archive) for folder in folders for archive in archives]
+    return {path for path in [*map(Path, linking), *found] if os.path.isfile(path)}
+
+
 def _compile(source: Path, target: Path, flags: Sequence[str]) -> str:
     language = LANGUAGES[source.suffix]
-    arguments = [*language.flags, "-O3", *COMPILE_FLAGS, *flags, "-MMD", "-MT", "object", "-c"]
+    # A failed CHECK throws, whatever the flags say; and -MMD would overlook -isystem folders.
+    needed = ["-fexceptions", "-MD", "-MT", "object", "-c"]
+    arguments = [*language.flags, "-O3", *COMPILE_FLAGS, *flags, *needed]
     # A name such as -x.c must not pass for a flag.
     operand = source.absolute() if str(source).startswith(("-", "@")) else source
     return _run(language, [*arguments, operand, "-o", target], f"{source} does not compile")
@@ -132,7 +151,8 @@ def _compile(source: Path, target: Path, flags: Sequence[str]) -> str:
 
 def _prerequisites(makefile: Path) -> list[Path]:
     words = re.findall(r"(?:\\[ #]|[^\s\\]|\\(?!\n))+", os.fsdecode(makefile.read_bytes()))
-    return [Path(re.sub(r"\\([ #])|\$(\$)", r"\1\2", word)) for word in words[1:]]
+    paths = [re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in words[1:]]
+    return [Path(x) for x in paths if not os.path.normpath(x).startswith(_SYSTEM_HEADERS)]
 
 
 def _run(language: Language, arguments: Sequence[str | Path], failure: str) -> str:

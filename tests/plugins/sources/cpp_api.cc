@@ -1,9 +1,7 @@
 // Ops that use the breadth of the C++ API, in old and new spellings.
-#include <pthread.h>
-#include <unistd.h>
+#include <unsupported/Eigen/CXX11/Tensor>
 
-#include <thread>
-
+#include "absl/strings/str_format.h"
 #include "tensorflow/c/kernels.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/public/tensor.h"
@@ -134,6 +132,59 @@ KERNEL(CcReverseList) {
   OP_REQUIRES_OK(ctx, ctx->set_output("step", Tensor(ctx->step_id())));
 }
 
+REGISTER_OP("CcLimits").Output("limits: T").Attr("T: {half, bfloat16}");
+template <typename T>
+struct CcLimits : OpKernel {
+  explicit CcLimits(OpKernelConstruction* ctx) : OpKernel(ctx) {
+    using L = std::numeric_limits<T>;
+    const T limits[] = {L::lowest(),   Eigen::NumTraits<T>::highest(), L::min(),
+                        L::epsilon(),  L::denorm_min(),                L::infinity(),
+                        L::quiet_NaN(), sqrt(T(36)) / 4};
+    OP_REQUIRES_OK(ctx, ctx->allocate_temp(output_types()[0], {8}, &limits_));
+    absl::Span<T> out(limits_.flat<T>().data(), 8);
+    std::copy_n(limits, out.size(), out.begin());
+  }
+  void Compute(OpKernelContext* ctx) override { ctx->set_output(0, limits_); }
+  Tensor limits_;
+};
+#define REGISTER_LIMITS(T) \
+  REGISTER_KERNEL_BUILDER(Name("CcLimits").Device(DEVICE_CPU).TypeConstraint<T>("T"), CcLimits<T>)
+TF_CALL_half(REGISTER_LIMITS) TF_CALL_bfloat16(REGISTER_LIMITS)
+
+// x[start:stop], x[-1], and the shape of x as a column.
+REGISTER_OP("CcRows")
+    .Input("x: int32")
+    .Input("range: int32")
+    .Output("rows: int32")
+    .Output("last: int32")
+    .Output("sizes: int64");
+KERNEL(CcRows) {
+  const Tensor& x = ctx->input(0);
+  const auto range = ctx->input(1).vec<int32>();
+  ctx->set_output(0, x.Slice(range(0), range(1)));
+  ctx->set_output(1, x.SubSlice(x.dim_size(0) - 1));
+  Tensor* sizes;
+  OP_REQUIRES_OK(ctx, ctx->forward_input_or_allocate_output({"x"}, "sizes", {x.dims(), 1}, &sizes));
+  TTypes<int64>::Matrix column(sizes->flat<int64>().data(), x.dims(), 1);
+  Eigen::array<int, 2> at = {0, 0};
+  for (const TensorShapeDim dim : x.shape()) column(at) = dim.size, ++at[0];
+}
+
+struct Bounds {
+  static const int kMost = 4;  // It has no definition, and so no address.
+};
+
+REGISTER_OP("CcMessage");
+KERNEL(CcMessage) {
+  CHECK_LT(ctx->num_inputs(), Bounds::kMost);
+  OP_REQUIRES_OK(ctx, []() -> tsl::Status {
+    const string text = absl::StrFormat("%03d%% %d %zu %x %c|%-3s|%.2f %v ", 7, kint64min,
+                                        kuint64max, -1, 'c', string("s"), 0.5f, Bounds::kMost);
+    TF_RETURN_WITH_CONTEXT_IF_ERROR(errors::Aborted(text, Bounds::kMost), "in ", 2);
+    return OkStatus();
+  }());
+}
+
 // ---- Attrs ----
 
 REGISTER_OP("CcAttrs")
@@ -197,8 +248,21 @@ REGISTER_OP("CcFromValues")
       TF_RETURN_IF_ERROR(c->MakeDimForScalarInput(1, &count));
       c->set_output(0, shape);
       const Tensor* value = c->input_tensor(1);
-      c->set_output(1, c->Matrix(count, value ? value->scalar<int32>()() + 1 : -1));
+      int64 number = -2;
+      if (value) TF_RETURN_IF_ERROR(c->GetScalarFromTensor(value, &number));
+      c->set_output(1, c->Matrix(count, number + 1));
       return absl::OkStatus();
+    });
+
+REGISTER_OP("CcPrefix").Input("x: float").Input("prefix: float")
+    .Output("whole: float").Output("part: float").Output("again: float")
+    .SetShapeFn([](InferenceContext* c) {
+      ShapeHandle whole, part;
+      TF_RETURN_IF_ERROR(c->MergePrefix(c->input(0), c->input(1), &whole, &part));
+      c->set_output(0, whole);
+      c->set_output(1, part);
+      c->set_output(2, c->output(0));
+      return OkStatus();
     });
 
 REGISTER_OP("CcBroadcast").Input("x: float").Input("y: float").Output("z: float")
@@ -292,11 +356,9 @@ struct Later : Actor<AsyncOpKernel> {
 ACTOR("CcAct", Sync)
 ACTOR("CcCheap", Declared<false>) ACTOR("CcCostly", Declared<true>) ACTOR("CcLater", Later)
 
-    // ---- The two APIs in one file ----
+// ---- The two APIs in one file ----
 
-    REGISTER_OP("CcLive")
-        .Attr("throws: bool = false")
-        .Output("count: int64");
+REGISTER_OP("CcLive").Attr("throws: bool = false").Output("count: int64");
 REGISTER_OP("CcThrowInC");
 REGISTER_OP("CcThrowInAsyncC");
 

@@ -25,13 +25,18 @@ static void initialise(void* unused) {
   (void)unused;
   size_t bytes = (uintptr_t)fx_initialisers_end - (uintptr_t)fx_initialisers;
   for (size_t index = 0; index < bytes / sizeof(Initialiser); ++index) fx_initialisers[index]();
+  registered_statically = registrations;
   if (TF_InitKernel && load_failure == NULL) TF_InitKernel();
 }
 
 const Registration* flowexec_load(const Python* functions) {
   if (!is_loaded) {
     python = *functions;
+    /* -ffast-math links in an initialiser that would have NumPy flush tiny floats to zero. */
+    fenv_t arithmetic;
+    fegetenv(&arithmetic);
     guarded(&load_failure, initialise, NULL);
+    fesetenv(&arithmetic);
     is_loaded = true;
   }
   TF_Status* failure = load_failure;

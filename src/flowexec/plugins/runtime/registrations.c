@@ -23,6 +23,7 @@ typedef struct Registration {
 } Registration;
 
 static Registration* registrations;
+static const Registration* registered_statically; /* the list as it was before TF_InitKernel */
 static atomic_bool is_loaded;
 
 static void* new_builder(const char* op, Registration fields) {
@@ -51,6 +52,25 @@ static void add_entry(void* pointer, const char* key, const char* text, int64_t 
   builder->entries = entry;
 }
 
+static bool same_entries(const Entry* a, const Entry* b) {
+  for (; a && b; a = a->next, b = b->next) {
+    if (strcmp(a->key, b->key) || strcmp(a->text, b->text) || a->number != b->number) return false;
+  }
+  return a == b;
+}
+
+/* tf.load_op_library never calls TF_InitKernel, so a library may do that from an initialiser. */
+static bool repeats_a_kernel(const Registration* fresh) {
+  for (const Registration* old = registered_statically; old; old = old->next) {
+    if (old->device && fresh->device && !strcmp(old->device, fresh->device) &&
+        !strcmp(old->op, fresh->op) && old->create == fresh->create && old->start == fresh->start &&
+        old->compute == fresh->compute && same_entries(old->entries, fresh->entries)) {
+      return true;
+    }
+  }
+  return false;
+}
+
 static void record(void* pointer, TF_Status* status) {
   Registration* builder = pointer;
   if (builder == NULL) {
@@ -58,6 +78,9 @@ static void record(void* pointer, TF_Status* status) {
   } else if (is_loaded) {
     refuse(status, TF_FAILED_PRECONDITION, "register in a static initialiser or TF_InitKernel");
     delete_builder(builder);
+  } else if (repeats_a_kernel(builder)) {
+    delete_builder(builder);
+    succeed(status);
   } else {
     builder->next = registrations;
     registrations = builder;

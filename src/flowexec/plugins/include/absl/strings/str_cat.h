@@ -1,1 +1,1 @@
-#include "flowexec/cc/status.h"
+#include "flowexec/cc/strings.h"

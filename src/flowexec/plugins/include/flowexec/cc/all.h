@@ -2,16 +2,32 @@
 // happen to include, so every header under tensorflow/core/ brings in all of this.
 #pragma once
 
+#if __cplusplus < 201703L
+#error "flowexec's C++ API needs C++17: pass -std=c++17, and no older -std flag"
+#else
+
+#include <unistd.h>
+
+#include <bitset>
 #include <cassert>
+#include <chrono>
+#include <climits>
+#include <iomanip>
 #include <iostream>
+#include <list>
 #include <map>
 #include <numeric>
+#include <random>
 #include <set>
+#include <thread>
 #include <unordered_map>
 #include <unordered_set>
+#include <variant>
 
 #include "flowexec/cc/common_shape_fns.h"
 #include "flowexec/cc/kernel_registration.h"
 #include "flowexec/cc/mutex.h"
 #include "flowexec/cc/op.h"
 #include "flowexec/cc/type_lists.h"
+
+#endif

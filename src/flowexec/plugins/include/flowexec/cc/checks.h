@@ -1,7 +1,6 @@
 // CHECK and LOG. Where TensorFlow would end the process, these fail the load or the step.
 #pragma once
 
-#include <cstdio>
 #include <cstring>
 #include <exception>
 #include <optional>
@@ -62,11 +61,10 @@ inline Complaint HoldsOk(const absl::Status& status, const char* source) {
 // Comparing a size with an int is the everyday use.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wsign-compare"
-#define FX_COMPARISON(NAME, op)                                                        \
-  template <typename A, typename B>                                                    \
-  Complaint Holds##NAME(const A& a, const B& b, const char* source) {                  \
-    return a op b ? Complaint()                                                        \
-                  : absl::StrCat("Check failed: ", source, " (", a, " vs. ", b, ") "); \
+#define FX_COMPARISON(NAME, op)                                                              \
+  template <typename A, typename B>                                                          \
+  Complaint Holds##NAME(const A& a, const B& b, const char* source) {                        \
+    return a op b ? Complaint() : Text("Check failed: ", source, " (", a, " vs. ", b, ") "); \
   }
 FX_COMPARISON(EQ, ==)
 FX_COMPARISON(NE, !=)
@@ -76,6 +74,16 @@ FX_COMPARISON(GT, >)
 FX_COMPARISON(GE, >=)
 #undef FX_COMPARISON
 #pragma GCC diagnostic pop
+
+// A number goes by value, as a class's `static const int` may have no address.
+template <typename T, std::enable_if_t<std::is_arithmetic_v<T>, bool> = true>
+T Operand(T value) {
+  return value;
+}
+template <typename T, std::enable_if_t<!std::is_arithmetic_v<T>, bool> = true>
+const T& Operand(const T& value) {
+  return value;
+}
 
 template <typename Pointer>
 Pointer&& NotNull(Pointer&& pointer, const char* source) {
@@ -88,6 +96,9 @@ Pointer&& NotNull(Pointer&& pointer, const char* source) {
 #define LOG(level) ::flowexec::LogLine(::flowexec::Severity::k##level, __FILE__, __LINE__).stream()
 #define VLOG_IS_ON(level) false
 #define VLOG(level) while (false) LOG(INFO)
+#define DVLOG VLOG
+#define LOG_IF(level, condition) \
+  for (bool fx_logs = static_cast<bool>(condition); fx_logs; fx_logs = false) LOG(level)
 
 // A loop that runs at most once, since an `if` would capture a following `else`.
 #define FX_CHECK(complaint)                                               \
@@ -96,15 +107,25 @@ Pointer&& NotNull(Pointer&& pointer, const char* source) {
 
 #define CHECK(...) FX_CHECK(::flowexec::Holds(static_cast<bool>(__VA_ARGS__), #__VA_ARGS__))
 #define CHECK_OK(...) FX_CHECK(::flowexec::HoldsOk((__VA_ARGS__), #__VA_ARGS__))
-#define CHECK_EQ(a, b) FX_CHECK(::flowexec::HoldsEQ((a), (b), #a " == " #b))
-#define CHECK_NE(a, b) FX_CHECK(::flowexec::HoldsNE((a), (b), #a " != " #b))
-#define CHECK_LT(a, b) FX_CHECK(::flowexec::HoldsLT((a), (b), #a " < " #b))
-#define CHECK_LE(a, b) FX_CHECK(::flowexec::HoldsLE((a), (b), #a " <= " #b))
-#define CHECK_GT(a, b) FX_CHECK(::flowexec::HoldsGT((a), (b), #a " > " #b))
-#define CHECK_GE(a, b) FX_CHECK(::flowexec::HoldsGE((a), (b), #a " >= " #b))
+#define FX_COMPARE(holds, a, b, source) \
+  FX_CHECK(::flowexec::holds(::flowexec::Operand(a), ::flowexec::Operand(b), source))
+#define CHECK_EQ(a, b) FX_COMPARE(HoldsEQ, (a), (b), #a " == " #b)
+#define CHECK_NE(a, b) FX_COMPARE(HoldsNE, (a), (b), #a " != " #b)
+#define CHECK_LT(a, b) FX_COMPARE(HoldsLT, (a), (b), #a " < " #b)
+#define CHECK_LE(a, b) FX_COMPARE(HoldsLE, (a), (b), #a " <= " #b)
+#define CHECK_GT(a, b) FX_COMPARE(HoldsGT, (a), (b), #a " > " #b)
+#define CHECK_GE(a, b) FX_COMPARE(HoldsGE, (a), (b), #a " >= " #b)
+#define CHECK_STREQ(a, b) CHECK_EQ(::std::string_view(a), ::std::string_view(b))
 #define CHECK_NOTNULL(pointer) ::flowexec::NotNull((pointer), #pointer)
 #define TF_CHECK_OK CHECK_OK
+#define TF_QCHECK_OK CHECK_OK
 #define QCHECK CHECK
+#define QCHECK_EQ CHECK_EQ
+#define QCHECK_NE CHECK_NE
+#define QCHECK_LT CHECK_LT
+#define QCHECK_LE CHECK_LE
+#define QCHECK_GT CHECK_GT
+#define QCHECK_GE CHECK_GE
 
 #ifdef NDEBUG
 #define FX_IF_DEBUGGING while (false)
@@ -118,4 +139,6 @@ Pointer&& NotNull(Pointer&& pointer, const char* source) {
 #define DCHECK_LE FX_IF_DEBUGGING CHECK_LE
 #define DCHECK_GT FX_IF_DEBUGGING CHECK_GT
 #define DCHECK_GE FX_IF_DEBUGGING CHECK_GE
-#define TF_DCHECK_OK FX_IF_DEBUGGING CHECK_OK
+#define DCHECK_OK FX_IF_DEBUGGING CHECK_OK
+#define TF_DCHECK_OK DCHECK_OK
+#define DLOG FX_IF_DEBUGGING LOG

@@ -16,6 +16,8 @@
   Class& operator=(const Class&) = delete
 
 // Hints for a static analysis that is not run.
+#define GUARDED_BY(lock)
+#define ABSL_GUARDED_BY(lock)
 #define TF_GUARDED_BY(lock)
 #define TF_EXCLUSIVE_LOCKS_REQUIRED(...)
 #define TF_LOCKS_EXCLUDED(...)

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <type_traits>
 
 namespace flowexec {
@@ -37,8 +38,21 @@ class NarrowFloat {
   FX_ARITHMETIC(*)
   FX_ARITHMETIC(/)
 #undef FX_ARITHMETIC
+  // A mean keeps its type.
+  template <typename Count, typename = std::enable_if_t<std::is_integral_v<Count>>>
+  friend NarrowFloat operator/(NarrowFloat sum, Count count) {
+    return NarrowFloat(static_cast<float>(sum) / count);
+  }
+
+#define FX_FUNCTION(name) \
+  friend NarrowFloat name(NarrowFloat x) { return NarrowFloat(std::name(static_cast<float>(x))); }
+  FX_FUNCTION(abs) FX_FUNCTION(floor) FX_FUNCTION(ceil) FX_FUNCTION(sqrt)
+  FX_FUNCTION(exp) FX_FUNCTION(log) FX_FUNCTION(sin) FX_FUNCTION(cos) FX_FUNCTION(tanh)
+#undef FX_FUNCTION
 
  private:
+  friend struct std::numeric_limits<NarrowFloat>;
+
   static constexpr int kSign = 0x8000, kOne = 1 << kFractionBits, kInfinity = kSign - kOne;
   static constexpr int kBias = kInfinity >> (kFractionBits + 1);
 
@@ -54,7 +68,32 @@ class NarrowFloat {
     return static_cast<uint16_t>(std::signbit(value) ? bits | kSign : bits);
   }
 
-  uint16_t bits_;
+  uint16_t bits_ = 0;
 };
 
 }  // namespace flowexec
+
+// Without this, every limit would silently be zero.
+template <int kFractionBits>
+struct std::numeric_limits<flowexec::NarrowFloat<kFractionBits>> {
+  using T = flowexec::NarrowFloat<kFractionBits>;
+
+  static constexpr bool is_specialized = true, is_signed = true, has_infinity = true,
+                        has_quiet_NaN = true, is_integer = false, is_exact = false;
+  static constexpr int radix = 2, digits = kFractionBits + 1;
+
+  static constexpr T denorm_min() { return FromBits(1); }
+  static constexpr T min() { return FromBits(T::kOne); }
+  static constexpr T epsilon() { return FromBits((T::kBias - kFractionBits) * T::kOne); }
+  static constexpr T max() { return FromBits(T::kInfinity - 1); }
+  static constexpr T lowest() { return FromBits(T::kSign | (T::kInfinity - 1)); }
+  static constexpr T infinity() { return FromBits(T::kInfinity); }
+  static constexpr T quiet_NaN() { return FromBits(T::kInfinity | T::kOne / 2); }
+
+ private:
+  static constexpr T FromBits(int bits) {
+    T value;
+    value.bits_ = static_cast<uint16_t>(bits);
+    return value;
+  }
+};

@@ -55,6 +55,8 @@ class NodeInfo {
   tensorflow::DataType output_type(int index) const {
     return static_cast<tensorflow::DataType>(node_->outputs.slots[OutputIndex(index)].dtype);
   }
+  tensorflow::DataTypeVector input_types() const { return TypesOf(node_->inputs); }
+  tensorflow::DataTypeVector output_types() const { return TypesOf(node_->outputs); }
 
   bool HasAttr(std::string_view name) const {
     return std::any_of(node_->attrs, node_->attrs + node_->num_attrs,
@@ -95,6 +97,14 @@ class NodeInfo {
   const FX_Node* node_;
 
  private:
+  static tensorflow::DataTypeVector TypesOf(const FX_Side& side) {
+    tensorflow::DataTypeVector types;
+    for (const FX_Slot& slot : absl::MakeSpan(side.slots, side.num_slots)) {
+      types.push_back(static_cast<tensorflow::DataType>(slot.dtype));
+    }
+    return types;
+  }
+
   static int Checked(int64_t index, int count, const char* what) {
     if (index < 0 || index >= count) {
       Fail(TF_OUT_OF_RANGE, "there is no ", what, " ", index, ": the node has ", count);

@@ -4,32 +4,53 @@
 #include <functional>
 
 #include "flowexec/cc/node_info.h"
-
-namespace flowexec {
-struct KernelAdapter;
-}
+#include "flowexec/cc/tensor.h"
 
 namespace tensorflow {
 
 class OpKernelContext;
 
-// The failure of a construction or a call. The first one stays.
-class FailureHolder {
+// Accepted and not read: all memory is the host's.
+struct AllocatorAttributes {
+  void set_on_host(bool) {}
+  void set_gpu_compatible(bool) {}
+};
+
+}  // namespace tensorflow
+
+namespace flowexec {
+
+struct KernelAdapter;
+
+// What the contexts of a construction and of a call have in common.
+class KernelContext : public NodeInfo {
  public:
+  explicit KernelContext(const NodeInfo& node) : NodeInfo(node) {}
+
+  // The first failure stays.
   virtual void SetStatus(const Status& status) = 0;
   void CtxFailure(const Status& status) { SetStatus(status); }
   void CtxFailure(const char*, int, const Status& status) { SetStatus(status); }
   void CtxFailureWithWarning(const Status& status) { SetStatus(status); }
   void CtxFailureWithWarning(const char*, int, const Status& status) { SetStatus(status); }
 
+  Status allocate_temp(tensorflow::DataType dtype, const tensorflow::TensorShape& shape,
+                       tensorflow::Tensor* tensor, tensorflow::AllocatorAttributes = {}) {
+    return tensorflow::Tensor::BuildTensor(dtype, shape, tensor);
+  }
+
  protected:
-  ~FailureHolder() = default;
+  ~KernelContext() = default;
 };
 
-class OpKernelConstruction final : public flowexec::NodeInfo, public FailureHolder {
+}  // namespace flowexec
+
+namespace tensorflow {
+
+class OpKernelConstruction final : public flowexec::KernelContext {
  public:
   explicit OpKernelConstruction(TF_OpKernelConstruction* ctx)
-      : NodeInfo(FX_ConstructionNode(ctx)), ctx_(ctx) {}
+      : KernelContext(NodeInfo(FX_ConstructionNode(ctx))), ctx_(ctx) {}
 
   const Status& status() const { return status_; }
   void SetStatus(const Status& status) override {
@@ -38,10 +59,7 @@ class OpKernelConstruction final : public flowexec::NodeInfo, public FailureHold
   }
 
   Status MatchSignature(const DataTypeVector& inputs, const DataTypeVector& outputs) const {
-    DataTypeVector given, wanted;
-    for (int index = 0; index < num_inputs(); ++index) given.push_back(input_type(index));
-    for (int index = 0; index < num_outputs(); ++index) wanted.push_back(output_type(index));
-    if (inputs == given && outputs == wanted) return OkStatus();
+    if (inputs == input_types() && outputs == output_types()) return OkStatus();
     return errors::InvalidArgument("the kernel was written for other input or output types");
   }
 

@@ -4,15 +4,8 @@
 #include <mutex>
 
 #include "flowexec/cc/op_kernel.h"
-#include "flowexec/cc/tensor.h"
 
 namespace tensorflow {
-
-// Accepted and not read: all memory is the host's.
-struct AllocatorAttributes {
-  void set_on_host(bool) {}
-  void set_gpu_compatible(bool) {}
-};
 
 // The tensors of a list argument.
 class OpInputList {
@@ -29,10 +22,10 @@ class OpInputList {
 
 class OpOutputList;
 
-class OpKernelContext final : public flowexec::NodeInfo, public FailureHolder {
+class OpKernelContext final : public flowexec::KernelContext {
  public:
   OpKernelContext(OpKernel* kernel, TF_OpKernelContext* ctx)
-      : NodeInfo(*kernel), kernel_(kernel), ctx_(ctx), outputs_(num_outputs()) {
+      : KernelContext(*kernel), kernel_(kernel), ctx_(ctx), outputs_(num_outputs()) {
     inputs_.reserve(num_inputs());
     for (int index = 0; index < num_inputs(); ++index) {
       TF_Tensor* handle = nullptr;
@@ -91,10 +84,6 @@ class OpKernelContext final : public flowexec::NodeInfo, public FailureHolder {
 
   // ---- Outputs ----
 
-  Status allocate_temp(DataType dtype, const TensorShape& shape, Tensor* tensor,
-                       AllocatorAttributes = {}) {
-    return Tensor::BuildTensor(dtype, shape, tensor);
-  }
   Status allocate_output(int index, const TensorShape& shape, Tensor** tensor,
                          AllocatorAttributes = {}) {
     *tensor = nullptr;
@@ -115,12 +104,17 @@ class OpKernelContext final : public flowexec::NodeInfo, public FailureHolder {
     return allocate_output(index, shape, tensor);
   }
   // Always allocates, as the host may still need any input.
-  Status forward_input_or_allocate_output(const std::vector<int>&, int index,
+  Status forward_input_or_allocate_output(absl::Span<const int>, int index,
                                           const TensorShape& shape, Tensor** tensor,
                                           int* forwarded = nullptr) {
     if (forwarded) *forwarded = -1;
     return allocate_output(index, shape, tensor);
   }
+  Status forward_input_or_allocate_output(absl::Span<const StringPiece>, StringPiece name,
+                                          const TensorShape& shape, Tensor** tensor) {
+    return allocate_output(name, shape, tensor);
+  }
+  void forward_ref_input_to_ref_output(int from, int to) { set_output(to, input(from)); }
   void set_output(int index, const Tensor& tensor) {
     flowexec::Require(Alive());
     outputs_[OutputIndex(index)] = tensor;

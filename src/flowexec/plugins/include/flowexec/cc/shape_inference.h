@@ -40,7 +40,8 @@ class InferenceContext : public flowexec::NodeInfo {
   static constexpr int64 kUnknownDim = FX_UNKNOWN;
   static constexpr int32 kUnknownRank = FX_UNKNOWN;
 
-  explicit InferenceContext(TF_ShapeInferenceContext* c) : NodeInfo(FX_ShapeNode(c)), c_(c) {}
+  explicit InferenceContext(TF_ShapeInferenceContext* c)
+      : NodeInfo(FX_ShapeNode(c)), c_(c), outputs_(num_outputs()) {}
 
   // ---- The node ----
 
@@ -60,8 +61,17 @@ class InferenceContext : public flowexec::NodeInfo {
     TF_Tensor* handle = FX_InputValue(c_, InputIndex(index));
     return handle ? &values_.emplace_back(Tensor::Adopt(handle)) : nullptr;
   }
+  static Status GetScalarFromTensor(const Tensor* tensor, int64* value) {
+    if (tensor->dims() || (tensor->dtype() != DT_INT32 && tensor->dtype() != DT_INT64)) {
+      return errors::InvalidArgument("expected an int32 or int64 scalar: ", tensor->DebugString());
+    }
+    *value = tensor->dtype() == DT_INT32 ? tensor->scalar<int32>()() : tensor->scalar<int64>()();
+    return OkStatus();
+  }
+  ShapeHandle output(int index) const { return outputs_[OutputIndex(index)]; }
   void set_output(int index, ShapeHandle shape) {
-    TF_ShapeInferenceContextSetOutput(c_, OutputIndex(index), &shape.value_, nullptr);
+    outputs_[OutputIndex(index)] = shape;
+    TF_ShapeInferenceContextSetOutput(c_, index, &shape.value_, nullptr);
   }
   Status set_output(StringPiece argument, const std::vector<ShapeHandle>& shapes) {
     int start, stop;
@@ -182,6 +192,19 @@ class InferenceContext : public flowexec::NodeInfo {
     return errors::InvalidArgument("shapes must be equal, but are ", DebugString(a), " and ",
                                    DebugString(b));
   }
+  Status MergePrefix(ShapeHandle whole, ShapeHandle prefix, ShapeHandle* whole_result,
+                     ShapeHandle* prefix_result) {
+    if (RankKnown(whole) && RankKnown(prefix)) {
+      ShapeHandle head, tail;
+      TF_RETURN_IF_ERROR(Subshape(whole, 0, Rank(prefix), &head));
+      TF_RETURN_IF_ERROR(Subshape(whole, Rank(prefix), &tail));
+      TF_RETURN_IF_ERROR(Merge(head, prefix, &prefix));
+      TF_RETURN_IF_ERROR(Concatenate(prefix, tail, &whole));
+    }
+    *whole_result = whole;
+    *prefix_result = prefix;
+    return OkStatus();
+  }
 
   Status Subshape(ShapeHandle shape, int64 start, ShapeHandle* result) {
     return Subshape(shape, start, kint64max, result);
@@ -268,6 +291,7 @@ class InferenceContext : public flowexec::NodeInfo {
   }
 
   TF_ShapeInferenceContext* c_;
+  std::vector<ShapeHandle> outputs_;
   std::deque<Tensor> values_;
 };
 

@@ -2,13 +2,9 @@
 #pragma once
 
 #include <memory>
-#include <sstream>
-#include <string>
-#include <string_view>
-#include <type_traits>
-#include <utility>
 
 #include "flowexec/cc/macros.h"
+#include "flowexec/cc/strings.h"
 #include "flowexec/extensions.h"
 
 // Calls m(Name, CONSTANT) for each way to fail.
@@ -21,45 +17,7 @@
   m(Internal, INTERNAL) m(Unavailable, UNAVAILABLE) m(DataLoss, DATA_LOSS)            \
   m(Unauthenticated, UNAUTHENTICATED)
 
-namespace flowexec {
-
-// A stream would print a one-byte integer as a character, and refuse a scoped enum.
-template <typename T>
-decltype(auto) Printable(const T& value) {
-  if constexpr (std::is_same_v<T, signed char> || std::is_same_v<T, unsigned char>) {
-    return static_cast<int>(value);
-  } else if constexpr (std::is_enum_v<T>) {
-    return static_cast<long long>(value);
-  } else {
-    return (value);
-  }
-}
-
-}  // namespace flowexec
-
 namespace absl {
-
-using std::string_view;
-
-template <typename... Parts>
-std::string StrCat(const Parts&... parts) {
-  std::ostringstream text;
-  ((text << flowexec::Printable(parts)), ...);
-  return text.str();
-}
-
-template <typename... Parts>
-void StrAppend(std::string* text, const Parts&... parts) {
-  *text += StrCat(parts...);
-}
-
-template <typename Items>
-std::string StrJoin(const Items& items, string_view separator) {
-  std::string text;
-  string_view gap;
-  for (const auto& item : items) StrAppend(&text, std::exchange(gap, separator), item);
-  return text;
-}
 
 enum class StatusCode {
   kOk = TF_OK,
@@ -120,13 +78,6 @@ namespace tensorflow {
 
 using absl::OkStatus;
 using absl::Status;
-using std::string;
-using StringPiece = std::string_view;
-
-namespace strings {
-using absl::StrAppend;
-using absl::StrCat;
-}  // namespace strings
 
 namespace error {
 using Code = absl::StatusCode;
@@ -140,14 +91,23 @@ namespace errors {
 #define FX_FUNCTIONS(Name, CONSTANT)                  \
   using absl::Is##Name;                               \
   template <typename... Parts>                        \
-  Status Name(const Parts&... parts) {                \
+  Status Name(Parts... parts) {                       \
     return absl::Name##Error(absl::StrCat(parts...)); \
   }
 FX_FOR_EACH_ERROR(FX_FUNCTIONS)
 #undef FX_FUNCTIONS
+
+template <typename... Parts>
+void AppendToMessage(Status* status, Parts... parts) {
+  *status = {status->code(), absl::StrCat(status->message(), "\n\t", parts...)};
+}
 }  // namespace errors
 
 }  // namespace tensorflow
+
+namespace tsl {
+using namespace tensorflow;
+}
 
 namespace flowexec {
 
@@ -174,4 +134,12 @@ class CStatus {
 #define TF_RETURN_IF_ERROR(...)                                                      \
   do {                                                                               \
     if (::absl::Status fx_status = (__VA_ARGS__); !fx_status.ok()) return fx_status; \
+  } while (false)
+
+#define TF_RETURN_WITH_CONTEXT_IF_ERROR(status, ...)                  \
+  do {                                                                \
+    if (::absl::Status fx_status = (status); !fx_status.ok()) {       \
+      ::tensorflow::errors::AppendToMessage(&fx_status, __VA_ARGS__); \
+      return fx_status;                                               \
+    }                                                                 \
   } while (false)

@@ -34,6 +34,7 @@ class Tensor {
   size_t TotalBytes() const { return NumElements() * DataTypeSize(dtype_); }
   bool IsSameSize(const Tensor& other) const { return shape_ == other.shape_; }
   bool IsInitialized() const { return true; }
+  bool IsAligned() const { return true; }  // enough for any view
   bool SharesBufferWith(const Tensor& other) const { return data() && data() == other.data(); }
   void* data() const { return buffer_ ? data_ : nullptr; }
   StringPiece tensor_data() const { return {static_cast<const char*>(data()), TotalBytes()}; }
@@ -59,11 +60,34 @@ class Tensor {
     return OkStatus();
   }
 
+  // Rows `start` up to `stop`, in the same memory.
+  Tensor Slice(int64 start, int64 stop) const {
+    const int64 rows = dim_size(0);
+    if (start < 0 || start > stop || stop > rows) {
+      flowexec::Fail(TF_OUT_OF_RANGE, "shape ", shape_, " has no rows from ", start, " to ", stop);
+    }
+    if (stop - start == rows) return *this;
+    const size_t row_bytes = TotalBytes() / rows, bytes = (stop - start) * row_bytes;
+    const int64 count = bytes / DataTypeSize(dtype_);
+    const auto let_go = [](void*, size_t, void* whole) { delete static_cast<Tensor*>(whole); };
+    Tensor part = Adopt(TF_NewTensor(static_cast<TF_DataType>(dtype_), &count, 1,
+                                     static_cast<char*>(data()) + start * row_bytes, bytes, let_go,
+                                     new Tensor(*this)));
+    part.shape_ = shape_;
+    part.shape_.set_dim(0, stop - start);
+    return part;
+  }
+  Tensor SubSlice(int64 row) const {
+    Tensor part = Slice(row, row + 1);
+    part.shape_.RemoveDim(0);
+    return part;
+  }
+
   // Each view comes in a mutable and a const form. One of the wrong type or rank fails the step.
 #define FX_VIEWS(qualifier)                                                                  \
   template <typename T, size_t kRank>                                                        \
-  auto shaped(const std::vector<int64>& sizes) qualifier {                                   \
-    return View<qualifier T, kRank>(sizes);                                                  \
+  auto shaped(absl::Span<const int64> sizes) qualifier {                                     \
+    return View<qualifier T, kRank>(std::vector<int64>(sizes.begin(), sizes.end()));         \
   }                                                                                          \
   template <typename T, size_t kRank>                                                        \
   auto tensor() qualifier { return View<qualifier T, kRank>(shape_.dim_sizes()); }           \
@@ -77,6 +101,8 @@ class Tensor {
   auto flat() qualifier {                                                                    \
     return flowexec::TensorView<qualifier T, 1>(Elements<T>(), {NumElements()});             \
   }                                                                                          \
+  template <typename T>                                                                      \
+  auto unaligned_flat() qualifier { return flat<T>(); }                                      \
   template <typename T, size_t kRank = 2>                                                    \
   auto flat_inner_dims() qualifier { return View<qualifier T, kRank>(Folded(kRank, true)); } \
   template <typename T, size_t kRank = 2>                                                    \

@@ -5,43 +5,34 @@
 #include <iterator>
 
 #include "flowexec/cc/checks.h"
+#include "flowexec/cc/span.h"
 #include "flowexec/cc/types.h"
-
-namespace absl {
-
-template <typename T, size_t kInline>
-using InlinedVector = std::vector<T>;
-
-// Stands for a view by holding a copy, which suits the few numbers in a shape.
-template <typename T>
-struct Span : std::vector<std::remove_const_t<T>> {
-  using Items = std::vector<std::remove_const_t<T>>;
-  using Items::Items;
-  Span(const Items& items) : Items(items) {}
-  Span(const T* first, size_t count) : Items(first, first + count) {}
-};
-
-}  // namespace absl
 
 namespace tensorflow {
 
-namespace gtl {
-using absl::InlinedVector;
-template <typename T>
-using ArraySlice = absl::Span<const T>;
-}  // namespace gtl
+struct TensorShapeDim {
+  int64 size;
+};
 
 class TensorShape {
  public:
+  struct Iterator {
+    const int64* size;
+    TensorShapeDim operator*() const { return {*size}; }
+    void operator++() { ++size; }
+    bool operator!=(Iterator other) const { return size != other.size; }
+  };
+
   TensorShape() = default;
   TensorShape(std::initializer_list<int64> sizes) { AddDims(sizes); }
   template <typename Sizes, typename = decltype(int64(*std::begin(std::declval<const Sizes&>())))>
   explicit TensorShape(const Sizes& sizes) {
     AddDims(sizes);
   }
-  static Status BuildTensorShape(const std::vector<int64>& sizes, TensorShape* result) {
-    result->Clear();
-    for (int64 size : sizes) TF_RETURN_IF_ERROR(result->AddDimWithStatus(size));
+  static Status BuildTensorShape(absl::Span<const int64> sizes, TensorShape* result) {
+    TensorShape shape;
+    for (int64 size : sizes) TF_RETURN_IF_ERROR(shape.AddDimWithStatus(size));
+    *result = std::move(shape);
     return OkStatus();
   }
 
@@ -49,11 +40,14 @@ class TensorShape {
   int64 dim_size(int axis) const { return sizes_[Checked(axis, dims())]; }
   const std::vector<int64>& dim_sizes() const& { return sizes_; }
   std::vector<int64> dim_sizes() && { return sizes_; }
+  Iterator begin() const { return {sizes_.data()}; }
+  Iterator end() const { return {sizes_.data() + dims()}; }
   int64 num_elements() const { return count_; }
   bool IsSameSize(const TensorShape& other) const { return sizes_ == other.sizes_; }
   bool operator==(const TensorShape& other) const { return IsSameSize(other); }
   bool operator!=(const TensorShape& other) const { return !IsSameSize(other); }
   string DebugString() const { return "[" + absl::StrJoin(sizes_, ",") + "]"; }
+  string ShortDebugString() const { return DebugString(); }
   friend std::ostream& operator<<(std::ostream& out, const TensorShape& shape) {
     return out << shape.DebugString();
   }
@@ -109,7 +103,8 @@ class TensorShape {
 class PartialTensorShape {
  public:
   PartialTensorShape() = default;
-  explicit PartialTensorShape(std::vector<int64> sizes) : sizes_(std::move(sizes)) {}
+  explicit PartialTensorShape(absl::Span<const int64> sizes)
+      : sizes_(std::in_place, sizes.begin(), sizes.end()) {}
   PartialTensorShape(std::initializer_list<int64> sizes) : sizes_(sizes) {}
   PartialTensorShape(const TensorShape& shape) : sizes_(shape.dim_sizes()) {}
 
@@ -117,6 +112,8 @@ class PartialTensorShape {
   int dims() const { return sizes_ ? static_cast<int>(sizes_->size()) : -1; }
   int64 dim_size(int axis) const { return sizes_ ? sizes_->at(axis) : -1; }
   bool IsFullyDefined() const { return sizes_ && !std::count(sizes_->begin(), sizes_->end(), -1); }
+  int64 num_elements() const { return IsFullyDefined() ? TensorShape(*sizes_).num_elements() : -1; }
+  std::vector<int64> dim_sizes() const { return sizes_.value_or(std::vector<int64>()); }
   bool AsTensorShape(TensorShape* result) const {
     if (IsFullyDefined()) *result = TensorShape(*sizes_);
     return IsFullyDefined();
@@ -158,7 +155,7 @@ struct TensorShapeUtils {
   }
   template <typename Int>
   static Status MakeShape(const Int* sizes, int64 rank, TensorShape* result) {
-    return TensorShape::BuildTensorShape({sizes, sizes + rank}, result);
+    return TensorShape::BuildTensorShape(std::vector<int64>(sizes, sizes + rank), result);
   }
   template <typename Sizes>
   static Status MakeShape(const Sizes& sizes, TensorShape* result) {

@@ -1,7 +1,7 @@
 // Typed access to a tensor's elements, where TensorFlow has an Eigen TensorMap.
 #pragma once
 
-#include <array>
+#include <tuple>
 
 #include "flowexec/cc/tensor_shape.h"
 
@@ -14,9 +14,15 @@ class TensorView {
   using Scalar = T;
   using Index = Eigen::Index;
   using Dimensions = std::array<Index, kRank>;
+  static constexpr int NumDimensions = kRank;
 
   TensorView(T* data, const Dimensions& sizes) : data_(data), sizes_(sizes) {
     for (Index size : sizes) size_ *= size;
+  }
+  template <typename... Sizes, typename = std::enable_if_t<(std::is_integral_v<Sizes> && ...)>>
+  explicit TensorView(T* data, Sizes... sizes)
+      : TensorView(data, Dimensions{static_cast<Index>(sizes)...}) {
+    static_assert(sizeof...(sizes) == kRank, "wrong number of sizes");
   }
   template <typename Mutable, typename = std::enable_if_t<std::is_same_v<const Mutable, T>>>
   TensorView(const TensorView<Mutable, kRank>& other)
@@ -48,6 +54,10 @@ class TensorView {
       ((offset = offset * *size + Checked(static_cast<Index>(indexes), *size), ++size), ...);
       return data_[offset];
     }
+  }
+  template <typename Int, size_t kCount>
+  T& operator()(const std::array<Int, kCount>& indexes) const {
+    return std::apply(*this, indexes);
   }
   T& operator[](Index index) const { return (*this)(index); }
 
@@ -81,7 +91,7 @@ class TensorView {
 
 namespace tensorflow {
 
-template <typename T, int kRank = 1>
+template <typename T, int kRank = 1, typename Index = Eigen::Index>
 struct TTypes {
   using Tensor = flowexec::TensorView<T, kRank>;
   using ConstTensor = flowexec::TensorView<const T, kRank>;
@@ -89,6 +99,8 @@ struct TTypes {
   using ConstScalar = flowexec::TensorView<const T, 0>;
   using Flat = flowexec::TensorView<T, 1>;
   using ConstFlat = flowexec::TensorView<const T, 1>;
+  using UnalignedFlat = Flat;
+  using UnalignedConstFlat = ConstFlat;
   using Vec = Flat;
   using ConstVec = ConstFlat;
   using Matrix = flowexec::TensorView<T, 2>;

@@ -1,20 +1,27 @@
 // Element types: as C++ types, as DataType values, and the way from each to the other.
 #pragma once
 
+#include <array>
 #include <complex>
 #include <vector>
 
 #include "flowexec/cc/narrow_floats.h"
 #include "flowexec/cc/status.h"
 
-// Of Eigen, only the names that ops use as tags and element types.
+// Of Eigen, only the names that ops use as tags, element types and indexes.
 namespace Eigen {
 using half = flowexec::NarrowFloat<10>;
 using bfloat16 = flowexec::NarrowFloat<7>;
 using Index = std::ptrdiff_t;
 using DenseIndex = Index;
+using std::array;
 struct ThreadPoolDevice {};
 struct GpuDevice {};
+
+template <typename T>
+struct NumTraits : std::numeric_limits<T> {
+  static constexpr T highest() { return std::numeric_limits<T>::max(); }
+};
 }  // namespace Eigen
 
 namespace tensorflow {
@@ -34,9 +41,14 @@ using tstring = std::string;
 
 inline constexpr int32 kint32min = INT32_MIN, kint32max = INT32_MAX;
 inline constexpr int64 kint64min = INT64_MIN, kint64max = INT64_MAX;
+inline constexpr uint8 kuint8max = UINT8_MAX;
+inline constexpr uint16 kuint16max = UINT16_MAX;
+inline constexpr uint32 kuint32max = UINT32_MAX;
+inline constexpr uint64 kuint64max = UINT64_MAX;
 
 inline constexpr const char* DEVICE_CPU = "CPU";
 inline constexpr const char* DEVICE_GPU = "GPU";
+inline constexpr const char* DEVICE_DEFAULT = "DEFAULT";
 
 // Calls m(type, CONSTANT) for each type that has both.
 #define FX_FOR_EACH_TYPE(m)                                                    \
@@ -101,6 +113,7 @@ inline bool DataTypeIsUnsigned(DataType t) {
   return t == DT_UINT8 || t == DT_UINT16 || t == DT_UINT32 || t == DT_UINT64;
 }
 inline bool DataTypeIsInteger(DataType t) { return DataTypeIsSigned(t) || DataTypeIsUnsigned(t); }
+inline bool IsRefType(DataType) { return false; }
 
 // Whether 0 <= index < limit.
 template <typename Index, typename Limit>
