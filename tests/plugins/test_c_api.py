@@ -72,6 +72,8 @@ def test_a_context_describes_its_call_and_refuses_bad_slots(reports, session):
         "output past the end": "11",
         "temp": "0 48 1",
         "reshaped": "1 6",
+        "shrunk": "48",
+        "roomy": "3",
         "bad bitcast": "3",
         "bitcast": "0 3 1",
         "sizes": "2 16 0",

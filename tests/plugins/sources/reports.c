@@ -100,6 +100,9 @@ static void report_call(void* unused, TF_OpKernelContext* ctx) {
   say(r, "temp: %d %d %d", TF_GetCode(s), (int)TF_TensorByteSize(temp), TF_TensorIsAligned(temp));
   TF_SetShape(temp, (int64_t[]){6}, 1),
       say(r, "reshaped: %d %d", TF_NumDims(temp), (int)TF_Dim(temp, 0));
+  TF_SetShape(temp, (int64_t[]){1}, 1), say(r, "shrunk: %d", (int)TF_TensorByteSize(temp));
+  TF_Tensor* roomy = TF_AllocateOutput(ctx, 0, TF_UINT8, (int64_t[]){3}, 1, 100, s);
+  say(r, "roomy: %d", (int)TF_TensorByteSize(roomy)), TF_DeleteTensor(roomy);
   TF_TensorBitcastFrom(x, TF_DOUBLE, temp, dims, 2, s), say(r, "bad bitcast: %d", TF_GetCode(s));
   TF_TensorBitcastFrom(x, TF_INT32, temp, dims, 2, s);
   say(r, "bitcast: %d %d %d", TF_GetCode(s), TF_TensorType(temp),

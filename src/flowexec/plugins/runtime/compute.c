@@ -97,7 +97,9 @@ TF_Tensor* TF_AllocateOutput(TF_OpKernelContext* ctx, int index, TF_DataType dty
   size_t as_expected = count > 0 ? (size_t)count * TF_DataTypeSize(expected) : 0;
   TF_Tensor* tensor =
       allocate_tensor(dtype, dims, rank, len > as_expected ? len : as_expected, status);
-  if (tensor) TF_SetOutput(ctx, index, tensor, status);
+  if (tensor == NULL) return NULL;
+  tensor->buffer->size = bytes_in(tensor); /* TensorFlow ignores `len`, so the spare goes unseen. */
+  TF_SetOutput(ctx, index, tensor, status);
   return tensor;
 }
 

@@ -137,7 +137,9 @@ int64_t TF_Dim(const TF_Tensor* tensor, int axis) {
 
 int64_t TF_TensorElementCount(const TF_Tensor* tensor) { return present(tensor, __func__)->count; }
 
-size_t TF_TensorByteSize(const TF_Tensor* tensor) { return bytes_in(present(tensor, __func__)); }
+size_t TF_TensorByteSize(const TF_Tensor* tensor) {
+  return present(tensor, __func__)->buffer->size;
+}
 
 void* TF_TensorData(const TF_Tensor* tensor) { return present(tensor, __func__)->buffer->data; }
 

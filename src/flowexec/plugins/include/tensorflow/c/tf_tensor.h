@@ -32,6 +32,7 @@ TF_DataType TF_TensorType(const TF_Tensor* tensor);
 int TF_NumDims(const TF_Tensor* tensor);
 int64_t TF_Dim(const TF_Tensor* tensor, int axis);
 int64_t TF_TensorElementCount(const TF_Tensor* tensor);
+/* The bytes in the buffer, which may be more than the shape needs. */
 size_t TF_TensorByteSize(const TF_Tensor* tensor);
 /* Never write to an input through this pointer. */
 void* TF_TensorData(const TF_Tensor* tensor);
