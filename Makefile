@@ -1,9 +1,16 @@
 PYTHON ?= python3
 
-.PHONY: demo test sanitize lint bench clean
+.PHONY: demo search test sanitize lint docs bench accuracy clean
 
 demo: .venv/.examples
 	.venv/bin/python examples/digits_service.py
+
+# The query travels in the environment, so that its quotes and dollars stay text.
+QUERY ?= What happens when a step times out?
+search: export SEARCH_QUERY := $(value QUERY)
+unexport QUERY
+search: .venv/.examples
+	@.venv/bin/python examples/semantic_search.py $(SEARCH_ARGS) -- "$$SEARCH_QUERY"
 
 test: .venv/.test
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
@@ -22,9 +29,15 @@ lint: .venv/.lint
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+docs: .venv/.test
+	.venv/bin/python scripts/op_reference.py docs/ops.md
+
 # The peers take over a gigabyte, so they get an environment of their own.
 bench: .venv-bench/.bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-bench/bin/python benchmarks/run.py $(ONLY)
+
+accuracy: .venv-bench/.bench
+	PYTHONPATH=examples .venv-bench/bin/python benchmarks/encoder_accuracy.py
 
 clean:
 	rm -rf .venv .venv-bench

@@ -19,13 +19,17 @@ from typing import Any
 op_names: defaultdict[str, list[str]] = defaultdict(list)
 
 
+def family_of(module: str) -> str:
+    return ".".join(module.split(".")[:3])  # The modules of a package in kernels/ are one family.
+
+
 def note_registration(frame: FrameType, event: str, _: object) -> None:
     if event == "call" and frame.f_code.co_qualname == "Registry.add_op":
         op = frame.f_locals["op"]
         while frame.f_code.co_name != "<module>":
             frame = frame.f_back
         if op.module is None:
-            op_names[frame.f_globals["__name__"]].append(op.name)
+            op_names[family_of(frame.f_globals["__name__"])].append(op.name)
 
 
 sys.setprofile(note_registration)
@@ -76,8 +80,8 @@ and `help` has the rest of its text. An *op* is shown in
 def page() -> str:
     builders = defaultdict(list)
     for name, value in PUBLIC.items():
-        if inspect.isfunction(value) and is_family(value.__module__):
-            builders[value.__module__].append(builder_line(name, value))
+        if inspect.isfunction(value) and is_family(family := family_of(value.__module__)):
+            builders[family].append(builder_line(name, value))
     families = sorted({*builders, *op_names}, key=title)
     introduction = INTRODUCTION.format(
         builders=sum(map(len, builders.values())),
