@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo search test sanitize lint docs bench accuracy clean
+.PHONY: demo search test test-tensorflow sanitize lint docs bench accuracy clean
 
 demo: .venv/.examples
 	.venv/bin/python examples/digits_service.py
@@ -14,6 +14,9 @@ search: .venv/.examples
 
 test: .venv/.test
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
+
+test-tensorflow: .venv-bench/.bench
+	.venv-bench/bin/python -m pytest -o addopts=--import-mode=importlib -W ignore tests/with_tensorflow
 
 # Python is not built with the sanitizers, so they are preloaded; and it leaks by design.
 SANITIZERS = -g -fsanitize=address,undefined -fno-sanitize-recover=all

@@ -149,6 +149,12 @@ def test_a_kernel_that_a_new_build_lacks_is_gone(write, op_name, value_of):
         value_of(op_name)
 
 
+def test_an_op_that_a_new_build_lacks_is_gone(write, op_name):
+    fx.load_op_library(write("op.c", constant_op(op_name, 1)))
+    fx.load_op_library(write("op.c", constant_op(f"{op_name}Renamed", 1)))
+    assert (is_registered(op_name), is_registered(f"{op_name}Renamed")) == (False, True)
+
+
 def test_a_failed_rebuild_keeps_the_working_one_and_says_so(write, op_name, value_of):
     fx.load_op_library(write("op.c", constant_op(op_name, 1)))
     with pytest.raises(fx.InvalidArgumentError, match=r"(?s)op.c does not compile:.*oops"):

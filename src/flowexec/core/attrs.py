@@ -61,6 +61,8 @@ class AttrDef:
     def _accept_item(self, value: Any) -> Any:
         item = _coerce(self.kind, value)
         if self.allowed is not None:
+            if isinstance(item, bytes):
+                item = item.decode(errors="replace")
             name = dtypes.name_of(item) if self.kind == "type" else item
             if name not in self.allowed:
                 raise InvalidArgumentError(f"{name} is not one of {dtypes.listing(self.allowed)}")

@@ -62,6 +62,8 @@ class Registry:
                     " or give them different type constraints or priorities"
                 )
             rivals.append(kernel)
+        for name in [name for name, op in self.ops.items() if op.module == path]:
+            del self.ops[name]  # Those that the new build still has come back.
         self.ops.update(winners)
         self.generation += 1
         self._libraries.setdefault(path, []).append((self.generation, kernels))

@@ -44,6 +44,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 
 def read_attr(attr: AttrDef, proto: Any) -> Any:
+    if attr.kind == "any":
+        attr = _described_by(attr.name, proto)
     field, read = _FIELDS.get(attr.kind), _READERS.get(attr.kind, _plain)
     if field is None or proto.WhichOneof("value") != ("list" if attr.is_list else field):
         if field is not None and attr.is_list and proto.WhichOneof("value") is None:
@@ -52,6 +54,12 @@ def read_attr(attr: AttrDef, proto: Any) -> Any:
     return (
         list(map(read, getattr(proto.list, field))) if attr.is_list else read(getattr(proto, field))
     )
+
+
+def _described_by(name: str, proto: Any) -> AttrDef:
+    is_list = proto.HasField("list")
+    filled = [field.name for field, _ in (proto.list if is_list else proto).ListFields()]
+    return AttrDef(name, next((k for k, f in _FIELDS.items() if f in filled), "int"), is_list)
 
 
 def _plain(value: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from flowexec.core.errors import (
     DataLossError,
     InvalidArgumentError,
-    NotFoundError,
+    OpError,
     ResourceExhaustedError,
     UnimplementedError,
 )
@@ -153,7 +153,9 @@ class BlockBuilder:
         try:
             if why is None:
                 return self._node(entry, inputs, name, notes)
-        except (InvalidArgumentError, NotFoundError, UnimplementedError) as error:
+        except (DataLossError, ResourceExhaustedError) as error:
+            raise type(error)(f"node {name!r}: {error}") from None
+        except OpError as error:
             graph._roll_back(mark)
             why = Exception.__str__(error)
             if self.job.outline.is_saved and not self.job.missing_ops:

@@ -91,8 +91,10 @@ class Outline:
             """In a function, a tensor is `parameter` or `node:output_argument:index`."""
             node_name, _, rest = text.partition(":")
             argument, _, digits = rest.partition(":")
-            if node_name not in nodes or not argument or argument.isdecimal():
+            if not argument or argument.isdecimal():
                 return graph_ref(text)
+            if node_name not in nodes:
+                return Ref(node_name)
             node, index = nodes[node_name], graph_ref(f":{digits or 0}").slot
             signature = self._definitions.get(node.op) and self._definitions[node.op].signature
             if argument in (starts := output_arguments(node, signature)):

@@ -18,6 +18,7 @@ from flowexec.core.errors import (
     OpError,
     PermissionDeniedError,
     ResourceExhaustedError,
+    error_class,
 )
 from flowexec.formats import envelope, limits
 from flowexec.formats.schema import message
@@ -54,7 +55,7 @@ def naming(source: Source, verb: str) -> Iterator[None]:
         yield
     except OpError as error:
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the graph"
-        raise type(error)(f"cannot {verb} {name[:500]}: {error}") from None
+        raise error_class(error.code)(f"cannot {verb} {name[:500]}: {error}") from None
     except MemoryError:
         raise ResourceExhaustedError(f"there is not enough memory to {verb} the graph") from None
 

@@ -134,7 +134,7 @@ class _Writer:
                 f"the graph has two different ops named {node.op}, and ops are stored by name;"
                 " give each its own name=, or build the graph anew"
             )
-        for key, value in node._attrs.items():
+        for key, value in sorted(node._attrs.items()):
             if isinstance(value, Subgraph):
                 proto.attr[key].func.name = self._write_function(value)
             elif note := write_attr(node._def.attrs[key], value, proto.attr[key]):

@@ -1,0 +1,231 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import flowexec as fx
+from flowexec.core.attrs import fingerprint
+from flowexec.core.dtypes import ALL, as_dtype
+from flowexec.formats import envelope
+from support.graph_defs import DOUBLING, RUNNING_SUMS, const, node, text_graph
+from support.processes import run_python
+
+# Written once by `everything().save(...)`. It must never be written again.
+VERSION_1 = Path(__file__).parent / "format_version_1.pb"
+
+
+@fx.op(inputs=["x: float32[n]"], outputs=["y: float32[n]"], name="SavedScale")
+async def scale(x, *, factor: float = 1.0, options=None):
+    return x * factor
+
+
+def everything():
+    with fx.Graph() as graph:
+        x = fx.placeholder("float32", ["batch", "2*k"], name="x")
+        flag = fx.placeholder_with_default(True, [], name="the flag: ^é%41")
+        options = {"a": (1, b"\xff"), 2: [None, 2**70, float("inf"), np.int8(3), np.dtype("f2")]}
+        rows = fx.map_fn(lambda row: scale(row, factor=0.1, options=options), x, 3, name="rows")
+        with graph.control_dependencies([fx.assert_that(flag | True, "text", name="^check")]):
+            chosen = fx.cond(flag, lambda: rows * 2, lambda: -rows, name="choice")
+        _, grown = fx.while_loop(
+            lambda i, acc: i < 2,
+            lambda i, acc: (i + 1, fx.concat([acc, fx.cond(i > 0, lambda: x, lambda: chosen)], 0)),
+            (0, x),
+            ([], ["rows", "2*k"]),
+        )
+        fx.identity(grown, name="grown")
+        positive = x[x > 0]
+        fx.ensure_shape(positive, positive.shape, name="positive")
+        fx.constant(np.array(["é", b"\xff", ""], object), name="words")
+        fx.random_uniform([2], seed=5, name="noise")
+        with fx.device("GPU:1"):
+            fx.negative(x, name="far")
+    return graph
+
+
+def described(graph):
+    def attr(value):
+        if isinstance(value, fx.Graph):
+            ends = [[x.name for x in end] for end in (value.inputs, value.outputs, value.targets)]
+            return described(value), ends
+        is_plain = isinstance(value, dict) or getattr(value, "dtype", None) == np.dtype(object)
+        return repr(value) if is_plain else fingerprint(value)
+
+    return {
+        x.name: (
+            x.op,
+            x.device,
+            [tensor.name for tensor in x.inputs],
+            [other.name for other in x.control_inputs],
+            [(tensor.dtype, tensor.shape) for tensor in x.outputs],
+            {key: attr(value) for key, value in x.attrs.items()},
+        )
+        for x in graph.nodes
+    }
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "graph.pb"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        everything,
+        fx.Graph,
+        lambda: fx.import_graph_def(DOUBLING),
+        lambda: fx.import_graph_def(RUNNING_SUMS),
+    ],
+    ids=["everything", "nothing", "functions", "frames"],
+)
+def test_a_graph_comes_back_whole(make, path):
+    (graph := make()).save(path)
+    saved = path.read_bytes()
+    for loaded in (fx.load(path), fx.load(saved), fx.import_graph_def(path)):
+        assert described(loaded) == described(graph)
+        assert [x.name for x in loaded.nodes] == [x.name for x in graph.nodes]
+    loaded.save(path)
+    assert path.read_bytes() == saved
+
+
+def test_a_file_of_format_version_1_opens():
+    graph = fx.load(VERSION_1)
+    assert str(graph.tensor("grown").shape) == "[rows, 2*k]"
+    assert graph.node("far").device == "GPU:1"
+    assert graph.node("rows").attrs["body"].nodes[-1].attrs["options"]["a"] == (1, b"\xff")
+    with fx.Session(graph) as session:
+        feeds = {"x": [[10, -20]], graph.node("the flag: ^é%41").outputs[0]: False}
+        grown, positive, words = session.run(["grown", "positive", "words"], feeds)
+    assert (grown.tolist(), positive.tolist()) == ([[10, -20], [-1, 2], [10, -20]], [10])
+    assert words.tolist() == ["é", b"\xff", ""]
+
+
+@pytest.mark.parametrize("dtype", sorted(ALL - {"object"}))
+def test_constants_keep_their_bits(dtype, graph, path):
+    dtype = as_dtype(dtype)
+    bits = np.random.default_rng(0).integers(0, 2 if dtype.kind == "b" else 256, 96, np.uint8)
+    for value in (bits.view(dtype).reshape(2, -1).T, bits.view(dtype)[0], np.zeros((0, 3), dtype)):
+        fx.constant(value)
+    graph.save(path)
+    assert described(fx.load(path)) == described(graph)
+
+
+def test_a_node_that_could_not_be_imported_is_kept(path):
+    source = text_graph(
+        const("x", 1), node("odd", "Strange", "x", k="i: 3"), node("y", "Neg", "odd:1")
+    )
+    fx.import_graph_def(source).save(path)
+    with fx.Session(fx.load(path)) as session:
+        assert session.run("y", {"odd:1": 2.0}) == -2
+        with pytest.raises(fx.UnimplementedError, match=r"Strange \('odd'\)"):
+            session.run("y")
+
+
+def test_loading_is_apart_from_the_graph_being_built(graph, path):
+    (saved := everything()).save(path)
+    with fx.name_scope("scope"), fx.device("GPU"):
+        assert described(fx.load(path)) == described(saved)
+    assert not graph.nodes
+
+
+def test_a_missing_op_is_named_and_a_script_finds_its_own(graph, path):
+    @fx.op(inputs=["x: int32[]"], outputs=["y: int32[]"])
+    def saved_double(x):
+        return 2 * x
+
+    fx.cond(True, lambda: scale([1.0])[0], lambda: 0.0)
+    fx.identity(saved_double(4), name="y")
+    graph.save(path)
+    program = f"""
+        try:
+            fx.load({str(path)!r})
+        except fx.NotFoundError as error:
+            print(error)
+        fx.op(inputs=["x: float32[n]"], outputs=["y: float32[n]"], name="SavedScale")(
+            lambda x, *, factor=1.0, options=None: x
+        )
+        @fx.op(inputs=["x: int32[]"], outputs=["y: int32[]"])
+        def saved_double(x):
+            return 2 * x
+        print(fx.Session(fx.load({str(path)!r})).run("y"))
+    """
+    refusal, y = run_python(program).splitlines()
+    assert f"not registered: SavedScale, {__name__}.saved_double" in refusal
+    assert y == "8"
+
+
+def test_every_cut_and_every_changed_byte_is_noticed(graph, path):
+    fx.negative(fx.constant(1.5))
+    graph.save(path)
+    content = path.read_bytes()
+    for at in range(len(content)):
+        for damaged in (content[:at], content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]):
+            with pytest.raises(fx.OpError):
+                fx.load(damaged)
+    with pytest.raises(fx.DataLossError, match="damaged or cut short"):
+        fx.import_graph_def(content[:-4])
+
+
+def test_a_later_version_or_a_foreign_file_is_refused_with_the_cure(graph, path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(envelope, "VERSION", 2)
+        graph.save(path)
+    with pytest.raises(fx.UnimplementedError, match=r"format version 2, .* upgrade flowexec"):
+        fx.load(path)
+    with pytest.raises(fx.InvalidArgumentError, match=r"use fx\.import_graph_def"):
+        fx.load(DOUBLING)
+
+
+def closure(number):
+    return fx.op(outputs=["y: int32[]"], name="SavedClosure")(lambda: number)
+
+
+@pytest.mark.parametrize(
+    ("add", "why"),
+    [
+        (lambda: fx.constant({"a": 1}, "object"), "node 'Const': .* only text and bytes"),
+        (lambda: scale([1.0], options=print), "node 'SavedScale': .*print.* cannot be stored"),
+        (lambda: (closure(1)(), closure(2)()), "two different ops named SavedClosure"),
+        (
+            lambda: [fx.constant(big) for big in [np.frombuffer(bytes(2**28), "u1")] * 8],
+            "over 2 GB",
+        ),
+    ],
+)
+def test_what_cannot_be_stored_is_refused_before_anything_is_written(graph, path, add, why):
+    path.write_bytes(b"old")
+    add()
+    with pytest.raises(fx.OpError, match=f"cannot save .*{why}"):
+        graph.save(path)
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (b"old", [path])
+
+
+def test_a_save_goes_through_a_link_and_keeps_permissions(graph, path):
+    path.write_bytes(b"old")
+    path.chmod(0o640)
+    (link := path.with_name("link.pb")).symlink_to(path)
+    graph.save(link)
+    assert (link.is_symlink(), path.stat().st_mode & 0o777, fx.load(path).nodes) == (
+        True,
+        0o640,
+        (),
+    )
+
+
+def test_a_save_that_fails_halfway_leaves_the_old_file(path):
+    path.write_bytes(b"old")
+    program = f"""
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        with fx.Graph() as g:
+            fx.constant(np.zeros(1000))
+        for target in [{str(path)!r}, {str(path.parent / "absent" / "g.pb")!r}]:
+            try:
+                g.save(target)
+            except fx.OpError as error:
+                print(str(error).rpartition(": ")[2])
+    """
+    assert run_python(program).splitlines() == ["File too large", "No such file or directory"]
+    assert (path.read_bytes(), os.listdir(path.parent)) == (b"old", ["graph.pb"])
