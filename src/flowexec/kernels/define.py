@@ -21,6 +21,7 @@ from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape, normalize_axis
 from flowexec.graph.building import add_node, build
+from flowexec.graph.positions import holds_tensors, int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
 
 INDEX_TYPE = "{int32, int64} = DT_INT32"
@@ -192,6 +193,19 @@ def as_tensor(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
 
 def in_dtype(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype == dtype else add_node("Cast", x, DstT=dtype)
+
+
+def checked_int32(x: Any, what: str) -> Tensor:
+    """Integers of any dtype, for an op that takes int32. One that does not fit fails the step."""
+    if not isinstance(x, Tensor) and holds_tensors(x):
+        x = int_tensor(x)
+    if not isinstance(x, Tensor) or x.dtype.kind not in "iu" or np.can_cast(x.dtype, np.int32):
+        return int_tensor(x, "int32")
+    limits = np.iinfo(np.int32)
+    fits = (x <= limits.max) & (x >= (limits.min if x.dtype.kind == "i" else 0))
+    operands = add_node("All", add_node("Reshape", fits, [-1]), 0), [f"{what} must fit int32:", x]
+    with x.graph.control_dependencies([build(REGISTRY.op("Assert"), operands, {}, None)]):
+        return int_tensor(x, "int32")
 
 
 def common_dtype(operands: Sequence[TensorLike]) -> DType:

@@ -32,7 +32,7 @@ from flowexec.kernels.define import (
 _INDICES = "Tindices: {int16, int32, int64}"
 
 
-def _check_range(indices: Array, size: int) -> None:
+def check_range(indices: Array, size: int) -> None:
     # Read as unsigned, a negative index is a huge one, so one pass finds both faults.
     limit = min(size, 1 << 8 * indices.itemsize - 1)
     if indices.size and indices.view(f"u{indices.itemsize}").max() >= limit:
@@ -61,13 +61,13 @@ def _batch_shape(params: Shape, indices: Shape, axis: int, batch_rank: int) -> S
     return params[:batch_rank].merge(indices[:batch_rank])
 
 
-def _gather_shape(c: InferenceContext) -> None:
-    params, indices, axes = c.input(0), c.input(1), known_ints(c, 2, "axis", 0)
+def _gather_shape(c: InferenceContext, axes: list[int] | None, batch_dims: int) -> None:
+    params, indices = c.input(0), c.input(1)
     require_axes(params, "params")
     axis = None if axes is None or not params else normalize_axis(axes[0], len(params))
     if not params or not indices:
         return
-    batch_rank = _batch_rank(c.get_attr("batch_dims"), len(indices))
+    batch_rank = _batch_rank(batch_dims, len(indices))
     if axis is None and batch_rank < len(params) - 1:
         c.set_output(0, unknown_shape(len(params) - 1 + len(indices) - batch_rank))
         return
@@ -76,11 +76,11 @@ def _gather_shape(c: InferenceContext) -> None:
     c.set_output(0, [*batch, *params[batch_rank:axis], *indices[batch_rank:], *params[axis + 1 :]])
 
 
-def _gather_value(c: InferenceContext) -> Any:
-    params, indices, axis = elements(c, 0), c.input_value(1), c.input_value(2)
+def _gather_value(c: InferenceContext, axis: Array | None, batch_dims: int) -> Any:
+    params, indices = elements(c, 0), c.input_value(1)
     if params is None or indices is None or axis is None:
         return None
-    return _gather(params, indices, axis, xp=np, batch_dims=c.get_attr("batch_dims"))
+    return _gather(params, indices, axis, xp=np, batch_dims=batch_dims)
 
 
 @builtin(
@@ -88,8 +88,8 @@ def _gather_value(c: InferenceContext) -> Any:
     inputs=["params: Tparams", "indices: Tindices", "axis: Taxis"],
     outputs=["output: Tparams"],
     attrs=["batch_dims: int = 0", "Tparams: type", _INDICES, "Taxis: {int32, int64}"],
-    shape_fn=_gather_shape,
-    value_fn=_gather_value,
+    shape_fn=lambda c: _gather_shape(c, known_ints(c, 2, "axis", 0), c.get_attr("batch_dims")),
+    value_fn=lambda c: _gather_value(c, c.input_value(2), c.get_attr("batch_dims")),
     host_memory=["axis"],
     cost=output_cost,
 )
@@ -100,7 +100,7 @@ def _gather(params: Array, indices: Array, axes: Array, *, xp: ModuleType, batch
     shape = (*params.shape[:axis], *indices.shape[batch_rank:], *params.shape[axis + 1 :])
     if 0 in shape:
         return xp.empty(shape, params.dtype)
-    _check_range(indices, params.shape[axis])
+    check_range(indices, params.shape[axis])
     if batch_rank:
         before = params.shape[:axis]
         grid = xp.indices((*before, 1), sparse=True)[:-1]
@@ -110,6 +110,19 @@ def _gather(params: Array, indices: Array, axes: Array, *, xp: ModuleType, batch
         return params.take(indices.ravel(), axis).reshape(shape)
     whole: list[Any] = [slice(None)] * axis
     return params[(*whole, indices.ravel())].reshape(shape)
+
+
+@builtin(
+    "Gather",
+    inputs=["params: Tparams", "indices: Tindices"],
+    outputs=["output: Tparams"],
+    attrs=["validate_indices: bool = true", "Tparams: type", "Tindices: {int32, int64}"],
+    shape_fn=lambda c: _gather_shape(c, [0], 0),
+    value_fn=lambda c: _gather_value(c, np.array(0), 0),
+    cost=output_cost,
+)
+def _gather_rows(params: Array, indices: Array, *, xp: ModuleType) -> Any:
+    return _gather(params, indices, np.array(0), xp=xp, batch_dims=0)
 
 
 def gather(
@@ -179,7 +192,7 @@ def _gather_nd(params: Array, indices: Array, *, xp: ModuleType, bad_indices_pol
     if bad_indices_policy == "IGNORE":
         return _gather_or_zero(xp, params, bounds).reshape(shape)
     for column, size in bounds:
-        _check_range(column, size)
+        check_range(column, size)
     return params[tuple(columns)].reshape(shape)
 
 

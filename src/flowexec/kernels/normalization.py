@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal
 
@@ -13,7 +15,13 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.channels import along_channels, channel_axis, with_channels, with_layout
+from flowexec.kernels.channels import (
+    DATA_FORMAT,
+    along_channels,
+    channel_axis,
+    with_channels,
+    with_layout,
+)
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
 from flowexec.kernels.reductions import wide_sum
@@ -28,7 +36,8 @@ def _batch_norm_shape(c: InferenceContext) -> None:
     c.set_output(0, y)
     for index in range(1, 5):
         c.set_output(index, [y[channel_axis(data_format)]])
-    c.set_output(5, [])
+    if c.num_outputs > 5:
+        c.set_output(5, [])
 
 
 def _moments(xp: ModuleType, x: Array, data_format: str) -> tuple[Any, Any, int]:
@@ -40,26 +49,6 @@ def _moments(xp: ModuleType, x: Array, data_format: str) -> tuple[Any, Any, int]
     return mean, (wide_sum(xp, squares, axes, False) / count).astype(x.dtype), count
 
 
-@builtin(
-    "FusedBatchNormV3",
-    inputs=["x: T", "scale: U", "offset: U", "mean: U", "variance: U"],
-    outputs=[
-        "y: T",
-        "batch_mean: U",
-        "batch_variance: U",
-        *(f"reserve_space_{number}: U" for number in (1, 2, 3)),
-    ],
-    attrs=[
-        type_attr("T", FLOATS - {"float64"}),
-        "U: {bfloat16, float32}",
-        "epsilon: float = 0.0001",
-        "exponential_avg_factor: float = 1.0",
-        "data_format: {'NHWC', 'NCHW', 'NDHWC', 'NCDHW'} = 'NHWC'",
-        "is_training: bool = true",
-    ],
-    shape_fn=_batch_norm_shape,
-    cost=lambda inputs, output: 3 * math.prod(output),
-)
 def _batch_norm(
     x: Array,
     scale: Array,
@@ -92,7 +81,43 @@ def _batch_norm(
     y *= lined_up(scale) / xp.sqrt(lined_up(used[1]) + np.float32(epsilon))
     y += lined_up(offset)
     statistics = [vector.astype(scale.dtype) for vector in (*reported, *used)]
-    return [y.astype(x.dtype, copy=False), *statistics, xp.zeros((), scale.dtype)]
+    return [y.astype(x.dtype, copy=False), *statistics]
+
+
+@functools.wraps(_batch_norm)  # `builtin` reads the signature.
+def _batch_norm_with_spare(*inputs: Array, xp: ModuleType, **attrs: Any) -> list[Array]:
+    return [*_batch_norm(*inputs, xp=xp, **attrs), xp.zeros((), inputs[1].dtype)]
+
+
+def _fused(name: str, vectors: str, attrs: list[str], spares: int = 2) -> Callable[[Any], Any]:
+    """`vectors` is the type of all but `x` and `y`."""
+    results = "batch_mean", "batch_variance", *(f"reserve_space_{i + 1}" for i in range(spares))
+    return builtin(
+        name,
+        inputs=[
+            "x: T",
+            *(f"{what}: {vectors}" for what in ("scale", "offset", "mean", "variance")),
+        ],
+        outputs=["y: T", *(f"{what}: {vectors}" for what in results)],
+        attrs=[
+            *attrs,
+            "epsilon: float = 0.0001",
+            "exponential_avg_factor: float = 1.0",
+            "is_training: bool = true",
+        ],
+        shape_fn=_batch_norm_shape,
+        cost=lambda inputs, output: 3 * math.prod(output),
+    )
+
+
+_NARROW = type_attr("T", FLOATS - {"float64"})
+_ANY_FORMAT = "data_format: {'NHWC', 'NCHW', 'NDHWC', 'NCDHW'} = 'NHWC'"
+
+_fused("FusedBatchNorm", "T", ["T: {float32}", DATA_FORMAT])(_batch_norm)
+_fused("FusedBatchNormV2", "U", [_NARROW, "U: {float32}", DATA_FORMAT])(_batch_norm)
+_fused("FusedBatchNormV3", "U", [_NARROW, "U: {bfloat16, float32}", _ANY_FORMAT], spares=3)(
+    _batch_norm_with_spare
+)
 
 
 def batch_norm(

@@ -15,6 +15,7 @@ from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import (
     builtin,
+    checked_int32,
     common_dtype,
     ints,
     known_size,
@@ -81,5 +82,5 @@ def one_hot(
         kind = as_dtype(dtype)
         on = scalar_of(1, kind) if on_value is None else on_value
         off = scalar_of(0, kind) if off_value is None else off_value
-        size = int_tensor(depth, "int32")
+        size = checked_int32(depth, "depth")
         return add_node("OneHot", positions, size, on, off, axis=axis, T=kind, name=name)

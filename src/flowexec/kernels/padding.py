@@ -60,13 +60,19 @@ def _pairs(x: Array, paddings: Array) -> list[list[int]]:
     return pairs
 
 
-def _padded(x: Array, paddings: Array, *value: Array, xp: ModuleType) -> Any:
-    border = value[0] if value else scalar_of(0, x.dtype)
-    require_rank(border.shape, "constant_values", 0)
-    widths = list(zip(x.shape, _pairs(x, paddings), strict=True))
-    padded = xp.full([size + sum(pair) for size, pair in widths], border, x.dtype)
-    padded[(*[slice(before, before + size) for size, (before, _) in widths], ...)] = x
-    return padded
+def padded(xp: ModuleType, x: Array, pairs: list[list[int]], border: Array | None = None) -> Any:
+    """A copy of `x` with that many cells before and after each axis, by default of zeros."""
+    widths = list(zip(x.shape, pairs, strict=True))
+    fill = scalar_of(0, x.dtype) if border is None else border
+    result = xp.full([size + sum(pair) for size, pair in widths], fill, x.dtype)
+    result[(*[slice(before, before + size) for size, (before, _) in widths], ...)] = x
+    return result
+
+
+def _pad(x: Array, paddings: Array, border: Array | None = None, *, xp: ModuleType) -> Any:
+    if border is not None:
+        require_rank(border.shape, "constant_values", 0)
+    return padded(xp, x, _pairs(x, paddings), border)
 
 
 def _pad_value(c: InferenceContext) -> Any:
@@ -74,7 +80,7 @@ def _pad_value(c: InferenceContext) -> Any:
     value = elements(c, 2) if c.num_inputs > 2 else np.array(0)
     if x is None or paddings is None or value is None:
         return None
-    return _padded(x, paddings, value, xp=np)
+    return _pad(x, paddings, value, xp=np)
 
 
 def _padding(
@@ -90,8 +96,8 @@ def _padding(
     )
 
 
-_padding("Pad", shape_fn=_pad_shape, value_fn=_pad_value)(_padded)
-_padding("PadV2", ["constant_values: T"], shape_fn=_pad_shape, value_fn=_pad_value)(_padded)
+_padding("Pad", shape_fn=_pad_shape, value_fn=_pad_value)(_pad)
+_padding("PadV2", ["constant_values: T"], shape_fn=_pad_shape, value_fn=_pad_value)(_pad)
 
 
 def _check_mirror(size: Dim, pair: Sequence[Dim], mode: str) -> None:

@@ -20,10 +20,10 @@ from flowexec.core.kernel import KernelDef, OpKernel
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
-from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import (
     as_tensor,
+    checked_int32,
     in_dtype,
     known_shape,
     known_size,
@@ -267,5 +267,5 @@ def random_categorical(
     A logit of -inf rules its class out. It is seeded as in `random_uniform`.
     """
     with all_or_nothing("Multinomial", name, logits, num_samples):
-        count = int_tensor(num_samples, "int32")
+        count = checked_int32(num_samples, "num_samples")
         return add_node("Multinomial", logits, count, output_dtype=dtype, name=name, **_seeds(seed))

@@ -1,0 +1,178 @@
+"""Non-maximum suppression: of boxes that overlap, the one with the best score stays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import Shape
+from flowexec.graph.building import add_node, all_or_nothing
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import (
+    as_tensor,
+    builtin,
+    checked_int32,
+    ints,
+    known_size,
+    new_dim,
+    require_rank,
+    require_sizes,
+)
+
+_SETTINGS = "iou_threshold", "score_threshold", "soft_nms_sigma"
+_TYPES = "{float16, float32} = DT_FLOAT"
+_PADS = "pad_to_max_output_size: bool = false"
+# What the calls to NumPy for one kept box cost, in elementwise operations.
+_COST_OF_A_ROUND = 2**14
+
+
+def box_count(boxes: Shape, per_box: Shape, what: str) -> Dim:
+    """The number of boxes, given that the vector `per_box` has an element for each."""
+    if boxes.rank not in (None, 2) or d.provably_differ(boxes[1], 4):
+        raise InvalidArgumentError(f"boxes must have shape [n, 4], not {boxes}")
+    require_rank(per_box, what, 1)
+    if d.provably_differ(boxes[0], per_box[0]):
+        raise InvalidArgumentError(f"there are {boxes[0]} boxes, but {what} has shape {per_box}")
+    return d.most_precise(boxes[0], per_box[0])
+
+
+def _suppression_shape(c: InferenceContext) -> None:
+    count, most = box_count(c.input(0), c.input(1), "scores"), known_size(c, 2, "max_output_size")
+    for index in range(3, c.num_inputs):
+        require_rank(c.input(index), _SETTINGS[index - 3], 0)
+    kept = 0 if 0 in (count, most) else new_dim(c, "n")
+    if c.num_outputs == 1:
+        c.set_output(0, [kept])
+        return
+    for index in range(c.num_outputs - 1):
+        c.set_output(index, [most if c.get_attr("pad_to_max_output_size") else kept])
+    c.set_output(c.num_outputs - 1, [])
+
+
+def _suppression_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+    count, kept = math.prod(inputs[1]), math.prod(output)
+    return max(min(count, kept) * (_COST_OF_A_ROUND + 8 * count), count, kept)
+
+
+def _overlaps(xp: ModuleType, corners: Array, index: int) -> Any:
+    """The intersection over union of each box with one of them. The rows are as in `_select`."""
+    box = corners[:, index, None]
+    sides = xp.maximum(xp.minimum(corners[2:4], box[2:4]) - xp.maximum(corners[:2], box[:2]), 0)
+    shared = sides[0] * sides[1]
+    return xp.where(shared > 0, shared / (corners[4] + box[4] - shared), 0)
+
+
+def _select(
+    xp: ModuleType, boxes: Array, scores: Array, limit: Array, *settings: Array
+) -> tuple[Array, Array]:
+    """The boxes that stay, best first, and their scores. The last settings may be left out."""
+    box_count(Shape(boxes.shape), Shape(scores.shape), "scores")
+    (most,) = ints(limit, "max_output_size", 0)
+    require_sizes([most], "max_output_size")
+    for setting, what in zip(settings, _SETTINGS, strict=False):
+        require_rank(setting.shape, what, 0)
+    defaults = [np.finfo(scores.dtype).min, 0][len(settings) - 1 :]
+    iou, least, sigma = (scores.dtype.type(x) for x in (*settings, *defaults))
+    if not 0 <= iou <= 1:
+        raise InvalidArgumentError(f"iou_threshold must be from 0 to 1, not {iou}")
+    if not sigma >= 0:
+        raise InvalidArgumentError(f"soft_nms_sigma must be 0 or more, not {sigma}")
+
+    ids = xp.flatnonzero(scores > least)
+    first, second = boxes[ids].astype(np.float32).T.reshape(2, 2, len(ids))
+    low, high = xp.minimum(first, second), xp.maximum(first, second)
+    corners, left = xp.vstack([low, high, (high - low).prod(0)]), scores[ids]
+    kept, kept_scores = list[Any](), list[Any]()
+    while len(ids) and len(kept) < most:
+        # Decay raises a negative score, but that wins it no earlier turn.
+        best = (xp.minimum(left, scores[ids]) if sigma else left).argmax()
+        kept.append(ids[best])
+        kept_scores.append(left[best])
+        overlaps = _overlaps(xp, corners, best).astype(scores.dtype, copy=False)
+        if sigma:
+            left = left * xp.exp(-0.5 / sigma * overlaps * overlaps)
+        stays = left > least if sigma else ~(overlaps > iou)
+        stays[best] = False
+        ids, corners, left = ids[stays], corners.compress(stays, 1), left[stays]
+    return xp.array(kept, np.int32), xp.array(kept_scores, scores.dtype)
+
+
+def _suppression(
+    version: str,
+    settings: Sequence[str],
+    attrs: Sequence[str],
+    outputs: Sequence[str] = (),
+) -> Callable[[Any], Any]:
+    """`settings` has the type of each that the version takes."""
+    dtype = "T" if version else "float32"
+    scalars = dict(zip(_SETTINGS, settings, strict=False), max_output_size="int32")
+    order = ["max_output_size", *_SETTINGS[: len(settings)]]
+    return builtin(
+        f"NonMaxSuppression{version}",
+        inputs=[f"boxes: {dtype}", f"scores: {dtype}", *(f"{x}: {scalars[x]}" for x in order)],
+        outputs=["selected_indices: int32", *outputs],
+        attrs=attrs,
+        shape_fn=_suppression_shape,
+        host_memory=order,
+        cost=_suppression_cost,
+    )
+
+
+@_suppression("", [], ["iou_threshold: float = 0.5"])
+def _by_attr(*inputs: Array, xp: ModuleType, iou_threshold: float) -> Any:
+    return _indices(*inputs, np.array(iou_threshold), xp=xp)
+
+
+_TYPE_ATTRS = f"T: {_TYPES}", f"T_threshold: {_TYPES}"
+
+
+@_suppression("V2", ["T_threshold"], _TYPE_ATTRS)
+@_suppression("V3", ["T_threshold"] * 2, _TYPE_ATTRS)
+def _indices(*inputs: Array, xp: ModuleType) -> Array:
+    return _select(xp, *inputs)[0]
+
+
+@_suppression(
+    "V5", ["T"] * 3, [f"T: {_TYPES}", _PADS], ["selected_scores: T", "valid_outputs: int32"]
+)
+def _with_scores(*inputs: Array, xp: ModuleType, pad_to_max_output_size: bool) -> list[Array]:
+    kept, scores = _select(xp, *inputs)
+    spare = int(inputs[2]) - len(kept) if pad_to_max_output_size else 0
+    return [xp.pad(kept, (0, spare)), xp.pad(scores, (0, spare)), xp.array(len(kept), np.int32)]
+
+
+@_suppression("V4", ["T_threshold"] * 2, [*_TYPE_ATTRS, _PADS], ["valid_outputs: int32"])
+def _with_count(*inputs: Array, xp: ModuleType, pad_to_max_output_size: bool) -> list[Array]:
+    kept, _, count = _with_scores(*inputs, xp=xp, pad_to_max_output_size=pad_to_max_output_size)
+    return [kept, count]
+
+
+def non_max_suppression(
+    boxes: TensorLike,
+    scores: TensorLike,
+    max_output_size: int | Tensor,
+    iou_threshold: TensorLike = 0.5,
+    score_threshold: TensorLike = -math.inf,
+    *,
+    name: str | None = None,
+) -> Tensor:
+    """The int32 positions of the best `boxes`, best first. Each is two opposite corners: [n, 4].
+
+    A box is dropped unless its score is above `score_threshold`, and if its intersection over union
+    with a better one that stays is above `iou_threshold`. A tie goes to the earlier.
+    """
+    with all_or_nothing("NonMaxSuppressionV3", name, boxes, scores, max_output_size):
+        typed = [x.dtype for x in (boxes, scores) if isinstance(x, Tensor)]
+        dtype = typed[0] if typed else "float32"
+        thresholds = [as_tensor(x, dtype) for x in (iou_threshold, score_threshold)]
+        most = checked_int32(max_output_size, "max_output_size")
+        return add_node("NonMaxSuppressionV3", boxes, scores, most, *thresholds, T=dtype, name=name)
