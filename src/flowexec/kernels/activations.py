@@ -22,6 +22,8 @@ from flowexec.kernels.elementwise import unary, widened
 from flowexec.kernels.powers import fuse_log1p
 
 _LAYER = "features", "activations"
+# Just below zero, and above it. They keep a mean of 0 and a variance of 1 from layer to layer.
+_SELU_SLOPES = 1.7580993408473768, 1.0507009873554805
 
 unary("Exp", FLOATS | COMPLEX, lambda e, x: e.exp(x))("exp")
 
@@ -29,6 +31,26 @@ unary("Exp", FLOATS | COMPLEX, lambda e, x: e.exp(x))("exp")
 def exp(x: TensorLike, *, name: str | None = None) -> Tensor:
     """e to the power of each element."""
     return add_node("Exp", x, name=name)
+
+
+def _fuse_small_expm1(e: Emitter, x: Element) -> Element:
+    # `exp(x) - 1` is `2 t / (1 - t)`, where `t = tanh(x / 2)`. Below about 1, nothing cancels.
+    t = e.tanh(e.multiply(x, e.constant(0.5, x)))
+    curve = e.divide(e.add(t, t), e.subtract(e.constant(1, x), t))
+    return e.select(e.compare("==", t, e.constant(0, x)), x, curve)
+
+
+def _fuse_expm1(e: Emitter, x: Element) -> Element:
+    large = e.subtract(e.exp(x), e.constant(1, x))
+    return e.select(e.compare("<", x, e.constant(0.5, x)), _fuse_small_expm1(e, x), large)
+
+
+unary("Expm1", FLOATS | COMPLEX, _fuse_expm1)("expm1")
+
+
+def expm1(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """`exp(x) - 1`, precise even where `x` is tiny."""
+    return add_node("Expm1", x, name=name)
 
 
 unary("Tanh", FLOATS | COMPLEX, lambda e, x: e.tanh(x))("tanh")
@@ -111,10 +133,7 @@ def leaky_relu(x: TensorLike, alpha: float = 0.2, *, name: str | None = None) ->
 
 
 def _fuse_elu(e: Emitter, x: Element) -> Element:
-    # `exp(x) - 1` is `2 t / (1 - t)`, where `t = tanh(x / 2)`, and in that form nothing cancels.
-    t = e.tanh(e.multiply(x, e.constant(0.5, x)))
-    curve = e.divide(e.add(t, t), e.subtract(e.constant(1, x), t))
-    return e.select(e.compare("<", t, e.constant(0, x)), curve, x)
+    return e.select(e.compare("<", x, e.constant(0, x)), _fuse_small_expm1(e, x), x)
 
 
 @unary("Elu", FLOATS, _fuse_elu, _LAYER)
@@ -125,6 +144,23 @@ def _elu(x: Array, *, xp: ModuleType) -> Any:
 def elu(x: TensorLike, *, name: str | None = None) -> Tensor:
     """`x` where it is positive, and elsewhere `exp(x) - 1`."""
     return add_node("Elu", x, name=name)
+
+
+def _fuse_selu(e: Emitter, x: Element) -> Element:
+    slopes = [e.constant(slope, x) for slope in _SELU_SLOPES]
+    return e.multiply(_fuse_elu(e, x), e.select(e.compare("<", x, e.constant(0, x)), *slopes))
+
+
+@unary("Selu", FLOATS, _fuse_selu, _LAYER)
+def _selu(x: Array, *, xp: ModuleType) -> Any:
+    wide, (below, above) = widened(x), _SELU_SLOPES
+    return xp.where(wide < 0, xp.expm1(wide) * below, wide * above).astype(x.dtype, copy=False)
+
+
+@unary("Softsign", FLOATS, lambda e, x: e.divide(x, e.add(e.absolute(x), e.constant(1, x))), _LAYER)
+def _softsign(x: Array, *, xp: ModuleType) -> Any:
+    wide = widened(x)
+    return (wide / (xp.abs(wide) + 1)).astype(x.dtype, copy=False)
 
 
 def _fuse_softplus(e: Emitter, x: Element) -> Element:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from flowexec.core import dims as d
+from flowexec.core.dims import Dim
 from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, SIGNED
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike, as_divisible
-from flowexec.kernels.elementwise import binary, unary
+from flowexec.kernels.elementwise import binary, unary, zero_guarded
 
 binary("AddV2", NUMBERS, lambda e, x, y: e.add(x, y), on_dims=d.add)("add")
 # The same op under its older name, which saved graphs use.
@@ -36,6 +37,8 @@ def multiply(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor
     return add_node("Mul", x, y, name=name)
 
 
+zero_guarded("MulNoNan", 1, lambda e, x, y: e.multiply(x, y), lambda xp, x, y: x * y)
+
 # TensorFlow's definition admits integers, but none of its kernels does.
 binary("RealDiv", NUMBERS, lambda e, x, y: e.divide(x, y), kernel_types=FLOATS | COMPLEX)("divide")
 
@@ -46,7 +49,17 @@ def divide(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
         return add_node("RealDiv", *as_divisible(x, y), name=name)
 
 
-binary("Maximum", REALS, lambda e, x, y: e.maximum(x, y))("maximum")
+def _larger(a: Dim, b: Dim) -> Dim:
+    if d.never_negative(d.subtract(a, b)):
+        return a
+    return b if d.never_negative(d.subtract(b, a)) else None
+
+
+def _smaller(a: Dim, b: Dim) -> Dim:
+    return d.subtract(d.add(a, b), _larger(a, b))
+
+
+binary("Maximum", REALS, lambda e, x, y: e.maximum(x, y), on_dims=_larger)("maximum")
 
 
 def maximum(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -54,7 +67,7 @@ def maximum(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("Maximum", x, y, name=name)
 
 
-binary("Minimum", REALS, lambda e, x, y: e.minimum(x, y))("minimum")
+binary("Minimum", REALS, lambda e, x, y: e.minimum(x, y), on_dims=_smaller)("minimum")
 
 
 def minimum(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:

@@ -12,10 +12,17 @@ from flowexec.kernels.define import require_rank
 
 DataFormat: TypeAlias = Literal["NHWC", "NCHW"]
 DATA_FORMAT = "data_format: {'NHWC', 'NCHW'} = 'NHWC'"
+DATA_FORMAT_3D = "data_format: {'NDHWC', 'NCDHW'} = 'NDHWC'"
 
 
 def channel_axis(data_format: str) -> int:
     return -1 if data_format.endswith("C") else 1
+
+
+def channels_last(data_format: str) -> tuple[list[int], list[int]]:
+    """The permutation that puts the channels last, and the one that puts them back."""
+    last = data_format.replace("C", "") + "C"
+    return list(map(data_format.index, last)), list(map(last.index, data_format))
 
 
 def with_layout(shape: Shape, what: str, axes: str) -> Shape:

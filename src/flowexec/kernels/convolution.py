@@ -1,10 +1,10 @@
-"""Two-dimensional convolution. As in all neural networks, the filter is not flipped."""
+"""Convolution of images and volumes. As in all neural networks, the filter is not flipped."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,22 +15,43 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.channels import DATA_FORMAT, DataFormat, with_layout
+from flowexec.kernels.channels import (
+    DATA_FORMAT,
+    DATA_FORMAT_3D,
+    DataFormat,
+    channels_last,
+    with_layout,
+)
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
 from flowexec.kernels.linalg import BLAS_ADVANTAGE
 from flowexec.kernels.windows import (
     PADDING_ATTRS,
+    PADDING_RULE,
     Padding,
     Slide,
     Steps,
-    check_paddings,
-    check_steps,
+    checked_slides,
     padding_attrs,
     slides,
     steps_attr,
     windows,
 )
+
+_PLANE_ATTRS = [
+    "strides: list(int)",
+    *PADDING_ATTRS,
+    DATA_FORMAT,
+    "dilations: list(int) = [1, 1, 1, 1]",
+]
+CONV2D_ATTRS = [type_attr("T", FLOATS | {"int32"}), "use_cudnn_on_gpu: bool = true", *_PLANE_ATTRS]
+CONV3D_ATTRS = [
+    type_attr("T", FLOATS),
+    "strides: list(int) >= 5",
+    PADDING_RULE,
+    DATA_FORMAT_3D,
+    "dilations: list(int) = [1, 1, 1, 1, 1]",
+]
 
 # The most elements of windows that are copied out at once.
 _SCRATCH = 2**20
@@ -60,20 +81,18 @@ def _depthwise_channels(channels: Dim, expected: Dim, multiplier: Dim) -> Dim:
     return d.multiply(d.most_precise(channels, expected), multiplier)
 
 
+def filter_layout(data_format: str) -> str:
+    return data_format[1:].replace("C", "") + "IO"
+
+
 def _convolution_shape(c: InferenceContext, channel_rule: _ChannelRule) -> None:
-    data_format, padding = c.get_attr("data_format"), c.get_attr("padding")
-    moves = slides(
-        check_steps(c.get_attr("strides"), "strides", data_format),
-        padding,
-        check_paddings(padding, c.get_attr("explicit_paddings"), data_format),
-        check_steps(c.get_attr("dilations"), "dilations", data_format),
-    )
+    data_format, moves = c.get_attr("data_format"), checked_slides(c)
     dims = list(with_layout(c.input(0), "the input", data_format))
-    kernel = with_layout(c.input(1), "the filter", "HWIO")
-    down, across, depth = map(data_format.index, "HWC")
-    dims[depth] = channel_rule(dims[depth], kernel[2], kernel[3])
-    dims[down] = moves[down].places(dims[down], kernel[0])
-    dims[across] = moves[across].places(dims[across], kernel[1])
+    *window, inward, outward = with_layout(c.input(1), "the filter", filter_layout(data_format))
+    _, *spatial, depth = channels_last(data_format)[0]
+    dims[depth] = channel_rule(dims[depth], inward, outward)
+    for axis, cells in zip(spatial, window, strict=True):
+        dims[axis] = moves[axis].places(dims[axis], cells)
     c.set_output(0, dims)
 
 
@@ -89,14 +108,15 @@ def _blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[slice, ...]]:
 
 def _by_matmul(xp: ModuleType, patches: Array, kernel: Array) -> Any:
     """Each group's windows become the rows of a matrix. Those of a 1x1 filter already are."""
-    height, width, per_group, filters = kernel.shape
-    groups, length = patches.shape[-1] // per_group, height * width * per_group
+    (per_group, filters), places = kernel.shape[-2:], patches.shape[: kernel.ndim - 1]
+    groups, length = patches.shape[-1] // per_group, math.prod(kernel.shape[:-1])
+    groups_first = -2, *range(patches.ndim - 1), -1
     weights = kernel.reshape(length, groups, -1).transpose(1, 0, 2)
-    result = xp.empty((*patches.shape[:3], filters), patches.dtype)
+    result = xp.empty((*places, filters), patches.dtype)
     most = patches.size if patches.flags.c_contiguous else _SCRATCH // (groups * length)
-    for block in _blocks(patches.shape[:3], most):
+    for block in _blocks(places, most):
         part = patches[block]
-        by_group = part.reshape(*part.shape[:-1], groups, per_group).transpose(5, 0, 1, 2, 3, 4, 6)
+        by_group = part.reshape(*part.shape[:-1], groups, per_group).transpose(groups_first)
         out = result[block].reshape(-1, groups, filters // groups).transpose(1, 0, 2)
         xp.matmul(xp.ascontiguousarray(by_group).reshape(groups, -1, length), weights, out=out)
     return result
@@ -113,16 +133,17 @@ def _by_channel(xp: ModuleType, patches: Array, taps: Array) -> Any:
     return result.reshape(batch, height, width, channels)
 
 
-def _convolve(xp: ModuleType, x: Array, kernel: Array, down: Slide, across: Slide) -> Any:
-    """Grouped convolution in NHWC."""
-    height, width, per_group, filters = kernel.shape
-    is_depthwise = per_group == 1 and x.shape[3] > 1
+def _convolve(xp: ModuleType, x: Array, kernel: Array, moves: list[Slide]) -> Any:
+    """Grouped convolution, with channels last."""
+    *window, per_group, filters = kernel.shape
+    is_depthwise = x.ndim == 4 and per_group == 1 and x.shape[3] > 1
     if is_depthwise and filters != x.shape[3]:
         x = xp.repeat(x, filters // x.shape[3], axis=3)
-    view = windows(xp, x, {1: (down, height), 2: (across, width)}, 0)
-    patches = view.transpose(0, 1, 2, 4, 5, 3)
+    view = windows(xp, x, dict(enumerate(zip(moves, window, strict=True), 1)), 0)
+    depth = x.ndim - 1
+    patches = view.transpose(*range(depth), *range(x.ndim, view.ndim), depth)
     if not (patches.size and filters):
-        return xp.zeros((*patches.shape[:3], filters), x.dtype)
+        return xp.zeros((*patches.shape[:depth], filters), x.dtype)
     if is_depthwise:
         return _by_channel(xp, patches, kernel[:, :, 0])
     return _by_matmul(xp, patches, kernel)
@@ -133,13 +154,7 @@ def _define(name: str, channel_rule: _ChannelRule, attrs: list[str], **options: 
         name,
         inputs=["input: T", "filter: T"],
         outputs=["output: T"],
-        attrs=[
-            *attrs,
-            "strides: list(int)",
-            *PADDING_ATTRS,
-            DATA_FORMAT,
-            "dilations: list(int) = [1, 1, 1, 1]",
-        ],
+        attrs=attrs,
         shape_fn=lambda c: _convolution_shape(c, channel_rule),
         **options,
     )
@@ -150,50 +165,41 @@ def _define(name: str, channel_rule: _ChannelRule, attrs: list[str], **options: 
         xp: ModuleType,
         strides: list[int],
         padding: str,
-        explicit_paddings: list[int],
         data_format: str,
         dilations: list[int],
+        explicit_paddings: Sequence[int] = (),
     ) -> Any:
         moves = slides(strides, padding, explicit_paddings, dilations)
-        order = list(map(data_format.index, "NHWC"))
+        order, back = channels_last(data_format)
         images = widened(x).transpose(order)
-        height, width, depth, count = kernel.shape
-        channel_rule(images.shape[3], depth, count)
+        *window, depth, count = kernel.shape
+        channel_rule(images.shape[-1], depth, count)
         if channel_rule is _depthwise_channels:  # That is a group for each channel.
-            kernel = kernel.reshape(height, width, 1, depth * count)
+            kernel = kernel.reshape(*window, 1, depth * count)
         kernel = xp.ascontiguousarray(widened(kernel))
-        result = _convolve(xp, images, kernel, moves[order[1]], moves[order[2]])
-        return result.transpose(list(map("NHWC".index, data_format))).astype(x.dtype, copy=False)
+        result = _convolve(xp, images, kernel, [moves[axis] for axis in order[1:-1]])
+        return result.transpose(back).astype(x.dtype, copy=False)
 
 
-def _build(
-    op: str,
-    x: TensorLike,
-    filters: TensorLike,
-    strides: Steps,
-    padding: Padding,
-    dilations: Steps,
-    data_format: DataFormat,
-    name: str | None,
-) -> Tensor:
-    with all_or_nothing(op, name, x, filters):
-        attrs = padding_attrs(padding, data_format)
-        attrs["strides"] = steps_attr(strides, "strides", data_format)
-        attrs["dilations"] = steps_attr(dilations, "dilations", data_format)
-        return add_node(op, x, filters, data_format=data_format, name=name, **attrs)
+def convolution_attrs(
+    strides: Steps, padding: Padding, dilations: Steps, data_format: DataFormat
+) -> dict[str, Any]:
+    """A builder's arguments, as attrs."""
+    return {
+        **padding_attrs(padding, data_format),
+        "strides": steps_attr(strides, "strides", data_format),
+        "dilations": steps_attr(dilations, "dilations", data_format),
+        "data_format": data_format,
+    }
 
 
-def _conv2d_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
-    products = math.prod(output) * math.prod(inputs[1][:3])
+def _dense_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+    products = math.prod(output) * math.prod(inputs[1][:-1])
     return max(products // BLAS_ADVANTAGE, math.prod(inputs[0]), math.prod(output))
 
 
-_define(
-    "Conv2D",
-    _grouped_channels,
-    [type_attr("T", FLOATS | {"int32"}), "use_cudnn_on_gpu: bool = true"],
-    cost=_conv2d_cost,
-)
+_define("Conv2D", _grouped_channels, CONV2D_ATTRS, cost=_dense_cost)
+_define("Conv3D", _grouped_channels, CONV3D_ATTRS, cost=_dense_cost)
 
 
 def conv2d(
@@ -212,13 +218,15 @@ def conv2d(
     and `dilations` are an int or [down, across]. `padding` is "VALID" for none, "SAME" to keep the
     size at a stride of 1, or [[top, bottom], [left, right]].
     """
-    return _build("Conv2D", x, filters, strides, padding, dilations, data_format, name)
+    with all_or_nothing("Conv2D", name, x, filters):
+        attrs = convolution_attrs(strides, padding, dilations, data_format)
+        return add_node("Conv2D", x, filters, name=name, **attrs)
 
 
 _define(
     "DepthwiseConv2dNative",
     _depthwise_channels,
-    [type_attr("T", FLOATS)],
+    [type_attr("T", FLOATS), *_PLANE_ATTRS],
     cost=lambda inputs, output: math.prod(output) * math.prod(inputs[1][:2]),
 )
 
@@ -237,5 +245,6 @@ def depthwise_conv2d(
 
     The result has `channels * multiplier` channels.
     """
-    op = "DepthwiseConv2dNative"
-    return _build(op, x, filters, strides, padding, dilations, data_format, name)
+    with all_or_nothing("DepthwiseConv2dNative", name, x, filters):
+        attrs = convolution_attrs(strides, padding, dilations, data_format)
+        return add_node("DepthwiseConv2dNative", x, filters, name=name, **attrs)

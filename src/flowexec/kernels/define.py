@@ -50,6 +50,7 @@ def builtin(
     step's). It gives an array, or a flat sequence of them if the op has several outputs or a list.
     It must raise on all that its shape function would refuse, but need not explain: the shape
     function is asked again, with the real inputs. `kernel_types` narrows `T` for the kernel alone.
+    A function that serves several ops gives a default to each attr that some of them lack.
     """
     op = OpDef.parse(name, inputs, outputs, attrs, pure=pure, shape_fn=shape_fn, value_fn=value_fn)
     REGISTRY.add_op(op)
@@ -61,7 +62,7 @@ def builtin(
             if isinstance(fn, str):
                 return getattr(xp, fn)
             offered = {**node_attrs, "xp": xp, "inferred": inferred}
-            keywords = {key: offered[key] for key in wanted if key != "sizes"}
+            keywords = {key: offered[key] for key in wanted if key in offered}
             return functools.partial(fn, **keywords) if keywords else fn
 
         kernel = ArrayKernel(

@@ -10,12 +10,12 @@ from typing import Any
 
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim, Symbolic
-from flowexec.core.dtypes import COMPLEX, FLOATS, REALS, Array
+from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, Array
 from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.elementwise import binary, unary
+from flowexec.kernels.elementwise import binary, unary, zero_guarded
 
 
 def floor_quotient(dim: Dim, divisor: Dim) -> Dim:
@@ -74,14 +74,61 @@ def remainder(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tenso
     return add_node("FloorMod", x, y, name=name)
 
 
-def _fuse_divide_no_nan(e: Emitter, x: Element, y: Element) -> Element:
-    zero = e.constant(0, x)
-    return e.select(e.compare("==", y, zero), zero, e.divide(x, y))
+def _truncated_quotient(dim: Dim, divisor: Dim) -> Dim:
+    if not isinstance(divisor, int) or divisor == 0:
+        return None
+    if isinstance(dim, int):
+        return abs(dim) // abs(divisor) * (1 if (dim < 0) == (divisor < 0) else -1)
+    return floor_quotient(dim, divisor) if d.never_negative(dim) and divisor > 0 else None
 
 
-@binary("DivNoNan", FLOATS | COMPLEX, _fuse_divide_no_nan)
-def _divide_no_nan(x: Array, y: Array, *, xp: ModuleType) -> Any:
-    return xp.where(y == 0, x.dtype.type(0), xp.divide(x, y))
+def _truncated_remainder(dim: Dim, divisor: Dim) -> Dim:
+    return d.subtract(dim, d.multiply(_truncated_quotient(dim, divisor), divisor))
+
+
+@binary(
+    "Div",
+    NUMBERS,
+    dict.fromkeys(FLOATS, lambda e, x, y: e.divide(x, y)),
+    on_dims=_truncated_quotient,
+)
+def _divide(x: Array, y: Array, *, xp: ModuleType) -> Any:
+    if x.dtype.kind not in "iu":
+        return xp.divide(x, y)
+    return xp.floor_divide(xp.subtract(x, _fmod(x, y, xp=xp)), y)
+
+
+def _fuse_truncate_divide(e: Emitter, x: Element, y: Element) -> Element:
+    ratio = e.divide(x, y)
+    upward = e.negative(e.floor(e.negative(ratio)))
+    return e.select(e.compare("<", ratio, e.constant(0, x)), upward, e.floor(ratio))
+
+
+@binary(
+    "TruncateDiv", REALS, dict.fromkeys(FLOATS, _fuse_truncate_divide), on_dims=_truncated_quotient
+)
+def _truncate_divide(x: Array, y: Array, *, xp: ModuleType) -> Any:
+    quotient = _divide(x, y, xp=xp)
+    return quotient if x.dtype.kind in "iu" else xp.trunc(quotient)
+
+
+def _fmod(x: Array, y: Array, *, xp: ModuleType) -> Any:
+    if x.dtype.kind in "iu":
+        _refuse_zero(x, y)
+    return xp.fmod(x, y)
+
+
+for _name in ("Mod", "TruncateMod"):
+    binary(
+        _name,
+        FLOATS | {"int32", "int64"},
+        dict.fromkeys(FLOATS, lambda e, x, y: e.fmod(x, y)),
+        on_dims=_truncated_remainder,
+    )(_fmod)
+
+
+zero_guarded("DivNoNan", 1, lambda e, x, y: e.divide(x, y), lambda xp, x, y: x / y)
+zero_guarded("Xdivy", 0, lambda e, x, y: e.divide(x, y), lambda xp, x, y: x / y)
 
 
 def divide_no_nan(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -89,7 +136,8 @@ def divide_no_nan(x: TensorLike, y: TensorLike, *, name: str | None = None) -> T
     return add_node("DivNoNan", x, y, name=name)
 
 
-unary("Reciprocal", FLOATS | COMPLEX, lambda e, x: e.divide(e.constant(1, x), x))("reciprocal")
+for _name in ("Reciprocal", "Inv"):
+    unary(_name, FLOATS | COMPLEX, lambda e, x: e.divide(e.constant(1, x), x))("reciprocal")
 
 
 def reciprocal(x: TensorLike, *, name: str | None = None) -> Tensor:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array, accumulator, name_of
-from flowexec.core.emitter import FusionRule
+from flowexec.core.dtypes import COMPLEX, FLOATS, Array, accumulator, name_of
+from flowexec.core.emitter import Element, Emitter, FusionRule
 from flowexec.core.inference import InferenceContext, unchanged_shape
 from flowexec.core.shapes import broadcast
 from flowexec.kernels.define import builtin, elements, type_attr
@@ -27,14 +28,14 @@ def widened(x: Array) -> Array:
     return x.astype(accumulator(x.dtype), copy=False)
 
 
-def _by_dtype(fuse: Rules) -> Callable[[Mapping[str, Any]], FusionRule | None]:
-    return lambda attrs: fuse if callable(fuse) else fuse.get(name_of(attrs["T"]))
+def _by_dtype(fuse: Rules | None) -> Callable[[Mapping[str, Any]], FusionRule | None]:
+    return lambda attrs: fuse if callable(fuse) else (fuse or {}).get(name_of(attrs["T"]))
 
 
 def unary(
     name: str,
     types: frozenset[str],
-    fuse: Rules,
+    fuse: Rules | None = None,
     args: tuple[str, str] = ("x", "y"),
     *,
     result: str = "T",
@@ -54,7 +55,8 @@ def unary(
 def binary(
     name: str,
     types: frozenset[str],
-    fuse: Rules,
+    fuse: Rules | None = None,
+    args: tuple[str, str] = ("x", "y"),
     *,
     result: str = "T",
     on_dims: Callable[[Dim, Dim], Dim] | None = None,
@@ -70,7 +72,7 @@ def binary(
 
     return builtin(
         name,
-        inputs=["x: T", "y: T"],
+        inputs=[f"{arg}: T" for arg in args],
         outputs=[f"z: {result}"],
         attrs=[type_attr("T", types)],
         shape_fn=broadcast_shape,
@@ -78,3 +80,16 @@ def binary(
         kernel_types=kernel_types,
         fusion=_by_dtype(fuse),
     )
+
+
+def zero_guarded(name: str, guard: int, fuse: FusionRule, compute: Callable[..., Any]) -> None:
+    """An op that is 0 wherever operand number `guard` is, and elsewhere `compute(xp, x, y)`."""
+
+    def rule(e: Emitter, *operands: Element) -> Element:
+        zero = e.constant(0, operands[0])
+        return e.select(e.compare("==", operands[guard], zero), zero, fuse(e, *operands))
+
+    @binary(name, FLOATS | COMPLEX, rule)
+    def kernel(x: Array, y: Array, *, xp: ModuleType) -> Any:
+        result = xp.where((x, y)[guard] == 0, 0, compute(xp, widened(x), widened(y)))
+        return result.astype(x.dtype, copy=False)

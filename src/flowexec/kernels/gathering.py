@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -30,6 +29,7 @@ from flowexec.kernels.define import (
 )
 
 _INDICES = "Tindices: {int16, int32, int64}"
+BAD_INDICES_POLICY = "bad_indices_policy: {'', 'DEFAULT', 'ERROR', 'IGNORE'} = ''"
 
 
 def check_range(indices: Array, size: int) -> None:
@@ -41,6 +41,11 @@ def check_range(indices: Array, size: int) -> None:
         raise InvalidArgumentError(
             f"index {index} is out of range for a dimension of {size}{advice}"
         )
+
+
+def in_range(xp: ModuleType, points: Array, shape: tuple[int, ...]) -> Any:
+    """Which rows of `points` are positions in `shape`."""
+    return ((points >= 0) & (points < xp.array(shape))).all(1)
 
 
 def _batch_rank(batch_dims: int, indices_rank: int) -> int:
@@ -173,11 +178,7 @@ def _gather_nd_shape(c: InferenceContext) -> None:
     "GatherNd",
     inputs=["params: Tparams", "indices: Tindices"],
     outputs=["output: Tparams"],
-    attrs=[
-        "Tparams: type",
-        _INDICES,
-        "bad_indices_policy: {'', 'DEFAULT', 'ERROR', 'IGNORE'} = ''",
-    ],
+    attrs=["Tparams: type", _INDICES, BAD_INDICES_POLICY],
     shape_fn=_gather_nd_shape,
     cost=output_cost,
 )
@@ -187,20 +188,19 @@ def _gather_nd(params: Array, indices: Array, *, xp: ModuleType, bad_indices_pol
     shape = (*leading, *params.shape[depth:])
     if not depth:
         return xp.broadcast_to(params, shape).copy()
-    columns = indices.reshape(math.prod(leading), depth).T
-    bounds = list(zip(columns, params.shape[:depth], strict=True))
+    points = indices.reshape(math.prod(leading), depth)
     if bad_indices_policy == "IGNORE":
-        return _gather_or_zero(xp, params, bounds).reshape(shape)
-    for column, size in bounds:
+        return _gather_or_zero(xp, params, points).reshape(shape)
+    for column, size in zip(points.T, params.shape[:depth], strict=True):
         check_range(column, size)
-    return params[tuple(columns)].reshape(shape)
+    return params[tuple(points.T)].reshape(shape)
 
 
-def _gather_or_zero(xp: ModuleType, params: Array, bounds: Sequence[tuple[Array, int]]) -> Any:
-    valid = xp.all([(column >= 0) & (column < size) for column, size in bounds], axis=0)
-    shape = (len(valid), *params.shape[len(bounds) :])
-    slices = xp.full(shape, scalar_of(0, params.dtype), params.dtype)
-    slices[valid] = params[tuple(column[valid] for column, _ in bounds)]
+def _gather_or_zero(xp: ModuleType, params: Array, points: Array) -> Any:
+    count, depth = points.shape
+    valid = in_range(xp, points, params.shape[:depth])
+    slices = xp.full((count, *params.shape[depth:]), scalar_of(0, params.dtype), params.dtype)
+    slices[valid] = params[tuple(points[valid].T)]
     return slices
 
 

@@ -1,58 +1,67 @@
-"""Ops that bring equal keys together."""
+"""Ops that find equal elements."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal, overload
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dtypes import NUMBERS, Array, DType, accumulator
+from flowexec.core.dtypes import Array, DType, accumulator
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
-from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import (
     INDEX_TYPE,
     add_outputs,
     as_tensor,
     builtin,
-    ints,
-    known_size,
     new_dim,
     require_rank,
-    type_attr,
 )
 
 # What sorting or hashing one element costs, in elementwise operations.
 _COST_OF_A_KEY = 32
-# Adding one by one, the error of float32 grows with the count.
-_LONGEST_FLOAT32_SUM = 1024
+
+
+def _cost_of_keys(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+    return _COST_OF_A_KEY * sum(map(math.prod, inputs))
 
 
 def _unique_shape(c: InferenceContext) -> None:
     require_rank(c.input(0), "x", 1)
     size = c.input(0)[0]
-    c.set_output(0, [size if size in (0, 1) else new_dim(c, "n")])
-    c.set_output(1, [size])
+    count = size if size in (0, 1) else new_dim(c, "n")
+    for output, length in enumerate([count, size, count][: c.num_outputs]):
+        c.set_output(output, [length])
 
 
-@builtin(
-    "Unique",
-    inputs=["x: T"],
-    outputs=["y: T", "idx: out_idx"],
-    attrs=["T: type", f"out_idx: {INDEX_TYPE}"],
-    shape_fn=_unique_shape,
-    cost=lambda inputs, output: _COST_OF_A_KEY * math.prod(inputs[0]),
-)
+def _uniqueness(name: str, *outputs: str) -> Callable[[Any], Any]:
+    return builtin(
+        name,
+        inputs=["x: T"],
+        outputs=["y: T", "idx: out_idx", *outputs],
+        attrs=["T: type", f"out_idx: {INDEX_TYPE}"],
+        shape_fn=_unique_shape,
+        cost=_cost_of_keys,
+    )
+
+
+@_uniqueness("Unique")
 def _unique(x: Array, *, xp: ModuleType, out_idx: DType) -> tuple[Array, Array]:
     require_rank(x.shape, "x", 1)
-    first_seen = _first_seen_objects(x) if x.dtype.hasobject else _first_seen(xp, x)
+    first_seen = _first_seen(xp, x)
     is_first = first_seen == xp.arange(len(x))
     return x[is_first], (is_first.cumsum(dtype=out_idx) - 1)[first_seen]
+
+
+@_uniqueness("UniqueWithCounts", "count: out_idx")
+def _unique_with_counts(x: Array, *, xp: ModuleType, out_idx: DType) -> list[Array]:
+    values, positions = _unique(x, xp=xp, out_idx=out_idx)
+    return [values, positions, xp.bincount(positions).astype(out_idx)]
 
 
 def _first_seen(xp: ModuleType, x: Array) -> Any:
@@ -60,6 +69,8 @@ def _first_seen(xp: ModuleType, x: Array) -> Any:
 
     `np.unique` needs a stable sort to tell, which takes several times as long.
     """
+    if x.dtype.hasobject:
+        return _first_seen_objects(x)
     keys = x.astype(accumulator(x.dtype), copy=False)
     order = keys.argsort()
     keys = keys[order]
@@ -102,56 +113,23 @@ def unique(
         return (values, inverse) if return_inverse else values
 
 
-def _segment_sum_shape(c: InferenceContext) -> None:
-    data, ids, count = c.input(0), c.input(1), known_size(c, 2, "num_segments")
-    if data and ids:
-        if len(ids) > len(data) or any(map(d.provably_differ, ids, data)):
-            raise InvalidArgumentError(
-                f"the shape of data, {data}, must begin with that of segment_ids, {ids}"
-            )
-        c.set_output(0, [count, *data[len(ids) :]])
+def _list_diff_shape(c: InferenceContext) -> None:
+    require_rank(c.input(0), "x", 1)
+    require_rank(c.input(1), "y", 1)
+    for output in range(2):
+        c.set_output(output, [new_dim(c, "n")])
 
 
 @builtin(
-    "UnsortedSegmentSum",
-    inputs=["data: T", "segment_ids: Tindices", "num_segments: Tnumsegments"],
-    outputs=["output: T"],
-    attrs=[
-        type_attr("T", NUMBERS),
-        "Tindices: {int16, int32, int64}",
-        f"Tnumsegments: {INDEX_TYPE}",
-    ],
-    shape_fn=_segment_sum_shape,
-    host_memory=["num_segments"],
+    "ListDiff",
+    inputs=["x: T", "y: T"],
+    outputs=["out: T", "idx: out_idx"],
+    attrs=["T: type", f"out_idx: {INDEX_TYPE}"],
+    shape_fn=_list_diff_shape,
+    cost=_cost_of_keys,
 )
-def _segment_sum(data: Array, segment_ids: Array, num_segments: Array, *, xp: ModuleType) -> Any:
-    (count,), row_shape = ints(num_segments, "num_segments", 0), data.shape[segment_ids.ndim :]
-    if count < 0 or data.shape[: segment_ids.ndim] != segment_ids.shape:
-        raise InvalidArgumentError(f"cannot sum {list(data.shape)} into {count} segments")
-    ids, width = segment_ids.ravel().astype(np.intp, copy=False), math.prod(row_shape)
-    rows = data.reshape(len(ids), width)
-    if rows.size and ids.max() >= count:
-        raise InvalidArgumentError(f"segment id {ids.max()} is out of range for {count} segments")
-    if rows.size and ids.min() < 0:
-        rows, ids = rows[ids >= 0], ids[ids >= 0]
-    dtype = accumulator(data.dtype)
-    if dtype.kind in "fc" and len(ids) > _LONGEST_FLOAT32_SUM:
-        dtype = np.promote_types(dtype, np.float64)
-    totals = xp.zeros(count * width, dtype)
-    # `add.at` is quick only on flat arrays of one dtype.
-    cells = ids[:, None] * width + xp.arange(width)
-    xp.add.at(totals, cells.ravel(), rows.astype(dtype, copy=False).ravel())
-    return totals.astype(data.dtype, copy=False).reshape(count, *row_shape)
-
-
-def unsorted_segment_sum(
-    data: TensorLike,
-    segment_ids: TensorLike,
-    num_segments: int | Tensor,
-    *,
-    name: str | None = None,
-) -> Tensor:
-    """Row `i` is the sum of the rows of `data` whose id is `i`. A negative id drops its row."""
-    with all_or_nothing("UnsortedSegmentSum", name, data, segment_ids, num_segments):
-        ids, count = int_tensor(segment_ids), int_tensor(num_segments)
-        return add_node("UnsortedSegmentSum", data, ids, count, name=name)
+def _list_diff(x: Array, y: Array, *, xp: ModuleType, out_idx: DType) -> tuple[Array, Array]:
+    require_rank(x.shape, "x", 1)
+    require_rank(y.shape, "y", 1)
+    kept = xp.flatnonzero(_first_seen(xp, xp.concatenate([y, x]))[len(y) :] >= len(y))
+    return x[kept], kept.astype(out_idx)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from flowexec.core.context import ComputeContext
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import NUMBERS, Array
-from flowexec.core.inference import InferenceContext, unchanged_shape
+from flowexec.core.inference import InferenceContext, ShapeFn, unchanged_shape
 from flowexec.core.kernel import AsyncOpKernel, KernelDef
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
@@ -18,15 +19,22 @@ from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, same_elements, type_attr
 
 
-@builtin(
-    "Identity",
-    inputs=["input: T"],
-    outputs=["output: T"],
-    attrs=["T: type"],
-    shape_fn=unchanged_shape,
-    value_fn=same_elements,
-    is_view=True,
-)
+def _passing(name: str, *attrs: str, shape_fn: ShapeFn = unchanged_shape) -> Callable[[Any], Any]:
+    return builtin(
+        name,
+        inputs=["input: T"],
+        outputs=["output: T"],
+        attrs=["T: type", *attrs],
+        shape_fn=shape_fn,
+        value_fn=same_elements,
+        is_view=True,
+    )
+
+
+@_passing("Identity")
+@_passing("Snapshot")
+@_passing("StopGradient")
+@_passing("PreventGradient", "message: string = ''")
 def _identity(x: Array) -> Array:
     return x
 
@@ -60,17 +68,6 @@ def _identity_n(*inputs: Array) -> tuple[Array, ...]:
     return inputs
 
 
-builtin(
-    "StopGradient",
-    inputs=["input: T"],
-    outputs=["output: T"],
-    attrs=["T: type"],
-    shape_fn=unchanged_shape,
-    value_fn=same_elements,
-    is_view=True,
-)(_identity)
-
-
 def stop_gradient(x: TensorLike, *, name: str | None = None) -> Tensor:
     """`x` itself. It matters only to a graph that is taken to TensorFlow and trained there."""
     return add_node("StopGradient", x, name=name)
@@ -80,15 +77,7 @@ def _ensure_shape_shape(c: InferenceContext) -> None:
     c.set_output(0, c.get_attr("shape").merge(c.input(0)))
 
 
-@builtin(
-    "EnsureShape",
-    inputs=["input: T"],
-    outputs=["output: T"],
-    attrs=["shape: shape", "T: type"],
-    shape_fn=_ensure_shape_shape,
-    value_fn=same_elements,
-    is_view=True,
-)
+@_passing("EnsureShape", "shape: shape", shape_fn=_ensure_shape_shape)
 def _ensure_shape(x: Array, *, shape: Shape, sizes: Sizes) -> Array:
     sizes.check(x.shape, shape)
     return x

@@ -19,9 +19,9 @@ from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import INDEX_TYPE, builtin, elements, ints, known_ints, plain_axis
 
 
-def _concat_shape(c: InferenceContext) -> None:
-    shapes = [c.input(i) for i in range(c.num_inputs - 1)]
-    axes = known_ints(c, len(shapes), "axis", 0)
+def _concat_shape(c: InferenceContext, axis_input: int) -> None:
+    shapes = [c.input(i) for i in range(c.num_inputs) if i != axis_input]
+    axes = known_ints(c, axis_input, "axis", 0)
     ranks = {shape.rank for shape in shapes if shape.rank is not None}
     if len(ranks) > 1 or 0 in ranks:
         raise InvalidArgumentError(f"inputs must share one rank above 0, but have {sorted(ranks)}")
@@ -43,9 +43,9 @@ def _concat_shape(c: InferenceContext) -> None:
     c.set_output(0, dims)
 
 
-def _concat_value(c: InferenceContext) -> Array | None:
-    parts = [elements(c, i) for i in range(c.num_inputs - 1)]
-    axis = c.input_value(len(parts))
+def _concat_value(c: InferenceContext, axis_input: int) -> Array | None:
+    parts = [elements(c, i) for i in range(c.num_inputs) if i != axis_input]
+    axis = c.input_value(axis_input)
     known = [part for part in parts if part is not None]
     return None if axis is None or len(known) < len(parts) else np.concatenate(known, axis.item())
 
@@ -55,14 +55,27 @@ def _concat_value(c: InferenceContext) -> Array | None:
     inputs=["values: N * T", "axis: Tidx"],
     outputs=["output: T"],
     attrs=["N: int >= 2", "T: type", f"Tidx: {INDEX_TYPE}"],
-    shape_fn=_concat_shape,
-    value_fn=_concat_value,
+    shape_fn=lambda c: _concat_shape(c, c.num_inputs - 1),
+    value_fn=lambda c: _concat_value(c, c.num_inputs - 1),
     host_memory=["axis"],
 )
 def _concat(*inputs: Array, xp: ModuleType) -> Array:
     (axis,) = ints(inputs[-1], "axis", 0)
     joined: Array = xp.concatenate(inputs[:-1], normalize_axis(axis, inputs[0].ndim))
     return joined
+
+
+@builtin(
+    "Concat",
+    inputs=["concat_dim: int32", "values: N * T"],
+    outputs=["output: T"],
+    attrs=["N: int >= 2", "T: type"],
+    shape_fn=lambda c: _concat_shape(c, 0),
+    value_fn=lambda c: _concat_value(c, 0),
+    host_memory=["concat_dim"],
+)
+def _concat_after_axis(axis: Array, *values: Array, xp: ModuleType) -> Any:
+    return _concat(*values, axis, xp=xp)
 
 
 def concat(xs: Iterable[TensorLike], axis: TensorLike = 0, *, name: str | None = None) -> Tensor:

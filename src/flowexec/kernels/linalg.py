@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from flowexec.core import dims as d
-from flowexec.core.dtypes import NUMBERS, Array
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import NUMBERS, Array, DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
+from flowexec.core.inference import InferenceContext, ShapeFn
 from flowexec.core.shapes import broadcast
 from flowexec.graph import operators
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -59,7 +63,7 @@ def _matmul(a: Array, b: Array, *, xp: ModuleType, transpose_a: bool, transpose_
     return xp.matmul(widened(a), widened(b)).astype(a.dtype, copy=False)
 
 
-def _batch_matmul_shape(c: InferenceContext) -> None:
+def _product_plane(c: InferenceContext) -> tuple[Dim, Dim]:
     x, y = c.input(0), c.input(1)
     for what, shape in (("x", x), ("y", y)):
         if shape.rank in (0, 1):
@@ -71,8 +75,13 @@ def _batch_matmul_shape(c: InferenceContext) -> None:
     inner, width = (y[-1], y[-2]) if c.get_attr("adj_y") else (y[-2], y[-1])
     if d.provably_differ(columns, inner):
         raise InvalidArgumentError(f"x has {columns} columns but y has {inner} rows")
+    return rows, width
+
+
+def _batch_matmul_shape(c: InferenceContext) -> None:
+    x, y, plane = c.input(0), c.input(1), _product_plane(c)
     if x.dims is not None and y.dims is not None:
-        c.set_output(0, [*broadcast(x[:-2], y[:-2]), rows, width])
+        c.set_output(0, [*broadcast(x[:-2], y[:-2]), *plane])
 
 
 def _batch_matmul_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
@@ -91,25 +100,64 @@ def _adjoint(x: Array) -> Array:
     return (x.conj() if x.dtype.kind == "c" else x).swapaxes(-1, -2)
 
 
-@builtin(
-    "BatchMatMulV2",
-    inputs=["x: T", "y: T"],
-    outputs=["output: T"],
-    attrs=[
-        type_attr("T", NUMBERS - {"int8"}),
-        "adj_x: bool = false",
-        "adj_y: bool = false",
-        "grad_x: bool = false",
-        "grad_y: bool = false",
-    ],
-    shape_fn=_batch_matmul_shape,
-    cost=_batch_matmul_cost,
-)
+def _batch_product(
+    name: str, types: str, attrs: list[str], shape_fn: ShapeFn
+) -> Callable[[Any], Any]:
+    """`types` names the attrs for x, y and the output."""
+    x, y, output = types.split()
+    return builtin(
+        name,
+        inputs=[f"x: {x}", f"y: {y}"],
+        outputs=[f"output: {output}"],
+        attrs=[
+            *attrs,
+            *(f"{flag}: bool = false" for flag in ("adj_x", "adj_y", "grad_x", "grad_y")),
+        ],
+        shape_fn=shape_fn,
+        cost=_batch_matmul_cost,
+    )
+
+
+_ONE_TYPE = [type_attr("T", NUMBERS - {"int8"})]
+
+
+@_batch_product("BatchMatMulV2", "T T T", _ONE_TYPE, _batch_matmul_shape)
 def _batch_matmul(x: Array, y: Array, *, xp: ModuleType, adj_x: bool, adj_y: bool) -> Any:
     if x.ndim < 2 or y.ndim < 2:
         raise InvalidArgumentError("x and y must hold matrices")
     left, right = _adjoint(x) if adj_x else x, _adjoint(y) if adj_y else y
     return stacked_product(xp, widened(left), widened(right)).astype(x.dtype, copy=False)
+
+
+def _equal_batches_shape(c: InferenceContext) -> None:
+    plane = _product_plane(c)
+    if batch := c.input(0)[:-2].merge(c.input(1)[:-2]):
+        c.set_output(0, [*batch, *plane])
+
+
+@_batch_product("BatchMatMul", "T T T", _ONE_TYPE, _equal_batches_shape)
+def _equal_batches(x: Array, y: Array, *, xp: ModuleType, adj_x: bool, adj_y: bool) -> Any:
+    if x.shape[:-2] != y.shape[:-2]:
+        raise InvalidArgumentError("x and y must have the same batch axes")
+    return _batch_matmul(x, y, xp=xp, adj_x=adj_x, adj_y=adj_y)
+
+
+def _mixed_types_shape(c: InferenceContext) -> None:
+    for source in map(c.get_attr, ("Ta", "Tb")):
+        if not np.can_cast(source, target := c.get_attr("Tout")):
+            raise InvalidArgumentError(f"Tout is {target}, which cannot hold every {source}")
+    _batch_matmul_shape(c)
+
+
+@_batch_product(
+    "BatchMatMulV3",
+    "Ta Tb Tout",
+    [type_attr(name, NUMBERS) for name in ("Ta", "Tb", "Tout")],
+    _mixed_types_shape,
+)
+def _mixed_types(*inputs: Array, xp: ModuleType, adj_x: bool, adj_y: bool, Tout: DType) -> Any:
+    x, y = (array.astype(Tout, copy=False) for array in inputs)
+    return _batch_matmul(x, y, xp=xp, adj_x=adj_x, adj_y=adj_y)
 
 
 def matmul(

@@ -19,22 +19,6 @@ from flowexec.kernels.elementwise import unary
 unary("Abs", SIGNED | FLOATS, lambda e, x: e.absolute(x))("absolute")
 
 
-def _complex_abs_shape(c: InferenceContext) -> None:
-    source, target = c.get_attr("T"), c.get_attr("Tout")
-    if source.itemsize != 2 * target.itemsize:
-        raise InvalidArgumentError(f"Tout is {target}, but {source} is not made of that")
-    c.set_output(0, c.input(0))
-
-
-builtin(
-    "ComplexAbs",
-    inputs=["x: T"],
-    outputs=["y: Tout"],
-    attrs=[f"{type_attr('T', COMPLEX)} = DT_COMPLEX64", "Tout: {float32, float64} = DT_FLOAT"],
-    shape_fn=_complex_abs_shape,
-)("absolute")
-
-
 def abs(x: TensorLike, *, name: str | None = None) -> Tensor:
     """The magnitude of each element. That of a complex number is a float."""
     return operators.absolute(x, name)

@@ -1,4 +1,4 @@
-"""Batch normalisation."""
+"""Normalisation: over a batch, and over neighbouring channels."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 from flowexec.core.dtypes import FLOATS, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.channels import (
@@ -25,6 +26,7 @@ from flowexec.kernels.channels import (
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
 from flowexec.kernels.reductions import wide_sum
+from flowexec.kernels.windows import Slide, windows
 
 
 def _batch_norm_shape(c: InferenceContext) -> None:
@@ -137,3 +139,55 @@ def batch_norm(
     if not any(isinstance(vector, Tensor) for vector in vectors):
         attrs["U"] = "float32"  # There is no tensor for plain operands to follow.
     return add_node("FusedBatchNormV3", x, *vectors, name=name, **attrs)
+
+
+_GLOBAL_VECTORS = "m", "v", "beta", "gamma"
+
+
+def _global_shape(x: Shape, *vectors: Shape) -> Shape:
+    named = dict(zip(_GLOBAL_VECTORS, vectors, strict=True))
+    return with_channels(with_layout(x, "t", "NHWC"), "NHWC", **named)
+
+
+@builtin(
+    "BatchNormWithGlobalNormalization",
+    inputs=[f"{what}: T" for what in ("t", *_GLOBAL_VECTORS)],
+    outputs=["result: T"],
+    attrs=[type_attr("T", FLOATS), "variance_epsilon: float", "scale_after_normalization: bool"],
+    shape_fn=lambda c: c.set_output(0, _global_shape(*map(c.input, range(5)))),
+    cost=lambda inputs, output: 3 * math.prod(output),
+)
+def _global_norm(
+    *inputs: Array, xp: ModuleType, variance_epsilon: float, scale_after_normalization: bool
+) -> Any:
+    _global_shape(*[Shape(x.shape) for x in inputs])
+    x, mean, variance, offset, scale = map(widened, inputs)
+    y = x - mean
+    y *= (scale if scale_after_normalization else 1) / xp.sqrt(
+        variance + np.float32(variance_epsilon)
+    )
+    y += offset
+    return y.astype(inputs[0].dtype, copy=False)
+
+
+@builtin(
+    "LRN",
+    inputs=["input: T"],
+    outputs=["output: T"],
+    attrs=[
+        "depth_radius: int >= 0 = 5",
+        "bias: float = 1",
+        "alpha: float = 1",
+        "beta: float = 0.5",
+        f"{_NARROW} = DT_FLOAT",
+    ],
+    shape_fn=lambda c: c.set_output(0, with_layout(c.input(0), "the input", "NHWC")),
+    cost=lambda inputs, output: 20 * math.prod(output),
+)
+def _local_response(
+    x: Array, *, xp: ModuleType, depth_radius: int, bias: float, alpha: float, beta: float
+) -> Any:
+    _, _, _, channels = x.shape
+    wide, cells = widened(x), 2 * min(depth_radius, channels) + 1
+    squares = windows(xp, xp.square(wide), {3: (Slide(1, 1, None), cells)}, 0)
+    return (wide * (bias + alpha * squares.sum(-1)) ** -beta).astype(x.dtype, copy=False)

@@ -1,23 +1,24 @@
-"""The maximum or the mean of each window of an image. Both go one axis at a time."""
+"""The maximum or the mean of each window of an image or volume. Both go one axis at a time."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Literal
-
-import numpy as np
 
 from flowexec.core.dtypes import FLOATS, SIGNED, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.channels import DATA_FORMAT, DataFormat, with_layout
-from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.channels import DATA_FORMAT, DATA_FORMAT_3D, DataFormat, with_layout
+from flowexec.kernels.define import builtin, ints, known_ints, type_attr
 from flowexec.kernels.elementwise import widened
+from flowexec.kernels.reductions import finite_range
 from flowexec.kernels.windows import (
     PADDING_ATTRS,
+    PADDING_RULE,
     Padding,
     Slide,
     Steps,
@@ -30,19 +31,28 @@ from flowexec.kernels.windows import (
 )
 
 _WINDOW_ATTRS = "ksize: list(int) >= 4", "strides: list(int) >= 4"
+_VOLUME_ATTRS = "ksize: list(int) >= 5", "strides: list(int) >= 5", PADDING_RULE, DATA_FORMAT_3D
+_MAX_TYPES = f"{type_attr('T', FLOATS | SIGNED | {'uint8', 'uint16'})} = DT_FLOAT"
 
 
 def _pooled_axes(moves: list[Slide], ksize: list[int]) -> list[tuple[int, Slide, int]]:
-    return [(i, moves[i], ksize[i]) for i in range(4) if ksize[i] > 1 or moves[i].stride > 1]
+    axes = enumerate(zip(moves, ksize, strict=True))
+    return [(i, slide, window) for i, (slide, window) in axes if window > 1 or slide.stride > 1]
 
 
-def _pool_shape(c: InferenceContext, fixed: str, explicit_paddings: list[int]) -> None:
-    data_format, padding = c.get_attr("data_format"), c.get_attr("padding")
-    ksize = check_steps(c.get_attr("ksize"), "ksize", data_format, fixed)
-    strides = check_steps(c.get_attr("strides"), "strides", data_format, fixed)
+def _check_window(ksize: list[int], strides: list[int], data_format: str, fixed: str) -> None:
+    check_steps(ksize, "ksize", data_format, fixed)
+    check_steps(strides, "strides", data_format, fixed)
     if ksize[data_format.index("C")] != strides[data_format.index("C")]:
         raise InvalidArgumentError("along the channels, the stride must be the window's size")
-    amounts = check_paddings(padding, explicit_paddings, data_format)
+
+
+def _infer(
+    c: InferenceContext, ksize: list[int], strides: list[int], fixed: str, amounts: list[int]
+) -> None:
+    data_format, padding = c.get_attr("data_format"), c.get_attr("padding")
+    _check_window(ksize, strides, data_format, fixed)
+    check_paddings(padding, amounts, data_format)
     if any(amount >= ksize[i // 2] for i, amount in enumerate(amounts)):
         raise InvalidArgumentError(f"the padding {amounts} must be less than the window {ksize}")
     dims = list(with_layout(c.input(0), "the input", data_format))
@@ -58,27 +68,32 @@ def _pool_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
 def _pooled(
     xp: ModuleType, ufunc: Any, x: Array, moves: list[Slide], ksize: list[int], neutral: Any
 ) -> Any:
-    if x.ndim != 4:
-        raise InvalidArgumentError("the input must have 4 dimensions")
+    if x.ndim != len(ksize):
+        raise InvalidArgumentError(f"the input must have {len(ksize)} dimensions")
     axes = _pooled_axes(moves, ksize)
     for axis, slide, window in axes:
         x = ufunc.reduce(windows(xp, x, {axis: (slide, window)}, neutral), -1, initial=neutral)
     return x if axes else ufunc(x, neutral)
 
 
-@builtin(
-    "MaxPool",
-    inputs=["input: T"],
-    outputs=["output: T"],
-    attrs=[
-        f"{type_attr('T', FLOATS | SIGNED | {'uint8', 'uint16'})} = DT_FLOAT",
-        *_WINDOW_ATTRS,
-        *PADDING_ATTRS,
-        DATA_FORMAT,
-    ],
-    shape_fn=lambda c: _pool_shape(c, "N", c.get_attr("explicit_paddings")),
-    cost=_pool_cost,
-)
+def _pooling(name: str, attrs: list[str], argument: str = "input") -> Callable[[Any], Any]:
+    def shape_fn(c: InferenceContext) -> None:
+        # Only MaxPool can be padded at will, or pool channels.
+        fixed, amounts = ("N", c.get_attr("explicit_paddings")) if name == "MaxPool" else ("NC", [])
+        _infer(c, c.get_attr("ksize"), c.get_attr("strides"), fixed, amounts)
+
+    return builtin(
+        name,
+        inputs=[f"{argument}: T"],
+        outputs=["output: T"],
+        attrs=attrs,
+        shape_fn=shape_fn,
+        cost=_pool_cost,
+    )
+
+
+@_pooling("MaxPool", [_MAX_TYPES, *_WINDOW_ATTRS, *PADDING_ATTRS, DATA_FORMAT])
+@_pooling("MaxPool3D", [*_VOLUME_ATTRS, type_attr("T", FLOATS)])
 def _max_pool(
     x: Array,
     *,
@@ -86,24 +101,41 @@ def _max_pool(
     ksize: list[int],
     strides: list[int],
     padding: str,
-    explicit_paddings: list[int],
+    explicit_paddings: Sequence[int] = (),
 ) -> Any:
     # TensorFlow starts from the lowest finite value, and passes over a NaN.
-    if x.dtype.kind in "iu":
-        lowest = np.iinfo(x.dtype).min
-    else:
-        lowest = np.nextafter(x.dtype.type(-math.inf), x.dtype.type(0))
+    lowest, _ = finite_range(x.dtype)
     return _pooled(xp, xp.fmax, x, slides(strides, padding, explicit_paddings), ksize, lowest)
 
 
+def _fed_window_shape(c: InferenceContext) -> None:
+    ksize, strides = known_ints(c, 1, "ksize", 1), known_ints(c, 2, "strides", 1)
+    if ksize is None or strides is None:
+        batch = with_layout(c.input(0), "the input", c.get_attr("data_format"))[0]
+        c.set_output(0, [batch, None, None, None])
+    else:
+        _infer(c, ksize, strides, "N", [])
+
+
 @builtin(
-    "AvgPool",
-    inputs=["value: T"],
+    "MaxPoolV2",
+    inputs=["input: T", "ksize: int32", "strides: int32"],
     outputs=["output: T"],
-    attrs=[*_WINDOW_ATTRS, "padding: {'SAME', 'VALID'}", DATA_FORMAT, type_attr("T", FLOATS)],
-    shape_fn=lambda c: _pool_shape(c, "NC", []),
+    attrs=[_MAX_TYPES, PADDING_RULE, DATA_FORMAT],
+    shape_fn=_fed_window_shape,
+    host_memory=["ksize", "strides"],
     cost=_pool_cost,
 )
+def _max_pool_by_inputs(
+    x: Array, window: Array, steps: Array, *, xp: ModuleType, padding: str, data_format: str
+) -> Any:
+    ksize, strides = ints(window, "ksize", 1), ints(steps, "strides", 1)
+    _check_window(ksize, strides, data_format, "N")
+    return _max_pool(x, xp=xp, ksize=ksize, strides=strides, padding=padding)
+
+
+@_pooling("AvgPool", [*_WINDOW_ATTRS, PADDING_RULE, DATA_FORMAT, type_attr("T", FLOATS)], "value")
+@_pooling("AvgPool3D", [*_VOLUME_ATTRS, type_attr("T", FLOATS)])
 def _avg_pool(
     x: Array, *, xp: ModuleType, ksize: list[int], strides: list[int], padding: str
 ) -> Any:

@@ -11,7 +11,7 @@ from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.elementwise import binary, unary, widened
+from flowexec.kernels.elementwise import binary, unary, widened, zero_guarded
 
 
 # A native loop cannot refuse a negative exponent, so integers do not fuse.
@@ -107,3 +107,12 @@ def _log1p(x: Array, *, xp: ModuleType) -> Any:
 def log1p(x: TensorLike, *, name: str | None = None) -> Tensor:
     """`log(1 + x)`, precise even where `x` is tiny."""
     return add_node("Log1p", x, name=name)
+
+
+zero_guarded("Xlogy", 0, lambda e, x, y: e.multiply(x, e.log(y)), lambda xp, x, y: x * xp.log(y))
+zero_guarded(
+    "Xlog1py",
+    0,
+    lambda e, x, y: e.multiply(x, fuse_log1p(e, y)),
+    lambda xp, x, y: x * _log1p(y, xp=xp),
+)

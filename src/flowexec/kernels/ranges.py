@@ -1,4 +1,4 @@
-"""Range: evenly spaced numbers."""
+"""Evenly spaced numbers."""
 
 from __future__ import annotations
 
@@ -9,16 +9,19 @@ from typing import Any
 from flowexec.core import dims as d
 from flowexec.core.arrays import QUIET
 from flowexec.core.dims import Dim
-from flowexec.core.dtypes import REALS, Array, DTypeLike, accumulator, as_dtype
+from flowexec.core.dtypes import FLOATS, REALS, Array, DTypeLike, accumulator, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import (
+    INDEX_TYPE,
     as_tensor,
     builtin,
     common_dtype,
     in_dtype,
+    ints,
+    known_size,
     require_rank,
     type_attr,
 )
@@ -115,3 +118,29 @@ def _reachable(start: Tensor, stop: Tensor, step: Tensor) -> Tensor:
         if span >= 0 if isinstance(span, float) else d.never_negative(span):
             return stop
     return add_node("Maximum" if delta > 0 else "Minimum", start, stop)
+
+
+def _lin_space_shape(c: InferenceContext) -> None:
+    require_rank(c.input(0), "start", 0)
+    require_rank(c.input(1), "stop", 0)
+    if (count := known_size(c, 2, "num")) == 0:
+        raise InvalidArgumentError("num must be positive")
+    c.set_output(0, [count])
+
+
+@builtin(
+    "LinSpace",
+    inputs=["start: T", "stop: T", "num: Tidx"],
+    outputs=["output: T"],
+    attrs=[type_attr("T", FLOATS), f"Tidx: {INDEX_TYPE}"],
+    shape_fn=_lin_space_shape,
+    host_memory=["start", "stop", "num"],
+)
+def _lin_space(start: Array, stop: Array, num: Array, *, xp: ModuleType) -> Any:
+    (count,), wide = ints(num, "num", 0), accumulator(start.dtype)
+    if start.ndim or stop.ndim or count < 1:
+        raise InvalidArgumentError("start and stop must be scalars, and num positive")
+    step = (stop.astype(wide) - start) / max(count - 1, 1)
+    values = (start + xp.arange(count).astype(wide) * step).astype(start.dtype, copy=False)
+    values[-1], values[0] = stop, start
+    return values

@@ -1,4 +1,4 @@
-"""TopKV2: the largest elements of each row."""
+"""The largest elements of each row."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import as_int
+from flowexec.core.dims import Dim, as_int
 from flowexec.core.dtypes import REALS, Array, DType, accumulator
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
@@ -31,8 +31,8 @@ from flowexec.kernels.define import (
 _FEW = 512
 
 
-def _top_k_shape(c: InferenceContext) -> None:
-    x, k = c.input(0), known_size(c, 1, "k")
+def _top_k_shape(c: InferenceContext, k: Dim) -> None:
+    x = c.input(0)
     require_axes(x, "input")
     if isinstance(k, int) and isinstance(length := x[-1], int) and k > length:
         raise InvalidArgumentError(f"k is {k}, but the last dimension is only {length}")
@@ -55,7 +55,7 @@ def _top_k_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
         "Tk: {int16, int32, int64} = DT_INT32",
         "index_type: {int16, int32, int64} = DT_INT32",
     ],
-    shape_fn=_top_k_shape,
+    shape_fn=lambda c: _top_k_shape(c, known_size(c, 1, "k")),
     host_memory=["k"],
     cost=_top_k_cost,
 )
@@ -72,6 +72,18 @@ def _top_k(x: Array, count: Array, *, xp: ModuleType, index_type: DType) -> tupl
     positions = _top_positions(xp, keys, k)
     values = _pick(xp, rows, positions)
     return values.reshape(*leading, k), positions.astype(index_type).reshape(*leading, k)
+
+
+@builtin(
+    "TopK",
+    inputs=["input: T"],
+    outputs=["values: T", "indices: int32"],
+    attrs=["k: int >= 0", "sorted: bool = true", type_attr("T", REALS)],
+    shape_fn=lambda c: _top_k_shape(c, c.get_attr("k")),
+    cost=_top_k_cost,
+)
+def _top_k_by_attr(x: Array, *, xp: ModuleType, k: int) -> Any:
+    return _top_k(x, np.array(k), xp=xp, index_type=np.dtype("int32"))
 
 
 def _top_positions(xp: ModuleType, rows: Array, k: int) -> Any:

@@ -12,7 +12,16 @@ import numpy as np
 
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim
-from flowexec.core.dtypes import NUMBERS, REALS, Array, DType, DTypeLike, accumulator, is_float
+from flowexec.core.dtypes import (
+    FLOATS,
+    NUMBERS,
+    REALS,
+    Array,
+    DType,
+    DTypeLike,
+    accumulator,
+    is_float,
+)
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import normalize_axis, unknown_shape
@@ -22,6 +31,7 @@ from flowexec.kernels.define import (
     INDEX_TYPE,
     all_axes,
     builtin,
+    distinct_axes,
     elements,
     ints,
     known_ints,
@@ -33,20 +43,13 @@ from flowexec.kernels.define import (
 _LONGEST_FLOAT32_SUM = 1024
 
 
-def _distinct_axes(axes: list[int], rank: int) -> tuple[int, ...]:
-    result = tuple([normalize_axis(axis, rank) for axis in axes])
-    if len(set(result)) < len(result):
-        raise InvalidArgumentError(f"the axes {axes} name one axis twice")
-    return result
-
-
 def _reduction_shape(c: InferenceContext) -> None:
     dims, keep = c.input(0).dims, c.get_attr("keep_dims")
     given, count = known_ints(c, 1, "the axes", 0, 1), c.input(1).size
     if dims is None:
         return
     if given is not None:
-        axes = _distinct_axes(given, len(dims))
+        axes = distinct_axes(given, len(dims))
         c.set_output(
             0, [1 if i in axes else x for i, x in enumerate(dims) if keep or i not in axes]
         )
@@ -84,7 +87,7 @@ def _reduction(
 
 
 def _axes(x: Array, indices: Array) -> tuple[int, ...]:
-    return _distinct_axes(ints(indices, "the axes", 0, 1), x.ndim)
+    return distinct_axes(ints(indices, "the axes", 0, 1), x.ndim)
 
 
 def _reduce(op: str, x: Any, axis: IntsLike | None, keepdims: bool, name: str | None) -> Tensor:
@@ -113,6 +116,19 @@ def wide_sum(xp: ModuleType, x: Array, axes: tuple[int, ...], keep_dims: bool) -
     return xp.add.reduce(xp.asarray(x, order="C"), axes, dtype, keepdims=keep_dims)
 
 
+def mean_of(xp: ModuleType, total: Array, count: int | Array) -> Any:
+    """For integers it is cut toward zero."""
+    return (total - xp.fmod(total, count)) // count if total.dtype.kind in "iu" else total / count
+
+
+def finite_range(dtype: DType) -> tuple[Any, Any]:
+    """The lowest and the highest value short of infinity."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    highest = np.nextafter(dtype.type(math.inf), dtype.type(0))
+    return -highest, highest
+
+
 @_reduction("Sum", NUMBERS, (d.add, 0))
 def _sum(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     axes = _axes(x, indices)
@@ -132,9 +148,7 @@ def _mean(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     total, count = wide_sum(xp, x, axes, keep_dims), math.prod([x.shape[axis] for axis in axes])
     if not is_float(x.dtype):  # In TensorFlow, the mean of nothing is NaN for real floats only.
         count = builtins.max(count, 1)
-    if x.dtype.kind not in "iu":
-        return (total / count).astype(x.dtype, copy=False)
-    return ((total - xp.fmod(total, count)) // count).astype(x.dtype)
+    return mean_of(xp, total, count).astype(x.dtype, copy=False)
 
 
 def mean(
@@ -142,6 +156,17 @@ def mean(
 ) -> Tensor:
     """The mean over `axis`, or over all axes. For integers it is cut toward zero."""
     return _reduce("Mean", x, axis, keepdims, name)
+
+
+@builtin(
+    "L2Loss",
+    inputs=["t: T"],
+    outputs=["output: T"],
+    attrs=[type_attr("T", FLOATS)],
+    shape_fn=lambda c: c.set_output(0, []),
+)
+def _half_sum_of_squares(x: Array, *, xp: ModuleType) -> Any:
+    return (xp.square(x.ravel(), dtype=accumulator(x.dtype)).sum() / 2).astype(x.dtype)
 
 
 @_reduction("Prod", NUMBERS, (d.multiply, 1))

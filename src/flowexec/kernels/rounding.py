@@ -38,3 +38,6 @@ def _round(x: Array, *, xp: ModuleType) -> Any:
 def round(x: TensorLike, *, name: str | None = None) -> Tensor:
     """The nearest whole number to each element; of two, the even one."""
     return add_node("Round", x, name=name)
+
+
+unary("Rint", FLOATS, lambda e, x: e.rint(x))("rint")

@@ -1,4 +1,4 @@
-"""Running totals."""
+"""Running sums and products."""
 
 from __future__ import annotations
 
@@ -15,37 +15,48 @@ from flowexec.kernels.define import INDEX_TYPE, builtin, ints, known_ints, type_
 from flowexec.kernels.reductions import running_dtype
 
 
-def _cumsum_shape(c: InferenceContext) -> None:
+def _scan_shape(c: InferenceContext) -> None:
     rank, axis = c.input(0).rank, known_ints(c, 1, "the axis", 0)
     if rank == 0:
-        raise InvalidArgumentError("a scalar has no axis to add along")
+        raise InvalidArgumentError("a scalar has no axis to run along")
     if rank is not None and axis is not None:
         normalize_axis(axis[0], rank)
     c.set_output(0, c.input(0))
 
 
-@builtin(
-    "Cumsum",
-    inputs=["x: T", "axis: Tidx"],
-    outputs=["out: T"],
-    attrs=[
-        "exclusive: bool = false",
-        "reverse: bool = false",
-        type_attr("T", NUMBERS),
-        f"Tidx: {INDEX_TYPE}",
-    ],
-    shape_fn=_cumsum_shape,
-    host_memory=["axis"],
-)
-def _cumsum(x: Array, axis: Array, *, xp: ModuleType, exclusive: bool, reverse: bool) -> Any:
-    along = normalize_axis(ints(axis, "the axis", 0)[0], x.ndim)
-    result = xp.empty(x.shape, running_dtype(x.dtype, x.shape[along]))
-    terms, totals = (a.swapaxes(0, along)[:: -1 if reverse else 1] for a in (x, result))
-    if exclusive:
-        totals[:1] = 0
-        terms, totals = terms[:-1], totals[1:]
-    xp.cumsum(terms, 0, result.dtype, out=totals)
-    return result.astype(x.dtype, copy=False)
+def _define_scan(name: str, start: int) -> None:
+    @builtin(
+        name,
+        inputs=["x: T", "axis: Tidx"],
+        outputs=["out: T"],
+        attrs=[
+            "exclusive: bool = false",
+            "reverse: bool = false",
+            type_attr("T", NUMBERS),
+            f"Tidx: {INDEX_TYPE}",
+        ],
+        shape_fn=_scan_shape,
+        host_memory=["axis"],
+    )
+    def scan(x: Array, axis: Array, *, xp: ModuleType, exclusive: bool, reverse: bool) -> Any:
+        along = normalize_axis(ints(axis, "the axis", 0)[0], x.ndim)
+        result = xp.empty(x.shape, running_dtype(x.dtype, x.shape[along]))
+        terms, totals = (a.swapaxes(0, along)[:: -1 if reverse else 1] for a in (x, result))
+        if exclusive:
+            totals[:1] = start
+            terms, totals = terms[:-1], totals[1:]
+        getattr(xp, name.lower())(terms, 0, result.dtype, out=totals)
+        return result.astype(x.dtype, copy=False)
+
+
+def _build(op: str, x: Any, axis: TensorLike | None, name: str | None, **attrs: bool) -> Tensor:
+    with all_or_nothing(op, name, x, axis):
+        if axis is None:
+            x, axis = add_node("Reshape", x, [-1]), 0
+        return add_node(op, x, axis, name=name, **attrs)
+
+
+_define_scan("Cumsum", 0)
 
 
 def cumsum(
@@ -60,7 +71,19 @@ def cumsum(
 
     `exclusive` leaves each element out of its own total, and `reverse` starts from the end.
     """
-    with all_or_nothing("Cumsum", name, x, axis):
-        if axis is None:
-            x, axis = add_node("Reshape", x, [-1]), 0
-        return add_node("Cumsum", x, axis, exclusive=exclusive, reverse=reverse, name=name)
+    return _build("Cumsum", x, axis, name, exclusive=exclusive, reverse=reverse)
+
+
+_define_scan("Cumprod", 1)
+
+
+def cumprod(
+    x: TensorLike,
+    axis: TensorLike | None = None,
+    *,
+    exclusive: bool = False,
+    reverse: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """As `cumsum`, but the running product."""
+    return _build("Cumprod", x, axis, name, exclusive=exclusive, reverse=reverse)

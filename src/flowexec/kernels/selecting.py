@@ -12,7 +12,7 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape, broadcast
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import as_tensor, builtin, new_dim, type_attr
+from flowexec.kernels.define import as_tensor, builtin, new_dim, require_rank, scalar_of, type_attr
 
 _BRANCHES = ("condition: bool", "t: T", "e: T")
 
@@ -90,3 +90,37 @@ def _where(x: Array, *, xp: ModuleType) -> Any:
 def argwhere(x: TensorLike, *, name: str | None = None) -> Tensor:
     """The positions of the elements that are not zero, as int64 rows. Their number gets a name."""
     return add_node("Where", x, name=name)
+
+
+def _check_band(x: Shape, lower: Shape, upper: Shape) -> None:
+    if x.rank in (0, 1):
+        raise InvalidArgumentError(f"the input must hold matrices, but has shape {x}")
+    require_rank(lower, "num_lower", 0)
+    require_rank(upper, "num_upper", 0)
+
+
+def _band_shape(c: InferenceContext) -> None:
+    _check_band(*map(c.input, range(3)))
+    c.set_output(0, c.input(0))
+
+
+@builtin(
+    "MatrixBandPart",
+    inputs=["input: T", "num_lower: Tindex", "num_upper: Tindex"],
+    outputs=["band: T"],
+    attrs=["T: type", "Tindex: {int32, int64} = DT_INT64"],
+    shape_fn=_band_shape,
+    host_memory=["num_lower", "num_upper"],
+)
+def _band(x: Array, lower: Array, upper: Array, *, xp: ModuleType) -> Any:
+    _check_band(Shape(x.shape), Shape(lower.shape), Shape(upper.shape))
+    rows, columns = x.shape[-2:]
+    if lower > rows or upper > columns:
+        raise InvalidArgumentError(
+            f"a band of {lower} below and {upper} above is too wide for [{rows}, {columns}]"
+        )
+    # A negative count keeps the whole triangle.
+    inside = xp.tri(rows, columns, columns if upper < 0 else int(upper), bool)
+    if lower >= 0:
+        inside &= ~xp.tri(rows, columns, -int(lower) - 1, bool)
+    return xp.where(inside, x, scalar_of(0, x.dtype))

@@ -1,4 +1,4 @@
-"""Ops that report a tensor's shape."""
+"""Ops that report shapes."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import numpy as np
 from flowexec.core.dtypes import Array, DType, DTypeLike
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import Shape, broadcast
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import INDEX_TYPE, builtin, no_cost
+from flowexec.kernels.define import INDEX_TYPE, builtin, ints, known_shape, no_cost
 
 
 def _scalar_shape(c: InferenceContext) -> None:
@@ -97,3 +98,20 @@ def _size(x: Array, *, out_type: DType) -> Array:
 def size(x: TensorLike, dtype: DTypeLike = "int32", *, name: str | None = None) -> Tensor:
     """The number of elements of `x`, as an int32 or int64 scalar."""
     return add_node("Size", x, out_type=dtype, name=name)
+
+
+def _broadcast_args(c: InferenceContext) -> Shape:
+    return broadcast(known_shape(c, 0, "s0"), known_shape(c, 1, "s1"))
+
+
+@builtin(
+    "BroadcastArgs",
+    inputs=["s0: T", "s1: T"],
+    outputs=["r0: T"],
+    attrs=[f"T: {INDEX_TYPE}"],
+    shape_fn=lambda c: c.set_output(0, [_broadcast_args(c).rank]),
+    value_fn=lambda c: _broadcast_args(c).dims,
+    host_memory=["s0", "s1", "r0"],
+)
+def _broadcast_shapes(s0: Array, s1: Array) -> Array:
+    return np.array(broadcast(Shape(ints(s0, "s0", 1)), Shape(ints(s1, "s1", 1))).dims, s0.dtype)

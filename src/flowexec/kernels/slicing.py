@@ -12,17 +12,10 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import unknown_shape
-from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
-from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import (
-    INDEX_TYPE,
-    all_axes,
     builtin,
-    distinct_axes,
     elements,
     ints,
-    known_ints,
-    output_cost,
     require_rank,
 )
 
@@ -192,41 +185,3 @@ builtin(
     host_memory=["begin", "size"],
     is_view=True,
 )(_part)
-
-
-def _reverse_shape(c: InferenceContext) -> None:
-    x, axes = c.input(0), known_ints(c, 1, "axis", 1)
-    if x.rank is not None and axes is not None:
-        distinct_axes(axes, x.rank)
-    c.set_output(0, x)
-
-
-def _reversed(x: Array, axis: Array) -> Array:
-    axes = distinct_axes(ints(axis, "axis", 1), x.ndim)
-    index: list[Any] = [slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)]
-    return x[(*index, ...)]
-
-
-def _reverse_value(c: InferenceContext) -> Array | None:
-    x, axis = elements(c, 0), c.input_value(1)
-    return None if x is None or axis is None else _reversed(x, axis)
-
-
-builtin(
-    "ReverseV2",
-    inputs=["tensor: T", "axis: Tidx"],
-    outputs=["output: T"],
-    attrs=[f"Tidx: {INDEX_TYPE}", "T: type"],
-    shape_fn=_reverse_shape,
-    value_fn=_reverse_value,
-    host_memory=["axis"],
-    is_view=True,
-    cost=output_cost,  # Whatever reads the view pays to reorder it.
-)(_reversed)
-
-
-def flip(x: TensorLike, axis: IntsLike | None = None, *, name: str | None = None) -> Tensor:
-    """`x` in reverse order along `axis`, or along all axes."""
-    with all_or_nothing("ReverseV2", name, x, axis):
-        axes = all_axes(x) if axis is None else int_vector(axis)
-        return add_node("ReverseV2", x, axes, name=name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +13,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import NUMBERS, Array, accumulator
 from flowexec.core.emitter import FusionRule
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
+from flowexec.core.inference import InferenceContext, ShapeFn
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -55,8 +55,8 @@ def add_n(xs: Iterable[TensorLike], *, name: str | None = None) -> Tensor:
     return add_node("AddN", xs, name=name)
 
 
-def _bias_add_shape(c: InferenceContext) -> None:
-    value, data_format = c.input(0), c.get_attr("data_format")
+def _bias_add_shape(c: InferenceContext, data_format: str) -> None:
+    value = c.input(0)
     least = 2 if data_format == "NHWC" else 3
     if value.rank is not None and value.rank < least:
         raise InvalidArgumentError(
@@ -67,18 +67,23 @@ def _bias_add_shape(c: InferenceContext) -> None:
 
 def _bias_add_rule(attrs: Mapping[str, Any]) -> FusionRule | None:
     # A loop lines its inputs up by their last axes.
-    return (lambda e, x, bias: e.add(x, bias)) if attrs["data_format"] == "NHWC" else None
+    return None if attrs.get("data_format") == "NCHW" else lambda e, x, bias: e.add(x, bias)
 
 
-@builtin(
-    "BiasAdd",
-    inputs=["value: T", "bias: T"],
-    outputs=["output: T"],
-    attrs=[type_attr("T", NUMBERS), DATA_FORMAT],
-    shape_fn=_bias_add_shape,
-    fusion=_bias_add_rule,
-)
-def _bias_add(value: Array, bias: Array, *, xp: ModuleType, data_format: str) -> Any:
+def _biasing(name: str, shape_fn: ShapeFn, *attrs: str) -> Callable[[Any], Any]:
+    return builtin(
+        name,
+        inputs=["value: T", "bias: T"],
+        outputs=["output: T"],
+        attrs=[type_attr("T", NUMBERS), *attrs],
+        shape_fn=shape_fn,
+        fusion=_bias_add_rule,
+    )
+
+
+@_biasing("BiasAdd", lambda c: _bias_add_shape(c, c.get_attr("data_format")), DATA_FORMAT)
+@_biasing("BiasAddV1", lambda c: _bias_add_shape(c, "NHWC"))
+def _bias_add(value: Array, bias: Array, *, xp: ModuleType, data_format: str = "NHWC") -> Any:
     if value.ndim < (2 if data_format == "NHWC" else 3):
         raise InvalidArgumentError("value has too few dimensions")
     return xp.add(value, along_channels(bias, value, data_format))

@@ -10,6 +10,7 @@ from flowexec.core import dims as d
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import as_list, is_list
 from flowexec.kernels.division import floor_quotient
 
@@ -18,6 +19,7 @@ Steps: TypeAlias = int | Sequence[int]
 # A rule, or how much to add before and after: for height and width, or for all four axes.
 Padding: TypeAlias = Literal["SAME", "VALID"] | Sequence[Sequence[int]]
 
+PADDING_RULE = "padding: {'SAME', 'VALID'}"
 PADDING_ATTRS = "padding: {'SAME', 'VALID', 'EXPLICIT'}", "explicit_paddings: list(int) = []"
 
 
@@ -54,10 +56,10 @@ def slides(
     strides: Sequence[int],
     padding: str,
     explicit_paddings: Sequence[int] = (),
-    dilations: Sequence[int] = (1, 1, 1, 1),
+    dilations: Sequence[int] = (),
 ) -> list[Slide]:
-    """One for each of an image's four axes, from attrs that have been checked."""
-    amounts = explicit_paddings or [0] * 8
+    """One for each axis, from attrs that have been checked."""
+    amounts, dilations = explicit_paddings or [0, 0] * len(strides), dilations or [1] * len(strides)
     return [
         Slide(strides[i], dilations[i], None if padding == "SAME" else (before, after))
         for i, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True))
@@ -66,8 +68,9 @@ def slides(
 
 def check_steps(values: list[int], what: str, data_format: str, fixed: str = "NC") -> list[int]:
     """An attr that has a number for each axis, which is 1 for the axes in `fixed`."""
-    if len(values) != 4 or min(values) < 1:
-        raise InvalidArgumentError(f"{what} must be four positive numbers, not {values}")
+    if len(values) != len(data_format) or min(values) < 1:
+        count = "four" if len(data_format) == 4 else "five"
+        raise InvalidArgumentError(f"{what} must be {count} positive numbers, not {values}")
     for letter in fixed:
         if values[data_format.index(letter)] != 1:
             raise InvalidArgumentError(f"{what} must be 1 for {letter} in {data_format}: {values}")
@@ -85,6 +88,18 @@ def check_paddings(padding: str, amounts: list[int], data_format: str) -> list[i
     elif any(amount for i, amount in enumerate(amounts) if data_format[i // 2] in "NC"):
         raise InvalidArgumentError(f"only H and W of {data_format} can be padded: {amounts}")
     return amounts
+
+
+def checked_slides(c: InferenceContext) -> list[Slide]:
+    """Those of a convolution, from its attrs."""
+    data_format, padding = c.get_attr("data_format"), c.get_attr("padding")
+    amounts = c.get_attr("explicit_paddings") if len(data_format) == 4 else []
+    return slides(
+        check_steps(c.get_attr("strides"), "strides", data_format),
+        padding,
+        check_paddings(padding, amounts, data_format),
+        check_steps(c.get_attr("dilations"), "dilations", data_format),
+    )
 
 
 def windows(xp: ModuleType, x: Array, moves: dict[int, tuple[Slide, int]], fill: Any) -> Array:
