@@ -17,7 +17,8 @@ from flowexec.core.inference import InferenceContext, unchanged_shape
 from flowexec.core.shapes import normalize_axis
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import all_axes, builtin, plain_axis, type_attr
+from flowexec.kernels.builders import all_axes, plain_axis
+from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import unary, widened
 from flowexec.kernels.powers import fuse_log1p
 

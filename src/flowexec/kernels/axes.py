@@ -12,15 +12,9 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import normalize_axis, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, as_list, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    INDEX_TYPE,
-    all_axes,
-    builtin,
-    ints,
-    known_ints,
-    output_cost,
-    same_elements,
-)
+from flowexec.kernels.builders import all_axes
+from flowexec.kernels.define import INDEX_TYPE, builtin, output_cost
+from flowexec.kernels.inputs import ints, known_ints, same_elements
 
 
 def _expand_dims_shape(c: InferenceContext) -> None:

@@ -14,7 +14,8 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.kernels.channels import DATA_FORMAT, with_layout
-from flowexec.kernels.define import INDEX_TYPE, builtin, elements, ints, require_rank, require_sizes
+from flowexec.kernels.define import INDEX_TYPE, builtin
+from flowexec.kernels.inputs import elements, ints, require_rank, require_sizes
 from flowexec.kernels.padding import padded
 
 _BLOCK_SIZE = "block_size: int >= 2"

@@ -16,7 +16,9 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import as_tensor, builtin, require_axes, type_attr
+from flowexec.kernels.builders import as_tensor
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.inputs import require_axes
 
 
 def _cast_shape(c: InferenceContext) -> None:

@@ -8,7 +8,7 @@ from flowexec.core import dims as d
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import Shape
-from flowexec.kernels.define import require_rank
+from flowexec.kernels.inputs import require_rank
 
 DataFormat: TypeAlias = Literal["NHWC", "NCHW"]
 DATA_FORMAT = "data_format: {'NHWC', 'NCHW'} = 'NHWC'"

@@ -11,7 +11,8 @@ from flowexec.core.registry import REGISTRY
 from flowexec.graph.building import add_node, build
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import builtin, output_cost, require_rank, type_attr
+from flowexec.kernels.define import builtin, output_cost, type_attr
+from flowexec.kernels.inputs import require_rank
 
 
 @builtin(

@@ -10,7 +10,8 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext, unchanged_shape
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import as_tensor, builtin, type_attr
+from flowexec.kernels.builders import as_tensor
+from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import broadcast_shape
 
 _WHOLE = f"{type_attr('', COMPLEX)} = DT_COMPLEX64"

@@ -13,7 +13,8 @@ from flowexec.core.dtypes import COMPLEX, FLOATS, Array, accumulator, name_of
 from flowexec.core.emitter import Element, Emitter, FusionRule
 from flowexec.core.inference import InferenceContext, unchanged_shape
 from flowexec.core.shapes import broadcast
-from flowexec.kernels.define import builtin, elements, type_attr
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.inputs import elements
 
 # One rule for all dtypes, or a rule by the name of each dtype that has one.
 Rules: TypeAlias = FusionRule | Mapping[str, FusionRule]

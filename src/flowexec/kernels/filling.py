@@ -7,21 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import ALL, Array, DTypeLike, as_dtype
+from flowexec.core.dtypes import ALL, Array, DType, DTypeLike, as_dtype
 from flowexec.core.inference import InferenceContext, unchanged_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    INDEX_TYPE,
-    as_tensor,
-    builtin,
-    elements,
-    ints,
-    known_shape,
-    require_rank,
-    scalar_of,
-    type_attr,
-)
+from flowexec.kernels.builders import as_tensor
+from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
+from flowexec.kernels.inputs import elements, ints, known_shape, require_rank
+
+
+def scalar_of(number: int, dtype: DType) -> Array:
+    """0 or 1 in `dtype`. The zero of objects is empty text, as it is in TensorFlow."""
+    return np.array("" if dtype.hasobject and not number else number, dtype)
 
 
 def _fill_shape(c: InferenceContext) -> None:

@@ -16,17 +16,10 @@ from flowexec.core.shapes import Shape, normalize_axis, unknown_shape
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import counted_from_start, int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    as_tensor,
-    builtin,
-    elements,
-    ints,
-    known_ints,
-    output_cost,
-    plain_axis,
-    require_axes,
-    scalar_of,
-)
+from flowexec.kernels.builders import as_tensor, plain_axis
+from flowexec.kernels.define import builtin, output_cost
+from flowexec.kernels.filling import scalar_of
+from flowexec.kernels.inputs import elements, ints, known_ints, require_axes
 
 _INDICES = "Tindices: {int16, int32, int64}"
 BAD_INDICES_POLICY = "bad_indices_policy: {'', 'DEFAULT', 'ERROR', 'IGNORE'} = ''"

@@ -14,14 +14,9 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    INDEX_TYPE,
-    add_outputs,
-    as_tensor,
-    builtin,
-    new_dim,
-    require_rank,
-)
+from flowexec.kernels.builders import add_outputs, as_tensor
+from flowexec.kernels.define import INDEX_TYPE, builtin
+from flowexec.kernels.inputs import new_dim, require_rank
 
 # What sorting or hashing one element costs, in elementwise operations.
 _COST_OF_A_KEY = 32

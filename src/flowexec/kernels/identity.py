@@ -16,7 +16,8 @@ from flowexec.core.shapes import Shape, ShapeLike
 from flowexec.core.sizes import Sizes
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import builtin, same_elements, type_attr
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.inputs import same_elements
 
 
 def _passing(name: str, *attrs: str, shape_fn: ShapeFn = unchanged_shape) -> Callable[[Any], Any]:

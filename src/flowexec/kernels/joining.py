@@ -16,7 +16,9 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape, normalize_axis, unknown_shape
 from flowexec.graph.building import add_node, all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import INDEX_TYPE, builtin, elements, ints, known_ints, plain_axis
+from flowexec.kernels.builders import plain_axis
+from flowexec.kernels.define import INDEX_TYPE, builtin
+from flowexec.kernels.inputs import elements, ints, known_ints
 
 
 def _concat_shape(c: InferenceContext, axis_input: int) -> None:

@@ -17,8 +17,9 @@ from flowexec.core.inference import InferenceContext, ShapeFn
 from flowexec.core.shapes import broadcast
 from flowexec.graph import operators
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import builtin, require_rank, type_attr
+from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
+from flowexec.kernels.inputs import require_rank
 
 # BLAS does about this many multiply-adds in the time of one elementwise operation.
 BLAS_ADVANTAGE = 8

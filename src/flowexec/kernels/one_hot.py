@@ -13,16 +13,10 @@ from flowexec.core.shapes import normalize_axis
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    builtin,
-    checked_int32,
-    common_dtype,
-    ints,
-    known_size,
-    plain_axis,
-    require_rank,
-    scalar_of,
-)
+from flowexec.kernels.builders import checked_int32, common_dtype, plain_axis
+from flowexec.kernels.define import builtin
+from flowexec.kernels.filling import scalar_of
+from flowexec.kernels.inputs import ints, known_size, require_rank
 
 
 def _one_hot_shape(c: InferenceContext) -> None:

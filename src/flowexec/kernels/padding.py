@@ -17,15 +17,10 @@ from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    INDEX_TYPE,
-    as_tensor,
-    builtin,
-    elements,
-    require_rank,
-    require_sizes,
-    scalar_of,
-)
+from flowexec.kernels.builders import as_tensor
+from flowexec.kernels.define import INDEX_TYPE, builtin
+from flowexec.kernels.filling import scalar_of
+from flowexec.kernels.inputs import elements, require_rank, require_sizes
 
 
 def _widths(c: InferenceContext) -> list[tuple[Dim, list[Dim]]] | None:

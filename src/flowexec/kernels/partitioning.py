@@ -12,7 +12,9 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
-from flowexec.kernels.define import builtin, new_dim, scalar_of
+from flowexec.kernels.define import builtin
+from flowexec.kernels.filling import scalar_of
+from flowexec.kernels.inputs import new_dim
 from flowexec.kernels.segments import row_shape
 
 

@@ -13,8 +13,9 @@ from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.channels import DATA_FORMAT, DATA_FORMAT_3D, DataFormat, with_layout
-from flowexec.kernels.define import builtin, ints, known_ints, type_attr
+from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
+from flowexec.kernels.inputs import ints, known_ints
 from flowexec.kernels.reductions import finite_range
 from flowexec.kernels.windows import (
     PADDING_ATTRS,

@@ -16,7 +16,8 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.kernels.channels import with_channels
-from flowexec.kernels.define import builtin, require_axes, require_rank
+from flowexec.kernels.define import builtin
+from flowexec.kernels.inputs import require_axes, require_rank
 
 
 class _Levels(NamedTuple):

@@ -14,17 +14,9 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    INDEX_TYPE,
-    as_tensor,
-    builtin,
-    common_dtype,
-    in_dtype,
-    ints,
-    known_size,
-    require_rank,
-    type_attr,
-)
+from flowexec.kernels.builders import as_tensor, common_dtype, in_dtype
+from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
+from flowexec.kernels.inputs import ints, known_size, require_rank
 
 _SCALARS = ("start", "limit", "delta")
 

@@ -15,17 +15,9 @@ from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import int_tensor, size_along
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    add_outputs,
-    as_tensor,
-    builtin,
-    ints,
-    known_size,
-    new_dim,
-    require_axes,
-    require_sizes,
-    type_attr,
-)
+from flowexec.kernels.builders import add_outputs, as_tensor
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.inputs import ints, known_size, new_dim, require_axes, require_sizes
 
 # Up to this many elements, sorting them all takes less than the calls that would avoid it.
 _FEW = 512

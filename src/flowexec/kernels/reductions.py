@@ -27,16 +27,9 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import normalize_axis, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    INDEX_TYPE,
-    all_axes,
-    builtin,
-    distinct_axes,
-    elements,
-    ints,
-    known_ints,
-    type_attr,
-)
+from flowexec.kernels.builders import all_axes
+from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
+from flowexec.kernels.inputs import distinct_axes, elements, ints, known_ints
 
 # NumPy adds pairwise along the last axis only. Along any other, the error of float32 grows with
 # the count, until 20 million ones add up to 16,777,216.

@@ -14,17 +14,9 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    INDEX_TYPE,
-    all_axes,
-    builtin,
-    distinct_axes,
-    elements,
-    ints,
-    known_ints,
-    output_cost,
-    require_rank,
-)
+from flowexec.kernels.builders import all_axes
+from flowexec.kernels.define import INDEX_TYPE, builtin, output_cost
+from flowexec.kernels.inputs import distinct_axes, elements, ints, known_ints, require_rank
 
 
 def _reverse_shape(c: InferenceContext) -> None:

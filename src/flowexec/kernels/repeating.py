@@ -14,7 +14,9 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import INDEX_TYPE, as_tensor, builtin, elements, ints, known_shape
+from flowexec.kernels.builders import as_tensor
+from flowexec.kernels.define import INDEX_TYPE, builtin
+from flowexec.kernels.inputs import elements, ints, known_shape
 
 
 def _broadcast_to_shape(c: InferenceContext) -> None:

@@ -13,7 +13,8 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import INDEX_TYPE, builtin, ints, require_rank, same_elements
+from flowexec.kernels.define import INDEX_TYPE, builtin
+from flowexec.kernels.inputs import ints, require_rank, same_elements
 
 
 def _check_sizes(target: Sequence[Dim]) -> None:

@@ -17,8 +17,10 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.builders import checked_int32
 from flowexec.kernels.channels import with_layout
-from flowexec.kernels.define import builtin, checked_int32, require_rank, type_attr
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.inputs import require_rank
 
 PIXEL_TYPES = REALS - {"uint32", "uint64"}
 # TensorFlow looks cubic weights up in a table with this many steps to a pixel.

@@ -21,15 +21,9 @@ from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    as_tensor,
-    checked_int32,
-    in_dtype,
-    known_shape,
-    known_size,
-    require_rank,
-    type_attr,
-)
+from flowexec.kernels.builders import as_tensor, checked_int32, in_dtype
+from flowexec.kernels.define import type_attr
+from flowexec.kernels.inputs import known_shape, known_size, require_rank
 
 if TYPE_CHECKING:
     from numpy.random import Generator

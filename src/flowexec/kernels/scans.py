@@ -11,7 +11,8 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import normalize_axis
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import INDEX_TYPE, builtin, ints, known_ints, type_attr
+from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
+from flowexec.kernels.inputs import ints, known_ints
 from flowexec.kernels.reductions import running_dtype
 
 

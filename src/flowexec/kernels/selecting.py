@@ -12,7 +12,10 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape, broadcast
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import as_tensor, builtin, new_dim, require_rank, scalar_of, type_attr
+from flowexec.kernels.builders import as_tensor
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.filling import scalar_of
+from flowexec.kernels.inputs import new_dim, require_rank
 
 _BRANCHES = ("condition: bool", "t: T", "e: T")
 

@@ -10,7 +10,8 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape, broadcast
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import INDEX_TYPE, builtin, ints, known_shape, no_cost
+from flowexec.kernels.define import INDEX_TYPE, builtin, no_cost
+from flowexec.kernels.inputs import ints, known_shape
 
 
 def _scalar_shape(c: InferenceContext) -> None:

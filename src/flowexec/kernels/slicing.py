@@ -12,12 +12,8 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import unknown_shape
-from flowexec.kernels.define import (
-    builtin,
-    elements,
-    ints,
-    require_rank,
-)
+from flowexec.kernels.define import builtin
+from flowexec.kernels.inputs import elements, ints, require_rank
 
 _VECTORS = ("begin", "end", "strides")
 _OPEN: Any = object()  # a bound that is known only in the run

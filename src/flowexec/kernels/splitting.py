@@ -14,17 +14,9 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape, normalize_axis
 from flowexec.graph.building import all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    add_outputs,
-    as_tensor,
-    builtin,
-    elements,
-    ints,
-    known_ints,
-    plain_axis,
-    require_axes,
-    require_rank,
-)
+from flowexec.kernels.builders import add_outputs, as_tensor, plain_axis
+from flowexec.kernels.define import builtin
+from flowexec.kernels.inputs import elements, ints, known_ints, require_axes, require_rank
 
 
 def _pieces(x: Array, axis: int, sizes: Iterable[Any]) -> list[Array]:

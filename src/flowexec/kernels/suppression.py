@@ -17,16 +17,9 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    as_tensor,
-    builtin,
-    checked_int32,
-    ints,
-    known_size,
-    new_dim,
-    require_rank,
-    require_sizes,
-)
+from flowexec.kernels.builders import as_tensor, checked_int32
+from flowexec.kernels.define import builtin
+from flowexec.kernels.inputs import ints, known_size, new_dim, require_rank, require_sizes
 
 _SETTINGS = "iou_threshold", "score_threshold", "soft_nms_sigma"
 _TYPES = "{float16, float32} = DT_FLOAT"

@@ -16,6 +16,7 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.builders import as_tensor, checked_int32
 from flowexec.kernels.channels import DataFormat, channels_last, with_layout
 from flowexec.kernels.convolution import (
     CONV2D_ATTRS,
@@ -23,16 +24,9 @@ from flowexec.kernels.convolution import (
     convolution_attrs,
     filter_layout,
 )
-from flowexec.kernels.define import (
-    INDEX_TYPE,
-    as_tensor,
-    builtin,
-    checked_int32,
-    ints,
-    require_rank,
-    require_sizes,
-)
+from flowexec.kernels.define import INDEX_TYPE, builtin
 from flowexec.kernels.elementwise import widened
+from flowexec.kernels.inputs import ints, require_rank, require_sizes
 from flowexec.kernels.linalg import BLAS_ADVANTAGE
 from flowexec.kernels.windows import Padding, Slide, Steps, checked_slides, slides
 

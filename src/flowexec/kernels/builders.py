@@ -1,0 +1,79 @@
+"""What the builders of several families share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.arrays import as_array, constant_array, in_natural_dtype
+from flowexec.core.dims import as_int
+from flowexec.core.dtypes import DType, DTypeLike, as_dtype
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.registry import REGISTRY
+from flowexec.graph.building import add_node, build
+from flowexec.graph.positions import holds_tensors, int_tensor
+from flowexec.graph.tensor import Tensor, TensorLike
+
+
+def plain_axis(axis: object) -> int:
+    """For a builder that needs its axis before the run."""
+    if (number := as_int(axis)) is None:
+        raise InvalidArgumentError(f"the axis must be an int, not {axis!r}")
+    return number
+
+
+def all_axes(x: TensorLike) -> list[int]:
+    """For a builder whose axes default to all of them."""
+    rank = x.shape.rank if isinstance(x, Tensor) else as_array(x).ndim
+    if rank is None:
+        raise InvalidArgumentError(
+            f"the rank of {x!r} is unknown; give the axes, or pin it with fx.ensure_shape"
+        )
+    return list(range(rank))
+
+
+def as_tensor(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
+    """For a builder that must look at an operand. Call it under `all_or_nothing`.
+
+    A plain value becomes a constant. With `dtype`, it is converted like a feed; a tensor is not.
+    """
+    if isinstance(x, Tensor):
+        if dtype is not None and x.dtype != as_dtype(dtype):
+            raise InvalidArgumentError(
+                f"{x!r} must be {as_dtype(dtype)}; nothing is promoted, so use fx.cast"
+            )
+        return x
+    array = constant_array(x, None if dtype is None else as_dtype(dtype))
+    return add_node("Const", value=array, dtype=array.dtype)
+
+
+def in_dtype(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else add_node("Cast", x, DstT=dtype)
+
+
+def checked_int32(x: Any, what: str) -> Tensor:
+    """Integers of any dtype, for an op that takes int32. One that does not fit fails the step."""
+    if not isinstance(x, Tensor) and holds_tensors(x):
+        x = int_tensor(x)
+    if not isinstance(x, Tensor) or x.dtype.kind not in "iu" or np.can_cast(x.dtype, np.int32):
+        return int_tensor(x, "int32")
+    limits = np.iinfo(np.int32)
+    fits = (x <= limits.max) & (x >= (limits.min if x.dtype.kind == "i" else 0))
+    operands = add_node("All", add_node("Reshape", fits, [-1]), 0), [f"{what} must fit int32:", x]
+    with x.graph.control_dependencies([build(REGISTRY.op("Assert"), operands, {}, None)]):
+        return int_tensor(x, "int32")
+
+
+def common_dtype(operands: Sequence[TensorLike]) -> DType:
+    """The dtype of the first operand that has one, or else the natural one for all of them."""
+    typed = [x for x in operands if isinstance(x, Tensor | np.ndarray | np.generic)]
+    return as_dtype(typed[0].dtype) if typed else in_natural_dtype(list(operands)).dtype
+
+
+def add_outputs(
+    op: str, *operands: object, name: str | None = None, **attrs: object
+) -> list[Tensor]:
+    """As `add_node`, for an op with several outputs."""
+    return list(build(REGISTRY.op(op), operands, attrs, name).outputs)

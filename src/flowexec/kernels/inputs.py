@@ -1,0 +1,89 @@
+"""Reading and checking an op's inputs, in its shape function and in its kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from flowexec.core.dims import Dim, named
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import Shape, normalize_axis
+
+
+def require_rank(shape: Shape | tuple[int, ...], what: str, *ranks: int) -> None:
+    """Refuse a static or real shape that is known to have none of `ranks`."""
+    rank = len(shape) if isinstance(shape, tuple) else shape.rank
+    if rank is not None and rank not in ranks:
+        kinds = " or ".join(["a scalar", "a vector", "a matrix"][allowed] for allowed in ranks)
+        raise InvalidArgumentError(f"{what} must be {kinds}, but has shape {Shape(shape)}")
+
+
+def require_axes(shape: Shape | tuple[int, ...], what: str) -> None:
+    if shape == ():
+        raise InvalidArgumentError(f"{what} must have at least one axis, but is a scalar")
+
+
+def require_sizes(sizes: Iterable[Dim], what: str) -> None:
+    for size in sizes:
+        if isinstance(size, int) and size < 0:
+            raise InvalidArgumentError(f"{what} cannot be negative, but got {size}")
+
+
+def distinct_axes(axes: list[int], rank: int) -> tuple[int, ...]:
+    """`axes`, counted from the front."""
+    result = tuple([normalize_axis(axis, rank) for axis in axes])
+    if len(set(result)) < len(result):
+        raise InvalidArgumentError(f"the axes {axes} name one axis twice")
+    return result
+
+
+def ints(array: Array, what: str, *ranks: int) -> list[int]:
+    """The elements of an input that holds axes or sizes."""
+    require_rank(array.shape, what, *ranks)
+    return list(array.ravel().tolist())
+
+
+def known_ints(c: InferenceContext, index: int, what: str, *ranks: int) -> list[int] | None:
+    """As `ints`, in a shape function: None unless all of them are known."""
+    require_rank(c.input(index), what, *ranks)
+    value = c.input_value(index)
+    return None if value is None else ints(value, what, *ranks)
+
+
+def known_size(c: InferenceContext, index: int, what: str) -> Dim:
+    """A scalar input that holds a size."""
+    require_rank(c.input(index), what, 0)
+    (size,) = c.input_dims(index) or [None]
+    require_sizes([size], what)
+    return size
+
+
+def known_shape(c: InferenceContext, index: int, what: str) -> Shape:
+    """A vector input that holds a shape."""
+    require_rank(c.input(index), what, 1)
+    sizes = c.input_dims(index)
+    require_sizes(sizes or (), f"a size in {what}")
+    return Shape(sizes)
+
+
+def elements(c: InferenceContext, index: int) -> Array | None:
+    """A small integer input as an object array of dimensions, which NumPy can move about."""
+    shape = c.input(index)
+    dims: list[Dim] | None = c.input_dims(index) if shape.is_static else None
+    return None if dims is None else np.array(dims, dtype=object).reshape(tuple(shape))
+
+
+def same_elements(c: InferenceContext) -> list[Dim] | None:
+    """The value function of an op that keeps its first input's elements in their order."""
+    return c.input_dims(0)
+
+
+def new_dim(c: InferenceContext, name: str) -> Dim:
+    """A size that depends on the node's data, under a name that no other node has.
+
+    The compiler expects an output with such a size to be no larger than the largest input.
+    """
+    return named(f"{c._node_name}.{name}")
