@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
@@ -10,12 +11,16 @@ from typing import Any
 
 from flowexec.core.emitter import FusionRule
 from flowexec.core.inference import ShapeFn, ValueFn
-from flowexec.core.kernel import ArrayKernel, KernelDef, keyword_parameters
+from flowexec.core.kernel import ArrayKernel, KernelDef
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
+from flowexec.core.specs import parse_attr
 
 INDEX_TYPE = "{int32, int64} = DT_INT32"
+
+# Every op is declared on import, and most of their attrs are alike.
+_parse_attr = functools.cache(parse_attr)
 
 
 def builtin(
@@ -43,11 +48,12 @@ def builtin(
     function is asked again, with the real inputs. `kernel_types` narrows `T` for the kernel alone.
     A function that serves several ops gives a default to each attr that some of them lack.
     """
-    op = OpDef.parse(name, inputs, outputs, attrs, pure=pure, shape_fn=shape_fn, value_fn=value_fn)
+    parsed = map(_parse_attr, attrs)
+    op = OpDef.parse(name, inputs, outputs, parsed, pure=pure, shape_fn=shape_fn, value_fn=value_fn)
     REGISTRY.add_op(op)
 
     def register(fn: Any) -> Any:
-        wanted = [] if isinstance(fn, str) else [p.name for p in keyword_parameters(fn)]
+        wanted = () if isinstance(fn, str) else _keywords(fn)
 
         def bind(xp: ModuleType, node_attrs: Mapping[str, Any], inferred: Shape) -> Any:
             if isinstance(fn, str):
@@ -64,6 +70,12 @@ def builtin(
         return fn
 
     return register
+
+
+def _keywords(fn: Callable[..., Any]) -> tuple[str, ...]:
+    """The names of its keyword-only parameters, in far less time than `inspect.signature` takes."""
+    code = inspect.unwrap(fn).__code__
+    return tuple(code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount])
 
 
 def type_attr(name: str, dtype_names: frozenset[str]) -> str:
