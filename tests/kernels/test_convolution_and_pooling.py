@@ -215,6 +215,7 @@ def test_shapes_that_do_not_fit_are_refused(build, shapes, saying):
         (lambda x: fx.conv2d(x, x, [1, 2, 3]), "give strides for height and width"),
         (lambda x: fx.conv2d(x, x, dilations=[2, 1, 1, 1]), "dilations must be 1 for N"),
         (lambda x: fx.conv2d(x, x, padding="same"), "same is not one of"),
+        (lambda x: fx.conv2d_transpose(x, x, data_format="last"), "last is not one of"),
         (lambda x: fx.conv2d(x, x, padding=1), "padding is 'SAME', 'VALID' or"),
         (lambda x: fx.conv2d(x, x, padding=[[-1, 0], [0, 0]]), "none negative"),
         (lambda x: fx.conv2d(x, x, padding=[[1, 1]] * 4), "only H and W of NHWC can be padded"),
@@ -231,3 +232,87 @@ def test_shapes_that_do_not_fit_are_refused(build, shapes, saying):
 def test_bad_attrs_are_refused(build, saying):
     with refused(saying):
         inferred(build, None)
+
+
+@pytest.mark.parametrize("padding", PADDINGS, ids=str)
+@pytest.mark.parametrize(("strides", "dilations"), [((1, 1), (1, 1)), ((2, 4), (2, 1))])
+def test_conv2d_transpose_is_the_transpose_of_conv2d(strides, dilations, padding):
+    filters, basis = whole((2, 3, 2, 3)), np.eye(5 * 6 * 2).reshape(-1, 5, 6, 2)
+    matrix = convolved(basis, filters, strides, dilations, padding)
+    y = whole((2, *matrix.shape[1:]), seed=1)
+    want = np.tensordot(y, matrix, [(1, 2, 3)] * 2).reshape(2, 5, 6, 2)
+    options = {"strides": strides, "padding": padding, "dilations": dilations}
+    build = functools.partial(fx.conv2d_transpose, output_size=[5, 6], **options)
+    assert_same(in_both_formats(build, y, filters), want.astype("float32"))
+
+
+@pytest.mark.parametrize(
+    ("padding", "want"),
+    [("SAME", "[n, 2*h, 10, 8]"), ("VALID", "[n, 2*h+1, 12, 8]"), (PADDINGS[2], "[n, 2*h, 10, 8]")],
+)
+def test_conv2d_transpose_has_a_natural_size(padding, want):
+    build = functools.partial(fx.conv2d_transpose, strides=2, padding=padding)
+    assert inferred(build, ["n", "h", 5, 2], [3, 4, 8, 2]) == want
+
+
+def test_conv2d_transpose_takes_plain_operands_and_an_empty_batch():
+    x, filters = np.ones((0, 2, 2, 1), "float32"), [[[[1]], [[2]]]]
+    assert_same(compute(lambda t: fx.conv2d_transpose(t, filters), x), np.ones((0, 2, 3, 1), "f4"))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "saying"),
+    [
+        ([1, 5, 4, 3], "a convolution turns a size of 5 into 4, not 3"),
+        ([1, 4, 4, 6], "do not match"),
+        ([1, 4, 4], "input_sizes must hold 4 sizes or 2, not 3"),
+    ],
+)
+def test_a_size_that_no_convolution_came_from_is_refused(sizes, saying):
+    build = raw("Conv2DBackpropInput", strides=[1] * 4, padding="VALID")
+    inputs = np.int32(sizes), np.ones((2, 2, 3, 2)), np.ones((1, 3, 3, 2))
+    assert_refused(build, *inputs, saying=saying)
+
+
+@pytest.mark.parametrize("padding", ["VALID", "SAME"])
+@pytest.mark.parametrize("per_group", [1, 2])
+def test_conv3d_is_a_sum_of_conv2ds(per_group, padding):
+    x, filters = whole((2, 6, 4, 5, 2)), whole((2, 3, 2, per_group, 4), seed=1)
+    planes = [
+        sum(convolved(x[:, at], filters[cell], (1, 2), (1, 1), padding) for cell, at in cells)
+        for cells in places(6, 2, 2, 3, padding)
+    ]
+    want = np.stack(planes, 1).astype("float32")
+    build = raw("Conv3D", strides=[1, 2, 1, 2, 1], dilations=[1, 3, 1, 1, 1], padding=padding)
+    assert_same(compute(build, x, filters), want)
+    attrs = {"strides": [1, 1, 2, 1, 2], "dilations": [1, 1, 3, 1, 1], "data_format": "NCDHW"}
+    planar = compute(raw("Conv3D", padding=padding, **attrs), np.moveaxis(x, -1, 1), filters)
+    assert_same(planar, np.moveaxis(want, -1, 1))
+
+
+def test_conv3d_has_a_transpose():
+    attrs = {"strides": [1, 2, 1, 3, 1], "padding": "SAME"}
+    x, filters, y = whole((2, 5, 3, 4, 2)), whole((3, 2, 2, 2, 3), 1), whole((2, 3, 3, 2, 3), 2)
+    spread = compute(raw("Conv3DBackpropInputV2", **attrs), x.shape, filters, y)
+    assert np.vdot(spread, x) == np.vdot(y, compute(raw("Conv3D", **attrs), x, filters)) != 0
+
+
+@pytest.mark.parametrize("padding", ["VALID", "SAME"])
+@pytest.mark.parametrize(("op", "reduce"), [("MaxPool3D", np.max), ("AvgPool3D", np.mean)])
+def test_pooling_a_volume_equals_a_loop(op, reduce, padding):
+    x = want = whole((2, 5, 4, 7, 2)) - 10
+    ksize, strides = [1, 2, 3, 1, 1], [1, 2, 1, 3, 1]
+    for axis in (1, 2, 3):
+        spans = places(x.shape[axis], ksize[axis], strides[axis], 1, padding)
+        want = np.stack([reduce(want.take([at for _, at in s], axis), axis) for s in spans], axis)
+    assert_close(
+        compute(raw(op, ksize=ksize, strides=strides, padding=padding), x), want, "float32"
+    )
+
+
+def test_max_pool_can_be_fed_its_window():
+    x, build = whole((2, 5, 4, 2)), raw("MaxPoolV2", padding="SAME")
+    ksize, strides = np.int32([[1, 3, 2, 1], [1, 2, 1, 1]])
+    want = compute(lambda t: fx.max_pool(t, [3, 2], [2, 1], "SAME"), x)
+    assert_same(compute(build, x, ksize, strides), want)
+    assert_refused(build, x, ksize, strides * 2, saying="strides must be 1 for N")

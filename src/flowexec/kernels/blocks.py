@@ -12,7 +12,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.kernels.channels import DATA_FORMAT, with_layout
 from flowexec.kernels.define import INDEX_TYPE, builtin
 from flowexec.kernels.inputs import elements, ints, require_rank, require_sizes
@@ -100,7 +100,7 @@ def _define_batching(
         last = c.num_inputs - 1
         _require_pairs(c.input(last), None if block is None else len(block), what)
         if x.dims is None or block is None:
-            c.set_output(0, x and [None] * len(x))
+            c.set_output(0, unknown_shape(x.rank))
             return
         known = elements(c, last)
         margins: Any = [[None, None]] * len(block) if known is None else known.tolist()

@@ -162,10 +162,9 @@ def _global_norm(
 ) -> Any:
     _global_shape(*[Shape(x.shape) for x in inputs])
     x, mean, variance, offset, scale = map(widened, inputs)
+    spread = xp.sqrt(variance + np.float32(variance_epsilon))
     y = x - mean
-    y *= (scale if scale_after_normalization else 1) / xp.sqrt(
-        variance + np.float32(variance_epsilon)
-    )
+    y *= (scale if scale_after_normalization else 1) / spread
     y += offset
     return y.astype(inputs[0].dtype, copy=False)
 

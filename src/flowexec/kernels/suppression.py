@@ -57,7 +57,10 @@ def _suppression_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) ->
 
 
 def _overlaps(xp: ModuleType, corners: Array, index: int) -> Any:
-    """The intersection over union of each box with one of them. The rows are as in `_select`."""
+    """The intersection over union of each box with one of them.
+
+    `corners` has a column for each box: its low corner, its high corner and its area.
+    """
     box = corners[:, index, None]
     sides = xp.maximum(xp.minimum(corners[2:4], box[2:4]) - xp.maximum(corners[:2], box[:2]), 0)
     shared = sides[0] * sides[1]

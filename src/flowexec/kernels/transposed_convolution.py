@@ -13,6 +13,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -154,7 +155,7 @@ def conv2d_transpose(
 
 
 def _natural_size(x: Tensor, filters: Tensor, attrs: dict[str, Any]) -> list[Tensor]:
-    data_format = attrs["data_format"]
+    data_format = REGISTRY.op("Conv2DBackpropInput").accept_attrs(attrs)["data_format"]
     with_layout(x.shape, "the input", data_format)
     with_layout(filters.shape, "the filter", "HWIO")
     moves = slides(
