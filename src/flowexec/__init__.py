@@ -32,10 +32,10 @@ from flowexec.graph.node import Node
 from flowexec.graph.scopes import device, name_scope
 from flowexec.graph.tensor import Tensor
 from flowexec.graph.user_ops import register_kernel, register_op
-from flowexec.kernels import lists as _lists  # noqa: F401  (its ops have no builders)
 from flowexec.kernels.activations import (
     elu,
     exp,
+    expm1,
     leaky_relu,
     log_softmax,
     relu,
@@ -60,6 +60,7 @@ from flowexec.kernels.comparisons import (
     less_equal,
     not_equal,
 )
+from flowexec.kernels.complex_numbers import conj, imag, real
 from flowexec.kernels.contraction import einsum
 from flowexec.kernels.control.branches import cond
 from flowexec.kernels.control.loops import while_loop
@@ -69,7 +70,7 @@ from flowexec.kernels.division import divide_no_nan, floor_divide, reciprocal, r
 from flowexec.kernels.error_function import erf, erfc
 from flowexec.kernels.filling import full, ones, ones_like, zeros, zeros_like
 from flowexec.kernels.gathering import gather, gather_nd, take
-from flowexec.kernels.grouping import unique, unsorted_segment_sum
+from flowexec.kernels.grouping import unique
 from flowexec.kernels.identity import (
     async_identity,
     ensure_shape,
@@ -99,8 +100,10 @@ from flowexec.kernels.powers import log, log1p, power, rsqrt, sqrt, square, squa
 from flowexec.kernels.ranges import arange
 from flowexec.kernels.ranking import top_k
 from flowexec.kernels.reductions import all, any, argmax, argmin, max, mean, min, prod, sum
+from flowexec.kernels.reordering import flip
 from flowexec.kernels.repeating import broadcast_to, tile
 from flowexec.kernels.reshape import reshape
+from flowexec.kernels.resizing import resize
 from flowexec.kernels.rounding import ceil, floor, round
 from flowexec.kernels.sampling import (
     random_categorical,
@@ -109,14 +112,29 @@ from flowexec.kernels.sampling import (
     random_uniform,
     truncated_normal,
 )
-from flowexec.kernels.scans import cumsum
+from flowexec.kernels.scans import cumprod, cumsum
+from flowexec.kernels.segments import unsorted_segment_sum
 from flowexec.kernels.selecting import argwhere, where
 from flowexec.kernels.shape_queries import rank, shape, size
-from flowexec.kernels.slicing import flip
 from flowexec.kernels.sources import constant, no_op, placeholder
 from flowexec.kernels.splitting import split, unstack
 from flowexec.kernels.sums import add_n, bias_add
-from flowexec.kernels.trigonometry import cos, sin
+from flowexec.kernels.suppression import non_max_suppression
+from flowexec.kernels.transposed_convolution import conv2d_transpose
+from flowexec.kernels.trigonometry import (
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
+    cos,
+    cosh,
+    sin,
+    sinh,
+    tan,
+)
 
 if _typing.TYPE_CHECKING:
     from flowexec.formats.importing import import_graph_def, load
@@ -180,6 +198,13 @@ __all__ = [
     "all",
     "any",
     "arange",
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
+    "arctan2",
+    "arctanh",
     "argmax",
     "argmin",
     "argwhere",
@@ -199,9 +224,13 @@ __all__ = [
     "clip",
     "concat",
     "cond",
+    "conj",
     "constant",
     "conv2d",
+    "conv2d_transpose",
     "cos",
+    "cosh",
+    "cumprod",
     "cumsum",
     "current_context",
     "decode_raw",
@@ -217,6 +246,7 @@ __all__ = [
     "erfc",
     "exp",
     "expand_dims",
+    "expm1",
     "flip",
     "floor",
     "floor_divide",
@@ -226,6 +256,7 @@ __all__ = [
     "greater",
     "greater_equal",
     "identity",
+    "imag",
     "import_graph_def",
     "invert",
     "isfinite",
@@ -255,6 +286,7 @@ __all__ = [
     "name_scope",
     "negative",
     "no_op",
+    "non_max_suppression",
     "not_equal",
     "one_hot",
     "ones",
@@ -270,6 +302,7 @@ __all__ = [
     "random_shuffle",
     "random_uniform",
     "rank",
+    "real",
     "reciprocal",
     "register_kernel",
     "register_op",
@@ -277,6 +310,7 @@ __all__ = [
     "relu6",
     "remainder",
     "reshape",
+    "resize",
     "right_shift",
     "round",
     "rsqrt",
@@ -284,6 +318,7 @@ __all__ = [
     "sigmoid",
     "sign",
     "sin",
+    "sinh",
     "size",
     "softmax",
     "softplus",
@@ -297,6 +332,7 @@ __all__ = [
     "subtract",
     "sum",
     "take",
+    "tan",
     "tanh",
     "tile",
     "top_k",

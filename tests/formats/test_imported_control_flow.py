@@ -113,6 +113,19 @@ def test_a_guarded_assert_runs_through_a_control_input():
         session.run("y", {"p": False, "x": 1})
 
 
+def test_a_many_way_switch():
+    session = imported(
+        placeholder("k", INT),
+        const("x", 3),
+        node("s", "_SwitchN", "x", "k", num_outs="i: 3"),
+        node("t", "_SwitchN", "k", "k", num_outs="i: 3"),
+        node("negated", "Neg", "s"),
+        node("sum", "Add", "s:1", "t:1"),
+        node("y", "Merge", "negated", "sum", "s:2"),
+    )
+    assert [session.run("y", {"k": k}) for k in (0, 1, 2, 9, -1)] == [-3, 4, 3, 3, 3]
+
+
 def test_nested_loops_whose_variable_grows():
     inner = old_loop(
         "in",

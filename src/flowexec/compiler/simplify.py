@@ -63,7 +63,7 @@ def _forward_identity(instruction: Instruction) -> list[Value] | None:
     if node.op == "PlaceholderWithDefault":
         plain = node.inputs[0].shape.is_static and not node.outputs[0].shape.names
     else:
-        plain = node.op in ("Identity", "StopGradient")
+        plain = node.op in ("Identity", "PreventGradient", "Snapshot", "StopGradient")
     return instruction.inputs if plain and not instruction.after else None
 
 

@@ -19,10 +19,10 @@ from flowexec.formats.outline import (
     Namer,
     Ref,
     in_order,
+    int_constant,
     needed_by,
     origin,
 )
-from flowexec.formats.schema import message
 
 # The predicates that must hold, outermost first, each with the value that it must have.
 _Conditions: TypeAlias = tuple[tuple[Ref, int], ...]
@@ -132,7 +132,8 @@ class _Rebuilder:
             entries = self.level(needed_by([ref.node for ref in values], inner), depth + 1)
             results = []
             for merge, value in zip(merges, values, strict=True):
-                entries.append(self._index(merge, merge.inputs.index(value)))
+                index = merge.inputs.index(value)
+                entries.append(int_constant(self._namer.fresh(f"{merge.name}/index{index}"), index))
                 results += [value, Ref(entries[-1].name)]
             blocks[attr] = Block([], entries, results)
         return [
@@ -147,9 +148,3 @@ class _Rebuilder:
                 for i, merge in enumerate(merges)
             ),
         ]
-
-    def _index(self, merge: Entry, index: int) -> Entry:
-        value = message("Attr", tensor={"dtype": "DT_INT32", "int_val": [index]})
-        return Entry(
-            self._namer.fresh(f"{merge.name}/index{index}"), "Const", attrs={"value": value}
-        )

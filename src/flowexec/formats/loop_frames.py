@@ -13,6 +13,7 @@ from typing import TypeAlias
 from flowexec.core.errors import ResourceExhaustedError
 from flowexec.formats import limits
 from flowexec.formats.conditionals import rebuild_conditionals
+from flowexec.formats.many_way_switches import as_two_way
 from flowexec.formats.outline import ALIAS, Block, Entry, Namer, Ref, in_order, needed_by, origin
 
 # The names of the loops around a node, outermost first.
@@ -22,6 +23,7 @@ _Frame: TypeAlias = tuple[bytes, ...]
 def rebuild_control_flow(entries: list[Entry], parameters: list[str]) -> list[Entry]:
     """`entries` in order, with every Switch, Merge and loop frame gone or marked as an obstacle."""
     namer = Namer([*parameters, *(entry.name for entry in entries)])
+    entries = as_two_way(entries, namer)
     next_values = _cut_back_edges(entries)
     frames = _by_frame(in_order(entries))
     for frame in sorted(frames, key=len, reverse=True):

@@ -22,6 +22,7 @@ _OUTPUTS = {
     "TensorArrayV3": ["handle", "flow"],
     "TensorArrayConcatV3": ["value", "lengths"],
     **{op: ["output"] for op in ("Case", "PartitionedCall")},
+    "_SwitchN": ["outputs"],
 }
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import Shape
+from flowexec.formats.schema import message
 
 # An entry of this op makes no node: every output of it is its first input.
 ALIAS = "<alias>"
@@ -105,6 +106,11 @@ def origin(ref: Ref, entries: Mapping[str, Entry]) -> Ref:
             break
         ref = entry.inputs[0]
     return ref
+
+
+def int_constant(name: str, value: int) -> Entry:
+    attr = message("Attr", tensor={"dtype": "DT_INT32", "int_val": [value]})
+    return Entry(name, "Const", attrs={"value": attr})
 
 
 class Namer:

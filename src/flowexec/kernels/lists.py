@@ -18,7 +18,8 @@ from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import SCALAR, UNKNOWN, Shape
-from flowexec.kernels.define import builtin, require_rank
+from flowexec.kernels.define import builtin
+from flowexec.kernels.inputs import require_rank
 
 # A write copies one chunk and the tuple of chunks, rather than every item.
 _CHUNK = 64

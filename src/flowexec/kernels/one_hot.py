@@ -13,15 +13,10 @@ from flowexec.core.shapes import normalize_axis
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    builtin,
-    common_dtype,
-    ints,
-    known_size,
-    plain_axis,
-    require_rank,
-    scalar_of,
-)
+from flowexec.kernels.builders import checked_int32, common_dtype, plain_axis
+from flowexec.kernels.define import builtin
+from flowexec.kernels.filling import scalar_of
+from flowexec.kernels.inputs import ints, known_size, require_rank
 
 
 def _one_hot_shape(c: InferenceContext) -> None:
@@ -81,5 +76,5 @@ def one_hot(
         kind = as_dtype(dtype)
         on = scalar_of(1, kind) if on_value is None else on_value
         off = scalar_of(0, kind) if off_value is None else off_value
-        size = int_tensor(depth, "int32")
+        size = checked_int32(depth, "depth")
         return add_node("OneHot", positions, size, on, off, axis=axis, T=kind, name=name)

@@ -20,16 +20,10 @@ from flowexec.core.kernel import KernelDef, OpKernel
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
-from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import (
-    as_tensor,
-    in_dtype,
-    known_shape,
-    known_size,
-    require_rank,
-    type_attr,
-)
+from flowexec.kernels.builders import as_tensor, checked_int32, in_dtype
+from flowexec.kernels.define import type_attr
+from flowexec.kernels.inputs import known_shape, known_size, require_rank
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -267,5 +261,5 @@ def random_categorical(
     A logit of -inf rules its class out. It is seeded as in `random_uniform`.
     """
     with all_or_nothing("Multinomial", name, logits, num_samples):
-        count = int_tensor(num_samples, "int32")
+        count = checked_int32(num_samples, "num_samples")
         return add_node("Multinomial", logits, count, output_dtype=dtype, name=name, **_seeds(seed))
