@@ -126,6 +126,13 @@ def test_what_cannot_run_blocks_only_the_fetches_that_need_it():
         assert expected in str(caught.value)
 
 
+def test_an_unknown_output_takes_the_dtype_that_its_reader_has_by_default():
+    source = text_graph(
+        node("axes", "Strange", T=FLOAT), const("x", [1, 2]), node("y", "Sum", "x", "axes")
+    )
+    assert run(source, "y", {"axes": [0]}) == 3
+
+
 def test_a_users_op_runs_in_an_imported_graph():
     @fx.op(inputs=["x: int32[]"], outputs=["y: int32[]"], name="ImportedTimes")
     def times(x, *, factor: int):

@@ -61,7 +61,7 @@ def cases(x, n):
 
 def growing(x, n):
     def step(i, acc):
-        return i + 1, tf.cond(tf.equal(i % 2, 0), lambda: tf.concat([acc, x], 0), lambda: acc + 1)
+        return [i + 1, tf.cond(tf.equal(i % 2, 0), lambda: tf.concat([acc, x], 0), lambda: -acc)]
 
     shapes = [tf.TensorShape([]), tf.TensorShape([None, 5, 3])]
     return tf.while_loop(lambda i, _: i < n, step, [0, x], shapes, maximum_iterations=10)

@@ -8,12 +8,15 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from flowexec.core.attrs import AttrDef
 from flowexec.core.dtypes import DType, as_dtype
 from flowexec.core.errors import OpError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.op_def import OpDef
 from flowexec.core.shapes import UNKNOWN, Shape
+from flowexec.core.specs import ArgDef
 from flowexec.formats import tensors
 from flowexec.formats.op_lookup import find_op
 from flowexec.formats.outline import ALIAS, Block, Entry
@@ -110,12 +113,15 @@ def _input_dtypes(entry: Entry) -> Sequence[DType | None]:
         return [next(iter(_dtypes_in(entry, "T")), None) if entry.op == ALIAS else None] * count
     dtypes = []
     for argument in definition.inputs:
-        own = (
-            _dtypes_in(entry, argument.type_attr)
-            if argument.type_attr
-            else [as_dtype(argument.dtype_name)]
-        )
+        own: list[DType | None] = [*_declared(entry, definition, argument)]
         if argument.length_attr not in (None, argument.type_attr):
-            own = (own or [None]) * max(count - len(definition.inputs) + 1, 0)  # type: ignore[list-item]
+            own = (own or [None]) * max(count - len(definition.inputs) + 1, 0)
         dtypes += own or [None]
     return [*dtypes, *[None] * count][:count]
+
+
+def _declared(entry: Entry, op: OpDef, argument: ArgDef) -> list[DType]:
+    if argument.type_attr is None:
+        return [as_dtype(argument.dtype_name)]
+    default = op.attrs[argument.type_attr].default
+    return _dtypes_in(entry, argument.type_attr) or [default] * isinstance(default, np.dtype)
