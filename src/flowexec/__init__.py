@@ -137,6 +137,7 @@ from flowexec.kernels.trigonometry import (
 )
 
 if _typing.TYPE_CHECKING:
+    from flowexec.display.trace import Trace
     from flowexec.formats.importing import import_graph_def, load
     from flowexec.plugins.loading import load_op_library
     from flowexec.session import CompiledFunction, Session
@@ -145,6 +146,7 @@ else:
     _LOADED_ON_USE = {
         "CompiledFunction": "flowexec.session",
         "Session": "flowexec.session",
+        "Trace": "flowexec.display.trace",
         "import_graph_def": "flowexec.formats.importing",
         "load": "flowexec.formats.importing",
         "load_op_library": "flowexec.plugins.loading",
@@ -188,6 +190,7 @@ __all__ = [
     "Session",
     "Shape",
     "Tensor",
+    "Trace",
     "UnauthenticatedError",
     "UnavailableError",
     "UnimplementedError",

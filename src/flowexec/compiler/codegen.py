@@ -6,6 +6,7 @@ letters, digits and underscores are kept, as part of a numbered variable's name.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import linecache
 import re
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.compiler.cost import WORTH_COMPILING
-from flowexec.compiler.fusion import Fusion, Group
+from flowexec.compiler.fusion import Fusion, Group, instructions_of
 from flowexec.compiler.native.loop import FusedLoop
 from flowexec.compiler.program import Instruction, Value
 from flowexec.core.arrays import read_only
@@ -36,7 +37,7 @@ class Routine:
 
     It empties the list `inputs`, so that they can be freed as it goes. If `failures` is no longer
     empty when it reaches a costly line, it gives up and returns None. The outputs in `sealed`
-    come back read-only.
+    come back read-only. `watched_fn` is the same, line for line, but also reports to a `Watch`.
     """
 
     def __init__(
@@ -53,10 +54,32 @@ class Routine:
         self._lines = ["def region(inputs, sizes, failures):"]
         # line number -> the node computed there, and the variables that hold its inputs
         self._nodes: dict[int, tuple[Node, list[str] | None]] = {}
-        self._namespace = {"asarray": np.asarray, "read_only": read_only, _LINES: self._nodes}
+        self._namespace: dict[str, Any] = {
+            "asarray": np.asarray,
+            "read_only": read_only,
+            _LINES: self._nodes,
+        }
+        self._statements: dict[int, Instruction | Group] = {}  # by line number
         self._write_body(inputs, statements, outputs, sealed)
         self.source = "\n    ".join(self._lines) + "\n"
-        self.fn = self._compile()
+        self.fn = self._compile(self.source)
+
+    @functools.cached_property
+    def watched_fn(self) -> Callable[..., Any]:
+        lines = ["def region(inputs, sizes, failures, watch):", *self._lines[1:]]
+        sites = {n: [x.node for x in instructions_of(s)] for n, s in self._statements.items()}
+        self._namespace["sites"] = sites
+        for number, statement in self._statements.items():
+            call, semicolon, deletion = lines[number - 1].partition("; ")
+            call = call.replace("failures=failures", "failures=failures, watched=(watch, begun)")
+            inputs, outputs = (
+                ", ".join(map(self._name, x)) for x in (statement.inputs, statement.outputs)
+            )
+            lines[number - 1] = (
+                f"begun = watch.begin(sites[{number}], [{inputs}]); {call}; "
+                f"watch.end(begun, [{outputs}]); del begun{semicolon}{deletion}"
+            )
+        return self._compile("\n    ".join(lines) + "\n")
 
     def _write_body(
         self,
@@ -72,6 +95,7 @@ class Routine:
                 self._write_loop(statement)
             else:
                 self._write_call(statement)
+            self._statements[len(self._lines)] = statement
             if dead:
                 self._lines[-1] += f"; del {', '.join(map(self._name, dead))}"
         results = [f"read_only({self._name(x)})" if x in sealed else self._name(x) for x in outputs]
@@ -125,12 +149,12 @@ class Routine:
         self._namespace[name] = thing
         return name
 
-    def _compile(self) -> Callable[..., Any]:
+    def _compile(self, source: str) -> Callable[..., Any]:
         filename = f"<flowexec region {next(_file_numbers)}>"
-        exec(compile(self.source, filename, "exec"), self._namespace)
-        # Popped, so that the function and its namespace are not a cycle.
-        fn: Callable[..., Any] = self._namespace.pop("region")  # type: ignore[assignment]
-        linecache.cache[filename] = len(self.source), None, self.source.splitlines(True), filename
+        made: dict[str, Callable[..., Any]] = {}  # Apart from its namespace, or they are a cycle.
+        exec(compile(source, filename, "exec"), self._namespace, made)
+        fn = made["region"]
+        linecache.cache[filename] = len(source), None, source.splitlines(True), filename
         weakref.finalize(fn, linecache.cache.pop, filename, None).atexit = False
         return fn
 

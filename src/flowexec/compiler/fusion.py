@@ -49,6 +49,10 @@ class Group:
     spec: LoopSpec
 
 
+def instructions_of(statement: Instruction | Group) -> list[Instruction]:
+    return statement.instructions if isinstance(statement, Group) else [statement]
+
+
 @dataclass(eq=False)
 class _Growing:
     """A group on its way from its last instruction to its first."""

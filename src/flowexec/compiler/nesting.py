@@ -14,6 +14,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
 from flowexec.core.kernel import ArrayKernel
 from flowexec.core.sizes import Sizes
+from flowexec.core.watching import Watch
 
 if TYPE_CHECKING:
     from flowexec.compiler.plan import Plan
@@ -44,10 +45,16 @@ class Nested:
         needs_sizes = self._needs_sizes or self.kernel.needs_sizes
         return ArrayKernel(lambda *_: self._run, gives_several=True, needs_sizes=needs_sizes)
 
-    def _run(self, *inputs: Array, sizes: Sizes, failures: Sequence[object]) -> list[Array]:
+    def _run(
+        self,
+        *inputs: Array,
+        sizes: Sizes,
+        failures: Sequence[object],
+        watched: tuple[Watch, Any] | None = None,
+    ) -> list[Array]:
         bodies: dict[str, Body] = {
-            attr: functools.partial(_call, region.routine.fn, failures)
-            for attr, region in self.regions.items()
+            attr: functools.partial(_call, self._routine(attr, watched), failures)
+            for attr in self.regions
         }
         outputs = self.kernel.run(bodies, list(inputs), sizes)
         # Equal nodes may have been merged, and writing to one result must not change another.
@@ -56,6 +63,13 @@ class Nested:
             if id(output) not in seen and any(output is other for other in outputs[:index]):
                 outputs[index] = np.copy(output)
         return outputs
+
+    def _routine(self, attr: str, watched: tuple[Watch, Any] | None) -> Callable[..., Any]:
+        routine, plan = self.regions[attr].routine, self.plans[attr]
+        if watched is None:
+            return routine.fn
+        watch, begun = watched
+        return lambda *arguments: routine.watched_fn(*arguments, watch.inside(begun, plan))
 
 
 def _call(

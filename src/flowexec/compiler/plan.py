@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from flowexec.compiler.aliasing import buffer_owners, result_guards
 from flowexec.compiler.chains import Chain, join_chains
-from flowexec.compiler.fusion import Fuser, Fusion, Group
+from flowexec.compiler.fusion import Fuser, Fusion, Group, instructions_of
 from flowexec.compiler.nesting import Nested
 from flowexec.compiler.partition import partition
 from flowexec.compiler.program import Instruction, Program, Value
-from flowexec.compiler.region import Region, instructions_of
+from flowexec.compiler.region import Region
 from flowexec.compiler.simplify import Evaluate, simplify
 from flowexec.compiler.slots import Reader, reader
 from flowexec.core.dtypes import Array
@@ -57,6 +58,12 @@ class Plan:
     # If there is nothing to schedule: the one region, from all the feeds to all the fetches.
     direct: Region | None
     rewrites: dict[str, list[Node]]
+    instructions: list[Instruction]
+
+    @functools.cached_property
+    def needs(self) -> dict[Node, list[Node]]:
+        """The nodes that each one waits for, now that some have been merged or folded away."""
+        return {x.node: [other.node for other in x.dependencies()] for x in self.instructions}
 
 
 def make_plan(
@@ -137,6 +144,7 @@ def make_plan(
         guards=result_guards(program, owners_as_built),
         direct=units[0].region if is_direct else None,
         rewrites=program.rewrites,
+        instructions=program.instructions,
     )
 
 

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Container, Sequence
 
 from flowexec.compiler.codegen import Routine, blame
 from flowexec.compiler.cost import is_worth_a_thread
-from flowexec.compiler.fusion import Fusion, Group
+from flowexec.compiler.fusion import Fusion, Group, instructions_of
 from flowexec.compiler.program import Instruction, Value
 from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import Array
 from flowexec.core.memo import Memo
 from flowexec.core.shapes import Shape
 from flowexec.core.sizes import Sizes
-
-
-def instructions_of(statement: Instruction | Group) -> list[Instruction]:
-    return statement.instructions if isinstance(statement, Group) else [statement]
+from flowexec.core.watching import Watch
 
 
 class Region:
@@ -47,6 +46,13 @@ class Region:
             raise failure
         finally:
             del failure  # Its traceback holds this frame, and a cycle would keep the inputs alive.
+
+    def run_watched(
+        self, inputs: list[Array], sizes: Sizes, failures: Sequence[object], watch: Watch
+    ) -> list[Array]:
+        twin = copy.copy(self)
+        twin._fn = functools.partial(self.routine.watched_fn, watch=watch)
+        return twin.run(inputs, sizes, failures)
 
     def is_expensive(self, inputs: Sequence[Array]) -> bool:
         shapes = tuple([array.shape for array in inputs])

@@ -8,6 +8,8 @@ import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
+from flowexec.core.source import users_lines
+
 Phase = Literal["build", "feed", "construction", "compute"]
 
 
@@ -53,6 +55,15 @@ class OpError(Exception):
             reason = f"node {self.node_name!r} (op {self._op}): {reason}"
         step = [] if self.step_id is None else [f"in step {self.step_id}"]
         return "\n  ".join([reason, *self._details, *step])
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback: the user's own lines, and the message."""
+        shown: list[str] = []
+        for error in [self] if self.__cause__ is None else [self.__cause__, self]:
+            text = f"{type(error).__name__}: {_text_of(error)}"
+            lines = [f"at {line}" for line in users_lines(error.__traceback__)]
+            shown += [*(line for line in lines if line not in text), text]
+        return shown
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = dict(self.__dict__)

@@ -6,8 +6,9 @@ import functools
 import linecache
 import os
 import sys
+import traceback
 import warnings
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -19,11 +20,28 @@ class SourceLine(NamedTuple):
 
     def __str__(self) -> str:
         text = linecache.getline(self.filename, self.line).strip()
-        return f"{os.path.basename(self.filename)}:{self.line}: {text}".removesuffix(": ")
+        return f"{_short_name(self.filename)}:{self.line}: {text}".removesuffix(": ")
 
     def warn(self, message: str) -> None:
         """Issue a warning that points at this line."""
         warnings.warn_explicit(message, RuntimeWarning, self.filename, self.line)
+
+
+def _short_name(filename: str) -> str:
+    """A notebook's cell is `In[3]`, rather than the name of its temporary file."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell and shell.compile.format_code_name(filename)
+    return str(cell[1]) if cell else os.path.basename(filename)
+
+
+def users_lines(trace: TracebackType | None) -> list[SourceLine]:
+    """The lines of a traceback, without the engine's and the notebook's own."""
+    return [
+        SourceLine(frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(trace)
+        if not frame.f_code.co_filename.startswith((_PACKAGE, "<flowexec"))
+        and str(frame.f_globals.get("__name__")).partition(".")[0] not in ("IPython", "contextlib")
+    ]
 
 
 def _user_frame() -> FrameType:

@@ -42,11 +42,10 @@ class RegionCall:
         return self.unit.nodes
 
     def run(self) -> None:
-        step, region = self.step, self.unit.region
-        assert region is not None
+        step = self.step
         try:
             if not step.failures:
-                self.outputs = region.run(self.inputs, self.frame.sizes, step.failures)
+                self.outputs = self.frame.run_region(self.unit, self.inputs, step.failures)
         except OpError as error:
             step.fail(error)
         except BaseException as error:

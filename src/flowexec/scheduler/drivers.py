@@ -18,6 +18,7 @@ from flowexec.scheduler.loops import mark_blocked_loop
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.shielding import wait_shielded
 from flowexec.scheduler.step import Step
+from flowexec.scheduler.step_watch import StepWatch
 
 # How long a step that has stopped waits for its coroutines to unwind.
 GRACE_SECONDS = 1.0
@@ -30,10 +31,11 @@ def run_blocking(
     feeds: list[Array],
     sizes: Sizes,
     deadline: float | None,
+    watch: StepWatch | None = None,
 ) -> list[Array]:
     bell = ThreadBell()
     step = Step(runtime, kernels, deadline, bell)
-    frame = Frame(step.agenda, plan, feeds, sizes)
+    frame = Frame(step.agenda, plan, feeds, sizes, watch.of_frame(step.id, plan) if watch else None)
     mark_blocked_loop(step.context)
     runtime.admit(step)
     try:
@@ -58,10 +60,11 @@ async def run_awaited(
     feeds: list[Array],
     sizes: Sizes,
     deadline: float | None,
+    watch: StepWatch | None = None,
 ) -> list[Array]:
     bell = LoopBell()
     step = Step(runtime, kernels, deadline, bell, bell.loop)
-    frame = Frame(step.agenda, plan, feeds, sizes)
+    frame = Frame(step.agenda, plan, feeds, sizes, watch.of_frame(step.id, plan) if watch else None)
     runtime.admit(step)
     try:
         while not step.advance(frame):

@@ -9,13 +9,16 @@ from __future__ import annotations
 import heapq
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowexec.compiler.plan import Plan, Unit
 from flowexec.core.arrays import read_only
 from flowexec.core.dtypes import Array
 from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
+
+if TYPE_CHECKING:
+    from flowexec.scheduler.step_watch import FrameWatch
 
 
 class Agenda:
@@ -56,6 +59,7 @@ class Frame:
         "plan",
         "sizes",
         "unfinished",
+        "watch",
     )
 
     def __init__(
@@ -64,12 +68,14 @@ class Frame:
         plan: Plan,
         feeds: Sequence[Array],
         sizes: Sizes,
+        watch: FrameWatch | None,
         holder: Node | None = None,
         on_end: Callable[[list[Array]], None] | None = None,
     ) -> None:
         self.agenda = agenda
         self.plan = plan
         self.sizes = sizes
+        self.watch = watch
         self.unfinished = len(plan.units)
         self.launches = plan.first_launches.copy()
         # A heap of unit indexes: the plan lists first what leads to a launch.
@@ -92,6 +98,15 @@ class Frame:
         if self._inline:
             self.agenda.working.append(self)
         return self.plan.units[index]
+
+    def run_region(
+        self, unit: Unit, inputs: list[Array], failures: Sequence[object]
+    ) -> list[Array]:
+        """Any thread may call this."""
+        assert unit.region is not None
+        if self.watch is None:
+            return unit.region.run(inputs, self.sizes, failures)
+        return unit.region.run_watched(inputs, self.sizes, failures, self.watch)
 
     def take_inputs(self, unit: Unit) -> list[Array]:
         """The unit's inputs. The frame lets go of those that nothing else will read."""

@@ -19,6 +19,7 @@ class NestedRun:
         assert unit.nested is not None
         self._parent, self._unit, self._plans = parent, unit, unit.nested.plans
         self._shapes = [array.shape for array in inputs]
+        self._begun = parent.watch and parent.watch.begin(unit.nodes, inputs)
         self._schedule = unit.nested.kernel.schedule(inputs, parent.sizes)
         self._resume(None)
 
@@ -26,6 +27,8 @@ class NestedRun:
         try:
             runs = self._schedule.send(results)  # type: ignore[arg-type]
         except StopIteration as returned:
+            if self._parent.watch and self._begun:
+                self._parent.watch.end(self._begun, returned.value)
             # A kernel inside may have kept any of them.
             self._parent.finish(self._unit, list(map(read_only, returned.value)))
             return
@@ -37,11 +40,13 @@ class NestedRun:
         self._start(runs.limit)
 
     def _start(self, count: int) -> None:
+        parent, holder = self._parent, self._unit.nodes[0]
         for arguments, sizes in itertools.islice(self._jobs, count):
             on_end = functools.partial(self._end, len(self._results))
             self._results.append([])
             self._unfinished += 1
-            Frame(self._parent.agenda, self._plan, arguments, sizes, self._unit.nodes[0], on_end)
+            watch = parent.watch and self._begun and parent.watch.inside(self._begun, self._plan)
+            Frame(parent.agenda, self._plan, arguments, sizes, watch or None, holder, on_end)
         if not self._unfinished:
             self._resume(self._results)
 

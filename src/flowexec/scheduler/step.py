@@ -221,7 +221,7 @@ class Step:
             self._offload(RegionCall(self, frame, unit, inputs))
         else:
             try:
-                outputs = region.run(inputs, frame.sizes, self.failures)
+                outputs = frame.run_region(unit, inputs, self.failures)
             except OpError as error:
                 self.fail(error)
             else:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from flowexec.compiler.explain import explain
 from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.scheduler.spans import Recorder
 from flowexec.session.executable import Executable, claim_for_step, deadline_after
 from flowexec.session.fetches import Repack
 from flowexec.session.shortcut import Shortcut, make_shortcut, no_shortcut
@@ -27,24 +28,32 @@ class CompiledFunction:
         self._repack = repack
         self._timeout = timeout
         self._shortcut: Shortcut = no_shortcut
-        if timeout is None:
+        if timeout is None and not executable.checks_numerics:
             self._shortcut = make_shortcut(executable.plan, executable.feeds, self._runtime)
 
-    def __call__(self, *inputs: Any, timeout: float | None = None) -> Any:
+    def __call__(
+        self, *inputs: Any, timeout: float | None = None, trace: Recorder | None = None
+    ) -> Any:
         """Run one step, blocking. `timeout` replaces the one given to `compile`."""
         try:
-            if timeout is not None or (results := self._shortcut(inputs)) is None:
-                results = self._executable.run(inputs, self._admit(inputs, timeout))
+            if (
+                timeout is not None
+                or trace is not None
+                or (results := self._shortcut(inputs)) is None
+            ):
+                results = self._executable.run(inputs, self._admit(inputs, timeout), trace)
             return self._repack(results)
         except OpError as error:
             claim_for_step(error)
             raise
 
-    async def run_async(self, *inputs: Any, timeout: float | None = None) -> Any:
+    async def run_async(
+        self, *inputs: Any, timeout: float | None = None, trace: Recorder | None = None
+    ) -> Any:
         """Run one step, awaited. `timeout` replaces the one given to `compile`."""
         try:
             return self._repack(
-                await self._executable.run_async(inputs, self._admit(inputs, timeout))
+                await self._executable.run_async(inputs, self._admit(inputs, timeout), trace)
             )
         except OpError as error:
             claim_for_step(error)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from flowexec.compiler.fusion import Fusion
-from flowexec.compiler.plan import make_plan
+from flowexec.compiler.plan import Plan, make_plan
 from flowexec.compiler.program import Instruction, alone, prune
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError
@@ -19,9 +19,13 @@ from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.drivers import run_awaited, run_blocking
-from flowexec.scheduler.hosted import HostedNative
+from flowexec.scheduler.hosted import HostedKernel, HostedNative
+from flowexec.scheduler.numerics import check_feeds
 from flowexec.scheduler.runtime import Runtime
+from flowexec.scheduler.spans import Recorder
 from flowexec.scheduler.step import next_step_id
+from flowexec.scheduler.step_watch import StepWatch
+from flowexec.scheduler.watched_kernel import WatchedKernel
 from flowexec.session.feeds import FeedChecker
 
 
@@ -34,7 +38,9 @@ class Executable:
         fetches: Sequence[Tensor | Node],
         feeds: Sequence[Tensor],
         fusion: Fusion,
+        checks_numerics: bool,
     ) -> None:
+        self.checks_numerics = checks_numerics
         self.feeds = FeedChecker(feeds)
         self._runtime = runtime
         tensors = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
@@ -47,7 +53,12 @@ class Executable:
             evaluate = None if fusion is Fusion.NEVER else self._fold
             self.plan = make_plan(program, launched, native, fusion, evaluate)
 
-    def run(self, values: Iterable[Any], deadline: float | None) -> list[Array]:
+    def run(
+        self, values: Iterable[Any], deadline: float | None, trace: Recorder | None
+    ) -> list[Array]:
+        if trace is not None or self.checks_numerics:
+            with self._watching(trace) as watch:
+                return self._guarded(run_blocking(*self._watched(values), deadline, watch))
         plan = self.plan
         arrays, sizes = self.feeds.check(values)
         if (region := plan.direct) is not None and deadline is None:
@@ -58,13 +69,41 @@ class Executable:
             )
         return self._guarded(results) if plan.guards else results
 
-    async def run_async(self, values: Iterable[Any], deadline: float | None) -> list[Array]:
+    async def run_async(
+        self, values: Iterable[Any], deadline: float | None, trace: Recorder | None
+    ) -> list[Array]:
+        if trace is not None or self.checks_numerics:
+            with self._watching(trace) as watch:
+                return self._guarded(await run_awaited(*self._watched(values), deadline, watch))
         arrays, sizes = self.feeds.check(values)
         return self._guarded(
             await run_awaited(
                 self._runtime, self.plan, self._kernels, arrays, sizes.copy(), deadline
             )
         )
+
+    @contextlib.contextmanager
+    def _watching(self, trace: Recorder | None) -> Iterator[StepWatch]:
+        if not isinstance(trace, Recorder | None):
+            raise InvalidArgumentError(f"trace is an fx.Trace() or None, not {trace!r}")
+        watch = StepWatch(trace, self.checks_numerics)
+        try:
+            yield watch
+        except BaseException as error:
+            if isinstance(error, OpError):
+                claim_for_step(error)
+            watch.close(error)
+            raise
+        watch.close(None)
+
+    def _watched(
+        self, values: Iterable[Any]
+    ) -> tuple[Runtime, Plan, dict[Node, HostedKernel], list[Array], Sizes]:
+        arrays, sizes = self.feeds.check(values)
+        if self.checks_numerics:
+            check_feeds(self.feeds.tensors, arrays)
+        kernels: dict[Node, HostedKernel] = {n: WatchedKernel(k) for n, k in self._kernels.items()}
+        return self._runtime, self.plan, kernels, arrays, sizes.copy()
 
     def _guarded(self, results: list[Array]) -> list[Array]:
         for index, guard in self.plan.guards:

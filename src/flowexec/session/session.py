@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from flowexec.compiler.fusion import Fusion
 from flowexec.core.errors import InvalidArgumentError, OpError
 from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.runtime import Runtime
+from flowexec.scheduler.spans import Recorder
 from flowexec.session.compiled import CompiledFunction
 from flowexec.session.executable import Executable, claim_for_step, deadline_after
 from flowexec.session.feeds import resolve_feed
@@ -26,13 +28,17 @@ class Session:
     """Runs steps of `graph`, from any number of threads and tasks at once.
 
     `optimize=False` runs every node through its plain kernel: nothing is folded, merged or fused.
+    `check_numerics=True` does so too, and fails a step at the node that makes a NaN or an infinity.
     """
 
-    def __init__(self, graph: Graph, *, optimize: bool = True) -> None:
+    def __init__(
+        self, graph: Graph, *, optimize: bool = True, check_numerics: bool = False
+    ) -> None:
         if not isinstance(graph, Graph):
             raise InvalidArgumentError(f"a session runs an fx.Graph, not {graph!r}")
         self._graph = graph
-        self._optimize = optimize
+        self._optimize = optimize and not check_numerics
+        self._check_numerics = check_numerics
         self._runtime = Runtime()
         self._plans: OrderedDict[Hashable, Executable] = OrderedDict()
         self._growth = GrowthWatch(graph)
@@ -44,29 +50,42 @@ class Session:
         return self._graph
 
     def run(
-        self, fetches: Any, feeds: Mapping[Any, Any] | None = None, *, timeout: float | None = None
+        self,
+        fetches: Any,
+        feeds: Mapping[Any, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        trace: Recorder | None = None,
     ) -> Any:
         """Run one step, blocking, and return arrays in the structure of `fetches`.
 
         `fetches` are tensors, nodes (which give None) or names, alone or in lists, tuples and
-        dicts. `feeds` maps tensors or names to values. `timeout` is in seconds.
+        dicts. `feeds` maps tensors or names to values. `timeout` is in seconds, and `trace` is an
+        `fx.Trace` to record the step in.
         """
         try:
             deadline = None if timeout is None else deadline_after(timeout)
             executable, repack = self._prepare(fetches, feeds)
-            return repack(executable.run(feeds.values() if feeds else (), deadline))
+            return repack(executable.run(feeds.values() if feeds else (), deadline, trace))
         except OpError as error:
             claim_for_step(error)
             raise
 
     async def run_async(
-        self, fetches: Any, feeds: Mapping[Any, Any] | None = None, *, timeout: float | None = None
+        self,
+        fetches: Any,
+        feeds: Mapping[Any, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        trace: Recorder | None = None,
     ) -> Any:
         """As `run`, awaited. Cancelling it cancels the step."""
         try:
             deadline = None if timeout is None else deadline_after(timeout)
             executable, repack = self._prepare(fetches, feeds)
-            return repack(await executable.run_async(feeds.values() if feeds else (), deadline))
+            return repack(
+                await executable.run_async(feeds.values() if feeds else (), deadline, trace)
+            )
         except OpError as error:
             claim_for_step(error)
             raise
@@ -88,7 +107,7 @@ class Session:
             else [inputs]
         )
         tensors = [resolve_feed(self._graph, key) for key in keys]
-        executable = Executable(self._runtime, flat, tensors, self._fusion(Fusion.ALWAYS))
+        executable = self._plan(flat, tensors, Fusion.ALWAYS)
         return CompiledFunction(self, executable, repack, timeout)
 
     def close(self) -> None:
@@ -113,8 +132,11 @@ class Session:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    def _fusion(self, wanted: Fusion) -> Fusion:
-        return wanted if self._optimize else Fusion.NEVER
+    def _plan(
+        self, fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor], wanted: Fusion
+    ) -> Executable:
+        fusion = wanted if self._optimize else Fusion.NEVER
+        return Executable(self._runtime, fetches, feeds, fusion, self._check_numerics)
 
     def _prepare(self, fetches: Any, feeds: Mapping[Any, Any] | None) -> tuple[Executable, Repack]:
         self._runtime.check_open()
@@ -132,9 +154,7 @@ class Session:
             return self._plans[key], repack
         except KeyError:
             pass
-        executable = self._plans[key] = Executable(
-            self._runtime, flat, fed, self._fusion(Fusion.WHEN_LARGE)
-        )
+        executable = self._plans[key] = self._plan(flat, fed, Fusion.WHEN_LARGE)
         while len(self._plans) > _MAX_PLANS:
             with contextlib.suppress(KeyError):  # Another thread got there first.
                 self._plans.popitem(last=False)

@@ -1,0 +1,39 @@
+"""`fx.Trace`."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+from flowexec.core.files import write_atomically
+from flowexec.display.timeline import timeline
+from flowexec.display.trace_events import trace_events
+from flowexec.display.trace_summary import TraceSummary
+from flowexec.scheduler.spans import Recorder, Span
+
+
+class Trace(Recorder):
+    """Pass it as `trace=` to any number of runs, to record what each node did, and when.
+
+    In a notebook it draws a timeline of its latest steps.
+    """
+
+    @property
+    def spans(self) -> list[Span]:
+        """A record for each run of a node or a fused loop, step by step and by its start."""
+        return [span for step in self.steps for span in step.spans]
+
+    def summary(self) -> object:
+        """A table of the nodes, the costliest first: HTML in a notebook, and text elsewhere."""
+        return TraceSummary(self.steps)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write Chrome's trace format, which ui.perfetto.dev opens."""
+        write_atomically(Path(path), json.dumps({"traceEvents": trace_events(self.steps)}).encode())
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self.steps)} steps and {len(self.spans)} spans>"
+
+    def _repr_html_(self) -> str | None:
+        return f'<div style="overflow-x:auto">{timeline(self.steps)}</div>' if self.steps else None

@@ -1,0 +1,75 @@
+"""Traced steps in Chrome's trace format."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from flowexec.scheduler.spans import Span, TracedStep
+
+_MICROSECONDS = 1e6
+
+
+def lanes(spans: Iterable[Span]) -> Iterator[tuple[Span, int]]:
+    """Each of `spans`, which are in order, with the lowest lane that is free at its start."""
+    busy: list[tuple[float, int]] = []
+    free: list[int] = []
+    for span in spans:
+        while busy and busy[0][0] <= span.start:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        lane = heapq.heappop(free) if free else len(busy)
+        heapq.heappush(busy, (span.end, lane))
+        yield span, lane
+
+
+def trace_events(steps: Sequence[TracedStep]) -> list[dict[str, Any]]:
+    """A step is a process. Events on a track may not overlap, so each thread can need several."""
+    origin, events = min((step.start for step in steps), default=0.0), []
+    for step in steps:
+        title = f"step {step.step_id}" + (f", failed: {step.error}" if step.error else "")
+        events.append(_label("process_name", step, 0, title))
+        tracks: dict[tuple[str, int], int] = {}
+        for thread, spans in itertools.groupby(sorted(step.spans, key=_track), _track):
+            for span, lane in lanes(spans):
+                track = tracks.setdefault((thread, lane), len(tracks) + 1)
+                events.append(_event(span, track, origin))
+        for (thread, lane), track in tracks.items():
+            events.append(
+                _label("thread_name", step, track, thread + f" ({lane + 1})" * bool(lane))
+            )
+    return events
+
+
+def _track(span: Span) -> str:
+    return span.thread if span.slices is None else "waits"
+
+
+def _label(kind: str, step: TracedStep, track: int, text: str) -> dict[str, Any]:
+    return {"ph": "M", "name": kind, "pid": step.step_id, "tid": track, "args": {"name": text}}
+
+
+def _event(span: Span, track: int, origin: float) -> dict[str, Any]:
+    details = {
+        "nodes": span.nodes,
+        "op": span.op,
+        "step_id": span.step_id,
+        "thread": span.thread,
+        "queued_us": span.queued * _MICROSECONDS,
+        "running_us": span.running * _MICROSECONDS,
+        "waiting_us": span.waiting * _MICROSECONDS,
+        "input_shapes": span.input_shapes,
+        "output_shapes": span.output_shapes,
+        "is_critical": span.is_critical,
+    }
+    return {
+        "ph": "X",
+        "name": span.name,
+        "cat": "critical" if span.is_critical else "node",
+        "pid": span.step_id,
+        "tid": track,
+        "ts": (span.start - origin) * _MICROSECONDS,
+        "dur": (span.end - span.start) * _MICROSECONDS,
+        "args": details | ({"error": span.error} if span.error else {}),
+    }

@@ -1,0 +1,67 @@
+"""The nodes of traced steps, ranked by the time that they took."""
+
+from __future__ import annotations
+
+import html
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from flowexec.scheduler.spans import Span, TracedStep
+
+_HEADER = ("node", "op", "runs", "running", "waiting", "queued", "critical", "error")
+_MAX_ROWS = 50
+_OPS_SHOWN = 4
+
+
+def duration(seconds: float) -> str:
+    scale, unit = next(p for p in [(1, "s"), (1e-3, "ms"), (0, "µs")] if seconds >= p[0] * 0.9995)
+    return f"{seconds / (scale or 1e-6):.3g} {unit}" if seconds >= 5e-8 else "0"
+
+
+def op_label(span: Span) -> str:
+    if len(span.ops) == 1:
+        return span.op.rpartition(".")[2]
+    return " ".join(["fused", *span.ops[:_OPS_SHOWN], *["…"] * (len(span.ops) > _OPS_SHOWN)])
+
+
+def by_node(spans: Iterable[Span]) -> list[list[Span]]:
+    groups: defaultdict[tuple[str, ...], list[Span]] = defaultdict(list)
+    for span in spans:
+        groups[span.nodes].append(span)
+    return [*groups.values()]
+
+
+def cost(spans: Iterable[Span]) -> float:
+    return sum(span.end - span.start for span in spans)
+
+
+class TraceSummary:
+    def __init__(self, steps: Sequence[TracedStep]) -> None:
+        groups = sorted(by_node(x for step in steps for x in step.spans), key=cost, reverse=True)
+        self._rows = list(map(_row, groups[:_MAX_ROWS]))
+        notes = [f"{len(steps)} steps took {duration(sum(x.end - x.start for x in steps))}"]
+        if rest := groups[_MAX_ROWS:]:
+            notes.append(f"{len(rest)} more nodes took {duration(sum(map(cost, rest)))}")
+        if dropped := sum(step.dropped for step in steps):
+            notes.append(f"the trace was full, and left out {dropped:,} spans")
+        self._footer = "; ".join(notes)
+
+    def __repr__(self) -> str:
+        return "\n".join("  ".join(row) for row in [_HEADER, *self._rows]) + self._footer
+
+    def _repr_html_(self) -> str:
+        return html.escape(repr(self))
+
+
+def _row(spans: list[Span]) -> tuple[str, ...]:
+    errors = [span.error for span in spans if span.error]
+    return (
+        spans[0].name,
+        op_label(spans[0]),
+        str(len(spans)),
+        duration(sum(span.running for span in spans)),
+        duration(sum(span.waiting for span in spans)),
+        duration(sum(span.queued for span in spans)),
+        "yes" * any(span.is_critical for span in spans),
+        errors[0].partition(":")[0] if errors else "",
+    )

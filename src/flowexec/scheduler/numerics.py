@@ -1,0 +1,46 @@
+"""`Session(check_numerics=True)`: finding the node that makes a NaN or an infinity."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from flowexec.core.dtypes import Array, is_float
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.graph.node import Node, node_error
+from flowexec.graph.tensor import Tensor
+
+
+def check_feeds(tensors: Sequence[Tensor], arrays: Sequence[Array]) -> None:
+    """An infinity may be fed on purpose, as a mask."""
+    for tensor, array in zip(tensors, arrays, strict=True):
+        if count := _count(np.isnan, array):
+            reason = InvalidArgumentError(f"{count} of the {array.size} values fed are NaN")
+            raise node_error(tensor.node, reason, "feed")
+
+
+def check_outputs(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    """What a node only passes on, from a constant or a mask, it has not made."""
+    if node.op == "Const" or node.op.startswith("TensorList") or node._def.function_attrs:
+        return
+    for index, output in enumerate(outputs):
+        for kind, test, excuses in _KINDS:
+            count = _count(test, output)
+            if count and not any(_count(excuse, x) for x in inputs for excuse in excuses):
+                first = np.argwhere(test(output))[0].tolist()
+                raise InvalidArgumentError(
+                    f"it made {kind}: {count} of the {output.size} values of output {index},"
+                    f" the first at {first}"
+                )
+
+
+_KINDS: list[tuple[str, np.ufunc, list[np.ufunc]]] = [
+    ("a NaN", np.isnan, [np.isnan]),
+    ("an infinity", np.isinf, [np.isinf, np.isnan]),
+]
+
+
+def _count(test: np.ufunc, array: Array) -> int:
+    is_inexact = is_float(array.dtype) or array.dtype.kind == "c"
+    return int(np.count_nonzero(test(array))) if is_inexact else 0

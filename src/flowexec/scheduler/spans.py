@@ -1,0 +1,72 @@
+"""What a trace records."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+# A loop could otherwise fill the memory. A span takes about half a kilobyte.
+MAX_SPANS = 200_000
+
+# The `error` of a span that was cut short through no fault of its own.
+STOPPED = "stopped with its step"
+
+RealShape = tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Span:
+    """One run of a node or a fused loop. Times are seconds, on `time.perf_counter`'s clock.
+
+    It was `queued` from when its inputs existed until `start`. From then until `end` it was either
+    `running`, or `waiting` for an await, a `done` or its subgraphs.
+    """
+
+    nodes: tuple[str, ...]
+    ops: tuple[str, ...]
+    step_id: int
+    thread: str
+    start: float
+    queued: float
+    input_shapes: list[RealShape]
+    end: float = 0.0
+    running: float = 0.0
+    output_shapes: list[RealShape] = field(default_factory=list)
+    error: str | None = None
+    is_critical: bool = False
+    # Of a span that may wait: when it ran. Its subgraphs' work is not its own.
+    slices: list[tuple[float, float]] | None = field(default=None, repr=False)
+    # The span that it was the last to wait for; and of its subgraphs' spans, the last to end.
+    _cause: Span | None = field(default=None, repr=False)
+    _last_inside: Span | None = field(default=None, repr=False)
+
+    @property
+    def name(self) -> str:
+        """Its node's; for a fused loop, that of the last node."""
+        return self.nodes[-1]
+
+    @property
+    def op(self) -> str:
+        """Its node's; for a fused loop, all their ops."""
+        return " ".join(self.ops)
+
+    @property
+    def waiting(self) -> float:
+        return max(self.end - self.start - self.running, 0.0)
+
+
+@dataclass(eq=False)
+class TracedStep:
+    step_id: int
+    start: float
+    end: float
+    spans: list[Span]  # by their start
+    error: str | None
+    dropped: int  # how many spans there was no room for
+
+
+class Recorder:
+    """The scheduler's side of `fx.Trace`. A step joins `steps` when it has ended."""
+
+    def __init__(self) -> None:
+        self.steps: list[TracedStep] = []
+        self._room = MAX_SPANS

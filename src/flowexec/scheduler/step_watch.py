@@ -1,0 +1,144 @@
+"""Watching one step, to trace it or to check its numbers.
+
+A step that is watched runs the same plan. Its regions are emitted again with calls to a `Watch`,
+and its kernels are wrapped, so a step that is not watched pays for neither.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flowexec.compiler.plan import Plan
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import OpError
+from flowexec.graph.node import Node
+from flowexec.scheduler.numerics import check_outputs
+from flowexec.scheduler.spans import STOPPED, Recorder, Span, TracedStep
+
+
+class Begun(NamedTuple):
+    span: Span
+    nodes: Sequence[Node]
+    inputs: Sequence[Array]  # only if numbers are checked
+
+
+class StepWatch:
+    def __init__(self, recorder: Recorder | None, checks_numerics: bool) -> None:
+        self.step_id = 0
+        self.checks_numerics = checks_numerics
+        self.is_closed = False
+        self._recorder = recorder
+        self._start = time.perf_counter()
+        self._spans: list[Span] = []
+        self._dropped = 0
+
+    def of_frame(self, step_id: int, plan: Plan) -> FrameWatch:
+        self.step_id = step_id
+        return FrameWatch(self, plan, None)
+
+    def keep(self, span: Span) -> bool:
+        if self._recorder is None or self.is_closed:
+            return False
+        if self._recorder._room <= 0:
+            self._dropped += 1
+            return False
+        self._recorder._room -= 1
+        self._spans.append(span)
+        return True
+
+    def close(self, error: BaseException | None) -> None:
+        """Hand the step to the recorder. Kernels that are left running change nothing more."""
+        self.is_closed, end = True, time.perf_counter()
+        if self._recorder is None:
+            return
+        culprit, step_id, text = None, self.step_id, None if error is None else described(error)
+        if isinstance(error, OpError):
+            culprit, step_id = error.node_name, error.step_id or step_id
+        spans = sorted(self._spans, key=lambda span: span.start)
+        for span in spans:
+            if not span.end:
+                finish(span, end)
+                span.error = STOPPED
+        suspects = [span for span in spans if span.error and culprit in span.nodes]
+        failed = [span for span in suspects if span.error != STOPPED] or suspects[:1]
+        if failed:
+            failed[0].error = text
+        _mark_critical(max(failed or spans, key=lambda span: span.end, default=None))
+        self._recorder.steps.append(
+            TracedStep(step_id, self._start, end, spans, text, self._dropped)
+        )
+
+
+class FrameWatch:
+    """The `Watch` of one run of one plan. `holder` is the span of the node that it runs for."""
+
+    def __init__(self, step: StepWatch, plan: Plan, holder: Span | None) -> None:
+        self._step, self._needs, self._holder = step, plan.needs, holder
+        self._start = time.perf_counter()
+        self._cause = holder and (holder._last_inside or holder._cause)
+        self._spans: dict[Node, Span] = {}
+
+    def begin(self, nodes: Sequence[Node], inputs: Sequence[Array]) -> Begun:
+        before = [self._spans.get(other) for node in nodes for other in self._needs[node]]
+        cause = max(filter(None, before), key=lambda span: span.end, default=None)
+        span = Span(
+            nodes=tuple([node.name for node in nodes]),
+            ops=tuple([node.op for node in nodes]),
+            step_id=self._step.step_id,
+            thread=threading.current_thread().name,
+            input_shapes=[array.shape for array in inputs],
+            slices=[] if nodes[0]._def.function_attrs else None,
+            start=(start := time.perf_counter()),
+            queued=max(start - (cause.end if cause else self._start), 0.0),
+        )
+        if self._step.keep(span):
+            span._cause = cause or self._cause
+            self._spans.update(dict.fromkeys(nodes, span))
+        return Begun(span, nodes, inputs if self._step.checks_numerics else ())
+
+    def end(self, begun: Begun, outputs: Sequence[Array]) -> None:
+        now, span = time.perf_counter(), begun.span
+        if self._step.checks_numerics:
+            check_outputs(begun.nodes[-1], begun.inputs, outputs)
+        if not self._step.is_closed:
+            finish(span, now)
+            span.output_shapes = [array.shape for array in outputs]
+            if self._holder is not None and begun.nodes[-1] in self._spans:
+                self._holder._last_inside = span
+
+    def fail(self, begun: Begun, error: BaseException) -> None:
+        if not self._step.is_closed and not begun.span.end:
+            finish(begun.span, time.perf_counter())
+            begun.span.error = (
+                STOPPED if isinstance(error, asyncio.CancelledError) else described(error)
+            )
+
+    def inside(self, begun: Begun, plan: Plan) -> FrameWatch:
+        return FrameWatch(self._step, plan, begun.span)
+
+
+def described(error: BaseException) -> str:
+    """As text, since an exception would keep its frames, and their arrays, alive."""
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def finish(span: Span, end: float) -> None:
+    span.end = end
+    if span.slices is None:
+        span.running = end - span.start
+    else:  # A slice that is still open ends here.
+        span.slices = [(start, stop or end) for start, stop in span.slices]
+        span.running = sum(stop - start for start, stop in span.slices)
+
+
+def _mark_critical(last: Span | None) -> None:
+    """Back from the last span, each time to the one that it had waited for the longest."""
+    pending = [last]
+    while pending:
+        if (span := pending.pop()) is not None and not span.is_critical:
+            span.is_critical = True
+            pending += [span._cause, span._last_inside]

@@ -1,0 +1,78 @@
+"""A kernel as a watched step sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import types
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+from flowexec.core.dtypes import Array
+from flowexec.scheduler.hosted import HostedKernel
+from flowexec.scheduler.step_watch import Begun, FrameWatch
+
+if TYPE_CHECKING:
+    from flowexec.scheduler.calls import Call
+
+
+class WatchedKernel(HostedKernel):
+    """It lasts for one step, and shares all its fields with the session's own kernel."""
+
+    __slots__ = ("_begun", "_kernel")
+
+    def __init__(self, kernel: HostedKernel) -> None:
+        self.__dict__ = kernel.__dict__
+        self._kernel = kernel
+        self._begun: dict[int, Begun] = {}  # by the id of the call, which must not be kept alive
+
+    def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
+        watch = call.frame.watch
+        assert watch is not None
+        begun = self._begun[id(call)] = watch.begin([self.node], call.inputs)
+        if self.style in ("coroutine", "callback"):
+            begun.span.slices = []
+        with _running(watch, begun):
+            result = self._kernel.begin(call, done)
+        return _timed(result, watch, begun) if self.style == "coroutine" else result
+
+    def collect(self, call: Call, result: Any) -> list[Array]:
+        assert call.frame.watch is not None
+        begun, outputs = self._begun.pop(id(call)), self._kernel.collect(call, result)
+        call.frame.watch.end(begun, outputs)
+        return outputs
+
+
+@contextlib.contextmanager
+def _running(watch: FrameWatch, begun: Begun) -> Iterator[None]:
+    span, start = begun.span, time.perf_counter()
+    if is_sliced := span.slices is not None and not span.end:
+        slices = span.slices or []
+        span.slices = slices
+        slices.append((start, 0.0))
+    try:
+        yield
+    except BaseException as error:
+        watch.fail(begun, error)
+        raise
+    finally:
+        if is_sliced:
+            slices[-1] = start, time.perf_counter()
+
+
+@types.coroutine
+def _timed(
+    coroutine: Coroutine[Any, Any, Any], watch: FrameWatch, begun: Begun
+) -> Generator[Any, Any, Any]:
+    """`coroutine`, with a slice noted for each stretch between its waits."""
+    resume, value = coroutine.send, None
+    while True:
+        with _running(watch, begun):
+            try:
+                wait = resume(value)
+            except StopIteration as returned:
+                return returned.value
+        try:
+            resume, value = coroutine.send, (yield wait)
+        except BaseException as error:
+            resume, value = coroutine.throw, error
