@@ -1,24 +1,59 @@
-"""`python -m flowexec`."""
+"""The `flowexec` command. Each subcommand is a module, imported only when it is run."""
 
 from __future__ import annotations
 
-import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
-from flowexec.cli import build
-from flowexec.core.errors import OpError
+from flowexec.cli import terminal
+from flowexec.core.errors import OpError, suggestion
+
+_COMMANDS = {
+    "inspect": "show a graph's inputs, likely outputs, ops, weights and unsupported nodes",
+    "run": "run a graph on arrays from .npy files",
+    "build": "compile C and C++ ops into a library for fx.load_op_library",
+}
+_INTERRUPTED = 130  # as a shell reports SIGINT
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m flowexec")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    commands.add_parser("build", help=build.SUMMARY, add_help=False)
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    parser.parse_args(words[:1])
     try:
-        build.run(words[1:])
-    except OpError as error:
-        print(f"error: {error}", file=sys.stderr)
+        try:
+            _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        finally:
+            terminal.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        return 0
+    except KeyboardInterrupt:
+        terminal.complain("interrupted")
+        return _INTERRUPTED
+    except (OpError, OSError, MemoryError) as error:
+        terminal.complain(f"error: {_message(error)}")
         return 1
     return 0
+
+
+def _dispatch(words: list[str]) -> None:
+    parser = terminal.Parser(prog="flowexec", epilog="Each command has its own --help.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    if words and words[0] not in _COMMANDS and (hint := suggestion(words[0], _COMMANDS)):
+        parser.error(f"there is no command {words[0]!r}{hint}")
+    name = parser.parse_args(words[:1]).command
+    summary = _COMMANDS[name]
+    own_parser = terminal.Parser(
+        prog=f"flowexec {name}", description=f"{summary[0].upper()}{summary[1:]}."
+    )
+    importlib.import_module(f"flowexec.cli.{name}").run(own_parser, words[1:])
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "there is not enough memory"
+    if isinstance(error, OpError):
+        # There is one step, and no line of the user's made the node.
+        error.step_id = None
+        error._details = tuple(x for x in error._details if not x.startswith("created at "))
+    return str(error)

@@ -1,24 +1,20 @@
-"""`python -m flowexec build`."""
+"""`flowexec build`."""
 
 from __future__ import annotations
 
-import argparse
 import shlex
 import sys
 from pathlib import Path
 
+from flowexec.cli.terminal import Parser
 from flowexec.plugins import cache, toolchain
 
-SUMMARY = "compile C and C++ ops into a library for fx.load_op_library"
 
-
-def run(words: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m flowexec build",
-        usage="%(prog)s SOURCE... [-o LIBRARY] [FLAG...]\n       %(prog)s --cflags | --ldflags",
-        description=f"{SUMMARY.capitalize()}. Any other argument, such as -O0, -Iinclude, -lz or"
-        " an object file, goes to the compiler. CC and CXX choose the compilers.",
-        allow_abbrev=False,
+def run(parser: Parser, words: list[str]) -> None:
+    parser.usage = "%(prog)s SOURCE... [-o LIBRARY] [FLAG...]\n       %(prog)s --cflags | --ldflags"
+    parser.epilog = (
+        "Any other argument, such as -O0, -Iinclude, -lz or an object file, goes to the compiler."
+        " CC and CXX choose the compilers."
     )
     parser.add_argument("-o", "--output", type=Path, metavar="LIBRARY", help="default: SOURCE.so")
     parser.add_argument("--cflags", action="store_true", help="print the flags to compile with")

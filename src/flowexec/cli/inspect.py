@@ -1,0 +1,118 @@
+"""`flowexec inspect`. The text is written from the same report that `--json` prints."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from flowexec.cli import endpoints, models, terminal
+from flowexec.core.errors import OpError
+from flowexec.formats import tensors
+from flowexec.formats.outlining import Outline
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
+
+_NODES_NAMED = 3
+
+
+def run(parser: terminal.Parser, words: list[str]) -> None:
+    models.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print it as JSON, for scripts")
+    options = parser.parse_all(words)
+    graph, parsed = models.open_model(options)
+    report = _report(graph, Outline(*parsed).nodes)
+    terminal.show(json.dumps(report, indent=2).split("\n") if options.json else _lines(report))
+
+
+def _report(graph: Graph, file_nodes: Sequence[Any]) -> dict[str, Any]:
+    outputs = endpoints.likely_outputs(graph)
+    counts = Counter(sorted(node.op for node in file_nodes))
+    return {
+        "inputs": [
+            {**_described(x), "has_default": x.node.op == "PlaceholderWithDefault"}
+            for x in endpoints.inputs_of(graph)
+        ],
+        "outputs": list(map(_described, outputs)),
+        "nodes": len(file_nodes),
+        "ops": dict(counts.most_common()),
+        "weight_bytes": sum(map(_weight_bytes, file_nodes)),
+        "unsupported": _unsupported(graph, outputs),
+        "feed_instead": list(map(_described, endpoints.feeds_past_unsupported(graph, outputs))),
+    }
+
+
+def _described(tensor: Tensor) -> dict[str, Any]:
+    dims = tensor.shape.dims
+    shape = None if dims is None else [x if isinstance(x, int | None) else str(x) for x in dims]
+    return {"name": tensor.name, "dtype": str(tensor.dtype), "shape": shape}
+
+
+def _weight_bytes(node: Any) -> int:
+    if node.op not in ("Const", "HostConst") or "value" not in node.attr:
+        return 0
+    proto = node.attr["value"].tensor
+    try:
+        array = tensors.read_array(proto)
+    except OpError:  # It is listed as unsupported.
+        return len(proto.tensor_content)
+    return sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes
+
+
+def _unsupported(graph: Graph, outputs: Sequence[Tensor]) -> list[dict[str, Any]]:
+    needed = set(endpoints.unsupported_in(endpoints.needed_for(outputs)))
+    groups: defaultdict[tuple[str, str | None], list[Node]] = defaultdict(list)
+    for node in endpoints.unsupported_in(graph.nodes):
+        groups[node.op, node._def.obstacle].append(node)
+    return [
+        {
+            "op": op,
+            "reason": reason,
+            "nodes": [node.name for node in nodes],
+            "needed": not needed.isdisjoint(nodes),
+        }
+        for (op, reason), nodes in groups.items()
+    ]
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    yield from _section("Inputs", map(_tensor_row, report["inputs"]))
+    yield from _section("Likely outputs", map(_tensor_row, report["outputs"]))
+    ops = [(op, f"{count:,}") for op, count in report["ops"].items()]
+    yield from _section(f"Ops ({report['nodes']:,} nodes)", ops)
+    yield f"Weights: {_size(report['weight_bytes'])}"
+    if not report["unsupported"]:
+        yield "Unsupported ops: none"
+    for is_needed, title in [(True, "need"), (False, "do not need")]:
+        if groups := [x for x in report["unsupported"] if x["needed"] == is_needed]:
+            yield f"Unsupported ops that the likely outputs {title}:"
+            for reason in dict.fromkeys(x["reason"] for x in groups):
+                rows = [(x["op"], _some(x["nodes"])) for x in groups if x["reason"] == reason]
+                yield from terminal.table(rows, "  ")
+                yield f"    why: {reason}"
+    if report["feed_instead"]:
+        yield from _section("Feed these instead", map(_tensor_row, report["feed_instead"]))
+
+
+def _section(title: str, rows: Iterable[Sequence[str]]) -> list[str]:
+    lines = terminal.table(rows, "  ")
+    return [f"{title}:", *lines] if lines else [f"{title}: none"]
+
+
+def _tensor_row(tensor: dict[str, Any]) -> tuple[str, str, str]:
+    dims = ["..."] if tensor["shape"] is None else tensor["shape"]
+    shape = ", ".join("?" if dim is None else str(dim) for dim in dims)
+    note = "has a default" if tensor.get("has_default") else ""
+    return tensor["name"], f"{tensor['dtype']}[{shape}]", note
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _NODES_NAMED
+    return ", ".join(names[:_NODES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _size(count: int) -> str:
+    rounded = f" ({count / 1e6:,.1f} MB)" if count >= 100_000 else ""
+    return f"{count:,} bytes{rounded}"

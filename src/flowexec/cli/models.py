@@ -1,0 +1,31 @@
+"""The MODEL that `inspect` and `run` are given."""
+
+from __future__ import annotations
+
+import argparse
+
+from flowexec.formats import reading
+from flowexec.formats.importing import add_nodes
+from flowexec.graph.graph import Graph
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a GraphDef, or a file from Graph.save")
+    parser.add_argument(
+        "--library",
+        action="append",
+        default=[],
+        help="a native op library, or its source, to load first; may be repeated",
+    )
+
+
+def open_model(options: argparse.Namespace) -> tuple[Graph, reading.Parsed]:
+    """A node of an op that is not registered becomes a stand-in, even in a saved graph."""
+    for library in options.library:
+        from flowexec.plugins.loading import load_op_library  # It brings in the scheduler.
+
+        load_op_library(library)
+    with reading.naming(options.model, "read"):
+        parsed = reading.parse(options.model)
+        add_nodes(graph := Graph(), parsed, {}, "", lenient=True)
+    return graph, parsed

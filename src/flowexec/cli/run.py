@@ -1,0 +1,118 @@
+"""`flowexec run`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import reprlib
+
+import numpy as np
+
+from flowexec.cli import array_files, endpoints, models, terminal
+from flowexec.core.dtypes import Array, is_float
+from flowexec.core.errors import InvalidArgumentError, NotFoundError
+from flowexec.graph.graph import Graph
+from flowexec.graph.tensor import Tensor
+from flowexec.session import Session
+
+_VALUES_SHOWN = 6
+
+
+def run(parser: terminal.Parser, words: list[str]) -> None:
+    models.add_arguments(parser)
+    parser.add_argument(
+        "--feed",
+        action="append",
+        default=[],
+        type=_assignment,
+        metavar="NAME=FILE.npy",
+        help="a tensor, and the array to give it; may be repeated",
+    )
+    parser.add_argument(
+        "--fetch",
+        action="append",
+        type=_as_name,
+        metavar="NAME",
+        help="a tensor to compute; may be repeated (default: the likely outputs)",
+    )
+    parser.add_argument("-o", "--output", metavar="FILE.npz", help="where to store the results")
+    parser.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="a limit on the run")
+    options = parser.parse_all(words)
+
+    graph, _ = models.open_model(options)
+    files = _feed_files(graph, options.feed)
+    fetches = options.fetch or [x.name for x in endpoints.likely_outputs(graph)]
+    if not fetches:
+        raise InvalidArgumentError("the graph has no likely outputs; name one with --fetch")
+    if options.output is not None:
+        sources = [options.model, *options.library, *files.values()]
+        array_files.check_writable(options.output, sources)
+    feeds = {x: array_files.read_feed(path, x.dtype) for x, path in files.items()}
+    with Session(graph) as session:
+        results = session.run({name: name for name in fetches}, feeds, timeout=options.timeout)
+    if options.output is not None:
+        arrays = {name: array for name, array in results.items() if array is not None}
+        array_files.write_results(options.output, arrays)
+    terminal.show(terminal.table(_row(*result) for result in results.items()))
+
+
+def _assignment(word: str) -> str:
+    if "=" not in word.strip("="):
+        raise argparse.ArgumentTypeError(f"expected NAME=FILE.npy, not {word!r}")
+    return word
+
+
+def _as_name(word: str) -> str:
+    """Names are UTF-8, though an ASCII locale hands them over undecoded."""
+    return word.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def _seconds(word: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(word) > 0:
+            return float(word)
+    raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, not {word!r}")
+
+
+def _feed_files(graph: Graph, assignments: list[str]) -> dict[Tensor, str]:
+    files: dict[Tensor, str] = {}
+    for text in assignments:
+        # Both sides may hold an `=`, so the split that makes the most sense is taken.
+        splits = [(_as_name(text[:at]), text[at + 1 :]) for at, x in enumerate(text) if x == "="]
+        name, path = max(splits, key=lambda x: (os.path.exists(x[1]), _has_tensor(graph, x[0])))
+        if (tensor := graph.tensor(name)) in files:
+            raise InvalidArgumentError(f"{tensor.name!r} is fed twice")
+        files[tensor] = path
+    return files
+
+
+def _has_tensor(graph: Graph, name: str) -> bool:
+    try:
+        graph.tensor(name)
+    except NotFoundError:
+        return False
+    return True
+
+
+def _row(name: str, array: Array | None) -> tuple[str, str, str]:
+    if array is None:
+        return name, "", "ran, and has no outputs"
+    return name, f"{array.dtype}{list(array.shape)}", _contents(array)
+
+
+def _contents(array: Array) -> str:
+    if array.size <= _VALUES_SHOWN or array.dtype.kind in "Oc":
+        spell = reprlib.repr if array.dtype.hasobject else str
+        first = ", ".join(map(spell, array.flat[:_VALUES_SHOWN]))
+        return first + ", ..." * (array.size > _VALUES_SHOWN)
+    if array.dtype.kind == "b":
+        return f"{np.count_nonzero(array):,} true"
+    if not is_float(array.dtype):
+        return f"min {array.min()}, max {array.max()}"
+    with np.errstate(all="ignore"):
+        finite = array[np.isfinite(array)].astype(np.float64)
+        facts = [f"{x} {getattr(finite, x)():.6g}" for x in ("min", "mean", "max") if finite.size]
+    if finite.size < array.size:
+        facts.append(f"{array.size - finite.size:,} not finite")
+    return ", ".join(facts)

@@ -1,0 +1,64 @@
+"""Printing text that came from a file, on whatever is at the other end."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, TextIO
+
+from flowexec.core.errors import suggestion
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def parse_all(self, words: Sequence[str]) -> argparse.Namespace:
+        options, rest = self.parse_known_args(words)
+        for word in rest:
+            if word.startswith("-"):
+                option = word.partition("=")[0]
+                hint = suggestion(option, self._option_string_actions)
+                self.error(f"there is no option {option}{hint}")
+        if rest:
+            self.error(f"unexpected {rest[0]!r}; give one MODEL, and one value to each option")
+        return options
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+def printable(text: str) -> str:
+    """With control characters, line ends among them, spelt as Python spells them."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
+def table(rows: Iterable[Sequence[str]], indent: str = "") -> list[str]:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def show(lines: Iterable[str]) -> None:
+    _write(sys.stdout, lines)
+
+
+def complain(message: str) -> None:
+    _write(sys.stderr, message.expandtabs().split("\n"))
+
+
+def flush() -> None:
+    try:
+        print(end="", flush=True)
+    except OSError:
+        # Or Python would try again as it exits, and report that failure too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _write(stream: TextIO, lines: Iterable[str]) -> None:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    for line in lines:
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)

@@ -1,0 +1,127 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import flowexec as fx
+from flowexec.core.registry import REGISTRY
+
+
+@pytest.fixture
+def report(flowexec):
+    def report(model):
+        status, out, err = flowexec("inspect", model, "--json")
+        assert (status, err) == (0, "")
+        return json.loads(out)
+
+    return report
+
+
+def names(tensors):
+    return [x["name"] for x in tensors]
+
+
+def test_the_text_and_the_json_of_a_saved_graph(flowexec, report, graph):
+    x = fx.placeholder("float32", ["batch", None, 3], name="x")
+    scale = fx.placeholder_with_default(np.float32(2), [], name="scale")
+    fx.multiply(x + np.ones(3, "float32"), scale, name="y")
+    graph.save("m.pb")
+    assert flowexec("inspect", "m.pb").out.splitlines()[:7] == [
+        "Inputs:",
+        "  x:0      float32[batch, ?, 3]",
+        "  scale:0  float32[]             has a default",
+        "Likely outputs:",
+        "  y:0  float32[batch, ?, 3]",
+        "Ops (6 nodes):",
+        "  Const                   2",
+    ]
+    assert report("m.pb") == {
+        "inputs": [
+            {"name": "x:0", "dtype": "float32", "shape": ["batch", None, 3], "has_default": False},
+            {"name": "scale:0", "dtype": "float32", "shape": [], "has_default": True},
+        ],
+        "outputs": [{"name": "y:0", "dtype": "float32", "shape": ["batch", None, 3]}],
+        "nodes": 6,
+        "ops": {"Const": 2, "AddV2": 1, "Mul": 1, "Placeholder": 1, "PlaceholderWithDefault": 1},
+        "weight_bytes": 16,
+        "unsupported": [],
+        "feed_instead": [],
+    }
+
+
+@pytest.mark.parametrize(
+    "clutter",
+    [
+        ["init NoOp ^y"],
+        ["lone Const", "lone/read Identity lone", "unused Placeholder"],
+        ["loss ScalarSummary y", "all MergeSummary loss"],
+        ["train/gradients/y_grad Neg y", "update ApplyAdam train/gradients/y_grad"],
+        ["save/Const Const", "save/SaveV2 SaveV2 save/Const x", "save/done Neg save/Const"],
+        ["v VariableV2", "start Neg x", "v/Assign Assign v start", "v/read Identity v"],
+        ["cond/pred_id Identity x"],
+        ["more Neg y", "result _Retval y"],
+    ],
+    ids=lambda lines: lines[-1],
+)
+def test_what_is_not_a_likely_output(report, graph_def, clutter):
+    assert names(report(graph_def("x Placeholder", "y Neg x", *clutter))["outputs"]) == ["y:0"]
+
+
+def test_a_graph_of_constants_has_them_for_outputs(report, graph_def):
+    found = report(graph_def("a Const", "b Const"))
+    assert (names(found["outputs"]), found["weight_bytes"]) == (["a:0", "b:0"], 40)
+
+
+def test_unsupported_ops_and_what_to_feed_instead(flowexec, report, graph_def):
+    lines = "wav Placeholder", "a Decode wav", "b Features a", "y Neg b:1", "log MergeSummary y"
+    found = report(model := graph_def(*lines))
+    assert [(x["op"], x["nodes"], x["needed"]) for x in found["unsupported"]] == [
+        ("Decode", ["a"], True),
+        ("Features", ["b"], True),
+        ("MergeSummary", ["log"], False),
+    ]
+    assert names(found["feed_instead"]) == ["b:1"]
+    text = flowexec("inspect", model).out
+    assert "outputs need:\n  Decode    a\n  Features  b\n    why: the op is not supported" in text
+    assert text.endswith("Feed these instead:\n  b:1  float32[...]\n")
+
+
+def test_a_known_op_that_cannot_be_built_gives_its_reason(report, graph_def):
+    odd = 'node { name: "y" op: "Neg" input: "x" attr { key: "odd" value { i: 1 } } }'
+    (found,) = report(graph_def("x Placeholder", more=odd))["unsupported"]
+    assert (found["op"], found["reason"]) == ("Neg", "its attr 'odd' is not supported")
+
+
+def test_an_unregistered_op_in_a_subgraph(report, graph, monkeypatch):
+    mine = fx.register_op("InspectedOnly", inputs=["x: float32[n]"], outputs=["y: float32[n]"])
+    x = fx.placeholder("float32", [2], name="x")
+    chosen = fx.cond(x[0] > 0, lambda: mine(x), lambda: -x, name="choice")
+    fx.tanh(chosen, name="y")
+    graph.save("m.pb")
+    monkeypatch.delitem(REGISTRY.ops, "InspectedOnly")
+    found = report("m.pb")
+    assert [(x["op"], x["needed"]) for x in found["unsupported"]] == [("InspectedOnly", True)]
+    assert found["ops"]["InspectedOnly"] == found["ops"]["Neg"] == 1
+    assert names(found["feed_instead"]) == [chosen.name]
+
+
+def test_control_characters_never_reach_the_terminal(flowexec, report, graph_def):
+    model = graph_def(r"a\033[2J\n Placeholder", r"b\302\233 Op\033 a\033[2J\n")
+    shown, failed = flowexec("inspect", model).out, flowexec("run", model).err
+    assert r"a\x1b[2J\n:0" in shown
+    assert r"Op\x1b" in failed
+    assert (shown + failed).replace("\n", "").isprintable()
+    assert names(report(model)["inputs"]) == ["a\033[2J\n:0"]
+
+
+@pytest.mark.parametrize(
+    ("content", "said"), [(None, "No such file"), (b"", "it is empty"), (b"\xff\0", "damaged")]
+)
+def test_a_bad_file_gets_one_line(flowexec, content, said):
+    if content is not None:
+        Path("m.pb").write_bytes(content)
+    status, out, err = flowexec("inspect", "m.pb")
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert err.startswith("error: cannot read m.pb: ")
+    assert said in err
