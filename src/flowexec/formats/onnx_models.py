@@ -1,0 +1,127 @@
+"""`fx.onnx_op`: a whole ONNX model as one op, which ONNX Runtime computes."""
+
+from __future__ import annotations
+
+import functools
+import keyword
+import os
+import re
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flowexec.core.dtypes import canonical_name
+from flowexec.core.errors import (
+    InvalidArgumentError,
+    UnimplementedError,
+    suggestion,
+)
+from flowexec.core.kernel import FunctionKernel, KernelDef
+from flowexec.core.op_def import OpDef
+from flowexec.core.registry import REGISTRY
+from flowexec.core.specs import ArgDef
+from flowexec.formats import onnx_sessions
+from flowexec.formats.onnx_files import OnnxFile, read_onnx
+from flowexec.formats.onnx_shapes import ShapeRule, take_claims
+from flowexec.formats.reading import naming
+from flowexec.graph.node import builder_error
+from flowexec.graph.user_ops import OpBuilder
+
+
+def onnx_op(path: str | os.PathLike[str]) -> OnnxBuilder:
+    """A builder for nodes that each run the ONNX model at `path`. It needs `flowexec[onnx]`.
+
+    Call it with the model's inputs, by position or by name. It returns a tensor, or a tuple of
+    several. The op is named after the model's content, so call this before `fx.load`ing a graph
+    that has such a node.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidArgumentError(f"give the path of an ONNX model, not {reprlib.repr(path)}")
+    with naming(path, "load"):
+        onnx_sessions.runtime()
+        file = read_onnx(Path(path))
+        name = f"OnnxModel_{file.digest[:32]}"
+        if name not in REGISTRY.ops:
+            REGISTRY.add_op(_define(name, Path(path).parent, file))
+    return OnnxBuilder(name, Path(path).stem)
+
+
+class OnnxBuilder(OpBuilder):
+    """Call it to add a node: inputs by position or name, and `name=`.
+
+    An input that is called `name`, or by a Python keyword, takes a trailing underscore. Pass any
+    other name that is no identifier as `**{"input:0": x}`.
+    """
+
+    def __init__(self, op: str, node_name: str) -> None:
+        super().__init__(op)
+        self._node_name = node_name
+
+    def __call__(self, /, *inputs: Any, name: str | None = None, **by_name: Any) -> Any:
+        name = self._node_name if name is None else name
+        try:
+            operands = self._in_order(inputs, by_name)
+        except InvalidArgumentError as error:
+            raise builder_error(error, self._op, name) from None
+        return super().__call__(*operands, name=name)
+
+    def _in_order(self, inputs: tuple[Any, ...], by_name: Mapping[str, Any]) -> list[Any]:
+        names = [arg.name for arg in self._definition().inputs]
+        if len(inputs) > len(names):
+            raise InvalidArgumentError(f"the model's inputs are {names}, but it got {len(inputs)}")
+        given = dict(zip(names, inputs, strict=False))
+        spellings = {f"{x}_": x for x in names if x == "name" or keyword.iskeyword(x)}
+        for word, operand in by_name.items():
+            if (key := word if word in names else spellings.get(word)) is None:
+                hint = suggestion(word, names) or f"; its inputs are {names}"
+                raise InvalidArgumentError(f"the model has no input {word!r}{hint}")
+            if key in given:
+                raise InvalidArgumentError(f"input {key!r} is given twice")
+            given[key] = operand
+        if missing := [x for x in names if x not in given]:
+            raise InvalidArgumentError(f"the model's inputs are {names}, but it lacks {missing}")
+        return [given[x] for x in names]
+
+    def __repr__(self) -> str:
+        op = self._definition()
+        inputs, outputs = (
+            ", ".join(f"{arg.name}: {arg.dtype_name}" for arg in args)
+            for args in (op.inputs, op.outputs)
+        )
+        return f"<builder of ONNX model {self._node_name}({inputs}) -> {outputs}>"
+
+
+def _define(name: str, folder: Path, file: OnnxFile) -> OpDef:
+    claims = take_claims(file.model)
+    session = onnx_sessions.open_session(file.model.SerializeToString(), folder, file.external_data)
+    inputs = tuple(ArgDef(x.name, _dtype_name("input", x)) for x in session.get_inputs())
+    outputs: dict[str, ArgDef] = {}
+    for output in session.get_outputs():
+        # A saved graph refers to an output by this name, between colons.
+        word = re.sub(r"^(?=\d)|\W", "_", output.name)
+        while word in outputs:
+            word += "_"
+        outputs[word] = ArgDef(word, _dtype_name("output", output))
+    names = [arg.name for arg in inputs]
+    shape_fn = ShapeRule(file.model, names, claims, onnx_sessions.session_for_shapes)
+    kernel = FunctionKernel(
+        functools.partial(onnx_sessions.compute, session, names), expensive=True
+    )
+    own_kernel = KernelDef(name, kernel, module=__name__)
+    return OpDef(
+        name, inputs, (*outputs.values(),), {}, __name__, shape_fn=shape_fn, own_kernel=own_kernel
+    )
+
+
+def _dtype_name(role: str, argument: Any) -> str:
+    match = re.fullmatch(r"tensor\((\w+)\)", argument.type)
+    # ONNX Runtime does not exchange bfloat16 with NumPy.
+    if match and (name := canonical_name(match[1])) and name != "bfloat16":
+        return name
+    if match:
+        cure = "that dtype is not supported; export the model with a Cast there"
+    else:
+        cure = "only tensors are supported; export the model without it"
+        cure += " (in skl2onnx, with the option zipmap=False)" * ("map(" in argument.type)
+    raise UnimplementedError(f"its {role} {argument.name!r} is a {argument.type}, and {cure}")

@@ -1,0 +1,153 @@
+"""Every call into ONNX Runtime."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import os
+import re
+import reprlib
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.context import current_context
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import (
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    OpError,
+    UnimplementedError,
+    UnknownError,
+)
+from flowexec.core.forks import ForkAware
+
+# By the name of ONNX Runtime's exception.
+_ERRORS: dict[str, type[OpError]] = {
+    "InvalidArgument": InvalidArgumentError,
+    "InvalidGraph": InvalidArgumentError,
+    "InvalidProtobuf": DataLossError,
+    "NotImplemented": UnimplementedError,
+}
+# What ONNX Runtime would log is raised too, or is about a trial.
+_LOG_ONLY_FATAL = 4
+_EXIT_GRACE_SECONDS = 5
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
+_SESSIONS: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def runtime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise FailedPreconditionError(
+            f"ONNX Runtime is needed ({error}); install it with `pip install 'flowexec[onnx]'`"
+        ) from None
+    return onnxruntime
+
+
+def open_session(model: bytes, folder: Path, external_data: Mapping[str, bytes]) -> Any:
+    options = runtime().SessionOptions()
+    # Or it puts a tensor in the buffer of another whose sizes only have the same names.
+    options.enable_mem_reuse = False
+    if buffers := list(external_data.values()):
+        # Left to itself it maps the files, and a model exported over them would change this one.
+        options.add_external_initializers_from_files_in_memory(
+            list(external_data), buffers, list(map(len, buffers))
+        )
+        # That serves the main graph's weights alone.
+        options.add_session_config_entry(_DATA_FOLDER, os.fsencode(folder.absolute()))
+    _SESSIONS.add(session := _session(model, options))
+    return session
+
+
+def session_for_shapes(model: bytes) -> Any:
+    options = runtime().SessionOptions()
+    options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.intra_op_num_threads = 1
+    return _session(model, options)
+
+
+def _session(model: bytes, options: Any) -> Any:
+    options.log_severity_level = _LOG_ONLY_FATAL
+    with _failures_as_ours():
+        # With its fallback on, it prints a failure and tries again.
+        return runtime().InferenceSession(
+            model, options, ["CPUExecutionProvider"], enable_fallback=False
+        )
+
+
+class _Runs(ForkAware):
+    """Those in flight. One that returns while Python is shutting down aborts the process."""
+
+    def reset_threads(self) -> None:
+        self._changed = threading.Condition()
+        self._options: list[Any] = []
+        # A forked child must never free a session, which would wait for its parent's threads.
+        for session in _SESSIONS:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+    @contextlib.contextmanager
+    def one(self) -> Iterator[Any]:
+        options = runtime().RunOptions()
+        options.log_severity_level = _LOG_ONLY_FATAL
+        with self._changed:
+            self._options.append(options)
+        try:
+            yield options
+        finally:
+            with self._changed:
+                self._options.remove(options)
+                self._changed.notify_all()
+
+    def end_all(self) -> None:
+        with self._changed, contextlib.suppress(KeyboardInterrupt):
+            for options in self._options:
+                options.terminate = True
+            self._changed.wait_for(lambda: not self._options, _EXIT_GRACE_SECONDS)
+
+
+_RUNS = _Runs()
+atexit.register(_RUNS.end_all)
+
+
+def compute(session: Any, names: list[str], *arrays: Array) -> object:
+    """The kernel. Concurrent calls share the session, and each has options of its own."""
+    feeds = {name: _as_feed(name, array) for name, array in zip(names, arrays, strict=True)}
+    with _RUNS.one() as options:
+        current_context().on_cancel(lambda: setattr(options, "terminate", True))
+        with _failures_as_ours():
+            results = session.run(None, feeds, options)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _as_feed(name: str, array: Array) -> Array:
+    if not array.dtype.hasobject:
+        return np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED"])
+    # ONNX Runtime would take the `str` of anything, and so turn b"a" into "b'a'".
+    texts = []
+    for item in array.flat:
+        with contextlib.suppress(UnicodeDecodeError):
+            item = item.decode() if isinstance(item, bytes) else item
+        if not isinstance(item, str):
+            raise InvalidArgumentError(
+                f"input {name!r} takes text, or bytes in UTF-8, not {reprlib.repr(item)}"
+            )
+        texts.append(item)
+    return np.array(texts, object).reshape(array.shape)
+
+
+@contextlib.contextmanager
+def _failures_as_ours() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Its exceptions share no other base.
+        said = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).strip()
+        raise _ERRORS.get(type(error).__name__, UnknownError)(f"ONNX Runtime: {said}") from error
