@@ -44,7 +44,7 @@ def test_the_page_is_current(tmp_path):
 def test_it_has_a_row_for_each_built_in_op_and_for_no_other():
     fx.register_op("NotBuiltIn", outputs=["y: float"])
     listed = [line.split()[1] for line in PAGE.splitlines() if line.startswith("| ")]
-    built_in = [name for name, op in REGISTRY._ops.items() if op.module is None]
+    built_in = [name for name, op in REGISTRY.ops.items() if op.module is None]
     assert sorted(name for name in listed if name not in ("Op", "---")) == sorted(built_in)
 
 

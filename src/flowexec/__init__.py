@@ -139,6 +139,7 @@ from flowexec.kernels.trigonometry import (
 if _typing.TYPE_CHECKING:
     from flowexec.display.trace import Trace
     from flowexec.formats.importing import import_graph_def, load
+    from flowexec.formats.onnx_models import onnx_op
     from flowexec.plugins.loading import load_op_library
     from flowexec.session import CompiledFunction, Session
 else:
@@ -150,6 +151,7 @@ else:
         "import_graph_def": "flowexec.formats.importing",
         "load": "flowexec.formats.importing",
         "load_op_library": "flowexec.plugins.loading",
+        "onnx_op": "flowexec.formats.onnx_models",
     }
 
     def __getattr__(name: str) -> object:
@@ -294,6 +296,7 @@ __all__ = [
     "one_hot",
     "ones",
     "ones_like",
+    "onnx_op",
     "op",
     "pad",
     "placeholder",

@@ -19,6 +19,8 @@ from flowexec.core.errors import (
 def write_atomically(path: Path, *parts: bytes) -> None:
     """Through a link, and keeping the permissions of a file that is there."""
     target = path.resolve()
+    if target.exists() and not target.is_file():
+        raise InvalidArgumentError(f"cannot write {path}: it is not an ordinary file")
     draft = target.parent / f".{secrets.token_hex(8)}.tmp"
     try:
         try:
