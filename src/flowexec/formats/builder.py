@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,25 +12,19 @@ from flowexec.core.errors import (
     InvalidArgumentError,
     OpError,
     ResourceExhaustedError,
-    UnimplementedError,
 )
-from flowexec.core.op_def import OpDef, arg_length
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import UNKNOWN
-from flowexec.core.source import user_line
+from flowexec.core.shapes import Shape
 from flowexec.devices import canonical_device
-from flowexec.formats import limits, obstacles, tensor_arrays
-from flowexec.formats.attr_values import from_json, read_attr, restore_attr
-from flowexec.formats.op_lookup import find_op
+from flowexec.formats import limits, obstacles
+from flowexec.formats.attr_values import from_json
+from flowexec.formats.op_nodes import OpNodes
 from flowexec.formats.outline import ALIAS, Block, Entry, Ref
 from flowexec.formats.outlining import Outline, notes_of
-from flowexec.graph.building import build, graph_for
+from flowexec.graph.building import graph_for
 from flowexec.graph.node import Node
-from flowexec.graph.operands import as_tensors
 from flowexec.graph.scopes import current_scope, scope_with
+from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
-
-_LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS = 21
 
 
 class Built(NamedTuple):
@@ -44,61 +38,65 @@ class Job:
 
     outline: Outline
     # By op: builds a node that holds or calls blocks, given its builder, entry, inputs and name.
-    handlers: Mapping[str, Any]
-    room: int = limits.EXPANSION
-    uses: dict[Block, obstacles.Uses] = field(default_factory=dict)
-    missing_ops: dict[str, None] = field(default_factory=dict)
+    handlers: Mapping[str, Callable[[BlockBuilder, Entry, list[Tensor], str], Node]]
+    # Whether a saved graph is coming back just as it was, so that its names of sizes still hold.
+    is_verbatim: bool
+    # By loop: the shapes that its variables have been seen to keep.
+    invariants: dict[Entry, list[Shape]] = field(default_factory=dict)
 
-    def spend(self, count: int) -> None:
-        self.room -= count
-        if self.room < 0:
-            raise ResourceExhaustedError(f"it would grow by over {limits.EXPANSION:,} tensors")
+    def __post_init__(self) -> None:
+        self.ops = OpNodes(self.outline)
+        self.stand_ins = obstacles.StandIns(self.outline.budget)
 
 
+@dataclass
 class BlockBuilder:
-    """With `is_nested`, the block was rebuilt from older nodes, and sees its caller's names."""
+    """Builds one block, once. Its nodes' names start with `prefix`."""
 
-    def __init__(
-        self,
-        job: Job,
-        block: Block,
-        arguments: Sequence[Tensor],
-        caller: BlockBuilder | None = None,
-        is_nested: bool = False,
-        bindings: Mapping[str, Any] | None = None,
-    ) -> None:
-        if len(arguments) != len(block.parameters):
-            count = len(block.parameters)
-            raise InvalidArgumentError(f"its function takes {count} inputs, not {len(arguments)}")
-        self.job, self.block = job, block
-        self.depth: int = caller.depth + 1 if caller else 0
-        if self.depth > limits.NESTING:
-            raise ResourceExhaustedError(f"its control flow is nested over {limits.NESTING} deep")
-        outer = caller if is_nested else None
-        given = {name: Built([x], ()) for name, x in zip(block.parameters, arguments, strict=True)}
-        self.built: ChainMap[str, Built] = ChainMap(given, *(outer.built.maps if outer else ()))
-        # Tensors to use in the place of some of the block's own.
-        self.replaced: Mapping[Ref, Tensor] = outer.replaced if outer else {}
-        # The values of a function's own attrs, which its nodes may refer to.
-        self._bindings: Mapping[str, Any] = outer._bindings if outer else bindings or {}
-        self._names = {entry.name for entry in block.entries}
+    job: Job
+    block: Block
+    prefix: str
+    depth: int = 0
+    # The values of a function's own attrs, which its nodes may refer to.
+    bindings: Mapping[str, Any] = field(default_factory=dict)
+    # By name: its own entries, then those of the blocks that it is part of.
+    built: ChainMap[str, Built] = field(default_factory=ChainMap)
+    # Tensors to use in the place of some of those.
+    replaced: Mapping[Ref, Tensor] = field(default_factory=dict)
 
-    def build(self, prefix: str, after: Sequence[Node] = ()) -> tuple[list[Tensor], list[Node]]:
+    def for_part(self, block: Block) -> BlockBuilder:
+        """For a branch or a loop that was rebuilt from this block's own nodes."""
+        seen, depth = self.built.new_child(), self.depth + 1
+        return BlockBuilder(self.job, block, self.prefix, depth, self.bindings, seen, self.replaced)
+
+    def for_function(self, block: Block, prefix: str, attrs: Mapping[str, Any]) -> BlockBuilder:
+        return BlockBuilder(self.job, block, prefix, self.depth + 1, self._bound(attrs))
+
+    def build(
+        self, arguments: Sequence[Tensor] = (), after: Sequence[Node] = ()
+    ) -> tuple[list[Tensor], list[Node]]:
         """Add a node for each entry, after `after`; give the block's results and targets."""
-        self.prefix = prefix
+        limits.check_nesting(self.depth, "loops, branches and calls")
+        if len(arguments) != (count := len(self.block.parameters)):
+            raise InvalidArgumentError(f"its function takes {count} inputs, not {len(arguments)}")
+        for name, argument in zip(self.block.parameters, arguments, strict=True):
+            self.built[name] = Built([argument], ())
         for entry in self.block.entries:
             if entry.name not in self.built.maps[0]:
-                self.built[entry.name] = self._build(entry, prefix, after)
+                self.built[entry.name] = self._build(entry, after)
         results = [self._tensor(ref, "its function") for ref in self.block.results]
         return results, self._waits(self.block.targets)
 
     def attrs_of(self, entry: Entry) -> Mapping[str, Any]:
-        if not self._bindings:
-            return entry.attrs
-        return {key: self._bindings.get(x.placeholder, x) for key, x in entry.attrs.items()}
+        return self._bound(entry.attrs)
 
-    def notes(self, entry: Entry) -> dict[str, Any]:
+    def notes_of(self, entry: Entry) -> dict[str, Any]:
         return notes_of(entry.attrs) if self.job.outline.is_saved else {}
+
+    def _bound(self, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not self.bindings:
+            return attrs
+        return {key: self.bindings.get(x.placeholder, x) for key, x in attrs.items()}
 
     def _tensor(self, ref: Ref, user: str) -> Tensor:
         if ref in self.replaced:
@@ -111,106 +109,71 @@ class BlockBuilder:
     def _waits(self, names: Sequence[str]) -> list[Node]:
         return [node for name in names if name in self.built for node in self.built[name].waits]
 
-    def _build(self, entry: Entry, prefix: str, after: Sequence[Node]) -> Built:
+    def _build(self, entry: Entry, after: Sequence[Node]) -> Built:
         inputs = [self._tensor(ref, f"node {entry.name!r}") for ref in entry.inputs]
-        waits = [*self._waits(entry.after), *(() if entry.op == "Const" else after)]
-        graph, scope, notes = graph_for([]), current_scope.get(), self.notes(entry)
-        # What comes from outside a subgraph, or is given to it, exists before anything in it runs.
-        source = inputs[0].node if inputs else None
-        is_given = (
-            source and self.depth and (source.graph is not graph or source.op == "Placeholder")
-        )
+        waits = self._waits(entry.after)
+        self.job.outline.budget.spend(1 + len(inputs) + len(waits) + len(after))
         if entry.op == ALIAS:
-            return Built(inputs * 2, waits if is_given or not source else [*waits, source])
-        name = self._name(prefix, notes.get("name", entry.name))
-        device = scope.device
-        if self.job.outline.is_saved and entry.device:
-            device = canonical_device(entry.device)
-        outer_waits = [] if entry.op in ("Const", "Placeholder") else scope.control_inputs
-        controls = dict.fromkeys([*outer_waits, *filter(None, map(graph._wait_for, waits))])
-        with scope_with(prefix="", device=device, control_inputs=tuple(controls)):
-            node = self._node_or_stand_in(entry, inputs, name, notes)
-        self.job.spend(max(len(node.outputs) - 1, 0))
-        is_pivot = entry.op == "Identity" and is_given and not self.job.outline.is_saved
-        outputs = node.outputs * 2 if entry.op == "TensorArrayV3" else node.outputs
-        return Built(outputs, waits if is_pivot else [node])
+            return self._alias(entry, inputs[0], waits)
+        node = self._node(entry, inputs, waits if entry.op == "Const" else [*waits, *after])
+        if entry.op == "TensorArrayV3":  # The list is both its handle and its flow.
+            return Built(node.outputs * 2, [node])
+        # Constants wait for such a pivot only to be in its branch, and waiting would slow them.
+        is_pivot = entry.op == "Identity" and any(map(_is_parameter, node.inputs))
+        return Built(node.outputs, waits if is_pivot and not self.job.outline.is_saved else [node])
 
-    def _name(self, prefix: str, own: str) -> str:
+    def _alias(self, entry: Entry, source: Tensor, waits: list[Node]) -> Built:
+        """It needs a node only to keep its control inputs. As a Switch, it has two outputs."""
+        if waits:
+            source = self._node(Entry(entry.name, "Identity"), [source], waits).outputs[0]
+        source = graph_for([])._capture(source)
+        return Built([source, source], () if _is_parameter(source) else [source.node])
+
+    def _node(self, entry: Entry, inputs: list[Tensor], waits: list[Node]) -> Node:
+        scope, notes = current_scope.get(), self.notes_of(entry)
+        name = self._free_name(notes.get("name", entry.name))
+        has_device = self.job.outline.is_saved and entry.device
+        device = canonical_device(entry.device) if has_device else scope.device
+        from_user = () if entry.op in ("Const", "Placeholder") else scope.control_inputs
+        with scope_with(prefix="", device=device, control_inputs=controls([*from_user, *waits])):
+            outcome = entry.obstacle or notes.get("obstacle") or self._attempt(entry, inputs, name)
+            if isinstance(outcome, Node):
+                return outcome
+            types = from_json(notes.get("outputs"))
+            return self.job.stand_ins.add(self.block, entry, inputs, name, outcome, types)
+
+    def _free_name(self, own: str) -> str:
         """A name that is taken gets a suffix, but not one that a later entry is going to want."""
-        graph, name, suffix = graph_for([]), own, 0
-        while prefix + name in graph._by_name or (suffix and name in self._names):
-            suffix += 1
-            name = f"{own}_{suffix}"
-        if suffix:
-            graph._names.note_repeat(prefix + own, prefix + name)
-        return prefix + name
+        names, wanted = graph_for([])._names, self.prefix + own
+        if (name := names.free(wanted)) != wanted:
+            while name.removeprefix(self.prefix) in self.block.names:
+                name = names.free(f"{name}_1")
+            names.note_repeat(wanted, name)
+        return name
 
-    def _node_or_stand_in(
-        self, entry: Entry, inputs: list[Tensor], name: str, notes: dict[str, Any]
-    ) -> Node:
-        graph = graph_for([])
-        mark, why = len(graph._nodes), entry.obstacle or notes.get("obstacle")
+    def _attempt(self, entry: Entry, inputs: list[Tensor], name: str) -> Node | str:
+        """The entry's node, or why it cannot be built."""
+        graph, job = graph_for([]), self.job
+        mark, is_call = len(graph._nodes), entry.op in job.outline.functions
         try:
-            if why is None:
-                return self._node(entry, inputs, name, notes)
+            if handler := job.handlers.get("PartitionedCall" if is_call else entry.op):
+                return handler(self, entry, inputs, name)
+            return job.ops.add(entry.op, self.attrs_of(entry), self.notes_of(entry), inputs, name)
         except (DataLossError, ResourceExhaustedError) as error:
             raise type(error)(f"node {name!r}: {error}") from None
         except OpError as error:
             graph._roll_back(mark)
-            why = Exception.__str__(error)
-            if self.job.outline.is_saved and not self.job.missing_ops:
+            why = Exception.__str__(error)  # without where, which the stand-in will say
+            if job.outline.is_saved and not job.ops.missing:
                 raise InvalidArgumentError(f"node {name!r} (op {entry.op}): {why}") from None
-        if "outputs" in notes:
-            dtypes, shapes = from_json(notes["outputs"])
-        else:
-            uses = self.job.uses.get(self.block) or obstacles.Uses(self.block)
-            self.job.uses[self.block] = uses
-            self.job.spend(uses.count(entry) - 1)
-            dtypes, shapes = uses.outputs(entry)
-        attrs = {"Tout": dtypes, "shapes": shapes, "original": entry.attrs}
-        return build(obstacles.stand_in_op(entry.op, why), [inputs], attrs, name)
-
-    def _node(self, entry: Entry, inputs: list[Tensor], name: str, notes: dict[str, Any]) -> Node:
-        is_function = entry.op in self.job.outline.functions
-        if handler := self.job.handlers.get("PartitionedCall" if is_function else entry.op):
-            node: Node = handler(self, entry, inputs, name)
-            return node
-        if entry.op in tensor_arrays.LOWERINGS:
-            op_name, operands, attrs = tensor_arrays.lower(entry, inputs)
-            return add_with_operands(op_name, operands, attrs, name)
-        if (op := find_op(entry.op)) is None:
-            self.job.missing_ops[entry.op] = None
-            raise UnimplementedError(obstacles.why_unknown(entry.op))
-        attrs = self._attrs(entry, op, notes.get("attrs", {}))
-        outputs = sum(max(arg_length(x, attrs) or 0, 0) for x in op.outputs if x.length_attr)
-        if outputs > self.job.room:
-            self.job.spend(outputs)
-        return graph_for([])._add(op, op.group_inputs(inputs, attrs), attrs, name)
-
-    def _attrs(self, entry: Entry, op: OpDef, notes: Mapping[str, Any]) -> dict[str, Any]:
-        # The inputs give their own dtypes, which differ from the file's where a list is carried.
-        implied = {
-            x.type_attr for x in op.inputs if entry.inputs and x.length_attr in (None, x.type_attr)
-        }
-        attrs = {}
-        for key, proto in self.attrs_of(entry).items():
-            if key in notes:
-                attrs[key] = restore_attr(op.attrs[key], proto, notes[key])
-            elif key in op.attrs and (self.job.outline.is_saved or key not in implied):
-                attrs[key] = read_attr(op.attrs[key], proto)
-            elif key not in op.attrs and not key.startswith("_"):
-                raise UnimplementedError(f"its attr {key!r} is not supported")
-        if op.name == "Const" and "value" in attrs:
-            attrs.setdefault("dtype", attrs["value"].dtype)
-        is_old = self.job.outline.producer <= _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS
-        if op.name == "Placeholder" and is_old and attrs.get("shape") == ():
-            attrs["shape"] = UNKNOWN
-        return attrs
+            return why
 
 
-def add_with_operands(op: str, operands: Sequence[Any], attrs: dict[str, Any], name: str) -> Node:
-    """Add a node. Its plain operands are named under it, clear of the file's own names."""
-    graph, definition = graph_for([]), REGISTRY.op(op)
-    with scope_with(prefix=f"{name}/"):
-        groups = as_tensors(graph, definition, [[x] for x in operands], attrs, user_line())
-    return graph._add(definition, groups, attrs, name)
+def controls(nodes: Iterable[Node]) -> tuple[Node, ...]:
+    """The control inputs that put a node of the graph in scope after all of `nodes`."""
+    return tuple(dict.fromkeys(filter(None, map(graph_for([])._wait_for, nodes))))
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    """Such a tensor exists before anything in its subgraph runs."""
+    return tensor.node.op == "Placeholder" and isinstance(tensor.graph, Subgraph)

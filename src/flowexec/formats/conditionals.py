@@ -1,16 +1,9 @@
-"""Rebuilding Switch and Merge as If.
-
-A Switch puts its two outputs under opposite *conditions*, every node inherits the conditions of
-its inputs, and a Merge of two opposites lifts them again. Merges that share work become one If.
-"""
+"""Rebuilding Switch and Merge as If. Merges that share work become one If."""
 
 from __future__ import annotations
 
-import dataclasses
-from typing import TypeAlias
-
-from flowexec.core.errors import ResourceExhaustedError
 from flowexec.formats import limits
+from flowexec.formats.conditions import Condition, find_conditions
 from flowexec.formats.outline import (
     ALIAS,
     Block,
@@ -21,130 +14,106 @@ from flowexec.formats.outline import (
     in_order,
     int_constant,
     needed_by,
-    origin,
 )
-
-# The predicates that must hold, outermost first, each with the value that it must have.
-_Conditions: TypeAlias = tuple[tuple[Ref, int], ...]
 
 _IRREGULAR = "this Merge does not join the two sides of one Switch, so cannot be rebuilt as an If"
 
 
-def rebuild_conditionals(entries: list[Entry], namer: Namer) -> list[Entry]:
+def rebuild_conditionals(entries: list[Entry], namer: Namer, budget: limits.Budget) -> list[Entry]:
     """`entries` are in order, and hold no loop frames. Branches that nothing merges are dropped."""
     if not any(entry.op in ("Switch", "Merge") for entry in entries):
         return entries
-    return _Rebuilder(entries, namer).level(entries, 0)
+    return _Rebuilder(entries, namer, budget).level(entries, ())
 
 
 class _Rebuilder:
-    def __init__(self, entries: list[Entry], namer: Namer) -> None:
-        self._entries, self._namer = {entry.name: entry for entry in entries}, namer
-        self._under: dict[str, _Conditions] = {}
-        self._predicates: dict[str, Ref] = {}  # of each Switch, and each Merge that can be rebuilt
-        self._sides: dict[str, list[Ref]] = {}  # of such a Merge: its false input, then its true
-        for entry in entries:
-            self._under[entry.name] = self._conditions(entry)
+    """In each method, `given` are the conditions that hold, and `inner` the entries that need more."""
 
-    def _of(self, ref: Ref) -> _Conditions:
-        under = self._under.get(ref.node, ())
-        is_switch = ref.node in self._predicates and ref.node not in self._sides
-        return (*under, (self._predicates[ref.node], ref.slot)) if is_switch else under
+    def __init__(self, entries: list[Entry], namer: Namer, budget: limits.Budget) -> None:
+        self._namer, self._budget = namer, budget
+        self._conditions = find_conditions(entries)
+        self._choices = self._conditions.choices
 
-    def _conditions(self, entry: Entry) -> _Conditions:
-        if entry.op == "Merge":
-            return self._merged(entry)
-        given = list(map(self._of, entry.refs()))
-        given += [self._under.get(name, ()) for name in entry.needs()]
-        longest = max(given, key=len, default=())
-        if len(longest) > limits.NESTING:
-            raise ResourceExhaustedError(f"its branches are nested over {limits.NESTING} deep")
-        if any(other != longest[: len(other)] for other in given):
-            entry.obstacle = "it has inputs from unrelated branches, so cannot be rebuilt as an If"
-        elif entry.op == "Switch" and len(entry.inputs) == 2:
-            self._predicates[entry.name] = origin(entry.inputs[1], self._entries)
-        return longest
-
-    def _merged(self, merge: Entry) -> _Conditions:
-        sides = sorted(merge.inputs, key=lambda ref: self._of(ref)[-1:])
-        if len(sides) == 2 and all(map(self._of, sides)):
-            (*outer, (predicate, value)), other = map(self._of, sides)
-            if value == 0 and other == (*outer, (predicate, 1)):
-                self._predicates[merge.name], self._sides[merge.name] = predicate, sides
-                return tuple(outer)
-        merge.obstacle = _IRREGULAR
-        return ()
-
-    def level(self, entries: list[Entry], depth: int) -> list[Entry]:
-        """Those of `entries` that are under `depth` conditions, with the deeper ones as Ifs."""
-        inner = {x.name: x for x in entries if len(self._under[x.name]) > depth}
+    def level(self, entries: list[Entry], given: tuple[Condition, ...]) -> list[Entry]:
+        """Those of `entries` that are sure to run, with the others inside Ifs."""
+        limits.check_nesting(len(given), "branches")
+        inner = {x.name: x for x in entries if not self._conditions.holds(x.name, given)}
         here = [entry for entry in entries if entry.name not in inner]
-        merges = [entry for entry in here if entry.name in self._sides]
-        plain = [self._plain(entry, inner) for entry in here if entry.name not in self._sides]
-        try:
-            groups = self._sharing_work(merges, inner)
-            return in_order([*plain, *(x for m in groups for x in self._as_if(m, inner, depth))])
-        except Cycle:  # An optimizer has shared work between two Ifs, one of which needs the other.
-            return in_order([*plain, *(x for m in merges for x in self._as_if([m], inner, depth))])
+        self._budget.spend(len(here))
+        merges = [entry for entry in here if entry.name in self._choices]
+        plain = [x for entry in here for x in self._plain(entry, given)]
 
-    def _plain(self, entry: Entry, inner: dict[str, Entry]) -> Entry:
-        if entry.name in self._predicates:
-            return Entry(entry.name, ALIAS, entry.inputs[:1], entry.after)
-        if entry.obstacle:
-            inputs = [ref for ref in entry.inputs if ref.node not in inner]
-            after = [name for name in entry.after if name not in inner]
-            return dataclasses.replace(entry, inputs=inputs, after=after, blocks={})
+        def with_ifs(groups: list[list[Entry]]) -> list[Entry]:
+            return in_order([*plain, *(x for m in groups for x in self._as_if(m, inner, given))])
+
+        try:
+            return with_ifs(self._sharing_work(merges, inner))
+        except Cycle:  # An optimizer has shared work between two Ifs, one of which needs the other.
+            return with_ifs([[merge] for merge in merges])
+
+    def _plain(self, entry: Entry, given: tuple[Condition, ...]) -> list[Entry]:
+        if entry.name in self._conditions.switches:
+            return [Entry(entry.name, ALIAS, entry.inputs[:1], entry.after)]
+        if value := self._conditions.sole_inputs.get(entry.name):
+            index = self._index(entry, value, given)
+            return [index, Entry(entry.name, "IdentityN", [value, Ref(index.name)])]
+        if entry.name in self._conditions.irregular:
+            return [Entry(entry.name, entry.op, attrs=entry.attrs, obstacle=_IRREGULAR)]
+        return [] if entry.name in self._choices else [entry]
+
+    def _index(self, merge: Entry, value: Ref, given: tuple[Condition, ...]) -> Entry:
+        """A Merge's second output. It waits for those of the Merge's control inputs that run."""
+        index = merge.inputs.index(value)
+        entry = int_constant(self._namer.fresh(f"{merge.name}/index{index}"), index)
+        entry.after = [name for name in merge.after if self._conditions.holds(name, given)]
         return entry
 
     def _sharing_work(self, merges: list[Entry], inner: dict[str, Entry]) -> list[list[Entry]]:
         group_of = {merge: [merge] for merge in merges}
-        first_user: dict[str, Entry] = {}
+        first_users: dict[tuple[str, Ref], Entry] = {}
         for merge in merges:
-            pending = [ref.node for ref in merge.inputs]
+            pending, predicate = merge.needs(), self._choices[merge.name].predicate
             while pending:
                 entry = inner.get(pending.pop())
-                if entry is None or self._is_free(entry, inner):
+                if entry is None or _is_free(entry, inner):
                     continue
-                if entry.name not in first_user:
-                    first_user[entry.name] = merge
+                if (other := first_users.get((entry.name, predicate))) is None:
+                    self._budget.spend(1)
+                    first_users[entry.name, predicate] = merge
                     pending += entry.needs()
-                    continue
-                mine, theirs = sorted([group_of[merge], group_of[first_user[entry.name]]], key=len)
-                if (
-                    mine is not theirs
-                    and len({self._predicates[x[0].name] for x in (mine, theirs)}) == 1
-                ):
-                    theirs += mine
-                    group_of.update(dict.fromkeys(mine, theirs))
+                elif group_of[merge] is not group_of[other]:
+                    smaller, larger = sorted([group_of[merge], group_of[other]], key=len)
+                    larger += smaller
+                    group_of.update(dict.fromkeys(smaller, larger))
         return [*{id(group): group for group in group_of.values()}.values()]
 
-    def _is_free(self, entry: Entry, inner: dict[str, Entry]) -> bool:
-        """Whether two Ifs may each have a copy of it, at no cost."""
-        is_pivot = entry.op == "Identity" and not any(name in inner for name in entry.needs())
-        return is_pivot or entry.op == "Const"
-
-    def _as_if(self, merges: list[Entry], inner: dict[str, Entry], depth: int) -> list[Entry]:
+    def _as_if(
+        self, merges: list[Entry], inner: dict[str, Entry], given: tuple[Condition, ...]
+    ) -> list[Entry]:
         """An If that gives the value and the index of each Merge, and an entry for each Merge."""
-        name = self._namer.fresh(f"{merges[0].name}/If")
+        name, choice = self._namer.fresh(f"{merges[0].name}/If"), self._choices[merges[0].name]
         blocks = {}
         for side, attr in enumerate(["else_branch", "then_branch"]):
-            values = [self._sides[merge.name][side] for merge in merges]
-            entries = self.level(needed_by([ref.node for ref in values], inner), depth + 1)
-            results = []
-            for merge, value in zip(merges, values, strict=True):
-                index = merge.inputs.index(value)
-                entries.append(int_constant(self._namer.fresh(f"{merge.name}/index{index}"), index))
-                results += [value, Ref(entries[-1].name)]
-            blocks[attr] = Block([], entries, results)
+            within, indexes, results = (*given, Condition(choice.predicate, side)), [], []
+            for merge in merges:
+                value = self._choices[merge.name].sides[side]
+                indexes.append(self._index(merge, value, within))
+                results += [value, Ref(indexes[-1].name)]
+            wanted = [*(ref.node for ref in results), *(x for i in indexes for x in i.after)]
+            entries = self.level(needed_by(wanted, inner), within)
+            blocks[attr] = Block([], [*entries, *indexes], results)
         return [
-            Entry(name, "If", [self._predicates[merges[0].name]], blocks=blocks),
+            Entry(name, "If", [choice.read_as], blocks=blocks),
             *(
-                Entry(
-                    merge.name,
-                    "IdentityN",
-                    [Ref(name, 2 * i), Ref(name, 2 * i + 1)],
-                    [x for x in merge.after if x not in inner],
-                )
+                Entry(merge.name, "IdentityN", [Ref(name, 2 * i), Ref(name, 2 * i + 1)])
                 for i, merge in enumerate(merges)
             ),
         ]
+
+
+def _is_free(entry: Entry, inner: dict[str, Entry]) -> bool:
+    """Whether two Ifs may each have a copy of it at no cost: a pivot, or a constant after one."""
+    needs = [inner[name] for name in entry.needs() if name in inner]
+    if entry.op == "Const":
+        return all(x.op == "Identity" and _is_free(x, inner) for x in needs)
+    return entry.op == "Identity" and not needs

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flowexec.core.errors import InvalidArgumentError, NotFoundError
 from flowexec.core.inference import Facts
 from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape
+from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.formats.attr_values import from_json
-from flowexec.formats.builder import BlockBuilder, add_with_operands
-from flowexec.formats.outline import Block, Entry, Ref, origin
+from flowexec.formats.builder import BlockBuilder, controls
+from flowexec.formats.op_nodes import add_with_operands
+from flowexec.formats.outline import Block, Entry, Ref, origins
 from flowexec.graph.building import build, graph_for
 from flowexec.graph.node import Node
 from flowexec.graph.scopes import current_scope, scope_with
@@ -22,63 +24,46 @@ from flowexec.kernels.control.holding import common_shape, here
 from flowexec.kernels.control.loops import add_while
 from flowexec.kernels.control.mapping import add_map
 
-
-class _Callee:
-    """A block that an entry refers to, with the attrs that it is called with."""
-
-    def __init__(self, caller: BlockBuilder, block: Block, bindings: Any = None) -> None:
-        self.block, self._caller, self._bindings = block, caller, bindings
-
-    @classmethod
-    def named(cls, caller: BlockBuilder, name: str, bindings: Any) -> _Callee:
-        if name not in caller.job.outline.functions:
-            raise NotFoundError(f"the file lacks its function {name!r}")
-        return cls(caller, caller.job.outline.functions[name], bindings)
-
-    @classmethod
-    def in_attr(cls, caller: BlockBuilder, entry: Entry, attr: str) -> _Callee:
-        if entry.blocks:
-            return cls(caller, entry.blocks[attr])
-        if attr not in (attrs := caller.attrs_of(entry)):
-            raise InvalidArgumentError(f"attr {attr!r} is required")
-        return cls.named(caller, attrs[attr].func.name, attrs[attr].func.attr)
-
-    def inline(
-        self, arguments: Sequence[Tensor], prefix: str, after: Sequence[Node] = ()
-    ) -> tuple[list[Tensor], list[Node]]:
-        caller, is_nested = self._caller, self._bindings is None
-        builder = BlockBuilder(caller.job, self.block, arguments, caller, is_nested, self._bindings)
-        return builder.build(prefix, after)
-
-    def as_subgraph(self, inputs: Sequence[Facts], prefix: str) -> Subgraph:
-        """The nodes of a block that was saved, or rebuilt, have their whole names already."""
-        notes, is_function = self.block.notes, self._bindings is not None
-        subgraph = Subgraph(graph_for([]), notes.get("prefix", prefix))
-        with subgraph.building():
-            for index, facts in enumerate(inputs):
-                if notes:
-                    name, shape = notes["parameters"][index]
-                    subgraph.parameter(facts._replace(shape=from_json(shape)), name)
-                else:
-                    subgraph.parameter(facts)
-            own_prefix = prefix if is_function and not notes else self._caller.prefix * (not notes)
-            results, targets = self.inline(list(subgraph.inputs), own_prefix)
-            subgraph.outputs = list(map(here, results))
-            subgraph.targets = list(filter(None, map(subgraph._wait_for, targets)))
-        return subgraph
+# How often a loop's body is built in search of its shapes, before they are given up as unknown.
+_SEARCHES = 8
 
 
-def _call(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
-    if entry.op == "PartitionedCall":
-        callee = _Callee.in_attr(caller, entry, "f")
-    else:
-        callee = _Callee.named(caller, entry.op, caller.attrs_of(entry))
-    after = current_scope.get().control_inputs
-    with scope_with(control_inputs=()):
-        results, targets = callee.inline(inputs, f"{name}/", after)
-    with scope_with(control_inputs=(*after, *filter(None, map(graph_for([])._wait_for, targets)))):
-        op, operands = ("IdentityN", [results]) if results else ("NoOp", [])
-        return build(REGISTRY.op(op), operands, {}, name)
+def _function(caller: BlockBuilder, name: str, attrs: Mapping[str, Any], at: str) -> BlockBuilder:
+    """A builder of nodes named under `at`, unless they were saved with their whole names."""
+    if (block := caller.job.outline.functions.get(name)) is None:
+        raise NotFoundError(f"the file lacks its function {name!r}")
+    return caller.for_function(block, caller.prefix if block.notes else at, attrs)
+
+
+def _held(caller: BlockBuilder, entry: Entry, attr: str, at: str) -> BlockBuilder:
+    if entry.blocks:
+        return caller.for_part(entry.blocks[attr])
+    call = _required(caller, entry, attr).func
+    return _function(caller, call.name, call.attr, at)
+
+
+def _required(caller: BlockBuilder, entry: Entry, attr: str) -> Any:
+    if attr not in (attrs := caller.attrs_of(entry)):
+        raise InvalidArgumentError(f"attr {attr!r} is required")
+    return attrs[attr]
+
+
+def _subgraph(
+    caller: BlockBuilder, entry: Entry, attr: str, inputs: Sequence[Facts], name: str
+) -> Subgraph:
+    """The block in an attr of the node `name`, with a parameter for each of `inputs`."""
+    prefix = f"{name}/{attr.removesuffix('_branch')}/"
+    builder = _held(caller, entry, attr, prefix)
+    notes = builder.block.notes
+    subgraph = Subgraph(graph_for([]), builder.prefix + notes["prefix"] if notes else prefix)
+    names = notes["parameters"] if notes else itertools.repeat("input")
+    with subgraph.building():
+        _set_ends(subgraph, *builder.build(list(map(subgraph.parameter, inputs, names))))
+    return subgraph
+
+
+def _set_ends(subgraph: Subgraph, results: Sequence[Tensor], targets: Sequence[Node]) -> None:
+    subgraph.outputs, subgraph.targets = list(map(here, results)), list(controls(targets))
 
 
 def _first(inputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -87,82 +72,108 @@ def _first(inputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
     return inputs[0], inputs[1:]
 
 
+def _call(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
+    if entry.op == "PartitionedCall":
+        builder = _held(caller, entry, "f", f"{name}/")
+    else:
+        builder = _function(caller, entry.op, entry.attrs, f"{name}/")
+    after = current_scope.get().control_inputs
+    with scope_with(control_inputs=()):
+        results, targets = builder.build(inputs, after)
+    with scope_with(control_inputs=controls([*after, *targets])):
+        op, operands = ("IdentityN", [results]) if results else ("NoOp", [])
+        return build(REGISTRY.op(op), operands, {}, name)
+
+
 def _if(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
     condition, arguments = _first(inputs)
     facts = [x._facts for x in arguments]
-    then, otherwise = (
-        _Callee.in_attr(caller, entry, f"{role}_branch").as_subgraph(facts, f"{name}/{role}/")
-        for role in ("then", "else")
-    )
+    then = _subgraph(caller, entry, "then_branch", facts, name)
+    otherwise = _subgraph(caller, entry, "else_branch", facts, name)
     return add_if(condition, arguments, then, otherwise, name)
 
 
 def _case(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
     """A tree of Ifs. An index that is out of range takes the last branch."""
     index, arguments = _first(inputs)
-    attrs = caller.attrs_of(entry)
-    calls = attrs["branches"].list.func if "branches" in attrs else ()
-    if not calls:
+    if not (calls := _required(caller, entry, "branches").list.func):
         raise InvalidArgumentError("it has no branches")
-    callees = [_Callee.named(caller, call.name, call.attr) for call in calls]
     unsigned = add_with_operands("Bitcast", [index], {"type": "uint32"}, f"{name}/index").outputs[0]
 
-    def choose(low: int, high: int, name: str) -> Node:
-        middle, branches = (low + high + 1) // 2, []
-        for role, first, last in [("then", low, max(middle - 1, low)), ("else", middle, high)]:
-            branches.append(branch := Subgraph(graph_for([]), f"{name}/{role}/"))
-            with branch.building(), scope_with(prefix=""):
-                if first == last:
-                    results, targets = callees[first].inline(arguments, branch.prefix)
-                else:
-                    targets = [choose(first, last, f"{branch.prefix}If")]
-                    results = list(targets[0].outputs)
-                branch.outputs, branch.targets = list(map(here, results)), targets
-        is_low = add_with_operands("Less", [unsigned, middle], {}, f"{name}/is_low").outputs[0]
-        return add_if(is_low, [], branches[0], branches[1], name)
+    def branch(ways: range, prefix: str) -> Subgraph:
+        subgraph = Subgraph(graph_for([]), prefix)
+        with subgraph.building(), scope_with(prefix=""):
+            if len(ways) > 1:
+                node = choose(ways, f"{prefix}If")
+                _set_ends(subgraph, node.outputs, [node])
+            else:
+                call = calls[ways[0]]
+                builder = _function(caller, call.name, call.attr, prefix)
+                _set_ends(subgraph, *builder.build(arguments))
+        return subgraph
 
-    return choose(0, len(callees) - 1, name)
+    def choose(ways: range, name: str) -> Node:
+        low, high = ways[: len(ways) // 2] or ways, ways[len(ways) // 2 :]
+        is_low = add_with_operands("Less", [unsigned, high[0]], {}, f"{name}/is_low").outputs[0]
+        return add_if(is_low, [], branch(low, f"{name}/then/"), branch(high, f"{name}/else/"), name)
+
+    return choose(range(len(calls)), name)
 
 
 def _while(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
-    """The shapes in a file cannot be trusted, so the variables' are loosened until they hold."""
-    test, body = (_Callee.in_attr(caller, entry, role) for role in ("cond", "body"))
-    if len(body.block.results) != len(inputs):
+    block = _held(caller, entry, "body", name).block
+    if len(block.results) != len(inputs):
         raise InvalidArgumentError(f"its body must give {len(inputs)} results")
-    fixed = _unchanged(body.block)
-    shapes: list[Shape] = [x.shape for x in inputs]
-    while True:
-        # Starting from what was found before keeps nested loops from taking exponential time.
-        shapes = list(map(common_shape, shapes, entry.invariants or shapes))
-        variables = [
-            x._facts if index in fixed else Facts(x.dtype, shape)
-            for index, (x, shape) in enumerate(zip(inputs, shapes, strict=True))
-        ]
-        step = body.as_subgraph(variables, f"{name}/body/")
-        entry.invariants = list(map(common_shape, shapes, (x.shape for x in step.outputs)))
-        if entry.invariants == shapes or body.block.notes:
-            break
+    fixed = _unchanged(block)
+    if caller.job.is_verbatim:
+        shapes = from_json(caller.notes_of(entry)["invariants"])
+        fixed = {index for index in fixed if shapes[index] is None}
+        body = _subgraph(caller, entry, "body", _variables(inputs, shapes, fixed), name)
+    else:
+        body = _loosened_body(caller, entry, inputs, fixed, name)
     for index in fixed:
-        step.outputs[index] = step.inputs[index]
-    return add_while(inputs, test.as_subgraph(variables, f"{name}/cond/"), step, name)
+        body.outputs[index] = body.inputs[index]
+    test = _subgraph(caller, entry, "cond", [x._facts for x in body.inputs], name)
+    return add_while(inputs, test, body, name)
+
+
+def _loosened_body(
+    caller: BlockBuilder, entry: Entry, inputs: list[Tensor], fixed: set[int], name: str
+) -> Subgraph:
+    """The shapes in a file cannot be trusted, so the variables' are loosened until they hold."""
+    found, firsts = caller.job.invariants, [x.shape for x in inputs]
+    for search in itertools.count(1):
+        # Starting from what was found before keeps nested loops from taking exponential time.
+        shapes = list(map(common_shape, firsts, found.get(entry, firsts)))
+        body = _subgraph(caller, entry, "body", _variables(inputs, shapes, fixed), name)
+        found[entry] = list(map(common_shape, shapes, (x.shape for x in body.outputs)))
+        if found[entry] == shapes:
+            break
+        if search == _SEARCHES:
+            found[entry] = [UNKNOWN] * len(inputs)
+    return body
+
+
+def _variables(inputs: list[Tensor], shapes: list[Shape], fixed: set[int]) -> list[Facts]:
+    return [
+        x._facts if index in fixed else Facts(x.dtype, Shape(shapes[index]))
+        for index, x in enumerate(inputs)
+    ]
 
 
 def _unchanged(body: Block) -> set[int]:
     """The variables that a body hands back as they came."""
-    copies = {entry.name: entry for entry in body.entries if not entry.after and not body.notes}
+    sources = origins(entry for entry in body.entries if not entry.after)
     pairs = enumerate(zip(body.parameters, body.results, strict=False))
-    return {index for index, (name, result) in pairs if origin(result, copies) == Ref(name)}
+    return {index for index, (name, result) in pairs if sources.get(result, result) == Ref(name)}
 
 
 def _map_rows(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
-    attrs = caller.attrs_of(entry)
-    if not {"Trows", "limit"} <= attrs.keys():
-        raise InvalidArgumentError("attrs 'Trows' and 'limit' are required")
-    count = len(attrs["Trows"].list.type)
+    count = len(_required(caller, entry, "Trows").list.type)
     rows, others = inputs[:count], inputs[count:]
     facts = [*(Facts(x.dtype, x.shape[1:]) for x in rows), *(x._facts for x in others)]
-    body = _Callee.in_attr(caller, entry, "body").as_subgraph(facts, f"{name}/body/")
-    return add_map(rows, others, body, attrs["limit"].i, name)
+    body = _subgraph(caller, entry, "body", facts, name)
+    return add_map(rows, others, body, _required(caller, entry, "limit").i, name)
 
 
 HANDLERS = {

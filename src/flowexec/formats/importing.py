@@ -61,18 +61,19 @@ def add_nodes(
 ) -> None:
     """All of them, or none. Unless `lenient`, a saved graph may lack none of its ops."""
     with graph, graph._lock, _undone_on_failure(graph), _notes_distrusted(parsed):
-        job = Job(Outline(*parsed), HANDLERS)
-        builder = BlockBuilder(job, job.outline.main, [])
+        is_verbatim = parsed.is_saved and not (input_map or prefix or graph._nodes)
+        job = Job(Outline(*parsed), HANDLERS, is_verbatim)
+        builder = BlockBuilder(job, job.outline.main, prefix)
         entries = {entry.name: entry for entry in job.outline.main.entries}
         builder.replaced = dict(_replacement(entries, *item) for item in input_map.items())
         for ref, tensor in builder.replaced.items():
             if entries[ref.node].op == "Placeholder":
                 builder.built[ref.node] = Built([tensor], ())
-        builder.build(prefix)
+        builder.build()
         for ref, tensor in builder.replaced.items():
             _check_replacement(ref, tensor, builder.built[ref.node])
-        if parsed.is_saved and job.missing_ops and not lenient:
-            names = [f"{op}{suggestion(op, REGISTRY.ops)}" for op in job.missing_ops]
+        if parsed.is_saved and job.ops.missing and not lenient:
+            names = [f"{op}{suggestion(op, REGISTRY.ops)}" for op in job.ops.missing]
             raise NotFoundError(
                 f"it uses ops that are not registered: {', '.join(names)}. Import the modules, or"
                 " load the libraries, that define them first"
@@ -127,7 +128,8 @@ def _check_replacement(ref: Ref, tensor: Tensor, built: Built) -> None:
 
 def _check_fit(ref: Ref, tensor: Tensor, own: Facts) -> None:
     with contextlib.suppress(InvalidArgumentError):
-        if own.shape.merge(tensor.shape) is not None and own.dtype == tensor.dtype:
+        own.shape.merge(tensor.shape)
+        if own.dtype == tensor.dtype:
             return
     raise InvalidArgumentError(
         f"input_map: {ref.node}:{ref.slot} is {own.dtype}{own.shape}, but was given {tensor!r}"

@@ -10,17 +10,18 @@ import dataclasses
 from collections import defaultdict
 from typing import TypeAlias
 
-from flowexec.core.errors import ResourceExhaustedError
 from flowexec.formats import limits
 from flowexec.formats.conditionals import rebuild_conditionals
 from flowexec.formats.many_way_switches import as_two_way
-from flowexec.formats.outline import ALIAS, Block, Entry, Namer, Ref, in_order, needed_by, origin
+from flowexec.formats.outline import ALIAS, Block, Entry, Namer, Ref, in_order, needed_by, origins
 
 # The names of the loops around a node, outermost first.
 _Frame: TypeAlias = tuple[bytes, ...]
 
 
-def rebuild_control_flow(entries: list[Entry], parameters: list[str]) -> list[Entry]:
+def rebuild_control_flow(
+    entries: list[Entry], parameters: list[str], budget: limits.Budget
+) -> list[Entry]:
     """`entries` in order, with every Switch, Merge and loop frame gone or marked as an obstacle."""
     namer = Namer([*parameters, *(entry.name for entry in entries)])
     entries = as_two_way(entries, namer)
@@ -29,8 +30,8 @@ def rebuild_control_flow(entries: list[Entry], parameters: list[str]) -> list[En
     for frame in sorted(frames, key=len, reverse=True):
         if frame:
             members = in_order(frames[frame])
-            frames[frame[:-1]] += _Loop(members, next_values, namer).rebuilt(frame[-1])
-    return rebuild_conditionals(in_order(frames[()]), namer)
+            frames[frame[:-1]] += _Loop(members, next_values, namer).rebuilt(frame[-1], budget)
+    return rebuild_conditionals(in_order(frames[()]), namer, budget)
 
 
 def _cut_back_edges(entries: list[Entry]) -> dict[str, Ref]:
@@ -52,8 +53,7 @@ def _by_frame(entries: list[Entry]) -> defaultdict[_Frame, list[Entry]]:
         if entry.op == "Enter":
             frames.setdefault(frame, [])
             frame += (entry.attrs["frame_name"].s if "frame_name" in entry.attrs else b"",)
-            if len(frame) > limits.NESTING:
-                raise ResourceExhaustedError(f"its loops are nested over {limits.NESTING} deep")
+            limits.check_nesting(len(frame), "loops")
         frames[frame].append(entry)
         of_outputs[entry.name] = frame[:-1] if entry.op == "Exit" else frame
     return frames
@@ -62,23 +62,23 @@ def _by_frame(entries: list[Entry]) -> defaultdict[_Frame, list[Entry]]:
 class _Loop:
     def __init__(self, entries: list[Entry], next_values: dict[str, Ref], namer: Namer) -> None:
         self._entries, self._namer = {entry.name: entry for entry in entries}, namer
-        self._next_values = next_values
+        self._next_values, self._origins = next_values, origins(entries)
         self._merges = [entry for entry in entries if entry.name in next_values]
         self._variables = {merge.name: index for index, merge in enumerate(self._merges)}
         self._tests = [entry.name for entry in entries if entry.op == "LoopCond"]
 
-    def rebuilt(self, frame_name: bytes) -> list[Entry]:
+    def rebuilt(self, frame_name: bytes, budget: limits.Budget) -> list[Entry]:
         """The While, and an entry for each Exit."""
         exits = {x: self._variable_of(x) for x in self._entries.values() if x.op == "Exit"}
         enters = [self._entries.get(merge.inputs[0].node) for merge in self._merges]
         results = [self._next_values[merge.name] for merge in self._merges]
         inside = [self._inside(x) for x in self._entries.values() if x.op != "Exit"]
-        by_name = {x.name: x for x in rebuild_conditionals(inside, self._namer)}
+        by_name = {x.name: x for x in rebuild_conditionals(inside, self._namer, budget)}
         if (
             len(self._tests) != 1
             or None in exits.values()
             or not all(enter and enter.inputs for enter in enters)
-            or not {*self._tests, *(ref.node for ref in results)} <= by_name.keys()
+            or not {*self._tests, *self._variables, *(x.node for x in results)} <= by_name.keys()
         ):
             why = "its loop does not have the form that tf.while_loop gives one"
             return [Entry(entry.name, entry.op, obstacle=why) for entry in exits]
@@ -101,17 +101,20 @@ class _Loop:
             *(Entry(x.name, "Identity", [Ref(loop.name, i or 0)]) for x, i in exits.items()),
         ]
 
+    def _origin(self, ref: Ref) -> Ref:
+        return self._origins.get(ref, ref)
+
     def _is_loop_switch(self, entry: Entry) -> bool:
         if entry.op != "Switch" or len(entry.inputs) != 2:
             return False
-        return origin(entry.inputs[1], self._entries).node in self._tests
+        return self._origin(entry.inputs[1]).node in self._tests[:1]
 
     def _variable_of(self, leaving: Entry) -> int | None:
-        source = origin(leaving.inputs[0], self._entries) if leaving.inputs else Ref("")
+        source = self._origin(leaving.inputs[0]) if leaving.inputs else Ref("")
         switch = self._entries.get(source.node)
         if switch is None or source.slot or not self._is_loop_switch(switch):
             return None
-        return self._variables.get(origin(switch.inputs[0], self._entries).node)
+        return self._variables.get(self._origin(switch.inputs[0]).node)
 
     def _inside(self, entry: Entry) -> Entry:
         is_plumbing = (

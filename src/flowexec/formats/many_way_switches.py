@@ -5,13 +5,12 @@ from __future__ import annotations
 import dataclasses
 
 from flowexec.formats import limits
-from flowexec.formats.outline import Entry, Namer, Ref, int_constant, origin
+from flowexec.formats.outline import Entry, Namer, Ref, int_constant
 
 
 def as_two_way(entries: list[Entry], namer: Namer) -> list[Entry]:
     if not any(entry.op == "_SwitchN" for entry in entries):
         return entries
-    by_name = {entry.name: entry for entry in entries}
     result: list[Entry] = []
     moved: dict[Ref, Ref] = {}
     tests: dict[tuple[Ref, int], Ref] = {}
@@ -31,16 +30,18 @@ def as_two_way(entries: list[Entry], namer: Namer) -> list[Entry]:
     for entry in entries:
         ways = entry.attrs["num_outs"].i if "num_outs" in entry.attrs else 0
         if entry.op == "_SwitchN" and len(entry.inputs) == 2 and 0 < ways <= limits.NESTING:
-            rest, index = entry.inputs[0], origin(entry.inputs[1], by_name)
+            rest, index = entry.inputs
             for way in range(ways - 1):
                 switch = add(entry.name, "Switch", [rest, test(index, way)], entry.after)
                 moved[Ref(entry.name, way)], rest = Ref(switch, 1), Ref(switch)
-            moved[Ref(entry.name, ways - 1)] = rest
+            # With one way there is no Switch, but the data must still wait for the index.
+            last = add(entry.name, "Identity", [rest], [*entry.after, test(index, 0).node])
+            moved[Ref(entry.name, ways - 1)] = Ref(last)
         elif entry.op == "Merge" and len(entry.inputs) > 2:
             *firsts, rest = entry.inputs
             for ref in reversed(firsts):
-                rest = Ref(add(entry.name, "Merge", [ref, rest], []))
-            result.append(Entry(entry.name, "Identity", [rest], entry.after))
+                rest = Ref(add(entry.name, "Merge", [ref, rest], entry.after))
+            result.append(Entry(entry.name, "Identity", [rest]))
         else:
             result.append(entry)
     return [

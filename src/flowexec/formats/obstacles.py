@@ -17,10 +17,13 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.op_def import OpDef
 from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.core.specs import ArgDef
-from flowexec.formats import tensors
+from flowexec.formats import limits, tensors
 from flowexec.formats.op_lookup import find_op
 from flowexec.formats.outline import ALIAS, Block, Entry
 from flowexec.formats.reading import FREEZE
+from flowexec.graph.building import build
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
 
 _VARIABLES = {"Variable", "VariableV2", "VarHandleOp", "ReadVariableOp", "ResourceGather"}
 _OWN_TYPE_ATTRS = "Tout", "output_types", "out_type", "dtype", "T"
@@ -32,8 +35,32 @@ def why_unknown(op: str) -> str:
     return "the op is not supported; feed its outputs, or register it before the import"
 
 
+class StandIns:
+    """Those of one import."""
+
+    def __init__(self, budget: limits.Budget) -> None:
+        self._budget = budget
+        self._uses = functools.cache(_Uses)
+
+    def add(
+        self,
+        block: Block,
+        entry: Entry,
+        inputs: list[Tensor],
+        name: str,
+        why: str,
+        types: tuple[list[DType], list[Shape]] | None,
+    ) -> Node:
+        """Without `types`, its outputs are guessed from the rest of its block."""
+        if types is None:
+            self._budget.spend(self._uses(block).count(entry))
+            types = self._uses(block).outputs(entry)
+        attrs = {"Tout": types[0], "shapes": types[1], "original": entry.attrs}
+        return build(_stand_in_op(entry.op, why), [inputs], attrs, name)
+
+
 @functools.lru_cache(maxsize=1024)
-def stand_in_op(op: str, why: str) -> OpDef:
+def _stand_in_op(op: str, why: str) -> OpDef:
     """Its attr `original` keeps the protobufs of the real attrs, for a save."""
     attrs: list[str | AttrDef] = [
         "Tin: list(type)",
@@ -51,7 +78,7 @@ def _shapes(c: InferenceContext) -> None:
         c.set_output(index, shape)
 
 
-class Uses:
+class _Uses:
     """What the readers of an unknown op's outputs tell of their number and their dtypes."""
 
     def __init__(self, block: Block) -> None:

@@ -3,16 +3,17 @@ flow as nested blocks. A block may use the entries of those around it by name.""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import Shape
 from flowexec.formats.schema import message
+from flowexec.graph.names import NameTable
 
-# An entry of this op makes no node: every output of it is its first input.
+# Every output of an entry of this op is its first input.
 ALIAS = "<alias>"
+COPIES = "Identity", ALIAS
 
 _NAMES_IN_A_CYCLE = 8
 
@@ -34,8 +35,6 @@ class Entry:
     blocks: dict[str, Block] = field(default_factory=dict)
     # Why it cannot be built, if that is known already.
     obstacle: str | None = None
-    # Of a loop: the shapes that its variables have been seen to keep.
-    invariants: list[Shape] | None = None
 
     def refs(self) -> list[Ref]:
         """The tensors that it reads, itself or in its blocks."""
@@ -57,7 +56,7 @@ class Block:
     def __post_init__(self) -> None:
         used = [ref.node for ref in self.results] + self.targets
         used += [name for entry in self.entries for name in entry.needs()]
-        own = {*self.parameters, *(entry.name for entry in self.entries)}
+        self.names = own = {*self.parameters, *(entry.name for entry in self.entries)}
         self.outer_names = [name for name in dict.fromkeys(used) if name not in own]
         refs = [*self.results, *(ref for entry in self.entries for ref in entry.refs())]
         self.outer_refs: list[Ref] = [ref for ref in dict.fromkeys(refs) if ref.node not in own]
@@ -98,14 +97,14 @@ def _cycle(names: list[str]) -> Cycle:
     return Cycle(f"it has a cycle: {' needs '.join([*shown, repr(names[0])])}")
 
 
-def origin(ref: Ref, entries: Mapping[str, Entry]) -> Ref:
-    """What a tensor is a mere copy of."""
-    for _ in entries:  # The bound matters only to a cycle.
-        entry = entries.get(ref.node)
-        if entry is None or entry.op not in ("Identity", ALIAS) or not entry.inputs:
-            break
-        ref = entry.inputs[0]
-    return ref
+def origins(entries: Iterable[Entry], copying_ops: Container[str] = COPIES) -> dict[Ref, Ref]:
+    """What each tensor that is a mere copy is a copy of. `entries` are in order."""
+    found: dict[Ref, Ref] = {}
+    for entry in entries:
+        if entry.op in copying_ops and entry.inputs:
+            source = found.get(entry.inputs[0], entry.inputs[0])
+            found[Ref(entry.name)] = found[Ref(entry.name, 1)] = source
+    return found
 
 
 def int_constant(name: str, value: int) -> Entry:
@@ -118,9 +117,8 @@ class Namer:
 
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = set(taken)
+        self._table = NameTable(self._taken)
 
     def fresh(self, wanted: str) -> str:
-        while wanted in self._taken:
-            wanted += "_"
-        self._taken.add(wanted)
-        return wanted
+        self._taken.add(name := self._table.free(wanted))
+        return name

@@ -35,11 +35,15 @@ class Outline:
         self.is_saved = is_saved
         self.producer: int = graph_def.versions.producer or graph_def.version
         self._definitions = {f.signature.name: f for f in graph_def.library.function}
-        used = self._functions_in_use(graph_def.node)
+        self._definitions.pop("", None)
+        calls = self._calls_in_use(graph_def.node)
+        *used, _ = calls
         self.nodes = [*graph_def.node, *(x for name in used for x in self._nodes_of(name))]
         _check_constants(self.nodes)
+        self.budget = limits.Budget(_size(self.nodes))
+        self._check_calls(calls)
         entries = _entries(graph_def.node, [], graph_ref)
-        self.main = Block([], rebuild_control_flow(entries, []), [])
+        self.main = Block([], rebuild_control_flow(entries, [], self.budget), [])
         self.functions = {name: self._function(name) for name in used}
 
     def _nodes_of(self, function: str) -> Any:
@@ -55,8 +59,8 @@ class Outline:
             ]
             yield from (name for name in [node.op, *held] if name in self._definitions)
 
-    def _functions_in_use(self, nodes: Any) -> list[str]:
-        """Checked for what they would become, before any of that is made."""
+    def _calls_in_use(self, nodes: Any) -> dict[str, list[str]]:
+        """What each function calls, callees first. Last, under no name, comes the graph itself."""
         calls, pending = {"": list(self._calls(nodes))}, [""]
         while pending:
             for name in calls[pending.pop()]:
@@ -64,23 +68,23 @@ class Outline:
                     calls[name] = list(self._calls(self._nodes_of(name)))
                     pending.append(name)
         try:
-            *used, _ = graphlib.TopologicalSorter(calls).static_order()
+            return {name: calls[name] for name in graphlib.TopologicalSorter(calls).static_order()}
         except graphlib.CycleError as error:
             names = " calls ".join(map(repr, error.args[1][::-1][:8]))
             raise InvalidArgumentError(
                 f"its functions call each other in a cycle, and recursion is not supported: {names}"
             ) from None
+
+    def _check_calls(self, calls: Mapping[str, list[str]]) -> None:
+        """Refuse what inlining would come to, before any of it is made."""
         sizes: dict[str, int] = {}
         depths: dict[str, int] = {}
-        for name in used:
-            sizes[name] = 1 + len(self._nodes_of(name)) + sum(map(sizes.__getitem__, calls[name]))
-            depths[name] = 1 + max(map(depths.__getitem__, calls[name]), default=0)
-            if depths[name] > limits.NESTING:
-                raise ResourceExhaustedError(f"its functions are nested over {limits.NESTING} deep")
-        in_file = sum(1 + len(self._nodes_of(name)) for name in used)
-        if sum(map(sizes.__getitem__, calls[""])) > in_file + limits.EXPANSION:
-            raise ResourceExhaustedError(f"its calls would add over {limits.EXPANSION:,} nodes")
-        return used
+        for name, callees in calls.items():
+            own_size = _size(self._nodes_of(name)) if name else 0
+            sizes[name] = own_size + sum(1 + sizes[callee] for callee in callees)
+            depths[name] = max((1 + depths[callee] for callee in callees), default=0)
+            limits.check_nesting(depths[name], "functions")
+        self.budget.require(sizes[""])
 
     def _function(self, name: str) -> Block:
         definition = self._definitions[name]
@@ -109,16 +113,12 @@ class Outline:
             entries = _entries(definition.node_def, parameters, ref)
             results = [ref(definition.ret.get(x.name, "")) for x in definition.signature.output_arg]
             targets = sorted(definition.control_ret.values())
-            by_name = {entry.name: entry for entry in rebuild_control_flow(entries, parameters)}
-            needed = needed_by([*(result.node for result in results), *targets], by_name)
+            entries = rebuild_control_flow(entries, parameters, self.budget)
+            if not self.is_saved:
+                wanted = [*(result.node for result in results), *targets]
+                entries = needed_by(wanted, {entry.name: entry for entry in entries})
             notes = notes_of(definition.attr) if self.is_saved else {}
-            block = Block(
-                parameters,
-                [*by_name.values()] if self.is_saved else needed,
-                results,
-                targets,
-                notes,
-            )
+            block = Block(parameters, entries, results, targets, notes)
             if block.outer_names:
                 raise NotFoundError(f"it needs {block.outer_names[0]!r}, which it does not make")
         except (InvalidArgumentError, NotFoundError) as error:
@@ -131,6 +131,10 @@ def graph_ref(text: str) -> Ref:
     return (
         Ref(node, int(digits)) if colon and digits.isdecimal() and len(digits) < 10 else Ref(text)
     )
+
+
+def _size(nodes: Iterable[Any]) -> int:
+    return sum(1 + len(node.input) for node in nodes)
 
 
 def _entries(nodes: Any, parameters: list[str], ref: Any) -> list[Entry]:

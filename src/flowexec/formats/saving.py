@@ -58,8 +58,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
 
 
 def _constant_bytes(nodes: tuple[Node, ...], depth: int) -> Iterator[int]:
-    if depth > limits.NESTING:
-        raise ResourceExhaustedError(f"its control flow is nested over {limits.NESTING} deep")
+    limits.check_nesting(depth, "loops and branches")
     for node in nodes:
         for value in node._attrs.values():
             if isinstance(value, Subgraph):
@@ -142,6 +141,10 @@ class _Writer:
         if node.op in ("If", "While"):
             shapes = [tensors.shape_proto(output.shape) for output in node.outputs]
             proto.attr["output_shapes"].list.CopyFrom(message("List", shape=shapes))
+        if node.op == "While":
+            # A parameter with a known value has no invariant: it is its input all along.
+            variables = [x._facts for x in node._attrs["body"].inputs]
+            notes["invariants"] = to_json([x.shape if x.value is None else None for x in variables])
 
     def _write_function(self, subgraph: Subgraph) -> str:
         function = self.graph_def.library.function.add()
@@ -162,10 +165,8 @@ class _Writer:
         for index, node in enumerate(subgraph.targets):
             signature.control_output.append(f"effect_{index}")
             function.control_ret[f"effect_{index}"] = _node_name(node, parameters)
-        described = [
-            [x.node.name.removeprefix(subgraph.prefix), to_json(x.shape)] for x in subgraph.inputs
-        ]
-        _set_notes(function.attr, {"prefix": subgraph.prefix, "parameters": described})
+        names = [x.node.name.removeprefix(subgraph.prefix) for x in subgraph.inputs]
+        _set_notes(function.attr, {"prefix": subgraph.prefix, "parameters": names})
         return str(signature.name)
 
 

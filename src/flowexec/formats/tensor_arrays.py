@@ -6,50 +6,49 @@ carries the list itself, and the handle is not needed.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.formats import tensors
-from flowexec.formats.outline import Entry
 from flowexec.graph.tensor import Tensor
 
-# The op that stands for an entry, with its operands and attrs.
+# The op that stands for another, with its operands and attrs.
 Lowered = tuple[str, list[Any], dict[str, Any]]
 
 
-def lower(entry: Entry, inputs: list[Tensor]) -> Lowered:
-    count, make = LOWERINGS[entry.op]
+def lower(op: str, attrs: Mapping[str, Any], inputs: list[Tensor]) -> Lowered:
+    count, make = LOWERINGS[op]
     if len(inputs) != count:
         raise InvalidArgumentError(f"the op takes {count} inputs, but has {len(inputs)}")
-    return make(entry, *inputs)
+    return make(attrs, *inputs)
 
 
-def _dtype(entry: Entry) -> dict[str, Any]:
-    code = entry.attrs["dtype"].type if "dtype" in entry.attrs else 0
+def _dtype(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    code = attrs["dtype"].type if "dtype" in attrs else 0
     return {"element_dtype": tensors.read_dtype(code)}
 
 
-def _shape(entry: Entry, attr: str = "element_shape", leading: int = 0) -> Any:
-    shape = tensors.read_shape(entry.attrs[attr].shape) if attr in entry.attrs else None
+def _shape(attrs: Mapping[str, Any], attr: str = "element_shape", leading: int = 0) -> Any:
+    shape = tensors.read_shape(attrs[attr].shape) if attr in attrs else None
     sizes = [None] * leading + shape.as_list() if shape else None
     return np.int32(-1) if sizes is None else [-1 if size is None else size for size in sizes]
 
 
-# By op: the number of its inputs, and the function of the entry and those that lowers it.
+# By op: the number of its inputs, and the function of its attrs and those that lowers it.
 LOWERINGS: dict[str, tuple[int, Callable[..., Lowered]]] = {
-    "TensorArrayV3": (1, lambda e, size: ("TensorListReserve", [_shape(e), size], _dtype(e))),
-    "TensorArraySizeV3": (2, lambda e, _, flow: ("TensorListLength", [flow], {})),
-    "TensorArrayCloseV3": (1, lambda e, _: ("NoOp", [], {})),
+    "TensorArrayV3": (1, lambda a, size: ("TensorListReserve", [_shape(a), size], _dtype(a))),
+    "TensorArraySizeV3": (2, lambda a, _, flow: ("TensorListLength", [flow], {})),
+    "TensorArrayCloseV3": (1, lambda a, _: ("NoOp", [], {})),
     "TensorArrayReadV3": (
         3,
-        lambda e, _, index, flow: ("TensorListGetItem", [flow, index, -1], _dtype(e)),
+        lambda a, _, index, flow: ("TensorListGetItem", [flow, index, -1], _dtype(a)),
     ),
     "TensorArrayWriteV3": (
         4,
-        lambda e, _, index, value, flow: (
+        lambda a, _, index, value, flow: (
             "TensorListSetItem",
             [flow, index, value],
             {"resize_if_index_out_of_bounds": True},
@@ -57,11 +56,11 @@ LOWERINGS: dict[str, tuple[int, Callable[..., Lowered]]] = {
     ),
     "TensorArrayGatherV3": (
         3,
-        lambda e, _, indices, flow: ("TensorListGather", [flow, indices, _shape(e)], _dtype(e)),
+        lambda a, _, indices, flow: ("TensorListGather", [flow, indices, _shape(a)], _dtype(a)),
     ),
     "TensorArrayScatterV3": (
         4,
-        lambda e, _, indices, value, flow: (
+        lambda a, _, indices, value, flow: (
             "TensorListScatterIntoExistingList",
             [flow, value, indices],
             {},
@@ -69,14 +68,14 @@ LOWERINGS: dict[str, tuple[int, Callable[..., Lowered]]] = {
     ),
     "TensorArrayConcatV3": (
         2,
-        lambda e, _, flow: (
+        lambda a, _, flow: (
             "TensorListConcatV2",
-            [flow, _shape(e, "element_shape_except0", leading=1), []],
-            _dtype(e),
+            [flow, _shape(a, "element_shape_except0", leading=1), []],
+            _dtype(a),
         ),
     ),
     "TensorArraySplitV3": (
         4,
-        lambda e, _, value, lengths, flow: ("TensorListSplit", [value, -1, lengths], {}),
+        lambda a, _, value, lengths, flow: ("TensorListSplit", [value, -1, lengths], {}),
     ),
 }

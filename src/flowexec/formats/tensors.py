@@ -14,6 +14,8 @@ from flowexec.core.shapes import MAX_RANK, Shape
 from flowexec.formats.schema import DATA_TYPES, REFERENCE, message
 
 _NAMES = {code: name for name, code in TF_CODES.items()}
+# What a string counts as: it is several pointers while it is read, and slow to copy.
+_STRING_BYTES = 64
 # The field that lists the elements of each dtype, and the dtype that it lists them in.
 _LISTS = {
     "bool": ("bool_val", "bool"),
@@ -62,13 +64,13 @@ def shape_proto(shape: Shape) -> Any:
 
 def repeated_bytes(proto: Any) -> int:
     """The memory that reading a tensor takes for elements that its file does not hold."""
-    if proto.dtype not in _NAMES:
+    if proto.dtype not in _NAMES and proto.dtype - REFERENCE not in _NAMES:
         return 0
     count, dtype = math.prod(_sizes(proto)), read_dtype(proto.dtype)
     listed = len(getattr(proto, _LISTS[name_of(dtype)][0]))
     if count <= listed or (not dtype.hasobject and proto.ByteSize() >= count * dtype.itemsize):
         return 0
-    return (count - listed) * dtype.itemsize
+    return (count - listed) * (_STRING_BYTES if dtype.hasobject else dtype.itemsize)
 
 
 def read_array(proto: Any) -> Array:
@@ -88,8 +90,13 @@ def read_array(proto: Any) -> Array:
     if dtype.hasobject:
         items = [*listed, *[listed[-1] if len(listed) else b""] * (count - len(listed))]
         return np.array(items[:count], object).reshape(sizes)
-    last = listed[-1:].tobytes() or bytes(dtype.itemsize)
-    content = listed[:count].tobytes() + last * (count - len(listed))
+    given, last = listed[:count].tobytes(), listed[-1:].tobytes()
+    if not given.strip(b"\0"):
+        content = bytes(count * dtype.itemsize)  # Zeros take no memory until they are used.
+    elif len(listed) == 1:
+        content = last * count
+    else:
+        content = given + last * (count - len(listed))
     return np.frombuffer(content, dtype).reshape(sizes)
 
 

@@ -1,0 +1,104 @@
+"""Adding the node of a plain op, one that holds and calls nothing, from its protobuf attrs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flowexec.core.attrs import AttrDef
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.core.op_def import OpDef, arg_length
+from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import UNKNOWN
+from flowexec.core.source import user_line
+from flowexec.formats import obstacles, tensor_arrays
+from flowexec.formats.attr_values import read_attr, restore_attr
+from flowexec.formats.op_lookup import find_op
+from flowexec.formats.outlining import Outline
+from flowexec.graph.building import add_node, graph_for
+from flowexec.graph.node import Node
+from flowexec.graph.operands import as_tensors
+from flowexec.graph.scopes import scope_with
+from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.tensor import Tensor
+
+_LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS = 21
+
+
+class OpNodes:
+    """For one import. `missing` are the ops that it has asked for in vain."""
+
+    def __init__(self, outline: Outline) -> None:
+        self.missing: dict[str, None] = {}
+        self._outline = outline
+        # By the id of its protobuf, which is kept alive here: all calls share a function's weights.
+        self._arrays: dict[int, tuple[Any, Array]] = {}
+
+    def add(
+        self,
+        op_name: str,
+        protos: Mapping[str, Any],
+        notes: Mapping[str, Any],
+        inputs: list[Tensor],
+        name: str,
+    ) -> Node:
+        if op_name in tensor_arrays.LOWERINGS:
+            return add_with_operands(*tensor_arrays.lower(op_name, protos, inputs), name)
+        if (op := find_op(op_name)) is None:
+            self.missing[op_name] = None
+            raise UnimplementedError(obstacles.why_unknown(op_name))
+        attrs, graph = self._attrs(op, protos, notes.get("attrs", {})), graph_for([])
+        self._outline.budget.spend(sum(arg_length(x, attrs) or 0 for x in op.outputs))
+        try:
+            return graph._add(op, op.group_inputs(inputs, attrs), attrs, name)
+        except InvalidArgumentError:
+            # A branch may be meant for other shapes than these, and must fail only if it is taken.
+            if isinstance(graph, Subgraph):
+                with contextlib.suppress(InvalidArgumentError):
+                    veiled = [_veiled(x, f"{name}/input") for x in inputs]
+                    return graph._add(op, op.group_inputs(veiled, attrs), attrs, name)
+            raise
+
+    def _attrs(
+        self, op: OpDef, protos: Mapping[str, Any], notes: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        # The inputs give their own dtypes, which differ from the file's where a list is carried.
+        implied = {x.type_attr for x in op.inputs if x.length_attr in (None, x.type_attr)}
+        attrs = {}
+        for key, proto in protos.items():
+            if key in notes:
+                attrs[key] = restore_attr(op.attrs[key], proto, notes[key])
+            elif key in op.attrs and (self._outline.is_saved or key not in implied):
+                attrs[key] = self._read(op.attrs[key], proto)
+            elif key not in op.attrs and not key.startswith("_"):
+                raise UnimplementedError(f"its attr {key!r} is not supported")
+        if op.name == "Const" and "value" in attrs:
+            attrs.setdefault("dtype", attrs["value"].dtype)
+        is_old = self._outline.producer <= _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS
+        if op.name == "Placeholder" and is_old and attrs.get("shape") == ():
+            attrs["shape"] = UNKNOWN
+        return attrs
+
+    def _read(self, attr: AttrDef, proto: Any) -> Any:
+        if attr.kind != "tensor" or attr.is_list:
+            return read_attr(attr, proto)
+        if id(proto) not in self._arrays:
+            self._arrays[id(proto)] = proto, read_attr(attr, proto)
+        elif (array := self._arrays[id(proto)][1]).dtype.hasobject:
+            self._outline.budget.spend(array.size // 100)  # Each node copies its strings.
+        return self._arrays[id(proto)][1]
+
+
+def _veiled(x: Tensor, name: str) -> Tensor:
+    """`x`, with nothing known of its shape or its value."""
+    return add_node("PlaceholderWithDefault", x, shape=None, name=name)
+
+
+def add_with_operands(op: str, operands: Sequence[Any], attrs: dict[str, Any], name: str) -> Node:
+    """Add a node. Its plain operands are named under it, clear of the file's own names."""
+    graph, definition = graph_for([]), REGISTRY.op(op)
+    with scope_with(prefix=f"{name}/"):
+        groups = as_tensors(graph, definition, [[x] for x in operands], attrs, user_line())
+    return graph._add(definition, groups, attrs, name)
