@@ -84,7 +84,7 @@ BAD_FILES = {
         function("f", "", {}, node("c", "PartitionedCall", f=func("g"))),
         function("g", "", {}, node("c", "f")),
     ),
-    "calls would add over 1,000,000 nodes": calling(40, 2),
+    "it would grow to over 300,810 nodes and tensors": calling(40, 2),
     "functions are nested over 48 deep": calling(500, 1),
     "branches are nested over 48 deep": text_graph(
         placeholder("s0", BOOL), *(node(f"s{i + 1}", "Switch", f"s{i}", f"s{i}") for i in range(99))
@@ -92,10 +92,10 @@ BAD_FILES = {
     "loops are nested over 48 deep": text_graph(
         const("e0", 1), *(node(f"e{i + 1}", "Enter", f"e{i}") for i in range(99))
     ),
-    "grow by over 1,000,000 tensors": text_graph(
+    "node 'u': it would grow to over": text_graph(
         node("x", "Placeholder", dtype=BOOL), node("u", "Unpack", "x", num=f"i: {2**40}")
     ),
-    "grow by over": text_graph(node("x", "Strange"), node("y", "Neg", "x:999999999")),
+    "grow to over 300,030": text_graph(node("x", "Strange"), node("y", "Neg", "x:999999999")),
 }
 
 

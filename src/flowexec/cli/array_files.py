@@ -17,8 +17,8 @@ from numpy.lib import format as npy
 
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError, PermissionDeniedError
+from flowexec.core.files import write_atomically
 from flowexec.formats.reading import naming
-from flowexec.formats.saving import write_atomically
 from flowexec.formats.tensors import as_bytes
 
 
@@ -69,12 +69,11 @@ def check_writable(path: str, sources: Iterable[str]) -> None:
 
 def write_results(path: str, results: Mapping[str, Array]) -> None:
     """Not with np.savez, which takes names as keywords, among its own."""
-    with _about(path, "write"):
-        with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-            for name, array in results.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    npy.write_array(member, _storable(name, array), allow_pickle=False)
-        write_atomically(Path(path), content.getvalue())
+    with _about(path, "write"), zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, array in results.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, _storable(name, array), allow_pickle=False)
+    write_atomically(Path(path), content.getvalue())
 
 
 def _storable(name: str, array: Array) -> Array:

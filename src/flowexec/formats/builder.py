@@ -146,8 +146,9 @@ class BlockBuilder:
         """A name that is taken gets a suffix, but not one that a later entry is going to want."""
         names, wanted = graph_for([])._names, self.prefix + own
         if (name := names.free(wanted)) != wanted:
-            while name.removeprefix(self.prefix) in self.block.names:
-                name = names.free(f"{name}_1")
+            suffix = int(name.rpartition("_")[2])
+            while name.removeprefix(self.prefix) in self.block.names or names.free(name) != name:
+                name = f"{wanted}_{(suffix := suffix + 1)}"
             names.note_repeat(wanted, name)
         return name
 

@@ -27,7 +27,7 @@ def rebuild_conditionals(entries: list[Entry], namer: Namer, budget: limits.Budg
 
 
 class _Rebuilder:
-    """In each method, `given` are the conditions that hold, and `inner` the entries that need more."""
+    """`given` are the conditions that hold, and `inner` the entries that need more."""
 
     def __init__(self, entries: list[Entry], namer: Namer, budget: limits.Budget) -> None:
         self._namer, self._budget = namer, budget

@@ -76,7 +76,7 @@ def add_nodes(
             names = [f"{op}{suggestion(op, REGISTRY.ops)}" for op in job.ops.missing]
             raise NotFoundError(
                 f"it uses ops that are not registered: {', '.join(names)}. Import the modules, or"
-                " load the libraries, that define them first"
+                " load the libraries, that define them first; for an ONNX model, call fx.onnx_op"
             )
 
 

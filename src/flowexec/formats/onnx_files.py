@@ -44,10 +44,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 def _model_class() -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="onnx", package="flowexec", syntax="proto2")
-    for message_name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=message_name)
-        for _, kind, star, _, name, digits in schema._FIELD.findall(fields):
-            schema._add_field(message, kind, name, int(digits), repeats=bool(star))
+    schema.add_messages(file, _MESSAGES)
     added = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
     return message_factory.GetMessageClass(added.message_types_by_name["Model"])
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import errno
 import json
 import os
-import secrets
-import shutil
 import urllib.parse
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,10 +14,9 @@ from google.protobuf.message import EncodeError
 
 from flowexec.core.errors import (
     InvalidArgumentError,
-    NotFoundError,
-    PermissionDeniedError,
     ResourceExhaustedError,
 )
+from flowexec.core.files import write_atomically
 from flowexec.core.op_def import OpDef, arg_length
 from flowexec.devices import CPU
 from flowexec.formats import envelope, limits, tensors
@@ -54,7 +50,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
             raise ResourceExhaustedError(_TOO_LARGE) from None
         if envelope.SIZE + len(payload) > limits.FILE_BYTES:
             raise ResourceExhaustedError(_TOO_LARGE)
-        write_atomically(Path(path), envelope.header(payload), payload)
+    write_atomically(Path(path), envelope.header(payload), payload)
 
 
 def _constant_bytes(nodes: tuple[Node, ...], depth: int) -> Iterator[int]:
@@ -65,30 +61,6 @@ def _constant_bytes(nodes: tuple[Node, ...], depth: int) -> Iterator[int]:
                 yield from _constant_bytes(value.nodes, depth + 1)
             elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
                 yield value.nbytes
-
-
-def write_atomically(path: Path, *parts: bytes) -> None:
-    """Through a link, and keeping the permissions of a file that is there."""
-    target = path.resolve()
-    draft = target.parent / f".{secrets.token_hex(8)}.tmp"
-    try:
-        try:
-            with draft.open("xb") as file:
-                file.writelines(parts)
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        kinds = {
-            errno.ENOENT: NotFoundError,
-            errno.EACCES: PermissionDeniedError,
-            errno.ENOSPC: ResourceExhaustedError,
-        }
-        raise kinds.get(error.errno or 0, InvalidArgumentError)(error.strerror) from None
 
 
 def _stored_name(name: str) -> str:

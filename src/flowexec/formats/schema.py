@@ -96,15 +96,9 @@ def _add_field(message: Any, kind: str, name: str, number: int, repeats: bool = 
     return field
 
 
-def _describe() -> descriptor_pb2.FileDescriptorProto:
-    file = descriptor_pb2.FileDescriptorProto(name="graph", package="flowexec", syntax="proto3")
-    data_types, full_types = (file.enum_type.add(name=x) for x in ("DataType", "FullTypeId"))
-    for number, name in enumerate(DATA_TYPES):
-        data_types.value.add(name=f"DT_{name}", number=number)
-        data_types.value.add(name=f"DT_{name}_REF", number=number + REFERENCE)
-    for number, name in enumerate(_FULL_TYPES.split()):
-        full_types.value.add(name=f"TFT_{name}", number=number)
-    for message_name, fields in _MESSAGES.items():
+def add_messages(file: descriptor_pb2.FileDescriptorProto, messages: dict[str, str]) -> None:
+    """`messages` gives the fields of each, in the notation above."""
+    for message_name, fields in messages.items():
         message = file.message_type.add(name=message_name)
         for bar, kind, star, key, name, digits in _FIELD.findall(fields):
             if bar:
@@ -119,6 +113,17 @@ def _describe() -> descriptor_pb2.FileDescriptorProto:
             field = _add_field(message, kind, name, int(digits), repeats=bool(star or key))
             if message.oneof_decl:
                 field.oneof_index = 0
+
+
+def _describe() -> descriptor_pb2.FileDescriptorProto:
+    file = descriptor_pb2.FileDescriptorProto(name="graph", package="flowexec", syntax="proto3")
+    data_types, full_types = (file.enum_type.add(name=x) for x in ("DataType", "FullTypeId"))
+    for number, name in enumerate(DATA_TYPES):
+        data_types.value.add(name=f"DT_{name}", number=number)
+        data_types.value.add(name=f"DT_{name}_REF", number=number + REFERENCE)
+    for number, name in enumerate(_FULL_TYPES.split()):
+        full_types.value.add(name=f"TFT_{name}", number=number)
+    add_messages(file, _MESSAGES)
     return file
 
 
