@@ -72,8 +72,8 @@ and `help` has the rest of its text. An *op* is shown in
 - **Dtypes** are those that the op's kernel takes. `signed` is int8 to int64, and `integers` adds
   uint8 to uint64. `floats` is float16, bfloat16, float32 and float64. `reals` is integers and
   floats, `numbers` adds complex64 and complex128, and `any` adds bool and object.
-- **Fuses** says whether the op, with its default attrs, can join a
-  [native loop](architecture.md#native-loops). Loops cover {fusable}.
+- **Native** says whether the op, with its default attrs, can join a
+  [native call](native-code.md). Those cover {fusable}.
 """
 
 
@@ -113,7 +113,7 @@ def builder_line(name: str, builder: Callable[..., Any]) -> str:
 
 
 def op_table(names: list[str]) -> str:
-    header = ["Op", "Inputs", "Outputs", "Attrs", "Dtypes", "Fuses"]
+    header = ["Op", "Inputs", "Outputs", "Attrs", "Dtypes", "Native"]
     rows = [header, ["---"] * len(header), *(op_row(REGISTRY.op(name)) for name in sorted(names))]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows) if names else ""
 
@@ -176,15 +176,24 @@ def in_groups(names: frozenset[str]) -> str:
 
 def fusion(op: OpDef, types: dict[str, frozenset[str]]) -> str:
     """Yes, nothing, or the dtypes that fuse, where some that loops cover do not."""
-    rules = [getattr(kernel.implementation, "fusion", None) for kernel in kernels_of(op)]
+    kernels = [kernel.implementation for kernel in kernels_of(op)]
+    rules = [getattr(kernel, "fusion", None) for kernel in kernels]
     if not any(rules):
-        return ""
+        return lowered(next(iter(kernels), None))
     defaults = {name: attr.default for name, attr in op.attrs.items()}
     covered = list(choices({name: taken & FUSABLE_DTYPES for name, taken in types.items()}))
     fused = [choice for choice in covered if any(rule(defaults | choice) for rule in rules)]
     if fused and fused == covered:
         return "yes"
     return ", ".join(sorted({str(dtype) for choice in fused for dtype in choice.values()}))
+
+
+def lowered(kernel: object) -> str:
+    """For an op that is not elementwise."""
+    lowering = getattr(kernel, "lowering", None)
+    if getattr(kernel, "row_fusion", None) or (lowering and lowering.uses):
+        return "float32, float64"
+    return "yes" if lowering else ""
 
 
 def choices(types: dict[str, frozenset[str]]) -> Iterator[dict[str, dtypes.DType]]:

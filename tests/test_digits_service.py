@@ -5,13 +5,11 @@ import socket
 import subprocess
 import sys
 import threading
-from collections import Counter
 
 import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.compiler import codegen
 
 pytest.importorskip("aiohttp", reason="the example needs aiohttp, from the examples extra")
 pytest.importorskip("sklearn", reason="the example needs scikit-learn, from the examples extra")
@@ -40,36 +38,6 @@ def log(tmp_path):
 async def session(model, log):
     async with open_service(IMAGES, model, log) as session:
         yield session
-
-
-@pytest.fixture
-def loop_runs(monkeypatch):
-    """Counts the fused loops that ran as native code, and those that fell back to NumPy."""
-    pytest.importorskip("llvmlite", reason="native loops need llvmlite")
-    from flowexec.compiler.native.jit import CompiledLoop
-
-    runs = Counter()
-
-    def count(owner, factory_name, kind):
-        factory = getattr(owner, factory_name)
-
-        def counting_factory(*arguments):
-            function = factory(*arguments)
-
-            def counted(*inputs):
-                outputs = function(*inputs)
-                # A native entry gives None for shapes that it was not made for.
-                if outputs is not None:
-                    runs[kind] += 1
-                return outputs
-
-            return counted
-
-        monkeypatch.setattr(owner, factory_name, counting_factory)
-
-    count(CompiledLoop, "entry", "native")
-    count(codegen, "_unfused", "unfused")
-    return runs
 
 
 def log_threads():
@@ -134,22 +102,12 @@ async def test_closing_the_session_ends_the_log_thread(session):
     assert log_threads() == []
 
 
-async def test_every_fused_loop_of_every_step_runs_as_native_code(session, loop_runs):
-    recognise = session.compile("digits", ["ids"])
-    loops = [
-        line.partition("fused native loop: ")[2]
-        for line in recognise.explain().splitlines()
-        if "fused native loop" in line
-    ]
-    assert loops == ["Cast Sub RealDiv", "AddV2 Relu", "AddV2"]
-    await run_at_once(recognise, BATCHES)
-    assert loop_runs == {"native": len(loops) * len(BATCHES)}
-
-
-async def test_a_small_uncompiled_run_is_counted_as_unfused(session, loop_runs):
-    """The control for the test above: a fallback would not go unseen."""
-    await session.run_async("digits", {"ids": [0]})
-    assert set(loop_runs) == {"unfused"}
+async def test_the_network_of_every_step_runs_as_native_code(session):
+    recognise, trace = session.compile("digits", ["ids"]), fx.Trace()
+    for batch in BATCHES:
+        await recognise.run_async(batch, trace=trace)
+    native = ["Cast Sub RealDiv", "MatMul AddV2 Relu", "MatMul AddV2", "Softmax"]
+    assert [[x.op for x in step.spans[-5:-1]] for step in trace.steps] == [native] * len(BATCHES)
 
 
 async def test_the_demo_fails_if_a_prediction_differs(monkeypatch, log):

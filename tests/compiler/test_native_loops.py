@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.compiler.native import backend, loop
+from flowexec.compiler.native import backend, team
 from support.gates import in_thread
 from support.processes import run_python
 
@@ -88,7 +88,7 @@ def test_a_product_is_rounded_before_it_is_added(session):
 def test_large_loops_are_exact_however_they_are_split(
     session, fallbacks, monkeypatch, cores, shapes
 ):
-    monkeypatch.setattr(loop, "_CORES", cores)
+    monkeypatch.setattr(team, "THREADS", cores)
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal(shape, np.float32) for shape in shapes)
     x, y = fx.placeholder("float32"), fx.placeholder("float32")
@@ -175,9 +175,11 @@ async def test_run_fuses_only_large_tensors_and_compiles_off_the_loop(session, c
 
 def test_other_dtypes_and_optimize_false_are_not_fused(graph, session):
     half, single = fx.placeholder("float16"), fx.placeholder("float32")
-    assert "Loop" not in session.compile(half * 2 + 1, [half]).explain()
+    assert "native" in session.compile(single * 2 + 1, [single]).explain()
+    assert "native" not in session.compile(half * 2 + 1, [half]).explain()
     assert (
-        "Loop" not in fx.Session(graph, optimize=False).compile(single * 2 + 1, [single]).explain()
+        "native"
+        not in fx.Session(graph, optimize=False).compile(single * 2 + 1, [single]).explain()
     )
 
 

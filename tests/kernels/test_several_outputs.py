@@ -83,7 +83,7 @@ def is_costly(build, *shape):
     with fx.Graph():
         x = fx.placeholder("float32", [None] * len(shape))
         program = prune([build(x)], [], [x])
-    return is_worth_a_thread(program.instructions, {program.feeds[0]: shape})
+    return is_worth_a_thread(program.instructions, {program.feeds[0]: fx.Shape(shape)})
 
 
 @pytest.mark.parametrize(

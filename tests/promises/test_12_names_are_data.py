@@ -17,8 +17,8 @@ NAMES = [
     "return",
     "inputs",
     "failures",
-    "Sum",
-    "Loop",
+    "Prod",
+    "Native",
     "123",
     "名前\0",
     "{x}\\",
@@ -30,14 +30,14 @@ def test_a_name_is_only_a_name(graph, session, name):
     echo = fx.op(outputs=["text: string[]"])(lambda *, text: text)
     with fx.name_scope(name):
         x = fx.placeholder("float32", [None], name=name)
-    y = fx.sum(fx.exp(fx.multiply(x, 0, name=name), name=name), name=name)
+    y = fx.prod(fx.exp(fx.multiply(x, 0, name=name), name=name), name=name)
     function = session.compile([y, echo(text=name)], [x])
-    assert [result.item() for result in function([1, 2])] == [2, name]
+    assert [result.item() for result in function([1, 2])] == [1, name]
 
     source = function.explain().partition("    def region")[2].partition("\n#")[0]
     tree = ast.parse(textwrap.dedent("    def region" + source))
     called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
-    assert called == {"inputs.clear", "Loop.repeat", "Loop.run", "asarray", "Sum"}
+    assert called == {"inputs.clear", "Native.repeat", "Native.run", "asarray", "Prod"}
     assert not any(isinstance(node, ast.Constant) for node in ast.walk(tree))
     assert "<script" not in graph.summary()._repr_html_()
 

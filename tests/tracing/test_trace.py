@@ -40,10 +40,10 @@ async def test_every_way_to_run_records_nodes_shapes_and_step_ids(session):
     results = [f(feed, trace=trace), await f.run_async(feed, trace=trace)]
     session.run(y, {x: feed}, trace=trace), await session.run_async(y, {x: feed}, trace=trace)
     assert ([x.tobytes() for x in results], f.explain()) == ([expected.tobytes()] * 2, plan)
-    fused, unfused = ["TestAsyncIdentity", "Mul AddV2 Tanh", "Sum"], ["Mul", "AddV2", "Tanh"]
+    fused = ["TestAsyncIdentity", "Mul AddV2 Tanh Sum"]
+    unfused = ["TestAsyncIdentity", "Mul", "AddV2", "Tanh", "Sum"]
     ops = [[span.op for span in step.spans] for step in trace.steps]
-    assert ops[:2] == [fused] * 2
-    assert all(step in (fused, [fused[0], *unfused, "Sum"]) for step in ops[2:])
+    assert ops == [fused, fused, unfused, unfused]
     for step in trace.steps:
         last = step.spans[-1]
         assert (last.name, last.input_shapes[0], last.output_shapes) == ("y", (3, 2), [(3,)])

@@ -17,10 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.compiler.cost import WORTH_COMPILING
-from flowexec.compiler.fusion import Fusion, Group, instructions_of
-from flowexec.compiler.native.loop import FusedLoop
+from flowexec.compiler.native.call import NativeCall
 from flowexec.compiler.program import Instruction, Value
+from flowexec.compiler.statements import Segment, Statement
 from flowexec.core.arrays import read_only
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError, ResourceExhaustedError, UnknownError
@@ -28,6 +27,7 @@ from flowexec.core.inference import Facts
 from flowexec.graph.node import Node, node_error
 
 _NOT_IN_A_NAME = re.compile(r"^[^A-Za-z]+|[^A-Za-z0-9_]")
+_NATIVE_CALL = re.compile(r"\.repeat\(.*\.run\(")
 _LINES = "__lines__"
 _file_numbers = itertools.count(1)
 
@@ -43,13 +43,11 @@ class Routine:
     def __init__(
         self,
         inputs: Sequence[Value],
-        statements: Sequence[Instruction | Group],
+        statements: Sequence[Statement],
         outputs: Sequence[Value],
         sealed: Container[Value] = (),
-        fusion: Fusion = Fusion.NEVER,
     ) -> None:
-        self.loops: list[tuple[str, Group, FusedLoop]] = []
-        self._fusion = fusion
+        self.segments: dict[str, Segment] = {}  # by the name that the code calls
         self._names: dict[Value, str] = {}
         self._lines = ["def region(inputs, sizes, failures):"]
         # line number -> the node computed there, and the variables that hold its inputs
@@ -59,7 +57,7 @@ class Routine:
             "read_only": read_only,
             _LINES: self._nodes,
         }
-        self._statements: dict[int, Instruction | Group] = {}  # by line number
+        self._statements: dict[int, Statement] = {}  # by line number
         self._write_body(inputs, statements, outputs, sealed)
         self.source = "\n    ".join(self._lines) + "\n"
         self.fn = self._compile(self.source)
@@ -67,9 +65,11 @@ class Routine:
     @functools.cached_property
     def watched_fn(self) -> Callable[..., Any]:
         lines = ["def region(inputs, sizes, failures, watch):", *self._lines[1:]]
-        sites = {n: [x.node for x in instructions_of(s)] for n, s in self._statements.items()}
-        self._namespace["sites"] = sites
+        self._namespace["sites"] = {number: [node] for number, (node, _) in self._nodes.items()}
         for number, statement in self._statements.items():
+            if isinstance(statement, Segment):  # It reports each of its pieces.
+                lines[number - 1] = _NATIVE_CALL.sub(r".run_watched(watch, ", lines[number - 1])
+                continue
             call, semicolon, deletion = lines[number - 1].partition("; ")
             call = call.replace("failures=failures", "failures=failures, watched=(watch, begun)")
             inputs, outputs = (
@@ -84,15 +84,15 @@ class Routine:
     def _write_body(
         self,
         inputs: Sequence[Value],
-        statements: Sequence[Instruction | Group],
+        statements: Sequence[Statement],
         outputs: Sequence[Value],
         sealed: Container[Value],
     ) -> None:
         if inputs:
             self._lines += [f"[{', '.join(map(self._name, inputs))}] = inputs", "inputs.clear()"]
         for statement, dead in zip(statements, _last_uses(statements, outputs), strict=True):
-            if isinstance(statement, Group):
-                self._write_loop(statement)
+            if isinstance(statement, Segment):
+                self._write_segment(statement)
             else:
                 self._write_call(statement)
             self._statements[len(self._lines)] = statement
@@ -122,17 +122,14 @@ class Routine:
         self._lines.append(call)
         self._nodes[len(self._lines)] = node, arguments
 
-    def _write_loop(self, group: Group) -> None:
-        scalars = [value.constant for value in group.scalars if value.constant is not None]
-        least_work = 0 if self._fusion is Fusion.ALWAYS else WORTH_COMPILING
-        loop = FusedLoop(group.spec, scalars, least_work, lambda: _unfused(group))
-        name = self._global("loop", loop)
-        self.loops.append((name, group, loop))
-        arguments = ", ".join(map(self._name, group.inputs))
-        call = f"{name}.repeat({arguments}) or {name}.run({arguments})"
+    def _write_segment(self, segment: Segment) -> None:
+        name = self._global("native", NativeCall(segment, Routine))
+        self.segments[name] = segment
+        arguments = ", ".join(map(self._name, segment.inputs))
+        call = f"{name}.repeat({arguments}) or {name}.run(failures, [{arguments}])"
         self._lines.append("if failures: return")
-        self._lines.append(f"[{', '.join(map(self._name, group.outputs))}] = {call}")
-        self._nodes[len(self._lines)] = group.instructions[-1].node, None
+        self._lines.append(f"[{', '.join(map(self._name, segment.outputs))}] = {call}")
+        self._nodes[len(self._lines)] = segment.instructions[-1].node, None
 
     def _name(self, value: Value) -> str:
         if (name := self._names.get(value)) is None:
@@ -159,9 +156,7 @@ class Routine:
         return fn
 
 
-def _last_uses(
-    statements: Sequence[Instruction | Group], outputs: Sequence[Value]
-) -> list[list[Value]]:
+def _last_uses(statements: Sequence[Statement], outputs: Sequence[Value]) -> list[list[Value]]:
     """For each statement, the variables that nothing needs after it."""
     needed, last_uses = set(outputs), []
     for statement in reversed(statements):
@@ -179,10 +174,6 @@ def _stem(node_name: str) -> str:
     if not (stem.isascii() and stem.isidentifier()):
         stem = _NOT_IN_A_NAME.sub("_", stem)
     return stem.lower() or "value"
-
-
-def _unfused(group: Group) -> Callable[..., Any]:
-    return Routine(group.inputs, group.instructions, group.outputs).fn
 
 
 def blame(error: Exception) -> OpError:

@@ -57,6 +57,11 @@ def instruction_cost(
     return kernel.cost(sizes[:-1], sizes[-1]) if kernel.cost else max(map(math.prod, sizes))
 
 
+def static_cost(instruction: Instruction) -> int | None:
+    inputs = [x.tensor.shape for x in instruction.inputs]
+    return instruction_cost(instruction, inputs, instruction.outputs[0].tensor.shape)
+
+
 def _holds_much(nested: Nested, inputs: Sequence[Facts]) -> bool:
     return nested.kernel.repeats or any(
         is_worth_a_thread(
@@ -71,8 +76,15 @@ def _holds_much(nested: Nested, inputs: Sequence[Facts]) -> bool:
 
 
 def is_worth_a_thread(instructions: Sequence[Instruction], shapes: Mapping[Value, Shape]) -> bool:
-    """Runs inference again from the real input `shapes`, so that a broadcast is seen coming."""
-    known = {value: Facts(value.tensor.dtype, shape) for value, shape in shapes.items()}
+    facts = {value: Facts(value.tensor.dtype, shape) for value, shape in shapes.items()}
+    return costs_at_least(WORTH_A_THREAD, instructions, facts)
+
+
+def costs_at_least(
+    work: int, instructions: Sequence[Instruction], given: Mapping[Value, Facts]
+) -> bool:
+    """Runs inference again from the real inputs, so that a broadcast is seen coming."""
+    known = dict(given)
     bounds: dict[Value, int] = {}  # the most elements that a value of unknown shape can have
     guesses = Guesses()
 
@@ -107,6 +119,6 @@ def is_worth_a_thread(instructions: Sequence[Instruction], shapes: Mapping[Value
                 # What costs nothing is a view, and no larger than its inputs.
                 bounds[result] = cost or max(input_sizes)
         total += cost
-        if total >= WORTH_A_THREAD:
+        if total >= work:
             return True
     return False

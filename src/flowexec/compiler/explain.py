@@ -6,6 +6,8 @@ import textwrap
 
 from flowexec.compiler.nesting import Nested
 from flowexec.compiler.plan import Plan, Unit
+from flowexec.compiler.program import Instruction
+from flowexec.compiler.statements import Group, Piece, instructions_of
 from flowexec.graph.node import Node, node_names
 
 
@@ -28,13 +30,23 @@ def explain(plan: Plan) -> str:
             lines += _subgraphs(unit.nodes[0], unit.nested)
             continue
         lines.append(f"#{unit.index} region{waits}: {node_names(unit.nodes)}")
-        for name, group, _ in unit.region.routine.loops:
-            ops = " ".join(instruction.node.op for instruction in group.instructions)
-            lines.append(f"    {name} is a fused native loop: {ops}")
+        for name, segment in unit.region.routine.segments.items():
+            lines.append(f"    {name} is one native call of:")
+            lines += [f"        {_described(piece)}" for piece in segment.pieces]
         lines.append(textwrap.indent(unit.region.routine.source.rstrip(), "    "))
         for instruction in unit.region.instructions:
             lines += _subgraphs(instruction.node, instruction.nested)
     return "\n".join(lines)
+
+
+def _described(piece: Piece) -> str:
+    ops = " ".join(instruction.node.op for instruction in instructions_of(piece))
+    if isinstance(piece, Instruction):
+        return f"worked out from the shapes: {ops}"
+    if isinstance(piece, Group):
+        return f"a fused native loop: {ops}"
+    kernel = piece.instructions[0].builtin
+    return f"a view: {ops}" if kernel and kernel.is_view else f"a native kernel: {ops}"
 
 
 def _subgraphs(node: Node, nested: Nested | None) -> list[str]:

@@ -1,35 +1,29 @@
-"""Grouping the elementwise nodes of a region into loops.
-
-A node joins a group only if all that depends on it in the region is in that group. A group can
-therefore run in the place of its last node, and groups never form a cycle.
-"""
+"""Deciding which nodes of a region run natively: as loops, as layers, and in which segments."""
 
 from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Sequence
 
-from flowexec.compiler.cost import WORTH_COMPILING
+from flowexec.compiler.cost import WORTH_COMPILING, static_cost
+from flowexec.compiler.grouping import MAX_OPERATIONS, find_groups, is_fusable
+from flowexec.compiler.layers import Readers, can_lower, host_inputs, make_layer
+from flowexec.compiler.native.arena import Arenas
 from flowexec.compiler.native.backend import is_available
-from flowexec.compiler.native.spec import LoopSpec, Operation
+from flowexec.compiler.native.spec import Arithmetic, Kernel, LoopSpec
+from flowexec.compiler.native.specialising import MAX_KNOWN
 from flowexec.compiler.program import Instruction, Value
-from flowexec.core.attrs import fingerprint
-from flowexec.core.dtypes import name_of
-from flowexec.core.emitter import FUSABLE_DTYPES, FusionRule
-from flowexec.core.inference import Facts
-from flowexec.core.shapes import Shape
+from flowexec.compiler.segments import find_runs
+from flowexec.compiler.statements import Group, Layer, Piece, Segment, Statement, instructions_of
+from flowexec.core.lowering import BLIND
 
-# LLVM's time grows faster than a loop's length, and all of a loop's inputs are alive at once.
-_MAX_OPERATIONS = 60
-_MAX_ARRAYS = 8
 # Bounds the time that one plan can spend compiling, in operations. Loops of equal structure count
 # once, and a loop costs as much again as a few operations.
 _COMPILING_BUDGET = 4000
 _COST_OF_A_LOOP = 10
-# Towards both limits, an op that uses one of these counts as that many more.
-_LONG_PRIMITIVES = {"power": 19, "sin": 6, "cos": 6, "polynomial": 4, "log": 3, "fmod": 3}
+# Fewer pieces than this, with no arithmetic among them, do not repay planning for each new shape.
+_FEWEST_MOVES = 3
 
 
 class Fusion(enum.Enum):
@@ -38,175 +32,154 @@ class Fusion(enum.Enum):
     ALWAYS = enum.auto()
 
 
-@dataclass(eq=False)
-class Group:
-    """Instructions that run as one loop. `scalars` are its 0-d constants; `inputs`, the rest."""
-
-    instructions: list[Instruction]
-    inputs: list[Value]
-    scalars: list[Value]
-    outputs: list[Value]
-    spec: LoopSpec
-
-
-def instructions_of(statement: Instruction | Group) -> list[Instruction]:
-    return statement.instructions if isinstance(statement, Group) else [statement]
-
-
-@dataclass(eq=False)
-class _Growing:
-    """A group on its way from its last instruction to its first."""
-
-    instructions: list[Instruction] = field(default_factory=list)
-    arrays: set[Value] = field(default_factory=set)
-    length: int = 0
-
-    def take(self, instruction: Instruction) -> bool:
-        read = {value for value in instruction.inputs if not _is_scalar(value)}
-        arrays = self.arrays.difference(instruction.outputs) | read
-        length = self.length + _length(instruction)
-        if self.instructions and (
-            length > _MAX_OPERATIONS
-            or len(arrays) > _MAX_ARRAYS
-            or _is_broadcast(_shape_of(instruction), _shape_of(self.instructions[0]))
-        ):
-            return False
-        self.instructions.append(instruction)
-        self.arrays, self.length = arrays, length
-        return True
-
-
 class Fuser:
     """Fuses the regions of one plan."""
 
-    def __init__(self, mode: Fusion) -> None:
+    def __init__(self, mode: Fusion, arenas: Arenas | None = None, known: Iterable[Value] = ()):
         self._mode = mode
+        self._arenas = arenas or Arenas()
+        # The small integer values that follow from shapes alone.
+        self._known = set(known)
         self._budget = _COMPILING_BUDGET
         self._specs: set[LoopSpec] = set()
 
     def fuse(
-        self, region: Sequence[Instruction], exported: Container[Value]
-    ) -> list[Instruction | Group]:
+        self,
+        region: Sequence[Instruction],
+        exported: Container[Value],
+        unsuited: Container[Instruction] = (),
+    ) -> list[Statement]:
         """The region's statements. `exported` holds the values needed outside it."""
-        owners: dict[Instruction, _Growing | None] = {}
-        dependents: defaultdict[Instruction, set[_Growing | None]] = defaultdict(set)
-        for instruction in reversed(region):
-            owner = None
-            if self._may_pay(instruction) and _rule(instruction):
-                users = dependents[instruction]
-                owner = next(iter(users)) if len(users) == 1 else None
-                if owner is None or not owner.take(instruction):
-                    owner = _Growing()
-                    owner.take(instruction)
-            owners[instruction] = owner
-            for value in instruction.inputs:
-                if value.producer is not None:
-                    dependents[value.producer].add(owner)
-            for other in instruction.after:
-                dependents[other].add(None)
-        statements: list[Instruction | Group] = []
-        for instruction in region:
-            if (owner := owners[instruction]) is None:
-                statements.append(instruction)
-            elif owner.instructions[0] is instruction:
-                statements += self._finish(owner.instructions[::-1], exported)
+        if self._mode is Fusion.NEVER:
+            return list(region)
+        allowed = [x for x in region if x.builtin and x.outputs and x not in unsuited]
+        on_shapes = set(filter(self._follows_shapes, allowed))
+        candidates = {x for x in allowed if x not in on_shapes and self._may_pay(x)}
+        if not candidates or (self._mode is Fusion.ALWAYS and not is_available()):
+            return list(region)
+        readers = _readers(region)
+        pieces = self._pieces(region, candidates, readers, exported)
+        pieces |= {x: x for x in on_shapes if all(map(is_fusable, _variables(x)))}
+        ordered = [pieces.get(x, x) for x in region if instructions_of(pieces.get(x, x))[-1] is x]
+        statements: list[Statement] = []
+        for run in find_runs(ordered, {x for x in region if x not in pieces}):
+            if isinstance(run, Instruction):
+                statements.append(run)
+            elif self._repays(segment := self._segment(run, readers, exported)):
+                statements.append(segment)
+            else:
+                statements += segment.instructions
         return statements
 
+    def _follows_shapes(self, instruction: Instruction) -> bool:
+        """If it does, its outputs are known from then on."""
+        kernel = instruction.builtin
+        assert kernel is not None
+        if kernel.lowering is not BLIND or kernel.is_view:
+            if kernel.needs_sizes or instruction.nested or not instruction.node._def.pure:
+                return False
+            if not self._known.issuperset(_variables(instruction)):
+                return False
+        for value in instruction.outputs:
+            size = value.tensor.shape.size
+            is_large = isinstance(size, int) and size > MAX_KNOWN
+            if is_large or value.tensor.dtype.kind == "f" or not is_fusable(value):
+                return False
+        self._known.update(instruction.outputs)
+        return True
+
     def _may_pay(self, instruction: Instruction) -> bool:
-        """Whether even the longest loop over this node's output could be worth compiling."""
-        if self._mode is Fusion.NEVER or not instruction.outputs:
-            return False
-        return self._mode is Fusion.ALWAYS or _repays(instruction, _MAX_OPERATIONS)
+        """Whether even the longest loop over this node's tensors could be worth compiling."""
+        if self._mode is Fusion.ALWAYS or (instruction.builtin and instruction.builtin.is_view):
+            return True
+        cost = static_cost(instruction)
+        return cost is None or cost * MAX_OPERATIONS >= WORTH_COMPILING
 
-    def _finish(
-        self, instructions: list[Instruction], exported: Container[Value]
-    ) -> Sequence[Instruction | Group]:
-        if self._mode is Fusion.ALWAYS:
-            pays = is_available()
-        else:
-            pays = _repays(instructions[-1], len(instructions))
-        if not pays:
-            return instructions
-        group = _group(instructions, exported)
+    def _pieces(
+        self,
+        region: Sequence[Instruction],
+        candidates: set[Instruction],
+        readers: Readers,
+        exported: Container[Value],
+    ) -> dict[Instruction, Piece]:
+        """By each of its instructions."""
+        layers: dict[Instruction, Layer] = {}
+        finishing: set[Instruction] = set()
+        for x in region:
+            is_head = x in candidates and x not in finishing and can_lower(x, self._known)
+            if is_head and (layer := make_layer(x, candidates, readers, exported)):
+                layers[x] = layer
+                finishing.update(layer.instructions[1:])
+        groups = filter(self._affords, find_groups(region, candidates - finishing, exported))
+        pieces: dict[Instruction, Piece] = {x: y for y in layers.values() for x in y.instructions}
+        pieces |= {x: group for group in groups for x in group.instructions}
+        # A view that Python needs is left to Python, where it copies nothing.
+        for head, layer in reversed(layers.items()):
+            if head.builtin and head.builtin.is_view:
+                users = [user for x in layer.outputs for user in readers.get(x, ())]
+                if any(x in exported for x in layer.outputs) or not all(
+                    user in pieces or (user.outputs[:1] and user.outputs[0] in self._known)
+                    for user in users
+                ):
+                    del pieces[head]
+        return pieces
+
+    def _affords(self, group: Group) -> bool:
         if self._budget > 0 and group.spec not in self._specs:
-            self._budget -= _COST_OF_A_LOOP + sum(map(_length, instructions))
+            self._budget -= _COST_OF_A_LOOP + group.spec.length
             self._specs.add(group.spec)
-        return [group] if group.spec in self._specs else instructions
+        return group.spec in self._specs
+
+    def _segment(
+        self, pieces: list[Piece], readers: Readers, exported: Container[Value]
+    ) -> Segment:
+        instructions = [x for piece in pieces for x in instructions_of(piece)]
+        inside, made = set(instructions), [x for piece in pieces for x in piece.outputs]
+        read = [x for instruction in instructions for x in _variables(instruction)]
+        inputs = [x for x in dict.fromkeys(read) if x.producer not in inside]
+        outputs = [x for x in made if x in exported or not inside.issuperset(readers.get(x, ()))]
+        outputs = outputs or made[-1:]
+        needed = [x.inputs if isinstance(x, Instruction) else _steering(x) for x in pieces]
+        pinned = frozenset(self._known.intersection(inputs, (x for xs in needed for x in xs)))
+        kernels = list(dict.fromkeys(filter(None, map(_kernel_of, pieces))))
+        least_work = 0 if self._mode is Fusion.ALWAYS else WORTH_COMPILING * max(len(kernels), 1)
+        mode, arenas = self._mode, self._arenas
+
+        def without(unsuited: frozenset[Instruction]) -> list[Statement]:
+            return Fuser(mode, arenas, pinned).fuse(instructions, set(outputs), unsuited)
+
+        return Segment(
+            pieces, instructions, inputs, outputs, pinned, kernels, least_work, arenas, without
+        )
+
+    def _repays(self, segment: Segment) -> bool:
+        if self._mode is Fusion.ALWAYS:
+            return bool(segment.kernels) or len(segment.pieces) >= _FEWEST_MOVES
+        costs = list(map(static_cost, segment.instructions))
+        if None in costs:  # A lone node would pay for the check of its size in every small step.
+            return bool(segment.kernels) and len(costs) > 1
+        return bool(segment.kernels) and sum(filter(None, costs)) >= segment.least_work
 
 
-def _repays(last: Instruction, operations: int) -> bool:
-    size = _shape_of(last).size
-    if isinstance(size, int):
-        return size * operations >= WORTH_COMPILING
-    return operations > 1  # A lone node would pay for the size check in every small step.
+def _variables(instruction: Instruction) -> list[Value]:
+    return [x for x in instruction.inputs if x.constant is None]
 
 
-def _shape_of(instruction: Instruction) -> Shape:
-    return instruction.outputs[0].tensor.shape
+def _steering(piece: Group | Layer) -> list[Value]:
+    return host_inputs(piece.instructions[0]) if isinstance(piece, Layer) else []
 
 
-def _is_scalar(value: Value) -> bool:
-    return value.constant is not None and value.constant.ndim == 0
+def _readers(region: Sequence[Instruction]) -> Readers:
+    readers: defaultdict[Value, set[Instruction]] = defaultdict(set)
+    for instruction in region:
+        for value in [*instruction.inputs, *(x for y in instruction.after for x in y.outputs[:1])]:
+            readers[value].add(instruction)
+    return readers
 
 
-def _is_broadcast(part: Shape, whole: Shape) -> bool:
-    """Whether computing `part` inside the loop over `whole` would repeat its work."""
-    if part.dims is None or whole.dims is None:
-        return part.dims is not None
-    return part.rank != whole.rank or any(a == 1 != b for a, b in zip(part, whole, strict=True))
-
-
-def _rule(instruction: Instruction) -> FusionRule | None:
-    kernel = instruction.builtin
-    if kernel is None or kernel.fusion is None or len(instruction.inputs) > _MAX_ARRAYS:
-        return None
-    values = instruction.inputs + instruction.outputs
-    supported = all(name_of(value.tensor.dtype) in FUSABLE_DTYPES for value in values)
-    return kernel.fusion(instruction.node._attrs) if supported else None
-
-
-class _Tally(list[str]):
-    """An emitter that only lists the primitives that are asked of it."""
-
-    def __getattr__(self, primitive: str) -> Callable[..., None]:
-        return lambda *operands, **options: self.append(primitive)
-
-
-def _length(instruction: Instruction) -> int:
-    """How many plain operations take as long to compile."""
-    rule, used = _rule(instruction), _Tally()
-    assert rule is not None
-    rule(used, *instruction.inputs)
-    return 1 + sum(_LONG_PRIMITIVES.get(primitive, 0) for primitive in used)
-
-
-def _shape_function(instruction: Instruction) -> Callable[..., Shape]:
-    """It holds no node, since the spec of a compiled loop is kept for ever."""
-    op, attrs = instruction.node._def, instruction.node._attrs
-    dtypes = [value.tensor.dtype for value in instruction.inputs]
-    return lambda *shapes: op.infer("", list(map(Facts, dtypes, shapes)), attrs).outputs[0].shape
-
-
-def _group(instructions: list[Instruction], exported: Container[Value]) -> Group:
-    made = [instruction.outputs[0] for instruction in instructions]
-    read = dict.fromkeys(
-        x for instruction in instructions for x in instruction.inputs if x not in made
-    )
-    inputs = [value for value in read if not _is_scalar(value)]
-    scalars = [value for value in read if _is_scalar(value)]
-    outputs = [value for value in made[:-1] if value in exported] + made[-1:]
-    position = {value: index for index, value in enumerate(inputs + scalars + made)}
-    operations = []
-    for instruction in instructions:
-        rule, attrs = _rule(instruction), instruction.node._attrs
-        assert rule is not None
-        identity = instruction.kernel, *(fingerprint(attrs[name]) for name in sorted(attrs))
-        operands = tuple(position[x] for x in instruction.inputs)
-        operations.append(Operation(identity, operands, rule, _shape_function(instruction)))
-    spec = LoopSpec(
-        inputs=tuple(value.tensor.dtype for value in inputs),
-        scalars=tuple(value.tensor.dtype for value in scalars),
-        operations=tuple(operations),
-        outputs=tuple((position[value], value.tensor.dtype) for value in outputs),
-    )
-    return Group(instructions, inputs, scalars, outputs, spec)
+def _kernel_of(piece: Piece) -> Kernel | None:
+    if not isinstance(piece, Layer):
+        return piece.spec if isinstance(piece, Group) else None
+    kernel = piece.instructions[0].builtin
+    uses = kernel and kernel.lowering and kernel.lowering.uses
+    return Arithmetic(uses, piece.outputs[0].tensor.dtype) if uses else None

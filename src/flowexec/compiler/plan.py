@@ -9,20 +9,21 @@ from dataclasses import dataclass, field
 
 from flowexec.compiler.aliasing import buffer_owners, result_guards
 from flowexec.compiler.chains import Chain, join_chains
-from flowexec.compiler.fusion import Fuser, Fusion, Group, instructions_of
+from flowexec.compiler.fusion import Fuser, Fusion
 from flowexec.compiler.nesting import Nested
 from flowexec.compiler.partition import partition
 from flowexec.compiler.program import Instruction, Program, Value
 from flowexec.compiler.region import Region
 from flowexec.compiler.simplify import Evaluate, simplify
 from flowexec.compiler.slots import Reader, reader
+from flowexec.compiler.statements import Statement, instructions_of
 from flowexec.core.dtypes import Array
 from flowexec.graph.node import Node
 
 # Python compiles a long function slowly, and with a great deal of memory.
 _MAX_STATEMENTS = 400
 
-_Part = Sequence[Instruction | Group]
+_Part = Sequence[Statement]
 
 
 @dataclass(eq=False, slots=True)
@@ -115,7 +116,7 @@ def make_plan(
             inputs, outputs = (
                 (program.feeds, program.fetches) if is_direct else _ends(part, exported)
             )
-            region = Region(inputs, part, outputs, sealed, fusion)
+            region = Region(inputs, part, outputs, sealed)
         reads.update(inputs)
         unit = Unit(
             index=index,

@@ -8,8 +8,8 @@ from collections.abc import Container, Sequence
 
 from flowexec.compiler.codegen import Routine, blame
 from flowexec.compiler.cost import is_worth_a_thread
-from flowexec.compiler.fusion import Fusion, Group, instructions_of
-from flowexec.compiler.program import Instruction, Value
+from flowexec.compiler.program import Value
+from flowexec.compiler.statements import Statement, instructions_of
 from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import Array
 from flowexec.core.memo import Memo
@@ -22,14 +22,13 @@ class Region:
     def __init__(
         self,
         inputs: Sequence[Value],
-        statements: Sequence[Instruction | Group],
+        statements: Sequence[Statement],
         outputs: Sequence[Value],
         sealed: Container[Value],
-        fusion: Fusion,
     ) -> None:
         self.instructions = [x for statement in statements for x in instructions_of(statement)]
         self.needs_sizes = any(x.builtin and x.builtin.needs_sizes for x in self.instructions)
-        self.routine = Routine(inputs, statements, outputs, sealed, fusion)
+        self.routine = Routine(inputs, statements, outputs, sealed)
         self._fn = self.routine.fn
         self.inputs = inputs
         self._verdicts: Memo[bool] = Memo()

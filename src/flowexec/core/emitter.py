@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from flowexec.core.dtypes import DType
 
@@ -53,3 +53,16 @@ class Emitter(Protocol):
 
 # Called as `rule(emitter, *input_elements)`; gives the output element.
 FusionRule: TypeAlias = Callable[..., Element]
+
+Reduction: TypeAlias = Literal["sum", "mean", "max", "min"]
+
+
+class RowFusion(NamedTuple):
+    """An op along the last axis of its first input, as elementwise rules and reductions of rows.
+
+    Each step comes with its operands: 0 is that input, and `n` the result of the `n`th step.
+    """
+
+    steps: Sequence[tuple[FusionRule | Reduction, tuple[int, ...]]]
+    # Whether a last step that reduces leaves an axis of size 1.
+    keeps_axis: bool = True

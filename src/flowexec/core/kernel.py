@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, TypeGuard
@@ -14,7 +14,9 @@ from flowexec.core import dtypes
 from flowexec.core.context import ComputeContext, ConstructionContext
 from flowexec.core.control import ControlKernel
 from flowexec.core.dtypes import Array
-from flowexec.core.emitter import FusionRule
+from flowexec.core.emitter import FusionRule, RowFusion
+from flowexec.core.inference import Facts
+from flowexec.core.lowering import FinishRule, Lowering
 from flowexec.core.shapes import Shape
 
 
@@ -87,6 +89,11 @@ class ArrayKernel:
     # `cost(input_shapes, output_shape)`, in elementwise operations, where that is not simply
     # the size of the largest of them. Of several outputs, it is told the first.
     cost: Callable[[list[tuple[int, ...]], tuple[int, ...]], int] | None = None
+    # The other native forms that an op may have: within a loop over rows, given its attrs and what
+    # is known of its inputs; as steps of its own; and as the last pass of a product before it.
+    row_fusion: Callable[[Mapping[str, Any], Sequence[Facts]], RowFusion | None] | None = None
+    lowering: Lowering | None = None
+    finish: FinishRule | None = None
 
 
 @dataclass(eq=False)

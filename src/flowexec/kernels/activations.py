@@ -11,9 +11,10 @@ import numpy as np
 
 from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import COMPLEX, FLOATS, REALS, Array, accumulator
-from flowexec.core.emitter import Element, Emitter, FusionRule
+from flowexec.core.emitter import Element, Emitter, FusionRule, Reduction, RowFusion
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext, unchanged_shape
+from flowexec.core.lowering import Finish
 from flowexec.core.shapes import normalize_axis
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -81,7 +82,11 @@ def sigmoid(x: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("Sigmoid", x, name=name)
 
 
-@unary("Relu", REALS, lambda e, x: e.maximum(x, e.constant(0, x)), _LAYER)
+def _fuse_relu(e: Emitter, x: Element) -> Element:
+    return e.maximum(x, e.constant(0, x))
+
+
+@unary("Relu", REALS, _fuse_relu, _LAYER, finish=lambda attrs, x: Finish(low=0))
 def _relu(x: Array, *, xp: ModuleType) -> Any:
     return xp.maximum(x, x.dtype.type(0))
 
@@ -92,10 +97,10 @@ def relu(x: TensorLike, *, name: str | None = None) -> Tensor:
 
 
 def _fuse_relu6(e: Emitter, x: Element) -> Element:
-    return e.minimum(e.maximum(x, e.constant(0, x)), e.constant(6, x))
+    return e.minimum(_fuse_relu(e, x), e.constant(6, x))
 
 
-@unary("Relu6", REALS, _fuse_relu6, _LAYER)
+@unary("Relu6", REALS, _fuse_relu6, _LAYER, finish=lambda attrs, x: Finish(low=0, high=6))
 def _relu6(x: Array, *, xp: ModuleType) -> Any:
     result = xp.asarray(xp.maximum(x, x.dtype.type(0)))
     return xp.minimum(result, x.dtype.type(6), out=result)
@@ -186,13 +191,20 @@ def _softmax_shape(c: InferenceContext) -> None:
     c.set_output(0, c.input(0))
 
 
-def _of_logits(name: str) -> Callable[[Any], Any]:
+def _of_logits(
+    name: str, *steps: tuple[FusionRule | Reduction, tuple[int, ...]]
+) -> Callable[[Any], Any]:
+    """Its fused `steps` follow two: the largest logit, and the logits less that."""
+    form = RowFusion(
+        [("max", (0,)), (lambda e, x, largest: e.subtract(x, largest), (0, 1)), *steps]
+    )
     return builtin(
         name,
         inputs=["logits: T"],
         outputs=[f"{name.lower()}: T"],
         attrs=[type_attr("T", FLOATS)],
         shape_fn=_softmax_shape,
+        row_fusion=lambda attrs, inputs: form,
         cost=lambda inputs, output: 5 * math.prod(output),
     )
 
@@ -217,7 +229,12 @@ def _along(op: str, x: TensorLike, axis: int, name: str | None) -> Tensor:
         return add_node("Transpose", along_last, swap, name=name)
 
 
-@_of_logits("Softmax")
+@_of_logits(
+    "Softmax",
+    (lambda e, x: e.exp(x), (2,)),
+    ("sum", (3,)),
+    (lambda e, x, total: e.divide(x, total), (3, 4)),
+)
 def _softmax(logits: Array, *, xp: ModuleType) -> Any:
     result = _less_their_largest(logits)
     xp.exp(result, out=result)
@@ -230,7 +247,13 @@ def softmax(x: TensorLike, axis: int = -1, *, name: str | None = None) -> Tensor
     return _along("Softmax", x, axis, name)
 
 
-@_of_logits("LogSoftmax")
+@_of_logits(
+    "LogSoftmax",
+    (lambda e, x: e.exp(x), (2,)),
+    ("sum", (3,)),
+    (lambda e, total: e.log(total), (4,)),
+    (lambda e, x, log: e.subtract(x, log), (2, 5)),
+)
 def _log_softmax(logits: Array, *, xp: ModuleType) -> Any:
     result = _less_their_largest(logits)
     result -= xp.log(xp.exp(result).sum(-1, keepdims=True))

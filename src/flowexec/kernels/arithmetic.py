@@ -2,18 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim
-from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, SIGNED
+from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, SIGNED, Array
+from flowexec.core.lowering import Finish
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike, as_divisible
 from flowexec.kernels.elementwise import binary, unary, zero_guarded
 
-binary("AddV2", NUMBERS, lambda e, x, y: e.add(x, y), on_dims=d.add)("add")
+
+def finish_adding(attrs: Mapping[str, Any], x: Array | None, y: Array | None) -> Finish:
+    return Finish(shift=y if x is None else x)
+
+
+def _finish_subtracting(
+    attrs: Mapping[str, Any], x: Array | None, y: Array | None
+) -> Finish | None:
+    return None if y is None else Finish(shift=-y)
+
+
+def _finish_multiplying(attrs: Mapping[str, Any], x: Array | None, y: Array | None) -> Finish:
+    return Finish(scale=y if x is None else x)
+
+
+binary("AddV2", NUMBERS, lambda e, x, y: e.add(x, y), on_dims=d.add, finish=finish_adding)("add")
 # The same op under its older name, which saved graphs use.
-binary("Add", NUMBERS - {"uint16", "uint32", "uint64"}, lambda e, x, y: e.add(x, y), on_dims=d.add)(
-    "add"
-)
+binary(
+    "Add",
+    NUMBERS - {"uint16", "uint32", "uint64"},
+    lambda e, x, y: e.add(x, y),
+    on_dims=d.add,
+    finish=finish_adding,
+)("add")
 
 
 def add(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -21,7 +44,9 @@ def add(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("AddV2", x, y, name=name)
 
 
-binary("Sub", NUMBERS, lambda e, x, y: e.subtract(x, y), on_dims=d.subtract)("subtract")
+binary(
+    "Sub", NUMBERS, lambda e, x, y: e.subtract(x, y), on_dims=d.subtract, finish=_finish_subtracting
+)("subtract")
 
 
 def subtract(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -29,7 +54,9 @@ def subtract(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor
     return add_node("Sub", x, y, name=name)
 
 
-binary("Mul", NUMBERS, lambda e, x, y: e.multiply(x, y), on_dims=d.multiply)("multiply")
+binary(
+    "Mul", NUMBERS, lambda e, x, y: e.multiply(x, y), on_dims=d.multiply, finish=_finish_multiplying
+)("multiply")
 
 
 def multiply(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:

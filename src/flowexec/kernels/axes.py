@@ -9,6 +9,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import BLIND
 from flowexec.core.shapes import normalize_axis, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, as_list, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -38,6 +39,7 @@ def _expand_dims_shape(c: InferenceContext) -> None:
     shape_fn=_expand_dims_shape,
     value_fn=same_elements,
     host_memory=["dim"],
+    lowering=BLIND,
     is_view=True,
 )
 def _expand_dims(x: Array, dim: Array) -> Array:
@@ -76,6 +78,7 @@ def _squeeze_shape(c: InferenceContext) -> None:
     attrs=["T: type", "squeeze_dims: list(int) >= 0 = []"],
     shape_fn=_squeeze_shape,
     value_fn=same_elements,
+    lowering=BLIND,
     is_view=True,
 )
 def _squeeze(x: Array, *, squeeze_dims: list[int]) -> Array:
@@ -124,6 +127,7 @@ def _transpose_shape(c: InferenceContext) -> None:
     attrs=["T: type", f"Tperm: {INDEX_TYPE}"],
     shape_fn=_transpose_shape,
     host_memory=["perm"],
+    lowering=BLIND,
     is_view=True,
     cost=output_cost,  # Whatever reads the view pays to reorder it.
 )

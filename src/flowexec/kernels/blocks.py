@@ -12,6 +12,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import Lowering, Site
 from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.kernels.channels import DATA_FORMAT, with_layout
 from flowexec.kernels.define import INDEX_TYPE, builtin
@@ -156,6 +157,18 @@ def _define_depth(name: str, rule: Callable[[Dim, str, int], Dim]) -> None:
         sizes = zip(with_layout(x, "the input", data_format), data_format, strict=True)
         return [size if letter == "N" else rule(size, letter, step) for size, letter in sizes]
 
+    def reordered(x: Array, block_size: int, data_format: str, shape: Sequence[int]) -> Array:
+        # y and x are the position within a block.
+        deep, wide = data_format.replace("C", "yxC"), data_format.replace("HW", "HyWx")
+        source, target = (wide, deep) if rule is _deepened else (deep, wide)
+        sizes = dict(zip(data_format, map(min, x.shape, shape), strict=True))
+        cells = x.reshape([sizes.get(letter, block_size) for letter in source])
+        return cells.transpose(list(map(source.index, target)))
+
+    def lower(site: Site, x: Array) -> Array:
+        layout = site.attrs["block_size"], site.attrs["data_format"], site.shape
+        return site.tape.dense(reordered(site.tape.dense(x), *layout)).reshape(site.shape)
+
     @builtin(
         name,
         inputs=["input: T"],
@@ -164,15 +177,11 @@ def _define_depth(name: str, rule: Callable[[Dim, str, int], Dim]) -> None:
         shape_fn=lambda c: c.set_output(
             0, resized(c.input(0), c.get_attr("block_size"), c.get_attr("data_format"))
         ),
+        lowering=Lowering(lower),
     )
     def move(x: Array, *, block_size: int, data_format: str) -> Array:
         shape = resized(Shape(x.shape), block_size, data_format)
-        # y and x are the position within a block.
-        deep, wide = data_format.replace("C", "yxC"), data_format.replace("HW", "HyWx")
-        source, target = (wide, deep) if rule is _deepened else (deep, wide)
-        sizes = dict(zip(data_format, map(min, x.shape, shape), strict=True))
-        cells = x.reshape([sizes.get(letter, block_size) for letter in source])
-        return cells.transpose(list(map(source.index, target))).copy().reshape(shape)
+        return reordered(x, block_size, data_format, shape).copy().reshape(shape)
 
 
 _define_depth("SpaceToDepth", _deepened)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import FLOATS, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import Lowering, Site, Unsuited
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.channels import (
@@ -32,6 +36,7 @@ from flowexec.kernels.windows import (
     Slide,
     Steps,
     checked_slides,
+    lower_windows,
     padding_attrs,
     slides,
     steps_attr,
@@ -149,6 +154,23 @@ def _convolve(xp: ModuleType, x: Array, kernel: Array, moves: list[Slide]) -> An
     return _by_matmul(xp, patches, kernel)
 
 
+def _lower(site: Site, x: Array, kernel: Array, *, is_depthwise: bool) -> Array:
+    tape, attrs, finish = site.tape, site.attrs, site.finish
+    moves = slides(*map(attrs.get, ("strides", "padding", "explicit_paddings", "dilations")))  # type: ignore[arg-type]
+    order, back = channels_last(attrs["data_format"])
+    images, (height, width, depth, count) = x.transpose(order), kernel.shape
+    if depth != images.shape[3] or (is_depthwise and count > 1):
+        raise Unsuited
+    if order[3] != 3 and any(np.size(factor) > 1 for factor in (finish.scale, finish.shift)):
+        raise Unsuited  # Those would go along the width.
+    patches = lower_windows(
+        tape, images, {1: (moves[order[1]], height), 2: (moves[order[2]], width)}, 0
+    )
+    if is_depthwise:
+        return tape.pool("weigh", patches, 2, finish, kernel[..., 0]).transpose(back)
+    return tape.multiply(patches, tape.dense(kernel).reshape(-1, count), finish, 3).transpose(back)
+
+
 def _define(name: str, channel_rule: _ChannelRule, attrs: list[str], **options: Any) -> None:
     @builtin(
         name,
@@ -198,7 +220,13 @@ def _dense_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
     return max(products // BLAS_ADVANTAGE, math.prod(inputs[0]), math.prod(output))
 
 
-_define("Conv2D", _grouped_channels, CONV2D_ATTRS, cost=_dense_cost)
+_define(
+    "Conv2D",
+    _grouped_channels,
+    CONV2D_ATTRS,
+    lowering=Lowering(functools.partial(_lower, is_depthwise=False), "multiply", finishes=True),
+    cost=_dense_cost,
+)
 _define("Conv3D", _grouped_channels, CONV3D_ATTRS, cost=_dense_cost)
 
 
@@ -227,6 +255,7 @@ _define(
     "DepthwiseConv2dNative",
     _depthwise_channels,
     [type_attr("T", FLOATS), *_PLANE_ATTRS],
+    lowering=Lowering(functools.partial(_lower, is_depthwise=True), "weigh", finishes=True),
     cost=lambda inputs, output: math.prod(output) * math.prod(inputs[1][:2]),
 )
 

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from flowexec.core.emitter import FusionRule
-from flowexec.core.inference import ShapeFn, ValueFn
+from flowexec.core.emitter import FusionRule, RowFusion
+from flowexec.core.inference import Facts, ShapeFn, ValueFn
 from flowexec.core.kernel import ArrayKernel, KernelDef
+from flowexec.core.lowering import FinishRule, Lowering
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
@@ -34,6 +35,9 @@ def builtin(
     host_memory: Iterable[str] = (),
     kernel_types: frozenset[str] | None = None,
     fusion: Callable[[Mapping[str, Any]], FusionRule | None] | None = None,
+    row_fusion: Callable[[Mapping[str, Any], Sequence[Facts]], RowFusion | None] | None = None,
+    lowering: Lowering | None = None,
+    finish: FinishRule | None = None,
     is_view: bool = False,
     viewed_input: Callable[[int], int] = ArrayKernel.viewed_input,
     pure: bool = True,
@@ -63,7 +67,16 @@ def builtin(
             return functools.partial(fn, **keywords) if keywords else fn
 
         kernel = ArrayKernel(
-            bind, fusion, op.gives_several, is_view, viewed_input, "sizes" in wanted, cost
+            bind,
+            fusion,
+            op.gives_several,
+            is_view,
+            viewed_input,
+            needs_sizes="sizes" in wanted,
+            cost=cost,
+            row_fusion=row_fusion,
+            lowering=lowering,
+            finish=finish,
         )
         constraints = {} if kernel_types is None else {"T": kernel_types}
         REGISTRY.add_kernel(KernelDef(name, kernel, "CPU", constraints, frozenset(host_memory)))

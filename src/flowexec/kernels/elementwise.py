@@ -61,7 +61,7 @@ def binary(
     *,
     result: str = "T",
     on_dims: Callable[[Dim, Dim], Dim] | None = None,
-    kernel_types: frozenset[str] | None = None,
+    **options: Any,
 ) -> Callable[[Any], Any]:
     """`on_dims` is the op on two dimensions, for inference to follow arithmetic on shapes."""
 
@@ -78,8 +78,8 @@ def binary(
         attrs=[type_attr("T", types)],
         shape_fn=broadcast_shape,
         value_fn=value if on_dims else None,
-        kernel_types=kernel_types,
         fusion=_by_dtype(fuse),
+        **options,
     )
 
 

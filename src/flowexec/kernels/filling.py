@@ -9,11 +9,13 @@ import numpy as np
 
 from flowexec.core.dtypes import ALL, Array, DType, DTypeLike, as_dtype
 from flowexec.core.inference import InferenceContext, unchanged_shape
+from flowexec.core.lowering import Lowering
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor
 from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
 from flowexec.kernels.inputs import elements, ints, known_shape, require_rank
+from flowexec.kernels.repeating import lower_broadcast
 
 
 def scalar_of(number: int, dtype: DType) -> Array:
@@ -39,6 +41,7 @@ def _fill_value(c: InferenceContext) -> Any:
     shape_fn=_fill_shape,
     value_fn=_fill_value,
     host_memory=["dims"],
+    lowering=Lowering(lambda site, dims, value: lower_broadcast(site, value)),
 )
 def _fill(dims: Array, value: Array, *, xp: ModuleType) -> Any:
     require_rank(value.shape, "the value", 0)

@@ -10,6 +10,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import NUMBERS, Array
 from flowexec.core.inference import InferenceContext, ShapeFn, unchanged_shape
 from flowexec.core.kernel import AsyncOpKernel, KernelDef
+from flowexec.core.lowering import BLIND
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape, ShapeLike
@@ -28,6 +29,7 @@ def _passing(name: str, *attrs: str, shape_fn: ShapeFn = unchanged_shape) -> Cal
         attrs=["T: type", *attrs],
         shape_fn=shape_fn,
         value_fn=same_elements,
+        lowering=BLIND if shape_fn is unchanged_shape else None,
         is_view=True,
     )
 
@@ -62,6 +64,7 @@ def _identity_n_value(c: InferenceContext) -> list[list[Dim] | None]:
     attrs=["T: list(type) >= 1"],
     shape_fn=_identity_n_shape,
     value_fn=_identity_n_value,
+    lowering=BLIND,
     is_view=True,
     viewed_input=lambda output: output,
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +13,7 @@ from flowexec.core import dims as d
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import Lowering, Site
 from flowexec.core.shapes import Shape, normalize_axis, unknown_shape
 from flowexec.graph.building import add_node, all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -52,6 +53,14 @@ def _concat_value(c: InferenceContext, axis_input: int) -> Array | None:
     return None if axis is None or len(known) < len(parts) else np.concatenate(known, axis.item())
 
 
+def _lower_concat(site: Site, values: Sequence[Array], axis: int) -> Array:
+    joined, start = site.tape.empty(site.shape, values[0].dtype), 0
+    before: Any = (slice(None),) * normalize_axis(axis, joined.ndim)
+    for x in values:
+        site.tape.copy(joined[(*before, slice(start, start := start + x.shape[axis]))], x)
+    return joined
+
+
 @builtin(
     "ConcatV2",
     inputs=["values: N * T", "axis: Tidx"],
@@ -60,6 +69,7 @@ def _concat_value(c: InferenceContext, axis_input: int) -> Array | None:
     shape_fn=lambda c: _concat_shape(c, c.num_inputs - 1),
     value_fn=lambda c: _concat_value(c, c.num_inputs - 1),
     host_memory=["axis"],
+    lowering=Lowering(lambda site, *xs: _lower_concat(site, xs[:-1], xs[-1].item())),
 )
 def _concat(*inputs: Array, xp: ModuleType) -> Array:
     (axis,) = ints(inputs[-1], "axis", 0)
@@ -75,6 +85,7 @@ def _concat(*inputs: Array, xp: ModuleType) -> Array:
     shape_fn=lambda c: _concat_shape(c, 0),
     value_fn=lambda c: _concat_value(c, 0),
     host_memory=["concat_dim"],
+    lowering=Lowering(lambda site, axis, *xs: _lower_concat(site, xs, axis.item())),
 )
 def _concat_after_axis(axis: Array, *values: Array, xp: ModuleType) -> Any:
     return _concat(*values, axis, xp=xp)
@@ -104,6 +115,12 @@ def _pack_value(c: InferenceContext) -> Array | None:
     return np.stack(known, c.get_attr("axis")) if len(known) == c.num_inputs else None
 
 
+def _lower_pack(site: Site, *values: Array) -> Array:
+    axis = normalize_axis(site.attrs["axis"], len(site.shape))
+    index: Any = *[slice(None)] * axis, None, ...
+    return _lower_concat(site, [x[index] for x in values], axis)
+
+
 @builtin(
     "Pack",
     inputs=["values: N * T"],
@@ -111,6 +128,7 @@ def _pack_value(c: InferenceContext) -> Array | None:
     attrs=["N: int >= 1", "T: type", "axis: int = 0"],
     shape_fn=_pack_shape,
     value_fn=_pack_value,
+    lowering=Lowering(_lower_pack),
 )
 def _pack(*values: Array, xp: ModuleType, axis: int) -> Array:
     stacked: Array = xp.stack(values, axis)

@@ -14,6 +14,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import NUMBERS, Array, DType
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext, ShapeFn
+from flowexec.core.lowering import Lowering, Site, Unsuited
 from flowexec.core.shapes import broadcast
 from flowexec.graph import operators
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -41,6 +42,18 @@ def product_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
     return max(math.isqrt(math.prod(sizes)) // BLAS_ADVANTAGE, *sizes)
 
 
+def _product_lowering(*flags: str) -> Lowering:
+    """`flags` name the attrs that transpose the two sides."""
+
+    def rule(site: Site, *sides: Array) -> Array:
+        a, b = (x.mT if site.attrs[flag] else x for x, flag in zip(sides, flags, strict=True))
+        if a.dtype != b.dtype or site.attrs.get("Tout", a.dtype) != a.dtype:
+            raise Unsuited
+        return site.tape.multiply(a, b, site.finish)
+
+    return Lowering(rule, "multiply", finishes=True)
+
+
 @builtin(
     "MatMul",
     inputs=["a: T", "b: T"],
@@ -53,6 +66,7 @@ def product_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
         "grad_b: bool = false",
     ],
     shape_fn=_matmul_shape,
+    lowering=_product_lowering("transpose_a", "transpose_b"),
     cost=product_cost,
 )
 def _matmul(a: Array, b: Array, *, xp: ModuleType, transpose_a: bool, transpose_b: bool) -> Any:
@@ -115,6 +129,7 @@ def _batch_product(
             *(f"{flag}: bool = false" for flag in ("adj_x", "adj_y", "grad_x", "grad_y")),
         ],
         shape_fn=shape_fn,
+        lowering=_product_lowering("adj_x", "adj_y"),
         cost=_batch_matmul_cost,
     )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ import numpy as np
 from flowexec.core.dtypes import FLOATS, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import Finish, Lowering, Site
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -91,6 +92,22 @@ def _batch_norm_with_spare(*inputs: Array, xp: ModuleType, **attrs: Any) -> list
     return [*_batch_norm(*inputs, xp=xp, **attrs), xp.zeros((), inputs[1].dtype)]
 
 
+def _finish(attrs: Mapping[str, Any], x: Array | None, *vectors: Array) -> Finish | None:
+    if x is not None or attrs["is_training"] or not attrs["data_format"].endswith("C"):
+        return None
+    if len({vector.shape for vector in vectors}) > 1:
+        return None
+    scale, offset, mean, variance = (vector.astype(np.float64) for vector in vectors)
+    factor = scale / np.sqrt(variance + np.float32(attrs["epsilon"]))
+    return Finish(factor, offset - mean * factor)
+
+
+def _lower(site: Site, x: Array, *vectors: Array) -> Array:
+    """With no product before it to take its finish, it is a sum of one term."""
+    rows = site.tape.dense(x).reshape(-1, 1, x.shape[-1])
+    return site.tape.pool("sum", rows, 1, site.finish).reshape(site.shape)
+
+
 def _fused(name: str, vectors: str, attrs: list[str], spares: int = 2) -> Callable[[Any], Any]:
     """`vectors` is the type of all but `x` and `y`."""
     results = "batch_mean", "batch_variance", *(f"reserve_space_{i + 1}" for i in range(spares))
@@ -108,6 +125,8 @@ def _fused(name: str, vectors: str, attrs: list[str], spares: int = 2) -> Callab
             "is_training: bool = true",
         ],
         shape_fn=_batch_norm_shape,
+        lowering=Lowering(_lower, "sum", finishes=True),
+        finish=_finish,
         cost=lambda inputs, output: 3 * math.prod(output),
     )
 

@@ -13,6 +13,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import Lowering, Site, Tape
 from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.positions import int_tensor
@@ -64,6 +65,25 @@ def padded(xp: ModuleType, x: Array, pairs: list[list[int]], border: Array | Non
     return result
 
 
+def lower_padded(
+    tape: Tape, x: Array, pairs: Sequence[Sequence[int]], border: Array | None
+) -> Array:
+    """As `padded`, and writing each cell once."""
+    fill = tape.constant(np.zeros((), x.dtype)) if border is None else border
+    inside = result = tape.empty([n + sum(p) for n, p in zip(x.shape, pairs, strict=True)], x.dtype)
+    for axis, (size, (before, _)) in enumerate(zip(x.shape, pairs, strict=True)):
+        others: Any = (slice(None),) * axis
+        tape.copy(inside[(*others, slice(before))], fill)
+        tape.copy(inside[(*others, slice(before + size, None))], fill)
+        inside = inside[(*others, slice(before, before + size))]
+    tape.copy(inside, x)
+    return result
+
+
+def _lower_pad(site: Site, x: Array, paddings: Array, border: Array | None = None) -> Array:
+    return lower_padded(site.tape, x, _pairs(x, paddings), border)
+
+
 def _pad(x: Array, paddings: Array, border: Array | None = None, *, xp: ModuleType) -> Any:
     if border is not None:
         require_rank(border.shape, "constant_values", 0)
@@ -91,8 +111,9 @@ def _padding(
     )
 
 
-_padding("Pad", shape_fn=_pad_shape, value_fn=_pad_value)(_pad)
-_padding("PadV2", ["constant_values: T"], shape_fn=_pad_shape, value_fn=_pad_value)(_pad)
+_RULES = {"shape_fn": _pad_shape, "value_fn": _pad_value, "lowering": Lowering(_lower_pad)}
+_padding("Pad", [], [], **_RULES)(_pad)
+_padding("PadV2", ["constant_values: T"], [], **_RULES)(_pad)
 
 
 def _check_mirror(size: Dim, pair: Sequence[Dim], mode: str) -> None:

@@ -10,9 +10,16 @@ from typing import Any, Literal
 from flowexec.core.dtypes import FLOATS, SIGNED, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import Lowering, Site, Unsuited
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.channels import DATA_FORMAT, DATA_FORMAT_3D, DataFormat, with_layout
+from flowexec.kernels.channels import (
+    DATA_FORMAT,
+    DATA_FORMAT_3D,
+    DataFormat,
+    channels_last,
+    with_layout,
+)
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
 from flowexec.kernels.inputs import ints, known_ints
@@ -25,6 +32,8 @@ from flowexec.kernels.windows import (
     Steps,
     check_paddings,
     check_steps,
+    lower_windows,
+    margins,
     padding_attrs,
     slides,
     steps_attr,
@@ -77,6 +86,26 @@ def _pooled(
     return x if axes else ufunc(x, neutral)
 
 
+def _lowering(how: Literal["fmax", "mean"]) -> Lowering:
+    def rule(site: Site, x: Array) -> Array:
+        attrs, (order, back) = site.attrs, channels_last(site.attrs["data_format"])
+        slid = slides(attrs["strides"], attrs["padding"], attrs.get("explicit_paddings", ()))
+        images, moves = (
+            x.transpose(order),
+            {i: (slid[order[i]], attrs["ksize"][order[i]]) for i in (1, 2)},
+        )
+        is_padded = any(map(any, margins(images, moves)))
+        if attrs["ksize"][order[3]] > 1 or (is_padded and how == "mean"):
+            raise Unsuited
+        cells = lower_windows(site.tape, images, moves, finite_range(x.dtype)[0])
+        return site.tape.pool(how, cells, 2, site.finish).transpose(back)
+
+    return Lowering(rule, how)
+
+
+_LOWERINGS = {"MaxPool": _lowering("fmax"), "AvgPool": _lowering("mean")}
+
+
 def _pooling(name: str, attrs: list[str], argument: str = "input") -> Callable[[Any], Any]:
     def shape_fn(c: InferenceContext) -> None:
         # Only MaxPool can be padded at will, or pool channels.
@@ -89,6 +118,7 @@ def _pooling(name: str, attrs: list[str], argument: str = "input") -> Callable[[
         outputs=["output: T"],
         attrs=attrs,
         shape_fn=shape_fn,
+        lowering=_LOWERINGS.get(name),
         cost=_pool_cost,
     )
 

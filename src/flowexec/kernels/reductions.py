@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -22,8 +23,10 @@ from flowexec.core.dtypes import (
     accumulator,
     is_float,
 )
+from flowexec.core.emitter import Reduction, RowFusion
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
+from flowexec.core.inference import Facts, InferenceContext
+from flowexec.core.lowering import Lowering, Site, Unsuited
 from flowexec.core.shapes import normalize_axis, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -54,10 +57,33 @@ def _reduction_shape(c: InferenceContext) -> None:
         c.set_output(0, unknown_shape(len(dims) - count))
 
 
+def _lowering(how: Reduction) -> Lowering:
+    def rule(site: Site, x: Array, indices: Array) -> Array:
+        if not (axes := sorted(_axes(x, indices))):
+            raise Unsuited
+        columns = site.tape.dense(x).reshape(*x.shape[: axes[-1] + 1], -1)
+        kept = [axis for axis in range(axes[-1]) if axis not in axes]
+        cells = columns.transpose(*kept, *axes, -1)
+        return site.tape.pool(how, cells, len(axes), site.finish).reshape(site.shape)
+
+    return Lowering(rule, how)
+
+
+def _row_fusion(
+    how: Reduction, attrs: Mapping[str, Any], inputs: Sequence[Facts]
+) -> RowFusion | None:
+    (_, shape, _), (_, _, axes) = inputs
+    if axes is None or axes.size != 1 or axes.item() not in (-1, (shape.rank or 0) - 1):
+        return None
+    return RowFusion([(how, (0,))], attrs["keep_dims"])
+
+
 def _reduction(
     name: str,
     types: frozenset[str] | None,
     on_dims: tuple[Callable[[Dim, Dim], Dim], int] | None = None,
+    *,
+    native: Reduction | None = None,
 ) -> Callable[[Any], Any]:
     """With no `types`, it takes bools. `on_dims` is the op on two dimensions, and its identity."""
 
@@ -76,6 +102,8 @@ def _reduction(
         shape_fn=_reduction_shape,
         value_fn=value if on_dims else None,
         host_memory=["reduction_indices"],
+        row_fusion=functools.partial(_row_fusion, native) if native else None,
+        lowering=_lowering(native) if native else None,
     )
 
 
@@ -122,7 +150,7 @@ def finite_range(dtype: DType) -> tuple[Any, Any]:
     return -highest, highest
 
 
-@_reduction("Sum", NUMBERS, (d.add, 0))
+@_reduction("Sum", NUMBERS, (d.add, 0), native="sum")
 def _sum(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     axes = _axes(x, indices)
     return wide_sum(xp, x, axes, keep_dims).astype(x.dtype, copy=False) if axes else x.copy()
@@ -135,7 +163,7 @@ def sum(
     return _reduce("Sum", x, axis, keepdims, name)
 
 
-@_reduction("Mean", NUMBERS)
+@_reduction("Mean", NUMBERS, native="mean")
 def _mean(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     axes = _axes(x, indices)
     total, count = wide_sum(xp, x, axes, keep_dims), math.prod([x.shape[axis] for axis in axes])
@@ -176,7 +204,7 @@ def prod(
     return _reduce("Prod", x, axis, keepdims, name)
 
 
-@_reduction("Max", REALS)
+@_reduction("Max", REALS, native="max")
 def _max(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else x.dtype.type(-math.inf)
     return xp.maximum.reduce(x, _axes(x, indices), keepdims=keep_dims, initial=lowest)
@@ -189,7 +217,7 @@ def max(
     return _reduce("Max", x, axis, keepdims, name)
 
 
-@_reduction("Min", REALS)
+@_reduction("Min", REALS, native="min")
 def _min(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     highest = np.iinfo(x.dtype).max if x.dtype.kind in "iu" else x.dtype.type(math.inf)
     return xp.minimum.reduce(x, _axes(x, indices), keepdims=keep_dims, initial=highest)

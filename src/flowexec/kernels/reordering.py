@@ -11,6 +11,7 @@ from flowexec.core import dims as d
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import BLIND
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -45,6 +46,7 @@ builtin(
     shape_fn=_reverse_shape,
     value_fn=_reverse_value,
     host_memory=["axis"],
+    lowering=BLIND,
     is_view=True,
     cost=output_cost,  # Whatever reads the view pays to reorder it.
 )(_reversed)
@@ -71,6 +73,7 @@ def _flagged_shape(x: Shape, flags: Shape) -> Shape:
     attrs=["T: type"],
     shape_fn=lambda c: c.set_output(0, _flagged_shape(c.input(0), c.input(1))),
     host_memory=["dims"],
+    lowering=BLIND,
     is_view=True,
     cost=output_cost,
 )

@@ -11,6 +11,7 @@ from flowexec.core import dims as d
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import Lowering, Site
 from flowexec.core.shapes import unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -42,6 +43,11 @@ def _broadcast_to_value(c: InferenceContext) -> Array | None:
     return None if x is None or shape is None else np.broadcast_to(x, shape)
 
 
+def lower_broadcast(site: Site, x: Array) -> Array:
+    site.tape.copy(result := site.tape.empty(site.shape, x.dtype), x)
+    return result
+
+
 @builtin(
     "BroadcastTo",
     inputs=["input: T", "shape: Tidx"],
@@ -50,6 +56,7 @@ def _broadcast_to_value(c: InferenceContext) -> Array | None:
     shape_fn=_broadcast_to_shape,
     value_fn=_broadcast_to_value,
     host_memory=["shape"],
+    lowering=Lowering(lambda site, x, shape: lower_broadcast(site, x)),
 )
 def _broadcast_to(x: Array, shape: Array, *, xp: ModuleType) -> Any:
     # Copied, since the compiler takes a view to be no larger than what it views.
@@ -76,6 +83,13 @@ def _tile_value(c: InferenceContext) -> Array | None:
     return None if x is None or multiples is None else np.tile(x, multiples.tolist())
 
 
+def _lower_tile(site: Site, x: Array, multiples: Array) -> Array:
+    pairs = zip(multiples.tolist(), x.shape, strict=True)
+    tiles = site._replace(shape=tuple(size for pair in pairs for size in pair))
+    index: Any = *(None, slice(None)) * x.ndim, ...
+    return lower_broadcast(tiles, x[index]).reshape(site.shape)
+
+
 @builtin(
     "Tile",
     inputs=["input: T", "multiples: Tmultiples"],
@@ -84,6 +98,7 @@ def _tile_value(c: InferenceContext) -> Array | None:
     shape_fn=_tile_shape,
     value_fn=_tile_value,
     host_memory=["multiples"],
+    lowering=Lowering(_lower_tile),
 )
 def _tile(x: Array, multiples: Array, *, xp: ModuleType) -> Any:
     counts = ints(multiples, "multiples", 1)

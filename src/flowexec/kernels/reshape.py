@@ -10,6 +10,7 @@ from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import Lowering
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -70,6 +71,7 @@ def _reshape_shape(c: InferenceContext) -> None:
     shape_fn=_reshape_shape,
     value_fn=same_elements,
     host_memory=["shape"],
+    lowering=Lowering(lambda site, x, shape: site.tape.dense(x).reshape(site.shape)),
     is_view=True,
 )
 def _reshape(x: Array, shape: Array, *, inferred: Shape) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 from flowexec.core.dtypes import Array, DType, DTypeLike
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import BLIND
 from flowexec.core.shapes import Shape, broadcast
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -33,6 +34,7 @@ def _counts(counts: int | tuple[int, ...], out_type: DType) -> Array:
     shape_fn=lambda c: c.set_output(0, [c.input(0).rank]),
     value_fn=lambda c: c.input(0).dims,
     host_memory=["output"],
+    lowering=BLIND,
     cost=no_cost,
 )
 def _shape(x: Array, *, out_type: DType) -> Array:
@@ -57,6 +59,7 @@ def _shape_n_shape(c: InferenceContext) -> None:
     shape_fn=_shape_n_shape,
     value_fn=lambda c: [c.input(index).dims for index in range(c.num_inputs)],
     host_memory=["output"],
+    lowering=BLIND,
     cost=no_cost,
 )
 def _shape_n(*inputs: Array, out_type: DType) -> list[Array]:
@@ -71,6 +74,7 @@ def _shape_n(*inputs: Array, out_type: DType) -> list[Array]:
     shape_fn=_scalar_shape,
     value_fn=lambda c: c.input(0).rank,
     host_memory=["output"],
+    lowering=BLIND,
     cost=no_cost,
 )
 def _rank(x: Array) -> Array:
@@ -90,6 +94,7 @@ def rank(x: TensorLike, *, name: str | None = None) -> Tensor:
     shape_fn=_scalar_shape,
     value_fn=lambda c: c.input(0).size,
     host_memory=["output"],
+    lowering=BLIND,
     cost=no_cost,
 )
 def _size(x: Array, *, out_type: DType) -> Array:

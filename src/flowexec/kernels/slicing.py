@@ -11,6 +11,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import BLIND
 from flowexec.core.shapes import unknown_shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import elements, ints, require_rank
@@ -111,6 +112,7 @@ def _strided_slice_value(c: InferenceContext) -> Array | None:
     shape_fn=_strided_slice_shape,
     value_fn=_strided_slice_value,
     host_memory=_VECTORS,
+    lowering=BLIND,
     is_view=True,
 )
 def _strided_slice(
@@ -179,5 +181,6 @@ builtin(
     shape_fn=_slice_shape,
     value_fn=_slice_value,
     host_memory=["begin", "size"],
+    lowering=BLIND,
     is_view=True,
 )(_part)

@@ -11,6 +11,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import BLIND
 from flowexec.core.shapes import Shape, normalize_axis
 from flowexec.graph.building import all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -72,6 +73,7 @@ def _split_value(c: InferenceContext) -> list[Array] | None:
     shape_fn=_split_shape,
     value_fn=_split_value,
     host_memory=["split_dim"],
+    lowering=BLIND,
     is_view=True,
     viewed_input=lambda output: 1,
 )
@@ -122,6 +124,7 @@ def _split_v_value(c: InferenceContext) -> Any:
     shape_fn=_split_v_shape,
     value_fn=_split_v_value,
     host_memory=["size_splits", "split_dim"],
+    lowering=BLIND,
     is_view=True,
 )
 def _split_v(x: Array, size_splits: Array, split_dim: Array, *, num_split: int) -> list[Array]:
@@ -177,6 +180,7 @@ def _unpack_value(c: InferenceContext) -> list[Array] | None:
     attrs=["num: int >= 0", "T: type", "axis: int = 0"],
     shape_fn=_unpack_shape,
     value_fn=_unpack_value,
+    lowering=BLIND,
     is_view=True,
 )
 def _unpack(x: Array, *, num: int, axis: int) -> list[Array]:

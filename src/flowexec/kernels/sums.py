@@ -17,6 +17,7 @@ from flowexec.core.inference import InferenceContext, ShapeFn
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.arithmetic import finish_adding
 from flowexec.kernels.channels import DATA_FORMAT, DataFormat, along_channels, with_channels
 from flowexec.kernels.define import builtin, type_attr
 
@@ -78,6 +79,7 @@ def _biasing(name: str, shape_fn: ShapeFn, *attrs: str) -> Callable[[Any], Any]:
         attrs=[type_attr("T", NUMBERS), *attrs],
         shape_fn=shape_fn,
         fusion=_bias_add_rule,
+        finish=lambda attrs, x, y: finish_adding(attrs, x, y) if _bias_add_rule(attrs) else None,
     )
 
 

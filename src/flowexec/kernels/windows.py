@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
+import numpy as np
+
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import Tape
 from flowexec.graph.building import as_list, is_list
 from flowexec.kernels.division import floor_quotient
+from flowexec.kernels.padding import lower_padded, padded
 
 # One number for both height and width, one for each, or one for each of the four axes.
 Steps: TypeAlias = int | Sequence[int]
@@ -107,23 +111,42 @@ def windows(xp: ModuleType, x: Array, moves: dict[int, tuple[Slide, int]], fill:
 
     `moves` has the slide and the window of some axes. In the view, those count the places.
     """
-    shape, padded_shape, inside = list(x.shape), list(x.shape), [slice(None)] * x.ndim
+    pairs = margins(x, moves)
+    if any(map(any, pairs)) or not x.flags.c_contiguous:
+        return _windows_over(xp, x.shape, padded(xp, x, pairs, fill), moves)
+    return _windows_over(xp, x.shape, x, moves)
+
+
+def lower_windows(
+    tape: Tape, images: Array, moves: dict[int, tuple[Slide, int]], fill: float
+) -> Array:
+    """As `windows`, for images with channels last, but the channels stay last."""
+    pairs = margins(images, moves)
+    if any(map(any, pairs)):
+        whole = lower_padded(tape, images, pairs, tape.constant(np.array(fill, images.dtype)))
+    else:
+        whole = tape.dense(images)
+    return _windows_over(np, images.shape, whole, moves).transpose(0, 1, 2, 4, 5, 3)
+
+
+def margins(x: Array, moves: dict[int, tuple[Slide, int]]) -> list[list[int]]:
+    return [
+        [*moves[axis][0].margins(size, moves[axis][1])] if axis in moves else [0, 0]
+        for axis, size in enumerate(x.shape)
+    ]
+
+
+def _windows_over(
+    xp: ModuleType, unpadded: tuple[int, ...], x: Array, moves: dict[int, tuple[Slide, int]]
+) -> Array:
+    shape, strides = list(unpadded), list(x.strides)
     for axis, (slide, window) in moves.items():
-        shape[axis] = cast(int, slide.places(x.shape[axis], window))
-        before, after = slide.margins(x.shape[axis], window)
-        padded_shape[axis] += before + after
-        inside[axis] = slice(before, before + x.shape[axis])
-    padded = x
-    if tuple(padded_shape) != x.shape or not x.flags.c_contiguous:
-        padded = xp.full(padded_shape, fill, x.dtype)
-        padded[tuple(inside)] = x
-    strides = list(padded.strides)
-    for axis, (slide, window) in moves.items():
-        # A step that is never taken may be too large for a stride.
-        strides[axis] *= min(slide.stride, padded_shape[axis])
-        strides.append(padded.strides[axis] * min(slide.dilation, padded_shape[axis]))
+        shape[axis] = cast(int, slide.places(unpadded[axis], window))
         shape.append(window)
-    view: Array = xp.lib.stride_tricks.as_strided(padded, shape, strides)
+        # A step that is never taken may be too large for a stride.
+        strides[axis] *= min(slide.stride, x.shape[axis])
+        strides.append(x.strides[axis] * min(slide.dilation, x.shape[axis]))
+    view: Array = xp.lib.stride_tricks.as_strided(x, shape, strides)
     return view
 
 

@@ -1,4 +1,4 @@
-"""The process's one JIT, loaded on first use, and the loops that it has compiled."""
+"""The process's one JIT, loaded on first use, and the kernels that it has compiled."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-from flowexec.compiler.native.spec import LoopSpec
+from flowexec.compiler.native.spec import Kernel
 from flowexec.core.source import user_line
 
 if TYPE_CHECKING:
-    from flowexec.compiler.native.jit import CompiledLoop, Jit
+    from flowexec.compiler.native.jit import Compiled, Driver, Jit
 
 # Held around every use of llvmlite, and across `fork`: a child would otherwise hang on the lock
 # that llvmlite itself takes.
@@ -21,8 +21,8 @@ if hasattr(os, "register_at_fork"):
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
 
-# Machine code is never freed, since a call into freed code crashes. A loop takes a few pages.
-_compiled: dict[LoopSpec, CompiledLoop] = {}
+# Machine code is never freed, since a call into freed code crashes. A kernel takes a few pages.
+_compiled: dict[Kernel, Compiled] = {}
 
 
 @functools.cache
@@ -37,14 +37,29 @@ def _jit() -> Jit | None:
 
 
 def is_available() -> bool:
-    """Whether loops can be compiled. If not, the first call warns."""
+    """Whether kernels can be compiled. If not, the first call warns."""
     with _lock:
         return _jit() is not None
 
 
-def compiled_loop(spec: LoopSpec) -> CompiledLoop | None:
-    if spec not in _compiled:
+def _usable_jit() -> Jit:
+    jit = _jit()
+    assert jit is not None, "ask `is_available` first"
+    return jit
+
+
+def compiled(kernel: Kernel) -> Compiled:
+    if (code := _compiled.get(kernel)) is None:
         with _lock:
-            if spec not in _compiled and (jit := _jit()) is not None:
-                _compiled[spec] = jit.compile(spec)
-    return _compiled.get(spec)
+            code = _compiled.get(kernel) or _usable_jit().compile(kernel)
+            _compiled[kernel] = code
+    return code
+
+
+def driver() -> Driver:
+    return _usable_jit().driver
+
+
+def panel_bytes() -> int:
+    """The width of a panel: the columns of a product or a pooling that go together."""
+    return _usable_jit().target.panel_bytes

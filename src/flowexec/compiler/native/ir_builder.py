@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -44,7 +44,7 @@ def filled(vector_type: Any, value: float) -> Any:
 
 def suffix(vector_type: Any) -> str:
     """How an intrinsic's name spells a vector type."""
-    return f"v{LANES}{vector_type.element.intrinsic_name}"
+    return f"v{vector_type.count}{vector_type.element.intrinsic_name}"
 
 
 class Builder:
@@ -82,32 +82,93 @@ class Builder:
         room.type = POINTER
         return room
 
-    def splat(self, scalar: Any) -> Any:
-        empty = vector_of(scalar.type)(ir.Undefined)
+    def splat(self, scalar: Any, lanes: int = LANES) -> Any:
+        empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
         first = self.insert_element(empty, scalar, INT32(0))
-        return self.shuffle_vector(first, empty, vector_of(INT32)([0] * LANES))
+        return self.shuffle_vector(first, empty, ir.VectorType(INT32, lanes)(None))
 
-    def least(self, a: Any, b: Any) -> Any:
-        return self.select(self.icmp_signed("<", a, b), a, b)
+    def word(self, value: Any) -> Word:
+        return Word(self, INT64(value) if isinstance(value, int) else value)
+
+    def least(self, a: Any, b: Any) -> Word:
+        return self.choose(self.word(a) < b, a, b)
+
+    def choose(self, condition: Any, a: Any, b: Any) -> Word:
+        return self.word(self.select(condition, self.word(a), self.word(b)))
+
+    def prefetch(self, address: Any) -> None:
+        """For reading, into every level of the cache, as data."""
+        self.invoke("llvm.prefetch.p0", VOID, address, INT32(0), INT32(3), INT32(1))
 
     @contextlib.contextmanager
-    def counting(self, start: Any, stop: Any) -> Iterator[Counter]:
-        """`while counter.value < stop:`, where the body sets `counter.next`."""
+    def counting(
+        self, start: Any, stop: Any, step: Any = 1, carried: Sequence[Any] = ()
+    ) -> Iterator[Counter]:
+        """`while counter.value < stop:`. The body may set `counter.next` and `counter.carried`.
+
+        Afterwards, `counter.carried` is what the last round left.
+        """
         before = self.block
         head, body, end = (self.append_basic_block() for _ in range(3))
         self.branch(head)
         self.position_at_end(head)
-        counter = Counter(self.phi(INT64))
-        self.cbranch(self.icmp_signed("<", counter.value, stop), body, end)
+        counter = Counter(self, before, self.word(start), carried)
+        self.cbranch(counter.value < stop, body, end)
         self.position_at_end(body)
         yield counter
-        counter.value.add_incoming(start, before)
-        counter.value.add_incoming(counter.next, self.block)
+        counter.close(counter.value + step if counter.next is None else counter.next)
         self.branch(head)
         self.position_at_end(end)
 
 
 class Counter:
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, b: Builder, before: Any, start: Word, carried: Sequence[Any]) -> None:
+        self._b, self._before, self._head = b, before, b.block
+        self._phis: list[Any] = []
+        self.carried: list[Any] = []
+        for first in (start, *carried):
+            self.carry(first)
+        self.value: Word = self.carried.pop(0)
         self.next: Any = None
+        self._at_head = self.carried.copy()
+
+    def carry(self, first: Any) -> Any:
+        """Add to `carried`, and give the value as each round finds it."""
+        phi = ir.PhiInstr(self._head, first.type, "")
+        phi.add_incoming(first, self._before)
+        self._head.instructions.insert(0, phi)
+        self._b.position_at_end(self._b.block)  # The builder counts instructions to keep its place.
+        self._phis.append(phi)
+        self.carried.append(self._b.word(phi) if isinstance(first, Word) else phi)
+        return self.carried[-1]
+
+    def close(self, following: Word) -> None:
+        for phi, later in zip(self._phis, [following, *self.carried], strict=True):
+            phi.add_incoming(later, self._b.block)
+        self.carried = self._at_head
+
+
+def _arithmetic(instruction: str) -> Callable[[Word, Any], Word]:
+    return lambda x, y: x.b.word(getattr(x.b, instruction)(x, x.b.word(y)))
+
+
+def _comparison(operator: str) -> Callable[[Word, Any], Any]:
+    return lambda x, y: x.b.icmp_signed(operator, x, x.b.word(y))
+
+
+class Word(ir.values.Value):  # type: ignore[misc]
+    """A 64-bit integer or an address, with operators. Adding to an address moves it by bytes."""
+
+    def __init__(self, b: Builder, value: Any) -> None:
+        self.b, self.type, self.get_reference = b, value.type, value.get_reference
+
+    def __add__(self, other: Any) -> Word:
+        if self.type == POINTER:
+            return self.b.word(self.b.at(self, other, BYTE))
+        return _arithmetic("add")(self, other)
+
+    __sub__, __mul__ = _arithmetic("sub"), _arithmetic("mul")
+    # Neither operand may be negative.
+    __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ["<", "<=", ">", ">="])
+    equals, differs = _comparison("=="), _comparison("!=")

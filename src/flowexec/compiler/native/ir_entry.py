@@ -1,8 +1,7 @@
-"""A loop's fast way in from Python: a builtin, `entry(state, inputs, count)`, that keeps the GIL.
+"""A small call's way in from Python: a builtin, `entry(state, inputs, count)`, that keeps the GIL.
 
-`state` is the tuple `(geometry, scalars, *input templates, *output templates)`. If each input is
-dense and has its template's dtype and shape, the entry returns a tuple of new outputs. If not,
-it returns None and Python takes over.
+`state` is a tuple that starts with the words of a `Call`. If each input is dense and as expected,
+the entry returns a tuple of new outputs. If not, it returns None and Python takes over.
 """
 
 from __future__ import annotations
@@ -11,11 +10,12 @@ from typing import Any
 
 from llvmlite import ir
 
-from flowexec.compiler.native.ir_builder import BYTE, INT32, INT64, POINTER, VOID, Builder
-from flowexec.compiler.native.spec import LoopSpec
+from flowexec.compiler.native.ir_builder import BYTE, INT32, INT64, POINTER, VOID, Builder, Word
+from flowexec.compiler.native.ir_records import RecordReader
+from flowexec.compiler.native.records import ABSOLUTE, ARENA, FIRST_INPUT, Call, Expected
 from flowexec.core import cpython
 
-_FIRST_TEMPLATE = 2
+ENTRY = "entry"
 # Native code knows an imported function or object by this prefix and its C name.
 _PREFIX = "flowexec_"
 _IMPORTED = "PyArray_Empty PyTuple_GetItem PyTuple_New PyTuple_SetItem Py_IncRef Py_DecRef"
@@ -27,40 +27,45 @@ def entry_imports() -> dict[str, int]:
     return {_PREFIX + name: address for name, address in addresses.items()}
 
 
-def define_entry(module: Any, name: str, spec: LoopSpec, loop: Any) -> Any:
-    b = Builder(module, name, POINTER, [POINTER, POINTER, INT64])
+def define_entry(module: Any, run: Any) -> None:
+    b = Builder(module, ENTRY, POINTER, [POINTER, POINTER, INT64])
     state, arguments, count = b.function.args
-    arrays, next_chunk = b.reserve(POINTER, len(spec.inputs) + len(spec.outputs)), b.reserve(INT64)
-    declined = b.append_basic_block()
+    words = b.invoke(_PREFIX + "PyTuple_GetItem", POINTER, state, INT64(0))
+    reader = RecordReader(b, _field(b, words, cpython.DATA, POINTER))
+    call, declined = reader.read(Call), b.append_basic_block()
+    bases = b.alloca(POINTER, call.input_count + call.output_count + FIRST_INPUT)
+    bases.type = POINTER
+    b.store(POINTER(None), b.at(bases, ABSOLUTE, POINTER))
+    b.store(b.inttoptr(call.arena, POINTER), b.at(bases, ARENA, POINTER))
 
-    def item(index: int) -> Any:
-        return b.invoke(_PREFIX + "PyTuple_GetItem", POINTER, state, INT64(index))
+    def use(index: Word, array: Any) -> None:
+        b.store(_field(b, array, cpython.DATA, POINTER), b.at(bases, index + FIRST_INPUT, POINTER))
 
-    def use(index: int, array: Any) -> None:
-        b.store(_field(b, array, cpython.DATA, POINTER), b.at(arrays, index, POINTER))
+    _require_equal(b, count, call.input_count, declined)
+    with b.counting(0, call.input_count, carried=[reader.position]) as inputs:
+        array, reader = b.read(arguments, inputs.value, POINTER), RecordReader(b, *inputs.carried)
+        expected = reader.read(Expected)
+        _require_like(b, array, template := b.inttoptr(expected.template, POINTER), declined)
+        with b.if_then(expected.pinned_bytes > 0):
+            data = [_field(b, x, cpython.DATA, POINTER) for x in (array, template)]
+            order = b.invoke("memcmp", INT32, *data, expected.pinned_bytes)
+            _require_equal(b, order, INT32(0), declined)
+        use(inputs.value, array)
+        inputs.carried = [reader.position]
 
-    _require_equal(b, count, INT64(len(spec.inputs)), declined)
-    for index in range(len(spec.inputs)):
-        array = b.read(arguments, index, POINTER)
-        _require_like(b, array, item(_FIRST_TEMPLATE + index), declined)
-        use(index, array)
-
-    outputs = b.invoke(_PREFIX + "PyTuple_New", POINTER, INT64(len(spec.outputs)))
+    outputs = b.invoke(_PREFIX + "PyTuple_New", POINTER, call.output_count)
     _return_if_null(b, outputs, release=outputs)
-    for index in range(len(spec.outputs)):
-        array = _allocate_like(b, item(_FIRST_TEMPLATE + len(spec.inputs) + index))
+    with b.counting(0, call.output_count) as index:
+        array = _allocate_like(b, b.read(inputs.carried[0], index.value, POINTER))
         _return_if_null(b, array, release=outputs)
-        b.invoke(_PREFIX + "PyTuple_SetItem", INT32, outputs, INT64(index), array)
-        use(len(spec.inputs) + index, array)
+        b.invoke(_PREFIX + "PyTuple_SetItem", INT32, outputs, index.value, array)
+        use(call.input_count + index.value, array)
 
-    b.store(INT64(0), next_chunk)
-    geometry, scalars = (_field(b, item(index), cpython.DATA, POINTER) for index in (0, 1))
-    b.call(loop, [geometry, scalars, arrays, next_chunk])
+    b.call(run, [call.steps, INT64(0), call.step_count, b.ptrtoint(bases, INT64), INT64(0)])
     b.ret(outputs)
 
     b.position_at_end(declined)
     b.ret(_new_reference(b, _imported(b, "None")))
-    return b.function
 
 
 def _imported(b: Builder, name: str) -> Any:
@@ -96,10 +101,9 @@ def _require_like(b: Builder, array: Any, template: Any, otherwise: Any) -> None
     dense = INT32(cpython.CONTIGUOUS_AND_ALIGNED)
     _require_equal(b, b.and_(_field(b, array, cpython.FLAGS, INT32), dense), dense, otherwise)
     actual, expected = (_field(b, x, cpython.DIMENSIONS, POINTER) for x in (array, template))
-    with b.counting(INT64(0), b.sext(_field(b, array, cpython.NDIM, INT32), INT64)) as axis:
+    with b.counting(0, b.sext(_field(b, array, cpython.NDIM, INT32), INT64)) as axis:
         sizes = [b.read(dimensions, axis.value, INT64) for dimensions in (actual, expected)]
         _require_equal(b, sizes[0], sizes[1], otherwise)
-        axis.next = b.add(axis.value, INT64(1))
 
 
 def _allocate_like(b: Builder, template: Any) -> Any:

@@ -9,7 +9,6 @@ from llvmlite import ir
 
 from flowexec.compiler.native.ir_builder import (
     BIT,
-    INT64,
     LANES,
     Builder,
     filled,
@@ -127,8 +126,7 @@ class Floats:
         buffers = [b.reserve(doubles) for _ in operands]
         for operand, buffer in zip(operands, buffers, strict=True):
             b.store(b.fpext(operand, doubles), buffer)
-        with b.counting(INT64(0), INT64(LANES)) as lane:
+        with b.counting(0, LANES) as lane:
             result = b.invoke(name, DOUBLE, *[b.read(x, lane.value, DOUBLE) for x in buffers])
             b.store(result, b.at(buffers[0], lane.value, DOUBLE))
-            lane.next = b.add(lane.value, INT64(1))
         return b.fptrunc(b.load(buffers[0], typ=doubles), self.type)

@@ -1,72 +1,57 @@
-"""The loop itself: `void loop(geometry, scalars, arrays, next_chunk)`.
+"""The kernel of a fused loop. It cuts its task into tiles that lie within one row.
 
-`arrays` points to the data of the inputs, then of the outputs. The function takes chunks from the
-shared counter `next_chunk` until none is left, and cuts each into tiles that lie within one row.
+In a loop that reduces rows, each row is one tile.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from flowexec.compiler.native import geometry as g
-from flowexec.compiler.native.ir_builder import (
-    INT64,
-    POINTER,
-    VOID,
-    Builder,
-    stored_type,
-    vector_of,
-)
-from flowexec.compiler.native.ir_tile import TILE, Row, emit_tile
+from flowexec.compiler.native.ir_builder import Builder, Word, stored_type, vector_of
+from flowexec.compiler.native.ir_records import begin_kernel
+from flowexec.compiler.native.ir_tile import TILE, Row, Tile
+from flowexec.compiler.native.records import Address, Loop, Operand
 from flowexec.compiler.native.spec import LoopSpec
 from flowexec.core.dtypes import DType
 
-_CHUNK = 2**15
 
-
-def define_loop(module: Any, name: str, spec: LoopSpec) -> Any:
-    b = Builder(module, name, VOID, [POINTER] * 4)
-    geometry, scalars, arrays, next_chunk = b.function.args
-    total, middle, inner = (b.read(geometry, at, INT64) for at in (g.TOTAL, g.MIDDLE, g.INNER))
-
-    def take_chunk() -> Any:
-        return b.atomic_rmw("add", next_chunk, INT64(_CHUNK), "monotonic")
-
-    with b.counting(take_chunk(), total) as chunk:
-        stop = b.least(b.add(chunk.value, INT64(_CHUNK)), total)
-        with b.counting(chunk.value, stop) as position:
-            row, column = b.udiv(position.value, inner), b.urem(position.value, inner)
-            place = b.udiv(row, middle), b.urem(row, middle), column
-            length = b.least(b.sub(inner, column), b.sub(stop, position.value))
-            inputs = [
-                _input_row(b, geometry, arrays, index, dtype, place)
-                for index, dtype in enumerate(spec.inputs)
-            ]
-            outputs = [
-                Row(b.read(arrays, index, POINTER), INT64(-1), dtype).from_offset(b, position.value)
-                for index, (_, dtype) in enumerate(spec.outputs, len(inputs))
-            ]
-            with b.counting(INT64(0), length) as tile:
-                ins = [row.from_offset(b, tile.value) for row in inputs]
-                outs = [row.from_offset(b, tile.value) for row in outputs]
-                size = b.least(b.sub(length, tile.value), INT64(TILE))
-                emit_tile(b, spec, ins, scalars, outs, size)
-                tile.next = b.add(tile.value, INT64(TILE))
-            position.next = b.add(position.value, length)
-        chunk.next = take_chunk()
+def define_loop(module: Any, name: str, spec: LoopSpec) -> int:
+    """Gives the bytes of scratch that it needs for each element of a row."""
+    b, reader, task, seat = begin_kernel(module, name)
+    loop = reader.read(Loop)
+    operands = [reader.read(Operand) for _ in spec.inputs]
+    targets = [reader.read(Address) for _ in spec.outputs]
+    start = task * loop.per_task
+    stop = b.least(start + loop.per_task, loop.total)
+    tile = Tile(b, spec, loop.scalars, loop.scratch + seat * loop.scratch_per_seat)
+    with b.counting(start, stop) as position:
+        row, column = position.value // loop.inner, position.value % loop.inner
+        place = row // loop.middle, row % loop.middle, column
+        length = b.least(loop.inner - column, stop - position.value)
+        inputs = [_input_row(b, x, t, place) for x, t in zip(operands, spec.inputs, strict=True)]
+        outputs = [
+            Row(target, b.word(-1), dtype).moved(
+                b, row if index in spec.per_row else position.value
+            )
+            for target, (index, dtype) in zip(targets, spec.outputs, strict=True)
+        ]
+        if spec.per_row:
+            tile.emit(inputs, outputs, length)
+        else:
+            with b.counting(0, length, TILE) as offset:
+                ins, outs = ([x.moved(b, offset.value) for x in xs] for xs in (inputs, outputs))
+                tile.emit(ins, outs, b.least(length - offset.value, TILE))
+        position.next = position.value + length
     b.ret_void()
-    return b.function
+    return tile.scratch_per_element
 
 
-def _input_row(
-    b: Builder, geometry: Any, arrays: Any, index: int, dtype: DType, place: tuple[Any, ...]
-) -> Row:
+def _input_row(b: Builder, operand: Any, dtype: DType, place: tuple[Word, ...]) -> Row:
     """An input that repeats along the row is read from a vector that is filled with it."""
-    data, element = b.read(arrays, index, POINTER), stored_type(dtype)
-    strides = [b.read(geometry, g.STRIDES + g.AXES * index + axis, INT64) for axis in range(g.AXES)]
-    for steps, stride in zip(place, strides, strict=True):
-        data = b.at(data, b.mul(steps, stride), element)
-    repeated = b.reserve(vector_of(element))
-    b.store(b.splat(b.load(data, typ=element)), repeated)
-    repeats = b.icmp_signed("==", strides[-1], INT64(0))
-    return Row(b.select(repeats, repeated, data), b.neg(strides[-1]), dtype)
+    data, element = operand.data, stored_type(dtype)
+    for steps, stride in zip(place, operand.strides, strict=True):
+        data = data + steps * stride
+    repeated, repeats = b.reserve(vector_of(element)), operand.strides[-1].equals(0)
+    with b.if_then(repeats):
+        b.store(b.splat(b.load(data, typ=element)), repeated)
+    return Row(b.choose(repeats, repeated, data), b.choose(repeats, 0, -1), dtype)

@@ -1,0 +1,99 @@
+"""Finding the nodes that have native steps, and handing products the nodes that come after them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Container, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from flowexec.compiler.grouping import is_fusable
+from flowexec.compiler.program import Instruction, Value
+from flowexec.compiler.statements import Layer
+from flowexec.core.lowering import Finish
+from flowexec.core.op_def import flat_args
+
+# By value: the instructions of the region that read it, or that wait for its producer.
+Readers: TypeAlias = Mapping[Value, Collection[Instruction]]
+
+
+def host_inputs(instruction: Instruction) -> list[Value]:
+    """Those that say how to compute, such as axes and shapes."""
+    if not (names := instruction.kernel.host_memory):
+        return []
+    args = flat_args(instruction.node._def.inputs, instruction.node._attrs)
+    return [x for x, arg in zip(instruction.inputs, args, strict=True) if arg.name in names]
+
+
+def can_lower(instruction: Instruction, known: Container[Value]) -> bool:
+    """`known` are the values that follow from shapes."""
+    if instruction.builtin is None or (lowering := instruction.builtin.lowering) is None:
+        return False
+    on_host = host_inputs(instruction)
+    data = [x for x in instruction.inputs if x not in on_host] + instruction.outputs
+    return (
+        all(x.constant is not None or x in known for x in on_host)
+        and all(map(is_fusable, data))
+        and (lowering.uses is None or all(x.tensor.dtype.kind == "f" for x in data))
+    )
+
+
+def make_layer(
+    head: Instruction,
+    candidates: Container[Instruction],
+    readers: Readers,
+    exported: Container[Value],
+) -> Layer | None:
+    """None if its lowering cannot give all that is needed of it. A head may be a finish itself."""
+    assert head.builtin is not None
+    assert head.builtin.lowering is not None
+    lowering = head.builtin.lowering
+    if lowering.rule is None:
+        return Layer([head], head.inputs, head.outputs, Finish())
+
+    def gives_only_its_first(instruction: Instruction) -> bool:
+        return not any(x in exported or readers.get(x) for x in instruction.outputs[1:])
+
+    finish = Finish() if head.builtin.finish is None else _joined(Finish(), head, head.inputs[0])
+    if finish is None or not gives_only_its_first(head):
+        return None
+    layer = Layer([head], head.inputs, head.outputs[:1], finish)
+    while lowering.finishes and (result := layer.outputs[0]) not in exported:
+        if len(users := readers.get(result, ())) != 1:
+            break
+        (user,) = users
+        if user not in candidates or user.after or not gives_only_its_first(user):
+            break
+        if not (finish := _joined(layer.finish, user, result)):
+            break
+        layer = Layer([*layer.instructions, user], head.inputs, user.outputs[:1], finish)
+    return layer
+
+
+@np.errstate(all="ignore")
+def _joined(first: Finish, user: Instruction, result: Value) -> Finish | None:
+    """`first`, then `user`. None if that would take merging two sums, or two products."""
+    kernel, constants = user.builtin, [x.constant for x in user.inputs]
+    variables = [x for x in user.inputs if x.constant is None]
+    if kernel is None or kernel.finish is None or variables != [result]:
+        return None
+    then = kernel.finish(user.node._attrs, *constants)
+    if then is None or first.low > -math.inf or first.high < math.inf:
+        return None
+    if any(np.ndim(x) > 1 for x in then[:2]):
+        return None
+    if len({np.size(x) for x in (*first[:2], *then[:2])} - {1}) > 1:
+        return None
+    if then.scale is None:
+        if then.shift is None:
+            return then._replace(scale=first.scale, shift=first.shift)
+        return then._replace(scale=first.scale) if first.shift is None else None
+    if first.scale is not None:
+        return None
+    if first.shift is not None:
+        shift = np.multiply(first.shift, then.scale, dtype=np.float64)
+        then = then._replace(shift=shift if then.shift is None else shift + then.shift)
+    # An infinity would turn up as NaN where the nodes by themselves give none.
+    factors = [np.asarray(x, result.tensor.dtype) for x in then[:2] if x is not None]
+    return then if all(np.isfinite(x).all() for x in factors) else None

@@ -1,0 +1,89 @@
+"""The step of a fused loop: how it walks inputs that broadcast against each other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from flowexec.compiler.native.backend import compiled
+from flowexec.compiler.native.ghosts import merged_axes
+from flowexec.compiler.native.recording import (
+    Axes,
+    Recording,
+    ceiling,
+    fitted,
+    helpers_for,
+    tasks_for,
+)
+from flowexec.compiler.native.records import Address, Loop, Operand
+from flowexec.compiler.native.spec import LoopSpec
+from flowexec.core.dtypes import Array
+from flowexec.core.lowering import Unsuited
+
+# Enough for biases, masks and per-channel scales.
+_AXES = 3
+# A loop takes about this many elements at a time, however few are left in the row.
+_VECTOR = 32
+# Each lane adds its share of a row in order, so a longer one would lose precision.
+_LONGEST_ROW = 2**16
+# Many rows that are shorter than this are reduced faster by NumPy.
+_SHORTEST_ROW, _FEW_ROWS = 8, 256
+
+
+def record_loop(
+    tape: Recording,
+    spec: LoopSpec,
+    shape: tuple[int, ...],
+    inputs: Sequence[Array],
+    scalars: Sequence[Array],
+    outputs: Sequence[Array],
+) -> None:
+    """Each output is dense, and has `shape`, or one element for each of its rows."""
+    total, whole_rows = math.prod(shape), bool(spec.per_row)
+    if whole_rows and not (
+        _SHORTEST_ROW * (total > _FEW_ROWS * shape[-1]) <= shape[-1] <= _LONGEST_ROW
+    ):
+        raise Unsuited
+    axes = _axes(shape, inputs, whole_rows)
+    if len(axes) > _AXES or not all(map(_has_dense_rows, inputs, axes[-1][1])):
+        inputs = [
+            x if len(axes) <= _AXES and _has_dense_rows(x, stride) else tape.dense(x)
+            for x, stride in zip(inputs, axes[-1][1], strict=True)
+        ]
+        axes = _axes(shape, inputs, whole_rows)
+    (_, middle, inner), strides = zip(*fitted(axes, _AXES, len(inputs)), strict=True)
+
+    padded = ceiling(inner, _VECTOR) * _VECTOR
+    time = total / inner * (10 + padded * (0.1 * (len(inputs) + 1) + 0.05 * spec.length))
+    grain = inner if whole_rows else _VECTOR
+    per_task = ceiling(ceiling(total, grain), tasks_for(time)) * grain
+    scratch, per_seat = Address(None, 0), padded * compiled(spec).scratch_per_element
+    if per_seat:
+        scratch = tape.address(tape.empty([helpers_for(time) + 1, per_seat], np.dtype(np.uint8)))
+    words = np.frombuffer(b"".join([x.tobytes().ljust(8, b"\0") for x in scalars]), np.int64)
+    record = [
+        Loop(total, middle, inner, per_task, tape.table(words), scratch, per_seat),
+        *map(Operand, map(tape.address, inputs), zip(*strides, strict=True)),
+        *map(tape.address, outputs),
+    ]
+    tape.add(spec, record, ceiling(total, per_task), time)
+
+
+def _axes(shape: tuple[int, ...], inputs: Sequence[Array], whole_rows: bool) -> Axes:
+    strides = [
+        [0] * (len(shape) - x.ndim)
+        + [stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides, strict=True)]
+        for x in inputs
+    ]
+    if not inputs:
+        return [(math.prod(shape), ())]
+    if not whole_rows:
+        return list(merged_axes(shape, *strides)) or [(1, (0,) * len(inputs))]
+    last = shape[-1], tuple(each.pop() for each in strides)
+    return [*merged_axes(shape[:-1], *strides), last]
+
+
+def _has_dense_rows(x: Array, stride: int) -> bool:
+    return stride in (0, x.itemsize)

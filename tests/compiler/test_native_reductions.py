@@ -1,0 +1,90 @@
+"""Reductions in native code: of rows within loops, and of other axes as poolings."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import flowexec as fx
+from flowexec.compiler.native import team
+from support.twins import assert_agree, pieces, whole_numbers
+
+REDUCTIONS = [fx.sum, fx.mean, fx.max, fx.min]
+
+
+def layer_norm(x):
+    centred = x - fx.mean(x, -1, keepdims=True)
+    return centred * fx.rsqrt(fx.mean(fx.square(centred), -1, keepdims=True) + 1e-5) * 2 + 1
+
+
+def softmax_by_hand(x):
+    raised = fx.exp(x - fx.max(x, -1, keepdims=True))
+    return raised / fx.sum(raised, -1, keepdims=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("build", [layer_norm, softmax_by_hand, fx.softmax, fx.log_softmax])
+def test_a_normalisation_is_one_loop_at_any_length(session, fallbacks, monkeypatch, build, dtype):
+    monkeypatch.setattr(team, "THREADS", 3)
+    rng, x = np.random.default_rng(0), fx.placeholder(dtype, ["rows", "columns"])
+    function = session.compile(y := build(x), [x])
+    assert len(pieces(function)) == 1
+    plain = fx.Session(x.graph, optimize=False)
+    for shape in [(1, 1), (3, 5), (2, 31), (1, 32), (7, 33), (500, 300), (3, 2**16)]:
+        data = rng.standard_normal(shape, dtype) * 3
+        tolerance = 40 * np.finfo(dtype).eps
+        np.testing.assert_allclose(function(data), plain.run(y, {x: data}), tolerance, tolerance)
+    assert not fallbacks
+
+
+@pytest.mark.parametrize("build", [*REDUCTIONS, fx.softmax, fx.log_softmax])
+def test_nan_and_infinities_anywhere_in_a_row(build):
+    rows = np.ones((4, 40, 40), np.float32)
+    for plane, special in zip(rows, [np.nan, np.inf, -np.inf], strict=False):
+        np.fill_diagonal(plane, special)
+    rows[3] = -np.inf
+    for axis in (-1, 1):
+        assert_agree(lambda x, axis=axis: build(x, axis), rows, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_every_choice_of_axes(fallbacks, reduce, keepdims):
+    data = whole_numbers(np.random.default_rng(0), (3, 2, 5, 19))
+    for count in range(1, 5):
+        for axes in itertools.combinations(range(4), count):
+            assert_agree(lambda x, axes=axes: reduce(x, axes, keepdims=keepdims), data, known=False)
+    assert not fallbacks
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2, 2**16 + 1), 1), ((1000, 3), 1), ((2000, 40), 0), ((4, 0), 1)]
+)
+def test_what_numpy_does_better_is_left_to_it(fallbacks, shape, axis):
+    data = whole_numbers(np.random.default_rng(0), shape)
+    assert_agree(lambda x: fx.sum(x * 2, axis), data)
+    assert fallbacks[0] == ["Sum"]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_mixtures_of_rows_and_elements(seed):
+    """Operands of every kind meet: whole, one for each row, one for each column, and square."""
+    rng = np.random.default_rng(seed)
+    rows, columns = [(4, 4), (1, 9), (5, 1), (3, 40)][seed % 4]
+    arrays = [whole_numbers(rng, x, "float64") for x in [(rows, columns), (rows, 1), (columns,)]]
+    choices = rng.integers(1000, size=(rng.integers(2, 10), 3))
+
+    def build(*inputs):
+        tensors = [inputs[2], inputs[1], inputs[0]]
+        for kind, first, second in choices:
+            x, y = tensors[-1 - first % 2], tensors[second % len(tensors)]
+            if kind % 5 < 2 and x.shape.rank:
+                keepdims = bool(second % 3 or rows != columns)
+                tensors.append([fx.sum, fx.max, fx.min][kind % 3](x, -1, keepdims=keepdims))
+            else:
+                tensors.append(
+                    [fx.add, fx.subtract, fx.maximum][kind % 3](x, y if second % 4 else 2)
+                )
+        return [tensors[-1], *tensors[3 + seed % 4 :: 3]]
+
+    assert_agree(build, *arrays, known=seed % 3 == 0)

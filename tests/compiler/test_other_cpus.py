@@ -1,0 +1,58 @@
+"""Code for CPUs other than this one."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import flowexec as fx
+from flowexec.compiler.native import backend
+
+HERE = Path(__file__).parent
+NATIVE_TESTS = ["fusion_rules", "native_calls", "native_loops", "native_reductions", "products"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
+@pytest.mark.timeout(600)
+def test_the_native_tests_pass_on_baseline_x86_64():
+    files = [HERE / f"test_{name}.py" for name in NATIVE_TESTS]
+    environment = {**os.environ, "FLOWEXEC_TEST_CPU": "x86-64"}
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]
+    assert "native code for x86-64: panels of 32 bytes" in done.stdout
+
+
+def kernels_of_every_kind():
+    with fx.Graph() as graph:
+        inputs, outputs = [fx.placeholder(x, [None] * 4) for x in ("float32", "float64")], []
+        for x in inputs:
+            outputs += [x @ x, fx.depthwise_conv2d(x, x), fx.max_pool(x, 2), fx.log_softmax(x)]
+            outputs += [reduce(x, 0) for reduce in (fx.sum, fx.mean, fx.max, fx.min)]
+            outputs += [fx.cast(fx.tanh(fx.sin(x)) % fx.erf(x) ** x > 0, "int64")]
+    routine = fx.Session(graph).compile(outputs, inputs)._executable.plan.direct.routine
+    return ["copy", *(x for segment in routine.segments.values() for x in segment.kernels)]
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "elf_machine"),
+    [
+        ("aarch64-unknown-linux-gnu", "generic", "+neon", 183),
+        ("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512f", 62),
+    ],
+)
+def test_everything_compiles_for(triple, cpu, features, elf_machine):
+    assert backend.is_available()
+    from llvmlite import binding
+
+    from flowexec.compiler.native.target import Target
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    target, kernels = Target(triple, cpu, features), kernels_of_every_kind()
+    assert len(kernels) == 19
+    for code in (target.driver_code(), *(target.kernel_code("k", x)[0] for x in kernels)):
+        assert (code[:4], code[18]) == (b"\x7fELF", elf_machine)

@@ -1,0 +1,175 @@
+"""Native matrix products, convolutions and poolings, against `optimize=False`."""
+
+import functools
+import gc
+
+import numpy as np
+import pytest
+
+import flowexec as fx
+from flowexec.compiler.native import panels, team
+from support.twins import assert_agree, pieces, whole_numbers
+
+FLOATS = ["float32", "float64"]
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_remainder_of_rows_and_columns(session, fallbacks, rng, dtype):
+    x = fx.placeholder(dtype, [None, 5])
+    for columns in [1, 3, 8, 15, 16, 17, 33, 64, 70, 129]:
+        weights, bias = whole_numbers(rng, (5, columns), dtype), whole_numbers(rng, columns, dtype)
+        function = session.compile(fx.relu(x @ weights + bias), [x])
+        for rows in [*range(1, 15), 50, 385, 800]:
+            data = whole_numbers(rng, (rows, 5), dtype)
+            np.testing.assert_array_equal(function(data), np.maximum(data @ weights + bias, 0))
+    assert not fallbacks
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_products_with_batches_and_transposes(fallbacks, seed):
+    rng = np.random.default_rng(seed)
+    rows, depth, columns = rng.choice([1, 2, 5, 16, 32, 49], 3)
+    batch, (flip_a, flip_b) = rng.integers(1, 4, rng.integers(3)), rng.integers(2, size=2)
+
+    def side(plane):
+        own = np.where(rng.random(len(batch)) < 0.7, batch, 1)[rng.integers(len(batch) + 1) :]
+        return whole_numbers(rng, (*own, *plane), FLOATS[seed % 2])
+
+    a, b = side((rows, depth)[:: 1 - 2 * flip_a]), side((depth, columns)[:: 1 - 2 * flip_b])
+    product = functools.partial(fx.matmul, transpose_a=bool(flip_a), transpose_b=bool(flip_b))
+    assert_agree(product, a, b, known=seed % 3)
+    assert_agree(lambda x: product(x, b), a, known=seed % 3)
+    assert_agree(lambda y: product(a, y), b, known=seed % 3)
+    assert not fallbacks
+
+
+def test_a_row_gets_the_same_bits_in_any_batch_on_any_number_of_threads(graph, monkeypatch, rng):
+    x, data = fx.placeholder("float32", [None, 300]), rng.standard_normal((200, 300), np.float32)
+    y = x @ rng.standard_normal((300, 250), np.float32)
+    whole = fx.Session(graph).compile(y, [x])(data)
+    for threads in (1, 2, 5):
+        monkeypatch.setattr(team, "THREADS", threads)
+        function = fx.Session(graph).compile(y, [x])
+        for rows in (1, 3, 7, 200):
+            assert function(data[:rows]).tobytes() == whole[:rows].tobytes()
+
+
+def test_the_error_of_the_longest_sum(session, fallbacks, rng):
+    x, a, b = fx.placeholder("float32"), rng.random((8, 2**14)), rng.random((2**14, 16))
+    np.testing.assert_allclose(session.compile(x @ b, [x])(a), a @ b, rtol=1e-5)
+    assert not fallbacks
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [((2, 20_000), (20_000, 16)), ((2000, 100), (100, 1)), ((1, 400), (400, 400))]
+)
+def test_what_blas_does_better_is_left_to_it_and_the_rest_stays_native(fallbacks, rng, a, b):
+    assert_agree(lambda x, y: fx.abs(fx.abs(x) @ y), whole_numbers(rng, a), whole_numbers(rng, b))
+    assert fallbacks == [["MatMul"]]
+
+
+@pytest.mark.parametrize(("a", "b"), [((0, 3), (3, 4)), ((2, 0), (0, 4)), ((2, 3), (3, 0))])
+def test_empty_products(a, b):
+    assert_agree(lambda x, y: x @ y + 1, np.ones(a), np.ones(b), known=False)
+
+
+def norm(x, rng, channels):
+    scale, offset, mean = rng.standard_normal((3, channels), np.float32)
+    return fx.batch_norm(x, scale, offset, mean, rng.random(channels, np.float32) + 0.5)
+
+
+@pytest.mark.parametrize(
+    ("after", "expected"),
+    [
+        (lambda y: fx.relu6(y * 2 - [1, 2, 3]), ["MatMul Mul Sub Relu6"]),
+        (lambda y: (y + 1) * [1, 2, 3], ["MatMul AddV2 Mul"]),
+        (lambda y: y + 1e9 - 1e9, ["MatMul AddV2", "Sub"]),
+        (lambda y: y * 1e30 * 1e-30, ["MatMul Mul", "Mul"]),
+        (lambda y: (y + 1) * np.inf, ["MatMul AddV2", "Mul"]),
+        (lambda y: fx.relu(y) + 1, ["MatMul Relu", "AddV2"]),
+        (lambda y: 1 - y, ["MatMul", "Sub"]),
+        (lambda y: y + np.arange(4)[:, None], ["MatMul", "AddV2"]),
+        (lambda y: [y + 1, y], ["MatMul", "AddV2"]),
+        (lambda y: (y + 1) * y, ["MatMul", "AddV2 Mul"]),
+    ],
+)
+def test_what_a_product_finishes(session, rng, after, expected):
+    data, weights = whole_numbers(rng, (4, 2)), whole_numbers(rng, (2, 3))
+    data[0], data[1, 0] = np.nan, np.inf
+    x = fx.placeholder("float32", [4, 2])
+    assert pieces(session.compile(after(x @ weights), [x])) == expected
+    assert_agree(lambda x: after(x @ weights), data)
+
+
+def test_a_bias_that_widens_a_product_is_not_its_finish(rng):
+    assert_agree(lambda x: x @ np.ones((2, 1)) + [1, 2, 3], whole_numbers(rng, (4, 2)))
+
+
+def test_batch_norm_is_a_finish_or_a_kernel_of_its_own(session, fallbacks, rng):
+    filters = rng.standard_normal((3, 3, 5, 20), np.float32)
+
+    def network(x):
+        rng = np.random.default_rng(1)
+        y = fx.relu(norm(fx.conv2d(x, filters) + 0.5, rng, 20))
+        return fx.relu6(norm(fx.concat([y, y], 3), rng, 40))
+
+    x = fx.placeholder("float32", [None, 6, 6, 5])
+    expected = ["Conv2D AddV2 FusedBatchNormV3 Relu", "ConcatV2", "FusedBatchNormV3 Relu6"]
+    assert pieces(session.compile(network(x), [x])) == expected
+    assert_agree(network, rng.standard_normal((2, 6, 6, 5), np.float32), tolerance=2e-5)
+    assert not fallbacks
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_random_convolutions_and_poolings(fallbacks, seed):
+    rng, dtype = np.random.default_rng(seed), FLOATS[seed % 2]
+    channels, count = rng.choice([1, 3, 8, 16, 21, 40], 2)
+    window, strides, dilations = (rng.integers(1, 4, 2).tolist() for _ in range(3))
+    padding = ["SAME", "VALID", rng.integers(0, window, (2, 2)).T.tolist()][seed % 3]
+    images = whole_numbers(rng, (rng.integers(1, 3), *rng.integers(7, 12, 2), channels), dtype)
+    layout = {"data_format": "NHWC" if seed % 5 else "NCHW"}
+    images = images if seed % 5 else images.transpose(0, 3, 1, 2)
+    dense, single = (whole_numbers(rng, (*window, channels, n), dtype) for n in (count, 1))
+    moves = {"strides": strides, "padding": padding, **layout}
+    for convolve, filters in [(fx.conv2d, dense), (fx.depthwise_conv2d, single)]:
+        apply = functools.partial(convolve, dilations=dilations, **moves)
+        assert_agree(lambda x, f=filters, apply=apply: fx.relu(apply(x, f) + 1), images)
+        assert_agree(apply, images, filters, known=False)
+    assert_agree(lambda x: fx.avg_pool(x, window, strides, **layout), images)
+    images[rng.random(images.shape) < 0.2] = rng.choice([np.nan, -np.inf, np.inf])
+    assert_agree(lambda x: fx.max_pool(x, window, **moves), images, known=False)
+    assert not fallbacks
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: fx.conv2d(x, np.arange(8).reshape(1, 1, 2, 4)),
+        lambda x: fx.depthwise_conv2d(x, np.arange(8).reshape(1, 1, 4, 2)),
+        lambda x: fx.conv2d(x, np.ones((1, 1, 4, 4)), data_format="NCHW") + np.arange(4),
+        lambda x: fx.avg_pool(x, 3, 1, "SAME"),
+        lambda x: fx.max_pool(x, [1, 1, 1, 2]),
+    ],
+)
+def test_rarer_forms_keep_their_plain_kernels(fallbacks, rng, build):
+    assert_agree(build, whole_numbers(rng, (2, 4, 4, 4)))
+    assert len(fallbacks) == 1
+
+
+def test_weights_are_packed_once_and_freed_with_their_graph():
+    gc.collect()
+    before = len(panels._packed)
+    with fx.Graph() as graph:
+        x, weights = fx.placeholder("float32", [None, 40]), fx.constant(np.ones((40, 40), "f4"))
+        for y in (x @ weights, x @ weights @ weights):
+            function = fx.Session(graph).compile(y, [x])
+            function(np.ones((1, 40))), function(np.ones((9, 40)))
+    assert len(panels._packed) == before + 1
+    del graph, x, y, weights, function
+    gc.collect()
+    assert len(panels._packed) == before

@@ -1,0 +1,34 @@
+"""Running a graph compiled and with `optimize=False`."""
+
+import numpy as np
+
+import flowexec as fx
+
+
+def whole_numbers(rng, shape, dtype="float32"):
+    """Their sums and products are exact in any order, so results can be compared bit for bit."""
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+def compiled_and_plain(build, *arrays, known=True):
+    """Both results of `build(*placeholders)`. Unless `known`, only the ranks are declared."""
+    with fx.Graph() as graph:
+        inputs = [fx.placeholder(x.dtype, x.shape if known else [None] * x.ndim) for x in arrays]
+        output = build(*inputs)
+    function = fx.Session(graph).compile(output, inputs)
+    assert "native call" in function.explain()
+    plain = fx.Session(graph, optimize=False).run(output, dict(zip(inputs, arrays, strict=True)))
+    function(*(np.full_like(x, 7) for x in arrays))  # Whatever it leaves behind must not matter.
+    return function(*arrays), plain
+
+
+def assert_agree(build, *arrays, known=True, tolerance=0):
+    got, want = compiled_and_plain(build, *arrays, known=known)
+    for ours, theirs in zip(got, want, strict=True) if isinstance(got, list) else [(got, want)]:
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, strict=True)
+
+
+def pieces(function):
+    """The ops of each piece of its native calls."""
+    lines = function.explain().splitlines()
+    return [line.split(": ")[1] for line in lines if line.strip().startswith(("a ", "worked out"))]
