@@ -1,1 +1,1 @@
-"""Graphs as text and HTML."""
+"""Graphs as text, HTML and SVG."""

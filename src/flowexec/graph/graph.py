@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, locate, suggestion
@@ -23,6 +23,9 @@ from flowexec.graph.node import Node, builder_error, error_details
 from flowexec.graph.operands import as_tensors
 from flowexec.graph.scopes import checked_name, current_scope, scope_with
 from flowexec.graph.tensor import Tensor, TensorLike
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 class Graph(ForkAware):
@@ -51,6 +54,12 @@ class Graph(ForkAware):
     def __repr__(self) -> str:
         return f"<Graph of {len(self._nodes)} nodes>"
 
+    def __str__(self) -> str:
+        return repr(self.show())
+
+    def _repr_html_(self) -> str:
+        return upward.show(self, None, 0, ())._repr_html_()
+
     @property
     def nodes(self) -> tuple[Node, ...]:
         """Every node, each after all that it depends on."""
@@ -78,9 +87,34 @@ class Graph(ForkAware):
             )
         return node.outputs[int(index)]
 
-    def summary(self) -> object:
-        """A table of nodes, ops, dtypes and shapes: HTML in a notebook, and text elsewhere."""
-        return upward.summary(self)
+    def show(
+        self,
+        around: Tensor | Node | str | None = None,
+        *,
+        depth: int = 2,
+        expand: Iterable[str] = (),
+    ) -> object:
+        """A drawing: SVG in a notebook, and text elsewhere.
+
+        `around` keeps only what is within `depth` edges upstream or downstream of a tensor.
+        `expand` names the scopes and control-flow nodes to open.
+        """
+        return upward.show(self, around, depth, expand)
+
+    def summary(self, /, **sizes: int) -> object:
+        """A table of nodes, ops, dtypes and shapes: HTML in a notebook, and text elsewhere.
+
+        Give named dimensions sizes, as in `batch=32`, to add bytes and a step's estimated peak.
+        """
+        return upward.summary(self, sizes)
+
+    def to_networkx(self) -> nx.MultiDiGraph[str]:
+        """The nodes by name, with an edge for each input and control input."""
+        return upward.to_networkx(self)
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language."""
+        return upward.to_dot(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph to a file, whole or not at all, for `fx.load`. It is a GraphDef."""

@@ -12,6 +12,7 @@ from flowexec.core.dtypes import DType
 from flowexec.core.inference import Facts
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
+from flowexec.graph import upward
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -62,6 +63,9 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<Tensor {self.name!r} {self.dtype}{self.shape} op={self.node.op}>"
+
+    def _repr_html_(self) -> str:
+        return upward.tensor_html(self)
 
     def _apply(self, op: str, *operands: object, **attrs: object) -> Tensor:
         groups = [[operand] for operand in operands]

@@ -3,17 +3,49 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import networkx as nx
+
+    from flowexec.display.drawing import Drawing
     from flowexec.display.summary import Summary
     from flowexec.graph.graph import Graph
+    from flowexec.graph.node import Node
+    from flowexec.graph.tensor import Tensor
 
 
-def summary(graph: Graph) -> Summary:
+def summary(graph: Graph, sizes: Mapping[str, int]) -> Summary:
     from flowexec.display.summary import Summary
 
-    return Summary(graph)
+    return Summary(graph, sizes)
+
+
+def show(
+    graph: Graph, around: Tensor | Node | str | None, depth: int, expand: Iterable[str]
+) -> Drawing:
+    from flowexec.display.drawing import Drawing
+
+    return Drawing(graph, around, depth, expand)
+
+
+def tensor_html(tensor: Tensor) -> str:
+    from flowexec.display.tensor_line import tensor_html
+
+    return tensor_html(tensor)
+
+
+def to_networkx(graph: Graph) -> nx.MultiDiGraph[str]:
+    from flowexec.display import export
+
+    return export.to_networkx(graph)
+
+
+def to_dot(graph: Graph) -> str:
+    from flowexec.display import export
+
+    return export.to_dot(graph)
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:

@@ -1,0 +1,50 @@
+"""A graph for other tools: every node of it, with constants unfolded and subgraphs closed."""
+
+from __future__ import annotations
+
+import networkx as nx
+
+from flowexec.display import traits
+from flowexec.display import wording as w
+from flowexec.graph.graph import Graph
+
+
+def to_networkx(graph: Graph) -> nx.MultiDiGraph[str]:
+    """Every attribute is text, a bool or an int, so that networkx can write it to a file."""
+    result: nx.MultiDiGraph[str] = nx.MultiDiGraph()
+    for node in graph.nodes:
+        outputs = ", ".join(map(w.type_of, node.outputs))
+        result.add_node(
+            node.name,
+            op=node.op,
+            device=node.device,
+            is_async=traits.is_async(node),
+            outputs=outputs,
+        )
+        for index, x in enumerate(node.inputs):
+            types = {"dtype": str(x.dtype), "shape": str(x.shape)}
+            result.add_edge(
+                x.node.name, node.name, control=False, output=x.index, input=index, **types
+            )
+        for other in node.control_inputs:
+            result.add_edge(other.name, node.name, control=True)
+    return result
+
+
+def to_dot(graph: Graph) -> str:
+    lines = ["digraph {", "  node [shape=box]"]
+    for node in graph.nodes:
+        end = f"n{node._index}"
+        look = " style=rounded" * traits.is_async(node)
+        lines.append(f"  {end} [label={_label(node.name, node.op)}{look}]")
+        lines += [
+            f"  n{x.node._index} -> {end} [label={_label(w.type_of(x))}]" for x in node.inputs
+        ]
+        lines += [f"  n{other._index} -> {end} [style=dotted]" for other in node.control_inputs]
+    return "\n".join([*lines, "}", ""])
+
+
+def _label(*lines: str) -> str:
+    """Graphviz reads backslashes and HTML entities within quotes."""
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+    return '"' + "\\n".join(w.printable(line).translate(escapes) for line in lines) + '"'

@@ -1,0 +1,66 @@
+"""What is laid out. Sizes are given, in whole pixels, and the layout fills in the places."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Point: TypeAlias = tuple[int, int]
+
+
+@dataclass(eq=False)
+class Frame:
+    """A border around boxes, with a title in its top left corner. The outermost is the page."""
+
+    parent: Frame | None = None
+    title_width: int = 0
+    x: int = 0
+    y: int = 0
+    width: int = 0
+    height: int = 0
+
+    def outwards(self) -> Iterator[Frame]:
+        frame: Frame | None = self
+        while frame is not None:
+            yield frame
+            frame = frame.parent
+
+
+@dataclass(eq=False)
+class Box:
+    frame: Frame
+    width: int
+    height: int
+    x: int = 0
+    y: int = 0
+
+
+@dataclass(eq=False)
+class Route:
+    """The part of a wire that runs down the page (`direction` is 1), or up it (-1)."""
+
+    direction: int
+    label: Point = (0, 0)  # its top left corner
+    # Each leaves its first point and reaches its second vertically.
+    strokes: list[tuple[Point, Point]] = field(default_factory=list)
+    tips: list[Point] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Wire:
+    """It leaves `source`, passes its label, and branches to any number of `targets`."""
+
+    source: Box
+    targets: list[Box]
+    label_width: int
+    label_height: int
+    routes: list[Route] = field(default_factory=list)
+
+
+@dataclass
+class Figure:
+    page: Frame = field(default_factory=Frame)
+    frames: list[Frame] = field(default_factory=list)
+    boxes: list[Box] = field(default_factory=list)
+    wires: list[Wire] = field(default_factory=list)

@@ -1,0 +1,39 @@
+"""Which layer each box is in."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import networkx as nx
+
+from flowexec.display.layout.figure import Box, Figure
+from flowexec.display.layout.solver import Line
+
+
+def without_cycles(links: Collection[tuple[int, int]]) -> list[tuple[int, int]]:
+    """`links`, with those turned round that lie on a cycle and lead to a lower number."""
+    if all(a < b for a, b in links):
+        return list(links)
+    knots = nx.strongly_connected_components(nx.DiGraph(list(links)))
+    knot_of = {member: index for index, knot in enumerate(knots) for member in knot}
+    return [(b, a) if a > b and knot_of[a] == knot_of[b] else (a, b) for a, b in links]
+
+
+def assign_layers(figure: Figure) -> dict[Box, int]:
+    """Layers from 0, that make the wires and the frames as short as they can be."""
+    number = {box: index for index, box in enumerate(figure.boxes)}
+    links = [(number[wire.source], number[box]) for wire in figure.wires for box in wire.targets]
+    line = Line()
+    for upper, lower in dict.fromkeys(without_cycles(links)):
+        line.keep_apart(upper, lower, 1)
+        line.pull(upper, lower, 2)
+    for frame in [figure.page, *figure.frames]:
+        line.pull((frame, "top"), (frame, "bottom"), 1 if frame is figure.page else 4)
+        if frame.parent is not None:
+            line.keep_apart((frame.parent, "top"), (frame, "top"), 0)
+            line.keep_apart((frame, "bottom"), (frame.parent, "bottom"), 0)
+    for box, index in number.items():
+        line.keep_apart((box.frame, "top"), index, 0)
+        line.keep_apart(index, (box.frame, "bottom"), 0)
+    places = line.solve((figure.page, "top"))
+    return {box: places[index][0] for box, index in number.items()}

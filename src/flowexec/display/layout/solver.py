@@ -1,0 +1,57 @@
+"""Points on a line, kept apart by some rules and pulled together by others."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import networkx as nx
+
+
+class Line:
+    """Minimises the weighted sum of the pulls' errors, which is the dual of a cheapest flow.
+
+    The best solutions are the same whichever cheapest flow is found, so the result does not depend
+    on the version of networkx.
+    """
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._gaps: dict[tuple[int, int], int] = {}
+        self._arcs: nx.MultiDiGraph[int] = nx.MultiDiGraph()
+
+    def keep_apart(self, before: Hashable, after: Hashable, gap: int) -> None:
+        pair = self._number(before), self._number(after)
+        self._gaps[pair] = max(gap, self._gaps.get(pair, gap))
+
+    def pull(self, a: Hashable, b: Hashable, weight: int, offset: int = 0) -> None:
+        """Ask for `b` to be at `a + offset`."""
+        u, v = self._number(a), self._number(b)
+        self._arcs.add_edge(u, v, weight=offset, capacity=weight)
+        self._arcs.add_edge(v, u, weight=-offset, capacity=weight)
+
+    def solve(self, origin: Hashable) -> dict[Hashable, tuple[int, int]]:
+        """The least and the greatest place of each point among the best solutions.
+
+        All the least together are a best solution, and so are all the greatest.
+        """
+        arcs = self._arcs.copy()
+        for (before, after), gap in self._gaps.items():
+            arcs.add_edge(after, before, weight=-gap)
+        _, flow = nx.network_simplex(arcs)
+        slack: dict[tuple[int, int], int] = {}
+        for u, v, key, arc in arcs.edges(keys=True, data=True):
+            cost, carried = arc["weight"], flow[u][v][key]
+            if carried != arc.get("capacity"):
+                slack[u, v] = min(cost, slack.get((u, v), cost))
+            if carried:
+                slack[v, u] = min(-cost, slack.get((v, u), -cost))
+        residual: nx.DiGraph[int] = nx.DiGraph()
+        residual.add_weighted_edges_from((u, v, cost) for (u, v), cost in slack.items())
+        ahead, behind = (
+            nx.single_source_bellman_ford_path_length(graph, self._numbers[origin])
+            for graph in (residual, residual.reverse())
+        )
+        return {point: (-int(behind[n]), int(ahead[n])) for point, n in self._numbers.items()}
+
+    def _number(self, point: Hashable) -> int:
+        return self._numbers.setdefault(point, len(self._numbers))

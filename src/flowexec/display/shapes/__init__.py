@@ -1,0 +1,1 @@
+"""What follows from inferred shapes: the memory that a step takes, and where each size is from."""

@@ -1,0 +1,87 @@
+"""A graph's shapes, once its named dimensions have sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError, suggestion
+from flowexec.core.inference import Facts, followed_value
+from flowexec.core.shapes import Shape
+from flowexec.display import traits
+from flowexec.display.wording import first_few
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node, node_error
+from flowexec.graph.tensor import Tensor
+
+
+def bound_shapes(graph: Graph, sizes: Mapping[str, object]) -> dict[Tensor, Shape]:
+    """Inference runs again, since numbers tell more than names: `x[1:]` of `[n]` is `[?]`."""
+    if not sizes:
+        return {x: x.shape for node in traits.all_nodes(graph) for x in node.outputs}
+    binder = _Binder(_checked(graph, sizes))
+    binder.infer(graph, is_sure_to_run=True)
+    return {tensor: facts.shape for tensor, facts in binder.known.items()}
+
+
+def _checked(graph: Graph, sizes: Mapping[str, object]) -> dict[str, d.Dim]:
+    tensors = [x for node in traits.all_nodes(graph) for x in node.outputs]
+    names = sorted({name for x in tensors for name in x.shape.names})
+    checked: dict[str, d.Dim] = {}
+    for name, given in sizes.items():
+        if name not in names:
+            hint = suggestion(name, names) or (
+                f"; it has {', '.join(first_few(names, 8))}"
+                if names
+                else "; name one in a placeholder's shape, or with fx.ensure_shape"
+            )
+            raise NotFoundError(f"the graph has no dimension named {name!r}{hint}")
+        if (size := d.as_int(given)) is None or size < 0:
+            raise InvalidArgumentError(f"{name} must be an int, 0 or more, not {given!r}")
+        checked[name] = size
+    return checked
+
+
+class _Binder:
+    def __init__(self, sizes: Mapping[str, d.Dim]) -> None:
+        self._sizes = sizes
+        self.known: dict[Tensor, Facts] = {}
+
+    def infer(self, graph: Graph, is_sure_to_run: bool) -> None:
+        # What `ensure_shape` says of its result holds of its input too.
+        pins = {x.inputs[0]: x.outputs[0].shape for x in graph.nodes if x.op == "EnsureShape"}
+        for node in graph.nodes:
+            if node.outputs and node.outputs[0] in self.known:
+                continue  # A parameter.
+            try:
+                self._infer_node(node, pins)
+            except OpError as error:
+                if is_sure_to_run:
+                    given = ", ".join(f"{name}={size}" for name, size in self._sizes.items())
+                    reason = InvalidArgumentError(f"with {given}, {error}")
+                    raise node_error(node, reason, "build") from None
+                self.known.update((x, x._facts) for x in node.outputs)
+            for subgraph in traits.subgraphs(node):
+                arguments = traits.arguments(node, subgraph)
+                for index in traits.passed_on(node):
+                    self.known[subgraph.inputs[index]] = self.known[arguments[index]]
+                self.infer(subgraph, is_sure_to_run=False)
+
+    def _infer_node(self, node: Node, pins: Mapping[Tensor, Shape]) -> None:
+        inputs = [self.known[x] for x in node.inputs]
+        outputs = node._def.infer(node.name, inputs, node._attrs).outputs
+        for tensor, (dtype, shape, value) in zip(node.outputs, outputs, strict=True):
+            shape = self._bound(shape).merge(self._bound(tensor.shape))
+            if tensor in pins:
+                shape = shape.merge(self._bound(pins[tensor]))
+            if value is not None and value.dtype != dtype:
+                elements = [d.substitute(x, self._sizes) for x in np.ravel(value)]
+                value = followed_value(elements, dtype, shape)
+            self.known[tensor] = Facts(dtype, shape, value)
+
+    def _bound(self, shape: Shape) -> Shape:
+        if shape.dims is None or not shape.names:
+            return shape
+        return Shape([d.substitute(dim, self._sizes) for dim in shape.dims])

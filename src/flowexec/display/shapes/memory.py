@@ -1,0 +1,98 @@
+"""An estimate of the most memory that a step holds at once, if it runs every node in order."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from flowexec.core.shapes import Shape
+from flowexec.display import traits
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
+from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.tensor import Tensor
+
+
+class Peak(NamedTuple):
+    size: int
+    node: Node | None
+
+
+class Memory:
+    """`peak` counts the feeds and all that is computed, but not `constants`, nor `left_out`."""
+
+    def __init__(self, graph: Graph, shapes: Mapping[Tensor, Shape]) -> None:
+        self._shapes = shapes
+        self.constants = 0
+        self.left_out: list[Tensor] = []
+        self.owners: dict[Tensor, Tensor] = {}  # a view -> the tensor whose memory it shares
+        self._transposed: set[Tensor] = set()
+        self.peak = self._peak(graph)
+
+    def bytes_of(self, tensor: Tensor) -> int | None:
+        """None for objects too, as an array holds only references to them."""
+        size = self._shapes[tensor].size
+        if not isinstance(size, int) or tensor.dtype.hasobject:
+            return None
+        return size * tensor.dtype.itemsize
+
+    def _peak(self, graph: Graph) -> Peak:
+        nodes = graph.nodes
+        last_use = self._last_uses(graph)
+        changes = [0] * (len(nodes) + 2)
+        for tensor, last in last_use.items():
+            if (size := self.bytes_of(tensor)) is None:
+                self.left_out.append(tensor)
+            elif tensor.node.op == "Const":
+                self.constants += size
+            else:
+                changes[0 if tensor.node.op == "Placeholder" else tensor.node._index] += size
+                changes[last + 1] -= size
+        peak = Peak(0, None)
+        for node, held in zip(nodes, itertools.accumulate(changes), strict=False):
+            if (size := held + self._inner_peak(node)) > peak.size:
+                peak = Peak(size, node)
+        return peak
+
+    def _last_uses(self, graph: Graph) -> dict[Tensor, int]:
+        """For each tensor with memory of its own, the last node that needs it or a view of it."""
+        end, last_use = len(graph.nodes), {}
+        parameters = set(graph.inputs) if isinstance(graph, Subgraph) else set()
+        for node in graph.nodes:
+            for x in node.outputs:
+                if not self._note_view(x) and x not in parameters:
+                    last_use[x] = node._index
+            for x in node.inputs:
+                if (owner := self.owners.get(x, x)) in last_use:
+                    last_use[owner] = node._index
+        for x in _kept_to_the_end(graph):
+            if (owner := self.owners.get(x, x)) in last_use:
+                last_use[owner] = end
+        return last_use
+
+    def _note_view(self, tensor: Tensor) -> bool:
+        source, op = traits.viewed_input(tensor), tensor.node.op
+        if source is None or (op == "Reshape" and source in self._transposed):
+            return False  # Elements that are out of order must be copied to be reshaped.
+        if op == "Transpose" or source in self._transposed:
+            self._transposed.add(tensor)
+        self.owners[tensor] = self.owners.get(source, source)
+        return True
+
+    def _inner_peak(self, node: Node) -> int:
+        inner = traits.subgraphs(node)
+        size = max((self._peak(subgraph).size for subgraph in inner), default=0)
+        if node.op == "MapRows" and any(map(traits.is_async, traits.all_nodes(inner[0]))):
+            rows, limit = self._shapes[node.inputs[0]][0], node._attrs["limit"]
+            size *= min(rows, limit) if isinstance(rows, int) else limit
+        return size
+
+
+def _kept_to_the_end(graph: Graph) -> list[Tensor]:
+    """The results, and the feeds, which the caller holds."""
+    if isinstance(graph, Subgraph):
+        return graph.outputs
+    used = {x.node for node in graph.nodes for x in node.inputs}
+    ends = [node for node in graph.nodes if node not in used or node.op == "Placeholder"]
+    return [x for node in ends for x in node.outputs]

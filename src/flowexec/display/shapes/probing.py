@@ -1,0 +1,158 @@
+"""Which sizes of a node's inputs one size of its outputs follows from.
+
+No op has to say. Its shape function is run again with some sizes changed, and what then changes in
+the output shows what it used.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim, Symbolic
+from flowexec.core.inference import Facts, followed_value
+from flowexec.core.shapes import Shape
+from flowexec.display.shapes.slots import Slot, element_slots, shape_slots
+from flowexec.graph.node import Node
+
+# It cannot be 1, so a broadcast lets it through. No user can write its name.
+_NAME = "<probe>"
+_FRESH = d.add(d.named(_NAME), 2)
+# Sizes to try for unknown ones: one that most strides divide, and some that suit axes.
+_NUMBERS = 840, 2, 1, 0
+_RANKS = 2, 1, 3, 4, 5, 0
+# Past this many inputs, equal sizes are changed together, or the time would be quadratic.
+_MANY_INPUTS = 32
+
+# An unknown rank is changed to a whole shape.
+_Changes: TypeAlias = Mapping[Slot, Dim | Shape]
+
+
+class Step(NamedTuple):
+    """How a size follows from `sources`. With none, it starts, or is lost, at its own node.
+
+    An unknown size is "blocked" if names for its sources would not be enough to know it.
+    """
+
+    how: Literal["copied", "computed", "blocked"]
+    sources: Sequence[Slot] = ()
+
+
+class Probe:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._tried: dict[tuple[Slot, ...], list[Facts] | None] = {}
+        asked = {node.inputs[i] for i in (*node._asked_for_shapes, *node._asked_for_values)}
+        self._read_for_value = {node.inputs[i] for i in node._asked_for_shapes}
+        self._slots = [
+            slot
+            for x in dict.fromkeys(node.inputs)
+            for slot in shape_slots(x) + (element_slots(x) if x in asked else [])
+        ]
+
+    def known(self, target: Slot) -> Step:
+        """Where a size that is known comes from."""
+        uses: dict[str | None, list[Slot]] = defaultdict(list)
+        for group in self._groups([slot for slot in self._slots if slot.size is not None]):
+            if (use := self._use(target, group)) == "copy":
+                return Step("copied", group[:1])
+            uses[use] += group
+        # Equal sizes that must agree, as in `[n] + [n]`, tell only when they change together.
+        equal = [slot for slot in self._slots if slot.size == target.size]
+        if len(equal) > 1 and self._use(target, tuple(equal)) == "copy":
+            needed = self._fewest(equal, lambda some: self._use(target, tuple(some)) == "copy")
+            return Step("copied", needed[:1])
+        if isinstance(target.size, Symbolic) and uses["term"]:
+            return Step("computed", uses["term"])
+        return Step("computed", uses["term"] + uses["needed"])
+
+    def unknown(self, target: Slot) -> Step:
+        """Which unknown sizes of the inputs keep a size unknown."""
+        gaps = [slot for slot in self._slots if slot.size is None]
+        for is_named, changes in self._fillings(gaps):
+            if self._reveals(target, changes, gaps):
+                needed = self._fewest(gaps, functools.partial(self._reveals, target, changes))
+                return Step("copied" if is_named else "blocked", needed)
+        return Step("copied")
+
+    def needs_numbers(self, target: Slot) -> list[Slot]:
+        """The named sizes that would make an unknown size known, if they were numbers."""
+        named = [slot for slot in self._slots if isinstance(slot.size, Symbolic)]
+        for number in _NUMBERS:
+            changes = dict.fromkeys(named, number)
+            if self._reveals(target, changes, named):
+                return self._fewest(named, functools.partial(self._reveals, target, changes))
+        return []
+
+    def _use(self, target: Slot, group: tuple[Slot, ...]) -> str | None:
+        """Whether `target` is a "copy" of these slots, has them as a "term", or "needed" them."""
+        if group not in self._tried:
+            self._tried[group] = self._outputs(dict.fromkeys(group, _FRESH))
+        outputs, first = self._tried[group], group[0]
+        if outputs is None or outputs[target.tensor.index].shape.rank != target.tensor.shape.rank:
+            return None
+        size = target.read(outputs[target.tensor.index])
+        if size is None:
+            # Axes and the like say how to work a size out, and are no part of it.
+            is_setting = first.tensor in self._read_for_value
+            return None if is_setting else "needed"
+        is_term = isinstance(size, Symbolic) and _NAME in size.names
+        if not is_term or d.substitute(size, {_NAME: d.subtract(first.size, 2)}) != target.size:
+            return None
+        return "copy" if size == _FRESH else "term"
+
+    def _fillings(self, gaps: list[Slot]) -> Iterator[tuple[bool, _Changes]]:
+        """Ways to make the `gaps` known, each with whether it gets by with names."""
+        sizes = [slot for slot in gaps if slot.kind != "rank"]
+        names: dict[Slot, Dim] = {x: d.named(f"{_NAME}{i}") for i, x in enumerate(sizes)}
+        others = [slot.size for slot in self._slots if isinstance(slot.size, Symbolic)]
+        fills = [d.named(_NAME), *list(dict.fromkeys(others))[:4], *_NUMBERS]
+        choices = [names, *(dict.fromkeys(sizes, fill) for fill in fills)]
+        unranked = [slot for slot in gaps if slot.kind == "rank"]
+        for choice, fill in zip(choices, [fills[0], *fills], strict=True) if gaps else ():
+            for rank in _RANKS if unranked else [0]:
+                whole = dict.fromkeys(unranked, Shape([fill] * rank))
+                yield choice is names or not sizes, {**choice, **whole}
+
+    def _reveals(self, target: Slot, changes: _Changes, slots: Sequence[Slot]) -> bool:
+        outputs = self._outputs({slot: changes[slot] for slot in slots})
+        return outputs is not None and target.read(outputs[target.tensor.index]) is not None
+
+    def _fewest(self, slots: list[Slot], is_enough: Callable[[list[Slot]], bool]) -> list[Slot]:
+        for group in map(set, reversed(self._groups(slots))):
+            rest = [slot for slot in slots if slot not in group]
+            if rest and is_enough(rest):
+                slots = rest
+        return slots
+
+    def _groups(self, slots: list[Slot]) -> list[tuple[Slot, ...]]:
+        is_wide = len(self._node.inputs) > _MANY_INPUTS
+        groups: dict[Hashable, list[Slot]] = defaultdict(list)
+        for slot in slots:
+            groups[(slot.kind, slot.index, slot.size) if is_wide else slot].append(slot)
+        return list(map(tuple, groups.values()))
+
+    def _outputs(self, changes: _Changes) -> list[Facts] | None:
+        node = self._node
+        facts = {x: x._facts for x in node.inputs}
+        try:
+            for slot, size in changes.items():
+                facts[slot.tensor] = _changed(facts[slot.tensor], slot, size)
+            return node._def.infer(node.name, [facts[x] for x in node.inputs], node._attrs).outputs
+        except Exception:  # A user's shape function may refuse made-up sizes in any way.
+            return None
+
+
+def _changed(facts: Facts, slot: Slot, size: Dim | Shape) -> Facts:
+    dtype, shape, value = facts
+    if isinstance(size, Shape):
+        return Facts(dtype, size)
+    if slot.kind == "axis":
+        return Facts(dtype, Shape([size if i == slot.index else x for i, x in enumerate(shape)]))
+    count = len(element_slots(slot.tensor))
+    elements: list[Dim] = [None] * count if value is None else value.ravel().tolist()
+    elements[slot.index] = size
+    return Facts(dtype, shape, followed_value(elements, dtype, shape))

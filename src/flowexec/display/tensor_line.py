@@ -1,0 +1,19 @@
+"""A tensor in a notebook's cell."""
+
+from __future__ import annotations
+
+import html
+
+from flowexec.display import wording as w
+from flowexec.graph.tensor import Tensor
+
+
+def tensor_html(tensor: Tensor) -> str:
+    name, kind, op = (
+        html.escape(w.printable(text)) for text in (tensor.name, w.type_of(tensor), tensor.node.op)
+    )
+    return (
+        f'<div class="{w.NOT_MATHS}" style="font-family:monospace">'
+        f'<span style="opacity:.7">Tensor</span> <b>{name}</b> {kind}'
+        f' <span style="opacity:.7">op {op}</span></div>'
+    )

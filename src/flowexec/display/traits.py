@@ -1,0 +1,76 @@
+"""What can be told of a node without constructing its kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+
+from flowexec.core.control import ControlKernel
+from flowexec.core.errors import OpError
+from flowexec.core.kernel import ArrayKernel, AsyncOpKernel, FunctionKernel, OpKernel
+from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import Shape
+from flowexec.devices import CPU, device_kind
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
+from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.tensor import Tensor
+
+
+def is_async(node: Node) -> bool:
+    kernel = _kernel(node)
+    if isinstance(kernel, FunctionKernel):
+        return any(map(inspect.iscoroutinefunction, (kernel.fn, type(kernel.fn).__call__)))
+    if isinstance(kernel, type) and issubclass(kernel, OpKernel):
+        return issubclass(kernel, AsyncOpKernel) or inspect.iscoroutinefunction(kernel.compute)
+    return False
+
+
+def is_partly_unknown(shape: Shape) -> bool:
+    return shape.dims is None or None in shape.dims
+
+
+def viewed_input(tensor: Tensor) -> Tensor | None:
+    """The input of its node whose memory a tensor shares, if there is one."""
+    node, kernel = tensor.node, _kernel(tensor.node)
+    if isinstance(kernel, ArrayKernel) and kernel.is_view:
+        return node.inputs[kernel.viewed_input(tensor.index)]
+    if node.op == "While" and tensor.index in passed_on(node):
+        return node.inputs[tensor.index]
+    return None
+
+
+def subgraphs(node: Node) -> list[Subgraph]:
+    return [node._attrs[attr] for attr in node._def.function_attrs]
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """Each node, followed by those of its subgraphs."""
+    for node in graph.nodes:
+        yield node
+        for subgraph in subgraphs(node):
+            yield from all_nodes(subgraph)
+
+
+def arguments(holder: Node, subgraph: Subgraph) -> list[Tensor]:
+    """The input that each parameter starts from. They are the last, after any condition."""
+    return list(holder.inputs[len(holder.inputs) - len(subgraph.inputs) :])
+
+
+def passed_on(holder: Node) -> set[int]:
+    """The parameters of a node's subgraphs that always get their argument as it is."""
+    kernel = _kernel(holder)
+    if isinstance(kernel, type) and issubclass(kernel, ControlKernel):
+        return set(kernel.passed_on(holder._attrs))
+    return set()
+
+
+def _kernel(node: Node) -> object:
+    """A node on a device that has no kernel for it is judged by the CPU's."""
+    if node._def.obstacle is None:
+        for device in dict.fromkeys([device_kind(node.device), CPU.kind]):
+            with contextlib.suppress(OpError):
+                kernel = REGISTRY.kernel(node._def, device, node._attrs, node._generation)
+                return kernel.implementation
+    return None
