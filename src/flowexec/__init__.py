@@ -138,6 +138,7 @@ from flowexec.kernels.trigonometry import (
 
 if _typing.TYPE_CHECKING:
     from flowexec.display.trace import Trace
+    from flowexec.display.explanation import explain_shape
     from flowexec.formats.importing import import_graph_def, load
     from flowexec.formats.onnx_models import onnx_op
     from flowexec.plugins.loading import load_op_library
@@ -148,6 +149,7 @@ else:
         "CompiledFunction": "flowexec.session",
         "Session": "flowexec.session",
         "Trace": "flowexec.display.trace",
+        "explain_shape": "flowexec.display.explanation",
         "import_graph_def": "flowexec.formats.importing",
         "load": "flowexec.formats.importing",
         "load_op_library": "flowexec.plugins.loading",
@@ -251,6 +253,7 @@ __all__ = [
     "erfc",
     "exp",
     "expand_dims",
+    "explain_shape",
     "expm1",
     "flip",
     "floor",
