@@ -137,8 +137,8 @@ from flowexec.kernels.trigonometry import (
 )
 
 if _typing.TYPE_CHECKING:
-    from flowexec.display.trace import Trace
     from flowexec.display.explanation import explain_shape
+    from flowexec.display.trace import Trace
     from flowexec.formats.importing import import_graph_def, load
     from flowexec.formats.onnx_models import onnx_op
     from flowexec.plugins.loading import load_op_library

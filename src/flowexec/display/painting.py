@@ -88,11 +88,11 @@ def paint_frame(frame: Frame, title: str, name: str) -> str:
 def paint_edge(route: Route, caption: EdgeCaption) -> str:
     is_unknown = any(flag for _, flag in caption.lines)
     colour = _AMBER if is_unknown else _GREY
-    dashes = ' stroke-dasharray="2 3"' * caption.is_control
+    pen = f'stroke="{colour}" stroke-width="1.3"' + ' stroke-dasharray="2 3"' * caption.is_control
     back = -route.direction * ARROW_LENGTH
     heads = "".join(f"M{x} {y}l-3.5 {back}h7z" for x, y in route.tips)
     parts = [
-        f'<path d="{_path(route.strokes)}" fill="none" stroke="{colour}" stroke-width="1.3"{dashes}/>',
+        f'<path d="{_path(route.strokes)}" fill="none" {pen}/>',
         f'<path d="{heads}" fill="{colour}"/>',
     ]
     x, y = route.label

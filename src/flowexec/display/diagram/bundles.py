@@ -28,13 +28,7 @@ class Flow:
 
     def __init__(self, parts: Sequence[Part], wiring: Wiring) -> None:
         self.parts = list(parts)
-        number = {node: index for index, part in enumerate(parts) for node in nodes_in(part)}
-        self.links = {
-            (start, end)
-            for node, end in number.items()
-            for source in wiring.sources(node)
-            if (start := number.get(maker(source), end)) != end
-        }
+        self.links = _links(parts, wiring)
         flow: nx.DiGraph[int] = nx.DiGraph()
         flow.add_nodes_from(range(len(parts)))
         flow.add_edges_from(without_cycles(self.links))
@@ -65,7 +59,7 @@ def bundled(group: Group, flow: Flow, wiring: Wiring) -> list[Part]:
         size = -(-len(group.children) // _SIDE_BY_SIDE)
         starts = range(0, len(group.children), size)
         return [_bundle(group, group.children[start : start + size]) for start in starts]
-    for parts in _by_stem(group), _by_level(group, flow.levels):
+    for parts in _by_stem(group, wiring), _by_level(group, flow.levels):
         if 1 < len(parts) <= SMALL and Flow(parts, wiring).is_readable(SMALL):
             return parts
     for count in _STRETCHES:
@@ -75,12 +69,31 @@ def bundled(group: Group, flow: Flow, wiring: Wiring) -> list[Part]:
     return parts
 
 
-def _by_stem(group: Group) -> list[Part]:
+def _links(parts: Sequence[Part], wiring: Wiring) -> set[tuple[int, int]]:
+    """The places in `parts` of each two that a wire joins."""
+    number = {node: index for index, part in enumerate(parts) for node in nodes_in(part)}
+    return {
+        (start, end)
+        for node, end in number.items()
+        for source in wiring.sources(node)
+        if (start := number.get(maker(source), end)) != end
+    }
+
+
+def _by_stem(group: Group, wiring: Wiring) -> list[Part]:
     stems: dict[str | Part, list[Part]] = defaultdict(list)
     for child in group.children:
         match = _STEM.match(child.name.removeprefix(group.prefix).partition("/")[0])
         stems[match[0] if match else child].append(child)
-    return [_bundle(group, parts, f"{group.prefix}{stem}*") for stem, parts in stems.items()]
+    bundles = [_bundle(group, parts, f"{group.prefix}{stem}*") for stem, parts in stems.items()]
+    # A bundle that the flow leaves and comes back to would show a cycle that is not there.
+    knots = nx.strongly_connected_components(nx.DiGraph(list(_links(bundles, wiring))))
+    tangled = {index for knot in knots if len(knot) > 1 for index in knot}
+    return [
+        part
+        for index, parts in enumerate(stems.values())
+        for part in (parts if index in tangled else [bundles[index]])
+    ]
 
 
 def _by_level(group: Group, levels: list[list[Part]]) -> list[Part]:

@@ -48,7 +48,7 @@ def title_of(name: str, prefix: str) -> str:
 
 
 def node_caption(node: Node, prefix: str, wiring: Wiring) -> BoxCaption:
-    constants = [_constant_line(*pair) for pair in wiring.constants(node)]
+    constants = [_constant_line(node, *pair) for pair in wiring.constants(node)]
     is_parameter = node.op == "Placeholder" and bool(wiring.operands[node])
     op = "parameter" if is_parameter else w.short_op(node)
     lines = [*[op] * (not w.is_named_after_op(node)), *_few_lines(constants)]
@@ -105,10 +105,12 @@ def _commonest(ops: list[str]) -> str:
     return ", ".join(ops[:count] + ["…"] * (len(ops) > count))
 
 
-def _constant_line(role: str, constant: Tensor) -> str:
+def _constant_line(user: Node, role: str, constant: Tensor) -> str:
     """A constant goes by its own name, unless that is a made-up one or a long one."""
     name = _last(constant.node.name)
-    if w.is_named_after_op(constant.node) or len(name) > 16 or not name[0].isalpha():
+    # TensorFlow names an operand after its user, as in `slice/stack_1`.
+    is_made_up = w.is_named_after_op(constant.node) or constant.name.startswith(f"{user.name}/")
+    if is_made_up or len(name) > 16 or not name[0].isalpha():
         name = role
     return f"{name}: {w.constant_text(constant)}"
 

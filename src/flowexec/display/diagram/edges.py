@@ -38,8 +38,10 @@ def find_edges(wiring: Wiring, box_of: Mapping[Node, Part]) -> list[Edge]:
                 waits[start][box] = None
     for node, box in box_of.items():
         is_hidden_within = node is not box and node.graph is not _outermost_graph(box)
-        if node not in used and node.outputs and not is_hidden_within:
-            carried[box, None].update(dict.fromkeys(_results(node)))
+        if node not in used and not is_hidden_within:
+            # In a closed box, an unused size is a by-product, as in `batch, _ = fx.shape(x)`.
+            results = [x for x in _results(node) if node is box or x._facts.value is None]
+            carried[box, None].update(dict.fromkeys(results))
     leaving: dict[Part, list[Edge]] = defaultdict(list)
     for (start, end), tensors in carried.items():
         leaving[start].append(Edge(start, tuple(tensors), [] if end is None else [end]))

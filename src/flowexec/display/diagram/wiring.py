@@ -24,14 +24,14 @@ class Wiring:
         self._kept = kept
         self._add(graph)
         used = {x.node for operands in self.operands.values() for x in operands}
-        awaited = {other for others in self.after.values() for other in others}
         self.folded: set[Node] = set()
         for node, operands in self.operands.items():
             is_constant = node.op == "Const" or (
                 node.op == "Identity" and operands[0].node in self.folded
             )
-            is_tied = node in awaited or self.after[node] or node in kept
-            if is_constant and node in used and not is_tied:
+            # To wait for a constant is to wait for nothing. Frozen models do so for each weight.
+            self.after[node] = [other for other in self.after[node] if other not in self.folded]
+            if is_constant and node in used and not self.after[node] and node not in kept:
                 self.folded.add(node)
         # The rest, each after all that it depends on.
         self.nodes = [node for node in self.operands if node not in self.folded]

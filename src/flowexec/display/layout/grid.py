@@ -82,7 +82,7 @@ def _add_route(grid: Grid, wire: Wire, source: Piece, targets: list[Piece], step
     width = LABEL_GAP + wire.label_width
     stem = Piece(source.frame, row, row, 0, width, wire.label_height, route=route)
     grid.pieces.append(stem)
-    bend(source, stem, row, 12)
+    bend(source, stem, row, 32 if targets else 16)
     if not targets:
         grid.loose_ends.add(stem)
     far = [target for target in targets if target.first != row + step]

@@ -37,7 +37,9 @@ def lay_out(figure: Figure) -> None:
     rows = order_rows(grid)
     _spread_ports(grid, rows)
     _place_across(grid, rows)
-    _draw_pieces(grid, _place_down(grid, rows))
+    bands = _place_down(grid, rows)
+    _draw_pieces(grid, bands)
+    _draw_bends(grid, bands)
 
 
 def _spread_ports(grid: Grid, rows: list[Row]) -> None:
@@ -129,12 +131,15 @@ def _draw_pieces(grid: Grid, bands: list[_Band]) -> None:
         if piece.box is not None:
             piece.box.x, piece.box.y = piece.x - piece.left, top
         elif piece.route is not None:
-            end = top + piece.height if piece in grid.loose_ends else last.exit
-            piece.route.strokes.append(((piece.x, first.entry), (piece.x, end)))
+            foot = top + piece.height if piece in grid.loose_ends else last.exit
+            piece.route.strokes.append(((piece.x, first.entry), (piece.x, foot)))
             if piece.height:
                 piece.route.label = piece.x + LABEL_GAP, top
             if piece in grid.loose_ends:
-                piece.route.tips.append((piece.x, end))
+                piece.route.tips.append((piece.x, foot))
+
+
+def _draw_bends(grid: Grid, bands: list[_Band]) -> None:
     for bend in grid.bends:
         start = bend.upper.x + bend.upper_port, bands[bend.row].exit
         end = bend.lower.x + bend.lower_port, bands[bend.row + 1].entry

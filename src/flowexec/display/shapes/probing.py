@@ -109,7 +109,7 @@ class Probe:
         sizes = [slot for slot in gaps if slot.kind != "rank"]
         names: dict[Slot, Dim] = {x: d.named(f"{_NAME}{i}") for i, x in enumerate(sizes)}
         others = [slot.size for slot in self._slots if isinstance(slot.size, Symbolic)]
-        fills = [d.named(_NAME), *list(dict.fromkeys(others))[:4], *_NUMBERS]
+        fills: list[Dim] = [d.named(_NAME), *list(dict.fromkeys(others))[:4], *_NUMBERS]
         choices = [names, *(dict.fromkeys(sizes, fill) for fill in fills)]
         unranked = [slot for slot in gaps if slot.kind == "rank"]
         for choice, fill in zip(choices, [fills[0], *fills], strict=True) if gaps else ():
