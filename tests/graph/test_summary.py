@@ -59,7 +59,7 @@ def test_a_large_graph_and_a_long_list_of_inputs_are_capped():
             fx.no_op()
     assert len(html_rows(g)) == 501
     assert html_rows(g)[2][-1] == "c, " * 8 + "and 92 more"
-    assert str(g.summary()).endswith("\n... and 7 more nodes")
+    assert str(g.summary()).splitlines()[501] == "... and 7 more nodes"
     assert "and 7 more nodes" in g.summary()._repr_html_()
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from flowexec.cli import endpoints, models, terminal
+from flowexec.cli import array_files, endpoints, models, terminal
 from flowexec.core.errors import OpError
+from flowexec.core.files import write_atomically
 from flowexec.formats import tensors
 from flowexec.formats.outlining import Outline
 from flowexec.graph.graph import Graph
@@ -21,10 +24,32 @@ _NODES_NAMED = 3
 def run(parser: terminal.Parser, words: list[str]) -> None:
     models.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print it as JSON, for scripts")
+    parser.add_argument(
+        "--html", metavar="FILE", help="also write a page with the drawing and the table"
+    )
+    parser.add_argument(
+        "--expand",
+        metavar="SCOPE",
+        action="append",
+        default=[],
+        help="a scope to open in that drawing; may be repeated",
+    )
     options = parser.parse_all(words)
+    if options.expand and options.html is None:
+        parser.error("--expand needs --html")
     graph, parsed = models.open_model(options)
+    if options.html is not None:
+        _write_page(graph, options)
     report = _report(graph, Outline(*parsed).nodes)
     terminal.show(json.dumps(report, indent=2).split("\n") if options.json else _lines(report))
+
+
+def _write_page(graph: Graph, options: argparse.Namespace) -> None:
+    from flowexec.display.page import page  # It brings in networkx.
+
+    array_files.check_writable(options.html, [options.model, *options.library])
+    text = page(graph, Path(options.model).name, options.expand)
+    write_atomically(Path(options.html), text.encode())
 
 
 def _report(graph: Graph, file_nodes: Sequence[Any]) -> dict[str, Any]:

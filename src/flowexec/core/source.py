@@ -30,7 +30,8 @@ class SourceLine(NamedTuple):
 def _short_name(filename: str) -> str:
     """A notebook's cell is `In[3]`, rather than the name of its temporary file."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    cell = shell and shell.compile.format_code_name(filename)
+    name_cell = shell and getattr(shell.compile, "format_code_name", None)  # Not in IPython 7.
+    cell = name_cell and name_cell(filename)
     return str(cell[1]) if cell else os.path.basename(filename)
 
 

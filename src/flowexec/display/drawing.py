@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.files import write_atomically
 from flowexec.display import wording as w
 from flowexec.display.diagram.diagram import Diagram
 from flowexec.display.diagram.groups import Part
@@ -41,8 +44,9 @@ class Drawing:
     def _repr_html_(self) -> str:
         return self._svg.inline()
 
-    def _repr_svg_(self) -> str:
-        return self._svg.standalone()
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an SVG file, whose colours follow the system's theme."""
+        write_atomically(Path(path), self._svg.standalone().encode())
 
     def __repr__(self) -> str:
         leaving: dict[Part, list[str]] = defaultdict(list)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import html
+from collections.abc import Iterable
 
 from flowexec.display.drawing import Drawing
-from flowexec.display.summary import Summary
+from flowexec.display.summary import summary
 from flowexec.display.wording import printable
 from flowexec.graph.graph import Graph
 
@@ -19,13 +20,13 @@ th, td { padding: .25em .8em; border-bottom: 1px solid #8884; vertical-align: to
 """
 
 
-def page(graph: Graph, title: str) -> str:
+def page(graph: Graph, title: str, expand: Iterable[str] = ()) -> str:
     """The drawing, and below it the table with every row. Write it as UTF-8."""
     heading = html.escape(printable(title))
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         f"<title>{heading}</title><style>{_STYLE}</style></head>\n<body><h1>{heading}</h1>\n"
-        f"{Drawing(graph)._repr_html_()}\n<h2>Nodes</h2>\n"
-        f"{Summary(graph, {}, most_rows=None)._repr_html_()}\n</body></html>\n"
+        f"{Drawing(graph, expand=expand)._repr_html_()}\n<h2>Nodes</h2>\n"
+        f"{summary(graph, {}, most_nodes=None)._repr_html_()}\n</body></html>\n"
     )

@@ -7,9 +7,11 @@ import os
 from pathlib import Path
 
 from flowexec.core.files import write_atomically
+from flowexec.display.table import Table
 from flowexec.display.timeline import timeline
 from flowexec.display.trace_events import trace_events
-from flowexec.display.trace_summary import TraceSummary
+from flowexec.display.trace_summary import trace_summary
+from flowexec.display.wording import NOT_MATHS, counted
 from flowexec.scheduler.spans import Recorder, Span
 
 
@@ -24,16 +26,18 @@ class Trace(Recorder):
         """A record for each run of a node or a fused loop, step by step and by its start."""
         return [span for step in self.steps for span in step.spans]
 
-    def summary(self) -> object:
+    def summary(self) -> Table:
         """A table of the nodes, the costliest first: HTML in a notebook, and text elsewhere."""
-        return TraceSummary(self.steps)
+        return trace_summary(self.steps)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write Chrome's trace format, which ui.perfetto.dev opens."""
         write_atomically(Path(path), json.dumps({"traceEvents": trace_events(self.steps)}).encode())
 
     def __repr__(self) -> str:
-        return f"<Trace of {len(self.steps)} steps and {len(self.spans)} spans>"
+        return (
+            f"<Trace of {counted(len(self.steps), 'step')} and {counted(len(self.spans), 'span')}>"
+        )
 
     def _repr_html_(self) -> str | None:
-        return f'<div style="overflow-x:auto">{timeline(self.steps)}</div>' if self.steps else None
+        return f'<div class="{NOT_MATHS}">{timeline(self.steps)}</div>' if self.steps else None

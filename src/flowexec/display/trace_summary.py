@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import html
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from flowexec.display.table import Table
+from flowexec.display.wording import counted
 from flowexec.scheduler.spans import Span, TracedStep
 
-_HEADER = ("node", "op", "runs", "running", "waiting", "queued", "critical", "error")
+_FIGURES = ("runs", "running", "waiting", "queued")
+_HEADER = ("node", "op", *_FIGURES, "critical", "error")
 _MAX_ROWS = 50
 _OPS_SHOWN = 4
 
@@ -35,22 +37,14 @@ def cost(spans: Iterable[Span]) -> float:
     return sum(span.end - span.start for span in spans)
 
 
-class TraceSummary:
-    def __init__(self, steps: Sequence[TracedStep]) -> None:
-        groups = sorted(by_node(x for step in steps for x in step.spans), key=cost, reverse=True)
-        self._rows = list(map(_row, groups[:_MAX_ROWS]))
-        notes = [f"{len(steps)} steps took {duration(sum(x.end - x.start for x in steps))}"]
-        if rest := groups[_MAX_ROWS:]:
-            notes.append(f"{len(rest)} more nodes took {duration(sum(map(cost, rest)))}")
-        if dropped := sum(step.dropped for step in steps):
-            notes.append(f"the trace was full, and left out {dropped:,} spans")
-        self._footer = "; ".join(notes)
-
-    def __repr__(self) -> str:
-        return "\n".join("  ".join(row) for row in [_HEADER, *self._rows]) + self._footer
-
-    def _repr_html_(self) -> str:
-        return html.escape(repr(self))
+def trace_summary(steps: Sequence[TracedStep]) -> Table:
+    groups = sorted(by_node(x for step in steps for x in step.spans), key=cost, reverse=True)
+    notes = [f"{counted(len(steps), 'step')} took {duration(sum(x.end - x.start for x in steps))}"]
+    if rest := groups[_MAX_ROWS:]:
+        notes.append(f"{counted(len(rest), 'more node')} took {duration(sum(map(cost, rest)))}")
+    if dropped := sum(step.dropped for step in steps):
+        notes.append(f"the trace was full, and left out {dropped:,} spans")
+    return Table(_HEADER, map(_row, groups[:_MAX_ROWS]), notes, flush_right=_FIGURES)
 
 
 def _row(spans: list[Span]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -48,14 +48,14 @@ def first_few(items: Sequence[str], most: int) -> list[str]:
     return [*items[:most], f"and {len(items) - most:,} more"] if len(items) > most else [*items]
 
 
-def aligned(rows: Iterable[Sequence[str]], right: int | None = None) -> list[str]:
-    """A line for each row. Column number `right` is set flush right."""
+def aligned(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    """A line for each row. The columns numbered in `right` are set flush right."""
     rows = list(rows)
     widths = [max(map(cells, column)) for column in zip(*rows, strict=True)]
 
     def padded(column: int, text: str) -> str:
         space = " " * (widths[column] - cells(text))
-        return space + text if column == right else text + space
+        return space + text if column in right else text + space
 
     return ["  ".join(padded(*cell) for cell in enumerate(row)).rstrip() for row in rows]
 

@@ -58,7 +58,7 @@ class Graph(ForkAware):
         return repr(self.show())
 
     def _repr_html_(self) -> str:
-        return upward.show(self, None, 0, ())._repr_html_()
+        return self.show()._repr_html_()
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -93,7 +93,7 @@ class Graph(ForkAware):
         *,
         depth: int = 2,
         expand: Iterable[str] = (),
-    ) -> object:
+    ) -> upward.Drawing:
         """A drawing: SVG in a notebook, and text elsewhere.
 
         `around` keeps only what is within `depth` edges upstream or downstream of a tensor.
@@ -101,7 +101,7 @@ class Graph(ForkAware):
         """
         return upward.show(self, around, depth, expand)
 
-    def summary(self, /, **sizes: int) -> object:
+    def summary(self, /, **sizes: int) -> upward.Table:
         """A table of nodes, ops, dtypes and shapes: HTML in a notebook, and text elsewhere.
 
         Give named dimensions sizes, as in `batch=32`, to add bytes and a step's estimated peak.
@@ -242,9 +242,12 @@ class Graph(ForkAware):
 
 
 def _described(op: OpDef, groups: Sequence[Sequence[Any]], mark: int) -> list[Any]:
-    """Constants made since `mark` are about to be taken back, so they go by no name."""
+    def origin(node: Node) -> str | None:
+        # Constants made since `mark` are about to be taken back, so they go by no name.
+        return None if node.op == "Const" and node._index >= mark else node.name
+
     return [
-        (arg.name, x.dtype, x.shape, x.node.name if x.node._index < mark else None)
+        (arg.name, x.dtype, x.shape, origin(x.node))
         for arg, group in zip(op.inputs, groups, strict=True)
         for x in group
         if isinstance(x, Tensor)

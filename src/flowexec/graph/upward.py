@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import networkx as nx
 
-    from flowexec.display.drawing import Drawing
-    from flowexec.display.summary import Summary
+    from flowexec.display.drawing import Drawing as Drawing
+    from flowexec.display.table import Table as Table
     from flowexec.graph.graph import Graph
     from flowexec.graph.node import Node
     from flowexec.graph.tensor import Tensor
 
 
-def summary(graph: Graph, sizes: Mapping[str, int]) -> Summary:
-    from flowexec.display.summary import Summary
+def summary(graph: Graph, sizes: Mapping[str, int]) -> Table:
+    from flowexec.display.summary import summary
 
-    return Summary(graph, sizes)
+    return summary(graph, sizes)
 
 
 def show(

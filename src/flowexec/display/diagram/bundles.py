@@ -16,6 +16,7 @@ import networkx as nx
 from flowexec.display.diagram.groups import SMALL, Group, Part, nodes_in
 from flowexec.display.diagram.wiring import Wiring, maker
 from flowexec.display.layout.layers import without_cycles
+from flowexec.graph.node import Node
 
 _BROADEST = 12  # boxes and wires, side by side
 _SIDE_BY_SIDE = 5
@@ -83,8 +84,10 @@ def _links(parts: Sequence[Part], wiring: Wiring) -> set[tuple[int, int]]:
 def _by_stem(group: Group, wiring: Wiring) -> list[Part]:
     stems: dict[str | Part, list[Part]] = defaultdict(list)
     for child in group.children:
-        match = _STEM.match(child.name.removeprefix(group.prefix).partition("/")[0])
-        stems[match[0] if match else child].append(child)
+        name = child.name.removeprefix(group.prefix)
+        is_made_up = isinstance(child, Node) and name.startswith(f"{child.op}_")  # `AddV2_7`
+        match = _STEM.match(name.partition("/")[0])
+        stems[match[0] if match and not is_made_up else child].append(child)
     bundles = [_bundle(group, parts, f"{group.prefix}{stem}*") for stem, parts in stems.items()]
     # A bundle that the flow leaves and comes back to would show a cycle that is not there.
     knots = nx.strongly_connected_components(nx.DiGraph(list(_links(bundles, wiring))))

@@ -53,17 +53,18 @@ def node_caption(node: Node, prefix: str, wiring: Wiring) -> BoxCaption:
     op = "parameter" if is_parameter else w.short_op(node)
     lines = [*[op] * (not w.is_named_after_op(node)), *_few_lines(constants)]
     title = title_of(node.name, prefix)
-    return BoxCaption(title, lines, _tags([node]), _node_details(node), node.op == "Placeholder")
+    details = _node_details(node, wiring)
+    return BoxCaption(title, lines, _tags([node]), details, node.op == "Placeholder")
 
 
-def group_caption(group: Group, prefix: str) -> BoxCaption:
+def group_caption(group: Group, prefix: str, wiring: Wiring) -> BoxCaption:
     ops = Counter(map(w.short_op, group.nodes)).most_common()
     size, title = w.counted(len(group.nodes), "node"), title_of(group.name, prefix)
     details = [f"{group.name}: {size}", *w.first_few([f"{n:,} {op}" for op, n in ops], 12)]
     if group.kind == "holder":
         holder = group.nodes[-1]
-        size, details = w.counted(len(group.nodes) - 1, "node"), _node_details(holder)
-        lines = [f"{w.short_op(holder)} of {size}"]
+        size, details = w.counted(len(group.nodes) - 1, "node"), _node_details(holder, wiring)
+        lines = [size if w.is_named_after_op(holder) else f"{w.short_op(holder)} of {size}"]
     elif len(ops) == 1:
         lines = [f"{size}, all {ops[0][0]}"]
     else:
@@ -108,9 +109,9 @@ def _commonest(ops: list[str]) -> str:
 def _constant_line(user: Node, role: str, constant: Tensor) -> str:
     """A constant goes by its own name, unless that is a made-up one or a long one."""
     name = _last(constant.node.name)
-    # TensorFlow names an operand after its user, as in `slice/stack_1`.
+    # TensorFlow names an operand after its user, as in `slice/stack_1`, and a weight `resource`.
     is_made_up = w.is_named_after_op(constant.node) or constant.name.startswith(f"{user.name}/")
-    if is_made_up or len(name) > 16 or not name[0].isalpha():
+    if is_made_up or name == "resource" or len(name) > 16 or not name[0].isalpha():
         name = role
     return f"{name}: {w.constant_text(constant)}"
 
@@ -133,7 +134,7 @@ def _tags(nodes: Sequence[Node]) -> list[tuple[Mark, str]]:
     return tags + tag("obstacle", "cannot run", sum(x._def.obstacle is not None for x in nodes))
 
 
-def _node_details(node: Node) -> list[str]:
+def _node_details(node: Node, wiring: Wiring) -> list[str]:
     def described(x: Tensor) -> str:
         value = w.constant_text(x)
         return f"{w.short_name(x)}  {w.type_of(x)}" + f" = {value}" * (value != w.type_of(x))
@@ -147,7 +148,7 @@ def _node_details(node: Node) -> list[str]:
         attrs = [f"{k} = {w.attr_text(v)}" for k, v in node._attrs.items() if k not in implied]
         details += w.first_few(attrs, _MOST_DETAILS)
     # The text of the line and not its place: a cell's file name changes from run to run.
-    if code := linecache.getline(*node.source).strip():
+    if not wiring.is_from_one_line and (code := linecache.getline(*node.source).strip()):
         details.append(f"made by: {code}")
     why = [w.printable(f"cannot run: {node._def.obstacle}")] * (node._def.obstacle is not None)
     return _clipped(details) + why

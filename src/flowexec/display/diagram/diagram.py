@@ -55,7 +55,7 @@ class Diagram:
             if isinstance(part, Node):
                 self.boxes[part] = captions.node_caption(part, prefix, self._wiring)
             elif part not in self._opening.contents:
-                self.boxes[part] = captions.group_caption(part, prefix)
+                self.boxes[part] = captions.group_caption(part, prefix, self._wiring)
             elif part.kind == "bundle":
                 self._add_contents(part, frame, prefix)
             else:

@@ -35,6 +35,8 @@ class Wiring:
                 self.folded.add(node)
         # The rest, each after all that it depends on.
         self.nodes = [node for node in self.operands if node not in self.folded]
+        # As an imported graph is. That line then tells nothing about a node.
+        self.is_from_one_line = len({node.source for node in self.nodes}) == 1
 
     def sources(self, node: Node) -> Iterator[Tensor | Node]:
         """The tensors that `node` takes and the nodes that it waits for, if they have boxes."""

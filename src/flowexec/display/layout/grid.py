@@ -6,6 +6,7 @@ straight *lane* that all its far targets share. It bends only between rows, wher
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from flowexec.display.layout.figure import Box, Figure, Frame, Route, Wire
@@ -64,6 +65,7 @@ def make_grid(figure: Figure, layers: dict[Box, int]) -> Grid:
             _add_route(grid, wire, source, below, 1)
         if above:
             _add_route(grid, wire, source, above, -1)
+    _stiffen_chains(grid.bends)
     for piece in grid.pieces:
         for frame in piece.frame.outwards():
             span = grid.spans.get(frame, range(piece.first, piece.last + 1))
@@ -82,7 +84,7 @@ def _add_route(grid: Grid, wire: Wire, source: Piece, targets: list[Piece], step
     width = LABEL_GAP + wire.label_width
     stem = Piece(source.frame, row, row, 0, width, wire.label_height, route=route)
     grid.pieces.append(stem)
-    bend(source, stem, row, 32 if targets else 16)
+    bend(source, stem, row, 12 if targets else 6)
     if not targets:
         grid.loose_ends.add(stem)
     far = [target for target in targets if target.first != row + step]
@@ -96,6 +98,15 @@ def _add_route(grid: Grid, wire: Wire, source: Piece, targets: list[Piece], step
         bend(stem, lane, row + step, 2)
         for target in far:
             bend(lane, target, target.first, 2 if len(far) == 1 else 1)
+
+
+def _stiffen_chains(bends: list[Bend]) -> None:
+    """A wire that neither branches nor meets another has no reason to bend."""
+    below = Counter((bend.upper, bend.row) for bend in bends)
+    above = Counter((bend.lower, bend.row) for bend in bends)
+    for bend in bends:
+        if below[bend.upper, bend.row] == above[bend.lower, bend.row] == 1:
+            bend.stiffness *= 4
 
 
 def _common_frame(pieces: list[Piece]) -> Frame:
