@@ -1,13 +1,13 @@
 """Every notebook runs in a real kernel of this interpreter, and is saved fit to read."""
 
-import asyncio
 import functools
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
-nbclient = pytest.importorskip("nbclient", reason="needs nbclient, from the notebooks extra")
+pytest.importorskip("nbclient", reason="needs nbclient, from the notebooks extra")
 nbformat = pytest.importorskip("nbformat", reason="needs nbformat, from the notebooks extra")
 pytest.importorskip("ipykernel", reason="needs ipykernel, from the notebooks extra")
 
@@ -21,14 +21,9 @@ def saved(name):
 
 @functools.cache
 def executed(name):
-    from jupyter_client import AsyncKernelManager
-    from jupyter_client.kernelspec import KernelSpecManager
-
-    # With no folders to search, "python3" can only mean this interpreter.
-    specs = KernelSpecManager(kernel_dirs=[])
-    manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=specs)
-    client = nbclient.NotebookClient(saved(name), manager, timeout=120)
-    return asyncio.run(client.async_execute(cwd=FOLDER, cleanup_kc=True))
+    return runpy.run_path(FOLDER.parent / "scripts" / "refresh_notebooks.py")["execute"](
+        FOLDER / name
+    )
 
 
 def outputs(notebook):
@@ -36,7 +31,14 @@ def outputs(notebook):
 
 
 def text_of(cell_outputs):
-    return "".join(x.get("text") or x.data["text/plain"] for x in cell_outputs)
+    return "".join(
+        x.get("text") or "\n".join(x.get("traceback", [])) or x.data["text/plain"]
+        for x in cell_outputs
+    )
+
+
+def kinds_of(notebook_outputs):
+    return {key: [x.output_type for x in cell] for key, cell in notebook_outputs.items()}
 
 
 @pytest.fixture
@@ -48,7 +50,7 @@ def tour():
 def test_a_notebook_runs_without_warnings_and_shows_output_where_it_was_saved(name):
     fresh, stored = outputs(executed(name)), outputs(saved(name))
     assert [x.text for cell in fresh.values() for x in cell if x.get("name") == "stderr"] == []
-    assert [key for key in fresh if fresh[key]] == [key for key in stored if stored[key]]
+    assert kinds_of(fresh) == kinds_of(stored)
 
 
 @every_notebook
@@ -57,6 +59,8 @@ def test_a_saved_notebook_holds_no_local_path_or_timestamp(name):
     nbformat.validate(notebook)
     assert [cell.id for cell in notebook.cells if "execution" in cell.metadata] == []
     shown = "".join(map(text_of, outputs(notebook).values()))
+    pages = [x.get("data", {}).get("text/html", "") for y in outputs(notebook).values() for x in y]
+    shown += re.sub(r"<[^>]*>", " ", "".join(pages))
     assert re.findall(r"(?<![\w/])(?:/[\w.-]+){2,}|\b[A-Z]:\\", shown) == []
 
 
@@ -68,12 +72,39 @@ def test_the_tours_summary_is_html_with_named_shapes(tour):
     assert [shapes[x] for x in ("ids", "rows", "scores")] == ["[batch]", "[batch, 8]", "[batch, 3]"]
 
 
-def test_the_tours_shape_error_names_the_node_the_shapes_and_the_line(tour):
-    message = text_of(tour["shape-error"])
-    assert "node 'mistake' (op MatMul)" in message
-    assert "float32[batch, 8]" in message
-    assert "float32[3, 8]" in message
-    assert "fx.matmul(features, weights.T" in message
+def test_a_graph_draws_itself_with_the_same_bytes_as_when_it_was_saved(tour):
+    (drawing,) = tour["drawing"]
+    assert "<svg" in drawing.data["text/html"]
+    assert drawing.data == outputs(saved("tour.ipynb"))["drawing"][0].data, "run `make notebooks`"
+
+
+def test_a_shape_error_is_the_line_and_both_shapes_with_no_frames(tour):
+    assert text_of(tour["shape-error"]).splitlines() == [
+        "InvalidArgumentError: node 'mistake' (op MatMul): a has 8 columns but b has 3 rows",
+        "  a: float32[batch, 8] from 'features'",
+        "  b: float32[3, 8]     from a plain value",
+        '  created at In[4]:1: fx.matmul(features, weights.T, name="mistake")',
+    ]
+
+
+def test_a_kernels_failure_shows_the_users_frames_alone():
+    lines = text_of(outputs(executed("async.ipynb"))["failure"]).splitlines()
+    assert [line.partition(":")[0] for line in lines[:4]] == [
+        "at In[1]",
+        "KeyError",
+        "at In[6]",
+        "UnknownError",
+    ]
+    assert [line for line in lines if ".py" in line] == []
+
+
+def test_an_op_can_be_defined_again_and_in_c():
+    cells = outputs(executed("writing-ops.ipynb"))
+    assert re.findall(r"\[.*?\]", text_of(cells["redefine"] + cells["c"])) == [
+        "[1., 3., 5., 7.]",
+        "[2., 3., 5., 7.]",
+        "[2.  , 3.  , 4.5 , 6.25]",
+    ]
 
 
 def test_the_tours_blocking_awaited_and_compiled_runs_agree(tour):
