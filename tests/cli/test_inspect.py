@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.core.registry import REGISTRY
+from support.drawings import layers
 
 
 @pytest.fixture
@@ -125,3 +127,39 @@ def test_a_bad_file_gets_one_line(flowexec, content, said):
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert err.startswith("error: cannot read m.pb: ")
     assert said in err
+
+
+def test_html_is_one_page_with_the_drawing_and_every_row(flowexec):
+    layers(3, 200).save("<m>.pb")
+    outcome = flowexec("inspect", "<m>.pb", "--html", "out.html", "--expand", "layer1")
+    assert outcome == flowexec("inspect", "<m>.pb")
+    page = Path("out.html").read_text("utf-8")
+    assert "<title>&lt;m&gt;.pb</title>" in page
+    assert page.count('class="flowexec-node"') == 203
+    assert page.count("<tr>") == 602
+    assert re.findall(r"<script|<link|src=|href=|url\(|made by", page) == []
+
+
+def test_html_marks_a_node_that_cannot_run(flowexec, graph_def):
+    flowexec("inspect", graph_def("x Placeholder", "y Mystery x"), "--html", "out.html")
+    page = Path("out.html").read_text("utf-8")
+    assert ">cannot run</text>" in page
+    assert ">Mystery (cannot run)</td>" in page
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["--html", "m.pbtxt"], 1, "would replace a file"),
+        (["--html", "missing/out.html"], 1, "there is no folder"),
+        (["--html", "out.html", "--expand", "nothing"], 1, "no scope or node 'nothing'"),
+        (["--expand", "x"], 2, "--expand needs --html"),
+    ],
+)
+def test_a_refused_page_changes_no_file(flowexec, graph_def, words, status, message):
+    model = Path(graph_def("x Placeholder"))
+    before = model.read_bytes()
+    outcome = flowexec("inspect", str(model), *words)
+    assert outcome.status == status
+    assert message in outcome.err
+    assert {path: path.read_bytes() for path in Path().iterdir()} == {model: before}

@@ -46,7 +46,8 @@ def _checked(graph: Graph, sizes: Mapping[str, object]) -> dict[str, d.Dim]:
 
 class _Binder:
     def __init__(self, sizes: Mapping[str, d.Dim]) -> None:
-        self._sizes = sizes
+        self._given = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        self._sizes = dict(sizes)
         self.known: dict[Tensor, Facts] = {}
 
     def infer(self, graph: Graph, is_sure_to_run: bool) -> None:
@@ -59,10 +60,11 @@ class _Binder:
                 self._infer_node(node, pins)
             except OpError as error:
                 if is_sure_to_run:
-                    given = ", ".join(f"{name}={size}" for name, size in self._sizes.items())
-                    reason = InvalidArgumentError(f"with {given}, {error}")
+                    reason = InvalidArgumentError(f"with {self._given}, {error}")
                     raise node_error(node, reason, "build") from None
                 self.known.update((x, x._facts) for x in node.outputs)
+            if is_sure_to_run:  # In a subgraph, a name may have a new size each time round.
+                self._learn_names(node)
             for subgraph in traits.subgraphs(node):
                 arguments = traits.arguments(node, subgraph)
                 for index in traits.passed_on(node):
@@ -80,6 +82,13 @@ class _Binder:
                 elements = [d.substitute(x, self._sizes) for x in np.ravel(value)]
                 value = followed_value(elements, dtype, shape)
             self.known[tensor] = Facts(dtype, shape, value)
+
+    def _learn_names(self, node: Node) -> None:
+        """A name that nobody gave a size may follow from those that were."""
+        for x in node.outputs:
+            for dim, size in zip(x.shape.dims or (), self.known[x].shape.dims or (), strict=False):
+                if isinstance(size, int) and str(dim) in x.shape.names:
+                    self._sizes.setdefault(str(dim), size)
 
     def _bound(self, shape: Shape) -> Shape:
         if shape.dims is None or not shape.names:

@@ -1,0 +1,109 @@
+"""`g.summary(batch=32)`, and the table that a trace shares with it."""
+
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import flowexec as fx
+from support.drawings import lookup
+from support.ops import refused
+
+
+def column(table, title):
+    page = ElementTree.fromstring(table._repr_html_())
+    header, *rows = [[cell.text or "" for cell in row] for row in page.iter("tr")]
+    return {row[0]: row[header.index(title)] for row in rows}
+
+
+def test_sizes_add_bytes_and_a_peak(graph):
+    x = fx.placeholder("float32", ["batch", 100], name="x")
+    wide = fx.matmul(x, fx.constant(np.ones((100, 200), "float32"), name="w"), name="wide")
+    flat = fx.reshape(fx.tanh(wide, name="y"), fx.constant([-1], name="to"), name="flat")
+    fx.negative(flat, name="z")
+    # The feed, with `wide` and `y`; `wide` is then freed before `z` is made.
+    assert repr(graph.summary(batch=10)).splitlines() == [
+        "node  op           dtype    shape               bytes  inputs",
+        "x     Placeholder  float32  [10, 100]           4,000",
+        "w     Const        float32  [100, 200]         80,000",
+        "wide  MatMul       float32  [10, 200]           8,000  x, w",
+        "y     Tanh         float32  [10, 200]           8,000  wide",
+        "to    Const        int32    [1]                     4",
+        "flat  Reshape      float32  [2000]      view of 8,000  y, to",
+        "z     Neg          float32  [2000]              8,000  flat",
+        "estimated peak: 19.5 KiB (20,000 bytes), at 'y'",
+        "constants, held for the life of the graph: 78.1 KiB (80,004 bytes) more",
+    ]
+    assert str(x.shape) == "[batch, 100]"
+
+
+def test_bound_shapes_and_bytes_are_those_of_a_run(graph, session):
+    x = fx.placeholder("float32", ["batch", "seq", 4], name="x")
+    tail = fx.ensure_shape(x[:, 1:], ["batch", "rest", 4])
+    rows = fx.map_fn(fx.tanh, fx.reshape(tail, [fx.shape(x)[0], -1]))
+    fx.cast(fx.concat([rows, rows[::2]], axis=0), "float64")
+    table = graph.summary(batch=np.int64(5), seq=3)
+    real = session.run({node.name: node.name for node in graph.nodes}, {x: np.ones((5, 3, 4))})
+    shapes, sizes = column(table, "shape"), column(table, "bytes")
+    for name, array in real.items():
+        assert shapes[name] == str(list(array.shape))
+        assert sizes[name].removeprefix("view of ") == f"{array.nbytes:,}"
+
+
+def test_a_view_keeps_its_owner_alive(graph):
+    x = fx.placeholder("uint8", ["n"])
+    view = fx.identity(~x)
+    fx.add(view, ~x, name="last")
+    assert "estimated peak: 400 bytes, at 'last'" in repr(graph.summary(n=100))
+
+
+def test_rows_that_wait_together_count_together(graph):
+    fx.map_fn(lookup, fx.placeholder("int64", ["n", 1]), limit=3)
+    keys, result, row = 10 * 8, 10 * 256, 256
+    assert f"({keys + result + 3 * row:,} bytes)" in repr(graph.summary(n=10))
+
+
+def test_what_has_no_size_is_left_out_and_said_to_be(graph):
+    fx.placeholder("uint8", ["n"], name="a")
+    fx.placeholder("uint8", ["n", "m"], name="b")
+    assert repr(graph.summary(n=7)).splitlines()[-3:] == [
+        "estimated peak: at least 7 bytes, at 'a'",
+        "left out, 1 tensor of unknown size: b uint8[7, m]",
+        "to count more, give a size to m",
+    ]
+
+
+def test_a_graph_with_no_names_to_bind_has_bytes_unasked(graph):
+    fx.placeholder("float64", [3], name="x")
+    assert column(graph.summary(), "bytes") == {"x": "24"}
+
+
+def test_a_subgraphs_nodes_are_indented_under_their_holder(graph):
+    fx.map_fn(fx.tanh, fx.placeholder("float32", ["n", 2], name="x"), name="map")
+    assert column(graph.summary(), "inputs") == {
+        "x": "",
+        "map": "x",
+        "  map/body/row": "x",
+        "  map/body/Tanh": "map/body/row",
+    }
+
+
+def test_bad_sizes_are_named(graph):
+    fx.reshape(fx.placeholder("float32", ["batch"]), [-1, 4], name="fours")
+    with refused("no dimension named 'bacth'; did you mean 'batch'?", fx.NotFoundError):
+        graph.summary(bacth=4)
+    for size in -1, 2.5, "4", None:
+        with refused(f"batch must be an int, 0 or more, not {size!r}"):
+            graph.summary(batch=size)
+    with pytest.raises(fx.InvalidArgumentError, match=r"node 'fours'.*with batch=6"):
+        graph.summary(batch=6)
+
+
+def test_a_traces_summary_is_a_table_too(session):
+    trace, rows = fx.Trace(), lookup([1], name="<rows>")
+    for _ in range(2):
+        session.run(rows, trace=trace)
+    assert column(trace.summary(), "runs") == {"<rows>": "2"}
+    header, row, note = repr(trace.summary()).splitlines()
+    assert row[header.index("runs") + 3] == "2"
+    assert note.startswith("2 steps took ")
