@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo search test test-tensorflow sanitize lint docs bench accuracy clean
+.PHONY: demo search test test-tensorflow sanitize lint docs notebooks bench accuracy clean
 
 demo: .venv/.examples
 	.venv/bin/python examples/digits_service.py
@@ -34,6 +34,10 @@ lint: .venv/.lint
 
 docs: .venv/.test
 	.venv/bin/python scripts/op_reference.py docs/ops.md
+	.venv/bin/python scripts/readme_drawing.py docs/drawing.svg
+
+notebooks: .venv/.test
+	.venv/bin/python scripts/refresh_notebooks.py notebooks/*.ipynb
 
 # The peers take over a gigabyte, so they get an environment of their own.
 bench: .venv-bench/.bench
