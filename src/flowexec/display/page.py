@@ -17,6 +17,7 @@ h1 { font-size: 1.4em; overflow-wrap: anywhere }
 h2 { font-size: 1.1em; margin-top: 1.5em }
 table { border-collapse: collapse; font: 12px ui-monospace, monospace }
 th, td { padding: .25em .8em; border-bottom: 1px solid #8884; vertical-align: top }
+td { max-width: 26vw; overflow-wrap: break-word }
 """
 
 
