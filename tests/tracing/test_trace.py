@@ -141,6 +141,19 @@ def test_subgraphs_are_traced_run_by_run(session, through):
     assert (loop.is_critical, loop.running, loop.output_shapes) == (True, 0, [(), (2,)])
 
 
+def test_a_cheap_input_that_is_made_late_is_not_critical(session, clock):
+    @fx.op(inputs=["seconds: int32[]"], outputs=["y: int32[]"])
+    def work(seconds):
+        clock[0] += seconds
+        return seconds
+
+    trace = fx.Trace()
+    total = fx.add(work(20, name="slow"), work(1, name="late"), name="sum")
+    session.run(work(total, name="last"), trace=trace)
+    marks = [(x.name, x.is_critical) for x in trace.spans]
+    assert marks == [("slow", True), ("late", False), ("sum", True), ("last", True)]
+
+
 def test_each_node_of_a_native_chain_has_its_span(session):
     acts, trace = fx.load_op_library(SOURCES / "acts.c"), fx.Trace()
     session.run(acts.c_act(acts.c_act([1], name="a"), name="b"), trace=trace)

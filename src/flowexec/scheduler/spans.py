@@ -35,7 +35,8 @@ class Span:
     is_critical: bool = False
     # Of a span that may wait: when it ran. Its subgraphs' work is not its own.
     slices: list[tuple[float, float]] | None = field(default=None, repr=False)
-    # The span that it was the last to wait for; and of its subgraphs' spans, the last to end.
+    _lead: float = field(default=0.0, repr=False)  # the seconds of the longest chain before it
+    # The end of that chain; and of its subgraphs' spans, the last to end.
     _cause: Span | None = field(default=None, repr=False)
     _last_inside: Span | None = field(default=None, repr=False)
 

@@ -83,8 +83,11 @@ class FrameWatch:
         self._spans: dict[Node, Span] = {}
 
     def begin(self, nodes: Sequence[Node], inputs: Sequence[Array]) -> Begun:
-        before = [self._spans.get(other) for node in nodes for other in self._needs[node]]
-        cause = max(filter(None, before), key=lambda span: span.end, default=None)
+        needed = [self._spans.get(other) for node in nodes for other in self._needs[node]]
+        before = list(filter(None, needed))
+        ready = max([span.end for span in before], default=self._start)
+        # Not the last to end, which may be a cheap node that was run just before its use.
+        cause = max(before, key=_chain_length, default=None)
         span = Span(
             nodes=tuple([node.name for node in nodes]),
             ops=tuple([node.op for node in nodes]),
@@ -93,10 +96,11 @@ class FrameWatch:
             input_shapes=[array.shape for array in inputs],
             slices=[] if nodes[0]._def.function_attrs else None,
             start=(start := time.perf_counter()),
-            queued=max(start - (cause.end if cause else self._start), 0.0),
+            queued=max(start - ready, 0.0),
         )
         if self._step.keep(span):
             span._cause = cause or self._cause
+            span._lead = _chain_length(cause) if cause else 0.0
             self._spans.update(dict.fromkeys(nodes, span))
         return Begun(span, nodes, inputs if self._step.checks_numerics else ())
 
@@ -135,8 +139,12 @@ def finish(span: Span, end: float) -> None:
         span.running = sum(stop - start for start, stop in span.slices)
 
 
+def _chain_length(span: Span) -> float:
+    return span._lead + span.end - span.start
+
+
 def _mark_critical(last: Span | None) -> None:
-    """Back from the last span, each time to the one that it had waited for the longest."""
+    """Back from the last span, each time to the input with the longest chain behind it."""
     pending = [last]
     while pending:
         if (span := pending.pop()) is not None and not span.is_critical:
