@@ -41,7 +41,8 @@ notebooks: .venv/.test
 
 # The peers take over a gigabyte, so they get an environment of their own.
 bench: .venv-bench/.bench
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-bench/bin/python benchmarks/run.py $(ONLY)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE PYTHONPATH=examples \
+	.venv-bench/bin/python benchmarks/run.py --only $(ONLY) --graphs $(GRAPHS)
 
 accuracy: .venv-bench/.bench
 	PYTHONPATH=examples .venv-bench/bin/python benchmarks/encoder_accuracy.py

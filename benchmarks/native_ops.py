@@ -2,17 +2,19 @@
 
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+from peers import TENSORFLOW, session_callable
+from rows import Row, race
 
 import flowexec as fx
 
 SOURCE = Path(__file__).parent.parent / "examples" / "native" / "my_add.cc"
 
 
-def on_flowexec(length: int, data: np.ndarray) -> Callable[[], np.ndarray]:
+def _on_flowexec(length: int, data: np.ndarray) -> Callable[[], np.ndarray]:
     my_add = fx.load_op_library(SOURCE).my_add
     with fx.Graph() as graph:
         x = total = fx.placeholder(data.dtype, data.shape)
@@ -22,7 +24,7 @@ def on_flowexec(length: int, data: np.ndarray) -> Callable[[], np.ndarray]:
     return lambda: session.run(total, {x: data})
 
 
-def on_tensorflow(length: int, data: np.ndarray) -> Callable[[], np.ndarray]:
+def _on_tensorflow(length: int, data: np.ndarray) -> Callable[[], np.ndarray]:
     import tensorflow as tf
 
     with tempfile.TemporaryDirectory() as folder:
@@ -35,5 +37,11 @@ def on_tensorflow(length: int, data: np.ndarray) -> Callable[[], np.ndarray]:
         x = total = tf.compat.v1.placeholder(data.dtype, data.shape)
         for _ in range(length):
             total = my_add(total, x)
-    function = tf.compat.v1.Session(graph=graph).make_callable(total, [x])
-    return lambda: function(data)
+    function = session_callable(graph, [x.name], [total.name])
+    return lambda: function(data)[0]
+
+
+def native_chain() -> Iterator[Row]:
+    data, work = np.arange(4, dtype=np.int32), "200 C++ MyAdd nodes on 4 ints, `Session.run`"
+    peers = {TENSORFLOW: _on_tensorflow(200, data)}
+    return race(work, _on_flowexec(200, data), peers, {TENSORFLOW: 1})

@@ -1,14 +1,17 @@
 """Timing several contenders in one run, so that their ratios mean something."""
 
 import gc
+import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
-ROUNDS = 25
+ROUNDS = 11
 SECONDS_PER_TURN = 0.1
 # Long enough for the spinning threads of the library that ran last to go to sleep.
-PAUSE_SECONDS = 0.25
+PAUSE_SECONDS = 0.2
 
 # Runs the work that many times, and gives the seconds it took.
 Timer = Callable[[int], float]
@@ -24,19 +27,33 @@ def repeated(work: Callable[[], object]) -> Timer:
     return timer
 
 
-def median_seconds(timers: Mapping[str, Timer], rounds: int = ROUNDS) -> dict[str, float]:
+def median_seconds(timers: Sequence[Timer], rounds: int = ROUNDS) -> dict[Timer, float]:
     """The median time of one call of each contender, over rounds in which they take turns."""
     counts = {}
-    for name, timer in timers.items():
-        count = 1
+    for timer in timers:
+        counts[timer] = 1
+        time.sleep(PAUSE_SECONDS)
         timer(1)
-        while timer(count) < SECONDS_PER_TURN / 2:
-            count *= 2
-        counts[name] = count
-    samples: dict[str, list[float]] = {name: [] for name in timers}
+        while timer(counts[timer]) < SECONDS_PER_TURN / 2:
+            counts[timer] *= 2
+    # Or each collection would walk through all of TensorFlow, whoever caused it.
+    gc.collect()
+    gc.freeze()
+    samples: dict[Timer, list[float]] = {timer: [] for timer in timers}
     for _ in range(rounds):
-        for name, timer in timers.items():
+        for timer, count in counts.items():
             gc.collect()
             time.sleep(PAUSE_SECONDS)
-            samples[name].append(timer(counts[name]) / counts[name])
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+            samples[timer].append(timer(count) / count)
+    gc.unfreeze()
+    return {timer: statistics.median(seconds) for timer, seconds in samples.items()}
+
+
+def seconds_to(work: Callable[[], object]) -> float:
+    return repeated(work)(1)
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """For work that must find nothing imported, compiled or allocated."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
