@@ -29,6 +29,7 @@ from flowexec.scheduler.contract import Contract
 
 if TYPE_CHECKING:
     from flowexec.scheduler.calls import Call
+    from flowexec.scheduler.runtime import Runtime
 
 Style = Literal["inline", "expensive", "measured", "coroutine", "callback"]
 
@@ -65,7 +66,7 @@ class HostedKernel:
         return [accept(i, value, call.expected[i], sizes) for i, value in enumerate(values)]
 
 
-def construct(node: Node, kernel: KernelDef) -> HostedKernel:
+def construct(node: Node, kernel: KernelDef, runtime: Runtime) -> HostedKernel:
     implementation = kernel.implementation
     if isinstance(implementation, FunctionKernel):
         return _HostedFunction(node, implementation)

@@ -11,8 +11,9 @@ import asyncio
 import contextvars
 import os
 import threading
+from collections.abc import Mapping
 from concurrent import futures
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from flowexec.core.errors import FailedPreconditionError
 from flowexec.core.forks import ForkAware
@@ -28,6 +29,7 @@ from flowexec.scheduler.closing import (
     raise_first_failure,
     wait_for,
 )
+from flowexec.scheduler.counters import Counters
 from flowexec.scheduler.hosted import HostedKernel, construct
 from flowexec.scheduler.loops import SessionLoops, mark_blocked_loop
 
@@ -41,6 +43,8 @@ _MAX_WORKERS = 64
 class Runtime(ForkAware):
     def __init__(self) -> None:
         self.closed = False
+        self.counters = Counters()
+        self.resources: Mapping[str, Any] = {}
         self.loops = SessionLoops()
         self.workers = WorkerPool("flowexec-worker", _MAX_WORKERS)
         self._pid = os.getpid()
@@ -62,7 +66,7 @@ class Runtime(ForkAware):
             kernel = self._kernels.get(node)
             if kernel is None:
                 self.check_open()
-                kernel = self._kernels[node] = construct(node, definition)
+                kernel = self._kernels[node] = construct(node, definition, self)
         if self.closed:
             self._close_in_passing()
         return kernel
