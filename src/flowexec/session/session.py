@@ -6,6 +6,7 @@ import contextlib
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Self
 
 from flowexec.compiler.fusion import Fusion
@@ -29,17 +30,28 @@ class Session:
 
     `optimize=False` runs every node through its plain kernel: nothing is folded, merged or fused.
     `check_numerics=True` does so too, and fails a step at the node that makes a NaN or an infinity.
+    `resources` reaches kernels as `ctx.resources`; the session does not close what it holds.
     """
 
     def __init__(
-        self, graph: Graph, *, optimize: bool = True, check_numerics: bool = False
+        self,
+        graph: Graph,
+        *,
+        optimize: bool = True,
+        check_numerics: bool = False,
+        resources: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(graph, Graph):
             raise InvalidArgumentError(f"a session runs an fx.Graph, not {graph!r}")
+        if not isinstance(resources, Mapping | None):
+            raise InvalidArgumentError(
+                f"resources is a dict of names to objects, not a {type(resources).__name__}"
+            )
         self._graph = graph
         self._optimize = optimize and not check_numerics
         self._check_numerics = check_numerics
         self._runtime = Runtime()
+        self._runtime.resources = MappingProxyType(dict(resources or {}))
         self._plans: OrderedDict[Hashable, Executable] = OrderedDict()
         self._growth = GrowthWatch(graph)
         weakref.finalize(self, self._runtime.abandon)
