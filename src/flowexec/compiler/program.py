@@ -81,7 +81,12 @@ class Program:
                 yield instruction
 
 
-def prune(fetches: Sequence[Tensor], targets: Sequence[Node], feeds: Sequence[Tensor]) -> Program:
+def prune(
+    fetches: Sequence[Tensor],
+    targets: Sequence[Node],
+    feeds: Sequence[Tensor],
+    override: Callable[[Node], KernelDef | None] = lambda node: None,
+) -> Program:
     """The program that computes `fetches` and runs `targets`, cut at `feeds`."""
     values = {tensor: Value(tensor) for tensor in feeds}
     instructions: dict[Node, Instruction] = {}
@@ -101,7 +106,7 @@ def prune(fetches: Sequence[Tensor], targets: Sequence[Node], feeds: Sequence[Te
             tuple(x) if type(x) is list else x for x in map(node._attrs.get, node._def.type_attrs)
         ]
         key = node._def, node.device, node._generation, *types
-        kernel = kernels.get(key) or kernels.setdefault(key, _placed_kernel(node))
+        kernel = kernels.get(key) or kernels.setdefault(key, override(node) or _placed_kernel(node))
         after = [instructions[other] for other in node.control_inputs if other in instructions]
         if node.op == "Const" and kernel.module is None and not after:
             values.setdefault(node.outputs[0], Value(node.outputs[0], None, node._attrs["value"]))
@@ -109,7 +114,9 @@ def prune(fetches: Sequence[Tensor], targets: Sequence[Node], feeds: Sequence[Te
         instruction = Instruction(node, kernel, [values[x] for x in node.inputs], after)
         for attr in node._def.function_attrs if kernel.module is None else ():
             inner: Subgraph = node._attrs[attr]
-            instruction.subprograms[attr] = prune(inner.outputs, inner.targets, inner.inputs)
+            instruction.subprograms[attr] = prune(
+                inner.outputs, inner.targets, inner.inputs, override
+            )
         for tensor in node.outputs:
             instruction.outputs.append(Value(tensor, instruction))
             values.setdefault(tensor, instruction.outputs[-1])
