@@ -88,12 +88,14 @@ async def test_closing_lets_a_step_in_flight_finish(log, session, one, start, st
     gate = Gate(style)
     step = start(session, tracked(gate(one), name="later"))
     await gate.started
-    session.close()
+    closing = asyncio.ensure_future(session.aclose(drain=60))
+    await asyncio.sleep(0)
     assert (gate.closes, log) == (0, ["construct later"])
     with pytest.raises(fx.FailedPreconditionError, match="closed"):
         await start(session, one)
     gate.finish()
     assert await step == 2
+    await closing
     assert (gate.closes, log[1:]) == (1, ["compute later", "close later"])
 
 
@@ -202,7 +204,7 @@ async def test_a_cancelled_caller_still_closes_its_kernels(graph):
 
 async def test_a_busy_kernel_is_closed_later_on_its_own_loop(graph):
     gate, closed = Gate("coroutine"), Signal()
-    async with fx.Session(graph) as session:
+    with fx.Session(graph) as session:  # Leaving cannot wait for a step on this very loop.
         step = asyncio.ensure_future(session.run_async(pooled(gate, closed)))
         await gate.started
     gate.finish()

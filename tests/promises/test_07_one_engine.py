@@ -2,6 +2,8 @@
 
 import asyncio
 import contextvars
+import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -71,6 +73,22 @@ async def test_runs_nest_through_inline_thread_and_coroutine_kernels(session, st
     for kind in kinds:
         y = wrap(y, kind)
     assert await start(session, y) == 13
+
+
+@pytest.mark.parametrize("own_executor", [False, True])
+def test_a_run_in_an_executor_within_a_nested_run_avoids_the_blocked_loop(session, own_executor):
+    @fx.op(outputs=["y: int32[]"])
+    async def in_executor():
+        run = functools.partial(session.run, innermost, timeout=20)
+        return await asyncio.get_running_loop().run_in_executor(pool if own_executor else None, run)
+
+    @fx.op(outputs=["y: int32[]"])
+    async def blocks_its_loop():
+        return session.run(middle)
+
+    innermost, middle = doubled(5), in_executor()
+    with ThreadPoolExecutor(1) as pool:
+        assert session.run(blocks_its_loop()) == 10
 
 
 async def test_more_nested_runs_than_workers(session):

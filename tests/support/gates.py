@@ -127,3 +127,10 @@ def start_step(mode, session, *args, **kwargs):
     if mode == "blocking":
         return in_thread(session.run, *args, **kwargs)
     return asyncio.ensure_future(session.run_async(*args, **kwargs))
+
+
+async def until(condition):
+    """Wait for a state that nothing signals."""
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.001)

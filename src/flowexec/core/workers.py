@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 
@@ -30,6 +31,7 @@ class WorkerPool(ForkAware):
         self._queue: deque[Job] = deque()
         self._unfinished: set[Job] = set()
         self._exempt: set[Job] = set()
+        self._started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._threads = 0
         self._idle = 0
 
@@ -54,9 +56,15 @@ class WorkerPool(ForkAware):
             self._closed = True
             self._changed.notify_all()
 
+    def live_threads(self) -> list[threading.Thread]:
+        with self._changed:
+            return [thread for thread in self._started if thread.is_alive()]
+
     def _staff(self) -> None:
         if len(self._queue) > self._idle and self._threads < self._limit + len(self._exempt):
-            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+            thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+            thread.start()
+            self._started.add(thread)
             self._threads += 1
             self._idle += 1
 

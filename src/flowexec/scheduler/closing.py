@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import inspect
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 
 from flowexec.core.errors import CancelledError, OpError
 from flowexec.graph.node import node_error
 from flowexec.scheduler.hosted import HostedKernel
-from flowexec.scheduler.shielding import wait_shielded
+from flowexec.scheduler.waiting import poll_async, poll_shielded
 
 # How long an async `close` may hold up a cancelled caller, or the process's exit.
 CLOSING_GRACE_SECONDS = 1.0
@@ -23,13 +24,16 @@ Loop = asyncio.AbstractEventLoop
 
 async def wait_for(closings: list[Closing]) -> None:
     """If this is cancelled, async closes still get a grace in which to finish."""
-    waits = [asyncio.wrap_future(closing) for closing in closings if not closing.done()]
+
+    def are_done() -> bool:
+        return all(closing.done() for closing in closings)
+
     try:
-        if waits:
-            await asyncio.wait(waits)
-    except asyncio.CancelledError:
-        grace = asyncio.ensure_future(asyncio.wait(waits, timeout=CLOSING_GRACE_SECONDS))
-        await wait_shielded(lambda: asyncio.shield(grace), grace.done)
+        await poll_async(are_done, math.inf)
+    except GeneratorExit:
+        raise
+    except BaseException:
+        await poll_shielded(are_done, CLOSING_GRACE_SECONDS)
         raise
 
 

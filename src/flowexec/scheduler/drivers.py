@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Mapping
 
@@ -11,14 +10,15 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
 from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
-from flowexec.scheduler.bells import LoopBell, ThreadBell
+from flowexec.scheduler.bells import AwaitedBell, ThreadBell, awaited_bell
 from flowexec.scheduler.frame import Frame
 from flowexec.scheduler.hosted import HostedKernel
 from flowexec.scheduler.loops import mark_blocked_loop
 from flowexec.scheduler.runtime import Runtime
-from flowexec.scheduler.shielding import wait_shielded
 from flowexec.scheduler.step import Step
+from flowexec.scheduler.step_queue import StepQueue
 from flowexec.scheduler.step_watch import StepWatch
+from flowexec.scheduler.waiting import wait_shielded
 
 # How long a step that has stopped waits for its coroutines to unwind.
 GRACE_SECONDS = 1.0
@@ -32,13 +32,18 @@ def run_blocking(
     sizes: Sizes,
     deadline: float | None,
     watch: StepWatch | None = None,
+    queue: StepQueue | None = None,
 ) -> list[Array]:
     bell = ThreadBell()
     step = Step(runtime, kernels, deadline, bell)
     frame = Frame(step.agenda, plan, feeds, sizes, watch.of_frame(step.id, plan) if watch else None)
     mark_blocked_loop(step.context)
-    runtime.admit(step)
     try:
+        runtime.admit(step)
+        if queue is not None:
+            queue.enter(step)
+            while queue.holds_back(step):
+                bell.wait(deadline)
         while not step.advance(frame):
             bell.wait(deadline)
         if not step.failures:
@@ -50,6 +55,8 @@ def run_blocking(
             bell.wait(grace_ends)
         raise
     finally:
+        if queue is not None:
+            queue.leave(step)
         step.finish()
 
 
@@ -61,15 +68,22 @@ async def run_awaited(
     sizes: Sizes,
     deadline: float | None,
     watch: StepWatch | None = None,
+    queue: StepQueue | None = None,
 ) -> list[Array]:
-    bell = LoopBell()
+    bell = awaited_bell()
+    if bell.loop is None:
+        await bell.give_way()  # Trio expects every await to be a point of cancellation.
     step = Step(runtime, kernels, deadline, bell, bell.loop)
     frame = Frame(step.agenda, plan, feeds, sizes, watch.of_frame(step.id, plan) if watch else None)
-    runtime.admit(step)
     try:
+        runtime.admit(step)
+        if queue is not None:
+            queue.enter(step)
+            while queue.holds_back(step):
+                await bell.wait(lambda: not queue.holds_back(step), deadline)
         while not step.advance(frame):
             has_work = step.agenda.has_work()
-            await (asyncio.sleep(0) if has_work else bell.wait(step.has_news, deadline))
+            await (bell.give_way() if has_work else bell.wait(step.has_news, deadline))
         if not step.failures:
             return frame.end()
         raise step.failures[0]
@@ -82,6 +96,8 @@ async def run_awaited(
         raise
     finally:
         try:
+            if queue is not None:
+                queue.leave(step)
             if runtime.closed and not step.is_over:
                 await runtime.close_behind(step)
         finally:
@@ -96,7 +112,7 @@ def _stop(step: Step) -> float:
     return time.monotonic() + GRACE_SECONDS
 
 
-async def _unwind(step: Step, bell: LoopBell) -> None:
+async def _unwind(step: Step, bell: AwaitedBell) -> None:
     grace_ends = _stop(step)
 
     def is_unwound() -> bool:

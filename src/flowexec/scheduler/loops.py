@@ -10,11 +10,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import sys
 import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any
 
 from flowexec.core.forks import ForkAware
-
-_JOIN_SECONDS = 1.0
 
 _lowest_free_level = contextvars.ContextVar("flowexec_lowest_free_level", default=0)
 
@@ -27,6 +29,7 @@ class _LoopThread(threading.Thread):
         super().__init__(name="flowexec-loop", daemon=True)
         self.level = level
         self.loop = asyncio.new_event_loop()
+        _keep_context_in_executors(self.loop)
         self._stopping = False
         self.start()
 
@@ -46,6 +49,18 @@ class _LoopThread(threading.Thread):
         self.loop.call_soon_threadsafe(leave)
 
 
+def _keep_context_in_executors(loop: asyncio.AbstractEventLoop) -> None:
+    """Or a run made through `run_in_executor` would forget which loops are waiting for it."""
+    plain = loop.run_in_executor
+
+    def run_in_executor(executor: Executor | None, fn: Callable[..., Any], *args: Any) -> Any:
+        if isinstance(executor, ThreadPoolExecutor | None):
+            return plain(executor, contextvars.copy_context().run, fn, *args)
+        return plain(executor, fn, *args)
+
+    loop.run_in_executor = run_in_executor  # type: ignore[method-assign, assignment]
+
+
 def mark_blocked_loop(context: contextvars.Context) -> None:
     """Note in a blocking step's context that it holds the loop of this thread, if that is ours."""
     thread = threading.current_thread()
@@ -61,14 +76,21 @@ class SessionLoops(ForkAware):
     def reset_threads(self) -> None:
         _inherited.extend(self._threads.values())
         self._threads = {}
+        self.owned: set[asyncio.AbstractEventLoop] = set()
         self._stopped: list[_LoopThread] = []
         self._lock = threading.Lock()
 
     def for_blocking_step(self, context: contextvars.Context) -> asyncio.AbstractEventLoop:
+        """The loop for the coroutines that will run in `context`, which must not be entered."""
+        # anyio notes its library in the context, and kernels must not take this loop for Trio.
+        sniffio = sys.modules.get("sniffio")
+        if sniffio and context.get(sniffio.current_async_library_cvar):
+            context.run(sniffio.current_async_library_cvar.set, None)
         level = context.get(_lowest_free_level, 0)
         with self._lock:
             if level not in self._threads:
                 self._threads[level] = _LoopThread(level)
+                self.owned.add(self._threads[level].loop)
             return self._threads[level].loop
 
     def stop(self) -> None:
@@ -77,7 +99,5 @@ class SessionLoops(ForkAware):
                 self._stopped.append(thread)
                 thread.stop()
 
-    def join_stopped(self) -> None:
-        for thread in self._stopped:
-            if thread is not threading.current_thread():
-                thread.join(_JOIN_SECONDS)
+    def leaving_threads(self) -> list[threading.Thread]:
+        return [thread for thread in self._stopped if thread.is_alive()]

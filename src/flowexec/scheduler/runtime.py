@@ -9,26 +9,17 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import os
 import threading
 from collections.abc import Mapping
-from concurrent import futures
 from typing import TYPE_CHECKING, Any
 
-from flowexec.core.errors import FailedPreconditionError
+from flowexec.core.context import running_call
+from flowexec.core.errors import CancelledError, FailedPreconditionError, OpError, locate
 from flowexec.core.forks import ForkAware
 from flowexec.core.kernel import KernelDef
 from flowexec.core.workers import WorkerPool
 from flowexec.graph.node import Node
-from flowexec.scheduler.closing import (
-    CLOSING_GRACE_SECONDS,
-    Closing,
-    Loop,
-    begin_closing,
-    log_failure,
-    raise_first_failure,
-    wait_for,
-)
+from flowexec.scheduler.closing import Closing, Loop, begin_closing, log_failure, wait_for
 from flowexec.scheduler.counters import Counters
 from flowexec.scheduler.hosted import HostedKernel, construct
 from flowexec.scheduler.loops import SessionLoops, mark_blocked_loop
@@ -37,28 +28,41 @@ if TYPE_CHECKING:
     from flowexec.scheduler.step import Step
 
 # Expensive kernels often block rather than compute, so this is well above the number of cores.
-_MAX_WORKERS = 64
+DEFAULT_THREADS = 64
 
 
 class Runtime(ForkAware):
-    def __init__(self) -> None:
+    def __init__(self, threads: int = DEFAULT_THREADS) -> None:
         self.closed = False
+        # While `close` waits for steps, no kernel is closed, and their nested runs are let in.
+        self.is_draining = False
+        # Not empty once steps have been cancelled. A plan that runs with no `Step` watches it.
+        self.cancellation: list[object] = []
         self.counters = Counters()
         self.resources: Mapping[str, Any] = {}
         self.loops = SessionLoops()
-        self.workers = WorkerPool("flowexec-worker", _MAX_WORKERS)
-        self._pid = os.getpid()
+        self.workers = WorkerPool("flowexec-worker", threads)
         self._kernels: dict[Node, HostedKernel] = {}
         self._closings: dict[Node, Closing] = {}
         super().__init__()
 
     def reset_threads(self) -> None:
         self._steps: set[Step] = set()
+        self._holders: set[object] = set()
         self._constructing: dict[Node, threading.RLock] = {}
 
     def check_open(self) -> None:
-        if self.closed:
+        if self.closed and not (self.is_draining and not self.cancellation and self.is_in_kernel()):
             raise FailedPreconditionError("the session is closed")
+
+    def is_in_kernel(self) -> bool:
+        """Whether a call of one of its kernels has led here, if only through other sessions."""
+        call: Any = running_call.get()
+        while call is not None and not call.ended:
+            if call.step._runtime is self:
+                return True
+            call = call.step.context.get(running_call)
+        return False
 
     def kernel(self, node: Node, definition: KernelDef) -> HostedKernel:
         """The node's kernel, constructed on first request. A failed construction is tried again."""
@@ -68,13 +72,15 @@ class Runtime(ForkAware):
                 self.check_open()
                 kernel = self._kernels[node] = construct(node, definition, self)
         if self.closed:
-            self._close_in_passing()
+            self.close_in_passing()
         return kernel
+
+    def constructed(self, node: Node) -> HostedKernel | None:
+        return self._kernels.get(node)
 
     def admit(self, step: Step) -> None:
         self._steps.add(step)
         if self.closed:
-            step.finish()
             self.check_open()
 
     def release(self, step: Step) -> None:
@@ -82,43 +88,53 @@ class Runtime(ForkAware):
         if not step.running:
             self._steps.discard(step)
         if self.closed:
-            self._close_in_passing()
+            self.close_in_passing()
 
     async def close_behind(self, step: Step) -> None:
         """For an awaited step that has outlived `close`: its loop serves the kernels it frees."""
         step.is_over = True
-        await wait_for(self._close_in_passing(asyncio.get_running_loop()))
+        await wait_for(self.close_in_passing(asyncio._get_running_loop()))
 
-    def close(self) -> None:
-        """Close the unused kernels, wait for that, and raise the first failure."""
-        self.closed = True
-        futures.wait(closings := self._close_unused(None))
-        self._stop_threads_if_unused()
-        self.loops.join_stopped()
-        raise_first_failure(closings)
+    def hold_threads(self, holder: object) -> None:
+        """Keep the loops running, until `release_threads`, for a step that has yet to start."""
+        self._holders.add(holder)
 
-    async def aclose(self) -> None:
-        """As `close`, awaited."""
-        self.closed = True
-        await wait_for(closings := self._close_unused(asyncio.get_running_loop()))
-        raise_first_failure(closings)
+    def release_threads(self, holder: object) -> None:
+        self._holders.discard(holder)
+        if self.closed and not self.is_draining:
+            self._stop_threads_if_unused()
 
-    def abandon(self) -> None:
-        """The session was collected unclosed, or the process is exiting."""
-        if not self.closed and os.getpid() == self._pid:
-            self.closed = True
-            closings = self._close_in_passing()
-            if not threading.main_thread().is_alive():
-                futures.wait(closings, CLOSING_GRACE_SECONDS)
+    def unfinished_steps(self) -> list[Step]:
+        """Those whose callers have not left."""
+        return [step for step in list(self._steps) if not step.is_over]
 
-    def _close_in_passing(self, callers_loop: Loop | None = None) -> list[Closing]:
+    def cancel_steps(self) -> None:
+        self.cancellation[:] = [True]
+        for step in self.unfinished_steps():
+            if not step.failures:
+                step.fail(cancelled_by_close())
+
+    def has_closed_kernels(self) -> bool:
+        if len(self._closings) < len(self._kernels):
+            return False
+        # The last to begin is the likeliest to be unfinished.
+        return all(closing.done() for closing in reversed(list(self._closings.values())))
+
+    def has_leaving_threads(self) -> bool:
+        """Whether any thread, but this one, has been told to end and has yet to."""
+        jobs = [job for step in list(self._steps) for job in list(step.running.values()) if job]
+        this = {threading.current_thread()}
+        loops, workers = set(self.loops.leaving_threads()), set(self.workers.live_threads())
+        return bool(loops - this) or len(workers - this) > len(jobs)
+
+    def close_in_passing(self, callers_loop: Loop | None = None) -> list[Closing]:
         """Close the unused kernels for someone who did not ask to. Failures are logged."""
-        closings = self._close_unused(callers_loop)
+        closings = [] if self.is_draining else self.close_unused(callers_loop)
         for closing in closings:
             closing.add_done_callback(log_failure)
         return closings
 
-    def _close_unused(self, callers_loop: Loop | None) -> list[Closing]:
+    def close_unused(self, callers_loop: Loop | None) -> list[Closing]:
         """Begin to close the kernels that no step can call, newest first.
 
         Give `callers_loop` only if waiting on it for the result: any loop but ours may otherwise
@@ -150,9 +166,10 @@ class Runtime(ForkAware):
         return closings
 
     def _stop_threads_if_unused(self) -> None:
-        if self._steps or len(self._closings) < len(self._kernels):
-            return
-        # The last to begin is the likeliest to be unfinished.
-        if all(closing.done() for closing in reversed(list(self._closings.values()))):
-            self.workers.close()
+        self.workers.close()  # A step that is still alive can start more.
+        if not self._steps and not self._holders and self.has_closed_kernels():
             self.loops.stop()
+
+
+def cancelled_by_close() -> OpError:
+    return locate(CancelledError("the session was closed before the step could finish"), "compute")

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import AsyncIterable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowexec.compiler.explain import explain
-from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.scheduler.background import BackgroundStep
 from flowexec.scheduler.spans import Recorder
-from flowexec.session.executable import Executable, claim_for_step, deadline_after
+from flowexec.session.async_stream import AsyncStream
+from flowexec.session.executable import Executable, deadline_after, note_failure
 from flowexec.session.fetches import Repack
 from flowexec.session.shortcut import Shortcut, make_shortcut, no_shortcut
+from flowexec.session.stream import Stream
+from flowexec.session.window import Pending, Start, Window
 
 if TYPE_CHECKING:
     from flowexec.session.session import Session
@@ -23,19 +30,22 @@ class CompiledFunction:
     ) -> None:
         self._session = session  # A session that is collected closes itself.
         self._runtime = session._runtime
+        self._counters = session._counters
         self._executable = executable
         self._arity = len(executable.feeds.tensors)
         self._repack = repack
         self._timeout = timeout
         self._shortcut: Shortcut = no_shortcut
-        if timeout is None and not executable.checks_numerics:
+        if timeout is None and executable.direct is not None:
             self._shortcut = make_shortcut(executable.plan, executable.feeds, self._runtime)
 
     def __call__(
         self, *inputs: Any, timeout: float | None = None, trace: Recorder | None = None
     ) -> Any:
         """Run one step, blocking. `timeout` replaces the one given to `compile`."""
+        counters = self._counters
         try:
+            next(counters.begun)
             if (
                 timeout is not None
                 or trace is not None
@@ -43,30 +53,91 @@ class CompiledFunction:
             ):
                 results = self._executable.run(inputs, self._admit(inputs, timeout), trace)
             return self._repack(results)
-        except OpError as error:
-            claim_for_step(error)
+        except BaseException as error:
+            note_failure(counters, error)
             raise
+        finally:
+            next(counters.ended)
 
     async def run_async(
         self, *inputs: Any, timeout: float | None = None, trace: Recorder | None = None
     ) -> Any:
         """Run one step, awaited. `timeout` replaces the one given to `compile`."""
+        counters = self._counters
         try:
+            next(counters.begun)
             return self._repack(
                 await self._executable.run_async(inputs, self._admit(inputs, timeout), trace)
             )
-        except OpError as error:
-            claim_for_step(error)
+        except BaseException as error:
+            note_failure(counters, error)
             raise
+        finally:
+            next(counters.ended)
+
+    def map(
+        self,
+        items: Iterable[Any],
+        *,
+        window: int = 8,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+        progress: bool = False,
+        timeout: float | None = None,
+    ) -> Stream:
+        """An iterator of the result for each item, from up to `window` steps at once.
+
+        An item is the value of the one input, or a tuple if there are several. The first failure
+        ends the stream, unless `return_exceptions` yields it. `timeout` is for each step.
+        Closing or dropping the iterator cancels the rest. `progress` shows a tqdm bar.
+        """
+        start = self._starter(timeout, on_callers_loop=False)
+        return Stream(Window(start, items, window, ordered, return_exceptions, progress), items)
+
+    def map_async(
+        self,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        window: int = 8,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+        progress: bool = False,
+        timeout: float | None = None,
+    ) -> AsyncStream:
+        """As `map`, for `async for`. `items` may be an async iterable."""
+        start = self._starter(timeout, on_callers_loop=True)
+        steps = Window(start, items, window, ordered, return_exceptions, progress)
+        return AsyncStream(steps, items)
 
     def explain(self) -> str:
         """The plan as text: what was folded and merged, the regions, their loops and source."""
         return explain(self._executable.plan)
 
+    def _starter(self, timeout: float | None, on_callers_loop: bool) -> Start:
+        self._runtime.check_open()
+        if timeout is not None:
+            deadline_after(timeout)  # A bad one is refused where it is written.
+
+        def start(item: Any) -> Pending:
+            is_several = self._arity != 1 and isinstance(item, tuple | list)
+            inputs = self._copied(item if is_several else [item])
+            step = functools.partial(self.run_async, *inputs, timeout=timeout)
+            return BackgroundStep(self._runtime, step, on_callers_loop)
+
+        return start
+
+    def _copied(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """A source may fill one buffer again and again, while steps are still reading its items."""
+        if len(inputs) == self._arity:
+            with contextlib.suppress(InvalidArgumentError):  # The step will say what is wrong.
+                return [array.copy("K") for array in self._executable.feeds.check(inputs)[0]]
+        return inputs
+
     def _admit(self, inputs: tuple[Any, ...], timeout: float | None) -> float | None:
         """Check the call, and give its deadline."""
-        if len(inputs) != self._arity or self._runtime.closed:
+        if self._runtime.closed:
             self._runtime.check_open()
+        if len(inputs) != self._arity:
             names = [tensor.name for tensor in self._executable.feeds.tensors]
             raise InvalidArgumentError(
                 f"expected a value for each of {names}, but got {len(inputs)}"

@@ -14,19 +14,22 @@ from flowexec.compiler.fusion import Fusion
 from flowexec.compiler.plan import Plan, make_plan
 from flowexec.compiler.program import Instruction, alone, prune
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.errors import CancelledError, Code, InvalidArgumentError, OpError
 from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
+from flowexec.scheduler.counters import Counters
 from flowexec.scheduler.drivers import run_awaited, run_blocking
 from flowexec.scheduler.hosted import HostedKernel, HostedNative
 from flowexec.scheduler.numerics import check_feeds
-from flowexec.scheduler.runtime import Runtime
+from flowexec.scheduler.runtime import Runtime, cancelled_by_close
 from flowexec.scheduler.spans import Recorder
 from flowexec.scheduler.step import next_step_id
+from flowexec.scheduler.step_queue import StepQueue
 from flowexec.scheduler.step_watch import StepWatch
 from flowexec.scheduler.watched_kernel import WatchedKernel
 from flowexec.session.feeds import FeedChecker
+from flowexec.session.overrides import Overrides
 
 
 class Executable:
@@ -39,33 +42,46 @@ class Executable:
         feeds: Sequence[Tensor],
         fusion: Fusion,
         checks_numerics: bool,
+        overrides: Overrides,
+        queue: StepQueue | None,
     ) -> None:
         self.checks_numerics = checks_numerics
         self.feeds = FeedChecker(feeds)
         self._runtime = runtime
+        self._queue = queue
         tensors = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
+        targets = [fetch for fetch in fetches if isinstance(fetch, Node)]
         with _collector_paused():
-            program = prune(tensors, [fetch for fetch in fetches if isinstance(fetch, Node)], feeds)
+            program = prune(tensors, targets, feeds, overrides.kernel_for)
         self._kernels = {x.node: runtime.kernel(x.node, x.kernel) for x in program.called()}
         launched = {node for node, kernel in self._kernels.items() if kernel.style != "inline"}
         native = {node: x.style for node, x in self._kernels.items() if isinstance(x, HostedNative)}
         with _collector_paused():
             evaluate = None if fusion is Fusion.NEVER else self._fold
             self.plan = make_plan(program, launched, native, fusion, evaluate)
+        # If a blocking step with no deadline is no more than a call of it.
+        self.direct = self.plan.direct if queue is None and not checks_numerics else None
 
     def run(
         self, values: Iterable[Any], deadline: float | None, trace: Recorder | None
     ) -> list[Array]:
         if trace is not None or self.checks_numerics:
             with self._watching(trace) as watch:
-                return self._guarded(run_blocking(*self._watched(values), deadline, watch))
-        plan = self.plan
+                step = self._watched(values)
+                return self._guarded(run_blocking(*step, deadline, watch, self._queue))
+        plan, runtime = self.plan, self._runtime
         arrays, sizes = self.feeds.check(values)
-        if (region := plan.direct) is not None and deadline is None:
-            results = region.run(arrays, sizes.copy() if region.needs_sizes else sizes)
+        if (region := self.direct) is not None and deadline is None:
+            own_sizes = sizes.copy() if region.needs_sizes else sizes
+            try:
+                results = region.run(arrays, own_sizes, runtime.cancellation)
+            except CancelledError:  # As a loop tells it.
+                raise cancelled_by_close() from None
+            if results is None:
+                raise cancelled_by_close()
         else:
             results = run_blocking(
-                self._runtime, plan, self._kernels, arrays, sizes.copy(), deadline
+                runtime, plan, self._kernels, arrays, sizes.copy(), deadline, None, self._queue
             )
         return self._guarded(results) if plan.guards else results
 
@@ -74,13 +90,14 @@ class Executable:
     ) -> list[Array]:
         if trace is not None or self.checks_numerics:
             with self._watching(trace) as watch:
-                return self._guarded(await run_awaited(*self._watched(values), deadline, watch))
+                step = self._watched(values)
+                return self._guarded(await run_awaited(*step, deadline, watch, self._queue))
         arrays, sizes = self.feeds.check(values)
-        return self._guarded(
-            await run_awaited(
-                self._runtime, self.plan, self._kernels, arrays, sizes.copy(), deadline
-            )
+        plan, runtime = self.plan, self._runtime
+        results = await run_awaited(
+            runtime, plan, self._kernels, arrays, sizes.copy(), deadline, None, self._queue
         )
+        return self._guarded(results) if plan.guards else results
 
     @contextlib.contextmanager
     def _watching(self, trace: Recorder | None) -> Iterator[StepWatch]:
@@ -135,6 +152,15 @@ def deadline_after(timeout: float) -> float | None:
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or math.isnan(timeout):
         raise InvalidArgumentError(f"timeout is a number of seconds or None, not {timeout!r}")
     return None if timeout == math.inf else time.monotonic() + float(timeout)
+
+
+def note_failure(counters: Counters, error: BaseException) -> None:
+    """For the error that a step's caller is about to get."""
+    if isinstance(error, OpError):
+        claim_for_step(error)
+        counters.add_failure(error.code)
+    else:
+        counters.add_failure(Code.UNKNOWN if isinstance(error, Exception) else Code.CANCELLED)
 
 
 def claim_for_step(error: OpError) -> None:

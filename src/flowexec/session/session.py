@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
+import math
+import os
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
 from flowexec.compiler.fusion import Fusion
-from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
-from flowexec.scheduler.runtime import Runtime
+from flowexec.scheduler import shutdown
+from flowexec.scheduler.counters import Stats
+from flowexec.scheduler.runtime import DEFAULT_THREADS, Runtime
 from flowexec.scheduler.spans import Recorder
+from flowexec.scheduler.step_queue import StepQueue
 from flowexec.session.compiled import CompiledFunction
-from flowexec.session.executable import Executable, claim_for_step, deadline_after
+from flowexec.session.executable import Executable, deadline_after, note_failure
 from flowexec.session.feeds import resolve_feed
 from flowexec.session.fetches import Repack, flatten_fetches
 from flowexec.session.growth import GrowthWatch
+from flowexec.session.options import checked_count, checked_seconds
+from flowexec.session.overrides import Overrides
+from flowexec.session.state import State
 
 _MAX_PLANS = 64
+_DRAIN_SECONDS = 5.0
 
 
 class Session:
@@ -31,6 +39,10 @@ class Session:
     `optimize=False` runs every node through its plain kernel: nothing is folded, merged or fused.
     `check_numerics=True` does so too, and fails a step at the node that makes a NaN or an infinity.
     `resources` reaches kernels as `ctx.resources`; the session does not close what it holds.
+    `overrides` maps ops to functions or kernel classes that take the place of their own.
+
+    Past `max_steps` at once, steps wait their turn, and past `max_queued` waiting they fail with
+    `RESOURCE_EXHAUSTED`. `threads` bounds the workers that expensive kernels run on.
     """
 
     def __init__(
@@ -40,6 +52,10 @@ class Session:
         optimize: bool = True,
         check_numerics: bool = False,
         resources: Mapping[str, Any] | None = None,
+        overrides: Mapping[Any, Any] | None = None,
+        max_steps: int | None = None,
+        max_queued: int | None = None,
+        threads: int | None = None,
     ) -> None:
         if not isinstance(graph, Graph):
             raise InvalidArgumentError(f"a session runs an fx.Graph, not {graph!r}")
@@ -50,11 +66,17 @@ class Session:
         self._graph = graph
         self._optimize = optimize and not check_numerics
         self._check_numerics = check_numerics
-        self._runtime = Runtime()
+        self._runtime = Runtime(
+            DEFAULT_THREADS if threads is None else checked_count("threads", threads)
+        )
         self._runtime.resources = MappingProxyType(dict(resources or {}))
+        self._counters = self._runtime.counters
+        self._overrides = Overrides(graph, overrides)
+        self._queue = _queue(self._runtime, max_steps, max_queued)
+        self._state = State(graph, self._runtime)
         self._plans: OrderedDict[Hashable, Executable] = OrderedDict()
         self._growth = GrowthWatch(graph)
-        weakref.finalize(self, self._runtime.abandon)
+        shutdown.close_when_abandoned(self, self._runtime)
 
     @property
     def graph(self) -> Graph:
@@ -75,13 +97,17 @@ class Session:
         dicts. `feeds` maps tensors or names to values. `timeout` is in seconds, and `trace` is an
         `fx.Trace` to record the step in.
         """
+        counters = self._counters
         try:
+            next(counters.begun)
             deadline = None if timeout is None else deadline_after(timeout)
             executable, repack = self._prepare(fetches, feeds)
             return repack(executable.run(feeds.values() if feeds else (), deadline, trace))
-        except OpError as error:
-            claim_for_step(error)
+        except BaseException as error:
+            note_failure(counters, error)
             raise
+        finally:
+            next(counters.ended)
 
     async def run_async(
         self,
@@ -92,15 +118,19 @@ class Session:
         trace: Recorder | None = None,
     ) -> Any:
         """As `run`, awaited. Cancelling it cancels the step."""
+        counters = self._counters
         try:
+            next(counters.begun)
             deadline = None if timeout is None else deadline_after(timeout)
             executable, repack = self._prepare(fetches, feeds)
             return repack(
                 await executable.run_async(feeds.values() if feeds else (), deadline, trace)
             )
-        except OpError as error:
-            claim_for_step(error)
+        except BaseException as error:
+            note_failure(counters, error)
             raise
+        finally:
+            next(counters.ended)
 
     def compile(
         self, fetches: Any, inputs: Iterable[Tensor | str] = (), *, timeout: float | None = None
@@ -122,33 +152,58 @@ class Session:
         executable = self._plan(flat, tensors, Fusion.ALWAYS)
         return CompiledFunction(self, executable, repack, timeout)
 
-    def close(self) -> None:
-        """Refuse new steps, and close each kernel: now, or when its last step has ended."""
-        self._plans.clear()
-        self._runtime.close()
+    def stats(self) -> Stats:
+        """A new dict that counts the steps so far, their failures, and what policies have done."""
+        return self._counters.stats(queued=self._queue.length if self._queue else 0)
 
-    async def aclose(self) -> None:
-        """As `close`, awaited."""
+    def save_variables(self, path: str | os.PathLike[str]) -> None:
+        """Write the values of the graph's variables to a file, whole or not at all."""
+        self._state.save(path)
+
+    def load_variables(self, path: str | os.PathLike[str]) -> None:
+        """Set every variable from a file; or, if the file does not fit the graph, none."""
+        self._state.load(path)
+
+    def close(self, drain: float = _DRAIN_SECONDS) -> None:
+        """Refuse new steps, give those in flight `drain` seconds, and cancel the rest.
+
+        Then close each kernel: now, or if it is busy, when its call ends.
+        """
+        drain = checked_seconds("drain", drain)
         self._plans.clear()
-        await self._runtime.aclose()
+        shutdown.close(self._runtime, drain)
+
+    async def aclose(self, drain: float = _DRAIN_SECONDS) -> None:
+        """As `close`, awaited. Cancelling it ends the drain, and still closes the kernels."""
+        drain = checked_seconds("drain", drain)
+        self._plans.clear()
+        await shutdown.aclose(self._runtime, drain)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(_drain_after(error))
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.aclose()
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self.aclose(_drain_after(error))
 
     def _plan(
         self, fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor], wanted: Fusion
     ) -> Executable:
         fusion = wanted if self._optimize else Fusion.NEVER
-        return Executable(self._runtime, fetches, feeds, fusion, self._check_numerics)
+        return Executable(
+            self._runtime,
+            fetches,
+            feeds,
+            fusion,
+            self._check_numerics,
+            self._overrides,
+            self._queue,
+        )
 
     def _prepare(self, fetches: Any, feeds: Mapping[Any, Any] | None) -> tuple[Executable, Repack]:
         self._runtime.check_open()
@@ -171,3 +226,16 @@ class Session:
             with contextlib.suppress(KeyError):  # Another thread got there first.
                 self._plans.popitem(last=False)
         return executable, repack
+
+
+def _drain_after(error: BaseException | None) -> float:
+    return 0 if isinstance(error, KeyboardInterrupt) else _DRAIN_SECONDS
+
+
+def _queue(runtime: Runtime, max_steps: int | None, max_queued: int | None) -> StepQueue | None:
+    if max_steps is None:
+        if max_queued is not None:
+            raise InvalidArgumentError("max_queued needs max_steps: without it, no step queues")
+        return None
+    room = math.inf if max_queued is None else checked_count("max_queued", max_queued, least=0)
+    return StepQueue(runtime, checked_count("max_steps", max_steps), room)

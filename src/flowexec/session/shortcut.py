@@ -12,7 +12,8 @@ import numpy as np
 
 from flowexec.compiler.plan import Plan
 from flowexec.core.dtypes import Array
-from flowexec.scheduler.runtime import Runtime
+from flowexec.core.errors import CancelledError
+from flowexec.scheduler.runtime import Runtime, cancelled_by_close
 from flowexec.session.feeds import FeedChecker
 
 # Gives the results, or None if the call must go the general way.
@@ -23,7 +24,12 @@ def shortcut(inputs):
     if len(inputs) == {count} and not runtime.closed:
         [{names}] = inputs
         if {are_arrays} ({shapes}) in accepted:
-            return run([{names}], None)
+            try:
+                if (results := run([{names}], None, cancellation)) is not None:
+                    return results
+            except CancelledError:
+                pass
+            raise cancelled_by_close()
 """
 
 
@@ -43,7 +49,10 @@ def make_shortcut(plan: Plan, feeds: FeedChecker, runtime: Runtime) -> Shortcut:
         shapes="".join(f"{x}.shape, " for x in names),
     )
     namespace: dict[str, Any] = {
+        "CancelledError": CancelledError,
         "accepted": feeds.accepted,
+        "cancellation": runtime.cancellation,
+        "cancelled_by_close": cancelled_by_close,
         "ndarray": np.ndarray,
         "run": plan.direct.run,
         "runtime": runtime,

@@ -1,0 +1,208 @@
+"""State that lasts between steps.
+
+A variable is a node whose kernel is its cell, so each session has its own. The node gives the cell
+as a tensor, which reaches reads and assignments as any input does, in subgraphs too. A cell's array
+is replaced and never written, so a read copies nothing, and no later change can reach its result.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import NoReturn
+
+import numpy as np
+
+from flowexec.core import dtypes
+from flowexec.core.arrays import QUIET, constant_array
+from flowexec.core.context import ComputeContext, ConstructionContext
+from flowexec.core.dtypes import Array, DType, DTypeLike, as_dtype
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.forks import ForkAware
+from flowexec.core.inference import InferenceContext, ShapeFn
+from flowexec.core.kernel import KernelDef, OpKernel
+from flowexec.core.op_def import OpDef
+from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import Shape, ShapeLike
+from flowexec.graph.building import add_node, all_or_nothing
+from flowexec.graph.scopes import scope_with
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import type_attr
+
+OPS = CELL, _READ, _ASSIGN, _ADD = "VariableCell", "VariableRead", "VariableAssign", "VariableAdd"
+
+_STORED = dtypes.NUMBERS | {"bool"}
+_EXPENSIVE_ELEMENTS = 2**20
+
+
+class Cell(OpKernel, ForkAware):
+    def __init__(self, ctx: ConstructionContext) -> None:
+        ForkAware.__init__(self)
+        self.value: Array = ctx.get_attr("initial")
+
+    def reset_threads(self) -> None:
+        self._lock = threading.Lock()
+
+    def compute(self, ctx: ComputeContext) -> None:
+        ctx.set_output(0, np.array(self, object))
+
+    def assign(self, value: Array) -> Array:
+        own = constant_array(value, self.value.dtype)
+        with self._lock:
+            self.value = own
+        return own
+
+    def add(self, amount: Array) -> Array:
+        with self._lock:
+            total = np.empty_like(self.value)
+            try:
+                QUIET.copy().run(np.add, self.value, amount, total, casting="no")
+            except ValueError:
+                raise _cannot_add(Shape(amount.shape), Shape(total.shape)) from None
+            total.setflags(write=False)
+            self.value = total.view()  # The owner of a buffer could be made writable again.
+            return self.value
+
+
+class _Read(OpKernel):
+    def compute(self, ctx: ComputeContext) -> None:
+        ctx.set_output(0, ctx.input(0).item().value)
+
+
+class _Assign(OpKernel):
+    def __init__(self, ctx: ConstructionContext) -> None:
+        size = ctx.get_attr("shape").size
+        self.expensive = isinstance(size, int) and size >= _EXPENSIVE_ELEMENTS
+
+    def compute(self, ctx: ComputeContext) -> None:
+        ctx.set_output(0, ctx.input(0).item().assign(ctx.input(1)))
+
+
+class _Add(_Assign):
+    def compute(self, ctx: ComputeContext) -> None:
+        ctx.set_output(0, ctx.input(0).item().add(ctx.input(1)))
+
+
+def _cell_shape(c: InferenceContext) -> None:
+    initial, dtype, shape = map(c.get_attr, ["initial", "dtype", "shape"])
+    if initial.dtype != dtype:
+        raise InvalidArgumentError(f"initial is {initial.dtype}, but dtype is {dtype}")
+    if shape.names:
+        raise InvalidArgumentError(
+            f"shape {shape} has a name, which lasts for one step; write None for a size that varies"
+        )
+    fitted(Shape(initial.shape), shape)
+    c.set_output(0, [])
+
+
+def _read_shape(c: InferenceContext) -> None:
+    c.set_output(0, c.get_attr("shape"))
+
+
+def _assign_shape(c: InferenceContext) -> None:
+    c.set_output(0, fitted(c.input(1), c.get_attr("shape")))
+
+
+def _add_shape(c: InferenceContext) -> None:
+    amount, shape = c.input(1), c.get_attr("shape")
+    if amount.dims is not None and shape.dims is not None:
+        pairs = zip(reversed(amount.as_list()), reversed(shape.as_list()), strict=False)
+        clashes = [given not in (None, 1, size) for given, size in pairs if size is not None]
+        if len(amount.dims) > len(shape.dims) or any(clashes):
+            raise _cannot_add(amount, shape)
+    c.set_output(0, shape)
+
+
+def fitted(given: Shape, shape: Shape) -> Shape:
+    try:
+        return shape.merge(given)
+    except InvalidArgumentError:
+        raise InvalidArgumentError(f"shape {given} does not fit the variable's {shape}") from None
+
+
+def _cannot_add(amount: Shape, shape: Shape) -> InvalidArgumentError:
+    return InvalidArgumentError(f"shape {amount} does not broadcast to the variable's {shape}")
+
+
+def _define(
+    name: str,
+    inputs: list[str],
+    output: str,
+    attrs: list[str],
+    shape_fn: ShapeFn,
+    kernel: type[OpKernel],
+) -> None:
+    """None of them is pure, so none is folded or merged."""
+    attrs = [
+        *attrs,
+        type_attr("dtype", dtypes.NUMBERS if name == _ADD else _STORED),
+        "shape: shape",
+    ]
+    REGISTRY.add_op(OpDef.parse(name, inputs, [output], attrs, shape_fn=shape_fn))
+    REGISTRY.add_kernel(KernelDef(name, kernel))
+
+
+_define(CELL, [], "cell: object", ["initial: tensor"], _cell_shape, Cell)
+_define(_READ, ["cell: object"], "current: dtype", [], _read_shape, _Read)
+_define(_ASSIGN, ["cell: object", "value: dtype"], "current: dtype", [], _assign_shape, _Assign)
+_define(_ADD, ["cell: object", "amount: dtype"], "current: dtype", [], _add_shape, _Add)
+
+
+class Variable:
+    """An array that each session keeps between steps, starting as a copy of `initial`.
+
+    It keeps the shape of `initial`, unless `shape` gives a looser one, such as `[None, 64]`.
+    Each method adds a node, which acts atomically, and only in the steps that need it.
+    """
+
+    def __init__(
+        self,
+        initial: object,
+        dtype: DTypeLike | None = None,
+        *,
+        shape: ShapeLike = None,
+        name: str | None = None,
+    ) -> None:
+        name = "Variable" if name is None else name
+        with all_or_nothing(CELL, name, initial), scope_with(control_inputs=()):
+            if isinstance(initial, Tensor):
+                raise InvalidArgumentError("initial must be a plain value, not a tensor")
+            value = constant_array(initial, None if dtype is None else as_dtype(dtype))
+            shape = value.shape if shape is None else shape
+            self._cell = add_node(CELL, initial=value, dtype=value.dtype, shape=shape, name=name)
+
+    @property
+    def name(self) -> str:
+        """What it is saved under."""
+        return self._cell.node.name
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype of its value."""
+        return as_dtype(self._cell.node._attrs["dtype"])
+
+    @property
+    def shape(self) -> Shape:
+        """What holds of its value in every step."""
+        shape: Shape = self._cell.node._attrs["shape"]
+        return shape
+
+    def read(self, *, name: str | None = None) -> Tensor:
+        """Its value at the moment that this node runs."""
+        return self._use(_READ, name)
+
+    def assign(self, value: TensorLike, *, name: str | None = None) -> Tensor:
+        """Replace its value with a copy of `value`, and give the new value."""
+        return self._use(_ASSIGN, name, value)
+
+    def assign_add(self, amount: TensorLike, *, name: str | None = None) -> Tensor:
+        """Add `amount`, which must broadcast to its shape, and give the new value."""
+        return self._use(_ADD, name, amount)
+
+    def __repr__(self) -> str:
+        return f"<Variable {self.name!r} {self.dtype}{self.shape}>"
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("call .read() for a variable's value as a tensor")
+
+    def _use(self, op: str, name: str | None, *operands: TensorLike) -> Tensor:
+        return add_node(op, self._cell, *operands, dtype=self.dtype, shape=self.shape, name=name)

@@ -1,0 +1,67 @@
+"""A step that runs as a task of its own, so that whoever started it can go on."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+from flowexec.core.errors import CancelledError, locate
+from flowexec.scheduler.loops import mark_blocked_loop
+from flowexec.scheduler.runtime import Runtime
+
+
+class BackgroundStep:
+    """Making one starts it: on the caller's asyncio loop if so asked, or else on the session's.
+
+    `outcome` is done only once the step has ended and its coroutines have unwound.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        run: Callable[[], Coroutine[Any, Any, Any]],
+        on_callers_loop: bool,
+    ) -> None:
+        self.outcome: Future[Any] = Future()
+        self._runtime = runtime
+        self._task: asyncio.Task[Any] | None = None
+        try:
+            runtime.hold_threads(self)  # Before the check, so that `close` cannot miss it.
+            runtime.check_open()
+            if on_callers_loop and (loop := asyncio._get_running_loop()):
+                self._loop = loop
+                self._begin(run)
+            else:
+                mark_blocked_loop(context := contextvars.copy_context())
+                self._loop = runtime.loops.for_blocking_step(context)
+                self._loop.call_soon_threadsafe(self._begin, run, context=context)
+        except BaseException:
+            runtime.release_threads(self)
+            raise
+
+    def cancel(self) -> None:
+        """Any thread may call this, and so may a finalizer."""
+        with contextlib.suppress(RuntimeError):  # The loop has closed, and ended the task.
+            self._loop.call_soon_threadsafe(self._cancel_task)
+
+    def _begin(self, run: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        self._task = self._loop.create_task(run())
+        self._task.add_done_callback(self._end)
+
+    def _cancel_task(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+
+    def _end(self, task: asyncio.Task[Any]) -> None:
+        self._task = None
+        self._runtime.release_threads(self)
+        if task.cancelled():
+            self.outcome.set_exception(locate(CancelledError("the step was cancelled"), "compute"))
+        elif error := task.exception():
+            self.outcome.set_exception(error)
+        else:
+            self.outcome.set_result(task.result())

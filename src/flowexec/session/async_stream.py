@@ -1,0 +1,133 @@
+"""What `CompiledFunction.map_async` returns."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from typing import Any, Self
+
+from flowexec.core.errors import CancelledError, FailedPreconditionError
+from flowexec.scheduler.bells import awaited_bell
+from flowexec.scheduler.drivers import GRACE_SECONDS
+from flowexec.scheduler.waiting import poll_shielded, running_trio
+from flowexec.session.stream import add_next, iterator_of
+from flowexec.session.window import Window
+
+
+class AsyncStream(AsyncIterator[Any]):
+    """A wait for a result can be cancelled, and asked for again, with nothing lost."""
+
+    def __init__(self, window: Window, items: Iterable[Any] | AsyncIterable[Any]) -> None:
+        self._window = window
+        self._reader: _Reader | None = None
+        self._is_awaited = False
+        self._items = aiter(items) if isinstance(items, AsyncIterable) else iterator_of(items)
+
+    async def __anext__(self) -> Any:
+        if self._is_awaited:
+            raise FailedPreconditionError("another task is already waiting for this stream")
+        self._is_awaited = True
+        try:
+            await self._wait_for_news()
+        finally:
+            self._is_awaited = False
+        try:
+            return self._window.take(StopAsyncIteration)
+        except BaseException:
+            await self.aclose()
+            raise
+        finally:
+            if self._reader is not None:
+                self._reader.bell.ring()
+
+    async def aclose(self) -> None:
+        """Cancel the steps in flight, and wait for their coroutines to unwind."""
+        outcomes, reader = self._window.cancel(), self._reader
+        if reader is not None:
+            reader.cancel()
+        await poll_shielded(
+            lambda: all(x.done() for x in outcomes) and (reader is None or reader.has_ended()),
+            GRACE_SECONDS,
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def __del__(self) -> None:
+        self._window.cancel()
+        if self._reader is not None:
+            self._reader.cancel()
+
+    async def _wait_for_news(self) -> None:
+        window, bell = self._window, awaited_bell()
+        window.wake = bell.ring
+        if not isinstance(self._items, AsyncIterator):
+            while window.has_room():
+                add_next(window, self._items)
+                if window.has_result():
+                    break
+        elif self._reader is None and window.has_room():
+            self._reader = _Reader(window, self._items)
+        if window.has_news():
+            await bell.give_way()  # Or a consumer that never waits could not be cancelled.
+        while not window.has_news():
+            await bell.wait(window.has_news, None)
+
+
+class _Reader:
+    """A task that takes the items of an async source, so that results flow while it is idle.
+
+    It is one task throughout, as a source may hold a timeout or a cancel scope across its items.
+    It does not refer to the stream, which can therefore be collected.
+    """
+
+    def __init__(self, window: Window, items: AsyncIterator[Any]) -> None:
+        self.bell = awaited_bell()
+        self._window, self._items = window, items
+        self._cancel_soon: Callable[[], object] | None
+        self.has_ended: Callable[[], bool]
+        if trio := running_trio():
+            self._start_on_trio(trio)
+        else:
+            task = asyncio.create_task(self._read())
+            self._cancel_soon = lambda: task.get_loop().call_soon_threadsafe(task.cancel)
+            self.has_ended = task.done
+
+    def cancel(self) -> None:
+        """Only the first time, so that the source can unwind. A finalizer may call this."""
+        cancel_soon, self._cancel_soon = self._cancel_soon, None
+        if cancel_soon is not None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, and ended the task.
+                cancel_soon()
+
+    def _start_on_trio(self, trio: Any) -> None:
+        """As a system task, since a stream that is used without `async with` has no nursery."""
+        scope, token, ended = trio.CancelScope(), trio.lowlevel.current_trio_token(), trio.Event()
+
+        async def read() -> None:
+            with scope:
+                await self._read()
+            ended.set()
+
+        trio.lowlevel.spawn_system_task(read, context=contextvars.copy_context())
+        self._cancel_soon = lambda: token.run_sync_soon(scope.cancel)
+        self.has_ended = ended.is_set
+
+    async def _read(self) -> None:
+        window = self._window
+        try:
+            while True:
+                while not window.has_room():
+                    await self.bell.wait(window.has_room, None)
+                window.add(await anext(self._items))
+        except StopAsyncIteration:
+            window.end_items()
+        except Exception as error:
+            window.end_items(error)
+        finally:
+            window.end_items(CancelledError("the source of the items was cancelled"))

@@ -1,0 +1,90 @@
+"""`Session(overrides=)`: other implementations for some ops, in one session."""
+
+from __future__ import annotations
+
+import dataclasses
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from flowexec.core.errors import InvalidArgumentError, NotFoundError
+from flowexec.core.kernel import FunctionKernel, KernelDef, OpKernel, keyword_parameters
+from flowexec.core.op_def import OpDef
+from flowexec.core.registry import REGISTRY
+from flowexec.devices import device_kind
+from flowexec.graph.function_ops import FunctionOp, _check_parameters
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
+from flowexec.graph.user_ops import OpBuilder, _check_kernel_class
+from flowexec.kernels.variables import OPS as VARIABLE_OPS
+from flowexec.session.walking import all_nodes
+
+
+class Overrides:
+    def __init__(self, graph: Graph, given: Mapping[Any, Any] | None) -> None:
+        if not isinstance(given, Mapping | None):
+            raise InvalidArgumentError(
+                f"overrides is a dict of ops to implementations, not a {type(given).__name__}"
+            )
+        self._graph = graph
+        self._by_name: dict[str, Any] = {}
+        # Closures of one function share a name, so each `@fx.op` is told by its definition.
+        self._by_definition: dict[OpDef, Any] = {}
+        for key, fake in (given or {}).items():
+            op = _op_of(key)
+            if isinstance(key, FunctionOp):
+                self._by_definition[op] = _checked(fake, op)
+            else:
+                self._by_name[op.name] = _checked(fake, op)
+
+    def kernel_for(self, node: Node) -> KernelDef | None:
+        """The node's own kernel, with all but its implementation kept; or None to leave it be."""
+        if (fake := self._fake_for(node._def)) is None:
+            return None
+        device = device_kind(node.device)
+        try:
+            own = REGISTRY.kernel(node._def, device, node._attrs, node._generation)
+        except NotFoundError:
+            own = KernelDef(node.op, OpKernel, device)
+        if not isinstance(fake, type):
+            fake = FunctionKernel(fake, getattr(own.implementation, "expensive", False) is True)
+        return dataclasses.replace(own, implementation=fake, module="overrides", is_native=False)
+
+    def _fake_for(self, op: OpDef) -> Any:
+        if op in self._by_definition:
+            return self._by_definition[op]
+        for other, fake in self._by_definition.items():
+            # A cell was run again after the graph was built, and the name means the new op.
+            if other.name == op.name and all(x._def is not other for x in all_nodes(self._graph)):
+                return _checked(fake, op)
+        return self._by_name.get(op.name)
+
+
+def _op_of(key: object) -> OpDef:
+    if not isinstance(key, OpBuilder | str):
+        raise InvalidArgumentError(
+            f"cannot override {reprlib.repr(key)}; give what @fx.op or fx.register_op returned,"
+            " or an op's name"
+        )
+    op = REGISTRY.op(key) if isinstance(key, str) else key._definition()
+    if op.function_attrs or op.name in ("Placeholder", *VARIABLE_OPS):
+        raise InvalidArgumentError(f"cannot override {op.name}, which is part of the engine")
+    return op
+
+
+def _checked(fake: Any, op: OpDef) -> Any:
+    """A function, or a kernel class."""
+    fake = fake.fn if isinstance(fake, FunctionOp) else fake
+    try:
+        if isinstance(fake, type):
+            _check_kernel_class(fake)
+        elif not callable(fake) or isinstance(fake, OpBuilder):
+            raise InvalidArgumentError(f"{reprlib.repr(fake)} is no function or kernel class")
+        else:
+            _check_parameters(fake, op)
+            if stray := [x.name for x in keyword_parameters(fake) if x.name not in op.attrs]:
+                raise InvalidArgumentError(f"the op has no attr {stray[0]!r} to give the function")
+    except (InvalidArgumentError, ValueError) as error:  # A C function may hide its parameters.
+        reason = str(error).removeprefix(f"op {op.name}: ")
+        raise InvalidArgumentError(f"the override of op {op.name}: {reason}") from None
+    return fake

@@ -1,0 +1,93 @@
+"""The variables of a session, to and from a file."""
+
+from __future__ import annotations
+
+import os
+import threading
+from pathlib import Path
+
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.files import write_atomically
+from flowexec.core.forks import ForkAware
+from flowexec.core.kernel import KernelDef
+from flowexec.core.shapes import Shape
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node, node_names
+from flowexec.kernels.variables import CELL, Cell, fitted
+from flowexec.scheduler.hosted import HostedKernel
+from flowexec.scheduler.runtime import Runtime
+from flowexec.session.walking import all_nodes
+
+
+class State(ForkAware):
+    def __init__(self, graph: Graph, runtime: Runtime) -> None:
+        self._graph = graph
+        self._runtime = runtime
+        super().__init__()
+
+    def reset_threads(self) -> None:
+        # No save or load sees half of a load. Reentrant, as a signal's handler may save.
+        self._lock = threading.RLock()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """It works once the session is closed too, when the values are final."""
+        from flowexec.session import variable_files
+
+        target, variables = _checked_path(path), self._variables()
+        with self._lock:
+            values = {name: self._value(node) for name, node in variables.items()}
+            write_atomically(target, variable_files.encode(values))
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        from flowexec.session import variable_files
+
+        source, variables = _checked_path(path), self._variables()
+        self._runtime.check_open()
+        try:
+            values = variable_files.read(source)
+            _check_fit(values, variables)
+        except OpError as error:
+            raise type(error)(f"cannot load {source}: {error}") from None
+        definition = KernelDef(CELL, Cell)
+        kernels = {name: self._runtime.kernel(x, definition) for name, x in variables.items()}
+        with self._lock:
+            for name, kernel in kernels.items():
+                _cell_of(kernel).assign(values[name])
+
+    def _variables(self) -> dict[str, Node]:
+        variables: dict[str, Node] = {}
+        for node in all_nodes(self._graph):
+            if node.op == CELL and variables.setdefault(node.name, node) is not node:
+                raise InvalidArgumentError(f"two variables are named {node.name!r}; rename one")
+        return variables
+
+    def _value(self, node: Node) -> Array:
+        kernel = self._runtime.constructed(node)
+        return node._attrs["initial"] if kernel is None else _cell_of(kernel).value
+
+
+def _cell_of(kernel: HostedKernel) -> Cell:
+    cell: Cell = kernel._instance  # type: ignore[attr-defined]
+    return cell
+
+
+def _checked_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidArgumentError(f"variables are kept at a path, not in {path!r}")
+    return Path(path)
+
+
+def _check_fit(values: dict[str, Array], variables: dict[str, Node]) -> None:
+    if missing := [node for name, node in variables.items() if name not in values]:
+        raise InvalidArgumentError(f"it has no value for {node_names(missing)}")
+    for name, value in values.items():
+        if name not in variables:
+            raise InvalidArgumentError(f"it holds {name!r}, which is no variable of the graph")
+        dtype, shape = variables[name]._attrs["dtype"], variables[name]._attrs["shape"]
+        try:
+            if value.dtype != dtype:
+                raise InvalidArgumentError(f"the file has {value.dtype}, but it is {dtype}")
+            fitted(Shape(value.shape), shape)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"variable {name!r}: {error}") from None

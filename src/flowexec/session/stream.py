@@ -1,0 +1,67 @@
+"""What `CompiledFunction.map` returns."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import AsyncIterable, Iterable, Iterator
+from concurrent import futures
+from typing import Any, Self
+
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.scheduler.bells import ThreadBell
+from flowexec.scheduler.drivers import GRACE_SECONDS
+from flowexec.session.window import Window
+
+
+class Stream(Iterator[Any]):
+    """Items are taken on the consumer's thread, and only while it asks for a result."""
+
+    def __init__(self, window: Window, items: Iterable[Any]) -> None:
+        self._window = window
+        self._items = iterator_of(items)
+
+    def __next__(self) -> Any:
+        window, bell = self._window, ThreadBell()
+        window.wake = bell.ring
+        try:
+            # A slow source holds up a result that is ready for one item at most.
+            while window.has_room():
+                add_next(window, self._items)
+                if window.has_result():
+                    break
+            while not window.has_news():
+                bell.wait(None)
+            return window.take(StopIteration)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Cancel the steps in flight, and wait for their coroutines to unwind."""
+        futures.wait(self._window.cancel(), GRACE_SECONDS)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self._window.cancel()
+
+
+def iterator_of(items: Iterable[Any]) -> Iterator[Any]:
+    try:
+        return iter(items)
+    except TypeError as error:
+        advice = "use map_async" if isinstance(items, AsyncIterable) else error
+        raise InvalidArgumentError(f"cannot map over {reprlib.repr(items)}: {advice}") from None
+
+
+def add_next(window: Window, items: Iterator[Any]) -> None:
+    try:
+        window.add(next(items))
+    except StopIteration:
+        window.end_items()
+    except Exception as error:
+        window.end_items(error)

@@ -1,0 +1,126 @@
+"""The steps of a stream: which are alive, and whose result comes next.
+
+It knows nothing of where steps run, or of how to wait. Only the stream's consumer changes it,
+except that a step that ends, on any thread, makes two atomic changes and calls `wake`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable, Sized
+from concurrent.futures import Future
+from typing import Any, Protocol, TypeAlias
+
+from flowexec.core.errors import FailedPreconditionError, OpError
+from flowexec.session.options import checked_count
+
+
+class Pending(Protocol):
+    """A step that has been started."""
+
+    @property
+    def outcome(self) -> Future[Any]:
+        """Done once the step has ended, however it ended."""
+
+    def cancel(self) -> None:
+        """Ask the step to stop, without waiting. A finalizer may call this."""
+
+
+# Starts the step for an item, or raises if no step can start any more.
+Start: TypeAlias = Callable[[Any], Pending]
+
+
+class Window:
+    def __init__(
+        self,
+        start: Start,
+        items: object,
+        size: int,
+        is_ordered: bool,
+        returns_exceptions: bool,
+        shows_progress: bool,
+    ) -> None:
+        self.wake: Callable[[], None] = lambda: None
+        self._start = start
+        self._size = checked_count("window", size)
+        self._is_ordered = is_ordered
+        self._returns_exceptions = returns_exceptions
+        self._steps: dict[int, Pending] = {}  # by item, until the result is taken
+        self._ended: deque[int] = deque()  # in the order that they ended, if results are unordered
+        self._started = 0
+        self._wants_items = True
+        self._source_error: BaseException | None = None
+        self._bar = _progress_bar(items) if shows_progress else None
+
+    def has_room(self) -> bool:
+        return self._wants_items and len(self._steps) < self._size
+
+    def has_result(self) -> bool:
+        step = self._steps.get(self._next_index())
+        return step is not None and step.outcome.done()
+
+    def is_finished(self) -> bool:
+        return not self._wants_items and not self._steps
+
+    def has_news(self) -> bool:
+        return self.has_result() or self.is_finished()
+
+    def add(self, item: object) -> None:
+        if self._wants_items:
+            index, step = self._started, self._start(item)
+            self._steps[index] = step
+            self._started += 1
+            step.outcome.add_done_callback(functools.partial(self._note_end, index))
+
+    def end_items(self, error: BaseException | None = None) -> None:
+        """The source has ended. Its `error` comes after the results of the items that it gave."""
+        if self._wants_items:
+            self._wants_items, self._source_error = False, error
+            self.wake()
+
+    def take(self, end: type[Exception]) -> Any:
+        """The next result, or else raise a failure or `end`. There must be news."""
+        if not self._steps:
+            error, self._source_error = self._source_error, None
+            raise error or end
+        index = self._next_index() if self._is_ordered else self._ended.popleft()
+        outcome = self._steps.pop(index).outcome
+        if self._bar is not None:
+            self._bar.update()
+        if isinstance(error := outcome.exception(), OpError):
+            error.item_index = index
+            if self._returns_exceptions:
+                return error
+        return outcome.result()
+
+    def cancel(self) -> list[Future[Any]]:
+        """Stop every step, and give the outcomes to wait for. No result follows."""
+        self._wants_items, self._source_error = False, None
+        steps, self._steps = self._steps, {}
+        for step in steps.values():
+            step.cancel()
+        if self._bar is not None:
+            self._bar.close()
+        self.wake()
+        return [step.outcome for step in steps.values()]
+
+    def _next_index(self) -> int:
+        if self._is_ordered:
+            return self._started - len(self._steps)
+        return self._ended[0] if self._ended else -1
+
+    def _note_end(self, index: int, outcome: Future[Any]) -> None:
+        if outcome.exception() and not self._returns_exceptions:
+            self._wants_items = False
+        if not self._is_ordered:
+            self._ended.append(index)
+        self.wake()
+
+
+def _progress_bar(items: object) -> Any:
+    try:
+        from tqdm.auto import tqdm
+    except ImportError:
+        raise FailedPreconditionError("progress=True needs tqdm: pip install tqdm") from None
+    return tqdm(total=len(items) if isinstance(items, Sized) else None)

@@ -1,0 +1,161 @@
+"""Help with testing graphs and ops."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import queue
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
+from typing import Any
+
+from flowexec.core.context import current_context
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import (
+    FailedPreconditionError,
+    InternalError,
+    InvalidArgumentError,
+    OpError,
+)
+from flowexec.core.op_def import regroup
+from flowexec.core.sizes import Sizes
+from flowexec.graph.building import build
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.sources import placeholder
+from flowexec.scheduler.waiting import poll_async
+from flowexec.session import Session
+
+__all__ = ["ManualCall", "ManualKernel", "check_shape_fn"]
+
+
+class ManualCall:
+    """One call of a `ManualKernel`. Any thread may end it, once.
+
+    `inputs` are what an `@fx.op` function would get.
+    """
+
+    def __init__(self, inputs: tuple[Any, ...]) -> None:
+        context = current_context()
+        self.inputs, self.node_name, self.step_id = inputs, context.node_name, context.step_id
+        self._outcome: Future[tuple[object, BaseException | None]] = Future()
+        self._unended = [True]
+        context.on_cancel(self._outcome.cancel)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether its step stopped first. Ending it then changes nothing."""
+        return self._outcome.cancelled()
+
+    def finish(self, *outputs: object) -> None:
+        """End it with a value for each output."""
+        self._end(outputs[0] if len(outputs) == 1 else outputs or None, None)
+
+    def fail(self, error: BaseException) -> None:
+        """End it as raising `error` would."""
+        if not isinstance(error, BaseException):
+            raise InvalidArgumentError(f"fail takes an exception, but got {error!r}")
+        self._end(None, error)
+
+    def _end(self, result: object, error: BaseException | None) -> None:
+        try:
+            self._unended.pop()
+        except IndexError:
+            raise FailedPreconditionError(f"this call of {self.node_name!r} has ended") from None
+        with contextlib.suppress(InvalidStateError):
+            self._outcome.set_result((result, error))
+
+
+class ManualKernel:
+    """An implementation for `Session(overrides=)` or `@fx.op`, whose calls a test ends by hand."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[ManualCall] = queue.SimpleQueue()
+
+    async def __call__(self, *inputs: Any) -> Any:
+        call = ManualCall(inputs)
+        self._calls.put(call)
+        result, error = await asyncio.wrap_future(call._outcome)
+        if error is not None:
+            raise error
+        return result
+
+    def next_call(self, timeout: float = 10) -> ManualCall:
+        """The oldest call that has not been handed out. It waits for one, `timeout` at most."""
+        try:
+            return self._calls.get(timeout=timeout)
+        except queue.Empty:
+            raise TimeoutError("the kernel was not called in time") from None
+
+    async def next_call_async(self, timeout: float = 10) -> ManualCall:
+        """As `next_call`, awaited."""
+        await poll_async(lambda: not self._calls.empty(), timeout)
+        return self.next_call(0)
+
+
+def check_shape_fn(
+    builder: Callable[..., Any],
+    /,
+    *inputs: object,
+    resources: Mapping[str, Any] | None = None,
+    **attrs: object,
+) -> None:
+    """Run `builder(*inputs, **attrs)` on plain values, and check its op's shapes against the run.
+
+    The shapes are inferred again with the inputs' sizes known, named and unknown. It raises
+    `AssertionError` if the op then refuses the inputs, or states what the run contradicts.
+    """
+    with Graph() as graph:
+        builder(*inputs, **attrs)
+        node = graph.nodes[-1] if graph.nodes else None
+        if node is None or any(x.node.op != "Const" for x in node.inputs):
+            raise InvalidArgumentError(f"{builder!r} must add one node, on the inputs as they are")
+        outputs, arrays = _run(node, resources), [x.node._attrs["value"] for x in node.inputs]
+        _check_inferred(node, node.inputs, arrays, outputs)
+        for shapes in _blurred([array.shape for array in arrays]):
+            blurred = [placeholder(x.dtype, shape) for x, shape in zip(arrays, shapes, strict=True)]
+            _check_inferred(node, blurred, arrays, outputs)
+
+
+def _run(node: Node, resources: Mapping[str, Any] | None) -> list[Array]:
+    with Session(node.graph, optimize=False, resources=resources) as session:
+        try:
+            return list(session.run([node, *node.outputs])[1:])
+        except InternalError as error:
+            raise AssertionError(str(error)) from None
+
+
+def _blurred(shapes: Sequence[tuple[int, ...]]) -> Iterator[list[Sequence[Dim | str] | None]]:
+    """Ways to know less of `shapes`."""
+    yield [*shapes]
+    yield [[f"in{i}_{axis}" for axis in range(len(shape))] for i, shape in enumerate(shapes)]
+    yield [[f"size{size}" for size in shape] for shape in shapes]
+    yield [[None] * len(shape) for shape in shapes]
+    yield [None] * len(shapes)
+    for index, shape in enumerate(shapes):
+        before, after = shapes[:index], shapes[index + 1 :]
+        yield [*before, None, *after]
+        for axis in range(len(shape)):
+            for blur in (None, "n"):
+                yield [*before, [*shape[:axis], blur, *shape[axis + 1 :]], *after]
+
+
+def _check_inferred(
+    node: Node, inputs: Sequence[Tensor], arrays: list[Array], outputs: list[Array]
+) -> None:
+    case = f"op {node.op}, for inputs {', '.join(str(x.shape) for x in inputs) or 'none'}"
+    try:
+        twin = build(node._def, regroup(node._def.inputs, node._attrs, inputs), node._attrs, None)
+    except OpError as error:
+        reason = Exception.__str__(error)
+        raise AssertionError(f"{case}: the kernel runs, but the shapes fail: {reason}") from error
+    sizes = Sizes()
+    for tensor, array in zip(inputs, arrays, strict=True):
+        sizes.check(array.shape, tensor.shape)
+    for index, (tensor, array) in enumerate(zip(twin.outputs, outputs, strict=True)):
+        try:
+            sizes.check(array.shape, tensor.shape)
+        except InvalidArgumentError as error:
+            raise AssertionError(f"{case}: the kernel's output {index} of {error}") from None
