@@ -135,6 +135,7 @@ from flowexec.kernels.trigonometry import (
     sinh,
     tan,
 )
+from flowexec.kernels.variables import Variable
 
 if _typing.TYPE_CHECKING:
     from flowexec.display.trace import Trace
@@ -197,6 +198,7 @@ __all__ = [
     "UnavailableError",
     "UnimplementedError",
     "UnknownError",
+    "Variable",
     "abs",
     "add",
     "add_n",

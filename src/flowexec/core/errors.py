@@ -39,13 +39,15 @@ class OpError(Exception):
     """A failure to build or run a graph. Raise a subclass with the reason; the engine adds where.
 
     `phase` is "build", "feed", "construction" or "compute". `node_name` and `step_id` are None
-    when the failure belongs to no node or no step.
+    when the failure belongs to no node or no step. `item_index` is the position of the item that
+    failed in a stream, and otherwise None.
     """
 
     code: Code = Code.UNKNOWN
     phase: Phase = "build"
     node_name: str | None = None
     step_id: int | None = None
+    item_index: int | None = None
     _op: str | None = None
     _details: tuple[str, ...] = ()
 
@@ -54,7 +56,8 @@ class OpError(Exception):
         if self.node_name is not None:
             reason = f"node {self.node_name!r} (op {self._op}): {reason}"
         step = [] if self.step_id is None else [f"in step {self.step_id}"]
-        return "\n  ".join([reason, *self._details, *step])
+        item = [] if self.item_index is None else [f"for item {self.item_index}"]
+        return "\n  ".join([reason, *self._details, *step, *item])
 
     def _render_traceback_(self) -> list[str]:
         """What IPython shows in place of a traceback: the user's own lines, and the message."""
@@ -196,7 +199,7 @@ def locate(
         # The error of a nested run names a node already; its whole text becomes the reason.
         nested = error.node_name is not None or error.step_id is not None
         located = error._from_args((str(error),) if nested else error.args)
-        located.__dict__.update(error.__dict__, step_id=None)
+        located.__dict__.update(error.__dict__, step_id=None, item_index=None)
         located.__cause__ = error if nested else error.__cause__
         located.__traceback__ = error.__traceback__
     else:

@@ -106,7 +106,7 @@ class Call:
         """Call a sync kernel, in a context that the call may change."""
         try:
             if not self.step.failures:
-                self._compute(on_loop=on_callers_thread and self.step.is_awaited)
+                self._compute(on_loop=on_callers_thread and self.step.holds_a_loop)
         except BaseException as error:
             self.fail(error)
             if on_callers_thread and isinstance(error, KeyboardInterrupt | SystemExit):

@@ -74,6 +74,8 @@ class Step:
         self.agenda = Agenda()
         self.deadline = deadline
         self.is_awaited = callers_loop is not None
+        # Also true under Trio, where the coroutines run on the session's loop.
+        self.holds_a_loop = bell.is_awaited
         self.context = contextvars.copy_context()
         # Not empty once the step has stopped. The first entry is the one that the caller gets.
         self.failures: list[OpError] = []
@@ -141,7 +143,7 @@ class Step:
     def advance(self, root: Frame) -> bool:
         """Work until there is nothing ready or the turn is up. True if finished or failed."""
         ended, failures, agenda = self._ended, self.failures, self.agenda
-        turn_ends = time.monotonic() + _TURN_SECONDS if self.is_awaited else None
+        turn_ends = time.monotonic() + _TURN_SECONDS if self.holds_a_loop else None
         while True:
             # In this order, since a call that fails says so before it ends.
             while ended and not failures:
@@ -239,7 +241,7 @@ class Step:
         return kind(self, frame, unit, self.kernels[unit.nodes[0]], inputs)
 
     def _should_offload(self) -> bool:
-        if self.is_awaited or self.deadline is not None:
+        if self.holds_a_loop or self.deadline is not None:
             return True
         return bool(self.running or self._ended or self.agenda.has_work())
 
@@ -261,7 +263,8 @@ class Step:
             self.loop.call_soon_threadsafe(action, *arguments)
 
     def _start_all(self, calls: Sequence[CoroutineCall | CallbackCall]) -> None:
-        loop, on_session_loop = self.loop, not self.is_awaited
+        loop = self.loop
+        on_session_loop = loop in self._runtime.loops.owned
         # A coroutine's first step runs as its own task, and asyncio allows one task at a time.
         if driver := asyncio.current_task(loop):
             _leave_task(loop, driver)
