@@ -32,6 +32,7 @@ from flowexec.scheduler.closing import (
 from flowexec.scheduler.counters import Counters
 from flowexec.scheduler.hosted import HostedKernel, construct
 from flowexec.scheduler.loops import SessionLoops, mark_blocked_loop
+from flowexec.scheduler.policies.stages import PolicyState
 
 if TYPE_CHECKING:
     from flowexec.scheduler.step import Step
@@ -44,6 +45,7 @@ class Runtime(ForkAware):
     def __init__(self) -> None:
         self.closed = False
         self.counters = Counters()
+        self.policies = PolicyState()
         self.resources: Mapping[str, Any] = {}
         self.loops = SessionLoops()
         self.workers = WorkerPool("flowexec-worker", _MAX_WORKERS)
@@ -76,6 +78,10 @@ class Runtime(ForkAware):
         if self.closed:
             step.finish()
             self.check_open()
+
+    def adopt(self, step: Step) -> None:
+        """Keep the kernels of a step that works for admitted ones, even while closing."""
+        self._steps.add(step)
 
     def release(self, step: Step) -> None:
         """Called when a step's caller leaves, and again for each call that ends after that."""
@@ -134,9 +140,12 @@ class Runtime(ForkAware):
             return self.loops.for_blocking_step(context)
 
         in_use: set[Node] = set()
-        for step in list(self._steps):
-            running = [node for call in list(step.running) for node in call.unit.nodes]
-            in_use.update(running if step.is_over else step.kernels)
+        seen: set[Step] = set()
+        while steps := self._steps - seen:  # One that has just left may have started a shared one.
+            seen |= steps
+            for step in steps:
+                running = [node for call in list(step.running) for node in call.unit.nodes]
+                in_use.update(running if step.is_over else step.kernels)
         closings = []
         for node, kernel in reversed(self._kernels.copy().items()):
             closing = Closing()
