@@ -9,7 +9,7 @@ from flowexec.core.errors import InvalidArgumentError, NotFoundError
 from flowexec.core.inference import Facts
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
-from flowexec.formats.attr_values import from_json
+from flowexec.formats.attr_values import from_json, read_attr, restore_attr
 from flowexec.formats.builder import BlockBuilder, add_with_operands
 from flowexec.formats.outline import Block, Entry, Ref, origin
 from flowexec.graph.building import build, graph_for
@@ -17,6 +17,7 @@ from flowexec.graph.node import Node
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
+from flowexec.kernels.control.batching import add_batched
 from flowexec.kernels.control.branches import add_if
 from flowexec.kernels.control.holding import common_shape, here
 from flowexec.kernels.control.loops import add_while
@@ -165,7 +166,31 @@ def _map_rows(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: st
     return add_map(rows, others, body, attrs["limit"].i, name)
 
 
+def _batched(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
+    attrs, notes = caller.attrs_of(entry), caller.notes(entry).get("attrs", {})
+    keys, definitions = (
+        ["max_size", "max_wait", "pad_names", "pad_values"],
+        REGISTRY.op("Batched").attrs,
+    )
+    if not {"Trows", *keys} <= attrs.keys():
+        raise InvalidArgumentError(f"attrs 'Trows' and {keys} are required")
+    settings = {
+        key: restore_attr(definitions[key], attrs[key], notes[key])
+        if key in notes
+        else read_attr(definitions[key], attrs[key])
+        for key in keys
+    }
+    count = len(attrs["Trows"].list.type)
+    facts = [
+        *(Facts(x.dtype, x.shape) for x in inputs[:count]),
+        *(x._facts for x in inputs[count:]),
+    ]
+    body = _Callee.in_attr(caller, entry, "body").as_subgraph(facts, f"{name}/body/")
+    return add_batched(inputs[:count], inputs[count:], body, settings, name)
+
+
 HANDLERS = {
+    "Batched": _batched,
     "Case": _case,
     "If": _if,
     "MapRows": _map_rows,
