@@ -25,6 +25,7 @@ from flowexec.core.errors import (
 )
 from flowexec.core.inference import InferenceContext, unchanged_shape
 from flowexec.core.kernel import AsyncOpKernel, OpKernel
+from flowexec.core.policies import Batch, Cache, Limit
 from flowexec.core.shapes import Shape
 from flowexec.graph.function_ops import op
 from flowexec.graph.graph import Graph
@@ -62,6 +63,7 @@ from flowexec.kernels.comparisons import (
 )
 from flowexec.kernels.complex_numbers import conj, imag, real
 from flowexec.kernels.contraction import einsum
+from flowexec.kernels.control.batching import batched
 from flowexec.kernels.control.branches import cond
 from flowexec.kernels.control.loops import while_loop
 from flowexec.kernels.control.mapping import map_fn
@@ -170,6 +172,8 @@ __all__ = [
     "AbortedError",
     "AlreadyExistsError",
     "AsyncOpKernel",
+    "Batch",
+    "Cache",
     "CancelledError",
     "Code",
     "CompiledFunction",
@@ -182,6 +186,7 @@ __all__ = [
     "InferenceContext",
     "InternalError",
     "InvalidArgumentError",
+    "Limit",
     "Node",
     "NotFoundError",
     "OpError",
@@ -217,6 +222,7 @@ __all__ = [
     "async_identity",
     "avg_pool",
     "batch_norm",
+    "batched",
     "bias_add",
     "bitcast",
     "bitwise_and",
