@@ -34,7 +34,8 @@ class Nested:
                 program.feeds[parameter].constant = instruction.inputs[index].constant
         self.plans = {attr: plan(program) for attr, program in instruction.subprograms.items()}
         direct = {attr: x.direct for attr, x in self.plans.items() if x.direct is not None}
-        self.regions: Mapping[str, Region] = direct if len(direct) == len(self.plans) else {}
+        is_plain = len(direct) == len(self.plans) and not kind.is_shared
+        self.regions: Mapping[str, Region] = direct if is_plain else {}
         self._needs_sizes = not self.regions or any(x.needs_sizes for x in direct.values())
         self.kernel = kind(node._attrs, [x.shape for x in node.inputs], self._needs_sizes)
 

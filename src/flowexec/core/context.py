@@ -22,10 +22,13 @@ UNSET: Any = object()
 class ConstructionContext:
     """Handed to a kernel's `__init__`, and dead once that has returned."""
 
-    def __init__(self, node_name: str, op: OpDef, attrs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, node_name: str, op: OpDef, attrs: Mapping[str, Any], resources: Mapping[str, Any]
+    ) -> None:
         self._node_name = node_name
         self._op = op
         self._attrs = attrs
+        self._resources = resources
         self._error: BaseException | None = None
         self._ended = False
 
@@ -34,6 +37,12 @@ class ConstructionContext:
         """The name of the node that this kernel will compute."""
         self._check_alive()
         return self._node_name
+
+    @property
+    def resources(self) -> Mapping[str, Any]:
+        """What the session was given as `resources`."""
+        self._check_alive()
+        return self._resources
 
     def get_attr(self, name: str) -> Any:
         """The value of one of the node's attrs."""
@@ -68,6 +77,8 @@ class KernelCall(Protocol):
     def deadline(self) -> float | None: ...
     @property
     def cancelled(self) -> bool: ...
+    @property
+    def resources(self) -> Mapping[str, Any]: ...
     def fail(self, error: BaseException) -> None: ...
     def on_cancel(self, callback: Callable[[], object]) -> None: ...
 
@@ -102,13 +113,18 @@ class ComputeContext:
 
     @property
     def deadline(self) -> float | None:
-        """When the step times out, on the clock of `time.monotonic()`; None if it never does."""
+        """When the step or this attempt times out, by `time.monotonic()`; None if neither does."""
         return self._live().deadline
 
     @property
     def cancelled(self) -> bool:
-        """Whether the step has failed, timed out or been cancelled, so no result is wanted."""
+        """Whether the step or this attempt has stopped, so no result is wanted."""
         return self._live().cancelled
+
+    @property
+    def resources(self) -> Mapping[str, Any]:
+        """What the session was given as `resources`."""
+        return self._live().resources
 
     def input(self, index: int) -> Array:
         """An input, read-only."""

@@ -38,6 +38,9 @@ class ControlKernel:
     repeats: ClassVar[bool]
     # Whether it uses the sizes itself.
     needs_sizes = False
+    # Whether one run of its subgraph serves several steps. Then it has neither form: the session
+    # makes those runs.
+    is_shared = False
 
     def __init__(
         self, attrs: Mapping[str, Any], inputs: Sequence[Shape], bodies_need_sizes: bool

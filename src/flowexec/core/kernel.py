@@ -15,6 +15,7 @@ from flowexec.core.context import ComputeContext, ConstructionContext
 from flowexec.core.control import ControlKernel
 from flowexec.core.dtypes import Array
 from flowexec.core.emitter import FusionRule
+from flowexec.core.policies import Policies
 from flowexec.core.shapes import Shape
 
 
@@ -104,6 +105,7 @@ class KernelDef:
     module: str | None = None
     priority: int = 0
     is_native: bool = False
+    policies: Policies | None = None
 
     def accepts(self, attrs: Mapping[str, Any]) -> bool:
         if self.is_native and (self.device != "CPU" or any(map(_holds_objects, attrs.values()))):

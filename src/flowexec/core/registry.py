@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from flowexec.core.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, suggestion
 from flowexec.core.kernel import KernelDef
 from flowexec.core.op_def import OpDef
+from flowexec.core.policy_checks import check_policies_fit
 
 T = TypeVar("T")
 _Version = tuple[int, KernelDef]
@@ -131,6 +132,7 @@ def _check_fits(kernel: KernelDef, op: OpDef) -> None:
             raise InvalidArgumentError(
                 f"a kernel names {stray[0]!r}, which is no {what} of op {op.name}; it has {known}"
             )
+    check_policies_fit(kernel.policies, op)
 
 
 REGISTRY = Registry()

@@ -14,6 +14,8 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import ShapeFn
 from flowexec.core.kernel import FunctionKernel, KernelDef, keyword_parameters
 from flowexec.core.op_def import OpDef, spec_list
+from flowexec.core.policies import Batch, Cache, ErrorTypes, Limit, parse_policies
+from flowexec.core.policy_checks import check_policies_fit
 from flowexec.core.registry import REGISTRY
 from flowexec.core.source import user_module
 from flowexec.core.specs import attrs_mentioned, parse_attr
@@ -45,6 +47,15 @@ def op(
     pure: bool = False,
     expensive: bool = False,
     name: str | None = None,
+    limit: int | Limit | None = None,
+    retries: int | None = None,
+    retry_on: ErrorTypes | None = None,
+    timeout: float | None = None,
+    fallback: Callable[..., Any] | None = None,
+    fallback_on: ErrorTypes | None = None,
+    budget: float | None = None,
+    batch: Batch | None = None,
+    cache: int | Cache | None = None,
 ) -> Callable[[Callable[..., Any]], FunctionOp]:
     """Turn a `def` or an `async def` into an op. Calling the result adds a node.
 
@@ -52,7 +63,20 @@ def op(
     and returns its output, or a tuple of several. Its keyword-only parameters are attrs.
     `expensive=True` lets a `def` move to a thread. The op is named `module.function` unless
     `name` is given. See `register_op` for `pure`.
+
+    The rest are policies, and apply in this order, from the outside in:
+
+    - `fallback` gives the outputs instead, after an error among `fallback_on`, or once the node
+      has taken `budget` seconds.
+    - `cache`, a size or an `fx.Cache`, keeps results by the contents of the inputs.
+    - `retries` is how often to call again, after a timeout or an error among `retry_on`.
+    - `batch`, an `fx.Batch`, joins the calls of concurrent steps.
+    - `limit`, a number or an `fx.Limit`, is the most calls at once in a session.
+    - `timeout` is the seconds that one call may take.
     """
+    policies = parse_policies(
+        limit, retries, retry_on, timeout, fallback, fallback_on, budget, batch, cache
+    )
     input_specs, output_specs, attr_specs = map(spec_list, (inputs, outputs, attrs))
 
     def define(fn: Callable[..., Any]) -> FunctionOp:
@@ -76,7 +100,9 @@ def op(
             shape_fn=shape_fn,
         )
         _check_parameters(fn, op_def)
-        op_def.own_kernel = KernelDef(op_name, FunctionKernel(fn, expensive), module=module)
+        check_policies_fit(policies, op_def)
+        kernel = FunctionKernel(fn, expensive)
+        op_def.own_kernel = KernelDef(op_name, kernel, module=module, policies=policies)
         REGISTRY.add_op(op_def)
         return FunctionOp(fn, op_def)
 

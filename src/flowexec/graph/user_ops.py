@@ -11,6 +11,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import ShapeFn
 from flowexec.core.kernel import AsyncOpKernel, KernelDef, OpKernel
 from flowexec.core.op_def import OpDef, regroup, spec_list
+from flowexec.core.policies import Batch, Cache, ErrorTypes, Limit, parse_policies
 from flowexec.core.registry import REGISTRY
 from flowexec.core.source import user_module
 from flowexec.devices import canonical_device, device_kind
@@ -92,20 +93,34 @@ def register_kernel(
     device: str = "CPU",
     type_constraints: Mapping[str, DTypeLike | Iterable[DTypeLike]] | None = None,
     host_memory: Iterable[str] = (),
+    limit: int | Limit | None = None,
+    retries: int | None = None,
+    retry_on: ErrorTypes | None = None,
+    timeout: float | None = None,
+    fallback: Callable[..., Any] | None = None,
+    fallback_on: ErrorTypes | None = None,
+    budget: float | None = None,
+    batch: Batch | None = None,
+    cache: int | Cache | None = None,
 ) -> Callable[[KernelClass], KernelClass]:
     """Decorate an `OpKernel` or `AsyncOpKernel` class to make it a kernel of the op named `op`.
 
     It serves the nodes on `device` whose type attrs meet `type_constraints`. `host_memory` names
-    the inputs and outputs that stay in the host's memory whatever the device.
+    the inputs and outputs that stay in the host's memory whatever the device. See `fx.op` for the
+    policies, from `limit` on.
     """
     if not isinstance(op, str):
         raise InvalidArgumentError(f'name the op, as in @fx.register_kernel("Scale"), not {op!r}')
+    policies = parse_policies(
+        limit, retries, retry_on, timeout, fallback, fallback_on, budget, batch, cache
+    )
     constraints = {attr: _dtype_names(types) for attr, types in (type_constraints or {}).items()}
     kind, on_host = device_kind(canonical_device(device)), frozenset(spec_list(host_memory))
 
     def register(cls: KernelClass) -> KernelClass:
         _check_kernel_class(cls)
-        REGISTRY.add_kernel(KernelDef(op, cls, kind, constraints, on_host, user_module()))
+        kernel = KernelDef(op, cls, kind, constraints, on_host, user_module(), policies=policies)
+        REGISTRY.add_kernel(kernel)
         return cls
 
     return register

@@ -11,7 +11,7 @@ import gc
 import inspect
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowexec.compiler.plan import Unit
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from flowexec.scheduler.contract import Expected
     from flowexec.scheduler.frame import Frame
     from flowexec.scheduler.hosted import HostedKernel
+    from flowexec.scheduler.policies.attempt import Attempt
     from flowexec.scheduler.step import Step
 
 _BLOCKING_SECONDS = 0.1
@@ -60,7 +61,10 @@ class RegionCall:
 
 
 class Call:
-    """A call of a sync kernel, and the base of the others. It backs a `ComputeContext`."""
+    """A call of a sync kernel, and the base of the others. It backs a `ComputeContext`.
+
+    If the kernel has policies, an attempt stands in for both the step and the frame.
+    """
 
     __slots__ = ("ended", "expected", "frame", "inputs", "kernel", "outputs", "step", "unit")
 
@@ -68,7 +72,12 @@ class Call:
     outputs: list[Any]
 
     def __init__(
-        self, step: Step, frame: Frame, unit: Unit, kernel: HostedKernel, inputs: list[Array]
+        self,
+        step: Step | Attempt,
+        frame: Frame | Attempt,
+        unit: Unit,
+        kernel: HostedKernel,
+        inputs: list[Array],
     ) -> None:
         self.step = step
         self.frame = frame
@@ -100,7 +109,11 @@ class Call:
 
     @property
     def cancelled(self) -> bool:
-        return bool(self.step.failures) or self.step.is_overdue()
+        return self.step.has_stopped()
+
+    @property
+    def resources(self) -> Mapping[str, Any]:
+        return self.step._runtime.resources
 
     def run(self, on_callers_thread: bool = False) -> None:
         """Call a sync kernel, in a context that the call may change."""
@@ -130,11 +143,7 @@ class Call:
         self._collect(result)
 
     def fail(self, error: BaseException) -> None:
-        step, shapes = self.step, [array.shape for array in self.inputs]
-        step.check_deadline()  # A kernel that gives up at the deadline is not the one at fault.
-        if not step.failures:
-            step.culprits.append(self)
-            step.fail(node_error(self.kernel.node, error, "compute", shapes))
+        self.step.fail_call(self, error)
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
         self.step.cancel_callbacks.setdefault(self, []).append(callback)

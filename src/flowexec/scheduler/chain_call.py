@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowexec.scheduler.calls import Call
+
+if TYPE_CHECKING:
+    from flowexec.scheduler.step import Step
 
 # Ten round trips to a worker thread.
 _QUICK_SECONDS = 0.001
@@ -15,6 +18,8 @@ _CURE = "make it an async kernel, or in C++ have IsExpensive() return true"
 
 class ChainCall(Call):
     __slots__ = ()
+
+    step: Step
 
     def is_expensive(self) -> bool:
         """Kernels that have not said are taken to be, until they are seen to be quick."""

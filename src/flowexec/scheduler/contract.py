@@ -15,7 +15,7 @@ from flowexec.core.errors import InternalError, InvalidArgumentError
 from flowexec.core.inference import Facts
 from flowexec.core.memo import Memo
 from flowexec.core.op_def import flat_args
-from flowexec.core.shapes import Shape
+from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
 
@@ -29,15 +29,31 @@ class Expected:
     exact: object
 
 
-class Contract:
-    """With `converts`, outputs convert like feeds; without it, an array must have its dtype."""
+def breach(reason: str) -> InternalError:
+    """The error for outputs that do not fit. It is marked, since a kernel may raise its like."""
+    error = InternalError(reason)
+    error.__dict__["_is_breach"] = True
+    return error
 
-    def __init__(self, node: Node, converts: bool) -> None:
+
+def is_breach(error: object) -> bool:
+    return hasattr(error, "_is_breach")
+
+
+class Contract:
+    """With `converts`, outputs convert like feeds; without it, an array must have its dtype.
+
+    Calls that are `joined` from several have other shapes than the node, and only its op's hold.
+    """
+
+    def __init__(self, node: Node, converts: bool, joined: bool = False) -> None:
         self._node = node
-        self._converts = converts
+        self.converts = converts
+        self._shapes = [UNKNOWN if joined else tensor.shape for tensor in node.outputs]
         self._by_shapes: Memo[list[Expected]] = Memo()
         self._input_names = {name for tensor in node.inputs for name in tensor.shape.names}
         settled = all(x.shape.is_static for x in node.inputs) and not node._asked_for_shapes
+        settled = settled and not joined
         # What every call expects, if the inputs of a call can add nothing to it.
         self.fixed = self._expectations([x._facts for x in node.outputs]) if settled else None
 
@@ -54,10 +70,10 @@ class Contract:
 
     def _expectations(self, outputs: Sequence[Facts]) -> list[Expected]:
         expected = []
-        for facts, tensor in zip(outputs, self._node.outputs, strict=True):
+        for facts, static in zip(outputs, self._shapes, strict=True):
             # A name that the inputs do not carry has yet to be checked against the step's sizes.
-            settled = facts.shape.is_static and tensor.shape.names <= self._input_names
-            shape = facts.shape.merge(tensor.shape.as_list() if tensor.shape else None)
+            settled = facts.shape.is_static and static.names <= self._input_names
+            shape = facts.shape.merge(static.as_list() if static else None)
             expected.append(Expected(facts.dtype, shape, shape.dims if settled else None))
         return expected
 
@@ -69,18 +85,16 @@ class Contract:
                 value = self._as_array(value, expected)
             if value.shape != exact:
                 sizes.check(value.shape, shape)
-                sizes.check(value.shape, self._node.outputs[index].shape)
+                sizes.check(value.shape, self._shapes[index])
         except InvalidArgumentError as error:
             name = flat_args(self._node._def.outputs, self._node._attrs)[index].name
-            raise InternalError(
-                f"the kernel's output {index} ({name!r}) is wrong: {error}"
-            ) from None
+            raise breach(f"the kernel's output {index} ({name!r}) is wrong: {error}") from None
         return read_only(value) if value.flags.writeable else value
 
     def _as_array(self, value: Any, expected: Expected) -> Array:
         if value is UNSET:
             raise InvalidArgumentError("it was left unset")
-        if not self._converts and isinstance(value, np.ndarray | np.generic):
+        if not self.converts and isinstance(value, np.ndarray | np.generic):
             is_text = expected.dtype.hasobject and value.dtype.kind in "SUT"
             if value.dtype.name != expected.dtype.name and not is_text:
                 raise InvalidArgumentError(f"it is {value.dtype}, but must be {expected.dtype}")

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Agenda:
     """The frames of a step, by what they need from the driver."""
 
-    __slots__ = ("finished", "launching", "live", "working")
+    __slots__ = ("errands", "finished", "launch_errands", "launching", "live", "working")
 
     def __init__(self) -> None:
         self.live: dict[Frame, Node | None] = {}  # each with the node whose subgraph it runs
@@ -32,9 +32,15 @@ class Agenda:
         # Those with inline work. They take turns, so that an endless loop starves nothing.
         self.working: deque[Frame] = deque()
         self.finished: list[Frame] = []  # of subgraphs
+        # The calls that policies have the driver make. Any thread may append to these alone.
+        self.errands: list[Callable[[], None]] = []
+        self.launch_errands: list[Callable[[], None]] = []
 
     def has_work(self) -> bool:
-        return bool(self.launching or self.working or self.finished)
+        return bool(self.launching or self.working or self.finished or self.has_errands())
+
+    def has_errands(self) -> bool:
+        return bool(self.errands or self.launch_errands)
 
     def abandon(self) -> None:
         """Let go of every value, though calls that are still running hold their frames."""
@@ -43,6 +49,8 @@ class Agenda:
             frame._on_end = None
         for frames in (self.live, self.launching, self.working, self.finished):
             frames.clear()
+        self.errands.clear()
+        self.launch_errands.clear()
 
 
 class Frame:

@@ -13,7 +13,6 @@ from flowexec.core.arrays import read_only
 from flowexec.core.attrs import get_attr
 from flowexec.core.context import UNSET, ComputeContext, ConstructionContext
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InternalError
 from flowexec.core.kernel import (
     AsyncOpKernel,
     FunctionKernel,
@@ -25,17 +24,20 @@ from flowexec.core.kernel import (
 from flowexec.core.op_def import arg_length, flat_args, regroup
 from flowexec.core.signature import ShapePattern
 from flowexec.graph.node import Node, node_error
-from flowexec.scheduler.contract import Contract
+from flowexec.scheduler.contract import Contract, breach
 
 if TYPE_CHECKING:
     from flowexec.scheduler.calls import Call
+    from flowexec.scheduler.policies.request import Stage
     from flowexec.scheduler.runtime import Runtime
 
-Style = Literal["inline", "expensive", "measured", "coroutine", "callback"]
+Style = Literal["inline", "expensive", "measured", "coroutine", "callback", "guarded"]
 
 
 class HostedKernel:
     """A call is `begin`, then awaiting its result or `done` as `style` demands, then `collect`."""
+
+    stages: Stage  # Of a guarded one, which is not called itself.
 
     def __init__(self, node: Node, style: Style, converts: bool) -> None:
         self.node = node
@@ -56,6 +58,9 @@ class HostedKernel:
     def close(self) -> Any:
         """May give something to await."""
 
+    def unwatched(self) -> HostedKernel:
+        return self
+
     def warn_once(self, complaint: str) -> None:
         if not self._has_warned:
             self._has_warned = True
@@ -67,12 +72,20 @@ class HostedKernel:
 
 
 def construct(node: Node, kernel: KernelDef, runtime: Runtime) -> HostedKernel:
+    if kernel.policies is None:
+        return _construct_plain(node, kernel, runtime)
+    return runtime.policies.guard(
+        node, kernel.policies, lambda: _construct_plain(node, kernel, runtime)
+    )
+
+
+def _construct_plain(node: Node, kernel: KernelDef, runtime: Runtime) -> HostedKernel:
     implementation = kernel.implementation
     if isinstance(implementation, FunctionKernel):
-        return _HostedFunction(node, implementation)
+        return HostedFunction(node, implementation)
     assert isinstance(implementation, type)
     assert issubclass(implementation, OpKernel)
-    context = ConstructionContext(node.name, node._def, node._attrs)
+    context = ConstructionContext(node.name, node._def, node._attrs, runtime.resources)
     try:
         instance = implementation(context)
         if context._error is None:
@@ -140,11 +153,12 @@ class HostedNative(HostedKernel):
         return self._instance.close()
 
 
-class _HostedFunction(HostedKernel):
+class HostedFunction(HostedKernel):
     def __init__(self, node: Node, kernel: FunctionKernel) -> None:
         super().__init__(node, _style(kernel.fn, kernel.expensive), converts=True)
         op, attrs = node._def, node._attrs
-        keywords = {p.name: get_attr(attrs, p.name) for p in keyword_parameters(kernel.fn)}
+        names = [p.name for p in keyword_parameters(kernel.fn)]
+        keywords = {name: get_attr(attrs, name) for name in names if name in attrs}
         self._fn = functools.partial(kernel.fn, **keywords) if keywords else kernel.fn
         self._scalars = [arg.pattern == ShapePattern(()) for arg in flat_args(op.inputs, attrs)]
         self._takes_arrays = not any(self._scalars) and not any(x.length_attr for x in op.inputs)
@@ -184,5 +198,5 @@ class _HostedFunction(HostedKernel):
 def _several(result: Any, count: int, what: str) -> list[Any]:
     if not isinstance(result, tuple | list) or len(result) != count:
         got = len(result) if isinstance(result, tuple | list) else f"one {type(result).__name__}"
-        raise InternalError(f"the function must return {count} {what}, but returned {got}")
+        raise breach(f"the function must return {count} {what}, but returned {got}")
     return list(result)

@@ -9,11 +9,12 @@ Policy. A step has one *driver*: the thread that called `run`, or the task that 
 4. run the first ready inline unit of the frame whose turn it is.
 
 Coroutines and `compute_async` start on the step's event loop. Expensive work goes to a thread
-if there is something to overlap with, an event loop to keep free, or a deadline to keep.
+if there is something to overlap with, an event loop to keep free, or a deadline to keep. A node
+with policies is one call here; `policies/` makes the attempts, and may send the driver on errands.
 
 State. The agenda and its frames are the driver's alone. Other threads reach a step only through
-`fail`, `check_deadline` and `end_call`, which make atomic changes to a list, a dict and a deque and
-then wake the driver. They take no lock, so they are safe from any thread and from a finalizer.
+the methods under "From any thread", which make atomic changes to lists, a dict and a deque and then
+wake the driver. Ending or failing takes no lock, so it is safe even from a finalizer.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ import time
 from asyncio.tasks import _enter_task, _leave_task
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from flowexec.compiler.plan import Unit
 from flowexec.core.context import running_call
@@ -43,8 +44,10 @@ from flowexec.scheduler.coroutine_call import CoroutineCall
 from flowexec.scheduler.frame import Agenda, Frame
 from flowexec.scheduler.hosted import HostedKernel
 from flowexec.scheduler.nested_run import NestedRun
+from flowexec.scheduler.policies.policy_call import PolicyCall
 
 if TYPE_CHECKING:
+    from flowexec.scheduler.policies.attempt import Attempt
     from flowexec.scheduler.runtime import Runtime
 
 next_step_id = itertools.count(1).__next__
@@ -61,6 +64,8 @@ _ON_LOOP: dict[str, type[CoroutineCall | CallbackCall]] = {
 
 
 class Step:
+    has_driver = True
+
     def __init__(
         self,
         runtime: Runtime,
@@ -78,7 +83,7 @@ class Step:
         # Not empty once the step has stopped. The first entry is the one that the caller gets.
         self.failures: list[OpError] = []
         # Each call that has not ended, with its job if it went to a worker.
-        self.running: dict[Call | RegionCall, Job | None] = {}
+        self.running: dict[Call | RegionCall | PolicyCall | Attempt, Job | None] = {}
         # Kept here rather than on each call, as few calls ever need them.
         self.culprits: list[Call] = []
         self.told: set[Call] = set()
@@ -88,7 +93,7 @@ class Step:
         self._runtime = runtime
         self._bell = bell
         self._loop = callers_loop
-        self._ended: deque[Call | RegionCall] = deque()
+        self._ended: deque[Any] = deque()
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -96,11 +101,20 @@ class Step:
             self._loop = self._runtime.loops.for_blocking_step(self.context)
         return self._loop
 
+    @property
+    def enclosing_call(self) -> Call | None:
+        """That of the kernel in which the step was started."""
+        return cast("Call | None", self.context.get(running_call))
+
+    def has_stopped(self) -> bool:
+        return bool(self.failures) or self.is_overdue()
+
     def is_overdue(self) -> bool:
         return self.deadline is not None and time.monotonic() >= self.deadline
 
     def has_news(self) -> bool:
-        return bool(self._ended or self.failures)
+        agenda = self.agenda
+        return bool(self._ended or self.failures or agenda.errands or agenda.launch_errands)
 
     # From any thread
 
@@ -113,6 +127,13 @@ class Step:
                 self._loop.call_soon_threadsafe(self._cancel_running)
         self._bell.ring()
 
+    def fail_call(self, call: Call, error: BaseException) -> None:
+        shapes = [array.shape for array in call.inputs]
+        self.check_deadline()  # A kernel that gives up at the deadline is not the one at fault.
+        if not self.failures:
+            self.culprits.append(call)
+            self.fail(node_error(call.kernel.node, error, "compute", shapes))
+
     def check_deadline(self, just_ended: Call | None = None) -> None:
         if self.failures or not self.is_overdue():
             return
@@ -124,7 +145,7 @@ class Step:
         else:
             self.fail(locate(DeadlineExceededError("the step timed out between nodes"), "compute"))
 
-    def end_call(self, call: Call | RegionCall) -> None:
+    def end_call(self, call: Call | RegionCall | PolicyCall) -> None:
         call.ended = True
         call.inputs = []
         self._ended.append(call)
@@ -135,6 +156,31 @@ class Step:
             self._release()
         elif self._bell.listeners:
             self._bell.ring()
+
+    def forget(self, attempt: Attempt) -> None:
+        """Its kernel has ended."""
+        self.running.pop(attempt, None)
+        if self.is_over:
+            self._release()
+        elif self.failures:
+            self._bell.ring()
+
+    def launch_soon(self, start: Callable[[], None]) -> None:
+        """Have `start` called on the step's loop, ahead of any inline work."""
+        if self.is_awaited:
+            self.agenda.launch_errands.append(start)
+            self._bell.ring()
+        else:
+            self.loop.call_soon_threadsafe(start)
+
+    def work_soon(self, work: Callable[[], None]) -> None:
+        self.agenda.errands.append(work)
+        self._bell.ring()
+
+    def submit(self, job: Job) -> None:
+        self._runtime.workers.submit(job)
+        if self.enclosing_call:  # The kernel that started this step may hold a worker.
+            self._runtime.workers.exempt(job)
 
     # From the driver
 
@@ -155,8 +201,12 @@ class Step:
                 return False
             if agenda.launching:
                 self._launch(agenda.launching.pop(0))
+            elif agenda.launch_errands:
+                agenda.launch_errands.pop(0)()
             elif agenda.finished:
                 self._attempt(agenda.finished.pop().end)
+            elif agenda.errands:
+                agenda.errands.pop(0)()
             elif agenda.working:
                 self._run_inline(agenda.working.popleft())
             else:
@@ -169,6 +219,8 @@ class Step:
             if job is not None:
                 call.cancel()
                 self._runtime.workers.exempt(job)  # If it is stuck, later steps must not be.
+            elif type(call) is PolicyCall:
+                call.cancel()
         if self.running and self._loop is not None:
             self._is_telling = True
             with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
@@ -197,12 +249,19 @@ class Step:
         for unit in units:
             inputs = frame.take_inputs(unit)
             if unit.nested is not None:
-                self._attempt(NestedRun, frame, unit, inputs)
+                if unit.nested.kernel.is_shared:
+                    stages = self._runtime.policies.stages_of_body(unit)
+                    PolicyCall(self, frame, unit, inputs, None).start(stages)
+                else:
+                    self._attempt(NestedRun, frame, unit, inputs)
                 continue
             kernel = self.kernels[unit.nodes[0]]
             if kind := _ON_LOOP.get(kernel.style):
                 on_loop.append(call := kind(self, frame, unit, kernel, inputs))
                 self.running[call] = None
+                continue
+            if kernel.style == "guarded":
+                PolicyCall(self, frame, unit, inputs, kernel.contract).start(kernel.stages)
                 continue
             sync = self._sync_call(frame, unit, inputs)
             if (len(units) > 1 or self._should_offload()) and sync.is_expensive():
@@ -250,9 +309,7 @@ class Step:
 
     def _offload(self, call: Call | RegionCall) -> None:
         job = self.running[call] = functools.partial(self.context.copy().run, call.run)
-        self._runtime.workers.submit(job)
-        if self.context.get(running_call):  # The kernel that started this step may hold a worker.
-            self._runtime.workers.exempt(job)
+        self.submit(job)
 
     def _on_loop(self, action: Callable[..., None], *arguments: object) -> None:
         if self.is_awaited:
@@ -268,7 +325,7 @@ class Step:
         try:
             for call in calls:
                 if self.failures:
-                    self.end_call(call)
+                    call.step.end_call(call)
                 else:
                     call.kernel.ran_on_session_loop = on_session_loop
                     call.start(loop)

@@ -78,6 +78,7 @@ class FrameWatch:
 
     def __init__(self, step: StepWatch, plan: Plan, holder: Span | None) -> None:
         self._step, self._needs, self._holder = step, plan.needs, holder
+        self.checks_numerics = step.checks_numerics
         self._start = time.perf_counter()
         self._cause = holder and (holder._last_inside or holder._cause)
         self._spans: dict[Node, Span] = {}

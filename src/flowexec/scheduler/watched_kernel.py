@@ -42,6 +42,14 @@ class WatchedKernel(HostedKernel):
         call.frame.watch.end(begun, outputs)
         return outputs
 
+    def unwatched(self) -> HostedKernel:
+        return self._kernel
+
+    def note_failure(self, call: Call, error: BaseException) -> None:
+        """For a call that is given up while its step goes on."""
+        if call.frame.watch is not None and (begun := self._begun.get(id(call))):
+            call.frame.watch.fail(begun, error)
+
 
 @contextlib.contextmanager
 def _running(watch: FrameWatch, begun: Begun) -> Iterator[None]:

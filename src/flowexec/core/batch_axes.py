@@ -1,0 +1,93 @@
+"""Whether declared shapes allow calls to be joined, and which of their axes are padded."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Container, Sequence
+from typing import NamedTuple
+
+from flowexec.core.arrays import convert
+from flowexec.core.dims import Dim, Symbolic
+from flowexec.core.dtypes import DType
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.policies import Batch
+from flowexec.core.signature import ShapePattern
+
+_SCALAR = ShapePattern(())
+
+
+class Declared(NamedTuple):
+    """An input or an output, with as much as is known of it."""
+
+    label: str
+    dtype: DType | None
+    pattern: ShapePattern | None
+
+    def padded_axes(self, names: Container[str]) -> dict[int, str]:
+        """Those behind an ellipsis count from the end."""
+        return {
+            axis: dim.name
+            for axis, dim in self.dims().items()
+            if isinstance(dim, Symbolic) and dim.name is not None and dim.name in names
+        }
+
+    def dims(self) -> dict[int, Dim]:
+        if self.pattern is None:
+            return {}
+        head, tail = self.pattern.head, self.pattern.tail
+        return dict(enumerate(head)) | dict(enumerate(tail, -len(tail)))
+
+    def __str__(self) -> str:
+        return self.label if self.pattern is None else f"{self.label} of shape {self.pattern}"
+
+
+def check_batchable(
+    batch: Batch,
+    inputs: Sequence[Declared],
+    outputs: Sequence[Declared],
+    row_aliases: Collection[Dim] = (),
+) -> None:
+    """Refuse shapes that say that a caller could not get its own rows, and only those, back."""
+    joined = [x for x in inputs if x.pattern != _SCALAR]
+    if not joined:
+        raise InvalidArgumentError("batching needs an input that has rows to join")
+    rows = next((x.dims()[0] for x in joined if x.dims().get(0) is not None), None)
+    row_names = rows.names if isinstance(rows, Symbolic) else set()
+    for x in [*joined, *outputs]:
+        dims = x.dims()
+        first = dims.pop(0, None)
+        is_free = isinstance(first, Symbolic) and first.name and rows in (first, None)
+        if x.pattern == _SCALAR or not (first is None or is_free or first in row_aliases):
+            raise InvalidArgumentError(
+                f"batching joins calls along the first axis, so {x} must have"
+                + (f" {rows} rows" if row_names and first != rows else " any number of rows")
+            )
+        if any(isinstance(dim, Symbolic) and dim.names & row_names for dim in dims.values()):
+            raise InvalidArgumentError(f"{x} would change with the calls that share its batch")
+    for name, value in (batch.pad or {}).items():
+        _check_padding(name, value, joined, outputs)
+
+
+def _check_padding(
+    name: str, value: object, inputs: Sequence[Declared], outputs: Sequence[Declared]
+) -> None:
+    padded = [x for x in inputs if x.padded_axes([name])]
+    if not padded or any(0 in x.padded_axes([name]) for x in padded):
+        raise InvalidArgumentError(
+            f"cannot pad {name!r}: it must name an axis of an input, other than the first;"
+            f" there are {', '.join(map(str, inputs))}"
+        )
+    for x in padded:
+        try:
+            if x.dtype is not None:
+                convert(value, x.dtype, ())
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"cannot pad {x} with {value!r}: {error}") from None
+    for x in [*inputs, *outputs]:
+        dims = [dim for axis, dim in x.dims().items() if axis]
+        if any(isinstance(dim, Symbolic) and name in dim.names and not dim.name for dim in dims):
+            raise InvalidArgumentError(f"cannot pad {name!r}: it is only part of an axis of {x}")
+    for x in outputs:
+        if x.pattern is None or any(dim is None for axis, dim in x.dims().items() if axis):
+            raise InvalidArgumentError(
+                f"cannot pad {name!r} without knowing where to trim {x}; name its dimensions"
+            )

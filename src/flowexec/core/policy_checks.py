@@ -1,0 +1,55 @@
+"""Whether a kernel's policies suit its op."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flowexec.core.batch_axes import Declared, check_batchable
+from flowexec.core.dtypes import as_dtype
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.kernel import keyword_parameters
+from flowexec.core.op_def import OpDef
+from flowexec.core.policies import Policies
+from flowexec.core.specs import ArgDef
+
+
+def check_policies_fit(policies: Policies | None, op: OpDef) -> None:
+    if policies is None:
+        return
+    try:
+        if policies.needs_purity and not op.pure:
+            raise InvalidArgumentError(
+                "a cache skips calls, so needs pure=True; or, if results may be reused for a"
+                " while, say for how long with cache=fx.Cache(size, ttl=seconds)"
+            )
+        if policies.fallback is not None:
+            _check_fallback(policies.fallback, op)
+        if policies.batch is not None:
+            inputs, outputs = declared("input", op.inputs), declared("output", op.outputs)
+            check_batchable(policies.batch, inputs, outputs)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"op {op.name}: {error}") from None
+
+
+def declared(role: str, args: Sequence[ArgDef]) -> list[Declared]:
+    return [
+        Declared(
+            f"{role} {arg.name!r}",
+            as_dtype(arg.dtype_name) if arg.dtype_name else None,
+            arg.pattern,
+        )
+        for arg in args
+    ]
+
+
+def _check_fallback(fn: Callable[..., Any], op: OpDef) -> None:
+    attrs = dict.fromkeys(p.name for p in keyword_parameters(fn) if p.name in op.attrs)
+    try:
+        inspect.signature(fn).bind(*op.inputs, **attrs)
+    except TypeError as error:
+        names = [arg.name for arg in op.inputs]
+        raise InvalidArgumentError(
+            f"the fallback cannot take the inputs {names}: {error}"
+        ) from None

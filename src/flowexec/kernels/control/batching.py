@@ -1,0 +1,165 @@
+"""Batched: a subgraph that runs once on the rows of several steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.batch_axes import Declared, check_batchable
+from flowexec.core.control import ControlKernel
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import Facts, InferenceContext
+from flowexec.core.policies import Batch
+from flowexec.core.shapes import Shape
+from flowexec.core.signature import ShapePattern
+from flowexec.core.structure import flatten
+from flowexec.graph.building import all_or_nothing
+from flowexec.graph.node import Node
+from flowexec.graph.subgraph import Subgraph, all_captures
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.control import holding
+from flowexec.kernels.control.holding import here
+
+
+class Batched(ControlKernel):
+    """It only describes the node. The session's scheduler joins the calls, and runs the body."""
+
+    repeats = False
+    is_shared = True
+
+    def __init__(
+        self, attrs: Mapping[str, Any], inputs: Sequence[Shape], bodies_need_sizes: bool
+    ) -> None:
+        self.batch, self.inputs, self.outputs = _declarations(attrs)
+
+    @staticmethod
+    def passed_on(attrs: Mapping[str, Any]) -> dict[int, int]:
+        return {index: index for index in range(len(attrs["Trows"]), len(attrs["body"].inputs))}
+
+
+def _declarations(attrs: Mapping[str, Any]) -> tuple[Batch, list[Declared], list[Declared]]:
+    def declared(role: str, tensors: Sequence[Tensor]) -> list[Declared]:
+        return [
+            Declared(f"{role} {i}", x.dtype, ShapePattern(tuple(x.shape)) if x.shape else None)
+            for i, x in enumerate(tensors)
+        ]
+
+    body, names, fillers = attrs["body"], attrs["pad_names"], attrs["pad_values"]
+    if len(names) != len(fillers) or any(filler.ndim for filler in fillers):
+        raise InvalidArgumentError("pad_values must hold one scalar for each of pad_names")
+    pad = {name: filler.item() for name, filler in zip(names, fillers, strict=True)}
+    return (
+        Batch(attrs["max_size"], attrs["max_wait"], pad),
+        declared("input", body.inputs[: len(attrs["Trows"])]),
+        declared("result", body.outputs),
+    )
+
+
+def _row_count(shapes: Sequence[Shape]) -> d.Dim:
+    count: d.Dim = None
+    for shape in shapes:
+        if shape.rank != 0:
+            if d.provably_differ(count, shape[0]):
+                raise InvalidArgumentError(f"one input has {count} rows, and another {shape[0]}")
+            count = d.most_precise(count, shape[0])
+    return count
+
+
+def _batched_shape(c: InferenceContext) -> None:
+    dtypes, body = c.get_attr("Trows"), c.get_attr("body")
+    holding.check_signature(c, "body", dtypes + c.get_attr("Tcaptured"), c.get_attr("Tout"))
+    holding.note_values_relied_on(c, "body", Batched.passed_on(c._attrs))
+    count = _row_count([c.input(index) for index in range(len(dtypes))])
+    # A name that comes from within the body holds for one joined call only.
+    lasting = {name for x in body.inputs for name in x.shape.names}
+    for index, result in enumerate(body.outputs):
+        if result.shape.dims is not None:
+            passing = dict.fromkeys(result.shape.names - lasting)
+            c.set_output(index, [count, *(d.substitute(dim, passing) for dim in result.shape[1:])])
+
+
+holding.control_op(
+    "Batched",
+    inputs=["rows: Trows", "captured: Tcaptured"],
+    outputs=["output: Tout"],
+    attrs=[
+        "Trows: list(type) >= 1",
+        "Tcaptured: list(type)",
+        "Tout: list(type)",
+        "body: func",
+        "max_size: int >= 1",
+        "max_wait: float",
+        "pad_names: list(string) = []",
+        "pad_values: list(tensor) = []",
+    ],
+    shape_fn=_batched_shape,
+    kernel=Batched,
+)
+
+
+def add_batched(
+    joined: Sequence[Tensor],
+    whole: Sequence[Tensor],
+    body: Subgraph,
+    settings: Mapping[str, Any],
+    name: str | None,
+) -> Node:
+    """Finish a body that takes `joined` and then `whole`, and add its node."""
+    body.finish(captured := all_captures(body))
+    attrs = {**settings, "body": body, "Tout": [x.dtype for x in body.outputs]}
+    batch, inputs, outputs = _declarations({**attrs, "Trows": joined})
+    rows = [x.shape[0] for x in joined if x.shape.rank and isinstance(x.shape[0], d.Symbolic)]
+    check_batchable(batch, inputs, outputs, row_aliases=rows)
+    changing = Shape(rows).names | set(batch.pad or ())
+    for tensor in [*whole, *captured]:
+        if names := sorted(tensor.shape.names & changing):
+            raise InvalidArgumentError(
+                f"the function uses {tensor.name!r}, whose size {names[0]!r} changes when calls"
+                " are joined; make it one of the inputs"
+            )
+    return holding.add_holder("Batched", [joined, [*whole, *captured]], attrs, name)
+
+
+def _with_any_rows(tensor: Tensor, rows: d.Symbolic) -> Facts:
+    shape = tensor.shape
+    return Facts(tensor.dtype, Shape([rows, *shape[1:]]) if shape.rank else shape)
+
+
+def batched(
+    fn: Callable[..., Any],
+    inputs: Any,
+    max_size: int = Batch.max_size,
+    max_wait: float = Batch.max_wait,
+    *,
+    pad: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Any:
+    """What `fn(*inputs)` builds, run once for the rows of several concurrent steps.
+
+    `fn` is called once, now, and must treat each row by itself. It returns tensors with a row for
+    each one given, alone or in lists, tuples and dicts. See `fx.Batch` for the other arguments.
+    """
+    with all_or_nothing("Batched", name, inputs):
+        holding.require_callable(fn=fn)
+        fillers = Batch(max_size, max_wait, pad).pad or {}
+        joined = list(map(here, inputs if isinstance(inputs, list | tuple) else [inputs]))
+        (body,) = holding.new_subgraphs("Batched", name, "body")
+        rows = d.named(f"{body.prefix}rows")
+        leaves: list[Any] = []
+        with body.building():
+            parameters = [body.parameter(_with_any_rows(x, rows), "rows") for x in joined]
+            rebuild = flatten(fn(*parameters), leaves)
+            body.outputs = [here(leaf) for leaf in leaves if not isinstance(leaf, Node)]
+            body.targets = [x for x in leaves if isinstance(x, Node) and body._wait_for(x)]
+        settings = {
+            "max_size": max_size,
+            "max_wait": max_wait,
+            "pad_names": list(fillers),
+            "pad_values": list(map(np.asarray, fillers.values())),
+        }
+        node = add_batched(joined, [], body, settings, name)
+        outputs = iter(node.outputs)
+        return rebuild(node if isinstance(leaf, Node) else next(outputs) for leaf in leaves)

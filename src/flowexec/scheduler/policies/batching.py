@@ -1,0 +1,162 @@
+"""`batch=` and `fx.batched`: the requests of one op in one session that wait to be joined."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import OpError
+from flowexec.core.forks import ForkAware
+from flowexec.core.policies import Batch
+from flowexec.scheduler.policies.keys import sameness_key
+from flowexec.scheduler.policies.request import Outcome, Request, Stage, Timer
+from flowexec.scheduler.policies.rows import Extent, RowLayout, rejoin
+from flowexec.scheduler.policies.sharing import lane_of, settle_all, shared_request
+
+
+class Site(NamedTuple):
+    """How one node has a joined call made. Those of nodes that may share a batch are alike."""
+
+    layout: RowLayout
+    inner: Stage
+
+
+class _Group:
+    """Requests that run as one call. The batcher's lock guards it while it is open."""
+
+    __slots__ = ("call", "key", "members", "rows", "timer")
+
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
+        self.members: dict[Request, tuple[Extent, Site]] = {}
+        self.rows = 0
+        self.timer: Timer | None = None
+        self.call: Request | None = None
+
+
+class Batcher(ForkAware):
+    def __init__(self, batch: Batch) -> None:
+        self._max_size, self._max_wait = int(batch.max_size), float(batch.max_wait)
+        super().__init__()
+
+    def reset_threads(self) -> None:
+        self._lock = threading.RLock()
+        self._open: dict[Hashable, _Group] = {}
+
+    def serve(self, kernel_key: Hashable, site: Site, request: Request) -> None:
+        """Requests share a call only if they have one `kernel_key`."""
+        try:
+            extent = site.layout.extent(request.inputs)
+        except OpError as error:
+            request.settle(error)
+            return
+        if extent.rows > self._max_size:
+            self._split(kernel_key, site, request, extent.rows)
+            return
+        whole = extent.whole and [sameness_key(request.inputs[i]) for i in extent.whole]
+        key = kernel_key, lane_of(request.step), extent.kind, *whole
+        ready = []
+        with self._lock:
+            group = self._open.get(key)
+            if group is not None and group.rows + extent.rows > self._max_size:
+                ready.append(self._open.pop(key))
+                group = None
+            if is_new := group is None:
+                group = self._open[key] = _Group(key)
+            assert group is not None
+            group.members[request] = extent, site
+            group.rows += extent.rows
+            if is_full := group.rows == self._max_size:
+                ready.append(self._open.pop(key))
+        if is_new and not is_full:
+            # Not on the caller's loop, which may end before the others' wait does.
+            loop = request.step._runtime.loops.for_blocking_step(request.step.context)
+            group.timer = Timer(loop, self._max_wait, functools.partial(self._close, group))
+        request.when_over(functools.partial(self._leave, group, request))
+        for group in ready:
+            self._run(group)
+
+    def _split(self, kernel_key: Hashable, site: Site, request: Request, rows: int) -> None:
+        starts = range(0, rows, self._max_size)
+        results: dict[int, list[Array]] = {}
+
+        def on_end(start: int, outcome: Outcome) -> None:
+            if isinstance(outcome, list):
+                results[start] = outcome
+                if len(results) < len(starts):
+                    return
+                try:
+                    outcome = rejoin([results[start] for start in starts])
+                except Exception as error:
+                    outcome = error
+            request.settle(outcome)
+
+        for start in starts:
+            part = site.layout.part(request.inputs, start, start + self._max_size)
+            self.serve(kernel_key, site, request.child(functools.partial(on_end, start), part))
+
+    def _close(self, group: _Group) -> None:
+        with self._lock:
+            if self._open.get(group.key) is not group:
+                return
+            del self._open[group.key]
+        self._run(group)
+
+    def _leave(self, group: _Group, request: Request) -> None:
+        with self._lock:
+            if member := group.members.pop(request, None):
+                group.rows -= member[0].rows
+            if group.members:
+                return
+            if self._open.get(group.key) is group:
+                del self._open[group.key]
+            call, group.call = group.call, None
+        if group.timer is not None:
+            group.timer.cancel()
+        if call is not None:
+            call.withdraw()
+
+    def _run(self, group: _Group) -> None:
+        """Make the call of a group that is no longer open."""
+        if group.timer is not None:
+            group.timer.cancel()
+        with self._lock:
+            members = group.members.copy()
+            if not members:
+                return
+            first, (_, site) = next(iter(members.items()))
+            on_end = functools.partial(self._deliver, members, site.layout)
+            call = group.call = shared_request(first, [], on_end)
+        try:
+            call.inputs = site.layout.join([request.inputs for request in members])
+        except Exception as error:
+            call.settle(error)
+            return
+        call.step._runtime.counters.add_batch(sum([extent.rows for extent, _ in members.values()]))
+        site.inner(call)
+
+    def _deliver(
+        self, members: dict[Request, tuple[Extent, Site]], layout: RowLayout, outcome: Outcome
+    ) -> None:
+        if isinstance(outcome, list):
+            try:
+                results = layout.cut(outcome, [extent for extent, _ in members.values()])
+            except Exception as error:
+                outcome = error
+            else:
+                settle_all(zip(members, results, strict=True))
+                return
+        if len(members) == 1:
+            settle_all((request, outcome) for request in members)
+            return
+        # Halves, until each request that fails has done so alone.
+        waiting = [request for request in members if not request.is_over]
+        for half in waiting[: len(waiting) // 2], waiting[len(waiting) // 2 :]:
+            group = _Group(None)
+            group.members = {request: members[request] for request in half}
+            for request in half:
+                request.when_over(functools.partial(self._leave, group, request))
+            self._run(group)

@@ -1,0 +1,113 @@
+"""`cache=`: the results of one op in one session, and its calls in flight."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from flowexec.core.arrays import constant_array, read_only
+from flowexec.core.dtypes import Array
+from flowexec.core.forks import ForkAware
+from flowexec.core.policies import Cache
+from flowexec.scheduler.policies.keys import content_key
+from flowexec.scheduler.policies.request import Outcome, Request, Stage
+from flowexec.scheduler.policies.sharing import Lane, lane_of, settle_all, shared_request
+
+
+class _Entry(NamedTuple):
+    outputs: list[Array]
+    expires: float
+
+
+class _Flight:
+    """A call under way. It is withdrawn when the last of those who wait for it has left."""
+
+    call: Request
+
+    def __init__(self, key: Hashable | None, lane: Lane) -> None:
+        self.key = key  # None if the result cannot be kept
+        self.place = self if key is None else (key, lane)
+        self.waiting: dict[Request, None] = {}
+
+
+class ResultCache(ForkAware):
+    def __init__(self, cache: Cache) -> None:
+        self._size, self._ttl = cache.size, math.inf if cache.ttl is None else float(cache.ttl)
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()  # the last used comes last
+        super().__init__()
+
+    def reset_threads(self) -> None:
+        self._lock = threading.RLock()
+        self._flights: dict[Hashable, _Flight] = {}
+
+    def serve(self, kernel_key: Hashable, inner: Stage, request: Request) -> None:
+        """Nodes with one `kernel_key` compute the same function."""
+        contents = tuple(map(content_key, request.inputs))
+        key = None if None in contents else (kernel_key, contents)
+        with self._lock:
+            outputs = self._recall(key)
+            if outputs is None:
+                flight, is_new = self._board(request, _Flight(key, lane_of(request.step)))
+        if outputs is not None:
+            request.step._runtime.counters.add("cache_hits")
+            request.settle(list(map(read_only, outputs)))
+            return
+        if is_new:
+            # The call may outlive this caller, who is then free to write to what it fed.
+            inputs = request.inputs if key is None else list(map(_snapshot, request.inputs))
+            flight.call = shared_request(request, inputs, functools.partial(self._land, flight))
+        else:
+            request.step._runtime.counters.add("cache_hits")
+        request.when_over(functools.partial(self._leave, flight, request))
+        if is_new:
+            inner(flight.call)
+
+    def _recall(self, key: Hashable) -> list[Array] | None:
+        if (entry := self._entries.get(key)) is None:
+            return None
+        if time.monotonic() >= entry.expires:
+            del self._entries[key]
+            return None
+        self._entries.move_to_end(key)
+        return entry.outputs
+
+    def _board(self, request: Request, new: _Flight) -> tuple[_Flight, bool]:
+        flight = self._flights.setdefault(new.place, new)
+        flight.waiting[request] = None
+        return flight, flight is new
+
+    def _leave(self, flight: _Flight, request: Request) -> None:
+        with self._lock:
+            flight.waiting.pop(request, None)
+            if flight.waiting or self._flights.get(flight.place) is not flight:
+                return
+            del self._flights[flight.place]
+        flight.call.withdraw()
+
+    def _land(self, flight: _Flight, outcome: Outcome) -> None:
+        if isinstance(outcome, list):
+            # A result may be a view of a whole batch, or of a buffer that the kernel will reuse.
+            outcome = list(map(constant_array, outcome))
+        with self._lock:
+            if self._flights.get(flight.place) is flight:
+                del self._flights[flight.place]
+            if isinstance(outcome, list) and flight.key is not None:
+                self._entries[flight.key] = _Entry(outcome, time.monotonic() + self._ttl)
+                self._entries.move_to_end(flight.key)
+                if len(self._entries) > self._size:
+                    self._entries.popitem(last=False)
+            waiting = list(flight.waiting)
+        settle_all(
+            (request, list(map(read_only, outcome)) if isinstance(outcome, list) else outcome)
+            for request in waiting
+        )
+
+
+def _snapshot(array: Array) -> Array:
+    return read_only(copy.deepcopy(array))

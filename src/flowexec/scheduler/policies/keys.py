@@ -1,0 +1,59 @@
+"""Keys that are equal only if a kernel could not tell two inputs apart."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.dtypes import Array
+
+# Larger contents are not kept in a key.
+_MAX_KEPT_BYTES = 256
+_MAX_COMPARED_BYTES = 2**16
+_PLAIN = frozenset({str, bytes, int, bool, type(None)})
+
+
+class _Opaque(Exception):
+    """An object whose contents are unknown."""
+
+
+def content_key(array: Array) -> Hashable | None:
+    """None if it holds objects other than plain data."""
+    try:
+        return _of_array(array)
+    except (_Opaque, RecursionError):
+        return None
+
+
+def sameness_key(array: Array) -> Hashable:
+    """Cheap whatever the size, and valid only while the array is alive."""
+    if array.nbytes <= _MAX_COMPARED_BYTES and (key := content_key(array)) is not None:
+        return key
+    return array.dtype, array.shape, array.strides, array.ctypes.data
+
+
+def _of_array(array: Array) -> Hashable:
+    contents: Hashable
+    if array.dtype.hasobject:
+        contents = tuple(map(_of_object, array.flat))
+    elif array.nbytes <= _MAX_KEPT_BYTES:
+        contents = array.tobytes()
+    else:
+        contents = hashlib.sha256(array.tobytes()).digest()
+    return array.dtype, array.shape, contents
+
+
+def _of_object(item: Any) -> Hashable:
+    kind = type(item)  # 1, 1.0 and True are equal to Python, and so are 0.0 and -0.0.
+    if kind in _PLAIN:
+        return kind, item
+    if kind is float:
+        return kind, item.hex()
+    if kind in (list, tuple, dict):
+        return kind, *map(_of_object, item.items() if kind is dict else item)
+    if kind is np.ndarray or isinstance(item, np.generic):
+        return kind, _of_array(np.asarray(item))
+    raise _Opaque

@@ -1,0 +1,71 @@
+"""`retries=` and `fallback=`: what becomes of a request that fails."""
+
+from __future__ import annotations
+
+import math
+import random
+import time
+
+from flowexec.core.errors import DeadlineExceededError, InvalidArgumentError, UnknownError
+from flowexec.core.policies import Policies
+from flowexec.scheduler.contract import is_breach
+from flowexec.scheduler.hosted import HostedKernel
+from flowexec.scheduler.policies.attempt import Attempt
+from flowexec.scheduler.policies.request import Outcome, Request, Stage
+
+_FIRST_PAUSE_SECONDS = 0.01
+_LONGEST_PAUSE_SECONDS = 1.0
+# Not seeded, so that forked workers do not all retry in step.
+_jitter = random.SystemRandom()
+
+
+def with_retries(policies: Policies, inner: Stage, request: Request) -> None:
+    _try(policies, inner, request, policies.retries, _FIRST_PAUSE_SECONDS)
+
+
+def _try(policies: Policies, inner: Stage, request: Request, left: int, longest: float) -> None:
+    def retry() -> None:
+        request.step._runtime.counters.add("retries")
+        _try(policies, inner, request, left - 1, min(2 * longest, _LONGEST_PAUSE_SECONDS))
+
+    def on_end(outcome: Outcome) -> None:
+        if left and _is_worth_retrying(outcome, policies) and not request.step.failures:
+            pause = _jitter.uniform(longest / 2, longest)
+            if request.deadline is None or time.monotonic() + pause < request.deadline:
+                request.after(pause, retry)
+                return
+        request.settle(outcome)
+
+    inner(request.child(on_end))
+
+
+def _is_worth_retrying(outcome: Outcome, policies: Policies) -> bool:
+    if isinstance(outcome, InvalidArgumentError) or is_breach(outcome):
+        return False
+    return isinstance(outcome, DeadlineExceededError) or _is_among(outcome, policies.retry_on)
+
+
+def with_fallback(
+    policies: Policies, fallback: HostedKernel, inner: Stage, request: Request
+) -> None:
+    def on_end(outcome: Outcome) -> None:
+        is_spent = isinstance(outcome, DeadlineExceededError) and time.monotonic() >= budget_ends
+        is_wanted = not (request.step.failures or request.is_overdue())
+        if is_wanted and (is_spent or _is_among(outcome, policies.fallback_on)):
+            request.step._runtime.counters.add("fallbacks")
+            Attempt(request, fallback).start(may_run_inline=True)
+        else:
+            request.settle(outcome)
+
+    budget_ends = time.monotonic() + (policies.budget or math.inf)
+    first = request.child(on_end)
+    if policies.budget is not None:
+        first.expire_in(policies.budget, "the node used up its budget")
+    inner(first)
+
+
+def _is_among(outcome: object, types: tuple[type[Exception], ...]) -> bool:
+    """A nested run wraps what its own kernel raised."""
+    while isinstance(outcome, UnknownError) and not isinstance(outcome, types):
+        outcome = outcome.__cause__
+    return isinstance(outcome, types)

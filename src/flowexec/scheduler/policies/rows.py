@@ -1,0 +1,117 @@
+"""Joining the inputs of several calls along the first axis, and cutting the results apart."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flowexec.core.arrays import convert, read_only
+from flowexec.core.batch_axes import Declared
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.memo import Memo
+from flowexec.core.policies import Batch
+from flowexec.scheduler.contract import breach
+
+
+class Extent(NamedTuple):
+    """What the shapes of one call's inputs say."""
+
+    rows: int
+    lengths: dict[str, int]  # of the dimensions that are padded
+    kind: Hashable  # Calls can be joined only if they agree in this.
+    whole: list[int]  # the inputs that have no rows, so must be equal in calls that are joined
+
+
+class RowLayout:
+    """Of the inputs that `inputs` describes. Any after those are passed whole, as scalars are."""
+
+    def __init__(
+        self, batch: Batch, inputs: Sequence[Declared], outputs: Sequence[Declared]
+    ) -> None:
+        self._fillers = batch.pad or {}
+        self._inputs, self._outputs = inputs, outputs
+        self._padded = [x.padded_axes(self._fillers) for x in inputs]
+        self._trimmed = [x.padded_axes(self._fillers) for x in outputs]
+        self._extents: Memo[Extent] = Memo()
+
+    def extent(self, inputs: Sequence[Array]) -> Extent:
+        shapes = tuple([array.shape for array in inputs[: len(self._inputs)]])
+        return self._extents.get(shapes) or self._extents.keep(shapes, self._measure(shapes))
+
+    def _measure(self, shapes: Sequence[tuple[int, ...]]) -> Extent:
+        counts = {shape[0] for shape in shapes if shape}
+        if len(counts) != 1:
+            raise InvalidArgumentError(
+                "batching needs inputs with one number of rows, but they have shapes"
+                f" {', '.join(str(list(shape)) for shape in shapes)}"
+            )
+        lengths, kind = {}, []
+        for shape, axes in zip(shapes, self._padded, strict=True):
+            sizes: list[int | None] = [*shape]
+            for axis, name in axes.items():
+                if axis % len(shape) == 0:
+                    raise InvalidArgumentError(f"cannot pad {name!r}, which is the first axis")
+                lengths[name], sizes[axis] = shape[axis], None
+            kind.append(tuple(sizes[1:]) if shape else None)
+        whole = [index for index, shape in enumerate(shapes) if not shape]
+        return Extent(counts.pop(), lengths, tuple(kind), whole)
+
+    def part(self, inputs: Sequence[Array], start: int, stop: int) -> list[Array]:
+        count = len(self._inputs)
+        return [*(x[start:stop] if x.ndim else x for x in inputs[:count]), *inputs[count:]]
+
+    def join(self, calls: Sequence[list[Array]]) -> list[Array]:
+        joined = calls[0].copy()
+        for index, axes in enumerate(self._padded if len(calls) > 1 else ()):
+            if joined[index].ndim:
+                column = [inputs[index] for inputs in calls]
+                array = self._pad_and_join(column, axes) if axes else np.concatenate(column)
+                joined[index] = read_only(array)
+        return joined
+
+    def _pad_and_join(self, column: list[Array], axes: dict[int, str]) -> Array:
+        shape = [max(sizes) for sizes in zip(*(x.shape for x in column), strict=True)]
+        joined = np.empty([sum(map(len, column)), *shape[1:]], column[0].dtype)
+        start = 0
+        for array in column:
+            rows = joined[start : (start := start + len(array))]
+            for axis, name in axes.items():
+                filler = convert(self._fillers[name], joined.dtype, ())
+                np.moveaxis(rows, axis, 0)[array.shape[axis] :] = filler
+            rows[tuple(map(slice, array.shape))] = array
+        return joined
+
+    def cut(self, outputs: Sequence[Array], extents: Sequence[Extent]) -> list[list[Array]]:
+        """The outputs of each call that was joined, as read-only views."""
+        total = sum([extent.rows for extent in extents])
+        results: list[list[Array]] = [[] for _ in extents]
+        for output, declared, axes in zip(outputs, self._outputs, self._trimmed, strict=True):
+            if output.shape[:1] != (total,):
+                raise breach(
+                    f"a batched call must give a row for each of the {total} that it is given,"
+                    f" but {declared.label} has shape {list(output.shape)}"
+                )
+            output, start = read_only(output), 0
+            for result, extent in zip(results, extents, strict=True):
+                rows = output[start : (start := start + extent.rows)]
+                result.append(_trim(rows, axes, extent) if axes else rows)
+        return results
+
+
+def _trim(rows: Array, axes: dict[int, str], extent: Extent) -> Array:
+    window = [slice(None)] * rows.ndim
+    for axis, name in axes.items():
+        window[axis] = slice(extent.lengths[name])
+    return rows[tuple(window)]
+
+
+def rejoin(parts: Sequence[list[Array]]) -> list[Array]:
+    """The outputs of a call that was split."""
+    columns = list(zip(*parts, strict=True))
+    for column in columns:
+        if len(shapes := {array.shape[1:] for array in column}) > 1:
+            raise breach(f"the parts of a split call gave rows of the shapes {sorted(shapes)}")
+    return [read_only(np.concatenate(column)) for column in columns]

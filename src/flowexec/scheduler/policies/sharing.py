@@ -1,0 +1,130 @@
+"""A call that serves several steps runs in a step of its own, which belongs to none of them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterable, Mapping
+
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import CancelledError
+from flowexec.graph.node import Node
+from flowexec.scheduler.calls import Call
+from flowexec.scheduler.frame import Frame
+from flowexec.scheduler.hosted import HostedKernel
+from flowexec.scheduler.loops import _lowest_free_level
+from flowexec.scheduler.policies.request import OnEnd, Outcome, Request
+from flowexec.scheduler.step import Step
+
+Lane = tuple[int, bool]
+
+_UNWANTED = CancelledError("no step waits for this call any more")
+
+
+def lane_of(step: Step) -> Lane:
+    """Steps share only within a lane: a nested one may hold the loop or worker of the others."""
+    return step.context.get(_lowest_free_level, 0), step.enclosing_call is not None
+
+
+def shared_request(first: Request, inputs: list[Array], on_end: OnEnd) -> Request:
+    """A request in a new step, on behalf of `first` and others. It has no deadline."""
+    step = SharedStep(first.step)
+    request = Request(step, first.unit, None, inputs, None, on_end)
+    request.when_over(step.leave)
+    return request
+
+
+def settle_all(outcomes: Iterable[tuple[Request, Outcome]]) -> None:
+    """Each event loop is woken once, however many of its steps there are."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Request, Outcome]]] = {}
+    for request, outcome in outcomes:
+        if request.step.is_awaited:
+            by_loop.setdefault(request.step.loop, []).append((request, outcome))
+        else:
+            request.settle(outcome)
+    for loop, its_own in by_loop.items():
+        try:
+            loop.call_soon_threadsafe(_settle_each, its_own)
+        except RuntimeError:  # The loop has closed.
+            _settle_each(its_own)
+
+
+def _settle_each(outcomes: list[tuple[Request, Outcome]]) -> None:
+    for request, outcome in outcomes:
+        request.settle(outcome)
+
+
+class _Bell:
+    is_awaited = False
+    thread = None
+
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[], None]] = []
+
+    def ring(self) -> None:
+        for listener in self.listeners.copy():
+            listener()
+
+
+class SharedStep(Step):
+    """It has an id of its own, an empty context and one of the session's loops.
+
+    It needs no driver for attempts, which go to that loop or to workers. `drive` makes the loop
+    its driver, to run a whole plan.
+    """
+
+    def __init__(self, sponsor: Step) -> None:
+        self._rings = _Bell()
+        super().__init__(sponsor._runtime, sponsor.kernels, None, self._rings)  # type: ignore[arg-type]
+        self.context = contextvars.Context()
+        self.context.run(_lowest_free_level.set, lane_of(sponsor)[0])
+        self.has_driver = False
+        self._enclosing_call = sponsor.enclosing_call
+        self._runtime.adopt(self)
+
+    @property
+    def enclosing_call(self) -> Call | None:
+        return self._enclosing_call
+
+    def drive(self, root: Frame, kernels: Mapping[Node, HostedKernel], request: Request) -> None:
+        self.kernels, self.is_awaited, self.holds_a_loop = kernels, True, True
+        self._rings.listeners.append(functools.partial(self._schedule_turn, root, request))
+        self.has_driver = True
+        self._rings.ring()
+
+    def leave(self) -> None:
+        """Its request has ended."""
+        if self.is_over:
+            return
+        self.failures.append(_UNWANTED)
+        if self.has_driver:
+            self._rings.ring()
+        else:
+            self.finish()
+
+    def _schedule_turn(self, root: Frame, request: Request) -> None:
+        with contextlib.suppress(RuntimeError):  # The session has closed.
+            self.loop.call_soon_threadsafe(
+                self._take_turn, root, request, context=self.context.copy()
+            )
+
+    def _take_turn(self, root: Frame, request: Request) -> None:
+        if not self._rings.listeners:
+            return
+        outcome: Outcome
+        try:
+            if not self.advance(root):
+                if self.agenda.has_work():
+                    self._rings.ring()
+                return
+            outcome = self.failures[0] if self.failures else root.end()
+        except BaseException as error:
+            outcome = error
+            self.failures.append(_UNWANTED)
+        self._rings.listeners.clear()
+        if self.failures:
+            self.stop()
+        self.finish()
+        request.settle(outcome)

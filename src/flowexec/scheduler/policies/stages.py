@@ -1,0 +1,155 @@
+"""Putting a node's stages in their order, and the state that a session keeps for them."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from flowexec.compiler.nesting import Nested
+from flowexec.compiler.plan import Unit
+from flowexec.core.attrs import fingerprint
+from flowexec.core.batch_axes import check_batchable
+from flowexec.core.errors import OpError
+from flowexec.core.kernel import FunctionKernel
+from flowexec.core.op_def import flat_args
+from flowexec.core.policies import Batch, Policies
+from flowexec.core.policy_checks import declared
+from flowexec.graph.node import Node, node_error
+from flowexec.kernels.control.batching import Batched
+from flowexec.scheduler.contract import Contract
+from flowexec.scheduler.hosted import HostedFunction, HostedKernel
+from flowexec.scheduler.policies.attempt import TIMED_OUT, Attempt
+from flowexec.scheduler.policies.batching import Batcher, Site
+from flowexec.scheduler.policies.bodies import BatchedBody
+from flowexec.scheduler.policies.caching import ResultCache
+from flowexec.scheduler.policies.limits import Slots
+from flowexec.scheduler.policies.recovery import with_fallback, with_retries
+from flowexec.scheduler.policies.request import Outcome, Request, Stage
+from flowexec.scheduler.policies.rows import RowLayout
+
+T = TypeVar("T")
+
+
+class _GuardedKernel(HostedKernel):
+    def __init__(self, kernel: HostedKernel, stages: Stage) -> None:
+        self._inner, self.stages = kernel, stages
+        super().__init__(kernel.node, "guarded", converts=False)
+
+    @property
+    def ran_on_session_loop(self) -> bool:
+        return self._inner.ran_on_session_loop
+
+    @ran_on_session_loop.setter
+    def ran_on_session_loop(self, value: bool) -> None:
+        self._inner.ran_on_session_loop = value
+
+    def close(self) -> Any:
+        return self._inner.close()
+
+
+class PolicyState:
+    """The slots, caches and batchers of one session, each made when a node first needs it."""
+
+    def __init__(self) -> None:
+        self._parts: dict[Hashable, Any] = {}
+        self._bodies: weakref.WeakKeyDictionary[Nested, Stage] = weakref.WeakKeyDictionary()
+
+    def guard(
+        self, node: Node, policies: Policies, construct: Callable[[], HostedKernel]
+    ) -> HostedKernel:
+        """The node's kernel, behind its stages, which are built from the inside out."""
+        layout = policies.batch and _layout(node, policies.batch)  # It may refuse the node.
+        kernel = construct()
+        begin = functools.partial(_begin, kernel, policies)
+        stage: Stage = begin
+        if limit := policies.limit:
+            stage = functools.partial(self._part(limit, Slots, limit.size).enter, begin)
+        if (batch := policies.batch) and layout:
+            kernel.contract = Contract(node, kernel.contract.converts, joined=True)
+            site = Site(layout, stage)
+            batcher = self._part((policies, batch), Batcher, batch)
+            stage = functools.partial(batcher.serve, _kernel_key(kernel), site)
+        if policies.retries:
+            stage = functools.partial(with_retries, policies, stage)
+        if cache := policies.cache:
+            results = self._part((policies, cache), ResultCache, cache)
+            stage = functools.partial(results.serve, _kernel_key(kernel), stage)
+        if batch or cache:
+            stage = functools.partial(_as_one_span, stage)
+        if policies.fallback is not None:
+            fallback = HostedFunction(node, FunctionKernel(policies.fallback, expensive=False))
+            stage = functools.partial(with_fallback, policies, fallback, stage)
+        return _GuardedKernel(kernel, stage)
+
+    def stages_of_body(self, unit: Unit) -> Stage:
+        """The first stage of an `fx.batched` node."""
+        nested, (node,) = unit.nested, unit.nodes
+        assert nested is not None
+        if (stage := self._bodies.get(nested)) is None:
+            assert isinstance(nested.kernel, Batched)
+            body = BatchedBody(self._part(node, Batcher, nested.kernel.batch), node, nested)
+            stage = self._bodies[nested] = functools.partial(_as_one_span, body)
+        return stage
+
+    def _part(self, key: Hashable, make: Callable[[Any], T], declaration: object) -> T:
+        part: T = self._parts.get(key) or self._parts.setdefault(key, make(declaration))
+        return part
+
+
+def _begin(
+    kernel: HostedKernel,
+    policies: Policies,
+    request: Request,
+    on_gone: Callable[[], None] | None = None,
+) -> None:
+    if policies.timeout is not None:
+        request.expire_in(policies.timeout, TIMED_OUT)
+    # A kernel on the driver's thread could not be left behind.
+    is_timed = policies.timeout is not None or policies.budget is not None
+    Attempt(request, kernel, on_gone).start(may_run_inline=not is_timed)
+
+
+def _kernel_key(kernel: HostedKernel) -> Hashable:
+    """A function is the same for all nodes with equal attrs. An instance may have state."""
+    node = kernel.node
+    if not isinstance(kernel, HostedFunction):
+        return node
+    return frozenset((name, fingerprint(value)) for name, value in node._attrs.items())
+
+
+def _layout(node: Node, batch: Batch) -> RowLayout:
+    inputs = [
+        x._replace(dtype=tensor.dtype)
+        for x, tensor in zip(
+            declared("input", flat_args(node._def.inputs, node._attrs)), node.inputs, strict=True
+        )
+    ]
+    outputs = declared("output", flat_args(node._def.outputs, node._attrs))
+    try:
+        check_batchable(batch, inputs, outputs)  # Again, now that the dtypes are known.
+    except OpError as error:
+        raise node_error(node, error, "construction") from None
+    return RowLayout(batch, inputs, outputs)
+
+
+def _as_one_span(inner: Stage, request: Request) -> None:
+    """A shared call is in no step's trace. Each that waits for it gets a span for the wait."""
+    if (watch := request.watch) is None:
+        inner(request)
+        return
+    begun = watch.begin(request.unit.nodes, request.inputs)
+    begun.span.slices = []
+
+    def on_end(outcome: Outcome) -> None:
+        try:
+            if isinstance(outcome, list):
+                watch.end(begun, outcome)
+        except OpError as error:
+            outcome = error
+        if not isinstance(outcome, list):
+            watch.fail(begun, outcome)
+        request.settle(outcome)
+
+    inner(request.child(on_end))
