@@ -1,4 +1,4 @@
-"""How an op's calls are limited, retried, batched and cached. Plain data: sessions hold the state."""
+"""How calls are limited, retried, batched and cached. Plain data: sessions hold the state."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One call of a kernel, for a request. To the call it is the step, so it can fail and stop alone."""
+"""One call of a kernel, for a request. It plays the call's step, so can fail and stop alone."""
 
 from __future__ import annotations
 

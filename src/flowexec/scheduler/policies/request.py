@@ -109,7 +109,7 @@ class Request:
 
 
 class Timer:
-    """`loop.call_later` for any thread. It never fires early, though a loop's clock may be coarse."""
+    """`loop.call_later` for any thread. It never fires early, however coarse the loop's clock."""
 
     def __init__(
         self, loop: asyncio.AbstractEventLoop, seconds: float, action: Callable[[], object]
@@ -143,7 +143,7 @@ class Timer:
 
 
 def on_loop(loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> None:
-    """Call `action` on `loop`: now, if that is this thread's. A closed loop has no step to serve."""
+    """Call `action` on `loop`: now if that is this thread's, and never if it has closed."""
     if asyncio._get_running_loop() is loop:
         action()
     else:

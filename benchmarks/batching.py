@@ -1,0 +1,60 @@
+"""Many concurrent callers of one model, on one row each, with and without `fx.batched`."""
+
+import asyncio
+import time
+
+import numpy as np
+
+import flowexec as fx
+from timing import Timer
+
+CALLERS = 64
+LAYERS = 4
+WIDTH = 512
+MAX_BATCH = 32
+
+
+def contenders() -> dict[str, Timer]:
+    """Each timer's unit of work is one request from every caller. Both are checked first."""
+    rng = np.random.default_rng(0)
+    layers = [
+        (rng.normal(size=(WIDTH, WIDTH)) * np.sqrt(2 / WIDTH), rng.normal(size=WIDTH))
+        for _ in range(LAYERS)
+    ]
+    rows = rng.normal(size=(CALLERS, 1, WIDTH)).astype(np.float32)
+    expected = rows.astype(np.float64)
+    for weights, bias in layers:
+        expected = np.maximum(expected @ weights + bias, 0)
+
+    def model(x: fx.Tensor) -> fx.Tensor:
+        for weights, bias in layers:
+            x = fx.relu(x @ weights + bias)
+        return x
+
+    with fx.Graph() as graph:
+        x = fx.placeholder("float32", ["batch", WIDTH])
+        outputs = {"batched": fx.batched(model, [x], max_size=MAX_BATCH), "unbatched": model(x)}
+    functions = {name: fx.Session(graph).compile(y, [x]) for name, y in outputs.items()}
+    for function in functions.values():
+        _, results = asyncio.run(_serve(function, rows, 1))
+        np.testing.assert_allclose(results, expected, atol=1e-3)
+    return {name: _timer(function, rows) for name, function in functions.items()}
+
+
+def _timer(function: fx.CompiledFunction, rows: np.ndarray) -> Timer:
+    return lambda count: asyncio.run(_serve(function, rows, count))[0]
+
+
+async def _serve(
+    function: fx.CompiledFunction, rows: np.ndarray, count: int
+) -> tuple[float, list[np.ndarray]]:
+    """Each caller makes `count` requests, one after another. Gives the time and the last results."""
+
+    async def caller(row: np.ndarray) -> np.ndarray:
+        for _ in range(count):
+            result = await function.run_async(row)
+        return result
+
+    start = time.perf_counter()
+    results = await asyncio.gather(*map(caller, rows))
+    return time.perf_counter() - start, results
