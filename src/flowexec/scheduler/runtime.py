@@ -23,6 +23,7 @@ from flowexec.scheduler.closing import Closing, Loop, begin_closing, log_failure
 from flowexec.scheduler.counters import Counters
 from flowexec.scheduler.hosted import HostedKernel, construct
 from flowexec.scheduler.loops import SessionLoops, mark_blocked_loop
+from flowexec.scheduler.policies.stages import PolicyState
 
 if TYPE_CHECKING:
     from flowexec.scheduler.step import Step
@@ -39,6 +40,7 @@ class Runtime(ForkAware):
         # Not empty once steps have been cancelled. A plan that runs with no `Step` watches it.
         self.cancellation: list[object] = []
         self.counters = Counters()
+        self.policies = PolicyState()
         self.resources: Mapping[str, Any] = {}
         self.loops = SessionLoops()
         self.workers = WorkerPool("flowexec-worker", threads)
@@ -82,6 +84,10 @@ class Runtime(ForkAware):
         self._steps.add(step)
         if self.closed:
             self.check_open()
+
+    def adopt(self, step: Step) -> None:
+        """Keep the kernels of a step that works for admitted ones, even while closing."""
+        self._steps.add(step)
 
     def release(self, step: Step) -> None:
         """Called when a step's caller leaves, and again for each call that ends after that."""
@@ -150,9 +156,12 @@ class Runtime(ForkAware):
             return self.loops.for_blocking_step(context)
 
         in_use: set[Node] = set()
-        for step in list(self._steps):
-            running = [node for call in list(step.running) for node in call.unit.nodes]
-            in_use.update(running if step.is_over else step.kernels)
+        seen: set[Step] = set()
+        while steps := self._steps - seen:  # One that has just left may have started a shared one.
+            seen |= steps
+            for step in steps:
+                running = [node for call in list(step.running) for node in call.unit.nodes]
+                in_use.update(running if step.is_over else step.kernels)
         closings = []
         for node, kernel in reversed(self._kernels.copy().items()):
             closing = Closing()
