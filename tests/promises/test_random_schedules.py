@@ -69,7 +69,8 @@ class Scenario:
 
 async def play(scenario, fetches, mode, optimize, random):
     gates, finished, stopped_by = scenario.gates, set(), None
-    async with fx.Session(scenario.graph, optimize=optimize) as session:
+    session = fx.Session(scenario.graph, optimize=optimize)
+    try:
         tensors = scenario.tensors
         step = start_step(mode, session, [tensors[i] for i in fetches], {tensors[0]: 3})
         while not stopped_by and (
@@ -103,6 +104,8 @@ async def play(scenario, fetches, mode, optimize, random):
                 assert gate.ended.done() == (gate.style == "coroutine")
         for gate in gates.values():
             gate.finish()
+    finally:
+        await session.aclose(drain=0)  # Hypothesis may give up on an example in mid-step.
 
     await asyncio.gather(*(gates[i].closed for i in scenario.needed & gates.keys()))
     ran = scenario.inline_calls + [i for i, gate in gates.items() for _ in range(gate.calls)]

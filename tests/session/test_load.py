@@ -109,6 +109,7 @@ async def test_a_blocking_run_does_not_wait_for_the_loop_that_it_blocks(graph):
         step = asyncio.ensure_future(session.run_async(gate(one)))
         await gate.started
         assert session.run(one, timeout=60) == 1
+        assert list(session.compile(one).map([()], timeout=60)) == [1]
         gate.finish()
         await step
 

@@ -103,6 +103,18 @@ def test_a_bad_override_is_refused_where_it_is_written(graph, overrides, message
         fx.Session(graph, overrides=overrides)
 
 
+async def test_resources_reach_kernels_and_cannot_be_changed_by_them(graph, start):
+    @fx.op(outputs=["y: int32[]"])
+    async def count():
+        resources = fx.current_context().resources
+        with pytest.raises(TypeError):
+            resources["db"] = None
+        return len(resources["db"])
+
+    with fx.Session(graph, resources={"db": [1, 2]}) as session:
+        assert await start(session, count()) == 2
+
+
 def test_resources_must_be_a_mapping(graph):
     with pytest.raises(fx.InvalidArgumentError, match="resources is a dict"):
         fx.Session(graph, resources=["db"])

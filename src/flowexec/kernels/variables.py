@@ -1,6 +1,6 @@
 """State that lasts between steps.
 
-A variable is a node whose kernel is its cell, so each session has its own. The node gives the cell
+A variable is a node whose kernel owns a cell, so each session has its own. The node gives the cell
 as a tensor, which reaches reads and assignments as any input does, in subgraphs too. A cell's array
 is replaced and never written, so a read copies nothing, and no later change can reach its result.
 """
@@ -13,7 +13,7 @@ from typing import NoReturn
 import numpy as np
 
 from flowexec.core import dtypes
-from flowexec.core.arrays import QUIET, constant_array
+from flowexec.core.arrays import QUIET, constant_array, read_only
 from flowexec.core.context import ComputeContext, ConstructionContext
 from flowexec.core.dtypes import Array, DType, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
@@ -34,16 +34,13 @@ _STORED = dtypes.NUMBERS | {"bool"}
 _EXPENSIVE_ELEMENTS = 2**20
 
 
-class Cell(OpKernel, ForkAware):
-    def __init__(self, ctx: ConstructionContext) -> None:
-        ForkAware.__init__(self)
-        self.value: Array = ctx.get_attr("initial")
+class Cell(ForkAware):
+    def __init__(self, value: Array) -> None:
+        self.value = value
+        super().__init__()
 
     def reset_threads(self) -> None:
         self._lock = threading.Lock()
-
-    def compute(self, ctx: ComputeContext) -> None:
-        ctx.set_output(0, np.array(self, object))
 
     def assign(self, value: Array) -> Array:
         own = constant_array(value, self.value.dtype)
@@ -61,6 +58,16 @@ class Cell(OpKernel, ForkAware):
             total.setflags(write=False)
             self.value = total.view()  # The owner of a buffer could be made writable again.
             return self.value
+
+
+class CellKernel(OpKernel):
+    def __init__(self, ctx: ConstructionContext) -> None:
+        self.cell = Cell(ctx.get_attr("initial"))
+        # One array for all steps, which can then share a batch that captures it.
+        self._output = read_only(np.array(self.cell, object))
+
+    def compute(self, ctx: ComputeContext) -> None:
+        ctx.set_output(0, self._output)
 
 
 class _Read(OpKernel):
@@ -141,7 +148,7 @@ def _define(
     REGISTRY.add_kernel(KernelDef(name, kernel))
 
 
-_define(CELL, [], "cell: object", ["initial: tensor"], _cell_shape, Cell)
+_define(CELL, [], "cell: object", ["initial: tensor"], _cell_shape, CellKernel)
 _define(_READ, ["cell: object"], "current: dtype", [], _read_shape, _Read)
 _define(_ASSIGN, ["cell: object", "value: dtype"], "current: dtype", [], _assign_shape, _Assign)
 _define(_ADD, ["cell: object", "amount: dtype"], "current: dtype", [], _add_shape, _Add)

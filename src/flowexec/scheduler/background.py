@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
@@ -12,10 +13,11 @@ from typing import Any
 from flowexec.core.errors import CancelledError, locate
 from flowexec.scheduler.loops import mark_blocked_loop
 from flowexec.scheduler.runtime import Runtime
+from flowexec.scheduler.step_queue import waiting_thread
 
 
 class BackgroundStep:
-    """Making one starts it: on the caller's asyncio loop if so asked, or else on the session's.
+    """Making one starts it: on the caller's loop if awaited on asyncio, or else on the session's.
 
     `outcome` is done only once the step has ended and its coroutines have unwound.
     """
@@ -24,7 +26,7 @@ class BackgroundStep:
         self,
         runtime: Runtime,
         run: Callable[[], Coroutine[Any, Any, Any]],
-        on_callers_loop: bool,
+        is_awaited: bool,
     ) -> None:
         self.outcome: Future[Any] = Future()
         self._runtime = runtime
@@ -32,11 +34,13 @@ class BackgroundStep:
         try:
             runtime.hold_threads(self)  # Before the check, so that `close` cannot miss it.
             runtime.check_open()
-            if on_callers_loop and (loop := asyncio._get_running_loop()):
+            if is_awaited and (loop := asyncio._get_running_loop()):
                 self._loop = loop
                 self._begin(run)
             else:
                 mark_blocked_loop(context := contextvars.copy_context())
+                if not is_awaited:
+                    context.run(waiting_thread.set, threading.get_ident())
                 self._loop = runtime.loops.for_blocking_step(context)
                 self._loop.call_soon_threadsafe(self._begin, run, context=context)
         except BaseException:

@@ -63,7 +63,7 @@ class Runtime(ForkAware):
         while call is not None and not call.ended:
             if call.step._runtime is self:
                 return True
-            call = call.step.context.get(running_call)
+            call = call.step.enclosing_call
         return False
 
     def kernel(self, node: Node, definition: KernelDef) -> HostedKernel:
@@ -111,8 +111,9 @@ class Runtime(ForkAware):
             self._stop_threads_if_unused()
 
     def unfinished_steps(self) -> list[Step]:
-        """Those whose callers have not left."""
-        return [step for step in list(self._steps) if not step.is_over]
+        """Those whose callers wait. A shared step has none, and ends with those that it serves."""
+        steps = list(self._steps)
+        return [step for step in steps if not step.is_over and step._bell.thread is not None]
 
     def cancel_steps(self) -> None:
         self.cancellation[:] = [True]

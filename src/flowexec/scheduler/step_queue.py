@@ -6,6 +6,7 @@ skips the queue and takes no place, since holding it back would hang them all.
 
 from __future__ import annotations
 
+import contextvars
 import threading
 from collections import OrderedDict
 
@@ -13,6 +14,9 @@ from flowexec.core.errors import DeadlineExceededError, ResourceExhaustedError, 
 from flowexec.core.forks import ForkAware
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.step import Step
+
+# Of a step that runs in the background: the thread that will block until it ends.
+waiting_thread = contextvars.ContextVar[int | None]("flowexec_waiting_thread", default=None)
 
 
 class StepQueue(ForkAware):
@@ -67,10 +71,10 @@ class StepQueue(ForkAware):
 
     def _blocks_another(self, step: Step) -> bool:
         """Whether its wait would hold the thread that drives a step ahead of it."""
-        if step._bell.is_awaited:
-            return False
-        ahead = [*self._running, *self._waiting]
-        return any(other._bell.thread == step._bell.thread for other in ahead)
+        held = waiting_thread.get() if step._bell.is_awaited else step._bell.thread
+        return held is not None and any(
+            other._bell.thread == held for other in [*self._running, *self._waiting]
+        )
 
     def _load(self) -> str:
         return f"max_steps={self._max_steps} are running, and {self.length} are queued"

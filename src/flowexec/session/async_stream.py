@@ -12,7 +12,7 @@ from flowexec.core.errors import CancelledError, FailedPreconditionError
 from flowexec.scheduler.bells import awaited_bell
 from flowexec.scheduler.drivers import GRACE_SECONDS
 from flowexec.scheduler.waiting import poll_shielded, running_trio
-from flowexec.session.stream import add_next, iterator_of
+from flowexec.session.stream import iterator_of, top_up
 from flowexec.session.window import Window
 
 
@@ -23,7 +23,8 @@ class AsyncStream(AsyncIterator[Any]):
         self._window = window
         self._reader: _Reader | None = None
         self._is_awaited = False
-        self._items = aiter(items) if isinstance(items, AsyncIterable) else iterator_of(items)
+        self._has_async_items = isinstance(items, AsyncIterable)
+        self._items: Any = aiter(items) if isinstance(items, AsyncIterable) else iterator_of(items)
 
     async def __anext__(self) -> Any:
         if self._is_awaited:
@@ -66,11 +67,8 @@ class AsyncStream(AsyncIterator[Any]):
     async def _wait_for_news(self) -> None:
         window, bell = self._window, awaited_bell()
         window.wake = bell.ring
-        if not isinstance(self._items, AsyncIterator):
-            while window.has_room():
-                add_next(window, self._items)
-                if window.has_result():
-                    break
+        if not self._has_async_items:
+            top_up(window, self._items)
         elif self._reader is None and window.has_room():
             self._reader = _Reader(window, self._items)
         if window.has_news():

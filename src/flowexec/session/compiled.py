@@ -91,7 +91,7 @@ class CompiledFunction:
         ends the stream, unless `return_exceptions` yields it. `timeout` is for each step.
         Closing or dropping the iterator cancels the rest. `progress` shows a tqdm bar.
         """
-        start = self._starter(timeout, on_callers_loop=False)
+        start = self._starter(timeout, is_awaited=False)
         return Stream(Window(start, items, window, ordered, return_exceptions, progress), items)
 
     def map_async(
@@ -105,7 +105,7 @@ class CompiledFunction:
         timeout: float | None = None,
     ) -> AsyncStream:
         """As `map`, for `async for`. `items` may be an async iterable."""
-        start = self._starter(timeout, on_callers_loop=True)
+        start = self._starter(timeout, is_awaited=True)
         steps = Window(start, items, window, ordered, return_exceptions, progress)
         return AsyncStream(steps, items)
 
@@ -113,7 +113,7 @@ class CompiledFunction:
         """The plan as text: what was folded and merged, the regions, their loops and source."""
         return explain(self._executable.plan)
 
-    def _starter(self, timeout: float | None, on_callers_loop: bool) -> Start:
+    def _starter(self, timeout: float | None, is_awaited: bool) -> Start:
         self._runtime.check_open()
         if timeout is not None:
             deadline_after(timeout)  # A bad one is refused where it is written.
@@ -122,7 +122,7 @@ class CompiledFunction:
             is_several = self._arity != 1 and isinstance(item, tuple | list)
             inputs = self._copied(item if is_several else [item])
             step = functools.partial(self.run_async, *inputs, timeout=timeout)
-            return BackgroundStep(self._runtime, step, on_callers_loop)
+            return BackgroundStep(self._runtime, step, is_awaited)
 
         return start
 

@@ -82,7 +82,8 @@ def _checked(fake: Any, op: OpDef) -> Any:
             raise InvalidArgumentError(f"{reprlib.repr(fake)} is no function or kernel class")
         else:
             _check_parameters(fake, op)
-            if stray := [x.name for x in keyword_parameters(fake) if x.name not in op.attrs]:
+            needed = [x.name for x in keyword_parameters(fake) if x.default is x.empty]
+            if stray := [name for name in needed if name not in op.attrs]:
                 raise InvalidArgumentError(f"the op has no attr {stray[0]!r} to give the function")
     except (InvalidArgumentError, ValueError) as error:  # A C function may hide its parameters.
         reason = str(error).removeprefix(f"op {op.name}: ")

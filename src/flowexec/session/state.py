@@ -14,7 +14,7 @@ from flowexec.core.kernel import KernelDef
 from flowexec.core.shapes import Shape
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, node_names
-from flowexec.kernels.variables import CELL, Cell, fitted
+from flowexec.kernels.variables import CELL, Cell, CellKernel, fitted
 from flowexec.scheduler.hosted import HostedKernel
 from flowexec.scheduler.runtime import Runtime
 from flowexec.session.walking import all_nodes
@@ -49,7 +49,7 @@ class State(ForkAware):
             _check_fit(values, variables)
         except OpError as error:
             raise type(error)(f"cannot load {source}: {error}") from None
-        definition = KernelDef(CELL, Cell)
+        definition = KernelDef(CELL, CellKernel)
         kernels = {name: self._runtime.kernel(x, definition) for name, x in variables.items()}
         with self._lock:
             for name, kernel in kernels.items():
@@ -68,7 +68,7 @@ class State(ForkAware):
 
 
 def _cell_of(kernel: HostedKernel) -> Cell:
-    cell: Cell = kernel._instance  # type: ignore[attr-defined]
+    cell: Cell = kernel._instance.cell  # type: ignore[attr-defined]
     return cell
 
 

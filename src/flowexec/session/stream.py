@@ -24,11 +24,7 @@ class Stream(Iterator[Any]):
         window, bell = self._window, ThreadBell()
         window.wake = bell.ring
         try:
-            # A slow source holds up a result that is ready for one item at most.
-            while window.has_room():
-                add_next(window, self._items)
-                if window.has_result():
-                    break
+            top_up(window, self._items)
             while not window.has_news():
                 bell.wait(None)
             return window.take(StopIteration)
@@ -58,9 +54,13 @@ def iterator_of(items: Iterable[Any]) -> Iterator[Any]:
         raise InvalidArgumentError(f"cannot map over {reprlib.repr(items)}: {advice}") from None
 
 
-def add_next(window: Window, items: Iterator[Any]) -> None:
+def top_up(window: Window, items: Iterator[Any]) -> None:
+    """Fill the window; but a slow source holds up a result that is ready for one item at most."""
     try:
-        window.add(next(items))
+        while window.has_room():
+            window.add(next(items))
+            if window.has_result():
+                return
     except StopIteration:
         window.end_items()
     except Exception as error:
