@@ -110,3 +110,37 @@ async def test_a_nested_run_uses_the_slot_of_its_kernel(session, x, style, mode)
 
     y = op_from(style, count_down, limit=1)(x)
     assert await start_step(mode, session, y, {x: [3]}) == 30
+
+
+async def test_a_blocking_run_does_not_wait_for_the_loop_that_it_blocks(session, x):
+    limit = fx.Limit(1)
+    held = Held("coroutine", limit=limit)
+    steps = [await begun(session, held(x), {x: [1]}) for _ in range(2)]
+    assert session.run(op_from("inline", lambda x: -x, limit=limit)(x), {x: [1]}) == -1
+    assert len(held.calls) == 1
+    for index, step in enumerate(steps):
+        (await held.call(index)).finish()
+        assert await step == 2
+
+
+@pytest.mark.parametrize("style", ["inline", "coroutine"])
+async def test_a_nested_run_does_not_wait_for_its_kernels_neighbour(session, x, style, mode):
+    limited = op_from(style, lambda x: x + 1, limit=1)
+    inner = limited(x)
+    nesting = op_from(style, lambda value: session.run(inner, {x: value}), retries=1)
+    assert await start_step(mode, session, [nesting(x), limited(x)], {x: [1]}) == [2, 2]
+
+
+async def test_ops_made_by_one_decorator_share_nothing(session, x):
+    decorator = fx.op(inputs=["x: T"], outputs=["y: T"], pure=True, cache=4, limit=1)
+    both_run = asyncio.Barrier(2)
+
+    async def plus(x):
+        await both_run.wait()
+        return x + 1
+
+    async def minus(x):
+        await both_run.wait()
+        return x - 1
+
+    assert await session.run_async([decorator(plus)(x), decorator(minus)(x)], {x: [1]}) == [2, 0]

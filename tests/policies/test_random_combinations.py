@@ -111,7 +111,10 @@ async def test_every_step_ends_with_its_own_outcome(graph, x, seed):
             right = [2 * row + 1 for row in rows]
             if "fallback" in policies:
                 # Inside `fx.batched`, one call of the op is for all the steps of a batch.
-                may_be_right, may_fall_back = POISON not in rows, POISON in rows or place == "batched"
+                may_be_right, may_fall_back = (
+                    POISON not in rows,
+                    POISON in rows or place == "batched",
+                )
                 allowed = [right] * may_be_right + [[FALLEN_BACK] * len(rows)] * may_fall_back
                 assert outcome.tolist() in allowed
             elif POISON in rows:

@@ -80,6 +80,8 @@ class Policies:
     batch: Batch | None
     limit: Limit | None
     timeout: float | None
+    # Whether the limit is an `fx.Limit` of the user's, which other ops may have too.
+    shares_limit: bool
 
 
 def parse_policies(
@@ -119,6 +121,7 @@ def parse_policies(
         batch=batch,
         limit=limit if isinstance(limit, Limit | None) else Limit(limit),
         timeout=_finite(timeout),
+        shares_limit=isinstance(limit, Limit),
     )
     asks = fallback is not None or any([cache, retries, batch, limit, policies.timeout])
     return policies if asks else None

@@ -28,7 +28,7 @@ import time
 from asyncio.tasks import _enter_task, _leave_task
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from flowexec.compiler.plan import Unit
 from flowexec.core.context import running_call
@@ -104,7 +104,12 @@ class Step:
     @property
     def enclosing_call(self) -> Call | None:
         """That of the kernel in which the step was started."""
-        return cast("Call | None", self.context.get(running_call))
+        return self.context.get(running_call)  # type: ignore[return-value]
+
+    @property
+    def origin(self) -> Step:
+        """The step that a caller started. Only a shared step has another."""
+        return self
 
     def has_stopped(self) -> bool:
         return bool(self.failures) or self.is_overdue()

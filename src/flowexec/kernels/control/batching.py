@@ -150,7 +150,7 @@ def batched(
         rows = d.named(f"{body.prefix}rows")
         leaves: list[Any] = []
         with body.building():
-            parameters = [body.parameter(_with_any_rows(x, rows), "rows") for x in joined]
+            parameters = [body.parameter(_with_any_rows(x, rows)) for x in joined]
             rebuild = flatten(fn(*parameters), leaves)
             body.outputs = [here(leaf) for leaf in leaves if not isinstance(leaf, Node)]
             body.targets = [x for x in leaves if isinstance(x, Node) and body._wait_for(x)]

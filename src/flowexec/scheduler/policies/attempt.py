@@ -20,10 +20,30 @@ from flowexec.scheduler.watched_kernel import WatchedKernel
 
 if TYPE_CHECKING:
     from flowexec.core.workers import Job
+    from flowexec.scheduler.step import Step
 
 _ON_LOOP: dict[str, type[Call]] = {"coroutine": CoroutineCall, "callback": CallbackCall}
-TIMED_OUT = "the attempt timed out"
+_TIMED_OUT = "the attempt timed out"
 _STOPPED = CancelledError("the attempt has stopped")
+
+
+class Attempter:
+    """The last stage: it makes an attempt at `kernel` for each request."""
+
+    def __init__(
+        self, kernel: HostedKernel, timeout: float | None = None, has_budget: bool = False
+    ) -> None:
+        self.kernel, self._timeout = kernel, timeout
+        # A call on the driver's thread could not be left behind.
+        self._may_run_inline = kernel.style == "inline" and timeout is None and not has_budget
+
+    def __call__(self, request: Request, on_gone: Callable[[], object] | None = None) -> None:
+        if self._timeout is not None:
+            request.expire_in(self._timeout, _TIMED_OUT)
+        Attempt(request, self.kernel, on_gone).start(self.uses_a_worker(request.step))
+
+    def uses_a_worker(self, step: Step) -> bool:
+        return self.kernel.style not in _ON_LOOP and not (self._may_run_inline and step.has_driver)
 
 
 class Attempt:
@@ -36,7 +56,7 @@ class Attempt:
     nodes: Sequence[Node] = ()
 
     def __init__(
-        self, request: Request, kernel: HostedKernel, on_gone: Callable[[], object] | None = None
+        self, request: Request, kernel: HostedKernel, on_gone: Callable[[], object] | None
     ) -> None:
         self.request, self.unit, self.watch = request, request.unit, request.watch
         self._step = step = request.step
@@ -59,12 +79,10 @@ class Attempt:
         call = _ON_LOOP.get(kernel.style, Call)(self, self, self.unit, kernel, request.inputs)
         self._call: Call | None = call  # None once it has ended
 
-    def start(self, may_run_inline: bool) -> None:
+    def start(self, on_a_worker: bool) -> None:
         step, call = self._step, self._call
-        assert call is not None
-        job = None
-        is_inline = may_run_inline and step.has_driver and call.kernel.style == "inline"
-        if type(call) is Call and not is_inline:
+        job: Job | None = None
+        if on_a_worker:
             job = self._job = functools.partial(self.context.copy().run, self._run)
         step.running[self] = job
         self.request.when_over(self._stop)
@@ -72,7 +90,7 @@ class Attempt:
             return
         if job is not None:
             step.submit(job)
-        elif is_inline:
+        elif type(call) is Call:
             step.work_soon(self._run_inline)
         else:
             step.launch_soon(self._start_on_loop)
@@ -122,7 +140,7 @@ class Attempt:
         outcome = next(iter(self._errors.copy()), outputs)
         # The kernel may have seen `ctx.cancelled`, and cut its work short.
         if self.request.is_overdue() and isinstance(outcome, list | Exception):
-            outcome = DeadlineExceededError(TIMED_OUT)
+            outcome = DeadlineExceededError(_TIMED_OUT)
         elif self._step.failures:
             outcome = CancelledError("the step has stopped")
         self.request.settle(outcome)
@@ -164,8 +182,8 @@ class Attempt:
         if call is None:
             return
         if self.request.is_overdue():
-            _note_failure(call, DeadlineExceededError(TIMED_OUT))
-        tell = functools.partial(self.context.copy().run, call.cancel)
+            _note_failure(call, DeadlineExceededError(_TIMED_OUT))
+        tell: Job = functools.partial(self.context.copy().run, call.cancel)
         if isinstance(call, CoroutineCall | CallbackCall):
             on_loop(self.loop, tell)
         else:

@@ -56,7 +56,7 @@ class Batcher(ForkAware):
         if extent.rows > self._max_size:
             self._split(kernel_key, site, request, extent.rows)
             return
-        whole = extent.whole and [sameness_key(request.inputs[i]) for i in extent.whole]
+        whole = [sameness_key(request.inputs[i]) for i in extent.whole] if extent.whole else ()
         key = kernel_key, lane_of(request.step), extent.kind, *whole
         ready = []
         with self._lock:

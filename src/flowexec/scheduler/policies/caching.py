@@ -59,13 +59,18 @@ class ResultCache(ForkAware):
             request.settle(list(map(read_only, outputs)))
             return
         if is_new:
-            # The call may outlive this caller, who is then free to write to what it fed.
-            inputs = request.inputs if key is None else list(map(_snapshot, request.inputs))
-            flight.call = shared_request(request, inputs, functools.partial(self._land, flight))
-        else:
-            request.step._runtime.counters.add("cache_hits")
+            on_end = functools.partial(self._land, flight)
+            flight.call = shared_request(request, request.inputs, on_end)
         request.when_over(functools.partial(self._leave, flight, request))
-        if is_new:
+        if not is_new:
+            request.step._runtime.counters.add("cache_hits")
+            return
+        try:
+            if key is not None:  # The call may outlive this caller, who may then reuse its feeds.
+                flight.call.inputs = [read_only(copy.deepcopy(array)) for array in request.inputs]
+        except Exception as error:
+            flight.call.settle(error)
+        else:
             inner(flight.call)
 
     def _recall(self, key: Hashable) -> list[Array] | None:
@@ -91,9 +96,11 @@ class ResultCache(ForkAware):
         flight.call.withdraw()
 
     def _land(self, flight: _Flight, outcome: Outcome) -> None:
-        if isinstance(outcome, list):
-            # A result may be a view of a whole batch, or of a buffer that the kernel will reuse.
-            outcome = list(map(constant_array, outcome))
+        try:
+            if isinstance(outcome, list):  # They may be views of a batch, or of a reused buffer.
+                outcome = list(map(constant_array, outcome))
+        except Exception as error:
+            outcome = error
         with self._lock:
             if self._flights.get(flight.place) is flight:
                 del self._flights[flight.place]
@@ -107,7 +114,3 @@ class ResultCache(ForkAware):
             (request, list(map(read_only, outcome)) if isinstance(outcome, list) else outcome)
             for request in waiting
         )
-
-
-def _snapshot(array: Array) -> Array:
-    return read_only(copy.deepcopy(array))

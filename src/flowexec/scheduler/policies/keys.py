@@ -47,7 +47,7 @@ def _of_array(array: Array) -> Hashable:
 
 
 def _of_object(item: Any) -> Hashable:
-    kind = type(item)  # 1, 1.0 and True are equal to Python, and so are 0.0 and -0.0.
+    kind: Any = type(item)  # 1, 1.0 and True are equal to Python, and so are 0.0 and -0.0.
     if kind in _PLAIN:
         return kind, item
     if kind is float:

@@ -1,18 +1,22 @@
-"""`limit=`: the slots of one `fx.Limit` in one session."""
+"""`limit=`: the slots of one `fx.Limit` in one session.
+
+A blocking run must not wait for a call that it holds up itself: that of the kernel that it is
+nested in, or one that needs the thread that it blocks. It borrows such a call's slot, and goes
+ahead of such calls in the queue.
+"""
 
 from __future__ import annotations
 
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from flowexec.core.forks import ForkAware
-from flowexec.scheduler.policies.attempt import Attempt
+from flowexec.scheduler.policies.attempt import Attempt, Attempter
 from flowexec.scheduler.policies.request import Request
-
-# Starts an attempt for the request, which calls the function once its kernel has really ended.
-Begin = Callable[[Request, Callable[[], None]], None]
+from flowexec.scheduler.policies.sharing import lane_of
+from flowexec.scheduler.step import Step
 
 
 class Slots(ForkAware):
@@ -24,32 +28,25 @@ class Slots(ForkAware):
 
     def reset_threads(self) -> None:
         self._lock = threading.RLock()
-        # Each holder, with the slot that it lends to its nested runs, once one has asked.
-        self._holders: dict[Request, Slots | None] = {}
-        self._waiting: OrderedDict[Request, Begin] = OrderedDict()
+        self._holders: dict[Request, Attempter] = {}
+        self._waiting: OrderedDict[Request, Attempter] = OrderedDict()
+        self._loans: dict[Request, Slots] = {}  # by the holder who lends
 
-    def enter(self, begin: Begin, request: Request) -> None:
-        """A run inside a kernel uses that kernel's slot, or each would wait for the other."""
-        slots = self
-        for enclosing in reversed(list(_enclosing_requests(request))):
-            slots = slots._lent_by(enclosing)
-        slots._take(request, begin)
-
-    def _lent_by(self, request: Request) -> Slots:
+    def enter(self, attempter: Attempter, request: Request) -> None:
         with self._lock:
-            if request not in self._holders:
-                return self
-            loan = self._holders[request] = self._holders[request] or Slots(1)
-            return loan
-
-    def _take(self, request: Request, begin: Begin) -> None:
-        with self._lock:
+            loan = None
             if is_free := len(self._holders) < self._size:
-                self._holders[request] = None
+                self._holders[request] = attempter
+            elif lender := next(_held_up_by(request.step, self._holders), None):
+                loan = self._loans.get(lender) or self._loans.setdefault(lender, Slots(1))
             else:
-                self._waiting[request] = begin
+                goes_first = any(_held_up_by(request.step, self._waiting))
+                self._waiting[request] = attempter
+                self._waiting.move_to_end(request, last=not goes_first)
         if is_free:
-            begin(request, functools.partial(self._give_up, request))
+            attempter(request, functools.partial(self._give_up, request))
+        elif loan is not None:
+            loan.enter(attempter, request)
         else:
             request.when_over(functools.partial(self._stop_waiting, request))
 
@@ -60,17 +57,31 @@ class Slots(ForkAware):
     def _give_up(self, holder: Request) -> None:
         with self._lock:
             self._holders.pop(holder, None)
+            self._loans.pop(holder, None)
             if not self._waiting or len(self._holders) >= self._size:
                 return
-            request, begin = self._waiting.popitem(last=False)
-            self._holders[request] = None
-        begin(request, functools.partial(self._give_up, request))
+            request, attempter = self._waiting.popitem(last=False)
+            self._holders[request] = attempter
+        attempter(request, functools.partial(self._give_up, request))
 
 
-def _enclosing_requests(request: Request) -> Iterator[Request]:
-    """Those of the kernels in which this one's step was started, from the inside out."""
-    call = request.step.enclosing_call
+def _held_up_by(step: Step, others: dict[Request, Attempter]) -> Iterator[Request]:
+    """Those among `others` that cannot end while `step` waits."""
+    call = step.enclosing_call
     while call is not None:
-        if isinstance(call.step, Attempt):
+        if isinstance(call.step, Attempt) and call.step.request in others:
             yield call.step.request
         call = call.step.enclosing_call
+    blocker = step.origin
+    if blocker.holds_a_loop or blocker.is_over:
+        return
+    thread, level = blocker._bell.thread, lane_of(blocker)[0]
+    for request, attempter in others.items():
+        other = request.step
+        if other is blocker or other.is_over or attempter.uses_a_worker(other):
+            continue
+        if other.origin is other and (other.is_awaited or attempter.kernel.style == "inline"):
+            if other._bell.thread == thread:  # It runs on its driver's thread.
+                yield request
+        elif level and lane_of(other)[0] < level:  # It runs on one of the session's loops.
+            yield request

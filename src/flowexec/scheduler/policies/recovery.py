@@ -9,8 +9,6 @@ import time
 from flowexec.core.errors import DeadlineExceededError, InvalidArgumentError, UnknownError
 from flowexec.core.policies import Policies
 from flowexec.scheduler.contract import is_breach
-from flowexec.scheduler.hosted import HostedKernel
-from flowexec.scheduler.policies.attempt import Attempt
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
 
 _FIRST_PAUSE_SECONDS = 0.01
@@ -45,15 +43,13 @@ def _is_worth_retrying(outcome: Outcome, policies: Policies) -> bool:
     return isinstance(outcome, DeadlineExceededError) or _is_among(outcome, policies.retry_on)
 
 
-def with_fallback(
-    policies: Policies, fallback: HostedKernel, inner: Stage, request: Request
-) -> None:
+def with_fallback(policies: Policies, fallback: Stage, inner: Stage, request: Request) -> None:
     def on_end(outcome: Outcome) -> None:
         is_spent = isinstance(outcome, DeadlineExceededError) and time.monotonic() >= budget_ends
         is_wanted = not (request.step.failures or request.is_overdue())
         if is_wanted and (is_spent or _is_among(outcome, policies.fallback_on)):
             request.step._runtime.counters.add("fallbacks")
-            Attempt(request, fallback).start(may_run_inline=True)
+            fallback(request)
         else:
             request.settle(outcome)
 

@@ -81,12 +81,16 @@ class SharedStep(Step):
         self.context = contextvars.Context()
         self.context.run(_lowest_free_level.set, lane_of(sponsor)[0])
         self.has_driver = False
-        self._enclosing_call = sponsor.enclosing_call
+        self._origin = sponsor.origin
         self._runtime.adopt(self)
 
     @property
     def enclosing_call(self) -> Call | None:
-        return self._enclosing_call
+        return self._origin.enclosing_call
+
+    @property
+    def origin(self) -> Step:
+        return self._origin
 
     def drive(self, root: Frame, kernels: Mapping[Node, HostedKernel], request: Request) -> None:
         self.kernels, self.is_awaited, self.holds_a_loop = kernels, True, True

@@ -20,7 +20,7 @@ from flowexec.graph.node import Node, node_error
 from flowexec.kernels.control.batching import Batched
 from flowexec.scheduler.contract import Contract
 from flowexec.scheduler.hosted import HostedFunction, HostedKernel
-from flowexec.scheduler.policies.attempt import TIMED_OUT, Attempt
+from flowexec.scheduler.policies.attempt import Attempter
 from flowexec.scheduler.policies.batching import Batcher, Site
 from flowexec.scheduler.policies.bodies import BatchedBody
 from flowexec.scheduler.policies.caching import ResultCache
@@ -60,27 +60,29 @@ class PolicyState:
         self, node: Node, policies: Policies, construct: Callable[[], HostedKernel]
     ) -> HostedKernel:
         """The node's kernel, behind its stages, which are built from the inside out."""
+        op = node._def
         layout = policies.batch and _layout(node, policies.batch)  # It may refuse the node.
         kernel = construct()
-        begin = functools.partial(_begin, kernel, policies)
-        stage: Stage = begin
+        attempter = Attempter(kernel, policies.timeout, policies.budget is not None)
+        stage: Stage = attempter
         if limit := policies.limit:
-            stage = functools.partial(self._part(limit, Slots, limit.size).enter, begin)
+            slots = self._part(limit if policies.shares_limit else (op, limit), Slots, limit.size)
+            stage = functools.partial(slots.enter, attempter)
         if (batch := policies.batch) and layout:
             kernel.contract = Contract(node, kernel.contract.converts, joined=True)
             site = Site(layout, stage)
-            batcher = self._part((policies, batch), Batcher, batch)
+            batcher = self._part((op, batch), Batcher, batch)
             stage = functools.partial(batcher.serve, _kernel_key(kernel), site)
         if policies.retries:
             stage = functools.partial(with_retries, policies, stage)
         if cache := policies.cache:
-            results = self._part((policies, cache), ResultCache, cache)
+            results = self._part((op, cache), ResultCache, cache)
             stage = functools.partial(results.serve, _kernel_key(kernel), stage)
         if batch or cache:
             stage = functools.partial(_as_one_span, stage)
         if policies.fallback is not None:
             fallback = HostedFunction(node, FunctionKernel(policies.fallback, expensive=False))
-            stage = functools.partial(with_fallback, policies, fallback, stage)
+            stage = functools.partial(with_fallback, policies, Attempter(fallback), stage)
         return _GuardedKernel(kernel, stage)
 
     def stages_of_body(self, unit: Unit) -> Stage:
@@ -96,19 +98,6 @@ class PolicyState:
     def _part(self, key: Hashable, make: Callable[[Any], T], declaration: object) -> T:
         part: T = self._parts.get(key) or self._parts.setdefault(key, make(declaration))
         return part
-
-
-def _begin(
-    kernel: HostedKernel,
-    policies: Policies,
-    request: Request,
-    on_gone: Callable[[], None] | None = None,
-) -> None:
-    if policies.timeout is not None:
-        request.expire_in(policies.timeout, TIMED_OUT)
-    # A kernel on the driver's thread could not be left behind.
-    is_timed = policies.timeout is not None or policies.budget is not None
-    Attempt(request, kernel, on_gone).start(may_run_inline=not is_timed)
 
 
 def _kernel_key(kernel: HostedKernel) -> Hashable:
