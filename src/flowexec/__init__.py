@@ -137,6 +137,7 @@ from flowexec.kernels.trigonometry import (
     sinh,
     tan,
 )
+from flowexec.kernels.variables import Variable
 
 if _typing.TYPE_CHECKING:
     from flowexec.display.trace import Trace
@@ -202,6 +203,7 @@ __all__ = [
     "UnavailableError",
     "UnimplementedError",
     "UnknownError",
+    "Variable",
     "abs",
     "add",
     "add_n",
