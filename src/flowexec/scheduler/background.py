@@ -31,18 +31,19 @@ class BackgroundStep:
         self.outcome: Future[Any] = Future()
         self._runtime = runtime
         self._task: asyncio.Task[Any] | None = None
+        if is_awaited and (loop := asyncio._get_running_loop()):
+            runtime.check_open()
+            self._loop = loop
+            self._begin(run)
+            return
+        mark_blocked_loop(context := contextvars.copy_context())
+        if not is_awaited:
+            context.run(waiting_thread.set, threading.get_ident())
         try:
             runtime.hold_threads(self)  # Before the check, so that `close` cannot miss it.
             runtime.check_open()
-            if is_awaited and (loop := asyncio._get_running_loop()):
-                self._loop = loop
-                self._begin(run)
-            else:
-                mark_blocked_loop(context := contextvars.copy_context())
-                if not is_awaited:
-                    context.run(waiting_thread.set, threading.get_ident())
-                self._loop = runtime.loops.for_blocking_step(context)
-                self._loop.call_soon_threadsafe(self._begin, run, context=context)
+            self._loop = runtime.loops.for_blocking_step(context)
+            self._loop.call_soon_threadsafe(self._begin, run, context=context)
         except BaseException:
             runtime.release_threads(self)
             raise
@@ -65,7 +66,7 @@ class BackgroundStep:
         self._runtime.release_threads(self)
         if task.cancelled():
             self.outcome.set_exception(locate(CancelledError("the step was cancelled"), "compute"))
-        elif error := task.exception():
+        elif (error := task.exception()) is not None:
             self.outcome.set_exception(error)
         else:
             self.outcome.set_result(task.result())

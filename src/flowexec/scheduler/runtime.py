@@ -110,6 +110,10 @@ class Runtime(ForkAware):
         if self.closed and not self.is_draining:
             self._stop_threads_if_unused()
 
+    def is_idle(self) -> bool:
+        """Whether no caller waits for a step."""
+        return not self._holders and not self.counters.in_flight()
+
     def unfinished_steps(self) -> list[Step]:
         """Those whose callers wait. A shared step has none, and ends with those that it serves."""
         steps = list(self._steps)

@@ -32,10 +32,10 @@ def close(runtime: Runtime, drain: float) -> None:
         else:
             _refuse_steps(runtime)
             try:
-                poll(lambda: _is_idle(runtime), drain)
+                poll(runtime.is_idle, drain)
             finally:
                 runtime.cancel_steps()
-                poll(lambda: _is_idle(runtime), GRACE_SECONDS)
+                poll(runtime.is_idle, GRACE_SECONDS)
     finally:
         runtime.is_draining = False
         futures.wait(closings := runtime.close_unused(None))
@@ -51,10 +51,10 @@ async def aclose(runtime: Runtime, drain: float) -> None:
         else:
             _refuse_steps(runtime)
             try:
-                await poll_async(lambda: _is_idle(runtime), drain)
+                await poll_async(runtime.is_idle, drain)
             finally:
                 runtime.cancel_steps()
-                await poll_shielded(lambda: _is_idle(runtime), GRACE_SECONDS)
+                await poll_shielded(runtime.is_idle, GRACE_SECONDS)
     finally:
         runtime.is_draining = False
         await wait_for(closings := runtime.close_unused(asyncio._get_running_loop()))
@@ -73,15 +73,11 @@ def _refuse_steps(runtime: Runtime) -> None:
         runtime.closed = True
 
 
-def _is_idle(runtime: Runtime) -> bool:
-    return not runtime.counters.in_flight()
-
-
 def _drain_in_background(runtime: Runtime, drain: float) -> None:
     """The steps close the kernels behind them."""
 
     def cancel_late_steps() -> None:
-        poll(lambda: _is_idle(runtime), drain)
+        poll(runtime.is_idle, drain)
         runtime.cancel_steps()
 
     runtime.closed = True

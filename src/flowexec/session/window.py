@@ -12,7 +12,7 @@ from collections.abc import Callable, Sized
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeAlias
 
-from flowexec.core.errors import FailedPreconditionError, OpError
+from flowexec.core.errors import OpError
 from flowexec.session.options import checked_count
 
 
@@ -83,7 +83,7 @@ class Window:
         """The next result, or else raise a failure or `end`. There must be news."""
         if not self._steps:
             error, self._source_error = self._source_error, None
-            raise error or end
+            raise end if error is None else error
         index = self._next_index() if self._is_ordered else self._ended.popleft()
         outcome = self._steps.pop(index).outcome
         if self._bar is not None:
@@ -111,7 +111,7 @@ class Window:
         return self._ended[0] if self._ended else -1
 
     def _note_end(self, index: int, outcome: Future[Any]) -> None:
-        if outcome.exception() and not self._returns_exceptions:
+        if outcome.exception() is not None and not self._returns_exceptions:
             self._wants_items = False
         if not self._is_ordered:
             self._ended.append(index)
@@ -119,8 +119,6 @@ class Window:
 
 
 def _progress_bar(items: object) -> Any:
-    try:
-        from tqdm.auto import tqdm
-    except ImportError:
-        raise FailedPreconditionError("progress=True needs tqdm: pip install tqdm") from None
+    from tqdm.auto import tqdm
+
     return tqdm(total=len(items) if isinstance(items, Sized) else None)
