@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo search test test-tensorflow sanitize lint docs bench accuracy clean
+.PHONY: demo search test test-tensorflow soak sanitize lint docs bench accuracy clean
 
 demo: .venv/.examples
 	.venv/bin/python examples/digits_service.py
@@ -17,6 +17,10 @@ test: .venv/.test
 
 test-tensorflow: .venv-bench/.bench
 	.venv-bench/bin/python -m pytest -o addopts=--import-mode=importlib -W ignore tests/with_tensorflow
+
+STEPS ?= 1000000
+soak: .venv/.test
+	.venv/bin/python scripts/soak.py --steps $(STEPS)
 
 # Python is not built with the sanitizers, so they are preloaded; and it leaks by design.
 SANITIZERS = -g -fsanitize=address,undefined -fno-sanitize-recover=all
