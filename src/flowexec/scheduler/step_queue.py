@@ -64,6 +64,8 @@ class StepQueue(ForkAware):
         with self._lock:
             self._waiting.pop(step, None)
             self._running.discard(step)
+            if self._runtime.cancellation:
+                return  # Those that wait are being cancelled too, and must not start meanwhile.
             while self._waiting and len(self._running) < self._max_steps:
                 following, _ = self._waiting.popitem(last=False)
                 self._running.add(following)
