@@ -119,6 +119,18 @@ def test_the_loop_is_kept_free_of_expensive_and_endless_work(graph, run):
     run(main)
 
 
+def test_on_trio_even_the_smallest_step_can_be_cancelled(session):
+    one = fx.constant(1)
+
+    async def main():
+        with trio.CancelScope() as scope:
+            scope.cancel()
+            await session.run_async(one)
+        return scope.cancelled_caught
+
+    assert trio.run(main)
+
+
 def test_closing_in_a_cancelled_scope_cancels_steps_and_closes_kernels(graph, run):
     gate, errors = Gate("coroutine"), []
     y, session = gate(fx.constant(1)), fx.Session(graph)

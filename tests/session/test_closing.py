@@ -76,6 +76,27 @@ async def test_an_endless_loop_of_built_in_ops_is_cancelled(session, close, way)
         await step
 
 
+async def test_callers_that_retry_do_not_hold_up_the_drain(session, close):
+    function, stop = session.compile(fx.constant(1) + 1), threading.Event()
+
+    def insist():
+        calls = 0
+        while not stop.is_set():
+            calls += 1
+            with contextlib.suppress(fx.OpError):
+                function()
+        return calls
+
+    callers = [in_thread(insist) for _ in range(4)]
+    try:
+        await (await close(session, 600))
+        await until(lambda: session.stats()["failures"] > 100)
+        assert session.stats()["running"] == 0
+    finally:
+        stop.set()
+    assert sum(await asyncio.gather(*callers)) == session.stats()["steps"]
+
+
 async def test_a_draining_step_can_still_make_nested_runs(session, start, close):
     @fx.op(inputs=["x: int32[]"], outputs=["y: int32[]"])
     async def outer(x):

@@ -57,7 +57,7 @@ class Counters(ForkAware):
     def stats(self, queued: int) -> Stats:
         with self._lock:
             return Stats(
-                steps=_reading(self.begun),
+                steps=_reading(self.begun) + self.events["refusals"],
                 running=max(self.in_flight() - queued, 0),
                 queued=queued,
                 failures=self.failures.total(),

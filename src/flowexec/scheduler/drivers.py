@@ -71,12 +71,12 @@ async def run_awaited(
     queue: StepQueue | None = None,
 ) -> list[Array]:
     bell = awaited_bell()
-    if bell.loop is None:
-        await bell.give_way()  # Trio expects every await to be a point of cancellation.
     step = Step(runtime, kernels, deadline, bell, bell.loop)
     frame = Frame(step.agenda, plan, feeds, sizes, watch.of_frame(step.id, plan) if watch else None)
     try:
         runtime.admit(step)
+        if bell.loop is None:
+            await bell.give_way()  # Trio expects every await to be a point of cancellation.
         if queue is not None:
             queue.enter(step)
             while queue.holds_back(step):

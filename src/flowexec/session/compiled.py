@@ -12,7 +12,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.scheduler.background import BackgroundStep
 from flowexec.scheduler.spans import Recorder
 from flowexec.session.async_stream import AsyncStream
-from flowexec.session.executable import Executable, deadline_after, note_failure
+from flowexec.session.executable import Executable, deadline_after, note_failure, refuse_step
 from flowexec.session.fetches import Repack
 from flowexec.session.shortcut import Shortcut, make_shortcut, no_shortcut
 from flowexec.session.stream import Stream
@@ -43,6 +43,8 @@ class CompiledFunction:
         self, *inputs: Any, timeout: float | None = None, trace: Recorder | None = None
     ) -> Any:
         """Run one step, blocking. `timeout` replaces the one given to `compile`."""
+        if self._runtime.closed:
+            refuse_step(self._runtime)
         counters = self._counters
         try:
             next(counters.begun)
@@ -63,6 +65,8 @@ class CompiledFunction:
         self, *inputs: Any, timeout: float | None = None, trace: Recorder | None = None
     ) -> Any:
         """Run one step, awaited. `timeout` replaces the one given to `compile`."""
+        if self._runtime.closed:
+            refuse_step(self._runtime)
         counters = self._counters
         try:
             next(counters.begun)
@@ -135,8 +139,6 @@ class CompiledFunction:
 
     def _admit(self, inputs: tuple[Any, ...], timeout: float | None) -> float | None:
         """Check the call, and give its deadline."""
-        if self._runtime.closed:
-            self._runtime.check_open()
         if len(inputs) != self._arity:
             names = [tensor.name for tensor in self._executable.feeds.tensors]
             raise InvalidArgumentError(

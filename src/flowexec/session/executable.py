@@ -154,6 +154,16 @@ def deadline_after(timeout: float) -> float | None:
     return None if timeout == math.inf else time.monotonic() + float(timeout)
 
 
+def refuse_step(runtime: Runtime) -> None:
+    """Of a closed session. It is never in flight, or callers that retry would hold up the drain."""
+    try:
+        runtime.check_open()
+    except OpError as error:
+        runtime.counters.add("refusals")
+        note_failure(runtime.counters, error)
+        raise
+
+
 def note_failure(counters: Counters, error: BaseException) -> None:
     """For the error that a step's caller is about to get."""
     if isinstance(error, OpError):

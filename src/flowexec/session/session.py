@@ -21,7 +21,7 @@ from flowexec.scheduler.runtime import DEFAULT_THREADS, Runtime
 from flowexec.scheduler.spans import Recorder
 from flowexec.scheduler.step_queue import StepQueue
 from flowexec.session.compiled import CompiledFunction
-from flowexec.session.executable import Executable, deadline_after, note_failure
+from flowexec.session.executable import Executable, deadline_after, note_failure, refuse_step
 from flowexec.session.feeds import resolve_feed
 from flowexec.session.fetches import Repack, flatten_fetches
 from flowexec.session.growth import GrowthWatch
@@ -97,6 +97,8 @@ class Session:
         dicts. `feeds` maps tensors or names to values. `timeout` is in seconds, and `trace` is an
         `fx.Trace` to record the step in.
         """
+        if self._runtime.closed:
+            refuse_step(self._runtime)
         counters = self._counters
         try:
             next(counters.begun)
@@ -118,6 +120,8 @@ class Session:
         trace: Recorder | None = None,
     ) -> Any:
         """As `run`, awaited. Cancelling it cancels the step."""
+        if self._runtime.closed:
+            refuse_step(self._runtime)
         counters = self._counters
         try:
             next(counters.begun)
@@ -206,7 +210,6 @@ class Session:
         )
 
     def _prepare(self, fetches: Any, feeds: Mapping[Any, Any] | None) -> tuple[Executable, Repack]:
-        self._runtime.check_open()
         self._growth.note_run()
         if type(feeds) is not dict and feeds is not None and not isinstance(feeds, Mapping):
             raise InvalidArgumentError(

@@ -21,7 +21,7 @@ Shortcut = Callable[[Sequence[Any]], list[Array] | None]
 
 _SOURCE = """
 def shortcut(inputs):
-    if len(inputs) == {count} and not runtime.closed:
+    if len(inputs) == {count}:
         [{names}] = inputs
         if {are_arrays} ({shapes}) in accepted:
             try:
@@ -55,7 +55,6 @@ def make_shortcut(plan: Plan, feeds: FeedChecker, runtime: Runtime) -> Shortcut:
         "cancelled_by_close": cancelled_by_close,
         "ndarray": np.ndarray,
         "run": plan.direct.run,
-        "runtime": runtime,
         **{f"{x}_dtype": tensor.dtype for x, tensor in zip(names, feeds.tensors, strict=True)},
     }
     exec(compile(source, "<flowexec shortcut>", "exec"), namespace)
