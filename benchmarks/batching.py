@@ -4,9 +4,9 @@ import asyncio
 import time
 
 import numpy as np
+from timing import Timer
 
 import flowexec as fx
-from timing import Timer
 
 CALLERS = 64
 LAYERS = 4
@@ -48,7 +48,7 @@ def _timer(function: fx.CompiledFunction, rows: np.ndarray) -> Timer:
 async def _serve(
     function: fx.CompiledFunction, rows: np.ndarray, count: int
 ) -> tuple[float, list[np.ndarray]]:
-    """Each caller makes `count` requests, one after another. Gives the time and the last results."""
+    """Each caller makes `count` requests in turn. Gives the seconds, and the last results."""
 
     async def caller(row: np.ndarray) -> np.ndarray:
         for _ in range(count):
