@@ -25,9 +25,9 @@ import numpy as np
 import uvicorn
 from fastapi import FastAPI, Query, Request
 from fastapi.responses import JSONResponse
-from ranking_store import WIDTH, as_vectors, create_store
 
 import flowexec as fx
+from ranking_store import WIDTH, as_vectors, create_store
 
 TASTE_BUDGET_SECONDS = 0.25
 CLIENT_CLOSED_REQUEST = 499  # nginx's name for it; only the access log ever sees it

@@ -186,3 +186,19 @@ async def test_closing_lets_a_waiting_batch_run(session, x):
     step = await begun(session, y, {x: [1]})
     await session.aclose(drain=LONG)
     assert await step == 2
+
+
+async def test_a_batch_goes_on_filling_while_it_waits_for_a_slot(session, x):
+    op = Held("thread", batch=fx.Batch(8, max_wait=0), limit=1)
+    y = op(x)
+    steps = [await begun(session, y, {x: [0]})]
+    first = await op.call(0)
+    for i in range(1, 4):
+        steps.append(await begun(session, y, {x: [i]}))
+        with pytest.raises(fx.DeadlineExceededError):  # By when the others' waits are up.
+            await session.run_async(y, {x: [-1]}, timeout=0.01)
+    first.finish()
+    second = await op.call(1)
+    second.finish()
+    assert second.x.tolist() == [1, 2, 3]
+    assert await asyncio.gather(*steps) == [1, 2, 3, 4]

@@ -38,6 +38,7 @@ class Attempter:
         self._may_run_inline = kernel.style == "inline" and timeout is None and not has_budget
 
     def __call__(self, request: Request, on_gone: Callable[[], object] | None = None) -> None:
+        request.get_ready()
         if self._timeout is not None:
             request.expire_in(self._timeout, _TIMED_OUT)
         Attempt(request, self.kernel, on_gone).start(self.uses_a_worker(request.step))
@@ -60,7 +61,7 @@ class Attempt:
     ) -> None:
         self.request, self.unit, self.watch = request, request.unit, request.watch
         self._step = step = request.step
-        self._on_gone = on_gone
+        self._on_gone, self.has_a_slot = on_gone, on_gone is not None
         self.id, self.context, self.deadline = step.id, step.context, request.deadline
         self.is_awaited, self.holds_a_loop = step.is_awaited, step.holds_a_loop
         self._runtime = step._runtime

@@ -24,14 +24,20 @@ class Site(NamedTuple):
     inner: Stage
 
 
+_Members = dict[Request, tuple[Extent, Site]]
+
+
 class _Group:
-    """Requests that run as one call. The batcher's lock guards it while it is open."""
+    """Requests that run as one call. The batcher's lock guards it.
+
+    It is open to more until it is full or its call is made, so it grows while it waits for a slot.
+    """
 
     __slots__ = ("call", "key", "members", "rows", "timer")
 
     def __init__(self, key: Hashable) -> None:
         self.key = key
-        self.members: dict[Request, tuple[Extent, Site]] = {}
+        self.members: _Members = {}
         self.rows = 0
         self.timer: Timer | None = None
         self.call: Request | None = None
@@ -74,7 +80,7 @@ class Batcher(ForkAware):
         if is_new and not is_full:
             # Not on the caller's loop, which may end before the others' wait does.
             loop = request.step._runtime.loops.for_blocking_step(request.step.context)
-            group.timer = Timer(loop, self._max_wait, functools.partial(self._close, group))
+            group.timer = Timer(loop, self._max_wait, functools.partial(self._run, group))
         request.when_over(functools.partial(self._leave, group, request))
         for group in ready:
             self._run(group)
@@ -98,13 +104,6 @@ class Batcher(ForkAware):
             part = site.layout.part(request.inputs, start, start + self._max_size)
             self.serve(kernel_key, site, request.child(functools.partial(on_end, start), part))
 
-    def _close(self, group: _Group) -> None:
-        with self._lock:
-            if self._open.get(group.key) is not group:
-                return
-            del self._open[group.key]
-        self._run(group)
-
     def _leave(self, group: _Group, request: Request) -> None:
         with self._lock:
             if member := group.members.pop(request, None):
@@ -120,27 +119,36 @@ class Batcher(ForkAware):
             call.withdraw()
 
     def _run(self, group: _Group) -> None:
-        """Make the call of a group that is no longer open."""
+        """Ask for the group's call, unless that has been done. If open, it stays so until then."""
         if group.timer is not None:
             group.timer.cancel()
         with self._lock:
-            members = group.members.copy()
-            if not members:
+            if group.call is not None or not group.members:
                 return
-            first, (_, site) = next(iter(members.items()))
-            on_end = functools.partial(self._deliver, members, site.layout)
+            first, (_, site) = next(iter(group.members.items()))
+            joined: _Members = {}
+            on_end = functools.partial(self._deliver, joined, site.layout)
             call = group.call = shared_request(first, [], on_end)
-        try:
-            call.inputs = site.layout.join([request.inputs for request in members])
-        except Exception as error:
-            call.settle(error)
-            return
-        call.step._runtime.counters.add_batch(sum([extent.rows for extent, _ in members.values()]))
+        call.prepare = functools.partial(self._join, group, joined, site.layout)
         site.inner(call)
 
-    def _deliver(
-        self, members: dict[Request, tuple[Extent, Site]], layout: RowLayout, outcome: Outcome
-    ) -> None:
+    def _join(self, group: _Group, joined: _Members, layout: RowLayout, call: Request) -> None:
+        """The call is about to be made, for those who are in the group now."""
+        with self._lock:
+            if self._open.get(group.key) is group:
+                del self._open[group.key]
+            joined.update(group.members)
+        if not joined:
+            call.withdraw()
+            return
+        try:
+            call.inputs = layout.join([request.inputs for request in joined])
+        except Exception as error:
+            call.settle(error)
+        else:
+            call.step._runtime.counters.add_batch(sum([x.rows for x, _ in joined.values()]))
+
+    def _deliver(self, members: _Members, layout: RowLayout, outcome: Outcome) -> None:
         if isinstance(outcome, list):
             try:
                 results = layout.cut(outcome, [extent for extent, _ in members.values()])

@@ -50,6 +50,7 @@ class BatchedBody:
 def _run(plan: Plan, parameters: Sequence[Tensor], checks_numerics: bool, request: Request) -> None:
     step, sizes = request.step, Sizes()
     assert isinstance(step, SharedStep)
+    request.get_ready()
     if request.is_over:
         return
     if plan.direct is None or plan.direct.needs_sizes:

@@ -13,9 +13,9 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from flowexec.core.forks import ForkAware
-from flowexec.scheduler.policies.attempt import Attempt, Attempter
+from flowexec.scheduler.policies.attempt import Attempter
 from flowexec.scheduler.policies.request import Request
-from flowexec.scheduler.policies.sharing import lane_of
+from flowexec.scheduler.policies.sharing import enclosing_holders, lane_of
 from flowexec.scheduler.step import Step
 
 
@@ -67,11 +67,7 @@ class Slots(ForkAware):
 
 def _held_up_by(step: Step, others: dict[Request, Attempter]) -> Iterator[Request]:
     """Those among `others` that cannot end while `step` waits."""
-    call = step.enclosing_call
-    while call is not None:
-        if isinstance(call.step, Attempt) and call.step.request in others:
-            yield call.step.request
-        call = call.step.enclosing_call
+    yield from (request for request in enclosing_holders(step) if request in others)
     blocker = step.origin
     if blocker.holds_a_loop or blocker.is_over:
         return

@@ -26,7 +26,7 @@ Stage: TypeAlias = Callable[["Request"], None]
 class Request:
     """Whoever pops `_on_end` first, on any thread, decides how it ends."""
 
-    __slots__ = ("_clean_ups", "_on_end", "deadline", "inputs", "step", "unit", "watch")
+    __slots__ = ("_clean_ups", "_on_end", "deadline", "inputs", "prepare", "step", "unit", "watch")
 
     def __init__(
         self,
@@ -42,6 +42,8 @@ class Request:
         self.watch = watch
         self.inputs = inputs
         self.deadline = deadline
+        # If set, it gives the request its inputs, at the last moment.
+        self.prepare: Callable[[Request], None] | None = None
         self._on_end = [on_end]
         self._clean_ups: list[Callable[[], object]] = []
 
@@ -51,6 +53,12 @@ class Request:
 
     def is_overdue(self) -> bool:
         return self.deadline is not None and time.monotonic() >= self.deadline
+
+    def get_ready(self) -> None:
+        """For the last stage. The request may have ended afterwards."""
+        if prepare := self.prepare:
+            self.prepare = None
+            prepare(self)
 
     def child(self, on_end: OnEnd, inputs: list[Array] | None = None) -> Request:
         """A request on behalf of this one, which is withdrawn when this one ends."""

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
@@ -15,17 +15,30 @@ from flowexec.scheduler.calls import Call
 from flowexec.scheduler.frame import Frame
 from flowexec.scheduler.hosted import HostedKernel
 from flowexec.scheduler.loops import _lowest_free_level
+from flowexec.scheduler.policies.attempt import Attempt
 from flowexec.scheduler.policies.request import OnEnd, Outcome, Request
 from flowexec.scheduler.step import Step
 
-Lane = tuple[int, bool]
+Lane = tuple[int, bool, Request | None]
 
 _UNWANTED = CancelledError("no step waits for this call any more")
 
 
 def lane_of(step: Step) -> Lane:
-    """Steps share only within a lane: a nested one may hold the loop or worker of the others."""
-    return step.context.get(_lowest_free_level, 0), step.enclosing_call is not None
+    """Steps share only within a lane: a nested one may hold a loop, a worker or a slot."""
+    level = step.context.get(_lowest_free_level, 0)
+    if step.enclosing_call is None:
+        return level, False, None
+    return level, True, next(enclosing_holders(step), None)
+
+
+def enclosing_holders(step: Step) -> Iterator[Request]:
+    """Of the kernels in which the step was started, those that took a slot; the nearest first."""
+    call = step.enclosing_call
+    while call is not None:
+        if isinstance(call.step, Attempt) and call.step.has_a_slot and not call.ended:
+            yield call.step.request
+        call = call.step.enclosing_call
 
 
 def shared_request(first: Request, inputs: list[Array], on_end: OnEnd) -> Request:
