@@ -11,9 +11,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from flowexec.core.errors import CancelledError, locate
-from flowexec.scheduler.loops import mark_blocked_loop
+from flowexec.scheduler.loops import mark_blocked_loop, waiting_thread
 from flowexec.scheduler.runtime import Runtime
-from flowexec.scheduler.step_queue import waiting_thread
 
 
 class BackgroundStep:

@@ -19,6 +19,8 @@ from typing import Any
 from flowexec.core.forks import ForkAware
 
 _lowest_free_level = contextvars.ContextVar("flowexec_lowest_free_level", default=0)
+# Of a step that runs in the background: the thread that will block until it ends.
+waiting_thread = contextvars.ContextVar[int | None]("flowexec_waiting_thread", default=None)
 
 # A forked child shares its parent's loops' descriptors, so it must never finalize them.
 _inherited: list[object] = []

@@ -6,17 +6,14 @@ skips the queue and takes no place, since holding it back would hang them all.
 
 from __future__ import annotations
 
-import contextvars
 import threading
 from collections import OrderedDict
 
 from flowexec.core.errors import DeadlineExceededError, ResourceExhaustedError, locate
 from flowexec.core.forks import ForkAware
+from flowexec.scheduler.loops import waiting_thread
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.step import Step
-
-# Of a step that runs in the background: the thread that will block until it ends.
-waiting_thread = contextvars.ContextVar[int | None]("flowexec_waiting_thread", default=None)
 
 
 class StepQueue(ForkAware):
