@@ -116,7 +116,9 @@ async def test_a_blocking_run_does_not_wait_for_the_loop_that_it_blocks(session,
     limit = fx.Limit(1)
     held = Held("coroutine", limit=limit)
     steps = [await begun(session, held(x), {x: [1]}) for _ in range(2)]
-    assert session.run(op_from("inline", lambda x: -x, limit=limit)(x), {x: [1]}) == -1
+    f = session.compile(op_from("inline", lambda x: -x, limit=limit)(x), [x])
+    assert f([1]) == -1
+    assert list(f.map([[2], [3]])) == [-2, -3]
     assert len(held.calls) == 1
     for index, step in enumerate(steps):
         (await held.call(index)).finish()

@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from flowexec.core.forks import ForkAware
+from flowexec.scheduler.loops import waiting_thread
 from flowexec.scheduler.policies.attempt import Attempter
 from flowexec.scheduler.policies.request import Request
 from flowexec.scheduler.policies.sharing import enclosing_holders, lane_of
@@ -69,9 +70,10 @@ def _held_up_by(step: Step, others: dict[Request, Attempter]) -> Iterator[Reques
     """Those among `others` that cannot end while `step` waits."""
     yield from (request for request in enclosing_holders(step) if request in others)
     blocker = step.origin
-    if blocker.holds_a_loop or blocker.is_over:
+    thread = blocker.context.get(waiting_thread) if blocker.holds_a_loop else blocker._bell.thread
+    if thread is None or blocker.is_over:
         return
-    thread, level = blocker._bell.thread, lane_of(blocker)[0]
+    level = lane_of(blocker)[0]
     for request, attempter in others.items():
         other = request.step
         if other is blocker or other.is_over or attempter.uses_a_worker(other):
