@@ -17,6 +17,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.emitter import FusionRule, RowFusion
 from flowexec.core.inference import Facts
 from flowexec.core.lowering import FinishRule, Lowering
+from flowexec.core.policies import Policies
 from flowexec.core.shapes import Shape
 
 
@@ -111,6 +112,7 @@ class KernelDef:
     module: str | None = None
     priority: int = 0
     is_native: bool = False
+    policies: Policies | None = None
 
     def accepts(self, attrs: Mapping[str, Any]) -> bool:
         if self.is_native and (self.device != "CPU" or any(map(_holds_objects, attrs.values()))):

@@ -10,7 +10,7 @@ from flowexec.core.errors import InvalidArgumentError, NotFoundError
 from flowexec.core.inference import Facts
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import UNKNOWN, Shape
-from flowexec.formats.attr_values import from_json
+from flowexec.formats.attr_values import from_json, read_attr, restore_attr
 from flowexec.formats.builder import BlockBuilder, controls
 from flowexec.formats.op_nodes import add_with_operands
 from flowexec.formats.outline import Block, Entry, Ref, origins
@@ -19,6 +19,7 @@ from flowexec.graph.node import Node
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
+from flowexec.kernels.control.batching import add_batched
 from flowexec.kernels.control.branches import add_if
 from flowexec.kernels.control.holding import common_shape, here
 from flowexec.kernels.control.loops import add_while
@@ -176,7 +177,19 @@ def _map_rows(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: st
     return add_map(rows, others, body, _required(caller, entry, "limit").i, name)
 
 
+def _batched(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
+    notes, settings = caller.notes_of(entry).get("attrs", {}), {}
+    for key in ("max_size", "max_wait", "pad_names", "pad_values"):
+        stored = REGISTRY.op("Batched").attrs[key], _required(caller, entry, key)
+        settings[key] = restore_attr(*stored, notes[key]) if key in notes else read_attr(*stored)
+    count = len(_required(caller, entry, "Trows").list.type)
+    rows, others = inputs[:count], inputs[count:]
+    facts = [*(Facts(x.dtype, x.shape) for x in rows), *(x._facts for x in others)]
+    return add_batched(rows, others, _subgraph(caller, entry, "body", facts, name), settings, name)
+
+
 HANDLERS = {
+    "Batched": _batched,
     "Case": _case,
     "If": _if,
     "MapRows": _map_rows,
