@@ -27,7 +27,9 @@ class WorkerPool(ForkAware):
         super().__init__()
 
     def reset_threads(self) -> None:
-        self._changed = threading.Condition()
+        # Taken by itself: Ctrl-C can land inside a condition's `with`, and leave the lock held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._queue: deque[Job] = deque()
         self._unfinished: set[Job] = set()
         self._exempt: set[Job] = set()
@@ -37,7 +39,7 @@ class WorkerPool(ForkAware):
 
     def submit(self, job: Job) -> None:
         """Queue `job`, which must not raise."""
-        with self._changed:
+        with self._lock:
             self._queue.append(job)
             self._unfinished.add(job)
             self._changed.notify()
@@ -45,19 +47,20 @@ class WorkerPool(ForkAware):
 
     def exempt(self, job: Job) -> None:
         """Allow one more thread until `job` has ended."""
-        with self._changed:
+        with self._lock:
             if job in self._unfinished:
                 self._exempt.add(job)
+                self._changed.notify()  # Ctrl-C may have cut `submit` short.
                 self._staff()
 
     def close(self) -> None:
         """Let each thread go as soon as it has nothing to do."""
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify_all()
 
     def live_threads(self) -> list[threading.Thread]:
-        with self._changed:
+        with self._lock:
             return [thread for thread in self._started if thread.is_alive()]
 
     def _staff(self) -> None:
@@ -71,7 +74,7 @@ class WorkerPool(ForkAware):
     def _work(self) -> None:
         while job := self._next_job():
             job()
-            with self._changed:
+            with self._lock:
                 self._unfinished.discard(job)
                 self._exempt.discard(job)
                 if self._threads > self._limit + len(self._exempt):
@@ -81,7 +84,7 @@ class WorkerPool(ForkAware):
             del job  # An idle thread must not keep a step's arrays alive.
 
     def _next_job(self) -> Job | None:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._queue or self._closed, _IDLE_SECONDS)
             self._idle -= 1
             if self._queue:
