@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 
 import numpy as np
+from rows import Row, compare
 from timing import Timer
 
 import flowexec as fx
@@ -14,8 +16,8 @@ WIDTH = 512
 MAX_BATCH = 32
 
 
-def contenders() -> dict[str, Timer]:
-    """Each timer's unit of work is one request from every caller. Both are checked first."""
+def batching() -> Iterator[Row]:
+    """The unit of work is one request from every caller."""
     rng = np.random.default_rng(0)
     layers = [
         (rng.normal(size=(WIDTH, WIDTH)) * np.sqrt(2 / WIDTH), rng.normal(size=WIDTH))
@@ -38,7 +40,9 @@ def contenders() -> dict[str, Timer]:
     for function in functions.values():
         _, results = asyncio.run(_serve(function, rows, 1))
         np.testing.assert_allclose(results, expected, atol=1e-3)
-    return {name: _timer(function, rows) for name, function in functions.items()}
+    batched, alone = (_timer(function, rows) for function in functions.values())
+    work, peer = f"{CALLERS} callers of an MLP on one row each, batched", "not batched"
+    return compare(work, batched, {peer: [alone]}, {peer: 2})
 
 
 def _timer(function: fx.CompiledFunction, rows: np.ndarray) -> Timer:

@@ -4,6 +4,7 @@ import argparse
 import functools
 from pathlib import Path
 
+from batching import batching
 from chains import build_and_run, large_chain, small_chains
 from encoder import encoder
 from frozen_graphs import frozen_graphs
@@ -17,7 +18,7 @@ GROUPS = {
     group.__name__: group
     for group in [
         *(small_chains, large_chain, mixed_ops, normalisations, perceptrons, encoder),
-        *(side_by_side, awaited_step, native_chain),
+        *(side_by_side, awaited_step, batching, native_chain),
         *(build_and_run, growth, import_time),
     ]
 }

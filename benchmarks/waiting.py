@@ -64,6 +64,7 @@ def side_by_side() -> Iterator[Row]:
     for work, op, target in [
         ("200 `async def` nodes that yield once", yield_once, 1),
         ("200 done-callback nodes that wait one turn", next_turn, 1 / 0.6),
+        ("200 done-callback nodes that end at once", fx.async_identity, 1 / 0.6),
     ]:
         yield from _race(
             work, lambda x, op=op: [op(x) for _ in range(200)], "`asyncio.gather`", gather, target

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import queue
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from support.gates import Gate
+from flowexec.scheduler.chain_call import ChainCall
+from support.gates import Gate, Signal
 from support.native import SOURCES
 from support.processes import run_python
 
@@ -161,6 +163,68 @@ def test_a_failure_in_a_chain_names_its_link_and_stops_the_rest(acts, session, n
     never = acts.c_act(broken, gate=new_gate().descriptor)
     with pytest.raises(fx.DataLossError, match=r"node 'broken' .*\n  x: int32\[2\] from 'CAct_2'"):
         session.run(never)
+
+
+@pytest.fixture
+def scripts(monkeypatch):
+    """The runs of chains as scripts. Every chain counts as quick, however busy the machine is."""
+    runs, run = [], ChainCall._run_script
+    monkeypatch.setattr("flowexec.scheduler.chain_call._QUICK_SECONDS", float("inf"))
+    monkeypatch.setattr(ChainCall, "_run_script", lambda *a: runs.append(1) or run(*a))
+    return runs
+
+
+def test_a_quick_chain_becomes_one_call_for_each_shape(session, scripts):
+    moody, links = fx.load_op_library(SOURCES / "moody.c").moody, [fx.placeholder("int32", ["n"])]
+    for _ in range(6):
+        links.append(moody(links[-1]))
+    f = session.compile([links[6], links[2]], links[0])
+    for size in (2, 2, 3, 3, 2):
+        feed = np.full(2 * size, 10 * size, np.int32)[::2]
+        assert [x.tolist() for x in f(feed)] == [[10 * size - 6] * size, [10 * size - 2] * size]
+    assert len(scripts) == 3
+    f([9, 9], timeout=60), f([9, 9], trace=fx.Trace())
+    assert len(scripts) == 3
+
+
+@pytest.mark.parametrize(
+    ("first", "why"),
+    [
+        (0, "as asked"),
+        (-10, r"shape \[3\] does not fit \[2\]"),
+        (-20, "it must be int32, but is float"),
+        (-30, "but is unset"),
+        (-40, "this context's call has ended"),
+    ],
+)
+def test_a_link_that_goes_wrong_in_a_script_is_named(session, scripts, first, why):
+    moody, x = fx.load_op_library(SOURCES / "moody.c").moody, fx.placeholder("int32", ["n"])
+    f = session.compile(moody(moody(moody(x), name="second")), [x])
+    f([9, 9])
+    with pytest.raises(fx.OpError, match=rf"node 'second' .*{why}.*\n  x: int32\[2\]"):
+        f([first, 0])
+    assert (f([9, 9]).tolist(), len(scripts)) == ([6, 6], 2)
+
+
+def test_a_script_starts_no_link_once_its_step_has_failed(acts, session, scripts, new_gate):
+    contexts, first, second = queue.SimpleQueue(), new_gate(), new_gate()
+
+    @fx.op(outputs=["y: int32[]"])
+    async def elsewhere():
+        contexts.put((fx.current_context(), ended := Signal()))
+        await ended
+        return 0
+
+    y = acts.c_act(acts.c_act([1], gate=first.descriptor), gate=second.descriptor)
+    f = session.compile([y, elsewhere()])
+    with ThreadPoolExecutor() as pool:
+        step = pool.submit(f)
+        first.arrival(), first.open(), second.arrival(), second.open(), contexts.get()[1].set()
+        step.result()
+        step = pool.submit(f)
+        first.arrival(), contexts.get()[0].fail(OSError("no")), first.open()
+        assert "OSError: no" in str(step.exception(timeout=60))  # It would wait at the second gate.
+    assert len(scripts) == 1
 
 
 async def test_a_chain_delays_no_other_node(acts, session, new_gate):

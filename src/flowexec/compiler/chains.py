@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flowexec.compiler.program import Instruction, Value
 from flowexec.compiler.slots import Reader, reader
@@ -19,6 +19,7 @@ from flowexec.graph.node import Node
 class Link(NamedTuple):
     node: Node
     read: Reader
+    reads: list[int]
     dead: list[int]  # the slots that nothing needs after it
 
 
@@ -30,8 +31,12 @@ class Chain:
         self.inputs = [*dict.fromkeys(v for x in instructions for v in x.inputs if v not in made)]
         self.outputs = [value for value in made if value in exported]
         slots = {value: slot for slot, value in enumerate([*self.inputs, *made])}
-        self.read_outputs = reader([slots[value] for value in self.outputs])
-        self.links = [Link(x.node, reader([slots[v] for v in x.inputs]), []) for x in instructions]
+        self.output_slots = [slots[value] for value in self.outputs]
+        self.read_outputs = reader(self.output_slots)
+        reads = [[slots[value] for value in x.inputs] for x in instructions]
+        self.links = [
+            Link(x.node, reader(r), r, []) for x, r in zip(instructions, reads, strict=True)
+        ]
         last_users = {
             value: link
             for link, x in zip(self.links, instructions, strict=True)
@@ -42,6 +47,7 @@ class Chain:
                 link.dead.append(slots[value])
         # By the shapes of its inputs: whether its latest run was too quick to be worth a thread.
         self.was_quick: Memo[bool] = Memo()
+        self.scripts: Memo[Any] = Memo()  # likewise; see scheduler/chain_call.py
 
 
 def join_chains(

@@ -128,8 +128,10 @@ class ComputeContext:
 
     def input(self, index: int) -> Array:
         """An input, read-only."""
-        inputs = self._live().inputs
-        return inputs[checked_index(index, len(inputs), "input")]
+        inputs = self._call.inputs
+        if self._call.ended or type(index) is not int or not 0 <= index < len(inputs):
+            index = checked_index(index, len(self._live().inputs), "input")
+        return inputs[index]
 
     def expected_output_dtype(self, index: int) -> DType:
         """The dtype that an output must have."""
@@ -138,10 +140,12 @@ class ComputeContext:
 
     def set_output(self, index: int, value: object) -> None:
         """Give an output its value, which is not copied, and is checked when the call ends."""
-        outputs = getattr(self._live(), "outputs", None)
+        outputs = getattr(self._live() if self._call.ended else self._call, "outputs", None)
         if outputs is None:
             raise FailedPreconditionError("an @fx.op function must return its outputs")
-        outputs[checked_index(index, len(outputs), "output")] = value
+        if type(index) is not int or not 0 <= index < len(outputs):
+            index = checked_index(index, len(outputs), "output")
+        outputs[index] = value
 
     def allocate_output(self, index: int, shape: Sequence[int]) -> Array:
         """Set an output to a new array of zeros, and return it to be filled in."""

@@ -102,7 +102,7 @@ def unchanged_shape(c: InferenceContext) -> None:
 
 
 def checked_index(index: int, count: int, what: str) -> int:
-    if not isinstance(index, int | np.integer) or not 0 <= index < count:
+    if not isinstance(index, (int, np.integer)) or not 0 <= index < count:
         raise OutOfRangeError(f"there is no {what} {index!r}: the node has {count}")
     return index
 

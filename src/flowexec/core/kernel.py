@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -51,6 +51,17 @@ class AsyncOpKernel(OpKernel):
         raise NotImplementedError
 
 
+class ScriptedLink(NamedTuple):
+    kernel: Any  # a `NativeKernel`
+    reads: Sequence[int]  # slots: the chain's inputs, then the outputs of each link in turn
+    shapes: Sequence[tuple[int, ...]]  # what its outputs must have
+    dead: Sequence[int]  # the slots to empty after it
+
+
+# `script(step_id, inputs, failures, reached)` counts the links that did as expected in a c_int64.
+Script: TypeAlias = Callable[[int, list[Array], list[Any], Any], list[Array]]
+
+
 class NativeKernel(OpKernel):
     """A sync kernel that is too quick to pay for a context.
 
@@ -60,6 +71,12 @@ class NativeKernel(OpKernel):
 
     call: Callable[[int, list[Array]], list[Array]]
     is_measured: bool
+
+    def script(
+        self, links: Sequence[ScriptedLink], input_count: int, outputs: Sequence[int]
+    ) -> Script | None:
+        """A chain that starts with this kernel as one call, unless it spans several libraries."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from flowexec.graph.node import Node
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels.control.batching import add_batched
+from flowexec.kernels.control.batching import add_batched, with_any_rows
 from flowexec.kernels.control.branches import add_if
 from flowexec.kernels.control.holding import common_shape, here
 from flowexec.kernels.control.loops import add_while
@@ -184,7 +184,7 @@ def _batched(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str
         settings[key] = restore_attr(*stored, notes[key]) if key in notes else read_attr(*stored)
     count = len(_required(caller, entry, "Trows").list.type)
     rows, others = inputs[:count], inputs[count:]
-    facts = [*(Facts(x.dtype, x.shape) for x in rows), *(x._facts for x in others)]
+    facts = [*(with_any_rows(x, f"{name}/body/") for x in rows), *(x._facts for x in others)]
     return add_batched(rows, others, _subgraph(caller, entry, "body", facts, name), settings, name)
 
 

@@ -13,7 +13,7 @@ from flowexec.core.errors import Code, error_class
 from flowexec.core.shapes import MAX_RANK
 
 # The number in `flowexec_abi` of runtime/host.c.
-ABI_VERSION = 1
+ABI_VERSION = 2
 UNKNOWN = -1
 
 
@@ -83,6 +83,10 @@ class Runtime:
         self.destroy = entry("destroy", None, c_void_p)
         self.start = entry("start", c_void_p, c_void_p, c_int64, py_object, c_int64, c_int)
         self.finish = entry("finish", py_object, c_void_p)
+        words = POINTER(c_int64)
+        self.run_script = entry(
+            "run_script", py_object, words, c_int64, py_object, py_object, c_int64, words
+        )
         address = ctypes.cast(entry("compute", None), c_void_p).value or 0
         self.compute_method = cpython.fastcall_method(address)
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from flowexec.core import cpython
 from flowexec.core.context import ComputeContext, ConstructionContext
 from flowexec.core.errors import OpError, UnimplementedError
-from flowexec.core.kernel import AsyncOpKernel, NativeKernel, OpKernel
+from flowexec.core.kernel import AsyncOpKernel, NativeKernel, OpKernel, Script, ScriptedLink
 from flowexec.plugins import bridge
 from flowexec.plugins.describing import arg_dtypes, describe
 from flowexec.plugins.news import NEWS
+from flowexec.plugins.scripts import write_script
 
 _EXPENSE_UNSTATED = -1
 
@@ -45,6 +46,13 @@ class _SyncKernel(_Kernel, NativeKernel):
         expense = ctypes.c_int.from_address(self._address).value
         self.expensive, self.is_measured = expense == 1, expense == _EXPENSE_UNSTATED
         self.call = cpython.builtin_function(self._runtime.compute_method, self._address)
+
+    def script(
+        self, links: Sequence[ScriptedLink], input_count: int, outputs: Sequence[int]
+    ) -> Script | None:
+        if any(link.kernel._runtime is not self._runtime for link in links):
+            return None
+        return write_script(self._runtime, links, input_count, outputs)
 
 
 class _AsyncKernel(_Kernel, AsyncOpKernel):

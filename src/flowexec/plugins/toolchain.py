@@ -95,7 +95,15 @@ def debugging_flags(flags: Sequence[str]) -> list[str]:
 
 
 def compile_runtime(target: Path, flags: Sequence[str], language: Language) -> str:
-    arguments = ["-x", "c", "-std=gnu11", "-O2", "-fexceptions", "-fvisibility=default"]
+    arguments = [
+        "-x",
+        "c",
+        "-std=gnu11",
+        "-O2",
+        "-fno-semantic-interposition",
+        "-fexceptions",
+        "-fvisibility=default",
+    ]
     arguments += [*COMPILE_FLAGS, *flags]
     source = RUNTIME / "runtime.c"
     return _run(language, [*arguments, "-c", source, "-o", target], "the runtime does not compile")

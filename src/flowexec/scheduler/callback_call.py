@@ -38,18 +38,8 @@ class CallbackCall(Call):
             if isinstance(error, KeyboardInterrupt) and self.step.is_awaited:
                 raise
         else:
-            self._arrive()
-
-    def finish(self) -> None:
-        """`done` was called."""
-        if self.ended:
-            return  # compute_async raised.
-        self.ended = True  # The context dies now, even if compute_async has yet to return.
-        try:
-            self._collect(None)
-        except Exception as error:
-            self.fail(error)
-        self._arrive()
+            if self._events.pop():
+                self.step.end_call(self)
 
     def drop(self) -> None:
         """`done` was collected uncalled. That can be at any point of any thread, so do little."""
@@ -80,12 +70,22 @@ class _Done:
         self._unused = [True]
 
     def __call__(self) -> None:
+        call = self._call
         try:
             self._unused.pop()
         except IndexError:
-            name = self._call.node_name
+            name = call.node_name
             raise FailedPreconditionError(f"`done` of node {name!r} was called twice") from None
-        self._call.finish()
+        if call.ended:
+            return  # compute_async raised.
+        call.ended = True  # The context dies now, even if compute_async has yet to return.
+        try:
+            if not call.step.failures:
+                call.outputs = call.kernel.collect(call, None)
+        except Exception as error:
+            call.fail(error)
+        if call._events.pop():
+            call.step.end_call(call)
 
     def __del__(self) -> None:
         if self._unused:

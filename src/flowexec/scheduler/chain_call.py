@@ -1,12 +1,23 @@
-"""A call of a chain of native kernels. `kernel` and `inputs` are the current link's."""
+"""A call of a chain of native kernels. `kernel` and `inputs` are the current link's.
+
+Once a chain has been seen to be quick on inputs of some shapes, and what each link must give for
+them is known, its library runs it as one *script*.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import time
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from flowexec.compiler.chains import Chain
+from flowexec.compiler.native.ghosts import template
+from flowexec.core.dtypes import Array
+from flowexec.core.kernel import Script, ScriptedLink
+from flowexec.graph.node import Node
 from flowexec.scheduler.calls import Call
+from flowexec.scheduler.hosted import HostedNative
 
 if TYPE_CHECKING:
     from flowexec.scheduler.step import Step
@@ -16,15 +27,26 @@ _QUICK_SECONDS = 0.001
 _CURE = "make it an async kernel, or in C++ have IsExpensive() return true"
 
 
+class _Scripted(NamedTuple):
+    run: Script
+    shapes: list[tuple[int, ...]]  # by slot
+
+
 class ChainCall(Call):
-    __slots__ = ()
+    __slots__ = ("_reached",)
 
     step: Step
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        if (reached := getattr(self, "_reached", None)) is None:
+            return super().nodes
+        return self.unit.nodes[reached.value :][:1]
 
     def is_expensive(self) -> bool:
         """Kernels that have not said are taken to be, until they are seen to be quick."""
         assert self.unit.chain is not None
-        return not self.unit.chain.was_quick.get(self._shapes())
+        return self.kernel.style != "measured" or not self.unit.chain.was_quick.get(self._shapes())
 
     def _shapes(self) -> Hashable:
         return tuple([array.shape for array in self.inputs])
@@ -32,23 +54,66 @@ class ChainCall(Call):
     def _compute(self, on_loop: bool) -> None:
         step, chain, shapes, started = self.step, self.unit.chain, self._shapes(), time.monotonic()
         assert chain is not None
-        values: list[Any] = self.inputs
-        kernels, failures, has_deadline = step.kernels, step.failures, step.deadline is not None
+        # A script cannot look at a deadline, nor report each link to a trace.
+        is_free = step.deadline is None and self.frame.watch is None
         try:
-            for node, read, dead in chain.links:
-                self.kernel = kernel = kernels[node]
-                self.inputs = read(values)
-                result = self._begin_on_loop(_CURE) if on_loop else kernel.begin(self)
-                if has_deadline:
-                    step.check_deadline()
-                if failures:
-                    return
-                values += kernel.collect(self, result)
-                del result
-                for slot in dead:
-                    values[slot] = None
-            self.outputs = chain.read_outputs(values)
+            if is_free and chain.was_quick.get(shapes) and (script := self._script(chain, shapes)):
+                self._run_script(chain, script)
+            else:
+                self._run_links(chain, on_loop)
         finally:
             is_slow = time.monotonic() - started >= _QUICK_SECONDS
-            if self.kernel.style == "measured" and (is_slow or not failures):
+            if is_slow or not step.failures:
                 chain.was_quick.keep(shapes, not is_slow)
+
+    def _run_links(self, chain: Chain, on_loop: bool) -> None:
+        step = self.step
+        values: list[Any] = self.inputs
+        kernels, failures, has_deadline = step.kernels, step.failures, step.deadline is not None
+        for node, read, _, dead in chain.links:
+            self.kernel = kernel = kernels[node]
+            self.inputs = read(values)
+            result = self._begin_on_loop(_CURE) if on_loop else kernel.begin(self)
+            if has_deadline:
+                step.check_deadline()
+            if failures:
+                return
+            values += kernel.collect(self, result)
+            del result
+            for slot in dead:
+                values[slot] = None
+        self.outputs = chain.read_outputs(values)
+
+    def _run_script(self, chain: Chain, script: _Scripted) -> None:
+        reached = self._reached = ctypes.c_int64()
+        try:
+            self.outputs = script.run(self.step.id, self.inputs, self.step.failures, reached)
+        finally:
+            if has_broken := reached.value < len(chain.links):
+                node, _, reads, _ = chain.links[reached.value]
+                self.kernel = self.step.kernels[node]
+                pairs = zip(reads, node.inputs, strict=True)
+                self.inputs = [template(script.shapes[slot], x.dtype) for slot, x in pairs]
+        if has_broken and not self.step.failures:
+            self.kernel.collect(self, self.outputs)  # It raises, to say which output is wrong.
+
+    def _script(self, chain: Chain, shapes: Hashable) -> _Scripted | None:
+        if shapes not in chain.scripts:
+            return chain.scripts.keep(shapes, self._write_script(chain))  # type: ignore[no-any-return]
+        return chain.scripts.get(shapes)
+
+    def _write_script(self, chain: Chain) -> _Scripted | None:
+        """None if the shapes of some link's outputs do not follow from those of its inputs."""
+        values: list[Array] = self.inputs.copy()
+        links = []
+        for node, read, reads, dead in chain.links:
+            kernel = self.step.kernels[node]
+            assert isinstance(kernel, HostedNative)
+            expected = kernel.contract.known_for(read(values))
+            if expected is None or any(x.exact is None for x in expected):
+                return None
+            shapes: list[Any] = [x.exact for x in expected]
+            values += map(template, shapes, kernel.output_dtypes)
+            links.append(ScriptedLink(kernel.instance, reads, shapes, dead))
+        run = links[0].kernel.script(links, len(self.inputs), chain.output_slots)
+        return None if run is None else _Scripted(run, [x.shape for x in values])

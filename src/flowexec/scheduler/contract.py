@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from flowexec.core.arrays import convert, read_only
 from flowexec.core.context import UNSET
@@ -57,6 +58,11 @@ class Contract:
         # What every call expects, if the inputs of a call can add nothing to it.
         self.fixed = self._expectations([x._facts for x in node.outputs]) if settled else None
 
+    def known_for(self, inputs: Sequence[Array]) -> list[Expected] | None:
+        """What `expect` would give, if it has been asked before, and needs only the shapes."""
+        shapes = inputs[0].shape if len(inputs) == 1 else tuple([array.shape for array in inputs])
+        return self.fixed or self._by_shapes.get(shapes)
+
     def expect(self, inputs: Sequence[Array]) -> list[Expected]:
         """What the outputs must be. Raises if the inputs break the op's shapes."""
         shapes = inputs[0].shape if len(inputs) == 1 else tuple([array.shape for array in inputs])
@@ -79,12 +85,11 @@ class Contract:
 
     def accept(self, index: int, value: Any, expected: Expected, sizes: Sizes) -> Array:
         """An output, checked and read-only. The kernel may still hold a way to write to it."""
-        dtype, shape, exact = expected.dtype, expected.shape, expected.exact
         try:
-            if type(value) is not np.ndarray or value.dtype is not dtype:
+            if type(value) is not ndarray or value.dtype is not expected.dtype:
                 value = self._as_array(value, expected)
-            if value.shape != exact:
-                sizes.check(value.shape, shape)
+            if value.shape != expected.exact:
+                sizes.check(value.shape, expected.shape)
                 sizes.check(value.shape, self._shapes[index])
         except InvalidArgumentError as error:
             name = flat_args(self._node._def.outputs, self._node._attrs)[index].name

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
+from numpy import ndarray
 
 from flowexec.core.arrays import read_only
 from flowexec.core.attrs import get_attr
@@ -116,18 +116,26 @@ class _HostedInstance(HostedKernel):
             style, self._compute = _style(instance.compute, instance.expensive), instance.compute
         super().__init__(node, style, converts=False)
         self._instance = instance
+        self._checks_its_inputs = instance._checks_its_inputs
+        self._unset = [UNSET] * len(self.output_dtypes)
 
     def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
-        if not self._instance._checks_its_inputs:
+        if not self._checks_its_inputs:
             call.expected = self.contract.fixed or self.contract.expect(call.inputs)
-        call.outputs = [UNSET] * len(self.output_dtypes)
+        call.outputs = self._unset.copy()
         context = ComputeContext(call)
         return self._compute(context) if done is None else self._compute(context, done)
 
     def collect(self, call: Call, result: Any) -> list[Array]:
-        if self._instance._checks_its_inputs:
+        if self._checks_its_inputs:
             call.expected = self.contract.fixed or self.contract.expect(call.inputs)
-        return self._accept_all(call, call.outputs)
+        if len(outputs := call.outputs) == 1:
+            value, expected = outputs[0], call.expected[0]
+            is_array = type(value) is ndarray and value.dtype is expected.dtype
+            if not (is_array and value.shape == expected.exact) or value.flags.writeable:
+                outputs[0] = self.contract.accept(0, value, expected, call.frame.sizes)
+            return outputs
+        return self._accept_all(call, outputs)
 
     def close(self) -> Any:
         return self._instance.close()
@@ -138,7 +146,7 @@ class HostedNative(HostedKernel):
         style: Style = "expensive" if instance.expensive else "inline"
         super().__init__(node, "measured" if instance.is_measured else style, converts=False)
         self._call = instance.call
-        self._instance = instance
+        self.instance = instance
 
     def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
         return self._call(call.step.id, call.inputs)
@@ -150,7 +158,7 @@ class HostedNative(HostedKernel):
         return self._accept_all(call, result)
 
     def close(self) -> Any:
-        return self._instance.close()
+        return self.instance.close()
 
 
 class HostedFunction(HostedKernel):
@@ -178,7 +186,7 @@ class HostedFunction(HostedKernel):
     def collect(self, call: Call, result: Any) -> list[Array]:
         if self._gives_one_array:
             expected = call.expected[0]
-            is_array = type(result) is np.ndarray and result.dtype is expected.dtype
+            is_array = type(result) is ndarray and result.dtype is expected.dtype
             if is_array and result.shape == expected.exact:
                 return [read_only(result) if result.flags.writeable else result]
             return [self.contract.accept(0, result, expected, call.frame.sizes)]

@@ -253,6 +253,7 @@ class Step:
     def _launch(self, frame: Frame) -> None:
         units, frame.launches = frame.launches, []
         on_loop: list[CoroutineCall | CallbackCall] = []
+        here: list[Call] = []
         for unit in units:
             inputs = frame.take_inputs(unit)
             if unit.nested is not None:
@@ -263,8 +264,8 @@ class Step:
                     self._attempt(NestedRun, frame, unit, inputs)
                 continue
             kernel = self.kernels[unit.nodes[0]]
-            if kind := _ON_LOOP.get(kernel.style):
-                on_loop.append(call := kind(self, frame, unit, kernel, inputs))
+            if kernel.style in _ON_LOOP:
+                on_loop.append(call := _ON_LOOP[kernel.style](self, frame, unit, kernel, inputs))
                 self.running[call] = None
                 continue
             if kernel.style == "guarded":
@@ -274,9 +275,11 @@ class Step:
             if (len(units) > 1 or self._should_offload()) and sync.is_expensive():
                 self._offload(sync)
             else:
-                self._call_here(sync)
+                here.append(sync)
         if on_loop:
             self._on_loop(self._start_all, on_loop)
+        for sync in here:
+            self._call_here(sync)
 
     def _run_inline(self, frame: Frame) -> None:
         unit = frame.next_inline()

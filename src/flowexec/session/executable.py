@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import gc
 import math
@@ -13,6 +14,7 @@ from typing import Any
 from flowexec.compiler.fusion import Fusion
 from flowexec.compiler.plan import Plan, make_plan
 from flowexec.compiler.program import Instruction, alone, prune
+from flowexec.compiler.region import Region
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError, Code, InvalidArgumentError, OpError
 from flowexec.core.sizes import Sizes
@@ -59,7 +61,7 @@ class Executable:
         with _collector_paused():
             evaluate = None if fusion is Fusion.NEVER else self._fold
             self.plan = make_plan(program, launched, native, fusion, evaluate)
-        # If a blocking step with no deadline is no more than a call of it.
+        # If a step with no deadline, and no loop to keep free, is no more than a call of it.
         self.direct = self.plan.direct if queue is None and not checks_numerics else None
 
     def run(
@@ -72,13 +74,7 @@ class Executable:
         plan, runtime = self.plan, self._runtime
         arrays, sizes = self.feeds.check(values)
         if (region := self.direct) is not None and deadline is None:
-            own_sizes = sizes.copy() if region.needs_sizes else sizes
-            try:
-                results = region.run(arrays, own_sizes, runtime.cancellation)
-            except CancelledError:  # As a loop tells it.
-                raise cancelled_by_close() from None
-            if results is None:
-                raise cancelled_by_close()
+            results = self._call(region, arrays, sizes)
         else:
             results = run_blocking(
                 runtime, plan, self._kernels, arrays, sizes.copy(), deadline, None, self._queue
@@ -93,11 +89,27 @@ class Executable:
                 step = self._watched(values)
                 return self._guarded(await run_awaited(*step, deadline, watch, self._queue))
         arrays, sizes = self.feeds.check(values)
-        plan, runtime = self.plan, self._runtime
-        results = await run_awaited(
-            runtime, plan, self._kernels, arrays, sizes.copy(), deadline, None, self._queue
-        )
+        plan, runtime, region = self.plan, self._runtime, self.direct
+        # Trio expects every await to be a point of cancellation, which takes a `Step`.
+        is_plain = deadline is None and asyncio._get_running_loop() is not None
+        if region is not None and is_plain and not region.is_expensive(arrays):
+            results = self._call(region, arrays, sizes)
+        else:
+            results = await run_awaited(
+                runtime, plan, self._kernels, arrays, sizes.copy(), deadline, None, self._queue
+            )
         return self._guarded(results) if plan.guards else results
+
+    def _call(self, region: Region, arrays: list[Array], sizes: Sizes) -> list[Array]:
+        """A step that has nothing to schedule."""
+        own_sizes = sizes.copy() if region.needs_sizes else sizes
+        try:
+            results = region.run(arrays, own_sizes, self._runtime.cancellation)
+        except CancelledError:  # As a loop tells it.
+            raise cancelled_by_close() from None
+        if results is None:
+            raise cancelled_by_close()
+        return results
 
     @contextlib.contextmanager
     def _watching(self, trace: Recorder | None) -> Iterator[StepWatch]:

@@ -123,8 +123,9 @@ def add_batched(
     return holding.add_holder("Batched", [joined, [*whole, *captured]], attrs, name)
 
 
-def _with_any_rows(tensor: Tensor, rows: d.Symbolic) -> Facts:
-    shape = tensor.shape
+def with_any_rows(tensor: Tensor, prefix: str) -> Facts:
+    """The parameter for a joined input, in a body whose names start with `prefix`."""
+    shape, rows = tensor.shape, d.named(f"{prefix}rows")
     return Facts(tensor.dtype, Shape([rows, *shape[1:]]) if shape.rank else shape)
 
 
@@ -147,10 +148,9 @@ def batched(
         fillers = Batch(max_size, max_wait, pad).pad or {}
         joined = list(map(here, inputs if isinstance(inputs, list | tuple) else [inputs]))
         (body,) = holding.new_subgraphs("Batched", name, "body")
-        rows = d.named(f"{body.prefix}rows")
         leaves: list[Any] = []
         with body.building():
-            parameters = [body.parameter(_with_any_rows(x, rows)) for x in joined]
+            parameters = [body.parameter(with_any_rows(x, body.prefix)) for x in joined]
             rebuild = flatten(fn(*parameters), leaves)
             body.outputs = [here(leaf) for leaf in leaves if not isinstance(leaf, Node)]
             body.targets = [x for x in leaves if isinstance(x, Node) and body._wait_for(x)]

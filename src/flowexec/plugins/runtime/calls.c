@@ -12,7 +12,7 @@ typedef struct Call {
   const FX_Node* node;
   int64_t step_id;
   TF_Tensor** tensors; /* the inputs, then the outputs */
-  uint32_t index;
+  uint32_t index, serial;
   struct Call* next_unused;
   /* For an async call: */
   atomic_int events; /* how many of "start has returned" and "done has come" are yet to happen */
@@ -33,9 +33,14 @@ static Call* call_at(uint32_t index) {
   return &call_blocks[index / CALLS_PER_BLOCK][index % CALLS_PER_BLOCK];
 }
 
+/* Any earlier ticket of the call is void from now on. */
+static uint64_t renew_ticket(Call* call) {
+  if (++call->serial == 0) ++call->serial;
+  return call->ticket = (uint64_t)call->serial << 32 | call->index;
+}
+
 /* NULL if two million are in flight. */
 static Call* open_call(void) {
-  static uint32_t serial;
   Call* call = unused_calls;
   if (call) {
     unused_calls = call->next_unused;
@@ -49,10 +54,9 @@ static Call* open_call(void) {
     call->index = index;
     ++calls_made;
   }
-  if (++serial == 0) ++serial;
   TF_DeleteStatus(atomic_exchange(&call->failure, NULL));
   call->token = 0;
-  call->ticket = (uint64_t)serial << 32 | call->index;
+  renew_ticket(call);
   return call;
 }
 

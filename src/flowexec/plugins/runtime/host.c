@@ -1,9 +1,9 @@
-/* The entry points, which are all that a library exports. The host calls them with the GIL held,
- * and they raise a failure as a Python exception. */
+/* The entry points, which with that of scripts.c are all that a library exports. The host calls them
+ * with the GIL held, and they raise a failure as a Python exception. */
 
 /* The host looks for this text before it runs any of a library's code. Raise the number, here and
  * in plugins/bridge.py, with any change to these functions or to a struct that both sides read. */
-const char flowexec_abi[] = "flowexec op library, ABI 1;";
+const char flowexec_abi[] = "flowexec op library, ABI 2;";
 
 static bool guarded_without_gil(FirstFailure* failure, void (*body)(void*), void* data) {
   void* thread = python.PyEval_SaveThread();
@@ -106,17 +106,22 @@ static void discard_call(Call* call) {
   free_orphans();
 }
 
-static Call* begin_call(const Kernel* kernel, int64_t step_id, PyObject* inputs) {
-  const FX_Node* node = kernel->node;
+static Call* new_call(int64_t step_id, size_t tensors) {
   Call* call = open_call();
   if (call == NULL) {
     python.PyErr_Format(python.errors[TF_RESOURCE_EXHAUSTED], "too many calls have not ended");
     return NULL;
   }
-  call->node = node;
   call->step_id = step_id;
-  size_t count = (size_t)node->inputs.num_slots + (size_t)node->outputs.num_slots;
-  call->tensors = must_have(calloc(count + 1, sizeof *call->tensors));
+  call->tensors = must_have(calloc(tensors + 1, sizeof *call->tensors));
+  return call;
+}
+
+static Call* begin_call(const Kernel* kernel, int64_t step_id, PyObject* inputs) {
+  const FX_Node* node = kernel->node;
+  Call* call = new_call(step_id, (size_t)node->inputs.num_slots + (size_t)node->outputs.num_slots);
+  if (call == NULL) return NULL;
+  call->node = node;
   for (int index = 0; index < node->inputs.num_slots; ++index) {
     PyObject* array = python.PyList_GetItem(inputs, index);
     call->tensors[index] = array ? tensor_of(array, node->inputs.slots[index].dtype) : NULL;

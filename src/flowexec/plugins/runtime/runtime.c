@@ -1,6 +1,6 @@
 /* The runtime that is linked into every op library.
  *
- * Each library has its own copy, and exports only the entry points in host.c. So libraries cannot
+ * Each library has its own copy, and exports only its entry points, `flowexec_*`. So libraries cannot
  * meet each other's TF_* functions, or those of a real TensorFlow in the process.
  *
  * The parts are compiled as one unit, to keep their names private. Each uses only those above it.
@@ -32,3 +32,4 @@
 #include "shapes.c"
 #include "python.c"
 #include "host.c"
+#include "scripts.c"

@@ -21,9 +21,9 @@ class Tensor {
   static Status BuildTensor(DataType dtype, const TensorShape& shape, Tensor* result) {
     flowexec::CStatus status;
     TF_Tensor* handle = FX_AllocateTensor(static_cast<TF_DataType>(dtype),
-                                          shape.dim_sizes().data(), shape.dims(), status);
+                                          shape.sizes_.data(), shape.dims(), status);
     if (handle) *result = Adopt(handle);
-    return status.Import();
+    return handle ? OkStatus() : status.Import();
   }
 
   DataType dtype() const { return dtype_; }
@@ -124,7 +124,7 @@ class Tensor {
 
   TF_Tensor* NewHandle(TF_Status* status) const {
     const auto dtype = static_cast<TF_DataType>(dtype_);
-    const int64* sizes = shape_.dim_sizes().data();
+    const int64* sizes = shape_.sizes_.data();
     if (!buffer_) return FX_AllocateTensor(dtype, sizes, dims(), status);
     TF_Tensor* handle = FX_ShareTensor(buffer_.get());
     TF_TensorBitcastFrom(handle, dtype, handle, sizes, dims(), status);

@@ -8,6 +8,39 @@
 #include "flowexec/cc/span.h"
 #include "flowexec/cc/types.h"
 
+namespace flowexec {
+
+// The sizes of a shape. Up to the usual ranks they take no allocation, which a small call would feel.
+class Sizes {
+ public:
+  size_t size() const { return count_; }
+  const int64_t* data() const { return count_ <= kNear ? near_ : far_.data(); }
+  const int64_t* begin() const { return data(); }
+  const int64_t* end() const { return data() + count_; }
+  int64_t operator[](size_t axis) const { return data()[axis]; }
+  bool operator==(const Sizes& other) const {
+    return std::equal(begin(), end(), other.begin(), other.end());
+  }
+  void push_back(int64_t size) {
+    if (count_ == kNear) far_.assign(near_, near_ + kNear);
+    if (count_ < kNear) near_[count_] = size;
+    if (count_++ >= kNear) far_.push_back(size);
+  }
+
+  // A move would leave the count without its sizes.
+  Sizes() = default;
+  Sizes(const Sizes&) = default;
+  Sizes& operator=(const Sizes&) = default;
+
+ private:
+  static constexpr size_t kNear = 5;
+  size_t count_ = 0;
+  int64_t near_[kNear] = {};
+  std::vector<int64_t> far_;
+};
+
+}  // namespace flowexec
+
 namespace tensorflow {
 
 struct TensorShapeDim {
@@ -38,8 +71,7 @@ class TensorShape {
 
   int dims() const { return static_cast<int>(sizes_.size()); }
   int64 dim_size(int axis) const { return sizes_[Checked(axis, dims())]; }
-  const std::vector<int64>& dim_sizes() const& { return sizes_; }
-  std::vector<int64> dim_sizes() && { return sizes_; }
+  std::vector<int64> dim_sizes() const { return {sizes_.begin(), sizes_.end()}; }
   Iterator begin() const { return {sizes_.data()}; }
   Iterator end() const { return {sizes_.data() + dims()}; }
   int64 num_elements() const { return count_; }
@@ -53,16 +85,13 @@ class TensorShape {
   }
 
   Status AddDimWithStatus(int64 size) {
-    int64 count;
-    if (size < 0 || __builtin_mul_overflow(count_, size, &count)) {
-      return errors::InvalidArgument("shape ", *this, " cannot gain an axis of size ", size);
-    }
-    sizes_.push_back(size);
-    count_ = count;
-    return OkStatus();
+    if (TryAddDim(size)) return OkStatus();
+    return errors::InvalidArgument("shape ", *this, " cannot gain an axis of size ", size);
   }
-  void AddDim(int64 size) { flowexec::Require(AddDimWithStatus(size)); }
-  void AppendShape(const TensorShape& other) { Splice(dims(), dims(), other.sizes_); }
+  void AddDim(int64 size) {
+    if (!TryAddDim(size)) flowexec::Require(AddDimWithStatus(size));
+  }
+  void AppendShape(const TensorShape& other) { Splice(dims(), dims(), other.dim_sizes()); }
   void InsertDim(int axis, int64 size) { Splice(axis, axis, {size}); }
   void set_dim(int axis, int64 size) { Splice(Checked(axis, dims()), axis + 1, {size}); }
   void RemoveDim(int axis) { Splice(Checked(axis, dims()), axis + 1, {}); }
@@ -75,6 +104,16 @@ class TensorShape {
   void Clear() { *this = {}; }
 
  private:
+  friend class Tensor;
+
+  bool TryAddDim(int64 size) {
+    int64 count;
+    if (size < 0 || __builtin_mul_overflow(count_, size, &count)) return false;
+    sizes_.push_back(size);
+    count_ = count;
+    return true;
+  }
+
   template <typename Sizes>
   void AddDims(const Sizes& sizes) {
     for (auto size : sizes) AddDim(size);
@@ -95,7 +134,7 @@ class TensorShape {
     return axis;
   }
 
-  std::vector<int64> sizes_;
+  flowexec::Sizes sizes_;
   int64 count_ = 1;
 };
 
