@@ -21,18 +21,21 @@ from flowexec.core.shapes import SCALAR, UNKNOWN, Shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import require_rank
 
-# A write copies one chunk and the tuple of chunks, rather than every item.
+# A write copies one chunk and the list of chunks, rather than every item.
 _CHUNK = 64
-_NOTHING: tuple[Array | None, ...] = (None,) * _CHUNK
+_NOTHING: list[Array | None] = [None] * _CHUNK
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+@dataclasses.dataclass(eq=False, slots=True)
 class _List:
-    """An item that has not been set is None, and reads as zeros if its shape is known."""
+    """It is never changed, nor are its chunks, which other lists share.
+
+    An item that has not been set is None, and reads as zeros if its shape is known.
+    """
 
     element_shape: Shape
     length: int = 0
-    chunks: tuple[tuple[Array | None, ...], ...] = ()
+    chunks: list[list[Array | None]] = dataclasses.field(default_factory=list)
 
     def at(self, index: int) -> Array | None:
         if not 0 <= index < self.length:
@@ -41,24 +44,26 @@ class _List:
         return self.chunks[chunk][offset] if chunk < len(self.chunks) else None
 
     def with_items(self, items: Iterable[tuple[int, Array]]) -> _List:
-        """It grows to hold them. They are read-only, as they will be handed out again."""
-        chunks, length = list(self.chunks), self.length
+        """It grows to hold them. They must be read-only, as they will be handed out again."""
+        chunks, length, copied = self.chunks.copy(), self.length, set()
         for index, item in items:
             if index < 0:
                 raise InvalidArgumentError(f"a list has no item {index}")
-            chunk, offset = divmod(index, _CHUNK)
-            chunks += [_NOTHING] * (chunk + 1 - len(chunks))
-            old = chunks[chunk]
-            chunks[chunk] = (*old[:offset], read_only(item), *old[offset + 1 :])
-            length = max(length, index + 1)
-        return _List(self.element_shape, length, tuple(chunks))
+            if (chunk := index // _CHUNK) not in copied:
+                chunks += [_NOTHING] * (chunk + 1 - len(chunks))
+                chunks[chunk] = chunks[chunk].copy()
+                copied.add(chunk)
+            chunks[chunk][index % _CHUNK] = item
+            if index >= length:
+                length = index + 1
+        return _List(self.element_shape, length, chunks)
 
     def resized(self, length: int) -> _List:
         if length < 0:
             raise InvalidArgumentError(f"a list cannot have {length} items")
         whole, rest = divmod(length, _CHUNK)
         last = [chunk[:rest] + _NOTHING[rest:] for chunk in self.chunks[whole : whole + 1]]
-        return _List(self.element_shape, length, (*self.chunks[:whole], *last))
+        return _List(self.element_shape, length, self.chunks[:whole] + last)
 
     def items(self, indexes: Sequence[int], shape: Array, dtype: DType) -> list[Array]:
         found = [self.at(index) for index in indexes]
@@ -84,6 +89,8 @@ class _List:
         items = self.items(indexes, shape, dtype)
         if len({item.shape for item in items}) > 1:
             raise InvalidArgumentError("the items cannot be stacked: they differ in shape")
+        if items and not dtype.hasobject:
+            return xp.array(items, dtype)  # It takes a third of the time of `stack`.
         return xp.stack(items) if items else xp.empty([0, *self.item_shape(shape)], dtype)
 
     def handle(self) -> Array:
@@ -104,7 +111,8 @@ def _as_shape(sizes: Array) -> Shape:
 def _rows(tensor: Array) -> list[Array]:
     if not tensor.ndim:
         raise InvalidArgumentError("a scalar has no rows to make a list of")
-    return [tensor[row, ...] for row in range(len(tensor))]
+    dense = read_only(np.ascontiguousarray(tensor))  # Or each row would be copied when it is used.
+    return list(dense) if dense.ndim > 1 else [dense[row, ...] for row in range(len(dense))]
 
 
 def _static_shape(c: InferenceContext, index: int) -> Shape:
@@ -114,7 +122,7 @@ def _static_shape(c: InferenceContext, index: int) -> Shape:
 
 def _checked(result: Any, shape: Array, leading: int) -> Any:
     """Inference has promised the shape that the node was told of."""
-    if shape.ndim:
+    if shape.ndim and tuple(shape.tolist()) != result.shape[leading:]:
         _as_shape(shape).merge(result.shape[leading:])
     return result
 
@@ -167,12 +175,12 @@ def _set_item(
 ) -> Array:
     if not resize_if_index_out_of_bounds:
         _open(handle).at(int(index))
-    return _open(handle).with_items([(int(index), item)]).handle()
+    return _open(handle).with_items([(int(index), read_only(item))]).handle()
 
 
 @_maker("TensorListPushBack", [_HANDLE, "tensor: element_dtype"], _DTYPE)
 def _push_back(handle: Array, item: Array) -> Array:
-    return _open(handle).with_items([(_open(handle).length, item)]).handle()
+    return _open(handle).with_items([(_open(handle).length, read_only(item))]).handle()
 
 
 @_maker("TensorListResize", [_HANDLE, "size: int32"])
@@ -208,7 +216,7 @@ def _split(tensor: Array, shape: Array, lengths: Array) -> Array:
     require_rank(lengths.shape, "lengths", 1)
     if (lengths < 0).any() or (lengths.sum(),) != tensor.shape[:1]:
         raise InvalidArgumentError(f"shape {list(tensor.shape)} cannot be cut into {lengths}")
-    parts = np.split(tensor, np.cumsum(lengths))[:-1]
+    parts = np.split(read_only(tensor), np.cumsum(lengths))[:-1]
     return _List(Shape([None, *tensor.shape[1:]])).with_items(enumerate(parts)).handle()
 
 
@@ -225,7 +233,10 @@ def _length(handle: Array) -> Array:
     shape_fn=lambda c: c.set_output(0, _static_shape(c, 2)),
 )
 def _get_item(handle: Array, index: Array, shape: Array, *, element_dtype: DType) -> Any:
-    return _checked(_open(handle).items([int(index)], shape, element_dtype)[0], shape, 0)
+    item = _open(handle).at(int(index))
+    if item is None or item.dtype is not element_dtype:
+        (item,) = _open(handle).items([int(index)], shape, element_dtype)
+    return _checked(item, shape, 0)
 
 
 def _pop_back_shape(c: InferenceContext) -> None:
