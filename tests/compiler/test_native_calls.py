@@ -67,6 +67,48 @@ def test_blocks(fallbacks, op, layout):
     assert not fallbacks
 
 
+@pytest.mark.parametrize("rows", [288, 301])
+@pytest.mark.parametrize("columns", [2, 3, 31])
+def test_many_short_rows(fallbacks, rows, columns):
+    rng = np.random.default_rng(0)
+    x, mean, scale = (whole_numbers(rng, shape) for shape in [(rows, columns), columns, (1, 1)])
+    assert_agree(lambda x, mean, scale: [y := x - mean, y * scale > x], x, mean, scale)
+    assert not fallbacks
+    assert_agree(lambda x, each: x * each, x, whole_numbers(rng, (rows, 1)))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float32", "int64"])
+@pytest.mark.parametrize(
+    "move",
+    [
+        fx.transpose,
+        lambda x: fx.reshape(x, [-1])[::2],
+        lambda x: fx.concat([fx.reshape(x, [-1, 1])] * 2, 1),
+        lambda x: fx.concat([x, x], 0),
+        lambda x: fx.transpose(fx.reshape(x, [7, 43, 331]), [0, 2, 1]),
+        lambda x: fx.pad(x, [[60, 1], [9, 30]], constant_values=np.ones((), x.dtype)),
+    ],
+)
+def test_large_copies_in_blocks(fallbacks, monkeypatch, move, dtype):
+    monkeypatch.setattr(team, "THREADS", 3)
+    data = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 999, (301, 331))
+    assert_agree(lambda x: fx.cast(move(x), "float64"), data.astype(dtype))
+    assert not fallbacks
+
+
+def test_a_loop_that_gathers_rows_is_not_planned_anew_for_each(session):
+    row = fx.placeholder("float32", [1, 2])
+    _, rows = fx.while_loop(
+        lambda i, rows: i < 5,
+        lambda i, rows: (i + 1, fx.concat([rows, row], 0)),
+        (0, row),
+        ([], [None, 2]),
+    )
+    function = session.compile(rows, [row])
+    assert "ConcatV2" not in pieces(function)
+    assert function([[1, 2]]).tolist() == [[1, 2]] * 6
+
+
 def test_a_small_model_is_one_call_and_its_shapes_are_worked_out_once(session, fallbacks):
     x = fx.placeholder("float32", ["n", 4, 2])
     flat = fx.reshape(fx.transpose(x, [0, 2, 1]), [fx.shape(x)[0], -1])

@@ -155,9 +155,10 @@ def test_new_sizes_and_equal_structures_compile_nothing(session, compilations):
     x = fx.placeholder("float32", ["batch", 3])
     for scale in (2, 5):
         function = session.compile(fx.relu(x * scale + [1, 2, 3]), [x])
+        assert len(compilations) == 2  # The loop, and the kernel that copies.
         for batch in (1, 2, 1000):
             assert function(np.ones((batch, 3)))[-1].tolist() == [scale + 1, scale + 2, scale + 3]
-    assert len(compilations) == 1
+    assert len(compilations) == 2
 
 
 async def test_run_fuses_only_large_tensors_and_compiles_off_the_loop(session, compilations):

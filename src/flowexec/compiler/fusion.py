@@ -113,15 +113,19 @@ class Fuser:
         groups = filter(self._affords, find_groups(region, candidates - finishing, exported))
         pieces: dict[Instruction, Piece] = {x: y for y in layers.values() for x in y.instructions}
         pieces |= {x: group for group in groups for x in group.instructions}
-        # A view that Python needs is left to Python, where it copies nothing.
         for head, layer in reversed(layers.items()):
+            users = [user for x in layer.outputs for user in readers.get(x, ())]
+            native = [x in pieces or not self._known.isdisjoint(x.outputs) for x in users]
             if head.builtin and head.builtin.is_view:
-                users = [user for x in layer.outputs for user in readers.get(x, ())]
-                if any(x in exported for x in layer.outputs) or not all(
-                    user in pieces or (user.outputs[:1] and user.outputs[0] in self._known)
-                    for user in users
-                ):
-                    del pieces[head]
+                # A view that Python needs is left to Python, where it copies nothing.
+                is_plain = not all(native) or any(x in exported for x in layer.outputs)
+            else:
+                # So is a last move whose size may be new each time, as when a loop gathers rows.
+                is_last_move = _kernel_of(layer) is None and not any(native)
+                is_plain = is_last_move and not layer.outputs[0].tensor.shape.is_static
+                is_plain = is_plain and not any(x.producer in pieces for x in layer.inputs)
+            if is_plain:
+                del pieces[head]
         return pieces
 
     def _affords(self, group: Group) -> bool:

@@ -44,8 +44,8 @@ def _broadcast_to_value(c: InferenceContext) -> Array | None:
 
 
 def lower_broadcast(site: Site, x: Array) -> Array:
-    site.tape.copy(result := site.tape.empty(site.shape, x.dtype), x)
-    return result
+    """It is copied only if what reads it needs that."""
+    return np.broadcast_to(x, site.shape)
 
 
 @builtin(
@@ -87,7 +87,7 @@ def _lower_tile(site: Site, x: Array, multiples: Array) -> Array:
     pairs = zip(multiples.tolist(), x.shape, strict=True)
     tiles = site._replace(shape=tuple(size for pair in pairs for size in pair))
     index: Any = *(None, slice(None)) * x.ndim, ...
-    return lower_broadcast(tiles, x[index]).reshape(site.shape)
+    return site.tape.dense(lower_broadcast(tiles, x[index])).reshape(site.shape)
 
 
 @builtin(

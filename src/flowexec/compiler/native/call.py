@@ -16,9 +16,9 @@ from flowexec.compiler.native.arena import aligned_bytes
 from flowexec.compiler.native.backend import compiled, driver, is_available
 from flowexec.compiler.native.ghosts import data_of, template
 from flowexec.compiler.native.records import Call, Expected
-from flowexec.compiler.native.specialising import Specialised, specialise
+from flowexec.compiler.native.specialising import Lasting, Specialised, specialise
 from flowexec.compiler.program import Instruction, Value
-from flowexec.compiler.statements import Group, Segment, Statement, instructions_of
+from flowexec.compiler.statements import Segment, Statement, instructions_of
 from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
@@ -79,13 +79,16 @@ class NativeCall:
         if not segment.least_work:
             self._prepare()
 
+    @functools.cached_property
+    def _lasting(self) -> Lasting:
+        return Lasting(self._segment)
+
     def _prepare(self) -> None:
         """Do now all that does not depend on a step."""
         segment = self._segment
+        compiled("copy")
         for kernel in segment.kernels:
             compiled(kernel)
-        if not all(isinstance(piece, Group) for piece in segment.pieces):
-            compiled("copy")
         shapes = [x.tensor.shape for x in segment.inputs]
         if not self._pinned and all(shape.is_static for shape in shapes):
             with contextlib.suppress(ValueError):  # No array can be that large.
@@ -127,7 +130,7 @@ class NativeCall:
         segment = self._segment
         if segment.least_work and not (self._is_large(inputs) and is_available()):
             return self._fallback(frozenset(segment.instructions))
-        plan = QUIET.copy().run(specialise, segment, inputs)
+        plan = QUIET.copy().run(specialise, segment, self._lasting, inputs)
         if not isinstance(plan, Specialised):
             return self._fallback(plan)
         is_quick = (

@@ -28,7 +28,7 @@ _AXES = 3
 _VECTOR = 32
 # Each lane adds its share of a row in order, so a longer one would lose precision.
 _LONGEST_ROW = 2**16
-# Many rows that are shorter than this are reduced faster by NumPy.
+# More than a few rows that are shorter than this are reduced faster by NumPy.
 _SHORTEST_ROW, _FEW_ROWS = 8, 256
 
 
@@ -53,6 +53,18 @@ def record_loop(
             for x, stride in zip(inputs, axes[-1][1], strict=True)
         ]
         axes = _axes(shape, inputs, whole_rows)
+    if (
+        not whole_rows
+        and axes[-1][0] < _VECTOR
+        and total > _FEW_ROWS * axes[-1][0]
+        and len(axes) > 1
+    ):
+        if parts := _with_longer_rows(tape, axes, inputs, outputs):
+            for part_inputs, part_outputs in parts:
+                record_loop(tape, spec, part_outputs[0].shape, part_inputs, scalars, part_outputs)
+            return
+        if axes[-1][0] * spec.length < _VECTOR / 2:
+            raise Unsuited
     (_, middle, inner), strides = zip(*fitted(axes, _AXES, len(inputs)), strict=True)
 
     padded = ceiling(inner, _VECTOR) * _VECTOR
@@ -69,6 +81,35 @@ def record_loop(
         *map(tape.address, outputs),
     ]
     tape.add(spec, record, ceiling(total, per_task), time)
+
+
+def _with_longer_rows(
+    tape: Recording, axes: Axes, inputs: Sequence[Array], outputs: Sequence[Array]
+) -> list[tuple[list[Array], list[Array]]]:
+    """Many short rows as fewer long ones and a rest, if every input is whole or the same for all.
+
+    Such an input, like a mean for each of three colours, is repeated to the new length.
+    """
+    if len(axes) > 2:
+        return []
+    (rows, _), (length, _) = axes
+    count, rest = divmod(rows, _VECTOR)
+    main: list[Array] = []
+    last: list[Array] = []
+    for x in [*inputs, *outputs]:
+        if x.size == rows * length and x.flags.c_contiguous:
+            flat, cut = x.reshape(-1), count * _VECTOR * length
+            main.append(flat[:cut].reshape(count, -1))
+            last.append(flat[cut:])
+        elif x.size == 1 or (
+            x.size == length and x.flags.c_contiguous and not axes[0][1][len(main)]
+        ):
+            tape.copy(repeated := tape.empty([_VECTOR, length], x.dtype), x.reshape(-1))
+            main.append(repeated.reshape(-1))
+            last.append(main[-1][: rest * length])
+        else:
+            return []
+    return [(part[: len(inputs)], part[len(inputs) :]) for part in [main, last][: 1 + bool(rest)]]
 
 
 def _axes(shape: tuple[int, ...], inputs: Sequence[Array], whole_rows: bool) -> Axes:

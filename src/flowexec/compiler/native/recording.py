@@ -20,6 +20,8 @@ from flowexec.core.lowering import Unsuited
 _WORTH_A_HELPER = 8_000
 _TASKS_PER_THREAD = 8
 _SHORTEST_TASK = 3_000
+# For copies, in elements; and the bytes from which a stride is a new cache line each time.
+_SHORT_RUN, _TRANSPOSED_BLOCK, _SHARED_BLOCK, _FAR = 4, 32, 2**14, 256
 
 Axes = list[tuple[int, tuple[int, ...]]]
 
@@ -72,15 +74,31 @@ class Recording:
         if source.shape != target.shape:
             source = np.broadcast_to(source, target.shape)
         axes = list(merged_axes(target.shape, source.strides, target.strides)) or [(1, (0, 0))]
-        outermost = axes[:1] if len(axes) > 1 else []
-        axes = [*fitted(outermost, 1, 2), *fitted(axes[len(outermost) :], 4, 2)]
+        self._copy(self.address(source), self.address(target), axes, target.itemsize)
+
+    def _copy(self, source: Address, target: Address, axes: Axes, itemsize: int) -> None:
+        *outer, (length, (read, write)) = axes
+        size = math.prod([count for count, _ in axes])
+        if outer and length < _SHORT_RUN < outer[-1][0]:
+            # A loop over the longer axis is quicker than so many short ones.
+            outer[-1], (length, (read, write)) = axes[-1], outer[-1]
+        is_transposing = bool(outer) and abs(read) >= _FAR and abs(outer[-1][1][0]) < _FAR
+        block = _TRANSPOSED_BLOCK if is_transposing else length if outer else _SHARED_BLOCK
+        if size > _SHARED_BLOCK and length > block and len(axes) < 5:
+            # In blocks, so that what is read stays in the cache, or that threads can share it.
+            count, rest = divmod(length, block)
+            if rest:
+                ends = source.moved(count * block * read), target.moved(count * block * write)
+                self._copy(*ends, [*outer, (rest, (read, write))], itemsize)
+            outer.insert(max(len(outer) - 1, 0), (count, (block * read, block * write)))
+            size, length = size // length * count * block, block
+        axes = [*fitted(outer[:1], 1, 2), *fitted(outer[1:], 3, 2), (length, (read, write))]
         sizes, strides = zip(*axes, strict=True)
-        source_strides, target_strides = zip(*strides, strict=True)
-        is_plain = strides[-1] == (target.itemsize, target.itemsize)
-        time = target.nbytes / 16 + 4 * target.size / sizes[-1] if is_plain else target.size
+        is_run = write == itemsize and read in (0, itemsize)
+        time = size * itemsize / 16 + 4 * size / length if is_run else size
         per_task = ceiling(sizes[0], tasks_for(time))
-        ends = self.address(source), self.address(target)
-        record = Copy(*ends, sizes, source_strides, target_strides, target.itemsize, per_task)
+        reads, writes = zip(*strides, strict=True)
+        record = Copy(source, target, sizes, reads, writes, itemsize, per_task)
         self.add("copy", record, ceiling(sizes[0], per_task), time)
 
 

@@ -25,6 +25,9 @@ class Address(NamedTuple):
     base: Any
     offset: int
 
+    def moved(self, nbytes: int) -> Address:
+        return Address(self.base, self.offset + nbytes)
+
 
 class Step(NamedTuple):
     kernel: int

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -15,10 +15,12 @@ from flowexec.compiler.native.records import FIRST_INPUT
 from flowexec.compiler.native.tape import NativeTape
 from flowexec.compiler.program import Instruction, Value
 from flowexec.compiler.statements import Group, Layer, Piece, Segment, instructions_of
+from flowexec.core.attrs import fingerprint
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
 from flowexec.core.inference import Facts
 from flowexec.core.lowering import Site, Unsuited
+from flowexec.core.memo import Memo
 from flowexec.core.shapes import Shape
 
 # The most elements of a value that is worked out here, and kept for each set of shapes.
@@ -35,10 +37,33 @@ class Specialised(NamedTuple):
     pieces: list[tuple[int, list[RealShape], list[RealShape]]]
 
 
-def specialise(segment: Segment, inputs: Sequence[Array]) -> Specialised | frozenset[Instruction]:
+class Lasting:
+    """What all the specialisations of one segment share."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.finishes: Memo[Array] = Memo()
+        read = [x for instruction in segment.instructions for x in instruction.inputs]
+        self.constants = {x: Facts.of(x.constant) for x in read if x.constant is not None}
+        # Instructions of one kind, as in the layers of a model, need inference only once.
+        kinds: dict[Hashable, int] = {}
+        self.kinds = {x: kinds.setdefault(_kind(x), len(kinds)) for x in segment.instructions}
+
+
+def _kind(instruction: Instruction) -> Hashable:
+    attrs, constants = instruction.node._attrs, [x.constant for x in instruction.inputs]
+    # No shape function of an op that runs natively looks at the value of a float.
+    facts = [
+        x if x is None else x.shape if x.dtype.kind == "f" else fingerprint(x) for x in constants
+    ]
+    return instruction.kernel, *(fingerprint(attrs[name]) for name in sorted(attrs)), *facts
+
+
+def specialise(
+    segment: Segment, lasting: Lasting, inputs: Sequence[Array]
+) -> Specialised | frozenset[Instruction]:
     """Or else the instructions that must be left to their plain kernels."""
     try:
-        return _Specialiser(segment, inputs).run()
+        return _Specialiser(segment, lasting, inputs).run()
     except (
         OpError,
         ValueError,
@@ -50,10 +75,15 @@ def specialise(segment: Segment, inputs: Sequence[Array]) -> Specialised | froze
 
 
 class _Specialiser:
-    def __init__(self, segment: Segment, inputs: Sequence[Array]) -> None:
-        self._segment, self._tape = segment, NativeTape()
-        self._arrays: dict[Value, Array] = {}
-        self._facts: dict[Value, Facts] = {}
+    def __init__(self, segment: Segment, lasting: Lasting, inputs: Sequence[Array]) -> None:
+        self._segment, self._kinds, self._tape = (
+            segment,
+            lasting.kinds,
+            NativeTape(lasting.finishes),
+        )
+        self._facts = lasting.constants.copy()
+        self._arrays = {x: self._tape.constant(cast(Array, x.constant)) for x in self._facts}
+        self._inferred: dict[Hashable, Sequence[Facts]] = {}
         self._unsuited: set[Instruction] = set()
         self._expected = []
         for base, (value, x) in enumerate(zip(segment.inputs, inputs, strict=True), FIRST_INPUT):
@@ -97,11 +127,11 @@ class _Specialiser:
             self._add_layer(piece)
 
     def _infer(self, instruction: Instruction) -> None:
-        for value in instruction.inputs:
-            if value.constant is not None and value not in self._facts:
-                self._know(value, value.constant)
-        node, inputs = instruction.node, [self._facts[x] for x in instruction.inputs]
-        outputs = node._def.infer(node.name, inputs, node._attrs).outputs
+        variables = [self._facts[x] for x in instruction.inputs if x.constant is None]
+        given = [(x.shape.dims, x.value is None or x.value.tobytes()) for x in variables]
+        if (outputs := self._inferred.get(key := (self._kinds[instruction], *given))) is None:
+            node, inputs = instruction.node, [self._facts[x] for x in instruction.inputs]
+            outputs = self._inferred[key] = node._def.infer(node.name, inputs, node._attrs).outputs
         self._facts.update(zip(instruction.outputs, outputs, strict=True))
 
     def _compute(self, instruction: Instruction) -> None:

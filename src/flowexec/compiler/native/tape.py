@@ -14,21 +14,32 @@ from flowexec.compiler.native.records import MAX_ROWS_PER_TASK, Pool, Product, R
 from flowexec.compiler.native.spec import Arithmetic
 from flowexec.core.dtypes import Array
 from flowexec.core.lowering import Finish, Pooling, Unsuited
+from flowexec.core.memo import Memo
 
 # Terms are added in order, so longer sums are left to BLAS and NumPy, which add in blocks.
 _DEEPEST_PRODUCT, _LARGEST_POOL = 2**14, 2**10
 # What a task reads again and again should stay in a core's second-level cache.
 _CACHED_BYTES = 2**18
 _FEWEST_ROWS_PER_TASK = 48
+# For a right side of more than so many bytes that is not constant. BLAS packs it piece by piece.
+_ROWS_THAT_REPAY_PACKING = (_CACHED_BYTES, 48), (2**20, 512)
 # A multiple of the heights of all tiles.
 _ROW_GRAIN = 12
 # With fewer rows or columns than this, most of a tile is wasted.
 _NARROW = 4
+# More cells than this are too many streams of memory to follow.
+_MANY_CELLS = 128
 # Below this many operations, nothing repays leaving the native call.
 _SMALL = 2**16
 
 
 class NativeTape(Recording):
+    """`finishes` holds the tables of a segment's finishes, which all its tapes share."""
+
+    def __init__(self, finishes: Memo[Array]) -> None:
+        super().__init__()
+        self._finishes = finishes
+
     def multiply(self, a: Array, b: Array, finish: Finish, depth: int = 1) -> Array:
         *_, length, columns = b.shape
         if depth == 1 and length > 1 and a.strides[-1] != a.itemsize:
@@ -81,8 +92,8 @@ class NativeTape(Recording):
         leading = x.ndim - depth - 1
         rows, cells = math.prod(x.shape[:leading]), math.prod(x.shape[leading:-1])
         columns = x.shape[-1]
-        is_narrow = min(rows, columns) < _NARROW and x.size > _SMALL
-        if cells > _LARGEST_POOL or is_narrow or (columns > 1 and x.strides[-1] != x.itemsize):
+        is_slow = x.size > _SMALL and (min(rows, columns) < _NARROW or cells > _MANY_CELLS)
+        if cells > _LARGEST_POOL or is_slow or (columns > 1 and x.strides[-1] != x.itemsize):
             raise Unsuited
         result = self.empty((*x.shape[:leading], columns), x.dtype)
         time = rows * (cells + 2) * ceiling(columns * x.itemsize, panel_bytes()) * 0.6
@@ -101,8 +112,8 @@ class NativeTape(Recording):
         if self.ghosts.buffer(b) is None:
             return self.constant(panels.packed_constant(b, width))
         matrix_bytes = math.prod(b.shape[-2:]) * b.itemsize
-        if matrix_bytes > _CACHED_BYTES and rows < _FEWEST_ROWS_PER_TASK:
-            raise Unsuited  # Packing it would take longer than the product.
+        if any(matrix_bytes > size and rows < few for size, few in _ROWS_THAT_REPAY_PACKING):
+            raise Unsuited
         is_usable = b.strides[-1] == b.itemsize and not b.shape[-1] % width
         if is_usable and (rows < _FEWEST_ROWS_PER_TASK or b.shape[-2] * b.strides[-2] <= 2**15):
             return panels.as_panels(b, width)
@@ -118,12 +129,18 @@ class NativeTape(Recording):
         return Rows(self.address(x), total, middle, inner, strides, per_task, table, len(offsets))
 
     def _result(self, result: Array, finish: Finish) -> Result:
-        columns, width = result.shape[-1], panel_bytes() // result.itemsize
-        table = np.zeros((3, ceiling(columns, width) * width), result.dtype)
-        table[0, :columns] = 1 if finish.scale is None else finish.scale
-        table[1, :columns] = -0.0 if finish.shift is None else finish.shift  # It keeps both zeros.
-        table[2, :2] = finish.low, finish.high
-        return Result(self.address(result), columns, *map(self.table, table))
+        key = id(finish), (columns := result.shape[-1]), result.dtype
+        if (table := self._finishes.get(key)) is None:
+            width = panel_bytes() // result.itemsize
+            table = np.zeros((3, ceiling(columns, width) * width), result.dtype)
+            table[0, :columns] = 1 if finish.scale is None else finish.scale
+            table[1, :columns] = -0.0 if finish.shift is None else finish.shift  # It keeps zeros.
+            table[2, :2] = finish.low, finish.high
+            self._finishes.keep(key, table)
+        scale, step = self.table(table), table.strides[0]
+        return Result(
+            self.address(result), columns, scale, scale.moved(step), scale.moved(2 * step)
+        )
 
 
 def _task_shape(rows: int, count: int, row_bytes: int, wanted: int) -> tuple[int, int]:
