@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo search test test-tensorflow soak sanitize lint docs notebooks bench accuracy clean
+.PHONY: demo search test test-tensorflow soak sanitize lint docs notebooks bench plot accuracy clean
 
 demo: .venv/.examples
 	.venv/bin/python examples/digits_service.py
@@ -47,6 +47,9 @@ notebooks: .venv/.test
 bench: .venv-bench/.bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE PYTHONPATH=examples \
 	.venv-bench/bin/python benchmarks/run.py --only $(ONLY) --graphs $(GRAPHS)
+
+plot: .venv-bench/.bench
+	.venv-bench/bin/python benchmarks/plot.py docs/performance.md docs/performance.svg
 
 accuracy: .venv-bench/.bench
 	PYTHONPATH=examples .venv-bench/bin/python benchmarks/encoder_accuracy.py
