@@ -54,8 +54,9 @@ def test_it_has_a_row_for_each_built_in_op_and_for_no_other():
         ("Sin", "`T`: floats, complex", "yes"),
         ("FloorDiv", "`T`: reals", "float32, float64"),
         ("RealDiv", "`T`: floats, complex", "yes"),  # Its definition admits integers too.
-        ("IdentityN", "`T`: a list of any", ""),
-        ("Softmax", "`T`: floats", ""),
+        ("IdentityN", "`T`: a list of any", "yes"),
+        ("Softmax", "`T`: floats", "float32, float64"),
+        ("EnsureShape", "`T`: any", ""),
     ],
 )
 def test_dtypes_and_fusion_are_those_of_the_kernel(op, dtypes, fuses):

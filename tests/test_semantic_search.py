@@ -54,7 +54,7 @@ def run_script(*words, **variables):
 
 
 def test_the_script_prints_the_hits_that_numpy_ranks_first(folder, tmp_path):
-    config, weights = write_model(tmp_path / "model")
+    config, weights = write_model(tmp_path / "model", num_hidden_layers=1)
     (folder / "inner").mkdir()
     texts = {folder / "inner" / f"{n}.txt": " ".join(random_words(4, n)) for n in range(40)}
     for path, text in texts.items():
@@ -62,6 +62,7 @@ def test_the_script_prints_the_hits_that_numpy_ranks_first(folder, tmp_path):
     query = embed_in_numpy("lazy dog", config, weights)
     scores = {path: embed_in_numpy(text, config, weights) @ query for path, text in texts.items()}
     best = sorted(texts, key=scores.get, reverse=True)[:10]
+    assert np.diff(sorted(scores.values())[-11:]).min() > 1e-5  # float32 can tell them apart.
 
     done = run_script("lazy dog", "--folder", folder, "--model", tmp_path / "model", "--hits", "10")
     assert done.returncode == 0, done.stderr
