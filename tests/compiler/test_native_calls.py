@@ -140,6 +140,34 @@ def test_a_long_range_is_computed_in_the_step(session):
         assert function(np.ones(count, np.int32)).tolist() == list(range(1, count + 1))
 
 
+def test_many_long_ranges_are_given_up_together(session, fallbacks):
+    x = y = fx.placeholder("float32", [None])
+    for start in range(6):
+        y += fx.cast(fx.arange(start, fx.size(y) + start), "float32")
+    np.testing.assert_array_equal(session.compile(y, [x])(np.zeros(5000)), np.arange(5000) * 6 + 15)
+    assert fallbacks == [["Range"] * 6]
+
+
+def test_a_long_range_from_an_earlier_call_is_not_kept(session):
+    x = fx.placeholder("float32", [None])
+    places = fx.arange(fx.size(x))
+    y = fx.async_identity(x + fx.cast(places, "float32"))
+    with session.graph.control_dependencies([y.node]):
+        function = session.compile(y * fx.cast(places + 1, "float32"), [x])
+    function(np.zeros(10**5))
+    tracemalloc.start()
+    for size in range(10**5 - 20, 10**5):
+        assert function(np.zeros(size))[3] == 12
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 4 * 4 * 10**5
+
+
+@pytest.mark.parametrize(("shape", "target"), [((0, 3), [0, -1]), ((0, 0, 2), [-1, 0])])
+def test_an_empty_reshape_that_inference_leaves_open(shape, target):
+    assert_agree(lambda x: fx.reshape(x + 1, target) * 2, np.ones(shape, "f4"), known=False)
+
+
 def test_a_plain_node_that_need_not_come_between_does_not_split_a_call(session):
     x = fx.placeholder("float32", [4, 4])
     first = x @ x

@@ -8,6 +8,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.compiler.native import panels, team
+from flowexec.core import memo
 from support.twins import assert_agree, pieces, whole_numbers
 
 FLOATS = ["float32", "float64"]
@@ -161,15 +162,30 @@ def test_rarer_forms_keep_their_plain_kernels(fallbacks, rng, build):
     assert len(fallbacks) == 1
 
 
-def test_weights_are_packed_once_and_freed_with_their_graph():
+def test_weights_are_packed_once_and_freed_with_their_session():
     gc.collect()
     before = len(panels._packed)
     with fx.Graph() as graph:
         x, weights = fx.placeholder("float32", [None, 40]), fx.constant(np.ones((40, 40), "f4"))
-        for y in (x @ weights, x @ weights @ weights):
-            function = fx.Session(graph).compile(y, [x])
-            function(np.ones((1, 40))), function(np.ones((9, 40)))
+        functions = [
+            fx.Session(graph).compile(y, [x]) for y in (x @ weights, x @ weights @ weights)
+        ]
+    for function in functions:
+        function(np.ones((1, 40))), function(np.ones((9, 40)))
+    gc.collect()
     assert len(panels._packed) == before + 1
-    del graph, x, y, weights, function
+    del functions, function
     gc.collect()
     assert len(panels._packed) == before
+
+
+def test_packed_slices_of_a_constant_do_not_pile_up(session, monkeypatch):
+    monkeypatch.setattr(memo, "_CAPACITY", 4)
+    x, table = fx.placeholder("float32", [1, None]), np.arange(90, dtype="f4").reshape(30, 3)
+    function = session.compile(x @ fx.constant(table)[: fx.shape(x)[1]], [x])
+    gc.collect()
+    before = len(panels._packed)
+    for rows in range(1, 30):
+        np.testing.assert_array_equal(function(np.ones((1, rows)))[0], table[:rows].sum(0))
+    gc.collect()
+    assert len(panels._packed) == before + 4

@@ -114,19 +114,28 @@ class Fuser:
         pieces: dict[Instruction, Piece] = {x: y for y in layers.values() for x in y.instructions}
         pieces |= {x: group for group in groups for x in group.instructions}
         for head, layer in reversed(layers.items()):
-            users = [user for x in layer.outputs for user in readers.get(x, ())]
-            native = [x in pieces or not self._known.isdisjoint(x.outputs) for x in users]
-            if head.builtin and head.builtin.is_view:
-                # A view that Python needs is left to Python, where it copies nothing.
-                is_plain = not all(native) or any(x in exported for x in layer.outputs)
-            else:
-                # So is a last move whose size may be new each time, as when a loop gathers rows.
-                is_last_move = _kernel_of(layer) is None and not any(native)
-                is_plain = is_last_move and not layer.outputs[0].tensor.shape.is_static
-                is_plain = is_plain and not any(x.producer in pieces for x in layer.inputs)
-            if is_plain:
+            if _kernel_of(layer) is None and self._is_better_plain(
+                layer, pieces, readers, exported
+            ):
                 del pieces[head]
         return pieces
+
+    def _is_better_plain(
+        self,
+        move: Layer,
+        pieces: Container[Instruction | None],
+        readers: Readers,
+        exported: Container[Value],
+    ) -> bool:
+        """For a layer with no arithmetic, once those after it have been decided."""
+        users = [user for x in move.outputs for user in readers.get(x, ())]
+        native = [x in pieces or not self._known.isdisjoint(x.outputs) for x in users]
+        if (kernel := move.instructions[0].builtin) and kernel.is_view:
+            # In Python, a view that Python needs copies nothing.
+            return not all(native) or any(x in exported for x in move.outputs)
+        # A move by itself would be planned anew for each size, as when a loop gathers rows.
+        is_alone = not any(native) and not any(x.producer in pieces for x in move.inputs)
+        return is_alone and not move.outputs[0].tensor.shape.is_static
 
     def _affords(self, group: Group) -> bool:
         if self._budget > 0 and group.spec not in self._specs:

@@ -16,7 +16,7 @@ from flowexec.compiler.native.arena import aligned_bytes
 from flowexec.compiler.native.backend import compiled, driver, is_available
 from flowexec.compiler.native.ghosts import data_of, template
 from flowexec.compiler.native.records import Call, Expected
-from flowexec.compiler.native.specialising import Lasting, Specialised, specialise
+from flowexec.compiler.native.specialising import MAX_KNOWN, Lasting, Specialised, specialise
 from flowexec.compiler.program import Instruction, Value
 from flowexec.compiler.statements import Segment, Statement, instructions_of
 from flowexec.core.arrays import QUIET
@@ -123,13 +123,17 @@ class NativeCall:
     def _way(self, inputs: list[Array]) -> _Native | Generated:
         key: list[Hashable] = [x.shape for x in inputs]
         for index in self._pinned:
-            key.append(inputs[index].tobytes())
+            if inputs[index].size <= MAX_KNOWN:
+                key.append(inputs[index].tobytes())
         return self._ways.get(whole := tuple(key)) or self._ways.keep(whole, self._choose(inputs))
 
     def _choose(self, inputs: list[Array]) -> _Native | Generated:
         segment = self._segment
         if segment.least_work and not (self._is_large(inputs) and is_available()):
             return self._fallback(frozenset(segment.instructions))
+        if too_long := {segment.inputs[i] for i in self._pinned if inputs[i].size > MAX_KNOWN}:
+            readers = [x for x in segment.instructions if not too_long.isdisjoint(x.inputs)]
+            return self._fallback(frozenset(readers))
         plan = QUIET.copy().run(specialise, segment, self._lasting, inputs)
         if not isinstance(plan, Specialised):
             return self._fallback(plan)

@@ -42,34 +42,54 @@ def record_loop(
 ) -> None:
     """Each output is dense, and has `shape`, or one element for each of its rows."""
     total, whole_rows = math.prod(shape), bool(spec.per_row)
-    if whole_rows and not (
-        _SHORTEST_ROW * (total > _FEW_ROWS * shape[-1]) <= shape[-1] <= _LONGEST_ROW
+    if whole_rows and (
+        shape[-1] > _LONGEST_ROW or _has_many_under(_SHORTEST_ROW, shape[-1], total)
     ):
         raise Unsuited
-    axes = _axes(shape, inputs, whole_rows)
-    if len(axes) > _AXES or not all(map(_has_dense_rows, inputs, axes[-1][1])):
-        inputs = [
-            x if len(axes) <= _AXES and _has_dense_rows(x, stride) else tape.dense(x)
-            for x, stride in zip(inputs, axes[-1][1], strict=True)
-        ]
-        axes = _axes(shape, inputs, whole_rows)
-    if (
-        not whole_rows
-        and axes[-1][0] < _VECTOR
-        and total > _FEW_ROWS * axes[-1][0]
-        and len(axes) > 1
-    ):
+    inputs, axes = _walkable(tape, shape, inputs, whole_rows)
+    length, _ = axes[-1]
+    if not whole_rows and _has_many_under(_VECTOR, length, total):
         if parts := _with_longer_rows(tape, axes, inputs, outputs):
             for part_inputs, part_outputs in parts:
                 record_loop(tape, spec, part_outputs[0].shape, part_inputs, scalars, part_outputs)
             return
-        if axes[-1][0] * spec.length < _VECTOR / 2:
+        if length * spec.length < _VECTOR / 2:
             raise Unsuited
-    (_, middle, inner), strides = zip(*fitted(axes, _AXES, len(inputs)), strict=True)
+    _add_step(tape, spec, axes, inputs, scalars, outputs)
 
-    padded = ceiling(inner, _VECTOR) * _VECTOR
+
+def _has_many_under(limit: int, row_length: int, total: int) -> bool:
+    """Whether the rows are many, and shorter than `limit`."""
+    return row_length < limit and total > _FEW_ROWS * row_length
+
+
+def _walkable(
+    tape: Recording, shape: tuple[int, ...], inputs: Sequence[Array], whole_rows: bool
+) -> tuple[Sequence[Array], Axes]:
+    """The inputs, with dense copies of those that a loop cannot walk, and the axes to walk."""
+    axes = _axes(shape, inputs, whole_rows)
+    fits = [
+        len(axes) <= _AXES and stride in (0, x.itemsize)
+        for x, stride in zip(inputs, axes[-1][1], strict=True)
+    ]
+    if all(fits):
+        return inputs, axes
+    inputs = [x if fit else tape.dense(x) for x, fit in zip(inputs, fits, strict=True)]
+    return inputs, _axes(shape, inputs, whole_rows)
+
+
+def _add_step(
+    tape: Recording,
+    spec: LoopSpec,
+    axes: Axes,
+    inputs: Sequence[Array],
+    scalars: Sequence[Array],
+    outputs: Sequence[Array],
+) -> None:
+    (outer, middle, inner), strides = zip(*fitted(axes, _AXES, len(inputs)), strict=True)
+    total, padded = outer * middle * inner, ceiling(inner, _VECTOR) * _VECTOR
     time = total / inner * (10 + padded * (0.1 * (len(inputs) + 1) + 0.05 * spec.length))
-    grain = inner if whole_rows else _VECTOR
+    grain = inner if spec.per_row else _VECTOR
     per_task = ceiling(ceiling(total, grain), tasks_for(time)) * grain
     scratch, per_seat = Address(None, 0), padded * compiled(spec).scratch_per_element
     if per_seat:
@@ -124,7 +144,3 @@ def _axes(shape: tuple[int, ...], inputs: Sequence[Array], whole_rows: bool) -> 
         return list(merged_axes(shape, *strides)) or [(1, (0,) * len(inputs))]
     last = shape[-1], tuple(each.pop() for each in strides)
     return [*merged_axes(shape[:-1], *strides), last]
-
-
-def _has_dense_rows(x: Array, stride: int) -> bool:
-    return stride in (0, x.itemsize)

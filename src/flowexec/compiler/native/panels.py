@@ -9,12 +9,13 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from flowexec.compiler.native.arena import aligned_bytes
-from flowexec.compiler.native.ghosts import data_of, owner_of
+from flowexec.compiler.native.ghosts import data_of
 from flowexec.compiler.native.recording import ceiling
 from flowexec.core.dtypes import Array
 
-# By the place of a constant. An entry goes when the constant does, so all plans can share it.
-_packed: dict[Hashable, Array] = {}
+# By the place of a constant, so that all plans share them. An entry lasts while a tape uses it, and
+# that tape keeps the constant too, so the place cannot come to mean another.
+_packed: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
 
 def panels_shape(b: Array, width: int) -> tuple[int, ...]:
@@ -36,13 +37,12 @@ def pack(panels: Array, b: Array, copy: Callable[[Array, Array], None]) -> None:
 
 
 def packed_constant(b: Array, width: int) -> Array:
-    owner = owner_of(b)
-    key = id(owner), data_of(b), b.shape, b.strides, b.dtype, width
-    if (panels := _packed.get(key)) is None:
-        shape = panels_shape(b, width)
-        panels = aligned_bytes(math.prod(shape) * b.itemsize).view(b.dtype).reshape(shape)
+    key, shape = (data_of(b), b.shape, b.strides, b.dtype, width), panels_shape(b, width)
+    if (flat := _packed.get(key)) is None:
+        # By way of a memoryview, it is the owner of its views: the array that a tape keeps.
+        flat = np.frombuffer(aligned_bytes(math.prod(shape) * b.itemsize).data, b.dtype)
+        panels = flat.reshape(shape)
         panels[..., -1, :, :] = 0
         pack(panels, b, np.copyto)
-        _packed[key] = panels
-        weakref.finalize(owner, _packed.pop, key, None).atexit = False
-    return panels
+        _packed[key] = flat
+    return flat.reshape(shape)

@@ -22,6 +22,7 @@ _TASKS_PER_THREAD = 8
 _SHORTEST_TASK = 3_000
 # For copies, in elements; and the bytes from which a stride is a new cache line each time.
 _SHORT_RUN, _TRANSPOSED_BLOCK, _SHARED_BLOCK, _FAR = 4, 32, 2**14, 256
+_COPY_AXES = 5
 
 Axes = list[tuple[int, tuple[int, ...]]]
 
@@ -77,29 +78,46 @@ class Recording:
         self._copy(self.address(source), self.address(target), axes, target.itemsize)
 
     def _copy(self, source: Address, target: Address, axes: Axes, itemsize: int) -> None:
+        axes = _with_a_long_run(axes)
         *outer, (length, (read, write)) = axes
-        size = math.prod([count for count, _ in axes])
-        if outer and length < _SHORT_RUN < outer[-1][0]:
-            # A loop over the longer axis is quicker than so many short ones.
-            outer[-1], (length, (read, write)) = axes[-1], outer[-1]
-        is_transposing = bool(outer) and abs(read) >= _FAR and abs(outer[-1][1][0]) < _FAR
-        block = _TRANSPOSED_BLOCK if is_transposing else length if outer else _SHARED_BLOCK
-        if size > _SHARED_BLOCK and length > block and len(axes) < 5:
-            # In blocks, so that what is read stays in the cache, or that threads can share it.
+        if (block := _block_length(axes)) < length:
             count, rest = divmod(length, block)
             if rest:
                 ends = source.moved(count * block * read), target.moved(count * block * write)
                 self._copy(*ends, [*outer, (rest, (read, write))], itemsize)
-            outer.insert(max(len(outer) - 1, 0), (count, (block * read, block * write)))
-            size, length = size // length * count * block, block
-        axes = [*fitted(outer[:1], 1, 2), *fitted(outer[1:], 3, 2), (length, (read, write))]
-        sizes, strides = zip(*axes, strict=True)
-        is_run = write == itemsize and read in (0, itemsize)
-        time = size * itemsize / 16 + 4 * size / length if is_run else size
-        per_task = ceiling(sizes[0], tasks_for(time))
+            blocks = count, (block * read, block * write)
+            axes = [*outer[:-1], blocks, *outer[-1:], (block, (read, write))]
+        self._add_copy(source, target, axes, itemsize)
+
+    def _add_copy(self, source: Address, target: Address, axes: Axes, itemsize: int) -> None:
+        *outer, run = axes
+        # Tasks share the first axis, so the axes of 1 go after it.
+        sizes, strides = zip(*fitted(outer[:1], 1, 2), *fitted(outer[1:], 3, 2), run, strict=True)
         reads, writes = zip(*strides, strict=True)
+        size, is_dense = math.prod(sizes), writes[-1] == itemsize and reads[-1] in (0, itemsize)
+        time = size * itemsize / 16 + 4 * size / sizes[-1] if is_dense else size
+        per_task = ceiling(sizes[0], tasks_for(time))
         record = Copy(source, target, sizes, reads, writes, itemsize, per_task)
         self.add("copy", record, ceiling(sizes[0], per_task), time)
+
+
+def _with_a_long_run(axes: Axes) -> Axes:
+    """A loop over the last axis but one is quicker than very short ones over the last."""
+    if len(axes) > 1 and axes[-1][0] < _SHORT_RUN < axes[-2][0]:
+        return [*axes[:-2], axes[-1], axes[-2]]
+    return axes
+
+
+def _block_length(axes: Axes) -> int:
+    """How much of its last axis a copy takes at a time. Blocks need an axis to spare."""
+    *outer, (length, (read, _)) = axes
+    if math.prod([size for size, _ in axes]) <= _SHARED_BLOCK or len(axes) >= _COPY_AXES:
+        return length
+    if not outer:  # so that threads can share it
+        return _SHARED_BLOCK
+    _, (read_across, _) = outer[-1]
+    is_transposing = abs(read_across) < _FAR <= abs(read)
+    return _TRANSPOSED_BLOCK if is_transposing else length  # so that what is read stays in cache
 
 
 def fitted(axes: Axes, count: int, arrays: int) -> Axes:

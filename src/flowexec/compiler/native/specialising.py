@@ -64,23 +64,14 @@ def specialise(
     """Or else the instructions that must be left to their plain kernels."""
     try:
         return _Specialiser(segment, lasting, inputs).run()
-    except (
-        OpError,
-        ValueError,
-        IndexError,
-        OverflowError,
-        MemoryError,
-    ):  # The plain kernels say whose fault it is.
-        return frozenset(segment.instructions)
+    except (OpError, ValueError, IndexError, OverflowError, MemoryError):
+        return frozenset(segment.instructions)  # The plain kernels say whose fault it is.
 
 
 class _Specialiser:
     def __init__(self, segment: Segment, lasting: Lasting, inputs: Sequence[Array]) -> None:
-        self._segment, self._kinds, self._tape = (
-            segment,
-            lasting.kinds,
-            NativeTape(lasting.finishes),
-        )
+        self._segment, self._kinds = segment, lasting.kinds
+        self._tape = NativeTape(lasting.finishes)
         self._facts = lasting.constants.copy()
         self._arrays = {x: self._tape.constant(cast(Array, x.constant)) for x in self._facts}
         self._inferred: dict[Hashable, Sequence[Facts]] = {}
@@ -97,11 +88,13 @@ class _Specialiser:
     def run(self) -> Specialised | frozenset[Instruction]:
         segment, pieces = self._segment, []
         for piece in segment.pieces:
+            if not all(map(self._infer, instructions_of(piece))):
+                return self._stop_at(piece)
             try:
                 self._add(piece)
             except Unsuited:
                 if isinstance(piece, Instruction):  # What comes after it may need its value.
-                    return frozenset({piece, *self._unsuited})
+                    return self._stop_at(piece)
                 self._give_up(piece)
             shapes = (list(map(self._shape, values)) for values in (piece.inputs, piece.outputs))
             pieces.append((len(self._tape.steps), next(shapes), next(shapes)))
@@ -115,8 +108,6 @@ class _Specialiser:
         return Specialised(link(self._tape), self._expected, outputs, pieces)
 
     def _add(self, piece: Piece) -> None:
-        for instruction in instructions_of(piece):
-            self._infer(instruction)
         if isinstance(piece, Instruction):
             self._compute(piece)
         elif any(0 in self._shape(x) for x in piece.outputs):
@@ -126,18 +117,22 @@ class _Specialiser:
         else:
             self._add_layer(piece)
 
-    def _infer(self, instruction: Instruction) -> None:
+    def _infer(self, instruction: Instruction) -> bool:
+        """False if a shape is left open even now, as that of an empty Reshape to [0, -1] is."""
         variables = [self._facts[x] for x in instruction.inputs if x.constant is None]
         given = [(x.shape.dims, x.value is None or x.value.tobytes()) for x in variables]
         if (outputs := self._inferred.get(key := (self._kinds[instruction], *given))) is None:
             node, inputs = instruction.node, [self._facts[x] for x in instruction.inputs]
-            outputs = self._inferred[key] = node._def.infer(node.name, inputs, node._attrs).outputs
+            outputs = node._def.infer(node.name, inputs, node._attrs).outputs
+            if not all(x.shape.is_static for x in outputs):
+                return False
+            self._inferred[key] = outputs
         self._facts.update(zip(instruction.outputs, outputs, strict=True))
+        return True
 
     def _compute(self, instruction: Instruction) -> None:
-        for size in (self._facts[x].shape.size for x in instruction.outputs):
-            if not isinstance(size, int) or size > MAX_KNOWN:
-                raise Unsuited
+        if any(math.prod(self._shape(x)) > MAX_KNOWN for x in instruction.outputs):
+            raise Unsuited
         results = _results(instruction, [self._arrays[x] for x in instruction.inputs])
         for value, result in zip(instruction.outputs, results, strict=True):
             self._know(value, np.array(result, order="C"))
@@ -156,10 +151,8 @@ class _Specialiser:
         for value, (index, _) in zip(group.outputs, group.spec.outputs, strict=True):
             if index not in group.spec.per_row and self._shape(value) != shape:
                 raise Unsuited
-        scalars, outputs = (
-            [self._arrays[x] for x in group.scalars],
-            [*map(self._new, group.outputs)],
-        )
+        scalars = [self._arrays[x] for x in group.scalars]
+        outputs = [self._new(x) for x in group.outputs]
         record_loop(self._tape, group.spec, shape, inputs, scalars, outputs)
 
     def _add_layer(self, layer: Layer) -> None:
@@ -184,6 +177,16 @@ class _Specialiser:
             self._unsuited.update([*filter(_reduces, piece.instructions)] or piece.instructions)
         for value in piece.outputs:
             self._new(value)
+
+    def _stop_at(self, piece: Piece) -> frozenset[Instruction]:
+        """With it go all that may fare the same, as finding each in turn would take a pass each."""
+        kernels = [x.kernel for x in instructions_of(piece)]
+        alike = [
+            x
+            for x in self._segment.instructions
+            if x.kernel in kernels and not all(y.tensor.shape.is_static for y in x.outputs)
+        ]
+        return frozenset([*self._unsuited, *instructions_of(piece), *alike])
 
     def _export(self, value: Value, base: int) -> None:
         """The steps write straight into the output, if it is the whole of a buffer of theirs."""
