@@ -1,0 +1,120 @@
+"""Random whole graphs, compiled, against `optimize=False`.
+
+Inputs and arenas lie against pages that cannot be touched, and arenas start full of NaNs.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+import os
+
+import numpy as np
+import pytest
+
+import flowexec as fx
+from flowexec.compiler import fusion
+from flowexec.compiler.native import arena, call, loop_steps, recording, specialising, tape, team
+from support.random_graphs import SIZES, RandomGraph
+
+# For a longer search: FLOWEXEC_TEST_SEEDS=1000:3000
+SEEDS = range(*map(int, os.environ.get("FLOWEXEC_TEST_SEEDS", "0:40").split(":")))
+
+# These make small arrays go the ways of large ones.
+LOWERED_LIMITS = [
+    (call, {"_WORTH_RELEASING_THE_GIL": 0}),
+    (call, {"_WORTH_RELEASING_THE_GIL": 0, "MAX_KNOWN": 8}),
+    (specialising, {"MAX_KNOWN": 8}),
+    (team, {"THREADS": 3}),
+    (recording, {"_WORTH_A_HELPER": 10, "_SHORTEST_TASK": 3}),
+    (recording, {"_SHARED_BLOCK": 7, "_TRANSPOSED_BLOCK": 3, "_FAR": 16}),
+    (loop_steps, {"_FEW_ROWS": 32}),
+    (tape, {"_SMALL": 50, "_FEWEST_ROWS_PER_TASK": 4, "_CACHED_BYTES": 64}),
+]
+
+
+def fenced(array, at_end):
+    """A copy that ends, or else starts, at a page that faults."""
+    page = mmap.PAGESIZE
+    size = -(-array.nbytes // page) * page
+    room = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for start in (0, page + size):
+        fence = ctypes.c_void_p(room.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(page), 0) == 0
+    inside = room[page + at_end * (size - array.nbytes) :][: array.nbytes]
+    copy = inside.view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.fixture(autouse=True)
+def fenced_arenas(monkeypatch):
+    monkeypatch.setattr(
+        arena.Arenas, "take", lambda _, nbytes: fenced(np.full(nbytes, 255, np.uint8), True)
+    )
+
+
+def outcome(run, *arguments):
+    call._shared_arena().fill(255)
+    try:
+        return run(*arguments)
+    except fx.OpError as error:
+        return error
+
+
+def assert_is_to_blame(error, graph, reference, feeds):
+    """Several nodes may be at fault, and then any of them may be the first to fail."""
+    if error.phase == "compute":
+        assert not isinstance(error.__cause__, KeyError | AssertionError | TypeError), error
+        with contextlib.suppress(fx.NotFoundError):  # It is in a body.
+            node = graph.tensor(error.node_name).node
+            assert isinstance(outcome(reference.run, node, feeds), fx.OpError), error
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_graph(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    made = RandomGraph(rng, length=rng.integers(4, 40))
+    tensors, reference = list(made.samples), fx.Session(made.graph, optimize=False)
+    fetches = [x for x in tensors + made.rounded if made.chance(0.12)] + tensors[-2:]
+    inner = {}
+    if made.chance(0.2) and (x := made.pick(tensors)).dtype.kind == "f":
+        inner[x] = made.samples[x]
+    for module, limits in LOWERED_LIMITS:
+        for name, value in limits.items() if made.chance(0.5) else ():
+            monkeypatch.setattr(module, name, value)
+    session, inputs = fx.Session(made.graph), list(made.feeds(made.sizes) | inner)
+    if made.chance(0.75):
+        function = session.compile(fetches, inputs)
+    else:
+        monkeypatch.setattr(fusion, "WORTH_COMPILING", 30)
+
+        def function(*arrays):
+            return session.run(fetches, dict(zip(inputs, arrays, strict=True)))
+
+    changes = [{}, {rng.integers(4): made.pick([0, 1])}, {rng.integers(4): made.pick(SIZES[:-3])}]
+    for change in [*changes, {}]:
+        feeds = made.feeds([change.get(i, size) for i, size in enumerate(made.sizes)]) | inner
+        want = outcome(reference.run, fetches, feeds)
+        got = outcome(function, *[fenced(x, at_end=True) for x in feeds.values()])
+        if isinstance(want, fx.OpError):
+            assert isinstance(got, fx.OpError), want
+            assert_is_to_blame(got, made.graph, reference, feeds)
+            continue
+        if isinstance(got, fx.OpError):
+            raise got
+        for ours, theirs in zip(got, want, strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4, strict=True)
+        for i, j in itertools.combinations(range(len(fetches)), 2):
+            if got[i].flags.writeable and np.shares_memory(got[i], got[j]):
+                assert np.may_share_memory(want[i], want[j]) or any(
+                    x.node.op == "Reshape" for x in tensors
+                )
+        bits = [x.tobytes() for x in got]
+        for layout in (lambda x: fenced(x, at_end=False), lambda x: np.array(x, order="F")):
+            again = function(*map(layout, feeds.values()))
+            assert [x.tobytes() for x in again] == bits
+        for x in again:
+            if x.flags.writeable:
+                x[...] = 1
+        assert [x.tobytes() for x in got] == bits
