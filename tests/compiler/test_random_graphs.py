@@ -76,7 +76,7 @@ def test_a_random_graph(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     made = RandomGraph(rng, length=rng.integers(4, 40))
     tensors, reference = list(made.samples), fx.Session(made.graph, optimize=False)
-    fetches = [x for x in tensors + made.rounded if made.chance(0.12)] + tensors[-2:]
+    fetches = [x for x in tensors + made.rounded if made.chance(0.2)] + tensors[-3:]
     inner = {}
     if made.chance(0.2) and (x := made.pick(tensors)).dtype.kind == "f":
         inner[x] = made.samples[x]

@@ -49,6 +49,9 @@ class RandomGraph:
             feeds[x] = small_numbers(self.rng, x.dtype, shape)
         return feeds
 
+    def sample(self, x):
+        return self._session.run(x, self._fed)
+
     def pick(self, options):
         return options[self.rng.integers(len(options))]
 
@@ -70,14 +73,16 @@ class RandomGraph:
     def _add_node(self):
         tensors = list(self.samples)
         x = self.pick(tensors[-3:] if self.chance(0.8) else tensors)
+        if x.dtype.kind != "f" and self.chance(0.5):
+            x = self.pick([x for x in tensors if x.dtype.kind == "f"] or tensors)
         waits = [self.pick(tensors).node] if self.chance(0.06) else []
         with self.graph.control_dependencies(waits):
             y = self.pick(_MAKERS)(self, x, self.samples[x].shape)
-        sample = self._session.run(y, self._fed)
+        sample = self.sample(y)
         _require(sample.size <= _LARGEST and sample.ndim <= 6 and (sample.size or self.chance(0.1)))
         if sample.dtype.kind != "b" and np.abs(sample).max(initial=0) > 30:
             y = fx.minimum(fx.maximum(y, -5), 5)
-            sample = self._session.run(y, self._fed)
+            sample = self.sample(y)
         self.samples[y] = sample
 
     def constant(self, dtype, shape):
@@ -119,7 +124,7 @@ class RandomGraph:
     def whole(self, x):
         """`x`, which may be fetched, is rounded far from any tie."""
         _require(x.dtype in ("float32", "float64"))
-        self._session.run(x, self._fed)
+        self.sample(x)
         self.rounded.append(x)
         return fx.floor(x * 2 + 0.3183)
 
@@ -136,6 +141,15 @@ def _require(condition):
 def _partner(g, x, shape):
     kept = shape[g.rng.integers(len(shape) + 1) :] if g.chance(0.5) else shape
     return g.operand(x.dtype, [1 if g.chance(0.2) else size for size in kept])
+
+
+def _as_floats(g, x, shape, rank):
+    """With axes added until it has `rank` or more."""
+    x = x if x.dtype in ("float32", "float64") else fx.cast(x, "float32")
+    while len(shape) < rank:
+        count = g.pick([1, 2, 3, 5])
+        x, shape = x[..., None] * g.constant(x.dtype, [count]), (*shape, count)
+    return x, shape
 
 
 def _elementwise(g, x, shape):
@@ -177,15 +191,25 @@ def _reduction(g, x, shape):
 
 
 def _inexact(g, x, shape):
-    def normalised(x):
-        vectors = [g.constant(np.dtype("float32"), shape[-1:]) for _ in range(4)]
-        return fx.batch_norm(x, *vectors[:3], fx.abs(vectors[3]) + 1)
+    x, shape = _as_floats(g, x, shape, 1)
+    return g.whole(g.pick([fx.softmax, fx.softmax, fx.log_softmax, fx.tanh, fx.sigmoid])(x))
 
-    return g.whole(g.pick([fx.softmax, fx.log_softmax, fx.tanh, fx.sigmoid, normalised])(x))
+
+def _finished(g, x, shape):
+    """A product, with what it may take over."""
+    y = g.pick([_product, _windows, lambda *_: x])(g, x, shape)
+    columns = g.sample(y).shape[-1:]
+    for _ in range(g.rng.integers(1, 4)):
+        vector = g.constant(y.dtype, g.pick([columns, columns, (), (1,)]))
+        y = g.pick([fx.add, fx.subtract, fx.multiply, lambda y, _: fx.relu6(y)])(y, vector)
+    if g.chance(0.6):
+        return y
+    vectors = [g.constant(np.dtype("float32"), columns) for _ in range(4)]
+    return g.whole(fx.batch_norm(y, *vectors[:3], fx.abs(vectors[3]) + 1))
 
 
 def _product(g, x, shape):
-    _require(len(shape) >= 2 and x.dtype != "float16")
+    x, shape = _as_floats(g, x, shape, 2)
     turn_a, turn_b = g.chance(0.2), g.chance(0.3)
     sizes = [shape[-2 if turn_a else -1], g.pick([*SIZES, shape[-2]])][:: -1 if turn_b else 1]
     batch = g.pick([(), shape[:-2], [1] * len(shape[:-2])])
@@ -201,7 +225,8 @@ def _product(g, x, shape):
 
 
 def _windows(g, x, shape):
-    _require(len(shape) == 4 and x.dtype != "float16")
+    x, shape = _as_floats(g, x, shape, 4)
+    _require(len(shape) == 4)
     layout, padding = g.pick(["NHWC", "NHWC", "NCHW"]), g.pick(["SAME", "VALID"])
     window, stride = g.rng.integers(1, 4, 2).tolist(), g.pick([1, 1, 2, 3])
     if g.chance(0.3):
@@ -308,6 +333,6 @@ def _control(g, x, shape):
 _MAKERS = [
     *[_elementwise, _view] * 5,
     *[_product, _windows, _move, _reduction] * 3,
-    *[_unary, _mixed, _of_shapes] * 2,
-    *[_inexact, _plain, _control],
+    *[_unary, _mixed, _of_shapes, _finished, _inexact] * 2,
+    *[_plain, _control],
 ]
