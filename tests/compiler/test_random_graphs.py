@@ -20,6 +20,10 @@ from support.random_graphs import SIZES, RandomGraph
 # For a longer search: FLOWEXEC_TEST_SEEDS=1000:3000
 SEEDS = range(*map(int, os.environ.get("FLOWEXEC_TEST_SEEDS", "0:40").split(":")))
 
+VIEWS = {
+    *("Identity", "EnsureShape", "Reshape", "ExpandDims", "Squeeze", "Transpose", "ReverseV2"),
+    *("Slice", "StridedSlice", "Split", "SplitV", "Unpack"),
+}
 # These make small arrays go the ways of large ones.
 LOWERED_LIMITS = [
     (call, {"_WORTH_RELEASING_THE_GIL": 0}),
@@ -71,6 +75,16 @@ def assert_is_to_blame(error, graph, reference, feeds):
             assert isinstance(outcome(reference.run, node, feeds), fx.OpError), error
 
 
+def assert_only_views_share_memory(fetches, results):
+    def viewed(x):
+        return viewed(x.node.inputs[x.node.op == "Split"]) if x.node.op in VIEWS else x
+
+    for (x, a), (y, b) in itertools.combinations(zip(fetches, results, strict=True), 2):
+        if a.flags.writeable and np.shares_memory(a, b):
+            x, y = viewed(x), viewed(y)
+            assert x is y or {x.node.op, y.node.op} & {"If", "While"}  # Those pass inputs on.
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph(seed, monkeypatch):
     rng = np.random.default_rng(seed)
@@ -105,11 +119,7 @@ def test_a_random_graph(seed, monkeypatch):
             raise got
         for ours, theirs in zip(got, want, strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4, strict=True)
-        for i, j in itertools.combinations(range(len(fetches)), 2):
-            if got[i].flags.writeable and np.shares_memory(got[i], got[j]):
-                assert np.may_share_memory(want[i], want[j]) or any(
-                    x.node.op == "Reshape" for x in tensors
-                )
+        assert_only_views_share_memory(fetches, got)
         bits = [x.tobytes() for x in got]
         for layout in (lambda x: fenced(x, at_end=False), lambda x: np.array(x, order="F")):
             again = function(*map(layout, feeds.values()))

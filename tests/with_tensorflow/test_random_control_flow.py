@@ -12,6 +12,7 @@ import flowexec as fx
 
 v1 = tf.compat.v1
 SEEDS = range(*map(int, os.environ.get("FLOWEXEC_TEST_SEEDS", "0:30").split(":")))
+# TensorFlow's optimizer breaks some of these graphs.
 AS_WRITTEN = v1.ConfigProto()
 AS_WRITTEN.graph_options.rewrite_options.disable_meta_optimizer = True
 AS_WRITTEN.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
@@ -40,7 +41,7 @@ def expression(seed, depth, vectors, numbers, tests):
         def step(i, a, b):
             return i + 1, part(0, b, a, counter=i), a
 
-        return tf.while_loop(lambda i, a, b: i < n % 3, step, (0, x, y))[seed_index]
+        return tf.while_loop(lambda i, a, b: i < n % 3, step, (0, x, y))[kept]
 
     def loop_with_a_nested_test():
         def goes_on(i, a):
@@ -62,7 +63,7 @@ def expression(seed, depth, vectors, numbers, tests):
         with tf.control_dependencies([part(0)]):
             return part(1) + 1
 
-    seed_index, rows = rng.choice([1, 2]), tf.stack([x, y])
+    kept, rows = rng.choice([1, 2]), tf.stack([x, y])
     return rng.choice(
         [
             lambda: tf.cond(test, lambda: part(0), lambda: part(1)),
