@@ -126,6 +126,11 @@ def test_batch_norm_is_a_finish_or_a_kernel_of_its_own(session, fallbacks, rng):
     assert not fallbacks
 
 
+def test_a_batch_norm_whose_mean_dwarfs_its_spread_keeps_its_precision(rng):
+    data = (1e4 + rng.standard_normal((1, 2, 2, 1)) / 100).astype(np.float32)
+    assert_agree(lambda x: fx.batch_norm(x * 1, [1.0], [0.0], [1e4], [1e-4]), data)
+
+
 @pytest.mark.parametrize("seed", range(80))
 def test_random_convolutions_and_poolings(fallbacks, seed):
     rng, dtype = np.random.default_rng(seed), FLOATS[seed % 2]

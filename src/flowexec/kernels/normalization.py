@@ -29,6 +29,8 @@ from flowexec.kernels.elementwise import widened
 from flowexec.kernels.reductions import wide_sum
 from flowexec.kernels.windows import Slide, windows
 
+_LARGEST_FOLDED_MEAN = 1024  # in units of the output
+
 
 def _batch_norm_shape(c: InferenceContext) -> None:
     data_format = c.get_attr("data_format")
@@ -99,7 +101,9 @@ def _finish(attrs: Mapping[str, Any], x: Array | None, *vectors: Array) -> Finis
         return None
     scale, offset, mean, variance = (vector.astype(np.float64) for vector in vectors)
     factor = scale / np.sqrt(variance + np.float32(attrs["epsilon"]))
-    return Finish(factor, offset - mean * factor)
+    # `x * factor` and the shift nearly cancel, which costs more the further the mean is from 0.
+    is_precise = np.abs(mean * factor).max(initial=0) <= _LARGEST_FOLDED_MEAN
+    return Finish(factor, offset - mean * factor) if is_precise else None
 
 
 def _lower(site: Site, x: Array, *vectors: Array) -> Array:
