@@ -212,7 +212,7 @@ def _of_logits(
 def _less_their_largest(logits: Array) -> Any:
     last = range(logits.ndim)[-1]  # NumPy would take axis -1 of a scalar.
     wide = logits.astype(accumulator(logits.dtype), order="C", copy=False)
-    return wide - wide.max(last, keepdims=True, initial=-math.inf)
+    return wide - wide.max(last, keepdims=True) if wide.size else wide.copy()
 
 
 def _along(op: str, x: TensorLike, axis: int, name: str | None) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -49,9 +50,9 @@ def _cast_rule(attrs: Mapping[str, Any]) -> FusionRule | None:
     value_fn=_cast_value,
     fusion=_cast_rule,
 )
-def _cast(x: Array, *, DstT: DType, Truncate: bool) -> Array:
+def _cast(x: Array, *, xp: ModuleType, DstT: DType, Truncate: bool) -> Array:
     if Truncate and (count := _bits_to_drop(name_of(x.dtype), name_of(DstT))) > 0:
-        x = _drop_low_bits(x, count)
+        x = _drop_low_bits(xp, x, count)
     if x.dtype.kind == "c" and DstT.kind != "c":
         x = x.real
     return x.astype(DstT)
@@ -67,10 +68,10 @@ def _bits_to_drop(source: str, target: str) -> int:
     return _MANTISSA_BITS[source] - _MANTISSA_BITS[target] if known else 0
 
 
-def _drop_low_bits(x: Array, count: int) -> Array:
+def _drop_low_bits(xp: ModuleType, x: Array, count: int) -> Any:
     parts = x.ravel().view(x.real.dtype)
     cut = (parts.view(f"u{parts.itemsize}") >> count << count).view(parts.dtype)
-    return np.where(np.isnan(parts), parts, cut).view(x.dtype).reshape(x.shape)
+    return xp.where(xp.isnan(parts), parts, cut).view(x.dtype).reshape(x.shape)
 
 
 def cast(x: TensorLike, dtype: DTypeLike, *, name: str | None = None) -> Tensor:
@@ -107,7 +108,7 @@ def _bitcast_shape(c: InferenceContext) -> None:
     shape_fn=_bitcast_shape,
     is_view=True,
 )
-def _bitcast(x: Array, *, type: DType) -> Array:
+def _bitcast(x: Any, *, xp: ModuleType, type: DType) -> Any:
     if x.itemsize == type.itemsize:
         return x.view(type)
     if x.itemsize > type.itemsize:
@@ -116,7 +117,10 @@ def _bitcast(x: Array, *, type: DType) -> Array:
         shape = x.shape[:-1]
     else:
         raise InvalidArgumentError(f"the last dimension of {list(x.shape)} is not one {type}")
-    if 1 == x.itemsize < type.itemsize <= 8 and x.strides[-1] == -1:
+    if xp is not np:
+        if x.data.ptr % type.itemsize:  # A misaligned read would be the end of the CUDA context.
+            x = x.copy()
+    elif 1 == x.itemsize < type.itemsize <= 8 and x.strides[-1] == -1:
         # Reversed bytes, as from `decode_raw`: swapping words is far quicker than copying those.
         words = x[..., ::-1].ravel().view(f"u{type.itemsize}")
         return words.byteswap().view(type).reshape(shape)

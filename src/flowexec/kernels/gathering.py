@@ -29,7 +29,7 @@ def check_range(indices: Array, size: int) -> None:
     # Read as unsigned, a negative index is a huge one, so one pass finds both faults.
     limit = min(size, 1 << 8 * indices.itemsize - 1)
     if indices.size and indices.view(f"u{indices.itemsize}").max() >= limit:
-        index = indices[(indices < 0) | (indices >= size)].flat[0]
+        index = indices[(indices < 0) | (indices >= size)][0]
         advice = "; only fx.take and x[indices] count from the end" * bool(-size <= int(index) < 0)
         raise InvalidArgumentError(
             f"index {index} is out of range for a dimension of {size}{advice}"
@@ -101,7 +101,7 @@ def _gather(params: Array, indices: Array, axes: Array, *, xp: ModuleType, batch
     check_range(indices, params.shape[axis])
     if batch_rank:
         before = params.shape[:axis]
-        grid = xp.indices((*before, 1), sparse=True)[:-1]
+        grid = xp.ix_(*map(xp.arange, (*before, 1)))[:-1]
         positions = indices.reshape(*before[:batch_rank], *[1] * (axis - batch_rank), -1)
         return params[(*grid, positions)].reshape(shape)
     if params.flags.c_contiguous:  # `take` is quicker, but would copy all of any other table.

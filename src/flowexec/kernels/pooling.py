@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Literal
+
+import numpy as np
 
 from flowexec.core.dtypes import FLOATS, SIGNED, Array
 from flowexec.core.errors import InvalidArgumentError
@@ -82,7 +85,11 @@ def _pooled(
         raise InvalidArgumentError(f"the input must have {len(ksize)} dimensions")
     axes = _pooled_axes(moves, ksize)
     for axis, slide, window in axes:
-        x = ufunc.reduce(windows(xp, x, {axis: (slide, window)}, neutral), -1, initial=neutral)
+        cells = windows(xp, x, {axis: (slide, window)}, neutral)
+        if xp is np:
+            x = ufunc.reduce(cells, -1, initial=neutral)
+        else:  # CuPy cannot reduce with `fmax`, nor from an initial value.
+            x = functools.reduce(ufunc, [cells[..., i] for i in range(window)], neutral)
     return x if axes else ufunc(x, neutral)
 
 

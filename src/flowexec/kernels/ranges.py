@@ -74,7 +74,7 @@ def _range(start: Array, limit: Array, delta: Array, *, xp: ModuleType) -> Any:
         require_rank(scalar.shape, what, 0)
     # Counting in a narrow dtype would stall or overflow.
     steps = xp.arange(_length(start, limit, delta)).astype(accumulator(start.dtype), copy=False)
-    return (start + steps * delta).astype(start.dtype, copy=False)
+    return (start[()] + steps * delta[()]).astype(start.dtype, copy=False)
 
 
 def arange(

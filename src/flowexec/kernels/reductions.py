@@ -204,10 +204,20 @@ def prod(
     return _reduce("Prod", x, axis, keepdims, name)
 
 
+def _extreme(
+    xp: ModuleType, reduce: Any, x: Array, axes: tuple[int, ...], keep_dims: bool, of_nothing: Any
+) -> Any:
+    """CuPy has no `initial=` to give the extreme of no elements."""
+    if x.size:
+        return reduce(axes, keepdims=keep_dims) if axes else x.copy()
+    sizes = [1 if i in axes else n for i, n in enumerate(x.shape) if keep_dims or i not in axes]
+    return xp.full(sizes, of_nothing, x.dtype)
+
+
 @_reduction("Max", REALS, native="max")
 def _max(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else x.dtype.type(-math.inf)
-    return xp.maximum.reduce(x, _axes(x, indices), keepdims=keep_dims, initial=lowest)
+    return _extreme(xp, x.max, x, _axes(x, indices), keep_dims, lowest)
 
 
 def max(
@@ -220,7 +230,7 @@ def max(
 @_reduction("Min", REALS, native="min")
 def _min(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     highest = np.iinfo(x.dtype).max if x.dtype.kind in "iu" else x.dtype.type(math.inf)
-    return xp.minimum.reduce(x, _axes(x, indices), keepdims=keep_dims, initial=highest)
+    return _extreme(xp, x.min, x, _axes(x, indices), keep_dims, highest)
 
 
 def min(

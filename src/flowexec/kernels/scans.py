@@ -5,6 +5,8 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from flowexec.core.dtypes import NUMBERS, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
@@ -46,7 +48,11 @@ def _define_scan(name: str, start: int) -> None:
         if exclusive:
             totals[:1] = start
             terms, totals = terms[:-1], totals[1:]
-        getattr(xp, name.lower())(terms, 0, result.dtype, out=totals)
+        accumulate = getattr(xp, name.lower())
+        if xp is np:
+            accumulate(terms, 0, result.dtype, out=totals)
+        elif terms.size:  # CuPy scans in place, in a dense array.
+            totals[...] = accumulate(terms, 0, result.dtype)
         return result.astype(x.dtype, copy=False)
 
 

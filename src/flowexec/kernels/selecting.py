@@ -126,4 +126,4 @@ def _band(x: Array, lower: Array, upper: Array, *, xp: ModuleType) -> Any:
     inside = xp.tri(rows, columns, columns if upper < 0 else int(upper), bool)
     if lower >= 0:
         inside &= ~xp.tri(rows, columns, -int(lower) - 1, bool)
-    return xp.where(inside, x, scalar_of(0, x.dtype))
+    return xp.where(inside, x, xp.asarray(scalar_of(0, x.dtype)))
