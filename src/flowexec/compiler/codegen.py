@@ -24,12 +24,20 @@ from flowexec.core.arrays import read_only
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError, ResourceExhaustedError, UnknownError
 from flowexec.core.inference import Facts
+from flowexec.devices import CPU
 from flowexec.graph.node import Node, node_error
 
 _NOT_IN_A_NAME = re.compile(r"^[^A-Za-z]+|[^A-Za-z0-9_]")
 _NATIVE_CALL = re.compile(r"\.repeat\(.*\.run\(")
 _LINES = "__lines__"
 _file_numbers = itertools.count(1)
+
+
+class MemberFailure(Exception):
+    """Raised by a line that computes several nodes, with the error of the one at fault."""
+
+    def __init__(self, error: OpError) -> None:
+        self.error = error
 
 
 class Routine:
@@ -113,12 +121,13 @@ class Routine:
             keywords = ["sizes=sizes", "failures=failures"]
         call = f"{function}({', '.join(arguments + keywords)})"
         results = ", ".join(map(self._name, instruction.outputs))
-        # NumPy gives a scalar where a 0-d array is due.
-        has_axes = all(output.tensor.shape.dims for output in instruction.outputs)
+        # NumPy gives a scalar where a 0-d array is due. CuPy never does.
+        gives_arrays = all(output.tensor.shape.dims for output in instruction.outputs)
+        gives_arrays = gives_arrays or instruction.kernel.device != CPU
         if kernel.gives_several:
-            call = f"[{results}] = {call if has_axes else f'map(asarray, {call})'}"
+            call = f"[{results}] = {call if gives_arrays else f'map(asarray, {call})'}"
         elif results:
-            call = f"{results} = {call if has_axes else f'asarray({call})'}"
+            call = f"{results} = {call if gives_arrays else f'asarray({call})'}"
         self._lines.append(call)
         self._nodes[len(self._lines)] = node, arguments
 
@@ -178,6 +187,8 @@ def _stem(node_name: str) -> str:
 
 def blame(error: Exception) -> OpError:
     """The failure of generated code, told as that of the node on whose line it happened."""
+    if isinstance(error, MemberFailure):
+        return error.error
     frames = [
         pair for pair in traceback.walk_tb(error.__traceback__) if _LINES in pair[0].f_globals
     ]

@@ -33,6 +33,7 @@ def explain(plan: Plan) -> str:
         for name, segment in unit.region.routine.segments.items():
             lines.append(f"    {name} is one native call of:")
             lines += [f"        {_described(piece)}" for piece in segment.pieces]
+        lines += [textwrap.indent(x.note, "    ") for x in unit.region.instructions if x.note]
         lines.append(textwrap.indent(unit.region.routine.source.rstrip(), "    "))
         for instruction in unit.region.instructions:
             lines += _subgraphs(instruction.node, instruction.nested)

@@ -18,6 +18,7 @@ from flowexec.compiler.simplify import Evaluate, simplify
 from flowexec.compiler.slots import Reader, reader
 from flowexec.compiler.statements import Statement, instructions_of
 from flowexec.core.dtypes import Array
+from flowexec.devices import CPU
 from flowexec.graph.node import Node
 
 # Python compiles a long function slowly, and with a great deal of memory.
@@ -73,18 +74,26 @@ def make_plan(
     native: Mapping[Node, Hashable],
     fusion: Fusion,
     evaluate: Evaluate | None,
+    offload: Callable[[Program, bool], None] | None = None,
+    to_host: bool = True,
 ) -> Plan:
     """Plan `program`, which is used up. With no `evaluate`, it is not simplified.
 
-    `native` gives each sync native node its kind; a chain holds nodes of one kind.
+    `native` gives each sync native node its kind; a chain holds nodes of one kind. `offload`
+    is needed if a node or a feed is on a GPU. Subgraphs take and give their values on the host.
     """
     owners_as_built = buffer_owners(program, program.fetches)
     if evaluate is not None:
         program = simplify(program, evaluate)
+    on_gpus: set[Instruction] = set()
+    if offload is not None:
+        offload(program, to_host)
+        on_gpus = {x for x in program.instructions if x.kernel.device != CPU}
     for instruction in program.instructions:
         if instruction.subprograms:
             instruction.nested = Nested(
-                instruction, lambda inner: make_plan(inner, launched, native, fusion, evaluate)
+                instruction,
+                lambda inner: make_plan(inner, launched, native, fusion, evaluate, offload),
             )
             instruction.builtin = instruction.nested.as_builtin()
     launches = {
@@ -92,9 +101,10 @@ def make_plan(
         for x in program.instructions
         if x.builtin is None and (x.nested or x.node in launched)
     }
-    parts = _parts(program, launches, native, fusion)
+    parts = _parts(program, launches, native, fusion, on_gpus)
     exported = _exported(program, parts)
     sealed = {value for x in program.instructions if x.builtin is None for value in x.inputs}
+    sealed = {value for value in sealed if value.device == CPU}
     is_direct = len(parts) == 1 and not _is_called(parts[0])
 
     slots = {value: slot for slot, value in enumerate(program.feeds)}
@@ -154,7 +164,11 @@ def _is_called(part: _Part) -> bool:
 
 
 def _parts(
-    program: Program, launched: Container[Node], native: Mapping[Node, Hashable], fusion: Fusion
+    program: Program,
+    launched: Container[Node],
+    native: Mapping[Node, Hashable],
+    fusion: Fusion,
+    on_gpus: Container[Instruction],
 ) -> list[_Part]:
     whole = partition(program.instructions, launched)
     if native:
@@ -162,7 +176,7 @@ def _parts(
     fuser, exported = Fuser(fusion), _exported(program, whole)
     parts: list[_Part] = []
     for instructions in whole:
-        statements = fuser.fuse(instructions, exported)
+        statements = fuser.fuse(instructions, exported, unsuited=on_gpus)
         parts += [
             statements[i : i + _MAX_STATEMENTS] for i in range(0, len(statements), _MAX_STATEMENTS)
         ]

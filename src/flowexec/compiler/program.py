@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError, UnimplementedError
 from flowexec.core.kernel import ArrayKernel, KernelDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import UNKNOWN
-from flowexec.devices import device_kind, find_device
+from flowexec.devices import CPU, Unplaced, find_gpu
 from flowexec.graph.node import Node, node_error, node_names
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
@@ -28,6 +31,7 @@ class Value:
     tensor: Tensor
     producer: Instruction | None = None
     constant: Array | None = None
+    device: str = CPU
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +48,7 @@ class Instruction:
     # Of a node that holds subgraphs: their programs by attr, and later their plans.
     subprograms: dict[str, Program] = field(default_factory=dict)
     nested: Nested | None = None
+    note: str = ""  # Of one that the compiler has added: what it does.
 
     def __post_init__(self) -> None:
         implementation = self.kernel.implementation
@@ -55,11 +60,14 @@ class Instruction:
                 yield value.producer
         yield from self.after
 
-    def bind(self) -> Callable[..., Any]:
-        """The function that computes a built-in node."""
+    def bind(self, on_host: bool = False) -> Callable[..., Any]:
+        """The function that computes a built-in node: on its device, unless `on_host`."""
         assert self.builtin is not None
         shape = self.node.outputs[0].shape if self.outputs else UNKNOWN
-        return self.builtin.bind(find_device(self.node.device).xp, self.node._attrs, shape)
+        if on_host or self.kernel.device == CPU:
+            return self.builtin.bind(np, self.node._attrs, shape)
+        gpu = find_gpu(self.kernel.device)
+        return functools.partial(gpu.run, self.builtin.bind(gpu.xp, self.node._attrs, shape))
 
 
 @dataclass
@@ -81,11 +89,15 @@ class Program:
                 yield instruction
 
 
+def _cpu_kernel(node: Node) -> KernelDef:
+    return REGISTRY.kernel(node._def, CPU, node._attrs, node._generation)
+
+
 def prune(
     fetches: Sequence[Tensor],
     targets: Sequence[Node],
     feeds: Sequence[Tensor],
-    override: Callable[[Node], KernelDef | None] = lambda node: None,
+    kernel_for: Callable[[Node], KernelDef] = _cpu_kernel,
 ) -> Program:
     """The program that computes `fetches` and runs `targets`, cut at `feeds`."""
     values = {tensor: Value(tensor) for tensor in feeds}
@@ -105,8 +117,8 @@ def prune(
         types = [
             tuple(x) if type(x) is list else x for x in map(node._attrs.get, node._def.type_attrs)
         ]
-        key = node._def, node.device, node._generation, *types
-        kernel = kernels.get(key) or kernels.setdefault(key, override(node) or _placed_kernel(node))
+        key = node._def, node.device, type(node.device) is Unplaced, node._generation, *types
+        kernel = kernels.get(key) or kernels.setdefault(key, kernel_for(node))
         after = [instructions[other] for other in node.control_inputs if other in instructions]
         if node.op == "Const" and kernel.module is None and not after:
             values.setdefault(node.outputs[0], Value(node.outputs[0], None, node._attrs["value"]))
@@ -115,7 +127,7 @@ def prune(
         for attr in node._def.function_attrs if kernel.module is None else ():
             inner: Subgraph = node._attrs[attr]
             instruction.subprograms[attr] = prune(
-                inner.outputs, inner.targets, inner.inputs, override
+                inner.outputs, inner.targets, inner.inputs, kernel_for
             )
         for tensor in node.outputs:
             instruction.outputs.append(Value(tensor, instruction))
@@ -171,12 +183,3 @@ def _refusal(blocked: Sequence[Node]) -> OpError:
         listed = [f"{op} ({node_names(nodes, 3)})" for op, nodes in ops.items()]
         lines.append(f"    {', '.join(listed)}: {why}")
     return node_error(blocked[0], UnimplementedError("\n".join(lines)), "construction")
-
-
-def _placed_kernel(node: Node) -> KernelDef:
-    try:
-        kernel = REGISTRY.kernel(node._def, device_kind(node.device), node._attrs, node._generation)
-        find_device(node.device)
-    except OpError as error:
-        raise node_error(node, error, "construction") from None
-    return kernel

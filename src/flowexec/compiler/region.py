@@ -16,6 +16,7 @@ from flowexec.core.memo import Memo
 from flowexec.core.shapes import Shape
 from flowexec.core.sizes import Sizes
 from flowexec.core.watching import Watch
+from flowexec.devices import CPU
 
 
 class Region:
@@ -53,10 +54,18 @@ class Region:
         twin._fn = functools.partial(self.routine.watched_fn, watch=watch)
         return twin.run(inputs, sizes, failures)
 
+    def uses_a_gpu(self) -> bool:
+        """If so, any line may wait for it, however small the tensors."""
+        return any(
+            x.kernel.device != CPU
+            or (x.nested and any(inner.uses_a_gpu() for inner in x.nested.regions.values()))
+            for x in self.instructions
+        )
+
     def is_expensive(self, inputs: Sequence[Array]) -> bool:
         shapes = tuple([array.shape for array in inputs])
         if (verdict := self._verdicts.get(shapes)) is None:
-            verdict = is_worth_a_thread(
+            verdict = self.uses_a_gpu() or is_worth_a_thread(
                 self.instructions, dict(zip(self.inputs, map(Shape, shapes), strict=True))
             )
             self._verdicts.keep(shapes, verdict)

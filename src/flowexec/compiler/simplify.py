@@ -13,6 +13,7 @@ from flowexec.core.arrays import QUIET, constant_array, read_only
 from flowexec.core.attrs import fingerprint
 from flowexec.core.dtypes import Array
 from flowexec.core.inference import Facts
+from flowexec.devices import CPU
 
 # A plan keeps what it folds for as long as it lives, and folding happens on the caller's thread.
 _MAX_FOLDED_BYTES = 4 * 2**20
@@ -116,6 +117,8 @@ class _FoldConstants:
 
     def _compute(self, instruction: Instruction, inputs: list[Array]) -> list[Array] | None:
         node, kernel = instruction.node, instruction.builtin
+        if kernel is None and instruction.kernel.device != CPU:
+            return None
         # A user's kernel ties a name to its size in each step, so must run there.
         if kernel is None and any(tensor.shape.names for tensor in node.outputs):
             return None
@@ -134,7 +137,7 @@ class _FoldConstants:
             if not self._fits(nbytes):
                 return None
             self._room -= nbytes
-        result = QUIET.copy().run(instruction.bind(), *inputs)
+        result = QUIET.copy().run(instruction.bind(on_host=True), *inputs)
         return [read_only(np.asarray(x)) for x in (result if kernel.gives_several else [result])]
 
     def _call_users_kernel(

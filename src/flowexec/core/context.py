@@ -6,8 +6,6 @@ import contextvars
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-import numpy as np
-
 from flowexec.core.attrs import get_attr
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError
@@ -79,6 +77,7 @@ class KernelCall(Protocol):
     def cancelled(self) -> bool: ...
     @property
     def resources(self) -> Mapping[str, Any]: ...
+    def zeros(self, index: int, shape: Sequence[int]) -> Array: ...
     def fail(self, error: BaseException) -> None: ...
     def on_cancel(self, callback: Callable[[], object]) -> None: ...
 
@@ -149,9 +148,9 @@ class ComputeContext:
 
     def allocate_output(self, index: int, shape: Sequence[int]) -> Array:
         """Set an output to a new array of zeros, and return it to be filled in."""
-        dtype = self.expected_output_dtype(index)
+        index = checked_index(index, self.num_outputs, "output")
         try:
-            array = np.zeros(shape, dtype)
+            array = self._call.zeros(index, shape)
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(f"cannot allocate shape {shape!r}: {error}") from None
         self.set_output(index, array)

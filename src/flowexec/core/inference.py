@@ -30,7 +30,9 @@ class Facts(NamedTuple):
 
     @classmethod
     def of(cls, array: Array) -> Facts:
-        return cls(array.dtype, Shape(array.shape) if array.ndim else SCALAR, array)
+        """To read an array on a GPU would be to wait for it."""
+        value = array if isinstance(array, (np.ndarray, np.generic)) else None
+        return cls(array.dtype, Shape(array.shape) if array.ndim else SCALAR, value)
 
 
 class InferenceContext:

@@ -118,7 +118,8 @@ class ArrayKernel:
 class KernelDef:
     """`module` is where the kernel was registered, or None for a built-in one.
 
-    For a kernel of a native library, `module` is the library's path.
+    For a kernel of a native library, `module` is the library's path. As registered, `device` is a
+    kind of device; once the kernel is chosen for a node, it is that node's very device.
     """
 
     op: str

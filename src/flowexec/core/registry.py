@@ -86,6 +86,10 @@ class Registry:
         self.generation += 1
         versions.append((self.generation, kernel))
 
+    def builtin_kernel(self, op: str) -> KernelDef:
+        kernels = (versions[-1][1] for versions in list(self._kernels[op].values()))
+        return next(x for x in kernels if x.module is None and x.device == "CPU")
+
     def kernel(
         self, op: OpDef, device: str, attrs: Mapping[str, Any], generation: int
     ) -> KernelDef:

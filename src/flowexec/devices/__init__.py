@@ -1,23 +1,30 @@
-"""The devices that nodes can run on, each with the array namespace its built-in kernels use."""
+"""The devices that nodes can run on: their names, and finding one by name."""
 
 from __future__ import annotations
 
+import functools
 import re
-from dataclasses import dataclass
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, NotFoundError
 
+if TYPE_CHECKING:
+    from flowexec.devices.gpu import Gpu
 
-@dataclass(frozen=True)
-class Device:
-    kind: str
-    xp: ModuleType
+CPU, GPU = "CPU", "GPU"
+_DLPACK_CUDA = 2, 13  # plain and managed memory
 
 
-CPU = Device("CPU", np)
+class Unplaced(str):
+    """The device of a node that was given none: the CPU, unless its session has another."""
+
+    __slots__ = ()
+
+
+UNPLACED = Unplaced(CPU)
 
 
 def canonical_device(name: str) -> str:
@@ -32,7 +39,26 @@ def device_kind(name: str) -> str:
     return name.partition(":")[0]
 
 
-def find_device(name: str) -> Device:
-    if name != CPU.kind:
-        raise NotFoundError(f"there is no device {name}; nodes run on {CPU.kind} only")
-    return CPU
+@functools.cache
+def find_gpu(name: str) -> Gpu:
+    """The first call imports CuPy."""
+    from flowexec.devices.gpu import Gpu
+
+    kind, _, index = name.partition(":")
+    if kind != GPU:
+        raise NotFoundError(f"there is no device {name}; nodes run on the CPU or on a GPU")
+    return Gpu(name, int(index or 0))
+
+
+def device_of(value: Any) -> str:
+    """Where a value lives, by DLPack's account."""
+    if type(value) is np.ndarray or not hasattr(type(value), "__dlpack_device__"):
+        return CPU
+    kind, index = value.__dlpack_device__()
+    return canonical_device(f"{GPU}:{index}") if kind in _DLPACK_CUDA else CPU
+
+
+def on_host(array: Array) -> Array:
+    """`array`, or if it is on a GPU, a copy. That waits for the GPU."""
+    device = device_of(array)
+    return array if device == CPU else find_gpu(device).download(array)

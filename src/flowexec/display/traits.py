@@ -69,7 +69,7 @@ def passed_on(holder: Node) -> set[int]:
 def _kernel(node: Node) -> object:
     """A node on a device that has no kernel for it is judged by the CPU's."""
     if node._def.obstacle is None:
-        for device in dict.fromkeys([device_kind(node.device), CPU.kind]):
+        for device in dict.fromkeys([device_kind(node.device), CPU]):
             with contextlib.suppress(OpError):
                 kernel = REGISTRY.kernel(node._def, device, node._attrs, node._generation)
                 return kernel.implementation

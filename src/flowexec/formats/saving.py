@@ -18,7 +18,7 @@ from flowexec.core.errors import (
 )
 from flowexec.core.files import write_atomically
 from flowexec.core.op_def import OpDef, arg_length
-from flowexec.devices import CPU
+from flowexec.devices import Unplaced
 from flowexec.formats import envelope, limits, tensors
 from flowexec.formats.attr_values import to_json, write_attr
 from flowexec.formats.outlining import NOTES
@@ -84,7 +84,7 @@ class _Writer:
         proto.name, proto.op = _stored_name(node.name), node.op
         proto.input.extend(_input(tensor, parameters) for tensor in node.inputs)
         proto.input.extend(f"^{_node_name(other, parameters)}" for other in node.control_inputs)
-        if node.device != CPU.kind:
+        if not isinstance(node.device, Unplaced):
             proto.device = f"/device:{node.device}{':0' * (':' not in node.device)}"
         notes: dict[str, Any] = {} if proto.name == node.name else {"name": node.name}
         try:

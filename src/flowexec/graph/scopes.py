@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.devices import CPU, canonical_device
+from flowexec.devices import UNPLACED, canonical_device
 
 if TYPE_CHECKING:
     from flowexec.graph.graph import Graph
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Scope(NamedTuple):
     graphs: tuple[Graph, ...] = ()  # innermost last
     prefix: str = ""
-    device: str = CPU.kind
+    device: str = UNPLACED
     control_inputs: tuple[Node, ...] = ()
 
 

@@ -142,6 +142,9 @@ class Call:
             raise InternalError("a sync kernel returned a coroutine; make it `async def`")
         self._collect(result)
 
+    def zeros(self, index: int, shape: Sequence[int]) -> Array:
+        return self.kernel.zeros(index, shape)
+
     def fail(self, error: BaseException) -> None:
         self.step.fail_call(self, error)
 

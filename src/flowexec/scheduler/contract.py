@@ -47,6 +47,8 @@ class Contract:
     Calls that are `joined` from several have other shapes than the node, and only its op's hold.
     """
 
+    _usual_type: type | None = ndarray  # An output of this type and its dtype is taken as it is.
+
     def __init__(self, node: Node, converts: bool, joined: bool = False) -> None:
         self._node = node
         self.converts = converts
@@ -85,18 +87,22 @@ class Contract:
 
     def accept(self, index: int, value: Any, expected: Expected, sizes: Sizes) -> Array:
         """An output, checked and read-only. The kernel may still hold a way to write to it."""
+        array = self._checked(index, value, expected, sizes)
+        return read_only(array) if array.flags.writeable else array
+
+    def _checked(self, index: int, value: Any, expected: Expected, sizes: Sizes) -> Array:
         try:
-            if type(value) is not ndarray or value.dtype is not expected.dtype:
-                value = self._as_array(value, expected)
+            if type(value) is not self._usual_type or value.dtype is not expected.dtype:
+                value = self._as_array(index, value, expected)
             if value.shape != expected.exact:
                 sizes.check(value.shape, expected.shape)
                 sizes.check(value.shape, self._shapes[index])
         except InvalidArgumentError as error:
             name = flat_args(self._node._def.outputs, self._node._attrs)[index].name
             raise breach(f"the kernel's output {index} ({name!r}) is wrong: {error}") from None
-        return read_only(value) if value.flags.writeable else value
+        return value  # type: ignore[no-any-return]
 
-    def _as_array(self, value: Any, expected: Expected) -> Array:
+    def _as_array(self, index: int, value: Any, expected: Expected) -> Array:
         if value is UNSET:
             raise InvalidArgumentError("it was left unset")
         if not self.converts and isinstance(value, np.ndarray | np.generic):

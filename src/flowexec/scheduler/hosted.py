@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
-from numpy import ndarray
+from numpy import ndarray, zeros
 
 from flowexec.core.arrays import read_only
 from flowexec.core.attrs import get_attr
@@ -23,6 +23,7 @@ from flowexec.core.kernel import (
 )
 from flowexec.core.op_def import arg_length, flat_args, regroup
 from flowexec.core.signature import ShapePattern
+from flowexec.devices import CPU, find_gpu
 from flowexec.graph.node import Node, node_error
 from flowexec.scheduler.contract import Contract, breach
 
@@ -58,6 +59,10 @@ class HostedKernel:
     def close(self) -> Any:
         """May give something to await."""
 
+    def zeros(self, index: int, shape: Any) -> Array:
+        """A new array for an output."""
+        return zeros(shape, self.output_dtypes[index])
+
     def unwatched(self) -> HostedKernel:
         return self
 
@@ -74,6 +79,10 @@ class HostedKernel:
 def construct(node: Node, kernel: KernelDef, runtime: Runtime) -> HostedKernel:
     if kernel.policies is None:
         return _construct_plain(node, kernel, runtime)
+    if kernel.device != CPU:
+        from flowexec.scheduler.gpu_kernel import check_policies
+
+        check_policies(node, kernel)
     return runtime.policies.guard(
         node, kernel.policies, lambda: _construct_plain(node, kernel, runtime)
     )
@@ -87,11 +96,18 @@ def _construct_plain(node: Node, kernel: KernelDef, runtime: Runtime) -> HostedK
     assert issubclass(implementation, OpKernel)
     context = ConstructionContext(node.name, node._def, node._attrs, runtime.resources)
     try:
-        instance = implementation(context)
+        if kernel.device == CPU:
+            instance = implementation(context)
+        else:
+            instance = find_gpu(kernel.device).run(implementation, context)
         if context._error is None:
+            if kernel.device != CPU:
+                from flowexec.scheduler.gpu_kernel import HostedOnGpu
+
+                return HostedOnGpu(node, instance, kernel)
             if isinstance(instance, NativeKernel):
                 return HostedNative(node, instance)
-            return _HostedInstance(node, instance)
+            return HostedInstance(node, instance)
     except Exception as error:
         context.fail(error)
     finally:
@@ -106,7 +122,7 @@ def _style(fn: Callable[..., Any], expensive: bool) -> Style:
     return "expensive" if expensive else "inline"
 
 
-class _HostedInstance(HostedKernel):
+class HostedInstance(HostedKernel):
     def __init__(self, node: Node, instance: OpKernel) -> None:
         style: Style
         self._compute: Callable[..., Any]

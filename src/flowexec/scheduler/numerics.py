@@ -8,6 +8,7 @@ import numpy as np
 
 from flowexec.core.dtypes import Array, is_float
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.devices import on_host
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.tensor import Tensor
 
@@ -28,7 +29,7 @@ def check_outputs(node: Node, inputs: Sequence[Array], outputs: Sequence[Array])
         for kind, test, excuses in _KINDS:
             count = _count(test, output)
             if count and not any(_count(excuse, x) for x in inputs for excuse in excuses):
-                first = np.argwhere(test(output))[0].tolist()
+                first = np.argwhere(test(on_host(output)))[0].tolist()
                 raise InvalidArgumentError(
                     f"it made {kind}: {count} of the {output.size} values of output {index},"
                     f" the first at {first}"
@@ -43,4 +44,4 @@ _KINDS: list[tuple[str, np.ufunc, list[np.ufunc]]] = [
 
 def _count(test: np.ufunc, array: Array) -> int:
     is_inexact = is_float(array.dtype) or array.dtype.kind == "c"
-    return int(np.count_nonzero(test(array))) if is_inexact else 0
+    return int(np.count_nonzero(test(on_host(array)))) if is_inexact else 0

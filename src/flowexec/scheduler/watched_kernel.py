@@ -42,6 +42,9 @@ class WatchedKernel(HostedKernel):
         call.frame.watch.end(begun, outputs)
         return outputs
 
+    def zeros(self, index: int, shape: Any) -> Array:
+        return self._kernel.zeros(index, shape)
+
     def unwatched(self) -> HostedKernel:
         return self._kernel
 

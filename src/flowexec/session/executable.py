@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import gc
 import math
 import numbers
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from flowexec.compiler.fusion import Fusion
+from flowexec.compiler.placement import Placer
 from flowexec.compiler.plan import Plan, make_plan
 from flowexec.compiler.program import Instruction, alone, prune
 from flowexec.compiler.region import Region
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError, Code, InvalidArgumentError, OpError
+from flowexec.core.kernel import KernelDef
+from flowexec.core.memo import Memo
 from flowexec.core.sizes import Sizes
+from flowexec.devices import CPU, device_of, find_gpu
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.counters import Counters
@@ -30,12 +35,15 @@ from flowexec.scheduler.step import next_step_id
 from flowexec.scheduler.step_queue import StepQueue
 from flowexec.scheduler.step_watch import StepWatch
 from flowexec.scheduler.watched_kernel import WatchedKernel
-from flowexec.session.feeds import FeedChecker
+from flowexec.session.feeds import FedElsewhere, FeedChecker
 from flowexec.session.overrides import Overrides
 
 
 class Executable:
-    """With `Fusion.NEVER`, nothing is simplified either: each node runs its plain kernel."""
+    """With `Fusion.NEVER`, nothing is simplified either: each node runs its plain kernel.
+
+    It is planned for feeds on `fed_on`, and hands a step with feeds elsewhere to a variant.
+    """
 
     def __init__(
         self,
@@ -46,33 +54,63 @@ class Executable:
         checks_numerics: bool,
         overrides: Overrides,
         queue: StepQueue | None,
+        placer: Placer,
+        to_host: bool,
+        fed_on: Sequence[str] = (),
     ) -> None:
         self.checks_numerics = checks_numerics
-        self.feeds = FeedChecker(feeds)
+        self.feeds = FeedChecker(feeds, fed_on)
+        settings = fusion, checks_numerics, overrides, queue, placer, to_host
+        self._plan_variant = functools.partial(Executable, runtime, fetches, feeds, *settings)
+        self._variants: Memo[Executable] = Memo()
+        devices = set(fed_on)
+
+        def kernel_for(node: Node) -> KernelDef:
+            kernel = overrides.kernel_for(node) or placer.kernel_for(node)
+            devices.add(kernel.device)
+            return kernel
+
         self._runtime = runtime
         self._queue = queue
         tensors = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
         targets = [fetch for fetch in fetches if isinstance(fetch, Node)]
         with _collector_paused():
-            program = prune(tensors, targets, feeds, overrides.kernel_for)
+            program = prune(tensors, targets, feeds, kernel_for)
+        for value, device in zip(program.feeds, fed_on, strict=False):
+            value.device = device
+        passes = None
+        if gpus := devices - {CPU}:
+            from flowexec.compiler.offloading import offload
+
+            for name in gpus:
+                find_gpu(name)
+            fuses = fusion is not Fusion.NEVER
+            passes = functools.partial(offload, uploads=placer.uploads, fuses=fuses)
         self._kernels = {x.node: runtime.kernel(x.node, x.kernel) for x in program.called()}
         launched = {node for node, kernel in self._kernels.items() if kernel.style != "inline"}
         native = {node: x.style for node, x in self._kernels.items() if isinstance(x, HostedNative)}
         with _collector_paused():
             evaluate = None if fusion is Fusion.NEVER else self._fold
-            self.plan = make_plan(program, launched, native, fusion, evaluate)
+            self.plan = make_plan(program, launched, native, fusion, evaluate, passes, to_host)
         # If a step with no deadline, and no loop to keep free, is no more than a call of it.
         self.direct = self.plan.direct if queue is None and not checks_numerics else None
 
     def run(
-        self, values: Iterable[Any], deadline: float | None, trace: Recorder | None
+        self, values: Collection[Any], deadline: float | None, trace: Recorder | None
     ) -> list[Array]:
         if trace is not None or self.checks_numerics:
+            if (variant := self._variant_for(values)) is not self:
+                return variant.run(values, deadline, trace)
             with self._watching(trace) as watch:
                 step = self._watched(values)
                 return self._guarded(run_blocking(*step, deadline, watch, self._queue))
         plan, runtime = self.plan, self._runtime
-        arrays, sizes = self.feeds.check(values)
+        try:
+            arrays, sizes = self.feeds.check(values)
+        except FedElsewhere:
+            arrays = None
+        if arrays is None:
+            return self._variant_for(values).run(values, deadline, None)
         if (region := self.direct) is not None and deadline is None:
             results = self._call(region, arrays, sizes)
         else:
@@ -82,13 +120,20 @@ class Executable:
         return self._guarded(results) if plan.guards else results
 
     async def run_async(
-        self, values: Iterable[Any], deadline: float | None, trace: Recorder | None
+        self, values: Collection[Any], deadline: float | None, trace: Recorder | None
     ) -> list[Array]:
         if trace is not None or self.checks_numerics:
+            if (variant := self._variant_for(values)) is not self:
+                return await variant.run_async(values, deadline, trace)
             with self._watching(trace) as watch:
                 step = self._watched(values)
                 return self._guarded(await run_awaited(*step, deadline, watch, self._queue))
-        arrays, sizes = self.feeds.check(values)
+        try:
+            arrays, sizes = self.feeds.check(values)
+        except FedElsewhere:
+            arrays = None
+        if arrays is None:
+            return await self._variant_for(values).run_async(values, deadline, None)
         plan, runtime, region = self.plan, self._runtime, self.direct
         # Trio expects every await to be a point of cancellation, which takes a `Step`.
         is_plain = deadline is None and asyncio._get_running_loop() is not None
@@ -99,6 +144,19 @@ class Executable:
                 runtime, plan, self._kernels, arrays, sizes.copy(), deadline, None, self._queue
             )
         return self._guarded(results) if plan.guards else results
+
+    def copied(self, values: Collection[Any]) -> list[Array]:
+        """The feeds, checked, each in a buffer of its own."""
+        feeds = self._variant_for(values).feeds
+        return [
+            x.copy("K") if device == CPU else find_gpu(device).run(x.copy)
+            for x, device in zip(feeds.check(values)[0], feeds.devices, strict=True)
+        ]
+
+    def _variant_for(self, values: Collection[Any]) -> Executable:
+        if (fed_on := tuple(map(device_of, values))) == self.feeds.devices:
+            return self
+        return self._variants.get(fed_on) or self._variants.keep(fed_on, self._plan_variant(fed_on))
 
     def _call(self, region: Region, arrays: list[Array], sizes: Sizes) -> list[Array]:
         """A step that has nothing to schedule."""
@@ -126,7 +184,7 @@ class Executable:
         watch.close(None)
 
     def _watched(
-        self, values: Iterable[Any]
+        self, values: Collection[Any]
     ) -> tuple[Runtime, Plan, dict[Node, HostedKernel], list[Array], Sizes]:
         arrays, sizes = self.feeds.check(values)
         if self.checks_numerics:

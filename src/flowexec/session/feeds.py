@@ -13,6 +13,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError
 from flowexec.core.memo import Memo
 from flowexec.core.sizes import Sizes
+from flowexec.devices import CPU, device_of, find_gpu
 from flowexec.graph.feedable import node_relying_on
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import node_error
@@ -29,8 +30,14 @@ def resolve_feed(graph: Graph, key: object) -> Tensor:
     return key
 
 
+class FedElsewhere(Exception):
+    """A value is on another device than its plan expects."""
+
+
 class FeedChecker:
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    """`devices` says where each value will be; by default, on the host."""
+
+    def __init__(self, tensors: Sequence[Tensor], devices: Sequence[str] = ()) -> None:
         seen = set()
         for tensor in tensors:
             if tensor in seen:
@@ -43,6 +50,7 @@ class FeedChecker:
                 )
             seen.add(tensor)
         self.tensors = tensors
+        self.devices = tuple(devices) or (CPU,) * len(tensors)
         self._dtypes = [tensor.dtype for tensor in tensors]
         self.accepted: Memo[Sizes] = Memo()  # by the shapes of the feeds
 
@@ -52,7 +60,7 @@ class FeedChecker:
         shapes = []
         for index, value in enumerate(values):
             if type(value) is not np.ndarray or value.dtype is not self._dtypes[index]:
-                value = _converted(self.tensors[index], value)
+                value = _converted(self.tensors[index], value, self.devices[index])
             arrays.append(value)
             shapes.append(value.shape)
         key = tuple(shapes)
@@ -68,11 +76,26 @@ class FeedChecker:
         return sizes
 
 
-def _converted(tensor: Tensor, value: object) -> Array:
+def _converted(tensor: Tensor, value: object, device: str) -> Array:
+    if device_of(value) != device:
+        raise FedElsewhere
+    if device != CPU:
+        return _adopted(tensor, value, device)
     try:
         return convert(value, tensor.dtype, tensor.shape.dims)
     except InvalidArgumentError as error:
         raise _refusal(tensor, error) from None
+
+
+def _adopted(tensor: Tensor, value: object, device: str) -> Array:
+    try:
+        array = find_gpu(device).adopt(value)
+    except (BufferError, RuntimeError, TypeError) as error:  # as its own library refuses
+        raise _refusal(tensor, error) from None
+    if array.dtype != tensor.dtype:  # To see whether its values fit would be to wait for them.
+        why = f"it is {array.dtype} on {device}, where nothing is converted; cast it to"
+        raise _refusal(tensor, f"{why} {tensor.dtype}")
+    return array
 
 
 def _refusal(tensor: Tensor, why: object) -> OpError:

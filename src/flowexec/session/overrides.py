@@ -11,7 +11,7 @@ from flowexec.core.errors import InvalidArgumentError, NotFoundError
 from flowexec.core.kernel import FunctionKernel, KernelDef, OpKernel, keyword_parameters
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
-from flowexec.devices import device_kind
+from flowexec.devices import CPU, device_kind
 from flowexec.graph.function_ops import FunctionOp, _check_parameters
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
@@ -38,7 +38,7 @@ class Overrides:
                 self._by_name[op.name] = _checked(fake, op)
 
     def kernel_for(self, node: Node) -> KernelDef | None:
-        """The node's own kernel, with all but its implementation kept; or None to leave it be."""
+        """The node's own kernel, on the CPU and with the fake inside; or None to leave it be."""
         if (fake := self._fake_for(node._def)) is None:
             return None
         device = device_kind(node.device)
@@ -48,7 +48,9 @@ class Overrides:
             own = KernelDef(node.op, OpKernel, device)
         if not isinstance(fake, type):
             fake = FunctionKernel(fake, getattr(own.implementation, "expensive", False) is True)
-        return dataclasses.replace(own, implementation=fake, module="overrides", is_native=False)
+        return dataclasses.replace(
+            own, implementation=fake, device=CPU, module="overrides", is_native=False
+        )
 
     def _fake_for(self, op: OpDef) -> Any:
         if op in self._by_definition:

@@ -129,7 +129,7 @@ def _tags(nodes: Sequence[Node]) -> list[tuple[Mark, str]]:
     devices = list(dict.fromkeys(node.device for node in nodes))
     listed = w.clip(", ".join(w.first_few(devices, 2)), _LINE_LENGTH)
     tags = tag("async", "async", sum(map(traits.is_async, nodes)))
-    if devices != [CPU.kind]:
+    if devices != [CPU]:
         tags.append(("device", listed))
     return tags + tag("obstacle", "cannot run", sum(x._def.obstacle is not None for x in nodes))
 

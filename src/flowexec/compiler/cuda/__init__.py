@@ -1,0 +1,1 @@
+"""Elementwise groups as CUDA kernels, which CuPy compiles and launches."""

@@ -1,0 +1,129 @@
+"""Deciding where each node runs. The kernel that a node is given names its device in full."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from flowexec.compiler.program import Instruction, Program, Value
+from flowexec.core.errors import FailedPreconditionError, NotFoundError, OpError
+from flowexec.core.kernel import KernelDef
+from flowexec.core.lowering import BLIND
+from flowexec.core.op_def import ArgDef, flat_args
+from flowexec.core.registry import REGISTRY
+from flowexec.devices import CPU, Unplaced, canonical_device, device_kind, find_gpu
+from flowexec.devices.uploads import Uploads
+from flowexec.graph.node import Node, node_error
+from flowexec.kernels.on_gpu import register_gpu_kernels
+
+# No shape has more entries than this.
+_MAX_SHAPE_LENGTH = 64
+
+
+class Placer:
+    """A session's choice of devices: `device` is for the nodes that were given none."""
+
+    def __init__(self, device: str = CPU, is_soft: bool = False) -> None:
+        self._device = canonical_device(device)
+        self._is_soft = is_soft
+        # Equal nodes are merged only if they have the very same kernel.
+        self._placed: dict[tuple[KernelDef, str], KernelDef] = {}
+        self.uploads = Uploads()
+
+    def kernel_for(self, node: Node) -> KernelDef:
+        try:
+            return self._away_from_cpu(node) or _registered(node, CPU)
+        except OpError as error:
+            raise node_error(node, error, "construction") from None
+
+    def _away_from_cpu(self, node: Node) -> KernelDef | None:
+        is_unplaced = isinstance(node.device, Unplaced)
+        device = self._device if is_unplaced else node.device
+        # These compute nothing themselves, and the nodes of a subgraph have their own devices.
+        if device == CPU or node.op in ("Const", "NoOp") or node._def.function_attrs:
+            return None
+        register_gpu_kernels()
+        if is_unplaced and not self._is_soft:
+            find_gpu(device)  # Or a misspelt device, which has no kernels, would mean the CPU.
+        try:
+            kernel = _registered(node, device)
+            find_gpu(device)
+        except (NotFoundError, FailedPreconditionError):
+            if is_unplaced or self._is_soft:
+                return None
+            raise
+        return self._placed.setdefault((kernel, device), dataclasses.replace(kernel, device=device))
+
+
+def _registered(node: Node, device: str) -> KernelDef:
+    return REGISTRY.kernel(node._def, device_kind(device), node._attrs, node._generation)
+
+
+def argument_devices(node: Node, kernel: KernelDef, args: Sequence[ArgDef]) -> list[str]:
+    """Where a kernel has each of its flat inputs, or outputs."""
+    flat = flat_args(args, node._attrs)
+    return [CPU if arg.name in kernel.host_memory else kernel.device for arg in flat]
+
+
+def input_devices(instruction: Instruction) -> list[str]:
+    return argument_devices(instruction.node, instruction.kernel, instruction.node._def.inputs)
+
+
+def reads_only_shapes(instruction: Instruction) -> bool:
+    kernel = instruction.builtin
+    return kernel is not None and kernel.lowering is BLIND and not kernel.is_view
+
+
+def settle(program: Program) -> None:
+    """Say where each value lives, after moving the arithmetic on shapes to the CPU."""
+    steering = _steering_values(program)
+    from_shapes: set[Value] = set()
+    for instruction in program.instructions:
+        node, inputs, outputs = instruction.node, instruction.inputs, instruction.outputs
+        variables = [x for x in inputs if x.constant is None]
+        if reads_only_shapes(instruction):
+            # It goes to its input, not its input to it.
+            _move(instruction, next((x.device for x in inputs if x.device != CPU), CPU))
+            from_shapes.update(outputs)
+        elif instruction.builtin and all(x.device == CPU for x in inputs):
+            if variables and from_shapes.issuperset(variables) and all(map(_is_short, outputs)):
+                _move(instruction, CPU)
+                from_shapes.update(outputs)
+            elif not steering.isdisjoint(outputs) and all(map(_may_be_a_shape, inputs)):
+                _move(instruction, CPU)
+        devices = argument_devices(node, instruction.kernel, node._def.outputs)
+        for value, device in zip(outputs, devices, strict=True):
+            value.device = device
+
+
+def _move(instruction: Instruction, device: str) -> None:
+    """A built-in kernel is the same on every device."""
+    if instruction.kernel.device != device:
+        instruction.kernel = dataclasses.replace(instruction.kernel, device=device)
+
+
+def _steering_values(program: Program) -> set[Value]:
+    """The arguments in `host_memory`, and the small values that they are worked out from."""
+    steering: set[Value] = set()
+    for instruction in reversed(program.instructions):
+        inputs, kernel = instruction.inputs, instruction.kernel
+        args = flat_args(instruction.node._def.inputs, instruction.node._attrs)
+        steering.update(
+            x for x, a in zip(inputs, args, strict=True) if a.name in kernel.host_memory
+        )
+        leads_there = not (
+            steering.isdisjoint(instruction.outputs) or reads_only_shapes(instruction)
+        )
+        if leads_there and instruction.builtin and all(map(_may_be_a_shape, inputs)):
+            steering.update(inputs)
+    return steering
+
+
+def _is_short(value: Value) -> bool:
+    size = value.tensor.shape.size
+    return isinstance(size, int) and size <= _MAX_SHAPE_LENGTH
+
+
+def _may_be_a_shape(value: Value) -> bool:
+    shape, is_integer = value.tensor.shape, value.tensor.dtype.kind in "iu"
+    return _is_short(value) or (is_integer and shape.rank in (None, 1) and not shape.is_static)

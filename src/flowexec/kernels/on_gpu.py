@@ -1,0 +1,65 @@
+"""Which built-in kernels also run on CuPy, and for which dtypes.
+
+CuPy differs from NumPy without a word in places: an index that is out of range wraps, and of two
+writes to one element either may win. So an op is listed only once its kernel has been read with
+that in mind. docs/gpu.md says why the others are left out.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from flowexec.core.dtypes import FLOATS, INTEGERS
+from flowexec.core.registry import REGISTRY
+from flowexec.devices import GPU
+
+DTYPES = INTEGERS | {"bool", "float16", "float32", "float64"}
+
+_ANY_DTYPE = """
+    Abs Acos Acosh Add AddN AddV2 All Any ArgMax ArgMin Asin Asinh Assert Atan Atan2 Atanh AvgPool
+    AvgPool3D BatchNormWithGlobalNormalization BatchToSpace BatchToSpaceND BiasAdd BiasAddV1 Bitcast
+    BitwiseAnd BitwiseOr BitwiseXor BroadcastArgs BroadcastTo Cast Ceil CheckNumerics ClipByValue
+    Concat ConcatV2 Cos Cosh Cumprod Cumsum DepthToSpace DivNoNan Elu EnsureShape Equal Erf Erfc Exp
+    ExpandDims Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars
+    FakeQuantWithMinMaxVarsPerChannel Fill Floor FloorDiv FusedBatchNorm FusedBatchNormV2
+    FusedBatchNormV3 Gather GatherNd GatherV2 Greater GreaterEqual Identity IdentityN Inv Invert
+    IsFinite IsInf IsNan L2Loss LRN LeakyRelu LeftShift Less LessEqual Log Log1p LogSoftmax
+    LogicalAnd LogicalNot LogicalOr MatrixBandPart Max MaxPool MaxPool3D MaxPoolV2 Maximum Min
+    Minimum MirrorPad Mul MulNoNan Neg NotEqual OneHot OnesLike Pack Pad PadV2
+    PlaceholderWithDefault PreventGradient Prod Range Rank RealDiv Reciprocal Relu Relu6 Reshape
+    ResizeBicubic ResizeBilinear ResizeNearestNeighbor Reverse ReverseSequence ReverseV2 RightShift
+    Rint Round Rsqrt Select SelectV2 Selu Shape ShapeN Sigmoid Sign Sin Sinh Size Slice Snapshot
+    Softmax Softplus Softsign SpaceToBatch SpaceToBatchND SpaceToDepth Split SplitV Sqrt Square
+    SquaredDifference Squeeze StopGradient StridedSlice Sub Sum Tan Tanh Tile TopK TopKV2 Transpose
+    Unpack Where Xdivy Xlog1py Xlogy ZerosLike
+"""
+_PRODUCTS = """
+    BatchMatMul BatchMatMulV2 BatchMatMulV3 Conv2D Conv2DBackpropInput Conv3D Conv3DBackpropInputV2
+    DepthwiseConv2dNative Einsum MatMul
+"""
+
+# op -> the dtypes of its data
+OPS: dict[str, frozenset[str]] = {
+    **dict.fromkeys(_ANY_DTYPE.split(), DTYPES),
+    # cuBLAS has no integers.
+    **dict.fromkeys(_PRODUCTS.split(), DTYPES & FLOATS),
+    # CuPy's `fmod` takes integers through a double, and a mean sums them in 64 bits first.
+    **dict.fromkeys(["Div", "Mod", "TruncateDiv", "TruncateMod"], DTYPES - {"int64", "uint64"}),
+    **dict.fromkeys(["Mean", "Pow"], DTYPES & FLOATS),
+    # Its `remainder` of floats is x - floor(x / y) * y, which loses digits.
+    "FloorMod": INTEGERS,
+}
+_DATA_ATTRS = ("T", "Ta", "Tb", "Tout")
+
+
+@functools.cache
+def register_gpu_kernels() -> None:
+    """Called when a node first asks for a GPU, so that importing pays nothing."""
+    for name, served in OPS.items():
+        kernel, op = REGISTRY.builtin_kernel(name), REGISTRY.op(name)
+        constraints = {
+            attr: kernel.constraints.get(attr, DTYPES) & (served if attr in _DATA_ATTRS else DTYPES)
+            for attr in op.type_attrs
+        }
+        REGISTRY.add_kernel(dataclasses.replace(kernel, device=GPU, constraints=constraints))

@@ -1,0 +1,98 @@
+"""A user's kernel on a GPU: it runs with that GPU current, and its outputs must be there."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Coroutine, Generator
+from typing import TYPE_CHECKING, Any
+
+from flowexec.compiler.placement import argument_devices
+from flowexec.core.context import UNSET
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.core.kernel import KernelDef, OpKernel
+from flowexec.core.sizes import Sizes
+from flowexec.devices import CPU, device_of, find_gpu
+from flowexec.devices.gpu import Gpu
+from flowexec.graph.node import Node, node_error
+from flowexec.scheduler.contract import Contract, Expected
+from flowexec.scheduler.hosted import HostedInstance
+
+if TYPE_CHECKING:
+    from flowexec.scheduler.calls import Call
+
+
+def check_policies(node: Node, kernel: KernelDef) -> None:
+    for name in ("batch", "cache", "fallback"):
+        if getattr(kernel.policies, name, None) is not None:
+            reason = f"{name}= works on the host's arrays, so a GPU kernel cannot have it"
+            raise node_error(node, UnimplementedError(reason), "construction")
+
+
+class HostedOnGpu(HostedInstance):
+    def __init__(self, node: Node, instance: OpKernel, kernel: KernelDef) -> None:
+        super().__init__(node, instance)
+        self._gpu = find_gpu(kernel.device)
+        self._devices = argument_devices(node, kernel, node._def.outputs)
+        self.contract = _GpuContract(node, self._devices)
+        if self.style == "inline":  # Any call of CuPy may wait for the device, or compile.
+            self.style = "expensive"
+
+    def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
+        result = self._gpu.run(super().begin, call, done)
+        return _awaited_on(self._gpu, result) if self.style == "coroutine" else result
+
+    def collect(self, call: Call, result: Any) -> list[Array]:
+        return self._accept_all(call, call.outputs)
+
+    def zeros(self, index: int, shape: Any) -> Array:
+        if self._devices[index] == CPU:
+            return super().zeros(index, shape)
+        array: Array = self._gpu.run(self._gpu.xp.zeros, shape, self.output_dtypes[index])
+        return array
+
+
+class _GpuContract(Contract):
+    _usual_type = None
+
+    def __init__(self, node: Node, devices: list[str]) -> None:
+        super().__init__(node, converts=False)
+        self._devices = devices
+
+    def _as_array(self, index: int, value: Any, expected: Expected) -> Array:
+        device = self._devices[index]
+        if value is UNSET or device == CPU == device_of(value):
+            return super()._as_array(index, value, expected)
+        if device == CPU or not find_gpu(device).owns(value):
+            wanted = "a NumPy array, as it is in host_memory" if device == CPU else "a CuPy array"
+            raise InvalidArgumentError(
+                f"it is of type {type(value).__name__} on {device_of(value)},"
+                f" but must be on {device}: {wanted}"
+            )
+        if value.dtype != expected.dtype:
+            raise InvalidArgumentError(f"it is {value.dtype}, but must be {expected.dtype}")
+        return value  # type: ignore[no-any-return]
+
+    def accept(self, index: int, value: Any, expected: Expected, sizes: Sizes) -> Array:
+        if self._devices[index] == CPU:
+            return super().accept(index, value, expected, sizes)
+        return self._checked(index, value, expected, sizes)
+
+
+async def _awaited_on(gpu: Gpu, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    return await _resumed_on(gpu, coroutine)
+
+
+@types.coroutine
+def _resumed_on(gpu: Gpu, coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    """The GPU is current only between the waits, since other tasks share the thread."""
+    resume, value = coroutine.send, None
+    while True:
+        try:
+            wait = gpu.run(resume, value)
+        except StopIteration as returned:
+            return returned.value
+        try:
+            resume, value = coroutine.send, (yield wait)
+        except BaseException as error:
+            resume, value = coroutine.throw, error
