@@ -134,7 +134,7 @@ class CompiledFunction:
         """A source may fill one buffer again and again, while steps are still reading its items."""
         if len(inputs) == self._arity:
             with contextlib.suppress(InvalidArgumentError):  # The step will say what is wrong.
-                return [array.copy("K") for array in self._executable.feeds.check(inputs)[0]]
+                return self._executable.copied(inputs)
         return inputs
 
     def _admit(self, inputs: tuple[Any, ...], timeout: float | None) -> float | None:

@@ -11,6 +11,7 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from flowexec.compiler.fusion import Fusion
+from flowexec.compiler.placement import Placer
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
@@ -40,6 +41,8 @@ class Session:
     `check_numerics=True` does so too, and fails a step at the node that makes a NaN or an infinity.
     `resources` reaches kernels as `ctx.resources`; the session does not close what it holds.
     `overrides` maps ops to functions or kernel classes that take the place of their own.
+    `device` is where nodes that were given none run, if they have a kernel there.
+    `soft_placement=True` runs on the CPU a node that cannot run where it was placed.
 
     Past `max_steps` at once, steps wait their turn, and past `max_queued` waiting they fail with
     `RESOURCE_EXHAUSTED`. `threads` bounds the workers that expensive kernels run on.
@@ -51,6 +54,8 @@ class Session:
         *,
         optimize: bool = True,
         check_numerics: bool = False,
+        device: str = "CPU",
+        soft_placement: bool = False,
         resources: Mapping[str, Any] | None = None,
         overrides: Mapping[Any, Any] | None = None,
         max_steps: int | None = None,
@@ -64,6 +69,7 @@ class Session:
                 f"resources is a dict of names to objects, not a {type(resources).__name__}"
             )
         self._graph = graph
+        self._placer = Placer(device, soft_placement)
         self._optimize = optimize and not check_numerics
         self._check_numerics = check_numerics
         self._runtime = Runtime(
@@ -90,12 +96,13 @@ class Session:
         *,
         timeout: float | None = None,
         trace: Recorder | None = None,
+        to_host: bool = True,
     ) -> Any:
         """Run one step, blocking, and return arrays in the structure of `fetches`.
 
         `fetches` are tensors, nodes (which give None) or names, alone or in lists, tuples and
         dicts. `feeds` maps tensors or names to values. `timeout` is in seconds, and `trace` is an
-        `fx.Trace` to record the step in.
+        `fx.Trace` to record the step in. With `to_host=False`, results on a GPU stay there.
         """
         if self._runtime.closed:
             refuse_step(self._runtime)
@@ -103,7 +110,7 @@ class Session:
         try:
             next(counters.begun)
             deadline = None if timeout is None else deadline_after(timeout)
-            executable, repack = self._prepare(fetches, feeds)
+            executable, repack = self._prepare(fetches, feeds, to_host)
             return repack(executable.run(feeds.values() if feeds else (), deadline, trace))
         except BaseException as error:
             note_failure(counters, error)
@@ -118,6 +125,7 @@ class Session:
         *,
         timeout: float | None = None,
         trace: Recorder | None = None,
+        to_host: bool = True,
     ) -> Any:
         """As `run`, awaited. Cancelling it cancels the step."""
         if self._runtime.closed:
@@ -126,7 +134,7 @@ class Session:
         try:
             next(counters.begun)
             deadline = None if timeout is None else deadline_after(timeout)
-            executable, repack = self._prepare(fetches, feeds)
+            executable, repack = self._prepare(fetches, feeds, to_host)
             return repack(
                 await executable.run_async(feeds.values() if feeds else (), deadline, trace)
             )
@@ -137,7 +145,12 @@ class Session:
             next(counters.ended)
 
     def compile(
-        self, fetches: Any, inputs: Iterable[Tensor | str] = (), *, timeout: float | None = None
+        self,
+        fetches: Any,
+        inputs: Iterable[Tensor | str] = (),
+        *,
+        timeout: float | None = None,
+        to_host: bool = True,
     ) -> CompiledFunction:
         """Plan, construct and fuse now, and return a function from `inputs` to `fetches`.
 
@@ -153,7 +166,7 @@ class Session:
             else [inputs]
         )
         tensors = [resolve_feed(self._graph, key) for key in keys]
-        executable = self._plan(flat, tensors, Fusion.ALWAYS)
+        executable = self._plan(flat, tensors, Fusion.ALWAYS, to_host)
         return CompiledFunction(self, executable, repack, timeout)
 
     def stats(self) -> Stats:
@@ -175,12 +188,14 @@ class Session:
         """
         drain = checked_seconds("drain", drain)
         self._plans.clear()
+        self._placer.uploads.clear()
         shutdown.close(self._runtime, drain)
 
     async def aclose(self, drain: float = _DRAIN_SECONDS) -> None:
         """As `close`, awaited. Cancelling it ends the drain, and still closes the kernels."""
         drain = checked_seconds("drain", drain)
         self._plans.clear()
+        self._placer.uploads.clear()
         await shutdown.aclose(self._runtime, drain)
 
     def __enter__(self) -> Self:
@@ -196,7 +211,11 @@ class Session:
         await self.aclose(_drain_after(error))
 
     def _plan(
-        self, fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor], wanted: Fusion
+        self,
+        fetches: Sequence[Tensor | Node],
+        feeds: Sequence[Tensor],
+        wanted: Fusion,
+        to_host: bool,
     ) -> Executable:
         fusion = wanted if self._optimize else Fusion.NEVER
         return Executable(
@@ -207,9 +226,13 @@ class Session:
             self._check_numerics,
             self._overrides,
             self._queue,
+            self._placer,
+            to_host,
         )
 
-    def _prepare(self, fetches: Any, feeds: Mapping[Any, Any] | None) -> tuple[Executable, Repack]:
+    def _prepare(
+        self, fetches: Any, feeds: Mapping[Any, Any] | None, to_host: bool
+    ) -> tuple[Executable, Repack]:
         self._growth.note_run()
         if type(feeds) is not dict and feeds is not None and not isinstance(feeds, Mapping):
             raise InvalidArgumentError(
@@ -218,13 +241,13 @@ class Session:
         flat, repack = flatten_fetches(self._graph, fetches)
         fed = tuple([resolve_feed(self._graph, key) for key in feeds or ()])
         # Tensors hash by identity, and equal keys hold the very same ones, so `==` adds no node.
-        key = flat, fed
+        key = flat, fed, to_host
         try:
             self._plans.move_to_end(key)
             return self._plans[key], repack
         except KeyError:
             pass
-        executable = self._plans[key] = self._plan(flat, fed, Fusion.WHEN_LARGE)
+        executable = self._plans[key] = self._plan(flat, fed, Fusion.WHEN_LARGE, to_host)
         while len(self._plans) > _MAX_PLANS:
             with contextlib.suppress(KeyError):  # Another thread got there first.
                 self._plans.popitem(last=False)
