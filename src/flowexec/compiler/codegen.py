@@ -123,7 +123,7 @@ class Routine:
         results = ", ".join(map(self._name, instruction.outputs))
         # NumPy gives a scalar where a 0-d array is due. CuPy never does.
         gives_arrays = all(output.tensor.shape.dims for output in instruction.outputs)
-        gives_arrays = gives_arrays or instruction.kernel.device != CPU
+        gives_arrays = gives_arrays or any(x.device != CPU for x in instruction.outputs)
         if kernel.gives_several:
             call = f"[{results}] = {call if gives_arrays else f'map(asarray, {call})'}"
         elif results:

@@ -8,7 +8,6 @@ from typing import Any
 
 from flowexec.compiler.aliasing import buffer_owners
 from flowexec.compiler.inserted import inserted, inserted_op
-from flowexec.compiler.placement import input_devices, reads_only_shapes
 from flowexec.compiler.program import Instruction, Program, Value
 from flowexec.core.dtypes import Array
 from flowexec.core.op_def import OpDef
@@ -22,14 +21,15 @@ _CONSTANT, _WAIT = inserted_op("DeviceConstant"), inserted_op("WaitForDevice")
 def insert_copies(program: Program, uploads: Uploads, to_host: bool) -> None:
     copier = _Copier(uploads)
     for instruction in program.instructions:
-        if not reads_only_shapes(instruction):
+        if not instruction.reads_only_shapes():
             instruction.inputs = list(
-                map(copier.on, input_devices(instruction), instruction.inputs)
+                map(copier.on, instruction.input_devices(), instruction.inputs)
             )
         copier.instructions.append(instruction)
     program.instructions = copier.instructions
     if to_host:
-        program.fetches = [copier.on(CPU, value) for value in program.fetches]
+        wanted = program.fetches_on or [CPU] * len(program.fetches)
+        program.fetches = list(map(copier.on, wanted, program.fetches))
         return
     # CuPy has no read-only arrays, so a result that shares a buffer is handed over as a copy.
     kept = [v for x in program.instructions if x.builtin is None for v in x.inputs + x.outputs]

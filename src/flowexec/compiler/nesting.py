@@ -59,9 +59,11 @@ class Nested:
         }
         outputs = self.kernel.run(bodies, list(inputs), sizes)
         # Equal nodes may have been merged, and writing to one result must not change another.
+        # One on a GPU is copied anyway, if it is fetched.
         seen = set(map(id, inputs))
         for index, output in enumerate(outputs):
-            if id(output) not in seen and any(output is other for other in outputs[:index]):
+            is_repeat = id(output) not in seen and any(output is x for x in outputs[:index])
+            if is_repeat and isinstance(output, np.ndarray):
                 outputs[index] = np.copy(output)
         return outputs
 

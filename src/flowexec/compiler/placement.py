@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 
+from flowexec.compiler.crossing import is_bookkeeping, settle_holder
 from flowexec.compiler.program import Instruction, Program, Value
 from flowexec.core.errors import FailedPreconditionError, NotFoundError, OpError
 from flowexec.core.kernel import KernelDef
-from flowexec.core.lowering import BLIND
-from flowexec.core.op_def import ArgDef, flat_args
+from flowexec.core.op_def import flat_args
 from flowexec.core.registry import REGISTRY
 from flowexec.devices import CPU, Unplaced, canonical_device, device_kind, find_gpu
 from flowexec.devices.uploads import Uploads
 from flowexec.graph.node import Node, node_error
+from flowexec.graph.subgraph import Subgraph
 from flowexec.kernels.on_gpu import register_gpu_kernels
 
 # No shape has more entries than this.
@@ -59,29 +59,14 @@ def _registered(node: Node, device: str) -> KernelDef:
     return REGISTRY.kernel(node._def, device_kind(device), node._attrs, node._generation)
 
 
-def argument_devices(node: Node, kernel: KernelDef, args: Sequence[ArgDef]) -> list[str]:
-    """Where a kernel has each of its flat inputs, or outputs."""
-    flat = flat_args(args, node._attrs)
-    return [CPU if arg.name in kernel.host_memory else kernel.device for arg in flat]
-
-
-def input_devices(instruction: Instruction) -> list[str]:
-    return argument_devices(instruction.node, instruction.kernel, instruction.node._def.inputs)
-
-
-def reads_only_shapes(instruction: Instruction) -> bool:
-    kernel = instruction.builtin
-    return kernel is not None and kernel.lowering is BLIND and not kernel.is_view
-
-
 def settle(program: Program) -> None:
     """Say where each value lives, after moving the arithmetic on shapes to the CPU."""
     steering = _steering_values(program)
     from_shapes: set[Value] = set()
     for instruction in program.instructions:
-        node, inputs, outputs = instruction.node, instruction.inputs, instruction.outputs
+        inputs, outputs = instruction.inputs, instruction.outputs
         variables = [x for x in inputs if x.constant is None]
-        if reads_only_shapes(instruction):
+        if instruction.reads_only_shapes():
             # It goes to its input, not its input to it.
             _move(instruction, next((x.device for x in inputs if x.device != CPU), CPU))
             from_shapes.update(outputs)
@@ -91,9 +76,10 @@ def settle(program: Program) -> None:
                 from_shapes.update(outputs)
             elif not steering.isdisjoint(outputs) and all(map(_may_be_a_shape, inputs)):
                 _move(instruction, CPU)
-        devices = argument_devices(node, instruction.kernel, node._def.outputs)
-        for value, device in zip(outputs, devices, strict=True):
+        for value, device in zip(outputs, instruction.output_devices(), strict=True):
             value.device = device
+        if instruction.subprograms:
+            settle_holder(instruction)
 
 
 def _move(instruction: Instruction, device: str) -> None:
@@ -103,8 +89,10 @@ def _move(instruction: Instruction, device: str) -> None:
 
 
 def _steering_values(program: Program) -> set[Value]:
-    """The arguments in `host_memory`, and the small values that they are worked out from."""
-    steering: set[Value] = set()
+    """Arguments in `host_memory`, control flow's counters, and the small values behind them."""
+    ends = [x for x in program.fetches if isinstance(x.tensor.graph, Subgraph)]
+    ends += [value for x in program.instructions if x.subprograms for value in x.inputs]
+    steering = set(filter(is_bookkeeping, ends))
     for instruction in reversed(program.instructions):
         inputs, kernel = instruction.inputs, instruction.kernel
         args = flat_args(instruction.node._def.inputs, instruction.node._attrs)
@@ -112,7 +100,7 @@ def _steering_values(program: Program) -> set[Value]:
             x for x, a in zip(inputs, args, strict=True) if a.name in kernel.host_memory
         )
         leads_there = not (
-            steering.isdisjoint(instruction.outputs) or reads_only_shapes(instruction)
+            steering.isdisjoint(instruction.outputs) or instruction.reads_only_shapes()
         )
         if leads_there and instruction.builtin and all(map(_may_be_a_shape, inputs)):
             steering.update(inputs)

@@ -80,7 +80,7 @@ def make_plan(
     """Plan `program`, which is used up. With no `evaluate`, it is not simplified.
 
     `native` gives each sync native node its kind; a chain holds nodes of one kind. `offload`
-    is needed if a node or a feed is on a GPU. Subgraphs take and give their values on the host.
+    is needed if a node or a feed is on a GPU.
     """
     owners_as_built = buffer_owners(program, program.fetches)
     if evaluate is not None:

@@ -13,8 +13,11 @@ import numpy as np
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError, UnimplementedError
 from flowexec.core.kernel import ArrayKernel, KernelDef
+from flowexec.core.lowering import BLIND
+from flowexec.core.op_def import flat_args
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import UNKNOWN
+from flowexec.core.specs import ArgDef
 from flowexec.devices import CPU, Unplaced, find_gpu
 from flowexec.graph.node import Node, node_error, node_names
 from flowexec.graph.subgraph import Subgraph
@@ -48,6 +51,7 @@ class Instruction:
     # Of a node that holds subgraphs: their programs by attr, and later their plans.
     subprograms: dict[str, Program] = field(default_factory=dict)
     nested: Nested | None = None
+    takes_on: Sequence[str] = ()  # The devices of its inputs, if its kernel does not say.
     note: str = ""  # Of one that the compiler has added: what it does.
 
     def __post_init__(self) -> None:
@@ -60,6 +64,16 @@ class Instruction:
                 yield value.producer
         yield from self.after
 
+    def input_devices(self) -> Sequence[str]:
+        return self.takes_on or argument_devices(self.node, self.kernel, self.node._def.inputs)
+
+    def output_devices(self) -> list[str]:
+        return argument_devices(self.node, self.kernel, self.node._def.outputs)
+
+    def reads_only_shapes(self) -> bool:
+        kernel = self.builtin
+        return kernel is not None and kernel.lowering is BLIND and not kernel.is_view
+
     def bind(self, on_host: bool = False) -> Callable[..., Any]:
         """The function that computes a built-in node: on its device, unless `on_host`."""
         assert self.builtin is not None
@@ -68,6 +82,12 @@ class Instruction:
             return self.builtin.bind(np, self.node._attrs, shape)
         gpu = find_gpu(self.kernel.device)
         return functools.partial(gpu.run, self.builtin.bind(gpu.xp, self.node._attrs, shape))
+
+
+def argument_devices(node: Node, kernel: KernelDef, args: Sequence[ArgDef]) -> list[str]:
+    """Where a kernel has each of its flat inputs, or outputs."""
+    flat = flat_args(args, node._attrs)
+    return [CPU if arg.name in kernel.host_memory else kernel.device for arg in flat]
 
 
 @dataclass
@@ -79,6 +99,8 @@ class Program:
     fetches: list[Value]
     # The name of each rewrite rule -> the nodes it removed.
     rewrites: dict[str, list[Node]] = field(default_factory=dict)
+    # Of a subgraph: where its node wants the fetches, if not all on the host.
+    fetches_on: Sequence[str] = ()
 
     def called(self) -> Iterator[Instruction]:
         """Those whose kernels must be constructed, here and in all subgraphs."""

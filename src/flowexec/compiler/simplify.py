@@ -33,7 +33,7 @@ def simplify(program: Program, evaluate: Evaluate) -> Program:
         "merged": _MergeEqual(),
         "folded": _FoldConstants(evaluate),
     }
-    result = Program(program.feeds, [], [])
+    result = Program(program.feeds, [], [], fetches_on=program.fetches_on)
     replaced: dict[Value, Value] = {}
     stand_ins: dict[Instruction, list[Instruction]] = {}
     for instruction in program.instructions:

@@ -54,7 +54,10 @@ def device_of(value: Any) -> str:
     """Where a value lives, by DLPack's account."""
     if type(value) is np.ndarray or not hasattr(type(value), "__dlpack_device__"):
         return CPU
-    kind, index = value.__dlpack_device__()
+    try:
+        kind, index = value.__dlpack_device__()
+    except (BufferError, TypeError):  # Arrow's answer for a column of text, which is on the host
+        return CPU
     return canonical_device(f"{GPU}:{index}") if kind in _DLPACK_CUDA else CPU
 
 

@@ -17,7 +17,7 @@ def to_networkx(graph: Graph) -> nx.MultiDiGraph[str]:
         result.add_node(
             node.name,
             op=node.op,
-            device=node.device,
+            device=str(node.device),
             is_async=traits.is_async(node),
             outputs=outputs,
         )

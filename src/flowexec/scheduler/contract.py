@@ -47,7 +47,7 @@ class Contract:
     Calls that are `joined` from several have other shapes than the node, and only its op's hold.
     """
 
-    _usual_type: type | None = ndarray  # An output of this type and its dtype is taken as it is.
+    _takes_numpy = True  # for every output, as it is
 
     def __init__(self, node: Node, converts: bool, joined: bool = False) -> None:
         self._node = node
@@ -59,6 +59,10 @@ class Contract:
         settled = settled and not joined
         # What every call expects, if the inputs of a call can add nothing to it.
         self.fixed = self._expectations([x._facts for x in node.outputs]) if settled else None
+
+    def for_whole_calls(self) -> Contract:
+        """The contract of what comes out of the kernel's policies."""
+        return Contract(self._node, converts=False)
 
     def known_for(self, inputs: Sequence[Array]) -> list[Expected] | None:
         """What `expect` would give, if it has been asked before, and needs only the shapes."""
@@ -92,7 +96,7 @@ class Contract:
 
     def _checked(self, index: int, value: Any, expected: Expected, sizes: Sizes) -> Array:
         try:
-            if type(value) is not self._usual_type or value.dtype is not expected.dtype:
+            if not (self._takes_numpy and type(value) is ndarray and value.dtype is expected.dtype):
                 value = self._as_array(index, value, expected)
             if value.shape != expected.exact:
                 sizes.check(value.shape, expected.shape)

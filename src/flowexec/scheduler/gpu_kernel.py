@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any
 
-from flowexec.compiler.placement import argument_devices
+from flowexec.compiler.program import argument_devices
 from flowexec.core.context import UNSET
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
@@ -53,11 +53,14 @@ class HostedOnGpu(HostedInstance):
 
 
 class _GpuContract(Contract):
-    _usual_type = None
+    _takes_numpy = False
 
     def __init__(self, node: Node, devices: list[str]) -> None:
         super().__init__(node, converts=False)
         self._devices = devices
+
+    def for_whole_calls(self) -> Contract:
+        return self
 
     def _as_array(self, index: int, value: Any, expected: Expected) -> Array:
         device = self._devices[index]

@@ -8,6 +8,7 @@ import itertools
 from flowexec.compiler.plan import Unit
 from flowexec.core.arrays import read_only
 from flowexec.core.dtypes import Array
+from flowexec.devices import CPU, device_of
 from flowexec.graph.node import node_error
 from flowexec.scheduler.frame import Frame
 
@@ -29,8 +30,9 @@ class NestedRun:
         except StopIteration as returned:
             if self._parent.watch and self._begun:
                 self._parent.watch.end(self._begun, returned.value)
-            # A kernel inside may have kept any of them.
-            self._parent.finish(self._unit, list(map(read_only, returned.value)))
+            # A kernel inside may have kept any of them. CuPy has no read-only arrays.
+            outputs = [read_only(x) if device_of(x) == CPU else x for x in returned.value]
+            self._parent.finish(self._unit, outputs)
             return
         except Exception as error:
             raise node_error(self._unit.nodes[0], error, "compute", self._shapes) from None

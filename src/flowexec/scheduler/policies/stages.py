@@ -36,6 +36,7 @@ class _GuardedKernel(HostedKernel):
     def __init__(self, kernel: HostedKernel, stages: Stage) -> None:
         self._inner, self.stages = kernel, stages
         super().__init__(kernel.node, "guarded", converts=False)
+        self.contract = kernel.contract.for_whole_calls()
 
     @property
     def ran_on_session_loop(self) -> bool:
