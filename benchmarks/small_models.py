@@ -61,9 +61,13 @@ def normalisations() -> Iterator[Row]:
     yield from _against_all("softmax from primitives, 4096×1024", softmax, data, targets)
 
 
-def perceptron(width: int) -> peers.Model:
+def perceptron_layers(width: int) -> list[tuple[np.ndarray, np.ndarray]]:
     scale = np.float32(2 / width) ** 0.5
-    layers = [(_normal(i, width, width) * scale, _normal(i + 99, width)) for i in range(4)]
+    return [(_normal(i, width, width) * scale, _normal(i + 99, width)) for i in range(4)]
+
+
+def perceptron(width: int) -> peers.Model:
+    layers = perceptron_layers(width)
 
     def model(m: Any, x: Any) -> Any:
         for weights, bias in layers:

@@ -1,0 +1,76 @@
+"""Whole models, with every node on the GPU, and the benchmarks' code."""
+
+import importlib
+import math
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import flowexec as fx
+from sentence_encoder import encode, pool
+from sentence_model import load_model
+from support import simulated_cupy
+from support.tiny_bert import write_model
+
+
+@pytest.fixture
+def model(tmp_path):
+    write_model(tmp_path)
+    return load_model(tmp_path)
+
+
+def assert_same_on_both(build, *arrays):
+    results = []
+    for device in ("CPU", "GPU"):
+        with fx.Graph() as graph, fx.device(device), fx.Session(graph) as session:
+            inputs = [fx.placeholder(x.dtype, ["batch", *x.shape[1:]]) for x in arrays]
+            function = session.compile(build(*inputs), inputs)
+            results.append(function(*arrays))
+    np.testing.assert_allclose(*results, rtol=1e-4, atol=1e-5)
+    assert function.explain().count("from GPU to CPU") == 1
+
+
+def test_the_sentence_encoder(cupy, model):
+    ids = np.random.default_rng(0).integers(0, 50, (3, 7))
+    mask = (np.arange(7) < [[7], [2], [5]]).astype(np.int64)
+    assert_same_on_both(lambda ids, mask: pool(encode(ids, mask, model), mask), ids, mask)
+
+
+def test_a_convolutional_network(cupy):
+    rng = np.random.default_rng(0)
+    shapes = (2, 9, 9, 3), (3, 3, 3, 8), (3, 3, 8, 1), (8, 5)
+    images, first, second, last = (rng.standard_normal(x, np.float32) / 3 for x in shapes)
+
+    def build(x):
+        x = fx.max_pool(fx.relu(fx.conv2d(x, first) + 0.1), 2)
+        x = fx.relu6(fx.depthwise_conv2d(x, second, padding="SAME"))
+        return fx.softmax(fx.mean(x, axis=[1, 2]) @ last)
+
+    assert_same_on_both(build, images)
+
+
+@pytest.fixture
+def benchmarks(cupy, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    if cupy is simulated_cupy:
+        erf = simulated_cupy._lifted(np.vectorize(math.erf, [np.float32]))
+        monkeypatch.setitem(sys.modules, "cupyx.scipy.special", types.SimpleNamespace(erf=erf))
+    return importlib.import_module("gpu")
+
+
+def test_the_benchmarks_do_the_same_work_as_their_peers(cupy, benchmarks, model):
+    for contest in [
+        benchmarks.chain_contest(100),
+        benchmarks.perceptron_contest(3, 8),
+        benchmarks.encoder_contest(model, 2, 5),
+    ]:
+        ours, by_hand = (cupy.asnumpy(work()) for work in contest)
+        np.testing.assert_allclose(ours, by_hand, rtol=1e-3, atol=1e-4, strict=True)
+
+
+def test_there_are_no_benchmarks_without_a_gpu(machine, benchmarks):
+    machine.count = 0
+    assert list(benchmarks.gpu()) == []

@@ -1,0 +1,304 @@
+"""The test device: two GPUs' worth of CuPy 14's interface, on NumPy.
+
+It has only the functions and keywords that were found in CuPy's source, and refuses what CuPy
+refuses: NumPy's arrays as operands, implicit conversion, another device's arrays, object and
+bfloat16 arrays. Where CuPy gives a wrong answer without a word, it does too, or fails the test.
+"""
+
+import operator
+import threading
+import types
+
+import numpy as np
+
+from support import cuda as compilers
+
+
+class Machine:
+    """What a test may watch and change."""
+
+    def __init__(self):
+        self.count = 2
+        self.largest_allocation = np.inf  # in bytes
+        self.uploads, self.downloads, self.launches, self.events = [], [], [], []
+        self.waiting_threads = []
+        self.on_wait = lambda: None
+
+    def wait(self):
+        self.waiting_threads.append(threading.current_thread())
+        self.on_wait()
+
+
+class _Current(threading.local):
+    device = 0
+    stream = None
+
+
+machine, _current = Machine(), _Current()
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+class Device:
+    def __init__(self, id):
+        self.id = id
+
+    def __enter__(self):
+        self._previous, _current.device = _current.device, self.id
+
+    def __exit__(self, *error):
+        _current.device = self._previous
+
+
+class Stream:
+    def __init__(self, non_blocking=False):
+        self.ptr = id(self)
+        self._entered = threading.local()
+
+    def __enter__(self):
+        vars(self._entered).setdefault("stack", []).append(_current.stream)
+        _current.stream = self
+        return self
+
+    def __exit__(self, *error):
+        _current.stream = self._entered.stack.pop()
+
+    def synchronize(self):
+        machine.wait()
+
+    def record(self):
+        return self
+
+    def wait_event(self, event):
+        machine.events.append(event)
+
+
+Stream.null = Stream()
+Stream.null.ptr = 0
+
+
+def _device_count():
+    if not machine.count:
+        raise RuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
+    return machine.count
+
+
+cuda = types.SimpleNamespace(
+    Device=Device,
+    Stream=Stream,
+    get_current_stream=lambda: _current.stream or Stream.null,
+    runtime=types.SimpleNamespace(getDeviceCount=_device_count),
+)
+
+
+def _unwrap(x):
+    if isinstance(x, ndarray):
+        if x.device.id != _current.device:
+            raise ValueError(f"an array of device {x.device.id} is used on {_current.device}")
+        assert x._array.flags.aligned, "a misaligned address"
+        return x._array
+    if isinstance(x, np.ndarray):
+        raise TypeError(f"Unsupported type {type(x)}")
+    return type(x)(map(_unwrap, x)) if type(x) in (list, tuple) else x
+
+
+def _wrap(x):
+    if isinstance(x, np.ndarray | np.generic):
+        return ndarray(np.asarray(x))
+    return tuple(map(_wrap, x)) if isinstance(x, list | tuple) else x
+
+
+def _lifted(fn, keywords="", waits=False):
+    def lifted(*arguments, **options):
+        if stray := options.keys() - keywords.split():
+            raise TypeError(f"Wrong arguments {stray}")
+        if waits:  # The size of its result depends on the data.
+            machine.wait()
+        result = fn(*_unwrap(arguments), **{k: _unwrap(v) for k, v in options.items()})
+        return options.get("out") if "out" in options else _wrap(result)
+
+    return lifted
+
+
+def _read(convert):
+    def read(self, *arguments):
+        machine.wait()
+        return convert(self._array, *arguments)
+
+    return read
+
+
+def _wrapped_around(key, shape):
+    """CuPy takes an array of indices modulo the size of its axis."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    axis = 0
+    for position, item in enumerate(items):
+        if item is Ellipsis:
+            axis = len(shape) - sum(x is not None for x in items[position + 1 :])
+        elif isinstance(item, np.ndarray) and item.dtype == bool:
+            machine.wait()
+            axis += item.ndim
+        elif item is not None:
+            if isinstance(item, np.ndarray) and item.size:
+                items[position] = item.astype(np.intp) % shape[axis]
+            axis += 1
+    return tuple(items)
+
+
+class ndarray:
+    __array_ufunc__ = None
+    __hash__ = None
+
+    def __init__(self, array):
+        if array.dtype.kind not in "biufc":
+            raise ValueError(f"Unsupported dtype {array.dtype}")
+        if array.base is None and array.nbytes > machine.largest_allocation:
+            raise OutOfMemoryError(f"Out of memory allocating {array.nbytes:,} bytes")
+        self._array, self.device = array, Device(_current.device)
+        self.shape, self.dtype, self.strides = array.shape, array.dtype, array.strides
+        self.ndim, self.size, self.itemsize = array.ndim, array.size, array.itemsize
+        self.flags = types.SimpleNamespace(c_contiguous=array.flags.c_contiguous)
+        self.data = types.SimpleNamespace(ptr=array.ctypes.data)
+
+    def __array__(self, *arguments, **options):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __dlpack_device__(self):
+        return 2, self.device.id
+
+    def __len__(self):
+        return len(self._array)
+
+    def __iter__(self):
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, key):
+        return _wrap(_unwrap(self)[_wrapped_around(_unwrap(key), self.shape)])
+
+    def __setitem__(self, key, value):
+        _unwrap(self)[_wrapped_around(_unwrap(key), self.shape)] = _unwrap(value)
+
+    def take(self, indices, axis=None):
+        return _wrap(_unwrap(self).take(_unwrap(indices), axis, mode="wrap"))
+
+    T = property(lambda self: _wrap(_unwrap(self).T))
+    real = property(lambda self: _wrap(_unwrap(self).real))
+    __bool__, __int__, __float__, __format__ = map(_read, (bool, int, float, format))
+    item, tolist = _read(np.ndarray.item), _read(np.ndarray.tolist)
+
+
+def _in_place(operation):
+    def apply(self, other):
+        operation(_unwrap(self), _unwrap(other))
+        return self
+
+    return apply
+
+
+for _names, _keywords in {
+    "reshape transpose swapaxes ravel squeeze view copy repeat clip": "",
+    "astype": "order copy",
+    "max min all any argmax argmin sum mean prod": "axis keepdims",
+    "cumsum": "axis dtype",
+    "argsort": "axis kind",
+}.items():
+    for _name in _names.split():
+        setattr(ndarray, _name, _lifted(getattr(np.ndarray, _name), _keywords))
+for _name in ["lt", "le", "gt", "ge", "eq", "ne", "neg", "invert", "abs"]:
+    setattr(ndarray, f"__{_name}__", _lifted(getattr(operator, f"__{_name}__")))
+for _name in [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+    "matmul",
+]:
+    _operation = getattr(operator, f"__{_name}__")
+    setattr(ndarray, f"__{_name}__", _lifted(_operation))
+    setattr(ndarray, f"__r{_name}__", _lifted(lambda y, x, apply=_operation: apply(x, y)))
+    setattr(ndarray, f"__i{_name}__", _in_place(getattr(operator, f"__i{_name}__")))
+
+for _names, _keywords in {
+    """abs absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or
+    bitwise_xor ceil copysign cos cosh divide equal exp expm1 floor floor_divide fmax fmin greater
+    greater_equal invert isfinite isinf isnan left_shift less less_equal log log1p logical_and
+    logical_not logical_or maximum minimum multiply negative not_equal power reciprocal right_shift
+    rint sign sin sinh sqrt square subtract tan tanh trunc""": "out dtype",
+    "matmul": "out",
+    "arange zeros ones empty": "dtype",
+    "concatenate stack repeat": "axis",
+    """ascontiguousarray broadcast_to clip cumprod cumsum einsum ix_ moveaxis pad partition tile tri
+    where""": "",
+}.items():
+    for _name in _names.split():
+        globals()[_name] = _lifted(getattr(np, _name), _keywords)
+for _name in ("add", "multiply"):  # No other ufunc can reduce.
+    globals()[_name].reduce = _lifted(getattr(np, _name).reduce, "keepdims")
+
+argwhere, flatnonzero, nonzero = (
+    _lifted(fn, waits=True) for fn in (np.argwhere, np.flatnonzero, np.nonzero)
+)
+lib = types.SimpleNamespace(
+    stride_tricks=types.SimpleNamespace(as_strided=_lifted(np.lib.stride_tricks.as_strided))
+)
+
+
+@_lifted
+def fmod(x, y):
+    if x.dtype.kind == "f":
+        return np.fmod(x, y)
+    return np.fmod(x.astype(float), np.asarray(y, float)).astype(x.dtype)
+
+
+@_lifted
+def remainder(x, y):
+    return x - (np.floor(x / y) if x.dtype.kind == "f" else x // y) * y
+
+
+def full(shape, fill_value, dtype):
+    is_host_scalar = isinstance(fill_value, np.ndarray) and fill_value.size == 1
+    return _wrap(np.full(shape, fill_value if is_host_scalar else _unwrap(fill_value), dtype))
+
+
+def asarray(a, dtype=None, order=None):
+    if isinstance(a, ndarray):
+        return _wrap(np.asarray(_unwrap(a), dtype, order))
+    uploaded = _wrap(np.array(a, dtype, order=order or "K"))
+    machine.uploads.append(uploaded.shape)
+    return uploaded
+
+
+def array(a, dtype=None):
+    return asarray(a, dtype).copy()
+
+
+def asnumpy(a):
+    machine.wait()
+    machine.downloads.append(a.shape)
+    return np.array(_unwrap(a), order="C")
+
+
+def from_dlpack(a):
+    """It stands for the protocol by handing over the array itself."""
+    return a if isinstance(a, ndarray) else a.__dlpack__()
+
+
+class ElementwiseKernel:
+    """NVRTC must accept the source, and what g++ makes of it does the arithmetic."""
+
+    def __init__(self, in_params, out_params, operation, name, options=()):
+        self._source, self._options = (in_params, out_params, operation), options
+
+    def __call__(self, *arguments):
+        machine.launches.append(compilers.to_ptx(*self._source, self._options))
+        return _wrap(compilers.for_the_host(*self._source)(*_unwrap(arguments)))
