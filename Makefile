@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo search test test-tensorflow soak sanitize lint docs notebooks bench accuracy clean
+.PHONY: demo search test test-gpu test-tensorflow soak sanitize lint docs notebooks bench accuracy clean
 
 demo: .venv/.examples
 	.venv/bin/python examples/digits_service.py
@@ -14,6 +14,16 @@ search: .venv/.examples
 
 test: .venv/.test
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
+
+# Given PYTHON, it installs nothing, since machines with GPUs are often offline.
+ifeq ($(origin PYTHON),file)
+GPU_PYTHON = .venv/bin/python
+test-gpu: .venv/.test .venv/.gpu
+else
+GPU_PYTHON = $(PYTHON)
+endif
+test-gpu:
+	FLOWEXEC_REAL_GPU=1 PYTHONPATH=src $(GPU_PYTHON) -m pytest tests/devices $(PYTEST_ARGS)
 
 test-tensorflow: .venv-bench/.bench
 	.venv-bench/bin/python -m pytest -o addopts=--import-mode=importlib -W ignore tests/with_tensorflow
@@ -44,7 +54,7 @@ notebooks: .venv/.test
 	.venv/bin/python scripts/refresh_notebooks.py notebooks/*.ipynb
 
 # The peers take over a gigabyte, so they get an environment of their own.
-bench: .venv-bench/.bench
+bench: .venv-bench/.bench $(if $(shell command -v nvidia-smi),.venv-bench/.gpu)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE PYTHONPATH=examples \
 	.venv-bench/bin/python benchmarks/run.py --only $(ONLY) --graphs $(GRAPHS)
 

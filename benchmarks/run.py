@@ -8,6 +8,7 @@ from batching import batching
 from chains import build_and_run, large_chain, small_chains
 from encoder import encoder
 from frozen_graphs import frozen_graphs
+from gpu import gpu
 from native_ops import native_chain
 from rows import HEADER
 from scaling import growth, import_time
@@ -20,6 +21,7 @@ GROUPS = {
         *(small_chains, large_chain, mixed_ops, normalisations, perceptrons, encoder),
         *(side_by_side, awaited_step, batching, native_chain),
         *(build_and_run, growth, import_time),
+        gpu,
     ]
 }
 
