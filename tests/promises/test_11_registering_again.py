@@ -96,7 +96,7 @@ def test_a_missing_kernels_error_lists_those_that_exist(session, one):
 def test_a_node_on_another_device_gets_no_cpu_kernel(session, one):
     vector = fx.reshape(one, [1])
     with fx.device("GPU"):
-        y, _ = fx.unique(vector)
+        y = fx.unique(vector)
     with pytest.raises(fx.NotFoundError, match=r"no kernel for GPU(?s:.*)CPU \(built in\)"):
         session.run(y)
 
