@@ -42,7 +42,7 @@ _PRODUCTS = """
 # op -> the dtypes of its data
 OPS: dict[str, frozenset[str]] = {
     **dict.fromkeys(_ANY_DTYPE.split(), DTYPES),
-    # cuBLAS has no integers.
+    # Those of integers do not go through cuBLAS, and have not been checked.
     **dict.fromkeys(_PRODUCTS.split(), DTYPES & FLOATS),
     # CuPy's `fmod` takes integers through a double, and a mean sums them in 64 bits first.
     **dict.fromkeys(["Div", "Mod", "TruncateDiv", "TruncateMod"], DTYPES - {"int64", "uint64"}),
