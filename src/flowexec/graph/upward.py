@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -52,3 +54,16 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     from flowexec.formats import saving
 
     saving.save(graph, path)
+
+
+def link(session: Any, keywords: Mapping[str, Any]) -> Any:
+    """What runs a session's steps on a cluster. `keywords` has all that the session was given."""
+    if keywords["cluster"] is None:
+        raise InvalidArgumentError("rerun does nothing without a cluster")
+    try:
+        from flowexec.cluster.link import Link
+    except ImportError as error:
+        raise FailedPreconditionError(
+            f"Dask is needed ({error}); install it with `pip install 'flowexec[cluster]'`"
+        ) from None
+    return Link(session, keywords)

@@ -15,6 +15,7 @@ from flowexec.core.forks import ForkAware
 from flowexec.core.registry import REGISTRY
 from flowexec.graph.user_ops import OpBuilder
 from flowexec.plugins import cache, toolchain
+from flowexec.plugins.copies import write_recipes
 from flowexec.plugins.definitions import read_definitions
 from flowexec.plugins.opening import open_library
 
@@ -81,7 +82,9 @@ def _load(origin: Path, library: Path) -> OpLibrary:
     digest = hashlib.sha256(content).digest()
     with _LOADED.lock:
         if origin not in _LOADED.by_path or _LOADED.by_path[origin][0] != digest:
-            ops, kernels, docs = read_definitions(open_library(library, content), str(origin))
+            definitions = read_definitions(open_library(library, content), str(origin))
+            write_recipes(definitions, origin, content)
+            ops, kernels, docs = definitions
             REGISTRY.add_library(str(origin), ops, kernels)
             docs = {kernel.op: "" for kernel in kernels} | docs
             _LOADED.by_path[origin] = digest, OpLibrary(origin, docs)

@@ -35,7 +35,7 @@ def run_blocking(
     queue: StepQueue | None = None,
 ) -> list[Array]:
     bell = ThreadBell()
-    step = Step(runtime, kernels, deadline, bell)
+    step = runtime.step_type(runtime, kernels, deadline, bell)
     frame = Frame(step.agenda, plan, feeds, sizes, watch.of_frame(step.id, plan) if watch else None)
     mark_blocked_loop(step.context)
     try:
@@ -71,7 +71,7 @@ async def run_awaited(
     queue: StepQueue | None = None,
 ) -> list[Array]:
     bell = awaited_bell()
-    step = Step(runtime, kernels, deadline, bell, bell.loop)
+    step = runtime.step_type(runtime, kernels, deadline, bell, bell.loop)
     frame = Frame(step.agenda, plan, feeds, sizes, watch.of_frame(step.id, plan) if watch else None)
     try:
         runtime.admit(step)

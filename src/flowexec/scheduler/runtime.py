@@ -11,7 +11,7 @@ import asyncio
 import contextvars
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowexec.core.context import running_call
 from flowexec.core.errors import CancelledError, FailedPreconditionError, OpError, locate
@@ -24,9 +24,7 @@ from flowexec.scheduler.counters import Counters
 from flowexec.scheduler.hosted import HostedKernel, construct
 from flowexec.scheduler.loops import SessionLoops, mark_blocked_loop
 from flowexec.scheduler.policies.stages import PolicyState
-
-if TYPE_CHECKING:
-    from flowexec.scheduler.step import Step
+from flowexec.scheduler.step import Step
 
 # Expensive kernels often block rather than compute, so this is well above the number of cores.
 DEFAULT_THREADS = 64
@@ -39,6 +37,7 @@ class Runtime(ForkAware):
         self.is_draining = False
         # Not empty once steps have been cancelled. A plan that runs with no `Step` watches it.
         self.cancellation: list[object] = []
+        self.step_type: type[Step] = Step  # A cluster's workers have their own.
         self.counters = Counters()
         self.policies = PolicyState()
         self.resources: Mapping[str, Any] = {}

@@ -14,6 +14,7 @@ from flowexec.scheduler.spans import Recorder
 from flowexec.session.async_stream import AsyncStream
 from flowexec.session.executable import Executable, deadline_after, note_failure, refuse_step
 from flowexec.session.fetches import Repack
+from flowexec.session.remote import Runnable
 from flowexec.session.shortcut import Shortcut, make_shortcut, no_shortcut
 from flowexec.session.stream import Stream
 from flowexec.session.window import Pending, Start, Window
@@ -26,7 +27,7 @@ class CompiledFunction:
     """Call it, or await `run_async`, with a value for each input. It keeps its session alive."""
 
     def __init__(
-        self, session: Session, executable: Executable, repack: Repack, timeout: float | None
+        self, session: Session, executable: Runnable, repack: Repack, timeout: float | None
     ) -> None:
         self._session = session  # A session that is collected closes itself.
         self._runtime = session._runtime
@@ -36,7 +37,7 @@ class CompiledFunction:
         self._repack = repack
         self._timeout = timeout
         self._shortcut: Shortcut = no_shortcut
-        if timeout is None and executable.direct is not None:
+        if timeout is None and isinstance(executable, Executable) and executable.direct is not None:
             self._shortcut = make_shortcut(executable.plan, executable.feeds, self._runtime)
 
     def __call__(
@@ -115,10 +116,15 @@ class CompiledFunction:
 
     def explain(self) -> str:
         """The plan as text: what was folded and merged, the regions, their loops and source."""
-        return explain(self._executable.plan)
+        executable = self._executable
+        return (
+            explain(executable.plan) if isinstance(executable, Executable) else executable.explain()
+        )
 
     def _starter(self, timeout: float | None, is_awaited: bool) -> Start:
         self._runtime.check_open()
+        if self._session._link and not is_awaited:
+            self._session._link.check_may_block("map_async")
         if timeout is not None:
             deadline_after(timeout)  # A bad one is refused where it is written.
 

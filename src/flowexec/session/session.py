@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from flowexec.compiler.fusion import Fusion
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.graph import upward
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
@@ -27,6 +28,7 @@ from flowexec.session.fetches import Repack, flatten_fetches
 from flowexec.session.growth import GrowthWatch
 from flowexec.session.options import checked_count, checked_seconds
 from flowexec.session.overrides import Overrides
+from flowexec.session.remote import Cluster, Runnable
 from flowexec.session.state import State
 
 _MAX_PLANS = 64
@@ -43,6 +45,9 @@ class Session:
 
     Past `max_steps` at once, steps wait their turn, and past `max_queued` waiting they fail with
     `RESOURCE_EXHAUSTED`. `threads` bounds the workers that expensive kernels run on.
+
+    With `cluster`, a Dask `Client`, steps run on its workers. If one dies, its pure steps run again
+    elsewhere, and those with effects fail with `UNAVAILABLE`, unless `rerun=True`.
     """
 
     def __init__(
@@ -56,6 +61,8 @@ class Session:
         max_steps: int | None = None,
         max_queued: int | None = None,
         threads: int | None = None,
+        cluster: Any = None,
+        rerun: bool = False,
     ) -> None:
         if not isinstance(graph, Graph):
             raise InvalidArgumentError(f"a session runs an fx.Graph, not {graph!r}")
@@ -74,8 +81,11 @@ class Session:
         self._overrides = Overrides(graph, overrides)
         self._queue = _queue(self._runtime, max_steps, max_queued)
         self._state = State(graph, self._runtime)
-        self._plans: OrderedDict[Hashable, Executable] = OrderedDict()
+        self._plans: OrderedDict[Hashable, Runnable] = OrderedDict()
         self._growth = GrowthWatch(graph)
+        self._link: Cluster | None = None
+        if cluster is not None or rerun:
+            self._link = upward.link(self, locals())
         shutdown.close_when_abandoned(self, self._runtime)
 
     @property
@@ -166,6 +176,8 @@ class Session:
 
     def load_variables(self, path: str | os.PathLike[str]) -> None:
         """Set every variable from a file; or, if the file does not fit the graph, none."""
+        if self._link:
+            self._link.refuse_variables()
         self._state.load(path)
 
     def close(self, drain: float = _DRAIN_SECONDS) -> None:
@@ -175,13 +187,21 @@ class Session:
         """
         drain = checked_seconds("drain", drain)
         self._plans.clear()
-        shutdown.close(self._runtime, drain)
+        try:
+            shutdown.close(self._runtime, drain)
+        finally:
+            if self._link:
+                self._link.close()
 
     async def aclose(self, drain: float = _DRAIN_SECONDS) -> None:
         """As `close`, awaited. Cancelling it ends the drain, and still closes the kernels."""
         drain = checked_seconds("drain", drain)
         self._plans.clear()
-        await shutdown.aclose(self._runtime, drain)
+        try:
+            await shutdown.aclose(self._runtime, drain)
+        finally:
+            if self._link:
+                await self._link.aclose()
 
     def __enter__(self) -> Self:
         return self
@@ -197,7 +217,9 @@ class Session:
 
     def _plan(
         self, fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor], wanted: Fusion
-    ) -> Executable:
+    ) -> Runnable:
+        if self._link:
+            return self._link.plan(fetches, feeds, wanted)
         fusion = wanted if self._optimize else Fusion.NEVER
         return Executable(
             self._runtime,
@@ -209,7 +231,7 @@ class Session:
             self._queue,
         )
 
-    def _prepare(self, fetches: Any, feeds: Mapping[Any, Any] | None) -> tuple[Executable, Repack]:
+    def _prepare(self, fetches: Any, feeds: Mapping[Any, Any] | None) -> tuple[Runnable, Repack]:
         self._growth.note_run()
         if type(feeds) is not dict and feeds is not None and not isinstance(feeds, Mapping):
             raise InvalidArgumentError(

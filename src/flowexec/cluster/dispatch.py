@@ -1,0 +1,314 @@
+"""Steps on their way to the workers, and their replies on the way back.
+
+Policy. A step is a task of its own, unless the last steps of its plan were short: then awaited
+steps that arrive together share one. A task that turns out slow is asked for the replies that it
+has, so no result waits for a neighbour. Dask cannot interrupt a task, so a stop is a message.
+
+State. All of it belongs to the client's event loop. `send`, `stop` and `close` only post to that
+loop, so any thread may call them, and so may a finalizer.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import pickle
+import time
+import uuid
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from distributed import Client, KilledWorker
+from distributed.protocol import to_serialize
+
+from flowexec.cluster.depot import Depot
+from flowexec.cluster.host import LOST_WITH_EFFECTS, run_job
+from flowexec.cluster.messages import Failure, Job, Order, PlanSpec, Reply, Report
+from flowexec.core.errors import CancelledError, OpError, UnavailableError, locate
+from flowexec.scheduler.counters import Counters
+from flowexec.scheduler.step_watch import described
+
+T = TypeVar("T")
+
+# About what a task costs, so that sharing one never makes a step much slower.
+_TASK_SECONDS = 0.02
+_MOST_STEPS, _MOST_BYTES = 256, 2**20
+# How long a short step waits for company.
+_LINGER_SECONDS = 0.001
+_FIRST_PEEK_SECONDS, _LONGEST_PEEK_SECONDS = 0.1, 0.5
+_CENSUS_SECONDS = 1.0
+
+
+@dataclass(eq=False)
+class Route:
+    """What all the steps of one plan have in common."""
+
+    plan: PlanSpec
+    shipments: int
+    needs_token: bool
+    steps_per_task: int = 1
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One step. `answer` is set once, and then `wake` is called."""
+
+    route: Route
+    step_id: int
+    feeds: bytes | None
+    deadline: float | None
+    is_traced: bool
+    may_share: bool
+    wake: Callable[[], None]
+    answer: Reply | OpError | None = None
+    task: _Task | None = None
+
+    def order(self) -> Order:
+        seconds = None if self.deadline is None else self.deadline - time.monotonic()
+        return Order(self.step_id, self.feeds, seconds, self.is_traced)
+
+
+@dataclass(eq=False)
+class _Task:
+    unanswered: dict[int, Ticket]
+    key: str = field(default_factory=lambda: f"flowexec-{uuid.uuid4().hex}")
+    is_answered: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Dispatcher:
+    def __init__(self, client: Client, shipments: Sequence[bytes], counters: Counters) -> None:
+        self.loop: asyncio.AbstractEventLoop = client.loop.asyncio_loop
+        # Since when steps have waited in a cluster with no workers, if they do.
+        self.empty_since: float | None = None
+        self._client, self._shipments, self._counters = client, shipments, counters
+        self._session = uuid.uuid4().hex
+        self._stored = 0
+        self._storing = asyncio.Lock()
+        self._unsent: dict[Route, list[Ticket]] = {}
+        self._stopping: dict[Ticket, bool] = {}  # whether each is late, rather than cancelled
+        self._tasks: set[_Task] = set()
+        self._errands: set[asyncio.Task[Any]] = set()
+        self._has_census = False
+
+    # From any thread. They raise `RuntimeError` if the client's loop has closed.
+
+    def send(self, ticket: Ticket) -> None:
+        self._post(self._queue, ticket)
+
+    def stop(self, ticket: Ticket, is_late: bool) -> None:
+        self._post(self._queue_stop, ticket, is_late)
+
+    def close(self) -> Future[list[Failure]]:
+        """Have the workers close their kernels. Gives what failed to close."""
+        closed: Future[list[Failure]] = Future()
+        self._post(lambda: self._spawn(self._drop(closed)))
+        return closed
+
+    def _post(self, action: Callable[..., object], *arguments: object) -> None:
+        # Not in the caller's context, which may hold another client or Dask's annotations.
+        self.loop.call_soon_threadsafe(action, *arguments, context=contextvars.Context())
+
+    # On the client's loop
+
+    def _spawn(self, errand: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._errands.add(task := self.loop.create_task(errand))
+        task.add_done_callback(self._errands.discard)
+        return task
+
+    def _queue(self, ticket: Ticket) -> None:
+        route = ticket.route
+        if not ticket.may_share or route.steps_per_task == 1:
+            self._start([ticket])
+        elif route in self._unsent:
+            self._unsent[route].append(ticket)
+        else:
+            self._unsent[route] = [ticket]
+            self.loop.call_later(_LINGER_SECONDS if self._tasks else 0, self._flush, route)
+
+    def _flush(self, route: Route) -> None:
+        group: list[Ticket] = []
+        size = 0
+        for ticket in self._unsent.pop(route):
+            group.append(ticket)
+            size += len(ticket.feeds or b"")
+            if len(group) >= route.steps_per_task or size >= _MOST_BYTES:
+                self._start(group)
+                group, size = [], 0
+        self._start(group)
+
+    def _start(self, tickets: Sequence[Ticket]) -> None:
+        task = _Task({x.step_id: x for x in tickets if x.answer is None})
+        if task.unanswered:
+            self._tasks.add(task)
+            self._spawn(self._follow(task, tickets[0].route))
+        if not self._has_census:
+            self._has_census = True
+            self.loop.call_later(_CENSUS_SECONDS, lambda: self._spawn(self._take_census()))
+
+    async def _follow(self, task: _Task, route: Route) -> None:
+        """However this ends, every step has an answer."""
+        failure: BaseException = UnavailableError("the cluster's client has closed")
+        try:
+            await self._store(route.shipments)
+            await self._submit(task, route)
+        except Exception as error:
+            failure = error
+        finally:
+            self._tasks.discard(task)
+            for ticket in list(task.unanswered.values()):
+                ticket.task = task
+                _answer(ticket, _unavailable(failure, route))
+
+    async def _store(self, count: int) -> None:
+        if self._stored >= count:
+            return
+        async with self._storing:
+            if not self._stored:
+                await self._client.register_plugin(Depot())
+            while self._stored < count:
+                await self._client.scheduler.flowexec_store(
+                    session=self._session,
+                    client=self._client.id,
+                    number=self._stored,
+                    shipment=to_serialize(self._shipments[self._stored]),
+                )
+                self._stored += 1
+
+    async def _submit(self, task: _Task, route: Route) -> None:
+        task.unanswered = {key: x for key, x in task.unanswered.items() if x.answer is None}
+        if not task.unanswered:
+            return
+        for ticket in task.unanswered.values():
+            ticket.task = task
+        orders = [ticket.order() for ticket in task.unanswered.values()]
+        job = Job(task.key, self._session, route.shipments, route.plan, route.needs_token, orders)
+        future = self._client.submit(run_job, job, key=task.key, retries=0)
+        report = self._spawn(_report_of(future))
+        helpers: list[asyncio.Future[Any]] = [asyncio.ensure_future(task.is_answered.wait())]
+        if len(orders) > 1:
+            helpers.append(asyncio.ensure_future(self._peek(task)))
+        try:
+            await asyncio.wait([report, *helpers], return_when=asyncio.FIRST_COMPLETED)
+            if report.done():
+                if isinstance(outcome := report.result(), Exception):
+                    raise outcome
+                self._take(task, route, outcome)
+            for helper in filter(asyncio.Future.done, helpers):
+                helper.result()
+        finally:
+            for helper in helpers:
+                helper.cancel()
+            # The client joins its gathers, so cancelling `report` would cancel those of others.
+            if future.status == "finished" and not report.done():
+                report.add_done_callback(lambda _: future.release())
+            else:
+                future.release()
+
+    def _take(self, task: _Task, route: Route, report: Report) -> None:
+        with self._counters._lock:
+            self._counters.events.update(report.events)
+            self._counters.batch_sizes.update(report.batch_sizes)
+        if report.seconds is not None:
+            fitting = int(_TASK_SECONDS * len(report.replies) / max(report.seconds, 1e-6))
+            route.steps_per_task = max(1, min(fitting, 2 * route.steps_per_task, _MOST_STEPS))
+        _answer_all(task, report.replies)
+
+    async def _peek(self, task: _Task) -> None:
+        pause = _FIRST_PEEK_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PEEK_SECONDS)
+            message = {"session": self._session, "key": task.key, "wanted": [*task.unanswered]}
+            for content in await self._client.scheduler.flowexec_peek(**message):
+                _answer_all(task, pickle.loads(content))
+
+    def _queue_stop(self, ticket: Ticket, is_late: bool) -> None:
+        if ticket.task is None:
+            _answer(ticket, _never_began())
+        elif ticket.answer is None:
+            if not self._stopping:
+                self._spawn(self._send_stops())
+            self._stopping[ticket] = is_late
+
+    async def _send_stops(self) -> None:
+        tickets, self._stopping = self._stopping, {}
+        begun = set()
+        with contextlib.suppress(Exception):  # With no scheduler, there is nothing to wait for.
+            begun = set(
+                await self._client.scheduler.flowexec_stop(
+                    session=self._session,
+                    late=[x.step_id for x, is_late in tickets.items() if is_late],
+                    cancelled=[x.step_id for x, is_late in tickets.items() if not is_late],
+                )
+            )
+        for ticket in tickets:
+            if ticket.step_id not in begun:
+                _answer(ticket, _never_began())
+
+    async def _take_census(self) -> None:
+        """Dask would let tasks wait for a worker for ever."""
+        while self._tasks:
+            with contextlib.suppress(Exception):  # The tasks hear of a lost scheduler themselves.
+                has_workers = bool(await self._client.scheduler.ncores())
+                self.empty_since = None if has_workers else self.empty_since or time.monotonic()
+            await asyncio.sleep(_CENSUS_SECONDS)
+        self._has_census, self.empty_since = False, None
+
+    async def _drop(self, closed: Future[list[Failure]]) -> None:
+        failures = []
+        try:
+            with contextlib.suppress(Exception):  # The scheduler drops a lost client's sessions.
+                async with self._storing:
+                    if self._stored:
+                        answers = await self._client.scheduler.flowexec_drop(session=self._session)
+                        failures = [x for x in map(pickle.loads, answers) if x is not None]
+        finally:
+            closed.set_result(failures)
+
+
+async def _report_of(future: Any) -> Report | Exception:
+    """It raises nothing, as nobody may be waiting by then."""
+    try:
+        report: Report = await future
+    except asyncio.CancelledError:
+        return UnavailableError("Dask cancelled the step's task")
+    except Exception as error:
+        return error
+    return report
+
+
+def _answer(ticket: Ticket, answer: Reply | OpError) -> None:
+    if task := ticket.task:
+        task.unanswered.pop(ticket.step_id, None)
+        if not task.unanswered:
+            task.is_answered.set()
+    if ticket.answer is None:
+        ticket.answer, ticket.feeds = answer, None
+        ticket.wake()
+
+
+def _answer_all(task: _Task, replies: dict[int, Reply]) -> None:
+    for step_id, reply in replies.items():
+        if ticket := task.unanswered.get(step_id):
+            _answer(ticket, reply)
+
+
+def _never_began() -> OpError:
+    return CancelledError("the step was stopped before it began")
+
+
+def _unavailable(cause: BaseException, route: Route) -> OpError:
+    if isinstance(cause, OpError):
+        return locate(cause, "compute")
+    if not isinstance(cause, KilledWorker):
+        reason = f"the cluster could not run the step: {described(cause)}"
+    elif route.needs_token:
+        reason = LOST_WITH_EFFECTS
+    else:
+        reason = f"{cause.allowed_failures + 1} workers in turn died while they had this step"
+    error = UnavailableError(reason)
+    error.__cause__ = cause
+    return locate(error, "compute")

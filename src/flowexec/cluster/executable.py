@@ -1,0 +1,94 @@
+"""One set of fetches and feeds of a session on a cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from flowexec.cluster.dispatch import Route
+from flowexec.cluster.messages import Endpoint, PlanSpec
+from flowexec.cluster.pickling import dumps
+from flowexec.cluster.remote_step import RemoteStep
+from flowexec.cluster.survey import changes_a_variable, has_effects, needed_nodes
+from flowexec.compiler.fusion import Fusion
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.core.registry import REGISTRY
+from flowexec.graph.node import Node, node_error
+from flowexec.graph.tensor import Tensor
+from flowexec.scheduler.bells import ThreadBell, awaited_bell
+from flowexec.scheduler.spans import Recorder
+from flowexec.session.feeds import FeedChecker
+
+if TYPE_CHECKING:
+    from flowexec.cluster.link import Link
+
+NO_VARIABLES = (
+    "a variable cannot change on a cluster, where each worker would have a value of its own;"
+    " keep the state in a store that all of them reach"
+)
+
+
+class RemoteExecutable:
+    def __init__(
+        self, link: Link, fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor], fusion: Fusion
+    ) -> None:
+        self.feeds = FeedChecker(feeds)
+        self._link = link
+        nodes = list(needed_nodes(fetches, feeds))
+        if writer := next(filter(changes_a_variable, nodes), None):
+            raise node_error(writer, UnimplementedError(NO_VARIABLES), "construction")
+        self._generation = REGISTRY.generation
+        ends = [x.node if isinstance(x, Tensor) else x for x in [*fetches, *feeds]]
+        self._route = Route(
+            PlanSpec(tuple(map(_endpoint, fetches)), tuple(map(_endpoint, feeds)), fusion),
+            shipments=link.packer.pack(ends),
+            needs_token=not link.may_rerun and any(map(has_effects, nodes)),
+        )
+
+    def run(
+        self, values: Iterable[Any], deadline: float | None, trace: Recorder | None
+    ) -> list[Array]:
+        results: list[Array] = self._run(self._packed(values, trace), deadline, trace)
+        return results
+
+    async def run_async(
+        self, values: Iterable[Any], deadline: float | None, trace: Recorder | None
+    ) -> list[Array]:
+        feeds, bell = self._packed(values, trace), awaited_bell()
+        step = RemoteStep(self._link, self._route, feeds, deadline, trace, bell)
+        results: list[Array] = await step.run_awaited(bell)
+        return results
+
+    def explain(self) -> str:
+        """It has a worker make the plan and construct the kernels."""
+        route = Route(self._route.plan, self._route.shipments, needs_token=False)
+        return str(self._run(None, None, None, route))
+
+    def _run(
+        self,
+        feeds: bytes | None,
+        deadline: float | None,
+        trace: Recorder | None,
+        route: Route | None = None,
+    ) -> Any:
+        self._link.check_may_block("run_async")
+        bell = ThreadBell()
+        step = RemoteStep(self._link, route or self._route, feeds, deadline, trace, bell)
+        return step.run_blocking(bell)
+
+    def _packed(self, values: Iterable[Any], trace: object) -> bytes:
+        if not isinstance(trace, Recorder | None):
+            raise InvalidArgumentError(f"trace is an fx.Trace() or None, not {trace!r}")
+        if (generation := REGISTRY.generation) != self._generation:  # It may have lacked a kernel.
+            self._route.shipments, self._generation = self._link.packer.pack([]), generation
+        arrays, _ = self.feeds.check(values)
+        try:
+            return dumps(arrays)
+        except Exception as error:
+            reason = f"the feeds cannot be sent to the cluster: {error}"
+            raise InvalidArgumentError(reason) from error
+
+
+def _endpoint(end: Tensor | Node) -> Endpoint:
+    return (end.node.name, end.index) if isinstance(end, Tensor) else (end.name, None)

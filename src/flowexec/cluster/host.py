@@ -1,0 +1,110 @@
+"""The plugin on a Dask worker, which owns its replicas; and the function that a task runs."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from distributed import Worker, WorkerPlugin, get_worker, secede
+from distributed.protocol import to_serialize
+
+from flowexec.cluster.messages import Failure, Job, Reply, Report
+from flowexec.cluster.pickling import dumps
+from flowexec.cluster.replica import Replica
+from flowexec.core.errors import OpError, UnavailableError, locate
+
+LOST_WITH_EFFECTS = (
+    "a worker was lost while it had this step, whose effects may or may not have happened. If"
+    " repeating them is safe, declare its ops pure=True, or give the session rerun=True"
+)
+
+
+def run_job(job: Job) -> Report:
+    """On one of the worker's threads."""
+    worker = get_worker()
+    replica = Host.of(worker).replica(job.session, worker.address)
+    try:
+        replica.catch_up(job.shipments, lambda start: _fetch(worker, job, start))
+        plan = replica.plan(job.plan)
+    except OpError as error:
+        return _refused(replica, job, error, "construction")
+    if job.needs_token and not _ask_scheduler(worker, "flowexec_claim", key=job.key):
+        return _refused(replica, job, UnavailableError(LOST_WITH_EFFECTS), "compute")
+    # Work that only computes keeps its thread, so that Dask can tell which workers are busy.
+    if plan.waits:
+        secede()
+    start = time.perf_counter()
+    replies = replica.run(plan, job.orders)
+    return Report(replies, time.perf_counter() - start, *replica.take_counts())
+
+
+def _refused(replica: Replica, job: Job, error: OpError, phase: Any) -> Report:
+    reply = Reply(Failure.of(error if error.node_name else locate(error, phase)))
+    return Report({order.step_id: reply for order in job.orders}, None, *replica.take_counts())
+
+
+def _fetch(worker: Worker, job: Job, start: int) -> tuple[Sequence[bytes], Sequence[int]]:
+    message = {"session": job.session, "worker": worker.address}
+    found = _ask_scheduler(worker, "flowexec_fetch", **message, start=start, end=job.shipments)
+    if found is None:
+        if not start:  # Or the scheduler knows of this replica, and closes it.
+            Host.of(worker).forget(job.session)
+        raise UnavailableError("the cluster has dropped this session, as its client was cut off")
+    return found["shipments"], found["stops"]
+
+
+def _ask_scheduler(worker: Worker, op: str, /, **message: object) -> Any:
+    call = getattr(worker.scheduler, op)(**message)
+    return asyncio.run_coroutine_threadsafe(call, worker.loop.asyncio_loop).result()
+
+
+class Host(WorkerPlugin):  # type: ignore[misc]
+    name = "flowexec"
+
+    def __init__(self) -> None:
+        self._replicas: dict[str, Replica] = {}
+
+    @classmethod
+    def of(cls, worker: Worker) -> Host:
+        """The first task installs it. Registering it would wait for every worker, dead or alive."""
+        if cls.name not in worker.plugins:
+            install = cls()._install(worker)
+            asyncio.run_coroutine_threadsafe(install, worker.loop.asyncio_loop).result()
+        host: Host = worker.plugins[cls.name]
+        return host
+
+    async def _install(self, worker: Worker) -> None:
+        if self.name not in worker.plugins:
+            for handler in (self.stop, self.peek, self.close):
+                worker.handlers[f"flowexec_{handler.__name__}"] = handler
+            await worker.plugin_add(plugin=self, name=self.name)
+
+    def replica(self, session: str, address: str) -> Replica:
+        return self._replicas.get(session) or self._replicas.setdefault(session, Replica(address))
+
+    def forget(self, session: str) -> None:
+        self._replicas.pop(session, None)
+
+    # On the worker's event loop
+
+    def stop(self, session: str, late: list[int], cancelled: list[int]) -> list[int]:
+        replica = self._replicas.get(session)
+        return replica.stop(late, cancelled) if replica else []
+
+    def peek(self, session: str, wanted: list[int]) -> Any:
+        replica = self._replicas.get(session)
+        return to_serialize(dumps(replica.replies_so_far(wanted) if replica else {}))
+
+    async def close(self, session: str) -> bytes:
+        failure = None
+        if replica := self._replicas.pop(session, None):
+            try:
+                await asyncio.to_thread(replica.close)
+            except OpError as error:
+                failure = Failure.of(error)
+        return dumps(failure)
+
+    async def teardown(self, worker: Worker) -> None:
+        await asyncio.gather(*map(self.close, list(self._replicas)))

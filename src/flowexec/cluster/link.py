@@ -1,0 +1,118 @@
+"""What ties one session to a cluster."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import os
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NoReturn
+
+import dask.config
+from dask.utils import parse_timedelta
+from distributed import Client
+
+from flowexec.cluster.dispatch import Dispatcher
+from flowexec.cluster.executable import NO_VARIABLES, RemoteExecutable
+from flowexec.cluster.messages import Failure
+from flowexec.cluster.packing import Packer
+from flowexec.compiler.fusion import Fusion
+from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
+from flowexec.scheduler.waiting import poll, poll_async
+from flowexec.session.session import Session
+
+# Each other keyword of a session is given to its replicas.
+_KEPT_BY_THE_CALLER = {"graph", "cluster", "rerun", "overrides", "max_steps", "max_queued"}
+# How long `close` waits for the workers. They go on closing kernels after that.
+_CLOSING_SECONDS = 10.0
+
+
+class Link:
+    def __init__(self, session: Session, given: Mapping[str, Any]) -> None:
+        client, self.may_rerun = given["cluster"], given["rerun"]
+        if not isinstance(client, Client):
+            raise InvalidArgumentError(f"cluster is a distributed.Client, not {client!r}")
+        if client.status != "running":
+            raise InvalidArgumentError(f"the cluster's client is {client.status}, not running")
+        if not isinstance(self.may_rerun, bool):
+            raise InvalidArgumentError(f"rerun is True or False, not {self.may_rerun!r}")
+        names = inspect.signature(Session).parameters.keys() - _KEPT_BY_THE_CALLER
+        keywords = {name: given[name] for name in names}
+        keywords["resources"] = dict(session._runtime.resources)
+        self.runtime, self.queue = session._runtime, session._queue
+        self.packer = Packer(session.graph, session._overrides, keywords)
+        self.dispatcher = Dispatcher(client, self.packer.shipments, session._counters)
+        self._client, self._pid = client, os.getpid()
+        self._patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+        self._release = weakref.finalize(session, _release, self.dispatcher, self._pid)
+        self._release.atexit = False
+
+    def plan(
+        self, fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor], fusion: Fusion
+    ) -> RemoteExecutable:
+        executable = RemoteExecutable(self, fetches, feeds, fusion)
+        if fusion is Fusion.ALWAYS and not self._is_on_clients_loop():
+            executable.explain()  # So that `compile` raises what it would without a cluster.
+        return executable
+
+    def refuse_variables(self) -> NoReturn:
+        raise UnimplementedError(NO_VARIABLES)
+
+    def check_may_block(self, instead: str) -> None:
+        if self._is_on_clients_loop():
+            raise FailedPreconditionError(
+                f"this would block the event loop of the cluster's client; use {instead}"
+            )
+
+    def trouble(self, deadline: float | None) -> str | None:
+        """Why a step would wait for ever, if it would."""
+        if self._is_cut_off():
+            is_forked = os.getpid() != self._pid
+            return (
+                f"the cluster's client {'is of the parent process' if is_forked else 'has closed'}"
+            )
+        since = self.dispatcher.empty_since
+        if deadline is None and since is not None and time.monotonic() - since > self._patience:
+            return f"the cluster has had no workers for {self._patience:g} seconds"
+        return None
+
+    def close(self) -> None:
+        if (closed := self.release_if_unused()) and not self._is_on_clients_loop():
+            poll(lambda: closed.done() or self._is_cut_off(), _CLOSING_SECONDS)
+            _raise_first_failure(closed)
+
+    async def aclose(self) -> None:
+        if closed := self.release_if_unused():
+            await poll_async(lambda: closed.done() or self._is_cut_off(), _CLOSING_SECONDS)
+            _raise_first_failure(closed)
+
+    def release_if_unused(self) -> Future[list[Failure]] | None:
+        """Of a closed session. If `close` could not wait for its steps, the last one does this."""
+        if self.runtime.is_draining or self.runtime.unfinished_steps():
+            return None
+        return self._release()
+
+    def _is_on_clients_loop(self) -> bool:
+        return asyncio._get_running_loop() is self.dispatcher.loop
+
+    def _is_cut_off(self) -> bool:
+        has_closed = self._client.status in ("closing", "closed")
+        return has_closed or not self.dispatcher.loop.is_running() or os.getpid() != self._pid
+
+
+def _release(dispatcher: Dispatcher, pid: int) -> Future[list[Failure]] | None:
+    if pid == os.getpid():  # A forked child leaves its parent's kernels alone.
+        with contextlib.suppress(RuntimeError):  # The scheduler has seen the client go.
+            return dispatcher.close()
+    return None
+
+
+def _raise_first_failure(closed: Future[list[Failure]]) -> None:
+    if closed.done() and (failures := closed.result()):
+        raise failures[0].error()

@@ -1,0 +1,119 @@
+"""What the caller and the workers tell each other.
+
+Users' data travels as bytes that only its own step unpacks. So a value that cannot be pickled, or
+unpickled, fails that step alone, and the scheduler never needs the user's modules.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import traceback
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from flowexec.cluster.pickling import dumps
+from flowexec.compiler.fusion import Fusion
+from flowexec.core.errors import OpError, error_class
+from flowexec.scheduler.spans import TracedStep
+from flowexec.scheduler.step_watch import described
+
+# A node's name, and which of its outputs is meant, if any.
+Endpoint: TypeAlias = tuple[str, int | None]
+
+
+@dataclass(frozen=True)
+class PlanSpec:
+    fetches: tuple[Endpoint, ...]
+    feeds: tuple[Endpoint, ...]
+    fusion: Fusion
+
+
+@dataclass(frozen=True)
+class Order:
+    """One step. With no `feeds`, it only makes the plan, and its result is the explanation."""
+
+    step_id: int
+    feeds: bytes | None
+    seconds: float | None  # Clocks differ, so a deadline crosses as the time left.
+    is_traced: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    """The steps of one Dask task."""
+
+    key: str
+    session: str
+    shipments: int  # how many it needs
+    plan: PlanSpec
+    needs_token: bool
+    orders: list[Order]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An `OpError`. Its class and its cause may be a user's, which need not survive pickling."""
+
+    code: int
+    reason: str
+    fields: dict[str, Any]
+    whole: bytes | None
+    cause: bytes | None
+    cause_text: str | None
+    remote_traceback: str
+
+    @classmethod
+    def of(cls, error: OpError) -> Failure:
+        names = "phase", "node_name", "_op", "_details"
+        cause = error.__cause__
+        return cls(
+            code=error.code,
+            reason=Exception.__str__(error),
+            fields={name: getattr(error, name) for name in names},
+            whole=_pickled((type(error), error.args, vars(error))),
+            cause=None if cause is None else _pickled(cause),
+            cause_text=None if cause is None else described(cause),
+            remote_traceback="".join(traceback.format_tb(cause.__traceback__)) if cause else "",
+        )
+
+    def error(self) -> OpError:
+        plain = error_class(self.code), (self.reason,), self.fields
+        kind, args, fields = _unpickled(self.whole) or plain
+        error: OpError = kind._from_args(args)
+        vars(error).update(fields)
+        if self.cause_text is not None:
+            cause = _unpickled(self.cause)
+            error.__cause__ = RuntimeError(self.cause_text) if cause is None else cause
+            if self.remote_traceback:
+                error.__cause__.add_note(f"On the worker:\n{self.remote_traceback.rstrip()}")
+        return error
+
+
+@dataclass(frozen=True)
+class Reply:
+    outcome: bytes | Failure
+    trace: TracedStep | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a task returns. The counts are of the worker's policies, since its last report."""
+
+    replies: dict[int, Reply]  # by step id
+    seconds: float | None  # None if the steps never ran
+    events: Counter[str]
+    batch_sizes: Counter[int]
+
+
+def _pickled(value: object) -> bytes | None:
+    with contextlib.suppress(Exception):
+        return dumps(value)
+    return None
+
+
+def _unpickled(content: bytes | None) -> Any:
+    with contextlib.suppress(Exception):
+        return None if content is None else pickle.loads(content)
+    return None

@@ -1,0 +1,233 @@
+"""A worker's copy of a session.
+
+Tasks use it from their threads, and the worker's event loop stops steps. A step enters `live`
+before it looks at `stops`, and a stop does the reverse, so one of the two always sees the other.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import pickle
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from flowexec.cluster.depot import RecentIds
+from flowexec.cluster.messages import Endpoint, Failure, Order, PlanSpec, Reply
+from flowexec.cluster.packing import Unpacker
+from flowexec.cluster.pickling import dumps
+from flowexec.cluster.survey import needed_nodes
+from flowexec.compiler.explain import explain
+from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError, locate
+from flowexec.core.kernel import KernelDef
+from flowexec.graph.node import Node
+from flowexec.scheduler.background import BackgroundStep
+from flowexec.scheduler.runtime import cancelled_by_close
+from flowexec.scheduler.spans import Recorder, TracedStep
+from flowexec.scheduler.step import Step
+from flowexec.session.executable import Executable
+from flowexec.session.overrides import Overrides
+from flowexec.session.session import Session
+
+_MAX_PLANS = 256
+_WAITING_STYLES = "coroutine", "callback", "guarded"
+
+
+class ReplicaPlan(NamedTuple):
+    executable: Executable
+    waits: bool
+
+
+class Replica:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.stops = RecentIds()
+        self.begun = RecentIds()
+        self.live: dict[int, Step] = {}
+        self._replies: dict[int, Reply] = {}  # of tasks that have not ended
+        self._unpacker = Unpacker()
+        self._session: Session | None = None
+        self._is_closed = False
+        self._lock = threading.Lock()  # for fetching, unpacking and making the session
+        self.plan = functools.lru_cache(_MAX_PLANS)(self._plan)
+
+    def catch_up(
+        self, count: int, fetch: Callable[[int], tuple[Sequence[bytes], Sequence[int]]]
+    ) -> None:
+        if self._session is not None and self._unpacker.count >= count:
+            return
+        with self._lock:
+            if self._unpacker.count < count:
+                shipments, stops = fetch(self._unpacker.count)
+                self.stops.add(stops)
+                for shipment in shipments:
+                    self._unpacker.unpack(shipment)
+            if self._is_closed:
+                raise cancelled_by_close()
+            if self._session is None:
+                self._unpacker.check([0])
+                session = Session(self._unpacker.graph, **self._unpacker.keywords)
+                session._overrides = _ChosenKernels(self._unpacker)
+                session._runtime.step_type = _OrderedStep
+                self._session = session
+
+    def run(self, plan: ReplicaPlan, orders: Sequence[Order]) -> dict[int, Reply]:
+        """Several steps overlap, as those of a stream do."""
+        assert self._session is not None
+        runs = [_Run(self, order) for order in orders]
+        if len(runs) == 1:
+            return {orders[0].step_id: runs[0].blocking(plan.executable)}
+
+        async def keep_reply(run: _Run) -> Reply:
+            self._replies[run.order.step_id] = reply = await run.awaited(plan.executable)
+            return reply
+
+        runtime = self._session._runtime
+        try:
+            steps = [BackgroundStep(runtime, functools.partial(keep_reply, x), False) for x in runs]
+            return {x.step_id: step.outcome.result() for x, step in zip(orders, steps, strict=True)}
+        except OpError as error:  # The session has closed.
+            return {order.step_id: Reply(Failure.of(error)) for order in orders}
+        finally:
+            for order in orders:
+                self._replies.pop(order.step_id, None)
+
+    def replies_so_far(self, wanted: Sequence[int]) -> dict[int, Reply]:
+        return {x: reply for x in wanted if (reply := self._replies.get(x))}
+
+    def stop(self, late: Sequence[int], cancelled: Sequence[int]) -> list[int]:
+        """Gives those that had begun."""
+        self.stops.add([*late, *cancelled])
+        for step in filter(None, map(self.live.get, late)):
+            step.deadline = time.monotonic()
+            step.check_deadline()
+        for step in filter(None, map(self.live.get, cancelled)):
+            step.fail(_caller_left())
+        return [x for x in [*late, *cancelled] if x in self.begun]
+
+    def take_counts(self) -> tuple[Counter[str], Counter[int]]:
+        if self._session is None:
+            return Counter(), Counter()
+        counters = self._session._counters
+        with counters._lock:
+            counts = counters.events, counters.batch_sizes
+            counters.events, counters.batch_sizes = Counter(), Counter()
+        return counts
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        self.plan.cache_clear()
+        if self._session is not None:
+            self._session.close(drain=0)
+
+    def _plan(self, spec: PlanSpec) -> ReplicaPlan:
+        assert self._session is not None
+        fetches, feeds = list(map(self._find, spec.fetches)), list(map(self._find, spec.feeds))
+        executable = self._session._plan(fetches, feeds, spec.fusion)
+        assert isinstance(executable, Executable)
+        executable.direct = None  # Only a `Step` can be told to stop.
+        waits = any(kernel.style in _WAITING_STYLES for kernel in executable._kernels.values())
+        batches = any(node.op == "Batched" for node in needed_nodes(fetches, feeds))
+        return ReplicaPlan(executable, waits or batches)
+
+    def _find(self, endpoint: Endpoint) -> Any:
+        node = self._unpacker.node(endpoint[0])
+        return node if endpoint[1] is None else node.outputs[endpoint[1]]
+
+
+class _ChosenKernels(Overrides):
+    def __init__(self, unpacker: Unpacker) -> None:
+        super().__init__(unpacker.graph, None)
+        self._chosen = unpacker.kernels
+
+    def kernel_for(self, node: Node) -> KernelDef | None:
+        return self._chosen.get(node)
+
+
+class _Run:
+    """One order, from its bytes to its reply."""
+
+    def __init__(self, replica: Replica, order: Order) -> None:
+        self.replica, self.order = replica, order
+        self._deadline = None if order.seconds is None else time.monotonic() + order.seconds
+        self._recorder = Recorder() if order.is_traced else None
+
+    def blocking(self, executable: Executable) -> Reply:
+        if self.order.feeds is None:
+            return self._reply(explain(executable.plan))
+        token = self._enter()
+        try:
+            return self._reply(executable.run(self._feeds(), self._deadline, self._recorder))
+        except OpError as error:
+            return self._reply(error)
+        finally:
+            self._leave(token)
+
+    async def awaited(self, executable: Executable) -> Reply:
+        token = self._enter()
+        try:
+            step = executable.run_async(self._feeds(), self._deadline, self._recorder)
+            return self._reply(await step)
+        except OpError as error:
+            return self._reply(error)
+        finally:
+            self._leave(token)
+
+    def _enter(self) -> contextvars.Token[_Run | None]:
+        self.replica.begun.add([self.order.step_id])
+        return _current_run.set(self)
+
+    def _leave(self, token: contextvars.Token[_Run | None]) -> None:
+        _current_run.reset(token)
+        self.replica.live.pop(self.order.step_id, None)
+
+    def _feeds(self) -> Any:
+        try:
+            return pickle.loads(self.order.feeds or b"")
+        except Exception as error:
+            reason = InvalidArgumentError(f"a worker could not load the feeds: {error}")
+            raise locate(reason, "feed") from error
+
+    def _reply(self, outcome: object) -> Reply:
+        if not isinstance(outcome, OpError):
+            try:
+                return Reply(dumps(outcome), self._trace())
+            except Exception as error:
+                reason = InvalidArgumentError(f"a worker could not send the results: {error}")
+                outcome = locate(reason, "compute")
+        return Reply(Failure.of(outcome), self._trace())
+
+    def _trace(self) -> TracedStep | None:
+        if self._recorder is None or not self._recorder.steps:
+            return None
+        (traced,) = self._recorder.steps
+        for span in traced.spans:  # These chains have served, and pickling would recurse down them.
+            span._cause = span._last_inside = None
+            span.thread = f"{self.replica.address} {span.thread}"
+        return traced
+
+
+_current_run = contextvars.ContextVar[_Run | None]("flowexec_current_run", default=None)
+
+
+class _OrderedStep(Step):
+    """It has the id that its caller gave it, and can be found by that."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if (run := _current_run.get()) is not None:  # Or it folds constants.
+            self.id = run.order.step_id
+            run.replica.live[self.id] = self
+            if self.id in run.replica.stops:
+                self.fail(_caller_left())
+
+    def _should_offload(self) -> bool:
+        return True  # The driver stays free to answer a stop.
+
+
+def _caller_left() -> OpError:
+    return locate(CancelledError("the caller left"), "compute")

@@ -1,0 +1,29 @@
+"""What a step would do, as far as a cluster must know before it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from flowexec.compiler.program import _needed_nodes
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
+
+
+def needed_nodes(fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor]) -> Iterator[Node]:
+    """Those within subgraphs too."""
+    tensors = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
+    targets = [fetch for fetch in fetches if isinstance(fetch, Node)]
+    for node in _needed_nodes(tensors, targets, set(feeds)):
+        yield node
+        for attr in node._def.function_attrs:
+            inner = node._attrs[attr]
+            yield from needed_nodes([*inner.outputs, *inner.targets], inner.inputs)
+
+
+def has_effects(node: Node) -> bool:
+    """No built-in op has any that a second run would repeat, and nor has an ONNX model."""
+    return not node._def.pure and node._def.module not in (None, "flowexec.formats.onnx_models")
+
+
+def changes_a_variable(node: Node) -> bool:
+    return node.op in ("VariableAssign", "VariableAdd")

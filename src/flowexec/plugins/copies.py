@@ -1,0 +1,37 @@
+"""Native ops in another process: it is sent the built library, and needs no compiler."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from flowexec.core.kernel import KernelDef
+from flowexec.core.op_def import OpDef
+from flowexec.graph.recipes import RECIPES, Ingredient
+from flowexec.plugins.definitions import Definitions, read_definitions
+from flowexec.plugins.opening import open_library
+
+
+def write_recipes(definitions: Definitions, origin: Path, content: bytes) -> None:
+    RECIPES[build := Ingredient()] = lambda: (_open, (str(origin), content))
+    parts: list[OpDef | KernelDef] = [*definitions.ops, *definitions.kernels]
+    for index, definition in enumerate(parts):
+        RECIPES[definition] = functools.partial(_recipe, build, index)
+
+
+def _recipe(build: Ingredient, index: int) -> tuple[Any, ...]:
+    return operator.getitem, (build, index)
+
+
+@functools.cache  # A library is never unloaded.
+def _open(origin: str, content: bytes) -> list[object]:
+    """It registers nothing, so sessions with different builds of one library can share a worker."""
+    path = Path(origin)
+    if not os.access(path.parent, os.W_OK):
+        path = Path(tempfile.gettempdir(), path.name)
+    ops, kernels, _ = read_definitions(open_library(path, content), origin)
+    return [*ops, *kernels]

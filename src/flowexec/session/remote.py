@@ -1,0 +1,47 @@
+"""What a session asks of a cluster, which lies in a layer above it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, Protocol, TypeAlias
+
+from flowexec.compiler.fusion import Fusion
+from flowexec.core.dtypes import Array
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
+from flowexec.scheduler.spans import Recorder
+from flowexec.session.executable import Executable
+from flowexec.session.feeds import FeedChecker
+
+
+class Remote(Protocol):
+    """An `Executable` whose plan and kernels are on the workers."""
+
+    feeds: FeedChecker
+
+    def run(
+        self, values: Iterable[Any], deadline: float | None, trace: Recorder | None
+    ) -> list[Array]: ...
+
+    async def run_async(
+        self, values: Iterable[Any], deadline: float | None, trace: Recorder | None
+    ) -> list[Array]: ...
+
+    def explain(self) -> str: ...
+
+
+Runnable: TypeAlias = Executable | Remote
+
+
+class Cluster(Protocol):
+    def plan(
+        self, fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor], fusion: Fusion
+    ) -> Remote: ...
+
+    def check_may_block(self, instead: str) -> None: ...
+
+    def refuse_variables(self) -> NoReturn: ...
+
+    def close(self) -> None: ...
+
+    async def aclose(self) -> None: ...

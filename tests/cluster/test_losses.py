@@ -1,0 +1,73 @@
+"""Workers die, join late or never come, and clients close."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import dask
+import pytest
+from distributed import Client
+
+import flowexec as fx
+from support.clusters import compiled, held_op, local_cluster
+
+
+@pytest.mark.parametrize(("pure", "rerun"), [(True, False), (False, True)])
+def test_every_item_comes_back_once_when_a_worker_is_killed(function_of, desk, pure, rerun):
+    f = function_of(held_op(desk.port, only=[30], pure=pure), rerun=rerun)
+    with ThreadPoolExecutor() as pool:
+        results = pool.submit(list, f.map(range(60), ordered=False))
+        victim = desk.next()
+        os.kill(victim.pid, signal.SIGKILL)
+        successor = desk.next()
+        successor.let_go()
+        assert sorted(results.result()) == [2 * x for x in range(60)]
+    assert successor.pid != victim.pid
+
+
+def test_a_step_with_effects_is_not_run_again_and_the_new_worker_joins_in(client, desk):
+    held = held_op(desk.port, only=[1])
+
+    @fx.op(inputs=["x: int64[]"], outputs=["y: int64[]"], pure=True)
+    def process(x):
+        return os.getpid()
+
+    f, session = compiled(client, lambda x, name: process(held(x)))
+    with session, ThreadPoolExecutor() as pool:
+        step = pool.submit(f, 1)
+        os.kill(victim := desk.next().pid, signal.SIGKILL)
+        with pytest.raises(fx.UnavailableError, match=r"may or may not.*rerun=True") as caught:
+            step.result()
+        assert caught.value.step_id is not None
+        assert desk.rest() == []
+        client.wait_for_workers(2, timeout=60)
+        workers = set(client.run(os.getpid).values())
+        assert victim not in workers
+        seen = set()
+        while seen != workers:
+            seen.update(map(int, f.map([0] * 8)))
+
+
+def test_closing_the_client_fails_the_steps_in_flight_and_those_that_follow(client, desk):
+    own = Client(client.scheduler.address, set_as_default=False)
+    f, session = compiled(own, held_op(desk.port))
+    with session, ThreadPoolExecutor() as pool:
+        step = pool.submit(f, 1)
+        desk.next()
+        own.close()
+        with pytest.raises(fx.UnavailableError):
+            step.result()
+        assert desk.next().says == "unwound 1"
+        with pytest.raises(fx.UnavailableError, match="client has closed"):
+            f(1)
+
+
+def test_a_cluster_with_no_workers_is_an_error_rather_than_a_hang(graph):
+    with local_cluster(0) as client:
+        with dask.config.set({"distributed.comm.timeouts.connect": "0.1s"}):
+            session = fx.Session(graph, cluster=client)
+        with session:
+            with pytest.raises(fx.UnavailableError, match="no workers"):
+                session.run(fx.constant(1))
+            with pytest.raises(fx.DeadlineExceededError):
+                session.run(fx.constant(1), timeout=0.2)
