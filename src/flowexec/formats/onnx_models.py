@@ -13,6 +13,7 @@ from typing import Any
 
 from flowexec.core.dtypes import canonical_name
 from flowexec.core.errors import (
+    FailedPreconditionError,
     InvalidArgumentError,
     UnimplementedError,
     suggestion,
@@ -22,10 +23,11 @@ from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.specs import ArgDef
 from flowexec.formats import onnx_sessions
-from flowexec.formats.onnx_files import OnnxFile, read_onnx
+from flowexec.formats.onnx_files import Model, OnnxFile, read_onnx
 from flowexec.formats.onnx_shapes import ShapeRule, take_claims
 from flowexec.formats.reading import naming
 from flowexec.graph.node import builder_error
+from flowexec.graph.recipes import RECIPES
 from flowexec.graph.user_ops import OpBuilder
 
 
@@ -44,6 +46,7 @@ def onnx_op(path: str | os.PathLike[str]) -> OnnxBuilder:
         name = f"OnnxModel_{file.digest[:32]}"
         if name not in REGISTRY.ops:
             REGISTRY.add_op(_define(name, Path(path).parent, file))
+        _write_recipes(name, Path(path).absolute(), file.digest)
     return OnnxBuilder(name, Path(path).stem)
 
 
@@ -90,6 +93,24 @@ class OnnxBuilder(OpBuilder):
             for args in (op.inputs, op.outputs)
         )
         return f"<builder of ONNX model {self._node_name}({inputs}) -> {outputs}>"
+
+
+def _write_recipes(name: str, path: Path, digest: str) -> None:
+    RECIPES[op := REGISTRY.op(name)] = functools.partial(_recipe, name, path, digest)
+    assert op.own_kernel is not None
+    RECIPES[op.own_kernel] = lambda: (getattr, (REGISTRY.op(name), "own_kernel"))
+
+
+def _recipe(name: str, path: Path, digest: str) -> tuple[Any, ...]:
+    """The file is read again, so that only those who use a cluster hold the model twice."""
+    with naming(path, "send"):
+        if (file := read_onnx(path)).digest != digest:
+            raise FailedPreconditionError("it has changed since fx.onnx_op read it")
+    return _define_copy, (name, path.parent, file.model.SerializeToString(), *file[1:])
+
+
+def _define_copy(name: str, folder: Path, model: bytes, *rest: Any) -> OpDef:
+    return _define(name, folder, OnnxFile(Model.FromString(model), *rest))
 
 
 def _define(name: str, folder: Path, file: OnnxFile) -> OpDef:
