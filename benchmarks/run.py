@@ -6,6 +6,7 @@ from pathlib import Path
 
 from batching import batching
 from chains import build_and_run, large_chain, small_chains
+from cluster import cluster
 from encoder import encoder
 from frozen_graphs import frozen_graphs
 from native_ops import native_chain
@@ -18,7 +19,7 @@ GROUPS = {
     group.__name__: group
     for group in [
         *(small_chains, large_chain, mixed_ops, normalisations, perceptrons, encoder),
-        *(side_by_side, awaited_step, batching, native_chain),
+        *(side_by_side, awaited_step, batching, native_chain, cluster),
         *(build_and_run, growth, import_time),
     ]
 }
