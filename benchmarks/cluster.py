@@ -17,7 +17,7 @@ def cluster() -> Iterator[Row]:
     from distributed import Client, LocalCluster
 
     # Neither op is declared pure, so each step also pays for its token.
-    @fx.op(inputs=["x: int64[]"], outputs=["y: int64[]"])
+    @fx.op(inputs=["x: int64[]"], outputs=["y: int64[]"], expensive=True)
     def hold_the_gil(x: int) -> int:
         end = time.thread_time() + KERNEL_SECONDS  # This clock stops while another thread runs.
         while time.thread_time() < end:

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 import flowexec as fx
-from support.clusters import Desk, compiled, local_cluster
+from support.clusters import Desk, compiled, local_cluster, warm_up
 
 
 @pytest.fixture(scope="package")
@@ -15,6 +15,7 @@ def shared_client():
 @pytest.fixture
 def client(shared_client):
     shared_client.wait_for_workers(2, timeout=60)  # An earlier test may have killed one.
+    shared_client.run(warm_up)
     return shared_client
 
 

@@ -10,6 +10,7 @@ from distributed import Client
 
 import flowexec as fx
 from support.clusters import compiled, held_op, local_cluster
+from support.processes import run_python
 
 
 @pytest.mark.parametrize(("pure", "rerun"), [(True, False), (False, True)])
@@ -71,3 +72,35 @@ def test_a_cluster_with_no_workers_is_an_error_rather_than_a_hang(graph):
                 session.run(fx.constant(1))
             with pytest.raises(fx.DeadlineExceededError):
                 session.run(fx.constant(1), timeout=0.2)
+
+
+def test_ctrl_c_stops_the_step_and_a_forked_child_is_refused(client):
+    program = f"""
+        import asyncio, os, signal
+        from distributed import Client
+
+        @fx.op(inputs=["caller: int64[]"], outputs=["y: int64[]"])
+        async def interrupt(caller):
+            if caller:
+                os.kill(caller, signal.SIGINT)
+                await asyncio.Event().wait()
+            return 7
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with fx.Graph() as graph:
+            session = fx.Session(graph, cluster=Client({client.scheduler.address!r}))
+            try:
+                session.run(interrupt(os.getpid()))
+            except KeyboardInterrupt:
+                print("interrupted", flush=True)
+            if not os.fork():
+                try:
+                    session.run(interrupt(0))
+                except fx.UnavailableError as error:
+                    session.close()
+                    print("parent process" in str(error), flush=True)
+                os._exit(0)
+            os.wait()
+            print(session.run(interrupt(0)))
+    """
+    assert run_python(program).split() == ["interrupted", "True", "7"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import os
 import socket
 
@@ -25,6 +26,14 @@ def local_cluster(workers, **options):
         Client(cluster, set_as_default=False) as client,
     ):
         yield client
+
+
+def warm_up():
+    """Load all that a step needs, so that no test's timeout is spent on imports."""
+    importlib.import_module("flowexec.cluster.host")
+    with fx.Graph() as graph, fx.Session(graph) as session:
+        x = fx.placeholder("float32", [])
+        session.compile(x * x + x, [x])(1)
 
 
 class Visitor:
