@@ -104,3 +104,25 @@ def test_ctrl_c_stops_the_step_and_a_forked_child_is_refused(client):
             print(session.run(interrupt(0)))
     """
     assert run_python(program).split() == ["interrupted", "True", "7"]
+
+
+def test_a_step_that_kills_every_worker_is_given_up(function_of):
+    @fx.op(inputs=["x: int64[]"], outputs=["y: int64[]"], pure=True)
+    def poison(x):
+        return os._exit(1) if x else x
+
+    f = function_of(poison)
+    with pytest.raises(fx.UnavailableError, match="4 workers in turn died"):
+        f(1)
+    assert f(0) == 0
+
+
+def test_a_kernel_that_exits_fails_its_step_and_spares_the_worker(client, function_of):
+    @fx.op(inputs=["x: int64[]"], outputs=["y: int64[]"])
+    def leave(x):
+        raise SystemExit(3)
+
+    f, workers = function_of(leave), client.run(os.getpid)
+    for error in f.map(range(20), return_exceptions=True):
+        assert (type(error), type(error.__cause__)) == (fx.UnknownError, SystemExit)
+    assert client.run(os.getpid) == workers

@@ -12,7 +12,7 @@ from distributed.protocol import to_serialize
 
 from flowexec.cluster.messages import Failure, Job, Reply, Report
 from flowexec.cluster.pickling import dumps
-from flowexec.cluster.replica import Replica
+from flowexec.cluster.replica import STEP_FAILURES, Replica, as_op_error
 from flowexec.core.errors import OpError, UnavailableError, locate
 
 LOST_WITH_EFFECTS = (
@@ -28,10 +28,10 @@ def run_job(job: Job) -> Report:
     try:
         replica.catch_up(job.shipments, lambda start: _fetch(worker, job, start))
         plan = replica.plan(job.plan)
-    except OpError as error:
-        return _refused(replica, job, error, "construction")
+    except STEP_FAILURES as error:
+        return _refused(replica, job, as_op_error(error, "construction"))
     if job.needs_token and not _ask_scheduler(worker, "flowexec_claim", key=job.key):
-        return _refused(replica, job, UnavailableError(LOST_WITH_EFFECTS), "compute")
+        return _refused(replica, job, locate(UnavailableError(LOST_WITH_EFFECTS), "compute"))
     # Work that only computes keeps its thread, so that Dask can tell which workers are busy.
     if plan.waits:
         secede()
@@ -40,8 +40,8 @@ def run_job(job: Job) -> Report:
     return Report(replies, time.perf_counter() - start, *replica.take_counts())
 
 
-def _refused(replica: Replica, job: Job, error: OpError, phase: Any) -> Report:
-    reply = Reply(Failure.of(error if error.node_name else locate(error, phase)))
+def _refused(replica: Replica, job: Job, error: OpError) -> Report:
+    reply = Reply(Failure.of(error))
     return Report({order.step_id: reply for order in job.orders}, None, *replica.take_counts())
 
 

@@ -21,7 +21,7 @@ from flowexec.cluster.packing import Unpacker
 from flowexec.cluster.pickling import dumps
 from flowexec.cluster.survey import needed_nodes
 from flowexec.compiler.explain import explain
-from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError, locate
+from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError, Phase, locate
 from flowexec.core.kernel import KernelDef
 from flowexec.graph.node import Node
 from flowexec.scheduler.background import BackgroundStep
@@ -34,6 +34,12 @@ from flowexec.session.session import Session
 
 _MAX_PLANS = 256
 _WAITING_STYLES = "coroutine", "callback", "guarded"
+# In one process a kernel's `sys.exit()` reaches the caller. Here it must not end the worker.
+STEP_FAILURES = Exception, SystemExit, KeyboardInterrupt
+
+
+def as_op_error(error: BaseException, phase: Phase) -> OpError:
+    return error if isinstance(error, OpError) and error.phase != "build" else locate(error, phase)
 
 
 class ReplicaPlan(NamedTuple):
@@ -162,8 +168,8 @@ class _Run:
         token = self._enter()
         try:
             return self._reply(executable.run(self._feeds(), self._deadline, self._recorder))
-        except OpError as error:
-            return self._reply(error)
+        except STEP_FAILURES as error:
+            return self._reply(as_op_error(error, "compute"))
         finally:
             self._leave(token)
 
@@ -172,8 +178,8 @@ class _Run:
         try:
             step = executable.run_async(self._feeds(), self._deadline, self._recorder)
             return self._reply(await step)
-        except OpError as error:
-            return self._reply(error)
+        except STEP_FAILURES as error:
+            return self._reply(as_op_error(error, "compute"))
         finally:
             self._leave(token)
 
