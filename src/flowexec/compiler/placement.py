@@ -36,6 +36,14 @@ class Placer:
         except OpError as error:
             raise node_error(node, error, "construction") from None
 
+    def has_users_gpu_kernel(self, node: Node) -> bool:
+        """Whether one would be chosen for it, on a machine that has the GPU."""
+        device = self._device if isinstance(node.device, Unplaced) else node.device
+        try:
+            return device != CPU and _registered(node, device).module is not None
+        except OpError:
+            return False
+
     def _away_from_cpu(self, node: Node) -> KernelDef | None:
         is_unplaced = isinstance(node.device, Unplaced)
         device = self._device if is_unplaced else node.device
