@@ -31,6 +31,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowexec.compiler.plan import Unit
+from flowexec.core.collector import collector_paused
 from flowexec.core.context import running_call
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError, DeadlineExceededError, OpError, locate
@@ -55,6 +56,7 @@ next_step_id = itertools.count(1).__next__
 # How long an awaited step works inline before the loop gets a turn, to deliver a cancellation.
 _TURN_SECONDS = 0.005
 _NAMES_IN_A_TIMEOUT = 100
+_MANY = 64
 _STOPPED = CancelledError("the step has stopped")
 
 _ON_LOOP: dict[str, type[CoroutineCall | CallbackCall]] = {
@@ -277,7 +279,7 @@ class Step:
             else:
                 here.append(sync)
         if on_loop:
-            self._on_loop(self._start_all, on_loop)
+            self._on_loop(self._start_many if len(on_loop) >= _MANY else self._start_all, on_loop)
         for sync in here:
             self._call_here(sync)
 
@@ -326,6 +328,11 @@ class Step:
             action(*arguments)
         else:
             self.loop.call_soon_threadsafe(action, *arguments)
+
+    def _start_many(self, calls: Sequence[CoroutineCall | CallbackCall]) -> None:
+        """Collections on the way would find nothing, and age these brief objects into old ones."""
+        with collector_paused():
+            self._start_all(calls)
 
     def _start_all(self, calls: Sequence[CoroutineCall | CallbackCall]) -> None:
         loop = self.loop

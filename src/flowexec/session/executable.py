@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import gc
 import math
 import numbers
 import time
@@ -17,6 +16,7 @@ from flowexec.compiler.placement import Placer
 from flowexec.compiler.plan import Plan, make_plan
 from flowexec.compiler.program import Instruction, alone, prune
 from flowexec.compiler.region import Region
+from flowexec.core.collector import collector_paused
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError, Code, InvalidArgumentError, OpError
 from flowexec.core.kernel import KernelDef
@@ -74,7 +74,7 @@ class Executable:
         self._queue = queue
         tensors = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
         targets = [fetch for fetch in fetches if isinstance(fetch, Node)]
-        with _collector_paused():
+        with collector_paused():  # Collections would double the time of planning.
             program = prune(tensors, targets, feeds, kernel_for)
         for value, device in zip(program.feeds, fed_on, strict=False):
             value.device = device
@@ -89,7 +89,7 @@ class Executable:
         self._kernels = {x.node: runtime.kernel(x.node, x.kernel) for x in program.called()}
         launched = {node for node, kernel in self._kernels.items() if kernel.style != "inline"}
         native = {node: x.style for node, x in self._kernels.items() if isinstance(x, HostedNative)}
-        with _collector_paused():
+        with collector_paused():
             evaluate = None if fusion is Fusion.NEVER else self._fold
             self.plan = make_plan(program, launched, native, fusion, evaluate, passes, to_host)
         # If a step with no deadline, and no loop to keep free, is no more than a call of it.
@@ -204,18 +204,6 @@ class Executable:
             return None
         plan = make_plan(alone(instruction), (), {}, Fusion.NEVER, None)
         return run_blocking(self._runtime, plan, self._kernels, inputs, Sizes(), None)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes many objects and no garbage, so collections would only double its time."""
-    if was_enabled := gc.isenabled():  # Or two threads could leave it off between them.
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def deadline_after(timeout: float) -> float | None:
