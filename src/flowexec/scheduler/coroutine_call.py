@@ -17,6 +17,8 @@ from flowexec.core.context import running_call
 from flowexec.core.errors import CancelledError
 from flowexec.scheduler.calls import Call
 
+_send: Any = types.CoroutineType.send  # Unbound, it takes no object of its own for each call.
+
 
 class CoroutineCall(Call):
     __slots__ = ("_task",)
@@ -29,7 +31,7 @@ class CoroutineCall(Call):
         task = self._task = Task(coroutine, loop=loop, name=self.kernel.name, context=context)
         _enter_task(loop, task)
         try:
-            context.run(coroutine.send, None)
+            context.run(_send, coroutine, None)
         finally:
             _leave_task(loop, task)
 

@@ -57,6 +57,7 @@ next_step_id = itertools.count(1).__next__
 _TURN_SECONDS = 0.005
 _NAMES_IN_A_TIMEOUT = 100
 _MANY = 64
+_NO_INPUTS: Any = ()
 _STOPPED = CancelledError("the step has stopped")
 
 _ON_LOOP: dict[str, type[CoroutineCall | CallbackCall]] = {
@@ -156,7 +157,7 @@ class Step:
 
     def end_call(self, call: Call | RegionCall | PolicyCall) -> None:
         call.ended = True
-        call.inputs = []
+        call.inputs = _NO_INPUTS
         self._ended.append(call)
         self.running.pop(call, None)
         if self.cancel_callbacks:
@@ -257,7 +258,7 @@ class Step:
         on_loop: list[CoroutineCall | CallbackCall] = []
         here: list[Call] = []
         for unit in units:
-            inputs = frame.take_inputs(unit)
+            inputs = frame.take_inputs(unit) if unit.releases else unit.read(frame._values)
             if unit.nested is not None:
                 if unit.nested.kernel.is_shared:
                     stages = self._runtime.policies.stages_of_body(unit)

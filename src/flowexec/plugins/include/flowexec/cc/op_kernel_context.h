@@ -148,6 +148,10 @@ class OpKernelContext final : public flowexec::KernelContext {
   void HandOverOutputs() {
     for (int index = 0; index < num_outputs(); ++index) {
       if (!outputs_[index]) continue;
+      if (const TF_Tensor* own = outputs_[index]->CurrentHandle()) {
+        TF_SetOutput(ctx_, index, own, nullptr);
+        continue;
+      }
       flowexec::CStatus status;
       TF_Tensor* handle = outputs_[index]->NewHandle(status);
       if (TF_GetCode(status) == TF_OK) TF_SetOutput(ctx_, index, handle, status);

@@ -19,11 +19,16 @@ class Tensor {
   }
 
   static Status BuildTensor(DataType dtype, const TensorShape& shape, Tensor* result) {
-    flowexec::CStatus status;
-    TF_Tensor* handle = FX_AllocateTensor(static_cast<TF_DataType>(dtype),
-                                          shape.sizes_.data(), shape.dims(), status);
-    if (handle) *result = Adopt(handle);
-    return handle ? OkStatus() : status.Import();
+    const auto allocate = [&](TF_Status* status) {
+      TF_Tensor* handle = FX_AllocateTensor(static_cast<TF_DataType>(dtype), shape.sizes_.data(),
+                                            shape.dims(), status);
+      if (handle) result->Take(handle, dtype, shape);
+      return handle;
+    };
+    if (allocate(nullptr)) return OkStatus();
+    flowexec::CStatus status;  // Only a failure pays for one.
+    allocate(status);
+    return status.Import();
   }
 
   DataType dtype() const { return dtype_; }
@@ -113,13 +118,22 @@ class Tensor {
 
   // To and from the C API. Adopt takes over the handle; the one from NewHandle must be deleted.
   static Tensor Adopt(TF_Tensor* handle) {
-    Tensor result(static_cast<DataType>(TF_TensorType(handle)));
-    result.buffer_.reset(handle, TF_DeleteTensor);
-    result.data_ = TF_TensorData(handle);
-    result.shape_.Clear();
-    for (int axis = 0; axis < TF_NumDims(handle); ++axis)
-      result.shape_.AddDim(TF_Dim(handle, axis));
+    TensorShape shape;
+    for (int axis = 0, rank = TF_NumDims(handle); axis < rank; ++axis) {
+      shape.AddDim(TF_Dim(handle, axis));
+    }
+    Tensor result;
+    result.Take(handle, static_cast<DataType>(TF_TensorType(handle)), shape);
     return result;
+  }
+
+  // Its own handle, if that still has this tensor's dtype and shape.
+  const TF_Tensor* CurrentHandle() const {
+    const TF_Tensor* handle = buffer_.get();
+    bool fits = handle && TF_TensorType(handle) == static_cast<TF_DataType>(dtype_) &&
+                TF_NumDims(handle) == dims();
+    for (int axis = 0; fits && axis < dims(); ++axis) fits = TF_Dim(handle, axis) == dim_size(axis);
+    return fits ? handle : nullptr;
   }
 
   TF_Tensor* NewHandle(TF_Status* status) const {
@@ -132,6 +146,13 @@ class Tensor {
   }
 
  private:
+  void Take(TF_Tensor* handle, DataType dtype, const TensorShape& shape) {
+    buffer_.reset(handle, TF_DeleteTensor);
+    data_ = TF_TensorData(handle);
+    dtype_ = dtype;
+    shape_ = shape;
+  }
+
   template <typename T>
   T* Elements() const {
     constexpr DataType wanted = DataTypeToEnum<T>::value;
