@@ -20,7 +20,7 @@ def main(page: str, out: str) -> None:
         if len(cells := [x.strip() for x in line.replace("`", "").split("|")[1:-1]]) == 6:
             work, _, peer, _, ratio, _ = cells
             peer = "by hand" if peer.endswith(("by hand", "gather")) else peer
-            if peer in points:
+            if peer in points and not work.startswith("geometric"):
                 points[peer].append((work, float(ratio)))
                 works[work] = None
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "flowexec", "font.size": 9})
@@ -30,7 +30,7 @@ def main(page: str, out: str) -> None:
         axes.scatter([x for _, x in points[peer]], places, marker=marker, color=colour, label=peer)
     axes.axvline(1, color="black", linewidth=1)
     axes.set(xscale="log", xlabel="the peer's time ÷ flowexec's: right of the line is a win")
-    axes.set_xticks(ticks := [0.5, 1, 2, 5, 10, 20, 50], [f"{x}×" for x in ticks])
+    axes.set_xticks(ticks := [0.2, 0.5, 1, 2, 5, 10, 20], [f"{x}×" for x in ticks])
     axes.set_yticks(range(len(works)), list(works))
     axes.set_ylim(len(works), -1)
     axes.grid(alpha=0.3)
