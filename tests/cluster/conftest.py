@@ -6,7 +6,8 @@ import flowexec as fx
 from support.clusters import Desk, compiled, local_cluster, warm_up
 
 
-@pytest.fixture(scope="package")
+# Not for longer, or its threads would be at work while other tests count memory and threads.
+@pytest.fixture(scope="module")
 def shared_client():
     with local_cluster(2) as client:
         yield client

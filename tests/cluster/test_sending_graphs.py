@@ -1,4 +1,5 @@
 import os
+import pickle
 import shutil
 import sys
 import threading
@@ -296,3 +297,9 @@ def test_what_must_stay_on_a_gpu_is_refused(graph, client):
             session.run(twin(x), {x: 1})
         with pytest.raises(fx.InvalidArgumentError, match="leave to_host True"):
             session.run(x + 1, {x: 1}, to_host=False)
+
+
+def test_errors_still_pickle_though_dask_has_changed_how_all_exceptions_do(session):
+    error = fx.UnknownError("why")
+    error.__cause__ = ValueError(threading.Lock())
+    assert str(pickle.loads(pickle.dumps(error))) == "why"

@@ -1,3 +1,4 @@
+import copyreg
 import pickle
 import threading
 
@@ -72,7 +73,8 @@ def test_a_located_error_survives_pickling(cls):
     assert repr(copy.__cause__) == "KeyError('k')"
 
 
-def test_a_cause_that_cannot_be_pickled_is_left_behind():
+def test_a_cause_that_cannot_be_pickled_is_left_behind(monkeypatch):
+    monkeypatch.delitem(copyreg.dispatch_table, fx.UnknownError, raising=False)  # Dask's, if loaded
     error = locate(ValueError(threading.Lock()), "compute", "n", "Op")
     copy = pickle.loads(pickle.dumps(error))
     assert (str(copy), copy.__cause__) == (str(error), None)

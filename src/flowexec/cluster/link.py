@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copyreg
 import inspect
 import os
 import time
@@ -21,7 +22,12 @@ from flowexec.cluster.executable import NO_VARIABLES, RemoteExecutable
 from flowexec.cluster.messages import Failure
 from flowexec.cluster.packing import Packer
 from flowexec.compiler.fusion import Fusion
-from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from flowexec.core.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    OpError,
+    UnimplementedError,
+)
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.waiting import poll, poll_async
@@ -33,6 +39,13 @@ _KEPT_BY_THE_CALLER = {"graph", "cluster", "rerun", "overrides", "max_steps", "m
 _CLOSING_SECONDS = 10.0
 
 
+def _keep_errors_picklable() -> None:
+    """Dask has tblib pickle all exceptions, which fails on a cause that does not pickle."""
+    for kind in list(copyreg.dispatch_table):
+        if issubclass(kind, OpError):
+            copyreg.dispatch_table.pop(kind, None)
+
+
 class Link:
     def __init__(self, session: Session, given: Mapping[str, Any]) -> None:
         client, self.may_rerun = given["cluster"], given["rerun"]
@@ -42,6 +55,7 @@ class Link:
             raise InvalidArgumentError(f"the cluster's client is {client.status}, not running")
         if not isinstance(self.may_rerun, bool):
             raise InvalidArgumentError(f"rerun is True or False, not {self.may_rerun!r}")
+        _keep_errors_picklable()
         names = inspect.signature(Session).parameters.keys() - _KEPT_BY_THE_CALLER
         keywords = {name: given[name] for name in names}
         keywords["resources"] = dict(session._runtime.resources)
