@@ -113,7 +113,7 @@ def test_feeding_past_an_unsupported_op(flowexec, graph_def):
         ("--feed input=x.npy --feed input:0=x.npy", "fed twice"),
         ("--feed input=no=ne.npy", "cannot read no=ne.npy: No such file"),
         ("--feed input=m.pb", "not a .npy file"),
-        ("--feed input=.", "Is a directory"),
+        ("--feed input=.", "it is a folder"),
         ("--feed input=many.npz", "it is an archive"),
         ("--feed input=pickle.npy", "pickled objects"),
         ("--feed input=short.npy", "it is damaged"),

@@ -8,8 +8,8 @@ import zipfile
 import pytest
 
 import flowexec as fx
-from flowexec.formats import envelope
-from flowexec.formats.schema import message
+from flowexec.formats.graph_def import envelope
+from flowexec.formats.graph_def.schema import message
 from support.graph_defs import (
     BOOL,
     DOUBLING,

@@ -450,7 +450,7 @@ def test_a_file_that_is_no_model(tmp_path, content, said):
 
 
 def test_a_path_that_is_no_file(tmp_path):
-    for path, said in [(tmp_path / "no", "no such file"), (tmp_path, "folder"), (b"", "the path")]:
+    for path, said in [(tmp_path / "no", "No such file"), (tmp_path, "folder"), (b"", "the path")]:
         with pytest.raises(fx.OpError, match=said):
             fx.onnx_op(path)
 

@@ -7,7 +7,7 @@ import pytest
 import flowexec as fx
 from flowexec.core.attrs import fingerprint
 from flowexec.core.dtypes import ALL, as_dtype
-from flowexec.formats import envelope
+from flowexec.formats.graph_def import envelope
 from support.graph_defs import DOUBLING, RUNNING_SUMS, const, node, text_graph
 from support.processes import run_python
 

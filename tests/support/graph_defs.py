@@ -2,7 +2,7 @@
 
 from google.protobuf import text_format
 
-from flowexec.formats.schema import message
+from flowexec.formats.graph_def.schema import message
 
 FLOAT, INT, BOOL = (f"type: DT_{name}" for name in ("FLOAT", "INT32", "BOOL"))
 

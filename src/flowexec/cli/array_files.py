@@ -18,22 +18,13 @@ from numpy.lib import format as npy
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError, PermissionDeniedError
 from flowexec.core.files import write_atomically
-from flowexec.formats.reading import naming
-from flowexec.formats.tensors import as_bytes
-
-
-@contextlib.contextmanager
-def _about(path: str, verb: str) -> Iterator[None]:
-    with naming(path, verb):
-        try:
-            yield
-        except OSError as error:
-            raise InvalidArgumentError(error.strerror) from None
+from flowexec.formats.graph_def.tensors import as_bytes
+from flowexec.formats.sources import naming, read_file
 
 
 def read_feed(path: str, dtype: DType) -> Array:
-    with _about(path, "read"):
-        content = Path(path).read_bytes()
+    with naming(path, "read"):
+        content = read_file(Path(path))
         if content.startswith(b"PK"):
             raise InvalidArgumentError("it is an archive; save each feed by itself, with np.save")
         if not content.startswith(npy.MAGIC_PREFIX):
@@ -52,7 +43,7 @@ def read_feed(path: str, dtype: DType) -> Array:
 
 
 def check_writable(path: str, sources: Iterable[str]) -> None:
-    with _about(path, "write"):
+    with naming(path, "write"), _os_errors_as_ours():
         if not os.path.basename(path) or os.path.isdir(path):
             raise InvalidArgumentError("give the name of a file, not of a folder")
         with contextlib.suppress(FileNotFoundError):
@@ -67,9 +58,17 @@ def check_writable(path: str, sources: Iterable[str]) -> None:
         tempfile.TemporaryFile(dir=folder).close()
 
 
+@contextlib.contextmanager
+def _os_errors_as_ours() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InvalidArgumentError(error.strerror) from None
+
+
 def write_results(path: str, results: Mapping[str, Array]) -> None:
     """Not with np.savez, which takes names as keywords, among its own."""
-    with _about(path, "write"), zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+    with naming(path, "write"), zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for name, array in results.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, _storable(name, array), allow_pickle=False)

@@ -12,8 +12,8 @@ from typing import Any
 from flowexec.cli import array_files, endpoints, models, terminal
 from flowexec.core.errors import OpError
 from flowexec.core.files import write_atomically
-from flowexec.formats import tensors
-from flowexec.formats.outlining import Outline
+from flowexec.formats.graph_def import tensors
+from flowexec.formats.importing.outlining import Outline
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor

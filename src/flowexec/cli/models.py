@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from flowexec.formats import reading
-from flowexec.formats.importing import add_nodes
+from flowexec.formats.graph_def import reading
+from flowexec.formats.importing.graphs import add_nodes
+from flowexec.formats.sources import naming
 from flowexec.graph.graph import Graph
 
 
@@ -25,7 +26,7 @@ def open_model(options: argparse.Namespace) -> tuple[Graph, reading.Parsed]:
         from flowexec.plugins.loading import load_op_library  # It brings in the scheduler.
 
         load_op_library(library)
-    with reading.naming(options.model, "read"):
+    with naming(options.model, "read"):
         parsed = reading.parse(options.model)
         add_nodes(graph := Graph(), parsed, {}, "", lenient=True)
     return graph, parsed

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from flowexec.core.errors import (
@@ -16,12 +15,13 @@ from flowexec.core.errors import (
     InvalidArgumentError,
     NotFoundError,
     OpError,
-    PermissionDeniedError,
 )
-from flowexec.formats import reading, schema
+from flowexec.formats.graph_def import limits, reading
+from flowexec.formats.notation import message_classes
+from flowexec.formats.sources import read_file
 
-# The fields that hold shapes or lead to tensors, in the notation of `schema`. Protobuf carries all
-# the others along unread.
+# The fields that hold shapes or lead to tensors, in the notation of `formats.notation`. Protobuf
+# carries all the others along unread.
 _MESSAGES = {
     "Model": "int64 ir_version=1 Graph graph=7 Function* functions=25",
     "Function": "Node* node=7 Value* value_info=12",
@@ -39,17 +39,7 @@ _MESSAGES = {
     "Shape": "Dim* dim=1",
     "Dim": "int64 dim_value=1 string dim_param=2",
 }
-_LFS_POINTER = b"version https://git-lfs"
-
-
-def _model_class() -> Any:
-    file = descriptor_pb2.FileDescriptorProto(name="onnx", package="flowexec", syntax="proto2")
-    schema.add_messages(file, _MESSAGES)
-    added = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
-    return message_factory.GetMessageClass(added.message_types_by_name["Model"])
-
-
-Model = _model_class()
+Model = message_classes("proto2", _MESSAGES, {})["Model"]
 
 
 class OnnxFile(NamedTuple):
@@ -59,7 +49,7 @@ class OnnxFile(NamedTuple):
 
 
 def read_onnx(path: Path) -> OnnxFile:
-    content = _content(path)
+    content = read_file(path, limits.FILE_BYTES)
     model = _parse(content)
     locations = {
         setting.value
@@ -78,20 +68,6 @@ def parts(message: Any, kind: str) -> Iterator[Any]:
         if field.message_type is not None:
             for item in [value] if hasattr(value, "ListFields") else value:
                 yield from [item] if field.message_type.name == kind else parts(item, kind)
-
-
-def _content(path: Path) -> bytes:
-    if os.path.isdir(path):
-        raise InvalidArgumentError("it is a folder; give the .onnx file")
-    if not os.path.isfile(path):
-        raise NotFoundError("there is no such file")
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise PermissionDeniedError(error.strerror) from None
-    if content.startswith(_LFS_POINTER):
-        raise InvalidArgumentError("it is a Git LFS pointer; fetch the file with `git lfs pull`")
-    return content
 
 
 def _parse(content: bytes) -> Any:
@@ -113,7 +89,9 @@ def _external_data(folder: Path, location: str) -> bytes:
     if PurePath(location).anchor or ".." in PurePath(location).parts:
         raise InvalidArgumentError(f"its external data, {location!r}, lies outside its folder")
     try:
-        return _content(folder / location)
+        return read_file(folder / location)
     except OpError as error:
         cure = "; put it beside the model" * isinstance(error, NotFoundError)
-        raise type(error)(f"its weights are in {location!r}, but {error}{cure}") from None
+        raise type(error)(
+            f"its weights are in {location!r}, which cannot be read: {error}{cure}"
+        ) from None

@@ -25,7 +25,7 @@ from flowexec.core.specs import ArgDef
 from flowexec.formats import onnx_sessions
 from flowexec.formats.onnx_files import Model, OnnxFile, read_onnx
 from flowexec.formats.onnx_shapes import ShapeRule, take_claims
-from flowexec.formats.reading import naming
+from flowexec.formats.sources import naming
 from flowexec.graph.node import builder_error
 from flowexec.graph.recipes import RECIPES
 from flowexec.graph.user_ops import OpBuilder

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import urllib.parse
 from collections.abc import Iterator, Mapping
@@ -12,18 +11,15 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import EncodeError
 
-from flowexec.core.errors import (
-    InvalidArgumentError,
-    ResourceExhaustedError,
-)
+from flowexec.core.errors import InvalidArgumentError, ResourceExhaustedError
 from flowexec.core.files import write_atomically
 from flowexec.core.op_def import OpDef, arg_length
 from flowexec.devices import Unplaced
-from flowexec.formats import envelope, limits, tensors
-from flowexec.formats.attr_values import to_json, write_attr
-from flowexec.formats.outlining import NOTES
-from flowexec.formats.reading import naming
-from flowexec.formats.schema import message
+from flowexec.formats.graph_def import envelope, limits, tensors
+from flowexec.formats.graph_def.attr_values import write_attr
+from flowexec.formats.graph_def.notes import to_json, write_notes
+from flowexec.formats.graph_def.schema import message
+from flowexec.formats.sources import naming
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
@@ -69,11 +65,6 @@ def _stored_name(name: str) -> str:
     return name if is_plain else urllib.parse.quote(name, errors="surrogatepass")
 
 
-def _set_notes(attrs: Any, notes: dict[str, Any]) -> None:
-    if notes:
-        attrs[NOTES].s = json.dumps(notes, separators=(",", ":")).encode()
-
-
 class _Writer:
     def __init__(self) -> None:
         self.graph_def = message("Graph", versions={"producer": _PRODUCER})
@@ -97,7 +88,7 @@ class _Writer:
                 notes.update(obstacle=node._def.obstacle, outputs=outputs)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"node {node.name!r}: {error}") from None
-        _set_notes(proto.attr, notes)
+        write_notes(proto.attr, notes)
 
     def _write_attrs(self, node: Node, proto: Any, notes: dict[str, Any]) -> None:
         if node._def.module and self._ops.setdefault(node.op, node._def) is not node._def:
@@ -138,7 +129,7 @@ class _Writer:
             signature.control_output.append(f"effect_{index}")
             function.control_ret[f"effect_{index}"] = _node_name(node, parameters)
         names = [x.node.name.removeprefix(subgraph.prefix) for x in subgraph.inputs]
-        _set_notes(function.attr, {"prefix": subgraph.prefix, "parameters": names})
+        write_notes(function.attr, {"prefix": subgraph.prefix, "parameters": names})
         return str(signature.name)
 
 

@@ -10,10 +10,11 @@ from flowexec.core.errors import InvalidArgumentError, NotFoundError
 from flowexec.core.inference import Facts
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import UNKNOWN, Shape
-from flowexec.formats.attr_values import from_json, read_attr, restore_attr
-from flowexec.formats.builder import BlockBuilder, controls
-from flowexec.formats.op_nodes import add_with_operands
-from flowexec.formats.outline import Block, Entry, Ref, origins
+from flowexec.formats.graph_def.attr_values import restore_attr
+from flowexec.formats.graph_def.notes import from_json
+from flowexec.formats.importing.builder import BlockBuilder, controls
+from flowexec.formats.importing.op_nodes import add_with_operands
+from flowexec.formats.importing.outline import Block, Entry, Ref, origins
 from flowexec.graph.building import build, graph_for
 from flowexec.graph.node import Node
 from flowexec.graph.scopes import current_scope, scope_with
@@ -181,7 +182,7 @@ def _batched(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str
     notes, settings = caller.notes_of(entry).get("attrs", {}), {}
     for key in ("max_size", "max_wait", "pad_names", "pad_values"):
         stored = REGISTRY.op("Batched").attrs[key], _required(caller, entry, key)
-        settings[key] = restore_attr(*stored, notes[key]) if key in notes else read_attr(*stored)
+        settings[key] = restore_attr(*stored, notes.get(key))
     count = len(_required(caller, entry, "Trows").list.type)
     rows, others = inputs[:count], inputs[count:]
     facts = [*(with_any_rows(x, f"{name}/body/") for x in rows), *(x._facts for x in others)]

@@ -15,11 +15,12 @@ from flowexec.core.errors import (
 )
 from flowexec.core.shapes import Shape
 from flowexec.devices import canonical_device
-from flowexec.formats import limits, obstacles
-from flowexec.formats.attr_values import from_json
-from flowexec.formats.op_nodes import OpNodes
-from flowexec.formats.outline import ALIAS, Block, Entry, Ref
-from flowexec.formats.outlining import Outline, notes_of
+from flowexec.formats.graph_def import limits
+from flowexec.formats.graph_def.notes import from_json, read_notes
+from flowexec.formats.importing import obstacles
+from flowexec.formats.importing.op_nodes import OpNodes
+from flowexec.formats.importing.outline import ALIAS, Block, Entry, Ref
+from flowexec.formats.importing.outlining import Outline
 from flowexec.graph.building import graph_for
 from flowexec.graph.node import Node
 from flowexec.graph.scopes import current_scope, scope_with
@@ -91,7 +92,7 @@ class BlockBuilder:
         return self._bound(entry.attrs)
 
     def notes_of(self, entry: Entry) -> dict[str, Any]:
-        return notes_of(entry.attrs) if self.job.outline.is_saved else {}
+        return read_notes(entry.attrs) if self.job.outline.is_saved else {}
 
     def _bound(self, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
         if not self.bindings:

@@ -11,7 +11,7 @@ from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import TF_CODES, Array, DType, as_dtype, name_of
 from flowexec.core.errors import DataLossError, UnimplementedError
 from flowexec.core.shapes import MAX_RANK, Shape
-from flowexec.formats.schema import DATA_TYPES, REFERENCE, message
+from flowexec.formats.graph_def.schema import DATA_TYPES, REFERENCE, message
 
 _NAMES = {code: name for name, code in TF_CODES.items()}
 # What a string counts as: it is several pointers while it is read, and slow to copy.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.formats.schema import message
+from flowexec.formats.graph_def.schema import message
 from flowexec.graph.names import NameTable
 
 # Every output of an entry of this op is its first input.

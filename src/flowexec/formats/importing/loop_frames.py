@@ -10,10 +10,19 @@ import dataclasses
 from collections import defaultdict
 from typing import TypeAlias
 
-from flowexec.formats import limits
-from flowexec.formats.conditionals import rebuild_conditionals
-from flowexec.formats.many_way_switches import as_two_way
-from flowexec.formats.outline import ALIAS, Block, Entry, Namer, Ref, in_order, needed_by, origins
+from flowexec.formats.graph_def import limits
+from flowexec.formats.importing.conditionals import rebuild_conditionals
+from flowexec.formats.importing.many_way_switches import as_two_way
+from flowexec.formats.importing.outline import (
+    ALIAS,
+    Block,
+    Entry,
+    Namer,
+    Ref,
+    in_order,
+    needed_by,
+    origins,
+)
 
 # The names of the loops around a node, outermost first.
 _Frame: TypeAlias = tuple[bytes, ...]

@@ -13,10 +13,10 @@ from flowexec.core.op_def import OpDef, arg_length
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import UNKNOWN
 from flowexec.core.source import user_line
-from flowexec.formats import obstacles, tensor_arrays
-from flowexec.formats.attr_values import read_attr, restore_attr
-from flowexec.formats.op_lookup import find_op
-from flowexec.formats.outlining import Outline
+from flowexec.formats.graph_def.attr_values import read_attr, restore_attr
+from flowexec.formats.importing import obstacles, tensor_arrays
+from flowexec.formats.importing.op_lookup import find_op
+from flowexec.formats.importing.outlining import Outline
 from flowexec.graph.building import add_node, graph_for
 from flowexec.graph.node import Node
 from flowexec.graph.operands import as_tensors

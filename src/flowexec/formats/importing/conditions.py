@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from flowexec.formats import limits
-from flowexec.formats.outline import COPIES, Entry, Ref, origins
+from flowexec.formats.graph_def import limits
+from flowexec.formats.importing.outline import COPIES, Entry, Ref, origins
 
 
 class Condition(NamedTuple):

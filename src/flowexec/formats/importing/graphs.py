@@ -10,12 +10,12 @@ from flowexec.core.errors import DataLossError, InvalidArgumentError, NotFoundEr
 from flowexec.core.inference import Facts
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
-from flowexec.formats import reading, tensors
-from flowexec.formats.builder import BlockBuilder, Built, Job
-from flowexec.formats.functions import HANDLERS
-from flowexec.formats.outline import Entry, Ref
-from flowexec.formats.outlining import Outline, graph_ref
-from flowexec.formats.reading import Source
+from flowexec.formats.graph_def import reading, tensors
+from flowexec.formats.importing.builder import BlockBuilder, Built, Job
+from flowexec.formats.importing.functions import HANDLERS
+from flowexec.formats.importing.outline import Entry, Ref
+from flowexec.formats.importing.outlining import Outline, graph_ref
+from flowexec.formats.sources import Source, naming
 from flowexec.graph.graph import Graph
 from flowexec.graph.scopes import Scope, checked_name, current_scope, scope_with
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -31,7 +31,7 @@ def import_graph_def(
     nodes are named `prefix/name`. A node that cannot be run fails only the runs that need it.
     """
     graphs = current_scope.get().graphs
-    with reading.naming(path_or_bytes, "import"):
+    with naming(path_or_bytes, "import"):
         if not isinstance(input_map, Mapping | None):
             raise InvalidArgumentError(
                 f"input_map is a dict of names to tensors, not {input_map!r}"
@@ -45,7 +45,7 @@ def import_graph_def(
 
 def load(path: Source) -> Graph:
     """A new graph, from a file that `Graph.save` wrote. The ops that it uses must be registered."""
-    with reading.naming(path, "load"), scope_with(**Scope()._asdict()):
+    with naming(path, "load"), scope_with(**Scope()._asdict()):
         if not (parsed := reading.parse(path)).is_saved:
             raise InvalidArgumentError("flowexec did not save it; use fx.import_graph_def")
         add_nodes(graph := Graph(), parsed, {}, "")

@@ -1,4 +1,4 @@
-"""The protobuf messages of a GraphDef, in a private pool so that TensorFlow's can be loaded too.
+"""The protobuf messages of a GraphDef.
 
 Fields that are never read are listed all the same: the text parser must refuse a misspelt field,
 so it has to know the real ones.
@@ -6,13 +6,11 @@ so it has to know the real ones.
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from flowexec.formats.notation import message_classes
 
-# Each field is `type name=number`. `*` repeats it, `{key}` makes it a map, and all the fields
-# after a `|` are one oneof.
+# In the notation of `formats.notation`.
 _MESSAGES = {
     "Graph": "Node* node=1 Library library=2 int32 version=3 Versions versions=4"
     " DebugInfo debug_info=5",
@@ -81,57 +79,17 @@ _FULL_TYPES = (
     " BFLOAT16 COMPLEX64 COMPLEX128 STRING DATASET RAGGED ITERATOR MUTEX_LOCK LEGACY_VARIANT"
 )
 
-_FIELD = re.compile(r"(\|)|(\w+)(\*)?(?:\{(\w+)\})? (\w+)=(\d+)")
-_Field = descriptor_pb2.FieldDescriptorProto
-
-
-def _add_field(message: Any, kind: str, name: str, number: int, repeats: bool = False) -> Any:
-    label = _Field.LABEL_REPEATED if repeats else _Field.LABEL_OPTIONAL
-    field = message.field.add(name=name, number=number, label=label)
-    if kind.islower():
-        field.type = getattr(_Field, f"TYPE_{kind.upper()}")
-    else:
-        field.type = _Field.TYPE_ENUM if kind in ("DataType", "FullTypeId") else _Field.TYPE_MESSAGE
-        field.type_name = f".flowexec.{kind}"
-    return field
-
-
-def add_messages(file: descriptor_pb2.FileDescriptorProto, messages: dict[str, str]) -> None:
-    """`messages` gives the fields of each, in the notation above."""
-    for message_name, fields in messages.items():
-        message = file.message_type.add(name=message_name)
-        for bar, kind, star, key, name, digits in _FIELD.findall(fields):
-            if bar:
-                message.oneof_decl.add(name="value")
-                continue
-            if key:
-                entry = message.nested_type.add(name=f"{name.title().replace('_', '')}Entry")
-                entry.options.map_entry = True
-                _add_field(entry, key, "key", 1)
-                _add_field(entry, kind, "value", 2)
-                kind = f"{message_name}.{entry.name}"
-            field = _add_field(message, kind, name, int(digits), repeats=bool(star or key))
-            if message.oneof_decl:
-                field.oneof_index = 0
-
-
-def _describe() -> descriptor_pb2.FileDescriptorProto:
-    file = descriptor_pb2.FileDescriptorProto(name="graph", package="flowexec", syntax="proto3")
-    data_types, full_types = (file.enum_type.add(name=x) for x in ("DataType", "FullTypeId"))
-    for number, name in enumerate(DATA_TYPES):
-        data_types.value.add(name=f"DT_{name}", number=number)
-        data_types.value.add(name=f"DT_{name}_REF", number=number + REFERENCE)
-    for number, name in enumerate(_FULL_TYPES.split()):
-        full_types.value.add(name=f"TFT_{name}", number=number)
-    add_messages(file, _MESSAGES)
-    return file
-
-
-_POOL = descriptor_pool.DescriptorPool()
-_POOL.AddSerializedFile(_describe().SerializeToString())
+_ENUMS = {
+    "DataType": {
+        f"DT_{name}{suffix}": number + offset
+        for number, name in enumerate(DATA_TYPES)
+        for suffix, offset in [("", 0), ("_REF", REFERENCE)]
+    },
+    "FullTypeId": {f"TFT_{name}": number for number, name in enumerate(_FULL_TYPES.split())},
+}
+_CLASSES = message_classes("proto3", _MESSAGES, _ENUMS)
 
 
 def message(name: str, /, **fields: Any) -> Any:
     """A new message of one of the types above."""
-    descriptor = _POOL.FindMessageTypeByName(f"flowexec.{name}")
-    return message_factory.GetMessageClass(descriptor)(**fields)
+    return _CLASSES[name](**fields)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from flowexec.formats import limits
-from flowexec.formats.conditions import Condition, find_conditions
-from flowexec.formats.outline import (
+from flowexec.formats.graph_def import limits
+from flowexec.formats.importing.conditions import Condition, find_conditions
+from flowexec.formats.importing.outline import (
     ALIAS,
     Block,
     Cycle,

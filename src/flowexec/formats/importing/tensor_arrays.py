@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.formats import tensors
+from flowexec.formats.graph_def import tensors
 from flowexec.graph.tensor import Tensor
 
 # The op that stands for another, with its operands and attrs.

@@ -17,10 +17,10 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.op_def import OpDef
 from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.core.specs import ArgDef
-from flowexec.formats import limits, tensors
-from flowexec.formats.op_lookup import find_op
-from flowexec.formats.outline import ALIAS, Block, Entry
-from flowexec.formats.reading import FREEZE
+from flowexec.formats.graph_def import limits, tensors
+from flowexec.formats.graph_def.reading import FREEZE
+from flowexec.formats.importing.op_lookup import find_op
+from flowexec.formats.importing.outline import ALIAS, Block, Entry
 from flowexec.graph.building import build
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor

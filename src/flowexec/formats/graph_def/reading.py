@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from flowexec.core.errors import (
     InvalidArgumentError,
-    NotFoundError,
-    OpError,
-    PermissionDeniedError,
-    ResourceExhaustedError,
-    error_class,
 )
-from flowexec.formats import envelope, limits
-from flowexec.formats.schema import message
-
-Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+from flowexec.formats.graph_def import envelope, limits
+from flowexec.formats.graph_def.schema import message
+from flowexec.formats.sources import Source, checked, read_file
 
 FREEZE = "freeze it into a GraphDef with TensorFlow's convert_variables_to_constants_v2"
 _SAVED_MODEL = f"it is a SavedModel; load it in TensorFlow, and {FREEZE}"
 _CHECKPOINT = f"it is part of a checkpoint; restore the model in TensorFlow, and {FREEZE}"
 _KERAS = f"it is a Keras model or its weights; load it in Keras, and {FREEZE}"
 _SIGNATURES = {
-    rb"version https://git-lfs": "it is a Git LFS pointer; fetch the model with `git lfs pull`",
     rb"....TFL3": "it is a TFLite model; import the GraphDef that it was converted from",
     rb"\x89HDF": _KERAS,
     rb"PK\x03\x04.*?(?:config\.json|metadata\.json|\.weights\.h5)": _KERAS,
@@ -48,20 +39,8 @@ class Parsed(NamedTuple):
     is_saved: bool  # by flowexec, rather than exported from elsewhere
 
 
-@contextlib.contextmanager
-def naming(source: Source, verb: str) -> Iterator[None]:
-    """Make each error in the block say which file it is about."""
-    try:
-        yield
-    except OpError as error:
-        name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the graph"
-        raise error_class(error.code)(f"cannot {verb} {name[:500]}: {error}") from None
-    except MemoryError:
-        raise ResourceExhaustedError(f"there is not enough memory to {verb} the graph") from None
-
-
 def parse(source: Source) -> Parsed:
-    content = read_bytes(source)
+    content = _content(source)
     if envelope.is_saved(content):
         if (graph_def := _parsed("Graph", memoryview(content)[envelope.SIZE :])) is None:
             raise InvalidArgumentError("it is damaged: it does not hold a GraphDef")
@@ -76,30 +55,17 @@ def parse(source: Source) -> Parsed:
     return Parsed(graph_def, False)
 
 
-def read_bytes(source: Source) -> bytes:
+def _content(source: Source) -> bytes:
     if isinstance(source, bytes | bytearray | memoryview):
-        _check_size(memoryview(source).nbytes)
-        return bytes(source)
+        return checked(bytes(source), limits.FILE_BYTES)
     if not isinstance(source, str | os.PathLike):
         advice = "; call its SerializeToString()" * hasattr(source, "SerializeToString")
         raise InvalidArgumentError(f"give a path or bytes, not a {type(source).__name__}{advice}")
-    path = Path(source)
-    try:
-        if path.is_dir():
-            is_model = any(path.glob("saved_model.pb*"))
-            raise InvalidArgumentError(_SAVED_MODEL if is_model else "it is a folder, not a file")
-        _check_size(path.stat().st_size)
-        return path.read_bytes()
-    except (OSError, ValueError) as error:
-        if "{" in str(source) and "\n" in str(source):
-            raise InvalidArgumentError("a str is a path; encode() the text of a graph") from None
-        kind = PermissionDeniedError if isinstance(error, PermissionError) else NotFoundError
-        raise kind(getattr(error, "strerror", None) or str(error)) from None
-
-
-def _check_size(size: int) -> None:
-    if size > limits.FILE_BYTES:
-        raise ResourceExhaustedError(f"it has {size:,} bytes, and the limit is 2 GB")
+    if any(os.path.isfile(Path(source, name)) for name in ("saved_model.pb", "saved_model.pbtxt")):
+        raise InvalidArgumentError(_SAVED_MODEL)
+    if "{" in str(source) and "\n" in str(source) and not os.path.exists(source):
+        raise InvalidArgumentError("a str is a path; encode() the text of a graph")
+    return read_file(Path(source), limits.FILE_BYTES)
 
 
 def _parsed(kind: str, content: bytes | memoryview) -> Any:

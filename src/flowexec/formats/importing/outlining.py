@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import graphlib
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -15,17 +14,11 @@ from flowexec.core.errors import (
     ResourceExhaustedError,
     suggestion,
 )
-from flowexec.formats import limits, tensors
-from flowexec.formats.loop_frames import rebuild_control_flow
-from flowexec.formats.op_lookup import output_arguments, plain_op
-from flowexec.formats.outline import Block, Entry, Ref, needed_by
-
-# The attr of a saved node or function that holds, as JSON, what a GraphDef has no place for.
-NOTES = "_flowexec"
-
-
-def notes_of(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(json.loads(attrs[NOTES].s)) if NOTES in attrs else {}
+from flowexec.formats.graph_def import limits, tensors
+from flowexec.formats.graph_def.notes import read_notes
+from flowexec.formats.importing.loop_frames import rebuild_control_flow
+from flowexec.formats.importing.op_lookup import output_arguments, plain_op
+from flowexec.formats.importing.outline import Block, Entry, Ref, needed_by
 
 
 class Outline:
@@ -117,7 +110,7 @@ class Outline:
             if not self.is_saved:
                 wanted = [*(result.node for result in results), *targets]
                 entries = needed_by(wanted, {entry.name: entry for entry in entries})
-            notes = notes_of(definition.attr) if self.is_saved else {}
+            notes = read_notes(definition.attr) if self.is_saved else {}
             block = Block(parameters, entries, results, targets, notes)
             if block.outer_names:
                 raise NotFoundError(f"it needs {block.outer_names[0]!r}, which it does not make")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
-from flowexec.formats import limits
-from flowexec.formats.outline import Entry, Namer, Ref, int_constant
+from flowexec.formats.graph_def import limits
+from flowexec.formats.importing.outline import Entry, Namer, Ref, int_constant
 
 
 def as_two_way(entries: list[Entry], namer: Namer) -> list[Entry]:

@@ -1,0 +1,90 @@
+"""Attr values, to and from their protobuf form.
+
+That form is lossy: floats are 32 bits, text and bytes are alike, and an attr of an `@fx.op`
+function can be any plain value. So where it would not read back the same, a saved node also has
+the value as JSON, in its notes. For an array that says only which of its strings were text.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from flowexec.core.attrs import AttrDef, fingerprint
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.formats.graph_def import tensors
+from flowexec.formats.graph_def.notes import from_json, to_json, with_text, write_noted_array
+from flowexec.formats.graph_def.schema import message
+
+_FIELDS = {
+    "string": "s",
+    "int": "i",
+    "float": "f",
+    "bool": "b",
+    "type": "type",
+    "shape": "shape",
+    "tensor": "tensor",
+}
+_WRITERS: dict[str, Callable[[Any], Any]] = {
+    "type": tensors.dtype_code,
+    "shape": tensors.shape_proto,
+    "string": tensors.as_bytes,
+}
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "type": tensors.read_dtype,
+    "shape": tensors.read_shape,
+    "tensor": tensors.read_array,
+}
+
+
+def read_attr(attr: AttrDef, proto: Any) -> Any:
+    if attr.kind == "any":
+        attr = _described_by(attr.name, proto)
+    field, read = _FIELDS.get(attr.kind), _READERS.get(attr.kind, _plain)
+    if field is None or proto.WhichOneof("value") != ("list" if attr.is_list else field):
+        if field is not None and attr.is_list and proto.WhichOneof("value") is None:
+            return []
+        raise InvalidArgumentError(f"attr {attr.name!r} does not hold the right kind of value")
+    return (
+        list(map(read, getattr(proto.list, field))) if attr.is_list else read(getattr(proto, field))
+    )
+
+
+def _described_by(name: str, proto: Any) -> AttrDef:
+    is_list = proto.HasField("list")
+    filled = [field.name for field, _ in (proto.list if is_list else proto).ListFields()]
+    return AttrDef(name, next((k for k, f in _FIELDS.items() if f in filled), "int"), is_list)
+
+
+def _plain(value: Any) -> Any:
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError:
+        return value
+
+
+def write_attr(attr: AttrDef, value: Any, proto: Any) -> Any:
+    """Fill in `proto`, and give the note that restores the value, or None if it needs none."""
+    if attr.kind == "tensor" and not attr.is_list:
+        return write_noted_array(value, proto.tensor)
+    items = value if attr.is_list else [value]
+    if attr.kind not in _FIELDS or attr.kind == "tensor" or not all(map(_fits, items)):
+        proto.s = b""
+        return {"value": to_json(value)}
+    items = list(map(_WRITERS[attr.kind], items)) if attr.kind in _WRITERS else items
+    field = _FIELDS[attr.kind]
+    fields = {"list": message("List", **{field: items})} if attr.is_list else {field: items[0]}
+    proto.CopyFrom(message("Attr", **fields))
+    is_exact = fingerprint(read_attr(attr, proto)) == fingerprint(value)
+    return None if is_exact else {"value": to_json(value)}
+
+
+def restore_attr(attr: AttrDef, proto: Any, note: Any) -> Any:
+    """The value that `write_attr` was given. `note` is what it gave."""
+    if note is not None and "value" in note:
+        return from_json(note["value"])
+    return with_text(read_attr(attr, proto), note)
+
+
+def _fits(item: object) -> bool:
+    return not isinstance(item, int) or -(2**63) <= item < 2**63

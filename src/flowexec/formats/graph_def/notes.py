@@ -1,0 +1,103 @@
+"""A saved node's or function's *notes*: as JSON in an attr, what a GraphDef has no place for."""
+
+from __future__ import annotations
+
+import base64
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.dims import Symbolic
+from flowexec.core.dtypes import Array, as_dtype, name_of
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.shapes import Shape
+from flowexec.formats.graph_def import tensors
+from flowexec.formats.graph_def.schema import message
+
+_ATTR = "_flowexec"
+
+
+def read_notes(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(attrs[_ATTR].s)) if _ATTR in attrs else {}
+
+
+def write_notes(attrs: Any, notes: Mapping[str, Any]) -> None:
+    if notes:
+        attrs[_ATTR].s = json.dumps(notes, separators=(",", ":")).encode()
+
+
+def write_noted_array(array: Array, proto: Any) -> Any:
+    """Fill in `proto`, and give the note of which strings are text, or None if none is."""
+    items = array.ravel().tolist() if array.dtype.hasobject else []
+    for item in items:
+        if not isinstance(item, str | bytes):
+            raise InvalidArgumentError(
+                f"a constant of objects can hold only text and bytes, not {reprlib.repr(item)};"
+                " feed such values instead"
+            )
+    tensors.write_array(array, proto)
+    flags = [isinstance(item, str) for item in items]
+    return {"text": True if all(flags) else flags} if any(flags) else None
+
+
+def with_text(array: Array, note: Any) -> Array:
+    """`array`, with those of its strings decoded that the note says were text."""
+    if note is None:
+        return array
+    flags = [True] * array.size if note["text"] is True else note["text"]
+    pairs = zip(array.flat, flags, strict=True)
+    items = [item.decode(errors="surrogatepass") if is_text else item for item, is_text in pairs]
+    return np.array(items, object).reshape(array.shape)
+
+
+def to_json(value: Any) -> Any:
+    """A value that JSON lacks becomes an object whose one key names its kind."""
+    match value:
+        case np.ndarray() | np.generic():
+            array = np.asarray(value, as_dtype(value.dtype))
+            note = write_noted_array(array, proto := message("Tensor"))
+            kind = "array" if isinstance(value, np.ndarray) else "scalar"
+            return {kind: [to_json(proto.SerializeToString()), note]}
+        case np.dtype() if as_dtype(value) == value:
+            return {"dtype": name_of(value)}
+        case Shape():
+            return {"shape": to_json(value.dims)}
+        case Symbolic():
+            return {"size": to_json(value.terms)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) is list:
+        return list(map(to_json, value))
+    if type(value) in (tuple, dict):
+        items = value.items() if type(value) is dict else value
+        return {type(value).__name__: list(map(to_json, items))}
+    if type(value) is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    raise InvalidArgumentError(
+        f"{reprlib.repr(value)} cannot be stored; use numbers, text, bytes, None, arrays, or lists,"
+        " tuples and dicts of those"
+    )
+
+
+def from_json(data: Any) -> Any:
+    if not isinstance(data, dict):
+        return list(map(from_json, data)) if isinstance(data, list) else data
+    ((kind, content),) = data.items()
+    if kind in ("array", "scalar"):
+        (proto := message("Tensor")).ParseFromString(from_json(content[0]))
+        if tensors.repeated_bytes(proto):
+            raise ValueError("an array lacks elements")
+        array = with_text(tensors.read_array(proto), content[1])
+        return array if kind == "array" else array[()]
+    makers: dict[str, Any] = {
+        "bytes": base64.b64decode,
+        "dict": dict,
+        "dtype": as_dtype,
+        "shape": Shape,
+        "size": Symbolic,
+        "tuple": tuple,
+    }
+    return makers[kind](from_json(content))
