@@ -24,7 +24,9 @@ def test_networkx_gets_every_node_and_edge(tmp_path):
     }
     assert exported["gate"]["scores"][0] == {"control": True}
     nx.write_graphml(exported, tmp_path / "g.xml")
-    assert dict(nx.read_graphml(tmp_path / "g.xml").nodes) == dict(exported.nodes)
+    read = nx.read_graphml(tmp_path / "g.xml").nodes(data=True)
+    # Older versions of networkx read an empty string as no attribute.
+    assert {name: {"outputs": "", **attrs} for name, attrs in read} == dict(exported.nodes)
 
 
 def test_a_tensor_that_is_used_twice_is_two_edges(graph):

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from flowexec.core.collector import collector_paused
 from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.files import write_atomically
@@ -35,11 +36,13 @@ class Drawing:
         if (reach := as_int(depth)) is None or reach < 0:
             raise InvalidArgumentError(f"depth must be an int, 0 or more, not {depth!r}")
         centre = None if around is None else centre_of(graph, around)
-        self._diagram = Diagram(graph, centre, reach, _names(expand))
+        with collector_paused():
+            self._diagram = Diagram(graph, centre, reach, _names(expand))
 
     @functools.cached_property
     def _svg(self) -> Svg:
-        return Svg(self._diagram)
+        with collector_paused():
+            return Svg(self._diagram)
 
     def _repr_html_(self) -> str:
         return self._svg.inline()

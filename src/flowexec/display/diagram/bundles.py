@@ -15,7 +15,7 @@ import networkx as nx
 
 from flowexec.display.diagram.groups import SMALL, Group, Part, nodes_in
 from flowexec.display.diagram.wiring import Wiring, maker
-from flowexec.display.layout.layers import without_cycles
+from flowexec.display.layout.layers import knots, without_cycles
 from flowexec.graph.node import Node
 
 _BROADEST = 12  # boxes and wires, side by side
@@ -90,8 +90,7 @@ def _by_stem(group: Group, wiring: Wiring) -> list[Part]:
         stems[match[0] if match and not is_made_up else child].append(child)
     bundles = [_bundle(group, parts, f"{group.prefix}{stem}*") for stem, parts in stems.items()]
     # A bundle that the flow leaves and comes back to would show a cycle that is not there.
-    knots = nx.strongly_connected_components(nx.DiGraph(list(_links(bundles, wiring))))
-    tangled = {index for knot in knots if len(knot) > 1 for index in knot}
+    tangled = {index for knot in knots(_links(bundles, wiring)) if len(knot) > 1 for index in knot}
     return [
         part
         for index, parts in enumerate(stems.values())

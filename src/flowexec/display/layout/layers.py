@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import networkx as nx
 
@@ -10,12 +10,18 @@ from flowexec.display.layout.figure import Box, Figure
 from flowexec.display.layout.solver import Line
 
 
+def knots(links: Collection[tuple[int, int]]) -> Iterator[set[int]]:
+    """The largest sets whose members all lead to each other."""
+    graph: nx.DiGraph[int] = nx.DiGraph()
+    graph.add_edges_from(links)  # Given to the constructor, they make it try to import pandas.
+    return nx.strongly_connected_components(graph)
+
+
 def without_cycles(links: Collection[tuple[int, int]]) -> list[tuple[int, int]]:
     """`links`, with those turned round that lie on a cycle and lead to a lower number."""
     if all(a < b for a, b in links):
         return list(links)
-    knots = nx.strongly_connected_components(nx.DiGraph(list(links)))
-    knot_of = {member: index for index, knot in enumerate(knots) for member in knot}
+    knot_of = {member: index for index, knot in enumerate(knots(links)) for member in knot}
     return [(b, a) if a > b and knot_of[a] == knot_of[b] else (a, b) for a, b in links]
 
 

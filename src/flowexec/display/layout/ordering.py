@@ -61,7 +61,7 @@ class _Rows:
                 for row in span:
                     self._members[row][frame.parent].append(frame)
         # (piece, its row, step) -> what it bends to in the row that is `step` away
-        self._bent: dict[tuple[Piece, int, int], list[Piece]] = {}
+        self._bent: dict[tuple[Piece | Wall, int, int], list[Piece]] = {}
         for bend in grid.bends:
             self._bent.setdefault((bend.upper, bend.row, 1), []).append(bend.lower)
             self._bent.setdefault((bend.lower, bend.row + 1, -1), []).append(bend.upper)
@@ -78,13 +78,16 @@ class _Rows:
 
     def swap_neighbours(self) -> None:
         for row, places in enumerate(self.places):
+            has_changed = False
             for members in self._members[row].values():
                 for index in range(len(members) - 1):
                     a, b = members[index : index + 2]
                     if isinstance(a, Piece) and isinstance(b, Piece) and self._gains(a, b, row):
                         members[index : index + 2] = b, a
                         places[a], places[b] = places[b], places[a]
-            self.places[row] = self._numbered(row)
+                        has_changed = True
+            if has_changed:
+                self.places[row] = self._numbered(row)
 
     def crossings(self) -> int:
         count = 0
@@ -92,7 +95,8 @@ class _Rows:
             ends: list[int] = []
             for item in places:
                 reached = self._reached(item, row, 1)
-                count += sum(len(ends) - bisect.bisect_right(ends, end) for end in reached)
+                for end in reached:
+                    count += len(ends) - bisect.bisect_right(ends, end)
                 for end in reached:
                     bisect.insort(ends, end)
         return count
@@ -129,8 +133,10 @@ class _Rows:
 
     def _reached(self, item: Piece | Wall, row: int, step: int) -> list[int]:
         beside = self.places[row + step]
-        bent = self._bent.get((item, row, step), ()) if isinstance(item, Piece) else ()
-        return [beside[other] for other in (item, *bent) if other in beside]
+        straight = [beside[item]] if item in beside else []
+        if bent := self._bent.get((item, row, step)):
+            return straight + [beside[other] for other in bent]
+        return straight
 
     def _numbered(self, row: int) -> dict[Piece | Wall, int]:
         return {item: place for place, item in enumerate(self._flat(self._page, row))}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 
 import networkx as nx
 
@@ -17,7 +17,7 @@ class Line:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
         self._gaps: dict[tuple[int, int], int] = {}
-        self._arcs: nx.MultiDiGraph[int] = nx.MultiDiGraph()
+        self._pulls: list[tuple[int, int, int, int]] = []
 
     def keep_apart(self, before: Hashable, after: Hashable, gap: int) -> None:
         pair = self._number(before), self._number(after)
@@ -25,16 +25,17 @@ class Line:
 
     def pull(self, a: Hashable, b: Hashable, weight: int, offset: int = 0) -> None:
         """Ask for `b` to be at `a + offset`."""
-        u, v = self._number(a), self._number(b)
-        self._arcs.add_edge(u, v, weight=offset, capacity=weight)
-        self._arcs.add_edge(v, u, weight=-offset, capacity=weight)
+        self._pulls.append((self._number(a), self._number(b), offset, weight))
 
     def solve(self, origin: Hashable) -> dict[Hashable, tuple[int, int]]:
         """The least and the greatest place of each point among the best solutions.
 
         All the least together are a best solution, and so are all the greatest.
         """
-        arcs = self._arcs.copy()
+        arcs: nx.MultiDiGraph[int] = nx.MultiDiGraph()
+        for u, v, offset, weight in self._pulls:
+            arcs.add_edge(u, v, weight=offset, capacity=weight)
+            arcs.add_edge(v, u, weight=-offset, capacity=weight)
         for (before, after), gap in self._gaps.items():
             arcs.add_edge(after, before, weight=-gap)
         _, flow = nx.network_simplex(arcs)
@@ -45,13 +46,16 @@ class Line:
                 slack[u, v] = min(cost, slack.get((u, v), cost))
             if carried:
                 slack[v, u] = min(-cost, slack.get((v, u), -cost))
-        residual: nx.DiGraph[int] = nx.DiGraph()
-        residual.add_weighted_edges_from((u, v, cost) for (u, v), cost in slack.items())
-        ahead, behind = (
-            nx.single_source_bellman_ford_path_length(graph, self._numbers[origin])
-            for graph in (residual, residual.reverse())
-        )
+        start = self._numbers[origin]
+        ahead = _distances(start, ((u, v, cost) for (u, v), cost in slack.items()))
+        behind = _distances(start, ((v, u, cost) for (u, v), cost in slack.items()))
         return {point: (-int(behind[n]), int(ahead[n])) for point, n in self._numbers.items()}
 
     def _number(self, point: Hashable) -> int:
         return self._numbers.setdefault(point, len(self._numbers))
+
+
+def _distances(start: int, arcs: Iterable[tuple[int, int, int]]) -> Mapping[int, float]:
+    graph: nx.DiGraph[int] = nx.DiGraph()
+    graph.add_weighted_edges_from(arcs)
+    return nx.single_source_bellman_ford_path_length(graph, start)
