@@ -12,6 +12,7 @@ from onnx import numpy_helper, parser
 
 import flowexec as fx
 from support.clusters import compiled, tell
+from support.graph_defs import node, text_graph
 from support.native import constant_op
 from support.processes import run_python
 
@@ -145,13 +146,22 @@ def test_an_onnx_model_travels_and_one_that_has_changed_is_refused(tmp_path, gra
     write(7)
     y = fx.onnx_op(tmp_path / "model.onnx")(np.float32([1, 2]))
     with fx.Session(graph, cluster=client) as session:
-        assert session.run(y).tolist() == [7, 14]
+        f = session.compile(y)
+        assert f().tolist() == [7, 14]
+        assert not f._executable._route.needs_token, "a model has no effects, so may run again"
     write(8)
     with (
         fx.Session(graph, cluster=client) as session,
         pytest.raises(fx.InvalidArgumentError, match=r"model\.onnx.*has changed"),
     ):
         session.run(y)
+
+
+def test_an_imported_node_that_cannot_run_can_be_fed_past(session):
+    fx.import_graph_def(text_graph(node("odd", "Strange", k="i: 3"), node("y", "Neg", "odd")))
+    assert session.run("y", {"odd": 2.0}) == -2
+    with pytest.raises(fx.UnimplementedError, match=r"Strange \('odd'\)"):
+        session.run("y")
 
 
 def test_what_cannot_be_pickled_is_named_and_fails_only_its_own_runs(session):

@@ -36,8 +36,9 @@ def run(source, fetches, feeds=None):
         bytearray(binary(SCALE)),
         b"\xef\xbb\xbf# caf\xc3\xa9\r\n" + SCALE.replace(b"\n", b"\r\n"),
         b"\n\n" + SCALE,
+        SCALE.replace(b"\n", b" # a remark\r"),
     ],
-    ids=["text", "binary", "bytearray", "BOM and CRLF", "blank lines"],
+    ids=["text", "binary", "bytearray", "BOM and CRLF", "blank lines", "CR"],
 )
 def test_the_format_is_told_from_the_content(content, tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(content)

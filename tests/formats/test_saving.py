@@ -8,7 +8,7 @@ import flowexec as fx
 from flowexec.core.attrs import fingerprint
 from flowexec.core.dtypes import ALL, as_dtype
 from flowexec.formats.graph_def import envelope
-from support.graph_defs import DOUBLING, RUNNING_SUMS, const, node, text_graph
+from support.graph_defs import BOOL, DOUBLING, RUNNING_SUMS, const, node, placeholder, text_graph
 from support.processes import run_python
 
 # Written once by `everything().save(...)`. It must never be written again.
@@ -229,3 +229,29 @@ def test_a_save_that_fails_halfway_leaves_the_old_file(path):
     """
     assert run_python(program).splitlines() == ["File too large", "No such file or directory"]
     assert (path.read_bytes(), os.listdir(path.parent)) == (b"old", ["graph.pb"])
+
+
+def test_a_node_may_have_the_name_that_a_functions_parameter_would_get(path):
+    source = text_graph(
+        placeholder("p", BOOL),
+        const("x", 3),
+        node("switch", "Switch", "x", "p"),
+        node("input_0", "Neg", "switch:1"),
+        node("y", "Merge", "switch", "input_0"),
+    )
+    fx.import_graph_def(source).save(path)
+    assert fx.Session(fx.load(path)).run("y", {"p": True}) == -3
+
+
+def test_an_op_that_has_lost_an_attr_is_named_and_the_file_is_not_blamed(graph, path):
+    fx.register_op("SavedShrinking", outputs=["y: int32"], attrs=["rate: float"])(rate=0.1)
+    graph.save(path)
+    fx.register_op("SavedShrinking", outputs=["y: int32"])
+    with pytest.raises(fx.InvalidArgumentError, match=r"op SavedShrinking\): its attr 'rate'"):
+        fx.load(path)
+
+
+def test_a_complex_number_is_an_attr_like_any_other(graph, path):
+    scale([1.0], options=1 - 0.1j, name="y")
+    graph.save(path)
+    assert fx.load(path).node("y").attrs["options"] == 1 - 0.1j

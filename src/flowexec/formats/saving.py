@@ -82,8 +82,8 @@ class _Writer:
             if node._def.obstacle is None:
                 self._write_attrs(node, proto, notes)
             else:
-                for key, value in node._attrs["original"].items():
-                    proto.attr[key].CopyFrom(value)
+                for key, content in node._attrs["original"].items():
+                    proto.attr[key].ParseFromString(content)
                 outputs = to_json([node._attrs["Tout"], node._attrs["shapes"]])
                 notes.update(obstacle=node._def.obstacle, outputs=outputs)
         except InvalidArgumentError as error:
@@ -114,7 +114,11 @@ class _Writer:
         signature = function.signature
         signature.name = f"flowexec_subgraph_{len(self.graph_def.library.function)}"
         signature.is_stateful = True
-        parameters = {x.node: f"input_{index}" for index, x in enumerate(subgraph.inputs)}
+        # The nodes of an imported subgraph have no prefix, so may have any name.
+        stem = "input_"
+        while any(name.startswith(stem) for name in subgraph._by_name):
+            stem += "_"
+        parameters = {x.node: f"{stem}{index}" for index, x in enumerate(subgraph.inputs)}
         for tensor in subgraph.inputs:
             signature.input_arg.add(
                 name=parameters[tensor.node], type=tensors.dtype_code(tensor.dtype)

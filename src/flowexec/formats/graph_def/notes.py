@@ -74,6 +74,8 @@ def to_json(value: Any) -> Any:
     if type(value) in (tuple, dict):
         items = value.items() if type(value) is dict else value
         return {type(value).__name__: list(map(to_json, items))}
+    if type(value) is complex:
+        return {"complex": [value.real, value.imag]}
     if type(value) is bytes:
         return {"bytes": base64.b64encode(value).decode()}
     raise InvalidArgumentError(
@@ -94,6 +96,7 @@ def from_json(data: Any) -> Any:
         return array if kind == "array" else array[()]
     makers: dict[str, Any] = {
         "bytes": base64.b64decode,
+        "complex": lambda parts: complex(*parts),
         "dict": dict,
         "dtype": as_dtype,
         "shape": Shape,

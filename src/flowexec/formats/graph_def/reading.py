@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from pathlib import Path
@@ -100,7 +101,8 @@ def _other_format(content: bytes) -> str | None:
 def _from_text(content: bytes) -> Any:
     neither = "it is damaged, or is neither a binary GraphDef nor a text one in UTF-8"
     try:
-        graph_def = text_format.Parse(content.decode("utf-8-sig"), message("Graph"))
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()  # with any line ends
+        graph_def = text_format.Parse(text, message("Graph"))
     except UnicodeDecodeError:
         raise InvalidArgumentError(neither) from None
     except (text_format.ParseError, ValueError) as error:

@@ -43,10 +43,10 @@ def import_graph_def(
     return graph
 
 
-def load(path: Source) -> Graph:
+def load(path_or_bytes: Source) -> Graph:
     """A new graph, from a file that `Graph.save` wrote. The ops that it uses must be registered."""
-    with naming(path, "load"), scope_with(**Scope()._asdict()):
-        if not (parsed := reading.parse(path)).is_saved:
+    with naming(path_or_bytes, "load"), scope_with(**Scope()._asdict()):
+        if not (parsed := reading.parse(path_or_bytes)).is_saved:
             raise InvalidArgumentError("flowexec did not save it; use fx.import_graph_def")
         add_nodes(graph := Graph(), parsed, {}, "")
     return graph
@@ -58,7 +58,7 @@ def add_nodes(
     input_map: Mapping[str, Any],
     prefix: str,
     lenient: bool = False,
-) -> None:
+) -> Outline:
     """All of them, or none. Unless `lenient`, a saved graph may lack none of its ops."""
     with graph, graph._lock, _undone_on_failure(graph), _notes_distrusted(parsed):
         is_verbatim = parsed.is_saved and not (input_map or prefix or graph._nodes)
@@ -76,8 +76,10 @@ def add_nodes(
             names = [f"{op}{suggestion(op, REGISTRY.ops)}" for op in job.ops.missing]
             raise NotFoundError(
                 f"it uses ops that are not registered: {', '.join(names)}. Import the modules, or"
-                " load the libraries, that define them first; for an ONNX model, call fx.onnx_op"
+                " load the libraries, that define them first; for an ONNX model, call fx.onnx_op;"
+                " for the ops of a later flowexec, upgrade"
             )
+    return job.outline
 
 
 @contextlib.contextmanager

@@ -41,6 +41,7 @@ class StandIns:
     def __init__(self, budget: limits.Budget) -> None:
         self._budget = budget
         self._uses = functools.cache(_Uses)
+        self._original = functools.cache(_serialised_attrs)  # All calls of a function share them.
 
     def add(
         self,
@@ -55,13 +56,18 @@ class StandIns:
         if types is None:
             self._budget.spend(self._uses(block).count(entry))
             types = self._uses(block).outputs(entry)
-        attrs = {"Tout": types[0], "shapes": types[1], "original": entry.attrs}
+        attrs = {"Tout": types[0], "shapes": types[1], "original": self._original(entry)}
         return build(_stand_in_op(entry.op, why), [inputs], attrs, name)
+
+
+def _serialised_attrs(entry: Entry) -> dict[str, bytes]:
+    """A protobuf would keep its whole file in memory, and could not be sent to a cluster."""
+    return {key: x.SerializeToString(deterministic=True) for key, x in entry.attrs.items()}
 
 
 @functools.lru_cache(maxsize=1024)
 def _stand_in_op(op: str, why: str) -> OpDef:
-    """Its attr `original` keeps the protobufs of the real attrs, for a save."""
+    """Its attr `original` keeps the real attrs, for a save."""
     attrs: list[str | AttrDef] = [
         "Tin: list(type)",
         "Tout: list(type)",

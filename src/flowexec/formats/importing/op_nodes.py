@@ -68,12 +68,13 @@ class OpNodes:
         implied = {x.type_attr for x in op.inputs if x.length_attr in (None, x.type_attr)}
         attrs = {}
         for key, proto in protos.items():
-            if key in notes:
+            if key not in op.attrs:
+                if not key.startswith("_"):
+                    raise UnimplementedError(f"its attr {key!r} is not supported")
+            elif key in notes:
                 attrs[key] = restore_attr(op.attrs[key], proto, notes[key])
-            elif key in op.attrs and (self._outline.is_saved or key not in implied):
+            elif self._outline.is_saved or key not in implied:
                 attrs[key] = self._read(op.attrs[key], proto)
-            elif key not in op.attrs and not key.startswith("_"):
-                raise UnimplementedError(f"its attr {key!r} is not supported")
         if op.name == "Const" and "value" in attrs:
             attrs.setdefault("dtype", attrs["value"].dtype)
         is_old = self._outline.producer <= _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS
