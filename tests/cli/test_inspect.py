@@ -75,6 +75,11 @@ def test_a_graph_of_constants_has_them_for_outputs(report, graph_def):
     assert (names(found["outputs"]), found["weight_bytes"]) == (["a:0", "b:0"], 40)
 
 
+def test_columns_line_up_under_wide_characters(flowexec, graph_def):
+    lines = flowexec("inspect", graph_def("入力 Placeholder", "x Placeholder")).out.splitlines()
+    assert lines[1:3] == ["  入力:0  float32[...]", "  x:0     float32[...]"]
+
+
 def test_unsupported_ops_and_what_to_feed_instead(flowexec, report, graph_def):
     lines = "wav Placeholder", "a Decode wav", "b Features a", "y Neg b:1", "log MergeSummary y"
     found = report(model := graph_def(*lines))

@@ -219,7 +219,7 @@ def test_the_timeline_keeps_names_as_text_and_stays_small(session):
         )
     page = trace._repr_html_()
     texts = [x.text for x in ElementTree.fromstring(page).iter() if x.tag.endswith("text")]
-    assert any(text.startswith('<script>"&\ufffd!') for text in texts)
+    assert any(text.startswith(r'<script>"&\x00!') for text in texts)
     assert any(text.endswith("quicker nodes") for text in texts)
     assert len(page) < 50_000
     assert "<script>" not in trace.summary()._repr_html_()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from flowexec.display.traits import subgraphs
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
@@ -67,8 +68,8 @@ def unsupported_in(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
         if node._def.obstacle is not None:
             yield node
-        for attr in node._def.function_attrs:
-            yield from unsupported_in(node._attrs[attr].nodes)
+        for subgraph in subgraphs(node):
+            yield from unsupported_in(subgraph.nodes)
 
 
 def needed_for(outputs: Iterable[Tensor], stops: Iterable[Node] = ()) -> set[Node]:

@@ -12,8 +12,8 @@ from typing import Any
 from flowexec.cli import array_files, endpoints, models, terminal
 from flowexec.core.errors import OpError
 from flowexec.core.files import write_atomically
+from flowexec.display.wording import amount, first_few
 from flowexec.formats.graph_def import tensors
-from flowexec.formats.importing.outlining import Outline
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
@@ -37,10 +37,10 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
     options = parser.parse_all(words)
     if options.expand and options.html is None:
         parser.error("--expand needs --html")
-    graph, parsed = models.open_model(options)
+    graph, outline = models.open_model(options)
     if options.html is not None:
         _write_page(graph, options)
-    report = _report(graph, Outline(*parsed).nodes)
+    report = _report(graph, outline.nodes)
     terminal.show(json.dumps(report, indent=2).split("\n") if options.json else _lines(report))
 
 
@@ -107,14 +107,14 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield from _section("Likely outputs", map(_tensor_row, report["outputs"]))
     ops = [(op, f"{count:,}") for op, count in report["ops"].items()]
     yield from _section(f"Ops ({report['nodes']:,} nodes)", ops)
-    yield f"Weights: {_size(report['weight_bytes'])}"
+    yield f"Weights: {amount(report['weight_bytes'])}"
     if not report["unsupported"]:
         yield "Unsupported ops: none"
     for is_needed, title in [(True, "need"), (False, "do not need")]:
         if groups := [x for x in report["unsupported"] if x["needed"] == is_needed]:
             yield f"Unsupported ops that the likely outputs {title}:"
             for reason in dict.fromkeys(x["reason"] for x in groups):
-                rows = [(x["op"], _some(x["nodes"])) for x in groups if x["reason"] == reason]
+                rows = [_unsupported_row(x) for x in groups if x["reason"] == reason]
                 yield from terminal.table(rows, "  ")
                 yield f"    why: {reason}"
     if report["feed_instead"]:
@@ -133,11 +133,5 @@ def _tensor_row(tensor: dict[str, Any]) -> tuple[str, str, str]:
     return tensor["name"], f"{tensor['dtype']}[{shape}]", note
 
 
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _NODES_NAMED
-    return ", ".join(names[:_NODES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def _size(count: int) -> str:
-    rounded = f" ({count / 1e6:,.1f} MB)" if count >= 100_000 else ""
-    return f"{count:,} bytes{rounded}"
+def _unsupported_row(group: dict[str, Any]) -> tuple[str, str]:
+    return group["op"], ", ".join(first_few(group["nodes"], _NODES_NAMED))

@@ -6,6 +6,7 @@ import argparse
 
 from flowexec.formats.graph_def import reading
 from flowexec.formats.importing.graphs import add_nodes
+from flowexec.formats.importing.outlining import Outline
 from flowexec.formats.sources import naming
 from flowexec.graph.graph import Graph
 
@@ -20,13 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_model(options: argparse.Namespace) -> tuple[Graph, reading.Parsed]:
+def open_model(options: argparse.Namespace) -> tuple[Graph, Outline]:
     """A node of an op that is not registered becomes a stand-in, even in a saved graph."""
     for library in options.library:
         from flowexec.plugins.loading import load_op_library  # It brings in the scheduler.
 
         load_op_library(library)
     with naming(options.model, "read"):
-        parsed = reading.parse(options.model)
-        add_nodes(graph := Graph(), parsed, {}, "", lenient=True)
-    return graph, parsed
+        outline = add_nodes(graph := Graph(), reading.parse(options.model), {}, "", lenient=True)
+    return graph, outline

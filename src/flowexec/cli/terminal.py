@@ -9,18 +9,25 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, TextIO
 
 from flowexec.core.errors import suggestion
+from flowexec.display.wording import aligned, printable
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
+        self._known_options: list[str] = []
         super().__init__(allow_abbrev=False, **settings)
+
+    def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
+        action = super().add_argument(*names, **settings)
+        self._known_options += action.option_strings
+        return action
 
     def parse_all(self, words: Sequence[str]) -> argparse.Namespace:
         options, rest = self.parse_known_args(words)
         for word in rest:
             if word.startswith("-"):
                 option = word.partition("=")[0]
-                hint = suggestion(option, self._option_string_actions)
+                hint = suggestion(option, self._known_options)
                 self.error(f"there is no option {option}{hint}")
         if rest:
             self.error(f"unexpected {rest[0]!r}; give one MODEL, and one value to each option")
@@ -30,15 +37,8 @@ class Parser(argparse.ArgumentParser):
         super().error(printable(message))
 
 
-def printable(text: str) -> str:
-    """With control characters, line ends among them, spelt as Python spells them."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
-
-
 def table(rows: Iterable[Sequence[str]], indent: str = "") -> list[str]:
-    cells = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return [indent + line for line in aligned(list(map(printable, row)) for row in rows)]
 
 
 def show(lines: Iterable[str]) -> None:

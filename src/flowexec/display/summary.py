@@ -80,19 +80,12 @@ def _bytes_cell(tensor: Tensor, memory: Memory) -> str:
 def _memory_notes(memory: Memory, shapes: Mapping[Tensor, Shape]) -> Iterator[str]:
     size, node = memory.peak
     where = "" if node is None else f", at {node.name!r}"
-    yield f"estimated peak: {'at least ' * bool(memory.left_out)}{_amount(size)}{where}"
+    yield f"estimated peak: {'at least ' * bool(memory.left_out)}{w.amount(size)}{where}"
     if memory.constants:
-        yield f"constants, held for the life of the graph: {_amount(memory.constants)} more"
+        yield f"constants, held for the life of the graph: {w.amount(memory.constants)} more"
     if memory.left_out:
         listed = [f"{w.short_name(x)} {x.dtype}{shapes[x]}" for x in memory.left_out]
         count = w.counted(len(listed), "tensor")
         yield f"left out, {count} of unknown size: {', '.join(w.first_few(listed, 3))}"
         if names := sorted({name for x in memory.left_out for name in shapes[x].names}):
             yield f"to count more, give a size to {', '.join(w.first_few(names, 8))}"
-
-
-def _amount(size: int) -> str:
-    units = ["KiB", "MiB", "GiB", "TiB"]
-    power = min(max(size.bit_length() - 1, 0) // 10, len(units))
-    exact = w.counted(size, "byte")
-    return f"{size / 1024**power:,.1f} {units[power - 1]} ({exact})" if power else exact

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from flowexec.display.trace_events import lanes
 from flowexec.display.trace_summary import by_node, cost, duration, op_label
+from flowexec.display.wording import printable
 from flowexec.scheduler.spans import STOPPED, Span, TracedStep
 
 _LABELS, _BARS, _TOTALS = 270, 520, 70  # the widths of the three columns
@@ -87,11 +88,10 @@ class _Canvas:
 
     def _row(self, spans: list[Span], origin: float) -> None:
         first = spans[0]
-        label = first.name + (
-            "" if first.name.endswith(op_label(first)) else f" · {op_label(first)}"
-        )
-        if len(first.name) > _LABEL_CHARACTERS:
-            label = f"…{first.name[1 - _LABEL_CHARACTERS :]}"
+        name, op = printable(first.name), printable(op_label(first))
+        label = name if name.endswith(op) else f"{name} · {op}"
+        if len(name) > _LABEL_CHARACTERS:
+            label = f"…{name[1 - _LABEL_CHARACTERS :]}"
         elif len(label) > _LABEL_CHARACTERS:
             label = f"{label[: _LABEL_CHARACTERS - 1]}…"
         self._text(_LABELS - 12, label, 'text-anchor="end"', hover=f"{first.name}\n{first.op}")
@@ -156,4 +156,4 @@ def _details(span: Span) -> str:
 
 
 def _escaped(text: str) -> str:
-    return html.escape("".join(x if x.isprintable() or x == "\n" else "\ufffd" for x in text))
+    return html.escape("\n".join(map(printable, text.split("\n"))))

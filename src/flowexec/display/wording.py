@@ -44,6 +44,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def amount(size: int) -> str:
+    """Of memory."""
+    units = ["KiB", "MiB", "GiB", "TiB"]
+    power = min(max(size.bit_length() - 1, 0) // 10, len(units))
+    exact = counted(size, "byte")
+    return f"{size / 1024**power:,.1f} {units[power - 1]} ({exact})" if power else exact
+
+
 def first_few(items: Sequence[str], most: int) -> list[str]:
     return [*items[:most], f"and {len(items) - most:,} more"] if len(items) > most else [*items]
 
