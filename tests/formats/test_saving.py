@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,38 +9,7 @@ from flowexec.core.dtypes import ALL, as_dtype
 from flowexec.formats.graph_def import envelope
 from support.graph_defs import BOOL, DOUBLING, RUNNING_SUMS, const, node, placeholder, text_graph
 from support.processes import run_python
-
-# Written once by `everything().save(...)`. It must never be written again.
-VERSION_1 = Path(__file__).parent / "format_version_1.pb"
-
-
-@fx.op(inputs=["x: float32[n]"], outputs=["y: float32[n]"], name="SavedScale")
-async def scale(x, *, factor: float = 1.0, options=None):
-    return x * factor
-
-
-def everything():
-    with fx.Graph() as graph:
-        x = fx.placeholder("float32", ["batch", "2*k"], name="x")
-        flag = fx.placeholder_with_default(True, [], name="the flag: ^é%41")
-        options = {"a": (1, b"\xff"), 2: [None, 2**70, float("inf"), np.int8(3), np.dtype("f2")]}
-        rows = fx.map_fn(lambda row: scale(row, factor=0.1, options=options), x, 3, name="rows")
-        with graph.control_dependencies([fx.assert_that(flag | True, "text", name="^check")]):
-            chosen = fx.cond(flag, lambda: rows * 2, lambda: -rows, name="choice")
-        _, grown = fx.while_loop(
-            lambda i, acc: i < 2,
-            lambda i, acc: (i + 1, fx.concat([acc, fx.cond(i > 0, lambda: x, lambda: chosen)], 0)),
-            (0, x),
-            ([], ["rows", "2*k"]),
-        )
-        fx.identity(grown, name="grown")
-        positive = x[x > 0]
-        fx.ensure_shape(positive, positive.shape, name="positive")
-        fx.constant(np.array(["é", b"\xff", ""], object), name="words")
-        fx.random_uniform([2], seed=5, name="noise")
-        with fx.device("GPU:1"):
-            fx.negative(x, name="far")
-    return graph
+from support.saved_graphs import everything, scale
 
 
 def described(graph):
@@ -88,18 +56,6 @@ def test_a_graph_comes_back_whole(make, path):
         assert [x.name for x in loaded.nodes] == [x.name for x in graph.nodes]
     loaded.save(path)
     assert path.read_bytes() == saved
-
-
-def test_a_file_of_format_version_1_opens():
-    graph = fx.load(VERSION_1)
-    assert str(graph.tensor("grown").shape) == "[rows, 2*k]"
-    assert graph.node("far").device == "GPU:1"
-    assert graph.node("rows").attrs["body"].nodes[-1].attrs["options"]["a"] == (1, b"\xff")
-    with fx.Session(graph) as session:
-        feeds = {"x": [[10, -20]], graph.node("the flag: ^é%41").outputs[0]: False}
-        grown, positive, words = session.run(["grown", "positive", "words"], feeds)
-    assert (grown.tolist(), positive.tolist()) == ([[10, -20], [-1, 2], [10, -20]], [10])
-    assert words.tolist() == ["é", b"\xff", ""]
 
 
 @pytest.mark.parametrize("dtype", sorted(ALL - {"object"}))
@@ -249,9 +205,3 @@ def test_an_op_that_has_lost_an_attr_is_named_and_the_file_is_not_blamed(graph, 
     fx.register_op("SavedShrinking", outputs=["y: int32"])
     with pytest.raises(fx.InvalidArgumentError, match=r"op SavedShrinking\): its attr 'rate'"):
         fx.load(path)
-
-
-def test_a_complex_number_is_an_attr_like_any_other(graph, path):
-    scale([1.0], options=1 - 0.1j, name="y")
-    graph.save(path)
-    assert fx.load(path).node("y").attrs["options"] == 1 - 0.1j

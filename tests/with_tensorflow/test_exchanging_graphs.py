@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from google.protobuf import text_format
+from tensorflow.python.framework import op_def_registry
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import flowexec as fx
+from flowexec.core.registry import REGISTRY
+from support.saved_graphs import OWN_OPS
 
 v1 = tf.compat.v1
 X = np.random.default_rng(0).standard_normal((4, 5, 3)).astype(np.float32)
@@ -25,6 +28,15 @@ def assert_same(content, fetches, feeds):
         for got in (session.run(fetches, feeds), compiled(*feeds.values())):
             for ours, theirs in zip(got, expected, strict=True):
                 np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_built_in_ops_have_tensorflows_names_for_their_outputs_and_attrs():
+    ours = {name: op for name, op in REGISTRY.ops.items() if op.module is None}
+    assert {name for name in ours if op_def_registry.get(name) is None} == OWN_OPS
+    for name in ours.keys() - OWN_OPS:
+        theirs = op_def_registry.get(name)
+        assert [x.name for x in ours[name].outputs] == [x.name for x in theirs.output_arg], name
+        assert ours[name].attrs.keys() <= {x.name for x in theirs.attr}, name
 
 
 def test_tensorflow_runs_a_saved_graph(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import json
 import reprlib
 from collections.abc import Mapping
@@ -10,23 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import Symbolic
+from flowexec.core import dims as d
 from flowexec.core.dtypes import Array, as_dtype, name_of
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import Shape
 from flowexec.formats.graph_def import tensors
 from flowexec.formats.graph_def.schema import message
 
-_ATTR = "_flowexec"
+NOTES_ATTR = "_flowexec"
 
 
 def read_notes(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(json.loads(attrs[_ATTR].s)) if _ATTR in attrs else {}
+    return dict(json.loads(attrs[NOTES_ATTR].s)) if NOTES_ATTR in attrs else {}
 
 
 def write_notes(attrs: Any, notes: Mapping[str, Any]) -> None:
     if notes:
-        attrs[_ATTR].s = json.dumps(notes, separators=(",", ":")).encode()
+        attrs[NOTES_ATTR].s = json.dumps(notes, separators=(",", ":")).encode()
 
 
 def write_noted_array(array: Array, proto: Any) -> Any:
@@ -64,9 +65,9 @@ def to_json(value: Any) -> Any:
         case np.dtype() if as_dtype(value) == value:
             return {"dtype": name_of(value)}
         case Shape():
-            return {"shape": to_json(value.dims)}
-        case Symbolic():
-            return {"size": to_json(value.terms)}
+            return {"shape": None if value.dims is None else to_json(list(value.dims))}
+        case d.Symbolic():
+            return {"size": [[factor, *names] for names, factor in value.terms]}
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) is list:
@@ -100,7 +101,13 @@ def from_json(data: Any) -> Any:
         "dict": dict,
         "dtype": as_dtype,
         "shape": Shape,
-        "size": Symbolic,
+        "size": _size,
         "tuple": tuple,
     }
     return makers[kind](from_json(content))
+
+
+def _size(terms: list[list[Any]]) -> d.Dim:
+    """It is worked out, so that a file does not depend on the order that `dims` keeps terms in."""
+    products = [functools.reduce(d.multiply, map(d.named, names), x) for x, *names in terms]
+    return functools.reduce(d.add, products)

@@ -18,6 +18,7 @@ from flowexec.core.op_def import OpDef
 from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.core.specs import ArgDef
 from flowexec.formats.graph_def import limits, tensors
+from flowexec.formats.graph_def.notes import NOTES_ATTR
 from flowexec.formats.graph_def.reading import FREEZE
 from flowexec.formats.importing.op_lookup import find_op
 from flowexec.formats.importing.outline import ALIAS, Block, Entry
@@ -62,7 +63,8 @@ class StandIns:
 
 def _serialised_attrs(entry: Entry) -> dict[str, bytes]:
     """A protobuf would keep its whole file in memory, and could not be sent to a cluster."""
-    return {key: x.SerializeToString(deterministic=True) for key, x in entry.attrs.items()}
+    keys = sorted(entry.attrs.keys() - {NOTES_ATTR})
+    return {key: entry.attrs[key].SerializeToString(deterministic=True) for key in keys}
 
 
 @functools.lru_cache(maxsize=1024)
