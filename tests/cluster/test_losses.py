@@ -112,7 +112,7 @@ def test_a_step_that_kills_every_worker_is_given_up(function_of):
         return os._exit(1) if x else x
 
     f = function_of(poison)
-    with pytest.raises(fx.UnavailableError, match="4 workers in turn died"):
+    with pytest.raises(fx.UnavailableError, match="2 workers in turn died"):
         f(1)
     assert f(0) == 0
 

@@ -65,10 +65,14 @@ def test_ten_thousand_nodes_are_all_counted_in_a_few_boxes(build):
     assert nodes_shown(drawing) == len(g.nodes)
 
 
-@pytest.mark.parametrize("g", [layers(1, 3000), fan(3000), tangle(1500, [""])], ids=repr)
-def test_following_the_hints_leads_to_single_nodes(g):
-    seen = {box.hover[0] for box in items(g, "node")}
-    new = items(g, "node")
+@pytest.mark.parametrize(
+    "build",
+    [lambda: layers(1, 3000), lambda: fan(3000), lambda: tangle(1500, [""])],
+    ids=["chain", "fan", "tangle"],
+)
+def test_following_the_hints_leads_to_single_nodes(build):
+    new = items(g := build(), "node")
+    seen = {box.hover[0] for box in new}
     for _ in range(6):
         if not (hints := [x.hover[-1] for x in new if x.hover[-1].startswith("open it with")]):
             break

@@ -6,14 +6,24 @@ import importlib
 import os
 import socket
 
+import dask
 from distributed import Client, LocalCluster
 
 import flowexec as fx
+
+SETTINGS = {
+    # Workers start and restart with Dask imported already.
+    "distributed.worker.multiprocessing-method": "forkserver",
+    "distributed.scheduler.allowed-failures": 1,
+    # Or a worker is retired if it happens to be dead again 15 seconds after it first died.
+    "distributed.deploy.lost-worker-timeout": "1h",
+}
 
 
 @contextlib.contextmanager
 def local_cluster(workers, **options):
     with (
+        dask.config.set(SETTINGS),
         LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
