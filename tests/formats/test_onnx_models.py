@@ -1,6 +1,7 @@
 import asyncio
 import shutil
 import sys
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -288,6 +289,18 @@ def test_external_data_must_lie_in_the_models_folder(write, tmp_path):
     (path := tmp_path / "inner" / path.name).write_bytes(model.SerializeToString())
     with pytest.raises(fx.InvalidArgumentError, match="outside its folder"):
         fx.onnx_op(path)
+
+
+def test_no_second_copy_of_the_weights_is_kept(write):
+    fx.onnx_op(dense(write))  # So that nothing is left to import.
+    weights = np.ones((2000, 1000), "float32")
+    path = write("(float[n, 2000] x) => (float[n, 1000] y) { y = MatMul(x, w) }", w=weights)
+    tracemalloc.start()
+    try:
+        fx.onnx_op(path)
+        assert tracemalloc.get_traced_memory()[0] < weights.nbytes / 2
+    finally:
+        tracemalloc.stop()
 
 
 def test_two_models_of_one_file_name(write):

@@ -24,7 +24,7 @@ from flowexec.graph.tensor import Tensor
 
 
 class Drawing:
-    """Shows as SVG in a notebook, and anywhere else as a list of the same boxes and edges."""
+    """Made by `Graph.show`. It is SVG in a notebook, and elsewhere a list of boxes and edges."""
 
     def __init__(
         self,

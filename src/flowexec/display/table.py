@@ -9,7 +9,7 @@ from flowexec.display import wording as w
 
 
 class Table:
-    """Shows as HTML in a notebook, and as aligned text anywhere else."""
+    """Made by a graph's or a trace's `summary`. It is HTML in a notebook, and text elsewhere."""
 
     def __init__(
         self,

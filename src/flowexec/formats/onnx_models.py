@@ -31,7 +31,7 @@ from flowexec.graph.recipes import RECIPES
 from flowexec.graph.user_ops import OpBuilder
 
 
-def onnx_op(path: str | os.PathLike[str]) -> OnnxBuilder:
+def onnx_op(path: str | os.PathLike[str]) -> OpBuilder:
     """A builder for nodes that each run the ONNX model at `path`. It needs `flowexec[onnx]`.
 
     Call it with the model's inputs, by position or by name. It returns a tensor, or a tuple of
@@ -47,10 +47,10 @@ def onnx_op(path: str | os.PathLike[str]) -> OnnxBuilder:
         if name not in REGISTRY.ops:
             REGISTRY.add_op(_define(name, Path(path).parent, file))
         _write_recipes(name, Path(path).absolute(), file.digest)
-    return OnnxBuilder(name, Path(path).stem)
+    return _OnnxBuilder(name, Path(path).stem)
 
 
-class OnnxBuilder(OpBuilder):
+class _OnnxBuilder(OpBuilder):
     """Call it to add a node: inputs by position or name, and `name=`.
 
     An input that is called `name`, or by a Python keyword, takes a trailing underscore. Pass any

@@ -65,6 +65,8 @@ def open_session(model: bytes, folder: Path, external_data: Mapping[str, bytes])
         # That serves the main graph's weights alone.
         options.add_session_config_entry(_DATA_FOLDER, os.fsencode(folder.absolute()))
     _SESSIONS.add(session := _session(model, options))
+    # It keeps the whole file, only to be able to change providers. This is harmless if that ends.
+    session._model_bytes = None
     return session
 
 
