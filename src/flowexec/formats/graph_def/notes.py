@@ -109,5 +109,7 @@ def from_json(data: Any) -> Any:
 
 def _size(terms: list[list[Any]]) -> d.Dim:
     """It is worked out, so that a file does not depend on the order that `dims` keeps terms in."""
-    products = [functools.reduce(d.multiply, map(d.named, names), x) for x, *names in terms]
-    return functools.reduce(d.add, products)
+    total: d.Dim = 0
+    for factor, *names in terms:
+        total = d.add(total, functools.reduce(d.multiply, map(d.named, names), factor))
+    return total
