@@ -102,7 +102,7 @@ def generator(x):
     [
         ({"inputs": ["x: float"]}, lambda x, factor: x, "Attrs must be keyword-only"),
         ({"inputs": ["x: float"]}, lambda: 1, "cannot take the inputs ['x']"),
-        ({"inputs": ["x: float"]}, generator, "takes a function that returns"),
+        ({"inputs": ["x: float"]}, generator, "must be a function that returns"),
         ({"inputs": ["x: float"]}, max, "wrap it in a def"),
         ({"inputs": ["x: flaot32"]}, lambda x: x, "did you mean 'float32'"),
         ({"inputs": ["x: Float32"]}, lambda x: x, "did you mean 'float32'"),

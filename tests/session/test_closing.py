@@ -181,7 +181,7 @@ async def test_a_stuck_kernel_keeps_only_its_own_worker(session):
 
 @pytest.mark.parametrize("drain", [-1, None, float("nan"), "5"])
 def test_a_bad_drain_is_refused_and_closes_nothing(session, drain):
-    with pytest.raises(fx.InvalidArgumentError, match="drain is a number of seconds"):
+    with pytest.raises(fx.InvalidArgumentError, match="drain must be a number of seconds"):
         session.close(drain)
     assert session.run(fx.constant(1)) == 1
 

@@ -129,11 +129,11 @@ async def test_threads_bounds_the_workers(graph):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_steps": 0}, "max_steps is a whole number of at least 1, not 0"),
-        ({"max_steps": True}, "max_steps is a whole number"),
-        ({"max_steps": 1, "max_queued": -1}, "max_queued is a whole number of at least 0"),
+        ({"max_steps": 0}, "max_steps must be a whole number, 1 or more, not 0"),
+        ({"max_steps": True}, "max_steps must be a whole number"),
+        ({"max_steps": 1, "max_queued": -1}, "max_queued must be a whole number, 0 or more"),
         ({"max_queued": 1}, "max_queued needs max_steps"),
-        ({"threads": 1.5}, "threads is a whole number"),
+        ({"threads": 1.5}, "threads must be a whole number"),
     ],
 )
 def test_a_bad_limit_is_refused(graph, options, message):

@@ -276,7 +276,7 @@ def test_progress_shows_a_bar(double, capsys):
 @pytest.mark.parametrize(
     ("items", "options", "message"),
     [
-        ([], {"window": 0}, "window is a whole number of at least 1"),
+        ([], {"window": 0}, "window must be a whole number, 1 or more"),
         ([], {"timeout": "1"}, "timeout is a number"),
         (5, {}, "cannot map over 5"),
     ],

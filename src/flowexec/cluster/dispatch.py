@@ -27,9 +27,8 @@ from distributed.protocol import to_serialize
 from flowexec.cluster.depot import Depot
 from flowexec.cluster.host import LOST_WITH_EFFECTS, run_job
 from flowexec.cluster.messages import Failure, Job, Order, PlanSpec, Reply, Report
-from flowexec.core.errors import CancelledError, OpError, UnavailableError, locate
+from flowexec.core.errors import CancelledError, OpError, UnavailableError, described, locate
 from flowexec.scheduler.counters import Counters
-from flowexec.scheduler.step_watch import described
 
 T = TypeVar("T")
 

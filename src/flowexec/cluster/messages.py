@@ -15,9 +15,8 @@ from typing import Any, TypeAlias
 
 from flowexec.cluster.pickling import dumps
 from flowexec.compiler.fusion import Fusion
-from flowexec.core.errors import OpError, error_class
+from flowexec.core.errors import OpError, described, error_class
 from flowexec.scheduler.spans import TracedStep
-from flowexec.scheduler.step_watch import described
 
 # A node's name, and which of its outputs is meant, if any.
 Endpoint: TypeAlias = tuple[str, int | None]

@@ -20,13 +20,13 @@ from flowexec.core.errors import (
     InvalidArgumentError,
     OpError,
     UnavailableError,
+    described,
     locate,
 )
 from flowexec.scheduler.bells import AwaitedBell, Bell, ThreadBell
 from flowexec.scheduler.drivers import GRACE_SECONDS
 from flowexec.scheduler.spans import Recorder, TracedStep
 from flowexec.scheduler.step import Step
-from flowexec.scheduler.step_watch import described
 from flowexec.scheduler.waiting import wait_shielded
 
 if TYPE_CHECKING:

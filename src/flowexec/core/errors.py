@@ -63,7 +63,7 @@ class OpError(Exception):
         """What IPython shows in place of a traceback: the user's own lines, and the message."""
         shown: list[str] = []
         for error in [self] if self.__cause__ is None else [self.__cause__, self]:
-            text = f"{type(error).__name__}: {_text_of(error)}"
+            text = described(error)
             lines = [f"at {line}" for line in users_lines(error.__traceback__)]
             shown += [*(line for line in lines if line not in text), text]
         return shown
@@ -183,6 +183,22 @@ def error_class(code: int) -> type[OpError]:
     return next(cls for cls in OpError.__subclasses__() if cls.code == code)
 
 
+def copy_of(error: OpError) -> OpError:
+    copy = error._from_args(error.args).with_traceback(error.__traceback__)
+    copy.__dict__.update(error.__dict__)
+    copy.__cause__ = error.__cause__
+    return copy
+
+
+def described(error: BaseException) -> str:
+    """Its type and its text."""
+    try:
+        text = str(error)
+    except Exception:  # Reporting a failure must not fail, or its step would never end.
+        text = ""
+    return f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
 def locate(
     error: BaseException,
     phase: Phase,
@@ -196,14 +212,13 @@ def locate(
     """
     located: OpError
     if isinstance(error, OpError):
+        located = copy_of(error)
+        located.step_id = located.item_index = None
         # The error of a nested run names a node already; its whole text becomes the reason.
-        nested = error.node_name is not None or error.step_id is not None
-        located = error._from_args((str(error),) if nested else error.args)
-        located.__dict__.update(error.__dict__, step_id=None, item_index=None)
-        located.__cause__ = error if nested else error.__cause__
-        located.__traceback__ = error.__traceback__
+        if error.node_name is not None or error.step_id is not None:
+            located.args, located.__cause__ = (str(error),), error
     else:
-        located = UnknownError(f"{type(error).__name__}: {_text_of(error)}".removesuffix(": "))
+        located = UnknownError(described(error))
         located.__cause__ = error
     located.phase, located.node_name = phase, node_name
     located._op, located._details = op, tuple(details)
@@ -214,13 +229,6 @@ def suggestion(name: str, choices: Iterable[str]) -> str:
     """The tail of a message about a misspelt name, or nothing if no choice is close."""
     close = difflib.get_close_matches(name, list(choices), n=3)
     return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
-
-
-def _text_of(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:  # Reporting a failure must not fail, or its step would never end.
-        return ""
 
 
 def _survives_pickling(value: object) -> bool:

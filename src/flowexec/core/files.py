@@ -1,4 +1,4 @@
-"""Writing a file whole, or not at all."""
+"""Writing a file whole or not at all, and the system's refusals as our errors."""
 
 from __future__ import annotations
 
@@ -11,9 +11,17 @@ from pathlib import Path
 from flowexec.core.errors import (
     InvalidArgumentError,
     NotFoundError,
+    OpError,
     PermissionDeniedError,
     ResourceExhaustedError,
 )
+
+_KINDS: dict[int | None, type[OpError]] = {
+    errno.ENOENT: NotFoundError,
+    errno.EACCES: PermissionDeniedError,
+    errno.EPERM: PermissionDeniedError,
+    errno.ENOSPC: ResourceExhaustedError,
+}
 
 
 def write_atomically(path: Path, *parts: bytes) -> None:
@@ -34,10 +42,8 @@ def write_atomically(path: Path, *parts: bytes) -> None:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        kinds = {
-            errno.ENOENT: NotFoundError,
-            errno.EACCES: PermissionDeniedError,
-            errno.ENOSPC: ResourceExhaustedError,
-        }
-        kind = kinds.get(error.errno or 0, InvalidArgumentError)
-        raise kind(f"cannot write {path}: {error.strerror}") from None
+        raise file_error(error, f"cannot write {path}: ") from None
+
+
+def file_error(error: OSError, prefix: str = "") -> OpError:
+    return _KINDS.get(error.errno, InvalidArgumentError)(f"{prefix}{error.strerror}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -183,8 +182,3 @@ def _is_kernel_class(implementation: object) -> TypeGuard[type[OpKernel]]:
 def _code_of(cls: type[OpKernel]) -> object:
     method = cls.compute_async if issubclass(cls, AsyncOpKernel) else cls.compute
     return getattr(method, "__code__", None)
-
-
-def keyword_parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
-    parameters = inspect.signature(fn).parameters.values()
-    return [parameter for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import math
-import numbers
-import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.functions import check_function
+from flowexec.core.options import check_positive_seconds, checked_count, is_real, refusal
 
 ErrorTypes: TypeAlias = type[Exception] | Iterable[type[Exception]]
 
@@ -25,7 +23,7 @@ class Limit:
     size: int
 
     def __post_init__(self) -> None:
-        _check_count("a limit", self.size, least=1)
+        checked_count("a limit", self.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +34,9 @@ class Cache:
     ttl: float | None = None
 
     def __post_init__(self) -> None:
-        _check_count("a cache's size", self.size, least=1)
+        checked_count("a cache's size", self.size)
         if self.ttl is not None:
-            _check_seconds("a cache's ttl", self.ttl)
+            check_positive_seconds("a cache's ttl", self.ttl)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,14 +52,14 @@ class Batch:
     pad: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        _check_count("max_size", self.max_size, least=1)
-        if not _is_real(self.max_wait) or not 0 <= self.max_wait < math.inf:
-            raise _refusal("max_wait", "a finite number of seconds, 0 or more", self.max_wait)
+        checked_count("max_size", self.max_size)
+        if not is_real(self.max_wait) or not 0 <= self.max_wait < math.inf:
+            raise refusal("max_wait", "a finite number of seconds, 0 or more", self.max_wait)
         pad = {} if self.pad is None else self.pad
         if not isinstance(pad, Mapping) or not all(
             isinstance(name, str) and np.isscalar(value) for name, value in pad.items()
         ):
-            raise _refusal("pad", 'a dict of dimension names to values, such as {"seq": 0}', pad)
+            raise refusal("pad", 'a dict of dimension names to values, such as {"seq": 0}', pad)
         object.__setattr__(self, "pad", dict(pad))
 
 
@@ -97,19 +95,19 @@ def parse_policies(
 ) -> Policies | None:
     """The keywords, checked; None if they ask for nothing."""
     if retries is not None:
-        _check_count("retries", retries, least=0)
+        checked_count("retries", retries, least=0)
     elif retry_on is not None:
         raise InvalidArgumentError("retry_on does nothing without retries")
     if fallback is not None:
-        _check_fallback(fallback)
+        check_function("fallback", fallback)
     elif fallback_on is not None or budget is not None:
         stray = "fallback_on" if budget is None else "budget"
         raise InvalidArgumentError(f"{stray} does nothing without a fallback")
     for what, seconds in [("timeout", timeout), ("budget", budget)]:
         if seconds is not None:
-            _check_seconds(what, seconds)
+            check_positive_seconds(what, seconds)
     if not isinstance(batch, Batch | None):
-        raise _refusal("batch", "an fx.Batch", batch)
+        raise refusal("batch", "an fx.Batch", batch)
     policies = Policies(
         fallback=fallback,
         fallback_on=_error_types("fallback_on", fallback_on),
@@ -131,39 +129,10 @@ def _finite(seconds: float | None) -> float | None:
     return None if seconds is None or seconds == math.inf else float(seconds)
 
 
-def _is_real(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def _check_count(what: str, value: object, least: int) -> None:
-    if (count := as_int(value)) is None or count < least:
-        raise _refusal(what, f"a whole number, {least} or more", value)
-
-
-def _check_seconds(what: str, value: Any) -> None:
-    if not _is_real(value) or not value > 0:
-        raise _refusal(what, "a positive number of seconds", value)
-
-
-def _check_fallback(fn: Callable[..., Any]) -> None:
-    if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-        raise _refusal("fallback", "a function from the op's inputs to its outputs", fn)
-    try:
-        inspect.signature(fn)
-    except ValueError:
-        raise InvalidArgumentError(
-            f"the fallback {fn!r} hides its parameters; wrap it in a def"
-        ) from None
-
-
 def _error_types(what: str, given: Any) -> tuple[type[Exception], ...]:
     if given is None:
         return (Exception,)
     types = tuple(given) if isinstance(given, Iterable) else (given,)
     if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in types):
-        raise _refusal(what, "a subclass of Exception, or a tuple of them", given)
+        raise refusal(what, "a subclass of Exception, or a tuple of them", given)
     return types
-
-
-def _refusal(what: str, wanted: str, value: object) -> InvalidArgumentError:
-    return InvalidArgumentError(f"{what} must be {wanted}, not {reprlib.repr(value)}")

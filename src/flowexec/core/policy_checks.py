@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from flowexec.core.batch_axes import Declared, check_batchable
 from flowexec.core.dtypes import as_dtype
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.kernel import keyword_parameters
+from flowexec.core.functions import check_parameters
 from flowexec.core.op_def import OpDef
 from flowexec.core.policies import Policies
 from flowexec.core.specs import ArgDef
@@ -25,7 +23,7 @@ def check_policies_fit(policies: Policies | None, op: OpDef) -> None:
                 " while, say for how long with cache=fx.Cache(size, ttl=seconds)"
             )
         if policies.fallback is not None:
-            _check_fallback(policies.fallback, op)
+            check_parameters("the fallback", policies.fallback, op)
         if policies.batch is not None:
             inputs, outputs = declared("input", op.inputs), declared("output", op.outputs)
             check_batchable(policies.batch, inputs, outputs)
@@ -42,14 +40,3 @@ def declared(role: str, args: Sequence[ArgDef]) -> list[Declared]:
         )
         for arg in args
     ]
-
-
-def _check_fallback(fn: Callable[..., Any], op: OpDef) -> None:
-    attrs = dict.fromkeys(p.name for p in keyword_parameters(fn) if p.name in op.attrs)
-    try:
-        inspect.signature(fn).bind(*op.inputs, **attrs)
-    except TypeError as error:
-        names = [arg.name for arg in op.inputs]
-        raise InvalidArgumentError(
-            f"the fallback cannot take the inputs {names}: {error}"
-        ) from None

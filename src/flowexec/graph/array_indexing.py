@@ -22,7 +22,8 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape, broadcast
 from flowexec.graph.building import add_node, build
-from flowexec.graph.positions import counted_from_start, holds_tensors, int_tensor, size_along
+from flowexec.graph.operands import holds_tensors
+from flowexec.graph.positions import counted_from_start, int_tensor, size_along
 from flowexec.graph.tensor import Tensor
 
 

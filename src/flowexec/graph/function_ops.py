@@ -11,8 +11,9 @@ from typing import Any
 from flowexec.core.attrs import AttrDef
 from flowexec.core.dtypes import canonical_name
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.functions import check_function, check_parameters, keyword_parameters
 from flowexec.core.inference import ShapeFn
-from flowexec.core.kernel import FunctionKernel, KernelDef, keyword_parameters
+from flowexec.core.kernel import FunctionKernel, KernelDef
 from flowexec.core.op_def import OpDef, spec_list
 from flowexec.core.policies import Batch, Cache, ErrorTypes, Limit, parse_policies
 from flowexec.core.policy_checks import check_policies_fit
@@ -80,12 +81,7 @@ def op(
     input_specs, output_specs, attr_specs = map(spec_list, (inputs, outputs, attrs))
 
     def define(fn: Callable[..., Any]) -> FunctionOp:
-        if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-            raise InvalidArgumentError(f"@fx.op takes a function that returns, not {fn!r}")
-        try:
-            inspect.signature(fn)
-        except ValueError:
-            raise InvalidArgumentError(f"{fn!r} hides its parameters; wrap it in a def") from None
+        check_function("what @fx.op decorates", fn)
         module = user_module()
         function_name = getattr(fn, "__name__", type(fn).__name__)
         op_name = f"{module}.{function_name}" if name is None else checked_name(name)
@@ -99,7 +95,10 @@ def op(
             pure=pure,
             shape_fn=shape_fn,
         )
-        _check_parameters(fn, op_def)
+        try:
+            check_parameters("the function", fn, op_def)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"op {op_name}: {error}") from None
         check_policies_fit(policies, op_def)
         kernel = FunctionKernel(fn, expensive)
         op_def.own_kernel = KernelDef(op_name, kernel, module=module, policies=policies)
@@ -141,15 +140,3 @@ def _attr_for(parameter: inspect.Parameter) -> AttrDef:
     annotation = getattr(parameter.annotation, "__name__", parameter.annotation)
     kind = _KINDS.get(str(annotation), "any") if parameter.default is not None else "any"
     return AttrDef(parameter.name, kind)
-
-
-def _check_parameters(fn: Callable[..., Any], op_def: OpDef) -> None:
-    keywords = dict.fromkeys(parameter.name for parameter in keyword_parameters(fn))
-    try:
-        inspect.signature(fn).bind(*op_def.inputs, **keywords)
-    except TypeError as error:
-        names = [arg.name for arg in op_def.inputs]
-        raise InvalidArgumentError(
-            f"op {op_def.name}: the function cannot take the inputs {names}: {error}."
-            " Attrs must be keyword-only parameters, after a *"
-        ) from None

@@ -221,13 +221,10 @@ class Graph(ForkAware):
         """A Const for a plain operand. Most ops have one, and it has nothing left to check."""
         scope, op = current_scope.get(), REGISTRY.op("Const")
         name = self._names.free(scope.prefix + op.name)
-        attrs, inferred = (
-            {"value": array, "dtype": array.dtype},
-            Inferred([Facts.of(array)], (), ()),
-        )
-        return self._append(
-            Node(self, name, op, (), attrs, inferred, (), scope.device, source)
-        ).outputs[0]
+        attrs = {"value": array, "dtype": array.dtype}
+        inferred = Inferred([Facts.of(array)], (), ())
+        node = Node(self, name, op, (), attrs, inferred, (), scope.device, source)
+        return self._append(node).outputs[0]
 
     def _append(self, node: Node) -> Node:
         self._nodes.append(node)

@@ -37,13 +37,12 @@ def as_tensors(
     plain = []
     for arg, group in zip(op.inputs, result, strict=True):
         for position, operand in enumerate(group):
-            if _holds_tensor(operand):
-                operand = group[position] = graph._add(REGISTRY.op("Pack"), [operand], {}).outputs[
-                    0
-                ]
             if not isinstance(operand, Tensor):
-                plain.append((operand, arg, group, position))
-                continue
+                if not holds_tensors(operand):
+                    plain.append((operand, arg, group, position))
+                    continue
+                (operand,) = graph._add(REGISTRY.op("Pack"), [operand], {}).outputs
+                group[position] = operand
             if operand.node.graph is not graph:
                 group[position] = graph._capture(operand)
             if arg.type_attr is not None and arg.type_attr != arg.length_attr:
@@ -60,12 +59,13 @@ def as_tensors(
     return result
 
 
-def _holds_tensor(operand: object) -> bool:
-    if not isinstance(operand, list | tuple):
-        return False
-    kinds = set(map(type, operand))
+def holds_tensors(value: object) -> bool:
+    """Whether it is a tensor, or nested lists with one among them."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, Tensor)
+    kinds = set(map(type, value))  # Far quicker than a call for each of a million numbers.
     return Tensor in kinds or (
-        not kinds.isdisjoint((list, tuple)) and any(map(_holds_tensor, operand))
+        not kinds.isdisjoint((list, tuple)) and any(map(holds_tensors, value))
     )
 
 

@@ -12,13 +12,8 @@ from flowexec.core.dtypes import Array, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import normalize_axis
 from flowexec.graph.building import add_node
+from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor
-
-
-def holds_tensors(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(holds_tensors, value))
-    return isinstance(value, Tensor)
 
 
 def int_tensor(value: Any, dtype: str | None = None) -> Tensor:

@@ -118,7 +118,7 @@ def register_kernel(
     kind, on_host = device_kind(canonical_device(device)), frozenset(spec_list(host_memory))
 
     def register(cls: KernelClass) -> KernelClass:
-        _check_kernel_class(cls)
+        check_kernel_class(cls)
         kernel = KernelDef(op, cls, kind, constraints, on_host, user_module(), policies=policies)
         REGISTRY.add_kernel(kernel)
         return cls
@@ -131,7 +131,7 @@ def _dtype_names(types: Any) -> frozenset[str]:
     return frozenset(name_of(as_dtype(dtype)) for dtype in (types if several else [types]))
 
 
-def _check_kernel_class(cls: Any) -> None:
+def check_kernel_class(cls: Any) -> None:
     if not (isinstance(cls, type) and issubclass(cls, OpKernel)):
         raise InvalidArgumentError(
             f"{cls!r} is not a subclass of fx.OpKernel or fx.AsyncOpKernel;"

@@ -13,7 +13,8 @@ from flowexec.core.dtypes import DType, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.registry import REGISTRY
 from flowexec.graph.building import add_node, build
-from flowexec.graph.positions import holds_tensors, int_tensor
+from flowexec.graph.operands import holds_tensors
+from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
 
 

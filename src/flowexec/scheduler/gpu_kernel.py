@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from flowexec.compiler.program import argument_devices
@@ -13,10 +12,10 @@ from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.kernel import KernelDef, OpKernel
 from flowexec.core.sizes import Sizes
 from flowexec.devices import CPU, device_of, find_gpu
-from flowexec.devices.gpu import Gpu
 from flowexec.graph.node import Node, node_error
 from flowexec.scheduler.contract import Contract, Expected
 from flowexec.scheduler.hosted import HostedInstance
+from flowexec.scheduler.resuming import resumed_through
 
 if TYPE_CHECKING:
     from flowexec.scheduler.calls import Call
@@ -40,7 +39,8 @@ class HostedOnGpu(HostedInstance):
 
     def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
         result = self._gpu.run(super().begin, call, done)
-        return _awaited_on(self._gpu, result) if self.style == "coroutine" else result
+        # The GPU is current only between the waits, since other tasks share the thread.
+        return resumed_through(self._gpu.run, result) if self.style == "coroutine" else result
 
     def collect(self, call: Call, result: Any) -> list[Array]:
         return self._accept_all(call, call.outputs)
@@ -80,22 +80,3 @@ class _GpuContract(Contract):
         if self._devices[index] == CPU:
             return super().accept(index, value, expected, sizes)
         return self._checked(index, value, expected, sizes)
-
-
-async def _awaited_on(gpu: Gpu, coroutine: Coroutine[Any, Any, Any]) -> Any:
-    return await _resumed_on(gpu, coroutine)
-
-
-@types.coroutine
-def _resumed_on(gpu: Gpu, coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    """The GPU is current only between the waits, since other tasks share the thread."""
-    resume, value = coroutine.send, None
-    while True:
-        try:
-            wait = gpu.run(resume, value)
-        except StopIteration as returned:
-            return returned.value
-        try:
-            resume, value = coroutine.send, (yield wait)
-        except BaseException as error:
-            resume, value = coroutine.throw, error

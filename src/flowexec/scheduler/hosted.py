@@ -13,13 +13,13 @@ from flowexec.core.arrays import read_only
 from flowexec.core.attrs import get_attr
 from flowexec.core.context import UNSET, ComputeContext, ConstructionContext
 from flowexec.core.dtypes import Array
+from flowexec.core.functions import keyword_parameters
 from flowexec.core.kernel import (
     AsyncOpKernel,
     FunctionKernel,
     KernelDef,
     NativeKernel,
     OpKernel,
-    keyword_parameters,
 )
 from flowexec.core.op_def import arg_length, flat_args, regroup
 from flowexec.core.signature import ShapePattern

@@ -18,7 +18,7 @@ from typing import Any
 
 from flowexec.core.forks import ForkAware
 
-_lowest_free_level = contextvars.ContextVar("flowexec_lowest_free_level", default=0)
+lowest_free_level = contextvars.ContextVar("flowexec_lowest_free_level", default=0)
 # Of a step that runs in the background: the thread that will block until it ends.
 waiting_thread = contextvars.ContextVar[int | None]("flowexec_waiting_thread", default=None)
 
@@ -67,7 +67,7 @@ def mark_blocked_loop(context: contextvars.Context) -> None:
     """Note in a blocking step's context that it holds the loop of this thread, if that is ours."""
     thread = threading.current_thread()
     if isinstance(thread, _LoopThread):
-        context.run(_lowest_free_level.set, max(thread.level + 1, _lowest_free_level.get()))
+        context.run(lowest_free_level.set, max(thread.level + 1, lowest_free_level.get()))
 
 
 class SessionLoops(ForkAware):
@@ -88,7 +88,7 @@ class SessionLoops(ForkAware):
         sniffio = sys.modules.get("sniffio")
         if sniffio and context.get(sniffio.current_async_library_cvar):
             context.run(sniffio.current_async_library_cvar.set, None)
-        level = context.get(_lowest_free_level, 0)
+        level = context.get(lowest_free_level, 0)
         with self._lock:
             if level not in self._threads:
                 self._threads[level] = _LoopThread(level)

@@ -31,7 +31,7 @@ class Span:
     end: float = 0.0
     running: float = 0.0
     output_shapes: list[RealShape] = field(default_factory=list)
-    error: str | None = None
+    error: str | None = None  # An exception would keep its frames, and their arrays, alive.
     is_critical: bool = False
     # Of a span that may wait: when it ran. Its subgraphs' work is not its own.
     slices: list[tuple[float, float]] | None = field(default=None, repr=False)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from flowexec.compiler.plan import Plan
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import OpError
+from flowexec.core.errors import OpError, described
 from flowexec.graph.node import Node
 from flowexec.scheduler.numerics import check_outputs
 from flowexec.scheduler.spans import STOPPED, Recorder, Span, TracedStep
@@ -124,11 +124,6 @@ class FrameWatch:
 
     def inside(self, begun: Begun, plan: Plan) -> FrameWatch:
         return FrameWatch(self._step, plan, begun.span)
-
-
-def described(error: BaseException) -> str:
-    """As text, since an exception would keep its frames, and their arrays, alive."""
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 def finish(span: Span, end: float) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import time
-import types
-from collections.abc import Callable, Coroutine, Generator, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from flowexec.core.dtypes import Array
 from flowexec.scheduler.hosted import HostedKernel
+from flowexec.scheduler.resuming import resumed_through
 from flowexec.scheduler.step_watch import Begun, FrameWatch
 
 if TYPE_CHECKING:
@@ -32,9 +32,9 @@ class WatchedKernel(HostedKernel):
         begun = self._begun[id(call)] = watch.begin([self.node], call.inputs)
         if self.style in ("coroutine", "callback"):
             begun.span.slices = []
-        with _running(watch, begun):
-            result = self._kernel.begin(call, done)
-        return _timed(result, watch, begun) if self.style == "coroutine" else result
+        run = functools.partial(_run_slice, watch, begun)
+        result = run(self._kernel.begin, call, done)
+        return resumed_through(run, result) if self.style == "coroutine" else result
 
     def collect(self, call: Call, result: Any) -> list[Array]:
         assert call.frame.watch is not None
@@ -54,36 +54,18 @@ class WatchedKernel(HostedKernel):
             call.frame.watch.fail(begun, error)
 
 
-@contextlib.contextmanager
-def _running(watch: FrameWatch, begun: Begun) -> Iterator[None]:
+def _run_slice(watch: FrameWatch, begun: Begun, fn: Callable[..., Any], *arguments: object) -> Any:
     span, start = begun.span, time.perf_counter()
-    if is_sliced := span.slices is not None and not span.end:
-        slices = span.slices or []
-        span.slices = slices
+    slices = None if span.end else span.slices
+    if slices is not None:
         slices.append((start, 0.0))
     try:
-        yield
+        return fn(*arguments)
+    except StopIteration:  # A coroutine has returned.
+        raise
     except BaseException as error:
         watch.fail(begun, error)
         raise
     finally:
-        if is_sliced:
+        if slices is not None:
             slices[-1] = start, time.perf_counter()
-
-
-@types.coroutine
-def _timed(
-    coroutine: Coroutine[Any, Any, Any], watch: FrameWatch, begun: Begun
-) -> Generator[Any, Any, Any]:
-    """`coroutine`, with a slice noted for each stretch between its waits."""
-    resume, value = coroutine.send, None
-    while True:
-        with _running(watch, begun):
-            try:
-                wait = resume(value)
-            except StopIteration as returned:
-                return returned.value
-        try:
-            resume, value = coroutine.send, (yield wait)
-        except BaseException as error:
-            resume, value = coroutine.throw, error

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import functools
 import math
-import numbers
 import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -21,6 +20,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError, Code, InvalidArgumentError, OpError
 from flowexec.core.kernel import KernelDef
 from flowexec.core.memo import Memo
+from flowexec.core.options import is_real, refusal
 from flowexec.core.sizes import Sizes
 from flowexec.devices import CPU, device_of, find_gpu
 from flowexec.graph.node import Node
@@ -207,8 +207,8 @@ class Executable:
 
 
 def deadline_after(timeout: float) -> float | None:
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or math.isnan(timeout):
-        raise InvalidArgumentError(f"timeout is a number of seconds or None, not {timeout!r}")
+    if not is_real(timeout) or math.isnan(timeout):
+        raise refusal("timeout", "a number of seconds or None", timeout)
     return None if timeout == math.inf else time.monotonic() + float(timeout)
 
 

@@ -8,14 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from flowexec.core.errors import InvalidArgumentError, NotFoundError
-from flowexec.core.kernel import FunctionKernel, KernelDef, OpKernel, keyword_parameters
+from flowexec.core.functions import check_function, check_parameters
+from flowexec.core.kernel import FunctionKernel, KernelDef, OpKernel
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.devices import CPU, device_kind
-from flowexec.graph.function_ops import FunctionOp, _check_parameters
+from flowexec.graph.function_ops import FunctionOp
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
-from flowexec.graph.user_ops import OpBuilder, _check_kernel_class
+from flowexec.graph.user_ops import OpBuilder, check_kernel_class
 from flowexec.kernels.variables import OPS as VARIABLE_OPS
 from flowexec.session.walking import all_nodes
 
@@ -79,15 +80,12 @@ def _checked(fake: Any, op: OpDef) -> Any:
     fake = fake.fn if isinstance(fake, FunctionOp) else fake
     try:
         if isinstance(fake, type):
-            _check_kernel_class(fake)
+            check_kernel_class(fake)
         elif not callable(fake) or isinstance(fake, OpBuilder):
             raise InvalidArgumentError(f"{reprlib.repr(fake)} is no function or kernel class")
         else:
-            _check_parameters(fake, op)
-            needed = [x.name for x in keyword_parameters(fake) if x.default is x.empty]
-            if stray := [name for name in needed if name not in op.attrs]:
-                raise InvalidArgumentError(f"the op has no attr {stray[0]!r} to give the function")
-    except (InvalidArgumentError, ValueError) as error:  # A C function may hide its parameters.
-        reason = str(error).removeprefix(f"op {op.name}: ")
-        raise InvalidArgumentError(f"the override of op {op.name}: {reason}") from None
+            check_function("it", fake)
+            check_parameters("the function", fake, op)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"the override of op {op.name}: {error}") from None
     return fake

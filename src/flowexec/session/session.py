@@ -13,6 +13,7 @@ from typing import Any, Self
 from flowexec.compiler.fusion import Fusion
 from flowexec.compiler.placement import Placer
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.options import checked_count, checked_seconds
 from flowexec.graph import upward
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
@@ -27,7 +28,6 @@ from flowexec.session.executable import Executable, deadline_after, note_failure
 from flowexec.session.feeds import resolve_feed
 from flowexec.session.fetches import Repack, flatten_fetches
 from flowexec.session.growth import GrowthWatch
-from flowexec.session.options import checked_count, checked_seconds
 from flowexec.session.overrides import Overrides
 from flowexec.session.remote import Cluster, Runnable
 from flowexec.session.state import State

@@ -20,12 +20,10 @@ import numpy as np
 from flowexec.core.dtypes import Array, as_dtype, name_of
 from flowexec.core.errors import (
     DataLossError,
-    InvalidArgumentError,
-    NotFoundError,
-    PermissionDeniedError,
     ResourceExhaustedError,
     UnimplementedError,
 )
+from flowexec.core.files import file_error
 
 VERSION = 1
 
@@ -51,8 +49,7 @@ def read(path: Path) -> dict[str, Array]:
     try:
         content = path.read_bytes()
     except OSError as error:
-        kinds = {FileNotFoundError: NotFoundError, PermissionError: PermissionDeniedError}
-        raise kinds.get(type(error), InvalidArgumentError)(error.strerror) from None
+        raise file_error(error) from None
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             return _decode(archive)

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol, TypeAlias
 
 from flowexec.core.errors import OpError
-from flowexec.session.options import checked_count
+from flowexec.core.options import checked_count
 
 
 class Pending(Protocol):

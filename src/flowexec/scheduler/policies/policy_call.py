@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from flowexec.compiler.plan import Unit
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import OpError
+from flowexec.core.errors import OpError, copy_of
 from flowexec.graph.node import Node, node_error
 from flowexec.scheduler.contract import Contract, Expected
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
@@ -84,14 +84,7 @@ class PolicyCall:
         if step.failures:
             return
         if self._contract is None and isinstance(error, OpError) and error.node_name is not None:
-            step.fail(_copy_of(error))  # It names the node at fault, within the subgraph.
+            step.fail(copy_of(error))  # It names the node at fault, within the subgraph.
         else:
             shapes = [array.shape for array in self.inputs]
             step.fail(node_error(self.unit.nodes[0], error, "compute", shapes))
-
-
-def _copy_of(error: OpError) -> OpError:
-    copy = error._from_args(error.args).with_traceback(error.__traceback__)
-    copy.__dict__.update(error.__dict__)
-    copy.__cause__ = error.__cause__
-    return copy

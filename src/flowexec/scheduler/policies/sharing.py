@@ -14,7 +14,7 @@ from flowexec.graph.node import Node
 from flowexec.scheduler.calls import Call
 from flowexec.scheduler.frame import Frame
 from flowexec.scheduler.hosted import HostedKernel
-from flowexec.scheduler.loops import _lowest_free_level
+from flowexec.scheduler.loops import lowest_free_level
 from flowexec.scheduler.policies.attempt import Attempt
 from flowexec.scheduler.policies.request import OnEnd, Outcome, Request
 from flowexec.scheduler.step import Step
@@ -26,7 +26,7 @@ _UNWANTED = CancelledError("no step waits for this call any more")
 
 def lane_of(step: Step) -> Lane:
     """Steps share only within a lane: a nested one may hold a loop, a worker or a slot."""
-    level = step.context.get(_lowest_free_level, 0)
+    level = step.context.get(lowest_free_level, 0)
     if step.enclosing_call is None:
         return level, False, None
     return level, True, next(enclosing_holders(step), None)
@@ -92,7 +92,7 @@ class SharedStep(Step):
         self._rings = _Bell()
         super().__init__(sponsor._runtime, sponsor.kernels, None, self._rings)  # type: ignore[arg-type]
         self.context = contextvars.Context()
-        self.context.run(_lowest_free_level.set, lane_of(sponsor)[0])
+        self.context.run(lowest_free_level.set, lane_of(sponsor)[0])
         self.has_driver = False
         self._origin = sponsor.origin
         self._runtime.adopt(self)

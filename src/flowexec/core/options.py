@@ -1,0 +1,35 @@
+"""Checks of what configures an op, a session or a stream, made where it is written."""
+
+from __future__ import annotations
+
+import numbers
+import reprlib
+from typing import TypeGuard
+
+from flowexec.core.dims import as_int
+from flowexec.core.errors import InvalidArgumentError
+
+
+def refusal(name: str, wanted: str, value: object) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+
+
+def is_real(value: object) -> TypeGuard[float]:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def checked_count(name: str, value: object, least: int = 1) -> int:
+    if (count := as_int(value)) is None or count < least:
+        raise refusal(name, f"a whole number, {least} or more", value)
+    return count
+
+
+def checked_seconds(name: str, value: object) -> float:
+    if not (is_real(value) and value >= 0):
+        raise refusal(name, "a number of seconds, 0 or more", value)
+    return float(value)
+
+
+def check_positive_seconds(name: str, value: object) -> None:
+    if not (is_real(value) and value > 0):
+        raise refusal(name, "a positive number of seconds", value)
