@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo search test test-gpu test-tensorflow soak sanitize lint docs notebooks bench plot accuracy clean
+.PHONY: demo search test test-gpu test-tensorflow soak sanitize lint check-dist docs notebooks bench plot accuracy clean
 
 demo: .venv/.examples
 	.venv/bin/python examples/digits_service.py
@@ -45,6 +45,10 @@ lint: .venv/.lint
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+PYTHONS ?= python3.11 python3.13
+check-dist: .venv/.lint
+	.venv/bin/python scripts/check_dist.py $(PYTHONS)
 
 docs: .venv/.test
 	.venv/bin/python scripts/op_reference.py docs/ops.md

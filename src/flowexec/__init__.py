@@ -3,6 +3,7 @@
 import typing as _typing
 
 from flowexec.core.context import ComputeContext, ConstructionContext, current_context
+from flowexec.core.dims import Dim
 from flowexec.core.errors import (
     AbortedError,
     AlreadyExistsError,
@@ -31,8 +32,8 @@ from flowexec.graph.function_ops import op
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.scopes import device, name_scope
-from flowexec.graph.tensor import Tensor
-from flowexec.graph.user_ops import register_kernel, register_op
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.graph.user_ops import OpBuilder, register_kernel, register_op
 from flowexec.kernels.activations import (
     elu,
     exp,
@@ -145,12 +146,15 @@ if _typing.TYPE_CHECKING:
     from flowexec.formats.importing import import_graph_def, load
     from flowexec.formats.onnx_models import onnx_op
     from flowexec.plugins.loading import load_op_library
-    from flowexec.session import CompiledFunction, Session
+    from flowexec.session import AsyncStream, CompiledFunction, Session, Stats, Stream
 else:
     # Building a graph needs neither asyncio nor the compiler, which take most of the time to load.
     _LOADED_ON_USE = {
+        "AsyncStream": "flowexec.session",
         "CompiledFunction": "flowexec.session",
         "Session": "flowexec.session",
+        "Stats": "flowexec.session",
+        "Stream": "flowexec.session",
         "Trace": "flowexec.display.trace",
         "explain_shape": "flowexec.display.explanation",
         "import_graph_def": "flowexec.formats.importing",
@@ -175,6 +179,7 @@ __all__ = [
     "AbortedError",
     "AlreadyExistsError",
     "AsyncOpKernel",
+    "AsyncStream",
     "Batch",
     "Cache",
     "CancelledError",
@@ -184,6 +189,7 @@ __all__ = [
     "ConstructionContext",
     "DataLossError",
     "DeadlineExceededError",
+    "Dim",
     "FailedPreconditionError",
     "Graph",
     "InferenceContext",
@@ -192,6 +198,7 @@ __all__ = [
     "Limit",
     "Node",
     "NotFoundError",
+    "OpBuilder",
     "OpError",
     "OpKernel",
     "OutOfRangeError",
@@ -199,7 +206,10 @@ __all__ = [
     "ResourceExhaustedError",
     "Session",
     "Shape",
+    "Stats",
+    "Stream",
     "Tensor",
+    "TensorLike",
     "Trace",
     "UnauthenticatedError",
     "UnavailableError",

@@ -1,4 +1,7 @@
-"""The edge of a graph: a value that a step will compute, with NumPy's operators."""
+"""The edge of a graph: a value that a step will compute, with NumPy's operators.
+
+The modules that build an operator of several nodes import this one, so it imports them on use.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flowexec.core.arrays import as_array, convert
 from flowexec.core.dtypes import DType
@@ -15,8 +19,6 @@ from flowexec.core.shapes import Shape
 from flowexec.graph import upward
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
-
     from flowexec.graph.graph import Graph
     from flowexec.graph.node import Node
 
@@ -57,7 +59,7 @@ class Tensor:
     @property
     def T(self) -> Tensor:
         """The tensor with its axes reversed."""
-        from flowexec.graph.operators import reverse_axes  # It imports this module.
+        from flowexec.graph.operators import reverse_axes
 
         return reverse_axes(self)
 
@@ -74,7 +76,7 @@ class Tensor:
     def _divide(self, x: object, y: object) -> Tensor:
         if self.dtype.kind not in "iu":
             return self._apply("RealDiv", x, y)
-        from flowexec.graph.building import all_or_nothing  # It imports this module.
+        from flowexec.graph.building import all_or_nothing
 
         with all_or_nothing("RealDiv", None, x, y):
             return self._apply("RealDiv", *as_divisible(x, y))
@@ -128,44 +130,28 @@ class Tensor:
         return self._apply("Pow", other, self)
 
     def __matmul__(self, other: TensorLike) -> Tensor:
-        from flowexec.graph.operators import matmul
-
-        return matmul(self, other)
+        return _matmul(self, other)
 
     def __rmatmul__(self, other: TensorLike) -> Tensor:
-        from flowexec.graph.operators import matmul
-
-        return matmul(other, self)
+        return _matmul(other, self)
 
     def __and__(self, other: TensorLike) -> Tensor:
-        from flowexec.graph.operators import bitwise
-
-        return bitwise("BitwiseAnd", self, other)
+        return _bitwise("BitwiseAnd", self, other)
 
     def __rand__(self, other: TensorLike) -> Tensor:
-        from flowexec.graph.operators import bitwise
-
-        return bitwise("BitwiseAnd", other, self)
+        return _bitwise("BitwiseAnd", other, self)
 
     def __or__(self, other: TensorLike) -> Tensor:
-        from flowexec.graph.operators import bitwise
-
-        return bitwise("BitwiseOr", self, other)
+        return _bitwise("BitwiseOr", self, other)
 
     def __ror__(self, other: TensorLike) -> Tensor:
-        from flowexec.graph.operators import bitwise
-
-        return bitwise("BitwiseOr", other, self)
+        return _bitwise("BitwiseOr", other, self)
 
     def __xor__(self, other: TensorLike) -> Tensor:
-        from flowexec.graph.operators import bitwise
-
-        return bitwise("BitwiseXor", self, other)
+        return _bitwise("BitwiseXor", self, other)
 
     def __rxor__(self, other: TensorLike) -> Tensor:
-        from flowexec.graph.operators import bitwise
-
-        return bitwise("BitwiseXor", other, self)
+        return _bitwise("BitwiseXor", other, self)
 
     def __lshift__(self, other: TensorLike) -> Tensor:
         return self._apply("LeftShift", self, other)
@@ -180,9 +166,7 @@ class Tensor:
         return self._apply("RightShift", other, self)
 
     def __invert__(self) -> Tensor:
-        from flowexec.graph.operators import bitwise
-
-        return bitwise("Invert", self)
+        return _bitwise("Invert", self)
 
     def __abs__(self) -> Tensor:
         from flowexec.graph.operators import absolute
@@ -216,7 +200,7 @@ class Tensor:
     __hash__ = object.__hash__
 
     def __getitem__(self, key: Any) -> Tensor:
-        from flowexec.graph.indexing import subscript  # It imports this module.
+        from flowexec.graph.indexing import subscript
 
         return subscript(self, key)
 
@@ -239,7 +223,19 @@ class Tensor:
         )
 
 
-TensorLike: TypeAlias = "Tensor | ArrayLike"
+TensorLike: TypeAlias = Tensor | ArrayLike
+
+
+def _bitwise(op: str, *operands: TensorLike) -> Tensor:
+    from flowexec.graph.operators import bitwise
+
+    return bitwise(op, *operands)
+
+
+def _matmul(a: TensorLike, b: TensorLike) -> Tensor:
+    from flowexec.graph.operators import matmul
+
+    return matmul(a, b)
 
 
 def as_divisible(*operands: Any) -> list[Any]:

@@ -18,6 +18,7 @@ from flowexec.devices import canonical_device, device_kind
 from flowexec.graph.building import build
 from flowexec.graph.node import builder_error
 from flowexec.graph.scopes import checked_name
+from flowexec.graph.tensor import Tensor
 
 KernelClass = TypeVar("KernelClass", bound=type[OpKernel])
 
@@ -36,7 +37,8 @@ class OpBuilder:
     def _definition(self) -> OpDef:
         return REGISTRY.op(self._op)
 
-    def __call__(self, /, *inputs: Any, name: str | None = None, **attrs: Any) -> Any:
+    def __call__(self, /, *inputs: Any, name: str | None = None, **attrs: Any) -> Tensor | Any:
+        """Add the node. A type checker takes the result for one tensor, as it mostly is."""
         op = self._definition()
         names = [arg.name for arg in op.inputs]
         for key in [*names, *op.attrs]:

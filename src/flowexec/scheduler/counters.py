@@ -12,6 +12,8 @@ from flowexec.core.forks import ForkAware
 
 
 class Stats(TypedDict):
+    """What `Session.stats` gives. Later releases may add keys."""
+
     steps: int
     running: int
     queued: int

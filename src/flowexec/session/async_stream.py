@@ -17,7 +17,10 @@ from flowexec.session.window import Window
 
 
 class AsyncStream(AsyncIterator[Any]):
-    """A wait for a result can be cancelled, and asked for again, with nothing lost."""
+    """The results of `CompiledFunction.map_async`, for `async for` and `async with`.
+
+    A wait for a result can be cancelled, and asked for again, with nothing lost.
+    """
 
     def __init__(self, window: Window, items: Iterable[Any] | AsyncIterable[Any]) -> None:
         self._window = window

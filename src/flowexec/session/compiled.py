@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import AsyncIterable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+import typing
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Generic
 
 from flowexec.compiler.explain import explain
+from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.scheduler.background import BackgroundStep
 from flowexec.scheduler.spans import Recorder
@@ -20,10 +22,16 @@ from flowexec.session.stream import Stream
 from flowexec.session.window import Pending, Start, Window
 
 if TYPE_CHECKING:
+    from typing_extensions import TypeVar  # Checkers have it. Python has defaults from 3.13.
+
     from flowexec.session.session import Session
 
+    Result = TypeVar("Result", covariant=True, default=Any)
+else:
+    Result = typing.TypeVar("Result", covariant=True)
 
-class CompiledFunction:
+
+class CompiledFunction(Generic[Result]):
     """Call it, or await `run_async`, with a value for each input. It keeps its session alive."""
 
     def __init__(
@@ -34,7 +42,7 @@ class CompiledFunction:
         self._counters = session._counters
         self._executable = executable
         self._arity = len(executable.feeds.tensors)
-        self._repack = repack
+        self._repack: Callable[[list[Array]], Result] = repack
         self._timeout = timeout
         self._shortcut: Shortcut = no_shortcut
         if timeout is None and isinstance(executable, Executable) and executable.direct is not None:
@@ -42,7 +50,7 @@ class CompiledFunction:
 
     def __call__(
         self, *inputs: Any, timeout: float | None = None, trace: Recorder | None = None
-    ) -> Any:
+    ) -> Result:
         """Run one step, blocking. `timeout` replaces the one given to `compile`."""
         if self._runtime.closed:
             refuse_step(self._runtime)
@@ -64,7 +72,7 @@ class CompiledFunction:
 
     async def run_async(
         self, *inputs: Any, timeout: float | None = None, trace: Recorder | None = None
-    ) -> Any:
+    ) -> Result:
         """Run one step, awaited. `timeout` replaces the one given to `compile`."""
         if self._runtime.closed:
             refuse_step(self._runtime)

@@ -8,10 +8,11 @@ import os
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, TypeAlias, overload
 
 from flowexec.compiler.fusion import Fusion
 from flowexec.compiler.placement import Placer
+from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.options import checked_count, checked_seconds
 from flowexec.graph import upward
@@ -31,6 +32,8 @@ from flowexec.session.growth import GrowthWatch
 from flowexec.session.overrides import Overrides
 from flowexec.session.remote import Cluster, Runnable
 from flowexec.session.state import State
+
+Feeds: TypeAlias = Mapping[Any, Any]  # tensors or names, to values
 
 _MAX_PLANS = 64
 _DRAIN_SECONDS = 5.0
@@ -99,10 +102,30 @@ class Session:
         """The graph that it runs, including nodes added since."""
         return self._graph
 
+    @overload
+    def run(
+        self,
+        fetches: Tensor,
+        feeds: Feeds | None = ...,
+        *,
+        timeout: float | None = ...,
+        trace: Recorder | None = ...,
+        to_host: bool = ...,
+    ) -> Array: ...
+    @overload
     def run(
         self,
         fetches: Any,
-        feeds: Mapping[Any, Any] | None = None,
+        feeds: Feeds | None = ...,
+        *,
+        timeout: float | None = ...,
+        trace: Recorder | None = ...,
+        to_host: bool = ...,
+    ) -> Any: ...
+    def run(
+        self,
+        fetches: Any,
+        feeds: Feeds | None = None,
         *,
         timeout: float | None = None,
         trace: Recorder | None = None,
@@ -128,10 +151,30 @@ class Session:
         finally:
             next(counters.ended)
 
+    @overload
+    async def run_async(
+        self,
+        fetches: Tensor,
+        feeds: Feeds | None = ...,
+        *,
+        timeout: float | None = ...,
+        trace: Recorder | None = ...,
+        to_host: bool = ...,
+    ) -> Array: ...
+    @overload
     async def run_async(
         self,
         fetches: Any,
-        feeds: Mapping[Any, Any] | None = None,
+        feeds: Feeds | None = ...,
+        *,
+        timeout: float | None = ...,
+        trace: Recorder | None = ...,
+        to_host: bool = ...,
+    ) -> Any: ...
+    async def run_async(
+        self,
+        fetches: Any,
+        feeds: Feeds | None = None,
         *,
         timeout: float | None = None,
         trace: Recorder | None = None,
@@ -154,6 +197,24 @@ class Session:
         finally:
             next(counters.ended)
 
+    @overload
+    def compile(
+        self,
+        fetches: Tensor,
+        inputs: Iterable[Tensor | str] = ...,
+        *,
+        timeout: float | None = ...,
+        to_host: bool = ...,
+    ) -> CompiledFunction[Array]: ...
+    @overload
+    def compile(
+        self,
+        fetches: Any,
+        inputs: Iterable[Tensor | str] = ...,
+        *,
+        timeout: float | None = ...,
+        to_host: bool = ...,
+    ) -> CompiledFunction[Any]: ...
     def compile(
         self,
         fetches: Any,
@@ -254,9 +315,7 @@ class Session:
             to_host,
         )
 
-    def _prepare(
-        self, fetches: Any, feeds: Mapping[Any, Any] | None, to_host: bool
-    ) -> tuple[Runnable, Repack]:
+    def _prepare(self, fetches: Any, feeds: Feeds | None, to_host: bool) -> tuple[Runnable, Repack]:
         self._growth.note_run()
         if type(feeds) is not dict and feeds is not None and not isinstance(feeds, Mapping):
             raise InvalidArgumentError(

@@ -14,7 +14,10 @@ from flowexec.session.window import Window
 
 
 class Stream(Iterator[Any]):
-    """Items are taken on the consumer's thread, and only while it asks for a result."""
+    """The results of `CompiledFunction.map`: an iterator, and a context manager that closes it.
+
+    Items are taken on the consumer's thread, and only while it asks for a result.
+    """
 
     def __init__(self, window: Window, items: Iterable[Any]) -> None:
         self._window = window
