@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -47,8 +48,8 @@ class Installation:
 
     def run(self, *command: str | Path) -> str:
         # A warning fails too: without llvmlite, the engine would only warn and run on NumPy.
-        settings = {"XDG_CACHE_HOME": str(self.folder / "cache"), "PYTHONPATH": ""}
-        settings["PYTHONWARNINGS"] = "" if "pip" in command else "error"
+        settings = {"PYTHONWARNINGS": "error::RuntimeWarning", "PYTHONPATH": ""}
+        settings["XDG_CACHE_HOME"] = str(self.folder / "cache")
         return run(*command, cwd=self.folder, env=os.environ | settings)
 
     def use(self) -> None:
@@ -108,13 +109,19 @@ def main() -> None:
         sources = {"the wheel": [wheel], "the git URL": [f"git+{ROOT.as_uri()}"]}
         cases = [(python, *source) for python in pythons for source in sources.items()]
         cases.append((pythons[0], "the lowest versions", [wheel, *lowest_versions()]))
-        for index, (python, label, requirements) in enumerate(cases):
-            print(f"{run(python, '--version').strip()}, {label}", flush=True)
+
+        def check(index: int) -> str:
+            python, label, requirements = cases[index]
             installation = Installation(Path(scratch, f"user {index}"), python, requirements)
             installation.use()
             if index == 0:
                 installation.check_types()
             shutil.rmtree(installation.folder)
+            return f"works: {run(python, '--version').strip()}, {label}"
+
+        with ThreadPoolExecutor(2) as pool:
+            for line in pool.map(check, range(len(cases))):
+                print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ def test_nothing_that_is_written_later_changes_a_kept_result(session, x):
     result = session.run(y, {x: [1]})
     with pytest.raises(ValueError, match="read-only"):
         result[0] = 9
-    result.shape = ()
+    result.resize(())
     session.run(y, {x: [5]})
     assert session.run(y, {x: [1]}).tolist() == [2]
 

@@ -277,7 +277,7 @@ def test_progress_shows_a_bar(double, capsys):
     ("items", "options", "message"),
     [
         ([], {"window": 0}, "window must be a whole number, 1 or more"),
-        ([], {"timeout": "1"}, "timeout is a number"),
+        ([], {"timeout": "1"}, "timeout must be a number"),
         (5, {}, "cannot map over 5"),
     ],
 )
