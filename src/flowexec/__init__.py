@@ -33,19 +33,7 @@ from flowexec.graph.node import Node
 from flowexec.graph.scopes import device, name_scope
 from flowexec.graph.tensor import Tensor
 from flowexec.graph.user_ops import register_kernel, register_op
-from flowexec.kernels.activations import (
-    elu,
-    exp,
-    expm1,
-    leaky_relu,
-    log_softmax,
-    relu,
-    relu6,
-    sigmoid,
-    softmax,
-    softplus,
-    tanh,
-)
+from flowexec.kernels.activations import elu, leaky_relu, relu, relu6, sigmoid, softplus, tanh
 from flowexec.kernels.arithmetic import add, divide, maximum, minimum, multiply, negative, subtract
 from flowexec.kernels.axes import expand_dims, squeeze, transpose
 from flowexec.kernels.casting import bitcast, cast, decode_raw
@@ -98,10 +86,20 @@ from flowexec.kernels.normalization import batch_norm
 from flowexec.kernels.one_hot import one_hot
 from flowexec.kernels.padding import pad
 from flowexec.kernels.pooling import avg_pool, max_pool
-from flowexec.kernels.powers import log, log1p, power, rsqrt, sqrt, square, squared_difference
+from flowexec.kernels.powers import (
+    exp,
+    expm1,
+    log,
+    log1p,
+    power,
+    rsqrt,
+    sqrt,
+    square,
+    squared_difference,
+)
 from flowexec.kernels.ranges import arange
 from flowexec.kernels.ranking import top_k
-from flowexec.kernels.reductions import all, any, argmax, argmin, max, mean, min, prod, sum
+from flowexec.kernels.reductions import all, any, max, mean, min, prod, sum
 from flowexec.kernels.reordering import flip
 from flowexec.kernels.repeating import broadcast_to, tile
 from flowexec.kernels.reshape import reshape
@@ -115,9 +113,11 @@ from flowexec.kernels.sampling import (
     truncated_normal,
 )
 from flowexec.kernels.scans import cumprod, cumsum
+from flowexec.kernels.searching import argmax, argmin
 from flowexec.kernels.segments import unsorted_segment_sum
 from flowexec.kernels.selecting import argwhere, where
 from flowexec.kernels.shape_queries import rank, shape, size
+from flowexec.kernels.softmax import log_softmax, softmax
 from flowexec.kernels.sources import constant, no_op, placeholder
 from flowexec.kernels.splitting import split, unstack
 from flowexec.kernels.sums import add_n, bias_add

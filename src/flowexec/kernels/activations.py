@@ -1,59 +1,27 @@
-"""The exponential, and the activation functions of neural networks."""
+"""The elementwise activation functions of neural networks."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from flowexec.core.arrays import QUIET
-from flowexec.core.dtypes import COMPLEX, FLOATS, REALS, Array, accumulator
-from flowexec.core.emitter import Element, Emitter, FusionRule, Reduction, RowFusion
-from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext, unchanged_shape
+from flowexec.core.dtypes import COMPLEX, FLOATS, REALS, Array
+from flowexec.core.emitter import Element, Emitter, FusionRule
+from flowexec.core.inference import unchanged_shape
 from flowexec.core.lowering import Finish
-from flowexec.core.shapes import normalize_axis
-from flowexec.graph.building import add_node, all_or_nothing
+from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.builders import all_axes, plain_axis
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import unary, widened
-from flowexec.kernels.powers import fuse_log1p
+from flowexec.kernels.powers import fuse_log1p, fuse_small_expm1
 
 _LAYER = "features", "activations"
 # Just below zero, and above it. They keep a mean of 0 and a variance of 1 from layer to layer.
 _SELU_SLOPES = 1.7580993408473768, 1.0507009873554805
-
-unary("Exp", FLOATS | COMPLEX, lambda e, x: e.exp(x))("exp")
-
-
-def exp(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """e to the power of each element."""
-    return add_node("Exp", x, name=name)
-
-
-def _fuse_small_expm1(e: Emitter, x: Element) -> Element:
-    # `exp(x) - 1` is `2 t / (1 - t)`, where `t = tanh(x / 2)`. Below about 1, nothing cancels.
-    t = e.tanh(e.multiply(x, e.constant(0.5, x)))
-    curve = e.divide(e.add(t, t), e.subtract(e.constant(1, x), t))
-    return e.select(e.compare("==", t, e.constant(0, x)), x, curve)
-
-
-def _fuse_expm1(e: Emitter, x: Element) -> Element:
-    large = e.subtract(e.exp(x), e.constant(1, x))
-    return e.select(e.compare("<", x, e.constant(0.5, x)), _fuse_small_expm1(e, x), large)
-
-
-unary("Expm1", FLOATS | COMPLEX, _fuse_expm1)("expm1")
-
-
-def expm1(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`exp(x) - 1`, precise even where `x` is tiny."""
-    return add_node("Expm1", x, name=name)
-
 
 unary("Tanh", FLOATS | COMPLEX, lambda e, x: e.tanh(x))("tanh")
 
@@ -139,7 +107,7 @@ def leaky_relu(x: TensorLike, alpha: float = 0.2, *, name: str | None = None) ->
 
 
 def _fuse_elu(e: Emitter, x: Element) -> Element:
-    return e.select(e.compare("<", x, e.constant(0, x)), _fuse_small_expm1(e, x), x)
+    return e.select(e.compare("<", x, e.constant(0, x)), fuse_small_expm1(e, x), x)
 
 
 @unary("Elu", FLOATS, _fuse_elu, _LAYER)
@@ -183,83 +151,3 @@ def _softplus(x: Array, *, xp: ModuleType) -> Any:
 def softplus(x: TensorLike, *, name: str | None = None) -> Tensor:
     """`log(1 + exp(x))`, without overflow."""
     return add_node("Softplus", x, name=name)
-
-
-def _softmax_shape(c: InferenceContext) -> None:
-    if c.input(0).rank == 0:
-        raise InvalidArgumentError("logits must have at least one dimension")
-    c.set_output(0, c.input(0))
-
-
-def _of_logits(
-    name: str, *steps: tuple[FusionRule | Reduction, tuple[int, ...]]
-) -> Callable[[Any], Any]:
-    """Its fused `steps` follow two: the largest logit, and the logits less that."""
-    form = RowFusion(
-        [("max", (0,)), (lambda e, x, largest: e.subtract(x, largest), (0, 1)), *steps]
-    )
-    return builtin(
-        name,
-        inputs=["logits: T"],
-        outputs=[f"{name.lower()}: T"],
-        attrs=[type_attr("T", FLOATS)],
-        shape_fn=_softmax_shape,
-        row_fusion=lambda attrs, inputs: form,
-        cost=lambda inputs, output: 5 * math.prod(output),
-    )
-
-
-def _less_their_largest(logits: Array) -> Any:
-    last = range(logits.ndim)[-1]  # NumPy would take axis -1 of a scalar.
-    wide = logits.astype(accumulator(logits.dtype), order="C", copy=False)
-    return wide - wide.max(last, keepdims=True) if wide.size else wide.copy()
-
-
-def _along(op: str, x: TensorLike, axis: int, name: str | None) -> Tensor:
-    """An op that works along the last axis, applied along any."""
-    if type(axis) is int and axis == -1:
-        return add_node(op, x, name=name)
-    with all_or_nothing(op, name, x):
-        swap = all_axes(x)
-        axis = normalize_axis(plain_axis(axis), len(swap))
-        swap[axis], swap[-1] = swap[-1], axis
-        if axis == len(swap) - 1:
-            return add_node(op, x, name=name)
-        along_last = add_node(op, add_node("Transpose", x, swap))
-        return add_node("Transpose", along_last, swap, name=name)
-
-
-@_of_logits(
-    "Softmax",
-    (lambda e, x: e.exp(x), (2,)),
-    ("sum", (3,)),
-    (lambda e, x, total: e.divide(x, total), (3, 4)),
-)
-def _softmax(logits: Array, *, xp: ModuleType) -> Any:
-    result = _less_their_largest(logits)
-    xp.exp(result, out=result)
-    result /= result.sum(-1, keepdims=True)
-    return result.astype(logits.dtype, copy=False)
-
-
-def softmax(x: TensorLike, axis: int = -1, *, name: str | None = None) -> Tensor:
-    """`exp(x)`, scaled to sum to 1 along `axis`."""
-    return _along("Softmax", x, axis, name)
-
-
-@_of_logits(
-    "LogSoftmax",
-    (lambda e, x: e.exp(x), (2,)),
-    ("sum", (3,)),
-    (lambda e, total: e.log(total), (4,)),
-    (lambda e, x, log: e.subtract(x, log), (2, 5)),
-)
-def _log_softmax(logits: Array, *, xp: ModuleType) -> Any:
-    result = _less_their_largest(logits)
-    result -= xp.log(xp.exp(result).sum(-1, keepdims=True))
-    return result.astype(logits.dtype, copy=False)
-
-
-def log_softmax(x: TensorLike, axis: int = -1, *, name: str | None = None) -> Tensor:
-    """`log(softmax(x, axis))`, finite even where the softmax underflows."""
-    return _along("LogSoftmax", x, axis, name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from flowexec.core.registry import REGISTRY
 from flowexec.graph.building import add_node, build
 from flowexec.graph.positions import holds_tensors, int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
+
+_Axis = TypeVar("_Axis")
 
 
 def plain_axis(axis: object) -> int:
@@ -32,6 +34,11 @@ def all_axes(x: TensorLike) -> list[int]:
             f"the rank of {x!r} is unknown; give the axes, or pin it with fx.ensure_shape"
         )
     return list(range(rank))
+
+
+def flat_unless_axis(x: TensorLike, axis: _Axis | None) -> tuple[TensorLike, _Axis | int]:
+    """For a builder that, as in NumPy, works on `x` flattened when it is given no axis."""
+    return (add_node("Reshape", x, [-1]), 0) if axis is None else (x, axis)
 
 
 def as_tensor(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:

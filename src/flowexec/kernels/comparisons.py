@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.dtypes import FLOATS, REALS, Array
-from flowexec.core.emitter import Comparison, FusionRule
+from flowexec.core.emitter import Comparison, Element, Emitter, FusionRule
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import SCALAR, broadcast
@@ -36,7 +36,7 @@ def _equality_shape(c: InferenceContext) -> None:
 
 
 def _define_equality(name: str, comparison: Comparison, ufunc: str) -> None:
-    def fuse(e: Any, x: Any, y: Any) -> Any:
+    def fuse(e: Emitter, x: Element, y: Element) -> Element:
         return e.compare(comparison, x, y)
 
     @builtin(

@@ -18,10 +18,10 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import SCALAR, Shape, broadcast
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.accumulating import wide_sum
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
 from flowexec.kernels.linalg import product_cost, stacked_product
-from flowexec.kernels.reductions import wide_sum
 
 # The labels of an array's axes. Those under an ellipsis are numbered from its end: -2, -1.
 _Labels: TypeAlias = list[str | int]

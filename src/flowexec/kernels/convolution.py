@@ -39,6 +39,7 @@ from flowexec.kernels.windows import (
     lower_windows,
     padding_attrs,
     slides,
+    slides_of,
     steps_attr,
     windows,
 )
@@ -156,7 +157,7 @@ def _convolve(xp: ModuleType, x: Array, kernel: Array, moves: list[Slide]) -> An
 
 def _lower(site: Site, x: Array, kernel: Array, *, is_depthwise: bool) -> Array:
     tape, attrs, finish = site.tape, site.attrs, site.finish
-    moves = slides(*map(attrs.get, ("strides", "padding", "explicit_paddings", "dilations")))  # type: ignore[arg-type]
+    moves = slides_of(attrs)
     order, back = channels_last(attrs["data_format"])
     images, (height, width, depth, count) = x.transpose(order), kernel.shape
     if depth != images.shape[3] or (is_depthwise and count > 1):

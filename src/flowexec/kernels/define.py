@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from flowexec.core.emitter import FusionRule, RowFusion
 from flowexec.core.inference import Facts, ShapeFn, ValueFn
@@ -19,6 +19,8 @@ from flowexec.core.shapes import Shape
 from flowexec.core.specs import parse_attr
 
 INDEX_TYPE = "{int32, int64} = DT_INT32"
+
+_KernelClass = TypeVar("_KernelClass", bound=type)
 
 # Every op is declared on import, and most of their attrs are alike.
 _parse_attr = functools.cache(parse_attr)
@@ -81,6 +83,24 @@ def builtin(
         constraints = {} if kernel_types is None else {"T": kernel_types}
         REGISTRY.add_kernel(KernelDef(name, kernel, "CPU", constraints, frozenset(host_memory)))
         return fn
+
+    return register
+
+
+def builtin_class(
+    name: str,
+    *,
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str],
+    attrs: Sequence[str],
+    shape_fn: ShapeFn,
+) -> Callable[[_KernelClass], _KernelClass]:
+    """As `builtin`, for a kernel with state or subgraphs. Its nodes are never folded or merged."""
+    REGISTRY.add_op(OpDef.parse(name, inputs, outputs, map(_parse_attr, attrs), shape_fn=shape_fn))
+
+    def register(kernel: _KernelClass) -> _KernelClass:
+        REGISTRY.add_kernel(KernelDef(name, kernel))
+        return kernel
 
     return register
 

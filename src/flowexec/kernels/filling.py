@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.dtypes import ALL, Array, DType, DTypeLike, as_dtype
+from flowexec.core.emitter import Element, Emitter
 from flowexec.core.inference import InferenceContext, unchanged_shape
 from flowexec.core.lowering import Lowering
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
@@ -79,7 +80,7 @@ def ones(shape: IntsLike, dtype: DTypeLike = "float32", *, name: str | None = No
 
 
 def _define_like(name: str, number: int, types: frozenset[str]) -> None:
-    def fuse(e: Any, x: Any) -> Any:
+    def fuse(e: Emitter, x: Element) -> Element:
         return e.constant(number, x)
 
     @builtin(

@@ -16,10 +16,10 @@ from flowexec.core.shapes import Shape, normalize_axis, unknown_shape
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import counted_from_start, int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.builders import as_tensor, plain_axis
+from flowexec.kernels.builders import as_tensor, flat_unless_axis, plain_axis
 from flowexec.kernels.define import builtin, output_cost
 from flowexec.kernels.filling import scalar_of
-from flowexec.kernels.inputs import elements, ints, known_ints, require_axes
+from flowexec.kernels.inputs import axis_in, elements, known_ints, require_axes
 
 _INDICES = "Tindices: {int16, int32, int64}"
 BAD_INDICES_POLICY = "bad_indices_policy: {'', 'DEFAULT', 'ERROR', 'IGNORE'} = ''"
@@ -92,7 +92,7 @@ def _gather_value(c: InferenceContext, axis: Array | None, batch_dims: int) -> A
     cost=output_cost,
 )
 def _gather(params: Array, indices: Array, axes: Array, *, xp: ModuleType, batch_dims: int) -> Any:
-    axis = normalize_axis(ints(axes, "axis", 0)[0], params.ndim)
+    axis = axis_in(axes, "axis", params.ndim)
     if batch_rank := _batch_rank(batch_dims, indices.ndim):
         _batch_shape(Shape(params.shape), Shape(indices.shape), axis, batch_rank)
     shape = (*params.shape[:axis], *indices.shape[batch_rank:], *params.shape[axis + 1 :])
@@ -150,9 +150,8 @@ def take(
 ) -> Tensor:
     """The slices at `indices` along `axis`, or of `x` flattened. Negative ones count back."""
     with all_or_nothing("GatherV2", name, x, indices):
+        x, axis = flat_unless_axis(x, axis)
         x = as_tensor(x)
-        if axis is None:
-            x, axis = add_node("Reshape", x, [-1]), 0
         positions = counted_from_start(indices, x, plain_axis(axis))
         return add_node("GatherV2", x, positions, axis, name=name)
 

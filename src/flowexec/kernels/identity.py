@@ -9,15 +9,13 @@ from flowexec.core.context import ComputeContext
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import NUMBERS, Array
 from flowexec.core.inference import InferenceContext, ShapeFn, unchanged_shape
-from flowexec.core.kernel import AsyncOpKernel, KernelDef
+from flowexec.core.kernel import AsyncOpKernel
 from flowexec.core.lowering import BLIND
-from flowexec.core.op_def import OpDef
-from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape, ShapeLike
 from flowexec.core.sizes import Sizes
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.define import builtin, builtin_class, type_attr
 from flowexec.kernels.inputs import same_elements
 
 
@@ -47,6 +45,11 @@ def identity(x: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("Identity", x, name=name)
 
 
+def stop_gradient(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x` itself. It matters only to a graph that is taken to TensorFlow and trained there."""
+    return add_node("StopGradient", x, name=name)
+
+
 def _identity_n_shape(c: InferenceContext) -> None:
     for index in range(c.num_inputs):
         c.set_output(index, c.input(index))
@@ -70,11 +73,6 @@ def _identity_n_value(c: InferenceContext) -> list[list[Dim] | None]:
 )
 def _identity_n(*inputs: Array) -> tuple[Array, ...]:
     return inputs
-
-
-def stop_gradient(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x` itself. It matters only to a graph that is taken to TensorFlow and trained there."""
-    return add_node("StopGradient", x, name=name)
 
 
 def _ensure_shape_shape(c: InferenceContext) -> None:
@@ -115,22 +113,17 @@ def placeholder_with_default(
     return add_node("PlaceholderWithDefault", default, shape=shape, name=name)
 
 
+@builtin_class(
+    "TestAsyncIdentity",
+    inputs=["in: T"],
+    outputs=["out: T"],
+    attrs=[type_attr("T", NUMBERS - {"uint16", "uint64"})],
+    shape_fn=unchanged_shape,
+)
 class _AsyncIdentity(AsyncOpKernel):
     def compute_async(self, ctx: ComputeContext, done: Callable[[], None]) -> None:
         ctx.set_output(0, ctx.input(0))
         done()
-
-
-REGISTRY.add_op(
-    OpDef.parse(
-        "TestAsyncIdentity",
-        inputs=["in: T"],
-        outputs=["out: T"],
-        attrs=[type_attr("T", NUMBERS - {"uint16", "uint64"})],
-        shape_fn=unchanged_shape,
-    )
-)
-REGISTRY.add_kernel(KernelDef("TestAsyncIdentity", _AsyncIdentity))
 
 
 def async_identity(x: TensorLike, *, name: str | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from flowexec.core.dims import Dim, named
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape, normalize_axis
+from flowexec.core.shapes import SCALAR, Shape, normalize_axis
 
 
 def require_rank(shape: Shape | tuple[int, ...], what: str, *ranks: int) -> None:
@@ -46,6 +46,12 @@ def ints(array: Array, what: str, *ranks: int) -> list[int]:
     return list(array.ravel().tolist())
 
 
+def axis_in(array: Array, what: str, rank: int) -> int:
+    """A scalar input that holds an axis, counted from the front."""
+    require_rank(array.shape, what, 0)
+    return normalize_axis(array.item(), rank)
+
+
 def known_ints(c: InferenceContext, index: int, what: str, *ranks: int) -> list[int] | None:
     """As `ints`, in a shape function: None unless all of them are known."""
     require_rank(c.input(index), what, *ranks)
@@ -74,6 +80,10 @@ def elements(c: InferenceContext, index: int) -> Array | None:
     shape = c.input(index)
     dims: list[Dim] | None = c.input_dims(index) if shape.is_static else None
     return None if dims is None else np.array(dims, dtype=object).reshape(tuple(shape))
+
+
+def scalar_shape(c: InferenceContext) -> None:
+    c.set_output(0, SCALAR)
 
 
 def same_elements(c: InferenceContext) -> list[Dim] | None:

@@ -19,7 +19,7 @@ from flowexec.graph.building import add_node, all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import plain_axis
 from flowexec.kernels.define import INDEX_TYPE, builtin
-from flowexec.kernels.inputs import elements, ints, known_ints
+from flowexec.kernels.inputs import axis_in, elements, known_ints
 
 
 def _concat_shape(c: InferenceContext, axis_input: int) -> None:
@@ -72,8 +72,7 @@ def _lower_concat(site: Site, values: Sequence[Array], axis: int) -> Array:
     lowering=Lowering(lambda site, *xs: _lower_concat(site, xs[:-1], xs[-1].item())),
 )
 def _concat(*inputs: Array, xp: ModuleType) -> Array:
-    (axis,) = ints(inputs[-1], "axis", 0)
-    joined: Array = xp.concatenate(inputs[:-1], normalize_axis(axis, inputs[0].ndim))
+    joined: Array = xp.concatenate(inputs[:-1], axis_in(inputs[-1], "axis", inputs[0].ndim))
     return joined
 
 

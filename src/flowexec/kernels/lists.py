@@ -19,7 +19,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import SCALAR, UNKNOWN, Shape
 from flowexec.kernels.define import builtin
-from flowexec.kernels.inputs import require_rank
+from flowexec.kernels.inputs import require_rank, scalar_shape
 
 # A write copies one chunk and the list of chunks, rather than every item.
 _CHUNK = 64
@@ -127,10 +127,6 @@ def _checked(result: Any, shape: Array, leading: int) -> Any:
     return result
 
 
-def _scalars(c: InferenceContext) -> None:
-    c.set_output(0, SCALAR)
-
-
 def _with_leading(count: Any, item: Shape) -> Shape:
     return item if item.dims is None else Shape([count, *item.dims])
 
@@ -143,7 +139,7 @@ def _maker(
     name: str, inputs: list[str], *attrs: str, output: str = "output_handle"
 ) -> Callable[[Any], Any]:
     return builtin(
-        name, inputs=inputs, outputs=[f"{output}: object"], attrs=attrs, shape_fn=_scalars
+        name, inputs=inputs, outputs=[f"{output}: object"], attrs=attrs, shape_fn=scalar_shape
     )
 
 
@@ -220,7 +216,7 @@ def _split(tensor: Array, shape: Array, lengths: Array) -> Array:
     return _List(Shape([None, *tensor.shape[1:]])).with_items(enumerate(parts)).handle()
 
 
-@builtin("TensorListLength", inputs=[_HANDLE], outputs=["length: int32"], shape_fn=_scalars)
+@builtin("TensorListLength", inputs=[_HANDLE], outputs=["length: int32"], shape_fn=scalar_shape)
 def _length(handle: Array) -> Array:
     return np.array(_open(handle).length, np.int32)
 

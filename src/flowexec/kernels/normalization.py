@@ -17,6 +17,7 @@ from flowexec.core.lowering import Finish, Lowering, Site
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.accumulating import wide_sum
 from flowexec.kernels.channels import (
     DATA_FORMAT,
     along_channels,
@@ -26,7 +27,6 @@ from flowexec.kernels.channels import (
 )
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
-from flowexec.kernels.reductions import wide_sum
 from flowexec.kernels.windows import Slide, windows
 
 _LARGEST_FOLDED_MEAN = 1024  # in units of the output

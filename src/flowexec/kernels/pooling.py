@@ -16,6 +16,7 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.lowering import Lowering, Site, Unsuited
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.accumulating import finite_range
 from flowexec.kernels.channels import (
     DATA_FORMAT,
     DATA_FORMAT_3D,
@@ -26,7 +27,6 @@ from flowexec.kernels.channels import (
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
 from flowexec.kernels.inputs import ints, known_ints
-from flowexec.kernels.reductions import finite_range
 from flowexec.kernels.windows import (
     PADDING_ATTRS,
     PADDING_RULE,
@@ -39,6 +39,7 @@ from flowexec.kernels.windows import (
     margins,
     padding_attrs,
     slides,
+    slides_of,
     steps_attr,
     windows,
 )
@@ -96,11 +97,8 @@ def _pooled(
 def _lowering(how: Literal["fmax", "mean"]) -> Lowering:
     def rule(site: Site, x: Array) -> Array:
         attrs, (order, back) = site.attrs, channels_last(site.attrs["data_format"])
-        slid = slides(attrs["strides"], attrs["padding"], attrs.get("explicit_paddings", ()))
-        images, moves = (
-            x.transpose(order),
-            {i: (slid[order[i]], attrs["ksize"][order[i]]) for i in (1, 2)},
-        )
+        images, slid = x.transpose(order), slides_of(attrs)
+        moves = {i: (slid[order[i]], attrs["ksize"][order[i]]) for i in (1, 2)}
         is_padded = any(map(any, margins(images, moves)))
         if attrs["ksize"][order[3]] > 1 or (is_padded and how == "mean"):
             raise Unsuited

@@ -1,4 +1,4 @@
-"""Powers, roots and logarithms."""
+"""Powers, roots, exponentials and logarithms."""
 
 from __future__ import annotations
 
@@ -74,6 +74,34 @@ def _rsqrt(x: Array, *, xp: ModuleType) -> Any:
 def rsqrt(x: TensorLike, *, name: str | None = None) -> Tensor:
     """`1 / sqrt(x)`."""
     return add_node("Rsqrt", x, name=name)
+
+
+unary("Exp", FLOATS | COMPLEX, lambda e, x: e.exp(x))("exp")
+
+
+def exp(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """e to the power of each element."""
+    return add_node("Exp", x, name=name)
+
+
+def fuse_small_expm1(e: Emitter, x: Element) -> Element:
+    # `exp(x) - 1` is `2 t / (1 - t)`, where `t = tanh(x / 2)`. Below about 1, nothing cancels.
+    t = e.tanh(e.multiply(x, e.constant(0.5, x)))
+    curve = e.divide(e.add(t, t), e.subtract(e.constant(1, x), t))
+    return e.select(e.compare("==", t, e.constant(0, x)), x, curve)
+
+
+def _fuse_expm1(e: Emitter, x: Element) -> Element:
+    large = e.subtract(e.exp(x), e.constant(1, x))
+    return e.select(e.compare("<", x, e.constant(0.5, x)), fuse_small_expm1(e, x), large)
+
+
+unary("Expm1", FLOATS | COMPLEX, _fuse_expm1)("expm1")
+
+
+def expm1(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """`exp(x) - 1`, precise even where `x` is tiny."""
+    return add_node("Expm1", x, name=name)
 
 
 unary("Log", FLOATS | COMPLEX, lambda e, x: e.log(x))("log")

@@ -18,8 +18,6 @@ from flowexec.core.dtypes import (
     NUMBERS,
     REALS,
     Array,
-    DType,
-    DTypeLike,
     accumulator,
     is_float,
 )
@@ -27,16 +25,13 @@ from flowexec.core.emitter import Reduction, RowFusion
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import Facts, InferenceContext
 from flowexec.core.lowering import Lowering, Site, Unsuited
-from flowexec.core.shapes import normalize_axis, unknown_shape
+from flowexec.core.shapes import unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.accumulating import mean_of, wide_sum
 from flowexec.kernels.builders import all_axes
 from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
-from flowexec.kernels.inputs import distinct_axes, elements, ints, known_ints
-
-# NumPy adds pairwise along the last axis only. Along any other, the error of float32 grows with
-# the count, until 20 million ones add up to 16,777,216.
-_LONGEST_FLOAT32_SUM = 1024
+from flowexec.kernels.inputs import distinct_axes, elements, ints, known_ints, scalar_shape
 
 
 def _reduction_shape(c: InferenceContext) -> None:
@@ -121,35 +116,6 @@ def _reduce(op: str, x: Any, axis: IntsLike | None, keepdims: bool, name: str | 
         return add_node(op, x, axes, keep_dims=keepdims, name=name)
 
 
-def running_dtype(dtype: DType, count: int) -> DType:
-    """The dtype in which `count` terms can be added one after another."""
-    wide = accumulator(dtype)
-    is_long = wide.kind in "fc" and count > _LONGEST_FLOAT32_SUM
-    return np.promote_types(wide, np.float64) if is_long else wide
-
-
-def wide_sum(xp: ModuleType, x: Array, axes: tuple[int, ...], keep_dims: bool) -> Any:
-    """The sum, in a dtype wide enough to trust. One order of adding serves every layout."""
-    if x.dtype.kind in "iu":
-        dtype = np.dtype(f"{x.dtype.kind}8")
-    else:
-        dtype = running_dtype(x.dtype, math.prod([x.shape[a] for a in axes if a != x.ndim - 1]))
-    return xp.add.reduce(xp.asarray(x, order="C"), axes, dtype, keepdims=keep_dims)
-
-
-def mean_of(xp: ModuleType, total: Array, count: int | Array) -> Any:
-    """For integers it is cut toward zero."""
-    return (total - xp.fmod(total, count)) // count if total.dtype.kind in "iu" else total / count
-
-
-def finite_range(dtype: DType) -> tuple[Any, Any]:
-    """The lowest and the highest value short of infinity."""
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    highest = np.nextafter(dtype.type(math.inf), dtype.type(0))
-    return -highest, highest
-
-
 @_reduction("Sum", NUMBERS, (d.add, 0), native="sum")
 def _sum(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     axes = _axes(x, indices)
@@ -184,7 +150,7 @@ def mean(
     inputs=["t: T"],
     outputs=["output: T"],
     attrs=[type_attr("T", FLOATS)],
-    shape_fn=lambda c: c.set_output(0, []),
+    shape_fn=scalar_shape,
 )
 def _half_sum_of_squares(x: Array, *, xp: ModuleType) -> Any:
     return (xp.square(x.ravel(), dtype=accumulator(x.dtype)).sum() / 2).astype(x.dtype)
@@ -262,77 +228,3 @@ def any(
 ) -> Tensor:
     """Whether some bool over `axis`, or over all axes, is true."""
     return _reduce("Any", x, axis, keepdims, name)
-
-
-def _search_shape(c: InferenceContext) -> None:
-    dims, given = c.input(0).dims, known_ints(c, 1, "the axis", 0)
-    if dims is None:
-        return
-    if not dims:
-        raise InvalidArgumentError("a scalar has no axis to search")
-    if given is None:
-        c.set_output(0, unknown_shape(len(dims) - 1))
-        return
-    axis = normalize_axis(given[0], len(dims))
-    if dims[axis] == 0:
-        raise InvalidArgumentError(f"axis {axis} is empty, so it has no element to pick")
-    c.set_output(0, dims[:axis] + dims[axis + 1 :])
-
-
-def _define_search(name: str, worst: float, index_types: str, output_types: str) -> None:
-    method = name.lower()
-
-    @builtin(
-        name,
-        inputs=["input: T", "dimension: Tidx"],
-        outputs=["output: output_type"],
-        attrs=[
-            type_attr("T", REALS | {"bool"}),
-            f"Tidx: {index_types} = DT_INT32",
-            f"output_type: {output_types} = DT_INT64",
-        ],
-        shape_fn=_search_shape,
-        host_memory=["dimension"],
-    )
-    def search(x: Array, dimension: Array, *, xp: ModuleType, output_type: DType) -> Any:
-        axis = normalize_axis(ints(dimension, "the axis", 0)[0], x.ndim)
-        if output_type.itemsize < 8 and (last := x.shape[axis] - 1) > np.iinfo(output_type).max:
-            raise InvalidArgumentError(f"positions up to {last} do not fit {output_type}")
-        if is_float(x.dtype) and (missing := xp.isnan(x)).any():  # TensorFlow passes over a NaN.
-            x = xp.where(missing, x.dtype.type(worst), x)
-        return getattr(x, method)(axis).astype(output_type, copy=False)
-
-
-def _search(op: str, x: Any, axis: TensorLike | None, dtype: DTypeLike, name: str | None) -> Tensor:
-    with all_or_nothing(op, name, x, axis):
-        if axis is None:
-            x, axis = add_node("Reshape", x, [-1]), 0
-        return add_node(op, x, axis, output_type=dtype, name=name)
-
-
-_define_search("ArgMax", -math.inf, "{int16, int32, int64}", "{int16, uint16, int32, int64}")
-
-
-def argmax(
-    x: TensorLike,
-    axis: TensorLike | None = None,
-    *,
-    dtype: DTypeLike = "int64",
-    name: str | None = None,
-) -> Tensor:
-    """Where the first largest element is along `axis`, or in `x` flattened. NaN is skipped."""
-    return _search("ArgMax", x, axis, dtype, name)
-
-
-_define_search("ArgMin", math.inf, "{int32, int64}", "{int32, int64}")
-
-
-def argmin(
-    x: TensorLike,
-    axis: TensorLike | None = None,
-    *,
-    dtype: DTypeLike = "int64",
-    name: str | None = None,
-) -> Tensor:
-    """Where the first smallest element is along `axis`, or in `x` flattened. NaN is skipped."""
-    return _search("ArgMin", x, axis, dtype, name)

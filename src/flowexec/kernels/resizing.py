@@ -84,15 +84,17 @@ def _resizing(name: str, result: str = "float32") -> Callable[[Any], Any]:
     flags = ["align_corners"] if name == "ResizeArea" else ["align_corners", "half_pixel_centers"]
 
     def register(resample: Callable[[ModuleType, Array, _Axis, _Axis], Any]) -> Any:
-        def centred(
-            x: Array, size: Array, *, xp: ModuleType, align_corners: bool, half_pixel_centers: bool
+        def kernel(
+            x: Array,
+            size: Array,
+            *,
+            xp: ModuleType,
+            align_corners: bool,
+            half_pixel_centers: bool = False,
         ) -> Any:
             shape = resampled_dims(Shape(x.shape), Shape(size.shape), size.ravel().tolist(), "size")
             axes = [_Axis(x.shape[i], shape[i], align_corners, half_pixel_centers) for i in (1, 2)]
             return resample(xp, x, *axes)
-
-        def cornered(x: Array, size: Array, *, xp: ModuleType, align_corners: bool) -> Any:
-            return centred(x, size, xp=xp, align_corners=align_corners, half_pixel_centers=False)
 
         return builtin(
             name,
@@ -102,7 +104,7 @@ def _resizing(name: str, result: str = "float32") -> Callable[[Any], Any]:
             shape_fn=lambda c: _resize_shape(c, flags),
             host_memory=["size"],
             cost=lambda inputs, output: 8 * math.prod(output) + math.prod(inputs[0]),
-        )(centred if len(flags) > 1 else cornered)
+        )(kernel)
 
     return register
 

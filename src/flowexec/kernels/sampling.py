@@ -16,13 +16,11 @@ from flowexec.core.dtypes import FLOATS, REALS, Array, DType, DTypeLike, accumul
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.forks import ForkAware
 from flowexec.core.inference import InferenceContext, ShapeFn, unchanged_shape
-from flowexec.core.kernel import KernelDef, OpKernel
-from flowexec.core.op_def import OpDef
-from flowexec.core.registry import REGISTRY
+from flowexec.core.kernel import OpKernel
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor, checked_int32, in_dtype
-from flowexec.kernels.define import type_attr
+from flowexec.kernels.define import builtin_class, type_attr
 from flowexec.kernels.inputs import known_shape, known_size, require_rank
 
 if TYPE_CHECKING:
@@ -61,12 +59,16 @@ class _Sampler(OpKernel, ForkAware):
 def _random_op(
     name: str, inputs: Sequence[str], dtype: str, attrs: Sequence[str], shape_fn: ShapeFn
 ) -> Callable[[_Draw], _Draw]:
+    declare = builtin_class(
+        name,
+        inputs=inputs,
+        outputs=[f"output: {dtype}"],
+        attrs=["seed: int = 0", "seed2: int = 0", *attrs],
+        shape_fn=shape_fn,
+    )
+
     def register(draw: _Draw) -> _Draw:
-        all_attrs = ["seed: int = 0", "seed2: int = 0", *attrs]
-        REGISTRY.add_op(
-            OpDef.parse(name, inputs, [f"output: {dtype}"], all_attrs, shape_fn=shape_fn)
-        )
-        REGISTRY.add_kernel(KernelDef(name, type(name, (_Sampler,), {"draw": staticmethod(draw)})))
+        declare(type(name, (_Sampler,), {"draw": staticmethod(draw)}))
         return draw
 
     return register

@@ -13,9 +13,10 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import normalize_axis
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.accumulating import running_dtype
+from flowexec.kernels.builders import flat_unless_axis
 from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
-from flowexec.kernels.inputs import ints, known_ints
-from flowexec.kernels.reductions import running_dtype
+from flowexec.kernels.inputs import axis_in, known_ints
 
 
 def _scan_shape(c: InferenceContext) -> None:
@@ -42,7 +43,7 @@ def _define_scan(name: str, start: int) -> None:
         host_memory=["axis"],
     )
     def scan(x: Array, axis: Array, *, xp: ModuleType, exclusive: bool, reverse: bool) -> Any:
-        along = normalize_axis(ints(axis, "the axis", 0)[0], x.ndim)
+        along = axis_in(axis, "the axis", x.ndim)
         result = xp.empty(x.shape, running_dtype(x.dtype, x.shape[along]))
         terms, totals = (a.swapaxes(0, along)[:: -1 if reverse else 1] for a in (x, result))
         if exclusive:
@@ -58,8 +59,7 @@ def _define_scan(name: str, start: int) -> None:
 
 def _build(op: str, x: Any, axis: TensorLike | None, name: str | None, **attrs: bool) -> Tensor:
     with all_or_nothing(op, name, x, axis):
-        if axis is None:
-            x, axis = add_node("Reshape", x, [-1]), 0
+        x, axis = flat_unless_axis(x, axis)
         return add_node(op, x, axis, name=name, **attrs)
 
 

@@ -13,10 +13,10 @@ from flowexec.core.dtypes import NUMBERS, REALS, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
+from flowexec.kernels.accumulating import running_dtype
 from flowexec.kernels.define import builtin
 from flowexec.kernels.gathering import BAD_INDICES_POLICY, check_range, in_range
 from flowexec.kernels.inputs import ints, known_shape, require_axes, require_rank
-from flowexec.kernels.reductions import running_dtype
 
 
 def combine_rows(xp: ModuleType, ufunc: str, table: Array, ids: Array, rows: Array) -> Any:

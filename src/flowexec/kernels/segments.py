@@ -17,9 +17,9 @@ from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.accumulating import finite_range, mean_of, running_dtype
 from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
 from flowexec.kernels.inputs import ints, known_size, new_dim, require_rank, require_sizes
-from flowexec.kernels.reductions import finite_range, mean_of, running_dtype
 from flowexec.kernels.scattering import combine_rows
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from flowexec.core import dims as d
 from flowexec.core.dtypes import ALL, Array
+from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape, broadcast
@@ -50,7 +51,7 @@ def _select_v2_shape(c: InferenceContext) -> None:
     c.set_output(0, broadcast(c.input(0), broadcast(c.input(1), c.input(2))))
 
 
-def _select_rule(e: Any, condition: Any, then: Any, otherwise: Any) -> Any:
+def _fuse_select(e: Emitter, condition: Element, then: Element, otherwise: Element) -> Element:
     return e.select(condition, then, otherwise)
 
 
@@ -60,7 +61,7 @@ builtin(
     outputs=["output: T"],
     attrs=["T: type"],
     shape_fn=_select_v2_shape,
-    fusion=lambda attrs: _select_rule,
+    fusion=lambda attrs: _fuse_select,
 )("where")
 
 

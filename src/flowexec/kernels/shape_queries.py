@@ -12,11 +12,7 @@ from flowexec.core.shapes import Shape, broadcast
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import INDEX_TYPE, builtin, no_cost
-from flowexec.kernels.inputs import ints, known_shape
-
-
-def _scalar_shape(c: InferenceContext) -> None:
-    c.set_output(0, [])
+from flowexec.kernels.inputs import ints, known_shape, scalar_shape
 
 
 def _counts(counts: int | tuple[int, ...], out_type: DType) -> Array:
@@ -71,7 +67,7 @@ def _shape_n(*inputs: Array, out_type: DType) -> list[Array]:
     inputs=["input: T"],
     outputs=["output: int32"],
     attrs=["T: type"],
-    shape_fn=_scalar_shape,
+    shape_fn=scalar_shape,
     value_fn=lambda c: c.input(0).rank,
     host_memory=["output"],
     lowering=BLIND,
@@ -91,7 +87,7 @@ def rank(x: TensorLike, *, name: str | None = None) -> Tensor:
     inputs=["input: T"],
     outputs=["output: out_type"],
     attrs=["T: type", f"out_type: {INDEX_TYPE}"],
-    shape_fn=_scalar_shape,
+    shape_fn=scalar_shape,
     value_fn=lambda c: c.input(0).size,
     host_memory=["output"],
     lowering=BLIND,

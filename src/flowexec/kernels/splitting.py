@@ -17,7 +17,7 @@ from flowexec.graph.building import all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import add_outputs, as_tensor, plain_axis
 from flowexec.kernels.define import builtin
-from flowexec.kernels.inputs import elements, ints, known_ints, require_axes, require_rank
+from flowexec.kernels.inputs import axis_in, elements, known_ints, require_axes, require_rank
 
 
 def _pieces(x: Array, axis: int, sizes: Iterable[Any]) -> list[Array]:
@@ -78,7 +78,7 @@ def _split_value(c: InferenceContext) -> list[Array] | None:
     viewed_input=lambda output: 1,
 )
 def _split(split_dim: Array, x: Array, *, num_split: int) -> list[Array]:
-    axis = normalize_axis(ints(split_dim, "split_dim", 0)[0], x.ndim)
+    axis = axis_in(split_dim, "split_dim", x.ndim)
     return _pieces(x, axis, _equal_sizes(x.shape[axis], num_split))
 
 
@@ -130,7 +130,7 @@ def _split_v_value(c: InferenceContext) -> Any:
 def _split_v(x: Array, size_splits: Array, split_dim: Array, *, num_split: int) -> list[Array]:
     if size_splits.shape != (num_split,):
         raise InvalidArgumentError(f"size_splits must hold {num_split} sizes")
-    axis = normalize_axis(ints(split_dim, "split_dim", 0)[0], x.ndim)
+    axis = axis_in(split_dim, "split_dim", x.ndim)
     return _pieces(x, axis, _given_sizes(x.shape[axis], size_splits.tolist()))
 
 

@@ -29,7 +29,7 @@ from flowexec.kernels.define import INDEX_TYPE, builtin
 from flowexec.kernels.elementwise import widened
 from flowexec.kernels.inputs import ints, require_rank, require_sizes
 from flowexec.kernels.linalg import BLAS_ADVANTAGE
-from flowexec.kernels.windows import Padding, Slide, Steps, checked_slides, slides
+from flowexec.kernels.windows import Padding, Slide, Steps, checked_slides, slides, slides_of
 
 
 def _spread_dims(
@@ -77,10 +77,8 @@ def _spread(xp: ModuleType, x: Array, kernel: Array, sizes: list[int], moves: li
         inside.append(slice(before, before + size))
         starts = range(0, cells * slide.dilation, slide.dilation)
         reaches.append([slice(at, at + count * slide.stride, slide.stride) for at in starts])
-    result, rows = (
-        xp.zeros((len(x), *padded, channels), x.dtype),
-        x.reshape(math.prod(x.shape[:-1]), depth),
-    )
+    result = xp.zeros((len(x), *padded, channels), x.dtype)
+    rows = x.reshape(math.prod(x.shape[:-1]), depth)
     taps = kernel.reshape(math.prod(window), channels, depth)
     for reach, weights in zip(itertools.product(*reaches), taps, strict=True):
         result[:, *reach] += xp.matmul(rows, weights.T).reshape(*x.shape[:-1], channels)
@@ -158,9 +156,7 @@ def _natural_size(x: Tensor, filters: Tensor, attrs: dict[str, Any]) -> list[Ten
     data_format = REGISTRY.op("Conv2DBackpropInput").accept_attrs(attrs)["data_format"]
     with_layout(x.shape, "the input", data_format)
     with_layout(filters.shape, "the filter", "HWIO")
-    moves = slides(
-        attrs["strides"], attrs["padding"], attrs.get("explicit_paddings", ()), attrs["dilations"]
-    )
+    moves = slides_of(attrs)
     counts, window, sizes = add_node("Shape", x), add_node("Shape", filters), []
     for side, axis in enumerate(map(data_format.index, "HW")):
         stride, dilation, margins = moves[axis]

@@ -19,14 +19,12 @@ from flowexec.core.dtypes import Array, DType, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.forks import ForkAware
 from flowexec.core.inference import InferenceContext, ShapeFn
-from flowexec.core.kernel import KernelDef, OpKernel
-from flowexec.core.op_def import OpDef
-from flowexec.core.registry import REGISTRY
+from flowexec.core.kernel import OpKernel
 from flowexec.core.shapes import Shape, ShapeLike
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.scopes import scope_with
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.define import type_attr
+from flowexec.kernels.define import builtin_class, type_attr
 
 OPS = CELL, _READ, _ASSIGN, _ADD = "VariableCell", "VariableRead", "VariableAssign", "VariableAdd"
 
@@ -138,14 +136,9 @@ def _define(
     shape_fn: ShapeFn,
     kernel: type[OpKernel],
 ) -> None:
-    """None of them is pure, so none is folded or merged."""
-    attrs = [
-        *attrs,
-        type_attr("dtype", dtypes.NUMBERS if name == _ADD else _STORED),
-        "shape: shape",
-    ]
-    REGISTRY.add_op(OpDef.parse(name, inputs, [output], attrs, shape_fn=shape_fn))
-    REGISTRY.add_kernel(KernelDef(name, kernel))
+    types = type_attr("dtype", dtypes.NUMBERS if name == _ADD else _STORED)
+    attrs = [*attrs, types, "shape: shape"]
+    builtin_class(name, inputs=inputs, outputs=[output], attrs=attrs, shape_fn=shape_fn)(kernel)
 
 
 _define(CELL, [], "cell: object", ["initial: tensor"], _cell_shape, CellKernel)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
@@ -68,6 +68,11 @@ def slides(
         Slide(strides[i], dilations[i], None if padding == "SAME" else (before, after))
         for i, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True))
     ]
+
+
+def slides_of(attrs: Mapping[str, Any]) -> list[Slide]:
+    optional = attrs.get("explicit_paddings", ()), attrs.get("dilations", ())
+    return slides(attrs["strides"], attrs["padding"], *optional)
 
 
 def check_steps(values: list[int], what: str, data_format: str, fixed: str = "NC") -> list[int]:

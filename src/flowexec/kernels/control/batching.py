@@ -9,22 +9,21 @@ import numpy as np
 
 from flowexec.core import dims as d
 from flowexec.core.batch_axes import Declared, check_batchable
-from flowexec.core.control import ControlKernel
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import Facts, InferenceContext
+from flowexec.core.inference import Facts
 from flowexec.core.policies import Batch
 from flowexec.core.shapes import Shape
 from flowexec.core.signature import ShapePattern
-from flowexec.core.structure import flatten
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control import holding
 from flowexec.kernels.control.holding import here
+from flowexec.kernels.control.rows import RowsKernel, build_body, define_op
 
 
-class Batched(ControlKernel):
+class Batched(RowsKernel):
     """It only describes the node. The session's scheduler joins the calls, and runs the body."""
 
     repeats = False
@@ -34,10 +33,6 @@ class Batched(ControlKernel):
         self, attrs: Mapping[str, Any], inputs: Sequence[Shape], bodies_need_sizes: bool
     ) -> None:
         self.batch, self.inputs, self.outputs = _declarations(attrs)
-
-    @staticmethod
-    def passed_on(attrs: Mapping[str, Any]) -> dict[int, int]:
-        return {index: index for index in range(len(attrs["Trows"]), len(attrs["body"].inputs))}
 
 
 def _declarations(attrs: Mapping[str, Any]) -> tuple[Batch, list[Declared], list[Declared]]:
@@ -58,45 +53,14 @@ def _declarations(attrs: Mapping[str, Any]) -> tuple[Batch, list[Declared], list
     )
 
 
-def _row_count(shapes: Sequence[Shape]) -> d.Dim:
-    count: d.Dim = None
-    for shape in shapes:
-        if shape.rank != 0:
-            if d.provably_differ(count, shape[0]):
-                raise InvalidArgumentError(f"one input has {count} rows, and another {shape[0]}")
-            count = d.most_precise(count, shape[0])
-    return count
-
-
-def _batched_shape(c: InferenceContext) -> None:
-    dtypes, body = c.get_attr("Trows"), c.get_attr("body")
-    holding.check_signature(c, "body", dtypes + c.get_attr("Tcaptured"), c.get_attr("Tout"))
-    holding.note_values_relied_on(c, "body", Batched.passed_on(c._attrs))
-    count = _row_count([c.input(index) for index in range(len(dtypes))])
-    # A name that comes from within the body holds for one joined call only.
-    lasting = {name for x in body.inputs for name in x.shape.names}
-    for index, result in enumerate(body.outputs):
-        if result.shape.dims is not None:
-            passing = dict.fromkeys(result.shape.names - lasting)
-            c.set_output(index, [count, *(d.substitute(dim, passing) for dim in result.shape[1:])])
-
-
-holding.control_op(
+define_op(
     "Batched",
-    inputs=["rows: Trows", "captured: Tcaptured"],
-    outputs=["output: Tout"],
-    attrs=[
-        "Trows: list(type) >= 1",
-        "Tcaptured: list(type)",
-        "Tout: list(type)",
-        "body: func",
-        "max_size: int >= 1",
-        "max_wait: float",
-        "pad_names: list(string) = []",
-        "pad_values: list(tensor) = []",
-    ],
-    shape_fn=_batched_shape,
-    kernel=Batched,
+    Batched,
+    "max_size: int >= 1",
+    "max_wait: float",
+    "pad_names: list(string) = []",
+    "pad_values: list(tensor) = []",
+    one_at_a_time=False,
 )
 
 
@@ -148,18 +112,13 @@ def batched(
         fillers = Batch(max_size, max_wait, pad).pad or {}
         joined = list(map(here, inputs if isinstance(inputs, list | tuple) else [inputs]))
         (body,) = holding.new_subgraphs("Batched", name, "body")
-        leaves: list[Any] = []
         with body.building():
             parameters = [body.parameter(with_any_rows(x, body.prefix)) for x in joined]
-            rebuild = flatten(fn(*parameters), leaves)
-            body.outputs = [here(leaf) for leaf in leaves if not isinstance(leaf, Node)]
-            body.targets = [x for x in leaves if isinstance(x, Node) and body._wait_for(x)]
+            results = build_body(body, fn, parameters)
         settings = {
             "max_size": max_size,
             "max_wait": max_wait,
             "pad_names": list(fillers),
             "pad_values": list(map(np.asarray, fillers.values())),
         }
-        node = add_batched(joined, [], body, settings, name)
-        outputs = iter(node.outputs)
-        return rebuild(node if isinstance(leaf, Node) else next(outputs) for leaf in leaves)
+        return results(add_batched(joined, [], body, settings, name))

@@ -18,6 +18,7 @@ from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.control import holding
 from flowexec.kernels.control.holding import here, type_of
+from flowexec.kernels.define import builtin_class
 
 _BRANCHES = "else_branch", "then_branch"
 
@@ -49,7 +50,7 @@ def _if_shape(c: InferenceContext) -> None:
         c.set_output(index, holding.common_shape(a.shape, b.shape))
 
 
-holding.control_op(
+builtin_class(
     "If",
     inputs=["cond: Tcond", "input: Tin"],
     outputs=["output: Tout"],
@@ -61,8 +62,7 @@ holding.control_op(
         "else_branch: func",
     ],
     shape_fn=_if_shape,
-    kernel=_If,
-)
+)(_If)
 
 
 def add_if(

@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flowexec.core.control import ControlKernel
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext, ShapeFn
-from flowexec.core.kernel import KernelDef
-from flowexec.core.op_def import OpDef
+from flowexec.core.inference import InferenceContext
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node, build, graph_for
@@ -20,18 +17,6 @@ from flowexec.graph.scopes import checked_name, current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.sources import constant
-
-
-def control_op(
-    name: str,
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    attrs: Sequence[str],
-    shape_fn: ShapeFn,
-    kernel: type[ControlKernel],
-) -> None:
-    REGISTRY.add_op(OpDef.parse(name, inputs, outputs, attrs, shape_fn=shape_fn))
-    REGISTRY.add_kernel(KernelDef(name, kernel))
 
 
 def new_subgraphs(op: str, name: str | None, *roles: str) -> list[Subgraph]:

@@ -21,6 +21,7 @@ from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control import holding
 from flowexec.kernels.control.holding import common_shape, here, truth, type_of
+from flowexec.kernels.define import builtin_class
 
 
 class _While(ControlKernel):
@@ -87,14 +88,13 @@ def _while_shape(c: InferenceContext) -> None:
         c.set_output(index, parameter.shape)
 
 
-holding.control_op(
+builtin_class(
     "While",
     inputs=["input: T"],
     outputs=["output: T"],
     attrs=["T: list(type)", "cond: func", "body: func"],
     shape_fn=_while_shape,
-    kernel=_While,
-)
+)(_While)
 
 
 def add_while(initial: Sequence[Tensor], test: Subgraph, body: Subgraph, name: str | None) -> Node:

@@ -8,23 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.control import Body, ControlKernel, Runs, Schedule
+from flowexec.core.control import Body, Runs, Schedule
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError
-from flowexec.core.inference import Facts, InferenceContext
+from flowexec.core.inference import Facts
 from flowexec.core.shapes import Shape
 from flowexec.core.sizes import Sizes
-from flowexec.core.structure import flatten
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control import holding
 from flowexec.kernels.control.holding import here
+from flowexec.kernels.control.rows import RowsKernel, build_body, define_op, row_count
 
 
-class _MapRows(ControlKernel):
+class _MapRows(RowsKernel):
     repeats = True
 
     def __init__(
@@ -34,10 +33,6 @@ class _MapRows(ControlKernel):
         self._mapped, self._limit = len(attrs["Trows"]), attrs["limit"]
         self.needs_sizes = bodies_need_sizes
 
-    @staticmethod
-    def passed_on(attrs: Mapping[str, Any]) -> dict[int, int]:
-        return {index: index for index in range(len(attrs["Trows"]), len(attrs["body"].inputs))}
-
     def run(self, bodies: Mapping[str, Body], inputs: list[Array], sizes: Sizes) -> list[Array]:
         return self._stacked([bodies["body"](*job) for job in self._jobs(inputs, sizes)], inputs)
 
@@ -46,7 +41,7 @@ class _MapRows(ControlKernel):
 
     def _jobs(self, inputs: list[Array], sizes: Sizes) -> Iterator[tuple[list[Array], Sizes]]:
         mapped, captured = inputs[: self._mapped], inputs[self._mapped :]
-        count = _row_count([Shape(x.shape) for x in mapped])
+        count = row_count([Shape(x.shape) for x in mapped])
         assert isinstance(count, int)
         return (
             (
@@ -83,44 +78,7 @@ class _MapRows(ControlKernel):
         ]
 
 
-def _row_count(shapes: Sequence[Shape]) -> d.Dim:
-    count: d.Dim = None
-    for shape in shapes:
-        if shape.rank == 0:
-            raise InvalidArgumentError("a scalar has no rows to map over")
-        if d.provably_differ(count, shape[0]):
-            raise InvalidArgumentError(f"one tensor has {count} rows, but another has {shape[0]}")
-        count = d.most_precise(count, shape[0])
-    return count
-
-
-def _map_shape(c: InferenceContext) -> None:
-    dtypes, body = c.get_attr("Trows"), c.get_attr("body")
-    holding.check_signature(c, "body", dtypes + c.get_attr("Tcaptured"), c.get_attr("Tout"))
-    holding.note_values_relied_on(c, "body", _MapRows.passed_on(c._attrs))
-    count = _row_count([c.input(index) for index in range(len(dtypes))])
-    # A name that comes from within the body holds for one row only.
-    lasting = {name for x in body.inputs for name in x.shape.names}
-    for index, result in enumerate(body.outputs):
-        if result.shape.dims is not None:
-            passing = dict.fromkeys(result.shape.names - lasting)
-            c.set_output(index, [count, *(d.substitute(dim, passing) for dim in result.shape)])
-
-
-holding.control_op(
-    "MapRows",
-    inputs=["rows: Trows", "captured: Tcaptured"],
-    outputs=["output: Tout"],
-    attrs=[
-        "Trows: list(type) >= 1",
-        "Tcaptured: list(type)",
-        "Tout: list(type)",
-        "body: func",
-        "limit: int >= 1 = 8",
-    ],
-    shape_fn=_map_shape,
-    kernel=_MapRows,
-)
+define_op("MapRows", _MapRows, "limit: int >= 1 = 8", one_at_a_time=True)
 
 
 def add_map(
@@ -145,14 +103,9 @@ def map_fn(fn: Callable[..., Any], xs: Any, limit: int = 8, *, name: str | None 
     with all_or_nothing("MapRows", name, xs):
         holding.require_callable(fn=fn)
         mapped = list(map(here, xs if is_several else [xs]))
-        _row_count([x.shape for x in mapped])
+        row_count([x.shape for x in mapped])
         (body,) = holding.new_subgraphs("MapRows", name, "body")
-        leaves: list[Any] = []
         with body.building():
             rows = [body.parameter(Facts(x.dtype, x.shape[1:]), "row") for x in mapped]
-            rebuild = flatten(fn(*rows), leaves)
-            body.outputs = [here(leaf) for leaf in leaves if not isinstance(leaf, Node)]
-            body.targets = [x for x in leaves if isinstance(x, Node) and body._wait_for(x)]
-        node = add_map(mapped, [], body, limit, name)
-        outputs = iter(node.outputs)
-        return rebuild(node if isinstance(leaf, Node) else next(outputs) for leaf in leaves)
+            results = build_body(body, fn, rows)
+        return results(add_map(mapped, [], body, limit, name))

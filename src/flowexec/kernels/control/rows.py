@@ -1,0 +1,86 @@
+"""What MapRows and Batched share: a body that gets rows of some inputs, and the others whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from flowexec.core import dims as d
+from flowexec.core.control import ControlKernel
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import Shape
+from flowexec.core.structure import flatten
+from flowexec.graph.node import Node
+from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.control import holding
+from flowexec.kernels.define import builtin_class
+
+
+class RowsKernel(ControlKernel):
+    @staticmethod
+    def passed_on(attrs: Mapping[str, Any]) -> dict[int, int]:
+        return {index: index for index in range(len(attrs["Trows"]), len(attrs["body"].inputs))}
+
+
+def row_count(shapes: Iterable[Shape]) -> d.Dim:
+    count: d.Dim = None
+    for shape in shapes:
+        if shape.rank == 0:
+            raise InvalidArgumentError("a scalar has no rows to map over")
+        if d.provably_differ(count, shape[0]):
+            raise InvalidArgumentError(f"one tensor has {count} rows, but another has {shape[0]}")
+        count = d.most_precise(count, shape[0])
+    return count
+
+
+def define_op(name: str, kernel: type[RowsKernel], *attrs: str, one_at_a_time: bool) -> None:
+    """Unless the body takes its rows `one_at_a_time`, its results have an axis for them already."""
+
+    def shape_fn(c: InferenceContext) -> None:
+        dtypes, body = c.get_attr("Trows"), c.get_attr("body")
+        holding.check_signature(c, "body", dtypes + c.get_attr("Tcaptured"), c.get_attr("Tout"))
+        holding.note_values_relied_on(c, "body", kernel.passed_on(c._attrs))
+        shapes = map(c.input, range(len(dtypes)))
+        count = row_count(shape for shape in shapes if one_at_a_time or shape.rank != 0)
+        # A name that comes from within the body holds for one run of it only.
+        lasting = {name for x in body.inputs for name in x.shape.names}
+        for index, result in enumerate(body.outputs):
+            if result.shape.dims is not None:
+                row = result.shape if one_at_a_time else result.shape[1:]
+                passing = dict.fromkeys(row.names - lasting)
+                c.set_output(index, [count, *(d.substitute(dim, passing) for dim in row)])
+
+    builtin_class(
+        name,
+        inputs=["rows: Trows", "captured: Tcaptured"],
+        outputs=["output: Tout"],
+        attrs=[
+            "Trows: list(type) >= 1",
+            "Tcaptured: list(type)",
+            "Tout: list(type)",
+            "body: func",
+            *attrs,
+        ],
+        shape_fn=shape_fn,
+    )(kernel)
+
+
+def build_body(
+    body: Subgraph, fn: Callable[..., Any], parameters: Sequence[Tensor]
+) -> Callable[[Node], Any]:
+    """Make `fn(*parameters)` the results of `body`, which is being built.
+
+    What it returns puts the outputs of the node that holds `body` in the structure of those.
+    """
+    leaves: list[Any] = []
+    rebuild = flatten(fn(*parameters), leaves)
+    body.outputs = [holding.here(leaf) for leaf in leaves if not isinstance(leaf, Node)]
+    body.targets = [leaf for leaf in leaves if isinstance(leaf, Node) and body._wait_for(leaf)]
+
+    def results(node: Node) -> Any:
+        outputs = iter(node.outputs)
+        return rebuild(node if isinstance(leaf, Node) else next(outputs) for leaf in leaves)
+
+    return results
