@@ -66,7 +66,8 @@ INTRODUCTION = """\
 `make docs` generates this page from the registry: {builders} builders and {ops} ops.
 
 A *builder* is a function of `flowexec` that adds nodes to a graph. Its `name=` is left out here,
-and `help` has the rest of its text. An *op* is shown in
+and `help` has the rest of its text. `keepdims`, `seed` and `data_format` always go by keyword, and
+so does an optional `dtype`, unless NumPy takes it by position. An *op* is shown in
 [spec strings](writing-ops.md#spec-strings), and `g.create_node` adds one directly.
 
 - **Dtypes** are those that the op's kernel takes. `signed` is int8 to int64, and `integers` adds

@@ -103,7 +103,7 @@ from flowexec.kernels.reductions import all, any, max, mean, min, prod, sum
 from flowexec.kernels.reordering import flip
 from flowexec.kernels.repeating import broadcast_to, tile
 from flowexec.kernels.reshape import reshape
-from flowexec.kernels.resizing import resize
+from flowexec.kernels.resizing import resize_images
 from flowexec.kernels.rounding import ceil, floor, round
 from flowexec.kernels.sampling import (
     random_categorical,
@@ -327,7 +327,7 @@ __all__ = [
     "relu6",
     "remainder",
     "reshape",
-    "resize",
+    "resize_images",
     "right_shift",
     "round",
     "rsqrt",

@@ -198,3 +198,17 @@ def test_memory_stays_level(session, n, through):
 
 def test_a_million_iterations(session):
     assert session.compile(fx.while_loop(lambda i: i < 10**6, lambda i: i + 1, 0))() == 10**6
+
+
+@pytest.mark.parametrize(
+    ("build", "what"),
+    [
+        (lambda state: fx.while_loop(lambda s: s["n"] < 3, lambda s: s, state), "loop_vars"),
+        (lambda state: fx.while_loop(lambda i, s: i < 3, lambda *xs: xs, (0, state)), "loop_vars"),
+        (lambda state: fx.map_fn(lambda s: s, state), "xs"),
+        (lambda state: fx.batched(lambda s: s, state), "inputs"),
+    ],
+)
+def test_a_dict_of_tensors_is_not_taken_for_one_object(n, build, what):
+    with pytest.raises(fx.InvalidArgumentError, match=f"{what} cannot hold a dict"):
+        build({"n": n})

@@ -72,20 +72,22 @@ def test_a_resize_equals_a_loop(op, taps, dtype, placing):
 def test_resizing_by_area_averages_what_each_pixel_covers():
     x = sample("float32", (2, 7, 2, 3))
     want = x.repeat(3, 1).repeat(5, 2).reshape(2, 3, 7, 5, 2, 3).mean((2, 4))
-    np.testing.assert_allclose(compute(lambda t: fx.resize(t, [3, 5], "area"), x), want, atol=1e-5)
+    np.testing.assert_allclose(
+        compute(lambda t: fx.resize_images(t, [3, 5], "area"), x), want, atol=1e-5
+    )
 
 
 def test_resize_centres_its_pixels_and_takes_a_size_in_any_form():
     x = np.reshape([0, 4], (1, 1, 2, 1)).astype("int32")
     want = np.float32([0, 1, 3, 4]).reshape(1, 1, 4, 1)
-    assert_same(compute(fx.resize, x, np.int64([1, 4])), want)
-    assert_same(compute(lambda t: fx.resize(t, np.uint8([1, 4])), x), want)
-    assert_same(compute(lambda t: fx.resize(t, [1, 4], "nearest"), x), x.repeat(2, 2))
+    assert_same(compute(fx.resize_images, x, np.int64([1, 4])), want)
+    assert_same(compute(lambda t: fx.resize_images(t, np.uint8([1, 4])), x), want)
+    assert_same(compute(lambda t: fx.resize_images(t, [1, 4], "nearest"), x), x.repeat(2, 2))
 
 
 def test_resize_keeps_names():
     def doubled(x):
-        return fx.resize(x, fx.shape(x, "int64")[1:3] * 2)
+        return fx.resize_images(x, fx.shape(x, dtype="int64")[1:3] * 2)
 
     assert inferred(doubled, ["batch", "h", 5, 3]) == "[batch, 2*h, 10, 3]"
 
@@ -100,13 +102,13 @@ def test_resize_keeps_names():
     ],
 )
 def test_a_bad_resize_is_refused(shape, size, saying):
-    assert_refused(fx.resize, np.ones(shape), np.int32(size), saying=saying)
+    assert_refused(fx.resize_images, np.ones(shape), np.int32(size), saying=saying)
 
 
 def test_resizing_has_one_method_and_one_placing(graph):
     x, size = fx.placeholder("float32"), fx.constant(np.int32([2, 2]))
     with refused("method is one of"):
-        fx.resize(x, size, "lanczos")
+        fx.resize_images(x, size, "lanczos")
     with refused("cannot both be set"):
         raw("ResizeBilinear", align_corners=True, half_pixel_centers=True)(x, size)
 
@@ -116,7 +118,7 @@ def test_resizing_has_one_method_and_one_placing(graph):
     [
         (lambda n: fx.one_hot([0], n), "depth"),
         (lambda n: fx.random_categorical([[0.0]], n), "num_samples"),
-        (lambda n: fx.resize(np.ones((1, 1, 1, 1)), [n, 1]), "size"),
+        (lambda n: fx.resize_images(np.ones((1, 1, 1, 1)), [n, 1]), "size"),
     ],
 )
 def test_a_size_that_int32_cannot_hold_does_not_wrap_around(session, build, what):

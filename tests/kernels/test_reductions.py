@@ -153,6 +153,13 @@ def test_argmax_and_argmin_find_the_first_of_equals(dtype):
         assert_same(compute(lambda t, axis=axis: fx.argmin(t, axis), x), np.argmin(x, axis))
 
 
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+@pytest.mark.parametrize("axis", [None, 1, -1])
+def test_argmax_and_argmin_keep_dimensions_as_numpy_does(name, axis):
+    got = compute(lambda x: getattr(fx, name)(x, axis, keepdims=True), BLOCK)
+    assert_same(got, getattr(np, name)(BLOCK, axis, keepdims=True))
+
+
 def test_argmax_and_argmin_pass_over_nan():
     assert_same(compute(fx.argmin, [np.nan, 1, 3, np.nan]), np.int64(1))
     assert_same(compute(fx.argmax, [np.nan, 1, 3, np.nan]), np.int64(2))

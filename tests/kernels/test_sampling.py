@@ -12,7 +12,7 @@ MANY = 100_000
 
 DRAWS = {
     "uniform": lambda **seed: fx.random_uniform([20], **seed),
-    "integers": lambda **seed: fx.random_uniform([20], 0, 99, "int32", **seed),
+    "integers": lambda **seed: fx.random_uniform([20], 0, 99, dtype="int32", **seed),
     "normal": lambda **seed: fx.random_normal([20], **seed),
     "truncated": lambda **seed: fx.truncated_normal([20], **seed),
     "shuffle": lambda **seed: fx.random_shuffle(np.arange(30), **seed),
@@ -84,7 +84,7 @@ def test_a_forked_child_repeats_neither_its_parent_nor_past_steps():
 @pytest.mark.parametrize(("low", "high"), [(0, None), (100, 102), (-49152, 49152)])
 def test_a_uniform_value_never_reaches_its_upper_bound(dtype, low, high):
     with fx.Graph():
-        drawn = run(fx.random_uniform([MANY], low, high, dtype, seed=1))
+        drawn = run(fx.random_uniform([MANY], low, high, dtype=dtype, seed=1))
     assert drawn.dtype == dtype
     fractions = (widened(drawn) - low) / ((high or 1) - low)
     assert 0 <= fractions.min() <= fractions.max() < 1
@@ -101,7 +101,7 @@ def test_bounds_may_be_tensors_and_further_apart_than_the_dtype_holds():
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_uniform_integers_cover_their_range(dtype):
     with fx.Graph():
-        drawn = run(fx.random_uniform([MANY], -2, 3, dtype, seed=1))
+        drawn = run(fx.random_uniform([MANY], -2, 3, dtype=dtype, seed=1))
     assert drawn.dtype == dtype
     np.testing.assert_allclose(np.bincount(drawn + 2), [MANY / 5] * 5, rtol=0.03)
 
@@ -110,7 +110,7 @@ def test_uniform_integers_cover_their_range(dtype):
 def test_normal_values_have_their_moments(dtype):
     with fx.Graph():
         builders = fx.random_normal, fx.truncated_normal
-        whole, cut = map(widened, run([f([MANY], 1, 2, dtype, seed=1) for f in builders]))
+        whole, cut = map(widened, run([f([MANY], 1, 2, dtype=dtype, seed=1) for f in builders]))
     density, mass = math.exp(-2) / math.sqrt(2 * math.pi), math.erf(math.sqrt(2))
     wanted = [1, 2, 1, 2 * math.sqrt(1 - 4 * density / mass)]
     np.testing.assert_allclose(
@@ -125,7 +125,7 @@ def test_a_scalar_or_nothing_can_be_drawn(shape):
         drawn = [
             *(f(shape, dtype="half") for f in (fx.random_uniform, fx.truncated_normal)),
             fx.random_normal(shape),
-            fx.random_uniform(shape, 0, 2, "int64"),
+            fx.random_uniform(shape, 0, 2, dtype="int64"),
             fx.random_shuffle(np.ones(shape)),
         ]
     assert [x.shape for x in run(drawn)] == [shape] * 5
@@ -141,7 +141,7 @@ def test_a_shuffle_keeps_rows_whole():
 def test_classes_are_drawn_by_the_softmax_of_their_row():
     chances = np.array([[0, 0.25, 0.75, 0], [0.5, 0, 0.1, 0.4]])
     with np.errstate(divide="ignore"), fx.Graph():
-        drawn = run(fx.random_categorical(np.log(chances) + 1000, MANY, "int32", seed=1))
+        drawn = run(fx.random_categorical(np.log(chances) + 1000, MANY, dtype="int32", seed=1))
     assert drawn.dtype == "int32"
     counts = [np.bincount(row, minlength=4) for row in drawn]
     np.testing.assert_allclose(counts, chances * MANY, rtol=0.03)
@@ -171,6 +171,6 @@ def test_bad_bounds_and_seeds_are_refused(graph):
     with refused("random int32 values need a maxval"):
         fx.random_uniform([1], dtype="int32")
     with refused("minval must be below maxval, but they are 3 and 3"):
-        run(fx.random_uniform([1], 3, 3, "int32"))
+        run(fx.random_uniform([1], 3, 3, dtype="int32"))
     with refused("the seed must be None or an int"):
         fx.random_shuffle([1], seed=1.5)

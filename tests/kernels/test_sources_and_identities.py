@@ -25,11 +25,11 @@ def test_a_size_beyond_int32_is_refused_unless_int64_is_asked_for(query):
     huge = np.broadcast_to(np.int8(0), [2**31])
     with fx.Graph():
         x = fx.placeholder("int8", ["n"])
-        assert run(query(x, "int64"), {x: huge}).item() == 2**31
+        assert run(query(x, dtype="int64"), {x: huge}).item() == 2**31
         with refused("does not fit int32; ask for int64"):
             run(query(x), {x: huge})
         with refused("int16 is not one of {int32, int64}"):
-            query(x, "int16")
+            query(x, dtype="int16")
 
 
 def test_a_constant_is_copied_in():

@@ -42,7 +42,7 @@ def outputs(op, *arrays, **attrs):
 )
 def test_suppression_equals_a_loop(graph, count, most, least, iou):
     boxes, scores = scene(1, count)
-    got = run(fx.non_max_suppression(boxes, scores, most, iou, least))
+    got = run(fx.non_max_suppression(boxes, scores, most, iou_threshold=iou, score_threshold=least))
     assert_same(got, suppressed(boxes, scores, most, iou, least))
 
 
@@ -95,4 +95,4 @@ def test_bad_inputs_are_refused(boxes, scores, most, saying):
 
 def test_a_threshold_above_one_is_refused(graph):
     with refused("iou_threshold must be from 0 to 1"):
-        run(fx.non_max_suppression(*scene(0), 5, 1.5))
+        run(fx.non_max_suppression(*scene(0), 5, iou_threshold=1.5))

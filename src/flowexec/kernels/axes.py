@@ -47,7 +47,7 @@ def _expand_dims(x: Array, dim: Array) -> Array:
     return x.reshape((*x.shape[:axis], 1, *x.shape[axis:]))
 
 
-def expand_dims(x: TensorLike, axis: TensorLike, *, name: str | None = None) -> Tensor:
+def expand_dims(x: TensorLike, axis: int | Tensor, *, name: str | None = None) -> Tensor:
     """`x` with a new dimension of size 1 at `axis`."""
     return add_node("ExpandDims", x, axis, name=name)
 

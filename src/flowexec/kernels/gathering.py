@@ -124,25 +124,25 @@ def _gather_rows(params: Array, indices: Array, *, xp: ModuleType) -> Any:
 
 
 def gather(
-    params: TensorLike,
+    x: TensorLike,
     indices: TensorLike,
-    axis: TensorLike | None = None,
+    axis: int | Tensor | None = None,
     *,
     batch_dims: int = 0,
     name: str | None = None,
 ) -> Tensor:
-    """The slices of `params` at `indices` along `axis`. A negative index is an error.
+    """The slices of `x` at `indices` along `axis`. A negative index is an error.
 
     Both share their first `batch_dims` axes, so that each row has its own indices. By default,
     `axis` is the one after those.
     """
-    with all_or_nothing("GatherV2", name, params, indices, axis):
+    with all_or_nothing("GatherV2", name, x, indices, axis):
         positions = int_tensor(indices)
         if axis is None:
             axis = plain_axis(batch_dims)
             if axis < 0:
                 axis = _batch_rank(axis, len(positions.shape))
-        return add_node("GatherV2", params, positions, axis, batch_dims=batch_dims, name=name)
+        return add_node("GatherV2", x, positions, axis, batch_dims=batch_dims, name=name)
 
 
 def take(
@@ -196,10 +196,10 @@ def _gather_or_zero(xp: ModuleType, params: Array, points: Array) -> Any:
     return slices
 
 
-def gather_nd(params: TensorLike, indices: TensorLike, *, name: str | None = None) -> Tensor:
-    """`params[i, j, ...]` for each `[i, j, ...]` along the last axis of `indices`.
+def gather_nd(x: TensorLike, indices: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x[i, j, ...]` for each `[i, j, ...]` along the last axis of `indices`.
 
     A negative index is an error.
     """
-    with all_or_nothing("GatherNd", name, params, indices):
-        return add_node("GatherNd", params, int_tensor(indices), name=name)
+    with all_or_nothing("GatherNd", name, x, indices):
+        return add_node("GatherNd", x, int_tensor(indices), name=name)

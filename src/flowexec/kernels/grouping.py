@@ -92,6 +92,12 @@ def unique(
 def unique(
     x: TensorLike, *, return_inverse: Literal[True], name: str | None = None
 ) -> tuple[Tensor, Tensor]: ...
+@overload
+def unique(
+    x: TensorLike, *, return_inverse: bool, name: str | None = None
+) -> Tensor | tuple[Tensor, Tensor]: ...
+
+
 def unique(
     x: TensorLike, *, return_inverse: bool = False, name: str | None = None
 ) -> Tensor | tuple[Tensor, Tensor]:

@@ -90,7 +90,7 @@ def _concat_after_axis(axis: Array, *values: Array, xp: ModuleType) -> Any:
     return _concat(*values, axis, xp=xp)
 
 
-def concat(xs: Iterable[TensorLike], axis: TensorLike = 0, *, name: str | None = None) -> Tensor:
+def concat(xs: Iterable[TensorLike], axis: int | Tensor = 0, *, name: str | None = None) -> Tensor:
     """`xs` joined end to end along an existing axis."""
     parts: Any = list(xs) if is_list(xs) else xs
     if not isinstance(parts, list) or len(parts) != 1:

@@ -188,20 +188,20 @@ _METHODS = {
 }
 
 
-def resize(
-    images: TensorLike,
+def resize_images(
+    x: TensorLike,
     size: IntsLike,
     method: Literal["bilinear", "bicubic", "nearest", "area"] = "bilinear",
     *,
     name: str | None = None,
 ) -> Tensor:
-    """NHWC `images` at a new `size`, [height, width], with each pixel centred in its square.
+    """The NHWC images `x` at a new `size`, [height, width], with each pixel centred in its square.
 
     The result is float32, but "nearest" keeps the dtype. Only "area" averages as it shrinks.
     """
     op = _METHODS.get(method) if isinstance(method, str) else None
-    with all_or_nothing(op or "ResizeBilinear", name, images, size):
+    with all_or_nothing(op or "ResizeBilinear", name, x, size):
         if op is None:
             raise InvalidArgumentError(f"method is one of {list(_METHODS)}, not {method!r}")
         attrs: dict[str, Any] = {} if method == "area" else {"half_pixel_centers": True}
-        return add_node(op, images, checked_int32(int_vector(size), "size"), name=name, **attrs)
+        return add_node(op, x, checked_int32(int_vector(size), "size"), name=name, **attrs)

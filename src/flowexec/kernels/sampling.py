@@ -126,14 +126,15 @@ def random_uniform(
     shape: IntsLike,
     minval: TensorLike = 0,
     maxval: TensorLike | None = None,
-    dtype: DTypeLike = "float32",
     *,
+    dtype: DTypeLike = "float32",
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
     """Numbers from `minval` up to but never `maxval`: by default 1, and required for integers.
 
-    Each step draws anew. With a `seed`, every session repeats the same sequence of steps.
+    Each step draws anew. With a `seed`, every session repeats the same sequence of steps, on one
+    version of NumPy. The bounds broadcast to `shape`.
     """
     with all_or_nothing("RandomUniform", name, shape, minval, maxval):
         sizes, dtype, seeds = int_vector(shape), as_dtype(dtype), _seeds(seed)
@@ -187,8 +188,8 @@ def random_normal(
     shape: IntsLike,
     mean: TensorLike = 0,
     stddev: TensorLike = 1,
-    dtype: DTypeLike = "float32",
     *,
+    dtype: DTypeLike = "float32",
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
@@ -200,8 +201,8 @@ def truncated_normal(
     shape: IntsLike,
     mean: TensorLike = 0,
     stddev: TensorLike = 1,
-    dtype: DTypeLike = "float32",
     *,
+    dtype: DTypeLike = "float32",
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
@@ -253,8 +254,8 @@ def _multinomial(generator: Generator, dtype: DType, logits: Array, count: Array
 def random_categorical(
     logits: TensorLike,
     num_samples: int | Tensor,
-    dtype: DTypeLike = "int64",
     *,
+    dtype: DTypeLike = "int64",
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:

@@ -57,7 +57,9 @@ def _define_scan(name: str, start: int) -> None:
         return result.astype(x.dtype, copy=False)
 
 
-def _build(op: str, x: Any, axis: TensorLike | None, name: str | None, **attrs: bool) -> Tensor:
+def _build(
+    op: str, x: TensorLike, axis: int | Tensor | None, name: str | None, **attrs: bool
+) -> Tensor:
     with all_or_nothing(op, name, x, axis):
         x, axis = flat_unless_axis(x, axis)
         return add_node(op, x, axis, name=name, **attrs)
@@ -68,7 +70,7 @@ _define_scan("Cumsum", 0)
 
 def cumsum(
     x: TensorLike,
-    axis: TensorLike | None = None,
+    axis: int | Tensor | None = None,
     *,
     exclusive: bool = False,
     reverse: bool = False,
@@ -86,7 +88,7 @@ _define_scan("Cumprod", 1)
 
 def cumprod(
     x: TensorLike,
-    axis: TensorLike | None = None,
+    axis: int | Tensor | None = None,
     *,
     exclusive: bool = False,
     reverse: bool = False,

@@ -20,7 +20,7 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import normalize_axis, unknown_shape
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.builders import flat_unless_axis
+from flowexec.kernels.builders import all_axes, flat_unless_axis
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.inputs import axis_in, known_ints
 
@@ -64,10 +64,22 @@ def _define_search(name: str, worst: float, index_types: str, output_types: str)
         return getattr(x, method)(axis).astype(output_type, copy=False)
 
 
-def _search(op: str, x: Any, axis: TensorLike | None, dtype: DTypeLike, name: str | None) -> Tensor:
+def _search(
+    op: str,
+    x: TensorLike,
+    axis: int | Tensor | None,
+    keepdims: bool,
+    dtype: DTypeLike,
+    name: str | None,
+) -> Tensor:
     with all_or_nothing(op, name, x, axis):
-        x, axis = flat_unless_axis(x, axis)
-        return add_node(op, x, axis, output_type=dtype, name=name)
+        operands = flat_unless_axis(x, axis)
+        if not keepdims:
+            return add_node(op, *operands, output_type=dtype, name=name)
+        positions = add_node(op, *operands, output_type=dtype)
+        if axis is None:
+            return add_node("Reshape", positions, [1] * len(all_axes(x)), name=name)
+        return add_node("ExpandDims", positions, axis, name=name)
 
 
 _define_search("ArgMax", -math.inf, "{int16, int32, int64}", "{int16, uint16, int32, int64}")
@@ -75,13 +87,14 @@ _define_search("ArgMax", -math.inf, "{int16, int32, int64}", "{int16, uint16, in
 
 def argmax(
     x: TensorLike,
-    axis: TensorLike | None = None,
+    axis: int | Tensor | None = None,
     *,
+    keepdims: bool = False,
     dtype: DTypeLike = "int64",
     name: str | None = None,
 ) -> Tensor:
     """Where the first largest element is along `axis`, or in `x` flattened. NaN is skipped."""
-    return _search("ArgMax", x, axis, dtype, name)
+    return _search("ArgMax", x, axis, keepdims, dtype, name)
 
 
 _define_search("ArgMin", math.inf, "{int32, int64}", "{int32, int64}")
@@ -89,10 +102,11 @@ _define_search("ArgMin", math.inf, "{int32, int64}", "{int32, int64}")
 
 def argmin(
     x: TensorLike,
-    axis: TensorLike | None = None,
+    axis: int | Tensor | None = None,
     *,
+    keepdims: bool = False,
     dtype: DTypeLike = "int64",
     name: str | None = None,
 ) -> Tensor:
     """Where the first smallest element is along `axis`, or in `x` flattened. NaN is skipped."""
-    return _search("ArgMin", x, axis, dtype, name)
+    return _search("ArgMin", x, axis, keepdims, dtype, name)

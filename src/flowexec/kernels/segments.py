@@ -76,16 +76,16 @@ _define_unsorted("Min", "minimum", REALS, lambda dtype: finite_range(dtype)[1])
 
 
 def unsorted_segment_sum(
-    data: TensorLike,
+    x: TensorLike,
     segment_ids: TensorLike,
     num_segments: int | Tensor,
     *,
     name: str | None = None,
 ) -> Tensor:
-    """Row `i` is the sum of the rows of `data` whose id is `i`. A negative id drops its row."""
-    with all_or_nothing("UnsortedSegmentSum", name, data, segment_ids, num_segments):
+    """Row `i` is the sum of the rows of `x` whose id is `i`. A negative id drops its row."""
+    with all_or_nothing("UnsortedSegmentSum", name, x, segment_ids, num_segments):
         ids, count = int_tensor(segment_ids), int_tensor(num_segments)
-        return add_node("UnsortedSegmentSum", data, ids, count, name=name)
+        return add_node("UnsortedSegmentSum", x, ids, count, name=name)
 
 
 def _sorted_row(data: Shape, ids: Shape) -> Shape:

@@ -37,7 +37,7 @@ def _shape(x: Array, *, out_type: DType) -> Array:
     return _counts(x.shape, out_type)
 
 
-def shape(x: TensorLike, dtype: DTypeLike = "int32", *, name: str | None = None) -> Tensor:
+def shape(x: TensorLike, *, dtype: DTypeLike = "int32", name: str | None = None) -> Tensor:
     """The dimensions of `x` in this step, as a vector of int32 or int64."""
     return add_node("Shape", x, out_type=dtype, name=name)
 
@@ -97,7 +97,7 @@ def _size(x: Array, *, out_type: DType) -> Array:
     return _counts(x.size, out_type)
 
 
-def size(x: TensorLike, dtype: DTypeLike = "int32", *, name: str | None = None) -> Tensor:
+def size(x: TensorLike, *, dtype: DTypeLike = "int32", name: str | None = None) -> Tensor:
     """The number of elements of `x`, as an int32 or int64 scalar."""
     return add_node("Size", x, out_type=dtype, name=name)
 

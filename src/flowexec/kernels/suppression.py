@@ -156,9 +156,9 @@ def non_max_suppression(
     boxes: TensorLike,
     scores: TensorLike,
     max_output_size: int | Tensor,
-    iou_threshold: TensorLike = 0.5,
-    score_threshold: TensorLike = -math.inf,
     *,
+    iou_threshold: float | Tensor = 0.5,
+    score_threshold: float | Tensor = -math.inf,
     name: str | None = None,
 ) -> Tensor:
     """The int32 positions of the best `boxes`, best first. Each is two opposite corners: [n, 4].

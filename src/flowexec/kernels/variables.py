@@ -8,7 +8,7 @@ is replaced and never written, so a read copies nothing, and no later change can
 from __future__ import annotations
 
 import threading
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
@@ -201,8 +201,10 @@ class Variable:
     def __repr__(self) -> str:
         return f"<Variable {self.name!r} {self.dtype}{self.shape}>"
 
-    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError("call .read() for a variable's value as a tensor")
+    if not TYPE_CHECKING:  # It would make a variable pass for an operand.
+
+        def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+            raise TypeError("call .read() for a variable's value as a tensor")
 
     def _use(self, op: str, name: str | None, *operands: TensorLike) -> Tensor:
         return add_node(op, self._cell, *operands, dtype=self.dtype, shape=self.shape, name=name)

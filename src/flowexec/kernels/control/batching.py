@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Concatenate, overload
 
 import numpy as np
 
@@ -17,9 +17,9 @@ from flowexec.core.signature import ShapePattern
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
-from flowexec.graph.tensor import Tensor
+from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.control import holding
-from flowexec.kernels.control.holding import here
+from flowexec.kernels.control.holding import Results
 from flowexec.kernels.control.rows import RowsKernel, build_body, define_op
 
 
@@ -93,6 +93,30 @@ def with_any_rows(tensor: Tensor, prefix: str) -> Facts:
     return Facts(tensor.dtype, Shape([rows, *shape[1:]]) if shape.rank else shape)
 
 
+@overload
+def batched(
+    fn: Callable[[Tensor], Results],
+    inputs: TensorLike,
+    max_size: int = ...,
+    max_wait: float = ...,
+    *,
+    pad: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Results: ...
+
+
+@overload
+def batched(
+    fn: Callable[Concatenate[Tensor, Tensor, ...], Results],
+    inputs: Sequence[TensorLike],
+    max_size: int = ...,
+    max_wait: float = ...,
+    *,
+    pad: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Results: ...
+
+
 def batched(
     fn: Callable[..., Any],
     inputs: Any,
@@ -110,7 +134,7 @@ def batched(
     with all_or_nothing("Batched", name, inputs):
         holding.require_callable(fn=fn)
         fillers = Batch(max_size, max_wait, pad).pad or {}
-        joined = list(map(here, inputs if isinstance(inputs, list | tuple) else [inputs]))
+        joined = holding.arguments(inputs, isinstance(inputs, list | tuple), "inputs")
         (body,) = holding.new_subgraphs("Batched", name, "body")
         with body.building():
             parameters = [body.parameter(with_any_rows(x, body.prefix)) for x in joined]

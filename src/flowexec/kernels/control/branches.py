@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 from flowexec.core.control import Body, ControlKernel, Runs, Schedule
 from flowexec.core.dtypes import Array
@@ -17,7 +17,7 @@ from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.control import holding
-from flowexec.kernels.control.holding import here, type_of
+from flowexec.kernels.control.holding import Results, Value, here, type_of
 from flowexec.kernels.define import builtin_class
 
 _BRANCHES = "else_branch", "then_branch"
@@ -79,6 +79,39 @@ def add_if(
     dtypes = [x.dtype for x in then.outputs]
     attrs = {"then_branch": then, "else_branch": otherwise, "Tout": dtypes}
     return holding.add_holder("If", [condition, [*arguments, *captured]], attrs, name)
+
+
+@overload
+def cond(
+    pred: TensorLike,
+    then_fn: Callable[[], Value],
+    else_fn: Callable[[], object],
+    *,
+    same_shapes: bool = True,
+    name: str | None = None,
+) -> Tensor: ...
+
+
+@overload
+def cond(
+    pred: TensorLike,
+    then_fn: Callable[[], Results],
+    else_fn: Callable[[], object],
+    *,
+    same_shapes: bool = True,
+    name: str | None = None,
+) -> Results: ...
+
+
+@overload
+def cond(
+    pred: TensorLike,
+    then_fn: Callable[[], object],
+    else_fn: Callable[[], object],
+    *,
+    same_shapes: bool = True,
+    name: str | None = None,
+) -> Any: ...
 
 
 def cond(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError
@@ -17,6 +19,12 @@ from flowexec.graph.scopes import checked_name, current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.sources import constant
+
+# What a function may give where one tensor is meant. A list or a tuple is several.
+Value: TypeAlias = Tensor | Array | np.generic | complex | str | bytes
+# Results that need no converting, and so come back as the type that they have.
+_Nested: TypeAlias = "Tensor | Node | Sequence[_Nested] | Mapping[Any, _Nested]"
+Results = TypeVar("Results", bound=_Nested)
 
 
 def new_subgraphs(op: str, name: str | None, *roles: str) -> list[Subgraph]:
@@ -39,6 +47,14 @@ def here(value: TensorLike, dtype: DType | None = None) -> Tensor:
     if value is None or isinstance(value, Node):
         raise InvalidArgumentError(f"expected a tensor or a value, but got {value!r}")
     return graph_for([])._capture(value) if isinstance(value, Tensor) else constant(value, dtype)
+
+
+def arguments(values: Any, are_several: bool, what: str) -> list[Tensor]:
+    """The tensors that a builder passes to its function."""
+    items = list(values) if are_several else [values]
+    if any(isinstance(item, Mapping) for item in items):  # It would become one opaque object.
+        raise InvalidArgumentError(f"{what} cannot hold a dict; pass its values in a tuple")
+    return list(map(here, items))
 
 
 def as_condition(value: TensorLike, what: str) -> Tensor:

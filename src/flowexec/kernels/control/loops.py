@@ -6,7 +6,7 @@ As in TensorFlow, what the subgraphs capture travels as further loop variables t
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from flowexec.core import dims as d
 from flowexec.core.control import Body, ControlKernel, Runs, Schedule
@@ -18,10 +18,12 @@ from flowexec.core.sizes import Sizes
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
-from flowexec.graph.tensor import Tensor
+from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.control import holding
-from flowexec.kernels.control.holding import common_shape, here, truth, type_of
+from flowexec.kernels.control.holding import Value, common_shape, here, truth, type_of
 from flowexec.kernels.define import builtin_class
+
+_Tensors = TypeVar("_Tensors", bound=tuple[Tensor, ...])
 
 
 class _While(ControlKernel):
@@ -106,6 +108,50 @@ def add_while(initial: Sequence[Tensor], test: Subgraph, body: Subgraph, name: s
     return holding.add_holder("While", [[*initial, *captured]], {"cond": test, "body": body}, name)
 
 
+@overload
+def while_loop(
+    cond_fn: Callable[[Tensor], TensorLike],
+    body_fn: Callable[[Tensor], TensorLike],
+    loop_vars: Value,
+    shape_invariants: ShapeLike = None,
+    *,
+    name: str | None = None,
+) -> Tensor: ...
+
+
+@overload
+def while_loop(
+    cond_fn: Callable[..., TensorLike],
+    body_fn: Callable[..., object],
+    loop_vars: _Tensors,
+    shape_invariants: Sequence[ShapeLike] | None = None,
+    *,
+    name: str | None = None,
+) -> _Tensors: ...
+
+
+@overload
+def while_loop(
+    cond_fn: Callable[..., TensorLike],
+    body_fn: Callable[..., object],
+    loop_vars: tuple[TensorLike, ...],
+    shape_invariants: Sequence[ShapeLike] | None = None,
+    *,
+    name: str | None = None,
+) -> tuple[Tensor, ...]: ...
+
+
+@overload
+def while_loop(
+    cond_fn: Callable[..., TensorLike],
+    body_fn: Callable[..., object],
+    loop_vars: list[Any],
+    shape_invariants: Sequence[ShapeLike] | None = None,
+    *,
+    name: str | None = None,
+) -> list[Tensor]: ...
+
+
 def while_loop(
     cond_fn: Callable[..., Any],
     body_fn: Callable[..., Any],
@@ -123,7 +169,7 @@ def while_loop(
     is_one = not isinstance(loop_vars, list | tuple)
     with all_or_nothing("While", name, loop_vars):
         holding.require_callable(cond_fn=cond_fn, body_fn=body_fn)
-        initial = list(map(here, [loop_vars] if is_one else loop_vars))
+        initial = holding.arguments(loop_vars, not is_one, "loop_vars")
         is_wrapped = is_one and shape_invariants is not None
         variables = _variables(initial, [shape_invariants] if is_wrapped else shape_invariants)
         test, body = holding.new_subgraphs("While", name, "cond", "body")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Concatenate, overload
 
 import numpy as np
 
@@ -17,9 +17,9 @@ from flowexec.core.sizes import Sizes
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
-from flowexec.graph.tensor import Tensor
+from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.control import holding
-from flowexec.kernels.control.holding import here
+from flowexec.kernels.control.holding import Results
 from flowexec.kernels.control.rows import RowsKernel, build_body, define_op, row_count
 
 
@@ -90,6 +90,22 @@ def add_map(
     return holding.add_holder("MapRows", [mapped, [*whole, *captured]], attrs, name)
 
 
+@overload
+def map_fn(
+    fn: Callable[[Tensor], Results], xs: TensorLike, limit: int = 8, *, name: str | None = None
+) -> Results: ...
+
+
+@overload
+def map_fn(
+    fn: Callable[Concatenate[Tensor, Tensor, ...], Results],
+    xs: Sequence[TensorLike],
+    limit: int = 8,
+    *,
+    name: str | None = None,
+) -> Results: ...
+
+
 def map_fn(fn: Callable[..., Any], xs: Any, limit: int = 8, *, name: str | None = None) -> Any:
     """What `fn` builds for each row of `xs`, stacked in order. Up to `limit` rows run at once.
 
@@ -102,7 +118,7 @@ def map_fn(fn: Callable[..., Any], xs: Any, limit: int = 8, *, name: str | None 
     )
     with all_or_nothing("MapRows", name, xs):
         holding.require_callable(fn=fn)
-        mapped = list(map(here, xs if is_several else [xs]))
+        mapped = holding.arguments(xs, is_several, "xs")
         row_count([x.shape for x in mapped])
         (body,) = holding.new_subgraphs("MapRows", name, "body")
         with body.building():
