@@ -98,6 +98,14 @@ def test_bounds_may_be_tensors_and_further_apart_than_the_dtype_holds():
     np.testing.assert_allclose([-drawn.min(0), drawn.max(0)], [[1, 3e38]] * 2, rtol=0.02)
 
 
+@pytest.mark.parametrize("build", [fx.random_uniform, fx.random_normal, fx.truncated_normal])
+@pytest.mark.parametrize("parameters", [([0, 0], 1), (0, [1, 1])])
+def test_no_two_results_share_a_draw(graph, build, parameters):
+    assert len(np.unique(run(build([3, 2], *parameters, seed=1)))) == 6
+    with refused("cannot broadcast [2] to [3, 1]"):
+        build([3, 1], *parameters)
+
+
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_uniform_integers_cover_their_range(dtype):
     with fx.Graph():

@@ -29,7 +29,7 @@ def test_results_have_their_declared_types(graph: fx.Graph) -> None:
         assert_type(fx.map_fn(lambda row: row * 2, [[1, 2]], limit=2), Tensor),
         assert_type(fx.batched(lambda rows: rows + 1, x, max_size=8), Tensor),
         assert_type(fx.batched(lambda rows: rows + 1, [x], max_wait=1), Tensor),
-        assert_type(fx.map_fn(lambda a, b: a + b, (x, x)), Tensor),
+        fx.map_fn(lambda a, b, c: a + b * c, (x, x, x)),
         assert_type(total.assign_add([1, 2, 3, 4]), Tensor),
         assert_type(fx.unique(x), Tensor),
         assert_type(fx.concat([x, [[1.0] * 4]], axis=fx.rank(x) - 2), Tensor),

@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from flowexec.core.arrays import as_array, constant_array, in_natural_dtype
+from flowexec.core.arrays import as_array, constant_array, convert, in_natural_dtype
 from flowexec.core.dims import as_int
 from flowexec.core.dtypes import DType, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.registry import REGISTRY
 from flowexec.graph.building import add_node, build
+from flowexec.graph.operands import _strength
 from flowexec.graph.positions import holds_tensors, int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
 
@@ -28,12 +29,19 @@ def plain_axis(axis: object) -> int:
 
 def all_axes(x: TensorLike) -> list[int]:
     """For a builder whose axes default to all of them."""
-    rank = x.shape.rank if isinstance(x, Tensor) else as_array(x).ndim
-    if rank is None:
+    if (rank := _rank(x)) is None:
         raise InvalidArgumentError(
             f"the rank of {x!r} is unknown; give the axes, or pin it with fx.ensure_shape"
         )
     return list(range(rank))
+
+
+def _rank(x: Any) -> int | None:
+    if isinstance(x, Tensor):
+        return x.shape.rank
+    if not holds_tensors(x):
+        return as_array(x).ndim
+    return next((rank + 1 for rank in map(_rank, x) if rank is not None), None)
 
 
 def flat_unless_axis(x: TensorLike, axis: _Axis | None) -> tuple[TensorLike, _Axis | int]:
@@ -45,7 +53,9 @@ def as_tensor(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     """For a builder that must look at an operand. Call it under `all_or_nothing`.
 
     A plain value becomes a constant. With `dtype`, it is converted like a feed; a tensor is not.
+    A list with tensors in it is stacked.
     """
+    x = _stacked(x)
     if isinstance(x, Tensor):
         if dtype is not None and x.dtype != as_dtype(dtype):
             raise InvalidArgumentError(
@@ -54,6 +64,10 @@ def as_tensor(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
         return x
     array = constant_array(x, None if dtype is None else as_dtype(dtype))
     return add_node("Const", value=array, dtype=array.dtype)
+
+
+def _stacked(x: TensorLike) -> TensorLike:
+    return add_node("Pack", x) if isinstance(x, list | tuple) and holds_tensors(x) else x
 
 
 def in_dtype(x: Tensor, dtype: DType) -> Tensor:
@@ -74,9 +88,16 @@ def checked_int32(x: Any, what: str) -> Tensor:
 
 
 def common_dtype(operands: Sequence[TensorLike]) -> DType:
-    """The dtype of the first operand that has one, or else the natural one for all of them."""
-    typed = [x for x in operands if isinstance(x, Tensor | np.ndarray | np.generic)]
-    return as_dtype(typed[0].dtype) if typed else in_natural_dtype(list(operands)).dtype
+    """The dtype that plain `operands` would take if all were inputs of one node."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    return tensors[0].dtype if tensors else in_natural_dtype(max(operands, key=_strength)).dtype
+
+
+def in_common_dtype(*operands: TensorLike) -> list[TensorLike]:
+    """For a builder whose operands do not all meet in its first node. Tensors stay as they are."""
+    stacked = list(map(_stacked, operands))
+    dtype = common_dtype(stacked)
+    return [x if isinstance(x, Tensor) else convert(x, dtype) for x in stacked]
 
 
 def add_outputs(

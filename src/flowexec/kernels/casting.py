@@ -16,6 +16,7 @@ from flowexec.core.emitter import FusionRule
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
+from flowexec.graph.positions import holds_tensors
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor
 from flowexec.kernels.define import builtin, type_attr
@@ -76,7 +77,7 @@ def _drop_low_bits(xp: ModuleType, x: Array, count: int) -> Any:
 
 def cast(x: TensorLike, dtype: DTypeLike, *, name: str | None = None) -> Tensor:
     """`x` as `dtype`. Floats go to ints toward zero, and complex numbers to their real part."""
-    if isinstance(x, Tensor):
+    if holds_tensors(x):
         return add_node("Cast", x, DstT=dtype, name=name)
     with all_or_nothing("Cast", name, x):
         # Python floats would become float32 on the way, and lose digits that `dtype` may hold.

@@ -19,6 +19,7 @@ from flowexec.core.shapes import SCALAR, Shape, broadcast
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.accumulating import wide_sum
+from flowexec.kernels.builders import in_common_dtype
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
 from flowexec.kernels.linalg import product_cost, stacked_product
@@ -165,6 +166,8 @@ def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> Ten
         if "->" not in equation:
             equation += f"->{_implied_output(equation)}"
         terms, output = _parse(equation, len(operands))
+        if len(operands) > 2:
+            operands = tuple(in_common_dtype(*operands))
         first, term = operands[0], terms[0]
         for index in range(1, len(operands) - 1):
             later = "".join([".", *terms[index + 1 :], output])

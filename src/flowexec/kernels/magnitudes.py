@@ -13,6 +13,7 @@ from flowexec.core.inference import InferenceContext
 from flowexec.graph import operators
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.builders import in_common_dtype
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import unary
 
@@ -93,6 +94,7 @@ def clip(
     # ClipByValue would not broadcast, and treats NaN and crossed bounds as NumPy does not.
     with all_or_nothing("Minimum", name, x, min, max):
         if min is not None and max is not None:
+            x, min, max = in_common_dtype(x, min, max)
             return add_node("Minimum", add_node("Maximum", x, min), max, name=name)
         if min is not None:
             return add_node("Maximum", x, min, name=name)

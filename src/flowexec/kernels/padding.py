@@ -18,7 +18,7 @@ from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.builders import as_tensor
+from flowexec.kernels.builders import as_tensor, in_common_dtype
 from flowexec.kernels.define import INDEX_TYPE, builtin
 from flowexec.kernels.filling import scalar_of
 from flowexec.kernels.inputs import elements, require_rank, require_sizes
@@ -153,6 +153,8 @@ def pad(
     which "symmetric" starts with the edge and "reflect" beside it. It can mirror `x` only once.
     """
     with all_or_nothing("Pad", name, x, pad_width, constant_values):
+        if isinstance(constant_values, Tensor):
+            x, _ = in_common_dtype(x, constant_values)
         x = as_tensor(x)
         paddings = _paddings(x, pad_width)
         if mode not in ("constant", "reflect", "symmetric"):

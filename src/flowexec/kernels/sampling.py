@@ -83,6 +83,12 @@ def _seeds(seed: int | None) -> dict[str, Any]:
     return {"seed": number, "seed2": 1}
 
 
+def _parameter(value: TensorLike, sizes: Any, dtype: DTypeLike) -> Tensor:
+    """One that broadcast beyond `sizes` would have several results share a draw."""
+    tensor = as_tensor(value, dtype)
+    return tensor if tensor.shape.rank == 0 else add_node("BroadcastTo", tensor, sizes)
+
+
 def _given_shape(c: InferenceContext) -> None:
     c.set_output(0, known_shape(c, 0, "shape"))
 
@@ -145,7 +151,7 @@ def random_uniform(
             return add_node("RandomUniformInt", sizes, minval, maxval, name=name, **attrs)
         if maxval is None and type(minval) in (int, float) and minval == 0:
             return add_node("RandomUniform", sizes, dtype=dtype, name=name, **seeds)
-        low, high = as_tensor(minval, dtype), as_tensor(1 if maxval is None else maxval, dtype)
+        low, high = (_parameter(x, sizes, dtype) for x in (minval, 1 if maxval is None else maxval))
         wide = accumulator(dtype)
         unit = add_node("RandomUniform", sizes, dtype=wide, **seeds)
         start, stop = in_dtype(low, wide), in_dtype(high, wide)
@@ -180,8 +186,10 @@ def _scaled(
     name: str | None,
 ) -> Tensor:
     with all_or_nothing(op, name, shape, mean, stddev):
-        standard = add_node(op, int_vector(shape), dtype=dtype, **_seeds(seed))
-        return add_node("AddV2", standard * stddev, mean, name=name)
+        sizes = int_vector(shape)
+        standard = add_node(op, sizes, dtype=dtype, **_seeds(seed))
+        centre, spread = (_parameter(x, sizes, dtype) for x in (mean, stddev))
+        return add_node("AddV2", standard * spread, centre, name=name)
 
 
 def random_normal(
@@ -193,7 +201,7 @@ def random_normal(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Normally distributed numbers, seeded as in `random_uniform`."""
+    """Normally distributed numbers. Seeds and broadcasting are as in `random_uniform`."""
     return _scaled("RandomStandardNormal", shape, mean, stddev, dtype, seed, name)
 
 

@@ -70,7 +70,10 @@ def where(
 ) -> Tensor:
     """`x` where `condition` is true or not zero, and `y` elsewhere. All three broadcast."""
     with all_or_nothing("SelectV2", name, condition, x, y):
-        if (mask := as_tensor(condition)).dtype != bool:
+        mask = as_tensor(condition)
+        if mask.dtype.hasobject:
+            raise InvalidArgumentError("the condition must hold bools or numbers, not objects")
+        if mask.dtype != bool:
             mask = mask != 0
         return add_node("SelectV2", mask, x, y, name=name)
 

@@ -13,8 +13,9 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import normalize_axis
 from flowexec.graph.building import add_node, all_or_nothing
+from flowexec.graph.positions import holds_tensors
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.builders import all_axes, plain_axis
+from flowexec.kernels.builders import all_axes, as_tensor, plain_axis
 from flowexec.kernels.define import builtin, type_attr
 
 
@@ -58,6 +59,8 @@ def _along(op: str, x: TensorLike, axis: int, name: str | None) -> Tensor:
         swap[axis], swap[-1] = swap[-1], axis
         if axis == len(swap) - 1:
             return add_node(op, x, name=name)
+        if not (hasattr(x, "dtype") or holds_tensors(x)):
+            x = as_tensor(x, "float32")  # As the op would take it, though Transpose takes ints.
         along_last = add_node(op, add_node("Transpose", x, swap))
         return add_node("Transpose", along_last, swap, name=name)
 

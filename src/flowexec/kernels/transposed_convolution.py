@@ -17,7 +17,7 @@ from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.builders import as_tensor, checked_int32
+from flowexec.kernels.builders import as_tensor, checked_int32, in_common_dtype
 from flowexec.kernels.channels import DataFormat, channels_last, with_layout
 from flowexec.kernels.convolution import (
     CONV2D_ATTRS,
@@ -144,8 +144,7 @@ def conv2d_transpose(
     """
     with all_or_nothing("Conv2DBackpropInput", name, x, filters, output_size):
         attrs = convolution_attrs(strides, padding, dilations, data_format)
-        x = as_tensor(x, filters.dtype if isinstance(filters, Tensor) else None)
-        filters = as_tensor(filters, x.dtype)
+        x, filters = map(as_tensor, in_common_dtype(x, filters))
         if output_size is None:
             output_size = _natural_size(x, filters, attrs)
         sizes = checked_int32(int_vector(output_size), "output_size")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Concatenate, overload
+from typing import Any, overload
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.control import holding
 from flowexec.kernels.control.holding import Results
-from flowexec.kernels.control.rows import RowsKernel, build_body, define_op
+from flowexec.kernels.control.rows import OfSeveral, RowsKernel, build_body, define_op
 
 
 class Batched(RowsKernel):
@@ -107,7 +107,7 @@ def batched(
 
 @overload
 def batched(
-    fn: Callable[Concatenate[Tensor, Tensor, ...], Results],
+    fn: OfSeveral[Results],
     inputs: Sequence[TensorLike],
     max_size: int = ...,
     max_wait: float = ...,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Concatenate, overload
+from typing import Any, overload
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.control import holding
 from flowexec.kernels.control.holding import Results
-from flowexec.kernels.control.rows import RowsKernel, build_body, define_op, row_count
+from flowexec.kernels.control.rows import OfSeveral, RowsKernel, build_body, define_op, row_count
 
 
 class _MapRows(RowsKernel):
@@ -98,7 +98,7 @@ def map_fn(
 
 @overload
 def map_fn(
-    fn: Callable[Concatenate[Tensor, Tensor, ...], Results],
+    fn: OfSeveral[Results],
     xs: Sequence[TensorLike],
     limit: int = 8,
     *,

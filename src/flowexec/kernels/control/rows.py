@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from flowexec.core import dims as d
 from flowexec.core.control import ControlKernel
@@ -16,6 +16,14 @@ from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control import holding
 from flowexec.kernels.define import builtin_class
+
+_Result_co = TypeVar("_Result_co", covariant=True)
+
+
+class OfSeveral(Protocol[_Result_co]):
+    """A function of two tensors or more. Type checkers cannot take a lambda of one for it."""
+
+    def __call__(self, a: Tensor, b: Tensor, /, *others: Any, **keywords: Any) -> _Result_co: ...
 
 
 class RowsKernel(ControlKernel):
