@@ -6,6 +6,11 @@ import pytest
 import flowexec as fx
 from support.ops import DTYPES, assert_refused, assert_same, compute, raw, refused, run, sample
 
+
+def unstack_last(m, matrix):
+    return list(matrix.T) if m is np else fx.unstack(matrix, axis=-1)  # NumPy 2.0 has none.
+
+
 # Each works with `fx` and with `np` for `m`, on an input of shape [2, 1, 3].
 LIKE_NUMPY = {
     "broadcast": lambda m, x: m.broadcast_to(x, (4, 2, 5, 3)),
@@ -29,7 +34,7 @@ LIKE_NUMPY = {
     "symmetric": lambda m, x: m.pad(x, (1, 0), "symmetric"),
     "split evenly": lambda m, x: m.stack(m.split(x, 3, -1)),
     "split at positions": lambda m, x: m.concat(m.split(x, [2, -2, 7], 2)[::-1], axis=2),
-    "unstack": lambda m, x: m.stack(m.unstack(m.reshape(x, (2, 3)), axis=-1)),
+    "unstack": lambda m, x: m.stack(unstack_last(m, m.reshape(x, (2, 3)))),
 }
 
 

@@ -71,3 +71,8 @@ def test_an_index_out_of_range_is_refused(op, session, index):
     ):
         with pytest.raises(fx.InvalidArgumentError, match=f"no item {index} in a list of 150"):
             session.run(bad)
+
+
+def test_an_index_in_a_vector_of_one_is_taken_on_any_numpy(op, session):
+    items = op("TensorListSetItem", op("TensorListReserve", [2], [3]), [1], ROWS[4])
+    assert session.run(op("TensorListGetItem", items, [1], [2])).tolist() == ROWS[4].tolist()

@@ -103,12 +103,17 @@ def _batch_matmul_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -
     return math.prod(output[:-2]) * product_cost([shape[-2:] for shape in inputs], output[-2:])
 
 
+def _for_blas(xp: ModuleType, x: Array) -> Any:
+    """Before 2.3, NumPy multiplies in a slow loop of its own unless rows or columns are dense."""
+    return x if x.itemsize in x.strides[-2:] else xp.ascontiguousarray(x)
+
+
 def stacked_product(xp: ModuleType, x: Array, y: Array) -> Any:
     """`x @ y`. Many matrices times a single one are one call to BLAS, and not one each."""
     if y.ndim > 2 or x.ndim == 2:
-        return xp.matmul(x, y)
+        return xp.matmul(_for_blas(xp, x), _for_blas(xp, y))
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return xp.matmul(rows, y).reshape(*x.shape[:-1], y.shape[1])
+    return xp.matmul(_for_blas(xp, rows), _for_blas(xp, y)).reshape(*x.shape[:-1], y.shape[1])
 
 
 def _adjoint(x: Array) -> Array:

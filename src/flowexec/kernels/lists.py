@@ -145,7 +145,7 @@ def _maker(
 
 @_maker("TensorListReserve", [_SHAPE, "num_elements: int32"], _DTYPE, _SHAPE_TYPE, output="handle")
 def _reserve(shape: Array, length: Array) -> Array:
-    return _List(_as_shape(shape)).resized(int(length)).handle()
+    return _List(_as_shape(shape)).resized(length.item()).handle()
 
 
 @_maker(
@@ -170,8 +170,8 @@ def _set_item(
     handle: Array, index: Array, item: Array, *, resize_if_index_out_of_bounds: bool
 ) -> Array:
     if not resize_if_index_out_of_bounds:
-        _open(handle).at(int(index))
-    return _open(handle).with_items([(int(index), read_only(item))]).handle()
+        _open(handle).at(index.item())
+    return _open(handle).with_items([(index.item(), read_only(item))]).handle()
 
 
 @_maker("TensorListPushBack", [_HANDLE, "tensor: element_dtype"], _DTYPE)
@@ -181,7 +181,7 @@ def _push_back(handle: Array, item: Array) -> Array:
 
 @_maker("TensorListResize", [_HANDLE, "size: int32"])
 def _resize(handle: Array, length: Array) -> Array:
-    return _open(handle).resized(int(length)).handle()
+    return _open(handle).resized(length.item()).handle()
 
 
 @_maker(
@@ -229,9 +229,9 @@ def _length(handle: Array) -> Array:
     shape_fn=lambda c: c.set_output(0, _static_shape(c, 2)),
 )
 def _get_item(handle: Array, index: Array, shape: Array, *, element_dtype: DType) -> Any:
-    item = _open(handle).at(int(index))
+    item = _open(handle).at(index.item())
     if item is None or item.dtype is not element_dtype:
-        (item,) = _open(handle).items([int(index)], shape, element_dtype)
+        (item,) = _open(handle).items([index.item()], shape, element_dtype)
     return _checked(item, shape, 0)
 
 
