@@ -180,5 +180,7 @@ def test_bad_bounds_and_seeds_are_refused(graph):
         fx.random_uniform([1], dtype="int32")
     with refused("minval must be below maxval, but they are 3 and 3"):
         run(fx.random_uniform([1], 3, 3, dtype="int32"))
+    with refused("a distribution takes finite numbers, not inf"):
+        fx.random_uniform([1], 0, math.inf)
     with refused("the seed must be None or an int"):
         fx.random_shuffle([1], seed=1.5)

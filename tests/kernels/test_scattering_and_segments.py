@@ -80,14 +80,9 @@ def test_segments_equal_a_loop(kind, dtype):
         full = [functools.reduce(COMBINE[kind], x) if len(x) else [empty] * 2 for x in rows]
         return np.array(full, dtype)
 
-    data, limits = (
-        sample("int32", (6, 2)).astype(dtype),
-        (np.iinfo if dtype == "int32" else np.finfo)(dtype),
-    )
-    ids, empty = (
-        np.int64([3, 0, -1, 3, 1, 0]),
-        {"Sum": 0, "Prod": 1, "Max": limits.min, "Min": limits.max},
-    )
+    data, ids = sample("int32", (6, 2)).astype(dtype), np.int64([3, 0, -1, 3, 1, 0])
+    limits = (np.iinfo if dtype == "int32" else np.finfo)(dtype)
+    empty = {"Sum": 0, "Prod": 1, "Max": limits.min, "Min": limits.max}
     assert_same(compute(raw(f"UnsortedSegment{kind}"), data, ids, 4), reduced(ids, empty[kind]))
     ids = np.int64([0, 0, 0, 1, 3, 3])
     assert_same(compute(raw(f"Segment{kind}"), data, ids), reduced(ids, kind == "Prod"))

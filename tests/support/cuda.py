@@ -81,19 +81,9 @@ def for_the_host(inputs, output, body):
     source = _function(inputs, output, body, "", "for (long long i = 0; i < n; ++i)")
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "kernel.so")
-        command = [
-            "g++",
-            "-x",
-            "c++",
-            "-shared",
-            "-fPIC",
-            "-ffp-contract=off",
-            "-",
-            "-nodefaultlibs",
-            "-lm",
-            "-o",
-        ]
-        subprocess.run([*command, path], input=_HOST_PRELUDE + source, text=True, check=True)
+        flags = ["-x", "c++", "-shared", "-fPIC", "-ffp-contract=off", "-nodefaultlibs"]
+        command = ["g++", *flags, "-", "-lm", "-o", path]
+        subprocess.run(command, input=_HOST_PRELUDE + source, text=True, check=True)
         run = ctypes.CDLL(path).run
 
     def call(*arguments):

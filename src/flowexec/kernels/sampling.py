@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from flowexec.core.arrays import QUIET
+from flowexec.core.arrays import QUIET, convert
 from flowexec.core.context import ComputeContext, ConstructionContext
 from flowexec.core.dims import as_int
 from flowexec.core.dtypes import FLOATS, REALS, Array, DType, DTypeLike, accumulator, as_dtype
@@ -18,6 +18,7 @@ from flowexec.core.forks import ForkAware
 from flowexec.core.inference import InferenceContext, ShapeFn, unchanged_shape
 from flowexec.core.kernel import OpKernel
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
+from flowexec.graph.positions import holds_tensors
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor, checked_int32, in_dtype
 from flowexec.kernels.define import builtin_class, type_attr
@@ -84,7 +85,9 @@ def _seeds(seed: int | None) -> dict[str, Any]:
 
 
 def _parameter(value: TensorLike, sizes: Any, dtype: DTypeLike) -> Tensor:
-    """One that broadcast beyond `sizes` would have several results share a draw."""
+    """A bound, a mean or a spread. One wider than `sizes` would make results share a draw."""
+    if not holds_tensors(value) and not np.isfinite(convert(value, as_dtype(dtype))).all():
+        raise InvalidArgumentError(f"a distribution takes finite numbers, not {value!r}")
     tensor = as_tensor(value, dtype)
     return tensor if tensor.shape.rank == 0 else add_node("BroadcastTo", tensor, sizes)
 
