@@ -16,7 +16,7 @@ from flowexec.core.emitter import FusionRule
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
-from flowexec.graph.positions import holds_tensors
+from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor
 from flowexec.kernels.define import builtin, type_attr

@@ -18,7 +18,7 @@ from flowexec.core.forks import ForkAware
 from flowexec.core.inference import InferenceContext, ShapeFn, unchanged_shape
 from flowexec.core.kernel import OpKernel
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
-from flowexec.graph.positions import holds_tensors
+from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor, checked_int32, in_dtype
 from flowexec.kernels.define import builtin_class, type_attr
