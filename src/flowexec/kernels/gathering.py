@@ -16,10 +16,10 @@ from flowexec.core.shapes import Shape, normalize_axis, unknown_shape
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import counted_from_start, int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.builders import as_tensor, plain_axis
+from flowexec.kernels.builders import as_tensor, flat_unless_axis, plain_axis
 from flowexec.kernels.define import builtin, output_cost
 from flowexec.kernels.filling import scalar_of
-from flowexec.kernels.inputs import elements, ints, known_ints, require_axes
+from flowexec.kernels.inputs import axis_in, elements, known_ints, require_axes
 
 _INDICES = "Tindices: {int16, int32, int64}"
 BAD_INDICES_POLICY = "bad_indices_policy: {'', 'DEFAULT', 'ERROR', 'IGNORE'} = ''"
@@ -92,7 +92,7 @@ def _gather_value(c: InferenceContext, axis: Array | None, batch_dims: int) -> A
     cost=output_cost,
 )
 def _gather(params: Array, indices: Array, axes: Array, *, xp: ModuleType, batch_dims: int) -> Any:
-    axis = normalize_axis(ints(axes, "axis", 0)[0], params.ndim)
+    axis = axis_in(axes, "axis", params.ndim)
     if batch_rank := _batch_rank(batch_dims, indices.ndim):
         _batch_shape(Shape(params.shape), Shape(indices.shape), axis, batch_rank)
     shape = (*params.shape[:axis], *indices.shape[batch_rank:], *params.shape[axis + 1 :])
@@ -124,25 +124,25 @@ def _gather_rows(params: Array, indices: Array, *, xp: ModuleType) -> Any:
 
 
 def gather(
-    params: TensorLike,
+    x: TensorLike,
     indices: TensorLike,
-    axis: TensorLike | None = None,
+    axis: int | Tensor | None = None,
     *,
     batch_dims: int = 0,
     name: str | None = None,
 ) -> Tensor:
-    """The slices of `params` at `indices` along `axis`. A negative index is an error.
+    """The slices of `x` at `indices` along `axis`. A negative index is an error.
 
     Both share their first `batch_dims` axes, so that each row has its own indices. By default,
     `axis` is the one after those.
     """
-    with all_or_nothing("GatherV2", name, params, indices, axis):
+    with all_or_nothing("GatherV2", name, x, indices, axis):
         positions = int_tensor(indices)
         if axis is None:
             axis = plain_axis(batch_dims)
             if axis < 0:
                 axis = _batch_rank(axis, len(positions.shape))
-        return add_node("GatherV2", params, positions, axis, batch_dims=batch_dims, name=name)
+        return add_node("GatherV2", x, positions, axis, batch_dims=batch_dims, name=name)
 
 
 def take(
@@ -150,9 +150,8 @@ def take(
 ) -> Tensor:
     """The slices at `indices` along `axis`, or of `x` flattened. Negative ones count back."""
     with all_or_nothing("GatherV2", name, x, indices):
+        x, axis = flat_unless_axis(x, axis)
         x = as_tensor(x)
-        if axis is None:
-            x, axis = add_node("Reshape", x, [-1]), 0
         positions = counted_from_start(indices, x, plain_axis(axis))
         return add_node("GatherV2", x, positions, axis, name=name)
 
@@ -197,10 +196,10 @@ def _gather_or_zero(xp: ModuleType, params: Array, points: Array) -> Any:
     return slices
 
 
-def gather_nd(params: TensorLike, indices: TensorLike, *, name: str | None = None) -> Tensor:
-    """`params[i, j, ...]` for each `[i, j, ...]` along the last axis of `indices`.
+def gather_nd(x: TensorLike, indices: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x[i, j, ...]` for each `[i, j, ...]` along the last axis of `indices`.
 
     A negative index is an error.
     """
-    with all_or_nothing("GatherNd", name, params, indices):
-        return add_node("GatherNd", params, int_tensor(indices), name=name)
+    with all_or_nothing("GatherNd", name, x, indices):
+        return add_node("GatherNd", x, int_tensor(indices), name=name)

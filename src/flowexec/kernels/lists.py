@@ -19,7 +19,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import SCALAR, UNKNOWN, Shape
 from flowexec.kernels.define import builtin
-from flowexec.kernels.inputs import require_rank
+from flowexec.kernels.inputs import require_rank, scalar_shape
 
 # A write copies one chunk and the list of chunks, rather than every item.
 _CHUNK = 64
@@ -127,10 +127,6 @@ def _checked(result: Any, shape: Array, leading: int) -> Any:
     return result
 
 
-def _scalars(c: InferenceContext) -> None:
-    c.set_output(0, SCALAR)
-
-
 def _with_leading(count: Any, item: Shape) -> Shape:
     return item if item.dims is None else Shape([count, *item.dims])
 
@@ -143,13 +139,13 @@ def _maker(
     name: str, inputs: list[str], *attrs: str, output: str = "output_handle"
 ) -> Callable[[Any], Any]:
     return builtin(
-        name, inputs=inputs, outputs=[f"{output}: object"], attrs=attrs, shape_fn=_scalars
+        name, inputs=inputs, outputs=[f"{output}: object"], attrs=attrs, shape_fn=scalar_shape
     )
 
 
 @_maker("TensorListReserve", [_SHAPE, "num_elements: int32"], _DTYPE, _SHAPE_TYPE, output="handle")
 def _reserve(shape: Array, length: Array) -> Array:
-    return _List(_as_shape(shape)).resized(int(length)).handle()
+    return _List(_as_shape(shape)).resized(length.item()).handle()
 
 
 @_maker(
@@ -174,8 +170,8 @@ def _set_item(
     handle: Array, index: Array, item: Array, *, resize_if_index_out_of_bounds: bool
 ) -> Array:
     if not resize_if_index_out_of_bounds:
-        _open(handle).at(int(index))
-    return _open(handle).with_items([(int(index), read_only(item))]).handle()
+        _open(handle).at(index.item())
+    return _open(handle).with_items([(index.item(), read_only(item))]).handle()
 
 
 @_maker("TensorListPushBack", [_HANDLE, "tensor: element_dtype"], _DTYPE)
@@ -185,7 +181,7 @@ def _push_back(handle: Array, item: Array) -> Array:
 
 @_maker("TensorListResize", [_HANDLE, "size: int32"])
 def _resize(handle: Array, length: Array) -> Array:
-    return _open(handle).resized(int(length)).handle()
+    return _open(handle).resized(length.item()).handle()
 
 
 @_maker(
@@ -220,7 +216,7 @@ def _split(tensor: Array, shape: Array, lengths: Array) -> Array:
     return _List(Shape([None, *tensor.shape[1:]])).with_items(enumerate(parts)).handle()
 
 
-@builtin("TensorListLength", inputs=[_HANDLE], outputs=["length: int32"], shape_fn=_scalars)
+@builtin("TensorListLength", inputs=[_HANDLE], outputs=["length: int32"], shape_fn=scalar_shape)
 def _length(handle: Array) -> Array:
     return np.array(_open(handle).length, np.int32)
 
@@ -233,9 +229,9 @@ def _length(handle: Array) -> Array:
     shape_fn=lambda c: c.set_output(0, _static_shape(c, 2)),
 )
 def _get_item(handle: Array, index: Array, shape: Array, *, element_dtype: DType) -> Any:
-    item = _open(handle).at(int(index))
+    item = _open(handle).at(index.item())
     if item is None or item.dtype is not element_dtype:
-        (item,) = _open(handle).items([int(index)], shape, element_dtype)
+        (item,) = _open(handle).items([index.item()], shape, element_dtype)
     return _checked(item, shape, 0)
 
 

@@ -84,15 +84,17 @@ def _resizing(name: str, result: str = "float32") -> Callable[[Any], Any]:
     flags = ["align_corners"] if name == "ResizeArea" else ["align_corners", "half_pixel_centers"]
 
     def register(resample: Callable[[ModuleType, Array, _Axis, _Axis], Any]) -> Any:
-        def centred(
-            x: Array, size: Array, *, xp: ModuleType, align_corners: bool, half_pixel_centers: bool
+        def kernel(
+            x: Array,
+            size: Array,
+            *,
+            xp: ModuleType,
+            align_corners: bool,
+            half_pixel_centers: bool = False,
         ) -> Any:
             shape = resampled_dims(Shape(x.shape), Shape(size.shape), size.ravel().tolist(), "size")
             axes = [_Axis(x.shape[i], shape[i], align_corners, half_pixel_centers) for i in (1, 2)]
             return resample(xp, x, *axes)
-
-        def cornered(x: Array, size: Array, *, xp: ModuleType, align_corners: bool) -> Any:
-            return centred(x, size, xp=xp, align_corners=align_corners, half_pixel_centers=False)
 
         return builtin(
             name,
@@ -102,7 +104,7 @@ def _resizing(name: str, result: str = "float32") -> Callable[[Any], Any]:
             shape_fn=lambda c: _resize_shape(c, flags),
             host_memory=["size"],
             cost=lambda inputs, output: 8 * math.prod(output) + math.prod(inputs[0]),
-        )(centred if len(flags) > 1 else cornered)
+        )(kernel)
 
     return register
 
@@ -186,20 +188,20 @@ _METHODS = {
 }
 
 
-def resize(
-    images: TensorLike,
+def resize_images(
+    x: TensorLike,
     size: IntsLike,
     method: Literal["bilinear", "bicubic", "nearest", "area"] = "bilinear",
     *,
     name: str | None = None,
 ) -> Tensor:
-    """NHWC `images` at a new `size`, [height, width], with each pixel centred in its square.
+    """The NHWC images `x` at a new `size`, [height, width], with each pixel centred in its square.
 
     The result is float32, but "nearest" keeps the dtype. Only "area" averages as it shrinks.
     """
     op = _METHODS.get(method) if isinstance(method, str) else None
-    with all_or_nothing(op or "ResizeBilinear", name, images, size):
+    with all_or_nothing(op or "ResizeBilinear", name, x, size):
         if op is None:
             raise InvalidArgumentError(f"method is one of {list(_METHODS)}, not {method!r}")
         attrs: dict[str, Any] = {} if method == "area" else {"half_pixel_centers": True}
-        return add_node(op, images, checked_int32(int_vector(size), "size"), name=name, **attrs)
+        return add_node(op, x, checked_int32(int_vector(size), "size"), name=name, **attrs)
