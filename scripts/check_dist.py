@@ -63,7 +63,8 @@ class Installation:
 
     def check_types(self) -> None:
         mypy = [sys.executable, "-m", "mypy", "--strict", "--python-executable", self.python]
-        run(*mypy, "annotated.py", cwd=self.folder)
+        shutil.copy(ROOT / "tests/kernels/test_typed_use.py", self.folder)
+        run(*mypy, "annotated.py", "test_typed_use.py", cwd=self.folder)
 
     def _use_the_command_line(self) -> None:
         model = ["model.pb", "--library", "my_add.so"]

@@ -152,3 +152,17 @@ def test_a_tensor_unpacks_only_if_its_length_is_known(x):
     assert run([rows, columns], {x: np.zeros((2, 3), "int32")}) == [2, 3]
     with pytest.raises(TypeError, match="its length is not known"):
         list(x)
+
+
+def test_a_list_with_tensors_in_it_is_an_operand_of_every_operator(session):
+    two = fx.constant(2)
+    results = session.run(
+        [
+            fx.abs([-two, 3]),
+            fx.divide([two, 3], 2),
+            fx.matmul([[two, 1]], [two, 3]),
+            fx.bitwise_and([two > 0, True], [True, False]),
+            two | [two, 1],
+        ]
+    )
+    assert [x.tolist() for x in results] == [[2, 3], [1, 1.5], [7], [True, False], [2, 3]]

@@ -288,7 +288,7 @@ def _move(g, x, shape):
 def _of_shapes(g, x, shape):
     return g.pick(
         [
-            lambda: fx.shape(x, g.pick(["int32", "int64"])),
+            lambda: fx.shape(x, dtype=g.pick(["int32", "int64"])),
             lambda: fx.cast(fx.rank(x), x.dtype) + x,
             lambda: x + fx.cast(fx.arange(fx.shape(x)[-1]) % 3, x.dtype),
             lambda: x * fx.cast(fx.reshape(fx.arange(fx.size(x)) % 2, fx.shape(x)), x.dtype),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
@@ -11,14 +11,15 @@ from flowexec.core.dims import Symbolic, as_int
 from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import is_several
+from flowexec.core.shapes import Shape, is_several
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, builder_error
+from flowexec.graph.operands import holds_tensors
 from flowexec.graph.scopes import current_scope
 from flowexec.graph.tensor import Tensor
 
 # A shape, a permutation or some axes: a tensor, or ints and scalar tensors in any mix.
-IntsLike: TypeAlias = "int | Tensor | Iterable[int | Tensor]"
+IntsLike: TypeAlias = SupportsIndex | Tensor | Shape | Iterable[SupportsIndex | Tensor]
 
 
 def graph_for(operands: Iterable[object]) -> Graph:
@@ -86,6 +87,11 @@ def build(op: OpDef, operands: Sequence[Any], attrs: dict[str, Any], name: str |
 def add_node(op: str, *operands: object, name: str | None = None, **attrs: object) -> Tensor:
     """Add a node of an op with one output, and return that output."""
     return build(REGISTRY.op(op), operands, attrs, name).outputs[0]
+
+
+def stacked(x: Any) -> Any:
+    """A list with tensors in it as one tensor, and anything else as it is."""
+    return add_node("Pack", x) if isinstance(x, list | tuple) and holds_tensors(x) else x
 
 
 def int_vector(items: IntsLike) -> Any:

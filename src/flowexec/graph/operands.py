@@ -49,7 +49,7 @@ def as_tensors(
                 types.setdefault(arg.type_attr, operand._facts.dtype)
     if len(plain) > 1:
         # With no tensor to follow, the strongest operand settles the dtype: add(1, 2.5).
-        plain.sort(key=lambda e: () if e[1].type_attr in types else _strength(e[0]), reverse=True)
+        plain.sort(key=lambda e: () if e[1].type_attr in types else strength(e[0]), reverse=True)
     for operand, arg, group, position in plain:
         try:
             array = _array_for(op, arg, position, operand, types)
@@ -69,7 +69,7 @@ def holds_tensors(value: object) -> bool:
     )
 
 
-def _strength(operand: object) -> tuple[int, ...]:
+def strength(operand: object) -> tuple[int, ...]:
     """Arrays beat Python numbers; then complex beats float beats int, and wide beats narrow."""
     typed = isinstance(operand, np.ndarray | np.generic)
     try:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.arrays import as_array
+from flowexec.core.arrays import as_array, convert
 from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.graph.building import add_node, all_or_nothing
+from flowexec.graph.building import add_node, all_or_nothing, stacked
 from flowexec.graph.tensor import Tensor, TensorLike
 
 _FOR_BOOLS = {
@@ -32,7 +32,7 @@ def _rank(x: TensorLike) -> int | None:
 
 def absolute(x: TensorLike, name: str | None = None) -> Tensor:
     with all_or_nothing("Abs", name, x):
-        (dtype,) = _dtypes(x)
+        (dtype,) = _dtypes(x := stacked(x))
         if dtype.kind == "c":
             return add_node("ComplexAbs", x, Tout=f"float{4 * dtype.itemsize}", name=name)
         return add_node("Identity" if dtype.kind == "u" else "Abs", x, name=name)
@@ -40,8 +40,24 @@ def absolute(x: TensorLike, name: str | None = None) -> Tensor:
 
 def bitwise(op: str, *operands: TensorLike, name: str | None = None) -> Tensor:
     with all_or_nothing(op, name, *operands):
+        operands = tuple(map(stacked, operands))
         on_bools = all(dtype.kind == "b" for dtype in _dtypes(*operands))
         return add_node(_FOR_BOOLS[op] if on_bools else op, *operands, name=name)
+
+
+def divide(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:
+    """If neither is a float, they become float64, as they do in NumPy."""
+    with all_or_nothing("RealDiv", name, x, y):
+        operands = [stacked(x), stacked(y)]
+        if all(dtype.kind in "iu" for dtype in _dtypes(*operands)):
+            operands = list(map(_as_float64, operands))
+        return add_node("RealDiv", *operands, name=name)
+
+
+def _as_float64(x: TensorLike) -> TensorLike:
+    if isinstance(x, Tensor):
+        return add_node("Cast", x, DstT="float64")
+    return convert(x, np.dtype("float64"))
 
 
 def reverse_axes(x: Tensor) -> Tensor:
@@ -55,6 +71,7 @@ def matmul(
     a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, name: str | None = None
 ) -> Tensor:
     with all_or_nothing("MatMul", name, a, b):
+        a, b = stacked(a), stacked(b)
         ranks = _rank(a), _rank(b)
         if 0 in ranks:
             raise InvalidArgumentError("a scalar has no matrix product; multiply with * instead")

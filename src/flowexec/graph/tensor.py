@@ -5,13 +5,11 @@ The modules that build an operator of several nodes import this one, so it impor
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from flowexec.core.arrays import as_array, convert
 from flowexec.core.dtypes import DType
 from flowexec.core.inference import Facts
 from flowexec.core.registry import REGISTRY
@@ -73,14 +71,6 @@ class Tensor:
         groups = [[operand] for operand in operands]
         return self.node.graph._add(REGISTRY.op(op), groups, attrs).outputs[0]
 
-    def _divide(self, x: object, y: object) -> Tensor:
-        if self.dtype.kind not in "iu":
-            return self._apply("RealDiv", x, y)
-        from flowexec.graph.building import all_or_nothing
-
-        with all_or_nothing("RealDiv", None, x, y):
-            return self._apply("RealDiv", *as_divisible(x, y))
-
     def __add__(self, other: TensorLike) -> Tensor:
         return self._apply("AddV2", self, other)
 
@@ -100,10 +90,10 @@ class Tensor:
         return self._apply("Mul", other, self)
 
     def __truediv__(self, other: TensorLike) -> Tensor:
-        return self._divide(self, other)
+        return _divide(self, other)
 
     def __rtruediv__(self, other: TensorLike) -> Tensor:
-        return self._divide(other, self)
+        return _divide(other, self)
 
     def __floordiv__(self, other: TensorLike) -> Tensor:
         return self._apply("FloorDiv", self, other)
@@ -223,7 +213,7 @@ class Tensor:
         )
 
 
-TensorLike: TypeAlias = Tensor | ArrayLike
+TensorLike: TypeAlias = Tensor | ArrayLike | Sequence["TensorLike"]
 
 
 def _bitwise(op: str, *operands: TensorLike) -> Tensor:
@@ -238,14 +228,7 @@ def _matmul(a: TensorLike, b: TensorLike) -> Tensor:
     return matmul(a, b)
 
 
-def as_divisible(*operands: Any) -> list[Any]:
-    """The operands of `/`. If none is a float, they become float64, as they do in NumPy."""
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    if any(x.dtype.kind not in "iu" for x in tensors or map(as_array, operands)):
-        return list(operands)
-    return [
-        x._apply("Cast", x, DstT="float64")
-        if isinstance(x, Tensor)
-        else convert(x, np.dtype(float))
-        for x in operands
-    ]
+def _divide(x: TensorLike, y: TensorLike) -> Tensor:
+    from flowexec.graph.operators import divide
+
+    return divide(x, y)

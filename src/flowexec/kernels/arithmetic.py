@@ -9,8 +9,9 @@ from flowexec.core import dims as d
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, SIGNED, Array
 from flowexec.core.lowering import Finish
-from flowexec.graph.building import add_node, all_or_nothing
-from flowexec.graph.tensor import Tensor, TensorLike, as_divisible
+from flowexec.graph import operators
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.elementwise import binary, unary, zero_guarded
 
 
@@ -72,8 +73,7 @@ binary("RealDiv", NUMBERS, lambda e, x, y: e.divide(x, y), kernel_types=FLOATS |
 
 def divide(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
     """`x / y`. Integers are divided as float64."""
-    with all_or_nothing("RealDiv", name, x, y):
-        return add_node("RealDiv", *as_divisible(x, y), name=name)
+    return operators.divide(x, y, name)
 
 
 def _larger(a: Dim, b: Dim) -> Dim:

@@ -12,8 +12,8 @@ from flowexec.core.dims import as_int
 from flowexec.core.dtypes import DType, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.registry import REGISTRY
-from flowexec.graph.building import add_node, build
-from flowexec.graph.operands import _strength, holds_tensors
+from flowexec.graph.building import add_node, build, stacked
+from flowexec.graph.operands import holds_tensors, strength
 from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
 
@@ -55,7 +55,7 @@ def as_tensor(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     A plain value becomes a constant. With `dtype`, it is converted like a feed; a tensor is not.
     A list with tensors in it is stacked.
     """
-    x = _stacked(x)
+    x = stacked(x)
     if isinstance(x, Tensor):
         if dtype is not None and x.dtype != as_dtype(dtype):
             raise InvalidArgumentError(
@@ -64,10 +64,6 @@ def as_tensor(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
         return x
     array = constant_array(x, None if dtype is None else as_dtype(dtype))
     return add_node("Const", value=array, dtype=array.dtype)
-
-
-def _stacked(x: TensorLike) -> TensorLike:
-    return add_node("Pack", x) if isinstance(x, list | tuple) and holds_tensors(x) else x
 
 
 def in_dtype(x: Tensor, dtype: DType) -> Tensor:
@@ -90,14 +86,14 @@ def checked_int32(x: Any, what: str) -> Tensor:
 def common_dtype(operands: Sequence[TensorLike]) -> DType:
     """The dtype that plain `operands` would take if all were inputs of one node."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    return tensors[0].dtype if tensors else in_natural_dtype(max(operands, key=_strength)).dtype
+    return tensors[0].dtype if tensors else in_natural_dtype(max(operands, key=strength)).dtype
 
 
 def in_common_dtype(*operands: TensorLike) -> list[TensorLike]:
     """For a builder whose operands do not all meet in its first node. Tensors stay as they are."""
-    stacked = list(map(_stacked, operands))
-    dtype = common_dtype(stacked)
-    return [x if isinstance(x, Tensor) else convert(x, dtype) for x in stacked]
+    whole = list(map(stacked, operands))
+    dtype = common_dtype(whole)
+    return [x if isinstance(x, Tensor) else convert(x, dtype) for x in whole]
 
 
 def add_outputs(
