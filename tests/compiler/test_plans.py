@@ -142,7 +142,7 @@ def test_a_broadcast_of_the_highest_rank_is_fused(session, fallbacks):
 
 
 def test_past_its_budget_a_plan_runs_new_loops_unfused(session, monkeypatch):
-    monkeypatch.setattr("flowexec.compiler.fusion._COMPILING_BUDGET", 1)
+    monkeypatch.setattr("flowexec.compiler.fusion.fuser._COMPILING_BUDGET", 1)
     x = fx.placeholder("float32")
     function = session.compile([x + 1, x * 2, x + 3], [x])
     assert re.findall("fused native loop: (.*)", function.explain()) == ["AddV2", "AddV2"]

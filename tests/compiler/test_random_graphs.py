@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.compiler import fusion
+from flowexec.compiler.fusion import fuser
 from flowexec.compiler.native import arena, call, loop_steps, recording, specialising, tape, team
 from support.random_graphs import SIZES, RandomGraph
 
@@ -101,7 +101,7 @@ def test_a_random_graph(seed, monkeypatch):
     if made.chance(0.75):
         function = session.compile(fetches, inputs)
     else:
-        monkeypatch.setattr(fusion, "WORTH_COMPILING", 30)
+        monkeypatch.setattr(fuser, "WORTH_COMPILING", 30)
 
         def function(*arrays):
             return session.run(fetches, dict(zip(inputs, arrays, strict=True)))

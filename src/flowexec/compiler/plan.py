@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from flowexec.compiler.aliasing import buffer_owners, result_guards
 from flowexec.compiler.chains import Chain, join_chains
-from flowexec.compiler.fusion import Fuser, Fusion
+from flowexec.compiler.fusion import Fusion
+from flowexec.compiler.fusion.fuser import Fuser
 from flowexec.compiler.nesting import Nested
 from flowexec.compiler.partition import partition
 from flowexec.compiler.program import Instruction, Program, Value

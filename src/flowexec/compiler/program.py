@@ -1,26 +1,22 @@
-"""The compiler's working copy of a graph, pruned to what the fetches need."""
+"""The compiler's working copy of a graph, which its passes read and rewrite."""
 
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError, OpError, UnimplementedError
 from flowexec.core.kernel import ArrayKernel, KernelDef
 from flowexec.core.lowering import BLIND
 from flowexec.core.op_def import flat_args
-from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import UNKNOWN
 from flowexec.core.specs import ArgDef
-from flowexec.devices import CPU, Unplaced, find_gpu
-from flowexec.graph.node import Node, node_error, node_names
-from flowexec.graph.subgraph import Subgraph
+from flowexec.devices import CPU, find_gpu
+from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -111,55 +107,6 @@ class Program:
                 yield instruction
 
 
-def _cpu_kernel(node: Node) -> KernelDef:
-    return REGISTRY.kernel(node._def, CPU, node._attrs, node._generation)
-
-
-def prune(
-    fetches: Sequence[Tensor],
-    targets: Sequence[Node],
-    feeds: Sequence[Tensor],
-    kernel_for: Callable[[Node], KernelDef] = _cpu_kernel,
-) -> Program:
-    """The program that computes `fetches` and runs `targets`, cut at `feeds`."""
-    values = {tensor: Value(tensor) for tensor in feeds}
-    instructions: dict[Node, Instruction] = {}
-    kernels: dict[Hashable, KernelDef] = {}
-    needed = _needed_nodes(fetches, targets, set(feeds))
-    if blocked := list(_obstacles(needed)):
-        raise _refusal(blocked)
-    for node in needed:
-        if node.op == "Placeholder":
-            if node.outputs[0] not in values:
-                output = node.outputs[0]
-                reason = f"this placeholder needs a feed of {output.dtype}{output.shape}"
-                raise node_error(node, InvalidArgumentError(reason), "feed")
-            continue
-        # All that the choice of a kernel depends on.
-        types = [
-            tuple(x) if type(x) is list else x for x in map(node._attrs.get, node._def.type_attrs)
-        ]
-        key = node._def, node.device, type(node.device) is Unplaced, node._generation, *types
-        kernel = kernels.get(key) or kernels.setdefault(key, kernel_for(node))
-        after = [instructions[other] for other in node.control_inputs if other in instructions]
-        if node.op == "Const" and kernel.module is None and not after:
-            values.setdefault(node.outputs[0], Value(node.outputs[0], None, node._attrs["value"]))
-            continue
-        instruction = Instruction(node, kernel, [values[x] for x in node.inputs], after)
-        for attr in node._def.function_attrs if kernel.module is None else ():
-            inner: Subgraph = node._attrs[attr]
-            instruction.subprograms[attr] = prune(
-                inner.outputs, inner.targets, inner.inputs, kernel_for
-            )
-        for tensor in node.outputs:
-            instruction.outputs.append(Value(tensor, instruction))
-            values.setdefault(tensor, instruction.outputs[-1])
-        instructions[node] = instruction
-    return Program(
-        [values[x] for x in feeds], [*instructions.values()], [values[x] for x in fetches]
-    )
-
-
 def alone(instruction: Instruction) -> Program:
     """A program of one instruction, with all its inputs fed."""
     copy = Instruction(
@@ -167,41 +114,3 @@ def alone(instruction: Instruction) -> Program:
     )
     copy.outputs = [Value(tensor, copy) for tensor in instruction.node.outputs]
     return Program(copy.inputs, [copy], copy.outputs)
-
-
-def _needed_nodes(
-    fetches: Sequence[Tensor], targets: Sequence[Node], fed: set[Tensor]
-) -> list[Node]:
-    needed: set[Node] = set()
-    pending = [*targets, *(tensor.node for tensor in fetches if tensor not in fed)]
-    while pending:
-        node = pending.pop()
-        if node not in needed:
-            needed.add(node)
-            pending += [tensor.node for tensor in node.inputs if tensor not in fed]
-            if node.op != "Placeholder":
-                pending += node.control_inputs
-    return sorted(needed, key=lambda node: node._index)
-
-
-def _obstacles(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        if node._def.obstacle is not None:
-            yield node
-        for attr in node._def.function_attrs:
-            inner: Subgraph = node._attrs[attr]
-            yield from _obstacles(_needed_nodes(inner.outputs, inner.targets, set(inner.inputs)))
-
-
-def _refusal(blocked: Sequence[Node]) -> OpError:
-    """One error that lists every op in the way, by reason."""
-    reasons: defaultdict[str | None, defaultdict[str, list[Node]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
-    for node in blocked:
-        reasons[node._def.obstacle][node.op].append(node)
-    lines = ["the fetches need imported nodes that cannot run:"]
-    for why, ops in reasons.items():
-        listed = [f"{op} ({node_names(nodes, 3)})" for op, nodes in ops.items()]
-        lines.append(f"    {', '.join(listed)}: {why}")
-    return node_error(blocked[0], UnimplementedError("\n".join(lines)), "construction")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from flowexec.compiler.native.arena import Arenas
-from flowexec.compiler.native.spec import Kernel, LoopSpec
 from flowexec.compiler.program import Instruction, Value
+from flowexec.compiler.spec import Kernel, LoopSpec
 from flowexec.core.lowering import Finish
 
 

@@ -15,9 +15,9 @@ from flowexec.core.forks import ForkAware
 from flowexec.core.registry import REGISTRY
 from flowexec.graph.user_ops import OpBuilder
 from flowexec.plugins import cache, toolchain
-from flowexec.plugins.copies import write_recipes
 from flowexec.plugins.definitions import read_definitions
 from flowexec.plugins.opening import open_library
+from flowexec.plugins.recipes import write_recipes
 
 
 class OpLibrary:

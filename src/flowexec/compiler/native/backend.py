@@ -7,11 +7,11 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-from flowexec.compiler.native.spec import Kernel
+from flowexec.compiler.spec import Kernel
 from flowexec.core.source import user_line
 
 if TYPE_CHECKING:
-    from flowexec.compiler.native.jit import Compiled, Driver, Jit
+    from flowexec.compiler.native.llvm.jit import Compiled, Driver, Jit
 
 # Held around every use of llvmlite, and across `fork`: a child would otherwise hang on the lock
 # that llvmlite itself takes.
@@ -28,7 +28,7 @@ _compiled: dict[Kernel, Compiled] = {}
 @functools.cache
 def _jit() -> Jit | None:
     try:
-        from flowexec.compiler.native.jit import Jit
+        from flowexec.compiler.native.llvm.jit import Jit
 
         return Jit()
     except (ImportError, OSError, RuntimeError) as error:

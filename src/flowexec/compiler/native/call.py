@@ -14,7 +14,7 @@ from flowexec.compiler.cost import costs_at_least
 from flowexec.compiler.native import team
 from flowexec.compiler.native.arena import aligned_bytes
 from flowexec.compiler.native.backend import compiled, driver, is_available
-from flowexec.compiler.native.ghosts import data_of, template
+from flowexec.compiler.native.ghosts import data_of
 from flowexec.compiler.native.records import Call, Expected
 from flowexec.compiler.native.specialising import MAX_KNOWN, Lasting, Specialised, specialise
 from flowexec.compiler.program import Instruction, Value
@@ -25,6 +25,7 @@ from flowexec.core.errors import CancelledError
 from flowexec.core.inference import Facts
 from flowexec.core.memo import Memo
 from flowexec.core.shapes import Shape
+from flowexec.core.templates import template
 from flowexec.core.watching import Watch
 
 # In nanoseconds. Below this, keeping the GIL is cheaper than handing it over.

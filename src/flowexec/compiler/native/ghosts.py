@@ -63,11 +63,6 @@ def data_of(x: Array) -> int:
     return address
 
 
-def template(shape: Sequence[int], dtype: DType) -> Array:
-    """An array that has a shape and a dtype, and takes no memory."""
-    return np.ndarray(shape, dtype, bytes(dtype.itemsize), strides=(0,) * len(shape))
-
-
 def merged_axes(
     shape: Sequence[int], *strides: Sequence[int]
 ) -> Iterator[tuple[int, tuple[int, ...]]]:

@@ -18,7 +18,7 @@ from flowexec.compiler.native.recording import (
     tasks_for,
 )
 from flowexec.compiler.native.records import Address, Loop, Operand
-from flowexec.compiler.native.spec import LoopSpec
+from flowexec.compiler.spec import LoopSpec
 from flowexec.core.dtypes import Array
 from flowexec.core.lowering import Unsuited
 

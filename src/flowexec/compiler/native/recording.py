@@ -12,7 +12,7 @@ from flowexec.compiler.native import team
 from flowexec.compiler.native.arena import Buffer
 from flowexec.compiler.native.ghosts import Ghosts, merged_axes
 from flowexec.compiler.native.records import Address, Copy
-from flowexec.compiler.native.spec import Kernel
+from flowexec.compiler.spec import Kernel
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.lowering import Unsuited
 

@@ -8,7 +8,6 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from flowexec.compiler.native.ghosts import template
 from flowexec.compiler.native.linking import Linked, link
 from flowexec.compiler.native.loop_steps import record_loop
 from flowexec.compiler.native.records import FIRST_INPUT
@@ -22,6 +21,7 @@ from flowexec.core.inference import Facts
 from flowexec.core.lowering import Site, Unsuited
 from flowexec.core.memo import Memo
 from flowexec.core.shapes import Shape
+from flowexec.core.templates import template
 
 # The most elements of a value that is worked out here, and kept for each set of shapes.
 MAX_KNOWN = 4096

@@ -11,7 +11,7 @@ from flowexec.compiler.native.backend import panel_bytes
 from flowexec.compiler.native.ghosts import merged_axes
 from flowexec.compiler.native.recording import Recording, ceiling, fitted, tasks_for
 from flowexec.compiler.native.records import MAX_ROWS_PER_TASK, Pool, Product, Result, Rows
-from flowexec.compiler.native.spec import Arithmetic
+from flowexec.compiler.spec import Arithmetic
 from flowexec.core.dtypes import Array
 from flowexec.core.lowering import Finish, Pooling, Unsuited
 from flowexec.core.memo import Memo

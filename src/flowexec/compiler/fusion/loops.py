@@ -11,8 +11,8 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flowexec.compiler.native.spec import LoopSpec, Operation
 from flowexec.compiler.program import Instruction, Value
+from flowexec.compiler.spec import LoopSpec, Operation
 from flowexec.compiler.statements import Group
 from flowexec.core.attrs import fingerprint
 from flowexec.core.dtypes import name_of

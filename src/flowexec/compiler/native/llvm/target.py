@@ -6,13 +6,13 @@ from typing import Any
 
 from llvmlite import binding, ir
 
-from flowexec.compiler.native.ir_copy import define_copy
-from flowexec.compiler.native.ir_driver import define_driver
-from flowexec.compiler.native.ir_entry import define_entry
-from flowexec.compiler.native.ir_loop import define_loop
-from flowexec.compiler.native.ir_pool import define_pool
-from flowexec.compiler.native.ir_product import define_product
-from flowexec.compiler.native.spec import Kernel, LoopSpec
+from flowexec.compiler.native.llvm.copy_kernel import define_copy
+from flowexec.compiler.native.llvm.driver import define_driver
+from flowexec.compiler.native.llvm.entry import define_entry
+from flowexec.compiler.native.llvm.loop_kernel import define_loop
+from flowexec.compiler.native.llvm.pool_kernel import define_pool
+from flowexec.compiler.native.llvm.product_kernel import define_product
+from flowexec.compiler.spec import Kernel, LoopSpec
 
 
 class Target:

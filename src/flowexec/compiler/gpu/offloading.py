@@ -1,10 +1,10 @@
-"""The passes for a program that uses a GPU. No other program loads or pays for them."""
+"""The passes of this package, in their order."""
 
 from __future__ import annotations
 
-from flowexec.compiler.copies import insert_copies
-from flowexec.compiler.cuda.fusing import fuse_on_gpus
-from flowexec.compiler.placement import settle
+from flowexec.compiler.gpu.copies import insert_copies
+from flowexec.compiler.gpu.fusing import fuse_on_gpus
+from flowexec.compiler.gpu.settling import settle
 from flowexec.compiler.program import Program
 from flowexec.devices.uploads import Uploads
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowexec.compiler.native.spec import LoopSpec
+from flowexec.compiler.spec import LoopSpec
 from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import DType
 from flowexec.core.emitter import BitOperator, Comparison, Emitter, Shift

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from flowexec.compiler.native import ir_exp
-from flowexec.compiler.native.ir_builder import Builder, vector_of
-from flowexec.compiler.native.ir_floats import DOUBLE, Floats
+from flowexec.compiler.native.llvm.builder import Builder, vector_of
+from flowexec.compiler.native.llvm.exponentials import exp, log
+from flowexec.compiler.native.llvm.floats import DOUBLE, Floats
 
 
 def power(b: Builder, x: Any, y: Any) -> Any:
@@ -28,7 +28,7 @@ def _through_float64(f: Floats, x: Any, y: Any) -> Any:
     """`exp(y log |x|)` magnifies the logarithm's error, so it needs a wider float."""
     b, size = f.b, f.intrinsic("fabs", x)
     wide_size, wide_y = (b.fpext(operand, vector_of(DOUBLE)) for operand in (size, y))
-    result = b.fptrunc(ir_exp.exp(b, b.fmul(wide_y, ir_exp.log(b, wide_size))), f.type)
+    result = b.fptrunc(exp(b, b.fmul(wide_y, log(b, wide_size))), f.type)
     result = b.select(b.or_(f.compare("==", y, 0), f.compare("==", size, 1)), f(1), result)
     is_whole = f.compare("==", f.intrinsic("floor", y), y)
     half = b.fmul(y, f(0.5))

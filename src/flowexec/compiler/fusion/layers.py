@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from flowexec.compiler.grouping import is_fusable
+from flowexec.compiler.fusion.loops import is_fusable
 from flowexec.compiler.program import Instruction, Value
 from flowexec.compiler.statements import Layer
 from flowexec.core.lowering import Finish

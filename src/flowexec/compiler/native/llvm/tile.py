@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from flowexec.compiler.native.ir_builder import (
+from flowexec.compiler.native.llvm.builder import (
     BIT,
     BYTE,
     INT32,
@@ -28,9 +28,9 @@ from flowexec.compiler.native.ir_builder import (
     suffix,
     vector_of,
 )
-from flowexec.compiler.native.ir_math import VectorEmitter
-from flowexec.compiler.native.ir_reduction import RowReduction
-from flowexec.compiler.native.spec import LoopSpec, Operation
+from flowexec.compiler.native.llvm.emitter import VectorEmitter
+from flowexec.compiler.native.llvm.reduction import RowReduction
+from flowexec.compiler.spec import LoopSpec, Operation
 from flowexec.core.dtypes import DType
 
 TILE = 256

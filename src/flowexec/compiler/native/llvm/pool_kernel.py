@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from flowexec.compiler.native.ir_builder import INT32, INT64, Builder, Word, filled, suffix
-from flowexec.compiler.native.ir_math import VectorEmitter
-from flowexec.compiler.native.ir_panels import Panels, TaskRows
-from flowexec.compiler.native.ir_records import begin_kernel
+from flowexec.compiler.native.llvm.builder import INT32, INT64, Builder, Word, filled, suffix
+from flowexec.compiler.native.llvm.emitter import VectorEmitter
+from flowexec.compiler.native.llvm.panels import Panels, TaskRows
+from flowexec.compiler.native.llvm.reader import begin_kernel
 from flowexec.compiler.native.records import Pool
 from flowexec.core.dtypes import DType
 from flowexec.core.lowering import Pooling

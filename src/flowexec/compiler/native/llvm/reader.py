@@ -5,7 +5,7 @@ from __future__ import annotations
 import typing
 from typing import Any
 
-from flowexec.compiler.native.ir_builder import INT64, POINTER, VOID, Builder, Word
+from flowexec.compiler.native.llvm.builder import INT64, POINTER, VOID, Builder, Word
 from flowexec.compiler.native.records import Address
 
 KERNEL_ARGUMENTS = [POINTER, POINTER, INT64, INT64]

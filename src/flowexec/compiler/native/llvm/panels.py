@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from flowexec.compiler.native.ir_builder import POINTER, Builder, Word, stored_type, suffix
+from flowexec.compiler.native.llvm.builder import POINTER, Builder, Word, stored_type, suffix
 from flowexec.compiler.native.records import MAX_ROWS_PER_TASK
 from flowexec.core.dtypes import DType
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from flowexec.compiler.native import ir_exp, ir_power, ir_trig
-from flowexec.compiler.native.ir_builder import BIT, Builder, filled, stored_type, vector_of
-from flowexec.compiler.native.ir_floats import Floats
+from flowexec.compiler.native.llvm import exponentials, power, waves
+from flowexec.compiler.native.llvm.builder import BIT, Builder, filled, stored_type, vector_of
+from flowexec.compiler.native.llvm.floats import Floats
 from flowexec.core.dtypes import DType
 from flowexec.core.emitter import BitOperator, Comparison, Element, Shift
 
@@ -108,22 +108,22 @@ class VectorEmitter:
         return Floats(self._b, x).intrinsic("sqrt", x)
 
     def power(self, x: Element, y: Element) -> Element:
-        return ir_power.power(self._b, x, y)
+        return power.power(self._b, x, y)
 
     def exp(self, x: Element) -> Element:
-        return ir_exp.exp(self._b, x)
+        return exponentials.exp(self._b, x)
 
     def log(self, x: Element) -> Element:
-        return ir_exp.log(self._b, x)
+        return exponentials.log(self._b, x)
 
     def tanh(self, x: Element) -> Element:
-        return ir_exp.tanh(self._b, x)
+        return exponentials.tanh(self._b, x)
 
     def sin(self, x: Element) -> Element:
-        return ir_trig.sin(self._b, x)
+        return waves.sin(self._b, x)
 
     def cos(self, x: Element) -> Element:
-        return ir_trig.cos(self._b, x)
+        return waves.cos(self._b, x)
 
     def polynomial(self, x: Element, coefficients: Sequence[float]) -> Element:
         return Floats(self._b, x).polynomial(x, coefficients)

@@ -13,8 +13,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from flowexec.compiler.native.ir_builder import INT32, INT64, POINTER, VOID, Builder, Word
-from flowexec.compiler.native.ir_records import KERNEL_ARGUMENTS, RecordReader
+from flowexec.compiler.native.llvm.builder import INT32, INT64, POINTER, VOID, Builder, Word
+from flowexec.compiler.native.llvm.reader import KERNEL_ARGUMENTS, RecordReader
 from flowexec.compiler.native.records import Step
 
 RUN, SERVE, CLEAR = "run", "serve", "clear_board"

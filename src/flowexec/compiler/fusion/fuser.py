@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import enum
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 
 from flowexec.compiler.cost import WORTH_COMPILING, static_cost
-from flowexec.compiler.grouping import MAX_OPERATIONS, find_groups, is_fusable
-from flowexec.compiler.layers import Readers, can_lower, host_inputs, make_layer
+from flowexec.compiler.fusion import Fusion
+from flowexec.compiler.fusion.layers import Readers, can_lower, host_inputs, make_layer
+from flowexec.compiler.fusion.loops import MAX_OPERATIONS, find_groups, is_fusable
+from flowexec.compiler.fusion.runs import find_runs
 from flowexec.compiler.native.arena import Arenas
 from flowexec.compiler.native.backend import is_available
-from flowexec.compiler.native.spec import Arithmetic, Kernel, LoopSpec
 from flowexec.compiler.native.specialising import MAX_KNOWN
 from flowexec.compiler.program import Instruction, Value
-from flowexec.compiler.segments import find_runs
+from flowexec.compiler.spec import Arithmetic, Kernel, LoopSpec
 from flowexec.compiler.statements import Group, Layer, Piece, Segment, Statement, instructions_of
 from flowexec.core.lowering import BLIND
 
@@ -24,12 +24,6 @@ _COMPILING_BUDGET = 4000
 _COST_OF_A_LOOP = 10
 # Fewer pieces than this, with no arithmetic among them, do not repay planning for each new shape.
 _FEWEST_MOVES = 3
-
-
-class Fusion(enum.Enum):
-    NEVER = enum.auto()
-    WHEN_LARGE = enum.auto()
-    ALWAYS = enum.auto()
 
 
 class Fuser:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from flowexec.compiler.native.ir_builder import (
+from flowexec.compiler.native.llvm.builder import (
     BIT,
     LANES,
     Builder,

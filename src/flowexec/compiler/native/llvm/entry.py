@@ -10,8 +10,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from flowexec.compiler.native.ir_builder import BYTE, INT32, INT64, POINTER, VOID, Builder, Word
-from flowexec.compiler.native.ir_records import RecordReader
+from flowexec.compiler.native.llvm.builder import BYTE, INT32, INT64, POINTER, VOID, Builder, Word
+from flowexec.compiler.native.llvm.reader import RecordReader
 from flowexec.compiler.native.records import ABSOLUTE, ARENA, FIRST_INPUT, Call, Expected
 from flowexec.core import cpython
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding
 
-from flowexec.compiler.native import ir_driver
-from flowexec.compiler.native.ir_entry import ENTRY, entry_imports
-from flowexec.compiler.native.ir_floats import LIBM
-from flowexec.compiler.native.spec import Kernel
-from flowexec.compiler.native.target import host_target
+from flowexec.compiler.native.llvm.driver import CLEAR, RUN, SERVE, YIELD
+from flowexec.compiler.native.llvm.entry import ENTRY, entry_imports
+from flowexec.compiler.native.llvm.floats import LIBM
+from flowexec.compiler.native.llvm.target import host_target
+from flowexec.compiler.spec import Kernel
 from flowexec.core import cpython
 from flowexec.core.dtypes import Array
 
@@ -24,12 +24,12 @@ class Compiled(NamedTuple):
 
 
 class Driver:
-    """The functions of `ir_driver` and `ir_entry`. A CFUNCTYPE releases the GIL while it runs."""
+    """The functions of `driver` and `entry`. A CFUNCTYPE releases the GIL while it runs."""
 
     def __init__(self, address_of: Callable[[str], int]) -> None:
-        self.run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(address_of(ir_driver.RUN))
-        self.serve = ctypes.CFUNCTYPE(None)(address_of(ir_driver.SERVE))
-        self.clear_board = ctypes.PYFUNCTYPE(None)(address_of(ir_driver.CLEAR))
+        self.run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(address_of(RUN))
+        self.serve = ctypes.CFUNCTYPE(None)(address_of(SERVE))
+        self.clear_board = ctypes.PYFUNCTYPE(None)(address_of(CLEAR))
         self._entry = cpython.fastcall_method(address_of(ENTRY))
 
     def entry(self, words: Array, keeps: object) -> Callable[..., Any]:
@@ -50,7 +50,7 @@ class Jit:
         machine = binding.Target.from_triple(self.target.triple).create_target_machine(jit=True)
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         # LLVM ends the process if code calls a function that it cannot find.
-        needed = *LIBM, "memcpy", "memcmp", ir_driver.YIELD
+        needed = *LIBM, "memcpy", "memcmp", YIELD
         if missing := [name for name in needed if not binding.address_of_symbol(name)]:
             raise RuntimeError(f"it cannot find {', '.join(missing)} in the C library")
         self._numbers = itertools.count()

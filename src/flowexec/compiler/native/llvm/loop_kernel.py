@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from flowexec.compiler.native.ir_builder import Builder, Word, stored_type, vector_of
-from flowexec.compiler.native.ir_records import begin_kernel
-from flowexec.compiler.native.ir_tile import TILE, Row, Tile
+from flowexec.compiler.native.llvm.builder import Builder, Word, stored_type, vector_of
+from flowexec.compiler.native.llvm.reader import begin_kernel
+from flowexec.compiler.native.llvm.tile import TILE, Row, Tile
 from flowexec.compiler.native.records import Address, Loop, Operand
-from flowexec.compiler.native.spec import LoopSpec
+from flowexec.compiler.spec import LoopSpec
 from flowexec.core.dtypes import DType
 
 

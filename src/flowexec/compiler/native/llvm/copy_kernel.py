@@ -7,8 +7,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from flowexec.compiler.native.ir_builder import POINTER, Builder, Word
-from flowexec.compiler.native.ir_records import begin_kernel
+from flowexec.compiler.native.llvm.builder import POINTER, Builder, Word
+from flowexec.compiler.native.llvm.reader import begin_kernel
 from flowexec.compiler.native.records import Copy
 
 _FILLED_AT_ONCE = 8

@@ -10,8 +10,8 @@ import math
 from decimal import Decimal
 from typing import Any
 
-from flowexec.compiler.native.ir_builder import INT32, Builder, filled, vector_of
-from flowexec.compiler.native.ir_floats import Floats
+from flowexec.compiler.native.llvm.builder import INT32, Builder, filled, vector_of
+from flowexec.compiler.native.llvm.floats import Floats
 
 
 def exp(b: Builder, x: Any) -> Any:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from flowexec.compiler.native.ir_builder import INT64, Builder, Word, filled
-from flowexec.compiler.native.ir_panels import Panels, TaskRows
-from flowexec.compiler.native.ir_records import begin_kernel
+from flowexec.compiler.native.llvm.builder import INT64, Builder, Word, filled
+from flowexec.compiler.native.llvm.panels import Panels, TaskRows
+from flowexec.compiler.native.llvm.reader import begin_kernel
 from flowexec.compiler.native.records import Product
 from flowexec.core.dtypes import DType
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from flowexec.compiler.native.ir_builder import INT32, Builder, Counter, Word, filled
-from flowexec.compiler.native.ir_math import VectorEmitter
+from flowexec.compiler.native.llvm.builder import INT32, Builder, Counter, Word, filled
+from flowexec.compiler.native.llvm.emitter import VectorEmitter
 from flowexec.core.emitter import Reduction
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.compiler.native.ir_builder import Builder, filled
-from flowexec.compiler.native.ir_floats import Floats
+from flowexec.compiler.native.llvm.builder import Builder, filled
+from flowexec.compiler.native.llvm.floats import Floats
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459")
 

@@ -1,1 +1,0 @@
-"""Elementwise groups as CUDA kernels, which CuPy compiles and launches."""
