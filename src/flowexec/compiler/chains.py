@@ -1,4 +1,4 @@
-"""Chains of sync native kernels, which are quicker than the scheduler's work for each would be.
+"""Chains of sync kernels in C or C++, which are quicker than the scheduler's work for each.
 
 A node joins the chain of its predecessor only if that delays nothing: no other node waits for the
 predecessor, and the newcomer waits for nothing that the chain did not.

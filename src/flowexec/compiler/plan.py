@@ -72,7 +72,7 @@ class Plan:
 def make_plan(
     program: Program,
     launched: Container[Node],
-    native: Mapping[Node, Hashable],
+    chain_kinds: Mapping[Node, Hashable],
     fusion: Fusion,
     evaluate: Evaluate | None,
     offload: Callable[[Program, bool], None] | None = None,
@@ -80,8 +80,8 @@ def make_plan(
 ) -> Plan:
     """Plan `program`, which is used up. With no `evaluate`, it is not simplified.
 
-    `native` gives each sync native node its kind; a chain holds nodes of one kind. `offload`
-    is needed if a node or a feed is on a GPU.
+    `chain_kinds` has each node with a sync kernel in C or C++; a chain holds nodes of one kind.
+    `offload` is needed if a node or a feed is on a GPU.
     """
     owners_as_built = buffer_owners(program, program.fetches)
     if evaluate is not None:
@@ -94,7 +94,7 @@ def make_plan(
         if instruction.subprograms:
             instruction.nested = Nested(
                 instruction,
-                lambda inner: make_plan(inner, launched, native, fusion, evaluate, offload),
+                lambda inner: make_plan(inner, launched, chain_kinds, fusion, evaluate, offload),
             )
             instruction.builtin = instruction.nested.as_builtin()
     launches = {
@@ -102,7 +102,7 @@ def make_plan(
         for x in program.instructions
         if x.builtin is None and (x.nested or x.node in launched)
     }
-    parts = _parts(program, launches, native, fusion, on_gpus)
+    parts = _parts(program, launches, chain_kinds, fusion, on_gpus)
     exported = _exported(program, parts)
     sealed = {value for x in program.instructions if x.builtin is None for value in x.inputs}
     sealed = {value for value in sealed if value.device == CPU}
@@ -117,7 +117,7 @@ def make_plan(
     for index, part in enumerate(parts):
         nodes = [x.node for statement in part for x in instructions_of(statement)]
         region = chain = nested = None
-        if nodes and nodes[0] in native:
+        if nodes and nodes[0] in chain_kinds:
             chain = Chain([x for x in part if isinstance(x, Instruction)], exported)
             inputs, outputs = chain.inputs, chain.outputs
         elif _is_called(part):
@@ -167,13 +167,13 @@ def _is_called(part: _Part) -> bool:
 def _parts(
     program: Program,
     launched: Container[Node],
-    native: Mapping[Node, Hashable],
+    chain_kinds: Mapping[Node, Hashable],
     fusion: Fusion,
     on_gpus: Container[Instruction],
 ) -> list[_Part]:
     whole = partition(program.instructions, launched)
-    if native:
-        whole = join_chains(program.instructions, whole, native)
+    if chain_kinds:
+        whole = join_chains(program.instructions, whole, chain_kinds)
     fuser, exported = Fuser(fusion), _exported(program, whole)
     parts: list[_Part] = []
     for instructions in whole:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from flowexec.core.attrs import fingerprint
 from flowexec.core.dtypes import Array
 from flowexec.core.kernel import ArrayKernel, KernelDef
 from flowexec.core.lowering import BLIND
@@ -59,6 +60,15 @@ class Instruction:
             if value.producer is not None:
                 yield value.producer
         yield from self.after
+
+    def variables(self) -> list[Value]:
+        """The inputs that are not constants."""
+        return [value for value in self.inputs if value.constant is None]
+
+    def signature(self) -> tuple[Hashable, ...]:
+        """Equal for two instructions only if they compute the same function of their inputs."""
+        op, attrs = self.node._def, self.node._attrs
+        return op, self.kernel, *[fingerprint(attrs[name]) for name in op.attrs]
 
     def input_devices(self) -> Sequence[str]:
         return self.takes_on or argument_devices(self.node, self.kernel, self.node._def.inputs)

@@ -75,14 +75,8 @@ class _MergeEqual:
         self._seen: dict[Hashable, Instruction] = {}
 
     def __call__(self, instruction: Instruction) -> list[Value] | None:
-        node = instruction.node
-        key = (
-            node._def,
-            instruction.kernel,
-            tuple(map(_identity_of, instruction.inputs)),
-            tuple([fingerprint(node._attrs[name]) for name in node._def.attrs]),
-            *instruction.after,
-        )
+        inputs = tuple(map(_identity_of, instruction.inputs))
+        key = instruction.signature(), inputs, *instruction.after
         first = self._seen.setdefault(key, instruction)
         return None if first is instruction else first.outputs
 

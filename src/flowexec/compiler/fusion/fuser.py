@@ -53,7 +53,7 @@ class Fuser:
             return list(region)
         readers = _readers(region)
         pieces = self._pieces(region, candidates, readers, exported)
-        pieces |= {x: x for x in on_shapes if all(map(is_fusable, _variables(x)))}
+        pieces |= {x: x for x in on_shapes if all(map(is_fusable, x.variables()))}
         ordered = [pieces.get(x, x) for x in region if instructions_of(pieces.get(x, x))[-1] is x]
         statements: list[Statement] = []
         for run in find_runs(ordered, {x for x in region if x not in pieces}):
@@ -72,7 +72,7 @@ class Fuser:
         if kernel.lowering is not BLIND or kernel.is_view:
             if kernel.needs_sizes or instruction.nested or not instruction.node._def.pure:
                 return False
-            if not self._known.issuperset(_variables(instruction)):
+            if not self._known.issuperset(instruction.variables()):
                 return False
         for value in instruction.outputs:
             size = value.tensor.shape.size
@@ -142,7 +142,7 @@ class Fuser:
     ) -> Segment:
         instructions = [x for piece in pieces for x in instructions_of(piece)]
         inside, made = set(instructions), [x for piece in pieces for x in piece.outputs]
-        read = [x for instruction in instructions for x in _variables(instruction)]
+        read = [x for instruction in instructions for x in instruction.variables()]
         inputs = [x for x in dict.fromkeys(read) if x.producer not in inside]
         outputs = [x for x in made if x in exported or not inside.issuperset(readers.get(x, ()))]
         outputs = outputs or made[-1:]
@@ -166,10 +166,6 @@ class Fuser:
         if None in costs:  # A lone node would pay for the check of its size in every small step.
             return bool(segment.kernels) and len(costs) > 1
         return bool(segment.kernels) and sum(filter(None, costs)) >= segment.least_work
-
-
-def _variables(instruction: Instruction) -> list[Value]:
-    return [x for x in instruction.inputs if x.constant is None]
 
 
 def _steering(piece: Group | Layer) -> list[Value]:

@@ -75,8 +75,7 @@ def make_layer(
 def _joined(first: Finish, user: Instruction, result: Value) -> Finish | None:
     """`first`, then `user`. None if that would take merging two sums, or two products."""
     kernel, constants = user.builtin, [x.constant for x in user.inputs]
-    variables = [x for x in user.inputs if x.constant is None]
-    if kernel is None or kernel.finish is None or variables != [result]:
+    if kernel is None or kernel.finish is None or user.variables() != [result]:
         return None
     then = kernel.finish(user.node._attrs, *constants)
     if then is None or first.low > -math.inf or first.high < math.inf:

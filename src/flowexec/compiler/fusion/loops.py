@@ -14,7 +14,6 @@ from typing import NamedTuple
 from flowexec.compiler.program import Instruction, Value
 from flowexec.compiler.spec import LoopSpec, Operation
 from flowexec.compiler.statements import Group
-from flowexec.core.attrs import fingerprint
 from flowexec.core.dtypes import name_of
 from flowexec.core.emitter import FUSABLE_DTYPES, RowFusion
 from flowexec.core.inference import Facts
@@ -170,8 +169,7 @@ def _group(members: list[_Member], length: int, exported: Container[Value]) -> G
     position = {value: index for index, value in enumerate(inputs + scalars)}
     operations: list[Operation] = []
     for member, result in zip(members, made, strict=True):
-        attrs, local = member.instruction.node._attrs, [position[x] for x in member.reads]
-        op = member.instruction.kernel, *(fingerprint(attrs[name]) for name in sorted(attrs))
+        op, local = member.instruction.signature(), [position[x] for x in member.reads]
         for number, (rule, operands) in enumerate(member.form.steps):
             local.append(len(read) + len(operations))
             operations.append(Operation((op, number), tuple(local[i] for i in operands), rule))

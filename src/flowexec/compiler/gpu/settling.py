@@ -18,7 +18,7 @@ def settle(program: Program) -> None:
     from_shapes: set[Value] = set()
     for instruction in program.instructions:
         inputs, outputs = instruction.inputs, instruction.outputs
-        variables = [x for x in inputs if x.constant is None]
+        variables = instruction.variables()
         if instruction.reads_only_shapes():
             # It goes to its input, not its input to it.
             _move(instruction, next((x.device for x in inputs if x.device != CPU), CPU))

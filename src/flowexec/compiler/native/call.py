@@ -48,7 +48,7 @@ class Generated(Protocol):
 
 
 class _Native(NamedTuple):
-    plan: Specialised
+    specialised: Specialised
     entry: _Entry | None
 
 
@@ -103,7 +103,7 @@ class NativeCall:
             self.repeat = way.entry
             if outputs := way.entry(*inputs) or way.entry(*self._dense(inputs)):
                 return outputs
-        return self._run(way.plan, failures, inputs, way.plan.tape.stops)
+        return self._run(way.specialised, failures, inputs, way.specialised.linked.stops)
 
     def run_watched(
         self, watch: Watch, failures: Sequence[object], inputs: list[Array]
@@ -112,14 +112,14 @@ class NativeCall:
         if not isinstance(way, _Native):
             return _unless_stopped(way.watched_fn(inputs, None, failures, watch))
 
-        def stops(plan: Specialised) -> Iterator[int]:
-            for piece, (stop, *ends) in zip(self._segment.pieces, plan.pieces, strict=True):
+        def stops(specialised: Specialised) -> Iterator[int]:
+            for piece, (stop, *ends) in zip(self._segment.pieces, specialised.pieces, strict=True):
                 read, made = ([template(x, np.dtype(bool)) for x in shapes] for shapes in ends)
                 begun = watch.begin([x.node for x in instructions_of(piece)], read)
                 yield stop
                 watch.end(begun, made)
 
-        return self._run(way.plan, failures, inputs, stops(way.plan))
+        return self._run(way.specialised, failures, inputs, stops(way.specialised))
 
     def _way(self, inputs: list[Array]) -> _Native | Generated:
         key: list[Hashable] = [x.shape for x in inputs]
@@ -135,16 +135,16 @@ class NativeCall:
         if too_long := {segment.inputs[i] for i in self._pinned if inputs[i].size > MAX_KNOWN}:
             readers = [x for x in segment.instructions if not too_long.isdisjoint(x.inputs)]
             return self._fallback(frozenset(readers))
-        plan = QUIET.copy().run(specialise, segment, self._lasting, inputs)
-        if not isinstance(plan, Specialised):
-            return self._fallback(plan)
+        specialised = QUIET.copy().run(specialise, segment, self._lasting, inputs)
+        if not isinstance(specialised, Specialised):
+            return self._fallback(specialised)
         is_quick = (
-            plan.tape.time < _WORTH_RELEASING_THE_GIL
+            specialised.linked.time < _WORTH_RELEASING_THE_GIL
             and _has_a_gil()
-            and plan.tape.arena_bytes <= _SHARED_ARENA_BYTES
-            and len(plan.inputs) + len(plan.outputs) <= _MOST_ARRAYS_ON_THE_STACK
+            and specialised.linked.arena_bytes <= _SHARED_ARENA_BYTES
+            and len(specialised.inputs) + len(specialised.outputs) <= _MOST_ARRAYS_ON_THE_STACK
         )
-        return _Native(plan, _entry(plan, self._pinned) if is_quick else None)
+        return _Native(specialised, _entry(specialised, self._pinned) if is_quick else None)
 
     def _is_large(self, inputs: list[Array]) -> bool:
         segment = self._segment
@@ -171,21 +171,21 @@ class NativeCall:
 
     def _run(
         self,
-        plan: Specialised,
+        specialised: Specialised,
         failures: Sequence[object],
         inputs: list[Array],
         stops: Sequence[int] | Iterator[int],
     ) -> _Outputs:
-        tape, arenas, run = plan.tape, self._segment.arenas, driver().run
-        outputs = [np.empty(x.shape, x.dtype) for x in plan.outputs]
-        arena = arenas.take(tape.arena_bytes)
+        linked, arenas, run = specialised.linked, self._segment.arenas, driver().run
+        outputs = [np.empty(x.shape, x.dtype) for x in specialised.outputs]
+        arena = arenas.take(linked.arena_bytes)
         arrays, start = (arena, *self._dense(inputs), *outputs), 0
         bases = np.array([0, *map(data_of, arrays)], np.int64)
         for stop in stops:
             if failures:
                 raise _stopped()
-            team.summon(tape.helpers)
-            run(tape.steps, start, stop, data_of(bases), tape.helpers)
+            team.summon(linked.helpers)
+            run(linked.steps, start, stop, data_of(bases), linked.helpers)
             start = stop
         arenas.give_back(arena)
         return outputs
@@ -196,12 +196,22 @@ def _shared_arena() -> Array:
     return aligned_bytes(_SHARED_ARENA_BYTES)
 
 
-def _entry(plan: Specialised, pinned: list[int]) -> _Entry:
-    tape, arena = plan.tape, _shared_arena()
-    words = [*Call(tape.steps, tape.stops[-1], data_of(arena), len(plan.inputs), len(plan.outputs))]
-    for index, x in enumerate(plan.inputs):
+def _entry(specialised: Specialised, pinned: list[int]) -> _Entry:
+    linked, arena = specialised.linked, _shared_arena()
+    words = [
+        *Call(
+            linked.steps,
+            linked.stops[-1],
+            data_of(arena),
+            len(specialised.inputs),
+            len(specialised.outputs),
+        )
+    ]
+    for index, x in enumerate(specialised.inputs):
         words += Expected(id(x), x.nbytes if index in pinned else 0)
-    return driver().entry(np.array([*words, *map(id, plan.outputs)], np.int64), (plan, arena))
+    return driver().entry(
+        np.array([*words, *map(id, specialised.outputs)], np.int64), (specialised, arena)
+    )
 
 
 def _unless_stopped(outputs: _Outputs | None) -> _Outputs:

@@ -17,15 +17,13 @@ from flowexec.compiler.native.recording import (
     helpers_for,
     tasks_for,
 )
-from flowexec.compiler.native.records import Address, Loop, Operand
+from flowexec.compiler.native.records import LANES, Address, Loop, Operand
 from flowexec.compiler.spec import LoopSpec
 from flowexec.core.dtypes import Array
 from flowexec.core.lowering import Unsuited
 
 # Enough for biases, masks and per-channel scales.
 _AXES = 3
-# A loop takes about this many elements at a time, however few are left in the row.
-_VECTOR = 32
 # Each lane adds its share of a row in order, so a longer one would lose precision.
 _LONGEST_ROW = 2**16
 # More than a few rows that are shorter than this are reduced faster by NumPy.
@@ -48,12 +46,12 @@ def record_loop(
         raise Unsuited
     inputs, axes = _walkable(tape, shape, inputs, whole_rows)
     length, _ = axes[-1]
-    if not whole_rows and _has_many_under(_VECTOR, length, total):
+    if not whole_rows and _has_many_under(LANES, length, total):
         if parts := _with_longer_rows(tape, axes, inputs, outputs):
             for part_inputs, part_outputs in parts:
                 record_loop(tape, spec, part_outputs[0].shape, part_inputs, scalars, part_outputs)
             return
-        if length * spec.length < _VECTOR / 2:
+        if length * spec.length < LANES / 2:
             raise Unsuited
     _add_step(tape, spec, axes, inputs, scalars, outputs)
 
@@ -87,9 +85,9 @@ def _add_step(
     outputs: Sequence[Array],
 ) -> None:
     (outer, middle, inner), strides = zip(*fitted(axes, _AXES, len(inputs)), strict=True)
-    total, padded = outer * middle * inner, ceiling(inner, _VECTOR) * _VECTOR
+    total, padded = outer * middle * inner, ceiling(inner, LANES) * LANES
     time = total / inner * (10 + padded * (0.1 * (len(inputs) + 1) + 0.05 * spec.length))
-    grain = inner if spec.per_row else _VECTOR
+    grain = inner if spec.per_row else LANES
     per_task = ceiling(ceiling(total, grain), tasks_for(time)) * grain
     scratch, per_seat = Address(None, 0), padded * compiled(spec).scratch_per_element
     if per_seat:
@@ -113,18 +111,18 @@ def _with_longer_rows(
     if len(axes) > 2:
         return []
     (rows, _), (length, _) = axes
-    count, rest = divmod(rows, _VECTOR)
+    count, rest = divmod(rows, LANES)
     main: list[Array] = []
     last: list[Array] = []
     for x in [*inputs, *outputs]:
         if x.size == rows * length and x.flags.c_contiguous:
-            flat, cut = x.reshape(-1), count * _VECTOR * length
+            flat, cut = x.reshape(-1), count * LANES * length
             main.append(flat[:cut].reshape(count, -1))
             last.append(flat[cut:])
         elif x.size == 1 or (
             x.size == length and x.flags.c_contiguous and not axes[0][1][len(main)]
         ):
-            tape.copy(repeated := tape.empty([_VECTOR, length], x.dtype), x.reshape(-1))
+            tape.copy(repeated := tape.empty([LANES, length], x.dtype), x.reshape(-1))
             main.append(repeated.reshape(-1))
             last.append(main[-1][: rest * length])
         else:

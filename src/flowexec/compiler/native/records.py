@@ -15,6 +15,9 @@ Five = tuple[int, int, int, int, int]
 # The first `bases`: null, for addresses that are absolute, and the call's arena. The data of the
 # call's inputs follows, then that of its outputs.
 ABSOLUTE, ARENA, FIRST_INPUT = range(3)
+# The elements that a loop takes at a time, however few are left in the row. It is several machine
+# vectors, so that a chain of dependent operations keeps the CPU busy.
+LANES = 32
 # Of a product or a pooling. A task keeps the address of each of its rows on the stack.
 MAX_ROWS_PER_TASK = 384
 

@@ -30,7 +30,7 @@ RealShape = tuple[int, ...]
 
 
 class Specialised(NamedTuple):
-    tape: Linked
+    linked: Linked
     inputs: list[Array]  # templates; a pinned input has its value too
     outputs: list[Array]  # templates
     # For a trace, by piece: where its steps end, and the shapes of its inputs and its outputs.
@@ -50,12 +50,12 @@ class Lasting:
 
 
 def _kind(instruction: Instruction) -> Hashable:
-    attrs, constants = instruction.node._attrs, [x.constant for x in instruction.inputs]
+    constants = [x.constant for x in instruction.inputs]
     # No shape function of an op that runs natively looks at the value of a float.
     facts = [
         x if x is None else x.shape if x.dtype.kind == "f" else fingerprint(x) for x in constants
     ]
-    return instruction.kernel, *(fingerprint(attrs[name]) for name in sorted(attrs)), *facts
+    return instruction.signature(), *facts
 
 
 def specialise(
@@ -209,7 +209,7 @@ class _Specialiser:
 
     def _know(self, value: Value, array: Array) -> Array:
         self._facts[value], self._arrays[value] = Facts.of(array), array
-        return self._tape.ghosts.constant(array)
+        return self._tape.constant(array)
 
     def _new(self, value: Value) -> Array:
         ghost = self._arrays[value] = self._tape.empty(self._shape(value), value.tensor.dtype)

@@ -8,10 +8,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from flowexec.compiler.native.records import LANES
 from flowexec.core.dtypes import DType
-
-# Several machine vectors wide, so that a chain of dependent operations keeps the CPU busy.
-LANES = 32
 
 VOID, POINTER = ir.VoidType(), ir.PointerType()
 BIT, BYTE, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
@@ -36,6 +34,14 @@ class _Splat(ir.values.Value):  # type: ignore[misc]
 
     def get_reference(self) -> str:
         return self._text
+
+
+class _Callee(ir.values.Value):  # type: ignore[misc]
+    """llvmlite would read the signature from a typed pointer, and those are deprecated."""
+
+    def __init__(self, pointer: Any, signature: Any) -> None:
+        self.type, self.get_reference = pointer.type, pointer.get_reference
+        self.function_type = signature
 
 
 def filled(vector_type: Any, value: float) -> Any:
@@ -65,6 +71,11 @@ class Builder:
             ir.Function(module, ir.FunctionType(result, [x.type for x in arguments]), name)
         return self.call(module.globals[name], arguments)
 
+    def call_at(self, address: Any, result: Any, *arguments: Any) -> Any:
+        """Call the function at an integer address."""
+        signature = ir.FunctionType(result, [x.type for x in arguments])
+        return self.call(_Callee(self.inttoptr(address, POINTER), signature), arguments)
+
     def at(self, pointer: Any, index: Any, element: Any) -> Any:
         """The address of `pointer[index]`."""
         index = INT64(index) if isinstance(index, int) else index
@@ -74,6 +85,15 @@ class Builder:
 
     def read(self, pointer: Any, index: Any, element: Any) -> Any:
         return self.load(self.at(pointer, index, element), typ=element)
+
+    def masked_load(self, address: Any, vector_type: Any, mask: Any) -> Any:
+        """A lane outside the mask touches no memory, and is 0."""
+        name = f"llvm.masked.load.{suffix(vector_type)}.p0"
+        return self.invoke(name, vector_type, address, INT32(1), mask, filled(vector_type, 0))
+
+    def masked_store(self, vector: Any, address: Any, mask: Any) -> None:
+        name = f"llvm.masked.store.{suffix(vector.type)}.p0"
+        self.invoke(name, VOID, vector, address, INT32(1), mask)
 
     def reserve(self, element: Any, count: int = 1) -> Any:
         """Room on the stack, taken once per call."""

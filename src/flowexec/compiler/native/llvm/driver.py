@@ -14,7 +14,7 @@ from typing import Any
 from llvmlite import ir
 
 from flowexec.compiler.native.llvm.builder import INT32, INT64, POINTER, VOID, Builder, Word
-from flowexec.compiler.native.llvm.reader import KERNEL_ARGUMENTS, RecordReader
+from flowexec.compiler.native.llvm.reader import RecordReader
 from flowexec.compiler.native.records import Step
 
 RUN, SERVE, CLEAR = "run", "serve", "clear_board"
@@ -120,8 +120,8 @@ def _take_tasks(b: Builder, step: Any, bases: Word, seat: Word) -> None:
 
 
 def _call(b: Builder, step: Any, bases: Word, task: Word, seat: Word) -> None:
-    kernel = b.inttoptr(step.kernel, ir.FunctionType(VOID, KERNEL_ARGUMENTS).as_pointer())
-    b.call(kernel, [b.inttoptr(step.record, POINTER), b.inttoptr(bases, POINTER), task, seat])
+    pointers = b.inttoptr(step.record, POINTER), b.inttoptr(bases, POINTER)
+    b.call_at(step.kernel, VOID, *pointers, task, seat)
 
 
 def _pause(b: Builder, rounds: Word) -> Word:

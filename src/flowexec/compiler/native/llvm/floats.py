@@ -9,12 +9,12 @@ from llvmlite import ir
 
 from flowexec.compiler.native.llvm.builder import (
     BIT,
-    LANES,
     Builder,
     filled,
     suffix,
     vector_of,
 )
+from flowexec.compiler.native.records import LANES
 
 # What a loop may call in the C library. LLVM itself calls the last six on a CPU that lacks them.
 LIBM = "sin", "cos", "pow", "fmod", "fma", "fmaf", "floor", "floorf", "rint", "rintf"

@@ -45,8 +45,8 @@ class Jit:
         self.target = host_target()
         for name, address in entry_imports().items():
             binding.add_symbol(name, address)
-        # The engine takes ownership of a target machine, so it gets one of its own.
         binding.check_jit_execution()
+        # The engine takes ownership of a target machine, so it gets one of its own.
         machine = binding.Target.from_triple(self.target.triple).create_target_machine(jit=True)
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         # LLVM ends the process if code calls a function that it cannot find.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from flowexec.compiler.native.llvm.builder import INT32, INT64, Builder, Word, filled, suffix
+from flowexec.compiler.native.llvm.builder import INT32, INT64, Builder, Word, filled
 from flowexec.compiler.native.llvm.emitter import VectorEmitter
 from flowexec.compiler.native.llvm.panels import Panels, TaskRows
 from flowexec.compiler.native.llvm.reader import begin_kernel
@@ -72,5 +72,4 @@ def _load_up_to(b: Builder, panels: Panels, address: Word, nbytes: Word) -> Any:
     vector = panels.vector
     places = ir.VectorType(INT32, vector.count)([i * panels.itemsize for i in range(vector.count)])
     mask = b.icmp_signed("<", places, b.splat(b.trunc(nbytes, INT32), vector.count))
-    name = f"llvm.masked.load.{suffix(vector)}.p0"
-    return b.invoke(name, vector, address, INT32(1), mask, filled(vector, 0))
+    return b.masked_load(address, vector, mask)

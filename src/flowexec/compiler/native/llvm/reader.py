@@ -8,8 +8,6 @@ from typing import Any
 from flowexec.compiler.native.llvm.builder import INT64, POINTER, VOID, Builder, Word
 from flowexec.compiler.native.records import Address
 
-KERNEL_ARGUMENTS = [POINTER, POINTER, INT64, INT64]
-
 
 class RecordReader:
     """Reads one record after another. Each comes back as its own class, holding `Word`s."""
@@ -32,6 +30,6 @@ class RecordReader:
 
 def begin_kernel(module: Any, name: str) -> tuple[Builder, RecordReader, Word, Word]:
     """The builder of a new kernel, the reader of its record, its task and its seat."""
-    b = Builder(module, name, VOID, KERNEL_ARGUMENTS)
+    b = Builder(module, name, VOID, [POINTER, POINTER, INT64, INT64])
     record, bases, task, seat = b.function.args
     return b, RecordReader(b, record, bases), b.word(task), b.word(seat)

@@ -19,17 +19,15 @@ from flowexec.compiler.native.llvm.builder import (
     BYTE,
     INT32,
     INT64,
-    LANES,
-    VOID,
     Builder,
     Word,
     filled,
     stored_type,
-    suffix,
     vector_of,
 )
 from flowexec.compiler.native.llvm.emitter import VectorEmitter
 from flowexec.compiler.native.llvm.reduction import RowReduction
+from flowexec.compiler.native.records import LANES
 from flowexec.compiler.spec import LoopSpec, Operation
 from flowexec.core.dtypes import DType
 
@@ -172,8 +170,7 @@ class _Stage:
             with whole:
                 plain = b.load(address, typ=vector_type, align=row.dtype.itemsize)
             with partial:
-                name, zeros = f"llvm.masked.load.{suffix(vector_type)}.p0", filled(vector_type, 0)
-                masked = b.invoke(name, vector_type, address, INT32(1), self._mask(), zeros)
+                masked = b.masked_load(address, vector_type, self._mask())
         merged = b.phi(vector_type)
         for vector in (plain, masked):
             merged.add_incoming(vector, vector.parent)
@@ -185,8 +182,7 @@ class _Stage:
             with whole:
                 b.store(vector, address, align=row.dtype.itemsize)
             with partial:
-                name = f"llvm.masked.store.{suffix(vector.type)}.p0"
-                b.invoke(name, VOID, vector, address, INT32(1), self._mask())
+                b.masked_store(vector, address, self._mask())
 
     def keep(self, vector: Any, buffer: Any) -> None:
         self._b.store(vector, self._b.at(buffer, self._offset, vector.type.element), align=1)
