@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.compiler.native import linking, team
+from flowexec.compiler.native import call, linking, team
 from flowexec.compiler.native.arena import ALIGNMENT, Buffer, lay_out
 from support.gates import in_thread
 from support.ops import raw
@@ -296,3 +296,21 @@ def test_forking_and_exiting_while_helpers_are_at_work():
             print(os.waitpid(child, 0)[1])
     """)
     assert output.split() == ["0"] * 10
+
+
+@pytest.mark.parametrize(
+    ("told", "threads"), [("3", 3), (" 2, 4", 2), ("64", 8), ("0", 8), ("", 8), ("many", 8)]
+)
+def test_the_team_is_no_larger_than_openmp_is_told(monkeypatch, told, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", told)
+    assert team._thread_budget() == threads
+
+
+@pytest.mark.parametrize("has_gil", [True, False])
+def test_only_the_gil_lets_small_calls_share_an_arena(session, monkeypatch, has_gil):
+    monkeypatch.setattr(call, "has_gil", lambda: has_gil)
+    call._shared_arena().fill(0)
+    x = fx.placeholder("float32", [2, 2])
+    assert session.compile(x @ x @ x, [x])(np.ones((2, 2))).tolist() == [[4, 4]] * 2
+    assert call._shared_arena().any() == has_gil

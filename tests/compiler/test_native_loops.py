@@ -184,15 +184,25 @@ def test_other_dtypes_and_optimize_false_are_not_fused(graph, session):
     )
 
 
-def test_without_llvm_it_warns_once_and_runs_on_numpy():
-    output = run_python("""
-        import sys, warnings
-        sys.modules["llvmlite"] = None
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "import sys; sys.modules['llvmlite'] = None",
+        "from llvmlite import binding; binding.llvm_version_info = 15, 0, 7",
+        "from llvmlite import ir; del ir.PointerType",
+        "from flowexec.core import cpython; cpython._NUMPY_ABI += 1",
+    ],
+    ids=["no llvmlite", "an old one", "a changed one", "another NumPy"],
+)
+def test_without_a_usable_llvm_it_warns_once_and_runs_on_numpy(trouble):
+    output = run_python(f"""
+        import warnings
+        {trouble}
         with warnings.catch_warnings(record=True) as caught, fx.Graph() as g, fx.Session(g) as s:
             warnings.simplefilter("always")
             x = fx.placeholder("float32")
             f = s.compile(x * 2 + 1, [x])
-            print(f(1), s.compile(-x, [x])(1), s.run(x * x + x, {x: np.ones(2**22)})[-1])
+            print(f(1), s.compile(-x, [x])(1), s.run(x * x + x, {{x: np.ones(2**22)}})[-1])
         print("fused" in f.explain(), len(caught), "runs on NumPy" in str(caught[0].message))
     """)
     assert output.split() == ["3.0", "-1.0", "2.0", "False", "1", "True"]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
+import sysconfig
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +19,10 @@ TYPE = object.__basicsize__ - 8  # the last field of that header
 CONTIGUOUS_AND_ALIGNED = 0x0101
 
 _METH_FASTCALL = 0x80
+# The slots, and the offsets above, hold for every NumPy that has this version of its ABI.
+_NUMPY_ABI = 0x02000000
 _NUMPY_API_SLOTS = {
+    "PyArray_GetNDArrayCVersion": 0,
     "PyArray_Type": 2,
     "PyArray_NewCopy": 85,
     "PyArray_NewFromDescr": 94,
@@ -40,16 +45,23 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
+@functools.cache
+def has_gil() -> bool:
+    """Whether it is on for good. A free-threaded Python also turns it on while it imports."""
+    return not sysconfig.get_config_var("Py_GIL_DISABLED") or getattr(sys.flags, "gil", None) == 1
+
+
 def check_layout() -> None:
-    """Raise unless a real array looks as the offsets above say."""
+    """Raise unless NumPy has the ABI that is known here, and a real array looks as it should."""
     if ctypes.sizeof(ctypes.c_void_p) != 8 or not hasattr(ctypes, "pythonapi"):
         raise RuntimeError("native code needs a 64-bit CPython")
     array = np.zeros((2, 3))
     pointers = [ctypes.c_size_t.from_address(id(array) + at).value for at in (TYPE, DATA, DESCR)]
     ints = [ctypes.c_int.from_address(id(array) + at).value for at in (NDIM, FLAGS)]
     expected = [id(np.ndarray), array.ctypes.data, id(array.dtype), array.ndim, array.flags.num]
-    if pointers + ints != expected:
-        raise RuntimeError(f"NumPy {np.__version__} lays out its arrays in an unknown way")
+    abi = ctypes.PYFUNCTYPE(ctypes.c_uint)(address_of("PyArray_GetNDArrayCVersion"))()
+    if abi != _NUMPY_ABI or pointers + ints != expected:
+        raise RuntimeError(f"NumPy {np.__version__} has a binary interface that is not known here")
 
 
 def address_of(name: str) -> int:

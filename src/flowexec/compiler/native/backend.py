@@ -13,6 +13,8 @@ from flowexec.core.source import user_line
 if TYPE_CHECKING:
     from flowexec.compiler.native.llvm.jit import Compiled, Driver, Jit
 
+_OLDEST_LLVM = 20
+
 # Held around every use of llvmlite, and across `fork`: a child would otherwise hang on the lock
 # that llvmlite itself takes.
 _lock = threading.RLock()
@@ -28,10 +30,15 @@ _compiled: dict[Kernel, Compiled] = {}
 @functools.cache
 def _jit() -> Jit | None:
     try:
+        from llvmlite.binding import llvm_version_info
+
+        # Where flowexec does not ask for llvmlite, another package may have brought an old one.
+        if llvm_version_info[0] < _OLDEST_LLVM:
+            raise RuntimeError("llvmlite is older than 0.45")
         from flowexec.compiler.native.llvm.jit import Jit
 
         return Jit()
-    except (ImportError, OSError, RuntimeError) as error:
+    except Exception as error:  # A later llvmlite may differ in any way.
         user_line().warn(f"LLVM is not usable ({error}), so flowexec runs on NumPy, without fusing")
         return None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -20,6 +19,7 @@ from flowexec.compiler.native.specialising import MAX_KNOWN, Lasting, Specialise
 from flowexec.compiler.program import Instruction, Value
 from flowexec.compiler.statements import Segment, Statement, instructions_of
 from flowexec.core.arrays import QUIET
+from flowexec.core.cpython import has_gil
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
 from flowexec.core.inference import Facts
@@ -50,9 +50,6 @@ class Generated(Protocol):
 class _Native(NamedTuple):
     specialised: Specialised
     entry: _Entry | None
-
-
-_has_a_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
 
 
 def _decline(*inputs: Array) -> None:
@@ -140,7 +137,7 @@ class NativeCall:
             return self._fallback(specialised)
         is_quick = (
             specialised.linked.time < _WORTH_RELEASING_THE_GIL
-            and _has_a_gil()
+            and has_gil()
             and specialised.linked.arena_bytes <= _SHARED_ARENA_BYTES
             and len(specialised.inputs) + len(specialised.outputs) <= _MOST_ARRAYS_ON_THE_STACK
         )

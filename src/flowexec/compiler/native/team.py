@@ -19,7 +19,8 @@ def _thread_budget() -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    told = os.environ.get("OMP_NUM_THREADS", "")
+    # It may be a list, with a number for each level of nesting.
+    told = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(cores, int(told) or cores) if told.isdecimal() else cores
 
 
