@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,7 +49,9 @@ def test_builders_have_tensorflows_names(op, builder):
 def test_a_library_lists_its_builders_and_suggests_one(reports):
     assert reports.c_rotate is reports.CRotate
     assert repr(reports).startswith("<op library reports.c: ")
-    assert "c_rotate" in dir(reports)
+    public = [name for name in dir(reports) if not name.startswith("_")]
+    assert "c_rotate" in public
+    assert {type(getattr(reports, name)) for name in public} == {type(reports.c_rotate)}
     with pytest.raises(AttributeError, match="did you mean 'c_rotate'"):
         _ = reports.c_rotat
 
@@ -70,7 +73,7 @@ def test_a_source_is_built_once_for_each_content(write, op_name, value_of, monke
 
 def test_flags_reach_the_compiler_and_the_cache(write, op_name, value_of):
     source = write("op.c", constant_op(op_name, "VALUE"))
-    for flags, value in [(["-D", "VALUE=3"], 3), ("-DVALUE=4", 4)]:
+    for flags, value in [(["-D", "VALUE=3"], 3), ("-O0 '-DVALUE=2 + 2'", 4)]:
         fx.load_op_library(source, flags=flags)
         assert value_of(op_name) == value
 
@@ -246,6 +249,7 @@ def test_files_that_are_no_library_of_ours(built, tmp_path, write, op_name):
             ours.replace(b"ABI 2;", b"ABI 9;"),
             "ABI version 9, and this flowexec has version 2; build",
         ),
+        (ours[:18] + b"\x02\0" + ours[20:], "built for another CPU than"),
         (foreign("int f;"), "not built for flowexec; build it from its source"),
         (foreign("int TF_NewStatus(); int f() { return TF_NewStatus(); }"), "against TensorFlow"),
         (foreign("", "-Wl,-soname,libtensorflow_framework.so.2"), "against TensorFlow"),
@@ -262,6 +266,45 @@ def test_bad_arguments(tmp_path):
         fx.load_op_library(["a.c", "b.c"])
     with pytest.raises(fx.InvalidArgumentError, match="takes no compiler flags"):
         fx.load_op_library(shutil.which("cc"), flags=["-O0"])
+    for flags in (None, [2], "'-O0"):
+        with pytest.raises(fx.InvalidArgumentError, match="is not a list of words"):
+            fx.load_op_library(SOURCES / "acts.c", flags=flags)
+
+
+def test_a_file_that_cannot_be_read_is_an_error_of_ours(write, monkeypatch):
+    def refuse(path):  # Root may read anything, whatever the file's mode.
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr(Path, "read_bytes", refuse)
+    with pytest.raises(fx.FailedPreconditionError, match=r"cannot load .*Permission denied"):
+        fx.load_op_library(write("op.so", ""))
+
+
+@pytest.mark.parametrize(
+    ("target", "value", "why"),
+    [
+        ("flowexec.core.cpython.has_gil", lambda: False, "free-threaded; set PYTHON_GIL=1"),
+        ("flowexec.core.cpython._NUMPY_ABI", 0x03000000, "NumPy .* binary interface"),
+        ("sys.platform", "darwin", "on Linux only"),
+    ],
+)
+def test_a_python_that_cannot_host_a_library_refuses_it(
+    built, tmp_path, op_name, monkeypatch, target, value, why
+):
+    (path := tmp_path / "op.so").write_bytes(built(constant_op(op_name, 1)))
+    with monkeypatch.context() as patch:
+        patch.setattr(target, value)
+        with pytest.raises(fx.OpError, match=why):
+            fx.load_op_library(path)
+    assert not is_registered(op_name)
+
+
+def test_a_package_installed_under_any_path_builds(write, tmp_path, op_name):
+    site = tmp_path / "my site, $é"
+    shutil.copytree(Path(fx.__file__).parent, site / "flowexec")
+    source = write("op.c", constant_op(op_name, 1))
+    program = f"print(fx.__file__, fx.load_op_library({str(source)!r}).{op_name})"
+    assert run_python(program, cwd=site) == f"{site}/flowexec/__init__.py <builder of op {op_name}>"
 
 
 def test_a_cache_that_cannot_be_made_names_the_cure(write, monkeypatch):

@@ -109,7 +109,6 @@ def linked_list(struct: Any, address: int | None) -> list[Any]:
 @functools.cache
 def _python_table() -> ctypes.Array[c_void_p]:
     """The struct `Python` of runtime/python.c."""
-    cpython.check_layout()
     names = (
         "PyEval_SaveThread PyEval_RestoreThread Py_IncRef Py_DecRef PyList_New PyList_GetItem"
         " PyList_SetItem PyLong_AsLongLong PyCapsule_New PyCapsule_GetPointer PyErr_Format"

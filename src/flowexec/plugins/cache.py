@@ -25,7 +25,7 @@ def built_library(source: Path, flags: Sequence[str]) -> Path:
         library = folder / f"{_digest_of(map(Path, json.loads(listing.read_bytes())))}.so"
         if library.exists():
             return library
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with _scratch_in(folder) as scratch:
         library, listing = Path(scratch, source.with_suffix(".so").name), Path(scratch, "read")
         listing.touch()
         runtime = runtime_object(flags, toolchain.LANGUAGES[source.suffix])
@@ -46,7 +46,7 @@ def runtime_object(flags: Sequence[str], language: toolchain.Language = toolchai
     flags = toolchain.debugging_flags(flags)
     target = _folder("runtime", *flags) / "flowexec_runtime.o"
     if not target.exists():
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        with _scratch_in(target.parent) as scratch:
             toolchain.compile_runtime(fresh := Path(scratch, target.name), flags, language)
             fresh.replace(target)
     return target
@@ -56,14 +56,18 @@ def _folder(*key: str) -> Path:
     root = os.environ.get("FLOWEXEC_CACHE_DIR") or platformdirs.user_cache_dir("flowexec")
     compilers = toolchain.C.compiler(), toolchain.CPP.compiler()
     whole_key = json.dumps([_our_digest(), platform.machine(), compilers, key])
-    folder = Path(root, hashlib.sha256(whole_key.encode()).hexdigest()[:32]).absolute()
+    return Path(root, hashlib.sha256(whole_key.encode()).hexdigest()[:32]).absolute()
+
+
+def _scratch_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
+    """Only a build writes to the cache, so one that has been filled may be read-only."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(dir=folder)
     except OSError as error:
         raise FailedPreconditionError(
-            f"cannot keep builds in {root} ({error.strerror}); set FLOWEXEC_CACHE_DIR"
+            f"cannot keep builds in {folder.parent} ({error.strerror}); set FLOWEXEC_CACHE_DIR"
         ) from None
-    return folder
 
 
 @functools.cache

@@ -12,7 +12,7 @@ _MISSING_NAME = re.compile(
 _MISSING_HEADER = re.compile(
     r"fatal error: '?((?:tensorflow|tsl|xla|absl|third_party|unsupported)/[^\s:']+)"
 )
-_GUIDE = "docs/native-ops.md lists what it has"
+_GUIDE = 'the page "Ops in C and C++" of its manual lists what it has'
 
 
 def cures_for(words: str) -> list[str]:

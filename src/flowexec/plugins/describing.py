@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.attrs import AttrDef
-from flowexec.core.dtypes import TF_CODES, DType, as_dtype, name_of
+from flowexec.core.dtypes import TF_CODES, name_of
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.op_def import OpDef, arg_length, flat_args
+from flowexec.core.op_def import OpDef, arg_dtypes, arg_length, flat_args
 from flowexec.core.specs import ArgDef
 from flowexec.plugins import bridge
 
@@ -28,14 +28,6 @@ def describe(name: str, op: OpDef, attrs: Mapping[str, Any]) -> Any:
         _side(op.inputs, attrs),
         _side(op.outputs, attrs),
     )
-
-
-def arg_dtypes(args: Sequence[ArgDef], attrs: Mapping[str, Any]) -> list[DType]:
-    dtypes: list[DType] = []
-    for arg in args:
-        dtype = attrs[arg.type_attr] if arg.type_attr else as_dtype(arg.dtype_name)
-        dtypes += dtype if type(dtype) is list else [dtype] * (arg_length(arg, attrs) or 0)
-    return dtypes
 
 
 def c_array(struct: Any, items: Sequence[Any]) -> Any:

@@ -10,8 +10,9 @@ from flowexec.core import cpython
 from flowexec.core.context import ComputeContext, ConstructionContext
 from flowexec.core.errors import OpError, UnimplementedError
 from flowexec.core.kernel import AsyncOpKernel, NativeKernel, OpKernel, Script, ScriptedLink
+from flowexec.core.op_def import arg_dtypes
 from flowexec.plugins import bridge
-from flowexec.plugins.describing import arg_dtypes, describe
+from flowexec.plugins.describing import describe
 from flowexec.plugins.news import NEWS
 from flowexec.plugins.scripts import write_script
 

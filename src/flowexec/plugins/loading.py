@@ -5,12 +5,18 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import shlex
 import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NoReturn
 
-from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError, suggestion
+from flowexec.core.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    OpError,
+    suggestion,
+)
 from flowexec.core.forks import ForkAware
 from flowexec.core.registry import REGISTRY
 from flowexec.graph.user_ops import OpBuilder
@@ -21,7 +27,11 @@ from flowexec.plugins.recipes import write_recipes
 
 
 class OpLibrary:
-    """A builder for each op of a native library: `MyAdd` is both `.my_add` and `.MyAdd`."""
+    """What `load_op_library` returns. Its only attributes are builders.
+
+    Each op that the library defines, or has a kernel for, has one: `MyAdd` is both `.my_add` and
+    `.MyAdd`.
+    """
 
     def __init__(self, path: Path, docs: Mapping[str, str]) -> None:
         self._description = f"<op library {path.name}: {', '.join(map(_snake_case, docs))}>"
@@ -54,27 +64,39 @@ class _Loaded(ForkAware):
 _LOADED = _Loaded()
 
 
-def load_op_library(path: str | os.PathLike[str], *, flags: Iterable[str] = ()) -> OpLibrary:
+def load_op_library(
+    path: str | os.PathLike[str], *, flags: str | Iterable[str | os.PathLike[str]] = ()
+) -> OpLibrary:
     """Register the ops and kernels of a native library, and return a builder for each op.
 
-    `path` is a library from `python -m flowexec build`, or a C or C++ source, which is built with
-    the compiler `flags` (which may name more sources) and cached. Loading it again does nothing
-    unless it has changed, and then replaces it for the nodes built afterwards. A load that fails
-    registers nothing.
+    `path` is a library from `python -m flowexec build`, or a C or C++ source, which is built and
+    cached. `flags` are for that build, and may name more sources: a list of words, or one string
+    that is split as a shell would split it.
+
+    Loading a path again does nothing unless it has changed, and then replaces it for the nodes
+    built afterwards. A load that fails raises an `OpError`, and registers nothing.
     """
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"give the path of one library or source, not {path!r}")
-    origin, words = Path(path).resolve(), [flags] if isinstance(flags, str) else list(flags)
-    if not origin.is_file():
-        raise NotFoundError(f"cannot load {path}: there is no such file")
     try:
+        origin, words = Path(path).resolve(), _words(flags)
+        if not origin.is_file():
+            raise NotFoundError("there is no such file")
         if origin.suffix in toolchain.LANGUAGES:
-            return _load(origin, cache.built_library(origin, list(map(os.fspath, words))))
+            return _load(origin, cache.built_library(origin, words))
         if words:
             raise InvalidArgumentError("it is built already, so it takes no compiler flags")
         return _load(origin, origin)
-    except OpError as error:
-        _refuse(path, error)
+    except (OpError, OSError) as error:
+        kind = type(error) if isinstance(error, OpError) else FailedPreconditionError
+        raise kind(f"cannot load {path}: {error}") from None
+
+
+def _words(flags: str | Iterable[str | os.PathLike[str]]) -> list[str]:
+    try:
+        return shlex.split(flags) if isinstance(flags, str) else list(map(os.fsdecode, flags))
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"flags={flags!r} is not a list of words: {error}") from None
 
 
 def _load(origin: Path, library: Path) -> OpLibrary:
@@ -89,7 +111,3 @@ def _load(origin: Path, library: Path) -> OpLibrary:
             docs = {kernel.op: "" for kernel in kernels} | docs
             _LOADED.by_path[origin] = digest, OpLibrary(origin, docs)
         return _LOADED.by_path[origin][1]
-
-
-def _refuse(path: object, error: OpError) -> NoReturn:
-    raise type(error)(f"cannot load {path}: {error}") from None

@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import platform
 import re
 import struct
 import tempfile
 from pathlib import Path
 
+from flowexec.core import cpython
 from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError
 from flowexec.plugins.bridge import ABI_VERSION, Runtime
+from flowexec.plugins.toolchain import require_linux
 
 _REBUILD = "build it from its source with `python -m flowexec build`"
-# Of a 64-bit ELF header: where the table of sections starts, its rows' size, and their number.
-_SECTION_TABLE = struct.Struct("=40xQ10xHH")
+# Of a 64-bit ELF header: the machine, and the start, row size and rows of the table of sections.
+_HEADER = struct.Struct("=18xH20xQ10xHH")
+_MACHINES = {"x86_64": 62, "aarch64": 183}
 # A name among those of the libraries that it needs. Any text or path may have the mere word.
 _NEEDS_TENSORFLOW = re.compile(rb"\0libtensorflow\w*\.so[.\d]*\0")
 
@@ -30,7 +34,8 @@ def open_library(path: Path, content: bytes) -> Runtime:
     `$ORIGIN` means the same. A read-only folder has no room for one, so there the first build is
     opened in place, and later ones from the folder for temporary files.
     """
-    _check(content)
+    _check_interpreter()
+    _check_file(content)
     with contextlib.ExitStack() as stack:
         try:
             folder = path.parent if os.access(path.parent, os.W_OK) else None
@@ -47,10 +52,25 @@ def open_library(path: Path, content: bytes) -> Runtime:
             raise FailedPreconditionError(str(error).removeprefix(f"{path}: ")) from None
 
 
-def _check(content: bytes) -> None:
-    if not content.startswith(b"\x7fELF") or len(content) < _SECTION_TABLE.size:
+def _check_interpreter() -> None:
+    require_linux()
+    if not cpython.has_gil():  # It guards the runtime's table of calls.
+        raise FailedPreconditionError(
+            "op libraries need the GIL, and this Python is free-threaded; set PYTHON_GIL=1"
+        )
+    try:
+        cpython.check_layout()
+    except RuntimeError as error:
+        raise FailedPreconditionError(str(error)) from None
+
+
+def _check_file(content: bytes) -> None:
+    if not content.startswith(b"\x7fELF") or len(content) < _HEADER.size:
         raise InvalidArgumentError("it is neither a shared library nor a C or C++ source")
-    start, size, count = _SECTION_TABLE.unpack_from(content)
+    machine, start, size, count = _HEADER.unpack_from(content)
+    if machine != _MACHINES.get(ours := platform.machine(), machine):
+        # dlopen would say that there is no such file.
+        raise FailedPreconditionError(f"it was built for another CPU than {ours}; {_REBUILD}")
     if len(content) < start + size * count:
         raise InvalidArgumentError(f"the file is cut short; copy it again, or {_REBUILD}")
     marker = re.search(rb"flowexec op library, ABI (\d+);", content)

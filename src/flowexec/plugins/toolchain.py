@@ -111,15 +111,19 @@ def compile_runtime(target: Path, flags: Sequence[str], language: Language) -> s
 
 def link_flags(flags: Sequence[str]) -> list[str]:
     """`-z defs` makes a missing function an error now, and the version script hides the API."""
-    wanted = ["-shared", "-Wl,-z,defs", f"-Wl,--version-script={RUNTIME / 'exports.map'}"]
+    # Paths stay out of `-Wl`, which would cut them at any comma.
+    wanted = ["-shared", "-Wl,-z,defs", "-Xlinker", f"--version-script={RUNTIME / 'exports.map'}"]
     if not {"-fuse-ld=gold", "-fuse-ld=mold"} & set(flags):  # They cannot read the script.
-        wanted.append(f"-Wl,-T,{RUNTIME / 'initialisers.ld'}")
+        wanted.append(f"-T{RUNTIME / 'initialisers.ld'}")
     return [*wanted, "-pthread", "-lm"]
 
 
-def _check_paths(sources: Sequence[Path], output: Path) -> None:
+def require_linux() -> None:
     if sys.platform != "linux":
         raise UnimplementedError("op libraries can be built and loaded on Linux only")
+
+
+def _check_paths(sources: Sequence[Path], output: Path) -> None:
     for source in sources:
         if not source.is_file():
             raise NotFoundError(f"there is no file {source}")
@@ -165,6 +169,7 @@ def _prerequisites(makefile: Path) -> list[Path]:
 
 def _run(language: Language, arguments: Sequence[str | Path], failure: str) -> str:
     """What the compiler had to say, if it succeeded."""
+    require_linux()
     compiler = language.compiler()
     try:
         done = subprocess.run(
