@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,18 +13,26 @@ import flowexec as fx
 from flowexec.compiler.native import backend
 
 HERE = Path(__file__).parent
-NATIVE_TESTS = ["fusion_rules", "native_calls", "native_loops", "native_reductions", "products"]
+# Two halves that take about as long, to run side by side.
+NATIVE_TESTS = ["fusion_rules", "products"], ["native_calls", "native_loops", "native_reductions"]
+# These start a process of their own, which would generate code for this CPU once more.
+IN_OTHER_PROCESSES = "forking or usable_llvm"
+
+
+def run_for_baseline(names):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"]
+    command += ["-k", f"not ({IN_OTHER_PROCESSES})", *(HERE / f"test_{x}.py" for x in names)]
+    environment = {**os.environ, "FLOWEXEC_TEST_CPU": "x86-64"}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
 @pytest.mark.timeout(600)
 def test_the_native_tests_pass_on_baseline_x86_64():
-    files = [HERE / f"test_{name}.py" for name in NATIVE_TESTS]
-    environment = {**os.environ, "FLOWEXEC_TEST_CPU": "x86-64"}
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:]
-    assert "native code for x86-64: panels of 32 bytes" in done.stdout
+    with ThreadPoolExecutor() as pool:
+        for done in pool.map(run_for_baseline, NATIVE_TESTS):
+            assert done.returncode == 0, done.stdout[-3000:]
+            assert "native code for x86-64: panels of 32 bytes" in done.stdout
 
 
 def kernels_of_every_kind():

@@ -1,3 +1,4 @@
+import re
 import shlex
 import shutil
 import subprocess
@@ -55,7 +56,6 @@ HEADER = '#include "tensorflow/c/kernels.h"\n'
 @pytest.mark.parametrize(
     ("name", "text", "said"),
     [
-        ("op.c", "int f(void) { return 1 }", "op.c:1:"),
         ("op.c", HEADER + "void f(void) { TF_GetStream(0, 0); }", "C API has no TF_GetStream"),
         ("op.cc", HEADER + "void f() { TF_GetStream(0, 0); }", "C API has no TF_GetStream"),
         ("op.c", "void TF_GetFrameId(void); void f(void) { TF_GetFrameId(); }", "no TF_GetFrameId"),
@@ -67,8 +67,18 @@ HEADER = '#include "tensorflow/c/kernels.h"\n'
         ),
     ],
 )
-def test_a_failed_build_shows_why_and_keeps_the_old_library(build, tmp_path, name, text, said):
-    done = build({name: text, "op.so": "old"}, name, "-o", "op.so")
+def test_a_failed_build_shows_why(tmp_path, name, text, said):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(fx.InvalidArgumentError, match=re.escape(said)):
+        fx.load_op_library(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [("int f(void) { return 1 }", "op.c:1:"), ("int g(); int f() { return g(); }", "not link")],
+)
+def test_a_failed_build_keeps_the_old_library(build, tmp_path, text, said):
+    done = build({"op.c": text, "op.so": "old"}, "op.c", "-o", "op.so")
     assert done.returncode == 1
     assert said in done.stderr
     assert "Traceback" not in done.stderr
