@@ -35,7 +35,7 @@ FinishRule: TypeAlias = Callable[..., Finish | None]
 
 
 class Tape(Protocol):
-    """Each method may raise `Unsuited`."""
+    """Each method may raise `Unsuited`. A `finish` is known by its id, so must be the site's."""
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array: ...
 
