@@ -7,6 +7,7 @@ import pytest
 
 import flowexec as fx
 from support.native import constant_op, flowexec_command
+from support.processes import run_python
 
 
 @pytest.fixture
@@ -48,6 +49,17 @@ def test_flags_for_another_build_system(build, tmp_path, op_name, value_of, drop
     subprocess.run(["cc", "op.o", *ldflags, "-o", "op.so"], cwd=tmp_path, check=True)
     fx.load_op_library(tmp_path / "op.so")
     assert value_of(op_name) == 7
+
+
+@pytest.mark.skipif(not shutil.which("ld.gold"), reason="needs the gold linker")
+def test_a_library_linked_by_gold_loads(tmp_path, op_name):
+    (source := tmp_path / "op.c").write_text(constant_op(op_name, 7))
+    program = f"""
+        library = fx.load_op_library({str(source)!r}, flags="-fuse-ld=gold")
+        with fx.Graph() as g:
+            print(fx.Session(g).run(library.{op_name}()))
+    """
+    assert run_python(program) == "7"
 
 
 HEADER = '#include "tensorflow/c/kernels.h"\n'

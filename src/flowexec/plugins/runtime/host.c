@@ -15,18 +15,20 @@ static bool guarded_without_gil(FirstFailure* failure, void (*body)(void*), void
 /* ---- Loading ---- */
 
 /* initialisers.ld keeps the static initialisers from dlopen, where nothing could catch what they
- * throw. In a library that was linked without it, they have run already, and these are NULL. */
+ * throw. In a library that was linked without it, they have run already, and these are equal. */
 typedef void (*Initialiser)(void);
 __attribute__((weak, visibility("hidden"))) extern const Initialiser fx_initialisers[];
 __attribute__((weak, visibility("hidden"))) extern const Initialiser fx_initialisers_end[];
-__attribute__((weak, visibility("hidden"))) void TF_InitKernel(void);
+
+/* The library's own takes the place of this. Left undefined, it would not be NULL under gold. */
+__attribute__((weak, visibility("hidden"))) void TF_InitKernel(void) {}
 
 static void initialise(void* unused) {
   (void)unused;
   size_t bytes = (uintptr_t)fx_initialisers_end - (uintptr_t)fx_initialisers;
   for (size_t index = 0; index < bytes / sizeof(Initialiser); ++index) fx_initialisers[index]();
   registered_statically = registrations;
-  if (TF_InitKernel && load_failure == NULL) TF_InitKernel();
+  if (load_failure == NULL) TF_InitKernel();
 }
 
 const Registration* flowexec_load(const Python* functions) {

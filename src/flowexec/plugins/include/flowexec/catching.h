@@ -10,8 +10,9 @@ FX_BEGIN_C
 /* Fails the load, construction, shape function or call that this thread is running. */
 void FX_ReportException(TF_Code code, const char* what);
 
-/* False if `body` threw. */
-__attribute__((weak, visibility("hidden"))) bool FX_CallCatching(void (*body)(void*), void* data);
+/* False if `body` threw. In a library with no C++ it is NULL, which under gold it would not be if
+ * it were declared hidden. */
+__attribute__((weak)) bool FX_CallCatching(void (*body)(void*), void* data);
 
 FX_END_C
 
