@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from flowexec.compiler.program import _needed_nodes
+from flowexec.compiler.pruning import _needed_nodes
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 

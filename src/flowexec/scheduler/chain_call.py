@@ -12,9 +12,9 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowexec.compiler.chains import Chain
-from flowexec.compiler.native.ghosts import template
 from flowexec.core.dtypes import Array
 from flowexec.core.kernel import Script, ScriptedLink
+from flowexec.core.templates import template
 from flowexec.graph.node import Node
 from flowexec.scheduler.calls import Call
 from flowexec.scheduler.hosted import HostedNative

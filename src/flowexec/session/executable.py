@@ -14,7 +14,8 @@ from typing import Any
 from flowexec.compiler.fusion import Fusion
 from flowexec.compiler.placement import Placer
 from flowexec.compiler.plan import Plan, make_plan
-from flowexec.compiler.program import Instruction, alone, prune
+from flowexec.compiler.program import Instruction, alone
+from flowexec.compiler.pruning import prune
 from flowexec.compiler.region import Region
 from flowexec.core.collector import collector_paused
 from flowexec.core.dtypes import Array
@@ -80,7 +81,7 @@ class Executable:
             value.device = device
         passes = None
         if gpus := devices - {CPU}:
-            from flowexec.compiler.offloading import offload
+            from flowexec.compiler.gpu.offloading import offload
 
             for name in gpus:
                 find_gpu(name)
