@@ -53,6 +53,7 @@ check-dist: .venv/.lint
 docs: .venv/.test
 	.venv/bin/python scripts/op_reference.py docs/ops.md
 	.venv/bin/python scripts/readme_drawing.py docs/drawing.svg
+	.venv/bin/python scripts/public_api.py tests/public_api.txt
 
 notebooks: .venv/.test
 	.venv/bin/python scripts/refresh_notebooks.py notebooks/*.ipynb

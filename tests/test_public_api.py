@@ -1,10 +1,15 @@
 import inspect
 import subprocess
 import sys
+import typing
+from pathlib import Path
 
 import pytest
 
 import flowexec as fx
+from flowexec import testing
+
+ROOT = Path(__file__).parent.parent
 
 
 def packages_loaded_by(code):
@@ -41,8 +46,35 @@ def test_nothing_public_is_missing_from_all():
     assert public <= set(fx.__all__)
 
 
-def test_every_exported_name_exists_and_is_documented():
-    assert [name for name in fx.__all__ if not getattr(fx, name).__doc__] == []
+def test_every_exported_name_and_method_is_documented():
+    exported = [getattr(fx, name) for name in fx.__all__ if name not in ("Dim", "TensorLike")]
+    exported += [getattr(testing, name) for name in testing.__all__]
+    methods = [
+        member
+        for cls in filter(inspect.isclass, exported)
+        for name, member in vars(cls).items()
+        if not name.startswith("_") and (inspect.isfunction(member) or type(member) is property)
+    ]
+    assert fx.Session.run in methods
+    assert [x for x in exported + methods if not x.__doc__] == []
+
+
+def test_the_manual_names_all_that_is_exported():
+    index, builders = (
+        (ROOT / "docs" / page).read_text("utf-8") for page in ("compatibility.md", "ops.md")
+    )
+    unnamed = [x for x in fx.__all__ if f"`{x}`" not in index and f"`{x}(" not in builders]
+    assert set(unnamed) <= {cls.__name__ for cls in fx.OpError.__subclasses__()}
+
+
+def test_the_api_is_as_recorded(tmp_path):
+    subprocess.run([sys.executable, ROOT / "scripts/public_api.py", tmp_path / "api"], check=True)
+    assert (tmp_path / "api").read_text() == (ROOT / "tests/public_api.txt").read_text()
+
+
+def test_the_aliases_can_stand_in_annotations():
+    assert fx.Tensor in typing.get_args(fx.TensorLike | None)
+    assert int in typing.get_args(fx.Dim)
 
 
 def test_every_builder_takes_a_name_by_keyword():

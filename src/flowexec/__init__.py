@@ -145,13 +145,14 @@ if _typing.TYPE_CHECKING:
     from flowexec.display.trace import Trace
     from flowexec.formats.importing import import_graph_def, load
     from flowexec.formats.onnx_models import onnx_op
-    from flowexec.plugins.loading import load_op_library
+    from flowexec.plugins.loading import OpLibrary, load_op_library
     from flowexec.session import AsyncStream, CompiledFunction, Session, Stats, Stream
 else:
     # Building a graph needs neither asyncio nor the compiler, which take most of the time to load.
     _LOADED_ON_USE = {
         "AsyncStream": "flowexec.session",
         "CompiledFunction": "flowexec.session",
+        "OpLibrary": "flowexec.plugins.loading",
         "Session": "flowexec.session",
         "Stats": "flowexec.session",
         "Stream": "flowexec.session",
@@ -201,6 +202,7 @@ __all__ = [
     "OpBuilder",
     "OpError",
     "OpKernel",
+    "OpLibrary",
     "OutOfRangeError",
     "PermissionDeniedError",
     "ResourceExhaustedError",

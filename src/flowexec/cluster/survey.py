@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from flowexec.compiler.pruning import _needed_nodes
+from flowexec.compiler.pruning import nodes_needed_by
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 
@@ -13,7 +13,7 @@ def needed_nodes(fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor]) -> I
     """Those within subgraphs too."""
     tensors = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
     targets = [fetch for fetch in fetches if isinstance(fetch, Node)]
-    for node in _needed_nodes(tensors, targets, set(feeds)):
+    for node in nodes_needed_by(tensors, targets, set(feeds)):
         yield node
         for attr in node._def.function_attrs:
             inner = node._attrs[attr]

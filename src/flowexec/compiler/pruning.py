@@ -29,7 +29,7 @@ def prune(
     values = {tensor: Value(tensor) for tensor in feeds}
     instructions: dict[Node, Instruction] = {}
     kernels: dict[Hashable, KernelDef] = {}
-    needed = _needed_nodes(fetches, targets, set(feeds))
+    needed = nodes_needed_by(fetches, targets, set(feeds))
     if blocked := list(_obstacles(needed)):
         raise _refusal(blocked)
     for node in needed:
@@ -64,7 +64,7 @@ def prune(
     )
 
 
-def _needed_nodes(
+def nodes_needed_by(
     fetches: Sequence[Tensor], targets: Sequence[Node], fed: set[Tensor]
 ) -> list[Node]:
     needed: set[Node] = set()
@@ -85,7 +85,7 @@ def _obstacles(nodes: Sequence[Node]) -> Iterator[Node]:
             yield node
         for attr in node._def.function_attrs:
             inner: Subgraph = node._attrs[attr]
-            yield from _obstacles(_needed_nodes(inner.outputs, inner.targets, set(inner.inputs)))
+            yield from _obstacles(nodes_needed_by(inner.outputs, inner.targets, set(inner.inputs)))
 
 
 def _refusal(blocked: Sequence[Node]) -> OpError:
