@@ -1,3 +1,4 @@
+import re
 import shlex
 import shutil
 import subprocess
@@ -6,6 +7,7 @@ import pytest
 
 import flowexec as fx
 from support.native import constant_op, flowexec_command
+from support.processes import run_python
 
 
 @pytest.fixture
@@ -49,13 +51,23 @@ def test_flags_for_another_build_system(build, tmp_path, op_name, value_of, drop
     assert value_of(op_name) == 7
 
 
+@pytest.mark.skipif(not shutil.which("ld.gold"), reason="needs the gold linker")
+def test_a_library_linked_by_gold_loads(tmp_path, op_name):
+    (source := tmp_path / "op.c").write_text(constant_op(op_name, 7))
+    program = f"""
+        library = fx.load_op_library({str(source)!r}, flags="-fuse-ld=gold")
+        with fx.Graph() as g:
+            print(fx.Session(g).run(library.{op_name}()))
+    """
+    assert run_python(program) == "7"
+
+
 HEADER = '#include "tensorflow/c/kernels.h"\n'
 
 
 @pytest.mark.parametrize(
     ("name", "text", "said"),
     [
-        ("op.c", "int f(void) { return 1 }", "op.c:1:"),
         ("op.c", HEADER + "void f(void) { TF_GetStream(0, 0); }", "C API has no TF_GetStream"),
         ("op.cc", HEADER + "void f() { TF_GetStream(0, 0); }", "C API has no TF_GetStream"),
         ("op.c", "void TF_GetFrameId(void); void f(void) { TF_GetFrameId(); }", "no TF_GetFrameId"),
@@ -67,8 +79,18 @@ HEADER = '#include "tensorflow/c/kernels.h"\n'
         ),
     ],
 )
-def test_a_failed_build_shows_why_and_keeps_the_old_library(build, tmp_path, name, text, said):
-    done = build({name: text, "op.so": "old"}, name, "-o", "op.so")
+def test_a_failed_build_shows_why(tmp_path, name, text, said):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(fx.InvalidArgumentError, match=re.escape(said)):
+        fx.load_op_library(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [("int f(void) { return 1 }", "op.c:1:"), ("int g(); int f() { return g(); }", "not link")],
+)
+def test_a_failed_build_keeps_the_old_library(build, tmp_path, text, said):
+    done = build({"op.c": text, "op.so": "old"}, "op.c", "-o", "op.so")
     assert done.returncode == 1
     assert said in done.stderr
     assert "Traceback" not in done.stderr

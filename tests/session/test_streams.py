@@ -276,8 +276,8 @@ def test_progress_shows_a_bar(double, capsys):
 @pytest.mark.parametrize(
     ("items", "options", "message"),
     [
-        ([], {"window": 0}, "window is a whole number of at least 1"),
-        ([], {"timeout": "1"}, "timeout is a number"),
+        ([], {"window": 0}, "window must be a whole number, 1 or more"),
+        ([], {"timeout": "1"}, "timeout must be a number"),
         (5, {}, "cannot map over 5"),
     ],
 )

@@ -37,20 +37,19 @@ def as_tensors(
     plain = []
     for arg, group in zip(op.inputs, result, strict=True):
         for position, operand in enumerate(group):
-            if _holds_tensor(operand):
-                operand = group[position] = graph._add(REGISTRY.op("Pack"), [operand], {}).outputs[
-                    0
-                ]
             if not isinstance(operand, Tensor):
-                plain.append((operand, arg, group, position))
-                continue
+                if not holds_tensors(operand):
+                    plain.append((operand, arg, group, position))
+                    continue
+                (operand,) = graph._add(REGISTRY.op("Pack"), [operand], {}).outputs
+                group[position] = operand
             if operand.node.graph is not graph:
                 group[position] = graph._capture(operand)
             if arg.type_attr is not None and arg.type_attr != arg.length_attr:
                 types.setdefault(arg.type_attr, operand._facts.dtype)
     if len(plain) > 1:
         # With no tensor to follow, the strongest operand settles the dtype: add(1, 2.5).
-        plain.sort(key=lambda e: () if e[1].type_attr in types else _strength(e[0]), reverse=True)
+        plain.sort(key=lambda e: () if e[1].type_attr in types else strength(e[0]), reverse=True)
     for operand, arg, group, position in plain:
         try:
             array = _array_for(op, arg, position, operand, types)
@@ -60,16 +59,17 @@ def as_tensors(
     return result
 
 
-def _holds_tensor(operand: object) -> bool:
-    if not isinstance(operand, list | tuple):
-        return False
-    kinds = set(map(type, operand))
+def holds_tensors(value: object) -> bool:
+    """Whether it is a tensor, or nested lists with one among them."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, Tensor)
+    kinds = set(map(type, value))  # Far quicker than a call for each of a million numbers.
     return Tensor in kinds or (
-        not kinds.isdisjoint((list, tuple)) and any(map(_holds_tensor, operand))
+        not kinds.isdisjoint((list, tuple)) and any(map(holds_tensors, value))
     )
 
 
-def _strength(operand: object) -> tuple[int, ...]:
+def strength(operand: object) -> tuple[int, ...]:
     """Arrays beat Python numbers; then complex beats float beats int, and wide beats narrow."""
     typed = isinstance(operand, np.ndarray | np.generic)
     try:

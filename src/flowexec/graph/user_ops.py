@@ -18,6 +18,7 @@ from flowexec.devices import canonical_device, device_kind
 from flowexec.graph.building import build
 from flowexec.graph.node import builder_error
 from flowexec.graph.scopes import checked_name
+from flowexec.graph.tensor import Tensor
 
 KernelClass = TypeVar("KernelClass", bound=type[OpKernel])
 
@@ -36,7 +37,8 @@ class OpBuilder:
     def _definition(self) -> OpDef:
         return REGISTRY.op(self._op)
 
-    def __call__(self, /, *inputs: Any, name: str | None = None, **attrs: Any) -> Any:
+    def __call__(self, /, *inputs: Any, name: str | None = None, **attrs: Any) -> Tensor | Any:
+        """Add the node. A type checker takes the result for one tensor, as it mostly is."""
         op = self._definition()
         names = [arg.name for arg in op.inputs]
         for key in [*names, *op.attrs]:
@@ -118,7 +120,7 @@ def register_kernel(
     kind, on_host = device_kind(canonical_device(device)), frozenset(spec_list(host_memory))
 
     def register(cls: KernelClass) -> KernelClass:
-        _check_kernel_class(cls)
+        check_kernel_class(cls)
         kernel = KernelDef(op, cls, kind, constraints, on_host, user_module(), policies=policies)
         REGISTRY.add_kernel(kernel)
         return cls
@@ -131,7 +133,7 @@ def _dtype_names(types: Any) -> frozenset[str]:
     return frozenset(name_of(as_dtype(dtype)) for dtype in (types if several else [types]))
 
 
-def _check_kernel_class(cls: Any) -> None:
+def check_kernel_class(cls: Any) -> None:
     if not (isinstance(cls, type) and issubclass(cls, OpKernel)):
         raise InvalidArgumentError(
             f"{cls!r} is not a subclass of fx.OpKernel or fx.AsyncOpKernel;"

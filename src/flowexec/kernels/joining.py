@@ -19,7 +19,7 @@ from flowexec.graph.building import add_node, all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import plain_axis
 from flowexec.kernels.define import INDEX_TYPE, builtin
-from flowexec.kernels.inputs import elements, ints, known_ints
+from flowexec.kernels.inputs import axis_in, elements, known_ints
 
 
 def _concat_shape(c: InferenceContext, axis_input: int) -> None:
@@ -72,8 +72,7 @@ def _lower_concat(site: Site, values: Sequence[Array], axis: int) -> Array:
     lowering=Lowering(lambda site, *xs: _lower_concat(site, xs[:-1], xs[-1].item())),
 )
 def _concat(*inputs: Array, xp: ModuleType) -> Array:
-    (axis,) = ints(inputs[-1], "axis", 0)
-    joined: Array = xp.concatenate(inputs[:-1], normalize_axis(axis, inputs[0].ndim))
+    joined: Array = xp.concatenate(inputs[:-1], axis_in(inputs[-1], "axis", inputs[0].ndim))
     return joined
 
 
@@ -91,7 +90,7 @@ def _concat_after_axis(axis: Array, *values: Array, xp: ModuleType) -> Any:
     return _concat(*values, axis, xp=xp)
 
 
-def concat(xs: Iterable[TensorLike], axis: TensorLike = 0, *, name: str | None = None) -> Tensor:
+def concat(xs: Iterable[TensorLike], axis: int | Tensor = 0, *, name: str | None = None) -> Tensor:
     """`xs` joined end to end along an existing axis."""
     parts: Any = list(xs) if is_list(xs) else xs
     if not isinstance(parts, list) or len(parts) != 1:

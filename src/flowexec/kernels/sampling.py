@@ -9,20 +9,19 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from flowexec.core.arrays import QUIET
+from flowexec.core.arrays import QUIET, convert
 from flowexec.core.context import ComputeContext, ConstructionContext
 from flowexec.core.dims import as_int
 from flowexec.core.dtypes import FLOATS, REALS, Array, DType, DTypeLike, accumulator, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.forks import ForkAware
 from flowexec.core.inference import InferenceContext, ShapeFn, unchanged_shape
-from flowexec.core.kernel import KernelDef, OpKernel
-from flowexec.core.op_def import OpDef
-from flowexec.core.registry import REGISTRY
+from flowexec.core.kernel import OpKernel
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
+from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor, checked_int32, in_dtype
-from flowexec.kernels.define import type_attr
+from flowexec.kernels.define import builtin_class, type_attr
 from flowexec.kernels.inputs import known_shape, known_size, require_rank
 
 if TYPE_CHECKING:
@@ -61,12 +60,16 @@ class _Sampler(OpKernel, ForkAware):
 def _random_op(
     name: str, inputs: Sequence[str], dtype: str, attrs: Sequence[str], shape_fn: ShapeFn
 ) -> Callable[[_Draw], _Draw]:
+    declare = builtin_class(
+        name,
+        inputs=inputs,
+        outputs=[f"output: {dtype}"],
+        attrs=["seed: int = 0", "seed2: int = 0", *attrs],
+        shape_fn=shape_fn,
+    )
+
     def register(draw: _Draw) -> _Draw:
-        all_attrs = ["seed: int = 0", "seed2: int = 0", *attrs]
-        REGISTRY.add_op(
-            OpDef.parse(name, inputs, [f"output: {dtype}"], all_attrs, shape_fn=shape_fn)
-        )
-        REGISTRY.add_kernel(KernelDef(name, type(name, (_Sampler,), {"draw": staticmethod(draw)})))
+        declare(type(name, (_Sampler,), {"draw": staticmethod(draw)}))
         return draw
 
     return register
@@ -79,6 +82,14 @@ def _seeds(seed: int | None) -> dict[str, Any]:
     if (number := as_int(seed)) is None or not -(2**63) <= number < 2**63:
         raise InvalidArgumentError(f"the seed must be None or an int that fits int64, not {seed!r}")
     return {"seed": number, "seed2": 1}
+
+
+def _parameter(value: TensorLike, sizes: Any, dtype: DTypeLike) -> Tensor:
+    """A bound, a mean or a spread. One wider than `sizes` would make results share a draw."""
+    if not holds_tensors(value) and not np.isfinite(convert(value, as_dtype(dtype))).all():
+        raise InvalidArgumentError(f"a distribution takes finite numbers, not {value!r}")
+    tensor = as_tensor(value, dtype)
+    return tensor if tensor.shape.rank == 0 else add_node("BroadcastTo", tensor, sizes)
 
 
 def _given_shape(c: InferenceContext) -> None:
@@ -124,14 +135,15 @@ def random_uniform(
     shape: IntsLike,
     minval: TensorLike = 0,
     maxval: TensorLike | None = None,
-    dtype: DTypeLike = "float32",
     *,
+    dtype: DTypeLike = "float32",
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
     """Numbers from `minval` up to but never `maxval`: by default 1, and required for integers.
 
-    Each step draws anew. With a `seed`, every session repeats the same sequence of steps.
+    Each step draws anew. With a `seed`, every session repeats the same sequence of steps, on one
+    version of NumPy. The bounds broadcast to `shape`.
     """
     with all_or_nothing("RandomUniform", name, shape, minval, maxval):
         sizes, dtype, seeds = int_vector(shape), as_dtype(dtype), _seeds(seed)
@@ -142,7 +154,7 @@ def random_uniform(
             return add_node("RandomUniformInt", sizes, minval, maxval, name=name, **attrs)
         if maxval is None and type(minval) in (int, float) and minval == 0:
             return add_node("RandomUniform", sizes, dtype=dtype, name=name, **seeds)
-        low, high = as_tensor(minval, dtype), as_tensor(1 if maxval is None else maxval, dtype)
+        low, high = (_parameter(x, sizes, dtype) for x in (minval, 1 if maxval is None else maxval))
         wide = accumulator(dtype)
         unit = add_node("RandomUniform", sizes, dtype=wide, **seeds)
         start, stop = in_dtype(low, wide), in_dtype(high, wide)
@@ -177,20 +189,22 @@ def _scaled(
     name: str | None,
 ) -> Tensor:
     with all_or_nothing(op, name, shape, mean, stddev):
-        standard = add_node(op, int_vector(shape), dtype=dtype, **_seeds(seed))
-        return add_node("AddV2", standard * stddev, mean, name=name)
+        sizes = int_vector(shape)
+        standard = add_node(op, sizes, dtype=dtype, **_seeds(seed))
+        centre, spread = (_parameter(x, sizes, dtype) for x in (mean, stddev))
+        return add_node("AddV2", standard * spread, centre, name=name)
 
 
 def random_normal(
     shape: IntsLike,
     mean: TensorLike = 0,
     stddev: TensorLike = 1,
-    dtype: DTypeLike = "float32",
     *,
+    dtype: DTypeLike = "float32",
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Normally distributed numbers, seeded as in `random_uniform`."""
+    """Normally distributed numbers. Seeds and broadcasting are as in `random_uniform`."""
     return _scaled("RandomStandardNormal", shape, mean, stddev, dtype, seed, name)
 
 
@@ -198,8 +212,8 @@ def truncated_normal(
     shape: IntsLike,
     mean: TensorLike = 0,
     stddev: TensorLike = 1,
-    dtype: DTypeLike = "float32",
     *,
+    dtype: DTypeLike = "float32",
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
@@ -251,8 +265,8 @@ def _multinomial(generator: Generator, dtype: DType, logits: Array, count: Array
 def random_categorical(
     logits: TensorLike,
     num_samples: int | Tensor,
-    dtype: DTypeLike = "int64",
     *,
+    dtype: DTypeLike = "int64",
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import functools
 import math
-import numbers
 import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -14,13 +13,15 @@ from typing import Any
 from flowexec.compiler.fusion import Fusion
 from flowexec.compiler.placement import Placer
 from flowexec.compiler.plan import Plan, make_plan
-from flowexec.compiler.program import Instruction, alone, prune
+from flowexec.compiler.program import Instruction, alone
+from flowexec.compiler.pruning import prune
 from flowexec.compiler.region import Region
 from flowexec.core.collector import collector_paused
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError, Code, InvalidArgumentError, OpError
 from flowexec.core.kernel import KernelDef
 from flowexec.core.memo import Memo
+from flowexec.core.options import is_real, refusal
 from flowexec.core.sizes import Sizes
 from flowexec.devices import CPU, device_of, find_gpu
 from flowexec.graph.node import Node
@@ -80,7 +81,7 @@ class Executable:
             value.device = device
         passes = None
         if gpus := devices - {CPU}:
-            from flowexec.compiler.offloading import offload
+            from flowexec.compiler.gpu.offloading import offload
 
             for name in gpus:
                 find_gpu(name)
@@ -207,8 +208,8 @@ class Executable:
 
 
 def deadline_after(timeout: float) -> float | None:
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or math.isnan(timeout):
-        raise InvalidArgumentError(f"timeout is a number of seconds or None, not {timeout!r}")
+    if not is_real(timeout) or math.isnan(timeout):
+        raise refusal("timeout", "a number of seconds or None", timeout)
     return None if timeout == math.inf else time.monotonic() + float(timeout)
 
 
