@@ -43,10 +43,10 @@ def import_graph_def(
     return graph
 
 
-def load(path_or_bytes: Source) -> Graph:
+def load(path: Source) -> Graph:
     """A new graph, from a file that `Graph.save` wrote. The ops that it uses must be registered."""
-    with naming(path_or_bytes, "load"), scope_with(**Scope()._asdict()):
-        if not (parsed := reading.parse(path_or_bytes)).is_saved:
+    with naming(path, "load"), scope_with(**Scope()._asdict()):
+        if not (parsed := reading.parse(path)).is_saved:
             raise InvalidArgumentError("flowexec did not save it; use fx.import_graph_def")
         add_nodes(graph := Graph(), parsed, {}, "")
     return graph
