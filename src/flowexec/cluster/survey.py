@@ -22,7 +22,8 @@ def needed_nodes(fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor]) -> I
 
 def has_effects(node: Node) -> bool:
     """No built-in op has any that a second run would repeat, and nor has an ONNX model."""
-    return not node._def.pure and node._def.module not in (None, "flowexec.formats.onnx_models")
+    op = node._def
+    return not (op.pure or op.module is None or op.module.startswith("flowexec.formats.onnx"))
 
 
 def changes_a_variable(node: Node) -> bool:

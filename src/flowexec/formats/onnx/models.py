@@ -1,4 +1,4 @@
-"""`fx.onnx_op`: a whole ONNX model as one op, which ONNX Runtime computes."""
+"""`fx.onnx_op`: the op of a model, and its builder."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from flowexec.core.kernel import FunctionKernel, KernelDef
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.specs import ArgDef
-from flowexec.formats import onnx_sessions
-from flowexec.formats.onnx_files import Model, OnnxFile, read_onnx
-from flowexec.formats.onnx_shapes import ShapeRule, take_claims
+from flowexec.formats.onnx import sessions
+from flowexec.formats.onnx.files import Model, OnnxFile, read_onnx
+from flowexec.formats.onnx.shapes import ShapeRule, take_claims
 from flowexec.formats.sources import naming
 from flowexec.graph.node import builder_error
 from flowexec.graph.recipes import RECIPES
@@ -41,7 +41,7 @@ def onnx_op(path: str | os.PathLike[str]) -> OpBuilder:
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"give the path of an ONNX model, not {reprlib.repr(path)}")
     with naming(path, "load"):
-        onnx_sessions.runtime()
+        sessions.runtime()
         file = read_onnx(Path(path))
         name = f"OnnxModel_{file.digest[:32]}"
         if name not in REGISTRY.ops:
@@ -115,7 +115,7 @@ def _define_copy(name: str, folder: Path, model: bytes, *rest: Any) -> OpDef:
 
 def _define(name: str, folder: Path, file: OnnxFile) -> OpDef:
     claims = take_claims(file.model)
-    session = onnx_sessions.open_session(file.model.SerializeToString(), folder, file.external_data)
+    session = sessions.open_session(file.model.SerializeToString(), folder, file.external_data)
     inputs = tuple(ArgDef(x.name, _dtype_name("input", x)) for x in session.get_inputs())
     outputs: dict[str, ArgDef] = {}
     for output in session.get_outputs():
@@ -125,10 +125,8 @@ def _define(name: str, folder: Path, file: OnnxFile) -> OpDef:
             word += "_"
         outputs[word] = ArgDef(word, _dtype_name("output", output))
     names = [arg.name for arg in inputs]
-    shape_fn = ShapeRule(file.model, names, claims, onnx_sessions.session_for_shapes)
-    kernel = FunctionKernel(
-        functools.partial(onnx_sessions.compute, session, names), expensive=True
-    )
+    shape_fn = ShapeRule(file.model, names, claims, sessions.session_for_shapes)
+    kernel = FunctionKernel(functools.partial(sessions.compute, session, names), expensive=True)
     own_kernel = KernelDef(name, kernel, module=__name__)
     return OpDef(
         name, inputs, (*outputs.values(),), {}, __name__, shape_fn=shape_fn, own_kernel=own_kernel
