@@ -144,7 +144,7 @@ if _typing.TYPE_CHECKING:
     from flowexec.display.explanation import explain_shape
     from flowexec.display.trace import Trace
     from flowexec.formats.importing import import_graph_def, load
-    from flowexec.formats.onnx_models import onnx_op
+    from flowexec.formats.onnx import onnx_op
     from flowexec.plugins.loading import OpLibrary, load_op_library
     from flowexec.session import AsyncStream, CompiledFunction, Session, Stats, Stream
 else:
@@ -161,7 +161,7 @@ else:
         "import_graph_def": "flowexec.formats.importing",
         "load": "flowexec.formats.importing",
         "load_op_library": "flowexec.plugins.loading",
-        "onnx_op": "flowexec.formats.onnx_models",
+        "onnx_op": "flowexec.formats.onnx",
     }
 
     def __getattr__(name: str) -> object:
