@@ -13,7 +13,7 @@ import flowexec as fx
 from flowexec.core.attrs import REQUIRED
 from flowexec.core.dtypes import as_dtype
 from flowexec.core.registry import REGISTRY
-from flowexec.display.traits import all_nodes
+from flowexec.graph.subgraph import all_nodes
 from support.saved_graphs import NUMERIC_DTYPES, OWN_OPS, PLAIN_VALUES, TYPED_ATTRS
 
 HERE = Path(__file__).parent

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.scheduler.chain_call import ChainCall
+from flowexec.scheduler.calls.chain import ChainCall
 from support.gates import Gate, Signal
 from support.native import SOURCES
 from support.processes import run_python
@@ -53,14 +53,14 @@ async def test_a_kernel_that_has_not_said_is_judged_by_its_time(acts, session, m
     async def runs_inline(size):
         return await thread.run_async([0] * size) == threading.get_ident()
 
-    monkeypatch.setattr("flowexec.scheduler.chain_call._QUICK_SECONDS", float("inf"))
+    monkeypatch.setattr("flowexec.scheduler.calls.chain._QUICK_SECONDS", float("inf"))
     assert [await runs_inline(size) for size in (1, 1, 2, 2)] == [False, True, False, True]
-    monkeypatch.setattr("flowexec.scheduler.chain_call._QUICK_SECONDS", 0)
+    monkeypatch.setattr("flowexec.scheduler.calls.chain._QUICK_SECONDS", 0)
     assert [await runs_inline(1) for _ in range(2)] == [True, False]
 
 
 async def test_a_cheap_kernel_that_holds_the_loop_is_named(cpp, session, monkeypatch):
-    monkeypatch.setattr("flowexec.scheduler.calls._BLOCKING_SECONDS", 0)
+    monkeypatch.setattr("flowexec.scheduler.calls.call._BLOCKING_SECONDS", 0)
     with pytest.warns(RuntimeWarning, match="'slow' .* held the event loop .* IsExpensive"):
         await session.run_async(cpp.cc_cheap([1], name="slow"))
 
@@ -169,7 +169,7 @@ def test_a_failure_in_a_chain_names_its_link_and_stops_the_rest(acts, session, n
 def scripts(monkeypatch):
     """The runs of chains as scripts. Every chain counts as quick, however busy the machine is."""
     runs, run = [], ChainCall._run_script
-    monkeypatch.setattr("flowexec.scheduler.chain_call._QUICK_SECONDS", float("inf"))
+    monkeypatch.setattr("flowexec.scheduler.calls.chain._QUICK_SECONDS", float("inf"))
     monkeypatch.setattr(ChainCall, "_run_script", lambda *a: runs.append(1) or run(*a))
     return runs
 

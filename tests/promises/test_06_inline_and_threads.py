@@ -9,7 +9,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.compiler.region import Region
-from flowexec.scheduler import calls
+from flowexec.scheduler.calls import call
 from support.gates import Gate
 
 
@@ -72,7 +72,7 @@ async def test_holding_the_loop_earns_one_warning_with_the_cure(session, monkeyp
 
     hog = fx.op()(lambda: None)(name="hog")
     await session.run_async(hog)
-    monkeypatch.setattr(calls, "time", SlowClock)
+    monkeypatch.setattr(call, "time", SlowClock)
     session.run(hog)
     with pytest.warns(
         RuntimeWarning, match=r"'hog'.*held the event loop.*expensive=True"

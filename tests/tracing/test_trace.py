@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.scheduler.spans import STOPPED
+from flowexec.scheduler.watching.spans import STOPPED
 from support.gates import STYLES, Gate
 from support.native import SOURCES
 
@@ -161,7 +161,7 @@ def test_each_node_of_a_native_chain_has_its_span(session):
 
 
 def test_a_full_trace_says_so_and_the_step_goes_on(session, monkeypatch):
-    monkeypatch.setattr("flowexec.scheduler.spans.MAX_SPANS", 10)
+    monkeypatch.setattr("flowexec.scheduler.watching.spans.MAX_SPANS", 10)
     trace = fx.Trace()
     assert session.run(fx.while_loop(lambda i: i < 50, lambda i: i + 1, 0), trace=trace) == 50
     assert (len(trace.spans), trace.steps[0].dropped) == (10, 92)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from flowexec.display.traits import subgraphs
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
+from flowexec.graph.subgraph import subgraphs
 from flowexec.graph.tensor import Tensor
 
 _INPUT_OPS = "Placeholder", "PlaceholderWithDefault"

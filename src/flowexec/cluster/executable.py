@@ -17,7 +17,7 @@ from flowexec.core.registry import REGISTRY
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.bells import ThreadBell, awaited_bell
-from flowexec.scheduler.spans import Recorder
+from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.feeds import FedElsewhere, FeedChecker
 
 if TYPE_CHECKING:

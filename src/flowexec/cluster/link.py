@@ -5,11 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copyreg
-import inspect
 import os
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn
 
@@ -33,35 +32,32 @@ from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.waiting import poll, poll_async
 from flowexec.session.session import Session
 
-# Each other keyword of a session is given to its replicas.
-_KEPT_BY_THE_CALLER = {"graph", "cluster", "rerun", "overrides", "max_steps", "max_queued"}
 # How long `close` waits for the workers. They go on closing kernels after that.
 _CLOSING_SECONDS = 10.0
 
 
 def _keep_errors_picklable() -> None:
-    """Dask has tblib pickle all exceptions, which fails on a cause that does not pickle."""
+    """As `locate` does for one kind, since errors from workers are not made there."""
     for kind in list(copyreg.dispatch_table):
         if issubclass(kind, OpError):
             copyreg.dispatch_table.pop(kind, None)
 
 
 class Link:
-    def __init__(self, session: Session, given: Mapping[str, Any]) -> None:
-        client, self.may_rerun = given["cluster"], given["rerun"]
+    def __init__(
+        self, session: Session, client: Any, may_rerun: bool, for_workers: dict[str, Any]
+    ) -> None:
         if not isinstance(client, Client):
             raise InvalidArgumentError(f"cluster is a distributed.Client, not {client!r}")
         if client.status != "running":
             raise InvalidArgumentError(f"the cluster's client is {client.status}, not running")
-        if not isinstance(self.may_rerun, bool):
-            raise InvalidArgumentError(f"rerun is True or False, not {self.may_rerun!r}")
+        if not isinstance(may_rerun, bool):
+            raise InvalidArgumentError(f"rerun is True or False, not {may_rerun!r}")
         _keep_errors_picklable()
-        names = inspect.signature(Session).parameters.keys() - _KEPT_BY_THE_CALLER
-        keywords = {name: given[name] for name in names}
-        keywords["resources"] = dict(session._runtime.resources)
-        self.runtime, self.queue = session._runtime, session._queue
-        self.placer = session._placer
-        self.packer = Packer(session.graph, session._overrides, keywords)
+        setup = session._setup
+        self.runtime, self.queue, self.placer = setup.runtime, setup.queue, setup.placer
+        self.may_rerun = may_rerun
+        self.packer = Packer(session.graph, setup.overrides, for_workers)
         self.dispatcher = Dispatcher(client, self.packer.shipments, session._counters)
         self._client, self._pid = client, os.getpid()
         self._patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 from flowexec.cluster.pickling import dumps
 from flowexec.compiler.fusion import Fusion
 from flowexec.core.errors import OpError, described, error_class
-from flowexec.scheduler.spans import TracedStep
+from flowexec.scheduler.watching.spans import TracedStep
 
 # A node's name, and which of its outputs is meant, if any.
 Endpoint: TypeAlias = tuple[str, int | None]

@@ -20,16 +20,15 @@ from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError, 
 from flowexec.core.kernel import KernelDef
 from flowexec.core.op_def import OpDef
 from flowexec.core.policies import Batch, Cache, Limit
+from flowexec.core.recipes import RECIPES, Ingredient
 from flowexec.core.registry import REGISTRY
 from flowexec.core.source import SourceLine
 from flowexec.devices import device_kind
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, node_error
-from flowexec.graph.recipes import RECIPES, Ingredient
-from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.subgraph import Subgraph, all_nodes
 from flowexec.graph.tensor import Tensor
 from flowexec.session.overrides import Overrides
-from flowexec.session.walking import all_nodes
 
 # A shipment's number, and a place in its pickle's memo.
 _Place: TypeAlias = tuple[int, int]

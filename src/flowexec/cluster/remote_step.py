@@ -25,9 +25,9 @@ from flowexec.core.errors import (
 )
 from flowexec.scheduler.bells import AwaitedBell, Bell, ThreadBell
 from flowexec.scheduler.drivers import GRACE_SECONDS
-from flowexec.scheduler.spans import Recorder, TracedStep
 from flowexec.scheduler.step import Step
 from flowexec.scheduler.waiting import wait_shielded
+from flowexec.scheduler.watching.spans import Recorder, TracedStep
 
 if TYPE_CHECKING:
     from flowexec.cluster.link import Link
@@ -108,7 +108,7 @@ class RemoteStep(Step):
         return self._is_sent and self._ticket.answer is None
 
     def _enter(self) -> None:
-        self._runtime.admit(self)
+        self.runtime.admit(self)
         if self._queue is not None:
             self._queue.enter(self)
 
@@ -177,12 +177,12 @@ class RemoteStep(Step):
             trace._room -= len(step.spans)
             for span in step.spans:
                 span.start, span.end = span.start + shift, span.end + shift
-                span.slices = span.slices and [(a + shift, b + shift) for a, b in span.slices]
+                span._slices = span._slices and [(a + shift, b + shift) for a, b in span._slices]
         trace.steps.append(step)
 
     def _leave(self) -> None:
         if self._queue is not None:
             self._queue.leave(self)
         self.finish()
-        if self._runtime.closed:
+        if self.runtime.closed:
             self._link.release_if_unused()

@@ -26,14 +26,14 @@ from flowexec.core.kernel import KernelDef
 from flowexec.graph.node import Node
 from flowexec.scheduler.background import BackgroundStep
 from flowexec.scheduler.runtime import cancelled_by_close
-from flowexec.scheduler.spans import Recorder, TracedStep
 from flowexec.scheduler.step import Step
+from flowexec.scheduler.watching.spans import Recorder, TracedStep
 from flowexec.session.executable import Executable
 from flowexec.session.overrides import Overrides
 from flowexec.session.session import Session
 
 _MAX_PLANS = 256
-_WAITING_STYLES = "coroutine", "callback", "guarded"
+_WAITING_STYLES = "coroutine", "callback", "policies"
 # In one process a kernel's `sys.exit()` reaches the caller. Here it must not end the worker.
 STEP_FAILURES = Exception, SystemExit, KeyboardInterrupt
 
@@ -76,7 +76,7 @@ class Replica:
             if self._session is None:
                 self._unpacker.check([0])
                 session = Session(self._unpacker.graph, **self._unpacker.keywords)
-                session._overrides = _ChosenKernels(self._unpacker)
+                session._setup.overrides = _ChosenKernels(self._unpacker)
                 session._runtime.step_type = _OrderedStep
                 self._session = session
 

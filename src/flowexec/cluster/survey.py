@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from flowexec.compiler.pruning import nodes_needed_by
 from flowexec.graph.node import Node
+from flowexec.graph.subgraph import subgraphs
 from flowexec.graph.tensor import Tensor
 
 
@@ -15,8 +16,7 @@ def needed_nodes(fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor]) -> I
     targets = [fetch for fetch in fetches if isinstance(fetch, Node)]
     for node in nodes_needed_by(tensors, targets, set(feeds)):
         yield node
-        for attr in node._def.function_attrs:
-            inner = node._attrs[attr]
+        for inner in subgraphs(node):
             yield from needed_nodes([*inner.outputs, *inner.targets], inner.inputs)
 
 

@@ -9,8 +9,8 @@ from flowexec.core.arrays import convert
 from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.patterns import ShapePattern
 from flowexec.core.policies import Batch
-from flowexec.core.signature import ShapePattern
 
 _SCALAR = ShapePattern(())
 

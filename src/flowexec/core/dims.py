@@ -29,26 +29,26 @@ class Symbolic:
     `//` gives None, an unknown size, unless it divides exactly.
     """
 
-    __slots__ = ("terms",)
+    __slots__ = ("_terms",)
 
     def __init__(self, terms: _Terms) -> None:
-        self.terms = terms
+        self._terms = terms
 
     @property
     def names(self) -> set[str]:
-        return {name for monomial, _ in self.terms for name in monomial}
+        return {name for monomial, _ in self._terms for name in monomial}
 
     @property
     def name(self) -> str | None:
         """The name, if that is all there is."""
-        (monomial, factor), *rest = self.terms
+        (monomial, factor), *rest = self._terms
         return monomial[0] if not rest and factor == 1 and len(monomial) == 1 else None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Symbolic) and self.terms == other.terms
+        return isinstance(other, Symbolic) and self._terms == other._terms
 
     def __hash__(self) -> int:
-        return hash(self.terms)
+        return hash(self._terms)
 
     def __repr__(self) -> str:
         def show(monomial: _Monomial, factor: int) -> str:
@@ -56,7 +56,7 @@ class Symbolic:
                 return "-" * (factor < 0) + "*".join(monomial)
             return "*".join([str(factor), *monomial])
 
-        return "+".join(show(*term) for term in self.terms).replace("+-", "-")
+        return "+".join(show(*term) for term in self._terms).replace("+-", "-")
 
     def __add__(self, other: Dim) -> Dim:
         return add(self, other)
@@ -122,8 +122,8 @@ def _parse(text: str) -> Dim:
     return total(product(factor(f.strip()) for f in term.split("*")) for term in text.split("+"))
 
 
-def _terms(dim: int | Symbolic) -> _Terms:
-    return dim.terms if isinstance(dim, Symbolic) else (((), dim),)
+def _terms_of(dim: int | Symbolic) -> _Terms:
+    return dim._terms if isinstance(dim, Symbolic) else (((), dim),)
 
 
 def _collect(terms: Iterable[tuple[_Monomial, int]]) -> Dim:
@@ -142,7 +142,7 @@ def add(a: Dim, b: Dim) -> Dim:
         return None
     if isinstance(a, int) and isinstance(b, int):
         return a + b
-    return _collect(_terms(a) + _terms(b))
+    return _collect(_terms_of(a) + _terms_of(b))
 
 
 def subtract(a: Dim, b: Dim) -> Dim:
@@ -154,7 +154,7 @@ def multiply(a: Dim, b: Dim) -> Dim:
         return 0 if 0 in (a, b) else None
     if isinstance(a, int) and isinstance(b, int):
         return a * b
-    return _collect((m + n, f * g) for m, f in _terms(a) for n, g in _terms(b))
+    return _collect((m + n, f * g) for m, f in _terms_of(a) for n, g in _terms_of(b))
 
 
 def total(dims: Iterable[Dim]) -> Dim:
@@ -171,9 +171,9 @@ def _fold(combine: Callable[[Dim, Dim], Dim], dims: Iterable[Dim], start: Dim) -
 
 def divide(dim: Dim, divisor: int) -> Dim:
     """`dim / divisor` if that is whole whatever the names stand for, and otherwise unknown."""
-    if dim is None or any(factor % divisor for _, factor in _terms(dim)):
+    if dim is None or any(factor % divisor for _, factor in _terms_of(dim)):
         return None
-    return _collect((monomial, factor // divisor) for monomial, factor in _terms(dim))
+    return _collect((monomial, factor // divisor) for monomial, factor in _terms_of(dim))
 
 
 def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
@@ -182,12 +182,12 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
         return dim
     return total(
         product([factor, *(sizes[name] if name in sizes else named(name) for name in monomial)])
-        for monomial, factor in dim.terms
+        for monomial, factor in dim._terms
     )
 
 
 def never_negative(dim: Dim) -> bool:
-    return dim is not None and all(factor >= 0 for _, factor in _terms(dim))
+    return dim is not None and all(factor >= 0 for _, factor in _terms_of(dim))
 
 
 def provably_differ(a: Dim, b: Dim) -> bool:
@@ -197,8 +197,8 @@ def provably_differ(a: Dim, b: Dim) -> bool:
     gap = subtract(a, b)
     if not isinstance(gap, Symbolic):
         return bool(gap)
-    constant = dict(gap.terms).get((), 0)
-    factors = [factor for monomial, factor in gap.terms if monomial]
+    constant = dict(gap._terms).get((), 0)
+    factors = [factor for monomial, factor in gap._terms if monomial]
     return all(factor * constant > 0 for factor in factors) or constant % math.gcd(*factors) != 0
 
 

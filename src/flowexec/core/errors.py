@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import difflib
 import enum
 import pickle
@@ -222,6 +223,8 @@ def locate(
         located.__cause__ = error
     located.phase, located.node_name = phase, node_name
     located._op, located._details = op, tuple(details)
+    # Importing Dask has tblib pickle every exception, which fails on a cause that does not pickle.
+    copyreg.dispatch_table.pop(type(located), None)
     return located
 
 

@@ -7,13 +7,13 @@ import weakref
 
 
 class ForkAware:
-    """An object whose `reset_threads` is called when it is made, and again in each forked child."""
+    """Its `_reset_threads` is called when it is made, and again in each forked child."""
 
     def __init__(self) -> None:
-        self.reset_threads()
+        self._reset_threads()
         _INSTANCES.add(self)
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         """Make all locks and thread state anew."""
         raise NotImplementedError
 
@@ -23,7 +23,7 @@ _INSTANCES: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 
 def _reset_all() -> None:
     for instance in list(_INSTANCES):
-        instance.reset_threads()
+        instance._reset_threads()
 
 
 if hasattr(os, "register_at_fork"):

@@ -19,8 +19,8 @@ from flowexec.core.inference import (
     followed_value,
 )
 from flowexec.core.kernel import KernelDef
+from flowexec.core.patterns import PatternMatch
 from flowexec.core.shapes import Shape
-from flowexec.core.signature import PatternMatch
 from flowexec.core.specs import ArgDef, parse_arg, parse_attr
 
 

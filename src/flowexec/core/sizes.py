@@ -59,7 +59,7 @@ class Sizes:
                 return f": {dim} cannot be {size}{' when ' * bool(seen)}{' and '.join(seen)}"
             if not isinstance(rest, Symbolic):
                 self._open.pop(dim, None)
-            elif len(rest.names) == 1 and len(rest.terms[0][0]) == 1:
-                (name,), factor = rest.terms[0]
-                return self._bind(d.named(name), (size - dict(rest.terms).get((), 0)) // factor)
+            elif len(rest.names) == 1 and len(rest._terms[0][0]) == 1:
+                (name,), factor = rest._terms[0]
+                return self._bind(d.named(name), (size - dict(rest._terms).get((), 0)) // factor)
         return None

@@ -22,9 +22,9 @@ class SourceLine(NamedTuple):
         text = linecache.getline(self.filename, self.line).strip()
         return f"{_short_name(self.filename)}:{self.line}: {text}".removesuffix(": ")
 
-    def warn(self, message: str) -> None:
-        """Issue a warning that points at this line."""
-        warnings.warn_explicit(message, RuntimeWarning, self.filename, self.line)
+
+def warn_at(source: SourceLine, message: str) -> None:
+    warnings.warn_explicit(message, RuntimeWarning, source.filename, source.line)
 
 
 def _short_name(filename: str) -> str:

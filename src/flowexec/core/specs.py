@@ -15,7 +15,7 @@ from flowexec.core import dtypes
 from flowexec.core.arrays import constant_array
 from flowexec.core.attrs import KINDS, AttrDef
 from flowexec.core.errors import InvalidArgumentError, suggestion
-from flowexec.core.signature import ShapePattern
+from flowexec.core.patterns import ShapePattern
 
 _ARG = re.compile(
     r"(?P<name>\w+) \s*:\s* (?:(?P<count>\w+) \s*\*\s*)? (?P<type>\w+) \s* (?:\[(?P<shape>.*)\])?",

@@ -26,7 +26,7 @@ class WorkerPool(ForkAware):
         self._closed = False
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         # Taken by itself: Ctrl-C can land inside a condition's `with`, and leave the lock held.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)

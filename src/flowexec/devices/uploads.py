@@ -19,7 +19,7 @@ class Uploads(ForkAware):
         self._copies: dict[_Key, tuple[Array, object]] = {}
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         self._lock = threading.Lock()
 
     def get(self, device: str, constant: Array) -> Array:

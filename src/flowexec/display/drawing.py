@@ -31,7 +31,7 @@ class Drawing:
         graph: Graph,
         around: Tensor | Node | str | None = None,
         depth: int = 2,
-        expand: Iterable[str] | str | None = (),
+        expand: Iterable[Tensor | Node | str] = (),
     ) -> None:
         if (reach := as_int(depth)) is None or reach < 0:
             raise InvalidArgumentError(f"depth must be an int, 0 or more, not {depth!r}")

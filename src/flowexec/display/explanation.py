@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from flowexec.core import dims as d
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import Shape
-from flowexec.display import traits
 from flowexec.display import wording as w
 from flowexec.display.shapes.lineage import Lineage, Loss, Origin
 from flowexec.display.shapes.slots import Slot, shape_slots
 from flowexec.graph.node import Node
-from flowexec.graph.subgraph import Subgraph
-from flowexec.graph.tensor import Tensor
+from flowexec.graph.subgraph import Subgraph, subgraphs
+from flowexec.graph.tensor import Tensor, type_of
 
 _MOST_STARTS, _MOST_LOSSES = 6, 3
 
@@ -33,7 +32,7 @@ def explain_shape(tensor: Tensor) -> str:
         )
     lineage = Lineage()
     scalar = ", a scalar" * (tensor.shape.rank == 0)
-    lines = [f"{tensor.name!r} is {w.type_of(tensor)}{scalar}"]
+    lines = [f"{tensor.name!r} is {type_of(tensor)}{scalar}"]
     for slot in shape_slots(tensor):
         what = "the rank" if slot.kind == "rank" else f"axis {slot.index}"
         if slot.size is None:
@@ -110,7 +109,7 @@ def _reason(loss: Loss, lineage: Lineage) -> str:
         return (
             f"each row gives {node._attrs['body'].outputs[slot.tensor.index].shape}, its own size"
         )
-    if branches := traits.subgraphs(node):
+    if branches := subgraphs(node):
         shapes = [str(branch.outputs[slot.tensor.index].shape) for branch in branches]
         return f"its branches give {' and '.join(shapes)}"
     if _declares_nothing(node):

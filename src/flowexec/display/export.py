@@ -7,13 +7,14 @@ import networkx as nx
 from flowexec.display import traits
 from flowexec.display import wording as w
 from flowexec.graph.graph import Graph
+from flowexec.graph.tensor import type_of
 
 
 def to_networkx(graph: Graph) -> nx.MultiDiGraph[str]:
     """Every attribute is text, a bool or an int, so that networkx can write it to a file."""
     result: nx.MultiDiGraph[str] = nx.MultiDiGraph()
     for node in graph.nodes:
-        outputs = ", ".join(map(w.type_of, node.outputs))
+        outputs = ", ".join(map(type_of, node.outputs))
         result.add_node(
             node.name,
             op=node.op,
@@ -37,9 +38,7 @@ def to_dot(graph: Graph) -> str:
         end = f"n{node._index}"
         look = " style=rounded" * traits.is_async(node)
         lines.append(f"  {end} [label={_label(node.name, node.op)}{look}]")
-        lines += [
-            f"  n{x.node._index} -> {end} [label={_label(w.type_of(x))}]" for x in node.inputs
-        ]
+        lines += [f"  n{x.node._index} -> {end} [label={_label(type_of(x))}]" for x in node.inputs]
         lines += [f"  n{other._index} -> {end} [style=dotted]" for other in node.control_inputs]
     return "\n".join([*lines, "}", ""])
 

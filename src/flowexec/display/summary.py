@@ -12,6 +12,7 @@ from flowexec.display.shapes.memory import Memory
 from flowexec.display.table import Table
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
+from flowexec.graph.subgraph import subgraphs
 from flowexec.graph.tensor import Tensor
 
 _MOST_INPUTS = 8
@@ -42,7 +43,7 @@ def _nested(
     """Each node with its indent, and if it is a subgraph's parameter, with its argument."""
     for node in graph.nodes:
         yield node, indent, arguments.get(node.outputs[0]) if node.outputs else None
-        for inner in traits.subgraphs(node):
+        for inner in subgraphs(node):
             given = dict(zip(inner.inputs, traits.arguments(node, inner), strict=True))
             yield from _nested(inner, f"{indent}  ", given)
 

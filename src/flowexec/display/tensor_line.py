@@ -5,12 +5,12 @@ from __future__ import annotations
 import html
 
 from flowexec.display import wording as w
-from flowexec.graph.tensor import Tensor
+from flowexec.graph.tensor import Tensor, type_of
 
 
 def tensor_html(tensor: Tensor) -> str:
     name, kind, op = (
-        html.escape(w.printable(text)) for text in (tensor.name, w.type_of(tensor), tensor.node.op)
+        html.escape(w.printable(text)) for text in (tensor.name, type_of(tensor), tensor.node.op)
     )
     return (
         f'<div class="{w.NOT_MATHS}" style="font-family:monospace">'

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from flowexec.display.trace_events import lanes
 from flowexec.display.trace_summary import by_node, cost, duration, op_label
 from flowexec.display.wording import printable
-from flowexec.scheduler.spans import STOPPED, Span, TracedStep
+from flowexec.scheduler.watching.spans import STOPPED, Span, TracedStep
 
 _LABELS, _BARS, _TOTALS = 270, 520, 70  # the widths of the three columns
 _ROW, _BAR, _LANE_GAP = 18, 12, 2
@@ -115,9 +115,9 @@ class _Canvas:
         is_fault = span.error not in (None, STOPPED)
         paint = f'fill="{_FAILED if is_fault else _CRITICAL if span.is_critical else _PLAIN}"'
         yield between(span.start - span.queued, span.start, y + height / 2 - 1, 2, _QUEUED)
-        if span.slices is not None:
+        if span._slices is not None:
             yield between(span.start, span.end, y, height, f"{paint} {_WAITING}")
-        for start, end in ([(span.start, span.end)] if span.slices is None else span.slices)[:20]:
+        for start, end in ([(span.start, span.end)] if span._slices is None else span._slices)[:20]:
             yield between(start, end, y, height, paint)
 
     def _ticks(self) -> list[float]:

@@ -12,7 +12,7 @@ from flowexec.display.timeline import timeline
 from flowexec.display.trace_events import trace_events
 from flowexec.display.trace_summary import trace_summary
 from flowexec.display.wording import NOT_MATHS, counted
-from flowexec.scheduler.spans import Recorder, Span
+from flowexec.scheduler.watching.spans import Recorder, Span
 
 
 class Trace(Recorder):

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from flowexec.scheduler.spans import Span, TracedStep
+from flowexec.scheduler.watching.spans import Span, TracedStep
 
 _MICROSECONDS = 1e6
 
@@ -43,7 +43,7 @@ def trace_events(steps: Sequence[TracedStep]) -> list[dict[str, Any]]:
 
 
 def _track(span: Span) -> str:
-    return span.thread if span.slices is None else "waits"
+    return span.thread if span._slices is None else "waits"
 
 
 def _label(kind: str, step: TracedStep, track: int, text: str) -> dict[str, Any]:

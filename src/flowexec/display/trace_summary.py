@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from flowexec.display.table import Table
 from flowexec.display.wording import counted
-from flowexec.scheduler.spans import Span, TracedStep
+from flowexec.scheduler.watching.spans import Span, TracedStep
 
 _FIGURES = ("runs", "running", "waiting", "queued")
 _HEADER = ("node", "op", *_FIGURES, "critical", "error")

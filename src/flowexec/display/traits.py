@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator
 
 from flowexec.core.control import ControlKernel
 from flowexec.core.errors import OpError
@@ -12,7 +11,6 @@ from flowexec.core.kernel import ArrayKernel, AsyncOpKernel, FunctionKernel, OpK
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
 from flowexec.devices import CPU, device_kind
-from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
@@ -39,18 +37,6 @@ def viewed_input(tensor: Tensor) -> Tensor | None:
     if node.op == "While" and tensor.index in passed_on(node):
         return node.inputs[tensor.index]
     return None
-
-
-def subgraphs(node: Node) -> list[Subgraph]:
-    return [node._attrs[attr] for attr in node._def.function_attrs]
-
-
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    """Each node, followed by those of its subgraphs."""
-    for node in graph.nodes:
-        yield node
-        for subgraph in subgraphs(node):
-            yield from all_nodes(subgraph)
 
 
 def arguments(holder: Node, subgraph: Subgraph) -> list[Tensor]:

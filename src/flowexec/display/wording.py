@@ -12,7 +12,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.shapes import Shape
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
-from flowexec.graph.tensor import Tensor
+from flowexec.graph.tensor import Tensor, type_of
 
 # On an element, these stop MathJax from typesetting what lies between two dollars in it.
 NOT_MATHS = "tex2jax_ignore mathjax_ignore"
@@ -66,10 +66,6 @@ def aligned(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[
         return space + text if column in right else text + space
 
     return ["  ".join(padded(*cell) for cell in enumerate(row)).rstrip() for row in rows]
-
-
-def type_of(tensor: Tensor) -> str:
-    return f"{tensor.dtype}{tensor.shape}"
 
 
 def short_name(tensor: Tensor) -> str:

@@ -39,7 +39,7 @@ class Graph(ForkAware):
         self._names = NameTable(self._by_name)
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         self._lock = threading.RLock()
 
     def __enter__(self) -> Self:
@@ -92,7 +92,7 @@ class Graph(ForkAware):
         around: Tensor | Node | str | None = None,
         *,
         depth: int = 2,
-        expand: Iterable[str] = (),
+        expand: Iterable[Tensor | Node | str] = (),
     ) -> upward.Drawing:
         """A drawing: SVG in a notebook, and text elsewhere.
 

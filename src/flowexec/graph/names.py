@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from flowexec.core.source import user_line
+from flowexec.core.source import user_line, warn_at
 
 
 class NameTable:
@@ -33,7 +33,8 @@ class NameTable:
 
     def warn_if_repeated(self, name: str) -> None:
         if name in self._repeats:
-            user_line().warn(
+            warn_at(
+                user_line(),
                 f"several nodes were named {name!r}; that name means the first of them,"
-                f" and the latest is {self._repeats[name]!r}"
+                f" and the latest is {self._repeats[name]!r}",
             )

@@ -113,5 +113,17 @@ class Subgraph(Graph, Function):
         self.captures = {outer: x for outer, x in self.captures.items() if x.node._index < mark}
 
 
+def subgraphs(node: Node) -> list[Subgraph]:
+    return [node._attrs[attr] for attr in node._def.function_attrs]
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """Each node, followed by those of its subgraphs."""
+    for node in graph.nodes:
+        yield node
+        for subgraph in subgraphs(node):
+            yield from all_nodes(subgraph)
+
+
 def all_captures(*subgraphs: Subgraph) -> list[Tensor]:
     return list(dict.fromkeys(outer for subgraph in subgraphs for outer in subgraph.captures))

@@ -62,7 +62,7 @@ class Tensor:
         return reverse_axes(self)
 
     def __repr__(self) -> str:
-        return f"<Tensor {self.name!r} {self.dtype}{self.shape} op={self.node.op}>"
+        return f"<Tensor {self.name!r} {type_of(self)} op={self.node.op}>"
 
     def _repr_html_(self) -> str:
         return upward.tensor_html(self)
@@ -214,6 +214,10 @@ class Tensor:
 
 
 TensorLike: TypeAlias = Tensor | ArrayLike | Sequence["TensorLike"]
+
+
+def type_of(tensor: Tensor) -> str:
+    return f"{tensor.dtype}{tensor.shape}"
 
 
 def _bitwise(op: str, *operands: TensorLike) -> Tensor:

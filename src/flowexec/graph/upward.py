@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError
+from flowexec.core.errors import FailedPreconditionError
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -25,7 +25,10 @@ def summary(graph: Graph, sizes: Mapping[str, int]) -> Table:
 
 
 def show(
-    graph: Graph, around: Tensor | Node | str | None, depth: int, expand: Iterable[str]
+    graph: Graph,
+    around: Tensor | Node | str | None,
+    depth: int,
+    expand: Iterable[Tensor | Node | str],
 ) -> Drawing:
     from flowexec.display.drawing import Drawing
 
@@ -56,14 +59,12 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     saving.save(graph, path)
 
 
-def link(session: Any, keywords: Mapping[str, Any]) -> Any:
-    """What runs a session's steps on a cluster. `keywords` has all that the session was given."""
-    if keywords["cluster"] is None:
-        raise InvalidArgumentError("rerun does nothing without a cluster")
+def link(session: Any, client: object, may_rerun: bool, for_workers: dict[str, Any]) -> Any:
+    """What runs a session's steps on a cluster, in sessions with the keywords `for_workers`."""
     try:
         from flowexec.cluster.link import Link
     except ImportError as error:
         raise FailedPreconditionError(
             f"Dask is needed ({error}); install it with `pip install 'flowexec[cluster]'`"
         ) from None
-    return Link(session, keywords)
+    return Link(session, client, may_rerun, for_workers)

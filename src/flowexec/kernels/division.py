@@ -22,7 +22,7 @@ def floor_quotient(dim: Dim, divisor: Dim) -> Dim:
     """`dim // divisor`, if the divisor is an int that divides all but the constant term."""
     if dim is None or not isinstance(divisor, int) or divisor == 0:
         return None
-    constant = dict(dim.terms).get((), 0) if isinstance(dim, Symbolic) else dim
+    constant = dict(dim._terms).get((), 0) if isinstance(dim, Symbolic) else dim
     return d.divide(dim - constant % divisor, divisor)
 
 

@@ -43,7 +43,7 @@ class _Sampler(OpKernel, ForkAware):
         self._draws = 0
         ForkAware.__init__(self)
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         # A generator has a lock of its own. The count keeps a child from replaying past steps.
         self._lock = threading.Lock()
         self._generator = np.random.default_rng([self._draws, self._seed] if self._seed else None)

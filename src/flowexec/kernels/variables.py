@@ -37,7 +37,7 @@ class Cell(ForkAware):
         self.value = value
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         self._lock = threading.Lock()
 
     def assign(self, value: Array) -> Array:

@@ -57,7 +57,7 @@ class _Loaded(ForkAware):
         self.by_path: dict[Path, tuple[bytes, OpLibrary]] = {}
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         self.lock = threading.Lock()
 
 

@@ -21,7 +21,7 @@ _MESSAGE = struct.Struct("qqPP")
 
 
 class _News(ForkAware):
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         self._listeners: dict[int, tuple[Callable[[int], None], Callable[[OpError], None]]] = {}
         self._tokens = itertools.count(1)
         self._lock = threading.Lock()

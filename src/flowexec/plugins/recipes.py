@@ -11,7 +11,7 @@ from typing import Any
 
 from flowexec.core.kernel import KernelDef
 from flowexec.core.op_def import OpDef
-from flowexec.graph.recipes import RECIPES, Ingredient
+from flowexec.core.recipes import RECIPES, Ingredient
 from flowexec.plugins.definitions import Definitions, read_definitions
 from flowexec.plugins.opening import open_library
 

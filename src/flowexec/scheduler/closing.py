@@ -11,7 +11,7 @@ from concurrent.futures import Future
 
 from flowexec.core.errors import CancelledError, OpError
 from flowexec.graph.node import node_error
-from flowexec.scheduler.hosted import HostedKernel
+from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.waiting import poll_async, poll_shielded
 
 # How long an async `close` may hold up a cancelled caller, or the process's exit.

@@ -34,7 +34,7 @@ class Counters(ForkAware):
         self.batch_sizes: Counter[int] = Counter()
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         self._lock = threading.RLock()
         # Those that were in flight at a fork, and will never end in the child.
         self._lost = _reading(self.begun) - _reading(self.ended)

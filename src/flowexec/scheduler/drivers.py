@@ -12,13 +12,13 @@ from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
 from flowexec.scheduler.bells import AwaitedBell, ThreadBell, awaited_bell
 from flowexec.scheduler.frame import Frame
-from flowexec.scheduler.hosted import HostedKernel
+from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.loops import mark_blocked_loop
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.step import Step
 from flowexec.scheduler.step_queue import StepQueue
-from flowexec.scheduler.step_watch import StepWatch
 from flowexec.scheduler.waiting import wait_shielded
+from flowexec.scheduler.watching.watches import StepWatch
 
 # How long a step that has stopped waits for its coroutines to unwind.
 GRACE_SECONDS = 1.0

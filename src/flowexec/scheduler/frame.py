@@ -18,7 +18,7 @@ from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
 
 if TYPE_CHECKING:
-    from flowexec.scheduler.step_watch import FrameWatch
+    from flowexec.scheduler.watching.watches import FrameWatch
 
 
 class Agenda:

@@ -75,7 +75,7 @@ class SessionLoops(ForkAware):
         self._threads: dict[int, _LoopThread] = {}
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         _inherited.extend(self._threads.values())
         self._threads = {}
         self.owned: set[asyncio.AbstractEventLoop] = set()

@@ -21,7 +21,7 @@ from flowexec.core.workers import WorkerPool
 from flowexec.graph.node import Node
 from flowexec.scheduler.closing import Closing, Loop, begin_closing, log_failure, wait_for
 from flowexec.scheduler.counters import Counters
-from flowexec.scheduler.hosted import HostedKernel, construct
+from flowexec.scheduler.hosting.kernels import HostedKernel, construct
 from flowexec.scheduler.loops import SessionLoops, mark_blocked_loop
 from flowexec.scheduler.policies.stages import PolicyState
 from flowexec.scheduler.step import Step
@@ -47,7 +47,7 @@ class Runtime(ForkAware):
         self._closings: dict[Node, Closing] = {}
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         self._steps: set[Step] = set()
         self._holders: set[object] = set()
         self._constructing: dict[Node, threading.RLock] = {}
@@ -60,7 +60,7 @@ class Runtime(ForkAware):
         """Whether a call of one of its kernels has led here, if only through other sessions."""
         call: Any = running_call.get()
         while call is not None and not call.ended:
-            if call.step._runtime is self:
+            if call.step.runtime is self:
                 return True
             call = call.step.enclosing_call
         return False
@@ -116,7 +116,7 @@ class Runtime(ForkAware):
     def unfinished_steps(self) -> list[Step]:
         """Those whose callers wait. A shared step has none, and ends with those that it serves."""
         steps = list(self._steps)
-        return [step for step in steps if not step.is_over and step._bell.thread is not None]
+        return [step for step in steps if not step.is_over and step.bell.thread is not None]
 
     def cancel_steps(self) -> None:
         self.cancellation[:] = [True]

@@ -25,7 +25,7 @@ _runtimes: weakref.WeakKeyDictionary[Runtime, int] = weakref.WeakKeyDictionary()
 def close(runtime: Runtime, drain: float) -> None:
     """Raises the first failure of a kernel's `close`."""
     this_thread = threading.get_ident()
-    drivers = [step._bell.thread for step in runtime.unfinished_steps()]
+    drivers = [step.bell.thread for step in runtime.unfinished_steps()]
     try:
         if this_thread in drivers or runtime.is_in_kernel():
             _drain_in_background(runtime, drain)  # A step is waiting for this very caller.

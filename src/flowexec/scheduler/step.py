@@ -38,13 +38,12 @@ from flowexec.core.errors import CancelledError, DeadlineExceededError, OpError,
 from flowexec.core.workers import Job
 from flowexec.graph.node import Node, node_error, node_names
 from flowexec.scheduler.bells import Bell
-from flowexec.scheduler.callback_call import CallbackCall
-from flowexec.scheduler.calls import Call, RegionCall
-from flowexec.scheduler.chain_call import ChainCall
-from flowexec.scheduler.coroutine_call import CoroutineCall
+from flowexec.scheduler.calls.call import Call, RegionCall
+from flowexec.scheduler.calls.chain import ChainCall
+from flowexec.scheduler.calls.styles import ON_LOOP, LoopCall
+from flowexec.scheduler.calls.subgraphs import SubgraphRun
 from flowexec.scheduler.frame import Agenda, Frame
-from flowexec.scheduler.hosted import HostedKernel
-from flowexec.scheduler.nested_run import NestedRun
+from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.policies.policy_call import PolicyCall
 
 if TYPE_CHECKING:
@@ -59,11 +58,6 @@ _NAMES_IN_A_TIMEOUT = 100
 _MANY = 64
 _NO_INPUTS: Any = ()
 _STOPPED = CancelledError("the step has stopped")
-
-_ON_LOOP: dict[str, type[CoroutineCall | CallbackCall]] = {
-    "coroutine": CoroutineCall,
-    "callback": CallbackCall,
-}
 
 
 class Step:
@@ -95,15 +89,15 @@ class Step:
         self.cancel_callbacks: dict[Call, list[Callable[[], object]]] = {}
         self.is_over = False
         self._is_telling = False
-        self._runtime = runtime
-        self._bell = bell
+        self.runtime = runtime
+        self.bell = bell
         self._loop = callers_loop
         self._ended: deque[Any] = deque()
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
-            self._loop = self._runtime.loops.for_blocking_step(self.context)
+            self._loop = self.runtime.loops.for_blocking_step(self.context)
         return self._loop
 
     @property
@@ -135,7 +129,7 @@ class Step:
             # The driver may be held by an inline kernel, and the others should not go on meanwhile.
             with contextlib.suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(self._cancel_running)
-        self._bell.ring()
+        self.bell.ring()
 
     def fail_call(self, call: Call, error: BaseException) -> None:
         shapes = [array.shape for array in call.inputs]
@@ -164,8 +158,8 @@ class Step:
             self.cancel_callbacks.pop(call, None)  # type: ignore[arg-type]
         if self.is_over:
             self._release()
-        elif self._bell.listeners:
-            self._bell.ring()
+        elif self.bell.listeners:
+            self.bell.ring()
 
     def forget(self, attempt: Attempt) -> None:
         """Its kernel has ended."""
@@ -173,24 +167,24 @@ class Step:
         if self.is_over:
             self._release()
         elif self.failures:
-            self._bell.ring()
+            self.bell.ring()
 
     def launch_soon(self, start: Callable[[], None]) -> None:
         """Have `start` called on the step's loop, ahead of any inline work."""
         if self.is_awaited:
             self.agenda.launch_errands.append(start)
-            self._bell.ring()
+            self.bell.ring()
         else:
             self.loop.call_soon_threadsafe(start)
 
     def work_soon(self, work: Callable[[], None]) -> None:
         self.agenda.errands.append(work)
-        self._bell.ring()
+        self.bell.ring()
 
     def submit(self, job: Job) -> None:
-        self._runtime.workers.submit(job)
+        self.runtime.workers.submit(job)
         if self.enclosing_call:  # The kernel that started this step may hold a worker.
-            self._runtime.workers.exempt(job)
+            self.runtime.workers.exempt(job)
 
     # From the driver
 
@@ -214,7 +208,7 @@ class Step:
             elif agenda.launch_errands:
                 agenda.launch_errands.pop(0)()
             elif agenda.finished:
-                self._attempt(agenda.finished.pop().end)
+                self._fail_on_error(agenda.finished.pop().end)
             elif agenda.errands:
                 agenda.errands.pop(0)()
             elif agenda.working:
@@ -228,7 +222,7 @@ class Step:
         for call, job in self.running.copy().items():
             if job is not None:
                 call.cancel()
-                self._runtime.workers.exempt(job)  # If it is stuck, later steps must not be.
+                self.runtime.workers.exempt(job)  # If it is stuck, later steps must not be.
             elif type(call) is PolicyCall:
                 call.cancel()
         if self.running and self._loop is not None:
@@ -251,27 +245,27 @@ class Step:
         self._ended.clear()
         if not self.running:
             self.told.clear()
-        self._runtime.release(self)
+        self.runtime.release(self)
 
     def _launch(self, frame: Frame) -> None:
         units, frame.launches = frame.launches, []
-        on_loop: list[CoroutineCall | CallbackCall] = []
+        on_loop: list[LoopCall] = []
         here: list[Call] = []
         for unit in units:
             inputs = frame.take_inputs(unit) if unit.releases else unit.read(frame._values)
             if unit.nested is not None:
                 if unit.nested.kernel.is_shared:
-                    stages = self._runtime.policies.stages_of_body(unit)
+                    stages = self.runtime.policies.stages_of_body(unit)
                     PolicyCall(self, frame, unit, inputs, None).start(stages)
                 else:
-                    self._attempt(NestedRun, frame, unit, inputs)
+                    self._fail_on_error(SubgraphRun, frame, unit, inputs)
                 continue
             kernel = self.kernels[unit.nodes[0]]
-            if kernel.style in _ON_LOOP:
-                on_loop.append(call := _ON_LOOP[kernel.style](self, frame, unit, kernel, inputs))
+            if kernel.style in ON_LOOP:
+                on_loop.append(call := ON_LOOP[kernel.style](self, frame, unit, kernel, inputs))
                 self.running[call] = None
                 continue
-            if kernel.style == "guarded":
+            if kernel.style == "policies":
                 PolicyCall(self, frame, unit, inputs, kernel.contract).start(kernel.stages)
                 continue
             sync = self._sync_call(frame, unit, inputs)
@@ -280,7 +274,7 @@ class Step:
             else:
                 here.append(sync)
         if on_loop:
-            self._on_loop(self._start_many if len(on_loop) >= _MANY else self._start_all, on_loop)
+            self._on_loop(self._start_many if len(on_loop) >= _MANY else self.start_all, on_loop)
         for sync in here:
             self._call_here(sync)
 
@@ -300,7 +294,7 @@ class Step:
                 if not self.failures:
                     frame.finish(unit, outputs)
 
-    def _attempt(self, action: Callable[..., object], *arguments: object) -> None:
+    def _fail_on_error(self, action: Callable[..., object], *arguments: object) -> None:
         try:
             action(*arguments)
         except OpError as error:
@@ -330,14 +324,14 @@ class Step:
         else:
             self.loop.call_soon_threadsafe(action, *arguments)
 
-    def _start_many(self, calls: Sequence[CoroutineCall | CallbackCall]) -> None:
+    def _start_many(self, calls: Sequence[LoopCall]) -> None:
         """Collections on the way would find nothing, and age these brief objects into old ones."""
         with collector_paused():
-            self._start_all(calls)
+            self.start_all(calls)
 
-    def _start_all(self, calls: Sequence[CoroutineCall | CallbackCall]) -> None:
+    def start_all(self, calls: Sequence[LoopCall]) -> None:
         loop = self.loop
-        on_session_loop = loop in self._runtime.loops.owned
+        on_session_loop = loop in self.runtime.loops.owned
         # A coroutine's first step runs as its own task, and asyncio allows one task at a time.
         if driver := asyncio.current_task(loop):
             _leave_task(loop, driver)
@@ -359,4 +353,4 @@ class Step:
     def _finish_telling(self) -> None:
         self._cancel_running()
         self._is_telling = False
-        self._bell.ring()
+        self.bell.ring()

@@ -23,7 +23,7 @@ class StepQueue(ForkAware):
         self._max_queued = max_queued
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         # Reentrant, as a coroutine that is collected leaves from wherever that happens.
         self._lock = threading.RLock()
         self._running: set[Step] = set()
@@ -66,13 +66,13 @@ class StepQueue(ForkAware):
             while self._waiting and len(self._running) < self._max_steps:
                 following, _ = self._waiting.popitem(last=False)
                 self._running.add(following)
-                following._bell.ring()
+                following.bell.ring()
 
     def _blocks_another(self, step: Step) -> bool:
         """Whether its wait would hold the thread that drives a step ahead of it."""
-        held = waiting_thread.get() if step._bell.is_awaited else step._bell.thread
+        held = waiting_thread.get() if step.bell.is_awaited else step.bell.thread
         return held is not None and any(
-            other._bell.thread == held for other in [*self._running, *self._waiting]
+            other.bell.thread == held for other in [*self._running, *self._waiting]
         )
 
     def _load(self) -> str:

@@ -12,7 +12,7 @@ from flowexec.compiler.explain import explain
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.scheduler.background import BackgroundStep
-from flowexec.scheduler.spans import Recorder
+from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.async_stream import AsyncStream
 from flowexec.session.executable import Executable, deadline_after, note_failure, refuse_step
 from flowexec.session.fetches import Repack

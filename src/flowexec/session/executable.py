@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from flowexec.compiler.fusion import Fusion
-from flowexec.compiler.placement import Placer
 from flowexec.compiler.plan import Plan, make_plan
 from flowexec.compiler.program import Instruction, alone
 from flowexec.compiler.pruning import prune
@@ -28,16 +27,15 @@ from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.counters import Counters
 from flowexec.scheduler.drivers import run_awaited, run_blocking
-from flowexec.scheduler.hosted import HostedKernel, HostedNative
-from flowexec.scheduler.numerics import check_feeds
+from flowexec.scheduler.hosting.kernels import HostedKernel, HostedNative
 from flowexec.scheduler.runtime import Runtime, cancelled_by_close
-from flowexec.scheduler.spans import Recorder
 from flowexec.scheduler.step import next_step_id
-from flowexec.scheduler.step_queue import StepQueue
-from flowexec.scheduler.step_watch import StepWatch
-from flowexec.scheduler.watched_kernel import WatchedKernel
+from flowexec.scheduler.watching.kernel import WatchedKernel
+from flowexec.scheduler.watching.numerics import check_feeds
+from flowexec.scheduler.watching.spans import Recorder
+from flowexec.scheduler.watching.watches import StepWatch
 from flowexec.session.feeds import FedElsewhere, FeedChecker
-from flowexec.session.overrides import Overrides
+from flowexec.session.setup import Setup
 
 
 class Executable:
@@ -48,31 +46,26 @@ class Executable:
 
     def __init__(
         self,
-        runtime: Runtime,
+        setup: Setup,
         fetches: Sequence[Tensor | Node],
         feeds: Sequence[Tensor],
         fusion: Fusion,
-        checks_numerics: bool,
-        overrides: Overrides,
-        queue: StepQueue | None,
-        placer: Placer,
         to_host: bool,
         fed_on: Sequence[str] = (),
     ) -> None:
-        self.checks_numerics = checks_numerics
+        runtime, placer = setup.runtime, setup.placer
+        self._runtime, self._queue = runtime, setup.queue
+        self.checks_numerics = setup.checks_numerics
         self.feeds = FeedChecker(feeds, fed_on)
-        settings = fusion, checks_numerics, overrides, queue, placer, to_host
-        self._plan_variant = functools.partial(Executable, runtime, fetches, feeds, *settings)
+        self._plan_variant = functools.partial(Executable, setup, fetches, feeds, fusion, to_host)
         self._variants: Memo[Executable] = Memo()
         devices = set(fed_on)
 
         def kernel_for(node: Node) -> KernelDef:
-            kernel = overrides.kernel_for(node) or placer.kernel_for(node)
+            kernel = setup.overrides.kernel_for(node) or placer.kernel_for(node)
             devices.add(kernel.device)
             return kernel
 
-        self._runtime = runtime
-        self._queue = queue
         tensors = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
         targets = [fetch for fetch in fetches if isinstance(fetch, Node)]
         with collector_paused():  # Collections would double the time of planning.
@@ -94,7 +87,7 @@ class Executable:
             evaluate = None if fusion is Fusion.NEVER else self._fold
             self.plan = make_plan(program, launched, native, fusion, evaluate, passes, to_host)
         # If a step with no deadline, and no loop to keep free, is no more than a call of it.
-        self.direct = self.plan.direct if queue is None and not checks_numerics else None
+        self.direct = self.plan.direct if setup.queue is None and not self.checks_numerics else None
 
     def run(
         self, values: Collection[Any], deadline: float | None, trace: Recorder | None

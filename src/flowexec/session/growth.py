@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from flowexec.core.source import SourceLine
+from flowexec.core.source import SourceLine, warn_at
 from flowexec.graph.graph import Graph
 
 _SUSPICIOUS_RUNS = 20
@@ -25,7 +25,8 @@ class GrowthWatch:
         self._runs_after[line] += 1
         if self._runs_after[line] >= _SUSPICIOUS_RUNS:
             self._runs_after = None
-            line.warn(
+            warn_at(
+                line,
                 f"the graph grows on every run, at {line}\n"
-                "Build the nodes once, before the loop, and feed what changes."
+                "Build the nodes once, before the loop, and feed what changes.",
             )

@@ -16,9 +16,9 @@ from flowexec.devices import CPU, device_kind
 from flowexec.graph.function_ops import FunctionOp
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
+from flowexec.graph.subgraph import all_nodes
 from flowexec.graph.user_ops import OpBuilder, check_kernel_class
 from flowexec.kernels.variables import OPS as VARIABLE_OPS
-from flowexec.session.walking import all_nodes
 
 
 class Overrides:

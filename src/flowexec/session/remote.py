@@ -9,7 +9,7 @@ from flowexec.compiler.fusion import Fusion
 from flowexec.core.dtypes import Array
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
-from flowexec.scheduler.spans import Recorder
+from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.executable import Executable
 from flowexec.session.feeds import FeedChecker
 

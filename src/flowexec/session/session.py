@@ -22,8 +22,8 @@ from flowexec.graph.tensor import Tensor
 from flowexec.scheduler import shutdown
 from flowexec.scheduler.counters import Stats
 from flowexec.scheduler.runtime import DEFAULT_THREADS, Runtime
-from flowexec.scheduler.spans import Recorder
 from flowexec.scheduler.step_queue import StepQueue
+from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.compiled import CompiledFunction
 from flowexec.session.executable import Executable, deadline_after, note_failure, refuse_step
 from flowexec.session.feeds import resolve_feed
@@ -31,7 +31,8 @@ from flowexec.session.fetches import Repack, flatten_fetches
 from flowexec.session.growth import GrowthWatch
 from flowexec.session.overrides import Overrides
 from flowexec.session.remote import Cluster, Runnable
-from flowexec.session.state import State
+from flowexec.session.setup import Setup
+from flowexec.session.variables import SessionVariables
 
 Feeds: TypeAlias = Mapping[Any, Any]  # tensors or names, to values
 
@@ -79,22 +80,35 @@ class Session:
                 f"resources is a dict of names to objects, not a {type(resources).__name__}"
             )
         self._graph = graph
-        self._placer = Placer(device, soft_placement)
         self._optimize = optimize and not check_numerics
-        self._check_numerics = check_numerics
-        self._runtime = Runtime(
+        self._runtime = runtime = Runtime(
             DEFAULT_THREADS if threads is None else checked_count("threads", threads)
         )
-        self._runtime.resources = MappingProxyType(dict(resources or {}))
-        self._counters = self._runtime.counters
-        self._overrides = Overrides(graph, overrides)
-        self._queue = _queue(self._runtime, max_steps, max_queued)
-        self._state = State(graph, self._runtime)
+        runtime.resources = MappingProxyType(dict(resources or {}))
+        self._counters = runtime.counters
+        self._setup = Setup(
+            runtime,
+            Placer(device, soft_placement),
+            Overrides(graph, overrides),
+            _queue(runtime, max_steps, max_queued),
+            check_numerics,
+        )
+        self._variables = SessionVariables(graph, runtime)
         self._plans: OrderedDict[Hashable, Runnable] = OrderedDict()
         self._growth = GrowthWatch(graph)
         self._link: Cluster | None = None
-        if cluster is not None or rerun:
-            self._link = upward.link(self, locals())
+        if cluster is not None:
+            for_workers = {
+                "optimize": optimize,
+                "check_numerics": check_numerics,
+                "device": device,
+                "soft_placement": soft_placement,
+                "resources": dict(runtime.resources),
+                "threads": threads,
+            }
+            self._link = upward.link(self, cluster, rerun, for_workers)
+        elif rerun:
+            raise InvalidArgumentError("rerun does nothing without a cluster")
         shutdown.close_when_abandoned(self, self._runtime)
 
     @property
@@ -242,17 +256,18 @@ class Session:
 
     def stats(self) -> Stats:
         """A new dict that counts the steps so far, their failures, and what policies have done."""
-        return self._counters.stats(queued=self._queue.length if self._queue else 0)
+        queue = self._setup.queue
+        return self._counters.stats(queued=queue.length if queue else 0)
 
     def save_variables(self, path: str | os.PathLike[str]) -> None:
         """Write the values of the graph's variables to a file, whole or not at all."""
-        self._state.save(path)
+        self._variables.save(path)
 
     def load_variables(self, path: str | os.PathLike[str]) -> None:
         """Set every variable from a file; or, if the file does not fit the graph, none."""
         if self._link:
             self._link.refuse_variables()
-        self._state.load(path)
+        self._variables.load(path)
 
     def close(self, drain: float = _DRAIN_SECONDS) -> None:
         """Refuse new steps, give those in flight `drain` seconds, and cancel the rest.
@@ -261,7 +276,7 @@ class Session:
         """
         drain = checked_seconds("drain", drain)
         self._plans.clear()
-        self._placer.uploads.clear()
+        self._setup.placer.uploads.clear()
         try:
             shutdown.close(self._runtime, drain)
         finally:
@@ -272,7 +287,7 @@ class Session:
         """As `close`, awaited. Cancelling it ends the drain, and still closes the kernels."""
         drain = checked_seconds("drain", drain)
         self._plans.clear()
-        self._placer.uploads.clear()
+        self._setup.placer.uploads.clear()
         try:
             await shutdown.aclose(self._runtime, drain)
         finally:
@@ -303,17 +318,7 @@ class Session:
                 raise InvalidArgumentError("a cluster sends its results back; leave to_host True")
             return self._link.plan(fetches, feeds, wanted)
         fusion = wanted if self._optimize else Fusion.NEVER
-        return Executable(
-            self._runtime,
-            fetches,
-            feeds,
-            fusion,
-            self._check_numerics,
-            self._overrides,
-            self._queue,
-            self._placer,
-            to_host,
-        )
+        return Executable(self._setup, fetches, feeds, fusion, to_host)
 
     def _prepare(self, fetches: Any, feeds: Feeds | None, to_host: bool) -> tuple[Runnable, Repack]:
         self._growth.note_run()

@@ -8,7 +8,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from flowexec.compiler.spec import Kernel
-from flowexec.core.source import user_line
+from flowexec.core.source import user_line, warn_at
 
 if TYPE_CHECKING:
     from flowexec.compiler.native.llvm.jit import Compiled, Driver, Jit
@@ -39,7 +39,7 @@ def _jit() -> Jit | None:
 
         return Jit()
     except Exception as error:  # A later llvmlite may differ in any way.
-        user_line().warn(f"LLVM is not usable ({error}), so flowexec runs on NumPy, without fusing")
+        warn_at(user_line(), f"LLVM is not usable ({error}), so flowexec runs on NumPy, unfused")
         return None
 
 

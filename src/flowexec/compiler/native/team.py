@@ -33,7 +33,7 @@ class _Team(ForkAware):
         self._calls = 0
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         if self._calls:
             driver().clear_board()
         # The numbers of the helpers that are awake. Claiming one is an atomic `setdefault`.

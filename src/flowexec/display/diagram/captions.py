@@ -14,7 +14,7 @@ from flowexec.display import wording as w
 from flowexec.display.diagram.groups import Group
 from flowexec.display.diagram.wiring import Wiring
 from flowexec.graph.node import Node
-from flowexec.graph.tensor import Tensor
+from flowexec.graph.tensor import Tensor, type_of
 
 Mark = Literal["async", "device", "obstacle"]
 
@@ -91,7 +91,7 @@ def edge_caption(tensors: Sequence[Tensor]) -> EdgeCaption:
         rest = sum(list(kinds.values())[_MOST_LINES - 1 :])
         is_unknown = any(flag for _, flag in lines[_MOST_LINES - 1 :])
         lines[_MOST_LINES - 1 :] = [(f"and {rest:,} more", is_unknown)]
-    details = _some([f"{x.name}  {w.type_of(x)}" for x in tensors[:_MOST_DETAILS]], len(tensors))
+    details = _some([f"{x.name}  {type_of(x)}" for x in tensors[:_MOST_DETAILS]], len(tensors))
     if any(is_unknown for _, is_unknown in lines):
         details.append("fx.explain_shape tells where a size was lost")
     return EdgeCaption(lines, _clipped(details))
@@ -137,7 +137,7 @@ def _tags(nodes: Sequence[Node]) -> list[tuple[Mark, str]]:
 def _node_details(node: Node, wiring: Wiring) -> list[str]:
     def described(x: Tensor) -> str:
         value = w.constant_text(x)
-        return f"{w.short_name(x)}  {w.type_of(x)}" + f" = {value}" * (value != w.type_of(x))
+        return f"{w.short_name(x)}  {type_of(x)}" + f" = {value}" * (value != type_of(x))
 
     details = [node.name, f"op {node.op}, on {node.device}"]
     for word, tensors in ("in", node.inputs), ("out", node.outputs):

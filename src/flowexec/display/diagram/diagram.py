@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from flowexec.display import traits
 from flowexec.display import wording as w
 from flowexec.display.diagram import captions
 from flowexec.display.diagram.captions import BoxCaption
@@ -16,6 +15,7 @@ from flowexec.display.diagram.opening import MOST_BOXES, Opening
 from flowexec.display.diagram.wiring import Wiring, maker
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
+from flowexec.graph.subgraph import all_nodes, subgraphs
 
 
 class Diagram:
@@ -99,8 +99,8 @@ class Diagram:
 
 def _names_and_scopes(graph: Graph) -> set[str]:
     names = set()
-    for node in traits.all_nodes(graph):
-        for name in [node.name, *(inner.prefix[:-1] for inner in traits.subgraphs(node))]:
+    for node in all_nodes(graph):
+        for name in [node.name, *(inner.prefix[:-1] for inner in subgraphs(node))]:
             while name and name not in names:
                 names.add(name)
                 name = name.rpartition("/")[0]

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from flowexec.display import traits
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
+from flowexec.graph.subgraph import subgraphs
 
 # A graph or subgraph of no more nodes than this is drawn whole.
 SMALL = 50
@@ -58,7 +58,7 @@ class Tree:
 
     def _leaf(self, node: Node) -> Part:
         scope = node.name[: node.name.rfind("/") + 1]
-        inner = [self._graph(subgraph, scope) for subgraph in traits.subgraphs(node)]
+        inner = [self._graph(subgraph, scope) for subgraph in subgraphs(node)]
         if not (children := [group for group in inner if group.nodes]):
             self.named[node.name].append(node)
             return node

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, suggestion
-from flowexec.display import traits
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
+from flowexec.graph.subgraph import all_nodes, subgraphs
 from flowexec.graph.tensor import Tensor
 
 
 def centre_of(graph: Graph, around: object) -> Node:
     """The node that a user gave as itself, as a tensor or by name. It may be in a subgraph."""
-    graphs = dict.fromkeys([graph, *(node.graph for node in traits.all_nodes(graph))])
+    graphs = dict.fromkeys([graph, *(node.graph for node in all_nodes(graph))])
     if isinstance(around, str):
         names = around, around.rpartition(":")[0]
         home = next((g for g in graphs if any(name in g._by_name for name in names)), None)
@@ -42,5 +42,5 @@ def neighbourhood(centre: Node, depth: int) -> set[Node]:
         for _ in range(min(depth, len(before))):
             rim = {other for node in rim for other in neighbours[node]} - near
             near |= rim
-    held = [inner for node in near for inner in traits.subgraphs(node)]
-    return near.union(*map(traits.all_nodes, held))
+    held = [inner for node in near for inner in subgraphs(node)]
+    return near.union(*map(all_nodes, held))

@@ -8,6 +8,7 @@ from flowexec.core.op_def import flat_args
 from flowexec.display import traits
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
+from flowexec.graph.subgraph import subgraphs
 from flowexec.graph.tensor import Tensor
 
 
@@ -61,7 +62,7 @@ class Wiring:
                 operands = [starts[node]]
             if node._def.function_attrs:
                 operands = self._add_subgraphs(node)
-                after += [x for inner in traits.subgraphs(node) for x in inner.targets]
+                after += [x for inner in subgraphs(node) for x in inner.targets]
             self.operands[node] = [self._captured.get(x, x) for x in operands]
             self.after[node] = [x for x in after if x in self.operands]
 
@@ -69,7 +70,7 @@ class Wiring:
         """Gives the operands of `holder`: the results, and the inputs that nothing within takes."""
         passed_on, results = traits.passed_on(holder), []
         taken: set[Tensor] = set()
-        for subgraph in traits.subgraphs(holder):
+        for subgraph in subgraphs(holder):
             used = {x for node in subgraph.nodes for x in node.inputs}
             starts = {}
             pairs = zip(subgraph.inputs, traits.arguments(holder, subgraph), strict=False)

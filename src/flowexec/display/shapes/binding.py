@@ -14,20 +14,21 @@ from flowexec.display import traits
 from flowexec.display.wording import first_few
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, node_error
+from flowexec.graph.subgraph import all_nodes, subgraphs
 from flowexec.graph.tensor import Tensor
 
 
 def bound_shapes(graph: Graph, sizes: Mapping[str, object]) -> dict[Tensor, Shape]:
     """Inference runs again, since numbers tell more than names: `x[1:]` of `[n]` is `[?]`."""
     if not sizes:
-        return {x: x.shape for node in traits.all_nodes(graph) for x in node.outputs}
+        return {x: x.shape for node in all_nodes(graph) for x in node.outputs}
     binder = _Binder(_checked(graph, sizes))
     binder.infer(graph, is_sure_to_run=True)
     return {tensor: facts.shape for tensor, facts in binder.known.items()}
 
 
 def _checked(graph: Graph, sizes: Mapping[str, object]) -> dict[str, d.Dim]:
-    tensors = [x for node in traits.all_nodes(graph) for x in node.outputs]
+    tensors = [x for node in all_nodes(graph) for x in node.outputs]
     names = sorted({name for x in tensors for name in x.shape.names})
     checked: dict[str, d.Dim] = {}
     for name, given in sizes.items():
@@ -65,7 +66,7 @@ class _Binder:
                 self.known.update((x, x._facts) for x in node.outputs)
             if is_sure_to_run:  # In a subgraph, a name may have a new size each time round.
                 self._learn_names(node)
-            for subgraph in traits.subgraphs(node):
+            for subgraph in subgraphs(node):
                 arguments = traits.arguments(node, subgraph)
                 for index in traits.passed_on(node):
                     self.known[subgraph.inputs[index]] = self.known[arguments[index]]

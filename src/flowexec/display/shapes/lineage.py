@@ -12,7 +12,7 @@ from flowexec.display.shapes.probing import Probe, Step
 from flowexec.display.shapes.slots import Slot
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
-from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.subgraph import Subgraph, subgraphs
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Lineage:
     def _step(self, slot: Slot) -> Step:
         node = slot.tensor.node
         if node._def.function_attrs:
-            self._holders.update(dict.fromkeys(traits.subgraphs(node), node))
+            self._holders.update(dict.fromkeys(subgraphs(node), node))
             sources = _into_subgraphs(slot)
         elif node.op == "Placeholder":
             sources = self._out_of_subgraph(slot)
@@ -114,7 +114,7 @@ def _into_subgraphs(slot: Slot) -> list[Slot]:
     if node.op == "While":
         return [slot.moved(node._attrs["body"].inputs[index])]
     if node.op != "MapRows":
-        return [slot.moved(branch.outputs[index]) for branch in traits.subgraphs(node)]
+        return [slot.moved(branch.outputs[index]) for branch in subgraphs(node)]
     if slot.kind == "axis" and slot.index == 0:
         return [slot.moved(rows) for rows in node.inputs[: len(node._attrs["Trows"])]]
     return [slot.moved(node._attrs["body"].outputs[index], axes=-1)]

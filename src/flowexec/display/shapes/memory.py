@@ -10,7 +10,7 @@ from flowexec.core.shapes import Shape
 from flowexec.display import traits
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
-from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.subgraph import Subgraph, all_nodes, subgraphs
 from flowexec.graph.tensor import Tensor
 
 
@@ -81,9 +81,9 @@ class Memory:
         return True
 
     def _inner_peak(self, node: Node) -> int:
-        inner = traits.subgraphs(node)
+        inner = subgraphs(node)
         size = max((self._peak(subgraph).size for subgraph in inner), default=0)
-        if node.op == "MapRows" and any(map(traits.is_async, traits.all_nodes(inner[0]))):
+        if node.op == "MapRows" and any(map(traits.is_async, all_nodes(inner[0]))):
             rows, limit = self._shapes[node.inputs[0]][0], node._attrs["limit"]
             size *= min(rows, limit) if isinstance(rows, int) else limit
         return size

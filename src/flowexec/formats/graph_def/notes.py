@@ -67,7 +67,7 @@ def to_json(value: Any) -> Any:
         case Shape():
             return {"shape": None if value.dims is None else to_json(list(value.dims))}
         case d.Symbolic():
-            return {"size": [[factor, *names] for names, factor in value.terms]}
+            return {"size": [[factor, *names] for names, factor in value._terms]}
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) is list:

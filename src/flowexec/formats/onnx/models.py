@@ -20,6 +20,7 @@ from flowexec.core.errors import (
 )
 from flowexec.core.kernel import FunctionKernel, KernelDef
 from flowexec.core.op_def import OpDef
+from flowexec.core.recipes import RECIPES
 from flowexec.core.registry import REGISTRY
 from flowexec.core.specs import ArgDef
 from flowexec.formats.onnx import sessions
@@ -27,7 +28,6 @@ from flowexec.formats.onnx.files import Model, OnnxFile, read_onnx
 from flowexec.formats.onnx.shapes import ShapeRule, take_claims
 from flowexec.formats.sources import naming
 from flowexec.graph.node import builder_error
-from flowexec.graph.recipes import RECIPES
 from flowexec.graph.user_ops import OpBuilder
 
 

@@ -89,7 +89,7 @@ def _session(model: bytes, options: Any) -> Any:
 class _Runs(ForkAware):
     """Those in flight. One that returns while Python is shutting down aborts the process."""
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         self._changed = threading.Condition()
         self._options: list[Any] = []
         # A forked child must never free a session, which would wait for its parent's threads.

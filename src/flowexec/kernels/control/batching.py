@@ -11,9 +11,9 @@ from flowexec.core import dims as d
 from flowexec.core.batch_axes import Declared, check_batchable
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import Facts
+from flowexec.core.patterns import ShapePattern
 from flowexec.core.policies import Batch
 from flowexec.core.shapes import Shape
-from flowexec.core.signature import ShapePattern
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures

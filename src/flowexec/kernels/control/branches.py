@@ -15,9 +15,9 @@ from flowexec.core.structure import flatten, paired_leaves
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
-from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.graph.tensor import Tensor, TensorLike, type_of
 from flowexec.kernels.control import holding
-from flowexec.kernels.control.holding import Results, Value, here, type_of
+from flowexec.kernels.control.holding import Results, Value, here
 from flowexec.kernels.define import builtin_class
 
 _BRANCHES = "else_branch", "then_branch"

@@ -17,7 +17,7 @@ from flowexec.graph.feedable import node_relying_on
 from flowexec.graph.node import Node
 from flowexec.graph.scopes import checked_name, current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
-from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.graph.tensor import Tensor, TensorLike, type_of
 from flowexec.kernels.sources import constant
 
 # What a function may give where one tensor is meant. A list or a tuple is several.
@@ -70,10 +70,6 @@ def require_callable(**functions: object) -> None:
     for name, function in functions.items():
         if not callable(function):
             raise InvalidArgumentError(f"{name} must be a function, but is {function!r}")
-
-
-def type_of(tensor: Tensor) -> str:
-    return f"{tensor.dtype}{tensor.shape}"
 
 
 def check_signature(

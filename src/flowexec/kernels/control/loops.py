@@ -18,9 +18,9 @@ from flowexec.core.sizes import Sizes
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
-from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.graph.tensor import Tensor, TensorLike, type_of
 from flowexec.kernels.control import holding
-from flowexec.kernels.control.holding import Value, common_shape, here, truth, type_of
+from flowexec.kernels.control.holding import Value, common_shape, here, truth
 from flowexec.kernels.define import builtin_class
 
 _Tensors = TypeVar("_Tensors", bound=tuple[Tensor, ...])

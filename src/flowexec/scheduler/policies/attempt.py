@@ -11,18 +11,17 @@ from typing import TYPE_CHECKING
 from flowexec.core.errors import CancelledError, DeadlineExceededError, OpError
 from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
-from flowexec.scheduler.callback_call import CallbackCall
-from flowexec.scheduler.calls import Call
-from flowexec.scheduler.coroutine_call import CoroutineCall
-from flowexec.scheduler.hosted import HostedKernel
+from flowexec.scheduler.calls.call import Call
+from flowexec.scheduler.calls.coroutine import CoroutineCall
+from flowexec.scheduler.calls.styles import ON_LOOP, LoopCall
+from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.policies.request import Outcome, Request, on_loop
-from flowexec.scheduler.watched_kernel import WatchedKernel
+from flowexec.scheduler.watching.kernel import WatchedKernel
 
 if TYPE_CHECKING:
     from flowexec.core.workers import Job
     from flowexec.scheduler.step import Step
 
-_ON_LOOP: dict[str, type[Call]] = {"coroutine": CoroutineCall, "callback": CallbackCall}
 _TIMED_OUT = "the attempt timed out"
 _STOPPED = CancelledError("the attempt has stopped")
 
@@ -44,7 +43,7 @@ class Attempter:
         Attempt(request, self.kernel, on_gone).start(self.uses_a_worker(request.step))
 
     def uses_a_worker(self, step: Step) -> bool:
-        return self.kernel.style not in _ON_LOOP and not (self._may_run_inline and step.has_driver)
+        return self.kernel.style not in ON_LOOP and not (self._may_run_inline and step.has_driver)
 
 
 class Attempt:
@@ -64,7 +63,7 @@ class Attempt:
         self._on_gone, self.has_a_slot = on_gone, on_gone is not None
         self.id, self.context, self.deadline = step.id, step.context, request.deadline
         self.is_awaited, self.holds_a_loop = step.is_awaited, step.holds_a_loop
-        self._runtime = step._runtime
+        self.runtime = step.runtime
         # Its own, since an attempt that is dropped must leave no size behind in the step.
         self.sizes = Sizes()
         self.failures: list[OpError] = []
@@ -77,7 +76,7 @@ class Attempt:
         self._unstarted = [True]
         if self.watch is not None:
             kernel = WatchedKernel(kernel)
-        call = _ON_LOOP.get(kernel.style, Call)(self, self, self.unit, kernel, request.inputs)
+        call = ON_LOOP.get(kernel.style, Call)(self, self, self.unit, kernel, request.inputs)
         self._call: Call | None = call  # None once it has ended
 
     def start(self, on_a_worker: bool) -> None:
@@ -121,7 +120,7 @@ class Attempt:
         self._errors.append(error)
         self.failures.append(_STOPPED)
         _note_failure(call, error)
-        if isinstance(call, CoroutineCall | CallbackCall):
+        if isinstance(call, LoopCall):
             # It has most likely ended by then. One that goes on after `ctx.fail` is left behind.
             with contextlib.suppress(RuntimeError):
                 self.loop.call_soon_threadsafe(self._settle, [])
@@ -162,8 +161,8 @@ class Attempt:
 
     def _start_on_loop(self) -> None:
         if call := self._claim():
-            assert isinstance(call, CoroutineCall | CallbackCall)
-            self._step._start_all([call])
+            assert isinstance(call, LoopCall)
+            self._step.start_all([call])
 
     def _run_inline(self) -> None:
         if call := self._claim():
@@ -185,12 +184,12 @@ class Attempt:
         if self.request.is_overdue():
             _note_failure(call, DeadlineExceededError(_TIMED_OUT))
         tell: Job = functools.partial(self.context.copy().run, call.cancel)
-        if isinstance(call, CoroutineCall | CallbackCall):
+        if isinstance(call, LoopCall):
             on_loop(self.loop, tell)
         else:
             tell()
         if job is not None:
-            self._runtime.workers.exempt(job)  # If it is stuck, later calls must not be.
+            self.runtime.workers.exempt(job)  # If it is stuck, later calls must not be.
 
 
 def _note_failure(call: Call, error: BaseException) -> None:

@@ -48,7 +48,7 @@ class Batcher(ForkAware):
         self._max_size, self._max_wait = int(batch.max_size), float(batch.max_wait)
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         self._lock = threading.RLock()
         self._open: dict[Hashable, _Group] = {}
 
@@ -79,7 +79,7 @@ class Batcher(ForkAware):
                 ready.append(self._open.pop(key))
         if is_new and not is_full:
             # Not on the caller's loop, which may end before the others' wait does.
-            loop = request.step._runtime.loops.for_blocking_step(request.step.context)
+            loop = request.step.runtime.loops.for_blocking_step(request.step.context)
             group.timer = Timer(loop, self._max_wait, functools.partial(self._run, group))
         request.when_over(functools.partial(self._leave, group, request))
         for group in ready:
@@ -146,7 +146,7 @@ class Batcher(ForkAware):
         except Exception as error:
             call.settle(error)
         else:
-            call.step._runtime.counters.add_batch(sum([x.rows for x, _ in joined.values()]))
+            call.step.runtime.counters.add_batch(sum([x.rows for x, _ in joined.values()]))
 
     def _deliver(self, members: _Members, layout: RowLayout, outcome: Outcome) -> None:
         if isinstance(outcome, list):

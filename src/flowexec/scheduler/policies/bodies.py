@@ -18,8 +18,8 @@ from flowexec.scheduler.policies.keys import sameness_key
 from flowexec.scheduler.policies.request import Outcome, Request
 from flowexec.scheduler.policies.rows import RowLayout
 from flowexec.scheduler.policies.sharing import SharedStep
-from flowexec.scheduler.step_watch import StepWatch
-from flowexec.scheduler.watched_kernel import WatchedKernel
+from flowexec.scheduler.watching.kernel import WatchedKernel
+from flowexec.scheduler.watching.watches import StepWatch
 
 
 class BatchedBody:

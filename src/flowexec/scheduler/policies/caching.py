@@ -42,7 +42,7 @@ class ResultCache(ForkAware):
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()  # the last used comes last
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         self._lock = threading.RLock()
         self._flights: dict[Hashable, _Flight] = {}
 
@@ -55,7 +55,7 @@ class ResultCache(ForkAware):
             if outputs is None:
                 flight, is_new = self._board(request, _Flight(key, lane_of(request.step)))
         if outputs is not None:
-            request.step._runtime.counters.add("cache_hits")
+            request.step.runtime.counters.add("cache_hits")
             request.settle(list(map(read_only, outputs)))
             return
         if is_new:
@@ -63,7 +63,7 @@ class ResultCache(ForkAware):
             flight.call = shared_request(request, request.inputs, on_end)
         request.when_over(functools.partial(self._leave, flight, request))
         if not is_new:
-            request.step._runtime.counters.add("cache_hits")
+            request.step.runtime.counters.add("cache_hits")
             return
         try:
             if key is not None:  # The call may outlive this caller, who may then reuse its feeds.

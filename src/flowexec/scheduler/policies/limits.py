@@ -27,7 +27,7 @@ class Slots(ForkAware):
         self._size = size
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         self._lock = threading.RLock()
         self._holders: dict[Request, Attempter] = {}
         self._waiting: OrderedDict[Request, Attempter] = OrderedDict()
@@ -70,7 +70,7 @@ def _held_up_by(step: Step, others: dict[Request, Attempter]) -> Iterator[Reques
     """Those among `others` that cannot end while `step` waits."""
     yield from (request for request in enclosing_holders(step) if request in others)
     blocker = step.origin
-    thread = blocker.context.get(waiting_thread) if blocker.holds_a_loop else blocker._bell.thread
+    thread = blocker.context.get(waiting_thread) if blocker.holds_a_loop else blocker.bell.thread
     if thread is None or blocker.is_over:
         return
     level = lane_of(blocker)[0]
@@ -79,7 +79,7 @@ def _held_up_by(step: Step, others: dict[Request, Attempter]) -> Iterator[Reques
         if other is blocker or other.is_over or attempter.uses_a_worker(other):
             continue
         if other.origin is other and (other.is_awaited or attempter.kernel.style == "inline"):
-            if other._bell.thread == thread:  # It runs on its driver's thread.
+            if other.bell.thread == thread:  # It runs on its driver's thread.
                 yield request
         elif level and lane_of(other)[0] < level:  # It runs on one of the session's loops.
             yield request

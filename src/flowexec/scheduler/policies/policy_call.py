@@ -9,7 +9,7 @@ from flowexec.compiler.plan import Unit
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError, copy_of
 from flowexec.graph.node import Node, node_error
-from flowexec.scheduler.contract import Contract, Expected
+from flowexec.scheduler.hosting.contract import Contract, Expected
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
 
 if TYPE_CHECKING:

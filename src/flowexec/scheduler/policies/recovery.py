@@ -8,7 +8,7 @@ import time
 
 from flowexec.core.errors import DeadlineExceededError, InvalidArgumentError, UnknownError
 from flowexec.core.policies import Policies
-from flowexec.scheduler.contract import is_breach
+from flowexec.scheduler.hosting.contract import is_breach
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
 
 _FIRST_PAUSE_SECONDS = 0.01
@@ -23,7 +23,7 @@ def with_retries(policies: Policies, inner: Stage, request: Request) -> None:
 
 def _try(policies: Policies, inner: Stage, request: Request, left: int, longest: float) -> None:
     def retry() -> None:
-        request.step._runtime.counters.add("retries")
+        request.step.runtime.counters.add("retries")
         _try(policies, inner, request, left - 1, min(2 * longest, _LONGEST_PAUSE_SECONDS))
 
     def on_end(outcome: Outcome) -> None:
@@ -48,7 +48,7 @@ def with_fallback(policies: Policies, fallback: Stage, inner: Stage, request: Re
         is_spent = isinstance(outcome, DeadlineExceededError) and time.monotonic() >= budget_ends
         is_wanted = not (request.step.failures or request.is_overdue())
         if is_wanted and (is_spent or _is_among(outcome, policies.fallback_on)):
-            request.step._runtime.counters.add("fallbacks")
+            request.step.runtime.counters.add("fallbacks")
             fallback(request)
         else:
             request.settle(outcome)

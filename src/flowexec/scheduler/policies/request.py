@@ -14,7 +14,7 @@ from flowexec.core.errors import DeadlineExceededError
 if TYPE_CHECKING:
     from flowexec.compiler.plan import Unit
     from flowexec.scheduler.step import Step
-    from flowexec.scheduler.step_watch import FrameWatch
+    from flowexec.scheduler.watching.watches import FrameWatch
 
 # The outputs, or the error as the kernel raised it. Neither may be changed: requests share them.
 Outcome: TypeAlias = list[Array] | BaseException

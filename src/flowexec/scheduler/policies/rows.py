@@ -13,7 +13,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.memo import Memo
 from flowexec.core.policies import Batch
-from flowexec.scheduler.contract import breach
+from flowexec.scheduler.hosting.contract import breach
 
 
 class Extent(NamedTuple):

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
 from flowexec.graph.node import Node
-from flowexec.scheduler.calls import Call
+from flowexec.scheduler.calls.call import Call
 from flowexec.scheduler.frame import Frame
-from flowexec.scheduler.hosted import HostedKernel
+from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.loops import lowest_free_level
 from flowexec.scheduler.policies.attempt import Attempt
 from flowexec.scheduler.policies.request import OnEnd, Outcome, Request
@@ -90,12 +90,12 @@ class SharedStep(Step):
 
     def __init__(self, sponsor: Step) -> None:
         self._rings = _Bell()
-        super().__init__(sponsor._runtime, sponsor.kernels, None, self._rings)  # type: ignore[arg-type]
+        super().__init__(sponsor.runtime, sponsor.kernels, None, self._rings)  # type: ignore[arg-type]
         self.context = contextvars.Context()
         self.context.run(lowest_free_level.set, lane_of(sponsor)[0])
         self.has_driver = False
         self._origin = sponsor.origin
-        self._runtime.adopt(self)
+        self.runtime.adopt(self)
 
     @property
     def enclosing_call(self) -> Call | None:

@@ -18,8 +18,8 @@ from flowexec.core.policies import Batch, Policies
 from flowexec.core.policy_checks import declared
 from flowexec.graph.node import Node, node_error
 from flowexec.kernels.control.batching import Batched
-from flowexec.scheduler.contract import Contract
-from flowexec.scheduler.hosted import HostedFunction, HostedKernel
+from flowexec.scheduler.hosting.contract import Contract
+from flowexec.scheduler.hosting.kernels import HostedFunction, HostedKernel
 from flowexec.scheduler.policies.attempt import Attempter
 from flowexec.scheduler.policies.batching import Batcher, Site
 from flowexec.scheduler.policies.bodies import BatchedBody
@@ -32,10 +32,10 @@ from flowexec.scheduler.policies.rows import RowLayout
 T = TypeVar("T")
 
 
-class _GuardedKernel(HostedKernel):
+class _KernelWithPolicies(HostedKernel):
     def __init__(self, kernel: HostedKernel, stages: Stage) -> None:
         self._inner, self.stages = kernel, stages
-        super().__init__(kernel.node, "guarded", converts=False)
+        super().__init__(kernel.node, "policies", converts=False)
         self.contract = kernel.contract.for_whole_calls()
 
     @property
@@ -57,7 +57,7 @@ class PolicyState:
         self._parts: dict[Hashable, Any] = {}
         self._bodies: weakref.WeakKeyDictionary[Nested, Stage] = weakref.WeakKeyDictionary()
 
-    def guard(
+    def wrap(
         self, node: Node, policies: Policies, construct: Callable[[], HostedKernel]
     ) -> HostedKernel:
         """The node's kernel, behind its stages, which are built from the inside out."""
@@ -84,7 +84,7 @@ class PolicyState:
         if policies.fallback is not None:
             fallback = HostedFunction(node, FunctionKernel(policies.fallback, expensive=False))
             stage = functools.partial(with_fallback, policies, Attempter(fallback), stage)
-        return _GuardedKernel(kernel, stage)
+        return _KernelWithPolicies(kernel, stage)
 
     def stages_of_body(self, unit: Unit) -> Stage:
         """The first stage of an `fx.batched` node."""
@@ -130,7 +130,7 @@ def _as_one_span(inner: Stage, request: Request) -> None:
         inner(request)
         return
     begun = watch.begin(request.unit.nodes, request.inputs)
-    begun.span.slices = []
+    begun.span._slices = []
 
     def on_end(outcome: Outcome) -> None:
         try:

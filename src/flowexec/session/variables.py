@@ -14,19 +14,19 @@ from flowexec.core.kernel import KernelDef
 from flowexec.core.shapes import Shape
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, node_names
+from flowexec.graph.subgraph import all_nodes
 from flowexec.kernels.variables import CELL, Cell, CellKernel, fitted
-from flowexec.scheduler.hosted import HostedKernel
+from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.runtime import Runtime
-from flowexec.session.walking import all_nodes
 
 
-class State(ForkAware):
+class SessionVariables(ForkAware):
     def __init__(self, graph: Graph, runtime: Runtime) -> None:
         self._graph = graph
         self._runtime = runtime
         super().__init__()
 
-    def reset_threads(self) -> None:
+    def _reset_threads(self) -> None:
         # No save or load sees half of a load. Reentrant, as a signal's handler may save.
         self._lock = threading.RLock()
 

@@ -13,12 +13,12 @@ from flowexec.core.kernel import KernelDef, OpKernel
 from flowexec.core.sizes import Sizes
 from flowexec.devices import CPU, device_of, find_gpu
 from flowexec.graph.node import Node, node_error
-from flowexec.scheduler.contract import Contract, Expected
-from flowexec.scheduler.hosted import HostedInstance
-from flowexec.scheduler.resuming import resumed_through
+from flowexec.scheduler.hosting.contract import Contract, Expected
+from flowexec.scheduler.hosting.kernels import HostedInstance
+from flowexec.scheduler.hosting.resuming import resumed_through
 
 if TYPE_CHECKING:
-    from flowexec.scheduler.calls import Call
+    from flowexec.scheduler.calls.call import Call
 
 
 def check_policies(node: Node, kernel: KernelDef) -> None:

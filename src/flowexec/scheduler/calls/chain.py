@@ -16,8 +16,8 @@ from flowexec.core.dtypes import Array
 from flowexec.core.kernel import Script, ScriptedLink
 from flowexec.core.templates import template
 from flowexec.graph.node import Node
-from flowexec.scheduler.calls import Call
-from flowexec.scheduler.hosted import HostedNative
+from flowexec.scheduler.calls.call import Call
+from flowexec.scheduler.hosting.kernels import HostedNative
 
 if TYPE_CHECKING:
     from flowexec.scheduler.step import Step

@@ -16,8 +16,8 @@ from flowexec.compiler.plan import Plan
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError, described
 from flowexec.graph.node import Node
-from flowexec.scheduler.numerics import check_outputs
-from flowexec.scheduler.spans import STOPPED, Recorder, Span, TracedStep
+from flowexec.scheduler.watching.numerics import check_outputs
+from flowexec.scheduler.watching.spans import STOPPED, Recorder, Span, TracedStep
 
 
 class Begun(NamedTuple):
@@ -95,7 +95,7 @@ class FrameWatch:
             step_id=self._step.step_id,
             thread=threading.current_thread().name,
             input_shapes=[array.shape for array in inputs],
-            slices=[] if nodes[0]._def.function_attrs else None,
+            _slices=[] if nodes[0]._def.function_attrs else None,
             start=(start := time.perf_counter()),
             queued=max(start - ready, 0.0),
         )
@@ -128,11 +128,11 @@ class FrameWatch:
 
 def finish(span: Span, end: float) -> None:
     span.end = end
-    if span.slices is None:
+    if span._slices is None:
         span.running = end - span.start
     else:  # A slice that is still open ends here.
-        span.slices = [(start, stop or end) for start, stop in span.slices]
-        span.running = sum(stop - start for start, stop in span.slices)
+        span._slices = [(start, stop or end) for start, stop in span._slices]
+        span.running = sum(stop - start for start, stop in span._slices)
 
 
 def _chain_length(span: Span) -> float:

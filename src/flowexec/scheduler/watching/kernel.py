@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from flowexec.core.dtypes import Array
-from flowexec.scheduler.hosted import HostedKernel
-from flowexec.scheduler.resuming import resumed_through
-from flowexec.scheduler.step_watch import Begun, FrameWatch
+from flowexec.scheduler.hosting.kernels import HostedKernel
+from flowexec.scheduler.hosting.resuming import resumed_through
+from flowexec.scheduler.watching.watches import Begun, FrameWatch
 
 if TYPE_CHECKING:
-    from flowexec.scheduler.calls import Call
+    from flowexec.scheduler.calls.call import Call
 
 
 class WatchedKernel(HostedKernel):
@@ -31,7 +31,7 @@ class WatchedKernel(HostedKernel):
         assert watch is not None
         begun = self._begun[id(call)] = watch.begin([self.node], call.inputs)
         if self.style in ("coroutine", "callback"):
-            begun.span.slices = []
+            begun.span._slices = []
         run = functools.partial(_run_slice, watch, begun)
         result = run(self._kernel.begin, call, done)
         return resumed_through(run, result) if self.style == "coroutine" else result
@@ -56,7 +56,7 @@ class WatchedKernel(HostedKernel):
 
 def _run_slice(watch: FrameWatch, begun: Begun, fn: Callable[..., Any], *arguments: object) -> Any:
     span, start = begun.span, time.perf_counter()
-    slices = None if span.end else span.slices
+    slices = None if span.end else span._slices
     if slices is not None:
         slices.append((start, 0.0))
     try:

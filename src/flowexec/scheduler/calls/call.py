@@ -1,4 +1,4 @@
-"""One call of one unit: a region on a worker, or a sync kernel. Async calls build on the last.
+"""A call of a region on a worker, or of a sync kernel. Async calls build on the second.
 
 However a call goes, it reaches `Step.end_call` exactly once, on any thread. A failure is handed
 to the step at once, and outputs are left on the call for the step's driver to pick up.
@@ -21,9 +21,9 @@ from flowexec.core.errors import InternalError, OpError
 from flowexec.graph.node import Node, node_error
 
 if TYPE_CHECKING:
-    from flowexec.scheduler.contract import Expected
     from flowexec.scheduler.frame import Frame
-    from flowexec.scheduler.hosted import HostedKernel
+    from flowexec.scheduler.hosting.contract import Expected
+    from flowexec.scheduler.hosting.kernels import HostedKernel
     from flowexec.scheduler.policies.attempt import Attempt
     from flowexec.scheduler.step import Step
 
@@ -113,7 +113,7 @@ class Call:
 
     @property
     def resources(self) -> Mapping[str, Any]:
-        return self.step._runtime.resources
+        return self.step.runtime.resources
 
     def run(self, on_callers_thread: bool = False) -> None:
         """Call a sync kernel, in a context that the call may change."""

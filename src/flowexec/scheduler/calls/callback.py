@@ -7,7 +7,7 @@ import logging
 
 from flowexec.core.context import running_call
 from flowexec.core.errors import FailedPreconditionError, InternalError
-from flowexec.scheduler.calls import Call
+from flowexec.scheduler.calls.call import Call
 
 
 class CallbackCall(Call):

@@ -15,7 +15,7 @@ from typing import Any
 
 from flowexec.core.context import running_call
 from flowexec.core.errors import CancelledError
-from flowexec.scheduler.calls import Call
+from flowexec.scheduler.calls.call import Call
 
 _send: Any = types.CoroutineType.send  # Unbound, it takes no object of its own for each call.
 

@@ -79,10 +79,10 @@ class PatternMatch:
         """Find `n` from `2*n+1` when no input gives it plainly."""
         if not isinstance(wanted, Symbolic) or len(wanted.names) != 1:
             return
-        (name, *higher_powers), factor = wanted.terms[0]
+        (name, *higher_powers), factor = wanted._terms[0]
         if higher_powers or self._bound[name] is not None:
             return
-        scaled = d.subtract(actual, dict(wanted.terms).get((), 0))
+        scaled = d.subtract(actual, dict(wanted._terms).get((), 0))
         if isinstance(scaled, int):  # A remainder shows up as a clash when all is checked.
             self._bound[name] = max(scaled // factor, 0)
         elif d.never_negative(scaled):

@@ -22,23 +22,24 @@ from flowexec.core.kernel import (
     OpKernel,
 )
 from flowexec.core.op_def import arg_length, flat_args, regroup
-from flowexec.core.signature import ShapePattern
+from flowexec.core.patterns import ShapePattern
+from flowexec.core.source import warn_at
 from flowexec.devices import CPU, find_gpu
 from flowexec.graph.node import Node, node_error
-from flowexec.scheduler.contract import Contract, breach
+from flowexec.scheduler.hosting.contract import Contract, breach
 
 if TYPE_CHECKING:
-    from flowexec.scheduler.calls import Call
+    from flowexec.scheduler.calls.call import Call
     from flowexec.scheduler.policies.request import Stage
     from flowexec.scheduler.runtime import Runtime
 
-Style = Literal["inline", "expensive", "measured", "coroutine", "callback", "guarded"]
+Style = Literal["inline", "expensive", "measured", "coroutine", "callback", "policies"]
 
 
 class HostedKernel:
     """A call is `begin`, then awaiting its result or `done` as `style` demands, then `collect`."""
 
-    stages: Stage  # Of a guarded one, which is not called itself.
+    stages: Stage  # Of one with policies, which is not called itself.
 
     def __init__(self, node: Node, style: Style, converts: bool) -> None:
         self.node = node
@@ -69,7 +70,7 @@ class HostedKernel:
     def warn_once(self, complaint: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            self.node.source.warn(f"node {self.name!r} (op {self.node.op}) {complaint}")
+            warn_at(self.node.source, f"node {self.name!r} (op {self.node.op}) {complaint}")
 
     def _accept_all(self, call: Call, values: list[Any]) -> list[Array]:
         accept, sizes = self.contract.accept, call.frame.sizes
@@ -80,10 +81,10 @@ def construct(node: Node, kernel: KernelDef, runtime: Runtime) -> HostedKernel:
     if kernel.policies is None:
         return _construct_plain(node, kernel, runtime)
     if kernel.device != CPU:
-        from flowexec.scheduler.gpu_kernel import check_policies
+        from flowexec.scheduler.hosting.gpu import check_policies
 
         check_policies(node, kernel)
-    return runtime.policies.guard(
+    return runtime.policies.wrap(
         node, kernel.policies, lambda: _construct_plain(node, kernel, runtime)
     )
 
@@ -102,7 +103,7 @@ def _construct_plain(node: Node, kernel: KernelDef, runtime: Runtime) -> HostedK
             instance = find_gpu(kernel.device).run(implementation, context)
         if context._error is None:
             if kernel.device != CPU:
-                from flowexec.scheduler.gpu_kernel import HostedOnGpu
+                from flowexec.scheduler.hosting.gpu import HostedOnGpu
 
                 return HostedOnGpu(node, instance, kernel)
             if isinstance(instance, NativeKernel):

@@ -13,7 +13,7 @@ from flowexec.graph.node import node_error
 from flowexec.scheduler.frame import Frame
 
 
-class NestedRun:
+class SubgraphRun:
     """Making one starts it. It raises an `OpError` that names its node if it fails."""
 
     def __init__(self, parent: Frame, unit: Unit, inputs: list[Array]) -> None:

@@ -34,7 +34,7 @@ class Span:
     error: str | None = None  # An exception would keep its frames, and their arrays, alive.
     is_critical: bool = False
     # Of a span that may wait: when it ran. Its subgraphs' work is not its own.
-    slices: list[tuple[float, float]] | None = field(default=None, repr=False)
+    _slices: list[tuple[float, float]] | None = field(default=None, repr=False)
     _lead: float = field(default=0.0, repr=False)  # the seconds of the longest chain before it
     # The end of that chain; and of its subgraphs' spans, the last to end.
     _cause: Span | None = field(default=None, repr=False)
@@ -52,11 +52,14 @@ class Span:
 
     @property
     def waiting(self) -> float:
+        """The seconds from `start` to `end` that were not spent running."""
         return max(self.end - self.start - self.running, 0.0)
 
 
 @dataclass(eq=False)
 class TracedStep:
+    """One step of a trace. `error` is text, or None."""
+
     step_id: int
     start: float
     end: float

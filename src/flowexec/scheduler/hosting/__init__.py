@@ -1,0 +1,1 @@
+"""The kernels that a session has constructed, and the checks of what they give."""

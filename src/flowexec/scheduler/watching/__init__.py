@@ -1,0 +1,1 @@
+"""Steps that are traced, or whose numbers are checked."""
