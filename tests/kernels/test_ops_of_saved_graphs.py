@@ -28,6 +28,8 @@ ROWS, COLUMNS = np.indices((3, 4))
         (raw("TopK", k=2), [X], np.sort(X)[..., :-3:-1]),
         (raw("BiasAddV1"), [X, X[0, 0]], X + X[0, 0]),
         (raw("Reverse"), [X, [True, False, True]], X[::-1, :, ::-1]),
+        (raw("Roll"), [X, [1, -6, 4], [1, -1, 1]], X[:, [1, 2, 0]][..., [2, 3, 0, 1]]),
+        (raw("Roll"), [X, 1, 0], X[::-1]),
         (raw("Snapshot"), [X], X),
         (raw("PreventGradient"), [X], X),
         (raw("BatchMatMul", adj_y=True), [X, X], X @ X.mT),
@@ -64,6 +66,8 @@ def test_an_op_equals_numpy(build, inputs, want):
         (raw("MatrixBandPart"), [[1], 0, 0], "the input must hold matrices"),
         (raw("ReverseSequence", seq_dim=1), [X, [1]], "there are 2 sequences, but 1 lengths"),
         (raw("ReverseSequence", seq_dim=0), [X, [1, 1]], "name one axis twice"),
+        (raw("Roll"), [X, [1], [0, 1]], "shift must have shape [2], not [1]"),
+        (raw("Roll"), [X, 1, 3], "axis 3 is out of range for rank 3"),
         (raw("LRN"), [np.float32(X)], "the input must have 4 dimensions"),
     ],
 )

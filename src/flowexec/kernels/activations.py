@@ -37,7 +37,7 @@ def _fuse_sigmoid(e: Emitter, x: Element) -> Element:
 
 
 @unary("Sigmoid", FLOATS | COMPLEX, _fuse_sigmoid)
-def _sigmoid(x: Array, *, xp: ModuleType) -> Any:
+def logistic(x: Array, *, xp: ModuleType) -> Any:
     # The exponent is never positive, so nothing overflows and the tail keeps its precision.
     wide = widened(x)
     negative = wide.real < 0

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from flowexec.core.dims import Dim, named
+from flowexec.core.dims import Dim, named, provably_differ
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import SCALAR, Shape, normalize_axis
+from flowexec.core.shapes import SCALAR, Shape, ShapeLike, normalize_axis
 
 
 def require_rank(shape: Shape | tuple[int, ...], what: str, *ranks: int) -> None:
@@ -24,6 +24,13 @@ def require_rank(shape: Shape | tuple[int, ...], what: str, *ranks: int) -> None
 def require_axes(shape: Shape | tuple[int, ...], what: str) -> None:
     if shape == ():
         raise InvalidArgumentError(f"{what} must have at least one axis, but is a scalar")
+
+
+def require_shape(shape: Shape, what: str, wanted: ShapeLike) -> None:
+    """Refuse a shape that no run could make the one `wanted`."""
+    wanted = Shape(wanted)
+    if shape and wanted and (len(shape) != len(wanted) or any(map(provably_differ, shape, wanted))):
+        raise InvalidArgumentError(f"{what} must have shape {wanted}, not {shape}")
 
 
 def require_sizes(sizes: Iterable[Dim], what: str) -> None:

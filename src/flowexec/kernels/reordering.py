@@ -12,12 +12,20 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.lowering import BLIND
-from flowexec.core.shapes import Shape
+from flowexec.core.shapes import Shape, normalize_axis
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import all_axes
 from flowexec.kernels.define import INDEX_TYPE, builtin, output_cost
-from flowexec.kernels.inputs import distinct_axes, elements, ints, known_ints, require_rank
+from flowexec.kernels.inputs import (
+    distinct_axes,
+    elements,
+    ints,
+    known_ints,
+    require_axes,
+    require_rank,
+    require_shape,
+)
 
 
 def _reverse_shape(c: InferenceContext) -> None:
@@ -80,6 +88,33 @@ def _flagged_shape(x: Shape, flags: Shape) -> Shape:
 def _reverse_flagged(x: Array, flags: Array) -> Array:
     _flagged_shape(Shape(x.shape), Shape(flags.shape))
     return _reversed(x, np.flatnonzero(flags))
+
+
+def _check_roll(x: Shape, shift: Shape, axis: Shape) -> None:
+    require_axes(x, "input")
+    require_rank(axis, "axis", 0, 1)
+    require_shape(shift, "shift", axis)
+
+
+def _roll_shape(c: InferenceContext) -> None:
+    _check_roll(x := c.input(0), c.input(1), c.input(2))
+    if x:
+        for axis in known_ints(c, 2, "axis", 0, 1) or ():
+            normalize_axis(axis, len(x))
+    c.set_output(0, x)
+
+
+@builtin(
+    "Roll",
+    inputs=["input: T", "shift: Tshift", "axis: Taxis"],
+    outputs=["output: T"],
+    attrs=["T: type", "Tshift: {int32, int64}", "Taxis: {int32, int64}"],
+    shape_fn=_roll_shape,
+    host_memory=["shift", "axis"],
+)
+def _roll(x: Array, shift: Array, axis: Array, *, xp: ModuleType) -> Any:
+    _check_roll(Shape(x.shape), Shape(shift.shape), Shape(axis.shape))
+    return xp.roll(x, shift.ravel().tolist(), axis.ravel().tolist())
 
 
 def _sequences_shape(x: Shape, lengths: Shape, seq_dim: int, batch_dim: int) -> Shape:
