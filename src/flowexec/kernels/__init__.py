@@ -1,4 +1,19 @@
 """The built-in ops, by family. Importing a family registers its ops."""
 
 # These have no builders, so the public API would not import them.
-from flowexec.kernels import blocks, cropping, lists, partitioning, quantizing, slicing  # noqa: F401
+from flowexec.kernels import (  # noqa: F401
+    binning,
+    blocks,
+    colours,
+    cropping,
+    detections,
+    diagonals,
+    filtered_resizing,
+    fourier,
+    lists,
+    partitioning,
+    patches,
+    quantizing,
+    recurrent_cells,
+    slicing,
+)

@@ -138,7 +138,7 @@ def _bilinear(xp: ModuleType, x: Array, down: _Axis, across: _Axis) -> Any:
     return blend(wide.take(rows[0], 1), wide.take(rows[1], 1), lower[:, None, None])
 
 
-def _weighted(
+def weighted_sums(
     xp: ModuleType, x: Array, down: tuple[Array, Array], across: tuple[Array, Array]
 ) -> Any:
     """For each new row, and then column, there are some old ones and a weight for each."""
@@ -163,7 +163,7 @@ def _cubic_taps(xp: ModuleType, axis: _Axis) -> tuple[Array, Array]:
 
 @_resizing("ResizeBicubic")
 def _bicubic(xp: ModuleType, x: Array, down: _Axis, across: _Axis) -> Any:
-    return _weighted(xp, x, _cubic_taps(xp, down), _cubic_taps(xp, across))
+    return weighted_sums(xp, x, _cubic_taps(xp, down), _cubic_taps(xp, across))
 
 
 def _area_taps(xp: ModuleType, axis: _Axis) -> tuple[Array, Array]:
@@ -177,7 +177,7 @@ def _area_taps(xp: ModuleType, axis: _Axis) -> tuple[Array, Array]:
 
 @_resizing("ResizeArea")
 def _area(xp: ModuleType, x: Array, down: _Axis, across: _Axis) -> Any:
-    return _weighted(xp, x, _area_taps(xp, down), _area_taps(xp, across))
+    return weighted_sums(xp, x, _area_taps(xp, down), _area_taps(xp, across))
 
 
 _METHODS = {

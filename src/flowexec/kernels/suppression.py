@@ -25,7 +25,7 @@ _SETTINGS = "iou_threshold", "score_threshold", "soft_nms_sigma"
 _TYPES = "{float16, float32} = DT_FLOAT"
 _PADS = "pad_to_max_output_size: bool = false"
 # What the calls to NumPy for one kept box cost, in elementwise operations.
-_COST_OF_A_ROUND = 2**14
+COST_OF_A_ROUND = 2**14
 
 
 def box_count(boxes: Shape, per_box: Shape, what: str) -> Dim:
@@ -53,14 +53,18 @@ def _suppression_shape(c: InferenceContext) -> None:
 
 def _suppression_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
     count, kept = math.prod(inputs[1]), math.prod(output)
-    return max(min(count, kept) * (_COST_OF_A_ROUND + 8 * count), count, kept)
+    return max(min(count, kept) * (COST_OF_A_ROUND + 8 * count), count, kept)
 
 
-def _overlaps(xp: ModuleType, corners: Array, index: int) -> Any:
-    """The intersection over union of each box with one of them.
+def corners_of(xp: ModuleType, boxes: Array) -> Any:
+    """A column for each box: its low corner, its high corner and its area."""
+    first, second = boxes.astype(np.float32).T.reshape(2, 2, len(boxes))
+    low, high = xp.minimum(first, second), xp.maximum(first, second)
+    return xp.vstack([low, high, (high - low).prod(0)])
 
-    `corners` has a column for each box: its low corner, its high corner and its area.
-    """
+
+def overlaps_with(xp: ModuleType, corners: Array, index: int) -> Any:
+    """The intersection over union of each box with one of them."""
     box = corners[:, index, None]
     sides = xp.maximum(xp.minimum(corners[2:4], box[2:4]) - xp.maximum(corners[:2], box[:2]), 0)
     shared = sides[0] * sides[1]
@@ -84,16 +88,14 @@ def _select(
         raise InvalidArgumentError(f"soft_nms_sigma must be 0 or more, not {sigma}")
 
     ids = xp.flatnonzero(scores > least)
-    first, second = boxes[ids].astype(np.float32).T.reshape(2, 2, len(ids))
-    low, high = xp.minimum(first, second), xp.maximum(first, second)
-    corners, left = xp.vstack([low, high, (high - low).prod(0)]), scores[ids]
+    corners, left = corners_of(xp, boxes[ids]), scores[ids]
     kept, kept_scores = list[Any](), list[Any]()
     while len(ids) and len(kept) < most:
         # Decay raises a negative score, but that wins it no earlier turn.
         best = (xp.minimum(left, scores[ids]) if sigma else left).argmax()
         kept.append(ids[best])
         kept_scores.append(left[best])
-        overlaps = _overlaps(xp, corners, best).astype(scores.dtype, copy=False)
+        overlaps = overlaps_with(xp, corners, best).astype(scores.dtype, copy=False)
         if sigma:
             left = left * xp.exp(-0.5 / sigma * overlaps * overlaps)
         stays = left > least if sigma else ~(overlaps > iou)
