@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from support.ops import assert_refused, assert_same, compute, inferred, raw, refused, run, sample
+from support.ops import (
+    assert_refused,
+    assert_same,
+    compute,
+    inferred,
+    outputs,
+    raw,
+    refused,
+    sample,
+)
 
 COMBINE = {"Sum": np.add, "Prod": np.multiply, "Max": np.maximum, "Min": np.minimum}
 UPDATE = {
@@ -18,11 +27,6 @@ UPDATE = {
     "Min": np.minimum,
 }
 POINTS = np.int32([[[2, 1], [0, 3]], [[2, 1], [1, 0]]])
-
-
-def outputs(op, *arrays, **attrs):
-    with fx.Graph() as graph:
-        return run(list(graph.create_node(op, list(map(fx.constant, arrays)), attrs).outputs))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from support.ops import assert_refused, assert_same, inferred, raw, refused, run
+from support.ops import assert_refused, assert_same, inferred, outputs, raw, refused, run
 
 
 def scene(seed, count=40):
@@ -29,11 +29,6 @@ def suppressed(boxes, scores, most, iou, least=-math.inf):
         if scores[i] > least and all(overlap(boxes[i], boxes[j]) <= iou for j in kept):
             kept.append(i)
     return np.int32(kept[:most])
-
-
-def outputs(op, *arrays, **attrs):
-    with fx.Graph() as graph:
-        return run(list(graph.create_node(op, list(map(fx.constant, arrays)), attrs).outputs))
 
 
 @pytest.mark.parametrize("iou", [0, 0.25, 0.5, 1])

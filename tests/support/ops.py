@@ -110,3 +110,8 @@ def assert_close(got, want, dtype):
 
 def widened(array):
     return array.astype("complex128" if array.dtype.kind == "c" else "float64")
+
+
+def outputs(op, *arrays, **attrs):
+    with fx.Graph() as graph:
+        return run(list(graph.create_node(op, list(map(fx.constant, arrays)), attrs).outputs))
