@@ -182,6 +182,8 @@ class _GraphPickler(Pickler):
             return _built_in_op, (value.name,)
         if type(value) is SourceLine:
             return _QuotedLine, tuple(value), {"text": str(value)}
+        if type(value) is Node:  # It refuses any other pickler.
+            return object.__reduce_ex__(value, pickle.HIGHEST_PROTOCOL)
         if type(value) is Subgraph:
             state = {name: x for name, x in vars(value).items() if name != "_lock"}
             return Subgraph, (None, value.prefix), state

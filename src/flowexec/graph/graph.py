@@ -7,10 +7,10 @@ import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex
 
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError, NotFoundError, locate, suggestion
+from flowexec.core.errors import InvalidArgumentError, NotFoundError, locate
 from flowexec.core.forks import ForkAware
 from flowexec.core.inference import Facts
 from flowexec.core.op_def import Inferred, OpDef
@@ -18,8 +18,9 @@ from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import is_several
 from flowexec.core.source import SourceLine, user_line
 from flowexec.graph import upward
+from flowexec.graph.lookup import find_node, nodes_called
 from flowexec.graph.names import NameTable
-from flowexec.graph.node import Node, builder_error, error_details
+from flowexec.graph.node import NOT_PICKLED, Node, builder_error, error_details
 from flowexec.graph.operands import as_tensors
 from flowexec.graph.scopes import checked_name, current_scope, scope_with
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -54,6 +55,9 @@ class Graph(ForkAware):
     def __repr__(self) -> str:
         return f"<Graph of {len(self._nodes)} nodes>"
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
+        raise TypeError(NOT_PICKLED)
+
     def __str__(self) -> str:
         return repr(self.show())
 
@@ -66,18 +70,17 @@ class Graph(ForkAware):
         return tuple(self._nodes)
 
     def node(self, name: str) -> Node:
-        """The node of that name."""
-        if not isinstance(name, str) or name not in self._by_name:
-            hint = suggestion(str(name), self._by_name)
-            raise NotFoundError(f"the graph has no node {name!r}{hint}")
-        self._names.warn_if_repeated(name)
-        return self._by_name[name]
+        """The node of that name.
+
+        While a function builds a subgraph, its nodes are found too, with or without its path.
+        """
+        return find_node(self, name)
 
     def tensor(self, name: str) -> Tensor:
         """The tensor named `node:index`. A node's bare name stands for its first output."""
         node_name, colon, index = str(name).rpartition(":")
         if not (colon and index.isdecimal()) or (
-            name in self._by_name and node_name not in self._by_name
+            nodes_called(self, name) and not nodes_called(self, node_name)
         ):
             node_name, index = name, "0"
         node = self.node(node_name)
@@ -151,6 +154,9 @@ class Graph(ForkAware):
             raise builder_error(error, op, name) from None
         with self:
             return self._add(op_def, groups, accepted, name)
+
+    def _own_node(self, name: str) -> Node | None:
+        return self._by_name.get(name)
 
     def _innermost(self) -> Graph:
         """The subgraph of this graph that is being built, if one is. New nodes belong there."""

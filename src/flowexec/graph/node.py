@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex
 
 from flowexec.core.attrs import get_attr
 from flowexec.core.dtypes import DType
@@ -19,6 +19,10 @@ from flowexec.graph.tensor import Tensor
 if TYPE_CHECKING:
     from flowexec.graph.graph import Graph
 
+NOT_PICKLED = (
+    "a graph cannot be copied or pickled, and its nodes and tensors cannot be pickled; use g.save"
+    " and fx.load, and find tensors by name"
+)
 _INPUTS_SHOWN = 8
 
 
@@ -82,6 +86,16 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<Node {self.name!r} op={self.op}>"
+
+    # It is known by its identity, so a copy would be another node, which no graph lists.
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
+        raise TypeError(NOT_PICKLED)
 
 
 def node_error(

@@ -66,6 +66,12 @@ class Subgraph(Graph, Function):
                 known.update(zip(node.outputs, outputs, strict=True))
         return [known.get(x, x._facts) for x in self.outputs]
 
+    def _own_node(self, name: str) -> Node | None:
+        """Its function does not know the prefix, and did not name the parameters."""
+        if (node := self._by_name.get(self.prefix + name)) and node.op != "Placeholder":
+            return node
+        return super()._own_node(name)
+
     def _add(
         self,
         op: OpDef,

@@ -6,7 +6,7 @@ The modules that build an operator of several nodes import this one, so it impor
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 from numpy.typing import ArrayLike
 
@@ -66,6 +66,13 @@ class Tensor:
 
     def _repr_html_(self) -> str:
         return upward.tensor_html(self)
+
+    # It is known by its identity, so a copy would be another tensor, which no node reads.
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def _apply(self, op: str, *operands: object, **attrs: object) -> Tensor:
         groups = [[operand] for operand in operands]
