@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -26,6 +28,8 @@ Value: TypeAlias = Tensor | Array | np.generic | complex | str | bytes
 _Nested: TypeAlias = "Tensor | Node | Sequence[_Nested] | Mapping[Any, _Nested]"
 Results = TypeVar("Results", bound=_Nested)
 
+_PLAIN = str, bytes, list, tuple, np.ndarray, np.generic
+
 
 def new_subgraphs(op: str, name: str | None, *roles: str) -> list[Subgraph]:
     """Empty subgraphs for the node that is about to be added. Call it under `all_or_nothing`."""
@@ -46,7 +50,16 @@ def here(value: TensorLike, dtype: DType | None = None) -> Tensor:
     """`value` as a tensor of the graph being built. A plain one takes `dtype`."""
     if value is None or isinstance(value, Node):
         raise InvalidArgumentError(f"expected a tensor or a value, but got {value!r}")
-    return graph_for([])._capture(value) if isinstance(value, Tensor) else constant(value, dtype)
+    if isinstance(value, Tensor):
+        return graph_for([])._capture(value)
+    tensor = constant(value, dtype)
+    # Such as a generator or a dataclass: the tensors in it would never be computed.
+    if dtype is None and tensor.dtype.hasobject and not isinstance(value, _PLAIN):
+        raise InvalidArgumentError(
+            f"expected a tensor or a value, but got {reprlib.repr(value)}; put several in a tuple,"
+            " or an object that is meant as data in fx.constant"
+        )
+    return tensor
 
 
 def arguments(values: Any, are_several: bool, what: str) -> list[Tensor]:
@@ -70,6 +83,11 @@ def require_callable(**functions: object) -> None:
     for name, function in functions.items():
         if not callable(function):
             raise InvalidArgumentError(f"{name} must be a function, but is {function!r}")
+        if inspect.iscoroutinefunction(function):
+            raise InvalidArgumentError(
+                f"{name} is called once, to build nodes, so it cannot be async; to await it in each"
+                " step, make it an @fx.op"
+            )
 
 
 def check_signature(
