@@ -123,7 +123,7 @@ def test_what_is_no_file(tmp_path):
         (tmp_path, "it is a folder"),
         (tmp_path / "model", "it is a SavedModel"),
         (tmp_path / "huge.pb", "the limit is 2 GB"),
-        (DOUBLING.decode(), r"a str is a path; encode\(\)"),
+        (DOUBLING.decode(), r"^cannot import the graph: a str is a path; encode\(\)"),
         (message("Graph"), "call its SerializeToString"),
         (None, "give a path or bytes"),
     ]:

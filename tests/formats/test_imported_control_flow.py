@@ -247,3 +247,25 @@ def test_one_error_lists_unknown_ops_inside_functions_too():
     )
     with pytest.raises(fx.UnimplementedError, match=r"Strange \('a'\), Charmed \('y/then/b'"):
         session.run("y")
+
+
+def test_input_map_says_that_a_node_is_inside_a_loop():
+    with pytest.raises(fx.NotFoundError, match="'w/total' is inside a loop or a branch"):
+        fx.import_graph_def(RUNNING_SUMS, input_map={"w/total": [0.0, 0.0]})
+
+
+def test_input_map_refuses_two_spellings_of_one_tensor():
+    with pytest.raises(fx.InvalidArgumentError, match="flip:0 is given twice"):
+        fx.import_graph_def(RUNNING_SUMS, input_map={"flip": True, "flip:0": False})
+
+
+def test_an_unknown_op_that_gives_a_functions_result_has_the_declared_dtype():
+    step = function("step", "n", {"m": "odd:out:0"}, node("odd", "NotKnownHere", "n"))
+    session = imported(
+        const("n", 1),
+        node("loop", "While", "n", cond=func("test"), body=func("step")),
+        function("test", "n", {"go": "n"}),
+        step.replace('name: "m"', 'name: "m" type: DT_INT32'),
+    )
+    with pytest.raises(fx.UnimplementedError, match=r"NotKnownHere \('loop/body/odd'\)"):
+        session.run("loop")

@@ -27,7 +27,9 @@ def naming(source: Source, verb: str) -> Iterator[None]:
     try:
         yield
     except OpError as error:
-        name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the graph"
+        path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        # A string of several lines is more likely a graph's text than its path.
+        name = "the graph" if path is None or "\n" in str(path) else path
         raise error_class(error.code)(f"cannot {verb} {name[:500]}: {error}") from None
     except MemoryError:
         raise ResourceExhaustedError(f"there is not enough memory to {verb} the graph") from None

@@ -157,6 +157,8 @@ class BlockBuilder:
         """The entry's node, or why it cannot be built."""
         graph, job = graph_for([]), self.job
         mark, is_call = len(graph._nodes), entry.op in job.outline.functions
+        if entry.op == "Placeholder" and isinstance(graph, Subgraph):
+            return obstacles.UNFED
         try:
             if handler := job.handlers.get("PartitionedCall" if is_call else entry.op):
                 return handler(self, entry, inputs, name)

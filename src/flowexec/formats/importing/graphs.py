@@ -29,6 +29,8 @@ def import_graph_def(
 
     `input_map` gives tensors to use in place of some of the file's, by name. With a `prefix`, its
     nodes are named `prefix/name`. A node that cannot be run fails only the runs that need it.
+
+    It returns the graph that it added to, whose `tensor(name)` finds what was imported.
     """
     graphs = current_scope.get().graphs
     with naming(path_or_bytes, "import"):
@@ -65,7 +67,7 @@ def add_nodes(
         job = Job(Outline(*parsed), HANDLERS, is_verbatim)
         builder = BlockBuilder(job, job.outline.main, prefix)
         entries = {entry.name: entry for entry in job.outline.main.entries}
-        builder.replaced = dict(_replacement(entries, *item) for item in input_map.items())
+        builder.replaced = _replacements(parsed, entries, input_map)
         for ref, tensor in builder.replaced.items():
             if entries[ref.node].op == "Placeholder":
                 builder.built[ref.node] = Built([tensor], ())
@@ -103,13 +105,27 @@ def _notes_distrusted(parsed: reading.Parsed) -> Iterator[None]:
         raise DataLossError(f"it is damaged: its notes cannot be read ({error!r})") from None
 
 
-def _replacement(entries: Mapping[str, Entry], key: object, value: Any) -> tuple[Ref, Tensor]:
-    ref = graph_ref(str(key))
-    if ref.node not in entries:
-        raise NotFoundError(
-            f"input_map: there is no node {ref.node!r}{suggestion(ref.node, entries)}"
-        )
-    entry = entries[ref.node]
+def _replacements(
+    parsed: reading.Parsed, entries: Mapping[str, Entry], input_map: Mapping[str, Any]
+) -> dict[Ref, Tensor]:
+    replaced: dict[Ref, Tensor] = {}
+    for key, value in input_map.items():
+        if (ref := graph_ref(str(key))) in replaced:
+            raise InvalidArgumentError(f"input_map: {ref.node}:{ref.slot} is given twice")
+        if ref.node in entries:
+            replaced[ref] = _replacement(entries[ref.node], ref, value)
+        elif any(node.name == ref.node for node in parsed.graph_def.node):
+            raise NotFoundError(
+                f"input_map: {ref.node!r} is inside a loop or a branch, where it cannot be replaced"
+            )
+        else:
+            raise NotFoundError(
+                f"input_map: there is no node {ref.node!r}{suggestion(ref.node, entries)}"
+            )
+    return replaced
+
+
+def _replacement(entry: Entry, ref: Ref, value: Any) -> Tensor:
     is_declared = entry.op == "Placeholder" and "dtype" in entry.attrs
     dtype = tensors.read_dtype(entry.attrs["dtype"].type) if is_declared else None
     tensor = here(value, dtype)
@@ -118,7 +134,7 @@ def _replacement(entries: Mapping[str, Entry], key: object, value: Any) -> tuple
         has_shape = "shape" in entry.attrs and entry.attrs["shape"].shape.dim
         shape = tensors.read_shape(entry.attrs["shape"].shape) if has_shape else Shape(None)
         _check_fit(ref, tensor, Facts(dtype, shape))
-    return ref, tensor
+    return tensor
 
 
 def _check_replacement(ref: Ref, tensor: Tensor, built: Built) -> None:

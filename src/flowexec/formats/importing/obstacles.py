@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -29,11 +30,16 @@ from flowexec.graph.tensor import Tensor
 _VARIABLES = {"Variable", "VariableV2", "VarHandleOp", "ReadVariableOp", "ResourceGather"}
 _OWN_TYPE_ATTRS = "Tout", "output_types", "out_type", "dtype", "T"
 
+UNFED = "no step can feed a placeholder inside a subgraph; replace it through input_map"
+
 
 def why_unknown(op: str) -> str:
     if op in _VARIABLES:
         return f"the model's variables are not frozen; {FREEZE}"
-    return "the op is not supported; feed its outputs, or register it before the import"
+    return (
+        "the op is not supported; feed its outputs, or register it before the import"
+        " (on the command line, with --library)"
+    )
 
 
 class StandIns:
@@ -58,7 +64,9 @@ class StandIns:
             self._budget.spend(self._uses(block).count(entry))
             types = self._uses(block).outputs(entry)
         attrs = {"Tout": types[0], "shapes": types[1], "original": self._original(entry)}
-        return build(_stand_in_op(entry.op, why), [inputs], attrs, name)
+        # In a subgraph, a Placeholder is a parameter. TensorFlow has this other name for it.
+        op = "PlaceholderV2" if why == UNFED else entry.op
+        return build(_stand_in_op(op, why), [inputs], attrs, name)
 
 
 def _serialised_attrs(entry: Entry) -> dict[str, bytes]:
@@ -94,8 +102,8 @@ class _Uses:
         self._note_block(block)
 
     def _note_block(self, block: Block) -> None:
-        for ref in block.results:
-            self._dtypes[ref.node].setdefault(ref.slot, None)
+        for ref, code in itertools.zip_longest(block.results, block.result_types):
+            self._dtypes[ref.node].setdefault(ref.slot, _dtype_of(code) if code else None)
         for entry in block.entries:
             for ref, dtype in zip(entry.inputs, _input_dtypes(entry), strict=True):
                 if self._dtypes[ref.node].get(ref.slot) is None:
@@ -115,16 +123,18 @@ class _Uses:
 
 
 def _dtypes_in(entry: Entry, attr: str) -> list[DType]:
-    """What has no dtype here, such as a resource, passes for an object."""
     if attr not in entry.attrs:
         return []
-    value, dtypes = entry.attrs[attr], []
-    for code in [value.type] if value.HasField("type") else value.list.type:
-        try:
-            dtypes.append(tensors.read_dtype(code))
-        except OpError:
-            dtypes.append(as_dtype("object"))
-    return dtypes
+    value = entry.attrs[attr]
+    return list(map(_dtype_of, [value.type] if value.HasField("type") else value.list.type))
+
+
+def _dtype_of(code: int) -> DType:
+    """What has no dtype here, such as a resource, passes for an object."""
+    try:
+        return tensors.read_dtype(code)
+    except OpError:
+        return as_dtype("object")
 
 
 def _own_dtypes(entry: Entry) -> list[DType]:

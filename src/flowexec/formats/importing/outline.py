@@ -3,7 +3,7 @@ flow as nested blocks. A block may use the entries of those around it by name.""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,6 +52,7 @@ class Block:
     results: list[Ref]
     targets: list[str] = field(default_factory=list)
     notes: Mapping[str, Any] = field(default_factory=dict)  # of a function that flowexec saved
+    result_types: Sequence[int] = ()  # as a function declares them; 0 where it does not
 
     def __post_init__(self) -> None:
         used = [ref.node for ref in self.results] + self.targets

@@ -111,7 +111,8 @@ class Outline:
                 wanted = [*(result.node for result in results), *targets]
                 entries = needed_by(wanted, {entry.name: entry for entry in entries})
             notes = read_notes(definition.attr) if self.is_saved else {}
-            block = Block(parameters, entries, results, targets, notes)
+            types = [argument.type for argument in definition.signature.output_arg]
+            block = Block(parameters, entries, results, targets, notes, types)
             if block.outer_names:
                 raise NotFoundError(f"it needs {block.outer_names[0]!r}, which it does not make")
         except (InvalidArgumentError, NotFoundError) as error:
