@@ -1,5 +1,6 @@
 """What cond, while_loop, map_fn and batched all ask of the functions that they are given."""
 
+import collections
 import dataclasses
 
 import pytest
@@ -48,3 +49,28 @@ def test_a_result_that_would_become_an_opaque_constant_is_refused(graph, builder
 def test_objects_that_are_meant_as_data_are_still_results(session):
     words = fx.map_fn(lambda row: ("a", fx.constant(Box(1))), [1, 2])
     assert [x.tolist() for x in session.run(words)] == [["a", "a"], [Box(1), Box(1)]]
+
+
+def test_any_sequence_of_text_can_be_mapped_over(session):
+    words = fx.map_fn(fx.identity, collections.deque(["a", "b"]))
+    assert session.run(words).tolist() == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("build", "why"),
+    [
+        (lambda x: fx.cond(True, fx.relu, lambda: x), "then_fn is called with no arguments"),
+        (lambda x: fx.while_loop(lambda both: True, fx.add, (x, x)), "cond_fn is called with one"),
+        (lambda x: fx.while_loop(lambda a, b: True, fx.relu, (x, x)), "body_fn is called with one"),
+        (lambda x: fx.map_fn(lambda both: both, (x, x)), "fn is called with one .* 2 were given"),
+        (lambda x: fx.batched(lambda both: both, [x, x]), "fn is called with one .* 2 were given"),
+    ],
+)
+def test_a_function_that_takes_other_arguments_is_told_what_it_gets(graph, build, why):
+    with pytest.raises(fx.InvalidArgumentError, match=why):
+        build(fx.constant([1.0]))
+
+
+def test_a_type_error_in_the_function_itself_is_left_alone(graph):
+    with pytest.raises(TypeError, match="has no len"):
+        fx.map_fn(lambda row: len(row), [1.0])

@@ -133,9 +133,9 @@ def cond(
         condition = holding.as_condition(pred, "pred")
         then, otherwise = holding.new_subgraphs("If", name, "then", "else")
         with then.building():
-            first = then_fn()
+            first = holding.call("then_fn", then_fn)
         with otherwise.building():
-            second = else_fn()
+            second = holding.call("else_fn", else_fn)
         firsts: list[Any] = []
         rebuild, seconds = flatten(first, firsts), paired_leaves(first, second)
         if seconds is None or list(map(_is_value, firsts)) != list(map(_is_value, seconds)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -28,7 +28,7 @@ Value: TypeAlias = Tensor | Array | np.generic | complex | str | bytes
 _Nested: TypeAlias = "Tensor | Node | Sequence[_Nested] | Mapping[Any, _Nested]"
 Results = TypeVar("Results", bound=_Nested)
 
-_PLAIN = str, bytes, list, tuple, np.ndarray, np.generic
+_PLAIN = str, bytes, np.ndarray
 
 
 def new_subgraphs(op: str, name: str | None, *roles: str) -> list[Subgraph]:
@@ -54,7 +54,8 @@ def here(value: TensorLike, dtype: DType | None = None) -> Tensor:
         return graph_for([])._capture(value)
     tensor = constant(value, dtype)
     # Such as a generator or a dataclass: the tensors in it would never be computed.
-    if dtype is None and tensor.dtype.hasobject and not isinstance(value, _PLAIN):
+    is_opaque = tensor.dtype.hasobject and not tensor.shape.rank and not isinstance(value, _PLAIN)
+    if is_opaque and dtype is None:
         raise InvalidArgumentError(
             f"expected a tensor or a value, but got {reprlib.repr(value)}; put several in a tuple,"
             " or an object that is meant as data in fx.constant"
@@ -88,6 +89,17 @@ def require_callable(**functions: object) -> None:
                 f"{name} is called once, to build nodes, so it cannot be async; to await it in each"
                 " step, make it an @fx.op"
             )
+
+
+def call(name: str, function: Callable[..., Any], *tensors: Tensor) -> Any:
+    """What a user's function builds. An error in its own code passes unchanged."""
+    try:
+        return function(*tensors)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        given = "one argument for each tensor" if tensors else "no arguments"
+        raise InvalidArgumentError(f"{name} is called with {given}, but {error}") from None
 
 
 def check_signature(

@@ -174,10 +174,10 @@ def while_loop(
         variables = _variables(initial, [shape_invariants] if is_wrapped else shape_invariants)
         test, body = holding.new_subgraphs("While", name, "cond", "body")
         with test.building():
-            verdict = cond_fn(*map(test.parameter, variables))
+            verdict = holding.call("cond_fn", cond_fn, *map(test.parameter, variables))
             test.outputs = [holding.as_condition(verdict, "the result of cond_fn")]
         with body.building():
-            returned = body_fn(*map(body.parameter, variables))
+            returned = holding.call("body_fn", body_fn, *map(body.parameter, variables))
             body.outputs = _next_values(returned, variables)
         lasting = {
             x for tensor in (*initial, *all_captures(test, body)) for x in tensor.shape.names

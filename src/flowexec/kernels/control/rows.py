@@ -83,7 +83,7 @@ def build_body(
     What it returns puts the outputs of the node that holds `body` in the structure of those.
     """
     leaves: list[Any] = []
-    rebuild = flatten(fn(*parameters), leaves)
+    rebuild = flatten(holding.call("fn", fn, *parameters), leaves)
     body.outputs = [holding.here(leaf) for leaf in leaves if not isinstance(leaf, Node)]
     body.targets = [leaf for leaf in leaves if isinstance(leaf, Node) and body._wait_for(leaf)]
 
