@@ -105,11 +105,6 @@ class Step:
         """That of the kernel in which the step was started."""
         return self.context.get(running_call)  # type: ignore[return-value]
 
-    @property
-    def origin(self) -> Step:
-        """The step that a caller started. Only a shared step has another."""
-        return self
-
     def has_stopped(self) -> bool:
         return bool(self.failures) or self.is_overdue()
 

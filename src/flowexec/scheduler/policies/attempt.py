@@ -71,7 +71,7 @@ class Attempt:
         self.told: set[Call] = set()
         self.cancel_callbacks: dict[Call, list[Callable[[], object]]] = {}
         self._errors: list[BaseException] = []
-        self._job: Job | None = None
+        self.job: Job | None = None
         # Whoever pops this starts the call, or sees to it that it never starts.
         self._unstarted = [True]
         if self.watch is not None:
@@ -83,7 +83,7 @@ class Attempt:
         step, call = self._step, self._call
         job: Job | None = None
         if on_a_worker:
-            job = self._job = functools.partial(self.context.copy().run, self._run)
+            job = self.job = functools.partial(self.context.copy().run, self._run)
         step.running[self] = job
         self.request.when_over(self._stop)
         if self.failures:
@@ -128,7 +128,7 @@ class Attempt:
     def end_call(self, call: Call) -> None:
         call.ended = True
         outputs, call.inputs, call.outputs = getattr(call, "outputs", []), [], []
-        self._call = self._job = None
+        self._call = self.job = None
         self.told.clear()
         self.cancel_callbacks.clear()
         if self._on_gone is not None:
@@ -178,7 +178,7 @@ class Attempt:
             return
         self.failures.append(_STOPPED)
         self._claim()
-        call, job = self._call, self._job
+        call, job = self._call, self.job
         if call is None:
             return
         if self.request.is_overdue():

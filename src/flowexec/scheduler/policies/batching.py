@@ -14,7 +14,7 @@ from flowexec.core.policies import Batch
 from flowexec.scheduler.policies.keys import sameness_key
 from flowexec.scheduler.policies.request import Outcome, Request, Stage, Timer
 from flowexec.scheduler.policies.rows import Extent, RowLayout, rejoin
-from flowexec.scheduler.policies.sharing import lane_of, settle_all, shared_request
+from flowexec.scheduler.policies.sharing import lane_of, note_joined, settle_all, shared_request
 
 
 class Site(NamedTuple):
@@ -82,6 +82,7 @@ class Batcher(ForkAware):
             loop = request.step.runtime.loops.for_blocking_step(request.step.context)
             group.timer = Timer(loop, self._max_wait, functools.partial(self._run, group))
         request.when_over(functools.partial(self._leave, group, request))
+        note_joined(group.call, request)
         for group in ready:
             self._run(group)
 
@@ -128,7 +129,7 @@ class Batcher(ForkAware):
             first, (_, site) = next(iter(group.members.items()))
             joined: _Members = {}
             on_end = functools.partial(self._deliver, joined, site.layout)
-            call = group.call = shared_request(first, [], on_end)
+            call = group.call = shared_request(first, group.members, [], on_end)
         call.prepare = functools.partial(self._join, group, joined, site.layout)
         site.inner(call)
 

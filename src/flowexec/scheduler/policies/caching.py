@@ -17,7 +17,13 @@ from flowexec.core.forks import ForkAware
 from flowexec.core.policies import Cache
 from flowexec.scheduler.policies.keys import content_key
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
-from flowexec.scheduler.policies.sharing import Lane, lane_of, settle_all, shared_request
+from flowexec.scheduler.policies.sharing import (
+    Lane,
+    lane_of,
+    note_joined,
+    settle_all,
+    shared_request,
+)
 
 
 class _Entry(NamedTuple):
@@ -58,12 +64,10 @@ class ResultCache(ForkAware):
             request.step.runtime.counters.add("cache_hits")
             request.settle(list(map(read_only, outputs)))
             return
-        if is_new:
-            on_end = functools.partial(self._land, flight)
-            flight.call = shared_request(request, request.inputs, on_end)
         request.when_over(functools.partial(self._leave, flight, request))
         if not is_new:
             request.step.runtime.counters.add("cache_hits")
+            note_joined(flight.call, request)
             return
         try:
             if key is not None:  # The call may outlive this caller, who may then reuse its feeds.
@@ -85,6 +89,9 @@ class ResultCache(ForkAware):
     def _board(self, request: Request, new: _Flight) -> tuple[_Flight, bool]:
         flight = self._flights.setdefault(new.place, new)
         flight.waiting[request] = None
+        if flight is new:
+            on_end = functools.partial(self._land, flight)
+            flight.call = shared_request(request, flight.waiting, request.inputs, on_end)
         return flight, flight is new
 
     def _leave(self, flight: _Flight, request: Request) -> None:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
@@ -27,26 +27,31 @@ _UNWANTED = CancelledError("no step waits for this call any more")
 def lane_of(step: Step) -> Lane:
     """Steps share only within a lane: a nested one may hold a loop, a worker or a slot."""
     level = step.context.get(lowest_free_level, 0)
-    if step.enclosing_call is None:
+    if (call := step.enclosing_call) is None:
         return level, False, None
-    return level, True, next(enclosing_holders(step), None)
-
-
-def enclosing_holders(step: Step) -> Iterator[Request]:
-    """Of the kernels in which the step was started, those that took a slot; the nearest first."""
-    call = step.enclosing_call
     while call is not None:
         if isinstance(call.step, Attempt) and call.step.has_a_slot and not call.ended:
-            yield call.step.request
+            return level, True, call.step.request
         call = call.step.enclosing_call
+    return level, True, None
 
 
-def shared_request(first: Request, inputs: list[Array], on_end: OnEnd) -> Request:
-    """A request in a new step, on behalf of `first` and others. It has no deadline."""
-    step = SharedStep(first.step)
+def shared_request(
+    first: Request, callers: Collection[Request], inputs: list[Array], on_end: OnEnd
+) -> Request:
+    """A request in a new step, for `callers`, who may come and go. It has no deadline."""
+    step = SharedStep(first.step, callers)
     request = Request(step, first.unit, None, inputs, None, on_end)
     request.when_over(step.leave)
     return request
+
+
+def note_joined(shared: Request | None, caller: Request) -> None:
+    """`caller` has been added to the callers of `shared`, if that has been made yet."""
+    if shared is not None:
+        assert isinstance(shared.step, SharedStep)
+        for listener in list(shared.step.on_join.values()):
+            listener(caller.step)
 
 
 def settle_all(outcomes: Iterable[tuple[Request, Outcome]]) -> None:
@@ -88,22 +93,21 @@ class SharedStep(Step):
     its driver, to run a whole plan.
     """
 
-    def __init__(self, sponsor: Step) -> None:
+    def __init__(self, sponsor: Step, callers: Collection[Request]) -> None:
         self._rings = _Bell()
         super().__init__(sponsor.runtime, sponsor.kernels, None, self._rings)  # type: ignore[arg-type]
         self.context = contextvars.Context()
         self.context.run(lowest_free_level.set, lane_of(sponsor)[0])
         self.has_driver = False
-        self._origin = sponsor.origin
+        self.callers = callers
+        # By the requests, of this step or within it, that wait for a slot.
+        self.on_join: dict[Request, Callable[[Step], None]] = {}
+        self._enclosing_call = sponsor.enclosing_call
         self.runtime.adopt(self)
 
     @property
     def enclosing_call(self) -> Call | None:
-        return self._origin.enclosing_call
-
-    @property
-    def origin(self) -> Step:
-        return self._origin
+        return self._enclosing_call
 
     def drive(self, root: Frame, kernels: Mapping[Node, HostedKernel], request: Request) -> None:
         self.kernels, self.is_awaited, self.holds_a_loop = kernels, True, True
