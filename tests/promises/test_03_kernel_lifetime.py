@@ -210,3 +210,29 @@ async def test_a_busy_kernel_is_closed_later_on_its_own_loop(graph):
     gate.finish()
     await step
     assert await closed is asyncio.get_running_loop()
+
+
+@pytest.mark.parametrize(
+    ("raised", "seen"),
+    [(asyncio.CancelledError, fx.UnknownError), (KeyboardInterrupt, KeyboardInterrupt)],
+)
+def test_no_exception_from_close_keeps_other_kernels_or_the_loop(log, graph, one, raised, seen):
+    threads = []
+
+    class Rude(fx.OpKernel):
+        async def compute(self, ctx):
+            threads.append(threading.current_thread())
+
+        def close(self):
+            raise raised
+
+    rude = fx.op()(lambda: None)
+    session = fx.Session(graph, overrides={rude: Rude})
+    session.run(tracked(one, name="a"))
+    session.run(rude())
+    with pytest.raises(seen):
+        session.close()
+    if seen is KeyboardInterrupt:  # It stops the closing at once.
+        session.close()
+    assert log.count("close a") == 1
+    assert not threads[0].is_alive()

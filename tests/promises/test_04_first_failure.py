@@ -294,3 +294,18 @@ async def test_unwinding_under_a_cancelled_anyio_scope_does_not_spin(session, mo
         await session.run_async(slow_to_unwind())
     assert scope.cancelled_caught
     assert len(waits) < 5
+
+
+async def test_an_on_cancel_callback_that_raises_hurts_nothing(session, one, start, caplog):
+    @fx.op()
+    async def rude():
+        abandoned = asyncio.Future()
+        abandoned.cancel()
+        fx.current_context().on_cancel(abandoned.result)  # It raises asyncio's CancelledError.
+        await asyncio.Event().wait()
+
+    slow, bad = Gate("coroutine"), Gate("coroutine").fail(fx.NotFoundError("gone"))
+    with pytest.raises(fx.NotFoundError):
+        await start(session, [rude(), slow(one), bad(one)])
+    assert slow.ended.done()
+    assert "an on_cancel callback of node 'rude' raised" in caplog.text

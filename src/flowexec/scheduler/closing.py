@@ -64,8 +64,10 @@ def begin_closing(
             )
         else:
             settle(None)
-    except Exception as error:
+    except BaseException as error:
         settle(error)
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            raise
 
 
 def raise_first_failure(closings: list[Closing]) -> None:

@@ -6,6 +6,7 @@ to the step at once, and outputs are left on the call for the step's driver to p
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import gc
 import inspect
@@ -169,7 +170,7 @@ class Call:
                 callback = callbacks.pop(0)
                 try:
                     callback()
-                except Exception:
+                except (Exception, asyncio.CancelledError):
                     message = "an on_cancel callback of node %r raised"
                     logging.getLogger("flowexec").exception(message, self.node_name)
 
