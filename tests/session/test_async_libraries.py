@@ -189,3 +189,18 @@ def test_a_cancel_scope_stops_an_endless_stream(session, run):
         assert session.stats()["running"] == 0
 
     run(main)
+
+
+def test_a_kernel_on_a_worker_can_run_a_loop_of_its_own(session, run):
+    @fx.op(expensive=True)
+    def plain():
+        anyio.run(anyio.sleep, 0)
+        asyncio.run(anyio.sleep(0))
+
+    nodes = [plain(), fx.op(expensive=True, limit=1)(plain.fn)()]
+
+    async def main():
+        for node in nodes:
+            assert await session.run_async(node) is None
+
+    run(main)

@@ -70,6 +70,13 @@ def mark_blocked_loop(context: contextvars.Context) -> None:
         context.run(lowest_free_level.set, max(thread.level + 1, lowest_free_level.get()))
 
 
+def forget_async_library(context: contextvars.Context) -> None:
+    """`anyio.run` notes its library in the context, which is untrue of any other thread."""
+    sniffio = sys.modules.get("sniffio")
+    if sniffio and context.get(sniffio.current_async_library_cvar):
+        context.run(sniffio.current_async_library_cvar.set, None)
+
+
 class SessionLoops(ForkAware):
     def __init__(self) -> None:
         self._threads: dict[int, _LoopThread] = {}
@@ -84,10 +91,7 @@ class SessionLoops(ForkAware):
 
     def for_blocking_step(self, context: contextvars.Context) -> asyncio.AbstractEventLoop:
         """The loop for the coroutines that will run in `context`, which must not be entered."""
-        # anyio notes its library in the context, and kernels must not take this loop for Trio.
-        sniffio = sys.modules.get("sniffio")
-        if sniffio and context.get(sniffio.current_async_library_cvar):
-            context.run(sniffio.current_async_library_cvar.set, None)
+        forget_async_library(context)
         level = context.get(lowest_free_level, 0)
         with self._lock:
             if level not in self._threads:

@@ -44,6 +44,7 @@ from flowexec.scheduler.calls.styles import ON_LOOP, LoopCall
 from flowexec.scheduler.calls.subgraphs import SubgraphRun
 from flowexec.scheduler.frame import Agenda, Frame
 from flowexec.scheduler.hosting.kernels import HostedKernel
+from flowexec.scheduler.loops import forget_async_library
 from flowexec.scheduler.policies.policy_call import PolicyCall
 
 if TYPE_CHECKING:
@@ -175,6 +176,10 @@ class Step:
     def work_soon(self, work: Callable[[], None]) -> None:
         self.agenda.errands.append(work)
         self.bell.ring()
+
+    def as_job(self, work: Callable[[], None]) -> Job:
+        forget_async_library(context := self.context.copy())
+        return functools.partial(context.run, work)
 
     def submit(self, job: Job) -> None:
         self.runtime.workers.submit(job)
@@ -310,7 +315,7 @@ class Step:
         self.check_deadline(call)
 
     def _offload(self, call: Call | RegionCall) -> None:
-        job = self.running[call] = functools.partial(self.context.copy().run, call.run)
+        job = self.running[call] = self.as_job(call.run)
         self.submit(job)
 
     def _on_loop(self, action: Callable[..., None], *arguments: object) -> None:

@@ -83,7 +83,7 @@ class Attempt:
         step, call = self._step, self._call
         job: Job | None = None
         if on_a_worker:
-            job = self.job = functools.partial(self.context.copy().run, self._run)
+            job = self.job = step.as_job(self._run)
         step.running[self] = job
         self.request.when_over(self._stop)
         if self.failures:
