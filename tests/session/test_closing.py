@@ -264,3 +264,47 @@ def test_exit_waits_a_moment_to_close_a_busy_kernel(ending):
         {ending}
     """)
     assert output == "closed"
+
+
+def test_a_signals_handler_can_close_the_session_under_an_idle_loop():
+    script = """
+        import asyncio, selectors, signal
+
+        class Signalled(selectors.DefaultSelector):
+            def select(self, timeout=None):
+                if timeout is None:  # The loop has nothing more to do.
+                    signal.raise_signal(signal.SIGTERM)
+                    assert (events := super().select(0)), "it would sleep for ever"
+                    return events
+                return super().select(timeout)
+
+        @fx.op()
+        async def endless():
+            await asyncio.Event().wait()
+
+        with fx.Graph() as g:
+            node, session = endless(), fx.Session(g)
+        signal.signal(signal.SIGTERM, lambda *_: session.close(drain=0))
+        try:
+            asyncio.SelectorEventLoop(Signalled()).run_until_complete(session.run_async(node))
+        except fx.OpError as error:
+            print(error.code.name)
+    """
+    assert run_python(script).split() == ["CANCELLED"]
+
+
+def test_a_callback_kernel_may_end_after_its_callers_loop_has_closed(graph):
+    gate, loop = Gate("callback"), asyncio.new_event_loop()
+    session = fx.Session(graph)
+    step = session.run_async(gate(fx.constant(1)))
+
+    async def begin():
+        step.send(None).add_done_callback(print)  # As a task does, when it waits.
+
+    loop.run_until_complete(begin())
+    loop.close()
+    gate.finish()
+    assert gate.ended.done()
+    step.close()
+    session.close()
+    assert gate.closes == 1

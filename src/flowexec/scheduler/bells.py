@@ -60,11 +60,13 @@ class LoopBell:
             waiter = self.listeners.pop()
         except IndexError:
             return
-        if threading.get_ident() == self.thread:
-            _resolve(waiter)
-        else:
-            with contextlib.suppress(RuntimeError):  # The loop has closed, and the driver with it.
+        try:
+            if threading.get_ident() == self.thread:
+                _resolve(waiter)
+            else:
                 self.loop.call_soon_threadsafe(_resolve, waiter)
+        except RuntimeError:
+            pass  # The loop has closed, and the driver with it.
 
     async def wait(self, has_news: Callable[[], bool], until: float | None) -> None:
         waiter = self.loop.create_future()

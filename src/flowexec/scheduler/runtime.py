@@ -8,6 +8,7 @@ so that happens exactly once, and needs no lock that a finalizer could deadlock 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import threading
 from collections.abc import Mapping
@@ -123,6 +124,9 @@ class Runtime(ForkAware):
         for step in self.unfinished_steps():
             if not step.failures:
                 step.fail(cancelled_by_close())
+                if step.is_awaited:  # A signal's handler is on the loop's thread, yet must wake it.
+                    with contextlib.suppress(RuntimeError):
+                        step.loop.call_soon_threadsafe(step.bell.ring)
 
     def has_closed_kernels(self) -> bool:
         if len(self._closings) < len(self._kernels):
