@@ -13,6 +13,7 @@ import pytest
 import flowexec as fx
 from flowexec.testing import ManualKernel
 from support.gates import Gate, in_thread, until
+from support.processes import run_python
 
 
 @fx.op(inputs=["x: int32[]"], outputs=["y: int32[]"])
@@ -289,3 +290,29 @@ def test_bad_arguments_are_refused_at_once(double, method, items, options, messa
 def test_map_points_an_async_source_to_map_async(double):
     with pytest.raises(fx.InvalidArgumentError, match="use map_async"):
         double.map(as_async([]))
+
+
+def test_a_forked_child_cannot_wait_for_its_parents_steps():
+    script = """
+        import asyncio, os, signal, warnings
+
+        @fx.op(inputs=["x: int32[]"], outputs=["y: int32[]"])
+        async def endless_at_zero(x):
+            return x or await asyncio.Event().wait()
+
+        with fx.Graph() as g:
+            x = fx.placeholder("int32", [])
+            f = fx.Session(g).compile(endless_at_zero(x), [x])
+        begun, fresh = f.map([0, 1], ordered=False), f.map([2])
+        next(begun)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if not os.fork():
+            signal.alarm(5)
+            try:
+                next(begun)
+            except fx.FailedPreconditionError:
+                print("refused", *fresh, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_python(script).split() == ["refused", "2"]

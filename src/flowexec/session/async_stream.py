@@ -69,6 +69,7 @@ class AsyncStream(AsyncIterator[Any]):
 
     async def _wait_for_news(self) -> None:
         window, bell = self._window, awaited_bell()
+        window.check_process()
         window.wake = bell.ring
         if not self._has_async_items:
             top_up(window, self._items)

@@ -25,6 +25,7 @@ class Stream(Iterator[Any]):
 
     def __next__(self) -> Any:
         window, bell = self._window, ThreadBell()
+        window.check_process()
         window.wake = bell.ring
         try:
             top_up(window, self._items)

@@ -7,12 +7,13 @@ except that a step that ends, on any thread, makes two atomic changes and calls 
 from __future__ import annotations
 
 import functools
+import os
 from collections import deque
 from collections.abc import Callable, Sized
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeAlias
 
-from flowexec.core.errors import OpError
+from flowexec.core.errors import FailedPreconditionError, OpError
 from flowexec.core.options import checked_count
 
 
@@ -49,9 +50,17 @@ class Window:
         self._steps: dict[int, Pending] = {}  # by item, until the result is taken
         self._ended: deque[int] = deque()  # in the order that they ended, if results are unordered
         self._started = 0
+        self._process = os.getpid()
         self._wants_items = True
         self._source_error: BaseException | None = None
         self._bar = _progress_bar(items) if shows_progress else None
+
+    def check_process(self) -> None:
+        """Steps do not survive `fork`, so a child would wait for its parent's for ever."""
+        if not self._steps:
+            self._process = os.getpid()
+        elif self._process != os.getpid():
+            raise FailedPreconditionError("this stream's steps are in the process that forked")
 
     def has_room(self) -> bool:
         return self._wants_items and len(self._steps) < self._size
