@@ -169,3 +169,33 @@ async def test_stats_count_every_way_into_a_step_and_out_of_it(session):
         "cache_hits": 0,
         "batch_sizes": {},
     }
+
+
+async def test_the_worker_that_a_nested_run_adds_is_its_own(graph):
+    """The only worker, and the next kernel in line, need the loop that the nested run blocks."""
+    blocks_the_loop, has_a_worker = threading.Event(), threading.Event()
+
+    @fx.op()
+    async def on_loop():
+        pass
+
+    @fx.op(expensive=True)
+    def on_worker():
+        pass
+
+    @fx.op(expensive=True)
+    def needs_the_loop():
+        has_a_worker.set()
+        blocks_the_loop.wait()
+        session.run(inner_on_loop)
+
+    @fx.op()
+    async def needs_a_worker():
+        has_a_worker.wait()
+        blocks_the_loop.set()
+        session.run(inner_on_worker, timeout=5)
+
+    inner_on_loop, inner_on_worker = on_loop(), on_worker()
+    async with fx.Session(graph, threads=1) as session:
+        nodes = [needs_the_loop(), needs_the_loop(), needs_a_worker()]
+        assert await in_thread(session.run, nodes) == [None] * 3

@@ -37,11 +37,15 @@ class WorkerPool(ForkAware):
         self._threads = 0
         self._idle = 0
 
-    def submit(self, job: Job) -> None:
-        """Queue `job`, which must not raise."""
+    def submit(self, job: Job, is_urgent: bool = False) -> None:
+        """Queue `job`, which must not raise. An urgent one is exempt, and goes first."""
         with self._lock:
-            self._queue.append(job)
             self._unfinished.add(job)
+            if is_urgent:
+                self._exempt.add(job)
+                self._queue.appendleft(job)
+            else:
+                self._queue.append(job)
             self._changed.notify()
             self._staff()
 

@@ -44,7 +44,7 @@ from flowexec.scheduler.calls.styles import ON_LOOP, LoopCall
 from flowexec.scheduler.calls.subgraphs import SubgraphRun
 from flowexec.scheduler.frame import Agenda, Frame
 from flowexec.scheduler.hosting.kernels import HostedKernel
-from flowexec.scheduler.loops import forget_async_library
+from flowexec.scheduler.loops import forget_async_library, lowest_free_level
 from flowexec.scheduler.policies.policy_call import PolicyCall
 
 if TYPE_CHECKING:
@@ -105,6 +105,11 @@ class Step:
     def enclosing_call(self) -> Call | None:
         """That of the kernel in which the step was started."""
         return self.context.get(running_call)  # type: ignore[return-value]
+
+    @property
+    def level(self) -> int:
+        """That of the session's loop that it may use. It holds up those below."""
+        return self.context.get(lowest_free_level, 0)
 
     def has_stopped(self) -> bool:
         return bool(self.failures) or self.is_overdue()
@@ -182,9 +187,8 @@ class Step:
         return functools.partial(context.run, work)
 
     def submit(self, job: Job) -> None:
-        self.runtime.workers.submit(job)
-        if self.enclosing_call:  # The kernel that started this step may hold a worker.
-            self.runtime.workers.exempt(job)
+        # The kernel that started this step may hold a worker, or a loop that the workers wait for.
+        self.runtime.workers.submit(job, is_urgent=self.enclosing_call is not None)
 
     # From the driver
 
