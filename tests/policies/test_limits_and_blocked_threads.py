@@ -1,6 +1,7 @@
 """A run that holds up a call with a slot must not wait for that slot, however it came to."""
 
 import asyncio
+import contextvars
 import threading
 
 import pytest
@@ -132,3 +133,36 @@ async def test_a_blocking_run_does_not_wait_for_a_coroutine_left_on_its_loop(
     finally:
         may_end.set()
     await until(lambda: ended)
+
+
+@pytest.mark.parametrize("holder_is", ["on a blocked loop", "in a nested run"])
+async def test_a_run_holds_up_whatever_waits_for_the_loop_that_it_blocks(session, x, holder_is):
+    """A run that blocks the session's loop has queued. Then the slot's holder needs that loop."""
+    limit, has_slot, has_queued = fx.Limit(1), Signal(), Signal()
+    on_session_loop = op_from("coroutine", lambda x: x)(x)
+    limited = op_from("inline", lambda x: -x, limit=limit)(x)
+    tell = op_from("inline", lambda x: has_queued.set() or x)(x)
+    nesting = op_from("coroutine", lambda value: session.run([limited, tell], {x: value})[0])(x)
+
+    def use_the_loop(value):
+        has_slot.set()
+        has_queued.result()
+        return session.run(on_session_loop, {x: value}, timeout=PATIENCE)
+
+    async def await_the_loop(value):
+        has_slot.set()
+        await has_queued
+        return await asyncio.get_running_loop().create_task(
+            block(value), context=contextvars.Context()
+        )
+
+    async def block(value):
+        return use_the_loop(value)
+
+    specs = {"inputs": ["value: float32[n]"], "outputs": ["y: float32[n]"], "limit": limit}
+    kernel = await_the_loop if holder_is == "on a blocked loop" else use_the_loop
+    holding = fx.op(**specs, expensive=kernel is use_the_loop)(kernel)
+    holder = await begun(session, holding(x), {x: [1]})
+    await has_slot
+    waiter = in_thread(session.run, nesting, {x: [2]})
+    assert [await holder, await waiter] == [1, -2]

@@ -14,13 +14,15 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 
 from flowexec.core.forks import ForkAware
-from flowexec.scheduler.loops import lowest_free_level, waiting_thread
+from flowexec.scheduler.loops import waiting_thread
 from flowexec.scheduler.policies.attempt import Attempt, Attempter
 from flowexec.scheduler.policies.request import Request
 from flowexec.scheduler.policies.sharing import SharedStep
 from flowexec.scheduler.step import Step
 
 _Granted = list[tuple[Request, Attempter]]
+
+_LOOK_SECONDS = 0.05
 
 
 class Slots(ForkAware):
@@ -48,9 +50,19 @@ class Slots(ForkAware):
         else:
             request.when_over(functools.partial(self._stop_waiting, request))
             self._note_held(request, request.step)
+            if request.step.level:
+                request.after(_LOOK_SECONDS, functools.partial(self._look_below, request))
 
     def _has_room(self) -> bool:
         return len(self._holders) - len(self._borrowers) < self._size
+
+    def _look_below(self, request: Request) -> None:
+        """It blocks a session's loop, which any step of a lower level may come to wait for."""
+        if request in self._waiting:
+            for step in request.step.runtime.unfinished_steps():
+                if step.level < request.step.level:
+                    self._note_held(request, step)
+            request.after(_LOOK_SECONDS, functools.partial(self._look_below, request))
 
     def _note_held(self, request: Request, step: Step) -> None:
         """`step` waits for `request`."""
@@ -79,7 +91,7 @@ class Slots(ForkAware):
         if thread is not None and not step.is_over:
             yield thread
             blocked |= {thread}
-        yield from (("loop", level) for level in range(step.context.get(lowest_free_level, 0)))
+        yield from (("loop", level) for level in range(step.level))
         if (call := step.enclosing_call) is None:
             return
         if isinstance(outer := call.step, Attempt):
@@ -147,4 +159,4 @@ def _needs(request: Request, attempter: Attempter) -> list[Hashable]:
         return [request]
     if not isinstance(step, SharedStep) and (step.is_awaited or style == "inline"):
         return [request, step.bell.thread if step.holds_a_loop else step]  # That is, its driver.
-    return [request, ("loop", step.context.get(lowest_free_level, 0))]
+    return [request, ("loop", step.level)]

@@ -26,14 +26,13 @@ _UNWANTED = CancelledError("no step waits for this call any more")
 
 def lane_of(step: Step) -> Lane:
     """Steps share only within a lane: a nested one may hold a loop, a worker or a slot."""
-    level = step.context.get(lowest_free_level, 0)
     if (call := step.enclosing_call) is None:
-        return level, False, None
+        return step.level, False, None
     while call is not None:
         if isinstance(call.step, Attempt) and call.step.has_a_slot and not call.ended:
-            return level, True, call.step.request
+            return step.level, True, call.step.request
         call = call.step.enclosing_call
-    return level, True, None
+    return step.level, True, None
 
 
 def shared_request(
@@ -97,7 +96,7 @@ class SharedStep(Step):
         self._rings = _Bell()
         super().__init__(sponsor.runtime, sponsor.kernels, None, self._rings)  # type: ignore[arg-type]
         self.context = contextvars.Context()
-        self.context.run(lowest_free_level.set, lane_of(sponsor)[0])
+        self.context.run(lowest_free_level.set, sponsor.level)
         self.has_driver = False
         self.callers = callers
         # By the requests, of this step or within it, that wait for a slot.
