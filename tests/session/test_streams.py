@@ -40,7 +40,8 @@ class Blocking:
         return self
 
     async def __anext__(self):
-        if (result := await in_thread(next, self.stream, None)) is None:
+        # In a list that is emptied: on Python 3.14 the future lasts until a collection.
+        if (result := (await in_thread(lambda: [next(self.stream, None)])).pop()) is None:
             raise StopAsyncIteration
         return result
 
