@@ -44,6 +44,7 @@ from flowexec.scheduler.calls.styles import ON_LOOP, LoopCall
 from flowexec.scheduler.calls.subgraphs import SubgraphRun
 from flowexec.scheduler.frame import Agenda, Frame
 from flowexec.scheduler.hosting.kernels import HostedKernel
+from flowexec.scheduler.loops import forget_async_library, lowest_free_level
 from flowexec.scheduler.policies.policy_call import PolicyCall
 
 if TYPE_CHECKING:
@@ -106,9 +107,9 @@ class Step:
         return self.context.get(running_call)  # type: ignore[return-value]
 
     @property
-    def origin(self) -> Step:
-        """The step that a caller started. Only a shared step has another."""
-        return self
+    def level(self) -> int:
+        """That of the session's loop that it may use. It holds up those below."""
+        return self.context.get(lowest_free_level, 0)
 
     def has_stopped(self) -> bool:
         return bool(self.failures) or self.is_overdue()
@@ -181,10 +182,13 @@ class Step:
         self.agenda.errands.append(work)
         self.bell.ring()
 
+    def as_job(self, work: Callable[[], None]) -> Job:
+        forget_async_library(context := self.context.copy())
+        return functools.partial(context.run, work)
+
     def submit(self, job: Job) -> None:
-        self.runtime.workers.submit(job)
-        if self.enclosing_call:  # The kernel that started this step may hold a worker.
-            self.runtime.workers.exempt(job)
+        # The kernel that started this step may hold a worker, or a loop that the workers wait for.
+        self.runtime.workers.submit(job, is_urgent=self.enclosing_call is not None)
 
     # From the driver
 
@@ -315,7 +319,7 @@ class Step:
         self.check_deadline(call)
 
     def _offload(self, call: Call | RegionCall) -> None:
-        job = self.running[call] = functools.partial(self.context.copy().run, call.run)
+        job = self.running[call] = self.as_job(call.run)
         self.submit(job)
 
     def _on_loop(self, action: Callable[..., None], *arguments: object) -> None:
