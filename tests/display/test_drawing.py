@@ -146,3 +146,9 @@ def test_the_readmes_drawing_is_current(tmp_path):
     subprocess.run([sys.executable, script, tmp_path / "g.svg"], check=True)
     fresh, saved = tmp_path / "g.svg", ROOT / "docs" / "drawing.svg"
     assert fresh.read_text("utf-8") == saved.read_text("utf-8"), "run `make docs`"
+
+
+def test_a_drawing_is_not_saved_under_another_formats_name(graph, tmp_path):
+    with pytest.raises(fx.InvalidArgumentError, match="a drawing is SVG"):
+        graph.show().save(tmp_path / "graph.png")
+    assert not list(tmp_path.iterdir())

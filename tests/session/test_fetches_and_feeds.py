@@ -129,3 +129,11 @@ def test_a_compiled_function_checks_every_call_however_many_have_passed(session)
     session.close()
     with pytest.raises(fx.FailedPreconditionError):
         function(data)
+
+
+def test_sessions_and_functions_say_what_they_are(session):
+    x = fx.placeholder("float32", ["n", 2], name="x")
+    assert repr(session.compile(-x, [x])) == "<CompiledFunction of ('x:0' float32[n, 2])>"
+    assert repr(session) == "<Session of <Graph of 2 nodes>>"
+    session.close()
+    assert repr(session).startswith("<Closed session")

@@ -57,3 +57,15 @@ def test_a_mask_of_infinities_passes_but_not_what_it_spoils(session):
         fx.InvalidArgumentError, match=r"node 'mask' .* 1 of the 2 values fed are NaN"
     ):
         session.run(weights, {mask: [np.nan, 0]})
+
+
+@pytest.mark.parametrize("policies", [{}, {"retries": 1}, {"batch": fx.Batch(1)}, {"cache": 2}])
+def test_no_fallback_hides_a_nan(graph, policies):
+    specs = {"inputs": ["x: float32[n]"], "outputs": ["y: float32[n]"]}
+    spoil = fx.op(**specs, pure=True, fallback=lambda x: x, **policies)(lambda x: x * np.nan)
+    y = spoil([1], name="spoil")
+    with (
+        fx.Session(graph, check_numerics=True) as session,
+        pytest.raises(fx.InvalidArgumentError, match=r"'spoil'.*it made a NaN"),
+    ):
+        session.run(y)

@@ -49,6 +49,8 @@ class Drawing:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an SVG file, whose colours follow the system's theme."""
+        if Path(path).suffix.lower() not in (".svg", ""):
+            raise InvalidArgumentError(f"a drawing is SVG, so cannot be saved as {path}")
         write_atomically(Path(path), self._svg.standalone().encode())
 
     def __repr__(self) -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from flowexec.compiler.explain import explain
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.graph.tensor import type_of
 from flowexec.scheduler.background import BackgroundStep
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.async_stream import AsyncStream
@@ -47,6 +48,10 @@ class CompiledFunction(Generic[Result]):
         self._shortcut: Shortcut = no_shortcut
         if timeout is None and isinstance(executable, Executable) and executable.direct is not None:
             self._shortcut = make_shortcut(executable.plan, executable.feeds, self._runtime)
+
+    def __repr__(self) -> str:
+        inputs = [f"{x.name!r} {type_of(x)}" for x in self._executable.feeds.tensors]
+        return f"<CompiledFunction of ({', '.join(inputs)})>"
 
     def __call__(
         self, *inputs: Any, timeout: float | None = None, trace: Recorder | None = None

@@ -111,6 +111,9 @@ class Session:
             raise InvalidArgumentError("rerun does nothing without a cluster")
         shutdown.close_when_abandoned(self, self._runtime)
 
+    def __repr__(self) -> str:
+        return f"<{'Closed session' if self._runtime.closed else 'Session'} of {self._graph!r}>"
+
     @property
     def graph(self) -> Graph:
         """The graph that it runs, including nodes added since."""

@@ -10,6 +10,7 @@ from flowexec.core.errors import DeadlineExceededError, InvalidArgumentError, Un
 from flowexec.core.policies import Policies
 from flowexec.scheduler.hosting.contract import is_breach
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
+from flowexec.scheduler.watching.numerics import is_finding
 
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 1.0
@@ -46,7 +47,8 @@ def _is_worth_retrying(outcome: Outcome, policies: Policies) -> bool:
 def with_fallback(policies: Policies, fallback: Stage, inner: Stage, request: Request) -> None:
     def on_end(outcome: Outcome) -> None:
         is_spent = isinstance(outcome, DeadlineExceededError) and time.monotonic() >= budget_ends
-        is_wanted = not (request.step.failures or request.is_overdue())
+        is_found = request.watch is not None and is_finding(outcome)
+        is_wanted = not (request.step.failures or request.is_overdue() or is_found)
         if is_wanted and (is_spent or _is_among(outcome, policies.fallback_on)):
             request.step.runtime.counters.add("fallbacks")
             fallback(request)

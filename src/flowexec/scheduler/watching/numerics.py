@@ -30,10 +30,17 @@ def check_outputs(node: Node, inputs: Sequence[Array], outputs: Sequence[Array])
             count = _count(test, output)
             if count and not any(_count(excuse, x) for x in inputs for excuse in excuses):
                 first = np.argwhere(test(on_host(output)))[0].tolist()
-                raise InvalidArgumentError(
+                error = InvalidArgumentError(
                     f"it made {kind}: {count} of the {output.size} values of output {index},"
                     f" the first at {first}"
                 )
+                error.__dict__["_is_finding"] = True
+                raise error
+
+
+def is_finding(error: object) -> bool:
+    """Whether it comes of the check alone, so that no policy should answer it."""
+    return hasattr(error, "_is_finding")
 
 
 _KINDS: list[tuple[str, np.ufunc, list[np.ufunc]]] = [
