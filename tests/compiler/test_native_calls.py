@@ -314,3 +314,25 @@ def test_only_the_gil_lets_small_calls_share_an_arena(session, monkeypatch, has_
     x = fx.placeholder("float32", [2, 2])
     assert session.compile(x @ x @ x, [x])(np.ones((2, 2))).tolist() == [[4, 4]] * 2
     assert call._shared_arena().any() == has_gil
+
+
+def test_a_function_that_is_one_native_call_checks_and_orders_its_feeds_every_time(session):
+    a, b = (fx.placeholder("float32", ["n"], name=name) for name in "ab")
+    f = session.compile([b - a, b * 2], [a, b])
+    one, three = np.ones(1, "float32"), np.full(3, 3, "float32")
+    for _ in range(3):
+        results = f(three, three * 2)
+        assert type(results) is list
+        assert [x.tolist() for x in results] == [[3, 3, 3], [12, 12, 12]]
+        assert f(three.astype(">f4"), [1, 1, 1])[0].tolist() == [-2, -2, -2]
+        with pytest.raises(fx.InvalidArgumentError, match="n is 1 elsewhere"):
+            f(one, three)
+
+
+def test_a_feed_that_a_native_call_does_not_read_is_still_checked(session):
+    used, unused = (fx.placeholder("float32", ["n"]) for _ in range(2))
+    f, x = session.compile(used + 1, [used, unused]), np.ones(2, "float32")
+    for _ in range(3):
+        assert f(x, x).tolist() == [2, 2]
+        with pytest.raises(fx.InvalidArgumentError, match="n is 2 elsewhere"):
+            f(x, x[:1])

@@ -89,6 +89,17 @@ class Routine:
             )
         return self._compile("\n    ".join(lines) + "\n")
 
+    def sole_call(
+        self, inputs: Sequence[Value], outputs: Sequence[Value]
+    ) -> tuple[NativeCall, list[int]] | None:
+        """If one native call takes all of `inputs` and gives `outputs`: it, and their order."""
+        if len(self._statements) != 1 or not self.segments:
+            return None
+        ((name, segment),) = self.segments.items()
+        if set(segment.inputs) != set(inputs) or segment.outputs != list(outputs):
+            return None
+        return self._namespace[name], list(map(inputs.index, segment.inputs))
+
     def _write_body(
         self,
         inputs: Sequence[Value],

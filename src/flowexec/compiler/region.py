@@ -31,7 +31,7 @@ class Region:
         self.needs_sizes = any(x.builtin and x.builtin.needs_sizes for x in self.instructions)
         self.routine = Routine(inputs, statements, outputs, sealed)
         self._fn = self.routine.fn
-        self.inputs = inputs
+        self.inputs, self.outputs = inputs, outputs
         self._verdicts: Memo[bool] = Memo()
 
     def run(

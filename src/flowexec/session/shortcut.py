@@ -22,7 +22,7 @@ Shortcut = Callable[[Sequence[Any]], list[Array] | None]
 _SOURCE = """
 def shortcut(inputs):
     if len(inputs) == {count}:
-        [{names}] = inputs
+        [{names}] = inputs{native_first}
         if {are_arrays} ({shapes}) in accepted:
             try:
                 if (results := run([{names}], None, cancellation)) is not None:
@@ -31,6 +31,13 @@ def shortcut(inputs):
                 pass
             raise cancelled_by_close()
 """
+# `repeat` makes those checks itself, against the last shapes that passed them.
+_NATIVE_FIRST = """
+        try:
+            if results := native.repeat({names}):
+                return results
+        except MemoryError:  # The general way names the node.
+            pass"""
 
 
 def no_shortcut(inputs: Sequence[Any]) -> None:
@@ -42,7 +49,11 @@ def make_shortcut(plan: Plan, feeds: FeedChecker, runtime: Runtime) -> Shortcut:
     if plan.direct is None or plan.direct.needs_sizes or plan.guards:
         return no_shortcut
     names = [f"x{index}" for index in range(len(feeds.tensors))]
+    region = plan.direct
+    native, order = region.routine.sole_call(region.inputs, region.outputs) or (None, [])
+    in_order = ", ".join(names[index] for index in order)
     source = _SOURCE.format(
+        native_first=_NATIVE_FIRST.format(names=in_order) if native else "",
         count=len(names),
         names=", ".join(names),
         are_arrays="".join(f"type({x}) is ndarray and {x}.dtype is {x}_dtype and " for x in names),
@@ -53,8 +64,9 @@ def make_shortcut(plan: Plan, feeds: FeedChecker, runtime: Runtime) -> Shortcut:
         "accepted": feeds.accepted,
         "cancellation": runtime.cancellation,
         "cancelled_by_close": cancelled_by_close,
+        "native": native,
         "ndarray": np.ndarray,
-        "run": plan.direct.run,
+        "run": region.run,
         **{f"{x}_dtype": tensor.dtype for x, tensor in zip(names, feeds.tensors, strict=True)},
     }
     exec(compile(source, "<flowexec shortcut>", "exec"), namespace)
