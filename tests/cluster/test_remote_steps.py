@@ -12,6 +12,7 @@ from distributed import Client, get_worker
 
 import flowexec as fx
 from support.clusters import compiled, held_op, tell, visit
+from support.gates import until
 
 SCALAR = {"inputs": ["x: int64[]"], "outputs": ["y: int64[]"]}
 
@@ -172,6 +173,16 @@ def test_more_steps_wait_at_once_than_the_cluster_has_threads(function_of, desk)
         for visitor in [desk.next() for _ in range(12)]:
             visitor.let_go()
         assert results.result() == [2 * x for x in range(12)]
+
+
+async def test_the_cluster_forgets_finished_steps_and_the_last_one_too(client, function_of):
+    @fx.op(**SCALAR)
+    def same(x):
+        return x
+
+    f = function_of(same)
+    assert [f(x) for x in range(3)] == [0, 1, 2]
+    await until(lambda: not client.cluster.scheduler.tasks)
 
 
 def test_short_steps_share_tasks_and_fail_alone(function_of):

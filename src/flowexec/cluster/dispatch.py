@@ -39,6 +39,8 @@ _MOST_STEPS, _MOST_BYTES = 256, 2**20
 _LINGER_SECONDS = 0.001
 _FIRST_PEEK_SECONDS, _LONGEST_PEEK_SECONDS = 0.1, 0.5
 _CENSUS_SECONDS = 1.0
+# How long the release of a finished task waits to leave with the next task.
+_HOLD_SECONDS = 0.005
 
 
 @dataclass(eq=False)
@@ -90,6 +92,7 @@ class Dispatcher:
         self._stopping: dict[Ticket, bool] = {}  # whether each is late, rather than cancelled
         self._tasks: set[_Task] = set()
         self._errands: set[asyncio.Task[Any]] = set()
+        self._spent: dict[Any, asyncio.TimerHandle] = {}  # Dask's futures, yet to be released
         self._has_census = False
 
     # From any thread. They raise `RuntimeError` if the client's loop has closed.
@@ -184,6 +187,8 @@ class Dispatcher:
             ticket.task = task
         orders = [ticket.order() for ticket in task.unanswered.values()]
         job = Job(task.key, self._session, route.shipments, route.plan, route.needs_token, orders)
+        for spent in list(self._spent):
+            self._release(spent)
         future = self._client.submit(run_job, job, key=task.key, retries=0)
         report = self._spawn(_report_of(future))
         helpers: list[asyncio.Future[Any]] = [asyncio.ensure_future(task.is_answered.wait())]
@@ -200,11 +205,19 @@ class Dispatcher:
         finally:
             for helper in helpers:
                 helper.cancel()
-            # The client joins its gathers, so cancelling `report` would cancel those of others.
-            if future.status == "finished" and not report.done():
+            if report.done():
+                # After each message the client is silent for 10 ms, so a release sent by itself
+                # would hold up the caller's next step.
+                self._spent[future] = self.loop.call_later(_HOLD_SECONDS, self._release, future)
+            elif future.status == "finished":
+                # The client joins its gathers, so cancelling `report` would cancel those of others.
                 report.add_done_callback(lambda _: future.release())
             else:
                 future.release()
+
+    def _release(self, spent: Any) -> None:
+        self._spent.pop(spent).cancel()
+        spent.release()
 
     def _take(self, task: _Task, route: Route, report: Report) -> None:
         with self._counters._lock:
