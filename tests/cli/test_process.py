@@ -33,13 +33,7 @@ def test_ctrl_c(graph):
     fx.negative(fx.placeholder("int64", name="x"))
     graph.save("m.pb")
     os.mkfifo("x.npy")
-    # A background job starts with SIGINT ignored, and its children inherit that.
-    as_in_a_terminal = (
-        "import runpy, signal\n"
-        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "runpy.run_module('flowexec', run_name='__main__')"
-    )
-    words = [sys.executable, "-c", as_in_a_terminal, "run", "m.pb", "--feed", "x=x.npy"]
+    words = [*COMMAND, "run", "m.pb", "--feed", "x=x.npy"]
     # Opening the pipe waits until the command is reading its feed.
     with subprocess.Popen(words, stderr=subprocess.PIPE) as process, open("x.npy", "wb"):
         process.send_signal(signal.SIGINT)

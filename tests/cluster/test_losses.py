@@ -86,7 +86,6 @@ def test_ctrl_c_stops_the_step_and_a_forked_child_is_refused(client):
                 await asyncio.Event().wait()
             return 7
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         with fx.Graph() as graph:
             session = fx.Session(graph, cluster=Client({client.scheduler.address!r}))
             try:

@@ -212,7 +212,6 @@ async def test_one_exception_raised_in_two_steps_is_not_shared(session, start):
 def test_ctrl_c_stops_a_blocking_step():
     output = run_python("""
         import asyncio, signal, threading
-        signal.signal(signal.SIGINT, signal.default_int_handler)
 
         @fx.op()
         async def forever():

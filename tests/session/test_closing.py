@@ -199,7 +199,6 @@ def test_ctrl_c_stops_a_blocking_caller_and_skips_the_drain(interrupt, work):
         import _thread, signal, threading
         from flowexec.session import session
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         session._DRAIN_SECONDS = 600
         started = threading.Event()
 
