@@ -9,7 +9,7 @@ import flowexec as fx
 
 pytest.importorskip("tokenizers", reason="the example needs the examples extra")
 
-from sentence_encoder import embed
+from sentence_encoder import embed, encode, pool, tokenize
 from sentence_model import ModelError, load_model
 from support.tiny_bert import CONFIG, embed_in_numpy, write_model
 
@@ -28,6 +28,19 @@ OTHER_SIZES = {
 
 def embeddings_from(folder):
     return embed(fx.placeholder("string", ["batch"], name="texts"), load_model(folder))
+
+
+def test_the_encoder_can_be_batched_with_or_without_its_tokenizer(session, tmp_path):
+    config, weights = write_model(tmp_path)
+    model, texts = load_model(tmp_path), fx.placeholder("string", ["batch"])
+    ids, mask = (fx.ensure_shape(x, ["batch", "seq"]) for x in tokenize(texts, model=model))
+    whole = fx.batched(lambda x: pool(encode(*(y := tokenize(x, model=model)), model), y[1]), texts)
+    padded = fx.batched(
+        lambda ids, mask: pool(encode(ids, mask, model), mask), [ids, mask], pad={"seq": 0}
+    )
+    want = [embed_in_numpy(text, config, weights) for text in TEXTS]
+    for got in session.run([whole, padded], {texts: TEXTS}):
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("optimize", [True, False])

@@ -13,6 +13,12 @@ ASSIGNMENTS = [{"n": a, "m": b} for a, b in itertools.product(range(5), repeat=2
 polynomials = st.builds(lambda a, b, c, e: a * n * m + b * n + c * m + e, *[st.integers(-3, 4)] * 4)
 
 
+@given(polynomials, polynomials)
+def test_a_quotient_undoes_a_product_and_is_never_inexact(a, b):
+    assert d.quotient(d.multiply(a, b), b) == (None if b == 0 else a)
+    assert (result := d.quotient(a, b)) is None or d.multiply(result, b) == a
+
+
 @pytest.mark.parametrize(
     ("written", "shown"),
     [

@@ -105,7 +105,7 @@ async def test_it_nests_with_itself_and_with_control_flow(session, x, mode):
 
 def test_a_result_with_other_rows_fails(session, x):
     with pytest.raises(fx.InternalError, match="a row for each of the 2"):
-        session.run(fx.batched(lambda x: x[1:], [x], 2), {x: [1, 2]})
+        session.run(fx.batched(lambda x: x[1:], [x], 2, allow_mixing=True), {x: [1, 2]})
 
 
 def test_numerics_are_checked_inside(graph, x):

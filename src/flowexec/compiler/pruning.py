@@ -11,7 +11,7 @@ from flowexec.core.kernel import KernelDef
 from flowexec.core.registry import REGISTRY
 from flowexec.devices import CPU, Unplaced
 from flowexec.graph.node import Node, node_error, node_names
-from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.subgraph import Subgraph, nodes_needed_by
 from flowexec.graph.tensor import Tensor
 
 
@@ -64,28 +64,12 @@ def prune(
     )
 
 
-def nodes_needed_by(
-    fetches: Sequence[Tensor], targets: Sequence[Node], fed: set[Tensor]
-) -> list[Node]:
-    needed: set[Node] = set()
-    pending = [*targets, *(tensor.node for tensor in fetches if tensor not in fed)]
-    while pending:
-        node = pending.pop()
-        if node not in needed:
-            needed.add(node)
-            pending += [tensor.node for tensor in node.inputs if tensor not in fed]
-            if node.op != "Placeholder":
-                pending += node.control_inputs
-    return sorted(needed, key=lambda node: node._index)
-
-
 def _obstacles(nodes: Sequence[Node]) -> Iterator[Node]:
     for node in nodes:
         if node._def.obstacle is not None:
             yield node
         for attr in node._def.function_attrs:
-            inner: Subgraph = node._attrs[attr]
-            yield from _obstacles(nodes_needed_by(inner.outputs, inner.targets, set(inner.inputs)))
+            yield from _obstacles(node._attrs[attr].needed_nodes())
 
 
 def _refusal(blocked: Sequence[Node]) -> OpError:

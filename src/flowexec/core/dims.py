@@ -176,6 +176,22 @@ def divide(dim: Dim, divisor: int) -> Dim:
     return _collect((monomial, factor // divisor) for monomial, factor in _terms_of(dim))
 
 
+def quotient(dim: Dim, divisor: Dim) -> Dim:
+    """Return the dimension whose product with `divisor` is `dim`, or None if there is none."""
+    if divisor is None or divisor == 0:
+        return None
+    (names, factor), *_ = _terms_of(divisor)
+    result: Dim = 0
+    while dim:  # Long division: each turn cancels the leading term.
+        (own_names, own_factor), *_ = _terms_of(dim)
+        if own_factor % factor or Counter(names) - Counter(own_names):
+            return None
+        rest = tuple((Counter(own_names) - Counter(names)).elements())
+        term = _collect([(rest, own_factor // factor)])
+        result, dim = add(result, term), subtract(dim, multiply(term, divisor))
+    return None if dim is None else result
+
+
 def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     """`dim` with the names in `sizes` replaced."""
     if not isinstance(dim, Symbolic):

@@ -56,6 +56,10 @@ class Subgraph(Graph, Function):
         self.inputs += map(self._capture, captured)
         self._outer = None
 
+    def needed_nodes(self) -> list[Node]:
+        """Return the nodes that one run of it computes, in an order that they could run in."""
+        return nodes_needed_by(self.outputs, self.targets, set(self.inputs))
+
     def outputs_given(self, inputs: Sequence[Facts]) -> list[Facts]:
         """What is known of the outputs, once more is known of the inputs."""
         known = dict(zip(self.inputs, inputs, strict=True))
@@ -129,6 +133,21 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
         yield node
         for subgraph in subgraphs(node):
             yield from all_nodes(subgraph)
+
+
+def nodes_needed_by(
+    fetches: Sequence[Tensor], targets: Sequence[Node], fed: set[Tensor]
+) -> list[Node]:
+    needed: set[Node] = set()
+    pending = [*targets, *(tensor.node for tensor in fetches if tensor not in fed)]
+    while pending:
+        node = pending.pop()
+        if node not in needed:
+            needed.add(node)
+            pending += [tensor.node for tensor in node.inputs if tensor not in fed]
+            if node.op != "Placeholder":
+                pending += node.control_inputs
+    return sorted(needed, key=lambda node: node._index)
 
 
 def all_captures(*subgraphs: Subgraph) -> list[Tensor]:

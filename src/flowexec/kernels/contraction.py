@@ -56,6 +56,14 @@ def _labels(term: str, rank: int) -> _Labels:
     return [*head, *range(-spare, 0), *tail]
 
 
+def axis_labels(equation: str | bytes, ranks: Sequence[int]) -> tuple[list[_Labels], _Labels]:
+    """Return the labels of each input's axes, and those of the output's."""
+    terms, output = _parse(equation, len(ranks))
+    inputs = list(map(_labels, terms, ranks))
+    spare = max(sum(isinstance(label, int) for label in labels) for labels in inputs)
+    return inputs, _labels(output, len(output.replace(".", "")) + spare)
+
+
 def _result_shape(terms: Sequence[str], output: str, shapes: Sequence[Shape]) -> Shape:
     sizes: dict[str, Dim] = {}
     middle = SCALAR  # what the ellipsis stands for

@@ -183,6 +183,8 @@ def _batched(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str
     for key in ("max_size", "max_wait", "pad_names", "pad_values"):
         stored = REGISTRY.op("Batched").attrs[key], _required(caller, entry, key)
         settings[key] = restore_attr(*stored, notes.get(key))
+    attrs = caller.attrs_of(entry)
+    settings["allow_mixing"] = "allow_mixing" in attrs and attrs["allow_mixing"].b
     count = len(_required(caller, entry, "Trows").list.type)
     rows, others = inputs[:count], inputs[count:]
     facts = [*(with_any_rows(x, f"{name}/body/") for x in rows), *(x._facts for x in others)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -15,16 +15,22 @@ from flowexec.core.patterns import ShapePattern
 from flowexec.core.policies import Batch
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import all_or_nothing
-from flowexec.graph.node import Node
+from flowexec.graph.node import Node, node_error
 from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.control import holding
 from flowexec.kernels.control.holding import Results
 from flowexec.kernels.control.rows import OfSeveral, RowsKernel, build_body, define_op
 
+if TYPE_CHECKING:
+    from flowexec.kernels.mixing.values import Mixed
+
 
 class Batched(RowsKernel):
-    """It only describes the node. The session's scheduler joins the calls, and runs the body."""
+    """It only describes the node. The session's scheduler joins the calls, and runs the body.
+
+    Only a saved graph can hold a body that would mix rows. It `runs_alone`, once for each call.
+    """
 
     repeats = False
     is_shared = True
@@ -33,6 +39,14 @@ class Batched(RowsKernel):
         self, attrs: Mapping[str, Any], inputs: Sequence[Shape], bodies_need_sizes: bool
     ) -> None:
         self.batch, self.inputs, self.outputs = _declarations(attrs)
+        self.runs_alone = _mixing(attrs["body"], len(attrs["Trows"]), attrs) is not None
+
+
+def _mixing(body: Subgraph, joined: int, settings: Mapping[str, Any]) -> Mixed | None:
+    """Return the node of a finished body that would mix rows, unless that is allowed."""
+    from flowexec.kernels.mixing.analysis import find_mixing  # Few programs need all its rules.
+
+    return None if settings["allow_mixing"] else find_mixing(body, joined, settings["pad_names"])
 
 
 def _declarations(attrs: Mapping[str, Any]) -> tuple[Batch, list[Declared], list[Declared]]:
@@ -60,6 +74,7 @@ define_op(
     "max_wait: float",
     "pad_names: list(string) = []",
     "pad_values: list(tensor) = []",
+    "allow_mixing: bool = false",
     one_at_a_time=False,
 )
 
@@ -101,6 +116,7 @@ def batched(
     max_wait: float = ...,
     *,
     pad: Mapping[str, Any] | None = None,
+    allow_mixing: bool = False,
     name: str | None = None,
 ) -> Results: ...
 
@@ -113,6 +129,7 @@ def batched(
     max_wait: float = ...,
     *,
     pad: Mapping[str, Any] | None = None,
+    allow_mixing: bool = False,
     name: str | None = None,
 ) -> Results: ...
 
@@ -124,12 +141,14 @@ def batched(
     max_wait: float = Batch.max_wait,
     *,
     pad: Mapping[str, Any] | None = None,
+    allow_mixing: bool = False,
     name: str | None = None,
 ) -> Any:
     """What `fn(*inputs)` builds, run once for the rows of several concurrent steps.
 
-    `fn` is called once, now, and must treat each row by itself. It returns tensors with a row for
-    each one given, alone or in lists, tuples and dicts. See `fx.Batch` for the other arguments.
+    `fn` is called once, now. It returns tensors with a row for each one given, alone or in lists,
+    tuples and dicts. It is refused if a row could depend on the other rows, their order or their
+    number, unless `allow_mixing` is set. See `fx.Batch` for the other arguments.
     """
     with all_or_nothing("Batched", name, inputs):
         holding.require_callable(fn=fn)
@@ -144,5 +163,27 @@ def batched(
             "max_wait": max_wait,
             "pad_names": list(fillers),
             "pad_values": list(map(np.asarray, fillers.values())),
+            "allow_mixing": allow_mixing,
         }
-        return results(add_batched(joined, [], body, settings, name))
+        return results(_add_unless_mixing(joined, body, settings, name))
+
+
+def _add_unless_mixing(
+    joined: Sequence[Tensor], body: Subgraph, settings: Mapping[str, Any], name: str | None
+) -> Node:
+    try:
+        node = add_batched(joined, [], body, settings, name)
+    except InvalidArgumentError as error:
+        # A result of the wrong shape is best told of the node that made it so.
+        has_rows = any(x.shape.rank != 0 for x in joined)
+        if has_rows and error.node_name is None and (mixed := _mixing(body, len(joined), settings)):
+            reason = f"this node cannot be in fx.batched: {mixed.reason}; {error}"
+            raise node_error(mixed.node, InvalidArgumentError(reason), "build") from None
+        raise
+    if mixed := _mixing(body, len(joined), settings):
+        reason = (
+            f"this node cannot be in fx.batched: {mixed.reason}. Move it out of the function, or"
+            " pass allow_mixing=True if a request's result may depend on those that share its batch"
+        )
+        raise node_error(mixed.node, InvalidArgumentError(reason), "build")
+    return node

@@ -1,0 +1,82 @@
+"""Arithmetic on shapes, which follows the number of rows through each element that it reaches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.dtypes import Array
+from flowexec.core.inference import MAX_FOLLOWED, Facts
+from flowexec.core.shapes import Shape
+from flowexec.kernels.inputs import elements
+from flowexec.kernels.mixing.axis_maps import ELEMENTWISE, rule
+from flowexec.kernels.mixing.site import Site
+from flowexec.kernels.mixing.values import COUNT_NAME, Counted, Shared, Value, is_counted
+
+# Their value functions move elements without looking at them, so they serve any dtype.
+_MOVES = frozenset(
+    {"Concat", "ConcatV2", "ExpandDims", "Gather", "GatherV2", "Pack", "Reshape", "Slice"}
+    | {"Split", "SplitV", "Squeeze", "StridedSlice", "Unpack"}
+)
+_DIVISIONS = "Div", "FloorDiv", "TruncateDiv"
+
+
+def is_small(shape: Shape) -> bool:
+    return shape.is_static and isinstance(shape.size, int) and shape.size <= MAX_FOLLOWED
+
+
+@rule("Rank Shape ShapeN Size")
+def _measure(site: Site) -> Sequence[Value]:
+    for index in range(len(site.inputs)):
+        site.rank(index)
+    return count(site)
+
+
+def count(site: Site) -> list[Value]:
+    """Describe the small outputs of a node that reads the number of rows, and no row's contents."""
+    node, moved = site.node, None
+    if node.op in _MOVES and node._def.value_fn is not None:
+        moved = node._def.value_fn(site.context())
+    if moved is None or not node._def.gives_several:
+        moved = [moved] * len(site.outputs)
+    return [_described(site, *pair) for pair in zip(site.outputs, moved, strict=True)]
+
+
+def _described(site: Site, output: Facts, moved: Any) -> Value:
+    known = output.value if moved is None else moved
+    if site.node.op in _DIVISIONS and output.dtype.kind == "i":
+        known = _quotients(site, known)
+    shape: Any = output.shape.dims
+    items = np.empty(shape, object) if known is None else np.array(known, object).reshape(shape)
+    is_reached = np.broadcast_to(_reached(site) if moved is None else False, shape)
+    for index, item in np.ndenumerate(items):
+        if not isinstance(item, int | d.Symbolic):
+            size = site.new_size()
+            items[index] = d.named(f"{COUNT_NAME}{size}") if is_reached[index] else size
+    if any(map(is_counted, items.flat)):
+        return Counted(output.shape, items)
+    if output.dtype.kind != "i":
+        return Shared(output.shape)
+    is_exact = all(isinstance(item, int) for item in items.flat)
+    return Shared(output.shape, items.astype(output.dtype) if is_exact else items)
+
+
+def _quotients(site: Site, known: Any) -> Any:
+    """Divide by names where that is exact. Inference does not, as a name may stand for 0."""
+    x, y = (elements(site.context(), index) for index in range(2))
+    return np.frompyfunc(lambda x, y, z: d.quotient(x, y) if z is None else z, 3, 1)(x, y, known)
+
+
+def _reached(site: Site) -> Any:
+    """Say which of the elements that inference cannot tell may depend on the number of rows."""
+    if site.node.op not in ELEMENTWISE:
+        return True
+    marks = [_marks(x.value) for x in site.inputs if isinstance(x, Counted)]
+    return np.logical_or.reduce(np.broadcast_arrays(*marks))
+
+
+def _marks(items: Array) -> Array:
+    return np.reshape([is_counted(item) for item in items.flat], items.shape)

@@ -1,0 +1,256 @@
+"""Rules for the ops that create the batch axis, fold another into it, or take that out again."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
+from flowexec.core.shapes import Shape
+from flowexec.kernels.mixing.axis_maps import broadcast, kept, rule
+from flowexec.kernels.mixing.site import Site, placed
+from flowexec.kernels.mixing.values import (
+    ACROSS_ROWS,
+    BY_COUNT,
+    BY_POSITION,
+    COUNT,
+    Counted,
+    Mixes,
+    Rows,
+    Shared,
+    Value,
+    is_counted,
+    untraceable,
+)
+
+
+def _counted_axis(sizes: Sequence[Dim]) -> tuple[int, Dim]:
+    """Return the axis of the one size that is a multiple of the number of rows, and its factor."""
+    axes = [axis for axis, size in enumerate(sizes) if is_counted(size)]
+    factor = d.quotient(sizes[axes[0]], COUNT) if len(axes) == 1 else None
+    if factor is None or is_counted(factor):
+        raise Mixes(untraceable("the shape does not have exactly one multiple of the rows"))
+    return axes[0], factor
+
+
+def _require_shared(site: Site, *indexes: int) -> None:
+    for index in indexes:
+        if not isinstance(site.inputs[index], Shared):
+            raise Mixes(BY_COUNT if isinstance(site.inputs[index], Counted) else ACROSS_ROWS)
+
+
+def _rows(site: Site, index: int) -> Rows:
+    if not isinstance(value := site.inputs[index], Rows):
+        raise Mixes(BY_POSITION if isinstance(value, Shared) else BY_COUNT)
+    site.rank(index)
+    return value
+
+
+def _made(site: Site, sizes: Sequence[Dim]) -> Rows:
+    axis, factor = _counted_axis(sizes)
+    return placed(Rows(Shape(sizes), axis, 1, factor, interchangeable=True), site.outputs[0].shape)
+
+
+@rule("Fill RandomStandardNormal RandomUniform RandomUniformInt TruncatedNormal")
+def _fill(site: Site) -> Sequence[Value]:
+    _require_shared(site, *range(1, len(site.inputs)))
+    return [_made(site, site.elements(0))]
+
+
+@rule("Range")
+def _range(site: Site) -> Sequence[Value]:
+    if any(isinstance(x, Rows) for x in site.inputs):
+        raise Mixes(ACROSS_ROWS)
+    raise Mixes(f"{BY_POSITION} (to pick from each row, use fx.gather with batch_dims=1)")
+
+
+@rule("BroadcastTo")
+def _broadcast_to(site: Site) -> Sequence[Value]:
+    sizes = site.elements(1)
+    made, axes = _made(site, sizes), broadcast(site.rank(0), len(sizes))
+    if isinstance(site.inputs[0], Rows):
+        (rows,) = site.follow({0: axes}, shapes=[1])
+        if rows.axis != made.axis:
+            raise Mixes(ACROSS_ROWS)
+        return [rows]
+    _require_shared(site, 0)
+    if any(to == made.axis and size != 1 for to, size in zip(axes, site.dims(0), strict=True)):
+        raise Mixes(BY_POSITION)
+    return [made]
+
+
+@rule("Tile")
+def _tile(site: Site) -> Sequence[Value]:
+    multiples, shape = site.elements(1), site.outputs[0].shape
+    if isinstance(site.inputs[0], Shared):
+        axis, factor = _counted_axis(multiples)
+        size = site.dims(0)[axis]
+        return [placed(Rows(shape, axis, 1, d.multiply(factor, size), size == 1), shape)]
+    _require_shared(site, 1)
+    rows = _rows(site, 0)
+    return [_refolded(rows, d.multiply(rows.outer, multiples[rows.axis]), shape)]
+
+
+def _refolded(rows: Rows, outer: Dim, shape: Shape) -> Rows:
+    """Return `rows` with another number of whole passes over the batch along their axis."""
+    if outer is None or is_counted(outer):
+        raise Mixes(ACROSS_ROWS)
+    is_free = rows.interchangeable and outer == rows.outer
+    return placed(dataclasses.replace(rows, outer=outer, interchangeable=is_free), shape)
+
+
+@rule("Reshape")
+def _reshape(site: Site) -> Sequence[Value]:
+    """In C order, the elements of any `Rows` run over `[before, rows, after]`, and that stays."""
+    rows, dims, sizes = _rows(site, 0), site.dims(0), site.elements(1)
+    before = d.product([*dims[: rows.axis], rows.outer])
+    after = d.product([rows.inner, *dims[rows.axis + 1 :]])
+    if -1 in sizes:
+        at, is_open = sizes.index(-1), not any(map(is_counted, sizes))
+        sizes[at] = d.quotient(d.product(dims), d.product(sizes[:at] + sizes[at + 1 :]))
+        if sizes[at] is None:
+            sizes[at] = _guessed(site, before, after) if is_open else site.new_size()
+    if not any(map(is_counted, sizes)):
+        raise Mixes(untraceable("no size of the new shape follows the number of rows"))
+    axis, factor = _counted_axis(sizes)
+    front, back = d.product(sizes[:axis]), d.product(sizes[axis + 1 :])
+    # Either side settles the other, since the run checks that the number of elements stays.
+    outer, inner = d.quotient(before, front), d.quotient(after, back)
+    if (rest := d.quotient(factor, outer)) is not None:
+        inner = rest
+    elif (rest := d.quotient(factor, inner)) is not None:
+        outer = rest
+    elif rows.interchangeable and len(dims) == 1:
+        outer, inner = 1, factor
+    else:
+        raise Mixes("it moves elements from one row to another")
+    # Slices stay interchangeable unless an axis along which they vary is folded in among them.
+    is_free = rows.interchangeable and (len(dims) == 1 or factor == 1)
+    return [Rows(Shape(sizes), axis, outer, inner, is_free)]
+
+
+def _guessed(site: Site, before: Dim, after: Dim) -> Dim:
+    """Name the size that -1 stands for, where a row is not known to divide by the other sizes."""
+    if before != 1 or isinstance(after, int):
+        raise Mixes("it moves elements from one row to another")
+    site.assumed[factor := site.new_size()] = site.node
+    return d.multiply(COUNT, factor)
+
+
+@rule("Concat ConcatV2")
+def _concat(site: Site) -> Sequence[Value]:
+    indexes = list(range(len(site.inputs)))
+    axis_index = indexes.pop(0 if site.node.op == "Concat" else -1)
+    (rank,) = {site.rank(index) for index in indexes}
+    (axis,) = site.axes(axis_index, rank)
+    parts = [x for x in map(site.inputs.__getitem__, indexes) if isinstance(x, Rows)]
+    if len(parts) < len(indexes) or {(x.axis, x.inner) for x in parts} != {(axis, parts[0].inner)}:
+        return site.follow({index: kept(rank, [axis]) for index in indexes})
+    return [_refolded(parts[0], d.total(x.outer for x in parts), site.outputs[0].shape)]
+
+
+@rule("Split")
+def _split(site: Site) -> Sequence[Value]:
+    rows = _rows(site, 1)
+    (axis,) = site.axes(0, site.rank(1))
+    if axis != rows.axis:
+        return site.follow({1: kept(site.rank(1), [axis])})
+    outer = d.quotient(rows.outer, len(site.outputs))
+    return [_refolded(rows, outer, output.shape) for output in site.outputs]
+
+
+@rule("SplitV")
+def _split_by_sizes(site: Site) -> Sequence[Value]:
+    rows = _rows(site, 0)
+    (axis,) = site.axes(2, site.rank(0))
+    if axis != rows.axis:
+        return site.follow({0: kept(site.rank(0), [axis])})
+    sizes = site.elements(1)
+    rest = d.subtract(rows.length, d.total(size for size in sizes if size != -1))
+    return [
+        _refolded(rows, _passes(rows, rest if size == -1 else size), output.shape)
+        for size, output in zip(sizes, site.outputs, strict=True)
+    ]
+
+
+def _passes(rows: Rows, length: Dim) -> int:
+    """Return how many whole passes over the batch a stretch of the batch axis holds."""
+    if length == rows.length and isinstance(rows.outer, int):
+        return rows.outer
+    passes = d.quotient(length, d.multiply(COUNT, rows.inner))
+    if not isinstance(passes, int) or passes < 0:
+        raise Mixes(f"it takes part of the batch axis, so {BY_POSITION}")
+    return passes
+
+
+def _part(rows: Rows, start: Dim, stop: Dim, shape: Shape) -> Rows:
+    if start == 0 and stop == rows.length:
+        return placed(rows, shape)
+    first, last = _passes(rows, start), _passes(rows, stop)
+    if not (isinstance(rows.outer, int) and first < last <= rows.outer):
+        raise Mixes(ACROSS_ROWS)
+    return _refolded(rows, last - first, shape)
+
+
+@rule("Slice")
+def _slice(site: Site) -> Sequence[Value]:
+    rows, starts, sizes = _rows(site, 0), site.elements(1), site.elements(2)
+    start, size = starts.pop(rows.axis), sizes.pop(rows.axis)
+    if any(map(is_counted, starts + sizes)):
+        raise Mixes(BY_COUNT)
+    stop = rows.length if size == -1 else d.add(start, size)
+    return [_part(rows, start, stop, site.outputs[0].shape)]
+
+
+@rule("StridedSlice")
+def _strided_slice(site: Site) -> Sequence[Value]:
+    rows, dims = _rows(site, 0), site.dims(0)
+    entries = list(zip(*map(site.elements, (1, 2, 3)), strict=True))
+
+    def is_set(mask: str, position: int) -> bool:
+        return bool(site.attr(f"{mask}_mask") >> position & 1)
+
+    named = sum(not (is_set("ellipsis", i) or is_set("new_axis", i)) for i in range(len(entries)))
+    axis, to, bounds = 0, rows.axis, (0, rows.length)
+    for position, (start, stop, stride) in enumerate(entries):
+        if is_set("ellipsis", position):
+            axis += len(dims) - named
+            continue
+        if is_set("new_axis", position):
+            to += axis <= rows.axis
+            continue
+        if picks_one := is_set("shrink_axis", position):
+            to, stop = to - (axis < rows.axis), 0
+        else:
+            start = 0 if is_set("begin", position) else start
+            stop = dims[axis] if is_set("end", position) else stop
+        if axis == rows.axis:
+            if picks_one or stride != 1:
+                raise Mixes(ACROSS_ROWS)
+            bounds = start, stop
+        elif any(map(is_counted, (start, stop, stride))):
+            raise Mixes(BY_COUNT)
+        elif dims[axis] in site.padded and isinstance(start, int) and start < 0:
+            raise Mixes("it counts from the end of a padded axis, which other requests set")
+        axis += 1
+    return [_part(dataclasses.replace(rows, axis=to), *bounds, site.outputs[0].shape)]
+
+
+@rule("BatchToSpace BatchToSpaceND SpaceToBatch SpaceToBatchND")
+def _blocks(site: Site) -> Sequence[Value]:
+    """A dilated convolution folds the cells of each block into the batch axis, outside the rows."""
+    rows, op = _rows(site, 0), site.node.op
+    _require_shared(site, *range(1, len(site.inputs)))
+    if rows.axis:
+        raise Mixes(ACROSS_ROWS)
+    cells = d.product(site.elements(1) if op.endswith("ND") else [site.attr("block_size")] * 2)
+    fold = d.multiply if op.startswith("Space") else d.quotient
+    return [_refolded(rows, fold(rows.outer, cells), site.outputs[0].shape)]
+
+
+@rule("Conv2DBackpropInput Conv3DBackpropInputV2")
+def _transposed_convolution(site: Site) -> Sequence[Value]:
+    if any(map(is_counted, site.elements(0)[1:])):
+        raise Mixes(BY_COUNT)
+    return site.follow({2: kept(site.rank(2), range(1, site.rank(2)))}, shapes=[0])

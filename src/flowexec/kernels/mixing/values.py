@@ -1,0 +1,159 @@
+"""How a tensor in the body of a batch relates to the rows of that batch."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim, Symbolic
+from flowexec.core.dtypes import Array
+from flowexec.core.shapes import SCALAR, UNKNOWN, Shape
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.control.holding import common_shape
+
+# The number of rows. No user can write this name. Any unknown number that depends on the number of
+# rows gets a name that starts with it.
+COUNT_NAME = "#rows"
+COUNT = d.named(COUNT_NAME)
+
+
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """A tensor that is the same whatever the batch holds. `value` is as in `Facts`."""
+
+    shape: Shape
+    value: Array | None = None
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether all of its value is known."""
+        return self.value is not None and not self.value.dtype.hasobject
+
+
+@dataclass(frozen=True, eq=False)
+class Counted:
+    """A small tensor, such as a shape, with some elements that depend on the number of rows.
+
+    `value` holds its elements as dimensions.
+    """
+
+    shape: Shape
+    value: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A tensor in which each slice along `axis` is computed from one row, in the same way for all.
+
+    Other axes may be folded into that one. It then runs over `[outer, rows, inner]` in C order.
+    Slices that are `interchangeable`, such as those of zeros or of noise, fit any such layout.
+
+    If the rank is unknown, `axis` is 0, and `rank_of` is the first tensor that had this rank.
+    """
+
+    shape: Shape
+    axis: int
+    outer: Dim = 1
+    inner: Dim = 1
+    interchangeable: bool = False
+    rank_of: Tensor | None = None
+
+    @property
+    def length(self) -> Dim:
+        """The size of the axis that holds the rows."""
+        return d.product([self.outer, COUNT, self.inner])
+
+    def is_laid_out_like(self, other: Rows) -> bool:
+        """Whether the same positions belong to the same rows, given that the lengths agree."""
+        if self.interchangeable or other.interchangeable:
+            return True
+        return self.outer == other.outer or self.inner == other.inner
+
+
+@dataclass(frozen=True, eq=False)
+class Items:
+    """A TensorList of a length that is shared. `item` is None until something is put in it."""
+
+    item: Value | None
+    shape: Shape = SCALAR
+
+
+@dataclass(frozen=True, eq=False)
+class Mixed:
+    """A tensor that may depend on the whole batch, because of `node`.
+
+    A `conjunction` is a bool that holds for a batch exactly if it holds for each of its rows.
+    """
+
+    node: Node
+    reason: str
+    conjunction: bool = False
+    shape: Shape = UNKNOWN
+
+
+Value: TypeAlias = Shared | Counted | Rows | Items | Mixed
+
+
+class Mixes(Exception):
+    """A rule raises this, with the reason, for a node that it cannot show to keep rows apart."""
+
+
+ACROSS_ROWS = "it works along the batch axis, so a row would depend on the rows of other requests"
+BY_POSITION = "a row would depend on its position in the batch"
+BY_COUNT = "it uses the number of rows as a value, and that changes with the requests in a batch"
+
+
+def untraceable(why: str) -> str:
+    return f"the batch axis cannot be followed through it, as {why}"
+
+
+def is_counted(dim: object) -> bool:
+    """Whether a size or an element depends on the number of rows."""
+    return isinstance(dim, Symbolic) and any(name.startswith(COUNT_NAME) for name in dim.names)
+
+
+def join(a: Value, b: Value, node: Node) -> Value:
+    """Describe a tensor of `node` that is either `a` or `b`. It is `a` itself if that will do.
+
+    Sizes on which the two disagree become None.
+    """
+    if a is b or isinstance(a, Mixed):
+        return a
+    match a, b:
+        case _, Mixed():
+            return b
+        case Shared(), Shared():
+            shape = common_shape(a.shape, b.shape)
+            value = a.value if shape == a.shape and _same(a.value, b.value) else None
+            return a if shape == a.shape and value is a.value else Shared(shape, value)
+        case Counted(), Counted() if _same(a.value, b.value):
+            return a
+        case Items(), Items() if a.item is None or b.item is None:
+            return a if b.item is None else b
+        case Items(item=first), Items(item=second) if first and second:
+            item = join(first, second, node)
+            return a if item is first else Items(item)
+        case Rows(), Rows() if joined := _join_rows(a, b):
+            return joined
+    return Mixed(node, untraceable("a value has it in one place at times, and at others not"))
+
+
+def _same(a: Array | None, b: Array | None) -> bool:
+    return a is b or (a is not None and b is not None and np.array_equal(a, b))
+
+
+def _join_rows(a: Rows, b: Rows) -> Rows | None:
+    layout = b if a.interchangeable and not b.interchangeable else a
+    is_alike = a.length == b.length and a.is_laid_out_like(b)
+    shape = common_shape(a.shape, b.shape)
+    if a.axis != b.axis or not is_alike or (a.axis and not shape):
+        return None
+    rank_of = a.rank_of if a.rank_of is b.rank_of else None
+    if layout is a and shape == a.shape and rank_of is a.rank_of:
+        return a
+    return dataclasses.replace(layout, shape=shape, rank_of=rank_of)
