@@ -72,7 +72,7 @@ def crunch(x, fault):
     return x
 
 
-@fx.op(**REQUEST, batch=fx.Batch(max_size=32, max_wait=0.002))
+@fx.op(**REQUEST, pure=True, batch=fx.Batch(max_size=32, max_wait=0.002))
 def model(x, fault):
     fail_if_asked("batch", x, fault)
     return 3 * x

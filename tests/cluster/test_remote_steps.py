@@ -289,6 +289,9 @@ def test_policies_work_on_the_workers_and_are_counted_by_the_caller(client):
     with session:
         assert [f(1), f(2)] == [-1, -2]
         assert (session.stats()["retries"], session.stats()["fallbacks"]) == (2, 2)
+        (counts,) = session.stats()["nodes"].values()
+        assert counts.pop("seconds") > 0
+        assert counts == {"calls": 2, "failures": 2, "retries": 2, "fallbacks": 2}
 
 
 def test_steps_on_one_worker_share_a_batch(session):

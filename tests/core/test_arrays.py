@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import flowexec as fx
 from flowexec.core import arrays
 from flowexec.core.dtypes import as_dtype
+from flowexec.core.ownership import read_only
 from support.ops import DTYPES, NUMBERS, assert_same, refused, sample
 
 
@@ -155,5 +156,5 @@ def test_a_constant_is_a_copy_that_cannot_be_made_writable():
 
 def test_a_read_only_view_leaves_the_original_writable():
     value = np.zeros(2)
-    view = arrays.read_only(value)
+    view = read_only(value)
     assert (view.flags.writeable, value.flags.writeable, view.base is value) == (False, True, True)

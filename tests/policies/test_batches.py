@@ -86,7 +86,7 @@ async def test_only_the_requests_at_fault_fail(session, x, style, mode):
             raise fx.InvalidArgumentError(f"no root of {x.min():g}")
         return np.sqrt(x)
 
-    y = op_from(style, root, batch=when_full(7))(x)
+    y = op_from(style, root, pure=True, batch=when_full(7))(x)
     steps = [start_step(mode, session, y, {x: [value]}) for value in (1, -4, 9, 16, 25, -36, 49)]
     results = await asyncio.gather(*steps, return_exceptions=True)
     assert "no root of -36" in str(results.pop(5))

@@ -86,8 +86,9 @@ async def test_every_step_ends_with_its_own_outcome(graph, x, seed):
     rng = random.Random(seed)
     policies = random_policies(rng)
     backend = Backend(is_flaky="retries" in policies)
-    op = op_from(rng.choice(STYLES), backend, **policies)
-    place = rng.choice(["plain", "cond", "batched"])
+    style, place = rng.choice(STYLES), rng.choice(["plain", "cond", "batched"])
+    # A batch of an op with effects fails as a whole, which `test_effects.py` covers.
+    op = op_from(style, backend, pure="retries" not in policies, **policies)
     y = {
         "plain": lambda: op(x),
         "cond": lambda: fx.cond(fx.size(x) > 0, lambda: op(x), lambda: x),

@@ -33,6 +33,7 @@ UNKNOWN, ON_A_DEAD_SHARD, ON_A_STUCK_SHARD = 404, 503, 504
 @fx.op(
     inputs=["users: int64[n]"],
     outputs=["features: float32[n, 2]"],
+    pure=True,
     limit=2,
     fallback=lambda users: np.ones((len(users), 2)),
     fallback_on=ConnectionError,

@@ -158,7 +158,9 @@ async def test_stats_count_every_way_into_a_step_and_out_of_it(session):
     with contextlib.suppress(asyncio.CancelledError):
         await step
     session.close()
-    assert json.loads(json.dumps(session.stats())) == {
+    stats = json.loads(json.dumps(session.stats()))
+    assert stats["nodes"]["Gated_coroutine"].pop("seconds") > 0
+    assert stats == {
         "steps": 1005,
         "running": 0,
         "queued": 0,
@@ -168,6 +170,7 @@ async def test_stats_count_every_way_into_a_step_and_out_of_it(session):
         "fallbacks": 0,
         "cache_hits": 0,
         "batch_sizes": {},
+        "nodes": {"Gated_coroutine": {"calls": 1, "failures": 0, "retries": 0, "fallbacks": 0}},
     }
 
 

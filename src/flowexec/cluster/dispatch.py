@@ -220,9 +220,7 @@ class Dispatcher:
         spent.release()
 
     def _take(self, task: _Task, route: Route, report: Report) -> None:
-        with self._counters._lock:
-            self._counters.events.update(report.events)
-            self._counters.batch_sizes.update(report.batch_sizes)
+        self._counters.merge(report.counts)
         if report.seconds is not None:
             fitting = int(_TASK_SECONDS * len(report.replies) / max(report.seconds, 1e-6))
             route.steps_per_task = max(1, min(fitting, 2 * route.steps_per_task, _MOST_STEPS))

@@ -9,7 +9,7 @@ from flowexec.cluster.dispatch import Route
 from flowexec.cluster.messages import Endpoint, PlanSpec
 from flowexec.cluster.pickling import dumps
 from flowexec.cluster.remote_step import RemoteStep
-from flowexec.cluster.survey import changes_a_variable, has_effects, needed_nodes
+from flowexec.cluster.survey import changes_a_variable, needed_nodes
 from flowexec.compiler.fusion import Fusion
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
@@ -49,7 +49,7 @@ class RemoteExecutable:
         self._route = Route(
             PlanSpec(tuple(map(_endpoint, fetches)), tuple(map(_endpoint, feeds)), fusion),
             shipments=link.packer.pack(ends),
-            needs_token=not link.may_rerun and any(map(has_effects, nodes)),
+            needs_token=not link.may_rerun and any(x._def.has_effects for x in nodes),
         )
 
     def run(

@@ -37,12 +37,12 @@ def run_job(job: Job) -> Report:
         secede()
     start = time.perf_counter()
     replies = replica.run(plan, job.orders)
-    return Report(replies, time.perf_counter() - start, *replica.take_counts())
+    return Report(replies, time.perf_counter() - start, replica.take_counts())
 
 
 def _refused(replica: Replica, job: Job, error: OpError) -> Report:
     reply = Reply(Failure.of(error))
-    return Report({order.step_id: reply for order in job.orders}, None, *replica.take_counts())
+    return Report({order.step_id: reply for order in job.orders}, None, replica.take_counts())
 
 
 def _fetch(worker: Worker, job: Job, start: int) -> tuple[Sequence[bytes], Sequence[int]]:

@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import pickle
 import traceback
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from flowexec.cluster.pickling import dumps
 from flowexec.compiler.fusion import Fusion
 from flowexec.core.errors import OpError, described, error_class
+from flowexec.scheduler.counters import Counts
 from flowexec.scheduler.watching.spans import TracedStep
 
 # A node's name, and which of its outputs is meant, if any.
@@ -98,12 +98,11 @@ class Reply:
 
 @dataclass(frozen=True)
 class Report:
-    """What a task returns. The counts are of the worker's policies, since its last report."""
+    """What a task returns. The counts are the worker's, since its last report."""
 
     replies: dict[int, Reply]  # by step id
     seconds: float | None  # None if the steps never ran
-    events: Counter[str]
-    batch_sizes: Counter[int]
+    counts: Counts
 
 
 def _pickled(value: object) -> bytes | None:

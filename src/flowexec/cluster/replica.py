@@ -11,7 +11,6 @@ import functools
 import pickle
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +24,7 @@ from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError, 
 from flowexec.core.kernel import KernelDef
 from flowexec.graph.node import Node
 from flowexec.scheduler.background import BackgroundStep
+from flowexec.scheduler.counters import Counters, Counts
 from flowexec.scheduler.runtime import cancelled_by_close
 from flowexec.scheduler.step import Step
 from flowexec.scheduler.watching.spans import Recorder, TracedStep
@@ -114,14 +114,8 @@ class Replica:
             step.fail(_caller_left())
         return [x for x in [*late, *cancelled] if x in self.begun]
 
-    def take_counts(self) -> tuple[Counter[str], Counter[int]]:
-        if self._session is None:
-            return Counter(), Counter()
-        counters = self._session._counters
-        with counters._lock:
-            counts = counters.events, counters.batch_sizes
-            counters.events, counters.batch_sizes = Counter(), Counter()
-        return counts
+    def take_counts(self) -> Counts:
+        return (Counters() if self._session is None else self._session._counters).take()
 
     def close(self) -> None:
         with self._lock:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from flowexec.compiler.pruning import nodes_needed_by
 from flowexec.graph.node import Node
-from flowexec.graph.subgraph import subgraphs
+from flowexec.graph.subgraph import nodes_needed_by, subgraphs
 from flowexec.graph.tensor import Tensor
 
 
@@ -18,12 +17,6 @@ def needed_nodes(fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor]) -> I
         yield node
         for inner in subgraphs(node):
             yield from needed_nodes([*inner.outputs, *inner.targets], inner.inputs)
-
-
-def has_effects(node: Node) -> bool:
-    """No built-in op has any that a second run would repeat, and nor has an ONNX model."""
-    op = node._def
-    return not (op.pure or op.module is None or op.module.startswith("flowexec.formats.onnx"))
 
 
 def changes_a_variable(node: Node) -> bool:

@@ -12,6 +12,7 @@ from flowexec.compiler.chains import Chain, join_chains
 from flowexec.compiler.fusion import Fusion
 from flowexec.compiler.fusion.fuser import Fuser
 from flowexec.compiler.nesting import Nested
+from flowexec.compiler.object_constants import copy_object_constants
 from flowexec.compiler.partition import partition
 from flowexec.compiler.program import Instruction, Program, Value
 from flowexec.compiler.region import Region
@@ -86,6 +87,7 @@ def make_plan(
     owners_as_built = buffer_owners(program, program.fetches)
     if evaluate is not None:
         program = simplify(program, evaluate)
+    copy_object_constants(program)
     on_gpus: set[Instruction] = set()
     if offload is not None:
         offload(program, to_host)

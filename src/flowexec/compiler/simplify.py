@@ -9,10 +9,11 @@ import numpy as np
 
 from flowexec.compiler.cost import Guesses, instruction_cost
 from flowexec.compiler.program import Instruction, Program, Value
-from flowexec.core.arrays import QUIET, constant_array, read_only
+from flowexec.core.arrays import QUIET, constant_array
 from flowexec.core.attrs import fingerprint
 from flowexec.core.dtypes import Array
 from flowexec.core.inference import Facts
+from flowexec.core.ownership import read_only
 from flowexec.devices import CPU
 
 # A plan keeps what it folds for as long as it lives, and folding happens on the caller's thread.

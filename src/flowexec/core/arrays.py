@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import reprlib
 from collections.abc import Sequence
@@ -9,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from flowexec.core.array_likes import as_array, columns_of, read_array, refuse_mask
 from flowexec.core.dtypes import Array, DType, as_dtype, is_float, name_of
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.ownership import deep_copy, frozen
 
 # NumPy keeps its error state in a context variable. `QUIET.copy().run(fn)` silences overflow and
 # NaN warnings for a tenth of what `np.errstate` costs.
@@ -21,20 +24,13 @@ QUIET.run(np.seterr, all="ignore")
 _SAFE_FLOATS = 1e-4, 6e4
 
 
-def read_only(array: Array) -> Array:
-    """A view that cannot be written through. The flags of `array` itself are left alone."""
-    view = array.view()
-    view.setflags(False)  # type: ignore[call-arg]  # A keyword doubles the cost.
-    return view
-
-
 def convert(value: object, dtype: DType, dims: Sequence[object] | None = None) -> Array:
     """`value` as an array of `dtype`, copied only if it must be.
 
     Floats may round to a narrower float; any other loss is refused. `dims` is the shape expected,
     if known, which settles what nested lists alone cannot.
     """
-    if type(value) is np.ndarray and value.dtype is dtype:
+    if type(value) is np.ndarray and value.dtype is dtype and not dtype.hasobject:
         return value
     if (
         type(value) is float
@@ -42,8 +38,6 @@ def convert(value: object, dtype: DType, dims: Sequence[object] | None = None) -
         and _SAFE_FLOATS[0] < abs(value) < _SAFE_FLOATS[1]
     ):
         return np.array(value, dtype)
-    if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask):
-        raise InvalidArgumentError("a tensor has no mask; choose values for it with .filled()")
     rank = None if dims is None else len(dims)
     # To a scalar of objects, an empty list is a document like any other.
     if isinstance(value, list | tuple) and not value and not (dtype.kind == "O" and rank == 0):
@@ -60,35 +54,20 @@ def constant_array(
 ) -> Array:
     """A copy of `value` that nothing can change, in `dtype` or else in its natural one."""
     converted = in_natural_dtype(value) if dtype is None else convert(value, dtype, dims)
-    if _is_immutable(converted):
-        return converted.view()
-    array = np.array(converted, order="C")
-    array.setflags(write=False)
-    # NumPy lets the owner of a buffer be made writable again, but not a view of it.
-    return array.view()
-
-
-def _is_immutable(array: Array) -> bool:
-    """Whether it is a dense view of `bytes`, as the weights in a file are. It needs no copy."""
-    owner: object = array.base
-    while type(owner) is np.ndarray:
-        owner = owner.base
-    return type(owner) is bytes and array.flags.c_contiguous and array.flags.aligned
+    return frozen(deep_copy(converted))
 
 
 def in_natural_dtype(value: object) -> Array:
     """An array keeps its dtype, and Python numbers become float32 or int32 if they fit."""
-    array = as_array(value)
+    array, integers = read_array(value)
     if _may_be_huge_ints(value, array) and np.abs(array).max() >= 2**63:
         items = np.asarray(value, dtype=object)
         if _all_ints(items):
             return _exact_ints(items, as_dtype("uint64"))
     dtype = as_dtype(array.dtype)
     if not _has_dtype(value) and (narrow := _PYTHON_DEFAULTS.get(name_of(dtype))):
-        try:
-            return convert(array, narrow)
-        except InvalidArgumentError:
-            return array
+        with contextlib.suppress(InvalidArgumentError):
+            return QUIET.copy().run(_from_numbers, array, integers, narrow)
     return convert(value, dtype)
 
 
@@ -121,8 +100,16 @@ def _bytes_as_vectors(value: Any) -> Any:
 
 
 def _as_objects(value: Any, rank: int | None) -> Array:
-    if hasattr(value, "__array__") and not isinstance(value, str | bytes):
-        return as_array(value).astype(object, copy=False)
+    if rank == 0 and not (isinstance(value, np.ndarray) and value.ndim == 0):
+        return np.fromiter([value], object, 1).reshape(())
+    if columns := columns_of(value):  # Together, they would all take one dtype first.
+        return np.stack([_as_objects(column, 1) for column in columns], axis=1)
+    if hasattr(type(value), "__array__") and not isinstance(value, str | bytes):
+        array = as_array(value)
+        if array.dtype.kind in "mM" and array.size and type(array.flat[0].item()) is int:
+            # Python's times have no nanoseconds, so NumPy would give bare counts of those.
+            return np.fromiter(array.flat, object, array.size).reshape(array.shape)
+        return array.astype(object, copy=False)
     if rank is None:
         return as_array(value, object)
     # Lists below the expected rank are documents, not dimensions.
@@ -138,33 +125,36 @@ def _as_objects(value: Any, rank: int | None) -> Array:
 
 
 def _is_row(item: object) -> bool:
+    refuse_mask(item)
     return item.ndim > 0 if isinstance(item, np.ndarray) else isinstance(item, list | tuple | range)
 
 
-def as_array(value: object, dtype: type | None = None) -> Array:
-    """`np.asarray`, with its refusals (ragged rows, a tensor in a list) as our own."""
-    try:
-        return np.asarray(value, dtype)
-    except (ValueError, TypeError) as error:
-        raise InvalidArgumentError(f"{reprlib.repr(value)} is not an array: {error}") from None
+def _as_numbers(value: Any, dtype: DType) -> Array:
+    array, integers = read_array(value)
+    if array.size and (array.dtype.kind == "O" or _may_be_huge_ints(value, array)):
+        # NumPy has no one dtype for [2**63, 1] or 2**70, so their elements are looked at. Arrow's
+        # lists hide their nulls from it.
+        is_arrow = array.ndim == 1 and hasattr(value, "to_pylist")
+        items = as_array(value.to_pylist() if is_arrow else value, object)
+        if _all_ints(items):
+            return _exact_ints(items, dtype)
+        array, integers = read_array(items.tolist())
+    if array.size and not is_float(array.dtype) and array.dtype.kind not in "biufc":
+        raise InvalidArgumentError(f"expected {dtype} values, got {reprlib.repr(value)}")
+    return _from_numbers(array, integers, dtype)
 
 
-def _as_numbers(value: object, dtype: DType) -> Array:
-    array = as_array(value)
+def _from_numbers(array: Array, integers: list[Array], dtype: DType) -> Array:
+    """`integers` are those that `array` holds as floats, which must not round as floats may."""
+    if dtype.kind not in "biu":
+        for part in integers:
+            _exact_ints(part, dtype)
     if array.dtype == dtype:
         return array.view(dtype)
     if array.size == 0:
         return np.empty(array.shape, dtype)
-    if array.dtype.kind == "O" or _may_be_huge_ints(value, array):
-        # NumPy has no one dtype for [2**63, 1] or 2**70, so their elements are looked at.
-        items = np.asarray(value, dtype=object)
-        if _all_ints(items):
-            return _exact_ints(items, dtype)
-        array = as_array(items.tolist())
     if array.dtype.kind in "biu":
         return _exact_ints(array, dtype)
-    if not is_float(array.dtype) and array.dtype.kind not in "fc":
-        raise InvalidArgumentError(f"expected {dtype} values, got {reprlib.repr(value)}")
     if dtype.kind in "biu" or (array.dtype.kind == "c" and dtype.kind != "c"):
         raise InvalidArgumentError(
             f"{array.dtype.name} values cannot become {dtype} without loss; cast them yourself"

@@ -89,6 +89,16 @@ class OpDef:
             raise InvalidArgumentError(f"op {name}: {error}") from None
         return cls(name, ins, outs, by_name, **fields)
 
+    @property
+    def has_effects(self) -> bool:
+        """Whether running one of its nodes twice could do something twice.
+
+        Of the built-in ops, only writes to variables could. An ONNX model cannot.
+        """
+        if self.module is None:
+            return self.name in ("VariableAssign", "VariableAdd")
+        return not (self.pure or self.module.startswith("flowexec.formats.onnx"))
+
     def same_interface(self, other: OpDef) -> bool:
         """Whether arguments and attrs agree. Shapes and the order in a type set do not count."""
         mine = self.inputs, self.outputs, self.attrs

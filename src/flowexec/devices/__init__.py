@@ -56,7 +56,9 @@ def device_of(value: Any) -> str:
         return CPU
     try:
         kind, index = value.__dlpack_device__()
-    except (BufferError, TypeError):  # Arrow's answer for a column of text, which is on the host
+    except (
+        Exception
+    ):  # Arrow raises for text or nulls. Converting it will say if anything is wrong.
         return CPU
     return canonical_device(f"{GPU}:{index}") if kind in _DLPACK_CUDA else CPU
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowexec.core import dims as d
-from flowexec.core.arrays import as_array
+from flowexec.core.array_likes import as_array
 from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.registry import REGISTRY

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.arrays import as_array, convert
+from flowexec.core.array_likes import as_array
+from flowexec.core.arrays import convert
 from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.building import add_node, all_or_nothing, stacked

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.arrays import as_array, convert
+from flowexec.core.array_likes import as_array
+from flowexec.core.arrays import convert
 from flowexec.core.dtypes import Array, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import normalize_axis

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from flowexec.core.arrays import as_array, constant_array, convert, in_natural_dtype
+from flowexec.core.array_likes import as_array
+from flowexec.core.arrays import constant_array, convert, in_natural_dtype
 from flowexec.core.dims import as_int
 from flowexec.core.dtypes import DType, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.core import dims as d
-from flowexec.core.arrays import as_array
+from flowexec.core.array_likes import as_array
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import NUMBERS, Array, DType, DTypeLike, as_dtype, canonical_name, name_of
 from flowexec.core.emitter import FusionRule

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.arrays import read_only
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.ownership import read_only
 from flowexec.core.shapes import SCALAR, UNKNOWN, Shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import require_rank, scalar_shape
@@ -36,6 +36,9 @@ class _List:
     element_shape: Shape
     length: int = 0
     chunks: list[list[Array | None]] = dataclasses.field(default_factory=list)
+
+    def __deepcopy__(self, memo: object) -> _List:
+        return self
 
     def at(self, index: int) -> Array | None:
         if not 0 <= index < self.length:

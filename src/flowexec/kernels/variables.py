@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 
 from flowexec.core import dtypes
-from flowexec.core.arrays import QUIET, constant_array, read_only
+from flowexec.core.arrays import QUIET, constant_array
 from flowexec.core.context import ComputeContext, ConstructionContext
 from flowexec.core.dtypes import Array, DType, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.forks import ForkAware
 from flowexec.core.inference import InferenceContext, ShapeFn
 from flowexec.core.kernel import OpKernel
+from flowexec.core.ownership import read_only
 from flowexec.core.shapes import Shape, ShapeLike
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.scopes import scope_with
@@ -40,13 +41,12 @@ class Cell(ForkAware):
     def _reset_threads(self) -> None:
         self._lock = threading.Lock()
 
-    def assign(self, value: Array) -> Array:
+    def assign(self, value: Array, ctx: ComputeContext | None = None) -> Array:
         own = constant_array(value, self.value.dtype)
         with self._lock:
-            self.value = own
-        return own
+            return self._store(own, ctx)
 
-    def add(self, amount: Array) -> Array:
+    def add(self, amount: Array, ctx: ComputeContext) -> Array:
         with self._lock:
             total = np.empty_like(self.value)
             try:
@@ -54,8 +54,14 @@ class Cell(ForkAware):
             except ValueError:
                 raise _cannot_add(Shape(amount.shape), Shape(total.shape)) from None
             total.setflags(write=False)
-            self.value = total.view()  # The owner of a buffer could be made writable again.
-            return self.value
+            # The owner of a buffer could be made writable again, but a view of it cannot.
+            return self._store(total.view(), ctx)
+
+    def _store(self, value: Array, ctx: ComputeContext | None) -> Array:
+        # The caller of a step that has stopped may have written to its feed while that was read.
+        if ctx is None or not ctx.cancelled:
+            self.value = value
+        return value
 
 
 class CellKernel(OpKernel):
@@ -79,12 +85,12 @@ class _Assign(OpKernel):
         self.expensive = isinstance(size, int) and size >= _EXPENSIVE_ELEMENTS
 
     def compute(self, ctx: ComputeContext) -> None:
-        ctx.set_output(0, ctx.input(0).item().assign(ctx.input(1)))
+        ctx.set_output(0, ctx.input(0).item().assign(ctx.input(1), ctx))
 
 
 class _Add(_Assign):
     def compute(self, ctx: ComputeContext) -> None:
-        ctx.set_output(0, ctx.input(0).item().add(ctx.input(1)))
+        ctx.set_output(0, ctx.input(0).item().add(ctx.input(1), ctx))
 
 
 def _cell_shape(c: InferenceContext) -> None:

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowexec.compiler.plan import Plan, Unit
-from flowexec.core.arrays import read_only
 from flowexec.core.dtypes import Array
+from flowexec.core.ownership import read_only
 from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
 

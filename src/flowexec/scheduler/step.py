@@ -28,6 +28,7 @@ import time
 from asyncio.tasks import _enter_task, _leave_task
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from flowexec.compiler.plan import Unit
@@ -137,6 +138,8 @@ class Step:
         self.check_deadline()  # A kernel that gives up at the deadline is not the one at fault.
         if not self.failures:
             self.culprits.append(call)
+            if call.counts is not None:
+                call.counts["failures"] += 1
             self.fail(node_error(call.kernel.node, error, "compute", shapes))
 
     def check_deadline(self, just_ended: Call | None = None) -> None:
@@ -151,6 +154,9 @@ class Step:
             self.fail(locate(DeadlineExceededError("the step timed out between nodes"), "compute"))
 
     def end_call(self, call: Call | RegionCall | PolicyCall) -> None:
+        if call.counts is not None:
+            seconds = perf_counter() - call.began
+            call.counts["seconds"] += seconds
         call.ended = True
         call.inputs = _NO_INPUTS
         self._ended.append(call)

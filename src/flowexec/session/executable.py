@@ -22,7 +22,7 @@ from flowexec.core.kernel import KernelDef
 from flowexec.core.memo import Memo
 from flowexec.core.options import is_real, refusal
 from flowexec.core.sizes import Sizes
-from flowexec.devices import CPU, device_of, find_gpu
+from flowexec.devices import CPU, find_gpu
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.counters import Counters
@@ -148,7 +148,7 @@ class Executable:
         ]
 
     def _variant_for(self, values: Collection[Any]) -> Executable:
-        if (fed_on := tuple(map(device_of, values))) == self.feeds.devices:
+        if (fed_on := self.feeds.devices_of(values)) == self.feeds.devices:
             return self
         return self._variants.get(fed_on) or self._variants.keep(fed_on, self._plan_variant(fed_on))
 

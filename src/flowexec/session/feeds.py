@@ -51,7 +51,8 @@ class FeedChecker:
             seen.add(tensor)
         self.tensors = tensors
         self.devices = tuple(devices) or (CPU,) * len(tensors)
-        self._dtypes = [tensor.dtype for tensor in tensors]
+        # An array of such a dtype is taken as it is. To a scalar of objects, it may be the object.
+        self.plain_dtypes = [None if _is_one_object(x) else x.dtype for x in tensors]
         self.accepted: Memo[Sizes] = Memo()  # by the shapes of the feeds
 
     def check(self, values: Iterable[Any]) -> tuple[list[Array], Sizes]:
@@ -59,12 +60,16 @@ class FeedChecker:
         arrays: list[Array] = []
         shapes = []
         for index, value in enumerate(values):
-            if type(value) is not np.ndarray or value.dtype is not self._dtypes[index]:
+            if type(value) is not np.ndarray or value.dtype is not self.plain_dtypes[index]:
                 value = _converted(self.tensors[index], value, self.devices[index])
             arrays.append(value)
             shapes.append(value.shape)
         key = tuple(shapes)
         return arrays, self.accepted.get(key) or self.accepted.keep(key, self._bind(key))
+
+    def devices_of(self, values: Iterable[Any]) -> tuple[str, ...]:
+        """Return where each value is, as a feed."""
+        return tuple(map(_device_of, self.tensors, values))
 
     def _bind(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         sizes = Sizes()
@@ -76,21 +81,29 @@ class FeedChecker:
         return sizes
 
 
+def _is_one_object(tensor: Tensor) -> bool:
+    return tensor.dtype.hasobject and tensor.shape.rank == 0
+
+
+def _device_of(tensor: Tensor, value: object) -> str:
+    return CPU if _is_one_object(tensor) else device_of(value)
+
+
 def _converted(tensor: Tensor, value: object, device: str) -> Array:
-    if device_of(value) != device:
+    if _device_of(tensor, value) != device:
         raise FedElsewhere
     if device != CPU:
         return _adopted(tensor, value, device)
     try:
         return convert(value, tensor.dtype, tensor.shape.dims)
     except InvalidArgumentError as error:
-        raise _refusal(tensor, error) from None
+        raise _refusal(tensor, error) from error.__cause__
 
 
 def _adopted(tensor: Tensor, value: object, device: str) -> Array:
     try:
         array = find_gpu(device).adopt(value)
-    except (BufferError, RuntimeError, TypeError) as error:  # as its own library refuses
+    except Exception as error:  # as its own library refuses
         raise _refusal(tensor, error) from None
     if array.dtype != tensor.dtype:  # To see whether its values fit would be to wait for them.
         why = f"it is {array.dtype} on {device}, where nothing is converted; cast it to"

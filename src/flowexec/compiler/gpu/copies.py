@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flowexec.compiler.aliasing import buffer_owners
-from flowexec.compiler.gpu.inserted import inserted, inserted_op
+from flowexec.compiler.inserted import inserted, inserted_op
 from flowexec.compiler.program import Instruction, Program, Value
 from flowexec.core.dtypes import Array
 from flowexec.core.op_def import OpDef

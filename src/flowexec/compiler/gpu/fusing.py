@@ -8,7 +8,7 @@ import textwrap
 from flowexec.compiler.codegen import MemberFailure
 from flowexec.compiler.fusion.loops import find_groups
 from flowexec.compiler.gpu.cuda import kernel_source
-from flowexec.compiler.gpu.inserted import inserted, inserted_op
+from flowexec.compiler.inserted import inserted, inserted_op
 from flowexec.compiler.program import Instruction, Program
 from flowexec.compiler.statements import Group
 from flowexec.core.dtypes import Array

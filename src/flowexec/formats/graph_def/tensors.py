@@ -10,6 +10,7 @@ import numpy as np
 from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import TF_CODES, Array, DType, as_dtype, name_of
 from flowexec.core.errors import DataLossError, UnimplementedError
+from flowexec.core.ownership import frozen_view
 from flowexec.core.shapes import MAX_RANK, Shape
 from flowexec.formats.graph_def.schema import DATA_TYPES, REFERENCE, message
 
@@ -82,7 +83,7 @@ def read_array(proto: Any) -> Array:
     if content and len(content) != count * dtype.itemsize:
         raise DataLossError(f"a {dtype}{sizes} constant cannot have {len(content)} bytes")
     if content:
-        flat = np.frombuffer(content, dtype)
+        flat = frozen_view(content, dtype)
         return (flat.view(np.uint8) != 0 if dtype.kind == "b" else flat).reshape(sizes)
     listed = _listed(proto, dtype)
     if len(listed) > count > 0:
@@ -97,7 +98,7 @@ def read_array(proto: Any) -> Array:
         content = last * count
     else:
         content = given + last * (count - len(listed))
-    return np.frombuffer(content, dtype).reshape(sizes)
+    return frozen_view(content, dtype).reshape(sizes)
 
 
 def _sizes(proto: Any) -> list[int]:

@@ -19,6 +19,7 @@ from flowexec.compiler.plan import Unit
 from flowexec.core.context import running_call
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InternalError, OpError
+from flowexec.core.ownership import snapshot_kept
 from flowexec.graph.node import Node, node_error
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ _BLOCKING_SECONDS = 0.1
 
 class RegionCall:
     """A region on a worker thread. It has no effects, so nothing waits for it to stop."""
+
+    counts, began = None, 0.0
 
     def __init__(self, step: Step, frame: Frame, unit: Unit, inputs: list[Array]) -> None:
         self.step, self.frame, self.unit, self.ended = step, frame, unit, False
@@ -67,7 +70,18 @@ class Call:
     If the kernel has policies, an attempt stands in for both the step and the frame.
     """
 
-    __slots__ = ("ended", "expected", "frame", "inputs", "kernel", "outputs", "step", "unit")
+    __slots__ = (
+        "began",
+        "counts",
+        "ended",
+        "expected",
+        "frame",
+        "inputs",
+        "kernel",
+        "outputs",
+        "step",
+        "unit",
+    )
 
     expected: Sequence[Expected]  # Set, like `outputs`, when the kernel begins.
     outputs: list[Any]
@@ -86,6 +100,10 @@ class Call:
         self.kernel = kernel
         self.inputs = inputs
         self.ended = False
+        self.counts = counts = kernel.counts
+        if counts is not None:
+            counts["calls"] += 1
+            self.began = time.perf_counter()
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -141,7 +159,10 @@ class Call:
         if inspect.iscoroutine(result):
             result.close()
             raise InternalError("a sync kernel returned a coroutine; make it `async def`")
-        self._collect(result)
+        if not self.step.failures:
+            self.outputs = self.kernel.collect(self, result)
+            del result
+            snapshot_kept(self.outputs, self.inputs)
 
     def zeros(self, index: int, shape: Sequence[int]) -> Array:
         return self.kernel.zeros(index, shape)
@@ -173,10 +194,6 @@ class Call:
                 except (Exception, asyncio.CancelledError):
                     message = "an on_cancel callback of node %r raised"
                     logging.getLogger("flowexec").exception(message, self.node_name)
-
-    def _collect(self, result: object) -> None:
-        if not self.step.failures:
-            self.outputs = self.kernel.collect(self, result)
 
     def _begin_on_loop(self, cure: str, done: Callable[[], None] | None = None) -> Any:
         """Begin the kernel, and warn once if it holds the event loop for long."""

@@ -7,6 +7,7 @@ import logging
 
 from flowexec.core.context import running_call
 from flowexec.core.errors import FailedPreconditionError, InternalError
+from flowexec.core.ownership import snapshot_kept
 from flowexec.scheduler.calls.call import Call
 
 
@@ -82,6 +83,7 @@ class _Done:
         try:
             if not call.step.failures:
                 call.outputs = call.kernel.collect(call, None)
+                snapshot_kept(call.outputs, call.inputs)
         except Exception as error:
             call.fail(error)
         if call._events.pop():

@@ -15,6 +15,7 @@ from typing import Any
 
 from flowexec.core.context import running_call
 from flowexec.core.errors import CancelledError
+from flowexec.core.ownership import snapshot_kept
 from flowexec.scheduler.calls.call import Call
 
 _send: Any = types.CoroutineType.send  # Unbound, it takes no object of its own for each call.
@@ -49,6 +50,8 @@ class CoroutineCall(Call):
                 result = await _hand_to_task(coroutine, first_wait)
             if not self.step.failures:
                 self.outputs = kernel.collect(self, result)
+                del result
+                snapshot_kept(self.outputs, self.inputs)
         except asyncio.CancelledError as error:
             self.fail(_cancelled_by(error))
         except BaseException as error:

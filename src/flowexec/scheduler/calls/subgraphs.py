@@ -6,8 +6,8 @@ import functools
 import itertools
 
 from flowexec.compiler.plan import Unit
-from flowexec.core.arrays import read_only
 from flowexec.core.dtypes import Array
+from flowexec.core.ownership import read_only
 from flowexec.devices import CPU, device_of
 from flowexec.graph.node import node_error
 from flowexec.scheduler.frame import Frame

@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from flowexec.core.arrays import convert, read_only
+from flowexec.core.arrays import convert
 from flowexec.core.context import UNSET
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InternalError, InvalidArgumentError
 from flowexec.core.inference import Facts
 from flowexec.core.memo import Memo
 from flowexec.core.op_def import flat_args
+from flowexec.core.ownership import read_only
 from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
+
+_TYPED = np.ndarray, np.generic
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +31,11 @@ class Expected:
     dtype: DType
     shape: Shape
     exact: object
+
+    @property
+    def is_one_object(self) -> bool:
+        """Whether any value is the output's one element, though it be an array itself."""
+        return self.dtype.hasobject and self.shape.rank == 0
 
 
 def breach(reason: str) -> InternalError:
@@ -96,7 +104,8 @@ class Contract:
 
     def _checked(self, index: int, value: Any, expected: Expected, sizes: Sizes) -> Array:
         try:
-            if not (self._takes_numpy and type(value) is ndarray and value.dtype is expected.dtype):
+            is_array = type(value) is ndarray and value.dtype is expected.dtype
+            if not (self._takes_numpy and is_array) or expected.is_one_object:
                 value = self._as_array(index, value, expected)
             if value.shape != expected.exact:
                 sizes.check(value.shape, expected.shape)
@@ -109,7 +118,7 @@ class Contract:
     def _as_array(self, index: int, value: Any, expected: Expected) -> Array:
         if value is UNSET:
             raise InvalidArgumentError("it was left unset")
-        if not self.converts and isinstance(value, np.ndarray | np.generic):
+        if not (self.converts or expected.is_one_object) and isinstance(value, _TYPED):
             is_text = expected.dtype.hasobject and value.dtype.kind in "SUT"
             if value.dtype.name != expected.dtype.name and not is_text:
                 raise InvalidArgumentError(f"it is {value.dtype}, but must be {expected.dtype}")

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from numpy import ndarray, zeros
 
-from flowexec.core.arrays import read_only
 from flowexec.core.attrs import get_attr
 from flowexec.core.context import UNSET, ComputeContext, ConstructionContext
 from flowexec.core.dtypes import Array
@@ -22,6 +21,7 @@ from flowexec.core.kernel import (
     OpKernel,
 )
 from flowexec.core.op_def import arg_length, flat_args, regroup
+from flowexec.core.ownership import read_only
 from flowexec.core.patterns import ShapePattern
 from flowexec.core.source import warn_at
 from flowexec.devices import CPU, find_gpu
@@ -30,6 +30,7 @@ from flowexec.scheduler.hosting.contract import Contract, breach
 
 if TYPE_CHECKING:
     from flowexec.scheduler.calls.call import Call
+    from flowexec.scheduler.counters import NodeStats
     from flowexec.scheduler.policies.request import Stage
     from flowexec.scheduler.runtime import Runtime
 
@@ -48,6 +49,7 @@ class HostedKernel:
         self.output_dtypes = [tensor.dtype for tensor in node.outputs]
         self.contract = Contract(node, converts)
         self._has_warned = False
+        self.counts: NodeStats | None = None  # of a node that waits, and has no policies
         # Of its latest call. An async `close` belongs on the same loop.
         self.ran_on_session_loop = False
 
@@ -79,7 +81,10 @@ class HostedKernel:
 
 def construct(node: Node, kernel: KernelDef, runtime: Runtime) -> HostedKernel:
     if kernel.policies is None:
-        return _construct_plain(node, kernel, runtime)
+        hosted = _construct_plain(node, kernel, runtime)
+        if hosted.style != "inline" and not isinstance(hosted, HostedNative):
+            hosted.counts = runtime.counters.of_node(node.name)
+        return hosted
     if kernel.device != CPU:
         from flowexec.scheduler.hosting.gpu import check_policies
 

@@ -18,10 +18,16 @@ from flowexec.scheduler.policies.sharing import lane_of, note_joined, settle_all
 
 
 class Site(NamedTuple):
-    """How one node has a joined call made. Those of nodes that may share a batch are alike."""
+    """How one node has a joined call made. Those of nodes that may share a batch are alike.
+
+    If it `may_repeat` rows, a batch that fails is run again in halves. If it `runs_alone`, each
+    request is a call of its own, whatever its size.
+    """
 
     layout: RowLayout
     inner: Stage
+    may_repeat: bool
+    runs_alone: bool = False
 
 
 _Members = dict[Request, tuple[Extent, Site]]
@@ -58,6 +64,9 @@ class Batcher(ForkAware):
             extent = site.layout.extent(request.inputs)
         except OpError as error:
             request.settle(error)
+            return
+        if site.runs_alone:
+            self._run_now({request: (extent, site)})
             return
         if extent.rows > self._max_size:
             self._split(kernel_key, site, request, extent.rows)
@@ -128,7 +137,7 @@ class Batcher(ForkAware):
                 return
             first, (_, site) = next(iter(group.members.items()))
             joined: _Members = {}
-            on_end = functools.partial(self._deliver, joined, site.layout)
+            on_end = functools.partial(self._deliver, joined, site)
             call = group.call = shared_request(first, group.members, [], on_end)
         call.prepare = functools.partial(self._join, group, joined, site.layout)
         site.inner(call)
@@ -139,33 +148,46 @@ class Batcher(ForkAware):
             if self._open.get(group.key) is group:
                 del self._open[group.key]
             joined.update(group.members)
-        if not joined:
-            call.withdraw()
-            return
-        try:
-            call.inputs = layout.join([request.inputs for request in joined])
-        except Exception as error:
-            call.settle(error)
-        else:
-            call.step.runtime.counters.add_batch(sum([x.rows for x, _ in joined.values()]))
+        while joined:
+            inputs: Outcome
+            try:
+                inputs = layout.join([request.inputs for request in joined])
+            except Exception as error:
+                inputs = error
+            # A caller that left during the copy may have written to its arrays already.
+            if gone := [request for request in joined if request.is_abandoned()]:
+                for request in gone:
+                    del joined[request]
+            elif isinstance(inputs, list):
+                call.inputs = inputs
+                call.step.runtime.counters.add_batch(sum([x.rows for x, _ in joined.values()]))
+                return
+            else:
+                call.settle(inputs)
+                return
+        call.withdraw()
 
-    def _deliver(self, members: _Members, layout: RowLayout, outcome: Outcome) -> None:
+    def _deliver(self, members: _Members, site: Site, outcome: Outcome) -> None:
         if isinstance(outcome, list):
             try:
-                results = layout.cut(outcome, [extent for extent, _ in members.values()])
+                results = site.layout.cut(outcome, [extent for extent, _ in members.values()])
             except Exception as error:
                 outcome = error
             else:
                 settle_all(zip(members, results, strict=True))
                 return
-        if len(members) == 1:
+        if len(members) == 1 or not site.may_repeat:
             settle_all((request, outcome) for request in members)
             return
         # Halves, until each request that fails has done so alone.
         waiting = [request for request in members if not request.is_over]
         for half in waiting[: len(waiting) // 2], waiting[len(waiting) // 2 :]:
-            group = _Group(None)
-            group.members = {request: members[request] for request in half}
-            for request in half:
-                request.when_over(functools.partial(self._leave, group, request))
-            self._run(group)
+            self._run_now({request: members[request] for request in half})
+
+    def _run_now(self, members: _Members) -> None:
+        """Make a call for just these requests, which no other may join."""
+        group = _Group(None)
+        group.members = members.copy()
+        for request in members:
+            request.when_over(functools.partial(self._leave, group, request))
+        self._run(group)

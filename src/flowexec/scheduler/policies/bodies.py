@@ -31,8 +31,8 @@ class BatchedBody:
         self._batcher = batcher
         layout = RowLayout(kernel.batch, kernel.inputs, kernel.outputs)
         run = functools.partial(_run, plan, node._attrs["body"].inputs)
-        self._site = Site(layout, functools.partial(run, False))
-        self._checking_site = Site(layout, functools.partial(run, True))
+        site = Site(layout, functools.partial(run, False), _may_repeat(plan), kernel.runs_alone)
+        self._site, self._checking_site = site, site._replace(inner=functools.partial(run, True))
         # Calls are joined only if the tensors that the body captures are the same for them all.
         constants = {index: plan.values[index] for index in nested.passed_on}
         self._varying = [index for index, value in constants.items() if value is None]
@@ -45,6 +45,17 @@ class BatchedBody:
         key = self._constants.union(varying) if varying else self._constants
         checks_numerics = request.watch is not None and request.watch.checks_numerics
         self._batcher.serve(key, self._checking_site if checks_numerics else self._site, request)
+
+
+def _may_repeat(plan: Plan) -> bool:
+    """Whether each op in a plan has no effects, or has retries, which say that it may repeat."""
+    for instruction in plan.instructions:
+        policies, nested = instruction.kernel.policies, instruction.nested
+        if instruction.node._def.has_effects and not (policies and policies.retries):
+            return False
+        if nested and not all(map(_may_repeat, nested.plans.values())):
+            return False
+    return True
 
 
 def _run(plan: Plan, parameters: Sequence[Tensor], checks_numerics: bool, request: Request) -> None:

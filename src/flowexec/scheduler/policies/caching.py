@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 import threading
@@ -11,9 +10,9 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from flowexec.core.arrays import constant_array, read_only
 from flowexec.core.dtypes import Array
 from flowexec.core.forks import ForkAware
+from flowexec.core.ownership import copy_plain_data, deep_copy, frozen, read_only
 from flowexec.core.policies import Cache
 from flowexec.scheduler.policies.keys import content_key
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
@@ -56,26 +55,27 @@ class ResultCache(ForkAware):
         """Nodes with one `kernel_key` compute the same function."""
         contents = tuple(map(content_key, request.inputs))
         key = None if None in contents else (kernel_key, contents)
+        inputs = request.inputs
         with self._lock:
             outputs = self._recall(key)
-            if outputs is None:
-                flight, is_new = self._board(request, _Flight(key, lane_of(request.step)))
+        if outputs is None and key is not None:
+            # The call may outlive this caller, who may then reuse its feeds.
+            inputs = [read_only(copy_plain_data(array)) for array in inputs]
+        if request.is_abandoned():  # The key and the copies may be of different contents.
+            return
+        with self._lock:
+            if outputs is None and (outputs := self._recall(key)) is None:
+                flight, is_new = self._board(request, inputs, _Flight(key, lane_of(request.step)))
         if outputs is not None:
             request.step.runtime.counters.add("cache_hits")
-            request.settle(list(map(read_only, outputs)))
+            request.settle(_handed_out(outputs))
             return
         request.when_over(functools.partial(self._leave, flight, request))
-        if not is_new:
+        if is_new:
+            inner(flight.call)
+        else:
             request.step.runtime.counters.add("cache_hits")
             note_joined(flight.call, request)
-            return
-        try:
-            if key is not None:  # The call may outlive this caller, who may then reuse its feeds.
-                flight.call.inputs = [read_only(copy.deepcopy(array)) for array in request.inputs]
-        except Exception as error:
-            flight.call.settle(error)
-        else:
-            inner(flight.call)
 
     def _recall(self, key: Hashable) -> list[Array] | None:
         if (entry := self._entries.get(key)) is None:
@@ -86,12 +86,12 @@ class ResultCache(ForkAware):
         self._entries.move_to_end(key)
         return entry.outputs
 
-    def _board(self, request: Request, new: _Flight) -> tuple[_Flight, bool]:
+    def _board(self, request: Request, inputs: list[Array], new: _Flight) -> tuple[_Flight, bool]:
         flight = self._flights.setdefault(new.place, new)
         flight.waiting[request] = None
         if flight is new:
             on_end = functools.partial(self._land, flight)
-            flight.call = shared_request(request, flight.waiting, request.inputs, on_end)
+            flight.call = shared_request(request, flight.waiting, inputs, on_end)
         return flight, flight is new
 
     def _leave(self, flight: _Flight, request: Request) -> None:
@@ -103,21 +103,27 @@ class ResultCache(ForkAware):
         flight.call.withdraw()
 
     def _land(self, flight: _Flight, outcome: Outcome) -> None:
+        is_kept = flight.key is not None
         try:
-            if isinstance(outcome, list):  # They may be views of a batch, or of a reused buffer.
-                outcome = list(map(constant_array, outcome))
+            if isinstance(outcome, list) and is_kept:  # The kernel or a batch may still hold them.
+                outcome = [frozen(deep_copy(array)) for array in outcome]
         except Exception as error:
             outcome = error
         with self._lock:
             if self._flights.get(flight.place) is flight:
                 del self._flights[flight.place]
-            if isinstance(outcome, list) and flight.key is not None:
+            if isinstance(outcome, list) and is_kept:
                 self._entries[flight.key] = _Entry(outcome, time.monotonic() + self._ttl)
                 self._entries.move_to_end(flight.key)
                 if len(self._entries) > self._size:
                     self._entries.popitem(last=False)
             waiting = list(flight.waiting)
         settle_all(
-            (request, list(map(read_only, outcome)) if isinstance(outcome, list) else outcome)
+            (request, _handed_out(outcome) if isinstance(outcome, list) and is_kept else outcome)
             for request in waiting
         )
+
+
+def _handed_out(outputs: list[Array]) -> list[Array]:
+    """Return a caller's own view of each result, with its own copy of any objects."""
+    return [read_only(deep_copy(array)) for array in outputs]

@@ -35,6 +35,12 @@ def sameness_key(array: Array) -> Hashable:
     return array.dtype, array.shape, array.strides, array.ctypes.data
 
 
+def is_compared_by_content(array: Array) -> bool:
+    """Whether another array could have the same `sameness_key`."""
+    is_plain = not array.dtype.hasobject or content_key(array) is not None
+    return array.nbytes <= _MAX_COMPARED_BYTES and is_plain
+
+
 def _of_array(array: Array) -> Hashable:
     contents: Hashable
     if array.dtype.hasobject:

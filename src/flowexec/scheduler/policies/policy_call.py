@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,8 @@ class PolicyCall:
         "_contract",
         "_expected",
         "_request",
+        "began",
+        "counts",
         "ended",
         "frame",
         "inputs",
@@ -38,6 +41,9 @@ class PolicyCall:
         self.step, self.frame, self.unit, self.inputs = step, frame, unit, inputs
         self.outputs: list[Array] = []
         self.ended = False
+        self.counts = step.runtime.counters.of_node(unit.nodes[0].name)
+        self.counts["calls"] += 1
+        self.began = time.perf_counter()
         self._contract = contract
         self._expected: Sequence[Expected] = ()
         self._request = Request(step, unit, frame.watch, inputs, step.deadline, self._end)
@@ -83,6 +89,7 @@ class PolicyCall:
         step.check_deadline()
         if step.failures:
             return
+        self.counts["failures"] += 1
         if self._contract is None and isinstance(error, OpError) and error.node_name is not None:
             step.fail(copy_of(error))  # It names the node at fault, within the subgraph.
         else:

@@ -8,7 +8,9 @@ import time
 
 from flowexec.core.errors import DeadlineExceededError, InvalidArgumentError, UnknownError
 from flowexec.core.policies import Policies
+from flowexec.scheduler.counters import NodeStats
 from flowexec.scheduler.hosting.contract import is_breach
+from flowexec.scheduler.policies.fallback_log import FallbackLog
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
 from flowexec.scheduler.watching.numerics import is_finding
 
@@ -24,7 +26,7 @@ def with_retries(policies: Policies, inner: Stage, request: Request) -> None:
 
 def _try(policies: Policies, inner: Stage, request: Request, left: int, longest: float) -> None:
     def retry() -> None:
-        request.step.runtime.counters.add("retries")
+        _counts(request)["retries"] += 1
         _try(policies, inner, request, left - 1, min(2 * longest, _LONGEST_PAUSE_SECONDS))
 
     def on_end(outcome: Outcome) -> None:
@@ -44,14 +46,23 @@ def _is_worth_retrying(outcome: Outcome, policies: Policies) -> bool:
     return isinstance(outcome, DeadlineExceededError) or _is_among(outcome, policies.retry_on)
 
 
-def with_fallback(policies: Policies, fallback: Stage, inner: Stage, request: Request) -> None:
+def with_fallback(
+    policies: Policies, fallback: Stage, log: FallbackLog, inner: Stage, request: Request
+) -> None:
+    def on_fallback_end(outcome: Outcome) -> None:
+        if isinstance(outcome, list):  # Otherwise the node fails, which counts as a failure itself.
+            _counts(request)["failures"] += 1
+        request.settle(outcome)
+
     def on_end(outcome: Outcome) -> None:
         is_spent = isinstance(outcome, DeadlineExceededError) and time.monotonic() >= budget_ends
         is_found = request.watch is not None and is_finding(outcome)
         is_wanted = not (request.step.failures or request.is_overdue() or is_found)
         if is_wanted and (is_spent or _is_among(outcome, policies.fallback_on)):
-            request.step.runtime.counters.add("fallbacks")
-            fallback(request)
+            assert isinstance(outcome, BaseException)
+            _counts(request)["fallbacks"] += 1
+            log.note(outcome, _causes(outcome)[-1])
+            fallback(request.child(on_fallback_end))
         else:
             request.settle(outcome)
 
@@ -62,8 +73,15 @@ def with_fallback(policies: Policies, fallback: Stage, inner: Stage, request: Re
     inner(first)
 
 
-def _is_among(outcome: object, types: tuple[type[Exception], ...]) -> bool:
-    """A nested run wraps what its own kernel raised."""
-    while isinstance(outcome, UnknownError) and not isinstance(outcome, types):
-        outcome = outcome.__cause__
-    return isinstance(outcome, types)
+def _counts(request: Request) -> NodeStats:
+    return request.step.runtime.counters.of_node(request.unit.nodes[0].name)
+
+
+def _is_among(outcome: Outcome, types: tuple[type[Exception], ...]) -> bool:
+    return not isinstance(outcome, list) and any(isinstance(x, types) for x in _causes(outcome))
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """Return an error, followed by those that it wraps, as a nested run wraps its kernel's."""
+    cause = error.__cause__ if isinstance(error, UnknownError) else None
+    return [error] if cause is None else [error, *_causes(cause)]

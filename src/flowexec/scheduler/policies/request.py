@@ -51,6 +51,10 @@ class Request:
     def is_over(self) -> bool:
         return not self._on_end
 
+    def is_abandoned(self) -> bool:
+        """Whether its caller may have left. Until then, no one writes to its inputs."""
+        return not self._on_end or bool(self.step.failures)
+
     def is_overdue(self) -> bool:
         return self.deadline is not None and time.monotonic() >= self.deadline
 

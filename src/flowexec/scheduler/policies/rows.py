@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowexec.core.arrays import convert, read_only
+from flowexec.core.arrays import convert
 from flowexec.core.batch_axes import Declared
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.memo import Memo
+from flowexec.core.ownership import copy_plain_data, frozen, holds_only_atoms, read_only
 from flowexec.core.policies import Batch
 from flowexec.scheduler.hosting.contract import breach
+from flowexec.scheduler.policies.keys import is_compared_by_content
 
 
 class Extent(NamedTuple):
@@ -64,12 +66,20 @@ class RowLayout:
         return [*(x[start:stop] if x.ndim else x for x in inputs[:count]), *inputs[count:]]
 
     def join(self, calls: Sequence[list[Array]]) -> list[Array]:
-        joined = calls[0].copy()
-        for index, axes in enumerate(self._padded if len(calls) > 1 else ()):
-            if joined[index].ndim:
-                column = [inputs[index] for inputs in calls]
+        """Return the inputs of one call for all. They are copies, as it may outlive any caller."""
+        joined = []
+        for index, first in enumerate(calls[0]):
+            if index < len(self._padded) and first.ndim:
+                column, axes = [inputs[index] for inputs in calls], self._padded[index]
                 array = self._pad_and_join(column, axes) if axes else np.concatenate(column)
-                joined[index] = read_only(array)
+            elif is_compared_by_content(first):
+                array = frozen(first)
+            else:  # Each caller gave this very array, so it stays as it is while any of them waits.
+                joined.append(first)
+                continue
+            if len(calls) > 1 and not holds_only_atoms(array):
+                array = copy_plain_data(array)
+            joined.append(read_only(array))
         return joined
 
     def _pad_and_join(self, column: list[Array], axes: dict[int, str]) -> Array:

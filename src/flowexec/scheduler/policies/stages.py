@@ -24,6 +24,7 @@ from flowexec.scheduler.policies.attempt import Attempter
 from flowexec.scheduler.policies.batching import Batcher, Site
 from flowexec.scheduler.policies.bodies import BatchedBody
 from flowexec.scheduler.policies.caching import ResultCache
+from flowexec.scheduler.policies.fallback_log import FallbackLog
 from flowexec.scheduler.policies.limits import Slots
 from flowexec.scheduler.policies.recovery import with_fallback, with_retries
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
@@ -71,7 +72,7 @@ class PolicyState:
             stage = functools.partial(slots.enter, attempter)
         if (batch := policies.batch) and layout:
             kernel.contract = Contract(node, kernel.contract.converts, joined=True)
-            site = Site(layout, stage)
+            site = Site(layout, stage, may_repeat=not op.has_effects or policies.retries > 0)
             batcher = self._part((op, batch), Batcher, batch)
             stage = functools.partial(batcher.serve, _kernel_key(kernel), site)
         if policies.retries:
@@ -83,7 +84,8 @@ class PolicyState:
             stage = functools.partial(_as_one_span, stage)
         if policies.fallback is not None:
             fallback = HostedFunction(node, FunctionKernel(policies.fallback, expensive=False))
-            stage = functools.partial(with_fallback, policies, Attempter(fallback), stage)
+            log = FallbackLog(node.name)
+            stage = functools.partial(with_fallback, policies, Attempter(fallback), log, stage)
         return _KernelWithPolicies(kernel, stage)
 
     def stages_of_body(self, unit: Unit) -> Stage:

@@ -1,4 +1,4 @@
-"""Instructions that the compiler adds for a GPU. Each has a node of its own, in no graph's list.
+"""Instructions that the compiler adds. Each has a node of its own, in no graph's list.
 
 So errors, traces and `explain` tell of them as of any other.
 """

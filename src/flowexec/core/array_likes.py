@@ -1,0 +1,104 @@
+"""Reading users' values with NumPy, and noticing what that would hide.
+
+`np.asarray` drops the masks of arrays in a list, turns the nulls of an integer column into NaN, and
+rounds the integers that stand beside a float.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import reprlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+
+_SCALARS = int, float, complex, str, bytes, np.generic
+_LISTS = frozenset({list, tuple})
+
+
+def as_array(value: object, dtype: type | None = None) -> Array:
+    """Return `np.asarray(value)`, or refuse a value that has a mask or that raises anything."""
+    return read_array(value, dtype)[0]
+
+
+def read_array(value: object, dtype: type | None = None) -> tuple[Array, list[Array]]:
+    """Return `as_array(value)`, and as they were given, the integers that it holds as floats."""
+    if type(value) is np.ndarray or isinstance(value, _SCALARS):
+        return np.asarray(value, dtype), []
+    try:
+        array = np.asanyarray(value, dtype)
+        refuse_mask(array)
+        # Below the last axis of an array of objects, a value is kept as it is.
+        integers = list(_integers_in(value, array, array.ndim + (dtype is not object)))
+    except InvalidArgumentError:
+        raise
+    except Exception as error:
+        reason = f"{reprlib.repr(value)} is not an array: {str(error) or repr(error)}"
+        raise InvalidArgumentError(reason) from error
+    return np.asarray(array), integers if array.dtype.kind in "fc" else []
+
+
+def refuse_mask(array: object) -> None:
+    if isinstance(array, np.ndarray) and hasattr(array, "mask") and np.any(array.mask):
+        raise InvalidArgumentError("a tensor has no mask; choose values for it with .filled()")
+
+
+def columns_of(table: Any) -> list[Any] | None:
+    """Return the columns of a pandas, Arrow or Polars table, or None for any other value."""
+    kind = type(table)
+    if not hasattr(kind, "columns"):
+        return None
+    if hasattr(kind, "iloc"):
+        return [column for _, column in table.items()]
+    if hasattr(kind, "get_columns"):
+        return list(table.get_columns())
+    return list(table.columns) if hasattr(kind, "column_names") else None
+
+
+def _integers_in(value: object, whole: Array, depth: int) -> Iterator[Array]:
+    """Check the parts of `value` a level at a time, which is quick for long lists of numbers."""
+    level: list[Any] = [value]
+    for _ in range(depth):
+        if (kinds := set(map(type, level))) <= _LISTS:
+            level = list(itertools.chain.from_iterable(level))
+            continue
+        if whole.dtype.kind in "fc" and any(issubclass(x, int | np.integer) for x in kinds):
+            yield np.array([int(x) for x in level if isinstance(x, int | np.integer)], object)
+        if all(issubclass(kind, _SCALARS) for kind in kinds):
+            return
+        parts, level = level, []
+        for part in parts:
+            if isinstance(part, Sequence) and not isinstance(part, str | bytes | memoryview):
+                level += part
+            elif (columns := columns_of(part)) is not None:
+                for column in columns:
+                    yield from _integers_of(column, np.asanyarray(column))
+            elif not isinstance(part, _SCALARS):
+                is_read = part is value and not whole.dtype.hasobject
+                yield from _integers_of(part, whole if is_read else np.asanyarray(part))
+
+
+def _integers_of(part: Any, array: Array) -> Iterator[Array]:
+    refuse_mask(array)
+    if array.dtype.kind in "iu" and array.size:
+        yield np.asarray(array)
+    elif (
+        array.dtype.kind == "f" and not isinstance(part, np.ndarray) and _was_integers(part, array)
+    ):
+        raise InvalidArgumentError(
+            "a column of integers has nulls, and a tensor has none; choose a value for them, as"
+            " with fillna or fill_null, or cast the column to floats to make them NaN"
+        )
+
+
+def _was_integers(column: Any, array: Array) -> bool:
+    """A column with nulls turns into floats, but an empty slice of it has none, so does not."""
+    if array.ndim == 1 and np.isnan(array).any():
+        with contextlib.suppress(Exception):  # Not all that has `__array__` can be sliced.
+            return np.asarray(column[:0]).dtype.kind in "iu"
+    return False
