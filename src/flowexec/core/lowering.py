@@ -14,7 +14,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 from flowexec.core.dtypes import Array, DType
 
 # "fmax" passes over a NaN and starts from the lowest finite value. "weigh" is a weighted sum.
-Pooling: TypeAlias = Literal["sum", "mean", "max", "min", "fmax", "weigh"]
+# "last" takes the last cell as it is, where even a sum of one term would turn -0.0 into 0.0.
+Pooling: TypeAlias = Literal["sum", "mean", "max", "min", "fmax", "weigh", "last"]
 
 
 class Unsuited(Exception):
@@ -22,10 +23,13 @@ class Unsuited(Exception):
 
 
 class Finish(NamedTuple):
-    """`clip(x * scale + shift, low, high)`. The first two are numbers, or one for each column."""
+    """What follows a sum: each of `operations` in turn, and then `clip(x, low, high)`.
 
-    scale: Any = None
-    shift: Any = None
+    An operation adds or multiplies by a number, or by one for each column. Each rounds its result,
+    as its plain kernel does. Merging two could cancel or overflow where they do not.
+    """
+
+    operations: tuple[tuple[Literal["+", "*"], Any], ...] = ()
     low: float = -math.inf
     high: float = math.inf
 

@@ -16,17 +16,17 @@ from flowexec.kernels.elementwise import binary, unary, zero_guarded
 
 
 def finish_adding(attrs: Mapping[str, Any], x: Array | None, y: Array | None) -> Finish:
-    return Finish(shift=y if x is None else x)
+    return Finish((("+", y if x is None else x),))
 
 
 def _finish_subtracting(
     attrs: Mapping[str, Any], x: Array | None, y: Array | None
 ) -> Finish | None:
-    return None if y is None else Finish(shift=-y)
+    return None if y is None else Finish((("+", -y),))
 
 
 def _finish_multiplying(attrs: Mapping[str, Any], x: Array | None, y: Array | None) -> Finish:
-    return Finish(scale=y if x is None else x)
+    return Finish((("*", y if x is None else x),))
 
 
 binary("AddV2", NUMBERS, lambda e, x, y: e.add(x, y), on_dims=d.add, finish=finish_adding)("add")

@@ -162,7 +162,7 @@ def _lower(site: Site, x: Array, kernel: Array, *, is_depthwise: bool) -> Array:
     images, (height, width, depth, count) = x.transpose(order), kernel.shape
     if depth != images.shape[3] or (is_depthwise and count > 1):
         raise Unsuited
-    if order[3] != 3 and any(np.size(factor) > 1 for factor in (finish.scale, finish.shift)):
+    if order[3] != 3 and any(np.size(operand) > 1 for _, operand in finish.operations):
         raise Unsuited  # Those would go along the width.
     patches = lower_windows(
         tape, images, {1: (moves[order[1]], height), 2: (moves[order[2]], width)}, 0

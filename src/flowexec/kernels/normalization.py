@@ -29,8 +29,6 @@ from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
 from flowexec.kernels.windows import Slide, windows
 
-_LARGEST_FOLDED_MEAN = 1024  # in units of the output
-
 
 def _batch_norm_shape(c: InferenceContext) -> None:
     data_format = c.get_attr("data_format")
@@ -99,17 +97,15 @@ def _finish(attrs: Mapping[str, Any], x: Array | None, *vectors: Array) -> Finis
         return None
     if len({vector.shape for vector in vectors}) > 1:
         return None
-    scale, offset, mean, variance = (vector.astype(np.float64) for vector in vectors)
+    scale, offset, mean, variance = map(widened, vectors)
     factor = scale / np.sqrt(variance + np.float32(attrs["epsilon"]))
-    # `x * factor` and the shift nearly cancel, which costs more the further the mean is from 0.
-    is_precise = np.abs(mean * factor).max(initial=0) <= _LARGEST_FOLDED_MEAN
-    return Finish(factor, offset - mean * factor) if is_precise else None
+    return Finish((("+", -mean), ("*", factor), ("+", offset)))
 
 
 def _lower(site: Site, x: Array, *vectors: Array) -> Array:
-    """With no product before it to take its finish, it is a sum of one term."""
+    """With no product before it to take its finish, it is a pooling of one cell."""
     rows = site.tape.dense(x).reshape(-1, 1, x.shape[-1])
-    return site.tape.pool("sum", rows, 1, site.finish).reshape(site.shape)
+    return site.tape.pool("last", rows, 1, site.finish).reshape(site.shape)
 
 
 def _fused(name: str, vectors: str, attrs: list[str], spares: int = 2) -> Callable[[Any], Any]:
@@ -129,7 +125,7 @@ def _fused(name: str, vectors: str, attrs: list[str], spares: int = 2) -> Callab
             "is_training: bool = true",
         ],
         shape_fn=_batch_norm_shape,
-        lowering=Lowering(_lower, "sum", finishes=True),
+        lowering=Lowering(_lower, "last", finishes=True),
         finish=_finish,
         cost=lambda inputs, output: 3 * math.prod(output),
     )

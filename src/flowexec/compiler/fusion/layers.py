@@ -17,6 +17,9 @@ from flowexec.core.op_def import flat_args
 # By value: the instructions of the region that read it, or that wait for its producer.
 Readers: TypeAlias = Mapping[Value, Collection[Instruction]]
 
+# Each operation takes two rows of a table, where a loop would take a number.
+_LONGEST_FINISH = 8
+
 
 def host_inputs(instruction: Instruction) -> list[Value]:
     """Those that say how to compute, such as axes and shapes."""
@@ -73,26 +76,27 @@ def make_layer(
 
 @np.errstate(all="ignore")
 def _joined(first: Finish, user: Instruction, result: Value) -> Finish | None:
-    """`first`, then `user`. None if that would take merging two sums, or two products."""
+    """Return a finish that applies `first` and then `user`, or None if there is none."""
     kernel, constants = user.builtin, [x.constant for x in user.inputs]
     if kernel is None or kernel.finish is None or user.variables() != [result]:
         return None
     then = kernel.finish(user.node._attrs, *constants)
     if then is None or first.low > -math.inf or first.high < math.inf:
         return None
-    if any(np.ndim(x) > 1 for x in then[:2]):
+    operations = first.operations + then.operations
+    operands = [operand for _, operand in operations]
+    if len(operations) > _LONGEST_FINISH or any(np.ndim(x) > 1 for x in operands):
         return None
-    if len({np.size(x) for x in (*first[:2], *then[:2])} - {1}) > 1:
+    if len(set(map(np.size, operands)) - {1}) > 1:
         return None
-    if then.scale is None:
-        if then.shift is None:
-            return then._replace(scale=first.scale, shift=first.shift)
-        return then._replace(scale=first.scale) if first.shift is None else None
-    if first.scale is not None:
-        return None
-    if first.shift is not None:
-        shift = np.multiply(first.shift, then.scale, dtype=np.float64)
-        then = then._replace(shift=shift if then.shift is None else shift + then.shift)
-    # An infinity would turn up as NaN where the nodes by themselves give none.
-    factors = [np.asarray(x, result.tensor.dtype) for x in then[:2] if x is not None]
-    return then if all(np.isfinite(x).all() for x in factors) else None
+    if then.low == 0 and _may_give_negative_zero(first):
+        operations += (("+", 0.0),)  # Clipping would keep -0.0, where the plain kernels give 0.0.
+    return then._replace(operations=operations)
+
+
+def _may_give_negative_zero(finish: Finish) -> bool:
+    """A sum is -0.0 only if both its terms are."""
+    if not finish.operations:
+        return True
+    operator, operand = finish.operations[-1]
+    return operator == "*" or bool((np.signbit(operand) & (operand == 0)).any())

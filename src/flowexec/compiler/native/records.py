@@ -98,12 +98,15 @@ class Rows(NamedTuple):
 
 
 class Result(NamedTuple):
-    """Dense rows, and their `Finish`. `scale` and `shift` are padded to whole panels."""
+    """Dense rows, and their `Finish`.
+
+    For each panel of columns, `operands` has a scale and a shift for each operation in turn.
+    """
 
     data: Address
     columns: int
-    scale: Address
-    shift: Address
+    operands: Address
+    operation_count: int
     bounds: Address
 
 

@@ -12,7 +12,7 @@ from flowexec.compiler.native.ghosts import merged_axes
 from flowexec.compiler.native.recording import Recording, ceiling, fitted, tasks_for
 from flowexec.compiler.native.records import MAX_ROWS_PER_TASK, Pool, Product, Result, Rows
 from flowexec.compiler.spec import Arithmetic
-from flowexec.core.dtypes import Array
+from flowexec.core.dtypes import Array, DType
 from flowexec.core.lowering import Finish, Pooling, Unsuited
 from flowexec.core.memo import Memo
 
@@ -131,16 +131,28 @@ class NativeTape(Recording):
     def _result(self, result: Array, finish: Finish) -> Result:
         key = id(finish), (columns := result.shape[-1]), result.dtype
         if (table := self._finishes.get(key)) is None:
-            width = panel_bytes() // result.itemsize
-            table = np.zeros((3, ceiling(columns, width) * width), result.dtype)
-            table[0, :columns] = 1 if finish.scale is None else finish.scale
-            table[1, :columns] = -0.0 if finish.shift is None else finish.shift  # It keeps zeros.
-            table[2, :2] = finish.low, finish.high
-            self._finishes.keep(key, table)
-        scale, step = self.table(table), table.strides[0]
-        return Result(
-            self.address(result), columns, scale, scale.moved(step), scale.moved(2 * step)
-        )
+            table = self._finishes.keep(key, _finish_table(finish, columns, result.dtype))
+        bounds = self.table(table)
+        operands = bounds.moved(table.strides[0])
+        return Result(self.address(result), columns, operands, len(finish.operations), bounds)
+
+
+def _finish_table(finish: Finish, columns: int, dtype: DType) -> Array:
+    """Return rows as wide as a panel: one for the bounds, and then the `operands` of a `Result`.
+
+    The kernels compute `x * scale + shift` for each operation. A scale of 1 or a shift of -0.0
+    changes no number, so that gives the bits of the one operation, whether it is fused or not.
+    """
+    width = panel_bytes() // dtype.itemsize
+    count, panel_count = len(finish.operations), ceiling(columns, width)
+    pairs = np.empty((count, 2, panel_count * width), dtype)
+    pairs[:, 0], pairs[:, 1] = 1, -0.0
+    for (scale, shift), (operator, operand) in zip(pairs, finish.operations, strict=True):
+        (scale if operator == "*" else shift)[:columns] = operand
+    table = np.zeros((1 + panel_count * count * 2, width), dtype)
+    table[0, :2] = finish.low, finish.high
+    table[1:] = pairs.reshape(count * 2, panel_count, width).swapaxes(0, 1).reshape(-1, width)
+    return table
 
 
 def _task_shape(rows: int, count: int, row_bytes: int, wanted: int) -> tuple[int, int]:

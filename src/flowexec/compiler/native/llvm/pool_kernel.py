@@ -63,6 +63,8 @@ def define_pool(
 
 def _combine(b: Builder, how: Pooling, total: Any, x: Any) -> Any:
     e = VectorEmitter(b)
+    if how == "last":
+        return x
     if how == "fmax":
         return e.select(e.compare(">", x, total), x, total)
     return {"max": e.maximum, "min": e.minimum}.get(how, e.add)(total, x)
