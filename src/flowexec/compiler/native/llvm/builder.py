@@ -183,6 +183,8 @@ class Word(ir.values.Value):  # type: ignore[misc]
         self.b, self.type, self.get_reference = b, value.type, value.get_reference
 
     def __add__(self, other: Any) -> Word:
+        if isinstance(other, int) and other == 0:  # Less IR compiles sooner.
+            return self
         if self.type == POINTER:
             return self.b.word(self.b.at(self, other, BYTE))
         return _arithmetic("add")(self, other)

@@ -60,37 +60,53 @@ class Panels:
         return self._b.invoke(f"llvm.fmuladd.{suffix(self.vector)}", self.vector, x, y, total)
 
     def store(
-        self, result: Any, rows: Sequence[Word], column: Word, values: Sequence[Sequence[Any]]
+        self,
+        result: Any,
+        rows: Sequence[Word],
+        column: Word,
+        values: Sequence[Sequence[Any]],
+        is_known_full: bool = False,
     ) -> None:
         """Finish and write one panel of these rows of the result, whose vectors are `values`."""
         b, row_bytes = self._b, result.columns * self.itemsize
         values = self._apply_operations(result, column, values)
-        low, high = (self.repeated(result.bounds + i * self.itemsize) for i in (0, 1))
-        targets = [result.data + row * row_bytes + column for row in rows]
+        start = result.data + column
+        targets = [start + row * row_bytes for row in rows]
+        if is_known_full:
+            self._store_clipped(result, targets, values)
+            return
         # Masked stores are slow on many CPUs, so a panel that is not full goes by the stack.
         spare = b.word(b.reserve(self.vector, len(rows) * len(self.offsets)))
         is_full = column + self.bytes <= row_bytes
         places = [b.choose(is_full, x, spare + i * self.bytes) for i, x in enumerate(targets)]
+        self._store_clipped(result, places, values)
+        with b.if_then(b.not_(is_full), likely=False):
+            rest = row_bytes - column
+            for target, place in zip(targets, places, strict=True):
+                b.invoke("memcpy", POINTER, target, place, rest)
+
+    def _store_clipped(
+        self, result: Any, places: Sequence[Word], values: Sequence[Sequence[Any]]
+    ) -> None:
+        b = self._b
+        low, high = (self.repeated(result.bounds + i * self.itemsize) for i in (0, 1))
         for place, vectors in zip(places, values, strict=True):
             for offset, x in zip(self.offsets, vectors, strict=True):
                 x = b.select(b.fcmp_ordered(">", low, x), low, x)  # A NaN stays.
                 x = b.select(b.fcmp_ordered("<", high, x), high, x)
                 b.store(x, place + offset, align=self.itemsize)
-        with b.if_then(b.not_(is_full), likely=False):
-            for target, place in zip(targets, places, strict=True):
-                b.invoke("memcpy", POINTER, target, place, row_bytes - column)
 
     def _apply_operations(
         self, result: Any, column: Word, values: Sequence[Sequence[Any]]
     ) -> list[list[Any]]:
         """The operations are data, so that one kernel serves every finish."""
         b, across = self._b, len(self.offsets)
-        start = column * 2 * result.operation_count
-        stop = start + result.operation_count * (2 * self.bytes)
-        with b.counting(start, stop, 2 * self.bytes, [x for row in values for x in row]) as step:
+        start = result.operands + column * 2 * result.operation_count
+        stop = result.operation_count * (2 * self.bytes)
+        with b.counting(0, stop, 2 * self.bytes, [x for row in values for x in row]) as step:
+            scales = start + step.value
             for first, offset in enumerate(self.offsets):
-                operands = result.operands + step.value + offset
-                scale, shift = self.load(operands), self.load(operands + self.bytes)
+                scale, shift = self.load(scales + offset), self.load(scales + (self.bytes + offset))
                 step.carried[first::across] = [
                     self.multiply_add(x, scale, shift) for x in step.carried[first::across]
                 ]

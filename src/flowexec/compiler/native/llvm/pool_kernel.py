@@ -50,7 +50,7 @@ def define_pool(
             size = b.splat(b.sitofp(pool.x.offset_count, first.type.element), first.type.count)
             totals = [b.fdiv(total, size) for total in totals]
         values = [totals[i * count :][:count] for i in range(_HEIGHT)]
-        panels.store(pool.result, [rows.first + row for row in tile], column, values)
+        panels.store(pool.result, [rows.first + row for row in tile], column, values, is_full)
 
     with b.counting(0, rows.count, _HEIGHT) as row:
         tile = rows.tile(row.value, _HEIGHT)
