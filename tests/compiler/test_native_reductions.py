@@ -37,6 +37,25 @@ def test_a_normalisation_is_one_loop_at_any_length(session, fallbacks, monkeypat
     assert not fallbacks
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_error_of_a_large_mean_does_not_grow_with_the_row(session, fallbacks, dtype):
+    rng, x = np.random.default_rng(0), fx.placeholder(dtype, [None, None])
+    function, means = session.compile(fx.mean(x, -1), [x]), rng.uniform(1e4, 1e7, 16).astype(dtype)
+    for length in [992, 993, 1024, 1025, 2047, 2049, 20_000, 2**16]:
+        got = function(means[:, None].repeat(length, 1))
+        np.testing.assert_allclose(got, means, rtol=6 * np.finfo(dtype).eps)
+    assert not fallbacks
+
+
+def test_a_long_sum_keeps_nan_and_infinities(fallbacks):
+    rows = np.ones((6, 5000), np.float32)
+    rows[:3, 3] = np.inf, -np.inf, np.nan
+    rows[3, [3, 4000]] = np.inf, -np.inf
+    rows[4, [3, 1027]] = 3e38  # They overflow only once their blocks meet.
+    assert_agree(lambda x: fx.sum(x, -1), rows)
+    assert not fallbacks
+
+
 @pytest.mark.parametrize("build", [*REDUCTIONS, fx.softmax, fx.log_softmax])
 def test_nan_and_infinities_anywhere_in_a_row(build):
     rows = np.ones((4, 40, 40), np.float32)
