@@ -119,6 +119,28 @@ def test_batch_norm_in_training_measures_the_batch(graph, weight):
         assert_close(got, want, "float32")
 
 
+def test_batch_norm_in_training_finds_a_large_mean(graph):
+    x = np.full((4, 16, 16, 3), 1_234_567, np.float32)
+    x[:2] += 2
+    ones = np.ones(3, np.float32)
+    node = graph.create_node("FusedBatchNormV3", [x, ones, 0 * ones, [], []], {"epsilon": 0.0})
+    assert_same(run(node.outputs[0]), x - 1_234_568)
+
+
+@pytest.mark.parametrize("size", [2.0**60, 2.0**-60])
+def test_batch_norm_survives_a_scale_over_a_spread_that_is_out_of_range(size):
+    x = np.float32([0, 1, -2]).reshape(1, 1, 3, 1)
+    scale, variance, zero = np.float32([[size**2], [size**-2], [0]])
+    oldest = raw(
+        "BatchNormWithGlobalNormalization", variance_epsilon=0.0, scale_after_normalization=True
+    )
+    for build in (
+        lambda t: fx.batch_norm(t, scale, zero, zero, variance, epsilon=0),
+        lambda t: oldest(t, zero, variance, zero, scale),
+    ):
+        assert_same(compute(build, x / size), x * scale)
+
+
 def test_batch_norm_takes_plain_float64_vectors():
     x, ones = sample("float32", (2, 4, 5, 3)), np.ones(3)
     assert_same(

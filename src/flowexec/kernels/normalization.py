@@ -17,7 +17,6 @@ from flowexec.core.lowering import Finish, Lowering, Site
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.accumulating import wide_sum
 from flowexec.kernels.channels import (
     DATA_FORMAT,
     along_channels,
@@ -47,9 +46,29 @@ def _moments(xp: ModuleType, x: Array, data_format: str) -> tuple[Any, Any, int]
     """The mean and variance of each channel, and the number of elements that it has."""
     axes = tuple(axis for axis, letter in enumerate(data_format) if letter != "C")
     count = math.prod([x.shape[axis] for axis in axes])
-    mean = (wide_sum(xp, x, axes, False) / count).astype(x.dtype)
-    squares = xp.square(x - along_channels(mean, x, data_format))
-    return mean, (wide_sum(xp, squares, axes, False) / count).astype(x.dtype), count
+
+    def mean_of(terms: Array) -> Any:
+        # A float32 sum can miss a large mean by more than the spread that it is divided by.
+        total = xp.add.reduce(xp.asarray(terms, order="C"), axes, np.dtype(np.float64))
+        return (total / count).astype(x.dtype)
+
+    mean = mean_of(x)
+    return mean, mean_of(xp.square(x - along_channels(mean, x, data_format))), count
+
+
+def _factors(xp: ModuleType, scale: Any, variance: Array, epsilon: float) -> list[Any]:
+    """Return the factors that, applied in turn, divide by the spread and multiply by `scale`.
+
+    They are merged into one unless that overflows or underflows. On a GPU they stay apart, since
+    the host would have to wait for the device to find that out.
+    """
+    spread = xp.sqrt(variance + np.float32(epsilon))
+    if xp is np:
+        size = np.abs(merged := scale / spread)
+        is_normal = (size >= np.finfo(size.dtype).smallest_normal) & (size < math.inf)
+        if (is_normal | (scale == 0)).all():
+            return [merged]
+    return [1 / spread, scale]
 
 
 def _batch_norm(
@@ -81,7 +100,8 @@ def _batch_norm(
                 for old, new in zip([mean, variance], reported, strict=True)
             ]
     y = wide - lined_up(used[0])
-    y *= lined_up(scale) / xp.sqrt(lined_up(used[1]) + np.float32(epsilon))
+    for factor in _factors(xp, lined_up(scale), lined_up(used[1]), epsilon):
+        y *= factor
     y += lined_up(offset)
     statistics = [vector.astype(scale.dtype) for vector in (*reported, *used)]
     return [y.astype(x.dtype, copy=False), *statistics]
@@ -98,8 +118,8 @@ def _finish(attrs: Mapping[str, Any], x: Array | None, *vectors: Array) -> Finis
     if len({vector.shape for vector in vectors}) > 1:
         return None
     scale, offset, mean, variance = map(widened, vectors)
-    factor = scale / np.sqrt(variance + np.float32(attrs["epsilon"]))
-    return Finish((("+", -mean), ("*", factor), ("+", offset)))
+    factors = _factors(np, scale, variance, attrs["epsilon"])
+    return Finish((("+", -mean), *[("*", factor) for factor in factors], ("+", offset)))
 
 
 def _lower(site: Site, x: Array, *vectors: Array) -> Array:
@@ -181,9 +201,10 @@ def _global_norm(
 ) -> Any:
     _global_shape(*[Shape(x.shape) for x in inputs])
     x, mean, variance, offset, scale = map(widened, inputs)
-    spread = xp.sqrt(variance + np.float32(variance_epsilon))
     y = x - mean
-    y *= (scale if scale_after_normalization else 1) / spread
+    gain = scale if scale_after_normalization else 1
+    for factor in _factors(xp, gain, variance, variance_epsilon):
+        y *= factor
     y += offset
     return y.astype(inputs[0].dtype, copy=False)
 
