@@ -42,6 +42,13 @@ def test_an_lstm_for_one_step_and_for_some_of_a_sequence(attrs):
     assert_outputs("BlockLSTM", [np.int64(3), SEQUENCE, *LSTM[1:]], attrs, want)
 
 
+def test_an_lstm_keeps_its_bias_when_the_input_and_the_state_cancel():
+    one, w = np.ones((1, 1), np.float32), np.float32([[1e9] * 4, [-1e9] * 4])
+    rest = [one, one, w, *np.zeros((3, 1), np.float32), np.ones(4, np.float32)]
+    gate = compute(raw("BlockLSTM"), np.int64(1), one[None], *rest)
+    np.testing.assert_allclose(gate, expit(1), rtol=1e-6)
+
+
 def test_a_gru_resets_its_state_before_weighing_it():
     x, h, w_ru, w_c, b_ru, b_c = GRU
     r, u = np.split(expit(x @ w_ru[:5] + h @ w_ru[5:] + b_ru), 2, 1)

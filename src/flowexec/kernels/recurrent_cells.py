@@ -136,8 +136,8 @@ def _lstm_sequence(
     x, cs, h, w, *peepholes, b = map(widened, inputs)
     outputs = [xp.zeros(shape, inputs[0].dtype) for _ in _LSTM_OUTPUTS]
     from_input, from_state = w[: x.shape[2]], w[x.shape[2] :]
-    for step, weighted in enumerate(xp.tensordot(x[:steps], from_input, 1) + b):
-        gates = weighted + h @ from_state
+    for step, weighted in enumerate(xp.tensordot(x[:steps], from_input, 1)):
+        gates = weighted + h @ from_state + b  # Added sooner, `b` is lost if those cancel.
         results = _lstm_step(
             xp, gates, cs, peepholes if use_peephole else [], forget_bias, cell_clip
         )
