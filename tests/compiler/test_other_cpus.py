@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import flowexec as fx
@@ -14,7 +15,10 @@ from flowexec.compiler.native import backend
 
 HERE = Path(__file__).parent
 # Two halves that take about as long, to run side by side.
-NATIVE_TESTS = ["fusion_rules", "products"], ["native_calls", "native_loops", "native_reductions"]
+NATIVE_TESTS = (
+    ["fusion_rules", "products"],
+    ["native_calls", "native_loops", "native_reductions", "order_of_arithmetic"],
+)
 # These start a process of their own, which would generate code for this CPU once more.
 IN_OTHER_PROCESSES = "forking or usable_llvm"
 
@@ -42,6 +46,7 @@ def kernels_of_every_kind():
             outputs += [x @ x, fx.depthwise_conv2d(x, x), fx.max_pool(x, 2), fx.log_softmax(x)]
             outputs += [reduce(x, 0) for reduce in (fx.sum, fx.mean, fx.max, fx.min)]
             outputs += [fx.cast(fx.tanh(fx.sin(x)) % fx.erf(x) ** x > 0, "int64")]
+        outputs.append(fx.batch_norm(inputs[0], *np.ones((4, 3))))
     routine = fx.Session(graph).compile(outputs, inputs)._executable.plan.direct.routine
     return ["copy", *(x for segment in routine.segments.values() for x in segment.kernels)]
 
@@ -62,6 +67,6 @@ def test_everything_compiles_for(triple, cpu, features, elf_machine):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     target, kernels = Target(triple, cpu, features), kernels_of_every_kind()
-    assert len(kernels) == 19
+    assert len(kernels) == 20
     for code in (target.driver_code(), *(target.kernel_code("k", x)[0] for x in kernels)):
         assert (code[:4], code[18]) == (b"\x7fELF", elf_machine)

@@ -63,6 +63,8 @@ def test_a_row_gets_the_same_bits_in_any_batch_on_any_number_of_threads(graph, m
 def test_the_error_of_the_longest_sum(session, fallbacks, rng):
     x, a, b = fx.placeholder("float32"), rng.random((8, 2**14)), rng.random((2**14, 16))
     np.testing.assert_allclose(session.compile(x @ b, [x])(a), a @ b, rtol=1e-5)
+    equal, ones = a[:, :1].repeat(2**14, 1), np.ones_like(b)
+    np.testing.assert_allclose(session.compile(x @ ones, [x])(equal), equal @ ones, rtol=5e-4)
     assert not fallbacks
 
 
@@ -89,9 +91,10 @@ def norm(x, rng, channels):
     [
         (lambda y: fx.relu6(y * 2 - [1, 2, 3]), ["MatMul Mul Sub Relu6"]),
         (lambda y: (y + 1) * [1, 2, 3], ["MatMul AddV2 Mul"]),
-        (lambda y: y + 1e9 - 1e9, ["MatMul AddV2", "Sub"]),
-        (lambda y: y * 1e30 * 1e-30, ["MatMul Mul", "Mul"]),
-        (lambda y: (y + 1) * np.inf, ["MatMul AddV2", "Mul"]),
+        (lambda y: y + 1e9 - 1e9, ["MatMul AddV2 Sub"]),
+        (lambda y: y * 1e30 * 1e-30, ["MatMul Mul Mul"]),
+        (lambda y: (y + 1) * np.inf, ["MatMul AddV2 Mul"]),
+        (lambda y: functools.reduce(fx.add, range(9), y), ["MatMul" + " AddV2" * 8, "AddV2"]),
         (lambda y: fx.relu(y) + 1, ["MatMul Relu", "AddV2"]),
         (lambda y: 1 - y, ["MatMul", "Sub"]),
         (lambda y: y + np.arange(4)[:, None], ["MatMul", "AddV2"]),

@@ -208,6 +208,14 @@ def _finished(g, x, shape):
     return g.whole(fx.batch_norm(y, *vectors[:3], fx.abs(vectors[3]) + 1))
 
 
+def _standardised(g, x, shape):
+    """A product with a large mean, which is taken away before it is scaled."""
+    x, shape = _as_floats(g, x, shape, 2)
+    mean, size = float(g.rng.uniform(0.5, 0.9) // np.finfo(x.dtype).eps), g.pick([1, 1e20, 1e-20])
+    y = (x + mean) @ np.eye(shape[-1], dtype=x.dtype)
+    return g.whole((y - mean) * (0.1 * size) * (10 / size))
+
+
 def _product(g, x, shape):
     x, shape = _as_floats(g, x, shape, 2)
     turn_a, turn_b = g.chance(0.2), g.chance(0.3)
@@ -333,6 +341,6 @@ def _control(g, x, shape):
 _MAKERS = [
     *[_elementwise, _view] * 5,
     *[_product, _windows, _move, _reduction] * 3,
-    *[_unary, _mixed, _of_shapes, _finished, _inexact] * 2,
+    *[_unary, _mixed, _of_shapes, _finished, _standardised, _inexact] * 2,
     *[_plain, _control],
 ]

@@ -28,6 +28,13 @@ def assert_agree(build, *arrays, known=True, tolerance=0):
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, strict=True)
 
 
+def assert_same_bits(got, want):
+    """Zeros must have the same sign, but any NaN stands for any other."""
+    np.testing.assert_array_equal(got, want, strict=True)
+    numbers = ~np.isnan(want)
+    np.testing.assert_array_equal(np.signbit(got[numbers]), np.signbit(want[numbers]))
+
+
 def pieces(function):
     """The ops of each piece of its native calls."""
     lines = function.explain().splitlines()
