@@ -157,6 +157,23 @@ def test_an_onnx_model_travels_and_one_that_has_changed_is_refused(tmp_path, gra
         session.run(y)
 
 
+def test_an_onnx_model_travels_with_the_external_data_of_its_subgraphs(tmp_path, graph, client):
+    model = parser.parse_model("""<ir_version: 9, opset_import: ["": 18]>
+        m (bool c) => (float[2] y) { y = If(c) <
+            then_branch = yes () => (float[2] a) { a = Neg(w) },
+            else_branch = no () => (float[2] b) { b = Abs(w) }>
+    }""")
+    for branch in model.graph.node[0].attribute:
+        branch.g.initializer.append(numpy_helper.from_array(np.float32([3, 4]), "w"))
+    path = tmp_path / "model.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="w.bin", size_threshold=0)
+    y = fx.onnx_op(path)(True)
+    with fx.Session(graph, cluster=client) as session:
+        assert session.run(y).tolist() == [-3, -4]
+        (tmp_path / "w.bin").write_bytes(bytes(16))
+        assert session.run(y).tolist() == [-3, -4]
+
+
 def test_an_imported_node_that_cannot_run_can_be_fed_past(session):
     fx.import_graph_def(text_graph(node("odd", "Strange", k="i: 3"), node("y", "Neg", "odd")))
     assert session.run("y", {"odd": 2.0}) == -2

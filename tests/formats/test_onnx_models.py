@@ -253,7 +253,7 @@ def test_external_data_is_part_of_the_model(write, tmp_path):
     weights.write_bytes(np.full((64, 8), 3, "float32").tobytes())
     assert [dense_value(x) for x in (first, fx.onnx_op(path))] == [128, 192]
     weights.write_bytes(b"short")
-    with pytest.raises(fx.OpError, match=r"cannot load .*model\.onnx: ONNX Runtime"):
+    with pytest.raises(fx.DataLossError, match=r"cannot load .*model\.onnx: .* are cut short"):
         fx.onnx_op(path)
     weights.unlink()
     with pytest.raises(fx.NotFoundError, match=r"'weights\.bin'.*put it beside the model"):
@@ -280,6 +280,7 @@ def test_files_that_are_links_as_in_a_hubs_cache(write, tmp_path):
         blob = (tmp_path / "blobs" / name).rename(tmp_path / "blobs" / str(index))
         (tmp_path / "snapshot" / name).symlink_to(blob)
     assert dense_value(fx.onnx_op(tmp_path / "snapshot/model.onnx")) == 576
+    assert run_python('print(fx.onnx_op("model.onnx"))', cwd=tmp_path / "snapshot")
 
 
 def test_external_data_must_lie_in_the_models_folder(write, tmp_path):
@@ -366,14 +367,8 @@ def test_a_forked_child_runs_and_exits(write):
     program = f"""
         import os, signal
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        import onnxruntime
-
-        class WithAPool(onnxruntime.SessionOptions):
-            def __init__(self):
-                super().__init__()
-                self.intra_op_num_threads = 4
-
-        onnxruntime.SessionOptions = WithAPool
+        os.environ["OMP_NUM_THREADS"] = "4"
+        os.sched_getaffinity = lambda _: range(4)
         with fx.Graph() as graph:
             y = fx.onnx_op({str(dense(write))!r})(np.ones((500, 64), "float32"))
         if not (child := os.fork()):

@@ -7,7 +7,8 @@ rebuilt native library all of its kernels.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from flowexec.core.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, suggestion
@@ -23,6 +24,9 @@ class Registry:
     def __init__(self) -> None:
         self.generation = 0
         self.ops: dict[str, OpDef] = {}
+        # Ops that are too large to keep: those still in use, and how to make each again.
+        self._in_use: weakref.WeakValueDictionary[str, OpDef] = weakref.WeakValueDictionary()
+        self._makers: dict[str, Callable[[], OpDef]] = {}
         # op name -> (device, constraints) -> every kernel registered so, with its generation
         self._kernels: dict[str, dict[Hashable, list[_Version]]] = {}
         # a native library's path -> the kernels of each of its builds, with its generation
@@ -30,6 +34,20 @@ class Registry:
 
     def add_op(self, op: OpDef) -> None:
         self.ops[op.name] = self._winner(op)
+
+    def add_transient_op(
+        self, name: str, make: Callable[[], OpDef], remake: Callable[[], OpDef]
+    ) -> OpDef:
+        """Return the op `name`, calling `make` unless it is still in use.
+
+        The registry does not keep it alive. Once it is freed, looking it up calls `remake`.
+        """
+        op = self._in_use.get(name) or self._in_use.setdefault(name, make())
+        self._makers[name] = remake
+        return op
+
+    def has_op(self, name: str) -> bool:
+        return name in self.ops or name in self._makers
 
     def _winner(self, op: OpDef) -> OpDef:
         """The definition that a name should have, once `op` has been offered for it."""
@@ -70,9 +88,12 @@ class Registry:
         self._libraries.setdefault(path, []).append((self.generation, kernels))
 
     def op(self, name: str) -> OpDef:
-        if not isinstance(name, str) or name not in self.ops:
-            raise NotFoundError(f"there is no op {name!r}{suggestion(str(name), self.ops)}")
-        return self.ops[name]
+        if isinstance(name, str):
+            if name in self.ops:
+                return self.ops[name]
+            if remake := self._makers.get(name):
+                return self.add_transient_op(name, remake, remake)
+        raise NotFoundError(f"there is no op {name!r}{suggestion(str(name), self.ops)}")
 
     def add_kernel(self, kernel: KernelDef) -> None:
         if kernel.op in self.ops:  # A kernel may also come before its op.

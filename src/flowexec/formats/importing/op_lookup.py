@@ -32,8 +32,8 @@ def plain_op(op: str) -> str:
 
 def find_op(op: str) -> OpDef | None:
     """An `@fx.op` is `module.function`, and a script is `__main__` only while it is the one run."""
-    if op in REGISTRY.ops:
-        return REGISTRY.ops[op]
+    if REGISTRY.has_op(op):
+        return REGISTRY.op(op)
     module, _, function = op.rpartition(".")
     namesakes = [
         other

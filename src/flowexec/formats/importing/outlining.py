@@ -17,7 +17,7 @@ from flowexec.core.errors import (
 from flowexec.formats.graph_def import limits, tensors
 from flowexec.formats.graph_def.notes import read_notes
 from flowexec.formats.importing.loop_frames import rebuild_control_flow
-from flowexec.formats.importing.op_lookup import output_arguments, plain_op
+from flowexec.formats.importing.op_lookup import find_op, output_arguments, plain_op
 from flowexec.formats.importing.outline import Block, Entry, Ref, needed_by
 
 
@@ -33,6 +33,8 @@ class Outline:
         *used, _ = calls
         self.nodes = [*graph_def.node, *(x for name in used for x in self._nodes_of(name))]
         _check_constants(self.nodes)
+        # An ONNX model that has been freed is opened again here, once for the whole import.
+        self._ops = list(map(find_op, dict.fromkeys(node.op for node in self.nodes)))
         self.budget = limits.Budget(_size(self.nodes))
         self._check_calls(calls)
         entries = _entries(graph_def.node, [], graph_ref)

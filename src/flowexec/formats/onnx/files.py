@@ -24,13 +24,14 @@ from flowexec.formats.sources import read_file
 # carries all the others along unread.
 _MESSAGES = {
     "Model": "int64 ir_version=1 Graph graph=7 Function* functions=25",
-    "Function": "Node* node=7 Value* value_info=12",
+    "Function": "Node* node=7 Attr* attribute_proto=11 Value* value_info=12",
     "Graph": "Node* node=1 Tensor* initializer=5 Value* input=11 Value* output=12"
     " Value* value_info=13 Sparse* sparse_initializer=15",
     "Node": "string* input=1 string* output=2 string op_type=4 Attr* attribute=5",
-    "Attr": "Tensor t=5 Graph g=6 Tensor* tensors=10 Graph* graphs=11 Sparse sparse_tensor=22",
-    "Tensor": "int64* dims=1 int32 data_type=2 string name=8 Setting* external_data=13"
-    " int32 data_location=14",
+    "Attr": "Tensor t=5 Graph g=6 Tensor* tensors=10 Graph* graphs=11 Sparse sparse_tensor=22"
+    " Sparse* sparse_tensors=23",
+    "Tensor": "int64* dims=1 int32 data_type=2 string name=8 bytes raw_data=9"
+    " Setting* external_data=13 int32 data_location=14",
     "Sparse": "Tensor values=1 Tensor indices=2",
     "Setting": "string key=1 string value=2",
     "Value": "string name=1 Type type=2",

@@ -15,6 +15,7 @@ from flowexec.core.dtypes import canonical_name
 from flowexec.core.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
+    OpError,
     UnimplementedError,
     suggestion,
 )
@@ -24,11 +25,15 @@ from flowexec.core.recipes import RECIPES
 from flowexec.core.registry import REGISTRY
 from flowexec.core.specs import ArgDef
 from flowexec.formats.onnx import sessions
+from flowexec.formats.onnx.external_data import detached
 from flowexec.formats.onnx.files import Model, OnnxFile, read_onnx
 from flowexec.formats.onnx.shapes import ShapeRule, take_claims
 from flowexec.formats.sources import naming
 from flowexec.graph.node import builder_error
 from flowexec.graph.user_ops import OpBuilder
+
+# By digest: the absolute paths at which a model was read, the latest last.
+_paths: dict[str, dict[Path, None]] = {}
 
 
 def onnx_op(path: str | os.PathLike[str]) -> OpBuilder:
@@ -36,18 +41,19 @@ def onnx_op(path: str | os.PathLike[str]) -> OpBuilder:
 
     Call it with the model's inputs, by position or by name. It returns a tensor, or a tuple of
     several. The op is named after the model's content, so call this before `fx.load`ing a graph
-    that has such a node.
+    that has such a node. The model is freed with the last builder and graph that use it.
     """
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"give the path of an ONNX model, not {reprlib.repr(path)}")
     with naming(path, "load"):
         sessions.runtime()
         file = read_onnx(Path(path))
-        name = f"OnnxModel_{file.digest[:32]}"
-        if name not in REGISTRY.ops:
-            REGISTRY.add_op(_define(name, Path(path).parent, file))
-        _write_recipes(name, Path(path).absolute(), file.digest)
-    return _OnnxBuilder(name, Path(path).stem)
+        remake = functools.partial(_reopen, file.digest)
+        op = REGISTRY.add_transient_op(_op_name(file), lambda: _open(file), remake)
+    paths, absolute = _paths.setdefault(file.digest, {}), Path(path).absolute()
+    paths.pop(absolute, None)
+    paths[absolute] = None
+    return _OnnxBuilder(op, Path(path).stem)
 
 
 class _OnnxBuilder(OpBuilder):
@@ -57,9 +63,14 @@ class _OnnxBuilder(OpBuilder):
     other name that is no identifier as `**{"input:0": x}`.
     """
 
-    def __init__(self, op: str, node_name: str) -> None:
-        super().__init__(op)
+    def __init__(self, op: OpDef, node_name: str) -> None:
+        super().__init__(op.name)
         self._node_name = node_name
+        self._kept_alive = op
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the session, which cannot be pickled. A copy finds its op by name."""
+        return {"_op": self._op, "_node_name": self._node_name}
 
     def __call__(self, /, *inputs: Any, name: str | None = None, **by_name: Any) -> Any:
         name = self._node_name if name is None else name
@@ -95,27 +106,51 @@ class _OnnxBuilder(OpBuilder):
         return f"<builder of ONNX model {self._node_name}({inputs}) -> {outputs}>"
 
 
-def _write_recipes(name: str, path: Path, digest: str) -> None:
-    RECIPES[op := REGISTRY.op(name)] = functools.partial(_recipe, name, path, digest)
+def _op_name(file: OnnxFile) -> str:
+    return f"OnnxModel_{file.digest[:32]}"
+
+
+def _read_again(digest: str) -> OnnxFile:
+    """Read a model from any of its paths that still has the same content."""
+    errors = []
+    for path in reversed(list(_paths[digest])):
+        try:
+            with naming(path, "reread the ONNX model"):
+                if (file := read_onnx(path)).digest == digest:
+                    return file
+                raise FailedPreconditionError("it has changed since fx.onnx_op read it")
+        except OpError as error:
+            errors.append(error)
+    raise type(errors[0])(f"{errors[0]}; call fx.onnx_op on a copy of the model as it was")
+
+
+def _reopen(digest: str) -> OpDef:
+    return _open(_read_again(digest))
+
+
+def _open(file: OnnxFile) -> OpDef:
+    """Define a model's op, and tell the cluster how to send it."""
+    op, name = _define(file), _op_name(file)
+    RECIPES[op] = functools.partial(_recipe, file.digest)
     assert op.own_kernel is not None
     RECIPES[op.own_kernel] = lambda: (getattr, (REGISTRY.op(name), "own_kernel"))
+    return op
 
 
-def _recipe(name: str, path: Path, digest: str) -> tuple[Any, ...]:
+def _recipe(digest: str) -> tuple[Any, ...]:
     """The file is read again, so that only those who use a cluster hold the model twice."""
-    with naming(path, "send"):
-        if (file := read_onnx(path)).digest != digest:
-            raise FailedPreconditionError("it has changed since fx.onnx_op read it")
-    return _define_copy, (name, path.parent, file.model.SerializeToString(), *file[1:])
+    file = _read_again(digest)
+    return _define_copy, (file.model.SerializeToString(), *file[1:])
 
 
-def _define_copy(name: str, folder: Path, model: bytes, *rest: Any) -> OpDef:
-    return _define(name, folder, OnnxFile(Model.FromString(model), *rest))
+def _define_copy(model: bytes, *rest: Any) -> OpDef:
+    return _define(OnnxFile(Model.FromString(model), *rest))
 
 
-def _define(name: str, folder: Path, file: OnnxFile) -> OpDef:
-    claims = take_claims(file.model)
-    session = sessions.open_session(file.model.SerializeToString(), folder, file.external_data)
+def _define(file: OnnxFile) -> OpDef:
+    name, claims = _op_name(file), take_claims(file.model)
+    with detached(file) as folder:
+        session = sessions.open_session(file.model.SerializeToString(), file.external_data, folder)
     inputs = tuple(ArgDef(x.name, _dtype_name("input", x)) for x in session.get_inputs())
     outputs: dict[str, ArgDef] = {}
     for output in session.get_outputs():

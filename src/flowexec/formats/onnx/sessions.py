@@ -5,17 +5,17 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
-import os
+import gc
 import re
 import reprlib
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from flowexec.compiler.native.team import _thread_budget
 from flowexec.core.context import current_context
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import (
@@ -39,8 +39,18 @@ _ERRORS: dict[str, type[OpError]] = {
 _LOG_ONLY_FATAL = 4
 _EXIT_GRACE_SECONDS = 5
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_FOLD_LIMIT = "optimization.constant_folding_max_output_size_in_bytes"
+# A trial needs only the arithmetic on shapes to be folded.
+_TRIAL_FOLD_BYTES = 2**16
+# A real session should also fold what it derives from weights, such as floats from 4-bit integers,
+# but a small file must not take gigabytes as it loads. The most is ONNX Runtime's own default.
+_LEAST_FOLD_BYTES, _FOLD_GROWTH, _MOST_FOLD_BYTES = 2**24, 8, 2**30
+
+# The collector is run once so much has been loaded. A session counts for its threads too.
+_COLLECT_AFTER_BYTES, _SESSION_BYTES = 2**26, 2**23
 
 _SESSIONS: weakref.WeakSet[Any] = weakref.WeakSet()
+_loaded_bytes = 0
 
 
 def runtime() -> Any:
@@ -53,27 +63,47 @@ def runtime() -> Any:
     return onnxruntime
 
 
-def open_session(model: bytes, folder: Path, external_data: Mapping[str, bytes]) -> Any:
+def open_session(model: bytes, external_data: Mapping[str, bytes], folder: str | None) -> Any:
+    """Open a model that `external_data.detached` has prepared. `folder` is what that gave."""
+    size = len(model) + sum(map(len, external_data.values()))
+    _free_unused_sessions(size)
     options = runtime().SessionOptions()
+    # Its default is every core of the machine, with threads pinned outside the process's affinity.
+    options.intra_op_num_threads = _thread_budget()
     # Or it puts a tensor in the buffer of another whose sizes only have the same names.
     options.enable_mem_reuse = False
     if buffers := list(external_data.values()):
-        # Left to itself it maps the files, and a model exported over them would change this one.
         options.add_external_initializers_from_files_in_memory(
             list(external_data), buffers, list(map(len, buffers))
         )
-        # That serves the main graph's weights alone.
-        options.add_session_config_entry(_DATA_FOLDER, os.fsencode(folder.absolute()))
+    if folder is not None:
+        options.add_session_config_entry(_DATA_FOLDER, folder)
+    fold_bytes = min(max(_LEAST_FOLD_BYTES, _FOLD_GROWTH * size), _MOST_FOLD_BYTES)
+    options.add_session_config_entry(_FOLD_LIMIT, str(fold_bytes))
     _SESSIONS.add(session := _session(model, options))
     # It keeps the whole file, only to be able to change providers. This is harmless if that ends.
     session._model_bytes = None
     return session
 
 
+def _free_unused_sessions(size: int) -> None:
+    """Run the garbage collector now and then, before a model of `size` bytes is opened.
+
+    A graph is a cycle, so only the collector frees it. That counts objects and not their sizes,
+    and in a process that makes few objects it would leave any number of old models in memory.
+    """
+    global _loaded_bytes
+    if _loaded_bytes >= _COLLECT_AFTER_BYTES and _SESSIONS and gc.isenabled():
+        gc.collect()
+        _loaded_bytes = 0
+    _loaded_bytes += size + _SESSION_BYTES
+
+
 def session_for_shapes(model: bytes) -> Any:
     options = runtime().SessionOptions()
     options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.intra_op_num_threads = 1
+    options.add_session_config_entry(_FOLD_LIMIT, str(_TRIAL_FOLD_BYTES))
     return _session(model, options)
 
 

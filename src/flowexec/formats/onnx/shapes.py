@@ -30,7 +30,7 @@ Loader: TypeAlias = Callable[[bytes], Any]
 # Each is the first name's size, and the step to the next name's: 1, which broadcasts and can be
 # squeezed; odd sizes; and sizes that networks with strides accept.
 _TRIALS = (1, 0), (3, 2), (32, 32)
-# Folding makes real arrays, so the sizes must stay modest.
+# With more, the product of the trial sizes could overflow 64 bits.
 _MOST_NAMES_TRIED = 8
 _LARGEST_CONSTANT_BYTES = 1024
 # Sizes that depend on the data get names, to show which outputs share them.
