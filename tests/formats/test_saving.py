@@ -68,6 +68,77 @@ def test_constants_keep_their_bits(dtype, graph, path):
     assert described(fx.load(path)) == described(graph)
 
 
+@pytest.mark.parametrize("length", [0, 1, 127, 128, 1023, 1024, 2**14, 2**18 + 1, 2**21 + 2])
+def test_values_of_every_length_come_back(length, graph, path):
+    content = np.random.default_rng(length).bytes(length)
+    fx.constant(np.frombuffer(content, np.uint8))
+    fx.constant(np.array([b"a", content, "é", content], object), name="strings")
+    options = [content, np.frombuffer(content, np.uint8)[::-1], content[1:]]
+    scale([1.0], options=options, name="noted")
+    graph.save(path)
+    assert described(fx.load(path)) == described(graph)
+
+
+WEIGHTS = {
+    "one constant": "fx.constant(weights(N))",
+    "many constants": "[fx.constant(weights(N // 4096)) for _ in range(4096)]",
+    "subgraphs": "fx.cond(True, lambda: fx.map_fn(lambda _: fx.constant(weights(N)), [0])[0, 0],"
+    " lambda: 0.0)",
+    "a variable": "fx.Variable(weights(N))",
+    "text": "fx.constant(np.array([str(i).zfill(500) for i in range(N // 500)], object))",
+    "an attr": "with_table(table=weights(N))",
+}
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_a_save_takes_less_than_twice_the_weights_again(kind, path):
+    """It is the process that is measured, since Python does not see what protobuf allocates."""
+    program = f"""
+        import re
+
+        def memory(key):
+            return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+
+        def weights(size):
+            return np.ones(size // 4, "float32")
+
+        @fx.op(outputs=["y: float32[]"])
+        def with_table(*, table):
+            return table[0]
+
+        N = 2**25
+        fx.Graph().save({str(path)!r})
+        with fx.Graph() as g:
+            {WEIGHTS[kind]}
+        before = memory("VmRSS")
+        g.save({str(path)!r})
+        print((memory("VmHWM") - before) / N)
+    """
+    assert float(run_python(program)) < 2
+    assert path.stat().st_size > 2**25
+
+
+@pytest.mark.parametrize("form", ["path", "bytearray", "memoryview", "mapped"])
+@pytest.mark.parametrize("read", [fx.load, fx.import_graph_def])
+def test_a_loaded_graph_does_not_change_with_its_source(read, form, graph, path):
+    fx.constant(weights := np.arange(5000, dtype="float32"), name="w")
+    graph.save(path)
+    buffer = np.memmap(path) if form in ("path", "mapped") else bytearray(path.read_bytes())
+    sources = {"path": path, "bytearray": buffer}
+    with fx.Graph():
+        loaded = read(sources.get(form) or memoryview(buffer).toreadonly())
+    np.frombuffer(buffer, np.uint8).fill(255)
+    np.testing.assert_array_equal(fx.Session(loaded).run("w"), weights)
+
+
+def test_nor_do_loaded_variables(session, path):
+    counts = fx.Variable(weights := np.arange(5000))
+    session.save_variables(path)
+    session.load_variables(path)
+    np.memmap(path).fill(255)
+    np.testing.assert_array_equal(session.run(counts.read()), weights)
+
+
 def test_a_node_that_could_not_be_imported_is_kept(path):
     source = text_graph(
         const("x", 1), node("odd", "Strange", "x", k="i: 3"), node("y", "Neg", "odd:1")

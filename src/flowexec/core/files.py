@@ -24,7 +24,7 @@ _KINDS: dict[int | None, type[OpError]] = {
 }
 
 
-def write_atomically(path: Path, *parts: bytes) -> None:
+def write_atomically(path: Path, *parts: bytes | bytearray | memoryview) -> None:
     """Through a link, and keeping the permissions of a file that is there."""
     target = path.resolve()
     if target.exists() and not target.is_file():

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import os
 import urllib.parse
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from google.protobuf.message import EncodeError
 
 from flowexec.core.errors import InvalidArgumentError, ResourceExhaustedError
 from flowexec.core.files import write_atomically
 from flowexec.core.op_def import OpDef, arg_length
 from flowexec.devices import Unplaced
-from flowexec.formats.graph_def import envelope, limits, tensors
-from flowexec.formats.graph_def.attr_values import write_attr
-from flowexec.formats.graph_def.notes import to_json, write_notes
-from flowexec.formats.graph_def.schema import message
+from flowexec.formats.graph_def import envelope, limits, tensors, wire
+from flowexec.formats.graph_def.attr_values import encode_attr
+from flowexec.formats.graph_def.notes import encode_notes, to_json
+from flowexec.formats.graph_def.schema import encoded, encoded_attrs, encoded_field, message
 from flowexec.formats.sources import naming
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
@@ -34,29 +31,10 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"a graph is saved to a path, not to {path!r}")
     with naming(path, "save"):
-        nodes = graph.nodes
-        if sum(_constant_bytes(nodes, 0)) > limits.FILE_BYTES:
+        payload = _Writer().encode_graph(graph)
+        if envelope.SIZE + wire.size(payload) > limits.FILE_BYTES:
             raise ResourceExhaustedError(_TOO_LARGE)
-        writer = _Writer()
-        for node in nodes:
-            writer.write_node(node, writer.graph_def.node.add(), None)
-        try:
-            payload = writer.graph_def.SerializeToString(deterministic=True)
-        except (ValueError, EncodeError):
-            raise ResourceExhaustedError(_TOO_LARGE) from None
-        if envelope.SIZE + len(payload) > limits.FILE_BYTES:
-            raise ResourceExhaustedError(_TOO_LARGE)
-    write_atomically(Path(path), envelope.header(payload), payload)
-
-
-def _constant_bytes(nodes: tuple[Node, ...], depth: int) -> Iterator[int]:
-    limits.check_nesting(depth, "loops and branches")
-    for node in nodes:
-        for value in node._attrs.values():
-            if isinstance(value, Subgraph):
-                yield from _constant_bytes(value.nodes, depth + 1)
-            elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-                yield value.nbytes
+    write_atomically(Path(path), envelope.header(*payload), *payload)
 
 
 def _stored_name(name: str) -> str:
@@ -66,75 +44,96 @@ def _stored_name(name: str) -> str:
 
 
 class _Writer:
-    def __init__(self) -> None:
-        self.graph_def = message("Graph", versions={"producer": _PRODUCER})
-        self._ops: dict[str, OpDef] = {}
+    """Serialises a graph as chunks that refer to its weights, and do not copy them."""
 
-    def write_node(self, node: Node, proto: Any, parameters: Mapping[Node, str] | None) -> None:
+    def __init__(self) -> None:
+        self._functions: list[wire.Chunks] = []
+        self._ops: dict[str, OpDef] = {}
+        self._depth = 0
+
+    def encode_graph(self, graph: Graph) -> wire.Chunks:
+        chunks: wire.Chunks = []
+        for node in graph.nodes:
+            chunks += encoded_field("Graph", "node", self._encode_node(node, None))
+        if library := [x for f in self._functions for x in encoded_field("Library", "function", f)]:
+            chunks += encoded_field("Graph", "library", library)
+        return chunks + encoded("Graph", versions={"producer": _PRODUCER})
+
+    def _encode_node(self, node: Node, parameters: Mapping[Node, str] | None) -> wire.Chunks:
         """`parameters` names those of the function that the node is in, if it is in one."""
-        proto.name, proto.op = _stored_name(node.name), node.op
-        proto.input.extend(_input(tensor, parameters) for tensor in node.inputs)
-        proto.input.extend(f"^{_node_name(other, parameters)}" for other in node.control_inputs)
+        name, device = _stored_name(node.name), ""
+        inputs = [_input(tensor, parameters) for tensor in node.inputs]
+        inputs += [f"^{_node_name(other, parameters)}" for other in node.control_inputs]
         if not isinstance(node.device, Unplaced):
-            proto.device = f"/device:{node.device}{':0' * (':' not in node.device)}"
-        notes: dict[str, Any] = {} if proto.name == node.name else {"name": node.name}
+            device = f"/device:{node.device}{':0' * (':' not in node.device)}"
+        notes: dict[str, Any] = {} if name == node.name else {"name": node.name}
         try:
             if node._def.obstacle is None:
-                self._write_attrs(node, proto, notes)
+                attrs = self._encode_attrs(node, notes)
             else:
-                for key, content in node._attrs["original"].items():
-                    proto.attr[key].ParseFromString(content)
+                attrs = {key: [content] for key, content in node._attrs["original"].items()}
                 outputs = to_json([node._attrs["Tout"], node._attrs["shapes"]])
                 notes.update(obstacle=node._def.obstacle, outputs=outputs)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"node {node.name!r}: {error}") from None
-        write_notes(proto.attr, notes)
+        head = encoded("Node", name=name, op=node.op, input=inputs, device=device)
+        return head + encoded_attrs("Node", attrs | encode_notes(notes))
 
-    def _write_attrs(self, node: Node, proto: Any, notes: dict[str, Any]) -> None:
+    def _encode_attrs(self, node: Node, notes: dict[str, Any]) -> dict[str, wire.Chunks]:
         if node._def.module and self._ops.setdefault(node.op, node._def) is not node._def:
             raise InvalidArgumentError(
                 f"the graph has two different ops named {node.op}, and ops are stored by name;"
                 " give each its own name=, or build the graph anew"
             )
+        attrs = {}
         for key, value in sorted(node._attrs.items()):
             if isinstance(value, Subgraph):
-                proto.attr[key].func.name = self._write_function(value)
-            elif note := write_attr(node._def.attrs[key], value, proto.attr[key]):
+                attrs[key] = encoded("Attr", func={"name": self._add_function(value)})
+                continue
+            attrs[key], note = encode_attr(node._def.attrs[key], value)
+            if note:
                 notes.setdefault("attrs", {})[key] = note
         if node.op in ("If", "While"):
             shapes = [tensors.shape_proto(output.shape) for output in node.outputs]
-            proto.attr["output_shapes"].list.CopyFrom(message("List", shape=shapes))
+            attrs["output_shapes"] = encoded("Attr", list=message("List", shape=shapes))
         if node.op == "While":
             # A parameter with a known value has no invariant: it is its input all along.
             variables = [x._facts for x in node._attrs["body"].inputs]
             notes["invariants"] = to_json([x.shape if x.value is None else None for x in variables])
+        return attrs
 
-    def _write_function(self, subgraph: Subgraph) -> str:
-        function = self.graph_def.library.function.add()
+    def _add_function(self, subgraph: Subgraph) -> str:
+        """Add `subgraph` to the library, and return its name there."""
+        self._functions.append(chunks := [])
+        name = f"flowexec_subgraph_{len(self._functions)}"
+        function = message("Function", signature={"name": name, "is_stateful": True})
         signature = function.signature
-        signature.name = f"flowexec_subgraph_{len(self.graph_def.library.function)}"
-        signature.is_stateful = True
         # The nodes of an imported subgraph have no prefix, so may have any name.
         stem = "input_"
-        while any(name.startswith(stem) for name in subgraph._by_name):
+        while any(taken.startswith(stem) for taken in subgraph._by_name):
             stem += "_"
         parameters = {x.node: f"{stem}{index}" for index, x in enumerate(subgraph.inputs)}
         for tensor in subgraph.inputs:
             signature.input_arg.add(
                 name=parameters[tensor.node], type=tensors.dtype_code(tensor.dtype)
             )
-        for node in subgraph.nodes:
-            if node not in parameters:
-                self.write_node(node, function.node_def.add(), parameters)
         for index, tensor in enumerate(subgraph.outputs):
             signature.output_arg.add(name=f"output_{index}", type=tensors.dtype_code(tensor.dtype))
             function.ret[f"output_{index}"] = _input(tensor, parameters)
         for index, node in enumerate(subgraph.targets):
             signature.control_output.append(f"effect_{index}")
             function.control_ret[f"effect_{index}"] = _node_name(node, parameters)
+        chunks.append(function.SerializeToString(deterministic=True))
+        self._depth += 1
+        limits.check_nesting(self._depth, "loops and branches")
+        for node in subgraph.nodes:
+            if node not in parameters:
+                chunks += encoded_field("Function", "node_def", self._encode_node(node, parameters))
+        self._depth -= 1
         names = [x.node.name.removeprefix(subgraph.prefix) for x in subgraph.inputs]
-        write_notes(function.attr, {"prefix": subgraph.prefix, "parameters": names})
-        return str(signature.name)
+        notes = {"prefix": subgraph.prefix, "parameters": names}
+        chunks += encoded_attrs("Function", encode_notes(notes))
+        return name
 
 
 def _node_name(node: Node, parameters: Mapping[Node, str] | None) -> str:

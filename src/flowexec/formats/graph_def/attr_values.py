@@ -12,9 +12,9 @@ from typing import Any
 
 from flowexec.core.attrs import AttrDef, fingerprint
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.formats.graph_def import tensors
-from flowexec.formats.graph_def.notes import from_json, to_json, with_text, write_noted_array
-from flowexec.formats.graph_def.schema import message
+from flowexec.formats.graph_def import tensors, wire
+from flowexec.formats.graph_def.notes import encode_noted_array, from_json, to_json, with_text
+from flowexec.formats.graph_def.schema import encoded, encoded_field, message
 
 _FIELDS = {
     "string": "s",
@@ -63,24 +63,24 @@ def _plain(value: Any) -> Any:
         return value
 
 
-def write_attr(attr: AttrDef, value: Any, proto: Any) -> Any:
-    """Fill in `proto`, and give the note that restores the value, or None if it needs none."""
+def encode_attr(attr: AttrDef, value: Any) -> tuple[wire.Chunks, Any]:
+    """Return a serialised Attr, and the note that restores the value, or None if it needs none."""
     if attr.kind == "tensor" and not attr.is_list:
-        return write_noted_array(value, proto.tensor)
+        tensor, note = encode_noted_array(value)
+        return encoded_field("Attr", "tensor", tensor), note
     items = value if attr.is_list else [value]
     if attr.kind not in _FIELDS or attr.kind == "tensor" or not all(map(_fits, items)):
-        proto.s = b""
-        return {"value": to_json(value)}
+        return encoded("Attr", s=b""), {"value": to_json(value)}
     items = list(map(_WRITERS[attr.kind], items)) if attr.kind in _WRITERS else items
     field = _FIELDS[attr.kind]
     fields = {"list": message("List", **{field: items})} if attr.is_list else {field: items[0]}
-    proto.CopyFrom(message("Attr", **fields))
+    proto = message("Attr", **fields)
     is_exact = fingerprint(read_attr(attr, proto)) == fingerprint(value)
-    return None if is_exact else {"value": to_json(value)}
+    return [proto.SerializeToString()], None if is_exact else {"value": to_json(value)}
 
 
 def restore_attr(attr: AttrDef, proto: Any, note: Any) -> Any:
-    """The value that `write_attr` was given. `note` is what it gave."""
+    """The value that `encode_attr` was given. `note` is what it gave."""
     if note is not None and "value" in note:
         return from_json(note["value"])
     return with_text(read_attr(attr, proto), note)

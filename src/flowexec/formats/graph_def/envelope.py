@@ -17,8 +17,11 @@ _MAGIC = b"\xc2\x3e\x2aflowexec"
 _DIGEST_AT, SIZE = len(_MAGIC) + 2, len(_MAGIC) + 34
 
 
-def header(payload: bytes) -> bytes:
-    return _MAGIC + VERSION.to_bytes(2) + hashlib.sha256(payload).digest()
+def header(*payload: bytes | bytearray | memoryview) -> bytes:
+    checksum = hashlib.sha256()
+    for chunk in payload:
+        checksum.update(chunk)
+    return _MAGIC + VERSION.to_bytes(2) + checksum.digest()
 
 
 def is_saved(content: bytes) -> bool:

@@ -6,7 +6,8 @@ import base64
 import functools
 import json
 import reprlib
-from collections.abc import Mapping
+import secrets
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,23 +16,53 @@ from flowexec.core import dims as d
 from flowexec.core.dtypes import Array, as_dtype, name_of
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import Shape
-from flowexec.formats.graph_def import tensors
-from flowexec.formats.graph_def.schema import message
+from flowexec.formats.graph_def import tensors, wire
+from flowexec.formats.graph_def.schema import encoded_field, message
 
 NOTES_ATTR = "_flowexec"
+_BLOCK_BYTES = 2**18
 
 
 def read_notes(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(attrs[NOTES_ATTR].s)) if NOTES_ATTR in attrs else {}
 
 
-def write_notes(attrs: Any, notes: Mapping[str, Any]) -> None:
-    if notes:
-        attrs[NOTES_ATTR].s = json.dumps(notes, separators=(",", ":")).encode()
+class _Binary:
+    """Bytes in a note. They become base64 only as the note is encoded, a block at a time."""
+
+    def __init__(self, chunks: wire.Chunks) -> None:
+        self._chunks = chunks
+
+    def in_base64(self) -> Iterator[bytes]:
+        pending = b""
+        for view in map(memoryview, self._chunks):
+            for start in range(0, len(view), _BLOCK_BYTES):
+                pending += view[start : start + _BLOCK_BYTES]
+                whole = len(pending) // 3 * 3  # Any other length would be padded.
+                yield base64.b64encode(pending[:whole])
+                pending = pending[whole:]
+        yield base64.b64encode(pending)
 
 
-def write_noted_array(array: Array, proto: Any) -> Any:
-    """Fill in `proto`, and give the note of which strings are text, or None if none is."""
+def encode_notes(notes: Mapping[str, Any]) -> dict[str, wire.Chunks]:
+    """Return the attr that holds `notes` under its name, or nothing if there are none."""
+    if not notes:
+        return {}
+    marker, binaries = secrets.token_hex(16), []
+
+    def mark(binary: _Binary) -> str:
+        binaries.append(binary)
+        return marker
+
+    first, *rest = json.dumps(notes, separators=(",", ":"), default=mark).split(marker)
+    chunks: wire.Chunks = [first.encode()]
+    for binary, text in zip(binaries, rest, strict=True):
+        chunks += [*binary.in_base64(), text.encode()]
+    return {NOTES_ATTR: encoded_field("Attr", "s", chunks)}
+
+
+def encode_noted_array(array: Array) -> tuple[wire.Chunks, Any]:
+    """Return a serialised Tensor, and the note of which strings are text, or None if none is."""
     items = array.ravel().tolist() if array.dtype.hasobject else []
     for item in items:
         if not isinstance(item, str | bytes):
@@ -39,9 +70,9 @@ def write_noted_array(array: Array, proto: Any) -> Any:
                 f"a constant of objects can hold only text and bytes, not {reprlib.repr(item)};"
                 " feed such values instead"
             )
-    tensors.write_array(array, proto)
     flags = [isinstance(item, str) for item in items]
-    return {"text": True if all(flags) else flags} if any(flags) else None
+    note = {"text": True if all(flags) else flags} if any(flags) else None
+    return tensors.encode_array(array), note
 
 
 def with_text(array: Array, note: Any) -> Array:
@@ -59,9 +90,9 @@ def to_json(value: Any) -> Any:
     match value:
         case np.ndarray() | np.generic():
             array = np.asarray(value, as_dtype(value.dtype))
-            note = write_noted_array(array, proto := message("Tensor"))
+            chunks, note = encode_noted_array(array)
             kind = "array" if isinstance(value, np.ndarray) else "scalar"
-            return {kind: [to_json(proto.SerializeToString()), note]}
+            return {kind: [{"bytes": _Binary(chunks)}, note]}
         case np.dtype() if as_dtype(value) == value:
             return {"dtype": name_of(value)}
         case Shape():
@@ -78,7 +109,7 @@ def to_json(value: Any) -> Any:
     if type(value) is complex:
         return {"complex": [value.real, value.imag]}
     if type(value) is bytes:
-        return {"bytes": base64.b64encode(value).decode()}
+        return {"bytes": _Binary([value])}
     raise InvalidArgumentError(
         f"{reprlib.repr(value)} cannot be stored; use numbers, text, bytes, None, arrays, or lists,"
         " tuples and dicts of those"

@@ -6,8 +6,10 @@ so it has to know the real ones.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
+from flowexec.formats.graph_def import wire
 from flowexec.formats.notation import message_classes
 
 # In the notation of `formats.notation`.
@@ -93,3 +95,22 @@ _CLASSES = message_classes("proto3", _MESSAGES, _ENUMS)
 def message(name: str, /, **fields: Any) -> Any:
     """A new message of one of the types above."""
     return _CLASSES[name](**fields)
+
+
+def encoded(name: str, /, **fields: Any) -> wire.Chunks:
+    """Serialise a message, or those of its fields that are small."""
+    return [message(name, **fields).SerializeToString(deterministic=True)]
+
+
+def encoded_field(name: str, field: str, content: wire.Chunks) -> wire.Chunks:
+    """Serialise one field of a message of type `name`, without copying `content`."""
+    return wire.field(_CLASSES[name].DESCRIPTOR.fields_by_name[field].number, content)
+
+
+def encoded_attrs(name: str, attrs: Mapping[str, wire.Chunks]) -> wire.Chunks:
+    """Serialise the map `attr` of a Node or a Function. An entry is a key and then a value."""
+    chunks: wire.Chunks = []
+    for key in sorted(attrs):
+        entry = wire.field(1, [key.encode()]) + wire.field(2, attrs[key])
+        chunks += encoded_field(name, "attr", entry)
+    return chunks

@@ -12,7 +12,8 @@ from flowexec.core.dtypes import TF_CODES, Array, DType, as_dtype, name_of
 from flowexec.core.errors import DataLossError, UnimplementedError
 from flowexec.core.ownership import frozen_view
 from flowexec.core.shapes import MAX_RANK, Shape
-from flowexec.formats.graph_def.schema import DATA_TYPES, REFERENCE, message
+from flowexec.formats.graph_def import wire
+from flowexec.formats.graph_def.schema import DATA_TYPES, REFERENCE, encoded, encoded_field, message
 
 _NAMES = {code: name for name, code in TF_CODES.items()}
 # What a string counts as: it is several pointers while it is read, and slow to copy.
@@ -124,14 +125,22 @@ def _listed(proto: Any, dtype: DType) -> Array:
     return listed.astype(dtype, copy=False)
 
 
-def write_array(array: Array, proto: Any) -> None:
-    """Elements of dtype object must be text or bytes."""
-    proto.dtype = dtype_code(array.dtype)
-    proto.tensor_shape.CopyFrom(shape_proto(Shape(array.shape)))
+def encode_array(array: Array) -> wire.Chunks:
+    """Serialise a Tensor. Elements of dtype object must be text or bytes."""
+    shape = shape_proto(Shape(array.shape))
+    chunks = encoded("Tensor", dtype=dtype_code(array.dtype), tensor_shape=shape)
     if array.dtype.hasobject:
-        proto.string_val.extend(map(as_bytes, array.flat))
-    else:
-        proto.tensor_content = array.tobytes()
+        chunks.append(short_strings := bytearray())
+        for item in map(as_bytes, array.flat):
+            framed = encoded_field("Tensor", "string_val", [item])
+            if len(item) < wire.SMALL_BYTES:
+                short_strings += framed[0]
+            else:
+                chunks += [*framed, short_strings := bytearray()]
+    elif array.size:
+        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        chunks += encoded_field("Tensor", "tensor_content", [content])
+    return chunks
 
 
 def as_bytes(text: str | bytes) -> bytes:
