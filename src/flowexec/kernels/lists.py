@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.dtypes import Array, DType
-from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.ownership import read_only
 from flowexec.core.shapes import SCALAR, UNKNOWN, Shape
@@ -25,26 +25,37 @@ from flowexec.kernels.inputs import require_rank, scalar_shape
 _CHUNK = 64
 _NOTHING: list[Array | None] = [None] * _CHUNK
 
+CHAIN_THE_FLOWS = "give each use of the array the flow of its last write: ta = ta.write(...)"
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class _List:
     """It is never changed, nor are its chunks, which other lists share.
 
-    An item that has not been set is None, and reads as zeros if its shape is known.
+    An item that has not been set is None, and reads as zeros if its shape is known. In a strict
+    list, reading it is an error.
     """
 
     element_shape: Shape
     length: int = 0
     chunks: list[list[Array | None]] = dataclasses.field(default_factory=list)
+    is_strict: bool = False
 
     def __deepcopy__(self, memo: object) -> _List:
         return self
 
     def at(self, index: int) -> Array | None:
-        if not 0 <= index < self.length:
-            raise InvalidArgumentError(f"there is no item {index} in a list of {self.length}")
         chunk, offset = divmod(index, _CHUNK)
-        return self.chunks[chunk][offset] if chunk < len(self.chunks) else None
+        item = self.chunks[chunk][offset] if 0 <= chunk < len(self.chunks) else None
+        if item is None:
+            if self.is_strict and index >= 0:
+                raise UnimplementedError(
+                    f"item {index} of its TensorArray may be set by a write that its flow does not"
+                    f" carry; {CHAIN_THE_FLOWS}"
+                )
+            if not 0 <= index < self.length:
+                raise InvalidArgumentError(f"there is no item {index} in a list of {self.length}")
+        return item
 
     def with_items(self, items: Iterable[tuple[int, Array]]) -> _List:
         """It grows to hold them. They must be read-only, as they will be handed out again."""
@@ -185,6 +196,12 @@ def _push_back(handle: Array, item: Array) -> Array:
 @_maker("TensorListResize", [_HANDLE, "size: int32"])
 def _resize(handle: Array, length: Array) -> Array:
     return _open(handle).resized(length.item()).handle()
+
+
+@_maker("TensorListStrict", [_HANDLE])
+def _strict(handle: Array) -> Array:
+    """The importer puts this before a read that TensorFlow may show more writes than it has."""
+    return dataclasses.replace(_open(handle), is_strict=True).handle()
 
 
 @_maker(

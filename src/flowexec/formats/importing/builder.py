@@ -17,8 +17,8 @@ from flowexec.core.shapes import Shape
 from flowexec.devices import canonical_device
 from flowexec.formats.graph_def import limits
 from flowexec.formats.graph_def.notes import from_json, read_notes
-from flowexec.formats.importing import obstacles
-from flowexec.formats.importing.op_nodes import OpNodes
+from flowexec.formats.importing import obstacles, tensor_arrays
+from flowexec.formats.importing.op_nodes import OpNodes, add_with_operands
 from flowexec.formats.importing.outline import ALIAS, Block, Entry, Ref
 from flowexec.formats.importing.outlining import Outline
 from flowexec.graph.building import graph_for
@@ -113,6 +113,8 @@ class BlockBuilder:
     def _build(self, entry: Entry, after: Sequence[Node]) -> Built:
         inputs = [self._tensor(ref, f"node {entry.name!r}") for ref in entry.inputs]
         waits = self._waits(entry.after)
+        unused = tensor_arrays.unused_inputs(entry.op, inputs)
+        waits += [x.node for x in unused if not _is_parameter(x)]
         self.job.outline.budget.spend(1 + len(inputs) + len(waits) + len(after))
         if entry.op == ALIAS:
             return self._alias(entry, inputs[0], waits)
@@ -162,6 +164,9 @@ class BlockBuilder:
         try:
             if handler := job.handlers.get("PartitionedCall" if is_call else entry.op):
                 return handler(self, entry, inputs, name)
+            if entry.may_miss_writes:
+                strict = add_with_operands("TensorListStrict", inputs[-1:], {}, f"{name}/strict")
+                inputs = [*inputs[:-1], *strict.outputs]
             return job.ops.add(entry.op, self.attrs_of(entry), self.notes_of(entry), inputs, name)
         except (DataLossError, ResourceExhaustedError) as error:
             raise type(error)(f"node {name!r}: {error}") from None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 from flowexec.formats.graph_def import limits
@@ -15,6 +16,7 @@ from flowexec.formats.importing.conditionals import rebuild_conditionals
 from flowexec.formats.importing.many_way_switches import as_two_way
 from flowexec.formats.importing.outline import (
     ALIAS,
+    COPIES,
     Block,
     Entry,
     Namer,
@@ -68,6 +70,11 @@ def _by_frame(entries: list[Entry]) -> defaultdict[_Frame, list[Entry]]:
     return frames
 
 
+def _does_work(name: str, entries: dict[str, Entry]) -> bool:
+    """Whether waiting for `name` makes anything in a loop run, other than copies and constants."""
+    return any(x.op not in (*COPIES, "Const", "NoOp") for x in needed_by([name], entries))
+
+
 class _Loop:
     def __init__(self, entries: list[Entry], next_values: dict[str, Ref], namer: Namer) -> None:
         self._entries, self._namer = {entry.name: entry for entry in entries}, namer
@@ -93,9 +100,25 @@ class _Loop:
             return [Entry(entry.name, entry.op, obstacle=why) for entry in exits]
         for name in self._variables:
             del by_name[name]
+        # What a Merge or an Exit waits for runs with the test, which is where those are.
+        waits = [name for entry in [*self._merges, *self._ways_out(exits)] for name in entry.after]
+        waits = [name for name in dict.fromkeys(waits) if _does_work(name, by_name)]
+        if any(
+            self._is_loop_switch(self._entries.get(x.name, x)) for x in needed_by(waits, by_name)
+        ):
+            why = "its loop waits for a node that runs only as the loop ends, or in its body"
+            return [Entry(entry.name, entry.op, obstacle=why) for entry in exits]
         blocks = {
-            attr: Block([*self._variables], needed_by([x.node for x in refs], by_name), refs)
-            for attr, refs in [("cond", [Ref(self._tests[0])]), ("body", results)]
+            attr: Block(
+                [*self._variables],
+                needed_by([*(x.node for x in refs), *targets], by_name),
+                refs,
+                targets,
+            )
+            for attr, refs, targets in [
+                ("cond", [Ref(self._tests[0])], waits),
+                ("body", results, []),
+            ]
         }
         stem = self._tests[0].rpartition("/")[0] or frame_name.decode(errors="replace")
         loop = Entry(
@@ -109,6 +132,13 @@ class _Loop:
             loop,
             *(Entry(x.name, "Identity", [Ref(loop.name, i or 0)]) for x, i in exits.items()),
         ]
+
+    def _ways_out(self, exits: Iterable[Entry]) -> Iterator[Entry]:
+        """Yield each Exit and the copies between it and its Switch."""
+        for entry in exits:
+            while entry.op != "Switch":
+                yield entry
+                entry = self._entries[entry.inputs[0].node]
 
     def _origin(self, ref: Ref) -> Ref:
         return self._origins.get(ref, ref)

@@ -14,6 +14,7 @@ def as_two_way(entries: list[Entry], namer: Namer) -> list[Entry]:
     result: list[Entry] = []
     moved: dict[Ref, Ref] = {}
     tests: dict[tuple[Ref, int], Ref] = {}
+    waited_for = {name for entry in entries for name in entry.after}
 
     def add(stem: str, op: str, inputs: list[Ref], after: list[str]) -> str:
         result.append(Entry(namer.fresh(f"{stem}/{op}"), op, inputs, after))
@@ -37,6 +38,9 @@ def as_two_way(entries: list[Entry], namer: Namer) -> list[Entry]:
             # With one way there is no Switch, but the data must still wait for the index.
             last = add(entry.name, "Identity", [rest], [*entry.after, test(index, 0).node])
             moved[Ref(entry.name, ways - 1)] = Ref(last)
+            if entry.name in waited_for:
+                inputs = add(entry.name, "IdentityN", entry.inputs, entry.after)
+                result.append(Entry(entry.name, "NoOp", after=[inputs]))
         elif entry.op == "Merge" and len(entry.inputs) > 2:
             *firsts, rest = entry.inputs
             for ref in reversed(firsts):

@@ -3,7 +3,7 @@ flow as nested blocks. A block may use the entries of those around it by name.""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,6 +35,8 @@ class Entry:
     blocks: dict[str, Block] = field(default_factory=dict)
     # Why it cannot be built, if that is known already.
     obstacle: str | None = None
+    # Of a read of a TensorArray: whether TensorFlow may show it a write that its flow lacks.
+    may_miss_writes: bool = False
 
     def refs(self) -> list[Ref]:
         """The tensors that it reads, itself or in its blocks."""
@@ -61,6 +63,14 @@ class Block:
         self.outer_names = [name for name in dict.fromkeys(used) if name not in own]
         refs = [*self.results, *(ref for entry in self.entries for ref in entry.refs())]
         self.outer_refs: list[Ref] = [ref for ref in dict.fromkeys(refs) if ref.node not in own]
+
+
+def all_entries(block: Block) -> Iterator[Entry]:
+    """Yield each entry, followed by those of the blocks that it holds."""
+    for entry in block.entries:
+        yield entry
+        for inner in entry.blocks.values():
+            yield from all_entries(inner)
 
 
 class Cycle(InvalidArgumentError):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import graphlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,9 +17,16 @@ from flowexec.core.errors import (
 )
 from flowexec.formats.graph_def import limits, tensors
 from flowexec.formats.graph_def.notes import read_notes
+from flowexec.formats.importing.flows import mark_unsafe_reads
 from flowexec.formats.importing.loop_frames import rebuild_control_flow
 from flowexec.formats.importing.op_lookup import find_op, output_arguments, plain_op
-from flowexec.formats.importing.outline import Block, Entry, Ref, needed_by
+from flowexec.formats.importing.outline import Block, Entry, Ref, all_entries, needed_by
+from flowexec.formats.importing.tensor_arrays import LOWERINGS
+
+_COMPUTED_TWICE = (
+    "it is random or has effects, and would run twice, since a loop's test and its body, or two"
+    " conditionals, share it; compute it outside them, or carry it in a loop variable"
+)
 
 
 class Outline:
@@ -40,19 +48,51 @@ class Outline:
         entries = _entries(graph_def.node, [], graph_ref)
         self.main = Block([], rebuild_control_flow(entries, [], self.budget), [])
         self.functions = {name: self._function(name) for name in used}
+        if not is_saved:
+            self._mark_lost_state()
+            self.functions = {name: _pruned(block) for name, block in self.functions.items()}
+        for name, block in self.functions.items():
+            if block.outer_names:
+                raise InvalidArgumentError(
+                    f"in function {name!r}: it needs {block.outer_names[0]!r}, which it does not"
+                    " make"
+                )
+
+    def _mark_lost_state(self) -> None:
+        """Mark the entries that would not see the state that they see in TensorFlow.
+
+        It comes before pruning, since TensorFlow may run a function's unused writes.
+        """
+        if any(node.op in LOWERINGS for node in self.nodes):
+            mark_unsafe_reads(self.main, self.functions)
+        if not any(plain_op(node.op) == "Merge" for node in self.nodes):
+            return
+        # An entry is in two blocks if a loop's test and body share it, or two Ifs do.
+        varying: set[str] = set()
+        for name, block in [*self.functions.items(), ("", self.main)]:  # Callees come first.
+            for entry, count in Counter(all_entries(block)).items():
+                if _may_vary(entry.op) or not varying.isdisjoint(
+                    self._callees(entry.op, entry.attrs)
+                ):
+                    varying.add(name)
+                    if count > 1:
+                        entry.obstacle = _COMPUTED_TWICE
 
     def _nodes_of(self, function: str) -> Any:
         return self._definitions[function].node_def
 
     def _calls(self, nodes: Iterable[Any]) -> Iterator[str]:
         for node in nodes:
-            held = [
-                call.name
-                for name, attr in node.attr.items()
-                if not name.startswith("_") and (attr.HasField("func") or attr.HasField("list"))
-                for call in (attr.func, *attr.list.func)
-            ]
-            yield from (name for name in [node.op, *held] if name in self._definitions)
+            yield from self._callees(node.op, node.attr)
+
+    def _callees(self, op: str, attrs: Mapping[str, Any]) -> list[str]:
+        held = [
+            call.name
+            for name, attr in attrs.items()
+            if not name.startswith("_") and (attr.HasField("func") or attr.HasField("list"))
+            for call in (attr.func, *attr.list.func)
+        ]
+        return [name for name in [op, *held] if name in self._definitions]
 
     def _calls_in_use(self, nodes: Any) -> dict[str, list[str]]:
         """What each function calls, callees first. Last, under no name, comes the graph itself."""
@@ -109,17 +149,25 @@ class Outline:
             results = [ref(definition.ret.get(x.name, "")) for x in definition.signature.output_arg]
             targets = sorted(definition.control_ret.values())
             entries = rebuild_control_flow(entries, parameters, self.budget)
-            if not self.is_saved:
-                wanted = [*(result.node for result in results), *targets]
-                entries = needed_by(wanted, {entry.name: entry for entry in entries})
             notes = read_notes(definition.attr) if self.is_saved else {}
             types = [argument.type for argument in definition.signature.output_arg]
-            block = Block(parameters, entries, results, targets, notes, types)
-            if block.outer_names:
-                raise NotFoundError(f"it needs {block.outer_names[0]!r}, which it does not make")
+            return Block(parameters, entries, results, targets, notes, types)
         except (InvalidArgumentError, NotFoundError) as error:
             raise InvalidArgumentError(f"in function {name!r}: {error}") from None
-        return block
+
+
+def _pruned(function: Block) -> Block:
+    wanted = [*(result.node for result in function.results), *function.targets]
+    entries = needed_by(wanted, {entry.name: entry for entry in function.entries})
+    return dataclasses.replace(function, entries=entries)
+
+
+def _may_vary(op: str) -> bool:
+    """Whether computing it twice could give two values, as a random op does, or two effects."""
+    definition = find_op(op)
+    if definition is None or definition.function_attrs or op in ("Assert", "Placeholder"):
+        return False
+    return not definition.pure
 
 
 def graph_ref(text: str) -> Ref:

@@ -1,7 +1,7 @@
 """TensorArray ops as TensorList ops.
 
 A TensorArray is a handle to state, and a *flow* tensor that puts its uses in order. Here the flow
-carries the list itself, and the handle is not needed.
+carries the list itself, and the handle is not needed. `flows` finds where that would differ.
 """
 
 from __future__ import annotations
@@ -17,6 +17,16 @@ from flowexec.graph.tensor import Tensor
 
 # The op that stands for another, with its operands and attrs.
 Lowered = tuple[str, list[Any], dict[str, Any]]
+
+WRITES = "TensorArrayWriteV3", "TensorArrayScatterV3", "TensorArraySplitV3"
+
+
+def unused_inputs(op: str, inputs: list[Tensor]) -> list[Tensor]:
+    """Return the inputs that `lower` drops. The node must still wait for whatever makes them."""
+    if op not in LOWERINGS or op == "TensorArrayV3":
+        return []
+    dropped = inputs[:1] + (inputs[-1:] if op == "TensorArraySplitV3" else [])
+    return [x for x in dropped if x.node.op != "TensorListReserve" or x.node.control_inputs]
 
 
 def lower(op: str, attrs: Mapping[str, Any], inputs: list[Tensor]) -> Lowered:
