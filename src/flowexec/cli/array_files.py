@@ -1,4 +1,4 @@
-"""Feeds from .npy files, and results to an .npz file. Neither ever holds a pickle."""
+"""Reading feeds from .npy files, never as pickles, and checking the paths that a run writes."""
 
 from __future__ import annotations
 
@@ -8,17 +8,13 @@ import os
 import stat
 import tempfile
 import tokenize
-import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
 from numpy.lib import format as npy
 
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError, PermissionDeniedError
-from flowexec.core.files import write_atomically
-from flowexec.formats.graph_def.tensors import as_bytes
 from flowexec.formats.sources import naming, read_file
 
 
@@ -64,30 +60,3 @@ def _os_errors_as_ours() -> Iterator[None]:
         yield
     except OSError as error:
         raise InvalidArgumentError(error.strerror) from None
-
-
-def write_results(path: str, results: Mapping[str, Array]) -> None:
-    """Not with np.savez, which takes names as keywords, among its own."""
-    with naming(path, "write"), zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-        for name, array in results.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array(member, _storable(name, array), allow_pickle=False)
-    write_atomically(Path(path), content.getvalue())
-
-
-def _storable(name: str, array: Array) -> Array:
-    if array.dtype.name == "bfloat16":
-        return array.astype(np.float32)
-    if not array.dtype.hasobject:
-        return array
-    items = array.ravel().tolist()
-    if not all(isinstance(item, str | bytes) for item in items):
-        raise InvalidArgumentError(f"{name!r} holds objects other than text, which need a pickle")
-    is_text = all(isinstance(item, str) for item in items)
-    items = items if is_text else list(map(as_bytes, items))
-    stored = np.array(items, str if is_text else bytes)
-    if stored.tolist() != items:
-        raise InvalidArgumentError(
-            f"{name!r} has a string that ends in a zero byte, which NumPy's strings would lose"
-        )
-    return stored.reshape(array.shape)

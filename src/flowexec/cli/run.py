@@ -9,13 +9,17 @@ import reprlib
 
 import numpy as np
 
-from flowexec.cli import array_files, endpoints, models, terminal
+from flowexec.cli import array_files, endpoints, models, result_files, terminal
+from flowexec.compiler.pruning import nodes_needed_by
 from flowexec.core.dtypes import Array, is_float
-from flowexec.core.errors import InvalidArgumentError, NotFoundError
+from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError
+from flowexec.core.inference import Facts
+from flowexec.core.shapes import Shape
 from flowexec.display.trace import Trace
 from flowexec.graph.graph import Graph
 from flowexec.graph.tensor import Tensor
 from flowexec.session import Session
+from flowexec.session.fetches import flatten_fetches
 
 _VALUES_SHOWN = 6
 
@@ -37,7 +41,12 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
         metavar="NAME",
         help="a tensor to compute; may be repeated (default: the likely outputs)",
     )
-    parser.add_argument("-o", "--output", metavar="FILE.npz", help="where to store the results")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="where to store the results: .npz, .npy, .csv or .json",
+    )
     parser.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="a limit on the run")
     parser.add_argument("--trace", metavar="FILE.json", help="where to write a trace, for Perfetto")
     options = parser.parse_all(words)
@@ -54,6 +63,8 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
     if len(set(map(os.path.realpath, targets))) < len(targets):
         raise InvalidArgumentError("the results and the trace cannot go to one file")
     feeds = {x: array_files.read_feed(path, x.dtype) for x, path in files.items()}
+    if options.output is not None:
+        result_files.check_format(options.output, _result_shapes(graph, fetches, feeds))
     trace = None if options.trace is None else Trace()
     try:
         with Session(graph) as session:
@@ -64,7 +75,7 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
             trace.save(options.trace)
     if options.output is not None:
         arrays = {name: array for name, array in results.items() if array is not None}
-        array_files.write_results(options.output, arrays)
+        result_files.write_results(options.output, arrays)
     terminal.show(terminal.table(_row(*result) for result in results.items()))
 
 
@@ -96,6 +107,22 @@ def _feed_files(graph: Graph, assignments: list[str]) -> dict[Tensor, str]:
             raise InvalidArgumentError(f"{tensor.name!r} is fed twice")
         files[tensor] = path
     return files
+
+
+def _result_shapes(graph: Graph, names: list[str], feeds: dict[Tensor, Array]) -> dict[str, Shape]:
+    """Infer the results' shapes again, now that those of the feeds are known."""
+    fetched = zip(names, flatten_fetches(graph, names)[0], strict=True)
+    tensors = {name: x for name, x in fetched if isinstance(x, Tensor)}
+    known = {x: Facts(x.dtype, Shape(array.shape)) for x, array in feeds.items()}
+    for node in nodes_needed_by(list(tensors.values()), [], set(feeds)):
+        inputs = [known[x] for x in node.inputs]
+        try:
+            outputs = node._def.infer(node.name, inputs, node._attrs).outputs
+        except OpError:  # The run reports it, in full.
+            outputs = [Facts(x.dtype, Shape(None)) for x in node.outputs]
+        for tensor, facts in zip(node.outputs, outputs, strict=True):
+            known.setdefault(tensor, facts)
+    return {name: known[x].shape for name, x in tensors.items()}
 
 
 def _has_tensor(graph: Graph, name: str) -> bool:
