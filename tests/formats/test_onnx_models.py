@@ -366,7 +366,7 @@ def test_a_process_can_exit_during_a_run(write):
 def test_a_forked_child_runs_and_exits(write):
     program = f"""
         import os, signal
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        os.environ.pop("ORT_DISABLE_TELEMETRY", None)
         os.environ["OMP_NUM_THREADS"] = "4"
         os.sched_getaffinity = lambda _: range(4)
         with fx.Graph() as graph:

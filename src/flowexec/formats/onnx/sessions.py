@@ -6,8 +6,10 @@ import atexit
 import contextlib
 import ctypes
 import gc
+import os
 import re
 import reprlib
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -38,6 +40,7 @@ _ERRORS: dict[str, type[OpError]] = {
 # What ONNX Runtime would log is raised too, or is about a trial.
 _LOG_ONLY_FATAL = 4
 _EXIT_GRACE_SECONDS = 5
+_NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _FOLD_LIMIT = "optimization.constant_folding_max_output_size_in_bytes"
 # A trial needs only the arithmetic on shapes to be folded.
@@ -54,12 +57,18 @@ _loaded_bytes = 0
 
 
 def runtime() -> Any:
+    # Its telemetry starts as it is imported, and hangs a forked child as that exits.
+    if is_ours := "onnxruntime" not in sys.modules and _NO_TELEMETRY not in os.environ:
+        os.environ[_NO_TELEMETRY] = "1"
     try:
         import onnxruntime
     except ImportError as error:
         raise FailedPreconditionError(
             f"ONNX Runtime is needed ({error}); install it with `pip install 'flowexec[onnx]'`"
         ) from None
+    finally:
+        if is_ours:
+            os.environ.pop(_NO_TELEMETRY, None)
     return onnxruntime
 
 
