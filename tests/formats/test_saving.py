@@ -241,6 +241,15 @@ def test_a_save_goes_through_a_link_and_keeps_permissions(graph, path):
     )
 
 
+def test_a_private_file_is_private_while_it_is_written(graph, path, monkeypatch):
+    path.write_bytes(b"old")
+    path.chmod(0o600)
+    modes = []
+    monkeypatch.setattr(os, "fsync", lambda file: modes.append(os.fstat(file).st_mode & 0o777))
+    graph.save(path)
+    assert modes == [0o600]
+
+
 def test_a_save_that_fails_halfway_leaves_the_old_file(path):
     path.write_bytes(b"old")
     program = f"""

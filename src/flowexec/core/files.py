@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import secrets
 import shutil
@@ -32,7 +33,9 @@ def write_atomically(path: Path, *parts: bytes | bytearray | memoryview) -> None
     draft = target.parent / f".{secrets.token_hex(8)}.tmp"
     try:
         try:
-            with draft.open("xb") as file:
+            # The new content of a private file must not be readable while it is written.
+            mode = 0o600 if target.exists() else 0o666
+            with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
                 file.writelines(parts)
                 file.flush()
                 os.fsync(file.fileno())
