@@ -35,9 +35,9 @@ class _Binary:
 
     def in_base64(self) -> Iterator[bytes]:
         pending = b""
-        for view in map(memoryview, self._chunks):
-            for start in range(0, len(view), _BLOCK_BYTES):
-                pending += view[start : start + _BLOCK_BYTES]
+        for chunk in self._chunks:
+            for start in range(0, len(chunk), _BLOCK_BYTES):
+                pending += chunk[start : start + _BLOCK_BYTES]
                 whole = len(pending) // 3 * 3  # Any other length would be padded.
                 yield base64.b64encode(pending[:whole])
                 pending = pending[whole:]

@@ -6,6 +6,7 @@ so it has to know the real ones.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -104,7 +105,12 @@ def encoded(name: str, /, **fields: Any) -> wire.Chunks:
 
 def encoded_field(name: str, field: str, content: wire.Chunks) -> wire.Chunks:
     """Serialise one field of a message of type `name`, without copying `content`."""
-    return wire.field(_CLASSES[name].DESCRIPTOR.fields_by_name[field].number, content)
+    return wire.field(_field_number(name, field), content)
+
+
+@functools.cache
+def _field_number(name: str, field: str) -> int:
+    return int(_CLASSES[name].DESCRIPTOR.fields_by_name[field].number)
 
 
 def encoded_attrs(name: str, attrs: Mapping[str, wire.Chunks]) -> wire.Chunks:

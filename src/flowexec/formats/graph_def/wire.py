@@ -7,6 +7,7 @@ mixed freely, since a message is just its fields one after another.
 
 from __future__ import annotations
 
+import functools
 from typing import TypeAlias
 
 Chunks: TypeAlias = list[bytes | bytearray | memoryview]
@@ -27,6 +28,7 @@ def field(number: int, content: Chunks) -> Chunks:
     return [b"".join(chunks)] if length < SMALL_BYTES else chunks
 
 
+@functools.lru_cache(maxsize=2 * SMALL_BYTES)
 def _varint(number: int) -> bytes:
     digits = bytearray()
     while number >= 0x80:
