@@ -10,7 +10,7 @@ import reprlib
 import numpy as np
 
 from flowexec.cli import array_files, endpoints, models, result_files, terminal
-from flowexec.compiler.pruning import nodes_needed_by
+from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.core.dtypes import Array, is_float
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError
 from flowexec.core.inference import Facts
