@@ -24,7 +24,7 @@ _NUMPY_ABI = 0x02000000
 _NUMPY_API_SLOTS = {
     "PyArray_GetNDArrayCVersion": 0,
     "PyArray_Type": 2,
-    "PyArray_NewCopy": 85,
+    "PyArray_CopyInto": 50,
     "PyArray_NewFromDescr": 94,
     "PyArray_Empty": 184,
     "PyArray_SetBaseObject": 282,

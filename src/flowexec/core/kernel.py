@@ -71,6 +71,13 @@ class NativeKernel(OpKernel):
     call: Callable[[int, list[Array]], list[Array]]
     is_measured: bool
 
+    def freeze(self, inputs: Sequence[Array], constants: Sequence[Array | None]) -> list[Array]:
+        """Return the inputs as aligned arrays that nothing can change, copying those that are not.
+
+        `constants` has the value of each input that is the same in every step, and otherwise None.
+        """
+        raise NotImplementedError
+
     def script(
         self, links: Sequence[ScriptedLink], input_count: int, outputs: Sequence[int]
     ) -> Script | None:
