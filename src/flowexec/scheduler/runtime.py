@@ -11,15 +11,16 @@ import asyncio
 import contextlib
 import contextvars
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from flowexec.core.context import running_call
 from flowexec.core.errors import CancelledError, FailedPreconditionError, OpError, locate
-from flowexec.core.forks import ForkAware
+from flowexec.core.forks import ForkAware, Lineage
 from flowexec.core.kernel import KernelDef
 from flowexec.core.workers import WorkerPool
 from flowexec.graph.node import Node
+from flowexec.scheduler.calls.call import Call
 from flowexec.scheduler.closing import Closing, Loop, begin_closing, log_failure, wait_for
 from flowexec.scheduler.counters import Counters
 from flowexec.scheduler.hosting.kernels import HostedKernel, construct
@@ -39,6 +40,8 @@ class Runtime(ForkAware):
         # Not empty once steps have been cancelled. A plan that runs with no `Step` watches it.
         self.cancellation: list[object] = []
         self.step_type: type[Step] = Step  # A cluster's workers have their own.
+        lineage = Lineage()  # Each forked copy of a session draws other numbers from a seed.
+        self.random_stream: Callable[[Call], tuple[int, ...]] = lambda call: lineage.path
         self.counters = Counters()
         self.policies = PolicyState()
         self.resources: Mapping[str, Any] = {}

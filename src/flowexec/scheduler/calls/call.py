@@ -164,6 +164,10 @@ class Call:
             del result
             snapshot_kept(self.outputs, self.inputs)
 
+    def random_stream(self) -> tuple[int, ...]:
+        """Return the key of the stream that a seeded random op draws from, among its seed's."""
+        return self.step.runtime.random_stream(self)
+
     def zeros(self, index: int, shape: Sequence[int]) -> Array:
         return self.kernel.zeros(index, shape)
 
