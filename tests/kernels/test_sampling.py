@@ -80,6 +80,40 @@ def test_a_forked_child_repeats_neither_its_parent_nor_past_steps():
     assert len(set(numbers)) == 6
 
 
+def test_forked_copies_of_a_session_draw_apart_and_repeatably():
+    program = """
+        import os
+        with fx.Graph() as g:
+            early, late = (fx.random_uniform([], dtype="f8", seed=seed) for seed in (1, 2))
+        session = fx.Session(g)
+        session.compile(early)  # The other kernel is constructed after the forks.
+
+        def in_a_child(action):
+            if not os.fork():
+                action()
+                os._exit(0)
+            os.wait()
+
+        def draw():
+            print(*session.run([early, late]), flush=True)
+
+        in_a_child(draw)
+        in_a_child(lambda: (in_a_child(draw), in_a_child(draw), draw()))
+        draw()
+        in_a_child(lambda: print(*fx.Session(g).run([early, late]), flush=True))
+    """
+    *numbers, early, late = run_python(program).split()
+    assert len(set(numbers)) == 10
+    assert numbers[-2:] == [early, late]  # A session that a child makes is like any other.
+    assert run_python(program).split()[:10] == numbers
+
+
+def test_a_seed_gives_the_numbers_of_one_numpy_generator(session):
+    generator, noise = np.random.default_rng([0, 7 << 64 | 1]), fx.random_uniform([3], seed=7)
+    for _ in range(2):
+        np.testing.assert_array_equal(session.run(noise), generator.random(3, np.float32))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("low", "high"), [(0, None), (100, 102), (-49152, 49152)])
 def test_a_uniform_value_never_reaches_its_upper_bound(dtype, low, high):

@@ -31,27 +31,36 @@ _Draw: TypeAlias = Callable[..., Array]
 
 _SHAPE_TYPE = "T: {int32, int64}"
 
+RANDOM_OPS: set[str] = set()
+
 
 class _Sampler(OpKernel, ForkAware):
-    """Calls `draw(generator, dtype, *inputs)`, on inputs that the shape function has accepted."""
+    """Calls `draw(generator, dtype, *inputs)`, on inputs that the shape function has accepted.
+
+    A seed has many independent streams, and the session says which one a call draws from. That
+    keeps the copies of a session, in forked children or on a cluster, from repeating each other.
+    """
 
     draw: _Draw
 
     def __init__(self, ctx: ConstructionContext) -> None:
         # Zero if both are, which asks for fresh entropy.
         self._seed = ctx.get_attr("seed") % 2**64 << 64 | ctx.get_attr("seed2") % 2**64
-        self._draws = 0
         ForkAware.__init__(self)
 
     def _reset_threads(self) -> None:
-        # A generator has a lock of its own. The count keeps a child from replaying past steps.
         self._lock = threading.Lock()
-        self._generator = np.random.default_rng([self._draws, self._seed] if self._seed else None)
+        self._start_stream(())  # A generator has a lock of its own.
+
+    def _start_stream(self, stream: tuple[int, ...]) -> None:
+        seeds = np.random.SeedSequence([0, self._seed] if self._seed else None, spawn_key=stream)
+        self._stream, self._generator = stream, np.random.default_rng(seeds)
 
     def compute(self, ctx: ComputeContext) -> None:
         inputs = [ctx.input(index) for index in range(ctx.num_inputs)]
         with self._lock:  # A step's numbers stay together, whatever else runs.
-            self._draws += 1
+            if self._seed and (stream := ctx._call.random_stream()) != self._stream:
+                self._start_stream(stream)
             dtype = ctx.expected_output_dtype(0)
             drawn = QUIET.copy().run(self.draw, self._generator, dtype, *inputs)
         ctx.set_output(0, drawn)
@@ -69,6 +78,7 @@ def _random_op(
     )
 
     def register(draw: _Draw) -> _Draw:
+        RANDOM_OPS.add(name)
         declare(type(name, (_Sampler,), {"draw": staticmethod(draw)}))
         return draw
 
