@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 import flowexec as fx
+from flowexec.scheduler.calls.chain import ChainCall
 from support.native import SOURCES, NativeGate
 
 _numbers = itertools.count()
@@ -31,6 +32,15 @@ def new_gate():
     yield lambda: gates.append(NativeGate()) or gates[-1]
     for gate in gates:
         gate.close()
+
+
+@pytest.fixture
+def scripts(monkeypatch):
+    """The runs of chains as scripts. Every chain counts as quick, however busy the machine is."""
+    runs, run = [], ChainCall._run_script
+    monkeypatch.setattr("flowexec.scheduler.calls.chain._QUICK_SECONDS", float("inf"))
+    monkeypatch.setattr(ChainCall, "_run_script", lambda *a: runs.append(1) or run(*a))
+    return runs
 
 
 @pytest.fixture

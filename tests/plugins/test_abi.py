@@ -8,7 +8,7 @@ from flowexec.plugins.toolchain import INCLUDE, RUNTIME
 
 # Each struct of the bridge: its name in C, and the names and offsets of its fields. Libraries that
 # users have built hold these, so a change here needs a new ABI_VERSION.
-VERSION = 2
+VERSION = 3
 STRUCTS = {
     "ShapeHandle": ("TF_ShapeHandle", {"rank": 0, "dims": 8}),
     "Item": ("FX_Item", {"number": 0, "real": 8, "data": 16}),

@@ -1,10 +1,10 @@
 import gc
-import sys
 
 import numpy as np
 import pytest
 
 import flowexec as fx
+from support.native import native_output
 
 
 def lines(report):
@@ -157,10 +157,11 @@ def test_a_kernel_speaks_first_and_then_its_shape_function(acts, session, op):
         session.run(getattr(acts, op)(x), {x: matrix})
 
 
-def test_inputs_and_outputs_are_not_copied(acts, session):
-    x, feed = ints(), np.arange(5, dtype=np.int32)
+def test_what_native_kernels_have_made_is_not_copied(acts, session):
+    x, feed = ints(), native_output(acts, np.arange(5, dtype=np.int32))
     made = acts.c_act(x, act="increment")
     fetches = [acts.c_act(x), made, acts.c_where(x)[0], acts.c_where(made)[0]]
+    session.run(fetches, {x: feed})  # This shows that the kernels keep no input.
     passed, result, feed_address, result_address = session.run(fetches, {x: feed})
     assert np.shares_memory(passed, feed)
     assert (feed_address, result_address) == (feed.ctypes.data, result.ctypes.data)
@@ -191,26 +192,25 @@ def test_an_input_that_others_can_see_is_not_forwarded(acts, session):
     assert feed.tolist() == [5, 6]
 
 
-@pytest.mark.parametrize(("act", "held"), [("increment", 1), ("increment unaligned", 0)])
-def test_a_deallocator_runs_once_after_the_last_user(acts, session, act, held):
+@pytest.mark.parametrize("act", ["increment", "increment unaligned"])
+def test_a_deallocator_runs_once_and_the_result_outlives_it(acts, session, act):
     x, buffers = ints(), acts.c_observe()[1]
     gc.collect()
     before = session.run(buffers)
     tail = session.run(acts.c_act(acts.c_act(x, act=act)), {x: [1, 2]})[1:]
-    assert (session.run(buffers), tail.tolist(), tail.flags.aligned) == (before + held, [3], True)
-    del tail
-    assert session.run(buffers) == before
+    assert (session.run(buffers), tail.tolist(), tail.flags.aligned) == (before, [3], True)
 
 
 def test_a_kept_input_lives_until_the_kernel_lets_go(acts, graph):
     x, feed = ints(), np.int32([1, 2])
-    references = sys.getrefcount(feed)
     with fx.Session(graph) as session:
         lagging = session.compile(acts.c_act(x, act="lag"), [x])
         lagging([7, 8])
         assert lagging(feed).tolist() == [7, 8]
-        assert sys.getrefcount(feed) > references
-    assert sys.getrefcount(feed) == references
+        del feed
+        gc.collect()
+        last = lagging([0, 0])
+    assert last.tolist() == [1, 2]
 
 
 def test_a_kernel_is_made_once_per_session_and_deleted_on_close(acts, graph):

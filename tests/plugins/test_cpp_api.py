@@ -6,6 +6,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.core.dtypes import NUMBERS, as_dtype
+from support.native import native_output
 
 
 @pytest.mark.parametrize("dtype", sorted(NUMBERS))
@@ -33,9 +34,11 @@ def test_16_bit_floats_round_as_numpy_does(cpp, session):
         np.testing.assert_array_equal(np.signbit(widened), np.signbit(x))
 
 
-def test_views_index_in_row_order_and_copy_from_shares_the_buffer(cpp, session):
-    x, feed = fx.placeholder("int64"), np.arange(24).reshape(2, 3, 4)
-    transposed, sums, row = session.run(cpp.cc_views(x), {x: feed})
+def test_views_index_in_row_order_and_copy_from_shares_the_buffer(cpp, acts, session):
+    x, feed = fx.placeholder("int64"), native_output(acts, np.arange(24).reshape(2, 3, 4))
+    f = session.compile(cpp.cc_views(x), [x])
+    f(feed)  # This shows that the kernel keeps no input.
+    transposed, sums, row = f(feed)
     np.testing.assert_array_equal(transposed, feed.T, strict=True)
     np.testing.assert_array_equal(sums, feed.sum(-1), strict=True)
     assert row.shape == (1, 24)
@@ -53,9 +56,12 @@ def test_16_bit_floats_have_limits(cpp, session, dtype):
 
 
 @pytest.mark.parametrize(("start", "stop"), [(1, 3), (0, 4), (2, 2), (4, 4)])
-def test_slices_share_the_buffer(cpp, session, start, stop):
-    x, feed = fx.placeholder("int32"), np.arange(24, dtype=np.int32).reshape(4, 2, 3)
-    rows, last, sizes = session.run(cpp.cc_rows(x, [start, stop]), {x: feed})
+def test_slices_share_the_buffer(cpp, acts, session, start, stop):
+    x = fx.placeholder("int32")
+    feed = native_output(acts, np.arange(24, dtype=np.int32).reshape(4, 2, 3))
+    f = session.compile(cpp.cc_rows(x, [start, stop]), [x])
+    f(feed)  # This shows that the kernel keeps no input.
+    rows, last, sizes = f(feed)
     np.testing.assert_array_equal(rows, feed[start:stop], strict=True)
     np.testing.assert_array_equal(last, feed[-1], strict=True)
     assert np.shares_memory(last, feed)

@@ -246,9 +246,10 @@ def test_files_that_are_no_library_of_ours(built, tmp_path, write, op_name):
         (b"", "neither a shared library nor a C or C"),
         (ours[: len(ours) // 2], "cut short"),
         (
-            ours.replace(b"ABI 2;", b"ABI 9;"),
-            "ABI version 9, and this flowexec has version 2; build",
+            ours.replace(b"ABI 3;", b"ABI 9;"),
+            "ABI version 9, and this flowexec has version 3; build",
         ),
+        (ours.replace(b"ABI 3;", b"ABI 2;"), "ABI version 2, .* build it from its source"),
         (ours[:18] + b"\x02\0" + ours[20:], "built for another CPU than"),
         (foreign("int f;"), "not built for flowexec; build it from its source"),
         (foreign("int TF_NewStatus(); int f() { return TF_NewStatus(); }"), "against TensorFlow"),

@@ -44,7 +44,7 @@ def test_bitcast_agrees_with_the_built_in_kernel_and_replaces_it():
                         for shape in [(), (2,), (3, 4), (0, 8), (2, 16)]:
                             feed = raw.view(source)[: int(np.prod(shape))].reshape(shape)
                             try:
-                                y = f(feed)
+                                y = [f(feed), f(feed)][1]  # A first call is given copies.
                                 assert y.size == 0 or np.shares_memory(y, feed)
                                 yield y.dtype, y.shape, y.tobytes()
                             except fx.InvalidArgumentError:
@@ -53,6 +53,8 @@ def test_bitcast_agrees_with_the_built_in_kernel_and_replaces_it():
 
         built_in = list(outcomes())
         fx.load_op_library({str(EXAMPLES / "bitcast.c")!r})
+        with fx.Graph() as g:  # A native kernel is given the output of another without a copy.
+            raw = fx.Session(g).run(fx.bitcast(raw, "int8"))
         print(list(outcomes()) == built_in, 100 < built_in.count("refused") < 400)
         with fx.Graph() as g:
             print(fx.Session(g).run(fx.bitcast(np.float32(1), "uint32")))

@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.scheduler.calls.chain import ChainCall
 from support.gates import Gate, Signal
-from support.native import SOURCES
+from support.native import SOURCES, native_output
 from support.processes import run_python
 
 
@@ -69,10 +68,10 @@ async def test_a_cheap_kernel_that_holds_the_loop_is_named(cpp, session, monkeyp
 async def test_a_cancelled_call_keeps_its_kernel_and_inputs_until_it_ends(
     acts, graph, new_gate, op
 ):
-    gate, x, feed = new_gate(), fx.placeholder("int32", [2]), np.int32([1, 2])
+    gate, x, feed = new_gate(), fx.placeholder("int32", [2]), native_output(acts, np.int32([1, 2]))
     waiting = getattr(acts, op)(x, gate=gate.descriptor, act="increment")
     kernels, freed = acts.c_observe()[0], threading.Event()
-    weakref.finalize(feed, freed.set)
+    weakref.finalize(feed.base, freed.set)
     with fx.Session(graph) as observer:
         gc.collect()
         before = observer.run(kernels)
@@ -163,15 +162,6 @@ def test_a_failure_in_a_chain_names_its_link_and_stops_the_rest(acts, session, n
     never = acts.c_act(broken, gate=new_gate().descriptor)
     with pytest.raises(fx.DataLossError, match=r"node 'broken' .*\n  x: int32\[2\] from 'CAct_2'"):
         session.run(never)
-
-
-@pytest.fixture
-def scripts(monkeypatch):
-    """The runs of chains as scripts. Every chain counts as quick, however busy the machine is."""
-    runs, run = [], ChainCall._run_script
-    monkeypatch.setattr("flowexec.scheduler.calls.chain._QUICK_SECONDS", float("inf"))
-    monkeypatch.setattr(ChainCall, "_run_script", lambda *a: runs.append(1) or run(*a))
-    return runs
 
 
 def test_a_quick_chain_becomes_one_call_for_each_shape(session, scripts):

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flowexec as fx
+
 SOURCES = Path(__file__).parent.parent / "plugins" / "sources"
 EXAMPLES = Path(__file__).parent.parent.parent / "examples" / "native"
 
@@ -27,6 +29,13 @@ class NativeGate:
     def close(self):
         """Let all through, now and later."""
         self._ours.close()
+
+
+def native_output(acts, array):
+    """`array` as the output of a native kernel, which another is given without a copy."""
+    with fx.Graph() as graph, fx.Session(graph) as session:
+        words = session.run(acts.c_act(array.reshape(-1).view("int32")))
+    return words.view(array.dtype).reshape(array.shape)
 
 
 def flowexec_command(*words, cwd=None, **variables):

@@ -13,7 +13,7 @@ from flowexec.core.errors import Code, error_class
 from flowexec.core.shapes import MAX_RANK
 
 # The number in `flowexec_abi` of runtime/host.c.
-ABI_VERSION = 2
+ABI_VERSION = 3
 UNKNOWN = -1
 
 
@@ -77,6 +77,9 @@ class Runtime:
         def entry(name: str, result: Any, *arguments: Any) -> Any:
             return ctypes.PYFUNCTYPE(result, *arguments)((f"flowexec_{name}", library))
 
+        def method(name: str) -> ctypes.Structure:
+            return cpython.fastcall_method(ctypes.cast(entry(name, None), c_void_p).value or 0)
+
         self._load = entry("load", c_void_p, c_void_p)
         self.infer = entry("infer", None, POINTER(Inference))
         self.create = entry("create", c_void_p, POINTER(Registration), POINTER(Node))
@@ -87,8 +90,8 @@ class Runtime:
         self.run_script = entry(
             "run_script", py_object, words, c_int64, py_object, py_object, c_int64, words
         )
-        address = ctypes.cast(entry("compute", None), c_void_p).value or 0
-        self.compute_method = cpython.fastcall_method(address)
+        self.compute_method = method("compute")
+        self.freeze = cpython.builtin_function(method("freeze"), None)
 
     def initialise(self) -> list[Any]:
         """Run the library's initialisers, and give what they registered."""
@@ -111,8 +114,8 @@ def _python_table() -> ctypes.Array[c_void_p]:
     """The struct `Python` of runtime/python.c."""
     names = (
         "PyEval_SaveThread PyEval_RestoreThread Py_IncRef Py_DecRef PyList_New PyList_GetItem"
-        " PyList_SetItem PyLong_AsLongLong PyCapsule_New PyCapsule_GetPointer PyErr_Format"
-        " PyArray_Type PyArray_NewCopy PyArray_NewFromDescr PyArray_SetBaseObject"
+        " PyList_SetItem PyLong_AsLongLong PyCapsule_New PyCapsule_GetPointer PyCapsule_IsValid"
+        " PyErr_Format PyArray_Type PyArray_CopyInto PyArray_NewFromDescr PyArray_SetBaseObject"
     )
     errors = [id(error_class(code)) if code else 0 for code in Code]
     words = [*map(cpython.address_of, names.split()), object.__basicsize__, *errors]

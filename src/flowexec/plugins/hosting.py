@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from flowexec.core import cpython
 from flowexec.core.context import ComputeContext, ConstructionContext
+from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError, UnimplementedError
 from flowexec.core.kernel import AsyncOpKernel, NativeKernel, OpKernel, Script, ScriptedLink
 from flowexec.core.op_def import arg_dtypes
@@ -17,6 +19,9 @@ from flowexec.plugins.news import NEWS
 from flowexec.plugins.scripts import write_script
 
 _EXPENSE_UNSTATED = -1
+
+# The aligned copy of each constant that a kernel has read, by the constant's id, while that lives.
+_frozen_constants: dict[int, Array] = {}
 
 
 def kernel_class(runtime: bridge.Runtime, registration: Any) -> type[OpKernel]:
@@ -36,6 +41,21 @@ class _Kernel(OpKernel):
             raise UnimplementedError("a native kernel cannot take or give strings or objects")
         self._node = describe(ctx.node_name, op, attrs)  # The runtime reads it until `close`.
         self._address: int = self._runtime.create(self._registration, self._node)
+
+    def freeze(self, inputs: Sequence[Array], constants: Sequence[Array | None]) -> list[Array]:
+        freeze = self._runtime.freeze
+        return [
+            freeze(array, array.nbytes) if constant is None else self._frozen_constant(constant)
+            for array, constant in zip(inputs, constants, strict=True)
+        ]
+
+    def _frozen_constant(self, constant: Array) -> Array:
+        if (frozen := _frozen_constants.get(id(constant))) is None:
+            frozen = self._runtime.freeze(constant, constant.nbytes)
+            if frozen is not constant:  # Or the entry would keep its own key alive.
+                _frozen_constants[id(constant)] = frozen
+                weakref.finalize(constant, _frozen_constants.pop, id(constant), None)
+        return frozen
 
     def close(self) -> None:
         self._runtime.destroy(self._address)
@@ -66,7 +86,11 @@ class _AsyncKernel(_Kernel, AsyncOpKernel):
                 ctx.fail(error.with_traceback(None))
             done()
 
-        inputs = [ctx.input(index) for index in range(ctx.num_inputs)]
+        call: Any = ctx._call
+        inputs = self.freeze(call.inputs, call.unit.read(call.frame.plan.values))
+        if ctx.cancelled:  # The caller may have left, and reused a feed before it was copied.
+            done()
+            return
         token, pipe = NEWS.listen(finish, ctx._call.fail)
         try:
             ended = self._runtime.start(self._address, ctx.step_id, inputs, token, pipe)

@@ -42,10 +42,10 @@ static void give_back(void* data, size_t len, void* block) {
   --live_buffers;
 }
 
-/* x + 1, in memory of our own, `offset` bytes into its block. */
+/* x + 1, in memory of our own, `offset` bytes into an aligned block. */
 static TF_Tensor* incremented(const TF_Tensor* x, int offset, size_t missing) {
   int64_t count = TF_TensorElementCount(x);
-  char* block = malloc(count * 4 + offset + 1);
+  char* block = aligned_alloc(64, (count * 4 + offset) / 64 * 64 + 64);
   ++live_buffers;
   for (int64_t i = 0; i < count; ++i) {
     int32_t next = ((int32_t*)TF_TensorData(x))[i] + 1;
@@ -64,6 +64,7 @@ static void act(void* pointer, TF_OpKernelContext* ctx) {
   if (actor->gate >= 0) wait_at(actor->gate, 'a');
 
   if (IS("pass")) TF_SetOutput(ctx, 0, x, s);
+  if (IS("report")) wait_at(actor->gate, *(int32_t*)TF_TensorData(x)), TF_SetOutput(ctx, 0, x, s);
   if (IS("increment")) TF_SetOutput(ctx, 0, y = incremented(x, 0, 0), s);
   if (IS("increment unaligned")) TF_SetOutput(ctx, 0, y = incremented(x, 1, 0), s);
   if (IS("increment short")) TF_SetOutput(ctx, 0, y = incremented(x, 0, 1), s);

@@ -2,37 +2,77 @@
 
 enum { ALIGNMENT = 64 };
 
+/* One counter holds both kinds of reference, so that telling them apart costs nothing. The library
+ * has the handles that it was given; the host has a call's inputs and outputs, and arrays. */
+typedef uint64_t Reference;
+static const Reference LIBRARY = 1, HOST = (Reference)1 << 32;
+
 typedef struct Buffer {
-  atomic_long users;
+  _Atomic Reference references;
   void* data;
   size_t size;
+  uint64_t maker; /* the ticket of the call in which it was made */
+  /* If the bytes came from TF_NewTensor: */
+  bool is_library_memory;
   void (*deallocator)(void* data, size_t size, void* argument);
   void* argument;
-  void* array; /* the ndarray that owns the bytes, if one does; we hold a reference to it */
+  /* If an ndarray owns the bytes; we hold a reference to it: */
+  void* array;
   struct Buffer* next_orphan;
+  /* The outputs over these bytes of the calls in flight; see outputs.c. `lock` guards the list. */
+  _Atomic(TF_Tensor*) pending;
+  pthread_mutex_t lock;
 } Buffer;
 
 /* Unused buffers whose arrays have yet to be let go of, which needs the GIL. */
 static _Atomic(Buffer*) orphans;
 
-static Buffer* new_buffer(Buffer fields) {
-  Buffer* buffer = must_have(malloc(sizeof *buffer));
-  *buffer = fields;
-  atomic_init(&buffer->users, 1);
+/* The large allocation that was freed last. A call frees both the copy of an input and an output,
+ * and malloc would return that much to the system, only to fault it in again in the next step. */
+static _Atomic(Buffer*) spare;
+
+static bool is_worth_keeping(size_t size) { return size >= 1 << 17 && size <= 1 << 25; }
+
+static Buffer* init_buffer(Buffer* buffer, void* data, size_t size, Reference first) {
+  /* Field by field, since GCC clears a struct of this size with a slow string instruction. */
+  atomic_init(&buffer->references, first);
+  buffer->data = data;
+  buffer->size = size;
+  buffer->maker = latest_ticket;
+  buffer->is_library_memory = false;
+  buffer->deallocator = NULL;
+  buffer->array = NULL;
+  atomic_init(&buffer->pending, NULL);
+  buffer->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
   return buffer;
+}
+
+static Buffer* wrap_bytes(void* data, size_t size, Reference first) {
+  return init_buffer(must_have(malloc(sizeof(Buffer))), data, size, first);
 }
 
 /* The bytes follow the Buffer in one block. NULL if there is no room. */
-static Buffer* allocate_buffer(size_t size) {
-  Buffer* buffer = size <= PTRDIFF_MAX / 2 ? malloc(sizeof *buffer + ALIGNMENT + size) : NULL;
+static Buffer* allocate_buffer(size_t size, Reference first) {
+  Buffer* buffer = is_worth_keeping(size) ? atomic_exchange(&spare, NULL) : NULL;
+  if (buffer == NULL || buffer->size != size) {
+    Buffer* unsuited = buffer;
+    buffer = size <= PTRDIFF_MAX / 2 ? malloc(sizeof *buffer + ALIGNMENT + size) : NULL;
+    if (unsuited) free(atomic_exchange(&spare, unsuited));
+  }
   if (buffer == NULL) return NULL;
   char* end = (char*)(buffer + 1);
-  *buffer = (Buffer){.users = 1, .data = end + -(uintptr_t)end % ALIGNMENT, .size = size};
-  return buffer;
+  return init_buffer(buffer, end + -(uintptr_t)end % ALIGNMENT, size, first);
 }
 
-static Buffer* retain(Buffer* buffer) {
-  atomic_fetch_add_explicit(&buffer->users, 1, memory_order_relaxed);
+static bool is_aligned(const void* data) { return (uintptr_t)data % ALIGNMENT == 0; }
+
+/* Whether the library's code still has a way to write to the bytes. */
+static bool is_kept(const Buffer* buffer) {
+  return buffer->is_library_memory || buffer->references % HOST != 0;
+}
+
+static Buffer* retain(Buffer* buffer, Reference reference) {
+  atomic_fetch_add_explicit(&buffer->references, reference, memory_order_relaxed);
   return buffer;
 }
 
@@ -41,13 +81,16 @@ static void deallocate(void* pointer) {
   buffer->deallocator(buffer->data, buffer->size, buffer->argument);
 }
 
-static void release(Buffer* buffer) {
-  if (atomic_fetch_sub(&buffer->users, 1) > 1) return;
+static void release(Buffer* buffer, Reference reference) {
+  if (atomic_fetch_sub(&buffer->references, reference) != reference) return;
   if (buffer->array) {
     buffer->next_orphan = orphans;
     while (!atomic_compare_exchange_weak(&orphans, &buffer->next_orphan, buffer)) continue;
     return;
   }
   if (buffer->deallocator) guarded(NULL, deallocate, buffer);
+  if (is_worth_keeping(buffer->size) && !buffer->is_library_memory) {
+    buffer = atomic_exchange(&spare, buffer);
+  }
   free(buffer);
 }

@@ -6,10 +6,15 @@
 
 _Static_assert(sizeof(void*) == sizeof(uint64_t), "a ticket needs a 64-bit pointer");
 
+/* A kernel that keeps an input may take it as its state and write to it, so it gets copies of its
+ * own. Inputs are shared only with a kernel that has been seen to return without keeping any. */
+typedef enum { INPUTS_UNTRIED, INPUTS_BORROWED, INPUTS_KEPT } InputUse;
+
 typedef struct Call {
   _Atomic uint64_t ticket; /* 0 once the call has ended */
   FirstFailure failure;
   const FX_Node* node;
+  _Atomic InputUse* input_use; /* its kernel's */
   int64_t step_id;
   TF_Tensor** tensors; /* the inputs, then the outputs */
   uint32_t index, serial;
@@ -33,10 +38,16 @@ static Call* call_at(uint32_t index) {
   return &call_blocks[index / CALLS_PER_BLOCK][index % CALLS_PER_BLOCK];
 }
 
+/* A plain assignment would be a full barrier, which a chain of small kernels would feel. */
+static uint64_t set_ticket(Call* call, uint64_t ticket) {
+  atomic_store_explicit(&call->ticket, ticket, memory_order_release);
+  return ticket;
+}
+
 /* Any earlier ticket of the call is void from now on. */
 static uint64_t renew_ticket(Call* call) {
   if (++call->serial == 0) ++call->serial;
-  return call->ticket = (uint64_t)call->serial << 32 | call->index;
+  return set_ticket(call, (uint64_t)call->serial << 32 | call->index);
 }
 
 /* NULL if two million are in flight. */
@@ -67,7 +78,7 @@ static void recycle_call(Call* call) {
 }
 
 /* NULL if the call has ended. */
-static Call* call_of(const void* pointer) {
+static inline Call* call_of(const void* pointer) {
   uint64_t ticket = (uintptr_t)pointer;
   if (ticket == 0 || (uint32_t)ticket >= calls_made) return NULL;
   Call* call = call_at((uint32_t)ticket);
@@ -90,13 +101,4 @@ static void tell_host(Call* call, TF_Code code, const char* complaint) {
     const char* complaint;
   } news = {call->token, code, call, complaint};
   while (write(call->pipe, &news, sizeof news) < 0 && errno == EINTR) continue;
-}
-
-void TF_RunAsyncOpKernelDoneCallback(TF_AsyncOpKernelDoneCallback* done) {
-  Call* call = call_of(done);
-  if (call == NULL || call->token == 0 || !end_call(call, (uintptr_t)done)) {
-    fputs("flowexec: a native kernel called done twice, or after it threw; ignored\n", stderr);
-  } else if (atomic_fetch_sub(&call->events, 1) == 1) {
-    tell_host(call, TF_OK, NULL);
-  }
 }

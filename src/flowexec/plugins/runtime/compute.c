@@ -78,13 +78,18 @@ static TF_Tensor** output_slot(TF_OpKernelContext* ctx, int index, TF_Status* st
   return &call->tensors[call->node->inputs.num_slots + index];
 }
 
+static bool is_same_view(const TF_Tensor* a, const TF_Tensor* b) {
+  return a->buffer == b->buffer && a->data == b->data && a->dtype == b->dtype &&
+         a->rank == b->rank && memcmp(a->dims, b->dims, (size_t)a->rank * sizeof *a->dims) == 0;
+}
+
 void TF_SetOutput(TF_OpKernelContext* ctx, int index, const TF_Tensor* tensor, TF_Status* status) {
   TF_Tensor** slot = output_slot(ctx, index, status);
   if (slot && tensor == NULL) {
     refuse(status, TF_INVALID_ARGUMENT, "TF_SetOutput was given a NULL tensor");
-  } else if (slot) {
-    TF_DeleteTensor(*slot);
-    *slot = FX_ShareTensor(tensor);
+  } else if (slot && !(*slot && is_same_view(*slot, tensor))) { /* Or it would lose its snapshot. */
+    delete_output(*slot);
+    *slot = new_output(tensor, (uintptr_t)ctx);
   }
 }
 
@@ -98,7 +103,7 @@ TF_Tensor* TF_AllocateOutput(TF_OpKernelContext* ctx, int index, TF_DataType dty
   TF_Tensor* tensor =
       allocate_tensor(dtype, dims, rank, len > as_expected ? len : as_expected, status);
   if (tensor == NULL) return NULL;
-  tensor->buffer->size = bytes_in(tensor); /* TensorFlow ignores `len`, so the spare goes unseen. */
+  tensor->size = bytes_in(tensor); /* TensorFlow ignores `len`, so the spare goes unseen. */
   TF_SetOutput(ctx, index, tensor, status);
   return tensor;
 }
@@ -122,4 +127,14 @@ TF_Tensor* TF_AllocateTemp(TF_OpKernelContext* ctx, TF_DataType dtype, const int
 void TF_OpKernelContext_Failure(TF_OpKernelContext* ctx, TF_Status* status) {
   Call* call = call_of(ctx);
   if (call) note_failure(&call->failure, TF_GetCode(status), TF_Message(status));
+}
+
+void TF_RunAsyncOpKernelDoneCallback(TF_AsyncOpKernelDoneCallback* done) {
+  Call* call = call_of(done);
+  if (call == NULL || call->token == 0 || !end_call(call, (uintptr_t)done)) {
+    fputs("flowexec: a native kernel called done twice, or after it threw; ignored\n", stderr);
+    return;
+  }
+  freeze_outputs(call);
+  if (atomic_fetch_sub(&call->events, 1) == 1) tell_host(call, TF_OK, NULL);
 }

@@ -7,6 +7,7 @@ struct TF_OpKernelConstruction {
   int expense; /* 0, 1 or EXPENSE_UNSTATED */
   const Registration* functions;
   const FX_Node* node;
+  _Atomic InputUse input_use;
   void* state;
   FirstFailure failure;
 };

@@ -2,8 +2,9 @@
  * with the GIL held, and they raise a failure as a Python exception. */
 
 /* The host looks for this text before it runs any of a library's code. Raise the number, here and
- * in plugins/bridge.py, with any change to these functions or to a struct that both sides read. */
-const char flowexec_abi[] = "flowexec op library, ABI 2;";
+ * in plugins/bridge.py, with any change to these functions or to a struct that both sides read, and
+ * with any fix without which a library gives wrong results. */
+const char flowexec_abi[] = "flowexec op library, ABI 3;";
 
 static bool guarded_without_gil(FirstFailure* failure, void (*body)(void*), void* data) {
   void* thread = python.PyEval_SaveThread();
@@ -100,9 +101,26 @@ Kernel* flowexec_create(const Registration* functions, const FX_Node* node) {
 
 /* ---- Calls ---- */
 
+/* A METH_FASTCALL builtin, `freeze(array, array.nbytes)`. It gives an array of the same values that
+ * any kernel can be given as it is. */
+PyObject* flowexec_freeze(PyObject* self, PyObject* const* arguments, ssize_t count) {
+  (void)self, (void)count;
+  PyObject* array = arguments[0];
+  if (!needs_copy(array)) {
+    python.Py_IncRef(array);
+    return array;
+  }
+  Buffer* copy = copy_array(array, (size_t)python.PyLong_AsLongLong(arguments[1]));
+  if (copy == NULL) return NULL;
+  const ArrayFields* fields = fields_of(array);
+  PyObject* frozen = frozen_array(copy, copy->data, fields->dtype, fields->dims, fields->rank);
+  release(copy, HOST);
+  return frozen;
+}
+
 static void discard_call(Call* call) {
   int count = call->node->inputs.num_slots + call->node->outputs.num_slots;
-  for (int index = 0; index < count; ++index) TF_DeleteTensor(call->tensors[index]);
+  for (int index = 0; index < count; ++index) delete_output(call->tensors[index]);
   free(call->tensors);
   recycle_call(call);
   free_orphans();
@@ -119,14 +137,15 @@ static Call* new_call(int64_t step_id, size_t tensors) {
   return call;
 }
 
-static Call* begin_call(const Kernel* kernel, int64_t step_id, PyObject* inputs) {
+static Call* begin_call(Kernel* kernel, int64_t step_id, PyObject* inputs) {
   const FX_Node* node = kernel->node;
   Call* call = new_call(step_id, (size_t)node->inputs.num_slots + (size_t)node->outputs.num_slots);
   if (call == NULL) return NULL;
   call->node = node;
+  call->input_use = &kernel->input_use;
   for (int index = 0; index < node->inputs.num_slots; ++index) {
     PyObject* array = python.PyList_GetItem(inputs, index);
-    call->tensors[index] = array ? tensor_of(array, node->inputs.slots[index].dtype) : NULL;
+    call->tensors[index] = array ? tensor_of(array, node->inputs.slots[index].dtype, HOST) : NULL;
     if (call->tensors[index] == NULL) {
       discard_call(call);
       return NULL;
@@ -163,15 +182,27 @@ PyObject* flowexec_finish(Call* call) {
 typedef struct {
   const Kernel* kernel;
   void* ticket;
+  bool shares_inputs;
 } ComputeJob;
+
+static ComputeJob job_for(const Kernel* kernel, uint64_t ticket) {
+  return (ComputeJob){kernel, (void*)(uintptr_t)ticket, kernel->input_use == INPUTS_BORROWED};
+}
 
 static void run_compute(void* pointer) {
   const ComputeJob* job = pointer;
   const Registration* functions = job->kernel->functions;
-  if (functions->start) {
+  Call* call = call_of(job->ticket); /* From here on, this thread works for it. */
+  for (int index = 0; !job->shares_inputs && index < call->node->inputs.num_slots; ++index) {
+    use_copy(call, call->tensors[index], copy_bytes(call->tensors[index]));
+  }
+  if (call->failure) {
+    if (functions->start) TF_RunAsyncOpKernelDoneCallback(job->ticket);
+  } else if (functions->start) {
     functions->start(job->kernel->state, job->ticket, job->ticket);
   } else if (functions->compute) {
     functions->compute(job->kernel->state, job->ticket);
+    freeze_outputs(call);
   } else {
     misuse(TF_INTERNAL, "the kernel was registered with a NULL compute function");
   }
@@ -181,23 +212,22 @@ static void run_compute(void* pointer) {
  * `self` is the kernel's address. */
 PyObject* flowexec_compute(PyObject* self, PyObject* const* arguments, ssize_t count) {
   (void)count;
-  const Kernel* kernel = (const void*)(intptr_t)python.PyLong_AsLongLong(self);
+  Kernel* kernel = (void*)(intptr_t)python.PyLong_AsLongLong(self);
   Call* call = begin_call(kernel, python.PyLong_AsLongLong(arguments[0]), arguments[1]);
   if (call == NULL) return NULL;
-  ComputeJob job = {kernel, (void*)(uintptr_t)call->ticket};
+  ComputeJob job = job_for(kernel, call->ticket);
   guarded_without_gil(&call->failure, run_compute, &job);
   return flowexec_finish(call);
 }
 
 /* Gives the call if it has ended already. If not, its `token` will come through `pipe`. */
-Call* flowexec_start(const Kernel* kernel, int64_t step_id, PyObject* inputs, int64_t token,
-                     int pipe) {
+Call* flowexec_start(Kernel* kernel, int64_t step_id, PyObject* inputs, int64_t token, int pipe) {
   Call* call = begin_call(kernel, step_id, inputs);
   if (call == NULL) return NULL;
   call->events = 2;
   call->pipe = pipe;
   call->token = token;
-  ComputeJob job = {kernel, (void*)(uintptr_t)call->ticket};
+  ComputeJob job = job_for(kernel, call->ticket);
   bool threw = !guarded_without_gil(&call->failure, run_compute, &job);
   if (threw && end_call(call, (uintptr_t)job.ticket)) return call;
   return atomic_fetch_sub(&call->events, 1) == 1 ? call : NULL;

@@ -1,4 +1,8 @@
-/* Tensors as NumPy arrays and back, without a copy. All of this needs the GIL.
+/* Tensors as NumPy arrays and back. All of this needs the GIL.
+ *
+ * An array is *frozen* if its bytes belong to this runtime or to that of another library. NumPy
+ * refuses to make it writable, and no kernel had a handle on it when it was made. A kernel may keep
+ * an input for later steps, so the bytes of any array that is not frozen are copied for it.
  *
  * The host hands over the functions of Python and NumPy that are used, so a library needs no
  * Python headers to build, and loads into any version. */
@@ -17,9 +21,10 @@ typedef struct {
   long long (*PyLong_AsLongLong)(PyObject*);
   PyObject* (*PyCapsule_New)(void*, const char*, void (*)(PyObject*));
   void* (*PyCapsule_GetPointer)(PyObject*, const char*);
+  int (*PyCapsule_IsValid)(PyObject*, const char*);
   PyObject* (*PyErr_Format)(PyObject*, const char*, ...);
   PyObject* PyArray_Type;
-  PyObject* (*PyArray_NewCopy)(PyObject*, int order);
+  int (*PyArray_CopyInto)(PyObject* target, PyObject* source);
   PyObject* (*PyArray_NewFromDescr)(PyObject* type, PyObject* dtype, int rank, const int64_t* dims,
                                     const int64_t* strides, void* data, int flags, PyObject*);
   int (*PyArray_SetBaseObject)(PyObject*, PyObject*);
@@ -38,7 +43,13 @@ typedef struct {
   int flags;
 } ArrayFields;
 
-enum { C_ORDER = 0, CONTIGUOUS_AND_ALIGNED = 0x0101, READ_ONLY = 0 };
+enum { READ_ONLY = 0, CONTIGUOUS = 0x0001, WRITABLE = 0x0400 };
+
+/* From this size NumPy makes the copy, as it lets other threads run meanwhile. */
+enum { LARGE_BYTES = 1 << 16 };
+
+/* The name of the capsule that is the base of a frozen array. */
+static const char FROZEN[] = "flowexec frozen buffer";
 
 static const ArrayFields* fields_of(PyObject* array) {
   return (const void*)((const char*)array + python.object_header_size);
@@ -61,22 +72,64 @@ static void free_orphans(void) {
   }
 }
 
-/* NULL, with an exception set, if an array that is not dense could not be copied. */
-static TF_Tensor* tensor_of(PyObject* array, TF_DataType dtype) {
-  if ((fields_of(array)->flags & CONTIGUOUS_AND_ALIGNED) == CONTIGUOUS_AND_ALIGNED) {
-    python.Py_IncRef(array);
-  } else if ((array = python.PyArray_NewCopy(array, C_ORDER)) == NULL) {
+static bool is_ndarray(PyObject* object) {
+  PyObject* const* header_end = (const void*)fields_of(object);
+  return header_end[-1] == python.PyArray_Type;
+}
+
+static bool needs_copy(PyObject* array) {
+  const ArrayFields* fields = fields_of(array);
+  if (!(fields->flags & CONTIGUOUS) || !is_aligned(fields->data)) return true;
+  PyObject* base = fields->base;
+  while (base && is_ndarray(base)) base = fields_of(base)->base;
+  return !python.PyCapsule_IsValid(base, FROZEN);
+}
+
+/* A dense array that does not keep `data` alive. NULL with an exception set on failure. */
+static PyObject* array_over(void* data, PyObject* dtype, const int64_t* dims, int rank, int flags) {
+  python.Py_IncRef(dtype);
+  return python.PyArray_NewFromDescr(python.PyArray_Type, dtype, rank, dims, NULL, data, flags,
+                                     NULL);
+}
+
+/* The `size` bytes of an array's elements, in row order. NULL with an exception set on failure. */
+static Buffer* copy_array(PyObject* array, size_t size) {
+  const ArrayFields* fields = fields_of(array);
+  Buffer* buffer = allocate_buffer(size, HOST);
+  if (buffer == NULL) {
+    python.PyErr_Format(python.errors[TF_RESOURCE_EXHAUSTED],
+                        "no memory for a copy of an input of %zu bytes", size);
     return NULL;
   }
+  if (fields->flags & CONTIGUOUS && size < LARGE_BYTES) {
+    memcpy(buffer->data, fields->data, size);
+    return buffer;
+  }
+  PyObject* target = array_over(buffer->data, fields->dtype, fields->dims, fields->rank, WRITABLE);
+  bool is_copied = target && python.PyArray_CopyInto(target, array) == 0;
+  python.Py_DecRef(target);
+  if (!is_copied) release(buffer, HOST);
+  return is_copied ? buffer : NULL;
+}
+
+/* NULL with an exception set on failure. */
+static TF_Tensor* tensor_of(PyObject* array, TF_DataType dtype, Reference reference) {
   const ArrayFields* fields = fields_of(array);
-  Buffer* buffer = new_buffer((Buffer){.data = fields->data, .array = array});
-  TF_Tensor* tensor = new_handle(buffer, dtype, fields->dims, fields->rank);
-  buffer->size = bytes_in(tensor);
-  return tensor;
+  size_t size = TF_DataTypeSize(dtype);
+  for (int axis = 0; axis < fields->rank; ++axis) size *= (size_t)fields->dims[axis];
+  Buffer* buffer;
+  if (needs_copy(array)) {
+    if ((buffer = copy_array(array, size)) == NULL) return NULL;
+  } else {
+    buffer = wrap_bytes(fields->data, size, HOST);
+    python.Py_IncRef(buffer->array = array);
+  }
+  atomic_init(&buffer->references, reference);
+  return new_handle(buffer, reference, dtype, fields->dims, fields->rank);
 }
 
 static void release_capsule(PyObject* capsule) {
-  release(python.PyCapsule_GetPointer(capsule, NULL));
+  release(python.PyCapsule_GetPointer(capsule, FROZEN), HOST);
   free_orphans();
 }
 
@@ -86,24 +139,27 @@ static PyObject* owner_of(Buffer* buffer) {
     python.Py_IncRef(buffer->array);
     return buffer->array;
   }
-  PyObject* capsule = python.PyCapsule_New(buffer, NULL, release_capsule);
-  if (capsule) retain(buffer);
+  PyObject* capsule = python.PyCapsule_New(buffer, FROZEN, release_capsule);
+  if (capsule) retain(buffer, HOST);
   return capsule;
 }
 
-/* Read-only, since the kernel may have kept the buffer. NULL with an exception set on failure. */
-static PyObject* array_of(const TF_Tensor* tensor, PyObject* dtype) {
-  python.Py_IncRef(dtype);
-  PyObject* array = python.PyArray_NewFromDescr(python.PyArray_Type, dtype, tensor->rank,
-                                                tensor->dims, NULL, tensor->buffer->data,
-                                                READ_ONLY, NULL);
-  PyObject* owner = array ? owner_of(tensor->buffer) : NULL;
+/* `data` lies within `buffer`. NULL with an exception set on failure. */
+static PyObject* frozen_array(Buffer* buffer, void* data, PyObject* dtype, const int64_t* dims,
+                              int rank) {
+  PyObject* array = array_over(data, dtype, dims, rank, READ_ONLY);
+  PyObject* owner = array ? owner_of(buffer) : NULL;
   if (owner && python.PyArray_SetBaseObject(array, owner) == 0) return array;
   python.Py_DecRef(array);
   return NULL;
 }
 
+/* Of an output that `freeze_outputs` has seen. */
+static PyObject* array_of(const TF_Tensor* output, PyObject* dtype) {
+  return frozen_array(output->buffer, output->data, dtype, output->dims, output->rank);
+}
+
 TF_Tensor* FX_InputValue(Inference* c, int index) {
   PyObject* array = c->input_array(index);
-  return array ? tensor_of(array, c->node->inputs.slots[index].dtype) : NULL;
+  return array ? tensor_of(array, c->node->inputs.slots[index].dtype, LIBRARY) : NULL;
 }

@@ -27,6 +27,7 @@
 #include "dtypes.c"
 #include "buffers.c"
 #include "tensors.c"
+#include "outputs.c"
 #include "construction.c"
 #include "compute.c"
 #include "shapes.c"

@@ -13,20 +13,29 @@ static bool has_form(const TF_Tensor* tensor, TF_DataType dtype, Words shape) {
 }
 
 /* Gives the words after the link, or NULL if it has not done as expected: `call` is then left as
- * the kernel left it. The call only borrows its inputs. */
+ * the kernel left it. The call only borrows its inputs' handles, unless it is to get copies. */
 static Words run_link(Call* call, Words words, TF_Tensor** slots, int64_t* filled) {
-  const Kernel* kernel = (const void*)(intptr_t)*words++;
+  Kernel* kernel = (void*)(intptr_t)*words++;
   const FX_Node* node = call->node = kernel->node;
   size_t inputs = (size_t)node->inputs.num_slots, count = (size_t)node->outputs.num_slots;
   TF_Tensor **tensors = call->tensors, **outputs = tensors + inputs;
-  for (size_t index = 0; index < inputs; ++index) tensors[index] = slots[*words++];
+  ComputeJob job = job_for(kernel, renew_ticket(call));
+  call->input_use = &kernel->input_use;
+  for (size_t index = 0; index < inputs; ++index, ++words) {
+    tensors[index] = job.shares_inputs ? slots[*words] : share(slots[*words], HOST);
+  }
   memset(outputs, 0, count * sizeof *outputs);
-  ComputeJob job = {kernel, (void*)(uintptr_t)renew_ticket(call)};
   guarded(&call->failure, run_compute, &job);
-  call->ticket = 0;
+  set_ticket(call, 0);
+  for (size_t index = 0; !job.shares_inputs && index < inputs; ++index) {
+    TF_DeleteTensor(tensors[index]);
+  }
   memset(tensors, 0, inputs * sizeof *tensors);
   for (size_t index = 0; index < count; ++index, words += 1 + *words) {
-    if (!has_form(outputs[index], node->outputs.slots[index].dtype, words)) return NULL;
+    TF_Tensor* output = outputs[index];
+    if (call->failure || !has_form(output, node->outputs.slots[index].dtype, words)) return NULL;
+    /* It may be a slice, and the next link counts on aligned inputs. */
+    if (!is_aligned(output->data)) use_copy(call, output, copy_bytes(output));
   }
   if (call->failure) return NULL;
   for (size_t index = 0; index < count; ++index) slots[(*filled)++] = outputs[index];
@@ -59,7 +68,7 @@ PyObject* flowexec_run_script(Words words, int64_t step_id, PyObject* inputs, Py
   PyObject* result = NULL;
   int64_t filled = 0;
   while (filled < input_count &&
-         (slots[filled] = tensor_of(python.PyList_GetItem(inputs, filled), *words++))) {
+         (slots[filled] = tensor_of(python.PyList_GetItem(inputs, filled), *words++, HOST))) {
     ++filled;
   }
   Call* call = filled == input_count ? new_call(step_id, (size_t)widest) : NULL;

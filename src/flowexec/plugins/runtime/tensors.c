@@ -1,10 +1,19 @@
-/* Tensor handles. A buffer always has at least the bytes that its handles' shapes need. */
+/* Tensor handles. Each sees `size` bytes of its buffer, which are at least what its shape needs. */
 
 struct TF_Tensor {
   TF_DataType dtype;
   int rank;
   int64_t count;
   Buffer* buffer;
+  Reference reference;
+  char* data;
+  size_t size;
+  /* Of a pending output; see outputs.c. If `ticket` is 0, it is none, and the rest are unset. */
+  uint64_t ticket;
+  TF_Tensor* next_pending;
+  Buffer* snapshot;
+  bool is_set_by_helper; /* on a thread that the kernel started */
+  pthread_t helper;
   int64_t dims[FX_MAX_RANK];
 };
 
@@ -38,12 +47,25 @@ static void set_form(TF_Tensor* tensor, TF_DataType dtype, const int64_t* dims, 
   for (int axis = 0; axis < rank; ++axis) tensor->count *= tensor->dims[axis] = dims[axis];
 }
 
-/* Takes over the caller's share in `buffer`. */
-static TF_Tensor* new_handle(Buffer* buffer, TF_DataType dtype, const int64_t* dims, int rank) {
+/* A handle on all of `buffer`. It takes over the caller's reference. */
+static TF_Tensor* new_handle(Buffer* buffer, Reference reference, TF_DataType dtype,
+                             const int64_t* dims, int rank) {
   TF_Tensor* tensor = must_have(malloc(sizeof *tensor));
   tensor->buffer = buffer;
+  tensor->reference = reference;
+  tensor->data = buffer->data;
+  tensor->size = buffer->size;
+  tensor->ticket = 0;
   set_form(tensor, dtype, dims, rank);
   return tensor;
+}
+
+static TF_Tensor* share(const TF_Tensor* tensor, Reference reference) {
+  Buffer* buffer = retain(tensor->buffer, reference);
+  TF_Tensor* second = new_handle(buffer, reference, tensor->dtype, tensor->dims, tensor->rank);
+  second->data = tensor->data;
+  second->size = tensor->size;
+  return second;
 }
 
 static size_t bytes_in(const TF_Tensor* tensor) {
@@ -55,13 +77,13 @@ static TF_Tensor* allocate_tensor(TF_DataType dtype, const int64_t* dims, int ra
   int64_t count = count_elements(dtype, dims, rank, status);
   if (count < 0) return NULL;
   size_t needed = (size_t)count * TF_DataTypeSize(dtype), size = needed > least ? needed : least;
-  Buffer* buffer = allocate_buffer(size);
+  Buffer* buffer = allocate_buffer(size, LIBRARY);
   if (buffer == NULL) {
     refuse(status, TF_RESOURCE_EXHAUSTED, "no memory for a tensor of %zu bytes", size);
     return NULL;
   }
   succeed(status);
-  return new_handle(buffer, dtype, dims, rank);
+  return new_handle(buffer, LIBRARY, dtype, dims, rank);
 }
 
 /* For a function that has no status of its own. */
@@ -81,37 +103,44 @@ TF_Tensor* TF_AllocateTensor(TF_DataType dtype, const int64_t* dims, int rank, s
   return tensor;
 }
 
-/* NumPy and C both need elements to lie on their natural boundaries. */
-static bool suits(const void* data, TF_DataType dtype) {
-  size_t parts = dtype == TF_COMPLEX64 || dtype == TF_COMPLEX128 ? 2 : 1;
-  return (uintptr_t)data % (TF_DataTypeSize(dtype) / parts) == 0;
-}
-
 TF_Tensor* TF_NewTensor(TF_DataType dtype, const int64_t* dims, int rank, void* data, size_t len,
                         void (*deallocator)(void*, size_t, void*), void* argument) {
-  Buffer* given = new_buffer(
-      (Buffer){.data = data, .size = len, .deallocator = deallocator, .argument = argument});
+  Buffer* given = wrap_bytes(data, len, LIBRARY);
+  given->is_library_memory = true;
+  given->deallocator = deallocator;
+  given->argument = argument;
   TF_Status status = {0};
   TF_Tensor* tensor = NULL;
   int64_t count = count_elements(dtype, dims, rank, &status);
   if (count >= 0 && (size_t)count * TF_DataTypeSize(dtype) <= (data ? len : 0)) {
-    if (data && suits(data, dtype)) {
-      tensor = new_handle(retain(given), dtype, dims, rank);
+    if (data && is_aligned(data)) {
+      tensor = new_handle(retain(given, LIBRARY), LIBRARY, dtype, dims, rank);
     } else if ((tensor = allocate_tensor(dtype, dims, rank, len, &status)) && data) {
-      memcpy(tensor->buffer->data, data, len);
+      memcpy(tensor->data, data, len);
     }
   }
-  release(given);
+  release(given, LIBRARY);
   report(&status, __func__);
   return tensor;
 }
 
-TF_Tensor* FX_ShareTensor(const TF_Tensor* tensor) {
-  return new_handle(retain(tensor->buffer), tensor->dtype, tensor->dims, tensor->rank);
+TF_Tensor* FX_ShareTensor(const TF_Tensor* tensor) { return share(tensor, LIBRARY); }
+
+TF_Tensor* FX_SliceTensor(const TF_Tensor* tensor, TF_DataType dtype, int64_t start,
+                          int64_t count) {
+  TF_Tensor* part = FX_ShareTensor(tensor);
+  set_form(part, dtype, &count, 1);
+  part->data += (size_t)start * TF_DataTypeSize(dtype);
+  part->size = bytes_in(part);
+  return part;
+}
+
+bool FX_HaveOneBuffer(const TF_Tensor* a, const TF_Tensor* b) {
+  return a->buffer->data == b->buffer->data; /* One array may be behind two Buffers. */
 }
 
 void TF_DeleteTensor(TF_Tensor* tensor) {
-  if (tensor) release(tensor->buffer);
+  if (tensor) release(tensor->buffer, tensor->reference);
   free(tensor);
 }
 
@@ -137,25 +166,22 @@ int64_t TF_Dim(const TF_Tensor* tensor, int axis) {
 
 int64_t TF_TensorElementCount(const TF_Tensor* tensor) { return present(tensor, __func__)->count; }
 
-size_t TF_TensorByteSize(const TF_Tensor* tensor) {
-  return present(tensor, __func__)->buffer->size;
-}
-
-void* TF_TensorData(const TF_Tensor* tensor) { return present(tensor, __func__)->buffer->data; }
+size_t TF_TensorByteSize(const TF_Tensor* tensor) { return present(tensor, __func__)->size; }
 
 size_t TF_TensorDefaultAlignment(void) { return ALIGNMENT; }
 
 bool TF_TensorIsAligned(const TF_Tensor* tensor) {
-  return (uintptr_t)TF_TensorData(tensor) % ALIGNMENT == 0 || TF_TensorElementCount(tensor) == 0;
+  tensor = present(tensor, __func__);
+  return is_aligned(tensor->data) || tensor->count == 0;
 }
 
 void TF_SetShape(TF_Tensor* tensor, const int64_t* dims, int rank) {
   if (present(tensor, __func__) != tensor) return;
   TF_Status status = {0};
   int64_t count = count_elements(tensor->dtype, dims, rank, &status);
-  if (count >= 0 && (size_t)count * TF_DataTypeSize(tensor->dtype) > tensor->buffer->size) {
+  if (count >= 0 && (size_t)count * TF_DataTypeSize(tensor->dtype) > tensor->size) {
     refuse(&status, TF_INVALID_ARGUMENT, "shape %s does not fit in %zu bytes",
-           show_shape(dims, rank).text, tensor->buffer->size);
+           show_shape(dims, rank).text, tensor->size);
   } else if (count >= 0) {
     set_form(tensor, tensor->dtype, dims, rank);
   }
@@ -177,8 +203,10 @@ void TF_TensorBitcastFrom(const TF_Tensor* from, TF_DataType dtype, TF_Tensor* t
     return;
   }
   Buffer* old = to->buffer;
-  to->buffer = retain(from->buffer);
-  release(old);
+  to->buffer = retain(from->buffer, to->reference);
+  to->data = from->data;
+  to->size = from->size;
+  release(old, to->reference);
   set_form(to, dtype, dims, rank);
   succeed(status);
 }

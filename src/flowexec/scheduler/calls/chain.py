@@ -20,6 +20,7 @@ from flowexec.scheduler.calls.call import Call
 from flowexec.scheduler.hosting.kernels import HostedNative
 
 if TYPE_CHECKING:
+    from flowexec.scheduler.frame import Frame
     from flowexec.scheduler.step import Step
 
 # Ten round trips to a worker thread.
@@ -30,12 +31,14 @@ _CURE = "make it an async kernel, or in C++ have IsExpensive() return true"
 class _Scripted(NamedTuple):
     run: Script
     shapes: list[tuple[int, ...]]  # by slot
+    reads_constants: bool
 
 
 class ChainCall(Call):
     __slots__ = ("_reached",)
 
     step: Step
+    frame: Frame
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -66,8 +69,20 @@ class ChainCall(Call):
             if is_slow or not step.failures:
                 chain.was_quick.keep(shapes, not is_slow)
 
+    def _constants(self) -> Sequence[Array | None]:
+        """Return the value of each input that is a constant, and None for the others."""
+        return self.unit.read(self.frame.plan.values)
+
+    def _freeze_inputs(self) -> None:
+        kernel = self.kernel.unwatched()
+        assert isinstance(kernel, HostedNative)
+        self.inputs = kernel.instance.freeze(self.inputs, self._constants())
+
     def _run_links(self, chain: Chain, on_loop: bool) -> None:
         step = self.step
+        self._freeze_inputs()  # Once for all the links, which may each read the same feed.
+        if step.failures:  # The caller may have left, and reused a feed before it was copied.
+            return
         values: list[Any] = self.inputs
         kernels, failures, has_deadline = step.kernels, step.failures, step.deadline is not None
         for node, read, _, dead in chain.links:
@@ -85,6 +100,8 @@ class ChainCall(Call):
         self.outputs = chain.read_outputs(values)
 
     def _run_script(self, chain: Chain, script: _Scripted) -> None:
+        if script.reads_constants:  # It copies its inputs itself, but would do so in every step.
+            self._freeze_inputs()
         reached = self._reached = ctypes.c_int64()
         try:
             self.outputs = script.run(self.step.id, self.inputs, self.step.failures, reached)
@@ -116,4 +133,5 @@ class ChainCall(Call):
             values += map(template, shapes, kernel.output_dtypes)
             links.append(ScriptedLink(kernel.instance, reads, shapes, dead))
         run = links[0].kernel.script(links, len(self.inputs), chain.output_slots)
-        return None if run is None else _Scripted(run, [x.shape for x in values])
+        reads_constants = any(x is not None for x in self._constants())
+        return None if run is None else _Scripted(run, [x.shape for x in values], reads_constants)

@@ -72,6 +72,9 @@ void FX_AllowTypes(TF_KernelBuilder* builder, const char* attr, uint64_t dtypes)
 void FX_SetExpensive(TF_OpKernelConstruction* ctx, bool is_expensive);
 /* A second handle on the same buffer. */
 TF_Tensor* FX_ShareTensor(const TF_Tensor* tensor);
+/* A handle on `count` elements of `dtype`, from `start` on, as a vector. They must exist. */
+TF_Tensor* FX_SliceTensor(const TF_Tensor* tensor, TF_DataType dtype, int64_t start, int64_t count);
+bool FX_HaveOneBuffer(const TF_Tensor* a, const TF_Tensor* b);
 TF_Tensor* FX_AllocateTensor(TF_DataType dtype, const int64_t* dims, int rank, TF_Status* status);
 const char* FX_DataTypeName(TF_DataType dtype);
 

@@ -43,7 +43,10 @@ struct KernelAdapter {
     }
 
     void End() {
-      if (!has_ended.exchange(true)) context.HandOverOutputs();
+      if (!has_ended.exchange(true)) {
+        context.HandOverOutputs();
+        for (auto& input : context.inputs_) input = {};  // Or they would count as kept.
+      }
       TF_RunAsyncOpKernelDoneCallback(done);
     }
 

@@ -30,7 +30,7 @@ class OpKernelContext final : public flowexec::KernelContext {
     for (int index = 0; index < num_inputs(); ++index) {
       TF_Tensor* handle = nullptr;
       TF_GetInput(ctx, index, &handle, nullptr);
-      inputs_.push_back(Tensor::Adopt(handle));
+      inputs_.emplace_back(flowexec::Adopted{handle});
     }
   }
 
@@ -118,6 +118,7 @@ class OpKernelContext final : public flowexec::KernelContext {
   void set_output(int index, const Tensor& tensor) {
     flowexec::Require(Alive());
     outputs_[OutputIndex(index)] = tensor;
+    HandOver(index);  // Now, while the kernel may hold the lock that guards the tensor.
   }
   Status set_output(StringPiece name, const Tensor& tensor) {
     return ByName(node_->outputs, name, [&](int index) { set_output(index, tensor); });
@@ -145,18 +146,24 @@ class OpKernelContext final : public flowexec::KernelContext {
     return OkStatus();
   }
 
+  void HandOver(int index) {
+    if (const TF_Tensor* own = outputs_[index]->CurrentHandle()) {
+      TF_SetOutput(ctx_, index, own, nullptr);
+      return;
+    }
+    flowexec::CStatus status;
+    TF_Tensor* handle = outputs_[index]->NewHandle(status);
+    if (TF_GetCode(status) == TF_OK) TF_SetOutput(ctx_, index, handle, status);
+    TF_DeleteTensor(handle);
+    TF_OpKernelContext_Failure(ctx_, status);
+  }
+
+  // They are dropped here too, since the runtime copies an output that has any other handle.
   void HandOverOutputs() {
     for (int index = 0; index < num_outputs(); ++index) {
       if (!outputs_[index]) continue;
-      if (const TF_Tensor* own = outputs_[index]->CurrentHandle()) {
-        TF_SetOutput(ctx_, index, own, nullptr);
-        continue;
-      }
-      flowexec::CStatus status;
-      TF_Tensor* handle = outputs_[index]->NewHandle(status);
-      if (TF_GetCode(status) == TF_OK) TF_SetOutput(ctx_, index, handle, status);
-      TF_DeleteTensor(handle);
-      TF_OpKernelContext_Failure(ctx_, status);
+      HandOver(index);
+      outputs_[index].reset();
     }
   }
 

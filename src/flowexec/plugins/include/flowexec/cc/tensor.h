@@ -3,6 +3,15 @@
 
 #include "flowexec/cc/tensor_view.h"
 
+namespace flowexec {
+
+// A handle for a Tensor to take over, so that one can be constructed in place.
+struct Adopted {
+  TF_Tensor* handle;
+};
+
+}  // namespace flowexec
+
 namespace tensorflow {
 
 class Tensor {
@@ -39,9 +48,12 @@ class Tensor {
   size_t TotalBytes() const { return NumElements() * DataTypeSize(dtype_); }
   bool IsSameSize(const Tensor& other) const { return shape_ == other.shape_; }
   bool IsInitialized() const { return true; }
-  bool IsAligned() const { return true; }  // enough for any view
-  bool SharesBufferWith(const Tensor& other) const { return data() && data() == other.data(); }
-  void* data() const { return buffer_ ? data_ : nullptr; }
+  bool IsAligned() const { return !buffer_ || TF_TensorIsAligned(buffer_.get()); }
+  bool SharesBufferWith(const Tensor& other) const {
+    return buffer_ && other.buffer_ && FX_HaveOneBuffer(buffer_.get(), other.buffer_.get());
+  }
+  // The runtime is asked each time, as it may have to copy another call's output first.
+  void* data() const { return buffer_ ? TF_TensorData(buffer_.get()) : nullptr; }
   StringPiece tensor_data() const { return {static_cast<const char*>(data()), TotalBytes()}; }
   string DebugString() const {
     return absl::StrCat("Tensor<type: ", DataTypeString(dtype_), " shape: ", shape_, ">");
@@ -65,20 +77,19 @@ class Tensor {
     return OkStatus();
   }
 
-  // Rows `start` up to `stop`, in the same memory.
+  // Rows `start` up to `stop`, in the same memory. As on TensorFlow, they need not be aligned.
   Tensor Slice(int64 start, int64 stop) const {
     const int64 rows = dim_size(0);
     if (start < 0 || start > stop || stop > rows) {
       flowexec::Fail(TF_OUT_OF_RANGE, "shape ", shape_, " has no rows from ", start, " to ", stop);
     }
     if (stop - start == rows) return *this;
-    const size_t row_bytes = TotalBytes() / rows, bytes = (stop - start) * row_bytes;
-    const int64 count = bytes / DataTypeSize(dtype_);
-    const auto let_go = [](void*, size_t, void* whole) { delete static_cast<Tensor*>(whole); };
-    Tensor part = Adopt(TF_NewTensor(static_cast<TF_DataType>(dtype_), &count, 1,
-                                     static_cast<char*>(data()) + start * row_bytes, bytes, let_go,
-                                     new Tensor(*this)));
-    part.shape_ = shape_;
+    Tensor part = *this;
+    if (const int64 row = NumElements() / rows; buffer_) {
+      const auto dtype = static_cast<TF_DataType>(dtype_);
+      part.buffer_.reset(FX_SliceTensor(buffer_.get(), dtype, start * row, (stop - start) * row),
+                         TF_DeleteTensor);
+    }
     part.shape_.set_dim(0, stop - start);
     return part;
   }
@@ -117,14 +128,13 @@ class Tensor {
 #undef FX_VIEWS
 
   // To and from the C API. Adopt takes over the handle; the one from NewHandle must be deleted.
-  static Tensor Adopt(TF_Tensor* handle) {
-    TensorShape shape;
-    for (int axis = 0, rank = TF_NumDims(handle); axis < rank; ++axis) {
-      shape.AddDim(TF_Dim(handle, axis));
+  static Tensor Adopt(TF_Tensor* handle) { return Tensor(flowexec::Adopted{handle}); }
+  explicit Tensor(flowexec::Adopted adopted)
+      : dtype_(static_cast<DataType>(TF_TensorType(adopted.handle))),
+        buffer_(adopted.handle, TF_DeleteTensor) {
+    for (int axis = 0, rank = TF_NumDims(adopted.handle); axis < rank; ++axis) {
+      shape_.AddDim(TF_Dim(adopted.handle, axis));
     }
-    Tensor result;
-    result.Take(handle, static_cast<DataType>(TF_TensorType(handle)), shape);
-    return result;
   }
 
   // Its own handle, if that still has this tensor's dtype and shape.
@@ -148,7 +158,6 @@ class Tensor {
  private:
   void Take(TF_Tensor* handle, DataType dtype, const TensorShape& shape) {
     buffer_.reset(handle, TF_DeleteTensor);
-    data_ = TF_TensorData(handle);
     dtype_ = dtype;
     shape_ = shape;
   }
@@ -188,7 +197,6 @@ class Tensor {
   DataType dtype_;
   TensorShape shape_;
   std::shared_ptr<TF_Tensor> buffer_;
-  void* data_ = nullptr;
 };
 
 namespace tensor {

@@ -104,7 +104,8 @@ typedef struct TF_InputRange_Args {
 void TF_InputRange(TF_OpKernelContext* ctx, const char* argument, TF_InputRange_Args* range);
 void TF_GetInput(TF_OpKernelContext* ctx, int index, TF_Tensor** tensor, TF_Status* status);
 
-/* The output shares the tensor's buffer. The handle is still yours to delete. */
+/* The output shares the tensor's buffer until the call ends. It is copied then if you still have a
+ * handle on that buffer, or if the memory is your own. The handle is still yours to delete. */
 void TF_SetOutput(TF_OpKernelContext* ctx, int index, const TF_Tensor* tensor, TF_Status* status);
 /* TF_AllocateTensor, then TF_SetOutput. */
 TF_Tensor* TF_AllocateOutput(TF_OpKernelContext* ctx, int index, TF_DataType dtype,

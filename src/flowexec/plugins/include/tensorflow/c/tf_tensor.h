@@ -19,7 +19,8 @@ typedef struct TF_AllocatorAttributes {
 #define TF_ALLOCATOR_ATTRIBUTES_STRUCT_SIZE TF_OFFSET_OF_END(TF_AllocatorAttributes, on_host)
 
 /* Takes over `data`. `deallocator` runs once, on any thread, when nothing uses the bytes; at once
- * if they are too few for the shape, and then the result is NULL. */
+ * if they are too few for the shape, and then the result is NULL. As on TensorFlow, bytes that are
+ * not aligned to TF_TensorDefaultAlignment are copied and given back at once. */
 TF_Tensor* TF_NewTensor(TF_DataType dtype, const int64_t* dims, int num_dims, void* data,
                         size_t len, void (*deallocator)(void* data, size_t len, void* arg),
                         void* arg);
@@ -43,7 +44,7 @@ void TF_SetShape(TF_Tensor* tensor, const int64_t* dims, int num_dims);
 void TF_TensorBitcastFrom(const TF_Tensor* from, TF_DataType dtype, TF_Tensor* to,
                           const int64_t* dims, int num_dims, TF_Status* status);
 
-/* What is allocated here has this alignment. An input may be aligned for its elements only. */
+/* Inputs have this alignment, and so does every tensor that these functions make. */
 size_t TF_TensorDefaultAlignment(void);
 bool TF_TensorIsAligned(const TF_Tensor* tensor);
 
