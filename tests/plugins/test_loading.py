@@ -234,6 +234,30 @@ def test_a_library_that_registers_nothing_is_refused(write):
         fx.load_op_library(write("op.c", "int unrelated;"))
 
 
+def test_a_linked_library_that_has_changed_is_refused(write, tmp_path, op_name, value_of):
+    def build_helper(value):
+        source = write("helper.c", f"int helper(void) {{ return {value}; }}")
+        subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "new.so"], check=True)
+        (tmp_path / "new.so").replace(tmp_path / f"lib{op_name}.so")
+
+    def load(name):
+        source = write(f"{name}.c", "int helper(void);" + constant_op(name, "helper()"))
+        fx.load_op_library(
+            source, flags=[f"-L{tmp_path}", f"-l{op_name}", f"-Wl,-rpath,{tmp_path}"]
+        )
+
+    for _ in range(2):  # A build with the same content is no change.
+        build_helper(1)
+        load(op_name)
+    build_helper(2)
+    for name in (op_name, f"{op_name}Other"):
+        with pytest.raises(fx.FailedPreconditionError, match=r"has changed since .* restart"):
+            load(name)
+    assert value_of(op_name) == 1
+    fx.load_op_library(write("unrelated.c", constant_op(f"{op_name}Unrelated", 3)))
+    assert value_of(f"{op_name}Unrelated") == 3
+
+
 def test_files_that_are_no_library_of_ours(built, tmp_path, write, op_name):
     ours = built(constant_op(op_name, 1))
 

@@ -22,6 +22,7 @@ from flowexec.core.registry import REGISTRY
 from flowexec.graph.user_ops import OpBuilder
 from flowexec.plugins import cache, toolchain
 from flowexec.plugins.definitions import read_definitions
+from flowexec.plugins.linked import LinkedLibraries
 from flowexec.plugins.opening import open_library
 from flowexec.plugins.recipes import write_recipes
 
@@ -55,6 +56,7 @@ def _snake_case(name: str) -> str:
 class _Loaded(ForkAware):
     def __init__(self) -> None:
         self.by_path: dict[Path, tuple[bytes, OpLibrary]] = {}
+        self.linked = LinkedLibraries()
         super().__init__()
 
     def _reset_threads(self) -> None:
@@ -103,8 +105,11 @@ def _load(origin: Path, library: Path) -> OpLibrary:
     content = library.read_bytes()
     digest = hashlib.sha256(content).digest()
     with _LOADED.lock:
+        _LOADED.linked.check_unchanged(origin, content)
         if origin not in _LOADED.by_path or _LOADED.by_path[origin][0] != digest:
-            definitions = read_definitions(open_library(library, content), str(origin))
+            with _LOADED.linked.recording(origin, library):
+                runtime = open_library(library, content)
+            definitions = read_definitions(runtime, str(origin))
             write_recipes(definitions, origin, content)
             ops, kernels, docs = definitions
             REGISTRY.add_library(str(origin), ops, kernels)
