@@ -330,3 +330,10 @@ def test_errors_still_pickle_though_dask_has_changed_how_all_exceptions_do(sessi
     error = fx.UnknownError("why")
     error.__cause__ = ValueError(threading.Lock())
     assert str(pickle.loads(pickle.dumps(error))) == "why"
+
+
+def test_a_worker_with_another_release_is_refused(client, graph, monkeypatch):
+    monkeypatch.setattr("flowexec.cluster.packing._release", lambda: "flowexec 0.0 on Python 3.0")
+    refusal = pytest.raises(fx.FailedPreconditionError, match=r"the caller has flowexec 0\.0 on")
+    with fx.Session(graph, cluster=client) as session, refusal:
+        session.run(fx.constant(1))

@@ -9,5 +9,6 @@ tasks, carries them and runs them again. What it leaves to us is split over thre
                              (shipments, tokens)
 
 `packing` turns nodes into *shipments*, which a worker fetches when a task first needs them.
-`messages` holds all else that crosses the wire.
+`messages` holds all else that crosses the wire. `randomness` keeps replicas from drawing the same
+numbers.
 """

@@ -50,6 +50,7 @@ class Route:
     plan: PlanSpec
     shipments: int
     needs_token: bool
+    random_nodes: Sequence[str] = ()
     steps_per_task: int = 1
 
 
@@ -60,6 +61,7 @@ class Ticket:
     route: Route
     step_id: int
     feeds: bytes | None
+    turns: dict[str, int]
     deadline: float | None
     is_traced: bool
     may_share: bool
@@ -69,7 +71,7 @@ class Ticket:
 
     def order(self) -> Order:
         seconds = None if self.deadline is None else self.deadline - time.monotonic()
-        return Order(self.step_id, self.feeds, seconds, self.is_traced)
+        return Order(self.step_id, self.feeds, seconds, self.is_traced, self.turns)
 
 
 @dataclass(eq=False)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import pickle
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,7 @@ from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.registry import REGISTRY
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.tensor import Tensor
+from flowexec.kernels.sampling import RANDOM_OPS
 from flowexec.scheduler.bells import ThreadBell, awaited_bell
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.feeds import FedElsewhere, FeedChecker
@@ -50,6 +53,7 @@ class RemoteExecutable:
             PlanSpec(tuple(map(_endpoint, fetches)), tuple(map(_endpoint, feeds)), fusion),
             shipments=link.packer.pack(ends),
             needs_token=not link.may_rerun and any(x._def.has_effects for x in nodes),
+            random_nodes=[*{node.name for node in nodes if node.op in RANDOM_OPS}],
         )
 
     def run(
@@ -67,7 +71,12 @@ class RemoteExecutable:
         return results
 
     def copied(self, values: Iterable[Any]) -> list[Array]:
-        return [array.copy("K") for array in self._checked(values)]
+        """Objects are copied too, since the step pickles them only once it has started."""
+        arrays = self._checked(values)
+        if any(array.dtype.hasobject for array in arrays):
+            with contextlib.suppress(Exception):  # The step will say what cannot be sent.
+                arrays = pickle.loads(dumps(arrays))
+        return [array.copy("K") for array in arrays]
 
     def _checked(self, values: Iterable[Any]) -> list[Array]:
         try:

@@ -20,6 +20,7 @@ from flowexec.cluster.dispatch import Dispatcher
 from flowexec.cluster.executable import NO_VARIABLES, RemoteExecutable
 from flowexec.cluster.messages import Failure
 from flowexec.cluster.packing import Packer
+from flowexec.cluster.randomness import Turns
 from flowexec.compiler.fusion import Fusion
 from flowexec.core.errors import (
     FailedPreconditionError,
@@ -57,6 +58,7 @@ class Link:
         setup = session._setup
         self.runtime, self.queue, self.placer = setup.runtime, setup.queue, setup.placer
         self.may_rerun = may_rerun
+        self.turns = Turns()
         self.packer = Packer(session.graph, setup.overrides, for_workers)
         self.dispatcher = Dispatcher(client, self.packer.shipments, session._counters)
         self._client, self._pid = client, os.getpid()

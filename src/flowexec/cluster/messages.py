@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -37,6 +38,7 @@ class Order:
     feeds: bytes | None
     seconds: float | None  # Clocks differ, so a deadline crosses as the time left.
     is_traced: bool
+    turns: dict[str, int]  # by random node; see randomness.py
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,15 @@ class Job:
     plan: PlanSpec
     needs_token: bool
     orders: list[Order]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What a worker fetches from the scheduler."""
+
+    shipments: Sequence[bytes]
+    stops: Sequence[int]
+    replica_number: int  # from 0, in the order that the session's workers first fetched
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,11 @@ weights travel once, and a `Limit` that two ops share is still one object.
 
 from __future__ import annotations
 
+import functools
+import importlib.metadata
 import io
 import pickle
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -16,6 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from flowexec.cluster.pickling import Pickler
+from flowexec.cluster.randomness import GENERATORS, reseed
 from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError, OpError
 from flowexec.core.kernel import KernelDef
 from flowexec.core.op_def import OpDef
@@ -33,7 +37,7 @@ from flowexec.session.overrides import Overrides
 # A shipment's number, and a place in its pickle's memo.
 _Place: TypeAlias = tuple[int, int]
 _THE_GRAPH: _Place = -1, -1
-_SENT_ONCE = Node, Tensor, Subgraph, OpDef, KernelDef, Limit, Cache, Batch
+_SENT_ONCE = Node, Tensor, Subgraph, OpDef, KernelDef, Limit, Cache, Batch, *GENERATORS
 
 
 class _Shipment(NamedTuple):
@@ -41,6 +45,8 @@ class _Shipment(NamedTuple):
     # Those that are not built in. They are chosen here, as a worker's registry is not the caller's.
     kernels: dict[Node, KernelDef]
     keywords: Mapping[str, Any]
+    # Another release may load the pickle, and yet give it another meaning.
+    release: str
 
 
 class Packer:
@@ -54,7 +60,7 @@ class Packer:
         # By id, with the object itself so that its id stays its own.
         self._sent: dict[int, tuple[_Place, object]] = {id(graph): (_THE_GRAPH, graph)}
         try:
-            self._add(_Shipment([], {}, keywords))
+            self._add(_Shipment([], {}, keywords, _release()))
         except Exception as error:
             raise InvalidArgumentError(
                 f"the session's resources cannot be sent to the cluster ({error}); pass what"
@@ -86,7 +92,7 @@ class Packer:
     def _shipment(self, nodes: list[Node], served: Sequence[Node] = ()) -> _Shipment:
         chosen = {node: self._kernel_of(node) for node in [*_with_inner_nodes(nodes), *served]}
         kernels = {node: x for node, x in chosen.items() if x and x.module is not None}
-        return _Shipment(nodes, kernels, {})
+        return _Shipment(nodes, kernels, {}, _release())
 
     def _kernel_of(self, node: Node) -> KernelDef | None:
         try:
@@ -134,14 +140,21 @@ class Unpacker:
     def count(self) -> int:
         return len(self._memos)
 
-    def unpack(self, content: bytes) -> None:
+    def unpack(self, content: bytes, replica_number: int) -> None:
         unpickler = _GraphUnpickler(content, self._find)
         try:
             shipment: _Shipment = unpickler.load()
+            if shipment.release != _release():
+                raise ValueError(f"it has {_release()}, and the caller has {shipment.release}")
+            memo = unpickler.memo.copy()
+            if replica_number:  # The first replica goes on from where the caller was.
+                for value in memo.values():
+                    if isinstance(value, GENERATORS):
+                        reseed(value, replica_number)
         except Exception as error:
             self._memos.append(error)
             return
-        self._memos.append(unpickler.memo.copy())
+        self._memos.append(memo)
         self._nodes.update((node.name, node) for node in shipment.nodes)
         self.kernels.update(shipment.kernels)
         self.keywords.update(shipment.keywords)
@@ -211,6 +224,13 @@ class _QuotedLine(SourceLine):
 
     def __str__(self) -> str:
         return self.text
+
+
+@functools.cache
+def _release() -> str:
+    versions = [x.version for x in importlib.metadata.distributions(name="flowexec")]
+    python = ".".join(map(str, sys.version_info[:2]))
+    return f"flowexec {versions[0] if versions else '(not installed)'} on Python {python}"
 
 
 def _with_inner_nodes(nodes: Iterable[Node]) -> Iterator[Node]:

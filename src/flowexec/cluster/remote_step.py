@@ -52,8 +52,9 @@ class RemoteStep(Step):
         self._start = time.perf_counter()
         self._is_sent = False
         self._grace_ends: float | None = None  # until it has been told to stop
+        turns = link.turns.take(route.random_nodes)
         self._ticket = Ticket(
-            route, self.id, feeds, deadline, trace is not None, bell.is_awaited, bell.ring
+            route, self.id, feeds, turns, deadline, trace is not None, bell.is_awaited, bell.ring
         )
 
     def run_blocking(self, bell: ThreadBell) -> Any:

@@ -15,9 +15,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from flowexec.cluster.depot import RecentIds
-from flowexec.cluster.messages import Endpoint, Failure, Order, PlanSpec, Reply
+from flowexec.cluster.messages import Delivery, Endpoint, Failure, Order, PlanSpec, Reply
 from flowexec.cluster.packing import Unpacker
 from flowexec.cluster.pickling import dumps
+from flowexec.cluster.randomness import Draws, random_stream
 from flowexec.cluster.survey import needed_nodes
 from flowexec.compiler.explain import explain
 from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError, Phase, locate
@@ -60,17 +61,15 @@ class Replica:
         self._lock = threading.Lock()  # for fetching, unpacking and making the session
         self.plan = functools.lru_cache(_MAX_PLANS)(self._plan)
 
-    def catch_up(
-        self, count: int, fetch: Callable[[int], tuple[Sequence[bytes], Sequence[int]]]
-    ) -> None:
+    def catch_up(self, count: int, fetch: Callable[[int], Delivery]) -> None:
         if self._session is not None and self._unpacker.count >= count:
             return
         with self._lock:
             if self._unpacker.count < count:
-                shipments, stops = fetch(self._unpacker.count)
-                self.stops.add(stops)
-                for shipment in shipments:
-                    self._unpacker.unpack(shipment)
+                delivery = fetch(self._unpacker.count)
+                self.stops.add(delivery.stops)
+                for shipment in delivery.shipments:
+                    self._unpacker.unpack(shipment, delivery.replica_number)
             if self._is_closed:
                 raise cancelled_by_close()
             if self._session is None:
@@ -78,6 +77,7 @@ class Replica:
                 session = Session(self._unpacker.graph, **self._unpacker.keywords)
                 session._setup.overrides = _ChosenKernels(self._unpacker)
                 session._runtime.step_type = _OrderedStep
+                session._runtime.random_stream = random_stream
                 self._session = session
 
     def run(self, plan: ReplicaPlan, orders: Sequence[Order]) -> dict[int, Reply]:
@@ -220,7 +220,7 @@ class _OrderedStep(Step):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         if (run := _current_run.get()) is not None:  # Or it folds constants.
-            self.id = run.order.step_id
+            self.id, self.draws = run.order.step_id, Draws(run.order.turns)
             run.replica.live[self.id] = self
             if self.id in run.replica.stops:
                 self.fail(_caller_left())
