@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +10,7 @@ import pytest
 
 import flowexec as fx
 from support.clusters import compiled, held_op, tell
+from support.ops import unique_op_name
 
 
 @fx.op(inputs=["x: int64[]"], outputs=["y: int64[]"], pure=True)
@@ -134,43 +134,16 @@ def test_a_step_that_is_run_again_and_a_new_worker_keep_to_the_sequence(client, 
     assert len(set(expected)) == len(expected)
 
 
-def from_children():
-    parent = np.random.default_rng(1)
-    return lambda: parent.spawn(1)[0].random()
-
-
-GENERATORS = {
-    "Generator": lambda: np.random.default_rng(1).random,
-    "its children": from_children,
-    "RandomState": lambda: np.random.RandomState(1).rand,
-    "Random": lambda: random.Random(1).random,
-}
-
-
-@pytest.mark.parametrize("make", GENERATORS.values(), ids=GENERATORS)
-def test_each_workers_copy_of_a_users_generator_has_its_own_numbers(client, graph, make):
-    captured = make()
-
-    @fx.op(outputs=["y: float64[2]"])
-    def sample():
-        return [captured(), fx.current_context().resources["draw"]()]
-
-    numbers = on_both_workers(client, graph, sample(), resources={"draw": make()})
-    assert [len(set(column)) for column in numbers.T] == [len(numbers)] * 2
-    assert make()() in numbers[:, 0]
-
-
-def test_a_generator_that_two_runs_send_is_still_one(session):
+def test_a_kernel_draws_the_same_weights_on_every_worker_from_a_users_generator(client, graph):
     generator = np.random.default_rng(1)
+    weight = fx.register_op(name := unique_op_name(), outputs=["y: float64[]"])
 
-    @fx.op(outputs=["y: float64[]"])
-    def first():
-        return generator.random()
+    @fx.register_kernel(name)
+    class Weight(fx.OpKernel):
+        def __init__(self, ctx):
+            self.weight = generator.random()
 
-    @fx.op(outputs=["y: float64[]"])
-    def second():
-        return generator.random()
+        def compute(self, ctx):
+            ctx.set_output(0, self.weight)
 
-    a = first()
-    numbers = [session.run(a), *session.run([a, second()])]
-    assert len(set(map(float, numbers))) == 3
+    assert set(on_both_workers(client, graph, weight()).flat) == {generator.random()}

@@ -33,8 +33,6 @@ class _Session:
     shipments: dict[int, Any] = field(default_factory=dict)  # still serialised
     workers: set[str] = field(default_factory=set)  # those that have fetched any
     stops: RecentIds = field(default_factory=RecentIds)
-    replicas: int = 0  # how many there have been
-    replica_numbers: dict[str, int] = field(default_factory=dict)  # by worker
 
 
 class Depot(SchedulerPlugin):  # type: ignore[misc]
@@ -67,14 +65,8 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
         if known is None or any(number not in known.shipments for number in range(end)):
             return None
         known.workers.add(worker)
-        if not start:  # A worker that has restarted may have its old address.
-            known.replica_numbers[worker] = known.replicas
-            known.replicas += 1
-        return {
-            "shipments": [known.shipments[number] for number in range(start, end)],
-            "stops": [] if start else list(known.stops),
-            "replica_number": known.replica_numbers[worker],
-        }
+        shipments = [known.shipments[number] for number in range(start, end)]
+        return {"shipments": shipments, "stops": [] if start else list(known.stops)}
 
     def claim(self, key: str) -> bool:
         """True once for each task. The mark is on the task, so it is forgotten with it."""

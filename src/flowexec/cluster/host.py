@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from distributed import Worker, WorkerPlugin, get_worker, secede
 from distributed.protocol import to_serialize
 
-from flowexec.cluster.messages import Delivery, Failure, Job, Reply, Report
+from flowexec.cluster.messages import Failure, Job, Reply, Report
 from flowexec.cluster.pickling import dumps
 from flowexec.cluster.replica import STEP_FAILURES, Replica, as_op_error
 from flowexec.core.errors import OpError, UnavailableError, locate
@@ -44,14 +45,14 @@ def _refused(replica: Replica, job: Job, error: OpError) -> Report:
     return Report({order.step_id: reply for order in job.orders}, None, replica.take_counts())
 
 
-def _fetch(worker: Worker, job: Job, start: int) -> Delivery:
+def _fetch(worker: Worker, job: Job, start: int) -> tuple[Sequence[bytes], Sequence[int]]:
     message = {"session": job.session, "worker": worker.address}
     found = _ask_scheduler(worker, "flowexec_fetch", **message, start=start, end=job.shipments)
     if found is None:
         if not start:  # Or the scheduler knows of this replica, and closes it.
             Host.of(worker).forget(job.session)
         raise UnavailableError("the cluster has dropped this session, as its client was cut off")
-    return Delivery(**found)
+    return found["shipments"], found["stops"]
 
 
 def _ask_scheduler(worker: Worker, op: str, /, **message: object) -> Any:

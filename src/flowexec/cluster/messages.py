@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import pickle
 import traceback
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -51,15 +50,6 @@ class Job:
     plan: PlanSpec
     needs_token: bool
     orders: list[Order]
-
-
-@dataclass(frozen=True)
-class Delivery:
-    """What a worker fetches from the scheduler."""
-
-    shipments: Sequence[bytes]
-    stops: Sequence[int]
-    replica_number: int  # from 0, in the order that the session's workers first fetched
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from flowexec.cluster.pickling import Pickler
-from flowexec.cluster.randomness import GENERATORS, reseed
 from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError, OpError
 from flowexec.core.kernel import KernelDef
 from flowexec.core.op_def import OpDef
@@ -37,7 +36,7 @@ from flowexec.session.overrides import Overrides
 # A shipment's number, and a place in its pickle's memo.
 _Place: TypeAlias = tuple[int, int]
 _THE_GRAPH: _Place = -1, -1
-_SENT_ONCE = Node, Tensor, Subgraph, OpDef, KernelDef, Limit, Cache, Batch, *GENERATORS
+_SENT_ONCE = Node, Tensor, Subgraph, OpDef, KernelDef, Limit, Cache, Batch
 
 
 class _Shipment(NamedTuple):
@@ -140,21 +139,16 @@ class Unpacker:
     def count(self) -> int:
         return len(self._memos)
 
-    def unpack(self, content: bytes, replica_number: int) -> None:
+    def unpack(self, content: bytes) -> None:
         unpickler = _GraphUnpickler(content, self._find)
         try:
             shipment: _Shipment = unpickler.load()
             if shipment.release != _release():
                 raise ValueError(f"it has {_release()}, and the caller has {shipment.release}")
-            memo = unpickler.memo.copy()
-            if replica_number:  # The first replica goes on from where the caller was.
-                for value in memo.values():
-                    if isinstance(value, GENERATORS):
-                        reseed(value, replica_number)
         except Exception as error:
             self._memos.append(error)
             return
-        self._memos.append(memo)
+        self._memos.append(unpickler.memo.copy())
         self._nodes.update((node.name, node) for node in shipment.nodes)
         self.kernels.update(shipment.kernels)
         self.keywords.update(shipment.keywords)

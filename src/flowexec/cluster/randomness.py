@@ -4,24 +4,16 @@ A seeded op's numbers depend on the step, and not on the worker. For each random
 numbers the steps that may run it; that is the step's *turn*. Each draw has a stream of its own,
 keyed by the turn and by how many draws the node has made in the step. So a sequence of steps is
 repeatable wherever each one runs, and a step that is run again draws the same numbers.
-
-A generator that users' code refers to travels as a pickle, and is reseeded on arrival.
 """
 
 from __future__ import annotations
 
 import itertools
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from numpy.random import BitGenerator, SeedSequence
-
 from flowexec.scheduler.calls.call import Call
 from flowexec.scheduler.policies.sharing import SharedStep
-
-# NumPy's Generator and RandomState keep their state in a BitGenerator.
-GENERATORS = BitGenerator, random.Random
 
 
 class Turns:
@@ -58,13 +50,3 @@ def _draws_of(step: Any) -> Iterator[Draws]:
             yield from _draws_of(request.step)
     else:
         yield step.draws
-
-
-def reseed(generator: BitGenerator | random.Random, replica_number: int) -> None:
-    """Move one replica's copy of a generator to a stream that no other replica's copy has."""
-    if isinstance(generator, random.Random):
-        generator.seed(generator.getrandbits(256) << 64 | replica_number)
-    else:
-        seeds = SeedSequence(generator.random_raw(8).tolist(), spawn_key=[replica_number])
-        # In place, as a Generator points into it. Its `spawn` then uses the new seeds too.
-        type(generator).__init__(generator, seeds)

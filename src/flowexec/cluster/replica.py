@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from flowexec.cluster.depot import RecentIds
-from flowexec.cluster.messages import Delivery, Endpoint, Failure, Order, PlanSpec, Reply
+from flowexec.cluster.messages import Endpoint, Failure, Order, PlanSpec, Reply
 from flowexec.cluster.packing import Unpacker
 from flowexec.cluster.pickling import dumps
 from flowexec.cluster.randomness import Draws, random_stream
@@ -61,15 +61,17 @@ class Replica:
         self._lock = threading.Lock()  # for fetching, unpacking and making the session
         self.plan = functools.lru_cache(_MAX_PLANS)(self._plan)
 
-    def catch_up(self, count: int, fetch: Callable[[int], Delivery]) -> None:
+    def catch_up(
+        self, count: int, fetch: Callable[[int], tuple[Sequence[bytes], Sequence[int]]]
+    ) -> None:
         if self._session is not None and self._unpacker.count >= count:
             return
         with self._lock:
             if self._unpacker.count < count:
-                delivery = fetch(self._unpacker.count)
-                self.stops.add(delivery.stops)
-                for shipment in delivery.shipments:
-                    self._unpacker.unpack(shipment, delivery.replica_number)
+                shipments, stops = fetch(self._unpacker.count)
+                self.stops.add(stops)
+                for shipment in shipments:
+                    self._unpacker.unpack(shipment)
             if self._is_closed:
                 raise cancelled_by_close()
             if self._session is None:
