@@ -139,6 +139,19 @@ async def test_a_source_may_reuse_its_buffer(session, stream):
         assert np.concatenate(results).tolist() == list(range(50))
 
 
+async def test_a_bad_item_fails_though_the_source_then_refills_it(session, stream):
+    x = fx.placeholder("int32", [1])
+
+    def items(buffer):
+        for value in (0.5, 1):
+            buffer[0] = value
+            yield buffer
+
+    bad, good = await collect(stream(session.compile(x, [x]), items([0]), return_exceptions=True))
+    assert (bad.phase, bad.item_index, good) == ("feed", 0, 1)
+    assert (session.stats()["steps"], session.stats()["failures"]) == (2, 1)
+
+
 async def test_a_tuple_holds_several_inputs_or_is_the_value_of_one(session, stream):
     a, b = fx.placeholder("int32"), fx.placeholder("int32")
     both, one = session.compile({"sum": a + b}, [a, b]), session.compile(fx.sum(a, 0), [a])

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import typing
-from collections.abc import AsyncIterable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic
 
 from flowexec.compiler.explain import explain
@@ -143,18 +142,24 @@ class CompiledFunction(Generic[Result]):
 
         def start(item: Any) -> Pending:
             is_several = self._arity != 1 and isinstance(item, tuple | list)
-            inputs = self._copied(item if is_several else [item])
-            step = functools.partial(self.run_async, *inputs, timeout=timeout)
+            inputs = item if is_several else [item]
+            try:
+                self._admit(tuple(inputs), None)
+                # A source may fill one buffer again, while steps are still reading its items.
+                inputs = self._executable.copied(inputs)
+                step = functools.partial(self.run_async, *inputs, timeout=timeout)
+            except InvalidArgumentError as error:
+                step = functools.partial(self._refuse, error)
             return BackgroundStep(self._runtime, step, is_awaited)
 
         return start
 
-    def _copied(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """A source may fill one buffer again and again, while steps are still reading its items."""
-        if len(inputs) == self._arity:
-            with contextlib.suppress(InvalidArgumentError):  # The step will say what is wrong.
-                return self._executable.copied(inputs)
-        return inputs
+    async def _refuse(self, error: InvalidArgumentError) -> Result:
+        """Be the step of a stream's item that was refused as it was taken."""
+        next(self._counters.begun)
+        note_failure(self._counters, error)
+        next(self._counters.ended)
+        raise error
 
     def _admit(self, inputs: tuple[Any, ...], timeout: float | None) -> float | None:
         """Check the call, and give its deadline."""
