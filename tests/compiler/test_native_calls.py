@@ -304,7 +304,7 @@ def test_forking_and_exiting_while_helpers_are_at_work():
 def test_the_team_is_no_larger_than_openmp_is_told(monkeypatch, told, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", told)
-    assert team._thread_budget() == threads
+    assert team.thread_budget() == threads
 
 
 @pytest.mark.parametrize("has_gil", [True, False])

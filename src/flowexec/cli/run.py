@@ -10,13 +10,13 @@ import reprlib
 import numpy as np
 
 from flowexec.cli import array_files, endpoints, models, result_files, terminal
-from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.core.dtypes import Array, is_float
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError
 from flowexec.core.inference import Facts
 from flowexec.core.shapes import Shape
 from flowexec.display.trace import Trace
 from flowexec.graph.graph import Graph
+from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.graph.tensor import Tensor
 from flowexec.session import Session
 from flowexec.session.fetches import flatten_fetches

@@ -139,7 +139,7 @@ class ComputeContext:
         return dtypes[checked_index(index, len(dtypes), "output")]
 
     def set_output(self, index: int, value: object) -> None:
-        """Give an output its value, which is not copied, and is checked when the call ends."""
+        """Give an output its value, which is read and checked when the call ends."""
         outputs = getattr(self._live() if self._call.ended else self._call, "outputs", None)
         if outputs is None:
             raise FailedPreconditionError("an @fx.op function must return its outputs")

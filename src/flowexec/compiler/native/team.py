@@ -7,24 +7,12 @@ sharing. It comes back here to sleep soon after the last call has ended.
 from __future__ import annotations
 
 import functools
-import os
 
 from flowexec.compiler.native.backend import driver
 from flowexec.core.forks import ForkAware
-from flowexec.core.workers import WorkerPool
+from flowexec.core.workers import WorkerPool, thread_budget
 
-
-def _thread_budget() -> int:
-    """The cores that the process may use, or fewer if BLAS has been told to use fewer."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    # It may be a list, with a number for each level of nesting.
-    told = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cores, int(told) or cores) if told.isdecimal() else cores
-
-
-THREADS = _thread_budget()
+THREADS = thread_budget()
 
 
 class _Team(ForkAware):

@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.compiler.native.team import _thread_budget
 from flowexec.core.context import current_context
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import (
@@ -29,6 +28,7 @@ from flowexec.core.errors import (
     UnknownError,
 )
 from flowexec.core.forks import ForkAware
+from flowexec.core.workers import thread_budget
 
 # By the name of ONNX Runtime's exception.
 _ERRORS: dict[str, type[OpError]] = {
@@ -78,7 +78,7 @@ def open_session(model: bytes, external_data: Mapping[str, bytes], folder: str |
     _free_unused_sessions(size)
     options = runtime().SessionOptions()
     # Its default is every core of the machine, with threads pinned outside the process's affinity.
-    options.intra_op_num_threads = _thread_budget()
+    options.intra_op_num_threads = thread_budget()
     # Or it puts a tensor in the buffer of another whose sizes only have the same names.
     options.enable_mem_reuse = False
     if buffers := list(external_data.values()):
