@@ -1,9 +1,11 @@
 """Conversion loses nothing or is refused, wherever a user's value comes in."""
 
 from collections import deque
+from datetime import date
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -21,6 +23,17 @@ class Wraps:
 
     def __array__(self, dtype=None, copy=None):
         return self.array
+
+
+class Listing:
+    def __init__(self, *items):
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.items[index]
 
 
 class Raises:
@@ -72,7 +85,18 @@ LOSSY = {
     "an Arrow array with nulls": (pa.array([ID, None]), "float32", "nulls"),
     "an Arrow column with nulls": (pa.chunked_array([[1], [None]], pa.int8()), "float32", "nulls"),
     "an Arrow table with nulls": (pa.table({"id": [1, None]}), "float64", "nulls"),
-    "Arrow lists with nulls": (pa.array([[ID, None]]), "float32", "expected float32"),
+    "Arrow lists with nulls": (pa.array([[ID, None]]), "float32", "nulls"),
+    "Polars lists with nulls": (pl.Series([[1, 2], [ID, None]]), "float32", "nulls"),
+    "Polars arrays with nulls": (
+        pl.Series([[1, None]], dtype=pl.Array(int, 2)),
+        "float32",
+        "nulls",
+    ),
+    "a Polars table": (pl.DataFrame({"id": [ID], "score": [0.5]}), "float32", "exactly"),
+    "Polars records": (pl.Series([{"id": ID, "score": 0.5}]), "float32", "exactly"),
+    "a date beside a number": (pl.DataFrame({"a": [date.max], "b": [1]}), "int64", "cannot become"),
+    "NumPy ids of two signs": ([np.int64(LONG_ID), np.uint64(1)], "float64", "exactly"),
+    "a sequence of no known class": (Listing(ID, 0.5), "float32", "exactly"),
     "columns in a list": ([pa.array([1, None])], "float64", "nulls"),
     "an array-like that raises": (Raises(), "float32", "detach it first"),
     "that in a list, too": ([Raises()], "float32", "detach it first"),
@@ -84,6 +108,8 @@ EXACT = {
     "a float that rounds": ([float(ID), 1], [123_456_792, 1]),
     "a DataFrame": (pd.DataFrame({"a": [1], "b": [0.5], "c": pd.array([2])}), [[1, 0.5, 2]]),
     "an Arrow table": (pa.table({"a": [1], "b": [0.5]}), [[1, 0.5]]),
+    "Polars arrays": (pl.Series([[1.0, None]], dtype=pl.Array(float, 2)), [[1, np.nan]]),
+    "Arrow lists of floats": (pa.array([[1.0, None]]), [[1, np.nan]]),
     "Arrow lists": (pa.array([[1, 2]]), [[1, 2]]),
     "a Series of floats with a gap": (pd.Series([1.0, None]), [1, np.nan]),
     "Arrow floats with a null": (pa.array([1.0, None]), [1, np.nan]),

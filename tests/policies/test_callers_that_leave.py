@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -42,7 +43,7 @@ async def test_a_batch_has_its_own_copy_of_plain_objects(session):
         return [row["size"][0] * config["scale"] for row in rows]
 
     rows, config = fx.placeholder("object", ["n"]), fx.placeholder("object", [])
-    y, my_row, my_config = weigh(rows, config), {"size": np.array([1])}, {"scale": 2}
+    y, my_row, my_config = weigh(rows, config), OrderedDict(size=np.array([1])), {"scale": 2}
     first = await begun(session, y, {rows: [my_row], config: my_config})
     second = await begun(session, y, {rows: [{"size": np.array([5])}], config: {"scale": 2}})
     await started
@@ -51,6 +52,22 @@ async def test_a_batch_has_its_own_copy_of_plain_objects(session):
     my_config["scale"] = 1000
     may_end.set()
     assert await second == 10
+
+
+async def test_documents_that_are_very_deep_or_cyclic_can_be_joined(session):
+    @fx.op(inputs=["rows: object[n]"], outputs=["y: int64[n]"], batch=fx.Batch(2, LONG))
+    def lengths(rows):
+        return list(map(len, rows))
+
+    deep, cyclic, rows = {}, {"other": 1}, fx.placeholder("object", ["n"])
+    cyclic["self"] = cyclic
+    for _ in range(2000):
+        deep = {"inner": deep}
+    y = lengths(rows)
+    assert await asyncio.gather(*(session.run_async(y, {rows: [x]}) for x in (deep, cyclic))) == [
+        1,
+        2,
+    ]
 
 
 async def test_a_caller_that_leaves_while_its_batch_is_joined_is_left_out(session, x, monkeypatch):

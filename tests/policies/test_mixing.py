@@ -128,6 +128,9 @@ SOUND = {
     "a branch that is never taken": lambda x: fx.cond(False, lambda: x[::-1], lambda: x),
     "a map over the rows": lambda x: fx.map_fn(lambda row: row - fx.max(row), x),
     "a map over time": lambda x: swapped(fx.map_fn(fx.softmax, swapped(x))),
+    "a map that reads a size": lambda x: fx.map_fn(lambda row: row / fx.cast(seq(x), "float32"), x),
+    "a check of the least element": lambda x: checked(fx.min(x) > -99, x),
+    "a check that none is NaN": lambda x: checked(~fx.any(fx.isnan(x)), x),
     "a check of every element": lambda x: checked(fx.all(x < 99), x),
     "a node that no result needs": lambda x: (fx.sum(x), x)[1],
     "a user's op of unknown rank": lambda x: doubled(fx.relu(doubled(x)) + 1) @ W + ONES,
@@ -185,7 +188,7 @@ MIXING = {
         (0, x),
     )[1],
     "a recurrent state": lambda x: recurrent(x, lambda h: h - fx.mean(h, 0, name="culprit")),
-    "a map that sees all rows": lambda x: fx.map_fn(lambda row: row - x[0], x, name="culprit"),
+    "a map that sees all rows": lambda x: fx.map_fn(lambda row: row - x[0], x),
     "a user's op on a mixed tensor": lambda x: doubled(x - fx.mean(x, name="culprit")),
     "a variable": through_a_variable,
 }
@@ -245,6 +248,9 @@ def test_a_body_that_mixes_is_refused_by_name_and_adds_nothing(graph, name, shap
         ),
         (["n", 2], lambda x: checked(fx.any(x > 0), x), "works along the batch axis"),
         (["n", 2], lambda x: x[x[:, 0] > 0], "works along the batch axis"),
+        (["n", 2], lambda x: checked(fx.max(x) > 0, x), "works along the batch axis"),
+        (["n", 2], lambda x: doubled(x.T).T, "only along the first axis"),
+        (["n"], lambda x: (x, doubled(fx.softmax(x)).node), "works along the batch axis"),
         (None, fx.softmax, "has rank 1; give it a shape"),
         (["n", 2], lambda x: fx.softmax(doubled(x)), "has rank 1; give it a shape"),
     ],
@@ -265,12 +271,43 @@ def test_what_a_step_may_feed_is_not_relied_on(graph):
         fx.batched(lambda x: fx.cond(is_training, lambda: x - fx.mean(x, 0), lambda: x), [x])
 
 
-@pytest.mark.parametrize("body", [lambda x: fx.mean(x, axis=1), lambda x: x[:, -1]])
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: fx.mean(x, axis=1),
+        lambda x: fx.mean(x[:, 1:], axis=1),
+        lambda x: fx.mean(fx.concat([x, x], 1), axis=1),
+        lambda x: fx.map_fn(fx.mean, x),
+        lambda x: x / fx.sqrt(fx.cast(seq(x), "float32")),
+        lambda x: x[:, -1],
+        lambda x: x[:, [-1]],
+        lambda x: x[:, seq(x) - 1],
+        lambda x: x[:, ::-1],
+        lambda x: fx.flip(x, 1),
+    ],
+)
 def test_a_body_that_reads_how_far_it_was_padded_is_refused(graph, body):
     x = fx.placeholder("float32", ["n", "seq"])
     fx.batched(body, [x])
-    with refused("which other requests set"):
+    with refused("whose length other requests set"):
         fx.batched(body, [x], pad={"seq": 0})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: fx.sum(x, axis=1) / fx.sum(fx.cast(x != 0, "float32"), axis=1),
+        lambda x: fx.mean(x, axis=2) + fx.cast(fx.arange(seq(x)), "float32"),
+        lambda x: x[:, 0] / fx.cast(fx.shape(x), "float32")[2],
+        lambda x: x[..., -1],
+        lambda x: fx.ensure_shape(recurrent(x), x.shape),
+    ],
+)
+async def test_a_body_that_ignores_its_padding_is_accepted(session, body):
+    x, requests = fx.placeholder("float32", ["n", "seq", 2]), [ROWS[:1, :2], ROWS[1:2]]
+    y = fx.batched(body, [x], 2, LONG, pad={"seq": 0})
+    joined = await asyncio.gather(*(session.run_async(y, {x: request}) for request in requests))
+    assert agree([session.run(body(x), {x: request}) for request in requests], joined)
 
 
 def test_each_built_in_op_has_a_rule_or_is_known_to_work_across_rows():

@@ -8,11 +8,12 @@ import threading
 from contextlib import closing
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import flowexec as fx
 from support.ops import unique_op_name
-from support.policies import STYLES, op_from
+from support.policies import LONG, STYLES, op_from
 
 
 def unpickled():
@@ -49,8 +50,16 @@ def test_an_array_that_only_looks_immutable_is_copied_in(session, make):
     assert np.all(np.equal(session.run(kept, {x: 0 * given}), 1))
 
 
+VIEWS = {
+    "buffer": lambda x: x,
+    "view": lambda x: x[::-1],
+    "window": lambda x: np.lib.stride_tricks.sliding_window_view(x, 1)[0],
+    "memoryview": lambda x: np.frombuffer(memoryview(x).toreadonly(), x.dtype),
+}
+
+
 @pytest.mark.parametrize("policies", [{}, {"limit": 1}, {"batch": fx.Batch(1)}])
-@pytest.mark.parametrize("gives", [lambda x: x, lambda x: x[::-1]], ids=["buffer", "view"])
+@pytest.mark.parametrize("gives", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("style", STYLES)
 def test_a_result_is_a_snapshot_of_a_buffer_that_its_kernel_reuses(session, style, gives, policies):
     total = np.zeros(1, "float32")
@@ -161,7 +170,32 @@ async def test_editing_a_cached_object_changes_no_other_callers(session):
     assert f(object()).item() is original  # Nothing is cached for such a key.
 
 
-@dataclasses.dataclass
+async def test_requests_in_one_batch_get_their_own_objects_from_a_constant(session):
+    table, i = fx.constant([profile()]), fx.placeholder("int32", [1])
+    y = fx.batched(lambda i: fx.gather(table, i), [i], 2, LONG)
+    for result in await asyncio.gather(*(session.run_async(y, {i: [0]}) for _ in "ab")):
+        assert is_unedited(result[0])
+        edit(result[0])
+
+
+def test_copies_share_what_their_originals_share(session):
+    class Item:
+        weights = np.zeros(3)
+
+        def __init__(self):
+            self.weights = Item.weights
+
+    first, second = session.run(fx.constant([Item(), Item()]))
+    assert first.weights is second.weights is not Item.weights
+
+
+def test_the_cells_of_a_data_frame_are_copied(session):
+    y = fx.constant([{"frame": pd.DataFrame({"tags": [["a"]]})}])
+    session.run(y)[0]["frame"].tags[0].append("edited")
+    assert session.run(y)[0]["frame"].tags[0] == ["a"]
+
+
+@dataclasses.dataclass(slots=True)
 class Record:
     tags: list
     lock: object

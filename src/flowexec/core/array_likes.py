@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,10 @@ from flowexec.core.errors import InvalidArgumentError
 
 _SCALARS = int, float, complex, str, bytes, np.generic
 _LISTS = frozenset({list, tuple})
+_NULLS = (
+    "a column of integers has nulls, and a tensor has none; choose a value for them, as with fillna"
+    " or fill_null, or cast the column to floats to make them NaN"
+)
 
 
 def as_array(value: object, dtype: type | None = None) -> Array:
@@ -73,32 +77,70 @@ def _integers_in(value: object, whole: Array, depth: int) -> Iterator[Array]:
             return
         parts, level = level, []
         for part in parts:
-            if isinstance(part, Sequence) and not isinstance(part, str | bytes | memoryview):
+            if _is_sequence(part):
                 level += part
             elif (columns := columns_of(part)) is not None:
                 for column in columns:
-                    yield from _integers_of(column, np.asanyarray(column))
+                    own = np.asanyarray(column)
+                    if own.dtype.kind not in "biufc" and whole.dtype.kind in "biufc":
+                        raise InvalidArgumentError(
+                            f"a column of {own.dtype} values cannot become numbers"
+                        )
+                    yield from _integers_of(column, own)
             elif not isinstance(part, _SCALARS):
                 is_read = part is value and not whole.dtype.hasobject
                 yield from _integers_of(part, whole if is_read else np.asanyarray(part))
+
+
+def _is_sequence(part: object) -> bool:
+    """Whether NumPy reads it an item at a time."""
+    kind = type(part)
+    if issubclass(kind, str | bytes | memoryview | dict) or hasattr(kind, "__array__"):
+        return False
+    return hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
 
 
 def _integers_of(part: Any, array: Array) -> Iterator[Array]:
     refuse_mask(array)
     if array.dtype.kind in "iu" and array.size:
         yield np.asarray(array)
-    elif (
-        array.dtype.kind == "f" and not isinstance(part, np.ndarray) and _was_integers(part, array)
-    ):
-        raise InvalidArgumentError(
-            "a column of integers has nulls, and a tensor has none; choose a value for them, as"
-            " with fillna or fill_null, or cast the column to floats to make them NaN"
-        )
-
-
-def _was_integers(column: Any, array: Array) -> bool:
-    """A column with nulls turns into floats, but an empty slice of it has none, so does not."""
-    if array.ndim == 1 and np.isnan(array).any():
+    elif isinstance(part, np.ndarray):
+        return
+    elif array.ndim == 1 and _has_nan(array):
+        # A column with nulls turns into floats, but an empty slice of it has none, so does not.
+        kind = "f"
         with contextlib.suppress(Exception):  # Not all that has `__array__` can be sliced.
-            return np.asarray(column[:0]).dtype.kind in "iu"
-    return False
+            kind = np.asarray(part[:0]).dtype.kind
+        if kind in "iu":
+            raise InvalidArgumentError(_NULLS)
+    elif hasattr(part, "to_pylist") or hasattr(part, "to_list"):
+        yield from _integers_in_cells(part, array)
+
+
+def _integers_in_cells(column: Any, array: Array) -> Iterator[Array]:
+    """Look at the lists or the records that a column holds, if they have become floats."""
+    if array.dtype.hasobject:
+        is_suspect = np.ndarray in set(map(type, array.flat)) and any(map(_has_nan, array.flat))
+    else:
+        is_suspect = array.dtype.kind == "f" and array.ndim > 1
+        is_suspect = is_suspect and set(map(type, _cell_items(column[:1]))) != {float}
+    items = _cell_items(column) if is_suspect else []
+    if integers := [item for item in items if type(item) is int]:
+        if any(item is None for item in items):
+            raise InvalidArgumentError(_NULLS)
+        yield np.array(integers, object)
+
+
+def _cell_items(column: Any) -> list[Any]:
+    pending = column.to_pylist() if hasattr(column, "to_pylist") else column.to_list()
+    items = []
+    while pending:
+        if isinstance(item := pending.pop(), list | dict):
+            pending += item.values() if isinstance(item, dict) else item
+        else:
+            items.append(item)
+    return items
+
+
+def _has_nan(array: object) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind == "f" and bool(np.isnan(array).any())

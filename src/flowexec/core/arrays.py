@@ -129,13 +129,11 @@ def _is_row(item: object) -> bool:
     return item.ndim > 0 if isinstance(item, np.ndarray) else isinstance(item, list | tuple | range)
 
 
-def _as_numbers(value: Any, dtype: DType) -> Array:
+def _as_numbers(value: object, dtype: DType) -> Array:
     array, integers = read_array(value)
     if array.size and (array.dtype.kind == "O" or _may_be_huge_ints(value, array)):
-        # NumPy has no one dtype for [2**63, 1] or 2**70, so their elements are looked at. Arrow's
-        # lists hide their nulls from it.
-        is_arrow = array.ndim == 1 and hasattr(value, "to_pylist")
-        items = as_array(value.to_pylist() if is_arrow else value, object)
+        # NumPy has no one dtype for [2**63, 1] or 2**70, so their elements are looked at.
+        items = as_array(value, object)
         if _all_ints(items):
             return _exact_ints(items, dtype)
         array, integers = read_array(items.tolist())
@@ -174,6 +172,8 @@ def _all_ints(items: Array) -> bool:
 
 
 def _exact_ints(array: Array, dtype: DType) -> Array:
+    if array.dtype.hasobject:  # NumPy's own scalars would be compared as floats.
+        array = np.fromiter(map(int, array.flat), object, array.size).reshape(array.shape)
     low, high = int(array.min()), int(array.max())
     if dtype.kind in "biu":
         least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

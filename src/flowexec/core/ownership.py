@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
+import pickle
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from flowexec.core.dtypes import Array, DType
 
-_ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
+ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 
 
 def read_only(array: Array) -> Array:
@@ -70,78 +72,86 @@ def snapshot_kept(outputs: list[Array], inputs: Sequence[Array]) -> None:
         owner: Any = array.base
         if is_alone and type(owner) is np.ndarray and owner.base is None:
             continue
-        while isinstance(owner, np.ndarray) and not owner.flags.writeable:
-            owner = owner.base
-        if isinstance(owner, np.ndarray) and not any(array is x for x in inputs):
+        if _is_writable(owner) and not any(array is x for x in inputs):
             outputs[index] = read_only(array.copy("K"))
         del owner  # The next output may have the same one.
 
 
+def _is_writable(owner: Any) -> bool:
+    """Whether the base of an array, or anything that it is a view of, can be written through."""
+    while owner is not None:
+        if isinstance(owner, np.ndarray):
+            if owner.flags.writeable:
+                return True
+        elif isinstance(owner, bytearray) or (isinstance(owner, memoryview) and not owner.readonly):
+            return True
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+    return False
+
+
 def holds_only_atoms(array: Array) -> bool:
     """Whether its elements are numbers, text or None, which no one can edit."""
-    return not array.dtype.hasobject or _ATOMS.issuperset(map(type, array.flat))
+    return not array.dtype.hasobject or ATOMS.issuperset(map(type, array.flat))
 
 
-def deep_copy(array: Array) -> Array:
+def deep_copy(array: Array, data_only: bool = False) -> Array:
     """Return an array whose objects are copies, apart from those that cannot be copied.
 
-    If it has nothing that could be edited, it is `array` itself.
+    With `data_only`, just arrays and Python's own containers are copied. If there is nothing to
+    copy, the result is `array` itself.
     """
     if holds_only_atoms(array):
         return array
     items = array.ravel().tolist()
-    shared: dict[int, Any] = {}
-    try:
-        _find_shared(items, shared, set())
-        copies = copy.deepcopy(items, shared)
-    except Exception:  # A container cannot be copied for a reason of its own.
-        copies = list(map(_copy_or_share, items))
+    # What the containers hold is settled first, so that a connection stops none from being copied.
+    memo: dict[int, Any] = {}
+    for leaf in _leaves(items, data_only):
+        is_shared = data_only and not isinstance(leaf, np.ndarray | bytearray)
+        memo[id(leaf)] = leaf if is_shared else _copy_or_share(leaf, memo)
+    copies = [_copy_or_share(item, memo) for item in items]
     if all(a is b for a, b in zip(items, copies, strict=True)):
         return array
     return read_only(np.fromiter(copies, object, len(copies)).reshape(array.shape))
 
 
-def _find_shared(items: Iterable[Any], memo: dict[int, Any], seen: set[int]) -> None:
-    """Fill a memo for `copy.deepcopy`, so that a container is copied around a connection."""
-    for item in items:
-        if type(item) in _ATOMS or id(item) in seen:
+def _leaves(items: list[Any], data_only: bool) -> Iterator[Any]:
+    """Yield the objects among `items`, and in their containers, that are not containers."""
+    pending, seen = items.copy(), set()
+    while pending:
+        if type(item := pending.pop()) in ATOMS or id(item) in seen:
             continue
         seen.add(id(item))
         if isinstance(item, dict):
-            _find_shared([*item, *item.values()], memo, seen)
+            pending += [*item, *item.values()]
         elif isinstance(item, list | tuple | set | frozenset | deque):
-            _find_shared(item, memo, seen)
+            pending += item
         elif type(item) is np.ndarray and item.dtype == object:
-            _find_shared(item.flat, memo, seen)
-        elif _is_record(item):
-            _find_shared(vars(item).values(), memo, seen)
+            pending += item.flat
+        elif data_only or hasattr(type(item), "__deepcopy__") or _is_resource(item):
+            yield item
+        elif dataclasses.is_dataclass(type(item)):
+            pending += [getattr(item, field.name, None) for field in dataclasses.fields(item)]
+        elif isinstance(item, types.SimpleNamespace):
+            pending += vars(item).values()
         else:
-            memo[id(item)] = _copy_or_share(item)
+            yield item
 
 
-def _is_record(item: object) -> bool:
-    is_plain = isinstance(item, types.SimpleNamespace) or dataclasses.is_dataclass(type(item))
-    has_own_rule = hasattr(item, "__deepcopy__") or hasattr(item, "__del__")
-    return is_plain and hasattr(item, "__dict__") and not has_own_rule
+def _is_resource(item: object) -> bool:
+    """A bare object is only its identity, and a finalizer would free something twice."""
+    return type(item) is object or hasattr(type(item), "__del__")
 
 
-def _copy_or_share(item: Any) -> Any:
-    # A bare object is only its identity, and one with a finalizer would free its resource twice.
-    if type(item) is object or hasattr(type(item), "__del__"):
-        return item
+def _copy_or_share(item: Any, memo: dict[int, Any]) -> Any:
+    if id(item) in memo or _is_resource(item):
+        return memo.get(id(item), item)
+    if hasattr(type(item), "iloc"):  # The deep copies of pandas share the objects in their cells.
+        with contextlib.suppress(Exception):
+            return pickle.loads(pickle.dumps(item))
+    size = len(memo)
     try:
-        return copy.deepcopy(item)
+        return copy.deepcopy(item, memo)
     except Exception:
+        while len(memo) > size:  # These copies may be unfinished.
+            memo.popitem()
         return item
-
-
-def copy_plain_data(item: Any) -> Any:
-    """Copy arrays, lists, tuples and dicts at any depth, and share all other objects."""
-    kind = type(item)
-    if kind is np.ndarray:
-        if holds_only_atoms(item):
-            return item.copy()
-        return np.fromiter(map(copy_plain_data, item.flat), object, item.size).reshape(item.shape)
-    if kind is dict:
-        return {key: copy_plain_data(value) for key, value in item.items()}
-    return kind(map(copy_plain_data, item)) if kind in (list, tuple) else item

@@ -15,6 +15,7 @@ from flowexec.kernels.mixing.interpreter import AlwaysFails, Interpreter, NeverR
 from flowexec.kernels.mixing.site import NeedsRank
 from flowexec.kernels.mixing.values import (
     COUNT,
+    PADDED_NAME,
     Mixed,
     Rows,
     Shared,
@@ -37,15 +38,14 @@ def find_mixing(body: Subgraph, joined: int, padded: Collection[str]) -> Mixed |
     ranks = (tensor.shape.rank or 0 for node in nodes for tensor in node.outputs)
     top_rank = max(_LEAST_TOP_RANK, max(ranks) + 1)
     visits = iter(range(_VISITS_PER_NODE * len(nodes)))
+    sizes = {name: d.named(f"{PADDED_NAME}:{name}") for name in padded}
     trials: list[dict[Tensor, int]] = [{}]
     failures: list[Mixed] = []
     has_passed = False
     while trials:
         trial = trials.pop()
         try:
-            _check(
-                Interpreter(trial, list(map(d.named, padded)), visits, control.RULES), body, joined
-            )
+            _check(Interpreter(trial, sizes, visits, control.RULES), body, joined)
             has_passed = True
         except NeedsRank as need:
             trials += [{**trial, need.tensor: rank} for rank in range(top_rank, 0, -1)]
@@ -62,7 +62,11 @@ def find_mixing(body: Subgraph, joined: int, padded: Collection[str]) -> Mixed |
 
 def _check(interpreter: Interpreter, body: Subgraph, joined: int) -> None:
     inputs: list[Value] = [
-        Rows(x.shape and Shape([COUNT, *x.shape[1:]]), 0)
+        Rows(
+            x.shape
+            and Shape([COUNT, *(d.substitute(size, interpreter.padded) for size in x.shape[1:])]),
+            0,
+        )
         if index < joined and x.shape.rank != 0
         # A step may feed a constant another value, unless a shape was inferred from it.
         else Shared(x.shape, x._facts.value if node_relying_on(x) else None)

@@ -221,10 +221,8 @@ def _einsum(site: Site) -> _Maps:
 def _reduction(site: Site) -> Sequence[Value]:
     x, dims = site.inputs[0], site.dims(0)
     axes = site.axes(1, len(dims))
-    if site.node.op == "All" and isinstance(x, Rows) and x.axis in axes:
-        return [Mixed(site.node, ACROSS_ROWS, conjunction=True)]
-    if site.node.op == "Mean" and any(dims[axis] in site.padded for axis in axes):
-        raise Mixes("it divides by a padded length, which other requests set; divide a sum instead")
+    if isinstance(x, Rows) and x.axis in axes:
+        return [Mixed(site.node, ACROSS_ROWS, reduction=site.node.op)]
     return site.follow({0: (kept if site.attr("keep_dims") else dropped)(len(dims), axes)})
 
 

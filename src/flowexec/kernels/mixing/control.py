@@ -32,14 +32,13 @@ def _ensure_shape(interpreter: Interpreter, node: Node, inputs: list[Value]) -> 
     if not wanted or not isinstance(x, Shared | Rows):
         return inputs
     # Its names may be those of the body's own static shapes, which are not the ones used here.
-    fixed = Shape([size if size in interpreter.padded else None for size in wanted])
-    shape = Shape(wanted.as_list()).merge(fixed).merge(x.shape)
+    shape = Shape(wanted.as_list()).merge(x.shape)
     return [placed(x, shape) if isinstance(x, Rows) else Shared(shape, x.value)]
 
 
 def _assert(interpreter: Interpreter, node: Node, inputs: list[Value]) -> Sequence[Value]:
     """A batch that fails is split, but one that passes must pass for each of its requests."""
-    if isinstance(condition := inputs[0], Mixed) and not condition.conjunction:
+    if isinstance(condition := inputs[0], Mixed) and condition.reduction != "All":
         raise Refused(condition)
     return []
 
@@ -115,11 +114,7 @@ def _map_over_rows(
     rows = min(given, key=lambda x: x.interchangeable, default=None)
     if not rows or len(given) < len(mapped) or not all(map(rows.is_laid_out_like, given)):
         raise Mixes(f"it maps over the rows beside something else, so {BY_POSITION}")
-    whole = Mixed(node, "its function sees the whole batch, and not only its own row")
-    arguments = [
-        *(Shared(x.shape[1:]) for x in mapped),
-        *(x if isinstance(x, Shared | Counted | Mixed) else whole for x in captured),
-    ]
+    arguments = [*(Shared(x.shape[1:]) for x in mapped), *captured]
     was_within, interpreter.is_within_a_row = interpreter.is_within_a_row, True
     try:
         results = interpreter.run(node._attrs["body"], arguments)
@@ -143,7 +138,7 @@ def _batched(interpreter: Interpreter, node: Node, inputs: list[Value]) -> Seque
 def _chosen_by(value: Value, node: Node) -> Mixed:
     """Describe what `node` gives when that depends on `value`, which belongs to no one row."""
     if isinstance(value, Mixed):
-        return dataclasses.replace(value, conjunction=False)
+        return dataclasses.replace(value, reduction=None)
     return Mixed(node, BY_COUNT if isinstance(value, Counted) else ACROSS_ROWS)
 
 

@@ -1,20 +1,28 @@
-"""Arithmetic on shapes, which follows the number of rows through each element that it reaches."""
+"""Arithmetic on shapes, which follows the number of rows and padded lengths element by element."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from flowexec.core import dims as d
-from flowexec.core.dtypes import Array
 from flowexec.core.inference import MAX_FOLLOWED, Facts
 from flowexec.core.shapes import Shape
 from flowexec.kernels.inputs import elements
 from flowexec.kernels.mixing.axis_maps import ELEMENTWISE, rule
 from flowexec.kernels.mixing.site import Site
-from flowexec.kernels.mixing.values import COUNT_NAME, Counted, Shared, Value, is_counted
+from flowexec.kernels.mixing.values import (
+    COUNT_NAME,
+    PADDED_NAME,
+    Counted,
+    Rows,
+    Shared,
+    Value,
+    is_counted,
+    is_padded,
+)
 
 # Their value functions move elements without looking at them, so they serve any dtype.
 _MOVES = frozenset(
@@ -36,7 +44,7 @@ def _measure(site: Site) -> Sequence[Value]:
 
 
 def count(site: Site) -> list[Value]:
-    """Describe the small outputs of a node that reads the number of rows, and no row's contents."""
+    """Describe the small outputs of a node that reads sizes, and no row's contents."""
     node, moved = site.node, None
     if node.op in _MOVES and node._def.value_fn is not None:
         moved = node._def.value_fn(site.context())
@@ -51,15 +59,18 @@ def _described(site: Site, output: Facts, moved: Any) -> Value:
         known = _quotients(site, known)
     shape: Any = output.shape.dims
     items = np.empty(shape, object) if known is None else np.array(known, object).reshape(shape)
-    is_reached = np.broadcast_to(_reached(site) if moved is None else False, shape)
+    reached = {
+        prefix: np.broadcast_to(_reached(site, test) if moved is None else False, shape)
+        for prefix, test in [(COUNT_NAME, is_counted), (PADDED_NAME, is_padded)]
+    }
     for index, item in np.ndenumerate(items):
         if not isinstance(item, int | d.Symbolic):
-            size = site.new_size()
-            items[index] = d.named(f"{COUNT_NAME}{size}") if is_reached[index] else size
+            prefix = next((prefix for prefix, marks in reached.items() if marks[index]), "")
+            items[index] = d.named(f"{prefix}{site.new_size()}")
     if any(map(is_counted, items.flat)):
         return Counted(output.shape, items)
     if output.dtype.kind != "i":
-        return Shared(output.shape)
+        return Shared(output.shape, items if any(map(is_padded, items.flat)) else None)
     is_exact = all(isinstance(item, int) for item in items.flat)
     return Shared(output.shape, items.astype(output.dtype) if is_exact else items)
 
@@ -70,13 +81,13 @@ def _quotients(site: Site, known: Any) -> Any:
     return np.frompyfunc(lambda x, y, z: d.quotient(x, y) if z is None else z, 3, 1)(x, y, known)
 
 
-def _reached(site: Site) -> Any:
-    """Say which of the elements that inference cannot tell may depend on the number of rows."""
-    if site.node.op not in ELEMENTWISE:
-        return True
-    marks = [_marks(x.value) for x in site.inputs if isinstance(x, Counted)]
-    return np.logical_or.reduce(np.broadcast_arrays(*marks))
-
-
-def _marks(items: Array) -> Array:
-    return np.reshape([is_counted(item) for item in items.flat], items.shape)
+def _reached(site: Site, test: Callable[[object], bool]) -> Any:
+    """Say which elements of an output may depend on an input's element that passes `test`."""
+    known = [
+        x.value for x in site.inputs if isinstance(x, Shared | Counted) and x.value is not None
+    ]
+    marks = [np.reshape(list(map(test, x.flat)), x.shape) for x in known if x.dtype.hasobject]
+    if site.node.op in ELEMENTWISE:
+        return np.logical_or.reduce(np.broadcast_arrays(False, *marks))
+    sizes = [size for x in site.inputs if isinstance(x, Rows) for size in x.shape]
+    return any(x.any() for x in marks) or any(map(test, sizes))

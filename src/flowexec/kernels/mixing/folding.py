@@ -203,38 +203,46 @@ def _slice(site: Site) -> Sequence[Value]:
     return [_part(rows, start, stop, site.outputs[0].shape)]
 
 
+def sliced_axes(site: Site) -> tuple[dict[int, tuple[Dim, Dim, Dim]], list[int]]:
+    """Return the start, stop and step on each axis that a StridedSlice names, and its new axes.
+
+    An axis of which it picks one element, and which it removes, has no stop. Each new axis is given
+    as the axis of the input that it comes before.
+    """
+    dims, entries = site.dims(0), list(zip(*map(site.elements, (1, 2, 3)), strict=True))
+    named = sum(not _is_set(site, i, "ellipsis", "new_axis") for i in range(len(entries)))
+    axis, sliced, added = 0, {}, []
+    for position, (start, stop, step) in enumerate(entries):
+        if _is_set(site, position, "ellipsis"):
+            axis += len(dims) - named
+        elif _is_set(site, position, "new_axis"):
+            added.append(axis)
+        else:
+            if _is_set(site, position, "shrink_axis"):
+                stop = None
+            else:
+                start = 0 if _is_set(site, position, "begin") else start
+                stop = dims[axis] if _is_set(site, position, "end") else stop
+            sliced[axis] = start, stop, step
+            axis += 1
+    return sliced, added
+
+
+def _is_set(site: Site, position: int, *masks: str) -> bool:
+    return any(site.attr(f"{mask}_mask") >> position & 1 for mask in masks)
+
+
 @rule("StridedSlice")
 def _strided_slice(site: Site) -> Sequence[Value]:
-    rows, dims = _rows(site, 0), site.dims(0)
-    entries = list(zip(*map(site.elements, (1, 2, 3)), strict=True))
-
-    def is_set(mask: str, position: int) -> bool:
-        return bool(site.attr(f"{mask}_mask") >> position & 1)
-
-    named = sum(not (is_set("ellipsis", i) or is_set("new_axis", i)) for i in range(len(entries)))
-    axis, to, bounds = 0, rows.axis, (0, rows.length)
-    for position, (start, stop, stride) in enumerate(entries):
-        if is_set("ellipsis", position):
-            axis += len(dims) - named
-            continue
-        if is_set("new_axis", position):
-            to += axis <= rows.axis
-            continue
-        if picks_one := is_set("shrink_axis", position):
-            to, stop = to - (axis < rows.axis), 0
-        else:
-            start = 0 if is_set("begin", position) else start
-            stop = dims[axis] if is_set("end", position) else stop
-        if axis == rows.axis:
-            if picks_one or stride != 1:
-                raise Mixes(ACROSS_ROWS)
-            bounds = start, stop
-        elif any(map(is_counted, (start, stop, stride))):
-            raise Mixes(BY_COUNT)
-        elif dims[axis] in site.padded and isinstance(start, int) and start < 0:
-            raise Mixes("it counts from the end of a padded axis, which other requests set")
-        axis += 1
-    return [_part(dataclasses.replace(rows, axis=to), *bounds, site.outputs[0].shape)]
+    rows, (sliced, added) = _rows(site, 0), sliced_axes(site)
+    start, stop, step = sliced.pop(rows.axis, (0, rows.length, 1))
+    if stop is None or step != 1:
+        raise Mixes(ACROSS_ROWS)
+    if any(is_counted(bound) for bounds in sliced.values() for bound in bounds):
+        raise Mixes(BY_COUNT)
+    removed = sum(axis < rows.axis and bounds[1] is None for axis, bounds in sliced.items())
+    to = rows.axis - removed + sum(axis <= rows.axis for axis in added)
+    return [_part(dataclasses.replace(rows, axis=to), start, stop, site.outputs[0].shape)]
 
 
 @rule("BatchToSpace BatchToSpaceND SpaceToBatch SpaceToBatchND")

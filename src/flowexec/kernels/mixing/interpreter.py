@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,23 +24,32 @@ from flowexec.graph.tensor import Tensor
 from flowexec.kernels.mixing import folding, lists  # noqa: F401  # They add rules.
 from flowexec.kernels.mixing.axis_maps import RULES
 from flowexec.kernels.mixing.counting import count, is_small
+from flowexec.kernels.mixing.padding import check_padding
 from flowexec.kernels.mixing.site import Site, facts_of, placed
 from flowexec.kernels.mixing.users_ops import follow_users_op
 from flowexec.kernels.mixing.values import (
     ACROSS_ROWS,
     BY_COUNT,
+    PADDED_NAME,
     Counted,
     Mixed,
     Mixes,
     Rows,
     Shared,
     Value,
+    has_padded_elements,
+    is_padded,
     untraceable,
 )
 
 IDENTITIES = frozenset(
     {"Identity", "IdentityN", "PlaceholderWithDefault", "PreventGradient", "Snapshot"}
     | {"StopGradient", "TestAsyncIdentity"}
+)
+# Each is a reduction over the rows and an op after it that together hold only if they do for each.
+_ALL_IN_OTHER_WORDS = frozenset(
+    {("Any", "LogicalNot"), ("Max", "Less"), ("Max", "LessEqual")}
+    | {("Min", "Greater"), ("Min", "GreaterEqual")}
 )
 
 
@@ -64,7 +73,7 @@ class Interpreter:
     """One pass over a body, in which some tensors of unknown rank are taken to have `ranks`."""
 
     ranks: Mapping[Tensor, int]
-    padded: Collection[Dim]
+    padded: Mapping[str, Dim]  # for each name that is padded, the size that stands for it
     visits: Iterator[int]
     # The rules for ops that need more than a `Site`, or that see inputs that are mixed.
     special: Mapping[str, Callable[[Interpreter, Node, list[Value]], Sequence[Value]]]
@@ -85,19 +94,24 @@ class Interpreter:
             if next(self.visits, None) is None:
                 why = "there are too many nested loops or unknown ranks; give tensors shapes"
                 raise Refused(Mixed(node, untraceable(why)))
+            given = [values[x] for x in node.inputs]
             try:
-                outputs = self._visit(node, [values[x] for x in node.inputs])
+                outputs = self._visit(node, given)
             except Mixes as reason:
                 outputs = [Mixed(node, str(reason))] * len(node.outputs)
             except OpError as error:
                 raise AlwaysFails(Mixed(node, untraceable(f"it always fails: {error}"))) from None
-            values.update(zip(node.outputs, map(self._named, outputs, node.outputs), strict=True))
+            # A size that inference has lost may have come from a padded one.
+            dims = (size for x in given for size in x.shape.dims or ())
+            prefix = PADDED_NAME if self.padded and any(map(is_padded, dims)) else ""
+            for tensor, output in zip(node.outputs, outputs, strict=True):
+                values[tensor] = self._named(output, tensor, prefix)
         return [values[x] for x in graph.outputs]
 
-    def _new_size(self) -> Symbolic:
-        return d.named(f"#{next(self._numbers)}")
+    def _new_size(self, prefix: str = "") -> Symbolic:
+        return d.named(f"{prefix}#{next(self._numbers)}")
 
-    def _named(self, value: Value, tensor: Tensor) -> Value:
+    def _named(self, value: Value, tensor: Tensor, prefix: str = "") -> Value:
         """Name each unknown size and small integer, so that arithmetic on shapes can cancel it."""
         if isinstance(value, Rows) and not value.shape:
             if (source := value.rank_of) is None:
@@ -105,7 +119,7 @@ class Interpreter:
             if source in self.ranks:
                 value = placed(value, unknown_shape(self.ranks[source]))
         if isinstance(value, Shared | Rows) and None in (value.shape.dims or ()):
-            dims = [self._new_size() if size is None else size for size in value.shape]
+            dims = [self._new_size(prefix) if size is None else size for size in value.shape]
             value = dataclasses.replace(value, shape=Shape(dims))
         if isinstance(value, Shared) and tensor.dtype.kind == "i" and is_small(value.shape):
             shape: Any = value.shape.dims
@@ -124,25 +138,40 @@ class Interpreter:
         if op.module is None and node.op in IDENTITIES:
             return inputs
         if mixed := next((x for x in inputs if isinstance(x, Mixed)), None):
-            holds = node.op in ("All", "LogicalAnd") and all(map(_holds_by_row, inputs))
-            return [dataclasses.replace(mixed, conjunction=holds)] * len(node.outputs)
+            return _from_mixed(node, inputs, mixed)
         if op.module is not None:
             return follow_users_op(node, inputs)
         outputs = op.infer(node.name, facts_of(node, inputs), node._attrs).outputs
-        site = Site(node, inputs, outputs, self._new_size, self.padded, self.assumed)
-        if "TensorList" not in node.op:
+        site = Site(node, inputs, outputs, self._new_size, self.assumed)
+        if self.padded:
+            check_padding(site)
+        if "TensorList" not in node.op and all(isinstance(x, Shared | Counted) for x in inputs):
+            reads_sizes = any(isinstance(x, Counted) or has_padded_elements(x) for x in inputs)
+            if reads_sizes and all(is_small(x.shape) for x in outputs):
+                return count(site)
             if all(isinstance(x, Shared) for x in inputs):
                 return _shared(site)
-            is_arithmetic = all(isinstance(x, Shared | Counted) for x in inputs)
-            if is_arithmetic and all(is_small(x.shape) for x in outputs):
-                return count(site)
         if node.op not in RULES:
             raise Mixes(ACROSS_ROWS if any(isinstance(x, Rows) for x in inputs) else BY_COUNT)
         return RULES[node.op](site)
 
 
-def _holds_by_row(value: Value) -> bool:
-    return not isinstance(value, Mixed) or value.conjunction
+def _from_mixed(node: Node, inputs: list[Value], mixed: Mixed) -> list[Value]:
+    """Describe the outputs of a node that has `mixed` among its inputs."""
+    pairs = list(zip(node.inputs, inputs, strict=True))
+    for tensor, value in pairs if node._def.has_effects else ():
+        # It could store one request's rows. A scalar, such as a total to log, is nobody's.
+        if isinstance(value, Mixed) and tensor.shape.rank != 0:
+            raise Refused(value)
+    reductions = [x.reduction if isinstance(x, Mixed) else "All" for x in inputs]
+    if node.op in ("All", "LogicalAnd"):
+        holds_by_row = set(reductions) == {"All"}
+    else:
+        is_bound = all(isinstance(x, Shared) for x in inputs[1:])
+        holds_by_row = is_bound and (reductions[0], node.op) in _ALL_IN_OTHER_WORDS
+    return [dataclasses.replace(mixed, reduction="All" if holds_by_row else None)] * len(
+        node.outputs
+    )
 
 
 def _shared(site: Site) -> list[Value]:

@@ -41,16 +41,14 @@ class NeedsRank(Exception):
 class Site:
     """A node, its inputs, and what its shape function makes of those.
 
-    `new_size` names a size that is unknown, but the same for any batch. `padded` names the sizes
-    that are filled out to the longest request's. A rule adds to `assumed` each size that is whole
-    only if rows stay apart, which the shape of a result must then confirm.
+    `new_size` names a size that is unknown, but the same for any batch. A rule adds to `assumed`
+    each size that is whole only if rows stay apart, which the shape of a result must then confirm.
     """
 
     node: Node
     inputs: Sequence[Value]
     outputs: Sequence[Facts]
     new_size: Callable[[], Symbolic]
-    padded: Collection[Dim]
     assumed: dict[Dim, Node]
 
     def attr(self, name: str, default: Any = None) -> Any:

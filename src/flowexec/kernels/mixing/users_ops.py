@@ -33,6 +33,8 @@ def follow_users_op(node: Node, inputs: list[Value]) -> Sequence[Value]:
         return list(map(Shared, shapes))
     given = [x for x in inputs if isinstance(x, Rows)] or [Rows(UNKNOWN, 0)]
     rows = min(given, key=lambda x: x.interchangeable)
+    if any(x.axis for x in given):
+        raise Mixes(untraceable("it is trusted to keep rows apart only along the first axis"))
     if not all(x.is_laid_out_like(rows) for x in given):
         raise Mixes(ACROSS_ROWS)
     rows = dataclasses.replace(rows, interchangeable=False, rank_of=None)
@@ -41,12 +43,12 @@ def follow_users_op(node: Node, inputs: list[Value]) -> Sequence[Value]:
 
 
 def _rows_of_output(node: Node, rows: Rows, shape: Shape, known: Collection[str]) -> Value:
-    """Find the rows in an output of a user's op: where its shape says, or else where they were."""
+    """Find the rows in an output: where its shape says, or else on the first axis."""
     axes = [axis for axis, size in enumerate(shape.dims or ()) if is_counted(size)]
-    if not shape and not rows.axis:
+    if not shape:
         return dataclasses.replace(rows, shape=UNKNOWN)
-    if not axes and rows.axis < (shape.rank or 0):
-        size = shape[rows.axis]
+    if not axes and shape.rank:
+        size = shape[0]
         if size is None or (isinstance(size, Symbolic) and size.names.isdisjoint(known)):
             return placed(rows, shape)
     if len(axes) == 1 and (factor := d.quotient(shape[axes[0]], rows.length)) is not None:

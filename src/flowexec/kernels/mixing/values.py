@@ -20,11 +20,16 @@ from flowexec.kernels.control.holding import common_shape
 # rows gets a name that starts with it.
 COUNT_NAME = "#rows"
 COUNT = d.named(COUNT_NAME)
+# Likewise for the lengths that calls are padded to.
+PADDED_NAME = "#padded"
 
 
 @dataclass(frozen=True, eq=False)
 class Shared:
-    """A tensor that is the same whatever the batch holds. `value` is as in `Facts`."""
+    """A tensor that is the same whatever the batch holds, padding apart.
+
+    `value` is its value if that is known, or else perhaps its elements as dimensions.
+    """
 
     shape: Shape
     value: Array | None = None
@@ -87,12 +92,12 @@ class Items:
 class Mixed:
     """A tensor that may depend on the whole batch, because of `node`.
 
-    A `conjunction` is a bool that holds for a batch exactly if it holds for each of its rows.
+    If it is the `All`, `Any`, `Min` or `Max` of what each row gives, `reduction` names that op.
     """
 
     node: Node
     reason: str
-    conjunction: bool = False
+    reduction: str | None = None
     shape: Shape = UNKNOWN
 
 
@@ -114,7 +119,21 @@ def untraceable(why: str) -> str:
 
 def is_counted(dim: object) -> bool:
     """Whether a size or an element depends on the number of rows."""
-    return isinstance(dim, Symbolic) and any(name.startswith(COUNT_NAME) for name in dim.names)
+    return _mentions(dim, COUNT_NAME)
+
+
+def is_padded(dim: object) -> bool:
+    """Whether a size or an element depends on a length that calls are padded to."""
+    return _mentions(dim, PADDED_NAME)
+
+
+def _mentions(dim: object, prefix: str) -> bool:
+    return isinstance(dim, Symbolic) and any(name.startswith(prefix) for name in dim.names)
+
+
+def has_padded_elements(value: Value) -> bool:
+    known = value.value if isinstance(value, Shared | Counted) else None
+    return known is not None and known.dtype.hasobject and any(map(is_padded, known.flat))
 
 
 def join(a: Value, b: Value, node: Node) -> Value:

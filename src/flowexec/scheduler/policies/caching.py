@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from flowexec.core.dtypes import Array
 from flowexec.core.forks import ForkAware
-from flowexec.core.ownership import copy_plain_data, deep_copy, frozen, read_only
+from flowexec.core.ownership import deep_copy, frozen, read_only
 from flowexec.core.policies import Cache
 from flowexec.scheduler.policies.keys import content_key
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
@@ -60,7 +60,7 @@ class ResultCache(ForkAware):
             outputs = self._recall(key)
         if outputs is None and key is not None:
             # The call may outlive this caller, who may then reuse its feeds.
-            inputs = [read_only(copy_plain_data(array)) for array in inputs]
+            inputs = [frozen(deep_copy(array)) for array in inputs]
         if request.is_abandoned():  # The key and the copies may be of different contents.
             return
         with self._lock:

@@ -12,7 +12,7 @@ from flowexec.core.batch_axes import Declared
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.memo import Memo
-from flowexec.core.ownership import copy_plain_data, frozen, holds_only_atoms, read_only
+from flowexec.core.ownership import ATOMS, deep_copy, frozen, holds_only_atoms, read_only
 from flowexec.core.policies import Batch
 from flowexec.scheduler.hosting.contract import breach
 from flowexec.scheduler.policies.keys import is_compared_by_content
@@ -77,9 +77,7 @@ class RowLayout:
             else:  # Each caller gave this very array, so it stays as it is while any of them waits.
                 joined.append(first)
                 continue
-            if len(calls) > 1 and not holds_only_atoms(array):
-                array = copy_plain_data(array)
-            joined.append(read_only(array))
+            joined.append(read_only(deep_copy(array, data_only=True) if len(calls) > 1 else array))
         return joined
 
     def _pad_and_join(self, column: list[Array], axes: dict[int, str]) -> Array:
@@ -104,11 +102,21 @@ class RowLayout:
                     f"a batched call must give a row for each of the {total} that it is given,"
                     f" but {declared.label} has shape {list(output.shape)}"
                 )
-            output, start = read_only(output), 0
+            output, start, given = read_only(output), 0, set[int]()
             for result, extent in zip(results, extents, strict=True):
                 rows = output[start : (start := start + extent.rows)]
+                if len(extents) > 1 and not holds_only_atoms(rows):
+                    rows = _unshared(rows, given)
                 result.append(_trim(rows, axes, extent) if axes else rows)
         return results
+
+
+def _unshared(rows: Array, given: set[int]) -> Array:
+    """Copy a caller's objects if another has been given one of them, as from the same constant."""
+    own = {id(item) for item in rows.flat if type(item) not in ATOMS}
+    is_shared = not given.isdisjoint(own)
+    given |= own
+    return deep_copy(rows) if is_shared else rows
 
 
 def _trim(rows: Array, axes: dict[int, str], extent: Extent) -> Array:
