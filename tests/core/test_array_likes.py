@@ -158,6 +158,7 @@ def test_a_feed_that_raises_is_the_cause_of_an_error_that_names_it(graph):
 def test_a_tensor_of_objects_loses_nothing_either(graph):
     table = pd.DataFrame({"id": [LONG_ID], "score": [0.5]})
     assert as_feed(table, "object").tolist() == [[LONG_ID, 0.5]]
+    assert as_feed([table], "object").tolist() == [[[LONG_ID, 0.5]]]
     times = np.array(["2020-01-01T00:00:00.000000001"], "datetime64[ns]")
     assert type(as_feed(times, "object")[0]) is np.datetime64
     for shape in None, [None, 2]:

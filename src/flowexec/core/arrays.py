@@ -111,6 +111,8 @@ def _as_objects(value: Any, rank: int | None) -> Array:
             return np.fromiter(array.flat, object, array.size).reshape(array.shape)
         return array.astype(object, copy=False)
     if rank is None:
+        if isinstance(value, list | tuple) and columns_of(_first_leaf(value)):
+            value = [_as_objects(item, None) for item in value]
         return as_array(value, object)
     # Lists below the expected rank are documents, not dimensions.
     shape: list[int] = []
