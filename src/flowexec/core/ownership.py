@@ -65,8 +65,10 @@ def snapshot_kept(outputs: list[Array], inputs: Sequence[Array]) -> None:
 
     The caller must have dropped the arrays that the kernel gave, or they count as kept.
     """
+    if len(outputs) == 1 and inputs and outputs[0] is inputs[0]:
+        return
     for index, array in enumerate(outputs):
-        if type(array) is not np.ndarray or (inputs and array is inputs[0]):
+        if type(array) is not np.ndarray:
             continue
         is_alone = _references_to_base(array) == _ONLY_THE_VIEW
         owner: Any = array.base

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import itertools
 import threading
 from collections import Counter
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict, cast
 
 from flowexec.core.errors import Code
 from flowexec.core.forks import ForkAware
@@ -36,7 +38,25 @@ class Stats(TypedDict):
     nodes: dict[str, NodeStats]
 
 
-_NO_CALLS = NodeStats(calls=0, failures=0, retries=0, fallbacks=0, seconds=0.0)
+@dataclasses.dataclass(slots=True)
+class NodeCounts:
+    """Calls add to these with no lock, which a finalizer could not take.
+
+    That is safe as the interpreter switches threads only at calls and jumps, and `+=` has neither.
+    """
+
+    calls: int = 0
+    failures: int = 0
+    retries: int = 0
+    fallbacks: int = 0
+    seconds: float = 0.0
+
+    def add(self, other: NodeCounts, times: int = 1) -> None:
+        self.calls += times * other.calls
+        self.failures += times * other.failures
+        self.retries += times * other.retries
+        self.fallbacks += times * other.fallbacks
+        self.seconds += times * other.seconds
 
 
 class Counts(NamedTuple):
@@ -44,7 +64,7 @@ class Counts(NamedTuple):
 
     events: Counter[str]
     batch_sizes: Counter[int]
-    nodes: dict[str, dict[str, float]]
+    nodes: dict[str, NodeCounts]
 
 
 class Counters(ForkAware):
@@ -54,10 +74,8 @@ class Counters(ForkAware):
         self.failures: Counter[Code] = Counter()
         self.events: Counter[str] = Counter()
         self.batch_sizes: Counter[int] = Counter()
-        # Calls add to these with no lock, which a finalizer could not take. The interpreter
-        # switches threads only at calls and jumps, and `counts[key] += amount` has neither.
-        self.nodes: dict[str, NodeStats] = {}
-        self._nodes_taken: dict[str, NodeStats] = {}
+        self._nodes: dict[str, NodeCounts] = {}
+        self._nodes_taken: dict[str, NodeCounts] = {}
         super().__init__()
 
     def _reset_threads(self) -> None:
@@ -82,19 +100,19 @@ class Counters(ForkAware):
         with self._lock:
             self.batch_sizes[rows] += 1
 
-    def of_node(self, name: str) -> NodeStats:
-        if (counts := self.nodes.get(name)) is None:
-            counts = self.nodes.setdefault(name, _NO_CALLS.copy())
-        return counts
+    def of_node(self, name: str) -> NodeCounts:
+        return self._nodes.get(name) or self._nodes.setdefault(name, NodeCounts())
 
     def take(self) -> Counts:
         """Return what policies and nodes have added since the last call, for `merge`."""
         with self._lock:
-            now, before = self._copy_of_nodes(), self._nodes_taken
-            changed = {name: x for name, x in now.items() if x != before.get(name)}
-            nodes = {name: _minus(x, before.get(name, _NO_CALLS)) for name, x in changed.items()}
-            counts = Counts(self.events, self.batch_sizes, nodes)
-            self.events, self.batch_sizes, self._nodes_taken = Counter(), Counter(), now
+            added = {}
+            for name, now in self._copy_of_nodes().items():
+                if now != (before := self._nodes_taken.get(name, NodeCounts())):
+                    self._nodes_taken[name], added[name] = now, copy.copy(now)
+                    added[name].add(before, -1)
+            counts = Counts(self.events, self.batch_sizes, added)
+            self.events, self.batch_sizes = Counter(), Counter()
         return counts
 
     def merge(self, counts: Counts) -> None:
@@ -103,12 +121,10 @@ class Counters(ForkAware):
             self.events.update(counts.events)
             self.batch_sizes.update(counts.batch_sizes)
             for name, added in counts.nodes.items():
-                own: Any = self.of_node(name)
-                for key, amount in added.items():
-                    own[key] += amount
+                self.of_node(name).add(added)
 
-    def _copy_of_nodes(self) -> dict[str, NodeStats]:
-        return {name: counts.copy() for name, counts in self.nodes.copy().items()}
+    def _copy_of_nodes(self) -> dict[str, NodeCounts]:
+        return {name: copy.copy(counts) for name, counts in self._nodes.copy().items()}
 
     def stats(self, queued: int) -> Stats:
         with self._lock:
@@ -119,16 +135,12 @@ class Counters(ForkAware):
                 queued=queued,
                 failures=self.failures.total(),
                 failures_by_code={code.name: n for code, n in sorted(self.failures.items())},
-                retries=sum(counts["retries"] for counts in nodes.values()),
-                fallbacks=sum(counts["fallbacks"] for counts in nodes.values()),
+                retries=sum(counts.retries for counts in nodes.values()),
+                fallbacks=sum(counts.fallbacks for counts in nodes.values()),
                 cache_hits=self.events["cache_hits"],
                 batch_sizes=dict(sorted(self.batch_sizes.items())),
-                nodes=nodes,
+                nodes={name: cast(NodeStats, dataclasses.asdict(x)) for name, x in nodes.items()},
             )
-
-
-def _minus(now: Any, before: Any) -> dict[str, float]:
-    return {key: now[key] - before[key] for key in now}
 
 
 def _reading(count: itertools.count[int]) -> int:

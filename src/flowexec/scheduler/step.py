@@ -139,7 +139,7 @@ class Step:
         if not self.failures:
             self.culprits.append(call)
             if call.counts is not None:
-                call.counts["failures"] += 1
+                call.counts.failures += 1
             self.fail(node_error(call.kernel.node, error, "compute", shapes))
 
     def check_deadline(self, just_ended: Call | None = None) -> None:
@@ -154,9 +154,9 @@ class Step:
             self.fail(locate(DeadlineExceededError("the step timed out between nodes"), "compute"))
 
     def end_call(self, call: Call | RegionCall | PolicyCall) -> None:
-        if call.counts is not None:
-            seconds = perf_counter() - call.began
-            call.counts["seconds"] += seconds
+        if (counts := call.counts) is not None:
+            seconds = perf_counter() - call.began  # Read first, so that the addition has no call.
+            counts.seconds += seconds
         call.ended = True
         call.inputs = _NO_INPUTS
         self._ended.append(call)

@@ -102,7 +102,7 @@ class Call:
         self.ended = False
         self.counts = counts = kernel.counts
         if counts is not None:
-            counts["calls"] += 1
+            counts.calls += 1
             self.began = time.perf_counter()
 
     @property

@@ -30,7 +30,7 @@ from flowexec.scheduler.hosting.contract import Contract, breach
 
 if TYPE_CHECKING:
     from flowexec.scheduler.calls.call import Call
-    from flowexec.scheduler.counters import NodeStats
+    from flowexec.scheduler.counters import NodeCounts
     from flowexec.scheduler.policies.request import Stage
     from flowexec.scheduler.runtime import Runtime
 
@@ -49,7 +49,7 @@ class HostedKernel:
         self.output_dtypes = [tensor.dtype for tensor in node.outputs]
         self.contract = Contract(node, converts)
         self._has_warned = False
-        self.counts: NodeStats | None = None  # of a node that waits, and has no policies
+        self.counts: NodeCounts | None = None  # of a node that waits, and has no policies
         # Of its latest call. An async `close` belongs on the same loop.
         self.ran_on_session_loop = False
 

@@ -42,7 +42,7 @@ class PolicyCall:
         self.outputs: list[Array] = []
         self.ended = False
         self.counts = step.runtime.counters.of_node(unit.nodes[0].name)
-        self.counts["calls"] += 1
+        self.counts.calls += 1
         self.began = time.perf_counter()
         self._contract = contract
         self._expected: Sequence[Expected] = ()
@@ -89,7 +89,7 @@ class PolicyCall:
         step.check_deadline()
         if step.failures:
             return
-        self.counts["failures"] += 1
+        self.counts.failures += 1
         if self._contract is None and isinstance(error, OpError) and error.node_name is not None:
             step.fail(copy_of(error))  # It names the node at fault, within the subgraph.
         else:

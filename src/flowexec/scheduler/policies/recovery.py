@@ -8,7 +8,7 @@ import time
 
 from flowexec.core.errors import DeadlineExceededError, InvalidArgumentError, UnknownError
 from flowexec.core.policies import Policies
-from flowexec.scheduler.counters import NodeStats
+from flowexec.scheduler.counters import NodeCounts
 from flowexec.scheduler.hosting.contract import is_breach
 from flowexec.scheduler.policies.fallback_log import FallbackLog
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
@@ -26,7 +26,7 @@ def with_retries(policies: Policies, inner: Stage, request: Request) -> None:
 
 def _try(policies: Policies, inner: Stage, request: Request, left: int, longest: float) -> None:
     def retry() -> None:
-        _counts(request)["retries"] += 1
+        _counts(request).retries += 1
         _try(policies, inner, request, left - 1, min(2 * longest, _LONGEST_PAUSE_SECONDS))
 
     def on_end(outcome: Outcome) -> None:
@@ -51,7 +51,7 @@ def with_fallback(
 ) -> None:
     def on_fallback_end(outcome: Outcome) -> None:
         if isinstance(outcome, list):  # Otherwise the node fails, which counts as a failure itself.
-            _counts(request)["failures"] += 1
+            _counts(request).failures += 1
         request.settle(outcome)
 
     def on_end(outcome: Outcome) -> None:
@@ -60,7 +60,7 @@ def with_fallback(
         is_wanted = not (request.step.failures or request.is_overdue() or is_found)
         if is_wanted and (is_spent or _is_among(outcome, policies.fallback_on)):
             assert isinstance(outcome, BaseException)
-            _counts(request)["fallbacks"] += 1
+            _counts(request).fallbacks += 1
             log.note(outcome, _causes(outcome)[-1])
             fallback(request.child(on_fallback_end))
         else:
@@ -73,7 +73,7 @@ def with_fallback(
     inner(first)
 
 
-def _counts(request: Request) -> NodeStats:
+def _counts(request: Request) -> NodeCounts:
     return request.step.runtime.counters.of_node(request.unit.nodes[0].name)
 
 
