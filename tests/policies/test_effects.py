@@ -3,6 +3,7 @@
 import asyncio
 
 import numpy as np
+import onnx
 import pytest
 
 import flowexec as fx
@@ -85,6 +86,16 @@ async def test_a_write_to_a_variable_is_an_effect(graph, session, x):
 
     await four_steps(session, x, fx.batched(body, x, 4, LONG))
     assert session.run(total.read()) == 0 + 1 + 2 + 3
+
+
+async def test_an_onnx_model_is_trusted_with_rows_and_has_no_effects(session, x, tmp_path):
+    text = """<ir_version: 9, opset_import: ["": 18]>
+    lookup (int64[n] ids) => (float[n] y) <float[3] table = {0, 1, 2}> { y = Gather(table, ids) }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "lookup.onnx")
+    lookup = fx.onnx_op(tmp_path / "lookup.onnx")
+    y = fx.batched(lambda x: lookup(fx.cast(x, "int64")), x, 4, LONG)
+    *good, bad = await four_steps(session, x, y)
+    assert (good, bad.node_name) == ([0, 1, 2], "Batched/body/lookup")
 
 
 async def test_each_caller_of_a_failed_batch_gets_its_own_fallback(session, x):

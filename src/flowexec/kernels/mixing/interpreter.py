@@ -158,10 +158,9 @@ class Interpreter:
 
 def _from_mixed(node: Node, inputs: list[Value], mixed: Mixed) -> list[Value]:
     """Describe the outputs of a node that has `mixed` among its inputs."""
-    pairs = list(zip(node.inputs, inputs, strict=True))
-    for tensor, value in pairs if node._def.has_effects else ():
-        # It could store one request's rows. A scalar, such as a total to log, is nobody's.
-        if isinstance(value, Mixed) and tensor.shape.rank != 0:
+    for tensor, value in zip(node.inputs, inputs, strict=True):
+        # An effect could store the mixed rows. A scalar, such as a total to log, is no one's row.
+        if node._def.has_effects and isinstance(value, Mixed) and tensor.shape.rank != 0:
             raise Refused(value)
     reductions = [x.reduction if isinstance(x, Mixed) else "All" for x in inputs]
     if node.op in ("All", "LogicalAnd"):
@@ -169,9 +168,8 @@ def _from_mixed(node: Node, inputs: list[Value], mixed: Mixed) -> list[Value]:
     else:
         is_bound = all(isinstance(x, Shared) for x in inputs[1:])
         holds_by_row = is_bound and (reductions[0], node.op) in _ALL_IN_OTHER_WORDS
-    return [dataclasses.replace(mixed, reduction="All" if holds_by_row else None)] * len(
-        node.outputs
-    )
+    output = dataclasses.replace(mixed, reduction="All" if holds_by_row else None)
+    return [output] * len(node.outputs)
 
 
 def _shared(site: Site) -> list[Value]:
