@@ -1,4 +1,4 @@
-"""Holding off the garbage collector, for work that makes many objects and no garbage."""
+"""The garbage collector: holding it off, and telling whether it has run."""
 
 from __future__ import annotations
 
@@ -16,3 +16,8 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def collections_since_full() -> int:
+    """Return a count of the collector's runs that goes back to 0 at each full collection."""
+    return gc.get_count()[2]

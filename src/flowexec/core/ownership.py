@@ -65,8 +65,6 @@ def snapshot_kept(outputs: list[Array], inputs: Sequence[Array]) -> None:
 
     The caller must have dropped the arrays that the kernel gave, or they count as kept.
     """
-    if len(outputs) == 1 and inputs and outputs[0] is inputs[0]:
-        return
     for index, array in enumerate(outputs):
         if type(array) is not np.ndarray:
             continue

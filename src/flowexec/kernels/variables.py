@@ -20,7 +20,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.forks import ForkAware
 from flowexec.core.inference import InferenceContext, ShapeFn
 from flowexec.core.kernel import OpKernel
-from flowexec.core.ownership import read_only
+from flowexec.core.ownership import frozen
 from flowexec.core.shapes import Shape, ShapeLike
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.scopes import scope_with
@@ -68,7 +68,7 @@ class CellKernel(OpKernel):
     def __init__(self, ctx: ConstructionContext) -> None:
         self.cell = Cell(ctx.get_attr("initial"))
         # One array for all steps, which can then share a batch that captures it.
-        self._output = read_only(np.array(self.cell, object))
+        self._output = frozen(np.array(self.cell, object))
 
     def compute(self, ctx: ComputeContext) -> None:
         ctx.set_output(0, self._output)

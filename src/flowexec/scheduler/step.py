@@ -32,7 +32,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from flowexec.compiler.plan import Unit
-from flowexec.core.collector import collector_paused
+from flowexec.core.collector import collections_since_full, collector_paused
 from flowexec.core.context import running_call
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError, DeadlineExceededError, OpError, locate
@@ -259,6 +259,7 @@ class Step:
 
     def _launch(self, frame: Frame) -> None:
         units, frame.launches = frame.launches, []
+        now = perf_counter()
         on_loop: list[LoopCall] = []
         here: list[Call] = []
         for unit in units:
@@ -273,12 +274,13 @@ class Step:
             kernel = self.kernels[unit.nodes[0]]
             if kernel.style in ON_LOOP:
                 on_loop.append(call := ON_LOOP[kernel.style](self, frame, unit, kernel, inputs))
-                self.running[call] = None
+                self.running[call], call.began = None, now
                 continue
             if kernel.style == "policies":
                 PolicyCall(self, frame, unit, inputs, kernel.contract).start(kernel.stages)
                 continue
             sync = self._sync_call(frame, unit, inputs)
+            sync.began = now
             if (len(units) > 1 or self._should_offload()) and sync.is_expensive():
                 self._offload(sync)
             else:
@@ -340,7 +342,7 @@ class Step:
             self.start_all(calls)
 
     def start_all(self, calls: Sequence[LoopCall]) -> None:
-        loop = self.loop
+        loop, young_collections = self.loop, collections_since_full()
         on_session_loop = loop in self.runtime.loops.owned
         # A coroutine's first step runs as its own task, and asyncio allows one task at a time.
         if driver := asyncio.current_task(loop):
@@ -351,7 +353,7 @@ class Step:
                     call.step.end_call(call)
                 else:
                     call.kernel.ran_on_session_loop = on_session_loop
-                    call.start(loop)
+                    call.start(loop, young_collections)
         finally:
             if driver:
                 _enter_task(loop, driver)

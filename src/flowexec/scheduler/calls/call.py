@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import gc
 import inspect
 import logging
 import time
@@ -16,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowexec.compiler.plan import Unit
+from flowexec.core.collector import collections_since_full
 from flowexec.core.context import running_call
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InternalError, OpError
@@ -78,6 +78,7 @@ class Call:
         "frame",
         "inputs",
         "kernel",
+        "may_keep_outputs",
         "outputs",
         "step",
         "unit",
@@ -85,6 +86,7 @@ class Call:
 
     expected: Sequence[Expected]  # Set, like `outputs`, when the kernel begins.
     outputs: list[Any]
+    began: float  # Set by the step that launches it.
 
     def __init__(
         self,
@@ -100,10 +102,10 @@ class Call:
         self.kernel = kernel
         self.inputs = inputs
         self.ended = False
+        self.may_keep_outputs = True  # until it is seen to have given its input back
         self.counts = counts = kernel.counts
         if counts is not None:
             counts.calls += 1
-            self.began = time.perf_counter()
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -153,7 +155,8 @@ class Call:
     def _compute(self, on_loop: bool) -> None:
         running_call.set(self)
         if on_loop:
-            result = self._begin_on_loop("mark it expensive=True, or make it `async def`")
+            cure = "mark it expensive=True, or make it `async def`"
+            result = self._begin_on_loop(cure, collections_since_full())
         else:
             result = self.kernel.begin(self)
         if inspect.iscoroutine(result):
@@ -162,7 +165,8 @@ class Call:
         if not self.step.failures:
             self.outputs = self.kernel.collect(self, result)
             del result
-            snapshot_kept(self.outputs, self.inputs)
+            if self.may_keep_outputs:
+                snapshot_kept(self.outputs, self.inputs)
 
     def random_stream(self) -> tuple[int, ...]:
         """Return the key of the stream that a seeded random op draws from, among its seed's."""
@@ -199,12 +203,17 @@ class Call:
                     message = "an on_cancel callback of node %r raised"
                     logging.getLogger("flowexec").exception(message, self.node_name)
 
-    def _begin_on_loop(self, cure: str, done: Callable[[], None] | None = None) -> Any:
-        """Begin the kernel, and warn once if it holds the event loop for long."""
-        kernel, started, young_collections = self.kernel, time.monotonic(), gc.get_count()[2]
+    def _begin_on_loop(
+        self, cure: str, young_collections: int, done: Callable[[], None] | None = None
+    ) -> Any:
+        """Begin the kernel, and warn once if it holds the event loop for long.
+
+        `young_collections` is a recent reading of `collections_since_full`.
+        """
+        kernel, started = self.kernel, time.monotonic()
         result = kernel.begin(self, done)
         seconds = time.monotonic() - started
         # The count falls at a full garbage collection, which is not this kernel's fault.
-        if seconds >= _BLOCKING_SECONDS and gc.get_count()[2] >= young_collections:
+        if seconds >= _BLOCKING_SECONDS and collections_since_full() >= young_collections:
             kernel.warn_once(f"held the event loop for {seconds:.2f} s; {cure}")
         return result

@@ -10,22 +10,24 @@ from flowexec.core.errors import FailedPreconditionError, InternalError
 from flowexec.core.ownership import snapshot_kept
 from flowexec.scheduler.calls.call import Call
 
+_CURE = "compute_async should only start the work, and return"
+
 
 class CallbackCall(Call):
     """An `AsyncOpKernel`. The call ends when `compute_async` has returned and `done` has come."""
 
     __slots__ = ("_events",)
 
-    def start(self, loop: asyncio.AbstractEventLoop) -> None:
+    def start(self, loop: asyncio.AbstractEventLoop, young_collections: int) -> None:
         # Whichever of the two events pops the True came last. Popping is atomic.
         self._events = [True, False]
-        self.step.context.copy().run(self._run)
+        self.step.context.copy().run(self._run, young_collections)
 
-    def _run(self) -> None:
+    def _run(self, young_collections: int) -> None:
         done = _Done(self)
         try:
             running_call.set(self)
-            self._begin_on_loop("compute_async should only start the work, and return", done)
+            self._begin_on_loop(_CURE, young_collections, done)
         except BaseException as error:
             if self.ended and isinstance(error, FailedPreconditionError):
                 # A second `done`, or a use of the dead context, changes nothing.
@@ -83,7 +85,8 @@ class _Done:
         try:
             if not call.step.failures:
                 call.outputs = call.kernel.collect(call, None)
-                snapshot_kept(call.outputs, call.inputs)
+                if call.may_keep_outputs:
+                    snapshot_kept(call.outputs, call.inputs)
         except Exception as error:
             call.fail(error)
         if call._events.pop():

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowexec.compiler.chains import Chain
+from flowexec.core.collector import collections_since_full
 from flowexec.core.dtypes import Array
 from flowexec.core.kernel import Script, ScriptedLink
 from flowexec.core.templates import template
@@ -88,7 +89,10 @@ class ChainCall(Call):
         for node, read, _, dead in chain.links:
             self.kernel = kernel = kernels[node]
             self.inputs = read(values)
-            result = self._begin_on_loop(_CURE) if on_loop else kernel.begin(self)
+            if on_loop:
+                result = self._begin_on_loop(_CURE, collections_since_full())
+            else:
+                result = kernel.begin(self)
             if has_deadline:
                 step.check_deadline()
             if failures:

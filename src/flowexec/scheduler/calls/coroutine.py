@@ -26,7 +26,7 @@ class CoroutineCall(Call):
 
     _task: asyncio.Task[None] | None  # Unset until the call starts.
 
-    def start(self, loop: asyncio.AbstractEventLoop) -> None:
+    def start(self, loop: asyncio.AbstractEventLoop, young_collections: int) -> None:
         """The caller must have left its own task, if it has one."""
         coroutine, context = self._run(), self.step.context.copy()
         task = self._task = Task(coroutine, loop=loop, name=self.kernel.name, context=context)
@@ -51,7 +51,8 @@ class CoroutineCall(Call):
             if not self.step.failures:
                 self.outputs = kernel.collect(self, result)
                 del result
-                snapshot_kept(self.outputs, self.inputs)
+                if self.may_keep_outputs:
+                    snapshot_kept(self.outputs, self.inputs)
         except asyncio.CancelledError as error:
             self.fail(_cancelled_by(error))
         except BaseException as error:

@@ -154,8 +154,12 @@ class HostedInstance(HostedKernel):
         if len(outputs := call.outputs) == 1:
             value, expected = outputs[0], call.expected[0]
             is_array = type(value) is ndarray and value.dtype is expected.dtype
-            if not (is_array and value.shape == expected.exact) or value.flags.writeable:
+            if not (is_array and value.shape == expected.exact):
                 outputs[0] = self.contract.accept(0, value, expected, call.frame.sizes)
+            elif call.inputs and value is call.inputs[0]:
+                call.may_keep_outputs = False
+            else:
+                outputs[0] = read_only(value)
             return outputs
         return self._accept_all(call, outputs)
 
@@ -210,7 +214,10 @@ class HostedFunction(HostedKernel):
             expected = call.expected[0]
             is_array = type(result) is ndarray and result.dtype is expected.dtype
             if is_array and result.shape == expected.exact:
-                return [read_only(result) if result.flags.writeable else result]
+                if call.inputs and result is call.inputs[0]:
+                    call.may_keep_outputs = False
+                    return [result]
+                return [read_only(result)]
             return [self.contract.accept(0, result, expected, call.frame.sizes)]
         args = self.node._def.outputs
         if not args and result is None:
