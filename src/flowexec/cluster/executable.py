@@ -11,7 +11,7 @@ from flowexec.cluster.dispatch import Route
 from flowexec.cluster.messages import Endpoint, PlanSpec
 from flowexec.cluster.pickling import dumps
 from flowexec.cluster.remote_step import RemoteStep
-from flowexec.cluster.survey import changes_a_variable, needed_nodes
+from flowexec.cluster.survey import needed_nodes
 from flowexec.compiler.fusion import Fusion
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
@@ -39,7 +39,7 @@ class RemoteExecutable:
         self.feeds = FeedChecker(feeds)
         self._link = link
         nodes = list(needed_nodes(fetches, feeds))
-        if writer := next(filter(changes_a_variable, nodes), None):
+        if writer := next((x for x in nodes if x._def.writes_a_variable), None):
             raise node_error(writer, UnimplementedError(NO_VARIABLES), "construction")
         for node in nodes:
             if link.placer.has_users_gpu_kernel(node):

@@ -17,7 +17,3 @@ def needed_nodes(fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor]) -> I
         yield node
         for inner in subgraphs(node):
             yield from needed_nodes([*inner.outputs, *inner.targets], inner.inputs)
-
-
-def changes_a_variable(node: Node) -> bool:
-    return node.op in ("VariableAssign", "VariableAdd")

@@ -39,14 +39,18 @@ def convert(value: object, dtype: DType, dims: Sequence[object] | None = None) -
     ):
         return np.array(value, dtype)
     rank = None if dims is None else len(dims)
-    # To a scalar of objects, an empty list is a document like any other.
-    if isinstance(value, list | tuple) and not value and not (dtype.kind == "O" and rank == 0):
+    if isinstance(value, list | tuple) and not value and not is_one_object(dtype, rank):
         return np.empty(_empty_shape(dims), dtype)
     if dtype.kind == "O":
         return _as_objects(value, rank)
     if dtype.char == "B":
         value = _bytes_as_vectors(value)
     return QUIET.copy().run(_as_numbers, value, dtype)
+
+
+def is_one_object(dtype: DType, rank: int | None) -> bool:
+    """Whether a tensor takes any value as its one element, even an array or an empty list."""
+    return dtype.hasobject and rank == 0
 
 
 def constant_array(
@@ -133,7 +137,8 @@ def _is_row(item: object) -> bool:
 
 def _as_numbers(value: object, dtype: DType) -> Array:
     array, integers = read_array(value)
-    if array.size and (array.dtype.kind == "O" or _may_be_huge_ints(value, array)):
+    may_be_ints = dtype.kind in "biu" and _may_be_huge_ints(value, array)
+    if array.size and (array.dtype.kind == "O" or may_be_ints):
         # NumPy has no one dtype for [2**63, 1] or 2**70, so their elements are looked at.
         items = as_array(value, object)
         if _all_ints(items):

@@ -90,13 +90,17 @@ class OpDef:
         return cls(name, ins, outs, by_name, **fields)
 
     @property
+    def writes_a_variable(self) -> bool:
+        return self.name in ("VariableAssign", "VariableAdd")
+
+    @property
     def has_effects(self) -> bool:
         """Whether running one of its nodes twice could do something twice.
 
         Of the built-in ops, only writes to variables could. An ONNX model cannot.
         """
         if self.module is None:
-            return self.name in ("VariableAssign", "VariableAdd")
+            return self.writes_a_variable
         return not (self.pure or self.module.startswith("flowexec.formats.onnx"))
 
     def same_interface(self, other: OpDef) -> bool:

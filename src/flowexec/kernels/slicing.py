@@ -45,11 +45,16 @@ def _numpy_index(masks: _Masks, vectors: Sequence[Sequence[Any]]) -> list[_Item]
             raise InvalidArgumentError(f"strides[{position}] is zero")
         elif not shrink:
             index.append(slice(None if no_begin else begin, None if no_end else end, stride))
-        elif stride is not _OPEN and stride < 0:
+        elif isinstance(stride, int) and stride < 0:
             raise InvalidArgumentError(f"strides[{position}] is negative, but picks one element")
         else:
             index.append(begin)
     return index if ... in index else [*index, ...]
+
+
+def index_of(c: InferenceContext, vectors: Sequence[Sequence[Any]]) -> list[_Item]:
+    """Return a node's begin, end and strides as a NumPy index. They may hold named sizes."""
+    return _numpy_index(_Masks(*map(c.get_attr, _Masks._fields)), vectors)
 
 
 def _static_index(c: InferenceContext) -> list[_Item] | None:
@@ -61,7 +66,7 @@ def _static_index(c: InferenceContext) -> list[_Item] | None:
         return None
     entries = [[None] * length if vector is None else vector for vector in vectors]
     bounds = [[x if isinstance(x, int) else _OPEN for x in vector] for vector in entries]
-    return _numpy_index(_Masks(*map(c.get_attr, _Masks._fields)), bounds)
+    return index_of(c, bounds)
 
 
 def _sliced_size(size: Dim, item: slice) -> Dim:

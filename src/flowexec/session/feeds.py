@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.arrays import convert
+from flowexec.core.arrays import convert, is_one_object
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError
 from flowexec.core.memo import Memo
@@ -52,7 +52,7 @@ class FeedChecker:
         self.tensors = tensors
         self.devices = tuple(devices) or (CPU,) * len(tensors)
         # An array of such a dtype is taken as it is. To a scalar of objects, it may be the object.
-        self.plain_dtypes = [None if _is_one_object(x) else x.dtype for x in tensors]
+        self._dtypes = [None if is_one_object(x.dtype, x.shape.rank) else x.dtype for x in tensors]
         self.accepted: Memo[Sizes] = Memo()  # by the shapes of the feeds
 
     def check(self, values: Iterable[Any]) -> tuple[list[Array], Sizes]:
@@ -60,7 +60,7 @@ class FeedChecker:
         arrays: list[Array] = []
         shapes = []
         for index, value in enumerate(values):
-            if type(value) is not np.ndarray or value.dtype is not self.plain_dtypes[index]:
+            if type(value) is not np.ndarray or value.dtype is not self._dtypes[index]:
                 value = _converted(self.tensors[index], value, self.devices[index])
             arrays.append(value)
             shapes.append(value.shape)
@@ -81,12 +81,8 @@ class FeedChecker:
         return sizes
 
 
-def _is_one_object(tensor: Tensor) -> bool:
-    return tensor.dtype.hasobject and tensor.shape.rank == 0
-
-
 def _device_of(tensor: Tensor, value: object) -> str:
-    return CPU if _is_one_object(tensor) else device_of(value)
+    return CPU if is_one_object(tensor.dtype, tensor.shape.rank) else device_of(value)
 
 
 def _converted(tensor: Tensor, value: object, device: str) -> Array:

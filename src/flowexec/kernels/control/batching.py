@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
@@ -25,6 +26,9 @@ from flowexec.kernels.control.rows import OfSeveral, RowsKernel, build_body, def
 if TYPE_CHECKING:
     from flowexec.kernels.mixing.values import Mixed
 
+# The verdict on each body, since every plan that has its node makes a kernel of its own.
+_RUNS_ALONE: weakref.WeakKeyDictionary[Subgraph, bool] = weakref.WeakKeyDictionary()
+
 
 class Batched(RowsKernel):
     """It only describes the node. The session's scheduler joins the calls, and runs the body.
@@ -39,7 +43,9 @@ class Batched(RowsKernel):
         self, attrs: Mapping[str, Any], inputs: Sequence[Shape], bodies_need_sizes: bool
     ) -> None:
         self.batch, self.inputs, self.outputs = _declarations(attrs)
-        self.runs_alone = _mixing(attrs["body"], len(attrs["Trows"]), attrs) is not None
+        if (body := attrs["body"]) not in _RUNS_ALONE:
+            _RUNS_ALONE[body] = _mixing(body, len(attrs["Trows"]), attrs) is not None
+        self.runs_alone = _RUNS_ALONE[body]
 
 
 def _mixing(body: Subgraph, joined: int, settings: Mapping[str, Any]) -> Mixed | None:
@@ -186,4 +192,5 @@ def _add_unless_mixing(
             " pass allow_mixing=True if a request's result may depend on those that share its batch"
         )
         raise node_error(mixed.node, InvalidArgumentError(reason), "build")
+    _RUNS_ALONE[body] = False
     return node

@@ -23,6 +23,7 @@ from flowexec.kernels.mixing.values import (
     is_counted,
     untraceable,
 )
+from flowexec.kernels.slicing import index_of
 
 
 def _counted_axis(sizes: Sequence[Dim]) -> tuple[int, Dim]:
@@ -176,8 +177,6 @@ def _split_by_sizes(site: Site) -> Sequence[Value]:
 
 def _passes(rows: Rows, length: Dim) -> int:
     """Return how many whole passes over the batch a stretch of the batch axis holds."""
-    if length == rows.length and isinstance(rows.outer, int):
-        return rows.outer
     passes = d.quotient(length, d.multiply(COUNT, rows.inner))
     if not isinstance(passes, int) or passes < 0:
         raise Mixes(f"it takes part of the batch axis, so {BY_POSITION}")
@@ -209,27 +208,26 @@ def sliced_axes(site: Site) -> tuple[dict[int, tuple[Dim, Dim, Dim]], list[int]]
     An axis of which it picks one element, and which it removes, has no stop. Each new axis is given
     as the axis of the input that it comes before.
     """
-    dims, entries = site.dims(0), list(zip(*map(site.elements, (1, 2, 3)), strict=True))
-    named = sum(not _is_set(site, i, "ellipsis", "new_axis") for i in range(len(entries)))
-    axis, sliced, added = 0, {}, []
-    for position, (start, stop, step) in enumerate(entries):
-        if _is_set(site, position, "ellipsis"):
+    dims, index = site.dims(0), index_of(site.context(), list(map(site.elements, (1, 2, 3))))
+    named = sum(item is not None and item is not ... for item in index)
+    sliced: dict[int, tuple[Dim, Dim, Dim]] = {}
+    axis, added = 0, []
+    for item in index:
+        if item is ...:
             axis += len(dims) - named
-        elif _is_set(site, position, "new_axis"):
+        elif item is None:
             added.append(axis)
+        elif isinstance(item, slice):
+            sliced[axis] = (
+                item.start or 0,
+                dims[axis] if item.stop is None else item.stop,
+                item.step,
+            )
+            axis += 1
         else:
-            if _is_set(site, position, "shrink_axis"):
-                stop = None
-            else:
-                start = 0 if _is_set(site, position, "begin") else start
-                stop = dims[axis] if _is_set(site, position, "end") else stop
-            sliced[axis] = start, stop, step
+            sliced[axis] = item, None, 1
             axis += 1
     return sliced, added
-
-
-def _is_set(site: Site, position: int, *masks: str) -> bool:
-    return any(site.attr(f"{mask}_mask") >> position & 1 for mask in masks)
 
 
 @rule("StridedSlice")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from flowexec.core.arrays import convert
+from flowexec.core.arrays import convert, is_one_object
 from flowexec.core.context import UNSET
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InternalError, InvalidArgumentError
@@ -21,8 +21,6 @@ from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
 
-_TYPED = np.ndarray, np.generic
-
 
 @dataclass(frozen=True, slots=True)
 class Expected:
@@ -31,11 +29,6 @@ class Expected:
     dtype: DType
     shape: Shape
     exact: object
-
-    @property
-    def is_one_object(self) -> bool:
-        """Whether any value is the output's one element, though it be an array itself."""
-        return self.dtype.hasobject and self.shape.rank == 0
 
 
 def breach(reason: str) -> InternalError:
@@ -105,7 +98,7 @@ class Contract:
     def _checked(self, index: int, value: Any, expected: Expected, sizes: Sizes) -> Array:
         try:
             is_array = type(value) is ndarray and value.dtype is expected.dtype
-            if not (self._takes_numpy and is_array) or expected.is_one_object:
+            if not (self._takes_numpy and is_array) or expected.dtype.hasobject:
                 value = self._as_array(index, value, expected)
             if value.shape != expected.exact:
                 sizes.check(value.shape, expected.shape)
@@ -118,7 +111,8 @@ class Contract:
     def _as_array(self, index: int, value: Any, expected: Expected) -> Array:
         if value is UNSET:
             raise InvalidArgumentError("it was left unset")
-        if not (self.converts or expected.is_one_object) and isinstance(value, _TYPED):
+        takes_any = self.converts or is_one_object(expected.dtype, expected.shape.rank)
+        if not takes_any and isinstance(value, np.ndarray | np.generic):
             is_text = expected.dtype.hasobject and value.dtype.kind in "SUT"
             if value.dtype.name != expected.dtype.name and not is_text:
                 raise InvalidArgumentError(f"it is {value.dtype}, but must be {expected.dtype}")

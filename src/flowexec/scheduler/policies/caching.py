@@ -55,20 +55,28 @@ class ResultCache(ForkAware):
         """Nodes with one `kernel_key` compute the same function."""
         contents = tuple(map(content_key, request.inputs))
         key = None if None in contents else (kernel_key, contents)
-        inputs = request.inputs
         with self._lock:
             outputs = self._recall(key)
-        if outputs is None and key is not None:
-            # The call may outlive this caller, who may then reuse its feeds.
-            inputs = [frozen(deep_copy(array)) for array in inputs]
+        if outputs is None:
+            self._miss(key, inner, request)
+        else:
+            _hit(request, outputs)
+
+    def _miss(self, key: Hashable | None, inner: Stage, request: Request) -> None:
+        inputs = request.inputs
+        try:
+            if key is not None:  # The call may outlive this caller, who may then reuse its feeds.
+                inputs = [frozen(deep_copy(array)) for array in inputs]
+        except Exception as error:
+            request.settle(error)
+            return
         if request.is_abandoned():  # The key and the copies may be of different contents.
             return
         with self._lock:
-            if outputs is None and (outputs := self._recall(key)) is None:
+            if (outputs := self._recall(key)) is None:  # A call may have ended during the copy.
                 flight, is_new = self._board(request, inputs, _Flight(key, lane_of(request.step)))
         if outputs is not None:
-            request.step.runtime.counters.add("cache_hits")
-            request.settle(_handed_out(outputs))
+            _hit(request, outputs)
             return
         request.when_over(functools.partial(self._leave, flight, request))
         if is_new:
@@ -122,6 +130,11 @@ class ResultCache(ForkAware):
             (request, _handed_out(outcome) if isinstance(outcome, list) and is_kept else outcome)
             for request in waiting
         )
+
+
+def _hit(request: Request, outputs: list[Array]) -> None:
+    request.step.runtime.counters.add("cache_hits")
+    request.settle(_handed_out(outputs))
 
 
 def _handed_out(outputs: list[Array]) -> list[Array]:

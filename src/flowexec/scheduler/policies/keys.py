@@ -37,8 +37,8 @@ def sameness_key(array: Array) -> Hashable:
 
 def is_compared_by_content(array: Array) -> bool:
     """Whether another array could have the same `sameness_key`."""
-    is_plain = not array.dtype.hasobject or content_key(array) is not None
-    return array.nbytes <= _MAX_COMPARED_BYTES and is_plain
+    is_small = array.nbytes <= _MAX_COMPARED_BYTES
+    return is_small and (not array.dtype.hasobject or content_key(array) is not None)
 
 
 def _of_array(array: Array) -> Hashable:
