@@ -12,7 +12,7 @@ import numpy as np
 from flowexec.cli import array_files, endpoints, models, result_files, terminal
 from flowexec.core.dtypes import Array, is_float
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.shapes import Shape
 from flowexec.display.trace import Trace
 from flowexec.graph.graph import Graph

@@ -22,7 +22,7 @@ from flowexec.compiler.program import Instruction, Value
 from flowexec.compiler.statements import Segment, Statement
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError, ResourceExhaustedError, UnknownError
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.ownership import read_only
 from flowexec.devices import CPU
 from flowexec.graph.node import Node, node_error

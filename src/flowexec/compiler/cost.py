@@ -9,7 +9,7 @@ from flowexec.compiler.nesting import Nested
 from flowexec.compiler.program import Instruction, Value
 from flowexec.core import dims as d
 from flowexec.core.errors import OpError
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.shapes import Shape
 
 # Several times the 100 µs that a round trip to a worker thread costs.

@@ -12,7 +12,7 @@ from flowexec.compiler.program import Instruction, Program, Value
 from flowexec.core.arrays import QUIET, constant_array
 from flowexec.core.attrs import fingerprint
 from flowexec.core.dtypes import Array
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.ownership import read_only
 from flowexec.devices import CPU
 

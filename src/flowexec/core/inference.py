@@ -3,42 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from flowexec.core.attrs import get_attr
 from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array, DType
+from flowexec.core.dtypes import Array
 from flowexec.core.errors import OutOfRangeError
-from flowexec.core.shapes import SCALAR, UNKNOWN, Shape, ShapeLike, as_shape
-
-# The most elements that an integer tensor may have for inference to follow its values.
-MAX_FOLLOWED = 64
-
-
-class Facts(NamedTuple):
-    """What is known of a tensor without running anything.
-
-    `value` is an array of `dtype` if all of it is known. For a small integer tensor that is
-    partly known, it is an object array of dimensions.
-    """
-
-    dtype: DType
-    shape: Shape
-    value: Array | None = None
-
-    @classmethod
-    def of(cls, array: Array) -> Facts:
-        """To read an array on a GPU would be to wait for it."""
-        value = array if isinstance(array, (np.ndarray, np.generic)) else None
-        return cls(array.dtype, Shape(array.shape) if array.ndim else SCALAR, value)
+from flowexec.core.facts import MAX_FOLLOWED, Facts, ListFacts
+from flowexec.core.shapes import UNKNOWN, Shape, ShapeLike, as_shape
 
 
 class InferenceContext:
     """Handed to a shape function. An output that it leaves unset has an unknown shape."""
 
-    __slots__ = ("_attrs", "_inputs", "_node_name", "_outputs", "_values_asked")
+    __slots__ = ("_attrs", "_inputs", "_lists", "_node_name", "_outputs", "_values_asked")
 
     def __init__(
         self, node_name: str, inputs: Sequence[Facts], attrs: Mapping[str, Any], num_outputs: int
@@ -48,6 +28,7 @@ class InferenceContext:
         self._attrs = attrs
         self._outputs = [UNKNOWN] * num_outputs
         self._values_asked: list[int] = []
+        self._lists: dict[int, ListFacts | None] = {}  # for the outputs that are TensorLists
 
     @property
     def num_inputs(self) -> int:
@@ -65,7 +46,7 @@ class InferenceContext:
 
     def input_value(self, index: int) -> Array | None:
         """The value of an input if all of it is known before the run, and otherwise None."""
-        dtype, _, value = self._ask(index)
+        dtype, _, value, _, _ = self._ask(index)
         return value if value is not None and value.dtype == dtype else None
 
     def input_dims(self, index: int) -> list[Dim] | None:
@@ -73,7 +54,7 @@ class InferenceContext:
 
         None if even their number is unknown, or is over 64.
         """
-        _, shape, value = self._ask(index)
+        _, shape, value, _, _ = self._ask(index)
         size = shape.size
         if not isinstance(size, int) or size > MAX_FOLLOWED:
             return None
@@ -107,21 +88,3 @@ def checked_index(index: int, count: int, what: str) -> int:
     if not isinstance(index, (int, np.integer)) or not 0 <= index < count:
         raise OutOfRangeError(f"there is no {what} {index!r}: the node has {count}")
     return index
-
-
-def followed_value(elements: Any, dtype: DType, shape: Shape) -> Array | None:
-    """A value function's answer in the form that `Facts` holds."""
-    if elements is None:
-        return None
-    limits = np.iinfo(dtype)
-    # An int out of range would wrap around in the run.
-    dims = [
-        None if isinstance(dim, int) and not limits.min <= dim <= limits.max else dim
-        for dim in np.array(elements, dtype=object).ravel().tolist()
-    ]
-    exact = all(isinstance(dim, int) for dim in dims)
-    if not exact and all(dim is None for dim in dims):
-        return None
-    value = np.array(dims, dtype if exact else object).reshape(shape.dims)  # type: ignore[arg-type]
-    value.setflags(write=False)
-    return value

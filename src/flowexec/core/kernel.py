@@ -14,7 +14,7 @@ from flowexec.core.context import ComputeContext, ConstructionContext
 from flowexec.core.control import ControlKernel
 from flowexec.core.dtypes import Array
 from flowexec.core.emitter import FusionRule, RowFusion
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.lowering import FinishRule, Lowering
 from flowexec.core.policies import Policies
 from flowexec.core.shapes import Shape

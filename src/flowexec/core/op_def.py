@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +11,8 @@ from typing import Any, NamedTuple, Protocol
 from flowexec.core.attrs import REQUIRED, AttrDef, fingerprint
 from flowexec.core.dtypes import DType, as_dtype
 from flowexec.core.errors import InvalidArgumentError, suggestion
-from flowexec.core.inference import (
-    MAX_FOLLOWED,
-    Facts,
-    InferenceContext,
-    ShapeFn,
-    ValueFn,
-    followed_value,
-)
+from flowexec.core.facts import MAX_FOLLOWED, Facts, Tracker
+from flowexec.core.inference import InferenceContext, ShapeFn, ValueFn
 from flowexec.core.kernel import KernelDef
 from flowexec.core.patterns import PatternMatch
 from flowexec.core.shapes import Shape
@@ -167,16 +162,49 @@ class OpDef:
             raise InvalidArgumentError(f"the op takes inputs ({names}), but got {len(flat)}")
         return split(flat, [each if length is None else length for length in lengths])
 
-    def infer(self, node_name: str, inputs: Sequence[Facts], attrs: Mapping[str, Any]) -> Inferred:
-        """What is known of the outputs, given what is known of the inputs."""
+    def infer(
+        self,
+        node_name: str,
+        inputs: Sequence[Facts],
+        attrs: Mapping[str, Any],
+        names_large_sizes: bool = False,
+    ) -> Inferred:
+        """Return what is known of the outputs, given what is known of the inputs.
+
+        A size whose expression is too large is unknown, or with `names_large_sizes` gets a name.
+        """
+        tracker = Tracker(node_name if names_large_sizes else None)
+        for x in inputs:
+            if x.tracked is not None:
+                tracked = [x.tracked or x for x in inputs]
+                # A clash between sizes that all print as `?` could not be explained to the user.
+                with contextlib.suppress(InvalidArgumentError):
+                    return self._infer(node_name, inputs, tracked, attrs, tracker)
+                break
+        return self._infer(node_name, inputs, inputs, attrs, tracker)
+
+    def _infer(
+        self,
+        node_name: str,
+        inputs: Sequence[Facts],
+        tracked: Sequence[Facts],
+        attrs: Mapping[str, Any],
+        tracker: Tracker,
+    ) -> Inferred:
         dtypes = arg_dtypes(self.outputs, attrs)
-        context = InferenceContext(node_name, inputs, attrs, len(dtypes))
+        # A user's shape function is promised None for an unknown size.
+        seen = tracked if self.module is None else inputs
+        context = InferenceContext(node_name, seen, attrs, len(dtypes))
         if self.shape_fn is not None and self.shape_fn(context) is not None:
             raise InvalidArgumentError("a shape function returns nothing: it calls c.set_output")
         shapes = context._outputs
         if self._has_patterns:
-            shapes = self._apply_patterns(node_name, inputs, attrs, shapes)
-        outputs = list(map(Facts, dtypes, shapes))
+            shapes = self._apply_patterns(node_name, tracked, attrs, shapes)
+        if len(shapes) == 1 and inputs and shapes[0] is tracked[0].shape and not context._lists:
+            outputs = [inputs[0].shape_with(dtypes[0])]
+        else:
+            lists = map(context._lists.get, range(len(shapes)))
+            outputs = list(map(tracker.with_shape, dtypes, shapes, lists))
         asked_for_shapes, context._values_asked = tuple(context._values_asked), []
         # A constant is known whatever its type; a computed value, only if it is a few integers.
         if self.value_fn is not None and not inputs:
@@ -184,9 +212,8 @@ class OpDef:
         elif self.value_fn is not None and any(map(_is_followed, outputs)):
             answer = self.value_fn(context)
             for index, elements in enumerate((answer or ()) if self.gives_several else [answer]):
-                if _is_followed(outputs[index]):
-                    dtype, shape, _ = outputs[index]
-                    outputs[index] = Facts(dtype, shape, followed_value(elements, dtype, shape))
+                if _is_followed(output := outputs[index]):
+                    outputs[index] = tracker.with_value(output.dtype, output.shape, elements)
         return Inferred(outputs, asked_for_shapes, tuple(context._values_asked))
 
     def _apply_patterns(

@@ -21,7 +21,7 @@ class ShapePattern:
 
     @classmethod
     def parse(cls, text: str) -> ShapePattern:
-        words = [word.strip() for word in text.split(",")] if text.strip() else []
+        words = d.split_list(text)
         if "..." not in words:
             return cls(tuple(map(d.as_dim, words)))
         at = words.index("...")
@@ -77,16 +77,15 @@ class PatternMatch:
 
     def _solve(self, wanted: Dim, actual: Dim) -> None:
         """Find `n` from `2*n+1` when no input gives it plainly."""
-        if not isinstance(wanted, Symbolic) or len(wanted.names) != 1:
+        if not (linear := d.as_linear(wanted)) or self._bound[linear[0]] is not None:
             return
-        (name, *higher_powers), factor = wanted._terms[0]
-        if higher_powers or self._bound[name] is not None:
-            return
-        scaled = d.subtract(actual, dict(wanted._terms).get((), 0))
-        if isinstance(scaled, int):  # A remainder shows up as a clash when all is checked.
+        name, factor, constant = linear
+        # A remainder, or a name below 0, shows up as a clash when all is checked.
+        scaled = d.subtract(actual, constant)
+        if isinstance(scaled, int):
             self._bound[name] = max(scaled // factor, 0)
-        elif d.never_negative(scaled):
-            self._bound[name] = d.divide(scaled, factor)
+        else:
+            self._bound[name] = d.as_size(d.floor_divide(scaled, factor))
 
 
 def _misfit(arg: str, pattern: ShapePattern, shape: Shape, why: str = "") -> InvalidArgumentError:

@@ -15,7 +15,7 @@ MAX_RANK = 64  # NumPy's limit
 
 
 class Shape:
-    """A sequence of dimensions, each an int, a name or None; or of unknown rank.
+    """A sequence of dimensions, each an int, an expression in names or None; or of unknown rank.
 
     `Shape(["batch", None, 3])` prints as `[batch, ?, 3]`, and `Shape(None)` as `[...]`.
     """
@@ -171,8 +171,19 @@ def broadcast(a: Shape, b: Shape) -> Shape:
         firm = [dim for dim in (x, y) if d.provably_differ(dim, 1)]
         if len(firm) == 2 and d.provably_differ(x, y):
             raise InvalidArgumentError(f"shapes {a} and {b} do not broadcast: {x} against {y}")
+        firm = firm or [a for a, b in ((x, y), (y, x)) if _is_one_with(a, b)]
         dims.append(d.most_precise(firm[0], firm[-1]) if firm else None)
     return Shape(reversed(dims))
+
+
+def _is_one_with(size: Dim, other: Dim) -> bool:
+    """Return whether `other` is 1 in every run in which `size` is, as `min(n, 512)` is with `n`."""
+    if not isinstance(size, Symbolic) or other is None:
+        return False
+    if size.name is not None:
+        return d.substitute(other, {size.name: 1}) == 1
+    gaps = d.subtract(size, other), d.subtract(other, d.minimum(size, 1))
+    return all(map(d.never_negative, gaps))
 
 
 def normalize_axis(axis: int, rank: int) -> int:

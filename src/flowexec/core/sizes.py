@@ -15,7 +15,7 @@ class Sizes:
 
     def __init__(self) -> None:
         self._sizes: dict[str, int] = {}
-        # Sums and products that were seen before enough of their names were.
+        # Expressions that were seen before enough of their names were.
         self._open: dict[Symbolic, int] = {}
 
     def copy(self) -> Sizes:
@@ -59,7 +59,7 @@ class Sizes:
                 return f": {dim} cannot be {size}{' when ' * bool(seen)}{' and '.join(seen)}"
             if not isinstance(rest, Symbolic):
                 self._open.pop(dim, None)
-            elif len(rest.names) == 1 and len(rest._terms[0][0]) == 1:
-                (name,), factor = rest._terms[0]
-                return self._bind(d.named(name), (size - dict(rest._terms).get((), 0)) // factor)
+            elif linear := d.as_linear(rest):
+                name, factor, constant = linear
+                return self._bind(d.named(name), (size - constant) // factor)
         return None

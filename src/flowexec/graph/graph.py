@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex
 
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, locate
+from flowexec.core.facts import Facts
 from flowexec.core.forks import ForkAware
-from flowexec.core.inference import Facts
 from flowexec.core.op_def import Inferred, OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import is_several
@@ -204,7 +204,7 @@ class Graph(ForkAware):
                 inputs = tuple(itertools.chain.from_iterable(groups))
                 op.complete_attrs(attrs, groups)
                 free_name = self._names.free(wanted)
-                inferred = op.infer(free_name, [x._facts for x in inputs], attrs)
+                inferred = op.infer(free_name, [x._facts for x in inputs], attrs, True)
             except Exception as error:
                 details = error_details(_described(op, groups, mark), source)
                 self._roll_back(mark)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from flowexec.core.attrs import Function
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts, Tracker
 from flowexec.core.op_def import Inferred, OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.source import user_line
@@ -48,6 +48,8 @@ class Subgraph(Graph, Function):
 
     def parameter(self, facts: Facts, name: str = "input") -> Tensor:
         """A new input, after those that there are."""
+        if facts.value is None and facts.tracked is None:
+            facts = Tracker().with_shape(facts.dtype, facts.shape, facts.items)
         self.inputs.append(self._placeholder(facts, name))
         return self.inputs[-1]
 

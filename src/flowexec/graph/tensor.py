@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 from numpy.typing import ArrayLike
 
 from flowexec.core.dtypes import DType
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
 from flowexec.graph import upward

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from flowexec.core import dims as d
-from flowexec.core.dims import Dim
 from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, SIGNED, Array
 from flowexec.core.lowering import Finish
 from flowexec.graph import operators
@@ -76,17 +75,7 @@ def divide(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
     return operators.divide(x, y, name)
 
 
-def _larger(a: Dim, b: Dim) -> Dim:
-    if d.never_negative(d.subtract(a, b)):
-        return a
-    return b if d.never_negative(d.subtract(b, a)) else None
-
-
-def _smaller(a: Dim, b: Dim) -> Dim:
-    return d.subtract(d.add(a, b), _larger(a, b))
-
-
-binary("Maximum", REALS, lambda e, x, y: e.maximum(x, y), on_dims=_larger)("maximum")
+binary("Maximum", REALS, lambda e, x, y: e.maximum(x, y), on_dims=d.maximum)("maximum")
 
 
 def maximum(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -94,7 +83,7 @@ def maximum(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("Maximum", x, y, name=name)
 
 
-binary("Minimum", REALS, lambda e, x, y: e.minimum(x, y), on_dims=_smaller)("minimum")
+binary("Minimum", REALS, lambda e, x, y: e.minimum(x, y), on_dims=d.minimum)("minimum")
 
 
 def minimum(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:

@@ -30,7 +30,7 @@ def _share(size: Dim, parts: Dim, what: str) -> Dim:
         return None
     if isinstance(size, int) and size % parts:
         raise InvalidArgumentError(f"{what} is {size}, which is no multiple of {parts}")
-    return d.divide(size, parts)
+    return d.quotient(size, parts)
 
 
 def _check_block(dims: Sequence[Dim], block: Sequence[Dim], margins: list[list[Dim]]) -> None:

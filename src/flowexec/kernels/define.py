@@ -10,7 +10,8 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from flowexec.core.emitter import FusionRule, RowFusion
-from flowexec.core.inference import Facts, ShapeFn, ValueFn
+from flowexec.core.facts import Facts
+from flowexec.core.inference import ShapeFn, ValueFn
 from flowexec.core.kernel import ArrayKernel, KernelDef
 from flowexec.core.lowering import FinishRule, Lowering
 from flowexec.core.op_def import OpDef

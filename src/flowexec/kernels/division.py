@@ -9,25 +9,13 @@ from types import ModuleType
 from typing import Any
 
 from flowexec.core import dims as d
-from flowexec.core.dims import Dim, Symbolic
+from flowexec.core.dims import Dim
 from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, Array
 from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.elementwise import binary, unary, zero_guarded
-
-
-def floor_quotient(dim: Dim, divisor: Dim) -> Dim:
-    """`dim // divisor`, if the divisor is an int that divides all but the constant term."""
-    if dim is None or not isinstance(divisor, int) or divisor == 0:
-        return None
-    constant = dict(dim._terms).get((), 0) if isinstance(dim, Symbolic) else dim
-    return d.divide(dim - constant % divisor, divisor)
-
-
-def _floor_remainder(dim: Dim, divisor: Dim) -> Dim:
-    return d.subtract(dim, d.multiply(floor_quotient(dim, divisor), divisor))
 
 
 def _refuse_zero(x: Array, y: Array) -> None:
@@ -39,7 +27,7 @@ def _refuse_zero(x: Array, y: Array) -> None:
     "FloorDiv",
     REALS,
     dict.fromkeys(FLOATS, lambda e, x, y: e.floor(e.divide(x, y))),
-    on_dims=floor_quotient,
+    on_dims=d.floor_divide,
 )
 def _floor_divide(x: Array, y: Array, *, xp: ModuleType) -> Any:
     if x.dtype.kind not in "iu":
@@ -62,7 +50,7 @@ def _fuse_remainder(e: Emitter, x: Element, y: Element) -> Element:
     return e.select(e.compare("==", rest, zero), signed_zero, moved)
 
 
-@binary("FloorMod", REALS, dict.fromkeys(FLOATS, _fuse_remainder), on_dims=_floor_remainder)
+@binary("FloorMod", REALS, dict.fromkeys(FLOATS, _fuse_remainder), on_dims=d.remainder)
 def _remainder(x: Array, y: Array, *, xp: ModuleType) -> Any:
     if x.dtype.kind in "iu":
         _refuse_zero(x, y)
@@ -75,11 +63,12 @@ def remainder(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tenso
 
 
 def _truncated_quotient(dim: Dim, divisor: Dim) -> Dim:
-    if not isinstance(divisor, int) or divisor == 0:
+    if isinstance(divisor, int) and divisor < 0:
+        return d.multiply(-1, _truncated_quotient(dim, -divisor))
+    if not d.never_negative(divisor):
         return None
-    if isinstance(dim, int):
-        return abs(dim) // abs(divisor) * (1 if (dim < 0) == (divisor < 0) else -1)
-    return floor_quotient(dim, divisor) if d.never_negative(dim) and divisor > 0 else None
+    above, below = (d.floor_divide(d.maximum(x, 0), divisor) for x in (dim, d.multiply(-1, dim)))
+    return d.subtract(above, below)
 
 
 def _truncated_remainder(dim: Dim, divisor: Dim) -> Dim:

@@ -50,7 +50,7 @@ def _range_shape(c: InferenceContext) -> None:
         start, limit, delta = _scalars(c)
         if isinstance(delta, int) and delta:
             span = d.subtract(limit, start)
-            length = -(-span // delta) if isinstance(span, int) else d.divide(span, delta)
+            length = -(-span // delta) if isinstance(span, int) else d.quotient(span, delta)
     c.set_output(0, [None if isinstance(length, int) and length < 0 else length])
 
 

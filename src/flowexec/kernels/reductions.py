@@ -23,7 +23,8 @@ from flowexec.core.dtypes import (
 )
 from flowexec.core.emitter import Reduction, RowFusion
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import Facts, InferenceContext
+from flowexec.core.facts import Facts
+from flowexec.core.inference import InferenceContext
 from flowexec.core.lowering import Lowering, Site, Unsuited
 from flowexec.core.shapes import unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
@@ -67,7 +68,7 @@ def _lowering(how: Reduction) -> Lowering:
 def _row_fusion(
     how: Reduction, attrs: Mapping[str, Any], inputs: Sequence[Facts]
 ) -> RowFusion | None:
-    (_, shape, _), (_, _, axes) = inputs
+    shape, axes = inputs[0].shape, inputs[1].value
     if axes is None or axes.size != 1 or axes.item() not in (-1, (shape.rank or 0) - 1):
         return None
     return RowFusion([(how, (0,))], attrs["keep_dims"])

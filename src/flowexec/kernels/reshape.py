@@ -26,20 +26,29 @@ def _check_sizes(target: Sequence[Dim]) -> None:
 
 
 def _missing_size(x: Shape, others: Sequence[Dim]) -> Dim:
-    """What -1 stands for, beside the sizes `others`."""
+    """Return what -1 stands for, beside the sizes `others`.
+
+    Where one of those is 0, any size would do, so this gives only what the kernel then picks too.
+    """
     if x.dims is None or None in others or 0 in others:
         return None
-    rest = list(x.dims)
+    rest, divisors = list(x.dims), list[Dim]()
     for size in others:
-        if isinstance(size, Symbolic):
-            # Dividing by a name is unsound where it is 0; striking out an equal dimension is not.
-            if size not in rest:
-                return None
+        if isinstance(size, Symbolic) and size in rest:
             rest.remove(size)
-    divisor = math.prod(size for size in others if isinstance(size, int))
-    if isinstance(x.size, int) and x.size % divisor:
+        else:
+            divisors.append(size)
+    elements, divisor = d.product(rest), d.product(divisors)
+    if isinstance(x.size, int) and isinstance(divisor, int) and x.size % divisor:
         raise InvalidArgumentError(f"{x.size} elements cannot be split into groups of {divisor}")
-    return d.divide(d.product(rest), divisor)
+    size = d.floor_divide(elements, divisor)
+    if isinstance(size, int) or _are_positive(others):
+        return size
+    return size if _are_positive(divisors) and not d.is_unknown(size) else None
+
+
+def _are_positive(sizes: Sequence[Dim]) -> bool:
+    return all(d.provably_differ(size, 0) for size in sizes)
 
 
 def _reshape_shape(c: InferenceContext) -> None:
@@ -49,17 +58,17 @@ def _reshape_shape(c: InferenceContext) -> None:
         return
     _check_sizes(target)
     # A value such as n-1 may turn out to be -1, and so stand for another size.
-    dims = [size if size == -1 or d.never_negative(size) else None for size in target]
+    dims = [size if -1 in target or d.never_negative(size) else None for size in target]
     if 0 in dims and d.provably_differ(x.size, 0):
         raise InvalidArgumentError(f"cannot reshape {x.size} elements to a shape with a 0 in it")
     if -1 in dims:
-        dims[dims.index(-1)] = _missing_size(x, [size for size in dims if size != -1])
+        dims[dims.index(-1)] = _missing_size(x, [d.as_size(size) for size in dims if size != -1])
     elif d.provably_differ(x.size, d.product(dims)):
         raise InvalidArgumentError(f"cannot reshape {x.size} elements to {Shape(dims)}")
-    elif dims.count(None) == 1:
-        others = [size for size in dims if size is not None]
-        if all(isinstance(size, int) for size in others):
-            dims[dims.index(None)] = _missing_size(x, others)
+    elif len(unknown := [at for at, size in enumerate(dims) if d.is_unknown(size)]) == 1:
+        (at,) = unknown
+        if _are_positive(others := dims[:at] + dims[at + 1 :]):
+            dims[at] = d.most_precise(dims[at], _missing_size(x, others))
     c.set_output(0, dims)
 
 
@@ -81,9 +90,12 @@ def _reshape(x: Array, shape: Array, *, inferred: Shape) -> Array:
     if 0 in target and -1 in target:
         # Any size would do. TensorFlow divides what is not 0; a static shape must hold too.
         at = target.index(-1)
-        still_empty = inferred[at] is not None and x.shape.count(0) > target.count(0)
-        nonzero = math.prod(filter(None, x.shape)) // -math.prod(filter(None, target))
-        target[at] = 0 if still_empty else nonzero
+        if isinstance(size := inferred[at], int):
+            target[at] = size
+        elif size is not None and x.shape.count(0) > target.count(0):
+            target[at] = 0
+        else:
+            target[at] = math.prod(filter(None, x.shape)) // -math.prod(filter(None, target))
     return x.reshape(target)
 
 

@@ -17,7 +17,9 @@ from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import elements, ints, require_rank
 
 _VECTORS = ("begin", "end", "strides")
-_OPEN: Any = object()  # a bound that is known only in the run
+_OPEN: Any = object()  # A bound that is known only in the run.
+# No tensor is this long, so such a bound is as good as none. Exporters write them for "the end".
+_ENDLESS = 2**62
 
 _Item: TypeAlias = int | slice | EllipsisType | None
 
@@ -65,19 +67,43 @@ def _static_index(c: InferenceContext) -> list[_Item] | None:
     if length is None:
         return None
     entries = [[None] * length if vector is None else vector for vector in vectors]
-    bounds = [[x if isinstance(x, int) else _OPEN for x in vector] for vector in entries]
+    bounds = [[_OPEN if x is None else x for x in vector] for vector in entries]
     return index_of(c, bounds)
 
 
 def _sliced_size(size: Dim, item: slice) -> Dim:
+    start, stop, step = item.start, item.stop, item.step
     if size == 0:
         return 0
-    if _OPEN in (item.start, item.stop, item.step):
+    if size is None or _OPEN in (start, stop, step):
         return None
-    if isinstance(size, int):
-        return len(range(*item.indices(size)))
-    whole = item in (slice(None, None, 1), slice(0, None, 1), slice(None, None, -1))
-    return size if whole else None
+    if all(isinstance(x, int | None) for x in (size, start, stop, step)):
+        return len(range(*item.indices(size)))  # type: ignore[arg-type]
+    if isinstance(step, int) and step < 0:  # It takes as many elements as its mirror image.
+        start, stop = (None if x is None else d.subtract(-1, x) for x in (start, stop))
+        step = -step
+    first = 0 if start is None else _position(start, size)
+    last = size if stop is None else _position(stop, size)
+    span = d.subtract(d.minimum(last, size), d.maximum(first, 0))
+    if not d.never_negative(step):
+        return None
+    # The run refuses a step of 0.
+    return d.floor_divide(d.as_size(d.add(d.maximum(span, 0), d.subtract(step, 1))), step)
+
+
+def _position(bound: Dim, size: Dim) -> Dim:
+    """Return a bound counted from the front. It may lie beyond either end."""
+    if isinstance(bound, int) and abs(bound) >= _ENDLESS:
+        return size if bound > 0 else 0
+    # Every slice of an empty axis is empty, so the sign of the bound matters only on others.
+    has_elements = d.minimum(size, 1)
+    if d.never_negative(bound) or d.never_negative(d.subtract(d.add(bound, 1), has_elements)):
+        return bound
+    if d.never_negative(d.multiply(-1, d.add(bound, has_elements))):
+        return d.add(bound, size)
+    # This is 1 where the bound is negative, and 0 elsewhere.
+    is_from_the_end = d.minimum(d.maximum(d.multiply(-1, bound), 0), 1)
+    return d.add(bound, d.multiply(is_from_the_end, size))
 
 
 def _strided_slice_shape(c: InferenceContext) -> None:
@@ -96,7 +122,9 @@ def _strided_slice_shape(c: InferenceContext) -> None:
         elif isinstance(item, slice):
             dims.append(_sliced_size(next(sizes), item))
         elif (
-            isinstance(size := next(sizes), int) and item is not _OPEN and not -size <= item < size
+            isinstance(size := next(sizes), int)
+            and isinstance(item, int)
+            and not -size <= item < size
         ):
             raise InvalidArgumentError(f"index {item} is out of range for a dimension of {size}")
     c.set_output(0, dims)
@@ -147,7 +175,8 @@ def _taken(length: Dim, begin: Dim, size: Dim) -> Dim:
         )
     if size == -1:
         return d.subtract(length, begin)
-    return size if d.never_negative(size) else None
+    # A size such as n-1 may turn out to be -1, and so stand for all the rest.
+    return size if d.never_negative(size) or d.add(begin, size) == length else None
 
 
 def _slice_shape(c: InferenceContext) -> None:

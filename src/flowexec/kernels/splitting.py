@@ -50,7 +50,7 @@ def _set_pieces(
 
 def _equal_sizes(length: Dim, count: int) -> list[Dim]:
     if not isinstance(length, int):
-        return [d.divide(length, count)] * count
+        return [d.quotient(length, count)] * count
     if length % count:
         raise InvalidArgumentError(f"cannot split a dimension of {length} into {count} equal parts")
     return [length // count] * count

@@ -15,7 +15,6 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.lowering import Tape
 from flowexec.graph.building import as_list, is_list
-from flowexec.kernels.division import floor_quotient
 from flowexec.kernels.padding import lower_padded, padded
 
 # One number for both height and width, one for each, or one for each of the four axes.
@@ -39,13 +38,13 @@ class Slide(NamedTuple):
         if window == 0:
             raise InvalidArgumentError("the window is empty")
         if self.padding is None:
-            return floor_quotient(d.add(size, self.stride - 1), self.stride)
+            return d.floor_divide(d.add(size, self.stride - 1), self.stride)
         extent = d.add(d.multiply(d.subtract(window, 1), self.dilation), 1)
         padded = d.add(size, sum(self.padding))
         room = d.subtract(padded, extent)
         if isinstance(room, int) and room < 0:
             raise InvalidArgumentError(f"a window that spans {extent} does not fit in {padded}")
-        return d.add(floor_quotient(room, self.stride), 1)
+        return d.add(d.floor_divide(room, self.stride), 1)
 
     def margins(self, size: int, window: int) -> tuple[int, int]:
         """The padding before and after. SAME puts the odd cell at the end."""

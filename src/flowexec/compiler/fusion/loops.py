@@ -16,7 +16,7 @@ from flowexec.compiler.spec import LoopSpec, Operation
 from flowexec.compiler.statements import Group
 from flowexec.core.dtypes import name_of
 from flowexec.core.emitter import FUSABLE_DTYPES, RowFusion
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.shapes import Shape
 
 # LLVM's time grows faster than a loop's length, and all of a loop's inputs are alive at once.

@@ -13,7 +13,7 @@ from flowexec.compiler.program import Instruction, Program
 from flowexec.compiler.statements import Group
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.memo import Memo
 from flowexec.core.shapes import Shape
 from flowexec.devices import CPU, find_gpu

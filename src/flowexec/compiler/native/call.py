@@ -22,7 +22,7 @@ from flowexec.core.arrays import QUIET
 from flowexec.core.cpython import has_gil
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.memo import Memo
 from flowexec.core.shapes import Shape
 from flowexec.core.templates import template

@@ -17,7 +17,7 @@ from flowexec.compiler.statements import Group, Layer, Piece, Segment, instructi
 from flowexec.core.attrs import fingerprint
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.lowering import Site, Unsuited
 from flowexec.core.memo import Memo
 from flowexec.core.shapes import Shape

@@ -8,7 +8,7 @@ import numpy as np
 
 from flowexec.core import dims as d
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError, suggestion
-from flowexec.core.inference import Facts, followed_value
+from flowexec.core.facts import Facts, followed_value
 from flowexec.core.shapes import Shape
 from flowexec.display import traits
 from flowexec.display.wording import first_few
@@ -19,7 +19,7 @@ from flowexec.graph.tensor import Tensor
 
 
 def bound_shapes(graph: Graph, sizes: Mapping[str, object]) -> dict[Tensor, Shape]:
-    """Inference runs again, since numbers tell more than names: `x[1:]` of `[n]` is `[?]`."""
+    """Inference runs again, since numbers tell more than names: `[n] + [m]` is `[?]`."""
     if not sizes:
         return {x: x.shape for node in all_nodes(graph) for x in node.outputs}
     binder = _Binder(_checked(graph, sizes))
@@ -75,14 +75,14 @@ class _Binder:
     def _infer_node(self, node: Node, pins: Mapping[Tensor, Shape]) -> None:
         inputs = [self.known[x] for x in node.inputs]
         outputs = node._def.infer(node.name, inputs, node._attrs).outputs
-        for tensor, (dtype, shape, value) in zip(node.outputs, outputs, strict=True):
+        for tensor, (dtype, shape, value, items, _) in zip(node.outputs, outputs, strict=True):
             shape = self._bound(shape).merge(self._bound(tensor.shape))
             if tensor in pins:
                 shape = shape.merge(self._bound(pins[tensor]))
             if value is not None and value.dtype != dtype:
                 elements = [d.substitute(x, self._sizes) for x in np.ravel(value)]
                 value = followed_value(elements, dtype, shape)
-            self.known[tensor] = Facts(dtype, shape, value)
+            self.known[tensor] = Facts(dtype, shape, value, items)
 
     def _learn_names(self, node: Node) -> None:
         """A name that nobody gave a size may follow from those that were."""

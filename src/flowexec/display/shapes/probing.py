@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim, Symbolic
-from flowexec.core.inference import Facts, followed_value
+from flowexec.core.facts import Facts, followed_value
 from flowexec.core.shapes import Shape
 from flowexec.display.shapes.slots import Slot, element_slots, shape_slots
 from flowexec.graph.node import Node
@@ -147,7 +147,7 @@ class Probe:
 
 
 def _changed(facts: Facts, slot: Slot, size: Dim | Shape) -> Facts:
-    dtype, shape, value = facts
+    dtype, shape, value = facts[:3]
     if isinstance(size, Shape):
         return Facts(dtype, size)
     if slot.kind == "axis":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from flowexec.core.dims import Dim
-from flowexec.core.inference import MAX_FOLLOWED, Facts
+from flowexec.core.facts import MAX_FOLLOWED, Facts
 from flowexec.graph.tensor import Tensor
 
 

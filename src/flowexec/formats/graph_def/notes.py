@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import functools
 import json
 import reprlib
 import secrets
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.core import dims as d
+from flowexec.core.dims.polynomials import Compound, Floor
 from flowexec.core.dtypes import Array, as_dtype, name_of
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import Shape
@@ -98,7 +98,7 @@ def to_json(value: Any) -> Any:
         case Shape():
             return {"shape": None if value.dims is None else to_json(list(value.dims))}
         case d.Symbolic():
-            return {"size": [[factor, *names] for names, factor in value._terms]}
+            return {"size": [[factor, *map(_atom, atoms)] for atoms, factor in value._terms]}
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) is list:
@@ -116,6 +116,14 @@ def to_json(value: Any) -> Any:
     )
 
 
+def _atom(atom: str) -> Any:
+    if not isinstance(atom, Compound):
+        return atom
+    if isinstance(atom, Floor):
+        return {"floor_divide": list(map(to_json, atom.operands))}
+    return {"max": [to_json(atom.operands[0]), 0]}
+
+
 def from_json(data: Any) -> Any:
     if not isinstance(data, dict):
         return list(map(from_json, data)) if isinstance(data, list) else data
@@ -131,6 +139,8 @@ def from_json(data: Any) -> Any:
         "complex": lambda parts: complex(*parts),
         "dict": dict,
         "dtype": as_dtype,
+        "floor_divide": lambda operands: d.floor_divide(*map(d.as_size, operands)),
+        "max": lambda operands: d.maximum(*operands),
         "shape": Shape,
         "size": _size,
         "tuple": tuple,
@@ -140,7 +150,6 @@ def from_json(data: Any) -> Any:
 
 def _size(terms: list[list[Any]]) -> d.Dim:
     """It is worked out, so that a file does not depend on the order that `dims` keeps terms in."""
-    total: d.Dim = 0
-    for factor, *names in terms:
-        total = d.add(total, functools.reduce(d.multiply, map(d.named, names), factor))
-    return total
+    return d.total(
+        d.product(d.named(x) if isinstance(x, str) else x for x in term) for term in terms
+    )

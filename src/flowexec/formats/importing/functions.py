@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flowexec.core.errors import InvalidArgumentError, NotFoundError
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.formats.graph_def.attr_values import restore_attr

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flowexec.core.errors import DataLossError, InvalidArgumentError, NotFoundError, suggestion
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
 from flowexec.formats.graph_def import reading, tensors

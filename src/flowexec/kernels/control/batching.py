@@ -11,7 +11,7 @@ import numpy as np
 from flowexec.core import dims as d
 from flowexec.core.batch_axes import Declared, check_batchable
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.patterns import ShapePattern
 from flowexec.core.policies import Batch
 from flowexec.core.shapes import Shape

@@ -12,7 +12,8 @@ from flowexec.core import dims as d
 from flowexec.core.control import Body, ControlKernel, Runs, Schedule
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import Facts, InferenceContext
+from flowexec.core.facts import Facts
+from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape, ShapeLike, as_shape
 from flowexec.core.sizes import Sizes
 from flowexec.graph.building import all_or_nothing

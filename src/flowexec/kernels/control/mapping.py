@@ -11,7 +11,7 @@ import numpy as np
 from flowexec.core.control import Body, Runs, Schedule
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.shapes import Shape
 from flowexec.core.sizes import Sizes
 from flowexec.graph.building import all_or_nothing
@@ -73,8 +73,8 @@ class _MapRows(RowsKernel):
             rows = [Facts(x.dtype, Shape(x.shape[1:])) for x in inputs[: self._mapped]]
             known = self._body.outputs_given([*rows, *map(Facts.of, inputs[self._mapped :])])
         return [
-            np.empty([0, *(sizes.resolve(dim) or 0 for dim in shape.dims or ())], dtype)
-            for dtype, shape, _ in known
+            np.empty([0, *(sizes.resolve(dim) or 0 for dim in x.shape.dims or ())], x.dtype)
+            for x in known
         ]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.core import dims as d
-from flowexec.core.inference import MAX_FOLLOWED, Facts
+from flowexec.core.facts import MAX_FOLLOWED, Facts
 from flowexec.core.shapes import Shape
 from flowexec.kernels.inputs import elements
 from flowexec.kernels.mixing.axis_maps import ELEMENTWISE, rule

@@ -14,7 +14,7 @@ from flowexec.core import dims as d
 from flowexec.core.arrays import QUIET
 from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.errors import OpError
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.kernel import ArrayKernel
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape, unknown_shape

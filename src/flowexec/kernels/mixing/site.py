@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from flowexec.core.dims import Dim, Symbolic
-from flowexec.core.inference import Facts, InferenceContext
+from flowexec.core.facts import Facts
+from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape, normalize_axis
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor

@@ -13,7 +13,7 @@ from flowexec.core.arrays import convert, is_one_object
 from flowexec.core.context import UNSET
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InternalError, InvalidArgumentError
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.memo import Memo
 from flowexec.core.op_def import flat_args
 from flowexec.core.ownership import read_only

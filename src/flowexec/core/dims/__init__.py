@@ -1,0 +1,61 @@
+"""Dimensions: an int, an expression over names (`2*n`, `(h+1)//2`), or None for unknown.
+
+A name stands for one size, zero or more, throughout a step.
+
+An expression is a polynomial with integer coefficients over *atoms*. An atom is a name, a floor
+division, or a ramp, which is `max(p, 0)`. Remainders, `min` and `max` are sums of those, so equal
+sizes that were reached in different ways end in one form: `min(n, 2) + max(n-2, 0)` is `n`.
+`text` finds the form that a person would write.
+
+Every function here gives None if an operand that matters is None.
+"""
+
+from flowexec.core.dims.bounds import never_negative, provably_differ
+from flowexec.core.dims.piecewise import floor_divide, maximum, minimum, remainder, substitute
+from flowexec.core.dims.polynomials import (
+    Dim,
+    DimLike,
+    Symbolic,
+    add,
+    as_linear,
+    as_size,
+    is_unknown,
+    most_precise,
+    multiply,
+    named,
+    new_unknown,
+    product,
+    quotient,
+    subtract,
+    total,
+)
+from flowexec.core.dims.text import as_dim, as_int, show, split_list
+
+__all__ = [
+    "Dim",
+    "DimLike",
+    "Symbolic",
+    "add",
+    "as_dim",
+    "as_int",
+    "as_linear",
+    "as_size",
+    "floor_divide",
+    "is_unknown",
+    "maximum",
+    "minimum",
+    "most_precise",
+    "multiply",
+    "named",
+    "never_negative",
+    "new_unknown",
+    "product",
+    "provably_differ",
+    "quotient",
+    "remainder",
+    "show",
+    "split_list",
+    "substitute",
+    "subtract",
+    "total",
+]

@@ -1,0 +1,124 @@
+"""What is known of a tensor without running anything."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim, Symbolic
+from flowexec.core.dtypes import Array, DType
+from flowexec.core.shapes import SCALAR, UNKNOWN, Shape
+
+# The most elements that an integer tensor may have for inference to follow its values.
+MAX_FOLLOWED = 64
+
+
+class ListFacts(NamedTuple):
+    """What is known of a TensorList."""
+
+    length: Dim = None
+    # The shape of every item that has been set, or None if none has.
+    held: Shape | None = UNKNOWN
+    # The element shape that it was made with, where -1 leaves an axis or the rank open. It is None
+    # if that is not known.
+    declared: tuple[Dim, ...] | int | None = None
+
+
+class Facts(NamedTuple):
+    """What is known of a tensor.
+
+    `value` is an array of `dtype` if all of it is known. For a small integer tensor that is
+    partly known, it is an object array of dimensions.
+
+    `shape` and `value` have None for an unknown size. If there is one, `tracked` has the same facts
+    with a `dims.new_unknown()` in its place, so that inference can tell where it occurs again.
+    """
+
+    dtype: DType
+    shape: Shape
+    value: Array | None = None
+    items: ListFacts | None = None
+    tracked: Facts | None = None
+
+    @classmethod
+    def of(cls, array: Array) -> Facts:
+        """To read an array on a GPU would be to wait for it."""
+        value = array if isinstance(array, (np.ndarray, np.generic)) else None
+        return cls(array.dtype, Shape(array.shape) if array.ndim else SCALAR, value)
+
+    def shape_with(self, dtype: DType) -> Facts:
+        """Return the facts of another tensor that has this very shape."""
+        if self.tracked is None or self.tracked.shape is self.shape:
+            return Facts(dtype, self.shape)
+        return Facts(dtype, self.shape, None, None, Facts(dtype, self.tracked.shape))
+
+
+class Tracker:
+    """Brings one node's outputs to the form that tensors keep: bounded, with unknowns tracked.
+
+    A size that is too large gets a new name from `node_name`, or without that becomes unknown.
+    """
+
+    __slots__ = ("_names", "_node_name")
+
+    def __init__(self, node_name: str | None = None) -> None:
+        self._node_name = node_name
+        self._names: dict[Dim, Dim] = {}
+
+    def with_shape(self, dtype: DType, shape: Shape, items: ListFacts | None = None) -> Facts:
+        if all(map(_is_plain, shape.dims or ())):
+            return Facts(dtype, shape, None, items)
+        dims = list(map(self._bounded, shape))
+        if not any(map(d.is_unknown, dims)):
+            return Facts(dtype, Shape(dims), None, items)
+        tracked = Shape([d.new_unknown() if dim is None else dim for dim in dims])
+        return Facts(
+            dtype, Shape(map(_shown, dims)), None, items, Facts(dtype, tracked, None, items)
+        )
+
+    def with_value(self, dtype: DType, shape: Shape, answer: Any) -> Facts:
+        """Return the facts of a small integer tensor, given its value function's answer."""
+        if answer is None:
+            return Facts(dtype, shape)
+        elements = list(map(self._bounded, np.array(answer, dtype=object).ravel().tolist()))
+        facts = Facts(dtype, shape, followed_value(elements, dtype, shape))
+        if not any(map(_is_tracked, elements)):
+            return facts
+        shown = followed_value(list(map(_shown, elements)), dtype, shape)
+        return Facts(dtype, shape, shown, None, facts)
+
+    def _bounded(self, dim: Dim) -> Dim:
+        if not (isinstance(dim, Symbolic) and dim._is_too_large):
+            return dim
+        if self._node_name is None or dim._is_unknown or not d.never_negative(dim):
+            return None
+        name = f"{self._node_name}.size{len(self._names) or ''}"
+        return self._names.setdefault(dim, d.named(name))
+
+
+def _is_plain(dim: Dim) -> bool:
+    return isinstance(dim, int) or not (dim is None or dim._is_unknown or dim._is_too_large)
+
+
+def _is_tracked(dim: Dim) -> bool:
+    return dim is not None and d.is_unknown(dim)
+
+
+def _shown(dim: Dim) -> Dim:
+    return None if d.is_unknown(dim) else dim
+
+
+def followed_value(elements: Sequence[Dim], dtype: DType, shape: Shape) -> Array | None:
+    """Return the elements of a small integer tensor in the form that `Facts` holds."""
+    limit = 1 << (8 * dtype.itemsize - 1)
+    # An int out of range would wrap around in the run.
+    dims = [None if isinstance(dim, int) and not -limit <= dim < limit else dim for dim in elements]
+    exact = all(isinstance(dim, int) for dim in dims)
+    if not exact and all(dim is None for dim in dims):
+        return None
+    value = np.array(dims, dtype if exact else object).reshape(shape.dims)  # type: ignore[arg-type]
+    value.setflags(write=False)
+    return value
