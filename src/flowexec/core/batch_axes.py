@@ -6,7 +6,7 @@ from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
 from flowexec.core.arrays import convert
-from flowexec.core.dims import Dim, Symbolic
+from flowexec.core.dims import Dim, Symbolic, is_polynomial
 from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.patterns import ShapePattern
@@ -56,7 +56,9 @@ def check_batchable(
         dims = x.dims()
         first = dims.pop(0, None)
         is_free = isinstance(first, Symbolic) and first.name and rows in (first, None)
-        if x.pattern == _SCALAR or not (first is None or is_free or first in row_aliases):
+        # A size such as `min(rows, 64)` may be right, so it is left to each batch's own check.
+        may_fit = is_free or first in row_aliases or not is_polynomial(first)
+        if x.pattern == _SCALAR or not may_fit:
             raise InvalidArgumentError(
                 f"batching joins calls along the first axis, so {x} must have"
                 + (f" {rows} rows" if row_names and first != rows else " any number of rows")

@@ -10,7 +10,7 @@ import numpy as np
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.dtypes import Array, DType
-from flowexec.core.shapes import SCALAR, UNKNOWN, Shape
+from flowexec.core.shapes import SCALAR, UNKNOWN, Shape, common_shape
 
 # The most elements that an integer tensor may have for inference to follow its values.
 MAX_FOLLOWED = 64
@@ -54,6 +54,21 @@ class Facts(NamedTuple):
         if self.tracked is None or self.tracked.shape is self.shape:
             return Facts(dtype, self.shape)
         return Facts(dtype, self.shape, None, None, Facts(dtype, self.tracked.shape))
+
+
+def common_facts(a: Facts, b: Facts) -> Facts:
+    """Return what holds of a tensor that is like one or the other. Unknown sizes stay tracked."""
+    shape = common_shape((a.tracked or a).shape, (b.tracked or b).shape)
+    return Facts(a.dtype, shape, None, a.items and b.items and _common_list(a.items, b.items))
+
+
+def _common_list(a: ListFacts, b: ListFacts) -> ListFacts:
+    shapes = [x.held for x in (a, b) if x.held is not None]
+    return ListFacts(
+        a.length if a.length == b.length else None,
+        common_shape(shapes[0], shapes[-1]) if shapes else None,
+        a.declared if a.declared == b.declared else None,
+    )
 
 
 class Tracker:

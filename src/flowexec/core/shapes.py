@@ -186,6 +186,13 @@ def _is_one_with(size: Dim, other: Dim) -> bool:
     return all(map(d.never_negative, gaps))
 
 
+def common_shape(a: Shape, b: Shape) -> Shape:
+    """Return what holds of a tensor that has one shape or the other."""
+    if a.dims is None or b.dims is None or a.rank != b.rank:
+        return UNKNOWN
+    return Shape([x if x == y else None for x, y in zip(a.dims, b.dims, strict=True)])
+
+
 def normalize_axis(axis: int, rank: int) -> int:
     """`axis` counted from the front."""
     if not -rank <= axis < rank:

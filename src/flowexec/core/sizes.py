@@ -48,7 +48,8 @@ class Sizes:
         else:
             known = self._open.setdefault(dim, size)
         if known != size:
-            return f": {dim} is {known} elsewhere in this step"
+            what = "the size that inference took it to share" if d.is_unknown(dim) else dim
+            return f": {what} is {known} elsewhere in this step"
         return self._settle() if self._open else None
 
     def _settle(self) -> str | None:

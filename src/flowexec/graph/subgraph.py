@@ -14,6 +14,7 @@ from flowexec.core.registry import REGISTRY
 from flowexec.core.source import user_line
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
+from flowexec.graph.reinference import Reinference
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.tensor import Tensor
 
@@ -62,15 +63,9 @@ class Subgraph(Graph, Function):
         """Return the nodes that one run of it computes, in an order that they could run in."""
         return nodes_needed_by(self.outputs, self.targets, set(self.inputs))
 
-    def outputs_given(self, inputs: Sequence[Facts]) -> list[Facts]:
-        """What is known of the outputs, once more is known of the inputs."""
-        known = dict(zip(self.inputs, inputs, strict=True))
-        for node in self._nodes:
-            if node.op != "Placeholder":
-                given = [known.get(x, x._facts) for x in node.inputs]
-                outputs = node._def.infer(node.name, given, node._attrs).outputs
-                known.update(zip(node.outputs, outputs, strict=True))
-        return [known.get(x, x._facts) for x in self.outputs]
+    def infer_again(self, inputs: Sequence[Facts]) -> Reinference:
+        """Return what is known of its tensors, once more is known of its inputs."""
+        return Reinference(self._nodes, dict(zip(self.inputs, inputs, strict=True)))
 
     def _own_node(self, name: str) -> Node | None:
         """Its function does not know the prefix, and did not name the parameters."""

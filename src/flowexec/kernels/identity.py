@@ -19,7 +19,14 @@ from flowexec.kernels.define import builtin, builtin_class, type_attr
 from flowexec.kernels.inputs import same_elements
 
 
-def _passing(name: str, *attrs: str, shape_fn: ShapeFn = unchanged_shape) -> Callable[[Any], Any]:
+def _same_shapes(c: InferenceContext) -> None:
+    for index, x in enumerate(c._inputs):
+        c.set_output(index, x.shape)
+        if x.items is not None:
+            c._lists[index] = x.items
+
+
+def _passing(name: str, *attrs: str, shape_fn: ShapeFn = _same_shapes) -> Callable[[Any], Any]:
     return builtin(
         name,
         inputs=["input: T"],
@@ -27,7 +34,7 @@ def _passing(name: str, *attrs: str, shape_fn: ShapeFn = unchanged_shape) -> Cal
         attrs=["T: type", *attrs],
         shape_fn=shape_fn,
         value_fn=same_elements,
-        lowering=BLIND if shape_fn is unchanged_shape else None,
+        lowering=BLIND if shape_fn is _same_shapes else None,
         is_view=True,
     )
 
@@ -50,11 +57,6 @@ def stop_gradient(x: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("StopGradient", x, name=name)
 
 
-def _identity_n_shape(c: InferenceContext) -> None:
-    for index in range(c.num_inputs):
-        c.set_output(index, c.input(index))
-
-
 def _identity_n_value(c: InferenceContext) -> list[list[Dim] | None]:
     dtypes = c.get_attr("T")
     return [c.input_dims(i) if dtype.kind == "i" else None for i, dtype in enumerate(dtypes)]
@@ -65,7 +67,7 @@ def _identity_n_value(c: InferenceContext) -> list[list[Dim] | None]:
     inputs=["input: T"],
     outputs=["output: T"],
     attrs=["T: list(type) >= 1"],
-    shape_fn=_identity_n_shape,
+    shape_fn=_same_shapes,
     value_fn=_identity_n_value,
     lowering=BLIND,
     is_view=True,

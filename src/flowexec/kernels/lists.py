@@ -15,9 +15,10 @@ import numpy as np
 
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
-from flowexec.core.inference import InferenceContext
+from flowexec.core.inference import ShapeFn
 from flowexec.core.ownership import read_only
-from flowexec.core.shapes import SCALAR, UNKNOWN, Shape
+from flowexec.core.shapes import UNKNOWN, Shape
+from flowexec.kernels import list_shapes
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import require_rank, scalar_shape
 
@@ -129,11 +130,6 @@ def _rows(tensor: Array) -> list[Array]:
     return list(dense) if dense.ndim > 1 else [dense[row, ...] for row in range(len(dense))]
 
 
-def _static_shape(c: InferenceContext, index: int) -> Shape:
-    sizes = c.input_dims(index) if c.input(index).rank == 1 else None
-    return Shape(sizes and [None if isinstance(x, int) and x < 0 else x for x in sizes])
-
-
 def _checked(result: Any, shape: Array, leading: int) -> Any:
     """Inference has promised the shape that the node was told of."""
     if shape.ndim and tuple(shape.tolist()) != result.shape[leading:]:
@@ -141,41 +137,56 @@ def _checked(result: Any, shape: Array, leading: int) -> Any:
     return result
 
 
-def _with_leading(count: Any, item: Shape) -> Shape:
-    return item if item.dims is None else Shape([count, *item.dims])
-
-
 _HANDLE, _SHAPE = "input_handle: object", "element_shape: shape_type"
 _DTYPE, _SHAPE_TYPE = "element_dtype: type", "shape_type: {int32, int64} = DT_INT32"
 
 
 def _maker(
-    name: str, inputs: list[str], *attrs: str, output: str = "output_handle"
+    name: str, shape_fn: ShapeFn, inputs: list[str], *attrs: str, output: str = "output_handle"
 ) -> Callable[[Any], Any]:
     return builtin(
-        name, inputs=inputs, outputs=[f"{output}: object"], attrs=attrs, shape_fn=scalar_shape
+        name, inputs=inputs, outputs=[f"{output}: object"], attrs=attrs, shape_fn=shape_fn
     )
 
 
-@_maker("TensorListReserve", [_SHAPE, "num_elements: int32"], _DTYPE, _SHAPE_TYPE, output="handle")
+@_maker(
+    "TensorListReserve",
+    list_shapes.reserve,
+    [_SHAPE, "num_elements: int32"],
+    _DTYPE,
+    _SHAPE_TYPE,
+    output="handle",
+)
 def _reserve(shape: Array, length: Array) -> Array:
     return _List(_as_shape(shape)).resized(length.item()).handle()
 
 
 @_maker(
-    "EmptyTensorList", [_SHAPE, "max_num_elements: int32"], _DTYPE, _SHAPE_TYPE, output="handle"
+    "EmptyTensorList",
+    list_shapes.empty,
+    [_SHAPE, "max_num_elements: int32"],
+    _DTYPE,
+    _SHAPE_TYPE,
+    output="handle",
 )
 def _empty(shape: Array, most: Array) -> Array:
     return _List(_as_shape(shape)).handle()
 
 
-@_maker("TensorListFromTensor", ["tensor: element_dtype", _SHAPE], _DTYPE, _SHAPE_TYPE)
+@_maker(
+    "TensorListFromTensor",
+    list_shapes.from_tensor,
+    ["tensor: element_dtype", _SHAPE],
+    _DTYPE,
+    _SHAPE_TYPE,
+)
 def _from_tensor(tensor: Array, shape: Array) -> Array:
     return _List(Shape(tensor.shape[1:])).with_items(enumerate(_rows(tensor))).handle()
 
 
 @_maker(
     "TensorListSetItem",
+    list_shapes.set_item,
     [_HANDLE, "index: int32", "item: element_dtype"],
     _DTYPE,
     "resize_if_index_out_of_bounds: bool = false",
@@ -188,17 +199,17 @@ def _set_item(
     return _open(handle).with_items([(index.item(), read_only(item))]).handle()
 
 
-@_maker("TensorListPushBack", [_HANDLE, "tensor: element_dtype"], _DTYPE)
+@_maker("TensorListPushBack", list_shapes.push_back, [_HANDLE, "tensor: element_dtype"], _DTYPE)
 def _push_back(handle: Array, item: Array) -> Array:
     return _open(handle).with_items([(_open(handle).length, read_only(item))]).handle()
 
 
-@_maker("TensorListResize", [_HANDLE, "size: int32"])
+@_maker("TensorListResize", list_shapes.resize, [_HANDLE, "size: int32"])
 def _resize(handle: Array, length: Array) -> Array:
     return _open(handle).resized(length.item()).handle()
 
 
-@_maker("TensorListStrict", [_HANDLE])
+@_maker("TensorListStrict", list_shapes.strict, [_HANDLE])
 def _strict(handle: Array) -> Array:
     """The importer puts this before a read that TensorFlow may show more writes than it has."""
     return dataclasses.replace(_open(handle), is_strict=True).handle()
@@ -206,6 +217,7 @@ def _strict(handle: Array) -> Array:
 
 @_maker(
     "TensorListScatterIntoExistingList",
+    list_shapes.scatter,
     [_HANDLE, "tensor: element_dtype", "indices: int32"],
     _DTYPE,
 )
@@ -219,6 +231,7 @@ def _scatter(handle: Array, tensor: Array, indices: Array) -> Array:
 
 @_maker(
     "TensorListScatterV2",
+    list_shapes.scatter_anew,
     ["tensor: element_dtype", "indices: int32", _SHAPE, "num_elements: int32"],
     _DTYPE,
     _SHAPE_TYPE,
@@ -227,7 +240,13 @@ def _scatter_anew(tensor: Array, indices: Array, shape: Array, length: Array) ->
     return _scatter(_reserve(shape, np.maximum(length, 0)), tensor, indices)
 
 
-@_maker("TensorListSplit", ["tensor: element_dtype", _SHAPE, "lengths: int64"], _DTYPE, _SHAPE_TYPE)
+@_maker(
+    "TensorListSplit",
+    list_shapes.split,
+    ["tensor: element_dtype", _SHAPE, "lengths: int64"],
+    _DTYPE,
+    _SHAPE_TYPE,
+)
 def _split(tensor: Array, shape: Array, lengths: Array) -> Array:
     require_rank(lengths.shape, "lengths", 1)
     if (lengths < 0).any() or (lengths.sum(),) != tensor.shape[:1]:
@@ -236,7 +255,13 @@ def _split(tensor: Array, shape: Array, lengths: Array) -> Array:
     return _List(Shape([None, *tensor.shape[1:]])).with_items(enumerate(parts)).handle()
 
 
-@builtin("TensorListLength", inputs=[_HANDLE], outputs=["length: int32"], shape_fn=scalar_shape)
+@builtin(
+    "TensorListLength",
+    inputs=[_HANDLE],
+    outputs=["length: int32"],
+    shape_fn=scalar_shape,
+    value_fn=list_shapes.length,
+)
 def _length(handle: Array) -> Array:
     return np.array(_open(handle).length, np.int32)
 
@@ -246,7 +271,7 @@ def _length(handle: Array) -> Array:
     inputs=[_HANDLE, "index: int32", "element_shape: Tshape"],
     outputs=["item: element_dtype"],
     attrs=[_DTYPE, "Tshape: {int32, int64} = DT_INT32"],
-    shape_fn=lambda c: c.set_output(0, _static_shape(c, 2)),
+    shape_fn=list_shapes.get_item,
 )
 def _get_item(handle: Array, index: Array, shape: Array, *, element_dtype: DType) -> Any:
     item = _open(handle).at(index.item())
@@ -255,17 +280,12 @@ def _get_item(handle: Array, index: Array, shape: Array, *, element_dtype: DType
     return _checked(item, shape, 0)
 
 
-def _pop_back_shape(c: InferenceContext) -> None:
-    c.set_output(0, SCALAR)
-    c.set_output(1, _static_shape(c, 1))
-
-
 @builtin(
     "TensorListPopBack",
     inputs=[_HANDLE, "element_shape: int32"],
     outputs=["output_handle: object", "tensor: element_dtype"],
     attrs=[_DTYPE],
-    shape_fn=_pop_back_shape,
+    shape_fn=list_shapes.pop_back,
 )
 def _pop_back(handle: Array, shape: Array, *, element_dtype: DType) -> tuple[Array, Array]:
     last = np.array(_open(handle).length - 1)
@@ -273,17 +293,12 @@ def _pop_back(handle: Array, shape: Array, *, element_dtype: DType) -> tuple[Arr
     return _resize(handle, last), item
 
 
-def _stack_shape(c: InferenceContext) -> None:
-    count = c.get_attr("num_elements")
-    c.set_output(0, _with_leading(None if count < 0 else count, _static_shape(c, 1)))
-
-
 @builtin(
     "TensorListStack",
     inputs=[_HANDLE, "element_shape: int32"],
     outputs=["tensor: element_dtype"],
     attrs=[_DTYPE, "num_elements: int = -1"],
-    shape_fn=_stack_shape,
+    shape_fn=list_shapes.stack,
 )
 def _stack(
     handle: Array, shape: Array, *, element_dtype: DType, num_elements: int, xp: ModuleType
@@ -299,9 +314,7 @@ def _stack(
     inputs=[_HANDLE, "indices: int32", "element_shape: int32"],
     outputs=["values: element_dtype"],
     attrs=[_DTYPE],
-    shape_fn=lambda c: c.set_output(
-        0, _with_leading(c.input(1).with_rank(1)[0], _static_shape(c, 2))
-    ),
+    shape_fn=list_shapes.gather,
 )
 def _gather(
     handle: Array, indices: Array, shape: Array, *, element_dtype: DType, xp: ModuleType
@@ -310,20 +323,21 @@ def _gather(
     return _checked(_open(handle).stacked(indices.tolist(), shape, element_dtype, xp), shape, 1)
 
 
-def _concat_shape(c: InferenceContext) -> None:
-    c.set_output(0, _with_leading(None, _static_shape(c, 1)[1:]))
-    c.set_output(1, [None])
-
-
 @builtin(
     "TensorListConcatV2",
     inputs=[_HANDLE, _SHAPE, "leading_dims: int64"],
     outputs=["tensor: element_dtype", "lengths: int64"],
     attrs=[_DTYPE, _SHAPE_TYPE],
-    shape_fn=_concat_shape,
+    shape_fn=list_shapes.concat,
 )
 def _concat(
-    handle: Array, shape: Array, leading: Array, *, element_dtype: DType, xp: ModuleType
+    handle: Array,
+    shape: Array,
+    leading: Array,
+    *,
+    element_dtype: DType,
+    xp: ModuleType,
+    inferred: Shape,
 ) -> tuple[Any, Array]:
     items = _open(handle)
     parts = items.items(range(items.length), shape, element_dtype)
@@ -331,4 +345,5 @@ def _concat(
     if parts:
         return _checked(xp.concatenate(parts), shape[1:] if shape.ndim else shape, 1), lengths
     rest = items.element_shape[1:].merge(_as_shape(shape)[1:])
+    rest = rest.merge(inferred[1:].as_list()) if inferred else rest
     return xp.empty([0, *(size or 0 for size in rest.dims or ())], element_dtype), lengths

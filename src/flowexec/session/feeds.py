@@ -14,7 +14,7 @@ from flowexec.core.errors import InvalidArgumentError, OpError
 from flowexec.core.memo import Memo
 from flowexec.core.sizes import Sizes
 from flowexec.devices import CPU, device_of, find_gpu
-from flowexec.graph.feedable import node_relying_on
+from flowexec.graph.feedable import node_relying_on, shapes_to_fit
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import node_error
 from flowexec.graph.tensor import Tensor
@@ -50,6 +50,7 @@ class FeedChecker:
                 )
             seen.add(tensor)
         self.tensors = tensors
+        self._shapes = shapes_to_fit(tensors)
         self.devices = tuple(devices) or (CPU,) * len(tensors)
         # An array of such a dtype is taken as it is. To a scalar of objects, it may be the object.
         self._dtypes = [None if is_one_object(x.dtype, x.shape.rank) else x.dtype for x in tensors]
@@ -73,9 +74,9 @@ class FeedChecker:
 
     def _bind(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         sizes = Sizes()
-        for tensor, shape in zip(self.tensors, shapes, strict=True):
+        for tensor, shape, declared in zip(self.tensors, shapes, self._shapes, strict=True):
             try:
-                sizes.check(shape, tensor.shape)
+                sizes.check(shape, declared)
             except InvalidArgumentError as error:
                 raise _refusal(tensor, error) from None
         return sizes

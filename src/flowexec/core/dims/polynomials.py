@@ -192,6 +192,11 @@ def is_unknown(dim: Dim) -> bool:
     return dim is None or (isinstance(dim, Symbolic) and dim._is_unknown)
 
 
+def is_polynomial(dim: Dim) -> bool:
+    """Return whether it is an int, or only sums and products of names and ints."""
+    return dim is not None and not any(compounds_of(dim))
+
+
 def is_size(dim: Dim) -> bool:
     """Return whether it is known not to be negative, without a proof."""
     return dim._is_size if isinstance(dim, Symbolic) else dim is not None and dim >= 0

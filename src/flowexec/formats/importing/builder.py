@@ -167,6 +167,9 @@ class BlockBuilder:
             if entry.may_miss_writes:
                 strict = add_with_operands("TensorListStrict", inputs[-1:], {}, f"{name}/strict")
                 inputs = [*inputs[:-1], *strict.outputs]
+            if entry.op in tensor_arrays.LOWERINGS:
+                lowered = tensor_arrays.lower(entry, self.attrs_of(entry), inputs)
+                return add_with_operands(*lowered, name)
             return job.ops.add(entry.op, self.attrs_of(entry), self.notes_of(entry), inputs, name)
         except (DataLossError, ResourceExhaustedError) as error:
             raise type(error)(f"node {name!r}: {error}") from None

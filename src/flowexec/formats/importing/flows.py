@@ -110,6 +110,8 @@ class _Walk:
         for entry, used in self._uses:
             if used is None or used in self._swapped:
                 entry.obstacle = _UNTRACED
+            elif entry.op in WRITES and self._is_dynamic[used]:
+                entry.may_grow = True
 
     def block(self, block: Block, arguments: Sequence[_Value], scope: _Scope) -> list[_Value]:
         """Walk `block`, adding its entries to `scope`, and return its results."""

@@ -9,7 +9,7 @@ from typing import Any
 from flowexec.core.errors import InvalidArgumentError, NotFoundError
 from flowexec.core.facts import Facts
 from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import UNKNOWN, Shape
+from flowexec.core.shapes import UNKNOWN, Shape, common_shape
 from flowexec.formats.graph_def.attr_values import restore_attr
 from flowexec.formats.graph_def.notes import from_json
 from flowexec.formats.importing.builder import BlockBuilder, controls
@@ -22,7 +22,7 @@ from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control.batching import add_batched, with_any_rows
 from flowexec.kernels.control.branches import add_if
-from flowexec.kernels.control.holding import common_shape, here
+from flowexec.kernels.control.holding import here
 from flowexec.kernels.control.loops import add_while
 from flowexec.kernels.control.mapping import add_map
 

@@ -14,7 +14,7 @@ from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import UNKNOWN
 from flowexec.core.source import user_line
 from flowexec.formats.graph_def.attr_values import read_attr, restore_attr
-from flowexec.formats.importing import obstacles, tensor_arrays
+from flowexec.formats.importing import obstacles
 from flowexec.formats.importing.op_lookup import find_op
 from flowexec.formats.importing.outlining import Outline
 from flowexec.graph.building import add_node, graph_for
@@ -44,8 +44,6 @@ class OpNodes:
         inputs: list[Tensor],
         name: str,
     ) -> Node:
-        if op_name in tensor_arrays.LOWERINGS:
-            return add_with_operands(*tensor_arrays.lower(op_name, protos, inputs), name)
         if (op := find_op(op_name)) is None:
             self.missing[op_name] = None
             raise UnimplementedError(obstacles.why_unknown(op_name))

@@ -37,6 +37,8 @@ class Entry:
     obstacle: str | None = None
     # Of a read of a TensorArray: whether TensorFlow may show it a write that its flow lacks.
     may_miss_writes: bool = False
+    # Of a write to a TensorArray: whether the array may have a dynamic size.
+    may_grow: bool = False
 
     def refs(self) -> list[Ref]:
         """The tensors that it reads, itself or in its blocks."""

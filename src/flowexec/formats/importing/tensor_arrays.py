@@ -13,6 +13,7 @@ import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.formats.graph_def import tensors
+from flowexec.formats.importing.outline import Entry
 from flowexec.graph.tensor import Tensor
 
 # The op that stands for another, with its operands and attrs.
@@ -29,11 +30,14 @@ def unused_inputs(op: str, inputs: list[Tensor]) -> list[Tensor]:
     return [x for x in dropped if x.node.op != "TensorListReserve" or x.node.control_inputs]
 
 
-def lower(op: str, attrs: Mapping[str, Any], inputs: list[Tensor]) -> Lowered:
-    count, make = LOWERINGS[op]
+def lower(entry: Entry, attrs: Mapping[str, Any], inputs: list[Tensor]) -> Lowered:
+    count, make = LOWERINGS[entry.op]
     if len(inputs) != count:
         raise InvalidArgumentError(f"the op takes {count} inputs, but has {len(inputs)}")
-    return make(attrs, *inputs)
+    op, operands, new_attrs = make(attrs, *inputs)
+    if op == "TensorListSetItem":
+        new_attrs["resize_if_index_out_of_bounds"] = entry.may_grow
+    return op, operands, new_attrs
 
 
 def _dtype(attrs: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,11 +62,7 @@ LOWERINGS: dict[str, tuple[int, Callable[..., Lowered]]] = {
     ),
     "TensorArrayWriteV3": (
         4,
-        lambda a, _, index, value, flow: (
-            "TensorListSetItem",
-            [flow, index, value],
-            {"resize_if_index_out_of_bounds": True},
-        ),
+        lambda a, _, index, value, flow: ("TensorListSetItem", [flow, index, value], {}),
     ),
     "TensorArrayGatherV3": (
         3,

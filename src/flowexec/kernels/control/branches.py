@@ -8,6 +8,7 @@ from typing import Any, overload
 from flowexec.core.control import Body, ControlKernel, Runs, Schedule
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.facts import common_facts
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.core.sizes import Sizes
@@ -47,7 +48,7 @@ def _if_shape(c: InferenceContext) -> None:
         holding.check_signature(c, attr, c.get_attr("Tin"), c.get_attr("Tout"))
         holding.note_values_relied_on(c, attr, _If.passed_on(c._attrs))
     for index, (a, b) in enumerate(zip(*(c.get_attr(x).outputs for x in _BRANCHES), strict=True)):
-        c.set_output(index, holding.common_shape(a.shape, b.shape))
+        holding.set_output(c, index, common_facts(a._facts, b._facts))
 
 
 builtin_class(

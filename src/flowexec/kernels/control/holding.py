@@ -11,9 +11,9 @@ import numpy as np
 
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.facts import Facts
 from flowexec.core.inference import InferenceContext
 from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node, build, graph_for
 from flowexec.graph.feedable import node_relying_on
 from flowexec.graph.node import Node
@@ -125,8 +125,7 @@ def truth(x: Array) -> bool:
     return bool(x.size if x.ndim else x)
 
 
-def common_shape(a: Shape, b: Shape) -> Shape:
-    """What holds of a tensor that has one shape or the other."""
-    if a.dims is None or b.dims is None or a.rank != b.rank:
-        return Shape(None)
-    return Shape([x if x == y else None for x, y in zip(a.dims, b.dims, strict=True)])
+def set_output(c: InferenceContext, index: int, facts: Facts) -> None:
+    """State that an output is like a tensor of a subgraph, in all but its value."""
+    c.set_output(index, (facts.tracked or facts).shape)
+    c._lists[index] = facts.items

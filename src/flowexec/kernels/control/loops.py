@@ -14,14 +14,15 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.facts import Facts
 from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape, ShapeLike, as_shape
+from flowexec.core.shapes import Shape, ShapeLike, as_shape, common_shape
 from flowexec.core.sizes import Sizes
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor, TensorLike, type_of
 from flowexec.kernels.control import holding
-from flowexec.kernels.control.holding import Value, common_shape, here, truth
+from flowexec.kernels.control.holding import Value, here, truth
+from flowexec.kernels.control.invariants import tighten
 from flowexec.kernels.define import builtin_class
 
 _Tensors = TypeVar("_Tensors", bound=tuple[Tensor, ...])
@@ -88,7 +89,7 @@ def _while_shape(c: InferenceContext) -> None:
     for attr in ("cond", "body"):
         holding.note_values_relied_on(c, attr, passed_on)
     for index, parameter in enumerate(c.get_attr("body").inputs):
-        c.set_output(index, parameter.shape)
+        holding.set_output(c, index, parameter._facts)
 
 
 builtin_class(
@@ -106,7 +107,8 @@ def add_while(initial: Sequence[Tensor], test: Subgraph, body: Subgraph, name: s
     test.finish(captured)
     body.finish(captured)
     body.outputs += body.inputs[len(initial) :]
-    return holding.add_holder("While", [[*initial, *captured]], {"cond": test, "body": body}, name)
+    tighten(inputs := [*initial, *captured], test, body)
+    return holding.add_holder("While", [inputs], {"cond": test, "body": body}, name)
 
 
 @overload
@@ -194,13 +196,18 @@ def while_loop(
 
 def _variables(initial: list[Tensor], invariants: Any) -> list[Facts]:
     if invariants is None:
-        return [Facts(x.dtype, x.shape) for x in initial]
+        return [Facts(x.dtype, x.shape and Shape(map(_kept, x.shape))) for x in initial]
     if not isinstance(invariants, list | tuple) or len(invariants) != len(initial):
         raise InvalidArgumentError(
             f"shape_invariants must list a shape for each of the {len(initial)} loop variables,"
             f" but is {invariants!r}"
         )
     return [Facts(x.dtype, as_shape(shape)) for x, shape in zip(initial, invariants, strict=True)]
+
+
+def _kept(size: d.Dim) -> d.Dim:
+    """Return the size that a variable is held to. The length of a slice or the like may change."""
+    return size if d.is_polynomial(size) else None
 
 
 def _next_values(returned: Any, variables: list[Facts]) -> list[Tensor]:
@@ -229,5 +236,6 @@ def _check_fit(index: int, when: str, value: Tensor, invariant: Tensor, lasting:
 
 
 def _is_apart(gap: d.Dim) -> bool:
-    is_one_sided = d.never_negative(gap) or d.never_negative(d.multiply(-1, gap))
-    return gap != 0 and (is_one_sided or d.provably_differ(gap, 0))
+    names = gap.names if isinstance(gap, d.Symbolic) else ()
+    without_zeros = d.substitute(gap, {name: d.add(d.named(name), 1) for name in names})
+    return d.provably_differ(without_zeros, 0)

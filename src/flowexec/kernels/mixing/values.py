@@ -11,10 +11,9 @@ import numpy as np
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.dtypes import Array
-from flowexec.core.shapes import SCALAR, UNKNOWN, Shape
+from flowexec.core.shapes import SCALAR, UNKNOWN, Shape, common_shape
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels.control.holding import common_shape
 
 # The number of rows. No user can write this name. Any unknown number that depends on the number of
 # rows gets a name that starts with it.
