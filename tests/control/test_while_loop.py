@@ -212,3 +212,40 @@ def test_a_million_iterations(session):
 def test_a_dict_of_tensors_is_not_taken_for_one_object(n, build, what):
     with pytest.raises(fx.InvalidArgumentError, match=f"{what} cannot hold a dict"):
         build({"n": n})
+
+
+def test_a_loop_keeps_the_sizes_that_it_does_not_change(graph, n):
+    x = fx.placeholder("float32", ["rows", None, 2])
+    tail = x[1:]
+
+    def body(i, kept, grown):
+        inner = fx.while_loop(lambda y: fx.sum(y) < 0, lambda y: y * tail, kept)
+        kept = fx.cond(i > 1, lambda: inner + tail, lambda: fx.map_fn(fx.tanh, kept))
+        return i + 1, kept, fx.concat([grown, tail], axis=0)
+
+    _, kept, grown = fx.while_loop(lambda i, *_: i < n, body, (0, tail, tail))
+    assert (kept.shape, grown.shape) == (["max(rows-1, 0)", None, 2], [None, None, 2])
+    real = fx.Session(graph).run([kept, grown], {x: np.ones((3, 1, 2)), n: 3})
+    assert [y.shape for y in real] == [(2, 1, 2), (8, 1, 2)]
+
+
+def test_an_open_invariant_loses_only_the_sizes_that_change(graph, n):
+    x = fx.placeholder("float32", [None, 2, 3])
+    _, a, b = fx.while_loop(
+        lambda i, a, b: i < n,
+        lambda i, a, b: (i + 1, b, fx.concat([b, x], axis=2)),
+        (0, x, x),
+        shape_invariants=([], None, [None] * 3),
+    )
+    assert a.shape == b.shape == [None, 2, None]
+    assert fx.reshape(b[:, :, 0], [fx.shape(x)[0], -1]).shape == [None, 2]
+
+
+def test_a_size_that_is_kept_whenever_it_is_not_zero_is_left_to_the_run(graph, session, n):
+    x = fx.placeholder("int32", ["width"])
+    _, window = fx.while_loop(
+        lambda i, y: i < n, lambda i, y: (i + 1, fx.concat([y[1:], [i]], axis=0)), (0, x)
+    )
+    assert session.run(window, {x: [7, 8, 9], n: 2}).tolist() == [9, 0, 1]
+    with pytest.raises(fx.InvalidArgumentError, match="broke its invariant"):
+        session.run(window, {x: [], n: 2})

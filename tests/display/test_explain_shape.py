@@ -60,7 +60,7 @@ def test_an_unknown_size_names_the_node_that_lost_it_and_its_line(graph):
 @pytest.mark.parametrize(
     ("lose", "reason"),
     [
-        (lambda x: x[1:], "known only once n is a number"),
+        (lambda x: x + fx.placeholder("float32", ["m", 3]), "known only once n is a number"),
         (lambda x: x[: fx.placeholder("int32", [])], "which inference does not know"),
         (lambda x: fx.broadcast_to(1.0, [fx.placeholder("int32", []), 3]), "read from the value"),
         (
@@ -136,3 +136,12 @@ def test_it_shows_without_quotes_and_adds_no_node(graph):
 def test_it_takes_only_a_tensor():
     with refused("explain_shape takes a tensor, not 'x'"):
         fx.explain_shape("x")
+
+
+def test_an_expression_leads_to_the_node_that_made_it(graph):
+    x = fx.placeholder("float32", ["n"], name="x")
+    assert told(fx.tanh(x[1:]))[1:4] == [
+        "axis 0 is max(n-1, 0)",
+        "computed at 'StridedSlice' (op StridedSlice) from",
+        "n: axis 0 of the placeholder 'x'",
+    ]

@@ -251,3 +251,15 @@ def test_a_random_value_that_a_loops_test_and_body_share_is_not_drawn_twice(op):
     draw = function("draw", "s", {"r": "u:output:0"}, node("u", "RandomUniform", "s", dtype=FLOAT))
     with pytest.raises(fx.UnimplementedError, match="would run twice"):
         run(loop, draw, fetch="w/out0")
+
+
+def test_an_array_of_a_fixed_size_gives_a_loops_results_their_shape(graph):
+    fx.import_graph_def(RUNNING_SUMS, input_map={"x": fx.placeholder("float32", ["seq", 2])})
+    assert (graph.tensor("y").shape, graph.tensor("flat").shape) == (["seq", 2], ["2*seq"])
+
+
+def test_only_a_dynamic_array_grows():
+    parts = write("far", "2", "five", "a:1"), node("y", "TensorArraySizeV3", "a", "far")
+    assert run(array(dynamic=True), *parts) == 3
+    with pytest.raises(fx.InvalidArgumentError, match="there is no item 2 in a list of 2"):
+        run(array(), *parts)

@@ -197,9 +197,9 @@ def test_every_cut_and_every_changed_byte_is_noticed(graph, path):
 
 def test_a_later_version_or_a_foreign_file_is_refused_with_the_cure(graph, path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(envelope, "VERSION", 2)
+        later.setattr(envelope, "VERSION", 3)
         graph.save(path)
-    with pytest.raises(fx.UnimplementedError, match=r"format version 2, .* upgrade flowexec"):
+    with pytest.raises(fx.UnimplementedError, match=r"format version 3, .* upgrade flowexec"):
         fx.load(path)
     with pytest.raises(fx.InvalidArgumentError, match=r"use fx\.import_graph_def"):
         fx.load(DOUBLING)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -112,6 +113,11 @@ class Tracker:
             return None
         name = f"{self._node_name}.size{len(self._names) or ''}"
         return self._names.setdefault(dim, d.named(name))
+
+
+def is_stand_in(dim: Dim, node_name: str) -> bool:
+    """Return whether it is the name that a built-in node gave to a size that was too large."""
+    return d.show(dim).rstrip(string.digits) == f"{node_name}.size"
 
 
 def _is_plain(dim: Dim) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from flowexec.core import dims as d
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import Shape
+from flowexec.core.facts import is_stand_in
 from flowexec.display import wording as w
 from flowexec.display.shapes.lineage import Lineage, Loss, Origin
 from flowexec.display.shapes.slots import Slot, shape_slots
@@ -72,6 +72,8 @@ def _start(slot: Slot) -> str:
     is_new = isinstance(slot.size, d.Symbolic) and slot.size.names.isdisjoint(
         name for x in node.inputs for name in x.shape.names
     )
+    if is_new and node._def.module is None and is_stand_in(slot.size, node.name):
+        return f"{place}{_named(node)}, where it got a name, as its expression grew too large"
     if is_new and node.op != "EnsureShape":
         return f"{place}{_named(node)}, where each run decides it"
     return f"{place}{_named(node)}, which sets it"
@@ -146,8 +148,7 @@ def _pinned(slot: Slot) -> str:
     fresh = next(x for i in range(len(taken) + 1) if (x := f"size{i or ''}") not in taken)
     dims: list[int | str | None] = []
     for dim in shape.dims:
-        is_writable = isinstance(dim, d.Symbolic) and d.never_negative(dim)
-        is_writable = is_writable and all(map(str.isidentifier, Shape([dim]).names))
+        is_writable = isinstance(dim, d.Symbolic) and all(map(str.isidentifier, dim.names))
         dims.append(dim if isinstance(dim, int) else str(dim) if is_writable else None)
     dims[slot.index] = fresh
     return repr(dims)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from flowexec.core.facts import Tracker
 from flowexec.core.shapes import Shape
 from flowexec.graph.node import Node
-from flowexec.graph.reinference import Reinference
+from flowexec.graph.subgraph import facts_given
 from flowexec.graph.tensor import Tensor
 
 
@@ -42,5 +42,5 @@ def _node_changed_by(fed: Sequence[Tensor]) -> Node | None:
     """Return the first node that loses a size if no more than their shapes is known of `fed`."""
     nodes = fed[0].graph._nodes[min(x.node._index for x in fed) + 1 :]
     given = {x: Tracker().with_shape(x.dtype, x.shape) for x in fed}
-    changed = Reinference(nodes, given).changed
+    changed = facts_given(nodes, given)
     return next((x.node for x, facts in changed.items() if facts.shape != x.shape), None)

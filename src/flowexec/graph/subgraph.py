@@ -14,7 +14,6 @@ from flowexec.core.registry import REGISTRY
 from flowexec.core.source import user_line
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
-from flowexec.graph.reinference import Reinference
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.tensor import Tensor
 
@@ -63,9 +62,10 @@ class Subgraph(Graph, Function):
         """Return the nodes that one run of it computes, in an order that they could run in."""
         return nodes_needed_by(self.outputs, self.targets, set(self.inputs))
 
-    def infer_again(self, inputs: Sequence[Facts]) -> Reinference:
-        """Return what is known of its tensors, once more is known of its inputs."""
-        return Reinference(self._nodes, dict(zip(self.inputs, inputs, strict=True)))
+    def outputs_given(self, inputs: Sequence[Facts]) -> list[Facts]:
+        """Return what is known of the outputs, once more is known of the inputs."""
+        known = facts_given(self._nodes, dict(zip(self.inputs, inputs, strict=True)))
+        return [known.get(x, x._facts) for x in self.outputs]
 
     def _own_node(self, name: str) -> Node | None:
         """Its function does not know the prefix, and did not name the parameters."""
@@ -145,6 +145,18 @@ def nodes_needed_by(
             if node.op != "Placeholder":
                 pending += node.control_inputs
     return sorted(needed, key=lambda node: node._index)
+
+
+def facts_given(nodes: Sequence[Node], given: Mapping[Tensor, Facts]) -> dict[Tensor, Facts]:
+    """Return the facts of the tensors that depend on `given`, if those had these facts."""
+    known = dict(given)
+    for node in nodes:
+        if any(x in known for x in node.inputs):
+            inputs = [known.get(x, x._facts) for x in node.inputs]
+            outputs = node._def.infer(node.name, inputs, node._attrs, True).outputs
+            for tensor, facts in zip(node.outputs, outputs, strict=True):
+                known.setdefault(tensor, facts)
+    return known
 
 
 def all_captures(*subgraphs: Subgraph) -> list[Tensor]:

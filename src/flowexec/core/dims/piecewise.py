@@ -165,6 +165,21 @@ def _canonical_floor(terms: Terms, divisor: int) -> Known:
         return dim
     if choice := simple_choice(dim):
         return choice.choose(_floor(choice.first, divisor), _floor(choice.second, divisor))
+    if (merged := _merged_floors(dim, divisor)) is not None:
+        return merged
+    # Of the two ways to write it, such as `(n+1)//2` and `n - n//2`, the lower numerator is kept.
+    whole, numerator = _divide_terms(dim, divisor)
+    other_whole, other = _divide_terms(reflected(dim, divisor), divisor)
+    sign = 1
+    if _coefficients(other) < _coefficients(numerator):
+        sign, whole, numerator = -1, other_whole, other
+    if (rest := _merged_floors(numerator, divisor)) is None:
+        rest = 0 if at_least(divisor - 1, numerator) else named(Floor(numerator, divisor))
+    return combine((sign, whole), (sign, rest))
+
+
+def _merged_floors(dim: Known, divisor: int) -> Known | None:
+    """Return `(a//j + b) // k` as `(a + j*b) // (j*k)`, or None if `dim` is no such sum."""
     for atom in compounds_of(dim):
         times, rest = split_on(dim, atom)
         if isinstance(atom, Floor) and times in (1, -1):
@@ -172,12 +187,7 @@ def _canonical_floor(terms: Terms, divisor: int) -> Known:
             if isinstance(inner, int):
                 numerator = numerator if times == 1 else reflected(numerator, inner)
                 return _floor(combine((1, numerator), (inner, rest)), inner * divisor)
-    # Of the two ways to write it, such as `(n+1)//2` and `n - n//2`, the lower numerator is kept.
-    whole, numerator = _divide_terms(dim, divisor)
-    other_whole, other = _divide_terms(reflected(dim, divisor), divisor)
-    if _coefficients(other) < _coefficients(numerator):
-        return combine((-1, other_whole), (-1, _floor_atom(other, divisor)))
-    return combine((1, whole), (1, _floor_atom(numerator, divisor)))
+    return None
 
 
 def reflected(numerator: Known, divisor: int) -> Known:
@@ -192,10 +202,6 @@ def _divide_terms(dim: Known, divisor: int) -> tuple[Known, Known]:
 
 def _coefficients(dim: Known) -> list[int]:
     return [*(factor for monomial, factor in terms_of(dim) if monomial), constant_of(dim)]
-
-
-def _floor_atom(numerator: Known, divisor: int) -> Known:
-    return 0 if at_least(divisor - 1, numerator) else named(Floor(numerator, divisor))
 
 
 def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:

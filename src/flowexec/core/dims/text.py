@@ -121,9 +121,9 @@ def _parse(text: str) -> Dim:
         dim = evaluate(ast.parse(re.sub(_WORD, numbered, text), mode="eval").body)
     except (SyntaxError, RecursionError):
         dim = None
-    if dim is None:
+    if dim is None or (isinstance(dim, int) and dim < 0):
         raise InvalidArgumentError(
-            f"{text!r} is not a dimension; write a name such as batch_size, or names and ints"
+            f"{text!r} is not a dimension; write ? or a name such as batch_size, or names and ints"
             " joined by +, -, *, //, %, min and max, such as 2*n+1"
         )
     return dim

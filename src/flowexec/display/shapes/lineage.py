@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flowexec.display import traits
 from flowexec.display.shapes.probing import Probe, Step
-from flowexec.display.shapes.slots import Slot
+from flowexec.display.shapes.slots import Slot, element_slots, shape_slots
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, subgraphs
@@ -87,9 +87,35 @@ class Lineage:
             sources = [slot.moved(node.inputs[0])]
         elif slot.size is None:
             return self.probe(node).unknown(slot)
+        elif node.op.startswith("TensorList") and (source := self._put_in_list(slot)):
+            sources = [source]
         else:
             return self.probe(node).known(slot)
         return Step("copied", [source for source in sources if _agrees(source, slot)])
+
+    def _put_in_list(self, slot: Slot) -> Slot | None:
+        """Return the nearest slot of that size among what made the list that a node reads."""
+        pending, seen = deque([slot.tensor]), {slot.tensor}
+        while pending:
+            node = (tensor := pending.popleft()).node
+            sources = list(node.inputs)
+            if node._def.function_attrs:
+                self._holders.update(dict.fromkeys(held := subgraphs(node), node))
+                ends = [node._attrs["body"]] if node.op == "While" else held
+                sources = [graph.outputs[tensor.index] for graph in ends]
+            elif node.op == "Placeholder":
+                sources = [x.tensor for x in self._out_of_subgraph(Slot(tensor, "rank"))]
+            elif node.op == "IdentityN":
+                sources = [node.inputs[tensor.index]]
+            for x in sources:
+                if x._facts.items is None:
+                    slots = shape_slots(x) + element_slots(x)
+                    if found := [y for y in slots if y.kind != "rank" and y.size == slot.size]:
+                        return found[0]
+                elif x not in seen:
+                    seen.add(x)
+                    pending.append(x)
+        return None
 
     def _out_of_subgraph(self, slot: Slot) -> list[Slot]:
         parameter, graph = slot.tensor, slot.tensor.graph

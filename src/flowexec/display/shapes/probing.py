@@ -18,9 +18,8 @@ from flowexec.core.shapes import Shape
 from flowexec.display.shapes.slots import Slot, element_slots, shape_slots
 from flowexec.graph.node import Node
 
-# It cannot be 1, so a broadcast lets it through. No user can write its name.
+# No user can write this name.
 _NAME = "<probe>"
-_FRESH = d.add(d.named(_NAME), 2)
 # Sizes to try for unknown ones: one that most strides divide, and some that suit axes.
 _NUMBERS = 840, 2, 1, 0
 _RANKS = 2, 1, 3, 4, 5, 0
@@ -44,7 +43,7 @@ class Step(NamedTuple):
 class Probe:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._tried: dict[tuple[Slot, ...], list[Facts] | None] = {}
+        self._tried: dict[tuple[tuple[Slot, ...], int], list[Facts] | None] = {}
         asked = {node.inputs[i] for i in (*node._asked_for_shapes, *node._asked_for_values)}
         self._read_for_value = {node.inputs[i] for i in node._asked_for_shapes}
         self._slots = [
@@ -89,9 +88,17 @@ class Probe:
 
     def _use(self, target: Slot, group: tuple[Slot, ...]) -> str | None:
         """Whether `target` is a "copy" of these slots, has them as a "term", or "needed" them."""
-        if group not in self._tried:
-            self._tried[group] = self._outputs(dict.fromkeys(group, _FRESH))
-        outputs, first = self._tried[group], group[0]
+        use = self._use_as(target, group, 2)  # A broadcast lets through a size that cannot be 1.
+        # In `max(n-1, 0)`, a stand-in for `n` that is at least 2 would simplify the `max` away.
+        if use is None and not d.is_polynomial(target.size):
+            return self._use_as(target, group, 0)
+        return use
+
+    def _use_as(self, target: Slot, group: tuple[Slot, ...], least: int) -> str | None:
+        stand_in = d.add(d.named(_NAME), least)
+        if (group, least) not in self._tried:
+            self._tried[group, least] = self._outputs(dict.fromkeys(group, stand_in))
+        outputs, first = self._tried[group, least], group[0]
         if outputs is None or outputs[target.tensor.index].shape.rank != target.tensor.shape.rank:
             return None
         size = target.read(outputs[target.tensor.index])
@@ -99,10 +106,11 @@ class Probe:
             # Axes and the like say how to work a size out, and are no part of it.
             is_setting = first.tensor in self._read_for_value
             return None if is_setting else "needed"
-        is_term = isinstance(size, Symbolic) and _NAME in size.names
-        if not is_term or d.substitute(size, {_NAME: d.subtract(first.size, 2)}) != target.size:
+        if not (isinstance(size, Symbolic) and _NAME in size.names):
             return None
-        return "copy" if size == _FRESH else "term"
+        if d.substitute(size, {_NAME: d.subtract(first.size, least)}) != target.size:
+            return None
+        return "copy" if size == stand_in else "term"
 
     def _fillings(self, gaps: list[Slot]) -> Iterator[tuple[bool, _Changes]]:
         """Ways to make the `gaps` known, each with whether it gets by with names."""

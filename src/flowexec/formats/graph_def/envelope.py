@@ -11,7 +11,7 @@ import hashlib
 
 from flowexec.core.errors import DataLossError, UnimplementedError
 
-VERSION = 1
+VERSION = 2
 
 _MAGIC = b"\xc2\x3e\x2aflowexec"
 _DIGEST_AT, SIZE = len(_MAGIC) + 2, len(_MAGIC) + 34
@@ -29,9 +29,9 @@ def is_saved(content: bytes) -> bool:
     if not content or not _MAGIC.startswith(content[: len(_MAGIC)]):
         return False
     version = int.from_bytes(content[len(_MAGIC) : _DIGEST_AT])
-    if len(content) >= SIZE and version != VERSION:
+    if len(content) >= SIZE and not 1 <= version <= VERSION:
         raise UnimplementedError(
-            f"it has format version {version}, and this flowexec reads version {VERSION};"
+            f"it has format version {version}, and this flowexec reads up to {VERSION};"
             " upgrade flowexec"
         )
     if content[_DIGEST_AT:SIZE] != hashlib.sha256(memoryview(content)[SIZE:]).digest():

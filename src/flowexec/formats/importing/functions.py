@@ -129,7 +129,9 @@ def _while(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) 
     fixed = _unchanged(block)
     if caller.job.is_verbatim:
         shapes = from_json(caller.notes_of(entry)["invariants"])
-        fixed = {index for index in fixed if shapes[index] is None}
+        # One that is saved with a shape has no known value, though it may start as a constant.
+        plain = [x.shape if x._facts.value is None else None for x in inputs]
+        fixed = {index for index in fixed if shapes[index] in (None, plain[index])}
         body = _subgraph(caller, entry, "body", _variables(inputs, shapes, fixed), name)
     else:
         body = _loosened_body(caller, entry, inputs, fixed, name)

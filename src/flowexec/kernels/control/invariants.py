@@ -12,35 +12,91 @@ from flowexec.core import dims as d
 from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.errors import OpError
 from flowexec.core.facts import Facts, ListFacts, Tracker, common_facts
+from flowexec.core.op_def import Inferred
 from flowexec.core.shapes import Shape
-from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.node import Node
+from flowexec.graph.subgraph import Subgraph, subgraphs
 from flowexec.graph.tensor import Tensor
 
 # Each round drops an assumption. A body that needs more rounds keeps the shapes it was built with.
 _MAX_ROUNDS = 8
+# Each loop multiplies the rounds of those within it, so deeper subgraphs stay as they were built.
+_MAX_DEPTH = 3
 
 
 def tighten(inputs: Sequence[Tensor], test: Subgraph, body: Subgraph) -> None:
     """Give the tensors of a loop's finished subgraphs the sizes that hold in every iteration."""
-    built = [x._facts for x in body.inputs]
-    starts = [x._facts for x in inputs]
-    assumed = list(map(_assumption, starts, built))
-    lasting = _names(starts)
-    for _ in range(_MAX_ROUNDS):
-        parameters = list(map(_parameter, assumed, built))
-        if all(a is b for a, b in zip(parameters, built, strict=True)):
-            return
-        try:
-            inferred = body.infer_again(parameters)
-            results = inferred.facts_of(body.outputs)
-            kept = list(map(_surviving, assumed, results, [lasting] * len(results)))
-            if kept == assumed:
-                test.infer_again(parameters).apply()
-                inferred.apply()
-                return
-        except OpError:  # The first iteration would fail, which the run will say.
-            return
-        assumed = kept
+    _Edit().tighten(inputs, test, body, depth=0)
+
+
+class _Edit:
+    """Changes what is known of the tensors in subgraphs, and can take the changes back."""
+
+    def __init__(self) -> None:
+        self._before: list[tuple[Node, Inferred]] = []
+
+    def tighten(self, inputs: Sequence[Tensor], test: Subgraph, body: Subgraph, depth: int) -> None:
+        built, starts = [x._facts for x in body.inputs], [x._facts for x in inputs]
+        assumed, lasting = list(map(_assumption, starts, built)), _names(starts)
+        mark = len(self._before)
+        for _ in range(_MAX_ROUNDS):
+            parameters = list(map(_parameter, assumed, built))
+            try:
+                self._infer(body, parameters, depth)
+                kept = [
+                    _surviving(facts, x._facts, lasting)
+                    for facts, x in zip(assumed, body.outputs, strict=True)
+                ]
+                if kept == assumed:
+                    self._infer(test, parameters, depth)
+                    return
+            except OpError:  # The first iteration would fail, which the run will say.
+                break
+            self._undo(mark)
+            assumed = kept
+        self._undo(mark)
+
+    def _infer(self, graph: Subgraph, parameters: Sequence[Facts], depth: int) -> None:
+        changed = set()
+        for x, facts in zip(graph.inputs, parameters, strict=True):
+            if facts is not x._facts:
+                self._change(x.node, Inferred([facts], (), ()))
+                changed.add(x)
+        for node in graph.nodes if changed else ():
+            if not changed.isdisjoint(node.inputs):
+                inputs = [x._facts for x in node.inputs]
+                if depth < _MAX_DEPTH:
+                    self._infer_subgraphs(node, inputs, depth + 1)
+                self._change(node, node._def.infer(node.name, inputs, node._attrs, True))
+                changed.update(node.outputs)
+
+    def _infer_subgraphs(self, node: Node, inputs: list[Facts], depth: int) -> None:
+        if node.op == "While":
+            self.tighten(node.inputs, node._attrs["cond"], node._attrs["body"], depth)
+        elif node.op == "If":
+            for branch in subgraphs(node):
+                self._infer(branch, inputs[1:], depth)
+        elif node.op == "MapRows":
+            count = len(node._attrs["Trows"])
+            rows = [Tracker().with_shape(x.dtype, x.shape[1:]) for x in inputs[:count]]
+            self._infer(node._attrs["body"], rows + inputs[count:], depth)
+
+    def _change(self, node: Node, inferred: Inferred) -> None:
+        facts = [x._facts for x in node.outputs]
+        self._before.append((node, Inferred(facts, node._asked_for_shapes, node._asked_for_values)))
+        _set(node, inferred)
+
+    def _undo(self, mark: int) -> None:
+        while len(self._before) > mark:
+            _set(*self._before.pop())
+
+
+def _set(node: Node, inferred: Inferred) -> None:
+    outputs, node._asked_for_shapes, node._asked_for_values = inferred
+    for tensor, facts in zip(node.outputs, outputs, strict=True):
+        tensor._facts = facts
+    if node.op == "Placeholder":
+        node._attrs["shape"] = outputs[0].shape
 
 
 def _assumption(start: Facts, built: Facts) -> Facts | None:

@@ -71,8 +71,7 @@ class _MapRows(RowsKernel):
             sizes.check(shape, parameter.shape)
         with contextlib.suppress(OpError):  # Nothing ran, so nothing has failed.
             rows = [Facts(x.dtype, Shape(x.shape[1:])) for x in inputs[: self._mapped]]
-            inferred = self._body.infer_again([*rows, *map(Facts.of, inputs[self._mapped :])])
-            known = inferred.facts_of(self._body.outputs)
+            known = self._body.outputs_given([*rows, *map(Facts.of, inputs[self._mapped :])])
         return [
             np.empty([0, *(sizes.resolve(dim) or 0 for dim in x.shape.dims or ())], x.dtype)
             for x in known
