@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.core import dtypes
+from flowexec.core.array_likes import as_array
 from flowexec.core.arrays import constant_array
 from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, suggestion
@@ -45,7 +46,9 @@ class AttrDef:
             raise InvalidArgumentError(f"attr {self.name!r}: {error}") from None
 
     def _accept_list(self, value: Any) -> list[Any]:
-        if not isinstance(value, list | tuple | range) and not getattr(value, "ndim", 0):
+        # A tensor has an `ndim` too, but no values, so it is refused as it is read.
+        is_array = hasattr(type(value), "ndim") and as_array(value).ndim > 0
+        if not isinstance(value, list | tuple | range) and not is_array:
             raise InvalidArgumentError(f"expected a list({self.kind}), got {reprlib.repr(value)}")
         items = [self._accept_item(item) for item in value]
         if self.minimum is not None and len(items) < self.minimum:

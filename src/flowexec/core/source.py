@@ -11,7 +11,11 @@ import warnings
 from types import FrameType, TracebackType
 from typing import NamedTuple
 
+import numpy as np
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# NumPy's own Python code may stand between a user's call and a tensor.
+_NOT_THE_USERS = _PACKAGE, os.path.dirname(np.__file__) + os.sep
 
 
 class SourceLine(NamedTuple):
@@ -47,7 +51,7 @@ def users_lines(trace: TracebackType | None) -> list[SourceLine]:
 
 def _user_frame() -> FrameType:
     frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+    while frame.f_code.co_filename.startswith(_NOT_THE_USERS) and frame.f_back is not None:
         frame = frame.f_back
     return frame
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from flowexec.core.dtypes import DType
@@ -15,19 +16,44 @@ from flowexec.core.facts import Facts
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
 from flowexec.graph import upward
+from flowexec.graph.array_methods import ArrayMethods
 
 if TYPE_CHECKING:
     from flowexec.graph.graph import Graph
     from flowexec.graph.node import Node
 
+# For the ufunc of each operator, the method that Python calls on a tensor to the operator's right.
+_REFLECTED: dict[np.ufunc, str] = {
+    np.add: "__radd__",
+    np.subtract: "__rsub__",
+    np.multiply: "__rmul__",
+    np.divide: "__rtruediv__",
+    np.floor_divide: "__rfloordiv__",
+    np.remainder: "__rmod__",
+    np.divmod: "__rdivmod__",
+    np.power: "__rpow__",
+    np.matmul: "__rmatmul__",
+    np.bitwise_and: "__rand__",
+    np.bitwise_or: "__ror__",
+    np.bitwise_xor: "__rxor__",
+    np.left_shift: "__rlshift__",
+    np.right_shift: "__rrshift__",
+    np.less: "__gt__",
+    np.less_equal: "__ge__",
+    np.greater: "__lt__",
+    np.greater_equal: "__le__",
+    np.equal: "__eq__",
+    np.not_equal: "__ne__",
+}
 
-class Tensor:
-    """Output number `index` of `node`. Operators and indexing add nodes to its graph."""
+
+class Tensor(ArrayMethods):
+    """Output number `index` of `node`. Operators, indexing and NumPy add nodes to its graph."""
 
     __slots__ = ("_facts", "index", "node")
 
-    # Makes `array + tensor` defer to the tensor instead of looping over the array.
-    __array_ufunc__ = None
+    # A masked array on the left of an operator defers only to a higher priority than its own.
+    __array_priority__ = 100
 
     def __init__(self, node: Node, index: int, facts: Facts) -> None:
         self.node = node
@@ -210,14 +236,24 @@ class Tensor:
     def __bool__(self) -> NoReturn:
         raise TypeError(
             f"{self!r} has no value until a session runs it, so it cannot decide an `if`, `and`"
-            " or `in`. Fetch it with Session.run, or use `is` to tell two tensors apart."
+            " or `in`. Branch with fx.cond, choose elements with np.where, and join conditions with"
+            " & and |. Fetch it with Session.run to see its value; `is` tells two tensors apart."
         )
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
-            f"{self!r} has no value until a session runs it, so NumPy cannot use it."
-            " Fetch it with Session.run, or use flowexec's ops (fx.stack for a list of tensors)."
+            f"{self!r} has no value until a session runs it, so it cannot become an array. Pass the"
+            " tensor itself to NumPy's functions. Write np.stack or fx.stack for a list of tensors,"
+            " and fx.constant(array)[tensor] to index an array. Fetch it with Session.run to see"
+            " its value."
         )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        # NumPy passes `array + tensor` here just as it does `np.add(array, tensor)`.
+        is_operator = method == "__call__" and not kwargs and ufunc in _REFLECTED
+        if is_operator and isinstance(inputs[0], np.ndarray | np.generic):
+            return getattr(self, _REFLECTED[ufunc])(inputs[0])
+        return upward.numpy_ufunc(self, ufunc, method, inputs, kwargs)
 
 
 TensorLike: TypeAlias = Tensor | ArrayLike | Sequence["TensorLike"]

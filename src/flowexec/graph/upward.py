@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowexec.core.errors import FailedPreconditionError
@@ -51,6 +51,20 @@ def to_dot(graph: Graph) -> str:
     from flowexec.display import export
 
     return export.to_dot(graph)
+
+
+def numpy_function(x: Tensor, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    from flowexec.numpy_api import call_function
+
+    return call_function(x, function, args, kwargs)
+
+
+def numpy_ufunc(
+    x: Tensor, ufunc: Any, method: str, inputs: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    from flowexec.numpy_api import call_ufunc
+
+    return call_ufunc(x, ufunc, method, inputs, kwargs)
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:

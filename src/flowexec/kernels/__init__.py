@@ -11,6 +11,7 @@ from flowexec.kernels import (  # noqa: F401
     filtered_resizing,
     fourier,
     lists,
+    numpy_ops,
     partitioning,
     patches,
     quantizing,

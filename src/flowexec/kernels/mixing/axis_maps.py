@@ -34,7 +34,7 @@ ELEMENTWISE = frozenset(
     IsFinite IsInf IsNan LeakyRelu LeftShift Less LessEqual Log Log1p LogicalAnd LogicalNot
     LogicalOr Maximum Minimum Mod Mul MulNoNan Neg NotEqual OnesLike Pow Real RealDiv Reciprocal
     Relu Relu6 RightShift Rint Round Rsqrt SelectV2 Selu Sigmoid Sign Sin Sinh Softplus Softsign
-    Sqrt Square SquaredDifference Sub Tan Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy
+    Sqrt Square SquaredDifference Sub Tan Tanh TruncateDiv TruncateMod Ufunc Xdivy Xlog1py Xlogy
     ZerosLike""".split()  # noqa: SIM905
 )
 
@@ -217,7 +217,7 @@ def _einsum(site: Site) -> _Maps:
     }
 
 
-@rule("All Any ArgMax ArgMin Max Mean Min Prod Sum")
+@rule("AMax AMin All Any ArgMax ArgMin Max Mean Min Prod Sum")
 def _reduction(site: Site) -> Sequence[Value]:
     x, dims = site.inputs[0], site.dims(0)
     axes = site.axes(1, len(dims))
@@ -229,6 +229,11 @@ def _reduction(site: Site) -> Sequence[Value]:
 @_maps("Cumprod Cumsum ReverseV2")
 def _along_axes(site: Site) -> _Maps:
     return {0: kept(site.rank(0), site.axes(1, site.rank(0)))}
+
+
+@_maps("ArgSort Sort")
+def _sort(site: Site) -> _Maps:
+    return {0: kept(site.rank(0), [normalize_axis(site.attr("axis"), site.rank(0))])}
 
 
 @_maps("Roll")

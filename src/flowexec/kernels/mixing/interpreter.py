@@ -50,6 +50,7 @@ IDENTITIES = frozenset(
 _ALL_IN_OTHER_WORDS = frozenset(
     {("Any", "LogicalNot"), ("Max", "Less"), ("Max", "LessEqual")}
     | {("Min", "Greater"), ("Min", "GreaterEqual")}
+    | {("AMax", "Less"), ("AMax", "LessEqual"), ("AMin", "Greater"), ("AMin", "GreaterEqual")}
 )
 
 
