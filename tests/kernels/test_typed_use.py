@@ -32,6 +32,8 @@ def test_results_have_their_declared_types(graph: fx.Graph) -> None:
         fx.map_fn(lambda a, b, c: a + b * c, (x, x, x)),
         assert_type(total.assign_add([1, 2, 3, 4]), Tensor),
         assert_type(fx.unique(x), Tensor),
+        assert_type(x.astype(np.int8).reshape(-1, 2).sum(axis=(0, 1), keepdims=True), Tensor),
+        assert_type(x.transpose(1, 0).clip(0, x.max()).std(ddof=1).real, Tensor),
         assert_type(fx.concat([x, [[1.0] * 4]], axis=fx.rank(x) - 2), Tensor),
     ]
     assert {type(result) for result in tensors} == {Tensor}

@@ -75,6 +75,7 @@ np.floor_divide(x, 0.1); np.floor_divide(x, 3); np.floor_divide(x, 0); np.remain
 np.fmod(x, 3); np.left_shift(x, 2); np.right_shift(x, 64); np.less(x, 300); np.greater(-1, x)
 np.equal(x, 2**70); np.add(x, 300); np.add(x, True); np.multiply(x, 1j); np.divide(1, x)
 np.logical_and(x, 2.5); np.add(x, np.float64(1)); np.maximum(np.float64(0), x); np.angle(x)
+np.maximum.accumulate(x, -1); np.logical_or.accumulate(x); np.subtract.accumulate(x, axis=-1)
 """
 # The last bits of these depend on the order of adding.
 _SUMS = """
@@ -86,7 +87,7 @@ np.nancumprod(x, -1); x.trace(); np.trace(x, 1, -2, -1)
 x.mean(); x.mean(-1); np.mean(x, (0, 1), keepdims=True); x.mean(dtype='float32')
 x.mean(-1, 'int32'); x.var(); x.var(-1, ddof=1); np.var(x, (0, -1), keepdims=True); x.std()
 np.std(x, -1, ddof=0.5); x.var(ddof=9); np.std(x, correction=1); x.var(dtype='float64')
-np.nanmean(x); np.nanmean(x, -1); np.nanvar(x, -1); np.nanstd(x, ddof=1); np.average(x, -1)
+np.nanmean(x); np.nanmean(x, -1); np.nanvar(x, -1); np.nanstd(x, ddof=1); np.average(x)
 np.average(x, -1, [1, 2, 3, 4]); np.average(x, weights=np.abs(i)); np.average(x, -1, i * 0)
 np.median(x); np.median(x, -1); np.median(x, (0, -1), keepdims=True); np.median(x, 0)
 np.linalg.norm(x); np.linalg.norm(x, axis=-1, keepdims=True); np.linalg.norm(x, keepdims=True)
@@ -147,7 +148,7 @@ def _leaves(result):
 
 
 def compare(spelling, arrays, sizes="static", compiled=False):
-    """Hold a spelling on tensors to NumPy. Return "same", "both fail" or the refusal of a result."""
+    """Hold a spelling to NumPy. Return "same", "both fail", or the error that refused it."""
     code = compile(spelling, "<spelling>", "eval")
     arrays = {name: array for name, array in arrays.items() if name in code.co_names}
     with warnings.catch_warnings(action="ignore"):

@@ -5,7 +5,7 @@ The modules that build an operator of several nodes import this one, so it impor
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 import numpy as np
@@ -47,13 +47,24 @@ _REFLECTED: dict[np.ufunc, str] = {
 }
 
 
+class _OnlyOnTheClass:
+    """Makes a method None on instances.
+
+    NumPy looks `__array_ufunc__` up on the class. The operators of a masked array look on the
+    instance, and defer to the tensor's own only if they find None.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return self._method if instance is None else None
+
+
 class Tensor(ArrayMethods):
     """Output number `index` of `node`. Operators, indexing and NumPy add nodes to its graph."""
 
     __slots__ = ("_facts", "index", "node")
-
-    # A masked array on the left of an operator defers only to a higher priority than its own.
-    __array_priority__ = 100
 
     def __init__(self, node: Node, index: int, facts: Facts) -> None:
         self.node = node
@@ -248,6 +259,7 @@ class Tensor(ArrayMethods):
             " its value."
         )
 
+    @_OnlyOnTheClass
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         # NumPy passes `array + tensor` here just as it does `np.add(array, tensor)`.
         is_operator = method == "__call__" and not kwargs and ufunc in _REFLECTED

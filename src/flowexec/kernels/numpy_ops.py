@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import NUMBERS, REALS, Array
+from flowexec.core.dtypes import NUMBERS, REALS, Array, DType
 from flowexec.core.emitter import Reduction
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
@@ -22,8 +23,7 @@ from flowexec.kernels.inputs import distinct_axes, ints, known_ints
 _NUMBER_OR_BOOL = NUMBERS | {"bool"}
 
 
-def _ufunc_shape(c: InferenceContext) -> None:
-    name, dtypes, index = c.get_attr("ufunc"), c.get_attr("Tin"), c.get_attr("result")
+def _result_dtypes(name: str, dtypes: Sequence[DType]) -> tuple[DType, ...]:
     # The name may come from a file, so it must lead to nothing but arithmetic on numbers.
     ufunc = vars(np).get(name)
     if not isinstance(ufunc, np.ufunc) or ufunc.signature is not None:
@@ -31,9 +31,14 @@ def _ufunc_shape(c: InferenceContext) -> None:
     if any(dtype.hasobject for dtype in dtypes):
         raise InvalidArgumentError("the inputs must hold numbers or bools, not objects")
     try:
-        results = ufunc.resolve_dtypes((*dtypes, *[None] * ufunc.nout))[ufunc.nin :]
+        return ufunc.resolve_dtypes((*dtypes, *[None] * ufunc.nout))[ufunc.nin :]
     except TypeError as error:
         raise InvalidArgumentError(str(error)) from None
+
+
+def _ufunc_shape(c: InferenceContext) -> None:
+    name, index = c.get_attr("ufunc"), c.get_attr("result")
+    results = _result_dtypes(name, c.get_attr("Tin"))
     if index >= len(results) or results[index] != c.get_attr("Tout"):
         raise InvalidArgumentError(f"{name} has no result {index} of dtype {c.get_attr('Tout')}")
     c.set_output(0, functools.reduce(broadcast, map(c.input, range(c.num_inputs))))
@@ -56,10 +61,28 @@ def _ufunc(*inputs: Array, ufunc: str, result: int) -> Any:
     return results[result] if isinstance(results, tuple) else results
 
 
-def _sort_shape(c: InferenceContext) -> None:
+def _along_axis_shape(c: InferenceContext) -> None:
     if (rank := c.input(0).rank) is not None:
         normalize_axis(c.get_attr("axis"), rank)
     c.set_output(0, c.input(0))
+
+
+def _accumulate_shape(c: InferenceContext) -> None:
+    name, dtype = c.get_attr("ufunc"), c.get_attr("T")
+    if _result_dtypes(name, [dtype, dtype]) != (dtype,):
+        raise InvalidArgumentError(f"{name} does not keep the dtype {dtype}")
+    _along_axis_shape(c)
+
+
+@builtin(
+    "UfuncAccumulate",
+    inputs=["input: T"],
+    outputs=["output: T"],
+    attrs=["ufunc: string", "axis: int = 0", type_attr("T", _NUMBER_OR_BOOL)],
+    shape_fn=_accumulate_shape,
+)
+def _accumulate(x: Array, *, ufunc: str, axis: int) -> Any:
+    return getattr(np, ufunc).accumulate(x, axis, x.dtype)
 
 
 def _sort_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
@@ -71,7 +94,7 @@ def _sort_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
     inputs=["input: T"],
     outputs=["output: T"],
     attrs=["axis: int = -1", "stable: bool = false", type_attr("T", _NUMBER_OR_BOOL)],
-    shape_fn=_sort_shape,
+    shape_fn=_along_axis_shape,
     cost=_sort_cost,
 )
 def _sort(x: Array, *, axis: int, stable: bool) -> Any:
@@ -84,7 +107,7 @@ def _sort(x: Array, *, axis: int, stable: bool) -> Any:
     inputs=["input: T"],
     outputs=["output: int64"],
     attrs=["axis: int = -1", type_attr("T", _NUMBER_OR_BOOL)],
-    shape_fn=_sort_shape,
+    shape_fn=_along_axis_shape,
     cost=_sort_cost,
 )
 def _argsort(x: Array, *, axis: int) -> Any:

@@ -123,10 +123,10 @@ def flatnonzero(a: Any) -> Tensor:
 
 
 def _triangle(comparison: np.ufunc, m: Any, k: Any) -> Tensor:
-    if (x := tensor(m)).shape.rank == 0:
+    if (x := tensor(m)).ndim == 0:
         raise InvalidArgumentError("a scalar has no triangle")
     # As in NumPy, a vector stands for every row of a square.
-    rows = positions(0, size_along(x, -1 if x.shape.rank == 1 else -2))
+    rows = positions(0, size_along(x, -1 if x.ndim == 1 else -2))
     columns = positions(0, size_along(x, -1))
     inside = apply(comparison, columns, rows[:, None] + size_argument(k))
     return add_node("SelectV2", inside, x, tensor(0, x.dtype))

@@ -52,7 +52,12 @@ def _by_equation(equation: str, operands: Sequence[Tensor]) -> Tensor:
 def matmul(x1: Any, x2: Any, *, dtype: Any = None) -> Tensor:
     operands = [strong(x1), strong(x2)]
     dtypes = loop_dtypes(np.matmul, operands, dtype)
-    return _multiplied(operators.matmul, list(map(tensor, operands, dtypes)))
+    x, y = map(tensor, operands, dtypes)
+    if not x.shape and y.ndim in (1, 2):  # `@` would fail in the run if x turned out a vector.
+        return _by_equation("...i,i->..." if y.ndim == 1 else "...i,ij->...j", [x, y])
+    if 0 in (x.ndim, y.ndim):
+        raise InvalidArgumentError("a scalar has no matrix product; use np.multiply")
+    return _multiplied(operators.matmul, [x, y])
 
 
 def _conjugate(x: Tensor) -> Tensor:

@@ -166,23 +166,34 @@ def argmin(a: Any, axis: Any = None, out: None = None, *, keepdims: Any = False)
     return _nan_first(searching.argmin, a, axis, keepdims)
 
 
-def _scan(op: str, a: Any, axis: Any, dtype: Any) -> Tensor:
+def accumulate(
+    ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, out: None = None
+) -> Tensor:
+    x = numbers(array)
+    if dtype is None:
+        dtype = ask_numpy(ufunc.accumulate, np.ones(1, x.dtype)).dtype
+    x, axis = tensor(x, numpy_dtype(dtype)), plain_axis(axis)
+    # Cumsum and Cumprod lack bools, and do not round a 16-bit float at each step, as NumPy does.
+    if ufunc in (np.add, np.multiply) and x.dtype.itemsize > 2:
+        return add_node("Cumsum" if ufunc is np.add else "Cumprod", x, axis)
+    return add_node("UfuncAccumulate", x, ufunc=ufunc.__name__, axis=axis)
+
+
+def _scan(ufunc: np.ufunc, a: Any, axis: Any, dtype: Any) -> Tensor:
     x = numbers(a)
     if axis is None or x.shape.rank == 0:
         x = flat(x)
-    dtype = result_dtype(np.cumsum, x, dtype)
-    terms = tensor(tensor(x, dtype), np.int64) if dtype.kind == "b" else tensor(x, dtype)
-    return tensor(add_node(op, terms, 0 if axis is None else plain_axis(axis)), dtype)
+    return accumulate(ufunc, x, 0 if axis is None else axis, dtype)
 
 
 @rule(np.cumsum)
 def cumsum(a: Any, axis: Any = None, dtype: Any = None, out: None = None) -> Tensor:
-    return _scan("Cumsum", a, axis, dtype)
+    return _scan(np.add, a, axis, dtype)
 
 
 @rule(np.cumprod)
 def cumprod(a: Any, axis: Any = None, dtype: Any = None, out: None = None) -> Tensor:
-    return _scan("Cumprod", a, axis, dtype)
+    return _scan(np.multiply, a, axis, dtype)
 
 
 def without_nan(a: Any, filler: float) -> Tensor:

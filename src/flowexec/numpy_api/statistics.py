@@ -116,8 +116,8 @@ def var(
         squares = tensor(squares, working)
     if correction is None and type(ddof) is int and ddof == 0:
         return _sum_over_count(squares, axis, keepdims)
-    total = reduce("Sum", squares, axis, keepdims)
-    return _divided(total, _degrees_of_freedom(_count(x, axis), ddof, correction))
+    freedom = _degrees_of_freedom(_count(x, axis), ddof, correction)
+    return _divided(reduce("Sum", squares, axis, keepdims), freedom)
 
 
 @rule(np.std)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.tensor import Tensor
 from flowexec.numpy_api import elementwise, products, reductions
@@ -29,8 +28,6 @@ _WITH_RULES: dict[str, Rule] = {
     "minimum.reduce": reductions.min,
     "logical_and.reduce": reductions.all,
     "logical_or.reduce": reductions.any,
-    "add.accumulate": reductions.cumsum,
-    "multiply.accumulate": reductions.cumprod,
 }
 
 
@@ -44,13 +41,11 @@ def call_ufunc(
     with all_or_nothing(f"np.{name}" if is_numpys else name, None, x):
         require_neutral("out", kwargs.get("out"))
         if name in _WITH_RULES and (is_numpys or name == "clip"):
-            if method == "accumulate" and x.shape.rank == 0:
-                raise InvalidArgumentError("a scalar has no axis to run along")
             defaults = {} if method == "__call__" else {"axis": 0}
             return call_rule(_WITH_RULES[name], inputs, {**defaults, **kwargs})
-        if not is_numpys or ufunc.signature or method not in ("__call__", "outer"):
+        if not is_numpys or ufunc.signature or method not in _METHODS:
             raise no_rule(name)
-        return call_rule(_outer if method == "outer" else _call, [ufunc, *inputs], kwargs)
+        return call_rule(_METHODS[method], [ufunc, *inputs], kwargs)
 
 
 def _call(ufunc: np.ufunc, *inputs: Any, dtype: Any = None) -> Tensor | tuple[Tensor, ...]:
@@ -61,3 +56,10 @@ def _call(ufunc: np.ufunc, *inputs: Any, dtype: Any = None) -> Tensor | tuple[Te
 def _outer(ufunc: np.ufunc, a: Any, b: Any, *, dtype: Any = None) -> Tensor | tuple[Tensor, ...]:
     a, b = tensor(a), tensor(b)
     return _call(ufunc, a[(..., *[None] * b.ndim)], b, dtype=dtype)
+
+
+_METHODS: dict[str, Rule] = {
+    "__call__": _call,
+    "accumulate": reductions.accumulate,
+    "outer": _outer,
+}

@@ -127,9 +127,14 @@ def _pool_with_positions(site: Site) -> Sequence[Value]:
     return values, positions
 
 
-@_maps("CombinedNonMaxSuppression GRUBlockCell LowerBound UpperBound")
+@_maps("CombinedNonMaxSuppression GRUBlockCell")
 def _by_example_of_two(site: Site) -> _Maps:
     return {index: _leading(site.rank(index), 1) for index in range(2)}
+
+
+@_maps("LowerBound UpperBound")
+def _bound(site: Site) -> _Maps:
+    return {0: _leading(site.rank(0), 1), 1: kept(site.rank(1))}
 
 
 @_maps("LSTMBlockCell")
@@ -231,8 +236,8 @@ def _along_axes(site: Site) -> _Maps:
     return {0: kept(site.rank(0), site.axes(1, site.rank(0)))}
 
 
-@_maps("ArgSort Sort")
-def _sort(site: Site) -> _Maps:
+@_maps("ArgSort Sort UfuncAccumulate")
+def _along_one_axis(site: Site) -> _Maps:
     return {0: kept(site.rank(0), [normalize_axis(site.attr("axis"), site.rank(0))])}
 
 
