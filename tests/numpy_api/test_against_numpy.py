@@ -27,7 +27,10 @@ def test_a_function_gives_numpys_result_or_fails_as_it_does(spelling):
     rng = seeded(spelling)
     firsts, seconds, sizes = cycled(rng, DTYPES), cycled(rng, DTYPES), cycled(rng, SIZES)
     for number, shape in enumerate(SHAPES * 2):
-        arrays = operands(rng, next(firsts), next(seconds), shape, extremes=number < 10)
+        dtypes = next(firsts), next(seconds)
+        # Which parts of a complex sum of infinities are NaN depends on the machine's BLAS.
+        is_portable = spelling in MOVES or not any("complex" in dtype for dtype in dtypes)
+        arrays = operands(rng, *dtypes, shape, extremes=number < 10 and is_portable)
         outcome = compare(spelling, arrays, next(sizes), compiled=number == 0)
         if not isinstance(outcome, str):
             # On a scalar or an empty array, NumPy lets some bad arguments pass.
