@@ -38,6 +38,8 @@ def convert(value: object, dtype: DType, dims: Sequence[object] | None = None) -
         and _SAFE_FLOATS[0] < abs(value) < _SAFE_FLOATS[1]
     ):
         return np.array(value, dtype)
+    if dtype.kind == "i" and dtype.itemsize >= 4 and _are_few_small_ints(value):
+        return np.array(value, dtype)
     rank = None if dims is None else len(dims)
     if isinstance(value, list | tuple) and not value and not is_one_object(dtype, rank):
         return np.empty(_empty_shape(dims), dtype)
@@ -46,6 +48,12 @@ def convert(value: object, dtype: DType, dims: Sequence[object] | None = None) -
     if dtype.char == "B":
         value = _bytes_as_vectors(value)
     return QUIET.copy().run(_as_numbers, value, dtype)
+
+
+def _are_few_small_ints(value: object) -> bool:
+    """Return whether it is an axis, a shape or the like that int32 holds. Graphs have many."""
+    items = value if type(value) is list and 0 < len(value) <= 8 else [value]
+    return all([type(item) is int and -(2**31) <= item < 2**31 for item in items])
 
 
 def is_one_object(dtype: DType, rank: int | None) -> bool:
@@ -63,6 +71,8 @@ def constant_array(
 
 def in_natural_dtype(value: object) -> Array:
     """An array keeps its dtype, and Python numbers become float32 or int32 if they fit."""
+    if _are_few_small_ints(value):
+        return np.array(value, as_dtype("int32"))
     array, integers = read_array(value)
     if _may_be_huge_ints(value, array) and np.abs(array).max() >= 2**63:
         items = np.asarray(value, dtype=object)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowexec.core import dims as d
-from flowexec.core.dims import Dim, Symbolic
+from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array, DType
-from flowexec.core.shapes import SCALAR, UNKNOWN, Shape, common_shape
+from flowexec.core.shapes import SCALAR, UNKNOWN, Shape, checked_shape, common_shape
 
 # The most elements that an integer tensor may have for inference to follow its values.
 MAX_FOLLOWED = 64
@@ -48,7 +48,7 @@ class Facts(NamedTuple):
     def of(cls, array: Array) -> Facts:
         """To read an array on a GPU would be to wait for it."""
         value = array if isinstance(array, (np.ndarray, np.generic)) else None
-        return cls(array.dtype, Shape(array.shape) if array.ndim else SCALAR, value)
+        return cls(array.dtype, checked_shape(array.shape) if array.ndim else SCALAR, value)
 
     def shape_with(self, dtype: DType) -> Facts:
         """Return the facts of another tensor that has this very shape."""
@@ -85,15 +85,20 @@ class Tracker:
         self._names: dict[Dim, Dim] = {}
 
     def with_shape(self, dtype: DType, shape: Shape, items: ListFacts | None = None) -> Facts:
-        if all(map(_is_plain, shape.dims or ())):
+        dims, shown, is_plain = [], [], True
+        for dim in shape.dims or ():
+            if type(dim) is not int and (d.is_unknown(dim) or d.is_too_large(dim)):
+                dim, is_plain = self._bounded(dim) or d.new_unknown(), False
+                shown.append(_shown(dim))
+            else:
+                shown.append(dim)
+            dims.append(dim)
+        if is_plain:
             return Facts(dtype, shape, None, items)
-        dims = list(map(self._bounded, shape))
-        if not any(map(d.is_unknown, dims)):
-            return Facts(dtype, Shape(dims), None, items)
-        tracked = Shape([d.new_unknown() if dim is None else dim for dim in dims])
-        return Facts(
-            dtype, Shape(map(_shown, dims)), None, items, Facts(dtype, tracked, None, items)
-        )
+        tracked = Facts(dtype, checked_shape(tuple(dims)), None, items)
+        if None not in shown:
+            return tracked
+        return Facts(dtype, checked_shape(tuple(shown)), None, items, tracked)
 
     def with_value(self, dtype: DType, shape: Shape, answer: Any) -> Facts:
         """Return the facts of a small integer tensor, given its value function's answer."""
@@ -107,9 +112,9 @@ class Tracker:
         return Facts(dtype, shape, shown, None, facts)
 
     def _bounded(self, dim: Dim) -> Dim:
-        if not (isinstance(dim, Symbolic) and dim._is_too_large):
+        if not d.is_too_large(dim):
             return dim
-        if self._node_name is None or dim._is_unknown or not d.never_negative(dim):
+        if self._node_name is None or d.is_unknown(dim) or not d.never_negative(dim):
             return None
         name = f"{self._node_name}.size{len(self._names) or ''}"
         return self._names.setdefault(dim, d.named(name))
@@ -118,10 +123,6 @@ class Tracker:
 def is_stand_in(dim: Dim, node_name: str) -> bool:
     """Return whether it is the name that a built-in node gave to a size that was too large."""
     return d.show(dim).rstrip(string.digits) == f"{node_name}.size"
-
-
-def _is_plain(dim: Dim) -> bool:
-    return isinstance(dim, int) or not (dim is None or dim._is_unknown or dim._is_too_large)
 
 
 def _is_tracked(dim: Dim) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -178,9 +177,10 @@ class OpDef:
             if x.tracked is not None:
                 tracked = [x.tracked or x for x in inputs]
                 # A clash between sizes that all print as `?` could not be explained to the user.
-                with contextlib.suppress(InvalidArgumentError):
+                try:
                     return self._infer(node_name, inputs, tracked, attrs, tracker)
-                break
+                except InvalidArgumentError:
+                    break
         return self._infer(node_name, inputs, inputs, attrs, tracker)
 
     def _infer(

@@ -25,11 +25,12 @@ class Shape:
     dims: tuple[Dim, ...] | None
 
     def __init__(self, dims: ShapeLike) -> None:
-        if dims is None or isinstance(dims, Shape):
-            self.dims = None if dims is None else dims.dims
-            return
-        if not is_several(dims):
-            raise InvalidArgumentError(f"a shape is a list of dimensions or None, not {dims!r}")
+        if type(dims) is not list and type(dims) is not tuple:
+            if dims is None or isinstance(dims, Shape):
+                self.dims = None if dims is None else dims.dims
+                return
+            if not is_several(dims):
+                raise InvalidArgumentError(f"a shape is a list of dimensions or None, not {dims!r}")
         self.dims = tuple(map(d.as_dim, dims))
         _check_rank(len(self.dims))
 
@@ -102,7 +103,7 @@ class Shape:
     def __getitem__(self, index: slice) -> Shape: ...
     def __getitem__(self, index: int | slice) -> Dim | Shape:
         if isinstance(index, slice):
-            return self if self.dims is None else Shape(self.dims[index])
+            return self if self.dims is None else checked_shape(self.dims[index])
         return None if self.dims is None else self.dims[index]
 
     def __eq__(self, other: object) -> bool:
@@ -142,6 +143,13 @@ def _check_rank(rank: int) -> None:
 
 UNKNOWN = Shape(None)
 SCALAR = Shape(())
+
+
+def checked_shape(dims: tuple[Dim, ...]) -> Shape:
+    """Return the shape of dimensions that come from an array or another shape, so need no check."""
+    shape = Shape.__new__(Shape)
+    shape.dims = dims
+    return shape
 
 
 def as_shape(value: Any) -> Shape:

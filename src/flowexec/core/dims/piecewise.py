@@ -27,27 +27,28 @@ from flowexec.core.dims.polynomials import (
     compounds_of,
     constant_of,
     is_size,
+    is_too_large,
     multiply,
     named,
+    on_dims,
     product,
     quotient,
     split_on,
     subtract,
+    summary_of,
     terms_of,
     total,
 )
 
 
-def maximum(a: Dim, b: Dim) -> Dim:
-    if a is None or b is None:
-        return None
+@on_dims(max)
+def maximum(a: Known, b: Known) -> Dim:
     result = _larger(a, b)
     return as_size(result) if is_size(a) or is_size(b) else result
 
 
-def minimum(a: Dim, b: Dim) -> Dim:
-    if a is None or b is None:
-        return None
+@on_dims(min)
+def minimum(a: Known, b: Known) -> Dim:
     result = _smaller(a, b)
     return as_size(result) if is_size(a) and is_size(b) else result
 
@@ -88,7 +89,7 @@ def _choices(dim: Known) -> Iterator[Choice]:
 
 def simple_choice(dim: Known) -> Choice | None:
     """Return `dim` as `min` or `max` of two sizes that hold at most one ramp between them."""
-    if not isinstance(dim, Symbolic) or len(dim._ramps) > 2:
+    if _count_ramps(dim) > 2:
         return None
     for choose, first, second in sorted(_choices(dim), key=lambda choice: choice.is_maximum):
         if _count_ramps(first) + _count_ramps(second) <= 1:
@@ -103,7 +104,7 @@ def simple_choice(dim: Known) -> Choice | None:
 
 
 def _count_ramps(dim: Known) -> int:
-    return len(dim._ramps) if isinstance(dim, Symbolic) else 0
+    return len(summary_of(dim).ramps) if isinstance(dim, Symbolic) else 0
 
 
 def _ramp(dim: Known) -> Known:
@@ -117,7 +118,7 @@ def _canonical_ramp(terms: Terms) -> Known:
         return dim
     if at_least(0, dim):
         return 0
-    for choice in () if dim._is_too_large else _choices(dim):
+    for choice in () if is_too_large(dim) else _choices(dim):
         for fixed, other in choice[1:], choice[:0:-1]:
             gap = combine((1, other), (-1, fixed))
             if choice.is_maximum and at_least(0, fixed):
@@ -130,9 +131,10 @@ def _canonical_ramp(terms: Terms) -> Known:
     return combine((common, named(Ramp(collect((m, f // common) for m, f in terms)))))
 
 
-def floor_divide(a: Dim, b: Dim) -> Dim:
+@on_dims(lambda a, b: a // b if b else None)
+def floor_divide(a: Known, b: Known) -> Dim:
     """Return `a // b`. It holds for runs in which `b` is not 0, and is None if `b` always is."""
-    if a is None or b is None or b == 0:
+    if b == 0:
         return None
     if isinstance(b, int):
         result = _floor(a, b) if b > 0 else _floor(combine((-1, a)), -b)
@@ -206,7 +208,7 @@ def _coefficients(dim: Known) -> list[int]:
 
 def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     """Return `dim` with the names in `sizes` replaced."""
-    if not isinstance(dim, Symbolic) or not any(name in sizes for name in dim._names):
+    if not isinstance(dim, Symbolic) or not any(name in sizes for name in dim.names):
         return dim
     if (name := dim.name) is not None:
         return sizes[name]

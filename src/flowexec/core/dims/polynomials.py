@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -16,8 +17,9 @@ Monomial: TypeAlias = tuple[str, ...]
 Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 
 # A node's outputs are held to these bounds, so that chains of nodes cannot grow an expression.
-_MAX_WEIGHT = 128
+_MAX_ATOMS = 128
 _MAX_RAMPS = 6
+_MAX_NUMBER = 2**63 - 1
 # Within one node, a product of more pairs of terms than this is unknown.
 _MAX_PAIRS = 4096
 
@@ -55,61 +57,72 @@ def _key(dim: Known) -> str:
     )
 
 
+class _Summary(NamedTuple):
+    """What an expression holds, within its compound atoms too."""
+
+    names: frozenset[str]
+    ramps: frozenset[str]
+    atom_count: int
+    is_unknown: bool
+    is_too_large: bool
+
+
+def summary_of(dim: Symbolic) -> _Summary:
+    if dim._summary is not None:
+        return dim._summary
+    names: set[str] = set()
+    ramps: set[str] = set()
+    count, is_too_large = 0, False
+    for monomial, factor in dim._terms:
+        count += len(monomial)
+        is_too_large |= abs(factor) > _MAX_NUMBER
+        for atom in monomial:
+            if not isinstance(atom, Compound):
+                names.add(atom)
+                continue
+            ramps.update([atom] if isinstance(atom, Ramp) else ())
+            for operand in atom.operands:
+                if isinstance(operand, int):
+                    is_too_large |= operand > _MAX_NUMBER
+                    continue
+                inner = summary_of(operand)
+                names |= inner.names
+                ramps |= inner.ramps
+                count += inner.atom_count
+                is_too_large |= inner.is_too_large
+    is_too_large |= count > _MAX_ATOMS or len(ramps) > _MAX_RAMPS
+    is_unknown = min(names).startswith(_UNKNOWN_PREFIX)
+    dim._summary = _Summary(frozenset(names), frozenset(ramps), count, is_unknown, is_too_large)
+    return dim._summary
+
+
 class Symbolic:
     """A size given by names. `+`, `-`, `*`, `//` and `%` combine it with ints and its own kind.
 
     It prints as a Python expression in the names.
     """
 
-    __slots__ = (
-        "_is_size",
-        "_is_too_large",
-        "_is_unknown",
-        "_names",
-        "_ramps",
-        "_terms",
-        "_weight",
-    )
+    __slots__ = ("_is_size", "_summary", "_terms")
 
     def __init__(self, terms: Terms, is_size: bool = False) -> None:
         self._terms = terms
         # Whether it is known not to be negative, as `h-2` is once a tensor has had that length.
-        # That holds only downstream of the tensor, so it is no part of equality or of a cache key.
+        # That holds only downstream of the tensor, so it is no part of equality.
         self._is_size = is_size
-        names: set[str] = set()
-        ramps: set[str] = set()
-        weight = 0
-        for monomial, factor in terms:
-            weight += len(monomial) + (abs(factor) >> 63 and _MAX_WEIGHT + 1)
-            for atom in monomial:
-                if not isinstance(atom, Compound):
-                    names.add(atom)
-                    continue
-                if type(atom) is Ramp:
-                    ramps.add(atom)
-                for operand in atom.operands:
-                    if isinstance(operand, Symbolic):
-                        names |= operand._names
-                        ramps |= operand._ramps
-                        weight += operand._weight
-                    elif operand >> 63:
-                        weight += _MAX_WEIGHT
-        self._names: frozenset[str] = frozenset(names)
-        self._ramps: frozenset[str] = frozenset(ramps)
-        self._weight: int = weight  # How often names and compound atoms occur in it.
-        self._is_too_large: bool = weight > _MAX_WEIGHT or len(ramps) > _MAX_RAMPS
-        self._is_unknown: bool = min(names).startswith(_UNKNOWN_PREFIX)
+        self._summary: _Summary | None = None  # Most are steps of a calculation, and need none.
 
     @property
     def names(self) -> frozenset[str]:
         """The names that it is written in."""
-        return self._names
+        return summary_of(self).names
 
     @property
     def name(self) -> str | None:
         """The name, if that is all there is."""
-        (monomial, factor), *rest = self._terms
-        return monomial[0] if self._weight == 1 and factor == 1 and not rest else None
+        match self._terms:
+            case [[[atom], 1]] if not isinstance(atom, Compound):
+                return atom
+        return None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Symbolic) and self._terms == other._terms
@@ -156,12 +169,15 @@ class Symbolic:
 Known: TypeAlias = int | Symbolic
 Dim: TypeAlias = int | Symbolic | None
 DimLike: TypeAlias = Dim | str
+_OnKnown: TypeAlias = Callable[[Known, Known], Dim]
+_OnDims: TypeAlias = Callable[[Dim, Dim], Dim]
 
 
-def _operate(operation: Callable[[Dim, Dim], Dim], *operands: object) -> Dim:
-    a, b = (int(x) if isinstance(x, np.integer) else x for x in operands)
+def _operate(operation: _OnDims, a: object, b: object) -> Dim:
     if isinstance(a, Dim) and isinstance(b, Dim):
         return operation(a, b)
+    if isinstance(a, np.integer) or isinstance(b, np.integer):
+        return _operate(operation, *(int(x) if isinstance(x, np.integer) else x for x in (a, b)))
     return NotImplemented  # type: ignore[no-any-return]
 
 
@@ -189,7 +205,12 @@ def new_unknown() -> Symbolic:
 
 def is_unknown(dim: Dim) -> bool:
     """Return whether users see it as None."""
-    return dim is None or (isinstance(dim, Symbolic) and dim._is_unknown)
+    return dim is None or (isinstance(dim, Symbolic) and summary_of(dim).is_unknown)
+
+
+def is_too_large(dim: Dim) -> bool:
+    """Return whether it is beyond the bounds that a node's outputs are held to."""
+    return isinstance(dim, Symbolic) and summary_of(dim).is_too_large
 
 
 def is_polynomial(dim: Dim) -> bool:
@@ -251,23 +272,45 @@ def combine(*parts: tuple[int, Known]) -> Known:
     return collect((m, scale * factor) for scale, dim in parts for m, factor in terms_of(dim))
 
 
-def add(a: Dim, b: Dim) -> Dim:
-    if a is None or b is None:
-        return None
-    if isinstance(a, int) and isinstance(b, int):
-        return a + b
+def on_dims(on_ints: Callable[[int, int], Dim]) -> Callable[[_OnKnown], _OnDims]:
+    """Extend an operation to unknown operands, and remember its results, as graphs repeat them."""
+
+    def extend(operation: _OnKnown) -> _OnDims:
+        @functools.lru_cache(maxsize=4096)
+        def remembered(a: Known, b: Known, a_is_size: bool, b_is_size: bool) -> Dim:
+            return operation(a, b)
+
+        @functools.wraps(operation)
+        def extended(a: Dim, b: Dim) -> Dim:
+            if a is None or b is None:
+                return None
+            if isinstance(a, int):
+                return on_ints(a, b) if isinstance(b, int) else remembered(a, b, False, b._is_size)
+            return remembered(a, b, a._is_size, not isinstance(b, int) and b._is_size)
+
+        return extended
+
+    return extend
+
+
+@on_dims(operator.add)
+def add(a: Known, b: Known) -> Dim:
     return collect(terms_of(a) + terms_of(b), is_size(a) and is_size(b))
 
 
-def subtract(a: Dim, b: Dim) -> Dim:
-    return a if b == 0 else add(a, multiply(-1, b))
+@on_dims(operator.sub)
+def subtract(a: Known, b: Known) -> Dim:
+    return a if b == 0 else combine((1, a), (-1, b))
 
 
 def multiply(a: Dim, b: Dim) -> Dim:
     if a is None or b is None:
         return 0 if 0 in (a, b) else None
-    if isinstance(a, int) and isinstance(b, int):
-        return a * b
+    return _multiply(a, b)
+
+
+@on_dims(operator.mul)
+def _multiply(a: Known, b: Known) -> Dim:
     if a == 1 or b == 1:
         return b if a == 1 else a
     left, right = terms_of(a), terms_of(b)
@@ -336,7 +379,7 @@ def split_on(dim: Known, atom: str) -> tuple[Known, Known]:
 
 def as_linear(dim: Dim) -> tuple[str, int, int] | None:
     """Return the name `n` and the ints `a` and `b` of a size that is `a*n + b`, or else None."""
-    if not isinstance(dim, Symbolic) or dim._weight != 1:
+    if not isinstance(dim, Symbolic) or summary_of(dim).atom_count != 1:
         return None
     (name,), factor = dim._terms[0]
     return name, factor, constant_of(dim)

@@ -68,12 +68,12 @@ def as_int(value: Any) -> int | None:
 
 def as_dim(value: Any) -> Dim:
     """Return the dimension that a user wrote as an int, None, "?", "batch" or "2*n+1"."""
+    if type(value) is Symbolic:
+        return value if value._is_size else as_size(value)
     if value is None or (type(value) is int and value >= 0):
         return value
     if isinstance(value, str):
-        value = _parse(value.strip())
-    if value is None or isinstance(value, Symbolic):
-        return as_size(value)
+        return as_size(_parse(value.strip()))
     if (size := as_int(value)) is None:
         raise InvalidArgumentError(f"a dimension is an int, a name or None, not {value!r}")
     if size < 0:
