@@ -53,7 +53,7 @@ def convert(value: object, dtype: DType, dims: Sequence[object] | None = None) -
 def _are_few_small_ints(value: object) -> bool:
     """Return whether it is an axis, a shape or the like that int32 holds. Graphs have many."""
     items = value if type(value) is list and 0 < len(value) <= 8 else [value]
-    return all([type(item) is int and -(2**31) <= item < 2**31 for item in items])
+    return all(type(item) is int and -(2**31) <= item < 2**31 for item in items)
 
 
 def is_one_object(dtype: DType, rank: int | None) -> bool:
