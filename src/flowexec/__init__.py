@@ -147,6 +147,7 @@ if _typing.TYPE_CHECKING:
     from flowexec.formats.onnx import onnx_op
     from flowexec.plugins.loading import OpLibrary, load_op_library
     from flowexec.session import AsyncStream, CompiledFunction, Session, Stats, Stream
+    from flowexec.session.decorator import function
 else:
     # Building a graph needs neither asyncio nor the compiler, which take most of the time to load.
     _LOADED_ON_USE = {
@@ -158,6 +159,7 @@ else:
         "Stream": "flowexec.session",
         "Trace": "flowexec.display.trace",
         "explain_shape": "flowexec.display.explanation",
+        "function": "flowexec.session.decorator",
         "import_graph_def": "flowexec.formats.importing",
         "load": "flowexec.formats.importing",
         "load_op_library": "flowexec.plugins.loading",
@@ -279,6 +281,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "full",
+    "function",
     "gather",
     "gather_nd",
     "greater",

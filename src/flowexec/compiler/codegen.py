@@ -89,6 +89,9 @@ class Routine:
             )
         return self._compile("\n    ".join(lines) + "\n")
 
+    def native_calls(self) -> list[tuple[Segment, NativeCall]]:
+        return [(segment, self._namespace[name]) for name, segment in self.segments.items()]
+
     def sole_call(
         self, inputs: Sequence[Value], outputs: Sequence[Value]
     ) -> tuple[NativeCall, list[int]] | None:

@@ -1,4 +1,4 @@
-"""A tensor in a notebook's cell."""
+"""A tensor, or the signature of a function, in a notebook's cell."""
 
 from __future__ import annotations
 
@@ -17,3 +17,8 @@ def tensor_html(tensor: Tensor) -> str:
         f'<span style="opacity:.7">Tensor</span> <b>{name}</b> {kind}'
         f' <span style="opacity:.7">op {op}</span></div>'
     )
+
+
+def signature_html(signature: str) -> str:
+    text = html.escape(w.printable(signature))
+    return f'<div class="{w.NOT_MATHS}" style="font-family:monospace;margin:.5em 0">{text}</div>'

@@ -19,7 +19,7 @@ from flowexec.core.shapes import is_several
 from flowexec.core.source import SourceLine, user_line
 from flowexec.graph import upward
 from flowexec.graph.lookup import find_node, nodes_called
-from flowexec.graph.names import NameTable
+from flowexec.graph.names import NameTable, ScopeTable
 from flowexec.graph.node import NOT_PICKLED, Node, builder_error, error_details
 from flowexec.graph.operands import as_tensors
 from flowexec.graph.scopes import checked_name, current_scope, scope_with
@@ -38,6 +38,11 @@ class Graph(ForkAware):
         self._nodes: list[Node] = []
         self._by_name: dict[str, Node] = {}
         self._names = NameTable(self._by_name)
+        self._scopes = ScopeTable()
+        # The weights and variables of inlined functions, which all their calls share: each one's
+        # copy here by its original, and the other way round.
+        self._copies: dict[Node, Node] = {}
+        self._originals: dict[Node, Node] = {}
         super().__init__()
 
     def _reset_threads(self) -> None:
@@ -158,6 +163,11 @@ class Graph(ForkAware):
     def _own_node(self, name: str) -> Node | None:
         return self._by_name.get(name)
 
+    def _free_scope(self, wanted: str) -> str:
+        """Return `wanted`, with a suffix if a node has that name or is named under it."""
+        self._scopes.add(node.name for node in self._nodes[self._scopes.count :])
+        return self._scopes.free(wanted)
+
     def _innermost(self) -> Graph:
         """The subgraph of this graph that is being built, if one is. New nodes belong there."""
         graphs = current_scope.get().graphs
@@ -238,10 +248,14 @@ class Graph(ForkAware):
         return node
 
     def _roll_back(self, mark: int) -> None:
+        if mark < self._scopes.count:
+            self._scopes = ScopeTable()
         while len(self._nodes) > mark:
-            name = self._nodes.pop().name
-            del self._by_name[name]
-            self._names.release(name)
+            node = self._nodes.pop()
+            del self._by_name[node.name]
+            self._names.release(node.name)
+            if node in self._originals:
+                del self._copies[self._originals.pop(node)]
 
 
 def _described(op: OpDef, groups: Sequence[Sequence[Any]], mark: int) -> list[Any]:

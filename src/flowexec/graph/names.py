@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from flowexec.core.source import user_line, warn_at
 
@@ -38,3 +38,19 @@ class NameTable:
                 f"several nodes were named {name!r}; that name means the first of them,"
                 f" and the latest is {self._repeats[name]!r}",
             )
+
+
+class ScopeTable(NameTable):
+    """Finds names for scopes that are clear of the first `count` nodes of a graph."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._used: set[str] = set()
+        super().__init__(self._used)
+
+    def add(self, node_names: Iterable[str]) -> None:
+        for name in node_names:
+            self.count += 1
+            while name and name not in self._used:
+                self._used.add(name)
+                name = name.rpartition("/")[0]

@@ -41,6 +41,12 @@ def tensor_html(tensor: Tensor) -> str:
     return tensor_html(tensor)
 
 
+def function_html(signature: str, graph: Graph) -> str:
+    from flowexec.display.tensor_line import signature_html
+
+    return signature_html(signature) + graph._repr_html_()
+
+
 def to_networkx(graph: Graph) -> nx.MultiDiGraph[str]:
     from flowexec.display import export
 

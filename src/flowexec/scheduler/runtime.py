@@ -20,6 +20,7 @@ from flowexec.core.forks import ForkAware, Lineage
 from flowexec.core.kernel import KernelDef
 from flowexec.core.workers import WorkerPool
 from flowexec.graph.node import Node
+from flowexec.scheduler.bells import Bell
 from flowexec.scheduler.calls.call import Call
 from flowexec.scheduler.closing import Closing, Loop, begin_closing, log_failure, wait_for
 from flowexec.scheduler.counters import Counters
@@ -30,6 +31,9 @@ from flowexec.scheduler.step import Step
 
 # Expensive kernels often block rather than compute, so this is well above the number of cores.
 DEFAULT_THREADS = 64
+
+# Set by a call that began while its runtime was open, but has to be planned before it is a step.
+early_call_of = contextvars.ContextVar["Runtime | None"]("flowexec_early_call_of", default=None)
 
 
 class Runtime(ForkAware):
@@ -54,10 +58,15 @@ class Runtime(ForkAware):
     def _reset_threads(self) -> None:
         self._steps: set[Step] = set()
         self._holders: set[object] = set()
+        self.awaiting_plans: set[Bell] = set()  # A bell for each such call.
         self._constructing: dict[Node, threading.RLock] = {}
 
     def check_open(self) -> None:
-        if self.closed and not (self.is_draining and not self.cancellation and self.is_in_kernel()):
+        if self.closed and not (
+            self.is_draining
+            and not self.cancellation
+            and (early_call_of.get() is self or self.is_in_kernel())
+        ):
             raise FailedPreconditionError("the session is closed")
 
     def is_in_kernel(self) -> bool:
@@ -124,6 +133,8 @@ class Runtime(ForkAware):
 
     def cancel_steps(self) -> None:
         self.cancellation[:] = [True]
+        for bell in list(self.awaiting_plans):
+            bell.ring()
         for step in self.unfinished_steps():
             if not step.failures:
                 step.fail(cancelled_by_close())

@@ -18,6 +18,8 @@ from flowexec.scheduler.drivers import GRACE_SECONDS
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.waiting import poll, poll_async, poll_shielded
 
+DRAIN_SECONDS = 5.0
+
 # Each with the process that made it. A forked child leaves its parent's kernels alone.
 _runtimes: weakref.WeakKeyDictionary[Runtime, int] = weakref.WeakKeyDictionary()
 
@@ -26,6 +28,7 @@ def close(runtime: Runtime, drain: float) -> None:
     """Raises the first failure of a kernel's `close`."""
     this_thread = threading.get_ident()
     drivers = [step.bell.thread for step in runtime.unfinished_steps()]
+    drivers += [bell.thread for bell in list(runtime.awaiting_plans)]
     try:
         if this_thread in drivers or runtime.is_in_kernel():
             _drain_in_background(runtime, drain)  # A step is waiting for this very caller.
@@ -60,6 +63,11 @@ async def aclose(runtime: Runtime, drain: float) -> None:
         await wait_for(closings := runtime.close_unused(asyncio._get_running_loop()))
     await poll_shielded(lambda: not runtime.has_leaving_threads(), GRACE_SECONDS)
     raise_first_failure(closings)
+
+
+def drain_after(error: BaseException | None) -> float:
+    """Return the seconds that steps get when a `with` block is left with `error`."""
+    return 0 if isinstance(error, KeyboardInterrupt) else DRAIN_SECONDS
 
 
 def close_when_abandoned(session: object, runtime: Runtime) -> None:

@@ -42,6 +42,7 @@ class Executable:
     """With `Fusion.NEVER`, nothing is simplified either: each node runs its plain kernel.
 
     It is planned for feeds on `fed_on`, and hands a step with feeds elsewhere to a variant.
+    Unless it `may_call_ops`, it folds no op of the user's, and notes if it `skipped_a_fold`.
     """
 
     def __init__(
@@ -52,7 +53,9 @@ class Executable:
         fusion: Fusion,
         to_host: bool,
         fed_on: Sequence[str] = (),
+        may_call_ops: bool = True,
     ) -> None:
+        self._may_call_ops, self.skipped_a_fold = may_call_ops, False
         runtime, placer = setup.runtime, setup.placer
         self._runtime, self._queue = runtime, setup.queue
         self.checks_numerics = setup.checks_numerics
@@ -141,11 +144,7 @@ class Executable:
 
     def copied(self, values: Collection[Any]) -> list[Array]:
         """The feeds, checked, each in a buffer of its own."""
-        feeds = self._variant_for(values).feeds
-        return [
-            x.copy("K") if device == CPU else find_gpu(device).run(x.copy)
-            for x, device in zip(feeds.check(values)[0], feeds.devices, strict=True)
-        ]
+        return copied_feeds(self._variant_for(values).feeds, values)
 
     def _variant_for(self, values: Collection[Any]) -> Executable:
         if (fed_on := self.feeds.devices_of(values)) == self.feeds.devices:
@@ -196,8 +195,18 @@ class Executable:
         kernel = self._kernels[instruction.node]
         if kernel.style != "inline" or isinstance(kernel, HostedNative):
             return None
+        if not self._may_call_ops:
+            self.skipped_a_fold = True
+            return None
         plan = make_plan(alone(instruction), (), {}, Fusion.NEVER, None)
         return run_blocking(self._runtime, plan, self._kernels, inputs, Sizes(), None)
+
+
+def copied_feeds(feeds: FeedChecker, values: Collection[Any]) -> list[Array]:
+    return [
+        x.copy("K") if device == CPU else find_gpu(device).run(x.copy)
+        for x, device in zip(feeds.check(values)[0], feeds.devices, strict=True)
+    ]
 
 
 def deadline_after(timeout: float) -> float | None:

@@ -37,6 +37,13 @@ def flatten_fetches(graph: Graph, fetches: Any) -> tuple[tuple[Tensor | Node, ..
     return flat, repack
 
 
+def resolve_fetches(graph: Graph, fetches: Any) -> Any:
+    """Return `fetches` with a tensor or a node in the place of each name."""
+    leaves: list[Any] = []
+    rebuild = flatten(fetches, leaves)
+    return rebuild(_resolve(graph, leaf) for leaf in leaves)
+
+
 def _resolve(graph: Graph, fetch: object) -> Tensor | Node:
     if isinstance(fetch, str):
         node = graph._by_name.get(fetch)

@@ -15,6 +15,7 @@ from flowexec.compiler.placement import Placer
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.options import checked_count, checked_seconds
+from flowexec.functions.definition import Definition
 from flowexec.graph import upward
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
@@ -27,7 +28,7 @@ from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.compiled import CompiledFunction
 from flowexec.session.executable import Executable, deadline_after, note_failure, refuse_step
 from flowexec.session.feeds import resolve_feed
-from flowexec.session.fetches import Repack, flatten_fetches
+from flowexec.session.fetches import Repack, flatten_fetches, resolve_fetches
 from flowexec.session.growth import GrowthWatch
 from flowexec.session.overrides import Overrides
 from flowexec.session.remote import Cluster, Runnable
@@ -37,7 +38,6 @@ from flowexec.session.variables import SessionVariables
 Feeds: TypeAlias = Mapping[Any, Any]  # tensors or names, to values
 
 _MAX_PLANS = 64
-_DRAIN_SECONDS = 5.0
 
 
 class Session:
@@ -96,16 +96,25 @@ class Session:
         self._variables = SessionVariables(graph, runtime)
         self._plans: OrderedDict[Hashable, Runnable] = OrderedDict()
         self._growth = GrowthWatch(graph)
+        for_workers = {
+            "optimize": optimize,
+            "check_numerics": check_numerics,
+            "device": device,
+            "soft_placement": soft_placement,
+            "resources": dict(runtime.resources),
+            "threads": threads,
+        }
+        # Every keyword, for `CompiledFunction.with_options` to carry over.
+        self._options: dict[str, Any] = {
+            **for_workers,
+            "overrides": dict(overrides or {}),
+            "max_steps": max_steps,
+            "max_queued": max_queued,
+            "cluster": cluster,
+            "rerun": rerun,
+        }
         self._link: Cluster | None = None
         if cluster is not None:
-            for_workers = {
-                "optimize": optimize,
-                "check_numerics": check_numerics,
-                "device": device,
-                "soft_placement": soft_placement,
-                "resources": dict(runtime.resources),
-                "threads": threads,
-            }
             self._link = upward.link(self, cluster, rerun, for_workers)
         elif rerun:
             raise InvalidArgumentError("rerun does nothing without a cluster")
@@ -247,15 +256,19 @@ class Session:
         self._runtime.check_open()
         if timeout is not None:
             deadline_after(timeout)  # A bad one is refused where it is written.
-        flat, repack = flatten_fetches(self._graph, fetches)
+        result = resolve_fetches(self._graph, fetches)
         keys = (
             inputs
             if isinstance(inputs, Iterable) and not isinstance(inputs, Tensor | str)
             else [inputs]
         )
         tensors = [resolve_feed(self._graph, key) for key in keys]
-        executable = self._plan(flat, tensors, Fusion.ALWAYS, to_host)
-        return CompiledFunction(self, executable, repack, timeout)
+        definition = Definition.of_fetches(self._graph, tensors, result)
+        executable = self._plan(definition.fetches, tensors, Fusion.ALWAYS, to_host)
+        function = CompiledFunction(definition, timeout, to_host)
+        function._adopt_session(self, is_own=False)
+        function._adopt_plan(executable)
+        return function
 
     def stats(self) -> Stats:
         """A new dict that counts the steps so far, their failures, and what policies have done."""
@@ -272,7 +285,7 @@ class Session:
             self._link.refuse_variables()
         self._variables.load(path)
 
-    def close(self, drain: float = _DRAIN_SECONDS) -> None:
+    def close(self, drain: float = shutdown.DRAIN_SECONDS) -> None:
         """Refuse new steps, give those in flight `drain` seconds, and cancel the rest.
 
         Then close each kernel: now, or if it is busy, when its call ends.
@@ -286,7 +299,7 @@ class Session:
             if self._link:
                 self._link.close()
 
-    async def aclose(self, drain: float = _DRAIN_SECONDS) -> None:
+    async def aclose(self, drain: float = shutdown.DRAIN_SECONDS) -> None:
         """As `close`, awaited. Cancelling it ends the drain, and still closes the kernels."""
         drain = checked_seconds("drain", drain)
         self._plans.clear()
@@ -301,13 +314,13 @@ class Session:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.close(_drain_after(error))
+        self.close(shutdown.drain_after(error))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await self.aclose(_drain_after(error))
+        await self.aclose(shutdown.drain_after(error))
 
     def _plan(
         self,
@@ -315,13 +328,14 @@ class Session:
         feeds: Sequence[Tensor],
         wanted: Fusion,
         to_host: bool,
+        may_call_ops: bool = True,
     ) -> Runnable:
         if self._link:
             if not to_host:
                 raise InvalidArgumentError("a cluster sends its results back; leave to_host True")
             return self._link.plan(fetches, feeds, wanted)
         fusion = wanted if self._optimize else Fusion.NEVER
-        return Executable(self._setup, fetches, feeds, fusion, to_host)
+        return Executable(self._setup, fetches, feeds, fusion, to_host, (), may_call_ops)
 
     def _prepare(self, fetches: Any, feeds: Feeds | None, to_host: bool) -> tuple[Runnable, Repack]:
         self._growth.note_run()
@@ -343,10 +357,6 @@ class Session:
             with contextlib.suppress(KeyError):  # Another thread got there first.
                 self._plans.popitem(last=False)
         return executable, repack
-
-
-def _drain_after(error: BaseException | None) -> float:
-    return 0 if isinstance(error, KeyboardInterrupt) else _DRAIN_SECONDS
 
 
 def _queue(runtime: Runtime, max_steps: int | None, max_queued: int | None) -> StepQueue | None:

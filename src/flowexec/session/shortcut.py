@@ -14,27 +14,37 @@ from flowexec.compiler.plan import Plan
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
 from flowexec.scheduler.runtime import Runtime, cancelled_by_close
+from flowexec.session.executable import note_failure
 from flowexec.session.feeds import FeedChecker
 
-# Gives the results, or None if the call must go the general way.
+# Runs and counts a step, and gives its results; or does nothing and gives None.
 Shortcut = Callable[[Sequence[Any]], list[Array] | None]
 
 _SOURCE = """
 def shortcut(inputs):
-    if len(inputs) == {count}:
+    if len(inputs) == {count} and not runtime.closed:
         [{names}] = inputs{native_first}
         if {are_arrays} ({shapes}) in accepted:
             try:
-                if (results := run([{names}], None, cancellation)) is not None:
-                    return results
-            except CancelledError:
-                pass
-            raise cancelled_by_close()
+                next(begun)
+                try:
+                    if (results := run([{names}], None, cancellation)) is not None:
+                        return results
+                except CancelledError:
+                    pass
+                raise cancelled_by_close()
+            except BaseException as error:
+                note_failure(runtime.counters, error)
+                raise
+            finally:
+                next(ended)
 """
-# `repeat` makes those checks itself, against the last shapes that passed them.
+# `repeat` makes those checks itself, against the last shapes that passed them. It keeps the GIL
+# throughout, so no other thread could see its step in flight, and it is counted afterwards.
 _NATIVE_FIRST = """
         try:
             if results := native.repeat({names}):
+                next(whole_steps)
                 return results
         except MemoryError:  # The general way names the node.
             pass"""
@@ -49,7 +59,7 @@ def make_shortcut(plan: Plan, feeds: FeedChecker, runtime: Runtime) -> Shortcut:
     if plan.direct is None or plan.direct.needs_sizes or plan.guards:
         return no_shortcut
     names = [f"x{index}" for index in range(len(feeds.tensors))]
-    region = plan.direct
+    region, counters = plan.direct, runtime.counters
     native, order = region.routine.sole_call(region.inputs, region.outputs) or (None, [])
     in_order = ", ".join(names[index] for index in order)
     source = _SOURCE.format(
@@ -62,11 +72,17 @@ def make_shortcut(plan: Plan, feeds: FeedChecker, runtime: Runtime) -> Shortcut:
     namespace: dict[str, Any] = {
         "CancelledError": CancelledError,
         "accepted": feeds.accepted,
+        "begun": counters.begun,
         "cancellation": runtime.cancellation,
         "cancelled_by_close": cancelled_by_close,
+        "ended": counters.ended,
         "native": native,
         "ndarray": np.ndarray,
+        "note_failure": note_failure,
         "run": region.run,
+        "runtime": runtime,
+        # One `next` moves both counters, and Ctrl-C cannot come between them.
+        "whole_steps": zip(counters.begun, counters.ended, strict=False),
         **{f"{x}_dtype": tensor.dtype for x, tensor in zip(names, feeds.tensors, strict=True)},
     }
     exec(compile(source, "<flowexec shortcut>", "exec"), namespace)

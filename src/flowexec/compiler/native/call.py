@@ -92,6 +92,19 @@ class NativeCall:
             with contextlib.suppress(ValueError):  # No array can be that large.
                 self._way(list(map(template, map(tuple, shapes), self._dtypes)))  # type: ignore[arg-type]
 
+    def warm_up(self, inputs: list[Array]) -> Generated | None:
+        """Prepare for inputs like these, of which only the pinned ones are read.
+
+        Return the code that will run instead, if the segment cannot run natively as a whole.
+        """
+        way = self._way(inputs)
+        if not isinstance(way, _Native):
+            return way
+        if way.entry is None:
+            driver()
+            team.summon(way.specialised.linked.helpers)
+        return None
+
     def run(self, failures: Sequence[object], inputs: list[Array]) -> _Outputs:
         way = self._way(inputs)
         if not isinstance(way, _Native):

@@ -186,11 +186,17 @@ def _add_unless_mixing(
             reason = f"this node cannot be in fx.batched: {mixed.reason}; {error}"
             raise node_error(mixed.node, InvalidArgumentError(reason), "build") from None
         raise
-    if mixed := _mixing(body, len(joined), settings):
+    refuse_mixing(node)
+    return node
+
+
+def refuse_mixing(node: Node) -> None:
+    """Raise if the body of a Batched node would mix rows, unless that is allowed."""
+    body = node._attrs["body"]
+    if mixed := _mixing(body, len(node._attrs["Trows"]), node._attrs):
         reason = (
             f"this node cannot be in fx.batched: {mixed.reason}. Move it out of the function, or"
             " pass allow_mixing=True if a request's result may depend on those that share its batch"
         )
         raise node_error(mixed.node, InvalidArgumentError(reason), "build")
     _RUNS_ALONE[body] = False
-    return node

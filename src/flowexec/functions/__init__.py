@@ -1,0 +1,1 @@
+"""Functions as graphs: defining one from Python, binding its inputs, and inlining it."""

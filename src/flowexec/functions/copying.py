@@ -1,0 +1,235 @@
+"""Adding a function's nodes to another graph, so that their shapes are inferred again there."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+
+from flowexec.core import dims as d
+from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.inference import MAX_FOLLOWED, Facts
+from flowexec.core.shapes import Shape
+from flowexec.devices import Unplaced
+from flowexec.functions.renaming import Renaming
+from flowexec.graph.building import graph_for
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
+from flowexec.graph.scopes import current_scope, scope_with
+from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.control.batching import add_batched, with_any_rows
+from flowexec.kernels.control.branches import add_if
+from flowexec.kernels.control.loops import add_while
+from flowexec.kernels.control.mapping import add_map
+from flowexec.kernels.identity import ensure_shape, identity, placeholder_with_default
+from flowexec.kernels.variables import CELL
+
+# A new node, and the tensors that stand for its original's outputs.
+_Added = tuple[Node, Sequence[Tensor]]
+
+_BATCH_SETTINGS = "max_size", "max_wait", "allow_mixing"
+
+
+class Copier:
+    """Copies the nodes of one graph or subgraph into the graph being built, under `prefix`.
+
+    Weights and variables go to `outermost` instead, under `shared_prefix`, once for all calls.
+    """
+
+    def __init__(self, prefix: str, outermost: Graph, shared_prefix: str) -> None:
+        self.sizes = Renaming(prefix)
+        self.tensors: dict[Tensor, Tensor] = {}
+        self._nodes: dict[Node, Node] = {}
+        self._prefix = prefix
+        self._outermost = outermost
+        self._shared_prefix = shared_prefix
+
+    def copies_of(self, nodes: Iterable[Node]) -> list[Node]:
+        """Return what to wait for in the place of `nodes`. Inputs and weights need no wait."""
+        return [self._nodes[node] for node in nodes if node in self._nodes]
+
+    def copy(self, node: Node, after: Sequence[Node] = ()) -> None:
+        """Copy a node whose inputs have been copied. It also waits for `after`."""
+        if node.op == "Placeholder":
+            return
+        scope = current_scope.get()
+        own_waits = self.copies_of(node.control_inputs)
+        waits = tuple(dict.fromkeys([*scope.control_inputs, *own_waits, *after]))
+        device = scope.device if isinstance(node.device, Unplaced) else node.device
+        name = graph_for([])._names.free(self._prefix + node.name)
+        outputs: Sequence[Tensor]
+        with scope_with(prefix="", device=device, control_inputs=waits):
+            if not _is_shared(node):
+                outputs = self._copy_local(node, name)
+            elif own_waits:
+                outputs = [identity(self._shared(node), name=f"{name}/after")]
+                self._nodes[node] = outputs[0].node
+            else:
+                outputs = [self._shared(node)]
+        for old, new in zip(node.outputs, outputs, strict=False):
+            if self.tensors.setdefault(old, new) is new:  # An input of the function stays as given.
+                self.sizes.learn_shape(old.shape, new.shape)
+
+    def _copy_local(self, node: Node, name: str) -> Sequence[Tensor]:
+        inputs = [self.tensors[x] for x in node.inputs]
+        try:
+            if add := _HOLDERS.get(node.op):
+                new, outputs = add(self, node, inputs, name)
+            else:
+                new = self._add_plain(node, inputs, name)
+                outputs = new.outputs
+        except OpError as error:
+            if error.node_name == name:
+                error._details = (*error._details[:-1], f"created at {node.source}")
+            raise
+        self._nodes[node] = _with_origin(new, node)
+        return outputs
+
+    def _add_plain(self, node: Node, inputs: list[Tensor], name: str) -> Node:
+        graph, op = graph_for([]), node._def
+        attrs = {key: self.sizes.attr(value) for key, value in node._attrs.items()}
+        try:
+            return graph._add(op, op.group_inputs(inputs, attrs), attrs, name)
+        except InvalidArgumentError:
+            # A branch or a body may be meant for other sizes, and must fail only if it runs.
+            if not isinstance(node.graph, Subgraph):
+                raise
+        loose = [
+            _loosened(*pair, f"{name}/input") for pair in zip(node.inputs, inputs, strict=True)
+        ]
+        return graph._add(op, op.group_inputs(loose, attrs), attrs, name)
+
+    def _shared(self, node: Node) -> Tensor:
+        """Return the outermost graph's one copy of a weight or a variable, as seen from here."""
+        owner = self._outermost
+        # The function may hold it as a copy itself, from a call of another function.
+        original = node.graph._originals.get(node, node)
+        shared = original if original.graph is owner else owner._copies.get(original)
+        if shared is None:
+            name = owner._names.free(self._shared_prefix + node.name)
+            with scope_with(graphs=(owner,), control_inputs=()):
+                shared = _with_origin(owner._add(node._def, [], node._attrs, name), node)
+            owner._copies[original], owner._originals[shared] = shared, original
+        return graph_for([])._capture(shared.outputs[0])
+
+    def _subgraph(
+        self, old: Subgraph, parameters: Sequence[Facts], sizes: Renaming | None = None
+    ) -> Subgraph:
+        new, inner = Subgraph(graph_for([]), self._prefix + old.prefix), copy.copy(self)
+        inner.tensors, inner._nodes, inner.sizes = {}, {}, (sizes or self.sizes).nested()
+        with new.building():
+            for tensor, facts in zip(old.inputs, parameters, strict=True):
+                parameter = new.parameter(facts, tensor.node.name.removeprefix(old.prefix))
+                inner.tensors[tensor] = _with_origin(parameter.node, tensor.node).outputs[0]
+                inner.sizes.learn_shape(tensor.shape, parameter.shape)
+            for node in old.needed_nodes():
+                inner.copy(node)
+        new.outputs = [inner.tensors[x] for x in old.outputs]
+        new.targets = inner.copies_of(old.targets)
+        return new
+
+    def _if(self, node: Node, inputs: list[Tensor], name: str) -> _Added:
+        condition, *arguments = inputs
+        facts = [x._facts for x in arguments]
+        then = self._subgraph(node._attrs["then_branch"], facts)
+        otherwise = self._subgraph(node._attrs["else_branch"], facts)
+        return _added(add_if(condition, arguments, then, otherwise, name))
+
+    def _while(self, node: Node, inputs: list[Tensor], name: str) -> _Added:
+        old: Subgraph = node._attrs["body"]
+        variables = [
+            new._facts
+            if result is parameter and parameter.shape == initial.shape
+            else Facts(dtype=new.dtype, shape=self.sizes.shape(parameter.shape))
+            for parameter, result, initial, new in zip(
+                old.inputs, old.outputs, node.inputs, inputs, strict=True
+            )
+        ]
+        test = self._subgraph(node._attrs["cond"], variables)
+        return _added(add_while(inputs, test, self._subgraph(old, variables), name))
+
+    def _map_rows(self, node: Node, inputs: list[Tensor], name: str) -> _Added:
+        count = len(node._attrs["Trows"])
+        mapped, whole = inputs[:count], inputs[count:]
+        rows = [Facts(dtype=x.dtype, shape=x.shape[1:]) for x in mapped]
+        body = self._subgraph(node._attrs["body"], [*rows, *(x._facts for x in whole)])
+        return _added(add_map(mapped, whole, body, node._attrs["limit"], name))
+
+    def _batched(self, node: Node, inputs: list[Tensor], name: str) -> _Added:
+        attrs, count = node._attrs, len(node._attrs["Trows"])
+        joined, whole = inputs[:count], inputs[count:]
+        firsts = [x.shape[0] for x in node.inputs[:count] if x.shape.rank]
+        row_names = [x.name for x in firsts if isinstance(x, d.Symbolic) and x.name]
+        apart = self._names_apart(node, [*row_names, *attrs["pad_names"]], name)
+        sizes = self.sizes.nested(apart)
+        if apart:
+            joined = [
+                ensure_shape(new, sizes.shape(old.shape), name=f"{name}/input")
+                for old, new in zip(node.inputs, joined, strict=False)
+            ]
+        prefix = self._prefix + attrs["body"].prefix
+        rows = [with_any_rows(x, prefix) for x in joined]
+        # Inside, a name for the number of rows means those of the whole batch.
+        inside = sizes.nested(dict.fromkeys(row_names, d.named(f"{prefix}rows")))
+        body = self._subgraph(attrs["body"], [*rows, *(x._facts for x in whole)], inside)
+        settings = {key: attrs[key] for key in _BATCH_SETTINGS}
+        padded = [
+            (size.name, filler)
+            for own, filler in zip(attrs["pad_names"], attrs["pad_values"], strict=True)
+            if isinstance(size := sizes.dim(d.named(own)), d.Symbolic)  # An int needs no padding.
+        ]
+        settings |= {"pad_names": [x for x, _ in padded], "pad_values": [x for _, x in padded]}
+        new = add_batched(joined, whole, body, settings, name)
+        if not apart:
+            return _added(new)
+        return new, [
+            ensure_shape(result, self.sizes.shape(old.shape), name=f"{name}/result")
+            for old, result in zip(node.outputs, new.outputs, strict=True)
+        ]
+
+    def _names_apart(self, node: Node, changing: list[str], name: str) -> dict[str, d.Dim]:
+        """Return new names for those sizes that batching changes, but could not tell apart here.
+
+        The caller may give an expression for one, or the same name as for another size.
+        """
+        sizes = {own: self.sizes.dim(d.named(own)) for x in node.inputs for own in x.shape.names}
+        apart: dict[str, d.Dim] = {}
+        for own in changing:
+            size = sizes[own]
+            others = {x for key, dim in sizes.items() if key != own for x in Shape([dim]).names}
+            if isinstance(size, d.Symbolic) and (size.name is None or size.name in others):
+                apart[own] = d.named(f"{name}.{own}")
+        return apart
+
+
+_HOLDERS = {
+    "Batched": Copier._batched,
+    "If": Copier._if,
+    "MapRows": Copier._map_rows,
+    "While": Copier._while,
+}
+
+
+def _added(node: Node) -> _Added:
+    return node, node.outputs
+
+
+def _is_shared(node: Node) -> bool:
+    """Scalars and a few integers are copied instead: the check of a batched body reads them."""
+    if node.op != "Const":
+        return node.op == CELL
+    value = node._attrs["value"]
+    return bool(value.ndim) and (value.dtype.kind not in "biu" or value.size > MAX_FOLLOWED)
+
+
+def _with_origin(new: Node, old: Node) -> Node:
+    """Give a copy the user's line of its original, and the kernels that were registered then."""
+    new.source, new._generation = old.source, old._generation
+    return new
+
+
+def _loosened(old: Tensor, new: Tensor, name: str) -> Tensor:
+    """Return `new`, with no more numbers known of it than were of `old`."""
+    if old._facts.value is not None and old._facts.value.dtype == old.dtype:
+        return new
+    return placeholder_with_default(new, old.shape.as_list() if old.shape else None, name=name)

@@ -1,0 +1,180 @@
+"""A call with tensors: the function's nodes join the caller's graph, under a name scope."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from flowexec.core import dims as d
+from flowexec.core.arrays import constant_array
+from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import Shape
+from flowexec.core.source import user_line
+from flowexec.functions.copying import Copier
+from flowexec.functions.definition import Definition
+from flowexec.functions.renaming import Renaming
+from flowexec.graph.building import build, graph_for, stacked
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
+from flowexec.graph.operands import holds_tensors
+from flowexec.graph.scopes import current_scope, name_scope, scope_with
+from flowexec.graph.subgraph import nodes_needed_by
+from flowexec.graph.tensor import Tensor, type_of
+from flowexec.kernels.identity import ensure_shape, identity
+from flowexec.kernels.sources import constant, no_op
+
+
+def inline(definition: Definition, by_position: Sequence[Any], by_name: Mapping[str, Any]) -> Any:
+    """Add the nodes of one call, or none if it fails, and return its result as tensors."""
+    name = definition.name or "function"
+    try:
+        values = definition.bind(by_position, by_name)
+        graph = graph_for(_tensors_in(values))
+        with graph, _all_or_nothing(graph) as outermost:
+            prefix = f"{graph._free_scope(current_scope.get().prefix + name)}/"
+            # A subgraph's prefix would be out of place on the shared nodes, which lie outside it.
+            shared_prefix = prefix if graph is outermost else f"{name}/"
+            with scope_with(prefix=prefix):
+                return _add_call(definition, values, Copier(prefix, outermost, shared_prefix))
+    except OpError as error:
+        error._details += (f"in the call of {name!r} at {user_line()}",)
+        raise error.with_traceback(None) from error.__cause__
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in filter(holds_tensors, values):
+        yield from [value] if isinstance(value, Tensor) else _tensors_in(value)
+
+
+@contextlib.contextmanager
+def _all_or_nothing(graph: Graph) -> Iterator[Graph]:
+    """Guard `graph` and those around it, which gain shared nodes, and yield the outermost."""
+    graphs = [graph]
+    while graphs[-1]._outer is not None:
+        graphs.append(graphs[-1]._outer)
+    with graphs[-1]._lock:
+        marks = [len(x._nodes) for x in graphs]
+        try:
+            yield graphs[-1]
+        except BaseException:
+            for each, mark in zip(graphs, marks, strict=True):
+                each._roll_back(mark)
+            raise
+
+
+def _add_call(definition: Definition, values: Sequence[Any], copier: Copier) -> Any:
+    inputs = definition.inputs
+    arguments = dict(zip(inputs, map(_argument, inputs, inputs.values(), values), strict=True))
+    checks = _enforce_shapes(inputs, arguments, copier.sizes)
+    copier.tensors.update((inputs[name], argument) for name, argument in arguments.items())
+    for node in nodes_needed_by(definition.tensors, definition.targets, set(inputs.values())):
+        # As in a call with arrays, nothing has an effect unless all the inputs fit.
+        may_have_effects = node._def.has_effects or node._def.function_attrs
+        copier.copy(node, checks if may_have_effects else ())
+    waits = [*checks, *copier.copies_of(definition.targets)]
+    return _result(definition, copier, waits)
+
+
+def _argument(name: str, parameter: Tensor, value: Any) -> Tensor:
+    """Return `value` as a tensor of the graph being built. A plain one converts as a feed does."""
+    try:
+        if holds_tensors(value):
+            with name_scope(name or "input"):
+                tensor = graph_for([])._capture(stacked(value))
+        else:
+            array = constant_array(value, parameter.dtype, parameter.shape.dims)
+            with scope_with(control_inputs=()):
+                tensor = constant(array, name=f"{name}/value")
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"input {name!r}: {error}") from None
+    if tensor.dtype != parameter.dtype:
+        raise _misfit(name, parameter, tensor, "; nothing is promoted, so use fx.cast")
+    return tensor
+
+
+def _misfit(name: str, parameter: Tensor, argument: Tensor, why: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"input {name!r} must be {type_of(parameter)}, but is {type_of(argument)}{why}"
+    )
+
+
+def _enforce_shapes(
+    inputs: Mapping[str, Tensor], arguments: dict[str, Tensor], sizes: Renaming
+) -> list[Node]:
+    """Refuse the arguments that cannot fit, and put checks on those that only a run can judge.
+
+    It teaches `sizes` what the inputs' names stand for, and returns the checks that could fail.
+    """
+    pairs = {name: _paired_dims(name, inputs[name], arguments[name]) for name in inputs}
+    every_pair = [pair for dims in pairs.values() for pair in dims]
+    for own, given in sorted(every_pair, key=lambda pair: not isinstance(pair[1], int)):
+        sizes.learn(own, given)
+    uses = Counter(name for own, _ in every_pair for name in Shape([own]).names)
+    unnamed, doubtful, names_in_doubt = set(), set(), set()
+    for name, dims in pairs.items():
+        if inputs[name].shape and not arguments[name].shape:
+            doubtful.add(name)
+        for own, given in dims:
+            if d.provably_differ(wanted := sizes.dim(own), given):
+                why = f", where {own} is {wanted}" if sizes.knows(own) else ""
+                raise _misfit(name, inputs[name], arguments[name], why)
+            if wanted is None or wanted == given:
+                continue
+            if isinstance(own, d.Symbolic) and own.name and uses[own.name] == 1:
+                unnamed.add(name)  # Any size fits, and the check only gives it a name.
+            else:
+                doubtful.add(name)
+                names_in_doubt |= set() if isinstance(wanted, int) else Shape([own]).names
+    # A step learns a size only from a check, so each side of a doubtful equality needs one.
+    if related := [name for name, x in inputs.items() if x.shape.names & names_in_doubt]:
+        doubtful.update(related)
+        _join(arguments, related)
+    for name in inputs:
+        if name in doubtful or name in unnamed:
+            shape = sizes.shape(inputs[name].shape)
+            arguments[name] = ensure_shape(arguments[name], shape, name=name or "input")
+    return [arguments[name].node for name in inputs if name in doubtful]
+
+
+def _paired_dims(name: str, parameter: Tensor, argument: Tensor) -> list[tuple[d.Dim, d.Dim]]:
+    if not parameter.shape:
+        return []
+    if argument.shape.rank not in (None, parameter.shape.rank):
+        raise _misfit(name, parameter, argument, "")
+    return list(zip(parameter.shape, argument.shape.with_rank(len(parameter.shape)), strict=True))
+
+
+def _join(arguments: dict[str, Tensor], names: Sequence[str]) -> None:
+    """Make the named arguments arrive together.
+
+    Otherwise one check could set the size of a kernel's output before that kernel has ended, and
+    the kernel would get the blame for the clash.
+    """
+    if len(names) > 1:
+        node = build(REGISTRY.op("IdentityN"), [[arguments[x] for x in names]], {}, "inputs")
+        arguments.update(zip(names, node.outputs, strict=True))
+
+
+def _result(definition: Definition, copier: Copier, waits: Sequence[Node]) -> Any:
+    """Return the result, of which every part comes after `waits`."""
+    outer = current_scope.get().control_inputs
+
+    def after_waits(tensor: Tensor) -> Tensor:
+        # An argument or a shared constant has not waited for the caller's control inputs.
+        copy = copier.tensors[tensor]
+        is_late_enough = not waits and set(outer) <= set(copy.node.control_inputs)
+        return copy if is_late_enough else identity(copy, name="result")
+
+    with scope_with(control_inputs=tuple(dict.fromkeys([*outer, *waits]))):
+        results = {x: after_waits(x) for x in dict.fromkeys(definition.tensors)}
+        # With no tensor to fetch, the caller needs a node in the place of None.
+        gives_node = definition.targets and not results
+        has_nodes = any(isinstance(x, Node) for x in definition.leaves)
+        done = no_op(name="done") if has_nodes or gives_node else None
+    return definition.rebuild(
+        results[x] if isinstance(x, Tensor) else done if x or gives_node else None
+        for x in definition.leaves
+    )
