@@ -175,7 +175,7 @@ def _from_numbers(array: Array, integers: list[Array], dtype: DType) -> Array:
             f"{array.dtype.name} values cannot become {dtype} without loss; cast them yourself"
         )
     rounded = array.astype(dtype)
-    if (infinite := np.isinf(rounded)).any():
+    if np.count_nonzero(infinite := np.isinf(rounded)):  # On a few floats, `any` costs more.
         _refuse_where(infinite & np.isfinite(array), array, dtype)
     return rounded
 

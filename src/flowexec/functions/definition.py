@@ -47,6 +47,7 @@ class Definition:
         self.is_all_positional = self.positional == len(inputs)
         self.leaves: list[Tensor | Node | None] = []
         self.rebuild = flatten(result, self.leaves)
+        self.gives_one_tensor = isinstance(result, Tensor)
         self.tensors = [x for x in self.leaves if isinstance(x, Tensor)]
         self.targets = [*(x for x in self.leaves if isinstance(x, Node)), *effects]
         self.fetches: list[Tensor | Node] = [*self.tensors, *self.targets]

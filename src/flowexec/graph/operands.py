@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +14,15 @@ from flowexec.core.dtypes import Array, as_dtype, is_float, name_of
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import MAX_RANK
 from flowexec.core.source import SourceLine
 from flowexec.core.specs import ArgDef
 from flowexec.graph.tensor import Tensor
 
 if TYPE_CHECKING:
     from flowexec.graph.graph import Graph
+
+_LISTS = frozenset({list, tuple})
 
 
 def as_tensors(
@@ -59,14 +63,19 @@ def as_tensors(
     return result
 
 
-def holds_tensors(value: object) -> bool:
-    """Whether it is a tensor, or nested lists with one among them."""
+def holds_tensors(value: object, depth: int = MAX_RANK) -> bool:
+    """Whether it is a tensor, or lists with one among them, nested at most `depth` deep."""
     if not isinstance(value, list | tuple):
         return isinstance(value, Tensor)
-    kinds = set(map(type, value))  # Far quicker than a call for each of a million numbers.
-    return Tensor in kinds or (
-        not kinds.isdisjoint((list, tuple)) and any(map(holds_tensors, value))
-    )
+    while depth:
+        kinds = set(map(type, value))  # Far quicker than a call for each of a million numbers.
+        if Tensor in kinds:
+            return True
+        if kinds.isdisjoint(_LISTS):
+            break
+        rows = value if kinds <= _LISTS else [x for x in value if type(x) in _LISTS]
+        value, depth = list(itertools.chain.from_iterable(rows)), depth - 1
+    return False
 
 
 def strength(operand: object) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from flowexec.compiler.fusion import Fusion
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, suggestion
 from flowexec.core.ownership import deep_copy
+from flowexec.core.shapes import MAX_RANK
 from flowexec.functions.definition import Definition
 from flowexec.functions.inlining import inline
 from flowexec.functions.items import bind_item
@@ -68,6 +69,9 @@ class CompiledFunction(Generic[Result]):
         self._repack: Callable[[list[Array]], Result] = definition.repack
         # A call with this many arguments, all by position, needs no binding.
         self._arity = len(definition.inputs) if definition.is_all_positional else -1
+        # Lists that lie deeper in an argument are objects, and need no search for tensors.
+        ranks = [x.shape.rank if x.shape else MAX_RANK for x in definition.inputs.values()]
+        self._depth = max(filter(None, ranks), default=0)
         self._timeout = timeout
         self._to_host = to_host
         self._planning = Planning()
@@ -133,17 +137,19 @@ class CompiledFunction(Generic[Result]):
         Inputs go by position or by name. One that is called `timeout` or `trace` takes a trailing
         underscore. `timeout` replaces the one given to `compile`.
         """
-        is_plain = timeout is None and trace is None
-        if is_plain and not named and (results := self._shortcut(inputs)) is not None:
-            return self._repack(results)
+        if not named and timeout is None and trace is None:
+            result = self._shortcut(inputs)
+            if result is not None:
+                return result
         for value in (*inputs, *named.values()) if named else inputs:
-            if type(value) not in _PLAIN and holds_tensors(value):
-                return self._inline(inputs, named, is_plain)
-        runtime, values = self._runtime or self.session._runtime, inputs
+            if type(value) not in _PLAIN and holds_tensors(value, self._depth):
+                return self._inline(inputs, named, timeout is None and trace is None)
+        runtime = self._runtime or self.session._runtime
         if named or len(inputs) != self._arity:
-            values = self._bind(runtime, inputs, named)
-            if is_plain and (results := self._bound_shortcut(values)) is not None:
-                return self._repack(results)
+            inputs = self._bind(runtime, inputs, named)
+            result = self._bound_shortcut(inputs) if timeout is None and trace is None else None
+            if result is not None:
+                return result
         if runtime.closed:
             refuse_step(runtime)
         counters = runtime.counters
@@ -153,9 +159,9 @@ class CompiledFunction(Generic[Result]):
                 timeout = self._timeout
             deadline = None if timeout is None else deadline_after(timeout)
             if (executable := self._executable) is not None:
-                return self._repack(executable.run(values, deadline, trace))
+                return self._repack(executable.run(inputs, deadline, trace))
             with early_call(runtime):
-                return self._repack(self._planned(deadline).run(values, deadline, trace))
+                return self._repack(self._planned(deadline).run(inputs, deadline, trace))
         except BaseException as error:
             note_failure(counters, error)
             raise
@@ -341,7 +347,7 @@ class CompiledFunction(Generic[Result]):
     def _adopt_plan(self, executable: Runnable) -> None:
         if self._timeout is None and isinstance(executable, Executable) and executable.direct:
             runtime = self.session._runtime
-            self._bound_shortcut = make_shortcut(executable.plan, executable.feeds, runtime)
+            self._bound_shortcut = make_shortcut(executable, self._definition, runtime)
             if self._definition.is_all_positional:
                 self._shortcut = self._bound_shortcut
         self._executable = executable

@@ -10,15 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.compiler.plan import Plan
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
+from flowexec.functions.definition import Definition
 from flowexec.scheduler.runtime import Runtime, cancelled_by_close
-from flowexec.session.executable import note_failure
-from flowexec.session.feeds import FeedChecker
+from flowexec.session.executable import Executable, note_failure
 
-# Runs and counts a step, and gives its results; or does nothing and gives None.
-Shortcut = Callable[[Sequence[Any]], list[Array] | None]
+# Runs and counts a step, and gives the function's result; or does nothing and gives None.
+Shortcut = Callable[[Sequence[Any]], Any]
 
 _SOURCE = """
 def shortcut(inputs):
@@ -29,7 +27,7 @@ def shortcut(inputs):
                 next(begun)
                 try:
                     if (results := run([{names}], None, cancellation)) is not None:
-                        return results
+                        return {result}
                 except CancelledError:
                     pass
                 raise cancelled_by_close()
@@ -45,7 +43,7 @@ _NATIVE_FIRST = """
         try:
             if results := native.repeat({names}):
                 next(whole_steps)
-                return results
+                return {result}
         except MemoryError:  # The general way names the node.
             pass"""
 
@@ -54,16 +52,19 @@ def no_shortcut(inputs: Sequence[Any]) -> None:
     return None
 
 
-def make_shortcut(plan: Plan, feeds: FeedChecker, runtime: Runtime) -> Shortcut:
+def make_shortcut(executable: Executable, definition: Definition, runtime: Runtime) -> Shortcut:
     """It takes only arrays that need no conversion, with shapes that have passed before."""
-    if plan.direct is None or plan.direct.needs_sizes or plan.guards:
+    plan, feeds = executable.plan, executable.feeds
+    if plan.direct is None or plan.direct.needs_sizes or plan.guards or not definition.tensors:
         return no_shortcut
     names = [f"x{index}" for index in range(len(feeds.tensors))]
     region, counters = plan.direct, runtime.counters
     native, order = region.routine.sole_call(region.inputs, region.outputs) or (None, [])
     in_order = ", ".join(names[index] for index in order)
+    result = "results[0]" if definition.gives_one_tensor else "repack(results)"
     source = _SOURCE.format(
-        native_first=_NATIVE_FIRST.format(names=in_order) if native else "",
+        result=result,
+        native_first=_NATIVE_FIRST.format(names=in_order, result=result) if native else "",
         count=len(names),
         names=", ".join(names),
         are_arrays="".join(f"type({x}) is ndarray and {x}.dtype is {x}_dtype and " for x in names),
@@ -79,6 +80,7 @@ def make_shortcut(plan: Plan, feeds: FeedChecker, runtime: Runtime) -> Shortcut:
         "native": native,
         "ndarray": np.ndarray,
         "note_failure": note_failure,
+        "repack": definition.repack,
         "run": region.run,
         "runtime": runtime,
         # One `next` moves both counters, and Ctrl-C cannot come between them.
