@@ -41,6 +41,22 @@ def score(rows: fx.TensorLike) -> fx.Tensor:
     return fx.cast(fx.sum(narrow, axis=1), "float32", name="scores")
 
 
+@fx.function(inputs=["ids: int64[batch]", "bonus: float32[]"])
+def rank(ids: fx.Tensor, bonus: fx.TensorLike = 0) -> fx.Tensor:
+    return score(features(ids)) + bonus
+
+
+@fx.function(inputs=["ids: int64[batch]"])
+def report(ids: fx.Tensor) -> dict[str, fx.Tensor]:
+    return {"plain": rank(ids), "raised": rank(bonus=1, ids=ids)}
+
+
+def run_function(ids: list[int]) -> np.ndarray:
+    with report.with_options(max_steps=4) as served:
+        served.warm_up(batch=len(ids))
+        return served(ids, timeout=30)["raised"]
+
+
 def run_once(session: fx.Session, scores: fx.Tensor) -> np.ndarray:
     return session.run(scores, {"ids": [1, 2]}, timeout=30)
 
@@ -61,6 +77,7 @@ async def serve(graph: fx.Graph) -> fx.Stats:
 
 
 def main() -> None:
+    assert run_function([1]).tolist() == [5, 5]
     with fx.Graph() as graph:
         ids = fx.placeholder("int64", ["batch"], name="ids")
         scores = score(features(ids))

@@ -13,4 +13,4 @@ if __name__ == "__main__":
     linecache.cache["example"] = len(example), None, example.splitlines(keepends=True), "example"
     names = {"__name__": "__main__"}
     exec(compile(example, "example", "exec"), names)
-    names["g"].show().save(sys.argv[1])
+    names["score"].graph.show().save(sys.argv[1])

@@ -106,7 +106,8 @@ class Copier:
         original = node.graph._originals.get(node, node)
         shared = original if original.graph is owner else owner._copies.get(original)
         if shared is None:
-            name = owner._names.free(self._shared_prefix + node.name)
+            inside = node.graph.prefix if isinstance(node.graph, Subgraph) else ""
+            name = owner._names.free(self._shared_prefix + node.name.removeprefix(inside))
             with scope_with(graphs=(owner,), control_inputs=()):
                 shared = _with_origin(owner._add(node._def, [], node._attrs, name), node)
             owner._copies[original], owner._originals[shared] = shared, original

@@ -94,6 +94,12 @@ class Definition:
 
     def bind(self, by_position: Sequence[Any], by_name: Mapping[Any, Any]) -> list[Any]:
         """Return a value for each input, in order, from the arguments of a call."""
+        if self.name is None and not by_name and len(by_position) != len(self.inputs):
+            raise InvalidArgumentError(
+                f"expected a value for each of {[x.name for x in self.inputs.values()]}, but got"
+                f" {len(by_position)}"
+                + "".join(f"; {x!r} is missing" for x in list(self.inputs)[len(by_position) :])
+            )
         if len(by_position) > self.positional:
             names = list(self.inputs)
             rest = f", and {names[self.positional :]} by name" * (self.positional < len(names))

@@ -52,11 +52,10 @@ def _holds_effects(node: Node) -> bool:
         ends = [*(x.node for x in inner.outputs), *inner.targets]
         needed = set(inner.needed_nodes())
         effects = keep_effects(inner, inner.inputs, ends)
+        inner.targets += [x for x in effects if x not in needed]
         found = found or bool(effects)
-        if added := [x for x in effects if x not in needed]:
-            inner.targets += added
-            if node.op == "Batched":
-                refuse_mixing(node)
+    if found and node.op == "Batched":
+        refuse_mixing(node)  # Its first check saw only what the results need.
     return found
 
 

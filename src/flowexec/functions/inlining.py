@@ -18,7 +18,7 @@ from flowexec.functions.definition import Definition
 from flowexec.functions.renaming import Renaming
 from flowexec.graph.building import build, graph_for, stacked
 from flowexec.graph.graph import Graph
-from flowexec.graph.node import Node
+from flowexec.graph.node import Node, builder_error
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.scopes import current_scope, name_scope, scope_with
 from flowexec.graph.subgraph import nodes_needed_by
@@ -40,6 +40,8 @@ def inline(definition: Definition, by_position: Sequence[Any], by_name: Mapping[
             with scope_with(prefix=prefix):
                 return _add_call(definition, values, Copier(prefix, outermost, shared_prefix))
     except OpError as error:
+        if error.node_name is None:
+            raise builder_error(error, "function", name) from None
         error._details += (f"in the call of {name!r} at {user_line()}",)
         raise error.with_traceback(None) from error.__cause__
 
