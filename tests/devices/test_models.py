@@ -33,6 +33,20 @@ def assert_same_on_both(build, *arrays):
     assert function.explain().count("from GPU to CPU") == 1
 
 
+async def test_a_function_can_be_moved_to_the_gpu_and_warmed_up(cupy):
+    @fx.function(inputs=["x: float32[n]", "y: float32[n]"])
+    def inner(x, y):
+        return fx.while_loop(lambda v: v[0] < 4, lambda v: v + y, x * 2)
+
+    f = fx.function(inputs=["x: float32[a]", "y: float32[b]"])(lambda x, y=(1, 2): inner(x, y))
+    warm, cold = f.with_options(device="GPU"), f.with_options(device="GPU")
+    warm.warm_up(a=2)
+    assert warm([1, 1]).tolist() == (await cold.run_async([1, 1])).tolist() == [4, 6]
+    on_device = cupy.asarray(np.ones(2, "float32"))
+    assert [x.tolist() async for x in f.with_options().map_async([on_device])] == [[4, 6]]
+    assert "from GPU to CPU" in warm.explain()
+
+
 def test_the_sentence_encoder(cupy, model):
     ids = np.random.default_rng(0).integers(0, 50, (3, 7))
     mask = (np.arange(7) < [[7], [2], [5]]).astype(np.int64)

@@ -53,6 +53,15 @@ def test_a_model_is_one_node_with_the_callers_dimensions(write, session):
     assert session.run(y + 1, {x: np.ones((3, 64))}).tolist() == [[65] * 8] * 3
 
 
+def test_a_model_can_be_in_a_function_that_is_inlined(write):
+    model = fx.onnx_op(dense(write))
+    inner = fx.function(inputs=["x: float32[n, 64]"])(lambda x: model(x) + 1)
+    outer = fx.function(inputs=["x: float32[m, 64]"])(lambda x: inner(x) + inner(x * 0))
+    outer.warm_up(m=3)
+    assert str(outer.outputs["0"].shape) == "[m, 8]"
+    assert outer(np.ones((3, 64))).tolist() == [[66] * 8] * 3
+
+
 @pytest.fixture
 def subtract(write):
     text = """(float[n] "a:0", float[n] name, float[n] in) => (float[n] "d:0", float[n] "d/0") {

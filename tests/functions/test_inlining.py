@@ -322,8 +322,7 @@ def test_its_ops_use_the_callers_resources_and_keep_their_policies(graph):
 def test_a_random_graph_gives_the_same_results_when_it_is_inlined(seed):
     rng = np.random.default_rng(seed)
     made = RandomGraph(rng, 15)
-    sample, fetches = made.feeds(made.sizes), list(made.samples)
-    inputs, values = list(sample), list(sample.values())
+    inputs, values, fetches = list(made._fed), list(made._fed.values()), list(made.samples)
     f = fx.Session(made.graph, optimize=False).compile(fetches, inputs)
     with fx.Graph() as graph:
         calls, feeds = [], {}

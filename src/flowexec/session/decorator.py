@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     class _Function(CompiledFunction[_Arrays], Generic[_Arrays, _Tensors]):
         """A compiled function whose result is known for a call with tensors too."""
 
+        __name__: str
+
         @overload  # type: ignore[no-overload-impl]
         def __call__(self, first: Tensor, /, *inputs: Any, **named: Any) -> _Tensors: ...
         @overload

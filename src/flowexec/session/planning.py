@@ -30,10 +30,9 @@ class _Attempt:
         self._error: OpError | None = None
 
     def run(self, is_inline: bool) -> None:
-        job, self._job = self._job, None
         try:
-            assert job is not None
-            job()
+            assert self._job is not None
+            self._job()
         except OpError as error:
             self._error = error
         except BaseException as error:
@@ -49,6 +48,7 @@ class _Attempt:
         threading.Thread(target=context.run, args=[self.run, False], name=name, daemon=True).start()
 
     def end(self) -> None:
+        self._job = None  # It refers to the function, which a caller may now drop.
         self.has_ended = True
         for bell in list(self._runtime.awaiting_plans):
             bell.ring()
