@@ -99,7 +99,7 @@ def test_a_reshape_never_states_what_a_run_contradicts(seed):
                 continue
             # This shows what inference holds of the sizes that print as unknown.
             again = fx.reshape(y, [*(fx.shape(x)[i] for i in range(x.shape.rank - 1)), -1])
-        with fx.Session(y.graph, optimize=False) as session:
+        with fx.Session(y.graph, optimize=seed % 2 == 0) as session:
             for tensor, i, j in itertools.product((y, again), (0, 1, 2, 4), (0, 1, 3)):
                 try:
                     real = session.run(tensor, {a: np.zeros(i, "int8"), b: np.zeros(j, "int8")})

@@ -11,7 +11,7 @@ import numpy as np
 
 from flowexec.core.attrs import fingerprint
 from flowexec.core.dtypes import Array
-from flowexec.core.kernel import ArrayKernel, KernelDef
+from flowexec.core.kernel import ArrayKernel, KernelDef, StaticShapes
 from flowexec.core.lowering import BLIND
 from flowexec.core.op_def import flat_args
 from flowexec.core.shapes import UNKNOWN
@@ -83,11 +83,12 @@ class Instruction:
     def bind(self, on_host: bool = False) -> Callable[..., Any]:
         """The function that computes a built-in node: on its device, unless `on_host`."""
         assert self.builtin is not None
-        shape = self.node.outputs[0].shape if self.outputs else UNKNOWN
+        ends = self.node.inputs, self.node.outputs
+        shapes = StaticShapes(*[tensors[0].shape if tensors else UNKNOWN for tensors in ends])
         if on_host or self.kernel.device == CPU:
-            return self.builtin.bind(np, self.node._attrs, shape)
+            return self.builtin.bind(np, self.node._attrs, shapes)
         gpu = find_gpu(self.kernel.device)
-        return functools.partial(gpu.run, self.builtin.bind(gpu.xp, self.node._attrs, shape))
+        return functools.partial(gpu.run, self.builtin.bind(gpu.xp, self.node._attrs, shapes))
 
 
 def argument_devices(node: Node, kernel: KernelDef, args: Sequence[ArgDef]) -> list[str]:

@@ -14,7 +14,7 @@ from flowexec.compiler.program import Instruction, Value
 from flowexec.core import dims as d
 from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import Array
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.shapes import Shape
 from flowexec.core.templates import template
 from flowexec.devices import CPU

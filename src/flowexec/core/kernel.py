@@ -17,7 +17,7 @@ from flowexec.core.emitter import FusionRule, RowFusion
 from flowexec.core.facts import Facts
 from flowexec.core.lowering import FinishRule, Lowering
 from flowexec.core.policies import Policies
-from flowexec.core.shapes import Shape
+from flowexec.core.shapes import UNKNOWN, Shape
 
 
 class OpKernel:
@@ -93,14 +93,21 @@ class FunctionKernel:
     expensive: bool
 
 
+class StaticShapes(NamedTuple):
+    """The inferred shapes of a node's first input and first output."""
+
+    input: Shape = UNKNOWN
+    output: Shape = UNKNOWN
+
+
 @dataclass(frozen=True, eq=False)
 class ArrayKernel:
     """A built-in kernel: a trusted function from arrays to arrays, called with no context.
 
-    `bind(xp, attrs, output_shape)` gives that function for one node, on the array namespace `xp`.
+    `bind(xp, attrs, shapes)` gives that function for one node, on the array namespace `xp`.
     """
 
-    bind: Callable[[ModuleType, Mapping[str, Any], Shape], Callable[..., Any]]
+    bind: Callable[[ModuleType, Mapping[str, Any], StaticShapes], Callable[..., Any]]
     # For an elementwise op: the rule that fuses a node with these attrs, if one does.
     fusion: Callable[[Mapping[str, Any]], FusionRule | None] | None = None
     # The function gives a sequence of arrays: the op has several outputs, or a list of them.

@@ -106,6 +106,13 @@ class Shape:
             return self if self.dims is None else checked_shape(self.dims[index])
         return None if self.dims is None else self.dims[index]
 
+    def __add__(self, other: Shape | tuple[Any, ...]) -> tuple[Any, ...]:
+        """Join it to further sizes in a tuple, as in `x.reshape(x.shape[:-1] + (2, -1))`."""
+        return (*self, *other) if isinstance(other, Shape | tuple) else NotImplemented
+
+    def __radd__(self, other: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*other, *self) if isinstance(other, tuple) else NotImplemented
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Shape | list | tuple):
             return NotImplemented

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from flowexec.core import dims as d
 from flowexec.core.errors import InvalidArgumentError, OpError
-from flowexec.core.inference import MAX_FOLLOWED, Facts
+from flowexec.core.facts import MAX_FOLLOWED, Facts
 from flowexec.core.shapes import Shape
 from flowexec.devices import Unplaced
 from flowexec.functions.renaming import Renaming

@@ -34,7 +34,7 @@ def is_basic(item: object) -> bool:
 def _is_int(item: object) -> bool:
     if isinstance(item, Tensor):
         return item.dtype.kind in "iu" and item.shape.rank == 0
-    return as_int(item) is not None
+    return isinstance(item, d.Symbolic) or as_int(item) is not None
 
 
 class _Indexer(NamedTuple):

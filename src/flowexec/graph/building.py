@@ -8,6 +8,7 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 
 from flowexec.core.dims import Symbolic, as_int
+from flowexec.core.dtypes import DTypeLike, as_dtype
 from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
@@ -16,10 +17,11 @@ from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, builder_error
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.scopes import current_scope
+from flowexec.graph.size_tensors import size_tensor
 from flowexec.graph.tensor import Tensor
 
-# A shape, a permutation or some axes: a tensor, or ints and scalar tensors in any mix.
-IntsLike: TypeAlias = SupportsIndex | Tensor | Shape | Iterable[SupportsIndex | Tensor]
+# A shape, a permutation or some axes: a tensor, or ints, sizes and scalar tensors in any mix.
+IntsLike: TypeAlias = SupportsIndex | Tensor | Shape | Iterable[SupportsIndex | Tensor | None]
 
 
 def graph_for(operands: Iterable[object]) -> Graph:
@@ -48,13 +50,15 @@ class all_or_nothing:
 
     def __enter__(self) -> None:
         self._graph.__enter__()._lock.acquire()
-        self._mark = len(self._graph._nodes)
+        self._mark, self._outer_operands = len(self._graph._nodes), self._graph._operands
+        self._graph._operands = (*self._wanted[2], *self._outer_operands)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is not None:
                 self._graph._roll_back(self._mark)
         finally:
+            self._graph._operands = self._outer_operands
             self._graph._lock.release()
             self._graph.__exit__()
         if isinstance(error, InvalidArgumentError) and error.node_name is None:
@@ -98,9 +102,9 @@ def int_vector(items: IntsLike) -> Any:
     """An operand for a vector of ints. Call it under `all_or_nothing`, as it may add nodes."""
     if isinstance(items, Tensor):
         return add_node("Pack", [items]) if items.shape.rank == 0 else items
-    entries = as_list(items)
+    entries = list(map(size_as_tensor, as_list(items)))
     for entry in entries:
-        if entry is None or isinstance(entry, Symbolic | str):
+        if entry is None or isinstance(entry, str):
             raise InvalidArgumentError(
                 f"the size {entry} is not known before a run; take it from fx.shape(x)[axis]"
             )
@@ -114,6 +118,14 @@ def int_vector(items: IntsLike) -> Any:
     if dtypes not in ({np.dtype("int32")}, {np.dtype("int64")}):
         entries = [as_int64(entry) for entry in entries]
     return add_node("Pack", entries)
+
+
+def size_as_tensor(x: Any, dtype: DTypeLike = "int64") -> Any:
+    """Return a named size as a scalar, and anything else as it is. Use `all_or_nothing`."""
+    if not isinstance(x, Symbolic):
+        return x
+    graph = graph_for([])
+    return size_tensor(graph, x, as_dtype(dtype), graph._operands)
 
 
 def as_int64(x: Any) -> Any:

@@ -33,6 +33,7 @@ class Graph(ForkAware):
     """A growing set of nodes. Inside `with graph:`, builders add to it."""
 
     _outer: Graph | None = None  # Of a subgraph that is being built: the graph around it.
+    _operands: Sequence[object] = ()  # Those of the builder that is at work, under the lock.
 
     def __init__(self) -> None:
         self._nodes: list[Node] = []

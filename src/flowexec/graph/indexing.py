@@ -11,7 +11,7 @@ import numpy as np
 from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.array_indexing import ArrayIndex, is_basic
-from flowexec.graph.building import add_node, all_or_nothing, as_int64, int_vector
+from flowexec.graph.building import add_node, all_or_nothing, as_int64, int_vector, size_as_tensor
 from flowexec.graph.tensor import Tensor
 
 _LIMIT = np.iinfo(np.int64).max
@@ -50,7 +50,7 @@ def _sliced(tensor: Tensor, items: Sequence[Any]) -> Tensor:
 def _index(item: Any, default: int = 0) -> Any:
     if item is None:
         return default
-    if isinstance(item, Tensor):
+    if isinstance(item := size_as_tensor(item), Tensor):
         if item.dtype.kind in "iu" and item.shape.rank in (0, None):
             return as_int64(item)
     elif (position := as_int(item)) is not None:

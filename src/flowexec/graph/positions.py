@@ -12,20 +12,20 @@ from flowexec.core.arrays import convert
 from flowexec.core.dtypes import Array, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import normalize_axis
-from flowexec.graph.building import add_node
-from flowexec.graph.operands import holds_tensors
+from flowexec.graph.building import add_node, size_as_tensor
+from flowexec.graph.operands import holds_sizes, holds_tensors
 from flowexec.graph.tensor import Tensor
 
 
 def int_tensor(value: Any, dtype: str | None = None) -> Tensor:
     """Integers of any dtype, or nested lists of ints and tensors, as int32 or int64."""
-    if isinstance(value, Tensor):
+    if isinstance(value := size_as_tensor(value), Tensor):
         if value.dtype.kind not in "iu":
             raise InvalidArgumentError(f"expected integers, got {value!r}")
         if value.dtype == dtype or (dtype is None and value.dtype in ("int32", "int64")):
             return value
         return add_node("Cast", value, DstT=dtype or "int64")
-    if holds_tensors(value):
+    if holds_tensors(value) or holds_sizes(value):
         return add_node("Pack", [int_tensor(item, dtype or "int64") for item in value])
     array = _int_array(value, dtype or "int64")
     return add_node("Const", value=array, dtype=array.dtype)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from flowexec.core.dims import Symbolic
 from flowexec.core.dtypes import DType
 from flowexec.core.facts import Facts
 from flowexec.core.registry import REGISTRY
@@ -268,7 +269,7 @@ class Tensor(ArrayMethods):
         return upward.numpy_ufunc(self, ufunc, method, inputs, kwargs)
 
 
-TensorLike: TypeAlias = Tensor | ArrayLike | Sequence["TensorLike"]
+TensorLike: TypeAlias = Tensor | ArrayLike | Symbolic | Sequence["TensorLike"]
 
 
 def type_of(tensor: Tensor) -> str:

@@ -9,11 +9,11 @@ import numpy as np
 
 from flowexec.core.array_likes import as_array
 from flowexec.core.arrays import constant_array, convert, in_natural_dtype
-from flowexec.core.dims import as_int
+from flowexec.core.dims import Symbolic, as_int
 from flowexec.core.dtypes import DType, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.registry import REGISTRY
-from flowexec.graph.building import add_node, build, stacked
+from flowexec.graph.building import add_node, build, size_as_tensor, stacked
 from flowexec.graph.operands import holds_tensors, strength
 from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -56,7 +56,7 @@ def as_tensor(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     A plain value becomes a constant. With `dtype`, it is converted like a feed; a tensor is not.
     A list with tensors in it is stacked.
     """
-    x = stacked(x)
+    x = size_as_tensor(stacked(x), dtype or "int32")
     if isinstance(x, Tensor):
         if dtype is not None and x.dtype != as_dtype(dtype):
             raise InvalidArgumentError(
@@ -87,14 +87,15 @@ def checked_int32(x: Any, what: str) -> Tensor:
 def common_dtype(operands: Sequence[TensorLike]) -> DType:
     """The dtype that plain `operands` would take if all were inputs of one node."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    return tensors[0].dtype if tensors else in_natural_dtype(max(operands, key=strength)).dtype
+    plain = [0 if isinstance(x, Symbolic) else x for x in operands]
+    return tensors[0].dtype if tensors else in_natural_dtype(max(plain, key=strength)).dtype
 
 
 def in_common_dtype(*operands: TensorLike) -> list[TensorLike]:
     """For a builder whose operands do not all meet in its first node. Tensors stay as they are."""
     whole = list(map(stacked, operands))
     dtype = common_dtype(whole)
-    return [x if isinstance(x, Tensor) else convert(x, dtype) for x in whole]
+    return [x if isinstance(x, Tensor | Symbolic) else convert(x, dtype) for x in whole]
 
 
 def add_outputs(

@@ -12,11 +12,10 @@ from typing import Any, TypeVar
 from flowexec.core.emitter import FusionRule, RowFusion
 from flowexec.core.facts import Facts
 from flowexec.core.inference import ShapeFn, ValueFn
-from flowexec.core.kernel import ArrayKernel, KernelDef
+from flowexec.core.kernel import ArrayKernel, KernelDef, StaticShapes
 from flowexec.core.lowering import FinishRule, Lowering
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape
 from flowexec.core.specs import parse_attr
 
 INDEX_TYPE = "{int32, int64} = DT_INT32"
@@ -49,7 +48,7 @@ def builtin(
     """Register an op, and as its kernel either a function or the name of a ufunc.
 
     The function takes the input arrays, and by keyword whichever of these it names: attrs, `xp`
-    (the device's array namespace), `inferred` (the first output's static shape) and `sizes` (the
+    (the device's array namespace), `inferred` (its `StaticShapes`) and `sizes` (the
     step's). It gives an array, or a flat sequence of them if the op has several outputs or a list.
     It must raise on all that its shape function would refuse, but need not explain: the shape
     function is asked again, with the real inputs. `kernel_types` narrows `T` for the kernel alone.
@@ -62,7 +61,7 @@ def builtin(
     def register(fn: Any) -> Any:
         wanted = () if isinstance(fn, str) else _keywords(fn)
 
-        def bind(xp: ModuleType, node_attrs: Mapping[str, Any], inferred: Shape) -> Any:
+        def bind(xp: ModuleType, node_attrs: Mapping[str, Any], inferred: StaticShapes) -> Any:
             if isinstance(fn, str):
                 return getattr(xp, fn)
             offered = {**node_attrs, "xp": xp, "inferred": inferred}

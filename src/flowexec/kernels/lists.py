@@ -16,6 +16,7 @@ import numpy as np
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.inference import ShapeFn
+from flowexec.core.kernel import StaticShapes
 from flowexec.core.ownership import read_only
 from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.kernels import list_shapes
@@ -337,7 +338,7 @@ def _concat(
     *,
     element_dtype: DType,
     xp: ModuleType,
-    inferred: Shape,
+    inferred: StaticShapes,
 ) -> tuple[Any, Array]:
     items = _open(handle)
     parts = items.items(range(items.length), shape, element_dtype)
@@ -345,5 +346,5 @@ def _concat(
     if parts:
         return _checked(xp.concatenate(parts), shape[1:] if shape.ndim else shape, 1), lengths
     rest = items.element_shape[1:].merge(_as_shape(shape)[1:])
-    rest = rest.merge(inferred[1:].as_list()) if inferred else rest
+    rest = rest.merge(inferred.output[1:].as_list()) if inferred.output else rest
     return xp.empty([0, *(size or 0 for size in rest.dims or ())], element_dtype), lengths

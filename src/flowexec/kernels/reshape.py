@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.kernel import StaticShapes
 from flowexec.core.lowering import Lowering
 from flowexec.core.shapes import Shape
+from flowexec.core.sizes import Sizes
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import INDEX_TYPE, builtin
@@ -44,7 +47,11 @@ def _missing_size(x: Shape, others: Sequence[Dim]) -> Dim:
     size = d.floor_divide(elements, divisor)
     if isinstance(size, int) or _are_positive(others):
         return size
-    return size if _are_positive(divisors) and not d.is_unknown(size) else None
+    if size is None or d.is_unknown(size):
+        return None
+    own_names = {dim.name for dim in x if isinstance(dim, Symbolic)}
+    is_readable = size.names <= own_names and d.quotient(elements, divisor) is not None
+    return size if is_readable or _are_positive(divisors) else None
 
 
 def _are_positive(sizes: Sequence[Dim]) -> bool:
@@ -83,23 +90,38 @@ def _reshape_shape(c: InferenceContext) -> None:
     lowering=Lowering(lambda site, x, shape: site.tape.dense(x).reshape(site.shape)),
     is_view=True,
 )
-def _reshape(x: Array, shape: Array, *, inferred: Shape) -> Array:
+def _reshape(x: Array, shape: Array, *, inferred: StaticShapes) -> Array:
     target = ints(shape, "shape", 1)
     if min(target, default=0) < -1:
         _check_sizes(target)
     if 0 in target and -1 in target:
-        # Any size would do. TensorFlow divides what is not 0; a static shape must hold too.
-        at = target.index(-1)
-        if isinstance(size := inferred[at], int):
-            target[at] = size
-        elif size is not None and x.shape.count(0) > target.count(0):
-            target[at] = 0
-        else:
-            target[at] = math.prod(filter(None, x.shape)) // -math.prod(filter(None, target))
+        target[target.index(-1)] = _size_beside_a_zero(x, target, inferred)
     return x.reshape(target)
 
 
+def _size_beside_a_zero(x: Array, target: list[int], inferred: StaticShapes) -> int:
+    """Any size would do. It is the inferred one, or else, as in TensorFlow, zeros are left out."""
+    stated, sizes = inferred.output[target.index(-1)], Sizes()
+    sizes.check(x.shape, inferred.input)
+    if (size := sizes.resolve(stated)) is not None:
+        return size
+    if stated is not None and x.shape.count(0) > target.count(0):
+        return 0
+    return math.prod(filter(None, x.shape)) // -math.prod(filter(None, target))
+
+
 def reshape(x: TensorLike, shape: IntsLike, *, name: str | None = None) -> Tensor:
-    """The elements of `x` in a new shape: ints and scalar tensors, of which one may be -1."""
+    """The elements of `x` in a new shape: ints, sizes and scalar tensors. One may be -1."""
     with all_or_nothing("Reshape", name, x, shape):
+        if isinstance(x, Tensor) and isinstance(shape, list | tuple):
+            shape = _spelt_out(x.shape, list(shape))
         return add_node("Reshape", x, int_vector(shape), name=name)
+
+
+def _spelt_out(x: Shape, target: list[Any]) -> list[Any]:
+    """Write out a -1 where the op could not infer it, since a name may be 0."""
+    if Symbolic in map(type, target) and all(isinstance(size, int | Symbolic) for size in target):
+        others = [size for size in target if size != -1]
+        if len(others) == len(target) - 1 and _missing_size(x, others) is None:
+            target[target.index(-1)] = d.floor_divide(x.size, d.product(others)) or -1
+    return target

@@ -59,7 +59,7 @@ def tensor(value: Any, dtype: Any = None) -> Tensor:
     value = read(value)
     dtype = None if dtype is None else np.dtype(dtype)
     if isinstance(value, Symbolic):
-        return add_node("Identity", value, T="int64" if dtype is None else dtype)
+        return as_tensor(value, "int64" if dtype is None else dtype)
     if not isinstance(value, Tensor):
         return as_tensor(ask_numpy(np.asarray, value, dtype))
     if dtype is None:

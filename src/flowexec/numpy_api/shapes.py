@@ -16,6 +16,7 @@ from flowexec.graph.building import add_node, as_list, int_vector
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels import axes as builders
 from flowexec.kernels.builders import plain_axis
+from flowexec.kernels.reshape import reshape as reshaped
 from flowexec.numpy_api.dispatch import require_neutral, rule
 from flowexec.numpy_api.operands import axes_of, axis_of, flat, size_argument, tensor
 
@@ -38,7 +39,7 @@ def size(a: Tensor, axis: Any = None) -> Dim:
 @rule(np.reshape)
 def reshape(a: Any, shape: Any, order: Any = "C", *, copy: Any = None) -> Tensor:
     require_neutral("order", order)
-    return add_node("Reshape", tensor(a), int_vector(shape))
+    return reshaped(tensor(a), shape)
 
 
 @rule(np.ravel)

@@ -10,7 +10,7 @@ from flowexec.compiler.plan import Plan
 from flowexec.compiler.warming import specialise_ahead
 from flowexec.core import dims as d
 from flowexec.core.errors import InvalidArgumentError, OpError, suggestion
-from flowexec.core.inference import Facts
+from flowexec.core.facts import Facts
 from flowexec.core.options import checked_count
 from flowexec.core.shapes import Shape
 from flowexec.functions.definition import Definition

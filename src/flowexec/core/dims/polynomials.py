@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 import numpy as np
 
@@ -125,7 +125,9 @@ class Symbolic:
         return None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Symbolic) and self._terms == other._terms
+        if isinstance(other, Symbolic):
+            return self._terms == other._terms
+        return False if isinstance(other, Dim) else NotImplemented  # A tensor compares in the run.
 
     def __hash__(self) -> int:
         return hash(self._terms)
@@ -134,6 +136,19 @@ class Symbolic:
         from flowexec.core.dims.text import show
 
         return show(self)
+
+    def __index__(self) -> NoReturn:
+        raise TypeError(
+            f"the size {self} is not known before a run, so it is no Python number; pass it to a"
+            " tensor's method or to a builder such as fx.zeros or fx.arange, or compute with"
+            ' fx.cast(size, "float32")'
+        )
+
+    def _needs_a_number(self, other: object) -> Any:
+        """Refuse what only a number could do, and leave the rest to a tensor's own operator."""
+        return self.__index__() if isinstance(other, int | float | Symbolic) else NotImplemented
+
+    __lt__ = __le__ = __gt__ = __ge__ = __truediv__ = __rtruediv__ = __pow__ = _needs_a_number
 
     def __add__(self, other: Dim) -> Dim:
         return _operate(add, self, other)
@@ -178,7 +193,8 @@ def _operate(operation: _OnDims, a: object, b: object) -> Dim:
         return operation(a, b)
     if isinstance(a, np.integer) or isinstance(b, np.integer):
         return _operate(operation, *(int(x) if isinstance(x, np.integer) else x for x in (a, b)))
-    return NotImplemented  # type: ignore[no-any-return]
+    size, other = (a, b) if isinstance(a, Symbolic) else (b, a)
+    return Symbolic._needs_a_number(size, other)  # type: ignore[arg-type, no-any-return]
 
 
 def _floor_divide(a: Dim, b: Dim) -> Dim:

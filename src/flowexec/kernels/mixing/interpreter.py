@@ -15,7 +15,7 @@ from flowexec.core.arrays import QUIET
 from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.errors import OpError
 from flowexec.core.facts import Facts
-from flowexec.core.kernel import ArrayKernel
+from flowexec.core.kernel import ArrayKernel, StaticShapes
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.graph.node import Node
@@ -185,7 +185,7 @@ def _shared(site: Site) -> list[Value]:
         kernel = REGISTRY.builtin_kernel(node.op).implementation
         assert isinstance(kernel, ArrayKernel)
         with contextlib.suppress(Exception):  # The step that needs the node will say what is wrong.
-            result = QUIET.copy().run(kernel.bind(np, node._attrs, outputs[0].shape), *arrays)
+            result = QUIET.copy().run(kernel.bind(np, node._attrs, StaticShapes()), *arrays)
             results = result if kernel.gives_several else [result]
             outputs = [Facts.of(np.asarray(x)) for x in results]
     return [Shared(x.shape, x.value) for x in outputs]
