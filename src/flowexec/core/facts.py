@@ -32,7 +32,7 @@ class Facts(NamedTuple):
     """What is known of a tensor.
 
     `value` is an array of `dtype` if all of it is known. For a small integer tensor that is
-    partly known, it is an object array of dimensions.
+    partly known, it is an object array of dimensions. So it is for bools, as 0 and 1.
 
     `shape` and `value` have None for an unknown size. If there is one, `tracked` has the same facts
     with a `dims.new_unknown()` in its place, so that inference can tell where it occurs again.
@@ -135,12 +135,23 @@ def _shown(dim: Dim) -> Dim:
 
 def followed_value(elements: Sequence[Dim], dtype: DType, shape: Shape) -> Array | None:
     """Return the elements of a small integer tensor in the form that `Facts` holds."""
-    limit = 1 << (8 * dtype.itemsize - 1)
-    # An int out of range would wrap around in the run.
-    dims = [None if isinstance(dim, int) and not -limit <= dim < limit else dim for dim in elements]
+    dims = [None if _wraps_around(dim, dtype) else dim for dim in elements]
     exact = all(isinstance(dim, int) for dim in dims)
     if not exact and all(dim is None for dim in dims):
         return None
     value = np.array(dims, dtype if exact else object).reshape(shape.dims)  # type: ignore[arg-type]
     value.setflags(write=False)
     return value
+
+
+def _wraps_around(dim: Dim, dtype: DType) -> bool:
+    """Return whether a run may well hold another number than `dim` in `dtype`.
+
+    Arithmetic on sizes is taken to fit 32 bits or more, unless its own numbers nearly fill them.
+    """
+    limit = 1 << (8 * dtype.itemsize - 1)
+    if not isinstance(dim, Symbolic):
+        return dim is not None and not -limit <= dim < limit
+    if dtype.itemsize < 4:
+        return dtype.kind != "b"
+    return any(abs(factor) >= limit >> 3 for _, factor in dim._terms)

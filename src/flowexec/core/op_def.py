@@ -230,7 +230,7 @@ class OpDef:
 
 
 def _is_followed(output: Facts) -> bool:
-    if output.dtype.kind != "i" or not output.shape.is_static:
+    if output.dtype.kind not in "bi" or not output.shape.is_static:
         return False
     size = output.shape.size
     return isinstance(size, int) and size <= MAX_FOLLOWED
