@@ -49,11 +49,11 @@ def test_a_fed_position_counts_from_the_end_and_is_checked():
         (np.s_[:, 0], "[n]"),
         (np.s_[::-1, None, 1:], "[n, 1, 3]"),
         (np.s_[..., ::3], "[n, 2]"),
-        (np.s_[:2], "[?, 4]"),
+        (np.s_[:2], "[min(n, 2), 4]"),
         (np.s_[7], "[4]"),
     ],
 )
-def test_a_name_survives_only_a_whole_slice(key, want):
+def test_a_slice_has_its_size_in_terms_of_the_names(key, want):
     assert inferred(lambda x: x[key], ["n", 4]) == want
 
 

@@ -36,8 +36,12 @@ CASES = [
     ("[b]", lambda x: fx.sum(x, fx.arange(1, fx.rank(x)))),
     ("[s]", lambda x: fx.arange(size(x, 1))),
     ("[s]", lambda x: fx.arange(2 * size(x, 1), 0, -2)),
-    ("[?]", lambda x: fx.arange(0, size(x, 1), 2)),
-    ("[?]", lambda x: fx.arange(1, size(x, 1))),
+    ("[(s+1)//2]", lambda x: fx.arange(0, size(x, 1), 2)),
+    ("[max(s-1, 0)]", lambda x: fx.arange(1, size(x, 1))),
+    ("[s]", lambda x: fx.arange(size(x, 1), dtype="float32")),
+    ("[max(b, s)]", lambda x: fx.ones(fx.max(fx.shape(x)[:2]))),
+    ("[min(s, 2)]", lambda x: fx.ones(fx.where(size(x, 1) > 2, 2, size(x, 1)))),
+    ("[max(s-1, 0)]", lambda x: node("Slice", fx.sum(x, (0, 2)), [0], fx.shape(x)[1:2] - 1)[0]),
     ("[2*b, s, 4*b]", lambda x: fx.tile(x, [2, 1, size(x, 0)])),
     ("[b+3, b+s, 4]", lambda x: fx.pad(x, [(1, 2), (size(x, 0), 0), (0, 0)])),
     ("[3, b, s, 4]", lambda x: fx.broadcast_to(x, fx.concat([[3], fx.shape(x)]))),
@@ -78,6 +82,22 @@ def test_a_size_that_may_turn_out_to_be_minus_one_is_not_claimed():
     assert inferred(lambda x, y: whole(x, less_one(y), 0), [None], ["n"]) == "[?]"
 
 
+@pytest.mark.parametrize(
+    ("size", "real"),
+    [
+        (lambda n: fx.cast(fx.cast(n, "int8") + 101, "int32") % 7, 1),
+        (lambda n: (n + (2**31 - 1)) % 7, (99 - 2**31) % 7),
+        (lambda n: fx.cast(fx.cast(n, "int64") + 2**40, "int32"), 100),
+    ],
+)
+def test_a_size_that_wraps_around_is_not_claimed(size, real):
+    with fx.Graph():
+        x = fx.placeholder("float32", ["n"])
+        y = fx.zeros([size(fx.size(x))])
+    assert str(y.shape) == "[?]"
+    assert run(y, {x: np.ones(100)}).shape == (real,)
+
+
 def test_an_unknown_axis_is_one_of_those_that_can_be_split():
     def first_part(x):
         return node("SplitV", x, [1, 2], fx.placeholder("int32", []), num_split=2)[0]
@@ -93,7 +113,14 @@ def test_a_size_that_depends_on_data_is_named_after_its_node():
         x = fx.placeholder("float32", ["b", "s"])
         values, inverse = fx.unique(x, return_inverse=True, name="u")
         assert (str(values.shape), str(inverse.shape)) == ("[u.n]", "[b, s]")
-        assert [str(y.shape) for y in fx.top_k(x, 5, name="t")] == ["[b, t.k]"] * 2
+        assert [str(y.shape) for y in fx.top_k(x, 5, name="t")] == ["[b, min(s, 5)]"] * 2
+        k = fx.placeholder("int32", [])
+        assert [str(y.shape) for y in fx.top_k(x, k, name="fed")] == ["[b, fed.k]"] * 2
+        assert str(x[1:, :k].shape) == "[max(b-1, 0), StridedSlice_2.n1]"
+        (part,) = x.graph.create_node("Slice", [x, [0, 0], fx.stack([k, 1])], name="part").outputs
+        assert str(part.shape) == "[part.n0, 1]"
+        parts = node("SplitV", x, fx.stack([k, -1]), 1, num_split=2)
+        assert [str(y.shape) for y in parts] == ["[b, SplitV.n0]", "[b, s-SplitV.n0]"]
         assert str(fx.argwhere(x, name="w").shape) == "[w.n, 2]"
         assert str(fx.argwhere(x, name="w").shape) == "[w_1.n, 2]"
 

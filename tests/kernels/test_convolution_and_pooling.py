@@ -179,7 +179,7 @@ def test_a_16_bit_mean_does_not_stall():
     ("build", "want"),
     [
         (lambda x, f: fx.conv2d(x, f, 1, "SAME"), "[batch, 2*h, w, 8]"),
-        (lambda x, f: fx.conv2d(x, f, 2, "SAME"), "[batch, h, ?, 8]"),
+        (lambda x, f: fx.conv2d(x, f, 2, "SAME"), "[batch, h, (w+1)//2, 8]"),
         (lambda x, f: fx.conv2d(x, f, [2, 1]), "[batch, h-1, w-4, 8]"),
         (lambda x, f: fx.depthwise_conv2d(x, f, 1, [[1, 1], [2, 2]]), "[batch, 2*h, w, 32]"),
         (lambda x, f: fx.max_pool(x, [2, 1]), "[batch, h, w, 4]"),

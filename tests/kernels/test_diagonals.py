@@ -70,4 +70,4 @@ def test_names_are_kept_where_they_hold():
     assert inferred(above_the_main, ["b", "n"], dtype="int32") == "[b, n+1, n+1]"
     assert inferred(above_the_main, ["b", "n"], [], dtype="int32") == "[b, ?, ?]"
     assert inferred(raw("MatrixDiagPart"), ["b", "n", "n"]) == "[b, n]"
-    assert inferred(raw("MatrixDiagPart"), ["b", "n", 3]) == "[b, ?]"
+    assert inferred(raw("MatrixDiagPart"), ["b", "n", 3]) == "[b, min(n, 3)]"

@@ -208,7 +208,7 @@ def with_blocks(op, margins):
     [
         (with_blocks("SpaceToBatchND", [1, 1]), "[4*n, h+1, w, 8]"),
         (with_blocks("BatchToSpaceND", [1, 2]), "[n, 4*h-3, w, 8]"),
-        (raw("SpaceToDepth", block_size=2), "[2*n, h, ?, 32]"),
+        (raw("SpaceToDepth", block_size=2), "[2*n, h, w//2, 32]"),
         (raw("DepthToSpace", block_size=2), "[2*n, 4*h, 2*w, 2]"),
     ],
 )

@@ -189,6 +189,9 @@ def test_inference_holds_in_the_run_and_refuses_nothing_that_runs(seed):
         context = tensor, case.sizes, summary
         assert (tensor.dtype, got.dtype, got.shape) == (real.dtype, real.dtype, real.shape), context
         if tensor.shape.rank is not None:
+            for dim, size in zip(tensor.shape, real.shape, strict=False):
+                if isinstance(dim, d.Symbolic) and dim.name:  # It may be new: a size of the data.
+                    case.sizes.setdefault(dim.name, size)
             claimed = [d.substitute(dim, case.sizes) for dim in tensor.shape]
             assert len(claimed) == real.ndim, context
             assert all(c in (None, n) for c, n in zip(claimed, real.shape, strict=True)), context

@@ -120,13 +120,13 @@ def test_integers_are_cut_toward_zero_and_never_divided_by_it(divide, modulo):
         (lambda n: fx.maximum(n, n + 2), "[n+2]"),
         (lambda n: fx.minimum(2 * n, n), "[n]"),
         (lambda n: fx.maximum(n, 0), "[n]"),
-        (lambda n: fx.maximum(n, 1), "[?]"),
-        (lambda n: fx.minimum(n - 1, 0), "[?]"),
+        (lambda n: fx.maximum(n, 1), "[max(n, 1)]"),
+        (lambda n: fx.minimum(n - 1, 0) + 1, "[min(n, 1)]"),
         (lambda n: raw("Div")(2 * n + 1, fx.constant(np.int32(2))), "[n]"),
-        (lambda n: raw("Div")(2 * n - 1, fx.constant(np.int32(2))), "[?]"),
+        (lambda n: raw("Div")(2 * n - 1, fx.constant(np.int32(2))), "[max(n-1, 0)]"),
     ],
 )
-def test_sizes_are_followed_only_where_every_run_agrees(size, want):
+def test_sizes_are_followed_through_extremes_and_truncation(size, want):
     assert inferred(lambda x: fx.zeros([size(fx.shape(x)[0])]), ["n"]) == want
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flowexec.core import dims as d
 from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import COMPLEX, FLOATS, REALS, Array
 from flowexec.core.emitter import Element, Emitter, FusionRule
@@ -17,6 +18,7 @@ from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import unary, widened
+from flowexec.kernels.following import clamped
 from flowexec.kernels.powers import fuse_log1p, fuse_small_expm1
 
 _LAYER = "features", "activations"
@@ -54,7 +56,14 @@ def _fuse_relu(e: Emitter, x: Element) -> Element:
     return e.maximum(x, e.constant(0, x))
 
 
-@unary("Relu", REALS, _fuse_relu, _LAYER, finish=lambda attrs, x: Finish(low=0))
+@unary(
+    "Relu",
+    REALS,
+    _fuse_relu,
+    _LAYER,
+    on_dims=lambda x: d.maximum(x, 0),
+    finish=lambda attrs, x: Finish(low=0),
+)
 def _relu(x: Array, *, xp: ModuleType) -> Any:
     return xp.maximum(x, x.dtype.type(0))
 
@@ -68,7 +77,14 @@ def _fuse_relu6(e: Emitter, x: Element) -> Element:
     return e.minimum(_fuse_relu(e, x), e.constant(6, x))
 
 
-@unary("Relu6", REALS, _fuse_relu6, _LAYER, finish=lambda attrs, x: Finish(low=0, high=6))
+@unary(
+    "Relu6",
+    REALS,
+    _fuse_relu6,
+    _LAYER,
+    on_dims=lambda x: clamped(x, 0, 6),
+    finish=lambda attrs, x: Finish(low=0, high=6),
+)
 def _relu6(x: Array, *, xp: ModuleType) -> Any:
     result = xp.asarray(xp.maximum(x, x.dtype.type(0)))
     return xp.minimum(result, x.dtype.type(6), out=result)

@@ -12,6 +12,7 @@ from flowexec.graph import operators
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.elementwise import binary, unary, zero_guarded
+from flowexec.kernels.following import negated
 
 
 def finish_adding(attrs: Mapping[str, Any], x: Array | None, y: Array | None) -> Finish:
@@ -91,7 +92,7 @@ def minimum(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("Minimum", x, y, name=name)
 
 
-unary("Neg", SIGNED | FLOATS | COMPLEX, lambda e, x: e.negative(x))("negative")
+unary("Neg", SIGNED | FLOATS | COMPLEX, lambda e, x: e.negative(x), on_dims=negated)("negative")
 
 
 def negative(x: TensorLike, *, name: str | None = None) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim
@@ -15,6 +16,7 @@ from flowexec.graph.building import IntsLike, add_node, all_or_nothing, as_list,
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import all_axes
 from flowexec.kernels.define import INDEX_TYPE, builtin, output_cost
+from flowexec.kernels.following import rearranged
 from flowexec.kernels.inputs import ints, known_ints, same_elements
 
 
@@ -120,12 +122,17 @@ def _transpose_shape(c: InferenceContext) -> None:
         c.set_output(0, unknown_shape(length if isinstance(length, int) else x.rank))
 
 
+def _transpose_value(c: InferenceContext) -> Any:
+    return rearranged(c, _transpose, [0])
+
+
 @builtin(
     "Transpose",
     inputs=["x: T", "perm: Tperm"],
     outputs=["y: T"],
     attrs=["T: type", f"Tperm: {INDEX_TYPE}"],
     shape_fn=_transpose_shape,
+    value_fn=_transpose_value,
     host_memory=["perm"],
     lowering=BLIND,
     is_view=True,

@@ -26,11 +26,9 @@ _BatchRule: TypeAlias = Callable[[Sequence[Dim], Sequence[Dim], list[list[Dim]]]
 
 
 def _share(size: Dim, parts: Dim, what: str) -> Dim:
-    if not isinstance(parts, int):
-        return None
-    if isinstance(size, int) and size % parts:
+    if isinstance(size, int) and isinstance(parts, int) and size % parts:
         raise InvalidArgumentError(f"{what} is {size}, which is no multiple of {parts}")
-    return d.quotient(size, parts)
+    return d.floor_divide(d.as_size(size), d.as_size(parts))
 
 
 def _check_block(dims: Sequence[Dim], block: Sequence[Dim], margins: list[list[Dim]]) -> None:

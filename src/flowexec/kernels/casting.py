@@ -20,6 +20,7 @@ from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor
 from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.following import is_unequal
 from flowexec.kernels.inputs import require_axes
 
 
@@ -33,9 +34,12 @@ def _cast_shape(c: InferenceContext) -> None:
 
 
 def _cast_value(c: InferenceContext) -> list[Dim] | None:
-    # A size could wrap around in a narrower type.
-    keeps_sizes = c.get_attr("SrcT").kind == "i" and c.get_attr("DstT").itemsize >= 4
-    return c.input_dims(0) if keeps_sizes else None
+    dims = c.input_dims(0) if c.get_attr("SrcT").kind in "bi" else None
+    if dims is None:
+        return None
+    if c.get_attr("DstT").kind == "b":
+        return [is_unequal(x, 0) for x in dims]
+    return [int(x) if isinstance(x, bool) else x for x in dims]
 
 
 def _cast_rule(attrs: Mapping[str, Any]) -> FusionRule | None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from flowexec.core.dims import Dim
 from flowexec.core.dtypes import FLOATS, REALS, Array
 from flowexec.core.emitter import Comparison, Element, Emitter, FusionRule
 from flowexec.core.errors import InvalidArgumentError
@@ -17,6 +19,7 @@ from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin
 from flowexec.kernels.elementwise import binary, broadcast_shape, unary
+from flowexec.kernels.following import each_element, is_at_most, is_less, is_unequal, opposite
 
 
 def _equality_shape(c: InferenceContext) -> None:
@@ -35,7 +38,11 @@ def _equality_shape(c: InferenceContext) -> None:
         c.set_output(0, shape)
 
 
-def _define_equality(name: str, comparison: Comparison, ufunc: str) -> None:
+def _define_equality(
+    name: str, comparison: Comparison, ufunc: str, on_dims: Callable[[Dim, Dim], Dim]
+) -> None:
+    value = each_element(on_dims)
+
     def fuse(e: Emitter, x: Element, y: Element) -> Element:
         return e.compare(comparison, x, y)
 
@@ -45,6 +52,7 @@ def _define_equality(name: str, comparison: Comparison, ufunc: str) -> None:
         outputs=["z: bool"],
         attrs=["T: type", "incompatible_shape_error: bool = true"],
         shape_fn=_equality_shape,
+        value_fn=lambda c: value(c) if c.get_attr("incompatible_shape_error") else None,
         fusion=lambda attrs: fuse if attrs["incompatible_shape_error"] else None,
     )
     def compare(x: Array, y: Array, *, xp: ModuleType, incompatible_shape_error: bool) -> Any:
@@ -56,7 +64,7 @@ def _define_equality(name: str, comparison: Comparison, ufunc: str) -> None:
         return getattr(xp, ufunc)(x, y)
 
 
-_define_equality("Equal", "==", "equal")
+_define_equality("Equal", "==", "equal", lambda x, y: opposite(is_unequal(x, y)))
 
 
 def equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -64,7 +72,7 @@ def equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("Equal", x, y, name=name)
 
 
-_define_equality("NotEqual", "!=", "not_equal")
+_define_equality("NotEqual", "!=", "not_equal", is_unequal)
 
 
 def not_equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -72,7 +80,7 @@ def not_equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tenso
     return add_node("NotEqual", x, y, name=name)
 
 
-binary("Less", REALS, lambda e, x, y: e.compare("<", x, y), result="bool")("less")
+binary("Less", REALS, lambda e, x, y: e.compare("<", x, y), result="bool", on_dims=is_less)("less")
 
 
 def less(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -80,7 +88,9 @@ def less(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("Less", x, y, name=name)
 
 
-binary("LessEqual", REALS, lambda e, x, y: e.compare("<=", x, y), result="bool")("less_equal")
+binary(
+    "LessEqual", REALS, lambda e, x, y: e.compare("<=", x, y), result="bool", on_dims=is_at_most
+)("less_equal")
 
 
 def less_equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -88,7 +98,13 @@ def less_equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tens
     return add_node("LessEqual", x, y, name=name)
 
 
-binary("Greater", REALS, lambda e, x, y: e.compare(">", x, y), result="bool")("greater")
+binary(
+    "Greater",
+    REALS,
+    lambda e, x, y: e.compare(">", x, y),
+    result="bool",
+    on_dims=lambda x, y: is_less(y, x),
+)("greater")
 
 
 def greater(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -96,7 +112,13 @@ def greater(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("Greater", x, y, name=name)
 
 
-binary("GreaterEqual", REALS, lambda e, x, y: e.compare(">=", x, y), result="bool")("greater_equal")
+binary(
+    "GreaterEqual",
+    REALS,
+    lambda e, x, y: e.compare(">=", x, y),
+    result="bool",
+    on_dims=lambda x, y: is_at_most(y, x),
+)("greater_equal")
 
 
 def greater_equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:

@@ -41,8 +41,7 @@ def _detections_dims(shapes: list[Shape], per_class: Dim, total: Dim, pads: bool
         if isinstance(most, int) and most < 1:
             raise InvalidArgumentError(f"{what} must be positive, not {most}")
     if pads:
-        room = d.multiply(per_class, classes)
-        total = min(room, total) if isinstance(room, int) and isinstance(total, int) else None
+        total = d.minimum(d.as_size(total), d.multiply(d.as_size(per_class), classes))
     return [d.most_precise(batch, boxes[0]), total]
 
 

@@ -55,7 +55,7 @@ class _Band(NamedTuple):
                     f"diagonals {self.low} to {self.high} are not all in [{rows}, {columns}]"
                 )
         down, across = d.add(rows, min(self.high, 0)), d.subtract(columns, max(self.low, 0))
-        return Shape([*batch, *self.stack, _least(down, across)])
+        return Shape([*batch, *self.stack, d.minimum(d.as_size(down), d.as_size(across))])
 
     def cells(self, xp: ModuleType, plane: Sequence[int], align: str) -> tuple[Any, Any]:
         """Indices of the band's elements: in the packed diagonals, and in the matrices."""
@@ -70,12 +70,6 @@ class _Band(NamedTuple):
 
 
 _MAIN = _Band(0, 0)
-
-
-def _least(a: Dim, b: Dim) -> Dim:
-    if d.never_negative(d.subtract(a, b)):
-        return b
-    return a if d.never_negative(d.subtract(b, a)) else None
 
 
 def _known_band(c: InferenceContext, index: int) -> _Band | None:

@@ -66,7 +66,7 @@ def _truncated_quotient(dim: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, int) and divisor < 0:
         return d.multiply(-1, _truncated_quotient(dim, -divisor))
     if not d.never_negative(divisor):
-        return None
+        return d.quotient(dim, divisor)
     above, below = (d.floor_divide(d.maximum(x, 0), divisor) for x in (dim, d.multiply(-1, dim)))
     return d.subtract(above, below)
 

@@ -6,15 +6,13 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import COMPLEX, FLOATS, Array, accumulator, name_of
 from flowexec.core.emitter import Element, Emitter, FusionRule
 from flowexec.core.inference import InferenceContext, unchanged_shape
 from flowexec.core.shapes import broadcast
 from flowexec.kernels.define import builtin, type_attr
-from flowexec.kernels.inputs import elements
+from flowexec.kernels.following import each_element
 
 # One rule for all dtypes, or a rule by the name of each dtype that has one.
 Rules: TypeAlias = FusionRule | Mapping[str, FusionRule]
@@ -40,14 +38,17 @@ def unary(
     args: tuple[str, str] = ("x", "y"),
     *,
     result: str = "T",
+    on_dims: Callable[[Dim], Dim] | None = None,
     **options: Any,
 ) -> Callable[[Any], Any]:
+    """`on_dims` is the op on a dimension, for inference to follow arithmetic on shapes."""
     return builtin(
         name,
         inputs=[f"{args[0]}: T"],
         outputs=[f"{args[1]}: {result}"],
         attrs=[type_attr("T", types)],
         shape_fn=unchanged_shape,
+        value_fn=each_element(on_dims) if on_dims else None,
         fusion=_by_dtype(fuse),
         **options,
     )
@@ -64,20 +65,13 @@ def binary(
     **options: Any,
 ) -> Callable[[Any], Any]:
     """`on_dims` is the op on two dimensions, for inference to follow arithmetic on shapes."""
-
-    def value(c: InferenceContext) -> Any:
-        x, y = elements(c, 0), elements(c, 1)
-        if on_dims is None or x is None or y is None:
-            return None
-        return np.frompyfunc(on_dims, 2, 1)(x, y)
-
     return builtin(
         name,
         inputs=[f"{arg}: T" for arg in args],
         outputs=[f"z: {result}"],
         attrs=[type_attr("T", types)],
         shape_fn=broadcast_shape,
-        value_fn=value if on_dims else None,
+        value_fn=each_element(on_dims) if on_dims else None,
         fusion=_by_dtype(fuse),
         **options,
     )

@@ -6,6 +6,7 @@ import math
 from types import ModuleType
 from typing import Any
 
+from flowexec.core import dims as d
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError
@@ -50,8 +51,9 @@ def _real_shape(x: Shape, given: Shape, lengths: list[Dim] | None, inverse: bool
     require_shape(given, "fft_length", [1])
     (samples,) = lengths or [None]
     require_sizes([samples], "fft_length")
-    # A named length may be 0, which has no frequency at all.
-    frequencies = samples and samples // 2 + 1 if isinstance(samples, int) else None
+    samples = d.as_size(samples)
+    # A length of 0 has no frequency at all.
+    frequencies = d.add(d.floor_divide(samples, 2), d.minimum(samples, 1))
     read, written = (frequencies, samples) if inverse else (samples, frequencies)
     if isinstance(read, int) and isinstance(have := x[-1], int) and 0 < have < read:
         raise InvalidArgumentError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,7 @@ from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor, flat_unless_axis, plain_axis
 from flowexec.kernels.define import builtin, output_cost
 from flowexec.kernels.filling import scalar_of
+from flowexec.kernels.following import rearranged
 from flowexec.kernels.inputs import axis_in, elements, known_ints, require_axes
 
 _INDICES = "Tindices: {int16, int32, int64}"
@@ -166,12 +168,17 @@ def _gather_nd_shape(c: InferenceContext) -> None:
         c.set_output(0, [*indices[:-1], *params[depth:]])
 
 
+def _gather_nd_value(c: InferenceContext) -> Any:
+    return rearranged(c, functools.partial(_gather_nd, xp=np, bad_indices_policy="ERROR"), [0])
+
+
 @builtin(
     "GatherNd",
     inputs=["params: Tparams", "indices: Tindices"],
     outputs=["output: Tparams"],
     attrs=["Tparams: type", _INDICES, BAD_INDICES_POLICY],
     shape_fn=_gather_nd_shape,
+    value_fn=_gather_nd_value,
     cost=output_cost,
 )
 def _gather_nd(params: Array, indices: Array, *, xp: ModuleType, bad_indices_policy: str) -> Any:

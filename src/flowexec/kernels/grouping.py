@@ -11,6 +11,7 @@ import numpy as np
 
 from flowexec.core.dtypes import Array, DType, accumulator
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.facts import MAX_FOLLOWED
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -117,8 +118,20 @@ def unique(
 def _list_diff_shape(c: InferenceContext) -> None:
     require_rank(c.input(0), "x", 1)
     require_rank(c.input(1), "y", 1)
+    known = _list_diff_value(c)
     for output in range(2):
-        c.set_output(output, [new_dim(c, "n")])
+        c.set_output(output, [new_dim(c, "n") if known is None else len(known[0])])
+
+
+def _list_diff_value(c: InferenceContext) -> tuple[Array, Array] | None:
+    """Exported graphs use this op on lists of axes, to find the ones that are left."""
+    if c.get_attr("T").kind != "i":
+        return None
+    x, y = c.input_value(0), c.input_value(1)
+    if x is None or y is None or x.size + y.size > MAX_FOLLOWED:
+        return None
+    known: tuple[Array, Array] = _list_diff(x, y, xp=np, out_idx=c.get_attr("out_idx"))
+    return known
 
 
 @builtin(
@@ -127,6 +140,7 @@ def _list_diff_shape(c: InferenceContext) -> None:
     outputs=["out: T", "idx: out_idx"],
     attrs=["T: type", f"out_idx: {INDEX_TYPE}"],
     shape_fn=_list_diff_shape,
+    value_fn=_list_diff_value,
     cost=_cost_of_keys,
 )
 def _list_diff(x: Array, y: Array, *, xp: ModuleType, out_idx: DType) -> tuple[Array, Array]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
 from flowexec.core.dtypes import INTEGERS, Array
 from flowexec.core.emitter import BitOperator, Shift
 from flowexec.core.inference import unchanged_shape
@@ -13,19 +16,23 @@ from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin
 from flowexec.kernels.elementwise import binary, broadcast_shape, unary
+from flowexec.kernels.following import each_element, opposite
 
 
-def _define_logical(name: str, operator: BitOperator, ufunc: str) -> None:
+def _define_logical(
+    name: str, operator: BitOperator, ufunc: str, on_dims: Callable[[Dim, Dim], Dim]
+) -> None:
     builtin(
         name,
         inputs=["x: bool", "y: bool"],
         outputs=["z: bool"],
         shape_fn=broadcast_shape,
+        value_fn=each_element(on_dims),
         fusion=lambda attrs: lambda e, x, y: e.bitwise(operator, x, y),
     )(ufunc)
 
 
-_define_logical("LogicalAnd", "&", "logical_and")
+_define_logical("LogicalAnd", "&", "logical_and", d.multiply)
 
 
 def logical_and(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -33,7 +40,7 @@ def logical_and(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Ten
     return add_node("LogicalAnd", x, y, name=name)
 
 
-_define_logical("LogicalOr", "|", "logical_or")
+_define_logical("LogicalOr", "|", "logical_or", d.maximum)
 
 
 def logical_or(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -46,6 +53,7 @@ builtin(
     inputs=["x: bool"],
     outputs=["y: bool"],
     shape_fn=unchanged_shape,
+    value_fn=each_element(opposite),
     fusion=lambda attrs: lambda e, x: e.bitwise("^", x, e.constant(1, x)),
 )("logical_not")
 
@@ -79,7 +87,12 @@ def bitwise_xor(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Ten
     return operators.bitwise("BitwiseXor", x, y, name=name)
 
 
-unary("Invert", INTEGERS, lambda e, x: e.bitwise("^", x, e.constant(-1, x)))("invert")
+unary(
+    "Invert",
+    INTEGERS,
+    lambda e, x: e.bitwise("^", x, e.constant(-1, x)),
+    on_dims=lambda x: d.subtract(-1, x),
+)("invert")
 
 
 def invert(x: TensorLike, *, name: str | None = None) -> Tensor:
@@ -87,13 +100,18 @@ def invert(x: TensorLike, *, name: str | None = None) -> Tensor:
     return operators.bitwise("Invert", x, name=name)
 
 
-def _define_shift(name: str, direction: Shift, ufunc: str) -> None:
-    @binary(name, INTEGERS, lambda e, x, y: e.shift(direction, x, y))
+def _define_shift(
+    name: str, direction: Shift, ufunc: str, scale: Callable[[Dim, Dim], Dim]
+) -> None:
+    def on_dims(x: Dim, bits: Dim) -> Dim:
+        return scale(x, 1 << bits) if isinstance(bits, int) and 0 <= bits < 32 else None
+
+    @binary(name, INTEGERS, lambda e, x, y: e.shift(direction, x, y), on_dims=on_dims)
     def shift(x: Array, y: Array, *, xp: ModuleType) -> Any:
         return getattr(xp, ufunc)(x, xp.minimum(xp.maximum(y, 0), 8 * x.itemsize - 1))
 
 
-_define_shift("LeftShift", "<<", "left_shift")
+_define_shift("LeftShift", "<<", "left_shift", d.multiply)
 
 
 def left_shift(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -101,7 +119,7 @@ def left_shift(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tens
     return add_node("LeftShift", x, y, name=name)
 
 
-_define_shift("RightShift", ">>", "right_shift")
+_define_shift("RightShift", ">>", "right_shift", d.floor_divide)
 
 
 def right_shift(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:

@@ -16,8 +16,9 @@ from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import in_common_dtype
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import unary
+from flowexec.kernels.following import clamped, each_element, magnitude
 
-unary("Abs", SIGNED | FLOATS, lambda e, x: e.absolute(x))("absolute")
+unary("Abs", SIGNED | FLOATS, lambda e, x: e.absolute(x), on_dims=magnitude)("absolute")
 
 
 def abs(x: TensorLike, *, name: str | None = None) -> Tensor:
@@ -32,7 +33,7 @@ def _fuse_sign(e: Emitter, x: Element) -> Element:
     return e.select(e.compare(">", x, zero), e.constant(1, x), not_positive)
 
 
-unary("Sign", SIGNED | FLOATS | COMPLEX, _fuse_sign)("sign")
+unary("Sign", SIGNED | FLOATS | COMPLEX, _fuse_sign, on_dims=lambda x: clamped(x, -1, 1))("sign")
 
 
 def sign(x: TensorLike, *, name: str | None = None) -> Tensor:
@@ -70,6 +71,7 @@ def _clipped(xp: ModuleType, x: Array, low: Array, high: Array) -> Any:
     outputs=["output: T"],
     attrs=[type_attr("T", NUMBERS)],
     shape_fn=_clip_shape,
+    value_fn=each_element(clamped),
     fusion=lambda attrs: _fuse_clip,
 )
 def _clip_by_value(x: Array, low: Array, high: Array, *, xp: ModuleType) -> Any:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from flowexec.core.dtypes import Array, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
@@ -16,6 +19,7 @@ from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import checked_int32, common_dtype, plain_axis
 from flowexec.kernels.define import builtin
 from flowexec.kernels.filling import scalar_of
+from flowexec.kernels.following import rearranged
 from flowexec.kernels.inputs import ints, known_size, require_rank
 
 
@@ -30,12 +34,17 @@ def _one_hot_shape(c: InferenceContext) -> None:
         c.set_output(0, [*dims[:axis], depth, *dims[axis:]])
 
 
+def _one_hot_value(c: InferenceContext) -> Any:
+    return rearranged(c, functools.partial(_one_hot, xp=np, axis=c.get_attr("axis")), [2, 3])
+
+
 @builtin(
     "OneHot",
     inputs=["indices: TI", "depth: int32", "on_value: T", "off_value: T"],
     outputs=["output: T"],
     attrs=["axis: int = -1", "T: type", "TI: {uint8, int8, int32, int64} = DT_INT64"],
     shape_fn=_one_hot_shape,
+    value_fn=_one_hot_value,
     host_memory=["depth"],
 )
 def _one_hot(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, Literal
@@ -21,6 +22,7 @@ from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor, in_common_dtype
 from flowexec.kernels.define import INDEX_TYPE, builtin
 from flowexec.kernels.filling import scalar_of
+from flowexec.kernels.following import rearranged
 from flowexec.kernels.inputs import elements, require_rank, require_sizes
 
 
@@ -131,7 +133,16 @@ def _mirror_pad_shape(c: InferenceContext) -> None:
         _check_mirror(size, pair, c.get_attr("mode"))
 
 
-@_padding("MirrorPad", attrs=["mode: {'REFLECT', 'SYMMETRIC'}"], shape_fn=_mirror_pad_shape)
+def _mirror_pad_value(c: InferenceContext) -> Any:
+    return rearranged(c, functools.partial(_mirror_pad, xp=np, mode=c.get_attr("mode")), [0])
+
+
+@_padding(
+    "MirrorPad",
+    attrs=["mode: {'REFLECT', 'SYMMETRIC'}"],
+    shape_fn=_mirror_pad_shape,
+    value_fn=_mirror_pad_value,
+)
 def _mirror_pad(x: Array, paddings: Array, *, xp: ModuleType, mode: str) -> Any:
     pairs = _pairs(x, paddings)
     for size, pair in zip(x.shape, pairs, strict=True):

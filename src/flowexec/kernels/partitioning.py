@@ -8,12 +8,15 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.filling import scalar_of
+from flowexec.kernels.following import rearranged
 from flowexec.kernels.inputs import new_dim
 from flowexec.kernels.segments import row_shape
 
@@ -73,6 +76,13 @@ def _stitch(*inputs: Array, xp: ModuleType) -> Any:
     return merged
 
 
+def _stitch_value(c: InferenceContext) -> Any:
+    data = range(c.num_inputs // 2, c.num_inputs)
+    merged = rearranged(c, functools.partial(_stitch, xp=np), data)
+    # The places that no index names hold the zero of objects.
+    return None if merged is None else np.where(merged == scalar_of(0, merged.dtype), 0, merged)
+
+
 for _name in ("DynamicStitch", "ParallelDynamicStitch"):
     builtin(
         _name,
@@ -80,5 +90,6 @@ for _name in ("DynamicStitch", "ParallelDynamicStitch"):
         outputs=["merged: T"],
         attrs=["N: int >= 1", "T: type"],
         shape_fn=_stitch_shape,
+        value_fn=_stitch_value,
         cost=lambda inputs, output: sum(map(math.prod, [*inputs, output])),
     )(_stitch)

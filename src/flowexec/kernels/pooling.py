@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
 from flowexec.core.dtypes import FLOATS, SIGNED, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
@@ -26,7 +28,7 @@ from flowexec.kernels.channels import (
 )
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
-from flowexec.kernels.inputs import ints, known_ints
+from flowexec.kernels.inputs import ints, known_ints, new_dim
 from flowexec.kernels.windows import (
     PADDING_ATTRS,
     PADDING_RULE,
@@ -146,11 +148,26 @@ def _max_pool(
 
 def _fed_window_shape(c: InferenceContext) -> None:
     ksize, strides = known_ints(c, 1, "ksize", 1), known_ints(c, 2, "strides", 1)
-    if ksize is None or strides is None:
-        batch = with_layout(c.input(0), "the input", c.get_attr("data_format"))[0]
-        c.set_output(0, [batch, None, None, None])
-    else:
+    if ksize is not None and strides is not None:
         _infer(c, ksize, strides, "N", [])
+        return
+    data_format = c.get_attr("data_format")
+    dims = list(with_layout(c.input(0), "the input", data_format))
+    window, steps = _positive_sizes(c, 1), _positive_sizes(c, 2)
+    for axis in range(1, 4):
+        stride: Any = steps[axis]
+        slide = Slide(stride, 1, None if c.get_attr("padding") == "SAME" else (0, 0))
+        places = None if stride is None else slide.places(dims[axis], window[axis])
+        dims[axis] = new_dim(c, data_format[axis].lower()) if places is None else places
+    c.set_output(0, dims)
+
+
+def _positive_sizes(c: InferenceContext, index: int) -> list[Dim]:
+    """Return a window or the strides. What the run will refuse is left unknown."""
+    sizes = c.input_dims(index)
+    if sizes is None or len(sizes) != 4:
+        return [None] * 4
+    return [None if isinstance(size, int) and size < 1 else d.as_size(size) for size in sizes]
 
 
 @builtin(

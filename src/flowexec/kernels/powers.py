@@ -6,6 +6,8 @@ import math
 from types import ModuleType
 from typing import Any
 
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
 from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, SIGNED, Array
 from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
@@ -13,9 +15,28 @@ from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.elementwise import binary, unary, widened, zero_guarded
 
+# The highest powers that inference follows. Beyond them, ints overflow and expressions grow long.
+_HIGHEST_OF_AN_INT, _HIGHEST_OF_A_NAME = 63, 4
+
+
+def _dim_power(base: Dim, exponent: Dim) -> Dim:
+    highest = _HIGHEST_OF_AN_INT if isinstance(base, int) else _HIGHEST_OF_A_NAME
+    if isinstance(exponent, int) and 0 <= exponent <= highest:
+        return d.product([base] * exponent)
+    return None
+
+
+def _dim_square(x: Dim) -> Dim:
+    return d.as_size(d.multiply(x, x))
+
 
 # A native loop cannot refuse a negative exponent, so integers do not fuse.
-@binary("Pow", SIGNED | FLOATS | COMPLEX, dict.fromkeys(FLOATS, lambda e, x, y: e.power(x, y)))
+@binary(
+    "Pow",
+    SIGNED | FLOATS | COMPLEX,
+    dict.fromkeys(FLOATS, lambda e, x, y: e.power(x, y)),
+    on_dims=_dim_power,
+)
 def _power(x: Array, y: Array, *, xp: ModuleType) -> Any:
     if x.dtype.kind == "i" and x.size and y.min(initial=0) < 0:
         raise InvalidArgumentError("an integer has no negative power; cast it to a float first")
@@ -31,7 +52,7 @@ def power(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("Pow", x, y, name=name)
 
 
-unary("Square", NUMBERS, lambda e, x: e.multiply(x, x))("square")
+unary("Square", NUMBERS, lambda e, x: e.multiply(x, x), on_dims=_dim_square)("square")
 
 
 def square(x: TensorLike, *, name: str | None = None) -> Tensor:
@@ -44,7 +65,12 @@ def _fuse_squared_difference(e: Emitter, x: Element, y: Element) -> Element:
     return e.multiply(difference, difference)
 
 
-@binary("SquaredDifference", FLOATS | COMPLEX | {"int32", "int64"}, _fuse_squared_difference)
+@binary(
+    "SquaredDifference",
+    FLOATS | COMPLEX | {"int32", "int64"},
+    _fuse_squared_difference,
+    on_dims=lambda x, y: _dim_square(d.subtract(x, y)),
+)
 def _squared_difference(x: Array, y: Array, *, xp: ModuleType) -> Any:
     difference = xp.subtract(x, y)
     if x.dtype.kind == "c":

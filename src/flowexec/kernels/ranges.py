@@ -9,13 +9,14 @@ from typing import Any
 from flowexec.core import dims as d
 from flowexec.core.arrays import QUIET
 from flowexec.core.dims import Dim
-from flowexec.core.dtypes import FLOATS, REALS, Array, DTypeLike, accumulator, as_dtype
+from flowexec.core.dtypes import FLOATS, REALS, Array, DTypeLike, accumulator, as_dtype, is_float
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor, common_dtype, in_dtype
 from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
+from flowexec.kernels.following import magnitude, negated
 from flowexec.kernels.inputs import ints, known_size, require_rank
 
 _SCALARS = ("start", "limit", "delta")
@@ -48,16 +49,24 @@ def _range_shape(c: InferenceContext) -> None:
         length = QUIET.copy().run(_length, *known)
     elif c.get_attr("Tidx").kind == "i":
         start, limit, delta = _scalars(c)
-        if isinstance(delta, int) and delta:
-            span = d.subtract(limit, start)
-            length = -(-span // delta) if isinstance(span, int) else d.quotient(span, delta)
+        length = _count_steps(d.subtract(limit, start), delta)
     c.set_output(0, [None if isinstance(length, int) and length < 0 else length])
 
 
+def _count_steps(span: Dim, delta: Dim) -> Dim:
+    """Return `ceil(span / delta)`. The run refuses a delta that is 0 or leads away."""
+    if (exact := d.quotient(span, delta)) is not None:
+        return exact
+    if d.never_negative(negated(delta)):
+        span, delta = negated(span), negated(delta)
+    elif not d.never_negative(delta):
+        span, delta = magnitude(span), magnitude(delta)
+    return d.floor_divide(d.as_size(d.add(span, d.subtract(delta, 1))), delta)
+
+
 def _range_value(c: InferenceContext) -> list[Dim]:
-    start, limit, delta = _scalars(c)
-    steps = range(0, d.subtract(limit, start), delta)  # type: ignore[arg-type]
-    return [d.add(start, step) for step in steps]
+    (start, _, delta), (length,) = _scalars(c), c._outputs[0].as_list()
+    return [d.add(start, d.multiply(index, delta)) for index in range(length or 0)]
 
 
 @builtin(
@@ -90,10 +99,21 @@ def arange(
         given = [0, start, step] if stop is None else [start, stop, step]
         if dtype is None:
             dtype = common_dtype(given)
+        elif is_float(as_dtype(dtype)) and _counts_in_integers(given):
+            # A size that has been cast to a float is lost to inference, and may be rounded too.
+            return add_node("Cast", arange(start, stop, step, "int64"), DstT=dtype, name=name)
         else:
             given = [in_dtype(x, as_dtype(dtype)) if isinstance(x, Tensor) else x for x in given]
         first, last, delta = (as_tensor(x, dtype) for x in given)
         return add_node("Range", first, _reachable(first, last, delta), delta, name=name)
+
+
+def _counts_in_integers(given: list[TensorLike]) -> bool:
+    """Return whether some are tensors, and int64 holds all of them."""
+    tensors = [x for x in given if isinstance(x, Tensor)]
+    numbers = [d.as_int(x) for x in given if not isinstance(x, Tensor)]
+    are_small = all(number is not None and abs(number) < 2**63 for number in numbers)
+    return are_small and {x.dtype.kind for x in tensors} == {"i"}
 
 
 def _reachable(start: Tensor, stop: Tensor, step: Tensor) -> Tensor:
@@ -103,13 +123,15 @@ def _reachable(start: Tensor, stop: Tensor, step: Tensor) -> Tensor:
         x._facts.value.item() if x._facts.value is not None and x.shape.rank == 0 else None
         for x in (start, stop, step)
     )
-    if not isinstance(delta, int | float):
+    if isinstance(delta, int | float):
+        rises = delta > 0
+    elif not (rises := d.never_negative(delta)) and not d.never_negative(negated(delta)):
         return add_node("SelectV2", (stop > start) == (step > 0), stop, start)
     if first is not None and last is not None:
-        span = last - first if delta > 0 else first - last
+        span = last - first if rises else first - last
         if span >= 0 if isinstance(span, float) else d.never_negative(span):
             return stop
-    return add_node("Maximum" if delta > 0 else "Minimum", start, stop)
+    return add_node("Maximum" if rises else "Minimum", start, stop)
 
 
 def _lin_space_shape(c: InferenceContext) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import Dim, as_int
+from flowexec.core.dims import Dim, as_int, is_unknown
 from flowexec.core.dtypes import REALS, Array, DType, accumulator
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
@@ -30,7 +30,7 @@ def _top_k_shape(c: InferenceContext, k: Dim) -> None:
         raise InvalidArgumentError(f"k is {k}, but the last dimension is only {length}")
     if x:
         for output in range(2):
-            c.set_output(output, [*x[:-1], new_dim(c, "k") if k is None else k])
+            c.set_output(output, [*x[:-1], new_dim(c, "k") if is_unknown(k) else k])
 
 
 def _top_k_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:

@@ -43,7 +43,7 @@ def _state_dims(x: Shape, h: Shape, bias: Shape, gates: int) -> tuple[Dim, Dim, 
     require_rank(h, "h_prev", 2)
     batch, cells = d.most_precise(x[0], h[0]), h[1]
     if bias.rank == 1:
-        cells = d.most_precise(cells, d.quotient(bias[0], gates))
+        cells = d.most_precise(cells, d.floor_divide(bias[0], gates))
     _require(h_prev=(h, [batch, cells]), x=(x, [batch, None]))
     return batch, cells, d.add(x[1], cells)
 

@@ -77,7 +77,7 @@ def _row_fusion(
 def _reduction(
     name: str,
     types: frozenset[str] | None,
-    on_dims: tuple[Callable[[Dim, Dim], Dim], int] | None = None,
+    on_dims: tuple[Callable[[Dim, Dim], Dim], int | None] | None = None,
     *,
     native: Reduction | None = None,
 ) -> Callable[[Any], Any]:
@@ -87,6 +87,8 @@ def _reduction(
         x, axes = elements(c, 0), known_ints(c, 1, "the axes", 0, 1)
         if on_dims is None or x is None or axes is None:
             return None
+        if not x.size:
+            return np.full(tuple(c._outputs[0]), on_dims[1])
         return np.frompyfunc(on_dims[0], 2, 1, identity=on_dims[1]).reduce(x, tuple(axes))
 
     dtype, typed = ("bool", []) if types is None else ("T", [type_attr("T", types)])
@@ -181,7 +183,7 @@ def _extreme(
     return xp.full(sizes, of_nothing, x.dtype)
 
 
-@_reduction("Max", REALS, native="max")
+@_reduction("Max", REALS, (d.maximum, None), native="max")
 def _max(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else x.dtype.type(-math.inf)
     return _extreme(xp, x.max, x, _axes(x, indices), keep_dims, lowest)
@@ -194,7 +196,7 @@ def max(
     return _reduce("Max", x, axis, keepdims, name)
 
 
-@_reduction("Min", REALS, native="min")
+@_reduction("Min", REALS, (d.minimum, None), native="min")
 def _min(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     highest = np.iinfo(x.dtype).max if x.dtype.kind in "iu" else x.dtype.type(math.inf)
     return _extreme(xp, x.min, x, _axes(x, indices), keep_dims, highest)
@@ -207,7 +209,7 @@ def min(
     return _reduce("Min", x, axis, keepdims, name)
 
 
-@_reduction("All", None)
+@_reduction("All", None, (d.multiply, 1))
 def _all(x: Array, indices: Array, *, keep_dims: bool) -> Any:
     return x.all(_axes(x, indices), keepdims=keep_dims)
 
@@ -219,7 +221,7 @@ def all(
     return _reduce("All", x, axis, keepdims, name)
 
 
-@_reduction("Any", None)
+@_reduction("Any", None, (d.maximum, 0))
 def _any(x: Array, indices: Array, *, keep_dims: bool) -> Any:
     return x.any(_axes(x, indices), keepdims=keep_dims)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -17,9 +18,9 @@ from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vect
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import all_axes
 from flowexec.kernels.define import INDEX_TYPE, builtin, output_cost
+from flowexec.kernels.following import rearranged
 from flowexec.kernels.inputs import (
     distinct_axes,
-    elements,
     ints,
     known_ints,
     require_axes,
@@ -41,18 +42,13 @@ def _reversed(x: Array, axis: Array) -> Array:
     return x[(*index, ...)]
 
 
-def _reverse_value(c: InferenceContext) -> Array | None:
-    x, axis = elements(c, 0), c.input_value(1)
-    return None if x is None or axis is None else _reversed(x, axis)
-
-
 builtin(
     "ReverseV2",
     inputs=["tensor: T", "axis: Tidx"],
     outputs=["output: T"],
     attrs=[f"Tidx: {INDEX_TYPE}", "T: type"],
     shape_fn=_reverse_shape,
-    value_fn=_reverse_value,
+    value_fn=lambda c: rearranged(c, _reversed, [0]),
     host_memory=["axis"],
     lowering=BLIND,
     is_view=True,
@@ -74,12 +70,17 @@ def _flagged_shape(x: Shape, flags: Shape) -> Shape:
     return x
 
 
+def _flagged_value(c: InferenceContext) -> Any:
+    return rearranged(c, _reverse_flagged, [0])
+
+
 @builtin(
     "Reverse",
     inputs=["tensor: T", "dims: bool"],
     outputs=["output: T"],
     attrs=["T: type"],
     shape_fn=lambda c: c.set_output(0, _flagged_shape(c.input(0), c.input(1))),
+    value_fn=_flagged_value,
     host_memory=["dims"],
     lowering=BLIND,
     is_view=True,
@@ -104,12 +105,17 @@ def _roll_shape(c: InferenceContext) -> None:
     c.set_output(0, x)
 
 
+def _roll_value(c: InferenceContext) -> Any:
+    return rearranged(c, functools.partial(_roll, xp=np), [0])
+
+
 @builtin(
     "Roll",
     inputs=["input: T", "shift: Tshift", "axis: Taxis"],
     outputs=["output: T"],
     attrs=["T: type", "Tshift: {int32, int64}", "Taxis: {int32, int64}"],
     shape_fn=_roll_shape,
+    value_fn=_roll_value,
     host_memory=["shift", "axis"],
 )
 def _roll(x: Array, shift: Array, axis: Array, *, xp: ModuleType) -> Any:

@@ -30,6 +30,7 @@ def ceil(x: TensorLike, *, name: str | None = None) -> Tensor:
     "Round",
     SIGNED | FLOATS | COMPLEX,
     dict.fromkeys(SIGNED, lambda e, x: x) | dict.fromkeys(FLOATS, lambda e, x: e.rint(x)),
+    on_dims=lambda x: x,
 )
 def _round(x: Array, *, xp: ModuleType) -> Any:
     return x.copy() if x.dtype.kind == "i" else xp.rint(x)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
 from flowexec.core.dtypes import NUMBERS, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
@@ -16,7 +20,7 @@ from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.accumulating import running_dtype
 from flowexec.kernels.builders import flat_unless_axis
 from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
-from flowexec.kernels.inputs import axis_in, known_ints
+from flowexec.kernels.inputs import axis_in, elements, known_ints
 
 
 def _scan_shape(c: InferenceContext) -> None:
@@ -28,7 +32,18 @@ def _scan_shape(c: InferenceContext) -> None:
     c.set_output(0, c.input(0))
 
 
-def _define_scan(name: str, start: int) -> None:
+def _define_scan(name: str, on_dims: Callable[[Dim, Dim], Dim], start: Dim) -> None:
+    def value(c: InferenceContext) -> Any:
+        def scan_row(row: Array) -> Array:
+            order = -1 if c.get_attr("reverse") else 1
+            totals = list(itertools.accumulate([start, *row[::order]], on_dims))
+            return np.array(totals[:-1] if c.get_attr("exclusive") else totals[1:], object)[::order]
+
+        x, axis = elements(c, 0), c.input_value(1)
+        if x is None or axis is None or not x.size:
+            return None
+        return np.apply_along_axis(scan_row, axis.item(), x)
+
     @builtin(
         name,
         inputs=["x: T", "axis: Tidx"],
@@ -40,6 +55,7 @@ def _define_scan(name: str, start: int) -> None:
             f"Tidx: {INDEX_TYPE}",
         ],
         shape_fn=_scan_shape,
+        value_fn=value,
         host_memory=["axis"],
     )
     def scan(x: Array, axis: Array, *, xp: ModuleType, exclusive: bool, reverse: bool) -> Any:
@@ -65,7 +81,7 @@ def _build(
         return add_node(op, x, axis, name=name, **attrs)
 
 
-_define_scan("Cumsum", 0)
+_define_scan("Cumsum", d.add, 0)
 
 
 def cumsum(
@@ -83,7 +99,7 @@ def cumsum(
     return _build("Cumsum", x, axis, name, exclusive=exclusive, reverse=reverse)
 
 
-_define_scan("Cumprod", 1)
+_define_scan("Cumprod", d.multiply, 1)
 
 
 def cumprod(

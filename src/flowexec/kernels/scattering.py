@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.kernels.accumulating import running_dtype
 from flowexec.kernels.define import builtin
+from flowexec.kernels.following import rearranged
 from flowexec.kernels.gathering import BAD_INDICES_POLICY, check_range, in_range
 from flowexec.kernels.inputs import ints, known_shape, require_axes, require_rank
 
@@ -93,12 +95,16 @@ def _scatter_nd(
 def _define_update(
     kind: str, ufunc: str | None, types: frozenset[str] | None, index_types: str = "int32, int64"
 ) -> None:
+    def value(c: InferenceContext) -> Any:
+        return rearranged(c, functools.partial(update, xp=np, bad_indices_policy="ERROR"), [0, 2])
+
     @builtin(
         f"TensorScatter{kind}",
         inputs=["tensor: T", "indices: Tindices", "updates: T"],
         outputs=["output: T"],
         attrs=["T: type", f"Tindices: {{{index_types}}}", BAD_INDICES_POLICY],
         shape_fn=lambda c: c.set_output(0, _scattered_shape(*map(c.input, range(3)))),
+        value_fn=value if ufunc is None else None,
         kernel_types=types,
     )
     def update(

@@ -16,6 +16,7 @@ from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.filling import scalar_of
+from flowexec.kernels.following import chosen, each_element
 from flowexec.kernels.inputs import new_dim, require_rank
 
 _BRANCHES = ("condition: bool", "t: T", "e: T")
@@ -33,12 +34,21 @@ def _selected(condition: Shape, then: Shape, otherwise: Shape) -> Shape:
     return Shape([d.most_precise(shape[0], condition[0]), *shape[1:]])
 
 
+_select_v2_value = each_element(chosen)
+
+
+def _select_value(c: InferenceContext) -> Any:
+    # A vector that picks rows does not broadcast as NumPy's arrays do.
+    return _select_v2_value(c) if c.input(0).rank in (0, c.input(1).rank) else None
+
+
 @builtin(
     "Select",
     inputs=_BRANCHES,
     outputs=["output: T"],
     attrs=["T: type"],
     shape_fn=lambda c: c.set_output(0, _selected(*map(c.input, range(3)))),
+    value_fn=_select_value,
 )
 def _select(condition: Array, then: Array, otherwise: Array, *, xp: ModuleType) -> Any:
     if not condition.shape == then.shape == otherwise.shape:
@@ -61,6 +71,7 @@ builtin(
     outputs=["output: T"],
     attrs=["T: type"],
     shape_fn=_select_v2_shape,
+    value_fn=_select_v2_value,
     fusion=lambda attrs: _fuse_select,
 )("where")
 

@@ -14,7 +14,8 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.lowering import BLIND
 from flowexec.core.shapes import unknown_shape
 from flowexec.kernels.define import builtin
-from flowexec.kernels.inputs import elements, ints, require_rank
+from flowexec.kernels.following import negated, rearranged
+from flowexec.kernels.inputs import elements, ints, new_dim, require_rank
 
 _VECTORS = ("begin", "end", "strides")
 _OPEN: Any = object()  # A bound that is known only in the run.
@@ -79,9 +80,9 @@ def _sliced_size(size: Dim, item: slice) -> Dim:
         return None
     if all(isinstance(x, int | None) for x in (size, start, stop, step)):
         return len(range(*item.indices(size)))  # type: ignore[arg-type]
-    if isinstance(step, int) and step < 0:  # It takes as many elements as its mirror image.
+    if d.never_negative(negated(step)):  # It takes as many elements as its mirror image.
         start, stop = (None if x is None else d.subtract(-1, x) for x in (start, stop))
-        step = -step
+        step = negated(step)
     first = 0 if start is None else _position(start, size)
     last = size if stop is None else _position(stop, size)
     span = d.subtract(d.minimum(last, size), d.maximum(first, 0))
@@ -120,7 +121,9 @@ def _strided_slice_shape(c: InferenceContext) -> None:
         elif item is ...:
             dims += [next(sizes) for _ in range(spare)]
         elif isinstance(item, slice):
-            dims.append(_sliced_size(next(sizes), item))
+            size = _sliced_size(next(sizes), item)
+            depends_on_data = size is None and _OPEN in (item.start, item.stop, item.step)
+            dims.append(new_dim(c, f"n{len(dims)}") if depends_on_data else size)
         elif (
             isinstance(size := next(sizes), int)
             and isinstance(item, int)
@@ -175,8 +178,13 @@ def _taken(length: Dim, begin: Dim, size: Dim) -> Dim:
         )
     if size == -1:
         return d.subtract(length, begin)
+    if d.never_negative(size):
+        return size
     # A size such as n-1 may turn out to be -1, and so stand for all the rest.
-    return size if d.never_negative(size) or d.add(begin, size) == length else None
+    rest = d.subtract(length, begin)
+    spare = d.subtract(rest, size)
+    gain = spare if isinstance(spare, int) else d.add(rest, 1)
+    return d.add(size, d.multiply(d.maximum(negated(size), 0), gain))
 
 
 def _slice_shape(c: InferenceContext) -> None:
@@ -189,7 +197,11 @@ def _slice_shape(c: InferenceContext) -> None:
     dims = x.dims if x else unknown_shape(count if isinstance(count, int) else None).dims
     if dims is not None:
         begins, sizes = (c.input_dims(index) or [None] * len(dims) for index in (1, 2))
-        c.set_output(0, list(map(_taken, dims, begins, sizes)))
+        taken = list(map(_taken, dims, begins, sizes))
+        for axis, bounds in enumerate(zip(begins, sizes, strict=True)):
+            if taken[axis] is None and None in bounds:
+                taken[axis] = new_dim(c, f"n{axis}")
+        c.set_output(0, taken)
 
 
 def _part(x: Array, begin: Array, size: Array) -> Array:
@@ -202,18 +214,13 @@ def _part(x: Array, begin: Array, size: Array) -> Array:
     return x[(*index, ...)]
 
 
-def _slice_value(c: InferenceContext) -> Array | None:
-    x, begin, size = elements(c, 0), c.input_value(1), c.input_value(2)
-    return None if x is None or begin is None or size is None else _part(x, begin, size)
-
-
 builtin(
     "Slice",
     inputs=["input: T", "begin: Index", "size: Index"],
     outputs=["output: T"],
     attrs=["T: type", "Index: {int32, int64}"],
     shape_fn=_slice_shape,
-    value_fn=_slice_value,
+    value_fn=lambda c: rearranged(c, _part, [0]),
     host_memory=["begin", "size"],
     lowering=BLIND,
     is_view=True,

@@ -17,7 +17,14 @@ from flowexec.graph.building import all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import add_outputs, as_tensor, plain_axis
 from flowexec.kernels.define import builtin
-from flowexec.kernels.inputs import axis_in, elements, known_ints, require_axes, require_rank
+from flowexec.kernels.inputs import (
+    axis_in,
+    elements,
+    known_ints,
+    new_dim,
+    require_axes,
+    require_rank,
+)
 
 
 def _pieces(x: Array, axis: int, sizes: Iterable[Any]) -> list[Array]:
@@ -50,7 +57,7 @@ def _set_pieces(
 
 def _equal_sizes(length: Dim, count: int) -> list[Dim]:
     if not isinstance(length, int):
-        return [d.quotient(length, count)] * count
+        return [d.floor_divide(length, count)] * count
     if length % count:
         raise InvalidArgumentError(f"cannot split a dimension of {length} into {count} equal parts")
     return [length // count] * count
@@ -88,7 +95,7 @@ def _given_sizes(length: Dim, sizes: Sequence[Dim]) -> list[Dim]:
     if numbers.count(-1) > 1 or min(numbers, default=0) < -1:
         raise InvalidArgumentError(f"one size may be -1 and no other negative, but got {sizes}")
     # A value such as n-1 may turn out to be -1, and so stand for another size.
-    dims = [size if size == -1 or d.never_negative(size) else None for size in sizes]
+    dims = [size if -1 in numbers or d.never_negative(size) else None for size in sizes]
     if -1 in dims:
         dims[dims.index(-1)] = rest = d.subtract(length, d.add(d.total(dims), 1))
         fits = not isinstance(rest, int) or rest >= 0
@@ -96,7 +103,12 @@ def _given_sizes(length: Dim, sizes: Sequence[Dim]) -> list[Dim]:
         fits = not d.provably_differ(d.total(dims), length)
     if not fits:
         raise InvalidArgumentError(f"cannot split a dimension of {length} into sizes {sizes}")
-    return [d.most_precise(length, dims[0])] if len(dims) == 1 else dims
+    if len(dims) == 1:
+        return [d.most_precise(length, dims[0])]
+    if dims.count(None) == 1:  # Whatever its value is, that part has what the others leave.
+        rest = d.subtract(length, d.total(size for size in dims if size is not None))
+        dims[dims.index(None)] = None if isinstance(rest, int) and rest < 0 else rest
+    return dims
 
 
 def _split_v_shape(c: InferenceContext) -> None:
@@ -106,7 +118,18 @@ def _split_v_shape(c: InferenceContext) -> None:
         raise InvalidArgumentError(f"num_split is {count}, but there are {c.input(1).size} sizes")
     known = c.input_value(1)  # There may be more of them than inference follows.
     sizes = (c.input_dims(1) or [None] * count) if known is None else known.tolist()
-    _set_pieces(c, c.input(0), 2, lambda length: _given_sizes(length, sizes))
+    _set_pieces(c, c.input(0), 2, lambda length: _named_sizes(c, length, sizes))
+
+
+def _named_sizes(c: InferenceContext, length: Dim, sizes: Sequence[Dim]) -> list[Dim]:
+    """As `_given_sizes`, with a name for each size that depends on data."""
+    dims = _given_sizes(length, sizes)
+    for part, size in enumerate(sizes):
+        if size is None and dims[part] is None:
+            dims[part] = new_dim(c, f"n{part}")
+    if -1 in sizes and dims[rest := sizes.index(-1)] is None:
+        dims[rest] = d.subtract(length, d.total(dims[:rest] + dims[rest + 1 :]))
+    return dims
 
 
 def _split_v_value(c: InferenceContext) -> Any:

@@ -43,7 +43,7 @@ def _spread_dims(
     dims: list[Dim] = [x[0], *[None] * (len(x) - 1)]
     dims[depth], spatial = channels, [axis for axis in range(1, len(x)) if axis != depth]
     if sizes is None:
-        return dims
+        sizes = [None] * len(dims)
     require_sizes(sizes, "a size in input_sizes")
     if len(sizes) not in (len(dims), len(spatial)):
         raise InvalidArgumentError(
@@ -52,6 +52,8 @@ def _spread_dims(
     given = dict(zip(spatial, sizes, strict=True) if len(sizes) < len(dims) else enumerate(sizes))
     dims = list(Shape(dims).merge(map(given.get, range(len(dims)))))
     for axis, cells in zip(spatial, window, strict=True):
+        if d.is_unknown(dims[axis]):
+            dims[axis] = d.most_precise(dims[axis], moves[axis].only_size(x[axis], cells))
         if d.provably_differ(places := moves[axis].places(dims[axis], cells), x[axis]):
             raise InvalidArgumentError(
                 f"a convolution turns a size of {dims[axis]} into {places}, not {x[axis]}"

@@ -38,13 +38,23 @@ class Slide(NamedTuple):
         if window == 0:
             raise InvalidArgumentError("the window is empty")
         if self.padding is None:
-            return d.floor_divide(d.add(size, self.stride - 1), self.stride)
+            return d.floor_divide(d.as_size(d.add(size, self.stride - 1)), self.stride)
         extent = d.add(d.multiply(d.subtract(window, 1), self.dilation), 1)
         padded = d.add(size, sum(self.padding))
         room = d.subtract(padded, extent)
         if isinstance(room, int) and room < 0:
             raise InvalidArgumentError(f"a window that spans {extent} does not fit in {padded}")
-        return d.add(d.floor_divide(room, self.stride), 1)
+        return d.add(d.floor_divide(d.as_size(room), self.stride), 1)
+
+    def only_size(self, places: Dim, window: Dim) -> Dim:
+        """Return the size on which a window takes that many places, if only one size will do."""
+        if self.stride > 1:
+            return None
+        if self.padding is None:
+            return places
+        reach = d.multiply(d.subtract(window, 1), self.dilation)
+        size = d.total([places, reach, -sum(self.padding)])
+        return None if isinstance(size, int) and size < 0 else size
 
     def margins(self, size: int, window: int) -> tuple[int, int]:
         """The padding before and after. SAME puts the odd cell at the end."""

@@ -54,7 +54,7 @@ class _Answers:
     def combine_dims(self, operation: bytes, first: int, second: int) -> int:
         a, b = self._dim(first), self._dim(second)
         if operation == b"/":
-            return self._code(d.quotient(a, b) if isinstance(b, int) else None)
+            return self._code(d.floor_divide(d.as_size(a), d.as_size(b)))
         return self._code({b"+": d.add, b"-": d.subtract, b"*": d.multiply}[operation](a, b))
 
     def input_array(self, index: int) -> int | None:

@@ -1,0 +1,87 @@
+"""Value functions, with which inference follows arithmetic on shapes.
+
+A followed value is a dimension that may be negative. A bool is followed as 0 or 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext, ValueFn
+from flowexec.kernels.inputs import elements
+
+
+def each_element(on_dims: Callable[..., Dim]) -> ValueFn:
+    """Return the value function of an op that applies `on_dims` to its inputs, broadcast."""
+
+    def value(c: InferenceContext) -> Any:
+        if any(x.dtype.kind not in "bi" for x in c._inputs):
+            return None
+        operands = [elements(c, index) for index in range(c.num_inputs)]
+        if any(x is None for x in operands):
+            return None
+        return np.frompyfunc(on_dims, len(operands), 1)(*operands)
+
+    return value
+
+
+def rearranged(c: InferenceContext, kernel: Callable[..., Any], moved: Collection[int]) -> Any:
+    """Return what `kernel` gives if it only moves the elements of the inputs `moved`.
+
+    Its other inputs must be known in full. If it refuses them, that is left for the run to say.
+    """
+    inputs = [elements(c, i) if i in moved else c.input_value(i) for i in range(c.num_inputs)]
+    if any(x is None for x in inputs):
+        return None
+    try:
+        return kernel(*inputs)
+    except InvalidArgumentError:
+        return None
+
+
+def negated(x: Dim) -> Dim:
+    return d.multiply(-1, x)
+
+
+def magnitude(x: Dim) -> Dim:
+    return d.as_size(d.maximum(x, negated(x)))
+
+
+def clamped(x: Dim, low: Dim, high: Dim) -> Dim:
+    return d.maximum(d.minimum(x, high), low)
+
+
+def opposite(flag: Dim) -> Dim:
+    return d.as_size(d.subtract(1, flag))
+
+
+def is_less(x: Dim, y: Dim) -> Dim:
+    return d.minimum(d.maximum(d.subtract(y, x), 0), 1)
+
+
+def is_at_most(x: Dim, y: Dim) -> Dim:
+    return opposite(is_less(y, x))
+
+
+def is_unequal(x: Dim, y: Dim) -> Dim:
+    return 1 if d.provably_differ(x, y) else d.add(is_less(x, y), is_less(y, x))
+
+
+def chosen(flag: Dim, then: Dim, otherwise: Dim) -> Dim:
+    """Return `then` where `flag` is 1, and `otherwise` where it is 0."""
+    if isinstance(flag, int) or then == otherwise:
+        return then if flag else otherwise
+    if flag is None:
+        return None
+    if flag in (is_less(then, otherwise), is_at_most(then, otherwise)):
+        return d.minimum(then, otherwise)
+    if flag in (is_less(otherwise, then), is_at_most(otherwise, then)):
+        return d.maximum(then, otherwise)
+    mixed = d.add(otherwise, d.multiply(flag, d.subtract(then, otherwise)))
+    return d.as_size(mixed) if d.never_negative(then) and d.never_negative(otherwise) else mixed

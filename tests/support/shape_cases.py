@@ -1,0 +1,355 @@
+"""Uses of every built-in op, whose shapes and sizes are expressions in the letters a to f."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import flowexec as fx
+from flowexec.core.registry import REGISTRY
+from flowexec.kernels.mixing.axis_maps import ELEMENTWISE
+
+
+class Data(NamedTuple):
+    """A fed tensor. It holds `fill`, or else random zeros and ones."""
+
+    shape: str
+    dtype: str = "float32"
+    fill: float | None = None
+
+
+class Sizes(NamedTuple):
+    """A small tensor that the graph works out from shapes, such as `[a-1, 2*b]` or `a < b`."""
+
+    value: str
+    dtype: str = "int32"
+
+
+class Case(NamedTuple):
+    """`build` adds the op's node, or is a builder. Other inputs than the above are constants."""
+
+    label: str
+    build: Callable
+    inputs: list
+    op: str | None = None
+
+
+def _ops(names, *inputs, **attrs):
+    def adding(op):
+        return lambda *xs: xs[0].graph.create_node(op, xs, attrs, name="y").outputs
+
+    return [Case(op, adding(op), list(inputs), op) for op in names.split()]
+
+
+def _ids(shape):
+    return Data(shape, "int32", 0)
+
+
+def _flags(shape):
+    return Data(shape, "bool")
+
+
+X, CUBE, IMAGES, VOLUMES = Data("a, b"), Data("a, b, c"), Data("a, b, c, d"), Data("a, b, c, d, 2")
+VECTOR, SCALAR, CHANNELS = Data("a"), Data(""), Data("d")
+SIGNED, GRID = Sizes("[a, b-2, 3-c]"), Sizes("[[a, b-2, 1], [c, 2*a, -1]]")
+TESTS = Sizes("[a < b, c >= 2, a == 1]", "bool")
+BOXES, HALF = [Data("a, 4"), VECTOR, Sizes("b")], np.float32(0.5)
+CELL = [X, Data("a, c"), Data("a, c"), Data("b+c, 4*c"), *[Data("c")] * 3, Data("4*c")]
+REDUCTIONS = "Max Mean Min Prod Sum"
+PADDINGS = "SAME", "VALID"
+
+
+def _elementwise():
+    own_cases = {"AddN", "Bucketize", "Cast", "CheckNumerics", "ClipByValue", "SelectV2"}
+    for op in sorted(ELEMENTWISE - own_cases):
+        definition = REGISTRY.op(op)
+        if op.startswith("FakeQuantWithMinMaxVars"):
+            continue
+        allowed = getattr(definition.attrs.get("T"), "allowed", ["bool"]) or ["float32"]
+        dtype = next(x for x in ("float32", "int32", "complex64", "bool") if x in allowed)
+        dtype = "float32" if op.startswith("Fake") else dtype
+        yield from _ops(
+            op, *[Data("a, 1, b", dtype), Data("c, b", dtype)][: len(definition.inputs)]
+        )
+
+
+def _windows():
+    for padding in PADDINGS:
+        for layout, steps in [("NHWC", [1, 2, 3, 1]), ("NCHW", [1, 1, 1, 2])]:
+            how = {"strides": steps, "padding": padding, "data_format": layout}
+            x = Data("a, b, c, 2" if layout == "NHWC" else "a, 2, b, c")
+            yield from _ops("Conv2D DepthwiseConv2dNative", x, Data("d, 2, 2, e"), **how)
+            window = [1, 3, 1, 1] if layout == "NHWC" else [1, 1, 2, 2]
+            yield from _ops("AvgPool MaxPool", IMAGES, ksize=window, **how)
+        how = {"strides": [1, 2, 1, 1], "padding": padding}
+        yield from _ops(
+            "Conv2D", Data("a, b, c, d"), Data("2, 2, d, e"), dilations=[1, 2, 1, 1], **how
+        )
+        yield from _ops("MaxPoolWithArgmax", IMAGES, ksize=[1, 2, 3, 1], **how)
+        yield from _ops(
+            "ExtractImagePatches", IMAGES, ksizes=[1, 2, 2, 1], rates=[1, 1, 2, 1], **how
+        )
+        yield from _ops("MaxPoolV2", IMAGES, [1, 2, 2, 1], [1, 2, 1, 1], padding=padding)
+        yield from _ops(
+            "MaxPoolV2", IMAGES, Sizes("[1, b, e, 1]"), Sizes("[1, 1, f, 1]"), padding=padding
+        )
+        x = Data("a, (b+1)//2, c, d" if padding == "SAME" else "a, (b-1)//2+1, c-1, d")
+        for sizes in "[a, b, c, e]", "[b, c]":
+            yield from _ops("Conv2DBackpropInput", Sizes(sizes), Data("1, 2, e, d"), x, **how)
+        how = {"strides": [1, 2, 1, 3, 1], "padding": padding}
+        yield from _ops("Conv3D", VOLUMES, Data("2, 1, e, 2, f"), **how)
+        yield from _ops("AvgPool3D MaxPool3D", VOLUMES, ksize=[1, 2, 2, 1, 1], **how)
+        spread = Sizes("[a, 2*b, c, 3*d, e]"), Data("1, 1, 1, e, 2"), VOLUMES
+        yield from _ops("Conv3DBackpropInputV2", *spread, **how)
+    margins = [0, 0, 1, 2, 0, 1, 0, 0]
+    how = {"strides": [1, 2, 1, 1], "padding": "EXPLICIT", "explicit_paddings": margins}
+    yield from _ops("Conv2D", IMAGES, Data("3, e, d, 2"), **how)
+    yield from _ops("MaxPool", IMAGES, ksize=[1, 3, 2, 1], **how)
+
+
+def _slices():
+    for begin, end, stride in [
+        ("1", "-1", "1"),
+        ("-3", "4", "2"),
+        ("-2", "0", "-2"),
+        ("b", "c", "1"),
+        ("-b", "a", "3"),
+        ("b-2", "c", "1"),
+        ("b", "3-c", "1"),
+        ("a-1", "-a-1", "-1"),
+        ("b", "c", "-2"),
+        ("0", "a", "b"),
+        ("a", "0", "-b"),
+    ]:
+        bounds = [Sizes(f"[{x}]") for x in (begin, end, stride)]
+        for masks in {}, {"begin_mask": 1}, {"end_mask": 1}:
+            yield from _ops("StridedSlice", Data("a, 2"), *bounds, **masks)
+    masks = {"ellipsis_mask": 1, "new_axis_mask": 2, "shrink_axis_mask": 4}
+    yield from _ops("StridedSlice", CUBE, Sizes("[0, 0, c-1]"), [0, 0, 0], [1, 1, 1], **masks)
+    yield from _ops("StridedSlice", GRID, [0, 2], [1, 0], [1, -1])
+    for begin, size in [("1, c", "-1, d"), ("0, c", "a-1, -1"), ("c, 0", "d-1, b//2")]:
+        yield from _ops("Slice", X, Sizes(f"[{begin}]"), Sizes(f"[{size}]"))
+    yield from _ops("Slice", GRID, [0, 1], [1, -1])
+    yield from _ops("Split", 1, X, num_split=2)
+    yield from _ops("Split", 1, GRID, num_split=3)
+    for sizes in "[1, -1, c]", "[b//2, 0, b-b//2]", "[c-1, -1, 1]", "[c, b-c-1, 1]":
+        yield from _ops("SplitV", X, Sizes(sizes), 1, num_split=3)
+    yield from _ops("SplitV", SIGNED, [1, -1], 0, num_split=2)
+    yield from _ops("Unpack", Data("a, 2, b"), num=2, axis=1)
+    yield from _ops("Unpack", GRID, num=2)
+
+
+def _ranges():
+    for start, limit, delta in [
+        ("0", "a", "1"),
+        ("1", "a", "2"),
+        ("a", "b", "-3"),
+        ("b-2", "a", "c"),
+        ("a", "0", "-b"),
+        ("0", "3*a", "a"),
+        ("a", "b", "c-2"),
+        ("a", "a+5", "2"),
+    ]:
+        bounds = [Sizes(x) for x in (start, limit, delta)]
+        yield from _ops("Range", *bounds)
+        yield Case("arange", fx.arange, bounds)
+    yield Case("arange of floats", lambda n: fx.arange(1, n, 2, "float32"), [Sizes("a")])
+
+
+def _arithmetic_on_sizes():
+    yield from _ops("Abs Invert Neg OnesLike Relu Relu6 Round Sign Square ZerosLike", SIGNED)
+    yield from _ops("Add AddV2 Maximum Minimum Mul SquaredDifference Sub", SIGNED, Sizes("d-1"))
+    yield from _ops("Equal Greater GreaterEqual Less LessEqual NotEqual", SIGNED, Sizes("d-1"))
+    divisions = "Div FloorDiv FloorMod Mod TruncateDiv TruncateMod"
+    for divisor in 3, -2:
+        yield from _ops(divisions, SIGNED, divisor)
+    yield from _ops(divisions, Sizes("[a, a*b+1]"), Sizes("b"))
+    yield from _ops("LeftShift Pow RightShift", SIGNED, [2, 3, 0])
+    yield from _ops("LogicalAnd LogicalOr", TESTS, Sizes("d > 1", "bool"))
+    yield from _ops("LogicalNot", TESTS)
+    yield from _ops("All Any", TESTS, 0)
+    yield from _ops("Select SelectV2", TESTS, SIGNED, Sizes("[b, 2, a]"))
+    yield from _ops("AddN Pack", SIGNED, SIGNED)
+    yield from _ops("ClipByValue", SIGNED, 1, Sizes("d"))
+    for dtype in "int64", "bool":
+        yield from _ops("Cast", SIGNED, DstT=dtype)
+    yield from _ops("Cast", TESTS, DstT="int32")
+    for axes in 0, [1], []:
+        yield from _ops("Max Min Prod Sum", GRID, np.int32(axes))
+    yield from _ops("Max Min Prod Sum", Sizes("[[a, 1], [b, 2]]"), [0, 1], keep_dims=True)
+    yield from _ops("Cumprod Cumsum", GRID, 1)
+    yield from _ops("Cumprod Cumsum", GRID, 0, exclusive=True, reverse=True)
+    yield from _ops("BroadcastTo Reshape Tile", Sizes("[[a], [b-2]]"), [2, 1])
+    yield from _ops("Gather GatherNd ReverseV2 Transpose", GRID, [1, 0])
+    yield from _ops("Reverse", GRID, [False, True])
+    yield from _ops("Roll", GRID, 1, 1)
+    yield from _ops("Fill", [2], Sizes("a-2"))
+    yield from _ops("OneHot", [1, 5], 3, Sizes("a"), Sizes("-b"))
+    yield from _ops("Pad", SIGNED, [[1, 2]])
+    yield from _ops("MirrorPad", SIGNED, [[1, 2]], mode="REFLECT")
+    yield from _ops("ConcatV2", SIGNED, [1], 0)
+    yield from _ops("TensorScatterUpdate", SIGNED, [[1]], Sizes("[d]"))
+    yield from _ops("DynamicStitch", [0, 4, 2], [2], SIGNED, Sizes("[d]"))
+
+
+def _builders():
+    yield Case("split", lambda x, at: fx.split(x, [2, at, -1], 1), [X, Sizes("c")])
+    yield Case("top_k", fx.top_k, [X, Sizes("c")])
+    yield Case("tile", lambda x, n: fx.tile(x, [n, 2, 1]), [X, Sizes("c")])
+    yield Case("pad", lambda x, n: fx.pad(x, (n, 1), "symmetric"), [X, Sizes("c")])
+    yield Case("one_hot", fx.one_hot, [_ids("a"), Sizes("b", "int64")])
+    yield Case("take", fx.take, [X, _ids("c, d")])
+    yield Case("take from a shape", fx.take, [SIGNED, [-1, 1]])
+    yield Case("index by arrays", lambda x, i: x[1:, i, i[:, None]], [CUBE, _ids("d")])
+    yield Case("cumsum", fx.cumsum, [X])
+    yield Case("softmax", lambda x: fx.softmax(x, 0), [CUBE])
+    yield Case("argmax", lambda x: fx.argmax(x, keepdims=True), [X])
+    yield Case("matmul", fx.matmul, [CUBE, Data("c")])
+    yield Case("einsum", lambda *xs: fx.einsum("ij,jk,kl", *xs), [X, Data("b, c"), Data("c, d")])
+    yield Case("decode_raw", lambda x: fx.decode_raw(x, ">c8"), [Data("a, 8*b", "uint8")])
+    yield Case("resize_images", fx.resize_images, [IMAGES, Sizes("[2*b, (c+1)//2]", "int64")])
+    yield Case("random_uniform", lambda n: fx.random_uniform(n, 1, 2), [Sizes("[a, b]")])
+    for padding in PADDINGS:
+        yield Case(
+            "conv2d_transpose",
+            lambda x, w, padding=padding: fx.conv2d_transpose(x, w, [2, 1], padding),
+            [IMAGES, Data("3, e, 2, d")],
+        )
+
+
+# The ops, their inputs, and perhaps their attrs.
+_TABLE = [
+    ("Identity PreventGradient Snapshot StopGradient TestAsyncIdentity RandomShuffle", [X]),
+    ("L2Loss LogSoftmax MatrixDiag MatrixDiagPart Rank Shape Size Softmax Where", [X]),
+    ("IdentityN ShapeN", [X, CUBE]),
+    ("AddN Pack", [X, X]),
+    ("Pack", [X, X], {"axis": -1}),
+    ("Concat", [1, X, Data("a, c")]),
+    ("ConcatV2", [X, Data("c, b"), X, -2]),
+    ("Bucketize", [X], {"boundaries": [0.5]}),
+    ("Cast", [X], {"DstT": "int8"}),
+    ("Bitcast", [X], {"type": "uint8"}),
+    ("Bitcast", [Data("a, 2")], {"type": "float64"}),
+    ("CheckNumerics", [X], {"message": "here"}),
+    ("ClipByValue", [X, SCALAR, X]),
+    ("EnsureShape", [X], {"shape": [None, None]}),
+    ("Equal NotEqual", [X, Data("b")], {"incompatible_shape_error": False}),
+    ("FakeQuantWithMinMaxVars", [X, SCALAR, SCALAR]),
+    ("FakeQuantWithMinMaxVarsPerChannel", [IMAGES, CHANNELS, CHANNELS]),
+    ("Select", [_flags("a"), X, X]),
+    ("SelectV2", [_flags("a, 1"), Data("b"), SCALAR]),
+    ("BiasAdd BiasAddV1", [IMAGES, CHANNELS]),
+    ("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", [IMAGES, *[CHANNELS] * 4]),
+    (
+        "BatchNormWithGlobalNormalization",
+        [IMAGES, *[CHANNELS] * 4],
+        {"variance_epsilon": 1.0, "scale_after_normalization": True},
+    ),
+    ("LRN", [IMAGES]),
+    ("HSVToRGB RGBToHSV", [Data("a, b, 3")]),
+    (f"ArgMax ArgMin Cumprod Cumsum ExpandDims {REDUCTIONS}", [CUBE, -2]),
+    (REDUCTIONS, [CUBE, [0, 2]], {"keep_dims": True}),
+    ("All Any", [_flags("a, b"), 0]),
+    ("Squeeze", [Data("a, 1, b")], {"squeeze_dims": [1]}),
+    ("Squeeze", [Data("a+2, 1, 2*b")]),
+    ("ReverseV2 Transpose", [CUBE, [2, 0, 1]]),
+    ("Reverse", [X, [True, False]]),
+    ("ReverseSequence", [X, _ids("a")], {"seq_dim": 1}),
+    ("Roll", [X, Sizes("c"), 1]),
+    ("InvertPermutation", [Data("min(a, 1)", "int32", 0)]),
+    ("Reshape", [CUBE, Sizes("[a*b, c]")]),
+    ("Reshape", [CUBE, Sizes("[a, -1]")]),
+    ("Reshape", [CUBE, [-1, 2]]),
+    ("BroadcastTo", [Data("a, 1"), Sizes("[c, a, b]")]),
+    ("BroadcastArgs", [Sizes("[a, 1, c]"), Sizes("[b, c]")]),
+    ("Tile", [X, Sizes("[c, b-1]")]),
+    ("Fill", [Sizes("[a-1, b//2]"), SCALAR]),
+    ("LinSpace", [SCALAR, SCALAR, Sizes("a")]),
+    (
+        "RandomStandardNormal RandomUniform TruncatedNormal",
+        [Sizes("[a, b%3]")],
+        {"dtype": "float32"},
+    ),
+    ("RandomUniformInt", [Sizes("[a, b]"), 0, 5]),
+    ("Multinomial", [X, Sizes("c")]),
+    ("OneHot", [_ids("a, b"), Sizes("c"), SCALAR, SCALAR], {"axis": 1}),
+    ("Pad", [X, Sizes("[[1, c], [0, -b%4]]")]),
+    ("PadV2", [X, Sizes("[[1, max(c-a, 0)], [d-1, 0]]"), SCALAR]),
+    ("MirrorPad", [X, Sizes("[[0, c], [b//2, 0]]")], {"mode": "REFLECT"}),
+    ("MirrorPad", [X, Sizes("[[1, a], [c, 0]]")], {"mode": "SYMMETRIC"}),
+    ("SpaceToBatch", [IMAGES, Sizes("[[1, 0], [0, c%2]]")], {"block_size": 2}),
+    ("BatchToSpace", [Data("4*a, b, c, d"), Sizes("[[1, 0], [0, e]]")], {"block_size": 2}),
+    ("SpaceToBatchND", [CUBE, Sizes("[d]"), Sizes("[[0, e]]")]),
+    ("BatchToSpaceND", [CUBE, Sizes("[d]"), Sizes("[[e, 0]]")]),
+    ("SpaceToDepth", [IMAGES], {"block_size": 2}),
+    ("DepthToSpace", [IMAGES], {"block_size": 2, "data_format": "NCHW"}),
+    ("ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor", [IMAGES, Sizes("[2*b, e]")]),
+    ("ScaleAndTranslate", [IMAGES, Sizes("[b//2, e]"), *[Data("2", fill=1)] * 2]),
+    ("CropAndResize", [IMAGES, Data("e, 4"), _ids("e"), Sizes("[f, 2]")]),
+    ("Gather", [X, _ids("c, d")]),
+    ("GatherV2", [CUBE, _ids("a, d"), 2], {"batch_dims": 1}),
+    ("GatherNd", [CUBE, _ids("d, 2")]),
+    ("ScatterNd", [_ids("c, 1"), Data("c, b"), Sizes("[a, b]")]),
+    (
+        "TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate",
+        [X, _ids("c, 1"), Data("c, b")],
+    ),
+    ("SparseToDense", [_ids("c, 2"), Sizes("[a, b]"), SCALAR, SCALAR], {"validate_indices": False}),
+    ("SegmentMax SegmentMean SegmentMin SegmentProd SegmentSum", [X, _ids("a")]),
+    (
+        "UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd UnsortedSegmentSum",
+        [X, _ids("a"), Sizes("c")],
+    ),
+    ("DynamicPartition", [X, Data("a", "int32")], {"num_partitions": 2}),
+    ("DynamicStitch ParallelDynamicStitch", [Data("a", "int32"), X]),
+    ("Unique UniqueWithCounts", [VECTOR]),
+    ("ListDiff", [VECTOR, Data("b")]),
+    ("ListDiff", [[3, 0, 1], [1, 7]]),
+    ("LowerBound UpperBound", [Data("a, b", fill=0), Data("a, c")]),
+    ("Bincount", [_ids("a"), Sizes("b"), VECTOR]),
+    ("DenseBincount", [_ids("a, b"), Sizes("c"), Data("0")]),
+    ("TopK", [X], {"k": 2}),
+    ("TopKV2", [X, Sizes("b//2")]),
+    ("MatrixBandPart", [CUBE, 0, -1]),
+    ("MatrixSetDiag", [CUBE, Data("a, min(b, c)")]),
+    ("MatrixSetDiagV3", [CUBE, Data("a, 2, min(b, c-1)"), [1, 2]]),
+    ("MatrixDiagPartV3", [CUBE, [-2, -1], SCALAR]),
+    ("MatrixDiagPartV3", [CUBE, 1, SCALAR]),
+    ("MatrixDiagV3", [X, 1, -1, -1, SCALAR]),
+    ("MatrixDiagV3", [Data("a, 2, b"), [-1, 0], -1, Sizes("c"), SCALAR]),
+    ("MatMul", [X, Data("c, b")], {"transpose_b": True}),
+    ("BatchMatMul", [CUBE, Data("a, c, d")]),
+    ("BatchMatMulV2", [Data("a, 1, b, c"), Data("d, b, e")], {"adj_x": True}),
+    ("BatchMatMulV3", [CUBE, Data("c, d")], {"Tout": "float64"}),
+    ("Einsum", [CUBE, Data("c, d")], {"equation": "...j,jk->k..."}),
+    ("Einsum", [Data("a, a")], {"equation": "ii->i"}),
+    ("FFT IFFT", [Data("a, b", "complex64")]),
+    ("RFFT", [X, Sizes("[c]")]),
+    ("IRFFT", [Data("a, b", "complex64"), Sizes("[2*c]")]),
+    ("LSTMBlockCell", CELL),
+    ("BlockLSTM", [Sizes("d", "int64"), Data("d, a, b"), *CELL[1:]]),
+    ("GRUBlockCell", [*CELL[:2], Data("b+c, 2*c"), Data("b+c, c"), Data("2*c"), Data("c")]),
+    ("NonMaxSuppression", BOXES),
+    ("NonMaxSuppressionV2", [*BOXES, HALF]),
+    ("NonMaxSuppressionV3 NonMaxSuppressionV4", [*BOXES, HALF, HALF]),
+    ("NonMaxSuppressionV5", [*BOXES, HALF, HALF, HALF], {"pad_to_max_output_size": True}),
+    *(
+        (
+            "CombinedNonMaxSuppression",
+            [Data("a, b, 1, 4"), CUBE, Sizes("d"), Sizes("e"), HALF, HALF],
+            {"pad_per_class": pads},
+        )
+        for pads in (False, True)
+    ),
+]
+
+CASES = [
+    *(case for ops, inputs, *attrs in _TABLE for case in _ops(ops, *inputs, **dict(*attrs))),
+    *_elementwise(),
+    *_windows(),
+    *_slices(),
+    *_ranges(),
+    *_builders(),
+]
+# Inference must know the values of these results too.
+VALUE_CASES = list(_arithmetic_on_sizes())
