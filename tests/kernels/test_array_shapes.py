@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
+from flowexec.compiler.cost import Guesses
 from flowexec.core import dims as d
 from support.ops import inferred, raw, refused, run
 
@@ -96,6 +97,23 @@ def test_a_size_that_wraps_around_is_not_claimed(size, real):
         y = fx.zeros([size(fx.size(x))])
     assert str(y.shape) == "[?]"
     assert run(y, {x: np.ones(100)}).shape == (real,)
+
+
+def test_a_window_of_one_cell_may_pass_over_an_empty_axis():
+    with fx.Graph():
+        x = fx.placeholder("float32", [1, "h", 0, 1])
+        (y,) = node("MaxPoolV2", x, fx.stack([1, size(x, 1), 1, 1]), [1] * 4, padding="VALID")
+    assert y.shape == run(y, {x: np.ones((1, 3, 0, 1))}).shape == (1, 1, 0, 1)
+
+
+def test_the_compiler_expects_a_crop_to_be_no_larger_than_its_image():
+    with fx.Graph():
+        k = fx.placeholder("int32", [])
+        crop = fx.placeholder("float32", [64, 64, 3])[:k, :k]._facts
+    guesses = Guesses()
+    guesses.learn([crop], [64 * 64 * 3])
+    assert len(crop.shape.names) == 2
+    assert guesses.shape(crop) == [64, 64, 3]
 
 
 def test_an_unknown_axis_is_one_of_those_that_can_be_split():

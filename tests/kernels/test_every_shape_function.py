@@ -28,7 +28,7 @@ STYLES = {
     "unknown sizes": ["?", "?", "{}", "number"],
     "fed sizes": ["{}", "number"],
 }
-ROUNDS = 3
+ROUNDS = 4
 # A draw that the kernel refuses is drawn again, up to this many times.
 ATTEMPTS = 200
 
@@ -119,6 +119,8 @@ class Trial:
                 self.sizes.setdefault(dim.name, real)
                 self.sizes.setdefault(dim.name.replace("y.", "y_"), real)
         for dim, real in zip(dims, reals, strict=True):
+            if isinstance(dim, d.Symbolic) and any(".size" in x for x in dim.names - {*self.sizes}):
+                continue  # A long expression got a name, which no checked tensor has for a size.
             if d.is_unknown(dim) or not re.fullmatch(r"([^.]|\by\.)*", str(dim)):
                 assert d.substitute(dim, self.sizes) in (None, real), self
             else:
@@ -181,9 +183,10 @@ def checked_outputs(case, rounds, seed):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.label)
 def test_a_shape_holds_in_the_run_and_is_exact(case):
     for trial, output in checked_outputs(case, ROUNDS, case.label):
-        if trial.style in ("names", "shared names"):
+        if trial.style not in ("unknown sizes", "fed sizes"):
             assert output.shape, trial
             assert None not in output.shape, trial
+        if trial.style in ("names", "shared names"):
             assert case.op in DEPEND_ON_DATA or output.shape.names <= {*NAMES.values()}, trial
 
 

@@ -65,8 +65,8 @@ def remainder(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tenso
 def _truncated_quotient(dim: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, int) and divisor < 0:
         return d.multiply(-1, _truncated_quotient(dim, -divisor))
-    if not d.never_negative(divisor):
-        return d.quotient(dim, divisor)
+    if (exact := d.quotient(dim, divisor)) is not None or not d.never_negative(divisor):
+        return exact
     above, below = (d.floor_divide(d.maximum(x, 0), divisor) for x in (dim, d.multiply(-1, dim)))
     return d.subtract(above, below)
 

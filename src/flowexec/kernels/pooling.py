@@ -156,7 +156,9 @@ def _fed_window_shape(c: InferenceContext) -> None:
     window, steps = _positive_sizes(c, 1), _positive_sizes(c, 2)
     for axis in range(1, 4):
         stride: Any = steps[axis]
-        slide = Slide(stride, 1, None if c.get_attr("padding") == "SAME" else (0, 0))
+        # A window of one cell needs no padding, and the kernel lets it pass over an empty axis.
+        is_same = c.get_attr("padding") == "SAME" or window[axis] == 1
+        slide = Slide(stride, 1, None if is_same else (0, 0))
         places = None if stride is None else slide.places(dims[axis], window[axis])
         dims[axis] = new_dim(c, data_format[axis].lower()) if places is None else places
     c.set_output(0, dims)

@@ -44,7 +44,7 @@ class Slide(NamedTuple):
         room = d.subtract(padded, extent)
         if isinstance(room, int) and room < 0:
             raise InvalidArgumentError(f"a window that spans {extent} does not fit in {padded}")
-        return d.add(d.floor_divide(d.as_size(room), self.stride), 1)
+        return d.floor_divide(d.as_size(d.add(room, self.stride)), self.stride)
 
     def only_size(self, places: Dim, window: Dim) -> Dim:
         """Return the size on which a window takes that many places, if only one size will do."""

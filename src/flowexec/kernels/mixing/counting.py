@@ -10,7 +10,6 @@ import numpy as np
 from flowexec.core import dims as d
 from flowexec.core.facts import MAX_FOLLOWED, Facts
 from flowexec.core.shapes import Shape
-from flowexec.kernels.inputs import elements
 from flowexec.kernels.mixing.axis_maps import ELEMENTWISE, rule
 from flowexec.kernels.mixing.site import Site
 from flowexec.kernels.mixing.values import (
@@ -20,6 +19,7 @@ from flowexec.kernels.mixing.values import (
     Rows,
     Shared,
     Value,
+    any_number,
     is_counted,
     is_padded,
 )
@@ -29,7 +29,6 @@ _MOVES = frozenset(
     {"Concat", "ConcatV2", "ExpandDims", "Gather", "GatherV2", "Pack", "Reshape", "Slice"}
     | {"Split", "SplitV", "Squeeze", "StridedSlice", "Unpack"}
 )
-_DIVISIONS = "Div", "FloorDiv", "TruncateDiv"
 
 
 def is_small(shape: Shape) -> bool:
@@ -55,8 +54,6 @@ def count(site: Site) -> list[Value]:
 
 def _described(site: Site, output: Facts, moved: Any) -> Value:
     known = output.value if moved is None else moved
-    if site.node.op in _DIVISIONS and output.dtype.kind == "i":
-        known = _quotients(site, known)
     shape: Any = output.shape.dims
     items = np.empty(shape, object) if known is None else np.array(known, object).reshape(shape)
     reached = {
@@ -66,19 +63,13 @@ def _described(site: Site, output: Facts, moved: Any) -> Value:
     for index, item in np.ndenumerate(items):
         if not isinstance(item, int | d.Symbolic):
             prefix = next((prefix for prefix, marks in reached.items() if marks[index]), "")
-            items[index] = d.named(f"{prefix}{site.new_size()}")
+            items[index] = any_number(f"{prefix}{site.new_size()}")
     if any(map(is_counted, items.flat)):
         return Counted(output.shape, items)
     if output.dtype.kind != "i":
         return Shared(output.shape, items if any(map(is_padded, items.flat)) else None)
     is_exact = all(isinstance(item, int) for item in items.flat)
     return Shared(output.shape, items.astype(output.dtype) if is_exact else items)
-
-
-def _quotients(site: Site, known: Any) -> Any:
-    """Divide by names where that is exact. Inference does not, as a name may stand for 0."""
-    x, y = (elements(site.context(), index) for index in range(2))
-    return np.frompyfunc(lambda x, y, z: d.quotient(x, y) if z is None else z, 3, 1)(x, y, known)
 
 
 def _reached(site: Site, test: Callable[[object], bool]) -> Any:

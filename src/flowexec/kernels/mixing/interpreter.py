@@ -37,6 +37,7 @@ from flowexec.kernels.mixing.values import (
     Rows,
     Shared,
     Value,
+    any_number,
     has_padded_elements,
     is_padded,
     untraceable,
@@ -126,7 +127,9 @@ class Interpreter:
             shape: Any = value.shape.dims
             known = np.empty(shape, object) if value.value is None else value.value
             if known.dtype.hasobject:
-                elements = [self._new_size() if x is None else x for x in known.flat]
+                elements = [
+                    any_number(str(self._new_size())) if x is None else x for x in known.flat
+                ]
                 return Shared(value.shape, np.array(elements, object).reshape(shape))
         return value
 

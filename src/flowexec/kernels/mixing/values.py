@@ -116,6 +116,11 @@ def untraceable(why: str) -> str:
     return f"the batch axis cannot be followed through it, as {why}"
 
 
+def any_number(name: str) -> Dim:
+    """Return an unknown element of a tensor. A lone name would claim that it is not negative."""
+    return d.subtract(d.named(f"{name}+"), d.named(f"{name}-"))
+
+
 def is_counted(dim: object) -> bool:
     """Whether a size or an element depends on the number of rows."""
     return _mentions(dim, COUNT_NAME)
