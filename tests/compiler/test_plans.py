@@ -48,7 +48,7 @@ def test_a_fed_constant_is_not_folded_or_merged(session):
 
 
 def test_a_constant_that_cannot_fold_fails_in_the_step(session):
-    sizes = fx.abs(fx.constant([2, 2]))
+    sizes = fx.cast(fx.constant([2.0, 2.0]), "int32")  # Inference does not follow floats.
     function = session.compile(fx.reshape([1, 2, 3], sizes, name="bad"))
     with pytest.raises(fx.InvalidArgumentError, match=r"node 'bad'.*cannot reshape 3") as caught:
         function()

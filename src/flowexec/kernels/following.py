@@ -21,8 +21,11 @@ def each_element(on_dims: Callable[..., Dim]) -> ValueFn:
     """Return the value function of an op that applies `on_dims` to its inputs, broadcast."""
 
     def value(c: InferenceContext) -> Any:
-        if any(x.dtype.kind not in "bi" for x in c._inputs):
+        if c._inputs[0].dtype.kind not in "bi":
             return None
+        if c._outputs[0].dims == ():  # Most are scalars, which need no arrays to be made.
+            values = [c._ask(index).value for index in range(c.num_inputs)]
+            return on_dims(*[None if x is None else x.item() for x in values])
         operands = [elements(c, index) for index in range(c.num_inputs)]
         if any(x is None for x in operands):
             return None
