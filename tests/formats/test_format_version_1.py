@@ -105,3 +105,13 @@ def test_built_in_ops_keep_all_that_a_file_says_of_them():
         required = {x.name for x in op.attrs.values() if x.default is REQUIRED}
         assert required <= set(attrs) <= op.attrs.keys(), name
     assert listed == {name for name, op in REGISTRY.ops.items() if op.module is None}
+
+
+def test_a_graph_that_was_built_with_fewer_sizes_known_still_loads():
+    """Of `x: float32[n]`, a loop grows `x[:0]` and a batch captures `x[:1]`. `clash` fails."""
+    graph = fx.load(HERE / "format_version_1_lost_sizes.pb")
+    assert str(graph.tensor("tail").shape) == "[max(n-1, 0)]"
+    results = fx.Session(graph).run(["tail", "grown", "shifted"], {"x": [1, 2]})
+    assert [x.tolist() for x in results] == [[2], [1, 1, 1], [2, 3]]
+    with pytest.raises(fx.InvalidArgumentError, match="node 'clash'"):
+        fx.Session(graph).run("never", {"x": [1, 2]})

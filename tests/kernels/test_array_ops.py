@@ -311,7 +311,7 @@ def test_a_gather_does_not_count_from_the_end(build):
         (lambda x: fx.gather(x, x), "expected integers"),
         (lambda x: fx.unstack(x), "not known before a run; pin it with fx.ensure_shape"),
         (lambda x: fx.full([2], x[0], "int8"), "nothing is promoted, so use fx.cast"),
-        (lambda x: fx.zeros(x.shape), "take it from fx.shape(x)[axis]"),
+        (lambda x: fx.zeros([None]), "take it from fx.shape(x)[axis]"),
     ],
 )
 def test_a_builder_says_what_is_wrong_with_its_arguments(build, saying):

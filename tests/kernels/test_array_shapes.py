@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.compiler.cost import Guesses
 from flowexec.core import dims as d
 from support.ops import inferred, raw, refused, run
 
@@ -106,16 +105,6 @@ def test_a_window_of_one_cell_may_pass_over_an_empty_axis():
     assert y.shape == run(y, {x: np.ones((1, 3, 0, 1))}).shape == (1, 1, 0, 1)
 
 
-def test_the_compiler_expects_a_crop_to_be_no_larger_than_its_image():
-    with fx.Graph():
-        k = fx.placeholder("int32", [])
-        crop = fx.placeholder("float32", [64, 64, 3])[:k, :k]._facts
-    guesses = Guesses()
-    guesses.learn([crop], [64 * 64 * 3])
-    assert len(crop.shape.names) == 2
-    assert guesses.shape(crop) == [64, 64, 3]
-
-
 def test_an_unknown_axis_is_one_of_those_that_can_be_split():
     def first_part(x):
         return node("SplitV", x, [1, 2], fx.placeholder("int32", []), num_split=2)[0]
@@ -134,11 +123,6 @@ def test_a_size_that_depends_on_data_is_named_after_its_node():
         assert [str(y.shape) for y in fx.top_k(x, 5, name="t")] == ["[b, min(s, 5)]"] * 2
         k = fx.placeholder("int32", [])
         assert [str(y.shape) for y in fx.top_k(x, k, name="fed")] == ["[b, fed.k]"] * 2
-        assert str(x[1:, :k].shape) == "[max(b-1, 0), StridedSlice_2.n1]"
-        (part,) = x.graph.create_node("Slice", [x, [0, 0], fx.stack([k, 1])], name="part").outputs
-        assert str(part.shape) == "[part.n0, 1]"
-        parts = node("SplitV", x, fx.stack([k, -1]), 1, num_split=2)
-        assert [str(y.shape) for y in parts] == ["[b, SplitV.n0]", "[b, s-SplitV.n0]"]
         assert str(fx.argwhere(x, name="w").shape) == "[w.n, 2]"
         assert str(fx.argwhere(x, name="w").shape) == "[w_1.n, 2]"
 

@@ -175,7 +175,7 @@ def test_two_ellipses_are_refused():
         inferred(lambda x: x[..., 0, ...], None)
 
 
-@pytest.mark.parametrize("sizes", [lambda x: x.shape, lambda x: ["n", -1], lambda x: [None, 2]])
+@pytest.mark.parametrize("sizes", [lambda x: ["n", -1], lambda x: [None, 2]])
 def test_a_size_that_only_a_run_knows_must_come_from_fx_shape(sizes):
     with refused("take it from fx.shape(x)[axis]"):
         inferred(lambda x: fx.reshape(x, sizes(x)), ["n", 2])

@@ -55,12 +55,12 @@ SIGNED, GRID = Sizes("[a, b-2, 3-c]"), Sizes("[[a, b-2, 1], [c, 2*a, -1]]")
 TESTS = Sizes("[a < b, c >= 2, a == 1]", "bool")
 BOXES, HALF = [Data("a, 4"), VECTOR, Sizes("b")], np.float32(0.5)
 CELL = [X, Data("a, c"), Data("a, c"), Data("b+c, 4*c"), *[Data("c")] * 3, Data("4*c")]
-REDUCTIONS = "Max Mean Min Prod Sum"
+REDUCTIONS = "AMax AMin Max Mean Min Prod Sum"
 PADDINGS = "SAME", "VALID"
 
 
 def _elementwise():
-    own_cases = {"AddN", "Bucketize", "Cast", "CheckNumerics", "ClipByValue", "SelectV2"}
+    own_cases = {"AddN", "Bucketize", "Cast", "CheckNumerics", "ClipByValue", "SelectV2", "Ufunc"}
     for op in sorted(ELEMENTWISE - own_cases):
         definition = REGISTRY.op(op)
         if op.startswith("FakeQuantWithMinMaxVars"):
@@ -246,6 +246,9 @@ _TABLE = [
         {"variance_epsilon": 1.0, "scale_after_normalization": True},
     ),
     ("LRN", [IMAGES]),
+    ("ArgSort Sort", [CUBE], {"axis": 1}),
+    ("Ufunc", [Data("a, 1, b"), Data("c, b")], {"ufunc": "hypot", "Tout": "float32"}),
+    ("UfuncAccumulate", [CUBE], {"ufunc": "maximum", "axis": 1}),
     ("HSVToRGB RGBToHSV", [Data("a, b, 3")]),
     (f"ArgMax ArgMin Cumprod Cumsum ExpandDims {REDUCTIONS}", [CUBE, -2]),
     (REDUCTIONS, [CUBE, [0, 2]], {"keep_dims": True}),

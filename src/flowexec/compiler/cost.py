@@ -33,8 +33,7 @@ class Guesses:
         for output in outputs:
             if new := output.shape.names - self._sizes.keys():
                 rest = math.prod(size or 1 for size in self.shape(output).as_list())
-                each = math.ceil((largest / rest) ** (1 / len(new)))
-                self._sizes.update(dict.fromkeys(new, each))
+                self._sizes.update(dict.fromkeys(new, -(-largest // rest)))
 
     def shape(self, facts: Facts) -> Shape:
         if not facts.shape.names:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from flowexec.core.arrays import convert
@@ -11,6 +11,7 @@ from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.patterns import ShapePattern
 from flowexec.core.policies import Batch
+from flowexec.core.shapes import Shape
 
 _SCALAR = ShapePattern(())
 
@@ -63,10 +64,15 @@ def check_batchable(
                 f"batching joins calls along the first axis, so {x} must have"
                 + (f" {rows} rows" if row_names and first != rows else " any number of rows")
             )
-        if any(isinstance(dim, Symbolic) and dim.names & row_names for dim in dims.values()):
+        if polynomials_among(dims.values()).names & row_names:
             raise InvalidArgumentError(f"{x} would change with the calls that share its batch")
     for name, value in (batch.pad or {}).items():
         _check_padding(name, value, joined, outputs)
+
+
+def polynomials_among(dims: Iterable[Dim]) -> Shape:
+    """Return those of `dims` that are sure to change with their names, as `min(n, 8)` is not."""
+    return Shape([dim for dim in dims if is_polynomial(dim)])
 
 
 def _check_padding(
@@ -86,6 +92,7 @@ def _check_padding(
             raise InvalidArgumentError(f"cannot pad {x} with {value!r}: {error}") from None
     for x in [*inputs, *outputs]:
         dims = [dim for axis, dim in x.dims().items() if axis]
+        dims = list(polynomials_among(dims)) if x in inputs else dims
         if any(isinstance(dim, Symbolic) and name in dim.names and not dim.name for dim in dims):
             raise InvalidArgumentError(f"cannot pad {name!r}: it is only part of an axis of {x}")
     for x in outputs:

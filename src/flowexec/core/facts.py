@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowexec.core import dims as d
-from flowexec.core.dims import Dim
+from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.shapes import SCALAR, UNKNOWN, Shape, checked_shape, common_shape
 

@@ -21,7 +21,7 @@ def each_element(on_dims: Callable[..., Dim]) -> ValueFn:
     """Return the value function of an op that applies `on_dims` to its inputs, broadcast."""
 
     def value(c: InferenceContext) -> Any:
-        if c._inputs[0].dtype.kind not in "bi":
+        if c._inputs[0].dtype.kind not in "bi" or all(x.value is None for x in c._inputs):
             return None
         if c._outputs[0].dims == ():  # Most are scalars, which need no arrays to be made.
             values = [c._ask(index).value for index in range(c.num_inputs)]

@@ -28,7 +28,7 @@ from flowexec.kernels.channels import (
 )
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
-from flowexec.kernels.inputs import ints, known_ints, new_dim
+from flowexec.kernels.inputs import ints, known_ints
 from flowexec.kernels.windows import (
     PADDING_ATTRS,
     PADDING_RULE,
@@ -159,8 +159,7 @@ def _fed_window_shape(c: InferenceContext) -> None:
         # A window of one cell needs no padding, and the kernel lets it pass over an empty axis.
         is_same = c.get_attr("padding") == "SAME" or window[axis] == 1
         slide = Slide(stride, 1, None if is_same else (0, 0))
-        places = None if stride is None else slide.places(dims[axis], window[axis])
-        dims[axis] = new_dim(c, data_format[axis].lower()) if places is None else places
+        dims[axis] = None if stride is None else slide.places(dims[axis], window[axis])
     c.set_output(0, dims)
 
 

@@ -15,7 +15,7 @@ from flowexec.core.lowering import BLIND
 from flowexec.core.shapes import unknown_shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.following import negated, rearranged
-from flowexec.kernels.inputs import elements, ints, new_dim, require_rank
+from flowexec.kernels.inputs import elements, ints, require_rank
 
 _VECTORS = ("begin", "end", "strides")
 _OPEN: Any = object()  # A bound that is known only in the run.
@@ -79,7 +79,7 @@ def _sliced_size(size: Dim, item: slice) -> Dim:
     if size is None or _OPEN in (start, stop, step):
         return None
     if all(isinstance(x, int | None) for x in (size, start, stop, step)):
-        return len(range(*item.indices(size)))  # type: ignore[arg-type]
+        return len(range(*item.indices(size)))
     if d.never_negative(negated(step)):  # It takes as many elements as its mirror image.
         start, stop = (None if x is None else d.subtract(-1, x) for x in (start, stop))
         step = negated(step)
@@ -94,16 +94,20 @@ def _sliced_size(size: Dim, item: slice) -> Dim:
 
 def _position(bound: Dim, size: Dim) -> Dim:
     """Return a bound counted from the front. It may lie beyond either end."""
-    if isinstance(bound, int) and abs(bound) >= _ENDLESS:
-        return size if bound > 0 else 0
+    if isinstance(bound, int):
+        if abs(bound) >= _ENDLESS:
+            return size if bound > 0 else 0
+        return bound if bound >= 0 else d.add(bound, size)
     # Every slice of an empty axis is empty, so the sign of the bound matters only on others.
     has_elements = d.minimum(size, 1)
-    if d.never_negative(bound) or d.never_negative(d.subtract(d.add(bound, 1), has_elements)):
+    # Where `size-2` is negative, it lies at or before the start whichever end it counts from.
+    lowest = 0, d.subtract(has_elements, 1), d.subtract(size, 2)
+    if any(d.never_negative(d.subtract(bound, low)) for low in lowest):
         return bound
-    if d.never_negative(d.multiply(-1, d.add(bound, has_elements))):
+    if d.never_negative(negated(d.add(bound, has_elements))):
         return d.add(bound, size)
     # This is 1 where the bound is negative, and 0 elsewhere.
-    is_from_the_end = d.minimum(d.maximum(d.multiply(-1, bound), 0), 1)
+    is_from_the_end = d.minimum(d.maximum(negated(bound), 0), 1)
     return d.add(bound, d.multiply(is_from_the_end, size))
 
 
@@ -121,9 +125,7 @@ def _strided_slice_shape(c: InferenceContext) -> None:
         elif item is ...:
             dims += [next(sizes) for _ in range(spare)]
         elif isinstance(item, slice):
-            size = _sliced_size(next(sizes), item)
-            depends_on_data = size is None and _OPEN in (item.start, item.stop, item.step)
-            dims.append(new_dim(c, f"n{len(dims)}") if depends_on_data else size)
+            dims.append(_sliced_size(next(sizes), item))
         elif (
             isinstance(size := next(sizes), int)
             and isinstance(item, int)
@@ -197,11 +199,7 @@ def _slice_shape(c: InferenceContext) -> None:
     dims = x.dims if x else unknown_shape(count if isinstance(count, int) else None).dims
     if dims is not None:
         begins, sizes = (c.input_dims(index) or [None] * len(dims) for index in (1, 2))
-        taken = list(map(_taken, dims, begins, sizes))
-        for axis, bounds in enumerate(zip(begins, sizes, strict=True)):
-            if taken[axis] is None and None in bounds:
-                taken[axis] = new_dim(c, f"n{axis}")
-        c.set_output(0, taken)
+        c.set_output(0, list(map(_taken, dims, begins, sizes)))
 
 
 def _part(x: Array, begin: Array, size: Array) -> Array:

@@ -17,14 +17,7 @@ from flowexec.graph.building import all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import add_outputs, as_tensor, plain_axis
 from flowexec.kernels.define import builtin
-from flowexec.kernels.inputs import (
-    axis_in,
-    elements,
-    known_ints,
-    new_dim,
-    require_axes,
-    require_rank,
-)
+from flowexec.kernels.inputs import axis_in, elements, known_ints, require_axes, require_rank
 
 
 def _pieces(x: Array, axis: int, sizes: Iterable[Any]) -> list[Array]:
@@ -118,18 +111,7 @@ def _split_v_shape(c: InferenceContext) -> None:
         raise InvalidArgumentError(f"num_split is {count}, but there are {c.input(1).size} sizes")
     known = c.input_value(1)  # There may be more of them than inference follows.
     sizes = (c.input_dims(1) or [None] * count) if known is None else known.tolist()
-    _set_pieces(c, c.input(0), 2, lambda length: _named_sizes(c, length, sizes))
-
-
-def _named_sizes(c: InferenceContext, length: Dim, sizes: Sequence[Dim]) -> list[Dim]:
-    """As `_given_sizes`, with a name for each size that depends on data."""
-    dims = _given_sizes(length, sizes)
-    for part, size in enumerate(sizes):
-        if size is None and dims[part] is None:
-            dims[part] = new_dim(c, f"n{part}")
-    if -1 in sizes and dims[rest := sizes.index(-1)] is None:
-        dims[rest] = d.subtract(length, d.total(dims[:rest] + dims[rest + 1 :]))
-    return dims
+    _set_pieces(c, c.input(0), 2, lambda length: _given_sizes(length, sizes))
 
 
 def _split_v_value(c: InferenceContext) -> Any:

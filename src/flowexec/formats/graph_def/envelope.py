@@ -24,10 +24,10 @@ def header(*payload: bytes | bytearray | memoryview) -> bytes:
     return _MAGIC + VERSION.to_bytes(2) + checksum.digest()
 
 
-def is_saved(content: bytes) -> bool:
-    """Whether flowexec wrote it. Raises if it did, but the file cannot be trusted."""
+def version_of(content: bytes) -> int | None:
+    """Return its format version if flowexec wrote it. Raise if the file cannot be trusted."""
     if not content or not _MAGIC.startswith(content[: len(_MAGIC)]):
-        return False
+        return None
     version = int.from_bytes(content[len(_MAGIC) : _DIGEST_AT])
     if len(content) >= SIZE and not 1 <= version <= VERSION:
         raise UnimplementedError(
@@ -36,4 +36,4 @@ def is_saved(content: bytes) -> bool:
         )
     if content[_DIGEST_AT:SIZE] != hashlib.sha256(memoryview(content)[SIZE:]).digest():
         raise DataLossError("it is damaged or cut short: its checksum does not match")
-    return True
+    return version

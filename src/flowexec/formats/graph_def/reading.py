@@ -37,15 +37,20 @@ _SAMPLE_BYTES = 4096
 
 class Parsed(NamedTuple):
     graph_def: Any
-    is_saved: bool  # by flowexec, rather than exported from elsewhere
+    version: int | None = None  # of flowexec's format
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether flowexec saved it, rather than another program."""
+        return self.version is not None
 
 
 def parse(source: Source) -> Parsed:
     content = _content(source)
-    if envelope.is_saved(content):
+    if version := envelope.version_of(content):
         if (graph_def := _parsed("Graph", memoryview(content)[envelope.SIZE :])) is None:
             raise InvalidArgumentError("it is damaged: it does not hold a GraphDef")
-        return Parsed(graph_def, True)
+        return Parsed(graph_def, version)
     if not content:
         raise InvalidArgumentError("it is empty")
     graph_def = _parsed("Graph", content)
@@ -53,7 +58,7 @@ def parse(source: Source) -> Parsed:
         if kind := _other_format(content):
             raise InvalidArgumentError(kind)
         graph_def = _from_text(content)
-    return Parsed(graph_def, False)
+    return Parsed(graph_def)
 
 
 def _content(source: Source) -> bytes:

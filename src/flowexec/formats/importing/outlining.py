@@ -32,8 +32,9 @@ _COMPUTED_TWICE = (
 class Outline:
     """`main` has every node. `functions` has those that it calls, however indirectly."""
 
-    def __init__(self, graph_def: Any, is_saved: bool) -> None:
-        self.is_saved = is_saved
+    def __init__(self, graph_def: Any, version: int | None) -> None:
+        self.version = version
+        self.is_saved = is_saved = version is not None
         self.producer: int = graph_def.versions.producer or graph_def.version
         self._definitions = {f.signature.name: f for f in graph_def.library.function}
         self._definitions.pop("", None)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from flowexec.core import dims as d
-from flowexec.core.batch_axes import Declared, check_batchable
+from flowexec.core.batch_axes import Declared, check_batchable, polynomials_among
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.facts import Facts
 from flowexec.core.patterns import ShapePattern
@@ -100,7 +100,7 @@ def add_batched(
     check_batchable(batch, inputs, outputs, row_aliases=rows)
     changing = Shape(rows).names | set(batch.pad or ())
     for tensor in [*whole, *captured]:
-        if names := sorted(tensor.shape.names & changing):
+        if names := sorted(polynomials_among(tensor.shape.dims or ()).names & changing):
             raise InvalidArgumentError(
                 f"the function uses {tensor.name!r}, whose size {names[0]!r} changes when calls"
                 " are joined; make it one of the inputs"
