@@ -53,7 +53,7 @@ class OpNodes:
             return graph._add(op, op.group_inputs(inputs, attrs), attrs, name)
         except InvalidArgumentError:
             # A branch may be meant for other shapes than these, and must fail only if it is taken.
-            # A file of version 1 was built with fewer sizes known, so may hold such a node anywhere.
+            # A file of version 1 was built with fewer sizes known, so may have one anywhere.
             if isinstance(graph, Subgraph) or self._outline.version == 1:
                 with contextlib.suppress(InvalidArgumentError):
                     veiled = [_veiled(x, f"{name}/input") for x in inputs]
