@@ -147,3 +147,42 @@ def test_an_expression_that_grows_too_large_gets_a_name(graph):
     assert str(named.shape) == f"[{named.node.name}.size]"
     assert "where it got a name, as its expression grew too large" in fx.explain_shape(named)
     assert run(y, {x: np.zeros(4, "int8")}).shape == (10,)
+
+
+def test_a_feed_keeps_a_relation_between_its_unknown_sizes_that_a_shape_relies_on(graph):
+    x = fx.placeholder("float32", [None])
+    square, twice = x[:, None] * x, fx.concat([x, x], axis=0)
+    assert run(-square, {square: np.ones((3, 2))}).shape == (3, 2)
+    assert run(-twice, {twice: np.ones(3)}).shape == (3,)
+    gap = fx.zeros([fx.shape(square)[0] - fx.shape(square)[1]])
+    odd = fx.zeros([fx.shape(twice)[0] % 2])
+    assert gap.shape == odd.shape == [0]
+    assert run(gap, {square: np.ones((2, 2))}).shape == (0,)
+    with refused("the size that inference took it to share is 3 elsewhere"):
+        run(gap, {square: np.ones((3, 2))})
+    for feeds in {twice: np.ones(3)}, {x: np.ones(2), twice: np.ones(6)}:
+        with refused("breaks a relation between sizes that a shape needs"):
+            run(odd, feeds)
+
+
+@pytest.mark.parametrize("place", ["branch", "loop", "row", "after a branch"])
+def test_feeds_must_agree_if_a_shape_relies_on_it_through_a_subgraph(graph, place):
+    x = fx.placeholder("float32", [None, 2, 4])
+    y, rows = fx.tanh(x), fx.shape(x)[0]
+
+    def width(y):
+        flat = fx.reshape(y, [rows, -1])
+        assert flat.shape == [None, 8]
+        return fx.shape(flat)[1]
+
+    result = {
+        "branch": lambda: fx.cond(True, lambda: width(y), lambda: 0),
+        "loop": lambda: fx.while_loop(lambda i: i < 1, lambda i: i + width(y), 0),
+        "row": lambda: fx.map_fn(lambda _: width(y), [0])[0],
+        "after a branch": lambda: width(fx.cond(True, lambda: y, lambda: -y)),
+    }[place]()
+    assert run(result, {x: np.ones((2, 2, 4)), y: np.ones((2, 2, 4))}) == 8
+    with refused("the size that inference took it to share is 1 elsewhere"):
+        run(result, {x: np.ones((1, 2, 4)), y: np.ones((2, 2, 4))})
+    with refused("was inferred from its value"):
+        run(result, {x: np.ones((1, 2, 4)), rows: 2})

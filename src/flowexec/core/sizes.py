@@ -56,6 +56,8 @@ class Sizes:
         for dim, size in list(self._open.items()):
             rest = d.substitute(dim, self._sizes)
             if d.provably_differ(rest, size):
+                if d.is_unknown(dim):  # Its names mean nothing to the user.
+                    return f": a size of {size} breaks a relation between sizes that a shape needs"
                 seen = [f"{n} is {self._sizes[n]}" for n in sorted(dim.names) if n in self._sizes]
                 return f": {dim} cannot be {size}{' when ' * bool(seen)}{' and '.join(seen)}"
             if not isinstance(rest, Symbolic):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
-from flowexec.core.facts import Tracker
+from flowexec.core.dims import Symbolic, is_unknown
+from flowexec.core.facts import Facts, Tracker
 from flowexec.core.shapes import Shape
 from flowexec.graph.node import Node
-from flowexec.graph.subgraph import facts_given
+from flowexec.graph.subgraph import Subgraph, subgraphs
 from flowexec.graph.tensor import Tensor
 
 
@@ -23,24 +23,63 @@ def node_relying_on(tensor: Tensor) -> Node | None:
             if any(node.inputs[i] in carriers for i in node._asked_for_values):
                 carriers.update(out for out in node.outputs if out._facts.value is not None)
     has_hidden_value = facts.items or (facts.tracked and facts.tracked.value is not None)
-    return _node_changed_by([tensor]) if has_hidden_value else None
+    return _node_changed_by_feeding([tensor]) if has_hidden_value else None
 
 
 def shapes_to_fit(fed: Sequence[Tensor]) -> list[Shape]:
     """Return the shapes that feeds are held to.
 
-    Two tensors may share an unknown size. Their feeds must then agree only if a shape relies on it.
+    Inference may relate sizes that all print as `?`, as in `[k, k]` or `[2*k]`. Feeds must keep
+    such a relation only if a shape relies on it.
     """
     tracked = [(x._facts.tracked or x._facts).shape for x in fed]
-    hidden = [shape.names - x.shape.names for x, shape in zip(fed, tracked, strict=True)]
-    counts = Counter(name for names in hidden for name in names)
-    sharing = [x for x, names in zip(fed, hidden, strict=True) if any(counts[n] > 1 for n in names)]
-    return tracked if sharing and _node_changed_by(sharing) else [x.shape for x in fed]
+    sizes = [size for shape in tracked for size in shape.dims or () if isinstance(size, Symbolic)]
+    hidden = [size.name for size in sizes if is_unknown(size)]
+    are_related = None in hidden or len(set(hidden)) < len(hidden)
+    if are_related and _node_changed_by_feeding([x for x in fed if x._facts.tracked]):
+        return tracked
+    return [x.shape for x in fed]
 
 
-def _node_changed_by(fed: Sequence[Tensor]) -> Node | None:
+def _node_changed_by_feeding(fed: Sequence[Tensor]) -> Node | None:
     """Return the first node that loses a size if no more than their shapes is known of `fed`."""
     nodes = fed[0].graph._nodes[min(x.node._index for x in fed) + 1 :]
-    given = {x: Tracker().with_shape(x.dtype, x.shape) for x in fed}
-    changed = facts_given(nodes, given)
-    return next((x.node for x, facts in changed.items() if facts.shape != x.shape), None)
+    return _first_changed(nodes, {x: _shape_only(x) for x in fed})
+
+
+def _first_changed(nodes: Sequence[Node], known: dict[Tensor, Facts]) -> Node | None:
+    """Return the first node that loses a size if the tensors in `known` have those facts."""
+    for node in nodes:
+        if not any(x in known for x in node.inputs):
+            continue
+        if held := subgraphs(node):
+            if any(_first_changed(x._nodes, _parameters(x, node, known)) for x in held):
+                return node
+            outputs = list(map(_shape_only, node.outputs))
+        else:
+            inputs = [known.get(x, x._facts) for x in node.inputs]
+            outputs = node._def.infer(node.name, inputs, node._attrs, True).outputs
+        for tensor, facts in zip(node.outputs, outputs, strict=True):
+            if facts.shape != tensor.shape:
+                return node
+            _, _, value, items, tracked = tensor._facts
+            if value is not None or items or tracked:  # Otherwise its shape is all there is.
+                known.setdefault(tensor, facts)
+    return None
+
+
+def _parameters(
+    subgraph: Subgraph, holder: Node, known: dict[Tensor, Facts]
+) -> dict[Tensor, Facts]:
+    """Return the facts of the parameters that take a tensor in `known`."""
+    # An If has one more input than its branches have, and that comes first.
+    pairs = zip(reversed(subgraph.inputs), reversed(holder.inputs), strict=False)
+    return {
+        x: known[outer] if x._facts is outer._facts else _shape_only(x)
+        for x, outer in pairs
+        if outer in known
+    }
+
+
+def _shape_only(tensor: Tensor) -> Facts:
+    return Tracker().with_shape(tensor.dtype, tensor.shape)

@@ -64,7 +64,12 @@ class Subgraph(Graph, Function):
 
     def outputs_given(self, inputs: Sequence[Facts]) -> list[Facts]:
         """Return what is known of the outputs, once more is known of the inputs."""
-        known = facts_given(self._nodes, dict(zip(self.inputs, inputs, strict=True)))
+        known = dict(zip(self.inputs, inputs, strict=True))
+        for node in self._nodes:
+            if any(x in known for x in node.inputs):
+                given = [known.get(x, x._facts) for x in node.inputs]
+                outputs = node._def.infer(node.name, given, node._attrs).outputs
+                known.update(zip(node.outputs, outputs, strict=True))
         return [known.get(x, x._facts) for x in self.outputs]
 
     def _own_node(self, name: str) -> Node | None:
@@ -145,18 +150,6 @@ def nodes_needed_by(
             if node.op != "Placeholder":
                 pending += node.control_inputs
     return sorted(needed, key=lambda node: node._index)
-
-
-def facts_given(nodes: Sequence[Node], given: Mapping[Tensor, Facts]) -> dict[Tensor, Facts]:
-    """Return the facts of the tensors that depend on `given`, if those had these facts."""
-    known = dict(given)
-    for node in nodes:
-        if any(x in known for x in node.inputs):
-            inputs = [known.get(x, x._facts) for x in node.inputs]
-            outputs = node._def.infer(node.name, inputs, node._attrs, True).outputs
-            for tensor, facts in zip(node.outputs, outputs, strict=True):
-                known.setdefault(tensor, facts)
-    return known
 
 
 def all_captures(*subgraphs: Subgraph) -> list[Tensor]:
