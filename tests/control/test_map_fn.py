@@ -28,6 +28,39 @@ def test_no_rows_give_no_results_of_the_right_shape(session, through, declared):
     assert (got.shape, got.dtype) == ((0, 6), np.float64)
 
 
+def test_no_rows_give_the_sizes_that_were_stated_through_a_branch(session, through):
+    x = fx.placeholder("int32", ["n", "width"])
+    y = fx.map_fn(
+        lambda row: fx.cond(row[0] > 0, lambda: through(row)[1:], lambda: row[:-1]), x[:, ::2]
+    )
+    assert y.shape == ["n", "max((width-1)//2, 0)"]
+    assert session.run(y, {x: np.zeros((0, 7), np.int32)}).shape == (0, 3)
+
+
+def test_no_rows_keep_a_size_that_only_data_gives(session):
+    x = fx.placeholder("int32", [None])
+    rows = fx.zeros([0, fx.shape(fx.argwhere(x > 0, name="found"))[0] // 2])
+    y = fx.map_fn(lambda row: fx.cond(row[0] > 0, lambda: row, lambda: -row), rows)
+    assert str(y.shape) == "[0, found.n//2]"
+    assert session.run(y, {x: [1] * 7}).shape == (0, 3)
+
+
+def test_a_size_that_the_function_takes_from_outside_is_kept(session):
+    x, short = fx.placeholder("int32", ["n", "width"]), fx.placeholder("int32", ["k"])
+    count = fx.shape(short)[0]
+    y = fx.map_fn(lambda row: row[:count], x)
+    assert y.shape == ["n", "min(k, width)"]
+    for rows in 0, 1:
+        assert session.run(y, {x: np.zeros((rows, 5), np.int32), short: [1, 2]}).shape == (rows, 2)
+
+
+def test_no_rows_are_refused_if_no_row_could_have_the_stated_shape(session):
+    x = fx.placeholder("int32", ["n", "width"])
+    y = fx.map_fn(lambda row: fx.zeros([fx.shape(row)[0] - 2]), x)
+    with pytest.raises(fx.InvalidArgumentError, match=r"no rows, and the size width-2 .* is -1"):
+        session.run(y, {x: np.zeros((0, 1), np.int32)})
+
+
 def test_several_tensors_are_mapped_together(session):
     x, words = fx.placeholder("int32", [None]), fx.constant(["a", "bc"])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import string
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,6 +70,18 @@ def _common_list(a: ListFacts, b: ListFacts) -> ListFacts:
         common_shape(shapes[0], shapes[-1]) if shapes else None,
         a.declared if a.declared == b.declared else None,
     )
+
+
+def names_in(tensors: Iterable[Facts]) -> set[str]:
+    """Return the names that tensors hold, in their shapes, their values or their items."""
+    sizes: list[object] = []
+    for facts in tensors:
+        dtype, shape, value, items, _ = facts.tracked or facts
+        length, held, declared = items or ListFacts()
+        sizes += [*(shape.dims or ()), length, *(held or ())]
+        sizes += declared if isinstance(declared, tuple) else ()
+        sizes += value.ravel().tolist() if value is not None and value.dtype != dtype else ()
+    return {name for size in sizes if isinstance(size, Symbolic) for name in size.names}
 
 
 class Tracker:

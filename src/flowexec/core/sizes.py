@@ -24,7 +24,9 @@ class Sizes:
         return copy
 
     def resolve(self, dim: Dim) -> int | None:
-        """None unless all its names have been seen."""
+        """Return its size, or None unless it has been seen, or all its names have."""
+        if isinstance(dim, Symbolic) and dim in self._open:
+            return self._open[dim]
         size = d.substitute(dim, self._sizes)
         return size if isinstance(size, int) else None
 

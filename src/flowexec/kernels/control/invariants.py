@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from flowexec.core import dims as d
-from flowexec.core.dims import Dim, Symbolic
+from flowexec.core.dims import Dim
 from flowexec.core.errors import OpError
-from flowexec.core.facts import Facts, ListFacts, Tracker, common_facts
+from flowexec.core.facts import Facts, Tracker, common_facts, names_in
 from flowexec.core.op_def import Inferred
 from flowexec.core.shapes import Shape
 from flowexec.graph.node import Node
@@ -37,7 +37,8 @@ class _Edit:
 
     def tighten(self, inputs: Sequence[Tensor], test: Subgraph, body: Subgraph, depth: int) -> None:
         built, starts = [x._facts for x in body.inputs], [x._facts for x in inputs]
-        assumed, lasting = list(map(_assumption, starts, built)), _names(starts)
+        assumed = list(map(_assumption, starts, built))
+        lasting = names_in(starts)  # Each of these is one size in every iteration.
         mark = len(self._before)
         for _ in range(_MAX_ROUNDS):
             parameters = list(map(_parameter, assumed, built))
@@ -134,15 +135,3 @@ def _surviving(assumed: Facts | None, result: Facts, lasting: set[str]) -> Facts
     passing = dict.fromkeys(kept.items.held.names - lasting)
     held = Shape([d.substitute(size, passing) for size in kept.items.held])
     return kept._replace(items=kept.items._replace(held=held))
-
-
-def _names(inputs: Sequence[Facts]) -> set[str]:
-    """Return the names that a loop's inputs bring, each of which is one size throughout."""
-    sizes: list[object] = []
-    for facts in inputs:
-        dtype, shape, value, items, _ = facts.tracked or facts
-        length, held, declared = items or ListFacts()
-        sizes += [*(shape.dims or ()), length, *(held or ())]
-        sizes += declared if isinstance(declared, tuple) else ()
-        sizes += value.ravel().tolist() if value is not None and value.dtype != dtype else ()
-    return {name for size in sizes if isinstance(size, Symbolic) for name in size.names}

@@ -8,11 +8,12 @@ from typing import Any, overload
 
 import numpy as np
 
+from flowexec.core import dims as d
 from flowexec.core.control import Body, Runs, Schedule
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError
 from flowexec.core.facts import Facts
-from flowexec.core.shapes import Shape
+from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.core.sizes import Sizes
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
@@ -20,7 +21,14 @@ from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.control import holding
 from flowexec.kernels.control.holding import Results
-from flowexec.kernels.control.rows import OfSeveral, RowsKernel, build_body, define_op, row_count
+from flowexec.kernels.control.rows import (
+    OfSeveral,
+    RowsKernel,
+    build_body,
+    define_op,
+    result_shapes,
+    row_count,
+)
 
 
 class _MapRows(RowsKernel):
@@ -31,13 +39,20 @@ class _MapRows(RowsKernel):
     ) -> None:
         self._body: Subgraph = attrs["body"]
         self._mapped, self._limit = len(attrs["Trows"]), attrs["limit"]
-        self.needs_sizes = bodies_need_sizes
+        self._bodies_need_sizes = bodies_need_sizes
+        self._stated = result_shapes(self._body)
+        # With no rows, a name that is not the size of an input's axis must come from the step.
+        axes = {size for x in self._body.inputs for size in x.shape.dims or ()}
+        self._reads_step = any(d.named(x) not in axes for row in self._stated for x in row.names)
+        self.needs_sizes = bodies_need_sizes or self._reads_step
 
     def run(self, bodies: Mapping[str, Body], inputs: list[Array], sizes: Sizes) -> list[Array]:
-        return self._stacked([bodies["body"](*job) for job in self._jobs(inputs, sizes)], inputs)
+        rows = [bodies["body"](*job) for job in self._jobs(inputs, sizes)]
+        return _stacked(rows) if rows else self._empty_results(inputs, sizes)
 
     def schedule(self, inputs: list[Array], sizes: Sizes) -> Schedule:
-        return self._stacked((yield Runs("body", self._jobs(inputs, sizes), self._limit)), inputs)
+        rows = yield Runs("body", self._jobs(inputs, sizes), self._limit)
+        return _stacked(rows) if rows else self._empty_results(inputs, sizes)
 
     def _jobs(self, inputs: list[Array], sizes: Sizes) -> Iterator[tuple[list[Array], Sizes]]:
         mapped, captured = inputs[: self._mapped], inputs[self._mapped :]
@@ -46,36 +61,57 @@ class _MapRows(RowsKernel):
         return (
             (
                 [*(x[row, ...] for x in mapped), *captured],
-                sizes.copy() if self.needs_sizes else sizes,
+                sizes.copy() if self._bodies_need_sizes else sizes,
             )
             for row in range(count)
         )
 
-    def _stacked(self, rows: list[list[Array]], inputs: list[Array]) -> list[Array]:
-        if not rows:
-            return self._empty_results(inputs)
-        columns = list(zip(*rows, strict=True))
-        for column in columns:
-            if odd := next((i for i, x in enumerate(column) if x.shape != column[0].shape), 0):
-                raise InvalidArgumentError(
-                    f"the results cannot be stacked: row 0 gives shape {list(column[0].shape)},"
-                    f" but row {odd} gives {list(column[odd].shape)}"
-                )
-        return [np.stack(column) for column in columns]
-
-    def _empty_results(self, inputs: list[Array]) -> list[Array]:
-        """With no row to go by, inference says what shape one would have. Unknown sizes are 0."""
+    def _empty_results(self, inputs: list[Array], step_sizes: Sizes) -> list[Array]:
+        """With no row to go by, inference says what shape one would have."""
         shapes = [x.shape[index < self._mapped :] for index, x in enumerate(inputs)]
-        known, sizes = [x._facts for x in self._body.outputs], Sizes()
+        sizes = step_sizes.copy() if self._reads_step else Sizes()
         for shape, parameter in zip(shapes, self._body.inputs, strict=True):
             sizes.check(shape, parameter.shape)
+        known = [x._facts for x in self._body.outputs]
         with contextlib.suppress(OpError):  # Nothing ran, so nothing has failed.
             rows = [Facts(x.dtype, Shape(x.shape[1:])) for x in inputs[: self._mapped]]
             known = self._body.outputs_given([*rows, *map(Facts.of, inputs[self._mapped :])])
-        return [
-            np.empty([0, *(sizes.resolve(dim) or 0 for dim in x.shape.dims or ())], x.dtype)
-            for x in known
-        ]
+        results = []
+        for stated, x in zip(self._stated, known, strict=True):
+            rank = (stated or x.shape).rank or 0
+            found = x.shape if x.shape.rank == rank else UNKNOWN
+            row = [_empty_size(stated[axis], found[axis], sizes) for axis in range(rank)]
+            results.append(np.empty([0, *row], x.dtype))
+        return results
+
+
+def _empty_size(stated: d.Dim, found: d.Dim, sizes: Sizes) -> int:
+    """Return the size of an axis of a result with no rows.
+
+    The node's shape has `stated` for it, and inference on the real inputs gave `found`.
+    """
+    if stated is None:
+        return max(sizes.resolve(found) or 0, 0)
+    size = sizes.resolve(stated)
+    if size is None:
+        size = sizes.resolve(found)
+    if size is None or size < 0:
+        why = "has no value" if size is None else f"is {size}"
+        raise InvalidArgumentError(
+            f"there are no rows, and the size {stated} that a row's result would have {why}"
+        )
+    return size
+
+
+def _stacked(rows: list[list[Array]]) -> list[Array]:
+    columns = list(zip(*rows, strict=True))
+    for column in columns:
+        if odd := next((i for i, x in enumerate(column) if x.shape != column[0].shape), 0):
+            raise InvalidArgumentError(
+                f"the results cannot be stacked: row 0 gives shape {list(column[0].shape)},"
+                f" but row {odd} gives {list(column[odd].shape)}"
+            )
+    return [np.stack(column) for column in columns]
 
 
 define_op("MapRows", _MapRows, "limit: int >= 1 = 8", one_at_a_time=True)

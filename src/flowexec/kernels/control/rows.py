@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 from flowexec.core import dims as d
 from flowexec.core.control import ControlKernel
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.facts import names_in
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.core.structure import flatten
@@ -43,6 +44,17 @@ def row_count(shapes: Iterable[Shape]) -> d.Dim:
     return count
 
 
+def result_shapes(body: Subgraph) -> list[Shape]:
+    """Return the shapes that a body's results have in every run of it within a step."""
+    # A name that comes from within the body holds for one run of it only.
+    lasting = names_in(x._facts for x in body.inputs)
+    shapes = []
+    for result in body.outputs:
+        passing = dict.fromkeys(result.shape.names - lasting)
+        shapes.append(result.shape and Shape([d.substitute(x, passing) for x in result.shape]))
+    return shapes
+
+
 def define_op(name: str, kernel: type[RowsKernel], *attrs: str, one_at_a_time: bool) -> None:
     """Unless the body takes its rows `one_at_a_time`, its results have an axis for them already."""
 
@@ -52,13 +64,9 @@ def define_op(name: str, kernel: type[RowsKernel], *attrs: str, one_at_a_time: b
         holding.note_values_relied_on(c, "body", kernel.passed_on(c._attrs))
         shapes = map(c.input, range(len(dtypes)))
         count = row_count(shape for shape in shapes if one_at_a_time or shape.rank != 0)
-        # A name that comes from within the body holds for one run of it only.
-        lasting = {name for x in body.inputs for name in x.shape.names}
-        for index, result in enumerate(body.outputs):
-            if result.shape.dims is not None:
-                row = result.shape if one_at_a_time else result.shape[1:]
-                passing = dict.fromkeys(row.names - lasting)
-                c.set_output(index, [count, *(d.substitute(dim, passing) for dim in row)])
+        for index, shape in enumerate(result_shapes(body)):
+            if shape.dims is not None:
+                c.set_output(index, [count, *(shape if one_at_a_time else shape[1:])])
 
     builtin_class(
         name,
