@@ -186,3 +186,14 @@ def test_feeds_must_agree_if_a_shape_relies_on_it_through_a_subgraph(graph, plac
         run(result, {x: np.ones((1, 2, 4)), y: np.ones((2, 2, 4))})
     with refused("was inferred from its value"):
         run(result, {x: np.ones((1, 2, 4)), rows: 2})
+
+
+def test_a_name_is_kept_over_an_expression_that_must_equal_it(graph):
+    x = fx.placeholder("float32", ["seq", 4])
+    positions = fx.constant(np.ones((9, 4), "float32"))[: fx.shape(x)[0]]
+    both = define(["a: float[n, 4]", "b: float[n, 4]"], ["y: float[n]"])
+    for pair in (x, positions), (positions, x):
+        assert fx.concat(pair, axis=1).shape == ["seq", 8]
+        assert fx.stack(pair).shape == [2, "seq", 4]
+        assert both(*pair).shape == ["seq"]
+    assert fx.ensure_shape(x, ["(k+1)//2", None]).shape == ["(k+1)//2", 4]

@@ -78,7 +78,12 @@ def _identity_n(*inputs: Array) -> tuple[Array, ...]:
 
 
 def _ensure_shape_shape(c: InferenceContext) -> None:
-    c.set_output(0, c.get_attr("shape").merge(c.input(0)))
+    declared = c.get_attr("shape")
+    shape = declared.merge(c.input(0))
+    if declared:  # What the user wrote gives way only to an int.
+        pairs = zip(declared, shape, strict=True)
+        shape = Shape([x if own is None or isinstance(x, int) else own for own, x in pairs])
+    c.set_output(0, shape)
 
 
 @_passing("EnsureShape", "shape: shape", shape_fn=_ensure_shape_shape)

@@ -247,10 +247,17 @@ def as_size(dim: Dim) -> Dim:
 
 
 def most_precise(a: Dim, b: Dim) -> Dim:
-    """Return whichever of two descriptions of one size says more, or the first on a tie."""
-    if a is None or (isinstance(b, int) and not isinstance(a, int)):
-        return b
-    return b if is_unknown(a) and not is_unknown(b) else a
+    """Return whichever of two descriptions of one size says more, or the first on a tie.
+
+    An int comes first, then a polynomial such as `n`, and then a size such as `min(n, 512)`.
+    """
+    return b if a != b and _precision(b) > _precision(a) else a
+
+
+def _precision(dim: Dim) -> int:
+    if not isinstance(dim, Symbolic):
+        return 0 if dim is None else 4
+    return 1 if is_unknown(dim) else 3 if is_polynomial(dim) else 2
 
 
 def terms_of(dim: Known) -> Terms:
