@@ -65,6 +65,8 @@ def test_a_table_of_positions_that_is_cut_to_a_length_adds_to_that_length(graph)
     positions = fx.constant(np.ones((3, 4), "float32"))[: fx.shape(x)[1]]
     assert str(positions.shape) == "[min(seq, 3), 4]"
     assert (x + positions).shape == (positions + x).shape == ["batch", "seq", 4]
+    shifted = fx.constant(np.ones((3, 4), "float32"))[: fx.shape(x)[1] - 1]
+    assert (x[:, 1:] + shifted).shape == ["batch", "max(seq-1, 0)", 4]
 
 
 SIZES = ["n", "m", "min(n, 3)", "min(n, 1)", "max(n-1, 0)", "n//2", "(n+1)//2", "n+2", "n*m", "1"]

@@ -12,6 +12,7 @@ from flowexec.core.dims import Dim, DimLike, Symbolic
 from flowexec.core.errors import InvalidArgumentError
 
 MAX_RANK = 64  # NumPy's limit
+_SMALL = 16
 
 
 class Shape:
@@ -198,7 +199,14 @@ def _is_one_with(size: Dim, other: Dim) -> bool:
     if size.name is not None:
         return d.substitute(other, {size.name: 1}) == 1
     gaps = d.subtract(size, other), d.subtract(other, d.minimum(size, 1))
-    return all(map(d.never_negative, gaps))
+    if all(map(d.never_negative, gaps)):
+        return True
+    # A size such as `max(n-1, 0)` is 1 only for a few small `n`, so each of those is tried.
+    name, *others = size.names
+    if others or not d.provably_differ(d.substitute(size, {name: d.named(name) + _SMALL}), 1):
+        return False
+    ones = [{name: x} for x in range(_SMALL) if d.substitute(size, {name: x}) == 1]
+    return all(d.substitute(other, sizes) == 1 for sizes in ones)
 
 
 def common_shape(a: Shape, b: Shape) -> Shape:
