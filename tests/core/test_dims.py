@@ -52,6 +52,8 @@ def test_a_quotient_undoes_a_product_and_is_never_inexact(a, b):
         ("(2*n+1)%2", "1"),
         ("n*m//m", "n"),
         ("n%m", "n%m"),
+        ("(n+m-1)//m", "(m+n-1)//m"),
+        ("-(-n//m)", "(m+n-1)//m"),
         ("(w+1)//2 * 64 * ((h+1)//2)", "64*((h+1)//2)*((w+1)//2)"),
         ("min(w, 9)*min(h, 9)", "min(h, 9)*min(w, 9)"),
         ("-n+512", "512-n"),

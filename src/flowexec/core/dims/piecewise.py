@@ -142,11 +142,21 @@ def floor_divide(a: Known, b: Known) -> Dim:
     are_sizes = never_negative(a) and never_negative(b)
     if (exact := quotient(a, b)) is not None:
         return as_size(exact) if are_sizes else exact
-    if not are_sizes:
+    if not never_negative(b):
         return None
+    # From here on, `b` is at least 1.
+    if are_sizes or at_least(a, combine((1, b), (-1, 1))):
+        return _floor_by_size(a, b)
+    below = _floor_by_size(combine((1, _ramp(combine((-1, a)))), (1, b), (-1, 1)), b)
+    return combine((1, _floor_by_size(_ramp(a), b)), (-1, below))
+
+
+def _floor_by_size(a: Known, b: Symbolic) -> Known:
+    """Return `a // b` for runs in which `a` is not negative and `b` is positive."""
+    if a == 0:
+        return 0
     common = math.gcd(*(factor for _, factor in terms_of(a) + b._terms))
-    operands = [collect((m, f // common) for m, f in terms_of(x)) for x in (a, b)]
-    return named(Floor(*operands))
+    return named(Floor(*(collect((m, f // common) for m, f in terms_of(x)) for x in (a, b))))
 
 
 def remainder(a: Dim, b: Dim) -> Dim:
