@@ -12,7 +12,8 @@ from flowexec.core.dims import Dim, DimLike, Symbolic
 from flowexec.core.errors import InvalidArgumentError
 
 MAX_RANK = 64  # NumPy's limit
-_SMALL = 16
+# A broadcast tries this many values of a name, to find those that make a size 1.
+_TRIED = 16
 
 
 class Shape:
@@ -203,9 +204,9 @@ def _is_one_with(size: Dim, other: Dim) -> bool:
         return True
     # A size such as `max(n-1, 0)` is 1 only for a few small `n`, so each of those is tried.
     name, *others = size.names
-    if others or not d.provably_differ(d.substitute(size, {name: d.named(name) + _SMALL}), 1):
+    if others or not d.provably_differ(d.substitute(size, {name: d.named(name) + _TRIED}), 1):
         return False
-    ones = [{name: x} for x in range(_SMALL) if d.substitute(size, {name: x}) == 1]
+    ones = [{name: x} for x in range(_TRIED) if d.substitute(size, {name: x}) == 1]
     return all(d.substitute(other, sizes) == 1 for sizes in ones)
 
 

@@ -6,6 +6,7 @@ import functools
 import math
 
 from flowexec.core.dims.polynomials import (
+    Compound,
     Dim,
     Floor,
     Known,
@@ -24,6 +25,7 @@ from flowexec.core.dims.polynomials import (
 
 # Each ramp doubles the cases to prove, so a search gives up after this many steps.
 _MAX_STEPS = 200
+_SAMPLES = 2**20, 0, 1
 
 
 def never_negative(dim: Dim) -> bool:
@@ -58,7 +60,24 @@ def _is_never_zero(a: Terms, b: Terms) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_proven(terms: Terms) -> bool:
-    return _Search().proves(collect(terms))
+    dim = collect(terms)
+    # Most claims are false, and a search takes far longer to give up than these samples do.
+    if any(sample(dim, size) < 0 for size in _SAMPLES):
+        return False
+    return _Search().proves(dim)
+
+
+def sample(dim: Known, size: int) -> int:
+    """Return the value of `dim` if every name is `size`."""
+    return sum(f * math.prod([_atom_sample(x, size) for x in atoms]) for atoms, f in terms_of(dim))
+
+
+@functools.lru_cache(maxsize=4096)
+def _atom_sample(atom: str, size: int) -> int:
+    if not isinstance(atom, Compound):
+        return size
+    first, *divisor = (sample(x, size) for x in atom.operands)
+    return max(first, 0) // max([1, *divisor])
 
 
 class _Search:

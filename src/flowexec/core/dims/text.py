@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims.bounds import at_least
+from flowexec.core.dims.bounds import at_least, sample
 from flowexec.core.dims.piecewise import (
     floor_divide,
     maximum,
@@ -19,7 +19,6 @@ from flowexec.core.dims.piecewise import (
     reflected,
     remainder,
     simple_choice,
-    substitute,
 )
 from flowexec.core.dims.polynomials import (
     Compound,
@@ -211,9 +210,8 @@ def _offset(dim: Known, atom: Compound) -> Known:
 
 
 def _is_mostly_negative(dim: Known) -> bool:
-    names = dim.names if isinstance(dim, Symbolic) else ()
-    far = substitute(dim, dict.fromkeys(names, 2**40))
-    return at_least(0, dim) or (isinstance(far, int) and far < 0)
+    far = sample(dim, 2**40)
+    return far < 0 or (far == 0 and at_least(0, dim))
 
 
 def _shifted_text(atom: Compound, offset: Known, sign: int) -> str | None:
