@@ -54,6 +54,14 @@ def test_a_size_that_the_function_takes_from_outside_is_kept(session):
         assert session.run(y, {x: np.zeros((rows, 5), np.int32), short: [1, 2]}).shape == (rows, 2)
 
 
+def test_no_rows_need_not_be_wide_enough_for_a_window(session):
+    x = fx.placeholder("float32", ["n", "h", "h", 1])
+    y = fx.map_fn(lambda image: fx.max_pool(image[None], 3, 2)[0], x)
+    assert y.shape == ["n", "max((h-1)//2, 0)", "max((h-1)//2, 0)", 1]
+    assert session.run(y, {x: []}).shape == (0, 0, 0, 1)
+    assert session.run(y, {x: np.zeros((0, 7, 7, 1))}).shape == (0, 3, 3, 1)
+
+
 def test_no_rows_are_refused_if_no_row_could_have_the_stated_shape(session):
     x = fx.placeholder("int32", ["n", "width"])
     y = fx.map_fn(lambda row: fx.zeros([fx.shape(row)[0] - 2]), x)

@@ -5,13 +5,21 @@ A name stands for one size, zero or more, throughout a step.
 An expression is a polynomial with integer coefficients over *atoms*. An atom is a name, a floor
 division, or a ramp, which is `max(p, 0)`. Remainders, `min` and `max` are sums of those, so equal
 sizes that were reached in different ways end in one form: `min(n, 2) + max(n-2, 0)` is `n`.
-`text` finds the form that a person would write.
+A few do not, such as `min(min(n, m), 5)` and `min(n, min(m, 5))`, so `!=` proves nothing: use
+`provably_differ`. `text` finds the form that a person would write.
 
 Every function here gives None if an operand that matters is None.
 """
 
 from flowexec.core.dims.bounds import never_negative, provably_differ
-from flowexec.core.dims.piecewise import floor_divide, maximum, minimum, remainder, substitute
+from flowexec.core.dims.piecewise import (
+    floor_divide,
+    maximum,
+    minimum,
+    positive_part,
+    remainder,
+    substitute,
+)
 from flowexec.core.dims.polynomials import (
     Dim,
     DimLike,
@@ -53,6 +61,7 @@ __all__ = [
     "named",
     "never_negative",
     "new_unknown",
+    "positive_part",
     "product",
     "provably_differ",
     "quotient",

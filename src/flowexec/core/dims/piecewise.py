@@ -53,6 +53,11 @@ def minimum(a: Known, b: Known) -> Dim:
     return as_size(result) if is_size(a) and is_size(b) else result
 
 
+def positive_part(dim: Dim) -> Dim:
+    """Return `max(dim, 0)`, for use where the tensor that has the size `dim` may not exist."""
+    return None if dim is None else as_size(_ramp(dim))
+
+
 def _larger(a: Known, b: Known) -> Known:
     if isinstance(a, int) and isinstance(b, int):
         return max(a, b)

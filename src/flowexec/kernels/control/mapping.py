@@ -26,8 +26,9 @@ from flowexec.kernels.control.rows import (
     RowsKernel,
     build_body,
     define_op,
-    result_shapes,
+    input_sizes,
     row_count,
+    row_shapes,
 )
 
 
@@ -40,9 +41,9 @@ class _MapRows(RowsKernel):
         self._body: Subgraph = attrs["body"]
         self._mapped, self._limit = len(attrs["Trows"]), attrs["limit"]
         self._bodies_need_sizes = bodies_need_sizes
-        self._stated = result_shapes(self._body)
+        self._stated = row_shapes(self._body)
         # With no rows, a name that is not the size of an input's axis must come from the step.
-        axes = {size for x in self._body.inputs for size in x.shape.dims or ()}
+        axes = input_sizes(self._body)
         self._reads_step = any(d.named(x) not in axes for row in self._stated for x in row.names)
         self.needs_sizes = bodies_need_sizes or self._reads_step
 

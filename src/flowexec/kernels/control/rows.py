@@ -44,7 +44,25 @@ def row_count(shapes: Iterable[Shape]) -> d.Dim:
     return count
 
 
-def result_shapes(body: Subgraph) -> list[Shape]:
+def row_shapes(body: Subgraph) -> list[Shape]:
+    """Return the shapes of a map's results without their first axis, also if it has no rows.
+
+    A size such as `(h-1)//2` is negative where a row would fail. With no rows, it is then 0.
+    """
+    axes = input_sizes(body)
+
+    def stated(size: d.Dim) -> d.Dim:
+        return size if size in axes or d.is_polynomial(size) else d.positive_part(size)
+
+    return [shape and Shape(map(stated, shape)) for shape in _lasting_shapes(body)]
+
+
+def input_sizes(body: Subgraph) -> set[d.Dim]:
+    """Return the sizes of the axes of a body's inputs."""
+    return {size for x in body.inputs for size in x.shape.dims or ()}
+
+
+def _lasting_shapes(body: Subgraph) -> list[Shape]:
     """Return the shapes that a body's results have in every run of it within a step."""
     # A name that comes from within the body holds for one run of it only.
     lasting = names_in(x._facts for x in body.inputs)
@@ -64,7 +82,7 @@ def define_op(name: str, kernel: type[RowsKernel], *attrs: str, one_at_a_time: b
         holding.note_values_relied_on(c, "body", kernel.passed_on(c._attrs))
         shapes = map(c.input, range(len(dtypes)))
         count = row_count(shape for shape in shapes if one_at_a_time or shape.rank != 0)
-        for index, shape in enumerate(result_shapes(body)):
+        for index, shape in enumerate(row_shapes(body) if one_at_a_time else _lasting_shapes(body)):
             if shape.dims is not None:
                 c.set_output(index, [count, *(shape if one_at_a_time else shape[1:])])
 
