@@ -54,6 +54,7 @@ def test_a_quotient_undoes_a_product_and_is_never_inexact(a, b):
         ("n%m", "n%m"),
         ("(n+m-1)//m", "(m+n-1)//m"),
         ("-(-n//m)", "(m+n-1)//m"),
+        ("-(-1//n)", "1"),
         ("(w+1)//2 * 64 * ((h+1)//2)", "64*((h+1)//2)*((w+1)//2)"),
         ("min(w, 9)*min(h, 9)", "min(h, 9)*min(w, 9)"),
         ("-n+512", "512-n"),

@@ -158,8 +158,8 @@ def floor_divide(a: Known, b: Known) -> Dim:
 
 def _floor_by_size(a: Known, b: Symbolic) -> Known:
     """Return `a // b` for runs in which `a` is not negative and `b` is positive."""
-    if a == 0:
-        return 0
+    if (exact := quotient(a, b)) is not None:
+        return exact
     common = math.gcd(*(factor for _, factor in terms_of(a) + b._terms))
     return named(Floor(*(collect((m, f // common) for m, f in terms_of(x)) for x in (a, b))))
 
