@@ -162,7 +162,7 @@ def test_options_carry_over_and_variables_start_afresh():
     assert (second(), first()) == (5, 15)
     assert second.with_options(overrides={resource: lambda: 7}).with_options(threads=1)() == 7
     assert second.graph is f.graph
-    assert f._session is None
+    assert f._preparation.runtime is None
 
 
 @pytest.mark.parametrize(

@@ -181,4 +181,4 @@ def test_a_notebook_shows_its_signature_as_text_and_its_drawing():
     assert "lambda(x: float32[n]) -&gt; {&#x27;&lt;script&gt;&#x27;: float32[n]}" in page
     assert "<svg" in page
     assert "<script" not in page
-    assert f._session is None
+    assert f._preparation.runtime is None

@@ -51,7 +51,7 @@ def test_each_call_has_a_scope_and_shapes_of_its_own(graph, session):
     assert "EnsureShape" not in {node.op for node in graph.nodes}
     flat = session.run(results, {a: np.ones((3, 2)), b: np.ones((5, 1))})
     assert [x.shape for x in flat] == [(6,), (5,)]
-    assert f._session is None
+    assert f._preparation.runtime is None
 
 
 def test_plain_values_lists_of_tensors_and_defaults_mix():

@@ -11,10 +11,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, overload
 import numpy as np
 
 from flowexec.compiler.explain import explain
-from flowexec.compiler.fusion import Fusion
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError, suggestion
-from flowexec.core.ownership import deep_copy
+from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import MAX_RANK
 from flowexec.functions.definition import Definition
 from flowexec.functions.inlining import inline
@@ -31,15 +29,13 @@ from flowexec.session import warming
 from flowexec.session.async_stream import AsyncStream
 from flowexec.session.executable import (
     Executable,
-    copied_feeds,
     deadline_after,
     note_failure,
     refuse_step,
 )
-from flowexec.session.feeds import FeedChecker
-from flowexec.session.planning import Planning, early_call
+from flowexec.session.planning import early_call
+from flowexec.session.preparation import Preparation
 from flowexec.session.remote import Runnable
-from flowexec.session.shortcut import Shortcut, make_shortcut, no_shortcut
 from flowexec.session.stream import Stream
 from flowexec.session.window import Pending, Start, Window
 
@@ -72,16 +68,7 @@ class CompiledFunction(Generic[Result]):
         # Lists that lie deeper in an argument are objects, and need no search for tensors.
         ranks = [x.shape.rank if x.shape else MAX_RANK for x in definition.inputs.values()]
         self._depth = max(filter(None, ranks), default=0)
-        self._timeout = timeout
-        self._to_host = to_host
-        self._planning = Planning()
-        self._session: Session | None = None  # A session that is collected closes itself.
-        self._runtime: Runtime | None = None
-        self._owns_session = True
-        self._executable: Runnable | None = None
-        # The first takes a value for each input, and the second a call's positional arguments.
-        self._bound_shortcut: Shortcut = no_shortcut
-        self._shortcut: Shortcut = no_shortcut
+        self._preparation = Preparation(definition, timeout, to_host)
 
     def __repr__(self) -> str:
         if self._definition.name is not None:
@@ -100,8 +87,7 @@ class CompiledFunction(Generic[Result]):
     @property
     def session(self) -> Session:
         """The session that runs it. Unless it was given one, that is made when first needed."""
-        with self._planning.lock:
-            return self._session or self._make_session({})
+        return self._preparation.session
 
     @property
     def inputs(self) -> dict[str, Tensor]:
@@ -137,17 +123,18 @@ class CompiledFunction(Generic[Result]):
         Inputs go by position or by name. One that is called `timeout` or `trace` takes a trailing
         underscore. `timeout` replaces the one given to `compile`.
         """
+        prepared = self._preparation
         if not named and timeout is None and trace is None:
-            result = self._shortcut(inputs)
+            result = prepared.shortcut(inputs)
             if result is not None:
                 return result
         for value in (*inputs, *named.values()) if named else inputs:
             if type(value) not in _PLAIN and holds_tensors(value, self._depth):
                 return self._inline(inputs, named, timeout is None and trace is None)
-        runtime = self._runtime or self.session._runtime
+        runtime = prepared.runtime or prepared.session._runtime
         if named or len(inputs) != self._arity:
             inputs = self._bind(runtime, inputs, named)
-            result = self._bound_shortcut(inputs) if timeout is None and trace is None else None
+            result = prepared.bound_shortcut(inputs) if timeout is None and trace is None else None
             if result is not None:
                 return result
         if runtime.closed:
@@ -156,12 +143,12 @@ class CompiledFunction(Generic[Result]):
         try:
             next(counters.begun)
             if timeout is None:
-                timeout = self._timeout
+                timeout = prepared.timeout
             deadline = None if timeout is None else deadline_after(timeout)
-            if (executable := self._executable) is not None:
+            if (executable := prepared.executable) is not None:
                 return self._repack(executable.run(inputs, deadline, trace))
             with early_call(runtime):
-                return self._repack(self._planned(deadline).run(inputs, deadline, trace))
+                return self._repack(prepared.planned(deadline).run(inputs, deadline, trace))
         except BaseException as error:
             note_failure(counters, error)
             raise
@@ -177,7 +164,8 @@ class CompiledFunction(Generic[Result]):
         **named: Any,
     ) -> Result:
         """Run one step, awaited. A first call is planned and compiled off the event loop."""
-        runtime = self._runtime or self.session._runtime
+        prepared = self._preparation
+        runtime = prepared.runtime or prepared.session._runtime
         if named or len(inputs) != self._arity:
             inputs = self._bind(runtime, inputs, named)
         if runtime.closed:
@@ -186,14 +174,12 @@ class CompiledFunction(Generic[Result]):
         try:
             next(counters.begun)
             if timeout is None:
-                timeout = self._timeout
+                timeout = prepared.timeout
             deadline = None if timeout is None else deadline_after(timeout)
-            if (executable := self._executable) is not None:
+            if (executable := prepared.executable) is not None:
                 return self._repack(await executable.run_async(inputs, deadline, trace))
             with early_call(runtime):
-                while (executable := self._executable) is None:
-                    job = functools.partial(self._plan, inputs)
-                    await self._planning.run_awaited(runtime, job, deadline)
+                executable = await prepared.planned_for(inputs, deadline)
                 return self._repack(await executable.run_async(inputs, deadline, trace))
         except BaseException as error:
             note_failure(counters, error)
@@ -238,7 +224,7 @@ class CompiledFunction(Generic[Result]):
 
     def explain(self) -> str:
         """The plan as text: what was folded and merged, the regions, their loops and source."""
-        executable = self._planned()
+        executable = self._executable
         return (
             explain(executable.plan) if isinstance(executable, Executable) else executable.explain()
         )
@@ -248,9 +234,9 @@ class CompiledFunction(Generic[Result]):
 
         Earlier options carry over, and variables start afresh.
         """
-        function = type(self)(self._definition, self._timeout, self._to_host)
-        earlier = {} if self._session is None else self._session._options
-        function._make_session({**earlier, **session_options})
+        earlier = self._preparation
+        function = type(self)(self._definition, earlier.timeout, earlier.to_host)
+        function._preparation.make_session({**earlier.options, **session_options})
         if (fn := getattr(self, "__wrapped__", None)) is not None:
             function._stand_for(fn, inspect.signature(self))
         return function
@@ -260,30 +246,16 @@ class CompiledFunction(Generic[Result]):
 
         It plans, constructs kernels, compiles and starts threads. It runs none of your ops.
         """
-        known = warming.checked_sizes(self._definition, sizes)
-        runtime = self._open_runtime("run_async")
-        plans: list[Runnable] = []
-
-        def plan() -> None:
-            plans.append(executable := self._executable or self._make_plan(may_call_ops=False))
-            # Folding would call one of the user's ops, so the first call has to plan again.
-            if not (isinstance(executable, Executable) and executable.skipped_a_fold):
-                self._adopt_plan(executable)
-
-        while not plans and self._executable is None:
-            self._planning.run_blocking(runtime, plan, None)
-        if isinstance(executable := self._executable or plans[0], Executable):
-            warming.specialise_for_sizes(executable, known)
-            warming.start_threads(runtime, executable.plan)
+        self._preparation.warm_up(warming.checked_sizes(self._definition, sizes))
 
     def close(self, drain: float = shutdown.DRAIN_SECONDS) -> None:
         """Close its session as `Session.close` does, unless it was given that session."""
-        if self._owns_session:
+        if self._preparation.owns_session:
             self.session.close(drain)
 
     async def aclose(self, drain: float = shutdown.DRAIN_SECONDS) -> None:
         """As `close`, awaited."""
-        if self._owns_session:
+        if self._preparation.owns_session:
             await self.session.aclose(drain)
 
     def __enter__(self) -> Self:
@@ -298,59 +270,15 @@ class CompiledFunction(Generic[Result]):
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await self.aclose(shutdown.drain_after(error))
 
+    @property
+    def _executable(self) -> Runnable:
+        """Its plan, which is made now if there is none."""
+        return self._preparation.planned()
+
     def _stand_for(self, fn: Callable[..., Any], signature: inspect.Signature) -> None:
         """Take on the name and the docstring of the Python function that it was made from."""
         functools.update_wrapper(self, fn, updated=())
         self.__signature__ = signature
-
-    def _make_session(self, options: Mapping[str, Any]) -> Session:
-        from flowexec.session.session import Session  # That module imports this one.
-
-        keywords = Session.__init__.__kwdefaults__ or {}
-        if unknown := [key for key in options if key not in keywords]:
-            hint = suggestion(unknown[0], keywords) or f"; it has {list(keywords)}"
-            raise InvalidArgumentError(f"a session has no option {unknown[0]!r}{hint}")
-        self._adopt_session(session := Session(self.graph, **options), is_own=True)
-        return session
-
-    def _adopt_session(self, session: Session, is_own: bool) -> None:
-        self._session, self._runtime, self._owns_session = session, session._runtime, is_own
-
-    def _open_runtime(self, instead: str | None) -> Runtime:
-        """Return the runtime, if it is open. A caller that blocks names what to await instead."""
-        session = self.session
-        session._runtime.check_open()
-        if session._link and instead:
-            session._link.check_may_block(instead)
-        return session._runtime
-
-    def _planned(self, deadline: float | None = None) -> Runnable:
-        while self._executable is None:
-            self._planning.run_blocking(self._open_runtime("run_async"), self._plan, deadline)
-        return self._executable
-
-    def _plan(self, values: Sequence[Any] | None = None) -> None:
-        """Plan, unless that is done. Given a call's values, compile for their sizes too."""
-        if self._executable is None:
-            executable = self._make_plan(may_call_ops=True)
-            if values is not None and isinstance(executable, Executable):
-                warming.specialise_for_values(executable, values)
-            self._adopt_plan(executable)
-
-    def _make_plan(self, may_call_ops: bool) -> Runnable:
-        definition = self._definition
-        feeds = list(definition.inputs.values())
-        return self.session._plan(
-            definition.fetches, feeds, Fusion.ALWAYS, self._to_host, may_call_ops
-        )
-
-    def _adopt_plan(self, executable: Runnable) -> None:
-        if self._timeout is None and isinstance(executable, Executable) and executable.direct:
-            runtime = self.session._runtime
-            self._bound_shortcut = make_shortcut(executable, self._definition, runtime)
-            if self._definition.is_all_positional:
-                self._shortcut = self._bound_shortcut
-        self._executable = executable
 
     def _inline(self, inputs: Sequence[Any], named: Mapping[str, Any], is_plain: bool) -> Any:
         if not is_plain:
@@ -370,11 +298,11 @@ class CompiledFunction(Generic[Result]):
             raise
 
     def _starter(self, timeout: float | None, is_awaited: bool) -> Start:
-        runtime = self._open_runtime(None if is_awaited else "map_async")
+        runtime = self._preparation.open_runtime(None if is_awaited else "map_async")
         if timeout is not None:
             deadline_after(timeout)  # A bad one is refused where it is written.
         if not is_awaited:
-            self._planned()
+            self._preparation.planned()
 
         async def refuse(error: InvalidArgumentError) -> None:
             _count_refusal(runtime, error)
@@ -383,7 +311,7 @@ class CompiledFunction(Generic[Result]):
         def start(item: Any) -> Pending:
             try:
                 # A source may fill one buffer again, while steps are still reading its items.
-                values = self._copied(bind_item(self._definition, item))
+                values = self._preparation.copied(bind_item(self._definition, item))
                 by_position, by_name = self._definition.as_arguments(values)
                 step = functools.partial(self.run_async, *by_position, timeout=timeout, **by_name)
             except InvalidArgumentError as error:
@@ -391,15 +319,6 @@ class CompiledFunction(Generic[Result]):
             return BackgroundStep(runtime, step, is_awaited)
 
         return start
-
-    def _copied(self, values: Sequence[Any]) -> list[Array]:
-        if self._executable is not None:
-            return self._executable.copied(values)
-        tensors = list(self._definition.inputs.values())
-        feeds = FeedChecker(tensors, FeedChecker(tensors).devices_of(values))
-        arrays = copied_feeds(feeds, values)
-        # A step on a cluster pickles its objects only once it has started.
-        return list(map(deep_copy, arrays)) if self.session._link else arrays
 
 
 def _count_refusal(runtime: Runtime, error: InvalidArgumentError) -> None:

@@ -266,8 +266,7 @@ class Session:
         definition = Definition.of_fetches(self._graph, tensors, result)
         executable = self._plan(definition.fetches, tensors, Fusion.ALWAYS, to_host)
         function = CompiledFunction(definition, timeout, to_host)
-        function._adopt_session(self, is_own=False)
-        function._adopt_plan(executable)
+        function._preparation.borrow(self, executable)
         return function
 
     def stats(self) -> Stats:

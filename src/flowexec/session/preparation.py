@@ -1,0 +1,132 @@
+"""A function's session and its plan, each of which is made once, when first needed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from flowexec.compiler.fusion import Fusion
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError, suggestion
+from flowexec.core.ownership import deep_copy
+from flowexec.functions.definition import Definition
+from flowexec.scheduler.runtime import Runtime
+from flowexec.session import warming
+from flowexec.session.executable import Executable, copied_feeds
+from flowexec.session.feeds import FeedChecker
+from flowexec.session.planning import Planning
+from flowexec.session.remote import Runnable
+from flowexec.session.shortcut import Shortcut, make_shortcut, no_shortcut
+
+if TYPE_CHECKING:
+    from flowexec.session.session import Session
+
+
+class Preparation:
+    """All that a function needs to run a step. Calls read its fields without a lock."""
+
+    def __init__(self, definition: Definition, timeout: float | None, to_host: bool) -> None:
+        self.timeout = timeout
+        self.to_host = to_host
+        self.owns_session = True
+        self.runtime: Runtime | None = None
+        self.executable: Runnable | None = None
+        # The first takes a value for each input, and the second a call's positional arguments.
+        self.bound_shortcut: Shortcut = no_shortcut
+        self.shortcut: Shortcut = no_shortcut
+        self._definition = definition
+        self._planning = Planning()
+        self._session: Session | None = None  # A session that is collected closes itself.
+
+    @property
+    def session(self) -> Session:
+        with self._planning.lock:
+            return self._session or self.make_session({})
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """The keywords that its session was made with."""
+        return {} if self._session is None else self._session._options
+
+    def make_session(self, options: Mapping[str, Any]) -> Session:
+        from flowexec.session.session import Session  # That module imports this one.
+
+        keywords = Session.__init__.__kwdefaults__ or {}
+        if unknown := [key for key in options if key not in keywords]:
+            hint = suggestion(unknown[0], keywords) or f"; it has {list(keywords)}"
+            raise InvalidArgumentError(f"a session has no option {unknown[0]!r}{hint}")
+        self._session = session = Session(self._definition.graph, **options)
+        self.runtime = session._runtime
+        return session
+
+    def borrow(self, session: Session, executable: Runnable) -> None:
+        """Use a session that someone else closes, and a plan that it has made."""
+        self._session, self.runtime, self.owns_session = session, session._runtime, False
+        self._adopt(executable)
+
+    def open_runtime(self, instead: str | None) -> Runtime:
+        """Return the runtime, if it is open. A caller that blocks names what to await instead."""
+        session = self.session
+        session._runtime.check_open()
+        if session._link and instead:
+            session._link.check_may_block(instead)
+        return session._runtime
+
+    def planned(self, deadline: float | None = None) -> Runnable:
+        """Return the plan, blocking until there is one."""
+        while self.executable is None:
+            self._planning.run_blocking(self.open_runtime("run_async"), self._plan, deadline)
+        return self.executable
+
+    async def planned_for(self, values: Sequence[Any], deadline: float | None) -> Runnable:
+        """Return the plan. If need be, another thread makes it and compiles it for `values`."""
+        while self.executable is None:
+            job = functools.partial(self._plan, values)
+            await self._planning.run_awaited(self.session._runtime, job, deadline)
+        return self.executable
+
+    def warm_up(self, sizes: Mapping[str, int]) -> None:
+        runtime = self.open_runtime("run_async")
+        plans: list[Runnable] = []
+
+        def plan() -> None:
+            plans.append(executable := self.executable or self._make_plan(may_call_ops=False))
+            # Folding would call one of the user's ops, so the first call has to plan again.
+            if not (isinstance(executable, Executable) and executable.skipped_a_fold):
+                self._adopt(executable)
+
+        while not plans and self.executable is None:
+            self._planning.run_blocking(runtime, plan, None)
+        if isinstance(executable := self.executable or plans[0], Executable):
+            warming.specialise_for_sizes(executable, sizes)
+            warming.start_threads(runtime, executable.plan)
+
+    def copied(self, values: Sequence[Any]) -> list[Array]:
+        """Return the feeds, checked, each in a buffer of its own. It needs no plan."""
+        if self.executable is not None:
+            return self.executable.copied(values)
+        tensors = list(self._definition.inputs.values())
+        feeds = FeedChecker(tensors, FeedChecker(tensors).devices_of(values))
+        arrays = copied_feeds(feeds, values)
+        # A step on a cluster pickles its objects only once it has started.
+        return list(map(deep_copy, arrays)) if self.session._link else arrays
+
+    def _plan(self, values: Sequence[Any] | None = None) -> None:
+        """Plan, unless that is done. Given a call's values, compile for their sizes too."""
+        if self.executable is None:
+            executable = self._make_plan(may_call_ops=True)
+            if values is not None and isinstance(executable, Executable):
+                warming.specialise_for_values(executable, values)
+            self._adopt(executable)
+
+    def _make_plan(self, may_call_ops: bool) -> Runnable:
+        fetches, feeds = self._definition.fetches, list(self._definition.inputs.values())
+        return self.session._plan(fetches, feeds, Fusion.ALWAYS, self.to_host, may_call_ops)
+
+    def _adopt(self, executable: Runnable) -> None:
+        if self.timeout is None and isinstance(executable, Executable) and executable.direct:
+            self.bound_shortcut = make_shortcut(executable, self._definition, self.session._runtime)
+            if self._definition.is_all_positional:
+                self.shortcut = self.bound_shortcut
+        self.executable = executable
