@@ -97,6 +97,24 @@ async def test_a_caller_that_leaves_takes_the_planning_from_no_other(f, gate):
     assert f.session.stats()["failures_by_code"] == {"CANCELLED": 1, "DEADLINE_EXCEEDED": 2}
 
 
+async def test_an_input_is_read_once_and_never_after_its_caller_has_left(f, gate):
+    readers = []
+
+    class Input:
+        def __array__(self, dtype=None, copy=None):
+            readers.append(threading.get_ident())
+            return np.array(1, "int32")
+
+    leaving, staying = (asyncio.create_task(f.run_async(Input())) for _ in range(2))
+    await all_waiting(f, 2)
+    leaving.cancel()
+    await asyncio.wait([leaving])
+    before = list(readers)
+    gate.opened.set()
+    assert await staying == 2
+    assert readers == before == [threading.get_ident()] * 2
+
+
 async def test_a_failed_planning_fails_those_who_waited_and_is_tried_again(f, gate):
     gate.errors.append(OSError("no disk"))
     calls = [asyncio.ensure_future(f.run_async(i)) for i in range(3)]

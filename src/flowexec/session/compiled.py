@@ -179,8 +179,8 @@ class CompiledFunction(Generic[Result]):
             if (executable := prepared.executable) is not None:
                 return self._repack(await executable.run_async(inputs, deadline, trace))
             with early_call(runtime):
-                executable = await prepared.planned_for(inputs, deadline)
-                return self._repack(await executable.run_async(inputs, deadline, trace))
+                executable, values = await prepared.planned_for(inputs, deadline)
+                return self._repack(await executable.run_async(values, deadline, trace))
         except BaseException as error:
             note_failure(counters, error)
             raise

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowexec.compiler.fusion import Fusion
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError, suggestion
+from flowexec.core.errors import InvalidArgumentError, OpError, suggestion
 from flowexec.core.ownership import deep_copy
+from flowexec.core.shapes import Shape
+from flowexec.core.sizes import Sizes
 from flowexec.functions.definition import Definition
 from flowexec.scheduler.runtime import Runtime
 from flowexec.session import warming
 from flowexec.session.executable import Executable, copied_feeds
-from flowexec.session.feeds import FeedChecker
+from flowexec.session.feeds import FedElsewhere, FeedChecker
 from flowexec.session.planning import Planning
 from flowexec.session.remote import Runnable
 from flowexec.session.shortcut import Shortcut, make_shortcut, no_shortcut
@@ -79,12 +82,22 @@ class Preparation:
             self._planning.run_blocking(self.open_runtime("run_async"), self._plan, deadline)
         return self.executable
 
-    async def planned_for(self, values: Sequence[Any], deadline: float | None) -> Runnable:
-        """Return the plan. If need be, another thread makes it and compiles it for `values`."""
+    async def planned_for(
+        self, values: Sequence[Any], deadline: float | None
+    ) -> tuple[Runnable, Sequence[Any]]:
+        """Have another thread plan, and compile for `values`. Return the plan, and what to feed it.
+
+        That thread gets only their shapes, since it goes on if this caller leaves.
+        """
+        fed = None
+        # Otherwise the step will refuse them, or use another plan.
+        with contextlib.suppress(OpError, FedElsewhere):
+            values, sizes = self._feeds.check(values)
+            fed = [Shape(x.shape) for x in values], sizes
         while self.executable is None:
-            job = functools.partial(self._plan, values)
+            job = functools.partial(self._plan, fed)
             await self._planning.run_awaited(self.session._runtime, job, deadline)
-        return self.executable
+        return self.executable, values
 
     def warm_up(self, sizes: Mapping[str, int]) -> None:
         runtime = self.open_runtime("run_async")
@@ -106,18 +119,21 @@ class Preparation:
         """Return the feeds, checked, each in a buffer of its own. It needs no plan."""
         if self.executable is not None:
             return self.executable.copied(values)
-        tensors = list(self._definition.inputs.values())
-        feeds = FeedChecker(tensors, FeedChecker(tensors).devices_of(values))
+        feeds = FeedChecker(self._feeds.tensors, self._feeds.devices_of(values))
         arrays = copied_feeds(feeds, values)
         # A step on a cluster pickles its objects only once it has started.
         return list(map(deep_copy, arrays)) if self.session._link else arrays
 
-    def _plan(self, values: Sequence[Any] | None = None) -> None:
-        """Plan, unless that is done. Given a call's values, compile for their sizes too."""
+    @functools.cached_property
+    def _feeds(self) -> FeedChecker:
+        return FeedChecker(list(self._definition.inputs.values()))
+
+    def _plan(self, fed: tuple[Sequence[Shape], Sizes] | None = None) -> None:
+        """Plan, unless that is done. Given the shapes of a call's feeds, compile for them too."""
         if self.executable is None:
             executable = self._make_plan(may_call_ops=True)
-            if values is not None and isinstance(executable, Executable):
-                warming.specialise_for_values(executable, values)
+            if fed is not None and isinstance(executable, Executable):
+                warming.specialise_for_shapes(executable, *fed)
             self._adopt(executable)
 
     def _make_plan(self, may_call_ops: bool) -> Runnable:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flowexec.compiler.plan import Plan
 from flowexec.compiler.warming import specialise_ahead
 from flowexec.core import dims as d
-from flowexec.core.errors import InvalidArgumentError, OpError, suggestion
+from flowexec.core.errors import InvalidArgumentError, suggestion
 from flowexec.core.facts import Facts
 from flowexec.core.options import checked_count
 from flowexec.core.shapes import Shape
+from flowexec.core.sizes import Sizes
 from flowexec.functions.definition import Definition
 from flowexec.graph.subgraph import all_nodes
 from flowexec.scheduler.runtime import Runtime
 from flowexec.session.executable import Executable
-from flowexec.session.feeds import FedElsewhere
 
 
 def checked_sizes(definition: Definition, given: Mapping[str, Any]) -> dict[str, int]:
@@ -47,16 +47,10 @@ def specialise_for_sizes(executable: Executable, sizes: Mapping[str, int]) -> No
     specialise_ahead(executable.plan, feeds, sizes)
 
 
-def specialise_for_values(executable: Executable, values: Collection[Any]) -> None:
-    try:
-        arrays, sizes = executable.feeds.check(values)
-    except (OpError, FedElsewhere):
-        return  # The step will refuse them, or use another plan.
+def specialise_for_shapes(executable: Executable, shapes: Sequence[Shape], sizes: Sizes) -> None:
+    """Specialise for feeds of these shapes, which have given their names these `sizes`."""
     tensors = executable.feeds.tensors
-    feeds = {
-        x: Facts(dtype=x.dtype, shape=Shape(array.shape))
-        for x, array in zip(tensors, arrays, strict=True)
-    }
+    feeds = {x: Facts(dtype=x.dtype, shape=shape) for x, shape in zip(tensors, shapes, strict=True)}
     named = {name: sizes.resolve(d.named(name)) for x in tensors for name in x.shape.names}
     specialise_ahead(executable.plan, feeds, {k: x for k, x in named.items() if x is not None})
 
