@@ -10,6 +10,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.core.arrays import constant_array
+from flowexec.functions import arguments
 from flowexec.functions.definition import Definition
 
 
@@ -112,6 +113,16 @@ def test_each_call_gets_its_own_objects_from_a_default():
     log.append("later")
     assert [[x.item() for x in f()] for _ in range(2)] == [[1, None], [1, None]]
     assert f(tag="tea")[1].item() == "tea"
+
+
+def test_only_a_list_that_does_not_convert_is_searched_for_tensors(affine, graph, monkeypatch):
+    searched, real = [], arguments.holds_tensors
+    monkeypatch.setattr(arguments, "holds_tensors", lambda x, *_: searched.append(x) or real(x))
+    assert affine([1, 2], np.float32(3), shift=1).tolist() == [4, 7]
+    assert not searched
+    result = affine([1, fx.constant(2.0)])
+    assert fx.Session(graph).run(result).tolist() == [2, 4]
+    assert (len(searched), affine.session.stats()["steps"]) == (1, 1)
 
 
 def test_a_call_with_tensors_refuses_a_timeout(affine, graph):

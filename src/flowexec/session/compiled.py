@@ -13,7 +13,7 @@ import numpy as np
 from flowexec.compiler.explain import explain
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import MAX_RANK
+from flowexec.functions.arguments import as_feeds
 from flowexec.functions.definition import Definition
 from flowexec.functions.inlining import inline
 from flowexec.functions.items import bind_item
@@ -48,9 +48,6 @@ if TYPE_CHECKING:
 else:
     Result = typing.TypeVar("Result", covariant=True)
 
-# Arguments of these types hold no tensor, which one look-up can tell.
-_PLAIN = frozenset({np.ndarray, float, int, str, bool, bytes})
-
 
 class CompiledFunction(Generic[Result]):
     """A graph with named inputs. Call it, or await `run_async`, to run a step.
@@ -65,9 +62,7 @@ class CompiledFunction(Generic[Result]):
         self._repack: Callable[[list[Array]], Result] = definition.repack
         # A call with this many arguments, all by position, needs no binding.
         self._arity = len(definition.inputs) if definition.is_all_positional else -1
-        # Lists that lie deeper in an argument are objects, and need no search for tensors.
-        ranks = [x.shape.rank if x.shape else MAX_RANK for x in definition.inputs.values()]
-        self._depth = max(filter(None, ranks), default=0)
+        self._tensors = list(definition.inputs.values())
         self._preparation = Preparation(definition, timeout, to_host)
 
     def __repr__(self) -> str:
@@ -128,15 +123,26 @@ class CompiledFunction(Generic[Result]):
             result = prepared.shortcut(inputs)
             if result is not None:
                 return result
-        for value in (*inputs, *named.values()) if named else inputs:
-            if type(value) not in _PLAIN and holds_tensors(value, self._depth):
-                return self._inline(inputs, named, timeout is None and trace is None)
-        runtime = prepared.runtime or prepared.session._runtime
+        values: Sequence[Any] = inputs
         if named or len(inputs) != self._arity:
-            inputs = self._bind(runtime, inputs, named)
-            result = prepared.bound_shortcut(inputs) if timeout is None and trace is None else None
+            try:
+                values = self._definition.bind(inputs, named)
+            except InvalidArgumentError as error:
+                if any(map(holds_tensors, (*inputs, *named.values()))):
+                    return self._inline(inputs, named, timeout, trace)  # It says so, with the line.
+                _count_refusal(self.session._runtime, error)
+                raise
+        for value in values:
+            if type(value) is not np.ndarray and type(value) is not str:
+                if (feeds := as_feeds(values, self._tensors)) is None:
+                    return self._inline(inputs, named, timeout, trace)
+                values = feeds
+                break
+        if values is not inputs and timeout is None and trace is None:
+            result = prepared.bound_shortcut(values)
             if result is not None:
                 return result
+        runtime = prepared.runtime or prepared.session._runtime
         if runtime.closed:
             refuse_step(runtime)
         counters = runtime.counters
@@ -146,9 +152,9 @@ class CompiledFunction(Generic[Result]):
                 timeout = prepared.timeout
             deadline = None if timeout is None else deadline_after(timeout)
             if (executable := prepared.executable) is not None:
-                return self._repack(executable.run(inputs, deadline, trace))
+                return self._repack(executable.run(values, deadline, trace))
             with early_call(runtime):
-                return self._repack(prepared.planned(deadline).run(inputs, deadline, trace))
+                return self._repack(prepared.planned(deadline).run(values, deadline, trace))
         except BaseException as error:
             note_failure(counters, error)
             raise
@@ -280,8 +286,10 @@ class CompiledFunction(Generic[Result]):
         functools.update_wrapper(self, fn, updated=())
         self.__signature__ = signature
 
-    def _inline(self, inputs: Sequence[Any], named: Mapping[str, Any], is_plain: bool) -> Any:
-        if not is_plain:
+    def _inline(
+        self, inputs: Sequence[Any], named: Mapping[str, Any], timeout: object, trace: object
+    ) -> Any:
+        if timeout is not None or trace is not None:
             raise InvalidArgumentError(
                 "a call with tensors adds nodes and runs no step, so it takes no timeout or trace;"
                 " an input of such a name takes a trailing underscore"

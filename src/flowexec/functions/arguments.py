@@ -1,0 +1,45 @@
+"""Telling a call that runs a step from one that adds nodes, by its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.arrays import convert
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.shapes import MAX_RANK
+from flowexec.graph.operands import holds_tensors
+from flowexec.graph.tensor import Tensor
+
+_NUMBERS_AND_LISTS = float, int, list, tuple, np.generic
+
+
+def as_feeds(values: Sequence[Any], inputs: Sequence[Tensor]) -> list[Any] | None:
+    """Return the values to feed to `inputs`, or None if there is a tensor among them.
+
+    A search for tensors costs half as much as converting a list. So numbers are converted here,
+    which the step would have to do anyway, and only what does not convert is searched.
+    """
+    feeds = list(values)
+    for index, value in enumerate(values):
+        if type(value) is np.ndarray or type(value) is str:
+            continue
+        facts = inputs[index]._facts
+        if isinstance(value, _NUMBERS_AND_LISTS) and not facts.dtype.hasobject:
+            try:
+                feeds[index] = convert(value, facts.dtype, facts.shape.dims)
+                continue
+            except InvalidArgumentError:
+                pass  # Unless a tensor is the cause, the step will say what is.
+        if needs_nodes(value, inputs[index]):
+            return None
+    return feeds
+
+
+def needs_nodes(value: Any, tensor: Tensor) -> bool:
+    """Return whether `value`, as the argument for `tensor`, is computed in the caller's graph."""
+    rank = tensor.shape.rank
+    # Lists that lie deeper than the rank of a tensor of objects are its elements.
+    return holds_tensors(value, rank if tensor.dtype.hasobject and rank is not None else MAX_RANK)
