@@ -125,6 +125,22 @@ def test_results_keep_their_structure_and_outputs_name_their_places():
     assert list(vector(lambda x: (-x, x)).outputs) == ["0", "1"]
 
 
+@pytest.mark.parametrize("shape", ["[n, 2]", "[3, 2]"])
+def test_a_size_or_a_shape_in_the_result_is_computed(shape):
+    f = fx.function(inputs=[f"x: float32{shape}"])(
+        lambda x: [x.shape[0] + 1, x[1:].shape, x[0, 0].shape]
+    )
+    results = f(np.ones((3, 2)))
+    assert [x.tolist() for x in results] == [4, [2, 2], []]
+    assert {x.dtype.name for x in results} == {"int32"}
+
+
+@pytest.mark.parametrize("shape", ["[?, 2]", "[...]"])
+def test_an_unknown_shape_in_the_result_is_refused(shape):
+    with pytest.raises(fx.InvalidArgumentError, match=r"not known before a run; use fx\.shape"):
+        fx.function(inputs=[f"x: float32{shape}"])(lambda x: x.shape)
+
+
 @pytest.mark.parametrize("result", [None, [], {}, (None,)])
 def test_a_function_may_return_no_tensor(result):
     f = vector(lambda x: result)

@@ -93,6 +93,18 @@ def test_arguments_that_cannot_fit_are_refused_and_add_nothing(graph, arguments,
     assert graph.nodes == before
 
 
+def test_a_named_size_may_be_an_argument(session):
+    head = fx.function(inputs=["x: float32[n, 2]", "k: int32[]"])(lambda x, k: x[:k])
+    zeros = fx.function(inputs=["shape: int64[2]"])(lambda shape: fx.zeros(shape))
+    half = fx.function(inputs=["k: float32[]"])(lambda k: k / 2)
+    x = vector(["a", 2])
+    a = x.shape[0]
+    results = [head(x, a // 2), zeros(x.shape), zeros(shape=[3, a + 1]), half(a)]
+    assert [str(y.shape) for y in results] == ["[a//2, 2]", "[a, 2]", "[3, a+1]", "[]"]
+    values = session.run(results, {x: np.ones((5, 2))})
+    assert ([y.shape for y in values], values[-1]) == ([(2, 2), (5, 2), (3, 6), ()], 2.5)
+
+
 def test_a_tensor_of_another_graph_is_refused(graph):
     with fx.Graph():
         other = vector()

@@ -1,4 +1,4 @@
-"""Telling a call that runs a step from one that adds nodes, by its arguments."""
+"""A call's arguments: whether they are fed to a step, or computed in the caller's graph."""
 
 from __future__ import annotations
 
@@ -8,16 +8,21 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.arrays import convert
+from flowexec.core.dims import Symbolic
+from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import MAX_RANK
-from flowexec.graph.operands import holds_tensors
+from flowexec.core.shapes import MAX_RANK, Shape
+from flowexec.graph.building import graph_for
+from flowexec.graph.operands import holds_sizes, holds_tensors
+from flowexec.graph.scopes import current_scope
+from flowexec.graph.size_tensors import size_tensor
 from flowexec.graph.tensor import Tensor
 
 _NUMBERS_AND_LISTS = float, int, list, tuple, np.generic
 
 
 def as_feeds(values: Sequence[Any], inputs: Sequence[Tensor]) -> list[Any] | None:
-    """Return the values to feed to `inputs`, or None if there is a tensor among them.
+    """Return the values to feed to `inputs`, or None if one of them needs nodes.
 
     A search for tensors costs half as much as converting a list. So numbers are converted here,
     which the step would have to do anyway, and only what does not convert is searched.
@@ -40,6 +45,19 @@ def as_feeds(values: Sequence[Any], inputs: Sequence[Tensor]) -> list[Any] | Non
 
 def needs_nodes(value: Any, tensor: Tensor) -> bool:
     """Return whether `value`, as the argument for `tensor`, is computed in the caller's graph."""
-    rank = tensor.shape.rank
+    if not tensor.dtype.hasobject:
+        has_sizes = isinstance(value, Symbolic) or holds_sizes(value)
+        return holds_tensors(value) or (has_sizes and bool(current_scope.get().graphs))
     # Lists that lie deeper than the rank of a tensor of objects are its elements.
-    return holds_tensors(value, rank if tensor.dtype.hasobject and rank is not None else MAX_RANK)
+    return holds_tensors(value, MAX_RANK if tensor.shape.rank is None else tensor.shape.rank)
+
+
+def with_sizes_read(value: Any, dtype: DType, nearby: Sequence[Tensor]) -> Any:
+    """Return `value` with a scalar tensor for each named size, read from `nearby` if it can be."""
+    if isinstance(value, Symbolic):
+        return size_tensor(graph_for([]), value, dtype, nearby)
+    if isinstance(value, Shape) and (value.dims is None or None in value.dims):
+        raise InvalidArgumentError(f"the shape {value} is not known before a run; use fx.shape(x)")
+    if isinstance(value, Shape | list | tuple):
+        return [with_sizes_read(item, dtype, nearby) for item in value]
+    return value

@@ -13,6 +13,7 @@ from flowexec.core.errors import InvalidArgumentError, OpError
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
 from flowexec.core.source import user_line
+from flowexec.functions.arguments import needs_nodes, with_sizes_read
 from flowexec.functions.copying import Copier
 from flowexec.functions.definition import Definition
 from flowexec.functions.renaming import Renaming
@@ -69,7 +70,11 @@ def _all_or_nothing(graph: Graph) -> Iterator[Graph]:
 
 def _add_call(definition: Definition, values: Sequence[Any], copier: Copier) -> Any:
     inputs = definition.inputs
-    arguments = dict(zip(inputs, map(_argument, inputs, inputs.values(), values), strict=True))
+    nearby = list(_tensors_in(values))
+    arguments = {
+        name: _argument(name, parameter, value, nearby)
+        for (name, parameter), value in zip(inputs.items(), values, strict=True)
+    }
     checks = _enforce_shapes(inputs, arguments, copier.sizes)
     copier.tensors.update((inputs[name], argument) for name, argument in arguments.items())
     for node in nodes_needed_by(definition.tensors, definition.targets, set(inputs.values())):
@@ -80,12 +85,13 @@ def _add_call(definition: Definition, values: Sequence[Any], copier: Copier) -> 
     return _result(definition, copier, waits)
 
 
-def _argument(name: str, parameter: Tensor, value: Any) -> Tensor:
+def _argument(name: str, parameter: Tensor, value: Any, nearby: Sequence[Tensor]) -> Tensor:
     """Return `value` as a tensor of the graph being built. A plain one converts as a feed does."""
     try:
-        if holds_tensors(value):
+        if holds_tensors(value) or needs_nodes(value, parameter):
             with name_scope(name or "input"):
-                tensor = graph_for([])._capture(stacked(value))
+                read = with_sizes_read(value, parameter.dtype, nearby)
+                tensor = graph_for([])._capture(stacked(read))
         else:
             array = constant_array(value, parameter.dtype, parameter.shape.dims)
             with scope_with(control_inputs=()):

@@ -8,14 +8,17 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from flowexec.core.arrays import constant_array, is_one_object
+from flowexec.core.dims import Symbolic
 from flowexec.core.dtypes import Array, DType, as_dtype
 from flowexec.core.errors import InvalidArgumentError, suggestion
 from flowexec.core.op_def import spec_list
 from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.core.specs import parse_arg
 from flowexec.core.structure import flatten
+from flowexec.functions.arguments import with_sizes_read
 from flowexec.functions.definition import Definition
 from flowexec.functions.effects import keep_effects
+from flowexec.graph.building import stacked
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.scopes import Scope, scope_with
@@ -64,7 +67,7 @@ def trace(fn: Callable[..., Any], specs: Specs) -> tuple[Definition, Signature]:
     # The `with` blocks around a definition belong to another graph.
     with scope_with(**Scope()._asdict()), Graph() as graph:
         inputs = _placeholders({key: specs[key] for key in places}, defaults)
-        result = _as_tensors(graph, name, _call(fn, signature, places, inputs))
+        result = _as_tensors(graph, name, _call(fn, signature, places, inputs), inputs)
     leaves: list[Any] = []
     flatten(result, leaves)
     ends = [x.node if isinstance(x, Tensor) else x for x in leaves if x is not None]
@@ -188,12 +191,15 @@ def _call(
     return fn(*bound.args, **bound.kwargs)
 
 
-def _as_tensors(graph: Graph, name: str, result: Any) -> Any:
-    """Return `result` with a constant in the place of each plain value."""
+def _as_tensors(graph: Graph, name: str, result: Any, inputs: Mapping[str, Tensor]) -> Any:
+    """Return `result` with a tensor in the place of each plain value, size and shape."""
 
     def checked(leaf: Any) -> Tensor | Node | None:
         if isinstance(leaf, Node):
             return graph._wait_for(leaf)
+        if isinstance(leaf, Symbolic | Shape):
+            dtype = as_dtype("int32")  # That of a size that is an int, and of `fx.shape`.
+            return here(stacked(with_sizes_read(leaf, dtype, list(inputs.values()))), dtype)
         return None if leaf is None else here(leaf)
 
     leaves: list[Any] = []
