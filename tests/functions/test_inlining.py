@@ -54,6 +54,17 @@ def test_each_call_has_a_scope_and_shapes_of_its_own(graph, session):
     assert f._preparation.runtime is None
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_nodes_that_a_call_adds_can_be_fetched_by_name_with_no_warning(session):
+    f = fx.function(inputs=["inputs: float32[n]", "y: float32[n]"])(
+        lambda inputs, y: (fx.identity(inputs + y, name="result"), inputs - y)
+    )
+    x, y = vector(), vector()
+    names = [result.name for result in f(x, y)]
+    assert session.run([*names, "lambda/result"], {x: [3], y: [1]}) == [[4], [2], [4]]
+    assert session.run("lambda/inputs", {x: [3], y: [1]}) == [3]
+
+
 def test_plain_values_lists_of_tensors_and_defaults_mix():
     @fx.function(inputs=["a: int64[2, 2]", "b: int64[]", "c: int64[]", "tag: string[]"])
     def f(a, b, c=100, tag="tea"):

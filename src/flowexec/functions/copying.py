@@ -165,7 +165,7 @@ class Copier:
         sizes = self.sizes.nested(apart)
         if apart:
             joined = [
-                ensure_shape(new, sizes.shape(old.shape), name=f"{name}/input")
+                ensure_shape(new, sizes.shape(old.shape), name=free_name(f"{name}/input"))
                 for old, new in zip(node.inputs, joined, strict=False)
             ]
         prefix = self._prefix + attrs["body"].prefix
@@ -184,7 +184,7 @@ class Copier:
         if not apart:
             return _added(new)
         return new, [
-            ensure_shape(result, self.sizes.shape(old.shape), name=f"{name}/result")
+            ensure_shape(result, self.sizes.shape(old.shape), name=free_name(f"{name}/result"))
             for old, result in zip(node.outputs, new.outputs, strict=True)
         ]
 
@@ -211,6 +211,12 @@ _HOLDERS = {
 }
 
 
+def free_name(wanted: str) -> str:
+    """Return a name that is free in the current scope. One that repeats would earn a warning."""
+    prefix = current_scope.get().prefix
+    return graph_for([])._names.free(prefix + wanted).removeprefix(prefix)
+
+
 def _added(node: Node) -> _Added:
     return node, node.outputs
 
@@ -233,4 +239,6 @@ def _loosened(old: Tensor, new: Tensor, name: str) -> Tensor:
     """Return `new`, with no more numbers known of it than were of `old`."""
     if old._facts.value is not None and old._facts.value.dtype == old.dtype:
         return new
-    return placeholder_with_default(new, old.shape.as_list() if old.shape else None, name=name)
+    return placeholder_with_default(
+        new, old.shape.as_list() if old.shape else None, name=free_name(name)
+    )

@@ -14,7 +14,7 @@ from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
 from flowexec.core.source import user_line
 from flowexec.functions.arguments import needs_nodes, with_sizes_read
-from flowexec.functions.copying import Copier
+from flowexec.functions.copying import Copier, free_name
 from flowexec.functions.definition import Definition
 from flowexec.functions.renaming import Renaming
 from flowexec.graph.building import build, graph_for, stacked
@@ -143,7 +143,7 @@ def _enforce_shapes(
     for name in inputs:
         if name in doubtful or name in unnamed:
             shape = sizes.shape(inputs[name].shape)
-            arguments[name] = ensure_shape(arguments[name], shape, name=name or "input")
+            arguments[name] = ensure_shape(arguments[name], shape, name=free_name(name or "input"))
     return [arguments[name].node for name in inputs if name in doubtful]
 
 
@@ -174,14 +174,14 @@ def _result(definition: Definition, copier: Copier, waits: Sequence[Node]) -> An
         # An argument or a shared constant has not waited for the caller's control inputs.
         copy = copier.tensors[tensor]
         is_late_enough = not waits and set(outer) <= set(copy.node.control_inputs)
-        return copy if is_late_enough else identity(copy, name="result")
+        return copy if is_late_enough else identity(copy, name=free_name("result"))
 
     with scope_with(control_inputs=tuple(dict.fromkeys([*outer, *waits]))):
         results = {x: after_waits(x) for x in dict.fromkeys(definition.tensors)}
         # With no tensor to fetch, the caller needs a node in the place of None.
         gives_node = definition.targets and not results
         has_nodes = any(isinstance(x, Node) for x in definition.leaves)
-        done = no_op(name="done") if has_nodes or gives_node else None
+        done = no_op(name=free_name("done")) if has_nodes or gives_node else None
     return definition.rebuild(
         results[x] if isinstance(x, Tensor) else done if x or gives_node else None
         for x in definition.leaves
