@@ -219,6 +219,18 @@ def test_a_branch_that_is_meant_for_other_sizes_fails_only_if_it_runs(session):
         session.run(result, {square: True})
 
 
+def test_so_does_control_flow_inside_such_a_branch(session):
+    @fx.function(inputs=["x: float32[n]", "y: float32[m]", "paired: bool[]"])
+    def f(x, y, paired):
+        return fx.cond(paired, lambda: fx.map_fn(fx.add, (x, y)).sum(), lambda: x.sum())
+
+    paired = fx.placeholder("bool", [])
+    result = f(fx.ones([3]), fx.ones([2]), paired)
+    assert session.run(result, {paired: False}) == 3
+    with pytest.raises(fx.InvalidArgumentError, match="f/If/then/MapRows"):
+        session.run(result, {paired: True})
+
+
 @pytest.mark.parametrize("shape", [["a", "b"], [None, None], ["a", "2*b"], [1, "seq"], None])
 async def test_a_padded_batch_still_joins_calls(graph, tmp_path, shape):
     x = vector(shape, "x")

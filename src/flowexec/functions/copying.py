@@ -73,11 +73,16 @@ class Copier:
     def _copy_local(self, node: Node, name: str) -> Sequence[Tensor]:
         inputs = [self.tensors[x] for x in node.inputs]
         try:
-            if add := _HOLDERS.get(node.op):
-                new, outputs = add(self, node, inputs, name)
-            else:
-                new = self._add_plain(node, inputs, name)
-                outputs = new.outputs
+            try:
+                new, outputs = self._add(node, inputs, name)
+            except InvalidArgumentError:
+                # A branch or a body may be meant for other sizes, and must fail only if it runs.
+                if not isinstance(node.graph, Subgraph):
+                    raise
+                pairs = zip(node.inputs, inputs, strict=True)
+                new, outputs = self._add(
+                    node, [_loosened(*x, f"{name}/input") for x in pairs], name
+                )
         except OpError as error:
             if error.node_name == name:
                 error._details = (*error._details[:-1], f"created at {node.source}")
@@ -85,19 +90,12 @@ class Copier:
         self._nodes[node] = _with_origin(new, node)
         return outputs
 
-    def _add_plain(self, node: Node, inputs: list[Tensor], name: str) -> Node:
-        graph, op = graph_for([]), node._def
+    def _add(self, node: Node, inputs: list[Tensor], name: str) -> _Added:
+        if add := _HOLDERS.get(node.op):
+            return add(self, node, inputs, name)
         attrs = {key: self.sizes.attr(value) for key, value in node._attrs.items()}
-        try:
-            return graph._add(op, op.group_inputs(inputs, attrs), attrs, name)
-        except InvalidArgumentError:
-            # A branch or a body may be meant for other sizes, and must fail only if it runs.
-            if not isinstance(node.graph, Subgraph):
-                raise
-        loose = [
-            _loosened(*pair, f"{name}/input") for pair in zip(node.inputs, inputs, strict=True)
-        ]
-        return graph._add(op, op.group_inputs(loose, attrs), attrs, name)
+        groups = node._def.group_inputs(inputs, attrs)
+        return _added(graph_for([])._add(node._def, groups, attrs, name))
 
     def _shared(self, node: Node) -> Tensor:
         """Return the outermost graph's one copy of a weight or a variable, as seen from here."""
