@@ -111,6 +111,12 @@ def test_a_parameter_with_a_default_and_no_spec_stays_a_python_value():
         f(5, False)
 
 
+def test_a_numpy_ufunc_can_be_the_function():
+    if not hasattr(np.negative, "__signature__"):
+        pytest.skip("this NumPy hides the parameters of its ufuncs")
+    assert vector(np.negative)([1, 2]).tolist() == [-1, -2]
+
+
 def test_results_keep_their_structure_and_outputs_name_their_places():
     @vector
     def f(x):

@@ -188,7 +188,8 @@ def _call(
             bound.arguments[place.name][name] = inputs[name]
         else:
             bound.arguments[name] = inputs[name]
-    return fn(*bound.args, **bound.kwargs)
+    # A ufunc refuses some of the defaults that its own signature gives.
+    return fn(*bound.args, **{name: x for name, x in bound.kwargs.items() if name in inputs})
 
 
 def _as_tensors(graph: Graph, name: str, result: Any, inputs: Mapping[str, Tensor]) -> Any:
