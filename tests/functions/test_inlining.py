@@ -134,6 +134,28 @@ def test_equal_names_are_enforced_in_the_run_even_for_an_unused_input(session, s
         session.run(result, {x: [1, 2], y: [0]})
 
 
+@pytest.mark.parametrize(
+    ("own", "given", "fits", "breaks"),
+    [("2*n", "a", 4, 3), ("n+1", "a", 1, 0), ("min(n, 3)", "a", 3, 4), ("2*n+1", "4*a+3", 7, 5)],
+)
+def test_a_spec_with_an_expression_keeps_the_callers_size(session, own, given, fits, breaks):
+    f = fx.function(inputs=[f"x: float32[{own}, n2]"])(lambda x: x * 2)
+    x = vector([given, None])
+    result = f(x)
+    assert str(result.shape[0]) == given
+    assert session.run(result, {x: np.ones((fits, 1))}).tolist() == [[2]] * fits
+    with pytest.raises(fx.InvalidArgumentError):
+        session.run(result, {x: np.ones((breaks, 1))})
+
+
+def test_expressions_in_one_name_are_held_to_each_other_at_once(graph):
+    f = fx.function(inputs=["x: float32[2*n]", "y: float32[n+1]"])(lambda x, y: y)
+    f(vector(["2*a"]), vector(["a+1"]))
+    assert "EnsureShape" not in {node.op for node in graph.nodes}
+    with pytest.raises(fx.InvalidArgumentError, match=r"input 'y'.* where n\+1 is 3"):
+        f(vector([4]), vector([4]))
+
+
 def test_sizes_that_depend_on_data_are_enforced_too(session):
     x, k = vector(), fx.placeholder("int32", [])
     result = first_doubled(ones(k), x[x > 0]), first_doubled(x[x > 0], x[x > 1])

@@ -120,6 +120,8 @@ def _enforce_shapes(
     every_pair = [pair for dims in pairs.values() for pair in dims]
     for own, given in sorted(every_pair, key=lambda pair: not isinstance(pair[1], int)):
         sizes.learn(own, given)
+    for own, given in every_pair:
+        sizes.solve(own, given)
     uses = Counter(name for own, _ in every_pair for name in Shape([own]).names)
     unnamed, doubtful, names_in_doubt = set(), set(), set()
     for name, dims in pairs.items():
@@ -144,7 +146,21 @@ def _enforce_shapes(
         if name in doubtful or name in unnamed:
             shape = sizes.shape(inputs[name].shape)
             arguments[name] = ensure_shape(arguments[name], shape, name=free_name(name or "input"))
+            arguments[name] = _with_callers_sizes(arguments[name], pairs[name], sizes)
     return [arguments[name].node for name in inputs if name in doubtful]
+
+
+def _with_callers_sizes(
+    checked: Tensor, pairs: Sequence[tuple[d.Dim, d.Dim]], sizes: Renaming
+) -> Tensor:
+    """Undo the check's renaming of a size to an expression that is not solved, such as `n//2`."""
+    hidden = [
+        given if isinstance(own, d.Symbolic) and not sizes.knows(own) else None
+        for own, given in pairs
+    ]
+    if not Shape(hidden).names:
+        return checked
+    return ensure_shape(checked, hidden, name=free_name("checked"))
 
 
 def _paired_dims(name: str, parameter: Tensor, argument: Tensor) -> list[tuple[d.Dim, d.Dim]]:

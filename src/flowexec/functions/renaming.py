@@ -33,6 +33,14 @@ class Renaming:
         if isinstance(own, d.Symbolic) and own.name is not None and given is not None:
             self._known.setdefault(own.name, given)
 
+    def solve(self, own: d.Dim, given: d.Dim) -> None:
+        """Learn the name in a size such as `2*n+1`, if it is sure to be a whole size."""
+        if linear := d.as_linear(own):
+            name, factor, constant = linear
+            size = d.quotient(d.subtract(given, constant), factor)
+            if size is not None and d.never_negative(size):
+                self.learn(d.named(name), size)
+
     def learn_shape(self, own: Shape, given: Shape) -> None:
         if own.rank == given.rank:
             for pair in zip(own.dims or (), given.dims or (), strict=True):
