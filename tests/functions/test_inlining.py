@@ -272,6 +272,16 @@ def test_a_batch_takes_sizes_that_the_caller_has_made_equal_or_fixed(session, sh
     assert session.run(result, {x: np.eye(2)}).tolist() == [[2, 1], [1, 2]]
 
 
+@pytest.mark.parametrize("rows", ["?", "n", "n//2"])
+def test_a_batch_may_be_given_one_tensor_both_to_join_and_to_use_whole(session, rows):
+    @fx.function(inputs=[f"x: float32[{rows}, 2]", "table: float32[?, 2]"])
+    def f(x, table):
+        return fx.batched(lambda x: x + table.sum(axis=0), [x], max_wait=0)
+
+    x = vector(["a", 2])
+    assert session.run(f(x, x), {x: np.eye(2)}).tolist() == [[2, 1], [1, 2]]
+
+
 def test_calls_share_weights_in_memory_and_in_a_file(graph, tmp_path):
     weights = np.eye(200, dtype="float32")
 

@@ -166,6 +166,12 @@ class Copier:
                 ensure_shape(new, sizes.shape(old.shape), name=free_name(f"{name}/input"))
                 for old, new in zip(node.inputs, joined, strict=False)
             ]
+        # Rows that have no name in the function may share the caller's with a tensor used whole.
+        changing = Shape([x.shape[0] for x in joined if x.shape.rank]).names
+        whole = [
+            _loosened(old, new, f"{name}/input") if new.shape.names & changing else new
+            for old, new in zip(node.inputs[count:], whole, strict=True)
+        ]
         prefix = self._prefix + attrs["body"].prefix
         rows = [with_any_rows(x, prefix) for x in joined]
         # Inside, a name for the number of rows means those of the whole batch.
