@@ -205,6 +205,12 @@ async def test_a_closed_function_refuses_calls(call, runs):
     assert (await call(f.with_options(), x)).tolist() == [2, 2]
 
 
+async def test_a_closed_function_says_so_before_it_looks_at_the_inputs(affine, call):
+    affine.close()
+    with pytest.raises(fx.FailedPreconditionError, match="closed"):
+        await call(affine)
+
+
 def test_its_session_can_load_variables_before_the_first_call(tmp_path):
     with counter() as f:
         f(4)

@@ -130,7 +130,9 @@ class CompiledFunction(Generic[Result]):
             except InvalidArgumentError as error:
                 if any(map(holds_tensors, (*inputs, *named.values()))):
                     return self._inline(inputs, named, timeout, trace)  # It says so, with the line.
-                _count_refusal(self.session._runtime, error)
+                if (runtime := self.session._runtime).closed:
+                    refuse_step(runtime)
+                _count_refusal(runtime, error)
                 raise
         for value in values:
             if type(value) is not np.ndarray and type(value) is not str:
@@ -172,10 +174,10 @@ class CompiledFunction(Generic[Result]):
         """Run one step, awaited. A first call is planned and compiled off the event loop."""
         prepared = self._preparation
         runtime = prepared.runtime or prepared.session._runtime
-        if named or len(inputs) != self._arity:
-            inputs = self._bind(runtime, inputs, named)
         if runtime.closed:
             refuse_step(runtime)
+        if named or len(inputs) != self._arity:
+            inputs = self._bind(runtime, inputs, named)
         counters = runtime.counters
         try:
             next(counters.begun)
