@@ -1,24 +1,20 @@
-"""The ops that traced NumPy code needs and TensorFlow lacks. They have no builders."""
+"""Ops that run NumPy's ufuncs and sorts for traced code. They have no builders."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import NUMBERS, REALS, Array, DType
-from flowexec.core.emitter import Reduction
+from flowexec.core.dtypes import NUMBERS, Array, DType
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape, broadcast, normalize_axis
-from flowexec.kernels import reductions
-from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
+from flowexec.core.shapes import broadcast, normalize_axis
+from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.elementwise import widened
-from flowexec.kernels.inputs import distinct_axes, ints, known_ints
 
 _NUMBER_OR_BOOL = NUMBERS | {"bool"}
 
@@ -112,45 +108,3 @@ def _sort(x: Array, *, axis: int, stable: bool) -> Any:
 )
 def _argsort(x: Array, *, axis: int) -> Any:
     return np.argsort(widened(x), normalize_axis(axis, x.ndim), stable=True)
-
-
-def require_elements(shape: Shape, axes: list[int]) -> None:
-    """Refuse to find the extremes along an axis that is known to be empty."""
-    for axis in distinct_axes(axes, len(shape)) if shape else ():
-        if shape[axis] == 0:
-            raise InvalidArgumentError(
-                f"axis {axis} is empty, so it has no largest or smallest element; give initial="
-            )
-
-
-def _extreme_shape(c: InferenceContext) -> None:
-    require_elements(c.input(0), known_ints(c, 1, "the axes", 0, 1) or [])
-    reductions._reduction_shape(c)
-
-
-def _define_extreme(name: str, how: Reduction) -> None:
-    """Define Max or Min over again, to fail on an empty axis.
-
-    A check in a node of its own would split the fused loop of a softmax. Native code leaves empty
-    tensors to this kernel, so it needs no check.
-    """
-
-    @builtin(
-        name,
-        inputs=["input: T", "reduction_indices: Tidx"],
-        outputs=["output: T"],
-        attrs=["keep_dims: bool = false", type_attr("T", REALS), f"Tidx: {INDEX_TYPE}"],
-        shape_fn=_extreme_shape,
-        host_memory=["reduction_indices"],
-        row_fusion=functools.partial(reductions._row_fusion, how),
-        lowering=reductions._lowering(how),
-    )
-    def extreme(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
-        if not x.size:
-            require_elements(Shape(x.shape), ints(indices, "the axes", 0, 1))
-        kernel = reductions._max if how == "max" else reductions._min
-        return kernel(x, indices, xp=xp, keep_dims=keep_dims)
-
-
-_define_extreme("AMax", "max")
-_define_extreme("AMin", "min")

@@ -26,7 +26,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.facts import Facts
 from flowexec.core.inference import InferenceContext
 from flowexec.core.lowering import Lowering, Site, Unsuited
-from flowexec.core.shapes import unknown_shape
+from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.accumulating import mean_of, wide_sum
@@ -80,6 +80,7 @@ def _reduction(
     on_dims: tuple[Callable[[Dim, Dim], Dim], int | None] | None = None,
     *,
     native: Reduction | None = None,
+    shape_fn: Callable[[InferenceContext], None] = _reduction_shape,
 ) -> Callable[[Any], Any]:
     """With no `types`, it takes bools. `on_dims` is the op on two dimensions, and its identity."""
 
@@ -97,7 +98,7 @@ def _reduction(
         inputs=[f"input: {dtype}", "reduction_indices: Tidx"],
         outputs=[f"output: {dtype}"],
         attrs=["keep_dims: bool = false", *typed, f"Tidx: {INDEX_TYPE}"],
-        shape_fn=_reduction_shape,
+        shape_fn=shape_fn,
         value_fn=value if on_dims else None,
         host_memory=["reduction_indices"],
         row_fusion=functools.partial(_row_fusion, native) if native else None,
@@ -109,7 +110,10 @@ def _axes(x: Array, indices: Array) -> tuple[int, ...]:
     return distinct_axes(ints(indices, "the axes", 0, 1), x.ndim)
 
 
-def _reduce(op: str, x: Any, axis: IntsLike | None, keepdims: bool, name: str | None) -> Tensor:
+def add_reduction(
+    op: str, x: Any, axis: IntsLike | None, keepdims: bool, name: str | None = None
+) -> Tensor:
+    """Add a node of one of these ops, over `axis` or else over all axes."""
     with all_or_nothing(op, name, x, axis):
         if axis is None and not keepdims and isinstance(x, Tensor) and x.shape.rank is None:
             x = add_node("Reshape", x, [-1])
@@ -129,7 +133,7 @@ def sum(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
     """The sum over `axis`, or over all axes, in the dtype of `x`."""
-    return _reduce("Sum", x, axis, keepdims, name)
+    return add_reduction("Sum", x, axis, keepdims, name)
 
 
 @_reduction("Mean", NUMBERS, native="mean")
@@ -145,7 +149,7 @@ def mean(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
     """The mean over `axis`, or over all axes. For integers it is cut toward zero."""
-    return _reduce("Mean", x, axis, keepdims, name)
+    return add_reduction("Mean", x, axis, keepdims, name)
 
 
 @builtin(
@@ -170,7 +174,7 @@ def prod(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
     """The product over `axis`, or over all axes, in the dtype of `x`."""
-    return _reduce("Prod", x, axis, keepdims, name)
+    return add_reduction("Prod", x, axis, keepdims, name)
 
 
 def _extreme(
@@ -193,7 +197,7 @@ def max(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
     """The largest element over `axis`, or over all axes; of none, the lowest value there is."""
-    return _reduce("Max", x, axis, keepdims, name)
+    return add_reduction("Max", x, axis, keepdims, name)
 
 
 @_reduction("Min", REALS, (d.minimum, None), native="min")
@@ -206,7 +210,38 @@ def min(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
     """The smallest element over `axis`, or over all axes; of none, the highest value there is."""
-    return _reduce("Min", x, axis, keepdims, name)
+    return add_reduction("Min", x, axis, keepdims, name)
+
+
+def require_elements(shape: Shape, axes: list[int]) -> None:
+    """Refuse to find the extremes along an axis that is known to be empty."""
+    for axis in distinct_axes(axes, len(shape)) if shape else ():
+        if shape[axis] == 0:
+            raise InvalidArgumentError(
+                f"axis {axis} is empty, so it has no largest or smallest element; give initial="
+            )
+
+
+def _nonempty_reduction_shape(c: InferenceContext) -> None:
+    require_elements(c.input(0), known_ints(c, 1, "the axes", 0, 1) or [])
+    _reduction_shape(c)
+
+
+# AMax and AMin serve traced NumPy code, and fail on an empty axis as NumPy does. A check in a node
+# of its own would split the fused loop of a softmax. Native code leaves empty tensors to these
+# kernels, so it needs no check.
+@_reduction("AMax", REALS, native="max", shape_fn=_nonempty_reduction_shape)
+def _amax(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
+    if not x.size:
+        require_elements(Shape(x.shape), ints(indices, "the axes", 0, 1))
+    return _max(x, indices, xp=xp, keep_dims=keep_dims)
+
+
+@_reduction("AMin", REALS, native="min", shape_fn=_nonempty_reduction_shape)
+def _amin(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
+    if not x.size:
+        require_elements(Shape(x.shape), ints(indices, "the axes", 0, 1))
+    return _min(x, indices, xp=xp, keep_dims=keep_dims)
 
 
 @_reduction("All", None, (d.multiply, 1))
@@ -218,7 +253,7 @@ def all(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
     """Whether every bool over `axis`, or over all axes, is true."""
-    return _reduce("All", x, axis, keepdims, name)
+    return add_reduction("All", x, axis, keepdims, name)
 
 
 @_reduction("Any", None, (d.maximum, 0))
@@ -230,4 +265,4 @@ def any(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
     """Whether some bool over `axis`, or over all axes, is true."""
-    return _reduce("Any", x, axis, keepdims, name)
+    return add_reduction("Any", x, axis, keepdims, name)

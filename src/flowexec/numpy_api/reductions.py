@@ -11,9 +11,9 @@ import numpy as np
 from flowexec.core.dtypes import DType, is_float
 from flowexec.graph.building import add_node, as_list
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels import reductions, searching
+from flowexec.kernels import searching
 from flowexec.kernels.builders import plain_axis
-from flowexec.kernels.numpy_ops import require_elements
+from flowexec.kernels.reductions import add_reduction, require_elements
 from flowexec.numpy_api.dispatch import Unsupported, rule
 from flowexec.numpy_api.operands import (
     ask_numpy,
@@ -41,7 +41,7 @@ def reduced_axes(x: Tensor, axis: Any) -> list[int] | None:
 
 
 def reduce(op: str, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
-    return reductions._reduce(op, x, reduced_axes(x, axis), bool(keepdims), None)
+    return add_reduction(op, x, reduced_axes(x, axis), bool(keepdims))
 
 
 def result_dtype(function: Callable[..., Any], x: Tensor, dtype: Any) -> DType:
