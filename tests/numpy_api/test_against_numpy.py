@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 
-from support.numpy_spellings import DTYPES, MOVES, SUMS, UFUNCS, compare, operands
+from support.numpy_spellings import DTYPES, MOVES, SUMS, UFUNCS, WITH_SIZES, compare, operands
 
 SHAPES = [(3, 4), (2, 3, 4), (4,), (4, 4), (), (1, 1), (0, 4), (3, 0)]
 SIZES = ["static", "named", "unknown"]
@@ -45,6 +45,24 @@ def test_each_spelling_has_a_result_to_compare(spelling):
         if compare(spelling, operands(rng, dtype, dtype, shape, extremes=False)) == "same":
             return
     pytest.fail("it failed in NumPy, or was refused, on all operands")
+
+
+@pytest.mark.parametrize("spelling", WITH_SIZES)
+def test_a_named_size_stands_for_a_python_int(spelling):
+    rng = seeded(spelling)
+    shapes = [(3, 4), (4, 2), (1, 1), (0, 4), (3, 0)]
+    outcomes = [
+        compare(spelling, operands(rng, dtype, dtype, shape), "named")
+        for dtype, shape in itertools.product(["float32", "int8", "uint32", "uint64"], shapes)
+    ]
+    assert set(outcomes) - {"both fail"} == {"same"}
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.parametrize("spelling", ["np.average(x, 1, v)", "np.average(x, 1, y)"])
+def test_weights_are_not_broadcast(spelling, sizes):
+    arrays = {"x": np.ones((2, 3)), "y": np.ones((1, 3)), "v": np.ones(1)}
+    assert compare(spelling, arrays, sizes) == "both fail"
 
 
 @pytest.mark.parametrize("name", UFUNCS)

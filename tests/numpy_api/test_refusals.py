@@ -44,6 +44,7 @@ def add_in_place(x):
         (lambda x: np.pad(x, 1, "mean"), "mode='mean' is not supported"),
         (lambda x: np.pad(x, 1, "reflect", reflect_type="odd"), "reflect_type='odd'"),
         (lambda x: np.linalg.norm(x, 2), "ord=2 is not supported for matrices"),
+        (lambda x: np.linalg.norm(x, x.shape[0], 0), "ord must be a plain value, not n"),
         (lambda x: np.bitwise_and(x, 1), "not supported for the input types"),
     ],
 )
@@ -71,6 +72,21 @@ def test_a_call_that_fails_halfway_names_the_users_line_and_adds_nothing(x, call
         call(x)
     assert "created at test_refusals.py" in str(caught.value)
     assert x.graph.nodes == (x.node,)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        np.full_like,
+        lambda x, n: np.where(n, x, 0),
+        lambda x, n: np.nan_to_num(x, nan=n),
+        lambda x, n: np.pad(x, 1, constant_values=(0, n)),
+    ],
+)
+def test_an_unknown_size_does_not_become_nan_or_false(graph, call):
+    x = fx.placeholder("float32", [None])
+    with refused("take that from fx.shape(x)[axis]"):
+        call(x, x.shape[0])
 
 
 def test_keywords_that_ask_for_nothing_pass(x):

@@ -103,9 +103,26 @@ np.einsum('ij->j', x); np.einsum('bA', x); np.einsum('ii', x); np.einsum('ij, ij
 np.einsum('i...,i...->i', x[:1], y); np.einsum('ij,ij->ij', x[:1], y, optimize=True)
 np.einsum(x, [..., 0], v, [0], [...]); np.einsum(x, [30, 1]); np.einsum('...,...', x, 2)
 """
-MOVES, SUMS = (
-    [x.strip() for x in text.strip().replace("\n", ";").split(";")] for text in (_MOVES, _SUMS)
+# In these, `x` is a matrix, and `n` and `m` are the sizes in its shape.
+_WITH_SIZES = """
+x.reshape(m, n); x.reshape(x.size); np.broadcast_to(x, (2, n, m)); np.tile(x, (m, 1))
+np.repeat(x, n); np.repeat(x, n - 2, 1); np.repeat(x[:, :2], [n, 1], 1); np.roll(x, -n, 1)
+np.pad(x, ((0, 0), (0, -m % 4))); np.pad(x[:, :1], (0, n), constant_values=m)
+np.split(x, [m // 2, n], 1); np.take(x, [0, n - 1]); np.take(x, [[m - 1, 0, 0]])
+np.triu(x, m - n); np.diagonal(x, m - n); np.diag(x, -n); np.diag(x.ravel(), n - 2)
+np.append(x, [n, m]); np.append(x, x.shape); np.isin(x, [n, m]); np.searchsorted([0, n], x)
+np.multiply(x[..., None], [m, n, 0.5]); np.add(x[..., None], np.array([m, n])); np.add(x, n)
+np.divide(m, x); np.maximum(x, n - 2); np.less(x, n - 2); np.equal(100 * n, x); np.clip(x, 0, n)
+np.clip(x, n - 2, 100 * n); np.add(x, 100 * n); np.logical_and(x, n); np.where(x, x, n)
+np.where(n, x, 0); np.full_like(x, n); np.ones_like(x, shape=(m, n)); np.diff(x, prepend=n)
+x.max(initial=n); x.astype(np.result_type(x, n))
+"""
+MOVES, SUMS, WITH_SIZES = (
+    [x.strip() for x in text.strip().replace("\n", ";").split(";")]
+    for text in (_MOVES, _SUMS, _WITH_SIZES)
 )
+# The shapes of these depend on the data, or for `squeeze`, on which sizes turn out to be 1.
+_OPEN_SHAPES = "np.repeat(v,", "x.squeeze()"
 
 
 def awkward(rng, dtype, shape, extremes=True):
@@ -147,13 +164,29 @@ def _leaves(result):
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
+def _evaluate(code, operands):
+    if {"n", "m"} & set(code.co_names):
+        n, m = operands["x"].shape
+        operands = {**operands, "n": n, "m": m}
+    return eval(code, {"np": np, **operands})
+
+
+def _assert_exact(shape, actual):
+    """With named inputs, each size is an expression that holds, unless the data gave it a name."""
+    assert shape
+    assert None not in shape, shape
+    declared = {name: int(name[1:]) for name in shape.names if "." not in name}
+    for size, length in zip(shape, actual, strict=True):
+        assert "." in str(size) or eval(str(size), declared) == length, shape
+
+
 def compare(spelling, arrays, sizes="static", compiled=False):
     """Hold a spelling to NumPy. Return "same", "both fail", or the error that refused it."""
     code = compile(spelling, "<spelling>", "eval")
     arrays = {name: array for name, array in arrays.items() if name in code.co_names}
     with warnings.catch_warnings(action="ignore"):
         try:
-            want = eval(code, {"np": np, **arrays})
+            want = _evaluate(code, arrays)
         except (TypeError, ValueError, IndexError, ArithmeticError) as error:
             want = error
         with fx.Graph() as graph:
@@ -161,7 +194,7 @@ def compare(spelling, arrays, sizes="static", compiled=False):
                 k: fx.placeholder(a.dtype, _declared(a.shape, sizes)) for k, a in arrays.items()
             }
             try:
-                traced = eval(code, {"np": np, **inputs})
+                traced = _evaluate(code, inputs)
             except fx.InvalidArgumentError as error:
                 return "both fail" if isinstance(want, Exception) else error
     with fx.Session(graph, optimize=compiled) as session:
@@ -177,6 +210,8 @@ def compare(spelling, arrays, sizes="static", compiled=False):
         _assert_like(actual, np.asarray(expected), spelling, list(arrays.values()))
         assert tensor.dtype == actual.dtype
         tensor.shape.merge(actual.shape)
+        if sizes == "named" and not spelling.startswith(_OPEN_SHAPES):
+            _assert_exact(tensor.shape, actual.shape)
     return "same"
 
 

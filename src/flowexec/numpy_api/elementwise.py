@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import as_int
+from flowexec.core import dims as d
+from flowexec.core.dims import Symbolic, as_int
 from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.building import add_node, int_vector
@@ -21,6 +22,7 @@ from flowexec.numpy_api.operands import (
     axis_of,
     flat,
     is_inexact,
+    may_not_fit,
     numbers,
     numpy_dtype,
     promoted,
@@ -67,9 +69,8 @@ def clip(
     if (a_min is not None or a_max is not None) and (min is not None or max is not None):
         raise InvalidArgumentError("give a_min and a_max, or min and max, but not both")
     x, low, high = numbers(a), min if a_min is None else a_min, max if a_max is None else a_max
-    if x.dtype.kind in "iu":  # A Python int beyond the dtype's range bounds nothing.
-        low = None if type(low) is int and low <= np.iinfo(x.dtype).min else low
-        high = None if type(high) is int and high >= np.iinfo(x.dtype).max else high
+    if x.dtype.kind in "iu":
+        low, high = _bounds_in_range(low, high, x.dtype)
     if low is None:
         return x if high is None else apply(np.minimum, x, high)
     if high is None:
@@ -78,6 +79,19 @@ def clip(
     if x.dtype.kind == "c":
         raise Unsupported("complex numbers have no order to clip by; clip .real and .imag")
     return apply(np.minimum, apply(np.maximum, x, low), high)
+
+
+def _bounds_in_range(low: Any, high: Any, dtype: DType) -> tuple[Any, Any]:
+    """A Python int or a size beyond the range of an integer dtype bounds nothing."""
+    limits = np.iinfo(dtype)
+    if may_not_fit(low, dtype):
+        low = d.maximum(low, limits.min)
+    if may_not_fit(high, dtype) and dtype.itemsize < 4:
+        high = d.minimum(high, limits.max)
+    return (
+        None if type(low) is int and low <= limits.min else low,
+        None if type(high) is int and high >= limits.max else high,
+    )
 
 
 def _by_parts(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -267,7 +281,8 @@ def _about_dtypes(function: Callable[..., Any]) -> Callable[..., DType | type | 
     """Make the rule for a function that reads only the dtypes of its arguments."""
 
     def answer(*args: Any) -> Any:
-        return ask_numpy(function, *[stand_in(x) if isinstance(x, Tensor) else x for x in args])
+        plain = [0 if isinstance(x, Symbolic) else x for x in args]
+        return ask_numpy(function, *[stand_in(x) if isinstance(x, Tensor) else x for x in plain])
 
     return answer
 

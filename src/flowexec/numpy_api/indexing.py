@@ -17,6 +17,7 @@ from flowexec.kernels.builders import plain_axis
 from flowexec.numpy_api import reductions, shapes
 from flowexec.numpy_api.dispatch import rule
 from flowexec.numpy_api.operands import (
+    Size,
     ask_numpy,
     axis_of,
     broadcast_along,
@@ -142,29 +143,34 @@ def tril(m: Any, k: Any = 0) -> Tensor:
     return _triangle(np.less_equal, m, k)
 
 
-def _corner(offset: Any) -> tuple[int, int]:
+def _corner(offset: Any) -> tuple[Size, Size]:
     """Return the row and the column at which a diagonal starts."""
-    if (k := as_int(offset)) is None:
-        raise InvalidArgumentError(f"the offset of a diagonal must be an int, not {offset!r}")
+    if isinstance(k := size_argument(offset), Tensor):
+        return apply(np.maximum, -k, 0), apply(np.maximum, k, 0)
     return max(-k, 0), max(k, 0)
 
 
 @rule(np.diagonal)
 def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Tensor:
-    x, (row, column) = tensor(a), _corner(offset)
+    x = tensor(a)
     matrices = shapes.moveaxis(x, [axis_of(x, axis1), axis_of(x, axis2)], [-2, -1])
-    return add_node("MatrixDiagPart", matrices[..., row:, column:] if row or column else matrices)
+    if as_int(offset) != 0:
+        row, column = _corner(offset)
+        matrices = matrices[..., row:, column:]
+    return add_node("MatrixDiagPart", matrices)
 
 
 @rule(np.diag)
 def diag(v: Any, k: Any = 0) -> Tensor:
-    x, (row, column) = tensor(v), _corner(k)
-    if x.ndim == 2:
+    if (x := tensor(v)).ndim == 2:
         return diagonal(x, k)
     if x.ndim != 1:
         raise InvalidArgumentError(f"v must be a vector or a matrix, but has shape {x.shape}")
     square = add_node("MatrixDiag", numbers(x))
-    return add_node("Pad", square, [[row, column], [column, row]]) if row or column else square
+    if as_int(k) == 0:
+        return square
+    row, column = _corner(k)
+    return add_node("Pad", square, [[row, column], [column, row]])
 
 
 @rule(np.trace)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.graph.building import add_node, as_list, int_vector, is_list
+from flowexec.graph.building import add_node, int_vector, is_list
 from flowexec.graph.positions import size_along
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels import joining, repeating, splitting
@@ -19,6 +19,7 @@ from flowexec.numpy_api.operands import (
     axis_of,
     checked,
     flat,
+    items_of,
     positions,
     promoted,
     promoted_arrays,
@@ -129,7 +130,7 @@ if hasattr(np, "unstack"):  # It came with NumPy 2.1.
 @rule(np.tile)
 def tile(A: Any, reps: Any) -> Tensor:
     x = tensor(A)
-    counts = list(reps) if isinstance(reps, Tensor) and reps.ndim else as_list(reps)
+    counts = items_of(reps)
     x = shapes.expand_dims(x, range(len(counts) - x.ndim))
     return repeating.tile(x, [1] * (x.ndim - len(counts)) + counts)
 
@@ -140,9 +141,11 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
     if axis is None or x.ndim == 0:
         x = flat(x)
     axis = axis_of(x, 0 if axis is None else axis)
-    if isinstance(repeats, Tensor) and repeats.ndim:
+    if isinstance(repeats, Tensor) and repeats.ndim and repeats.shape != [1]:
+        if isinstance(length := repeats.shape[0], int):
+            x = with_size(x, axis, length)
         return add_node("GatherV2", x, _repeated_positions(size_along(x, axis), repeats), axis)
-    counts = as_list(repeats)
+    counts = items_of(repeats)
     if len(counts) == 1:
         return _repeat_evenly(x, size_argument(counts[0]), axis)
     if isinstance(vector := int_vector(counts), Tensor):
@@ -153,9 +156,11 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
 
 def _repeat_evenly(x: Tensor, count: Any, axis: int) -> Tensor:
     multiples = [count if other == axis + 1 else 1 for other in range(x.ndim + 1)]
-    sizes = sizes_of(x)
-    sizes[axis] *= count
-    return shapes.reshape(repeating.tile(shapes.expand_dims(x, axis + 1), multiples), sizes)
+    copies = repeating.tile(shapes.expand_dims(x, axis + 1), multiples)
+    # The count is read back from the copies, where inference knows that it is not negative.
+    sizes = sizes_of(copies)
+    sizes[axis : axis + 2] = [sizes[axis] * sizes[axis + 1]]
+    return shapes.reshape(copies, sizes)
 
 
 def _repeated_positions(length: Any, repeats: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from flowexec.core.array_likes import as_array
-from flowexec.core.dims import Symbolic
+from flowexec.core.dims import Symbolic, never_negative
 from flowexec.core.dtypes import Array, DType, as_dtype, is_float
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import Shape, normalize_axis
@@ -48,6 +48,9 @@ def read(value: Any) -> Operand:
     if holds_tensors(value):
         return add_node("Pack", promoted_arrays(value))
     array = as_array(value)
+    if array.dtype.hasobject and Symbolic in map(type, array.flat):  # As in `[w, h, w, h]`.
+        items = array.tolist()
+        return add_node("Pack", promoted_arrays(items)) if array.ndim else tensor(items)
     return array.astype(as_dtype(array.dtype), copy=False)
 
 
@@ -59,14 +62,41 @@ def tensor(value: Any, dtype: Any = None) -> Tensor:
     value = read(value)
     dtype = None if dtype is None else np.dtype(dtype)
     if isinstance(value, Symbolic):
-        return as_tensor(value, "int64" if dtype is None else dtype)
+        return _size_tensor(value, dtype)
     if not isinstance(value, Tensor):
+        if dtype is not None and not dtype.hasobject:
+            _refuse_none(value)
         return as_tensor(ask_numpy(np.asarray, value, dtype))
     if dtype is None:
         return value
     if value.dtype.kind == "c" and dtype.kind == "b":  # Cast would see only the real part.
         return value != 0
     return in_dtype(value, dtype)
+
+
+def may_not_fit(size: Any, dtype: DType) -> bool:
+    """Return whether it is a named size that an integer dtype may not hold. Sizes fit int32."""
+    if not isinstance(size, Symbolic) or dtype.kind not in "iu":
+        return False
+    return dtype.itemsize < 4 or (dtype.kind == "u" and not never_negative(size))
+
+
+def _size_tensor(size: Symbolic, dtype: DType | None) -> Tensor:
+    x = as_tensor(size, "int64")
+    if dtype is not None and may_not_fit(size, dtype):
+        fits = x >= np.iinfo(dtype).min
+        if dtype.itemsize < 4:
+            fits &= x <= np.iinfo(dtype).max
+        x = checked(x, fits, f"the size {size} is out of bounds for {dtype}")
+    return tensor(x, dtype)
+
+
+def _refuse_none(value: object) -> None:
+    """An unknown size is None, of which NumPy would make NaN or False."""
+    if isinstance(value, np.ndarray) and value.dtype.hasobject and None in value.flat:
+        raise InvalidArgumentError(
+            "None is no number; if it is an unknown size, take that from fx.shape(x)[axis]"
+        )
 
 
 def numbers(value: Any) -> Tensor:
@@ -153,6 +183,11 @@ def flat(x: Tensor) -> Tensor:
 
 def sizes_of(x: Tensor) -> list[Size]:
     return [size_along(x, axis) for axis in range(x.ndim)]
+
+
+def items_of(value: Any) -> list[Any]:
+    """Read an argument that is one value or several, which may be the rows of a tensor."""
+    return list(value) if isinstance(value, Tensor) and value.ndim else as_list(value)
 
 
 def size_argument(value: Any) -> Size:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.graph.building import add_node, as_list, int_vector
+from flowexec.graph.building import add_node, int_vector
 from flowexec.graph.positions import size_along
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.inputs import require_sizes
 from flowexec.numpy_api.dispatch import Unsupported, rule
-from flowexec.numpy_api.operands import Size, checked, positions, size_argument, tensor
+from flowexec.numpy_api.operands import Size, checked, items_of, positions, size_argument, tensor
 from flowexec.numpy_api.ufuncs import apply
 
 _MODES = ("constant", "edge", "empty", "reflect", "symmetric", "wrap")
@@ -49,14 +49,10 @@ def pad(
     return x
 
 
-def _items(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Tensor) and value.ndim else as_list(value)
-
-
 def _pairs(value: Any, rank: int, what: str) -> list[list[Any]]:
     """Broadcast an argument to a pair for each axis."""
-    items = _items(value)
-    rows = list(map(_items, items))
+    items = items_of(value)
+    rows = list(map(items_of, items))
     if all(len(row) == 1 and row[0] is item for row, item in zip(rows, items, strict=True)):
         rows = [items]
     if len(rows) not in (1, rank) or any(len(row) not in (1, 2) for row in rows):

@@ -18,7 +18,7 @@ from flowexec.kernels import axes as builders
 from flowexec.kernels.builders import plain_axis
 from flowexec.kernels.reshape import reshape as reshaped
 from flowexec.numpy_api.dispatch import require_neutral, rule
-from flowexec.numpy_api.operands import axes_of, axis_of, flat, size_argument, tensor
+from flowexec.numpy_api.operands import axes_of, axis_of, flat, items_of, size_argument, tensor
 
 
 @rule(np.shape)
@@ -187,7 +187,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
     x = tensor(a)
     if axis is None:
         return reshape(roll(flat(x), shift, 0), add_node("Shape", x, out_type="int64"))
-    shifts, axes = as_list(shift), [axis_of(x, each) for each in as_list(axis)]
+    shifts, axes = items_of(shift), [axis_of(x, each) for each in as_list(axis)]
     if len(shifts) == 1:
         shifts *= len(axes)
     elif len(axes) == 1:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from flowexec.core.dims import Symbolic
 from flowexec.core.dtypes import DType, accumulator, is_float, name_of
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.graph.building import add_node
+from flowexec.graph.building import add_node, int_vector
 from flowexec.graph.positions import size_along
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.inputs import require_shape
@@ -177,6 +179,17 @@ def nanstd(
     return add_node("Sqrt", nanvar(a, axis, dtype, out, ddof, keepdims))
 
 
+def _matched(weights: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Return the weights, which must have the sizes of `axes`. A product would broadcast a 1."""
+    dims = [x.shape[axis] for axis in axes]
+    require_shape(weights.shape, "weights", dims)
+    if None not in dims and weights.shape == dims:
+        return weights
+    sizes = int_vector([size_along(x, axis) for axis in axes])
+    is_equal = add_node("Shape", weights, out_type="int64") == sizes
+    return shapes.reshape(checked(weights, is_equal, "the weights do not match a"), sizes)
+
+
 @rule(np.average)
 def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False) -> Tensor:
     x = numbers(a)
@@ -186,17 +199,12 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = Fa
     dtype = result_type(x, given) if is_inexact(x.dtype) else result_type(x, given, np.zeros(()))
     w, axes = tensor(given, dtype), reduced_axes(x, axis)
     if w.ndim == x.ndim:
-        require_shape(w.shape, "weights", x.shape)
-        sizes = sizes_of(x)
+        w = _matched(w, x, range(x.ndim))
     elif w.ndim == 1 and axis is not None and axes and len(axes) == 1:
-        require_shape(w.shape, "weights", [x.shape[axes[0]]])
-        w = shapes.expand_dims(w, [other for other in range(x.ndim) if other != axes[0]])
-        sizes = [size if other == axes[0] else 1 for other, size in enumerate(sizes_of(x))]
+        others = [other for other in range(x.ndim) if other != axes[0]]
+        w = shapes.expand_dims(_matched(w, x, axes), others)
     else:
         raise Unsupported("weights must have the shape of a, or be a vector along one given axis")
-    if not (w.shape.is_static and x.shape.is_static):
-        # The product would broadcast a size of 1, so the sum of the weights must do so too.
-        w = shapes.broadcast_to(w, sizes)
     scale = reduce("Sum", w, axis, keepdims)
     if isinstance(given, Tensor) or not (given.size and (given.real > 0).all()):
         scale = checked(scale, scale != 0, "the weights sum to zero")
@@ -224,8 +232,8 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Te
     x = numbers(x)
     if not is_inexact(x.dtype):
         x = tensor(x, np.float64)
-    if isinstance(ord, Tensor):
-        raise Unsupported("ord must be a plain value, not a tensor")
+    if isinstance(ord, Tensor | Symbolic):
+        raise Unsupported(f"ord must be a plain value, not {ord!r}")
     if axis is None and (ord is None or (ord == 2 and x.ndim == 1) or ord in ("f", "fro")):
         if ord is not None:
             ask_numpy(np.linalg.norm, stand_in(x), ord)
@@ -247,8 +255,8 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: Any = False, ord: Any = 2
 
 
 def _vector_norm(x: Tensor, order: Any, axis: Any, keepdims: Any) -> Tensor:
-    if isinstance(order, str | Tensor):
-        raise InvalidArgumentError(f"the order of a vector's norm is a number, not {order!r}")
+    if isinstance(order, str | Tensor | Symbolic):
+        raise InvalidArgumentError(f"the order of a vector's norm is a plain number, not {order!r}")
     if order is None or order == 2:
         return add_node("Sqrt", reduce("Sum", _squared_size(x), axis, keepdims))
     sizes = abs(x)

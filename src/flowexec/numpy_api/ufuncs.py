@@ -19,9 +19,11 @@ from flowexec.graph.tensor import Tensor
 from flowexec.numpy_api.operands import (
     Operand,
     ask_numpy,
+    may_not_fit,
     numpy_dtype,
     read,
     require_numbers,
+    strong,
     tensor,
     type_of,
 )
@@ -113,6 +115,8 @@ def apply(ufunc: np.ufunc, *values: Any, dtype: Any = None, result: int = 0) -> 
         return add_node(_LOGIC[ufunc], *[tensor(x, bool) for x in operands])
     if ufunc in _COMPARISONS and any(map(_is_out_of_range, operands, dtypes)):
         return _compare_out_of_range(ufunc, operands)
+    if ufunc in _COMPARISONS and any(map(may_not_fit, operands, dtypes)):
+        return apply(ufunc, *map(strong, operands))
     if ufunc is np.divmod:
         return apply((np.floor_divide, np.remainder)[result], *operands, dtype=dtype)
     # A plain last operand is known, whereas a feed may replace even a constant tensor.
