@@ -13,6 +13,21 @@ SIZES = ["static", "named", "unknown"]
 NEVER_VALID = {"np.pad(x, -1)", "np.repeat(x, -1)", "x.sum(5)", "x.take(7, -1)"}
 LAX_IN_NUMPY = {"x.squeeze(-1)", "np.repeat(x, -1)", "np.full_like(x, v)", "x.take(7, -1)"}
 
+# Before these versions, NumPy raised on some operands where tensors give a result, or the reverse.
+SETTLED_IN = {
+    **dict.fromkeys(["np.nonzero(x)", "x.nonzero()", "np.where(x)"], "2.1.0"),
+    **dict.fromkeys(["np.clip(x, -300, 300)", "np.clip(x, n - 2, 100 * n)"], "2.1.0"),
+    "np.full_like(x, 300)": "2.1.0",
+    "np.linalg.norm(x, 1)": "2.3.0",
+    "np.linalg.norm(x, np.inf)": "2.3.0",
+    "np.linalg.norm(x, 1, (-1, 0))": "2.3.0",
+}
+NUMPY = np.lib.NumpyVersion(np.__version__)
+
+
+def settled(spellings):
+    return [x for x in spellings if SETTLED_IN.get(x, "2.0.0") <= NUMPY]
+
 
 def seeded(text):
     return np.random.default_rng(zlib.crc32(text.encode()))
@@ -22,7 +37,7 @@ def cycled(rng, choices):
     return itertools.cycle([choices[i] for i in rng.permutation(len(choices))])
 
 
-@pytest.mark.parametrize("spelling", MOVES + SUMS)
+@pytest.mark.parametrize("spelling", settled(MOVES + SUMS))
 def test_a_function_gives_numpys_result_or_fails_as_it_does(spelling):
     rng = seeded(spelling)
     firsts, seconds, sizes = cycled(rng, DTYPES), cycled(rng, DTYPES), cycled(rng, SIZES)
@@ -47,7 +62,7 @@ def test_each_spelling_has_a_result_to_compare(spelling):
     pytest.fail("it failed in NumPy, or was refused, on all operands")
 
 
-@pytest.mark.parametrize("spelling", WITH_SIZES)
+@pytest.mark.parametrize("spelling", settled(WITH_SIZES))
 def test_a_named_size_stands_for_a_python_int(spelling):
     rng = seeded(spelling)
     shapes = [(3, 4), (4, 2), (1, 1), (0, 4), (3, 0)]
@@ -63,6 +78,11 @@ def test_a_named_size_stands_for_a_python_int(spelling):
 def test_weights_are_not_broadcast(spelling, sizes):
     arrays = {"x": np.ones((2, 3)), "y": np.ones((1, 3)), "v": np.ones(1)}
     assert compare(spelling, arrays, sizes) == "both fail"
+
+
+def test_reshape_takes_the_keyword_that_this_numpy_has():
+    keyword = "shape" if NUMPY >= "2.1.0" else "newshape"
+    assert compare(f"np.reshape(x, {keyword}=-1)", {"x": np.eye(2)}) == "same"
 
 
 @pytest.mark.parametrize("name", UFUNCS)
@@ -92,6 +112,7 @@ def test_a_ufunc_is_never_refused_and_gives_numpys_result(name):
         ("x.cumsum()", np.ones(3000, "float16")),
         ("x.mean()", np.full(70_000, 2, "float16")),
         ("np.linalg.norm(x)", np.full(4096, 1e-4, "float16")),
+        ("np.power(x, 0.5)", np.tile(np.float32([-np.inf, -0.0, 4]), 50)),
         ("np.log2(x)", 2.0 ** np.arange(-60, 60)),
         ("x.astype(bool)", [1j, 0j]),
         ("np.argsort(x, kind='stable')", np.tile([np.nan, 0.0, np.inf, -0.0], 50)),

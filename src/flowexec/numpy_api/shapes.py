@@ -37,9 +37,12 @@ def size(a: Tensor, axis: Any = None) -> Dim:
 
 
 @rule(np.reshape)
-def reshape(a: Any, shape: Any, order: Any = "C", *, copy: Any = None) -> Tensor:
+def reshape(
+    a: Any, shape: Any = None, order: Any = "C", *, newshape: Any = None, copy: Any = None
+) -> Tensor:
+    """`newshape` is the name that NumPy 2.0 has for `shape`."""
     require_neutral("order", order)
-    return reshaped(tensor(a), shape)
+    return reshaped(tensor(a), newshape if shape is None else shape)
 
 
 @rule(np.ravel)

@@ -101,8 +101,11 @@ _OPS: dict[Any, str] = {
     np.tan: "Tan",
     np.tanh: "Tanh",
 }
-# NumPy takes these powers of a float by quicker means, and a root differs at -0.0 and -inf.
-_POWERS = {0.5: "Sqrt", 2: "Square", -1: "Reciprocal"}
+# These powers of a float are taken by quicker means. A root differs from a power at -0.0 and -inf,
+# so it serves only in the versions of NumPy that take one too.
+_POWERS: dict[float, str] = {2: "Square", -1: "Reciprocal"}
+if np.lib.NumpyVersion(np.__version__) >= "2.3.0":
+    _POWERS[0.5] = "Sqrt"
 
 
 def apply(ufunc: np.ufunc, *values: Any, dtype: Any = None, result: int = 0) -> Tensor:
