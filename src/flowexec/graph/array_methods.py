@@ -79,7 +79,7 @@ class ArrayMethods:
         if not isinstance(length := self.shape[0], int):
             raise TypeError(
                 f"the length of {self!r} is not known before a run; write fx.shape(x)[0] for it"
-                " as a tensor, or pin it with fx.ensure_shape"
+                " as a tensor or x.shape[0] for its name, or pin it with fx.ensure_shape"
             )
         return length
 
