@@ -42,7 +42,9 @@ class InferenceContext:
 
     def input(self, index: int) -> Shape:
         """The shape of an input."""
-        return self._inputs[checked_index(index, len(self._inputs), "input")].shape
+        if type(index) is not int or not 0 <= index < len(self._inputs):
+            checked_index(index, len(self._inputs), "input")
+        return self._inputs[index].shape
 
     def input_value(self, index: int) -> Array | None:
         """The value of an input if all of it is known before the run, and otherwise None."""

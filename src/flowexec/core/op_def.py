@@ -55,6 +55,7 @@ class OpDef:
         self.type_attrs = [attr.name for attr in self.attrs.values() if attr.kind == "type"]
         self.function_attrs = [attr.name for attr in self.attrs.values() if attr.kind == "func"]
         self.gives_several = len(self.outputs) > 1 or any(arg.length_attr for arg in self.outputs)
+        self._known_types: set[tuple[str, DType]] = set()  # what each type attr has accepted
         self._has_patterns = any(arg.pattern for arg in self.inputs + self.outputs)
 
     @classmethod
@@ -122,8 +123,12 @@ class OpDef:
                     continue
                 self._imply(attrs, arg, arg.length_attr, len(group))
             for tensor in group:
-                if arg.type_attr is not None:
-                    self._imply(attrs, arg, arg.type_attr, tensor.dtype)
+                if (name := arg.type_attr) is not None:
+                    dtype = tensor.dtype
+                    is_known = (name, dtype) in self._known_types
+                    if not (is_known and attrs.setdefault(name, dtype) is dtype):
+                        self._imply(attrs, arg, name, dtype)
+                        self._known_types.add((name, dtype))
                 elif tensor.dtype != as_dtype(arg.dtype_name):
                     raise InvalidArgumentError(
                         f"input {arg.name!r} must be {arg.dtype_name}, not {tensor.dtype}"

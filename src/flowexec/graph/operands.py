@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from flowexec.graph.graph import Graph
 
 _LISTS = frozenset({list, tuple})
+_NUMBERS = frozenset({int, float, np.ndarray})
 
 
 def as_tensors(
@@ -44,7 +45,9 @@ def as_tensors(
     for arg, group in zip(op.inputs, result, strict=True):
         for position, operand in enumerate(group):
             if not isinstance(operand, Tensor):
-                if not holds_tensors(operand) and not holds_sizes(operand):
+                if type(operand) in _NUMBERS or not (
+                    holds_tensors(operand) or holds_sizes(operand)
+                ):
                     plain.append((operand, arg, group, position))
                     continue
                 (operand,) = graph._add(REGISTRY.op("Pack"), [operand], {}).outputs

@@ -49,7 +49,7 @@ def maximum(a: Known, b: Known) -> Dim:
 
 @on_dims(min)
 def minimum(a: Known, b: Known) -> Dim:
-    result = _smaller(a, b)
+    result = a if a == b else _smaller(a, b)
     return as_size(result) if is_size(a) and is_size(b) else result
 
 
@@ -139,8 +139,8 @@ def _canonical_ramp(terms: Terms) -> Known:
 @on_dims(lambda a, b: a // b if b else None)
 def floor_divide(a: Known, b: Known) -> Dim:
     """Return `a // b`. It holds for runs in which `b` is not 0, and is None if `b` always is."""
-    if b == 0:
-        return None
+    if b in (0, 1):
+        return a if b else None
     if isinstance(b, int):
         result = _floor(a, b) if b > 0 else _floor(combine((-1, a)), -b)
         return as_size(result) if is_size(a) and b > 0 else result

@@ -318,7 +318,7 @@ def on_dims(on_ints: Callable[[int, int], Dim]) -> Callable[[_OnKnown], _OnDims]
 
 @on_dims(operator.add)
 def add(a: Known, b: Known) -> Dim:
-    return collect(terms_of(a) + terms_of(b), is_size(a) and is_size(b))
+    return a if b == 0 else collect(terms_of(a) + terms_of(b), is_size(a) and is_size(b))
 
 
 @on_dims(operator.sub)
