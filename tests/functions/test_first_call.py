@@ -274,7 +274,6 @@ def test_warm_up_takes_sizes_that_depend_on_data(specialised):
 @pytest.mark.parametrize(
     ("sizes", "complaint"),
     [
-        ({"batch": 1}, "needs a size for 'seq'"),
         ({"bacth": 1, "seq": 1}, "no size named 'bacth'; did you mean 'batch'"),
         ({"batch": -1, "seq": 1}, "the size batch must be a whole number"),
         ({"batch": 1.5, "seq": 1}, "the size batch must be a whole number"),
@@ -285,3 +284,13 @@ def test_warm_up_refuses_bad_sizes(sizes, complaint):
     with pytest.raises(fx.InvalidArgumentError, match=complaint):
         f.warm_up(**sizes)
     f.warm_up(batch=0, seq=np.int64(2))
+
+
+def test_warm_up_plans_without_a_size_for_each_name():
+    f = fx.function(inputs=["x: float32[batch, seq]"])(lambda x: fx.tanh(x) + 1)
+    f.warm_up()
+    plan = f._executable
+    f.warm_up(batch=2)
+    assert plan is not None
+    assert f(np.zeros((1, 2))).tolist() == [[1, 1]]
+    assert f._executable is plan

@@ -12,6 +12,7 @@ CODE = {
     "x.reshape(-1, 4).reshape(x.shape[0], -1, 4)": "[b, n, 4]",
     "x.reshape(x.shape[:-1] + (2, -1))": "[b, n, 2, 2]",
     "x.ravel().reshape(x.shape)": "[b, n, 4]",
+    "x[:, [0, x.shape[1] - 1]]": "[b, 2, 4]",
     "x.sum() / x.size": "[]",
     "(x > 0).sum() / x.shape[0]": "[]",
     "x.shape[0] - x": "[b, n, 4]",
@@ -54,7 +55,15 @@ def test_a_builder_takes_a_size(code, shape):
 
 
 @pytest.mark.parametrize(
-    "code", ["range(x.shape[0])", "np.zeros(x.shape)", "1 / x.size", "0.5 * x.size", "x.size > 1"]
+    "code",
+    [
+        "range(x.shape[0])",
+        "np.zeros(x.shape)",
+        "1 / x.size",
+        "0.5 * x.size",
+        "x.size > 1",
+        "np.sqrt(x.size)",
+    ],
 )
 def test_a_size_is_no_python_number(code):
     with pytest.raises(TypeError, match=r"not known before a run.* fx\.cast\(size"):
@@ -83,3 +92,30 @@ def test_a_size_is_refused_where_it_may_not_fit_or_cannot_be_read(graph):
     with refused("no tensor of this graph has the size m"):
         fx.zeros([x.shape[0], fx.Shape(["m"])[0]])
     assert len(graph.nodes) == count
+
+
+@pytest.mark.parametrize("container", [list, tuple, np.array, fx.Shape])
+def test_several_sizes_take_the_dtype_that_ints_would(graph, container):
+    image = fx.placeholder("float32", ["h", "w"])
+    sizes = container([image.shape[1], image.shape[0], 2])
+    scaled, alone = run([image[0, :3] * sizes, fx.constant(sizes)], {image: np.ones((4, 5))})
+    assert (scaled.dtype, alone.dtype) == ("float32", "int32")
+    assert scaled.tolist() == alone.tolist() == [5, 4, 2]
+
+
+def test_a_size_can_start_a_loop_and_end_a_branch(graph):
+    x = fx.placeholder("float32", ["2*n"])
+    half = x.shape[0] // 2
+    results = [
+        fx.while_loop(lambda i: i < 10, lambda i: i * 2, half),
+        fx.cond(x[0] > 0, lambda: x.shape, lambda: fx.shape(x) * 0),
+        x[:half],
+    ]
+    assert [y.tolist() for y in run(results, {x: np.ones(6)})] == [12, [6], [1, 1, 1]]
+
+
+def test_a_size_that_may_be_negative_is_refused_as_unsigned(graph):
+    x = fx.placeholder("uint32", ["n"])
+    assert run(x < x.shape[0], {x: [1, 2]}).tolist() == [True, False]
+    with refused("uint32 may not hold the size n-5"):
+        fx.less(x, x.shape[0] - 5)

@@ -116,6 +116,8 @@ def _bytes_as_vectors(value: Any) -> Any:
 def _as_objects(value: Any, rank: int | None) -> Array:
     if rank == 0 and not (isinstance(value, np.ndarray) and value.ndim == 0):
         return np.fromiter([value], object, 1).reshape(())
+    if rank == 1 and type(value) is list:
+        return np.fromiter(value, object, len(value))
     if columns := columns_of(value):  # Together, they would all take one dtype first.
         return np.stack([_as_objects(column, 1) for column in columns], axis=1)
     if hasattr(type(value), "__array__") and not isinstance(value, str | bytes):

@@ -8,14 +8,11 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.arrays import convert
-from flowexec.core.dims import Symbolic
-from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import MAX_RANK, Shape
-from flowexec.graph.building import graph_for
-from flowexec.graph.operands import holds_sizes, holds_tensors
+from flowexec.core.shapes import MAX_RANK
+from flowexec.graph.operands import holds_tensors
 from flowexec.graph.scopes import current_scope
-from flowexec.graph.size_tensors import size_tensor
+from flowexec.graph.size_tensors import holds_sizes
 from flowexec.graph.tensor import Tensor
 
 _NUMBERS_AND_LISTS = float, int, list, tuple, np.generic
@@ -46,18 +43,6 @@ def as_feeds(values: Sequence[Any], inputs: Sequence[Tensor]) -> list[Any] | Non
 def needs_nodes(value: Any, tensor: Tensor) -> bool:
     """Return whether `value`, as the argument for `tensor`, is computed in the caller's graph."""
     if not tensor.dtype.hasobject:
-        has_sizes = isinstance(value, Symbolic) or holds_sizes(value)
-        return holds_tensors(value) or (has_sizes and bool(current_scope.get().graphs))
+        return holds_tensors(value) or (holds_sizes(value) and bool(current_scope.get().graphs))
     # Lists that lie deeper than the rank of a tensor of objects are its elements.
     return holds_tensors(value, MAX_RANK if tensor.shape.rank is None else tensor.shape.rank)
-
-
-def with_sizes_read(value: Any, dtype: DType, nearby: Sequence[Tensor]) -> Any:
-    """Return `value` with a scalar tensor for each named size, read from `nearby` if it can be."""
-    if isinstance(value, Symbolic):
-        return size_tensor(graph_for([]), value, dtype, nearby)
-    if isinstance(value, Shape) and (value.dims is None or None in value.dims):
-        raise InvalidArgumentError(f"the shape {value} is not known before a run; use fx.shape(x)")
-    if isinstance(value, Shape | list | tuple):
-        return [with_sizes_read(item, dtype, nearby) for item in value]
-    return value

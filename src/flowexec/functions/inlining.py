@@ -13,7 +13,7 @@ from flowexec.core.errors import InvalidArgumentError, OpError
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
 from flowexec.core.source import user_line
-from flowexec.functions.arguments import needs_nodes, with_sizes_read
+from flowexec.functions.arguments import needs_nodes
 from flowexec.functions.copying import Copier, free_name
 from flowexec.functions.definition import Definition
 from flowexec.functions.renaming import Renaming
@@ -22,6 +22,7 @@ from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, builder_error
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.scopes import current_scope, name_scope, scope_with
+from flowexec.graph.size_tensors import holds_sizes, size_tensor
 from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.graph.tensor import Tensor, type_of
 from flowexec.kernels.identity import ensure_shape, identity
@@ -90,8 +91,9 @@ def _argument(name: str, parameter: Tensor, value: Any, nearby: Sequence[Tensor]
     try:
         if holds_tensors(value) or needs_nodes(value, parameter):
             with name_scope(name or "input"):
-                read = with_sizes_read(value, parameter.dtype, nearby)
-                tensor = graph_for([])._capture(stacked(read))
+                if holds_sizes(value):
+                    value = size_tensor(graph_for([]), value, parameter.dtype, nearby)
+                tensor = graph_for([])._capture(stacked(value))
         else:
             array = constant_array(value, parameter.dtype, parameter.shape.dims)
             with scope_with(control_inputs=()):

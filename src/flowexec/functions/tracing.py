@@ -15,13 +15,12 @@ from flowexec.core.op_def import spec_list
 from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.core.specs import parse_arg
 from flowexec.core.structure import flatten
-from flowexec.functions.arguments import with_sizes_read
 from flowexec.functions.definition import Definition
 from flowexec.functions.effects import keep_effects
-from flowexec.graph.building import stacked
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.scopes import Scope, scope_with
+from flowexec.graph.size_tensors import size_tensor
 from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control.holding import here
@@ -200,7 +199,7 @@ def _as_tensors(graph: Graph, name: str, result: Any, inputs: Mapping[str, Tenso
             return graph._wait_for(leaf)
         if isinstance(leaf, Symbolic | Shape):
             dtype = as_dtype("int32")  # That of a size that is an int, and of `fx.shape`.
-            return here(stacked(with_sizes_read(leaf, dtype, list(inputs.values()))), dtype)
+            return size_tensor(graph, leaf, dtype, inputs.values())
         return None if leaf is None else here(leaf)
 
     leaves: list[Any] = []

@@ -24,6 +24,7 @@ from flowexec.core.shapes import Shape, broadcast
 from flowexec.graph.building import add_node, build
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.positions import counted_from_start, int_tensor, size_along
+from flowexec.graph.size_tensors import holds_sizes
 from flowexec.graph.tensor import Tensor
 
 
@@ -122,7 +123,7 @@ def _as_indexer(item: Any) -> Any:
     """A tensor or an array, of integers or bools."""
     if isinstance(item, Tensor):
         value: Any = item
-    elif holds_tensors(item):
+    elif holds_tensors(item) or holds_sizes(item):
         value = int_tensor(item)
     elif (value := as_array(item)).size == 0 and not isinstance(item, np.ndarray):
         value = value.astype(np.int64)

@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from flowexec.core.dims import Symbolic, as_int
+from flowexec.core.dims import as_int
 from flowexec.core.dtypes import DTypeLike, as_dtype
 from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError
 from flowexec.core.op_def import OpDef
@@ -17,7 +17,7 @@ from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, builder_error
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.scopes import current_scope
-from flowexec.graph.size_tensors import size_tensor
+from flowexec.graph.size_tensors import holds_sizes, size_tensor
 from flowexec.graph.tensor import Tensor
 
 # A shape, a permutation or some axes: a tensor, or ints, sizes and scalar tensors in any mix.
@@ -121,8 +121,8 @@ def int_vector(items: IntsLike) -> Any:
 
 
 def size_as_tensor(x: Any, dtype: DTypeLike = "int64") -> Any:
-    """Return a named size as a scalar, and anything else as it is. Use `all_or_nothing`."""
-    if not isinstance(x, Symbolic):
+    """Return named sizes as a tensor, and anything else as it is. Use `all_or_nothing`."""
+    if not holds_sizes(x):
         return x
     graph = graph_for([])
     return size_tensor(graph, x, as_dtype(dtype), graph._operands)

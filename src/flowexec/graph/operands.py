@@ -10,22 +10,21 @@ import numpy as np
 
 from flowexec.core.arrays import constant_array, in_natural_dtype
 from flowexec.core.attrs import REQUIRED
-from flowexec.core.dims import Symbolic
 from flowexec.core.dtypes import Array, as_dtype, is_float, name_of
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import MAX_RANK, Shape
+from flowexec.core.shapes import MAX_RANK
 from flowexec.core.source import SourceLine
 from flowexec.core.specs import ArgDef
-from flowexec.graph.size_tensors import size_tensor
+from flowexec.graph.size_tensors import holds_sizes, size_tensor
 from flowexec.graph.tensor import Tensor
 
 if TYPE_CHECKING:
     from flowexec.graph.graph import Graph
 
 _LISTS = frozenset({list, tuple})
-_NUMBERS = frozenset({int, float, np.ndarray})
+_NUMBERS = frozenset({int, float})
 
 
 def as_tensors(
@@ -37,7 +36,7 @@ def as_tensors(
 ) -> list[list[Tensor]]:
     """`groups`, with each plain operand made a constant of the dtype it needs.
 
-    A list with tensors or named sizes in it is stacked.
+    A list with tensors in it is stacked, and a named size is read in each step.
     """
     result = list(map(list, groups))
     types = dict(attrs)
@@ -45,9 +44,7 @@ def as_tensors(
     for arg, group in zip(op.inputs, result, strict=True):
         for position, operand in enumerate(group):
             if not isinstance(operand, Tensor):
-                if type(operand) in _NUMBERS or not (
-                    holds_tensors(operand) or holds_sizes(operand)
-                ):
+                if type(operand) in _NUMBERS or not holds_tensors(operand):
                     plain.append((operand, arg, group, position))
                     continue
                 (operand,) = graph._add(REGISTRY.op("Pack"), [operand], {}).outputs
@@ -61,11 +58,12 @@ def as_tensors(
         plain.sort(key=lambda e: () if e[1].type_attr in types else strength(e[0]), reverse=True)
     for operand, arg, group, position in plain:
         try:
-            if type(operand) is Symbolic:  # It takes the dtype that an int would.
-                dtype = _array_for(op, arg, position, 0, types).dtype
-                nearby = itertools.chain(*result, graph._operands)
-                group[position] = size_tensor(graph, operand, dtype, nearby)
-                continue
+            if type(operand) not in _NUMBERS and holds_sizes(operand):
+                dtype = _array_for(op, arg, position, 0, types).dtype  # That which an int takes.
+                if not dtype.hasobject:
+                    nearby = itertools.chain(*result, graph._operands)
+                    group[position] = size_tensor(graph, operand, dtype, nearby)
+                    continue
             array = _array_for(op, arg, position, operand, types)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"input {arg.name!r}: {error}") from None
@@ -88,24 +86,8 @@ def holds_tensors(value: object, depth: int = MAX_RANK) -> bool:
     return False
 
 
-def holds_sizes(value: Any) -> bool:
-    """Return whether it is a shape, or pairs of widths or the like, with a named size in it."""
-    if type(value) is Shape:
-        return bool(value.names)
-    if type(value) not in _LISTS or len(value) > MAX_RANK:
-        return False
-    kinds = set(map(type, value))
-    if kinds.isdisjoint(_LISTS):
-        return Symbolic in kinds
-    return any(
-        type(row) in _LISTS and len(row) == 2 and Symbolic in map(type, row) for row in value
-    )
-
-
 def strength(operand: object) -> tuple[int, ...]:
     """Arrays beat Python numbers; then complex beats float beats int, and wide beats narrow."""
-    if isinstance(operand, Symbolic):
-        return strength(0)
     typed = isinstance(operand, np.ndarray | np.generic)
     try:
         array = np.asarray(operand) if typed else in_natural_dtype(operand)

@@ -8,10 +8,10 @@ import numpy as np
 
 from flowexec.core.array_likes import as_array
 from flowexec.core.arrays import convert
-from flowexec.core.dims import Symbolic
 from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.building import add_node, all_or_nothing, size_as_tensor, stacked
+from flowexec.graph.size_tensors import holds_sizes
 from flowexec.graph.tensor import Tensor, TensorLike
 
 _FOR_BOOLS = {
@@ -25,7 +25,7 @@ _FOR_BOOLS = {
 def _dtypes(*operands: TensorLike) -> list[DType]:
     """Those of the tensors, since plain operands follow them; failing that, of the plain ones."""
     tensors = [x.dtype for x in operands if isinstance(x, Tensor)]
-    return tensors or [as_array(0 if isinstance(x, Symbolic) else x).dtype for x in operands]
+    return tensors or [as_array(0 if holds_sizes(x) else x).dtype for x in operands]
 
 
 def _rank(x: TensorLike) -> int | None:
@@ -57,7 +57,7 @@ def divide(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:
 
 
 def _as_float64(x: TensorLike) -> TensorLike:
-    if isinstance(x, Symbolic):
+    if holds_sizes(x):
         return size_as_tensor(x, "float64")  # type: ignore[no-any-return]
     if isinstance(x, Tensor):
         return add_node("Cast", x, DstT="float64")

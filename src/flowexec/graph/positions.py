@@ -13,19 +13,22 @@ from flowexec.core.dtypes import Array, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import normalize_axis
 from flowexec.graph.building import add_node, size_as_tensor
-from flowexec.graph.operands import holds_sizes, holds_tensors
+from flowexec.graph.operands import holds_tensors
+from flowexec.graph.size_tensors import holds_sizes
 from flowexec.graph.tensor import Tensor
 
 
 def int_tensor(value: Any, dtype: str | None = None) -> Tensor:
     """Integers of any dtype, or nested lists of ints and tensors, as int32 or int64."""
-    if isinstance(value := size_as_tensor(value), Tensor):
+    if not holds_tensors(value):
+        value = size_as_tensor(value)
+    if isinstance(value, Tensor):
         if value.dtype.kind not in "iu":
             raise InvalidArgumentError(f"expected integers, got {value!r}")
         if value.dtype == dtype or (dtype is None and value.dtype in ("int32", "int64")):
             return value
         return add_node("Cast", value, DstT=dtype or "int64")
-    if holds_tensors(value) or holds_sizes(value):
+    if holds_tensors(value):
         return add_node("Pack", [int_tensor(item, dtype or "int64") for item in value])
     array = _int_array(value, dtype or "int64")
     return add_node("Const", value=array, dtype=array.dtype)
@@ -51,7 +54,7 @@ def counted_from_start(indices: Any, x: Tensor, axis: int) -> Tensor:
     """
     if isinstance(indices, Tensor) and indices.dtype.kind == "u":
         return int_tensor(indices, "int64")
-    if not holds_tensors(indices):
+    if not (holds_tensors(indices) or holds_sizes(indices)):
         indices = _int_array(indices, "int64")
         size = x.shape[normalize_axis(axis, len(x.shape))] if x.shape else None
         if isinstance(size, int):

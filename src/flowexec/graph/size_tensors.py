@@ -8,26 +8,65 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from flowexec.core import dims as d
 from flowexec.core.dims import Symbolic, named
 from flowexec.core.dims.polynomials import Compound, Floor, Known, terms_of
 from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import MAX_RANK, Shape
 from flowexec.graph.tensor import Tensor
 
 if TYPE_CHECKING:
     from flowexec.graph.graph import Graph
 
+_NUMBERS = frozenset({int, float})
 
-def size_tensor(graph: Graph, size: Symbolic, dtype: DType, operands: Iterable[Any]) -> Tensor:
-    """Return a scalar that holds `size`, read from the shapes of tensors that have it.
 
-    It prefers `operands` and the tensors that they are computed from, which the step needs anyway.
+def holds_sizes(value: Any, depth: int = 2) -> bool:
+    """Return whether it is a named size, or a shape, pairs of widths or the like with one in it."""
+    if type(value) is list or type(value) is tuple:
+        if not depth or len(value) > MAX_RANK or _NUMBERS.issuperset(map(type, value)):
+            return False
+        return any(holds_sizes(item, depth - 1) for item in value)
+    if type(value) is np.ndarray:  # As `np.array([w, h])` makes.
+        return value.dtype.hasobject and value.size <= MAX_RANK and holds_sizes(value.tolist())
+    return type(value) is Symbolic or (type(value) is Shape and bool(value.names))
+
+
+def size_tensor(graph: Graph, value: Any, dtype: DType, operands: Iterable[Any]) -> Tensor:
+    """Return a tensor that holds a size, or nested lists of sizes, numbers and tensors.
+
+    Each size is read from the shape of a tensor that has it. It prefers `operands` and the tensors
+    that they are computed from, which the step needs anyway.
     """
-    if dtype.kind in "bO" or (dtype.kind in "iu" and dtype.itemsize < 4):
-        raise InvalidArgumentError(f"{dtype} may not hold the size {size}; cast to a wider dtype")
-    result = _Reader(graph, operands).read(size)
-    return result if result.dtype == dtype else _add(graph, "Cast", result, DstT=dtype)
+    reader = _Reader(graph, operands)
+
+    def read(item: Any) -> Any:
+        if isinstance(item, Symbolic):
+            if dtype.kind in "bO" or may_not_fit(item, dtype):
+                raise InvalidArgumentError(f"{dtype} may not hold the size {item}; use fx.cast")
+            size = reader.read(item)
+            return size if size.dtype == dtype else _add(graph, "Cast", size, DstT=dtype)
+        if item is None or (isinstance(item, Shape) and not item):
+            raise InvalidArgumentError(f"{value} is not known before a run; use fx.shape(x)")
+        if isinstance(item, np.ndarray) and item.dtype.hasobject:
+            return read(item.tolist())
+        if isinstance(item, Shape | list | tuple) and len(item):
+            return graph._add(REGISTRY.op("Pack"), [list(map(read, item))], {"T": dtype}).outputs[0]
+        return list(item) if isinstance(item, Shape) else item
+
+    result = read(value)
+    return result if isinstance(result, Tensor) else _add(graph, "Identity", result, T=dtype)
+
+
+def may_not_fit(size: object, dtype: DType) -> bool:
+    """Return whether it is a named size that an integer dtype may not hold. Sizes fit int32."""
+    if not isinstance(size, Symbolic) or dtype.kind not in "iu":
+        return False
+    return dtype.itemsize < 4 or (dtype.kind == "u" and not d.never_negative(size))
 
 
 class _Reader:
@@ -38,11 +77,22 @@ class _Reader:
     def read(self, size: Symbolic) -> Tensor:
         if (found := self._find(size, self._nearby)) is not None:
             return found
-        if size.name is None and all(self._source(named(x), self._all()) for x in size.names):
+        if size.name is None and all(map(self._linear_in, size.names)):
             return self._compute(size)  # type: ignore[no-any-return]
-        if (found := self._find(size, self._all())) is None:
+        if (found := self._find(size, self._all())) is not None:
+            return found
+        if size.name is None or (source := self._linear_in(size.name)) is None:
             raise InvalidArgumentError(f"no tensor of this graph has the size {size}")
-        return found
+        tensor, axis, factor, constant = source
+        return (self._size(tensor, axis) - constant) // factor
+
+    def _linear_in(self, name: str) -> tuple[Tensor, int, int, int] | None:
+        """Return a tensor and an axis whose size is `a*name + b`, and then `a` and `b`."""
+        for tensor in self._all():
+            for axis, linear in enumerate(map(d.as_linear, tensor.shape.dims or ())):
+                if linear and linear[0] == name:
+                    return tensor, axis, linear[1], linear[2]
+        return None
 
     def _all(self) -> Iterator[Tensor]:
         """Yield the tensors in reach, the nearest first."""
@@ -56,16 +106,14 @@ class _Reader:
             yield from itertools.chain.from_iterable(node.outputs for node in graph._nodes)
             graph = graph._outer
 
-    def _source(self, size: Symbolic, tensors: Iterable[Tensor]) -> tuple[Tensor, int] | None:
+    def _find(self, size: Symbolic, tensors: Iterable[Tensor]) -> Tensor | None:
         for tensor in tensors:
             if size in (dims := tensor.shape.dims or ()):
-                return tensor, dims.index(size)
+                return self._size(tensor, dims.index(size))
         return None
 
-    def _find(self, size: Symbolic, tensors: Iterable[Tensor]) -> Tensor | None:
-        if (source := self._source(size, tensors)) is None:
-            return None
-        return _add(self._graph, "Shape", source[0], out_type="int64")[source[1]]
+    def _size(self, tensor: Tensor, axis: int) -> Tensor:
+        return _add(self._graph, "Shape", tensor, out_type="int64")[axis]
 
     def _compute(self, size: Known) -> Any:
         """Return an int or a tensor, by the arithmetic of the expression."""
@@ -79,9 +127,9 @@ class _Reader:
         if not isinstance(atom, Compound):
             return self.read(named(atom))
         first, *rest = map(self._compute, atom.operands)
-        return (
-            first // rest[0] if isinstance(atom, Floor) else _add(self._graph, "Maximum", first, 0)
-        )
+        if isinstance(atom, Floor):
+            return first // rest[0]
+        return _add(self._graph, "Maximum", first, 0)
 
 
 def _add(graph: Graph, op: str, *operands: object, **attrs: object) -> Tensor:

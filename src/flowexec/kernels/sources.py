@@ -9,8 +9,9 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import ShapeLike
-from flowexec.graph.building import add_node, build
+from flowexec.graph.building import add_node, all_or_nothing, build, size_as_tensor
 from flowexec.graph.node import Node, builder_error
+from flowexec.graph.size_tensors import holds_sizes
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.define import builtin
 
@@ -37,7 +38,11 @@ def constant(value: object, dtype: DTypeLike | None = None, *, name: str | None 
     """A tensor that always holds a copy of `value`.
 
     With no `dtype`, an array keeps its own, and Python numbers become float32 or int32 if they fit.
+    A named size is read in each step.
     """
+    if holds_sizes(value) and not (dtype is not None and as_dtype(dtype).hasobject):
+        with all_or_nothing("Const", name):
+            return add_node("Identity", size_as_tensor(value, dtype or "int32"), name=name)
     try:
         # The copy is made when this becomes an attr.
         array = in_natural_dtype(value) if dtype is None else convert(value, as_dtype(dtype))

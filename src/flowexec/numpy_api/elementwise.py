@@ -12,6 +12,7 @@ from flowexec.core.dims import Symbolic, as_int
 from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.building import add_node, int_vector
+from flowexec.graph.size_tensors import may_not_fit
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels import complex_numbers
 from flowexec.numpy_api import indexing, reductions
@@ -22,7 +23,6 @@ from flowexec.numpy_api.operands import (
     axis_of,
     flat,
     is_inexact,
-    may_not_fit,
     numbers,
     numpy_dtype,
     promoted,

@@ -9,13 +9,14 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from flowexec.core.array_likes import as_array
-from flowexec.core.dims import Symbolic, never_negative
+from flowexec.core.dims import Symbolic
 from flowexec.core.dtypes import Array, DType, as_dtype, is_float
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import Shape, normalize_axis
 from flowexec.graph.building import add_node, as_int64, as_list, int_vector
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.positions import size_along
+from flowexec.graph.size_tensors import may_not_fit
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.builders import as_tensor, in_dtype, plain_axis
 from flowexec.kernels.checks import assert_that
@@ -72,13 +73,6 @@ def tensor(value: Any, dtype: Any = None) -> Tensor:
     if value.dtype.kind == "c" and dtype.kind == "b":  # Cast would see only the real part.
         return value != 0
     return in_dtype(value, dtype)
-
-
-def may_not_fit(size: Any, dtype: DType) -> bool:
-    """Return whether it is a named size that an integer dtype may not hold. Sizes fit int32."""
-    if not isinstance(size, Symbolic) or dtype.kind not in "iu":
-        return False
-    return dtype.itemsize < 4 or (dtype.kind == "u" and not never_negative(size))
 
 
 def _size_tensor(size: Symbolic, dtype: DType | None) -> Tensor:

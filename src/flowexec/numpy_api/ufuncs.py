@@ -15,11 +15,11 @@ import numpy as np
 from flowexec.core.dtypes import DType, is_float, name_of
 from flowexec.core.registry import REGISTRY
 from flowexec.graph.building import add_node
+from flowexec.graph.size_tensors import may_not_fit
 from flowexec.graph.tensor import Tensor
 from flowexec.numpy_api.operands import (
     Operand,
     ask_numpy,
-    may_not_fit,
     numpy_dtype,
     read,
     require_numbers,

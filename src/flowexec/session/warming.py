@@ -21,7 +21,7 @@ from flowexec.session.executable import Executable
 
 
 def checked_sizes(definition: Definition, given: Mapping[str, Any]) -> dict[str, int]:
-    """Return a size for each of the inputs' names, which a default's shape may supply."""
+    """Return the sizes given, and for other names those that a default's shape supplies."""
     needed = sorted({name for x in definition.inputs.values() for name in x.shape.names})
     if others := given.keys() - set(needed):
         # A size that depends on data may be given too.
@@ -34,10 +34,6 @@ def checked_sizes(definition: Definition, given: Mapping[str, Any]) -> dict[str,
         for dim, size in zip(definition.inputs[name].shape.dims or (), default.shape, strict=False):
             if isinstance(dim, d.Symbolic) and dim.name is not None:
                 sizes.setdefault(dim.name, size)
-    if missing := [name for name in needed if name not in sizes]:
-        raise InvalidArgumentError(
-            f"warm_up needs a size for {', '.join(map(repr, missing))}, as in {missing[0]}=8"
-        )
     return sizes
 
 

@@ -149,6 +149,7 @@ class Symbolic:
         return self.__index__() if isinstance(other, int | float | Symbolic) else NotImplemented
 
     __lt__ = __le__ = __gt__ = __ge__ = __truediv__ = __rtruediv__ = __pow__ = _needs_a_number
+    sqrt = __index__  # What `np.sqrt` calls on an object.
 
     def __add__(self, other: Dim) -> Dim:
         return _operate(add, self, other)
