@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
@@ -34,7 +33,6 @@ class Slide(NamedTuple):
     dilation: int
     padding: tuple[int, int] | None
 
-    @functools.lru_cache(maxsize=1024)  # noqa: B019  A model's layers repeat a few small tuples.
     def places(self, size: Dim, window: Dim) -> Dim:
         """How many places a window of that many cells takes."""
         if window == 0:
