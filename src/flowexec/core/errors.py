@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copyreg
-import difflib
 import enum
 import pickle
 from collections.abc import Iterable, Sequence
@@ -230,6 +229,8 @@ def locate(
 
 def suggestion(name: str, choices: Iterable[str]) -> str:
     """The tail of a message about a misspelt name, or nothing if no choice is close."""
+    import difflib  # Only errors need it, so `import flowexec` need not wait for it.
+
     close = difflib.get_close_matches(name, list(choices), n=3)
     return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
 

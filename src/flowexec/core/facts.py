@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import string
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -134,7 +133,7 @@ class Tracker:
 
 def is_stand_in(dim: Dim, node_name: str) -> bool:
     """Return whether it is the name that a built-in node gave to a size that was too large."""
-    return d.show(dim).rstrip(string.digits) == f"{node_name}.size"
+    return d.show(dim).rstrip("0123456789") == f"{node_name}.size"
 
 
 def _is_tracked(dim: Dim) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -78,8 +77,10 @@ class OpDef:
                 [*(a.name for a in ins), *(a.name for a in attr_defs)],
                 [a.name for a in outs],
             ):
-                if repeated := [word for word, count in Counter(names).items() if count > 1]:
-                    raise InvalidArgumentError(f"the name {repeated[0]!r} is used twice")
+                if len(set(names)) < len(names):
+                    raise InvalidArgumentError(
+                        f"the name {max(names, key=names.count)!r} is used twice"
+                    )
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"op {name}: {error}") from None
         return cls(name, ins, outs, by_name, **fields)

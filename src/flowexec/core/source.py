@@ -6,7 +6,6 @@ import functools
 import linecache
 import os
 import sys
-import traceback
 import warnings
 from types import FrameType, TracebackType
 from typing import NamedTuple
@@ -41,6 +40,8 @@ def _short_name(filename: str) -> str:
 
 def users_lines(trace: TracebackType | None) -> list[SourceLine]:
     """The lines of a traceback, without the engine's and the notebook's own."""
+    import traceback  # Only errors need it, so `import flowexec` need not wait for it.
+
     return [
         SourceLine(frame.f_code.co_filename, line)
         for frame, line in traceback.walk_tb(trace)
