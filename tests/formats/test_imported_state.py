@@ -263,3 +263,16 @@ def test_only_a_dynamic_array_grows():
     assert run(array(dynamic=True), *parts) == 3
     with pytest.raises(fx.InvalidArgumentError, match="there is no item 2 in a list of 2"):
         run(array(), *parts)
+
+
+def test_a_loop_that_cannot_be_imported_may_stand_in_a_loop_that_carries_an_array():
+    broken = node("w/inner", "While", "w/in1", T="list { type: DT_FLOAT }")
+    writing = write("w/write", "w/in0", "w/inner", "w/in1", handle="w/const0")
+    content = text_graph(*CONSTANTS, array(), twice("a:1", "w/write", broken, writing))
+    imported = fx.function(inputs=["p: bool[]"])(
+        lambda p: fx.import_graph_def(content, input_map={"p": p}).tensor("w/out0")
+    )
+    with fx.Graph() as graph:
+        inlined = imported(fx.constant(True))
+    with pytest.raises(fx.UnimplementedError, match="w/inner"):
+        fx.Session(graph).run(inlined)

@@ -33,6 +33,7 @@ def assert_same(content, fetches, feeds):
 def test_built_in_ops_have_tensorflows_names_for_their_outputs_and_attrs():
     ours = {name: op for name, op in REGISTRY.ops.items() if op.module is None}
     own = OWN_OPS | {"TensorListStrict"}
+    own |= {"AMax", "AMin", "ArgSort", "Sort", "Ufunc", "UfuncAccumulate"}
     assert {name for name in ours if op_def_registry.get(name) is None} == own
     for name in ours.keys() - own:
         theirs = op_def_registry.get(name)

@@ -91,8 +91,8 @@ class Copier:
         return outputs
 
     def _add(self, node: Node, inputs: list[Tensor], name: str) -> _Added:
-        if add := _HOLDERS.get(node.op):
-            return add(self, node, inputs, name)
+        if node._def.function_attrs:
+            return _HOLDERS[node.op](self, node, inputs, name)
         attrs = {key: self.sizes.attr(value) for key, value in node._attrs.items()}
         groups = node._def.group_inputs(inputs, attrs)
         return _added(graph_for([])._add(node._def, groups, attrs, name))

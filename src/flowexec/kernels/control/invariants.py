@@ -66,7 +66,8 @@ class _Edit:
         for node in graph.nodes if changed else ():
             if not changed.isdisjoint(node.inputs):
                 inputs = [x._facts for x in node.inputs]
-                if depth < _MAX_DEPTH:
+                # A stand-in for a loop that could not be imported has its op, but no subgraphs.
+                if node._def.function_attrs and depth < _MAX_DEPTH:
                     self._infer_subgraphs(node, inputs, depth + 1)
                 self._change(node, node._def.infer(node.name, inputs, node._attrs, True))
                 changed.update(node.outputs)
