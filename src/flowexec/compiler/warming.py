@@ -61,7 +61,9 @@ class _Known:
         try:
             outputs = node._def.infer(node.name, inputs, node._attrs).outputs
             if _only_counts(instruction, inputs, outputs):
-                arrays = QUIET.copy().run(instruction.bind(on_host=True), *map(_value, inputs))
+                arrays = QUIET.copy().run(
+                    instruction.bind(on_host=True), *[x.known_value for x in inputs]
+                )
                 several = arrays if node._def.gives_several else [arrays]
                 outputs = [Facts.of(np.asarray(x)) for x in several]
         except Exception:
@@ -73,11 +75,6 @@ def _is_size(dim: d.Dim) -> bool:
     return not isinstance(dim, int) or dim >= 0
 
 
-def _value(facts: Facts) -> Array | None:
-    """Return the tensor's value if all of it is known."""
-    return facts.value if facts.value is not None and facts.value.dtype == facts.dtype else None
-
-
 def _only_counts(
     instruction: Instruction, inputs: Sequence[Facts], outputs: Sequence[Facts]
 ) -> bool:
@@ -85,7 +82,7 @@ def _only_counts(
     kernel = instruction.builtin
     if kernel is None or kernel.needs_sizes or instruction.nested or not instruction.node._def.pure:
         return False
-    return all(_value(x) is not None for x in inputs) and all(
+    return all(x.known_value is not None for x in inputs) and all(
         x.dtype.kind in "biu" and x.shape.is_static and math.prod(_dims(x)) <= MAX_KNOWN
         for x in outputs
     )
@@ -118,7 +115,7 @@ def _stand_in(facts: Facts, is_pinned: bool) -> Array | None:
     if not facts.shape.is_static:
         return None
     if is_pinned and math.prod(_dims(facts)) <= MAX_KNOWN:
-        return _value(facts)
+        return facts.known_value
     try:
         return template(_dims(facts), facts.dtype)
     except ValueError:  # No array can be that large.

@@ -49,6 +49,16 @@ class Facts(NamedTuple):
         value = array if isinstance(array, (np.ndarray, np.generic)) else None
         return cls(array.dtype, checked_shape(array.shape) if array.ndim else SCALAR, value)
 
+    @property
+    def known_value(self) -> Array | None:
+        """The value if all of it is known, and otherwise None."""
+        return self.value if self.value is not None and self.value.dtype == self.dtype else None
+
+    @property
+    def tracked_shape(self) -> Shape:
+        """The shape, with a hidden name for each unknown size that inference follows."""
+        return (self.tracked or self).shape
+
     def shape_with(self, dtype: DType) -> Facts:
         """Return the facts of another tensor that has this very shape."""
         if self.tracked is None or self.tracked.shape is self.shape:
@@ -58,7 +68,7 @@ class Facts(NamedTuple):
 
 def common_facts(a: Facts, b: Facts) -> Facts:
     """Return what holds of a tensor that is like one or the other. Unknown sizes stay tracked."""
-    shape = common_shape((a.tracked or a).shape, (b.tracked or b).shape)
+    shape = common_shape(a.tracked_shape, b.tracked_shape)
     return Facts(a.dtype, shape, None, a.items and b.items and _common_list(a.items, b.items))
 
 

@@ -48,8 +48,7 @@ class InferenceContext:
 
     def input_value(self, index: int) -> Array | None:
         """The value of an input if all of it is known before the run, and otherwise None."""
-        dtype, _, value, _, _ = self._ask(index)
-        return value if value is not None and value.dtype == dtype else None
+        return self._ask(index).known_value
 
     def input_dims(self, index: int) -> list[Dim] | None:
         """The elements of a small integer input as dimensions, each of which may be unknown.

@@ -217,6 +217,12 @@ def common_shape(a: Shape, b: Shape) -> Shape:
     return Shape([x if x == y else None for x, y in zip(a.dims, b.dims, strict=True)])
 
 
+def in_names(shape: Shape, names: set[str]) -> Shape:
+    """Return `shape`, with each size that needs any other name than these unknown."""
+    others = dict.fromkeys(shape.names - names)
+    return shape and Shape([d.substitute(size, others) for size in shape])
+
+
 def normalize_axis(axis: int, rank: int) -> int:
     """`axis` counted from the front."""
     if not -rank <= axis < rank:

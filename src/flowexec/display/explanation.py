@@ -121,7 +121,7 @@ def _reason(loss: Loss, lineage: Lineage) -> str:
         verb = "is a number" if len(sizes) == 1 else "are numbers"
         return f"with {_inputs(node)}, it is known only once {_listing(sizes)} {verb}"
     asked = [node.inputs[index] for index in dict.fromkeys(node._asked_for_shapes)]
-    if unknown := [x for x in asked if x._facts.value is None or x._facts.value.dtype != x.dtype]:
+    if unknown := [x for x in asked if x._facts.known_value is None]:
         names = _listing([repr(w.short_name(x)) for x in unknown])
         return f"it depends on the value of {names}, which inference does not know"
     return f"the op does not tell it from {_inputs(node)}"

@@ -241,7 +241,7 @@ def _with_origin(new: Node, old: Node) -> Node:
 
 def _loosened(old: Tensor, new: Tensor, name: str) -> Tensor:
     """Return `new`, with no more numbers known of it than were of `old`."""
-    if old._facts.value is not None and old._facts.value.dtype == old.dtype:
+    if old._facts.known_value is not None:
         return new
     return placeholder_with_default(
         new, old.shape.as_list() if old.shape else None, name=free_name(name)

@@ -52,7 +52,7 @@ class Definition:
         self.targets = [*(x for x in self.leaves if isinstance(x, Node)), *effects]
         self.fetches: list[Tensor | Node] = [*self.tensors, *self.targets]
         # Puts the arrays of `tensors` in the structure of the result.
-        self.repack = _repacker(result, self.leaves, self.rebuild)
+        self.repack = repacker(result, self.leaves, self.rebuild)
         self._names = {self.keyword_for(key): key for key in inputs} | {key: key for key in inputs}
 
     @classmethod
@@ -144,9 +144,10 @@ class _Unquoted(str):
         return str(self)
 
 
-def _repacker(
+def repacker(
     result: Any, leaves: Sequence[object], rebuild: Rebuild
 ) -> Callable[[list[Array]], Any]:
+    """Return what puts the arrays of the tensors among `leaves` in the structure of `result`."""
     if isinstance(result, Tensor):
         return operator.itemgetter(0)
     if type(result) in (list, tuple) and all(isinstance(x, Tensor) for x in result):

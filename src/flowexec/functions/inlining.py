@@ -59,14 +59,10 @@ def _all_or_nothing(graph: Graph) -> Iterator[Graph]:
     graphs = [graph]
     while graphs[-1]._outer is not None:
         graphs.append(graphs[-1]._outer)
-    with graphs[-1]._lock:
-        marks = [len(x._nodes) for x in graphs]
-        try:
-            yield graphs[-1]
-        except BaseException:
-            for each, mark in zip(graphs, marks, strict=True):
-                each._roll_back(mark)
-            raise
+    with graphs[-1]._lock, contextlib.ExitStack() as guards:
+        for each in reversed(graphs):
+            guards.enter_context(each._undone_on_failure())
+        yield graphs[-1]
 
 
 def _add_call(definition: Definition, values: Sequence[Any], copier: Copier) -> Any:

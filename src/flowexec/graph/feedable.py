@@ -32,7 +32,7 @@ def shapes_to_fit(fed: Sequence[Tensor]) -> list[Shape]:
     Inference may relate sizes that all print as `?`, as in `[k, k]` or `[2*k]`. Feeds must keep
     such a relation only if a shape relies on it.
     """
-    tracked = [(x._facts.tracked or x._facts).shape for x in fed]
+    tracked = [x._facts.tracked_shape for x in fed]
     sizes = [size for shape in tracked for size in shape.dims or () if isinstance(size, Symbolic)]
     hidden = [size.name for size in sizes if is_unknown(size)]
     are_related = None in hidden or len(set(hidden)) < len(hidden)

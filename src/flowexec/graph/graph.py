@@ -248,6 +248,16 @@ class Graph(ForkAware):
         self._by_name[node.name] = node
         return node
 
+    @contextlib.contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """Take back the nodes that this block adds, if it raises. The caller holds the lock."""
+        mark = len(self._nodes)
+        try:
+            yield
+        except BaseException:
+            self._roll_back(mark)
+            raise
+
     def _roll_back(self, mark: int) -> None:
         if mark < self._scopes.count:
             self._scopes = ScopeTable()

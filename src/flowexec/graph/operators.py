@@ -66,9 +66,7 @@ def _as_float64(x: TensorLike) -> TensorLike:
 
 def reverse_axes(x: Tensor) -> Tensor:
     with all_or_nothing("Transpose", None, x):
-        if x.shape.rank is None:
-            raise InvalidArgumentError(f"the rank of {x!r} is unknown; pin it with fx.ensure_shape")
-        return add_node("Transpose", x, list(reversed(range(x.shape.rank))))
+        return add_node("Transpose", x, list(reversed(range(x.ndim))))
 
 
 def matmul(

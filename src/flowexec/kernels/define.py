@@ -48,8 +48,8 @@ def builtin(
     """Register an op, and as its kernel either a function or the name of a ufunc.
 
     The function takes the input arrays, and by keyword whichever of these it names: attrs, `xp`
-    (the device's array namespace), `inferred` (its `StaticShapes`) and `sizes` (the
-    step's). It gives an array, or a flat sequence of them if the op has several outputs or a list.
+    (the device's array namespace), `inferred` (its `StaticShapes`) and `sizes` (the step's). It
+    gives an array, or a flat sequence of them if the op has several outputs or a list.
     It must raise on all that its shape function would refuse, but need not explain: the shape
     function is asked again, with the real inputs. `kernel_types` narrows `T` for the kernel alone.
     A function that serves several ops gives a default to each attr that some of them lack.

@@ -16,6 +16,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.elementwise import binary, unary, zero_guarded
+from flowexec.kernels.following import negated
 
 
 def _refuse_zero(x: Array, y: Array) -> None:
@@ -64,10 +65,10 @@ def remainder(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tenso
 
 def _truncated_quotient(dim: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, int) and divisor < 0:
-        return d.multiply(-1, _truncated_quotient(dim, -divisor))
+        return negated(_truncated_quotient(dim, -divisor))
     if (exact := d.quotient(dim, divisor)) is not None or not d.never_negative(divisor):
         return exact
-    above, below = (d.floor_divide(d.maximum(x, 0), divisor) for x in (dim, d.multiply(-1, dim)))
+    above, below = (d.floor_divide(d.maximum(x, 0), divisor) for x in (dim, negated(dim)))
     return d.subtract(above, below)
 
 

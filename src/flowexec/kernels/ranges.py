@@ -61,7 +61,7 @@ def _count_steps(span: Dim, delta: Dim) -> Dim:
         span, delta = negated(span), negated(delta)
     elif not d.never_negative(delta):
         span, delta = magnitude(span), magnitude(delta)
-    return d.floor_divide(d.as_size(d.add(span, d.subtract(delta, 1))), delta)
+    return d.ceil_divide(span, delta)
 
 
 def _range_value(c: InferenceContext) -> list[Dim]:

@@ -88,8 +88,7 @@ def _sliced_size(size: Dim, item: slice) -> Dim:
     span = d.subtract(d.minimum(last, size), d.maximum(first, 0))
     if not d.never_negative(step):
         return None
-    # The run refuses a step of 0.
-    return d.floor_divide(d.as_size(d.add(d.maximum(span, 0), d.subtract(step, 1))), step)
+    return d.ceil_divide(d.maximum(span, 0), step)  # The run refuses a step of 0.
 
 
 def _position(bound: Dim, size: Dim) -> Dim:

@@ -38,7 +38,7 @@ class Slide(NamedTuple):
         if window == 0:
             raise InvalidArgumentError("the window is empty")
         if self.padding is None:
-            return d.floor_divide(d.as_size(d.add(size, self.stride - 1)), self.stride)
+            return d.ceil_divide(size, self.stride)
         extent = d.add(d.multiply(d.subtract(window, 1), self.dilation), 1)
         padded = d.add(size, sum(self.padding))
         room = d.subtract(padded, extent)

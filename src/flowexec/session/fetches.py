@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.structure import flatten
+from flowexec.functions.definition import repacker
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
@@ -29,12 +30,7 @@ def flatten_fetches(graph: Graph, fetches: Any) -> tuple[tuple[Tensor | Node, ..
     leaves: list[Any] = []
     rebuild = flatten(fetches, leaves)
     flat = tuple([_resolve(graph, leaf) for leaf in leaves])
-
-    def repack(arrays: list[Array]) -> Any:
-        found = iter(arrays)
-        return rebuild(iter([next(found) if isinstance(x, Tensor) else None for x in flat]))
-
-    return flat, repack
+    return flat, repacker(fetches, flat, rebuild)
 
 
 def resolve_fetches(graph: Graph, fetches: Any) -> Any:

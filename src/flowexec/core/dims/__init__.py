@@ -13,6 +13,7 @@ Every function here gives None if an operand that matters is None.
 
 from flowexec.core.dims.bounds import never_negative, provably_differ
 from flowexec.core.dims.piecewise import (
+    ceil_divide,
     floor_divide,
     maximum,
     minimum,
@@ -50,6 +51,7 @@ __all__ = [
     "as_int",
     "as_linear",
     "as_size",
+    "ceil_divide",
     "floor_divide",
     "is_polynomial",
     "is_too_large",

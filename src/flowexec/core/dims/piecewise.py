@@ -21,6 +21,7 @@ from flowexec.core.dims.polynomials import (
     Ramp,
     Symbolic,
     Terms,
+    add,
     as_size,
     collect,
     combine,
@@ -125,14 +126,14 @@ def _canonical_ramp(terms: Terms) -> Known:
         return 0
     for choice in () if is_too_large(dim) else _choices(dim):
         for fixed, other in choice[1:], choice[:0:-1]:
-            gap = combine((1, other), (-1, fixed))
             if choice.is_maximum and at_least(0, fixed):
                 return _ramp(other)
             if not choice.is_maximum and at_least(fixed, 0):
+                gap = combine((1, other), (-1, fixed))
                 return combine((1, _ramp(other)), (-1, _ramp(gap)))
-    common = math.gcd(*(factor for _, factor in terms))
     if terms[0][1] < 0:  # max(p, 0) is p + max(-p, 0).
         return combine((1, dim), (1, _ramp(combine((-1, dim)))))
+    common = math.gcd(*(factor for _, factor in terms))
     return combine((common, named(Ramp(collect((m, f // common) for m, f in terms)))))
 
 
@@ -154,6 +155,11 @@ def floor_divide(a: Known, b: Known) -> Dim:
         return _floor_by_size(a, b)
     below = _floor_by_size(combine((1, _ramp(combine((-1, a)))), (1, b), (-1, 1)), b)
     return combine((1, _floor_by_size(_ramp(a), b)), (-1, below))
+
+
+def ceil_divide(a: Dim, b: Dim) -> Dim:
+    """Return `a / b` rounded up, for runs in which `a` is not negative and `b` is positive."""
+    return floor_divide(as_size(add(a, subtract(b, 1))), b)
 
 
 def _floor_by_size(a: Known, b: Symbolic) -> Known:

@@ -62,7 +62,7 @@ def add_nodes(
     lenient: bool = False,
 ) -> Outline:
     """All of them, or none. Unless `lenient`, a saved graph may lack none of its ops."""
-    with graph, graph._lock, _undone_on_failure(graph), _notes_distrusted(parsed):
+    with graph, graph._lock, graph._undone_on_failure(), _notes_distrusted(parsed):
         is_verbatim = parsed.is_saved and not (input_map or prefix or graph._nodes)
         job = Job(Outline(*parsed), HANDLERS, is_verbatim)
         builder = BlockBuilder(job, job.outline.main, prefix)
@@ -82,16 +82,6 @@ def add_nodes(
                 " for the ops of a later flowexec, upgrade"
             )
     return job.outline
-
-
-@contextlib.contextmanager
-def _undone_on_failure(graph: Graph) -> Iterator[None]:
-    mark = len(graph._nodes)
-    try:
-        yield
-    except BaseException:
-        graph._roll_back(mark)
-        raise
 
 
 @contextlib.contextmanager

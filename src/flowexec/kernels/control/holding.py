@@ -127,5 +127,5 @@ def truth(x: Array) -> bool:
 
 def set_output(c: InferenceContext, index: int, facts: Facts) -> None:
     """State that an output is like a tensor of a subgraph, in all but its value."""
-    c.set_output(index, (facts.tracked or facts).shape)
+    c.set_output(index, facts.tracked_shape)
     c._lists[index] = facts.items

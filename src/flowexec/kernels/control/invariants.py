@@ -13,7 +13,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.errors import OpError
 from flowexec.core.facts import Facts, Tracker, common_facts, names_in
 from flowexec.core.op_def import Inferred
-from flowexec.core.shapes import Shape
+from flowexec.core.shapes import Shape, in_names
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, subgraphs
 from flowexec.graph.tensor import Tensor
@@ -105,14 +105,14 @@ def _assumption(start: Facts, built: Facts) -> Facts | None:
     """Return what a variable starts as, or None if the body was built with all that is known."""
     if built is start or built.value is not None:
         return None
-    return Facts(start.dtype, (start.tracked or start).shape, None, start.items)
+    return Facts(start.dtype, start.tracked_shape, None, start.items)
 
 
 def _parameter(assumed: Facts | None, built: Facts) -> Facts:
     """Return a parameter's facts, with the assumed sizes in the place of its unknown ones."""
     if assumed is None:
         return built
-    before = shape = (built.tracked or built).shape
+    before = shape = built.tracked_shape
     if not shape:
         shape = assumed.shape
     elif assumed.shape.rank == shape.rank:
@@ -133,6 +133,5 @@ def _surviving(assumed: Facts | None, result: Facts, lasting: set[str]) -> Facts
     if kept.items is None or not kept.items.held:
         return kept
     # A name that comes from within the body may have another size for each item.
-    passing = dict.fromkeys(kept.items.held.names - lasting)
-    held = Shape([d.substitute(size, passing) for size in kept.items.held])
+    held = in_names(kept.items.held, lasting)
     return kept._replace(items=kept.items._replace(held=held))

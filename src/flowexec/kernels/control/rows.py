@@ -10,7 +10,7 @@ from flowexec.core.control import ControlKernel
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.facts import names_in
 from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.shapes import Shape, in_names
 from flowexec.core.structure import flatten
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
@@ -66,11 +66,7 @@ def _lasting_shapes(body: Subgraph) -> list[Shape]:
     """Return the shapes that a body's results have in every run of it within a step."""
     # A name that comes from within the body holds for one run of it only.
     lasting = names_in(x._facts for x in body.inputs)
-    shapes = []
-    for result in body.outputs:
-        passing = dict.fromkeys(result.shape.names - lasting)
-        shapes.append(result.shape and Shape([d.substitute(x, passing) for x in result.shape]))
-    return shapes
+    return [in_names(result.shape, lasting) for result in body.outputs]
 
 
 def define_op(name: str, kernel: type[RowsKernel], *attrs: str, one_at_a_time: bool) -> None:
