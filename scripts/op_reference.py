@@ -1,13 +1,11 @@
 """Write the reference of built-in ops, from the registry, to the file named. `make docs` runs it.
 
-A family is a module that registers ops or defines builders. The registry does not say which module
-that was, so this script watches flowexec being imported, and needs a process of its own.
+A family is a package in kernels/. The registry does not say which of them registered an op, so this
+script watches flowexec being imported, and needs a process of its own.
 """
 
-import importlib
 import inspect
 import itertools
-import pkgutil
 import sys
 import textwrap
 from collections import defaultdict
@@ -45,8 +43,7 @@ try:
     from flowexec.core.specs import ArgDef
 
     PUBLIC = {name: getattr(fx, name) for name in fx.__all__}
-    for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
-        importlib.import_module(module.name)
+    kernels.load_all()
 finally:
     sys.setprofile(None)
 
@@ -68,7 +65,8 @@ INTRODUCTION = """\
 A *builder* is a function of `flowexec` that adds nodes to a graph. Its `name=` is left out here,
 and `help` has the rest of its text. `keepdims`, `seed` and `data_format` always go by keyword, and
 so does an optional `dtype`, unless NumPy takes it by position. An *op* is shown in
-[spec strings](writing-ops.md#spec-strings), and `g.create_node` adds one directly.
+[spec strings](writing-ops.md#spec-strings), and `g.create_node` adds one directly. An op
+whose name starts with `fx.` leaves the rest of that name free for an op of your own.
 
 - **Dtypes** are those that the op's kernel takes. `signed` is int8 to int64, and `integers` adds
   uint8 to uint64. `floats` is float16, bfloat16, float32 and float64. `reals` is integers and
@@ -101,7 +99,8 @@ def is_family(module: str) -> bool:
 
 
 def title(module: str) -> str:
-    return module.rpartition(".")[2].replace("_", " ").capitalize()
+    family = module.rpartition(".")[2].replace("_", " ")
+    return "Neural networks" if family == "nn" else family.capitalize()
 
 
 def builder_line(name: str, builder: Callable[..., Any]) -> str:

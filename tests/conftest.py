@@ -5,6 +5,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import flowexec as fx
+from flowexec import kernels
+
+kernels.load_all()  # Some tests go through every op.
 
 settings.register_profile(
     "seeded",

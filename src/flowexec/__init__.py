@@ -34,12 +34,46 @@ from flowexec.graph.node import Node
 from flowexec.graph.scopes import device, name_scope
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.graph.user_ops import OpBuilder, register_kernel, register_op
-from flowexec.kernels.activations import elu, leaky_relu, relu, relu6, sigmoid, softplus, tanh
-from flowexec.kernels.arithmetic import add, divide, maximum, minimum, multiply, negative, subtract
-from flowexec.kernels.axes import expand_dims, squeeze, transpose
-from flowexec.kernels.casting import bitcast, cast, decode_raw
-from flowexec.kernels.checks import assert_that, check_numerics
-from flowexec.kernels.comparisons import (
+from flowexec.kernels.array.axes import expand_dims, squeeze, transpose
+from flowexec.kernels.array.filling import full, ones, ones_like, zeros, zeros_like
+from flowexec.kernels.array.gathering import gather, gather_nd, take
+from flowexec.kernels.array.grouping import unique
+from flowexec.kernels.array.identity import (
+    async_identity,
+    ensure_shape,
+    identity,
+    placeholder_with_default,
+    stop_gradient,
+)
+from flowexec.kernels.array.joining import concat, stack
+from flowexec.kernels.array.one_hot import one_hot
+from flowexec.kernels.array.padding import pad
+from flowexec.kernels.array.ranges import arange
+from flowexec.kernels.array.reordering import flip
+from flowexec.kernels.array.repeating import broadcast_to, tile
+from flowexec.kernels.array.reshape import reshape
+from flowexec.kernels.array.selecting import argwhere, where
+from flowexec.kernels.array.shape_queries import rank, shape, size
+from flowexec.kernels.array.sources import constant, no_op, placeholder
+from flowexec.kernels.array.splitting import split, unstack
+from flowexec.kernels.control.batching import batched
+from flowexec.kernels.control.branches import cond
+from flowexec.kernels.control.checks import assert_that, check_numerics
+from flowexec.kernels.control.loops import while_loop
+from flowexec.kernels.control.mapping import map_fn
+from flowexec.kernels.image.resizing import resize_images
+from flowexec.kernels.image.suppression import non_max_suppression
+from flowexec.kernels.math.arithmetic import (
+    add,
+    divide,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    subtract,
+)
+from flowexec.kernels.math.casting import bitcast, cast, decode_raw
+from flowexec.kernels.math.comparisons import (
     equal,
     greater,
     greater_equal,
@@ -50,28 +84,12 @@ from flowexec.kernels.comparisons import (
     less_equal,
     not_equal,
 )
-from flowexec.kernels.complex_numbers import conj, imag, real
-from flowexec.kernels.contraction import einsum
-from flowexec.kernels.control.batching import batched
-from flowexec.kernels.control.branches import cond
-from flowexec.kernels.control.loops import while_loop
-from flowexec.kernels.control.mapping import map_fn
-from flowexec.kernels.convolution import conv2d, depthwise_conv2d
-from flowexec.kernels.division import divide_no_nan, floor_divide, reciprocal, remainder
-from flowexec.kernels.error_function import erf, erfc
-from flowexec.kernels.filling import full, ones, ones_like, zeros, zeros_like
-from flowexec.kernels.gathering import gather, gather_nd, take
-from flowexec.kernels.grouping import unique
-from flowexec.kernels.identity import (
-    async_identity,
-    ensure_shape,
-    identity,
-    placeholder_with_default,
-    stop_gradient,
-)
-from flowexec.kernels.joining import concat, stack
-from flowexec.kernels.linalg import matmul
-from flowexec.kernels.logic import (
+from flowexec.kernels.math.complex_numbers import conj, imag, real
+from flowexec.kernels.math.contraction import einsum
+from flowexec.kernels.math.division import divide_no_nan, floor_divide, reciprocal, remainder
+from flowexec.kernels.math.error_function import erf, erfc
+from flowexec.kernels.math.linalg import matmul
+from flowexec.kernels.math.logic import (
     bitwise_and,
     bitwise_or,
     bitwise_xor,
@@ -82,12 +100,8 @@ from flowexec.kernels.logic import (
     logical_or,
     right_shift,
 )
-from flowexec.kernels.magnitudes import abs, clip, sign
-from flowexec.kernels.normalization import batch_norm
-from flowexec.kernels.one_hot import one_hot
-from flowexec.kernels.padding import pad
-from flowexec.kernels.pooling import avg_pool, max_pool
-from flowexec.kernels.powers import (
+from flowexec.kernels.math.magnitudes import abs, clip, sign
+from flowexec.kernels.math.powers import (
     exp,
     expm1,
     log,
@@ -98,33 +112,14 @@ from flowexec.kernels.powers import (
     square,
     squared_difference,
 )
-from flowexec.kernels.ranges import arange
-from flowexec.kernels.ranking import top_k
-from flowexec.kernels.reductions import all, any, max, mean, min, prod, sum
-from flowexec.kernels.reordering import flip
-from flowexec.kernels.repeating import broadcast_to, tile
-from flowexec.kernels.reshape import reshape
-from flowexec.kernels.resizing import resize_images
-from flowexec.kernels.rounding import ceil, floor, round
-from flowexec.kernels.sampling import (
-    random_categorical,
-    random_normal,
-    random_shuffle,
-    random_uniform,
-    truncated_normal,
-)
-from flowexec.kernels.scans import cumprod, cumsum
-from flowexec.kernels.searching import argmax, argmin
-from flowexec.kernels.segments import unsorted_segment_sum
-from flowexec.kernels.selecting import argwhere, where
-from flowexec.kernels.shape_queries import rank, shape, size
-from flowexec.kernels.softmax import log_softmax, softmax
-from flowexec.kernels.sources import constant, no_op, placeholder
-from flowexec.kernels.splitting import split, unstack
-from flowexec.kernels.sums import add_n, bias_add
-from flowexec.kernels.suppression import non_max_suppression
-from flowexec.kernels.transposed_convolution import conv2d_transpose
-from flowexec.kernels.trigonometry import (
+from flowexec.kernels.math.ranking import top_k
+from flowexec.kernels.math.reductions import all, any, max, mean, min, prod, sum
+from flowexec.kernels.math.rounding import ceil, floor, round
+from flowexec.kernels.math.scans import cumprod, cumsum
+from flowexec.kernels.math.searching import argmax, argmin
+from flowexec.kernels.math.segments import unsorted_segment_sum
+from flowexec.kernels.math.sums import add_n, bias_add
+from flowexec.kernels.math.trigonometry import (
     arccos,
     arccosh,
     arcsin,
@@ -138,12 +133,26 @@ from flowexec.kernels.trigonometry import (
     sinh,
     tan,
 )
-from flowexec.kernels.variables import Variable
+from flowexec.kernels.nn.activations import elu, leaky_relu, relu, relu6, sigmoid, softplus, tanh
+from flowexec.kernels.nn.convolution import conv2d, depthwise_conv2d
+from flowexec.kernels.nn.normalization import batch_norm
+from flowexec.kernels.nn.pooling import avg_pool, max_pool
+from flowexec.kernels.nn.softmax import log_softmax, softmax
+from flowexec.kernels.nn.transposed_convolution import conv2d_transpose
+from flowexec.kernels.state.sampling import (
+    random_categorical,
+    random_normal,
+    random_shuffle,
+    random_uniform,
+    truncated_normal,
+)
+from flowexec.kernels.state.variables import Variable
 
 if _typing.TYPE_CHECKING:
     from flowexec.display.explanation import explain_shape
     from flowexec.display.trace import Trace
     from flowexec.formats.importing import import_graph_def, load
+    from flowexec.formats.models import load_model
     from flowexec.formats.onnx import onnx_op
     from flowexec.plugins.loading import OpLibrary, load_op_library
     from flowexec.session import AsyncStream, CompiledFunction, Session, Stats, Stream
@@ -162,6 +171,7 @@ else:
         "function": "flowexec.session.decorator",
         "import_graph_def": "flowexec.formats.importing",
         "load": "flowexec.formats.importing",
+        "load_model": "flowexec.formats.models",
         "load_op_library": "flowexec.plugins.loading",
         "onnx_op": "flowexec.formats.onnx",
     }
@@ -298,6 +308,7 @@ __all__ = [
     "less",
     "less_equal",
     "load",
+    "load_model",
     "load_op_library",
     "log",
     "log1p",

@@ -24,7 +24,7 @@ from flowexec.graph.building import build
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels.sources import placeholder
+from flowexec.kernels.array.sources import placeholder
 from flowexec.scheduler.waiting import poll_async
 from flowexec.session import Session
 

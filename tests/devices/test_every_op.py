@@ -27,7 +27,7 @@ CASES = [
     ("All Any", [FLAGS, ONE], {}),
     ("ArgMax ArgMin Cumsum Cumprod ExpandDims", [X, ONE], {}),
     ("Cumsum Cumprod", [X, ONE], {"exclusive": True, "reverse": True}),
-    ("AMax AMin Max Min Sum Prod Mean", [(2, 3, 2), ints(0, 2)], {"keep_dims": True}),
+    ("fx.AMax fx.AMin Max Min Sum Prod Mean", [(2, 3, 2), ints(0, 2)], {"keep_dims": True}),
     ("Max Min Sum Prod", [(2, 0), ONE], {}),
     ("Max Min Sum", [X, ints()], {}),
     ("AddN Pack IdentityN ShapeN", [X, X], {}),

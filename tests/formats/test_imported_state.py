@@ -176,7 +176,7 @@ def test_flows_may_pass_through_functions(p, expected):
 
 
 def test_an_ordinary_loop_is_not_checked_as_it_runs():
-    assert "TensorListStrict" not in {x.op for x in all_nodes(fx.import_graph_def(RUNNING_SUMS))}
+    assert "fx.TensorListStrict" not in {x.op for x in all_nodes(fx.import_graph_def(RUNNING_SUMS))}
 
 
 def test_a_saved_graph_still_refuses(tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.kernels import convolution
+from flowexec.kernels.nn import convolution
 from support.ops import (
     FLOATS,
     assert_close,

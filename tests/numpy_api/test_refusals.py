@@ -171,4 +171,4 @@ def test_a_tensor_is_not_a_list_attr(graph):
 )
 def test_a_ufunc_node_runs_only_what_its_attrs_truly_describe(x, attrs, saying):
     with refused(saying):
-        x.graph.create_node("Ufunc", [x], {"Tout": "float32", **attrs})
+        x.graph.create_node("fx.Ufunc", [x], {"Tout": "float32", **attrs})

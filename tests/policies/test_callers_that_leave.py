@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.kernels import variables
+from flowexec.kernels.state import variables
 from flowexec.scheduler.policies.rows import RowLayout
 from support.gates import Signal
 from support.policies import LONG, Held, begun, cancel, op_from

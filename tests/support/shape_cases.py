@@ -15,7 +15,7 @@ class Data(NamedTuple):
 
     shape: str
     dtype: str = "float32"
-    fill: float | None = None
+    fill: float | str | None = None
 
 
 class Sizes(NamedTuple):
@@ -55,13 +55,13 @@ SIGNED, GRID = Sizes("[a, b-2, 3-c]"), Sizes("[[a, b-2, 1], [c, 2*a, -1]]")
 TESTS = Sizes("[a < b, c >= 2, a == 1]", "bool")
 BOXES, HALF = [Data("a, 4"), VECTOR, Sizes("b")], np.float32(0.5)
 CELL = [X, Data("a, c"), Data("a, c"), Data("b+c, 4*c"), *[Data("c")] * 3, Data("4*c")]
-REDUCTIONS = "AMax AMin Max Mean Min Prod Sum"
+REDUCTIONS = "fx.AMax fx.AMin Max Mean Min Prod Sum"
 PADDINGS = "SAME", "VALID"
 
 
 def _elementwise():
-    own_cases = {"AddN", "Bucketize", "Cast", "CheckNumerics", "ClipByValue", "SelectV2", "Ufunc"}
-    for op in sorted(ELEMENTWISE - own_cases):
+    own_cases = {"AddN", "Bucketize", "Cast", "CheckNumerics", "ClipByValue", "SelectV2"}
+    for op in sorted(x for x in ELEMENTWISE - own_cases if not x.startswith("fx.")):
         definition = REGISTRY.op(op)
         if op.startswith("FakeQuantWithMinMaxVars"):
             continue
@@ -246,9 +246,10 @@ _TABLE = [
         {"variance_epsilon": 1.0, "scale_after_normalization": True},
     ),
     ("LRN", [IMAGES]),
-    ("ArgSort Sort", [CUBE], {"axis": 1}),
-    ("Ufunc", [Data("a, 1, b"), Data("c, b")], {"ufunc": "hypot", "Tout": "float32"}),
-    ("UfuncAccumulate", [CUBE], {"ufunc": "maximum", "axis": 1}),
+    ("fx.ArgSort fx.Sort", [CUBE], {"axis": 1}),
+    ("fx.Ufunc", [Data("a, 1, b"), Data("c, b")], {"ufunc": "hypot", "Tout": "float32"}),
+    ("fx.ToBytes fx.ToText", [Data("a, b", "object", "é")], {}),
+    ("fx.UfuncAccumulate", [CUBE], {"ufunc": "maximum", "axis": 1}),
     ("HSVToRGB RGBToHSV", [Data("a, b, 3")]),
     (f"ArgMax ArgMin Cumprod Cumsum ExpandDims {REDUCTIONS}", [CUBE, -2]),
     (REDUCTIONS, [CUBE, [0, 2]], {"keep_dims": True}),

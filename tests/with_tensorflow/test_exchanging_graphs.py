@@ -32,10 +32,9 @@ def assert_same(content, fetches, feeds):
 
 def test_built_in_ops_have_tensorflows_names_for_their_outputs_and_attrs():
     ours = {name: op for name, op in REGISTRY.ops.items() if op.module is None}
-    own = OWN_OPS | {"TensorListStrict"}
-    own |= {"AMax", "AMin", "ArgSort", "Sort", "Ufunc", "UfuncAccumulate"}
-    assert {name for name in ours if op_def_registry.get(name) is None} == own
-    for name in ours.keys() - own:
+    ours = {name: op for name, op in ours.items() if not name.startswith("fx.")}
+    assert {name for name in ours if op_def_registry.get(name) is None} == OWN_OPS
+    for name in ours.keys() - OWN_OPS:
         theirs = op_def_registry.get(name)
         assert [x.name for x in ours[name].outputs] == [x.name for x in theirs.output_arg], name
         assert ours[name].attrs.keys() <= {x.name for x in theirs.attr}, name

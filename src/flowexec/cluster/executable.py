@@ -18,7 +18,7 @@ from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.registry import REGISTRY
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels.sampling import RANDOM_OPS
+from flowexec.kernels.state.sampling import RANDOM_OPS
 from flowexec.scheduler.bells import ThreadBell, awaited_bell
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.feeds import FedElsewhere, FeedChecker

@@ -129,7 +129,7 @@ class Routine:
         if (kernel.cost is not None and not kernel.is_view) or instruction.nested:
             self._lines.append("if failures: return")
         arguments = list(map(self._name, instruction.inputs))
-        function = self._global(node.op, instruction.bind())
+        function = self._global(node.op.rpartition(".")[2], instruction.bind())
         keywords = ["sizes=sizes"] * kernel.needs_sizes
         if instruction.nested:
             keywords = ["sizes=sizes", "failures=failures"]

@@ -30,7 +30,7 @@ def prune(
     instructions: dict[Node, Instruction] = {}
     kernels: dict[Hashable, KernelDef] = {}
     needed = nodes_needed_by(fetches, targets, set(feeds))
-    if blocked := list(_obstacles(needed)):
+    if blocked := list(obstacles_among(needed)):
         raise _refusal(blocked)
     for node in needed:
         if node.op == "Placeholder":
@@ -64,23 +64,27 @@ def prune(
     )
 
 
-def _obstacles(nodes: Sequence[Node]) -> Iterator[Node]:
+def obstacles_among(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Yield the stand-ins among `nodes`, and those that their subgraphs need."""
     for node in nodes:
         if node._def.obstacle is not None:
             yield node
         for attr in node._def.function_attrs:
-            yield from _obstacles(node._attrs[attr].needed_nodes())
+            yield from obstacles_among(node._attrs[attr].needed_nodes())
 
 
 def _refusal(blocked: Sequence[Node]) -> OpError:
-    """One error that lists every op in the way, by reason."""
+    lines = ["the fetches need imported nodes that cannot run:", *reasons_by_op(blocked)]
+    return node_error(blocked[0], UnimplementedError("\n".join(lines)), "construction")
+
+
+def reasons_by_op(blocked: Sequence[Node]) -> Iterator[str]:
+    """Yield a line for each reason that stand-ins give, with their ops and some of their names."""
     reasons: defaultdict[str | None, defaultdict[str, list[Node]]] = defaultdict(
         lambda: defaultdict(list)
     )
     for node in blocked:
         reasons[node._def.obstacle][node.op].append(node)
-    lines = ["the fetches need imported nodes that cannot run:"]
     for why, ops in reasons.items():
         listed = [f"{op} ({node_names(nodes, 3)})" for op, nodes in ops.items()]
-        lines.append(f"    {', '.join(listed)}: {why}")
-    return node_error(blocked[0], UnimplementedError("\n".join(lines)), "construction")
+        yield f"    {', '.join(listed)}: {why}"

@@ -19,6 +19,9 @@ from flowexec.core.policy_checks import check_policies_fit
 T = TypeVar("T")
 _Version = tuple[int, KernelDef]
 
+# A built-in op whose name starts with this leaves the rest of the name free for a user's op.
+BUILTIN_PREFIX = "fx."
+
 
 class Registry:
     def __init__(self) -> None:
@@ -31,6 +34,8 @@ class Registry:
         self._kernels: dict[str, dict[Hashable, list[_Version]]] = {}
         # a native library's path -> the kernels of each of its builds, with its generation
         self._libraries: dict[str, list[tuple[int, Sequence[KernelDef]]]] = {}
+        # Registers the built-in ops that are not loaded on import. `flowexec.kernels` sets it.
+        self.load_builtins: Callable[[], None] = lambda: None
 
     def add_op(self, op: OpDef) -> None:
         self.ops[op.name] = self._winner(op)
@@ -47,6 +52,8 @@ class Registry:
         return op
 
     def has_op(self, name: str) -> bool:
+        if name.startswith(BUILTIN_PREFIX):
+            self.load_builtins()
         return name in self.ops or name in self._makers
 
     def _winner(self, op: OpDef) -> OpDef:
@@ -89,6 +96,9 @@ class Registry:
 
     def op(self, name: str) -> OpDef:
         if isinstance(name, str):
+            if name.startswith(BUILTIN_PREFIX):
+                # Even if the op is there, another thread may not have added its kernel yet.
+                self.load_builtins()
             if name in self.ops:
                 return self.ops[name]
             if remake := self._makers.get(name):

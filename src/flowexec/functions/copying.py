@@ -17,12 +17,12 @@ from flowexec.graph.node import Node
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
+from flowexec.kernels.array.identity import ensure_shape, identity, placeholder_with_default
 from flowexec.kernels.control.batching import add_batched, with_any_rows
 from flowexec.kernels.control.branches import add_if
 from flowexec.kernels.control.loops import add_while
 from flowexec.kernels.control.mapping import add_map
-from flowexec.kernels.identity import ensure_shape, identity, placeholder_with_default
-from flowexec.kernels.variables import CELL
+from flowexec.kernels.state.variables import CELL
 
 # A new node, and the tensors that stand for its original's outputs.
 _Added = tuple[Node, Sequence[Tensor]]

@@ -15,8 +15,8 @@ from flowexec.graph.node import Node
 from flowexec.graph.subgraph import nodes_needed_by, subgraphs
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control.batching import refuse_mixing
-from flowexec.kernels.variables import CELL
-from flowexec.kernels.variables import OPS as VARIABLE_OPS
+from flowexec.kernels.state.variables import CELL
+from flowexec.kernels.state.variables import OPS as VARIABLE_OPS
 
 
 def keep_effects(graph: Graph, inputs: Iterable[Tensor], ends: Sequence[Node]) -> list[Node]:

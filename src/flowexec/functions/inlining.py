@@ -25,8 +25,8 @@ from flowexec.graph.scopes import current_scope, name_scope, scope_with
 from flowexec.graph.size_tensors import holds_sizes, size_tensor
 from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.graph.tensor import Tensor, type_of
-from flowexec.kernels.identity import ensure_shape, identity
-from flowexec.kernels.sources import constant, no_op
+from flowexec.kernels.array.identity import ensure_shape, identity
+from flowexec.kernels.array.sources import constant, no_op
 
 
 def inline(definition: Definition, by_position: Sequence[Any], by_name: Mapping[str, Any]) -> Any:

@@ -23,9 +23,9 @@ from flowexec.graph.scopes import Scope, scope_with
 from flowexec.graph.size_tensors import size_tensor
 from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.graph.tensor import Tensor
+from flowexec.kernels.array.identity import placeholder_with_default
+from flowexec.kernels.array.sources import constant, placeholder
 from flowexec.kernels.control.holding import here
-from flowexec.kernels.identity import placeholder_with_default
-from flowexec.kernels.sources import constant, placeholder
 
 Specs = Mapping[str, tuple[DType, Shape]]
 

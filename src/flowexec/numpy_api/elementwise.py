@@ -14,7 +14,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.building import add_node, int_vector
 from flowexec.graph.size_tensors import may_not_fit
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels import complex_numbers
+from flowexec.kernels.math import complex_numbers
 from flowexec.numpy_api import indexing, reductions
 from flowexec.numpy_api.dispatch import RULES, Unsupported, rule
 from flowexec.numpy_api.operands import (

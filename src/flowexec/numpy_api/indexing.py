@@ -12,7 +12,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.building import add_node
 from flowexec.graph.positions import counted_from_start, size_along
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels import splitting
+from flowexec.kernels.array import splitting
 from flowexec.kernels.builders import plain_axis
 from flowexec.numpy_api import reductions, shapes
 from flowexec.numpy_api.dispatch import rule
@@ -41,7 +41,7 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Ten
     ask_numpy(np.sort, [0], kind=kind, stable=stable)
     x, axis = _along_axis(numbers(a), axis)
     # Only 0.0 and -0.0 show whether a sort was stable, and one that need not be is much quicker.
-    return add_node("Sort", x, axis=axis, stable=bool(stable) or kind not in (None, "quicksort"))
+    return add_node("fx.Sort", x, axis=axis, stable=bool(stable) or kind not in (None, "quicksort"))
 
 
 @rule(np.argsort)
@@ -49,7 +49,7 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
     ask_numpy(np.argsort, [0], kind=kind, stable=stable)
     x = numbers(a)
     x, axis = _along_axis(flat(x) if x.shape.rank == 0 else x, axis)
-    return add_node("ArgSort", x, axis=axis)
+    return add_node("fx.ArgSort", x, axis=axis)
 
 
 @rule(np.searchsorted)

@@ -10,7 +10,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph.building import add_node, int_vector, is_list
 from flowexec.graph.positions import size_along
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels import joining, repeating, splitting
+from flowexec.kernels.array import joining, repeating, splitting
 from flowexec.kernels.builders import plain_axis
 from flowexec.numpy_api import shapes
 from flowexec.numpy_api.dispatch import RULES, rule

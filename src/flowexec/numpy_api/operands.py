@@ -19,7 +19,7 @@ from flowexec.graph.positions import size_along
 from flowexec.graph.size_tensors import may_not_fit
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.builders import as_tensor, in_dtype, plain_axis
-from flowexec.kernels.checks import assert_that
+from flowexec.kernels.control.checks import assert_that
 from flowexec.kernels.inputs import distinct_axes
 from flowexec.numpy_api.dispatch import Unsupported
 

@@ -13,7 +13,7 @@ from flowexec.core.dtypes import name_of
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.graph import operators
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels import contraction
+from flowexec.kernels.math import contraction
 from flowexec.numpy_api import shapes
 from flowexec.numpy_api.dispatch import rule
 from flowexec.numpy_api.operands import (

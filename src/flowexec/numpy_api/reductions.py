@@ -11,9 +11,9 @@ import numpy as np
 from flowexec.core.dtypes import DType, is_float
 from flowexec.graph.building import add_node, as_list
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels import searching
 from flowexec.kernels.builders import plain_axis
-from flowexec.kernels.reductions import add_reduction, require_elements
+from flowexec.kernels.math import searching
+from flowexec.kernels.math.reductions import add_reduction, require_elements
 from flowexec.numpy_api.dispatch import Unsupported, rule
 from flowexec.numpy_api.operands import (
     ask_numpy,
@@ -114,7 +114,7 @@ def _extreme(op: str, a: Any, axis: Any, keepdims: Any, initial: Any) -> Tensor:
     if initial is None:
         require_elements(x.shape, axes or [])
         if axes is None or not builtins.all(isinstance(x.shape[i], int) for i in axes):
-            op = f"A{op}"  # It fails if an axis turns out to be empty.
+            op = f"fx.A{op}"  # It fails if an axis turns out to be empty.
     result = reduce(op, tensor(x, np.uint8) if x.dtype == bool else x, axes, keepdims)
     if x.dtype == bool:
         result = tensor(result, bool)
@@ -176,7 +176,7 @@ def accumulate(
     # Cumsum and Cumprod lack bools, and do not round a 16-bit float at each step, as NumPy does.
     if ufunc in (np.add, np.multiply) and x.dtype.itemsize > 2:
         return add_node("Cumsum" if ufunc is np.add else "Cumprod", x, axis)
-    return add_node("UfuncAccumulate", x, ufunc=ufunc.__name__, axis=axis)
+    return add_node("fx.UfuncAccumulate", x, ufunc=ufunc.__name__, axis=axis)
 
 
 def _scan(ufunc: np.ufunc, a: Any, axis: Any, dtype: Any) -> Tensor:

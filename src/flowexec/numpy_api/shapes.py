@@ -14,9 +14,9 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node, as_list, int_vector
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels import axes as builders
+from flowexec.kernels.array import axes as builders
+from flowexec.kernels.array.reshape import reshape as reshaped
 from flowexec.kernels.builders import plain_axis
-from flowexec.kernels.reshape import reshape as reshaped
 from flowexec.numpy_api.dispatch import require_neutral, rule
 from flowexec.numpy_api.operands import axes_of, axis_of, flat, items_of, size_argument, tensor
 

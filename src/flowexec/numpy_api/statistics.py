@@ -220,7 +220,7 @@ def median(a: Any, axis: Any = None, out: None = None, *, keepdims: Any = False)
     if len(axes) != 1:
         rows = shapes.reshape(rows, [*sizes_of(rows)[:kept], _count(x, axes)])
     length = size_along(rows, -1)
-    result = mean(add_node("Sort", rows)[..., (length - 1) // 2 : length // 2 + 1], -1)
+    result = mean(add_node("fx.Sort", rows)[..., (length - 1) // 2 : length // 2 + 1], -1)
     if is_float(x.dtype):
         has_nan = reduce("Any", add_node("IsNan", rows), -1, False)
         result = add_node("SelectV2", has_nan, tensor(np.nan, result.dtype), result)

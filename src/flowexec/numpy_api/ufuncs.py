@@ -1,8 +1,8 @@
 """Picks the nodes for an elementwise ufunc.
 
 NumPy says which dtypes its loop takes. A built-in op then serves if it gives NumPy's values for
-those, since built-in ops fuse and run on a GPU. Any other case gets a Ufunc node, whose kernel is
-the ufunc itself.
+those, since built-in ops fuse and run on a GPU. Any other case gets an fx.Ufunc node, whose
+kernel is the ufunc itself.
 """
 
 from __future__ import annotations
@@ -134,7 +134,7 @@ def apply(ufunc: np.ufunc, *values: Any, dtype: Any = None, result: int = 0) -> 
     if (nodes := _from_built_in_ops(ufunc, inputs, known)) is not None:
         return nodes
     wanted = dtypes[ufunc.nin + result]
-    return add_node("Ufunc", inputs, ufunc=ufunc.__name__, result=result, Tout=wanted)
+    return add_node("fx.Ufunc", inputs, ufunc=ufunc.__name__, result=result, Tout=wanted)
 
 
 def loop_dtypes(ufunc: np.ufunc, operands: Sequence[Operand], dtype: Any) -> tuple[DType, ...]:

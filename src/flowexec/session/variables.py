@@ -15,7 +15,7 @@ from flowexec.core.shapes import Shape
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, node_names
 from flowexec.graph.subgraph import all_nodes
-from flowexec.kernels.variables import CELL, Cell, CellKernel, fitted
+from flowexec.kernels.state.variables import CELL, Cell, CellKernel, fitted
 from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.runtime import Runtime
 

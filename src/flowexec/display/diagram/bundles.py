@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 import networkx as nx
 
+from flowexec.core.registry import BUILTIN_PREFIX
 from flowexec.display.diagram.groups import SMALL, Group, Part, nodes_in
 from flowexec.display.diagram.wiring import Wiring, maker
 from flowexec.display.layout.layers import knots, without_cycles
@@ -85,7 +86,8 @@ def _by_stem(group: Group, wiring: Wiring) -> list[Part]:
     stems: dict[str | Part, list[Part]] = defaultdict(list)
     for child in group.children:
         name = child.name.removeprefix(group.prefix)
-        is_made_up = isinstance(child, Node) and name.startswith(f"{child.op}_")  # `AddV2_7`
+        op = child.op.removeprefix(BUILTIN_PREFIX) if isinstance(child, Node) else None
+        is_made_up = op is not None and name.startswith(f"{op}_")  # `AddV2_7`
         match = _STEM.match(name.partition("/")[0])
         stems[match[0] if match and not is_made_up else child].append(child)
     bundles = [_bundle(group, parts, f"{group.prefix}{stem}*") for stem, parts in stems.items()]

@@ -165,7 +165,7 @@ class BlockBuilder:
             if handler := job.handlers.get("PartitionedCall" if is_call else entry.op):
                 return handler(self, entry, inputs, name)
             if entry.may_miss_writes:
-                strict = add_with_operands("TensorListStrict", inputs[-1:], {}, f"{name}/strict")
+                strict = add_with_operands("fx.TensorListStrict", inputs[-1:], {}, f"{name}/strict")
                 inputs = [*inputs[:-1], *strict.outputs]
             if entry.op in tensor_arrays.LOWERINGS:
                 lowered = tensor_arrays.lower(entry, self.attrs_of(entry), inputs)

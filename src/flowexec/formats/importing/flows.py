@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from flowexec.formats.graph_def import limits
 from flowexec.formats.importing.outline import ALIAS, Block, Entry, Ref
 from flowexec.formats.importing.tensor_arrays import LOWERINGS, WRITES
-from flowexec.kernels.lists import CHAIN_THE_FLOWS
+from flowexec.kernels.control.lists import CHAIN_THE_FLOWS
 
 _READS_ITEMS = "TensorArrayReadV3", "TensorArrayGatherV3", "TensorArrayConcatV3"
 _READS_SIZE = "TensorArraySizeV3", "TensorArrayConcatV3"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from flowexec.core.op_def import OpDef
-from flowexec.core.registry import REGISTRY
+from flowexec.core.registry import BUILTIN_PREFIX, REGISTRY
 
 _SAME_AS = {
     **{f"Ref{op}": op for op in ("Enter", "Exit", "Identity", "Merge", "NextIteration", "Switch")},
@@ -30,10 +30,16 @@ def plain_op(op: str) -> str:
     return _SAME_AS.get(op, op)
 
 
-def find_op(op: str) -> OpDef | None:
-    """An `@fx.op` is `module.function`, and a script is `__main__` only while it is the one run."""
+def find_op(op: str, is_saved: bool = False) -> OpDef | None:
+    """Return the op that a file names. A user's op comes before a built-in `fx.` one.
+
+    A saved graph names each op in full, so there a missing op of the user's has no substitute.
+    An `@fx.op` is `module.function`, and a script is `__main__` only while it is the one run.
+    """
     if REGISTRY.has_op(op):
         return REGISTRY.op(op)
+    if not is_saved and REGISTRY.has_op(BUILTIN_PREFIX + op):
+        return REGISTRY.op(BUILTIN_PREFIX + op)
     module, _, function = op.rpartition(".")
     namesakes = [
         other

@@ -44,7 +44,7 @@ class OpNodes:
         inputs: list[Tensor],
         name: str,
     ) -> Node:
-        if (op := find_op(op_name)) is None:
+        if (op := find_op(op_name, self._outline.is_saved)) is None:
             self.missing[op_name] = None
             raise UnimplementedError(obstacles.why_unknown(op_name))
         attrs, graph = self._attrs(op, protos, notes.get("attrs", {})), graph_for([])

@@ -20,7 +20,7 @@ from flowexec.graph.node import Node
 from flowexec.graph.scopes import checked_name, current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor, TensorLike, type_of
-from flowexec.kernels.sources import constant
+from flowexec.kernels.array.sources import constant
 
 # What a function may give where one tensor is meant. A list or a tuple is several.
 Value: TypeAlias = Tensor | Array | np.generic | complex | str | bytes

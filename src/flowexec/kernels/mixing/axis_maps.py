@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TypeAlias
 
 from flowexec.core.shapes import normalize_axis
-from flowexec.kernels.contraction import axis_labels
+from flowexec.kernels.math.contraction import axis_labels
 from flowexec.kernels.mixing.site import AxisMap, Rule, Site
 from flowexec.kernels.mixing.values import (
     ACROSS_ROWS,
@@ -34,8 +34,8 @@ ELEMENTWISE = frozenset(
     IsFinite IsInf IsNan LeakyRelu LeftShift Less LessEqual Log Log1p LogicalAnd LogicalNot
     LogicalOr Maximum Minimum Mod Mul MulNoNan Neg NotEqual OnesLike Pow Real RealDiv Reciprocal
     Relu Relu6 RightShift Rint Round Rsqrt SelectV2 Selu Sigmoid Sign Sin Sinh Softplus Softsign
-    Sqrt Square SquaredDifference Sub Tan Tanh TruncateDiv TruncateMod Ufunc Xdivy Xlog1py Xlogy
-    ZerosLike""".split()  # noqa: SIM905
+    Sqrt Square SquaredDifference Sub Tan Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy
+    ZerosLike fx.ToBytes fx.ToText fx.Ufunc""".split()  # noqa: SIM905
 )
 
 
@@ -222,7 +222,7 @@ def _einsum(site: Site) -> _Maps:
     }
 
 
-@rule("AMax AMin All Any ArgMax ArgMin Max Mean Min Prod Sum")
+@rule("fx.AMax fx.AMin All Any ArgMax ArgMin Max Mean Min Prod Sum")
 def _reduction(site: Site) -> Sequence[Value]:
     x, dims = site.inputs[0], site.dims(0)
     axes = site.axes(1, len(dims))
@@ -236,7 +236,7 @@ def _along_axes(site: Site) -> _Maps:
     return {0: kept(site.rank(0), site.axes(1, site.rank(0)))}
 
 
-@_maps("ArgSort Sort UfuncAccumulate")
+@_maps("fx.ArgSort fx.Sort fx.UfuncAccumulate")
 def _along_one_axis(site: Site) -> _Maps:
     return {0: kept(site.rank(0), [normalize_axis(site.attr("axis"), site.rank(0))])}
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim
 from flowexec.core.shapes import Shape
+from flowexec.kernels.array.slicing import index_of
 from flowexec.kernels.mixing.axis_maps import broadcast, kept, rule
 from flowexec.kernels.mixing.site import Site, placed
 from flowexec.kernels.mixing.values import (
@@ -23,7 +24,6 @@ from flowexec.kernels.mixing.values import (
     is_counted,
     untraceable,
 )
-from flowexec.kernels.slicing import index_of
 
 
 def _counted_axis(sizes: Sequence[Dim]) -> tuple[int, Dim]:

@@ -51,7 +51,12 @@ IDENTITIES = frozenset(
 _ALL_IN_OTHER_WORDS = frozenset(
     {("Any", "LogicalNot"), ("Max", "Less"), ("Max", "LessEqual")}
     | {("Min", "Greater"), ("Min", "GreaterEqual")}
-    | {("AMax", "Less"), ("AMax", "LessEqual"), ("AMin", "Greater"), ("AMin", "GreaterEqual")}
+    | {
+        ("fx.AMax", "Less"),
+        ("fx.AMax", "LessEqual"),
+        ("fx.AMin", "Greater"),
+        ("fx.AMin", "GreaterEqual"),
+    }
 )
 
 

@@ -65,7 +65,7 @@ def with_first_axes(value: Value, first: Sequence[Dim], skipped: int) -> Value:
     return dataclasses.replace(value, shape=shape, axis=value.axis - skipped + len(first))
 
 
-@rule("EmptyTensorList TensorListReserve TensorListResize TensorListStrict")
+@rule("EmptyTensorList TensorListReserve TensorListResize fx.TensorListStrict")
 def _keep(site: Site) -> Sequence[Value]:
     return [_list(site)]
 

@@ -1,0 +1,92 @@
+"""`fx.load_model`: a model of any format as a function."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from flowexec.compiler.pruning import obstacles_among, reasons_by_op
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.formats.signatures import Request, Signature
+from flowexec.formats.sources import Source, naming
+from flowexec.functions.definition import Definition
+from flowexec.graph.graph import Graph
+from flowexec.graph.scopes import Scope, scope_with
+from flowexec.graph.subgraph import nodes_needed_by
+from flowexec.session.compiled import CompiledFunction
+
+# A reader adds the model's nodes to the graph in scope, with a stand-in for any that cannot run.
+Reader = Callable[[Source, Request], Signature]
+
+# An ONNX file opens with its IR version, which is 3 or more. A SavedModel has a 1 there.
+_ONNX = re.compile(rb"\x08[\x03-\x7f]")
+_ONNX_ADVICE = "fx.onnx_op(path) runs the whole model on ONNX Runtime instead"
+
+
+def load_model(
+    path_or_bytes: Source,
+    *,
+    signature: str | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    outputs: Iterable[str] | None = None,
+) -> CompiledFunction[dict[str, Array]]:
+    """Open an ONNX file, a SavedModel, a GraphDef or a saved graph as a function.
+
+    The function takes the model's inputs and returns a dict of its outputs. `shapes` replaces the
+    shapes of inputs, as in `{"x": ["batch", 3]}`. `outputs` picks tensors by name, and `signature`
+    picks one of a SavedModel's.
+    """
+    request = _request(signature, shapes, outputs)
+    definition = open_model(path_or_bytes, request)
+    needed = nodes_needed_by(definition.tensors, [], set(definition.inputs.values()))
+    if blocked := list(obstacles_among(needed)):
+        lines = ["it needs what flowexec cannot run yet:", *reasons_by_op(blocked)]
+        lines += [_ONNX_ADVICE] * _is_onnx(path_or_bytes)
+        with naming(path_or_bytes, "load"):
+            raise UnimplementedError("\n".join(lines))
+    return CompiledFunction(definition)
+
+
+def open_model(source: Source, request: Request) -> Definition:
+    """Read a model into a graph of its own. A node that cannot run becomes a stand-in."""
+    with naming(source, "load"), scope_with(**Scope()._asdict()), Graph() as graph:
+        found = _reader(source)(source, request)
+    name = Path(source).stem if isinstance(source, str | os.PathLike) else ""
+    return Definition(
+        graph, found.inputs, dict(found.outputs), name=name or "model", defaults=found.defaults
+    )
+
+
+def _request(signature: Any, shapes: Any, outputs: Any) -> Request:
+    if not isinstance(signature, str | None):
+        raise InvalidArgumentError(f"signature is a name, not {signature!r}")
+    if not isinstance(shapes, Mapping | None):
+        raise InvalidArgumentError(f"shapes is a dict of input names to shapes, not {shapes!r}")
+    if outputs is not None:
+        is_several = isinstance(outputs, Iterable) and not isinstance(outputs, str)
+        outputs = list(outputs) if is_several else [outputs]
+        if not outputs or not all(isinstance(name, str) for name in outputs):
+            raise InvalidArgumentError(f"outputs is a list of one or more names, not {outputs!r}")
+    return Request(signature, shapes or {}, outputs)
+
+
+def _reader(source: Source) -> Reader:
+    if _is_onnx(source):
+        from flowexec.formats.onnx.importing import read_model
+
+        return read_model
+    raise InvalidArgumentError("it is not an ONNX model")
+
+
+def _is_onnx(source: Source) -> bool:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bool(_ONNX.match(source))
+    try:
+        with Path(source).open("rb") as file:
+            return bool(_ONNX.match(file.read(2)))
+    except (OSError, TypeError, ValueError):
+        return False  # The other readers say what is wrong.

@@ -1,0 +1,119 @@
+"""Ops that fill a new tensor with one value."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.dtypes import ALL, Array, DType, DTypeLike, as_dtype
+from flowexec.core.emitter import Element, Emitter
+from flowexec.core.inference import InferenceContext, unchanged_shape
+from flowexec.core.lowering import Lowering
+from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.array.repeating import lower_broadcast
+from flowexec.kernels.builders import as_tensor
+from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
+from flowexec.kernels.inputs import elements, ints, known_shape, require_rank
+
+
+def scalar_of(number: int, dtype: DType) -> Array:
+    """0 or 1 in `dtype`. The zero of objects is empty text, as it is in TensorFlow."""
+    return np.array("" if dtype.hasobject and not number else number, dtype)
+
+
+def _fill_shape(c: InferenceContext) -> None:
+    require_rank(c.input(1), "the value", 0)
+    c.set_output(0, known_shape(c, 0, "dims"))
+
+
+def _fill_value(c: InferenceContext) -> Any:
+    shape, value = c.input_value(0), elements(c, 1)
+    return None if shape is None else np.full(shape, value, object)
+
+
+@builtin(
+    "Fill",
+    inputs=["dims: index_type", "value: T"],
+    outputs=["output: T"],
+    attrs=["T: type", f"index_type: {INDEX_TYPE}"],
+    shape_fn=_fill_shape,
+    value_fn=_fill_value,
+    host_memory=["dims"],
+    lowering=Lowering(lambda site, dims, value: lower_broadcast(site, value)),
+)
+def _fill(dims: Array, value: Array, *, xp: ModuleType) -> Any:
+    require_rank(value.shape, "the value", 0)
+    return xp.full(ints(dims, "dims", 1), value, value.dtype)
+
+
+def full(
+    shape: IntsLike,
+    fill_value: TensorLike,
+    dtype: DTypeLike | None = None,
+    *,
+    name: str | None = None,
+) -> Tensor:
+    """A tensor of `shape` that holds `fill_value` throughout, broadcast if it is not a scalar."""
+    with all_or_nothing("Fill", name, shape, fill_value):
+        sizes, value = int_vector(shape), as_tensor(fill_value, dtype)
+        if value.shape.rank == 0:
+            return add_node("Fill", sizes, value, name=name)
+        return add_node("BroadcastTo", value, sizes, name=name)
+
+
+def _filled(number: int, shape: IntsLike, dtype: DTypeLike, name: str | None) -> Tensor:
+    with all_or_nothing("Fill", name, shape):
+        return add_node("Fill", int_vector(shape), scalar_of(number, as_dtype(dtype)), name=name)
+
+
+def zeros(shape: IntsLike, dtype: DTypeLike = "float32", *, name: str | None = None) -> Tensor:
+    """Zeros in `shape`, which may mix ints and scalar tensors. For objects, empty strings."""
+    return _filled(0, shape, dtype, name)
+
+
+def ones(shape: IntsLike, dtype: DTypeLike = "float32", *, name: str | None = None) -> Tensor:
+    """Ones in `shape`, which may mix ints and scalar tensors."""
+    return _filled(1, shape, dtype, name)
+
+
+def _define_like(name: str, number: int, types: frozenset[str]) -> None:
+    def fuse(e: Emitter, x: Element) -> Element:
+        return e.constant(number, x)
+
+    @builtin(
+        name,
+        inputs=["x: T"],
+        outputs=["y: T"],
+        attrs=[type_attr("T", types)],
+        shape_fn=unchanged_shape,
+        value_fn=lambda c: np.full(tuple(c.input(0)), number),
+        fusion=lambda attrs: fuse,
+    )
+    def fill_like(x: Array, *, xp: ModuleType) -> Any:
+        return xp.full(x.shape, scalar_of(number, x.dtype), x.dtype)
+
+
+def _like(op: str, number: int, x: TensorLike, dtype: DTypeLike | None, name: str | None) -> Tensor:
+    if dtype is None:
+        return add_node(op, x, name=name)
+    with all_or_nothing(op, name, x):
+        return _filled(number, add_node("Shape", x, out_type="int64"), dtype, name)
+
+
+_define_like("ZerosLike", 0, ALL)
+
+
+def zeros_like(x: TensorLike, dtype: DTypeLike | None = None, *, name: str | None = None) -> Tensor:
+    """Zeros in the shape of `x`, and by default in its dtype."""
+    return _like("ZerosLike", 0, x, dtype, name)
+
+
+_define_like("OnesLike", 1, ALL - {"object"})
+
+
+def ones_like(x: TensorLike, dtype: DTypeLike | None = None, *, name: str | None = None) -> Tensor:
+    """Ones in the shape of `x`, and by default in its dtype."""
+    return _like("OnesLike", 1, x, dtype, name)

@@ -1,0 +1,1 @@
+"""Ops on images and on the boxes that detectors find in them."""

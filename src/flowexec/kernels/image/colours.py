@@ -1,0 +1,55 @@
+"""Between red, green and blue, and hue, saturation and value. All run from 0 to 1."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from flowexec.core import dims as d
+from flowexec.core.dtypes import FLOATS, Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.shapes import Shape
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.math.elementwise import widened
+
+
+def _pixels_shape(images: Shape) -> Shape:
+    if images.rank == 0 or d.provably_differ(images[-1], 3):
+        raise InvalidArgumentError(f"images must have 3 channels, last, but have shape {images}")
+    return Shape([*images[:-1], 3]) if images else images
+
+
+def _define_conversion(name: str, convert: Callable[..., list[Any]]) -> None:
+    @builtin(
+        name,
+        inputs=["images: T"],
+        outputs=["output: T"],
+        attrs=[f"{type_attr('T', FLOATS)} = DT_FLOAT"],
+        shape_fn=lambda c: c.set_output(0, _pixels_shape(c.input(0))),
+        cost=lambda inputs, output: 8 * math.prod(output),
+    )
+    def kernel(x: Array, *, xp: ModuleType) -> Any:
+        _pixels_shape(Shape(x.shape))
+        channels = convert(xp, *xp.moveaxis(widened(x), -1, 0))
+        return xp.stack(channels, -1).astype(x.dtype, copy=False)
+
+
+def _to_hsv(xp: ModuleType, red: Array, green: Array, blue: Array) -> list[Any]:
+    value = xp.maximum(xp.maximum(red, green), blue)
+    spread = value - xp.minimum(xp.minimum(red, green), blue)
+    unless_red = xp.where(green == value, (blue - red) / spread + 2, (red - green) / spread + 4)
+    sixths = xp.where(red == value, (green - blue) / spread, unless_red)
+    hue = xp.where(spread > 0, sixths / 6 + (sixths < 0), 0)
+    return [hue, xp.where(value > 0, spread / value, 0), value]
+
+
+def _to_rgb(xp: ModuleType, hue: Array, saturation: Array, value: Array) -> list[Any]:
+    sixths = hue * 6
+    pure = abs(sixths - 3) - 1, 2 - abs(sixths - 2), 2 - abs(sixths - 4)
+    return [(1 - saturation + saturation * share.clip(0, 1)) * value for share in pure]
+
+
+_define_conversion("RGBToHSV", _to_hsv)
+_define_conversion("HSVToRGB", _to_rgb)

@@ -1,0 +1,111 @@
+"""Ops that give the cells of each window of an image, or the place of its largest."""
+
+from __future__ import annotations
+
+import math
+from types import ModuleType
+from typing import Any
+
+from flowexec.core import dims as d
+from flowexec.core.dtypes import NUMBERS, REALS, Array, DType, is_float
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import Shape
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.nn.channels import with_layout
+from flowexec.kernels.nn.windows import PADDING_RULE, Slide, check_steps, slides, windows
+
+_STRIDES = "strides: list(int) >= 4"
+
+
+def _places(images: Shape, window: list[int], moves: list[Slide]) -> list[Any]:
+    batch, *plane, channels = with_layout(images, "the images", "NHWC")
+    return [batch, *(moves[i].places(plane[i - 1], window[i]) for i in (1, 2)), channels]
+
+
+def _steps(c: InferenceContext, *attrs: str) -> list[list[int]]:
+    return [check_steps(c.get_attr(attr), attr, "NHWC") for attr in attrs]
+
+
+def _patches_shape(c: InferenceContext) -> None:
+    window, strides, rates = _steps(c, "ksizes", "strides", "rates")
+    moves = slides(strides, c.get_attr("padding"), dilations=rates)
+    *places, channels = _places(c.input(0), window, moves)
+    c.set_output(0, [*places, d.multiply(channels, math.prod(window))])
+
+
+@builtin(
+    "ExtractImagePatches",
+    inputs=["images: T"],
+    outputs=["patches: T"],
+    attrs=[
+        "ksizes: list(int) >= 4",
+        _STRIDES,
+        "rates: list(int) >= 4",
+        type_attr("T", NUMBERS | {"bool"}),
+        PADDING_RULE,
+    ],
+    shape_fn=_patches_shape,
+)
+def _patches(
+    x: Array,
+    *,
+    xp: ModuleType,
+    ksizes: list[int],
+    strides: list[int],
+    rates: list[int],
+    padding: str,
+) -> Array:
+    moves = slides(strides, padding, dilations=rates)
+    view = windows(xp, x, {i: (moves[i], ksizes[i]) for i in (1, 2)}, None)
+    cells = view.transpose(0, 1, 2, 4, 5, 3).copy()
+    return cells.reshape(*cells.shape[:3], math.prod(cells.shape[3:]))
+
+
+def _argmax_shape(c: InferenceContext) -> None:
+    window, strides = _steps(c, "ksize", "strides")
+    for output in range(2):
+        c.set_output(output, _places(c.input(0), window, slides(strides, c.get_attr("padding"))))
+
+
+def _covered(xp: ModuleType, slide: Slide, size: int, window: int) -> Any:
+    """The positions in each window. Padding repeats the edge, which is in that window anyway."""
+    starts = xp.arange(slide.places(size, window)) * slide.stride - slide.margins(size, window)[0]
+    return (starts[:, None] + xp.arange(window)).clip(0, size - 1)
+
+
+@builtin(
+    "MaxPoolWithArgmax",
+    inputs=["input: T"],
+    outputs=["output: T", "argmax: Targmax"],
+    attrs=[
+        "ksize: list(int) >= 4",
+        _STRIDES,
+        "Targmax: {int32, int64} = DT_INT64",
+        PADDING_RULE,
+        "include_batch_in_index: bool = false",
+        type_attr("T", REALS),
+    ],
+    shape_fn=_argmax_shape,
+    cost=lambda inputs, output: 16 * math.prod(inputs[0]),
+)
+def _max_pool_with_argmax(
+    x: Array,
+    *,
+    xp: ModuleType,
+    ksize: list[int],
+    strides: list[int],
+    padding: str,
+    Targmax: DType,
+    include_batch_in_index: bool,
+) -> tuple[Array, Array]:
+    (batch, height, width, channels), moves = x.shape, slides(strides, padding)
+    rows, columns = (_covered(xp, moves[i], x.shape[i], ksize[i]) for i in (1, 2))
+    pixels = rows[:, None, :, None] * width + columns[:, None, :]
+    pixels = pixels.reshape(1, len(rows), len(columns), math.prod(ksize))
+    cells = x.reshape(batch, height * width, channels).take(pixels[0], 1)
+    if is_float(x.dtype):  # TensorFlow passes over a NaN, unless the window starts with it.
+        later = cells[..., 1:, :]
+        later[xp.isnan(later)] = -math.inf
+    within = xp.take_along_axis(pixels, cells.argmax(3), 3) * channels + xp.arange(channels)
+    overall = within + xp.arange(batch).reshape(-1, 1, 1, 1) * math.prod(x.shape[1:])
+    return x.take(overall), (overall if include_batch_in_index else within).astype(Targmax)

@@ -1,0 +1,207 @@
+"""Ops that resample images. Positions are worked out in float32, as TensorFlow's are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import REALS, Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import Shape
+from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.builders import checked_int32
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.inputs import require_rank
+from flowexec.kernels.nn.channels import with_layout
+
+PIXEL_TYPES = REALS - {"uint32", "uint64"}
+# TensorFlow looks cubic weights up in a table with this many steps to a pixel.
+_CUBIC_STEPS = 1024
+
+
+def resampled_dims(images: Shape, size: Shape, sizes: list[Dim] | None, what: str) -> list[Any]:
+    """Those of `images`, with a new height and width: the elements of a vector of shape `size`."""
+    batch, *plane, channels = with_layout(images, "the images", "NHWC")
+    if 0 in plane:
+        raise InvalidArgumentError(f"the images have no pixels: their shape is {images}")
+    require_rank(size, what, 1)
+    if d.provably_differ(size[0], 2):
+        raise InvalidArgumentError(f"{what} must hold a height and a width, but has shape {size}")
+    if any(isinstance(length, int) and length < 1 for length in sizes or ()):
+        raise InvalidArgumentError(f"{what} must be positive, not {sizes}")
+    return [batch, *(sizes or [None, None]), channels]
+
+
+def blend(first: Array, second: Array, share: Array) -> Any:
+    """`share` of the way from `first` to `second`, which is overwritten."""
+    second -= first
+    second *= share
+    second += first
+    return second
+
+
+def round_half_up(xp: ModuleType, x: Array) -> Any:
+    return xp.floor(x.astype(np.float64) + 0.5)
+
+
+class _Axis(NamedTuple):
+    """How one axis is resized."""
+
+    old: int
+    new: int
+    align_corners: bool
+    half_pixel_centers: bool
+
+    @property
+    def scale(self) -> Any:
+        ends = self.align_corners and min(self.old, self.new) > 1
+        return np.float32(self.old - ends) / np.float32(self.new - ends)
+
+    def positions(self, xp: ModuleType, shift: float = 0.5) -> Any:
+        """Where each new pixel lies among the old ones."""
+        steps = xp.arange(self.new, dtype=np.float32)
+        return (steps + 0.5) * self.scale - shift if self.half_pixel_centers else steps * self.scale
+
+    def inside(self, positions: Array) -> Any:
+        return positions.clip(0, self.old - 1).astype(np.intp)
+
+
+def _resize_shape(c: InferenceContext, flags: list[str]) -> None:
+    if sum(map(c.get_attr, flags)) > 1:
+        raise InvalidArgumentError("align_corners and half_pixel_centers cannot both be set")
+    c.set_output(0, resampled_dims(c.input(0), c.input(1), c.input_dims(1), "size"))
+
+
+def _resizing(name: str, result: str = "float32") -> Callable[[Any], Any]:
+    flags = ["align_corners"] if name == "ResizeArea" else ["align_corners", "half_pixel_centers"]
+
+    def register(resample: Callable[[ModuleType, Array, _Axis, _Axis], Any]) -> Any:
+        def kernel(
+            x: Array,
+            size: Array,
+            *,
+            xp: ModuleType,
+            align_corners: bool,
+            half_pixel_centers: bool = False,
+        ) -> Any:
+            shape = resampled_dims(Shape(x.shape), Shape(size.shape), size.ravel().tolist(), "size")
+            axes = [_Axis(x.shape[i], shape[i], align_corners, half_pixel_centers) for i in (1, 2)]
+            return resample(xp, x, *axes)
+
+        return builtin(
+            name,
+            inputs=["images: T", "size: int32"],
+            outputs=[f"resized_images: {result}"],
+            attrs=[type_attr("T", PIXEL_TYPES), *(f"{flag}: bool = false" for flag in flags)],
+            shape_fn=lambda c: _resize_shape(c, flags),
+            host_memory=["size"],
+            cost=lambda inputs, output: 8 * math.prod(output) + math.prod(inputs[0]),
+        )(kernel)
+
+    return register
+
+
+@_resizing("ResizeNearestNeighbor", "T")
+def _nearest(xp: ModuleType, x: Array, down: _Axis, across: _Axis) -> Any:
+    steps = [(1, down), (2, across)]
+    for index, axis in steps if down.new < down.old else steps[::-1]:  # Whole rows copy quicker.
+        at = axis.positions(xp, shift=0)
+        x = x.take(axis.inside(round_half_up(xp, at) if axis.align_corners else at), index)
+    return x
+
+
+def _neighbours(xp: ModuleType, axis: _Axis) -> tuple[Any, Any]:
+    """The old pixels before and after each new one, and how far it is from the first."""
+    at = axis.positions(xp)
+    before = xp.floor(at)
+    return axis.inside(xp.stack([before, xp.ceil(at)])), at - before
+
+
+@_resizing("ResizeBilinear")
+def _bilinear(xp: ModuleType, x: Array, down: _Axis, across: _Axis) -> Any:
+    if (down.old, across.old) == (down.new, across.new):
+        return x.astype(np.float32)
+    (rows, lower), (columns, further) = _neighbours(xp, down), _neighbours(xp, across)
+    if rows.size < down.old:  # Only some rows are needed.
+        x, rows = x.take(rows.ravel(), 1), xp.arange(rows.size).reshape(rows.shape)
+    left, right = (x.take(side, 2).astype(np.float32, copy=False) for side in columns)
+    # Repeated, so that NumPy's inner loop is a row, and not the few channels of a pixel.
+    wide = blend(left, right, further[:, None].repeat(x.shape[3], 1))
+    return blend(wide.take(rows[0], 1), wide.take(rows[1], 1), lower[:, None, None])
+
+
+def weighted_sums(
+    xp: ModuleType, x: Array, down: tuple[Array, Array], across: tuple[Array, Array]
+) -> Any:
+    """For each new row, and then column, there are some old ones and a weight for each."""
+    for axis, (sources, weights) in [(1, down), (2, across)]:
+        terms = x.swapaxes(0, axis).take(sources, 0).astype(np.float32, copy=False)
+        x = xp.einsum("ij...,ij->i...", terms, weights.astype(np.float32)).swapaxes(0, axis)
+    return xp.ascontiguousarray(x)
+
+
+def _cubic_taps(xp: ModuleType, axis: _Axis) -> tuple[Array, Array]:
+    at = axis.positions(xp)[:, None]
+    before, offsets = xp.floor(at), xp.arange(-1, 3)
+    far = xp.abs(xp.rint((at - before) * _CUBIC_STEPS) / _CUBIC_STEPS - offsets)
+    a = -0.5 if axis.half_pixel_centers else -0.75
+    inner, outer = ((a + 2) * far - (a + 3)) * far**2 + 1, a * (((far - 5) * far + 8) * far - 4)
+    weights, sources = xp.where(far <= 1, inner, outer), axis.inside(before + offsets)
+    if axis.half_pixel_centers:  # What lies outside does not count. Otherwise it is the edge.
+        weights *= sources == before + offsets
+        weights /= weights.sum(1, keepdims=True)
+    return sources, weights
+
+
+@_resizing("ResizeBicubic")
+def _bicubic(xp: ModuleType, x: Array, down: _Axis, across: _Axis) -> Any:
+    return weighted_sums(xp, x, _cubic_taps(xp, down), _cubic_taps(xp, across))
+
+
+def _area_taps(xp: ModuleType, axis: _Axis) -> tuple[Array, Array]:
+    edges = xp.arange(axis.new + 1, dtype=np.float32)[:, None] * axis.scale
+    start, stop = edges[:-1], edges[1:]
+    cells = xp.floor(start) + xp.arange(max((xp.ceil(stop) - xp.floor(start)).max(), 1))
+    overlap = (xp.minimum(cells + 1, stop) - xp.maximum(cells, start)).clip(0)
+    # A cell of no weight must not bring in a NaN from outside the area.
+    return axis.inside(xp.where(overlap > 0, cells, cells[:, :1])), overlap / axis.scale
+
+
+@_resizing("ResizeArea")
+def _area(xp: ModuleType, x: Array, down: _Axis, across: _Axis) -> Any:
+    return weighted_sums(xp, x, _area_taps(xp, down), _area_taps(xp, across))
+
+
+_METHODS = {
+    "bilinear": "ResizeBilinear",
+    "bicubic": "ResizeBicubic",
+    "nearest": "ResizeNearestNeighbor",
+    "area": "ResizeArea",
+}
+
+
+def resize_images(
+    x: TensorLike,
+    size: IntsLike,
+    method: Literal["bilinear", "bicubic", "nearest", "area"] = "bilinear",
+    *,
+    name: str | None = None,
+) -> Tensor:
+    """The NHWC images `x` at a new `size`, [height, width], with each pixel centred in its square.
+
+    The result is float32, but "nearest" keeps the dtype. Only "area" averages as it shrinks.
+    """
+    op = _METHODS.get(method) if isinstance(method, str) else None
+    with all_or_nothing(op or "ResizeBilinear", name, x, size):
+        if op is None:
+            raise InvalidArgumentError(f"method is one of {list(_METHODS)}, not {method!r}")
+        attrs: dict[str, Any] = {} if method == "area" else {"half_pixel_centers": True}
+        return add_node(op, x, checked_int32(int_vector(size), "size"), name=name, **attrs)

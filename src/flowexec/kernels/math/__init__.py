@@ -1,0 +1,1 @@
+"""Ops that calculate: elementwise functions, reductions, products and transforms."""

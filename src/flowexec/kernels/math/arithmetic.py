@@ -1,0 +1,100 @@
+"""Elementwise arithmetic. Operands broadcast, and must have one dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from flowexec.core import dims as d
+from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, SIGNED, Array
+from flowexec.core.lowering import Finish
+from flowexec.graph import operators
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.following import negated
+from flowexec.kernels.math.elementwise import binary, unary, zero_guarded
+
+
+def finish_adding(attrs: Mapping[str, Any], x: Array | None, y: Array | None) -> Finish:
+    return Finish((("+", y if x is None else x),))
+
+
+def _finish_subtracting(
+    attrs: Mapping[str, Any], x: Array | None, y: Array | None
+) -> Finish | None:
+    return None if y is None else Finish((("+", -y),))
+
+
+def _finish_multiplying(attrs: Mapping[str, Any], x: Array | None, y: Array | None) -> Finish:
+    return Finish((("*", y if x is None else x),))
+
+
+binary("AddV2", NUMBERS, lambda e, x, y: e.add(x, y), on_dims=d.add, finish=finish_adding)("add")
+# The same op under its older name, which saved graphs use.
+binary(
+    "Add",
+    NUMBERS - {"uint16", "uint32", "uint64"},
+    lambda e, x, y: e.add(x, y),
+    on_dims=d.add,
+    finish=finish_adding,
+)("add")
+
+
+def add(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x + y`."""
+    return add_node("AddV2", x, y, name=name)
+
+
+binary(
+    "Sub", NUMBERS, lambda e, x, y: e.subtract(x, y), on_dims=d.subtract, finish=_finish_subtracting
+)("subtract")
+
+
+def subtract(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x - y`."""
+    return add_node("Sub", x, y, name=name)
+
+
+binary(
+    "Mul", NUMBERS, lambda e, x, y: e.multiply(x, y), on_dims=d.multiply, finish=_finish_multiplying
+)("multiply")
+
+
+def multiply(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x * y`."""
+    return add_node("Mul", x, y, name=name)
+
+
+zero_guarded("MulNoNan", 1, lambda e, x, y: e.multiply(x, y), lambda xp, x, y: x * y)
+
+# TensorFlow's definition admits integers, but none of its kernels does.
+binary("RealDiv", NUMBERS, lambda e, x, y: e.divide(x, y), kernel_types=FLOATS | COMPLEX)("divide")
+
+
+def divide(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x / y`. Integers are divided as float64."""
+    return operators.divide(x, y, name)
+
+
+binary("Maximum", REALS, lambda e, x, y: e.maximum(x, y), on_dims=d.maximum)("maximum")
+
+
+def maximum(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """The larger of each pair of elements; NaN if either is."""
+    return add_node("Maximum", x, y, name=name)
+
+
+binary("Minimum", REALS, lambda e, x, y: e.minimum(x, y), on_dims=d.minimum)("minimum")
+
+
+def minimum(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """The smaller of each pair of elements; NaN if either is."""
+    return add_node("Minimum", x, y, name=name)
+
+
+unary("Neg", SIGNED | FLOATS | COMPLEX, lambda e, x: e.negative(x), on_dims=negated)("negative")
+
+
+def negative(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """`-x`."""
+    return add_node("Neg", x, name=name)

@@ -1,0 +1,135 @@
+"""Kinds of division other than `/`.
+
+A native loop cannot refuse a zero divisor, so the ops that divide integers fuse only for floats.
+"""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, Array
+from flowexec.core.emitter import Element, Emitter
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.following import negated
+from flowexec.kernels.math.elementwise import binary, unary, zero_guarded
+
+
+def _refuse_zero(x: Array, y: Array) -> None:
+    if x.size and not y.all():
+        raise InvalidArgumentError("integer division by zero")
+
+
+@binary(
+    "FloorDiv",
+    REALS,
+    dict.fromkeys(FLOATS, lambda e, x, y: e.floor(e.divide(x, y))),
+    on_dims=d.floor_divide,
+)
+def _floor_divide(x: Array, y: Array, *, xp: ModuleType) -> Any:
+    if x.dtype.kind not in "iu":
+        return xp.floor(xp.divide(x, y))
+    _refuse_zero(x, y)
+    return xp.floor_divide(x, y)
+
+
+def floor_divide(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x // y`. For floats it is `floor(x / y)`. An integer divisor of 0 is refused."""
+    return add_node("FloorDiv", x, y, name=name)
+
+
+def _fuse_remainder(e: Emitter, x: Element, y: Element) -> Element:
+    rest, zero = e.fmod(x, y), e.constant(0, x)
+    y_is_negative = e.compare("<", y, zero)
+    signs_differ = e.bitwise("^", e.compare("<", rest, zero), y_is_negative)
+    signed_zero = e.select(y_is_negative, e.constant(-0.0, x), zero)
+    moved = e.select(signs_differ, e.add(rest, y), rest)
+    return e.select(e.compare("==", rest, zero), signed_zero, moved)
+
+
+@binary("FloorMod", REALS, dict.fromkeys(FLOATS, _fuse_remainder), on_dims=d.remainder)
+def _remainder(x: Array, y: Array, *, xp: ModuleType) -> Any:
+    if x.dtype.kind in "iu":
+        _refuse_zero(x, y)
+    return xp.remainder(x, y)
+
+
+def remainder(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x % y`, which has the sign of `y`. An integer divisor of 0 is refused."""
+    return add_node("FloorMod", x, y, name=name)
+
+
+def _truncated_quotient(dim: Dim, divisor: Dim) -> Dim:
+    if isinstance(divisor, int) and divisor < 0:
+        return negated(_truncated_quotient(dim, -divisor))
+    if (exact := d.quotient(dim, divisor)) is not None or not d.never_negative(divisor):
+        return exact
+    above, below = (d.floor_divide(d.maximum(x, 0), divisor) for x in (dim, negated(dim)))
+    return d.subtract(above, below)
+
+
+def _truncated_remainder(dim: Dim, divisor: Dim) -> Dim:
+    return d.subtract(dim, d.multiply(_truncated_quotient(dim, divisor), divisor))
+
+
+@binary(
+    "Div",
+    NUMBERS,
+    dict.fromkeys(FLOATS, lambda e, x, y: e.divide(x, y)),
+    on_dims=_truncated_quotient,
+)
+def _divide(x: Array, y: Array, *, xp: ModuleType) -> Any:
+    if x.dtype.kind not in "iu":
+        return xp.divide(x, y)
+    return xp.floor_divide(xp.subtract(x, _fmod(x, y, xp=xp)), y)
+
+
+def _fuse_truncate_divide(e: Emitter, x: Element, y: Element) -> Element:
+    ratio = e.divide(x, y)
+    upward = e.negative(e.floor(e.negative(ratio)))
+    return e.select(e.compare("<", ratio, e.constant(0, x)), upward, e.floor(ratio))
+
+
+@binary(
+    "TruncateDiv", REALS, dict.fromkeys(FLOATS, _fuse_truncate_divide), on_dims=_truncated_quotient
+)
+def _truncate_divide(x: Array, y: Array, *, xp: ModuleType) -> Any:
+    quotient = _divide(x, y, xp=xp)
+    return quotient if x.dtype.kind in "iu" else xp.trunc(quotient)
+
+
+def _fmod(x: Array, y: Array, *, xp: ModuleType) -> Any:
+    if x.dtype.kind in "iu":
+        _refuse_zero(x, y)
+    return xp.fmod(x, y)
+
+
+for _name in ("Mod", "TruncateMod"):
+    binary(
+        _name,
+        FLOATS | {"int32", "int64"},
+        dict.fromkeys(FLOATS, lambda e, x, y: e.fmod(x, y)),
+        on_dims=_truncated_remainder,
+    )(_fmod)
+
+
+zero_guarded("DivNoNan", 1, lambda e, x, y: e.divide(x, y), lambda xp, x, y: x / y)
+zero_guarded("Xdivy", 0, lambda e, x, y: e.divide(x, y), lambda xp, x, y: x / y)
+
+
+def divide_no_nan(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
+    """`x / y`, but 0 wherever `y` is 0."""
+    return add_node("DivNoNan", x, y, name=name)
+
+
+for _name in ("Reciprocal", "Inv"):
+    unary(_name, FLOATS | COMPLEX, lambda e, x: e.divide(e.constant(1, x), x))("reciprocal")
+
+
+def reciprocal(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """`1 / x`, for floats and complex numbers."""
+    return add_node("Reciprocal", x, name=name)

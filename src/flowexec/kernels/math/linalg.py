@@ -1,0 +1,197 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import NUMBERS, Array, DType
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext, ShapeFn
+from flowexec.core.lowering import Lowering, Site, Unsuited
+from flowexec.core.shapes import broadcast
+from flowexec.graph import operators
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.inputs import require_rank
+from flowexec.kernels.math.elementwise import widened
+
+# BLAS does about this many multiply-adds in the time of one elementwise operation.
+BLAS_ADVANTAGE = 8
+
+
+def _matmul_shape(c: InferenceContext) -> None:
+    require_rank(c.input(0), "a", 2)
+    require_rank(c.input(1), "b", 2)
+    rows, columns = c.input(0).with_rank(2)[:: -1 if c.get_attr("transpose_a") else 1]
+    inner, width = c.input(1).with_rank(2)[:: -1 if c.get_attr("transpose_b") else 1]
+    if d.provably_differ(columns, inner):
+        raise InvalidArgumentError(f"a has {columns} columns but b has {inner} rows")
+    c.set_output(0, [rows, width])
+
+
+def product_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+    # (m*k) * (k*n) * (m*n) is the square of m*k*n, however a and b are transposed.
+    sizes = [math.prod(shape) for shape in (*inputs, output)]
+    return max(math.isqrt(math.prod(sizes)) // BLAS_ADVANTAGE, *sizes)
+
+
+def _product_lowering(*flags: str) -> Lowering:
+    """`flags` name the attrs that transpose the two sides."""
+
+    def rule(site: Site, *sides: Array) -> Array:
+        a, b = (x.mT if site.attrs[flag] else x for x, flag in zip(sides, flags, strict=True))
+        if a.dtype != b.dtype or site.attrs.get("Tout", a.dtype) != a.dtype:
+            raise Unsuited
+        return site.tape.multiply(a, b, site.finish)
+
+    return Lowering(rule, "multiply", finishes=True)
+
+
+@builtin(
+    "MatMul",
+    inputs=["a: T", "b: T"],
+    outputs=["product: T"],
+    attrs=[
+        "transpose_a: bool = false",
+        "transpose_b: bool = false",
+        type_attr("T", NUMBERS - {"int8", "int16"}),
+        "grad_a: bool = false",
+        "grad_b: bool = false",
+    ],
+    shape_fn=_matmul_shape,
+    lowering=_product_lowering("transpose_a", "transpose_b"),
+    cost=product_cost,
+)
+def _matmul(a: Array, b: Array, *, xp: ModuleType, transpose_a: bool, transpose_b: bool) -> Any:
+    if a.ndim != 2 or b.ndim != 2:
+        raise InvalidArgumentError("a and b must be matrices")
+    a, b = a.T if transpose_a else a, b.T if transpose_b else b
+    if a.itemsize > 2:
+        return xp.matmul(a, b)
+    return xp.matmul(widened(a), widened(b)).astype(a.dtype, copy=False)
+
+
+def _product_plane(c: InferenceContext) -> tuple[Dim, Dim]:
+    x, y = c.input(0), c.input(1)
+    for what, shape in (("x", x), ("y", y)):
+        if shape.rank in (0, 1):
+            raise InvalidArgumentError(
+                f"{what} must hold matrices, but has shape {shape}; for `@` to take a vector,"
+                " its rank must be known before the run"
+            )
+    rows, columns = (x[-1], x[-2]) if c.get_attr("adj_x") else (x[-2], x[-1])
+    inner, width = (y[-1], y[-2]) if c.get_attr("adj_y") else (y[-2], y[-1])
+    if d.provably_differ(columns, inner):
+        raise InvalidArgumentError(f"x has {columns} columns but y has {inner} rows")
+    return rows, width
+
+
+def _batch_matmul_shape(c: InferenceContext) -> None:
+    x, y, plane = c.input(0), c.input(1), _product_plane(c)
+    if x.dims is not None and y.dims is not None:
+        c.set_output(0, [*broadcast(x[:-2], y[:-2]), *plane])
+
+
+def _batch_matmul_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+    return math.prod(output[:-2]) * product_cost([shape[-2:] for shape in inputs], output[-2:])
+
+
+def _for_blas(xp: ModuleType, x: Array) -> Any:
+    """Before 2.3, NumPy multiplies in a slow loop of its own unless rows or columns are dense."""
+    return x if x.itemsize in x.strides[-2:] else xp.ascontiguousarray(x)
+
+
+def stacked_product(xp: ModuleType, x: Array, y: Array) -> Any:
+    """`x @ y`. Many matrices times a single one are one call to BLAS, and not one each."""
+    if y.ndim > 2 or x.ndim == 2:
+        return xp.matmul(_for_blas(xp, x), _for_blas(xp, y))
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return xp.matmul(_for_blas(xp, rows), _for_blas(xp, y)).reshape(*x.shape[:-1], y.shape[1])
+
+
+def _adjoint(x: Array) -> Array:
+    return (x.conj() if x.dtype.kind == "c" else x).swapaxes(-1, -2)
+
+
+def _batch_product(
+    name: str, types: str, attrs: list[str], shape_fn: ShapeFn
+) -> Callable[[Any], Any]:
+    """`types` names the attrs for x, y and the output."""
+    x, y, output = types.split()
+    return builtin(
+        name,
+        inputs=[f"x: {x}", f"y: {y}"],
+        outputs=[f"output: {output}"],
+        attrs=[
+            *attrs,
+            *(f"{flag}: bool = false" for flag in ("adj_x", "adj_y", "grad_x", "grad_y")),
+        ],
+        shape_fn=shape_fn,
+        lowering=_product_lowering("adj_x", "adj_y"),
+        cost=_batch_matmul_cost,
+    )
+
+
+_ONE_TYPE = [type_attr("T", NUMBERS - {"int8"})]
+
+
+@_batch_product("BatchMatMulV2", "T T T", _ONE_TYPE, _batch_matmul_shape)
+def _batch_matmul(x: Array, y: Array, *, xp: ModuleType, adj_x: bool, adj_y: bool) -> Any:
+    if x.ndim < 2 or y.ndim < 2:
+        raise InvalidArgumentError("x and y must hold matrices")
+    left, right = _adjoint(x) if adj_x else x, _adjoint(y) if adj_y else y
+    return stacked_product(xp, widened(left), widened(right)).astype(x.dtype, copy=False)
+
+
+def _equal_batches_shape(c: InferenceContext) -> None:
+    plane = _product_plane(c)
+    if batch := c.input(0)[:-2].merge(c.input(1)[:-2]):
+        c.set_output(0, [*batch, *plane])
+
+
+@_batch_product("BatchMatMul", "T T T", _ONE_TYPE, _equal_batches_shape)
+def _equal_batches(x: Array, y: Array, *, xp: ModuleType, adj_x: bool, adj_y: bool) -> Any:
+    if x.shape[:-2] != y.shape[:-2]:
+        raise InvalidArgumentError("x and y must have the same batch axes")
+    return _batch_matmul(x, y, xp=xp, adj_x=adj_x, adj_y=adj_y)
+
+
+def _mixed_types_shape(c: InferenceContext) -> None:
+    for source in map(c.get_attr, ("Ta", "Tb")):
+        if not np.can_cast(source, target := c.get_attr("Tout")):
+            raise InvalidArgumentError(f"Tout is {target}, which cannot hold every {source}")
+    _batch_matmul_shape(c)
+
+
+@_batch_product(
+    "BatchMatMulV3",
+    "Ta Tb Tout",
+    [type_attr(name, NUMBERS) for name in ("Ta", "Tb", "Tout")],
+    _mixed_types_shape,
+)
+def _mixed_types(*inputs: Array, xp: ModuleType, adj_x: bool, adj_y: bool, Tout: DType) -> Any:
+    x, y = (array.astype(Tout, copy=False) for array in inputs)
+    return _batch_matmul(x, y, xp=xp, adj_x=adj_x, adj_y=adj_y)
+
+
+def matmul(
+    a: TensorLike,
+    b: TensorLike,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """`a @ b`: an [m, k] matrix times a [k, n] one, each transposed first if asked.
+
+    As in NumPy, axes before the last two are batches, which broadcast, and either operand may be a
+    vector. A tensor of unknown rank must not turn out to be one.
+    """
+    return operators.matmul(a, b, transpose_a, transpose_b, name)

@@ -1,0 +1,105 @@
+"""The size and the sign of numbers, and bounds on them."""
+
+from __future__ import annotations
+
+import math
+from types import ModuleType
+from typing import Any
+
+from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, SIGNED, Array
+from flowexec.core.emitter import Element, Emitter
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.graph import operators
+from flowexec.graph.building import add_node, all_or_nothing
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.builders import in_common_dtype
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.following import clamped, each_element, magnitude
+from flowexec.kernels.math.elementwise import unary
+
+unary("Abs", SIGNED | FLOATS, lambda e, x: e.absolute(x), on_dims=magnitude)("absolute")
+
+
+def abs(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """The magnitude of each element. That of a complex number is a float."""
+    return operators.absolute(x, name)
+
+
+def _fuse_sign(e: Emitter, x: Element) -> Element:
+    zero = e.constant(0, x)
+    # Adding zero keeps a NaN, and clears the sign of a zero.
+    not_positive = e.select(e.compare("<", x, zero), e.constant(-1, x), e.add(x, zero))
+    return e.select(e.compare(">", x, zero), e.constant(1, x), not_positive)
+
+
+unary("Sign", SIGNED | FLOATS | COMPLEX, _fuse_sign, on_dims=lambda x: clamped(x, -1, 1))("sign")
+
+
+def sign(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """-1, 0 or 1, and NaN for NaN. For a complex number other than 0, `x / abs(x)`."""
+    return add_node("Sign", x, name=name)
+
+
+def _clip_shape(c: InferenceContext) -> None:
+    shape = c.input(0)
+    for bound in (c.input(1), c.input(2)):
+        try:
+            shape = shape.merge(bound) if bound.rank else shape
+        except InvalidArgumentError:
+            raise InvalidArgumentError(
+                f"a bound must be a scalar or have shape {shape}, but has shape {bound}"
+            ) from None
+    c.set_output(0, shape)
+
+
+def _fuse_clip(e: Emitter, x: Element, low: Element, high: Element) -> Element:
+    x = e.select(e.compare(">", x, high), high, x)
+    return e.select(e.compare("<", x, low), low, x)
+
+
+def _clipped(xp: ModuleType, x: Array, low: Array, high: Array) -> Any:
+    if x.dtype.kind not in "iu":  # A NaN bounds nothing.
+        endless = x.dtype.type(math.inf)
+        low, high = xp.fmax(low, -endless), xp.fmin(high, endless)
+    return xp.maximum(xp.minimum(x, high), low)
+
+
+@builtin(
+    "ClipByValue",
+    inputs=["t: T", "clip_value_min: T", "clip_value_max: T"],
+    outputs=["output: T"],
+    attrs=[type_attr("T", NUMBERS)],
+    shape_fn=_clip_shape,
+    value_fn=each_element(clamped),
+    fusion=lambda attrs: _fuse_clip,
+)
+def _clip_by_value(x: Array, low: Array, high: Array, *, xp: ModuleType) -> Any:
+    if not {low.shape, high.shape} <= {(), x.shape}:
+        raise InvalidArgumentError("a bound must be a scalar or have the shape of t")
+    if x.dtype.kind != "c":
+        return _clipped(xp, x, low, high)
+    result = xp.empty(x.shape, x.dtype)
+    result.real = _clipped(xp, x.real, low.real, high.real)
+    result.imag = _clipped(xp, x.imag, low.imag, high.imag)
+    return result
+
+
+def clip(
+    x: TensorLike,
+    min: TensorLike | None = None,
+    max: TensorLike | None = None,
+    *,
+    name: str | None = None,
+) -> Tensor:
+    """`minimum(maximum(x, min), max)`. Bounds broadcast, and either may be None."""
+    # ClipByValue would not broadcast, and treats NaN and crossed bounds as NumPy does not.
+    with all_or_nothing("Minimum", name, x, min, max):
+        if min is not None and max is not None:
+            x, min, max = in_common_dtype(x, min, max)
+            return add_node("Minimum", add_node("Maximum", x, min), max, name=name)
+        if min is not None:
+            return add_node("Maximum", x, min, name=name)
+        if max is not None:
+            return add_node("Minimum", x, max, name=name)
+        return add_node("Identity", x, name=name)

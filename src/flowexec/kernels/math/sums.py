@@ -1,0 +1,98 @@
+"""Sums whose operands do not broadcast: of many tensors, and of a tensor and a bias."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from types import ModuleType
+from typing import Any
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import NUMBERS, Array, accumulator
+from flowexec.core.emitter import FusionRule
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext, ShapeFn
+from flowexec.core.shapes import Shape
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.math.arithmetic import finish_adding
+from flowexec.kernels.nn.channels import DATA_FORMAT, DataFormat, along_channels, with_channels
+
+
+def _add_n_shape(c: InferenceContext) -> None:
+    c.set_output(0, functools.reduce(Shape.merge, map(c.input, range(c.num_inputs))))
+
+
+def _add_n_value(c: InferenceContext) -> list[Dim] | None:
+    terms = [dims for dims in map(c.input_dims, range(c.num_inputs)) if dims is not None]
+    return list(map(d.total, zip(*terms, strict=True))) if len(terms) == c.num_inputs else None
+
+
+@builtin(
+    "AddN",
+    inputs=["inputs: N * T"],
+    outputs=["sum: T"],
+    attrs=["N: int >= 1", type_attr("T", NUMBERS)],
+    shape_fn=_add_n_shape,
+    value_fn=_add_n_value,
+    fusion=lambda attrs: lambda e, *xs: functools.reduce(e.add, xs),
+    cost=lambda inputs, output: len(inputs) * math.prod(output),
+)
+def _add_n(first: Array, *others: Array, xp: ModuleType) -> Array:
+    if any(x.shape != first.shape for x in others):
+        raise InvalidArgumentError("the inputs must have one shape")
+    total = xp.empty(first.shape, accumulator(first.dtype))
+    so_far = first
+    for x in others:
+        so_far = xp.add(so_far, x, out=total, dtype=total.dtype)
+    return so_far.astype(first.dtype, copy=not others)
+
+
+def add_n(xs: Iterable[TensorLike], *, name: str | None = None) -> Tensor:
+    """The sum of tensors that have one shape."""
+    return add_node("AddN", xs, name=name)
+
+
+def _bias_add_shape(c: InferenceContext, data_format: str) -> None:
+    value = c.input(0)
+    least = 2 if data_format == "NHWC" else 3
+    if value.rank is not None and value.rank < least:
+        raise InvalidArgumentError(
+            f"in {data_format}, value must have at least {least} dimensions, but has shape {value}"
+        )
+    c.set_output(0, with_channels(value, data_format, bias=c.input(1)))
+
+
+def _bias_add_rule(attrs: Mapping[str, Any]) -> FusionRule | None:
+    # A loop lines its inputs up by their last axes.
+    return None if attrs.get("data_format") == "NCHW" else lambda e, x, bias: e.add(x, bias)
+
+
+def _biasing(name: str, shape_fn: ShapeFn, *attrs: str) -> Callable[[Any], Any]:
+    return builtin(
+        name,
+        inputs=["value: T", "bias: T"],
+        outputs=["output: T"],
+        attrs=[type_attr("T", NUMBERS), *attrs],
+        shape_fn=shape_fn,
+        fusion=_bias_add_rule,
+        finish=lambda attrs, x, y: finish_adding(attrs, x, y) if _bias_add_rule(attrs) else None,
+    )
+
+
+@_biasing("BiasAdd", lambda c: _bias_add_shape(c, c.get_attr("data_format")), DATA_FORMAT)
+@_biasing("BiasAddV1", lambda c: _bias_add_shape(c, "NHWC"))
+def _bias_add(value: Array, bias: Array, *, xp: ModuleType, data_format: str = "NHWC") -> Any:
+    if value.ndim < (2 if data_format == "NHWC" else 3):
+        raise InvalidArgumentError("value has too few dimensions")
+    return xp.add(value, along_channels(bias, value, data_format))
+
+
+def bias_add(
+    x: TensorLike, bias: TensorLike, *, data_format: DataFormat = "NHWC", name: str | None = None
+) -> Tensor:
+    """`x` plus a number for each channel. Channels are the last axis, or in NCHW the second."""
+    return add_node("BiasAdd", x, bias, data_format=data_format, name=name)

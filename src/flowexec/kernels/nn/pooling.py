@@ -1,0 +1,252 @@
+"""The maximum or the mean of each window of an image or volume. Both go one axis at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, Literal
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import FLOATS, SIGNED, Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import Lowering, Site, Unsuited
+from flowexec.graph.building import add_node, all_or_nothing
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.inputs import ints, known_ints
+from flowexec.kernels.math.accumulating import finite_range
+from flowexec.kernels.math.elementwise import widened
+from flowexec.kernels.nn.channels import (
+    DATA_FORMAT,
+    DATA_FORMAT_3D,
+    DataFormat,
+    channels_last,
+    with_layout,
+)
+from flowexec.kernels.nn.windows import (
+    PADDING_ATTRS,
+    PADDING_RULE,
+    Padding,
+    Slide,
+    Steps,
+    check_paddings,
+    check_steps,
+    lower_windows,
+    margins,
+    padding_attrs,
+    slides,
+    slides_of,
+    steps_attr,
+    windows,
+)
+
+_WINDOW_ATTRS = "ksize: list(int) >= 4", "strides: list(int) >= 4"
+_VOLUME_ATTRS = "ksize: list(int) >= 5", "strides: list(int) >= 5", PADDING_RULE, DATA_FORMAT_3D
+_MAX_TYPES = f"{type_attr('T', FLOATS | SIGNED | {'uint8', 'uint16'})} = DT_FLOAT"
+
+
+def _pooled_axes(moves: list[Slide], ksize: list[int]) -> list[tuple[int, Slide, int]]:
+    axes = enumerate(zip(moves, ksize, strict=True))
+    return [(i, slide, window) for i, (slide, window) in axes if window > 1 or slide.stride > 1]
+
+
+def _check_window(ksize: list[int], strides: list[int], data_format: str, fixed: str) -> None:
+    check_steps(ksize, "ksize", data_format, fixed)
+    check_steps(strides, "strides", data_format, fixed)
+    if ksize[data_format.index("C")] != strides[data_format.index("C")]:
+        raise InvalidArgumentError("along the channels, the stride must be the window's size")
+
+
+def _infer(
+    c: InferenceContext, ksize: list[int], strides: list[int], fixed: str, amounts: list[int]
+) -> None:
+    data_format, padding = c.get_attr("data_format"), c.get_attr("padding")
+    _check_window(ksize, strides, data_format, fixed)
+    check_paddings(padding, amounts, data_format)
+    if any(amount >= ksize[i // 2] for i, amount in enumerate(amounts)):
+        raise InvalidArgumentError(f"the padding {amounts} must be less than the window {ksize}")
+    dims = list(with_layout(c.input(0), "the input", data_format))
+    for axis, slide, window in _pooled_axes(slides(strides, padding, amounts), ksize):
+        dims[axis] = slide.places(dims[axis], window)
+    c.set_output(0, dims)
+
+
+def _pool_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+    return 3 * math.prod(inputs[0])
+
+
+def _pooled(
+    xp: ModuleType, ufunc: Any, x: Array, moves: list[Slide], ksize: list[int], neutral: Any
+) -> Any:
+    if x.ndim != len(ksize):
+        raise InvalidArgumentError(f"the input must have {len(ksize)} dimensions")
+    axes = _pooled_axes(moves, ksize)
+    for axis, slide, window in axes:
+        cells = windows(xp, x, {axis: (slide, window)}, neutral)
+        if xp is np:
+            x = ufunc.reduce(cells, -1, initial=neutral)
+        else:  # CuPy cannot reduce with `fmax`, nor from an initial value.
+            x = functools.reduce(ufunc, [cells[..., i] for i in range(window)], neutral)
+    return x if axes else ufunc(x, neutral)
+
+
+def _lowering(how: Literal["fmax", "mean"]) -> Lowering:
+    def rule(site: Site, x: Array) -> Array:
+        attrs, (order, back) = site.attrs, channels_last(site.attrs["data_format"])
+        images, slid = x.transpose(order), slides_of(attrs)
+        moves = {i: (slid[order[i]], attrs["ksize"][order[i]]) for i in (1, 2)}
+        is_padded = any(map(any, margins(images, moves)))
+        if attrs["ksize"][order[3]] > 1 or (is_padded and how == "mean"):
+            raise Unsuited
+        cells = lower_windows(site.tape, images, moves, finite_range(x.dtype)[0])
+        return site.tape.pool(how, cells, 2, site.finish).transpose(back)
+
+    return Lowering(rule, how)
+
+
+_LOWERINGS = {"MaxPool": _lowering("fmax"), "AvgPool": _lowering("mean")}
+
+
+def _pooling(name: str, attrs: list[str], argument: str = "input") -> Callable[[Any], Any]:
+    def shape_fn(c: InferenceContext) -> None:
+        # Only MaxPool can be padded at will, or pool channels.
+        fixed, amounts = ("N", c.get_attr("explicit_paddings")) if name == "MaxPool" else ("NC", [])
+        _infer(c, c.get_attr("ksize"), c.get_attr("strides"), fixed, amounts)
+
+    return builtin(
+        name,
+        inputs=[f"{argument}: T"],
+        outputs=["output: T"],
+        attrs=attrs,
+        shape_fn=shape_fn,
+        lowering=_LOWERINGS.get(name),
+        cost=_pool_cost,
+    )
+
+
+@_pooling("MaxPool", [_MAX_TYPES, *_WINDOW_ATTRS, *PADDING_ATTRS, DATA_FORMAT])
+@_pooling("MaxPool3D", [*_VOLUME_ATTRS, type_attr("T", FLOATS)])
+def _max_pool(
+    x: Array,
+    *,
+    xp: ModuleType,
+    ksize: list[int],
+    strides: list[int],
+    padding: str,
+    explicit_paddings: Sequence[int] = (),
+) -> Any:
+    # TensorFlow starts from the lowest finite value, and passes over a NaN.
+    lowest, _ = finite_range(x.dtype)
+    return _pooled(xp, xp.fmax, x, slides(strides, padding, explicit_paddings), ksize, lowest)
+
+
+def _fed_window_shape(c: InferenceContext) -> None:
+    ksize, strides = known_ints(c, 1, "ksize", 1), known_ints(c, 2, "strides", 1)
+    if ksize is not None and strides is not None:
+        _infer(c, ksize, strides, "N", [])
+        return
+    data_format = c.get_attr("data_format")
+    dims = list(with_layout(c.input(0), "the input", data_format))
+    window, steps = _positive_sizes(c, 1), _positive_sizes(c, 2)
+    for axis in range(1, 4):
+        stride: Any = steps[axis]
+        # A window of one cell needs no padding, and the kernel lets it pass over an empty axis.
+        is_same = c.get_attr("padding") == "SAME" or window[axis] == 1
+        slide = Slide(stride, 1, None if is_same else (0, 0))
+        dims[axis] = None if stride is None else slide.places(dims[axis], window[axis])
+    c.set_output(0, dims)
+
+
+def _positive_sizes(c: InferenceContext, index: int) -> list[Dim]:
+    """Return a window or the strides. What the run will refuse is left unknown."""
+    sizes = c.input_dims(index)
+    if sizes is None or len(sizes) != 4:
+        return [None] * 4
+    return [None if isinstance(size, int) and size < 1 else d.as_size(size) for size in sizes]
+
+
+@builtin(
+    "MaxPoolV2",
+    inputs=["input: T", "ksize: int32", "strides: int32"],
+    outputs=["output: T"],
+    attrs=[_MAX_TYPES, PADDING_RULE, DATA_FORMAT],
+    shape_fn=_fed_window_shape,
+    host_memory=["ksize", "strides"],
+    cost=_pool_cost,
+)
+def _max_pool_by_inputs(
+    x: Array, window: Array, steps: Array, *, xp: ModuleType, padding: str, data_format: str
+) -> Any:
+    ksize, strides = ints(window, "ksize", 1), ints(steps, "strides", 1)
+    _check_window(ksize, strides, data_format, "N")
+    return _max_pool(x, xp=xp, ksize=ksize, strides=strides, padding=padding)
+
+
+@_pooling("AvgPool", [*_WINDOW_ATTRS, PADDING_RULE, DATA_FORMAT, type_attr("T", FLOATS)], "value")
+@_pooling("AvgPool3D", [*_VOLUME_ATTRS, type_attr("T", FLOATS)])
+def _avg_pool(
+    x: Array, *, xp: ModuleType, ksize: list[int], strides: list[int], padding: str
+) -> Any:
+    moves = slides(strides, padding)
+    total = _pooled(xp, xp.add, widened(x), moves, ksize, 0)
+    if padding == "VALID":
+        total /= math.prod(ksize)
+    else:  # Padding does not count.
+        plane = [size if window > 1 else 1 for size, window in zip(x.shape, ksize, strict=True)]
+        total /= _pooled(xp, xp.add, xp.ones(plane, total.dtype), moves, ksize, 0)
+    return total.astype(x.dtype, copy=False)
+
+
+def _build(
+    op: str,
+    x: TensorLike,
+    ksize: Steps,
+    strides: Steps | None,
+    padding: Padding,
+    data_format: DataFormat,
+    name: str | None,
+) -> Tensor:
+    with all_or_nothing(op, name, x):
+        if op == "AvgPool" and not isinstance(padding, str):
+            raise InvalidArgumentError(f"for a mean, padding is 'SAME' or 'VALID', not {padding!r}")
+        attrs = padding_attrs(padding, data_format)
+        attrs["ksize"] = attrs["strides"] = steps_attr(ksize, "ksize", data_format)
+        if strides is not None:
+            attrs["strides"] = steps_attr(strides, "strides", data_format)
+        return add_node(op, x, data_format=data_format, name=name, **attrs)
+
+
+def max_pool(
+    x: TensorLike,
+    ksize: Steps,
+    strides: Steps | None = None,
+    padding: Padding = "VALID",
+    *,
+    data_format: DataFormat = "NHWC",
+    name: str | None = None,
+) -> Tensor:
+    """The largest element in each window of the images `x`. NaN is skipped.
+
+    `ksize` is an int or [height, width], and is the stride too unless `strides` is given.
+    `padding` is as in `conv2d`.
+    """
+    return _build("MaxPool", x, ksize, strides, padding, data_format, name)
+
+
+def avg_pool(
+    x: TensorLike,
+    ksize: Steps,
+    strides: Steps | None = None,
+    padding: Literal["SAME", "VALID"] = "VALID",
+    *,
+    data_format: DataFormat = "NHWC",
+    name: str | None = None,
+) -> Tensor:
+    """As `max_pool`, but the mean of each window. Padding does not count."""
+    return _build("AvgPool", x, ksize, strides, padding, data_format, name)

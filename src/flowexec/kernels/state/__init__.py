@@ -1,0 +1,1 @@
+"""Ops that keep state between steps."""
