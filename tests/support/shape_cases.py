@@ -332,6 +332,7 @@ _TABLE = [
     ("IRFFT", [Data("a, b", "complex64"), Sizes("[2*c]")]),
     ("LSTMBlockCell", CELL),
     ("BlockLSTM", [Sizes("d", "int64"), Data("d, a, b"), *CELL[1:]]),
+    ("fx.Lookup", [X, Data("c"), Data("c, d"), Data("d")]),
     ("GRUBlockCell", [*CELL[:2], Data("b+c, 2*c"), Data("b+c, c"), Data("2*c"), Data("c")]),
     ("NonMaxSuppression", BOXES),
     ("NonMaxSuppressionV2", [*BOXES, HALF]),

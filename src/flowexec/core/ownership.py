@@ -34,12 +34,17 @@ class _Frozen(np.ndarray[Any, Any]):
     """
 
 
-def frozen(array: Array) -> Array:
-    """Return a dense array of the same elements that nothing can write to, copied unless it is."""
+def frozen_owner(array: Array) -> Array | None:
+    """Return the owner of an array's memory if nothing can write to it, and otherwise None."""
     owner: object = array.base
     while type(owner) is np.ndarray:
         owner = owner.base
-    if type(owner) is _Frozen and array.flags.c_contiguous and array.flags.aligned:
+    return owner if type(owner) is _Frozen else None
+
+
+def frozen(array: Array) -> Array:
+    """Return a dense array of the same elements that nothing can write to, copied unless it is."""
+    if frozen_owner(array) is not None and array.flags.c_contiguous and array.flags.aligned:
         return array.view()
     own = _Frozen(array.shape, array.dtype)
     own[...] = array

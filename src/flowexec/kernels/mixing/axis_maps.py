@@ -318,6 +318,12 @@ def _gather(site: Site) -> _Maps:
     }
 
 
+@_maps("fx.Lookup")
+def _lookup(site: Site) -> _Maps:
+    rank = site.rank(0) + site.rank(2) - 1
+    return {0: kept(site.rank(0)), 3: broadcast(site.rank(3), rank)}
+
+
 @_maps("GatherNd")
 def _gather_nd(site: Site) -> _Maps:
     *leading, depth = site.dims(1)
