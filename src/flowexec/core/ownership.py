@@ -53,6 +53,16 @@ def frozen(array: Array) -> Array:
     return own.view(np.ndarray)
 
 
+@contextlib.contextmanager
+def filled_then_frozen(shape: Sequence[int], dtype: DType) -> Iterator[tuple[Array, Array]]:
+    """Yield an array to fill, which the caller must then drop, and a frozen view of it."""
+    own = _Frozen(shape, dtype)
+    draft = own.view(np.ndarray)
+    own.setflags(write=False)
+    yield draft, own.view(np.ndarray)
+    draft.setflags(write=False)
+
+
 def frozen_view(content: bytes, dtype: DType) -> Array:
     """Return a frozen vector over bytes that flowexec has read itself, and copy nothing."""
     return _Frozen(len(content) // dtype.itemsize, dtype, content).view(np.ndarray)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 from flowexec.core.errors import (
     InvalidArgumentError,
@@ -19,6 +20,8 @@ from flowexec.core.errors import (
 )
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+LFS_POINTER = b"version https://git-lfs"
 
 
 @contextlib.contextmanager
@@ -35,12 +38,40 @@ def naming(source: Source, verb: str) -> Iterator[None]:
         raise ResourceExhaustedError(f"there is not enough memory to {verb} the graph") from None
 
 
+def saved_model_in(folder: Path) -> Path | None:
+    """Return the file that holds the graphs of the SavedModel in `folder`, if it has one."""
+    files = (folder / name for name in ("saved_model.pb", "saved_model.pbtxt"))
+    return next(filter(os.path.isfile, files), None)
+
+
+def open_source(source: Source, most_bytes: float = math.inf) -> BinaryIO:
+    """Return a file that can seek. Only what is not a plain file is read into memory."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(checked(bytes(source), most_bytes))
+    if not isinstance(source, str | os.PathLike):
+        advice = "; call its SerializeToString()" * hasattr(source, "SerializeToString")
+        raise InvalidArgumentError(f"give a path or bytes, not a {type(source).__name__}{advice}")
+    if not os.path.isfile(path := Path(source)):
+        return io.BytesIO(read_file(path, most_bytes))
+    with _reading():
+        _check_size(path.stat().st_size, most_bytes)
+        with path.open("rb") as file:
+            refuse_lfs_pointer(file.read(len(LFS_POINTER)), "it")
+        return path.open("rb")
+
+
 def read_file(path: Path, most_bytes: float = math.inf) -> bytes:
-    try:
+    with _reading():
         if path.is_dir():
             raise InvalidArgumentError("it is a folder, not a file")
         _check_size(path.stat().st_size, most_bytes)
         return checked(path.read_bytes(), most_bytes)
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError) as error:
         kind = PermissionDeniedError if isinstance(error, PermissionError) else NotFoundError
         raise kind(getattr(error, "strerror", None) or str(error)) from None
@@ -48,9 +79,15 @@ def read_file(path: Path, most_bytes: float = math.inf) -> bytes:
 
 def checked(content: bytes, most_bytes: float) -> bytes:
     _check_size(len(content), most_bytes)
-    if content.startswith(b"version https://git-lfs"):
-        raise InvalidArgumentError("it is a Git LFS pointer; fetch the file with `git lfs pull`")
+    refuse_lfs_pointer(content, "it")
     return content
+
+
+def refuse_lfs_pointer(head: bytes, what: str) -> None:
+    if head.startswith(LFS_POINTER):
+        raise InvalidArgumentError(
+            f"{what} is a Git LFS pointer; fetch the file with `git lfs pull`"
+        )
 
 
 def _check_size(size: int, most: float) -> None:

@@ -258,6 +258,12 @@ class Graph(ForkAware):
             self._roll_back(mark)
             raise
 
+    def _keep_only(self, nodes: Sequence[Node]) -> None:
+        """Drop all but `nodes`, which are in order and include all that they depend on."""
+        self._roll_back(0)
+        for index, node in enumerate(nodes):
+            self._append(node)._index = index
+
     def _roll_back(self, mark: int) -> None:
         if mark < self._scopes.count:
             self._scopes = ScopeTable()

@@ -8,6 +8,7 @@ two nodes still parses. To other readers it is one unknown field, which they ski
 from __future__ import annotations
 
 import hashlib
+from typing import BinaryIO
 
 from flowexec.core.errors import DataLossError, UnimplementedError
 
@@ -15,6 +16,7 @@ VERSION = 2
 
 _MAGIC = b"\xc2\x3e\x2aflowexec"
 _DIGEST_AT, SIZE = len(_MAGIC) + 2, len(_MAGIC) + 34
+_BLOCK_BYTES = 2**18
 
 
 def header(*payload: bytes | bytearray | memoryview) -> bytes:
@@ -24,8 +26,9 @@ def header(*payload: bytes | bytearray | memoryview) -> bytes:
     return _MAGIC + VERSION.to_bytes(2) + checksum.digest()
 
 
-def version_of(content: bytes) -> int | None:
+def version_of(file: BinaryIO) -> int | None:
     """Return its format version if flowexec wrote it. Raise if the file cannot be trusted."""
+    content = file.read(SIZE)
     if not content or not _MAGIC.startswith(content[: len(_MAGIC)]):
         return None
     version = int.from_bytes(content[len(_MAGIC) : _DIGEST_AT])
@@ -34,6 +37,9 @@ def version_of(content: bytes) -> int | None:
             f"it has format version {version}, and this flowexec reads up to {VERSION};"
             " upgrade flowexec"
         )
-    if content[_DIGEST_AT:SIZE] != hashlib.sha256(memoryview(content)[SIZE:]).digest():
+    checksum = hashlib.sha256()
+    while block := file.read(_BLOCK_BYTES):
+        checksum.update(block)
+    if content[_DIGEST_AT:] != checksum.digest():
         raise DataLossError("it is damaged or cut short: its checksum does not match")
     return version

@@ -1,4 +1,4 @@
-"""The protobuf messages of a GraphDef.
+"""The protobuf messages of a GraphDef, and of the SavedModel that may hold it.
 
 Fields that are never read are listed all the same: the text parser must refuse a misspelt field,
 so it has to know the real ones.
@@ -59,10 +59,41 @@ _MESSAGES = {
     " fixed64{string} name_to_trace_id=5 Trace{fixed64} traces_by_id=6",
     "Trace": "Place* file_line_cols=1 fixed64* frame_id=2",
     "Place": "int32 file_index=1 int32 line=2 int32 col=3 string func=4 string code=5",
-    # Just enough of other formats to recognise them.
-    "MetaGraph": "Graph graph_def=2",
-    "SavedModel": "MetaGraph* meta_graphs=2",
-    "OnnxModel": "int64 ir_version=1 bytes graph=7",
+    # A SavedModel. The fields of an Unread are taken out of a text file before it is parsed.
+    "SavedModel": "int64 saved_model_schema_version=1 MetaGraph* meta_graphs=2",
+    "MetaGraph": "MetaInfo meta_info_def=1 Graph graph_def=2 Saver saver_def=3"
+    " Collection{string} collection_def=4 SignatureDef{string} signature_def=5"
+    " Asset* asset_file_def=6 Unread object_graph_def=7",
+    "Unread": "",
+    "MetaInfo": "string meta_graph_version=1 Unread stripped_op_list=2 Any any_info=3"
+    " string* tags=4 string tensorflow_version=5 string tensorflow_git_version=6"
+    " bool stripped_default_attrs=7 string{string} function_aliases=8",
+    "Saver": "string filename_tensor_name=1 string save_tensor_name=2 string restore_op_name=3"
+    " int32 max_to_keep=4 bool sharded=5 float keep_checkpoint_every_n_hours=6"
+    " SaverVersion version=7",
+    "Collection": "| Names node_list=1 Blobs bytes_list=2 Ints int64_list=3 Floats float_list=4"
+    " Anys any_list=5",
+    "Names": "string* value=1",
+    "Blobs": "bytes* value=1",
+    "Ints": "int64* value=1",
+    "Floats": "float* value=1",
+    "Anys": "Any* value=1",
+    # A text file may spell out the message that `value` holds, which goes into one of the last two.
+    "Any": "string type_url=1 bytes value=2 Asset asset=1000 Unread unread=1001",
+    "Asset": "TensorInfo tensor_info=1 string filename=2",
+    "SignatureDef": "TensorInfo{string} inputs=1 TensorInfo{string} outputs=2 string method_name=3"
+    " Tensor{string} defaults=4",
+    "TensorInfo": "DataType dtype=2 Shape tensor_shape=3 | string name=1 Sparse coo_sparse=4"
+    " Composite composite_tensor=5",
+    "Sparse": "string values_tensor_name=1 string indices_tensor_name=2"
+    " string dense_shape_tensor_name=3",
+    "Composite": "Unread type_spec=1 TensorInfo* components=2",
+    # The index of a checkpoint.
+    "BundleHeader": "int32 num_shards=1 bool is_big_endian=2 Versions version=3",
+    "BundleEntry": "DataType dtype=1 Shape shape=2 int32 shard_id=3 int64 offset=4 int64 size=5"
+    " fixed32 crc32c=6 Slice* slices=7",
+    "Slice": "Extent* extent=1",
+    "Extent": "int64 start=1 | int64 length=2",
 }
 
 # By number. A reference to a variable of one of them is REFERENCE more.
@@ -88,6 +119,7 @@ _ENUMS = {
         for number, name in enumerate(DATA_TYPES)
         for suffix, offset in [("", 0), ("_REF", REFERENCE)]
     },
+    "SaverVersion": {"LEGACY": 0, "V1": 1, "V2": 2},
     "FullTypeId": {f"TFT_{name}": number for number, name in enumerate(_FULL_TYPES.split())},
 }
 _CLASSES = message_classes("proto3", _MESSAGES, _ENUMS)

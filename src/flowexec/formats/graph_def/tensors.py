@@ -54,6 +54,11 @@ def read_shape(proto: Any) -> Shape:
     return Shape([None if dim.size < 0 else dim.size for dim in proto.dim])
 
 
+def has_vague_scalars(producer: int) -> bool:
+    """Return whether that version of TensorFlow declared an unknown shape as a scalar's."""
+    return producer <= 21
+
+
 def shape_proto(shape: Shape) -> Any:
     if shape.dims is None:
         return message("Shape", unknown_rank=True)
@@ -68,17 +73,20 @@ def repeated_bytes(proto: Any) -> int:
     """The memory that reading a tensor takes for elements that its file does not hold."""
     if proto.dtype not in _NAMES and proto.dtype - REFERENCE not in _NAMES:
         return 0
-    count, dtype = math.prod(_sizes(proto)), read_dtype(proto.dtype)
+    count, dtype = math.prod(read_sizes(proto.tensor_shape)), read_dtype(proto.dtype)
     listed = len(getattr(proto, _LISTS[name_of(dtype)][0]))
-    if count <= listed or (not dtype.hasobject and proto.ByteSize() >= count * dtype.itemsize):
+    if count <= listed or proto.tensor_content:
         return 0
     return (count - listed) * (_STRING_BYTES if dtype.hasobject else dtype.itemsize)
 
 
-def read_array(proto: Any) -> Array:
-    """A list that is too short repeats its last element, and an empty one stands for zeros."""
-    dtype, sizes = read_dtype(proto.dtype), _sizes(proto)
-    count, content = math.prod(sizes), proto.tensor_content
+def read_array(proto: Any, content: bytes = b"") -> Array:
+    """A list that is too short repeats its last element, and an empty one stands for zeros.
+
+    `content` takes the place of its `tensor_content`.
+    """
+    dtype, sizes = read_dtype(proto.dtype), read_sizes(proto.tensor_shape)
+    count, content = math.prod(sizes), content or proto.tensor_content
     if content and dtype.hasobject:
         raise UnimplementedError("strings that are packed into tensor_content are not supported")
     if content and len(content) != count * dtype.itemsize:
@@ -102,8 +110,9 @@ def read_array(proto: Any) -> Array:
     return frozen_view(content, dtype).reshape(sizes)
 
 
-def _sizes(proto: Any) -> list[int]:
-    sizes = [dim.size for dim in proto.tensor_shape.dim]
+def read_sizes(shape: Any) -> list[int]:
+    """Return the shape of an array, all of which must be known."""
+    sizes = [dim.size for dim in shape.dim]
     if len(sizes) > MAX_RANK:
         raise DataLossError(f"a constant has rank {len(sizes)}, and the limit is {MAX_RANK}")
     # NumPy refuses these even where another size is 0.

@@ -10,6 +10,8 @@ from __future__ import annotations
 import functools
 from typing import TypeAlias
 
+from flowexec.core.errors import DataLossError
+
 Chunks: TypeAlias = list[bytes | bytearray | memoryview]
 
 _LENGTH_DELIMITED = 2
@@ -26,6 +28,16 @@ def field(number: int, content: Chunks) -> Chunks:
     length = size(content)
     chunks = [_varint(number << 3 | _LENGTH_DELIMITED) + _varint(length), *content]
     return [b"".join(chunks)] if length < SMALL_BYTES else chunks
+
+
+def read_varint(content: bytes, at: int) -> tuple[int, int]:
+    """Return the number that starts at an offset, and the offset that follows it."""
+    number = 0
+    for index, digit in enumerate(content[at : at + 10]):
+        number |= (digit & 0x7F) << 7 * index
+        if digit < 0x80:
+            return number, at + index + 1
+    raise DataLossError("a number does not end")
 
 
 @functools.lru_cache(maxsize=2 * SMALL_BYTES)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from flowexec.core.errors import (
     DataLossError,
@@ -33,21 +33,25 @@ class Built(NamedTuple):
     waits: Sequence[Node]  # what a control input on it comes to
 
 
+# Builds an entry that is not one node of its op, given its builder, itself, its inputs and its name.
+Handler: TypeAlias = Callable[["BlockBuilder", Entry, list[Tensor], str], Node | Built]
+
+
 @dataclass
 class Job:
     """What all the blocks of one import share."""
 
     outline: Outline
-    # By op: builds a node that holds or calls blocks, given its builder, entry, inputs and name.
-    handlers: Mapping[str, Callable[[BlockBuilder, Entry, list[Tensor], str], Node]]
+    handlers: Mapping[str, Handler]  # by op
     # Whether a saved graph is coming back just as it was, so that its names of sizes still hold.
     is_verbatim: bool
     # By loop: the shapes that its variables have been seen to keep.
     invariants: dict[Entry, list[Shape]] = field(default_factory=dict)
+    own_handlers: Mapping[Entry, Handler] = field(default_factory=dict)  # by entry
 
     def __post_init__(self) -> None:
         self.ops = OpNodes(self.outline)
-        self.stand_ins = obstacles.StandIns(self.outline.budget)
+        self.stand_ins = obstacles.StandIns(self.outline.budget, self.outline.weights)
 
 
 @dataclass
@@ -119,6 +123,8 @@ class BlockBuilder:
         if entry.op == ALIAS:
             return self._alias(entry, inputs[0], waits)
         node = self._node(entry, inputs, waits if entry.op == "Const" else [*waits, *after])
+        if isinstance(node, Built):
+            return node
         if entry.op == "TensorArrayV3":  # The list is both its handle and its flow.
             return Built(node.outputs * 2, [node])
         # Constants wait for such a pivot only to be in its branch, and waiting would slow them.
@@ -132,7 +138,7 @@ class BlockBuilder:
         source = graph_for([])._capture(source)
         return Built([source, source], () if _is_parameter(source) else [source.node])
 
-    def _node(self, entry: Entry, inputs: list[Tensor], waits: list[Node]) -> Node:
+    def _node(self, entry: Entry, inputs: list[Tensor], waits: list[Node]) -> Node | Built:
         scope, notes = current_scope.get(), self.notes_of(entry)
         name = self._free_name(notes.get("name", entry.name))
         has_device = self.job.outline.is_saved and entry.device
@@ -140,7 +146,7 @@ class BlockBuilder:
         from_user = () if entry.op in ("Const", "Placeholder") else scope.control_inputs
         with scope_with(prefix="", device=device, control_inputs=controls([*from_user, *waits])):
             outcome = entry.obstacle or notes.get("obstacle") or self._attempt(entry, inputs, name)
-            if isinstance(outcome, Node):
+            if isinstance(outcome, Node | Built):
                 return outcome
             types = from_json(notes.get("outputs"))
             return self.job.stand_ins.add(self.block, entry, inputs, name, outcome, types)
@@ -155,14 +161,15 @@ class BlockBuilder:
             names.note_repeat(wanted, name)
         return name
 
-    def _attempt(self, entry: Entry, inputs: list[Tensor], name: str) -> Node | str:
+    def _attempt(self, entry: Entry, inputs: list[Tensor], name: str) -> Node | Built | str:
         """The entry's node, or why it cannot be built."""
         graph, job = graph_for([]), self.job
         mark, is_call = len(graph._nodes), entry.op in job.outline.functions
         if entry.op == "Placeholder" and isinstance(graph, Subgraph):
             return obstacles.UNFED
         try:
-            if handler := job.handlers.get("PartitionedCall" if is_call else entry.op):
+            by_op = job.handlers.get("PartitionedCall" if is_call else entry.op)
+            if handler := job.own_handlers.get(entry, by_op):
                 return handler(self, entry, inputs, name)
             if entry.may_miss_writes:
                 strict = add_with_operands("fx.TensorListStrict", inputs[-1:], {}, f"{name}/strict")

@@ -37,7 +37,8 @@ def _function(caller: BlockBuilder, name: str, attrs: Mapping[str, Any], at: str
     return caller.for_function(block, caller.prefix if block.notes else at, attrs)
 
 
-def _held(caller: BlockBuilder, entry: Entry, attr: str, at: str) -> BlockBuilder:
+def held(caller: BlockBuilder, entry: Entry, attr: str, at: str) -> BlockBuilder:
+    """Return a builder of the block that an attr of `entry` names."""
     if entry.blocks:
         return caller.for_part(entry.blocks[attr])
     call = _required(caller, entry, attr).func
@@ -55,7 +56,7 @@ def _subgraph(
 ) -> Subgraph:
     """The block in an attr of the node `name`, with a parameter for each of `inputs`."""
     prefix = f"{name}/{attr.removesuffix('_branch')}/"
-    builder = _held(caller, entry, attr, prefix)
+    builder = held(caller, entry, attr, prefix)
     notes = builder.block.notes
     subgraph = Subgraph(graph_for([]), builder.prefix + notes["prefix"] if notes else prefix)
     names = notes["parameters"] if notes else itertools.repeat("input")
@@ -76,7 +77,7 @@ def _first(inputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
 def _call(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
     if entry.op == "PartitionedCall":
-        builder = _held(caller, entry, "f", f"{name}/")
+        builder = held(caller, entry, "f", f"{name}/")
     else:
         builder = _function(caller, entry.op, entry.attrs, f"{name}/")
     after = current_scope.get().control_inputs
@@ -123,7 +124,7 @@ def _case(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -
 
 
 def _while(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
-    block = _held(caller, entry, "body", name).block
+    block = held(caller, entry, "body", name).block
     if len(block.results) != len(inputs):
         raise InvalidArgumentError(f"its body must give {len(inputs)} results")
     fixed = _unchanged(block)

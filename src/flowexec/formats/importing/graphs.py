@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from flowexec.core.errors import DataLossError, InvalidArgumentError, NotFoundError, suggestion
@@ -60,11 +60,15 @@ def add_nodes(
     input_map: Mapping[str, Any],
     prefix: str,
     lenient: bool = False,
+    prepare: Callable[[Job], None] = lambda job: None,
 ) -> Outline:
-    """All of them, or none. Unless `lenient`, a saved graph may lack none of its ops."""
+    """Add all of them, or none. Unless `lenient`, a saved graph may lack none of its ops.
+
+    `prepare` may change the job before anything is built.
+    """
     with graph, graph._lock, graph._undone_on_failure(), _notes_distrusted(parsed):
         is_verbatim = parsed.is_saved and not (input_map or prefix or graph._nodes)
-        job = Job(Outline(*parsed), HANDLERS, is_verbatim)
+        prepare(job := Job(Outline(*parsed), HANDLERS, is_verbatim))
         builder = BlockBuilder(job, job.outline.main, prefix)
         entries = {entry.name: entry for entry in job.outline.main.entries}
         builder.replaced = _replacements(parsed, entries, input_map)
@@ -104,7 +108,7 @@ def _replacements(
             raise InvalidArgumentError(f"input_map: {ref.node}:{ref.slot} is given twice")
         if ref.node in entries:
             replaced[ref] = _replacement(entries[ref.node], ref, value)
-        elif any(node.name == ref.node for node in parsed.graph_def.node):
+        elif any(node.name == ref.node for node in parsed.message.node):
             raise NotFoundError(
                 f"input_map: {ref.node!r} is inside a loop or a branch, where it cannot be replaced"
             )

@@ -6,6 +6,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -20,22 +21,39 @@ from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.core.specs import ArgDef
 from flowexec.formats.graph_def import limits, tensors
 from flowexec.formats.graph_def.notes import NOTES_ATTR
-from flowexec.formats.graph_def.reading import FREEZE
+from flowexec.formats.graph_def.weights import Weights
 from flowexec.formats.importing.op_lookup import find_op
 from flowexec.formats.importing.outline import ALIAS, Block, Entry
 from flowexec.graph.building import build
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 
-_VARIABLES = {"Variable", "VariableV2", "VarHandleOp", "ReadVariableOp", "ResourceGather"}
+# Why some ops cannot run, by a pattern of their names.
+_REASONS = {
+    r"Variable(V2)?|VarHandleOp|ReadVariableOp|ResourceGather": "the model's variables are not"
+    " frozen; load its SavedModel, or freeze it with TensorFlow's convert_variables_to_constants_v2",
+    r"HashTable(V2)?|LookupTable(Find|Size)(V2)?": "a GraphDef does not say how its tables are"
+    " filled; load its SavedModel, or feed the op's outputs",
+    r"Resource((Sparse)?Apply\w+|Scatter\w+|StridedSliceAssign)": "of the writes to a variable,"
+    " only assign, assign_add and assign_sub are supported",
+    r"ReadFile|WriteFile|MatchingFiles|Save(V2|Slices)?|Restore(V2|Slice)?": "a model may not read"
+    " or write files in a step; feed the contents instead",
+    r"(Eager)?PyFunc(Stateless)?": "it calls Python code that the file does not hold; feed its"
+    " outputs",
+    r"XlaCallModule": "it holds a program that JAX compiled, not TensorFlow's ops; export the model"
+    " to ONNX, or from Keras's TensorFlow back end",
+    r"TRTEngineOp|TPUPartitionedCall|CudnnRNN(V[23])?": "it was made for one kind of device; export"
+    " the model again on a CPU",
+}
 _OWN_TYPE_ATTRS = "Tout", "output_types", "out_type", "dtype", "T"
 
 UNFED = "no step can feed a placeholder inside a subgraph; replace it through input_map"
 
 
 def why_unknown(op: str) -> str:
-    if op in _VARIABLES:
-        return f"the model's variables are not frozen; {FREEZE}"
+    for pattern, reason in _REASONS.items():
+        if re.fullmatch(pattern, op):
+            return reason
     return (
         "the op is not supported; feed its outputs, or register it before the import"
         " (on the command line, with --library)"
@@ -45,10 +63,11 @@ def why_unknown(op: str) -> str:
 class StandIns:
     """Those of one import."""
 
-    def __init__(self, budget: limits.Budget) -> None:
+    def __init__(self, budget: limits.Budget, weights: Weights) -> None:
         self._budget = budget
         self._uses = functools.cache(_Uses)
-        self._original = functools.cache(_serialised_attrs)  # All calls of a function share them.
+        # All calls of a function share them.
+        self._original = functools.cache(functools.partial(_serialised_attrs, weights))
 
     def add(
         self,
@@ -69,10 +88,13 @@ class StandIns:
         return build(_stand_in_op(op, why), [inputs], attrs, name)
 
 
-def _serialised_attrs(entry: Entry) -> dict[str, bytes]:
+def _serialised_attrs(weights: Weights, entry: Entry) -> dict[str, bytes]:
     """A protobuf would keep its whole file in memory, and could not be sent to a cluster."""
     keys = sorted(entry.attrs.keys() - {NOTES_ATTR})
-    return {key: entry.attrs[key].SerializeToString(deterministic=True) for key in keys}
+    return {
+        key: weights.put_back(entry.attrs[key]).SerializeToString(deterministic=True)
+        for key in keys
+    }
 
 
 @functools.lru_cache(maxsize=1024)

@@ -14,6 +14,7 @@ from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import UNKNOWN
 from flowexec.core.source import user_line
 from flowexec.formats.graph_def.attr_values import read_attr, restore_attr
+from flowexec.formats.graph_def.tensors import has_vague_scalars
 from flowexec.formats.importing import obstacles
 from flowexec.formats.importing.op_lookup import find_op
 from flowexec.formats.importing.outlining import Outline
@@ -23,8 +24,6 @@ from flowexec.graph.operands import as_tensors
 from flowexec.graph.scopes import scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
-
-_LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS = 21
 
 
 class OpNodes:
@@ -47,7 +46,7 @@ class OpNodes:
         if (op := find_op(op_name, self._outline.is_saved)) is None:
             self.missing[op_name] = None
             raise UnimplementedError(obstacles.why_unknown(op_name))
-        attrs, graph = self._attrs(op, protos, notes.get("attrs", {})), graph_for([])
+        attrs, graph = self.attrs(op, protos, notes.get("attrs", {})), graph_for([])
         self._outline.budget.spend(sum(arg_length(x, attrs) or 0 for x in op.outputs))
         try:
             return graph._add(op, op.group_inputs(inputs, attrs), attrs, name)
@@ -60,32 +59,33 @@ class OpNodes:
                     return graph._add(op, op.group_inputs(veiled, attrs), attrs, name)
             raise
 
-    def _attrs(
+    def attrs(
         self, op: OpDef, protos: Mapping[str, Any], notes: Mapping[str, Any]
     ) -> dict[str, Any]:
         # The inputs give their own dtypes, which differ from the file's where a list is carried.
         implied = {x.type_attr for x in op.inputs if x.length_attr in (None, x.type_attr)}
-        attrs = {}
+        attrs, weights = {}, self._outline.weights
         for key, proto in protos.items():
             if key not in op.attrs:
                 if not key.startswith("_"):
                     raise UnimplementedError(f"its attr {key!r} is not supported")
             elif key in notes:
-                attrs[key] = restore_attr(op.attrs[key], proto, notes[key])
+                attrs[key] = restore_attr(op.attrs[key], weights.put_back(proto), notes[key])
             elif self._outline.is_saved or key not in implied:
                 attrs[key] = self._read(op.attrs[key], proto)
         if op.name == "Const" and "value" in attrs:
             attrs.setdefault("dtype", attrs["value"].dtype)
-        is_old = self._outline.producer <= _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS
+        is_old = has_vague_scalars(self._outline.producer)
         if op.name == "Placeholder" and is_old and attrs.get("shape") == ():
             attrs["shape"] = UNKNOWN
         return attrs
 
     def _read(self, attr: AttrDef, proto: Any) -> Any:
-        if attr.kind != "tensor" or attr.is_list:
-            return read_attr(attr, proto)
+        weights = self._outline.weights
+        if attr.kind != "tensor" or attr.is_list or not proto.HasField("tensor"):
+            return read_attr(attr, weights.put_back(proto))
         if id(proto) not in self._arrays:
-            self._arrays[id(proto)] = proto, read_attr(attr, proto)
+            self._arrays[id(proto)] = proto, weights.array(proto.tensor)
         elif (array := self._arrays[id(proto)][1]).dtype.hasobject:
             self._outline.budget.spend(array.size // 100)  # Each node copies its strings.
         return self._arrays[id(proto)][1]

@@ -39,6 +39,8 @@ class Entry:
     may_miss_writes: bool = False
     # Of a write to a TensorArray: whether the array may have a dynamic size.
     may_grow: bool = False
+    # In a SavedModel: the variables and tables that it uses.
+    resources: tuple[Any, ...] = ()
 
     def refs(self) -> list[Ref]:
         """The tensors that it reads, itself or in its blocks."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import graphlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from flowexec.core.errors import (
@@ -17,6 +17,7 @@ from flowexec.core.errors import (
 )
 from flowexec.formats.graph_def import limits, tensors
 from flowexec.formats.graph_def.notes import read_notes
+from flowexec.formats.graph_def.weights import Weights
 from flowexec.formats.importing.flows import mark_unsafe_reads
 from flowexec.formats.importing.loop_frames import rebuild_control_flow
 from flowexec.formats.importing.op_lookup import find_op, output_arguments, plain_op
@@ -30,10 +31,19 @@ _COMPUTED_TWICE = (
 
 
 class Outline:
-    """`main` has every node. `functions` has those that it calls, however indirectly."""
+    """`main` has every node. `functions` has those that it calls, however indirectly.
 
-    def __init__(self, graph_def: Any, version: int | None) -> None:
-        self.version = version
+    `writes` tells which of the ops that are not registered change state. A function keeps those.
+    """
+
+    def __init__(
+        self,
+        graph_def: Any,
+        weights: Weights,
+        version: int | None = None,
+        writes: Callable[[str], bool] = lambda op: False,
+    ) -> None:
+        self.weights, self.version, self._writes = weights, version, writes
         self.is_saved = is_saved = version is not None
         self.producer: int = graph_def.versions.producer or graph_def.version
         self._definitions = {f.signature.name: f for f in graph_def.library.function}
@@ -51,13 +61,32 @@ class Outline:
         self.functions = {name: self._function(name) for name in used}
         if not is_saved:
             self._mark_lost_state()
-            self.functions = {name: _pruned(block) for name, block in self.functions.items()}
+            self._prune_functions()
         for name, block in self.functions.items():
             if block.outer_names:
                 raise InvalidArgumentError(
                     f"in function {name!r}: it needs {block.outer_names[0]!r}, which it does not"
                     " make"
                 )
+
+    def _prune_functions(self) -> None:
+        """The oldest functions do not list their effects, and TensorFlow runs all their writes."""
+        writers: set[str] = set()
+
+        def writes(entry: Entry) -> bool:
+            inner = all_entries(Block([], [entry], [])) if entry.blocks else [entry]
+            return any(
+                self._writes(x.op) or (writers and writers & {*self._callees(x.op, x.attrs)})
+                for x in inner
+            )
+
+        for name, block in self.functions.items():  # Callees come first.
+            if own := [entry.name for entry in block.entries if writes(entry)]:
+                writers.add(name)
+            targets = [*dict.fromkeys([*block.targets, *own])]
+            wanted = [*(result.node for result in block.results), *targets]
+            entries = needed_by(wanted, {entry.name: entry for entry in block.entries})
+            self.functions[name] = dataclasses.replace(block, entries=entries, targets=targets)
 
     def _mark_lost_state(self) -> None:
         """Mark the entries that would not see the state that they see in TensorFlow.
@@ -72,9 +101,8 @@ class Outline:
         varying: set[str] = set()
         for name, block in [*self.functions.items(), ("", self.main)]:  # Callees come first.
             for entry, count in Counter(all_entries(block)).items():
-                if _may_vary(entry.op) or not varying.isdisjoint(
-                    self._callees(entry.op, entry.attrs)
-                ):
+                calls_one = not varying.isdisjoint(self._callees(entry.op, entry.attrs))
+                if calls_one or _may_vary(entry.op) or self._writes(entry.op):
                     varying.add(name)
                     if count > 1:
                         entry.obstacle = _COMPUTED_TWICE
@@ -155,12 +183,6 @@ class Outline:
             return Block(parameters, entries, results, targets, notes, types)
         except (InvalidArgumentError, NotFoundError) as error:
             raise InvalidArgumentError(f"in function {name!r}: {error}") from None
-
-
-def _pruned(function: Block) -> Block:
-    wanted = [*(result.node for result in function.results), *function.targets]
-    entries = needed_by(wanted, {entry.name: entry for entry in function.entries})
-    return dataclasses.replace(function, entries=entries)
 
 
 def _may_vary(op: str) -> bool:

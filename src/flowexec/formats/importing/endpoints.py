@@ -10,7 +10,7 @@ from flowexec.graph.node import Node
 from flowexec.graph.subgraph import subgraphs
 from flowexec.graph.tensor import Tensor
 
-_INPUT_OPS = "Placeholder", "PlaceholderWithDefault"
+INPUT_OPS = "Placeholder", "PlaceholderWithDefault"
 _STORED_OPS = "Const", "Variable", "VariableV2", "VarHandleOp"
 _COPYING_OPS = "Identity", "ReadVariableOp"
 # What goes into one of these was computed for it alone.
@@ -28,7 +28,7 @@ _ONLOOKING_NAMES = re.compile(
 
 
 def inputs_of(graph: Graph) -> list[Tensor]:
-    return [node.outputs[0] for node in graph.nodes if node.op in _INPUT_OPS and node.outputs]
+    return [node.outputs[0] for node in graph.nodes if node.op in INPUT_OPS and node.outputs]
 
 
 def likely_outputs(graph: Graph) -> list[Tensor]:
@@ -41,7 +41,7 @@ def likely_outputs(graph: Graph) -> list[Tensor]:
     ends = [
         node
         for node in working
-        if node not in used and node.op not in _INPUT_OPS and not _EFFECT_OPS.fullmatch(node.op)
+        if node not in used and node.op not in INPUT_OPS and not _EFFECT_OPS.fullmatch(node.op)
     ]
     # Stored values are results only in a graph that has no others.
     ends = [node for node in ends if not _is_stored(node)] or ends

@@ -1,0 +1,79 @@
+"""Taking the large tensors out of a binary file as it is read, so that memory holds them once.
+
+A parsed protobuf has a copy of the file, and each read of a field makes another. So the content of
+a large tensor is read into bytes of its own, and the protobuf gets a random token in its place.
+"""
+
+from __future__ import annotations
+
+import secrets
+from typing import Any, BinaryIO
+
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import DataLossError
+from flowexec.formats.graph_def import tensors, wire
+from flowexec.formats.graph_def.schema import message
+
+_LARGE_BYTES = 2**14
+_CONTENT = "tensor_content"
+# By message, the fields that lead to the content of a tensor: their numbers and their types.
+_ROUTES = {
+    "SavedModel": {2: "MetaGraph"},
+    "MetaGraph": {2: "Graph"},
+    "Graph": {1: "Node", 2: "Library"},
+    "Library": {1: "Function"},
+    "Function": {3: "Node"},
+    "Node": {5: "AttrEntry"},
+    "AttrEntry": {2: "Attr"},
+    "Attr": {8: "Tensor"},
+    "Tensor": {4: _CONTENT},
+}
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}  # by wire type
+_LONGEST_HEAD = 20  # A field starts with at most two varints.
+
+
+class Weights:
+    """The contents that were taken out of one file."""
+
+    def __init__(self) -> None:
+        self._contents: dict[bytes, bytes] = {}
+
+    def array(self, tensor: Any) -> Array:
+        return tensors.read_array(tensor, self.content(tensor))
+
+    def content(self, tensor: Any) -> bytes:
+        own: bytes = tensor.tensor_content
+        return self._contents.get(own, own)
+
+    def put_back(self, attr: Any) -> Any:
+        """Return an Attr as its file has it."""
+        if not attr.HasField("tensor") or attr.tensor.tensor_content not in self._contents:
+            return attr
+        (whole := message("Attr")).CopyFrom(attr)
+        whole.tensor.tensor_content = self.content(attr.tensor)
+        return whole
+
+    def take_from(self, file: BinaryIO, size: int, kind: str) -> bytes:
+        """Read the next `size` bytes, a message of type `kind`, and return it with tokens."""
+        if size < _LARGE_BYTES:
+            return file.read(size)
+        if kind == _CONTENT:
+            self._contents[token := secrets.token_bytes(16)] = file.read(size)
+            return token
+        kept, end = bytearray(), file.tell() + size
+        while (start := file.tell()) < end:
+            head = file.read(_LONGEST_HEAD)
+            tag, at = wire.read_varint(head, 0)
+            length = _FIXED_BYTES.get(tag & 7, 0)
+            if tag & 7 in (_VARINT, _LENGTH_DELIMITED):
+                number, at = wire.read_varint(head, at)
+                length = number if tag & 7 == _LENGTH_DELIMITED else 0
+            if tag < 8 or start + at + length > end:
+                raise DataLossError("a field is malformed")
+            file.seek(start + at)
+            if tag & 7 == _LENGTH_DELIMITED and (inner := _ROUTES[kind].get(tag >> 3)):
+                kept += b"".join(wire.field(tag >> 3, [self.take_from(file, length, inner)]))
+            else:
+                kept += head[:at] + file.read(length)
+        return bytes(kept)

@@ -1,0 +1,128 @@
+"""Dropping the writes and the control inputs that no result depends on.
+
+TensorFlow orders every use of a resource with control inputs, and runs every write. But reads of a
+variable that nothing writes need no order, and a write cannot be noticed if no result reads its
+variable, as with the seeds of layers that are random only in training. Without those, most
+signatures are plain arithmetic on constants.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from flowexec.formats.importing.op_lookup import find_op
+from flowexec.formats.importing.outline import ALIAS, Block, Entry, all_entries, needed_by
+from flowexec.formats.saved_model import resources
+from flowexec.formats.saved_model.resources import Resource, calls_of, is_ours, writes
+
+# TensorFlow prints with these. A loaded model does not, so each is replaced by the op beside it.
+PRINTS = {"Print": "Identity", "PrintV2": "NoOp"}
+
+_CHECKS = "Assert", "CheckNumerics", "EnsureShape"
+# A chain of variables that feed each other is followed this far, and then all writes are kept.
+_ROUNDS = 8
+
+
+class Pruned(NamedTuple):
+    main: Block
+    functions: dict[str, Block]
+    used: list[Resource]
+    written: set[Resource]
+
+
+def prune(main: Block, functions: Mapping[str, Block]) -> Pruned:
+    """Return blocks whose resources have been found, with only what their results depend on."""
+    writable = {
+        x for entry in _reached(main, functions) if writes(entry.op) for x in entry.resources
+    }
+    written: set[Resource] = set()
+    for attempt in itertools.count(1):
+        pruner = _Pruner(functions, written)
+        block = pruner.block(main, set(), is_function=False)
+        used = {x: None for entry in _reached(block, pruner.functions) for x in entry.resources}
+        if writable & used.keys() <= written:
+            break
+        written = writable if attempt == _ROUNDS else written | (writable & used.keys())
+    return Pruned(block, {**functions, **pruner.functions}, list(used), written)
+
+
+def _reached(main: Block, functions: Mapping[str, Block]) -> Iterator[Entry]:
+    """Yield the entries of a block, and of each function that it calls, however indirectly."""
+    pending, seen = [main], set()
+    while pending:
+        for entry in all_entries(pending.pop()):
+            yield entry
+            for name in calls_of(entry):
+                if name in functions and name not in seen:
+                    seen.add(name)
+                    pending.append(functions[name])
+
+
+def resources_written_by(entry: Entry, functions: Mapping[str, Block]) -> list[Resource]:
+    """Return those that an entry may change, itself or in the blocks that it runs."""
+    inner = _reached(Block([], [entry], []), functions)
+    reads = {*resources.VARIABLE_READS, *resources.TABLE_READS, resources.READ}
+    return [resource for x in inner if x.op not in reads for resource in x.resources]
+
+
+class _Pruner:
+    """Keeps the writes to the resources in `written`, and takes all others to be constant."""
+
+    def __init__(self, originals: Mapping[str, Block], written: set[Resource]) -> None:
+        self.functions: dict[str, Block] = {}
+        self._originals = originals
+        self._written = written
+
+    def block(self, block: Block, ordered: set[str], is_function: bool) -> Block:
+        """`ordered` gains the entries that are worth waiting for: effects, and what follows them."""
+        refs = [*block.results, *(ref for entry in block.entries for ref in entry.refs())]
+        read = {ref.node for ref in refs}
+        awaited = {*block.targets, *(name for x in all_entries(block) for name in x.after)}
+        entries, effects = {}, set()
+        for old in block.entries:
+            entry = entries[old.name] = self._entry(old, ordered, is_read=old.name in read)
+            is_unknown = self._is_unknown(entry)
+            if self._has_effects(entry) or (is_unknown and entry.name in awaited):
+                effects.add(entry.name)
+            if entry.name in effects or is_unknown or not ordered.isdisjoint(entry.needs()):
+                ordered.add(entry.name)
+        targets = [name for name in block.targets if name in ordered]
+        kept = needed_by([*(ref.node for ref in block.results), *targets], entries)
+        if is_function:  # A control input on its call waits for all of these.
+            targets = [*dict.fromkeys([*targets, *(x.name for x in kept if x.name in effects)])]
+        return dataclasses.replace(block, entries=kept, targets=targets)
+
+    def _entry(self, old: Entry, ordered: set[str], is_read: bool) -> Entry:
+        is_unnoticed = writes(old.op) and old.resources and self._written.isdisjoint(old.resources)
+        if is_unnoticed and not is_read:
+            old = Entry(old.name, "NoOp", after=old.needs())
+        elif old.op in PRINTS and is_ours(old.op):
+            old = Entry(old.name, PRINTS[old.op], old.inputs[: old.op == "Print"], old.after)
+        return dataclasses.replace(
+            old,
+            after=[name for name in dict.fromkeys(old.after) if name in ordered],
+            blocks={attr: self.block(x, ordered, True) for attr, x in old.blocks.items()},
+        )
+
+    def _function(self, name: str) -> Block:
+        if name not in self.functions:
+            self.functions[name] = self.block(self._originals[name], set(), is_function=True)
+        return self.functions[name]
+
+    def _is_unknown(self, entry: Entry) -> bool:
+        if calls := calls_of(entry):
+            return not all(name in self._originals for name in calls)
+        is_handled = entry.op == ALIAS or (entry.op in resources.OPS and bool(entry.resources))
+        return not is_handled and find_op(entry.op) is None
+
+    def _has_effects(self, entry: Entry) -> bool:
+        called = [self._function(name) for name in calls_of(entry) if name in self._originals]
+        if inner := [*called, *entry.blocks.values()]:
+            return any(block.targets for block in inner)
+        if writes(entry.op) or entry.op in _CHECKS or not self._written.isdisjoint(entry.resources):
+            return True
+        definition = find_op(entry.op)
+        return definition is not None and definition.has_effects

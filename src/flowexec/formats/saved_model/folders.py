@@ -1,0 +1,63 @@
+"""Opening the files that a SavedModel names, none of which may lie outside its folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from flowexec.core.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
+from flowexec.formats.sources import LFS_POINTER, refuse_lfs_pointer
+
+
+class Folder:
+    """The folder of `model_file`, which is None for a model that was given as bytes."""
+
+    def __init__(self, model_file: Path | None) -> None:
+        self._root = model_file and Path(os.path.realpath(model_file.parent))
+        # In Hugging Face's cache, each file of a model is a link into one folder of this name.
+        store = model_file and Path(os.path.realpath(model_file)).parent
+        self._store = store if store and store.name == "blobs" else None
+
+    def path_of(self, name: str) -> str:
+        """Return the path that TensorFlow would give the graph for a file of the model."""
+        return os.path.join(self._root or "", name)
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[tuple[BinaryIO, int]]:
+        """Yield a file and its size. `name` is relative to the folder, or is from `path_of`."""
+        if self._root is None:
+            raise InvalidArgumentError(
+                f"it needs its file {name!r}, so give the path of its folder rather than bytes"
+            )
+        shown = name.removeprefix(os.path.join(self._root, ""))
+        try:
+            path = Path(os.path.realpath(self._root / name))
+            self._require_inside(Path(os.path.normpath(self._root / name)), path, shown)
+            if path.exists() and not path.is_file():  # To open a pipe would be to wait for ever.
+                raise InvalidArgumentError(f"its {shown!r} is not a plain file")
+            file = path.open("rb")
+        except (OSError, ValueError) as error:
+            kind = PermissionDeniedError if isinstance(error, PermissionError) else NotFoundError
+            why = getattr(error, "strerror", None) or error
+            raise kind(f"its file {shown!r} cannot be read: {why}") from None
+        with file:
+            refuse_lfs_pointer(file.read(len(LFS_POINTER)), f"its file {shown!r}")
+            file.seek(0)
+            yield file, os.fstat(file.fileno()).st_size
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as (file, _):
+            return file.read()
+
+    def _require_inside(self, written: Path, real: Path, shown: str) -> None:
+        assert self._root is not None
+        if not written.is_relative_to(self._root):
+            raise PermissionDeniedError(f"it names the file {shown!r}, which is outside its folder")
+        if not real.is_relative_to(self._root) and real.parent != self._store:
+            raise PermissionDeniedError(
+                f"its file {shown!r} is a link that leads outside its folder; if you trust it, copy"
+                " the folder with `cp -rL`"
+            )

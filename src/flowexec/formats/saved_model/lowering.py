@@ -1,0 +1,152 @@
+"""Building the ops that use variables and tables, and the calls of a SavedModel's functions.
+
+A variable that the signature only reads is a constant, and a table is two. A variable that it
+writes is an `fx.Variable`. All of them are in the outermost graph, once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.formats.graph_def import tensors
+from flowexec.formats.importing.builder import BlockBuilder, Built, Handler, controls
+from flowexec.formats.importing.functions import HANDLERS, held
+from flowexec.formats.importing.op_nodes import add_with_operands
+from flowexec.formats.importing.outline import Entry
+from flowexec.formats.saved_model import resources
+from flowexec.formats.saved_model.initialising import Initialiser, declared_shape
+from flowexec.formats.saved_model.resources import Resource, is_ours
+from flowexec.graph.building import add_node
+from flowexec.graph.node import Node
+from flowexec.graph.scopes import current_scope, scope_with
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.array.identity import identity
+from flowexec.kernels.array.sources import constant, no_op
+from flowexec.kernels.control.holding import here
+from flowexec.kernels.state.variables import Variable
+
+
+class State:
+    """The nodes that hold a signature's resources, and the handlers of the ops that use them."""
+
+    def __init__(self) -> None:
+        self._constants: dict[Resource, list[Tensor]] = {}
+        self._variables: dict[Resource, Variable] = {}
+        self._refusals: dict[Resource, str] = {}
+
+    def add(self, resource: Resource, is_written: bool, source: Initialiser, producer: int) -> None:
+        """Add the nodes of a resource to the graph in scope, or else note why it has none."""
+        try:
+            if resource.is_table and is_written:
+                raise UnimplementedError(f"the signature writes to the table {resource.name!r}")
+            if resource.is_table:
+                self._constants[resource] = [
+                    constant(array, name=f"{resource.name}/{part}")
+                    for part, array in source.table(resource)._asdict().items()
+                ]
+            elif not is_written:
+                self._constants[resource] = [
+                    constant(source.variable(resource), name=resource.name)
+                ]
+            elif (value := source.variable(resource)).dtype.hasobject:
+                raise UnimplementedError(f"the signature writes strings to {resource.name!r}")
+            else:
+                shape = declared_shape(resource, producer)
+                self._variables[resource] = Variable(value, shape=shape, name=resource.name)
+        except UnimplementedError as error:
+            self._refusals[resource] = str(error)
+
+    def handlers(self) -> dict[str, Handler]:
+        own: dict[str, Handler] = {
+            **dict.fromkeys([*resources.VARIABLE_READS, resources.READ], self._read),
+            **dict.fromkeys(resources.VARIABLE_WRITES, self._write),
+            **dict.fromkeys(resources.TABLE_READS | resources.TABLE_WRITES, self._use_table),
+        }
+        handlers = {op: handler for op, handler in own.items() if is_ours(op)}
+        return {**HANDLERS, **handlers, "PartitionedCall": _call}
+
+    def _resource(self, entry: Entry, is_table: bool) -> Resource:
+        if not entry.resources or entry.resources[0].is_table != is_table:
+            raise UnimplementedError("which variable or table it uses is not known before the run")
+        resource: Resource = entry.resources[0]
+        if resource in self._refusals:
+            raise UnimplementedError(self._refusals[resource])
+        return resource
+
+    def _read(self, _: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node | Built:
+        resource, op = self._resource(entry, is_table=False), entry.op
+        _require(inputs, int(op.startswith("ResourceGather")))
+        if op == "DisableCopyOnRead":
+            return no_op(name=name)
+        if op in ("IsVariableInitialized", "VarIsInitializedOp"):
+            return constant(True, name=name).node
+        is_plain = op in ("ReadVariableOp", resources.READ)
+        if resource in self._variables:
+            value = self._variables[resource].read(name=name if is_plain else f"{name}/read")
+            if is_plain:
+                return value.node
+        else:
+            (value,) = self._constants[resource]
+        if is_plain:
+            return _passed_on(entry, [value], name)
+        if op == "VariableShape":
+            return add_node("Shape", value, out_type=_out_type(entry), name=name).node
+        if op == "ResourceGatherNd":
+            return add_node("GatherNd", value, *inputs, name=name).node
+        axis = entry.attrs["batch_dims"].i if "batch_dims" in entry.attrs else 0
+        if axis < 0:
+            axis += len(inputs[0].shape.with_rank(inputs[0].shape.rank or 0))
+        return add_with_operands("GatherV2", [value, *inputs, axis], {"batch_dims": axis}, name)
+
+    def _write(self, _: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
+        variable = self._variables[self._resource(entry, is_table=False)]
+        (value,) = _require(inputs, 1)
+        if entry.op.startswith("AssignSub"):
+            value = add_node("Neg", value, name=f"{name}/negated")
+        is_sum = entry.op.startswith(("AssignAdd", "AssignSub"))
+        return (variable.assign_add if is_sum else variable.assign)(value, name=name).node
+
+    def _use_table(
+        self, _: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str
+    ) -> Node | Built:
+        keys, values = self._constants[self._resource(entry, is_table=True)]
+        if entry.op.startswith("LookupTableExport"):
+            return _passed_on(entry, [keys, values], name)
+        if entry.op.startswith("LookupTableSize"):
+            return constant(np.int64(keys.shape[0]), name=name).node
+        query, default = _require(inputs, 2)
+        return add_node("fx.Lookup", query, keys, values, default, name=name).node
+
+
+def _require(inputs: list[Tensor], count: int) -> list[Tensor]:
+    if len(inputs) != count:
+        raise InvalidArgumentError(f"the op takes {count + 1} inputs, but has {len(inputs) + 1}")
+    return inputs
+
+
+def _out_type(entry: Entry) -> Any:
+    return (
+        tensors.read_dtype(entry.attrs["out_type"].type) if "out_type" in entry.attrs else "int32"
+    )
+
+
+def _passed_on(entry: Entry, constants: Sequence[Tensor], name: str) -> Node | Built:
+    """Give constants as an entry's outputs. They need a node only to wait for its control inputs."""
+    if entry.after:
+        return add_node("IdentityN", constants, name=name).node
+    return Built(list(map(here, constants)), ())
+
+
+def _call(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Built:
+    """Inline a call, in such a way that one result can be computed without the others."""
+    after = current_scope.get().control_inputs
+    with scope_with(control_inputs=()):
+        results, targets = held(caller, entry, "f", f"{name}/").build(inputs, after)
+    if waits := controls([*after, *targets]):
+        with scope_with(control_inputs=waits):
+            results = [identity(x, name=f"{name}/result") for x in results]
+    return Built(results, waits)
