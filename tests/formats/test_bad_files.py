@@ -1,5 +1,6 @@
 import gzip
 import io
+import pickle
 import random
 import re
 import tracemalloc
@@ -48,15 +49,19 @@ BAD_FILES = {
     "Git LFS pointer; .*git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
     "TFLite": b"\x1c\x00\x00\x00TFL3\x14\x00",
     "Keras model or": b"\x89HDF\r\n\x1a\n" + bytes(40),
-    "Keras model .* freeze": zipped("metadata.json"),
+    "Keras model .* model.export": zipped("metadata.json"),
+    "PyTorch model .* torch.onnx.export": zipped("archive/data.pkl"),
+    "PyTorch model or": b"\x80\x02\x8a\x0alegacy",
+    "a pickle, which is never opened": pickle.dumps({"weights": [1.0]}),
+    "safetensors .* no graph": (0x4008).to_bytes(8, "little") + b'{"w": {}}',
     "an archive; unpack": zipped("model.pb"),
     "an archive": gzip.compress(binary(DOUBLING), mtime=0),
     "a web page": b"\n<!DOCTYPE html>",
-    "ONNX .*fx.onnx_op": message("OnnxModel", ir_version=8, graph=b"\n\x00").SerializeToString(),
-    "SavedModel; .* freeze": b"\x08\x01"
+    "ONNX .*fx.onnx_op": b"\x08\x08\x3a\x02\n\x00",
+    "SavedModel; .* fx.load_model": b"\x08\x01"
     + message("SavedModel", meta_graphs=[{"graph_def": GRAPH}]).SerializeToString(),
     "SavedModel": b"saved_model_schema_version: 1\nmeta_graphs {}",
-    "checkpoint; .* freeze": message("MetaGraph", graph_def=GRAPH).SerializeToString(),
+    "checkpoint, .* tf.saved_model.save": message("MetaGraph", graph_def=GRAPH).SerializeToString(),
     "part of a checkpoint": bytes(60) + bytes.fromhex("57fb808b247547db"),
     "checkpoint": b'model_checkpoint_path: "model.ckpt-1"\n',
     "damaged, or is neither a binary GraphDef nor a text one in UTF-8": binary(DOUBLING)[:-9],

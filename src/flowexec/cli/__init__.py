@@ -10,8 +10,8 @@ from flowexec.cli import terminal
 from flowexec.core.errors import OpError, suggestion
 
 _COMMANDS = {
-    "inspect": "show a graph's inputs, likely outputs, ops, weights and unsupported nodes",
-    "run": "run a graph on arrays from .npy files",
+    "inspect": "show a model's inputs, outputs, ops, weights and unsupported nodes",
+    "run": "run a model on arrays from .npy files",
     "build": "compile C and C++ ops into a library for fx.load_op_library",
 }
 _INTERRUPTED = 130  # as a shell reports SIGINT

@@ -9,13 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from flowexec.cli import array_files, endpoints, models, terminal
+from flowexec.cli import array_files, models, terminal
+from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
 from flowexec.core.files import write_atomically
 from flowexec.display.wording import amount, first_few
-from flowexec.formats.graph_def import tensors
+from flowexec.formats.importing import endpoints
+from flowexec.formats.importing.outlining import Outline
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
+from flowexec.graph.subgraph import all_nodes
 from flowexec.graph.tensor import Tensor
 
 _NODES_NAMED = 3
@@ -37,52 +40,72 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
     options = parser.parse_all(words)
     if options.expand and options.html is None:
         parser.error("--expand needs --html")
-    graph, outline = models.open_model(options)
+    models.load_libraries(options)
+    model = models.open_model(options)
     if options.html is not None:
-        _write_page(graph, options)
-    report = _report(graph, outline.nodes)
-    terminal.show(json.dumps(report, indent=2).split("\n") if options.json else _lines(report))
+        _write_page(model.graph, options)
+    report = _report(model)
+    lines = _lines(report, "likely outputs" if model.outline else "outputs")
+    terminal.show(json.dumps(report, indent=2).split("\n") if options.json else lines)
 
 
 def _write_page(graph: Graph, options: argparse.Namespace) -> None:
     from flowexec.display.page import page  # It brings in networkx.
 
-    array_files.check_writable(options.html, [options.model, *options.library])
+    array_files.check_writable(options.html, models.files_read(options))
     text = page(graph, Path(options.model).name, options.expand)
     write_atomically(Path(options.html), text.encode())
 
 
-def _report(graph: Graph, file_nodes: Sequence[Any]) -> dict[str, Any]:
-    outputs = endpoints.likely_outputs(graph)
-    counts = Counter(sorted(node.op for node in file_nodes))
+def _report(model: models.Model) -> dict[str, Any]:
+    graph, outputs = model.graph, list(model.outputs.values())
+    if model.outline is None:
+        nodes: Sequence[Any] = list(all_nodes(graph))
+        weight_bytes = _bytes_held_by(nodes)
+    else:
+        nodes = model.outline.nodes
+        weight_bytes = sum(_bytes_in_file(node, model.outline) for node in nodes)
     return {
         "inputs": [
-            {**_described(x), "has_default": x.node.op == "PlaceholderWithDefault"}
-            for x in endpoints.inputs_of(graph)
+            {
+                **_described(name, x),
+                "has_default": name in model.defaults or x.node.op == "PlaceholderWithDefault",
+            }
+            for name, x in model.inputs.items()
         ],
-        "outputs": list(map(_described, outputs)),
-        "nodes": len(file_nodes),
-        "ops": dict(counts.most_common()),
-        "weight_bytes": sum(map(_weight_bytes, file_nodes)),
+        "outputs": [_described(name, x) for name, x in model.outputs.items()],
+        "nodes": len(nodes),
+        "ops": dict(Counter(sorted(node.op for node in nodes)).most_common()),
+        "weight_bytes": weight_bytes,
         "unsupported": _unsupported(graph, outputs),
-        "feed_instead": list(map(_described, endpoints.feeds_past_unsupported(graph, outputs))),
+        "feed_instead": [
+            _described(x.name, x) for x in endpoints.feeds_past_unsupported(graph, outputs)
+        ],
     }
 
 
-def _described(tensor: Tensor) -> dict[str, Any]:
+def _described(name: str, tensor: Tensor) -> dict[str, Any]:
     dims = tensor.shape.dims
     shape = None if dims is None else [x if isinstance(x, int | None) else str(x) for x in dims]
-    return {"name": tensor.name, "dtype": str(tensor.dtype), "shape": shape}
+    return {"name": name, "dtype": str(tensor.dtype), "shape": shape}
 
 
-def _weight_bytes(node: Any) -> int:
+def _bytes_held_by(nodes: Sequence[Node]) -> int:
+    attrs = {"Const": "value", "VariableCell": "initial"}
+    holders = [node for node in nodes if node.op in attrs and node._def.obstacle is None]
+    return sum(_bytes_of(node._attrs[attrs[node.op]]) for node in holders)
+
+
+def _bytes_in_file(node: Any, outline: Outline) -> int:
     if node.op not in ("Const", "HostConst") or "value" not in node.attr:
         return 0
-    proto = node.attr["value"].tensor
     try:
-        array = tensors.read_array(proto)
+        return _bytes_of(outline.weights.array(node.attr["value"].tensor))
     except OpError:  # It is listed as unsupported.
-        return len(proto.tensor_content)
+        return len(outline.weights.content(node.attr["value"].tensor))
+
+
+def _bytes_of(array: Array) -> int:
     return sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes
 
 
@@ -102,9 +125,9 @@ def _unsupported(graph: Graph, outputs: Sequence[Tensor]) -> list[dict[str, Any]
     ]
 
 
-def _lines(report: dict[str, Any]) -> Iterator[str]:
+def _lines(report: dict[str, Any], outputs: str) -> Iterator[str]:
     yield from _section("Inputs", map(_tensor_row, report["inputs"]))
-    yield from _section("Likely outputs", map(_tensor_row, report["outputs"]))
+    yield from _section(outputs.capitalize(), map(_tensor_row, report["outputs"]))
     ops = [(op, f"{count:,}") for op, count in report["ops"].items()]
     yield from _section(f"Ops ({report['nodes']:,} nodes)", ops)
     yield f"Weights: {amount(report['weight_bytes'])}"
@@ -112,7 +135,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield "Unsupported ops: none"
     for is_needed, title in [(True, "need"), (False, "do not need")]:
         if groups := [x for x in report["unsupported"] if x["needed"] == is_needed]:
-            yield f"Unsupported ops that the likely outputs {title}:"
+            yield f"Unsupported ops that the {outputs} {title}:"
             for reason in dict.fromkeys(x["reason"] for x in groups):
                 rows = [_unsupported_row(x) for x in groups if x["reason"] == reason]
                 yield from terminal.table(rows, "  ")

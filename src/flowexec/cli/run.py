@@ -6,10 +6,11 @@ import argparse
 import contextlib
 import os
 import reprlib
+from collections.abc import Container, Mapping
 
 import numpy as np
 
-from flowexec.cli import array_files, endpoints, models, result_files, terminal
+from flowexec.cli import array_files, models, result_files, terminal
 from flowexec.core.dtypes import Array, is_float
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError
 from flowexec.core.facts import Facts
@@ -32,14 +33,14 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
         default=[],
         type=_assignment,
         metavar="NAME=FILE.npy",
-        help="a tensor, and the array to give it; may be repeated",
+        help="an input or any tensor, and the array to give it; may be repeated",
     )
     parser.add_argument(
         "--fetch",
         action="append",
-        type=_as_name,
+        type=models.as_name,
         metavar="NAME",
-        help="a tensor to compute; may be repeated (default: the likely outputs)",
+        help="an output or any tensor to compute; may be repeated (default: the outputs)",
     )
     parser.add_argument(
         "-o",
@@ -51,25 +52,30 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
     parser.add_argument("--trace", metavar="FILE.json", help="where to write a trace, for Perfetto")
     options = parser.parse_all(words)
 
-    graph, _ = models.open_model(options)
-    files = _feed_files(graph, options.feed)
-    fetches = options.fetch or [x.name for x in endpoints.likely_outputs(graph)]
+    models.load_libraries(options)
+    model = models.open_model(options)
+    inputs = model.inputs
+    if model.outline is None and not {*(options.fetch or ())} <= model.outputs.keys():
+        model = models.open_model(options, options.fetch)  # It had only what its outputs need.
+    files = _feed_files(model, inputs, options.feed)
+    fetches = {x: model.outputs.get(x, x) for x in options.fetch or model.outputs}
     if not fetches:
         raise InvalidArgumentError("the graph has no likely outputs; name one with --fetch")
-    sources = [options.model, *options.library, *files.values()]
+    sources = [*models.files_read(options), *files.values()]
     targets = [path for path in (options.output, options.trace) if path is not None]
     for path in targets:
         array_files.check_writable(path, sources)
     if len(set(map(os.path.realpath, targets))) < len(targets):
         raise InvalidArgumentError("the results and the trace cannot go to one file")
     feeds = {x: array_files.read_feed(path, x.dtype) for x, path in files.items()}
+    if model.outline is None:
+        _add_defaults(model, [model.outputs[name] for name in fetches], feeds)
     if options.output is not None:
-        result_files.check_format(options.output, _result_shapes(graph, fetches, feeds))
+        result_files.check_format(options.output, _result_shapes(model.graph, fetches, feeds))
     trace = None if options.trace is None else Trace()
     try:
-        with Session(graph) as session:
-            wanted = {name: name for name in fetches}
-            results = session.run(wanted, feeds, timeout=options.timeout, trace=trace)
+        with Session(model.graph) as session:
+            results = session.run(fetches, feeds, timeout=options.timeout, trace=trace)
     finally:
         if trace is not None and trace.steps:  # That of a failed run is the most wanted.
             trace.save(options.trace)
@@ -85,11 +91,6 @@ def _assignment(word: str) -> str:
     return word
 
 
-def _as_name(word: str) -> str:
-    """Names are UTF-8, though an ASCII locale hands them over undecoded."""
-    return word.encode(errors="surrogateescape").decode(errors="replace")
-
-
 def _seconds(word: str) -> float:
     with contextlib.suppress(ValueError):
         if float(word) > 0:
@@ -97,21 +98,50 @@ def _seconds(word: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, not {word!r}")
 
 
-def _feed_files(graph: Graph, assignments: list[str]) -> dict[Tensor, str]:
+def _feed_files(
+    model: models.Model, inputs: Container[str], assignments: list[str]
+) -> dict[Tensor, str]:
+    """`inputs` names those of the whole model, which the fetches may not all need."""
+
+    def sense(split: tuple[str, str]) -> tuple[bool, bool]:
+        name, path = split
+        return os.path.exists(path), name in inputs or _has_tensor(model.graph, name)
+
     files: dict[Tensor, str] = {}
     for text in assignments:
         # Both sides may hold an `=`, so the split that makes the most sense is taken.
-        splits = [(_as_name(text[:at]), text[at + 1 :]) for at, x in enumerate(text) if x == "="]
-        name, path = max(splits, key=lambda x: (os.path.exists(x[1]), _has_tensor(graph, x[0])))
-        if (tensor := graph.tensor(name)) in files:
+        places = [at for at, x in enumerate(text) if x == "="]
+        name, path = max([(models.as_name(text[:at]), text[at + 1 :]) for at in places], key=sense)
+        if name in inputs and name not in model.inputs:
+            continue
+        if (tensor := _tensor(model, name)) in files:
             raise InvalidArgumentError(f"{tensor.name!r} is fed twice")
         files[tensor] = path
     return files
 
 
-def _result_shapes(graph: Graph, names: list[str], feeds: dict[Tensor, Array]) -> dict[str, Shape]:
+def _tensor(model: models.Model, name: str) -> Tensor:
+    if name in model.inputs:
+        return model.inputs[name]
+    if model.outline is None and not _has_tensor(model.graph, name):
+        raise NotFoundError(f"the model has no input {name!r}; it has {list(model.inputs)}")
+    return model.graph.tensor(name)
+
+
+def _add_defaults(model: models.Model, outputs: list[Tensor], feeds: dict[Tensor, Array]) -> None:
+    needed = set(nodes_needed_by(outputs, [], set(feeds)))
+    for name, x in model.inputs.items():
+        if x.node in needed and x not in feeds:
+            if name not in model.defaults:
+                raise InvalidArgumentError(f"give the input {name!r}, with --feed {name}=FILE.npy")
+            feeds[x] = model.defaults[name]
+
+
+def _result_shapes(
+    graph: Graph, fetches: Mapping[str, Tensor | str], feeds: dict[Tensor, Array]
+) -> dict[str, Shape]:
     """Infer the results' shapes again, now that those of the feeds are known."""
-    fetched = zip(names, flatten_fetches(graph, names)[0], strict=True)
+    fetched = zip(fetches, flatten_fetches(graph, list(fetches.values()))[0], strict=True)
     tensors = {name: x for name, x in fetched if isinstance(x, Tensor)}
     known = {x: Facts(x.dtype, Shape(array.shape)) for x, array in feeds.items()}
     for node in nodes_needed_by(list(tensors.values()), [], set(feeds)):

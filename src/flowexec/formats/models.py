@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,14 @@ from flowexec.compiler.pruning import obstacles_among, reasons_by_op
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.formats import recognising
-from flowexec.formats.importing import interfaces
-from flowexec.formats.signatures import Request, Signature
-from flowexec.formats.sources import Source, naming, open_source, read_file, saved_model_in
+from flowexec.formats.readers import head_of, reader_of
+from flowexec.formats.signatures import Request
+from flowexec.formats.sources import Source, naming
 from flowexec.functions.definition import Definition
 from flowexec.graph.graph import Graph
 from flowexec.graph.scopes import Scope, scope_with
 from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.session.compiled import CompiledFunction
-
-# A reader adds the model's nodes to the graph in scope, with a stand-in for any that cannot run.
-Reader = Callable[[Source, Request], Signature]
 
 _ONNX_ADVICE = "fx.onnx_op(path) runs the whole model on ONNX Runtime instead"
 
@@ -44,7 +41,7 @@ def load_model(
     needed = nodes_needed_by(definition.tensors, [], set(definition.inputs.values()))
     if blocked := list(obstacles_among(needed)):
         lines = ["it needs what flowexec cannot run yet:", *reasons_by_op(blocked)]
-        lines += [_ONNX_ADVICE] * recognising.is_onnx(_head(path_or_bytes))
+        lines += [_ONNX_ADVICE] * recognising.is_onnx(head_of(path_or_bytes))
         with naming(path_or_bytes, "load"):
             raise UnimplementedError("\n".join(lines))
     return CompiledFunction(definition)
@@ -72,47 +69,3 @@ def _request(signature: Any, shapes: Any, outputs: Any) -> Request:
         if not outputs or not all(isinstance(name, str) for name in outputs):
             raise InvalidArgumentError(f"outputs is a list of one or more names, not {outputs!r}")
     return Request(signature, shapes or {}, outputs)
-
-
-def reader_of(source: Source) -> tuple[Reader, Source]:
-    """Tell a model's format from its content. Return its reader, and the file for that to read."""
-    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
-        source = _file_in(Path(source))
-    elif isinstance(source, str | os.PathLike) and os.path.exists(source):
-        source = source if os.path.isfile(source) else read_file(Path(source))  # such as a pipe
-    head = _head(source)
-    if recognising.is_onnx(head):
-        from flowexec.formats.onnx.importing import read_model
-
-        return read_model, source
-    # A SavedModel may leave out its version, and then only its name tells it from a GraphDef.
-    is_named = isinstance(source, str | os.PathLike) and Path(source).name == "saved_model.pb"
-    if recognising.is_saved_model(head) or (is_named and head.startswith(b"\x12")):
-        from flowexec.formats.saved_model import importing
-
-        return importing.read_model, source
-    return interfaces.read_model, source
-
-
-def _head(source: Source) -> bytes:
-    if isinstance(source, bytes | bytearray | memoryview):
-        return bytes(source[: recognising.HEAD_BYTES])
-    if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
-        return b""  # The GraphDef's reader says what is wrong.
-    with open_source(source) as file:
-        return file.read(recognising.HEAD_BYTES)
-
-
-def _file_in(folder: Path) -> Path:
-    if file := saved_model_in(folder):
-        return file
-    try:
-        entries = sorted(folder.iterdir())
-    except OSError:
-        entries = []
-    if models := [x.name for x in entries if saved_model_in(x) or x.suffix == ".onnx"]:
-        raise InvalidArgumentError(f"it is a folder of models; give one of {models[:8]}")
-    for entry in entries:
-        if entry.is_file() and (kind := recognising.other_format(_head(entry))):
-            raise InvalidArgumentError(f"it has no saved_model.pb, and as for {entry.name}, {kind}")
-    raise InvalidArgumentError("it is a folder with no saved_model.pb in it")

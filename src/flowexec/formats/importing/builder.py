@@ -33,7 +33,7 @@ class Built(NamedTuple):
     waits: Sequence[Node]  # what a control input on it comes to
 
 
-# Builds an entry that is not one node of its op, given its builder, itself, its inputs and its name.
+# Builds an entry that is not simply a node of its op, given its builder, inputs and name.
 Handler: TypeAlias = Callable[["BlockBuilder", Entry, list[Tensor], str], Node | Built]
 
 

@@ -31,7 +31,8 @@ from flowexec.graph.tensor import Tensor
 # Why some ops cannot run, by a pattern of their names.
 _REASONS = {
     r"Variable(V2)?|VarHandleOp|ReadVariableOp|ResourceGather": "the model's variables are not"
-    " frozen; load its SavedModel, or freeze it with TensorFlow's convert_variables_to_constants_v2",
+    " frozen; load its SavedModel, or freeze it with TensorFlow's"
+    " convert_variables_to_constants_v2",
     r"HashTable(V2)?|LookupTable(Find|Size)(V2)?": "a GraphDef does not say how its tables are"
     " filled; load its SavedModel, or feed the op's outputs",
     r"Resource((Sparse)?Apply\w+|Scatter\w+|StridedSliceAssign)": "of the writes to a variable,"

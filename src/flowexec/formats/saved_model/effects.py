@@ -77,7 +77,7 @@ class _Pruner:
         self._written = written
 
     def block(self, block: Block, ordered: set[str], is_function: bool) -> Block:
-        """`ordered` gains the entries that are worth waiting for: effects, and what follows them."""
+        """`ordered` gains the entries worth waiting for: effects, and what follows them."""
         refs = [*block.results, *(ref for entry in block.entries for ref in entry.refs())]
         read = {ref.node for ref in refs}
         awaited = {*block.targets, *(name for x in all_entries(block) for name in x.after)}

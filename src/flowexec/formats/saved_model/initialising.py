@@ -279,7 +279,7 @@ def _path(array: Array) -> str:
 
 def _refuse(entry: Entry) -> NoReturn:
     raise UnimplementedError(
-        f"its value comes from {entry.name!r} (op {entry.op}), which cannot run as a model is loaded"
+        f"its value comes from {entry.name!r} (op {entry.op}), which the loader cannot run"
     )
 
 

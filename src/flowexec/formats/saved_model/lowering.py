@@ -135,7 +135,7 @@ def _out_type(entry: Entry) -> Any:
 
 
 def _passed_on(entry: Entry, constants: Sequence[Tensor], name: str) -> Node | Built:
-    """Give constants as an entry's outputs. They need a node only to wait for its control inputs."""
+    """Give constants as an entry's outputs. They need a node only for its control inputs."""
     if entry.after:
         return add_node("IdentityN", constants, name=name).node
     return Built(list(map(here, constants)), ())

@@ -1,0 +1,61 @@
+"""Choosing the reader for a model. Each is imported only when a model needs it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.formats import recognising
+from flowexec.formats.importing import interfaces
+from flowexec.formats.signatures import Request, Signature
+from flowexec.formats.sources import Source, open_source, read_file, saved_model_in
+
+# A reader adds the model's nodes to the graph in scope, with a stand-in for any that cannot run.
+Reader = Callable[[Source, Request], Signature]
+
+
+def reader_of(source: Source) -> tuple[Reader, Source]:
+    """Tell a model's format from its content. Return its reader, and the file for that to read."""
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
+        source = _file_in(Path(source))
+    elif isinstance(source, str | os.PathLike) and os.path.exists(source):
+        source = source if os.path.isfile(source) else read_file(Path(source))  # such as a pipe
+    head = head_of(source)
+    if recognising.is_onnx(head):
+        from flowexec.formats.onnx.importing import read_model
+
+        return read_model, source
+    # A SavedModel may leave out its version, and then only its name tells it from a GraphDef.
+    is_named = isinstance(source, str | os.PathLike) and Path(source).name == "saved_model.pb"
+    if recognising.is_saved_model(head) or (is_named and head.startswith(b"\x12")):
+        from flowexec.formats.saved_model import importing
+
+        return importing.read_model, source
+    return interfaces.read_model, source
+
+
+def head_of(source: Source) -> bytes:
+    """Return the first bytes of a plain file, or of the bytes that were given."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source[: recognising.HEAD_BYTES])
+    if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
+        return b""  # The GraphDef's reader says what is wrong.
+    with open_source(source) as file:
+        return file.read(recognising.HEAD_BYTES)
+
+
+def _file_in(folder: Path) -> Path:
+    if file := saved_model_in(folder):
+        return file
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError:
+        entries = []
+    if models := [x.name for x in entries if saved_model_in(x) or x.suffix == ".onnx"]:
+        raise InvalidArgumentError(f"it is a folder of models; give one of {models[:8]}")
+    for entry in entries:
+        if entry.is_file() and (kind := recognising.other_format(head_of(entry))):
+            raise InvalidArgumentError(f"it has no saved_model.pb, and as for {entry.name}, {kind}")
+    raise InvalidArgumentError("it is a folder with no saved_model.pb in it")

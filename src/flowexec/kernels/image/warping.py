@@ -1,0 +1,93 @@
+"""ImageProjectiveTransform, which Keras rotates, shifts and zooms images with."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.dims import Dim, provably_differ
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import Shape
+from flowexec.kernels.define import builtin
+from flowexec.kernels.inputs import require_rank, require_shape, require_sizes
+
+
+def _warped_dims(shapes: list[Shape], sizes: list[Dim] | None) -> list[Dim]:
+    images, transforms, output_shape, *fill = shapes
+    batch, _, _, channels = images.with_rank(4)
+    require_shape(transforms, "transforms", [None, 8])
+    require_shape(output_shape, "output_shape", [2])
+    for shape in fill:
+        require_rank(shape, "fill_value", 0)
+    if provably_differ(transforms[0], 1) and provably_differ(transforms[0], batch):
+        raise InvalidArgumentError(f"there are {batch} images, but {transforms[0]} transforms")
+    require_sizes(sizes or (), "a size in output_shape")
+    return [batch, *(sizes or [None, None]), channels]
+
+
+def _warp_shape(c: InferenceContext) -> None:
+    c.set_output(0, _warped_dims(list(map(c.input, range(c.num_inputs))), c.input_dims(2)))
+
+
+def _brought_inside(at: Array, length: int, mode: str) -> Array:
+    """Return the positions along one axis that stand for those in `at`, as TensorFlow has them."""
+    last = length - 1
+    if mode == "REFLECT" and last > 0:
+        folded = np.fmod(at, 2 * length)
+        before = np.where(folded < -length, folded + 2 * length, -folded - 1)
+        at = np.where(at < 0, before, np.where(folded >= length, 2 * length - folded - 1, folded))
+    elif mode == "WRAP" and last > 0:
+        turns = np.where(at < 0, np.trunc(at / last) - 1, np.trunc(at / last) * (at > last))
+        at = at - length * turns
+    return at if mode == "CONSTANT" else np.clip(at, 0, last)
+
+
+def _warp(*inputs: Array, interpolation: str, fill_mode: str) -> Array:
+    """Each pixel of the result is read from where the transform takes its own position."""
+    images, transforms, output_shape, *given = inputs
+    shape: Any = _warped_dims([Shape(x.shape) for x in inputs], output_shape.ravel().tolist())
+    fill = np.asarray(given[0] if given else 0).astype(images.dtype)
+    if not images.size:
+        return np.full(shape, fill)
+    rows, columns = np.indices(shape[1:3], np.float32, sparse=True)
+    a, b, c, d, e, f, g, h = transforms.T[:, :, None, None]
+    scale = g * columns + h * rows + 1
+    y = _brought_inside((d * columns + e * rows + f) / scale, images.shape[1], fill_mode)
+    x = _brought_inside((a * columns + b * rows + c) / scale, images.shape[2], fill_mode)
+    batch = np.arange(len(images))[:, None, None]
+
+    def pixels(y: Array, x: Array) -> Array:
+        is_inside = (y >= 0) & (y < images.shape[1]) & (x >= 0) & (x < images.shape[2])
+        row, column = (np.where(is_inside, at, 0).astype(np.intp) for at in (y, x))
+        return np.where(is_inside[..., None], images[batch, row, column], fill)
+
+    if interpolation == "NEAREST":
+        result = pixels(*(np.copysign(np.floor(np.abs(at, dtype="f8") + 0.5), at) for at in (y, x)))
+    else:
+        top, left = np.floor(y), np.floor(x)
+        upper, lower = (
+            (left + 1 - x)[..., None] * pixels(row, left).astype(np.float32)
+            + (x - left)[..., None] * pixels(row, left + 1).astype(np.float32)
+            for row in (top, top + 1)
+        )
+        result = (top + 1 - y)[..., None] * upper + (y - top)[..., None] * lower
+    return np.where((scale == 0)[..., None], fill, result.astype(images.dtype, copy=False))
+
+
+for _version, _fill in {"V2": [], "V3": ["fill_value: float32"]}.items():
+    builtin(
+        f"fx.ImageProjectiveTransform{_version}",
+        inputs=["images: dtype", "transforms: float32", "output_shape: int32", *_fill],
+        outputs=["transformed_images: dtype"],
+        attrs=[
+            "dtype: {uint8, int32, int64, bfloat16, float16, float32, float64}",
+            "interpolation: {'NEAREST', 'BILINEAR'}",
+            "fill_mode: {'CONSTANT', 'NEAREST', 'REFLECT', 'WRAP'} = 'CONSTANT'",
+        ],
+        shape_fn=_warp_shape,
+        cost=lambda inputs, output: 32 * math.prod(output),
+    )(_warp)
