@@ -33,6 +33,7 @@ ROUNDS = 4
 ATTEMPTS = 200
 
 DEPEND_ON_DATA = {
+    "fx.CTCGreedyDecoder",
     *("DynamicPartition", "DynamicStitch", "ParallelDynamicStitch", "ListDiff"),
     *("SegmentMax", "SegmentMean", "SegmentMin", "SegmentProd", "SegmentSum"),
     *(f"NonMaxSuppression{version}" for version in ("", "V2", "V3", "V4")),
@@ -40,6 +41,7 @@ DEPEND_ON_DATA = {
 }
 TESTED_ELSEWHERE = {
     *("Const", "Placeholder", "PlaceholderWithDefault"),  # Their shapes are attrs.
+    "fx.StatelessRandomGetAlg",  # It has no input.
     "Assert",  # It has no output.
     *("Batched", "If", "MapRows", "While"),  # They take subgraphs.
     *("VariableAdd", "VariableAssign", "VariableCell", "VariableRead"),  # They need a variable.

@@ -317,7 +317,10 @@ def test_each_built_in_op_has_a_rule_or_is_known_to_work_across_rows():
     NonMaxSuppressionV5 ParallelDynamicStitch ScatterNd SparseToDense TensorScatterAdd
     TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate Unique UniqueWithCounts
     Where Const NoOp Placeholder VariableCell"""
+    across += " fx.CTCGreedyDecoder fx.TensorStridedSliceUpdate"
     built_in = {name for name, op in REGISTRY.ops.items() if op.module is None}
+    # The numbers that a row gets from one of these depend on its place in the batch.
+    built_in -= {name for name in built_in if name.startswith("fx.Stateless")}
     assert built_in - {*RULES, *control.RULES, *IDENTITIES} == set(across.split())
     assert {*RULES, *control.RULES, *IDENTITIES} <= built_in
 

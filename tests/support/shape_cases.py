@@ -139,6 +139,17 @@ def _slices():
     yield from _ops("Unpack", GRID, num=2)
 
 
+def _seeded():
+    shape, seed = Sizes("[a, b]"), Data("2", "int32")
+    keyed = Data("1", "uint64"), Data("2", "uint64"), 1
+    for op in "RandomNormal", "RandomUniform", "RandomUniformFullInt", "TruncatedNormal":
+        yield from _ops(f"fx.Stateless{op}", shape, seed)
+        yield from _ops(f"fx.Stateless{op}V2", shape, *keyed)
+    yield from _ops("fx.StatelessRandomUniformInt", shape, seed, 0, 5)
+    yield from _ops("fx.StatelessRandomUniformIntV2", shape, *keyed, 0, 5)
+    yield from _ops("fx.StatelessRandomGetKeyCounter fx.StatelessRandomGetKeyCounterAlg", seed)
+
+
 def _ranges():
     for start, limit, delta in [
         ("0", "a", "1"),
@@ -332,6 +343,21 @@ _TABLE = [
     ("IRFFT", [Data("a, b", "complex64"), Sizes("[2*c]")]),
     ("LSTMBlockCell", CELL),
     ("BlockLSTM", [Sizes("d", "int64"), Data("d, a, b"), *CELL[1:]]),
+    ("fx.Erfinv fx.Lgamma fx.Ndtri", [X]),
+    ("fx.Cholesky fx.MatrixInverse", [Data("a, b, b")]),
+    ("fx.MatrixSolve fx.MatrixTriangularSolve", [Data("a, b, b"), CUBE]),
+    ("fx.SoftmaxCrossEntropyWithLogits", [X, X]),
+    ("fx.SparseSoftmaxCrossEntropyWithLogits", [X, _ids("a")]),
+    ("fx.CTCGreedyDecoder", [CUBE, Data("b", "int32")]),
+    ("fx.AdjustContrastv2", [IMAGES, HALF]),
+    ("fx.TensorStridedSliceUpdate", [X, [0], Sizes("[c]"), [1], Data("b")]),
+    *(
+        (op, [IMAGES, Data("a, 8"), Sizes("[e, f]"), *fill], {"interpolation": "BILINEAR"})
+        for op, fill in [
+            ("fx.ImageProjectiveTransformV2", []),
+            ("fx.ImageProjectiveTransformV3", [HALF]),
+        ]
+    ),
     ("fx.Lookup", [X, Data("c"), Data("c, d"), Data("d")]),
     ("GRUBlockCell", [*CELL[:2], Data("b+c, 2*c"), Data("b+c, c"), Data("2*c"), Data("c")]),
     ("NonMaxSuppression", BOXES),
@@ -353,6 +379,7 @@ CASES = [
     *_elementwise(),
     *_windows(),
     *_slices(),
+    *_seeded(),
     *_ranges(),
     *_builders(),
 ]

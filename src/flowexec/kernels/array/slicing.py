@@ -12,7 +12,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.lowering import BLIND
-from flowexec.core.shapes import unknown_shape
+from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.following import negated, rearranged
 from flowexec.kernels.inputs import elements, ints, require_rank
@@ -164,6 +164,42 @@ def _strided_slice(
     masks = _Masks(begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
     bounds = [ints(vector, what, 1) for vector, what in zip(vectors, _VECTORS, strict=True)]
     return x[tuple(_numpy_index(masks, bounds))]
+
+
+def _slice_update_shape(c: InferenceContext) -> None:
+    _strided_slice_shape(c)
+    _require_fit(c.input(4), c._outputs[0])
+    c.set_output(0, c.input(0))
+
+
+def _require_fit(value: Shape, part: Shape) -> None:
+    pairs = zip(reversed(value.dims or ()), reversed(part.dims or ()), strict=False)
+    clashes = any(d.provably_differ(own, 1) and d.provably_differ(own, size) for own, size in pairs)
+    if clashes or (part.rank is not None and (value.rank or 0) > part.rank):
+        raise InvalidArgumentError(f"a value of shape {value} cannot fill a slice of shape {part}")
+
+
+@builtin(
+    "fx.TensorStridedSliceUpdate",
+    inputs=["input: T", "begin: Index", "end: Index", "strides: Index", "value: T"],
+    outputs=["output: T"],
+    attrs=["T: type", "Index: {int32, int64}", *(f"{m}: int = 0" for m in _Masks._fields)],
+    shape_fn=_slice_update_shape,
+)
+def _slice_update(
+    x: Array,
+    *others: Array,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> Array:
+    masks = _Masks(begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
+    part = _strided_slice(result := x.copy(), *others[:3], **masks._asdict())
+    _require_fit(Shape(others[3].shape), Shape(part.shape))
+    part[...] = others[3]
+    return result
 
 
 def _taken(length: Dim, begin: Dim, size: Dim) -> Dim:

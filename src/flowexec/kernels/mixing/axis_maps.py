@@ -318,6 +318,36 @@ def _gather(site: Site) -> _Maps:
     }
 
 
+@_maps("fx.Erfinv fx.Lgamma fx.Ndtri")
+def _special_function(site: Site) -> _Maps:
+    return {0: kept(site.rank(0))}
+
+
+@_maps("fx.AdjustContrastv2")
+def _by_image(site: Site) -> _Maps:
+    return {0: _leading(site.rank(0), site.rank(0) - 3)}
+
+
+@_maps("fx.ImageProjectiveTransformV2 fx.ImageProjectiveTransformV3")
+def _warp(site: Site) -> _Maps:
+    return {index: _leading(site.rank(index), 1) for index in range(2)}
+
+
+@_maps("fx.SoftmaxCrossEntropyWithLogits fx.SparseSoftmaxCrossEntropyWithLogits")
+def _cross_entropy(site: Site) -> _Maps:
+    is_broadcast = [site.rank(index) < 2 and "Sparse" not in site.node.op for index in range(2)]
+    return {i: _leading(site.rank(i), 0 if is_broadcast[i] else 1) for i in range(2)}
+
+
+@_maps("fx.Cholesky fx.MatrixInverse fx.MatrixSolve fx.MatrixTriangularSolve")
+def _by_system(site: Site) -> _Maps:
+    ranks = [site.rank(index) for index in range(len(site.inputs))]
+    maps: _Maps = {i: [*broadcast(x - 2, max(ranks) - 2), None, None] for i, x in enumerate(ranks)}
+    if len(ranks) > 1:  # Each column of the right-hand side is solved for by itself.
+        maps[1] = [*maps[1][:-1], max(ranks) - 1]
+    return maps
+
+
 @_maps("fx.Lookup")
 def _lookup(site: Site) -> _Maps:
     rank = site.rank(0) + site.rank(2) - 1

@@ -1,0 +1,53 @@
+"""Special functions that NumPy lacks and Python has, which probabilistic models use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from statistics import NormalDist
+
+import numpy as np
+
+from flowexec.core.dtypes import FLOATS, Array
+from flowexec.core.inference import unchanged_shape
+from flowexec.kernels.define import builtin, type_attr
+
+_NORMAL = NormalDist()
+
+
+def _log_gamma(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):  # at a pole, or past the largest float
+        return math.inf
+
+
+def _normal_quantile(p: float) -> float:
+    if 0 < p < 1:
+        return _NORMAL.inv_cdf(p)
+    return math.copysign(math.inf, p - 0.5) if p in (0, 1) else math.nan
+
+
+def _inverse_erf(x: float) -> float:
+    if abs(x) < 1e-4:  # To subtract it from 1 would lose its digits, and the series has converged.
+        return math.sqrt(math.pi) / 2 * (x + math.pi / 12 * x**3)
+    return math.copysign(_normal_quantile((1 - abs(x)) / 2), x) / math.sqrt(2)
+
+
+def _define(name: str, function: Callable[[float], float]) -> None:
+    @builtin(
+        name,
+        inputs=["x: T"],
+        outputs=["y: T"],
+        attrs=[type_attr("T", FLOATS)],
+        shape_fn=unchanged_shape,
+        cost=lambda inputs, output: 256 * math.prod(output),
+    )
+    def kernel(x: Array) -> Array:
+        results = map(function, x.astype(np.float64).ravel().tolist())
+        return np.fromiter(results, np.float64, x.size).astype(x.dtype).reshape(x.shape)
+
+
+_define("fx.Erfinv", _inverse_erf)
+_define("fx.Lgamma", _log_gamma)
+_define("fx.Ndtri", _normal_quantile)
