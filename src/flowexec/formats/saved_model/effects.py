@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from flowexec.formats.importing.op_lookup import find_op
 from flowexec.formats.importing.outline import ALIAS, Block, Entry, all_entries, needed_by
@@ -24,6 +24,10 @@ PRINTS = {"Print": "Identity", "PrintV2": "NoOp"}
 _CHECKS = "Assert", "CheckNumerics", "EnsureShape"
 # A chain of variables that feed each other is followed this far, and then all writes are kept.
 _ROUNDS = 8
+
+# The entries that are worth waiting for. True marks an effect and what follows one, and False what
+# only follows an unknown op, which might have effects.
+_Ordered: TypeAlias = dict[str, bool]
 
 
 class Pruned(NamedTuple):
@@ -41,7 +45,7 @@ def prune(main: Block, functions: Mapping[str, Block]) -> Pruned:
     written: set[Resource] = set()
     for attempt in itertools.count(1):
         pruner = _Pruner(functions, written)
-        block = pruner.block(main, set(), is_function=False)
+        block = pruner.block(main, {}, is_function=False)
         used = {x: None for entry in _reached(block, pruner.functions) for x in entry.resources}
         if writable & used.keys() <= written:
             break
@@ -76,8 +80,8 @@ class _Pruner:
         self._originals = originals
         self._written = written
 
-    def block(self, block: Block, ordered: set[str], is_function: bool) -> Block:
-        """`ordered` gains the entries worth waiting for: effects, and what follows them."""
+    def block(self, block: Block, ordered: _Ordered, is_function: bool) -> Block:
+        """Return the block pruned, and add its entries to `ordered`."""
         refs = [*block.results, *(ref for entry in block.entries for ref in entry.refs())]
         read = {ref.node for ref in refs}
         awaited = {*block.targets, *(name for x in all_entries(block) for name in x.after)}
@@ -87,20 +91,22 @@ class _Pruner:
             is_unknown = self._is_unknown(entry)
             if self._has_effects(entry) or (is_unknown and entry.name in awaited):
                 effects.add(entry.name)
-            if entry.name in effects or is_unknown or not ordered.isdisjoint(entry.needs()):
-                ordered.add(entry.name)
+            earlier = [ordered[name] for name in entry.needs() if name in ordered]
+            if entry.name in effects or is_unknown or earlier:
+                ordered[entry.name] = entry.name in effects or any(earlier)
         targets = [name for name in block.targets if name in ordered]
         kept = needed_by([*(ref.node for ref in block.results), *targets], entries)
         if is_function:  # A control input on its call waits for all of these.
             targets = [*dict.fromkeys([*targets, *(x.name for x in kept if x.name in effects)])]
         return dataclasses.replace(block, entries=kept, targets=targets)
 
-    def _entry(self, old: Entry, ordered: set[str], is_read: bool) -> Entry:
+    def _entry(self, old: Entry, ordered: _Ordered, is_read: bool) -> Entry:
         is_unnoticed = writes(old.op) and old.resources and self._written.isdisjoint(old.resources)
         if is_unnoticed and not is_read:
-            old = Entry(old.name, "NoOp", after=old.needs())
+            old = Entry(old.name, "NoOp", after=[x for x in old.needs() if ordered.get(x)])
         elif old.op in PRINTS and is_ours(old.op):
-            old = Entry(old.name, PRINTS[old.op], old.inputs[: old.op == "Print"], old.after)
+            after = [*old.after, *(x.node for x in old.inputs if ordered.get(x.node))]
+            old = Entry(old.name, PRINTS[old.op], old.inputs[: old.op == "Print"], after)
         return dataclasses.replace(
             old,
             after=[name for name in dict.fromkeys(old.after) if name in ordered],
@@ -109,7 +115,7 @@ class _Pruner:
 
     def _function(self, name: str) -> Block:
         if name not in self.functions:
-            self.functions[name] = self.block(self._originals[name], set(), is_function=True)
+            self.functions[name] = self.block(self._originals[name], {}, is_function=True)
         return self.functions[name]
 
     def _is_unknown(self, entry: Entry) -> bool:
