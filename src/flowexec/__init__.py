@@ -153,7 +153,7 @@ if _typing.TYPE_CHECKING:
     from flowexec.display.trace import Trace
     from flowexec.formats.importing import import_graph_def, load
     from flowexec.formats.models import load_model
-    from flowexec.formats.onnx import onnx_op
+    from flowexec.formats.onnx.runtime.models import onnx_op
     from flowexec.plugins.loading import OpLibrary, load_op_library
     from flowexec.session import AsyncStream, CompiledFunction, Session, Stats, Stream
     from flowexec.session.decorator import function
@@ -173,7 +173,7 @@ else:
         "load": "flowexec.formats.importing",
         "load_model": "flowexec.formats.models",
         "load_op_library": "flowexec.plugins.loading",
-        "onnx_op": "flowexec.formats.onnx",
+        "onnx_op": "flowexec.formats.onnx.runtime.models",
     }
 
     def __getattr__(name: str) -> object:

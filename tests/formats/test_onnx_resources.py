@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper, parser
 
 import flowexec as fx
 from flowexec.formats.graph_def import limits
-from flowexec.formats.onnx import sessions
+from flowexec.formats.onnx.runtime import sessions
 from support.processes import run_python
 
 HEADER = '<ir_version: 9, opset_import: ["": 18, "own": 1]>'

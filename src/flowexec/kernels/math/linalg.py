@@ -99,7 +99,7 @@ def _batch_matmul_shape(c: InferenceContext) -> None:
         c.set_output(0, [*broadcast(x[:-2], y[:-2]), *plane])
 
 
-def _batch_matmul_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+def batch_matmul_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
     return math.prod(output[:-2]) * product_cost([shape[-2:] for shape in inputs], output[-2:])
 
 
@@ -135,7 +135,7 @@ def _batch_product(
         ],
         shape_fn=shape_fn,
         lowering=_product_lowering("adj_x", "adj_y"),
-        cost=_batch_matmul_cost,
+        cost=batch_matmul_cost,
     )
 
 

@@ -24,10 +24,10 @@ from flowexec.core.op_def import OpDef
 from flowexec.core.recipes import RECIPES
 from flowexec.core.registry import REGISTRY
 from flowexec.core.specs import ArgDef
-from flowexec.formats.onnx import sessions
-from flowexec.formats.onnx.external_data import detached
-from flowexec.formats.onnx.files import Model, OnnxFile, read_onnx
-from flowexec.formats.onnx.shapes import ShapeRule, take_claims
+from flowexec.formats.onnx.runtime import sessions
+from flowexec.formats.onnx.runtime.external_data import detached
+from flowexec.formats.onnx.runtime.files import Model, OnnxFile, read_onnx
+from flowexec.formats.onnx.runtime.shapes import ShapeRule, take_claims
 from flowexec.formats.sources import naming
 from flowexec.graph.node import builder_error
 from flowexec.graph.user_ops import OpBuilder

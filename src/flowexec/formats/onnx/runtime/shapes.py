@@ -19,7 +19,7 @@ from flowexec.core.dims import Dim, named
 from flowexec.core.errors import InvalidArgumentError, OpError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
-from flowexec.formats.onnx.files import Model, parts
+from flowexec.formats.onnx.runtime.files import Model, parts
 
 # As ONNX has it: an int, any text as a name, or None. An unknown rank is None for the list.
 Size: TypeAlias = int | str | None

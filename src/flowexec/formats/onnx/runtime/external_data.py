@@ -17,7 +17,7 @@ from typing import Any
 from flowexec.core.errors import DataLossError
 from flowexec.core.files import file_error
 from flowexec.formats.graph_def import limits
-from flowexec.formats.onnx.files import OnnxFile, parts
+from flowexec.formats.onnx.runtime.files import OnnxFile, parts
 
 # Shape inference reads small initializers, such as a Reshape's sizes, before any data is supplied.
 _SMALL_BYTES = 1024

@@ -1,0 +1,170 @@
+"""The graphs and functions of a model as plain data, and the order to build their nodes in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from flowexec.core.errors import DataLossError
+from flowexec.formats.graph_def import limits
+from flowexec.formats.onnx.reading import DAMAGED, ModelFiles
+from flowexec.formats.onnx.weights import Weight
+
+_Kind = onnx.AttributeProto
+
+
+@dataclass(eq=False)
+class Attribute:
+    """`value` is None in one that refers to an attribute of the function around it."""
+
+    proto: onnx.AttributeProto
+    value: Any
+
+
+@dataclass(eq=False)
+class Entry:
+    """One node of the file. An input or output that it leaves out has an empty name."""
+
+    name: str
+    domain: str
+    op: str
+    overload: str
+    inputs: list[str]
+    outputs: list[str]
+    attrs: dict[str, Attribute]
+
+    @property
+    def label(self) -> str:
+        return f"{self.domain}.{self.op}" if self.domain else self.op
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [x.value for x in self.attrs.values() if isinstance(x.value, Body)]
+
+    def reads(self) -> list[str]:
+        """Return its inputs, and the names that its subgraphs take from around them."""
+        return [*filter(None, self.inputs), *(x for body in self.bodies for x in body.captures)]
+
+
+class Body:
+    """A graph, a subgraph or a function."""
+
+    def __init__(
+        self,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        weights: Mapping[str, Weight],
+        entries: Sequence[Entry],
+    ) -> None:
+        self.inputs, self.outputs = _texts(inputs), _texts(outputs)
+        self.weights, self.entries = weights, entries
+        self.producers: dict[str, Entry] = {}
+        own = {*self.inputs, *weights}
+        for entry in entries:
+            for name in filter(None, entry.outputs):
+                if name in own:
+                    raise DataLossError(f"it is damaged: two tensors are named {name!r}")
+                own.add(name)
+                self.producers[name] = entry
+        used = dict.fromkeys([*(x for entry in entries for x in entry.reads()), *self.outputs])
+        self.captures = [name for name in used if name not in own]
+
+    def needed_for(self, names: Iterable[str]) -> list[Entry]:
+        """Return the nodes that `names` need, in the file's order as far as that is valid."""
+        needed = set(self._after_their_inputs(self._makers(names)))
+        return list(self._after_their_inputs([x for x in self.entries if x in needed]))
+
+    def _makers(self, names: Iterable[str]) -> Iterator[Entry]:
+        return (self.producers[name] for name in names if name in self.producers)
+
+    def _after_their_inputs(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        is_done: dict[Entry, bool] = {}
+        path: list[Entry] = []
+        pending = [iter(entries)]
+        while pending:
+            if (entry := next(pending[-1], None)) is None:
+                pending.pop()
+                if path:
+                    is_done[path[-1]] = True
+                    yield path.pop()
+            elif entry not in is_done:
+                is_done[entry] = False
+                path.append(entry)
+                pending.append(self._makers(entry.reads()))
+            elif not is_done[entry]:
+                raise DataLossError(f"it is damaged: node {entry.name!r} depends on itself")
+
+
+@dataclass(eq=False)
+class Function:
+    body: Body
+    opsets: Mapping[str, int]
+    defaults: Mapping[str, Attribute]
+
+
+def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(x.domain): x.version for x in imports}
+
+
+def read_graph(proto: onnx.GraphProto, files: ModelFiles, depth: int = 0) -> Body:
+    limits.check_nesting(depth, "loops and branches")
+    stored = [(x.name, x) for x in proto.initializer]
+    sparse = [(x.values.name, x) for x in proto.sparse_initializer]
+    weights = {name: Weight(x, files, _texts([name])[0]) for name, x in [*stored, *sparse]}
+    entries = [_read_node(node, files, depth) for node in proto.node]
+    return Body([x.name for x in proto.input], [x.name for x in proto.output], weights, entries)
+
+
+def read_function(proto: onnx.FunctionProto, files: ModelFiles) -> Function:
+    body = Body(proto.input, proto.output, {}, [_read_node(x, files, 0) for x in proto.node])
+    defaults = {x.name: read_attribute(x, files, x.name) for x in proto.attribute_proto}
+    return Function(body, read_opsets(proto.opset_import), defaults)
+
+
+def _read_node(proto: onnx.NodeProto, files: ModelFiles, depth: int) -> Entry:
+    name, domain, op, overload = _texts([proto.name, proto.domain, proto.op_type, proto.overload])
+    outputs = _texts(proto.output)
+    name = name or next(filter(None, outputs), op)
+    keys = _texts([x.name for x in proto.attribute])
+    attrs = dict(
+        zip(keys, [read_attribute(x, files, name, depth) for x in proto.attribute], strict=True)
+    )
+    return Entry(name, _domain(domain), op, overload, _texts(proto.input), outputs, attrs)
+
+
+def read_attribute(
+    proto: onnx.AttributeProto, files: ModelFiles, name: str, depth: int = 0
+) -> Attribute:
+    value: Any
+    try:
+        if proto.ref_attr_name:
+            value = None
+        elif proto.type == _Kind.GRAPH:
+            value = read_graph(proto.g, files, depth + 1)
+        elif proto.type in (_Kind.TENSOR, _Kind.SPARSE_TENSOR):
+            value = Weight(helper.get_attribute_value(proto), files, name)
+        elif proto.type == _Kind.STRING:
+            value = proto.s.decode()
+        elif proto.type == _Kind.STRINGS:
+            value = [item.decode() for item in proto.strings]
+        else:
+            value = helper.get_attribute_value(proto)
+    except ValueError as error:
+        raise DataLossError(f"it is damaged: node {name!r}, {proto.name!r}: {error}") from None
+    return Attribute(proto, value)
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _texts(names: Iterable[str | bytes]) -> list[str]:
+    """Protobuf gives bytes for a name that is not UTF-8."""
+    given = list(names)
+    if len(texts := [name for name in given if isinstance(name, str)]) < len(given):
+        raise DataLossError(DAMAGED)
+    return texts

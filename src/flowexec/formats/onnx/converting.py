@@ -1,0 +1,212 @@
+"""Building the nodes of an ONNX graph or function in the graph in scope."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx
+
+from flowexec.core.errors import (
+    DataLossError,
+    InvalidArgumentError,
+    OpError,
+    UnimplementedError,
+)
+from flowexec.core.shapes import Shape
+from flowexec.formats.graph_def import limits
+from flowexec.formats.onnx import schemas
+from flowexec.formats.onnx.bodies import Attribute, Body, Entry, Function, read_function
+from flowexec.formats.onnx.reading import ModelFiles
+from flowexec.formats.onnx.rules import RULES
+from flowexec.formats.onnx.rules.table import Blocked, Rule, Site
+from flowexec.formats.onnx.weights import Weight
+from flowexec.graph.building import add_node, graph_for
+from flowexec.graph.scopes import current_scope, scope_with
+from flowexec.graph.tensor import Tensor
+
+# What a tensor is that a node which cannot run would have given.
+BLOCKED: Any = object()
+# A rule trusts its node to be as ONNX's specification says. These are what it raises if not.
+_MALFORMED = ValueError, TypeError, LookupError, AttributeError, ArithmeticError
+# Others refer to these: a weight to its constant, and a subgraph to its parameters and its holder.
+_NEVER_RENAMED = "Const", "Placeholder", "If", "While"
+
+
+@dataclass
+class Job:
+    """What all the bodies of one model share."""
+
+    files: ModelFiles
+    functions: Mapping[tuple[str, str, str], Function]
+    budget: limits.Budget
+    # The op of each node that cannot run, and why, by its name.
+    obstacles: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # By the body of a loop: the shapes that its variables have been seen to keep.
+    invariants: dict[Body, list[Shape]] = field(default_factory=dict)
+
+
+@dataclass
+class Converter:
+    """Builds one body, once. `values` has what each name in reach stands for."""
+
+    job: Job
+    opsets: Mapping[str, int]
+    values: ChainMap[str, Any] = field(default_factory=ChainMap)
+    # The attributes of the function that the body is, or is part of.
+    bindings: Mapping[str, Attribute] = field(default_factory=dict)
+    depth: int = 0
+
+    def build(self, body: Body, arguments: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
+        """Add the nodes that `wanted` need, and return those values."""
+        limits.check_nesting(self.depth, "loops, branches and calls")
+        self.values.update({**body.weights, **arguments})
+        entries = body.needed_for(wanted)
+        used = {*wanted, *(name for entry in entries for name in entry.reads())}
+        for entry in entries:
+            results = self._results(entry, [name in used for name in entry.outputs])
+            self.values.update(zip(entry.outputs, results, strict=False))
+        return [self._value(name, "an output") for name in wanted]
+
+    def _value(self, name: str, user: str) -> Any:
+        if name and name not in self.values:
+            raise DataLossError(f"it is damaged: {user} needs {name!r}, which nothing gives")
+        return self.values[name] if name else None
+
+    def _results(self, entry: Entry, used: list[bool]) -> Sequence[Any]:
+        graph = graph_for([])
+        name = graph._names.free(current_scope.get().prefix + entry.name)
+        reads = [self._value(x, f"node {entry.name!r}") for x in entry.reads()]
+        self.job.budget.spend(1 + len(reads) + len(entry.outputs))
+        mark = len(graph._nodes)
+        try:
+            if any(x is BLOCKED for x in reads):
+                self._note_missing_ops(entry, name)
+                raise Blocked
+            with _blaming(name, entry.label), scope_with(prefix=f"{name}/"):
+                results = self._convert(entry, name, used)
+                if any(used[len(results) :]):
+                    raise UnimplementedError(f"only {len(results)} of its outputs are supported")
+            self.job.budget.spend(max(len(graph._nodes) - mark, 0) // 4)
+            return _named(results, name, mark)
+        except UnimplementedError as error:
+            self.job.obstacles[name] = entry.label, Exception.__str__(error)
+        except Blocked:
+            pass
+        return [BLOCKED] * len(entry.outputs)
+
+    def _note_missing_ops(self, entry: Entry, name: str, depth: int = 0) -> None:
+        """A node that waits on one that cannot run is not built, but its op may be lacking too."""
+        limits.check_nesting(self.depth + depth, "loops, branches and calls")
+        self.job.budget.spend(1)
+        function = self.job.functions.get((entry.domain, entry.op, entry.overload))
+        for body in [function.body] if function else entry.bodies:
+            inner = replace(self, opsets={**self.opsets, **function.opsets}) if function else self
+            for other in body.needed_for(body.outputs):
+                inner._note_missing_ops(other, f"{name}/{other.name}", depth + 1)
+        try:
+            if function is None:
+                self._rule(entry, schemas.find(entry, self.opsets))
+        except UnimplementedError as error:
+            self.job.obstacles[name] = entry.label, str(error)
+
+    def _rule(self, entry: Entry, schema: onnx.defs.OpSchema | None) -> Rule | None:
+        """Return the node's rule, or None if ONNX defines its op by a function."""
+        if (rule := RULES.get(entry.label)) is None and not schemas.has_body(schema):
+            raise UnimplementedError("the op is not supported")
+        return rule
+
+    def _convert(self, entry: Entry, name: str, used: list[bool]) -> Sequence[Any]:
+        inputs = [self._value(x, "") for x in entry.inputs]
+        attrs = dict(self._attributes(entry))
+        if function := self.job.functions.get((entry.domain, entry.op, entry.overload)):
+            return self._call(function, inputs, attrs, used)
+        schema = schemas.find(entry, self.opsets)
+        rule, defaults = (
+            self._rule(entry, schema),
+            schemas.checked_defaults(schema, attrs, self.job.files),
+        )
+        if rule is None:
+            tensors = [x.tensor() if isinstance(x, Weight) else x for x in inputs]
+            proto = schemas.body_of(schema, self.opsets[entry.domain], entry, attrs, tensors)
+            return self._call(read_function(proto, self.job.files), tensors, defaults | attrs, used)
+        version = schema.since_version if schema else self.opsets.get(entry.domain, 1)
+        site = Site(name, version, used, self._subgraph, self.job.invariants)
+        return rule.apply(site, inputs, _values(attrs), _values(defaults))
+
+    def _attributes(self, entry: Entry) -> Iterator[tuple[str, Attribute]]:
+        for key, attr in entry.attrs.items():
+            if not (reference := attr.proto.ref_attr_name):
+                yield key, attr
+            elif reference in self.bindings:
+                yield key, self.bindings[reference]
+
+    def _call(
+        self,
+        function: Function,
+        inputs: list[Any],
+        attrs: Mapping[str, Attribute],
+        used: list[bool],
+    ) -> Sequence[Any]:
+        body = function.body
+        if len(inputs) > len(body.inputs):
+            raise InvalidArgumentError(f"it takes {len(body.inputs)} inputs, not {len(inputs)}")
+        arguments = dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs, strict=False))
+        opsets, bindings = {**self.opsets, **function.opsets}, {**function.defaults, **attrs}
+        callee = Converter(self.job, opsets, ChainMap(), bindings, self.depth + 1)
+        wanted = [
+            name if is_used else "" for name, is_used in zip(body.outputs, used, strict=False)
+        ]
+        return callee.build(body, arguments, wanted)
+
+    def _subgraph(self, body: Body, arguments: Sequence[Any]) -> list[Any]:
+        names = [name for name in body.inputs if name not in body.weights]
+        if len(arguments) != len(names):
+            raise InvalidArgumentError(f"its body takes {len(names)} inputs, not {len(arguments)}")
+        inner = replace(self, values=self.values.new_child(), depth=self.depth + 1)
+        results = inner.build(body, dict(zip(names, arguments, strict=True)), body.outputs)
+        if any(x is BLOCKED for x in results):
+            raise Blocked
+        return [x.tensor() if isinstance(x, Weight) else x for x in results]
+
+
+def _values(attrs: Mapping[str, Attribute]) -> dict[str, Any]:
+    return {key: attr.value for key, attr in attrs.items()}
+
+
+@contextlib.contextmanager
+def _blaming(name: str, op: str) -> Iterator[None]:
+    """Say which node of the file an error is about."""
+    try:
+        yield
+    except InvalidArgumentError as error:
+        if error.node_name is not None or str(error).startswith("node "):
+            raise
+        raise InvalidArgumentError(f"node {name!r} (op {op}): {error}") from None
+    except OpError:
+        raise
+    except _MALFORMED as error:
+        raise InvalidArgumentError(f"node {name!r} (op {op}) is malformed: {error!r}") from error
+
+
+def _named(results: Sequence[Any], name: str, mark: int) -> Sequence[Any]:
+    """Return `results`, once the node that completes them has the name that the file gave it."""
+    graph = graph_for([])
+    tensors = [x for x in results if isinstance(x, Tensor)]
+    if not tensors or name in graph._by_name:
+        return results
+    last = graph._nodes[-1] if len(graph._nodes) > mark else None
+    with scope_with(prefix=""):
+        if last is None or last.op in _NEVER_RENAMED or not any(x.node is last for x in tensors):
+            renamed = {tensors[0]: add_node("Identity", tensors[0], name=name)}
+        else:
+            # It is added again, since the names of sizes that it gives come from its own.
+            graph._roll_back(last._index)
+            groups = last._def.group_inputs(last.inputs, last._attrs)
+            with scope_with(control_inputs=last.control_inputs):
+                node = graph._add(last._def, groups, last._attrs, name)
+            renamed = dict(zip(last.outputs, node.outputs, strict=True))
+    return [renamed.get(x, x) if isinstance(x, Tensor) else x for x in results]

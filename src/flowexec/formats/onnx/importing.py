@@ -1,0 +1,139 @@
+"""The reader that `fx.load_model` uses for an ONNX model: its inputs, its nodes and its outputs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from flowexec.core.dtypes import DType, as_dtype
+from flowexec.core.errors import DataLossError, NotFoundError, UnimplementedError, suggestion
+from flowexec.core.shapes import UNKNOWN
+from flowexec.formats.graph_def import limits
+from flowexec.formats.importing.obstacles import _stand_in_op
+from flowexec.formats.onnx.bodies import Body, read_function, read_graph, read_opsets
+from flowexec.formats.onnx.converting import BLOCKED, Converter, Job
+from flowexec.formats.onnx.reading import DAMAGED, ModelFiles
+from flowexec.formats.onnx.weights import Weight, read_dtype
+from flowexec.formats.signatures import Declared, Request, Signature, input_shapes
+from flowexec.formats.sources import Source
+from flowexec.graph.building import add_node, build, graph_for
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.array.sources import placeholder
+
+# One node of a file may stand for a whole function of ONNX's.
+_NODES_PER_ENTRY = 8
+
+
+def read_model(source: Source, request: Request) -> Signature:
+    if request.signature is not None:
+        raise NotFoundError("an ONNX model has no signatures; pick its tensors with outputs=")
+    with ModelFiles(source) as files:
+        model = files.parse()
+        main = read_graph(model.graph, files)
+        functions = {
+            (x.domain, x.name, x.overload): read_function(x, files) for x in model.functions
+        }
+        count = len(main.entries) + sum(len(x.body.entries) for x in functions.values())
+        job = Job(files, functions, limits.Budget(_NODES_PER_ENTRY * count))
+        wanted = _wanted(main, request.outputs)
+        # Older exporters list every weight among the inputs.
+        declared = {x.name: x.type for x in model.graph.input if x.name not in main.weights}
+        inputs = _inputs(declared, request, job)
+        arguments = {name: _argument(inputs.get(name)) for name in declared}
+        results = Converter(job, read_opsets(model.opset_import)).build(main, arguments, wanted)
+        outputs = {name: _output(name, x, job) for name, x in zip(wanted, results, strict=True)}
+    if job.obstacles:
+        outputs = _with_stand_ins(outputs, {x.name: x.type for x in model.graph.output}, job)
+    if request.outputs is not None:
+        read = {*wanted, *(name for entry in main.needed_for(wanted) for name in entry.reads())}
+        unused = {name: inputs[name] for name in inputs if name not in read}
+        inputs = {name: x for name, x in inputs.items() if name not in unused}
+    return Signature(inputs, outputs)
+
+
+def _wanted(main: Body, names: Sequence[str] | None) -> list[str]:
+    if names is None and not (main.outputs and all(main.outputs)):
+        raise DataLossError(DAMAGED)
+    known = dict.fromkeys([*main.inputs, *main.weights, *main.producers])
+    for name in names or ():
+        if name not in known:
+            hint = suggestion(name, known) or f"; its outputs are {main.outputs}"
+            raise NotFoundError(f"outputs: the model has no tensor {name!r}{hint}")
+    return list(dict.fromkeys(names or main.outputs))
+
+
+def _inputs(types: Mapping[str, onnx.TypeProto], request: Request, job: Job) -> dict[str, Tensor]:
+    shapes = input_shapes({name: _declared(x) for name, x in types.items()}, request.shapes)
+    inputs = {}
+    for name, proto in types.items():
+        try:
+            inputs[name] = placeholder(_dtype(proto), shapes[name], name=name)
+        except UnimplementedError as error:
+            job.obstacles[name] = "input", str(error)
+    return inputs
+
+
+def _tensor_type(proto: onnx.TypeProto) -> onnx.TypeProto.Tensor:
+    """An optional tensor counts as one that must be given."""
+    return (proto.optional_type.elem_type if proto.HasField("optional_type") else proto).tensor_type
+
+
+def _dtype(proto: onnx.TypeProto) -> DType:
+    if not (code := _tensor_type(proto).elem_type):
+        raise UnimplementedError("only tensors can be a model's inputs and outputs")
+    return read_dtype(code)
+
+
+def _declared(proto: onnx.TypeProto) -> Declared:
+    if not _tensor_type(proto).HasField("shape"):
+        return None
+    return [
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else str(dim.dim_param) or None
+        for dim in _tensor_type(proto).shape.dim
+    ]
+
+
+def _argument(x: Tensor | None) -> Any:
+    if x is None:
+        return BLOCKED
+    return add_node("fx.ToText", x, name=f"{x.node.name}/text") if x.dtype.hasobject else x
+
+
+def _output(name: str, value: Any, job: Job) -> Any:
+    try:
+        if isinstance(value, Weight):
+            return value.tensor()
+        if isinstance(value, Tensor) or value is BLOCKED:
+            return value
+        raise UnimplementedError("only tensors can be a model's inputs and outputs")
+    except UnimplementedError as error:
+        job.obstacles[name] = "output", str(error)
+        return BLOCKED
+
+
+def _with_stand_ins(
+    outputs: Mapping[str, Any], types: Mapping[str, onnx.TypeProto], job: Job
+) -> dict[str, Tensor]:
+    """Return the outputs, where those that cannot be computed wait for a stand-in of each cause."""
+    graph = graph_for([])
+    attrs: dict[str, Any] = {"Tout": [], "shapes": [], "original": {}}
+    stand_ins = [
+        build(_stand_in_op(op, why), [[]], attrs, graph._names.free(name))
+        for name, (op, why) in job.obstacles.items()
+    ]
+
+    def waiting(name: str) -> Tensor:
+        dtype = as_dtype("object")
+        with contextlib.suppress(KeyError, UnimplementedError):
+            dtype = _dtype(types[name])
+        with graph.control_dependencies(stand_ins):
+            empty, name = np.empty(0, dtype), graph._names.free(name)
+            return add_node("PlaceholderWithDefault", empty, shape=UNKNOWN, name=name)
+
+    return {name: waiting(name) if x is BLOCKED else x for name, x in outputs.items()}

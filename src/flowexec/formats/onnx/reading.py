@@ -1,0 +1,175 @@
+"""Parsing an ONNX file without its weights, and reading those from it or from the files beside it.
+
+Protobuf would hold a copy of every weight, and make another on each access. So large tensors are
+cut out as the file is scanned, and become external data that lies in the model's own file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import BinaryIO
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from flowexec.core.errors import (
+    DataLossError,
+    InvalidArgumentError,
+    NotFoundError,
+    OpError,
+    ResourceExhaustedError,
+)
+from flowexec.core.files import file_error
+from flowexec.formats.graph_def import limits, wire
+from flowexec.formats.sources import Source, checked
+
+DAMAGED = "it is damaged or cut short; download or export it again"
+
+# For each message, the numbers of the fields that lead to tensors.
+_WAYS = {
+    "Model": {7: "Graph", 25: "Function"},
+    "Function": {7: "Node"},
+    "Graph": {1: "Node", 5: "Tensor"},
+    "Node": {5: "Attribute"},
+    "Attribute": {5: "Tensor", 6: "Graph"},
+}
+# `raw_data`, and the packed `float_data` and `double_data`, which have the same bytes.
+_DATA_FIELDS = 9, 4, 10
+_FIXED_WIDTHS = {1: 8, 5: 4}
+_VARINT, _DELIMITED = 0, 2
+_SMALL_BYTES = 4096
+_OWN_FILE = ""
+# Tensors may share their bytes, or be read in two layouts, but not without end.
+_MOST_READS = 8
+
+
+class ModelFiles(contextlib.ExitStack):
+    """The open files of one model. They are closed once it is loaded."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self._files: dict[str, tuple[BinaryIO, int]] = {}
+        self._room = limits.REPEATED_BYTES
+        self._path = Path(source) if isinstance(source, str | os.PathLike) else None
+        self._add(_OWN_FILE, self._open(self._path) if self._path else io.BytesIO(source))  # type: ignore[arg-type]
+
+    def parse(self) -> onnx.ModelProto:
+        file, size = self._files[_OWN_FILE]
+        file.seek(0)
+        try:
+            model = onnx.ModelProto.FromString(_without_weights(file, size, "Model", 0))
+        except DecodeError:
+            raise DataLossError(DAMAGED) from None
+        if not (model.HasField("graph") and model.opset_import):
+            raise DataLossError(DAMAGED)
+        return model
+
+    def read(self, location: str, offset: int, length: int) -> bytes:
+        if location not in self._files:
+            self._add(location, self._beside(location))
+        file, size = self._files[location]
+        if offset < 0 or offset + length > size:
+            raise DataLossError(
+                f"its weights in {location!r} are cut short: a tensor needs {length:,} bytes from"
+                f" offset {offset:,}, and the file has {size:,}"
+            )
+        self.spend(length)
+        file.seek(offset)
+        return _exactly(file, length)
+
+    def spend(self, length: int) -> None:
+        """Count bytes of weights against what files of this size may come to."""
+        self._room -= length
+        if self._room < 0:
+            raise ResourceExhaustedError(
+                f"its weights come to over {_MOST_READS} times its files and 1 GB more"
+            )
+
+    def _add(self, location: str, file: BinaryIO) -> None:
+        self._files[location] = file, (size := file.seek(0, os.SEEK_END))
+        self._room += _MOST_READS * size
+
+    def _open(self, path: Path) -> BinaryIO:
+        try:
+            return self.enter_context(path.open("rb"))
+        except OSError as error:
+            raise file_error(error, "") from None
+
+    def _beside(self, location: str) -> BinaryIO:
+        if self._path is None:
+            raise NotFoundError(f"its weights are in {location!r}; give its path, not its bytes")
+        try:
+            path = self._path.parent / location
+            if not _stays_inside(self._path, location):
+                raise InvalidArgumentError("it lies outside the model's folder")
+            if not path.is_file():
+                raise NotFoundError("there is no such file; put it beside the model")
+            checked((file := self._open(path)).read(64), limits.FILE_BYTES)
+        except (OpError, OSError, ValueError) as error:
+            kind = type(error) if isinstance(error, OpError) else NotFoundError
+            raise kind(f"its weights are in {location!r}, which cannot be read: {error}") from None
+        return file
+
+
+def _stays_inside(model: Path, location: str) -> bool:
+    """A link may lead where the model's own does, as all do in a hub's cache."""
+    if PurePath(location).anchor or ".." in PurePath(location).parts:
+        return False
+    target = (model.parent / location).resolve()
+    return target.is_relative_to(model.parent.resolve()) or target.parent == model.resolve().parent
+
+
+def _without_weights(file: BinaryIO, end: int, kind: str, depth: int) -> bytes:
+    """Return the message that runs up to `end`, with references in place of large tensors' data."""
+    limits.check_nesting(depth // 3, "loops and branches")
+    parts: wire.Chunks = []
+    for head, number, length in _fields(file, end):
+        stop = file.tell() + length
+        if length > _SMALL_BYTES and kind == "Tensor" and number in _DATA_FIELDS:
+            parts.append(_reference(file.tell(), length))
+            file.seek(stop)
+        elif length > _SMALL_BYTES and (inner := _WAYS.get(kind, {}).get(number)):
+            parts += wire.field(number, [_without_weights(file, stop, inner, depth + 1)])
+        else:
+            parts += [head, _exactly(file, length)]
+    return b"".join(parts)
+
+
+def _fields(file: BinaryIO, end: int) -> Iterator[tuple[bytes, int, int]]:
+    """Yield the bytes read of each field so far, its number, and how many bytes of it remain."""
+    while file.tell() < end:
+        head = bytearray()
+        number, kind = divmod(_varint(file, head), 8)
+        if kind not in (_VARINT, _DELIMITED, *_FIXED_WIDTHS):
+            raise DataLossError(DAMAGED)
+        length = _FIXED_WIDTHS.get(kind) or _varint(file, head) * (kind == _DELIMITED)
+        if file.tell() + length > end:
+            raise DataLossError(DAMAGED)
+        yield bytes(head), number, length
+
+
+def _varint(file: BinaryIO, seen: bytearray) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        seen += _exactly(file, 1)
+        value |= (seen[-1] & 0x7F) << shift
+        if seen[-1] < 0x80:
+            return value
+    raise DataLossError(DAMAGED)
+
+
+def _exactly(file: BinaryIO, length: int) -> bytes:
+    if len(content := file.read(length)) < length:
+        raise DataLossError(DAMAGED)
+    return content
+
+
+def _reference(offset: int, length: int) -> bytes:
+    tensor = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
+    for key, value in {"location": _OWN_FILE, "offset": offset, "length": length}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor.SerializeToString()

@@ -1,0 +1,223 @@
+"""Rules for arithmetic, logic, casts and activations."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.dtypes import DType, is_float
+from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.formats.onnx.rules.fractions import as_integers
+from flowexec.formats.onnx.rules.operands import cast, known, widened
+from flowexec.formats.onnx.rules.table import Site, rule
+from flowexec.formats.onnx.weights import read_dtype
+from flowexec.graph import operators
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.array.selecting import where
+from flowexec.kernels.math.magnitudes import clip
+
+_SAME = """Acos Acosh Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Equal Erf
+    Exp Expm1 Floor Greater Less Log1p Mul Neg Reciprocal Relu Round Sigmoid Sin Sinh Softplus
+    Softsign Sqrt Sub Tan Tanh"""
+_RENAMED = {
+    "Add": "AddV2",
+    "And": "LogicalAnd",
+    "BitwiseNot": "Invert",
+    "GreaterOrEqual": "GreaterEqual",
+    "IsNaN": "IsNan",
+    "LessOrEqual": "LessEqual",
+    "Not": "LogicalNot",
+    "Or": "LogicalOr",
+    "Where": "SelectV2",
+    "Xor": "NotEqual",
+}
+
+
+def _calling(op: str) -> Callable[..., Tensor]:
+    return lambda *inputs: add_node(op, *inputs)
+
+
+def _folding(op: str) -> Callable[..., Tensor]:
+    return lambda *inputs: functools.reduce(functools.partial(add_node, op), inputs)
+
+
+for _theirs, _ours in {**{op: op for op in _SAME.split()}, **_RENAMED}.items():
+    rule(_theirs)(_calling(_ours))
+for _theirs, _ours in {"Max": "Maximum", "Min": "Minimum", "Sum": "AddV2"}.items():
+    rule(_theirs)(_folding(_ours))
+
+
+@rule("Identity", stored=[0])
+def _identity(x: Any) -> list[Any]:
+    return [x]
+
+
+@rule("Dropout", ignore="seed")
+def _dropout(
+    x: Tensor, ratio: Any = 0.5, training_mode: Any = False, *, site: Site
+) -> list[Tensor]:
+    if not any(
+        value is not None and not value.any() for value in map(known, (training_mode, ratio))
+    ):
+        raise UnimplementedError("dropout in training mode is not supported")
+    if not site.uses(1):
+        return [x]
+    kept = np.ones((), bool if site.version >= 10 else x.dtype)
+    return [x, add_node("Fill", add_node("Shape", x), kept)]
+
+
+@rule("Mean")
+def _mean(*inputs: Tensor) -> Tensor:
+    return _folding("AddV2")(*inputs) / len(inputs)
+
+
+@rule("Abs")
+def _abs(x: Tensor) -> Tensor:
+    return operators.absolute(x)
+
+
+@rule("Sign")
+def _sign(x: Tensor) -> Tensor:
+    return add_node("Minimum", x, 1) if x.dtype.kind == "u" else add_node("Sign", x)
+
+
+@rule("Log")
+def _log(x: Tensor) -> Tensor:
+    if x.node.op == "Sum" and x.dtype.itemsize < 4:
+        # Rounded to 16 bits, a sum near 1 would lose the small terms that its logarithm is made of.
+        terms, axes = x.node.inputs
+        total = add_node("Sum", widened(terms), axes, keep_dims=x.node.attrs["keep_dims"])
+        return cast(add_node("Log", total), x.dtype)
+    return add_node("Log", x)
+
+
+@rule("Div")
+def _divide(x: Tensor, y: Tensor) -> Tensor:
+    return add_node("RealDiv" if is_float(x.dtype) else "Div", x, y)
+
+
+@rule("Mod")
+def _modulo(x: Tensor, y: Tensor, *, fmod: int) -> Any:
+    if not fmod and not is_float(x.dtype):
+        return x % y
+    return cast((np.fmod if fmod else np.remainder)(widened(x), widened(y)), x.dtype)
+
+
+@rule("Pow")
+def _power(x: Tensor, y: Tensor) -> Tensor:
+    if y.shape.rank == 0 and (exponent := known(y)) is not None and exponent.item() in (2, 3):
+        return (
+            x * x if exponent.item() == 2 else cast(widened(x) * widened(x) * widened(x), x.dtype)
+        )
+    if x.dtype == y.dtype:
+        return add_node("Pow", x, y)
+    if is_float(x.dtype):
+        shared = widened(x).dtype if y.dtype != np.float64 else y.dtype
+    else:
+        shared = np.dtype("float64" if is_float(y.dtype) else "int64")
+    return cast(add_node("Pow", cast(x, shared), cast(y, shared)), x.dtype)
+
+
+@rule("BitShift")
+def _shift(x: Tensor, y: Tensor, *, direction: str) -> Any:
+    """NumPy's shifts, unlike TensorFlow's, let every bit go."""
+    return {"LEFT": np.left_shift, "RIGHT": np.right_shift}[direction](x, y)
+
+
+@rule("IsInf")
+def _is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    if detect_negative and detect_positive:
+        return add_node("IsInf", x)
+    return x == (math.inf if detect_positive else -math.inf if detect_negative else math.nan)
+
+
+@rule("Clip")
+def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """Before opset 11 the bounds are attributes, which may be too large for `x`."""
+    with np.errstate(over="ignore"):
+        low, high = (np.asarray(y).astype(x.dtype) if type(y) is float else y for y in (min, max))
+    if (
+        all(y is not None and known(y) == limit for y, limit in [(low, 0), (high, 6)])
+        and x.shape.rank
+    ):
+        return add_node("Relu6", x)
+    return x if low is None and high is None else clip(x, low, high)
+
+
+@rule("Cast", ignore="round_mode saturate")
+def _cast(x: Tensor, *, to: int) -> Tensor:
+    return _converted(x, read_dtype(to))
+
+
+@rule("CastLike", ignore="round_mode saturate")
+def _cast_like(x: Tensor, like: Tensor) -> Tensor:
+    return _converted(x, like.dtype)
+
+
+def _converted(x: Tensor, dtype: DType) -> Tensor:
+    if x.dtype.hasobject != dtype.hasobject:
+        raise UnimplementedError("casts to and from strings are not supported")
+    if is_float(x.dtype) and dtype in (np.int32, np.int64):
+        whole = as_integers(x, truncate=True)
+        x = x if whole is None else whole
+    return cast(x, dtype)
+
+
+@rule("BitCast")
+def _bitcast(x: Tensor, *, to: int) -> Tensor:
+    if (dtype := read_dtype(to)).itemsize != x.dtype.itemsize:
+        raise InvalidArgumentError(f"{x.dtype} and {dtype} differ in width")
+    bits = cast(x, "uint8") if x.dtype == bool else x
+    return bits != 0 if dtype.kind == "b" else add_node("Bitcast", bits, type=dtype)
+
+
+@rule("LeakyRelu")
+def _leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
+    return add_node("LeakyRelu", x, alpha=alpha)
+
+
+@rule("PRelu")
+def _parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+    return where(x < 0, x * slope, x)
+
+
+@rule("Elu")
+def elu(x: Tensor, *, alpha: float) -> Tensor:
+    return add_node("Elu", x) if alpha == 1 else where(x < 0, alpha * add_node("Expm1", x), x)
+
+
+@rule("Selu")
+def _selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
+    return gamma * elu(x, alpha=alpha)
+
+
+@rule("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
+    return clip(alpha * x + beta, 0, 1)
+
+
+@rule("HardSwish")
+def _hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
+
+
+@rule("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
+    return where(x > alpha, x, 0)
+
+
+@rule("Gelu")
+def gelu(x: Tensor, *, approximate: str) -> Tensor:
+    wide = widened(x)
+    if approximate == "tanh":
+        curve = add_node("Tanh", math.sqrt(2 / math.pi) * (wide + 0.044715 * (wide * wide * wide)))
+    elif approximate == "none":
+        curve = add_node("Erf", wide * math.sqrt(0.5))
+    else:
+        raise InvalidArgumentError(f"approximate is 'none' or 'tanh', not {approximate!r}")
+    return cast(0.5 * wide * (curve + 1), x.dtype)

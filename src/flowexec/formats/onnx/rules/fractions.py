@@ -1,0 +1,127 @@
+"""Arithmetic on sizes that a model does in floats, done in integers so that inference follows it.
+
+Exporters write `h * 2` as a cast to float, a product, a floor and a cast back. Both ways give the
+same number while the floats are exact, which for float32 is up to 2**24.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from flowexec.core.facts import MAX_FOLLOWED
+from flowexec.formats.onnx.rules.operands import cast, known, never_negative
+from flowexec.graph.building import add_node, graph_for
+from flowexec.graph.tensor import Tensor
+
+_LARGEST_TERM = 2**16
+_MOST_NODES = 32
+# Each only moves the elements of its inputs that are floats.
+_MOVES = frozenset(
+    {"ConcatV2", "ExpandDims", "GatherV2", "Identity", "Reshape", "Squeeze", "StridedSlice"}
+)
+
+
+class _Ratio(NamedTuple):
+    top: Tensor
+    bottom: int
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a float holds it. If not, it may only be moved or rounded."""
+        return self.bottom.bit_count() == 1
+
+    def over(self, bottom: int) -> Tensor:
+        return self.top if bottom == self.bottom else self.top * (bottom // self.bottom)
+
+
+class _NotSizes(Exception):
+    pass
+
+
+def as_integers(x: Tensor, truncate: bool = False) -> Tensor | None:
+    """Return floats that are made of sizes as int64, or None.
+
+    They must be whole, unless `truncate` cuts them toward zero as a cast does.
+    """
+    if (value := known(x)) is not None:
+        fits = bool((np.abs(value) < 2.0**62).all())
+        is_whole = fits and (truncate or bool((value % 1 == 0).all()))
+        return (
+            cast(value.astype(np.int64), "int64")
+            if is_whole and value.size <= MAX_FOLLOWED
+            else None
+        )
+    graph = graph_for([])
+    mark = len(graph._nodes)
+    try:
+        top, bottom = _ratio(x, [])
+        if bottom == 1:
+            return top
+        if truncate:
+            return top // bottom if never_negative(top) else add_node("Div", top, bottom)
+    except _NotSizes:
+        pass
+    graph._roll_back(mark)
+    return None
+
+
+def _ratio(x: Tensor, seen: list[Tensor]) -> _Ratio:
+    node, count = x.node, x.shape.size
+    seen.append(x)
+    if not isinstance(count, int) or count > MAX_FOLLOWED or len(seen) > _MOST_NODES:
+        raise _NotSizes
+    if x.dtype.kind == "i" and (x._facts.tracked or x._facts).value is not None:
+        return _Ratio(cast(x, "int64"), 1)
+    if x.dtype not in (np.float32, np.float64):
+        raise _NotSizes
+    if (value := known(x)) is not None:
+        return _constant(value, 1)
+    if node.op == "Cast":
+        return _ratio(node.inputs[0], seen)
+    if node.op in ("Floor", "Ceil"):
+        top, bottom = _ratio(node.inputs[0], seen)
+        return _Ratio((top + (bottom - 1) * (node.op == "Ceil")) // bottom, 1)
+    if node.op == "RealDiv" and (divisor := known(node.inputs[1])) is not None:
+        return _product(_exact(node.inputs[0], seen), _constant(divisor, -1))
+    if node.op == "Mul":
+        return _product(*(_exact(operand, seen) for operand in node.inputs))
+    if node.op in ("AddV2", "Sub", "Maximum", "Minimum", "Neg", *_MOVES):
+        read = _ratio if node.op in _MOVES else _exact
+        ratios = {
+            operand: read(operand, seen) for operand in node.inputs if operand.dtype == x.dtype
+        }
+        bottom = _bounded(math.lcm(*(ratio.bottom for ratio in ratios.values())))
+        inputs = [ratios[y].over(bottom) if y in ratios else y for y in node.inputs]
+        attrs = {key: attr for key, attr in node._attrs.items() if key not in node._def.type_attrs}
+        return _Ratio(graph_for([]).create_node(node.op, inputs, attrs).outputs[0], bottom)
+    raise _NotSizes
+
+
+def _exact(x: Tensor, seen: list[Tensor]) -> _Ratio:
+    if not (ratio := _ratio(x, seen)).is_exact:
+        raise _NotSizes
+    return ratio
+
+
+def _product(a: _Ratio, b: _Ratio) -> _Ratio:
+    return _Ratio(a.top * b.top, _bounded(a.bottom * b.bottom))
+
+
+def _constant(value: np.ndarray[tuple[int, ...], np.dtype[np.generic]], power: int) -> _Ratio:
+    if not np.isfinite(value).all() or (power < 0 and not value.all()):
+        raise _NotSizes
+    parts = [Fraction(item) ** power for item in value.ravel().tolist()]
+    bottom = _bounded(functools.reduce(math.lcm, (part.denominator for part in parts), 1))
+    tops = np.array([_bounded(int(part * bottom)) for part in parts], np.int64)
+    return _Ratio(cast(tops.reshape(value.shape), "int64"), bottom)
+
+
+def _bounded(number: int) -> int:
+    if abs(number) > _LARGEST_TERM:
+        raise _NotSizes
+    return number

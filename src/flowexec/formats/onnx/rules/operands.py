@@ -1,0 +1,202 @@
+"""What rules ask of their inputs: values known before the run, sizes, axes and layouts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.arrays import QUIET
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import Array, DTypeLike, as_dtype, is_float
+from flowexec.core.errors import UnimplementedError
+from flowexec.core.kernel import ArrayKernel, StaticShapes
+from flowexec.core.registry import REGISTRY
+from flowexec.core.shapes import normalize_axis
+from flowexec.formats.onnx.weights import Weight
+from flowexec.graph.building import add_node, int_vector
+from flowexec.graph.positions import size_along
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.builders import as_tensor, in_dtype
+
+# A size or an index: an int if it is known before the run, and otherwise an int64 scalar.
+Size: TypeAlias = Any
+# An input that older opsets have as an attribute.
+Ints: TypeAlias = Tensor | Sequence[int]
+Stored: TypeAlias = Tensor | Weight
+
+_MOST_EVALUATED = 4096
+_DEEPEST_EVALUATED = 24
+
+
+def known(x: Any) -> Array | None:
+    """Return the value of an attribute, a constant, or a small tensor made of constants."""
+    return _evaluate(x, {}, 0) if isinstance(x, Tensor) else np.asarray(x)
+
+
+def _evaluate(x: Tensor, found: dict[Tensor, Array | None], depth: int) -> Array | None:
+    if (value := x._facts.known_value) is not None or x in found:
+        return found.get(x, value)
+    node, count = x.node, x.shape.size
+    is_small = isinstance(count, int) and count <= _MOST_EVALUATED
+    if not (is_small and node._def.pure and node.inputs) or depth > _DEEPEST_EVALUATED:
+        return None
+    found[x], inputs = None, []
+    for tensor in node.inputs:
+        if (value := _evaluate(tensor, found, depth + 1)) is None or value.size > _MOST_EVALUATED:
+            return None
+        inputs.append(value)
+    kernel = REGISTRY.builtin_kernel(node.op).implementation
+    assert isinstance(kernel, ArrayKernel)
+    with contextlib.suppress(Exception):  # The step that needs the node will say what is wrong.
+        result = QUIET.copy().run(kernel.bind(np, node._attrs, StaticShapes()), *inputs)
+        found[x] = np.asarray(result[x.index] if kernel.gives_several else result)
+    return found[x]
+
+
+def known_list(x: Any) -> list[Any] | None:
+    return None if (value := known(x)) is None else list(value.ravel().tolist())
+
+
+def required(x: Any, what: str) -> list[Any]:
+    """Return the elements of an input that the rule cannot do without."""
+    if (items := known_list(x)) is None:
+        raise UnimplementedError(f"{what} must be known before the run")
+    return items
+
+
+def rank_of(x: Stored) -> int:
+    if x.shape.rank is None:
+        raise UnimplementedError(
+            "the rank of an input is not known before the run; fix the model's sizes with shapes="
+        )
+    return x.shape.rank
+
+
+def axis_of(x: Tensor, axis: int) -> int:
+    """Return an axis counted from the front."""
+    return axis if axis >= 0 and not x.shape else normalize_axis(axis, rank_of(x))
+
+
+def size(x: Stored, axis: int) -> Size:
+    return x.shape[axis] if isinstance(x, Weight) else size_along(x, axis)
+
+
+def sizes(x: Stored, axes: Iterable[int] | None = None) -> list[Size]:
+    return [size(x, axis) for axis in (range(rank_of(x)) if axes is None else axes)]
+
+
+def shape_of(x: Tensor) -> Tensor:
+    return add_node("Shape", x, out_type="int64")
+
+
+def product(factors: Iterable[Size]) -> Size:
+    return functools.reduce(operator.mul, list(factors) or [1])
+
+
+def larger(a: Size, b: Size) -> Size:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else add_node("Maximum", a, b)
+
+
+def vector(items: Ints | Sequence[Size]) -> Tensor:
+    """Return sizes, or an input or attribute that holds them, as an int64 vector."""
+    if isinstance(items, Tensor):
+        return cast(items if items.shape.rank == 1 else reshaped(items, [-1]), "int64")
+    packed = int_vector(items)
+    return cast(packed, "int64") if isinstance(packed, Tensor) else as_tensor(packed, "int64")
+
+
+def length_of(x: Ints) -> int:
+    if not isinstance(count := x.shape.size if isinstance(x, Tensor) else len(x), int):
+        raise UnimplementedError(
+            "the length of a list of sizes or axes must be known before the run"
+        )
+    return count
+
+
+def followed(x: Ints | Size) -> list[Dim]:
+    """Return what inference knows of each element of a small integer input."""
+    if not isinstance(x, Tensor):
+        return [x] if isinstance(x, int) else list(x)
+    if (value := (x._facts.tracked or x._facts).value) is None:
+        return known_list(x) or [None] * _few(length_of(x))
+    return list(value.ravel().tolist())
+
+
+def _few(count: int) -> int:
+    if count > _MOST_EVALUATED:
+        raise UnimplementedError(f"a list of {count} sizes or axes is too long")
+    return count
+
+
+def elements(x: Ints) -> list[Size]:
+    """Return the elements of a small integer input, as ints where they are known."""
+    dims = followed(x)
+    if all(isinstance(dim, int) for dim in dims):
+        return dims
+    whole = vector(x)
+    return [dim if isinstance(dim, int) else whole[index] for index, dim in enumerate(dims)]
+
+
+def never_negative(x: Size) -> bool:
+    return all(map(d.never_negative, followed(x)))
+
+
+def scalar(x: Tensor) -> Tensor:
+    """Exporters often give a vector of one element where a scalar is due."""
+    return x if x.shape.rank == 0 else reshaped(x, [])
+
+
+def reshaped(x: Tensor, shape: Tensor | Sequence[Size]) -> Tensor:
+    return add_node("Reshape", x, vector(shape))
+
+
+def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
+    return x if list(order) == list(range(len(order))) else add_node("Transpose", x, list(order))
+
+
+def moved(x: Tensor, axis: int, to: int) -> Tensor:
+    """Return `x` with one of its axes in another place."""
+    if axis == to:
+        return x
+    order = list(range(rank := rank_of(x)))
+    order.insert(normalize_axis(to, rank), order.pop(normalize_axis(axis, rank)))
+    return transposed(x, order)
+
+
+def sliced(x: Tensor, parts: dict[int, slice]) -> Tensor:
+    """Return `x` with some axes sliced. They count from the front."""
+    return x[tuple(parts.get(axis, slice(None)) for axis in range(max(parts) + 1))] if parts else x
+
+
+def along(x: Tensor, axis: int, rank: int) -> Tensor:
+    """Return a vector shaped to broadcast along one axis of a tensor of that rank."""
+    after = rank - 1 - normalize_axis(axis, rank)
+    return x[(..., *[None] * after)] if after and x.shape.rank != 0 else x
+
+
+def count_to(stop: Size) -> Tensor:
+    return add_node("Range", np.int64(0), stop, 1)
+
+
+def cast(x: Any, dtype: DTypeLike) -> Tensor:
+    return in_dtype(x, as_dtype(dtype)) if isinstance(x, Tensor) else as_tensor(x, dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    """Return a float of 16 bits as float32, for arithmetic that would overflow it."""
+    return cast(x, "float32") if is_float(x.dtype) and x.dtype.itemsize < 4 else x
+
+
+def arranged(x: Stored, layout: Hashable, arrange: Callable[[Any], Any]) -> Tensor:
+    """Return `arrange(x)`, which must work on arrays and tensors alike. A weight is stored so."""
+    return x.arranged(layout, arrange) if isinstance(x, Weight) else arrange(x)
+
+
+def tensor_of(x: Stored) -> Tensor:
+    return x.tensor() if isinstance(x, Weight) else x

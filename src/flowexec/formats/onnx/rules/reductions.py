@@ -1,0 +1,152 @@
+"""Rules for the ops that reduce, rank, scan or normalise along axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from flowexec.core.dtypes import is_float
+from flowexec.core.shapes import unknown_shape
+from flowexec.formats.onnx.rules.operands import (
+    Ints,
+    along,
+    axis_of,
+    cast,
+    count_to,
+    length_of,
+    moved,
+    rank_of,
+    reshaped,
+    scalar,
+    shape_of,
+    size,
+    vector,
+    widened,
+)
+from flowexec.formats.onnx.rules.shapes import flatten
+from flowexec.formats.onnx.rules.table import Site, rule
+from flowexec.graph import operators
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.array.selecting import where
+from flowexec.kernels.builders import add_outputs
+from flowexec.kernels.nn.softmax import log_softmax, softmax
+
+# Applies one of flowexec's reductions to a tensor, over the node's axes, and keeps those if asked.
+Reduce = Callable[..., Tensor]
+
+
+def _reduction(op: str) -> Callable[[Callable[[Tensor, Reduce], Tensor]], None]:
+    def register(formula: Callable[[Tensor, Reduce], Tensor]) -> None:
+        @rule(op)
+        def convert(
+            x: Tensor, axes: Ints | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+        ) -> Tensor:
+            if axes is None or length_of(axes) == 0:
+                axes = [] if noop_with_empty_axes else _all_axes(x)
+            listed = vector(axes)
+
+            def reduce(op: str, y: Tensor, keep: bool = bool(keepdims)) -> Tensor:
+                return add_node(op, y, listed, keep_dims=keep)
+
+            y = cast(formula(x, reduce), x.dtype)
+            if x.shape and not y.shape:
+                rank = rank_of(x) - length_of(listed) * (not keepdims)
+                y = add_node("EnsureShape", y, shape=unknown_shape(rank))
+            return y
+
+    return register
+
+
+def _all_axes(x: Tensor) -> Ints:
+    return list(range(rank_of(x))) if x.shape else count_to(cast(add_node("Rank", x), "int64"))
+
+
+def _real(x: Tensor) -> Tensor:
+    return widened(x) if is_float(x.dtype) else cast(x, "float64")
+
+
+_reduction("ReduceSum")(lambda x, reduce: reduce("Sum", x))
+_reduction("ReduceMean")(lambda x, reduce: reduce("Mean", x))
+_reduction("ReduceProd")(lambda x, reduce: reduce("Prod", x))
+_reduction("ReduceMax")(lambda x, reduce: reduce("Any" if x.dtype == bool else "Max", x))
+_reduction("ReduceMin")(lambda x, reduce: reduce("All" if x.dtype == bool else "Min", x))
+_reduction("ReduceL1")(lambda x, reduce: reduce("Sum", operators.absolute(x)))
+_reduction("ReduceSumSquare")(lambda x, reduce: reduce("Sum", add_node("Square", widened(x))))
+
+
+@_reduction("ReduceL2")
+def _length(x: Tensor, reduce: Reduce) -> Tensor:
+    return add_node("Sqrt", reduce("Sum", add_node("Square", _real(x))))
+
+
+@_reduction("ReduceLogSum")
+def _log_sum(x: Tensor, reduce: Reduce) -> Tensor:
+    return add_node("Log", reduce("Sum", _real(x)))
+
+
+@_reduction("ReduceLogSumExp")
+def _log_sum_exp(x: Tensor, reduce: Reduce) -> Tensor:
+    wide = _real(x)
+    largest = reduce("Max", wide, True)
+    shift = where(add_node("IsFinite", largest), largest, 0)
+    return add_node("Log", reduce("Sum", add_node("Exp", wide - shift))) + reduce("Sum", shift)
+
+
+def _searching(op: str) -> Callable[..., Tensor]:
+    def convert(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+        if select_last_index:
+            found = size(x, axis) - 1 - add_node(op, add_node("ReverseV2", x, [axis]), axis)
+        else:
+            found = add_node(op, x, axis)
+        return add_node("ExpandDims", found, axis) if keepdims else found
+
+    return convert
+
+
+def _scanning(op: str) -> Callable[..., Tensor]:
+    def convert(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
+        return add_node(op, x, scalar(axis), exclusive=bool(exclusive), reverse=bool(reverse))
+
+    return convert
+
+
+rule("ArgMax")(_searching("ArgMax"))
+rule("ArgMin")(_searching("ArgMin"))
+rule("CumSum")(_scanning("Cumsum"))
+rule("CumProd")(_scanning("Cumprod"))
+
+
+@rule("TopK", ignore="sorted")
+def _top_k(x: Tensor, k: Any, *, axis: int, largest: int = 1) -> list[Tensor]:
+    def ordered(y: Tensor) -> Tensor:
+        return y if largest else -y if is_float(y.dtype) else ~y
+
+    count = scalar(k) if isinstance(k, Tensor) else k
+    values, places = add_outputs("TopKV2", ordered(moved(x, axis, -1)), count, index_type="int64")
+    return [moved(ordered(values), -1, axis), moved(places, -1, axis)]
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    first = add_node("ExpandDims", add_node("ArgMax", x, axis), axis)
+    return cast(first == along(count_to(size(x, axis)), axis, rank_of(x)), x.dtype)
+
+
+def _along_one_axis(fn: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    def convert(x: Tensor, *, axis: int, site: Site) -> Tensor:
+        if site.version >= 13 or axis == -1 or axis_of(x, axis) == rank_of(x) - 1:
+            return fn(x, axis)
+        # Until then, the op worked along that axis and all those after it.
+        return reshaped(fn(flatten(x, axis=axis), -1), shape_of(x))
+
+    return convert
+
+
+rule("Softmax")(_along_one_axis(softmax))
+rule("LogSoftmax")(_along_one_axis(log_softmax))
+rule("Hardmax")(_along_one_axis(_hardmax))
+
+
+@rule("LogCumSumExp")
+def _log_cumulative_sum_exp(x: Tensor, *, axis: int) -> Tensor:
+    return cast(add_node("fx.UfuncAccumulate", widened(x), ufunc="logaddexp", axis=axis), x.dtype)

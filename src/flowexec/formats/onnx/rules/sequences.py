@@ -1,0 +1,159 @@
+"""Rules for sequences and optionals. Whether an optional holds a value is known before the run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.formats.onnx.bodies import Body
+from flowexec.formats.onnx.rules.lists import (
+    ANY_SHAPE,
+    Tensors,
+    loop,
+    tabulated,
+)
+from flowexec.formats.onnx.rules.operands import (
+    Size,
+    axis_of,
+    cast,
+    elements,
+    moved,
+    size,
+    sliced,
+)
+from flowexec.formats.onnx.rules.table import Site, rule
+from flowexec.formats.onnx.weights import read_dtype
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.array.joining import concat, stack
+from flowexec.kernels.array.selecting import where
+from flowexec.kernels.builders import add_outputs
+from flowexec.kernels.control.checks import assert_that
+
+
+@rule("Optional", ignore="type")
+def _optional(x: Any = None) -> list[Any]:
+    return [x]
+
+
+@rule("OptionalHasElement")
+def _has_element(x: Any = None) -> Tensor:
+    return cast(x is not None, "bool")
+
+
+@rule("OptionalGetElement")
+def _get_element(x: Any = None) -> list[Any]:
+    if x is None:
+        raise InvalidArgumentError("the optional is empty")
+    return [x]
+
+
+@rule("SequenceEmpty")
+def _empty(*, dtype: int = 1) -> Tensors:
+    return Tensors(read_dtype(dtype), ())
+
+
+@rule("SequenceConstruct")
+def _construct(*items: Tensor) -> Tensors:
+    return Tensors(items[0].dtype, items)
+
+
+@rule("SequenceLength")
+def _length(sequence: Tensors) -> Tensor:
+    return cast(sequence.length(), "int64")
+
+
+@rule("SequenceAt")
+def _at(sequence: Tensors, position: Tensor) -> Tensor:
+    return sequence.at(elements(position)[0])
+
+
+def _place(sequence: Tensors, position: Size, spare: int) -> Size:
+    """Return a position counted from the front. It must be below the length plus `spare`."""
+    place, limit = sequence.from_front(position), sequence.length() + spare
+    if isinstance(fits := (place >= 0) & (place < limit), Tensor):
+        with fits.graph.control_dependencies(
+            [assert_that(fits, "the sequence has no position", position)]
+        ):
+            return add_node("Identity", cast(place, "int64"))
+    if not fits:
+        raise InvalidArgumentError(f"the sequence has no position {position}")
+    return place
+
+
+@rule("SequenceInsert")
+def _insert(sequence: Tensors, x: Tensor, position: Tensor | None = None) -> Tensors:
+    items = sequence.items
+    if position is None:
+        is_list = isinstance(items, Tensor)
+        return Tensors(
+            x.dtype, add_node("TensorListPushBack", items, x) if is_list else (*items, x)
+        )
+    place, last = _place(sequence, elements(position)[0], 1), sequence.length()
+    longer = _insert(sequence, x)
+    return tabulated(
+        last + 1, lambda i: longer.at(_if(i == place, last, _if(i < place, i, i - 1))), x.dtype
+    )
+
+
+@rule("SequenceErase")
+def _erase(sequence: Tensors, position: Tensor | None = None) -> Tensors:
+    place = _place(sequence, -1 if position is None else elements(position)[0], 0)
+    return tabulated(
+        sequence.length() - 1, lambda i: sequence.at(_if(i < place, i, i + 1)), sequence.dtype
+    )
+
+
+def _if(condition: bool | Tensor, then: Size, otherwise: Size) -> Size:
+    if isinstance(condition, bool):
+        return then if condition else otherwise
+    return where(condition, cast(then, "int64"), otherwise)
+
+
+@rule("SplitToSequence")
+def _split(x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int) -> Tensors:
+    axis = axis_of(x, axis)
+    if split is None and not keepdims:
+        return tabulated(size(x, axis), lambda i: x[(*[slice(None)] * axis, i)], x.dtype)
+    if split is None or split.shape.rank == 0:
+        (step,) = [1] if split is None else elements(split)
+        count = (size(x, axis) + step - 1) // step
+        return tabulated(
+            count, lambda i: sliced(x, {axis: slice(i * step, (i + 1) * step)}), x.dtype
+        )
+    if isinstance(count := size(split, 0), int) and 0 < count <= 64:
+        return Tensors(x.dtype, tuple(add_outputs("SplitV", x, split, axis, num_split=count)))
+    parts = Tensors(
+        x.dtype, add_node("TensorListSplit", moved(x, axis, 0), ANY_SHAPE, cast(split, "int64"))
+    )
+    return tabulated(count, lambda i: moved(parts.at(i), 0, axis), x.dtype) if axis else parts
+
+
+@rule("ConcatFromSequence")
+def _join(sequence: Tensors, *, axis: int, new_axis: int) -> Tensor:
+    if not isinstance(sequence.items, Tensor):
+        return stack(sequence.items, axis) if new_axis else concat(sequence.items, axis)
+    if new_axis:
+        whole = add_node("TensorListStack", sequence.items, ANY_SHAPE, element_dtype=sequence.dtype)
+        return moved(whole, 0, axis)
+    if axis:
+        given = sequence
+        sequence = tabulated(given.length(), lambda i: moved(given.at(i), axis, 0), given.dtype)
+    operands = sequence.handle(), ANY_SHAPE, np.zeros(0, np.int64)
+    return moved(add_node("TensorListConcatV2", *operands, element_dtype=sequence.dtype), 0, axis)
+
+
+@rule("SequenceMap")
+def _map(first: Tensors, *others: Any, body: Body, site: Site) -> list[Tensors]:
+    def results(index: Size) -> list[Tensor]:
+        return site.build(
+            body, [x.at(index) if isinstance(x, Tensors) else x for x in (first, *others)]
+        )
+
+    if isinstance(count := first.length(), int) and count:
+        rows = list(map(results, range(count)))
+        return [Tensors(column[0].dtype, column) for column in zip(*rows, strict=True)]
+    _, collected = loop(site.name, lambda index, _: (None, [], results(index)), [], count)
+    return [Tensors(x.dtype, x.handle) for x in collected]

@@ -1,0 +1,288 @@
+"""Rules for the ops that report a shape, or that reshape, join, split, repeat or pad a tensor."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim, Symbolic
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.shapes import normalize_axis
+from flowexec.formats.onnx.rules.operands import (
+    Ints,
+    Size,
+    axis_of,
+    cast,
+    count_to,
+    elements,
+    followed,
+    known_list,
+    larger,
+    length_of,
+    never_negative,
+    product,
+    rank_of,
+    reshaped,
+    scalar,
+    shape_of,
+    size,
+    sizes,
+    sliced,
+    vector,
+)
+from flowexec.formats.onnx.rules.table import Site, rule
+from flowexec.graph.building import add_node, all_or_nothing, graph_for, size_as_tensor
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.array.joining import concat
+from flowexec.kernels.array.selecting import where
+from flowexec.kernels.builders import add_outputs
+
+
+@rule("Shape")
+def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return shape_of(x)[start:end] if start or end is not None else shape_of(x)
+
+
+@rule("Size")
+def _size(x: Tensor) -> Tensor:
+    return add_node("Size", x, out_type="int64")
+
+
+@rule("Reshape")
+def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    target = vector(shape)
+    if not isinstance(target.shape.size, int):
+        copied = target if allowzero else where(target == 0, _own_sizes(x, target), target)
+        return add_node("Reshape", x, copied)
+    dims = followed(target)
+    changes = {
+        axis: change
+        for axis, dim in enumerate(dims)
+        if (change := _plain_size(x, target, axis, dim, allowzero)) is not None
+    }
+    if changes:
+        target = vector([changes.get(axis, n) for axis, n in enumerate(elements(target))])
+    y = add_node("Reshape", x, target)
+    return _with_size_spelt_out(y, dims.index(-1)) if -1 in dims else y
+
+
+def _own_sizes(x: Tensor, target: Tensor) -> Tensor:
+    return concat([shape_of(x), add_node("ZerosLike", target)])[: size(target, 0)]
+
+
+def _plain_size(x: Tensor, target: Tensor, axis: int, dim: Dim, allowzero: int) -> Size | None:
+    """Return what flowexec's Reshape needs in place of one of ONNX's sizes, if anything.
+
+    A 0 stands for the size that `x` has on that axis. One that was worked out from shapes is taken
+    as it is, though, since it is 0 only for an empty tensor. Such a size as `2*n-1` is likewise
+    not taken to mean -1.
+    """
+    if isinstance(dim, Symbolic):
+        if d.never_negative(dim):
+            return None
+        if d.never_negative(d.substitute(dim, {name: d.named(name) + 1 for name in dim.names})):
+            return larger(target[axis], 0)
+    if allowzero or (isinstance(dim, int) and dim):
+        return None
+    if dim == 0:
+        return size(x, axis)
+    return where(target[axis] == 0, _own_sizes(x, target)[axis], target[axis])
+
+
+def _with_size_spelt_out(y: Tensor, axis: int) -> Tensor:
+    """Beside a size that may be 0, the op cannot tell what -1 stands for. In ONNX none may be."""
+    x, target = y.node.inputs
+    others = d.product([*y.shape[:axis], *y.shape[axis + 1 :]])
+    if (
+        y.shape[axis] is not None
+        or not others
+        or (missing := d.floor_divide(x.shape.size, others)) is None
+    ):
+        return y
+    graph_for([])._roll_back(y.node._index)
+    with all_or_nothing("Reshape", None, x, target):
+        spelt = elements(target)
+        spelt[axis] = size_as_tensor(missing)
+        return reshaped(x, spelt)
+
+
+@rule("Flatten")
+def flatten(x: Tensor, *, axis: int) -> Tensor:
+    if abs(axis) > rank_of(x):
+        raise InvalidArgumentError(f"axis {axis} is out of range for rank {rank_of(x)}")
+    own = sizes(x)
+    return reshaped(x, [product(own[:axis]), product(own[axis:])])
+
+
+def _marked(axes: Tensor, rank: int) -> Tensor:
+    """Return for each of `rank` axes whether `axes` names it."""
+    return add_node("Any", count_to(rank)[:, None] == _from_front(axes, rank), 1)
+
+
+def _from_front(axes: Tensor, rank: int) -> Tensor:
+    axes = vector(axes)
+    return where(axes < 0, axes + rank, axes)
+
+
+def per_axis(values: Tensor, axes: Tensor, rank: int, default: int) -> Tensor:
+    """Return a value for each axis, given those of some `axes` that are known only in the run."""
+    rest = np.full(rank, default, np.int64)
+    return add_node("TensorScatterUpdate", rest, _from_front(axes, rank)[:, None], vector(values))
+
+
+@rule("Squeeze")
+def _squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
+    if axes is None or length_of(axes) == 0:
+        return add_node("Squeeze", x)
+    if (given := known_list(axes)) is not None:
+        return add_node("Squeeze", x, squeeze_dims=given)
+    kept = add_node("Where", ~_marked(vector(axes), rank_of(x)))
+    return reshaped(
+        x, add_node("GatherV2", shape_of(x), reshaped(kept, [rank_of(x) - length_of(axes)]), 0)
+    )
+
+
+@rule("Unsqueeze")
+def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+    if (given := known_list(axes)) is None:
+        is_new = _marked(vector(axes), rank_of(x) + length_of(axes))
+        places = add_node("Cumsum", cast(~is_new, "int64"), 0, exclusive=True)
+        own = add_node("GatherV2", concat([shape_of(x), [1]]), places, 0)
+        return add_node("Reshape", x, where(is_new, 1, own))
+    if len(given) > 1 and min(given) < 0:
+        given = [normalize_axis(axis, rank_of(x) + len(given)) for axis in given]
+    for axis in sorted(given):
+        x = add_node("ExpandDims", x, axis)
+    return x
+
+
+@rule("Transpose")
+def _transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
+    return add_node("Transpose", x, list(reversed(range(rank_of(x)))) if perm is None else perm)
+
+
+@rule("Concat")
+def _concat(*parts: Tensor, axis: int) -> Tensor:
+    """Exporters leave in parts with no elements, whose other sizes need not fit."""
+    return concat([x for x in parts if x.shape != (0,)] or parts, axis)
+
+
+@rule("Split")
+def _split(
+    x: Tensor, split: Ints | None = None, *, axis: int, site: Site, num_outputs: int = 0
+) -> list[Tensor]:
+    count = len(site.used)
+    if num_outputs not in (0, count):
+        raise InvalidArgumentError(f"num_outputs is {num_outputs}, but it has {count} outputs")
+    if split is None and (not num_outputs or d.remainder(x.shape[axis], count) == 0):
+        return add_outputs("Split", axis, x, num_split=count)
+    if split is None:  # The last part may be smaller.
+        part = (size(x, axis) + count - 1) // count
+        split = [*[part] * (count - 1), size(x, axis) - part * (count - 1)]
+    return add_outputs("SplitV", x, vector(split), axis, num_split=count)
+
+
+@rule("Expand")
+def _expand(x: Tensor, shape: Tensor) -> Tensor:
+    return add_node("BroadcastTo", x, add_node("BroadcastArgs", shape_of(x), vector(shape)))
+
+
+@rule("Tile")
+def _tile(x: Tensor, repeats: Tensor) -> Tensor:
+    return add_node("Tile", x, vector(repeats))
+
+
+@rule("Pad")
+def _pad(
+    x: Tensor, pads: Ints, value: Any = None, axes: Tensor | None = None, *, mode: str
+) -> Tensor:
+    count = length_of(pads) // 2
+    if axes is not None and known_list(axes) is None:
+        halves = vector(pads)[:count], vector(pads)[count:]
+        pads, axes = concat([per_axis(half, axes, rank_of(x), 0) for half in halves]), None
+        count = rank_of(x)
+    listed = range(count) if axes is None else [axis_of(x, axis) for axis in known_list(axes) or ()]
+    amounts = elements(pads)
+    pairs = dict(zip(listed, zip(amounts[:count], amounts[count:], strict=True), strict=True))
+    rank = count if axes is None else rank_of(x)
+    if isinstance(value, Tensor):
+        value = scalar(value) if value.shape.size != 0 else None
+    widths = [pairs.get(axis, (0, 0)) for axis in range(rank)]
+    return padded(x, widths, value) if mode == "constant" else _padded_with_itself(x, widths, mode)
+
+
+def _is_zero(amount: Size) -> bool:
+    return isinstance(amount, int) and amount == 0
+
+
+def _cropped(x: Tensor, widths: list[tuple[Size, Size]]) -> Tensor:
+    """Return `x` without the cells that the negative ones of `widths` remove."""
+    parts = {}
+    for axis, pair in enumerate(widths):
+        before, after = (0 if never_negative(width) else larger(-width, 0) for width in pair)
+        if not (_is_zero(before) and _is_zero(after)):
+            end = -after or None if isinstance(after, int) else size(x, axis) - after
+            parts[axis] = slice(before, end)
+    return sliced(x, parts)
+
+
+def _added(width: Size) -> Size:
+    return width if never_negative(width) else larger(width, 0)
+
+
+def padded(x: Tensor, widths: list[tuple[Size, Size]], value: Any = None) -> Tensor:
+    """Return `x` with cells added before and after each axis, or removed for a negative width."""
+    amounts = list(map(_added, itertools.chain.from_iterable(widths)))
+    if not all(map(_is_zero, amounts)):
+        paddings = reshaped(vector(amounts), [len(widths), 2])
+        if value is None or known_list(value) == [0]:
+            x = add_node("Pad", x, paddings)
+        else:
+            x = add_node("PadV2", x, paddings, value)
+    return _cropped(x, widths)
+
+
+def _padded_with_itself(x: Tensor, widths: list[tuple[Size, Size]], mode: str) -> Tensor:
+    x = _cropped(x, widths)
+    for axis, pair in enumerate(widths):
+        before, after = map(_added, pair)
+        if _is_zero(before) and _is_zero(after):
+            continue
+        length = size(x, axis)
+        places = count_to(before + length + after) - before
+        if mode == "edge":
+            places = add_node("Maximum", add_node("Minimum", places, length - 1), 0)
+        elif mode == "wrap":
+            places = places % larger(length, 1)
+        elif mode == "reflect":
+            period = larger(2 * length - 2, 1)
+            places = add_node("Minimum", places % period, period - places % period)
+        else:
+            raise InvalidArgumentError(f"there is no mode {mode!r}")
+        x = add_node("GatherV2", x, places, axis)
+    return x
+
+
+@rule("DepthToSpace")
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    if mode == "DCR" and blocksize > 1:
+        return add_node("DepthToSpace", x, block_size=blocksize, data_format="NCHW")
+    batch, depth, height, width = sizes(x, range(4))
+    channels = depth // blocksize**2
+    cells = reshaped(x, [batch, channels, blocksize, blocksize, height, width])
+    spread = add_node("Transpose", cells, [0, 1, 4, 2, 5, 3])
+    return reshaped(spread, [batch, channels, height * blocksize, width * blocksize])
+
+
+@rule("SpaceToDepth")
+def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    if mode == "DCR" and blocksize > 1:
+        return add_node("SpaceToDepth", x, block_size=blocksize, data_format="NCHW")
+    batch, channels, *plane = sizes(x, range(4))
+    height, width = (side // blocksize for side in plane)
+    cells = reshaped(x, [batch, channels, height, blocksize, width, blocksize])
+    gathered = add_node("Transpose", cells, [0, 1, 3, 5, 2, 4])
+    return reshaped(gathered, [batch, channels * blocksize**2, height, width])

@@ -1,0 +1,1 @@
+"""An ONNX model as one op, which ONNX Runtime computes."""

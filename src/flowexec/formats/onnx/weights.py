@@ -1,0 +1,109 @@
+"""A model's constants. Each is read when a rule first needs it, in the layout that it needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from flowexec.core.dtypes import Array, DType, as_dtype
+from flowexec.core.errors import DataLossError, InvalidArgumentError, UnimplementedError
+from flowexec.core.facts import MAX_FOLLOWED
+from flowexec.core.ownership import frozen_view
+from flowexec.core.shapes import Shape
+from flowexec.formats.onnx.reading import ModelFiles
+from flowexec.graph.building import add_node
+from flowexec.graph.scopes import current_scope, scope_with
+from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.tensor import Tensor
+
+
+def read_dtype(code: int) -> DType:
+    """Return the dtype that has this number in ONNX, or refuse one that flowexec lacks."""
+    if code not in helper.get_all_tensor_dtypes():
+        raise UnimplementedError(f"there is no dtype with the number {code}")
+    try:
+        return as_dtype(stored := helper.tensor_dtype_to_np_dtype(code))
+    except InvalidArgumentError:
+        raise UnimplementedError(f"the dtype {stored} is not supported") from None
+
+
+class Weight:
+    """An initializer, or a tensor in an attribute."""
+
+    def __init__(self, proto: Any, files: ModelFiles, name: str) -> None:
+        self.name = name
+        self._proto = proto
+        self._files = files
+        self._tensors: dict[Hashable, Tensor] = {}
+        if min(proto.dims, default=0) < 0:
+            raise DataLossError(f"it is damaged: tensor {name!r} has a negative size")
+        self.shape = Shape(list(proto.dims))
+
+    def tensor(self) -> Tensor:
+        return self.arranged(None, self._supported)
+
+    def checked_array(self) -> Array:
+        return self._supported(self.array())
+
+    @staticmethod
+    def _supported(array: Array) -> Array:
+        read_dtype(helper.np_dtype_to_tensor_dtype(array.dtype))
+        return array
+
+    def arranged(self, layout: Hashable, arrange: Callable[[Array], Array]) -> Tensor:
+        """Return a constant of `arrange(array)`. All uses with an equal `layout` share it.
+
+        A large one joins the outermost graph, since the body of a loop may be built several times.
+        """
+        is_small = math.prod(self._proto.dims) <= MAX_FOLLOWED
+        graphs = current_scope.get().graphs[: None if is_small else 1]
+        graph, known = graphs[-1], self._tensors.get(layout)
+        if known is None or graph._by_name.get(known.node.name) is not known.node:
+            array = arrange(self.array())
+            prefix = graph.prefix if isinstance(graph, Subgraph) else ""
+            with scope_with(graphs=graphs, prefix="", control_inputs=()):
+                name = graph._names.free(prefix + (self.name or "Const"))
+                known = self._tensors[layout] = add_node(
+                    "Const", value=array, dtype=array.dtype, name=name
+                )
+        return known
+
+    def array(self) -> Array:
+        """Read it anew. Its dtype may be one of under 8 bits, which no tensor can have."""
+        try:
+            if isinstance(self._proto, onnx.SparseTensorProto):
+                return self._from_sparse(self._proto)
+            return self._from_dense(self._proto)
+        except (ValueError, TypeError, LookupError) as error:
+            raise DataLossError(f"it is damaged: tensor {self.name!r}: {error}") from None
+
+    def _from_dense(self, proto: onnx.TensorProto) -> Array:
+        if proto.data_location != onnx.TensorProto.EXTERNAL:
+            return numpy_helper.to_array(proto)
+        place = {setting.key: setting.value for setting in proto.external_data}
+        dtype = helper.tensor_dtype_to_np_dtype(proto.data_type)
+        length = int(place.get("length") or 0) or math.prod(proto.dims) * dtype.itemsize
+        if length < 0 or dtype.hasobject:
+            raise ValueError("its external data has no valid length")
+        content = self._files.read(place["location"], int(place.get("offset") or 0), length)
+        if dtype.itemsize > 1 or dtype.kind in "iu":
+            return frozen_view(content, dtype).reshape(proto.dims)
+        if dtype.kind == "b":
+            return np.frombuffer(content, np.uint8).reshape(proto.dims) != 0  # type: ignore[no-any-return]
+        packed = onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=content)
+        return numpy_helper.to_array(packed)
+
+    def _from_sparse(self, proto: onnx.SparseTensorProto) -> Array:
+        values, places = self._from_dense(proto.values), self._from_dense(proto.indices)
+        self._files.spend(math.prod(proto.dims) * values.itemsize)
+        dense = np.full(proto.dims, "" if values.dtype.hasobject else 0, values.dtype)
+        if places.ndim == 1:
+            dense.reshape(-1)[places] = values
+        else:
+            dense[tuple(places.T)] = values
+        return dense

@@ -1,0 +1,54 @@
+"""The product of quantised matrices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import Shape, broadcast
+from flowexec.kernels.define import builtin
+from flowexec.kernels.math.linalg import batch_matmul_cost, stacked_product
+
+# So many products of differences between bytes sum to a number that float32 holds exactly.
+_EXACT_TERMS = 2**24 // 255**2
+
+
+def _product_shape(a: Shape, b: Shape, a_zero: Shape, b_zero: Shape) -> Shape:
+    for what, matrices, zero, inner in (("a", a, a_zero, -1), ("b", b, b_zero, -2)):
+        if matrices.rank in (0, 1):
+            raise InvalidArgumentError(f"{what} must hold matrices, but has shape {matrices}")
+        if zero and len(zero) >= -inner and d.provably_differ(zero[inner], 1):
+            raise InvalidArgumentError(f"the zero point of {what} cannot vary within a sum")
+    if d.provably_differ(a[-1], b[-2]):
+        raise InvalidArgumentError(f"a has {a[-1]} columns but b has {b[-2]} rows")
+    a, b = broadcast(a, a_zero), broadcast(b, b_zero)
+    return Shape([*broadcast(a[:-2], b[:-2]), a[-2], b[-1]] if a and b else None)
+
+
+def _shape(c: InferenceContext) -> None:
+    c.set_output(0, _product_shape(*map(c.input, range(4))))
+
+
+@builtin(
+    "fx.MatMulInteger",
+    inputs=["a: Ta", "b: Tb", "a_zero: Ta", "b_zero: Tb"],
+    outputs=["product: int32"],
+    attrs=["Ta: {int8, uint8}", "Tb: {int8, uint8}"],
+    shape_fn=_shape,
+    cost=lambda inputs, output: batch_matmul_cost(inputs[:2], output),
+)
+def _integer_product(a: Array, b: Array, a_zero: Array, b_zero: Array) -> Any:
+    """Return `(a - a_zero) @ (b - b_zero)`. BLAS has no integers, so it sums exact parts."""
+    shape: Any = _product_shape(*[Shape(x.shape) for x in (a, b, a_zero, b_zero)]).dims
+    total = np.zeros(shape, np.int32)
+    for start in range(0, a.shape[-1], _EXACT_TERMS):
+        part = slice(start, start + _EXACT_TERMS)
+        left = np.subtract(a[..., part], a_zero, dtype=np.float32)
+        right = np.subtract(b[..., part, :], b_zero, dtype=np.float32)
+        total += stacked_product(np, left, right).astype(np.int32)
+    return total
