@@ -10,10 +10,10 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from flowexec.core.notation import message_classes
 from flowexec.formats.graph_def import wire
-from flowexec.formats.notation import message_classes
 
-# In the notation of `formats.notation`.
+# In the notation of `core.notation`.
 _MESSAGES = {
     "Graph": "Node* node=1 Library library=2 int32 version=3 Versions versions=4"
     " DebugInfo debug_info=5",

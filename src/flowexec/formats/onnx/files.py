@@ -16,11 +16,11 @@ from flowexec.core.errors import (
     NotFoundError,
     OpError,
 )
+from flowexec.core.notation import message_classes
 from flowexec.formats.graph_def import limits, reading
-from flowexec.formats.notation import message_classes
 from flowexec.formats.sources import read_file
 
-# The fields that hold shapes or lead to tensors, in the notation of `formats.notation`. Protobuf
+# The fields that hold shapes or lead to tensors, in the notation of `core.notation`. Protobuf
 # carries all the others along unread.
 _MESSAGES = {
     "Model": "int64 ir_version=1 Graph graph=7 Function* functions=25",
