@@ -1,1 +1,1 @@
-"""Ops on strings, and the tables, ragged and sparse tensors that models prepare text with."""
+"""Ops on strings, and the tables that models prepare text with."""
