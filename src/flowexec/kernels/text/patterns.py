@@ -22,10 +22,10 @@ def _search_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(pattern: bytes) -> Any:
+def _compiled(pattern: bytes, longest_match: bool = False) -> Any:
     re2 = text_package("re2")
     options = re2.Options()
-    options.log_errors = False
+    options.log_errors, options.longest_match = False, longest_match
     try:
         return re2.compile(pattern, options)
     except re2.error as error:

@@ -1,12 +1,16 @@
 """The rules that build each of ONNX's ops from flowexec's own, by family."""
 
 from flowexec.formats.onnx.rules import (  # noqa: F401
+    attention,
     control,
     convolution,
     elementwise,
+    features,
+    fused,
     indexing,
     normalization,
     pooling,
+    predictors,
     products,
     quantization,
     recurrent,
@@ -16,6 +20,9 @@ from flowexec.formats.onnx.rules import (  # noqa: F401
     shapes,
     signal,
     sources,
+    text,
+    trees,
+    vision,
 )
 from flowexec.formats.onnx.rules.table import RULES
 

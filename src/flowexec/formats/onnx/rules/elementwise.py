@@ -14,6 +14,7 @@ from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.formats.onnx.rules.fractions import as_integers
 from flowexec.formats.onnx.rules.operands import cast, known, widened
 from flowexec.formats.onnx.rules.table import Site, rule
+from flowexec.formats.onnx.rules.text import cast_string
 from flowexec.formats.onnx.weights import read_dtype
 from flowexec.graph import operators
 from flowexec.graph.building import add_node
@@ -161,7 +162,7 @@ def _cast_like(x: Tensor, like: Tensor) -> Tensor:
 
 def _converted(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype.hasobject != dtype.hasobject:
-        raise UnimplementedError("casts to and from strings are not supported")
+        return cast_string(x, dtype)
     if is_float(x.dtype) and dtype in (np.int32, np.int64):
         whole = as_integers(x, truncate=True)
         x = x if whole is None else whole

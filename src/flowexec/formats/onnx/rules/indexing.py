@@ -38,6 +38,7 @@ from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.filling import scalar_of
 from flowexec.kernels.array.joining import concat, stack
 from flowexec.kernels.array.selecting import where
+from flowexec.kernels.builders import add_outputs
 
 # For "to the end", exporters write this or the largest int32 or int64.
 _ENDLESS = 10**9
@@ -187,6 +188,18 @@ def _compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tenso
 @rule("NonZero")
 def _non_zero(x: Tensor) -> Tensor:
     return add_node("Transpose", add_node("Where", x), [1, 0])
+
+
+@rule("Unique")
+def _unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
+    rows = reshaped(x, [-1]) if axis is None else moved(x, axis, 0)
+    firsts, inverse, counts = add_outputs("fx.UniqueRows", rows, sorted=bool(sorted))
+    return [
+        add_node("GatherV2", rows if axis is None else x, firsts, axis or 0),
+        firsts,
+        inverse,
+        counts,
+    ]
 
 
 @rule("OneHot")

@@ -120,12 +120,12 @@ def _window_mean(x: Tensor, windows: Windows) -> Tensor:
 
 
 @rule("AveragePool")
-def _average_pool(
+def average_pool(
     x: Tensor,
     *,
-    auto_pad: str,
     kernel_shape: list[int],
-    count_include_pad: int,
+    auto_pad: str = "NOTSET",
+    count_include_pad: int = 0,
     ceil_mode: int = 0,
     dilations: list[int] | None = None,
     pads: list[int] | None = None,

@@ -17,7 +17,7 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 @rule("Gemm")
-def _gemm(
+def gemm(
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,

@@ -68,7 +68,7 @@ class _Direction:
 _Cell = Callable[[_Direction, Tensor, list[Tensor]], list[Tensor]]
 
 
-def _activations(
+def activations_named(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> Iterator[_Activation]:
     """Each activation that takes a parameter takes the next of those given."""
@@ -95,7 +95,7 @@ def _recurrent(
 ) -> list[Tensor]:
     x, weights, recurrence, biases, lengths = inputs
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    functions = list(_activations(activations or usual * 2, activation_alpha, activation_beta))
+    functions = list(activations_named(activations or usual * 2, activation_alpha, activation_beta))
     x = transposed(x, [1, 0, 2]) if layout else x
     zeros = add_node("Fill", vector([size(x, 1), size(recurrence, 2)]), np.zeros((), x.dtype))
     runs = []

@@ -1,0 +1,281 @@
+"""Rules for sampling images at given points, and for choosing among boxes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.dtypes import is_float
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.formats.onnx.rules.control import scan
+from flowexec.formats.onnx.rules.lists import tabulated
+from flowexec.formats.onnx.rules.operands import (
+    Size,
+    along,
+    cast,
+    count_to,
+    elements,
+    larger,
+    product,
+    rank_of,
+    reshaped,
+    scalar,
+    size,
+    sizes,
+    widened,
+)
+from flowexec.formats.onnx.rules.table import Site, rule
+from flowexec.formats.onnx.rules.windows import Windows, pad_plane
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.array.joining import concat, stack
+from flowexec.kernels.array.selecting import where
+from flowexec.kernels.math.magnitudes import clip
+
+# The pixels along one axis that a point is made of: for each, its position and its weight.
+_Taps = list[tuple[Tensor, Any]]
+_CUBIC = -0.75
+
+
+def _taps(points: Tensor, mode: str) -> _Taps:
+    if mode == "nearest":
+        return [(add_node("Round", points), 1)]
+    low = add_node("Floor", points)
+    rest = points - low
+    if mode in ("linear", "bilinear"):
+        return [(low, 1 - rest), (low + 1, rest)]
+    if mode not in ("cubic", "bicubic"):
+        raise InvalidArgumentError(f"there is no mode {mode!r}")
+    near = [((_CUBIC + 2) * t - (_CUBIC + 3)) * t * t + 1 for t in (rest, 1 - rest)]
+    far = [_CUBIC * (((t - 5) * t + 8) * t - 4) for t in (rest + 1, 2 - rest)]
+    return [(low - 1, far[0]), (low, near[0]), (low + 1, near[1]), (low + 2, far[1])]
+
+
+def _reflected(points: Tensor, low: Any, high: Any) -> Tensor:
+    span = high - low
+    return where(span > 0, high - abs((points - low) % (2 * span) - span), 0)
+
+
+def _sampled(x: Tensor, taps: Sequence[_Taps]) -> Tensor:
+    """Return [batch, channels, *points] from taps of shape [batch, *points]. Outside `x` is 0."""
+    batch, channels, *plane = sizes(x)
+    flat = reshaped(x, [batch, channels, product(plane)])
+    inside: list[_Taps] = []
+    for own, length in zip(taps, plane, strict=True):
+        fits = [(place >= 0) & (place < cast(length, place.dtype)) for place, _ in own]
+        inside.append(
+            [
+                (cast(where(fit, place, 0), "int64"), where(fit, weight, cast(0, place.dtype)))
+                for fit, (place, weight) in zip(fits, own, strict=True)
+            ]
+        )
+    terms = []
+    for corner in itertools.product(*inside):
+        index = corner[0][0]
+        for (place, _), length in zip(corner[1:], plane[1:], strict=True):
+            index = index * length + place
+        weight = functools.reduce(operator.mul, [weight for _, weight in corner])
+        terms.append(add_node("GatherV2", flat, index, 2, batch_dims=1) * weight[:, None])
+    return functools.reduce(operator.add, terms)  # type: ignore[no-any-return]
+
+
+@rule("GridSample")
+def _grid_sample(
+    x: Tensor, grid: Tensor, *, align_corners: int, mode: str, padding_mode: str
+) -> Tensor:
+    if not 3 <= rank_of(x) <= 5 or padding_mode not in ("zeros", "border", "reflection"):
+        raise InvalidArgumentError(
+            "it samples one to three axes, with zeros, a border or a reflection"
+        )
+    wide = widened(x) if is_float(x.dtype) else cast(x, "float32")
+    grid, margin, taps = cast(grid, wide.dtype), 0 if align_corners else 0.5, []
+    for axis in range(2, rank_of(x)):
+        last = cast(size(x, axis) - 1, wide.dtype)
+        points = (grid[..., rank_of(x) - 1 - axis] + 1) / 2 * (last + 2 * margin) - margin
+        own = _taps(points, mode)
+        if padding_mode == "reflection":
+            own = [
+                (add_node("Round", _reflected(place, -margin, last + margin)), w)
+                for place, w in own
+            ]
+        taps.append(
+            own if padding_mode == "zeros" else [(clip(place, 0, last), w) for place, w in own]
+        )
+    return cast(_sampled(wide, taps), x.dtype)
+
+
+def _window_places(windows: Windows, counts: Sequence[Size]) -> list[Tensor]:
+    """Return for each axis where each cell of each window is, to broadcast to [*kernel, *counts]."""
+    rank = 2 * len(counts)
+    return [
+        along(count_to(side) * gap, axis, rank)
+        + along(count_to(count) * stride, len(counts) + axis, rank)
+        for axis, (side, gap, count, stride) in enumerate(
+            zip(windows.kernel, windows.dilations, counts, windows.strides, strict=True)
+        )
+    ]
+
+
+@rule("DeformConv", ignore="kernel_shape")
+def _deformed(
+    x: Tensor,
+    filters: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    group: int,
+    offset_group: int,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    (count, per_group, *kernel), (batch, channels, *plane) = sizes(filters), sizes(x)
+    if len(kernel) > 3:
+        raise InvalidArgumentError("it works on one to three axes")
+    windows, counts = Windows.of(kernel, strides, dilations, pads, "NOTSET"), sizes(offsets)[2:]
+    rows = batch * offset_group
+    moves = reshaped(widened(offsets), [rows, *kernel, len(kernel), *counts])
+    taps = [
+        _taps(
+            moves[(*[slice(None)] * (1 + len(kernel)), axis)] + cast(places - before, moves.dtype),
+            "linear",
+        )
+        for axis, (places, (before, _)) in enumerate(
+            zip(_window_places(windows, counts), windows.explicit, strict=True)
+        )
+    ]
+    cells = _sampled(reshaped(widened(x), [rows, channels // offset_group, *plane]), taps)
+    if mask is not None:
+        cells = cells * reshaped(widened(mask), [rows, 1, *kernel, *counts])
+    terms = per_group * product(kernel)
+    weights = reshaped(widened(filters), [group, count // group, terms])
+    y = reshaped(
+        weights @ reshaped(cells, [batch, group, terms, product(counts)]), [batch, count, *counts]
+    )
+    y = cast(y, x.dtype)
+    return y if bias is None else y + along(bias, 1, rank_of(y))
+
+
+@rule("Col2Im")
+def _columns_to_image(
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    windows = Windows.of(elements(block_shape), strides, dilations, pads, "NOTSET")
+    whole = [
+        side + sum(pair) for side, pair in zip(elements(image_shape), windows.explicit, strict=True)
+    ]
+    counts = [
+        (side - extent) // stride + 1
+        for side, extent, stride in zip(whole, windows.extents, windows.strides, strict=True)
+    ]
+    index, *others = _window_places(windows, counts)
+    for places, side in zip(others, whole[1:], strict=True):
+        index = index * side + places
+    batch, cells = size(x, 0), product(windows.kernel)
+    channels = size(x, 1) // cells
+    rows = add_node("Transpose", reshaped(x, [batch, channels, cells * size(x, 2)]), [2, 0, 1])
+    total = add_node(
+        "UnsortedSegmentSum", rows, reshaped(index, [-1]), cast(product(whole), "int64")
+    )
+    image = reshaped(add_node("Transpose", total, [1, 2, 0]), [batch, channels, *whole])
+    return pad_plane(image, [(-before, -after) for before, after in windows.explicit])
+
+
+@rule("RoiAlign")
+def _align_regions(
+    x: Tensor,
+    boxes: Tensor,
+    images: Tensor,
+    *,
+    mode: str,
+    output_height: int,
+    output_width: int,
+    sampling_ratio: int,
+    spatial_scale: float,
+    site: Site,
+    coordinate_transformation_mode: str = "output_half_pixel",
+) -> Tensor:
+    wide, is_centred = widened(x), coordinate_transformation_mode == "half_pixel"
+    corners = widened(boxes) * spatial_scale - 0.5 * is_centred
+
+    def taps_along(axis: int, start: Tensor, end: Tensor, bins: int) -> _Taps:
+        """Return them for each bin and each sample in it. A sample just outside is moved in."""
+        step = (end - start if is_centred else add_node("Maximum", end - start, 1)) / bins
+        count = (
+            sampling_ratio
+            if sampling_ratio > 0
+            else larger(cast(add_node("Ceil", step), "int64"), 1)
+        )
+        within = (cast(count_to(count), step.dtype) + 0.5) * step / cast(count, step.dtype)
+        points = start + cast(count_to(bins), step.dtype)[:, None] * step + within
+        last = cast(size(x, axis) - 1, step.dtype)
+        counts = cast(
+            (points >= -1) & (points <= last + 1) & ((step > 0) | (sampling_ratio > 0)), step.dtype
+        )
+        taps = _taps(clip(points, 0, last), "linear")
+        return [(cast(add_node("Minimum", place, last), "int64"), w * counts) for place, w in taps]
+
+    def region(_: list[Any], row: list[Tensor]) -> list[Tensor]:
+        box, image = row[0], add_node("GatherV2", wide, row[1], 0)
+        down, across = (
+            taps_along(2, box[1], box[3], output_height),
+            taps_along(3, box[0], box[2], output_width),
+        )
+        strips = [add_node("GatherV2", image, places, 1) * w[..., None] for places, w in down]
+        terms = [
+            add_node("GatherV2", strip, places, 3) * w for strip in strips for places, w in across
+        ]
+        # As ONNX has it, the maximum is of the weighted corners, and not of their sums.
+        join, reduce = {"avg": ("AddV2", "Mean"), "max": ("Maximum", "Max")}[mode]
+        return [
+            add_node(reduce, functools.reduce(functools.partial(add_node, join), terms), [2, 4])
+        ]
+
+    return cast(scan(site.name, region, [], [corners, images])[0], x.dtype)
+
+
+@rule("NonMaxSuppression")
+def _suppress(
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor | None = None,
+    overlap: Tensor | None = None,
+    least_score: Tensor | None = None,
+    *,
+    center_point_box: int,
+) -> Tensor:
+    if center_point_box:
+        centres, halves = boxes[..., :2], boxes[..., 2:] / 2
+        boxes = concat([centres - halves, centres + halves], -1)
+    limit = 0 if most is None else cast(clip(scalar(most), 0, np.iinfo(np.int32).max), "int32")
+    thresholds = (
+        0 if overlap is None else scalar(overlap),
+        -math.inf if least_score is None else scalar(least_score),
+    )
+    classes = size(scores, 1)
+
+    def chosen(pair: Tensor) -> Tensor:
+        image, kind = pair // classes, pair % classes
+        kept = cast(
+            add_node("NonMaxSuppressionV3", boxes[image], scores[image, kind], limit, *thresholds),
+            "int64",
+        )
+        return stack([0 * kept + image, 0 * kept + kind, kept], 1)
+
+    rows = tabulated(cast(size(scores, 0) * classes, "int64"), chosen, np.dtype("int64"))
+    return add_node(
+        "TensorListConcatV2", rows.handle(), [-1, 3], np.zeros(0, np.int64), element_dtype="int64"
+    )

@@ -1,0 +1,86 @@
+"""Ensembles of decision trees, held as tables with a row for each split and each leaf."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
+from flowexec.core.shapes import Shape
+from flowexec.kernels.array.gathering import check_range
+from flowexec.kernels.define import builtin
+from flowexec.kernels.inputs import require_rank, require_shape
+
+# A split has a child for a feature that is below its threshold, equal to it, above it, and NaN.
+OUTCOMES = 4
+# The most pairs of a row and a tree that are followed at once, times the scores of a leaf.
+_BLOCK = 2**18
+_COST_OF_A_WALK = 256
+
+
+def _scores_shape(
+    x: Shape, roots: Shape, features: Shape, thresholds: Shape, children: Shape, leaves: Shape
+) -> Shape:
+    for shape, what, rank in [
+        (x, "x", 2),
+        (roots, "roots", 1),
+        (features, "features", 1),
+        (leaves, "leaves", 2),
+    ]:
+        require_rank(shape, what, rank)
+    require_shape(thresholds, "thresholds", [features[0]])
+    require_shape(children, "children", [features[0], OUTCOMES])
+    return Shape([x[0], leaves[1]])
+
+
+def _shape(c: InferenceContext) -> None:
+    c.set_output(0, _scores_shape(*map(c.input, range(6))))
+
+
+@builtin(
+    "fx.TreeEnsemble",
+    inputs=[
+        "x: T",
+        "roots: int64",
+        "features: int64",
+        "thresholds: T",
+        "children: int64",
+        "leaves: T",
+    ],
+    outputs=["scores: T"],
+    attrs=["T: {float32, float64}", "combine: {'add', 'fmax', 'fmin'}"],
+    shape_fn=_shape,
+    cost=lambda inputs, output: output[0] * math.prod(inputs[1]) * (_COST_OF_A_WALK + output[1]),
+)
+def _ensemble(x: Array, *tables: Array, combine: str) -> Any:
+    """Combine the leaves that each row of `x` reaches. A root or a child of `~i` is leaf `i`."""
+    _scores_shape(*[Shape(array.shape) for array in (x, *tables)])
+    roots, *splits, leaves = tables
+    scores = np.empty((len(x), leaves.shape[1]), x.dtype)
+    step = max(_BLOCK // max(len(roots) * leaves.shape[1], 1), 1)
+    for start in range(0, len(x), step):
+        reached = _walk(np.ascontiguousarray(x[start : start + step]), roots, *splits)
+        check_range(reached, len(leaves))
+        scores[start : start + step] = getattr(np, combine).reduce(leaves[reached], 1, np.float64)
+    return scores
+
+
+def _walk(x: Array, roots: Array, features: Array, thresholds: Array, children: Array) -> Array:
+    """Return the leaf that each row reaches in each tree. All go down a level at a time."""
+    ends = np.tile(roots, len(x))
+    walks = np.flatnonzero(ends >= 0)
+    nodes, offsets = ends[walks], walks // max(len(roots), 1) * x.shape[1]
+    for _ in range(len(features) + 1):
+        if not len(walks):
+            return ~ends.reshape(len(x), len(roots))
+        check_range(columns := features.take(nodes), x.shape[1])
+        values, limits = x.take(offsets + columns), thresholds.take(nodes)
+        outcomes = 3 - 3 * (values < limits) - 2 * (values == limits) - (values > limits)
+        ends[walks] = nodes = children.take(nodes * OUTCOMES + outcomes)
+        if not (goes_on := nodes >= 0).all():
+            walks, nodes, offsets = walks[goes_on], nodes[goes_on], offsets[goes_on]
+    raise InvalidArgumentError("a tree leads back to one of its own splits")
