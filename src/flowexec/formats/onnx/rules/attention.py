@@ -68,8 +68,9 @@ def _is_attended(mask: Tensor, batch: Size, total: Size) -> Tensor:
     bounds, places = cast(mask, "int64"), count_to(total)
     if mask.shape[0] is not None and mask.shape[0] == followed(batch)[0]:
         return (places < bounds[:, None])[:, None, None]
-    starts = concat([bounds[batch:], add_node("ZerosLike", bounds)])[:batch]
-    return ((places < bounds[:batch, None]) & (places >= starts[:, None]))[:, None, None]
+    rows, both = count_to(batch)[:, None], concat([bounds, add_node("ZerosLike", bounds)])
+    ends, starts = (add_node("GatherV2", both, picks, 0) for picks in (rows, rows + batch))
+    return ((places < ends) & (places >= starts))[:, None, None]
 
 
 def _attend(
@@ -285,9 +286,11 @@ def _grouped(
         room = larger(room, size(past_key, 2))
         k, v = (_written(*pair, starts, room) for pair in ((past_key, k), (past_value, v)))
     places = count_to(size(k, 2))
-    is_seen = (places <= own[..., None]) & (places < ends[..., None])
+    # A token of padding sees what the last real one does.
+    last = add_node("Minimum", own, ends - 1)[..., None]
+    is_seen = places <= last
     if local_window_size > 0:
-        is_seen = is_seen & (places > own[..., None] - local_window_size)
+        is_seen = is_seen & (places > last - local_window_size)
     groups = reshaped(q, [batch, kv_num_heads, num_heads // kv_num_heads, length, width])
     scores = _scaled_products(groups, k[:, :, None], scale)
     if softcap:
