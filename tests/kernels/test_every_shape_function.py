@@ -37,6 +37,12 @@ DEPEND_ON_DATA = {
     *("SegmentMax", "SegmentMean", "SegmentMin", "SegmentProd", "SegmentSum"),
     *(f"NonMaxSuppression{version}" for version in ("", "V2", "V3", "V4")),
     *("Unique", "UniqueWithCounts", "Where"),
+    *(f"fx.{op}" for op in ("DecodeRaw", "ParseExample", "ParseExampleV2", "ParseSingleExample")),
+    *(f"fx.String{op}" for op in ("NGrams", "Split", "SplitV2")),
+    *(f"fx.Unicode{op}" for op in ("Decode", "DecodeWithOffsets")),
+    *(f"fx.Ragged{op}" for op in ("Cross", "Gather", "Range")),
+    *(f"fx.Sparse{op}" for op in ("Cross", "FillEmptyRows", "Slice")),
+    *(f"fx.SparseSegment{kind}" for kind in ("Mean", "SqrtN", "Sum")),
 }
 TESTED_ELSEWHERE = {
     *("Const", "Placeholder", "PlaceholderWithDefault"),  # Their shapes are attrs.

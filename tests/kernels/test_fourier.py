@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import special
 from scipy.linalg import dft
 
 import flowexec as fx
@@ -52,3 +53,21 @@ def test_shapes_and_precisions():
     assert inferred(spectrum, ["batch", "frames", None]) == "[batch, frames, 257]"
     with refused("float64 and complex64 differ in precision"):
         inferred(spectrum, [512], dtype="float64")
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_transforms_over_several_axes_agree_with_numpy(count):
+    x, axes = np.random.default_rng(0).normal(size=(2, 3, 4, 6)), range(-count, 0)
+    lengths, wide = np.int32([3, 3, 5][-count:]), {"Treal": "float64", "Tcomplex": "complex128"}
+    spectrum = compute(raw(f"fx.FFT{count}D"), x + 0j)
+    np.testing.assert_allclose(spectrum, np.fft.fftn(x, axes=axes), atol=1e-12)
+    np.testing.assert_allclose(compute(raw(f"fx.IFFT{count}D"), spectrum), x, atol=1e-12)
+    half = compute(raw(f"fx.RFFT{count}D", **wide), x, lengths)
+    restored = compute(raw(f"fx.IRFFT{count}D", **wide), half, lengths)
+    np.testing.assert_allclose(half, np.fft.rfftn(x, lengths, axes), atol=1e-12)
+    np.testing.assert_allclose(restored, x[..., :3, :5], atol=1e-12)
+
+
+def test_the_bessel_function_of_kaiser_windows_agrees_with_scipy():
+    x = np.array([0, -0.5, 12, 699.9, 700, -5000, 1e300, np.inf, np.nan])
+    np.testing.assert_allclose(compute(raw("fx.BesselI0e"), x), special.i0e(x), rtol=1e-14)

@@ -56,6 +56,7 @@ TESTS = Sizes("[a < b, c >= 2, a == 1]", "bool")
 BOXES, HALF = [Data("a, 4"), VECTOR, Sizes("b")], np.float32(0.5)
 CELL = [X, Data("a, c"), Data("a, c"), Data("b+c, 4*c"), *[Data("c")] * 3, Data("4*c")]
 REDUCTIONS = "fx.AMax fx.AMin Max Mean Min Prod Sum"
+SPLITS = Sizes("[0, a, a+b]", "int64")
 PADDINGS = "SAME", "VALID"
 
 
@@ -218,6 +219,90 @@ def _builders():
 
 
 # The ops, their inputs, and perhaps their attrs.
+def _text():
+    words, digits = Data("a, b", "object", "é b"), Data("a, b", "object", "12")
+    line, word = Data("a", "object", "é b"), Data("", "object", "b")
+    yield from _ops("fx.StringLength fx.StringLower fx.StringStrip fx.StringUpper", words)
+    yield from _ops("fx.DecodeBase64 fx.EncodeBase64 fx.StringToNumber", digits)
+    yield from _ops("fx.DecodeRaw", digits, out_type="uint8")
+    yield from _ops("fx.AsString fx.BesselI0e", X)
+    yield from _ops("fx.Substr", Data("a, 1", "object", "é"), _ids("b"), _ids("b"))
+    yield from _ops("fx.StringJoin", word, words, words)
+    for keeps in True, False:
+        yield from _ops("fx.ReduceJoin", words, [-1], keep_dims=keeps)
+    yield from _ops("fx.UnsortedSegmentJoin", words, _ids("a"), Sizes("c"))
+    yield from _ops("fx.StringSplit fx.StringSplitV2", line, word)
+    yield from _ops("fx.RegexFullMatch", words, word)
+    yield from _ops("fx.RegexReplace", words, word, word)
+    yield from _ops("fx.StaticRegexFullMatch", words, pattern="b")
+    yield from _ops("fx.StaticRegexReplace", words, pattern="b", rewrite="")
+    yield from _ops("fx.StringToHashBucket fx.StringToHashBucketFast", words, num_buckets=3)
+    yield from _ops("fx.StringToHashBucketStrong", words, num_buckets=3, key=[1, 2])
+    source, target = {"input_encoding": "UTF-8"}, {"output_encoding": "UTF-8"}
+    yield from _ops("fx.UnicodeDecode fx.UnicodeDecodeWithOffsets", words, **source)
+    yield from _ops("fx.UnicodeTranscode", words, **source, **target)
+    yield from _ops("fx.UnicodeEncode", _ids("a+b"), SPLITS, **target)
+    how = {"separator": " ", "left_pad": "", "right_pad": "", "preserve_short_sequences": False}
+    tokens = Data("a+b", "object", "b")
+    yield from _ops("fx.StringNGrams", tokens, SPLITS, ngram_widths=[2], pad_width=0, **how)
+
+    blank, keys = Data("a", "object", ""), Data("1", "object", "k")
+    how = {"sparse_types": ["int64"], "dense_shapes": [[2]], "Tdense": ["float32"]}
+    yield from _ops("fx.ParseExample", blank, keys, word, word, Data("2"), Nsparse=1, **how)
+    how |= {"num_sparse": 1}
+    ragged = {"ragged_value_types": ["string"], "ragged_split_types": ["int32"]}
+    for examples in blank, blank._replace(shape=""):
+        yield from _ops("fx.ParseExampleV2", examples, *[keys] * 4, Data("2"), **how, **ragged)
+    how |= {"sparse_keys": ["s"], "dense_keys": ["d"], "dense_shapes": [[None, 2]]}
+    yield from _ops("fx.ParseSingleExample", blank._replace(shape=""), SCALAR, **how)
+
+    pair, strings = [words, Data("a, c", "int64")], ["object", "int64"]
+    how = {"N": 0, "sparse_types": [], "dense_types": strings}
+    yield from _ops("fx.SparseCrossV2", *pair, word, **how)
+    salt = Sizes("[1, 2]", "int64")
+    yield from _ops("fx.SparseCrossHashed", *pair, Sizes("5", "int64"), True, salt, **how)
+    hashing = {"hashed_output": True, "num_buckets": 5, "hash_key": 1}
+    how = {"N": 1, "sparse_types": ["int64"], "dense_types": strings, "internal_type": "int64"}
+    sparse = Data("d, 2", "int64", 0), Data("d", "int64"), Sizes("[a, e]", "int64")
+    yield from _ops("fx.SparseCross", *sparse, *pair, out_type="int64", **how, **hashing)
+    how = {"ragged_values_types": ["object"], "ragged_splits_types": ["int64"], "Nsparse": 0}
+    how |= {"sparse_values_types": [], "dense_types": ["int64"], "input_order": "DR"}
+    how |= {"out_values_type": "int64", "out_row_splits_type": "int32"}
+    yield from _ops("fx.RaggedCross", tokens, SPLITS, Data("2, c", "int64"), **how, **hashing)
+
+
+def _ragged_and_sparse():
+    values, none = Data("a+b, c"), Data("0")
+    for kinds, parts in [
+        (["ROW_SPLITS"], [SPLITS]),
+        (["FIRST_DIM_SIZE", "VALUE_ROWIDS"], [Sizes("e", "int64"), Data("a+b", "int64", 0)]),
+    ]:
+        inputs = Sizes("[-1, d, -1]"), values, SCALAR, *parts
+        yield from _ops("fx.RaggedTensorToTensor", *inputs, row_partition_types=kinds)
+    yield from _ops("fx.RaggedTensorToSparse", SPLITS, values)
+    yield from _ops("fx.RaggedRange", VECTOR, SCALAR, np.float32(1))
+    for indices, rank in ("", 0), ("d", 1), ("d, e, 2", 3):
+        yield from _ops("fx.RaggedGather", SPLITS, values, _ids(indices), OUTPUT_RAGGED_RANK=rank)
+    yield from _ops("fx.RaggedBincount", SPLITS, _ids("a+b"), Sizes("c"), none)
+
+    indices, shape = Data("a, 2", "int64", 0), Sizes("[b, c]", "int64")
+    sparse = indices, VECTOR, shape
+    yield from _ops("fx.SparseReorder", *sparse)
+    yield from _ops("fx.SparseReshape", indices, shape, Sizes("[c, -1, 1]", "int64"))
+    yield from _ops("fx.SparseSlice", *sparse, *[Sizes(x, "int64") for x in ("[d, 0]", "[2, e]")])
+    others = Data("d, 2", "int64", 0), CHANNELS, Sizes("[b, e]", "int64")
+    parts = [x for pair in zip(sparse, others, strict=True) for x in pair]
+    yield from _ops("fx.SparseConcat", *parts, concat_dim=-1)
+    yield from _ops("fx.SparseFillEmptyRows", *sparse, SCALAR)
+    yield from _ops("fx.SparseReduceSum", *sparse, [1])
+    yield from _ops("fx.SparseTensorDenseMatMul", *sparse, Data("c, d"))
+    yield from _ops("fx.SparseTensorDenseMatMul", *sparse, Data("b, d"), adjoint_a=True)
+    yield from _ops("fx.SparseBincount", indices, _ids("a"), shape, Sizes("d"), none)
+    for kind in "Mean", "SqrtN", "Sum":
+        yield from _ops(f"fx.SparseSegment{kind}", X, _ids("c"), _ids("c"))
+        yield from _ops(f"fx.SparseSegment{kind}WithNumSegments", X, *[_ids("c")] * 2, Sizes("d"))
+
+
 _TABLE = [
     ("Identity PreventGradient Snapshot StopGradient TestAsyncIdentity RandomShuffle", [X]),
     ("L2Loss LogSoftmax MatrixDiag MatrixDiagPart Rank Shape Size Softmax Where", [X]),
@@ -328,6 +413,11 @@ _TABLE = [
     ("Einsum", [CUBE, Data("c, d")], {"equation": "...j,jk->k..."}),
     ("Einsum", [Data("a, a")], {"equation": "ii->i"}),
     ("FFT IFFT", [Data("a, b", "complex64")]),
+    ("fx.FFT2D fx.FFT3D fx.IFFT2D fx.IFFT3D", [Data("a, b, c", "complex64")]),
+    ("fx.RFFT2D", [CUBE, Sizes("[d, e]")]),
+    ("fx.RFFT3D", [CUBE, Sizes("[a, d, e]")]),
+    ("fx.IRFFT2D", [Data("a, b, c", "complex64"), Sizes("[d, 2*e]")]),
+    ("fx.IRFFT3D", [Data("a, b, c", "complex64"), Sizes("[a, d, 2*e]")]),
     ("RFFT", [X, Sizes("[c]")]),
     ("IRFFT", [Data("a, b", "complex64"), Sizes("[2*c]")]),
     ("LSTMBlockCell", CELL),
@@ -351,6 +441,8 @@ CASES = [
     *(case for ops, inputs, *attrs in _TABLE for case in _ops(ops, *inputs, **dict(*attrs))),
     *_elementwise(),
     *_windows(),
+    *_text(),
+    *_ragged_and_sparse(),
     *_slices(),
     *_ranges(),
     *_builders(),

@@ -93,6 +93,8 @@ def _define_like(name: str, number: int, types: frozenset[str]) -> None:
         fusion=lambda attrs: fuse,
     )
     def fill_like(x: Array, *, xp: ModuleType) -> Any:
+        if x.dtype.hasobject and x.size and isinstance(x.flat[0], bytes):
+            return xp.full(x.shape, b"", x.dtype)  # Empty text would equal none of its elements.
         return xp.full(x.shape, scalar_of(number, x.dtype), x.dtype)
 
 

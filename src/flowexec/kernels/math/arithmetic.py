@@ -30,10 +30,10 @@ def _finish_multiplying(attrs: Mapping[str, Any], x: Array | None, y: Array | No
 
 
 binary("AddV2", NUMBERS, lambda e, x, y: e.add(x, y), on_dims=d.add, finish=finish_adding)("add")
-# The same op under its older name, which saved graphs use.
+# The same op under its older name, which saved graphs use. It also joins strings.
 binary(
     "Add",
-    NUMBERS - {"uint16", "uint32", "uint64"},
+    NUMBERS - {"uint16", "uint32", "uint64"} | {"object"},
     lambda e, x, y: e.add(x, y),
     on_dims=d.add,
     finish=finish_adding,

@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms along the last axis."""
+"""Discrete Fourier transforms along the last one, two or three axes."""
 
 from __future__ import annotations
 
@@ -23,53 +23,61 @@ def _transform_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> i
     return 16 * math.prod(output)
 
 
-def _complex_shape(c: InferenceContext) -> None:
-    require_axes(c.input(0), "input")
-    c.set_output(0, c.input(0))
+def _require_axes(x: Shape, count: int) -> None:
+    require_axes(x, "input")
+    if x and len(x) < count:
+        raise InvalidArgumentError(f"input must have at least {count} axes, but has shape {x}")
 
 
-def _define_complex(name: str) -> None:
+def _define_complex(name: str, function: str, count: int = 1) -> None:
+    def shape_fn(c: InferenceContext) -> None:
+        _require_axes(c.input(0), count)
+        c.set_output(0, c.input(0))
+
     @builtin(
         name,
         inputs=["input: Tcomplex"],
         outputs=["output: Tcomplex"],
         attrs=[_COMPLEX_TYPE],
-        shape_fn=_complex_shape,
+        shape_fn=shape_fn,
         cost=_transform_cost,
     )
     def transform(x: Array, *, xp: ModuleType) -> Any:
-        return getattr(xp.fft, name.lower())(x) if x.size else x.copy()
+        if x.ndim < count:
+            _require_axes(Shape(x.shape), count)
+        return getattr(xp.fft, function)(x, axes=range(-count, 0)) if x.size else x.copy()
 
 
-_define_complex("FFT")
-_define_complex("IFFT")
-
-
-def _real_shape(x: Shape, given: Shape, lengths: list[Dim] | None, inverse: bool) -> Shape:
+def _real_shape(
+    x: Shape, given: Shape, lengths: list[Dim] | None, inverse: bool, count: int
+) -> Shape:
     """`lengths` are the elements of `fft_length`, whose shape is `given`."""
-    require_axes(x, "input")
-    require_shape(given, "fft_length", [1])
-    (samples,) = lengths or [None]
-    require_sizes([samples], "fft_length")
-    samples = d.as_size(samples)
+    _require_axes(x, count)
+    require_shape(given, "fft_length", [count])
+    require_sizes(lengths or (), "fft_length")
+    samples = [d.as_size(length) for length in lengths or [None] * count]
     # A length of 0 has no frequency at all.
-    frequencies = d.add(d.floor_divide(samples, 2), d.minimum(samples, 1))
+    frequencies = [*samples[:-1], d.add(d.floor_divide(samples[-1], 2), d.minimum(samples[-1], 1))]
     read, written = (frequencies, samples) if inverse else (samples, frequencies)
-    if isinstance(read, int) and isinstance(have := x[-1], int) and 0 < have < read:
-        raise InvalidArgumentError(
-            f"an fft_length of {samples} needs {read} elements, but the last axis has {have}"
-        )
-    return Shape([*x[:-1], written]) if x else x
+    for axis in range(-count, 0):
+        need, have = read[axis], x[axis]
+        if isinstance(need, int) and isinstance(have, int) and 0 < have < need:
+            where = "the last axis" if axis == -1 else f"axis {axis}"
+            raise InvalidArgumentError(
+                f"an fft_length of {samples[axis]} needs {need} elements, but {where} has {have}"
+            )
+    return Shape([*x[:-count], *written]) if x else x
 
 
-def _define_real(name: str, source: str, target: str) -> None:
-    inverse = target == "Treal"
+def _define_real(name: str, function: str, count: int = 1) -> None:
+    inverse = function == "irfftn"
+    source, target = ("Tcomplex", "Treal") if inverse else ("Treal", "Tcomplex")
 
     def shape_fn(c: InferenceContext) -> None:
         real, spectral = c.get_attr("Treal"), c.get_attr("Tcomplex")
         if spectral.itemsize != 2 * real.itemsize:
             raise InvalidArgumentError(f"{real} and {spectral} differ in precision")
-        c.set_output(0, _real_shape(c.input(0), c.input(1), c.input_dims(1), inverse))
+        c.set_output(0, _real_shape(c.input(0), c.input(1), c.input_dims(1), inverse, count))
 
     @builtin(
         name,
@@ -81,11 +89,19 @@ def _define_real(name: str, source: str, target: str) -> None:
         cost=_transform_cost,
     )
     def transform(x: Array, length: Array, *, xp: ModuleType, Treal: DType, Tcomplex: DType) -> Any:
-        shape = _real_shape(Shape(x.shape), Shape(length.shape), length.ravel().tolist(), inverse)
+        lengths = length.ravel().tolist()
+        shape = _real_shape(Shape(x.shape), Shape(length.shape), lengths, inverse, count)
         if x.size and shape.size:
-            return getattr(xp.fft, name.lower())(x, length.item())
+            return getattr(xp.fft, function)(x, lengths, range(-count, 0))
         return xp.zeros(tuple(shape), Treal if inverse else Tcomplex)
 
 
-_define_real("RFFT", "Treal", "Tcomplex")
-_define_real("IRFFT", "Tcomplex", "Treal")
+_define_complex("FFT", "fftn")
+_define_complex("IFFT", "ifftn")
+_define_real("RFFT", "rfftn")
+_define_real("IRFFT", "irfftn")
+for _count in (2, 3):
+    _define_complex(f"fx.FFT{_count}D", "fftn", _count)
+    _define_complex(f"fx.IFFT{_count}D", "ifftn", _count)
+    _define_real(f"fx.RFFT{_count}D", "rfftn", _count)
+    _define_real(f"fx.IRFFT{_count}D", "irfftn", _count)

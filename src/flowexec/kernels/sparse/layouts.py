@@ -17,6 +17,7 @@ from flowexec.core import dims as d
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array, DTypeLike
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.kernels.inputs import require_rank, require_sizes
 
@@ -46,6 +47,24 @@ def row_lengths(splits: Array, count: int | None, what: str) -> Array:
     if count is not None and splits[-1] != count:
         raise InvalidArgumentError(f"{what} ends at {splits[-1]}, but there are {count} values")
     return np.diff(splits).astype(np.int64, copy=False)
+
+
+def row_count(splits: Shape) -> Dim:
+    """Return the number of rows that row splits of this shape describe."""
+    require_rank(splits, "row splits", 1)
+    if splits[0] == 0:
+        raise InvalidArgumentError("row splits must start with 0, but are empty")
+    return d.as_size(d.subtract(splits[0], 1))
+
+
+def lengths_of_ids(ids: Array, count: int, unit: str = "row") -> Array:
+    """Return the length of each of `count` rows, given the row of each value."""
+    require_rank(ids.shape, f"the {unit} ids", 1)
+    if (ids[1:] < ids[:-1]).any():
+        raise InvalidArgumentError(f"the {unit} ids must be sorted")
+    if len(faults := ids[(ids < 0) | (ids >= count)]):
+        raise InvalidArgumentError(f"{unit} id {faults[0]} is out of range for {count} {unit}s")
+    return np.bincount(ids, minlength=count)
 
 
 def rows_and_columns(lengths: Array) -> tuple[Array, Array]:
@@ -86,6 +105,12 @@ def sparse_dims(indices: Shape, values: Shape, shape: Shape) -> tuple[Dim, Dim]:
     if d.provably_differ(indices[1], shape[0]):
         raise InvalidArgumentError(f"indices have {indices[1]} axes, but the shape has {shape[0]}")
     return d.most_precise(indices[0], values[0]), d.most_precise(indices[1], shape[0])
+
+
+def set_sparse_outputs(c: InferenceContext, count: Dim, rank: Dim) -> None:
+    """State the shapes of outputs that are the parts of a sparse tensor of `count` values."""
+    for output, shape in enumerate([[count, rank], [count], [rank]][: c.num_outputs]):
+        c.set_output(output, shape)
 
 
 def checked_sparse(indices: Array, values: Array | None, shape: Array) -> list[int]:

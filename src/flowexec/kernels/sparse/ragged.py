@@ -19,20 +19,16 @@ from flowexec.kernels.inputs import ints, known_size, new_dim, require_axes, req
 from flowexec.kernels.sparse.layouts import (
     SPLITS_TYPE,
     index_cost,
+    lengths_of_ids,
+    row_count,
     row_lengths,
     rows_and_columns,
+    set_sparse_outputs,
     splits_of,
 )
 
 # An array of this many elements could not be allocated, and sums of such sizes would overflow.
 _MOST_VALUES = 2**48
-
-
-def _row_count(splits: Shape) -> Dim:
-    require_rank(splits, "row splits", 1)
-    if splits[0] == 0:
-        raise InvalidArgumentError("row splits must start with 0, but are empty")
-    return d.subtract(splits[0], 1)
 
 
 def _ragged_rank(kinds: Sequence[str], count: int) -> int:
@@ -60,7 +56,7 @@ def _to_dense_shape(c: InferenceContext) -> None:
     require_rank(c.input(0), "shape", 0, 1)
     require_axes(values, "values")
     is_counted = kinds[0] == "FIRST_DIM_SIZE"
-    rows = known_size(c, 3, "the number of rows") if is_counted else _row_count(c.input(3))
+    rows = known_size(c, 3, "the number of rows") if is_counted else row_count(c.input(3))
     if not values:
         return
     widths = [new_dim(c, f"width{level or ''}") for level in range(levels)]
@@ -70,16 +66,9 @@ def _to_dense_shape(c: InferenceContext) -> None:
     elif given is None or not c.input(0):
         given = [None] * len(least)
     wanted = _wanted_sizes(given, len(least))
-    c.set_output(0, [n if x == -1 else d.as_size(x) for x, n in zip(wanted, least, strict=True)])
-
-
-def _lengths_of_ids(ids: Array, rows: int) -> Array:
-    require_rank(ids.shape, "value_rowids", 1)
-    if (ids[1:] < ids[:-1]).any():
-        raise InvalidArgumentError("value_rowids must be sorted")
-    if len(faults := ids[(ids < 0) | (ids >= rows)]):
-        raise InvalidArgumentError(f"row id {faults[0]} is out of range for {rows} rows")
-    return np.bincount(ids, minlength=rows)
+    # A size that is not known to be 0 or more may turn out to be a -1.
+    sizes = [size if size == -1 or d.never_negative(size) else None for size in wanted]
+    c.set_output(0, [n if size == -1 else size for size, n in zip(sizes, least, strict=True)])
 
 
 def _nested_lengths(
@@ -96,7 +85,7 @@ def _nested_lengths(
         if kind == "ROW_SPLITS":
             lengths = row_lengths(partition, None, "row splits")
         else:
-            lengths = _lengths_of_ids(partition, count or 0)
+            lengths = lengths_of_ids(partition, count or 0)
         if count not in (None, len(lengths)):
             raise InvalidArgumentError(f"a partition has {len(lengths)} rows, but needs {count}")
         levels.append(lengths)
@@ -148,7 +137,8 @@ def _to_dense(
     wanted: list[Any] = _wanted_sizes(given if shape.ndim else None, len(least))
     sizes = [n if size == -1 else size for size, n in zip(wanted, least, strict=True)]
     axes = _coordinates(levels)
-    item = sizes[len(axes) :]
+    if (item := sizes[len(axes) :]) != list(values.shape[1:]):
+        raise InvalidArgumentError(f"values of shape {list(values.shape)} do not fit shape {given}")
     pairs = zip(reversed(default.shape), reversed(item), strict=False)
     if default.ndim > len(item) or any(size not in (1, n) for size, n in pairs):
         raise InvalidArgumentError(
@@ -156,25 +146,22 @@ def _to_dense(
         )
     dense = np.full(sizes, default, values.dtype)
     fits = np.all([axis < size for axis, size in zip(axes, sizes, strict=False)], 0)
-    inner = [slice(min(pair)) for pair in zip(item, values.shape[1:], strict=True)]
-    dense[(*(axis[fits] for axis in axes), *inner)] = values[(fits, *inner)]
+    dense[tuple(axis[fits] for axis in axes)] = values[fits]
     return dense
 
 
 def _to_sparse_shape(c: InferenceContext) -> None:
     values = c.input(c.num_inputs - 1)
     require_axes(values, "rt_dense_values")
-    _row_count(c.input(0))
-    rank = d.add(values.rank, c.num_inputs - 1)
-    for output, shape in enumerate([[values.size, rank], [values.size], [rank]]):
-        c.set_output(output, shape)
+    row_count(c.input(0))
+    set_sparse_outputs(c, values.size, d.add(values.rank, c.num_inputs - 1))
 
 
 def _to_sparse_value(c: InferenceContext) -> Any:
     if not (values := c.input(c.num_inputs - 1)):
         return None
     widths = [new_dim(c, f"width{level or ''}") for level in range(c.num_inputs - 1)]
-    return [None, None, [_row_count(c.input(0)), *widths, *values[1:]]]
+    return [None, None, [row_count(c.input(0)), *widths, *values[1:]]]
 
 
 @builtin(

@@ -87,6 +87,8 @@ class _Examples:
         """Return the values of each feature, then the row splits of each."""
         features = zip(keys, dtypes, split_types, strict=True)
         parts = [ragged_of(self._rows(key, dtype), dtype, to) for key, dtype, to in features]
+        if not self._batch:  # There are no rows to split, so TensorFlow leaves these empty.
+            parts = [[values, splits[:0]] for values, splits in parts]
         return list(itertools.chain(*zip(*parts, strict=True)))
 
     def dense(
@@ -164,7 +166,7 @@ def _set_shapes(c: InferenceContext, batch: Shape, sparse_count: int, ragged_cou
         sizes = [new_dim(c, f"length{index}") if size is None else size for size in shape]
         shapes.append([*batch, *sizes] if batch else UNKNOWN)
     shapes += [[new_dim(c, f"n{sparse_count + index}")] for index in range(ragged_count)]
-    shapes += [[d.add(batch.size, 1)]] * ragged_count
+    shapes += [[0 if batch.rank == 0 else d.add(batch.size, 1)]] * ragged_count
     for output, shape in enumerate(shapes):
         c.set_output(output, shape)
 

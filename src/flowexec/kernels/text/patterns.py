@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from typing import Any
@@ -51,8 +52,11 @@ def _template(rewrite: bytes, groups: int) -> list[bytes | int]:
 
 def _character_length(string: bytes, position: int) -> int:
     """Return the bytes in the character at `position`, which is 1 if they are not UTF-8."""
-    text = string[position : position + 4].decode(errors="surrogateescape")
-    return len(text[:1].encode(errors="surrogateescape")) or 1
+    for length in range(1, 5):
+        with contextlib.suppress(UnicodeDecodeError):
+            string[position : position + length].decode(errors="surrogatepass")
+            return length
+    return 1
 
 
 def _replace(regex: Any, template: list[bytes | int], is_global: bool, string: bytes) -> bytes:

@@ -107,6 +107,8 @@ def _substr(x: Array, starts: Array, lengths: Array, *, unit: str) -> Array:
         rest = units[start:]
         if isinstance(rest, bytes):
             return rest if length < 0 else rest[:length]
+        if start < 0 and length < 0:
+            raise InvalidArgumentError("in characters, pos and len cannot both be negative")
         return b"".join(rest[: max(length, 0)])
 
     _substr_shape(Shape(x.shape), Shape(starts.shape), Shape(lengths.shape))

@@ -12,7 +12,13 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import new_dim, require_rank
-from flowexec.kernels.sparse.layouts import SPLITS_TYPE, ragged_of, row_lengths, sparse_of
+from flowexec.kernels.sparse.layouts import (
+    SPLITS_TYPE,
+    ragged_of,
+    row_lengths,
+    set_sparse_outputs,
+    sparse_of,
+)
 from flowexec.kernels.text.encoding import string_cost, to_bytes
 from flowexec.kernels.text.items import scalar_string, strings_of
 
@@ -25,8 +31,7 @@ def _splitting(name: str, separator: str, attr: str) -> Callable[[Any], Any]:
     def shape_fn(c: InferenceContext) -> None:
         require_rank(c.input(0), "input", 1)
         require_rank(c.input(1), separator, 0)
-        for output, shape in enumerate([[new_dim(c, "n"), 2], [new_dim(c, "n")], [2]]):
-            c.set_output(output, shape)
+        set_sparse_outputs(c, new_dim(c, "n"), 2)
 
     return builtin(
         name,
