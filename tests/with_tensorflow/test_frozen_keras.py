@@ -40,7 +40,7 @@ def spectrogram(x):
         (convolutional, (12, 14, 3), "float32", [7, 7, 2]),
         (recurrent_with_a_mask, (6,), "int32", [2]),
         (attention, (5, 8), "float32", [5, 3]),
-        (binned_features, (5,), "float32", [None]),  # The graph works the width out from the data.
+        (binned_features, (5,), "float32", [4]),
         (spectrogram, (256,), "float32", [8, 9]),
     ],
 )

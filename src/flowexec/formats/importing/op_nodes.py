@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from flowexec.core.attrs import AttrDef
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
@@ -25,6 +27,10 @@ from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
 
 _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS = 21
+# TensorFlow's strings are bytes, which these ops would not match with a `str` that was fed.
+_ON_STRING_PAIRS = frozenset({"Add", "Equal", "NotEqual"})
+# Which input of these ops is the number of bins.
+_BIN_COUNTS = {"Bincount": 1, "DenseBincount": 1, "fx.RaggedBincount": 2, "fx.SparseBincount": 3}
 
 
 class OpNodes:
@@ -49,15 +55,20 @@ class OpNodes:
             raise UnimplementedError(obstacles.why_unknown(op_name))
         attrs, graph = self._attrs(op, protos, notes.get("attrs", {})), graph_for([])
         self._outline.budget.spend(sum(arg_length(x, attrs) or 0 for x in op.outputs))
+        if (at := _BIN_COUNTS.get(op.name, len(inputs))) < len(inputs):
+            inputs = [*inputs[:at], _without_clamp(inputs[at]), *inputs[at + 1 :]]
+        if op.name in _ON_STRING_PAIRS and not self._outline.is_saved:
+            inputs = [_as_bytes(x, f"{name}/bytes") for x in inputs]
+        lengths = {**_list_lengths(op, protos), **attrs}
         try:
-            return graph._add(op, op.group_inputs(inputs, attrs), attrs, name)
+            return graph._add(op, op.group_inputs(inputs, lengths), attrs, name)
         except InvalidArgumentError:
             # A branch may be meant for other shapes than these, and must fail only if it is taken.
             # A file of version 1 was built with fewer sizes known, so may have one anywhere.
             if isinstance(graph, Subgraph) or self._outline.version == 1:
                 with contextlib.suppress(InvalidArgumentError):
                     veiled = [_veiled(x, f"{name}/input") for x in inputs]
-                    return graph._add(op, op.group_inputs(veiled, attrs), attrs, name)
+                    return graph._add(op, op.group_inputs(veiled, lengths), attrs, name)
             raise
 
     def _attrs(
@@ -89,6 +100,31 @@ class OpNodes:
         elif (array := self._arrays[id(proto)][1]).dtype.hasobject:
             self._outline.budget.spend(array.size // 100)  # Each node copies its strings.
         return self._arrays[id(proto)][1]
+
+
+def _as_bytes(x: Tensor, name: str) -> Tensor:
+    return add_node("fx.ToBytes", x, name=name) if x.dtype.hasobject else x
+
+
+def _list_lengths(op: OpDef, protos: Mapping[str, Any]) -> dict[str, int]:
+    """Return the lengths of an op's lists of mixed inputs, if it has several to tell apart."""
+    keys = {x.length_attr for x in op.inputs if x.length_attr and x.length_attr == x.type_attr}
+    return {key: len(protos[key].list.type) for key in keys if key in protos and len(keys) > 1}
+
+
+def _without_clamp(size: Tensor) -> Tensor:
+    """Return `n` if `size` is `minimum(n, maximum(n, x))`, and otherwise `size`.
+
+    That is how TensorFlow asks for exactly `n` bins. Its `x` comes from all the data, which would
+    hide the width of a one-hot encoding and seem to mix the rows of a batch.
+    """
+    if size.node.op != "Minimum" or size.node.inputs[1].node.op != "Maximum":
+        return size
+    high, raised = size.node.inputs
+    low = raised.node.inputs[0]
+    values = [x._facts.known_value for x in (low, high) if x.node.op == "Const"]
+    is_fixed = low is high or (len(values) == 2 and np.array_equal(*values))  # type: ignore[arg-type]
+    return high if is_fixed else size
 
 
 def _veiled(x: Tensor, name: str) -> Tensor:
