@@ -9,7 +9,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.core.registry import REGISTRY
-from flowexec.kernels.mixing import control
+from flowexec.kernels.mixing import control, ragged
 from flowexec.kernels.mixing.axis_maps import RULES
 from flowexec.kernels.mixing.interpreter import IDENTITIES
 from support.ops import raw, refused, sample
@@ -314,12 +314,18 @@ def test_each_built_in_op_has_a_rule_or_is_known_to_work_across_rows():
     """A new op must be put in one group or the other. One with no rule is refused on rows."""
     across = """Bincount BroadcastArgs DynamicPartition DynamicStitch InvertPermutation L2Loss
     LinSpace ListDiff NonMaxSuppression NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4
-    NonMaxSuppressionV5 ParallelDynamicStitch ScatterNd SparseToDense TensorScatterAdd
+    NonMaxSuppressionV5 ParallelDynamicStitch ScatterNd TensorScatterAdd
     TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate Unique UniqueWithCounts
-    Where Const NoOp Placeholder VariableCell"""
+    Where Const NoOp Placeholder VariableCell fx.ParseSingleExample fx.RaggedCross fx.RaggedGather
+    fx.RaggedRange fx.RaggedTensorToSparse fx.SparseBincount fx.SparseConcat fx.SparseFillEmptyRows
+    fx.SparseReduceSum fx.SparseReorder fx.SparseReshape fx.SparseSegmentMean
+    fx.SparseSegmentMeanWithNumSegments fx.SparseSegmentSqrtN fx.SparseSegmentSqrtNWithNumSegments
+    fx.SparseSegmentSum fx.SparseSegmentSumWithNumSegments fx.SparseSlice
+    fx.SparseTensorDenseMatMul fx.UnsortedSegmentJoin"""
     built_in = {name for name, op in REGISTRY.ops.items() if op.module is None}
-    assert built_in - {*RULES, *control.RULES, *IDENTITIES} == set(across.split())
-    assert {*RULES, *control.RULES, *IDENTITIES} <= built_in
+    with_rules = {*RULES, *control.RULES, *ragged.PART_RULES, *IDENTITIES}
+    assert built_in - with_rules == set(across.split())
+    assert with_rules <= built_in
 
 
 def random_move(rng, x, rank):

@@ -165,6 +165,11 @@ def _along_last_axis(site: Site) -> _Maps:
     return {0: _leading(site.rank(0), site.rank(0) - 1)}
 
 
+@_maps("fx.FFT2D fx.FFT3D fx.IFFT2D fx.IFFT3D fx.IRFFT2D fx.IRFFT3D fx.RFFT2D fx.RFFT3D")
+def _along_last_axes(site: Site) -> _Maps:
+    return {0: _leading(site.rank(0), site.rank(0) - (2 if site.node.op.endswith("2D") else 3))}
+
+
 @_maps("MatrixBandPart MatrixDiagPart MatrixDiagPartV3")
 def _by_matrix(site: Site) -> _Maps:
     return {0: _leading(site.rank(0), site.rank(0) - 2)}

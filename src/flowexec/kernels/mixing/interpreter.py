@@ -21,7 +21,7 @@ from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels.mixing import folding, lists  # noqa: F401  # They add rules.
+from flowexec.kernels.mixing import folding, lists, ragged  # noqa: F401  # They add rules.
 from flowexec.kernels.mixing.axis_maps import RULES
 from flowexec.kernels.mixing.counting import count, is_small
 from flowexec.kernels.mixing.padding import check_padding
@@ -34,6 +34,7 @@ from flowexec.kernels.mixing.values import (
     Counted,
     Mixed,
     Mixes,
+    Ragged,
     Rows,
     Shared,
     Value,
@@ -142,6 +143,8 @@ class Interpreter:
         op = node._def
         if op.obstacle is not None:
             raise NeverRuns
+        if any(isinstance(x, Ragged) for x in inputs):
+            return self._visit_ragged(node, inputs)
         if op.module is None and (special := self.special.get(node.op)):
             return special(self, node, inputs)
         if op.module is None and node.op in IDENTITIES:
@@ -150,19 +153,31 @@ class Interpreter:
             return _from_mixed(node, inputs, mixed)
         if op.module is not None:
             return follow_users_op(node, inputs)
-        outputs = op.infer(node.name, facts_of(node, inputs), node._attrs).outputs
-        site = Site(node, inputs, outputs, self._new_size, self.assumed)
+        site = self._site(node, inputs)
         if self.padded:
             check_padding(site)
         if "TensorList" not in node.op and all(isinstance(x, Shared | Counted) for x in inputs):
             reads_sizes = any(isinstance(x, Counted) or has_padded_elements(x) for x in inputs)
-            if reads_sizes and all(is_small(x.shape) for x in outputs):
+            if reads_sizes and all(is_small(x.shape) for x in site.outputs):
                 return count(site)
             if all(isinstance(x, Shared) for x in inputs):
                 return _shared(site)
         if node.op not in RULES:
             raise Mixes(ACROSS_ROWS if any(isinstance(x, Rows) for x in inputs) else BY_COUNT)
         return RULES[node.op](site)
+
+    def _visit_ragged(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        if node._def.module is None and node.op in IDENTITIES:
+            return inputs
+        is_known = node._def.module is None and node.op in ragged.PART_RULES
+        is_mixed = any(isinstance(x, Mixed) for x in inputs)
+        if is_known and not is_mixed and ragged.reads_layout(inputs):
+            return ragged.PART_RULES[node.op](self._site(node, inputs))
+        return ragged.follow_values(node, inputs, self._visit)
+
+    def _site(self, node: Node, inputs: list[Value]) -> Site:
+        outputs = node._def.infer(node.name, facts_of(node, inputs), node._attrs).outputs
+        return Site(node, inputs, outputs, self._new_size, self.assumed)
 
 
 def _from_mixed(node: Node, inputs: list[Value], mixed: Mixed) -> list[Value]:

@@ -16,6 +16,7 @@ from flowexec.kernels.mixing.values import (
     Counted,
     Items,
     Mixes,
+    Ragged,
     Rows,
     Shared,
     Value,
@@ -57,6 +58,8 @@ def with_first_axes(value: Value, first: Sequence[Dim], skipped: int) -> Value:
     """Put the axes `first` in the place of the first `skipped` axes of `value`."""
     if isinstance(value, Counted | Items):
         raise Mixes(BY_COUNT)
+    if isinstance(value, Ragged):
+        raise Mixes(ACROSS_ROWS)
     shape = value.shape and Shape([*first, *value.shape[skipped:]])
     if not isinstance(value, Rows):
         return Shared(shape) if isinstance(value, Shared) else value

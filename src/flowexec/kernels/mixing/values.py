@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -80,6 +80,31 @@ class Rows:
 
 
 @dataclass(frozen=True, eq=False)
+class Partition:
+    """A division of `count` values among `rows`, in order, with any number of them in each.
+
+    The values of a row are computed from that row alone.
+    """
+
+    rows: Rows
+    count: Dim
+
+
+# Besides its values, a ragged or sparse tensor has parts that say which row each value is in. The
+# "ends" of the rows are the running sum of their "lengths", and the "splits" have a 0 before those.
+Role: TypeAlias = Literal["values", "indices", "row ids", "lengths", "ends", "splits"]
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """A part of a ragged or sparse tensor whose rows are those of `partition`."""
+
+    shape: Shape
+    role: Role
+    partition: Partition
+
+
+@dataclass(frozen=True, eq=False)
 class Items:
     """A TensorList of a length that is shared. `item` is None until something is put in it."""
 
@@ -100,7 +125,7 @@ class Mixed:
     shape: Shape = UNKNOWN
 
 
-Value: TypeAlias = Shared | Counted | Rows | Items | Mixed
+Value: TypeAlias = Shared | Counted | Rows | Ragged | Items | Mixed
 
 
 class Mixes(Exception):
