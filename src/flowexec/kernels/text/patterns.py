@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from typing import Any
@@ -22,10 +23,10 @@ def _search_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(pattern: bytes) -> Any:
+def _compiled(pattern: bytes, longest_match: bool = False) -> Any:
     re2 = text_package("re2")
     options = re2.Options()
-    options.log_errors = False
+    options.log_errors, options.longest_match = False, longest_match
     try:
         return re2.compile(pattern, options)
     except re2.error as error:
@@ -51,8 +52,11 @@ def _template(rewrite: bytes, groups: int) -> list[bytes | int]:
 
 def _character_length(string: bytes, position: int) -> int:
     """Return the bytes in the character at `position`, which is 1 if they are not UTF-8."""
-    text = string[position : position + 4].decode(errors="surrogateescape")
-    return len(text[:1].encode(errors="surrogateescape")) or 1
+    for length in range(1, 5):
+        with contextlib.suppress(UnicodeDecodeError):
+            string[position : position + length].decode(errors="surrogatepass")
+            return length
+    return 1
 
 
 def _replace(regex: Any, template: list[bytes | int], is_global: bool, string: bytes) -> bytes:
