@@ -44,7 +44,9 @@ def test_outputs_and_shapes_can_be_chosen():
 
 
 def test_the_strings_of_a_graph_def_may_be_fed_as_text():
-    graph = text_graph(placeholder("x", "type: DT_STRING", -1), node("y", "Unique", "x"))
+    inputs = [placeholder(name, "type: DT_STRING", -1) for name in ("x", "unused")]
+    graph = text_graph(*inputs, node("y", "Unique", "x"))
+    assert list(fx.load_model(graph).outputs) == ["y", "y:1"]
     assert fx.load_model(graph)(["é", "é".encode()])["y"].tolist() == ["é".encode()]
 
 

@@ -302,6 +302,62 @@ def test_writes_that_cannot_run_are_refused_in_one_error_with_all_else_that_is_m
         assert reason in str(caught.value)
 
 
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_branch_for_training_does_not_matter_unless_its_flag_is_an_input(load, is_old):
+    functional = [
+        node("y", "If", "training", "v", "x", then_branch=func("train"), else_branch=func("infer")),
+        function("train", "vx", {"y": "x"}, node("fit", "ResourceApplyAdam", "v", "x")),
+        function("infer", "vx", {"y": "read:value:0"}, node("read", "ReadVariableOp", "v")),
+    ]
+    old = [
+        node("switch", "Switch", "v", "training"),
+        node("fit", "ResourceApplyAdam", "switch:1", "x"),
+        node("trained", "ReadVariableOp", "switch:1", "^fit"),
+        node("read", "ReadVariableOp", "switch"),
+        node("y", "Merge", "read", "trained"),
+    ]
+    parts = [
+        placeholder("x", FLOAT),
+        tensor("no", "BOOL", "bool_val: false"),
+        node("training", "PlaceholderWithDefault", "no", dtype=BOOL, shape="shape { }"),
+        variable("v"),
+        *(old if is_old else functional),
+        restoring("v"),
+    ]
+    model = load(*parts, X_TO_Y, variables={"v": np.float32(3)})
+    assert plain(model(1)) == {"y": 3}
+    assert not {"If", "VariableCell"} & {x.op for x in model.graph.nodes}
+    with pytest.raises(fx.UnimplementedError, match="ResourceApplyAdam"):
+        load(*parts, signature({"x": "x:0", "training": "training:0"}, {"y": "y:0"}))
+
+
+def test_what_branches_and_loops_keep_for_gradients_does_not_matter(load):
+    model = load(
+        placeholder("x", INT),
+        const("any", -1),
+        node("kept", "EmptyTensorList", "any", "any", element_dtype="type: DT_VARIANT"),
+        node("loop", "While", "kept", "x", cond=func("test"), body=func("step")),
+        node("y", "Identity", "loop:1"),
+        function("test", "kx", {"go": "x"}),
+        function(
+            "step",
+            "kx",
+            {"k": "push:output_handle:0", "x": "if:output:1"},
+            node("if", "If", "x", "x", then_branch=func("clear"), else_branch=func("clear")),
+            node("push", "TensorListPushBack", "k", "if:output:0"),
+        ),
+        function(
+            "clear",
+            "x",
+            {"kept": "wrap:optional:0", "y": "zero:y:0"},
+            node("wrap", "OptionalFromValue", "x"),
+            node("zero", "ZerosLike", "x"),
+        ),
+        X_TO_Y,
+    )
+    assert plain(model(5)) == {"y": 0}
+
+
 def test_assertions_are_kept_and_prints_are_dropped(load):
     model = load(
         placeholder("x", BOOL),
@@ -343,7 +399,7 @@ def test_the_initialiser_runs_after_the_restore_and_may_compute(load, key):
 
 def test_a_value_that_the_loader_cannot_work_out_is_refused(load):
     ran = []
-    draw = fx.op(name="Draw", outputs=["y: float32[]"], pure=True)(lambda: ran.append(1) or 1.0)
+    draw = fx.op(name="Draw", outputs=["y: float32[]"])(lambda: ran.append(1) or 1.0)
     parts = variable("y", op="VariableV2"), node("r", "Draw"), node("set", "Assign", "y", "r")
     with pytest.raises(fx.UnimplementedError, match="its value comes from 'r'"):
         load(*parts, initialiser("set"), signature({}, {"y": "y:0"}))

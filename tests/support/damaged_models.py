@@ -15,7 +15,7 @@ import flowexec as fx
 from flowexec.formats.graph_def.schema import message
 from flowexec.formats.saved_model import importing
 from flowexec.formats.saved_model.sorted_table import read_table
-from support.graph_defs import FLOAT, const, func, function, node, old_loop, placeholder
+from support.graph_defs import FLOAT, const, func, function, node, old_loop, placeholder, tensor
 from support.saved_models import (
     STRING,
     embedder,
@@ -41,6 +41,7 @@ def _stateful():
         *[variable("a", 4, 2), variable("b"), variable("s", 2, dtype=STRING)],
         variable("c", op="VariableV2"),
         const("one", 1.0),
+        tensor("large", "INT8", f'tensor_content: "{"a" * 2**14}"', 2**14),  # It is read by itself.
         node("d", "PlaceholderWithDefault", "one", dtype=FLOAT, shape="shape { }"),
         old_loop("w", ["x"], "w/less", ["w/r"], *body, constants=["b", "d"]),
         node("loop", "While", "b", "w/out0", cond=func("test"), body=func("step")),
@@ -49,7 +50,9 @@ def _stateful():
         function("test", "vx", {"go": "x"}),
         function("step", "vx", {"v": "v", "x": "x"}, node("set", "AssignVariableOp", "v", "x")),
         restoring(*"absc", parts=["4 2 -:-", "", "", ""]),
-        signature({"x": "x:0", "d": "d:0"}, {"a": "a/read:0", "s": "s/read:0", "c": "c:0"}),
+        signature(
+            {"x": "x:0", "d": "d:0"}, {"a": "a/read:0", "s": "s/read:0", "c": "c:0", "l": "large:0"}
+        ),
     )
     rows, one = np.ones((2, 2), "float32"), np.float32(1)
     variables = {"a": [rows, rows], "b": one, "c": one, "s": np.array([b"a", b"bc"], object)}
@@ -60,7 +63,10 @@ MODELS = [embedder(), embedder(compress=True, as_text=True), _stateful()]
 
 
 def _damaged_bytes(content, rng):
-    content, at = bytearray(content), rng.randrange(len(content) or 1)
+    # Damage within the large constant would only change its values.
+    content, skipped = bytearray(content), content.find(b"a" * 2**14)
+    at = rng.randrange(len(content) - 2**14 * (skipped >= 0) or 1)
+    at += 2**14 * (0 <= skipped < at)
     kind = rng.randrange(4)
     new = [b"", rng.randbytes(1), b"\xff" * 9, content[rng.randrange(at + 1) :][:20]][kind]
     content[at : len(content) if kind == 0 else at + rng.randrange(3)] = new
@@ -86,7 +92,7 @@ def _damaged_message(kind, content, rng):
     for _ in range(rng.choice([1, 1, 2, 4])):
         if not (places := list(_places(proto))):
             break
-        names = [getattr(x, "name") for x, field in places if field.name == "name"] or [""]  # noqa: B009
+        names = [x.name for x, field in places if field.name == "name"] or [""]
         owner, field = rng.choice(places)
         value, name = getattr(owner, field.name), rng.choice(["", "^"]) + rng.choice(names)
         if field.name == "op":

@@ -49,6 +49,8 @@ def likely_outputs(graph: Graph) -> list[Tensor]:
 
 
 def _is_onlooker(node: Node) -> bool:
+    if node.op == "fx.ToBytes" and node.inputs[0].node.op in INPUT_OPS:
+        return node.name == f"{node.inputs[0].node.name}/bytes"  # The loader put it there.
     return bool(_ONLOOKING_OPS.fullmatch(node.op) or _ONLOOKING_NAMES.search(node.name))
 
 

@@ -99,7 +99,8 @@ def _shapes(
     """A saved graph's names of sizes were checked as it was built, so they stay as they are."""
 
     def declared(shape: Shape) -> Declared:
-        return shape.dims and [x if isinstance(x, int | None) else str(x) for x in shape]
+        sizes = [x if isinstance(x, int | None) else str(x) for x in shape.dims or ()]
+        return None if shape.dims is None else sizes
 
     def filled(shape: Shape, named: Shape) -> Shape:
         pairs = zip(shape.dims or (), named.dims or (), strict=True)

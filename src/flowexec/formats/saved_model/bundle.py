@@ -10,7 +10,8 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import google_crc32c
@@ -30,7 +31,7 @@ _PREFIX = "variables/variables"
 _VERSION = 1
 
 # A range of indexes along each axis.
-_Box: TypeAlias = Sequence[range]
+_Box: TypeAlias = list[range]
 
 
 class Bundle:
@@ -88,20 +89,18 @@ class Bundle:
 
     def _assembled(self, wanted: _Box, dtype: DType, pieces: list[tuple[_Box, Any]]) -> Array:
         # Once these hold, the result takes no more memory than the files have data.
-        if sum(_count(_overlap(box, wanted)) for box, _ in pieces) != _count(wanted):
+        parts = [_overlap(box, wanted) for box, _ in pieces]
+        if sum(map(_count, parts)) != _count(wanted):
             raise DataLossError("its slices do not cover it")
         for _, entry in pieces:
             if tensors.read_dtype(entry.dtype) != dtype:
                 raise DataLossError("its slices have different dtypes")
             self._reserve(entry)
+        if _any_overlap(parts):
+            raise DataLossError("its slices overlap")
         with filled_then_frozen(list(map(len, wanted)), dtype) as (draft, result):
-            is_set = np.zeros(draft.shape, bool)
-            for box, entry in pieces:
-                common = _overlap(box, wanted)
-                draft[_within(common, wanted)] = self._content(entry)[_within(common, box)]
-                is_set[_within(common, wanted)] = True
-            if not is_set.all():
-                raise DataLossError("its slices overlap")
+            for part, (box, entry) in zip(parts, pieces, strict=True):
+                draft[_within(part, wanted)] = self._content(entry)[_within(part, box)]
         return result
 
     def _stored(self, entry: Any) -> Array:
@@ -204,6 +203,22 @@ def _overlap(a: _Box, b: _Box) -> _Box:
     return [range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True)]
 
 
+def _any_overlap(boxes: list[_Box]) -> bool:
+    """Mark each box on the coarsest grid that has all their edges."""
+    edges = [
+        sorted({end for x in axis for end in (x.start, x.stop)})
+        for axis in zip(*boxes, strict=True)
+    ]
+    is_taken = np.zeros([len(x) - 1 for x in edges], bool)
+    for box in boxes:
+        pairs = zip(edges, box, strict=True)
+        cells = tuple(slice(bisect_left(at, x.start), bisect_left(at, x.stop)) for at, x in pairs)
+        if is_taken[cells].any():
+            return True
+        is_taken[cells] = True
+    return False
+
+
 def _count(box: _Box) -> int:
     return math.prod(map(len, box))
 
@@ -224,4 +239,5 @@ def _slice_key(name: bytes, spans: list[tuple[int, int]]) -> bytes:
 def _signed(number: int) -> bytes:
     """Return a number in n big-endian bytes, of which the first n bits are flipped."""
     size = max(number, ~number).bit_length() // 7 + 1
-    return ((number % 256**size) ^ ((2**size - 1) << 7 * size)).to_bytes(size)
+    flipped = ((1 << size) - 1) << 7 * size
+    return (number % (1 << 8 * size) ^ flipped).to_bytes(size)

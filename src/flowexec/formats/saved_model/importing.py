@@ -33,6 +33,7 @@ from flowexec.formats.saved_model.extracting import Extract, extract, nodes_by_n
 from flowexec.formats.saved_model.folders import Folder
 from flowexec.formats.saved_model.initialising import FILE_READS, Initialiser, Lazy
 from flowexec.formats.saved_model.lowering import State
+from flowexec.formats.saved_model.trimming import trim
 from flowexec.formats.signatures import Declared, Request, Signature, input_shapes
 from flowexec.formats.sources import Source
 from flowexec.graph.building import graph_for
@@ -85,7 +86,7 @@ class _Loader:
         results = [*wanted.values(), *(self._outputs.values() if len(wanted) < len(names) else ())]
         part = self._extract(results)
         outline, main = self._resolved(part, results, [])
-        pruned = effects.prune(main, outline.functions)
+        pruned = effects.prune(trim(outline, main), outline.functions)
         outline.functions = pruned.functions
         initialiser, defaults = self._initialise()
         shapes = input_shapes(

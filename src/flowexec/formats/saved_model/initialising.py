@@ -3,12 +3,13 @@
 Their ops are followed in order, but a value is only computed when a resource that the signature
 uses turns out to need it. So an optimiser's state is never read, and an op that cannot run is in
 the way only of what depends on it. The loader reads the files itself, and of other ops runs only
-the pure built-in ones.
+the pure ones.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -108,8 +109,8 @@ class Initialiser:
             return _one_of(inputs * (1 + (op == ALIAS)))
         if entry.resources and op in resources.OPS and (outputs := self._use(entry, inputs)):
             return outputs
-        if op == "RestoreV2" and len(inputs) == 3:
-            return functools.partial(self._restored, *inputs[1:])
+        if op == "RestoreV2" and len(inputs) == 3 and is_ours(op):
+            return functools.partial(self._restored, inputs[1], inputs[2])
         if op == "ReadFile" and len(inputs) == 1 and is_ours(op):
             return _one_of([lambda: np.array(self._folder.read(_path(inputs[0]())), object)])
         for resource in resources_written_by(entry, functions):
@@ -206,20 +207,18 @@ class Initialiser:
         markers = [x() for x in self._markers.get(resource, ())]
         if any(x.size != 1 for x in markers) or keys.dtype.kind not in "iO":
             raise UnimplementedError(f"the keys of table {resource.name!r} are not ints or strings")
-        try:
-            keys, values = keys.ravel(), values.reshape(keys.size, *sizes)
-        except ValueError:
-            dtypes = ()  # type: ignore[assignment]
-        if (keys.dtype, values.dtype) != dtypes:
+        if (keys.dtype, values.dtype) != dtypes or values.size != keys.size * math.prod(sizes):
             raise DataLossError(f"the contents of its table {resource.name!r} do not fit it")
+        keys, values = keys.ravel(), values.reshape(keys.size, *sizes)
         if markers:
-            is_used = np.array([x not in [m.item() for m in markers] for x in keys.tolist()], bool)
+            unused = {x.item() for x in markers}
+            is_used = np.array([x not in unused for x in keys.tolist()], bool)
             return Table(keys[is_used], values[is_used])
         return Table(keys, values)
 
     def _computed(self, entry: Entry, inputs: list[Lazy]) -> Sequence[Array]:
         op = find_op(entry.op)
-        if entry.obstacle or op is None or op.module is not None or not op.pure:
+        if entry.obstacle or op is None or not op.pure:
             _refuse(entry)
         arrays = [x() for x in inputs]
         with scope_with(**Scope()._asdict()), Graph() as graph:
@@ -279,7 +278,7 @@ def _path(array: Array) -> str:
 
 def _refuse(entry: Entry) -> NoReturn:
     raise UnimplementedError(
-        f"its value comes from {entry.name!r} (op {entry.op}), which the loader cannot run"
+        f"its value comes from {entry.name!r} (op {entry.op}), but only pure ops run in a load"
     )
 
 

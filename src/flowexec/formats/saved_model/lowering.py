@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.formats.graph_def import tensors
 from flowexec.formats.importing.builder import BlockBuilder, Built, Handler, controls
@@ -117,7 +115,7 @@ class State:
         if entry.op.startswith("LookupTableExport"):
             return _passed_on(entry, [keys, values], name)
         if entry.op.startswith("LookupTableSize"):
-            return constant(np.int64(keys.shape[0]), name=name).node
+            return constant(keys.shape[0], "int64", name=name).node
         query, default = _require(inputs, 2)
         return add_node("fx.Lookup", query, keys, values, default, name=name).node
 

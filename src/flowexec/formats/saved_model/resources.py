@@ -7,7 +7,8 @@ parameters. What is left of a handle is a constant that holds the resource's nam
 user's that takes it.
 
 A variable of TensorFlow 1's older kind has no handle: its node gives its value to the ops that read
-it, and a reference to those that write it.
+it, and a reference to those that write it. A branch that can never be taken is dropped on the way,
+since it may be one that trains.
 """
 
 from __future__ import annotations
@@ -104,6 +105,8 @@ class _Scope:
     handles: MutableMapping[Ref, Resource] = field(default_factory=dict)
     # The outputs of loops, which have moved since their handles were taken out.
     moved: dict[Ref, Ref] = field(default_factory=dict)
+    # The bools that are the same in every step, such as whether the model is training.
+    flags: dict[Ref, bool] = field(default_factory=dict)
 
 
 def resolve(outline: Outline, main: Block, shares_by_name: bool) -> Block:
@@ -123,6 +126,24 @@ def _handle(name: str, resource: Resource, after: list[str]) -> Entry:
     return Entry(name, "Const", after=after, attrs={"value": value})
 
 
+def _follow_flags(entry: Entry, flags: dict[Ref, bool]) -> None:
+    """Note a flag that an entry gives, or make an If on one a call of the branch that it takes."""
+    if entry.op == "Const" and "value" in entry.attrs:
+        value = entry.attrs["value"].tensor
+        if len(value.bool_val) == 1 and not (value.tensor_shape.dim or value.tensor_content):
+            flags[Ref(entry.name)] = value.bool_val[0]
+    elif entry.inputs and (flag := flags.get(entry.inputs[0])) is not None:
+        taken = "then_branch" if flag else "else_branch"
+        if entry.op in ("Identity", "PlaceholderWithDefault", "Squeeze", ALIAS):
+            flags.update({Ref(entry.name, slot): flag for slot in range(2)})
+        elif entry.op == "If" and (taken in entry.blocks or taken in entry.attrs):
+            entry.after.append(entry.inputs.pop(0).node)
+            if entry.blocks:
+                entry.op, entry.blocks = "PartitionedCall", {"f": entry.blocks[taken]}
+            else:
+                entry.op, entry.attrs = "PartitionedCall", {"f": entry.attrs[taken]}
+
+
 class _Resolver:
     def __init__(self, outline: Outline, shares_by_name: bool) -> None:
         self._outline = outline
@@ -139,9 +160,11 @@ class _Resolver:
     def _entry(self, old: Entry, scope: _Scope) -> list[Entry]:
         inputs = [scope.moved.get(ref, ref) for ref in old.inputs]
         entry = dataclasses.replace(old, inputs=inputs, after=[*old.after])
+        _follow_flags(entry, scope.flags)
+        inputs = list(entry.inputs)
         entry.blocks = {
             attr: self.block(x, dataclasses.replace(scope, handles=ChainMap({}, scope.handles)))
-            for attr, x in old.blocks.items()
+            for attr, x in entry.blocks.items()
         }
         if entry.op in _MAKERS and is_ours(entry.op):
             return self._maker(entry, scope)
@@ -223,7 +246,7 @@ class _Resolver:
         ]
         if is_loop and not bound.items() <= copies[-1][1].items():
             entry.obstacle = "its body swaps one variable or table for another"
-        _rename_calls(entry, [name for name, _ in copies])
+        rename_calls(entry, [name for name, _ in copies])
         entry.after += [entry.inputs[index + first].node for index in bound]
         entry.inputs = [x for index, x in enumerate(entry.inputs) if index - first not in bound]
         if is_loop:
@@ -269,7 +292,7 @@ class _Resolver:
         return self._copies[key]
 
 
-def _rename_calls(entry: Entry, names: list[str]) -> None:
+def rename_calls(entry: Entry, names: list[str]) -> None:
     """Have it call `names`, which are in the order that `calls_of` gives."""
     attrs, remaining = dict(entry.attrs), iter(names)
     for attr in filter(attrs.__contains__, _CALLS[entry.op]):

@@ -33,7 +33,9 @@ def _solution(matrices: Shape, sides: Shape, broadcasts: bool) -> Shape:
     return Shape([*batch, most_precise(sides[-2], matrices[-1]), sides[-1]])
 
 
-def _define(name: str, inputs: list[str], *attrs: str, broadcasts: bool = False) -> Any:
+def _define(
+    name: str, inputs: list[str], *attrs: str, broadcasts: bool = False
+) -> Callable[[Any], Any]:
     def shape_fn(c: InferenceContext) -> None:
         x = _square(c.input(0))
         c.set_output(0, _solution(x, c.input(1), broadcasts) if c.num_inputs > 1 else x)

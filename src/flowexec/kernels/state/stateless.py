@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from flowexec.core.dtypes import FLOATS, Array, DType, accumulator
@@ -18,13 +17,21 @@ from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.kernels.define import builtin, type_attr
-from flowexec.kernels.inputs import ints, known_shape, require_rank, require_shape, scalar_shape
+from flowexec.kernels.inputs import (
+    ints,
+    known_shape,
+    require_rank,
+    require_shape,
+    require_sizes,
+    scalar_shape,
+)
 
 _MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _SCRAMBLING_KEY = 0x02461E29_3EC8F720
 _PHILOX, _AUTOMATIC = 1, 3
 _LOW = 2**32 - 1
+_FRACTION_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
 # A truncated draw has 256 words to itself. It needs more than these with a chance below 1e-30.
 _TRUNCATED_WORDS, _TRUNCATED_BLOCKS_TRIED = 256, 16
 
@@ -79,8 +86,8 @@ def _unit(words: Array, dtype: DType) -> Array:
     """Return floats in [0, 1) whose digits are the low bits of `words`."""
     if dtype.itemsize == 8:  # Here the first of two words is the high one.
         words = words << 32 | words >> 32
-    digits = ml_dtypes.finfo(dtype).nmant
-    return ((words & 2**digits - 1).astype(accumulator(dtype)) * 2.0**-digits).astype(dtype)
+    steps = 1 << _FRACTION_BITS[dtype.name]
+    return np.asarray((words & steps - 1).astype(accumulator(dtype)) / steps, dtype)
 
 
 def _box_muller(words: Array, dtype: DType) -> Array:
@@ -120,7 +127,7 @@ def _ints_between(stream: _Stream, count: int, dtype: DType, low: Array, high: A
     if low >= high and count:
         raise InvalidArgumentError(f"minval must be below maxval, but they are {low} and {high}")
     offsets: Array = stream.words(count, dtype) % max(high.item() - low.item(), 1)
-    return offsets.astype(dtype) + low
+    return np.asarray(offsets.astype(dtype) + low)
 
 
 _Draw: TypeAlias = Callable[..., Array]
@@ -145,7 +152,8 @@ def _define(name: str, draw: _Draw, dtypes: str, bounds: tuple[str, ...] = ()) -
     def kernel(shape: Array, *others: Array, dtype: DType) -> Array:
         split = len(others) - len(bounds)
         stream = _seeded(others[0]) if split == 1 else _keyed(*others[:split])
-        count = math.prod(sizes := Shape(ints(shape, "shape", 1)).as_list())  # type: ignore[arg-type]
+        require_sizes(sizes := ints(shape, "shape", 1), "a size in shape")
+        count = math.prod(sizes)
         return draw(stream, count, dtype, *others[split:])[:count].reshape(sizes)
 
     limits = [f"{bound}: dtype" for bound in bounds]
