@@ -184,6 +184,10 @@ def broadcast(a: Shape, b: Shape) -> Shape:
         if x == y or 1 in (x, y):
             dims.append(y if x == 1 else x)
             continue
+        # No size is negative, so `max(n-1, 0)` is `n-1` if a tensor has that size too.
+        if same := [a for a, b in ((x, y), (y, x)) if b is not None and d.positive_part(a) == b]:
+            dims.append(same[0])
+            continue
         # Only a size that cannot be 1 is sure to be the size of the result.
         firm = [dim for dim in (x, y) if d.provably_differ(dim, 1)]
         if len(firm) == 2 and d.provably_differ(x, y):

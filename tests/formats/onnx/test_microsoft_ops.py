@@ -101,6 +101,17 @@ def case(op, *inputs, **attrs):
         case(
             "RotaryEmbedding", Fed(floats(2, 2, 5, 16)), integers(16, 2, 5), *TURNS, interleaved=1
         ),
+        case(
+            "QEmbedLayerNormalization",
+            IDS,
+            IDS,
+            *[integers(250 + i, 9, 8, dtype="uint8") for i in range(3)],
+            *integers(256, 2, 8, dtype="uint8"),
+            MASKS[1],
+            *[SCALE] * 5,
+            *[ZERO] * 5,
+            outputs=2,
+        ),
         case("FusedMatMul", X, OTHER, alpha=0.5, transB=1),
         case("FusedMatMul", X, OTHER, transA=1, transBatchA=1, transBatchB=1),
         case(

@@ -10,7 +10,7 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import BinaryIO
 
 import onnx
@@ -18,14 +18,12 @@ from google.protobuf.message import DecodeError
 
 from flowexec.core.errors import (
     DataLossError,
-    InvalidArgumentError,
-    NotFoundError,
-    OpError,
     ResourceExhaustedError,
 )
 from flowexec.core.files import file_error
 from flowexec.formats.graph_def import limits, wire
-from flowexec.formats.sources import Source, checked
+from flowexec.formats.saved_model.folders import Folder
+from flowexec.formats.sources import Source
 
 DAMAGED = "it is damaged or cut short; download or export it again"
 
@@ -54,8 +52,13 @@ class ModelFiles(contextlib.ExitStack):
         super().__init__()
         self._files: dict[str, tuple[BinaryIO, int]] = {}
         self._room = limits.REPEATED_BYTES
-        self._path = Path(source) if isinstance(source, str | os.PathLike) else None
-        self._add(_OWN_FILE, self._open(self._path) if self._path else io.BytesIO(source))  # type: ignore[arg-type]
+        path = Path(source) if isinstance(source, str | os.PathLike) else None
+        self._folder = Folder(path)
+        try:
+            own = self.enter_context(path.open("rb")) if path else io.BytesIO(source)  # type: ignore[arg-type]
+        except OSError as error:
+            raise file_error(error) from None
+        self._add(_OWN_FILE, own)
 
     def parse(self) -> onnx.ModelProto:
         file, size = self._files[_OWN_FILE]
@@ -70,7 +73,7 @@ class ModelFiles(contextlib.ExitStack):
 
     def read(self, location: str, offset: int, length: int) -> bytes:
         if location not in self._files:
-            self._add(location, self._beside(location))
+            self._add(location, self.enter_context(self._folder.open(location))[0])
         file, size = self._files[location]
         if offset < 0 or offset + length > size:
             raise DataLossError(
@@ -93,50 +96,22 @@ class ModelFiles(contextlib.ExitStack):
         self._files[location] = file, (size := file.seek(0, os.SEEK_END))
         self._room += _MOST_READS * size
 
-    def _open(self, path: Path) -> BinaryIO:
-        try:
-            return self.enter_context(path.open("rb"))
-        except OSError as error:
-            raise file_error(error, "") from None
-
-    def _beside(self, location: str) -> BinaryIO:
-        if self._path is None:
-            raise NotFoundError(f"its weights are in {location!r}; give its path, not its bytes")
-        try:
-            path = self._path.parent / location
-            if not _stays_inside(self._path, location):
-                raise InvalidArgumentError("it lies outside the model's folder")
-            if not path.is_file():
-                raise NotFoundError("there is no such file; put it beside the model")
-            checked((file := self._open(path)).read(64), limits.FILE_BYTES)
-        except (OpError, OSError, ValueError) as error:
-            kind = type(error) if isinstance(error, OpError) else NotFoundError
-            raise kind(f"its weights are in {location!r}, which cannot be read: {error}") from None
-        return file
-
-
-def _stays_inside(model: Path, location: str) -> bool:
-    """A link may lead where the model's own does, as all do in a hub's cache."""
-    if PurePath(location).anchor or ".." in PurePath(location).parts:
-        return False
-    target = (model.parent / location).resolve()
-    return target.is_relative_to(model.parent.resolve()) or target.parent == model.resolve().parent
-
 
 def _without_weights(file: BinaryIO, end: int, kind: str, depth: int) -> bytes:
     """Return the message that runs up to `end`, with references in place of large tensors' data."""
     limits.check_nesting(depth // 3, "loops and branches")
     parts: wire.Chunks = []
+    reference = b""  # It goes last, so that no field of the file's overrides it.
     for head, number, length in _fields(file, end):
         stop = file.tell() + length
         if length > _SMALL_BYTES and kind == "Tensor" and number in _DATA_FIELDS:
-            parts.append(_reference(file.tell(), length))
+            reference = _reference(file.tell(), length)
             file.seek(stop)
         elif length > _SMALL_BYTES and (inner := _WAYS.get(kind, {}).get(number)):
             parts += wire.field(number, [_without_weights(file, stop, inner, depth + 1)])
         else:
             parts += [head, _exactly(file, length)]
-    return b"".join(parts)
+    return b"".join([*parts, reference])
 
 
 def _fields(file: BinaryIO, end: int) -> Iterator[tuple[bytes, int, int]]:

@@ -32,7 +32,7 @@ def _define_logical(
     )(ufunc)
 
 
-_define_logical("LogicalAnd", "&", "logical_and", d.multiply)
+_define_logical("LogicalAnd", "&", "logical_and", lambda a, b: a if a == b else d.multiply(a, b))
 
 
 def logical_and(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 
 from flowexec.core.dtypes import DType, is_float
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
-from flowexec.formats.onnx.rules.fractions import as_integers
+from flowexec.formats.onnx.rules.fractions import all_as_integers, as_integers
 from flowexec.formats.onnx.rules.operands import cast, known, widened
 from flowexec.formats.onnx.rules.table import Site, rule
 from flowexec.formats.onnx.rules.text import cast_string
@@ -23,7 +23,7 @@ from flowexec.kernels.array.selecting import where
 from flowexec.kernels.math.magnitudes import clip
 
 _SAME = """Acos Acosh Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Equal Erf
-    Exp Expm1 Floor Greater Less Log1p Mul Neg Reciprocal Relu Round Sigmoid Sin Sinh Softplus
+    Exp Expm1 Floor Log1p Mul Neg Reciprocal Relu Round Sigmoid Sin Sinh Softplus
     Softsign Sqrt Sub Tan Tanh"""
 _RENAMED = {
     "Add": "AddV2",
@@ -51,6 +51,24 @@ for _theirs, _ours in {**{op: op for op in _SAME.split()}, **_RENAMED}.items():
     rule(_theirs)(_calling(_ours))
 for _theirs, _ours in {"Max": "Maximum", "Min": "Minimum", "Sum": "AddV2"}.items():
     rule(_theirs)(_folding(_ours))
+
+
+def _comparing(op: str) -> Callable[[Tensor, Tensor], Tensor]:
+    def convert(x: Tensor, y: Tensor) -> Tensor:
+        # Before opset 9 only floats could be compared, so exporters cast sizes to those.
+        if (
+            is_float(x.dtype)
+            and "Cast" in (x.node.op, y.node.op)
+            and (pair := all_as_integers(x, y))
+        ):
+            x, y = pair
+        return add_node(op, x, y)
+
+    return convert
+
+
+rule("Greater")(_comparing("Greater"))
+rule("Less")(_comparing("Less"))
 
 
 @rule("Identity", stored=[0])

@@ -49,7 +49,7 @@ def as_integers(x: Tensor, truncate: bool = False) -> Tensor | None:
     They must be whole, unless `truncate` cuts them toward zero as a cast does.
     """
     if (value := known(x)) is not None:
-        fits = bool((np.abs(value) < 2.0**62).all())
+        fits = bool((np.abs(value.astype(np.float64)) < 2.0**62).all())
         is_whole = fits and (truncate or bool((value % 1 == 0).all()))
         return (
             cast(value.astype(np.int64), "int64")
@@ -67,6 +67,16 @@ def as_integers(x: Tensor, truncate: bool = False) -> Tensor | None:
     except _NotSizes:
         pass
     graph._roll_back(mark)
+    return None
+
+
+def all_as_integers(*inputs: Tensor) -> list[Tensor] | None:
+    """Return `as_integers` of each, or None and add no node."""
+    mark = len(graph_for([])._nodes)
+    whole = [y for x in inputs if (y := as_integers(x)) is not None]
+    if len(whole) == len(inputs):
+        return whole
+    graph_for([])._roll_back(mark)
     return None
 
 

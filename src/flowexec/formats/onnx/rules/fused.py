@@ -102,13 +102,13 @@ def _skip_rms_norm(
     return [rms_norm(total, scale, epsilon=epsilon), None, None, total]
 
 
-@rule("com.microsoft.EmbedLayerNormalization", ignore="mask_index_type")
-def _embed(
+def _embedded(
+    rows: Callable[[Any, Tensor], Tensor],
     ids: Tensor,
     segments: Tensor | None,
-    word_table: Tensor,
-    position_table: Tensor,
-    segment_table: Tensor | None,
+    word_table: Any,
+    position_table: Any,
+    segment_table: Any,
     scale: Tensor,
     shift: Tensor,
     mask: Tensor | None = None,
@@ -116,16 +116,43 @@ def _embed(
     *,
     epsilon: float = _EPSILON,
 ) -> list[Tensor]:
+    """`rows` picks those of a table."""
     places = count_to(size(ids, 1)) if positions is None else positions
-    total = add_node("GatherV2", word_table, ids, 0) + add_node(
-        "GatherV2", position_table, places, 0
-    )
+    total = rows(word_table, ids) + rows(position_table, places)
     if segments is not None:
-        total = total + add_node("GatherV2", segment_table, segments, 0)
-    lengths = add_node(
-        "Sum", cast(add_node("ZerosLike", ids) if mask is None else mask == 1, "int32"), 1
-    )
+        total = total + rows(segment_table, segments)
+    is_real = add_node("ZerosLike", ids) if mask is None else mask == 1
+    lengths = add_node("Sum", cast(is_real, "int32"), 1)
     return [layer_norm(total, scale, shift, axis=-1, epsilon=epsilon)[0], lengths, total]
+
+
+rule("com.microsoft.EmbedLayerNormalization", ignore="mask_index_type")(
+    functools.partial(_embedded, lambda table, picks: add_node("GatherV2", table, picks, 0))
+)
+
+
+@rule("com.microsoft.QEmbedLayerNormalization", passed_on="epsilon")
+def _quantized_embed(
+    ids: Tensor, segments: Tensor | None, *inputs: Any, **attrs: Any
+) -> list[Tensor]:
+    tables, mask, scales, zeros = inputs[:5], inputs[5], inputs[6:11], inputs[11:]
+    words, positions, kinds, scale, shift = zip(tables, scales, zeros, strict=True)
+
+    def rows(table: Any, picks: Tensor) -> Tensor:
+        return dequantize(add_node("GatherV2", table[0], picks, 0), *table[1:])
+
+    return _embedded(
+        rows,
+        ids,
+        segments,
+        words,
+        positions,
+        kinds,
+        dequantize(*scale),
+        dequantize(*shift),
+        mask,
+        **attrs,
+    )[:2]
 
 
 @rule("com.microsoft.FusedMatMul com.microsoft.TransposeMatMul")

@@ -18,7 +18,8 @@ from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.facts import Facts
 from flowexec.core.shapes import UNKNOWN, Shape, common_shape
-from flowexec.formats.onnx.rules.operands import Size, cast, known_list
+from flowexec.formats.onnx.rules.operands import Size, cast
+from flowexec.formats.onnx.rules.trip_counts import trip_count
 from flowexec.graph.building import add_node, all_or_nothing, graph_for
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
@@ -133,23 +134,22 @@ def loop(
             break
         if search == _SEARCHES:
             seen[:] = [UNKNOWN] * len(starts)
-    is_counted = count is not None and all(map(_always_holds, (condition, goes_on)))
-    lists = [_collect(body, index, item, count if is_counted else None) for item in items]
+    trips = trip_count(
+        body, {index: 0, **dict(zip(variables, starts, strict=True))}, condition, goes_on, count
+    )
+    lists = [_collect(body, index, item, trips) for item in items]
     test = Subgraph(graph_for([]), f"{name}/cond/")
     with test.building():
         index, going, *_ = (test.parameter(x._facts) for x in body.inputs)
-        test.outputs = [
-            going if count is None else index < count if is_counted else going & (index < count)
-        ]
+        if trips is not None:
+            test.outputs = [index < trips]
+        else:
+            test.outputs = [going if count is None else going & (index < count)]
     first = [here(np.int64(0)), here(True if condition is None else condition)]
     with scope_with(prefix=""):
         results = add_while([*first, *starts, *lists], test, body, name).outputs[2:]
     collected = zip(items, results[len(starts) :], strict=False)
     return list(map(like, initial, results)), [Collected(x.dtype, x.shape, y) for x, y in collected]
-
-
-def _always_holds(condition: Tensor | None) -> bool:
-    return condition is None or known_list(condition) == [True]
 
 
 def _collect(body: Subgraph, index: Tensor, item: Tensor, count: Size | None) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 
 from flowexec.core.dtypes import is_float
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.formats.onnx.rules.fractions import as_integers
+from flowexec.formats.onnx.rules.fractions import all_as_integers
 from flowexec.formats.onnx.rules.operands import (
     cast,
     count_to,
@@ -63,8 +63,7 @@ def _constant_of_shape(shape: Tensor, *, value: Weight | None = None) -> Tensor:
 def _range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     bounds = [scalar(x) for x in (start, limit, delta)]
     if is_float(start.dtype):
-        whole = [y for x in bounds if (y := as_integers(x)) is not None]
-        bounds = whole if len(whole) == len(bounds) else list(map(widened, bounds))
+        bounds = all_as_integers(*bounds) or list(map(widened, bounds))
     return cast(arange(*bounds), start.dtype)  # type: ignore[arg-type]
 
 

@@ -1,0 +1,91 @@
+"""How many steps a loop takes, where its condition only compares counters with limits.
+
+That is how a loop from TensorFlow is exported. With the count known, so is the length of what the
+loop collects.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+from flowexec.formats.onnx.rules.operands import Size, cast, known_list, larger
+from flowexec.graph.building import add_node
+from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.array.selecting import where
+
+_MOST_TERMS = 8
+
+
+def trip_count(
+    body: Subgraph,
+    starts: Mapping[Tensor, Size],
+    first: Tensor | None,
+    goes_on: Tensor | None,
+    most: Size | None,
+) -> Size | None:
+    """Return the number of steps, or None if it is not known before the loop.
+
+    `starts` has the first value of each of the body's parameters. `first` says whether to take the
+    first step, and `goes_on`, in the body, whether to take another.
+    """
+    nexts = dict(zip(body.inputs, map(_source, body.outputs), strict=False))
+    fixed = {inner: outer for outer, inner in body.captures.items()}
+    fixed |= {x: start for x, start in starts.items() if nexts[x] is x}
+    limits = []
+    pending = [] if goes_on is None else [goes_on]
+    for _ in range(_MOST_TERMS):
+        if not pending:
+            break
+        node = (term := _source(pending.pop())).node
+        if node.op == "LogicalAnd":
+            pending += node.inputs
+        elif known_list(term) != [True]:
+            if node.op != "Less":
+                return None
+            counter, offset = _plus_constant(node.inputs[0])
+            limit = _source(node.inputs[1])
+            if counter not in starts or _plus_constant(nexts[counter]) != (counter, 1):
+                return None
+            if not (_is_integer(counter) and _is_integer(limit)):
+                return None
+            if (value := known_list(limit)) is None and limit not in fixed:
+                return None
+            limits.append((value[0] if value else fixed[limit], starts[counter], offset))
+    if pending or not (limits or most is not None):
+        return None
+    counts = [
+        larger(cast(limit, "int64") - cast(start, "int64") - (offset - 1), 1)
+        for limit, start, offset in limits
+    ]
+    count = functools.reduce(
+        functools.partial(add_node, "Minimum"), counts + [most] * (most is not None)
+    )
+    return (
+        count
+        if first is None or known_list(first) == [True]
+        else where(first, cast(count, "int64"), 0)
+    )
+
+
+def _is_integer(x: Tensor) -> bool:
+    """A limit near the largest int64 stands for none, and would overflow."""
+    is_huge = any(abs(item) >= 2**62 for item in known_list(x) or ())
+    return x.dtype in ("int32", "int64") and x.shape.rank == 0 and not is_huge
+
+
+def _source(x: Tensor) -> Tensor:
+    """Return what `x` is a copy of. Exporters cast counters to floats in order to compare them."""
+    while x.node.op == "Identity" or (
+        x.node.op == "Cast" and _is_integer(x.node.inputs[0]) and x.dtype.itemsize >= 4
+    ):
+        x = x.node.inputs[0]
+    return x
+
+
+def _plus_constant(x: Tensor) -> tuple[Tensor, int]:
+    x = _source(x)
+    if x.node.op == "AddV2" and _is_integer(x) and (step := known_list(x.node.inputs[1])):
+        return _source(x.node.inputs[0]), step[0]
+    return x, 0
