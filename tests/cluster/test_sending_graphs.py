@@ -15,6 +15,7 @@ from support.clusters import compiled, tell
 from support.graph_defs import node, text_graph
 from support.native import constant_op
 from support.processes import run_python
+from support.saved_models import embedder, write
 
 
 def test_results_equal_those_of_one_process_in_the_structure_asked_for(graph, session):
@@ -337,3 +338,15 @@ def test_a_worker_with_another_release_is_refused(client, graph, monkeypatch):
     refusal = pytest.raises(fx.FailedPreconditionError, match=r"the caller has flowexec 0\.0 on")
     with fx.Session(graph, cluster=client) as session, refusal:
         session.run(fx.constant(1))
+
+
+def test_a_worker_indexes_the_table_of_a_loaded_model_once(client, tmp_path):
+    def count_indexes():
+        from flowexec.kernels.text import tables
+
+        return len(tables._INDEXES)
+
+    model = fx.load_model(write(tmp_path, embedder()))
+    with model.with_options(cluster=client) as remote:
+        assert [remote([x])["ids"].item() for x in ("tea", "café", "?")] == [1, 2, 0]
+        assert max(client.run(count_indexes).values()) == 1

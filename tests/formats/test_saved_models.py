@@ -215,6 +215,23 @@ def test_handles_are_followed_through_loops_and_branches(load):
     assert plain(model(100)) == {"y": 1210}
 
 
+def test_a_loop_inside_a_function_cannot_be_picked_since_its_results_are_trimmed(load):
+    parts = [
+        placeholder("x", INT),
+        call("y", "outer", "x"),
+        function(
+            "outer",
+            "x",
+            {"y": "loop:output:0"},
+            node("loop", "While", "x", "x", cond=func("test"), body=func("step")),
+        ),
+        function("test", "ab", {"go": "a"}),
+        function("step", "ab", dict.fromkeys("ab", "zero:y:0"), node("zero", "ZerosLike", "a")),
+    ]
+    with pytest.raises(fx.InvalidArgumentError, match="pick a node after it"):
+        load(*parts, X_TO_Y, outputs=["loop:1"])
+
+
 def test_a_handle_may_enter_an_old_loop(load):
     body = [
         const("w/limit", 50.0, "^w/0"),

@@ -22,6 +22,7 @@ from flowexec.cluster.pickling import Pickler
 from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError, OpError
 from flowexec.core.kernel import KernelDef
 from flowexec.core.op_def import OpDef
+from flowexec.core.ownership import frozen, frozen_owner, frozen_view
 from flowexec.core.policies import Batch, Cache, Limit
 from flowexec.core.recipes import RECIPES, Ingredient
 from flowexec.core.registry import REGISTRY
@@ -195,8 +196,9 @@ class _GraphPickler(Pickler):
             state = {name: x for name, x in vars(value).items() if name != "_lock"}
             return Subgraph, (None, value.prefix), state
         if _is_constant(value):
+            is_frozen = frozen_owner(value) is not None
             # NumPy keeps the flag only where it can pickle the array as a plain buffer.
-            return _constant, (value.__reduce_ex__(pickle.HIGHEST_PROTOCOL),)
+            return _constant, (value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), is_frozen)
         return super().reducer_override(value)
 
 
@@ -242,13 +244,18 @@ def _is_constant(value: object) -> bool:
     return type(value) is np.ndarray and not value.flags.writeable
 
 
-def _constant(reduced: tuple[Any, ...]) -> object:
+def _constant(reduced: tuple[Any, ...], is_frozen: bool) -> object:
+    """A kernel may keep what it works out from a frozen array, such as the index of a table."""
     make, arguments, *state = reduced
     array = make(*arguments)
     if state:
         array.__setstate__(*state)
     array.setflags(write=False)
-    return array
+    if not is_frozen:
+        return array
+    if array.dtype.hasobject:
+        return frozen(array)
+    return frozen_view(array.reshape(-1).view(np.uint8), array.dtype).reshape(array.shape)
 
 
 def _built_in_op(name: str) -> OpDef:

@@ -63,7 +63,7 @@ def filled_then_frozen(shape: Sequence[int], dtype: DType) -> Iterator[tuple[Arr
     draft.setflags(write=False)
 
 
-def frozen_view(content: bytes, dtype: DType) -> Array:
+def frozen_view(content: bytes | Array, dtype: DType) -> Array:
     """Return a frozen vector over bytes that flowexec has read itself, and copy nothing."""
     return _Frozen(len(content) // dtype.itemsize, dtype, content).view(np.ndarray)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import BUILTIN_PREFIX, REGISTRY
+from flowexec.formats.importing.tensor_arrays import LOWERINGS
 
 _SAME_AS = {
     **{f"Ref{op}": op for op in ("Enter", "Exit", "Identity", "Merge", "NextIteration", "Switch")},
@@ -24,6 +25,12 @@ _OUTPUTS = {
     **{op: ["output"] for op in ("Case", "PartitionedCall")},
     "_SwitchN": ["outputs"],
 }
+
+# The ops that an import rewrites, so that they run though none of them is registered.
+REWRITTEN_OPS = frozenset(
+    {*_SAME_AS, *_SAME_AS.values(), *_OUTPUTS, *LOWERINGS, "LoopCond"}
+    - {"Const", "Identity", "If", "Placeholder", "While"}
+)
 
 
 def plain_op(op: str) -> str:

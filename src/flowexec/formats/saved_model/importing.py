@@ -25,7 +25,7 @@ from flowexec.formats.graph_def import limits, tensors
 from flowexec.formats.graph_def.reading import Parsed
 from flowexec.formats.importing.builder import BlockBuilder, Built, Job
 from flowexec.formats.importing.interfaces import as_bytes, keep_only
-from flowexec.formats.importing.op_lookup import plain_op
+from flowexec.formats.importing.op_lookup import REWRITTEN_OPS, plain_op
 from flowexec.formats.importing.outline import Block, Ref, needed_by
 from flowexec.formats.importing.outlining import Outline, graph_ref
 from flowexec.formats.saved_model import effects, meta_graphs, resources
@@ -43,8 +43,9 @@ from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.identity import placeholder_with_default
 from flowexec.kernels.array.sources import constant, placeholder
 
-# The ops that have a meaning in a SavedModel though none is registered, beyond those of a GraphDef.
-HANDLED_OPS = frozenset({*resources.OPS, *effects.PRINTS, *FILE_READS} - {resources.READ})
+# The ops that a SavedModel may use though none of them is registered. Those that read a file or
+# write to a table run only in its restore op and its initialiser.
+HANDLED_OPS = (REWRITTEN_OPS | resources.OPS | {*effects.PRINTS, *FILE_READS}) - {resources.READ}
 
 _TYPE_ATTRS = "dtype", "T"
 
@@ -129,6 +130,10 @@ class _Loader:
             known = [*self._outputs, *(x.name for x in graph.nodes)]
             hint = suggestion(name, known) or f"; its outputs are {list(self._outputs)}"
             raise NotFoundError(f"outputs: the model has no tensor {name!r}{hint}")
+        if nodes[0]._def.function_attrs:  # Its results have been moved and trimmed.
+            raise InvalidArgumentError(
+                f"outputs: {name!r} is a branch or a loop inside a function; pick a node after it"
+            )
         return nodes[0].outputs[ref.slot]
 
     def _extract(self, results: list[Ref]) -> Extract:
