@@ -168,6 +168,27 @@ def test_variables_may_be_slices_and_strings(load):
     }
 
 
+@pytest.mark.parametrize(
+    ("objects", "expected"), [([], [2, 2]), (["object_graph_def { }"], [1, 2])]
+)
+def test_a_shared_name_is_one_variable_unless_the_model_has_objects(load, objects, expected):
+    variables = [node(x, "VarHandleOp", dtype=FLOAT, shared_name='s: "w"') for x in "ab"]
+    reads = [node(f"{x}/read", "ReadVariableOp", x) for x in "ab"]
+    parts = *variables, *reads, node("y", "Pack", "a/read", "b/read"), restoring("a", "b"), *objects
+    values = {"a": np.float32(1), "b": np.float32(2)}
+    assert plain(load(*parts, signature({}, {"y": "y:0"}), variables=values)()) == {"y": expected}
+
+
+def test_a_function_finds_a_resource_of_the_main_graph_by_its_shared_name(load):
+    handle = node("v", "VarHandleOp", dtype=FLOAT, shared_name='s: "w"')
+    get = function(
+        "get", "", {"y": "r:value:0"}, handle, node("r", "ReadVariableOp", "v:resource:0")
+    )
+    parts = handle, get, call("y", "get"), restoring("v"), "object_graph_def { }"
+    model = load(*parts, signature({}, {"y": "y:0"}), variables={"v": np.float32(4)})
+    assert plain(model()) == {"y": 4}
+
+
 def test_a_model_with_no_saver_has_its_variables_under_their_names(load):
     parts = variable("y", op="VariableV2"), signature({}, {"y": "y:0"})
     assert plain(load(*parts, variables={"y": np.float32(3)})()) == {"y": 3}

@@ -34,6 +34,8 @@ def spectrogram(x):
     return layers.MelSpectrogram(64, 32, num_mel_bins=8, power_to_db=False)(x)
 
 
+# Keras warns so of its own recurrent layers as it traces them.
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 @pytest.mark.parametrize(
     ("network", "shape", "dtype", "inferred"),
     [

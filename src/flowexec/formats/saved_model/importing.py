@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -159,10 +160,13 @@ class _Loader:
             if name not in outline.main.names:
                 raise InvalidArgumentError(f"its node {name!r} is inside a loop or a branch")
         main = dataclasses.replace(outline.main, results=results)
-        # TensorFlow 2 tells its resources apart as objects, and their names may repeat.
-        return outline, resources.resolve(
-            outline, main, not self._meta.HasField("object_graph_def")
-        )
+        return outline, resources.resolve(outline, main, self._unshared_names())
+
+    def _unshared_names(self) -> set[bytes]:
+        """TensorFlow 2 tells its resources apart as objects, so two may have one shared name."""
+        nodes = self._nodes.values() if self._meta.HasField("object_graph_def") else ()
+        counts = Counter(x.attr["shared_name"].s for x in nodes if "shared_name" in x.attr)
+        return {name for name, count in counts.items() if count > 1}
 
     def _initialise(self) -> tuple[Initialiser, dict[str, Array]]:
         """Follow the restore op and the initialiser, and find the values of optional inputs."""

@@ -16,7 +16,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import ChainMap
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Container, Hashable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -109,12 +109,13 @@ class _Scope:
     flags: dict[Ref, bool] = field(default_factory=dict)
 
 
-def resolve(outline: Outline, main: Block, shares_by_name: bool) -> Block:
+def resolve(outline: Outline, main: Block, unshared: Container[bytes]) -> Block:
     """Return `main` with its resources found, and add the functions' copies to `outline`.
 
-    Unless it `shares_by_name`, each node of the main graph makes a resource of its own.
+    Nodes with one shared name make one resource, but for those of the main graph whose name is in
+    `unshared`.
     """
-    return _Resolver(outline, shares_by_name).block(main, _scope_of("", main))
+    return _Resolver(outline, unshared).block(main, _scope_of("", main))
 
 
 def _scope_of(function: str, block: Block) -> _Scope:
@@ -145,9 +146,9 @@ def _follow_flags(entry: Entry, flags: dict[Ref, bool]) -> None:
 
 
 class _Resolver:
-    def __init__(self, outline: Outline, shares_by_name: bool) -> None:
+    def __init__(self, outline: Outline, unshared: Container[bytes]) -> None:
         self._outline = outline
-        self._shares_by_name = shares_by_name
+        self._unshared = unshared
         self._namer = Namer(outline.functions)
         self._copies: dict[Hashable, tuple[str, _Positions]] = {}
 
@@ -203,7 +204,7 @@ class _Resolver:
             shared = entry.name.encode()
         key: Hashable = scope.function, entry.name
         is_anonymous = shared == b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow's own mark
-        if shared and not is_anonymous and (self._shares_by_name or scope.function):
+        if shared and not is_anonymous and (scope.function or shared not in self._unshared):
             key = entry.op in TABLES, text("container"), shared
         resource = scope.handles[Ref(entry.name)] = Resource(key, entry.name, entry.op, entry.attrs)
         if entry.op in OLD_VARIABLES:
