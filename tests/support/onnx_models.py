@@ -33,7 +33,7 @@ def loaded(model, **options):
 
 
 class Fed:
-    """An input of `one_node` whose sizes are left open on the axes `named`, by default the first."""
+    """An input of `one_node`, whose sizes on the axes `named` are left open."""
 
     def __init__(self, array, named=(0,), names="bcdefg"):
         self.array = np.asarray(array)

@@ -1,4 +1,4 @@
-"""Standard ops as exporters write them, with stored weights and open sizes, against ONNX Runtime."""
+"""Standard ops with stored weights and open sizes, as exporters write them."""
 
 import itertools
 import random

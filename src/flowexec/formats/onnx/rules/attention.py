@@ -202,7 +202,7 @@ def _multi_head(
 def _rotated(
     x: Tensor, positions: Tensor, cosines: Tensor, sines: Tensor, interleaved: int, width: int = 0
 ) -> Tensor:
-    """Turn pairs of elements in the first `width` of each head by the angles for their positions."""
+    """Turn pairs of elements in the first `width` of each head by their positions' angles."""
     half = width // 2 or size(cosines, 1)
     cos, sin = (
         add_node("GatherV2", table[:, :half], positions, 0)[:, None] for table in (cosines, sines)
@@ -305,7 +305,7 @@ def _grouped(
 
 
 def _written(past: Tensor, new: Tensor, starts: Tensor, room: Tensor) -> Tensor:
-    """Return a cache of `room` places: each row's first `starts` of `past`, then `new`, then zeros."""
+    """Return `room` places for each row: its first `starts` of `past`, then `new`, then zeros."""
     kept, count = size(past, 2), size(new, 2)
     places = count_to(room)
     sources = where(places < starts, places, kept + add_node("Minimum", places - starts, count))

@@ -65,12 +65,10 @@ def _scale(x: Tensor, *, offset: Sequence[float] = (0,), scale: Sequence[float] 
 @rule("ai.onnx.ml.Normalizer")
 def _normalize(x: Tensor, *, norm: str) -> Tensor:
     y = cast(x, "float32")
-    op, terms = {
-        "MAX": ("Max", lambda: y),
-        "L1": ("Sum", lambda: abs(y)),
-        "L2": ("Sum", lambda: y * y),
-    }[norm]
-    total = add_node(op, terms(), -1, keep_dims=True)
+    op = {"MAX": "Max", "L1": "Sum", "L2": "Sum"}[norm]
+    total = add_node(
+        op, y * y if norm == "L2" else abs(y) if norm == "L1" else y, -1, keep_dims=True
+    )
     return y / where(total == 0, 1, add_node("Sqrt", total) if norm == "L2" else total)
 
 

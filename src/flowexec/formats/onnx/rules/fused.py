@@ -1,4 +1,4 @@
-"""Rules for the ops of com.microsoft that stand for a few standard ones, as optimisers leave them."""
+"""Rules for the ops of com.microsoft that an optimiser puts in place of a few standard ones."""
 
 from __future__ import annotations
 
@@ -265,11 +265,12 @@ def _quantized_gemm(
 
 
 def _in_floats(op: str, fn: Callable[..., Tensor], arity: int = 1, attrs: str = "") -> None:
-    """Register a rule for `fn` on inputs that each come with a scale and a zero point, as does its result."""
+    """Register a rule for `fn`, whose inputs and result each have a scale and a zero point."""
 
     @rule(f"com.microsoft.QLinear{op}", passed_on=attrs)
     def convert(*inputs: Any, **given: Any) -> Tensor:
-        *operands, scale, zero = [*inputs, None][: 3 * arity + 2]
+        filled: list[Any] = [*inputs, None]
+        *operands, scale, zero = filled[: 3 * arity + 2]
         y = fn(*(dequantize(*operands[i : i + 3]) for i in range(0, len(operands), 3)), **given)
         return quantize(y, scale, cast(0, inputs[0].dtype) if zero is None else zero)
 

@@ -156,7 +156,7 @@ def _vector_classifier(
 
 
 def _coupled(chances: Tensor, pairs: Any, classes: int) -> Tensor:
-    """Return each class's probability, given the chance that the first of each pair beats the second.
+    """Return each class's probability, given the chance that the first of each pair wins.
 
     This is the second method of Wu, Lin and Weng (2004). It stops where LIBSVM does, which is early
     enough to show in the result.

@@ -40,6 +40,12 @@ _NODE_ATTRS = """nodes_falsenodeids nodes_featureids nodes_missing_value_tracks_
 _HINTS = "nodes_hitrates nodes_hitrates_as_tensor"
 
 
+def _listed_attrs(kind: str) -> str:
+    """Return the attributes of the older form, whose leaves have weights for a `kind`."""
+    parts = "ids", "nodeids", "treeids", "weights", "weights_as_tensor"
+    return " ".join([_NODE_ATTRS, *(f"{kind}_{part}" for part in parts)])
+
+
 def _children(tests: Any, takes_missing: Any, if_true: Any, if_false: Any) -> Array:
     holds = np.array(list(_TESTS.values()), bool)[tests]
     holds[:, -1] |= np.asarray(takes_missing, bool)
@@ -70,13 +76,9 @@ def _scores(
     aggregate: str,
 ) -> Tensor:
     dtype = "float64" if x.dtype == np.float64 else "float32"
+    given = roots, features, thresholds, children, leaves
     with np.errstate(over="ignore"):
-        tables = (
-            np.array(roots, np.int64),
-            np.array(features, np.int64),
-            np.array(thresholds, dtype),
-        )
-        tables += children.astype(np.int64), leaves.astype(dtype)
+        tables = list(map(np.array, given, ["int64", "int64", dtype, "int64", dtype]))
     combine = {"AVERAGE": "add", "SUM": "add", "MIN": "fmin", "MAX": "fmax"}[aggregate]
     y = add_node("fx.TreeEnsemble", cast(as_rows(x), dtype), *tables, combine=combine)
     if combine != "add":
@@ -138,7 +140,7 @@ def _with_base(scores: Tensor, base: Array) -> Tensor:
 @rule(
     "ai.onnx.ml.TreeEnsembleRegressor",
     ignore=_HINTS,
-    passed_on=f"{_NODE_ATTRS} target_ids target_nodeids target_treeids target_weights target_weights_as_tensor",
+    passed_on=_listed_attrs("target"),
 )
 def _regressor(
     x: Tensor, *, aggregate_function: str, n_targets: int, post_transform: str, **attrs: Any
@@ -150,7 +152,7 @@ def _regressor(
 @rule(
     "ai.onnx.ml.TreeEnsembleClassifier",
     ignore=_HINTS,
-    passed_on=f"{_NODE_ATTRS} class_ids class_nodeids class_treeids class_weights class_weights_as_tensor",
+    passed_on=_listed_attrs("class"),
 )
 def _classifier(
     x: Tensor,

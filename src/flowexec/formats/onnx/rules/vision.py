@@ -111,7 +111,7 @@ def _grid_sample(
 
 
 def _window_places(windows: Windows, counts: Sequence[Size]) -> list[Tensor]:
-    """Return for each axis where each cell of each window is, to broadcast to [*kernel, *counts]."""
+    """Return for each axis where the windows' cells are, to broadcast to [*kernel, *counts]."""
     rank = 2 * len(counts)
     return [
         along(count_to(side) * gap, axis, rank)
