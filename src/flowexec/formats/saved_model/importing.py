@@ -145,18 +145,16 @@ class _Loader:
         for node in part.node:
             if plain_op(node.op) == "Placeholder" and node.name not in fed:
                 name = f"{node.name}:0" if node.name in self._inputs else node.name
-                self._inputs[name], part.feeds[Ref(node.name)] = (
-                    _Input(Ref(node.name), None),
-                    node.name,
-                )
+                self._inputs[name] = _Input(Ref(node.name), None)
+                part.feeds[Ref(node.name)] = node.name
         return part
 
     def _resolved(
-        self, part: Extract, results: list[Ref], first: list[str]
+        self, part: Extract, results: list[Ref], targets: list[str]
     ) -> tuple[Outline, Block]:
         outline = Outline(part, self._parsed.weights, writes=resources.writes)
         results = list(map(part.ref, results))
-        for name in [*(x.node for x in results), *first]:
+        for name in [*(x.node for x in results), *targets]:
             if name not in outline.main.names:
                 raise InvalidArgumentError(f"its node {name!r} is inside a loop or a branch")
         main = dataclasses.replace(outline.main, results=results)
