@@ -86,7 +86,7 @@ class StandIns:
         attrs = {"Tout": types[0], "shapes": types[1], "original": self._original(entry)}
         # In a subgraph, a Placeholder is a parameter. TensorFlow has this other name for it.
         op = "PlaceholderV2" if why == UNFED else entry.op
-        return build(_stand_in_op(op, why), [inputs], attrs, name)
+        return build(stand_in_op(op, why), [inputs], attrs, name)
 
 
 def _serialised_attrs(weights: Weights, entry: Entry) -> dict[str, bytes]:
@@ -99,7 +99,7 @@ def _serialised_attrs(weights: Weights, entry: Entry) -> dict[str, bytes]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _stand_in_op(op: str, why: str) -> OpDef:
+def stand_in_op(op: str, why: str) -> OpDef:
     """Its attr `original` keeps the real attrs, for a save."""
     attrs: list[str | AttrDef] = [
         "Tin: list(type)",

@@ -13,7 +13,7 @@ from flowexec.core.dtypes import DType, as_dtype
 from flowexec.core.errors import DataLossError, NotFoundError, UnimplementedError, suggestion
 from flowexec.core.shapes import UNKNOWN
 from flowexec.formats.graph_def import limits
-from flowexec.formats.importing.obstacles import _stand_in_op
+from flowexec.formats.importing.obstacles import stand_in_op
 from flowexec.formats.onnx.bodies import Body, read_function, read_graph, read_opsets
 from flowexec.formats.onnx.converting import BLOCKED, Converter, Job
 from flowexec.formats.onnx.reading import DAMAGED, ModelFiles
@@ -124,7 +124,7 @@ def _with_stand_ins(
     graph = graph_for([])
     attrs: dict[str, Any] = {"Tout": [], "shapes": [], "original": {}}
     stand_ins = [
-        build(_stand_in_op(op, why), [[]], attrs, graph._names.free(name))
+        build(stand_in_op(op, why), [[]], attrs, graph._names.free(name))
         for name, (op, why) in job.obstacles.items()
     ]
 

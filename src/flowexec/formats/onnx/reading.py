@@ -21,8 +21,8 @@ from flowexec.core.errors import (
     ResourceExhaustedError,
 )
 from flowexec.core.files import file_error
+from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import limits, wire
-from flowexec.formats.saved_model.folders import Folder
 from flowexec.formats.sources import Source
 
 DAMAGED = "it is damaged or cut short; download or export it again"

@@ -21,10 +21,10 @@ from google.protobuf.message import DecodeError
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import DataLossError, NotFoundError, UnimplementedError
 from flowexec.core.ownership import filled_then_frozen, frozen_view
+from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import tensors
 from flowexec.formats.graph_def.schema import message
 from flowexec.formats.graph_def.wire import read_varint
-from flowexec.formats.saved_model.folders import Folder
 from flowexec.formats.saved_model.sorted_table import masked, read_table
 
 _PREFIX = "variables/variables"

@@ -22,6 +22,7 @@ from flowexec.core.errors import (
     suggestion,
 )
 from flowexec.core.shapes import Shape
+from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import limits, tensors
 from flowexec.formats.graph_def.reading import Parsed
 from flowexec.formats.importing.builder import BlockBuilder, Built, Job
@@ -31,7 +32,6 @@ from flowexec.formats.importing.outline import Block, Ref, needed_by
 from flowexec.formats.importing.outlining import Outline, graph_ref
 from flowexec.formats.saved_model import effects, meta_graphs, resources
 from flowexec.formats.saved_model.extracting import Extract, extract, nodes_by_name
-from flowexec.formats.saved_model.folders import Folder
 from flowexec.formats.saved_model.initialising import FILE_READS, Initialiser, Lazy
 from flowexec.formats.saved_model.lowering import State
 from flowexec.formats.saved_model.trimming import trim

@@ -25,6 +25,7 @@ from flowexec.core.errors import (
     UnimplementedError,
 )
 from flowexec.core.shapes import Shape
+from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import limits, tensors
 from flowexec.formats.importing.op_lookup import find_op
 from flowexec.formats.importing.op_nodes import OpNodes
@@ -33,7 +34,6 @@ from flowexec.formats.importing.outlining import Outline
 from flowexec.formats.saved_model import resources
 from flowexec.formats.saved_model.bundle import Bundle
 from flowexec.formats.saved_model.effects import resources_written_by
-from flowexec.formats.saved_model.folders import Folder
 from flowexec.formats.saved_model.resources import Resource, calls_of, is_ours
 from flowexec.formats.saved_model.vocabularies import Vocabulary
 from flowexec.graph.graph import Graph

@@ -13,7 +13,7 @@ from flowexec.core.inference import InferenceContext
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import new_dim
 from flowexec.kernels.text.encoding import string_cost, to_bytes, to_text
-from flowexec.kernels.text.patterns import _compiled
+from flowexec.kernels.text.patterns import compiled_pattern
 
 _MARKS = "\x02", "\x03"
 
@@ -52,7 +52,7 @@ def _split(x: Array, *, delimiter: str | bytes, most_splits: int) -> tuple[Array
 
 def _tokens_shape(c: InferenceContext) -> None:
     for pattern in c.get_attr("patterns"):
-        _compiled(to_bytes(pattern))
+        compiled_pattern(to_bytes(pattern))
     _shape(c)
 
 
@@ -84,7 +84,7 @@ def _tokenize(
     def split(text: str) -> list[str]:
         parts = [to_bytes(text)]
         for pattern in patterns:
-            cut = functools.partial(_cut, _compiled(to_bytes(pattern), True), are_separators)
+            cut = functools.partial(_cut, compiled_pattern(to_bytes(pattern), True), are_separators)
             parts = [piece for part in parts for piece in cut(part)]
         tokens = [token for token in map(to_text, parts) if len(token) >= shortest]
         return [_MARKS[0], *tokens, _MARKS[1]] if marks_ends else tokens

@@ -23,7 +23,7 @@ def _search_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(pattern: bytes, longest_match: bool = False) -> Any:
+def compiled_pattern(pattern: bytes, longest_match: bool = False) -> Any:
     re2 = text_package("re2")
     options = re2.Options()
     options.log_errors, options.longest_match = False, longest_match
@@ -78,12 +78,14 @@ def _replace(regex: Any, template: list[bytes | int], is_global: bool, string: b
 
 
 def _static_shape(c: InferenceContext) -> None:
-    _compiled(to_bytes(c.get_attr("pattern")))
+    compiled_pattern(to_bytes(c.get_attr("pattern")))
     c.set_output(0, c.input(0))
 
 
 def _static_replace_shape(c: InferenceContext) -> None:
-    _template(to_bytes(c.get_attr("rewrite")), _compiled(to_bytes(c.get_attr("pattern"))).groups)
+    _template(
+        to_bytes(c.get_attr("rewrite")), compiled_pattern(to_bytes(c.get_attr("pattern"))).groups
+    )
     c.set_output(0, c.input(0))
 
 
@@ -105,7 +107,7 @@ def _dynamic_shape(c: InferenceContext) -> None:
 def _static_replace(
     x: Array, *, pattern: str | bytes, rewrite: str | bytes, replace_global: bool
 ) -> Array:
-    regex = _compiled(to_bytes(pattern))
+    regex = compiled_pattern(to_bytes(pattern))
     template = _template(to_bytes(rewrite), regex.groups)
     return map_strings(functools.partial(_replace, regex, template, replace_global), x)
 
@@ -136,7 +138,7 @@ def _dynamic_replace(x: Array, pattern: Array, rewrite: Array, *, replace_global
     cost=_search_cost,
 )
 def _static_full_match(x: Array, *, pattern: str | bytes) -> Array:
-    regex = _compiled(to_bytes(pattern))
+    regex = compiled_pattern(to_bytes(pattern))
     return map_strings(lambda string: regex.fullmatch(string) is not None, x, bool)
 
 

@@ -1,4 +1,4 @@
-"""Opening the files that a SavedModel names, none of which may lie outside its folder."""
+"""Opening the files that a model names, none of which may lie outside its folder."""
 
 from __future__ import annotations
 
