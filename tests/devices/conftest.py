@@ -8,7 +8,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.devices import find_gpu
-from support import simulated_cupy
+from support import gpu_load, simulated_cupy
 
 IS_REAL = bool(os.environ.get("FLOWEXEC_REAL_GPU"))
 
@@ -33,6 +33,11 @@ def cupy(request):
     if not IS_REAL:
         request.getfixturevalue("machine")
     return importlib.import_module("cupy")
+
+
+@pytest.fixture
+def load(cupy):
+    return gpu_load.Real(cupy) if IS_REAL else gpu_load.Simulated(simulated_cupy.machine)
 
 
 @pytest.fixture

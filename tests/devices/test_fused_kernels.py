@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
+from flowexec.devices import elementwise
 
 DATA = np.random.default_rng(0).standard_normal((5, 3), np.float32)
 
@@ -42,6 +43,63 @@ def test_scalars_and_empty_tensors(on_gpu, shape):
     x = fx.placeholder("int32", None)
     got = on_gpu.run(x * 2 + 1, {x: np.full(shape, 2**30)})
     np.testing.assert_array_equal(got, np.full(shape, -(2**31) + 1, np.int32), strict=True)
+
+
+def test_subnormals_are_kept(on_gpu):
+    x, tiny = fx.placeholder("float32", [None]), np.float32([1e-45, -1e-40, 3e-39])
+    exact = [x * 2, x / x, x > 0, fx.maximum(x, 0), fx.floor(x), fx.cast(x, "float64")]
+    expected = [tiny * 2, tiny / tiny, tiny > 0, tiny.clip(0), np.floor(tiny), tiny.astype(float)]
+    for got, want in zip(on_gpu.run(exact, {x: tiny}), expected, strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+    np.testing.assert_allclose(on_gpu.run(fx.log(fx.abs(x)), {x: tiny}), np.log(abs(tiny)), 1e-6)
+    np.testing.assert_allclose(on_gpu.run(fx.exp(x), {x: [-90]}), np.exp([-90.0]), 1e-5)
+
+
+def test_a_subnormal_share_of_a_softmax_has_a_finite_logarithm(on_gpu):
+    x = fx.placeholder("float32", None)
+    f = on_gpu.compile(fx.log(fx.softmax(x)), [x])
+    np.testing.assert_allclose(f([[0, -90], [-91, 0]]), [[0, -90], [-91, 0]], 1e-6)
+    assert f(np.zeros((2, 0))).shape == (2, 0)
+    with pytest.raises(fx.InvalidArgumentError, match="at least one dimension"):
+        f(1)
+
+
+def test_cupys_own_kernels_flush_subnormals(cupy):
+    """If this fails on a GPU, CuPy's `ElementwiseKernel` could take the place of ours."""
+    assert cupy.asnumpy(cupy.asarray(np.float32([1e-39])) * 2).tolist() == [0]
+
+
+VIEWS = {
+    "whole": lambda x: x,
+    "reversed": lambda x: x[::-1, :, ::-1],
+    "transposed": lambda x: x.transpose(2, 1, 0),
+    "every other": lambda x: x.reshape(-1)[1:122:2][:11],
+    "a column": lambda x: x[:, 3:4, 5:6],
+    "a plane": lambda x: x[:, 2:3],
+    "one element": lambda x: x[4, 4, 4, ...],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("wide", [False, True], ids=["32-bit indices", "64-bit indices"])
+def test_inputs_may_have_any_layout(cupy, on_gpu, monkeypatch, view, wide):
+    if wide:
+        monkeypatch.setattr(elementwise, "_LARGEST_INT32_INDEX", 0)
+    a, b = fx.placeholder("int32", None), fx.placeholder("int32", None)
+    f = on_gpu.compile(a * 10_000 + b, [a, b])
+    cube = np.arange(11**3, dtype=np.int32).reshape(11, 11, 11)  # It ends partway through a block.
+    there = cupy.asarray(cube)
+    for other in VIEWS.values():
+        expected = np.asarray(view(cube) * 10_000 + other(cube))
+        np.testing.assert_array_equal(f(view(there), other(there)), expected, strict=True)
+
+
+def test_a_new_size_needs_no_new_kernel(machine, on_gpu):
+    x = fx.placeholder("float32", [None, 3])
+    f = on_gpu.compile(x + DATA[0], [x])
+    for rows in (2, 3, 5):
+        np.testing.assert_array_equal(f(DATA[:rows]), DATA[:rows] + DATA[0])
+    assert len(set(machine.launches)) == 1
 
 
 def test_control_dependencies_hold_around_a_group(graph, on_gpu):

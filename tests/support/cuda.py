@@ -3,18 +3,19 @@
 import ctypes
 import functools
 import importlib.metadata
+import re
 import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-C_TYPES = {
+DTYPES = {
     "bool": "bool",
-    "int32": "int",
-    "int64": "long long",
-    "float32": "float",
-    "float64": "double",
+    "int": "int32",
+    "long long": "int64",
+    "float": "float32",
+    "double": "float64",
 }
 _MATHS = {
     **dict.fromkeys(["fabs", "floor", "rint", "sqrt", "exp", "log", "tanh", "sin", "cos"], 1),
@@ -29,15 +30,16 @@ _HOST_PRELUDE = (
     )
     + "static float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }\n"
 )
-
-
-def _function(inputs, output, body, qualifier, loop):
-    """The body in the setting that CuPy gives it: each parameter a reference to one element."""
-    typed = [parameter.split() for parameter in [*inputs.split(", "), output]]
-    typed = [(f"const {C_TYPES[t]}", x) for t, x in typed[:-1]] + [(C_TYPES[typed[-1][0]], "out")]
-    pointers = ", ".join(f"{ctype}* _raw_{name}" for ctype, name in typed)
-    elements = " ".join(f"{ctype}& {name} = _raw_{name}[i];" for ctype, name in typed)
-    return f'extern "C" {qualifier} void run(long long n, {pointers}) {{ {loop} {{ {elements}\n{body}\n}} }}'  # noqa: E501
+_HOST_PRELUDE += (
+    "#define __global__\nstatic thread_local struct { unsigned x; } blockIdx, threadIdx;\n"
+)
+# The threads of a kernel that has no barrier may run one after another.
+_HOST_GRID = """
+extern "C" void launch(unsigned blocks, unsigned threads, {parameters}) {{
+    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
+        for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {name}({names});
+}}
+"""
 
 
 @functools.cache
@@ -58,13 +60,12 @@ def _text(kind, program):
 
 
 @functools.cache
-def to_ptx(inputs, output, body, options):
+def to_ptx(source, options):
     """Raises on an error, and on a warning too."""
-    loop = "for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += blockDim.x)"
-    source, program = _function(inputs, output, body, "__global__", loop), ctypes.c_void_p()
+    program = ctypes.c_void_p()
     _nvrtc().nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"run.cu", 0, None, None)
-    # CuPy adds the first. A rule may leave an operand or a constant unused.
-    flags = [x.encode() for x in ("-ftz=true", "-arch=compute_80", "-diag-suppress=177", *options)]
+    # A rule may leave an operand or a constant unused.
+    flags = [x.encode() for x in ("-arch=compute_80", "-diag-suppress=177,550", *options)]
     status = _nvrtc().nvrtcCompileProgram(
         program, len(flags), (ctypes.c_char_p * len(flags))(*flags)
     )
@@ -76,22 +77,28 @@ def to_ptx(inputs, output, body, options):
 
 
 @functools.cache
-def for_the_host(inputs, output, body):
-    """A function of NumPy arrays and scalars, which it broadcasts."""
-    source = _function(inputs, output, body, "", "for (long long i = 0; i < n; ++i)")
+def for_the_host(source, name):
+    """Return a function of the counts of blocks and threads, and of NumPy arrays and scalars."""
+    parameters = re.search(rf"void {name}\((.*)\)", source)[1]
+    declared = [
+        re.fullmatch(r"(?:const )?(.+?)(\* __restrict__)? (\w+)", x).groups()
+        for x in parameters.split(", ")
+    ]
+    names = ", ".join(x for _, _, x in declared)
+    text = _HOST_PRELUDE + source + _HOST_GRID.format(parameters=parameters, name=name, names=names)
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "kernel.so")
         flags = ["-x", "c++", "-shared", "-fPIC", "-ffp-contract=off", "-nodefaultlibs"]
-        command = ["g++", *flags, "-", "-lm", "-o", path]
-        subprocess.run(command, input=_HOST_PRELUDE + source, text=True, check=True)
-        run = ctypes.CDLL(path).run
+        subprocess.run(["g++", *flags, "-", "-lm", "-o", path], input=text, text=True, check=True)
+        launch = ctypes.CDLL(path).launch
 
-    def call(*arguments):
-        declared = [parameter.split()[0] for parameter in inputs.split(", ")]
-        assert [x.dtype.name for x in arguments] == declared
-        arrays = [x.copy() for x in np.broadcast_arrays(*arguments)]
-        arrays.append(out := np.empty(arrays[0].shape, output.split()[0]))
-        run(ctypes.c_longlong(out.size), *(ctypes.c_void_p(x.ctypes.data) for x in arrays))
-        return out
+    def call(blocks, threads, arguments):
+        converted = []
+        for x, (ctype, is_pointer, _) in zip(arguments, declared, strict=True):
+            # CuPy would pass the bytes of any other type without a word.
+            assert (x.dtype.name, isinstance(x, np.ndarray)) == (DTYPES[ctype], bool(is_pointer))
+            scalar = np.ctypeslib.as_ctypes_type(x.dtype)
+            converted.append(ctypes.c_void_p(x.ctypes.data) if is_pointer else scalar(x.item()))
+        launch(blocks, threads, *converted)
 
     return call

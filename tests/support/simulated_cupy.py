@@ -20,6 +20,7 @@ class Machine:
     def __init__(self):
         self.count = 2
         self.largest_allocation = np.inf  # in bytes
+        self.pool_holds_all = False  # If so, there is no memory to load a kernel into.
         self.uploads, self.downloads, self.launches, self.events = [], [], [], []
         self.waiting_threads = []
         self.on_wait = lambda: None
@@ -85,12 +86,40 @@ def _device_count():
     return machine.count
 
 
+def _compile_using_nvrtc(source, options=()):
+    return (source, compilers.to_ptx(source, options)), None
+
+
+class Module:
+    """NVRTC must accept the source, and what g++ makes of it does the arithmetic."""
+
+    def load(self, code):
+        if machine.pool_holds_all:
+            raise RuntimeError("CUDA_ERROR_OUT_OF_MEMORY: out of memory")
+        self._source, self._ptx = code
+        self._device = _current.device
+
+    def get_function(self, name):
+        def launch(grid, block, arguments):
+            assert _current.device == self._device, "a kernel is launched on another device"
+            machine.launches.append(self._ptx)
+            compilers.for_the_host(self._source, name)(*grid, *block, _unwrap(arguments))
+
+        return launch
+
+
 cuda = types.SimpleNamespace(
+    Module=Module,
+    compiler=types.SimpleNamespace(compile_using_nvrtc=_compile_using_nvrtc),
     Device=Device,
     Stream=Stream,
     get_current_stream=lambda: _current.stream or Stream.null,
-    runtime=types.SimpleNamespace(getDeviceCount=_device_count),
+    runtime=types.SimpleNamespace(getDeviceCount=_device_count, getDevice=lambda: _current.device),
 )
+
+
+def get_default_memory_pool():
+    return types.SimpleNamespace(free_all_blocks=lambda: setattr(machine, "pool_holds_all", False))
 
 
 def _unwrap(x):
@@ -120,6 +149,23 @@ def _lifted(fn, keywords="", waits=False):
         return options.get("out") if "out" in options else _wrap(result)
 
     return lifted
+
+
+def _flushing(fn):
+    """CuPy compiles its kernels so that float32 subnormals are read and written as zero."""
+
+    def flushed(x):
+        if getattr(x, "dtype", None) != np.float32:
+            return x
+        return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
+
+    def flushing(*arguments, **options):
+        result = flushed(fn(*map(flushed, arguments), **options))
+        if "out" in options:
+            options["out"][...] = result
+        return result
+
+    return flushing
 
 
 def _read(convert):
@@ -224,6 +270,8 @@ for _name in [
     "matmul",
 ]:
     _operation = getattr(operator, f"__{_name}__")
+    if _name != "matmul":  # That one is cuBLAS's.
+        _operation = _flushing(_operation)
     setattr(ndarray, f"__{_name}__", _lifted(_operation))
     setattr(ndarray, f"__r{_name}__", _lifted(lambda y, x, apply=_operation: apply(x, y)))
     setattr(ndarray, f"__i{_name}__", _in_place(getattr(operator, f"__i{_name}__")))
@@ -241,7 +289,9 @@ for _names, _keywords in {
     where""": "",
 }.items():
     for _name in _names.split():
-        globals()[_name] = _lifted(getattr(np, _name), _keywords)
+        _function = getattr(np, _name)
+        _is_ufunc = _keywords == "out dtype"
+        globals()[_name] = _lifted(_flushing(_function) if _is_ufunc else _function, _keywords)
 for _name in ("add", "multiply"):  # No other ufunc can reduce.
     globals()[_name].reduce = _lifted(getattr(np, _name).reduce, "keepdims")
 
@@ -291,14 +341,3 @@ def asnumpy(a):
 def from_dlpack(a):
     """It stands for the protocol by handing over the array itself."""
     return a if isinstance(a, ndarray) else a.__dlpack__()
-
-
-class ElementwiseKernel:
-    """NVRTC must accept the source, and what g++ makes of it does the arithmetic."""
-
-    def __init__(self, in_params, out_params, operation, name, options=()):
-        self._source, self._options = (in_params, out_params, operation), options
-
-    def __call__(self, *arguments):
-        machine.launches.append(compilers.to_ptx(*self._source, self._options))
-        return _wrap(compilers.for_the_host(*self._source)(*_unwrap(arguments)))

@@ -88,7 +88,7 @@ class Instruction:
         if on_host or self.kernel.device == CPU:
             return self.builtin.bind(np, self.node._attrs, shapes)
         gpu = find_gpu(self.kernel.device)
-        return functools.partial(gpu.run, self.builtin.bind(gpu.xp, self.node._attrs, shapes))
+        return functools.partial(gpu.run_pure, self.builtin.bind(gpu.xp, self.node._attrs, shapes))
 
 
 def argument_devices(node: Node, kernel: KernelDef, args: Sequence[ArgDef]) -> list[str]:

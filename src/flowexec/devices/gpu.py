@@ -8,21 +8,19 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import FailedPreconditionError, NotFoundError
 
-# Without this, NVRTC would contract a product and a sum that NumPy rounds one by one.
-NVRTC_OPTIONS = ("--fmad=false",)
-
-
-class KernelSource(NamedTuple):
-    """The arguments of CuPy's `ElementwiseKernel`."""
-
-    inputs: str
-    output: str
-    body: str
+# As NumPy does, a kernel rounds a product before it adds to it, and keeps subnormals.
+_NVRTC_OPTIONS = "--fmad=false", "--ftz=false"
+# CuPy raises these as a RuntimeError. They concern memory that does not come from its pool.
+_OUT_OF_MEMORY = (
+    "cudaErrorMemoryAllocation",
+    "CUDA_ERROR_OUT_OF_MEMORY",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+)
 
 
 class Gpu:
@@ -35,7 +33,8 @@ class Gpu:
         except ImportError as error:
             raise FailedPreconditionError(
                 f"device {name} needs CuPy, which cannot be imported ({error});"
-                " install it with: pip install 'flowexec[gpu]'"
+                " install it with: pip install 'flowexec[gpu]' for CUDA 12,"
+                " or 'flowexec[gpu-cuda13]' for CUDA 13"
             ) from None
         try:
             count = self.xp.cuda.runtime.getDeviceCount()
@@ -43,20 +42,40 @@ class Gpu:
             raise NotFoundError(f"there is no device {name}: CUDA says {error}") from None
         if index >= count:
             raise NotFoundError(f"there is no device {name}: CUDA finds {count}, numbered from 0")
-        self._kernels: dict[KernelSource, Callable[..., Array]] = {}
+        self._functions: dict[str, Callable[..., None]] = {}  # by source
 
     def run(self, fn: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Call `fn` with this GPU and its null stream current. CuPy keeps both per thread."""
+        if self._is_current():
+            return fn(*arguments, **keywords)
         cuda = self.xp.cuda
         with cuda.Device(self._index), cuda.Stream.null:
             return fn(*arguments, **keywords)
 
+    def run_pure(self, fn: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """As `run`, for a function that may be called twice. A lack of memory is a `MemoryError`.
+
+        CuPy's pool keeps the blocks that are freed, which may leave no room to load a kernel or to
+        start cuBLAS on a new thread. Only an allocation from the pool would make it give them up.
+        """
+        for is_retry in (False, True):
+            try:
+                return self.run(fn, *arguments, **keywords)
+            except RuntimeError as error:
+                if not str(error).startswith(_OUT_OF_MEMORY):
+                    raise
+                if is_retry:
+                    raise MemoryError(str(error)) from None
+            self.run(self.xp.get_default_memory_pool().free_all_blocks)
+
     def owns(self, value: object) -> bool:
         return isinstance(value, self.xp.ndarray) and value.device.id == self._index
 
-    def adopt(self, value: object) -> Array:
+    def adopt(self, value: Any) -> Array:
         """Any library's array on this GPU, uncopied, behind what the caller has queued for it."""
         cuda = self.xp.cuda
+        if type(value) is self.xp.ndarray and self._is_current():
+            return value  # type: ignore[no-any-return]
         with cuda.Device(self._index):
             array: Array = self.xp.from_dlpack(value)
             if (stream := cuda.get_current_stream()).ptr != cuda.Stream.null.ptr:
@@ -64,20 +83,35 @@ class Gpu:
         return array
 
     def upload(self, array: Array) -> Array:
-        uploaded: Array = self.run(self.xp.asarray, array, order="C")
+        uploaded: Array = self.run_pure(self.xp.asarray, array, order="C")
         return uploaded
 
     def download(self, array: Array) -> Array:
-        downloaded: Array = self.run(self.xp.asnumpy, array)
+        downloaded: Array = self.run_pure(self.xp.asnumpy, array)
         return downloaded
+
+    def snapshot(self, array: Array) -> Array:
+        """Return a copy that is finished, so that any stream may then write to `array`."""
+        copy: Array = self.run_pure(array.copy)
+        self.wait()
+        return copy
 
     def wait(self) -> None:
         self.run(self.xp.cuda.Stream.null.synchronize)
 
-    def kernel(self, source: KernelSource) -> Callable[..., Array]:
-        """It broadcasts its arguments, and is compiled when first called."""
-        if source not in self._kernels:
-            self._kernels[source] = self.xp.ElementwiseKernel(
-                *source, "flowexec_fused", options=NVRTC_OPTIONS
-            )
-        return self._kernels[source]
+    def compile(self, source: str, name: str) -> Callable[..., None]:
+        """Return a CUDA kernel, to call with a grid, a block and a tuple of arguments.
+
+        This GPU must be current. CuPy's `RawKernel` would add `-ftz=true` after our options.
+        """
+        if source not in self._functions:
+            code, _ = self.xp.cuda.compiler.compile_using_nvrtc(source, _NVRTC_OPTIONS)
+            module = self.xp.cuda.Module()
+            module.load(code)
+            self._functions.setdefault(source, module.get_function(name))
+        return self._functions[source]
+
+    def _is_current(self) -> bool:
+        """Return whether the thread has this GPU and its null stream. Asking is the cheaper."""
+        cuda = self.xp.cuda
+        return cuda.runtime.getDevice() == self._index and not cuda.get_current_stream().ptr

@@ -204,7 +204,7 @@ class Executable:
 
 def copied_feeds(feeds: FeedChecker, values: Collection[Any]) -> list[Array]:
     return [
-        x.copy("K") if device == CPU else find_gpu(device).run(x.copy)
+        x.copy("K") if device == CPU else find_gpu(device).snapshot(x)
         for x, device in zip(feeds.check(values)[0], feeds.devices, strict=True)
     ]
 

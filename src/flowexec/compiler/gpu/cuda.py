@@ -15,15 +15,8 @@ from flowexec.compiler.spec import LoopSpec
 from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import DType
 from flowexec.core.emitter import BitOperator, Comparison, Emitter, Shift
-from flowexec.devices.gpu import KernelSource
+from flowexec.devices.elementwise import C_TYPES, KernelSource
 
-C_TYPES = {
-    "bool": "bool",
-    "int32": "int",
-    "int64": "long long",
-    "float32": "float",
-    "float64": "double",
-}
 _BOOL = np.dtype(bool)
 
 
@@ -44,11 +37,8 @@ def kernel_source(spec: LoopSpec) -> KernelSource:
         assert not isinstance(operation.rule, str)
         values.append(operation.rule(emitter, *(values[i] for i in operation.operands)))
     [(position, dtype)] = spec.outputs
-    return KernelSource(
-        ", ".join(f"{x.dtype.name} {x}" for x in inputs),
-        f"{dtype.name} out",
-        "\n".join([*cuda.lines, f"out = {values[position]};"]),
-    )
+    body = "\n".join([*cuda.lines, f"out = {values[position]};"])
+    return KernelSource(spec.inputs, spec.scalars, dtype, body)
 
 
 class CudaEmitter:

@@ -17,7 +17,7 @@ from flowexec.core.facts import Facts
 from flowexec.core.memo import Memo
 from flowexec.core.shapes import Shape
 from flowexec.devices import CPU, find_gpu
-from flowexec.devices.gpu import KernelSource
+from flowexec.devices.elementwise import ElementwiseKernel, KernelSource
 from flowexec.graph.node import node_error
 
 _FUSED = inserted_op("FusedKernel")
@@ -59,7 +59,7 @@ class _Launch:
 
     def __init__(self, group: Group, source: KernelSource, device: str) -> None:
         self._group = group
-        self._kernel = find_gpu(device).kernel(source)
+        self._kernel = ElementwiseKernel(find_gpu(device), source)
         self._scalars = [x.constant[()] for x in group.scalars if x.constant is not None]
         self._accepted: Memo[bool] = Memo()
 
@@ -68,7 +68,7 @@ class _Launch:
         if not self._accepted.get(shapes):
             self._check(shapes)
             self._accepted.keep(shapes, True)
-        return self._kernel(*inputs, *self._scalars)
+        return self._kernel(inputs, self._scalars)
 
     def _check(self, shapes: tuple[tuple[int, ...], ...]) -> None:
         """The kernel broadcasts all that it can, which is more than some ops allow."""
