@@ -1,120 +1,151 @@
-"""Models on a GPU, beside CuPy by hand. Both take their input there, and finish it there."""
+"""Models on a GPU, beside PyTorch, JAX and CuPy. Inputs and results stay on the device."""
 
-import functools
-import importlib
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import peers
 from chains import chain
-from rows import Row, Work, assert_agree, compare
-from small_models import perceptron, perceptron_layers
+from gpu_peers import Flowexec, Library, Model, Weights, installed_peers
+from rows import Row, Work, compare
+from small_models import perceptron_layers
 from timing import repeated
 
 import flowexec as fx
 from flowexec.devices import find_gpu
-from sentence_encoder import encode
-from sentence_model import Model, load_model
 
-CUPY = "CuPy by hand"
+ROUNDS = 5
+# The norm of a difference, over that of our result. TF32 would be off by some 3e-4.
+TOLERANCES = {"float32": 2e-5, "float16": 1e-2}
 
 
 class Contest(NamedTuple):
-    ours: Work
-    by_hand: Work
+    model: Model
+    weights: Weights
+    inputs: Sequence[np.ndarray]
 
 
-def _contest(model: Callable[..., Any], by_hand: Callable[..., Any], *data: np.ndarray) -> Contest:
-    gpu = find_gpu("GPU")
-    arrays = list(map(gpu.upload, data))
-    with fx.Graph() as graph:
-        inputs = [fx.placeholder(x.dtype, x.shape) for x in data]
-        function = fx.Session(graph, device="GPU").compile(model(*inputs), inputs, to_host=False)
+class EncoderSize(NamedTuple):
+    """The defaults are MiniLM's."""
 
-    def theirs() -> Any:
-        result = by_hand(*arrays)
-        gpu.wait()
-        return result
+    layers: int = 6
+    width: int = 384
+    heads: int = 12
+    inner: int = 1536
+    vocabulary: int = 30522
 
-    contest = Contest(functools.partial(function, *arrays), theirs)
-    assert_agree(*(gpu.download(work()) for work in contest), CUPY)
-    return contest
+
+def _normal(seed: int, *shape: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def chain_contest(size: int) -> Contest:
-    model: peers.Model = chain(12)
-    data = np.random.default_rng(2).standard_normal(size, np.float32)
-    return _contest(
-        functools.partial(model, fx), functools.partial(model, find_gpu("GPU").xp), data
-    )
+    model = chain(12)
+    return Contest(lambda m, w, x: model(m, x), {}, [_normal(2, size)])
+
+
+def layer_norm_contest(rows: int, width: int) -> Contest:
+    weights = {"gain": _normal(1, width), "bias": _normal(2, width)}
+    data = _normal(0, rows, width)
+    return Contest(lambda m, w, x: m.layer_norm(x, w["gain"], w["bias"]), weights, [data])
+
+
+def softmax_contest(rows: int, width: int) -> Contest:
+    return Contest(lambda m, w, x: m.softmax(x), {}, [_normal(0, rows, width)])
 
 
 def perceptron_contest(batch: int, width: int) -> Contest:
-    gpu = find_gpu("GPU")
-    layers = [list(map(gpu.upload, layer)) for layer in perceptron_layers(width)]
+    layers, weights = perceptron_layers(width), {}
+    for index, layer in enumerate(layers):
+        weights[f"{index}.weight"], weights[f"{index}.bias"] = layer
 
-    def by_hand(x: Any) -> Any:
-        for weights, bias in layers:
-            x = gpu.xp.maximum(x @ weights + bias, 0)
+    def model(m: Library, w: Any, x: Any) -> Any:
+        for index in range(len(layers)):
+            x = m.relu(m.dense(x, w[f"{index}.weight"], w[f"{index}.bias"]))
         return x
 
-    data = np.random.default_rng(0).standard_normal((batch, width), np.float32)
-    return _contest(functools.partial(perceptron(width), fx), by_hand, data)
+    return Contest(model, weights, [_normal(0, batch, width)])
 
 
-def encoder_contest(model: Model, batch: int, length: int) -> Contest:
-    ids = np.random.default_rng(0).integers(0, model.size("vocab_size"), (batch, length))
-    ours = functools.partial(encode, model=model)
-    return _contest(ours, _encoder_by_hand(model), ids, np.ones_like(ids))
+def _encoder_weights(size: EncoderSize, length: int, dtype: str) -> Weights:
+    rng, width = np.random.default_rng(0), size.width
+    weights = {
+        "words": rng.standard_normal((size.vocabulary, width)),
+        "places": rng.standard_normal((length, width)),
+    }
+    shapes = {"input": (width,)}
+    for index in range(size.layers):
+        shapes |= {f"{index}.{x}": (width, width) for x in ("query", "key", "value", "mix")}
+        shapes |= {f"{index}.up": (width, size.inner), f"{index}.down": (size.inner, width)}
+        shapes |= {f"{index}.{x}": (width,) for x in ("attended", "output")}
+    for name, shape in shapes.items():
+        is_gain = len(shape) == 1
+        weights[f"{name}.weight"] = rng.normal(is_gain, shape[0] ** -0.5, shape)
+        weights[f"{name}.bias"] = rng.normal(0, 0.1, shape[-1])
+    return {name: x.astype(dtype) for name, x in weights.items()}
 
 
-def _encoder_by_hand(model: Model) -> Callable[..., Any]:
-    gpu, heads = find_gpu("GPU"), model.size("num_attention_heads")
-    cp, erf = gpu.xp, importlib.import_module("cupyx.scipy.special").erf
-    w = {name: gpu.upload(x.astype(np.float32)) for name, x in model.weights.items()}
+def encoder_contest(size: EncoderSize, batch: int, length: int, dtype: str) -> Contest:
+    """A BERT encoder with random weights, on texts that need no padding."""
 
-    def dense(x: Any, name: str) -> Any:
-        return x @ w[f"{name}.weight"].T + w[f"{name}.bias"]
+    def model(m: Library, w: Any, ids: Any) -> Any:
+        def dense(x: Any, name: str) -> Any:
+            return m.dense(x, w[f"{name}.weight"], w[f"{name}.bias"])
 
-    def norm(x: Any, name: str) -> Any:
-        x = x - x.mean(-1, keepdims=True)
-        x /= cp.sqrt((x * x).mean(-1, keepdims=True) + model.config["layer_norm_eps"])
-        return x * w[f"{name}.LayerNorm.weight"] + w[f"{name}.LayerNorm.bias"]
+        def norm(x: Any, name: str) -> Any:
+            return m.layer_norm(x, w[f"{name}.weight"], w[f"{name}.bias"])
 
-    def attend(x: Any, penalty: Any, name: str) -> Any:
-        query, key, value = (
-            dense(x, f"{name}.{part}").reshape(*penalty.shape[::3], heads, -1).swapaxes(1, 2)
-            for part in ("query", "key", "value")
-        )
-        scores = query @ key.swapaxes(2, 3) / math.sqrt(key.shape[3]) + penalty
-        shares = cp.exp(scores - scores.max(-1, keepdims=True))
-        return (shares / shares.sum(-1, keepdims=True) @ value).swapaxes(1, 2).reshape(x.shape)
+        def by_head(x: Any, name: str) -> Any:
+            return dense(x, name).reshape(batch, length, size.heads, -1).swapaxes(1, 2)
 
-    def by_hand(ids: Any, mask: Any) -> Any:
-        penalty = cp.where(mask[:, None, None], np.float32(0), np.finfo(np.float32).min)
-        x = w["embeddings.word_embeddings.weight"][ids]
-        x += w["embeddings.token_type_embeddings.weight"][0]
-        x += w["embeddings.position_embeddings.weight"][: ids.shape[1]]
-        x = norm(x.reshape(ids.size, -1), "embeddings")
-        for index in range(model.size("num_hidden_layers")):
-            layer = f"encoder.layer.{index}"
-            mixed = attend(x, penalty, f"{layer}.attention.self")
-            x = norm(
-                x + dense(mixed, f"{layer}.attention.output.dense"), f"{layer}.attention.output"
-            )
-            wide = dense(x, f"{layer}.intermediate.dense")
-            wide *= 0.5 * (1 + erf(wide / math.sqrt(2)))
-            x = norm(x + dense(wide, f"{layer}.output.dense"), f"{layer}.output")
-        return x.reshape(*ids.shape, -1)
+        x = norm((m.look_up(w["words"], ids) + w["places"]).reshape(-1, size.width), "input")
+        for index in range(size.layers):
+            mixed = m.attention(*[by_head(x, f"{index}.{y}") for y in ("query", "key", "value")])
+            joined = mixed.swapaxes(1, 2).reshape(-1, size.width)
+            x = norm(x + dense(joined, f"{index}.mix"), f"{index}.attended")
+            x = norm(x + dense(m.gelu(dense(x, f"{index}.up")), f"{index}.down"), f"{index}.output")
+        return x
 
-    return by_hand
+    ids = np.random.default_rng(1).integers(0, size.vocabulary, (batch, length), np.int32)
+    return Contest(model, _encoder_weights(size, length, dtype), [ids])
 
 
-def _row(work: str, contest: Contest, target: float) -> Iterator[Row]:
-    peer = {CUPY: [repeated(contest.by_hand)]}
-    return compare(f"GPU: {work}", repeated(contest.ours), peer, {CUPY: target})
+def checked_ways(contest: Contest, peers: Sequence[Library]) -> tuple[Work, dict[str, list[Work]]]:
+    """Return our call and each peer's calls, once they are seen to give the same result."""
+    [ours] = Flowexec().ways(*contest)
+    expected = Flowexec().download(ours())
+    theirs = {}
+    for peer in peers:
+        theirs[peer.name] = peer.ways(*contest)
+        for way in theirs[peer.name]:
+            way(), way()  # PyTorch replays a CUDA graph from the third call.
+            got = peer.download(way())
+            assert (got.dtype, got.shape) == (expected.dtype, expected.shape), peer.name
+            wide = expected.astype(np.float64)
+            error = np.linalg.norm(got - wide) / np.linalg.norm(wide)
+            assert error < TOLERANCES[got.dtype.name], f"{peer.name} differs by {error:.2g}"
+    return ours, theirs
+
+
+def contests() -> Iterator[tuple[str, Contest, float]]:
+    """Yield each work's name, its contest, and the least that a peer's time ÷ ours should be."""
+    yield "12 ops on 4M floats", chain_contest(4 * 2**20), 1
+    yield "layer norm, 32768×1024", layer_norm_contest(32768, 1024), 1
+    yield "softmax, 32768×1024", softmax_contest(32768, 1024), 1
+    yield "4-layer MLP, 64×512", perceptron_contest(64, 512), 1
+    for batch, length, dtype, target in [
+        (1, 16, "float32", 1),
+        (8, 128, "float32", 1 / 1.5),
+        (64, 128, "float16", 1 / 1.5),
+    ]:
+        contest = encoder_contest(EncoderSize(), batch, length, dtype)
+        yield f"encoder, {batch}×{length} tokens, {dtype}", contest, target
+
+
+def race(work: str, contest: Contest, target: float, peers: Sequence[Library]) -> Iterator[Row]:
+    ours, theirs = checked_ways(contest, peers)
+    timers = {name: list(map(repeated, ways)) for name, ways in theirs.items()}
+    targets = dict.fromkeys(timers, target)
+    return compare(f"GPU: {work}", repeated(ours), timers, targets, rounds=ROUNDS)
 
 
 def gpu() -> Iterator[Row]:
@@ -122,12 +153,6 @@ def gpu() -> Iterator[Row]:
         find_gpu("GPU")
     except fx.OpError:
         return
-    yield from _row("12 ops on 4M floats", chain_contest(4 * 2**20), 3)
-    for batch, width in [(1, 256), (64, 512)]:
-        work = f"4-layer MLP, batch {batch} × width {width}"
-        yield from _row(work, perceptron_contest(batch, width), 1)
-    model = load_model()
-    for batch, length in [(1, 16), (8, 128)]:
-        yield from _row(
-            f"MiniLM, {batch}×{length} tokens", encoder_contest(model, batch, length), 1
-        )
+    peers = installed_peers()
+    for work, contest, target in contests():
+        yield from race(work, contest, target, peers)

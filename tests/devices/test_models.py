@@ -70,19 +70,24 @@ def test_a_convolutional_network(cupy):
 def benchmarks(cupy, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     if cupy is simulated_cupy:
-        erf = simulated_cupy._lifted(np.vectorize(math.erf, [np.float32]))
+        erf = simulated_cupy._lifted(lambda x: np.vectorize(math.erf, [x.dtype])(x))
         monkeypatch.setitem(sys.modules, "cupyx.scipy.special", types.SimpleNamespace(erf=erf))
     return importlib.import_module("gpu")
 
 
-def test_the_benchmarks_do_the_same_work_as_their_peers(cupy, benchmarks, model):
-    for contest in [
-        benchmarks.chain_contest(100),
-        benchmarks.perceptron_contest(3, 8),
-        benchmarks.encoder_contest(model, 2, 5),
+def test_the_benchmarks_do_the_same_work_as_their_peer(cupy, benchmarks):
+    size, peer = benchmarks.EncoderSize(2, 12, 3, 20, 50), sys.modules["gpu_peers"].Cupy()
+    for contest, tolerance in [
+        (benchmarks.chain_contest(100), 1e-4),
+        (benchmarks.layer_norm_contest(3, 8), 1e-4),
+        (benchmarks.softmax_contest(3, 8), 1e-4),
+        (benchmarks.perceptron_contest(3, 8), 1e-4),
+        (benchmarks.encoder_contest(size, 2, 5, "float32"), 1e-4),
+        (benchmarks.encoder_contest(size, 2, 5, "float16"), 2e-2),
     ]:
-        ours, by_hand = (cupy.asnumpy(work()) for work in contest)
-        np.testing.assert_allclose(ours, by_hand, rtol=1e-3, atol=1e-4, strict=True)
+        ours, theirs = benchmarks.checked_ways(contest, [peer])
+        got, expected = (cupy.asnumpy(work()) for work in [ours, *theirs[peer.name]])
+        np.testing.assert_allclose(got, expected, tolerance, tolerance, strict=True)
 
 
 def test_there_are_no_benchmarks_without_a_gpu(machine, benchmarks):
