@@ -15,10 +15,13 @@ search: .venv/.examples
 test: .venv/.test
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
 
+# For CUDA 13, pass GPU_EXTRA=gpu-cuda13.
+GPU_EXTRA ?= gpu
+
 # Given PYTHON, it installs nothing, since machines with GPUs are often offline.
 ifeq ($(origin PYTHON),file)
 GPU_PYTHON = .venv/bin/python
-test-gpu: .venv/.test .venv/.gpu
+test-gpu: .venv/.test .venv/.$(GPU_EXTRA)
 else
 GPU_PYTHON = $(PYTHON)
 endif
@@ -59,7 +62,7 @@ notebooks: .venv/.test
 	.venv/bin/python scripts/refresh_notebooks.py notebooks/*.ipynb
 
 # The peers take over a gigabyte, so they get an environment of their own.
-bench: .venv-bench/.bench $(if $(shell command -v nvidia-smi),.venv-bench/.gpu)
+bench: .venv-bench/.bench $(if $(shell command -v nvidia-smi),.venv-bench/.$(GPU_EXTRA))
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE PYTHONPATH=examples \
 	.venv-bench/bin/python benchmarks/run.py --only $(ONLY) --graphs $(GRAPHS)
 
