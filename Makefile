@@ -55,6 +55,7 @@ check-dist: .venv/.lint
 
 docs: .venv/.test
 	.venv/bin/python scripts/op_reference.py docs/ops.md
+	.venv/bin/python scripts/model_support.py docs/models.md
 	.venv/bin/python scripts/readme_drawing.py docs/drawing.svg
 	.venv/bin/python scripts/public_api.py tests/public_api.txt
 
@@ -64,7 +65,7 @@ notebooks: .venv/.test
 # The peers take over a gigabyte, so they get an environment of their own.
 bench: .venv-bench/.bench $(if $(shell command -v nvidia-smi),.venv-bench/.$(GPU_EXTRA))
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE PYTHONPATH=examples \
-	.venv-bench/bin/python benchmarks/run.py --only $(ONLY) --graphs $(GRAPHS)
+	.venv-bench/bin/python benchmarks/run.py --only $(ONLY) --graphs $(GRAPHS) --models $(MODELS)
 
 plot: .venv-bench/.bench
 	.venv-bench/bin/python benchmarks/plot.py docs/performance.md docs/performance.svg

@@ -1,40 +1,42 @@
-"""The MiniLM encoder of the examples, beside ONNX Runtime on the published ONNX form."""
+"""MiniLM's published ONNX file, as flowexec loads it and on ONNX Runtime."""
 
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 from peers import ORT
 from rows import Row, race
 from timing import in_new_process, seconds_to
 
 import flowexec as fx
-from sentence_encoder import encode
-from sentence_model import load_model
+from sentence_model import DEFAULT_MODEL, ENCODER
+
+
+def _feeds(ids: np.ndarray, mask: np.ndarray) -> dict[str, np.ndarray]:
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
 
 def _flowexec() -> Any:
-    """Gives a function that compiles the encoder."""
-    with fx.Graph() as graph:
-        inputs = [fx.placeholder("int64", ["batch", "seq"]) for _ in range(2)]
-        states = encode(*inputs, load_model())
-    return lambda: fx.Session(graph).compile(states, inputs)
+    """Return a function that loads the encoder."""
+    path = hf_hub_download(DEFAULT_MODEL, ENCODER)
+
+    def load() -> Any:
+        model = fx.load_model(path)
+        return lambda *tokens: model(**_feeds(*tokens))["last_hidden_state"]
+
+    return load
 
 
 def _onnx_runtime() -> Any:
     import onnxruntime
-    from encoder_accuracy import ONNX_MODEL
-    from huggingface_hub import hf_hub_download
 
-    path = hf_hub_download(ONNX_MODEL, "onnx/model.onnx")
+    path = hf_hub_download(DEFAULT_MODEL, ENCODER)
 
     def load() -> Any:
         session = onnxruntime.InferenceSession(path)
-        return lambda ids, mask: session.run(
-            ["last_hidden_state"],
-            {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)},
-        )[0]
+        return lambda *tokens: session.run(["last_hidden_state"], _feeds(*tokens))[0]
 
     return load
 
@@ -55,5 +57,5 @@ def encoder() -> Iterator[Row]:
         ours, theirs = (functools.partial(x, *_tokens(batch, length)) for x in functions)
         yield from race(f"MiniLM, {batch}×{length} tokens", ours, {ORT: theirs}, {ORT: 1 / 1.15})
     ours, theirs = (in_new_process(_seconds_to_first_result, x) for x in libraries)
-    yield Row("MiniLM: compile and first call", ours, ORT, theirs, None)
-    yield Row("MiniLM: compile and first call", ours, "the limit", 3, 1)
+    yield Row("MiniLM: load and first call", ours, ORT, theirs, None)
+    yield Row("MiniLM: load and first call", ours, "the limit", 3, 1)

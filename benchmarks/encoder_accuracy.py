@@ -1,6 +1,6 @@
 """Compare the example's all-MiniLM-L6-v2 with ONNX Runtime's, and fail if they differ.
 
-Run it with `make accuracy`, which puts `examples/` on the path. It downloads both models.
+Run it with `make accuracy`, which puts `examples/` on the path. It downloads the model.
 """
 
 import sys
@@ -13,10 +13,8 @@ from tokenizers import Padding, Tokenizer
 
 import flowexec as fx
 from passages import split_folder
-from sentence_encoder import embed
-from sentence_model import load_model
+from sentence_model import DEFAULT_MODEL, ENCODER, embed, open_model
 
-ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
 TOLERANCE = 1e-4
 BATCH_SIZE = 8
 DOCS = Path(__file__).parent.parent / "docs"
@@ -24,11 +22,11 @@ ODD_TEXTS = ["", "?", "Crème brûlée, naïve Zoë", "東京の天気 🌧", "x
 
 
 class Peer:
-    """The ONNX form with its own tokenizer file, and the model card's pooling in NumPy."""
+    """The same file on ONNX Runtime, with the model card's pooling in NumPy."""
 
     def __init__(self) -> None:
-        self._tokenizer = Tokenizer.from_pretrained(ONNX_MODEL).compile()
-        self._session = onnxruntime.InferenceSession(hf_hub_download(ONNX_MODEL, "onnx/model.onnx"))
+        self._tokenizer = Tokenizer.from_pretrained(DEFAULT_MODEL).compile()
+        self._session = onnxruntime.InferenceSession(hf_hub_download(DEFAULT_MODEL, ENCODER))
 
     def __call__(self, texts: list[str]) -> np.ndarray:
         encodings = self._tokenizer.encode_batch(texts, padding=Padding(), truncation=None)
@@ -41,7 +39,7 @@ class Peer:
 
 
 def main() -> None:
-    model, peer = load_model(), Peer()
+    model, peer = open_model(), Peer()
     texts = [*ODD_TEXTS, *split_folder(DOCS, model.count_tokens, model.max_tokens).values()]
     batches = [texts[start : start + BATCH_SIZE] for start in range(0, len(texts), BATCH_SIZE)]
     batches += [[text] for text in ODD_TEXTS]

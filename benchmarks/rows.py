@@ -62,12 +62,12 @@ def compare(
             yield Row(work, seconds[ours], name, min(map(seconds.get, each)), targets.get(name))
 
 
-def assert_agree(ours: Any, theirs: Any, peer: str) -> None:
+def assert_agree(ours: Any, theirs: Any, peer: str, tolerance: float = 1e-4) -> None:
     pairs = zip(ours, theirs, strict=True) if isinstance(ours, list) else [(ours, theirs)]
     for got, want in pairs:
         if (want := np.asarray(want)).dtype.kind == "f":
             np.testing.assert_allclose(
-                got, want, 1e-4, 1e-4 * abs(want).max(initial=0), err_msg=peer
+                got, want, tolerance, tolerance * abs(want).max(initial=0), err_msg=peer
             )
         else:
             np.testing.assert_array_equal(got, want, err_msg=peer)

@@ -10,6 +10,7 @@ from cluster import cluster
 from encoder import encoder
 from frozen_graphs import frozen_graphs
 from gpu import gpu
+from models import models
 from native_ops import native_chain
 from rows import HEADER
 from scaling import growth, import_time
@@ -29,12 +30,14 @@ GROUPS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="*", default=[], choices=[*GROUPS, "graphs"])
+    parser.add_argument("--only", nargs="*", default=[], choices=[*GROUPS, "graphs", "models"])
     parser.add_argument("--graphs", nargs="*", default=[], type=Path, help="files or folders")
+    parser.add_argument("--models", nargs="*", default=[], type=Path, help="folders")
     options = parser.parse_args()
-    if missing := [path for path in options.graphs if not path.exists()]:
+    if missing := [path for path in options.graphs + options.models if not path.exists()]:
         parser.error(f"there is no {missing[0]}")
     groups = GROUPS | {"graphs": functools.partial(frozen_graphs, options.graphs)}
+    groups["models"] = functools.partial(models, options.models)
     print(HEADER)
     for name in options.only or groups:
         for row in groups[name]():

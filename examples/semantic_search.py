@@ -1,4 +1,4 @@
-"""Search a folder of text files by meaning, with all-MiniLM-L6-v2 running as a flowexec graph.
+"""Search a folder of text files by meaning, with all-MiniLM-L6-v2's ONNX file in a flowexec graph.
 
     texts -> embed -> embeddings                     (to index: a step for each batch of passages)
                           |
@@ -21,8 +21,7 @@ from tqdm import tqdm
 
 import flowexec as fx
 from passages import Passage, split_folder
-from sentence_encoder import embed
-from sentence_model import DEFAULT_MODEL, Model, ModelError, load_model
+from sentence_model import DEFAULT_MODEL, Model, ModelError, embed, open_model
 
 DOCS = Path(__file__).parent.parent / "docs"
 BATCH_SIZE = 16
@@ -105,7 +104,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
 def main(words: Sequence[str] | None = None) -> None:
     options = parse_arguments(words)
     try:
-        model = load_model(options.model)
+        model = open_model(options.model)
         if (length := model.count_tokens(options.query)) > model.max_tokens:
             sys.exit(f"error: the query has {length} tokens; the model reads {model.max_tokens}")
         limit = min(PASSAGE_TOKENS, model.max_tokens)

@@ -1,4 +1,8 @@
-"""The files of a BERT sentence model, from the Hugging Face hub or a folder, read and checked."""
+"""A sentence encoder in ONNX form, such as all-MiniLM-L6-v2, with its tokenizer and its pooling.
+
+texts   -> tokenize  -> ids, mask    -> encoder -> states              -> pool -> embeddings
+[batch]    (our op)     [batch, seq]    (loaded)   [batch, seq, width]            [batch, width]
+"""
 
 import json
 from collections.abc import Callable
@@ -6,35 +10,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16, which some weights are stored in.
 import numpy as np
 from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
-from safetensors.numpy import load_file
 from tokenizers import CompiledTokenizer, Padding, Tokenizer
 
-DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+import flowexec as fx
 
-CONFIG, TOKENIZER, WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
+DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+
+CONFIG, TOKENIZER, ENCODER = "config.json", "tokenizer.json", "onnx/model.onnx"
 # sentence-transformers adds these. A folder may do without them.
 MODULES, POOLING, INPUT = "modules.json", "1_Pooling/config.json", "sentence_bert_config.json"
 
-# What the encoder computes. A model that asks for anything else would get wrong embeddings.
+# What `embed` computes. A model that asks for anything else would get wrong embeddings.
 SUPPORTED_MODULES = {"Transformer", "Pooling", "Normalize"}
 SUPPORTED_SETTINGS = {
-    CONFIG: {
-        "model_type": "bert",
-        "hidden_act": "gelu",
-        "position_embedding_type": "absolute",
-        "is_decoder": False,
-    },
-    POOLING: {
-        "pooling_mode": "mean",
-        "pooling_mode_mean_tokens": True,
-        "pooling_mode_cls_token": False,
-        "pooling_mode_max_tokens": False,
-    },
-    INPUT: {"do_lower_case": False},
+    "pooling_mode": "mean",
+    "pooling_mode_mean_tokens": True,
+    "pooling_mode_cls_token": False,
+    "pooling_mode_max_tokens": False,
+    "do_lower_case": False,
 }
 
 T = TypeVar("T")
@@ -46,48 +42,54 @@ class ModelError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    config: dict[str, Any]
-    weights: dict[str, NDArray[Any]]
+    encoder: fx.CompiledFunction
     tokenizer: CompiledTokenizer
-
-    def size(self, name: str) -> int:
-        if type(value := self.config.get(name)) is not int or value < 1:
-            raise ModelError(f"{CONFIG} must give {name} as a positive integer, not {value!r}")
-        return value
-
-    def weight(self, name: str, *shape: int) -> NDArray[np.float32]:
-        if name not in self.weights:
-            raise ModelError(f"{WEIGHTS} lacks {name}, which a BertModel of this {CONFIG} has")
-        if (found := self.weights[name].shape) != shape:
-            raise ModelError(f"{name} has shape {found} in {WEIGHTS}, but {shape} by {CONFIG}")
-        return self.weights[name].astype(np.float32, copy=False)
-
-    @property
-    def max_tokens(self) -> int:
-        return min(self.size("max_seq_length"), self.size("max_position_embeddings"))
+    max_tokens: int
 
     def count_tokens(self, text: str) -> int:
         return len(self.tokenizer.encode(text))
 
 
-def load_model(source: str | Path = DEFAULT_MODEL) -> Model:
+def embed(texts: fx.Tensor, model: Model) -> fx.Tensor:
+    """Return a vector of length 1 for each text. Close meanings have a large product."""
+    ids, mask = tokenize(texts, model=model, name="tokenize")
+    offered = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+    inputs = {name: x for name, x in offered.items() if name in model.encoder.inputs}
+    states = model.encoder(**inputs)["last_hidden_state"]
+    total = (states * mask[:, :, None].astype("float32")).sum(axis=1)
+    return fx.divide_no_nan(total, np.linalg.norm(total, axis=1, keepdims=True), name="embeddings")
+
+
+@fx.op(
+    inputs=["texts: string[n]"],
+    outputs=["ids: int64[n, seq]", "mask: int64[n, seq]"],
+    expensive=True,
+)
+def tokenize(texts: NDArray[np.object_], *, model: Model) -> tuple[list[list[int]], ...]:
+    """Return each text's tokens, padded to the longest, and a mask that is 0 on the padding."""
+    encodings = model.tokenizer.encode_batch(texts.tolist())
+    if (longest := max(map(len, encodings), default=0)) > model.max_tokens:
+        raise fx.InvalidArgumentError(
+            f"a text has {longest} tokens, but the model reads at most {model.max_tokens}"
+        )
+    return [each.ids for each in encodings], [each.attention_mask for each in encodings]
+
+
+def open_model(source: str | Path = DEFAULT_MODEL) -> Model:
     """`source` is a folder, or else a name on the hub, whose files are downloaded once."""
     folder = Path(source) if Path(source).is_dir() else download(str(source))
-    if missing := [name for name in (CONFIG, TOKENIZER, WEIGHTS) if not (folder / name).is_file()]:
+    if missing := [name for name in (CONFIG, TOKENIZER, ENCODER) if not (folder / name).is_file()]:
         raise ModelError(f"the model in {folder} lacks {' and '.join(missing)}")
-
     config = read_config(folder)
-    config.setdefault("max_seq_length", config.get("max_position_embeddings"))
-    model = Model(config, read(folder / WEIGHTS, load_file), read(folder / TOKENIZER, as_tokenizer))
-    if model.size("hidden_size") % model.size("num_attention_heads"):
-        raise ModelError(f"in {CONFIG}, num_attention_heads does not divide hidden_size")
-    if model.tokenizer.get_vocab_size() > model.size("vocab_size"):
-        raise ModelError(f"{TOKENIZER} has more tokens than the vocab_size of {CONFIG}")
-    return model
+    limits = [config.get(key) for key in ("max_position_embeddings", "max_seq_length")]
+    if not (limits := [limit for limit in limits if type(limit) is int]):
+        raise ModelError(f"{CONFIG} must give max_position_embeddings as an integer")
+    encoder = fx.load_model(folder / ENCODER, outputs=["last_hidden_state"])
+    return Model(encoder, read(folder / TOKENIZER, as_tokenizer), min(limits))
 
 
 def download(name: str) -> Path:
-    files = [CONFIG, TOKENIZER, WEIGHTS, MODULES, POOLING, INPUT]
+    files = [CONFIG, TOKENIZER, ENCODER, f"{ENCODER}_data", MODULES, POOLING, INPUT]
     try:
         return Path(snapshot_download(name, allow_patterns=files))
     except Exception as error:  # The hub's client also lets its HTTP library's errors through.
@@ -98,12 +100,12 @@ def download(name: str) -> Path:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """The settings of all the model's files, once they are known to describe what we compute."""
+    """Return the settings of all the model's files, once they are known to suit `embed`."""
     config: dict[str, Any] = {}
-    for name, supported in SUPPORTED_SETTINGS.items():
-        if (path := folder / name).exists():
+    for path in (folder / name for name in (CONFIG, POOLING, INPUT)):
+        if path.exists():
             config |= read(path, lambda path: dict(as_json(path)))
-        for key, value in supported.items():
+        for key, value in SUPPORTED_SETTINGS.items():
             if config.get(key, value) != value:
                 raise ModelError(f"{path} has {key} {config[key]!r}; only {value!r} is supported")
     if (path := folder / MODULES).exists():

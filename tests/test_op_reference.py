@@ -41,6 +41,13 @@ def test_the_page_is_current(tmp_path):
     assert generate(tmp_path) == PAGE, "run `make docs`"
 
 
+def test_the_table_of_what_models_may_use_is_current(tmp_path):
+    current = (ROOT / "docs" / "models.md").read_text("utf-8")
+    (page := tmp_path / "models.md").write_text(current.rsplit("\n|", 1)[0], "utf-8")
+    subprocess.run([sys.executable, ROOT / "scripts" / "model_support.py", page], check=True)
+    assert page.read_text("utf-8") == current, "run `make docs`"
+
+
 def test_it_has_a_row_for_each_built_in_op_and_for_no_other():
     fx.register_op("NotBuiltIn", outputs=["y: float"])
     listed = [line.split()[1] for line in PAGE.splitlines() if line.startswith("| ")]

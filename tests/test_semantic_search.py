@@ -16,14 +16,14 @@ pytest.importorskip("tokenizers", reason="the example needs the examples extra")
 
 import semantic_search
 from passages import Passage, split_folder
-from sentence_model import load_model
-from support.tiny_bert import LETTERS, embed_in_numpy, write_model
+from sentence_model import open_model
+from support.tiny_encoder import LETTERS, embed_in_numpy, write_model
 
 
 @pytest.fixture
 def model(tmp_path):
     write_model(tmp_path / "model")
-    return load_model(tmp_path / "model")
+    return open_model(tmp_path / "model")
 
 
 @pytest.fixture
@@ -54,13 +54,13 @@ def run_script(*words, **variables):
 
 
 def test_the_script_prints_the_hits_that_numpy_ranks_first(folder, tmp_path):
-    config, weights = write_model(tmp_path / "model", num_hidden_layers=1)
+    write_model(tmp_path / "model")
     (folder / "inner").mkdir()
     texts = {folder / "inner" / f"{n}.txt": " ".join(random_words(4, n)) for n in range(40)}
     for path, text in texts.items():
         path.write_text(f"\n\n{text}\n")
-    query = embed_in_numpy("lazy dog", config, weights)
-    scores = {path: embed_in_numpy(text, config, weights) @ query for path, text in texts.items()}
+    query = embed_in_numpy("lazy dog")
+    scores = {path: embed_in_numpy(text) @ query for path, text in texts.items()}
     best = sorted(texts, key=scores.get, reverse=True)[:10]
     assert np.diff(sorted(scores.values())[-11:]).min() > 1e-5  # float32 can tell them apart.
 

@@ -10,16 +10,8 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from sentence_encoder import encode, pool
-from sentence_model import load_model
-from support import simulated_cupy
-from support.tiny_bert import write_model
-
-
-@pytest.fixture
-def model(tmp_path):
-    write_model(tmp_path)
-    return load_model(tmp_path)
+from support import simulated_cupy, tiny_encoder
+from support.onnx_models import loaded
 
 
 def assert_same_on_both(build, *arrays):
@@ -47,10 +39,11 @@ async def test_a_function_can_be_moved_to_the_gpu_and_warmed_up(cupy):
     assert "from GPU to CPU" in warm.explain()
 
 
-def test_the_sentence_encoder(cupy, model):
+def test_a_loaded_encoder(cupy):
+    model = loaded(tiny_encoder.encoder())
     ids = np.random.default_rng(0).integers(0, 50, (3, 7))
     mask = (np.arange(7) < [[7], [2], [5]]).astype(np.int64)
-    assert_same_on_both(lambda ids, mask: pool(encode(ids, mask, model), mask), ids, mask)
+    assert_same_on_both(lambda ids, mask: model(ids, mask, 0 * ids)["last_hidden_state"], ids, mask)
 
 
 def test_a_convolutional_network(cupy):

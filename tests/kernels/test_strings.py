@@ -157,7 +157,7 @@ def test_bad_input_is_refused_with_its_cause(op, inputs, attrs, saying):
     ],
 )
 def test_a_missing_package_is_named_as_the_node_is_built(graph, monkeypatch, package, op, attrs):
-    patterns._compiled.cache_clear()
+    patterns.compiled_pattern.cache_clear()
     monkeypatch.setitem(sys.modules, package, None)
     with refused("pip install 'flowexec[text]'", fx.FailedPreconditionError):
         node(op, fx.placeholder("string", ["n"]), **attrs)

@@ -29,7 +29,7 @@ def find(entry: Entry, opsets: Mapping[str, int]) -> defs.OpSchema | None:
         raise UnimplementedError(
             f"its opset is {version}, and the newest is {newest}; upgrade {upgrade}"
         )
-    schema = _schema(entry.domain, entry.op, max(version, known[0]))
+    schema = schema_in(entry.domain, entry.op, max(version, known[0]))
     # A model may name an older opset, as long as its ops have not changed since.
     if schema is not None and schema.since_version > version:
         raise UnimplementedError(f"its opset is {version}, and the oldest is {known[0]}")
@@ -37,7 +37,7 @@ def find(entry: Entry, opsets: Mapping[str, int]) -> defs.OpSchema | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _schema(domain: str, op: str, version: int) -> defs.OpSchema | None:
+def schema_in(domain: str, op: str, version: int) -> defs.OpSchema | None:
     try:
         return defs.get_schema(op, version, domain)
     except defs.SchemaError:

@@ -9,7 +9,6 @@ it only reads.
 |---|---|
 | `importing` | builds one signature, from the parts below |
 | `meta_graphs` | parses the file, and picks a meta graph and a signature |
-| `folders` | opens the model's other files, and no file outside its folder |
 | `bundle`, `sorted_table` | read the variables' files |
 | `extracting` | keeps the nodes that some tensors need |
 | `resources` | finds the resource that each handle stands for |
