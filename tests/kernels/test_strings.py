@@ -12,6 +12,7 @@ from support.ops import refused
 from support.text import node, results
 
 E, WORDS = "é".encode(), [b"", "cat", "São Paulo", b"\xff\0" * 40]
+ELIDED, SECOND = b"[[1 ... 0]\n ...\n [0 ... 1]]", {"select_cols": [1]}
 UTF8 = {"input_encoding": "UTF-8"}
 NGRAMS = {"separator": " ", "left_pad": "<", "right_pad": ">", "preserve_short_sequences": False}
 
@@ -46,6 +47,10 @@ def texts(*strings):
         ),
         ("AsString", [[-7, 12]], {}, [b"-7", b"12"]),
         ("AsString", [True], {}, b"true"),
+        ("StringFormat", [['a"\n'], 0.5], {"template": "%s: %s!"}, rb'["a\"\n"]: 0.5!'),
+        ("StringFormat", [np.eye(3, dtype=bool)], {"summarize": 1}, ELIDED),
+        ("DecodeCSV", [['1,"a,""b"', ","], 7, ["?"]], {}, [[1, 7], [b'a,"b', b"?"]]),
+        ("DecodeCSV", ["x;NA;y", 0.5], {**SECOND, "field_delim": ";", "na_value": "NA"}, 0.5),
         ("StringToNumber", [[" 1.5e1 ", "0x10", "-inf"]], {}, [15, 16, -np.inf]),
         ("StringToNumber", [["-007", "+1"]], {"out_type": "int32"}, [-7, 1]),
         ("Add", [[b"a", b"b"], b"!"], {}, [b"a!", b"b!"]),
@@ -129,6 +134,10 @@ def test_crosses_fall_in_tensorflows_buckets():
         ("UnsortedSegmentJoin", [["a"], [-1], 2], {}, "segment id -1 is out of range"),
         ("DecodeBase64", ["a+b="], {}, "'a+b=' is not web-safe base64"),
         ("DecodeRaw", [["a", "bc"]], {"out_type": "uint8"}, "differ in length: 1 and 2"),
+        ("StringFormat", [1, 2], {}, "the template needs '%s' 2 times"),
+        ("DecodeCSV", ["1,2", 0], {}, "'1,2' has 2 fields, not 1"),
+        ("DecodeCSV", ['a"b', ""], {}, "has a stray quote"),
+        ("DecodeCSV", [["1,2", "1,"], np.zeros(0)], SECOND, "record 1 lacks field 0"),
         ("StringToNumber", ["1_0"], {}, "'1_0' is not a number"),
         ("StringToNumber", ["2147483648"], {"out_type": "int32"}, "integer that fits int32"),
         ("RegexFullMatch", ["a", "a(?=b)"], {}, "the pattern 'a(?=b)' is invalid"),

@@ -235,6 +235,8 @@ def _text():
     line, word = Data("a", "object", "é b"), Data("", "object", "b")
     yield from _ops("fx.StringLength fx.StringLower fx.StringStrip fx.StringUpper", words)
     yield from _ops("fx.DecodeBase64 fx.EncodeBase64 fx.StringToNumber", digits)
+    yield from _ops("fx.StringFormat", words)
+    yield from _ops("fx.DecodeCSV", digits, SCALAR)
     yield from _ops("fx.DecodeRaw", digits, out_type="uint8")
     yield from _ops("fx.AsString fx.BesselI0e", X)
     yield from _ops("fx.Substr", Data("a, 1", "object", "é"), _ids("b"), _ids("b"))

@@ -71,6 +71,32 @@ def regex(r):
     return pattern, r.pick("", "-", "<\\0>", "\\\\", *["[\\1]"] * pattern.startswith("(a"))
 
 
+def string_format(r):
+    def tensor():
+        shape = [r.pick(1, 2, 5) for _ in range(r.randrange(4))] if r.random() < 0.9 else [0]
+        x = r.values(shape, r.pick("object", "bool", "int8", "float16", "float32", "float64"))
+        return np.asarray(x / r.pick(1, 3, 1e4), x.dtype) if x.dtype.kind == "f" else x
+
+    inputs = [tensor() for _ in range(r.randrange(3))]
+    template = "é" + "{}," * r.pick(*[len(inputs)] * 9, 1)
+    return arguments(inputs=inputs, template=template, placeholder="{}", summarize=r.pick(-1, 0, 2))
+
+
+def decode_csv(r):
+    def record():
+        fields = [b"1", b" 2 ", b"", b'"3"', b"NA"] * 9 + [b"0.5", b'"a,""b"', b'a"', b"\n", b'"']
+        return b",".join(r.choices(fields, k=r.pick(*[2] * 9, 1, 3)))
+
+    kinds = "object", "int32", "int64", "float32", "float64"
+    return arguments(
+        records=r.array(record, r.pick([], [0], [2], [1, 2]), object),
+        record_defaults=[r.values(r.pick([], [1], [1], [0]), r.pick(*kinds)) for _ in range(2)],
+        use_quote_delim=r.flag(),
+        na_value=r.pick("", "NA", "NA"),
+        select_cols=r.pick([], [], [0, 1], [0, 2]),
+    )
+
+
 def static_replace(r):
     pattern, rewrite = regex(r)
     return arguments(input=r.strings(), pattern=pattern, rewrite=rewrite, replace_global=r.flag())
@@ -437,6 +463,8 @@ DRAWS = {
     ),
     "StringNGrams": ngrams,
     "AsString": as_string,
+    "StringFormat": string_format,
+    "DecodeCSV": decode_csv,
     "StringToNumber": to_number,
     "UnicodeDecode": decode,
     "UnicodeDecodeWithOffsets": decode,

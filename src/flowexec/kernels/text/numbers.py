@@ -86,7 +86,7 @@ def _read_float(string: bytes) -> float:
     shape_fn=unchanged_shape,
     cost=string_cost,
 )
-def _to_number(x: Array, *, out_type: DType) -> Array:
+def to_number(x: Array, *, out_type: DType) -> Array:
     if out_type.kind == "f":
         return map_strings(_read_float, x, np.float64).astype(out_type, copy=False)
     limits = np.iinfo(out_type)
