@@ -9,6 +9,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.core.ownership import frozen_owner
+from flowexec.formats.graph_def.schema import message
 from support.graph_defs import (
     BOOL,
     FLOAT,
@@ -102,7 +103,7 @@ def test_a_model_can_be_inlined_batched_and_saved_with_its_table(tmp_path):
     assert sum(x.name.endswith("embeddings") and x.op == "Const" for x in twice.graph.nodes) == 1
     model.graph.save(tmp_path / "graph.pb")
     again = fx.load_model(tmp_path / "graph.pb")
-    assert plain(again(WORDS)) == {"call/ids": [2, 1, 0], "call/rows": ROWS}
+    assert plain(again(words=WORDS)) == {"ids": [2, 1, 0], "rows": ROWS}
 
 
 def test_weights_are_held_once_and_freed_with_the_model(tmp_path):
@@ -488,9 +489,15 @@ def test_a_vocabulary_may_have_columns_any_line_ends_and_spare_lines(load):
     assert plain(model(["a", "b", "c"])) == {"y": [7, 8, -1]}
 
 
+def test_a_carriage_return_is_part_of_a_word_unless_it_ends_the_line(load):
+    model = load(*reading_columns(), assets={"v.csv": b"7,a\rb\r\n8,ab\n9,\r\r\n"})
+    assert plain(model(["a\rb", "ab", "\r"])) == {"y": [7, 8, 9]}
+
+
 @pytest.mark.parametrize(
     ("content", "size", "complaint"),
     [
+        (b"", -1, "its vocabulary 'v.csv' is empty"),
         (b"7,a\n", 2, "'v.csv' should have 2 lines, but has 1"),
         (b"7,a\n\n8,b\n", -1, "line 2 of its vocabulary 'v.csv' is empty"),
         (b"7,a\n8\n", -1, "line 2 .* in column 1"),
@@ -583,3 +590,185 @@ def test_a_users_op_takes_the_place_of_one_that_the_loader_handles(load):
 
     model = load(table("four"), node("y", "LookupTableSizeV2", "four"), signature({}, {"y": "y:0"}))
     assert plain(model()) == {"y": 4}
+
+
+def test_a_tensor_picked_inside_a_call_still_sees_its_variable_change(load):
+    body = (
+        node("old", "ReadVariableOp", "v"),
+        node("seen", "Add", "old:value:0", "x"),
+        node("square", "Square", "x"),
+        node("write", "AssignVariableOp", "v", "square:y:0", "^old"),
+    )
+    parts = (
+        variable("v"),
+        placeholder("x", FLOAT),
+        call("y", "step", "x", "v"),
+        function("step", "xv", {"y": "seen:z:0"}, *body, effects=["write"]),
+        restoring("v"),
+        X_TO_Y,
+    )
+    model = load(*parts, variables={"v": np.float32(1)}, outputs=["seen"])
+    assert [model(x)["seen"].item() for x in (2, 3, 0)] == [3, 7, 9]
+    model = load(*parts, variables={"v": np.float32(1)}, outputs=["square"])
+    assert "VariableCell" not in [x.op for x in model.graph.nodes]
+
+
+def test_outputs_that_are_no_tensors_are_refused(tmp_path):
+    write(tmp_path, embedder())
+    for name in "embeddings", "vocabulary:0":
+        with pytest.raises(fx.InvalidArgumentError, match="only a handle"):
+            fx.load_model(tmp_path, outputs=[name])
+    for name in "init", "call:2":
+        with pytest.raises(fx.NotFoundError, match=f"no tensor '{name}'"):
+            fx.load_model(tmp_path, outputs=[name])
+
+
+def test_shapes_that_do_not_fit_are_not_blamed_on_a_missing_op(load):
+    parts = placeholder("x", INT, -1, 2), const("w", [1, 2]), node("y", "Add", "x", "w"), X_TO_Y
+    with pytest.raises(fx.InvalidArgumentError, match=r"shapes do not fit it:\s+Add \('y'\)"):
+        load(*parts, shapes={"x": [1, 3]})
+    with pytest.raises(fx.UnimplementedError, match="Mystery"):
+        load(parts[0], node("y", "Mystery", "x"), X_TO_Y, shapes={"x": [1, 3]})
+
+
+def test_a_batch_function_is_a_call(load):
+    batch = node("batch", "BatchFunction", "x", "w", f=func("scale"), max_batch_size="i: 8")
+    scale = node("read", "ReadVariableOp", "w"), node("product", "Mul", "x", "read:value:0")
+    model = load(
+        variable("w"),
+        placeholder("x", FLOAT, -1),
+        call("y", "outer", "x", "w"),
+        function("outer", "xw", {"y": "batch:out_tensors:0"}, batch),
+        function("scale", "xw", {"y": "product:z:0"}, *scale),
+        restoring("w"),
+        X_TO_Y,
+        variables={"w": np.float32(3)},
+    )
+    assert plain(model([1, 2])) == {"y": [3, 6]}
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_an_unknown_attr_is_ignored_only_if_it_has_its_stated_default(tmp_path, as_text):
+    stated = 'op { name: "Neg" attr { name: "twice" type: "bool" default_value { b: false } } }'
+
+    def load(value):
+        meta = meta_graph(placeholder("x", FLOAT), node("y", "Neg", "x", twice=value), X_TO_Y)
+        meta = meta.replace("meta_info_def {", f"meta_info_def {{ stripped_op_list {{ {stated} }}")
+        return fx.load_model(write(tmp_path, model_files(meta, as_text=as_text)))
+
+    assert load("b: false")(2)["y"] == -2
+    with pytest.raises(fx.UnimplementedError, match="attr 'twice'"):
+        load("b: true")
+
+
+def test_a_model_with_no_saver_may_have_partitioned_variables(load):
+    place = {"full_name": "e", "full_shape": [3, 2], "var_offset": [1, 0], "var_shape": [2, 2]}
+    listed = message("Variable", variable_name="e/part_1:0", save_slice_info_def=place)
+    escaped = "".join(f"\\{byte:03o}" for byte in listed.SerializeToString())
+    model = load(
+        variable("e/part_1", 2, 2),
+        node("y", "ReadVariableOp", "e/part_1"),
+        signature({}, {"y": "y:0"}),
+        f'collection_def {{ key: "variables" value {{ bytes_list {{ value: "{escaped}" }} }} }}',
+        variables={"e": [np.float32([[0, 1]]), np.float32([[2, 3], [4, 5]])]},
+    )
+    assert plain(model()) == {"y": [[2, 3], [4, 5]]}
+
+
+def test_a_table_may_be_anonymous(load):
+    model = load(
+        table("t", values=STRING, op="AnonymousHashTable"),
+        strings("keys", "a", "b"),
+        strings("values", "A", "B"),
+        node("fill", "LookupTableImportV2", "t", "keys", "values"),
+        placeholder("x", STRING, -1),
+        strings("none", "?", scalar=True),
+        node("y", "LookupTableFindV2", "t", "x", "none"),
+        initialiser("fill"),
+        X_TO_Y,
+    )
+    assert plain(model(["b", "c"])) == {"y": [b"B", b"?"]}
+
+
+def test_a_generator_moves_on_and_an_unsigned_variable_counts_down(load):
+    model = load(
+        variable("state", 3, dtype=INT64),
+        variable("left", dtype="type: DT_UINT32"),
+        tensor("philox", "INT32", "int_val: 1"),
+        tensor("one", "UINT32", "uint32_val: 1"),
+        placeholder("x", "type: DT_UINT64"),
+        node("y", "RngReadAndSkip", "state", "philox", "x"),
+        node("spend", "AssignSubVariableOp", "left", "one"),
+        node("z", "ReadVariableOp", "left", "^spend"),
+        restoring("state", "left"),
+        signature({"x": "x:0"}, {"y": "y:0", "z": "z:0"}),
+        variables={"state": np.int64([1, 2, 3]), "left": np.uint32(9)},
+    )
+    assert plain(model(2)) == {"y": [1, 2, 3], "z": 8}
+    assert plain(model(1)) == {"y": [513, 2, 3], "z": 7}
+
+
+@pytest.mark.parametrize("how", ["All", "LogicalAnd", "LogicalNot"])
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_branch_does_not_matter_if_a_constant_rules_it_out(load, how, is_training):
+    flag = is_training != (how == "LogicalNot")
+    operands = {"All": ["both", "axis"], "LogicalAnd": ["fits", "flag"], "LogicalNot": ["flag"]}
+    parts = (
+        placeholder("x", FLOAT),
+        tensor("flag", "BOOL", f"bool_val: {flag}"),
+        tensor("axis", "INT32", "int_val: 0"),
+        node("fits", "Equal", "x", "x"),
+        node("both", "Pack", "fits", "flag"),
+        node("test", how, *operands[how]),
+        node("y", "If", "test", "x", then_branch=func("train"), else_branch=func("serve")),
+        function("train", "x", {"y": "crop:output:0"}, node("crop", "RandomCrop", "x")),
+        function("serve", "x", {"y": "x"}),
+        X_TO_Y,
+    )
+    if is_training:
+        with pytest.raises(fx.UnimplementedError, match="RandomCrop"):
+            load(*parts)
+    else:
+        assert load(*parts)(2)["y"] == 2
+
+
+def test_a_users_op_takes_the_place_of_a_batch_function(load):
+    @fx.op(name="BatchFunction", inputs=["x: float32[]"], outputs=["own: float32[]"])
+    def double(x):
+        return 2 * x
+
+    outer = function("outer", "x", {"y": "batch:own:0"}, node("batch", "BatchFunction", "x"))
+    assert load(placeholder("x", FLOAT), call("y", "outer", "x"), outer, X_TO_Y)(2)["y"] == 4
+
+
+def test_a_signature_may_use_any_names_even_those_of_other_nodes(load):
+    nodes = placeholder("x", FLOAT), node("y", "Neg", "x"), node("z", "Square", "y")
+    model = load(*nodes, signature({"y": "x:0"}, {"z": "y:0", "x:0": "z:0", "é b": "x:0"}))
+    assert plain(model(y=3)) == {"z": -3, "x:0": 9, "é b": 3}
+
+
+def test_a_signature_may_read_its_assets_and_no_other_file(load, tmp_path):
+    def reading(path):
+        return load(
+            variable("path", dtype=STRING),
+            placeholder("given", STRING),
+            node("init", "AssignVariableOp", "path", "given"),
+            node("asset", "ReadVariableOp", "path"),
+            strings("suffix", "/../../saved_model.pb", scalar=True),
+            node("beside", "StringJoin", "asset", "suffix"),
+            strings("outside", __file__, scalar=True),
+            strings("climbing", f"{tmp_path.resolve()}/assets/../saved_model.pb", scalar=True),
+            placeholder("x", STRING),
+            node("y", "ReadFile", path),
+            signature({}, {"y": "y:0"}),
+            initialiser("init"),
+            asset("given", "labels.txt"),
+            assets={"labels.txt": b"cat\ndog\0"},
+        )
+
+    model = reading("asset")
+    (tmp_path / "assets" / "labels.txt").unlink()
+    assert plain(model()) == {"y": b"cat\ndog\0"}
+    for path in "beside", "outside", "climbing", "x":
+        with pytest.raises(fx.UnimplementedError, match="may not read or write files in a step"):
+            reading(path)

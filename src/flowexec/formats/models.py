@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from flowexec.compiler.pruning import obstacles_among, reasons_by_op
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.core.errors import InvalidArgumentError, OpError, UnimplementedError
 from flowexec.formats import recognising
 from flowexec.formats.readers import head_of, reader_of
 from flowexec.formats.signatures import Request
@@ -38,13 +39,30 @@ def load_model(
     """
     request = _request(signature, shapes, outputs)
     definition = open_model(path_or_bytes, request)
+    if not (reasons := _obstacles(definition)):
+        return CompiledFunction(definition)
+    del definition  # Its weights need not be in memory beside those of the next attempt.
+    is_misfit = bool(shapes) and _runs_with_own_shapes(path_or_bytes, request)
+    with naming(path_or_bytes, "load"):
+        if is_misfit:
+            raise InvalidArgumentError("\n".join(["the given shapes do not fit it:", *reasons]))
+        reasons += [_ONNX_ADVICE] * recognising.is_onnx(head_of(path_or_bytes))
+        raise UnimplementedError("\n".join(["it needs what flowexec cannot run yet:", *reasons]))
+
+
+def _obstacles(definition: Definition) -> list[str]:
+    """Return a line for each reason why nodes that the outputs need cannot run."""
     needed = nodes_needed_by(definition.tensors, [], set(definition.inputs.values()))
-    if blocked := list(obstacles_among(needed)):
-        lines = ["it needs what flowexec cannot run yet:", *reasons_by_op(blocked)]
-        lines += [_ONNX_ADVICE] * recognising.is_onnx(head_of(path_or_bytes))
-        with naming(path_or_bytes, "load"):
-            raise UnimplementedError("\n".join(lines))
-    return CompiledFunction(definition)
+    return list(reasons_by_op(list(obstacles_among(needed))))
+
+
+def _runs_with_own_shapes(source: Source, request: Request) -> bool:
+    if isinstance(source, str | os.PathLike) and Path(source).is_fifo():
+        return False  # It cannot be read twice.
+    try:
+        return not _obstacles(open_model(source, dataclasses.replace(request, shapes={})))
+    except OpError:
+        return False
 
 
 def open_model(source: Source, request: Request) -> Definition:

@@ -65,9 +65,10 @@ _MESSAGES = {
     " Collection{string} collection_def=4 SignatureDef{string} signature_def=5"
     " Asset* asset_file_def=6 Unread object_graph_def=7",
     "Unread": "",
-    "MetaInfo": "string meta_graph_version=1 Unread stripped_op_list=2 Any any_info=3"
+    "MetaInfo": "string meta_graph_version=1 OpList stripped_op_list=2 Any any_info=3"
     " string* tags=4 string tensorflow_version=5 string tensorflow_git_version=6"
     " bool stripped_default_attrs=7 string{string} function_aliases=8",
+    "OpList": "Signature* op=1",
     "Saver": "string filename_tensor_name=1 string save_tensor_name=2 string restore_op_name=3"
     " int32 max_to_keep=4 bool sharded=5 float keep_checkpoint_every_n_hours=6"
     " SaverVersion version=7",
@@ -81,6 +82,9 @@ _MESSAGES = {
     # A text file may spell out the message that `value` holds, which goes into one of the last two.
     "Any": "string type_url=1 bytes value=2 Asset asset=1000 Unread unread=1001",
     "Asset": "TensorInfo tensor_info=1 string filename=2",
+    # A collection holds these serialised, even in a text file, so other fields need no listing.
+    "Variable": "string variable_name=1 SliceInfo save_slice_info_def=4",
+    "SliceInfo": "string full_name=1 int64* full_shape=2 int64* var_offset=3 int64* var_shape=4",
     "SignatureDef": "TensorInfo{string} inputs=1 TensorInfo{string} outputs=2 string method_name=3"
     " Tensor{string} defaults=4",
     "TensorInfo": "DataType dtype=2 Shape tensor_shape=3 | string name=1 Sparse coo_sparse=4"

@@ -11,6 +11,7 @@ from flowexec.formats.importing.tensor_arrays import LOWERINGS
 _SAME_AS = {
     **{f"Ref{op}": op for op in ("Enter", "Exit", "Identity", "Merge", "NextIteration", "Switch")},
     **{f"Stateless{op}": op for op in ("Case", "If", "While")},
+    "BatchFunction": "PartitionedCall",  # Its batches only save time, and fx.batched can do that.
     "HostConst": "Const",
     "PlaceholderV2": "Placeholder",
     "StatefulPartitionedCall": "PartitionedCall",
@@ -23,6 +24,7 @@ _OUTPUTS = {
     "TensorArrayV3": ["handle", "flow"],
     "TensorArrayConcatV3": ["value", "lengths"],
     **{op: ["output"] for op in ("Case", "PartitionedCall")},
+    "BatchFunction": ["out_tensors"],
     "_SwitchN": ["outputs"],
 }
 
@@ -34,7 +36,7 @@ REWRITTEN_OPS = frozenset(
 
 
 def plain_op(op: str) -> str:
-    return _SAME_AS.get(op, op)
+    return _SAME_AS[op] if op in _SAME_AS and not REGISTRY.has_op(op) else op
 
 
 def find_op(op: str, is_saved: bool = False) -> OpDef | None:
@@ -59,8 +61,12 @@ def find_op(op: str, is_saved: bool = False) -> OpDef | None:
 def output_arguments(node: Any, signature: Any) -> dict[str, int]:
     """The first slot of each; empty for an unknown op. `signature` is that of a function."""
     op = plain_op(node.op)
-    if signature or op in _OUTPUTS:
-        names = [x.name for x in signature.output_arg] if signature else _OUTPUTS[op]
+    if signature or (op in _OUTPUTS and not REGISTRY.has_op(node.op)):
+        names = (
+            [x.name for x in signature.output_arg]
+            if signature
+            else _OUTPUTS.get(node.op, _OUTPUTS[op])
+        )
         return {name: slot for slot, name in enumerate(names)}
     starts, slot = {}, 0
     for argument in definition.outputs if (definition := find_op(op)) else ():

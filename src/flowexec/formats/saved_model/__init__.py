@@ -12,6 +12,7 @@ it only reads.
 | `bundle`, `sorted_table` | read the variables' files |
 | `extracting` | keeps the nodes that some tensors need |
 | `resources` | finds the resource that each handle stands for |
+| `flags` | takes the branches whose conditions are constant |
 | `trimming` | drops the results of branches and loops that nothing uses |
 | `effects` | drops the writes and the control inputs that no result depends on |
 | `initialising`, `vocabularies` | work out the contents of each resource |

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 from flowexec.core.arrays import constant_array
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import (
+    DataLossError,
     InvalidArgumentError,
     NotFoundError,
     ResourceExhaustedError,
@@ -25,7 +27,7 @@ from flowexec.core.shapes import Shape
 from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import limits, tensors
 from flowexec.formats.graph_def.reading import Parsed
-from flowexec.formats.importing.builder import BlockBuilder, Built, Job
+from flowexec.formats.importing.builder import BlockBuilder, Built, Job, controls
 from flowexec.formats.importing.interfaces import as_bytes, keep_only
 from flowexec.formats.importing.op_lookup import REWRITTEN_OPS, plain_op
 from flowexec.formats.importing.outline import Block, Ref, needed_by
@@ -39,13 +41,16 @@ from flowexec.formats.signatures import Declared, Request, Signature, input_shap
 from flowexec.formats.sources import Source
 from flowexec.graph.building import graph_for
 from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
+from flowexec.graph.scopes import scope_with
 from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels.array.identity import placeholder_with_default
+from flowexec.kernels.array.identity import identity, placeholder_with_default
 from flowexec.kernels.array.sources import constant, placeholder
+from flowexec.kernels.state.variables import CELL
 
 # The ops that a SavedModel may use though none of them is registered. Those that read a file or
-# write to a table run only in its restore op and its initialiser.
+# write to a table run only as it is loaded.
 HANDLED_OPS = (REWRITTEN_OPS | resources.OPS | {*effects.PRINTS, *FILE_READS}) - {resources.READ}
 
 _TYPE_ATTRS = "dtype", "T"
@@ -60,6 +65,7 @@ def read_model(source: Source, request: Request) -> Signature:
     """Add the nodes of one signature to the graph in scope. `source` is its `saved_model.pb`."""
     parsed = meta_graphs.parse(source)
     meta, signature = meta_graphs.choose(parsed.message, request.signature, not request.outputs)
+    meta_graphs.drop_unknown_defaults(meta)
     folder = Folder(Path(source) if isinstance(source, str | os.PathLike) else None)
     try:
         return _Loader(parsed, meta, signature, folder).load(request)
@@ -94,19 +100,18 @@ class _Loader:
         shapes = input_shapes(
             {name: self._declared(x) for name, x in self._inputs.items()}, request.shapes
         )
-        inputs = {
-            name: self._add_input(name, part.feeds[x.ref], shapes[name], defaults)
-            for name, x in self._inputs.items()
-        }
-        state = State()
+        inputs = {name: self._add_input(name, shapes[name], defaults) for name in self._inputs}
+        state = State(self._folder)
         for resource in pruned.used:
             state.add(resource, resource in pruned.written, initialiser, self._producer)
         builder = BlockBuilder(Job(outline, state.handlers(), False), pruned.main, "")
         for name, x in self._inputs.items():
             builder.built[part.feeds[x.ref]] = Built([as_bytes(inputs[name])], ())
-        found = dict(zip(wanted, builder.build()[0], strict=False))
-        graph = graph_for([])
-        outputs = {x: found[x] if x in found else self._inner_tensor(graph, x) for x in names}
+        found, graph = self._build(builder, wanted), graph_for([])
+        waits = [node for ref in main.results for node in builder.built[ref.node].waits]
+        inner = [name for name in names if name not in found]
+        found |= {name: _keeping_state(self._inner_tensor(graph, name), waits) for name in inner}
+        outputs = {x: _named(found[x], x) if x in self._outputs else found[x] for x in names}
         if request.outputs is not None:
             needed = set(nodes_needed_by(list(outputs.values()), [], set()))
             inputs = {name: x for name, x in inputs.items() if x.node in needed}
@@ -115,8 +120,26 @@ class _Loader:
         return Signature(inputs, outputs, {x: defaults[x] for x in inputs if x in defaults})
 
     def _find(self, name: str) -> Ref | None:
-        ref = self._outputs.get(name) or graph_ref(name)
-        return ref if name in self._outputs or ref.node in self._nodes else None
+        """Return an output of the signature or a tensor of the main graph, if `name` is either."""
+        if name in self._outputs:
+            return self._outputs[name]
+        if (ref := graph_ref(name)).node not in self._nodes:
+            return None
+        if (op := self._nodes[ref.node].op) in resources.HANDLES:
+            raise InvalidArgumentError(
+                f"outputs: {name!r} is only a handle (op {op}); pick a node that reads it"
+            )
+        return ref
+
+    def _build(self, builder: BlockBuilder, wanted: dict[str, Ref]) -> dict[str, Tensor]:
+        try:
+            return dict(zip(wanted, builder.build()[0], strict=False))
+        except DataLossError:
+            for name, ref in zip(wanted, builder.block.results, strict=False):
+                built = builder.built.get(ref.node)
+                if name not in self._outputs and built and ref.slot >= len(built.outputs):
+                    raise NotFoundError(f"outputs: the model has no tensor {name!r}") from None
+            raise
 
     def _inner_tensor(self, graph: Graph, name: str) -> Tensor:
         """Find a tensor by its whole name, or by what follows the names of the calls around it."""
@@ -181,7 +204,8 @@ class _Loader:
         fed = [ref for ref in files if ref.node in self._nodes]
         part = extract(meta.graph_def, [*ops, *optional.values()], fed)
         outline, main = self._resolved(part, list(optional.values()), [x.node for x in ops])
-        initialiser = Initialiser(outline, self._folder, has_saver=bool(saver.restore_op_name))
+        slices = None if saver.restore_op_name else meta_graphs.variable_slices(meta)
+        initialiser = Initialiser(outline, self._folder, slices)
         paths: dict[str, Lazy] = {
             name: functools.partial(np.array, os.fsencode(self._folder.path_of(files[ref])), object)
             for ref, name in part.feeds.items()
@@ -227,8 +251,8 @@ class _Loader:
         except UnimplementedError as error:
             raise UnimplementedError(f"input {name!r}: {error}") from None
 
-    def _add_input(self, name: str, node: str, shape: Shape, defaults: dict[str, Array]) -> Tensor:
-        dtype = self._dtype(name)
+    def _add_input(self, name: str, shape: Shape, defaults: dict[str, Array]) -> Tensor:
+        dtype, node = self._dtype(name), name or "input"
         if name in defaults and defaults[name].dtype == dtype:
             with contextlib.suppress(InvalidArgumentError):
                 shape.merge(Shape(defaults[name].shape))
@@ -236,3 +260,19 @@ class _Loader:
                 return placeholder_with_default(default, shape, name=node)
         defaults.pop(name, None)  # It does not fit the shape that was asked for.
         return placeholder(dtype, shape, name=node)
+
+
+def _named(output: Tensor, name: str) -> Tensor:
+    """Give an output's node the signature's name for it, which is all that a saved graph keeps."""
+    return output if output.name == f"{name}:0" else identity(output, name=name or "output")
+
+
+def _keeping_state(inner: Tensor, effects: Sequence[Node]) -> Tensor:
+    """Have a tensor inside a call wait for the call's effects, if it depends on a variable.
+
+    Otherwise the writes that follow it would be dropped, and the variable would never change.
+    """
+    if not any(node.op == CELL for node in nodes_needed_by([inner], [], set())):
+        return inner
+    with scope_with(control_inputs=controls(effects)):
+        return identity(inner, name=f"{inner.node.name}/result")

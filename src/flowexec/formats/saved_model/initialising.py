@@ -34,6 +34,7 @@ from flowexec.formats.importing.outlining import Outline
 from flowexec.formats.saved_model import resources
 from flowexec.formats.saved_model.bundle import Bundle
 from flowexec.formats.saved_model.effects import resources_written_by
+from flowexec.formats.saved_model.meta_graphs import Slice
 from flowexec.formats.saved_model.resources import Resource, calls_of, is_ours
 from flowexec.formats.saved_model.vocabularies import Vocabulary
 from flowexec.graph.graph import Graph
@@ -41,7 +42,7 @@ from flowexec.graph.scopes import Scope, scope_with
 from flowexec.kernels.array.sources import constant
 from flowexec.session import Session
 
-# The ops that read files, which only a restore op or an initialiser may use.
+# The ops that read files, which the loader does for them.
 FILE_READS = "ReadFile", "RestoreV2"
 
 Lazy: TypeAlias = Callable[[], Array]
@@ -57,11 +58,15 @@ class Table(NamedTuple):
 class Initialiser:
     """Follows the blocks of one outline, and then gives the contents of its resources.
 
-    Unless it `has_saver`, a variable that nothing assigns is in the checkpoint under its own name.
+    `slices` is given for a model that has no saver, as TensorFlow Hub's older modules have none.
+    There a variable that nothing assigns is in the checkpoint under its own name, unless `slices`
+    says that it is a part of a larger one.
     """
 
-    def __init__(self, outline: Outline, folder: Folder, has_saver: bool) -> None:
-        self._outline, self._folder, self._has_saver = outline, folder, has_saver
+    def __init__(
+        self, outline: Outline, folder: Folder, slices: Mapping[str, Slice] | None
+    ) -> None:
+        self._outline, self._folder, self._slices = outline, folder, slices
         self._ops, self._bundle = OpNodes(outline), Bundle(folder)
         self._variables: dict[Resource, Lazy] = {}
         self._tables: dict[Resource, list[Callable[[], Table]]] = {}
@@ -146,9 +151,11 @@ class Initialiser:
 
     def _current(self, resource: Resource) -> Lazy:
         def unassigned() -> Array:
-            if self._has_saver:
+            if self._slices is None:
                 raise UnimplementedError(f"the model gives its variable {resource.name!r} no value")
-            return self._bundle.read(resource.name.encode())
+            return self._bundle.read(
+                *self._slices.get(resource.name, (resource.name.encode(), b""))
+            )
 
         return self._variables.get(resource, unassigned)
 
@@ -176,7 +183,7 @@ class Initialiser:
         )
 
     def _table(self, resource: Resource, history: Sequence[Callable[[], Table]]) -> Table:
-        is_static = resource.op.startswith("HashTable")
+        is_static = "Mutable" not in resource.op
         if is_static and not history:
             raise UnimplementedError(
                 f"the model does not initialise its table {resource.name!r}; export it with"

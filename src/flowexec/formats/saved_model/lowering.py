@@ -1,4 +1,4 @@
-"""Building the ops that use variables and tables, and the calls of a SavedModel's functions.
+"""Building the ops that use variables, tables and assets, and the calls of functions.
 
 A variable that the signature only reads is a constant, and a table is two. A variable that it
 writes is an `fx.Variable`. All of them are in the outermost graph, once.
@@ -6,13 +6,19 @@ writes is an `fx.Variable`. All of them are in the outermost graph, once.
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import tensors
 from flowexec.formats.importing.builder import BlockBuilder, Built, Handler, controls
 from flowexec.formats.importing.functions import HANDLERS, held
+from flowexec.formats.importing.obstacles import why_unknown
 from flowexec.formats.importing.op_nodes import add_with_operands
 from flowexec.formats.importing.outline import Entry
 from flowexec.formats.saved_model import resources
@@ -20,18 +26,23 @@ from flowexec.formats.saved_model.initialising import Initialiser, declared_shap
 from flowexec.formats.saved_model.resources import Resource, is_ours
 from flowexec.graph.building import add_node
 from flowexec.graph.node import Node
-from flowexec.graph.scopes import current_scope, scope_with
+from flowexec.graph.scopes import current_scope, name_scope, scope_with
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.identity import identity
 from flowexec.kernels.array.sources import constant, no_op
 from flowexec.kernels.control.holding import here
 from flowexec.kernels.state.variables import Variable
 
+# TensorFlow's generators leave this much room for each number, since some draws are rejected.
+_WORDS_PER_NUMBER = 256
+
 
 class State:
     """The nodes that hold a signature's resources, and the handlers of the ops that use them."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Folder) -> None:
+        self._assets = os.fsencode(folder.path_of("assets/"))
+        self._read_file = functools.cache(folder.read)
         self._constants: dict[Resource, list[Tensor]] = {}
         self._variables: dict[Resource, Variable] = {}
         self._refusals: dict[Resource, str] = {}
@@ -63,6 +74,7 @@ class State:
             **dict.fromkeys([*resources.VARIABLE_READS, resources.READ], self._read),
             **dict.fromkeys(resources.VARIABLE_WRITES, self._write),
             **dict.fromkeys(resources.TABLE_READS | resources.TABLE_WRITES, self._use_table),
+            "ReadFile": self._read_asset,
         }
         handlers = {op: handler for op, handler in own.items() if is_ours(op)}
         return {**HANDLERS, **handlers, "PartitionedCall": _call}
@@ -102,9 +114,11 @@ class State:
 
     def _write(self, _: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
         variable = self._variables[self._resource(entry, is_table=False)]
+        if entry.op == "RngReadAndSkip":
+            return _skip(variable, _require(inputs, 2)[1], name)
         (value,) = _require(inputs, 1)
-        if entry.op.startswith("AssignSub"):
-            value = add_node("Neg", value, name=f"{name}/negated")
+        if entry.op.startswith("AssignSub"):  # Neg would refuse an unsigned dtype.
+            (value,) = add_with_operands("Sub", [0, value], {}, f"{name}/negated").outputs
         is_sum = entry.op.startswith(("AssignAdd", "AssignSub"))
         return (variable.assign_add if is_sum else variable.assign)(value, name=name).node
 
@@ -119,11 +133,31 @@ class State:
         query, default = _require(inputs, 2)
         return add_node("fx.Lookup", query, keys, values, default, name=name).node
 
+    def _read_asset(self, _: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
+        """Give one of the model's own assets as a constant, so that no step reads a file."""
+        value = inputs[0]._facts.known_value if len(inputs) == 1 else None
+        path = value.item() if value is not None and value.size == 1 else None
+        if not isinstance(path, bytes) or not os.path.normpath(path).startswith(self._assets):
+            raise UnimplementedError(why_unknown(entry.op))
+        return constant(np.array(self._read_file(os.fsdecode(path)), object), name=name).node
+
 
 def _require(inputs: list[Tensor], count: int) -> list[Tensor]:
     if len(inputs) != count:
         raise InvalidArgumentError(f"the op takes {count + 1} inputs, but has {len(inputs) + 1}")
     return inputs
+
+
+def _skip(generator: Variable, count: Tensor, name: str) -> Node:
+    """Move a `tf.random.Generator` past `count` numbers, and give the state that it had.
+
+    The state is a counter of two words and a key. One addition lets concurrent steps draw apart.
+    It has no carry into the second word, which 2**56 numbers pass without.
+    """
+    with name_scope(name):
+        step = add_node("Cast", count, DstT="int64") * [_WORDS_PER_NUMBER, 0, 0]
+        after = generator.assign_add(step)
+    return add_node("Sub", after, step, name=name).node
 
 
 def _out_type(entry: Entry) -> Any:

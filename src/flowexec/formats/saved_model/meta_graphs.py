@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -12,6 +13,7 @@ from flowexec.core.errors import DataLossError, InvalidArgumentError, NotFoundEr
 from flowexec.formats import recognising
 from flowexec.formats.graph_def import limits, reading
 from flowexec.formats.graph_def.schema import message
+from flowexec.formats.importing.op_lookup import find_op
 from flowexec.formats.sources import Source, open_source
 
 _DEFAULT = "serving_default"
@@ -21,7 +23,7 @@ _ASSET_TYPE = "tensorflow.AssetFileDef"
 # In the text form: a string or a comment, a brace, or a field whose content the schema leaves out.
 _TOKEN = re.compile(
     r""""(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+'|#.*|(?P<brace>[{}])"""
-    r"|(?:\b(?P<unread>object_graph_def|stripped_op_list|type_spec)|\[[\w.]+/(?P<any>[\w.]+)\])"
+    r"|(?:\b(?P<unread>object_graph_def|type_spec)|\[[\w.]+/(?P<any>[\w.]+)\])"
     r"\s*:?\s*\{"
 )
 
@@ -84,6 +86,25 @@ def choose(model: Any, name: str | None, is_required: bool) -> tuple[Any, Any]:
             " or name its tensors with outputs="
         )
     return meta, message("SignatureDef")
+
+
+def drop_unknown_defaults(meta: Any) -> None:
+    """Remove the attrs that an op lacks here, wherever they have the default that the file states.
+
+    When TensorFlow adds an attr to an op, its default keeps the op's meaning.
+    """
+    unknown = {
+        (stated.name, attr.name): attr.default_value
+        for stated in meta.meta_info_def.stripped_op_list.op
+        if (op := find_op(stated.name))
+        for attr in stated.attr
+        if attr.name not in op.attrs and attr.HasField("default_value")
+    }
+    functions = meta.graph_def.library.function
+    for node in itertools.chain(meta.graph_def.node, *(x.node_def for x in functions)):
+        for key in list(node.attr):
+            if (node.op, key) in unknown and node.attr[key] == unknown[node.op, key]:
+                del node.attr[key]
 
 
 def _tags(meta: Any) -> list[str]:
@@ -152,3 +173,28 @@ def assets(meta: Any) -> dict[str, str]:
                 raise DataLossError("it is damaged: its list of assets cannot be read") from None
             found.append(packed.asset)
     return {asset.tensor_info.name: asset.filename for asset in found}
+
+
+class Slice(NamedTuple):
+    """A tensor of the checkpoint, and a part of it in the notation of the restore op."""
+
+    name: bytes
+    part: bytes
+
+
+def variable_slices(meta: Any) -> dict[str, Slice]:
+    """Return where each part of a partitioned variable is stored, by the name of its node."""
+    slices = {}
+    listed = meta.collection_def.get("variables")
+    for packed in listed.bytes_list.value if listed else ():
+        try:
+            (variable := message("Variable")).ParseFromString(packed)
+        except DecodeError:
+            raise DataLossError("it is damaged: its list of variables cannot be read") from None
+        if variable.HasField("save_slice_info_def"):
+            info = variable.save_slice_info_def
+            spans = zip(info.var_offset, info.var_shape, strict=False)
+            part = " ".join([*map(str, info.full_shape), ":".join(f"{at},{n}" for at, n in spans)])
+            node = variable.variable_name.removesuffix(":0")
+            slices[node] = Slice(info.full_name.encode(), part.encode())
+    return slices

@@ -24,6 +24,7 @@ from flowexec.core.registry import REGISTRY
 from flowexec.formats.graph_def.schema import message
 from flowexec.formats.importing.outline import ALIAS, Block, Entry, Namer, Ref, all_entries
 from flowexec.formats.importing.outlining import Outline
+from flowexec.formats.saved_model.flags import Flags
 
 
 def _with_v2(names: str) -> frozenset[str]:
@@ -31,28 +32,29 @@ def _with_v2(names: str) -> frozenset[str]:
 
 
 OLD_VARIABLES = _with_v2("Variable")
-TABLES = _with_v2("HashTable MutableHashTable MutableHashTableOfTensors MutableDenseHashTable")
+_TABLE_KINDS = "HashTable MutableHashTable MutableHashTableOfTensors MutableDenseHashTable"
+TABLES = _with_v2(_TABLE_KINDS) | {f"Anonymous{kind}" for kind in _TABLE_KINDS.split()}
 VARIABLE_READS = frozenset(
     """DisableCopyOnRead IsVariableInitialized ReadVariableOp ResourceGather ResourceGatherNd
     VarIsInitializedOp VariableShape""".split()  # noqa: SIM905
 )
-VARIABLE_WRITES = frozenset(
-    f"Assign{how}{kind}" for how in ("", "Add", "Sub") for kind in ("", "VariableOp")
-)
+_ASSIGNMENTS = {f"Assign{how}{kind}" for how in ("", "Add", "Sub") for kind in ("", "VariableOp")}
+VARIABLE_WRITES = frozenset({*_ASSIGNMENTS, "RngReadAndSkip"})
 TABLE_READS = _with_v2("LookupTableExport LookupTableFind LookupTableSize")
 TABLE_WRITES = _with_v2(
     "InitializeTable InitializeTableFromTextFile LookupTableImport LookupTableInsert"
 )
 # The op that this pass gives each read of a variable of the older kind.
 READ = "ReadReferenceVariable"
-_MAKERS = OLD_VARIABLES | TABLES | {"VarHandleOp"}
+HANDLES = TABLES | {"VarHandleOp"}
+_MAKERS = OLD_VARIABLES | HANDLES
 # The first input of each of these is a resource.
 _USERS = VARIABLE_READS | VARIABLE_WRITES | TABLE_READS | TABLE_WRITES
 OPS = _MAKERS | _USERS | {READ}
 
 _OTHER_WRITES = re.compile(
     r"(Resource)?((Sparse)?Apply\w+|Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)|CountUpTo"
-    r"|StridedSliceAssign)|LookupTableRemoveV2|Rng(ReadAnd)?Skip"
+    r"|StridedSliceAssign)|LookupTableRemoveV2|RngSkip"
 )
 _CALLS = {
     "PartitionedCall": ["f"],
@@ -105,8 +107,7 @@ class _Scope:
     handles: MutableMapping[Ref, Resource] = field(default_factory=dict)
     # The outputs of loops, which have moved since their handles were taken out.
     moved: dict[Ref, Ref] = field(default_factory=dict)
-    # The bools that are the same in every step, such as whether the model is training.
-    flags: dict[Ref, bool] = field(default_factory=dict)
+    flags: Flags = field(default_factory=Flags)
 
 
 def resolve(outline: Outline, main: Block, unshared: Container[bytes]) -> Block:
@@ -127,24 +128,6 @@ def _handle(name: str, resource: Resource, after: list[str]) -> Entry:
     return Entry(name, "Const", after=after, attrs={"value": value})
 
 
-def _follow_flags(entry: Entry, flags: dict[Ref, bool]) -> None:
-    """Note a flag that an entry gives, or make an If on one a call of the branch that it takes."""
-    if entry.op == "Const" and "value" in entry.attrs:
-        value = entry.attrs["value"].tensor
-        if len(value.bool_val) == 1 and not (value.tensor_shape.dim or value.tensor_content):
-            flags[Ref(entry.name)] = value.bool_val[0]
-    elif entry.inputs and (flag := flags.get(entry.inputs[0])) is not None:
-        taken = "then_branch" if flag else "else_branch"
-        if entry.op in ("Identity", "PlaceholderWithDefault", "Squeeze", ALIAS):
-            flags.update({Ref(entry.name, slot): flag for slot in range(2)})
-        elif entry.op == "If" and (taken in entry.blocks or taken in entry.attrs):
-            entry.after.append(entry.inputs.pop(0).node)
-            if entry.blocks:
-                entry.op, entry.blocks = "PartitionedCall", {"f": entry.blocks[taken]}
-            else:
-                entry.op, entry.attrs = "PartitionedCall", {"f": entry.attrs[taken]}
-
-
 class _Resolver:
     def __init__(self, outline: Outline, unshared: Container[bytes]) -> None:
         self._outline = outline
@@ -161,7 +144,7 @@ class _Resolver:
     def _entry(self, old: Entry, scope: _Scope) -> list[Entry]:
         inputs = [scope.moved.get(ref, ref) for ref in old.inputs]
         entry = dataclasses.replace(old, inputs=inputs, after=[*old.after])
-        _follow_flags(entry, scope.flags)
+        scope.flags.follow(entry)
         inputs = list(entry.inputs)
         entry.blocks = {
             attr: self.block(x, dataclasses.replace(scope, handles=ChainMap({}, scope.handles)))

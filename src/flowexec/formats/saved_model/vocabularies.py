@@ -29,9 +29,11 @@ class Vocabulary:
     @classmethod
     def of(cls, name: str, content: bytes, size: int, delimiter: bytes, offset: int) -> Vocabulary:
         """Take the first `size` lines, or all of them if that is -1."""
-        lines = content.replace(b"\r", b"").split(b"\n")
+        lines = [line.removesuffix(b"\r") for line in content.split(b"\n")]
         if not lines[-1]:
             lines.pop()
+        if not lines:
+            raise InvalidArgumentError(f"its vocabulary {name!r} is empty")
         if len(lines) < size:
             raise InvalidArgumentError(
                 f"its vocabulary {name!r} should have {size:,} lines, but has {len(lines):,}"
