@@ -38,6 +38,7 @@ DEPEND_ON_DATA = {
     *("SegmentMax", "SegmentMean", "SegmentMin", "SegmentProd", "SegmentSum"),
     *(f"NonMaxSuppression{version}" for version in ("", "V2", "V3", "V4")),
     *("Unique", "UniqueWithCounts", "Where"),
+    *("fx.SplitText", "fx.Tokenize", "fx.UniqueRows"),
     *(f"fx.{op}" for op in ("DecodeRaw", "ParseExample", "ParseExampleV2", "ParseSingleExample")),
     *(f"fx.String{op}" for op in ("NGrams", "Split", "SplitV2")),
     *(f"fx.Unicode{op}" for op in ("Decode", "DecodeWithOffsets")),

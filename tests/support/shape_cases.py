@@ -57,6 +57,14 @@ BOXES, HALF = [Data("a, 4"), VECTOR, Sizes("b")], np.float32(0.5)
 CELL = [X, Data("a, c"), Data("a, c"), Data("b+c, 4*c"), *[Data("c")] * 3, Data("4*c")]
 REDUCTIONS = "fx.AMax fx.AMin Max Mean Min Prod Sum"
 SPLITS = Sizes("[0, a, a+b]", "int64")
+# The roots, features, thresholds, children and leaves of trees that have one split each.
+TREE = (
+    Data("c", "int64", 0),
+    Data("d", "int64", 0),
+    Data("d"),
+    Data("d, 4", "int64", -1),
+    Data("e, f"),
+)
 PADDINGS = "SAME", "VALID"
 
 
@@ -243,6 +251,8 @@ def _text():
         yield from _ops("fx.ReduceJoin", words, [-1], keep_dims=keeps)
     yield from _ops("fx.UnsortedSegmentJoin", words, _ids("a"), Sizes("c"))
     yield from _ops("fx.StringSplit fx.StringSplitV2", line, word)
+    yield from _ops("fx.SplitText", words)
+    yield from _ops("fx.Tokenize", words, patterns=[" "], are_separators=True)
     yield from _ops("fx.RegexFullMatch", words, word)
     yield from _ops("fx.RegexReplace", words, word, word)
     yield from _ops("fx.StaticRegexFullMatch", words, pattern="b")
@@ -434,7 +444,18 @@ _TABLE = [
     ("LSTMBlockCell", CELL),
     ("BlockLSTM", [Sizes("d", "int64"), Data("d, a, b"), *CELL[1:]]),
     ("fx.Erfinv fx.Lgamma fx.Ndtri", [X]),
-    ("fx.Cholesky fx.MatrixInverse", [Data("a, b, b")]),
+    ("fx.MatMulInteger", [Data(x, "uint8") for x in ("a, 1, b, c", "d, c, e", "b, 1", "e")]),
+    ("fx.TreeEnsemble", [X, *TREE], {"combine": "add"}),
+    ("fx.UniqueRows", [X]),
+    *(
+        (
+            "fx.ResizeAxis",
+            [CUBE, Sizes("2*d", "int64"), Data("", fill=0), Data("2")],
+            {"axis": -2, "mode": mode, "coordinates": "half_pixel"},
+        )
+        for mode in ("nearest", "linear")
+    ),
+    ("fx.Cholesky fx.MatrixDeterminant fx.MatrixInverse", [Data("a, b, b")]),
     ("fx.MatrixSolve fx.MatrixTriangularSolve", [Data("a, b, b"), CUBE]),
     ("fx.SoftmaxCrossEntropyWithLogits", [X, X]),
     ("fx.SparseSoftmaxCrossEntropyWithLogits", [X, _ids("a")]),

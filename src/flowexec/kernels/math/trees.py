@@ -77,6 +77,7 @@ def _walk(x: Array, roots: Array, features: Array, thresholds: Array, children: 
     for _ in range(len(features) + 1):
         if not len(walks):
             return ~ends.reshape(len(x), len(roots))
+        check_range(nodes, len(features))
         check_range(columns := features.take(nodes), x.shape[1])
         values, limits = x.take(offsets + columns), thresholds.take(nodes)
         outcomes = 3 - 3 * (values < limits) - 2 * (values == limits) - (values > limits)

@@ -98,10 +98,10 @@ def _select(site: Site) -> _Maps:
 
 @_maps("BiasAdd BiasAddV1")
 def _bias_add(site: Site) -> _Maps:
-    return {0: kept(site.rank(0)), 1: [_channel_axis(site)]}
+    return {0: kept(site.rank(0)), 1: [channel_axis(site)]}
 
 
-def _channel_axis(site: Site) -> int:
+def channel_axis(site: Site) -> int:
     return 1 if site.attr("data_format", "NHWC").startswith("NC") else site.rank(0) - 1
 
 
@@ -111,9 +111,9 @@ def _bitcast(site: Site) -> _Maps:
 
 
 @_maps(
-    """AvgPool AvgPool3D Conv2D Conv3D DepthToSpace DepthwiseConv2dNative ExtractImagePatches
+    """AvgPool AvgPool3D Conv2D Conv3D DepthwiseConv2dNative ExtractImagePatches
     MaxPool MaxPool3D MaxPoolV2 Multinomial ResizeArea ResizeBicubic ResizeBilinear
-    ResizeNearestNeighbor ScaleAndTranslate SpaceToDepth"""
+    ResizeNearestNeighbor ScaleAndTranslate fx.TreeEnsemble"""
 )
 def _by_example(site: Site) -> _Maps:
     return {0: _leading(site.rank(0), 1)}
@@ -170,7 +170,7 @@ def _along_last_axes(site: Site) -> _Maps:
     return {0: _leading(site.rank(0), site.rank(0) - (2 if site.node.op.endswith("2D") else 3))}
 
 
-@_maps("MatrixBandPart MatrixDiagPart MatrixDiagPartV3")
+@_maps("fx.MatrixDeterminant MatrixBandPart MatrixDiagPart MatrixDiagPartV3")
 def _by_matrix(site: Site) -> _Maps:
     return {0: _leading(site.rank(0), site.rank(0) - 2)}
 
@@ -189,7 +189,7 @@ def _from_diagonals(site: Site) -> _Maps:
 @rule("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
 def _batch_norm(site: Site) -> Sequence[Value]:
     """Keras's layer norm is this op in training mode, with the rows folded into the channels."""
-    rank, channel, is_training = site.rank(0), _channel_axis(site), site.attr("is_training")
+    rank, channel, is_training = site.rank(0), channel_axis(site), site.attr("is_training")
     others = [axis for axis in range(rank) if axis != channel]
     maps = {0: kept(rank, others if is_training else ())}
     for index in (1, 2) if is_training else (1, 2, 3, 4):
@@ -217,6 +217,14 @@ def _product(site: Site) -> _Maps:
     return {i: [*broadcast(site.rank(i) - 2, rank - 2), *own] for i, own in enumerate([a, b])}
 
 
+@_maps("fx.MatMulInteger")
+def _integer_product(site: Site) -> _Maps:
+    """Each zero point is broadcast against its matrix."""
+    rank = max(map(site.rank, range(4)))
+    a, b = kept(rank, [rank - 1]), kept(rank, [rank - 2])
+    return {index: axes[rank - site.rank(index) :] for index, axes in enumerate([a, b, a, b])}
+
+
 @_maps("Einsum")
 def _einsum(site: Site) -> _Maps:
     ranks = [site.rank(index) for index in range(len(site.inputs))]
@@ -241,7 +249,7 @@ def _along_axes(site: Site) -> _Maps:
     return {0: kept(site.rank(0), site.axes(1, site.rank(0)))}
 
 
-@_maps("fx.ArgSort fx.Sort fx.UfuncAccumulate")
+@_maps("fx.ArgSort fx.ResizeAxis fx.Sort fx.UfuncAccumulate")
 def _along_one_axis(site: Site) -> _Maps:
     return {0: kept(site.rank(0), [normalize_axis(site.attr("axis"), site.rank(0))])}
 

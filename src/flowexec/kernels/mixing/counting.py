@@ -66,10 +66,10 @@ def _described(site: Site, output: Facts, moved: Any) -> Value:
             items[index] = any_number(f"{prefix}{site.new_size()}")
     if any(map(is_counted, items.flat)):
         return Counted(output.shape, items)
-    if output.dtype.kind != "i":
-        return Shared(output.shape, items if any(map(is_padded, items.flat)) else None)
-    is_exact = all(isinstance(item, int) for item in items.flat)
-    return Shared(output.shape, items.astype(output.dtype) if is_exact else items)
+    if output.dtype.kind in "bi" and all(isinstance(item, int) for item in items.flat):
+        return Shared(output.shape, items.astype(output.dtype))
+    is_followed = output.dtype.kind == "i" or any(map(is_padded, items.flat))
+    return Shared(output.shape, items if is_followed else None)
 
 
 def _reached(site: Site, test: Callable[[object], bool]) -> Any:

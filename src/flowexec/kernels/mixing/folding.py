@@ -9,7 +9,7 @@ from flowexec.core import dims as d
 from flowexec.core.dims import Dim
 from flowexec.core.shapes import Shape
 from flowexec.kernels.array.slicing import index_of
-from flowexec.kernels.mixing.axis_maps import broadcast, kept, rule
+from flowexec.kernels.mixing.axis_maps import broadcast, channel_axis, kept, rule
 from flowexec.kernels.mixing.site import Site, placed
 from flowexec.kernels.mixing.values import (
     ACROSS_ROWS,
@@ -24,6 +24,9 @@ from flowexec.kernels.mixing.values import (
     is_counted,
     untraceable,
 )
+
+# Exporters write the largest int32, or more, for "to the end". No batch is so long.
+_ENDLESS = 2**31 - 2
 
 
 def _counted_axis(sizes: Sequence[Dim]) -> tuple[int, Dim]:
@@ -57,13 +60,6 @@ def _made(site: Site, sizes: Sequence[Dim]) -> Rows:
 def _fill(site: Site) -> Sequence[Value]:
     _require_shared(site, *range(1, len(site.inputs)))
     return [_made(site, site.elements(0))]
-
-
-@rule("Range")
-def _range(site: Site) -> Sequence[Value]:
-    if any(isinstance(x, Rows) for x in site.inputs):
-        raise Mixes(ACROSS_ROWS)
-    raise Mixes(f"{BY_POSITION} (to pick from each row, use fx.gather with batch_dims=1)")
 
 
 @rule("BroadcastTo")
@@ -184,7 +180,7 @@ def _passes(rows: Rows, length: Dim) -> int:
 
 
 def _part(rows: Rows, start: Dim, stop: Dim, shape: Shape) -> Rows:
-    if start == 0 and stop == rows.length:
+    if start == 0 and (stop == rows.length or (isinstance(stop, int) and stop >= _ENDLESS)):
         return placed(rows, shape)
     first, last = _passes(rows, start), _passes(rows, stop)
     if not (isinstance(rows.outer, int) and first < last <= rows.outer):
@@ -253,6 +249,16 @@ def _blocks(site: Site) -> Sequence[Value]:
     cells = d.product(site.elements(1) if op.endswith("ND") else [site.attr("block_size")] * 2)
     fold = d.multiply if op.startswith("Space") else d.quotient
     return [_refolded(rows, fold(rows.outer, cells), site.outputs[0].shape)]
+
+
+@rule("DepthToSpace SpaceToDepth")
+def _depth(site: Site) -> Sequence[Value]:
+    """tf2onnx writes a dilated convolution with these, and puts the rows among the channels."""
+    rows = _rows(site, 0)
+    if rows.axis != channel_axis(site):
+        return site.follow({0: kept(site.rank(0), range(1, site.rank(0)))})
+    fold = d.multiply if site.node.op == "SpaceToDepth" else d.quotient
+    return [_refolded(rows, fold(rows.outer, site.attr("block_size") ** 2), site.outputs[0].shape)]
 
 
 @rule("Conv2DBackpropInput Conv3DBackpropInputV2")

@@ -24,6 +24,7 @@ from flowexec.graph.tensor import Tensor
 from flowexec.kernels.mixing import folding, lists, ragged  # noqa: F401  # They add rules.
 from flowexec.kernels.mixing.axis_maps import RULES
 from flowexec.kernels.mixing.counting import count, is_small
+from flowexec.kernels.mixing.own_rows import follow_numbers
 from flowexec.kernels.mixing.padding import check_padding
 from flowexec.kernels.mixing.site import Site, facts_of, placed
 from flowexec.kernels.mixing.users_ops import follow_users_op
@@ -34,6 +35,7 @@ from flowexec.kernels.mixing.values import (
     Counted,
     Mixed,
     Mixes,
+    Numbered,
     Ragged,
     Rows,
     Shared,
@@ -104,7 +106,9 @@ class Interpreter:
                 raise Refused(Mixed(node, untraceable(why)))
             given = [values[x] for x in node.inputs]
             try:
-                outputs = self._visit(node, given)
+                is_numbered = any(isinstance(x, Numbered) for x in given)
+                followed = follow_numbers(node, values, self._site) if is_numbered else None
+                outputs = followed or self._visit(node, list(map(_without_numbers, given)))
             except Mixes as reason:
                 outputs = [Mixed(node, str(reason))] * len(node.outputs)
             except OpError as error:
@@ -114,13 +118,16 @@ class Interpreter:
             prefix = PADDED_NAME if self.padded and any(map(is_padded, dims)) else ""
             for tensor, output in zip(node.outputs, outputs, strict=True):
                 values[tensor] = self._named(output, tensor, prefix)
-        return [values[x] for x in graph.outputs]
+        return [_without_numbers(values[x]) for x in graph.outputs]
 
     def _new_size(self, prefix: str = "") -> Symbolic:
         return d.named(f"{prefix}#{next(self._numbers)}")
 
     def _named(self, value: Value, tensor: Tensor, prefix: str = "") -> Value:
         """Name each unknown size and small integer, so that arithmetic on shapes can cancel it."""
+        if isinstance(value, Numbered):
+            rows: Any = self._named(value.rows, tensor, prefix)
+            return dataclasses.replace(value, rows=rows)
         if isinstance(value, Rows) and not value.shape:
             if (source := value.rank_of) is None:
                 value = dataclasses.replace(value, rank_of=(source := tensor))
@@ -178,6 +185,10 @@ class Interpreter:
     def _site(self, node: Node, inputs: list[Value]) -> Site:
         outputs = node._def.infer(node.name, facts_of(node, inputs), node._attrs).outputs
         return Site(node, inputs, outputs, self._new_size, self.assumed)
+
+
+def _without_numbers(value: Value) -> Value:
+    return value.verdict if isinstance(value, Numbered) else value
 
 
 def _from_mixed(node: Node, inputs: list[Value], mixed: Mixed) -> list[Value]:

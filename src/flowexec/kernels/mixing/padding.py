@@ -12,6 +12,7 @@ from flowexec.kernels.mixing.site import Site
 from flowexec.kernels.mixing.values import Mixes, Rows, has_padded_elements, is_padded
 
 _WHY = "a padded axis, whose length other requests set"
+FROM_END = f"it counts from the end of {_WHY}"
 
 
 def check_padding(site: Site) -> None:
@@ -27,6 +28,8 @@ def check_padding(site: Site) -> None:
         if op == "Mean":
             raise Mixes(f"it averages over {_WHY}; divide a sum by the sum of a mask instead")
         raise Mixes(f"it reverses {_WHY}")
+    if op == "fx.ResizeAxis" and is_padded(dims[site.attr("axis")]):
+        raise Mixes(f"it resizes {_WHY}")
     is_from_end = op in ("Gather", "GatherNd", "GatherV2", "Slice") and has_padded_elements(
         inputs[1]
     )
@@ -37,7 +40,7 @@ def check_padding(site: Site) -> None:
             for axis, (start, _, step) in sliced_axes(site)[0].items()
         )
     if is_from_end:
-        raise Mixes(f"it counts from the end of {_WHY}")
+        raise Mixes(FROM_END)
 
 
 def _is_negative(number: object) -> bool:

@@ -107,6 +107,12 @@ def _split(site: Site) -> Sequence[Value]:
     return _sparse(_partition_of_strings(site), _by_batch(site))
 
 
+@rule("fx.SplitText fx.Tokenize")
+def _padded_tokens(site: Site) -> Sequence[Value]:
+    (counts,) = dataclasses.replace(site, outputs=site.outputs[1:]).follow({0: kept(site.rank(0))})
+    return Mixed(site.node, "each row's tokens are padded to the longest in the batch"), counts
+
+
 @rule("fx.UnicodeDecode fx.UnicodeDecodeWithOffsets")
 def _decode(site: Site) -> Sequence[Value]:
     partition = _partition_of_strings(site)

@@ -113,6 +113,21 @@ class Items:
 
 
 @dataclass(frozen=True, eq=False)
+class Numbered:
+    """A tensor that is laid out as `rows`, but is computed from each row's place in the batch too.
+
+    It may serve as the indices of a gather. For any other use, it is `verdict`.
+    """
+
+    rows: Rows
+    verdict: Mixed
+
+    @property
+    def shape(self) -> Shape:
+        return self.rows.shape
+
+
+@dataclass(frozen=True, eq=False)
 class Mixed:
     """A tensor that may depend on the whole batch, because of `node`.
 
@@ -125,7 +140,7 @@ class Mixed:
     shape: Shape = UNKNOWN
 
 
-Value: TypeAlias = Shared | Counted | Rows | Ragged | Items | Mixed
+Value: TypeAlias = Shared | Counted | Rows | Ragged | Items | Numbered | Mixed
 
 
 class Mixes(Exception):

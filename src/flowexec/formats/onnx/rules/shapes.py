@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -95,12 +96,14 @@ def _plain_size(x: Tensor, target: Tensor, axis: int, dim: Dim, allowzero: int) 
 def _with_size_spelt_out(y: Tensor, axis: int) -> Tensor:
     """Beside a size that may be 0, the op cannot tell what -1 stands for. In ONNX none may be."""
     x, target = y.node.inputs
-    others = d.product([*y.shape[:axis], *y.shape[axis + 1 :]])
-    if (
-        y.shape[axis] is not None
-        or not others
-        or (missing := d.floor_divide(x.shape.size, others)) is None
-    ):
+    if y.shape[axis] is not None or not x.shape:
+        return y
+    # Sizes on both sides cancel, so that the result does not depend on the number of rows.
+    own, others = Counter(x.shape), Counter([*y.shape[:axis], *y.shape[axis + 1 :]])
+    if None in own or None in others or 0 in others:
+        return y
+    missing = d.floor_divide(*(d.product(rest.elements()) for rest in (own - others, others - own)))
+    if missing is None:
         return y
     graph_for([])._roll_back(y.node._index)
     with all_or_nothing("Reshape", None, x, target):

@@ -1,0 +1,249 @@
+"""Follows `arange(rows)` into a gather by which each row reads from itself.
+
+Exporters write `x[arange(n), i]` as a GatherNd, or as a gather from the flattened `x` at
+`arange(n) * width + i`. On the way forward, a tensor that is made from the rows' numbers is
+`Numbered`, which gives only its layout. A gather then looks back at how its indices were made.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from flowexec.core import dims as d
+from flowexec.core.dims import Dim
+from flowexec.core.shapes import Shape, normalize_axis
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.mixing.axis_maps import ELEMENTWISE, RULES, rule
+from flowexec.kernels.mixing.padding import FROM_END
+from flowexec.kernels.mixing.site import Site, placed
+from flowexec.kernels.mixing.values import (
+    ACROSS_ROWS,
+    BY_POSITION,
+    COUNT,
+    Counted,
+    Mixed,
+    Mixes,
+    Numbered,
+    Rows,
+    Shared,
+    Value,
+    is_counted,
+    is_padded,
+)
+
+# Each element of the output of one of these is an element of its first input.
+_MOVES = frozenset({"BroadcastTo", "ExpandDims", "Identity", "Reshape", "Squeeze", "Transpose"})
+_JOINS = frozenset({"ConcatV2", "Pack"})
+_GATHERS = frozenset({"GatherNd", "GatherV2"})
+_FOLLOWED = ELEMENTWISE | _MOVES | _JOINS | _GATHERS | {"Shape"}
+# Narrower integers could wrap around.
+_INDEX_TYPES = "int32", "int64"
+_DEEPEST = 64
+
+
+@rule("Range")
+def _range(site: Site) -> Sequence[Value]:
+    if any(isinstance(x, Rows) for x in site.inputs):
+        raise Mixes(ACROSS_ROWS)
+    bounds = [x.value.item() for x in site.inputs if _has_elements(x)]  # type: ignore[union-attr]
+    if bounds != [0, COUNT, 1] or site.outputs[0].dtype.name not in _INDEX_TYPES:
+        raise Mixes(BY_POSITION)
+    return [Numbered(Rows(Shape([COUNT]), 0), Mixed(site.node, BY_POSITION))]
+
+
+def _has_elements(value: Value) -> bool:
+    return isinstance(value, Shared | Counted) and value.value is not None
+
+
+def follow_numbers(
+    node: Node, values: Mapping[Tensor, Value], site_of: Callable[[Node, list[Value]], Site]
+) -> Sequence[Value] | None:
+    """Describe the outputs of a node that has a `Numbered` input, or return None if it mixes."""
+    inputs = [values[x] for x in node.inputs]
+    if node._def.module is not None or node.op not in _FOLLOWED:
+        return None
+    if not all(isinstance(x, Shared | Counted | Rows | Numbered) for x in inputs):
+        return None
+    if node.op == "Identity":
+        return inputs
+    shown = [x.rows if isinstance(x, Numbered) else x for x in inputs]
+    if node.op in _GATHERS:
+        if not (isinstance(inputs[0], Rows) and isinstance(inputs[1], Numbered)):
+            return None
+        return _gather(site_of(node, shown), _Indexes(values))
+    if node.op in ELEMENTWISE:  # Whether a size matters to an index is for the gather to find.
+        shown = [Shared(x.shape) if isinstance(x, Counted) else x for x in shown]
+    try:
+        (output,) = RULES[node.op](site_of(node, shown))
+    except Mixes:
+        return None
+    verdict = next(x.verdict for x in inputs if isinstance(x, Numbered))
+    return [Numbered(output, verdict) if isinstance(output, Rows) else output]
+
+
+def _gather(site: Site, indexes: _Indexes) -> Sequence[Value] | None:
+    source, picks = site.inputs[:2]
+    assert isinstance(source, Rows)
+    assert isinstance(picks, Rows)
+    dims, tensor = site.dims(0), site.node.inputs[1]
+    if site.node.op == "GatherNd":
+        if not isinstance(depth := picks.shape[-1], int):
+            return None
+        by_axis, first = {axis: indexes.of(tensor, axis) for axis in range(depth)}, 0
+    else:
+        if site.attr("batch_dims"):
+            return None
+        (first,) = site.axes(2, len(dims))
+        by_axis = {first: indexes.of(tensor)}
+    if source.axis not in by_axis:
+        return None
+    for axis, index in by_axis.items():
+        if index is None or index.stride != (source.inner if axis == source.axis else 0):
+            return None
+        if axis == source.axis and not index.is_within_stride:
+            return None
+        if is_padded(dims[axis]) and index.may_count_from_end:
+            raise Mixes(FROM_END)
+    rows = dataclasses.replace(picks, axis=first + picks.axis, interchangeable=False)
+    return [placed(rows, site.outputs[0].shape)]
+
+
+class _Index(NamedTuple):
+    """Elements that are `stride` times the number of their row, plus an offset.
+
+    The offset is what the row would get alone. It is from `least` to `most`, if those are known.
+    """
+
+    stride: Dim = 0
+    least: Dim = None
+    most: Dim = None
+
+    @property
+    def is_within_stride(self) -> bool:
+        return d.never_negative(self.least) and _is_less(self.most, self.stride)
+
+    @property
+    def may_count_from_end(self) -> bool:
+        return is_padded(self.least) or _is_less(self.least, 0)
+
+    @property
+    def only_value(self) -> Dim:
+        return self.least if self.stride == 0 and self.least == self.most else None
+
+
+_NEVER = _Index(0, 0, 0)
+
+
+def _is_less(a: Dim, b: Dim) -> bool:
+    return d.never_negative(d.subtract(d.subtract(b, a), 1))
+
+
+class _Indexes:
+    """Works out the `_Index` of a tensor from the nodes that made it. A bool is 0 or 1."""
+
+    def __init__(self, values: Mapping[Tensor, Value]) -> None:
+        self._values = values
+        self._found: dict[tuple[Tensor, int | None], _Index | None] = {}
+
+    def of(self, x: Tensor, column: int | None = None, depth: int = 0) -> _Index | None:
+        """Describe all of `x`, or `x[..., column]`. None means that it may depend on the batch."""
+        if (x, column) not in self._found:
+            value = self._values[x]
+            if isinstance(value, Shared | Counted) and value.value is not None:
+                index = _of_elements(x, value, column)
+            else:
+                is_traced = x.node._def.module is None and depth < _DEEPEST
+                index = self._of_node(x, column, depth + 1) if is_traced else None
+                if index is None and isinstance(value, Shared | Rows):
+                    index = _Index()
+            self._found[x, column] = index
+        return self._found[x, column]
+
+    def _of_node(self, x: Tensor, column: int | None, depth: int) -> _Index | None:
+        node, value = x.node, self._values[x]
+        if not isinstance(value, Shared | Rows | Numbered) or not value.shape:
+            return None
+        if node.op in _MOVES:
+            keeps_columns = node.op == "Identity"
+            return self.of(node.inputs[0], column if keeps_columns else None, depth)
+        if node.op in _JOINS:
+            part = None if column is None else self._part_with(node, column, len(value.shape))
+            return None if part is None else self.of(part, None, depth)
+        if node.op == "Range":
+            if isinstance(value, Numbered):
+                return _Index(1, 0, 0)
+            start, limit, step = (self.of(y, None, depth) or _Index() for y in node.inputs)
+            is_rising = _is_less(0, step.least)
+            return _Index(0, start.least, d.subtract(limit.most, 1)) if is_rising else None
+        if node.op in ("ArgMax", "ArgMin"):
+            axis = (self.of(node.inputs[1], None, depth) or _Index()).only_value
+            shape = self._values[node.inputs[0]].shape
+            is_known = isinstance(axis, int) and shape and x.dtype.name in _INDEX_TYPES
+            return _Index(0, 0, d.subtract(shape[axis], 1)) if is_known else None  # type: ignore[index]
+        if node.op not in ELEMENTWISE:
+            return None
+        operands = []
+        for y in node.inputs:
+            shape = self._values[y].shape
+            has_columns = column is not None and shape.rank and shape[-1] == value.shape[-1]
+            operands.append(self.of(y, column if has_columns else None, depth))
+        return _elementwise(x, operands)
+
+    def _part_with(self, node: Node, column: int, rank: int) -> Tensor | None:
+        """Return the input that a column comes from, if the node joins along the last axis."""
+        if node.op == "Pack":
+            is_last = normalize_axis(node._attrs["axis"], rank) == rank - 1
+            return node.inputs[column] if is_last else None
+        *parts, axis = node.inputs
+        if (self.of(axis) or _Index()).only_value not in (-1, rank - 1):
+            return None
+        return parts[column] if all(self._values[y].shape[-1] == 1 for y in parts) else None
+
+
+def _of_elements(x: Tensor, value: Shared | Counted, column: int | None) -> _Index | None:
+    assert value.value is not None
+    elements = value.value if column is None else value.value[..., column]
+    if elements.dtype.hasobject and any(map(is_counted, elements.flat)):
+        return None
+    if x.dtype.kind not in "bi" or not elements.size:
+        return _Index()
+    if not elements.dtype.hasobject:
+        return _Index(0, int(elements.min()), int(elements.max()))
+    first, *others = elements.flat
+    return _Index(0, first, first) if all(y == first for y in others) else _Index()
+
+
+def _elementwise(x: Tensor, operands: list[_Index | None]) -> _Index | None:
+    op = x.node.op
+    # These two skip an operand, which is how the wrapping of negative indices drops out.
+    if op == "SelectV2" and operands[0] == _NEVER:
+        return operands[2]
+    if op == "LogicalAnd" and _NEVER in operands:
+        return _NEVER
+    known = [index for index in operands if index is not None]
+    if len(known) < len(operands):
+        return None
+    is_exact = all(y.dtype.name in _INDEX_TYPES for y in x.node.inputs[op == "SelectV2" :])
+    if is_exact and (index := _arithmetic(op, x.dtype.name, known)) is not None:
+        return index
+    return _Index() if all(index.stride == 0 for index in known) else None
+
+
+def _arithmetic(op: str, dtype: str, operands: list[_Index]) -> _Index | None:
+    match op, operands:
+        case "Cast", [a] if dtype in _INDEX_TYPES:
+            return a
+        case "Add" | "AddV2", [a, b]:
+            return _Index(*map(d.add, a, b))
+        case "Mul", [a, b]:
+            for index, factor in (a, b.only_value), (b, a.only_value):
+                if d.never_negative(factor):
+                    return _Index(*(d.multiply(part, factor) for part in index))
+        case "Less", [a, b] if b == _NEVER and d.never_negative(a.least):
+            return _NEVER
+        case "SelectV2", [condition, a, b] if condition.stride == a.stride == b.stride == 0:
+            return _Index(0, d.minimum(a.least, b.least), d.maximum(a.most, b.most))
+    return None
