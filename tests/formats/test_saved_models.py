@@ -102,7 +102,7 @@ def test_a_model_can_be_inlined_batched_and_saved_with_its_table(tmp_path):
     assert sum(x.name.endswith("embeddings") and x.op == "Const" for x in twice.graph.nodes) == 1
     model.graph.save(tmp_path / "graph.pb")
     again = fx.load_model(tmp_path / "graph.pb")
-    assert plain(again(WORDS)) == {"call/ids": [2, 1, 0], "call/rows": ROWS}
+    assert plain(again(WORDS)) == {"ids": [2, 1, 0], "rows": ROWS}
 
 
 def test_weights_are_held_once_and_freed_with_the_model(tmp_path):

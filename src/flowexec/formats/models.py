@@ -15,7 +15,7 @@ from flowexec.formats.readers import head_of, reader_of
 from flowexec.formats.signatures import Request
 from flowexec.formats.sources import Source, naming
 from flowexec.functions.definition import Definition
-from flowexec.graph.graph import Graph
+from flowexec.graph.graph import Endpoints, Graph
 from flowexec.graph.scopes import Scope, scope_with
 from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.session.compiled import CompiledFunction
@@ -52,6 +52,7 @@ def open_model(source: Source, request: Request) -> Definition:
     with naming(source, "load"), scope_with(**Scope()._asdict()), Graph() as graph:
         read_model, file = reader_of(source)
         found = read_model(file, request)
+    graph._endpoints = Endpoints(found.inputs, found.outputs, graph._nodes[-1])
     name = Path(source).stem if isinstance(source, str | os.PathLike) else ""
     return Definition(
         graph, found.inputs, dict(found.outputs), name=name or "model", defaults=found.defaults

@@ -53,20 +53,24 @@ class _Writer:
 
     def encode_graph(self, graph: Graph) -> wire.Chunks:
         chunks: wire.Chunks = []
-        for node in graph.nodes:
-            chunks += encoded_field("Graph", "node", self._encode_node(node, None))
+        nodes = graph.nodes
+        for node in nodes:
+            notes = _signature_note(graph, node) if node is nodes[-1] else {}
+            chunks += encoded_field("Graph", "node", self._encode_node(node, None, **notes))
         if library := [x for f in self._functions for x in encoded_field("Library", "function", f)]:
             chunks += encoded_field("Graph", "library", library)
         return chunks + encoded("Graph", versions={"producer": _PRODUCER})
 
-    def _encode_node(self, node: Node, parameters: Mapping[Node, str] | None) -> wire.Chunks:
+    def _encode_node(
+        self, node: Node, parameters: Mapping[Node, str] | None, **notes: Any
+    ) -> wire.Chunks:
         """`parameters` names those of the function that the node is in, if it is in one."""
         name, device = _stored_name(node.name), ""
         inputs = [_input(tensor, parameters) for tensor in node.inputs]
         inputs += [f"^{_node_name(other, parameters)}" for other in node.control_inputs]
         if not isinstance(node.device, Unplaced):
             device = f"/device:{node.device}{':0' * (':' not in node.device)}"
-        notes: dict[str, Any] = {} if name == node.name else {"name": node.name}
+        notes |= {} if name == node.name else {"name": node.name}
         try:
             if node._def.obstacle is None:
                 attrs = self._encode_attrs(node, notes)
@@ -134,6 +138,14 @@ class _Writer:
         notes = {"prefix": subgraph.prefix, "parameters": names}
         chunks += encoded_attrs("Function", encode_notes(notes))
         return name
+
+
+def _signature_note(graph: Graph, last: Node) -> dict[str, Any]:
+    """Return a model's inputs and outputs, unless nodes have been added to its graph since."""
+    if (ends := graph._endpoints) is None or ends.last is not last:
+        return {}
+    sides = ends.inputs, ends.outputs
+    return {"signature": [{key: [x.node.name, x.index] for key, x in y.items()} for y in sides]}
 
 
 def _node_name(node: Node, parameters: Mapping[Node, str] | None) -> str:

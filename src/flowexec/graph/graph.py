@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, SupportsIndex
 
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, locate
@@ -29,10 +29,19 @@ if TYPE_CHECKING:
     import networkx as nx
 
 
+class Endpoints(NamedTuple):
+    """The inputs and outputs of a loaded model, by its own names, and the node that ends it."""
+
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    last: Node
+
+
 class Graph(ForkAware):
     """A growing set of nodes. Inside `with graph:`, builders add to it."""
 
     _outer: Graph | None = None  # Of a subgraph that is being built: the graph around it.
+    _endpoints: Endpoints | None = None  # Of a model's graph. They are saved with it.
     _operands: Sequence[object] = ()  # Those of the builder that is at work, under the lock.
 
     def __init__(self) -> None:

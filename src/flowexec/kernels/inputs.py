@@ -101,6 +101,7 @@ def same_elements(c: InferenceContext) -> list[Dim] | None:
 def new_dim(c: InferenceContext, name: str) -> Dim:
     """A size that depends on the node's data, under a name that no other node has.
 
-    The compiler expects an output with such a size to be no larger than the largest input.
+    The compiler estimates an output with such a size to be as large as the largest input. That
+    decides only what is folded and what runs on a thread, so a larger output is still right.
     """
     return named(f"{c._node_name}.{name}")

@@ -16,7 +16,7 @@ from flowexec.formats.importing.functions import HANDLERS
 from flowexec.formats.importing.outline import Entry, Ref
 from flowexec.formats.importing.outlining import Outline, graph_ref
 from flowexec.formats.sources import Source, naming
-from flowexec.graph.graph import Graph
+from flowexec.graph.graph import Endpoints, Graph
 from flowexec.graph.scopes import Scope, checked_name, current_scope, scope_with
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.control.holding import here
@@ -85,7 +85,20 @@ def add_nodes(
                 " load the libraries, that define them first; for an ONNX model, call fx.onnx_op;"
                 " for the ops of a later flowexec, upgrade"
             )
+        if is_verbatim:
+            _restore_endpoints(graph, builder)
     return job.outline
+
+
+def _restore_endpoints(graph: Graph, builder: BlockBuilder) -> None:
+    """Give a saved model's graph the inputs and outputs that its file lists."""
+    for entry in builder.job.outline.main.entries[-1:]:
+        if signature := builder.notes_of(entry).get("signature"):
+            inputs, outputs = (
+                {key: graph._by_name[name].outputs[index] for key, (name, index) in side.items()}
+                for side in signature
+            )
+            graph._endpoints = Endpoints(inputs, outputs, graph._nodes[-1])
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
-"""The reader that `fx.load_model` uses for a GraphDef or a saved graph, which have no signature.
+"""The reader that `fx.load_model` uses for a GraphDef or a saved graph.
 
-Their inputs are the placeholders that the outputs need, and the outputs are a guess unless they are
-named.
+The saved graph of a model lists its inputs and outputs. In any other file, the inputs are the
+placeholders that the outputs need, and the outputs are a guess unless they are named.
 """
 
 from __future__ import annotations
@@ -34,17 +34,21 @@ def read_model(source: Source, request: Request) -> Signature:
     """Add what the outputs need to the graph in scope."""
     graph = graph_for([])
     add_every_node(graph, source, request, is_model=True)
+    saved = graph._endpoints
+    listed = dict(saved.outputs) if saved else {}
     if request.outputs is not None:
-        outputs = {name: _output(graph, name) for name in request.outputs}
-    elif not (outputs := {_key(x): x for x in endpoints.likely_outputs(graph)}):
+        outputs = {x: listed[x] if x in listed else _output(graph, x) for x in request.outputs}
+    elif not (outputs := listed or {_key(x): x for x in endpoints.likely_outputs(graph)}):
         raise InvalidArgumentError("it has no likely outputs; name some with outputs=")
     needed = set(nodes_needed_by(list(outputs.values()), [], set()))
     inputs = {x.node.name: x for x in endpoints.inputs_of(graph) if x.node in needed}
+    if saved and request.outputs is None:
+        inputs = {name: x for name, x in saved.inputs.items() if x.node.op in endpoints.INPUT_OPS}
     inputs = {name: x for name, x in inputs.items() if x.node._def.obstacle is None}
     optional = {name: _default(x) for name, x in inputs.items() if x.node.inputs}
     defaults = {name: value for name, value in optional.items() if value is not None}
     required = {name: x for name, x in inputs.items() if name not in optional}
-    keep_only(graph, outputs.values())
+    keep_only(graph, [*inputs.values(), *outputs.values()])
     return Signature(required | {name: inputs[name] for name in defaults}, outputs, defaults)
 
 
