@@ -89,6 +89,38 @@ def block_lstm(x):
     return swapped(node("BlockLSTM", np.int64(4), *inputs)[-1])
 
 
+def expanded(x, sizes):
+    """`Tensor.expand`, as PyTorch exports it, where -1 keeps a size."""
+    sizes = fx.stack(sizes)
+    shape = node("BroadcastArgs", fx.shape(x), fx.where(fx.equal(sizes, -1), 1, sizes))[0]
+    return fx.broadcast_to(x, shape)
+
+
+def among_channels(x, back=lambda cells: node("DepthToSpace", cells, block_size=2)[0]):
+    """The rows are the channels of an image, whose blocks are summed and then put back."""
+    (cells,) = node("SpaceToDepth", fx.transpose(x, [1, 2, 0])[None], block_size=2)
+    return fx.transpose(back(fx.cumsum(cells, axis=1))[0], [2, 0, 1])
+
+
+def resized(x, axis, size):
+    how = {"axis": axis, "mode": "linear", "coordinates": "asymmetric"}
+    return node("fx.ResizeAxis", x, fx.cast(size, "int64"), np.float32(0.5), ONES, **how)[0]
+
+
+def integer_product(a, b, a_zero=0):
+    a, b, a_zero = (fx.cast(fx.abs(y) * 9, "uint8") for y in (a, b, a_zero))
+    return node("fx.MatMulInteger", a, b, a_zero, np.uint8(1))[0]
+
+
+def stump(x):
+    first, children = np.int64([0]), np.int64([[-1, -1, -2, -2]])
+    return node("fx.TreeEnsemble", x, first, first, 0 * ONES[:1], children, W, combine="add")[0]
+
+
+def first_replaced(x):
+    return node("TensorScatterUpdate", x, [[0]], -x[-1:])[0]
+
+
 def through_a_variable(x):
     variable = fx.Variable(0.0)
     with x.graph.control_dependencies([variable.assign(fx.sum(x), name="culprit")]):
@@ -141,6 +173,15 @@ SOUND = {
     "a dilated window": dilated,
     "two inputs through one model": twin_towers,
     "a fused LSTM": block_lstm,
+    "an expansion": lambda x: x[:, :2] + expanded(fx.constant(W[None]), [n(x), -1, -1]),
+    "an expansion to a size in doubt": lambda x: expanded(x[:, :2], [n(x), seq(x[:, 1:3]), 2]),
+    "a slice to the largest integer": lambda x: x[: 2**31 - 1, 1:],
+    "rows among the channels": among_channels,
+    "a resize of another axis": lambda x: resized(x, 1, 2),
+    "a product of integers": lambda x: integer_product(x, W, x[..., :1]),
+    "a determinant": lambda x: node("fx.MatrixDeterminant", x[:, :2])[0],
+    "a tree": lambda x: stump(x[:, 0]),
+    "a scatter along time": lambda x: swapped(first_replaced(swapped(x))),
 }
 
 MIXING = {
@@ -191,6 +232,21 @@ MIXING = {
     "a map that sees all rows": lambda x: fx.map_fn(lambda row: row - x[0], x),
     "a user's op on a mixed tensor": lambda x: doubled(x - fx.mean(x, name="culprit")),
     "a variable": through_a_variable,
+    "an expansion of the first row": lambda x: expanded(x[:1], [n(x), -1, -1]),
+    "a slice to a large integer": lambda x: fx.concat([x[:2], -x[2:]]),
+    "channels that are unfolded wrongly": lambda x: among_channels(
+        x,
+        lambda cells: fx.reshape(
+            fx.transpose(fx.reshape(cells, [-1, n(x), 4]), [0, 2, 1]), [1, 4, 2, -1]
+        ),
+    ),
+    "a resize of the batch axis": lambda x: resized(x, 0, n(x)),
+    "a product of integers over the rows": lambda x: (
+        x[:, 0] @ fx.cast(integer_product(x[:, 0].T, x[:, 0]), "float32")
+    ),
+    "a determinant of rows": lambda x: node("fx.MatrixDeterminant", x[:, 0] @ x[:, 1].T)[0] * x,
+    "a tree with rows for features": lambda x: x[:, 0] @ stump(x[:, 0].T),
+    "a scatter of rows": first_replaced,
 }
 
 
@@ -284,6 +340,7 @@ def test_what_a_step_may_feed_is_not_relied_on(graph):
         lambda x: x[:, seq(x) - 1],
         lambda x: x[:, ::-1],
         lambda x: fx.flip(x, 1),
+        lambda x: resized(x, 1, 2),
     ],
 )
 def test_a_body_that_reads_how_far_it_was_padded_is_refused(graph, body):
@@ -314,8 +371,7 @@ def test_each_built_in_op_has_a_rule_or_is_known_to_work_across_rows():
     """A new op must be put in one group or the other. One with no rule is refused on rows."""
     across = """Bincount BroadcastArgs DynamicPartition DynamicStitch InvertPermutation L2Loss
     LinSpace ListDiff NonMaxSuppression NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4
-    NonMaxSuppressionV5 ParallelDynamicStitch ScatterNd TensorScatterAdd
-    TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate Unique UniqueWithCounts
+    NonMaxSuppressionV5 ParallelDynamicStitch ScatterNd Unique UniqueWithCounts
     Where Const NoOp Placeholder VariableCell fx.ParseSingleExample fx.RaggedCross fx.RaggedGather
     fx.RaggedRange fx.RaggedTensorToSparse fx.SparseBincount fx.SparseConcat fx.SparseFillEmptyRows
     fx.SparseReduceSum fx.SparseReorder fx.SparseReshape fx.SparseSegmentMean

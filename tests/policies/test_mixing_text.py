@@ -74,6 +74,8 @@ def parsed(x, shape):
             lambda w: node("RaggedTensorToTensor", [-1, 2], w.ids, 0, w.splits(), **BY_SPLITS)[0]
         ),
         on_words(lambda w: w.bag_of_bigrams(0)),
+        lambda x: node("SplitText", x)[1],
+        lambda x: node("Tokenize", x, patterns=["[a-z]+"], are_separators=False)[1],
         round_trip,
         crossed,
         lambda x: parsed(x, [1]),
@@ -97,6 +99,8 @@ def of_two_splits(x):
     [
         (on_words(lambda w: w.padded(w.ids, -1)), "padded to the longest"),
         (on_words(lambda w: node("SparseToDense", w.indices, w.shape, w.ids, 0)[0]), "longest"),
+        (lambda x: node("SplitText", x)[0], "padded to the longest"),
+        (lambda x: node("Tokenize", x, patterns=[" "], are_separators=True)[0], "longest"),
         (lambda x: parsed(x, [None]), "padded to the longest"),
         (on_words(lambda w: w.padded(fx.cumsum(w.ids, 0))), "along the batch axis"),
         (on_words(lambda w: w.padded(w.ids - fx.max(w.ids))), "along the batch axis"),

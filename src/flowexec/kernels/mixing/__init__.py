@@ -16,7 +16,7 @@ so it counts only if a result depends on it.
 | `site` | what a rule sees of one node |
 | `axis_maps` | rules for the ops that keep the batch axis as it is |
 | `folding` | rules for the ops that create that axis, fold it into another or unfold it |
-| `own_rows` | follows `arange(rows)` into a gather by which each row reads from itself |
+| `own_rows` | follows `arange(rows)` into a gather or a scatter that keeps to each row |
 | `ragged` | rules for strings, and for ragged and sparse tensors that are made from the rows |
 | `counting` | arithmetic on shapes that hold the number of rows |
 | `padding` | finds uses of the length that calls are padded to |

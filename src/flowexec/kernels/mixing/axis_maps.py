@@ -37,6 +37,7 @@ ELEMENTWISE = frozenset(
     Sqrt Square SquaredDifference Sub Tan Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy
     ZerosLike fx.ToBytes fx.ToText fx.Ufunc""".split()  # noqa: SIM905
 )
+SCATTERS = frozenset(f"TensorScatter{how}" for how in ("Add", "Max", "Min", "Sub", "Update"))
 
 
 def rule(ops: str) -> Callable[[Rule], Rule]:
@@ -374,3 +375,13 @@ def _gather_nd(site: Site) -> _Maps:
     if isinstance(depth, int):
         maps[0] = [*[None] * depth, *range(len(leading), len(leading) + site.rank(0) - depth)]
     return maps
+
+
+@_maps(" ".join(SCATTERS))
+def _scatter(site: Site) -> _Maps:
+    *leading, depth = site.dims(1)
+    site.rank(2)
+    if not isinstance(depth, int):
+        return {}
+    rank = site.rank(0)
+    return {0: kept(rank, range(depth)), 2: [*[None] * len(leading), *range(depth, rank)]}

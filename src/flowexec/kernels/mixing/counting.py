@@ -78,7 +78,10 @@ def _reached(site: Site, test: Callable[[object], bool]) -> Any:
         x.value for x in site.inputs if isinstance(x, Shared | Counted) and x.value is not None
     ]
     marks = [np.reshape(list(map(test, x.flat)), x.shape) for x in known if x.dtype.hasobject]
-    if site.node.op in ELEMENTWISE:
+    if site.node.op == "BroadcastArgs":  # It pairs the sizes of two shapes, from the end.
+        rank: Any = site.outputs[0].shape[0]
+        marks = [np.pad(x, (rank - len(x), 0)) for x in marks]
+    if site.node.op in ELEMENTWISE or site.node.op == "BroadcastArgs":
         return np.logical_or.reduce(np.broadcast_arrays(False, *marks))
     sizes = [size for x in site.inputs if isinstance(x, Rows) for size in x.shape]
     return any(x.any() for x in marks) or any(map(test, sizes))

@@ -1,8 +1,8 @@
-"""Follows `arange(rows)` into a gather by which each row reads from itself.
+"""Follows `arange(rows)` into a gather or a scatter by which each row reaches only itself.
 
 Exporters write `x[arange(n), i]` as a GatherNd, or as a gather from the flattened `x` at
 `arange(n) * width + i`. On the way forward, a tensor that is made from the rows' numbers is
-`Numbered`, which gives only its layout. A gather then looks back at how its indices were made.
+`Numbered`, which gives only its layout. The op then looks back at how its indices were made.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.shapes import Shape, normalize_axis
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels.mixing.axis_maps import ELEMENTWISE, RULES, rule
+from flowexec.kernels.mixing.axis_maps import ELEMENTWISE, RULES, SCATTERS, rule
 from flowexec.kernels.mixing.padding import FROM_END
 from flowexec.kernels.mixing.site import Site, placed
 from flowexec.kernels.mixing.values import (
@@ -35,10 +35,12 @@ from flowexec.kernels.mixing.values import (
 )
 
 # Each element of the output of one of these is an element of its first input.
-_MOVES = frozenset({"BroadcastTo", "ExpandDims", "Identity", "Reshape", "Squeeze", "Transpose"})
+_MOVES = frozenset(
+    {"BroadcastTo", "ExpandDims", "Identity", "Reshape", "Squeeze", "StridedSlice", "Transpose"}
+)
 _JOINS = frozenset({"ConcatV2", "Pack"})
-_GATHERS = frozenset({"GatherNd", "GatherV2"})
-_FOLLOWED = ELEMENTWISE | _MOVES | _JOINS | _GATHERS | {"Shape"}
+_INDEXING = SCATTERS | {"GatherNd", "GatherV2"}
+_FOLLOWED = ELEMENTWISE | _MOVES | _JOINS | _INDEXING | {"Shape"}
 # Narrower integers could wrap around.
 _INDEX_TYPES = "int32", "int64"
 _DEEPEST = 64
@@ -69,11 +71,13 @@ def follow_numbers(
         return None
     if node.op == "Identity":
         return inputs
-    shown = [x.rows if isinstance(x, Numbered) else x for x in inputs]
-    if node.op in _GATHERS:
-        if not (isinstance(inputs[0], Rows) and isinstance(inputs[1], Numbered)):
+    shown: list[Value] = [x.rows if isinstance(x, Numbered) else x for x in inputs]
+    if node.op in _INDEXING:
+        source, picks, *others = inputs
+        if not isinstance(source, Rows) or any(isinstance(x, Numbered) for x in others):
             return None
-        return _gather(site_of(node, shown), _Indexes(values))
+        assert isinstance(picks, Numbered)
+        return _indexed(site_of(node, shown), source, picks.rows, _Indexes(values))
     if node.op in ELEMENTWISE:  # Whether a size matters to an index is for the gather to find.
         shown = [Shared(x.shape) if isinstance(x, Counted) else x for x in shown]
     try:
@@ -84,20 +88,16 @@ def follow_numbers(
     return [Numbered(output, verdict) if isinstance(output, Rows) else output]
 
 
-def _gather(site: Site, indexes: _Indexes) -> Sequence[Value] | None:
-    source, picks = site.inputs[:2]
-    assert isinstance(source, Rows)
-    assert isinstance(picks, Rows)
-    dims, tensor = site.dims(0), site.node.inputs[1]
-    if site.node.op == "GatherNd":
-        if not isinstance(depth := picks.shape[-1], int):
-            return None
-        by_axis, first = {axis: indexes.of(tensor, axis) for axis in range(depth)}, 0
-    else:
-        if site.attr("batch_dims"):
-            return None
+def _indexed(site: Site, source: Rows, picks: Rows, indexes: _Indexes) -> Sequence[Value] | None:
+    """Describe the output of a gather or a scatter, if each row's indices stay within that row."""
+    dims, tensor, depth = site.dims(0), site.node.inputs[1], picks.shape[-1]
+    if site.node.op == "GatherV2" and not site.attr("batch_dims"):
         (first,) = site.axes(2, len(dims))
         by_axis = {first: indexes.of(tensor)}
+    elif site.node.op != "GatherV2" and isinstance(depth, int):
+        by_axis, first = {axis: indexes.of(tensor, axis) for axis in range(depth)}, 0
+    else:
+        return None
     if source.axis not in by_axis:
         return None
     for axis, index in by_axis.items():
@@ -107,8 +107,14 @@ def _gather(site: Site, indexes: _Indexes) -> Sequence[Value] | None:
             return None
         if is_padded(dims[axis]) and index.may_count_from_end:
             raise Mixes(FROM_END)
-    rows = dataclasses.replace(picks, axis=first + picks.axis, interchangeable=False)
-    return [placed(rows, site.outputs[0].shape)]
+    rows = dataclasses.replace(picks, axis=first + picks.axis)
+    if site.node.op in SCATTERS:
+        rows, updates = source, site.inputs[2]
+        if not (isinstance(updates, Rows) and updates.axis == picks.axis):
+            return None
+        if not updates.is_laid_out_like(picks):
+            return None
+    return [placed(dataclasses.replace(rows, interchangeable=False), site.outputs[0].shape)]
 
 
 class _Index(NamedTuple):
@@ -134,7 +140,7 @@ class _Index(NamedTuple):
         return self.least if self.stride == 0 and self.least == self.most else None
 
 
-_NEVER = _Index(0, 0, 0)
+_ZERO = _Index(0, 0, 0)
 
 
 def _is_less(a: Dim, b: Dim) -> bool:
@@ -170,8 +176,7 @@ class _Indexes:
             keeps_columns = node.op == "Identity"
             return self.of(node.inputs[0], column if keeps_columns else None, depth)
         if node.op in _JOINS:
-            part = None if column is None else self._part_with(node, column, len(value.shape))
-            return None if part is None else self.of(part, None, depth)
+            return None if column is None else self._of_part(node, column, len(value.shape), depth)
         if node.op == "Range":
             if isinstance(value, Numbered):
                 return _Index(1, 0, 0)
@@ -192,15 +197,21 @@ class _Indexes:
             operands.append(self.of(y, column if has_columns else None, depth))
         return _elementwise(x, operands)
 
-    def _part_with(self, node: Node, column: int, rank: int) -> Tensor | None:
-        """Return the input that a column comes from, if the node joins along the last axis."""
+    def _of_part(self, node: Node, column: int, rank: int, depth: int) -> _Index | None:
+        """Describe a column by the input that it comes from, in a join along the last axis."""
         if node.op == "Pack":
             is_last = normalize_axis(node._attrs["axis"], rank) == rank - 1
-            return node.inputs[column] if is_last else None
+            return self.of(node.inputs[column], None, depth) if is_last else None
         *parts, axis = node.inputs
-        if (self.of(axis) or _Index()).only_value not in (-1, rank - 1):
+        if (self.of(axis, None, depth) or _Index()).only_value not in (-1, rank - 1):
             return None
-        return parts[column] if all(self._values[y].shape[-1] == 1 for y in parts) else None
+        for part in parts:
+            if not isinstance(width := self._values[part].shape[-1], int):
+                break
+            if column < width:
+                return self.of(part, column, depth)
+            column -= width
+        return None
 
 
 def _of_elements(x: Tensor, value: Shared | Counted, column: int | None) -> _Index | None:
@@ -218,11 +229,13 @@ def _of_elements(x: Tensor, value: Shared | Counted, column: int | None) -> _Ind
 
 def _elementwise(x: Tensor, operands: list[_Index | None]) -> _Index | None:
     op = x.node.op
-    # These two skip an operand, which is how the wrapping of negative indices drops out.
-    if op == "SelectV2" and operands[0] == _NEVER:
+    # These skip an operand, which is how broadcasts and the wrapping of negative indices drop out.
+    if op == "ZerosLike":
+        return _ZERO
+    if op == "SelectV2" and operands[0] == _ZERO:
         return operands[2]
-    if op == "LogicalAnd" and _NEVER in operands:
-        return _NEVER
+    if op == "LogicalAnd" and _ZERO in operands:
+        return _ZERO
     known = [index for index in operands if index is not None]
     if len(known) < len(operands):
         return None
@@ -242,8 +255,8 @@ def _arithmetic(op: str, dtype: str, operands: list[_Index]) -> _Index | None:
             for index, factor in (a, b.only_value), (b, a.only_value):
                 if d.never_negative(factor):
                     return _Index(*(d.multiply(part, factor) for part in index))
-        case "Less", [a, b] if b == _NEVER and d.never_negative(a.least):
-            return _NEVER
+        case "Less", [a, b] if b == _ZERO and d.never_negative(a.least):
+            return _ZERO
         case "SelectV2", [condition, a, b] if condition.stride == a.stride == b.stride == 0:
             return _Index(0, d.minimum(a.least, b.least), d.maximum(a.most, b.most))
     return None

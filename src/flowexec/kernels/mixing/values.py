@@ -116,7 +116,7 @@ class Items:
 class Numbered:
     """A tensor that is laid out as `rows`, but is computed from each row's place in the batch too.
 
-    It may serve as the indices of a gather. For any other use, it is `verdict`.
+    It may serve as the indices of a gather or a scatter. For any other use, it is `verdict`.
     """
 
     rows: Rows
