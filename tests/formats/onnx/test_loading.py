@@ -38,6 +38,7 @@ def test_outputs_picks_tensors_and_leaves_out_what_they_do_not_need():
     model = loaded(parsed(LAYERS.replace("Neg", "local.Unknown"), w=W), outputs=["h", "w"])
     results = model(x=np.eye(3))
     assert list(results) == ["h", "w"]
+    assert [node.name for node in model.graph.nodes] == ["x", "w", "/dense/MatMul"]
     np.testing.assert_array_equal(results["h"], W)
     with pytest.raises(fx.NotFoundError, match="no tensor 'others'; did you mean 'other'"):
         loaded(parsed(LAYERS, w=W), outputs=["others"])

@@ -13,6 +13,7 @@ from flowexec.core.dtypes import DType, as_dtype
 from flowexec.core.errors import DataLossError, NotFoundError, UnimplementedError, suggestion
 from flowexec.core.shapes import UNKNOWN
 from flowexec.formats.graph_def import limits
+from flowexec.formats.importing.interfaces import keep_only
 from flowexec.formats.importing.obstacles import stand_in_op
 from flowexec.formats.onnx.bodies import Body, read_function, read_graph, read_opsets
 from flowexec.formats.onnx.converting import BLOCKED, Converter, Job
@@ -48,11 +49,10 @@ def read_model(source: Source, request: Request) -> Signature:
         outputs = {name: _output(name, x, job) for name, x in zip(wanted, results, strict=True)}
     if job.obstacles:
         outputs = _with_stand_ins(outputs, {x.name: x.type for x in model.graph.output}, job)
-    if request.outputs is not None:
-        read = {*wanted, *(name for entry in main.needed_for(wanted) for name in entry.reads())}
-        unused = {name: inputs[name] for name in inputs if name not in read}
-        inputs = {name: x for name, x in inputs.items() if name not in unused}
-    return Signature(inputs, outputs)
+    # The model's own outputs come with all its inputs, as they do on any other runtime.
+    graph = graph_for([])
+    keep_only(graph, [*outputs.values(), *(inputs.values() if request.outputs is None else ())])
+    return Signature({name: x for name, x in inputs.items() if name in graph._by_name}, outputs)
 
 
 def _wanted(main: Body, names: Sequence[str] | None) -> list[str]:
