@@ -62,6 +62,18 @@ def test_a_stream_may_refill_one_buffer_on_the_device(cupy, on_gpu, x):
     assert list(on_gpu.compile(fx.max(x), [x]).map(items())) == list(range(20))
 
 
+def test_an_items_copy_is_finished_before_the_source_goes_on(machine, on_gpu, x):
+    waits = []
+
+    def items():
+        for _ in range(3):
+            waits.append(machine.waiting_threads.count(threading.current_thread()))
+            yield simulated_cupy.asarray(DATA)
+
+    assert list(on_gpu.compile(fx.max(x), [x]).map(items())) == [5, 5, 5]
+    assert waits == [0, 1, 2]
+
+
 def test_a_feed_on_the_device_is_checked(cupy, on_gpu, x):
     with pytest.raises(fx.InvalidArgumentError, match=r"it is float64 on GPU.*cast it to float32"):
         on_gpu.run(-x, {x: cupy.zeros((2, 3))})

@@ -19,6 +19,7 @@ def test_a_chain_is_one_launch_and_its_scalars_are_not_uploaded(machine, on_gpu)
     assert machine.uploads == [DATA.shape]
     assert "mul.rn" in ptx
     assert "fma" not in ptx
+    assert ".ftz" not in ptx
 
 
 def test_a_value_that_is_also_fetched_keeps_its_own_shape(on_gpu):

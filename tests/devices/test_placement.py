@@ -180,6 +180,15 @@ def test_running_out_of_memory_fails_one_step(on_gpu):
     assert on_gpu.run(total, {count: 1}) == 2**20
 
 
+def test_a_kernel_that_did_not_fit_is_loaded_again(machine, on_gpu, x):
+    y = fx.negative(x, name="y")
+    machine.can_load_kernels = False
+    with pytest.raises(fx.ResourceExhaustedError, match=r"node 'y'.*CUDA_ERROR_OUT_OF_MEMORY"):
+        on_gpu.run(y, {x: DATA})
+    machine.can_load_kernels = True
+    np.testing.assert_array_equal(on_gpu.run(y, {x: DATA}), -DATA)
+
+
 def test_a_constant_that_did_not_fit_is_tried_again(machine, on_gpu, x):
     y = x[:1] @ fx.constant(WEIGHTS, name="w")
     machine.largest_allocation = DATA.nbytes

@@ -20,6 +20,7 @@ class Machine:
     def __init__(self):
         self.count = 2
         self.largest_allocation = np.inf  # in bytes
+        self.can_load_kernels = True
         self.pool_holds_all = False  # If so, there is no memory to load a kernel into.
         self.uploads, self.downloads, self.launches, self.events = [], [], [], []
         self.waiting_threads = []
@@ -94,7 +95,7 @@ class Module:
     """NVRTC must accept the source, and what g++ makes of it does the arithmetic."""
 
     def load(self, code):
-        if machine.pool_holds_all:
+        if machine.pool_holds_all or not machine.can_load_kernels:
             raise RuntimeError("CUDA_ERROR_OUT_OF_MEMORY: out of memory")
         self._source, self._ptx = code
         self._device = _current.device
@@ -114,7 +115,7 @@ cuda = types.SimpleNamespace(
     Device=Device,
     Stream=Stream,
     get_current_stream=lambda: _current.stream or Stream.null,
-    runtime=types.SimpleNamespace(getDeviceCount=_device_count, getDevice=lambda: _current.device),
+    runtime=types.SimpleNamespace(getDeviceCount=_device_count),
 )
 
 

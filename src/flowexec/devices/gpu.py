@@ -46,8 +46,6 @@ class Gpu:
 
     def run(self, fn: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Call `fn` with this GPU and its null stream current. CuPy keeps both per thread."""
-        if self._is_current():
-            return fn(*arguments, **keywords)
         cuda = self.xp.cuda
         with cuda.Device(self._index), cuda.Stream.null:
             return fn(*arguments, **keywords)
@@ -71,11 +69,9 @@ class Gpu:
     def owns(self, value: object) -> bool:
         return isinstance(value, self.xp.ndarray) and value.device.id == self._index
 
-    def adopt(self, value: Any) -> Array:
+    def adopt(self, value: object) -> Array:
         """Any library's array on this GPU, uncopied, behind what the caller has queued for it."""
         cuda = self.xp.cuda
-        if type(value) is self.xp.ndarray and self._is_current():
-            return value  # type: ignore[no-any-return]
         with cuda.Device(self._index):
             array: Array = self.xp.from_dlpack(value)
             if (stream := cuda.get_current_stream()).ptr != cuda.Stream.null.ptr:
@@ -110,8 +106,3 @@ class Gpu:
             module.load(code)
             self._functions.setdefault(source, module.get_function(name))
         return self._functions[source]
-
-    def _is_current(self) -> bool:
-        """Return whether the thread has this GPU and its null stream. Asking is the cheaper."""
-        cuda = self.xp.cuda
-        return cuda.runtime.getDevice() == self._index and not cuda.get_current_stream().ptr
