@@ -104,6 +104,8 @@ def test_a_model_can_be_inlined_batched_and_saved_with_its_table(tmp_path):
     model.graph.save(tmp_path / "graph.pb")
     again = fx.load_model(tmp_path / "graph.pb")
     assert plain(again(words=WORDS)) == {"ids": [2, 1, 0], "rows": ROWS}
+    reshaped = fx.load_model(tmp_path / "graph.pb", shapes={"words": [3]})
+    assert plain(reshaped(words=WORDS)) == {"ids": [2, 1, 0], "rows": ROWS}
 
 
 def test_weights_are_held_once_and_freed_with_the_model(tmp_path):

@@ -263,7 +263,7 @@ class _Loader:
 
 
 def _named(output: Tensor, name: str) -> Tensor:
-    """Give an output's node the signature's name for it, which is all that a saved graph keeps."""
+    """Give an output's node the signature's name for it, as an input's node has its name."""
     return output if output.name == f"{name}:0" else identity(output, name=name or "output")
 
 
