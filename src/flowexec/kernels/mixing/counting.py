@@ -66,10 +66,10 @@ def _described(site: Site, output: Facts, moved: Any) -> Value:
             items[index] = any_number(f"{prefix}{site.new_size()}")
     if any(map(is_counted, items.flat)):
         return Counted(output.shape, items)
-    if output.dtype.kind != "i":
-        return Shared(output.shape, items if any(map(is_padded, items.flat)) else None)
-    is_exact = all(isinstance(item, int) for item in items.flat)
-    return Shared(output.shape, items.astype(output.dtype) if is_exact else items)
+    if output.dtype.kind in "bi" and all(isinstance(item, int) for item in items.flat):
+        return Shared(output.shape, items.astype(output.dtype))
+    is_followed = output.dtype.kind == "i" or any(map(is_padded, items.flat))
+    return Shared(output.shape, items if is_followed else None)
 
 
 def _reached(site: Site, test: Callable[[object], bool]) -> Any:
@@ -78,7 +78,10 @@ def _reached(site: Site, test: Callable[[object], bool]) -> Any:
         x.value for x in site.inputs if isinstance(x, Shared | Counted) and x.value is not None
     ]
     marks = [np.reshape(list(map(test, x.flat)), x.shape) for x in known if x.dtype.hasobject]
-    if site.node.op in ELEMENTWISE:
+    if site.node.op == "BroadcastArgs":  # It pairs the sizes of two shapes, from the end.
+        rank: Any = site.outputs[0].shape[0]
+        marks = [np.pad(x, (rank - len(x), 0)) for x in marks]
+    if site.node.op in ELEMENTWISE or site.node.op == "BroadcastArgs":
         return np.logical_or.reduce(np.broadcast_arrays(False, *marks))
     sizes = [size for x in site.inputs if isinstance(x, Rows) for size in x.shape]
     return any(x.any() for x in marks) or any(map(test, sizes))
