@@ -114,7 +114,7 @@ def integer_product(a, b, a_zero=0):
 
 def stump(x):
     first, children = np.int64([0]), np.int64([[-1, -1, -2, -2]])
-    return node("fx.TreeEnsemble", x, first, first, 0 * ONES[:1], children, W, combine="add")[0]
+    return node("fx.TreeEnsemble", x, [first], first, 0 * ONES[:1], children, W, combine="add")[0]
 
 
 def first_replaced(x):

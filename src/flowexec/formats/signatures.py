@@ -89,8 +89,9 @@ def _is_name(size: str) -> bool:
 
 def _identifier(text: str) -> str:
     name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_") or "size"
-    is_reserved = keyword.iskeyword(name) or name in ("min", "max")
-    return f"_{name}" if name[0].isdigit() else name + "_" * is_reserved
+    if keyword.iskeyword(name) or name in ("min", "max"):
+        return f"{name}_"
+    return f"_{name}" if name[0].isdigit() else name
 
 
 def _take(wanted: str, taken: set[str]) -> str:

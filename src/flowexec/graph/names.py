@@ -26,7 +26,9 @@ class NameTable:
         return name
 
     def release(self, name: str) -> None:
-        self._next_suffix.pop(name.rpartition("_")[0], None)
+        wanted, _, suffix = name.rpartition("_")
+        if wanted in self._next_suffix and suffix.isdecimal():
+            self._next_suffix[wanted] = min(self._next_suffix[wanted], max(int(suffix), 1))
 
     def note_repeat(self, wanted: str, given: str) -> None:
         self._repeats[wanted] = given

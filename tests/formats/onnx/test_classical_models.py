@@ -126,6 +126,27 @@ def test_a_broken_tree_fails_the_step(changes, complaint):
         loaded(model)(**feeds)
 
 
+@pytest.mark.parametrize("how", ["SUM", "AVERAGE", "MIN", "MAX"])
+def test_trees_that_each_score_one_target_have_no_table_of_leaves_by_targets(how):
+    model, feeds = stump(target_ids=[700, 700, 3], n_targets=1000, aggregate_function=how)
+    (node,) = [x for x in agrees(model, feeds).graph.nodes if x.op == "fx.TreeEnsemble"]
+    assert node.inputs[-1].shape[1] == 1
+
+
+def test_a_split_that_leads_to_no_node_is_refused():
+    model, _ = stump(nodes_truenodeids=[7, 0, 0, 0])
+    with pytest.raises(fx.InvalidArgumentError, match="a node that its tree does not have"):
+        loaded(model)
+
+
+def test_two_base_values_for_the_one_score_of_two_classes_are_refused():
+    model = exported(ensemble.GradientBoostingClassifier(**TREES), X, LABELS["two"])
+    (base,) = [x for node in model.graph.node for x in node.attribute if x.name == "base_values"]
+    base.floats.append(9)
+    with pytest.raises(fx.UnimplementedError, match="two base values"):
+        loaded(model)
+
+
 WORDS = Fed(np.array([["a"], ["é"], ["new"]], object))
 NUMBERS = Fed(np.array([[3], [5], [8]]))
 

@@ -170,3 +170,36 @@ def test_a_position_outside_a_sequence_fails_the_step():
     }"""
     with pytest.raises(fx.InvalidArgumentError, match="no position 4"):
         loaded(model(text))(X, 4)
+
+
+@pytest.mark.parametrize("count", ["most", ""])
+def test_the_body_can_end_a_loop_that_was_given_no_condition(count):
+    text = f"""g (float[n, 3] x) => (float[] y, int64[] steps) {{
+        y, steps = Loop ("{count}", "", x) <body = b (int64 i, bool c, float[n, 3] v)
+            => (bool d, float[n, 3] u, int64 j) {{
+            d = Less(i, two) u = Add(v, v) j = Identity(i)
+        }}>
+    }}"""
+    agrees(model(text, most=5), {"x": X})
+
+
+def test_a_body_may_declare_its_counter_as_a_vector():
+    text = """g (float[n, 3] x) => (float[] rows) {
+        rows = Loop (two, go) <body = b (int64[1] i, bool[1] c) => (bool[1] d, float[1, 3] row) {
+            d = Identity(c) row = Gather(x, i)
+        }>
+    }"""
+    agrees(model(text, go=[True]), {"x": X})
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_ops_after_a_branch_that_leaves_the_rank_open(width):
+    text = """g (float[n, m, 4] x) => (float[] y, float[] z) {
+        s = Shape(x) width = Gather(s, one) flag = Equal(width, one)
+        q = If (flag) <
+            then_branch = a () => (float[] p) { p = Squeeze<axes = [1]>(x) },
+            else_branch = b () => (float[] r) { r = Identity(x) }>
+        z = Softmax<axis = 1>(q) i = ArgMax<axis = -1>(q)
+        g = GatherElements<axis = -1>(q, i) y = Flatten(g)
+    }"""
+    agrees(model(text, 12), {"x": floats(2, width, 4)}, exact_shapes=False)

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import int4, uint4
 
-from support.onnx_models import Fed, agrees, floats, integers, one_node
+import flowexec as fx
+from support.onnx_models import Fed, agrees, floats, integers, loaded, one_node
 
 X = Fed(floats(2, 5, 8), (0, 1))
 OTHER = Fed(floats(2, 5, 8, seed=1), (0, 1))
@@ -152,6 +154,7 @@ def case(op, *inputs, **attrs):
         ),
         case("QLinearAdd", *QUANTISED, LEVELS, np.float32(0.0137), ZERO, np.float32(0.0311), ZERO),
         case("QLinearMul", *QUANTISED, *QUANTISED, np.float32(0.0311), ZERO),
+        case("QLinearWhere", floats(8) > 0, *QUANTISED, LEVELS, SCALE, ZERO // 2, SCALE, ZERO),
         case("QLinearSigmoid", *QUANTISED, np.float32(0.004), np.uint8(0)),
         case("QLinearLeakyRelu", *QUANTISED, SCALE, ZERO, alpha=0.13),
         case("QLinearSoftmax", *QUANTISED, np.float32(1 / 256), np.uint8(0), opset=13),
@@ -216,3 +219,34 @@ def test_grouped_query_attention(length, cached, ends, attrs):
 )
 def test_tokenizer(attrs):
     agrees(*one_node("com.microsoft.Tokenizer", TEXT, pad_value="#", **attrs), exact_shapes=False)
+
+
+@pytest.mark.parametrize("columns", [(), (12,)])
+@pytest.mark.parametrize(("direction", "count"), [("forward", 1), ("bidirectional", 2)])
+def test_an_lstm_with_quantised_weights(direction, count, columns):
+    w, r = (integers(60, count, rows, 12, low=-60, dtype="int8") for rows in (8, 3))
+    scale = 0.005 + 0.005 * abs(floats(count, *columns))
+    settings = scale, np.zeros(scale.shape, "int8")
+    inputs = X, w, r, floats(count, 24), None, None, None, None, *settings, *settings
+    attrs = {"direction": direction, "hidden_size": 3, "outputs": 3}
+    agrees(*one_node("com.microsoft.DynamicQuantizeLSTM", *inputs, **attrs))
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "high", "bits"), [(int4, 8, 4), (uint4, 16, 4), ("uint8", 256, 4), ("uint8", 256, 8)]
+)
+def test_a_quantised_embedding_table(dtype, high, bits, has_zeros):
+    in_a_byte = 8 // bits if dtype == "uint8" else 1
+    table = integers(high, 9, 48 // in_a_byte, dtype=dtype)
+    zeros = integers(high, 9, -(-3 // in_a_byte), dtype=dtype) if has_zeros else None
+    inputs = table, Fed(IDS.array - 2), floats(9, 3), zeros
+    attrs = {"bits": bits, "block_size": 16, "opset": 21}
+    agrees(*one_node("com.microsoft.GatherBlockQuantized", *inputs, **attrs))
+
+
+def test_a_mask_of_lengths_in_another_form_fails_the_step():
+    mask = Fed(np.int32([5, 3, 0, 5, 10, 0, 5, 10]), names="m")
+    model, feeds = one_node("com.microsoft.MultiHeadAttention", X, X, X, None, mask, num_heads=2)
+    with pytest.raises(fx.InvalidArgumentError, match="one or two elements for each row"):
+        loaded(model)(**feeds)

@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from support.onnx_models import Fed, agrees, floats, integers, loaded, one_node
+import flowexec as fx
+from support.onnx_models import Fed, agrees, floats, integers, loaded, one_node, parsed
 
 EVERY_AXIS = range(6)
 PLANE = 0, 2, 3, 4
@@ -230,3 +231,62 @@ def test_random_ops_follow_their_distributions_and_their_seeds():
     assert drawn("Bernoulli", like).mean() == pytest.approx(0.25, abs=0.03)
     classes = drawn("Multinomial", Fed(np.log(np.float32([[1, 3]]))), sample_size=4000)
     assert classes.mean() == pytest.approx(0.75, abs=0.03)
+
+
+@pytest.mark.parametrize("fed", [(), (0, 1), (2, 3)])
+@pytest.mark.parametrize(
+    ("start", "end"), [(-9, -LAST), (-2, -LAST), (-1, LAST), (2, 2**31 - 1), (9, 0)]
+)
+def test_a_slice_that_goes_backward(start, end, fed):
+    operands = [Fed([n], ()) if i in fed else [n] for i, n in enumerate([start, end, 1, -2])]
+    agrees(*one_node("Slice", X, *operands), exact_shapes=False)
+
+
+@pytest.mark.parametrize("length", [4, 5])
+def test_a_crop_as_tf2onnx_writes_it_has_an_exact_shape(length):
+    text = """g (float[n] x) => (float[] y) {
+        s = Shape(x) amount = Mod(s, two) none = Equal(amount, zero) some = Not(none)
+        a = Cast<to = 7>(some) b = Neg(a) c = Mul(amount, b)
+        d = Cast<to = 7>(none) e = Mul(largest, d) end = Add(c, e) y = Slice(x, zero, end)
+    }"""
+    model = parsed(text, two=[2], zero=[0], largest=[2**31 - 1])
+    assert str(agrees(model, {"x": floats(length)}).outputs["y"].shape) == "[2*(n//2)]"
+
+
+@pytest.mark.parametrize("length", [3, 8])
+def test_a_model_that_works_out_a_convolutions_size_again_keeps_exact_shapes(length):
+    text = """g (float[1, 1, n] x) => (float[] y) {
+        s = Shape<start = 2>(x) a = Sub(s, three) b = Div(a, two) count = Add(b, one)
+        c = Conv<strides = [2]>(x, w) flat = Reshape<allowzero = 1>(c, count) y = Add(flat, c)
+    }"""
+    model = parsed(text, one=[1], two=[2], three=[3], w=floats(1, 1, 3))
+    agrees(model, {"x": floats(1, 1, length)})
+
+
+def test_a_negative_size_is_divided_toward_zero():
+    text = "g (float[n] x) => (int64[] y) { s = Shape(x) a = Sub(s, four) y = Div(a, two) }"
+    agrees(parsed(text, two=[2], four=[4]), {"x": floats(1)})
+
+
+def test_a_size_times_a_rate_is_rounded_as_float32_does():
+    text = """g (uint8[n] x) => (int64[] y) {
+        s = Shape(x) f = Cast<to = 1>(s) scaled = Mul(f, rate) y = Cast<to = 7>(scaled)
+    }"""
+    agrees(parsed(text, rate=np.float32(441)), {"x": np.zeros(100_001, "uint8")})
+
+
+def test_dropout_for_training_is_refused_at_its_default_ratio():
+    model, _ = one_node("Dropout", X, None, True)
+    with pytest.raises(fx.UnimplementedError, match="training mode"):
+        loaded(model)
+
+
+def test_a_point_outside_an_image_is_zero_whatever_the_image_holds():
+    image, grid = np.float32([[[[np.inf, 1], [2, 3]]]]), np.float32([[[[5, 5], [1, 1]]]])
+    agrees(*one_node("GridSample", Fed(image), Fed(grid)))
+
+
+def test_bytes_that_are_resized_with_antialiasing_are_rounded():
+    image = Fed(np.uint8([[[[10, 20], [10, 20]]]]))
+    attrs = {"mode": "linear", "antialias": 1, "coordinate_transformation_mode": "align_corners"}
+    agrees(*one_node("Resize", image, None, None, [1, 1, 2, 4], **attrs))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,7 +59,10 @@ class Body:
         outputs: Sequence[str],
         weights: Mapping[str, Weight],
         entries: Sequence[Entry],
+        vector_inputs: Collection[str] = (),
     ) -> None:
+        # The inputs that the file declares with one axis.
+        self.vector_inputs = vector_inputs
         self.inputs, self.outputs = _texts(inputs), _texts(outputs)
         self.weights, self.entries = weights, entries
         self.producers: dict[str, Entry] = {}
@@ -74,14 +77,25 @@ class Body:
         self.captures = [name for name in used if name not in own]
 
     def needed_for(self, names: Iterable[str]) -> list[Entry]:
-        """Return the nodes that `names` need, in the file's order as far as that is valid."""
-        needed = set(self._after_their_inputs(self._makers(names)))
-        return list(self._after_their_inputs([x for x in self.entries if x in needed]))
+        """Return the nodes that `names` need, in the file's order as far as that is valid.
+
+        Arithmetic on sizes alone waits for its first use, by which time more is known of them.
+        """
+        needed = list(self._after_their_inputs(self._makers(names)))
+        on_sizes: set[Entry] = set()
+        for entry in needed:
+            sources = [x for x in entry.reads() if x not in self.weights]
+            makers = [self.producers.get(x) for x in sources]
+            if all(x in on_sizes or (x is not None and x.op == "Shape") for x in makers):
+                on_sizes.add(entry)
+        others = set(needed) - on_sizes
+        return list(self._after_their_inputs([*(x for x in self.entries if x in others), *needed]))
 
     def _makers(self, names: Iterable[str]) -> Iterator[Entry]:
         return (self.producers[name] for name in names if name in self.producers)
 
     def _after_their_inputs(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """Yield `entries` and the nodes that they need, depth first. A cycle is refused."""
         is_done: dict[Entry, bool] = {}
         path: list[Entry] = []
         pending = [iter(entries)]
@@ -116,7 +130,9 @@ def read_graph(proto: onnx.GraphProto, files: ModelFiles, depth: int = 0) -> Bod
     sparse = [(x.values.name, x) for x in proto.sparse_initializer]
     weights = {name: Weight(x, files, _texts([name])[0]) for name, x in [*stored, *sparse]}
     entries = [_read_node(node, files, depth) for node in proto.node]
-    return Body([x.name for x in proto.input], [x.name for x in proto.output], weights, entries)
+    inputs, outputs = [x.name for x in proto.input], [x.name for x in proto.output]
+    vectors = {x.name for x in proto.input if len(x.type.tensor_type.shape.dim) == 1}
+    return Body(inputs, outputs, weights, entries, vectors)
 
 
 def read_function(proto: onnx.FunctionProto, files: ModelFiles) -> Function:
@@ -130,9 +146,8 @@ def _read_node(proto: onnx.NodeProto, files: ModelFiles, depth: int) -> Entry:
     outputs = _texts(proto.output)
     name = name or next(filter(None, outputs), op)
     keys = _texts([x.name for x in proto.attribute])
-    attrs = dict(
-        zip(keys, [read_attribute(x, files, name, depth) for x in proto.attribute], strict=True)
-    )
+    values = [read_attribute(x, files, name, depth) for x in proto.attribute]
+    attrs = dict(zip(keys, values, strict=True))
     return Entry(name, _domain(domain), op, overload, _texts(proto.input), outputs, attrs)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx
 
+from flowexec.core.dims import Symbolic
 from flowexec.core.errors import (
     DataLossError,
     InvalidArgumentError,
@@ -59,6 +60,8 @@ class Converter:
     # The attributes of the function that the body is, or is part of.
     bindings: Mapping[str, Attribute] = field(default_factory=dict)
     depth: int = 0
+    # See `Site`. A branch has its own, since its convolutions may not run.
+    window_counts: set[Symbolic] = field(default_factory=set)
 
     def build(self, body: Body, arguments: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
         """Add the nodes that `wanted` need, and return those values."""
@@ -125,16 +128,14 @@ class Converter:
         if function := self.job.functions.get((entry.domain, entry.op, entry.overload)):
             return self._call(function, inputs, attrs, used)
         schema = schemas.find(entry, self.opsets)
-        rule, defaults = (
-            self._rule(entry, schema),
-            schemas.checked_defaults(schema, attrs, self.job.files),
-        )
+        rule = self._rule(entry, schema)
+        defaults = schemas.checked_defaults(schema, attrs, self.job.files)
         if rule is None:
             tensors = [x.tensor() if isinstance(x, Weight) else x for x in inputs]
             proto = schemas.body_of(schema, self.opsets[entry.domain], entry, attrs, tensors)
             return self._call(read_function(proto, self.job.files), tensors, defaults | attrs, used)
         version = schema.since_version if schema else self.opsets.get(entry.domain, 1)
-        site = Site(name, version, used, self._subgraph, self.job.invariants)
+        site = Site(name, version, used, self._subgraph, self.job.invariants, self.window_counts)
         return rule.apply(site, inputs, _values(attrs), _values(defaults))
 
     def _attributes(self, entry: Entry) -> Iterator[tuple[str, Attribute]]:
@@ -166,7 +167,8 @@ class Converter:
         names = [name for name in body.inputs if name not in body.weights]
         if len(arguments) != len(names):
             raise InvalidArgumentError(f"its body takes {len(names)} inputs, not {len(arguments)}")
-        inner = replace(self, values=self.values.new_child(), depth=self.depth + 1)
+        values, counts = self.values.new_child(), set(self.window_counts)
+        inner = replace(self, values=values, depth=self.depth + 1, window_counts=counts)
         results = inner.build(body, dict(zip(names, arguments, strict=True)), body.outputs)
         if any(x is BLOCKED for x in results):
             raise Blocked

@@ -50,8 +50,7 @@ def read_model(source: Source, request: Request) -> Signature:
         outputs = _with_stand_ins(outputs, {x.name: x.type for x in model.graph.output}, job)
     if request.outputs is not None:
         read = {*wanted, *(name for entry in main.needed_for(wanted) for name in entry.reads())}
-        unused = {name: inputs[name] for name in inputs if name not in read}
-        inputs = {name: x for name, x in inputs.items() if name not in unused}
+        inputs = {name: x for name, x in inputs.items() if name in read}
     return Signature(inputs, outputs)
 
 
@@ -91,12 +90,13 @@ def _dtype(proto: onnx.TypeProto) -> DType:
 def _declared(proto: onnx.TypeProto) -> Declared:
     if not _tensor_type(proto).HasField("shape"):
         return None
-    return [
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else str(dim.dim_param) or None
-        for dim in _tensor_type(proto).shape.dim
-    ]
+    return list(map(_declared_size, _tensor_type(proto).shape.dim))
+
+
+def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return str(dim.dim_param) or None
 
 
 def _argument(x: Tensor | None) -> Any:

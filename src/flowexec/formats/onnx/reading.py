@@ -16,10 +16,7 @@ from typing import BinaryIO
 import onnx
 from google.protobuf.message import DecodeError
 
-from flowexec.core.errors import (
-    DataLossError,
-    ResourceExhaustedError,
-)
+from flowexec.core.errors import DataLossError, ResourceExhaustedError
 from flowexec.core.files import file_error
 from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import limits, wire
@@ -37,6 +34,9 @@ _WAYS = {
 }
 # `raw_data`, and the packed `float_data` and `double_data`, which have the same bytes.
 _DATA_FIELDS = 9, 4, 10
+# Lists that have a field for each item, of which a forest has millions. A message that has one has
+# no weight to cut out, so the rest of it is left to protobuf's own parser.
+_LIST_FIELDS = {"Attribute": (7, 8, 9), "Tensor": (6,)}
 _FIXED_WIDTHS = {1: 8, 5: 4}
 _VARINT, _DELIMITED = 0, 2
 _SMALL_BYTES = 4096
@@ -104,7 +104,9 @@ def _without_weights(file: BinaryIO, end: int, kind: str, depth: int) -> bytes:
     reference = b""  # It goes last, so that no field of the file's overrides it.
     for head, number, length in _fields(file, end):
         stop = file.tell() + length
-        if length > _SMALL_BYTES and kind == "Tensor" and number in _DATA_FIELDS:
+        if number in _LIST_FIELDS.get(kind, ()):
+            parts += [head, _exactly(file, end - file.tell())]
+        elif length > _SMALL_BYTES and kind == "Tensor" and number in _DATA_FIELDS:
             reference = _reference(file.tell(), length)
             file.seek(stop)
         elif length > _SMALL_BYTES and (inner := _WAYS.get(kind, {}).get(number)):
@@ -121,7 +123,11 @@ def _fields(file: BinaryIO, end: int) -> Iterator[tuple[bytes, int, int]]:
         number, kind = divmod(_varint(file, head), 8)
         if kind not in (_VARINT, _DELIMITED, *_FIXED_WIDTHS):
             raise DataLossError(DAMAGED)
-        length = _FIXED_WIDTHS.get(kind) or _varint(file, head) * (kind == _DELIMITED)
+        if kind in _FIXED_WIDTHS:
+            length = _FIXED_WIDTHS[kind]
+        else:
+            value = _varint(file, head)
+            length = value if kind == _DELIMITED else 0
         if file.tell() + length > end:
             raise DataLossError(DAMAGED)
         yield bytes(head), number, length

@@ -68,11 +68,9 @@ def body_of(
     schema: Any, opset: int, entry: Entry, attrs: Mapping[str, Attribute], inputs: Sequence[Any]
 ) -> onnx.FunctionProto:
     """Return the function that defines a node's op, for its attributes and its inputs' types."""
-    fixed, adaptive = (
-        schema.function_opset_versions,
-        schema.context_dependent_function_opset_versions,
-    )
-    versions = adaptive or fixed
+    # The opsets in which the body is made for each node, or else those in which it is fixed.
+    adaptive = schema.context_dependent_function_opset_versions
+    versions = adaptive or schema.function_opset_versions
     version = max((x for x in versions if x <= opset), default=min(versions))
     if not adaptive:
         return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))

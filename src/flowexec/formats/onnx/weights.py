@@ -44,6 +44,13 @@ class Weight:
             raise DataLossError(f"it is damaged: tensor {name!r} has a negative size")
         self.shape = Shape(list(proto.dims))
 
+    @property
+    def dtype(self) -> DType:
+        """The dtype that it is stored in, which may be one that no tensor can have."""
+        is_sparse = isinstance(self._proto, onnx.SparseTensorProto)
+        code = (self._proto.values if is_sparse else self._proto).data_type
+        return helper.tensor_dtype_to_np_dtype(code)
+
     def tensor(self) -> Tensor:
         return self.arranged(None, self._supported)
 
@@ -61,7 +68,9 @@ class Weight:
         A large one joins the outermost graph, since the body of a loop may be built several times.
         """
         is_small = math.prod(self._proto.dims) <= MAX_FOLLOWED
-        graphs = current_scope.get().graphs[: None if is_small else 1]
+        graphs = current_scope.get().graphs
+        if not is_small:
+            graphs = graphs[:1]
         graph, known = graphs[-1], self._tensors.get(layout)
         if known is None or graph._by_name.get(known.node.name) is not known.node:
             array = arrange(self.array())

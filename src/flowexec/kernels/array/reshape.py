@@ -65,7 +65,10 @@ def _reshape_shape(c: InferenceContext) -> None:
         return
     _check_sizes(target)
     # A value such as n-1 may turn out to be -1, and so stand for another size.
-    dims = [size if -1 in target or d.never_negative(size) else None for size in target]
+    dims = [
+        size if -1 in target or d.never_negative(size) or size in (x.dims or ()) else None
+        for size in target
+    ]
     if 0 in dims and d.provably_differ(x.size, 0):
         raise InvalidArgumentError(f"cannot reshape {x.size} elements to a shape with a 0 in it")
     if -1 in dims:

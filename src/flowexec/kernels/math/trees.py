@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from flowexec.core import dims as d
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
@@ -25,20 +26,22 @@ _COST_OF_A_WALK = 256
 def _scores_shape(
     x: Shape, roots: Shape, features: Shape, thresholds: Shape, children: Shape, leaves: Shape
 ) -> Shape:
-    for shape, what, rank in [
-        (x, "x", 2),
-        (roots, "roots", 1),
-        (features, "features", 1),
-        (leaves, "leaves", 2),
-    ]:
-        require_rank(shape, what, rank)
+    require_rank(x, "x", 2)
+    require_rank(roots, "roots", 2)
+    require_rank(features, "features", 1)
+    require_rank(leaves, "leaves", 2)
     require_shape(thresholds, "thresholds", [features[0]])
     require_shape(children, "children", [features[0], OUTCOMES])
-    return Shape([x[0], leaves[1]])
+    return Shape([x[0], d.multiply(roots[0], leaves[1])])
 
 
 def _shape(c: InferenceContext) -> None:
     c.set_output(0, _scores_shape(*map(c.input, range(6))))
+
+
+def _cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+    _, roots, *_, leaves = inputs
+    return output[0] * math.prod(roots) * (_COST_OF_A_WALK + leaves[-1])
 
 
 @builtin(
@@ -54,19 +57,23 @@ def _shape(c: InferenceContext) -> None:
     outputs=["scores: T"],
     attrs=["T: {float32, float64}", "combine: {'add', 'fmax', 'fmin'}"],
     shape_fn=_shape,
-    cost=lambda inputs, output: output[0] * math.prod(inputs[1]) * (_COST_OF_A_WALK + output[1]),
+    cost=_cost,
 )
 def _ensemble(x: Array, *tables: Array, combine: str) -> Any:
-    """Combine the leaves that each row of `x` reaches. A root or a child of `~i` is leaf `i`."""
+    """Combine the leaves that each row of `x` reaches. A root or a child of `~i` is leaf `i`.
+
+    Each row of `roots` is a group of trees, and the scores of the groups lie side by side.
+    """
     _scores_shape(*[Shape(array.shape) for array in (x, *tables)])
     roots, *splits, leaves = tables
-    scores = np.empty((len(x), leaves.shape[1]), x.dtype)
-    step = max(_BLOCK // max(len(roots) * leaves.shape[1], 1), 1)
+    scores = np.empty((len(x), len(roots), leaves.shape[1]), x.dtype)
+    step = max(_BLOCK // max(roots.size * leaves.shape[1], 1), 1)
     for start in range(0, len(x), step):
-        reached = _walk(np.ascontiguousarray(x[start : start + step]), roots, *splits)
+        rows = np.ascontiguousarray(x[start : start + step])
+        reached = _walk(rows, roots.ravel(), *splits).reshape(len(rows), *roots.shape)
         check_range(reached, len(leaves))
-        scores[start : start + step] = getattr(np, combine).reduce(leaves[reached], 1, np.float64)
-    return scores
+        scores[start : start + step] = getattr(np, combine).reduce(leaves[reached], 2, np.float64)
+    return scores.reshape(len(x), len(roots) * leaves.shape[1])
 
 
 def _walk(x: Array, roots: Array, features: Array, thresholds: Array, children: Array) -> Array:
@@ -80,6 +87,7 @@ def _walk(x: Array, roots: Array, features: Array, thresholds: Array, children: 
         check_range(nodes, len(features))
         check_range(columns := features.take(nodes), x.shape[1])
         values, limits = x.take(offsets + columns), thresholds.take(nodes)
+        # This is 0 below the limit, 1 at it, 2 above it, and 3 for NaN.
         outcomes = 3 - 3 * (values < limits) - 2 * (values == limits) - (values > limits)
         ends[walks] = nodes = children.take(nodes * OUTCOMES + outcomes)
         if not (goes_on := nodes >= 0).all():

@@ -21,8 +21,8 @@ from flowexec.formats.onnx.rules.operands import (
     vector,
     widened,
 )
+from flowexec.formats.onnx.rules.padding import padded
 from flowexec.formats.onnx.rules.quantization import integer_product
-from flowexec.formats.onnx.rules.shapes import padded
 from flowexec.formats.onnx.rules.table import Site, rule
 from flowexec.graph.building import add_node
 from flowexec.graph.operators import matmul
@@ -30,6 +30,7 @@ from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.joining import concat, stack
 from flowexec.kernels.array.selecting import where
 from flowexec.kernels.builders import add_outputs
+from flowexec.kernels.control.checks import assert_that
 
 _MASKED = -10000.0
 
@@ -47,11 +48,7 @@ def _joined(x: Tensor) -> Tensor:
 
 def _scaled_products(q: Tensor, k: Tensor, scale: float) -> Tensor:
     products = matmul(widened(q), widened(k), transpose_b=True)
-    return (
-        products * scale
-        if scale
-        else products * add_node("Rsqrt", cast(size(q, -1), products.dtype))
-    )
+    return products * (scale or add_node("Rsqrt", cast(size(q, -1), products.dtype)))
 
 
 def _weighted(scores: Tensor, v: Tensor) -> Tensor:
@@ -68,7 +65,11 @@ def _is_attended(mask: Tensor, batch: Size, total: Size) -> Tensor:
     bounds, places = cast(mask, "int64"), count_to(total)
     if mask.shape[0] is not None and mask.shape[0] == followed(batch)[0]:
         return (places < bounds[:, None])[:, None, None]
-    rows, both = count_to(batch)[:, None], concat([bounds, add_node("ZerosLike", bounds)])
+    count = cast(size(mask, 0), "int64")
+    problem = "a mask of rank 1 must have one or two elements for each row, but has"
+    check = assert_that((count == batch) | (count == 2 * batch), problem, count)
+    with check.graph.control_dependencies([check]):
+        rows, both = count_to(batch)[:, None], concat([bounds, add_node("ZerosLike", bounds)])
     ends, starts = (add_node("GatherV2", both, picks, 0) for picks in (rows, rows + batch))
     return ((places < ends) & (places >= starts))[:, None, None]
 
@@ -207,12 +208,10 @@ def _rotated(
     cos, sin = (
         add_node("GatherV2", table[:, :half], positions, 0)[:, None] for table in (cosines, sines)
     )
-    parts = (
-        (slice(0, 2 * half, 2), slice(1, 2 * half, 2))
-        if interleaved
-        else (slice(half), slice(half, 2 * half))
-    )
-    a, b = x[..., parts[0]], x[..., parts[1]]
+    if interleaved:
+        a, b = x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2]
+    else:
+        a, b = x[..., :half], x[..., half : 2 * half]
     turned = [a * cos - b * sin, a * sin + b * cos]
     if interleaved:
         turned = [reshaped(stack(turned, -1), [*sizes(x)[:-1], 2 * half])]
@@ -268,20 +267,15 @@ def _grouped(
         counts = [num_heads, kv_num_heads, kv_num_heads]
         q, k, v = add_outputs("SplitV", _by_head(query, sum(counts)), counts, 1, num_split=3)
     else:
-        q, k, v = (
-            _by_head(query, num_heads),
-            _by_head(key, kv_num_heads),
-            _by_head(value, kv_num_heads),
-        )
+        q = _by_head(query, num_heads)
+        k, v = _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
     batch, _, length, width = sizes(q)
     ends, room = reshaped(cast(last_places, "int64"), [batch, 1]) + 1, cast(scalar(total), "int64")
     starts = add_node("Maximum", ends - length, 0)
     own = starts + count_to(length)
     if do_rotary:
-        q, k = (
-            _rotated(y, own if positions is None else positions, cosines, sines, rotary_interleaved)
-            for y in (q, k)
-        )
+        rotation = own if positions is None else positions, cosines, sines, rotary_interleaved
+        q, k = _rotated(q, *rotation), _rotated(k, *rotation)
     if past_key is not None and past_value is not None:
         room = larger(room, size(past_key, 2))
         k, v = (_written(*pair, starts, room) for pair in ((past_key, k), (past_value, v)))

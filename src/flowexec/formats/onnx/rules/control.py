@@ -10,8 +10,9 @@ import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.formats.onnx.bodies import Body
-from flowexec.formats.onnx.rules.lists import as_tensor, free_name, like, loop
-from flowexec.formats.onnx.rules.operands import known, larger, moved, scalar, size
+from flowexec.formats.onnx.rules.lists import as_tensor, like
+from flowexec.formats.onnx.rules.loops import free_name, loop
+from flowexec.formats.onnx.rules.operands import known, known_list, larger, moved, scalar, size
 from flowexec.formats.onnx.rules.table import Blocked, Site, rule
 from flowexec.graph.building import add_node, graph_for
 from flowexec.graph.scopes import scope_with
@@ -92,14 +93,17 @@ def _loop(
     body: Body,
     site: Site,
 ) -> list[Any]:
-    if most is None and condition is None:
-        raise InvalidArgumentError("it has neither a count nor a condition, so would never end")
+    """As in ONNX Runtime, the body's condition ends the loop even if the node is given none."""
     count = None if most is None else larger(scalar(most), 0)
 
     def step(index: Tensor, variables: list[Any]) -> tuple[Tensor | None, list[Any], list[Tensor]]:
-        goes_on, *results = site.build(body, [index, here(True), *variables])
-        verdict = None if condition is None else scalar(goes_on)
-        return verdict, results[: len(initial)], results[len(initial) :]
+        # Older exporters declare these two as vectors of one element.
+        given = zip(body.inputs, [index, here(True)], strict=False)
+        counters = [x[None] if name in body.vector_inputs else x for name, x in given]
+        goes_on, *results = site.build(body, [*counters, *variables])
+        if most is None and condition is None and known_list(goes_on) == [True]:
+            raise InvalidArgumentError("it has neither a count nor a condition, so would never end")
+        return scalar(goes_on), results[: len(initial)], results[len(initial) :]
 
     first = None if condition is None else scalar(condition)
     seen = site.invariants.setdefault(body, [])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from flowexec.core.dims import provably_differ
+from flowexec.core.dims import Symbolic, provably_differ
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.formats.onnx.rules.operands import (
     Stored,
@@ -19,11 +19,13 @@ from flowexec.formats.onnx.rules.operands import (
     sliced,
     vector,
 )
-from flowexec.formats.onnx.rules.shapes import padded
-from flowexec.formats.onnx.rules.table import rule
-from flowexec.formats.onnx.rules.windows import Windows, pad_plane, plain_pads
+from flowexec.formats.onnx.rules.padding import padded
+from flowexec.formats.onnx.rules.table import Site, rule
+from flowexec.formats.onnx.rules.windows import Pads, Windows, pad_plane, plain_pads
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
+
+CONVOLUTION_ATTRS = "auto_pad dilations group pads strides"
 
 
 def _plane(filters: Stored) -> list[int]:
@@ -35,8 +37,10 @@ def _plane(filters: Stored) -> list[int]:
 
 def _in_layout(filters: Stored, last: tuple[int, int]) -> Tensor:
     """Return a filter with its spatial axes first, and of those at least two."""
-    order, extra = [*_plane(filters), *last], [None] * (rank_of(filters) == 3)
-    return arranged(filters, last, lambda w: w.transpose(order)[(*extra, ...)])
+    order = [*_plane(filters), *last]
+    if rank_of(filters) == 3:
+        return arranged(filters, last, lambda w: w.transpose(order)[None])
+    return arranged(filters, last, lambda w: w.transpose(order))
 
 
 def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
@@ -47,7 +51,16 @@ def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     return y + along(bias, 1, rank_of(y))
 
 
-@rule("Conv", stored=[1], ignore="kernel_shape")
+@rule("Conv", stored=[1], ignore="kernel_shape", passed_on=CONVOLUTION_ATTRS)
+def _conv(
+    x: Tensor, filters: Stored, bias: Tensor | None = None, *, site: Site, **attrs: Any
+) -> Tensor:
+    y = convolve(x, filters, bias, **attrs)
+    if not attrs["auto_pad"].startswith("SAME"):  # That lets an empty input have no window.
+        site.window_counts.update(count for count in y.shape[2:] if isinstance(count, Symbolic))
+    return y
+
+
 def convolve(
     x: Tensor,
     filters: Stored,
@@ -139,27 +152,28 @@ def _spread(x: Tensor, filters: Stored, windows: Windows) -> Tensor:
     return add_node("Squeeze", y, squeeze_dims=[2]) if is_line else y
 
 
+def _with_gaps(x: Tensor, rank: int, axis: int, stride: int) -> Tensor:
+    """Return `x` with `stride - 1` zeros between its neighbours along `axis`."""
+    own = sizes(x, range(rank))
+    widths: Pads = [(0, 0)] * (rank + 1)
+    widths[axis + 1] = 0, stride - 1
+    own[axis] *= stride
+    spaced = reshaped(padded(add_node("ExpandDims", x, axis + 1), widths), own)
+    return sliced(spaced, {axis: slice(own[axis] - stride + 1)})
+
+
 def _spread_groups(x: Tensor, filters: Stored, windows: Windows, groups: int) -> Tensor:
     """As `_spread`, by a plain convolution with flipped filters over an input with gaps."""
     for axis, stride in enumerate(windows.strides, 2):
         if stride > 1:
-            own = sizes(x, range(rank_of(filters)))
-            widths = [(0, (stride - 1) * (i == axis + 1)) for i in range(len(own) + 1)]
-            own[axis] *= stride
-            x = reshaped(padded(add_node("ExpandDims", x, axis + 1), widths), own)
-            x = sliced(x, {axis: slice(own[axis] - stride + 1)})
+            x = _with_gaps(x, rank_of(filters), axis, stride)
     inward, outward, *kernel = sizes(filters)
 
     def flipped(w: Any) -> Any:
         w = w.reshape(groups, inward // groups, outward, *kernel).swapaxes(1, 2)
-        return w.reshape(groups * outward, inward // groups, *kernel)[
-            (..., *[slice(None, None, -1)] * len(kernel))
-        ]
+        w = w.reshape(groups * outward, inward // groups, *kernel)
+        return w[(..., *[slice(None, None, -1)] * len(kernel))]
 
     x = pad_plane(x, [(extent - 1, extent - 1) for extent in windows.extents])
-    return convolve(
-        x,
-        arranged(filters, ("flipped", groups), flipped),
-        group=groups,
-        dilations=windows.dilations,
-    )
+    plain = arranged(filters, ("flipped", groups), flipped)
+    return convolve(x, plain, group=groups, dilations=windows.dilations)

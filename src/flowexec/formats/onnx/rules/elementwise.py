@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from flowexec.core import dims as d
 from flowexec.core.dtypes import DType, is_float
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.formats.onnx.rules.fractions import all_as_integers, as_integers
-from flowexec.formats.onnx.rules.operands import cast, known, widened
+from flowexec.formats.onnx.rules.operands import cast, followed, is_all_zero, known_list, widened
 from flowexec.formats.onnx.rules.table import Site, rule
 from flowexec.formats.onnx.rules.text import cast_string
 from flowexec.formats.onnx.weights import read_dtype
@@ -56,12 +57,8 @@ for _theirs, _ours in {"Max": "Maximum", "Min": "Minimum", "Sum": "AddV2"}.items
 def _comparing(op: str) -> Callable[[Tensor, Tensor], Tensor]:
     def convert(x: Tensor, y: Tensor) -> Tensor:
         # Before opset 9 only floats could be compared, so exporters cast sizes to those.
-        if (
-            is_float(x.dtype)
-            and "Cast" in (x.node.op, y.node.op)
-            and (pair := all_as_integers(x, y))
-        ):
-            x, y = pair
+        if is_float(x.dtype) and "Cast" in (x.node.op, y.node.op):
+            x, y = all_as_integers(x, y) or (x, y)
         return add_node(op, x, y)
 
     return convert
@@ -78,11 +75,9 @@ def _identity(x: Any) -> list[Any]:
 
 @rule("Dropout", ignore="seed")
 def _dropout(
-    x: Tensor, ratio: Any = 0.5, training_mode: Any = False, *, site: Site
+    x: Tensor, ratio: Any = None, training_mode: Tensor | None = None, *, site: Site
 ) -> list[Tensor]:
-    if not any(
-        value is not None and not value.any() for value in map(known, (training_mode, ratio))
-    ):
+    if training_mode is not None and not is_all_zero(training_mode) and not is_all_zero(ratio):
         raise UnimplementedError("dropout in training mode is not supported")
     if not site.uses(1):
         return [x]
@@ -116,8 +111,24 @@ def _log(x: Tensor) -> Tensor:
 
 
 @rule("Div")
-def _divide(x: Tensor, y: Tensor) -> Tensor:
-    return add_node("RealDiv" if is_float(x.dtype) else "Div", x, y)
+def _divide(x: Tensor, y: Tensor, *, site: Site) -> Tensor:
+    if is_float(x.dtype):
+        return add_node("RealDiv", x, y)
+    return add_node("FloorDiv" if _counts_windows(x, y, site) else "Div", x, y)
+
+
+def _counts_windows(x: Tensor, y: Tensor, site: Site) -> bool:
+    """Return whether `x // y + 1` is how many windows a convolution has.
+
+    Exporters work that out again in order to reshape its result. There is at least one window, so
+    `x` is not negative, and rounding down gives the same size as the convolution's own formula.
+    """
+    if not site.window_counts or x.shape.size != 1 or y.shape.size != 1:
+        return False
+    (top,), (bottom,) = followed(x), followed(y)
+    if not isinstance(bottom, int) or bottom < 1:
+        return False
+    return d.add(d.floor_divide(top, bottom), 1) in site.window_counts
 
 
 @rule("Mod")
@@ -129,10 +140,12 @@ def _modulo(x: Tensor, y: Tensor, *, fmod: int) -> Any:
 
 @rule("Pow")
 def _power(x: Tensor, y: Tensor) -> Tensor:
-    if y.shape.rank == 0 and (exponent := known(y)) is not None and exponent.item() in (2, 3):
-        return (
-            x * x if exponent.item() == 2 else cast(widened(x) * widened(x) * widened(x), x.dtype)
-        )
+    exponent = known_list(y) if y.shape.rank == 0 else None
+    if exponent == [2]:
+        return x * x
+    if exponent == [3]:
+        wide = widened(x)
+        return cast(wide * wide * wide, x.dtype)
     if x.dtype == y.dtype:
         return add_node("Pow", x, y)
     if is_float(x.dtype):
@@ -152,7 +165,9 @@ def _shift(x: Tensor, y: Tensor, *, direction: str) -> Any:
 def _is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
     if detect_negative and detect_positive:
         return add_node("IsInf", x)
-    return x == (math.inf if detect_positive else -math.inf if detect_negative else math.nan)
+    if not (detect_negative or detect_positive):
+        return add_node("Fill", add_node("Shape", x), False)
+    return x == (math.inf if detect_positive else -math.inf)
 
 
 @rule("Clip")
@@ -160,10 +175,7 @@ def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     """Before opset 11 the bounds are attributes, which may be too large for `x`."""
     with np.errstate(over="ignore"):
         low, high = (np.asarray(y).astype(x.dtype) if type(y) is float else y for y in (min, max))
-    if (
-        all(y is not None and known(y) == limit for y, limit in [(low, 0), (high, 6)])
-        and x.shape.rank
-    ):
+    if x.shape.rank and known_list(low) == [0] and known_list(high) == [6]:
         return add_node("Relu6", x)
     return x if low is None and high is None else clip(x, low, high)
 

@@ -18,7 +18,7 @@ from flowexec.formats.onnx.rules.operands import (
     sizes,
     vector,
 )
-from flowexec.formats.onnx.rules.shapes import padded
+from flowexec.formats.onnx.rules.padding import padded
 from flowexec.formats.onnx.rules.table import Site, rule
 from flowexec.formats.onnx.rules.text import looked_up, positions_in
 from flowexec.formats.onnx.weights import Weight
@@ -65,11 +65,15 @@ def _scale(x: Tensor, *, offset: Sequence[float] = (0,), scale: Sequence[float] 
 @rule("ai.onnx.ml.Normalizer")
 def _normalize(x: Tensor, *, norm: str) -> Tensor:
     y = cast(x, "float32")
-    op = {"MAX": "Max", "L1": "Sum", "L2": "Sum"}[norm]
-    total = add_node(
-        op, y * y if norm == "L2" else abs(y) if norm == "L1" else y, -1, keep_dims=True
-    )
-    return y / where(total == 0, 1, add_node("Sqrt", total) if norm == "L2" else total)
+    if norm == "MAX":
+        total = add_node("Max", y, -1, keep_dims=True)
+    elif norm == "L1":
+        total = add_node("Sum", abs(y), -1, keep_dims=True)
+    elif norm == "L2":
+        total = add_node("Sqrt", add_node("Sum", y * y, -1, keep_dims=True))
+    else:
+        raise InvalidArgumentError(f"there is no norm {norm!r}")
+    return y / where(total == 0, 1, total)
 
 
 @rule("ai.onnx.ml.Imputer")
@@ -83,7 +87,7 @@ def _impute(
 ) -> Tensor:
     missing = replaced_value_float if imputed_value_floats else replaced_value_int64
     fill = _per_feature(imputed_value_floats or imputed_value_int64s, x.dtype)
-    return where(add_node("IsNan", x) if missing != missing else x == missing, fill, x)
+    return where(add_node("IsNan", x) if np.isnan(missing) else x == missing, fill, x)
 
 
 @rule("ai.onnx.ml.FeatureVectorizer")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flowexec.core.dtypes import Array
 from flowexec.core.facts import MAX_FOLLOWED
 from flowexec.formats.onnx.rules.operands import cast, known, never_negative
 from flowexec.graph.building import add_node, graph_for
@@ -20,6 +21,8 @@ from flowexec.graph.tensor import Tensor
 
 _LARGEST_TERM = 2**16
 _MOST_NODES = 32
+# A factor with so many significant bits leaves 20 of float32's 24 for the size.
+_FACTOR_BITS = 4
 # Each only moves the elements of its inputs that are floats.
 _MOVES = frozenset(
     {"ConcatV2", "ExpandDims", "GatherV2", "Identity", "Reshape", "Squeeze", "StridedSlice"}
@@ -27,6 +30,8 @@ _MOVES = frozenset(
 
 
 class _Ratio(NamedTuple):
+    """The numbers `top / bottom`, where `top` holds integers."""
+
     top: Tensor
     bottom: int
 
@@ -36,11 +41,12 @@ class _Ratio(NamedTuple):
         return self.bottom.bit_count() == 1
 
     def over(self, bottom: int) -> Tensor:
+        """Return the numerator for a denominator that is a multiple of its own."""
         return self.top if bottom == self.bottom else self.top * (bottom // self.bottom)
 
 
 class _NotSizes(Exception):
-    pass
+    """A tensor is not made of sizes by arithmetic that floats do exactly."""
 
 
 def as_integers(x: Tensor, truncate: bool = False) -> Tensor | None:
@@ -49,13 +55,10 @@ def as_integers(x: Tensor, truncate: bool = False) -> Tensor | None:
     They must be whole, unless `truncate` cuts them toward zero as a cast does.
     """
     if (value := known(x)) is not None:
-        fits = bool((np.abs(value.astype(np.float64)) < 2.0**62).all())
-        is_whole = fits and (truncate or bool((value % 1 == 0).all()))
-        return (
-            cast(value.astype(np.int64), "int64")
-            if is_whole and value.size <= MAX_FOLLOWED
-            else None
-        )
+        fits = value.size <= MAX_FOLLOWED and (np.abs(value.astype(np.float64)) < 2.0**62).all()
+        if fits and (truncate or (value % 1 == 0).all()):
+            return cast(value.astype(np.int64), "int64")
+        return None
     graph = graph_for([])
     mark = len(graph._nodes)
     try:
@@ -90,15 +93,17 @@ def _ratio(x: Tensor, seen: list[Tensor]) -> _Ratio:
     if x.dtype not in (np.float32, np.float64):
         raise _NotSizes
     if (value := known(x)) is not None:
-        return _constant(value, 1)
+        return _constant(value)
     if node.op == "Cast":
         return _ratio(node.inputs[0], seen)
     if node.op in ("Floor", "Ceil"):
         top, bottom = _ratio(node.inputs[0], seen)
-        return _Ratio((top + (bottom - 1) * (node.op == "Ceil")) // bottom, 1)
+        return _Ratio((top + bottom - 1 if node.op == "Ceil" else top) // bottom, 1)
     if node.op == "RealDiv" and (divisor := known(node.inputs[1])) is not None:
-        return _product(_exact(node.inputs[0], seen), _constant(divisor, -1))
+        return _product(_exact(node.inputs[0], seen), _constant(divisor, power=-1))
     if node.op == "Mul":
+        if x.dtype == np.float32 and any(map(_has_many_digits, node.inputs)):
+            raise _NotSizes
         return _product(*(_exact(operand, seen) for operand in node.inputs))
     if node.op in ("AddV2", "Sub", "Maximum", "Minimum", "Neg", *_MOVES):
         read = _ratio if node.op in _MOVES else _exact
@@ -112,6 +117,13 @@ def _ratio(x: Tensor, seen: list[Tensor]) -> _Ratio:
     raise _NotSizes
 
 
+def _has_many_digits(factor: Tensor) -> bool:
+    """Return whether a constant, such as 441, would make float32 round an ordinary size."""
+    if (value := known(factor)) is None:
+        return False
+    return bool((np.frexp(value)[0] * 2**_FACTOR_BITS % 1).any())
+
+
 def _exact(x: Tensor, seen: list[Tensor]) -> _Ratio:
     if not (ratio := _ratio(x, seen)).is_exact:
         raise _NotSizes
@@ -122,7 +134,7 @@ def _product(a: _Ratio, b: _Ratio) -> _Ratio:
     return _Ratio(a.top * b.top, _bounded(a.bottom * b.bottom))
 
 
-def _constant(value: np.ndarray[tuple[int, ...], np.dtype[np.generic]], power: int) -> _Ratio:
+def _constant(value: Array, power: int = 1) -> _Ratio:
     if not np.isfinite(value).all() or (power < 0 and not value.all()):
         raise _NotSizes
     parts = [Fraction(item) ** power for item in value.ravel().tolist()]

@@ -8,16 +8,11 @@ from flowexec.core.dtypes import is_float
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.facts import MAX_FOLLOWED
 from flowexec.formats.onnx.rules.operands import (
-    Ints,
-    Size,
     along,
     axis_of,
     cast,
     count_to,
-    elements,
     known,
-    known_list,
-    length_of,
     moved,
     product,
     rank_of,
@@ -28,8 +23,8 @@ from flowexec.formats.onnx.rules.operands import (
     sizes,
     sliced,
     vector,
+    with_rank_of,
 )
-from flowexec.formats.onnx.rules.shapes import per_axis
 from flowexec.formats.onnx.rules.sources import diagonal_offsets
 from flowexec.formats.onnx.rules.table import rule
 from flowexec.graph.building import add_node
@@ -39,33 +34,6 @@ from flowexec.kernels.array.filling import scalar_of
 from flowexec.kernels.array.joining import concat, stack
 from flowexec.kernels.array.selecting import where
 from flowexec.kernels.builders import add_outputs
-
-# For "to the end", exporters write this or the largest int32 or int64.
-_ENDLESS = 10**9
-_LAST = np.iinfo(np.int64).max
-
-
-@rule("Slice")
-def _slice(
-    x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
-) -> Tensor:
-    count = length_of(starts)
-    steps = [1] * count if steps is None else steps
-    if (listed := range(count) if axes is None else known_list(axes)) is None:
-        given = zip((starts, ends, steps), (0, _LAST, 1), strict=True)
-        bounds = [per_axis(vector(y), vector(axes), rank_of(x), default) for y, default in given]  # type: ignore[arg-type]
-        return add_node("StridedSlice", x, *bounds)
-    triples = zip(elements(starts), elements(ends), elements(steps), strict=True)
-    parts = [slice(_bound(start), _bound(end), step) for start, end, step in triples]
-    if not x.shape and count == 1 and listed[0] < 0:
-        return x[(..., parts[0], *[slice(None)] * (-1 - listed[0]))]
-    return sliced(x, dict(zip((axis_of(x, axis) for axis in listed), parts, strict=True)))
-
-
-def _bound(position: Size) -> Size:
-    if isinstance(position, int) and abs(position) >= _ENDLESS:
-        return _LAST if position > 0 else -_LAST
-    return position
 
 
 def _positions(indices: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -78,20 +46,32 @@ def _positions(indices: Tensor, x: Tensor, axis: int) -> Tensor:
 
 
 @rule("Gather")
-def _gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return add_node("GatherV2", x, _positions(indices, x, axis), axis)
 
 
 @rule("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    if not (x.shape or indices.shape):
+        return _gather_elements_of_any_rank(x, indices, axis)
+    x, indices = with_rank_of(x, indices), with_rank_of(indices, x)
     axis, last = axis_of(x, axis), rank_of(x) - 1
     # On the other axes, the indices may cover just a part of `x`.
     differing = [i for i in range(last + 1) if x.shape[i] is None or x.shape[i] != indices.shape[i]]
     x = sliced(x, {i: slice(size(indices, i)) for i in differing if i != axis})
     picks = moved(_positions(indices, x, axis), axis, last)
-    return moved(
-        add_node("GatherV2", moved(x, axis, last), picks, last, batch_dims=last), last, axis
-    )
+    picked = add_node("GatherV2", moved(x, axis, last), picks, last, batch_dims=last)
+    return moved(picked, last, axis)
+
+
+def _gather_elements_of_any_rank(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Each index is given a row with its own coordinates, in which it replaces that on `axis`."""
+    shape = shape_of(indices)
+    points = add_node("Where", add_node("Fill", shape, True))
+    rank = size(shape, 0)
+    is_on_axis = count_to(rank) == (axis if axis >= 0 else rank + axis)
+    picks = reshaped(cast(_positions(indices, x, axis), "int64"), [-1, 1])
+    return reshaped(add_node("GatherNd", x, where(is_on_axis, picks, points)), shape)
 
 
 def _points(indices: Tensor, x: Tensor, first: int = 0) -> Tensor:
@@ -130,6 +110,7 @@ def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str =
 def _scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
 ) -> Tensor:
+    x = with_rank_of(with_rank_of(x, indices), updates)
     axis, rank = axis_of(x, axis), rank_of(x)
     picks = cast(_positions(indices, x, axis), "int64")
     columns = [picks if i == axis else _grid(indices, i, rank) for i in range(rank)]
@@ -144,11 +125,10 @@ def _scattered(x: Tensor, points: Tensor, updates: Tensor, reduction: str) -> Te
         return add_node(f"TensorScatter{_SCATTERS[reduction]}", x, points, updates)
     if reduction == "mean":
         wide = "float64" if is_float(x.dtype) else "int64"
-        terms = cast(x, wide), cast(updates, wide)
-        total = _scattered(terms[0], points, terms[1], "add")
-        count = _scattered(
-            add_node("OnesLike", terms[0]), points, add_node("OnesLike", terms[1]), "add"
-        )
+        x_wide, updates = cast(x, wide), cast(updates, wide)
+        total = _scattered(x_wide, points, updates, "add")
+        ones = add_node("OnesLike", x_wide)
+        count = _scattered(ones, points, add_node("OnesLike", updates), "add")
         return cast(total / count if is_float(x.dtype) else total // count, x.dtype)
     if reduction != "mul":
         raise InvalidArgumentError(f"there is no reduction {reduction!r}")
@@ -194,12 +174,8 @@ def _non_zero(x: Tensor) -> Tensor:
 def _unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
     rows = reshaped(x, [-1]) if axis is None else moved(x, axis, 0)
     firsts, inverse, counts = add_outputs("fx.UniqueRows", rows, sorted=bool(sorted))
-    return [
-        add_node("GatherV2", rows if axis is None else x, firsts, axis or 0),
-        firsts,
-        inverse,
-        counts,
-    ]
+    distinct = add_node("GatherV2", rows if axis is None else x, firsts, axis or 0)
+    return [distinct, firsts, inverse, counts]
 
 
 @rule("OneHot")

@@ -15,7 +15,7 @@ from flowexec.formats.onnx.rules.operands import (
     sizes,
     widened,
 )
-from flowexec.formats.onnx.rules.shapes import padded
+from flowexec.formats.onnx.rules.padding import padded
 from flowexec.formats.onnx.rules.table import Site, rule
 from flowexec.graph import operators
 from flowexec.graph.building import add_node

@@ -17,11 +17,12 @@ from flowexec.core.dtypes import Array, DTypeLike, as_dtype, is_float
 from flowexec.core.errors import UnimplementedError
 from flowexec.core.kernel import ArrayKernel, StaticShapes
 from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import normalize_axis
+from flowexec.core.shapes import normalize_axis, unknown_shape
 from flowexec.formats.onnx.weights import Weight
 from flowexec.graph.building import add_node, int_vector
 from flowexec.graph.positions import size_along
 from flowexec.graph.tensor import Tensor
+from flowexec.kernels.array.selecting import where
 from flowexec.kernels.builders import as_tensor, in_dtype
 
 # A size or an index: an int if it is known before the run, and otherwise an int64 scalar.
@@ -63,11 +64,9 @@ def known_list(x: Any) -> list[Any] | None:
     return None if (value := known(x)) is None else list(value.ravel().tolist())
 
 
-def required(x: Any, what: str) -> list[Any]:
-    """Return the elements of an input that the rule cannot do without."""
-    if (items := known_list(x)) is None:
-        raise UnimplementedError(f"{what} must be known before the run")
-    return items
+def is_all_zero(x: Any) -> bool:
+    """Return whether an input is given, and is known to hold nothing but zeros."""
+    return x is not None and (value := known(x)) is not None and not value.any()
 
 
 def rank_of(x: Stored) -> int:
@@ -76,6 +75,13 @@ def rank_of(x: Stored) -> int:
             "the rank of an input is not known before the run; fix the model's sizes with shapes="
         )
     return x.shape.rank
+
+
+def with_rank_of(x: Tensor, other: Tensor) -> Tensor:
+    """Return `x`, which must have the rank of `other`, with that rank known if either's is."""
+    if x.shape or not other.shape:
+        return x
+    return add_node("EnsureShape", x, shape=unknown_shape(rank_of(other)))
 
 
 def axis_of(x: Tensor, axis: int) -> int:
@@ -101,6 +107,12 @@ def product(factors: Iterable[Size]) -> Size:
 
 def larger(a: Size, b: Size) -> Size:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else add_node("Maximum", a, b)
+
+
+def either(condition: bool | Tensor, then: Size, otherwise: Size) -> Size:
+    if isinstance(condition, bool):
+        return then if condition else otherwise
+    return where(condition, cast(then, "int64"), otherwise)
 
 
 def vector(items: Ints | Sequence[Size]) -> Tensor:
@@ -178,6 +190,10 @@ def along(x: Tensor, axis: int, rank: int) -> Tensor:
     """Return a vector shaped to broadcast along one axis of a tensor of that rank."""
     after = rank - 1 - normalize_axis(axis, rank)
     return x[(..., *[None] * after)] if after and x.shape.rank != 0 else x
+
+
+def plus(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias
 
 
 def count_to(stop: Size) -> Tensor:

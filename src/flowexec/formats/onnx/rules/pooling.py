@@ -61,6 +61,7 @@ def _cells(x: Tensor, windows: Windows) -> list[Tensor]:
 
 
 def _has_op(windows: Windows) -> bool:
+    """Return whether flowexec's pooling ops can slide such windows."""
     return len(windows.kernel) <= 3 and max(windows.dilations) == 1
 
 
@@ -69,7 +70,8 @@ def _pooled(op: str, x: Tensor, windows: Windows, **attrs: Any) -> Tensor:
         y = _pooled(op, add_node("ExpandDims", x, 2), windows.as_plane(), **attrs)
         return add_node("Squeeze", y, squeeze_dims=[2])
     steps = {"ksize": [1, 1, *windows.kernel], "strides": [1, 1, *windows.strides]}
-    op += "3D" * (len(windows.kernel) == 3)
+    if len(windows.kernel) == 3:
+        op += "3D"
     return add_node(op, x, data_format=windows.layout, **{"padding": "VALID", **steps, **attrs})
 
 
@@ -175,8 +177,14 @@ def _over_the_plane(op: str, x: Tensor) -> Tensor:
     return add_node(op, x, list(range(2, rank_of(x))), keep_dims=True)
 
 
-rule("GlobalAveragePool")(lambda x: _over_the_plane("Mean", x))
-rule("GlobalMaxPool")(lambda x: _over_the_plane("Max", x))
+@rule("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return _over_the_plane("Mean", x)
+
+
+@rule("GlobalMaxPool")
+def _global_max_pool(x: Tensor) -> Tensor:
+    return _over_the_plane("Max", x)
 
 
 @rule("GlobalLpPool")

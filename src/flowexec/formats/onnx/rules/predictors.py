@@ -11,7 +11,7 @@ import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.formats.onnx.rules.features import as_rows, first_given
-from flowexec.formats.onnx.rules.lists import free_name, loop
+from flowexec.formats.onnx.rules.loops import free_name, loop
 from flowexec.formats.onnx.rules.operands import cast
 from flowexec.formats.onnx.rules.table import rule
 from flowexec.graph.building import add_node

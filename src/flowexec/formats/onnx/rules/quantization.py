@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, DType
-from flowexec.formats.onnx.rules.convolution import convolve
+from flowexec.core.dtypes import Array, DType, is_float
+from flowexec.formats.onnx.rules.convolution import CONVOLUTION_ATTRS, convolve
 from flowexec.formats.onnx.rules.operands import (
     Stored,
     along,
     axis_of,
     cast,
     count_to,
-    known,
+    is_all_zero,
     rank_of,
     scalar,
     size,
+    tensor_of,
     widened,
 )
 from flowexec.formats.onnx.rules.table import rule
@@ -27,27 +28,26 @@ from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.selecting import where
 from flowexec.kernels.math.magnitudes import clip
 
+_NARROW_TYPES = "int2", "int4", "uint2", "uint4", "float4", "float6", "float8"
+
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """Return a scale or a zero point in a shape that broadcasts against `x`."""
     if block_size:
         blocks = count_to(size(x, axis)) // block_size
         return add_node("GatherV2", parameter, blocks, axis)
-    return (
-        scalar(parameter)
-        if parameter.shape.size == 1
-        else along(parameter, axis_of(x, axis), rank_of(x))
-    )
+    if parameter.shape.size == 1:
+        return scalar(parameter)
+    return along(parameter, axis_of(x, axis), rank_of(x))
 
 
 def _saturated(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """Return `x` rounded, moved by the zero point, and cut to the range of `dtype`."""
     whole = widened(add_node("Round", x))
     limits = np.iinfo(dtype)
-    return cast(
-        clip(whole if zero is None else whole + cast(zero, whole.dtype), limits.min, limits.max),
-        dtype,
-    )
+    if zero is not None:
+        whole = whole + cast(zero, whole.dtype)
+    return cast(clip(whole, limits.min, limits.max), dtype)
 
 
 @rule("QuantizeLinear com.microsoft.QuantizeLinear", ignore="saturate")
@@ -61,36 +61,25 @@ def quantize(
     output_dtype: int = 0,
     precision: int = 0,
 ) -> Tensor:
-    dtype = (
-        read_dtype(output_dtype)
-        if output_dtype
-        else np.dtype("uint8")
-        if zero is None
-        else zero.dtype
-    )
-    working = (
-        read_dtype(precision)
-        if precision
-        else scale.dtype
-        if scale.dtype.kind != "i"
-        else "float32"
-    )
+    dtype = np.dtype("uint8") if zero is None else zero.dtype
+    if output_dtype:
+        dtype = read_dtype(output_dtype)
+    working = scale.dtype if is_float(scale.dtype) else np.dtype("float32")
+    if precision:
+        working = read_dtype(precision)
     ratio = cast(x, working) / cast(_spread(scale, x, axis, block_size), working)
     return _saturated(ratio, None if zero is None else _spread(zero, x, axis, block_size), dtype)
 
 
-def _unpacked(x: Stored) -> Tensor:
+def unpacked(x: Stored) -> Tensor:
     """Return a weight of a type that flowexec lacks in the smallest one that holds its values."""
 
     def widen(array: Array) -> Array:
-        name = array.dtype.name
-        if name in ("int2", "int4", "uint2", "uint4"):
-            return array.astype("int8")
-        return (
-            array.astype("bfloat16") if name.startswith(("float4", "float6", "float8")) else array
-        )
+        return array.astype("int8" if "int" in array.dtype.name else "bfloat16")
 
-    return x.arranged("unpacked", widen) if isinstance(x, Weight) else x
+    if isinstance(x, Weight) and x.dtype.name.startswith(_NARROW_TYPES):
+        return x.arranged("unpacked", widen)
+    return tensor_of(x)
 
 
 @rule("DequantizeLinear com.microsoft.DequantizeLinear", stored=[0, 1, 2])
@@ -103,16 +92,12 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    levels, factor = _unpacked(x), _unpacked(scale)
+    levels, factor = unpacked(x), unpacked(scale)
     y = cast(levels, "float32")
-    if zero is not None and not _is_zero(offset := _unpacked(zero)):
+    if zero is not None and not is_all_zero(offset := unpacked(zero)):
         y = y - cast(_spread(offset, levels, axis, block_size), "float32")
     y = y * cast(_spread(factor, levels, axis, block_size), "float32")
     return cast(y, read_dtype(output_dtype) if output_dtype else factor.dtype)
-
-
-def _is_zero(x: Tensor) -> bool:
-    return (value := known(x)) is not None and not value.any()
 
 
 @rule("DynamicQuantizeLinear")
@@ -127,18 +112,18 @@ def quantize_dynamically(x: Tensor) -> list[Tensor]:
 
 def _by_row(parameter: Tensor) -> Tensor:
     """A vector for the left side of a product has an element for each row."""
-    return (
-        parameter[:, None] if parameter.shape.rank == 1 and parameter.shape.size != 1 else parameter
-    )
+    has_rows = parameter.shape.rank == 1 and parameter.shape.size != 1
+    return parameter[:, None] if has_rows else parameter
 
 
 @rule("MatMulInteger")
 def integer_product(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    if dropped := [axis for axis, x in ((-2, a), (-1, b)) if x.shape.rank == 1]:
-        a, b = a[None] if -2 in dropped else a, b[:, None] if -1 in dropped else b
-        return add_node("Squeeze", integer_product(a, b, a_zero, b_zero), squeeze_dims=dropped)
+    if b.shape.rank == 1:
+        return integer_product(a, b[:, None], a_zero, b_zero)[..., 0]
+    if a.shape.rank == 1:
+        return integer_product(a[None], b, a_zero, b_zero)[..., 0, :]
     zeros = 0 if a_zero is None else _by_row(a_zero), 0 if b_zero is None else b_zero
     return add_node("fx.MatMulInteger", a, b, *zeros)
 
@@ -159,18 +144,13 @@ def _quantized_product(
     return _saturated(total * factor, zero, zero.dtype)
 
 
-@rule("ConvInteger", ignore="kernel_shape")
+@rule("ConvInteger", ignore="kernel_shape", passed_on=CONVOLUTION_ATTRS)
 def _integer_convolution(
     x: Tensor,
     filters: Tensor,
     x_zero: Tensor | None = None,
     filters_zero: Tensor | None = None,
-    *,
-    auto_pad: str,
-    group: int,
-    dilations: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
+    **attrs: Any,
 ) -> Tensor:
     """It is done in floats, of a width in which every sum is exact."""
     terms = filters.shape[1:].size
@@ -179,13 +159,10 @@ def _integer_convolution(
     def centred(y: Tensor, zero: Tensor | None) -> Tensor:
         return cast(y, exact) if zero is None else cast(y, exact) - cast(_spread(zero, y, 0), exact)
 
-    attrs: Any = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    return cast(
-        convolve(centred(x, x_zero), centred(filters, filters_zero), group=group, **attrs), "int32"
-    )
+    return cast(convolve(centred(x, x_zero), centred(filters, filters_zero), **attrs), "int32")
 
 
-@rule("QLinearConv", ignore="kernel_shape")
+@rule("QLinearConv", ignore="kernel_shape", passed_on=CONVOLUTION_ATTRS)
 def _quantized_convolution(
     x: Tensor,
     x_scale: Tensor,
@@ -196,15 +173,9 @@ def _quantized_convolution(
     scale: Tensor,
     zero: Tensor,
     bias: Tensor | None = None,
-    *,
-    auto_pad: str,
-    group: int,
-    dilations: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
+    **attrs: Any,
 ) -> Tensor:
-    attrs: Any = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    total = _integer_convolution(x, filters, x_zero, filters_zero, group=group, **attrs)
+    total = _integer_convolution(x, filters, x_zero, filters_zero, **attrs)
     if bias is not None:
         total = total + along(bias, 1, rank_of(total))
     factor = scalar(x_scale) * _spread(filters_scale, total, 1) / scalar(scale)

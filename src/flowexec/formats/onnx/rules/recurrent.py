@@ -5,15 +5,23 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.formats.onnx.rules import elementwise
 from flowexec.formats.onnx.rules.control import reversed_rows, scan
-from flowexec.formats.onnx.rules.lists import free_name
-from flowexec.formats.onnx.rules.operands import cast, count_to, size, transposed, vector
+from flowexec.formats.onnx.rules.loops import free_name
+from flowexec.formats.onnx.rules.operands import (
+    Size,
+    cast,
+    count_to,
+    plus,
+    size,
+    transposed,
+    vector,
+)
 from flowexec.formats.onnx.rules.table import rule
 from flowexec.graph.building import add_node
 from flowexec.graph.operators import matmul
@@ -43,29 +51,59 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
 }
 
 
+# One direction's weights: it returns the product of a tensor and them.
+Matrix = Callable[..., Tensor]
+RECURRENT_ATTRS = "direction activation_alpha activation_beta activations clip layout"
+
+
+def _by_direction(weights: Tensor) -> Callable[[int], Matrix]:
+    def matrix(index: int) -> Matrix:
+        whole = weights[index]
+
+        def times(x: Tensor, rows: slice | None = None) -> Tensor:
+            return matmul(x, whole if rows is None else whole[rows], transpose_b=True)
+
+        return times
+
+    return matrix
+
+
 @dataclass
 class _Direction:
-    """The weights and the activations of one direction. The biases are None if there are none."""
+    """The recurrent weights and the activations of one direction."""
 
     index: int
-    recurrence: Tensor
-    recurrence_bias: Tensor | None
+    recurrence: Matrix
+    bias: Tensor | None
     activations: list[_Activation]
     limit: float | None
 
-    def recur(self, h: Tensor, rows: slice = slice(None)) -> Tensor:
-        whole = rows == slice(None)
-        y = matmul(h, self.recurrence if whole else self.recurrence[rows], transpose_b=True)
-        return y if self.recurrence_bias is None else y + self.recurrence_bias[rows]
+    def recur(self, h: Tensor) -> Tensor:
+        return plus(self.recurrence(h), self.bias)
+
+    def recur_for(self, rows: slice, h: Tensor) -> Tensor:
+        """Return the state's share of only some of the gates."""
+        return plus(self.recurrence(h, rows), None if self.bias is None else self.bias[rows])
 
     def gate(self, which: int, x: Tensor) -> Tensor:
-        return self.activations[which](
-            x if self.limit is None else clipped(x, -self.limit, self.limit)
-        )
+        if self.limit is not None:
+            x = clipped(x, -self.limit, self.limit)
+        return self.activations[which](x)
 
 
 # Given a direction, the input's share of the gates and the states, it returns the next states.
 _Cell = Callable[[_Direction, Tensor, list[Tensor]], list[Tensor]]
+
+
+class _Layer(NamedTuple):
+    """The inputs that the three ops share. `width` is that of a state."""
+
+    x: Tensor
+    weights: Callable[[int], Matrix]
+    recurrence: Callable[[int], Matrix]
+    width: Size
+    biases: Tensor | None
+    lengths: Tensor | None
 
 
 def activations_named(
@@ -83,7 +121,7 @@ def activations_named(
 def _recurrent(
     cell: _Cell,
     usual: list[str],
-    inputs: Sequence[Any],
+    layer: _Layer,
     initial: Sequence[Tensor | None],
     *,
     direction: str,
@@ -93,29 +131,23 @@ def _recurrent(
     clip: float | None = None,
     layout: int = 0,
 ) -> list[Tensor]:
-    x, weights, recurrence, biases, lengths = inputs
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     functions = list(activations_named(activations or usual * 2, activation_alpha, activation_beta))
-    x = transposed(x, [1, 0, 2]) if layout else x
-    zeros = add_node("Fill", vector([size(x, 1), size(recurrence, 2)]), np.zeros((), x.dtype))
+    x = layer.x
+    if layout:
+        x = transposed(x, [1, 0, 2])
+        initial = [None if y is None else transposed(y, [1, 0, 2]) for y in initial]
+    zeros = add_node("Fill", vector([size(x, 1), layer.width]), np.zeros((), x.dtype))
     runs = []
     for index, is_backward in enumerate(backwards):
-        own, other = (
-            (None, None) if biases is None else add_outputs("Split", 0, biases[index], num_split=2)
-        )
-        ours = functions[index * len(usual) :][: len(usual)]
-        part = _Direction(index, recurrence[index], other, ours, clip)
-        gates = matmul(x, weights[index], transpose_b=True)
-        states = [zeros if y is None else y[:, index] if layout else y[index] for y in initial]
-        runs.append(
-            _run(
-                functools.partial(cell, part),
-                gates if own is None else gates + own,
-                states,
-                lengths,
-                is_backward,
-            )
-        )
+        input_bias = state_bias = None
+        if layer.biases is not None:
+            input_bias, state_bias = add_outputs("Split", 0, layer.biases[index], num_split=2)
+        own_functions = functions[index * len(usual) :][: len(usual)]
+        part = _Direction(index, layer.recurrence(index), state_bias, own_functions, clip)
+        gates = plus(layer.weights(index)(x), input_bias)
+        states = [zeros if y is None else y[index] for y in initial]
+        runs.append(_run(functools.partial(cell, part), gates, states, layer.lengths, is_backward))
     outputs, *finals = zip(*runs, strict=True)
     y = stack(outputs, 1)
     return [transposed(y, [2, 0, 1, 3]) if layout else y, *(stack(last, layout) for last in finals)]
@@ -137,10 +169,9 @@ def _run(
         after = cell(rows[0], states)
         if lengths is None:
             return [*after, after[0]]
-        return [
-            *(where(rows[1], *pair) for pair in zip(after, states, strict=True)),
-            where(rows[1], after[0], 0),
-        ]
+        is_running = rows[1]
+        kept = [where(is_running, new, old) for new, old in zip(after, states, strict=True)]
+        return [*kept, where(is_running, after[0], 0)]
 
     # The states take the batch size of the input, so that the loop can be seen to keep it.
     shape = vector([size(gates, 1), size(initial[0], 1)])
@@ -152,11 +183,7 @@ def _run(
     return [reversed_rows(outputs, is_backward), *last]
 
 
-_rule = functools.partial(
-    rule,
-    ignore="hidden_size",
-    passed_on="direction activation_alpha activation_beta activations clip layout",
-)
+_rule = functools.partial(rule, ignore="hidden_size", passed_on=RECURRENT_ATTRS)
 
 
 @_rule("RNN")
@@ -166,7 +193,8 @@ def _rnn(
     def cell(part: _Direction, gates: Tensor, states: list[Tensor]) -> list[Tensor]:
         return [part.gate(0, gates + part.recur(states[0]))]
 
-    return _recurrent(cell, ["Tanh"], [x, w, r, b, lengths], [h], **attrs)
+    layer = _Layer(x, _by_direction(w), _by_direction(r), size(r, 2), b, lengths)
+    return _recurrent(cell, ["Tanh"], layer, [h], **attrs)
 
 
 @_rule("GRU")
@@ -183,24 +211,35 @@ def _gru(
 ) -> list[Tensor]:
     def cell(part: _Direction, gates: Tensor, states: list[Tensor]) -> list[Tensor]:
         (before,), edge = states, 2 * size(r, 2)
-        recurred = part.recur(before) if linear_before_reset else part.recur(before, slice(edge))
-        update, reset = add_outputs(
-            "Split", 1, part.gate(0, gates[:, :edge] + recurred[:, :edge]), num_split=2
-        )
+        if linear_before_reset:
+            recurred = part.recur(before)
+        else:
+            recurred = part.recur_for(slice(edge), before)
+        both = part.gate(0, gates[:, :edge] + recurred[:, :edge])
+        update, reset = add_outputs("Split", 1, both, num_split=2)
         if linear_before_reset:
             remembered = reset * recurred[:, edge:]
         else:
-            remembered = part.recur(reset * before, slice(edge, None))
+            remembered = part.recur_for(slice(edge, None), reset * before)
         return [(1 - update) * part.gate(1, gates[:, edge:] + remembered) + update * before]
 
-    return _recurrent(cell, ["Sigmoid", "Tanh"], [x, w, r, b, lengths], [h], **attrs)
+    layer = _Layer(x, _by_direction(w), _by_direction(r), size(r, 2), b, lengths)
+    return _recurrent(cell, ["Sigmoid", "Tanh"], layer, [h], **attrs)
 
 
 @_rule("LSTM")
 def _lstm(
+    x: Tensor, w: Tensor, r: Tensor, *inputs: Any, input_forget: int, **attrs: Any
+) -> list[Tensor]:
+    matrices = _by_direction(w), _by_direction(r)
+    return lstm(x, *matrices, size(r, 2), *inputs, input_forget=input_forget, **attrs)
+
+
+def lstm(
     x: Tensor,
-    w: Tensor,
-    r: Tensor,
+    w: Callable[[int], Matrix],
+    r: Callable[[int], Matrix],
+    width: Size,
     b: Any = None,
     lengths: Any = None,
     h: Any = None,
@@ -224,4 +263,5 @@ def _lstm(
         memory = kept * states[1] + entering * part.gate(1, parts[3])
         return [gate(1, memory) * part.activations[2](memory), memory]
 
-    return _recurrent(cell, ["Sigmoid", "Tanh", "Tanh"], [x, w, r, b, lengths], [h, c], **attrs)
+    layer = _Layer(x, w, r, width, b, lengths)
+    return _recurrent(cell, ["Sigmoid", "Tanh", "Tanh"], layer, [h, c], **attrs)

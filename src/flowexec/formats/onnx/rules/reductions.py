@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flowexec.core.dtypes import is_float
-from flowexec.core.shapes import unknown_shape
+from flowexec.core.shapes import normalize_axis, unknown_shape
 from flowexec.formats.onnx.rules.operands import (
     Ints,
     along,
@@ -51,7 +51,7 @@ def _reduction(op: str) -> Callable[[Callable[[Tensor, Reduce], Tensor]], None]:
 
             y = cast(formula(x, reduce), x.dtype)
             if x.shape and not y.shape:
-                rank = rank_of(x) - length_of(listed) * (not keepdims)
+                rank = rank_of(x) if keepdims else rank_of(x) - length_of(listed)
                 y = add_node("EnsureShape", y, shape=unknown_shape(rank))
             return y
 
@@ -120,7 +120,10 @@ rule("CumProd")(_scanning("Cumprod"))
 @rule("TopK", ignore="sorted")
 def _top_k(x: Tensor, k: Any, *, axis: int, largest: int = 1) -> list[Tensor]:
     def ordered(y: Tensor) -> Tensor:
-        return y if largest else -y if is_float(y.dtype) else ~y
+        """Reverse the order of the values, if the smallest are wanted."""
+        if largest:
+            return y
+        return -y if is_float(y.dtype) else ~y
 
     count = scalar(k) if isinstance(k, Tensor) else k
     values, places = add_outputs("TopKV2", ordered(moved(x, axis, -1)), count, index_type="int64")
@@ -134,8 +137,10 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
 
 def _along_one_axis(fn: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
     def convert(x: Tensor, *, axis: int, site: Site) -> Tensor:
-        if site.version >= 13 or axis == -1 or axis_of(x, axis) == rank_of(x) - 1:
-            return fn(x, axis)
+        if axis == -1 or (x.shape and axis_of(x, axis) == rank_of(x) - 1):
+            return fn(x, -1)
+        if site.version >= 13:
+            return fn(x, normalize_axis(axis, rank_of(x)))
         # Until then, the op worked along that axis and all those after it.
         return reshaped(fn(flatten(x, axis=axis), -1), shape_of(x))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from flowexec.formats.onnx.rules.operands import (
     elements,
     followed,
     known_list,
+    length_of,
     rank_of,
     size,
     vector,
@@ -25,24 +26,54 @@ from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
 
 
+class _Resampling(NamedTuple):
+    """What becomes of one axis. A `scale` of 0 stands for the ratio of its two lengths."""
+
+    axis: int
+    length: Size
+    scale: Any
+    is_same: bool
+
+
 def _given(x: Tensor | None) -> Tensor | None:
     """An empty tensor stands for an input that is left out."""
     return None if x is None or x.shape.size == 0 else x
 
 
-def _scaled(length: Size, scale: Tensor) -> Size:
-    product = cast(length, "float32") * scale
+def _scaled(length: Size, scale: Any) -> Size:
+    if not isinstance(scale, Tensor) and scale.is_integer():
+        return length * int(scale)
+    product = cast(length, "float32") * cast(scale, "float32")
     whole = as_integers(product, truncate=True)
     return cast(product, "int64") if whole is None else whole
 
 
-def _kept_in_proportion(
-    x: Tensor, axes: list[int], wanted: Tensor, policy: str
-) -> tuple[list[Size], list[Tensor]]:
+def _by_scales(x: Tensor, axes: list[int], scales: Tensor) -> list[_Resampling]:
+    if (values := known_list(scales)) is None:
+        factors: list[Any] = [scales[index] for index in range(len(axes))]
+    else:
+        factors = list(map(np.float32, values))
+    plan = []
+    for axis, factor in zip(axes, factors, strict=True):
+        is_same = values is not None and factor == 1
+        plan.append(_Resampling(axis, _scaled(size(x, axis), factor), factor, is_same))
+    return plan
+
+
+def _by_sizes(x: Tensor, axes: list[int], sizes: Tensor) -> list[_Resampling]:
+    plan = []
+    for axis, length, dim in zip(axes, elements(sizes), followed(sizes), strict=True):
+        is_same = dim is not None and dim == x.shape[axis]
+        plan.append(_Resampling(axis, length, 0, is_same))
+    return plan
+
+
+def _in_proportion(x: Tensor, axes: list[int], sizes: Tensor, policy: str) -> list[_Resampling]:
     own = cast(vector([size(x, axis) for axis in axes]), "float32")
     op = {"not_larger": "Min", "not_smaller": "Max"}[policy]
-    scale = add_node(op, cast(wanted, "float32") / own, 0)
-    return elements(cast(own * scale + 0.5, "int64")), [scale] * len(axes)
+    scale = add_node(op, cast(sizes, "float32") / own, 0)
+    lengths = elements(cast(own * scale + 0.5, "int64"))
+    return [_Resampling(*pair, scale, False) for pair in zip(axes, lengths, strict=True)]
 
 
 @rule("Resize")
@@ -68,25 +99,20 @@ def _resize(
     roi, scales, sizes = map(_given, (roi, scales, sizes))
     if (given := scales if sizes is None else sizes) is None:
         raise InvalidArgumentError("it needs scales or sizes")
-    rank = x.shape.rank or given.shape.size
-    listed = [
-        axis_of(x, axis) for axis in axes or range(rank if isinstance(rank, int) else rank_of(x))
-    ]
+    if axes:
+        listed = [axis_of(x, axis) for axis in axes]
+    else:
+        listed = list(range(rank_of(x) if x.shape else length_of(given)))
     if d.provably_differ(given.shape.size, len(listed)):
         raise InvalidArgumentError(
             f"it needs {len(listed)} scales or sizes, not {given.shape.size}"
         )
-    is_cropped = coordinate_transformation_mode == "tf_crop_and_resize"
-    factors: list[Any]
     if sizes is None:
-        factors = [np.float32(y) for y in known_list(given) or ()] or [
-            given[i] for i in range(len(listed))
-        ]
-        lengths = [None] * len(listed)
+        plan = _by_scales(x, listed, given)
     elif keep_aspect_ratio_policy == "stretch":
-        lengths, factors = elements(sizes), [0] * len(listed)
+        plan = _by_sizes(x, listed, sizes)
     else:
-        lengths, factors = _kept_in_proportion(x, listed, sizes, keep_aspect_ratio_policy)
+        plan = _in_proportion(x, listed, sizes, keep_aspect_ratio_policy)
     attrs: dict[str, Any] = {
         "mode": "linear" if mode == "bilinear" else mode,
         "coordinates": coordinate_transformation_mode,
@@ -98,21 +124,16 @@ def _resize(
     }
     # Integers are rounded once, at the end.
     y = x if mode == "nearest" or x.dtype.kind == "f" else cast(x, "float32")
-    for index, (axis, length, factor) in enumerate(zip(listed, lengths, factors, strict=True)):
-        if length is None:
-            is_kept = not isinstance(factor, Tensor) and factor == 1
-        else:
-            is_kept = not isinstance(factor, Tensor) and followed(length)[0] in {x.shape[axis]} - {
-                None
-            }
-        if is_kept and not is_cropped:
-            continue
-        length = _scaled(size(x, axis), cast(factor, "float32")) if length is None else length
-        region = (
-            cast(roi, "float32")[index :: len(listed)] if is_cropped and roi is not None else [0, 1]
-        )
-        y = add_node("fx.ResizeAxis", y, length, factor, region, axis=axis, **attrs)
+    is_cropped = coordinate_transformation_mode == "tf_crop_and_resize"
+    for index, (axis, length, scale, is_same) in enumerate(plan):
+        region: Any = [0, 1]
+        if is_cropped and roi is not None:
+            region = cast(roi, "float32")[index :: len(plan)]
+        if is_cropped or not is_same:
+            y = add_node("fx.ResizeAxis", y, length, scale, region, axis=axis, **attrs)
     if x.dtype.kind in "iu" and y.dtype != x.dtype:
+        # ONNX Runtime rounds to the nearest integer with antialiasing, and otherwise toward zero.
+        y = add_node("Round", y) if antialias else y
         y = add_node("ClipByValue", y, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     return cast(y, x.dtype)
 

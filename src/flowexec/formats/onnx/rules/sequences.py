@@ -8,16 +8,13 @@ import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.formats.onnx.bodies import Body
-from flowexec.formats.onnx.rules.lists import (
-    ANY_SHAPE,
-    Tensors,
-    loop,
-    tabulated,
-)
+from flowexec.formats.onnx.rules.lists import ANY_SHAPE, Tensors
+from flowexec.formats.onnx.rules.loops import loop, tabulated
 from flowexec.formats.onnx.rules.operands import (
     Size,
     axis_of,
     cast,
+    either,
     elements,
     moved,
     size,
@@ -28,7 +25,6 @@ from flowexec.formats.onnx.weights import read_dtype
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.joining import concat, stack
-from flowexec.kernels.array.selecting import where
 from flowexec.kernels.builders import add_outputs
 from flowexec.kernels.control.checks import assert_that
 
@@ -74,9 +70,8 @@ def _place(sequence: Tensors, position: Size, spare: int) -> Size:
     """Return a position counted from the front. It must be below the length plus `spare`."""
     place, limit = sequence.from_front(position), sequence.length() + spare
     if isinstance(fits := (place >= 0) & (place < limit), Tensor):
-        with fits.graph.control_dependencies(
-            [assert_that(fits, "the sequence has no position", position)]
-        ):
+        check = assert_that(fits, "the sequence has no position", position)
+        with fits.graph.control_dependencies([check]):
             return add_node("Identity", cast(place, "int64"))
     if not fits:
         raise InvalidArgumentError(f"the sequence has no position {position}")
@@ -85,31 +80,27 @@ def _place(sequence: Tensors, position: Size, spare: int) -> Size:
 
 @rule("SequenceInsert")
 def _insert(sequence: Tensors, x: Tensor, position: Tensor | None = None) -> Tensors:
-    items = sequence.items
+    if isinstance(sequence.items, Tensor):
+        longer = Tensors(x.dtype, add_node("TensorListPushBack", sequence.items, x))
+    else:
+        longer = Tensors(x.dtype, (*sequence.items, x))
     if position is None:
-        is_list = isinstance(items, Tensor)
-        return Tensors(
-            x.dtype, add_node("TensorListPushBack", items, x) if is_list else (*items, x)
-        )
+        return longer
     place, last = _place(sequence, elements(position)[0], 1), sequence.length()
-    longer = _insert(sequence, x)
-    return tabulated(
-        last + 1, lambda i: longer.at(_if(i == place, last, _if(i < place, i, i - 1))), x.dtype
-    )
+
+    def item(index: Size) -> Tensor:
+        old_index = either(index < place, index, index - 1)
+        return longer.at(either(index == place, last, old_index))
+
+    return tabulated(last + 1, item, x.dtype)
 
 
 @rule("SequenceErase")
 def _erase(sequence: Tensors, position: Tensor | None = None) -> Tensors:
     place = _place(sequence, -1 if position is None else elements(position)[0], 0)
     return tabulated(
-        sequence.length() - 1, lambda i: sequence.at(_if(i < place, i, i + 1)), sequence.dtype
+        sequence.length() - 1, lambda i: sequence.at(either(i < place, i, i + 1)), sequence.dtype
     )
-
-
-def _if(condition: bool | Tensor, then: Size, otherwise: Size) -> Size:
-    if isinstance(condition, bool):
-        return then if condition else otherwise
-    return where(condition, cast(then, "int64"), otherwise)
 
 
 @rule("SplitToSequence")

@@ -1,10 +1,8 @@
-"""Rules for the ops that report a shape, or that reshape, join, split, repeat or pad a tensor."""
+"""Rules for the ops that report a shape, or that reshape, join, split or repeat a tensor."""
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +13,6 @@ from flowexec.core.shapes import normalize_axis
 from flowexec.formats.onnx.rules.operands import (
     Ints,
     Size,
-    axis_of,
     cast,
     count_to,
     elements,
@@ -23,15 +20,12 @@ from flowexec.formats.onnx.rules.operands import (
     known_list,
     larger,
     length_of,
-    never_negative,
     product,
     rank_of,
     reshaped,
-    scalar,
     shape_of,
     size,
     sizes,
-    sliced,
     vector,
 )
 from flowexec.formats.onnx.rules.table import Site, rule
@@ -71,6 +65,7 @@ def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
 
 
 def _own_sizes(x: Tensor, target: Tensor) -> Tensor:
+    """Return the shape of `x`, cut or filled with zeros to the length of `target`."""
     return concat([shape_of(x), add_node("ZerosLike", target)])[: size(target, 0)]
 
 
@@ -94,7 +89,10 @@ def _plain_size(x: Tensor, target: Tensor, axis: int, dim: Dim, allowzero: int) 
 
 
 def _with_size_spelt_out(y: Tensor, axis: int) -> Tensor:
-    """Beside a size that may be 0, the op cannot tell what -1 stands for. In ONNX none may be."""
+    """Return the Reshape `y` with the size that its -1 stands for, if inference did not find it.
+
+    Inference gives up where another size may be 0, which ONNX does not allow beside a -1.
+    """
     x, target = y.node.inputs
     if y.shape[axis] is not None or not x.shape:
         return y
@@ -102,7 +100,8 @@ def _with_size_spelt_out(y: Tensor, axis: int) -> Tensor:
     own, others = Counter(x.shape), Counter([*y.shape[:axis], *y.shape[axis + 1 :]])
     if None in own or None in others or 0 in others:
         return y
-    missing = d.floor_divide(*(d.product(rest.elements()) for rest in (own - others, others - own)))
+    only_own, only_others = own - others, others - own
+    missing = d.floor_divide(d.product(only_own.elements()), d.product(only_others.elements()))
     if missing is None:
         return y
     graph_for([])._roll_back(y.node._index)
@@ -114,6 +113,9 @@ def _with_size_spelt_out(y: Tensor, axis: int) -> Tensor:
 
 @rule("Flatten")
 def flatten(x: Tensor, *, axis: int) -> Tensor:
+    if not x.shape:
+        parts = shape_of(x)[:axis], shape_of(x)[axis:]
+        return reshaped(x, [add_node("Prod", part, 0) for part in parts])
     if abs(axis) > rank_of(x):
         raise InvalidArgumentError(f"axis {axis} is out of range for rank {rank_of(x)}")
     own = sizes(x)
@@ -143,9 +145,8 @@ def _squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
     if (given := known_list(axes)) is not None:
         return add_node("Squeeze", x, squeeze_dims=given)
     kept = add_node("Where", ~_marked(vector(axes), rank_of(x)))
-    return reshaped(
-        x, add_node("GatherV2", shape_of(x), reshaped(kept, [rank_of(x) - length_of(axes)]), 0)
-    )
+    kept = reshaped(kept, [rank_of(x) - length_of(axes)])
+    return reshaped(x, add_node("GatherV2", shape_of(x), kept, 0))
 
 
 @rule("Unsqueeze")
@@ -196,77 +197,6 @@ def _expand(x: Tensor, shape: Tensor) -> Tensor:
 @rule("Tile")
 def _tile(x: Tensor, repeats: Tensor) -> Tensor:
     return add_node("Tile", x, vector(repeats))
-
-
-@rule("Pad")
-def _pad(
-    x: Tensor, pads: Ints, value: Any = None, axes: Tensor | None = None, *, mode: str
-) -> Tensor:
-    count = length_of(pads) // 2
-    if axes is not None and known_list(axes) is None:
-        halves = vector(pads)[:count], vector(pads)[count:]
-        pads, axes = concat([per_axis(half, axes, rank_of(x), 0) for half in halves]), None
-        count = rank_of(x)
-    listed = range(count) if axes is None else [axis_of(x, axis) for axis in known_list(axes) or ()]
-    amounts = elements(pads)
-    pairs = dict(zip(listed, zip(amounts[:count], amounts[count:], strict=True), strict=True))
-    rank = count if axes is None else rank_of(x)
-    if isinstance(value, Tensor):
-        value = scalar(value) if value.shape.size != 0 else None
-    widths = [pairs.get(axis, (0, 0)) for axis in range(rank)]
-    return padded(x, widths, value) if mode == "constant" else _padded_with_itself(x, widths, mode)
-
-
-def _is_zero(amount: Size) -> bool:
-    return isinstance(amount, int) and amount == 0
-
-
-def _cropped(x: Tensor, widths: list[tuple[Size, Size]]) -> Tensor:
-    """Return `x` without the cells that the negative ones of `widths` remove."""
-    parts = {}
-    for axis, pair in enumerate(widths):
-        before, after = (0 if never_negative(width) else larger(-width, 0) for width in pair)
-        if not (_is_zero(before) and _is_zero(after)):
-            end = -after or None if isinstance(after, int) else size(x, axis) - after
-            parts[axis] = slice(before, end)
-    return sliced(x, parts)
-
-
-def _added(width: Size) -> Size:
-    return width if never_negative(width) else larger(width, 0)
-
-
-def padded(x: Tensor, widths: list[tuple[Size, Size]], value: Any = None) -> Tensor:
-    """Return `x` with cells added before and after each axis, or removed for a negative width."""
-    amounts = list(map(_added, itertools.chain.from_iterable(widths)))
-    if not all(map(_is_zero, amounts)):
-        paddings = reshaped(vector(amounts), [len(widths), 2])
-        if value is None or known_list(value) == [0]:
-            x = add_node("Pad", x, paddings)
-        else:
-            x = add_node("PadV2", x, paddings, value)
-    return _cropped(x, widths)
-
-
-def _padded_with_itself(x: Tensor, widths: list[tuple[Size, Size]], mode: str) -> Tensor:
-    x = _cropped(x, widths)
-    for axis, pair in enumerate(widths):
-        before, after = map(_added, pair)
-        if _is_zero(before) and _is_zero(after):
-            continue
-        length = size(x, axis)
-        places = count_to(before + length + after) - before
-        if mode == "edge":
-            places = add_node("Maximum", add_node("Minimum", places, length - 1), 0)
-        elif mode == "wrap":
-            places = places % larger(length, 1)
-        elif mode == "reflect":
-            period = larger(2 * length - 2, 1)
-            places = add_node("Minimum", places % period, period - places % period)
-        else:
-            raise InvalidArgumentError(f"there is no mode {mode!r}")
-        x = add_node("GatherV2", x, places, axis)
-    return x
 
 
 @rule("DepthToSpace")

@@ -22,7 +22,7 @@ from flowexec.formats.onnx.rules.operands import (
     vector,
     widened,
 )
-from flowexec.formats.onnx.rules.shapes import padded
+from flowexec.formats.onnx.rules.padding import padded
 from flowexec.formats.onnx.rules.table import rule
 from flowexec.formats.onnx.weights import read_dtype
 from flowexec.graph.building import add_node
@@ -55,9 +55,8 @@ def _transformed(x: Tensor, length: Size | None, inverse: int, onesided: int) ->
     if inverse and onesided:
         length = 2 * (size(signal, -1) - 1) if length is None else length
         count = cast(vector([length]), "int32")
-        return cast(add_node("IRFFT", _fitted(signal, length // 2 + 1), count, **types), x.dtype)[
-            ..., None
-        ]
+        y = add_node("IRFFT", _fitted(signal, length // 2 + 1), count, **types)
+        return cast(y, x.dtype)[..., None]
     signal = signal if length is None else _fitted(signal, length)
     if onesided and parts == 1:
         y = add_node("RFFT", signal, cast(vector([size(signal, -1)]), "int32"), **types)

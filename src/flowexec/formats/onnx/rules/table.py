@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from flowexec.core.dims import Symbolic
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.shapes import Shape
 from flowexec.formats.onnx.bodies import Body
@@ -39,6 +40,8 @@ class Site:
     build: Callable[[Body, Sequence[Any]], list[Any]]
     # By the body of a loop: the shapes that its variables have been seen to keep.
     invariants: dict[Body, list[Shape]]
+    # The open sizes of what the convolutions so far have given. In a valid model, none is 0.
+    window_counts: set[Symbolic]
 
     def uses(self, output: int) -> bool:
         return output < len(self.used) and self.used[output]

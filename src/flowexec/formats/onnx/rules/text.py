@@ -11,7 +11,7 @@ import numpy as np
 from flowexec.core.dtypes import DType, is_float
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.formats.onnx.rules.operands import cast, larger, rank_of, shape_of, size
-from flowexec.formats.onnx.rules.shapes import padded
+from flowexec.formats.onnx.rules.padding import padded
 from flowexec.formats.onnx.rules.table import rule
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
@@ -114,6 +114,8 @@ def _count_grams(
 ) -> Tensor:
     if min_gram_length < 1 or not 0 < max_gram_length * (max_skip_count + 1) <= _MOST_GRAM_FORMS:
         raise InvalidArgumentError("its lengths of n-grams and of skips are out of range")
+    if mode not in ("TF", "IDF", "TFIDF"):
+        raise InvalidArgumentError(f"there is no mode {mode!r}")
     words = {word: index for index, word in enumerate(dict.fromkeys(pool_strings or pool_int64s))}
     pool = [words[word] for word in pool_strings or pool_int64s]
     grams = [
@@ -132,7 +134,7 @@ def _count_grams(
     counts = add_node(
         "DenseBincount", where(columns < 0, width, columns), width, np.zeros(0, np.float32)
     )
-    y = {"TF": counts, "TFIDF": counts}[mode] if mode != "IDF" else add_node("Minimum", counts, 1)
+    y = add_node("Minimum", counts, 1) if mode == "IDF" else counts
     if weights and mode != "TF":
         y = y * np.asarray(weights, np.float32)
     return y[0] if rank_of(x) == 1 else y

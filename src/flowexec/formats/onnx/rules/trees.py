@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError, ResourceExhaustedError
+from flowexec.core.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from flowexec.formats.graph_def import limits
 from flowexec.formats.onnx.rules.features import as_rows, first_given
 from flowexec.formats.onnx.rules.operands import cast
@@ -32,7 +32,8 @@ _TESTS = {
     "BRANCH_NEQ": (1, 0, 1, 1),
 }
 _EQUAL, _MEMBER = 4, 6
-_AGGREGATES = "AVERAGE", "SUM", "MIN", "MAX"
+# The ufunc for each aggregate function, also in the order of TreeEnsemble's numbers.
+_COMBINATIONS = {"AVERAGE": "add", "SUM": "add", "MIN": "fmin", "MAX": "fmax"}
 _TRANSFORMS = "NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"
 _NODE_ATTRS = """nodes_falsenodeids nodes_featureids nodes_missing_value_tracks_true nodes_modes
     nodes_nodeids nodes_treeids nodes_truenodeids nodes_values nodes_values_as_tensor
@@ -54,36 +55,39 @@ def _children(tests: Any, takes_missing: Any, if_true: Any, if_false: Any) -> Ar
 
 def _leaves(count: int, width: int, places: tuple[Any, Any], weights: Any, aggregate: str) -> Array:
     """Return each leaf's scores. One that it lacks must not count toward a minimum or a maximum."""
-    if 8 * count * width > limits.REPEATED_BYTES:
-        raise ResourceExhaustedError(f"{count:,} leaves of {width:,} scores would take over 1 GB")
+    _check_table(count, width)
     if min(np.min(axis, initial=0) for axis in places) < 0:
         raise InvalidArgumentError("a weight has a negative target")
-    is_summed = aggregate in ("AVERAGE", "SUM")
-    leaves = np.full((count, width), 0 if is_summed else math.nan, np.float64)
-    (np.add if is_summed else np.fmin if aggregate == "MIN" else np.fmax).at(
-        leaves, places, weights
-    )
+    combine = _COMBINATIONS[aggregate]
+    leaves = np.full((count, width), 0 if combine == "add" else math.nan, np.float64)
+    getattr(np, combine).at(leaves, places, weights)
     return leaves
 
 
-def _scores(
-    x: Tensor,
-    roots: Any,
-    features: Any,
-    thresholds: Any,
-    children: Any,
-    leaves: Array,
-    aggregate: str,
-) -> Tensor:
+def _check_table(rows: int, columns: int) -> None:
+    if 8 * rows * columns > limits.REPEATED_BYTES:
+        raise ResourceExhaustedError(f"a table of {rows:,} by {columns:,} would take over 1 GB")
+
+
+class _Forest(NamedTuple):
+    """The inputs of fx.TreeEnsemble after the first."""
+
+    roots: Any
+    features: Any
+    thresholds: Any
+    children: Any
+    leaves: Array
+
+
+def _scores(x: Tensor, forest: _Forest, trees: int, aggregate: str) -> Tensor:
     dtype = "float64" if x.dtype == np.float64 else "float32"
-    given = roots, features, thresholds, children, leaves
     with np.errstate(over="ignore"):
-        tables = list(map(np.array, given, ["int64", "int64", dtype, "int64", dtype]))
-    combine = {"AVERAGE": "add", "SUM": "add", "MIN": "fmin", "MAX": "fmax"}[aggregate]
+        tables = list(map(np.array, forest, ["int64", "int64", dtype, "int64", dtype]))
+    combine = _COMBINATIONS[aggregate]
     y = add_node("fx.TreeEnsemble", cast(as_rows(x), dtype), *tables, combine=combine)
     if combine != "add":
         return where(add_node("IsNan", y), 0, y)
-    return y / len(roots) if aggregate == "AVERAGE" else y
+    return y / trees if aggregate == "AVERAGE" else y
 
 
 def _numbers(attrs: Mapping[str, Any], key: str) -> Array:
@@ -96,41 +100,69 @@ def _listed_scores(
     """Return the scores of the older form, which lists every node under its tree and its id."""
     trees, modes = attrs["nodes_treeids"], attrs["nodes_modes"]
     is_leaf = np.array([mode == "LEAF" for mode in modes], bool)
-    codes = np.where(is_leaf, -np.cumsum(is_leaf), np.cumsum(~is_leaf) - 1).tolist()
-    code_of = dict(zip(zip(trees, attrs["nodes_nodeids"], strict=True), codes, strict=True))
-    splits = np.flatnonzero(~is_leaf).tolist()
+    splits, leaf_count = np.flatnonzero(~is_leaf), int(is_leaf.sum())
+    # As in the op, split number i has the code i, and leaf number i has the code ~i.
+    codes = np.where(is_leaf, -np.cumsum(is_leaf), np.cumsum(~is_leaf) - 1)
+    keys = _node_keys(trees, attrs["nodes_nodeids"])
+    order = keys.argsort()
 
-    def branch(key: str) -> list[int]:
-        return [code_of[trees[index], attrs[key][index]] for index in splits]
+    def codes_of(wanted: Array) -> Array:
+        found = order.take(keys.searchsorted(wanted, sorter=order), mode="clip")
+        if (keys[found] != wanted).any():
+            raise InvalidArgumentError("it refers to a node that its tree does not have")
+        return codes[found]
 
-    roots: dict[int, int] = {}
-    for tree, code in zip(trees, codes, strict=True):
-        roots.setdefault(tree, code)
-    tests = [list(_TESTS).index(modes[index]) for index in splits]
+    if_true = codes_of(_node_keys(trees, attrs["nodes_truenodeids"])[splits])
+    if_false = codes_of(_node_keys(trees, attrs["nodes_falsenodeids"])[splits])
+    numbers = {mode: number for number, mode in enumerate(_TESTS)}
+    tests = [numbers[mode] for mode in modes if mode != "LEAF"]
     takes_missing = np.array(attrs.get("nodes_missing_value_tracks_true") or [0] * len(trees))
-    children = _children(
-        tests, takes_missing[splits], branch("nodes_truenodeids"), branch("nodes_falsenodeids")
-    )
-    owners = ~np.array(
-        [
-            code_of[node]
-            for node in zip(attrs[f"{kind}_treeids"], attrs[f"{kind}_nodeids"], strict=True)
-        ],
-        np.int64,
-    )
+    children = _children(tests, takes_missing[splits], if_true, if_false)
+
     # Some exporters give weights to splits too, which no row ever ends at.
-    columns, weights, at_leaf = (
-        np.array(attrs[f"{kind}_ids"], np.int64),
-        _numbers(attrs, f"{kind}_weights"),
-        owners >= 0,
-    )
-    places = owners[at_leaf], columns[at_leaf] * (width > 1)
-    leaves = _leaves(int(is_leaf.sum()), width, places, weights[at_leaf], aggregate)
-    features, thresholds = (
-        np.array(attrs["nodes_featureids"])[splits],
-        _numbers(attrs, "nodes_values")[splits],
-    )
-    return _scores(x, list(roots.values()), features, thresholds, children, leaves, aggregate)
+    owners = codes_of(_node_keys(attrs[f"{kind}_treeids"], attrs[f"{kind}_nodeids"]))
+    at_leaf = owners < 0
+    owners, weights = ~owners[at_leaf], _numbers(attrs, f"{kind}_weights")[at_leaf]
+    columns = np.array(attrs[f"{kind}_ids"], np.int64)[at_leaf]
+    if width == 1:  # The one score of two classes may have the number of either.
+        columns[:] = 0
+
+    # The first node of each tree is its root.
+    tree_ids, firsts = np.unique(trees, return_index=True)
+    owning_trees = tree_ids.searchsorted(attrs[f"{kind}_treeids"])[at_leaf]
+    tree_columns = np.zeros(len(tree_ids), np.int64)
+    tree_columns[owning_trees] = columns
+    if (tree_columns[owning_trees] == columns).all():
+        # In boosting, each tree scores one class. A leaf then needs no row of them all.
+        roots = _grouped(codes[firsts], tree_columns, width, filler=~leaf_count)
+        leaves = _leaves(leaf_count + 1, 1, (owners, 0), weights, aggregate)
+    else:
+        roots = codes[firsts][None]
+        leaves = _leaves(leaf_count, width, (owners, columns), weights, aggregate)
+    features = np.array(attrs["nodes_featureids"])[splits]
+    thresholds = _numbers(attrs, "nodes_values")[splits]
+    forest = _Forest(roots, features, thresholds, children, leaves)
+    return _scores(x, forest, len(tree_ids), aggregate)
+
+
+def _node_keys(trees: Sequence[int], nodes: Sequence[int]) -> Array:
+    """Return each node's tree and id as one item that can be sorted."""
+    keys = np.empty(len(trees), [("tree", np.int64), ("node", np.int64)])
+    keys["tree"], keys["node"] = trees, nodes
+    return keys.view("S16")
+
+
+def _grouped(roots: Array, columns: Array, width: int, filler: int) -> Array:
+    """Return a row for each score, with the roots of its trees and then copies of `filler`."""
+    if columns.min() < 0 or columns.max() >= width:
+        raise InvalidArgumentError(f"the target of a weight must be from 0 to {width - 1}")
+    longest = int(np.unique(columns, return_counts=True)[1].max())
+    _check_table(width, longest)
+    order = columns.argsort(kind="stable")
+    rows = columns[order]
+    groups = np.full((width, longest), filler)
+    groups[rows, np.arange(len(rows)) - rows.searchsorted(rows)] = roots[order]
+    return groups
 
 
 def _with_base(scores: Tensor, base: Array) -> Tensor:
@@ -164,6 +196,8 @@ def _classifier(
 ) -> list[Tensor]:
     classes, base = len(classlabels_strings or classlabels_int64s), _numbers(attrs, "base_values")
     if classes == 2 and len(set(attrs["class_ids"])) == 1:
+        if len(set(base.tolist())) > 1:
+            raise UnimplementedError("runtimes disagree on two base values for one score")
         # The trees give one number for the second class: its probability, or else its margin.
         one = _with_base(_listed_scores(x, attrs, "class", 1, "SUM"), base[:1])
         is_probability = post_transform == "NONE" and (_numbers(attrs, "class_weights") >= 0).all()
@@ -210,10 +244,11 @@ def _ensemble(
         splits, [] if membership_values is None else membership_values.array().tolist()
     )
     features, thresholds, *tests = map(list, zip(*splits, strict=True))
-    aggregate, count = _AGGREGATES[aggregate_function], len(leaf_targetids)
+    aggregate, count = list(_COMBINATIONS)[aggregate_function], len(leaf_targetids)
     places = np.arange(count), np.array(leaf_targetids, np.int64)
     leaves = _leaves(count, n_targets, places, leaf_weights.array(), aggregate)
-    scores = _scores(x, tree_roots, features, thresholds, _children(*tests), leaves, aggregate)
+    forest = _Forest([tree_roots], features, thresholds, _children(*tests), leaves)
+    scores = _scores(x, forest, len(tree_roots), aggregate)
     return cast(transformed(scores, _TRANSFORMS[post_transform]), x.dtype)
 
 

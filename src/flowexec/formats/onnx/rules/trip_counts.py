@@ -30,43 +30,58 @@ def trip_count(
     `starts` has the first value of each of the body's parameters. `first` says whether to take the
     first step, and `goes_on`, in the body, whether to take another.
     """
+    terms = [] if goes_on is None else _terms(goes_on)
+    if terms is None:
+        return None
+    counts = [] if most is None else [most]
+    for term in terms:
+        if (count := _steps_until_false(term, body, starts)) is None:
+            return None
+        counts.append(count)
+    if not counts:
+        return None
+    least = functools.reduce(functools.partial(add_node, "Minimum"), counts)
+    if first is None or known_list(first) == [True]:
+        return least
+    return where(first, cast(least, "int64"), 0)
+
+
+def _terms(condition: Tensor) -> list[Tensor] | None:
+    """Return the tests that must all hold for `condition` to, or None if they are too many."""
+    terms, pending = [], [condition]
+    for _ in range(_MOST_TERMS):
+        term = _source(pending.pop())
+        if term.node.op == "LogicalAnd":
+            pending += term.node.inputs
+        elif known_list(term) != [True]:
+            terms.append(term)
+        if not pending:
+            return terms
+    return None
+
+
+def _steps_until_false(term: Tensor, body: Subgraph, starts: Mapping[Tensor, Size]) -> Size | None:
+    """Return the steps that `counter + offset < limit` allows, or None for any other test.
+
+    The counter must gain 1 in each step, and the limit must not change.
+    """
+    if term.node.op != "Less":
+        return None
     nexts = dict(zip(body.inputs, map(_source, body.outputs), strict=False))
+    counter, offset = _plus_constant(term.node.inputs[0])
+    limit = _source(term.node.inputs[1])
+    if counter not in starts or _plus_constant(nexts[counter]) != (counter, 1):
+        return None
+    if not (_is_integer(counter) and _is_integer(limit)):
+        return None
     fixed = {inner: outer for outer, inner in body.captures.items()}
     fixed |= {x: start for x, start in starts.items() if nexts[x] is x}
-    limits = []
-    pending = [] if goes_on is None else [goes_on]
-    for _ in range(_MOST_TERMS):
-        if not pending:
-            break
-        node = (term := _source(pending.pop())).node
-        if node.op == "LogicalAnd":
-            pending += node.inputs
-        elif known_list(term) != [True]:
-            if node.op != "Less":
-                return None
-            counter, offset = _plus_constant(node.inputs[0])
-            limit = _source(node.inputs[1])
-            if counter not in starts or _plus_constant(nexts[counter]) != (counter, 1):
-                return None
-            if not (_is_integer(counter) and _is_integer(limit)):
-                return None
-            if (value := known_list(limit)) is None and limit not in fixed:
-                return None
-            limits.append((value[0] if value else fixed[limit], starts[counter], offset))
-    if pending or not (limits or most is not None):
+    if values := known_list(limit):
+        fixed[limit] = values[0]
+    if limit not in fixed:
         return None
-    counts = [
-        larger(cast(limit, "int64") - cast(start, "int64") - (offset - 1), 1)
-        for limit, start, offset in limits
-    ]
-    count = functools.reduce(
-        functools.partial(add_node, "Minimum"), counts + [most] * (most is not None)
-    )
-    return (
-        count
-        if first is None or known_list(first) == [True]
-        else where(first, cast(count, "int64"), 0)
-    )
+    # The test comes after a step, so there is at least one.
+    return larger(cast(fixed[limit], "int64") - cast(starts[counter], "int64") - (offset - 1), 1)
 
 
 def _is_integer(x: Tensor) -> bool:

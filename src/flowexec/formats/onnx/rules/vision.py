@@ -14,7 +14,7 @@ import numpy as np
 from flowexec.core.dtypes import is_float
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.formats.onnx.rules.control import scan
-from flowexec.formats.onnx.rules.lists import tabulated
+from flowexec.formats.onnx.rules.loops import tabulated
 from flowexec.formats.onnx.rules.operands import (
     Size,
     along,
@@ -45,7 +45,7 @@ _CUBIC = -0.75
 
 def _taps(points: Tensor, mode: str) -> _Taps:
     if mode == "nearest":
-        return [(add_node("Round", points), 1)]
+        return [(add_node("Round", points), add_node("OnesLike", points))]
     low = add_node("Floor", points)
     rest = points - low
     if mode in ("linear", "bilinear"):
@@ -62,27 +62,30 @@ def _reflected(points: Tensor, low: Any, high: Any) -> Tensor:
     return where(span > 0, high - abs((points - low) % (2 * span) - span), 0)
 
 
+def _kept_inside(taps: _Taps, length: Size) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Return for each tap a position that can be read, its weight, and whether it lay inside."""
+    kept = []
+    for place, weight in taps:
+        fits = (place >= 0) & (place < cast(length, place.dtype))
+        kept.append((cast(where(fits, place, 0), "int64"), weight, fits))
+    return kept
+
+
 def _sampled(x: Tensor, taps: Sequence[_Taps]) -> Tensor:
     """Return [batch, channels, *points] from taps of shape [batch, *points]. Outside `x` is 0."""
     batch, channels, *plane = sizes(x)
     flat = reshaped(x, [batch, channels, product(plane)])
-    inside: list[_Taps] = []
-    for own, length in zip(taps, plane, strict=True):
-        fits = [(place >= 0) & (place < cast(length, place.dtype)) for place, _ in own]
-        inside.append(
-            [
-                (cast(where(fit, place, 0), "int64"), where(fit, weight, cast(0, place.dtype)))
-                for fit, (place, weight) in zip(fits, own, strict=True)
-            ]
-        )
     terms = []
-    for corner in itertools.product(*inside):
-        index = corner[0][0]
-        for (place, _), length in zip(corner[1:], plane[1:], strict=True):
+    for corner in itertools.product(*map(_kept_inside, taps, plane)):
+        places, weights, fits = zip(*corner, strict=True)
+        index = places[0]
+        for place, length in zip(places[1:], plane[1:], strict=True):
             index = index * length + place
-        weight = functools.reduce(operator.mul, [weight for _, weight in corner])
-        terms.append(add_node("GatherV2", flat, index, 2, batch_dims=1) * weight[:, None])
-    return functools.reduce(operator.add, terms)  # type: ignore[no-any-return]
+        pixels = add_node("GatherV2", flat, index, 2, batch_dims=1)
+        weight, is_inside = product(weights), functools.reduce(operator.and_, fits)
+        # A weight of 0 would not do for a point outside, since the pixel read may be infinite.
+        terms.append(where(is_inside[:, None], pixels * weight[:, None], 0))
+    return functools.reduce(operator.add, terms)
 
 
 @rule("GridSample")
@@ -113,13 +116,12 @@ def _grid_sample(
 def _window_places(windows: Windows, counts: Sequence[Size]) -> list[Tensor]:
     """Return for each axis where the windows' cells are, to broadcast to [*kernel, *counts]."""
     rank = 2 * len(counts)
-    return [
-        along(count_to(side) * gap, axis, rank)
-        + along(count_to(count) * stride, len(counts) + axis, rank)
-        for axis, (side, gap, count, stride) in enumerate(
-            zip(windows.kernel, windows.dilations, counts, windows.strides, strict=True)
-        )
-    ]
+    places = []
+    for axis, count in enumerate(counts):
+        cells = count_to(windows.kernel[axis]) * windows.dilations[axis]
+        starts = count_to(count) * windows.strides[axis]
+        places.append(along(cells, axis, rank) + along(starts, len(counts) + axis, rank))
+    return places
 
 
 @rule("DeformConv", ignore="kernel_shape")
@@ -142,15 +144,11 @@ def _deformed(
     windows, counts = Windows.of(kernel, strides, dilations, pads, "NOTSET"), sizes(offsets)[2:]
     rows = batch * offset_group
     moves = reshaped(widened(offsets), [rows, *kernel, len(kernel), *counts])
-    taps = [
-        _taps(
-            moves[(*[slice(None)] * (1 + len(kernel)), axis)] + cast(places - before, moves.dtype),
-            "linear",
-        )
-        for axis, (places, (before, _)) in enumerate(
-            zip(_window_places(windows, counts), windows.explicit, strict=True)
-        )
-    ]
+    taps = []
+    for axis, places in enumerate(_window_places(windows, counts)):
+        before, _ = windows.explicit[axis]
+        move = moves[(*[slice(None)] * (1 + len(kernel)), axis)]
+        taps.append(_taps(move + cast(places - before, move.dtype), "linear"))
     cells = _sampled(reshaped(widened(x), [rows, channels // offset_group, *plane]), taps)
     if mask is not None:
         cells = cells * reshaped(widened(mask), [rows, 1, *kernel, *counts])
@@ -214,11 +212,9 @@ def _align_regions(
     def taps_along(axis: int, start: Tensor, end: Tensor, bins: int) -> _Taps:
         """Return them for each bin and each sample in it. A sample just outside is moved in."""
         step = (end - start if is_centred else add_node("Maximum", end - start, 1)) / bins
-        count = (
-            sampling_ratio
-            if sampling_ratio > 0
-            else larger(cast(add_node("Ceil", step), "int64"), 1)
-        )
+        count: Size = sampling_ratio
+        if sampling_ratio <= 0:
+            count = larger(cast(add_node("Ceil", step), "int64"), 1)
         within = (cast(count_to(count), step.dtype) + 0.5) * step / cast(count, step.dtype)
         points = start + cast(count_to(bins), step.dtype)[:, None] * step + within
         last = cast(size(x, axis) - 1, step.dtype)

@@ -8,7 +8,7 @@ from typing import Any
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.formats.onnx.rules.operands import Size, larger, size
-from flowexec.formats.onnx.rules.shapes import padded
+from flowexec.formats.onnx.rules.padding import padded
 from flowexec.graph.tensor import Tensor
 
 Pads = list[tuple[Size, Size]]
@@ -34,11 +34,8 @@ class Windows:
         auto_pad: str,
     ) -> Windows:
         count = len(kernel)
-        steps, gaps, amounts = (
-            strides or [1] * count,
-            dilations or [1] * count,
-            pads or [0] * 2 * count,
-        )
+        steps, gaps = strides or [1] * count, dilations or [1] * count
+        amounts = pads or [0] * 2 * count
         if not count or (len(steps), len(gaps), len(amounts)) != (count, count, 2 * count):
             raise InvalidArgumentError(f"its strides, dilations and pads must be for {count} axes")
         if min(*steps, *gaps, *(side for side in kernel if isinstance(side, int))) < 1:

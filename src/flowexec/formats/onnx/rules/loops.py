@@ -1,0 +1,142 @@
+"""The loops that rules build, and the tensors that those collect."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.dtypes import DType
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.facts import Facts
+from flowexec.core.shapes import UNKNOWN, Shape, common_shape
+from flowexec.formats.onnx.rules.lists import ANY_SHAPE, Tensors, as_tensor, like
+from flowexec.formats.onnx.rules.operands import Size, cast
+from flowexec.formats.onnx.rules.trip_counts import trip_count
+from flowexec.graph.building import add_node, all_or_nothing, graph_for
+from flowexec.graph.scopes import current_scope, scope_with
+from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.tensor import Tensor
+from flowexec.kernels.control.holding import here
+from flowexec.kernels.control.loops import add_while
+
+# How often a loop's body is built in search of its shapes, before they are given up as unknown.
+_SEARCHES = 8
+_MOST_UNROLLED = 256
+
+
+def free_name(wanted: str) -> str:
+    return graph_for([])._names.free(current_scope.get().prefix + wanted)
+
+
+# Given the iteration's number and the variables, it returns whether to go on, the variables' next
+# values, and the tensors to collect.
+Step = Callable[[Tensor, list[Any]], tuple[Tensor | None, list[Any], list[Tensor]]]
+
+
+def loop(
+    name: str,
+    step: Step,
+    initial: Sequence[Any],
+    count: Size | None,
+    condition: Tensor | None = None,
+    seen: list[Shape] | None = None,
+) -> tuple[list[Any], list[Collected]]:
+    """Add a loop of at most `count` steps. Return its last variables, and what it collected.
+
+    It takes no step unless `condition` holds. The variables' shapes are loosened until they hold.
+    `seen` keeps them for the next time, so that nested loops do not take exponential time.
+    """
+    starts = [as_tensor(x) for x in initial]
+    seen = [] if seen is None else seen
+    for search in itertools.count(1):
+        shapes = [x.shape for x in starts]
+        if seen:
+            shapes = list(map(common_shape, shapes, seen))
+        body = Subgraph(graph_for([]), f"{name}/body/")
+        with body.building():
+            index = body.parameter(Facts(np.dtype("int64"), Shape([])), "index")
+            going = body.parameter(Facts(np.dtype("bool"), Shape([])), "condition")
+            variables = [
+                body.parameter(Facts(x.dtype, shape))
+                for x, shape in zip(starts, shapes, strict=True)
+            ]
+            goes_on, values, items = step(index, list(map(like, initial, variables)))
+            if len(values) != len(starts):
+                raise InvalidArgumentError(f"its body must give its {len(starts)} variables")
+            verdict = going if goes_on is None else here(goes_on)
+            body.outputs = [index + 1, verdict, *map(as_tensor, values)]
+        seen[:] = map(common_shape, shapes, (x.shape for x in body.outputs[2:]))
+        if seen == shapes:
+            break
+        if search == _SEARCHES:
+            seen[:] = [UNKNOWN] * len(starts)
+    first_values = {index: 0, **dict(zip(variables, starts, strict=True))}
+    trips = trip_count(body, first_values, condition, goes_on, count)
+    lists = [_collect(body, index, item, trips) for item in items]
+    test = _test(name, body, count, trips)
+    first = [here(np.int64(0)), here(True if condition is None else condition)]
+    with scope_with(prefix=""):
+        results = add_while([*first, *starts, *lists], test, body, name).outputs[2:]
+    collected = zip(items, results[len(starts) :], strict=False)
+    return list(map(like, initial, results)), [Collected(x.dtype, x.shape, y) for x, y in collected]
+
+
+def _test(name: str, body: Subgraph, most: Size | None, trips: Size | None) -> Subgraph:
+    """Return the subgraph that says whether to take another step."""
+    test = Subgraph(graph_for([]), f"{name}/cond/")
+    with test.building():
+        index, going, *_ = (test.parameter(x._facts) for x in body.inputs)
+        if trips is not None:
+            test.outputs = [index < trips]
+        else:
+            test.outputs = [going if most is None else going & (index < most)]
+    return test
+
+
+def _collect(body: Subgraph, index: Tensor, item: Tensor, count: Size | None) -> Tensor:
+    """Give `body` one more variable, a list that gains `item` in each step. Return its start."""
+    with body.building():
+        handle = body.parameter(Facts(np.dtype(object), Shape([])), "list")
+        if count is None:
+            body.outputs.append(add_node("TensorListPushBack", handle, item))
+        else:
+            body.outputs.append(add_node("TensorListSetItem", handle, cast(index, "int32"), item))
+    if count is None:
+        return add_node("EmptyTensorList", ANY_SHAPE, -1, element_dtype=item.dtype)
+    return add_node("TensorListReserve", ANY_SHAPE, cast(count, "int32"), element_dtype=item.dtype)
+
+
+@dataclass(frozen=True)
+class Collected:
+    """The tensors that each step of a loop gave."""
+
+    dtype: DType
+    shape: Shape
+    handle: Tensor
+
+    def stacked(self) -> Tensor:
+        """After no step, only the shape that the node is told of says what to give."""
+        if self.shape.dims is None:
+            return self._stacked(ANY_SHAPE)
+        with (
+            contextlib.suppress(InvalidArgumentError),
+            all_or_nothing("TensorListStack", None, self.handle),
+        ):
+            return self._stacked([-1 if size is None else size for size in self.shape])
+        return self._stacked([-1 if size is None else size for size in self.shape.as_list()])
+
+    def _stacked(self, shape: Any) -> Tensor:
+        return add_node("TensorListStack", self.handle, shape, element_dtype=self.dtype)
+
+
+def tabulated(count: Size, item: Callable[[Size], Tensor], dtype: DType) -> Tensors:
+    """Return the sequence of `item(i)` for each `i` up to `count`."""
+    if isinstance(count, int) and count <= _MOST_UNROLLED:
+        return Tensors(dtype, tuple(map(item, range(count))))
+    _, [collected] = loop(free_name("While"), lambda i, _: (None, [], [item(i)]), [], count)
+    return Tensors(dtype, collected.handle)

@@ -1,0 +1,131 @@
+"""The rule for Slice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from flowexec.core.dims import Dim
+from flowexec.formats.onnx.rules.operands import (
+    Ints,
+    Size,
+    axis_of,
+    either,
+    elements,
+    followed,
+    is_all_zero,
+    known_list,
+    larger,
+    length_of,
+    never_negative,
+    rank_of,
+    scalar,
+    shape_of,
+    size,
+    sliced,
+    vector,
+)
+from flowexec.formats.onnx.rules.shapes import per_axis
+from flowexec.formats.onnx.rules.table import rule
+from flowexec.graph.building import add_node
+from flowexec.graph.tensor import Tensor
+
+# For "to the end", exporters write this or the largest int32 or int64.
+_ENDLESS = 10**9
+_LAST = np.iinfo(np.int64).max
+_LARGEST = np.iinfo(np.int32).max, _LAST
+
+
+@rule("Slice")
+def _slice(
+    x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> Tensor:
+    count = length_of(starts)
+    steps = [1] * count if steps is None else steps
+    if (listed := range(count) if axes is None else known_list(axes)) is None:
+        assert isinstance(axes, Tensor)
+        start, end, step = (
+            per_axis(vector(values), axes, rank_of(x), default)
+            for values, default in [(starts, 0), (ends, _LAST), (steps, 1)]
+        )
+        return add_node("StridedSlice", x, larger(start, -shape_of(x)), _end(end, step), step)
+    stops = elements(ends)
+    if known_list(steps) == [1] * count:
+        for index, amount in _cropped_amounts(ends).items():
+            stops[index] = larger(size(x, listed[index]) - scalar(amount), 0)
+    bounds_by_axis = zip(listed, elements(starts), stops, elements(steps), strict=True)
+    parts = [_python_slice(x, *given) for given in bounds_by_axis]
+    if not x.shape and count == 1 and listed[0] < 0:
+        return x[(..., parts[0], *[slice(None)] * (-1 - listed[0]))]
+    return sliced(x, dict(zip((axis_of(x, axis) for axis in listed), parts, strict=True)))
+
+
+def _python_slice(x: Tensor, axis: int, start: Size, end: Size, step: Size) -> slice:
+    """Return the slice that takes from an axis of `x` what ONNX's bounds do.
+
+    They differ only when it goes backward. Then a start before the first element is moved to that
+    element, and ONNX Runtime takes the largest int32 or int64 as an end to mean "all the way".
+    """
+    if isinstance(step, Tensor) or step < 0:
+        if not (never_negative(start) or followed(start) == [-1]):
+            start = larger(start, -size(x, axis))
+        if followed(end)[0] in (None, *_LARGEST):
+            end = _end(end, step)
+    return slice(_bound(start, x.shape[axis]), _bound(end, x.shape[axis]), step)
+
+
+def _end(end: Size, step: Size) -> Size:
+    is_largest = (end == _LARGEST[0]) | (end == _LARGEST[1])
+    return either(is_largest & (step < 0), -_LAST, end)
+
+
+def _bound(position: Size, length: Dim) -> Size:
+    """Return a position that stands for either end of an axis in the form that inference knows."""
+    if isinstance(position, int) and abs(position) >= _ENDLESS and not isinstance(length, int):
+        return _LAST if position > 0 else -_LAST
+    return position
+
+
+def _cropped_amounts(ends: Ints) -> dict[int, Tensor]:
+    """Return how much is cut from the end of each axis for which tf2onnx says so.
+
+    It does that after a dilated convolution. Since an end of -0 would keep nothing, it writes
+    `amount * -(amount != 0) + LARGEST * (amount == 0)`, which inference cannot simplify.
+    """
+    if not isinstance(ends, Tensor):
+        return {}
+    parts = ends.node.inputs[:-1] if ends.node.op == "ConcatV2" else [ends]
+    if any(part.shape != (1,) for part in parts):
+        return {}
+    amounts = enumerate(map(_cropped_amount, parts))
+    return {index: amount for index, amount in amounts if amount is not None}
+
+
+def _cropped_amount(end: Tensor) -> Tensor | None:
+    try:
+        if_some, if_none = _inputs(end, "AddV2")
+        amount, sign = _inputs(if_some, "Mul")
+        largest, flag = _inputs(if_none, "Mul")
+        (is_none,) = _inputs(flag, "Cast")
+        compared, zero = _inputs(is_none, "Equal")
+        (negated,) = _inputs(sign, "Neg", "Cast", "LogicalNot")
+    except _NoMatch:
+        return None
+    is_match = negated is is_none and compared is amount and is_all_zero(zero)
+    is_endless = followed(largest)[0] in _LARGEST
+    return amount if is_match and is_endless and never_negative(amount) else None
+
+
+class _NoMatch(Exception):
+    """A tensor is made by another op than the one that was looked for."""
+
+
+def _inputs(x: Tensor, *ops: str) -> Sequence[Tensor]:
+    """Return the inputs of the last of `ops`, if `x` is the result of that chain of them."""
+    inputs: Sequence[Tensor] = [x]
+    for op in ops:
+        if inputs[0].node.op != op:
+            raise _NoMatch
+        inputs = inputs[0].node.inputs
+    return inputs
