@@ -203,3 +203,23 @@ def test_ops_after_a_branch_that_leaves_the_rank_open(width):
         g = GatherElements<axis = -1>(q, i) y = Flatten(g)
     }"""
     agrees(model(text, 12), {"x": floats(2, width, 4)}, exact_shapes=False)
+
+
+@pytest.mark.parametrize(("limit", "is_counted"), [(3, True), (2.5, False)])
+def test_a_counter_may_be_compared_with_a_stored_float(limit, is_counted):
+    text = """g (float[n, 3] x) => (float[] rows) {
+        rows = Loop (, yes) <body = b (int64 i, bool c) => (bool d, float[3] row) {
+            j = Add(i, one) f = Cast<to = 1>(j) d = Less(f, limit) row = Gather(x, i)
+        }>
+    }"""
+    agrees(model(text, limit=np.float32(limit)), {"x": X}, exact_shapes=is_counted)
+
+
+def test_a_loop_may_slice_by_bounds_that_it_cuts_from_a_table():
+    text = """g (float[n, 3] x) => (float[] rows) {
+        rows = Loop (two, yes) <body = b (int64[1] i, bool c) => (bool d, float[1, 3] row) {
+            d = Identity(c) j = Add(i, one) start = Slice(picks, i, j) end = Add(start, one)
+            row = Slice(x, start, end, first)
+        }>
+    }"""
+    agrees(model(text, picks=[3, 1]), {"x": X}, exact_shapes=False)

@@ -20,6 +20,7 @@ from flowexec.formats.onnx.rules.operands import (
     length_of,
     never_negative,
     rank_of,
+    reshaped,
     scalar,
     shape_of,
     size,
@@ -41,7 +42,8 @@ _LARGEST = np.iinfo(np.int32).max, _LAST
 def _slice(
     x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Tensor:
-    count = length_of(starts)
+    count = length_of(starts if axes is None else axes)
+    starts, ends = _of_length(starts, count), _of_length(ends, count)
     steps = [1] * count if steps is None else steps
     if (listed := range(count) if axes is None else known_list(axes)) is None:
         assert isinstance(axes, Tensor)
@@ -59,6 +61,13 @@ def _slice(
     if not x.shape and count == 1 and listed[0] < 0:
         return x[(..., parts[0], *[slice(None)] * (-1 - listed[0]))]
     return sliced(x, dict(zip((axis_of(x, axis) for axis in listed), parts, strict=True)))
+
+
+def _of_length(bounds: Ints, count: int) -> Ints:
+    """Return bounds with a known length. Exporters cut them out of other tensors in the run."""
+    if isinstance(bounds, Tensor) and not isinstance(bounds.shape.size, int):
+        return reshaped(bounds, [count])
+    return bounds
 
 
 def _python_slice(x: Tensor, axis: int, start: Size, end: Size, step: Size) -> slice:

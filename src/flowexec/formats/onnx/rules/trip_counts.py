@@ -72,16 +72,23 @@ def _steps_until_false(term: Tensor, body: Subgraph, starts: Mapping[Tensor, Siz
     limit = _source(term.node.inputs[1])
     if counter not in starts or _plus_constant(nexts[counter]) != (counter, 1):
         return None
-    if not (_is_integer(counter) and _is_integer(limit)):
-        return None
     fixed = {inner: outer for outer, inner in body.captures.items()}
     fixed |= {x: start for x, start in starts.items() if nexts[x] is x}
-    if values := known_list(limit):
-        fixed[limit] = values[0]
-    if limit not in fixed:
+    end: Size = _whole_number(limit)
+    if end is None and known_list(limit) is None and _is_integer(limit):
+        end = fixed.get(limit)
+    if end is None or not _is_integer(counter):
         return None
     # The test comes after a step, so there is at least one.
-    return larger(cast(fixed[limit], "int64") - cast(starts[counter], "int64") - (offset - 1), 1)
+    return larger(cast(end, "int64") - cast(starts[counter], "int64") - (offset - 1), 1)
+
+
+def _whole_number(x: Tensor) -> int | None:
+    """Return the value of a constant, if it is an integer or a float32 that counts as one."""
+    if x.shape.rank != 0 or not (values := known_list(x)):
+        return None
+    is_exact = x.dtype == "float32" and abs(values[0]) <= 2**24 and values[0] % 1 == 0
+    return int(values[0]) if is_exact or _is_integer(x) else None
 
 
 def _is_integer(x: Tensor) -> bool:
