@@ -199,3 +199,10 @@ def test_a_name_is_kept_over_an_expression_that_must_equal_it(graph):
         assert fx.stack(pair).shape == [2, "seq", 4]
         assert both(*pair).shape == ["seq"]
     assert fx.ensure_shape(x, ["(k+1)//2", None]).shape == ["(k+1)//2", 4]
+
+
+def test_a_reshape_to_a_size_that_the_tensor_has_keeps_it_though_it_could_be_negative():
+    with fx.Graph():
+        x, other = fx.placeholder("float32", ["b", "n-3"]), fx.placeholder("float32", ["n"])
+        y = fx.reshape(x, [fx.shape(other)[0] - 3, fx.shape(x)[0]])
+    assert str(y.shape) == "[n-3, b]"

@@ -59,7 +59,7 @@ REDUCTIONS = "fx.AMax fx.AMin Max Mean Min Prod Sum"
 SPLITS = Sizes("[0, a, a+b]", "int64")
 # The roots, features, thresholds, children and leaves of trees that have one split each.
 TREE = (
-    Data("g, c", "int64", 0),
+    Data("2, c", "int64", 0),
     Data("d", "int64", 0),
     Data("d"),
     Data("d, 4", "int64", -1),

@@ -10,6 +10,8 @@ import onnx
 import pytest
 
 import flowexec as fx
+from flowexec.formats.onnx import reading
+from flowexec.graph.names import NameTable
 from support.onnx_models import Fed, agrees, floats, loaded, one_node, parsed
 
 LAYERS = """g (float[batch, 3] x, float[batch] other) => (float[7, 7] y, float[] z) {
@@ -216,3 +218,27 @@ except fx.FailedPreconditionError as error:
 """
     command = [sys.executable, "-c", script, tmp_path / "m.onnx"]
     assert printed in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_long_list_of_numbers_is_not_scanned_item_by_item(monkeypatch):
+    scanned, varint = [], reading._varint
+    monkeypatch.setattr(reading, "_varint", lambda *given: scanned.append(1) or varint(*given))
+    attrs = {"keys_int64s": range(5000), "values_int64s": range(1, 5001)}
+    agrees(*one_node("ai.onnx.ml.LabelEncoder", Fed([7, 4999]), **attrs))
+    assert 0 < len(scanned) < 200
+
+
+def test_many_nodes_of_one_name_are_named_in_linear_time():
+    class Counting(set):
+        tries = 0
+
+        def __contains__(self, name):
+            self.tries += 1
+            return super().__contains__(name)
+
+    names = NameTable(taken := Counting())
+    for _ in range(200):
+        names.release(names.free("same"))
+        taken.add(names.free("same"))
+    assert "same_199" in taken
+    assert taken.tries < 2000

@@ -257,10 +257,11 @@ def test_a_crop_as_tf2onnx_writes_it_has_an_exact_shape(length):
 def test_a_model_that_works_out_a_convolutions_size_again_keeps_exact_shapes(length):
     text = """g (float[1, 1, n] x) => (float[] y) {
         s = Shape<start = 2>(x) a = Sub(s, three) b = Div(a, two) count = Add(b, one)
-        c = Conv<strides = [2]>(x, w) flat = Reshape<allowzero = 1>(c, count) y = Add(flat, c)
+        c = Conv<strides = [2]>(x, w) shape = Concat<axis = 0>(one, count, rest)
+        y = Reshape<allowzero = 1>(c, shape)
     }"""
-    model = parsed(text, one=[1], two=[2], three=[3], w=floats(1, 1, 3))
-    agrees(model, {"x": floats(1, 1, length)})
+    model = parsed(text, one=[1], two=[2], three=[3], rest=[-1], w=floats(4, 1, 3))
+    assert str(agrees(model, {"x": floats(1, 1, length)}).outputs["y"].shape) == "[1, (n-1)//2, 4]"
 
 
 def test_a_negative_size_is_divided_toward_zero():

@@ -22,7 +22,7 @@ from flowexec.formats.onnx.rules.operands import (
     size,
     sizes,
 )
-from flowexec.formats.onnx.rules.pooling import average_pool, global_average_pool
+from flowexec.formats.onnx.rules.pooling import average_pool, global_average_pool, overhang
 from flowexec.formats.onnx.rules.quantization import (
     dequantize,
     integer_product,
@@ -32,6 +32,7 @@ from flowexec.formats.onnx.rules.quantization import (
 )
 from flowexec.formats.onnx.rules.recurrent import RECURRENT_ATTRS, Matrix, lstm
 from flowexec.formats.onnx.rules.table import rule
+from flowexec.formats.onnx.rules.windows import Windows, pad_plane
 from flowexec.graph.building import add_node
 from flowexec.graph.operators import matmul
 from flowexec.graph.tensor import Tensor
@@ -146,6 +147,16 @@ def _channels_first(
     return moved(fn(moved(x, -1, 1), **attrs), 1, -1) if channels_last else fn(x, **attrs)
 
 
+def _average_pool(x: Tensor, *, ceil_mode: int = 0, **attrs: Any) -> Tensor:
+    """Unlike AveragePool, it counts as padding the cells by which a last window runs over."""
+    if not (ceil_mode and attrs.get("count_include_pad")):
+        return average_pool(x, ceil_mode=ceil_mode, **attrs)
+    kernel, auto_pad = attrs["kernel_shape"], attrs.get("auto_pad", "NOTSET")
+    windows = Windows.of(kernel, attrs.get("strides"), None, attrs.get("pads"), auto_pad)
+    whole = pad_plane(pad_plane(x, windows.pads(x)), overhang(windows, ceil_mode))
+    return average_pool(whole, kernel_shape=kernel, strides=windows.strides)
+
+
 def _softmax(x: Tensor, opset: int, axis: int = -1) -> Tensor:
     if opset < 13 and axis not in (-1, rank_of(x) - 1):
         raise UnimplementedError("before opset 13, only the last axis is supported")
@@ -164,7 +175,7 @@ _in_floats(
 )
 _in_floats(
     "AveragePool",
-    functools.partial(_channels_first, average_pool),
+    functools.partial(_channels_first, _average_pool),
     attrs="auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides",
 )
 

@@ -35,7 +35,7 @@ from flowexec.kernels.array.selecting import where
 _MOST_CELLS = 1024
 
 
-def _overhang(windows: Windows, ceil_mode: int) -> Pads:
+def overhang(windows: Windows, ceil_mode: int) -> Pads:
     """Return the further padding that lets a last window run over, if it starts before the end."""
     if not ceil_mode or windows.auto_pad not in ("", "NOTSET"):
         return [(0, 0)] * len(windows.kernel)
@@ -92,7 +92,7 @@ def _max_pool(
     lowest = -math.inf if is_float(x.dtype) else np.iinfo(x.dtype).min
     if _has_op(windows) and not site.uses(1) and auto_pad == "SAME_UPPER":
         return [_pooled("MaxPool", x, windows, padding="SAME")]
-    widths = _added(windows.pads(x), _overhang(windows, ceil_mode))
+    widths = _added(windows.pads(x), overhang(windows, ceil_mode))
     if _has_op(windows) and not site.uses(1):
         amounts = plain_pads([(0, 0)] * (2 - len(widths)) + widths)
         if len(widths) < 3 and amounts and 0 < max(amounts) < min(kernel_shape):
@@ -136,7 +136,7 @@ def average_pool(
     windows = Windows.of(kernel_shape, strides, dilations, pads, auto_pad)
     if _has_op(windows) and auto_pad == "SAME_UPPER" and not count_include_pad:
         return _pooled("AvgPool", x, windows, padding="SAME")
-    own, extra = windows.pads(x), _overhang(windows, ceil_mode)
+    own, extra = windows.pads(x), overhang(windows, ceil_mode)
     if count_include_pad and max(windows.dilations) > 1 and any(after for _, after in extra):
         raise UnimplementedError(
             "with dilations, ceil_mode and count_include_pad, runtimes disagree on what a window"
@@ -169,7 +169,7 @@ def _lp_pool(
     strides: list[int] | None = None,
 ) -> Tensor:
     windows = Windows.of(kernel_shape, strides, dilations, pads, auto_pad)
-    whole = pad_plane(x, _added(windows.pads(x), _overhang(windows, ceil_mode)))
+    whole = pad_plane(x, _added(windows.pads(x), overhang(windows, ceil_mode)))
     return _norm(whole, p, lambda powers: _window_mean(powers, windows) * math.prod(kernel_shape))
 
 

@@ -77,7 +77,7 @@ def _plain_size(x: Tensor, target: Tensor, axis: int, dim: Dim, allowzero: int) 
     not taken to mean -1.
     """
     if isinstance(dim, Symbolic):
-        if d.never_negative(dim):
+        if d.never_negative(dim) or dim in (x.shape.dims or ()):
             return None
         if d.never_negative(d.substitute(dim, {name: d.named(name) + 1 for name in dim.names})):
             return larger(target[axis], 0)
