@@ -91,12 +91,13 @@ def _dtype(proto: onnx.TypeProto) -> DType:
 def _declared(proto: onnx.TypeProto) -> Declared:
     if not _tensor_type(proto).HasField("shape"):
         return None
-    return [
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else str(dim.dim_param) or None
-        for dim in _tensor_type(proto).shape.dim
-    ]
+    return list(map(_declared_size, _tensor_type(proto).shape.dim))
+
+
+def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return str(dim.dim_param) or None
 
 
 def _argument(x: Tensor | None) -> Any:
