@@ -80,7 +80,15 @@ def test_linear_systems(adjoint):
     agree("MatrixSolve", {"matrix": x, "rhs": sides}, adjoint=adjoint)
     for lower in False, True:
         agree("MatrixTriangularSolve", {"matrix": x[0], "rhs": sides}, lower=lower, adjoint=adjoint)
-    agree("Cholesky", {"input": np.float32([[[4, 9], [1, 3]], [[1, 0], [2, 1]]])})
+
+
+def test_cholesky():
+    matrices = np.float32([[[4, 9], [1, 3]], [[1, 0], [2, 1]]])
+    # Above the NaNs of a matrix that has no factor, TensorFlow leaves its memory unset.
+    wanted = np.tril(tf.raw_ops.Cholesky(input=matrices))
+    with fx.Graph() as g:
+        got = fx.Session(g).run(g.create_node("fx.Cholesky", [matrices]).outputs[0])
+    np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize("op", ["Erfinv", "Lgamma", "Ndtri"])
