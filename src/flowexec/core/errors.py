@@ -227,6 +227,13 @@ def locate(
     return located
 
 
+def missing_extra(extra: str, what: str, error: ImportError) -> FailedPreconditionError:
+    """Return the error for an optional package that cannot be imported."""
+    return FailedPreconditionError(
+        f"{what} is needed ({error}); install it with `pip install 'flowexec[{extra}]'`"
+    )
+
+
 def suggestion(name: str, choices: Iterable[str]) -> str:
     """The tail of a message about a misspelt name, or nothing if no choice is close."""
     import difflib  # Only errors need it, so `import flowexec` need not wait for it.

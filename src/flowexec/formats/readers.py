@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError
+from flowexec.core.errors import InvalidArgumentError, missing_extra
 from flowexec.formats import recognising
 from flowexec.formats.importing import interfaces
 from flowexec.formats.signatures import Request, Signature
@@ -27,9 +27,7 @@ def reader_of(source: Source) -> tuple[Reader, Source]:
         try:
             from flowexec.formats.onnx.importing import read_model
         except ImportError as error:
-            raise FailedPreconditionError(
-                f"a package is needed ({error}); install it with `pip install 'flowexec[onnx]'`"
-            ) from None
+            raise missing_extra("onnx", "a package", error) from None
         return read_model, source
     # A SavedModel may leave out its version, and then only its name tells it from a GraphDef.
     is_named = isinstance(source, str | os.PathLike) and Path(source).name == "saved_model.pb"

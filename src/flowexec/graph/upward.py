@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from flowexec.core.errors import FailedPreconditionError
+from flowexec.core.errors import missing_extra
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -84,7 +84,5 @@ def link(session: Any, client: object, may_rerun: bool, for_workers: dict[str, A
     try:
         from flowexec.cluster.link import Link
     except ImportError as error:
-        raise FailedPreconditionError(
-            f"Dask is needed ({error}); install it with `pip install 'flowexec[cluster]'`"
-        ) from None
+        raise missing_extra("cluster", "Dask", error) from None
     return Link(session, client, may_rerun, for_workers)

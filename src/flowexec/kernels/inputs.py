@@ -39,6 +39,15 @@ def require_sizes(sizes: Iterable[Dim], what: str) -> None:
             raise InvalidArgumentError(f"{what} cannot be negative, but got {size}")
 
 
+def may_broadcast_to(shape: Shape, target: Shape) -> bool:
+    """Return whether, in some run, `shape` could broadcast to `target` and leave it as it is."""
+    if shape.dims is None or target.dims is None:
+        return True
+    pairs = zip(reversed(shape.dims), reversed(target.dims), strict=False)
+    clashes = any(provably_differ(own, 1) and provably_differ(own, size) for own, size in pairs)
+    return len(shape) <= len(target) and not clashes
+
+
 def distinct_axes(axes: list[int], rank: int) -> tuple[int, ...]:
     """`axes`, counted from the front."""
     result = tuple([normalize_axis(axis, rank) for axis in axes])

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import flowexec as fx
-from flowexec.formats.onnx import reading
+from flowexec.formats.graph_def import wire
 from flowexec.graph.names import NameTable
 from support.onnx_models import Fed, agrees, floats, loaded, one_node, parsed
 
@@ -222,8 +222,8 @@ except fx.FailedPreconditionError as error:
 
 
 def test_a_long_list_of_numbers_is_not_scanned_item_by_item(monkeypatch):
-    scanned, varint = [], reading._varint
-    monkeypatch.setattr(reading, "_varint", lambda *given: scanned.append(1) or varint(*given))
+    scanned, varint = [], wire.read_varint
+    monkeypatch.setattr(wire, "read_varint", lambda *given: scanned.append(1) or varint(*given))
     attrs = {"keys_int64s": range(5000), "values_int64s": range(1, 5001)}
     agrees(*one_node("ai.onnx.ml.LabelEncoder", Fed([7, 4999]), **attrs))
     assert 0 < len(scanned) < 200

@@ -10,7 +10,6 @@ import secrets
 from typing import Any, BinaryIO
 
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import DataLossError
 from flowexec.formats.graph_def import tensors, wire
 from flowexec.formats.graph_def.schema import message
 
@@ -28,9 +27,6 @@ _ROUTES = {
     "Attr": {8: "Tensor"},
     "Tensor": {4: _CONTENT},
 }
-_VARINT, _LENGTH_DELIMITED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}  # by wire type
-_LONGEST_HEAD = 20  # A field starts with at most two varints.
 
 
 class Weights:
@@ -61,19 +57,10 @@ class Weights:
         if kind == _CONTENT:
             self._contents[token := secrets.token_bytes(16)] = file.read(size)
             return token
-        kept, end = bytearray(), file.tell() + size
-        while (start := file.tell()) < end:
-            head = file.read(_LONGEST_HEAD)
-            tag, at = wire.read_varint(head, 0)
-            length = _FIXED_BYTES.get(tag & 7, 0)
-            if tag & 7 in (_VARINT, _LENGTH_DELIMITED):
-                number, at = wire.read_varint(head, at)
-                length = number if tag & 7 == _LENGTH_DELIMITED else 0
-            if tag < 8 or start + at + length > end:
-                raise DataLossError("a field is malformed")
-            file.seek(start + at)
-            if tag & 7 == _LENGTH_DELIMITED and (inner := _ROUTES[kind].get(tag >> 3)):
-                kept += b"".join(wire.field(tag >> 3, [self.take_from(file, length, inner)]))
+        kept = bytearray()
+        for head, number, wire_type, length in wire.fields(file, file.tell() + size):
+            if wire_type == wire.LENGTH_DELIMITED and (inner := _ROUTES[kind].get(number)):
+                kept += b"".join(wire.field(number, [self.take_from(file, length, inner)]))
             else:
-                kept += head[:at] + file.read(length)
+                kept += head + file.read(length)
         return bytes(kept)

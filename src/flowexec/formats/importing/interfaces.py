@@ -19,6 +19,7 @@ from flowexec.formats.importing import endpoints
 from flowexec.formats.importing.builder import BlockBuilder, Built, Job
 from flowexec.formats.importing.graphs import add_nodes
 from flowexec.formats.importing.op_lookup import find_op
+from flowexec.formats.importing.op_nodes import as_bytes
 from flowexec.formats.importing.outline import Entry
 from flowexec.formats.importing.outlining import Outline
 from flowexec.formats.signatures import Declared, Request, Signature, input_shapes
@@ -77,7 +78,7 @@ def add_every_node(graph: Graph, source: Source, request: Request, is_model: boo
             if len(inputs) != (entry.op != "Placeholder"):
                 raise InvalidArgumentError(f"the op cannot have {len(inputs)} inputs")
             x = add_node(entry.op, *inputs, name=name, **{**attrs, "shape": shapes[key]})
-            return Built([as_bytes(x)], [x.node]) if is_text_welcome else x.node
+            return Built([as_bytes(x, x.node.name)], [x.node]) if is_text_welcome else x.node
 
         job.own_handlers = dict.fromkeys(found, add_input)
 
@@ -135,11 +136,6 @@ def _default(x: Tensor) -> Array | None:
     while node.op == "Identity":
         node = node.inputs[0].node
     return constant_array(node._attrs["value"]) if node.op == "Const" and node._def.pure else None
-
-
-def as_bytes(x: Tensor) -> Tensor:
-    """Return an input as TensorFlow's ops take it, which for strings is as bytes."""
-    return add_node("fx.ToBytes", x, name=f"{x.node.name}/bytes") if x.dtype.hasobject else x
 
 
 def keep_only(graph: Graph, tensors: Iterable[Tensor]) -> None:

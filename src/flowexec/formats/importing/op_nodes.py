@@ -58,7 +58,7 @@ class OpNodes:
         if (at := _BIN_COUNTS.get(op.name, len(inputs))) < len(inputs):
             inputs = [*inputs[:at], _without_clamp(inputs[at]), *inputs[at + 1 :]]
         if op.name in _ON_STRING_PAIRS and not self._outline.is_saved:
-            inputs = [_as_bytes(x, f"{name}/bytes") for x in inputs]
+            inputs = [as_bytes(x, name) for x in inputs]
         lengths = {**_list_lengths(op, protos), **attrs}
         try:
             return graph._add(op, op.group_inputs(inputs, lengths), attrs, name)
@@ -103,8 +103,9 @@ class OpNodes:
         return self._arrays[id(proto)][1]
 
 
-def _as_bytes(x: Tensor, name: str) -> Tensor:
-    return add_node("fx.ToBytes", x, name=name) if x.dtype.hasobject else x
+def as_bytes(x: Tensor, owner: str) -> Tensor:
+    """Return `x` as TensorFlow's ops take it: strings as bytes, by a node named under `owner`."""
+    return add_node("fx.ToBytes", x, name=f"{owner}/bytes") if x.dtype.hasobject else x
 
 
 def _list_lengths(op: OpDef, protos: Mapping[str, Any]) -> dict[str, int]:

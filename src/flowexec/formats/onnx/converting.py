@@ -24,7 +24,7 @@ from flowexec.formats.onnx.bodies import Attribute, Body, Entry, Function, read_
 from flowexec.formats.onnx.reading import ModelFiles
 from flowexec.formats.onnx.rules import RULES
 from flowexec.formats.onnx.rules.table import Blocked, Rule, Site
-from flowexec.formats.onnx.weights import Weight
+from flowexec.formats.onnx.weights import tensor_of
 from flowexec.graph.building import add_node, graph_for
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.tensor import Tensor
@@ -131,7 +131,7 @@ class Converter:
         rule = self._rule(entry, schema)
         defaults = schemas.checked_defaults(schema, attrs, self.job.files)
         if rule is None:
-            tensors = [x.tensor() if isinstance(x, Weight) else x for x in inputs]
+            tensors = list(map(tensor_of, inputs))
             proto = schemas.body_of(schema, self.opsets[entry.domain], entry, attrs, tensors)
             return self._call(read_function(proto, self.job.files), tensors, defaults | attrs, used)
         version = schema.since_version if schema else self.opsets.get(entry.domain, 1)
@@ -172,7 +172,7 @@ class Converter:
         results = inner.build(body, dict(zip(names, arguments, strict=True)), body.outputs)
         if any(x is BLOCKED for x in results):
             raise Blocked
-        return [x.tensor() if isinstance(x, Weight) else x for x in results]
+        return list(map(tensor_of, results))
 
 
 def _values(attrs: Mapping[str, Attribute]) -> dict[str, Any]:

@@ -7,9 +7,7 @@ cut out as the file is scanned, and become external data that lies in the model'
 from __future__ import annotations
 
 import contextlib
-import io
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,10 +15,9 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from flowexec.core.errors import DataLossError, ResourceExhaustedError
-from flowexec.core.files import file_error
 from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import limits, wire
-from flowexec.formats.sources import Source
+from flowexec.formats.sources import Source, open_source
 
 DAMAGED = "it is damaged or cut short; download or export it again"
 
@@ -37,8 +34,6 @@ _DATA_FIELDS = 9, 4, 10
 # Lists that have a field for each item, of which a forest has millions. A message that has one has
 # no weight to cut out, so the rest of it is left to protobuf's own parser.
 _LIST_FIELDS = {"Attribute": (7, 8, 9), "Tensor": (6,)}
-_FIXED_WIDTHS = {1: 8, 5: 4}
-_VARINT, _DELIMITED = 0, 2
 _SMALL_BYTES = 4096
 _OWN_FILE = ""
 # Tensors may share their bytes, or be read in two layouts, but not without end.
@@ -52,20 +47,15 @@ class ModelFiles(contextlib.ExitStack):
         super().__init__()
         self._files: dict[str, tuple[BinaryIO, int]] = {}
         self._room = limits.REPEATED_BYTES
-        path = Path(source) if isinstance(source, str | os.PathLike) else None
-        self._folder = Folder(path)
-        try:
-            own = self.enter_context(path.open("rb")) if path else io.BytesIO(source)  # type: ignore[arg-type]
-        except OSError as error:
-            raise file_error(error) from None
-        self._add(_OWN_FILE, own)
+        self._folder = Folder(Path(source) if isinstance(source, str | os.PathLike) else None)
+        self._add(_OWN_FILE, self.enter_context(open_source(source)))
 
     def parse(self) -> onnx.ModelProto:
         file, size = self._files[_OWN_FILE]
         file.seek(0)
         try:
             model = onnx.ModelProto.FromString(_without_weights(file, size, "Model", 0))
-        except DecodeError:
+        except (DecodeError, DataLossError):
             raise DataLossError(DAMAGED) from None
         if not (model.HasField("graph") and model.opset_import):
             raise DataLossError(DAMAGED)
@@ -102,7 +92,9 @@ def _without_weights(file: BinaryIO, end: int, kind: str, depth: int) -> bytes:
     limits.check_nesting(depth // 3, "loops and branches")
     parts: wire.Chunks = []
     reference = b""  # It goes last, so that no field of the file's overrides it.
-    for head, number, length in _fields(file, end):
+    for head, number, wire_type, length in wire.fields(file, end):
+        if wire_type not in wire.PLAIN_TYPES:
+            raise DataLossError(DAMAGED)
         stop = file.tell() + length
         if number in _LIST_FIELDS.get(kind, ()):
             parts += [head, _exactly(file, end - file.tell())]
@@ -114,33 +106,6 @@ def _without_weights(file: BinaryIO, end: int, kind: str, depth: int) -> bytes:
         else:
             parts += [head, _exactly(file, length)]
     return b"".join([*parts, reference])
-
-
-def _fields(file: BinaryIO, end: int) -> Iterator[tuple[bytes, int, int]]:
-    """Yield the bytes read of each field so far, its number, and how many bytes of it remain."""
-    while file.tell() < end:
-        head = bytearray()
-        number, kind = divmod(_varint(file, head), 8)
-        if kind not in (_VARINT, _DELIMITED, *_FIXED_WIDTHS):
-            raise DataLossError(DAMAGED)
-        if kind in _FIXED_WIDTHS:
-            length = _FIXED_WIDTHS[kind]
-        else:
-            value = _varint(file, head)
-            length = value if kind == _DELIMITED else 0
-        if file.tell() + length > end:
-            raise DataLossError(DAMAGED)
-        yield bytes(head), number, length
-
-
-def _varint(file: BinaryIO, seen: bytearray) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        seen += _exactly(file, 1)
-        value |= (seen[-1] & 0x7F) << shift
-        if seen[-1] < 0x80:
-            return value
-    raise DataLossError(DAMAGED)
 
 
 def _exactly(file: BinaryIO, length: int) -> bytes:

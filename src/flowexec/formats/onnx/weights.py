@@ -116,3 +116,7 @@ class Weight:
         else:
             dense[tuple(places.T)] = values
         return dense
+
+
+def tensor_of(x: Tensor | Weight) -> Tensor:
+    return x.tensor() if isinstance(x, Weight) else x

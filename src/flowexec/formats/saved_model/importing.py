@@ -28,8 +28,9 @@ from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import limits, tensors
 from flowexec.formats.graph_def.reading import Parsed
 from flowexec.formats.importing.builder import BlockBuilder, Built, Job, controls
-from flowexec.formats.importing.interfaces import as_bytes, keep_only
+from flowexec.formats.importing.interfaces import keep_only
 from flowexec.formats.importing.op_lookup import REWRITTEN_OPS, plain_op
+from flowexec.formats.importing.op_nodes import as_bytes
 from flowexec.formats.importing.outline import Block, Ref, needed_by
 from flowexec.formats.importing.outlining import Outline, graph_ref
 from flowexec.formats.saved_model import effects, meta_graphs, resources
@@ -105,8 +106,9 @@ class _Loader:
         for resource in pruned.used:
             state.add(resource, resource in pruned.written, initialiser, self._producer)
         builder = BlockBuilder(Job(outline, state.handlers(), False), pruned.main, "")
-        for name, x in self._inputs.items():
-            builder.built[part.feeds[x.ref]] = Built([as_bytes(inputs[name])], ())
+        for name, x in inputs.items():
+            feed = part.feeds[self._inputs[name].ref]
+            builder.built[feed] = Built([as_bytes(x, x.node.name)], ())
         found, graph = self._build(builder, wanted), graph_for([])
         waits = [node for ref in main.results for node in builder.built[ref.node].waits]
         inner = [name for name in names if name not in found]

@@ -15,7 +15,7 @@ from flowexec.core.lowering import BLIND
 from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.following import negated, rearranged
-from flowexec.kernels.inputs import elements, ints, require_rank
+from flowexec.kernels.inputs import elements, ints, may_broadcast_to, require_rank
 
 _VECTORS = ("begin", "end", "strides")
 _OPEN: Any = object()  # A bound that is known only in the run.
@@ -173,9 +173,7 @@ def _slice_update_shape(c: InferenceContext) -> None:
 
 
 def _require_fit(value: Shape, part: Shape) -> None:
-    pairs = zip(reversed(value.dims or ()), reversed(part.dims or ()), strict=False)
-    clashes = any(d.provably_differ(own, 1) and d.provably_differ(own, size) for own, size in pairs)
-    if clashes or (part.rank is not None and (value.rank or 0) > part.rank):
+    if not may_broadcast_to(value, part):
         raise InvalidArgumentError(f"a value of shape {value} cannot fill a slice of shape {part}")
 
 

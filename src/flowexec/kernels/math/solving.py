@@ -1,4 +1,4 @@
-"""Inverses, Cholesky factors and linear systems, for each matrix along the last two axes."""
+"""Determinants, inverses, Cholesky factors and linear systems, for stacks of matrices."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape, broadcast
 from flowexec.kernels.define import builtin, type_attr
 
+_TYPE = type_attr("T", COMPLEX | {"float32", "float64"})
 _ADJOINT = "adjoint: bool = false"
 
 
@@ -44,10 +45,22 @@ def _define(
         f"fx.{name}",
         inputs=[f"{x}: T" for x in inputs],
         outputs=["output: T"],
-        attrs=[type_attr("T", COMPLEX | {"float32", "float64"}), *attrs],
+        attrs=[_TYPE, *attrs],
         shape_fn=shape_fn,
         cost=lambda inputs, output: math.prod(output) * max(inputs[0][-1:], default=1),
     )
+
+
+@builtin(
+    "fx.MatrixDeterminant",
+    inputs=["input: T"],
+    outputs=["output: T"],
+    attrs=[_TYPE],
+    shape_fn=lambda c: c.set_output(0, _square(c.input(0))[:-2]),
+    cost=lambda inputs, output: math.prod(inputs[0]) * max(inputs[0], default=1),
+)
+def _determinant(x: Array) -> Any:
+    return np.linalg.det(x)
 
 
 def _unless_singular(solver: Callable[..., Any], x: Array, adjoint: bool, *others: Array) -> Any:

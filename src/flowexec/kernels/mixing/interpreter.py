@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,16 +10,14 @@ from typing import Any
 import numpy as np
 
 from flowexec.core import dims as d
-from flowexec.core.arrays import QUIET
 from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.errors import OpError
 from flowexec.core.facts import Facts
-from flowexec.core.kernel import ArrayKernel, StaticShapes
-from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
+from flowexec.kernels.evaluating import evaluate
 from flowexec.kernels.mixing import folding, lists, ragged  # noqa: F401  # They add rules.
 from flowexec.kernels.mixing.axis_maps import RULES
 from flowexec.kernels.mixing.counting import count, is_small
@@ -213,13 +210,9 @@ def _shared(site: Site) -> list[Value]:
     Their values may be axes or conditions, which other rules need to know.
     """
     node, outputs = site.node, site.outputs
-    arrays = [x.value for x in site.inputs if isinstance(x, Shared) and x.is_exact]
+    arrays: list[Any] = [x.value for x in site.inputs if isinstance(x, Shared) and x.is_exact]
     is_wanted = all(is_small(x.shape) and x.value is None for x in outputs)
     if outputs and is_wanted and node._def.pure and len(arrays) == len(site.inputs):
-        kernel = REGISTRY.builtin_kernel(node.op).implementation
-        assert isinstance(kernel, ArrayKernel)
-        with contextlib.suppress(Exception):  # The step that needs the node will say what is wrong.
-            result = QUIET.copy().run(kernel.bind(np, node._attrs, StaticShapes()), *arrays)
-            results = result if kernel.gives_several else [result]
-            outputs = [Facts.of(np.asarray(x)) for x in results]
+        results = evaluate(node.op, node._attrs, arrays)
+        outputs = outputs if results is None else list(map(Facts.of, results))
     return [Shared(x.shape, x.value) for x in outputs]

@@ -15,6 +15,7 @@ from flowexec.kernels.array.gathering import check_range
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.inputs import new_dim, require_rank
 from flowexec.kernels.math.elementwise import widened
+from flowexec.kernels.sparse.layouts import sparse_rows
 
 
 def _loss_and_gradient(logits: Array, labels: Array) -> tuple[Array, Array]:
@@ -102,7 +103,7 @@ def _greedy_shape(c: InferenceContext) -> None:
 def _ctc_greedy(logits: Array, lengths: Array, *, merge_repeated: bool, blank_index: int) -> Any:
     """Give each sequence's best class at each time, without blanks, as a sparse matrix."""
     _sequence_count(Shape(logits.shape), Shape(lengths.shape))
-    times, batch, classes = logits.shape
+    times, _, classes = logits.shape
     if not -classes <= blank_index < classes:
         raise InvalidArgumentError(f"blank_index {blank_index} is not one of {classes} classes")
     if (lengths > times).any():
@@ -111,10 +112,7 @@ def _ctc_greedy(logits: Array, lengths: Array, *, merge_repeated: bool, blank_in
     is_kept = is_inside & (best != blank_index % classes)
     if merge_repeated:
         is_kept[:, 1:] &= best[:, 1:] != best[:, :-1]
-    places = is_kept.cumsum(1)[is_kept] - 1
     return (
-        np.stack([is_kept.nonzero()[0], places], 1).astype(np.int64),
-        best[is_kept].astype(np.int64),
-        np.array([batch, places.max(initial=-1) + 1], np.int64),
+        *sparse_rows(best[is_kept].astype(np.int64), is_kept.sum(1)),
         -np.where(is_inside, logits.max(2).T, 0).sum(1, keepdims=True),
     )

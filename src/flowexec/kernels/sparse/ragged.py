@@ -15,7 +15,14 @@ from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.shapes import Shape
 from flowexec.kernels.define import builtin
-from flowexec.kernels.inputs import ints, known_size, new_dim, require_axes, require_rank
+from flowexec.kernels.inputs import (
+    ints,
+    known_size,
+    may_broadcast_to,
+    new_dim,
+    require_axes,
+    require_rank,
+)
 from flowexec.kernels.sparse.layouts import (
     SPLITS_TYPE,
     index_cost,
@@ -139,8 +146,7 @@ def _to_dense(
     axes = _coordinates(levels)
     if (item := sizes[len(axes) :]) != list(values.shape[1:]):
         raise InvalidArgumentError(f"values of shape {list(values.shape)} do not fit shape {given}")
-    pairs = zip(reversed(default.shape), reversed(item), strict=False)
-    if default.ndim > len(item) or any(size not in (1, n) for size, n in pairs):
+    if not may_broadcast_to(Shape(default.shape), Shape(item)):
         raise InvalidArgumentError(
             f"default_value of shape {list(default.shape)} does not broadcast to {item}"
         )

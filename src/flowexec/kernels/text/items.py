@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.dtypes import Array, DTypeLike
-from flowexec.core.errors import FailedPreconditionError
+from flowexec.core.errors import missing_extra
 from flowexec.kernels.inputs import require_rank
 from flowexec.kernels.text.encoding import to_bytes
 
@@ -43,6 +43,4 @@ def text_package(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise FailedPreconditionError(
-            f"a package is needed ({error}); install it with `pip install 'flowexec[text]'`"
-        ) from None
+        raise missing_extra("text", "a package", error) from None

@@ -21,7 +21,7 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.ownership import frozen_owner
 from flowexec.core.shapes import Shape
 from flowexec.kernels.define import builtin
-from flowexec.kernels.inputs import require_axes, require_rank
+from flowexec.kernels.inputs import may_broadcast_to, require_axes, require_rank
 
 # Gives the position among the keys of each element of a vector, or -1 where there is none.
 _Index = Callable[[Array], Array]
@@ -74,9 +74,7 @@ def _result_shape(query: Shape, keys: Shape, values: Shape, default: Shape) -> S
     if query.dims is None or values.dims is None:
         return Shape(None)
     result = Shape([*query, *values[1:]])
-    pairs = zip(reversed(default.dims or ()), reversed([*result]), strict=False)
-    clashes = any(provably_differ(own, 1) and provably_differ(own, size) for own, size in pairs)
-    if clashes or (default.rank or 0) > len(result):
+    if not may_broadcast_to(default, result):
         raise InvalidArgumentError(f"a default of shape {default} does not broadcast to {result}")
     return result
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -11,12 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from flowexec.core import dims as d
-from flowexec.core.arrays import QUIET
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array, DTypeLike, as_dtype, is_float
 from flowexec.core.errors import UnimplementedError
-from flowexec.core.kernel import ArrayKernel, StaticShapes
-from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import normalize_axis, unknown_shape
 from flowexec.formats.onnx.weights import Weight
 from flowexec.graph.building import add_node, int_vector
@@ -24,6 +20,7 @@ from flowexec.graph.positions import size_along
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.selecting import where
 from flowexec.kernels.builders import as_tensor, in_dtype
+from flowexec.kernels.evaluating import evaluate
 
 # A size or an index: an int if it is known before the run, and otherwise an int64 scalar.
 Size: TypeAlias = Any
@@ -52,11 +49,8 @@ def _evaluate(x: Tensor, found: dict[Tensor, Array | None], depth: int) -> Array
         if (value := _evaluate(tensor, found, depth + 1)) is None or value.size > _MOST_EVALUATED:
             return None
         inputs.append(value)
-    kernel = REGISTRY.builtin_kernel(node.op).implementation
-    assert isinstance(kernel, ArrayKernel)
-    with contextlib.suppress(Exception):  # The step that needs the node will say what is wrong.
-        result = QUIET.copy().run(kernel.bind(np, node._attrs, StaticShapes()), *inputs)
-        found[x] = np.asarray(result[x.index] if kernel.gives_several else result)
+    if results := evaluate(node.op, node._attrs, inputs):
+        found[x] = results[x.index]
     return found[x]
 
 
@@ -212,7 +206,3 @@ def widened(x: Tensor) -> Tensor:
 def arranged(x: Stored, layout: Hashable, arrange: Callable[[Any], Any]) -> Tensor:
     """Return `arrange(x)`, which must work on arrays and tensors alike. A weight is stored so."""
     return x.arranged(layout, arrange) if isinstance(x, Weight) else arrange(x)
-
-
-def tensor_of(x: Stored) -> Tensor:
-    return x.tensor() if isinstance(x, Weight) else x

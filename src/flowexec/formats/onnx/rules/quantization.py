@@ -18,11 +18,10 @@ from flowexec.formats.onnx.rules.operands import (
     rank_of,
     scalar,
     size,
-    tensor_of,
     widened,
 )
 from flowexec.formats.onnx.rules.table import rule
-from flowexec.formats.onnx.weights import Weight, read_dtype
+from flowexec.formats.onnx.weights import Weight, read_dtype, tensor_of
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.selecting import where

@@ -17,7 +17,7 @@ from flowexec.core.dims import Symbolic
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.shapes import Shape
 from flowexec.formats.onnx.bodies import Body
-from flowexec.formats.onnx.weights import Weight
+from flowexec.formats.onnx.weights import tensor_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -68,10 +68,7 @@ class Rule:
         keywords = {
             key: x for key, x in {**defaults, **attrs, "site": site}.items() if key in self.taken
         }
-        arguments = [
-            x.tensor() if isinstance(x, Weight) and index not in self.stored else x
-            for index, x in enumerate(inputs)
-        ]
+        arguments = [x if i in self.stored else tensor_of(x) for i, x in enumerate(inputs)]
         while arguments and arguments[-1] is None:
             arguments.pop()
         try:

@@ -21,11 +21,11 @@ from flowexec.core.context import current_context
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import (
     DataLossError,
-    FailedPreconditionError,
     InvalidArgumentError,
     OpError,
     UnimplementedError,
     UnknownError,
+    missing_extra,
 )
 from flowexec.core.forks import ForkAware
 from flowexec.core.workers import thread_budget
@@ -63,9 +63,7 @@ def runtime() -> Any:
     try:
         import onnxruntime
     except ImportError as error:
-        raise FailedPreconditionError(
-            f"ONNX Runtime is needed ({error}); install it with `pip install 'flowexec[onnx]'`"
-        ) from None
+        raise missing_extra("onnx", "ONNX Runtime", error) from None
     finally:
         if is_ours:
             os.environ.pop(_NO_TELEMETRY, None)
