@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,11 +20,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_build_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLOWEXEC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
+def pytest_configure(config):
+    # A fixture would come too late for what runs as tests are collected. Subprocesses inherit it.
+    folder, patch = tempfile.TemporaryDirectory(prefix="flowexec-cache-"), pytest.MonkeyPatch()
+    patch.setenv("FLOWEXEC_CACHE_DIR", folder.name)
+    config.add_cleanup(folder.cleanup)
+    config.add_cleanup(patch.undo)
 
 
 @pytest.fixture(scope="session", autouse=True)

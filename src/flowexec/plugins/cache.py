@@ -11,8 +11,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import platformdirs
-
+from flowexec.core import cache
 from flowexec.core.errors import FailedPreconditionError
 from flowexec.plugins import toolchain
 
@@ -21,9 +20,9 @@ def built_library(source: Path, flags: Sequence[str]) -> Path:
     """Only a compiler knows which headers a source reads, so each build leaves a list of them."""
     content = source.read_bytes()
     folder = _folder(str(source), content.hex(), os.getcwd() if flags else "", *flags)
-    for listing in folder.glob("*.json"):
+    for listing in filter(cache.is_private_file, folder.glob("*.json")):
         library = folder / f"{_digest_of(map(Path, json.loads(listing.read_bytes())))}.so"
-        if library.exists():
+        if cache.is_private_file(library):
             return library
     with _scratch_in(folder) as scratch:
         library, listing = Path(scratch, source.with_suffix(".so").name), Path(scratch, "read")
@@ -37,37 +36,50 @@ def built_library(source: Path, flags: Sequence[str]) -> Path:
         is_stale = any(started < x.stat().st_mtime_ns <= library.stat().st_mtime_ns for x in files)
         if not is_stale and source.read_bytes() == content:
             listing.write_text(json.dumps(list(map(str, files))))
-            listing.replace(folder / f"{digest}.json")
-            return library.replace(folder / f"{digest}.so")
+            _keep(listing, folder / f"{digest}.json")
+            return _keep(library, folder / f"{digest}.so")
     return built_library(source, flags)
 
 
 def runtime_object(flags: Sequence[str], language: toolchain.Language = toolchain.C) -> Path:
     flags = toolchain.debugging_flags(flags)
     target = _folder("runtime", *flags) / "flowexec_runtime.o"
-    if not target.exists():
+    if not cache.is_private_file(target):
         with _scratch_in(target.parent) as scratch:
             toolchain.compile_runtime(fresh := Path(scratch, target.name), flags, language)
-            fresh.replace(target)
+            _keep(fresh, target)
     return target
 
 
 def _folder(*key: str) -> Path:
-    root = os.environ.get("FLOWEXEC_CACHE_DIR") or platformdirs.user_cache_dir("flowexec")
     compilers = toolchain.C.compiler(), toolchain.CPP.compiler()
     whole_key = json.dumps([_our_digest(), platform.machine(), compilers, key])
-    return Path(root, hashlib.sha256(whole_key.encode()).hexdigest()[:32]).absolute()
+    name = hashlib.sha256(whole_key.encode()).hexdigest()[:32]
+    try:
+        return cache.private_folder("plugins", name, create=True)
+    except OSError as error:
+        raise _unusable(error) from None
 
 
 def _scratch_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
     """Only a build writes to the cache, so one that has been filled may be read-only."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(dir=folder)
     except OSError as error:
-        raise FailedPreconditionError(
-            f"cannot keep builds in {folder.parent} ({error.strerror}); set FLOWEXEC_CACHE_DIR"
-        ) from None
+        raise _unusable(error) from None
+
+
+def _unusable(error: OSError) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"cannot keep builds in {cache.root()} ({error.strerror});"
+        " set FLOWEXEC_CACHE_DIR to a folder of your own"
+    )
+
+
+def _keep(built: Path, target: Path) -> Path:
+    """Move a file into the cache, without the access that the umask gave to other users."""
+    built.chmod(built.stat().st_mode & 0o700)
+    return built.replace(target)
 
 
 @functools.cache
