@@ -23,7 +23,7 @@ def chosen_cpu(pytestconfig):
     """With FLOWEXEC_TEST_CPU set, code is generated for that CPU in the place of this one."""
     if cpu := os.environ.get("FLOWEXEC_TEST_CPU"):
         from flowexec.compiler.native import backend
-        from flowexec.compiler.native.llvm import jit, target
+        from flowexec.backends.cpu.llvm import jit, target
 
         triple = target.host_target().triple
         jit.host_target = lambda: target.Target(triple, cpu, "")

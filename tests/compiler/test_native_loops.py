@@ -19,7 +19,7 @@ LARGE = 2**21 + 13
 @pytest.fixture
 def compilations(monkeypatch):
     """The thread of each compilation, starting from an empty cache."""
-    from flowexec.compiler.native.llvm.jit import Jit
+    from flowexec.backends.cpu.llvm.jit import Jit
 
     threads, compile_loop = [], Jit.compile
     monkeypatch.setattr(backend, "_compiled", {})

@@ -62,7 +62,7 @@ def test_everything_compiles_for(triple, cpu, features, elf_machine):
     assert backend.is_available()
     from llvmlite import binding
 
-    from flowexec.compiler.native.llvm.target import Target
+    from flowexec.backends.cpu.llvm.target import Target
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

@@ -5,7 +5,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.compiler.cost import is_worth_a_thread
-from flowexec.compiler.pruning import prune
+from flowexec.compiler.passes.pruning import prune
 from support.ops import assert_same
 
 

@@ -12,7 +12,6 @@ from flowexec.cluster.messages import Endpoint, PlanSpec
 from flowexec.cluster.pickling import dumps
 from flowexec.cluster.remote_step import RemoteStep
 from flowexec.cluster.survey import needed_nodes
-from flowexec.compiler.fusion import Fusion
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.registry import REGISTRY
@@ -22,6 +21,7 @@ from flowexec.kernels.state.sampling import RANDOM_OPS
 from flowexec.scheduler.bells import ThreadBell, awaited_bell
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.feeds import FedElsewhere, FeedChecker
+from flowexec.session.setup import Fusion
 
 if TYPE_CHECKING:
     from flowexec.cluster.link import Link

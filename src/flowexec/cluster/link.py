@@ -21,7 +21,6 @@ from flowexec.cluster.executable import NO_VARIABLES, RemoteExecutable
 from flowexec.cluster.messages import Failure
 from flowexec.cluster.packing import Packer
 from flowexec.cluster.randomness import Turns
-from flowexec.compiler.fusion import Fusion
 from flowexec.core.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -32,6 +31,7 @@ from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.waiting import poll, poll_async
 from flowexec.session.session import Session
+from flowexec.session.setup import Fusion
 
 # How long `close` waits for the workers. They go on closing kernels after that.
 _CLOSING_SECONDS = 10.0

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from flowexec.cluster.pickling import dumps
-from flowexec.compiler.fusion import Fusion
 from flowexec.core.errors import OpError, described, error_class
 from flowexec.scheduler.counters import Counts
 from flowexec.scheduler.watching.spans import TracedStep
+from flowexec.session.setup import Fusion
 
 # A node's name, and which of its outputs is meant, if any.
 Endpoint: TypeAlias = tuple[str, int | None]

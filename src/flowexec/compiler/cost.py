@@ -1,21 +1,24 @@
-"""How much work built-in nodes are, in elementwise operations, judged from shapes alone."""
+"""How much work built-in nodes are, in elementwise operations, judged before they run."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
-from flowexec.compiler.nesting import Nested
-from flowexec.compiler.program import Instruction, Value
+import numpy as np
+
+from flowexec.compiler.ir import Instruction, Value
+from flowexec.compiler.nesting import control_kernel
 from flowexec.core import dims as d
+from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
-from flowexec.core.facts import Facts
+from flowexec.core.facts import MAX_FOLLOWED, Facts
+from flowexec.core.memo import Memo
 from flowexec.core.shapes import Shape
 
 # Several times the 100 µs that a round trip to a worker thread costs.
 WORTH_A_THREAD = 2**20
-# Enough to repay compiling a loop in a few dozen steps. It is above WORTH_A_THREAD so that a
-# step compiles on a worker, never on an event loop.
+# Enough to repay compiling a few nodes in a few dozen steps.
 WORTH_COMPILING = 2**21
 
 
@@ -25,8 +28,8 @@ class Guesses:
     The output that first has such a name is taken to be as large as its node's largest input.
     """
 
-    def __init__(self) -> None:
-        self._sizes: dict[str, int] = {}
+    def __init__(self, known: Mapping[str, int] | None = None) -> None:
+        self._sizes = dict(known or {})
 
     def learn(self, outputs: Sequence[Facts], input_sizes: Sequence[int]) -> None:
         largest = max(input_sizes, default=1)
@@ -57,68 +60,124 @@ def instruction_cost(
     return kernel.cost(sizes[:-1], sizes[-1]) if kernel.cost else max(map(math.prod, sizes))
 
 
-def static_cost(instruction: Instruction) -> int | None:
-    inputs = [x.tensor.shape for x in instruction.inputs]
-    return instruction_cost(instruction, inputs, instruction.outputs[0].tensor.shape)
+class CostOfInputs:
+    """Tells whether `instructions` come to `work` or more, once their real `inputs` are known.
+
+    It runs inference again, so that a broadcast or a fed size is seen coming. If it
+    `fears_the_unknown`, a loop counts as endless, and so does a size that is computed from data.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Value],
+        instructions: Sequence[Instruction],
+        work: int,
+        fears_the_unknown: bool,
+    ) -> None:
+        self._inputs, self._instructions = inputs, instructions
+        self._work, self._fears_the_unknown = work, fears_the_unknown
+        sizing = _sizing_values(instructions)
+        self._sizing = [index for index, value in enumerate(inputs) if value in sizing]
+        self._verdicts: Memo[bool] = Memo()
+
+    def is_reached(self, arrays: Sequence[Array]) -> bool:
+        key: Hashable = tuple([array.shape for array in arrays])
+        if self._sizing:
+            key = key, *[arrays[i].tobytes() for i in self._sizing if _is_readable(arrays[i])]
+        if (verdict := self._verdicts.get(key)) is None:
+            facts = [Facts(x.dtype, Shape(x.shape)) for x in arrays]
+            for index in filter(lambda i: _is_readable(arrays[i]), self._sizing):
+                facts[index] = Facts.of(arrays[index])
+            given = dict(zip(self._inputs, facts, strict=True))
+            verdict = self._verdicts.keep(key, self._total(self._instructions, given) >= self._work)
+        return verdict
+
+    def _total(self, instructions: Sequence[Instruction], given: Mapping[Value, Facts]) -> int:
+        """Return their cost, or stop once it has reached the work that is asked about."""
+        known, total, guesses = dict(given), 0, Guesses(_named_sizes(given))
+        bounds: dict[Value, int] = {}  # the most elements that a value of unknown shape can have
+
+        def most_elements(value: Value, facts: Facts) -> int:
+            size = bounds.get(value) or guesses.shape(facts).size
+            return size if isinstance(size, int) and size else 1
+
+        for x in instructions:
+            inputs = [known[y] if y.constant is None else Facts.of(y.constant) for y in x.inputs]
+            total += self._nested_cost(x, inputs) if x.subprograms else 0
+            try:
+                outputs, is_sized_by_data = _inferred(x, inputs)
+            except OpError:
+                break  # The node will fail, so little more runs.
+            if is_sized_by_data and self._fears_the_unknown:
+                return self._work
+            known.update(zip(x.outputs, outputs, strict=True))
+            input_sizes, cost = list(map(most_elements, x.inputs, inputs)), 0
+            guesses.learn(outputs, input_sizes)
+            if outputs and x.builtin is not None:
+                told = instruction_cost(x, [*map(guesses.shape, inputs)], guesses.shape(outputs[0]))
+                # Where a shape is itself data, suppose an outer product.
+                cost = math.prod(input_sizes) if told is None else told
+            for result, facts in zip(x.outputs, outputs, strict=True):
+                if not guesses.shape(facts).is_static:
+                    # What costs nothing is a view, and no larger than its inputs.
+                    bounds[result] = cost or max(input_sizes, default=1)
+            if (total := total + cost) >= self._work:
+                break
+        return total
+
+    def _nested_cost(self, holder: Instruction, inputs: Sequence[Facts]) -> int:
+        """Return the cost of one run of the costliest subprogram."""
+        kind = control_kernel(holder)
+        if kind.repeats and self._fears_the_unknown:
+            return self._work
+        passed_on, costs = kind.passed_on(holder.attrs), []
+        for program in holder.subprograms.values():
+            given = {x: Facts(x.dtype, x.tensor.shape) for x in program.feeds}
+            given |= {program.feeds[parameter]: inputs[i] for parameter, i in passed_on.items()}
+            if holder.op.name == "While":
+                given = {x: Facts(y.dtype, y.shape) for x, y in zip(given, inputs, strict=True)}
+            costs.append(self._total(program.instructions, given))
+        return max(costs)
 
 
-def _holds_much(nested: Nested, inputs: Sequence[Facts]) -> bool:
-    return nested.kernel.repeats or any(
-        is_worth_a_thread(
-            region.instructions,
-            {
-                region.inputs[parameter]: inputs[i].shape
-                for parameter, i in nested.passed_on.items()
-            },
-        )
-        for region in nested.regions.values()
-    )
+def _inferred(instruction: Instruction, inputs: Sequence[Facts]) -> tuple[Sequence[Facts], bool]:
+    """Return the facts of its outputs, and whether their size follows from an unknown value."""
+    built = [x.tensor._facts for x in instruction.outputs]
+    kernel = instruction.builtin
+    if kernel is None:  # A user's shape function is not called again.
+        return [Facts(x.dtype, x.shape) for x in built], False
+    if instruction.op.value_fn is None and all(x.shape.is_static for x in built):
+        return built, False
+    outputs, asked, _ = instruction.infer(inputs)
+    if kernel.is_view or instruction.subprograms or all(x.shape.is_static for x in outputs):
+        return outputs, False
+    values = [(inputs[index].tracked or inputs[index]).value for index in asked]
+    return outputs, any(x is None or (x.dtype.hasobject and None in x.flat) for x in values)
 
 
-def is_worth_a_thread(instructions: Sequence[Instruction], shapes: Mapping[Value, Shape]) -> bool:
-    facts = {value: Facts(value.tensor.dtype, shape) for value, shape in shapes.items()}
-    return costs_at_least(WORTH_A_THREAD, instructions, facts)
+def _sizing_values(instructions: Sequence[Instruction]) -> set[Value]:
+    """Return the values from whose elements inference may work out a shape."""
+    found: set[Value] = set()
+    for x in reversed(instructions):
+        if x.subprograms:
+            inner = [_sizing_values(y.instructions) for y in x.subprograms.values()]
+            found.update(x.inputs if any(inner) else ())
+        elif x.op is x.node._def and not all(y.shape.is_static for y in x.outputs):
+            found.update(x.inputs[index] for index in x.node._asked_for_shapes)
+        if x.op.value_fn and not found.isdisjoint(x.outputs) and not x.reads_only_shapes():
+            found.update(x.inputs)
+    return {value for value in found if value.constant is None}
 
 
-def costs_at_least(
-    work: int, instructions: Sequence[Instruction], given: Mapping[Value, Facts]
-) -> bool:
-    """Runs inference again from the real inputs, so that a broadcast is seen coming."""
-    known = dict(given)
-    bounds: dict[Value, int] = {}  # the most elements that a value of unknown shape can have
-    guesses = Guesses()
+def _is_readable(array: Array) -> bool:
+    """To read an array on a GPU would be to wait for it."""
+    return type(array) is np.ndarray and array.size <= MAX_FOLLOWED and not array.dtype.hasobject
 
-    def most_elements(value: Value, facts: Facts) -> int:
-        size = bounds.get(value) or guesses.shape(facts).size
-        return size if isinstance(size, int) and size else 1
 
-    total = 0
-    for instruction in instructions:
-        node = instruction.node
-        inputs = [
-            known[x] if x.constant is None else Facts.of(x.constant) for x in instruction.inputs
-        ]
-        if instruction.nested and _holds_much(instruction.nested, inputs):
-            return True
-        try:
-            outputs = node._def.infer(node.name, inputs, node._attrs).outputs
-        except OpError:
-            return False  # The node will fail, so little runs.
-        if not outputs:
-            continue
-        known.update(zip(instruction.outputs, outputs, strict=True))
-        input_sizes = list(map(most_elements, instruction.inputs, inputs))
-        guesses.learn(outputs, input_sizes)
-        cost = instruction_cost(
-            instruction, [*map(guesses.shape, inputs)], guesses.shape(outputs[0])
-        )
-        if cost is None:  # A shape that is itself data: suppose the worst, an outer product.
-            cost = math.prod(input_sizes)
-        for result, facts in zip(instruction.outputs, outputs, strict=True):
-            if not guesses.shape(facts).is_static:
-                # What costs nothing is a view, and no larger than its inputs.
-                bounds[result] = cost or max(input_sizes)
-        total += cost
-        if total >= work:
-            return True
-    return False
+def _named_sizes(given: Mapping[Value, Facts]) -> dict[str, int]:
+    return {
+        dim.name: size
+        for value, facts in given.items()
+        for dim, size in zip(value.tensor.shape.dims or (), facts.shape.dims or (), strict=False)
+        if isinstance(dim, d.Symbolic) and dim.name is not None and isinstance(size, int)
+    }

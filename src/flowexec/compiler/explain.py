@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import textwrap
 
+from flowexec.compiler.fusion.pieces import Control, Group, Piece, SizeArithmetic, piece_nodes
 from flowexec.compiler.nesting import Nested
 from flowexec.compiler.plan import Plan, Unit
-from flowexec.compiler.program import Instruction
-from flowexec.compiler.statements import Group, Piece, instructions_of
+from flowexec.devices import CPU
 from flowexec.graph.node import Node, node_names
 
 
@@ -30,24 +30,33 @@ def explain(plan: Plan) -> str:
             lines += _subgraphs(unit.nodes[0], unit.nested)
             continue
         lines.append(f"#{unit.index} region{waits}: {node_names(unit.nodes)}")
-        for name, segment in unit.region.routine.segments.items():
-            lines.append(f"    {name} is one native call of:")
-            lines += [f"        {_described(piece)}" for piece in segment.pieces]
+        for name, call in unit.region.routine.calls.items():
+            lines.append(f"    {name} is one compiled call of:")
+            lines += [textwrap.indent(_described(x), " " * 8) for x in call.segment.pieces]
+            lines += [textwrap.indent(call.code.listing, " " * 12)] * bool(call.code.listing)
         lines += [textwrap.indent(x.note, "    ") for x in unit.region.instructions if x.note]
         lines.append(textwrap.indent(unit.region.routine.source.rstrip(), "    "))
-        for instruction in unit.region.instructions:
+        compiled = {x for call in unit.region.routine.calls.values() for x in call.instructions}
+        for instruction in [x for x in unit.region.instructions if x not in compiled]:
             lines += _subgraphs(instruction.node, instruction.nested)
     return "\n".join(lines)
 
 
 def _described(piece: Piece) -> str:
-    ops = " ".join(instruction.node.op for instruction in instructions_of(piece))
-    if isinstance(piece, Instruction):
+    ops = " ".join(x.op for x in piece_nodes(piece))
+    first = piece.instructions[0]
+    if isinstance(piece, SizeArithmetic):
         return f"worked out from the shapes: {ops}"
     if isinstance(piece, Group):
-        return f"a fused native loop: {ops}"
-    kernel = piece.instructions[0].builtin
-    return f"a view: {ops}" if kernel and kernel.is_view else f"a native kernel: {ops}"
+        where = "" if first.kernel.device == CPU else f" on {first.kernel.device}"
+        return f"a fused loop{where}: {ops}"
+    if isinstance(piece, Control):
+        lines = [f"compiled control flow: {ops}"]
+        for attr, body in piece.bodies.items():
+            lines.append(f"    {attr} of {first.node.name!r}:")
+            lines += [textwrap.indent(_described(x), " " * 8) for x in body]
+        return "\n".join(lines)
+    return f"a view: {ops}" if first.builtin and first.builtin.is_view else f"a kernel: {ops}"
 
 
 def _subgraphs(node: Node, nested: Nested | None) -> list[str]:

@@ -1,4 +1,4 @@
-"""Instructions that the compiler adds. Each has a node of its own, in no graph's list.
+"""The copies that the compiler adds. Each has a node of its own, in no graph's list.
 
 So errors, traces and `explain` tell of them as of any other.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from flowexec.compiler.program import Instruction, Value
+from flowexec.compiler.ir import Instruction, Value
 from flowexec.core.kernel import ArrayKernel, KernelDef
 from flowexec.core.op_def import Inferred, OpDef
 from flowexec.core.specs import parse_attr
@@ -36,6 +36,7 @@ def inserted(
     inferred = Inferred([like.tensor._facts], (), ())
     node = Node(origin.graph, name, op, tensors, attrs, inferred, (), device, origin.source)
     kernel = KernelDef(op.name, ArrayKernel(lambda *_: fn), device)
-    instruction = Instruction(node, kernel, list(inputs), [], note=note)
+    instruction = Instruction(node, kernel, list(inputs), [])
+    instruction.note = note
     instruction.outputs = [Value(node.outputs[0], instruction, device=device)]
     return instruction

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowexec.compiler.program import Instruction, Program
+from flowexec.compiler.ir import Instruction, Program
 from flowexec.core.control import Body, ControlKernel
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
@@ -21,17 +21,20 @@ if TYPE_CHECKING:
     from flowexec.compiler.region import Region
 
 
+def control_kernel(instruction: Instruction) -> type[ControlKernel]:
+    """Return the kernel of an instruction that has subprograms."""
+    kind = instruction.kernel.implementation
+    assert isinstance(kind, type)
+    assert issubclass(kind, ControlKernel)
+    return kind
+
+
 class Nested:
     """`regions` has one for each subgraph if none needs the scheduler, and is otherwise empty."""
 
     def __init__(self, instruction: Instruction, plan: Callable[[Program], Plan]) -> None:
-        node, kind = instruction.node, instruction.kernel.implementation
-        assert isinstance(kind, type)
-        assert issubclass(kind, ControlKernel)
+        node, kind = instruction.node, control_kernel(instruction)
         self.passed_on = kind.passed_on(node._attrs)
-        for program in instruction.subprograms.values():
-            for parameter, index in self.passed_on.items():
-                program.feeds[parameter].constant = instruction.inputs[index].constant
         self.plans = {attr: plan(program) for attr, program in instruction.subprograms.items()}
         direct = {attr: x.direct for attr, x in self.plans.items() if x.direct is not None}
         is_plain = len(direct) == len(self.plans) and not kind.is_shared
@@ -68,11 +71,11 @@ class Nested:
         return outputs
 
     def _routine(self, attr: str, watched: tuple[Watch, Any] | None) -> Callable[..., Any]:
-        routine, plan = self.regions[attr].routine, self.plans[attr]
+        region, plan = self.regions[attr], self.plans[attr]
         if watched is None:
-            return routine.fn
+            return region.routine.fn
         watch, begun = watched
-        return lambda *arguments: routine.watched_fn(*arguments, watch.inside(begun, plan))
+        return lambda *arguments: region.watched_routine.fn(*arguments, watch.inside(begun, plan))
 
 
 def _call(

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from flowexec.compiler.aliasing import buffer_owners, result_guards
-from flowexec.compiler.chains import Chain, join_chains
-from flowexec.compiler.fusion import Fusion
+from flowexec.compiler.backend import Backend
+from flowexec.compiler.calls import SegmentCall, Statement
 from flowexec.compiler.fusion.fuser import Fuser
-from flowexec.compiler.nesting import Nested
-from flowexec.compiler.object_constants import copy_object_constants
-from flowexec.compiler.partition import partition
-from flowexec.compiler.program import Instruction, Program, Value
+from flowexec.compiler.ir import Instruction, Program, Value
+from flowexec.compiler.nesting import Nested, control_kernel
+from flowexec.compiler.passes.aliasing import buffer_owners, result_guards
+from flowexec.compiler.passes.chains import Chain, join_chains
+from flowexec.compiler.passes.object_constants import copy_object_constants
+from flowexec.compiler.passes.partition import partition
+from flowexec.compiler.passes.simplify import Evaluate, simplify
 from flowexec.compiler.region import Region
-from flowexec.compiler.simplify import Evaluate, simplify
 from flowexec.compiler.slots import Reader, reader
-from flowexec.compiler.statements import Statement, instructions_of
 from flowexec.core.dtypes import Array
 from flowexec.devices import CPU
 from flowexec.graph.node import Node
@@ -67,44 +69,85 @@ class Plan:
     @functools.cached_property
     def needs(self) -> dict[Node, list[Node]]:
         """The nodes that each one waits for, now that some have been merged or folded away."""
-        return {x.node: [other.node for other in x.dependencies()] for x in self.instructions}
+        needs: dict[Node, list[Node]] = {}
+        for x in self.instructions:  # A rewrite may have made several instructions of one node.
+            others = [other.node for other in x.dependencies() if other.node is not x.node]
+            needs.setdefault(x.node, []).extend(others)
+        return needs
+
+    def calls(self) -> Iterator[SegmentCall]:
+        """Yield the compiled calls of its regions, and of those of its subgraphs."""
+        for unit in self.units:
+            yield from unit.region.routine.calls.values() if unit.region else ()
+        for instruction in self.instructions:
+            for inner in instruction.nested.plans.values() if instruction.nested else ():
+                yield from inner.calls()
 
 
-def make_plan(
-    program: Program,
-    launched: Container[Node],
-    chain_kinds: Mapping[Node, Hashable],
-    fusion: Fusion,
-    evaluate: Evaluate | None,
-    offload: Callable[[Program, bool], None] | None = None,
-    to_host: bool = True,
-) -> Plan:
-    """Plan `program`, which is used up. With no `evaluate`, it is not simplified.
+@dataclass(frozen=True)
+class Options:
+    """What a session tells the compiler."""
 
-    `chain_kinds` has each node with a sync kernel in C or C++; a chain holds nodes of one kind.
-    `offload` is needed if a node or a feed is on a GPU.
+    # The nodes whose kernels are async or run on a thread.
+    launched: Container[Node] = ()
+    # Each node with a sync kernel in C or C++. A chain holds nodes of one kind.
+    chain_kinds: Mapping[Node, Hashable] = field(default_factory=dict)
+    # With none, the program is not simplified.
+    evaluate: Evaluate | None = None
+    # By device. The nodes of a device that has none run their plain kernels.
+    backends: Mapping[str, Backend] = field(default_factory=dict)
+    # If a node or a feed is on a GPU: the passes that place values. They are given `to_host`.
+    offload: Callable[[Program, bool], None] | None = None
+
+
+def make_plan(program: Program, options: Options, to_host: bool = True) -> Plan:
+    """Plan `program`, which is used up."""
+    _rewrite(program, options, to_host)
+    return _schedule(program, options)
+
+
+def _rewrite(program: Program, options: Options, to_host: bool) -> None:
+    """Run the passes that change a program, and give each subprogram a plan on plain kernels.
+
+    Compiled control flow falls back on those plans.
     """
-    owners_as_built = buffer_owners(program, program.fetches)
-    if evaluate is not None:
-        program = simplify(program, evaluate)
+    program.fetched_buffers = buffer_owners(program, program.fetches)
+    if options.evaluate is not None:
+        simplify(program, options.evaluate, expands=CPU in options.backends)
     copy_object_constants(program)
-    on_gpus: set[Instruction] = set()
-    if offload is not None:
-        offload(program, to_host)
-        on_gpus = {x for x in program.instructions if x.kernel.device != CPU}
-    for instruction in program.instructions:
-        if instruction.subprograms:
-            instruction.nested = Nested(
-                instruction,
-                lambda inner: make_plan(inner, launched, chain_kinds, fusion, evaluate, offload),
-            )
-            instruction.builtin = instruction.nested.as_builtin()
+    if options.offload is not None:
+        options.offload(program, to_host)
+    program.check()
+    plain = dataclasses.replace(options, backends=_gpus_only(options.backends))
+    for holder in [x for x in program.instructions if x.subprograms]:
+        for inner in holder.subprograms.values():
+            for parameter, index in control_kernel(holder).passed_on(holder.attrs).items():
+                inner.feeds[parameter].constant = holder.inputs[index].constant
+            _rewrite(inner, options, to_host=True)
+        _nest(holder, plain)
+
+
+def _gpus_only(backends: Mapping[str, Backend]) -> Mapping[str, Backend]:
+    """A GPU's constants are placed for its fused kernels, so those are never left out."""
+    return {device: backend for device, backend in backends.items() if device != CPU}
+
+
+def _nest(holder: Instruction, options: Options) -> None:
+    holder.nested = Nested(holder, functools.partial(_schedule, options=options))
+    holder.builtin = holder.nested.as_builtin()
+
+
+def _schedule(program: Program, options: Options) -> Plan:
+    launched, chain_kinds = options.launched, options.chain_kinds
     launches = {
         x.node
         for x in program.instructions
         if x.builtin is None and (x.nested or x.node in launched)
     }
-    parts = _parts(program, launches, chain_kinds, fusion, on_gpus)
+    parts = _parts(program, launches, options)
+    for statement in itertools.chain.from_iterable(parts) if CPU in options.backends else ():
+        if isinstance(statement, Instruction) and statement.nested is not None:
+            _nest(statement, options)  # It is not compiled whole, so its subprograms are in part.
     exported = _exported(program, parts)
     sealed = {value for x in program.instructions if x.builtin is None for value in x.inputs}
     sealed = {value for value in sealed if value.device == CPU}
@@ -117,7 +160,7 @@ def make_plan(
 
     units, reads = [], Counter(program.fetches)
     for index, part in enumerate(parts):
-        nodes = [x.node for statement in part for x in instructions_of(statement)]
+        nodes = [x.node for statement in part for x in statement.instructions]
         region = chain = nested = None
         if nodes and nodes[0] in chain_kinds:
             chain = Chain([x for x in part if isinstance(x, Instruction)], exported)
@@ -155,7 +198,7 @@ def make_plan(
         readers=[reads[value] for value in slots],
         sealed_feeds=[slots[value] for value in program.feeds if value in sealed],
         read_fetches=read_fetches,
-        guards=result_guards(program, owners_as_built),
+        guards=result_guards(program),
         direct=units[0].region if is_direct else None,
         rewrites=program.rewrites,
         instructions=program.instructions,
@@ -166,20 +209,14 @@ def _is_called(part: _Part) -> bool:
     return bool(part) and isinstance(part[0], Instruction) and part[0].builtin is None
 
 
-def _parts(
-    program: Program,
-    launched: Container[Node],
-    chain_kinds: Mapping[Node, Hashable],
-    fusion: Fusion,
-    on_gpus: Container[Instruction],
-) -> list[_Part]:
+def _parts(program: Program, launched: Container[Node], options: Options) -> list[_Part]:
     whole = partition(program.instructions, launched)
-    if chain_kinds:
-        whole = join_chains(program.instructions, whole, chain_kinds)
-    fuser, exported = Fuser(fusion), _exported(program, whole)
+    if options.chain_kinds:
+        whole = join_chains(program.instructions, whole, options.chain_kinds)
+    fuser, exported = Fuser(options.backends), _exported(program, whole)
     parts: list[_Part] = []
     for instructions in whole:
-        statements = fuser.fuse(instructions, exported, unsuited=on_gpus)
+        statements = fuser.fuse(instructions, exported)
         parts += [
             statements[i : i + _MAX_STATEMENTS] for i in range(0, len(statements), _MAX_STATEMENTS)
         ]
@@ -201,7 +238,7 @@ def _exported(program: Program, parts: Sequence[_Part]) -> set[Value]:
 
 def _link(units: list[Unit], parts: Sequence[_Part]) -> list[int]:
     """Give each unit its successors, and count its predecessors."""
-    members = [[x for statement in part for x in instructions_of(statement)] for part in parts]
+    members = [[x for statement in part for x in statement.instructions] for part in parts]
     unit_of = {
         x: unit for unit, instructions in zip(units, members, strict=True) for x in instructions
     }

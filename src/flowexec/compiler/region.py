@@ -6,17 +6,19 @@ import copy
 import functools
 from collections.abc import Container, Sequence
 
-from flowexec.compiler.codegen import Routine, blame
-from flowexec.compiler.cost import is_worth_a_thread
-from flowexec.compiler.program import Value
-from flowexec.compiler.statements import Statement, instructions_of
+from flowexec.compiler.calls import SegmentCall, Statement
+from flowexec.compiler.codegen import Routine
+from flowexec.compiler.cost import WORTH_A_THREAD, CostOfInputs
+from flowexec.compiler.failures import blame
+from flowexec.compiler.ir import Value
 from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import Array
-from flowexec.core.memo import Memo
-from flowexec.core.shapes import Shape
 from flowexec.core.sizes import Sizes
 from flowexec.core.watching import Watch
 from flowexec.devices import CPU
+
+# In nanoseconds: about what the plain kernels take for `WORTH_A_THREAD`.
+_LONGEST_INLINE_CALL = 200_000
 
 
 class Region:
@@ -27,12 +29,22 @@ class Region:
         outputs: Sequence[Value],
         sealed: Container[Value],
     ) -> None:
-        self.instructions = [x for statement in statements for x in instructions_of(statement)]
+        self.instructions = [x for statement in statements for x in statement.instructions]
         self.needs_sizes = any(x.builtin and x.builtin.needs_sizes for x in self.instructions)
         self.routine = Routine(inputs, statements, outputs, sealed)
         self._fn = self.routine.fn
         self.inputs, self.outputs = inputs, outputs
-        self._verdicts: Memo[bool] = Memo()
+        self._statements, self._sealed = statements, sealed
+        # If one call takes all its inputs and gives its outputs: that call, and their order there.
+        self.sole_call: tuple[SegmentCall, list[int]] | None = None
+        match statements:
+            case [SegmentCall() as call] if set(call.inputs) == set(inputs):
+                if call.outputs == list(outputs):
+                    self.sole_call = call, list(map(inputs.index, call.inputs))
+
+    @functools.cached_property
+    def watched_routine(self) -> Routine:
+        return Routine(self.inputs, self._statements, self.outputs, self._sealed, is_watched=True)
 
     def run(
         self, inputs: list[Array], sizes: Sizes, failures: Sequence[object] = ()
@@ -51,7 +63,7 @@ class Region:
         self, inputs: list[Array], sizes: Sizes, failures: Sequence[object], watch: Watch
     ) -> list[Array]:
         twin = copy.copy(self)
-        twin._fn = functools.partial(self.routine.watched_fn, watch=watch)
+        twin._fn = functools.partial(self.watched_routine.fn, watch=watch)
         return twin.run(inputs, sizes, failures)
 
     def uses_a_gpu(self) -> bool:
@@ -63,10 +75,15 @@ class Region:
         )
 
     def is_expensive(self, inputs: Sequence[Array]) -> bool:
-        shapes = tuple([array.shape for array in inputs])
-        if (verdict := self._verdicts.get(shapes)) is None:
-            verdict = self.uses_a_gpu() or is_worth_a_thread(
-                self.instructions, dict(zip(self.inputs, map(Shape, shapes), strict=True))
-            )
-            self._verdicts.keep(shapes, verdict)
-        return verdict
+        """Return whether a run on these inputs is worth a thread."""
+        if self.sole_call is not None:
+            call, order = self.sole_call
+            if (time := call.code.nanoseconds([inputs[i] for i in order])) is not None:
+                return time > _LONGEST_INLINE_CALL
+        return self._cost is None or self._cost.is_reached(inputs)
+
+    @functools.cached_property
+    def _cost(self) -> CostOfInputs | None:
+        if self.uses_a_gpu():
+            return None
+        return CostOfInputs(self.inputs, self.instructions, WORTH_A_THREAD, fears_the_unknown=True)

@@ -1,31 +1,80 @@
-"""What can be compiled. A spec has no sizes, constants or names, so equal ones share their code."""
+"""Fused loops as plain data. A spec has no sizes, attrs or names, so equal ones share code."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from flowexec.core.dtypes import DType
-from flowexec.core.emitter import FusionRule, Reduction
-from flowexec.core.lowering import Pooling
+from flowexec.core.emitter import Element, Emitter, FusionRule, Reduction
 
 
-@dataclass(frozen=True)
-class Operation:
-    """`identity` tells which op this is, with which attrs."""
+@dataclass(frozen=True, slots=True)
+class _Place:
+    """A value of a formula: an operand, or with a negative number, the result of a primitive."""
 
-    identity: Hashable
+    number: int
+
+    def __repr__(self) -> str:
+        return f"%{self.number}"
+
+
+class Formula:
+    """What a fusion rule asks of an emitter, recorded so that it can be printed and replayed.
+
+    Its operands are the rule's, and then one for each of its `parameters`.
+    """
+
+    def __init__(self, rule: FusionRule, operand_count: int) -> None:
+        self.primitives: list[tuple[str, tuple[Any, ...]]] = []
+        # Each has a value, and the operand whose dtype it has.
+        self.parameters: list[tuple[float, int]] = []
+        self._operand_count = operand_count
+        self._result = rule(_Recorder(self), *map(_Place, range(operand_count)))
+        calls = [f"{name}{arguments}" for name, arguments in self.primitives]
+        self._text = f"{{{'; '.join([*calls, repr(self._result)])}}}"
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __call__(self, emitter: Emitter, *operands: Element) -> Element:
+        values = dict(enumerate(operands))
+        for number, (name, arguments) in enumerate(self.primitives, 1):
+            given = [values[x.number] if isinstance(x, _Place) else x for x in arguments]
+            values[-number] = getattr(emitter, name)(*given)
+        return values[self._result.number]
+
+
+class _Recorder:
+    def __init__(self, formula: Formula) -> None:
+        self._formula = formula
+
+    def parameter(self, value: float, like: _Place) -> _Place:
+        self._formula.parameters.append((value, like.number))
+        return _Place(self._formula._operand_count + len(self._formula.parameters) - 1)
+
+    def __getattr__(self, primitive: str) -> Callable[..., _Place]:
+        def record(*arguments: Any) -> _Place:
+            self._formula.primitives.append((primitive, arguments))
+            return _Place(-len(self._formula.primitives))
+
+        return record
+
+
+class Operation(NamedTuple):
+    rule: Formula | Reduction
     operands: tuple[int, ...]
-    rule: FusionRule | Reduction = field(compare=False)
+    # That of the node whose result it is. One within a node has none.
+    dtype: DType | None
 
     @property
     def reduces(self) -> bool:
         return isinstance(self.rule, str)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LoopSpec:
     """Operands and outputs are positions in: the inputs, then the scalars, then the operations."""
 
@@ -33,7 +82,7 @@ class LoopSpec:
     scalars: tuple[DType, ...]
     operations: tuple[Operation, ...]
     outputs: tuple[tuple[int, DType], ...]
-    length: int  # in plain operations
+    length: int = field(default=1, repr=False)  # in plain operations
 
     @functools.cached_property
     def per_row(self) -> frozenset[int]:
@@ -46,12 +95,18 @@ class LoopSpec:
                 found.add(index)
         return frozenset(found)
 
+    @functools.cached_property
+    def _text(self) -> str:
+        operations = [f"{x.rule}{x.operands}{_code(x.dtype)}" for x in self.operations]
+        outputs = [f"{index}{_code(dtype)}" for index, dtype in self.outputs]
+        parts = map(_code, self.inputs), map(_code, self.scalars), operations, outputs
+        return f"loop({' | '.join(map(' '.join, parts))})"
 
-class Arithmetic(NamedTuple):
-    """A product or a pooling."""
-
-    kind: Literal["multiply"] | Pooling
-    dtype: DType
+    def __repr__(self) -> str:
+        """Return all that its code depends on. Unlike `==`, text tells 0.0 from -0.0."""
+        return self._text
 
 
-Kernel: TypeAlias = LoopSpec | Arithmetic | Literal["copy"]
+@functools.cache
+def _code(dtype: DType | None) -> str:
+    return "" if dtype is None else f":{dtype}"

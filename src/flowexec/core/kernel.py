@@ -15,7 +15,7 @@ from flowexec.core.control import ControlKernel
 from flowexec.core.dtypes import Array
 from flowexec.core.emitter import FusionRule, RowFusion
 from flowexec.core.facts import Facts
-from flowexec.core.lowering import FinishRule, Lowering
+from flowexec.core.lowering import Lowering
 from flowexec.core.policies import Policies
 from flowexec.core.shapes import UNKNOWN, Shape
 
@@ -120,11 +120,16 @@ class ArrayKernel:
     # `cost(input_shapes, output_shape)`, in elementwise operations, where that is not simply
     # the size of the largest of them. Of several outputs, it is told the first.
     cost: Callable[[list[tuple[int, ...]], tuple[int, ...]], int] | None = None
-    # The other native forms that an op may have: within a loop over rows, given its attrs and what
-    # is known of its inputs; as steps of its own; and as the last pass of a product before it.
+    # The op's other compiled forms: within a loop over rows, given its attrs and what is known of
+    # its inputs; and as statements of its own.
     row_fusion: Callable[[Mapping[str, Any], Sequence[Facts]], RowFusion | None] | None = None
     lowering: Lowering | None = None
-    finish: FinishRule | None = None
+    # For an elementwise op that broadcasts less than NumPy does: `check(tape, *extents)`.
+    check_operands: Callable[..., None] | None = None
+    # `on_sizes(site, *inputs)` computes the op on small arrays of symbolic integers, where neither
+    # a fusion rule nor a move does. If it `reads_only_shapes`, its inputs are their shapes.
+    on_sizes: Callable[..., Any] | None = None
+    reads_only_shapes: bool = False
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from flowexec.compiler.pruning import obstacles_among, reasons_by_op
+from flowexec.compiler.passes.pruning import obstacles_among, reasons_by_op
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError, UnimplementedError
 from flowexec.formats import recognising

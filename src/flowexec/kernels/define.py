@@ -13,7 +13,7 @@ from flowexec.core.emitter import FusionRule, RowFusion
 from flowexec.core.facts import Facts
 from flowexec.core.inference import ShapeFn, ValueFn
 from flowexec.core.kernel import ArrayKernel, KernelDef, StaticShapes
-from flowexec.core.lowering import FinishRule, Lowering
+from flowexec.core.lowering import Lowering
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.specs import parse_attr
@@ -39,7 +39,9 @@ def builtin(
     fusion: Callable[[Mapping[str, Any]], FusionRule | None] | None = None,
     row_fusion: Callable[[Mapping[str, Any], Sequence[Facts]], RowFusion | None] | None = None,
     lowering: Lowering | None = None,
-    finish: FinishRule | None = None,
+    check_operands: Callable[..., None] | None = None,
+    on_sizes: Callable[..., Any] | None = None,
+    reads_only_shapes: bool = False,
     is_view: bool = False,
     viewed_input: Callable[[int], int] = ArrayKernel.viewed_input,
     pure: bool = True,
@@ -78,7 +80,9 @@ def builtin(
             cost=cost,
             row_fusion=row_fusion,
             lowering=lowering,
-            finish=finish,
+            check_operands=check_operands,
+            on_sizes=on_sizes,
+            reads_only_shapes=reads_only_shapes,
         )
         constraints = {} if kernel_types is None else {"T": kernel_types}
         REGISTRY.add_kernel(KernelDef(name, kernel, "CPU", constraints, frozenset(host_memory)))

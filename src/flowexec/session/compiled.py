@@ -250,11 +250,12 @@ class CompiledFunction(Generic[Result]):
         return function
 
     def warm_up(self, /, **sizes: int) -> None:
-        """Do now what a first call would, given a size for each name, as in `batch=32`.
+        """Do now what a first call would: plan, construct kernels, compile and start threads.
 
-        It plans, constructs kernels, compiles and starts threads. It runs none of your ops.
+        It runs none of your ops. Sizes, as in `batch=32`, are checked, but the result serves all.
         """
-        self._preparation.warm_up(warming.checked_sizes(self._definition, sizes))
+        warming.check_sizes(self._definition, sizes)
+        self._preparation.warm_up()
 
     def close(self, drain: float = shutdown.DRAIN_SECONDS) -> None:
         """Close its session as `Session.close` does, unless it was given that session."""

@@ -7,13 +7,14 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from flowexec.compiler.fusion import Fusion
-from flowexec.compiler.plan import Plan, make_plan
-from flowexec.compiler.program import Instruction, alone
-from flowexec.compiler.pruning import prune
+from flowexec.compiler.backend import Backend
+from flowexec.compiler.cost import WORTH_COMPILING, CostOfInputs
+from flowexec.compiler.ir import Instruction, Program, alone
+from flowexec.compiler.passes.pruning import prune
+from flowexec.compiler.plan import Options, Plan, make_plan
 from flowexec.compiler.region import Region
 from flowexec.core.collector import collector_paused
 from flowexec.core.dtypes import Array
@@ -35,12 +36,17 @@ from flowexec.scheduler.watching.numerics import check_feeds
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.scheduler.watching.watches import StepWatch
 from flowexec.session.feeds import FedElsewhere, FeedChecker
-from flowexec.session.setup import Setup
+from flowexec.session.planning import Planning, early_call
+from flowexec.session.setup import Fusion, Setup
+
+# Compiling takes time for each node, so `WORTH_COMPILING` is asked for again for each so many.
+_NODES_PER_SHARE = 32
 
 
 class Executable:
     """With `Fusion.NEVER`, nothing is simplified either: each node runs its plain kernel.
 
+    With `Fusion.WHEN_LARGE`, a step whose feeds show it to be large goes to a compiled twin.
     It is planned for feeds on `fed_on`, and hands a step with feeds elsewhere to a variant.
     Unless it `may_call_ops`, it folds no op of the user's, and notes if it `skipped_a_fold`.
     """
@@ -75,20 +81,35 @@ class Executable:
             program = prune(tensors, targets, feeds, kernel_for)
         for value, device in zip(program.feeds, fed_on, strict=False):
             value.device = device
+        backends: dict[str, Backend] = {}
         passes = None
         if gpus := devices - {CPU}:
-            from flowexec.compiler.gpu.offloading import offload
+            from flowexec.backends.cuda.backend import CudaBackend
+            from flowexec.backends.cuda.offloading import offload
 
             for name in gpus:
                 find_gpu(name)
             fuses = fusion is not Fusion.NEVER
+            backends |= dict.fromkeys(gpus if fuses else (), CudaBackend())
             passes = functools.partial(offload, uploads=placer.uploads, fuses=fuses)
+        if fusion is Fusion.ALWAYS:
+            from flowexec.backends.cpu.backend import CpuBackend
+
+            backends[CPU] = CpuBackend()
         self._kernels = {x.node: runtime.kernel(x.node, x.kernel) for x in program.called()}
         launched = {node for node, kernel in self._kernels.items() if kernel.style != "inline"}
         native = {node: x.style for node, x in self._kernels.items() if isinstance(x, HostedNative)}
         with collector_paused():
             evaluate = None if fusion is Fusion.NEVER else self._fold
-            self.plan = make_plan(program, launched, native, fusion, evaluate, passes, to_host)
+            self.plan = make_plan(
+                program, Options(launched, native, evaluate, backends, passes), to_host
+            )
+        self._twin: _Twin | None = None
+        if fusion is Fusion.WHEN_LARGE:
+            plan = functools.partial(
+                Executable, setup, fetches, feeds, Fusion.ALWAYS, to_host, fed_on
+            )
+            self._twin = _Twin(program, plan)
         # If a step with no deadline, and no loop to keep free, is no more than a call of it.
         self.direct = self.plan.direct if setup.queue is None and not self.checks_numerics else None
 
@@ -98,6 +119,8 @@ class Executable:
         if trace is not None or self.checks_numerics:
             if (variant := self._variant_for(values)) is not self:
                 return variant.run(values, deadline, trace)
+            if (twin := self._twin) is not None and self._is_large(twin, values):
+                return twin.planned(self._runtime, deadline).run(values, deadline, trace)
             with self._watching(trace) as watch:
                 step = self._watched(values)
                 return self._guarded(run_blocking(*step, deadline, watch, self._queue))
@@ -108,6 +131,8 @@ class Executable:
             arrays = None
         if arrays is None:
             return self._variant_for(values).run(values, deadline, None)
+        if (twin := self._twin) is not None and twin.cost.is_reached(arrays):
+            return twin.planned(runtime, deadline).run(arrays, deadline, None)
         if (region := self.direct) is not None and deadline is None:
             results = self._call(region, arrays, sizes)
         else:
@@ -122,6 +147,9 @@ class Executable:
         if trace is not None or self.checks_numerics:
             if (variant := self._variant_for(values)) is not self:
                 return await variant.run_async(values, deadline, trace)
+            if (twin := self._twin) is not None and self._is_large(twin, values):
+                compiled = await twin.planned_off_the_loop(self._runtime, deadline)
+                return await compiled.run_async(values, deadline, trace)
             with self._watching(trace) as watch:
                 step = self._watched(values)
                 return self._guarded(await run_awaited(*step, deadline, watch, self._queue))
@@ -131,6 +159,9 @@ class Executable:
             arrays = None
         if arrays is None:
             return await self._variant_for(values).run_async(values, deadline, None)
+        if (twin := self._twin) is not None and twin.cost.is_reached(arrays):
+            compiled = await twin.planned_off_the_loop(self._runtime, deadline)
+            return await compiled.run_async(arrays, deadline, None)
         plan, runtime, region = self.plan, self._runtime, self.direct
         # Trio expects every await to be a point of cancellation, which takes a `Step`.
         is_plain = deadline is None and asyncio._get_running_loop() is not None
@@ -150,6 +181,12 @@ class Executable:
         if (fed_on := self.feeds.devices_of(values)) == self.feeds.devices:
             return self
         return self._variants.get(fed_on) or self._variants.keep(fed_on, self._plan_variant(fed_on))
+
+    def _is_large(self, twin: _Twin, values: Collection[Any]) -> bool:
+        try:
+            return twin.cost.is_reached(self.feeds.check(values)[0])
+        except OpError:
+            return False  # They are refused again, where the trace sees it.
 
     def _call(self, region: Region, arrays: list[Array], sizes: Sizes) -> list[Array]:
         """A step that has nothing to schedule."""
@@ -198,8 +235,33 @@ class Executable:
         if not self._may_call_ops:
             self.skipped_a_fold = True
             return None
-        plan = make_plan(alone(instruction), (), {}, Fusion.NEVER, None)
+        plan = make_plan(alone(instruction), Options())
         return run_blocking(self._runtime, plan, self._kernels, inputs, Sizes(), None)
+
+
+class _Twin:
+    """The compiled form of a plain plan, which is made before the first step that repays it."""
+
+    def __init__(self, program: Program, plan: Callable[[], Executable]) -> None:
+        work = WORTH_COMPILING * (1 + len(program.instructions) // _NODES_PER_SHARE)
+        self.cost = CostOfInputs(program.feeds, program.instructions, work, fears_the_unknown=False)
+        self._plan, self._planning = plan, Planning()
+        self._executable: Executable | None = None
+
+    def planned(self, runtime: Runtime, deadline: float | None) -> Executable:
+        while self._executable is None:
+            with early_call(runtime):
+                self._planning.run_blocking(runtime, self._make, deadline)
+        return self._executable
+
+    async def planned_off_the_loop(self, runtime: Runtime, deadline: float | None) -> Executable:
+        while self._executable is None:
+            with early_call(runtime):
+                await self._planning.run_awaited(runtime, self._make, deadline)
+        return self._executable
+
+    def _make(self) -> None:
+        self._executable = self._executable or self._plan()
 
 
 def copied_feeds(feeds: FeedChecker, values: Collection[Any]) -> list[Array]:

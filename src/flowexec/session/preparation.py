@@ -7,12 +7,9 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from flowexec.compiler.fusion import Fusion
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError, suggestion
 from flowexec.core.ownership import deep_copy
-from flowexec.core.shapes import Shape
-from flowexec.core.sizes import Sizes
 from flowexec.functions.definition import Definition
 from flowexec.scheduler.runtime import Runtime
 from flowexec.session import warming
@@ -20,6 +17,7 @@ from flowexec.session.executable import Executable, copied_feeds
 from flowexec.session.feeds import FedElsewhere, FeedChecker
 from flowexec.session.planning import Planning
 from flowexec.session.remote import Runnable
+from flowexec.session.setup import Fusion
 from flowexec.session.shortcut import Shortcut, make_shortcut, no_shortcut
 
 if TYPE_CHECKING:
@@ -85,21 +83,15 @@ class Preparation:
     async def planned_for(
         self, values: Sequence[Any], deadline: float | None
     ) -> tuple[Runnable, Sequence[Any]]:
-        """Have another thread plan, and compile for `values`. Return the plan, and what to feed it.
-
-        That thread gets only their shapes, since it goes on if this caller leaves.
-        """
-        fed = None
+        """Have another thread plan. Return the plan, and `values` as they were when this began."""
         # Otherwise the step will refuse them, or use another plan.
         with contextlib.suppress(OpError, FedElsewhere):
-            values, sizes = self._feeds.check(values)
-            fed = [Shape(x.shape) for x in values], sizes
+            values, _ = self._feeds.check(values)
         while self.executable is None:
-            job = functools.partial(self._plan, fed)
-            await self._planning.run_awaited(self.session._runtime, job, deadline)
+            await self._planning.run_awaited(self.session._runtime, self._plan, deadline)
         return self.executable, values
 
-    def warm_up(self, sizes: Mapping[str, int]) -> None:
+    def warm_up(self) -> None:
         runtime = self.open_runtime("run_async")
         plans: list[Runnable] = []
 
@@ -112,7 +104,6 @@ class Preparation:
         while not plans and self.executable is None:
             self._planning.run_blocking(runtime, plan, None)
         if isinstance(executable := self.executable or plans[0], Executable):
-            warming.specialise_for_sizes(executable, sizes)
             warming.start_threads(runtime, executable.plan)
 
     def copied(self, values: Sequence[Any]) -> list[Array]:
@@ -128,13 +119,9 @@ class Preparation:
     def _feeds(self) -> FeedChecker:
         return FeedChecker(list(self._definition.inputs.values()))
 
-    def _plan(self, fed: tuple[Sequence[Shape], Sizes] | None = None) -> None:
-        """Plan, unless that is done. Given the shapes of a call's feeds, compile for them too."""
+    def _plan(self) -> None:
         if self.executable is None:
-            executable = self._make_plan(may_call_ops=True)
-            if fed is not None and isinstance(executable, Executable):
-                warming.specialise_for_shapes(executable, *fed)
-            self._adopt(executable)
+            self._adopt(self._make_plan(may_call_ops=True))
 
     def _make_plan(self, may_call_ops: bool) -> Runnable:
         fetches, feeds = self._definition.fetches, list(self._definition.inputs.values())

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, Protocol, TypeAlias
 
-from flowexec.compiler.fusion import Fusion
 from flowexec.core.dtypes import Array
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.executable import Executable
 from flowexec.session.feeds import FeedChecker
+from flowexec.session.setup import Fusion
 
 
 class Remote(Protocol):

@@ -10,8 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self, TypeAlias, overload
 
-from flowexec.compiler.fusion import Fusion
-from flowexec.compiler.placement import Placer
+from flowexec.compiler.passes.placement import Placer
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.options import checked_count, checked_seconds
@@ -32,7 +31,7 @@ from flowexec.session.fetches import Repack, flatten_fetches, resolve_fetches
 from flowexec.session.growth import GrowthWatch
 from flowexec.session.overrides import Overrides
 from flowexec.session.remote import Cluster, Runnable
-from flowexec.session.setup import Setup
+from flowexec.session.setup import Fusion, Setup
 from flowexec.session.variables import SessionVariables
 
 Feeds: TypeAlias = Mapping[Any, Any]  # tensors or names, to values

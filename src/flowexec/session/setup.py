@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 
-from flowexec.compiler.placement import Placer
+from flowexec.compiler.passes.placement import Placer
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.step_queue import StepQueue
 from flowexec.session.overrides import Overrides
+
+
+class Fusion(enum.Enum):
+    """When a plan's nodes are compiled for the CPU."""
+
+    NEVER = enum.auto()
+    WHEN_LARGE = enum.auto()
+    ALWAYS = enum.auto()
 
 
 @dataclass(eq=False)

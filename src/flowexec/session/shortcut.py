@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from flowexec.core.dims import Symbolic
 from flowexec.core.errors import CancelledError
 from flowexec.functions.definition import Definition
+from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.runtime import Runtime, cancelled_by_close
 from flowexec.session.executable import Executable, note_failure
 
@@ -21,7 +23,7 @@ Shortcut = Callable[[Sequence[Any]], Any]
 _SOURCE = """
 def shortcut(inputs):
     if len(inputs) == {count} and not runtime.closed:
-        [{names}] = inputs{native_first}
+        [{names}] = inputs{quick_first}
         if {are_arrays} ({shapes}) in accepted:
             try:
                 next(begun)
@@ -37,34 +39,44 @@ def shortcut(inputs):
             finally:
                 next(ended)
 """
-# `repeat` makes those checks itself, against the last shapes that passed them. It keeps the GIL
-# throughout, so no other thread could see its step in flight, and it is counted afterwards.
-_NATIVE_FIRST = """
-        try:
-            if results := native.repeat({names}):
-                next(whole_steps)
-                return {result}
-        except MemoryError:  # The general way names the node.
-            pass"""
+# A quick call makes those checks itself. It keeps the GIL throughout, so no other thread could see
+# its step in flight, and it is counted afterwards.
+_QUICK_FIRST = """
+        if results := quick({names}):
+            next(whole_steps)
+            return {result}"""
 
 
 def no_shortcut(inputs: Sequence[Any]) -> None:
     return None
 
 
+def _is_checked_by_a_call(feed: Tensor) -> bool:
+    """A compiled call holds its inputs to numbers and to equal names, but not to `2*n`."""
+    dims = feed._facts.tracked_shape.dims or ()
+    return not feed.dtype.hasobject and all(not isinstance(x, Symbolic) or x.name for x in dims)
+
+
 def make_shortcut(executable: Executable, definition: Definition, runtime: Runtime) -> Shortcut:
     """It takes only arrays that need no conversion, with shapes that have passed before."""
     plan, feeds = executable.plan, executable.feeds
-    if plan.direct is None or plan.direct.needs_sizes or plan.guards or not definition.tensors:
+    if (
+        plan.direct is None
+        or plan.direct.uses_a_gpu()
+        or plan.direct.needs_sizes
+        or plan.guards
+        or not definition.tensors
+    ):
         return no_shortcut
     names = [f"x{index}" for index in range(len(feeds.tensors))]
     region, counters = plan.direct, runtime.counters
-    native, order = region.routine.sole_call(region.inputs, region.outputs) or (None, [])
+    call, order = region.sole_call or (None, [])
+    quick = call.quick if call and all(map(_is_checked_by_a_call, feeds.tensors)) else None
     in_order = ", ".join(names[index] for index in order)
     result = "results[0]" if definition.gives_one_tensor else "repack(results)"
     source = _SOURCE.format(
         result=result,
-        native_first=_NATIVE_FIRST.format(names=in_order, result=result) if native else "",
+        quick_first=_QUICK_FIRST.format(names=in_order, result=result) if quick else "",
         count=len(names),
         names=", ".join(names),
         are_arrays="".join(f"type({x}) is ndarray and {x}.dtype is {x}_dtype and " for x in names),
@@ -77,7 +89,7 @@ def make_shortcut(executable: Executable, definition: Definition, runtime: Runti
         "cancellation": runtime.cancellation,
         "cancelled_by_close": cancelled_by_close,
         "ended": counters.ended,
-        "native": native,
+        "quick": quick,
         "ndarray": np.ndarray,
         "note_failure": note_failure,
         "repack": definition.repack,

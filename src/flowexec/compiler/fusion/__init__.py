@@ -1,12 +1,6 @@
-"""Choosing what runs natively.
+"""The one pass that chooses what is compiled, for every back end.
 
-`fuser` has `loops` and `layers` make the pieces of a region, and `runs` join them into segments.
+`fuser` leads the way. It has `sizes` find the arithmetic on shapes and `loops` group the
+elementwise nodes, makes a piece (`pieces`) of each node that is left, and has `runs` join the
+pieces into segments.
 """
-
-import enum
-
-
-class Fusion(enum.Enum):
-    NEVER = enum.auto()
-    WHEN_LARGE = enum.auto()
-    ALWAYS = enum.auto()

@@ -1,188 +1,193 @@
-"""Deciding which nodes of a region run natively: as loops, as layers, and in which segments."""
+"""Deciding which nodes of a region are compiled: as which pieces, and in which segments."""
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
-from flowexec.compiler.cost import WORTH_COMPILING, static_cost
-from flowexec.compiler.fusion import Fusion
-from flowexec.compiler.fusion.layers import Readers, can_lower, host_inputs, make_layer
-from flowexec.compiler.fusion.loops import MAX_OPERATIONS, find_groups, is_fusable
-from flowexec.compiler.fusion.runs import find_runs
-from flowexec.compiler.native.arena import Arenas
-from flowexec.compiler.native.backend import is_available
-from flowexec.compiler.native.specialising import MAX_KNOWN
-from flowexec.compiler.program import Instruction, Value
-from flowexec.compiler.spec import Arithmetic, Kernel, LoopSpec
-from flowexec.compiler.statements import Group, Layer, Piece, Segment, Statement, instructions_of
-from flowexec.core.lowering import BLIND
+from flowexec.compiler.backend import Backend, Form, Rejected
+from flowexec.compiler.calls import SegmentCall, Statement
+from flowexec.compiler.fusion.loops import LoopFinder
+from flowexec.compiler.fusion.pieces import Control, Group, Layer, Piece, Segment, SizeArithmetic
+from flowexec.compiler.fusion.runs import Item, find_runs
+from flowexec.compiler.fusion.sizes import find_size_arithmetic, is_counter
+from flowexec.compiler.ir import Instruction, Program, Value
+
+# By value: the instructions of the region that read it, or that wait for its producer.
+_Readers: TypeAlias = Mapping[Value, Collection[Instruction]]
 
 # Bounds the time that one plan can spend compiling, in operations. Loops of equal structure count
 # once, and a loop costs as much again as a few operations.
 _COMPILING_BUDGET = 4000
 _COST_OF_A_LOOP = 10
-# Fewer pieces than this, with no arithmetic among them, do not repay planning for each new shape.
+# Fewer pieces than this, with no arithmetic among them, are no quicker as a call.
 _FEWEST_MOVES = 3
 
 
 class Fuser:
-    """Fuses the regions of one plan."""
+    """Fuses the regions of one plan, with the back end of each device that has one."""
 
-    def __init__(self, mode: Fusion, arenas: Arenas | None = None, known: Iterable[Value] = ()):
-        self._mode = mode
-        self._arenas = arenas or Arenas()
-        # The small integer values that follow from shapes alone.
-        self._known = set(known)
+    def __init__(self, backends: Mapping[str, Backend]) -> None:
+        self._backends = backends
+        self._loops = LoopFinder()
         self._budget = _COMPILING_BUDGET
-        self._specs: set[LoopSpec] = set()
+        self._specs: set[str] = set()
+        self._rejected: set[Instruction] = set()
 
-    def fuse(
-        self,
-        region: Sequence[Instruction],
-        exported: Container[Value],
-        unsuited: Container[Instruction] = (),
-    ) -> list[Statement]:
-        """The region's statements. `exported` holds the values needed outside it."""
-        if self._mode is Fusion.NEVER:
-            return list(region)
-        allowed = [x for x in region if x.builtin and x.outputs and x not in unsuited]
-        on_shapes = set(filter(self._follows_shapes, allowed))
-        candidates = {x for x in allowed if x not in on_shapes and self._may_pay(x)}
-        if not candidates or (self._mode is Fusion.ALWAYS and not is_available()):
+    def fuse(self, region: Sequence[Instruction], exported: Container[Value]) -> list[Statement]:
+        """Return the region's statements. `exported` holds the values that are needed outside."""
+        if not self._backends or not region or region[0].builtin is None:
             return list(region)
         readers = _readers(region)
-        pieces = self._pieces(region, candidates, readers, exported)
-        pieces |= {x: x for x in on_shapes if all(map(is_fusable, x.variables()))}
-        ordered = [pieces.get(x, x) for x in region if instructions_of(pieces.get(x, x))[-1] is x]
+        pieces = self._pieces(region, readers, exported)
+        for piece in reversed(_in_order(region, pieces)):
+            if isinstance(piece, Layer) and _is_better_plain(piece, pieces, readers, exported):
+                del pieces[piece.instruction]
+        apart = {x for x in pieces.values() if not self._backend_of(x).joins_pieces}
         statements: list[Statement] = []
-        for run in find_runs(ordered, {x for x in region if x not in pieces}):
+        for run in find_runs(_in_order(region, pieces), apart):
             if isinstance(run, Instruction):
                 statements.append(run)
-            elif self._repays(segment := self._segment(run, readers, exported)):
-                statements.append(segment)
             else:
-                statements += segment.instructions
+                segment = _segment(run if isinstance(run, list) else [run], readers, exported)
+                statements += self._compile(segment)
         return statements
 
-    def _follows_shapes(self, instruction: Instruction) -> bool:
-        """If it does, its outputs are known from then on."""
-        kernel = instruction.builtin
-        assert kernel is not None
-        if kernel.lowering is not BLIND or kernel.is_view:
-            if kernel.needs_sizes or instruction.nested or not instruction.node._def.pure:
-                return False
-            if not self._known.issuperset(instruction.variables()):
-                return False
-        for value in instruction.outputs:
-            size = value.tensor.shape.size
-            is_large = isinstance(size, int) and size > MAX_KNOWN
-            if is_large or value.tensor.dtype.kind == "f" or not is_fusable(value):
-                return False
-        self._known.update(instruction.outputs)
-        return True
+    def _compile(self, segment: Segment) -> list[Statement]:
+        if not _repays(segment):
+            return list(segment.instructions)
+        try:
+            return [SegmentCall(segment, self._backend_of(segment).compile(segment))]
+        except Rejected as rejection:
+            self._rejected.update(rejection.instructions)
+        return self.fuse(segment.instructions, set(segment.outputs))
 
-    def _may_pay(self, instruction: Instruction) -> bool:
-        """Whether even the longest loop over this node's tensors could be worth compiling."""
-        if self._mode is Fusion.ALWAYS or (instruction.builtin and instruction.builtin.is_view):
-            return True
-        cost = static_cost(instruction)
-        return cost is None or cost * MAX_OPERATIONS >= WORTH_COMPILING
+    def _backend_of(self, piece: Piece | Segment) -> Backend:
+        return self._backends[piece.instructions[0].kernel.device]
+
+    def _supports(self, instruction: Instruction, form: Form) -> bool:
+        backend = self._backends.get(instruction.kernel.device)
+        if backend is None or instruction.builtin is None or instruction in self._rejected:
+            return False
+        return backend.supports(instruction, form)
 
     def _pieces(
         self,
-        region: Sequence[Instruction],
-        candidates: set[Instruction],
-        readers: Readers,
+        instructions: Sequence[Instruction],
+        readers: _Readers,
         exported: Container[Value],
+        counters: Iterable[Value] = (),
     ) -> dict[Instruction, Piece]:
-        """By each of its instructions."""
-        layers: dict[Instruction, Layer] = {}
-        finishing: set[Instruction] = set()
-        for x in region:
-            is_head = x in candidates and x not in finishing and can_lower(x, self._known)
-            if is_head and (layer := make_layer(x, candidates, readers, exported)):
-                layers[x] = layer
-                finishing.update(layer.instructions[1:])
-        groups = filter(self._affords, find_groups(region, candidates - finishing, exported))
-        pieces: dict[Instruction, Piece] = {x: y for y in layers.values() for x in y.instructions}
-        pieces |= {x: group for group in groups for x in group.instructions}
-        for head, layer in reversed(layers.items()):
-            if _kernel_of(layer) is None and self._is_better_plain(
-                layer, pieces, readers, exported
-            ):
-                del pieces[head]
+        """Return the piece of each instruction that can have one."""
+        on_sizes = functools.partial(self._supports, form=Form.SIZES)
+        sizes = find_size_arithmetic(instructions, counters, on_sizes)
+        pieces: dict[Instruction, Piece] = {x: SizeArithmetic(x) for x in sizes}
+        groups = self._loops.find(
+            instructions,
+            lambda x, form: x not in sizes and self._supports(x, form),
+            exported,
+            lambda x: self._backends[x.kernel.device].joins_pieces,
+        )
+        pieces |= {x: group for group in filter(self._affords, groups) for x in group.instructions}
+        for instruction in reversed(instructions):  # A loop is the epilogue of its latest sum.
+            if instruction in pieces:
+                continue
+            if instruction.subprograms:
+                pieces |= self._control(instruction)
+            elif self._supports(instruction, Form.LAYER):
+                layer = Layer(instruction, _epilogue(instruction, pieces, readers, exported))
+                pieces |= dict.fromkeys(layer.instructions, layer)
         return pieces
 
-    def _is_better_plain(
-        self,
-        move: Layer,
-        pieces: Container[Instruction | None],
-        readers: Readers,
-        exported: Container[Value],
-    ) -> bool:
-        """For a layer with no arithmetic, once those after it have been decided."""
-        users = [user for x in move.outputs for user in readers.get(x, ())]
-        native = [x in pieces or not self._known.isdisjoint(x.outputs) for x in users]
-        if (kernel := move.instructions[0].builtin) and kernel.is_view:
-            # In Python, a view that Python needs copies nothing.
-            return not all(native) or any(x in exported for x in move.outputs)
-        # A move by itself would be planned anew for each size, as when a loop gathers rows.
-        is_alone = not any(native) and not any(x.producer in pieces for x in move.inputs)
-        return is_alone and not move.outputs[0].tensor.shape.is_static
+    def _control(self, instruction: Instruction) -> dict[Instruction, Piece]:
+        """Return its piece if all of its subprograms can be compiled, and otherwise nothing."""
+        if not self._supports(instruction, Form.CONTROL):
+            return {}
+        bodies = {}
+        for attr, program in instruction.subprograms.items():
+            if (body := self._whole_body(program)) is None:
+                return {}
+            bodies[attr] = body
+        return {instruction: Control(instruction, bodies)}
+
+    def _whole_body(self, program: Program) -> list[Piece] | None:
+        instructions, counters = program.instructions, filter(is_counter, program.feeds)
+        pieces = self._pieces(instructions, _readers(instructions), set(program.fetches), counters)
+        if len(pieces) < len(instructions):
+            return None
+        return [x for x in _in_order(instructions, pieces) if not isinstance(x, Instruction)]
 
     def _affords(self, group: Group) -> bool:
-        if self._budget > 0 and group.spec not in self._specs:
+        if self._budget > 0 and repr(group.spec) not in self._specs:
             self._budget -= _COST_OF_A_LOOP + group.spec.length
-            self._specs.add(group.spec)
-        return group.spec in self._specs
-
-    def _segment(
-        self, pieces: list[Piece], readers: Readers, exported: Container[Value]
-    ) -> Segment:
-        instructions = [x for piece in pieces for x in instructions_of(piece)]
-        inside, made = set(instructions), [x for piece in pieces for x in piece.outputs]
-        read = [x for instruction in instructions for x in instruction.variables()]
-        inputs = [x for x in dict.fromkeys(read) if x.producer not in inside]
-        outputs = [x for x in made if x in exported or not inside.issuperset(readers.get(x, ()))]
-        outputs = outputs or made[-1:]
-        needed = [x.inputs if isinstance(x, Instruction) else _steering(x) for x in pieces]
-        pinned = frozenset(self._known.intersection(inputs, (x for xs in needed for x in xs)))
-        kernels = list(dict.fromkeys(filter(None, map(_kernel_of, pieces))))
-        least_work = 0 if self._mode is Fusion.ALWAYS else WORTH_COMPILING * max(len(kernels), 1)
-        mode, arenas = self._mode, self._arenas
-
-        def without(unsuited: frozenset[Instruction]) -> list[Statement]:
-            return Fuser(mode, arenas, pinned).fuse(instructions, set(outputs), unsuited)
-
-        return Segment(
-            pieces, instructions, inputs, outputs, pinned, kernels, least_work, arenas, without
-        )
-
-    def _repays(self, segment: Segment) -> bool:
-        if self._mode is Fusion.ALWAYS:
-            return bool(segment.kernels) or len(segment.pieces) >= _FEWEST_MOVES
-        costs = list(map(static_cost, segment.instructions))
-        if None in costs:  # A lone node would pay for the check of its size in every small step.
-            return bool(segment.kernels) and len(costs) > 1
-        return bool(segment.kernels) and sum(filter(None, costs)) >= segment.least_work
+            self._specs.add(repr(group.spec))
+        return repr(group.spec) in self._specs or not self._backend_of(group).joins_pieces
 
 
-def _steering(piece: Group | Layer) -> list[Value]:
-    return host_inputs(piece.instructions[0]) if isinstance(piece, Layer) else []
-
-
-def _readers(region: Sequence[Instruction]) -> Readers:
+def _readers(instructions: Sequence[Instruction]) -> _Readers:
     readers: defaultdict[Value, set[Instruction]] = defaultdict(set)
-    for instruction in region:
+    for instruction in instructions:
         for value in [*instruction.inputs, *(x for y in instruction.after for x in y.outputs[:1])]:
             readers[value].add(instruction)
     return readers
 
 
-def _kernel_of(piece: Piece) -> Kernel | None:
-    if not isinstance(piece, Layer):
-        return piece.spec if isinstance(piece, Group) else None
-    kernel = piece.instructions[0].builtin
-    uses = kernel and kernel.lowering and kernel.lowering.uses
-    return Arithmetic(uses, piece.outputs[0].tensor.dtype) if uses else None
+def _in_order(
+    instructions: Sequence[Instruction], pieces: Mapping[Instruction, Piece]
+) -> list[Item]:
+    """Return the instructions, with each piece in the place of its last one."""
+    return [pieces.get(x, x) for x in instructions if pieces.get(x, x).instructions[-1] is x]
+
+
+def _epilogue(
+    head: Instruction,
+    pieces: Mapping[Instruction, Piece],
+    readers: _Readers,
+    exported: Container[Value],
+) -> Group | None:
+    """Return the elementwise loop that alone needs the result of a sum, if there is one."""
+    if head.lowering_kind != "sum" or head.outputs[0] in exported:
+        return None
+    users = {pieces.get(x) for x in readers.get(head.outputs[0], ())}
+    group = users.pop() if len(users) == 1 else None
+    is_fit = isinstance(group, Group) and not group.spec.per_row and head.outputs[0] in group.inputs
+    return group if is_fit and isinstance(group, Group) else None
+
+
+def _is_better_plain(
+    layer: Layer,
+    pieces: Mapping[Instruction, Piece],
+    readers: _Readers,
+    exported: Container[Value],
+) -> bool:
+    """Return whether a move should stay in Python, once those after it have been decided."""
+    instruction = layer.instruction
+    if instruction.builtin is None or instruction.lowering_kind != "move":
+        return False
+    if instruction.builtin.is_view:
+        # In Python, a view that Python needs copies nothing.
+        users = [user for x in layer.outputs for user in readers.get(x, ())]
+        return not all(x in pieces for x in users) or any(x in exported for x in layer.outputs)
+    # A gather reads little of its table, where a call would first copy all of one with odd strides.
+    table = instruction.inputs[0] if instruction.builtin.cost else None
+    return table is not None and table.constant is None and table.producer not in pieces
+
+
+def _segment(pieces: list[Piece], readers: _Readers, exported: Container[Value]) -> Segment:
+    instructions = [x for piece in pieces for x in piece.instructions]
+    inside, made = set(instructions), [x for piece in pieces for x in piece.outputs]
+    read = [x for instruction in instructions for x in instruction.variables()]
+    inputs = [x for x in dict.fromkeys(read) if x.producer not in inside]
+    outputs = [x for x in made if x in exported or not inside.issuperset(readers.get(x, ()))]
+    return Segment(pieces, instructions, inputs, outputs or made[-1:])
+
+
+def _repays(segment: Segment) -> bool:
+    computes = any(
+        isinstance(x, Group | Control) or x.instruction.lowering_kind == "sum"
+        for x in segment.pieces
+        if not isinstance(x, SizeArithmetic)
+    )
+    return bool(segment.outputs) and (computes or len(segment.pieces) >= _FEWEST_MOVES)

@@ -7,23 +7,35 @@ therefore run in the place of its last node, and groups never form a cycle.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flowexec.compiler.program import Instruction, Value
-from flowexec.compiler.spec import LoopSpec, Operation
-from flowexec.compiler.statements import Group
-from flowexec.core.dtypes import name_of
-from flowexec.core.emitter import FUSABLE_DTYPES, RowFusion
+import numpy as np
+
+from flowexec.compiler.backend import Form
+from flowexec.compiler.fusion.pieces import Group
+from flowexec.compiler.ir import Instruction, Value
+from flowexec.compiler.spec import Formula, LoopSpec, Operation
+from flowexec.core.dtypes import Array
+from flowexec.core.emitter import Reduction, RowFusion
 from flowexec.core.facts import Facts
 from flowexec.core.shapes import Shape
 
 # LLVM's time grows faster than a loop's length, and all of a loop's inputs are alive at once.
-MAX_OPERATIONS = 60
+_MAX_OPERATIONS = 60
 _MAX_ARRAYS = 8
 # Towards that length, an op that uses one of these counts as that many more.
 _LONG_PRIMITIVES = {"power": 19, "sin": 6, "cos": 6, "polynomial": 4, "log": 3, "fmod": 3}
+
+
+class _Form(NamedTuple):
+    """An op's `RowFusion`, with each rule recorded."""
+
+    steps: list[tuple[Formula | Reduction, tuple[int, ...]]]
+    keeps_axis: bool
+    length: int  # how many plain operations take as long to compile
+    has_parameters: bool
 
 
 class _Member(NamedTuple):
@@ -31,11 +43,10 @@ class _Member(NamedTuple):
 
     instruction: Instruction
     reads: list[Value]
-    form: RowFusion
+    form: _Form
     walks: Shape  # the shape of the loop that it would have to itself
     reduces: bool
     is_per_row: bool  # its result has one element for each row of a reduction
-    length: int
 
 
 @dataclass(eq=False)
@@ -48,11 +59,11 @@ class _Growing:
     walks: Shape | None = None  # None while all its members work on whole rows' results
 
     def take(self, member: _Member) -> bool:
-        read = {value for value in member.reads if not _is_scalar(value)}
+        read = {value for value in member.reads if not is_scalar(value)}
         arrays = self.arrays.difference(member.instruction.outputs) | read
-        length = self.length + member.length
+        length = self.length + member.form.length
         if self.members and (
-            length > MAX_OPERATIONS or len(arrays) > _MAX_ARRAYS or not self._suits(member)
+            length > _MAX_OPERATIONS or len(arrays) > _MAX_ARRAYS or not self._suits(member)
         ):
             return False
         self.members.append(member)
@@ -75,61 +86,93 @@ class _Growing:
         return not _is_broadcast(member.walks, self.walks)
 
 
-def find_groups(
-    region: Sequence[Instruction], candidates: Container[Instruction], exported: Container[Value]
-) -> list[Group]:
-    """`exported` holds the values that are needed outside the region."""
-    members: dict[Instruction, _Member] = {}
-    per_row: set[Value] = set()
-    for instruction in region:
-        if instruction in candidates and (member := _member(instruction, per_row)):
-            members[instruction] = member
-            per_row.update(instruction.outputs if member.is_per_row else ())
-    growing: list[_Growing] = []
-    dependents: defaultdict[Instruction, set[_Growing | None]] = defaultdict(set)
-    for instruction in reversed(region):
-        owner = None
-        if member := members.get(instruction):
-            users = dependents[instruction]
-            owner = next(iter(users)) if len(users) == 1 else None
-            if owner is None or not owner.take(member):
-                growing.append(owner := _Growing())
-                owner.take(member)
-        for value in instruction.inputs:
-            if value.producer is not None:
-                dependents[value.producer].add(owner)
-        for other in instruction.after:
-            dependents[other].add(None)
-    return [_group(each.members[::-1], each.length, exported) for each in reversed(growing)]
+class LoopFinder:
+    """Finds the loops of one plan, and records the rule of each kind of instruction once."""
+
+    def __init__(self) -> None:
+        self._forms: dict[Hashable, _Form | None] = {}
+
+    def find(
+        self,
+        region: Sequence[Instruction],
+        supports: Callable[[Instruction, Form], bool],
+        exported: Container[Value],
+        has_several_outputs: Callable[[Instruction], bool],
+    ) -> list[Group]:
+        """Return the groups. `exported` holds the values that are needed outside the region."""
+        members: dict[Instruction, _Member] = {}
+        per_row: set[Value] = set()
+        for instruction in region:
+            if member := self._member(instruction, supports, per_row):
+                members[instruction] = member
+                per_row.update(instruction.outputs if member.is_per_row else ())
+        growing: list[_Growing] = []
+        dependents: defaultdict[Instruction, set[_Growing | None]] = defaultdict(set)
+        for x in reversed(region):
+            owner = None
+            if member := members.get(x):
+                is_last = x.outputs[0] in exported and not has_several_outputs(x)
+                owner = next(iter(dependents[x])) if len(dependents[x]) == 1 else None
+                if owner is None or is_last or not owner.take(member):
+                    growing.append(owner := _Growing())
+                    owner.take(member)
+            for value in x.inputs:
+                if value.producer is not None:
+                    dependents[value.producer].add(owner)
+            for other in x.after:
+                dependents[other].add(None)
+        return [_group(each.members[::-1], each.length, exported) for each in reversed(growing)]
+
+    def _member(
+        self,
+        instruction: Instruction,
+        supports: Callable[[Instruction, Form], bool],
+        per_row: Container[Value],
+    ) -> _Member | None:
+        kernel, reads = instruction.builtin, instruction.inputs
+        if kernel is None or len(reads) > _MAX_ARRAYS:
+            return None
+        form, reduces = None, kernel.row_fusion is not None
+        if kernel.fusion is not None and supports(instruction, Form.ELEMENTWISE):
+            if (key := instruction.signature()) not in self._forms:
+                rule, operands = kernel.fusion(instruction.attrs), tuple(range(len(reads)))
+                self._forms[key] = _recorded(RowFusion([(rule, operands)]) if rule else None)
+            form = self._forms[key]
+        elif kernel.row_fusion is not None and supports(instruction, Form.ROWS):
+            facts = [Facts(x.dtype, x.shape, x.constant) for x in reads]
+            form, reads = _recorded(kernel.row_fusion(instruction.attrs, facts)), reads[:1]
+        if form is None:
+            return None
+        if reduces:
+            is_per_row = form.keeps_axis and isinstance(form.steps[-1][0], str)
+        else:
+            arrays = [value for value in reads if not is_scalar(value)]
+            is_per_row = bool(arrays) and all(value in per_row for value in arrays)
+        walks = (reads if reduces else instruction.outputs)[0].shape
+        return _Member(instruction, reads, form, walks, reduces, is_per_row)
 
 
-def _member(instruction: Instruction, per_row: Container[Value]) -> _Member | None:
-    kernel, attrs, reads = instruction.builtin, instruction.node._attrs, instruction.inputs
-    if kernel is None or len(reads) > _MAX_ARRAYS:
+def _recorded(fusion: RowFusion | None) -> _Form | None:
+    if fusion is None:
         return None
-    form = None
-    if kernel.fusion is not None and (rule := kernel.fusion(attrs)):
-        form = RowFusion([(rule, tuple(range(len(reads))))])
-    elif kernel.row_fusion is not None and reads[0].tensor.dtype.kind == "f":
-        facts = [Facts(x.tensor.dtype, x.tensor.shape, x.constant) for x in reads]
-        form, reads = kernel.row_fusion(attrs, facts), reads[:1]
-    if form is None or not all(map(is_fusable, reads + instruction.outputs)):
-        return None
-    reduces = kernel.row_fusion is not None
-    if reduces:
-        is_per_row = form.keeps_axis and isinstance(form.steps[-1][0], str)
-    else:
-        arrays = [value for value in reads if not _is_scalar(value)]
-        is_per_row = bool(arrays) and all(value in per_row for value in arrays)
-    walks = (reads if reduces else instruction.outputs)[0].tensor.shape
-    return _Member(instruction, reads, form, walks, reduces, is_per_row, _length(form))
+    steps: list[tuple[Formula | Reduction, tuple[int, ...]]] = [
+        (rule if isinstance(rule, str) else Formula(rule, len(operands)), operands)
+        for rule, operands in fusion.steps
+    ]
+    formulas = [rule for rule, _ in steps if isinstance(rule, Formula)]
+    used = [name for formula in formulas for name, _ in formula.primitives]
+    length = len(steps) + sum(_LONG_PRIMITIVES.get(primitive, 0) for primitive in used)
+    return _Form(steps, fusion.keeps_axis, length, any(x.parameters for x in formulas))
 
 
-def is_fusable(value: Value) -> bool:
-    return name_of(value.tensor.dtype) in FUSABLE_DTYPES
+def is_elementwise(instruction: Instruction) -> bool:
+    """Return whether it will be in some loop, if its back end supports that."""
+    rule = instruction.builtin.fusion if instruction.builtin else None
+    return bool(rule and len(instruction.inputs) <= _MAX_ARRAYS and rule(instruction.attrs))
 
 
-def _is_scalar(value: Value) -> bool:
+def is_scalar(value: Value) -> bool:
+    """Return whether a loop takes it as a number rather than as an array."""
     return value.constant is not None and value.constant.ndim == 0
 
 
@@ -144,41 +187,42 @@ def _narrower(a: Shape, b: Shape) -> bool:
     return b.dims is not None and _is_broadcast(a, b)
 
 
-class _Tally(list[str]):
-    """An emitter that only lists the primitives that are asked of it."""
-
-    def __getattr__(self, primitive: str) -> Callable[..., None]:
-        return lambda *operands, **options: self.append(primitive)
-
-
-def _length(form: RowFusion) -> int:
-    """How many plain operations take as long to compile."""
-    used = _Tally()
-    for rule, operands in form.steps:
-        if not isinstance(rule, str):
-            rule(used, *operands)
-    return len(form.steps) + sum(_LONG_PRIMITIVES.get(primitive, 0) for primitive in used)
+@np.errstate(all="ignore")
+def _parameters(member: _Member) -> list[Array]:
+    return [
+        np.array(value).astype(member.reads[like].dtype)
+        for rule, _ in member.form.steps
+        if isinstance(rule, Formula)
+        for value, like in rule.parameters
+    ]
 
 
 def _group(members: list[_Member], length: int, exported: Container[Value]) -> Group:
     made = [member.instruction.outputs[0] for member in members]
     read = dict.fromkeys(x for member in members for x in member.reads if x not in made)
-    inputs = [value for value in read if not _is_scalar(value)]
-    scalars = [value for value in read if _is_scalar(value)]
-    outputs = [value for value in made[:-1] if value in exported] + made[-1:]
-    position = {value: index for index, value in enumerate(inputs + scalars)}
+    inputs = [value for value in read if not is_scalar(value)]
+    constants = [value for value in read if is_scalar(value)]
+    scalars = [value.constant for value in constants if value.constant is not None]
+    next_parameter = len(inputs) + len(scalars)
+    scalars += [x for member in members if member.form.has_parameters for x in _parameters(member)]
+    position = {value: index for index, value in enumerate(inputs + constants)}
     operations: list[Operation] = []
     for member, result in zip(members, made, strict=True):
-        op, local = member.instruction.signature(), [position[x] for x in member.reads]
-        for number, (rule, operands) in enumerate(member.form.steps):
-            local.append(len(read) + len(operations))
-            operations.append(Operation((op, number), tuple(local[i] for i in operands), rule))
+        local = [position[x] for x in member.reads]
+        for number, (rule, places) in enumerate(member.form.steps, 1):
+            count = len(rule.parameters) if isinstance(rule, Formula) else 0
+            operands = *[local[i] for i in places], *range(next_parameter, next_parameter + count)
+            next_parameter += count
+            local.append(len(inputs) + len(scalars) + len(operations))
+            is_last = number == len(member.form.steps)
+            operations.append(Operation(rule, operands, result.dtype if is_last else None))
         position[result] = local[-1]
+    outputs = [value for value in made[:-1] if value in exported] + made[-1:]
     spec = LoopSpec(
-        inputs=tuple(value.tensor.dtype for value in inputs),
-        scalars=tuple(value.tensor.dtype for value in scalars),
+        inputs=tuple(value.dtype for value in inputs),
+        scalars=tuple(array.dtype for array in scalars),
         operations=tuple(operations),
-        outputs=tuple((position[value], value.tensor.dtype) for value in outputs),
+        outputs=tuple((position[value], value.dtype) for value in outputs),
         length=length,
     )
     return Group([member.instruction for member in members], inputs, scalars, outputs, spec)

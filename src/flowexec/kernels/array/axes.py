@@ -10,7 +10,8 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import BLIND
+from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.lowering.integers import equal
 from flowexec.core.shapes import normalize_axis, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, as_list, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -41,7 +42,7 @@ def _expand_dims_shape(c: InferenceContext) -> None:
     shape_fn=_expand_dims_shape,
     value_fn=same_elements,
     host_memory=["dim"],
-    lowering=BLIND,
+    lowering=Lowering(lambda site, x, dim: x.expand(normalize_axis(dim.item(), x.ndim + 1))),
     is_view=True,
 )
 def _expand_dims(x: Array, dim: Array) -> Array:
@@ -73,6 +74,15 @@ def _squeeze_shape(c: InferenceContext) -> None:
         c.set_output(0, _squeezed(dims, c.get_attr("squeeze_dims")))
 
 
+def _lower_squeeze(site: Site, x: AbstractArray) -> AbstractArray:
+    axes = {normalize_axis(axis, x.ndim) for axis in site.attrs["squeeze_dims"]}
+    if not axes and not all(isinstance(size, int) for size in x.shape):
+        raise Unsupported
+    axes = axes or {axis for axis, size in enumerate(x.shape) if size == 1}
+    site.tape.require(*[equal(x.shape[axis], 1) for axis in axes])
+    return x.transpose([axis for axis in range(x.ndim) if axis not in axes])
+
+
 @builtin(
     "Squeeze",
     inputs=["input: T"],
@@ -80,7 +90,7 @@ def _squeeze_shape(c: InferenceContext) -> None:
     attrs=["T: type", "squeeze_dims: list(int) >= 0 = []"],
     shape_fn=_squeeze_shape,
     value_fn=same_elements,
-    lowering=BLIND,
+    lowering=Lowering(_lower_squeeze),
     is_view=True,
 )
 def _squeeze(x: Array, *, squeeze_dims: list[int]) -> Array:
@@ -126,6 +136,10 @@ def _transpose_value(c: InferenceContext) -> Any:
     return rearranged(c, _transpose, [0])
 
 
+def _lower_transpose(site: Site, x: AbstractArray, perm: Array) -> AbstractArray:
+    return x.transpose(_permutation(ints(perm, "perm", 1), x.ndim))
+
+
 @builtin(
     "Transpose",
     inputs=["x: T", "perm: Tperm"],
@@ -134,7 +148,7 @@ def _transpose_value(c: InferenceContext) -> Any:
     shape_fn=_transpose_shape,
     value_fn=_transpose_value,
     host_memory=["perm"],
-    lowering=BLIND,
+    lowering=Lowering(_lower_transpose),
     is_view=True,
     cost=output_cost,  # Whatever reads the view pays to reorder it.
 )

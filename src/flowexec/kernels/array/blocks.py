@@ -12,7 +12,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import Lowering, Site
+from flowexec.core.lowering import AbstractArray, Int, Lowering, Site
 from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.kernels.array.padding import padded
 from flowexec.kernels.define import INDEX_TYPE, builtin
@@ -155,17 +155,22 @@ def _define_depth(name: str, rule: Callable[[Dim, str, int], Dim]) -> None:
         sizes = zip(with_layout(x, "the input", data_format), data_format, strict=True)
         return [size if letter == "N" else rule(size, letter, step) for size, letter in sizes]
 
-    def reordered(x: Array, block_size: int, data_format: str, shape: Sequence[int]) -> Array:
-        # y and x are the position within a block.
+    def letters(data_format: str) -> tuple[str, str]:
+        """Return the axes of the input and of the output. y and x are the place within a block."""
         deep, wide = data_format.replace("C", "yxC"), data_format.replace("HW", "HyWx")
-        source, target = (wide, deep) if rule is _deepened else (deep, wide)
-        sizes = dict(zip(data_format, map(min, x.shape, shape), strict=True))
-        cells = x.reshape([sizes.get(letter, block_size) for letter in source])
-        return cells.transpose(list(map(source.index, target)))
+        return (wide, deep) if rule is _deepened else (deep, wide)
 
-    def lower(site: Site, x: Array) -> Array:
-        layout = site.attrs["block_size"], site.attrs["data_format"], site.shape
-        return site.tape.dense(reordered(site.tape.dense(x), *layout)).reshape(site.shape)
+    def lower(site: Site, x: AbstractArray) -> AbstractArray:
+        step, data_format = site.attrs["block_size"], site.attrs["data_format"]
+        source, target = letters(data_format)
+        wide, deep = {"H": step, "W": step}, {"C": step**2}
+        before, after = (wide, deep) if rule is _deepened else (deep, wide)
+        axes = zip(data_format, x.shape, strict=True)
+        sizes: dict[str, Int] = {letter: size // before.get(letter, 1) for letter, size in axes}
+        site.tape.merge(x.shape, [sizes[letter] * before.get(letter, 1) for letter in data_format])
+        cells = site.tape.reshape(x, [sizes.get(letter, step) for letter in source])
+        shape = [sizes[letter] * after.get(letter, 1) for letter in data_format]
+        return site.tape.reshape(cells.transpose(list(map(source.index, target))), shape)
 
     @builtin(
         name,
@@ -179,7 +184,10 @@ def _define_depth(name: str, rule: Callable[[Dim, str, int], Dim]) -> None:
     )
     def move(x: Array, *, block_size: int, data_format: str) -> Array:
         shape = resized(Shape(x.shape), block_size, data_format)
-        return reordered(x, block_size, data_format, shape).copy().reshape(shape)
+        source, target = letters(data_format)
+        sizes = dict(zip(data_format, map(min, x.shape, shape), strict=True))
+        cells = x.reshape([sizes.get(letter, block_size) for letter in source])
+        return cells.transpose(list(map(source.index, target))).copy().reshape(shape)
 
 
 _define_depth("SpaceToDepth", _deepened)

@@ -10,7 +10,7 @@ import numpy as np
 from flowexec.core.dtypes import ALL, Array, DType, DTypeLike, as_dtype
 from flowexec.core.emitter import Element, Emitter
 from flowexec.core.inference import InferenceContext, unchanged_shape
-from flowexec.core.lowering import Lowering
+from flowexec.core.lowering import AbstractArray, Lowering, Site
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.array.repeating import lower_broadcast
@@ -34,6 +34,11 @@ def _fill_value(c: InferenceContext) -> Any:
     return None if shape is None else np.full(shape, value, object)
 
 
+def _lower_fill(site: Site, dims: Array, value: AbstractArray) -> AbstractArray:
+    site.tape.merge(value.shape, ())
+    return lower_broadcast(site, value, dims)
+
+
 @builtin(
     "Fill",
     inputs=["dims: index_type", "value: T"],
@@ -42,7 +47,7 @@ def _fill_value(c: InferenceContext) -> Any:
     shape_fn=_fill_shape,
     value_fn=_fill_value,
     host_memory=["dims"],
-    lowering=Lowering(lambda site, dims, value: lower_broadcast(site, value)),
+    lowering=Lowering(_lower_fill),
 )
 def _fill(dims: Array, value: Array, *, xp: ModuleType) -> Any:
     require_rank(value.shape, "the value", 0)

@@ -13,6 +13,7 @@ from flowexec.core import dims as d
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
 from flowexec.core.shapes import Shape, normalize_axis, unknown_shape
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import counted_from_start, int_tensor
@@ -83,6 +84,15 @@ def _gather_value(c: InferenceContext, axis: Array | None, batch_dims: int) -> A
     return _gather(params, indices, axis, xp=np, batch_dims=batch_dims)
 
 
+def _lower_gather(
+    site: Site, params: AbstractArray, indices: AbstractArray, axis: Array | None = None
+) -> AbstractArray:
+    if site.attrs.get("batch_dims"):
+        raise Unsupported
+    given = np.array(0) if axis is None else axis
+    return site.tape.gather(params, indices, axis_in(given, "axis", params.ndim))
+
+
 @builtin(
     "GatherV2",
     inputs=["params: Tparams", "indices: Tindices", "axis: Taxis"],
@@ -91,6 +101,7 @@ def _gather_value(c: InferenceContext, axis: Array | None, batch_dims: int) -> A
     shape_fn=lambda c: _gather_shape(c, known_ints(c, 2, "axis", 0), c.get_attr("batch_dims")),
     value_fn=lambda c: _gather_value(c, c.input_value(2), c.get_attr("batch_dims")),
     host_memory=["axis"],
+    lowering=Lowering(_lower_gather),
     cost=output_cost,
 )
 def _gather(params: Array, indices: Array, axes: Array, *, xp: ModuleType, batch_dims: int) -> Any:
@@ -119,6 +130,7 @@ def _gather(params: Array, indices: Array, axes: Array, *, xp: ModuleType, batch
     attrs=["validate_indices: bool = true", "Tparams: type", "Tindices: {int32, int64}"],
     shape_fn=lambda c: _gather_shape(c, [0], 0),
     value_fn=lambda c: _gather_value(c, np.array(0), 0),
+    lowering=Lowering(_lower_gather),
     cost=output_cost,
 )
 def _gather_rows(params: Array, indices: Array, *, xp: ModuleType) -> Any:

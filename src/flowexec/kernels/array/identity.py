@@ -10,7 +10,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import NUMBERS, Array
 from flowexec.core.inference import InferenceContext, ShapeFn, unchanged_shape
 from flowexec.core.kernel import AsyncOpKernel
-from flowexec.core.lowering import BLIND
+from flowexec.core.lowering import Lowering
 from flowexec.core.shapes import Shape, ShapeLike
 from flowexec.core.sizes import Sizes
 from flowexec.graph.building import add_node
@@ -34,7 +34,7 @@ def _passing(name: str, *attrs: str, shape_fn: ShapeFn = _same_shapes) -> Callab
         attrs=["T: type", *attrs],
         shape_fn=shape_fn,
         value_fn=same_elements,
-        lowering=BLIND if shape_fn is _same_shapes else None,
+        lowering=Lowering(lambda site, x: x) if shape_fn is _same_shapes else None,
         is_view=True,
     )
 
@@ -69,7 +69,7 @@ def _identity_n_value(c: InferenceContext) -> list[list[Dim] | None]:
     attrs=["T: list(type) >= 1"],
     shape_fn=_same_shapes,
     value_fn=_identity_n_value,
-    lowering=BLIND,
+    lowering=Lowering(lambda site, *xs: xs),
     is_view=True,
     viewed_input=lambda output: output,
 )

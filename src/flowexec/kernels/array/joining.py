@@ -13,7 +13,7 @@ from flowexec.core import dims as d
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import Lowering, Site
+from flowexec.core.lowering import AbstractArray, Int, Lowering, Site
 from flowexec.core.shapes import Shape, normalize_axis, unknown_shape
 from flowexec.graph.building import add_node, all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -53,12 +53,19 @@ def _concat_value(c: InferenceContext, axis_input: int) -> Array | None:
     return None if axis is None or len(known) < len(parts) else np.concatenate(known, axis.item())
 
 
-def _lower_concat(site: Site, values: Sequence[Array], axis: int) -> Array:
-    joined, start = site.tape.empty(site.shape, values[0].dtype), 0
-    before: Any = (slice(None),) * normalize_axis(axis, joined.ndim)
+def _lower_concat(site: Site, values: Sequence[AbstractArray], axis: int) -> AbstractArray:
+    length = sum(x.shape[axis] for x in values)
+    shapes = [[*x.narrow(axis, 0, length).shape] for x in values]
+    joined = site.tape.empty(functools.reduce(site.tape.merge, shapes), values[0].dtype)
+    start: Int = 0
     for x in values:
-        site.tape.copy(joined[(*before, slice(start, start := start + x.shape[axis]))], x)
+        site.tape.copy(joined.narrow(axis, start, x.shape[axis]), x)
+        start += x.shape[axis]
     return joined
+
+
+def _lower_along(site: Site, axis: Array, *values: AbstractArray) -> AbstractArray:
+    return _lower_concat(site, values, axis_in(axis, "axis", values[0].ndim))
 
 
 @builtin(
@@ -69,7 +76,7 @@ def _lower_concat(site: Site, values: Sequence[Array], axis: int) -> Array:
     shape_fn=lambda c: _concat_shape(c, c.num_inputs - 1),
     value_fn=lambda c: _concat_value(c, c.num_inputs - 1),
     host_memory=["axis"],
-    lowering=Lowering(lambda site, *xs: _lower_concat(site, xs[:-1], xs[-1].item())),
+    lowering=Lowering(lambda site, *xs: _lower_along(site, xs[-1], *xs[:-1])),
 )
 def _concat(*inputs: Array, xp: ModuleType) -> Array:
     joined: Array = xp.concatenate(inputs[:-1], axis_in(inputs[-1], "axis", inputs[0].ndim))
@@ -84,7 +91,7 @@ def _concat(*inputs: Array, xp: ModuleType) -> Array:
     shape_fn=lambda c: _concat_shape(c, 0),
     value_fn=lambda c: _concat_value(c, 0),
     host_memory=["concat_dim"],
-    lowering=Lowering(lambda site, axis, *xs: _lower_concat(site, xs, axis.item())),
+    lowering=Lowering(_lower_along),
 )
 def _concat_after_axis(axis: Array, *values: Array, xp: ModuleType) -> Any:
     return _concat(*values, axis, xp=xp)
@@ -114,10 +121,9 @@ def _pack_value(c: InferenceContext) -> Array | None:
     return np.stack(known, c.get_attr("axis")) if len(known) == c.num_inputs else None
 
 
-def _lower_pack(site: Site, *values: Array) -> Array:
-    axis = normalize_axis(site.attrs["axis"], len(site.shape))
-    index: Any = *[slice(None)] * axis, None, ...
-    return _lower_concat(site, [x[index] for x in values], axis)
+def _lower_pack(site: Site, *values: AbstractArray) -> AbstractArray:
+    axis = normalize_axis(site.attrs["axis"], values[0].ndim + 1)
+    return _lower_concat(site, [x.expand(axis) for x in values], axis)
 
 
 @builtin(

@@ -14,7 +14,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import Lowering, Site, Tape
+from flowexec.core.lowering import AbstractArray, Int, Lowering, Site, Tape
 from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.positions import int_tensor
@@ -68,22 +68,26 @@ def padded(xp: ModuleType, x: Array, pairs: list[list[int]], border: Array | Non
 
 
 def lower_padded(
-    tape: Tape, x: Array, pairs: Sequence[Sequence[int]], border: Array | None
-) -> Array:
-    """As `padded`, and writing each cell once."""
-    fill = tape.constant(np.zeros((), x.dtype)) if border is None else border
+    tape: Tape, x: AbstractArray, pairs: Sequence[Sequence[Int]], border: AbstractArray | None
+) -> AbstractArray:
+    """Return what `padded` does, writing each cell once."""
+    fill = border or tape.constant(np.zeros((), x.dtype))
     inside = result = tape.empty([n + sum(p) for n, p in zip(x.shape, pairs, strict=True)], x.dtype)
-    for axis, (size, (before, _)) in enumerate(zip(x.shape, pairs, strict=True)):
-        others: Any = (slice(None),) * axis
-        tape.copy(inside[(*others, slice(before))], fill)
-        tape.copy(inside[(*others, slice(before + size, None))], fill)
-        inside = inside[(*others, slice(before, before + size))]
+    for axis, (size, (before, after)) in enumerate(zip(x.shape, pairs, strict=True)):
+        tape.copy(inside.narrow(axis, 0, before), fill)
+        tape.copy(inside.narrow(axis, before + size, after), fill)
+        inside = inside.narrow(axis, before, size)
     tape.copy(inside, x)
     return result
 
 
-def _lower_pad(site: Site, x: Array, paddings: Array, border: Array | None = None) -> Array:
-    return lower_padded(site.tape, x, _pairs(x, paddings), border)
+def _lower_pad(
+    site: Site, x: AbstractArray, paddings: Array, border: AbstractArray | None = None
+) -> AbstractArray:
+    site.tape.merge(paddings.shape, (x.ndim, 2))
+    site.tape.merge(border.shape if border else (), ())
+    site.tape.require_sizes(paddings.ravel().tolist())
+    return lower_padded(site.tape, x, paddings.tolist(), border)
 
 
 def _pad(x: Array, paddings: Array, border: Array | None = None, *, xp: ModuleType) -> Any:

@@ -12,6 +12,8 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import FLOATS, REALS, Array, DTypeLike, accumulator, as_dtype, is_float
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.lowering.integers import at_most, ceiling, equal, less, maximum, select
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor, common_dtype, in_dtype
@@ -69,6 +71,15 @@ def _range_value(c: InferenceContext) -> list[Dim]:
     return [d.add(start, d.multiply(index, delta)) for index in range(length or 0)]
 
 
+def _lower_range(site: Site, *scalars: Array) -> AbstractArray:
+    if (dtype := site.attrs["Tidx"]).kind != "i":
+        raise Unsupported
+    start, limit, delta = (ints(x, what, 0)[0] for x, what in zip(scalars, _SCALARS, strict=True))
+    span = select(less(0, delta), limit - start, start - limit)
+    site.tape.require(1 - equal(delta, 0), at_most(0, span))
+    return site.tape.count(start, delta, ceiling(span, maximum(delta, -delta)), dtype)
+
+
 @builtin(
     "Range",
     inputs=[f"{what}: Tidx" for what in _SCALARS],
@@ -77,6 +88,7 @@ def _range_value(c: InferenceContext) -> list[Dim]:
     shape_fn=_range_shape,
     value_fn=_range_value,
     host_memory=_SCALARS,
+    lowering=Lowering(_lower_range, "other"),
 )
 def _range(start: Array, limit: Array, delta: Array, *, xp: ModuleType) -> Any:
     for scalar, what in zip((start, limit, delta), _SCALARS, strict=True):

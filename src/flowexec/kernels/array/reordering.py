@@ -12,7 +12,7 @@ from flowexec.core import dims as d
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import BLIND
+from flowexec.core.lowering import AbstractArray, Lowering, Site
 from flowexec.core.shapes import Shape, normalize_axis
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -42,6 +42,12 @@ def _reversed(x: Array, axis: Array) -> Array:
     return x[(*index, ...)]
 
 
+def _lower_reverse(site: Site, x: AbstractArray, axes: Array) -> AbstractArray:
+    for axis in distinct_axes(ints(axes, "axis", 1), x.ndim):
+        x = x.narrow(axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x
+
+
 builtin(
     "ReverseV2",
     inputs=["tensor: T", "axis: Tidx"],
@@ -50,7 +56,7 @@ builtin(
     shape_fn=_reverse_shape,
     value_fn=lambda c: rearranged(c, _reversed, [0]),
     host_memory=["axis"],
-    lowering=BLIND,
+    lowering=Lowering(_lower_reverse),
     is_view=True,
     cost=output_cost,  # Whatever reads the view pays to reorder it.
 )(_reversed)
@@ -74,6 +80,11 @@ def _flagged_value(c: InferenceContext) -> Any:
     return rearranged(c, _reverse_flagged, [0])
 
 
+def _lower_flagged(site: Site, x: AbstractArray, flags: Array) -> AbstractArray:
+    _flagged_shape(Shape([None] * x.ndim), Shape(flags.shape))
+    return _lower_reverse(site, x, np.flatnonzero(list(map(bool, flags))))
+
+
 @builtin(
     "Reverse",
     inputs=["tensor: T", "dims: bool"],
@@ -82,7 +93,7 @@ def _flagged_value(c: InferenceContext) -> Any:
     shape_fn=lambda c: c.set_output(0, _flagged_shape(c.input(0), c.input(1))),
     value_fn=_flagged_value,
     host_memory=["dims"],
-    lowering=BLIND,
+    lowering=Lowering(_lower_flagged),
     is_view=True,
     cost=output_cost,
 )

@@ -11,7 +11,7 @@ from flowexec.core import dims as d
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import Lowering, Site
+from flowexec.core.lowering import AbstractArray, Lowering, Site
 from flowexec.core.shapes import unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -43,9 +43,10 @@ def _broadcast_to_value(c: InferenceContext) -> Array | None:
     return None if x is None or shape is None else np.broadcast_to(x, shape)
 
 
-def lower_broadcast(site: Site, x: Array) -> Array:
-    """It is copied only if what reads it needs that."""
-    return np.broadcast_to(x, site.shape)
+def lower_broadcast(site: Site, x: AbstractArray, shape: Array) -> AbstractArray:
+    """Return a view, which is copied only if what reads it needs that."""
+    site.tape.require_sizes(sizes := ints(shape, "shape", 1))
+    return site.tape.broadcast_to(x, sizes)
 
 
 @builtin(
@@ -56,7 +57,7 @@ def lower_broadcast(site: Site, x: Array) -> Array:
     shape_fn=_broadcast_to_shape,
     value_fn=_broadcast_to_value,
     host_memory=["shape"],
-    lowering=Lowering(lambda site, x, shape: lower_broadcast(site, x)),
+    lowering=Lowering(lower_broadcast),
 )
 def _broadcast_to(x: Array, shape: Array, *, xp: ModuleType) -> Any:
     # Copied, since the compiler takes a view to be no larger than what it views.
@@ -83,11 +84,12 @@ def _tile_value(c: InferenceContext) -> Array | None:
     return None if x is None or multiples is None else np.tile(x, multiples.tolist())
 
 
-def _lower_tile(site: Site, x: Array, multiples: Array) -> Array:
-    pairs = zip(multiples.tolist(), x.shape, strict=True)
-    tiles = site._replace(shape=tuple(size for pair in pairs for size in pair))
-    index: Any = *(None, slice(None)) * x.ndim, ...
-    return site.tape.dense(lower_broadcast(tiles, x[index])).reshape(site.shape)
+def _lower_tile(site: Site, x: AbstractArray, multiples: Array) -> AbstractArray:
+    site.tape.require_sizes(counts := ints(multiples, "multiples", 1))
+    shape = [count * size for count, size in zip(counts, x.shape, strict=True)]
+    for axis, count in enumerate(counts):
+        x = x.expand(2 * axis, count)
+    return site.tape.reshape(x, shape)
 
 
 @builtin(

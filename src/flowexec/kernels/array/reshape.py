@@ -12,7 +12,8 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.kernel import StaticShapes
-from flowexec.core.lowering import Lowering
+from flowexec.core.lowering import AbstractArray, Int, Lowering, Site
+from flowexec.core.lowering.integers import equal, less, product
 from flowexec.core.shapes import Shape
 from flowexec.core.sizes import Sizes
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
@@ -82,6 +83,18 @@ def _reshape_shape(c: InferenceContext) -> None:
     c.set_output(0, dims)
 
 
+def _lower_reshape(site: Site, x: AbstractArray, shape: Array) -> AbstractArray:
+    target: list[Int] = [*ints(shape, "shape", 1)]
+    others = [size for size in target if size != -1]
+    # A symbolic size that turns out to be -1, or a 0 beside a -1, is left to the plain kernel.
+    site.tape.require_sizes(others)
+    if -1 in target:
+        site.tape.require(less(0, product(others)), equal(len(others) + 1, len(target)))
+        target[target.index(-1)] = x.size // product(others)
+    site.tape.require(equal(product(target), x.size))
+    return site.tape.reshape(x, target)
+
+
 @builtin(
     "Reshape",
     inputs=["tensor: T", "shape: Tshape"],
@@ -90,7 +103,7 @@ def _reshape_shape(c: InferenceContext) -> None:
     shape_fn=_reshape_shape,
     value_fn=same_elements,
     host_memory=["shape"],
-    lowering=Lowering(lambda site, x, shape: site.tape.dense(x).reshape(site.shape)),
+    lowering=Lowering(_lower_reshape),
     is_view=True,
 )
 def _reshape(x: Array, shape: Array, *, inferred: StaticShapes) -> Array:

@@ -7,7 +7,8 @@ import numpy as np
 from flowexec.core.dtypes import Array, DType, DTypeLike
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import BLIND
+from flowexec.core.lowering import Int, Site
+from flowexec.core.lowering.integers import product
 from flowexec.core.shapes import Shape, broadcast
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -30,7 +31,8 @@ def _counts(counts: int | tuple[int, ...], out_type: DType) -> Array:
     shape_fn=lambda c: c.set_output(0, [c.input(0).rank]),
     value_fn=lambda c: c.input(0).dims,
     host_memory=["output"],
-    lowering=BLIND,
+    on_sizes=lambda site, shape: shape,
+    reads_only_shapes=True,
     cost=no_cost,
 )
 def _shape(x: Array, *, out_type: DType) -> Array:
@@ -55,7 +57,8 @@ def _shape_n_shape(c: InferenceContext) -> None:
     shape_fn=_shape_n_shape,
     value_fn=lambda c: [c.input(index).dims for index in range(c.num_inputs)],
     host_memory=["output"],
-    lowering=BLIND,
+    on_sizes=lambda site, *shapes: shapes,
+    reads_only_shapes=True,
     cost=no_cost,
 )
 def _shape_n(*inputs: Array, out_type: DType) -> list[Array]:
@@ -70,7 +73,8 @@ def _shape_n(*inputs: Array, out_type: DType) -> list[Array]:
     shape_fn=scalar_shape,
     value_fn=lambda c: c.input(0).rank,
     host_memory=["output"],
-    lowering=BLIND,
+    on_sizes=lambda site, shape: len(shape),
+    reads_only_shapes=True,
     cost=no_cost,
 )
 def _rank(x: Array) -> Array:
@@ -90,7 +94,8 @@ def rank(x: TensorLike, *, name: str | None = None) -> Tensor:
     shape_fn=scalar_shape,
     value_fn=lambda c: c.input(0).size,
     host_memory=["output"],
-    lowering=BLIND,
+    on_sizes=lambda site, shape: product(shape),
+    reads_only_shapes=True,
     cost=no_cost,
 )
 def _size(x: Array, *, out_type: DType) -> Array:
@@ -106,6 +111,12 @@ def _broadcast_args(c: InferenceContext) -> Shape:
     return broadcast(known_shape(c, 0, "s0"), known_shape(c, 1, "s1"))
 
 
+def _broadcast_sizes(site: Site, s0: Array, s1: Array) -> list[Int]:
+    shapes = ints(s0, "s0", 1), ints(s1, "s1", 1)
+    site.tape.require_sizes([*shapes[0], *shapes[1]])
+    return site.tape.broadcast_shapes(*shapes)
+
+
 @builtin(
     "BroadcastArgs",
     inputs=["s0: T", "s1: T"],
@@ -114,6 +125,7 @@ def _broadcast_args(c: InferenceContext) -> Shape:
     shape_fn=lambda c: c.set_output(0, [_broadcast_args(c).rank]),
     value_fn=lambda c: _broadcast_args(c).dims,
     host_memory=["s0", "s1", "r0"],
+    on_sizes=_broadcast_sizes,
 )
 def _broadcast_shapes(s0: Array, s1: Array) -> Array:
     return np.array(broadcast(Shape(ints(s0, "s0", 1)), Shape(ints(s1, "s1", 1))).dims, s0.dtype)

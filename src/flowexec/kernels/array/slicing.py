@@ -11,7 +11,8 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import BLIND
+from flowexec.core.lowering import AbstractArray, Int, Lowering, Site, Unsupported
+from flowexec.core.lowering.integers import at_most, ceiling, equal, less, maximum, minimum, select
 from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.following import negated, rearranged
@@ -141,6 +142,49 @@ def _strided_slice_value(c: InferenceContext) -> Array | None:
     return x[tuple(_static_index(c) or ())]
 
 
+def _lower_strided_slice(site: Site, x: AbstractArray, *vectors: Array) -> AbstractArray:
+    bounds = [ints(vector, what, 1) for vector, what in zip(vectors, _VECTORS, strict=True)]
+    if not all(isinstance(stride, int) for stride in bounds[2]):
+        raise Unsupported
+    index = _numpy_index(_Masks(*[site.attrs[mask] for mask in _Masks._fields]), bounds)
+    spare, axis = x.ndim - sum(item is not None and item is not ... for item in index), 0
+    if spare < 0:
+        raise Unsupported
+    for item in index:
+        if item is ...:
+            axis += spare
+        elif item is None:
+            x, axis = x.expand(axis), axis + 1
+        elif isinstance(item, slice):
+            x, axis = _lower_range(x, axis, item), axis + 1
+        else:
+            position = _from_the_front(item, x.shape[axis])
+            site.tape.require(at_most(0, position), less(position, x.shape[axis]))
+            x = x.pick(axis, position)
+    return x
+
+
+def _from_the_front(position: Int, size: Int) -> Int:
+    return select(less(position, 0), position + size, position)
+
+
+def _lower_range(x: AbstractArray, axis: int, item: slice) -> AbstractArray:
+    size, step = x.shape[axis], item.step
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: Int | None, default: Int) -> Int:
+        if bound is None:
+            return default
+        if isinstance(bound, int) and abs(bound) >= _ENDLESS:
+            return high if bound > 0 else low
+        return select(less(bound, 0), maximum(bound + size, low), minimum(bound, high))
+
+    first, last = (low, high) if step > 0 else (high, low)
+    start, stop = clamped(item.start, first), clamped(item.stop, last)
+    span = maximum(stop - start if step > 0 else start - stop, 0)
+    return x.narrow(axis, start, ceiling(span, abs(step)), step)
+
+
 @builtin(
     "StridedSlice",
     inputs=["input: T", "begin: Index", "end: Index", "strides: Index"],
@@ -149,7 +193,7 @@ def _strided_slice_value(c: InferenceContext) -> Array | None:
     shape_fn=_strided_slice_shape,
     value_fn=_strided_slice_value,
     host_memory=_VECTORS,
-    lowering=BLIND,
+    lowering=Lowering(_lower_strided_slice),
     is_view=True,
 )
 def _strided_slice(
@@ -245,6 +289,15 @@ def _part(x: Array, begin: Array, size: Array) -> Array:
     return x[(*index, ...)]
 
 
+def _lower_slice(site: Site, x: AbstractArray, begin: Array, size: Array) -> AbstractArray:
+    bounds = zip(x.shape, ints(begin, "begin", 1), ints(size, "size", 1), strict=True)
+    for axis, (length, start, count) in enumerate(bounds):
+        taken = select(equal(count, -1), length - start, count)
+        site.tape.require_sizes([start, taken, length - start - taken])
+        x = x.narrow(axis, start, taken)
+    return x
+
+
 builtin(
     "Slice",
     inputs=["input: T", "begin: Index", "size: Index"],
@@ -253,6 +306,6 @@ builtin(
     shape_fn=_slice_shape,
     value_fn=lambda c: rearranged(c, _part, [0]),
     host_memory=["begin", "size"],
-    lowering=BLIND,
+    lowering=Lowering(_lower_slice),
     is_view=True,
 )(_part)

@@ -11,13 +11,14 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import BLIND
+from flowexec.core.lowering import AbstractArray, Int, Lowering, Site
+from flowexec.core.lowering.integers import equal
 from flowexec.core.shapes import Shape, normalize_axis
 from flowexec.graph.building import all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import add_outputs, as_tensor, plain_axis
 from flowexec.kernels.define import builtin
-from flowexec.kernels.inputs import axis_in, elements, known_ints, require_axes, require_rank
+from flowexec.kernels.inputs import axis_in, elements, ints, known_ints, require_axes, require_rank
 
 
 def _pieces(x: Array, axis: int, sizes: Iterable[Any]) -> list[Array]:
@@ -65,6 +66,18 @@ def _split_value(c: InferenceContext) -> list[Array] | None:
     return None if axis is None or x is None else _split(axis, x, num_split=c.num_outputs)
 
 
+def _lower_pieces(site: Site, x: AbstractArray, axis: int, sizes: list[Int]) -> list[AbstractArray]:
+    *starts, end = itertools.accumulate(sizes, initial=0)
+    site.tape.require_sizes(sizes)
+    site.tape.require(equal(end, x.shape[axis]), equal(len(sizes), site.attrs["num_split"]))
+    return [x.narrow(axis, start, size) for start, size in zip(starts, sizes, strict=True)]
+
+
+def _lower_split(site: Site, split_dim: Array, x: AbstractArray) -> list[AbstractArray]:
+    axis, count = axis_in(split_dim, "split_dim", x.ndim), site.attrs["num_split"]
+    return _lower_pieces(site, x, axis, [x.shape[axis] // count] * count)
+
+
 @builtin(
     "Split",
     inputs=["split_dim: int32", "value: T"],
@@ -73,7 +86,7 @@ def _split_value(c: InferenceContext) -> list[Array] | None:
     shape_fn=_split_shape,
     value_fn=_split_value,
     host_memory=["split_dim"],
-    lowering=BLIND,
+    lowering=Lowering(_lower_split),
     is_view=True,
     viewed_input=lambda output: 1,
 )
@@ -121,6 +134,16 @@ def _split_v_value(c: InferenceContext) -> Any:
     return _split_v(x, sizes, axis, num_split=c.num_outputs)
 
 
+def _lower_split_v(
+    site: Site, x: AbstractArray, size_splits: Array, split_dim: Array
+) -> list[AbstractArray]:
+    axis = axis_in(split_dim, "split_dim", x.ndim)
+    sizes: list[Int] = [*ints(size_splits, "size_splits", 1)]
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
+    return _lower_pieces(site, x, axis, sizes)
+
+
 @builtin(
     "SplitV",
     inputs=["value: T", "size_splits: Tlen", "split_dim: int32"],
@@ -129,7 +152,7 @@ def _split_v_value(c: InferenceContext) -> Any:
     shape_fn=_split_v_shape,
     value_fn=_split_v_value,
     host_memory=["size_splits", "split_dim"],
-    lowering=BLIND,
+    lowering=Lowering(_lower_split_v),
     is_view=True,
 )
 def _split_v(x: Array, size_splits: Array, split_dim: Array, *, num_split: int) -> list[Array]:
@@ -178,6 +201,12 @@ def _unpack_value(c: InferenceContext) -> list[Array] | None:
     return None if x is None else _unpack(x, num=c.num_outputs, axis=c.get_attr("axis"))
 
 
+def _lower_unpack(site: Site, x: AbstractArray) -> list[AbstractArray]:
+    axis, count = normalize_axis(site.attrs["axis"], x.ndim), site.attrs["num"]
+    site.tape.require(equal(x.shape[axis], count))
+    return [x.pick(axis, index) for index in range(count)]
+
+
 @builtin(
     "Unpack",
     inputs=["value: T"],
@@ -185,7 +214,7 @@ def _unpack_value(c: InferenceContext) -> list[Array] | None:
     attrs=["num: int >= 0", "T: type", "axis: int = 0"],
     shape_fn=_unpack_shape,
     value_fn=_unpack_value,
-    lowering=BLIND,
+    lowering=Lowering(_lower_unpack),
     is_view=True,
 )
 def _unpack(x: Array, *, num: int, axis: int) -> list[Array]:

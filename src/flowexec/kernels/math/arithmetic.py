@@ -2,41 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from flowexec.core import dims as d
-from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, SIGNED, Array
-from flowexec.core.lowering import Finish
+from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, SIGNED
 from flowexec.graph import operators
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.following import negated
 from flowexec.kernels.math.elementwise import binary, unary, zero_guarded
 
-
-def finish_adding(attrs: Mapping[str, Any], x: Array | None, y: Array | None) -> Finish:
-    return Finish((("+", y if x is None else x),))
-
-
-def _finish_subtracting(
-    attrs: Mapping[str, Any], x: Array | None, y: Array | None
-) -> Finish | None:
-    return None if y is None else Finish((("+", -y),))
-
-
-def _finish_multiplying(attrs: Mapping[str, Any], x: Array | None, y: Array | None) -> Finish:
-    return Finish((("*", y if x is None else x),))
-
-
-binary("AddV2", NUMBERS, lambda e, x, y: e.add(x, y), on_dims=d.add, finish=finish_adding)("add")
+binary("AddV2", NUMBERS, lambda e, x, y: e.add(x, y), on_dims=d.add)("add")
 # The same op under its older name, which saved graphs use. It also joins strings.
 binary(
     "Add",
     NUMBERS - {"uint16", "uint32", "uint64"} | {"object"},
     lambda e, x, y: e.add(x, y),
     on_dims=d.add,
-    finish=finish_adding,
 )("add")
 
 
@@ -45,9 +25,7 @@ def add(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
     return add_node("AddV2", x, y, name=name)
 
 
-binary(
-    "Sub", NUMBERS, lambda e, x, y: e.subtract(x, y), on_dims=d.subtract, finish=_finish_subtracting
-)("subtract")
+binary("Sub", NUMBERS, lambda e, x, y: e.subtract(x, y), on_dims=d.subtract)("subtract")
 
 
 def subtract(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
@@ -55,9 +33,7 @@ def subtract(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor
     return add_node("Sub", x, y, name=name)
 
 
-binary(
-    "Mul", NUMBERS, lambda e, x, y: e.multiply(x, y), on_dims=d.multiply, finish=_finish_multiplying
-)("multiply")
+binary("Mul", NUMBERS, lambda e, x, y: e.multiply(x, y), on_dims=d.multiply)("multiply")
 
 
 def multiply(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:

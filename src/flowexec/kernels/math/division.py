@@ -1,18 +1,24 @@
 """Kinds of division other than `/`.
 
-A native loop cannot refuse a zero divisor, so the ops that divide integers fuse only for floats.
+A compiled loop cannot refuse a zero divisor, so the ops that divide integers fuse only for floats.
 """
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, Array
 from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.lowering import Int, Site
+from flowexec.core.lowering.integers import equal, less, select
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.following import negated
@@ -24,11 +30,24 @@ def _refuse_zero(x: Array, y: Array) -> None:
         raise InvalidArgumentError("integer division by zero")
 
 
+def _on_sizes(divide: Callable[[Int, Int], Int]) -> Callable[[Site, Array, Array], Any]:
+    def rule(site: Site, x: Array, y: Array) -> Any:
+        site.tape.require(*[1 - equal(divisor, 0) for divisor in y.flat])
+        return np.frompyfunc(divide, 2, 1)(x, y)
+
+    return rule
+
+
+def _toward_zero(x: Int, y: Int) -> Int:
+    return select(equal(less(x, 0), less(y, 0)), x // y, -(-x // y))
+
+
 @binary(
     "FloorDiv",
     REALS,
     dict.fromkeys(FLOATS, lambda e, x, y: e.floor(e.divide(x, y))),
     on_dims=d.floor_divide,
+    on_sizes=_on_sizes(operator.floordiv),
 )
 def _floor_divide(x: Array, y: Array, *, xp: ModuleType) -> Any:
     if x.dtype.kind not in "iu":
@@ -51,7 +70,13 @@ def _fuse_remainder(e: Emitter, x: Element, y: Element) -> Element:
     return e.select(e.compare("==", rest, zero), signed_zero, moved)
 
 
-@binary("FloorMod", REALS, dict.fromkeys(FLOATS, _fuse_remainder), on_dims=d.remainder)
+@binary(
+    "FloorMod",
+    REALS,
+    dict.fromkeys(FLOATS, _fuse_remainder),
+    on_dims=d.remainder,
+    on_sizes=_on_sizes(operator.mod),
+)
 def _remainder(x: Array, y: Array, *, xp: ModuleType) -> Any:
     if x.dtype.kind in "iu":
         _refuse_zero(x, y)
@@ -81,6 +106,7 @@ def _truncated_remainder(dim: Dim, divisor: Dim) -> Dim:
     NUMBERS,
     dict.fromkeys(FLOATS, lambda e, x, y: e.divide(x, y)),
     on_dims=_truncated_quotient,
+    on_sizes=_on_sizes(_toward_zero),
 )
 def _divide(x: Array, y: Array, *, xp: ModuleType) -> Any:
     if x.dtype.kind not in "iu":
@@ -95,7 +121,11 @@ def _fuse_truncate_divide(e: Emitter, x: Element, y: Element) -> Element:
 
 
 @binary(
-    "TruncateDiv", REALS, dict.fromkeys(FLOATS, _fuse_truncate_divide), on_dims=_truncated_quotient
+    "TruncateDiv",
+    REALS,
+    dict.fromkeys(FLOATS, _fuse_truncate_divide),
+    on_dims=_truncated_quotient,
+    on_sizes=_on_sizes(_toward_zero),
 )
 def _truncate_divide(x: Array, y: Array, *, xp: ModuleType) -> Any:
     quotient = _divide(x, y, xp=xp)
@@ -114,6 +144,7 @@ for _name in ("Mod", "TruncateMod"):
         FLOATS | {"int32", "int64"},
         dict.fromkeys(FLOATS, lambda e, x, y: e.fmod(x, y)),
         on_dims=_truncated_remainder,
+        on_sizes=_on_sizes(lambda x, y: x - _toward_zero(x, y) * y),
     )(_fmod)
 
 

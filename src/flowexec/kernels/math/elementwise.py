@@ -10,6 +10,8 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import COMPLEX, FLOATS, Array, accumulator, name_of
 from flowexec.core.emitter import Element, Emitter, FusionRule
 from flowexec.core.inference import InferenceContext, unchanged_shape
+from flowexec.core.lowering import Extent, Tape
+from flowexec.core.lowering.integers import equal
 from flowexec.core.shapes import broadcast
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.following import each_element
@@ -20,6 +22,14 @@ Rules: TypeAlias = FusionRule | Mapping[str, FusionRule]
 
 def broadcast_shape(c: InferenceContext) -> None:
     c.set_output(0, broadcast(c.input(0), c.input(1)))
+
+
+def require_one_shape(tape: Tape, first: Extent, *others: Extent) -> None:
+    """Check the operands of a compiled op that does not broadcast."""
+    for other in others:
+        tape.require(
+            equal(first.rank, other.rank), *map(equal, first.shape[::-1], other.shape[::-1])
+        )
 
 
 def widened(x: Array) -> Array:

@@ -14,7 +14,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import NUMBERS, Array, DType
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext, ShapeFn
-from flowexec.core.lowering import Lowering, Site, Unsuited
+from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
 from flowexec.core.shapes import broadcast
 from flowexec.graph import operators
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -42,16 +42,28 @@ def product_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
     return max(math.isqrt(math.prod(sizes)) // BLAS_ADVANTAGE, *sizes)
 
 
-def _product_lowering(*flags: str) -> Lowering:
-    """`flags` name the attrs that transpose the two sides."""
+def _product_lowering(name: str, *flags: str) -> Lowering:
+    """Return the lowering of the op `name`. `flags` name the attrs that transpose the two sides."""
 
-    def rule(site: Site, *sides: Array) -> Array:
-        a, b = (x.mT if site.attrs[flag] else x for x, flag in zip(sides, flags, strict=True))
-        if a.dtype != b.dtype or site.attrs.get("Tout", a.dtype) != a.dtype:
-            raise Unsuited
-        return site.tape.multiply(a, b, site.finish)
+    def rule(site: Site, *sides: AbstractArray) -> AbstractArray:
+        tape, ranks = site.tape, {x.ndim for x in sides}
+        dtypes = {site.attrs.get("Tout", sides[0].dtype), *(x.dtype for x in sides)}
+        if len(dtypes) > 1 or min(ranks) < 2 or (name == "MatMul" and ranks != {2}):
+            raise Unsupported
+        a, b = (
+            x.swap_last_axes() if site.attrs[flag] else x
+            for x, flag in zip(sides, flags, strict=True)
+        )
+        [length] = tape.merge(a.shape[-1:], b.shape[-2:-1])
+        a, b = a.narrow(-1, 0, length), b.narrow(-2, 0, length)
+        if name == "BatchMatMul":
+            tape.merge(a.shape[:-2], b.shape[:-2])
+        if b.ndim > 2:
+            batch = tape.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            a, b = (tape.broadcast_to(x, [*batch, *x.shape[-2:]]) for x in (a, b))
+        return tape.multiply(a, b)
 
-    return Lowering(rule, "multiply", finishes=True)
+    return Lowering(rule, "sum")
 
 
 @builtin(
@@ -66,7 +78,7 @@ def _product_lowering(*flags: str) -> Lowering:
         "grad_b: bool = false",
     ],
     shape_fn=_matmul_shape,
-    lowering=_product_lowering("transpose_a", "transpose_b"),
+    lowering=_product_lowering("MatMul", "transpose_a", "transpose_b"),
     cost=product_cost,
 )
 def _matmul(a: Array, b: Array, *, xp: ModuleType, transpose_a: bool, transpose_b: bool) -> Any:
@@ -134,7 +146,7 @@ def _batch_product(
             *(f"{flag}: bool = false" for flag in ("adj_x", "adj_y", "grad_x", "grad_y")),
         ],
         shape_fn=shape_fn,
-        lowering=_product_lowering("adj_x", "adj_y"),
+        lowering=_product_lowering(name, "adj_x", "adj_y"),
         cost=batch_matmul_cost,
     )
 

@@ -16,7 +16,7 @@ from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import in_common_dtype
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.following import clamped, each_element, magnitude
-from flowexec.kernels.math.elementwise import unary
+from flowexec.kernels.math.elementwise import require_one_shape, unary
 
 unary("Abs", SIGNED | FLOATS, lambda e, x: e.absolute(x), on_dims=magnitude)("absolute")
 
@@ -73,6 +73,9 @@ def _clipped(xp: ModuleType, x: Array, low: Array, high: Array) -> Any:
     shape_fn=_clip_shape,
     value_fn=each_element(clamped),
     fusion=lambda attrs: _fuse_clip,
+    check_operands=lambda tape, x, *bounds: require_one_shape(
+        tape, x, *[bound for bound in bounds if bound.rank != 0]
+    ),
 )
 def _clip_by_value(x: Array, low: Array, high: Array, *, xp: ModuleType) -> Any:
     if not {low.shape, high.shape} <= {(), x.shape}:

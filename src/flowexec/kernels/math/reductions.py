@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import builtins
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -25,7 +27,7 @@ from flowexec.core.emitter import Reduction, RowFusion
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.facts import Facts
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import Lowering, Site, Unsuited
+from flowexec.core.lowering import AbstractArray, Int, Lowering, Site, Unsupported, integers
 from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -54,15 +56,32 @@ def _reduction_shape(c: InferenceContext) -> None:
 
 
 def _lowering(how: Reduction) -> Lowering:
-    def rule(site: Site, x: Array, indices: Array) -> Array:
-        if not (axes := sorted(_axes(x, indices))):
-            raise Unsuited
-        columns = site.tape.dense(x).reshape(*x.shape[: axes[-1] + 1], -1)
-        kept = [axis for axis in range(axes[-1]) if axis not in axes]
-        cells = columns.transpose(*kept, *axes, -1)
-        return site.tape.pool(how, cells, len(axes), site.finish).reshape(site.shape)
+    def rule(site: Site, x: AbstractArray, indices: Array) -> AbstractArray:
+        tape, axes = site.tape, sorted(_axes(x, indices))
+        if not axes:
+            raise Unsupported
+        kept = [axis for axis in range(x.ndim) if axis not in axes]
+        # The columns of the pooling are the axes that lie innermost in memory.
+        order = x.dense_order() or range(x.ndim)
+        inner = [*itertools.takewhile(kept.__contains__, reversed(order))][::-1]
+        outer = [axis for axis in kept if axis not in inner]
+        cells = x.transpose([*outer, *axes, *inner])
+        leading = cells.shape[: x.ndim - len(inner)]
+        columns = integers.product(cells.shape[len(leading) :])
+        pooled = tape.pool(how, tape.reshape(cells, [*leading, columns]), len(axes))
+        result = tape.reshape(pooled, [x.shape[axis] for axis in outer + inner])
+        result = result.transpose(list(map((outer + inner).index, kept)))
+        return functools.reduce(AbstractArray.expand, axes * site.attrs["keep_dims"], result)
 
-    return Lowering(rule, how)
+    return Lowering(rule, "sum")
+
+
+def _on_sizes(combine: Callable[[Int, Int], Int]) -> Callable[[Site, Array, Array], Any]:
+    def rule(site: Site, x: Array, indices: Array) -> Any:
+        reduce = np.frompyfunc(combine, 2, 1, identity=None).reduce
+        return reduce(x, _axes(x, indices), keepdims=site.attrs["keep_dims"])
+
+    return rule
 
 
 def _row_fusion(
@@ -79,7 +98,8 @@ def _reduction(
     types: frozenset[str] | None,
     on_dims: tuple[Callable[[Dim, Dim], Dim], int | None] | None = None,
     *,
-    native: Reduction | None = None,
+    compiled_as: Reduction | None = None,
+    on_sizes: Callable[[Int, Int], Int] | None = None,
     shape_fn: Callable[[InferenceContext], None] = _reduction_shape,
 ) -> Callable[[Any], Any]:
     """With no `types`, it takes bools. `on_dims` is the op on two dimensions, and its identity."""
@@ -101,12 +121,13 @@ def _reduction(
         shape_fn=shape_fn,
         value_fn=value if on_dims else None,
         host_memory=["reduction_indices"],
-        row_fusion=functools.partial(_row_fusion, native) if native else None,
-        lowering=_lowering(native) if native else None,
+        row_fusion=functools.partial(_row_fusion, compiled_as) if compiled_as else None,
+        lowering=_lowering(compiled_as) if compiled_as else None,
+        on_sizes=_on_sizes(on_sizes) if on_sizes else None,
     )
 
 
-def _axes(x: Array, indices: Array) -> tuple[int, ...]:
+def _axes(x: Array | AbstractArray, indices: Array) -> tuple[int, ...]:
     return distinct_axes(ints(indices, "the axes", 0, 1), x.ndim)
 
 
@@ -123,7 +144,7 @@ def add_reduction(
         return add_node(op, x, axes, keep_dims=keepdims, name=name)
 
 
-@_reduction("Sum", NUMBERS, (d.add, 0), native="sum")
+@_reduction("Sum", NUMBERS, (d.add, 0), compiled_as="sum", on_sizes=operator.add)
 def _sum(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     axes = _axes(x, indices)
     return wide_sum(xp, x, axes, keep_dims).astype(x.dtype, copy=False) if axes else x.copy()
@@ -136,7 +157,7 @@ def sum(
     return add_reduction("Sum", x, axis, keepdims, name)
 
 
-@_reduction("Mean", NUMBERS, native="mean")
+@_reduction("Mean", NUMBERS, compiled_as="mean")
 def _mean(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     axes = _axes(x, indices)
     total, count = wide_sum(xp, x, axes, keep_dims), math.prod([x.shape[axis] for axis in axes])
@@ -163,7 +184,7 @@ def _half_sum_of_squares(x: Array, *, xp: ModuleType) -> Any:
     return (xp.square(x.ravel(), dtype=accumulator(x.dtype)).sum() / 2).astype(x.dtype)
 
 
-@_reduction("Prod", NUMBERS, (d.multiply, 1))
+@_reduction("Prod", NUMBERS, (d.multiply, 1), on_sizes=operator.mul)
 def _prod(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     dense, wide = xp.asarray(x, order="C"), accumulator(x.dtype)
     product = xp.multiply.reduce(dense, _axes(x, indices), wide, keepdims=keep_dims)
@@ -187,7 +208,7 @@ def _extreme(
     return xp.full(sizes, of_nothing, x.dtype)
 
 
-@_reduction("Max", REALS, (d.maximum, None), native="max")
+@_reduction("Max", REALS, (d.maximum, None), compiled_as="max", on_sizes=integers.maximum)
 def _max(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else x.dtype.type(-math.inf)
     return _extreme(xp, x.max, x, _axes(x, indices), keep_dims, lowest)
@@ -200,7 +221,7 @@ def max(
     return add_reduction("Max", x, axis, keepdims, name)
 
 
-@_reduction("Min", REALS, (d.minimum, None), native="min")
+@_reduction("Min", REALS, (d.minimum, None), compiled_as="min", on_sizes=integers.minimum)
 def _min(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     highest = np.iinfo(x.dtype).max if x.dtype.kind in "iu" else x.dtype.type(math.inf)
     return _extreme(xp, x.min, x, _axes(x, indices), keep_dims, highest)
@@ -228,23 +249,23 @@ def _nonempty_reduction_shape(c: InferenceContext) -> None:
 
 
 # These two serve traced NumPy code, and fail on an empty axis as NumPy does. A check in a node of
-# its own would split the fused loop of a softmax. Native code leaves empty tensors to these
+# its own would split the fused loop of a softmax. Compiled code leaves an empty axis to these
 # kernels, so it needs no check.
-@_reduction("fx.AMax", REALS, native="max", shape_fn=_nonempty_reduction_shape)
+@_reduction("fx.AMax", REALS, compiled_as="max", shape_fn=_nonempty_reduction_shape)
 def _amax(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     if not x.size:
         require_elements(Shape(x.shape), ints(indices, "the axes", 0, 1))
     return _max(x, indices, xp=xp, keep_dims=keep_dims)
 
 
-@_reduction("fx.AMin", REALS, native="min", shape_fn=_nonempty_reduction_shape)
+@_reduction("fx.AMin", REALS, compiled_as="min", shape_fn=_nonempty_reduction_shape)
 def _amin(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
     if not x.size:
         require_elements(Shape(x.shape), ints(indices, "the axes", 0, 1))
     return _min(x, indices, xp=xp, keep_dims=keep_dims)
 
 
-@_reduction("All", None, (d.multiply, 1))
+@_reduction("All", None, (d.multiply, 1), on_sizes=integers.minimum)
 def _all(x: Array, indices: Array, *, keep_dims: bool) -> Any:
     return x.all(_axes(x, indices), keepdims=keep_dims)
 
@@ -256,7 +277,7 @@ def all(
     return add_reduction("All", x, axis, keepdims, name)
 
 
-@_reduction("Any", None, (d.maximum, 0))
+@_reduction("Any", None, (d.maximum, 0), on_sizes=integers.maximum)
 def _any(x: Array, indices: Array, *, keep_dims: bool) -> Any:
     return x.any(_axes(x, indices), keepdims=keep_dims)
 

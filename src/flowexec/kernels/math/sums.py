@@ -14,11 +14,13 @@ from flowexec.core.dtypes import NUMBERS, Array, accumulator
 from flowexec.core.emitter import FusionRule
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext, ShapeFn
+from flowexec.core.lowering import Extent, Tape
+from flowexec.core.lowering.integers import at_most, equal
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr
-from flowexec.kernels.math.arithmetic import finish_adding
+from flowexec.kernels.math.elementwise import require_one_shape
 from flowexec.kernels.nn.channels import DATA_FORMAT, DataFormat, along_channels, with_channels
 
 
@@ -39,6 +41,7 @@ def _add_n_value(c: InferenceContext) -> list[Dim] | None:
     shape_fn=_add_n_shape,
     value_fn=_add_n_value,
     fusion=lambda attrs: lambda e, *xs: functools.reduce(e.add, xs),
+    check_operands=require_one_shape,
     cost=lambda inputs, output: len(inputs) * math.prod(output),
 )
 def _add_n(first: Array, *others: Array, xp: ModuleType) -> Array:
@@ -71,6 +74,11 @@ def _bias_add_rule(attrs: Mapping[str, Any]) -> FusionRule | None:
     return None if attrs.get("data_format") == "NCHW" else lambda e, x, bias: e.add(x, bias)
 
 
+def _check_bias(tape: Tape, value: Extent, bias: Extent) -> None:
+    tape.require(at_most(2, value.rank), equal(bias.rank, 1))
+    tape.merge(value.shape[-1:], bias.shape[-1:])
+
+
 def _biasing(name: str, shape_fn: ShapeFn, *attrs: str) -> Callable[[Any], Any]:
     return builtin(
         name,
@@ -79,7 +87,7 @@ def _biasing(name: str, shape_fn: ShapeFn, *attrs: str) -> Callable[[Any], Any]:
         attrs=[type_attr("T", NUMBERS), *attrs],
         shape_fn=shape_fn,
         fusion=_bias_add_rule,
-        finish=lambda attrs, x, y: finish_adding(attrs, x, y) if _bias_add_rule(attrs) else None,
+        check_operands=_check_bias,
     )
 
 

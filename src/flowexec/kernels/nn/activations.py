@@ -13,7 +13,6 @@ from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import COMPLEX, FLOATS, REALS, Array
 from flowexec.core.emitter import Element, Emitter, FusionRule
 from flowexec.core.inference import unchanged_shape
-from flowexec.core.lowering import Finish
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr
@@ -62,7 +61,6 @@ def _fuse_relu(e: Emitter, x: Element) -> Element:
     _fuse_relu,
     _LAYER,
     on_dims=lambda x: d.maximum(x, 0),
-    finish=lambda attrs, x: Finish(low=0),
 )
 def _relu(x: Array, *, xp: ModuleType) -> Any:
     return xp.maximum(x, x.dtype.type(0))
@@ -83,7 +81,6 @@ def _fuse_relu6(e: Emitter, x: Element) -> Element:
     _fuse_relu6,
     _LAYER,
     on_dims=lambda x: clamped(x, 0, 6),
-    finish=lambda attrs, x: Finish(low=0, high=6),
 )
 def _relu6(x: Array, *, xp: ModuleType) -> Any:
     result = xp.asarray(xp.maximum(x, x.dtype.type(0)))
@@ -97,7 +94,7 @@ def relu6(x: TensorLike, *, name: str | None = None) -> Tensor:
 
 def _leaky_relu_rule(attrs: Mapping[str, Any]) -> FusionRule:
     def fuse(e: Emitter, x: Element) -> Element:
-        slope = e.constant(QUIET.copy().run(np.float32, attrs["alpha"]).item(), x)
+        slope = e.parameter(QUIET.copy().run(np.float32, attrs["alpha"]).item(), x)
         return e.select(e.compare(">", x, e.constant(0, x)), x, e.multiply(x, slope))
 
     return fuse

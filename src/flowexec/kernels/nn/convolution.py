@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import FLOATS, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import Lowering, Site, Unsuited
+from flowexec.core.lowering import AbstractArray, Lowering, Site
+from flowexec.core.lowering.integers import equal, less
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr
@@ -155,21 +154,23 @@ def _convolve(xp: ModuleType, x: Array, kernel: Array, moves: list[Slide]) -> An
     return _by_matmul(xp, patches, kernel)
 
 
-def _lower(site: Site, x: Array, kernel: Array, *, is_depthwise: bool) -> Array:
-    tape, attrs, finish = site.tape, site.attrs, site.finish
-    moves = slides_of(attrs)
-    order, back = channels_last(attrs["data_format"])
+def _lower(
+    site: Site, x: AbstractArray, kernel: AbstractArray, *, is_depthwise: bool
+) -> AbstractArray:
+    tape, moves = site.tape, slides_of(site.attrs)
+    order, back = channels_last(site.attrs["data_format"])
     images, (height, width, depth, count) = x.transpose(order), kernel.shape
-    if depth != images.shape[3] or (is_depthwise and count > 1):
-        raise Unsuited
-    if order[3] != 3 and any(np.size(operand) > 1 for _, operand in finish.operations):
-        raise Unsuited  # Those would go along the width.
+    # Groups and a depthwise multiplier have no compiled form.
+    tape.require(equal(depth, images.shape[3]), less(0, depth))
+    images = images.narrow(3, 0, depth)
     patches = lower_windows(
         tape, images, {1: (moves[order[1]], height), 2: (moves[order[2]], width)}, 0
     )
     if is_depthwise:
-        return tape.pool("weigh", patches, 2, finish, kernel[..., 0]).transpose(back)
-    return tape.multiply(patches, tape.dense(kernel).reshape(-1, count), finish, 3).transpose(back)
+        tape.require(equal(count, 1))
+        return tape.pool("weigh", patches, 2, kernel.pick(3, 0)).transpose(back)
+    matrix = tape.reshape(kernel, [height * width * depth, count])
+    return tape.multiply(patches, matrix, 3).transpose(back)
 
 
 def _define(name: str, channel_rule: _ChannelRule, attrs: list[str], **options: Any) -> None:
@@ -225,7 +226,7 @@ _define(
     "Conv2D",
     _grouped_channels,
     CONV2D_ATTRS,
-    lowering=Lowering(functools.partial(_lower, is_depthwise=False), "multiply", finishes=True),
+    lowering=Lowering(functools.partial(_lower, is_depthwise=False), "sum"),
     cost=_dense_cost,
 )
 _define("Conv3D", _grouped_channels, CONV3D_ATTRS, cost=_dense_cost)
@@ -256,7 +257,7 @@ _define(
     "DepthwiseConv2dNative",
     _depthwise_channels,
     [type_attr("T", FLOATS), *_PLANE_ATTRS],
-    lowering=Lowering(functools.partial(_lower, is_depthwise=True), "weigh", finishes=True),
+    lowering=Lowering(functools.partial(_lower, is_depthwise=True), "sum"),
     cost=lambda inputs, output: math.prod(output) * math.prod(inputs[1][:2]),
 )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal
 
@@ -13,7 +13,6 @@ import numpy as np
 from flowexec.core.dtypes import FLOATS, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import Finish, Lowering, Site
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -56,7 +55,7 @@ def _moments(xp: ModuleType, x: Array, data_format: str) -> tuple[Any, Any, int]
     return mean, mean_of(xp.square(x - along_channels(mean, x, data_format))), count
 
 
-def _factors(xp: ModuleType, scale: Any, variance: Array, epsilon: float) -> list[Any]:
+def batch_norm_factors(xp: ModuleType, scale: Any, variance: Array, epsilon: float) -> list[Any]:
     """Return the factors that, applied in turn, divide by the spread and multiply by `scale`.
 
     They are merged into one unless that overflows or underflows. On a GPU they stay apart, since
@@ -100,7 +99,7 @@ def _batch_norm(
                 for old, new in zip([mean, variance], reported, strict=True)
             ]
     y = wide - lined_up(used[0])
-    for factor in _factors(xp, lined_up(scale), lined_up(used[1]), epsilon):
+    for factor in batch_norm_factors(xp, lined_up(scale), lined_up(used[1]), epsilon):
         y *= factor
     y += lined_up(offset)
     statistics = [vector.astype(scale.dtype) for vector in (*reported, *used)]
@@ -110,22 +109,6 @@ def _batch_norm(
 @functools.wraps(_batch_norm)  # `builtin` reads the signature.
 def _batch_norm_with_spare(*inputs: Array, xp: ModuleType, **attrs: Any) -> list[Array]:
     return [*_batch_norm(*inputs, xp=xp, **attrs), xp.zeros((), inputs[1].dtype)]
-
-
-def _finish(attrs: Mapping[str, Any], x: Array | None, *vectors: Array) -> Finish | None:
-    if x is not None or attrs["is_training"] or not attrs["data_format"].endswith("C"):
-        return None
-    if len({vector.shape for vector in vectors}) > 1:
-        return None
-    scale, offset, mean, variance = map(widened, vectors)
-    factors = _factors(np, scale, variance, attrs["epsilon"])
-    return Finish((("+", -mean), *[("*", factor) for factor in factors], ("+", offset)))
-
-
-def _lower(site: Site, x: Array, *vectors: Array) -> Array:
-    """With no product before it to take its finish, it is a pooling of one cell."""
-    rows = site.tape.dense(x).reshape(-1, 1, x.shape[-1])
-    return site.tape.pool("last", rows, 1, site.finish).reshape(site.shape)
 
 
 def _fused(name: str, vectors: str, attrs: list[str], spares: int = 2) -> Callable[[Any], Any]:
@@ -145,8 +128,6 @@ def _fused(name: str, vectors: str, attrs: list[str], spares: int = 2) -> Callab
             "is_training: bool = true",
         ],
         shape_fn=_batch_norm_shape,
-        lowering=Lowering(_lower, "last", finishes=True),
-        finish=_finish,
         cost=lambda inputs, output: 3 * math.prod(output),
     )
 
@@ -203,7 +184,7 @@ def _global_norm(
     x, mean, variance, offset, scale = map(widened, inputs)
     y = x - mean
     gain = scale if scale_after_normalization else 1
-    for factor in _factors(xp, gain, variance, variance_epsilon):
+    for factor in batch_norm_factors(xp, gain, variance, variance_epsilon):
         y *= factor
     y += offset
     return y.astype(inputs[0].dtype, copy=False)

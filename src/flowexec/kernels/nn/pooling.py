@@ -15,7 +15,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import FLOATS, SIGNED, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import Lowering, Site, Unsuited
+from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr
@@ -37,6 +37,7 @@ from flowexec.kernels.nn.windows import (
     Steps,
     check_paddings,
     check_steps,
+    is_padded,
     lower_windows,
     margins,
     padding_attrs,
@@ -97,17 +98,16 @@ def _pooled(
 
 
 def _lowering(how: Literal["fmax", "mean"]) -> Lowering:
-    def rule(site: Site, x: Array) -> Array:
+    def rule(site: Site, x: AbstractArray) -> AbstractArray:
         attrs, (order, back) = site.attrs, channels_last(site.attrs["data_format"])
         images, slid = x.transpose(order), slides_of(attrs)
         moves = {i: (slid[order[i]], attrs["ksize"][order[i]]) for i in (1, 2)}
-        is_padded = any(map(any, margins(images, moves)))
-        if attrs["ksize"][order[3]] > 1 or (is_padded and how == "mean"):
-            raise Unsuited
+        if attrs["ksize"][order[3]] > 1 or (how == "mean" and is_padded(margins(images, moves))):
+            raise Unsupported
         cells = lower_windows(site.tape, images, moves, finite_range(x.dtype)[0])
-        return site.tape.pool(how, cells, 2, site.finish).transpose(back)
+        return site.tape.pool(how, cells, 2).transpose(back)
 
-    return Lowering(rule, how)
+    return Lowering(rule, "sum")
 
 
 _LOWERINGS = {"MaxPool": _lowering("fmax"), "AvgPool": _lowering("mean")}

@@ -80,7 +80,7 @@ def _args_rule(attrs: Mapping[str, Any]) -> FusionRule:
     def fuse(e: Emitter, x: Element) -> Element:
         settings = (attrs[name] for name in ("min", "max", "num_bits", "narrow_range"))
         levels = QUIET.copy().run(_fixed_levels, *settings)
-        low, high, step, per_unit, below_zero = (e.constant(float(n), x) for n in levels)
+        low, high, step, per_unit, below_zero = (e.parameter(float(n), x) for n in levels)
         offset = e.subtract(e.minimum(e.maximum(x, low), high), low)
         level = e.subtract(e.multiply(offset, per_unit), below_zero)
         return e.multiply(e.floor(e.add(level, e.constant(0.5, x))), step)

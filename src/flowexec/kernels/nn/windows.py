@@ -13,7 +13,8 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import Tape
+from flowexec.core.lowering import AbstractArray, Int, Tape
+from flowexec.core.lowering.integers import at_most, ceiling, less, maximum
 from flowexec.graph.building import as_list, is_list
 from flowexec.kernels.array.padding import lower_padded, padded
 
@@ -56,12 +57,15 @@ class Slide(NamedTuple):
         size = d.total([places, reach, -sum(self.padding)])
         return None if isinstance(size, int) and size < 0 else size
 
-    def margins(self, size: int, window: int) -> tuple[int, int]:
-        """The padding before and after. SAME puts the odd cell at the end."""
+    def margins(self, size: Any, window: Any) -> tuple[Any, Any]:
+        """Return the padding before and after. SAME puts the odd cell at the end.
+
+        The sizes are ints, or symbolic in a lowering rule.
+        """
         if self.padding is not None:
             return self.padding
         last_start = (size - 1) // self.stride * self.stride
-        total = max(last_start + (window - 1) * self.dilation + 1 - size, 0)
+        total = maximum(last_start + (window - 1) * self.dilation + 1 - size, 0)
         return total // 2, total - total // 2
 
 
@@ -126,28 +130,46 @@ def windows(xp: ModuleType, x: Array, moves: dict[int, tuple[Slide, int]], fill:
     `moves` has the slide and the window of some axes. In the view, those count the places.
     """
     pairs = margins(x, moves)
-    if any(map(any, pairs)) or not x.flags.c_contiguous:
+    if is_padded(pairs) or not x.flags.c_contiguous:
         return _windows_over(xp, x.shape, padded(xp, x, pairs, fill), moves)
     return _windows_over(xp, x.shape, x, moves)
 
 
 def lower_windows(
-    tape: Tape, images: Array, moves: dict[int, tuple[Slide, int]], fill: float
-) -> Array:
-    """As `windows`, for images with channels last, but the channels stay last."""
+    tape: Tape, images: AbstractArray, moves: Mapping[int, tuple[Slide, Int]], fill: float
+) -> AbstractArray:
+    """Return what `windows` does for images with channels last, but keep the channels last."""
     pairs = margins(images, moves)
-    if any(map(any, pairs)):
-        whole = lower_padded(tape, images, pairs, tape.constant(np.array(fill, images.dtype)))
+    if is_padded(pairs):
+        x = lower_padded(tape, images, pairs, tape.constant(np.array(fill, images.dtype)))
     else:
-        whole = tape.dense(images)
-    return _windows_over(np, images.shape, whole, moves).transpose(0, 1, 2, 4, 5, 3)
+        x = (
+            images
+            if images.shape[3] == 1 or images.strides[3] == images.itemsize
+            else tape.dense(images)
+        )
+    shape, strides = list(x.shape), list(x.strides)
+    for axis, (slide, window) in moves.items():
+        room = x.shape[axis] - (window - 1) * slide.dilation - 1
+        tape.require(less(0, window), at_most(0, room), less(0, images.shape[axis]))
+        is_same = slide.padding is None
+        shape[axis] = ceiling(images.shape[axis] if is_same else room + 1, slide.stride)
+        strides[axis] *= slide.stride
+        shape.insert(-1, window)
+        strides.insert(-1, x.strides[axis] * slide.dilation)
+    return x.restrided(shape, strides)
 
 
-def margins(x: Array, moves: dict[int, tuple[Slide, int]]) -> list[list[int]]:
+def margins(x: Array | AbstractArray, moves: Mapping[int, tuple[Slide, Int]]) -> list[list[Any]]:
     return [
         [*moves[axis][0].margins(size, moves[axis][1])] if axis in moves else [0, 0]
         for axis, size in enumerate(x.shape)
     ]
+
+
+def is_padded(pairs: Sequence[Sequence[Int]]) -> bool:
+    """Return whether any of these margins may be other than 0."""
+    return any(margin != 0 for pair in pairs for margin in pair)
 
 
 def _windows_over(

@@ -11,7 +11,7 @@ import time
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flowexec.compiler.chains import Chain
+from flowexec.compiler.passes.chains import Chain
 from flowexec.core.collector import collections_since_full
 from flowexec.core.dtypes import Array
 from flowexec.core.kernel import Script, ScriptedLink

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from flowexec.compiler.program import argument_devices
+from flowexec.compiler.ir import argument_devices
 from flowexec.core.context import UNSET
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
@@ -32,7 +32,7 @@ class HostedOnGpu(HostedInstance):
     def __init__(self, node: Node, instance: OpKernel, kernel: KernelDef) -> None:
         super().__init__(node, instance)
         self._gpu = find_gpu(kernel.device)
-        self._devices = argument_devices(node, kernel, node._def.outputs)
+        self._devices = argument_devices(node._attrs, kernel, node._def.outputs)
         self.contract = _GpuContract(node, self._devices)
         if self.style == "inline":  # Any call of CuPy may wait for the device, or compile.
             self.style = "expensive"

@@ -1,0 +1,117 @@
+"""The CPU's `Backend`: what it supports, and the way from a segment to a call."""
+
+from __future__ import annotations
+
+from flowexec.backends import control, lists
+from flowexec.backends.cpu import kernels
+from flowexec.backends.cpu.arenas import Arenas
+from flowexec.backends.cpu.assembler import Assembler
+from flowexec.backends.cpu.call import CpuCall
+from flowexec.backends.cpu.tape import CpuTape
+from flowexec.backends.lowering import PADDED_RANK, Scope
+from flowexec.backends.statements import Load
+from flowexec.compiler.backend import Form, Rejected
+from flowexec.compiler.fusion.pieces import Segment
+from flowexec.compiler.ir import Instruction, Value
+from flowexec.core import cpython
+from flowexec.core.dtypes import name_of
+from flowexec.core.emitter import FUSABLE_DTYPES
+from flowexec.core.lowering import AbstractArray, Int, Unsupported
+from flowexec.core.lowering.arrays import Buffer
+from flowexec.core.lowering.integers import at_most, equal, is_fixed, less, select, variable
+
+
+class CpuBackend:
+    """It compiles the segments of one plan, which share their arenas."""
+
+    joins_pieces = True
+
+    def __init__(self) -> None:
+        self._arenas = Arenas()
+
+    def supports(self, instruction: Instruction, form: Form) -> bool:
+        return _has_code_for(instruction, form) and kernels.is_available()
+
+    def compile(self, segment: Segment) -> CpuCall:
+        tape, arguments = CpuTape(), variable(0, is_fixed=True)
+        scope = Scope(tape)
+        for index, value in enumerate(segment.inputs):
+            _define_input(scope, value, _load(tape, arguments + 8 * index))
+        scope.lower_all(segment.pieces)
+        outputs = _outputs(scope, segment)
+        read = {x for y in segment.instructions if not y.reads_only_shapes() for x in y.inputs}
+        dtypes = [x.dtype if x in read else None for x in segment.inputs]
+        inputs = [
+            (id(x.dtype), cpython.CONTIGUOUS_AND_ALIGNED * (x in read)) for x in segment.inputs
+        ]
+        try:
+            program = Assembler(arguments, inputs).assemble(tape, outputs)
+        except OverflowError:  # Some size is too large for any array.
+            raise Rejected(segment.instructions) from None
+        keeps = tape.constants, tape.kernels, [x.dtype for x in segment.inputs]
+        return CpuCall(program, dtypes, self._arenas, keeps)
+
+
+def _has_code_for(instruction: Instruction, form: Form) -> bool:
+    if form is Form.SIZES:
+        return True
+    if form is Form.CONTROL:
+        return instruction.op.name in control.OPS
+    data = [
+        x for x, steers in zip(instruction.inputs, instruction.steers(), strict=True) if not steers
+    ]
+    dtypes = {name_of(x.dtype) for x in data + instruction.outputs}
+    if form is Form.ELEMENTWISE:
+        return dtypes <= FUSABLE_DTYPES
+    if form is Form.ROWS or instruction.lowering_kind == "sum":
+        return dtypes <= {"float32", "float64"}
+    if instruction.op.name in lists.RULES:
+        return dtypes <= FUSABLE_DTYPES | {"object"}
+    return instruction.lowering_kind is not None and dtypes <= FUSABLE_DTYPES
+
+
+def _load(tape: CpuTape, address: Int, itemsize: int = 8) -> Int:
+    """Return a field of an input's array object, which is never negative."""
+    tape.prologue.append(Load(value := variable(0, is_fixed=True), address, itemsize))
+    return value
+
+
+def _define_input(scope: Scope, value: Value, array: Int) -> None:
+    """Lower an input, given the address of its array object."""
+    tape = scope.tape
+    assert isinstance(tape, CpuTape)
+    rank, sizes = _load(tape, array + cpython.NDIM, 4), _load(tape, array + cpython.DIMENSIONS)
+    if (axes := value.shape.rank) is not None:
+        tape.require(equal(rank, axes))
+        shape = [_load(tape, sizes + 8 * axis) for axis in range(axes)]
+    else:
+        tape.require(at_most(rank, PADDED_RANK))
+        scope.ranks[value], shape = rank, []
+        for from_end in range(PADDED_RANK, 0, -1):
+            is_padding = less(rank, from_end)  # Then any address will do that can be read.
+            size = _load(tape, select(is_padding, array, sizes + 8 * (rank - from_end)))
+            shape.append(select(is_padding, 1, size))
+    buffer = Buffer(_load(tape, array + cpython.DATA), 0, is_input=True)
+    scope.define(value, AbstractArray.dense(buffer, value.dtype, shape))
+
+
+def _outputs(scope: Scope, segment: Segment) -> list[tuple[AbstractArray, Int]]:
+    """Return the outputs with their ranks, each as the whole of a buffer that no other has."""
+    outputs: dict[Buffer, tuple[AbstractArray, Int]] = {}
+    lists_that_leave = []
+    for value in segment.outputs:
+        try:
+            x = scope.array(value, may_be_padded=True)
+        except Unsupported:
+            assert value.producer is not None
+            lists_that_leave.append(value.producer)
+            continue
+        buffer = x.buffer
+        is_temporary = buffer.constant is None and not buffer.is_input and buffer not in outputs
+        is_whole = x.is_dense and x.offset == 0 and x.size * x.itemsize == buffer.nbytes
+        if not (is_temporary and is_whole and is_fixed(buffer.address, *x.shape)):
+            x = scope.tape.copied(x)
+        outputs[x.buffer] = x, scope.extent(value).rank
+    if lists_that_leave:
+        raise Rejected(lists_that_leave)
+    return list(outputs.values())

@@ -1,0 +1,165 @@
+"""Running a program: finding its memory, and serving it whenever it stops."""
+
+from __future__ import annotations
+
+import ctypes
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.backends.cpu import machine, records, threads
+from flowexec.backends.cpu.arenas import Arenas, aligned_bytes, data_of, shared_arena
+from flowexec.backends.cpu.assembler import Allocate, Grow, OutputPlace, Program, Report
+from flowexec.backends.cpu.kernels import runtime
+from flowexec.backends.cpu.machine import Status
+from flowexec.backends.statements import Mark
+from flowexec.core.cpython import has_gil
+from flowexec.core.dtypes import Array, DType
+from flowexec.core.templates import template
+from flowexec.core.watching import Watch
+
+# A short call keeps its frame on the stack.
+_MOST_WORDS_ON_THE_STACK = 4096
+_RANK, _AXES = map(records.Output._fields.index, ("rank", "axes"))
+_SIZES = len(records.Output._fields)
+
+
+def _decline(*inputs: Array) -> None:
+    return None
+
+
+class CpuCall:
+    """The `Code` of one segment. It keeps nothing of any call but the arena, for the next.
+
+    `dtypes` has that of each input whose data is read, and None for the others. `keeps` holds all
+    that the program points to.
+    """
+
+    listing = ""
+
+    def __init__(
+        self, program: Program, dtypes: Sequence[DType | None], arenas: Arenas, keeps: object
+    ) -> None:
+        self._program, self._dtypes, self._arenas, self._keeps = program, dtypes, arenas, keeps
+        self._runtime = runtime()
+        self.quick: Callable[..., Sequence[Array] | None] = _decline
+        frame = program.frame
+        may_be_short = frame[machine.TIME] < machine.WORTH_RELEASING_THE_GIL
+        if may_be_short and has_gil() and len(frame) <= _MOST_WORDS_ON_THE_STACK:
+            frame[machine.ARENA] = id(shared_arena())
+            self.quick = self._runtime.entry(np.frombuffer(frame, np.int64), (program, keeps))
+
+    def warm_up(self) -> None:
+        # A symbolic count is not known yet, and reads as 0.
+        threads.wake_helpers(self._program.frame[machine.HELPERS])
+
+    def nanoseconds(self, inputs: Sequence[Array]) -> int | None:
+        is_ready = all(map(_is_ready, inputs, self._dtypes))
+        frame = self._begin(array("q", map(id, inputs))) if is_ready else None
+        return (
+            None
+            if not frame or frame[machine.TIME] >= machine.UNKNOWN_TIME
+            else frame[machine.TIME]
+        )
+
+    def run(
+        self, inputs: Sequence[Array], failures: Sequence[object], watch: Watch | None
+    ) -> list[Array] | None:
+        # Copying an odd layout, rather than running unfused, gives every layout the same bits.
+        inputs = [
+            x if _is_ready(x, dtype) else _prepared(x, dtype)
+            for x, dtype in zip(inputs, self._dtypes, strict=True)
+        ]
+        if (frame := self._begin(arguments := array("q", map(id, inputs)))) is None:
+            return None
+        try:
+            arena = self._arenas.take(frame[machine.ARENA_BYTES])
+            outputs = [_allocate(frame, x) if x.is_fixed else None for x in self._program.outputs]
+            frame[machine.ARENA], frame[machine.IS_TRACED] = id(arena), watch is not None
+            is_done = self._finish(frame, outputs, failures, watch)
+        except (MemoryError, ValueError):  # The plain kernels will say which node is too large.
+            return None
+        del arguments  # The program reads it until here.
+        self._arenas.give_back(arena)
+        return outputs if is_done else None  # type: ignore[return-value]
+
+    def _begin(self, arguments: array[int]) -> array[int] | None:
+        """Return a frame that has been through the prologue, unless that declines the call."""
+        frame = self._program.frame[:]
+        frame[machine.ARGUMENTS] = arguments.buffer_info()[0]
+        status = self._runtime.execute_with_gil(frame.buffer_info()[0])
+        return frame if status == Status.READY else None
+
+    def _finish(
+        self,
+        frame: array[int],
+        outputs: list[Array | None],
+        failures: Sequence[object],
+        watch: Watch | None,
+    ) -> bool:
+        is_long = frame[machine.TIME] >= machine.WORTH_RELEASING_THE_GIL
+        execute = self._runtime.execute if is_long else self._runtime.execute_with_gil
+        frame[machine.MAY_SHARE] = is_long
+        blocks: dict[int, Array] = {}
+        tracer = watch and _Tracer(watch, frame)
+        while not failures:
+            if is_long:
+                threads.wake_helpers(frame[machine.HELPERS])
+            if (status := execute(frame.buffer_info()[0])) < 0:
+                if status == Status.PAUSED:
+                    continue
+                return bool(status == Status.DONE)
+            match self._program.requests[status]:
+                case Grow(address, capacity, nbytes):
+                    block = aligned_bytes(max(frame[nbytes], 2 * frame[capacity]))
+                    ctypes.memmove(data_of(block), frame[address], frame[capacity])
+                    blocks[address] = block
+                    frame[address], frame[capacity] = data_of(block), len(block)
+                case Allocate(index):
+                    outputs[index] = _allocate(frame, self._program.outputs[index])
+                case Report(marks) if tracer:
+                    tracer.report(marks)
+        return False
+
+
+def _is_ready(x: Array, dtype: DType | None) -> bool:
+    if type(x) is not np.ndarray:
+        return False
+    return dtype is None or (x.flags.c_contiguous and x.flags.aligned and x.dtype == dtype)
+
+
+def _prepared(x: Array, dtype: DType | None) -> Array:
+    return np.asarray(x) if dtype is None else np.array(x, dtype, order="C")
+
+
+def _allocate(frame: array[int], place: OutputPlace) -> Array:
+    end = place.record + _SIZES + frame[place.record + _AXES]
+    result = np.empty(frame[end - frame[place.record + _RANK] : end].tolist(), place.dtype)
+    frame[place.record] = id(result)
+    return result
+
+
+class _Tracer:
+    """Passes the marks of one call on to its watch."""
+
+    def __init__(self, watch: Watch, frame: array[int]) -> None:
+        self._watch, self._frame = watch, frame
+        self._open: list[tuple[Watch, Any]] = []
+
+    def report(self, marks: Sequence[Mark]) -> None:
+        for event, subject, shapes in marks:
+            arrays = [self._like(sizes, rank) for sizes, rank in shapes]
+            if event == "begin":
+                self._open.append((self._watch, self._watch.begin(subject, arrays)))
+            elif event == "enter":
+                holder, begun = self._open[-1]
+                self._watch = holder.inside(begun, subject)
+            else:
+                self._watch, begun = self._open.pop()
+                self._watch.end(begun, arrays)
+
+    def _like(self, sizes: Sequence[Any], rank: Any) -> Array:
+        shape = [self._frame[register] for register in sizes]
+        return template(shape[len(shape) - self._frame[rank] :], np.dtype(bool))

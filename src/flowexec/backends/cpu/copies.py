@@ -1,0 +1,73 @@
+"""The launches that move data: strided copies, gathers and ranges."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from flowexec.backends.cpu.records import Copy, CopyAxis, Count, Gather
+from flowexec.backends.cpu.threads import share_of, tasks_for
+from flowexec.core.dtypes import DType
+from flowexec.core.lowering import AbstractArray, Int
+from flowexec.core.lowering.arrays import merged_axes
+from flowexec.core.lowering.integers import ceiling, less, maximum, minimum, product
+
+if TYPE_CHECKING:
+    from flowexec.backends.cpu.tape import CpuTape
+
+# In elements: a run that is too short for a loop of its own, the part of a run that stays in the
+# cache while it is transposed, and a block that is worth a task.
+_SHORT_RUN, _TRANSPOSED_RUN, _BLOCK = 4, 32, 2**14
+
+
+def launch_copy(tape: CpuTape, target: AbstractArray, source: AbstractArray) -> None:
+    if 0 in target.shape:
+        return
+    reads, itemsize = source.strides or (0,) * target.ndim, target.itemsize
+    axes = [CopyAxis(size, *x) for size, x in merged_axes(target.shape, reads, target.strides)]
+    *outer, run = axes or [CopyAxis(1, 0, 0)]
+    beside = [i for i, axis in enumerate(outer) if axis.source_stride in (itemsize, -itemsize)]
+    is_transposing = bool(beside) and run.source_stride not in (0, itemsize, -itemsize)
+    rows = outer.pop(beside[0] if is_transposing else -1) if outer else CopyAxis(1, 0, 0)
+    if less(run.size, _SHORT_RUN) == 1 and less(_SHORT_RUN, rows.size) != 0:
+        rows, run, is_transposing = run, rows, False
+    across = _TRANSPOSED_RUN if is_transposing else _BLOCK
+    down = maximum(_BLOCK // maximum(minimum(run.size, across), 1), 1)
+    blocks = ceiling(rows.size, down), ceiling(run.size, across)
+    count = product([*blocks, *[axis.size for axis in outer]])
+    runs = product([axis.size for axis in [*outer, rows]])
+    is_dense = run.target_stride == itemsize and run.source_stride in (0, itemsize)
+    time = 10 * count + (runs * (run.size * itemsize // 16 + 4) if is_dense else runs * run.size)
+    per_task = share_of(count, tasks_for(time))
+    layout = rows, run, (down, across), blocks, count, per_task, len(outer)
+    record = Copy(source.address, target.address, itemsize, *layout), *outer[::-1]
+    tape.launch("copy", record, ceiling(count, per_task), time, [source, target])
+
+
+def launch_gather(
+    tape: CpuTape, x: AbstractArray, indices: AbstractArray, axis: int
+) -> AbstractArray:
+    x, indices = tape.dense(x), tape.dense(indices)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    result = tape.empty([*before, *indices.shape, *after], x.dtype)
+    is_bad = tape.empty([], np.dtype(bool))
+    tape.store(np.array(0), is_bad)
+    rows, row_bytes = product(before) * indices.size, product(after) * x.itemsize
+    time = rows * (row_bytes // 16 + 8)
+    per_task = share_of(rows, tasks_for(time))
+    places = x.address, result.address, indices.address
+    sizes = indices.itemsize, indices.size, x.shape[axis], row_bytes, rows, per_task
+    arrays = [x, result, indices, is_bad]
+    tape.launch(
+        "gather", Gather(*places, *sizes, is_bad.address), ceiling(rows, per_task), time, arrays
+    )
+    tape.require(1 - tape.load(is_bad).item())
+    return result
+
+
+def launch_count(tape: CpuTape, start: Int, step: Int, length: Int, dtype: DType) -> AbstractArray:
+    result = tape.empty([length], dtype)
+    record = Count(result.address, dtype.itemsize, start, step, length)
+    tape.launch("count", record, minimum(length, 1), length, [result])
+    return result

@@ -1,0 +1,116 @@
+"""The process's machine code. A kernel is loaded while some plan uses it, and freed afterwards.
+
+Object files are kept in the user's cache folder, so that only a first run generates them.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import weakref
+from collections import deque
+from typing import TYPE_CHECKING
+
+from flowexec.backends.cpu.specs import Spec
+from flowexec.core import cache
+from flowexec.core.source import user_line, warn_at
+
+if TYPE_CHECKING:
+    from flowexec.backends.cpu.llvm.jit import Library, Runtime
+    from flowexec.backends.cpu.llvm.target import Target
+
+_OLDEST_LLVM = 20
+_SCRATCH_BYTES = 4  # of an entry, before its object file
+
+# Held around every use of llvmlite, and across `fork`: a child would otherwise hang on the lock
+# that llvmlite itself takes.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+_loaded: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()
+_unused: deque[Library] = deque()
+
+
+class Kernel:
+    """Whoever may call its `address` must keep it."""
+
+    def __init__(self, library: Library, scratch_per_element: int) -> None:
+        self.address = library.address_of("kernel")
+        self.scratch_per_element = scratch_per_element  # in bytes, for each element of a row
+        # At exit a daemon thread may still be inside it.
+        weakref.finalize(self, _free, library).atexit = False
+
+
+def _free(library: Library | None = None) -> None:
+    """Free what is unused, unless a compilation holds the lock. That will do it when it ends."""
+    _unused.extend([library] if library else [])
+    while _unused and _lock.acquire(blocking=False):
+        try:
+            if _unused:
+                _unused.pop().close()
+        finally:
+            _lock.release()
+
+
+@functools.cache
+def _start() -> tuple[Target, Runtime] | None:
+    try:
+        from llvmlite.binding import llvm_version_info
+
+        # Where flowexec does not ask for llvmlite, another package may have brought an old one.
+        if llvm_version_info[0] < _OLDEST_LLVM:
+            raise RuntimeError("llvmlite is older than 0.45")
+        from flowexec.backends.cpu.llvm import jit, target
+
+        host = target.host_target()
+        return host, jit.Runtime(host, _entry(host, "runtime")[_SCRATCH_BYTES:])
+    except Exception as error:  # A later llvmlite may differ in any way.
+        warn_at(user_line(), f"LLVM is not usable ({error}), so flowexec runs on NumPy, unfused")
+        return None
+
+
+def is_available() -> bool:
+    """Return whether kernels can be compiled. If not, the first call warns."""
+    with _lock:
+        return _start() is not None
+
+
+def _started() -> tuple[Target, Runtime]:
+    started = _start()
+    assert started is not None, "ask `is_available` first"
+    return started
+
+
+def runtime() -> Runtime:
+    return _started()[1]
+
+
+def target() -> Target:
+    return _started()[0]
+
+
+def load(spec: Spec) -> Kernel:
+    """Return the kernel, which is generated only if neither this process nor the cache has it."""
+    if (kernel := _loaded.get(key := repr(spec))) is None:
+        from flowexec.backends.cpu.llvm.jit import Library
+
+        with _lock:
+            if (kernel := _loaded.get(key)) is None:
+                entry = _entry(target(), spec)
+                scratch = int.from_bytes(entry[:_SCRATCH_BYTES])
+                kernel = _loaded[key] = Kernel(Library(target(), entry[_SCRATCH_BYTES:]), scratch)
+        _free()
+    return kernel
+
+
+def _entry(host: Target, spec: Spec) -> bytes:
+    if (entry := cache.load(key := f"machine code for {host}: {spec!r}")) is None:
+        from flowexec.backends.cpu.llvm.generating import generate
+
+        code, scratch = generate(host, spec)
+        cache.store(key, entry := scratch.to_bytes(_SCRATCH_BYTES) + code)
+    return entry

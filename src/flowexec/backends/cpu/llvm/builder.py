@@ -1,0 +1,203 @@
+"""Types and control flow that the generated functions share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from flowexec.backends.cpu.records import LANES
+from flowexec.core.dtypes import DType
+
+VOID, POINTER = ir.VoidType(), ir.PointerType()
+BIT, BYTE, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+
+
+def stored_type(dtype: DType) -> Any:
+    if dtype.kind == "f":
+        return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+    return ir.IntType(8 * dtype.itemsize)
+
+
+def vector_of(element: Any) -> Any:
+    return ir.VectorType(element, LANES)
+
+
+class _Splat(ir.values.Value):  # type: ignore[misc]
+    """A constant vector. Writing out every lane would take a third of the time to compile."""
+
+    def __init__(self, vector_type: Any, value: float) -> None:
+        self.type = vector_type
+        self._text = f"splat ({vector_type.element(value)})"
+
+    def get_reference(self) -> str:
+        return self._text
+
+
+class _Callee(ir.values.Value):  # type: ignore[misc]
+    """llvmlite would read the signature from a typed pointer, and those are deprecated."""
+
+    def __init__(self, pointer: Any, signature: Any) -> None:
+        self.type, self.get_reference = pointer.type, pointer.get_reference
+        self.function_type = signature
+
+
+def filled(vector_type: Any, value: float) -> Any:
+    return _Splat(vector_type, value)
+
+
+def suffix(vector_type: Any) -> str:
+    """How an intrinsic's name spells a vector type."""
+    return f"v{vector_type.count}{vector_type.element.intrinsic_name}"
+
+
+class Builder:
+    """An `IRBuilder`, whose methods it passes on, at the start of a new function."""
+
+    def __init__(self, module: Any, name: str, result: Any, arguments: list[Any]) -> None:
+        self.function = ir.Function(module, ir.FunctionType(result, arguments), name)
+        self.function.attributes.add("nounwind")
+        self._builder = ir.IRBuilder(self.function.append_basic_block())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._builder, name)
+
+    def invoke(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Call an intrinsic or an imported function, declaring it if need be."""
+        module = self.function.module
+        if name not in module.globals:
+            ir.Function(module, ir.FunctionType(result, [x.type for x in arguments]), name)
+        return self.call(module.globals[name], arguments)
+
+    def call_at(self, address: Any, result: Any, *arguments: Any) -> Any:
+        """Call the function at an integer address."""
+        signature = ir.FunctionType(result, [x.type for x in arguments])
+        return self.call(_Callee(self.inttoptr(address, POINTER), signature), arguments)
+
+    def at(self, pointer: Any, index: Any, element: Any) -> Any:
+        """The address of `pointer[index]`."""
+        index = INT64(index) if isinstance(index, int) else index
+        address = self.gep(pointer, [index], source_etype=element)
+        address.type = POINTER
+        return address
+
+    def read(self, pointer: Any, index: Any, element: Any) -> Any:
+        return self.load(self.at(pointer, index, element), typ=element)
+
+    def masked_load(self, address: Any, vector_type: Any, mask: Any) -> Any:
+        """A lane outside the mask touches no memory, and is 0."""
+        name = f"llvm.masked.load.{suffix(vector_type)}.p0"
+        return self.invoke(name, vector_type, address, INT32(1), mask, filled(vector_type, 0))
+
+    def masked_store(self, vector: Any, address: Any, mask: Any) -> None:
+        name = f"llvm.masked.store.{suffix(vector.type)}.p0"
+        self.invoke(name, VOID, vector, address, INT32(1), mask)
+
+    def reserve(self, element: Any, count: int = 1) -> Any:
+        """Room on the stack, taken once per call."""
+        with self.goto_entry_block():
+            room = self.alloca(element, count)
+        room.type = POINTER
+        return room
+
+    def splat(self, scalar: Any, lanes: int = LANES) -> Any:
+        empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
+        first = self.insert_element(empty, scalar, INT32(0))
+        return self.shuffle_vector(first, empty, ir.VectorType(INT32, lanes)(None))
+
+    def word(self, value: Any) -> Word:
+        return Word(self, INT64(value) if isinstance(value, int) else value)
+
+    def least(self, a: Any, b: Any) -> Word:
+        return self.choose(self.word(a) < b, a, b)
+
+    def choose(self, condition: Any, a: Any, b: Any) -> Word:
+        return self.word(self.select(condition, self.word(a), self.word(b)))
+
+    def merged(self, *incoming: Any) -> Any:
+        """Return a phi of these instructions, each from the block that it is in."""
+        phi = self.phi(incoming[0].type)
+        for value in incoming:
+            phi.add_incoming(value, value.parent)
+        return phi
+
+    def prefetch(self, address: Any) -> None:
+        """For reading, into every level of the cache, as data."""
+        self.invoke("llvm.prefetch.p0", VOID, address, INT32(0), INT32(3), INT32(1))
+
+    @contextlib.contextmanager
+    def counting(
+        self, start: Any, stop: Any, step: Any = 1, carried: Sequence[Any] = ()
+    ) -> Iterator[Counter]:
+        """`while counter.value < stop:`. The body may set `counter.next` and `counter.carried`.
+
+        Afterwards, `counter.carried` is what the last round left.
+        """
+        before = self.block
+        head, body, end = (self.append_basic_block() for _ in range(3))
+        self.branch(head)
+        self.position_at_end(head)
+        counter = Counter(self, before, self.word(start), carried)
+        self.cbranch(counter.value < stop, body, end)
+        self.position_at_end(body)
+        yield counter
+        counter.close(counter.value + step if counter.next is None else counter.next)
+        self.branch(head)
+        self.position_at_end(end)
+
+
+class Counter:
+    def __init__(self, b: Builder, before: Any, start: Word, carried: Sequence[Any]) -> None:
+        self._b, self._before, self._head = b, before, b.block
+        self._phis: list[Any] = []
+        self.carried: list[Any] = []
+        for first in (start, *carried):
+            self.carry(first)
+        self.value: Word = self.carried.pop(0)
+        self.next: Any = None
+        self._at_head = self.carried.copy()
+
+    def carry(self, first: Any) -> Any:
+        """Add to `carried`, and give the value as each round finds it."""
+        phi = ir.PhiInstr(self._head, first.type, "")
+        phi.add_incoming(first, self._before)
+        self._head.instructions.insert(0, phi)
+        self._b.position_at_end(self._b.block)  # The builder counts instructions to keep its place.
+        self._phis.append(phi)
+        self.carried.append(self._b.word(phi) if isinstance(first, Word) else phi)
+        return self.carried[-1]
+
+    def close(self, following: Word) -> None:
+        for phi, later in zip(self._phis, [following, *self.carried], strict=True):
+            phi.add_incoming(later, self._b.block)
+        self.carried = self._at_head
+
+
+def _arithmetic(instruction: str) -> Callable[[Word, Any], Word]:
+    return lambda x, y: x.b.word(getattr(x.b, instruction)(x, x.b.word(y)))
+
+
+def _comparison(operator: str) -> Callable[[Word, Any], Any]:
+    return lambda x, y: x.b.icmp_signed(operator, x, x.b.word(y))
+
+
+class Word(ir.values.Value):  # type: ignore[misc]
+    """A 64-bit integer or an address, with operators. Adding to an address moves it by bytes."""
+
+    def __init__(self, b: Builder, value: Any) -> None:
+        self.b, self.type, self.get_reference = b, value.type, value.get_reference
+
+    def __add__(self, other: Any) -> Word:
+        if isinstance(other, int) and other == 0:  # Less IR compiles sooner.
+            return self
+        if self.type == POINTER:
+            return self.b.word(self.b.at(self, other, BYTE))
+        return _arithmetic("add")(self, other)
+
+    __sub__, __mul__ = _arithmetic("sub"), _arithmetic("mul")
+    # Neither operand may be negative.
+    __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ["<", "<=", ">", ">="])
+    equals, differs = _comparison("=="), _comparison("!=")

@@ -1,0 +1,110 @@
+"""The kernels that move data: a strided copy, a gather and a range."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from flowexec.backends.cpu.llvm.builder import BYTE, INT64, POINTER, Builder, Word
+from flowexec.backends.cpu.llvm.reader import RecordReader, begin_kernel
+from flowexec.backends.cpu.records import Copy, CopyAxis, Count, Gather
+
+_FILLED_AT_ONCE = 8
+_ITEM_BYTES = 1, 2, 4, 8
+
+
+def define_copy(module: Any) -> None:
+    b, reader, task, _ = begin_kernel(module)
+    copy = reader.read(Copy)
+    first, (down, across) = task * copy.per_task, copy.blocks
+    with b.counting(first, b.least(first + copy.per_task, copy.block_count)) as block:
+        column = block.value % across * copy.block[1]
+        row = block.value // across % down * copy.block[0]
+        ends = [copy.source + column * copy.run.source_stride]
+        ends += [copy.target + column * copy.run.target_stride]
+        with b.counting(
+            0, copy.axis_count, carried=[block.value // across // down, *ends]
+        ) as outer:
+            place = reader.position + outer.value * (8 * len(CopyAxis._fields))
+            axis, (rest, source, target) = RecordReader(b, place).read(CopyAxis), outer.carried
+            index = rest % axis.size
+            source, target = (
+                source + index * axis.source_stride,
+                target + index * axis.target_stride,
+            )
+            outer.carried = [rest // axis.size, source, target]
+        length = b.least(copy.run.size - column, copy.block[1])
+        with b.counting(row, b.least(row + copy.block[0], copy.rows.size)) as line:
+            source = outer.carried[1] + line.value * copy.rows.source_stride
+            target = outer.carried[2] + line.value * copy.rows.target_stride
+            _copy_run(b, copy, source, target, length)
+    b.ret_void()
+
+
+def _copy_run(b: Builder, copy: Any, source: Word, target: Word, length: Word) -> None:
+    _, read, write = copy.run
+    with b.if_else(b.and_(read.equals(copy.itemsize), write.equals(copy.itemsize))) as branches:
+        with branches[0]:
+            b.invoke("memcpy", POINTER, target, source, length * copy.itemsize)
+        with branches[1]:
+            for size in _ITEM_BYTES:
+                with b.if_then(copy.itemsize.equals(size)):
+                    _copy_items(b, source, read, target, write, length, size)
+
+
+def _copy_items(
+    b: Builder, source: Word, read: Word, target: Word, write: Word, length: Word, size: int
+) -> None:
+    item, is_filling = ir.IntType(8 * size), b.and_(read.equals(0), write.equals(size))
+    by_vectors = b.choose(is_filling, length - (_FILLED_AT_ONCE - 1), 0)
+    with b.counting(0, by_vectors, _FILLED_AT_ONCE) as filled:
+        vector = b.splat(b.load(source, typ=item, align=1), _FILLED_AT_ONCE)
+        b.store(vector, target + filled.value * size, align=1)
+    with b.counting(filled.value, length) as index:
+        value = b.load(source + index.value * read, typ=item, align=1)
+        b.store(value, target + index.value * write, align=1)
+
+
+def define_gather(module: Any) -> None:
+    b, reader, task, _ = begin_kernel(module)
+    gather, index = reader.read(Gather), b.reserve(INT64)
+    first = task * gather.per_task
+    stop, place = b.least(first + gather.per_task, gather.rows), first % gather.picks
+    with b.counting(first, stop, carried=[first // gather.picks * gather.size, place]) as row:
+        before, place = row.carried
+        for size in _ITEM_BYTES[1:]:
+            with b.if_then(gather.index_bytes.equals(size)):
+                b.store(b.sext(b.read(gather.indices, place, ir.IntType(8 * size)), INT64), index)
+        position = b.load(index, typ=INT64)
+        # Read as unsigned, a negative index is a huge one.
+        with b.if_then(b.icmp_unsigned(">=", position, gather.size), likely=False):
+            b.store(BYTE(1), gather.is_bad)
+            b.ret_void()
+        source = gather.source + (before + position) * gather.row_bytes
+        _copy_row(b, source, gather.target + row.value * gather.row_bytes, gather.row_bytes)
+        is_last = (place + 1).equals(gather.picks)
+        row.carried = [
+            b.choose(is_last, before + gather.size, before),
+            b.choose(is_last, 0, place + 1),
+        ]
+    b.ret_void()
+
+
+def _copy_row(b: Builder, source: Word, target: Word, nbytes: Word) -> None:
+    """A row of one number would spend most of its time in the call of `memcpy`."""
+    with b.if_then(b.and_(nbytes.differs(4), nbytes.differs(8))):
+        b.invoke("memcpy", POINTER, target, source, nbytes)
+    for size in 4, 8:
+        with b.if_then(nbytes.equals(size)):
+            b.store(b.load(source, typ=ir.IntType(8 * size), align=1), target, align=1)
+
+
+def define_count(module: Any) -> None:
+    b, reader, _, _ = begin_kernel(module)
+    count = reader.read(Count)
+    for size in _ITEM_BYTES:
+        with b.if_then(count.itemsize.equals(size)), b.counting(0, count.length) as index:
+            value = b.trunc(count.start + index.value * count.step, ir.IntType(8 * size))
+            b.store(value, count.target + index.value * size)
+    b.ret_void()

@@ -1,0 +1,139 @@
+"""The emitter protocol on LLVM vectors: strict IEEE arithmetic, wrapping integers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from flowexec.backends.cpu.llvm import exponentials, power, trig
+from flowexec.backends.cpu.llvm.builder import BIT, Builder, filled, stored_type, vector_of
+from flowexec.backends.cpu.llvm.floats import Floats
+from flowexec.core.dtypes import DType
+from flowexec.core.emitter import BitOperator, Comparison, Element, Shift
+
+
+def _is_float(x: Element) -> bool:
+    return not isinstance(x.type.element, ir.IntType)
+
+
+class VectorEmitter:
+    def __init__(self, builder: Builder) -> None:
+        self._b = builder
+
+    def constant(self, value: float, like: Element) -> Element:
+        return filled(like.type, value)
+
+    parameter = constant
+
+    def add(self, x: Element, y: Element) -> Element:
+        return self._b.fadd(x, y) if _is_float(x) else self._b.add(x, y)
+
+    def subtract(self, x: Element, y: Element) -> Element:
+        return self._b.fsub(x, y) if _is_float(x) else self._b.sub(x, y)
+
+    def multiply(self, x: Element, y: Element) -> Element:
+        return self._b.fmul(x, y) if _is_float(x) else self._b.mul(x, y)
+
+    def divide(self, x: Element, y: Element) -> Element:
+        return self._b.fdiv(x, y)
+
+    def negative(self, x: Element) -> Element:
+        return self._b.fneg(x) if _is_float(x) else self._b.sub(filled(x.type, 0), x)
+
+    def absolute(self, x: Element) -> Element:
+        if _is_float(x):
+            return Floats(self._b, x).intrinsic("fabs", x)
+        return self.maximum(x, self.negative(x))
+
+    def maximum(self, x: Element, y: Element) -> Element:
+        return self._pick(">", x, y)
+
+    def minimum(self, x: Element, y: Element) -> Element:
+        return self._pick("<", x, y)
+
+    def _pick(self, comparison: Comparison, x: Element, y: Element) -> Element:
+        chosen = self.select(self.compare(comparison, x, y), x, y)  # y if either is NaN
+        return self.select(self.compare("!=", x, x), x, chosen) if _is_float(x) else chosen
+
+    def compare(self, comparison: Comparison, x: Element, y: Element) -> Element:
+        if not _is_float(x):
+            return self._b.icmp_signed(comparison, x, y)
+        # Only != holds when an operand is NaN.
+        compare = self._b.fcmp_unordered if comparison == "!=" else self._b.fcmp_ordered
+        return compare(comparison, x, y)
+
+    def select(self, condition: Element, x: Element, y: Element) -> Element:
+        return self._b.select(condition, x, y)
+
+    def cast(self, x: Element, dtype: DType) -> Element:
+        if dtype.kind == "b":
+            return self.compare("!=", x, filled(x.type, 0))
+        target = vector_of(stored_type(dtype))
+        return x if target == x.type else self._convert(x, target, dtype)
+
+    def _convert(self, x: Element, target: Any, dtype: DType) -> Element:
+        b, widens = self._b, dtype.itemsize == 8
+        if x.type.element == BIT:
+            return b.uitofp(x, target) if dtype.kind == "f" else b.zext(x, target)
+        if dtype.kind == "f":
+            if not _is_float(x):
+                return b.sitofp(x, target)
+            return b.fpext(x, target) if widens else b.fptrunc(x, target)
+        if not _is_float(x):
+            return b.sext(x, target) if widens else b.trunc(x, target)
+        # Converting a value that is out of range is undefined in LLVM, so none reaches it.
+        limit = filled(x.type, 2.0 ** (8 * dtype.itemsize - 1))
+        in_range = self.compare("<", self.absolute(x), limit)
+        return b.fptosi(self.select(in_range, x, self.negative(limit)), target)
+
+    def floor(self, x: Element) -> Element:
+        return Floats(self._b, x).intrinsic("floor", x)
+
+    def rint(self, x: Element) -> Element:
+        return Floats(self._b, x).intrinsic("rint", x)
+
+    def fmod(self, x: Element, y: Element) -> Element:
+        """`x - trunc(x / y) * y` is exact if it is rounded only once, and the quotient is right."""
+        f = Floats(self._b, x)
+        size, step = self.absolute(x), self.absolute(y)
+        count = self.floor(self.divide(size, step))
+        rest = f.intrinsic("fma", self.negative(count), step, size)
+        # The division may have rounded up to a whole number.
+        rest = self.select(f.compare("<", rest, 0), self.add(rest, step), rest)
+        is_exact = f.compare("<", count, 2**f.format.mantissa_bits)
+        is_hard = self._b.or_(f.opposite(is_exact), f.compare("==", step, float("inf")))
+        return f.where(is_hard, lambda: f.from_libm("fmod", x, y), f.intrinsic("copysign", rest, x))
+
+    def sqrt(self, x: Element) -> Element:
+        return Floats(self._b, x).intrinsic("sqrt", x)
+
+    def power(self, x: Element, y: Element) -> Element:
+        return power.power(self._b, x, y)
+
+    def exp(self, x: Element) -> Element:
+        return exponentials.exp(self._b, x)
+
+    def log(self, x: Element) -> Element:
+        return exponentials.log(self._b, x)
+
+    def tanh(self, x: Element) -> Element:
+        return exponentials.tanh(self._b, x)
+
+    def sin(self, x: Element) -> Element:
+        return trig.sin(self._b, x)
+
+    def cos(self, x: Element) -> Element:
+        return trig.cos(self._b, x)
+
+    def polynomial(self, x: Element, coefficients: Sequence[float]) -> Element:
+        return Floats(self._b, x).polynomial(x, coefficients)
+
+    def bitwise(self, operator: BitOperator, x: Element, y: Element) -> Element:
+        return {"&": self._b.and_, "|": self._b.or_, "^": self._b.xor}[operator](x, y)
+
+    def shift(self, direction: Shift, x: Element, count: Element) -> Element:
+        count = self.maximum(count, filled(x.type, 0))
+        count = self.minimum(count, filled(x.type, x.type.element.width - 1))
+        return self._b.shl(x, count) if direction == "<<" else self._b.ashr(x, count)

@@ -1,0 +1,69 @@
+"""Loading machine code into this process. Nothing here is for use by two threads at once."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding
+
+from flowexec.backends.cpu.llvm.target import Target
+from flowexec.core import cpython
+from flowexec.core.dtypes import Array
+
+YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+# Machine code knows a function or an object of Python's by this prefix and its C name.
+PYTHON_PREFIX = "flowexec_"
+_FROM_PYTHON = (
+    *("PyArray_Empty", "PyArray_Type", "PyErr_Clear", "Py_IncRef", "Py_DecRef"),
+    *("PyTuple_GetItem", "PyTuple_New", "PyTuple_SetItem"),
+)
+# What a loop may call in the C library. LLVM itself calls the last six on a CPU that lacks them.
+_LIBM = "sin", "cos", "pow", "fmod", "fma", "fmaf", "floor", "floorf", "rint", "rintf"
+
+
+class Library:
+    """One object file. It has an engine to itself, since only a whole engine can be freed."""
+
+    def __init__(self, target: Target, code: bytes) -> None:
+        machine = binding.Target.from_triple(target.triple).create_target_machine(jit=True)
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address_of(self, name: str) -> int:
+        address: int = self._engine.get_function_address(name)
+        return address
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+class Runtime:
+    """The register machine and its helpers. A CFUNCTYPE releases the GIL while it runs."""
+
+    def __init__(self, target: Target, code: bytes) -> None:
+        cpython.check_layout()
+        binding.check_jit_execution()
+        addresses = {name: cpython.address_of(name) for name in _FROM_PYTHON} | {"None": id(None)}
+        for name, address in addresses.items():
+            binding.add_symbol(PYTHON_PREFIX + name, address)
+        # LLVM ends the process if code calls a function that it cannot find. It searches the
+        # process only once it has made an engine.
+        machine = binding.Target.from_triple(target.triple).create_target_machine(jit=True)
+        binding.create_mcjit_compiler(binding.parse_assembly(""), machine).close()
+        if missing := [x for x in (*_LIBM, "memcpy", YIELD) if not binding.address_of_symbol(x)]:
+            raise RuntimeError(f"it cannot find {', '.join(missing)} in the C library")
+        self._library = library = Library(target, code)
+        signature = ctypes.c_int64, ctypes.c_int64
+        self.execute = ctypes.CFUNCTYPE(*signature)(library.address_of("execute"))
+        self.execute_with_gil = ctypes.PYFUNCTYPE(*signature)(library.address_of("execute"))
+        self.serve = ctypes.CFUNCTYPE(None)(library.address_of("serve"))
+        self.clear_board = ctypes.PYFUNCTYPE(None)(library.address_of("clear_board"))
+        self._entry = cpython.fastcall_method(library.address_of("entry"))
+
+    def entry(self, frame: Array, keeps: object) -> Callable[..., Any]:
+        """Return a builtin that makes a short call of the program whose first frame this is."""
+        return cpython.builtin_function(self._entry, (frame, keeps))

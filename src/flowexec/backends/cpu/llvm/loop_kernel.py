@@ -1,0 +1,67 @@
+"""The kernel of a fused loop. It cuts its task into tiles that lie within one row.
+
+In a loop that reduces rows, each row is one tile.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from flowexec.backends.cpu.llvm.builder import Builder, Word, stored_type, vector_of
+from flowexec.backends.cpu.llvm.reader import RecordReader, begin_kernel
+from flowexec.backends.cpu.llvm.tile import TILE, Row, Tile
+from flowexec.backends.cpu.records import Address, Loop, Operand
+from flowexec.compiler.spec import LoopSpec
+from flowexec.core.dtypes import DType
+from flowexec.core.lowering import Int
+
+
+def define_loop(module: Any, spec: LoopSpec) -> int:
+    """Return the bytes of scratch that it needs for each element of a row."""
+    b, reader, task, seat = begin_kernel(module)
+    loop = reader.read(Loop)
+    operands = [reader.read(Operand) for _ in spec.inputs]
+    targets = [reader.read(Address) for _ in spec.outputs]
+    start = task * loop.per_task
+    stop = b.least(start + loop.per_task, loop.total)
+    tile = Tile(b, spec, loop.scalars, loop.scratch + seat * loop.scratch_per_seat)
+    with b.counting(start, stop) as position:
+        row, column = position.value // loop.row_length, position.value % loop.row_length
+        length = b.least(loop.row_length - column, stop - position.value)
+        firsts = [x.data + column * x.stride for x in operands]
+        starts = _row_starts(b, reader.position, loop.axis_count, row, firsts)
+        inputs = [_input_row(b, *x) for x in zip(starts, operands, spec.inputs, strict=True)]
+        outputs = [
+            Row(target, b.word(-1), dtype).moved(
+                b, row if index in spec.per_row else position.value
+            )
+            for target, (index, dtype) in zip(targets, spec.outputs, strict=True)
+        ]
+        if spec.per_row:
+            tile.emit(inputs, outputs, length)
+        else:
+            with b.counting(0, length, TILE) as offset:
+                ins, outs = ([x.moved(b, offset.value) for x in xs] for xs in (inputs, outputs))
+                tile.emit(ins, outs, b.least(length - offset.value, TILE))
+        position.next = position.value + length
+    b.ret_void()
+    return tile.scratch_per_element
+
+
+def _row_starts(b: Builder, axes: Word, count: Word, row: Word, firsts: list[Word]) -> list[Word]:
+    """Move each input from the first row to `row`, by the axes that a `Loop` ends with."""
+    with b.counting(0, count, carried=[row, *firsts]) as axis:
+        reader = RecordReader(b, axes + axis.value * (8 + 8 * len(firsts)))
+        size, (rest, *starts) = reader.read(Int), axis.carried
+        index = rest % size
+        axis.carried = [rest // size, *[x + index * reader.read(Int) for x in starts]]
+    return axis.carried[1:]
+
+
+def _input_row(b: Builder, data: Word, operand: Any, dtype: DType) -> Row:
+    """An input that repeats along the row is read from a vector that is filled with it."""
+    element = stored_type(dtype)
+    repeated, repeats = b.reserve(vector_of(element)), operand.stride.equals(0)
+    with b.if_then(repeats):
+        b.store(b.splat(b.load(data, typ=element)), repeated)
+    return Row(b.choose(repeats, repeated, data), b.choose(repeats, 0, -1), dtype)

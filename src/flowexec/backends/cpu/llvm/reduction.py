@@ -1,0 +1,71 @@
+"""Reducing a row inside a loop: each lane takes its share in order, and then lanes are paired."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from flowexec.backends.cpu.llvm.builder import INT32, Builder, Counter, Word, filled
+from flowexec.backends.cpu.llvm.emitter import VectorEmitter
+from flowexec.backends.cpu.records import LANES
+from flowexec.core.emitter import Reduction
+
+# The error of adding in order grows with the count, so a sum starts afresh after so many elements.
+_BLOCK = 1024
+
+
+class RowReduction:
+    """Made in the body of `loop`, for the vector `x`. `padded` fills the lanes past the row."""
+
+    def __init__(
+        self, b: Builder, how: Reduction, loop: Counter, x: Any, padded: Callable[[Any, float], Any]
+    ) -> None:
+        e = VectorEmitter(b)
+        self._b, self._how = b, how
+        self._combine, neutral = {"max": (e.maximum, -math.inf), "min": (e.minimum, math.inf)}.get(
+            how, (e.add, 0.0)
+        )
+        self._lanes = loop.carry(filled(x.type, neutral))
+        loop.carried[-1] = self._combine(self._lanes, padded(x, neutral))
+        self._earlier_blocks = b.reserve(x.type) if how in ("sum", "mean") else None
+        if self._earlier_blocks is not None:
+            loop.carried[-1] = self._end_block(loop.carried[-1], loop.value + LANES)
+
+    def _end_block(self, lanes: Any, added: Word) -> Any:
+        """Return the lanes to go on with. After a whole block, they move to `_earlier_blocks`.
+
+        What that addition rounds off stays in the lanes, as in Kahan's summation.
+        """
+        b, e, before = self._b, VectorEmitter(self._b), self._b.block
+        zeros = filled(lanes.type, 0.0)
+        with b.if_then((added % _BLOCK).equals(0), likely=False):
+            earlier = b.select(added > _BLOCK, b.load(self._earlier_blocks, typ=lanes.type), zeros)
+            b.store(total := e.add(earlier, lanes), self._earlier_blocks)
+            is_finite = e.compare("<", e.absolute(total), e.constant(math.inf, total))
+            lost = e.select(is_finite, e.subtract(lanes, e.subtract(total, earlier)), zeros)
+        return _merged(b, (lanes, before), (lost, lost.parent))
+
+    def result(self, length: Word) -> Any:
+        """After the loop. It is a vector of one."""
+        b, lanes, before = self._b, self._lanes, self._b.block
+        if self._earlier_blocks is not None:
+            with b.if_then(length > _BLOCK - LANES, likely=False):
+                total = b.fadd(b.load(self._earlier_blocks, typ=lanes.type), lanes)
+            lanes = _merged(b, (lanes, before), (total, total.parent))
+        while (half := lanes.type.count // 2) > 0:
+            picks = [ir.VectorType(INT32, half)([*range(i, i + half)]) for i in (0, half)]
+            lanes = self._combine(*[b.shuffle_vector(lanes, lanes, pick) for pick in picks])
+        if self._how == "mean":
+            return b.fdiv(lanes, b.splat(b.sitofp(length, lanes.type.element), 1))
+        return lanes
+
+
+def _merged(b: Builder, *incoming: tuple[Any, Any]) -> Any:
+    """Return a phi of these values, each given with the block that it comes from."""
+    phi = b.phi(incoming[0][0].type)
+    for value, block in incoming:
+        phi.add_incoming(value, block)
+    return phi

@@ -1,0 +1,36 @@
+"""The CPU that code is generated for."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import llvmlite
+from llvmlite import binding
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    # The releases of llvmlite and LLVM, which shape the code as much as the CPU does.
+    versions: str = f"{llvmlite.__version__} {binding.llvm_version_info}"
+
+    def has(self, feature: str) -> bool:
+        return f",+{feature}," in f",{self.features},"
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+
+    @property
+    def panel_bytes(self) -> int:
+        """The width of a panel: the columns of a product or a pooling that go together."""
+        # A tile of six rows must fit in the vector registers: 16 of them, or on ARM 32.
+        return self.vector_bytes * (2 if self.triple.startswith("x86") else 4)
+
+
+def host_target() -> Target:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    features = binding.get_host_cpu_features().flatten()
+    return Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)

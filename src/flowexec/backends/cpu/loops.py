@@ -1,0 +1,146 @@
+"""The launch of a fused loop: how it walks inputs that broadcast against each other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from flowexec.backends.cpu.records import LANES, Loop, Operand
+from flowexec.backends.cpu.threads import helpers_for, share_of, tasks_for
+from flowexec.compiler.spec import LoopSpec
+from flowexec.core.dtypes import Array
+from flowexec.core.lowering import AbstractArray, Int, Unsupported
+from flowexec.core.lowering.arrays import Axes, inverse, merged_axes
+from flowexec.core.lowering.integers import all_of, ceiling, equal, less, product, select
+
+if TYPE_CHECKING:
+    from flowexec.backends.cpu.tape import CpuTape
+
+# More than a few rows that are shorter than this are reduced faster by NumPy.
+_SHORTEST_ROW, _FEW_ROWS = 8, 256
+
+
+def launch_loop(
+    tape: CpuTape,
+    spec: LoopSpec,
+    shape: Sequence[Int],
+    inputs: Sequence[AbstractArray],
+    scalars: Sequence[Array],
+) -> list[AbstractArray]:
+    """Its outputs lie in memory as its inputs do, so a transposed tensor is never copied for it."""
+    order = list(range(len(shape))) if spec.per_row else _memory_order(shape, inputs)
+    shape = [shape[axis] for axis in order]
+    long_axes = [axis for axis, size in enumerate(shape) if size != 1]
+    inner = len(shape) - 1 if spec.per_row else max(long_axes, default=None)
+    inputs = [_walkable(tape, padded(x, len(shape)).transpose(order), shape, inner) for x in inputs]
+    outputs = [
+        tape.empty([*shape[:-1], 1] if index in spec.per_row else shape, dtype)
+        for index, dtype in spec.outputs
+    ]
+    if spec.per_row:
+        axes = _whole_rows(shape, inputs)
+    else:
+        inputs, axes = _with_long_rows(tape, spec, shape, inputs)
+    _launch(tape, spec, product(shape), axes, inputs, scalars, outputs)
+    return [x.transpose(inverse(order)) for x in outputs]
+
+
+def padded(x: AbstractArray, rank: int) -> AbstractArray:
+    """Return `x` with axes of 1 in front, to make `rank` of them."""
+    added = rank - x.ndim
+    return x.restrided((1,) * added + x.shape, (0,) * added + x.strides) if added else x
+
+
+def _memory_order(shape: Sequence[Int], inputs: Sequence[AbstractArray]) -> list[int]:
+    """Return the order of axes in which most of the inputs that are not broadcast are dense."""
+    orders = [x.dense_order() for x in inputs if x.shape == tuple(shape) and not x.is_dense]
+    found = [order for order in orders if order is not None]
+    plain = sum(x.shape == tuple(shape) and x.is_dense for x in inputs)
+    return max(found, key=found.count) if len(found) > plain else list(range(len(shape)))
+
+
+def _walkable(
+    tape: CpuTape, x: AbstractArray, shape: Sequence[Int], inner: int | None
+) -> AbstractArray:
+    """Return `x` in `shape`, and along the axis `inner` either dense or repeating."""
+    if inner is not None and x.shape[inner] != 1 and x.strides[inner] not in (0, x.itemsize):
+        x = tape.dense(x)
+    return tape.broadcast_to(x, shape)
+
+
+def _whole_rows(shape: Sequence[Int], inputs: Sequence[AbstractArray]) -> Axes:
+    if less(shape[-1], _SHORTEST_ROW) == 1 and less(_FEW_ROWS, product(shape[:-1])) == 1:
+        raise Unsupported
+    steps = tuple([0 if shape[-1] == 1 else x.strides[-1] for x in inputs])
+    return [*merged_axes(shape[:-1], *[x.strides for x in inputs]), (shape[-1], steps)]
+
+
+def _with_long_rows(
+    tape: CpuTape, spec: LoopSpec, shape: Sequence[Int], inputs: Sequence[AbstractArray]
+) -> tuple[Sequence[AbstractArray], Axes]:
+    """Return the inputs and the axes to walk, of which the last is as long as it can be made."""
+    axes = merged_axes(shape, *[x.strides for x in inputs]) or [(1, (0,) * len(inputs))]
+    *outer, (length, steps) = axes
+    rows = product(size for size, _ in outer)
+    if less(length, LANES) == 0 or less(_FEW_ROWS, rows) == 0:
+        return inputs, axes
+    if isinstance(length, int) and len(outer) == 1:
+        pairs = list(zip(outer[0][1], steps, strict=True))
+        if all(stride in (0, step * length) for stride, step in pairs):
+            # An input that is the same for all rows, like a mean for each colour, is repeated.
+            inputs = [
+                tape.copied(x.restrided([LANES, length], [0, step])) if step and not stride else x
+                for x, (stride, step) in zip(inputs, pairs, strict=True)
+            ]
+            strides = tuple([stride * LANES for stride, _ in pairs])
+            return inputs, [(ceiling(rows, LANES), strides), (length * LANES, steps)]
+    if less(length * spec.length, LANES // 2) == 1 and less(_FEW_ROWS, rows) == 1:
+        raise Unsupported
+    return inputs, _joined_in_the_call(axes)
+
+
+def _joined_in_the_call(axes: Axes) -> Axes:
+    """Join axes to the last wherever the call's sizes turn out to allow it."""
+    (length, steps), outer = axes[-1], Axes()
+    is_joined: Int = 1
+    for size, strides in reversed(axes[:-1]):
+        fits = [equal(stride, step * length) for stride, step in zip(strides, steps, strict=True)]
+        is_joined = all_of([is_joined, *fits])
+        length = select(is_joined, length * size, length)
+        outer.insert(0, (select(is_joined, 1, size), strides))
+    return [*outer, (length, steps)]
+
+
+def scalar_table(tape: CpuTape, scalars: Sequence[Array]) -> Int:
+    """Return the address of the scalars, each in a word of its own."""
+    words = b"".join([x.tobytes().ljust(8, b"\0") for x in scalars])
+    return tape.constant(np.frombuffer(words, np.int64)).address
+
+
+def _launch(
+    tape: CpuTape,
+    spec: LoopSpec,
+    total: Int,
+    axes: Axes,
+    inputs: Sequence[AbstractArray],
+    scalars: Sequence[Array],
+    outputs: Sequence[AbstractArray],
+) -> None:
+    *outer, (length, steps) = axes
+    rounded = ceiling(length, LANES) * LANES
+    per_row = 10 + rounded * (2 * len(inputs) + 2 + spec.length) // 20
+    time = product(size for size, _ in outer) * per_row
+    grain = length if spec.per_row else LANES
+    per_task = share_of(ceiling(total, grain), tasks_for(time)) * grain
+    per_seat = rounded * tape.kernel(spec).scratch_per_element
+    scratch = [tape.empty([helpers_for(time) + 1, per_seat], np.dtype(np.uint8))] * (per_seat != 0)
+    addresses = scalar_table(tape, scalars), scratch[0].address if scratch else 0
+    record = [
+        Loop(total, length, per_task, *addresses, per_seat, len(outer)),
+        *[Operand(x.address, step) for x, step in zip(inputs, steps, strict=True)],
+        *[x.address for x in outputs],
+        *outer[::-1],
+    ]
+    tape.launch(spec, record, ceiling(total, per_task), time, [*inputs, *outputs, *scratch])

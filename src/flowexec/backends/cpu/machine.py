@@ -1,0 +1,70 @@
+"""The register machine that runs a compiled segment: its instructions and its frame.
+
+A call has a *frame* of 64-bit registers to itself, which starts as a copy of its program's
+constants. `execute(frame)` runs until the program stops, and can be called again to go on. So the
+machine never calls Python, and Python can look for a timeout between two stretches of work.
+
+A program begins with a prologue that checks the inputs and works out how much memory and time the
+call needs. It then stops with `READY`, and whoever drives it finds the arena and the outputs.
+"""
+
+from __future__ import annotations
+
+import enum
+
+
+class Opcode(enum.IntEnum):
+    """An instruction is its opcode and then its operands, which are registers unless noted."""
+
+    MULTIPLY_ADD = enum.auto()  # result, a, b, c: a * b + c. An overflow declines the call.
+    DIVIDE = enum.auto()  # result, a, b: rounded down, and 0 if b is
+    MIN = enum.auto()  # result, a, b
+    MAX = enum.auto()  # result, a, b
+    LESS = enum.auto()  # result, a, b
+    EQUAL = enum.auto()  # result, a, b
+    SELECT = enum.auto()  # result, flag, then, otherwise
+    SQRT = enum.auto()  # result, a
+    SAME = enum.auto()  # result, a
+    LOAD = enum.auto()  # result, address, and a number: the bytes to read
+    STORE = enum.auto()  # value, address, and a number: the bytes to write
+    REQUIRE = enum.auto()  # flag: declines the call unless it is set
+    JUMP_UNLESS = enum.auto()  # flag, and a number: the words from this instruction to the next
+    STOP_IF = enum.auto()  # flag, and a number: the `Status`, or the index of a request
+    # time, a number of words, and a register for each: a `records.Launch` and the kernel's record
+    LAUNCH = enum.auto()
+
+
+class Status(enum.IntEnum):
+    """Why `execute` has returned. A number from 0 up is a request that the program knows."""
+
+    DONE = -1
+    DECLINED = -2
+    READY = -3
+    PAUSED = -4  # It has run for a whole stretch, or would like more helpers.
+
+
+# The registers that every frame starts with.
+(
+    POSITION,  # the address of the next instruction
+    ARGUMENTS,  # the address of the inputs' addresses, as Python objects
+    ARENA,  # the address of an array object
+    ARENA_BYTES,
+    TIME,  # the call's estimate, in nanoseconds
+    HELPERS,  # how many threads have been asked to join
+    MAY_SHARE,  # whether any may
+    IS_TRACED,
+    STRETCH,  # how many nanoseconds to run before a pause
+    LAUNCH_AREA,  # the first of the registers in which a launch is put together
+    FRAME_WORDS,
+    INPUT_COUNT,
+    OUTPUT_COUNT,
+    # A `records.Input` follows for each input, and then a `records.Output` for each output.
+    HEADER_WORDS,
+) = range(14)
+
+# The estimate of a program that has a loop, or a size that its prologue cannot know.
+UNKNOWN_TIME = 2**62
+# In nanoseconds. Below this, keeping the GIL is cheaper than handing it over.
+WORTH_RELEASING_THE_GIL = 60_000
+# Calls that keep the GIL cannot overlap, so they share one arena, which then stays in the cache.
+SHARED_ARENA_BYTES = 2**20

@@ -1,0 +1,161 @@
+"""What a kernel is told: records of 64-bit words. Strides are in bytes.
+
+Every kernel is `void kernel(record, task, seat)`. It does one task of its launch, and `seat`
+numbers the threads that share the launch. How a launch is cut into tasks never changes a result.
+A launch with nothing to do has no tasks, so no kernel meets an empty array.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, NamedTuple
+
+from flowexec.core.lowering.integers import Int
+
+Address = Annotated[Int, "address"]
+Pair = tuple[Int, Int]
+Triple = tuple[Int, Int, Int]
+
+# The elements that a loop takes at a time, however few are left in the row. It is several machine
+# vectors, so that a chain of dependent operations keeps the CPU busy.
+LANES = 32
+# Of a product or a pooling. A task keeps the address of each of its rows on the stack.
+MAX_ROWS_PER_TASK = 384
+
+
+class Input(NamedTuple):
+    """What a short call requires of an array: its dtype object, and some of its flags."""
+
+    dtype: Address
+    flags: Int
+
+
+class Output(NamedTuple):
+    """How to make an array. A size follows for each of the `axes`, and the last `rank` count."""
+
+    array: Address
+    dtype: Address
+    rank: Int
+    axes: Int
+
+
+class Launch(NamedTuple):
+    """The kernel's record follows."""
+
+    kernel: Int
+    tasks: Int
+    helpers: Int  # the most threads that may join the caller
+
+
+class CopyAxis(NamedTuple):
+    size: Int
+    source_stride: Int
+    target_stride: Int
+
+
+class Copy(NamedTuple):
+    """A block is some `rows` by part of a `run`. The other axes follow, innermost first."""
+
+    source: Address
+    target: Address
+    itemsize: Int
+    rows: CopyAxis
+    run: CopyAxis
+    block: Pair  # the most rows and elements of one
+    blocks: Pair  # how many there are down and across
+    block_count: Int
+    per_task: Int
+    axis_count: Int
+
+
+class Gather(NamedTuple):
+    """Row `i * picks + j` of the target is row `i * size + indices[j]` of the source."""
+
+    source: Address
+    target: Address
+    indices: Address
+    index_bytes: Int
+    picks: Int
+    size: Int
+    row_bytes: Int
+    rows: Int
+    per_task: Int
+    is_bad: Address  # a byte that is set if an index is out of range
+
+
+class Count(NamedTuple):
+    target: Address
+    itemsize: Int
+    start: Int
+    step: Int
+    length: Int
+
+
+class Loop(NamedTuple):
+    """An `Operand` follows for each input, and an `Address` for each output.
+
+    Then come the axes that count the rows, innermost first: a size, and a stride for each input.
+    """
+
+    total: Int
+    row_length: Int
+    per_task: Int  # elements
+    scalars: Address
+    # Where a loop over whole rows keeps what one stage leaves for another.
+    scratch: Address
+    scratch_per_seat: Int
+    axis_count: Int
+
+
+class Operand(NamedTuple):
+    data: Address
+    stride: Int  # Along a loop's row, it is 0 or one element. In an epilogue, it is between rows.
+
+
+class Rows(NamedTuple):
+    """Where each row of an operand starts, by three axes, and its cells, by two more."""
+
+    data: Address
+    total: Int
+    middle: Int
+    inner: Int
+    strides: Triple
+    per_task: Int
+    cell_count: Int
+    inner_cells: Int
+    cell_strides: Pair
+
+
+class Product(NamedTuple):
+    """A row of `a` has `run_length` elements at each cell. `b` is cut into panels.
+
+    An `Epilogue` follows.
+    """
+
+    a: Rows
+    run_length: Int
+    b: Address
+    panel_stride: Int
+    depth_stride: Int
+    panels_per_task: Int
+    # Batches have two axes.
+    inner_batches: Int
+    a_batch_strides: Pair
+    b_batch_strides: Pair
+
+
+class Pool(NamedTuple):
+    """A row of `x` has dense columns at each cell, as `weights` has. An `Epilogue` follows."""
+
+    x: Rows
+    weights: Address
+
+
+class Epilogue(NamedTuple):
+    """What finishes and writes the tiles of a sum: `kernel(record, tile, row, rows, column)`.
+
+    An `Operand` follows for each input but the tile, and an `Address` for each dense output.
+    """
+
+    kernel: Int
+    columns: Int
+    scalars: Address

@@ -1,0 +1,97 @@
+"""The tape on which a segment is lowered for the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from flowexec.backends.cpu import copies, kernels, loops, sums
+from flowexec.backends.cpu.specs import Spec
+from flowexec.backends.cpu.threads import helpers_for
+from flowexec.backends.statements import Launch, StatementTape
+from flowexec.compiler.spec import LoopSpec
+from flowexec.core.dtypes import Array, DType
+from flowexec.core.lowering import AbstractArray, Int, Pooling
+from flowexec.core.lowering.integers import minimum
+
+
+class CpuTape(StatementTape):
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels: set[kernels.Kernel] = set()  # all that the statements launch
+        # The latest product or pooling waits here, in case a loop comes to be its epilogue.
+        self._pending: sums.Sum | None = None
+
+    def kernel(self, spec: Spec) -> kernels.Kernel:
+        self.kernels.add(kernel := kernels.load(spec))
+        return kernel
+
+    def launch(
+        self, spec: Spec, record: Any, tasks: Int, time: Int, arrays: Sequence[AbstractArray]
+    ) -> None:
+        """Add a launch. `arrays` are all that its record points into."""
+        words, helpers = list(_words(record)), minimum(helpers_for(time), tasks - 1)
+        buffers = [x.buffer for x in arrays]
+        self.add(Launch(self.kernel(spec).address, words, tasks, helpers, time, buffers))
+
+    def add(self, statement: Any) -> None:
+        if (pending := self._take_pending()) is not None:
+            sums.launch_plain(self, pending)
+        super().add(statement)
+
+    def _take_pending(self) -> sums.Sum | None:
+        pending, self._pending = self._pending, None
+        return pending
+
+    def copy(self, target: AbstractArray, source: AbstractArray) -> None:
+        copies.launch_copy(self, target, source)
+
+    def gather(self, x: AbstractArray, indices: AbstractArray, axis: int) -> AbstractArray:
+        return copies.launch_gather(self, x, indices, axis)
+
+    def count(self, start: Int, step: Int, length: Int, dtype: DType) -> AbstractArray:
+        return copies.launch_count(self, start, step, length, dtype)
+
+    def loop(
+        self,
+        spec: LoopSpec,
+        shape: Sequence[Int],
+        inputs: Sequence[AbstractArray],
+        scalars: Sequence[Array],
+    ) -> list[AbstractArray]:
+        return loops.launch_loop(self, spec, shape, inputs, scalars)
+
+    def multiply(self, a: AbstractArray, b: AbstractArray, depth: int = 1) -> AbstractArray:
+        return self._hold(sums.plan_product(self, a, b, depth))
+
+    def pool(
+        self, how: Pooling, x: AbstractArray, depth: int, weights: AbstractArray | None = None
+    ) -> AbstractArray:
+        by_rows = sums.reduce_rows(self, how, x, depth)
+        return by_rows or self._hold(sums.plan_pool(self, how, x, depth, weights))
+
+    def _hold(self, pending: sums.Sum) -> AbstractArray:
+        self.add([])  # This launches an earlier one.
+        self._pending = pending
+        return pending.result
+
+    def finish_sum(
+        self,
+        spec: LoopSpec,
+        shape: Sequence[Int],
+        inputs: Sequence[AbstractArray],
+        scalars: Sequence[Array],
+    ) -> list[AbstractArray]:
+        if (pending := self._take_pending()) is not None:
+            if outputs := sums.launch_finished(self, pending, spec, shape, inputs, scalars):
+                return outputs
+            sums.launch_plain(self, pending)
+        return self.loop(spec, shape, inputs, scalars)
+
+
+def _words(record: Sequence[Any]) -> Iterator[Int]:
+    for item in record:
+        if isinstance(item, tuple):
+            yield from _words(item)
+        else:
+            yield item

@@ -1,0 +1,71 @@
+"""The helper threads that share large launches, and how a launch is cut into tasks for them.
+
+A helper waits in machine code, spinning, so that a launch of a few microseconds is still worth
+sharing. It comes back here to sleep soon after the last call has ended.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from flowexec.backends.cpu.kernels import runtime
+from flowexec.core.forks import ForkAware
+from flowexec.core.lowering.integers import Int, ceiling, less, maximum, minimum, select, sqrt
+from flowexec.core.workers import WorkerPool, thread_budget
+
+THREADS = thread_budget()
+
+# Times are rough nanoseconds on one core. They decide who does the work, and never its result.
+_WORTH_A_HELPER = 8_000
+_SHORTEST_TASK = 3_000
+_TASKS_PER_THREAD = 8
+
+
+def helpers_for(time: Int) -> Int:
+    return minimum(THREADS - 1, sqrt(time // _WORTH_A_HELPER))
+
+
+def tasks_for(time: Int) -> Int:
+    """Return several for each thread, so that one that comes late or is held up matters little."""
+    helpers = helpers_for(time)
+    wanted = minimum(_TASKS_PER_THREAD * (helpers + 1), time // _SHORTEST_TASK)
+    return select(less(0, helpers), maximum(wanted, 1), 1)
+
+
+def share_of(count: Int, tasks: Int) -> Int:
+    """Return how many of `count` things each of about that many tasks takes."""
+    return maximum(ceiling(count, tasks), 1)
+
+
+class _Helpers(ForkAware):
+    def __init__(self) -> None:
+        self._pool = WorkerPool("flowexec-native-helper", 1024)
+        self._calls = 0
+        super().__init__()
+
+    def _reset_threads(self) -> None:
+        if self._calls:
+            runtime().clear_board()
+        # The numbers of the helpers that are awake. Claiming one is an atomic `setdefault`.
+        self._awake: dict[int, object] = {}
+
+    def wake(self, helpers: int) -> None:
+        """Wake that many, if they are asleep. A call never waits for them to come."""
+        self._calls += helpers > 0
+        for number in range(helpers):
+            if self._awake.setdefault(number, claim := object()) is claim:
+                try:
+                    self._pool.submit(functools.partial(self._help, number))
+                except RuntimeError:  # No more threads can be started.
+                    return
+
+    def _help(self, number: int) -> None:
+        calls = -1
+        # A call may have counted on this helper while it was waiting for the GIL, to leave.
+        while calls != self._calls:
+            calls = self._calls
+            runtime().serve()
+        self._awake.pop(number, None)
+
+
+wake_helpers = _Helpers().wake

@@ -1,0 +1,105 @@
+"""Copies between the host and the GPUs: one for each value and place that needs it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from flowexec.backends.cuda.backend import CudaBackend
+from flowexec.compiler.backend import Form
+from flowexec.compiler.fusion.loops import is_elementwise, is_scalar
+from flowexec.compiler.inserted import inserted, inserted_op
+from flowexec.compiler.ir import Instruction, Program, Value
+from flowexec.compiler.passes.aliasing import buffer_owners
+from flowexec.core.dtypes import Array
+from flowexec.core.op_def import OpDef
+from flowexec.devices import CPU, find_gpu
+from flowexec.devices.uploads import Uploads
+
+_TO_DEVICE, _TO_HOST = inserted_op("CopyToDevice"), inserted_op("CopyToHost")
+_CONSTANT, _WAIT = inserted_op("DeviceConstant"), inserted_op("WaitForDevice")
+
+
+def insert_copies(program: Program, uploads: Uploads, to_host: bool, fuses: bool) -> None:
+    copier = _Copier(uploads)
+    for instruction in program.instructions:
+        if not instruction.reads_only_shapes():
+            arguments = _kernel_arguments(instruction) if fuses else []
+            instruction.inputs = [
+                x if x in arguments else copier.on(device, x)
+                for device, x in zip(instruction.input_devices(), instruction.inputs, strict=True)
+            ]
+        copier.instructions.append(instruction)
+    program.instructions = copier.instructions
+    if to_host:
+        wanted = program.fetches_on or [CPU] * len(program.fetches)
+        program.fetches = list(map(copier.on, wanted, program.fetches))
+        return
+    # CuPy has no read-only arrays, so a result that shares a buffer is handed over as a copy.
+    kept = [v for x in program.instructions if x.builtin is None for v in x.inputs + x.outputs]
+    kept += [x.outputs[0] for x in program.instructions if x.node._def is _CONSTANT]
+    shared = set(buffer_owners(program, kept))
+    for index, owner in enumerate(buffer_owners(program, program.fetches)):
+        if (value := program.fetches[index]).device != CPU:
+            program.fetches[index] = copier.finished(value, is_shared=owner in shared)
+            shared.add(owner)
+
+
+def _kernel_arguments(instruction: Instruction) -> list[Value]:
+    """Return the scalar constants that a fused kernel will take by value, and need no upload."""
+    scalars = list(filter(is_scalar, instruction.inputs))
+    is_fused = is_elementwise(instruction) and CudaBackend().supports(instruction, Form.ELEMENTWISE)
+    return scalars if is_fused and len(scalars) < len(instruction.inputs) else []
+
+
+class _Copier:
+    def __init__(self, uploads: Uploads) -> None:
+        self.instructions: list[Instruction] = []
+        self._uploads = uploads
+        self._copies: dict[tuple[Value, str], Value] = {}
+
+    def on(self, device: str, value: Value) -> Value:
+        if value.device == device:
+            return value
+        if (value, device) not in self._copies:
+            copy = self._download(value) if device == CPU else self._upload(device, value)
+            self._copies[value, device] = copy
+        return self._copies[value, device]
+
+    def finished(self, value: Value, is_shared: bool) -> Value:
+        """A result that stays on its GPU, where any stream may then read it."""
+        gpu = find_gpu(value.device)
+
+        def finish(array: Array) -> Array:
+            result = array.copy() if is_shared else array
+            gpu.wait()
+            return result
+
+        return self._add(_WAIT, "finished", gpu.name, finish, value, f"stays on {gpu.name}")
+
+    def _download(self, value: Value) -> Value:
+        gpu = find_gpu(value.device)
+        note = f"is copied from {gpu.name} to CPU"
+        copy = self._add(_TO_HOST, "to_CPU", gpu.name, gpu.download, value, note)
+        copy.device = CPU
+        return copy
+
+    def _upload(self, device: str, value: Value) -> Value:
+        suffix = f"to_{device.replace(':', '')}"
+        if value.constant is None:
+            upload, note = find_gpu(device).upload, f"is copied from CPU to {device}"
+            return self._add(_TO_DEVICE, suffix, device, upload, self.on(CPU, value), note)
+        get = functools.partial(self._uploads.get, device, value.constant)
+        note = f"is a constant, uploaded to {device} once"
+        return self._add(_CONSTANT, suffix, device, lambda _: get(), value, note)
+
+    def _add(
+        self, op: OpDef, suffix: str, device: str, fn: Callable[..., Any], value: Value, note: str
+    ) -> Value:
+        tensor = value.tensor
+        name = f"{tensor.name.removesuffix(':0').replace(':', '_')}/{suffix}"
+        self.instructions.append(
+            inserted(op, name, device, fn, [value], value, f"{tensor.name!r} {note}")
+        )
+        return self.instructions[-1].outputs[0]

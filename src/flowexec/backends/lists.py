@@ -1,0 +1,246 @@
+"""Lowering TensorLists. A compiled list is one array, whose items all have the same shape.
+
+The plain list is immutable, and this one is written in place. That is safe only while nothing uses
+a list after a later one has been made of it, so such a use is refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flowexec.backends.statements import Assign, Block, StatementTape, While
+from flowexec.compiler.ir import Value
+from flowexec.core.dtypes import DType
+from flowexec.core.lowering import AbstractArray, Int, Unsupported
+from flowexec.core.lowering.arrays import Buffer
+from flowexec.core.lowering.integers import at_most, equal, is_fixed, less, maximum, variable
+
+if TYPE_CHECKING:
+    from flowexec.backends.lowering import Scope
+
+_Attrs = Mapping[str, Any]
+
+
+@dataclass(eq=False)
+class _Storage:
+    """The memory of a list and of all that are made of it.
+
+    The shape of the `items` may be known only from the first write. They are then made in `start`,
+    the block that runs where the list was made.
+    """
+
+    dtype: DType
+    length: Int  # at first
+    declared: Sequence[Int] | None  # the shape of an item, with -1 for an open size
+    items: AbstractArray | None = None
+    start: Block = field(default_factory=list)
+    is_shared: bool = False  # Its items are those of a tensor, so it is never written.
+    grows: bool = False
+    # Where an item's shape was open: a flag in memory, which says whether one has been written.
+    has_item: AbstractArray | None = None
+    version: object = None  # that of the one list that may still be used
+
+
+@dataclass(frozen=True, eq=False)
+class AbstractList:
+    storage: _Storage
+    length: Int
+    version: object = None
+    is_borrowed: bool = False  # A subprogram that is only lent a list may not write to it.
+
+    @property
+    def grows(self) -> bool:
+        return self.storage.grows
+
+    def borrowed(self) -> AbstractList:
+        return replace(self._checked(), is_borrowed=True)
+
+    def receive(self, given: object) -> None:
+        """Let this list, which a loop carries, stand for `given`, which may no longer be used."""
+        if not isinstance(given, AbstractList) or given.storage is not self.storage:
+            raise Unsupported
+        given.written()
+        self.storage.version = self.version
+
+    def written(self) -> AbstractList:
+        """Return the list after a write. This one may no longer be used."""
+        if self._checked().is_borrowed:
+            raise Unsupported
+        self.storage.version = object()
+        return replace(self, version=self.storage.version)
+
+    def _checked(self) -> AbstractList:
+        if self.version != self.storage.version:
+            raise Unsupported
+        return self
+
+    def items(self, tape: StatementTape) -> AbstractArray:
+        """Return all its items, for reading."""
+        storage = self._checked().storage
+        if storage.items is None:
+            raise Unsupported
+        if storage.has_item is not None:  # Or else the plain kernel cannot tell their shape.
+            tape.require(tape.load(storage.has_item).item())
+        return storage.items.narrow(0, 0, self.length)
+
+
+def _list(scope: Scope, value: Value) -> AbstractList:
+    if not isinstance(found := scope.get(value), AbstractList):
+        raise Unsupported
+    return found
+
+
+def _integer(scope: Scope, value: Value) -> Int:
+    [number] = scope.integers(value).ravel().tolist()
+    return number  # type: ignore[no-any-return]
+
+
+def _declared(scope: Scope, shape: Value) -> list[Int] | None:
+    sizes = scope.integers(shape)
+    return list(sizes.tolist()) if sizes.ndim else None
+
+
+def _require_fit(tape: StatementTape, shape: Sequence[Int], declared: Sequence[Int] | None) -> None:
+    for size, told in zip(shape, declared, strict=True) if declared is not None else ():
+        tape.require(maximum(less(told, 0), equal(told, size)))
+
+
+def _allocate(tape: StatementTape, storage: _Storage, shape: Sequence[Int]) -> AbstractArray:
+    """Make the items of a list, as zeros."""
+    if not is_fixed(*shape):
+        raise Unsupported
+    with tape.writing(storage.start):
+        if storage.grows:
+            buffer = Buffer(variable(0, is_fixed=False), 0)
+            storage.items = AbstractArray.dense(buffer, storage.dtype, [0, *shape])
+            tape.reserve(buffer, 0)
+        else:
+            storage.items = tape.empty([storage.length, *shape], storage.dtype)
+            tape.copy(storage.items, tape.constant(np.zeros((), storage.dtype)))
+    return storage.items
+
+
+def _new(scope: Scope, attrs: _Attrs, shape: Value, length: Int, grows: bool) -> AbstractList:
+    tape, declared = scope.tape, _declared(scope, shape)
+    tape.require_sizes([length])
+    storage = _Storage(attrs["element_dtype"], length, declared, grows=grows)
+    tape.add(storage.start)
+    if declared is not None and all(at_most(0, size) == 1 for size in declared):
+        _allocate(tape, storage, declared)
+    else:
+        storage.has_item = tape.copied(tape.constant(np.array(False)))
+    return AbstractList(storage, length)
+
+
+def _write(tape: StatementTape, items: AbstractList, index: Int, item: AbstractArray) -> None:
+    storage = items.storage
+    if storage.is_shared or item.dtype != storage.dtype:
+        raise Unsupported
+    _require_fit(tape, item.shape, storage.declared)
+    whole = storage.items or _allocate(tape, storage, item.shape)
+    tape.merge(whole.shape[1:], item.shape)
+    tape.require(at_most(0, index), less(index, items.length))
+    if storage.grows:
+        tape.reserve(whole.buffer, items.length * item.size * item.itemsize)
+    tape.copy(whole.pick(0, index), item)
+    if storage.has_item is not None:
+        tape.store(np.array(1), storage.has_item)
+
+
+def _read(scope: Scope, attrs: _Attrs, handle: Value, shape: Value) -> AbstractArray:
+    items = _list(scope, handle).items(scope.tape)
+    if items.dtype != attrs["element_dtype"]:
+        raise Unsupported
+    _require_fit(scope.tape, items.shape[1:], _declared(scope, shape))
+    return items
+
+
+def _own(scope: Scope, handle: Value, x: AbstractArray) -> AbstractArray:
+    """Return items of a list in memory that no later write can reach."""
+    return x if _list(scope, handle).storage.is_shared else scope.tape.copied(x)
+
+
+def _reserve(scope: Scope, attrs: _Attrs, shape: Value, length: Value) -> AbstractList:
+    return _new(scope, attrs, shape, _integer(scope, length), grows=False)
+
+
+def _empty(scope: Scope, attrs: _Attrs, shape: Value, most: Value) -> AbstractList:
+    return _new(scope, attrs, shape, 0, grows=True)
+
+
+def _from_tensor(scope: Scope, attrs: _Attrs, tensor: Value, shape: Value) -> AbstractList:
+    x = scope.array(tensor)
+    return AbstractList(_Storage(x.dtype, x.shape[0], None, x, is_shared=True), x.shape[0])
+
+
+def _set_item(
+    scope: Scope, attrs: _Attrs, handle: Value, index: Value, item: Value
+) -> AbstractList:
+    if attrs["resize_if_index_out_of_bounds"]:
+        raise Unsupported
+    items = _list(scope, handle).written()
+    _write(scope.tape, items, _integer(scope, index), scope.array(item))
+    return items
+
+
+def _push_back(scope: Scope, attrs: _Attrs, handle: Value, item: Value) -> AbstractList:
+    if not (before := _list(scope, handle)).grows:
+        raise Unsupported
+    items = replace(before.written(), length=before.length + 1)
+    _write(scope.tape, items, before.length, scope.array(item))
+    return items
+
+
+def _scatter(
+    scope: Scope, attrs: _Attrs, handle: Value, rows: Value, places: Value
+) -> AbstractList:
+    items = _list(scope, handle).written()
+    tape, x, indices = scope.tape, scope.array(rows), scope.array(places)
+    [count] = tape.merge(indices.shape, x.shape[:1])
+    tape.add(Assign([row := variable(0, is_fixed=False)], [0]))
+    with tape.writing([]) as turn:
+        _write(tape, items, tape.load(indices.pick(0, row)).item(), x.pick(0, row))
+        tape.add(Assign([row], [row + 1]))
+    tape.add(While([], less(row, count), turn))
+    return items
+
+
+def _length(scope: Scope, attrs: _Attrs, handle: Value) -> Any:
+    return np.array(_list(scope, handle).length, object)
+
+
+def _get_item(scope: Scope, attrs: _Attrs, handle: Value, index: Value, shape: Value) -> Any:
+    items, position = _read(scope, attrs, handle, shape), _integer(scope, index)
+    scope.tape.require(at_most(0, position), less(position, items.shape[0]))
+    return _own(scope, handle, items.pick(0, position))
+
+
+def _stack(scope: Scope, attrs: _Attrs, handle: Value, shape: Value) -> AbstractArray:
+    items = _read(scope, attrs, handle, shape)
+    if attrs["num_elements"] >= 0:
+        scope.tape.require(equal(items.shape[0], attrs["num_elements"]))
+    return _own(scope, handle, items)
+
+
+def _gather(scope: Scope, attrs: _Attrs, handle: Value, indices: Value, shape: Value) -> Any:
+    if (places := scope.array(indices)).ndim != 1:
+        raise Unsupported
+    return scope.tape.gather(_read(scope, attrs, handle, shape), places, 0)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "TensorListReserve": _reserve,
+    "EmptyTensorList": _empty,
+    "TensorListFromTensor": _from_tensor,
+    "TensorListSetItem": _set_item,
+    "TensorListPushBack": _push_back,
+    "TensorListScatterIntoExistingList": _scatter,
+    "TensorListLength": _length,
+    "TensorListGetItem": _get_item,
+    "TensorListStack": _stack,
+    "TensorListGather": _gather,
+}

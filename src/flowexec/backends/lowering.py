@@ -1,0 +1,246 @@
+"""Writing the pieces of a segment on a tape, with symbolic sizes.
+
+Each value is lowered to an abstract array, to an array of symbolic integers, or to a list. Nothing
+that inference says is trusted: where it makes a size simpler, the call checks that first.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from flowexec.backends import control, lists
+from flowexec.backends.sizes import compute_sizes
+from flowexec.backends.statements import Mark, StatementTape
+from flowexec.compiler.backend import Rejected
+from flowexec.compiler.fusion.pieces import Control, Group, Layer, Piece, piece_nodes
+from flowexec.compiler.fusion.sizes import may_hold_sizes
+from flowexec.compiler.ir import Instruction, Value
+from flowexec.core.dims import Dim
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import OpError
+from flowexec.core.lowering import AbstractArray, Extent, Int, Site, Unsupported
+from flowexec.core.lowering.arrays import Buffer, dense_strides, inverse
+from flowexec.core.lowering.integers import equal, less, maximum, variable
+
+# A value of unknown rank is given this many axes, the first of which may be padding.
+PADDED_RANK = 5
+# A rule may run a kernel's own checks, or NumPy's, on what is known of its inputs.
+_REFUSALS = Unsupported, OpError, ValueError, IndexError, OverflowError
+
+Lowered: TypeAlias = "AbstractArray | Array | lists.AbstractList"
+
+
+class Scope:
+    """The lowered values of a segment, or of one subprogram in it."""
+
+    def __init__(self, tape: StatementTape, sizes: ChainMap[Dim, Int] | None = None) -> None:
+        self.tape = tape
+        self.values: dict[Value, Lowered] = {}
+        self.ranks: dict[Value, Int] = {}  # of the values whose rank inference left open
+        # The size that each inferred dimension has here.
+        self._sizes: ChainMap[Dim, Int] = ChainMap() if sizes is None else sizes
+        self._stored: dict[Value, AbstractArray] = {}
+
+    def inner(self) -> Scope:
+        return Scope(self.tape, self._sizes.new_child())
+
+    def get(self, value: Value) -> Lowered:
+        return self.values[value] if value.constant is None else value.constant
+
+    def array(self, value: Value, may_be_padded: bool = False) -> AbstractArray:
+        """Return a value as data in memory."""
+        x = self.get(value)
+        if isinstance(x, lists.AbstractList) or value.dtype.hasobject:
+            raise Unsupported
+        if value in self.ranks and not may_be_padded:
+            raise Unsupported
+        if isinstance(x, AbstractArray):
+            return x
+        if value not in self._stored:
+            is_symbolic = x.dtype.hasobject
+            stored = self.tape.stored(x, value.dtype) if is_symbolic else self.tape.constant(x)
+            self._stored[value] = stored
+        return self._stored[value]
+
+    def integers(self, value: Value) -> Array:
+        """Return a small value as a real array, whose elements may be symbolic."""
+        x = self.get(value)
+        if isinstance(x, np.ndarray):
+            return x
+        if not may_hold_sizes(value):
+            raise Unsupported
+        self._stored[value] = array = self.array(value)
+        self.values[value] = elements = self.tape.load(array)
+        return elements
+
+    def extent(self, value: Value) -> Extent:
+        x = self.get(value)
+        shape = () if isinstance(x, lists.AbstractList) else x.shape
+        return Extent(shape, self.ranks.get(value, len(shape)))
+
+    def define(self, value: Value, x: Lowered) -> None:
+        if isinstance(x, AbstractArray) and value not in self.ranks:
+            x = _in_shape(x, self.settled(value, x.shape))
+        self.values[value] = x
+
+    def settled(self, value: Value, shape: Sequence[Int]) -> list[Int]:
+        """Require that a value has its inferred shape, and return that in its simplest form."""
+        if (dims := value.shape.dims) is None:
+            return list(shape)
+        known = [
+            size
+            if dim is None
+            else dim
+            if isinstance(dim, int)
+            else self._sizes.setdefault(dim, size)
+            for dim, size in zip(dims, shape, strict=True)
+        ]
+        return self.tape.merge(known, shape)
+
+    def lower_all(self, pieces: Sequence[Piece]) -> None:
+        """Lower the pieces of a segment, or raise `Rejected` with all that cannot be lowered."""
+        rejected: list[Instruction] = []
+        for piece in pieces:
+            try:
+                self.lower(piece)
+            except _REFUSALS:
+                rejected += _culprits(piece)
+                for value in piece.outputs:  # Go on, so as to find the others in this one pass.
+                    self._define_unknown(value)
+        if rejected:
+            raise Rejected(rejected)
+
+    def lower(self, piece: Piece) -> None:
+        self.tape.add(Mark("begin", piece_nodes(piece), list(map(self.extent, piece.inputs))))
+        if isinstance(piece, Group):
+            self._lower_loop(piece, is_epilogue=False)
+        elif isinstance(piece, Control):
+            control.lower(self, piece)
+        elif isinstance(piece, Layer):
+            self._lower_layer(piece.instruction)
+            if piece.epilogue is not None:
+                self._lower_loop(piece.epilogue, is_epilogue=True)
+        else:
+            self._lower_sizes(piece.instruction)
+        self.tape.add(Mark("end", None, list(map(self.extent, piece.outputs))))
+
+    def _lower_sizes(self, instruction: Instruction) -> None:
+        if not instruction.reads_only_shapes():
+            inputs: list[Any] = list(map(self.integers, instruction.inputs))
+        elif self.ranks.keys().isdisjoint(instruction.inputs):
+            inputs = [self.extent(x).shape for x in instruction.inputs]
+        else:
+            raise Unsupported
+        try:
+            results = compute_sizes(self.tape, instruction, inputs)
+        except Unsupported:
+            if instruction.lowering_kind is None:
+                raise
+            self._lower_layer(instruction)  # as for a gather whose indices are symbolic
+        else:
+            self.values.update(zip(instruction.outputs, results, strict=True))
+
+    def _lower_layer(self, instruction: Instruction) -> None:
+        if instruction.op.name in lists.RULES:
+            results = lists.RULES[instruction.op.name](self, instruction.attrs, *instruction.inputs)
+        else:
+            assert instruction.builtin is not None
+            assert instruction.builtin.lowering is not None
+            inputs = [
+                self.integers(x) if steers else self._operand(x, instruction)
+                for x, steers in zip(instruction.inputs, instruction.steers(), strict=True)
+            ]
+            results = instruction.builtin.lowering.rule(Site(self.tape, instruction.attrs), *inputs)
+        several = results if instruction.gives_several else [results]
+        for value, x in zip(instruction.outputs, several, strict=bool(instruction.outputs)):
+            self.define(value, x)
+
+    def _operand(self, value: Value, reader: Instruction) -> AbstractArray:
+        """An operand of a sum whose rank is unknown is required to have the rank of the result."""
+        if value not in self.ranks:
+            return self.array(value)
+        x, rank = self.array(value, may_be_padded=True), reader.outputs[0].shape.rank
+        if reader.lowering_kind != "sum" or reader.steering_inputs() or not rank or rank > x.ndim:
+            raise Unsupported
+        self.tape.require(equal(self.ranks[value], rank))
+        return x.transpose(range(x.ndim - rank, x.ndim))
+
+    def _lower_loop(self, group: Group, is_epilogue: bool) -> None:
+        inputs = [self.array(x, may_be_padded=True) for x in group.inputs]
+        extents, reduced = self._extents(group)
+        shape = self.tape.broadcast_shapes(*[x.shape for x in inputs])
+        # A loop cannot repeat what it reduces or writes, so that must have the loop's shape.
+        for rows in reduced:
+            shape = self.tape.merge(rows, shape)
+        for value, (index, _) in zip(group.outputs, group.spec.outputs, strict=True):
+            if index not in group.spec.per_row:
+                shape = self.tape.merge(extents[value].shape, shape)
+        run = self.tape.finish_sum if is_epilogue else self.tape.loop
+        for value, x in zip(
+            group.outputs, run(group.spec, shape, inputs, group.scalars), strict=True
+        ):
+            own, rank = extents[value]
+            if not isinstance(rank, int):
+                self.ranks[value] = rank
+            if len(own) < x.ndim:
+                x = x.pick(-1, 0)
+            self.define(value, _in_shape(x, self.tape.merge(own, x.shape)))
+
+    def _extents(self, group: Group) -> tuple[Mapping[Value, Extent], list[Sequence[Int]]]:
+        """Return the extent of each value in a loop, and the shapes whose rows are reduced."""
+        extents: dict[Value, Extent] = {}
+        reduced: list[Sequence[Int]] = []
+        for instruction in group.instructions:
+            kernel, result = instruction.builtin, instruction.outputs[0]
+            assert kernel is not None
+            operands = [extents.get(x) or self.extent(x) for x in instruction.inputs]
+            if kernel.row_fusion is not None:
+                shape, rank = operands[0]
+                self.tape.require(less(0, rank), less(0, shape[-1]))
+                reduced.append(shape)
+                if (keeps_axis := instruction.attrs.get("keep_dims")) is not None:
+                    shape, rank = [*shape[:-1], *[1] * keeps_axis], rank - 1 + keeps_axis
+            else:
+                if kernel.check_operands is not None:
+                    kernel.check_operands(self.tape, *operands)
+                shape, rank = self.tape.broadcast_shapes(*[x.shape for x in operands]), 0
+                for operand in operands:
+                    rank = maximum(rank, operand.rank)
+            if isinstance(rank, int):
+                if rank < len(shape):  # It is a padded operand beside one of a higher rank.
+                    raise Unsupported
+                shape = self.settled(result, shape)
+            extents[result] = Extent(shape, rank)
+        return extents, reduced
+
+    def _define_unknown(self, value: Value) -> None:
+        if (dims := value.shape.dims) is None:
+            self.ranks[value] = variable(0, PADDED_RANK, is_fixed=True)
+        shape = [
+            dim if isinstance(dim, int) else variable(0, is_fixed=True)
+            for dim in ([None] * PADDED_RANK if dims is None else dims)
+        ]
+        buffer = Buffer(variable(0, is_fixed=True), 0, is_input=True)
+        self.values[value] = AbstractArray.dense(buffer, value.dtype, shape)
+
+
+def _culprits(piece: Piece) -> list[Instruction]:
+    """Return the least of a piece that may have to be left out for the rest to be lowered."""
+    if isinstance(piece, Group):
+        reductions = [x for x in piece.instructions if x.builtin and x.builtin.row_fusion]
+        return reductions or piece.instructions
+    return [piece.instruction]
+
+
+def _in_shape(x: AbstractArray, shape: Sequence[Int]) -> AbstractArray:
+    """Return `x` with sizes that equal its own, but have another form."""
+    if x.shape == tuple(shape):
+        return x
+    if (order := x.dense_order()) is None:
+        return x.restrided(shape, x.strides)
+    ordered = [shape[axis] for axis in order]
+    return x.restrided(ordered, dense_strides(ordered, x.itemsize)).transpose(inverse(order))

@@ -1,0 +1,97 @@
+"""Computing an instruction on symbolic integers, as shape arithmetic and loop counters are."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from flowexec.compiler.ir import Instruction
+from flowexec.core.dtypes import Array, DType
+from flowexec.core.emitter import BitOperator, Comparison
+from flowexec.core.lowering import Int, Site, Tape, Unsupported, integers
+from flowexec.core.lowering.integers import Expr, at_most, equal, less
+
+
+def compute_sizes(tape: Tape, instruction: Instruction, inputs: Sequence[Any]) -> list[Array]:
+    """Return its outputs as arrays of objects. Its inputs are such arrays, constants, or shapes."""
+    kernel = instruction.builtin
+    assert kernel is not None
+    if kernel.on_sizes is not None:
+        given = inputs if kernel.reads_only_shapes else map(_as_objects, inputs)
+        result = kernel.on_sizes(Site(tape, instruction.attrs), *given)
+    elif kernel.fusion is not None and (rule := kernel.fusion(instruction.attrs)):
+        each = np.frompyfunc(functools.partial(rule, _SizeEmitter()), len(inputs), 1)
+        result = each(*map(_as_objects, inputs))
+    else:
+        # A move runs as it is. Its indices must be plain numbers, or it raises.
+        try:
+            result = instruction.bind(on_host=True)(*inputs)
+        except (AttributeError, TypeError):
+            raise Unsupported from None
+    results = list(map(_as_objects, result if kernel.gives_several else [result]))
+    for value, elements in zip(instruction.outputs, results, strict=True):
+        if elements.shape != value.shape.dims:
+            raise Unsupported
+        # NumPy's integers would wrap around, which is left to the plain kernels.
+        limit = 2 if value.dtype.kind == "b" else 1 << (8 * value.dtype.itemsize - 1)
+        for x in elements.flat:
+            if not isinstance(x, Expr) or value.dtype == np.int32:
+                tape.require(at_most(-limit, x), less(x, limit))
+    return results
+
+
+def _as_objects(values: Any) -> Array:
+    elements = np.array(values, object)
+    for index, x in np.ndenumerate(elements):
+        if not isinstance(x, Expr | int | np.integer | np.bool_):
+            raise Unsupported
+        elements[index] = x if isinstance(x, Expr) else int(x)
+    return elements
+
+
+class _SizeEmitter:
+    """The part of an `Emitter` that integers use. A bool is a flag."""
+
+    select = staticmethod(integers.select)
+    maximum = staticmethod(integers.maximum)
+    minimum = staticmethod(integers.minimum)
+
+    def constant(self, value: float, like: Int) -> Int:
+        return int(value)
+
+    def add(self, x: Int, y: Int) -> Int:
+        return x + y
+
+    def subtract(self, x: Int, y: Int) -> Int:
+        return x - y
+
+    def multiply(self, x: Int, y: Int) -> Int:
+        return x * y
+
+    def negative(self, x: Int) -> Int:
+        return -x
+
+    def absolute(self, x: Int) -> Int:
+        return integers.maximum(x, -x)
+
+    def compare(self, comparison: Comparison, x: Int, y: Int) -> Int:
+        if comparison in ("==", "!="):
+            return equal(x, y) if comparison == "==" else 1 - equal(x, y)
+        low, high = (x, y) if comparison.startswith("<") else (y, x)
+        return at_most(low, high) if comparison.endswith("=") else less(low, high)
+
+    def cast(self, x: Int, dtype: DType) -> Int:
+        return 1 - equal(x, 0) if dtype.kind == "b" else x
+
+    def bitwise(self, operator: BitOperator, x: Int, y: Int) -> Int:
+        if not {*integers.bounds(x), *integers.bounds(y)} <= {0, 1}:
+            raise Unsupported
+        if operator == "^":
+            return 1 - equal(x, y)
+        return integers.minimum(x, y) if operator == "&" else integers.maximum(x, y)
+
+    def __getattr__(self, primitive: str) -> NoReturn:
+        raise Unsupported

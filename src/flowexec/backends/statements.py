@@ -1,0 +1,235 @@
+"""A lowered segment: statements over symbolic integers, and the tape that collects them.
+
+The statements never depend on real sizes. Whatever follows from the call's inputs alone is *fixed*,
+and the checks of such values go to a prologue that runs before any memory is taken.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from flowexec.compiler.spec import LoopSpec
+from flowexec.core.dtypes import Array, DType
+from flowexec.core.lowering import AbstractArray, Int, Tape, Unsupported
+from flowexec.core.lowering.arrays import Buffer
+from flowexec.core.lowering.integers import LARGEST, Expr, equal, is_fixed, variable
+
+
+class Require(NamedTuple):
+    flag: Expr
+
+
+class Load(NamedTuple):
+    """Sets `target` to the signed integer at `address`."""
+
+    target: Expr
+    address: Int
+    itemsize: int
+    buffers: Sequence[Buffer] = ()
+
+
+class Store(NamedTuple):
+    value: Int
+    address: Int
+    itemsize: int
+    buffers: Sequence[Buffer] = ()
+
+
+class Assign(NamedTuple):
+    """Sets all the `targets` at once."""
+
+    targets: Sequence[Expr]
+    values: Sequence[Int]
+
+
+class Reserve(NamedTuple):
+    """Finds room for a buffer whose size is not fixed. It keeps what the buffer held."""
+
+    buffer: Buffer
+    nbytes: Int
+
+
+class Launch(NamedTuple):
+    """Runs a kernel's `tasks`, in about `time` nanoseconds. Up to `helpers` threads may join."""
+
+    kernel: int
+    record: Sequence[Int]
+    tasks: Int
+    helpers: Int
+    time: Int
+    buffers: Sequence[Buffer]
+
+
+class While(NamedTuple):
+    """Runs `test`, and then `body` if that has set `flag`, again and again."""
+
+    test: Block
+    flag: Int
+    body: Block
+
+
+class If(NamedTuple):
+    flag: Int
+    then: Block
+    otherwise: Block
+
+
+class Mark(NamedTuple):
+    """Tells a trace that some nodes `begin` or `end`, or that a run of a subgraph's plan does."""
+
+    event: Literal["begin", "end", "enter"]
+    subject: Any
+    shapes: Sequence[tuple[Sequence[Int], Int]] = ()  # Each has its rank, as an `Extent` does.
+
+
+# A block within a block holds what is written later, but must run here.
+Block: TypeAlias = (
+    "list[Require | Load | Store | Assign | Reserve | Launch | While | If | Mark | Block]"
+)
+
+
+def flat(block: Block) -> Iterator[Any]:
+    """Yield the statements of a block and of the plain blocks in it."""
+    for statement in block:
+        yield from flat(statement) if isinstance(statement, list) else [statement]
+
+
+class StatementTape(Tape):
+    """The part of a tape that all devices share. A back end adds the kernels."""
+
+    def __init__(self) -> None:
+        self.prologue: Block = []
+        self.body: Block = []
+        self.constants: list[Array] = []  # all that the statements point into
+        self._block = self.body
+        self._is_conditional = False
+        self._required: set[Int] = set()
+
+    @abc.abstractmethod
+    def loop(
+        self,
+        spec: LoopSpec,
+        shape: Sequence[Int],
+        inputs: Sequence[AbstractArray],
+        scalars: Sequence[Array],
+    ) -> list[AbstractArray]:
+        """Run a fused loop over `shape`, to which its inputs broadcast, and return its outputs.
+
+        An output that has one element for each row keeps a last axis of 1.
+        """
+
+    @abc.abstractmethod
+    def finish_sum(
+        self,
+        spec: LoopSpec,
+        shape: Sequence[Int],
+        inputs: Sequence[AbstractArray],
+        scalars: Sequence[Array],
+    ) -> list[AbstractArray]:
+        """As `loop`, where one input is the latest product or pooling, which nothing else reads."""
+
+    def add(self, statement: Any) -> None:
+        self._block.append(statement)
+
+    @contextlib.contextmanager
+    def writing(self, block: Block, is_conditional: bool = False) -> Iterator[Block]:
+        """Add statements to `block`. In a branch, a requirement holds only if it is taken."""
+        before = self._block, self._is_conditional
+        self._block, self._is_conditional = block, self._is_conditional or is_conditional
+        try:
+            yield block
+        finally:
+            self._block, self._is_conditional = before
+
+    def require(self, *flags: Int) -> None:
+        for flag in flags:
+            if not isinstance(flag, Expr):
+                if not flag:
+                    raise Unsupported
+            elif flag in self._required:
+                continue
+            elif is_fixed(flag) and not self._is_conditional:
+                self._required.add(flag)
+                self.prologue.append(Require(flag))
+            else:
+                self._block.append(Require(flag))
+
+    def empty(self, shape: Sequence[Int], dtype: DType) -> AbstractArray:
+        x = AbstractArray.dense(Buffer(0, 0), dtype, shape)
+        x.buffer.nbytes = x.size * dtype.itemsize
+        x.buffer.address = variable(0, is_fixed=is_fixed(*shape))
+        self.reserve(x.buffer, x.buffer.nbytes)
+        return x
+
+    def reserve(self, buffer: Buffer, nbytes: Int) -> None:
+        """Make sure that a buffer has room for `nbytes`, unless it is laid out at the start."""
+        if not is_fixed(buffer.address):
+            self._block.append(Reserve(buffer, nbytes))
+
+    def constant(self, array: Array) -> AbstractArray:
+        if not array.flags.aligned:
+            array = array.copy()
+        self.constants.append(array)
+        buffer = Buffer(array.__array_interface__["data"][0], array.nbytes, constant=array)
+        return AbstractArray(buffer, array.dtype, array.shape, array.strides)
+
+    def dense(self, x: AbstractArray) -> AbstractArray:
+        # A broadcast constant would be far larger once it was dense.
+        if x.is_dense or 0 in x.strides or (array := as_constant(x)) is None:
+            return super().dense(x)
+        return self.constant(np.ascontiguousarray(array))
+
+    def load(self, x: AbstractArray) -> Array:
+        """Return the elements of a small array of integers or bools, as symbolic integers."""
+        if (array := as_constant(x)) is not None:
+            return array
+        shape = [size for size in x.shape if isinstance(size, int)]
+        if len(shape) < x.ndim:
+            raise Unsupported
+        elements = np.empty(shape, object)
+        for index in np.ndindex(*shape):
+            elements[index] = self._load_one(x, _address(x, index))
+        return elements
+
+    def _load_one(self, x: AbstractArray, address: Int) -> Int:
+        is_early = x.buffer.is_input and is_fixed(address) and not self._is_conditional
+        high = LARGEST >> (64 - 8 * x.itemsize)
+        value = variable(-high - 1, high, is_fixed=is_early)
+        load = Load(value, address, x.itemsize, [x.buffer])
+        (self.prologue.append if is_early else self.add)(load)
+        return 1 - equal(value, 0) if x.dtype.kind == "b" else value
+
+    def stored(self, elements: Array, dtype: DType) -> AbstractArray:
+        """Return an array that holds these symbolic integers."""
+        if not any(isinstance(x, Expr) for x in elements.flat):
+            return self.constant(elements.astype(dtype))
+        self.store(elements, x := self.empty(elements.shape, dtype))
+        return x
+
+    def store(self, elements: Array, x: AbstractArray) -> None:
+        for index, value in np.ndenumerate(elements.astype(object)):
+            self.add(Store(value, _address(x, index), x.itemsize, [x.buffer]))
+
+
+def _address(x: AbstractArray, index: Sequence[int]) -> Int:
+    return sum([i * stride for i, stride in zip(index, x.strides, strict=True)], x.address)
+
+
+def as_constant(x: AbstractArray) -> Array | None:
+    """Return the real array that `x` is, if it is a view of a constant with no symbolic part."""
+    layout: list[Any] = [x.offset, *x.shape, *x.strides]
+    if (whole := x.buffer.constant) is None or not all(isinstance(n, int) for n in layout):
+        return None
+    if (x.offset, x.shape, x.strides) == (0, whole.shape, whole.strides):
+        return whole
+    # The view is made in two steps, since `as_strided` takes no offset.
+    first = np.lib.stride_tricks.as_strided(whole, (2,), layout[:1], writeable=False)[1:]
+    view: Array = np.lib.stride_tricks.as_strided(
+        first, layout[1 : 1 + x.ndim], layout[1 + x.ndim :], writeable=False
+    )
+    return view

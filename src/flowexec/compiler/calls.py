@@ -1,0 +1,85 @@
+"""A compiled segment as a statement of a region, with the plain kernels to fall back on."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from flowexec.compiler.backend import Code
+from flowexec.compiler.failures import MemberFailure, failure_of
+from flowexec.compiler.fusion.pieces import Segment
+from flowexec.compiler.ir import Instruction, Value
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import CancelledError
+from flowexec.core.sizes import Sizes
+from flowexec.core.watching import Watch
+
+
+class SegmentCall:
+    """Generated code writes `call.quick(*inputs) or call.run(inputs, sizes, failures)`."""
+
+    def __init__(self, segment: Segment, code: Code) -> None:
+        self.segment, self.code, self.quick = segment, code, code.quick
+        self.instructions = segment.instructions
+        self.inputs, self.outputs = segment.inputs, segment.outputs
+
+    def run(
+        self,
+        inputs: Sequence[Array],
+        sizes: Sizes,
+        failures: Sequence[object],
+        watch: Watch | None = None,
+    ) -> Sequence[Array]:
+        return self.code.run(inputs, failures, watch) or self._run_plain(
+            inputs, sizes, failures, watch
+        )
+
+    @functools.cached_property
+    def _plain_steps(self) -> list[tuple[Instruction, Callable[..., Any], list[Value]]]:
+        dead = last_uses(self.instructions, self.outputs)
+        return [(x, x.bind(), values) for x, values in zip(self.instructions, dead, strict=True)]
+
+    def _run_plain(
+        self, inputs: Sequence[Array], sizes: Sizes, failures: Sequence[object], watch: Watch | None
+    ) -> list[Array]:
+        """Run the instructions one by one. If the inputs are at fault, that names the node."""
+        values = dict(zip(self.inputs, inputs, strict=True))
+        for instruction, function, dead in self._plain_steps:
+            if failures:
+                raise CancelledError("the step has stopped")
+            arguments = [
+                values[x] if x.constant is None else x.constant for x in instruction.inputs
+            ]
+            begun = watch and watch.begin([instruction.node], arguments)
+            offered = {"sizes": sizes, "failures": failures, "watched": watch and (watch, begun)}
+            try:
+                result = function(*arguments, **{key: offered[key] for key in instruction.keywords})
+            except Exception as error:
+                raise MemberFailure(failure_of(instruction, arguments, error)) from None
+            several = result if instruction.gives_several else [result]
+            outputs = [np.asarray(x) for x in several] if instruction.outputs else []
+            values.update(zip(instruction.outputs, outputs, strict=True))
+            if watch is not None:
+                watch.end(begun, outputs)
+            for value in dead:
+                del values[value]
+        return [values[x] for x in self.outputs]
+
+
+Statement: TypeAlias = Instruction | SegmentCall
+
+
+def last_uses(statements: Sequence[Statement], outputs: Sequence[Value]) -> list[list[Value]]:
+    """Return, for each statement, the variables that nothing needs after it."""
+    needed, found = set(outputs), []
+    for statement in reversed(statements):
+        dead = []
+        for value in statement.inputs + statement.outputs:
+            if value.constant is None and value not in needed:
+                needed.add(value)
+                dead.append(value)
+        found.append(dead)
+    return found[::-1]

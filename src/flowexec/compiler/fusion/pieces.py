@@ -1,0 +1,72 @@
+"""What a segment is made of. Each piece has instructions, inputs and outputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from flowexec.compiler.ir import Instruction, Value
+from flowexec.compiler.spec import LoopSpec
+from flowexec.core.dtypes import Array
+from flowexec.graph.node import Node
+
+
+@dataclass(eq=False)
+class Group:
+    """Instructions that run as one loop. `scalars` are its 0-d constants; `inputs`, the rest."""
+
+    instructions: list[Instruction]
+    inputs: list[Value]
+    scalars: list[Array]
+    outputs: list[Value]
+    spec: LoopSpec
+
+
+class _Single:
+    def __init__(self, instruction: Instruction) -> None:
+        self.instruction = instruction
+        self.instructions = [instruction]
+        self.inputs = instruction.inputs
+        self.outputs = instruction.outputs
+
+
+class SizeArithmetic(_Single):
+    """An instruction that is computed on symbolic integers, and so needs no kernel."""
+
+
+class Layer(_Single):
+    """An instruction with a lowering rule, and perhaps the one loop that reads its result."""
+
+    def __init__(self, instruction: Instruction, epilogue: Group | None = None) -> None:
+        super().__init__(instruction)
+        self.epilogue = epilogue
+        if epilogue is not None:
+            others = [x for x in epilogue.inputs if x.producer is not instruction]
+            self.instructions = [instruction, *epilogue.instructions]
+            self.inputs, self.outputs = [*instruction.inputs, *others], epilogue.outputs
+
+
+class Control(_Single):
+    """An If or a While, with the pieces of each of its subprograms."""
+
+    def __init__(self, instruction: Instruction, bodies: dict[str, list[Piece]]) -> None:
+        super().__init__(instruction)
+        self.bodies = bodies
+
+
+Piece: TypeAlias = Group | SizeArithmetic | Layer | Control
+
+
+def piece_nodes(piece: Piece) -> list[Node]:
+    """Return the nodes that a piece computes, or computes a part of."""
+    return list(dict.fromkeys(x.node for x in piece.instructions))
+
+
+@dataclass(eq=False)
+class Segment:
+    """Pieces that run as one call. Its constants are not among its inputs."""
+
+    pieces: list[Piece]
+    instructions: list[Instruction]
+    inputs: list[Value]
+    outputs: list[Value]

@@ -1,1 +1,0 @@
-"""The passes for a program that uses a GPU. No other program loads or pays for them."""

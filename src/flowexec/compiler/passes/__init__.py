@@ -1,0 +1,1 @@
+"""The passes that make, rewrite, analyse and cut up a program."""

@@ -1,0 +1,97 @@
+"""Rules that turn an op into the elementwise ops that it amounts to, so that loops can fuse it.
+
+The emitted instructions round as the op's own kernel does. Each keeps the op's node.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from flowexec.compiler.ir import Instruction, Value
+from flowexec.core.arrays import QUIET
+from flowexec.core.dtypes import Array
+from flowexec.core.kernel import ArrayKernel
+from flowexec.core.ownership import read_only
+from flowexec.core.registry import REGISTRY
+from flowexec.devices import CPU
+from flowexec.kernels.nn.channels import channel_axis
+from flowexec.kernels.nn.normalization import batch_norm_factors
+
+# Adds an instruction to the program, in the place of the one that is being rewritten.
+Emit: TypeAlias = Callable[[Instruction], None]
+
+
+def expand(instruction: Instruction, emit: Emit) -> list[Value] | None:
+    if instruction.kernel.device != CPU:
+        return None
+    if instruction.op.name.startswith("FusedBatchNorm"):
+        return _expand_batch_norm(instruction, emit)
+    return _expand_bias_add(instruction, emit) if instruction.op.name == "BiasAdd" else None
+
+
+def _expand_bias_add(instruction: Instruction, emit: Emit) -> list[Value] | None:
+    """BiasAdd(x, constant) -> x + constant[:, None, ...], where the channels come first."""
+    if instruction.attrs["data_format"] != "NCHW" or not (vectors := _per_channel(instruction)):
+        return None
+    return _emit_chain(instruction, [("AddV2", vectors[0])], emit)
+
+
+def _expand_batch_norm(instruction: Instruction, emit: Emit) -> list[Value] | None:
+    """FusedBatchNorm(x, constants) -> (x - mean) * factor + offset, in inference."""
+    x, *others = instruction.inputs
+    is_float32 = all(value.dtype == np.float32 for value in instruction.inputs)
+    is_whole = x.shape.rank == len(instruction.attrs["data_format"])
+    if instruction.attrs["is_training"] or not (is_float32 and is_whole):
+        return None
+    if not (vectors := _per_channel(instruction)):
+        return None
+    scale, offset, mean, variance = vectors
+    factors = QUIET.copy().run(
+        batch_norm_factors, np, scale, variance, instruction.attrs["epsilon"]
+    )
+    steps = [("Sub", mean), *[("Mul", factor) for factor in factors], ("AddV2", offset)]
+    if not (results := _emit_chain(instruction, steps, emit)):
+        return None
+    statistics = [*others[2:], *others[2:], _constant(x, np.zeros((), np.float32))]
+    return [*results, *statistics][: len(instruction.outputs)]
+
+
+def _per_channel(instruction: Instruction) -> list[Array] | None:
+    """Return the inputs after the first, shaped to broadcast against its channels.
+
+    Return None unless they are constants that are sure to fit it.
+    """
+    x, *others = instruction.inputs
+    vectors = [value.constant for value in others if value.constant is not None]
+    if x.shape.dims is None or len(vectors) < len(others):
+        return None
+    axis = channel_axis(instruction.attrs["data_format"]) % len(x.shape.dims)
+    if any(vector.shape != (x.shape.dims[axis],) for vector in vectors):
+        return None
+    return [vector.reshape(-1, *[1] * (len(x.shape.dims) - 1 - axis)) for vector in vectors]
+
+
+def _emit_chain(
+    origin: Instruction, steps: Sequence[tuple[str, Array]], emit: Emit
+) -> list[Value] | None:
+    """Apply each op to the first input and a constant in turn, unless a user has replaced one."""
+    x, chain = origin.inputs[0], []
+    for name, operand in steps:
+        op, attrs = REGISTRY.op(name), {"T": x.dtype}
+        kernel = REGISTRY.kernel(op, CPU, attrs, origin.node._generation)
+        if not isinstance(kernel.implementation, ArrayKernel):
+            return None
+        step = Instruction(origin.node, kernel, [x, _constant(x, operand)], origin.after)
+        step.op, step.attrs = op, attrs
+        step.outputs = [x := Value(origin.outputs[0].tensor, step)]
+        chain.append(step)
+    for step in chain:
+        emit(step)
+    return [x]
+
+
+def _constant(named_after: Value, array: Array) -> Value:
+    return Value(named_after.tensor, None, read_only(array))

@@ -1,0 +1,140 @@
+"""The language in which a built-in op that is not elementwise describes its compiled form.
+
+A *lowering rule* runs once for each plan, and writes its work on a `Tape`. It sees abstract arrays
+(`arrays`), whose sizes are symbolic (`integers`), so one plan serves every shape. An input in
+`host_memory` comes as a real array, whose elements may be symbolic too.
+
+A rule must `require` all that its plain kernel would check. A call that breaks a requirement runs
+on the plain kernels, which name the fault. To leave a node to them for good, raise `Unsupported`.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from flowexec.core.dtypes import Array, DType
+from flowexec.core.lowering.arrays import AbstractArray, dense_strides
+from flowexec.core.lowering.integers import Int, Unsupported, at_most, equal, maximum, select
+
+__all__ = ["AbstractArray", "Extent", "Int", "Lowering", "Pooling", "Site", "Tape", "Unsupported"]
+
+# "fmax" passes over a NaN and starts from the lowest finite value. "weigh" is a weighted sum.
+Pooling: TypeAlias = Literal["sum", "mean", "max", "min", "fmax", "weigh"]
+
+
+class Tape(abc.ABC):
+    """The statements of one compiled call. Each method may raise `Unsupported`."""
+
+    @abc.abstractmethod
+    def require(self, *flags: Int) -> None:
+        """End the call here unless all of `flags` are set."""
+
+    @abc.abstractmethod
+    def empty(self, shape: Sequence[Int], dtype: DType) -> AbstractArray: ...
+
+    @abc.abstractmethod
+    def constant(self, array: Array) -> AbstractArray: ...
+
+    @abc.abstractmethod
+    def copy(self, target: AbstractArray, source: AbstractArray) -> None:
+        """Write `source` to `target`. It has the same shape, or is a scalar."""
+
+    @abc.abstractmethod
+    def multiply(self, a: AbstractArray, b: AbstractArray, depth: int = 1) -> AbstractArray:
+        """Return `a @ b`, for sides that fit each other.
+
+        If `b` is one matrix, the last `depth` axes of `a` may stand for its rows. If not, both have
+        the same batch axes.
+        """
+
+    @abc.abstractmethod
+    def pool(
+        self, how: Pooling, x: AbstractArray, depth: int, weights: AbstractArray | None = None
+    ) -> AbstractArray:
+        """Reduce the `depth` axes before the last. `weights` has those axes, and the last."""
+
+    @abc.abstractmethod
+    def gather(self, x: AbstractArray, indices: AbstractArray, axis: int) -> AbstractArray:
+        """Return the slices of `x` at `indices`, and require that those are in range."""
+
+    @abc.abstractmethod
+    def count(self, start: Int, step: Int, length: Int, dtype: DType) -> AbstractArray:
+        """Return a vector of evenly spaced integers."""
+
+    def require_sizes(self, sizes: Sequence[Int]) -> None:
+        self.require(*[at_most(0, size) for size in sizes])
+
+    def merge(self, a: Sequence[Int], b: Sequence[Int]) -> list[Int]:
+        """Require two shapes to be equal, and return that shape in its simplest form."""
+        if len(a) != len(b):
+            raise Unsupported
+        self.require(*map(equal, a, b))
+        return [y if isinstance(y, int) else x for x, y in zip(a, b, strict=True)]
+
+    def broadcast_shapes(self, *shapes: Sequence[Int]) -> list[Int]:
+        """Require that shapes broadcast together, and return the result."""
+        rank = max(map(len, shapes), default=0)
+        padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
+        return [functools.reduce(self._broadcast_size, each) for each in zip(*padded, strict=True)]
+
+    def _broadcast_size(self, a: Int, b: Int) -> Int:
+        if a == b or 1 in (a, b):
+            return a if b == 1 else b
+        size = a if isinstance(a, int) else select(equal(a, 1), b, a)
+        size = b if isinstance(b, int) else size
+        self.require(_stretches(a, size), _stretches(b, size))
+        return size
+
+    def broadcast_to(self, x: AbstractArray, shape: Sequence[Int]) -> AbstractArray:
+        """Require that `x` broadcasts to `shape`, and return that view of it."""
+        if x.shape == tuple(shape):
+            return x
+        if (added := len(shape) - x.ndim) < 0:
+            raise Unsupported
+        strides: list[Int] = [0] * added
+        for own, stride, size in zip(x.shape, x.strides, shape[added:], strict=True):
+            self.require(_stretches(own, size))
+            strides.append(0 if own == 1 else select(equal(own, size), stride, 0))
+        return x.restrided(shape, strides)
+
+    def dense(self, x: AbstractArray) -> AbstractArray:
+        """Return `x` if it is sure to be contiguous, and otherwise a copy that is."""
+        return x if x.is_dense else self.copied(x)
+
+    def copied(self, x: AbstractArray) -> AbstractArray:
+        self.copy(result := self.empty(x.shape, x.dtype), x)
+        return result
+
+    def reshape(self, x: AbstractArray, shape: Sequence[Int]) -> AbstractArray:
+        """Return `x` in a shape that has as many elements. It is copied only if need be."""
+        return x.reshaped(shape) or self.dense(x).restrided(shape, dense_strides(shape, x.itemsize))
+
+
+def _stretches(own: Int, size: Int) -> Int:
+    return maximum(equal(own, size), equal(own, 1))
+
+
+class Site(NamedTuple):
+    """What a rule is told of its node."""
+
+    tape: Tape
+    attrs: Mapping[str, Any]
+
+
+class Lowering(NamedTuple):
+    """`rule(site, *inputs)` gives the output, or a list of them if the op has several."""
+
+    rule: Callable[..., Any]
+    # A "sum" is a product or a pooling of floats, which may have an epilogue. A "move" only puts
+    # elements in other places, so its plain kernel can be run on symbolic integers.
+    kind: Literal["sum", "move", "other"] = "move"
+
+
+class Extent(NamedTuple):
+    """The shape of an operand of a loop. If `rank` is symbolic, axes of 1 pad it at the front."""
+
+    shape: Sequence[Int]
+    rank: Int
