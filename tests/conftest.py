@@ -1,6 +1,8 @@
 import os
 import signal
 import tempfile
+import threading
+import weakref
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -46,6 +48,23 @@ def graph():
 def session(graph):
     with fx.Session(graph) as session:
         yield session
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """The thread of each kernel's compilation, starting from empty caches."""
+    pytest.importorskip("llvmlite", reason="compiled code needs llvmlite")
+    from flowexec.backends.cpu import kernels
+    from flowexec.backends.cpu.llvm import generating
+
+    assert kernels.is_available()
+    threads, generate = [], generating.generate
+    monkeypatch.setenv("FLOWEXEC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(kernels, "_loaded", weakref.WeakValueDictionary())
+    monkeypatch.setattr(
+        generating, "generate", lambda *a: threads.append(threading.get_ident()) or generate(*a)
+    )
+    return threads
 
 
 def fail_instead_of_skipping(report):

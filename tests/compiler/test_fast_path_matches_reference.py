@@ -105,7 +105,7 @@ def test_random_graphs_shapes_layouts_and_special_values(seed):
         rank, inputs, exact, rounded = random_graph(rng)
     fetches = [*exact, rounded]
     function = fx.Session(graph).compile(fetches, list(inputs))
-    assert "fused native loop" in function.explain()
+    assert "fused loop" in function.explain()
     reference = fx.Session(graph, optimize=False)
     for _ in range(4):
         sizes = rng.choice([0, 1, 2, 3, 5], rank, p=[0.04, 0.21, 0.25, 0.25, 0.25])

@@ -74,8 +74,8 @@ def fused_and_plain(session, build, *arrays):
     inputs = [fx.placeholder(array.dtype) for array in arrays]
     output = build(*inputs)
     function = session.compile(output, inputs)
-    assert function.explain().count("fused native loop") == 1
-    assert output.node.op in function.explain().split("fused native loop:")[1].split("\n")[0]
+    assert function.explain().count("fused loop") == 1
+    assert output.node.op in function.explain().split("fused loop:")[1].split("\n")[0]
     return function(*arrays), run(output, dict(zip(inputs, arrays, strict=True)))
 
 
@@ -190,7 +190,7 @@ def test_a_loop_does_not_broadcast_for_an_op_that_may_not(
     x, y = fx.placeholder("float32"), fx.placeholder("float32")
     output = build(x * 2, y) - 1
     function, a, b = session.compile(output, [x, y]), np.arange(6).reshape(2, 3), np.ones(good)
-    assert build(x, y).node.op in function.explain().split("fused native loop:")[1].split("\n")[0]
+    assert build(x, y).node.op in function.explain().split("fused loop:")[1].split("\n")[0]
     assert_twins(function(a, b), run(output, {x: a, y: b}))
     assert not fallbacks
     with refused(saying):
@@ -221,5 +221,5 @@ def test_ops_that_are_slow_to_compile_make_shorter_loops(session):
     for _ in range(6):
         y = y**2
     function = session.compile(y, [x])
-    assert function.explain().count("fused native loop: Pow Pow Pow\n") == 2
+    assert function.explain().count("fused loop: Pow Pow Pow\n") == 2
     assert function(2) == 2.0**64

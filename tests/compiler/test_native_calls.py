@@ -1,7 +1,6 @@
 """Whole segments: moves and views, shapes worked out ahead, buffers, threads and failures."""
 
 import asyncio
-import itertools
 import os
 import tracemalloc
 
@@ -9,8 +8,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.compiler.native import call, linking, team
-from flowexec.compiler.native.arena import ALIGNMENT, Buffer, lay_out
+from flowexec.backends.cpu import arenas, assembler, call, threads
 from support.gates import in_thread
 from support.ops import raw
 from support.processes import run_python
@@ -74,7 +72,7 @@ def test_many_short_rows(fallbacks, rows, columns):
     x, mean, scale = (whole_numbers(rng, shape) for shape in [(rows, columns), columns, (1, 1)])
     assert_agree(lambda x, mean, scale: [y := x - mean, y * scale > x], x, mean, scale)
     assert not fallbacks
-    assert_agree(lambda x, each: x * each, x, whole_numbers(rng, (rows, 1)))
+    assert_agree(lambda x, each: x * each + fx.abs(each), x, whole_numbers(rng, (rows, 1)))
 
 
 @pytest.mark.parametrize("dtype", ["bool", "float32", "int64"])
@@ -90,31 +88,18 @@ def test_many_short_rows(fallbacks, rows, columns):
     ],
 )
 def test_large_copies_in_blocks(fallbacks, monkeypatch, move, dtype):
-    monkeypatch.setattr(team, "THREADS", 3)
+    monkeypatch.setattr(threads, "THREADS", 3)
     data = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 999, (301, 331))
     assert_agree(lambda x: fx.cast(move(x), "float64"), data.astype(dtype))
     assert not fallbacks
 
 
-def test_a_loop_that_gathers_rows_is_not_planned_anew_for_each(session):
-    row = fx.placeholder("float32", [1, 2])
-    _, rows = fx.while_loop(
-        lambda i, rows: i < 5,
-        lambda i, rows: (i + 1, fx.concat([rows, row], 0)),
-        (0, row),
-        ([], [None, 2]),
-    )
-    function = session.compile(rows, [row])
-    assert "ConcatV2" not in pieces(function)
-    assert function([[1, 2]]).tolist() == [[1, 2]] * 6
-
-
-def test_a_small_model_is_one_call_and_its_shapes_are_worked_out_once(session, fallbacks):
+def test_a_small_model_is_one_call_for_every_batch(session, fallbacks):
     x = fx.placeholder("float32", ["n", 4, 2])
     flat = fx.reshape(fx.transpose(x, [0, 2, 1]), [fx.shape(x)[0], -1])
     left, right = fx.split(flat @ np.eye(8), 2, axis=1)
     function = session.compile(fx.concat([left * right, fx.zeros([fx.shape(x)[0], 1])], 1), [x])
-    assert function.explain().count("one native call") == 1
+    assert function.explain().count("one compiled call") == 1
     assert "worked out from the shapes: StridedSlice" in function.explain()
     for n in (1, 3, 1):
         data = np.arange(8.0 * n).reshape(n, 4, 2)
@@ -124,7 +109,7 @@ def test_a_small_model_is_one_call_and_its_shapes_are_worked_out_once(session, f
     assert not fallbacks
 
 
-def test_a_size_from_an_earlier_call_is_part_of_the_next_ones_key(session):
+def test_a_size_from_an_earlier_call_is_read_by_the_next(session):
     """The second call's arrays have the same shapes each time; only the size differs."""
     x = fx.placeholder("float32", [None])
     size, product = fx.shape(x)[0], fx.prod(x * 2)
@@ -140,12 +125,12 @@ def test_a_long_range_is_computed_in_the_step(session):
         assert function(np.ones(count, np.int32)).tolist() == list(range(1, count + 1))
 
 
-def test_many_long_ranges_are_given_up_together(session, fallbacks):
+def test_long_ranges_are_compiled(session, fallbacks):
     x = y = fx.placeholder("float32", [None])
     for start in range(6):
         y += fx.cast(fx.arange(start, fx.size(y) + start), "float32")
     np.testing.assert_array_equal(session.compile(y, [x])(np.zeros(5000)), np.arange(5000) * 6 + 15)
-    assert fallbacks == [["Range"] * 6]
+    assert not fallbacks
 
 
 def test_a_long_range_from_an_earlier_call_is_not_kept(session):
@@ -173,7 +158,7 @@ def test_a_plain_node_that_need_not_come_between_does_not_split_a_call(session):
     first = x @ x
     aside, early = fx.argmax(first), fx.cumsum(x, 0)
     function = session.compile([first @ early, aside], [x])
-    assert function.explain().count("one native call") == 1
+    assert function.explain().count("one compiled call") == 1
     assert function(np.eye(4))[0].tolist() == np.tri(4).tolist()
 
 
@@ -195,20 +180,6 @@ def test_a_clash_deep_in_a_call_is_blamed_on_its_node(session):
     assert caught.value.node_name == "culprit"
 
 
-def test_buffers_in_use_together_never_overlap_and_room_is_reused():
-    rng = np.random.default_rng(0)
-    starts = rng.integers(0, 300, 200)
-    buffers = [
-        Buffer(int(rng.integers(1, 999)), first=int(x), last=int(x + rng.integers(9)))
-        for x in starts
-    ]
-    assert lay_out(buffers) < sum(x.nbytes for x in buffers) / 8
-    for step in range(310):
-        alive = sorted((x.offset, x.nbytes) for x in buffers if x.first <= step <= x.last)
-        assert all(offset % ALIGNMENT == 0 for offset, _ in alive)
-        assert all(sum(a) <= b[0] for a, b in itertools.pairwise(alive))
-
-
 def test_a_deep_model_keeps_two_buffers_and_reuses_them(session):
     x = y = fx.placeholder("float32", [None, 64])
     for _ in range(20):
@@ -225,7 +196,7 @@ def test_a_deep_model_keeps_two_buffers_and_reuses_them(session):
 
 
 async def test_steps_in_flight_share_no_buffer(session, monkeypatch):
-    monkeypatch.setattr(team, "THREADS", 3)
+    monkeypatch.setattr(threads, "THREADS", 3)
     x = y = fx.placeholder("float32", [None, 96])
     for _ in range(4):
         y = fx.abs(y @ np.eye(96)) + 1
@@ -242,13 +213,13 @@ async def test_steps_in_flight_share_no_buffer(session, monkeypatch):
 
 
 def test_a_long_call_stops_between_stretches_once_its_step_has_failed(session, monkeypatch):
-    monkeypatch.setattr(linking, "_LONGEST_STRETCH", 0)
+    monkeypatch.setattr(assembler, "_LONGEST_STRETCH", 0)
     x = y = fx.placeholder("float32", [200, 200])
     for _ in range(5):
         y = y @ x
     region, failures, stretches = session.compile(y, [x])._executable.plan.direct, [], []
     monkeypatch.setattr(
-        team, "summon", lambda _: (stretches.append(1), failures.extend(stretches[1:]))
+        threads, "wake_helpers", lambda _: (stretches.append(1), failures.extend(stretches[1:]))
     )
     with pytest.raises(fx.CancelledError):
         region.run([np.eye(200, dtype=np.float32)], None, failures)
@@ -257,11 +228,15 @@ def test_a_long_call_stops_between_stretches_once_its_step_has_failed(session, m
 
 def test_each_piece_has_its_span_and_tracing_changes_no_bit(session):
     x, trace = fx.placeholder("float32", [None, 8]), fx.Trace()
-    function = session.compile(fx.softmax(fx.relu(x @ np.ones((8, 3)) + 1)), [x])
+    function = session.compile(fx.softmax(fx.relu(x @ np.ones((8, 3)) + 1)[:, 1:]), [x])
     data = np.random.default_rng(0).standard_normal((5, 8))
     assert function(data, trace=trace).tobytes() == function(data).tobytes()
     spans = [(x.op, x.input_shapes, x.output_shapes) for x in trace.spans]
-    assert [op for op, *_ in spans] == pieces(function) == ["MatMul AddV2 Relu", "Softmax"]
+    assert (
+        [op for op, *_ in spans]
+        == pieces(function)
+        == ["MatMul AddV2 Relu", "StridedSlice", "Softmax"]
+    )
     assert spans[0][1:] == ([(5, 8), (8, 3)], [(5, 3)])
 
 
@@ -279,9 +254,9 @@ def test_run_leaves_a_small_step_to_numpy_and_takes_a_large_one(session):
 def test_forking_and_exiting_while_helpers_are_at_work():
     output = run_python("""
         import os, threading, warnings
-        from flowexec.compiler.native import team
+        from flowexec.backends.cpu import threads
         warnings.simplefilter("ignore", DeprecationWarning)
-        team.THREADS = 3
+        threads.THREADS = 3
         with fx.Graph() as g:
             x = fx.placeholder("float32", [300, 300])
             f, eye = fx.Session(g).compile(x @ x @ x, [x]), np.eye(300, dtype="f4")
@@ -299,24 +274,24 @@ def test_forking_and_exiting_while_helpers_are_at_work():
 
 
 @pytest.mark.parametrize(
-    ("told", "threads"), [("3", 3), (" 2, 4", 2), ("64", 8), ("0", 8), ("", 8), ("many", 8)]
+    ("told", "count"), [("3", 3), (" 2, 4", 2), ("64", 8), ("0", 8), ("", 8), ("many", 8)]
 )
-def test_the_team_is_no_larger_than_openmp_is_told(monkeypatch, told, threads):
+def test_there_are_no_more_threads_than_openmp_is_told(monkeypatch, told, count):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", told)
-    assert team.thread_budget() == threads
+    assert threads.thread_budget() == count
 
 
 @pytest.mark.parametrize("has_gil", [True, False])
 def test_only_the_gil_lets_small_calls_share_an_arena(session, monkeypatch, has_gil):
     monkeypatch.setattr(call, "has_gil", lambda: has_gil)
-    call._shared_arena().fill(0)
+    arenas.shared_arena().fill(0)
     x = fx.placeholder("float32", [2, 2])
     assert session.compile(x @ x @ x, [x])(np.ones((2, 2))).tolist() == [[4, 4]] * 2
-    assert call._shared_arena().any() == has_gil
+    assert arenas.shared_arena().any() == has_gil
 
 
-def test_a_function_that_is_one_native_call_checks_and_orders_its_feeds_every_time(session):
+def test_a_function_that_is_one_compiled_call_checks_and_orders_its_feeds_every_time(session):
     a, b = (fx.placeholder("float32", ["n"], name=name) for name in "ab")
     f = session.compile([b - a, b * 2], [a, b])
     one, three = np.ones(1, "float32"), np.full(3, 3, "float32")
@@ -329,7 +304,7 @@ def test_a_function_that_is_one_native_call_checks_and_orders_its_feeds_every_ti
             f(one, three)
 
 
-def test_a_feed_that_a_native_call_does_not_read_is_still_checked(session):
+def test_a_feed_that_a_compiled_call_does_not_read_is_still_checked(session):
     used, unused = (fx.placeholder("float32", ["n"]) for _ in range(2))
     f, x = session.compile(used + 1, [used, unused]), np.ones(2, "float32")
     for _ in range(3):

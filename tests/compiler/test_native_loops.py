@@ -9,24 +9,11 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.compiler.native import backend, team
+from flowexec.backends.cpu import threads
 from support.gates import in_thread
 from support.processes import run_python
 
 LARGE = 2**21 + 13
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    """The thread of each compilation, starting from an empty cache."""
-    from flowexec.backends.cpu.llvm.jit import Jit
-
-    threads, compile_loop = [], Jit.compile
-    monkeypatch.setattr(backend, "_compiled", {})
-    monkeypatch.setattr(
-        Jit, "compile", lambda *a: threads.append(threading.get_ident()) or compile_loop(*a)
-    )
-    return threads
 
 
 @pytest.mark.parametrize(("dtype", "wider"), [("float32", "float64"), ("float64", "longdouble")])
@@ -88,7 +75,7 @@ def test_a_product_is_rounded_before_it_is_added(session):
 def test_large_loops_are_exact_however_they_are_split(
     session, fallbacks, monkeypatch, cores, shapes
 ):
-    monkeypatch.setattr(team, "THREADS", cores)
+    monkeypatch.setattr(threads, "THREADS", cores)
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal(shape, np.float32) for shape in shapes)
     x, y = fx.placeholder("float32"), fx.placeholder("float32")
@@ -155,7 +142,7 @@ def test_new_sizes_and_equal_structures_compile_nothing(session, compilations):
     x = fx.placeholder("float32", ["batch", 3])
     for scale in (2, 5):
         function = session.compile(fx.relu(x * scale + [1, 2, 3]), [x])
-        assert len(compilations) == 2  # The loop, and the kernel that copies.
+        assert len(compilations) == 2  # The loop, and the copy that repeats its bias.
         for batch in (1, 2, 1000):
             assert function(np.ones((batch, 3)))[-1].tolist() == [scale + 1, scale + 2, scale + 3]
     assert len(compilations) == 2
@@ -176,10 +163,10 @@ async def test_run_fuses_only_large_tensors_and_compiles_off_the_loop(session, c
 
 def test_other_dtypes_and_optimize_false_are_not_fused(graph, session):
     half, single = fx.placeholder("float16"), fx.placeholder("float32")
-    assert "native" in session.compile(single * 2 + 1, [single]).explain()
-    assert "native" not in session.compile(half * 2 + 1, [half]).explain()
+    assert "compiled call" in session.compile(single * 2 + 1, [single]).explain()
+    assert "compiled call" not in session.compile(half * 2 + 1, [half]).explain()
     assert (
-        "native"
+        "compiled call"
         not in fx.Session(graph, optimize=False).compile(single * 2 + 1, [single]).explain()
     )
 

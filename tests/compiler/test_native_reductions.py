@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.compiler.native import team
+from flowexec.backends.cpu import threads
 from support.twins import assert_agree, pieces, whole_numbers
 
 REDUCTIONS = [fx.sum, fx.mean, fx.max, fx.min]
@@ -25,12 +25,12 @@ def softmax_by_hand(x):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("build", [layer_norm, softmax_by_hand, fx.softmax, fx.log_softmax])
 def test_a_normalisation_is_one_loop_at_any_length(session, fallbacks, monkeypatch, build, dtype):
-    monkeypatch.setattr(team, "THREADS", 3)
+    monkeypatch.setattr(threads, "THREADS", 3)
     rng, x = np.random.default_rng(0), fx.placeholder(dtype, ["rows", "columns"])
     function = session.compile(y := build(x), [x])
     assert len(pieces(function)) == 1
     plain = fx.Session(x.graph, optimize=False)
-    for shape in [(1, 1), (3, 5), (2, 31), (1, 32), (7, 33), (500, 300), (3, 2**16)]:
+    for shape in [(1, 1), (3, 5), (2, 31), (1, 32), (7, 33), (500, 300), (3, 2**16), (2, 2**18)]:
         data = rng.standard_normal(shape, dtype) * 3
         tolerance = 40 * np.finfo(dtype).eps
         np.testing.assert_allclose(function(data), plain.run(y, {x: data}), tolerance, tolerance)
@@ -41,7 +41,7 @@ def test_a_normalisation_is_one_loop_at_any_length(session, fallbacks, monkeypat
 def test_the_error_of_a_large_mean_does_not_grow_with_the_row(session, fallbacks, dtype):
     rng, x = np.random.default_rng(0), fx.placeholder(dtype, [None, None])
     function, means = session.compile(fx.mean(x, -1), [x]), rng.uniform(1e4, 1e7, 16).astype(dtype)
-    for length in [992, 993, 1024, 1025, 2047, 2049, 20_000, 2**16]:
+    for length in [992, 993, 1024, 1025, 2047, 2049, 20_000, 2**16, 2**20]:
         got = function(means[:, None].repeat(length, 1))
         np.testing.assert_allclose(got, means, rtol=6 * np.finfo(dtype).eps)
     assert not fallbacks
@@ -76,9 +76,7 @@ def test_every_choice_of_axes(fallbacks, reduce, keepdims):
     assert not fallbacks
 
 
-@pytest.mark.parametrize(
-    ("shape", "axis"), [((2, 2**16 + 1), 1), ((1000, 3), 1), ((2000, 40), 0), ((4, 0), 1)]
-)
+@pytest.mark.parametrize(("shape", "axis"), [((1000, 3), 1), ((2000, 40), 0), ((4, 0), 1)])
 def test_what_numpy_does_better_is_left_to_it(fallbacks, shape, axis):
     data = whole_numbers(np.random.default_rng(0), shape)
     assert_agree(lambda x: fx.sum(x * 2, axis), data)

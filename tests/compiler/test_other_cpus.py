@@ -7,11 +7,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.compiler.native import backend
+from flowexec.backends.cpu import kernels
 
 HERE = Path(__file__).parent
 # Two halves that take about as long, to run side by side.
@@ -36,19 +35,21 @@ def test_the_native_tests_pass_on_baseline_x86_64():
     with ThreadPoolExecutor() as pool:
         for done in pool.map(run_for_baseline, NATIVE_TESTS):
             assert done.returncode == 0, done.stdout[-3000:]
-            assert "native code for x86-64: panels of 32 bytes" in done.stdout
+            assert "code for x86-64: panels of 32 bytes" in done.stdout
 
 
-def kernels_of_every_kind():
+def specs_of_every_kind(monkeypatch):
+    specs, load = {"runtime": "runtime"}, kernels.load
+    monkeypatch.setattr(kernels, "load", lambda spec: load(specs.setdefault(repr(spec), spec)))
     with fx.Graph() as graph:
         inputs, outputs = [fx.placeholder(x, [None] * 4) for x in ("float32", "float64")], []
         for x in inputs:
-            outputs += [x @ x, fx.depthwise_conv2d(x, x), fx.max_pool(x, 2), fx.log_softmax(x)]
+            outputs += [fx.relu(x @ x), fx.depthwise_conv2d(x, x), fx.max_pool(x, 2)]
             outputs += [reduce(x, 0) for reduce in (fx.sum, fx.mean, fx.max, fx.min)]
             outputs += [fx.cast(fx.tanh(fx.sin(x)) % fx.erf(x) ** x > 0, "int64")]
-        outputs.append(fx.batch_norm(inputs[0], *np.ones((4, 3))))
-    routine = fx.Session(graph).compile(outputs, inputs)._executable.plan.direct.routine
-    return ["copy", *(x for segment in routine.segments.values() for x in segment.kernels)]
+            outputs += [fx.gather(fx.log_softmax(x), fx.arange(fx.shape(x)[1]), 0)]
+    fx.Session(graph).compile(outputs, inputs)
+    return list(specs.values())
 
 
 @pytest.mark.parametrize(
@@ -58,15 +59,17 @@ def kernels_of_every_kind():
         ("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512f", 62),
     ],
 )
-def test_everything_compiles_for(triple, cpu, features, elf_machine):
-    assert backend.is_available()
+def test_everything_compiles_for(monkeypatch, triple, cpu, features, elf_machine):
+    assert kernels.is_available()
     from llvmlite import binding
 
+    from flowexec.backends.cpu.llvm.generating import generate
     from flowexec.backends.cpu.llvm.target import Target
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    target, kernels = Target(triple, cpu, features), kernels_of_every_kind()
-    assert len(kernels) == 20
-    for code in (target.driver_code(), *(target.kernel_code("k", x)[0] for x in kernels)):
+    specs = specs_of_every_kind(monkeypatch)
+    assert len(specs) == 26
+    for spec in specs:
+        code, _ = generate(Target(triple, cpu, features), spec)
         assert (code[:4], code[18]) == (b"\x7fELF", elf_machine)

@@ -71,14 +71,14 @@ def test_a_region_ends_where_a_launch_can_happen(session):
 def test_a_small_operand_is_not_recomputed_for_every_row(session):
     x, bias = fx.placeholder("float32", ["n", 8]), fx.placeholder("float32", [8])
     text = session.compile(fx.relu(x + fx.exp(bias)), [x, bias]).explain()
-    assert re.findall("fused native loop: (.*)", text) == ["Exp", "AddV2 Relu"]
+    assert re.findall("fused loop: (.*)", text) == ["Exp", "AddV2 Relu"]
 
 
 def test_a_value_needed_on_both_sides_of_another_op_ends_its_loop(session):
     x = fx.placeholder("float64", [2, 2])
     shifted = x * 2 + 1
-    function = session.compile(fx.relu(shifted - fx.mean(shifted, 0)), [x])
-    assert re.findall("fused native loop: (.*)", function.explain()) == ["Mul AddV2", "Sub Relu"]
+    function = session.compile(fx.relu(shifted - fx.mean(shifted, 0)[None]), [x])
+    assert re.findall("fused loop: (.*)", function.explain()) == ["Mul AddV2", "Sub Relu"]
     assert function([[0, 1], [2, 5]]).tolist() == [[0, 0], [2, 4]]
 
 
@@ -105,15 +105,12 @@ def test_a_chain_of_100_000_nodes_builds_and_runs(session):
     assert session.run(y, {x: 7}) == 7 * 50_001
 
 
-def test_a_long_chain_compiles_in_pieces_that_share_their_code(session):
-    from flowexec.compiler.native import backend
-
+def test_a_long_chain_compiles_in_pieces_that_share_their_code(session, compilations):
     y = x = fx.placeholder("int64", [2])
     for step in range(3000):
         y = y + step
-    known = len(backend._compiled)
     assert session.compile(y, [x])([0, 1]).tolist() == [4_498_500, 4_498_501]
-    assert len(backend._compiled) - known <= 2
+    assert len(compilations) <= 2
 
 
 async def test_a_long_chain_of_async_nodes_does_not_recurse(session):
@@ -136,7 +133,7 @@ def test_a_launch_does_not_wait_for_work_that_only_another_needs(session):
 
 
 def test_a_broadcast_of_the_highest_rank_is_fused(session, fallbacks):
-    x = fx.placeholder("int32")
+    x = fx.placeholder("int32", [None] * 64)
     assert session.compile(x + [1, 2], [x])(np.ones([1] * 64, int)).ravel().tolist() == [2, 3]  # noqa: RUF005
     assert not fallbacks
 
@@ -145,5 +142,5 @@ def test_past_its_budget_a_plan_runs_new_loops_unfused(session, monkeypatch):
     monkeypatch.setattr("flowexec.compiler.fusion.fuser._COMPILING_BUDGET", 1)
     x = fx.placeholder("float32")
     function = session.compile([x + 1, x * 2, x + 3], [x])
-    assert re.findall("fused native loop: (.*)", function.explain()) == ["AddV2", "AddV2"]
+    assert re.findall("fused loop: (.*)", function.explain()) == ["AddV2", "AddV2"]
     assert function(5) == [6, 10, 8]

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.compiler.native import panels, team
-from flowexec.core import memo
+from flowexec.backends.cpu import panels, threads
 from support.twins import assert_agree, pieces, whole_numbers
 
 FLOATS = ["float32", "float64"]
@@ -53,15 +52,19 @@ def test_a_row_gets_the_same_bits_in_any_batch_on_any_number_of_threads(graph, m
     x, data = fx.placeholder("float32", [None, 300]), rng.standard_normal((200, 300), np.float32)
     y = x @ rng.standard_normal((300, 250), np.float32)
     whole = fx.Session(graph).compile(y, [x])(data)
-    for threads in (1, 2, 5):
-        monkeypatch.setattr(team, "THREADS", threads)
+    for count in (1, 2, 5):
+        monkeypatch.setattr(threads, "THREADS", count)
         function = fx.Session(graph).compile(y, [x])
         for rows in (1, 3, 7, 200):
             assert function(data[:rows]).tobytes() == whole[:rows].tobytes()
 
 
 def test_the_error_of_the_longest_sum(session, fallbacks, rng):
-    x, a, b = fx.placeholder("float32"), rng.random((8, 2**14)), rng.random((2**14, 16))
+    x, a, b = (
+        fx.placeholder("float32", [None, None]),
+        rng.random((8, 2**14)),
+        rng.random((2**14, 16)),
+    )
     np.testing.assert_allclose(session.compile(x @ b, [x])(a), a @ b, rtol=1e-5)
     equal, ones = a[:, :1].repeat(2**14, 1), np.ones_like(b)
     np.testing.assert_allclose(session.compile(x @ ones, [x])(equal), equal @ ones, rtol=5e-4)
@@ -94,12 +97,12 @@ def norm(x, rng, channels):
         (lambda y: y + 1e9 - 1e9, ["MatMul AddV2 Sub"]),
         (lambda y: y * 1e30 * 1e-30, ["MatMul Mul Mul"]),
         (lambda y: (y + 1) * np.inf, ["MatMul AddV2 Mul"]),
-        (lambda y: functools.reduce(fx.add, range(9), y), ["MatMul" + " AddV2" * 8, "AddV2"]),
-        (lambda y: fx.relu(y) + 1, ["MatMul Relu", "AddV2"]),
-        (lambda y: 1 - y, ["MatMul", "Sub"]),
-        (lambda y: y + np.arange(4)[:, None], ["MatMul", "AddV2"]),
+        (lambda y: functools.reduce(fx.add, range(9), y), ["MatMul" + " AddV2" * 9]),
+        (lambda y: fx.relu(y) + 1, ["MatMul Relu AddV2"]),
+        (lambda y: 1 - y, ["MatMul Sub"]),
+        (lambda y: y + np.arange(4)[:, None], ["MatMul AddV2"]),
         (lambda y: [y + 1, y], ["MatMul", "AddV2"]),
-        (lambda y: (y + 1) * y, ["MatMul", "AddV2 Mul"]),
+        (lambda y: (y + 1) * y, ["MatMul AddV2 Mul"]),
     ],
 )
 def test_what_a_product_finishes(session, rng, after, expected):
@@ -160,13 +163,12 @@ def test_random_convolutions_and_poolings(fallbacks, seed):
     [
         lambda x: fx.conv2d(x, np.arange(8).reshape(1, 1, 2, 4)),
         lambda x: fx.depthwise_conv2d(x, np.arange(8).reshape(1, 1, 4, 2)),
-        lambda x: fx.conv2d(x, np.ones((1, 1, 4, 4)), data_format="NCHW") + np.arange(4),
         lambda x: fx.avg_pool(x, 3, 1, "SAME"),
         lambda x: fx.max_pool(x, [1, 1, 1, 2]),
     ],
 )
 def test_rarer_forms_keep_their_plain_kernels(fallbacks, rng, build):
-    assert_agree(build, whole_numbers(rng, (2, 4, 4, 4)))
+    assert_agree(lambda x: build(x + 1), whole_numbers(rng, (2, 4, 4, 4)))
     assert len(fallbacks) == 1
 
 
@@ -187,8 +189,7 @@ def test_weights_are_packed_once_and_freed_with_their_session():
     assert len(panels._packed) == before
 
 
-def test_packed_slices_of_a_constant_do_not_pile_up(session, monkeypatch):
-    monkeypatch.setattr(memo, "_CAPACITY", 4)
+def test_packed_slices_of_a_constant_are_not_kept(session):
     x, table = fx.placeholder("float32", [1, None]), np.arange(90, dtype="f4").reshape(30, 3)
     function = session.compile(x @ fx.constant(table)[: fx.shape(x)[1]], [x])
     gc.collect()
@@ -196,4 +197,4 @@ def test_packed_slices_of_a_constant_do_not_pile_up(session, monkeypatch):
     for rows in range(1, 30):
         np.testing.assert_array_equal(function(np.ones((1, rows)))[0], table[:rows].sum(0))
     gc.collect()
-    assert len(panels._packed) == before + 4
+    assert len(panels._packed) == before

@@ -13,8 +13,18 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.compiler.fusion import fuser
-from flowexec.compiler.native import arena, call, loop_steps, recording, specialising, tape, team
+from flowexec.backends.cpu import (
+    arenas,
+    assembler,
+    call,
+    copies,
+    kernels,
+    loops,
+    machine,
+    sums,
+    threads,
+)
+from flowexec.session import executable
 from support.random_graphs import SIZES, RandomGraph
 
 # For a longer search: FLOWEXEC_TEST_SEEDS=1000:3000
@@ -26,14 +36,15 @@ VIEWS = {
 }
 # These make small arrays go the ways of large ones.
 LOWERED_LIMITS = [
-    (call, {"_WORTH_RELEASING_THE_GIL": 0}),
-    (call, {"_WORTH_RELEASING_THE_GIL": 0, "MAX_KNOWN": 8}),
-    (specialising, {"MAX_KNOWN": 8}),
-    (team, {"THREADS": 3}),
-    (recording, {"_WORTH_A_HELPER": 10, "_SHORTEST_TASK": 3}),
-    (recording, {"_SHARED_BLOCK": 7, "_TRANSPOSED_BLOCK": 3, "_FAR": 16}),
-    (loop_steps, {"_FEW_ROWS": 32}),
-    (tape, {"_SMALL": 50, "_FEWEST_ROWS_PER_TASK": 4, "_CACHED_BYTES": 64}),
+    (call, {"_MOST_WORDS_ON_THE_STACK": 0}),
+    (machine, {"WORTH_RELEASING_THE_GIL": 0}),
+    (assembler, {"_LONGEST_STRETCH": 100}),
+    (threads, {"THREADS": 3}),
+    (threads, {"_WORTH_A_HELPER": 10, "_SHORTEST_TASK": 3}),
+    (copies, {"_BLOCK": 7, "_TRANSPOSED_RUN": 3}),
+    (loops, {"_FEW_ROWS": 32}),
+    (sums, {"_SMALL": 50, "_FEWEST_ROWS_PER_TASK": 4, "_CACHED_BYTES": 64}),
+    (sums, {"_NEAR_ROWS": 0, "_LARGEST_POOL": 3}),
 ]
 
 
@@ -53,13 +64,14 @@ def fenced(array, at_end):
 
 @pytest.fixture(autouse=True)
 def fenced_arenas(monkeypatch):
+    assert kernels.is_available()  # The runtime is generated with the real limits.
     monkeypatch.setattr(
-        arena.Arenas, "take", lambda _, nbytes: fenced(np.full(nbytes, 255, np.uint8), True)
+        arenas.Arenas, "take", lambda _, nbytes: fenced(np.full(nbytes, 255, np.uint8), True)
     )
 
 
 def outcome(run, *arguments):
-    call._shared_arena().fill(255)
+    arenas.shared_arena().fill(255)
     try:
         return run(*arguments)
     except fx.OpError as error:
@@ -101,7 +113,7 @@ def test_a_random_graph(seed, monkeypatch):
     if made.chance(0.75):
         function = session.compile(fetches, inputs)
     else:
-        monkeypatch.setattr(fuser, "WORTH_COMPILING", 30)
+        monkeypatch.setattr(executable, "WORTH_COMPILING", 30)
 
         def function(*arrays):
             return session.run(fetches, dict(zip(inputs, arrays, strict=True)))

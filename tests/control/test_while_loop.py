@@ -51,7 +51,7 @@ def test_loops_and_branches_nest(graph, n, through, optimize):
 
 
 def test_a_body_of_built_in_ops_is_a_plain_loop(session, n):
-    plain = session.compile(fx.while_loop(lambda i: i < n, lambda i: i + 1, 0), [n])
+    plain = session.compile(fx.while_loop(lambda i: i < n, lambda i: i**2 + 1, 0), [n])
     assert "body of 'While', in a plain Python loop" in plain.explain()
     waiting = fx.while_loop(lambda i: i < n, lambda i: fx.async_identity(i) + 1, 0)
     assert "body of 'While_1', scheduled" in session.compile(waiting, [n]).explain()

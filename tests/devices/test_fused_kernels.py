@@ -118,8 +118,8 @@ def test_explain_shows_the_source_and_names_stay_out_of_it(on_gpu):
     x = fx.placeholder("float32", [3], name="*/ x")
     text = on_gpu.compile(fx.tanh(x + 1, name="}; y"), [x]).explain()
     assert (
-        "'}; y' is one fused kernel on GPU: AddV2 Tanh\n"
-        "        const float v0 = in0 + in1;\n"
-        "        const float v1 = tanhf(v0);\n"
-        "        out = v1;\n"
+        "a fused loop on GPU: AddV2 Tanh\n"
+        "            const float v0 = in0 + in1;\n"
+        "            const float v1 = tanhf(v0);\n"
+        "            out = v1;\n"
     ) in text

@@ -118,7 +118,7 @@ def test_a_trace_shows_each_copy(on_gpu, x):
         ("x/to_GPU", "CopyToDevice"),
         ("w/to_GPU", "DeviceConstant"),
         ("MatMul", "MatMul"),
-        ("y", "FusedKernel"),
+        ("y", "Tanh"),
         ("y/to_CPU", "CopyToHost"),
     ]
 

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 import flowexec as fx
-from flowexec.compiler.native import call as native_call
+from flowexec.backends.cpu.backend import CpuBackend
 from support.gates import Signal, in_thread, until
 from support.processes import run_python
 
@@ -47,16 +47,13 @@ def f(gate):
 
 
 @pytest.fixture
-def specialised(monkeypatch):
-    """The thread of each specialisation of native code, in order."""
-    pytest.importorskip("llvmlite", reason="native code needs llvmlite")
-    threads, real = [], native_call.specialise
-
-    def specialise(*arguments):
-        threads.append(threading.get_ident())
-        return real(*arguments)
-
-    monkeypatch.setattr(native_call, "specialise", specialise)
+def compiled(monkeypatch):
+    """The thread on which each segment was compiled, in order."""
+    pytest.importorskip("llvmlite", reason="compiled code needs llvmlite")
+    threads, real = [], CpuBackend.compile
+    monkeypatch.setattr(
+        CpuBackend, "compile", lambda *x: threads.append(threading.get_ident()) or real(*x)
+    )
     return threads
 
 
@@ -204,14 +201,14 @@ def test_a_child_forked_during_the_planning_plans_for_itself():
     assert run_python(program) == "7"
 
 
-async def test_an_awaited_first_call_compiles_for_its_sizes_off_the_loop(specialised):
+async def test_an_awaited_first_call_compiles_off_the_loop(compiled):
     f = fx.function(inputs=["x: float32[?]"])(lambda x: fx.tanh(x * 2))
     assert await f.run_async([0, 0]) == pytest.approx([0, 0])
-    assert len(specialised) == 1
-    assert threading.get_ident() not in specialised
+    assert len(compiled) == 1
+    assert threading.get_ident() not in compiled
 
 
-def test_warm_up_compiles_all_that_a_call_of_those_sizes_needs(specialised):
+def test_warm_up_compiles_all_that_a_call_of_any_size_needs(compiled):
     @fx.op(inputs=["ids: int64[n]"], outputs=["rows: float32[n, 8]"])
     async def lookup(ids):
         return np.ones((len(ids), 8))
@@ -224,13 +221,13 @@ def test_warm_up_compiles_all_that_a_call_of_those_sizes_needs(specialised):
         return fx.batched(lambda x: fx.sigmoid(x) + 2, [mapped], max_wait=0)
 
     f.warm_up(n=5)
-    count, threads = len(specialised), set(threading.enumerate())
+    count, threads = len(compiled), set(threading.enumerate())
     assert count >= 4
     assert f(np.arange(5)).shape == (10, 2)
-    assert len(specialised) == count
+    assert len(compiled) == count
     assert "flowexec-loop" not in {x.name for x in set(threading.enumerate()) - threads}
     f(np.arange(6))
-    assert len(specialised) > count
+    assert len(compiled) == count
     f.close()
 
 
@@ -261,14 +258,14 @@ def test_warm_up_constructs_the_kernels(f, gate):
     assert (f(1), len(gate.threads)) == (2, 1)
 
 
-def test_warm_up_takes_sizes_that_depend_on_data(specialised):
+def test_warm_up_takes_sizes_that_depend_on_data(compiled):
     f = fx.function(inputs=["x: float32[self]"])(
         lambda x: fx.tanh(fx.ensure_shape(x[x > 0], ["kept"]) * 2)
     )
     f.warm_up(self=3, kept=2)
-    count = len(specialised)
+    count = len(compiled)
     assert f([1, -1, 1]).shape == (2,)
-    assert len(specialised) == count > 0
+    assert len(compiled) == count > 0
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def fused_and_plain(session, build, *arrays):
     inputs = [fx.placeholder(array.dtype) for array in arrays]
     output = build(*inputs)
     function = session.compile(output, inputs)
-    assert f"fused native loop: {output.node.op}" in function.explain()
+    assert f"fused loop: {output.node.op}" in function.explain()
     return function(*arrays), run(output, dict(zip(inputs, arrays, strict=True)))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.compiler.cost import is_worth_a_thread
+from flowexec.compiler.cost import WORTH_A_THREAD, CostOfInputs
 from flowexec.compiler.passes.pruning import prune
 from support.ops import assert_same
 
@@ -83,7 +83,8 @@ def is_costly(build, *shape):
     with fx.Graph():
         x = fx.placeholder("float32", [None] * len(shape))
         program = prune([build(x)], [], [x])
-    return is_worth_a_thread(program.instructions, {program.feeds[0]: fx.Shape(shape)})
+    cost = CostOfInputs(program.feeds, program.instructions, WORTH_A_THREAD, fears_the_unknown=True)
+    return cost.is_reached([np.broadcast_to(np.float32(0), shape)])
 
 
 @pytest.mark.parametrize(

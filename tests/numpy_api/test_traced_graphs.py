@@ -122,7 +122,7 @@ def test_an_unknown_rank_serves_where_no_rule_needs_it(graph, fn):
 def test_common_float_code_is_one_fused_loop(graph, session, fn):
     x = fx.placeholder("float32", ["batch", "n"])
     f = session.compile(fn(x), [x])
-    assert f.explain().count("a fused native loop") == 1
+    assert f.explain().count("a fused loop") == 1
     assert not {"Cast", "fx.Ufunc", "Assert"} & {node.op for node in graph.nodes}
     np.testing.assert_allclose(f(ROWS), fn(ROWS), 1e-5, 1e-6)
 

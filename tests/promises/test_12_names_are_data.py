@@ -6,7 +6,6 @@ import textwrap
 import pytest
 
 import flowexec as fx
-from flowexec.compiler.native import backend
 
 NAMES = [
     "x\nraise SystemExit\n#",
@@ -37,15 +36,14 @@ def test_a_name_is_only_a_name(graph, session, name):
     source = function.explain().partition("    def region")[2].partition("\n#")[0]
     tree = ast.parse(textwrap.dedent("    def region" + source))
     called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
-    assert called == {"inputs.clear", "Native.repeat", "Native.run", "asarray", "Prod"}
+    assert called == {"inputs.clear", "Compiled.quick", "Compiled.run", "asarray", "Prod"}
     assert not any(isinstance(node, ast.Constant) for node in ast.walk(tree))
     assert "<script" not in graph.summary()._repr_html_()
 
 
-def test_names_and_constants_are_not_in_the_llvm_ir(session, monkeypatch):
+def test_names_and_constants_are_not_in_the_llvm_ir(session, monkeypatch, compilations):
     from llvmlite import binding
 
-    monkeypatch.setattr(backend, "_compiled", {})
     sources, parse = [], binding.parse_assembly
     monkeypatch.setattr(
         binding, "parse_assembly", lambda ir, *a: sources.append(ir) or parse(ir, *a)

@@ -16,7 +16,7 @@ def compiled_and_plain(build, *arrays, known=True):
         inputs = [fx.placeholder(x.dtype, x.shape if known else [None] * x.ndim) for x in arrays]
         output = build(*inputs)
     function = fx.Session(graph).compile(output, inputs)
-    assert "native call" in function.explain()
+    assert "compiled call" in function.explain()
     plain = fx.Session(graph, optimize=False).run(output, dict(zip(inputs, arrays, strict=True)))
     function(*(np.full_like(x, 7) for x in arrays))  # Whatever it leaves behind must not matter.
     return function(*arrays), plain
@@ -36,6 +36,6 @@ def assert_same_bits(got, want):
 
 
 def pieces(function):
-    """The ops of each piece of its native calls."""
+    """The ops of each piece of its compiled calls."""
     lines = function.explain().splitlines()
     return [line.split(": ")[1] for line in lines if line.strip().startswith(("a ", "worked out"))]

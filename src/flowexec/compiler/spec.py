@@ -56,8 +56,8 @@ class _Recorder:
         return _Place(self._formula._operand_count + len(self._formula.parameters) - 1)
 
     def __getattr__(self, primitive: str) -> Callable[..., _Place]:
-        def record(*arguments: Any) -> _Place:
-            self._formula.primitives.append((primitive, arguments))
+        def record(*arguments: Any, like: _Place | None = None) -> _Place:
+            self._formula.primitives.append((primitive, (*arguments, like) if like else arguments))
             return _Place(-len(self._formula.primitives))
 
         return record

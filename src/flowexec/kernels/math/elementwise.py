@@ -10,8 +10,8 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import COMPLEX, FLOATS, Array, accumulator, name_of
 from flowexec.core.emitter import Element, Emitter, FusionRule
 from flowexec.core.inference import InferenceContext, unchanged_shape
-from flowexec.core.lowering import Extent, Tape
-from flowexec.core.lowering.integers import equal
+from flowexec.core.lowering import Extent, Int
+from flowexec.core.lowering.integers import all_of, equal
 from flowexec.core.shapes import broadcast
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.following import each_element
@@ -24,12 +24,9 @@ def broadcast_shape(c: InferenceContext) -> None:
     c.set_output(0, broadcast(c.input(0), c.input(1)))
 
 
-def require_one_shape(tape: Tape, first: Extent, *others: Extent) -> None:
-    """Check the operands of a compiled op that does not broadcast."""
-    for other in others:
-        tape.require(
-            equal(first.rank, other.rank), *map(equal, first.shape[::-1], other.shape[::-1])
-        )
+def same_shape(a: Extent, b: Extent) -> Int:
+    """Return the flag that a compiled op requires of operands which it does not broadcast."""
+    return all_of([equal(a.rank, b.rank), *map(equal, a.shape[::-1], b.shape[::-1])])
 
 
 def widened(x: Array) -> Array:

@@ -10,13 +10,15 @@ from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, SIGNED, Array
 from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import Extent, Tape
+from flowexec.core.lowering.integers import equal, select
 from flowexec.graph import operators
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import in_common_dtype
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.following import clamped, each_element, magnitude
-from flowexec.kernels.math.elementwise import require_one_shape, unary
+from flowexec.kernels.math.elementwise import same_shape, unary
 
 unary("Abs", SIGNED | FLOATS, lambda e, x: e.absolute(x), on_dims=magnitude)("absolute")
 
@@ -58,6 +60,10 @@ def _fuse_clip(e: Emitter, x: Element, low: Element, high: Element) -> Element:
     return e.select(e.compare("<", x, low), low, x)
 
 
+def _check_bounds(tape: Tape, x: Extent, *bounds: Extent) -> None:
+    tape.require(*[select(equal(bound.rank, 0), 1, same_shape(x, bound)) for bound in bounds])
+
+
 def _clipped(xp: ModuleType, x: Array, low: Array, high: Array) -> Any:
     if x.dtype.kind not in "iu":  # A NaN bounds nothing.
         endless = x.dtype.type(math.inf)
@@ -73,9 +79,7 @@ def _clipped(xp: ModuleType, x: Array, low: Array, high: Array) -> Any:
     shape_fn=_clip_shape,
     value_fn=each_element(clamped),
     fusion=lambda attrs: _fuse_clip,
-    check_operands=lambda tape, x, *bounds: require_one_shape(
-        tape, x, *[bound for bound in bounds if bound.rank != 0]
-    ),
+    check_operands=_check_bounds,
 )
 def _clip_by_value(x: Array, low: Array, high: Array, *, xp: ModuleType) -> Any:
     if not {low.shape, high.shape} <= {(), x.shape}:

@@ -20,7 +20,7 @@ from flowexec.core.shapes import Shape
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr
-from flowexec.kernels.math.elementwise import require_one_shape
+from flowexec.kernels.math.elementwise import same_shape
 from flowexec.kernels.nn.channels import DATA_FORMAT, DataFormat, along_channels, with_channels
 
 
@@ -41,7 +41,7 @@ def _add_n_value(c: InferenceContext) -> list[Dim] | None:
     shape_fn=_add_n_shape,
     value_fn=_add_n_value,
     fusion=lambda attrs: lambda e, *xs: functools.reduce(e.add, xs),
-    check_operands=require_one_shape,
+    check_operands=lambda tape, x, *others: tape.require(*[same_shape(x, y) for y in others]),
     cost=lambda inputs, output: len(inputs) * math.prod(output),
 )
 def _add_n(first: Array, *others: Array, xp: ModuleType) -> Array:
