@@ -117,6 +117,21 @@ class Registry:
         self.generation += 1
         versions.append((self.generation, kernel))
 
+    def users_ops(self) -> set[str]:
+        """Return the names of the ops that are not built in."""
+        return {name for name, op in list(self.ops.items()) if op.module is not None}
+
+    def ops_with_users_kernels(self) -> set[str]:
+        """Return the names of the ops for which a user or a library has registered a kernel."""
+        kernels = [
+            versions[-1][1]
+            for slots in list(self._kernels.values())
+            for versions in list(slots.values())
+            if versions
+        ]
+        kernels += [x for builds in list(self._libraries.values()) for x in builds[-1][1]]
+        return {kernel.op for kernel in kernels if kernel.module is not None}
+
     def builtin_kernel(self, op: str) -> KernelDef:
         kernels = (versions[-1][1] for versions in list(self._kernels[op].values()))
         return next(x for x in kernels if x.module is None and x.device == "CPU")

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from flowexec.core.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
+from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError, PermissionDeniedError
+from flowexec.formats.recording import note_unrepeatable, recorded
 from flowexec.formats.sources import LFS_POINTER, refuse_lfs_pointer
 
 
@@ -28,29 +29,39 @@ class Folder:
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[tuple[BinaryIO, int]]:
         """Yield a file and its size. `name` is relative to the folder, or is from `path_of`."""
+        try:
+            with recorded(self._opened(name), name) as file:
+                refuse_lfs_pointer(file.read(len(LFS_POINTER)), f"its file {self._shown(name)!r}")
+                size = file.seek(0, os.SEEK_END)
+                file.seek(0)
+                yield file, size
+        except OpError:
+            note_unrepeatable()  # The reader may carry on without a file that is there next time.
+            raise
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as (file, _):
+            return file.read()
+
+    def _shown(self, name: str) -> str:
+        return name.removeprefix(os.path.join(self._root or "", ""))
+
+    def _opened(self, name: str) -> BinaryIO:
         if self._root is None:
             raise InvalidArgumentError(
                 f"it needs its file {name!r}, so give the path of its folder rather than bytes"
             )
-        shown = name.removeprefix(os.path.join(self._root, ""))
+        shown = self._shown(name)
         try:
             path = Path(os.path.realpath(self._root / name))
             self._require_inside(Path(os.path.normpath(self._root / name)), path, shown)
             if path.exists() and not path.is_file():  # To open a pipe would be to wait for ever.
                 raise InvalidArgumentError(f"its {shown!r} is not a plain file")
-            file = path.open("rb")
+            return path.open("rb")
         except (OSError, ValueError) as error:
             kind = PermissionDeniedError if isinstance(error, PermissionError) else NotFoundError
             why = getattr(error, "strerror", None) or error
             raise kind(f"its file {shown!r} cannot be read: {why}") from None
-        with file:
-            refuse_lfs_pointer(file.read(len(LFS_POINTER)), f"its file {shown!r}")
-            file.seek(0)
-            yield file, os.fstat(file.fileno()).st_size
-
-    def read(self, name: str) -> bytes:
-        with self.open(name) as (file, _):
-            return file.read()
 
     def _require_inside(self, written: Path, real: Path, shown: str) -> None:
         assert self._root is not None

@@ -11,9 +11,9 @@ from typing import Any
 from flowexec.compiler.passes.pruning import obstacles_among, reasons_by_op
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError, UnimplementedError
-from flowexec.formats import recognising
-from flowexec.formats.readers import head_of, reader_of
-from flowexec.formats.signatures import Request
+from flowexec.formats import model_cache, recognising
+from flowexec.formats.readers import file_of, head_of, reader_of
+from flowexec.formats.signatures import Request, Signature
 from flowexec.formats.sources import Source, naming
 from flowexec.functions.definition import Definition
 from flowexec.graph.graph import Endpoints, Graph
@@ -67,14 +67,19 @@ def _runs_with_own_shapes(source: Source, request: Request) -> bool:
 
 def open_model(source: Source, request: Request) -> Definition:
     """Read a model into a graph of its own. A node that cannot run becomes a stand-in."""
-    with naming(source, "load"), scope_with(**Scope()._asdict()), Graph() as graph:
-        read_model, file = reader_of(source)
-        found = read_model(file, request)
+    with naming(source, "load"):
+        graph, found = model_cache.load_or_convert(file_of(source), request, _convert)
     graph._endpoints = Endpoints(found.inputs, found.outputs, graph._nodes[-1])
     name = Path(source).stem if isinstance(source, str | os.PathLike) else ""
     return Definition(
         graph, found.inputs, dict(found.outputs), name=name or "model", defaults=found.defaults
     )
+
+
+def _convert(file: Source, request: Request) -> tuple[Graph, Signature]:
+    with scope_with(**Scope()._asdict()), Graph() as graph:
+        read_model, file = reader_of(file)
+        return graph, read_model(file, request)
 
 
 def _request(signature: Any, shapes: Any, outputs: Any) -> Request:

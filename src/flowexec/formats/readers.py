@@ -8,7 +8,6 @@ from pathlib import Path
 
 from flowexec.core.errors import InvalidArgumentError, missing_extra
 from flowexec.formats import recognising
-from flowexec.formats.importing import interfaces
 from flowexec.formats.signatures import Request, Signature
 from flowexec.formats.sources import Source, open_source, read_file, saved_model_in
 
@@ -18,10 +17,7 @@ Reader = Callable[[Source, Request], Signature]
 
 def reader_of(source: Source) -> tuple[Reader, Source]:
     """Tell a model's format from its content. Return its reader, and the file for that to read."""
-    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
-        source = _file_in(Path(source))
-    elif isinstance(source, str | os.PathLike) and os.path.exists(source):
-        source = source if os.path.isfile(source) else read_file(Path(source))  # such as a pipe
+    source = file_of(source)
     head = head_of(source)
     if recognising.is_onnx(head):
         try:
@@ -35,7 +31,18 @@ def reader_of(source: Source) -> tuple[Reader, Source]:
         from flowexec.formats.saved_model import importing
 
         return importing.read_model, source
+    from flowexec.formats.importing import interfaces
+
     return interfaces.read_model, source
+
+
+def file_of(source: Source) -> Source:
+    """Return a model's main file, as a path or bytes that can be read more than once."""
+    if not isinstance(source, str | os.PathLike) or not os.path.exists(source):
+        return source
+    if os.path.isdir(source):
+        return _file_in(Path(source))
+    return source if os.path.isfile(source) else read_file(Path(source))  # such as a pipe
 
 
 def head_of(source: Source) -> bytes:

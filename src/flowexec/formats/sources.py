@@ -18,6 +18,7 @@ from flowexec.core.errors import (
     ResourceExhaustedError,
     error_class,
 )
+from flowexec.formats.recording import recorded
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -46,6 +47,10 @@ def saved_model_in(folder: Path) -> Path | None:
 
 def open_source(source: Source, most_bytes: float = math.inf) -> BinaryIO:
     """Return a file that can seek. Only what is not a plain file is read into memory."""
+    return recorded(_opened(source, most_bytes), None)
+
+
+def _opened(source: Source, most_bytes: float) -> BinaryIO:
     if isinstance(source, bytes | bytearray | memoryview):
         return io.BytesIO(checked(bytes(source), most_bytes))
     if not isinstance(source, str | os.PathLike):

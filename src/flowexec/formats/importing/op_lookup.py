@@ -7,6 +7,7 @@ from typing import Any
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import BUILTIN_PREFIX, REGISTRY
 from flowexec.formats.importing.tensor_arrays import LOWERINGS
+from flowexec.formats.recording import note_unrepeatable
 
 _SAME_AS = {
     **{f"Ref{op}": op for op in ("Enter", "Exit", "Identity", "Merge", "NextIteration", "Switch")},
@@ -45,6 +46,13 @@ def find_op(op: str, is_saved: bool = False) -> OpDef | None:
     A saved graph names each op in full, so there a missing op of the user's has no substitute.
     An `@fx.op` is `module.function`, and a script is `__main__` only while it is the one run.
     """
+    found = _registered(op, is_saved)
+    if found is not None and found.module is not None:
+        note_unrepeatable()  # No key covers a user's code.
+    return found
+
+
+def _registered(op: str, is_saved: bool) -> OpDef | None:
     if REGISTRY.has_op(op):
         return REGISTRY.op(op)
     if not is_saved and REGISTRY.has_op(BUILTIN_PREFIX + op):

@@ -16,6 +16,7 @@ from flowexec.core.facts import MAX_FOLLOWED
 from flowexec.core.ownership import frozen_view
 from flowexec.core.shapes import Shape
 from flowexec.formats.onnx.reading import ModelFiles
+from flowexec.formats.recording import note_rearranged
 from flowexec.graph.building import add_node
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
@@ -80,6 +81,7 @@ class Weight:
                 known = self._tensors[layout] = add_node(
                     "Const", value=array, dtype=array.dtype, name=name
                 )
+            note_rearranged(array, known.node._attrs["value"])
         return known
 
     def array(self) -> Array:

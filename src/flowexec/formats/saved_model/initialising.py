@@ -24,6 +24,7 @@ from flowexec.core.errors import (
     ResourceExhaustedError,
     UnimplementedError,
 )
+from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
 from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import limits, tensors
@@ -31,6 +32,7 @@ from flowexec.formats.importing.op_lookup import find_op
 from flowexec.formats.importing.op_nodes import OpNodes
 from flowexec.formats.importing.outline import ALIAS, Block, Entry, Ref
 from flowexec.formats.importing.outlining import Outline
+from flowexec.formats.recording import note_unrepeatable
 from flowexec.formats.saved_model import resources
 from flowexec.formats.saved_model.bundle import Bundle
 from flowexec.formats.saved_model.effects import resources_written_by
@@ -39,6 +41,7 @@ from flowexec.formats.saved_model.resources import Resource, calls_of, is_ours
 from flowexec.formats.saved_model.vocabularies import Vocabulary
 from flowexec.graph.graph import Graph
 from flowexec.graph.scopes import Scope, scope_with
+from flowexec.graph.subgraph import all_nodes
 from flowexec.kernels.array.sources import constant
 from flowexec.session import Session
 
@@ -243,6 +246,8 @@ class Initialiser:
             self._room -= size * tensor.dtype.itemsize if isinstance(size, int) else 0
         if self._room < 0:
             raise ResourceExhaustedError(f"its initialiser computes over 1 GiB, at {entry.name!r}")
+        if not REGISTRY.ops_with_users_kernels().isdisjoint(x.op for x in all_nodes(graph)):
+            note_unrepeatable()  # No key covers a user's code.
         try:
             with Session(graph, optimize=False) as session:
                 results: list[Array] = session.run(list(node.outputs))

@@ -1,0 +1,168 @@
+"""Recording the bytes that a reader gets from a model's files.
+
+A converted graph follows from the files' sizes and from the bytes that were read. Each byte is
+hashed as the reader gets it, so the record is true even of a file that changes during the load.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple, Self, cast
+
+import numpy as np
+import xxhash
+
+from flowexec.core.dtypes import Array
+from flowexec.core.ownership import frozen_owner
+
+# A read of this size may be a weight, so it is a span by itself. Smaller ones are joined.
+WEIGHT_BYTES = 1024
+_MOST_JOINED_BYTES = 1 << 20
+
+
+class Span(NamedTuple):
+    """A range of a file. `file` is a name in the model's folder, or None for the model's own."""
+
+    file: str | None
+    offset: int
+    length: int
+    digest: bytes
+
+
+class Place(NamedTuple):
+    """Where the elements of a weight lie in a span. `strides` is None if they fill it in order."""
+
+    span: Span
+    offset: int = 0
+    strides: tuple[int, ...] | None = None
+
+
+class Recording:
+    """What one load has read. It is not `is_repeatable` if more than that shaped the graph."""
+
+    def __init__(self) -> None:
+        # The hash is not cryptographic. A secret seed keeps anyone from planning a collision.
+        self.seed = int.from_bytes(os.urandom(8))
+        self.sizes: dict[str | None, int] = {}
+        self.spans: dict[Span, None] = {}
+        self.is_repeatable = True
+        self._by_digest: dict[bytes, Span] = {}
+        # By the digest, shape and item size of a weight whose elements a rule has reordered.
+        self._rearranged: dict[tuple[bytes, tuple[int, ...], int], Place] = {}
+
+    def add(self, file: str | None, offset: int, content: bytes | bytearray) -> None:
+        span = Span(file, offset, len(content), digest_of(content, self.seed))
+        self.spans[span] = None
+        self._by_digest.setdefault(span.digest, span)
+
+    def place_of(self, weight: Array) -> Place | None:
+        """Return where a frozen array can be read again, if it can."""
+        if weight.nbytes < WEIGHT_BYTES or weight.dtype.hasobject or not weight.flags.c_contiguous:
+            return None
+        digest = digest_of(weight.reshape(-1).view(np.uint8), self.seed)
+        if span := self._by_digest.get(digest):
+            return Place(span)
+        return self._rearranged.get((digest, weight.shape, weight.itemsize))
+
+    def add_rearranged(self, view: Array, copy: Array) -> None:
+        owner = frozen_owner(view)
+        if owner is None or not isinstance(owner.base, bytes) or view.flags.c_contiguous:
+            return
+        if span := self._by_digest.get(digest_of(owner.base, self.seed)):
+            digest = digest_of(copy.reshape(-1).view(np.uint8), self.seed)
+            offset = view.ctypes.data - owner.ctypes.data
+            self._rearranged[digest, copy.shape, copy.itemsize] = Place(span, offset, view.strides)
+
+
+_current: contextvars.ContextVar[Recording | None]
+_current = contextvars.ContextVar("flowexec_recording", default=None)
+
+
+@contextlib.contextmanager
+def recording_reads() -> Iterator[Recording]:
+    token = _current.set(recording := Recording())
+    try:
+        yield recording
+    finally:
+        _current.reset(token)
+
+
+def digest_of(content: Any, seed: int) -> bytes:
+    return xxhash.xxh3_128_digest(content, seed)
+
+
+def recorded(file: BinaryIO, name: str | None) -> BinaryIO:
+    """Return a file that was just opened, wrapped so that its reads are recorded if any are."""
+    recording = _current.get()
+    return file if recording is None else cast(BinaryIO, _RecordedFile(file, name, recording))
+
+
+def note_rearranged(view: Array, copy: Array) -> None:
+    """Record that `copy` has the elements of `view`, which may be a transposition of a read."""
+    if recording := _current.get():
+        recording.add_rearranged(view, copy)
+
+
+def note_unrepeatable() -> None:
+    """Record that the graph depends on something that the files do not hold."""
+    if recording := _current.get():
+        recording.is_repeatable = False
+
+
+class _RecordedFile:
+    """The part of a file's interface that the readers use. It keeps the size that it first had."""
+
+    def __init__(self, file: BinaryIO, name: str | None, recording: Recording) -> None:
+        self._file, self._name, self._recording = file, name, recording
+        self._size = file.seek(0, os.SEEK_END)
+        self._position = file.seek(0)
+        recording.is_repeatable &= recording.sizes.setdefault(name, self._size) == self._size
+        self._joined, self._joined_offset = bytearray(), 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._end_span()
+        self._file.close()
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_END:
+            offset, whence = self._size + offset, os.SEEK_SET
+        self._position = self._file.seek(offset, whence)
+        return self._position
+
+    def read(self, length: int = -1) -> bytes:
+        offset = self._position
+        left = max(self._size - offset, 0)
+        length = left if length < 0 else min(length, left)
+        content = self._file.read(length)
+        self._position += len(content)
+        if len(content) < length:
+            self._recording.is_repeatable = False
+        elif length >= WEIGHT_BYTES:
+            self._recording.add(self._name, offset, content)
+        elif content:
+            self._join(offset, content)
+        return content
+
+    def _join(self, offset: int, content: bytes) -> None:
+        """A parser looks ahead and steps back, so its reads overlap."""
+        start = offset - self._joined_offset
+        if not 0 <= start <= len(self._joined) <= _MOST_JOINED_BYTES:
+            self._end_span()
+            self._joined_offset, start = offset, 0
+        seen = self._joined[start : start + len(content)]
+        self._recording.is_repeatable &= content.startswith(seen)
+        self._joined += content[len(seen) :]
+
+    def _end_span(self) -> None:
+        if self._joined:
+            self._recording.add(self._name, self._joined_offset, self._joined)
+            self._joined = bytearray()
