@@ -7,6 +7,7 @@ have flowexec's names and arguments.
 import inspect
 import operator
 import os
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,9 +18,13 @@ from rows import Work
 import flowexec as fx
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# OpenVINO reports each import through this package, and does without it if it is missing.
+sys.modules["openvino_telemetry"] = None
 
 Model = Callable[[Any, Any], Any]
 ORT, TENSORFLOW, XLA, NUMPY = "ONNX Runtime", "TensorFlow", "TensorFlow with XLA", "NumPy by hand"
+OPENVINO = "OpenVINO"
 
 
 def flowexec_graph(model: Model, data: np.ndarray) -> tuple[fx.Session, fx.Tensor, fx.Tensor]:

@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 
 _MARKS = {
     "ONNX Runtime": ("o", "#0969da"),
+    "OpenVINO": ("v", "#bf3989"),
     "TensorFlow": ("s", "#e16f24"),
     "TensorFlow with XLA": ("D", "#8250df"),
     "by hand": ("^", "#1a7f37"),

@@ -7,20 +7,23 @@ from pathlib import Path
 from batching import batching
 from chains import build_and_run, large_chain, small_chains
 from cluster import cluster
-from encoder import encoder
+from encoder import encoder, new_process, new_shapes
 from frozen_graphs import frozen_graphs
 from gpu import gpu
+from loops import recurrence
 from models import models
 from native_ops import native_chain
 from rows import HEADER
 from scaling import growth, import_time
 from small_models import mixed_ops, normalisations, perceptrons
+from timing import empty_cache
 from waiting import awaited_step, side_by_side
 
 GROUPS = {
     group.__name__: group
     for group in [
-        *(small_chains, large_chain, mixed_ops, normalisations, perceptrons, encoder),
+        *(small_chains, large_chain, mixed_ops, normalisations, perceptrons, recurrence),
+        *(encoder, new_shapes, new_process),
         *(side_by_side, awaited_step, batching, native_chain, cluster),
         *(build_and_run, growth, import_time),
         gpu,
@@ -39,9 +42,10 @@ def main() -> None:
     groups = GROUPS | {"graphs": functools.partial(frozen_graphs, options.graphs)}
     groups["models"] = functools.partial(models, options.models)
     print(HEADER)
-    for name in options.only or groups:
-        for row in groups[name]():
-            print(row, flush=True)
+    with empty_cache():
+        for name in options.only or groups:
+            for row in groups[name]():
+                print(row, flush=True)
 
 
 if __name__ == "__main__":

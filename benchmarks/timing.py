@@ -1,12 +1,16 @@
 """Timing several contenders in one run, so that their ratios mean something."""
 
+import contextlib
 import gc
 import multiprocessing
+import os
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+from unittest import mock
 
 ROUNDS = 11
 SECONDS_PER_TURN = 0.1
@@ -53,7 +57,17 @@ def seconds_to(work: Callable[[], object]) -> float:
     return repeated(work)(1)
 
 
+@contextlib.contextmanager
+def empty_cache() -> Iterator[None]:
+    """Give flowexec a new cache folder, in this process and in those that it starts."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, FLOWEXEC_CACHE_DIR=folder),
+    ):
+        yield
+
+
 def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
     """For work that must find nothing imported, compiled or allocated."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with empty_cache(), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
