@@ -39,6 +39,13 @@ def children_hear_ctrl_c():
 
 
 @pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """A cache for this test and its subprocesses alone. It does not exist yet."""
+    monkeypatch.setenv("FLOWEXEC_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
 def graph():
     with fx.Graph() as graph:
         yield graph

@@ -339,6 +339,28 @@ def test_a_cache_that_cannot_be_made_names_the_cure(write, monkeypatch):
         fx.load_op_library(source)
 
 
+def test_a_cache_that_other_users_can_write_to_is_refused(write, cache_folder):
+    built_library(source := write("op.c", ""), [])
+    cache_folder.chmod(0o777)
+    with pytest.raises(
+        fx.FailedPreconditionError, match=r"other users can write to .*cache\); set"
+    ):
+        fx.load_op_library(source)
+
+
+def test_builds_are_private_and_one_that_is_not_is_built_again(
+    write, cache_folder, op_name, value_of
+):
+    source = write("op.c", constant_op(op_name, 7))
+    run_python(f"import os; os.umask(0); fx.load_op_library({str(source)!r})")
+    assert {x.stat().st_mode & 0o077 for x in cache_folder.rglob("*")} == {0}
+    for path in [*cache_folder.rglob("*.so"), *cache_folder.rglob("*.o")]:
+        path.chmod(0o666)
+        path.write_bytes(b"another user's code")
+    fx.load_op_library(source)
+    assert value_of(op_name) == 7
+
+
 def test_a_library_in_the_process_with_tensorflows_names_is_not_called(write, tmp_path, op_name):
     rival = write(
         "rival.c",

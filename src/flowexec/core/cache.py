@@ -14,10 +14,11 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from flowexec.core import IMPORTED_AT_NS
 
@@ -68,13 +69,16 @@ def store(key: str, content: bytes) -> None:
             draft.unlink(missing_ok=True)
 
 
-def root() -> Path:
-    """Return the cache folder, which need not exist."""
+def _root() -> Path:
     if chosen := os.environ.get("FLOWEXEC_CACHE_DIR"):
         return Path(chosen)
     import platformdirs
 
-    return Path(platformdirs.user_cache_dir("flowexec"))
+    # If the user has no home, it raises an error, or in older versions leaves a `~` in the path.
+    with contextlib.suppress(RuntimeError):
+        if (usual := Path(platformdirs.user_cache_dir("flowexec"))).is_absolute():
+            return usual
+    raise FileNotFoundError(errno.ENOENT, "the user has no home folder")
 
 
 def private_folder(*names: str, create: bool = False) -> Path:
@@ -83,7 +87,7 @@ def private_folder(*names: str, create: bool = False) -> Path:
     Raises `OSError` if it is missing or is not private. Each folder is checked before the one in
     it, so what has been checked cannot be swapped afterwards.
     """
-    folder = Path(os.path.realpath(root().joinpath(*names)))
+    folder = Path(os.path.realpath(_root().joinpath(*names)))
     for path in [*reversed(folder.parents), folder]:
         if create and not os.path.lexists(path):
             path.mkdir(mode=0o700, exist_ok=True)
@@ -93,7 +97,7 @@ def private_folder(*names: str, create: bool = False) -> Path:
         if not _is_private(status, is_parent=path != folder):
             raise PermissionError(errno.EACCES, f"other users can write to {path}")
     # The modes of Windows say nothing of other users, but it keeps them out of a user's profile.
-    if sys.platform == "win32" and not folder.is_relative_to(Path.home()):
+    if sys.platform == "win32" and not folder.is_relative_to(os.path.expanduser("~")):
         raise PermissionError(errno.EACCES, f"{folder} is outside the user's profile")
     return folder
 
@@ -175,12 +179,12 @@ class _Source:
 
     def digest(self) -> str:
         if self._digest is None:
-            digest = hashlib.sha256()
-            for path in _source_files():
+            digest, paths = xxhash.xxh3_128(), list(_source_files())
+            for path in paths:
                 with open(path, "rb", buffering=0) as file:
                     digest.update(os.fsencode(path.removeprefix(_PACKAGE)) + b"\0")
                     digest.update(file.readall() + b"\0")
-            self._check()
+            self._check(paths)
             self._digest = digest.hexdigest()
         if self._has_changed:
             raise OSError("flowexec's source has changed since it was imported")
@@ -189,12 +193,12 @@ class _Source:
     def check_if_more_was_imported(self) -> None:
         """Look for changes again if a module may have been read since the last look."""
         if self._digest is not None and len(sys.modules) != self._modules_when_checked:
-            self._check()
+            self._check(_source_files())
 
-    def _check(self) -> None:
+    def _check(self, paths: Iterable[str]) -> None:
         self._modules_when_checked = len(sys.modules)
         # Unlike the time of modification, this one cannot be set back by an installer.
-        latest = max(os.stat(path).st_ctime_ns for path in _source_files())
+        latest = max(os.stat(path).st_ctime_ns for path in paths)
         if latest > IMPORTED_AT_NS - _CLOCK_TICK_NS:
             self._has_changed = True
 

@@ -70,9 +70,9 @@ def _scratch_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
 
 
 def _unusable(error: OSError) -> FailedPreconditionError:
+    why = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
     return FailedPreconditionError(
-        f"cannot keep builds in {cache.root()} ({error.strerror});"
-        " set FLOWEXEC_CACHE_DIR to a folder of your own"
+        f"cannot keep builds in the cache ({why}); set FLOWEXEC_CACHE_DIR to a folder of your own"
     )
 
 
