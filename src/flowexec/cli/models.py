@@ -11,7 +11,8 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.formats.importing import endpoints, interfaces
 from flowexec.formats.importing.outlining import Outline
-from flowexec.formats.readers import reader_of
+from flowexec.formats.readers import file_of, head_of, reader_of
+from flowexec.formats.recognising import is_onnx
 from flowexec.formats.signatures import Request
 from flowexec.formats.sources import naming
 from flowexec.graph.graph import Graph
@@ -90,8 +91,9 @@ def open_model(options: argparse.Namespace, outputs: Sequence[str] | None = None
         raise InvalidArgumentError("--shape is given twice for one input")
     request = Request(options.signature, shapes, outputs)
     with naming(options.model, "read"):
-        reader, source = reader_of(options.model)
-        if reader is interfaces.read_model:
+        source = file_of(options.model)
+        # An ONNX model that is in the cache needs no reader, and its reader is slow to import.
+        if not is_onnx(head_of(source)) and reader_of(source)[0] is interfaces.read_model:
             outline = interfaces.add_every_node(graph := Graph(), source, request, is_model=False)
             inputs, guesses = endpoints.inputs_of(graph), endpoints.likely_outputs(graph)
             return Model(graph, _by_name(inputs), _by_name(guesses), outline=outline)

@@ -34,7 +34,7 @@ from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
 
 # Constants that are no range of a file go into the pickle, and so are in memory twice for a moment.
-MAX_INLINE_BYTES = 16 << 20
+MAX_INLINE_BYTES = 4 << 20
 
 # Only these are pickled as they are. Any other object may have an identity or a state of its own.
 _PLAIN_TYPES = {Endpoints, Facts, ListFacts, NameTable, ScopeTable, Shape, Signature, SourceLine}
@@ -139,6 +139,8 @@ class _Pickler(pickle.Pickler):
             self.weights.append(Weight(place, name_of(array.dtype), array.shape))
             return _supplied, ("weight", len(self.weights) - 1)
         self._inline_bytes += array.nbytes
+        if array.dtype.hasobject:
+            self._inline_bytes += sum(len(x) for x in array.flat if isinstance(x, str | bytes))
         if self._inline_bytes > MAX_INLINE_BYTES:
             raise pickle.PicklingError("too many of its constants are no range of a file")
         items = array.ravel().tolist() if array.dtype.hasobject else array.tobytes()

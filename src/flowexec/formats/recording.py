@@ -49,6 +49,7 @@ class Recording:
         self.sizes: dict[str | None, int] = {}
         self.spans: dict[Span, None] = {}
         self.is_repeatable = True
+        self.open_files: set[_RecordedFile] = set()
         self._by_digest: dict[bytes, Span] = {}
         # By the digest, shape and item size of a weight whose elements a rule has reordered.
         self._rearranged: dict[tuple[bytes, tuple[int, ...], int], Place] = {}
@@ -68,6 +69,7 @@ class Recording:
         return self._rearranged.get((digest, weight.shape, weight.itemsize))
 
     def add_rearranged(self, view: Array, copy: Array) -> None:
+        """Remember how to make `copy` again, if `view` is a strided view of a whole span."""
         owner = frozen_owner(view)
         if owner is None or not isinstance(owner.base, bytes) or view.flags.c_contiguous:
             return
@@ -83,11 +85,13 @@ _current = contextvars.ContextVar("flowexec_recording", default=None)
 
 @contextlib.contextmanager
 def recording_reads() -> Iterator[Recording]:
+    """Record the reads of the files that `recorded` is given in this block."""
     token = _current.set(recording := Recording())
     try:
         yield recording
     finally:
         _current.reset(token)
+        recording.is_repeatable &= not recording.open_files  # Their last spans are missing.
 
 
 def digest_of(content: Any, seed: int) -> bytes:
@@ -121,12 +125,14 @@ class _RecordedFile:
         self._position = file.seek(0)
         recording.is_repeatable &= recording.sizes.setdefault(name, self._size) == self._size
         self._joined, self._joined_offset = bytearray(), 0
+        recording.open_files.add(self)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._end_span()
+        self._recording.open_files.discard(self)
         self._file.close()
 
     def tell(self) -> int:

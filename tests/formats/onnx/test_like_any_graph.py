@@ -27,8 +27,11 @@ IDS, UNUSED = integers(50, 3, 5), np.zeros(3, "int64")
 INPUTS = ["ids: int64[n, length]", "unused: int64[n]"]
 
 
-@pytest.fixture
-def model():
+@pytest.fixture(params=["converted", "cached"])
+def model(request, cache_folder):
+    if request.param == "cached":
+        loaded(MODEL).close()
+        assert len(list(cache_folder.glob("entries/" + "?" * 64))) == 1
     with loaded(MODEL) as model:
         yield model
 
