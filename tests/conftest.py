@@ -58,7 +58,7 @@ def session(graph):
 
 
 @pytest.fixture
-def compilations(monkeypatch, tmp_path):
+def compilations(monkeypatch, cache_folder):
     """The thread of each kernel's compilation, starting from empty caches."""
     pytest.importorskip("llvmlite", reason="compiled code needs llvmlite")
     from flowexec.backends.cpu import kernels
@@ -66,7 +66,6 @@ def compilations(monkeypatch, tmp_path):
 
     assert kernels.is_available()
     threads, generate = [], generating.generate
-    monkeypatch.setenv("FLOWEXEC_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(kernels, "_loaded", weakref.WeakValueDictionary())
     monkeypatch.setattr(
         generating, "generate", lambda *a: threads.append(threading.get_ident()) or generate(*a)
