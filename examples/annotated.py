@@ -53,7 +53,7 @@ def report(ids: fx.Tensor) -> dict[str, fx.Tensor]:
 
 def run_function(ids: list[int]) -> np.ndarray:
     with report.with_options(max_steps=4) as served:
-        served.warm_up(batch=len(ids))
+        served.warm_up()
         return served(ids, timeout=30)["raised"]
 
 

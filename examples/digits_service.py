@@ -1,7 +1,7 @@
 """Recognise handwritten digits that lie behind an HTTP server, many batches at once.
 
     ids -> log the step -> fetch over HTTP -> decode -> normalise -> network -> digits
-           (a thread)      (a coroutine)      (a view)  (native loops and matmuls)
+           (a thread)      (a coroutine)      (a view)  (compiled loops and matmuls)
 
 Run it with `make demo`. It exits with an error unless every prediction equals scikit-learn's.
 """

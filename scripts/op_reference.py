@@ -71,8 +71,8 @@ whose name starts with `fx.` leaves the rest of that name free for an op of your
 - **Dtypes** are those that the op's kernel takes. `signed` is int8 to int64, and `integers` adds
   uint8 to uint64. `floats` is float16, bfloat16, float32 and float64. `reals` is integers and
   floats, `numbers` adds complex64 and complex128, and `any` adds bool and object.
-- **Native** says whether the op, with its default attrs, can join a
-  [native call](native-code.md). Those cover {fusable}.
+- **Compiled** says whether the op, with its default attrs, can join a
+  [compiled call](native-code.md). Those cover {fusable}.
 """
 
 
@@ -113,7 +113,7 @@ def builder_line(name: str, builder: Callable[..., Any]) -> str:
 
 
 def op_table(names: list[str]) -> str:
-    header = ["Op", "Inputs", "Outputs", "Attrs", "Dtypes", "Native"]
+    header = ["Op", "Inputs", "Outputs", "Attrs", "Dtypes", "Compiled"]
     rows = [header, ["---"] * len(header), *(op_row(REGISTRY.op(name)) for name in sorted(names))]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows) if names else ""
 
@@ -191,7 +191,7 @@ def fusion(op: OpDef, types: dict[str, frozenset[str]]) -> str:
 def lowered(kernel: object) -> str:
     """For an op that is not elementwise."""
     lowering = getattr(kernel, "lowering", None)
-    if getattr(kernel, "row_fusion", None) or (lowering and lowering.uses):
+    if getattr(kernel, "row_fusion", None) or (lowering and lowering.kind == "sum"):
         return "float32, float64"
     return "yes" if lowering else ""
 
