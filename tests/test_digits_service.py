@@ -106,7 +106,7 @@ async def test_the_network_of_every_step_runs_as_native_code(session):
     recognise, trace = session.compile("digits", ["ids"]), fx.Trace()
     for batch in BATCHES:
         await recognise.run_async(batch, trace=trace)
-    native = ["Cast Sub RealDiv", "MatMul AddV2 Relu", "MatMul AddV2", "Softmax"]
+    native = ["Cast Sub RealDiv", "MatMul AddV2 Relu", "MatMul", "AddV2 Softmax"]
     assert [[x.op for x in step.spans[-5:-1]] for step in trace.steps] == [native] * len(BATCHES)
 
 

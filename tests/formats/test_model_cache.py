@@ -84,7 +84,9 @@ def replace_in_place(folder, old, new):
 
 
 def entries(cache_folder):
-    return list(cache_folder.glob("entries/" + "?" * 64))
+    """Those of models, and not the object files of machine code."""
+    found = cache_folder.glob("entries/" + "?" * 64)
+    return [x for x in found if b"\x7fELF" not in x.read_bytes()[:100]]
 
 
 def test_a_new_process_needs_no_reader_and_no_inference(path):

@@ -51,6 +51,6 @@ def test_names_and_constants_are_not_in_the_llvm_ir(session, monkeypatch, compil
     x = fx.placeholder("int64", ["secret_size"], name="secret_input")
     y = fx.negative(x * 123456789, name="secret_output")
     assert session.compile(y, [x])([1]) == [-123456789]
-    assert "mul" in sources[-1]
-    assert "secret" not in sources[-1]
-    assert "123456789" not in sources[-1]
+    assert "mul" in (text := "".join(sources))
+    assert "secret" not in text
+    assert "123456789" not in text

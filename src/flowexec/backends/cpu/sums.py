@@ -133,7 +133,9 @@ def _panels(tape: CpuTape, b: AbstractArray, rows: Int) -> tuple[AbstractArray, 
 
 def _task_shape(rows: Int, count: Int, row_bytes: Int, wanted: Int) -> tuple[Int, Int]:
     """Return the rows and the panels of each task, for about `wanted` tasks or more."""
-    most = minimum(maximum(_CACHED_BYTES // row_bytes, _FEWEST_ROWS_PER_TASK), MAX_ROWS_PER_TASK)
+    most = minimum(
+        maximum(_CACHED_BYTES // maximum(row_bytes, 1), _FEWEST_ROWS_PER_TASK), MAX_ROWS_PER_TASK
+    )
     blocks = maximum(ceiling(rows, most), minimum(wanted, rows // _FEWEST_ROWS_PER_TASK))
     tall = minimum(share_of(rows, blocks * _ROW_GRAIN) * _ROW_GRAIN, MAX_ROWS_PER_TASK)
     grain = select(less(rows, _NARROW), 4, 1)  # The tiles for so few rows are several panels wide.

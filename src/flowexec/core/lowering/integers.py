@@ -28,6 +28,8 @@ LARGEST = 2**63 - 1
 _MOST_TERMS, _HIGHEST_DEGREE = 16, 8
 
 _numbers = itertools.count()
+# The layers of a model ask for the same expressions again and again.
+_remembered = functools.lru_cache(maxsize=512, typed=True)
 
 
 class Unsupported(Exception):
@@ -153,6 +155,7 @@ def bounds(x: Int) -> tuple[int, int]:
     return x._bounds
 
 
+@_remembered
 def less(a: Int, b: Int) -> Int:
     """Return the flag `a < b`."""
     low, high = bounds(b - a)
@@ -164,6 +167,7 @@ def at_most(a: Int, b: Int) -> Int:
     return 1 - less(b, a)
 
 
+@_remembered
 def equal(a: Int, b: Int) -> Int:
     """Return the flag `a == b`."""
     if a == b:
@@ -172,6 +176,7 @@ def equal(a: Int, b: Int) -> Int:
     return 0 if low > 0 or high < 0 else _atom("equal", (a, b), 0, 1)
 
 
+@_remembered
 def select(flag: Int, then: Int, otherwise: Int) -> Int:
     if not isinstance(flag, Expr):
         return then if flag else otherwise
@@ -181,6 +186,7 @@ def select(flag: Int, then: Int, otherwise: Int) -> Int:
     return _atom("select", (flag, then, otherwise), min(lows), max(highs))
 
 
+@_remembered
 def minimum(a: Int, b: Int) -> Int:
     low, high = bounds(b - a)
     if low >= 0 or high <= 0:
@@ -188,6 +194,7 @@ def minimum(a: Int, b: Int) -> Int:
     return _atom("min", (a, b), *map(min, bounds(a), bounds(b)))
 
 
+@_remembered
 def maximum(a: Int, b: Int) -> Int:
     low, high = bounds(b - a)
     if low >= 0 or high <= 0:
@@ -200,15 +207,17 @@ def sqrt(x: Int) -> Int:
     return _atom("sqrt", (x,), 0, LARGEST) if isinstance(x, Expr) else math.isqrt(max(x, 0))
 
 
+@_remembered
 def ceiling(count: Int, step: Int) -> Int:
-    """Return `count / step` rounded up, for a positive `step`."""
-    return (count + step - 1) // step
+    """Return `count / step` rounded up, for a positive `step`. A `step` of 0 cannot trap."""
+    return _divide(count + step - 1, step)
 
 
 def product(factors: Iterable[Int]) -> Int:
     return math.prod(factors)
 
 
+@_remembered
 def _divide(a: Int, b: Int) -> Int:
     """Return `a // b`, rounded down. Where `b` is 0 the result means nothing, and cannot trap."""
     if a == 0 or b == 1:
@@ -217,6 +226,8 @@ def _divide(a: Int, b: Int) -> Int:
         return 1
     if b == 0:
         return 0
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
     whole: Terms = {}
     rest = _terms(a).copy()
     if len(_terms(b)) == 1:  # A term that is a multiple of the divisor leaves the division.
