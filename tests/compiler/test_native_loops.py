@@ -162,9 +162,9 @@ async def test_run_fuses_only_large_tensors_and_compiles_off_the_loop(session, c
 
 
 def test_other_dtypes_and_optimize_false_are_not_fused(graph, session):
-    half, single = fx.placeholder("float16"), fx.placeholder("float32")
+    other, single = fx.placeholder("complex64"), fx.placeholder("float32")
     assert "compiled call" in session.compile(single * 2 + 1, [single]).explain()
-    assert "compiled call" not in session.compile(half * 2 + 1, [half]).explain()
+    assert "compiled call" not in session.compile(other * 2 + 1, [other]).explain()
     assert (
         "compiled call"
         not in fx.Session(graph, optimize=False).compile(single * 2 + 1, [single]).explain()

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +12,14 @@ import pytest
 
 import flowexec as fx
 from flowexec.backends.cpu import kernels
+from support.ops import raw
 
 HERE = Path(__file__).parent
-# Two halves that take about as long, to run side by side.
+# Parts that take about as long, to run side by side.
 NATIVE_TESTS = (
     ["fusion_rules", "products"],
     ["native_calls", "native_loops", "native_reductions", "order_of_arithmetic"],
+    ["narrow_dtypes"],
 )
 # These start a process of their own, which would generate code for this CPU once more.
 IN_OTHER_PROCESSES = "forking or usable_llvm"
@@ -48,6 +51,13 @@ def specs_of_every_kind(monkeypatch):
             outputs += [reduce(x, 0) for reduce in (fx.sum, fx.mean, fx.max, fx.min)]
             outputs += [fx.cast(fx.tanh(fx.sin(x)) % fx.erf(x) ** x > 0, "int64")]
             outputs += [fx.gather(fx.log_softmax(x), fx.arange(fx.shape(x)[1]), 0)]
+        for dtype in "float16", "bfloat16":
+            inputs.append(x := fx.placeholder(dtype, [None] * 4))
+            outputs += [fx.relu(x @ x), fx.max_pool(x, 2), fx.softmax(x * 3), fx.mean(x, -1)]
+        outputs += [fx.cast(inputs[1], "float16"), fx.cast(inputs[2], "float64")]
+        inputs.append(x := fx.placeholder("int8", [None, 4]))
+        for right in x, fx.ones([4, 4], "int8"):
+            outputs.append(raw("fx.MatMulInteger")(x, right, x[0, 0], fx.zeros([], "int8")))
     fx.Session(graph).compile(outputs, inputs)
     return list(specs.values())
 
@@ -56,7 +66,8 @@ def specs_of_every_kind(monkeypatch):
     ("triple", "cpu", "features", "elf_machine"),
     [
         ("aarch64-unknown-linux-gnu", "generic", "+neon", 183),
-        ("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512f", 62),
+        ("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512f,+avx512bw,+f16c", 62),
+        ("x86_64-unknown-linux-gnu", "sandybridge", "+avx", 62),
     ],
 )
 def test_everything_compiles_for(monkeypatch, triple, cpu, features, elf_machine):
@@ -73,3 +84,5 @@ def test_everything_compiles_for(monkeypatch, triple, cpu, features, elf_machine
     for spec in specs:
         code, _ = generate(Target(triple, cpu, features), spec)
         assert (code[:4], code[18]) == (b"\x7fELF", elf_machine)
+        # The process may lack such a helper of compiler-rt, and LLVM would then end it.
+        assert not re.search(rb"__(trunc|extend|gnu_|fix|float)\w+", code)

@@ -90,8 +90,8 @@ def test_generated_source_appears_in_tracebacks(session):
 
 
 def test_overflow_and_nan_make_no_numpy_warning_on_any_thread(session):
-    x = fx.placeholder("float16")
-    y, data = fx.exp(x) * 0, np.full(2**20, 100, np.float16)
+    x = fx.placeholder("complex64")  # It is not compiled, so NumPy meets the overflow.
+    y, data = fx.exp(x) * 0, np.full(2**20, 100, np.complex64)
     with np.errstate(all="raise"):
         assert np.isnan(session.run(y, {x: data})).all()
         assert np.isnan(session.run(y, {x: data}, timeout=60)).all()

@@ -86,6 +86,9 @@ class _SizeEmitter:
     def cast(self, x: Int, dtype: DType) -> Int:
         return 1 - equal(x, 0) if dtype.kind == "b" else x
 
+    def rounded(self, x: Int) -> Int:
+        return x
+
     def bitwise(self, operator: BitOperator, x: Int, y: Int) -> Int:
         if not {*integers.bounds(x), *integers.bounds(y)} <= {0, 1}:
             raise Unsupported

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from flowexec.core.dtypes import DType
 
+# Every back end compiles loops of these. The CPU has narrower ones as well.
 FUSABLE_DTYPES = frozenset({"float32", "float64", "int32", "int64", "bool"})
 
 Element: TypeAlias = Any
@@ -35,6 +36,11 @@ class Emitter(Protocol):
     def compare(self, comparison: Comparison, x: Element, y: Element) -> Element: ...
     def select(self, condition: Element, x: Element, y: Element) -> Element: ...
     def cast(self, x: Element, dtype: DType) -> Element: ...
+    def rounded(self, x: Element) -> Element:
+        """Round `x` to the dtype of the op's result, as a kernel does that stores it on the way.
+
+        Numbers of 8 or 16 bits are computed in 32, and otherwise only the result is rounded.
+        """
 
     # For floats only:
     def divide(self, x: Element, y: Element) -> Element: ...

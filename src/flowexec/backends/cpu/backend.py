@@ -11,14 +11,21 @@ from flowexec.backends.cpu.tape import CpuTape
 from flowexec.backends.lowering import PADDED_RANK, Scope
 from flowexec.backends.statements import Load
 from flowexec.compiler.backend import Form, Rejected
-from flowexec.compiler.fusion.pieces import Segment
+from flowexec.compiler.fusion.pieces import Control, Group, Segment
 from flowexec.compiler.ir import Instruction, Value
 from flowexec.core import cpython
-from flowexec.core.dtypes import name_of
+from flowexec.core.dtypes import ALL, FLOATS, INTEGERS, name_of
 from flowexec.core.emitter import FUSABLE_DTYPES
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
 from flowexec.core.lowering.arrays import Buffer
 from flowexec.core.lowering.integers import at_most, equal, is_fixed, less, select, variable
+
+_NARROW_INTEGERS = frozenset({"int8", "uint8", "int16", "uint16"})
+_IN_LOOPS = FUSABLE_DTYPES | FLOATS | _NARROW_INTEGERS
+# The copy kernel takes elements of up to 8 bytes.
+_MOVABLE = ALL - {"complex128", "object"}
+# A loop widens narrow integers and NumPy does not, so it is quicker at fewer ops than this.
+_FEWEST_NARROW_OPS = 6
 
 
 class CpuBackend:
@@ -33,6 +40,8 @@ class CpuBackend:
         return _has_code_for(instruction, form) and kernels.is_available()
 
     def compile(self, segment: Segment) -> CpuCall:
+        if ops := _quicker_in_numpy(segment):
+            raise Rejected(ops)
         tape, arguments = CpuTape(), variable(0, is_fixed=True)
         scope = Scope(tape)
         for index, value in enumerate(segment.inputs):
@@ -62,12 +71,41 @@ def _has_code_for(instruction: Instruction, form: Form) -> bool:
     ]
     dtypes = {name_of(x.dtype) for x in data + instruction.outputs}
     if form is Form.ELEMENTWISE:
-        return dtypes <= FUSABLE_DTYPES
-    if form is Form.ROWS or instruction.lowering_kind == "sum":
-        return dtypes <= {"float32", "float64"}
+        return dtypes <= _IN_LOOPS and not _is_left_to_ml_dtypes(instruction)
+    if form is Form.ROWS:
+        return dtypes <= FLOATS | _NARROW_INTEGERS
+    if instruction.lowering_kind == "sum":
+        return dtypes <= FLOATS or instruction.op.name == "fx.MatMulInteger"
     if instruction.op.name in lists.RULES:
-        return dtypes <= FUSABLE_DTYPES | {"object"}
-    return instruction.lowering_kind is not None and dtypes <= FUSABLE_DTYPES
+        return dtypes <= _MOVABLE | {"object"}
+    return instruction.lowering_kind is not None and dtypes <= _MOVABLE
+
+
+def _is_left_to_ml_dtypes(instruction: Instruction) -> bool:
+    """Return whether it is a cast of bfloat16 on which the releases of ml-dtypes disagree.
+
+    They differ in whether a value that float32 cannot hold is rounded once or twice, and in what
+    becomes of one that is out of an integer's range.
+    """
+    if instruction.op.name != "Cast":
+        return False
+    source, target = (name_of(instruction.attrs[x]) for x in ("SrcT", "DstT"))
+    if target == "bfloat16":
+        return source in ("float64", "int32", "int64")
+    return source == "bfloat16" and target in INTEGERS
+
+
+def _quicker_in_numpy(segment: Segment) -> list[Instruction]:
+    """Return its elementwise ops, if a few of those on narrow integers are all that it computes."""
+    ops: list[Instruction] = []
+    for piece in segment.pieces:
+        if isinstance(piece, Group) and not piece.spec.per_row:
+            ops += piece.instructions
+        elif isinstance(piece, Group | Control) or piece.instruction.lowering_kind == "sum":
+            return []
+    dtypes = ({name_of(x.dtype) for x in op.inputs + op.outputs} for op in ops)
+    is_quicker = len(ops) < _FEWEST_NARROW_OPS and all(x & _NARROW_INTEGERS for x in dtypes)
+    return ops if is_quicker else []
 
 
 def _load(tape: CpuTape, address: Int, itemsize: int = 8) -> Int:

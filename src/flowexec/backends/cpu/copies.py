@@ -9,7 +9,7 @@ import numpy as np
 from flowexec.backends.cpu.records import Copy, CopyAxis, Count, Gather
 from flowexec.backends.cpu.threads import share_of, tasks_for
 from flowexec.core.dtypes import DType
-from flowexec.core.lowering import AbstractArray, Int
+from flowexec.core.lowering import AbstractArray, Int, Unsupported
 from flowexec.core.lowering.arrays import merged_axes
 from flowexec.core.lowering.integers import ceiling, less, maximum, minimum, product
 
@@ -22,6 +22,8 @@ _SHORT_RUN, _TRANSPOSED_RUN, _BLOCK = 4, 32, 2**14
 
 
 def launch_copy(tape: CpuTape, target: AbstractArray, source: AbstractArray) -> None:
+    if target.itemsize > 8:  # Control flow may carry a complex128, which the kernel cannot copy.
+        raise Unsupported
     if 0 in target.shape:
         return
     reads, itemsize = source.strides or (0,) * target.ndim, target.itemsize

@@ -9,8 +9,9 @@ import numpy as np
 
 from flowexec.backends.cpu.records import LANES, Loop, Operand
 from flowexec.backends.cpu.threads import helpers_for, share_of, tasks_for
-from flowexec.compiler.spec import LoopSpec
-from flowexec.core.dtypes import Array
+from flowexec.compiler.spec import Formula, LoopSpec, Operation
+from flowexec.core.dtypes import Array, DType
+from flowexec.core.emitter import FusionRule
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
 from flowexec.core.lowering.arrays import Axes, inverse, merged_axes
 from flowexec.core.lowering.integers import all_of, ceiling, equal, less, product, select
@@ -45,6 +46,17 @@ def launch_loop(
         inputs, axes = _with_long_rows(tape, spec, shape, inputs)
     _launch(tape, spec, product(shape), axes, inputs, scalars, outputs)
     return [x.transpose(inverse(order)) for x in outputs]
+
+
+def run_rule(
+    tape: CpuTape, rule: FusionRule, inputs: Sequence[AbstractArray], dtype: DType
+) -> AbstractArray:
+    """Return the result of a loop of one rule, whose inputs are required to broadcast."""
+    count = len(inputs)
+    operation = Operation(Formula(rule, count), tuple(range(count)), dtype)
+    spec = LoopSpec(tuple(x.dtype for x in inputs), (), (operation,), ((count, dtype),))
+    shape = tape.broadcast_shapes(*[x.shape for x in inputs])
+    return launch_loop(tape, spec, shape, inputs, [])[0]
 
 
 def padded(x: AbstractArray, rank: int) -> AbstractArray:

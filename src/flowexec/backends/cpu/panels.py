@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from flowexec.backends.cpu import kernels
 from flowexec.backends.cpu.arenas import aligned_bytes, data_of
-from flowexec.core.dtypes import Array
+from flowexec.core.dtypes import Array, DType
 from flowexec.core.lowering import AbstractArray, Int, Tape
 from flowexec.core.lowering.integers import ceiling
 
@@ -35,16 +36,38 @@ def pack(tape: Tape, b: AbstractArray, width: int) -> AbstractArray:
     return panels
 
 
+def panel_dtype(dtype: DType) -> DType:
+    """Return the dtype of the panels that are made of `dtype`.
+
+    A product widens a panel each time that it reads it, which must take no more than a step or two.
+    """
+    is_slow = dtype == np.float16 and not kernels.target().converts_float16
+    return np.dtype(np.float32) if is_slow else dtype
+
+
 def packed_constant(b: Array, width: int) -> Array:
-    key = data_of(b), b.shape, b.strides, b.dtype, width
+    dtype = panel_dtype(b.dtype)
+    return shared((place_of(b), width), lambda: packed(b.astype(dtype, copy=False), width))
+
+
+def place_of(constant: Array) -> Hashable:
+    return data_of(constant), constant.shape, constant.strides, constant.dtype
+
+
+def shared(key: Hashable, make: Callable[[], Array]) -> Array:
+    """Return the panels that some program has under this key, or else make them."""
     if (panels := _packed.get(key)) is None:
-        *batch, depth, columns = b.shape
-        whole, rest = divmod(columns, width)
-        shape = *batch, whole + bool(rest), depth, width
-        panels = aligned_bytes(math.prod(shape) * b.itemsize).view(b.dtype).reshape(shape)
-        strips = b[..., : whole * width].reshape(*batch, depth, whole, width)
-        np.copyto(panels[..., :whole, :, :], strips.swapaxes(-2, -3))
-        panels[..., whole:, :, rest:] = 0
-        panels[..., whole:, :, :rest] = b[..., None, :, whole * width :]
-        _packed[key] = panels
+        panels = _packed[key] = make()
+    return panels
+
+
+def packed(b: Array, width: int) -> Array:
+    *batch, depth, columns = b.shape
+    whole, rest = divmod(columns, width)
+    shape = *batch, whole + bool(rest), depth, width
+    panels = aligned_bytes(math.prod(shape) * b.itemsize).view(b.dtype).reshape(shape)
+    strips = b[..., : whole * width].reshape(*batch, depth, whole, width)
+    np.copyto(panels[..., :whole, :, :], strips.swapaxes(-2, -3))
+    panels[..., whole:, :, rest:] = 0
+    panels[..., whole:, :, :rest] = b[..., None, :, whole * width :]
     return panels

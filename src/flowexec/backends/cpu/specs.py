@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from flowexec.compiler.spec import LoopSpec
-from flowexec.core.dtypes import DType
+from flowexec.core.dtypes import DType, accumulator
 from flowexec.core.lowering import Pooling
 
 # How an input of an epilogue varies: it is the tile of sums, or has a number for each column, each
@@ -13,8 +15,16 @@ from flowexec.core.lowering import Pooling
 Varies: TypeAlias = Literal["tile", "column", "row", "element"]
 
 
+def computed_in(dtype: DType) -> DType:
+    """Return the dtype that kernels compute in. Numbers of 8 or 16 bits are widened to 32."""
+    return np.dtype(np.int32) if dtype.kind in "iu" and dtype.itemsize < 4 else accumulator(dtype)
+
+
 class ProductSpec(NamedTuple):
-    """The two sides are stored in `dtype`, and their products are added in `accumulator`."""
+    """The right side is stored in `dtype`. The left side and the sums are in `accumulator`.
+
+    An integer on either side is a pair of terms, each half as wide.
+    """
 
     dtype: DType
     accumulator: DType
@@ -29,7 +39,10 @@ class PoolSpec(NamedTuple):
 
 
 class EpilogueSpec(NamedTuple):
-    """A loop that runs on each tile of a sum, which is a panel wide and holds `tile` elements."""
+    """A loop that runs on each tile of a sum, which is a panel wide and holds `tile` elements.
+
+    Those are first rounded to the dtype that the loop has for that input.
+    """
 
     loop: LoopSpec
     inputs: tuple[Varies, ...]

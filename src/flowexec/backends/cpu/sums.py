@@ -10,7 +10,7 @@ import numpy as np
 from flowexec.backends.cpu import kernels, panels
 from flowexec.backends.cpu.loops import padded, scalar_table
 from flowexec.backends.cpu.records import MAX_ROWS_PER_TASK, Epilogue, Operand, Pool, Product, Rows
-from flowexec.backends.cpu.specs import EpilogueSpec, PoolSpec, ProductSpec, Varies
+from flowexec.backends.cpu.specs import EpilogueSpec, PoolSpec, ProductSpec, Varies, computed_in
 from flowexec.backends.cpu.threads import share_of, tasks_for
 from flowexec.backends.statements import as_constant
 from flowexec.compiler.spec import LoopSpec, Operation
@@ -61,7 +61,14 @@ class Sum(NamedTuple):
     result: AbstractArray
 
 
-def plan_product(tape: CpuTape, a: AbstractArray, b: AbstractArray, depth: int) -> Sum:
+def plan_product(
+    tape: CpuTape,
+    a: AbstractArray,
+    b: AbstractArray,
+    depth: int,
+    ready: AbstractArray | None = None,
+) -> Sum:
+    """If `ready` is given, it holds the panels of `b`, of which only the shape is then used."""
     *batch, length, columns = b.shape
     tape.require(at_most(length, _DEEPEST_PRODUCT))
     if depth == 1 and less(columns, _NARROW) == 1 and less(_SMALL, a.size) == 1:
@@ -73,7 +80,7 @@ def plan_product(tape: CpuTape, a: AbstractArray, b: AbstractArray, depth: int) 
         a = tape.dense(a)
     if len(merged_axes(batch, a.strides, b.strides)) > 2:
         a, b = tape.dense(a), tape.dense(b)
-    in_place, packed, is_in_place = _panels(tape, b, rows)
+    in_place, packed, is_in_place = (ready, ready, 0) if ready else _panels(tape, b, rows)
     batch_axes = _fitted(merged_axes(batch, a.strides, in_place.strides, packed.strides), 2, 3)
     a_strides, own_strides, packed_strides = zip(*[x for _, x in batch_axes], strict=True)
     own = [in_place.address, *in_place.strides[-3:-1], *own_strides]
@@ -97,8 +104,10 @@ def plan_product(tape: CpuTape, a: AbstractArray, b: AbstractArray, depth: int) 
         b_batch_strides=(right[3], right[4]),
     )
     tasks = batches * ceiling(rows, tall) * ceiling(count, wide)
-    result = tape.empty((*batch, *places, columns), a.dtype)
-    return Sum(ProductSpec(a.dtype, a.dtype), record, tasks, time, [a, in_place, packed], result)
+    result = tape.empty((*batch, *places, columns), a.dtype if a.dtype.kind == "i" else b.dtype)
+    return Sum(
+        ProductSpec(packed.dtype, a.dtype), record, tasks, time, [a, in_place, packed], result
+    )
 
 
 def _panels(tape: CpuTape, b: AbstractArray, rows: Int) -> tuple[AbstractArray, AbstractArray, Int]:
@@ -106,7 +115,10 @@ def _panels(tape: CpuTape, b: AbstractArray, rows: Int) -> tuple[AbstractArray, 
 
     The first is a view of it where that is possible, and the second is otherwise a packed copy.
     """
-    width, (*batch, length, columns) = kernels.target().panel_bytes // b.itemsize, b.shape
+    *batch, length, columns = b.shape
+    width = kernels.target().panel_bytes // computed_in(b.dtype).itemsize
+    if panels.panel_dtype(b.dtype) != b.dtype and as_constant(b) is None:
+        b = tape.widened(b)
     whole = b
     for axis, stride in enumerate(b.strides[:-2]):  # What repeats is packed once.
         b = b.narrow(axis, 0, 1) if stride == 0 else b
@@ -117,7 +129,9 @@ def _panels(tape: CpuTape, b: AbstractArray, rows: Int) -> tuple[AbstractArray, 
     if (array := as_constant(b)) is not None:
         packed = repeated(tape.constant(panels.packed_constant(array, width)))
         return packed, packed, 0
-    for nbytes, few in _ROWS_THAT_REPAY_PACKING:
+    # For BLAS, 16-bit floats must be widened first, which takes longer than packing their rows.
+    beats_blas = b.itemsize == 2 and b.strides[-1] == 2
+    for nbytes, few in () if beats_blas else _ROWS_THAT_REPAY_PACKING:
         if less(nbytes, length * columns * b.itemsize) == 1 and less(rows, few) != 0:
             raise Unsupported
     is_in_place: Int = 0
@@ -172,10 +186,13 @@ def plan_pool(
     if (columns != 1 and x.strides[-1] != x.itemsize) or len(axes()[0]) > 3 or len(axes()[1]) > 2:
         x = tape.dense(x)
     reads = [x, tape.dense(weights) if weights else x]
-    time = rows * (cells + 2) * ceiling(columns * x.itemsize, kernels.target().panel_bytes) * 3 // 5
+    wide = computed_in(x.dtype)
+    time = (
+        rows * (cells + 2) * ceiling(columns * wide.itemsize, kernels.target().panel_bytes) * 3 // 5
+    )
     tall = minimum(share_of(rows, tasks_for(time) * _ROW_GRAIN) * _ROW_GRAIN, MAX_ROWS_PER_TASK)
     is_long_sum = how in ("sum", "mean") and less(_LARGEST_POOL, cells) != 0
-    spec = PoolSpec(how, x.dtype, np.dtype(np.float64) if is_long_sum else x.dtype)
+    spec = PoolSpec(how, x.dtype, np.dtype(np.float64) if is_long_sum else wide)
     record = Pool(_rows(x.address, *axes(), tall), reads[1].address)
     result = tape.empty((*x.shape[:leading], columns), x.dtype)
     return Sum(spec, record, ceiling(rows, tall), time, reads, result)
@@ -198,7 +215,8 @@ def _fitted(axes: Axes, count: int, arrays: int) -> Axes:
 def launch_plain(tape: CpuTape, pending: Sum) -> None:
     """Launch a sum with an epilogue that only writes its result."""
     dtype = pending.result.dtype
-    spec = EpilogueSpec(LoopSpec((dtype,), (), (), ((0, dtype),), length=0), ("tile",), dtype)
+    loop = LoopSpec((dtype,), (), (), ((0, dtype),), length=0)
+    spec = EpilogueSpec(loop, ("tile",), computed_in(dtype))
     _launch(tape, pending, spec, [], [], [pending.result])
 
 
@@ -232,9 +250,8 @@ def launch_finished(
         kinds.append("row" if step == 0 else "column" if stride == 0 else "element")
         operands.append((x, stride))
     outputs = [tape.empty(shape, dtype) for _, dtype in spec.outputs]
-    _launch(
-        tape, pending, EpilogueSpec(spec, tuple(kinds), result.dtype), operands, scalars, outputs
-    )
+    epilogue = EpilogueSpec(spec, tuple(kinds), computed_in(result.dtype))
+    _launch(tape, pending, epilogue, operands, scalars, outputs)
     return [x.transpose(inverse(order)) for x in outputs]
 
 

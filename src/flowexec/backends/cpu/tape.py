@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from flowexec.backends.cpu import copies, kernels, loops, sums
+from flowexec.backends.cpu import copies, integer_products, kernels, loops, sums
 from flowexec.backends.cpu.specs import Spec
 from flowexec.backends.cpu.threads import helpers_for
 from flowexec.backends.statements import Launch, StatementTape
 from flowexec.compiler.spec import LoopSpec
-from flowexec.core.dtypes import Array, DType
+from flowexec.core.dtypes import Array, DType, accumulator
 from flowexec.core.lowering import AbstractArray, Int, Pooling
 from flowexec.core.lowering.integers import minimum
 
@@ -61,8 +61,18 @@ class CpuTape(StatementTape):
     ) -> list[AbstractArray]:
         return loops.launch_loop(self, spec, shape, inputs, scalars)
 
+    def widened(self, x: AbstractArray) -> AbstractArray:
+        if (wide := accumulator(x.dtype)) == x.dtype:
+            return x
+        return loops.run_rule(self, lambda e, element: e.cast(element, wide), [x], wide)
+
     def multiply(self, a: AbstractArray, b: AbstractArray, depth: int = 1) -> AbstractArray:
         return self._hold(sums.plan_product(self, a, b, depth))
+
+    def multiply_integers(
+        self, a: AbstractArray, b: AbstractArray, a_zero: AbstractArray, b_zero: AbstractArray
+    ) -> AbstractArray:
+        return self._hold(integer_products.plan_integer_product(self, a, b, a_zero, b_zero))
 
     def pool(
         self, how: Pooling, x: AbstractArray, depth: int, weights: AbstractArray | None = None

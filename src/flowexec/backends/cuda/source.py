@@ -90,6 +90,9 @@ class CudaEmitter:
     def floor(self, x: Variable) -> Variable:
         return self._call("floor", x)
 
+    def rounded(self, x: Variable) -> Variable:
+        return x
+
     def rint(self, x: Variable) -> Variable:
         return self._call("rint", x)
 

@@ -43,11 +43,24 @@ class Tape(abc.ABC):
         """Write `source` to `target`. It has the same shape, or is a scalar."""
 
     @abc.abstractmethod
+    def widened(self, x: AbstractArray) -> AbstractArray:
+        """Return 16-bit floats as float32, and any other array as it is."""
+
+    @abc.abstractmethod
     def multiply(self, a: AbstractArray, b: AbstractArray, depth: int = 1) -> AbstractArray:
-        """Return `a @ b`, for sides that fit each other.
+        """Return `a @ b` in the dtype of `b`, for sides that fit each other. `a` is `widened`.
 
         If `b` is one matrix, the last `depth` axes of `a` may stand for its rows. If not, both have
         the same batch axes.
+        """
+
+    @abc.abstractmethod
+    def multiply_integers(
+        self, a: AbstractArray, b: AbstractArray, a_zero: AbstractArray, b_zero: AbstractArray
+    ) -> AbstractArray:
+        """Return `(a - a_zero) @ (b - b_zero)` in int32, for bytes. The batch axes broadcast.
+
+        The sides fit each other, and no zero point varies within a sum.
         """
 
     @abc.abstractmethod
@@ -100,6 +113,15 @@ class Tape(abc.ABC):
             strides.append(0 if own == 1 else select(equal(own, size), stride, 0))
         return x.restrided(shape, strides)
 
+    def with_same_batches(
+        self, a: AbstractArray, b: AbstractArray
+    ) -> tuple[AbstractArray, AbstractArray]:
+        """Return the sides of a product with their batch axes broadcast, unless `b` has none."""
+        if b.ndim > 2:
+            batch = self.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            a, b = (self.broadcast_to(x, [*batch, *x.shape[-2:]]) for x in (a, b))
+        return a, b
+
     def dense(self, x: AbstractArray) -> AbstractArray:
         """Return `x` if it is sure to be contiguous, and otherwise a copy that is."""
         return x if x.is_dense else self.copied(x)
@@ -128,8 +150,8 @@ class Lowering(NamedTuple):
     """`rule(site, *inputs)` gives the output, or a list of them if the op has several."""
 
     rule: Callable[..., Any]
-    # A "sum" is a product or a pooling of floats, which may have an epilogue. A "move" only puts
-    # elements in other places, so its plain kernel can be run on symbolic integers.
+    # A "sum" is a product or a pooling, which may have an epilogue. A "move" only puts elements
+    # in other places, so its plain kernel can be run on symbolic integers.
     kind: Literal["sum", "move", "other"] = "move"
 
 

@@ -45,7 +45,7 @@ def _toward_zero(x: Int, y: Int) -> Int:
 @binary(
     "FloorDiv",
     REALS,
-    dict.fromkeys(FLOATS, lambda e, x, y: e.floor(e.divide(x, y))),
+    dict.fromkeys(FLOATS, lambda e, x, y: e.floor(e.rounded(e.divide(x, y)))),
     on_dims=d.floor_divide,
     on_sizes=_on_sizes(operator.floordiv),
 )
@@ -115,7 +115,7 @@ def _divide(x: Array, y: Array, *, xp: ModuleType) -> Any:
 
 
 def _fuse_truncate_divide(e: Emitter, x: Element, y: Element) -> Element:
-    ratio = e.divide(x, y)
+    ratio = e.rounded(e.divide(x, y))
     upward = e.negative(e.floor(e.negative(ratio)))
     return e.select(e.compare("<", ratio, e.constant(0, x)), upward, e.floor(ratio))
 

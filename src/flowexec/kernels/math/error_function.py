@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from flowexec.core.dtypes import FLOATS, Array, name_of
-from flowexec.core.emitter import Element, Emitter
+from flowexec.core.emitter import Element, Emitter, FusionRule
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.math.elementwise import unary, widened
@@ -114,11 +114,16 @@ def _fuse_erf64(e: Emitter, x: Element) -> Element:
     return e.select(e.compare("<", e.absolute(x), one), near, far)
 
 
+def _for_all_floats(single: FusionRule, double: FusionRule) -> dict[str, FusionRule]:
+    """Return the rule of each dtype. The 16-bit floats are computed in float32."""
+    return dict.fromkeys(FLOATS, single) | {"float64": double}
+
+
 def _cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
     return 10 * math.prod(output)
 
 
-@unary("Erf", FLOATS, {"float32": _fuse_erf32, "float64": _fuse_erf64}, cost=_cost)
+@unary("Erf", FLOATS, _for_all_floats(_fuse_erf32, _fuse_erf64), cost=_cost)
 def _erf(x: Array, *, xp: ModuleType) -> Any:
     return _in_blocks(xp, _erf_block, x)
 
@@ -142,7 +147,7 @@ def _fuse_erfc(e: Emitter, x: Element, tail: _Tail) -> Element:
 @unary(
     "Erfc",
     FLOATS,
-    {dtype: functools.partial(_fuse_erfc, tail=tail) for dtype, tail in _TAILS.items()},
+    _for_all_floats(*[functools.partial(_fuse_erfc, tail=tail) for tail in _TAILS.values()]),
     cost=_cost,
 )
 def _erfc(x: Array, *, xp: ModuleType) -> Any:

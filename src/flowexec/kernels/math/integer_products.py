@@ -10,6 +10,8 @@ from flowexec.core import dims as d
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.lowering.integers import equal
 from flowexec.core.shapes import Shape, broadcast
 from flowexec.kernels.define import builtin
 from flowexec.kernels.math.linalg import batch_matmul_cost, stacked_product
@@ -34,12 +36,26 @@ def _shape(c: InferenceContext) -> None:
     c.set_output(0, _product_shape(*map(c.input, range(4))))
 
 
+def _lower(
+    site: Site, a: AbstractArray, b: AbstractArray, a_zero: AbstractArray, b_zero: AbstractArray
+) -> AbstractArray:
+    if min(a.ndim, b.ndim) < 2:
+        raise Unsupported
+    tape = site.tape
+    [length] = tape.merge(a.shape[-1:], b.shape[-2:-1])
+    tape.require(*[equal(size, 1) for size in (*a_zero.shape[-1:], *b_zero.shape[-2:-1])])
+    a_zero = a_zero.narrow(-1, 0, 1) if a_zero.ndim >= 1 else a_zero
+    b_zero = b_zero.narrow(-2, 0, 1) if b_zero.ndim >= 2 else b_zero
+    return tape.multiply_integers(a.narrow(-1, 0, length), b.narrow(-2, 0, length), a_zero, b_zero)
+
+
 @builtin(
     "fx.MatMulInteger",
     inputs=["a: Ta", "b: Tb", "a_zero: Ta", "b_zero: Tb"],
     outputs=["product: int32"],
     attrs=["Ta: {int8, uint8}", "Tb: {int8, uint8}"],
     shape_fn=_shape,
+    lowering=Lowering(_lower, "sum"),
     cost=lambda inputs, output: batch_matmul_cost(inputs[:2], output),
 )
 def _integer_product(a: Array, b: Array, a_zero: Array, b_zero: Array) -> Any:

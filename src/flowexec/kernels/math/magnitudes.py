@@ -28,14 +28,19 @@ def abs(x: TensorLike, *, name: str | None = None) -> Tensor:
     return operators.absolute(x, name)
 
 
-def _fuse_sign(e: Emitter, x: Element) -> Element:
+def _fuse_sign_keeping_zeros(e: Emitter, x: Element) -> Element:
     zero = e.constant(0, x)
-    # Adding zero keeps a NaN, and clears the sign of a zero.
-    not_positive = e.select(e.compare("<", x, zero), e.constant(-1, x), e.add(x, zero))
+    not_positive = e.select(e.compare("<", x, zero), e.constant(-1, x), x)
     return e.select(e.compare(">", x, zero), e.constant(1, x), not_positive)
 
 
-unary("Sign", SIGNED | FLOATS | COMPLEX, _fuse_sign, on_dims=lambda x: clamped(x, -1, 1))("sign")
+def _fuse_sign(e: Emitter, x: Element) -> Element:
+    # Adding zero keeps a NaN, and clears the sign of a zero, as NumPy does and ml-dtypes does not.
+    return _fuse_sign_keeping_zeros(e, e.add(x, e.constant(0, x)))
+
+
+_SIGN_RULES = dict.fromkeys(SIGNED | FLOATS, _fuse_sign) | {"bfloat16": _fuse_sign_keeping_zeros}
+unary("Sign", SIGNED | FLOATS | COMPLEX, _SIGN_RULES, on_dims=lambda x: clamped(x, -1, 1))("sign")
 
 
 def sign(x: TensorLike, *, name: str | None = None) -> Tensor:

@@ -61,7 +61,7 @@ def square(x: TensorLike, *, name: str | None = None) -> Tensor:
 
 
 def _fuse_squared_difference(e: Emitter, x: Element, y: Element) -> Element:
-    difference = e.subtract(x, y)
+    difference = e.rounded(e.subtract(x, y))
     return e.multiply(difference, difference)
 
 

@@ -163,6 +163,8 @@ def _lower(
     # Groups and a depthwise multiplier have no compiled form.
     tape.require(equal(depth, images.shape[3]), less(0, depth))
     images = images.narrow(3, 0, depth)
+    if not is_depthwise:
+        images = tape.widened(images)
     patches = lower_windows(
         tape, images, {1: (moves[order[1]], height), 2: (moves[order[2]], width)}, 0
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from flowexec.backends.cpu.llvm.target import Target
 from flowexec.backends.cpu.records import LANES
 from flowexec.core.dtypes import DType
 
@@ -16,7 +17,8 @@ BIT, BYTE, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 
 
 def stored_type(dtype: DType) -> Any:
-    if dtype.kind == "f":
+    """Return the type of an element in memory. For a 16-bit float, it is that of its bits."""
+    if dtype.kind == "f" and dtype.itemsize > 2:
         return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
     return ir.IntType(8 * dtype.itemsize)
 
@@ -53,11 +55,20 @@ def suffix(vector_type: Any) -> str:
     return f"v{vector_type.count}{vector_type.element.intrinsic_name}"
 
 
+class Module(ir.Module):  # type: ignore[misc]
+    """The code of one object file, and the CPU that it is for."""
+
+    def __init__(self, target: Target, data_layout: str) -> None:
+        super().__init__()
+        self.target, self.triple, self.data_layout = target, target.triple, data_layout
+
+
 class Builder:
     """An `IRBuilder`, whose methods it passes on, at the start of a new function."""
 
     def __init__(self, module: Any, name: str, result: Any, arguments: list[Any]) -> None:
         self.function = ir.Function(module, ir.FunctionType(result, arguments), name)
+        self.target: Target = module.target
         self.function.attributes.add("nounwind")
         self._builder = ir.IRBuilder(self.function.append_basic_block())
 

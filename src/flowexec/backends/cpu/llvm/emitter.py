@@ -7,10 +7,12 @@ from typing import Any
 
 from llvmlite import ir
 
-from flowexec.backends.cpu.llvm import exponentials, power, trig
+from flowexec.backends.cpu.llvm import exponentials, half_floats, power, storage, trig
 from flowexec.backends.cpu.llvm.builder import BIT, Builder, filled, stored_type, vector_of
-from flowexec.backends.cpu.llvm.floats import Floats
-from flowexec.core.dtypes import DType
+from flowexec.backends.cpu.llvm.floats import DOUBLE, Floats
+from flowexec.backends.cpu.specs import computed_in
+from flowexec.compiler.spec import Operation
+from flowexec.core.dtypes import DType, name_of
 from flowexec.core.emitter import BitOperator, Comparison, Element, Shift
 
 
@@ -18,9 +20,23 @@ def _is_float(x: Element) -> bool:
     return not isinstance(x.type.element, ir.IntType)
 
 
+def apply(b: Builder, operation: Operation, operands: list[Any]) -> Any:
+    """Return the result of an operation that is no reduction."""
+    assert not isinstance(operation.rule, str)
+    e = VectorEmitter(b, operation.dtype)
+    return e.rounded(operation.rule(e, *operands))
+
+
 class VectorEmitter:
-    def __init__(self, builder: Builder) -> None:
-        self._b = builder
+    """`dtype` is that of the op's result, which may be narrower than the vectors' elements."""
+
+    def __init__(self, builder: Builder, dtype: DType | None = None) -> None:
+        self._b, self._dtype = builder, dtype
+        # Of two equal values, such as zeros of either sign, NumPy picks the first only in float16.
+        self._first_wins_ties = dtype is not None and name_of(dtype) == "float16"
+
+    def rounded(self, x: Element) -> Element:
+        return storage.rounded(self._b, x, self._dtype)
 
     def constant(self, value: float, like: Element) -> Element:
         return filled(like.type, value)
@@ -48,10 +64,10 @@ class VectorEmitter:
         return self.maximum(x, self.negative(x))
 
     def maximum(self, x: Element, y: Element) -> Element:
-        return self._pick(">", x, y)
+        return self._pick(">=" if self._first_wins_ties else ">", x, y)
 
     def minimum(self, x: Element, y: Element) -> Element:
-        return self._pick("<", x, y)
+        return self._pick("<=" if self._first_wins_ties else "<", x, y)
 
     def _pick(self, comparison: Comparison, x: Element, y: Element) -> Element:
         chosen = self.select(self.compare(comparison, x, y), x, y)  # y if either is NaN
@@ -70,8 +86,11 @@ class VectorEmitter:
     def cast(self, x: Element, dtype: DType) -> Element:
         if dtype.kind == "b":
             return self.compare("!=", x, filled(x.type, 0))
-        target = vector_of(stored_type(dtype))
-        return x if target == x.type else self._convert(x, target, dtype)
+        if name_of(dtype) == "float16" and x.type.element == DOUBLE:
+            x = half_floats.round_to_odd(self._b, x)  # Or else it would be rounded twice.
+        target = vector_of(stored_type(wide := computed_in(dtype)))
+        x = x if target == x.type else self._convert(x, target, wide)
+        return storage.rounded(self._b, x, dtype)
 
     def _convert(self, x: Element, target: Any, dtype: DType) -> Element:
         b, widens = self._b, dtype.itemsize == 8
@@ -135,5 +154,6 @@ class VectorEmitter:
 
     def shift(self, direction: Shift, x: Element, count: Element) -> Element:
         count = self.maximum(count, filled(x.type, 0))
-        count = self.minimum(count, filled(x.type, x.type.element.width - 1))
+        bits = x.type.element.width if self._dtype is None else 8 * self._dtype.itemsize
+        count = self.minimum(count, filled(x.type, bits - 1))
         return self._b.shl(x, count) if direction == "<<" else self._b.ashr(x, count)

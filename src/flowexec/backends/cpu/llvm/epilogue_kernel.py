@@ -20,8 +20,9 @@ from flowexec.backends.cpu.llvm.builder import (
     Word,
     stored_type,
 )
+from flowexec.backends.cpu.llvm.emitter import apply
 from flowexec.backends.cpu.llvm.reader import RecordReader
-from flowexec.backends.cpu.llvm.storage import apply, from_memory, load_scalar, to_memory
+from flowexec.backends.cpu.llvm.storage import from_memory, load_scalar, rounded, to_memory
 from flowexec.backends.cpu.llvm.target import Target
 from flowexec.backends.cpu.records import LANES, Address, Epilogue, Operand
 from flowexec.backends.cpu.specs import EpilogueSpec
@@ -46,7 +47,7 @@ def define_epilogue(module: Any, spec: EpilogueSpec, target: Target) -> None:
         operand, dtype = operands[index], loop.inputs[index]
         if operand is None:
             sums = [panel.load_whole(tile + row * target.panel_bytes, spec.tile) for row in rows]
-            return _joined(b, sums)
+            return rounded(b, _joined(b, sums), dtype)
         if index in by_column:
             return from_memory(b, _joined(b, by_column[index] * len(rows)), dtype)
         starts = [operand.data + (first + row) * operand.stride for row in rows]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import binding
 
+from flowexec.backends.cpu.llvm.builder import Module
 from flowexec.backends.cpu.llvm.copy_kernels import define_copy, define_count, define_gather
 from flowexec.backends.cpu.llvm.entry import define_entry
 from flowexec.backends.cpu.llvm.epilogue_kernel import define_epilogue
@@ -22,8 +23,8 @@ from flowexec.compiler.spec import LoopSpec
 
 def generate(target: Target, spec: Spec) -> tuple[bytes, int]:
     """Return an object file, and the bytes of scratch that it needs for each element of a row."""
-    machine, module, scratch = _machine(target), ir.Module(), 0
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    machine = _machine(target)
+    module, scratch = Module(target, str(machine.target_data)), 0
     match spec:
         case LoopSpec():
             scratch = define_loop(module, spec)

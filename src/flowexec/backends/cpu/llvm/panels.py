@@ -18,8 +18,10 @@ from flowexec.backends.cpu.llvm.builder import (
     suffix,
 )
 from flowexec.backends.cpu.llvm.reader import RecordReader
+from flowexec.backends.cpu.llvm.storage import from_memory
 from flowexec.backends.cpu.llvm.target import Target
 from flowexec.backends.cpu.records import MAX_ROWS_PER_TASK, Epilogue
+from flowexec.backends.cpu.specs import computed_in
 from flowexec.core.dtypes import DType
 
 
@@ -68,18 +70,28 @@ class TaskRows:
 
 
 class Panels:
-    """A panel is a few machine vectors wide. `epilogue` is the address of that record."""
+    """A panel is a few machine vectors wide. `epilogue` is the address of that record.
+
+    A panel is stored in `dtype`, and `bytes`, `offsets` and `stored` describe it there. `itemsize`
+    and `vector` describe it once it has been loaded, which widens a narrow dtype.
+    """
 
     def __init__(self, b: Builder, dtype: DType, target: Target, epilogue: Word) -> None:
-        self._b, self.itemsize, self.bytes = b, dtype.itemsize, target.panel_bytes
-        self.width = self.bytes // dtype.itemsize
-        self.vector = ir.VectorType(stored_type(dtype), target.vector_bytes // dtype.itemsize)
-        self.offsets = range(0, self.bytes, target.vector_bytes)
+        self._b, self._dtype, self.itemsize = b, dtype, computed_in(dtype).itemsize
+        self.width, lanes = (
+            target.panel_bytes // self.itemsize,
+            target.vector_bytes // self.itemsize,
+        )
+        self.vector = ir.VectorType(stored_type(computed_in(dtype)), lanes)
+        self.stored = ir.VectorType(stored_type(dtype), lanes)
+        self.bytes = self.width * dtype.itemsize
+        self.offsets = range(0, self.bytes, lanes * dtype.itemsize)
         self.columns = RecordReader(b, epilogue).read(Epilogue).columns
         self._epilogue = epilogue
 
     def load(self, address: Word) -> Any:
-        return self._b.load(address, typ=self.vector, align=self.itemsize)
+        stored = self._b.load(address, typ=self.stored, align=self._dtype.itemsize)
+        return from_memory(self._b, stored, self._dtype)
 
     def repeated(self, address: Word) -> Any:
         return self._b.splat(self._b.load(address, typ=self.vector.element), self.vector.count)

@@ -12,9 +12,11 @@ from flowexec.backends.cpu.llvm.builder import INT32, Builder, Word, filled, sto
 from flowexec.backends.cpu.llvm.emitter import VectorEmitter
 from flowexec.backends.cpu.llvm.panels import Panels, TaskRows
 from flowexec.backends.cpu.llvm.reader import begin_kernel
+from flowexec.backends.cpu.llvm.storage import from_memory
 from flowexec.backends.cpu.llvm.target import Target
 from flowexec.backends.cpu.records import Pool
 from flowexec.backends.cpu.specs import PoolSpec
+from flowexec.core.dtypes import DType
 from flowexec.core.lowering import Pooling
 
 _HEIGHT = 4
@@ -22,11 +24,12 @@ _HEIGHT = 4
 
 def define_pool(module: Any, spec: PoolSpec, target: Target) -> None:
     b, reader, task, _ = begin_kernel(module)
-    pool, how = reader.read(Pool), spec.how
+    pool, how, itemsize = reader.read(Pool), spec.how, spec.dtype.itemsize
     panels = Panels(b, spec.dtype, target, reader.position)
-    rows, row_bytes = TaskRows(b, pool.x, pool.x.data, task), panels.columns * panels.itemsize
+    rows, row_bytes = TaskRows(b, pool.x, pool.x.data, task), panels.columns * itemsize
     wide = ir.VectorType(stored_type(spec.accumulator), panels.vector.count)
-    firsts = {"max": -math.inf, "min": math.inf, "fmax": float(np.finfo(spec.dtype).min)}
+    lowest = float(np.nextafter(spec.dtype.type(-math.inf), spec.dtype.type(0)))
+    firsts = {"max": -math.inf, "min": math.inf, "fmax": lowest}
 
     def reduce(row: Word, column: Word, is_full: bool) -> None:
         def load(address: Word) -> list[Any]:
@@ -34,7 +37,7 @@ def define_pool(module: Any, spec: PoolSpec, target: Target) -> None:
             vectors = [
                 panels.load(address + i)
                 if is_full
-                else _load_up_to(b, panels, address + i, left - i)
+                else _load_up_to(b, panels.stored, spec.dtype, address + i, left - i)
                 for i in panels.offsets
             ]
             return [b.fpext(x, wide) for x in vectors]
@@ -52,7 +55,7 @@ def define_pool(module: Any, spec: PoolSpec, target: Target) -> None:
         if how == "mean":
             size = b.splat(b.sitofp(pool.x.cell_count, wide.element), wide.count)
             totals = [b.fdiv(total, size) for total in totals]
-        tile = column // panels.itemsize, [b.fptrunc(total, panels.vector) for total in totals]
+        tile = column // itemsize, [b.fptrunc(total, panels.vector) for total in totals]
         panels.finish([tile], rows.first + row, b.least(rows.count - row, _HEIGHT))
 
     with b.counting(0, rows.count, _HEIGHT) as row:
@@ -70,8 +73,7 @@ def _combine(b: Builder, how: Pooling, total: Any, x: Any) -> Any:
     return {"max": e.maximum, "min": e.minimum}.get(how, e.add)(total, x)
 
 
-def _load_up_to(b: Builder, panels: Panels, address: Word, nbytes: Word) -> Any:
-    vector = panels.vector
-    places = ir.VectorType(INT32, vector.count)([i * panels.itemsize for i in range(vector.count)])
+def _load_up_to(b: Builder, vector: Any, dtype: DType, address: Word, nbytes: Word) -> Any:
+    places = ir.VectorType(INT32, vector.count)([i * dtype.itemsize for i in range(vector.count)])
     mask = b.icmp_signed("<", places, b.splat(b.trunc(nbytes, INT32), vector.count))
-    return b.masked_load(address, vector, mask)
+    return from_memory(b, b.masked_load(address, vector, mask), dtype)

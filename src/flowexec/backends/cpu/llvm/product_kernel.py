@@ -10,6 +10,7 @@ import itertools
 from typing import Any
 
 from flowexec.backends.cpu.llvm.builder import Builder, Word, filled
+from flowexec.backends.cpu.llvm.integer_panels import IntegerPanels
 from flowexec.backends.cpu.llvm.panels import Panels, TaskRows
 from flowexec.backends.cpu.llvm.reader import begin_kernel
 from flowexec.backends.cpu.llvm.target import Target
@@ -24,7 +25,8 @@ _WIDE_TILES = {1: 4, 3: 2}
 def define_product(module: Any, spec: ProductSpec, target: Target) -> None:
     b, reader, number, _ = begin_kernel(module)
     product = reader.read(Product)
-    task = _Task(b, product, number, Panels(b, spec.accumulator, target, reader.position))
+    panels = IntegerPanels if spec.accumulator.kind == "i" else Panels
+    task = _Task(b, product, number, panels(b, spec.dtype, target, reader.position))
     for height, width in _WIDE_TILES.items():
         with b.if_then(task.rows.count <= height):
             with b.counting(task.first_panel, task.stop_panel, width) as panel:

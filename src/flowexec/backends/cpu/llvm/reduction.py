@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from flowexec.backends.cpu.llvm.builder import INT32, Builder, Counter, Word, filled
+from flowexec.backends.cpu.llvm.builder import INT32, INT64, Builder, Counter, Word, filled
 from flowexec.backends.cpu.llvm.emitter import VectorEmitter
 from flowexec.backends.cpu.records import LANES
 from flowexec.core.emitter import Reduction
@@ -18,19 +18,27 @@ _BLOCK = 1024
 
 
 class RowReduction:
-    """Made in the body of `loop`, for the vector `x`. `padded` fills the lanes past the row."""
+    """Made in the body of `loop`, for the vector `x`. `padded` fills the lanes past the row.
+
+    Integers have been widened from 8 or 16 bits.
+    """
 
     def __init__(
         self, b: Builder, how: Reduction, loop: Counter, x: Any, padded: Callable[[Any, float], Any]
     ) -> None:
         e = VectorEmitter(b)
         self._b, self._how = b, how
-        self._combine, neutral = {"max": (e.maximum, -math.inf), "min": (e.minimum, math.inf)}.get(
-            how, (e.add, 0.0)
+        self._is_float = x.type.element != INT32
+        highest = math.inf if self._is_float else 2**31 - 1
+        self._combine, neutral = {"max": (e.maximum, -highest), "min": (e.minimum, highest)}.get(
+            how, (e.add, 0)
         )
+        if how == "mean" and not self._is_float:  # A sum may wrap around, but not that of a mean.
+            x = b.sext(x, ir.VectorType(INT64, LANES))
         self._lanes = loop.carry(filled(x.type, neutral))
         loop.carried[-1] = self._combine(self._lanes, padded(x, neutral))
-        self._earlier_blocks = b.reserve(x.type) if how in ("sum", "mean") else None
+        has_blocks = self._is_float and how in ("sum", "mean")
+        self._earlier_blocks = b.reserve(x.type) if has_blocks else None
         if self._earlier_blocks is not None:
             loop.carried[-1] = self._end_block(loop.carried[-1], loop.value + LANES)
 
@@ -58,9 +66,11 @@ class RowReduction:
         while (half := lanes.type.count // 2) > 0:
             picks = [ir.VectorType(INT32, half)([*range(i, i + half)]) for i in (0, half)]
             lanes = self._combine(*[b.shuffle_vector(lanes, lanes, pick) for pick in picks])
-        if self._how == "mean":
+        if self._how != "mean":
+            return lanes
+        if self._is_float:
             return b.fdiv(lanes, b.splat(b.sitofp(length, lanes.type.element), 1))
-        return lanes
+        return b.trunc(b.sdiv(lanes, b.splat(length, 1)), ir.VectorType(INT32, 1))
 
 
 def _merged(b: Builder, *incoming: tuple[Any, Any]) -> Any:

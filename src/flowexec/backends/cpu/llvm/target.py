@@ -16,7 +16,20 @@ class Target(NamedTuple):
     versions: str = f"{llvmlite.__version__} {binding.llvm_version_info}"
 
     def has(self, feature: str) -> bool:
-        return f",+{feature}," in f",{self.features},"
+        is_implied = feature == "sse2" and self.triple.startswith("x86_64")
+        return is_implied or f",+{feature}," in f",{self.features},"
+
+    def masks(self, itemsize: int) -> bool:
+        """Return whether to move part of a vector of such elements with a mask.
+
+        Without an instruction for it, LLVM branches for each lane, which is slow to compile.
+        """
+        return itemsize >= 4 or self.has("avx512bw")
+
+    @property
+    def converts_float16(self) -> bool:
+        """Whether it has instructions that convert between float16 and float32."""
+        return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
 
     @property
     def vector_bytes(self) -> int:

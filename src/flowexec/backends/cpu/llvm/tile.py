@@ -19,14 +19,16 @@ from flowexec.backends.cpu.llvm.builder import (
     BYTE,
     INT32,
     INT64,
+    POINTER,
     Builder,
     Word,
     filled,
     stored_type,
     vector_of,
 )
+from flowexec.backends.cpu.llvm.emitter import apply
 from flowexec.backends.cpu.llvm.reduction import RowReduction
-from flowexec.backends.cpu.llvm.storage import apply, from_memory, load_scalar, to_memory
+from flowexec.backends.cpu.llvm.storage import from_memory, load_scalar, rounded, to_memory
 from flowexec.backends.cpu.records import LANES
 from flowexec.compiler.spec import LoopSpec, Operation
 from flowexec.core.dtypes import DType
@@ -108,7 +110,7 @@ class Tile:
                 ahead = self._length if self._spec.per_row else b.word(TILE)
                 stage.prefetch(self._to_prefetch.pop(0), ahead)
         if reduction is not None:
-            self._set_per_row(index, reduction.result(self._length))
+            self._set_per_row(index, rounded(b, reduction.result(self._length), operation.dtype))
 
     def _fetch(self, stage: _Stage, index: int) -> Any:
         if index < len(self._inputs):
@@ -166,7 +168,7 @@ class _Stage:
             with whole:
                 plain = b.load(address, typ=vector_type, align=row.dtype.itemsize)
             with partial:
-                masked = b.masked_load(address, vector_type, self._mask())
+                masked = self._load_part(address, vector_type, row.dtype.itemsize)
         return from_memory(b, b.merged(plain, masked), row.dtype)
 
     def store(self, value: Any, row: Row) -> None:
@@ -175,7 +177,23 @@ class _Stage:
             with whole:
                 b.store(vector, address, align=row.dtype.itemsize)
             with partial:
-                b.masked_store(vector, address, self._mask())
+                self._store_part(vector, address, row.dtype.itemsize)
+
+    def _load_part(self, address: Any, vector_type: Any, itemsize: int) -> Any:
+        b = self._b
+        if b.target.masks(itemsize):
+            return b.masked_load(address, vector_type, self._mask())
+        b.store(filled(vector_type, 0), buffer := b.reserve(vector_type))
+        b.invoke("memcpy", POINTER, buffer, address, b.word(self._left) * itemsize)
+        return b.load(buffer, typ=vector_type)
+
+    def _store_part(self, vector: Any, address: Any, itemsize: int) -> None:
+        b = self._b
+        if b.target.masks(itemsize):
+            b.masked_store(vector, address, self._mask())
+        else:
+            b.store(vector, buffer := b.reserve(vector.type))
+            b.invoke("memcpy", POINTER, address, buffer, b.word(self._left) * itemsize)
 
     def keep(self, vector: Any, buffer: Any) -> None:
         self._b.store(vector, self._b.at(buffer, self._offset, vector.type.element), align=1)
