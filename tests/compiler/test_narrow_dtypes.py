@@ -92,8 +92,11 @@ def test_exact_rules_give_the_bits_of_their_kernels(session, fallbacks, rng, dty
     ops += [] if dtype.startswith("u") else EXACT_ON_SIGNED.split()
     x, y = fx.placeholder(dtype, [None]), fx.placeholder(dtype, [None])
     outputs = [applied("AddV2" if op == "Add" else op, x, y) for op in ops]
-    # As for wider floats, the sign of a tie between zeros is open here. Adding 0 settles it.
-    outputs += [fx.where(x < y, x, y * y), raw("ClipByValue")(x, y, y + 2) + 0]
+    outputs += [
+        fx.where(x < y, x, y * y),
+        raw("ClipByValue")(x, y, y + 2),
+        raw("ClipByValue")(x, x - y, y),
+    ]
     assert_fused_twins(session, outputs, dict(zip((x, y), pairs_of(rng, dtype), strict=True)))
     assert not fallbacks
 

@@ -80,7 +80,7 @@ def test_everything_compiles_for(monkeypatch, triple, cpu, features, elf_machine
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     specs = specs_of_every_kind(monkeypatch)
-    assert len(specs) == 26
+    assert len(specs) == 47
     for spec in specs:
         code, _ = generate(Target(triple, cpu, features), spec)
         assert (code[:4], code[18]) == (b"\x7fELF", elf_machine)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, SIGNED, Array
-from flowexec.core.emitter import Element, Emitter
+from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, SIGNED, Array, name_of
+from flowexec.core.emitter import Element, Emitter, FusionRule
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.lowering import Extent, Tape
@@ -65,6 +66,16 @@ def _fuse_clip(e: Emitter, x: Element, low: Element, high: Element) -> Element:
     return e.select(e.compare("<", x, low), low, x)
 
 
+def _fuse_clip_taking_bounds(e: Emitter, x: Element, low: Element, high: Element) -> Element:
+    """In bfloat16, a zero that equals its bound takes the bound's sign."""
+    x = e.select(e.compare(">=", x, high), high, x)
+    return e.select(e.compare("<=", x, low), low, x)
+
+
+def _clip_rule(attrs: Mapping[str, Any]) -> FusionRule:
+    return _fuse_clip_taking_bounds if name_of(attrs["T"]) == "bfloat16" else _fuse_clip
+
+
 def _check_bounds(tape: Tape, x: Extent, *bounds: Extent) -> None:
     tape.require(*[select(equal(bound.rank, 0), 1, same_shape(x, bound)) for bound in bounds])
 
@@ -83,7 +94,7 @@ def _clipped(xp: ModuleType, x: Array, low: Array, high: Array) -> Any:
     attrs=[type_attr("T", NUMBERS)],
     shape_fn=_clip_shape,
     value_fn=each_element(clamped),
-    fusion=lambda attrs: _fuse_clip,
+    fusion=_clip_rule,
     check_operands=_check_bounds,
 )
 def _clip_by_value(x: Array, low: Array, high: Array, *, xp: ModuleType) -> Any:
