@@ -34,9 +34,9 @@ sys.setprofile(note_registration)
 try:
     import flowexec as fx
     from flowexec import kernels
+    from flowexec.backends.cpu.backend import LOOP_DTYPES
     from flowexec.core import dtypes
     from flowexec.core.attrs import REQUIRED, AttrDef
-    from flowexec.core.emitter import FUSABLE_DTYPES
     from flowexec.core.kernel import KernelDef
     from flowexec.core.op_def import OpDef
     from flowexec.core.registry import REGISTRY
@@ -72,7 +72,9 @@ whose name starts with `fx.` leaves the rest of that name free for an op of your
   uint8 to uint64. `floats` is float16, bfloat16, float32 and float64. `reals` is integers and
   floats, `numbers` adds complex64 and complex128, and `any` adds bool and object.
 - **Compiled** says whether the op, with its default attrs, can join a
-  [compiled call](native-code.md). Those cover {fusable}.
+  [compiled call](native-code.md). Those compute on
+  {fusable},
+  and move any dtype but complex128 and object.
 """
 
 
@@ -85,7 +87,7 @@ def page() -> str:
     introduction = INTRODUCTION.format(
         builders=sum(map(len, builders.values())),
         ops=sum(map(len, op_names.values())),
-        fusable=", ".join(sorted(FUSABLE_DTYPES)),
+        fusable=", ".join(sorted(LOOP_DTYPES)),
     )
     links = [f"[{name}](#{name.lower().replace(' ', '-')})" for name in map(title, families)]
     blocks = [introduction.strip(), textwrap.fill(", ".join(links), 100, break_on_hyphens=False)]
@@ -179,20 +181,21 @@ def fusion(op: OpDef, types: dict[str, frozenset[str]]) -> str:
     kernels = [kernel.implementation for kernel in kernels_of(op)]
     rules = [getattr(kernel, "fusion", None) for kernel in kernels]
     if not any(rules):
-        return lowered(next(iter(kernels), None))
+        return lowered(next(iter(kernels), None), types)
     defaults = {name: attr.default for name, attr in op.attrs.items()}
-    covered = list(choices({name: taken & FUSABLE_DTYPES for name, taken in types.items()}))
+    covered = list(choices({name: taken & LOOP_DTYPES for name, taken in types.items()}))
     fused = [choice for choice in covered if any(rule(defaults | choice) for rule in rules)]
     if fused and fused == covered:
         return "yes"
-    return ", ".join(sorted({str(dtype) for choice in fused for dtype in choice.values()}))
+    names = {str(dtype) for choice in fused for dtype in choice.values()}
+    return "floats" if names == dtypes.FLOATS else ", ".join(sorted(names))
 
 
-def lowered(kernel: object) -> str:
+def lowered(kernel: object, types: dict[str, frozenset[str]]) -> str:
     """For an op that is not elementwise."""
     lowering = getattr(kernel, "lowering", None)
     if getattr(kernel, "row_fusion", None) or (lowering and lowering.kind == "sum"):
-        return "float32, float64"
+        return "floats" if any(taken & dtypes.FLOATS for taken in types.values()) else "yes"
     return "yes" if lowering else ""
 
 

@@ -59,10 +59,10 @@ def test_it_has_a_row_for_each_built_in_op_and_for_no_other():
     ("op", "dtypes", "fuses"),
     [
         ("Sin", "`T`: floats, complex", "yes"),
-        ("FloorDiv", "`T`: reals", "float32, float64"),
+        ("FloorDiv", "`T`: reals", "floats"),
         ("RealDiv", "`T`: floats, complex", "yes"),  # Its definition admits integers too.
         ("IdentityN", "`T`: a list of any", "yes"),
-        ("Softmax", "`T`: floats", "float32, float64"),
+        ("Softmax", "`T`: floats", "floats"),
         ("EnsureShape", "`T`: any", ""),
     ],
 )

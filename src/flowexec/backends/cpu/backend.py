@@ -21,7 +21,7 @@ from flowexec.core.lowering.arrays import Buffer
 from flowexec.core.lowering.integers import at_most, equal, is_fixed, less, select, variable
 
 _NARROW_INTEGERS = frozenset({"int8", "uint8", "int16", "uint16"})
-_IN_LOOPS = FUSABLE_DTYPES | FLOATS | _NARROW_INTEGERS
+LOOP_DTYPES = FUSABLE_DTYPES | FLOATS | _NARROW_INTEGERS
 # The copy kernel takes elements of up to 8 bytes.
 _MOVABLE = ALL - {"complex128", "object"}
 # A loop widens narrow integers and NumPy does not, so it is quicker at fewer ops than this.
@@ -71,7 +71,7 @@ def _has_code_for(instruction: Instruction, form: Form) -> bool:
     ]
     dtypes = {name_of(x.dtype) for x in data + instruction.outputs}
     if form is Form.ELEMENTWISE:
-        return dtypes <= _IN_LOOPS and not _is_left_to_ml_dtypes(instruction)
+        return dtypes <= LOOP_DTYPES and not _is_left_to_ml_dtypes(instruction)
     if form is Form.ROWS:
         return dtypes <= FLOATS | _NARROW_INTEGERS
     if instruction.lowering_kind == "sum":
