@@ -25,6 +25,7 @@ from flowexec.backends.cpu import (
     threads,
 )
 from flowexec.session import executable
+from support.random_control import RandomControl
 from support.random_graphs import SIZES, RandomGraph
 
 # For a longer search: FLOWEXEC_TEST_SEEDS=1000:3000
@@ -140,3 +141,28 @@ def test_a_random_graph(seed, monkeypatch):
             if x.flags.writeable:
                 x[...] = 1
         assert [x.tobytes() for x in got] == bits
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_nest_of_loops_and_branches(seed, monkeypatch):
+    made = RandomControl(np.random.default_rng(seed))
+    for module, limits in LOWERED_LIMITS:
+        for name, value in limits.items() if made.chance(0.3) else ():
+            monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(call, "aligned_bytes", lambda n: fenced(np.full(n, 255, np.uint8), True))
+    function = fx.Session(made.graph).compile(made.fetches, made.inputs)
+    reference = fx.Session(made.graph, optimize=False)
+    for turn in range(12):
+        arrays = made.feeds()
+        feeds = dict(zip(made.inputs, arrays, strict=True))
+        want = outcome(reference.run, made.fetches, feeds)
+        got = outcome(function, *(given := [fenced(x, at_end=turn % 2) for x in arrays]))
+        assert [x.tobytes() for x in given] == [x.tobytes() for x in arrays]
+        if isinstance(want, fx.OpError):
+            assert isinstance(got, fx.OpError), want
+            assert_is_to_blame(got, made.graph, reference, feeds)
+            continue
+        if isinstance(got, fx.OpError):
+            raise got
+        for ours, theirs in zip(got, want, strict=True):
+            np.testing.assert_array_equal(ours, theirs, strict=True)

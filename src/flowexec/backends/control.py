@@ -99,9 +99,7 @@ def _as_carried(scope: Scope, value: Value, like: Value) -> Lowered:
 
 def _passed_on(scope: Scope, value: Value) -> Lowered:
     """Return a value as a subprogram sees it, which may not change it."""
-    if value in scope.ranks:
-        raise Unsupported
-    x = scope.integers(value) if is_counter(value) else scope.get(value)
+    x = scope.integers(value) if is_counter(value) else scope.whole(value)
     return x.borrowed() if isinstance(x, AbstractList) else x
 
 
@@ -117,7 +115,8 @@ def _enter(scope: Scope, piece: Control, attr: str, arguments: Sequence[Lowered]
     return inner
 
 
-def _truth(scope: Scope, value: Value) -> Int:
+def truth(scope: Scope, value: Value) -> Int:
+    """Return a scalar condition as a flag."""
     if not is_counter(value):
         raise Unsupported
     return 1 - equal(_integers_of(scope.integers(value))[0], 0)
@@ -131,7 +130,7 @@ def lower(scope: Scope, piece: Control) -> None:
 
 def _lower_if(scope: Scope, piece: Control) -> list[Lowered]:
     tape, (condition, *others) = scope.tape, piece.inputs
-    flag, arguments = _truth(scope, condition), [_passed_on(scope, x) for x in others]
+    flag, arguments = truth(scope, condition), [_passed_on(scope, x) for x in others]
     blocks: list[Block] = []
     results: list[list[Lowered]] = []
     for attr in "then_branch", "else_branch":
@@ -158,6 +157,7 @@ def _lower_while(scope: Scope, piece: Control) -> list[Lowered]:
     tape, holder = scope.tape, piece.instruction
     body = holder.subprograms["body"]
     changing = [i for i in range(len(body.feeds)) if body.fetches[i] is not body.feeds[i]]
+    _refuse_open_names(piece)
     initial = [_as_carried(scope, piece.inputs[i], body.feeds[i]) for i in changing]
     carried = [
         _Carried(x, body.feeds[i].dtype, _kept_integers(piece, i, x))
@@ -170,7 +170,7 @@ def _lower_while(scope: Scope, piece: Control) -> list[Lowered]:
     ]
     with tape.writing([]) as test:
         borrowed = [x.borrowed() if isinstance(x, AbstractList) else x for x in arguments]
-        flag = _truth(_enter(scope, piece, "cond", borrowed), holder.subprograms["cond"].fetches[0])
+        flag = truth(_enter(scope, piece, "cond", borrowed), holder.subprograms["cond"].fetches[0])
     with tape.writing([]) as turn:
         inner = _enter(scope, piece, "body", arguments)
         _carry(
@@ -180,22 +180,31 @@ def _lower_while(scope: Scope, piece: Control) -> list[Lowered]:
     return [current[i] if i in current else scope.get(x) for i, x in enumerate(piece.inputs)]
 
 
+def _refuse_open_names(piece: Control) -> None:
+    """Refuse a loop whose plain kernel ties a name in an invariant to its size, for the step."""
+    holder = piece.instruction
+    assert holder.nested is not None
+    if not holder.nested.kernel.needs_sizes:
+        return
+    for parameter, x in zip(holder.subprograms["body"].feeds, piece.inputs, strict=True):
+        invariant = parameter.shape.dims or ()
+        for dim, inferred in zip(invariant, x.shape.dims or [None] * len(invariant), strict=True):
+            if not (isinstance(dim, int) or is_unknown(dim) or dim == inferred):
+                raise Unsupported
+
+
 def _kept_integers(piece: Control, index: int, first: Lowered) -> list[Int | None]:
     """Return the integers of a loop variable that every turn keeps, and None for the others."""
     if isinstance(first, np.ndarray):
         return [None]
     if isinstance(first, AbstractList):
         return [None if first.grows else first.length]
-    nested, parameter = piece.instruction.nested, piece.instruction.subprograms["body"].feeds[index]
+    parameter = piece.instruction.subprograms["body"].feeds[index]
     invariant, given = parameter.shape.dims, piece.inputs[index].shape.dims
-    assert nested is not None
     if invariant is None or given is None:
         raise Unsupported
     kept: list[Int | None] = []
     for dim, inferred, size in zip(invariant, given, first.shape, strict=True):
         is_kept = isinstance(dim, int) or (dim is not None and dim == inferred)
-        # The plain kernel ties such a name to its size in each turn, for the whole step.
-        if not is_kept and not is_unknown(dim) and nested.kernel.needs_sizes:
-            raise Unsupported
         kept.append((dim if isinstance(dim, int) else size) if is_kept else None)
     return kept

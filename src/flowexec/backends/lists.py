@@ -57,7 +57,8 @@ class AbstractList:
         return self.storage.grows
 
     def borrowed(self) -> AbstractList:
-        return replace(self._checked(), is_borrowed=True)
+        """Return it for a subprogram, which may be given an old list so long as it reads no item."""
+        return replace(self, is_borrowed=True)
 
     def receive(self, given: object) -> None:
         """Let this list, which a loop carries, stand for `given`, which may no longer be used."""
@@ -101,6 +102,8 @@ def _integer(scope: Scope, value: Value) -> Int:
 
 def _declared(scope: Scope, shape: Value) -> list[Int] | None:
     sizes = scope.integers(shape)
+    if sizes.ndim > 1:
+        raise Unsupported
     return list(sizes.tolist()) if sizes.ndim else None
 
 
@@ -199,14 +202,33 @@ def _scatter(
     scope: Scope, attrs: _Attrs, handle: Value, rows: Value, places: Value
 ) -> AbstractList:
     items = _list(scope, handle).written()
-    tape, x, indices = scope.tape, scope.array(rows), scope.array(places)
-    [count] = tape.merge(indices.shape, x.shape[:1])
-    tape.add(Assign([row := variable(0, is_fixed=False)], [0]))
-    with tape.writing([]) as turn:
-        _write(tape, items, tape.load(indices.pick(0, row)).item(), x.pick(0, row))
-        tape.add(Assign([row], [row + 1]))
-    tape.add(While([], less(row, count), turn))
+    _write_rows(scope.tape, items, scope.array(rows), scope.array(places))
     return items
+
+
+def _scatter_anew(
+    scope: Scope, attrs: _Attrs, rows: Value, places: Value, shape: Value, length: Value
+) -> AbstractList:
+    """The plain list grows to its last item. This one requires that to leave no gap at its end."""
+    x, given = scope.array(rows), _integer(scope, length)
+    items = _new(scope, attrs, shape, maximum(given, x.shape[0]), grows=False)
+    end = _write_rows(scope.tape, items, x, scope.array(places))
+    scope.tape.require(equal(maximum(given, end), items.length))
+    return items
+
+
+def _write_rows(
+    tape: StatementTape, items: AbstractList, x: AbstractArray, indices: AbstractArray
+) -> Int:
+    """Write each row of `x` at its index, and return the place after the highest of those."""
+    [count] = tape.merge(indices.shape, x.shape[:1])
+    row, end = variable(0, is_fixed=False), variable(0, is_fixed=False)
+    tape.add(Assign([row, end], [0, 0]))
+    with tape.writing([]) as turn:
+        _write(tape, items, index := tape.load(indices.pick(0, row)).item(), x.pick(0, row))
+        tape.add(Assign([row, end], [row + 1, maximum(end, index + 1)]))
+    tape.add(While([], less(row, count), turn))
+    return end
 
 
 def _length(scope: Scope, attrs: _Attrs, handle: Value) -> Any:
@@ -239,6 +261,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "TensorListSetItem": _set_item,
     "TensorListPushBack": _push_back,
     "TensorListScatterIntoExistingList": _scatter,
+    "TensorListScatterV2": _scatter_anew,
     "TensorListLength": _length,
     "TensorListGetItem": _get_item,
     "TensorListStack": _stack,

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from flowexec.backends import control, lists
+from flowexec.backends import checks, control, lists
 from flowexec.backends.sizes import compute_sizes
 from flowexec.backends.statements import Mark, StatementTape
 from flowexec.compiler.backend import Rejected
@@ -50,6 +50,12 @@ class Scope:
 
     def get(self, value: Value) -> Lowered:
         return self.values[value] if value.constant is None else value.constant
+
+    def whole(self, value: Value) -> Lowered:
+        """Return a value to be passed on as it is, which it cannot be if its axes are padded."""
+        if value in self.ranks:
+            raise Unsupported
+        return self.get(value)
 
     def array(self, value: Value, may_be_padded: bool = False) -> AbstractArray:
         """Return a value as data in memory."""
@@ -145,6 +151,10 @@ class Scope:
             self.values.update(zip(instruction.outputs, results, strict=True))
 
     def _lower_layer(self, instruction: Instruction) -> None:
+        if checks.has_rule(instruction):
+            for value, x in zip(instruction.outputs, checks.lower(self, instruction), strict=True):
+                self.define(value, x)
+            return
         if instruction.op.name in lists.RULES:
             results = lists.RULES[instruction.op.name](self, instruction.attrs, *instruction.inputs)
         else:
@@ -224,7 +234,7 @@ class Scope:
             dim if isinstance(dim, int) else variable(0, is_fixed=True)
             for dim in ([None] * PADDED_RANK if dims is None else dims)
         ]
-        buffer = Buffer(variable(0, is_fixed=True), 0, is_input=True)
+        buffer = Buffer(variable(0, is_fixed=True), variable(0, is_fixed=True), is_input=True)
         self.values[value] = AbstractArray.dense(buffer, value.dtype, shape)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -26,7 +27,10 @@ def compute_sizes(tape: Tape, instruction: Instruction, inputs: Sequence[Any]) -
         each = np.frompyfunc(functools.partial(rule, _SizeEmitter()), len(inputs), 1)
         result = each(*map(_as_objects, inputs))
     else:
-        # A move runs as it is. Its indices must be plain numbers, or it raises.
+        # A move runs as it is, but its checks of axes and bounds work only on plain numbers.
+        steering = itertools.compress(inputs, instruction.steers())
+        if any(isinstance(x, Expr) for each in steering for x in each.flat):
+            raise Unsupported
         try:
             result = instruction.bind(on_host=True)(*inputs)
         except (AttributeError, TypeError):
@@ -35,11 +39,11 @@ def compute_sizes(tape: Tape, instruction: Instruction, inputs: Sequence[Any]) -
     for value, elements in zip(instruction.outputs, results, strict=True):
         if elements.shape != value.shape.dims:
             raise Unsupported
-        # NumPy's integers would wrap around, which is left to the plain kernels.
+        # NumPy's integers would wrap around, which is left to the plain kernels. An int64 is checked
+        # as well, since the algebra may cancel a term before the call has computed it.
         limit = 2 if value.dtype.kind == "b" else 1 << (8 * value.dtype.itemsize - 1)
         for x in elements.flat:
-            if not isinstance(x, Expr) or value.dtype == np.int32:
-                tape.require(at_most(-limit, x), less(x, limit))
+            tape.require(at_most(-limit, x), at_most(x, limit - 1))
     return results
 
 

@@ -13,11 +13,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from flowexec.compiler.spec import LoopSpec
+from flowexec.compiler.spec import Formula, LoopSpec, Operation
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.lowering import AbstractArray, Int, Tape, Unsupported
 from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.lowering.integers import LARGEST, Expr, equal, is_fixed, variable
+from flowexec.core.lowering.integers import LARGEST, Expr, at_most, equal, is_fixed, variable
 
 
 class Require(NamedTuple):
@@ -133,6 +133,14 @@ class StatementTape(Tape):
     ) -> list[AbstractArray]:
         """As `loop`, where one input is the latest product or pooling, which nothing else reads."""
 
+    def where(
+        self, flags: AbstractArray, then: AbstractArray, otherwise: AbstractArray
+    ) -> AbstractArray:
+        inputs, dtype = [flags, then, otherwise], then.dtype
+        choice = Operation(Formula(lambda e, *xs: e.select(*xs), 3), (0, 1, 2), dtype)
+        spec = LoopSpec((flags.dtype, dtype, dtype), (), (choice,), ((3, dtype),))
+        return self.loop(spec, then.shape, inputs, [])[0]
+
     def add(self, statement: Any) -> None:
         self._block.append(statement)
 
@@ -198,6 +206,9 @@ class StatementTape(Tape):
 
     def _load_one(self, x: AbstractArray, address: Int) -> Int:
         is_early = x.buffer.is_input and is_fixed(address) and not self._is_conditional
+        if is_early:  # The checks that made this view may come only later, in the body.
+            offset = address - x.buffer.address
+            self.require(at_most(0, offset), at_most(offset + x.itemsize, x.buffer.nbytes))
         high = LARGEST >> (64 - 8 * x.itemsize)
         value = variable(-high - 1, high, is_fixed=is_early)
         load = Load(value, address, x.itemsize, [x.buffer])
@@ -232,4 +243,8 @@ def as_constant(x: AbstractArray) -> Array | None:
     view: Array = np.lib.stride_tricks.as_strided(
         first, layout[1 : 1 + x.ndim], layout[1 + x.ndim :], writeable=False
     )
+    # The checks that made this view run only in the call, so it may lie outside the constant.
+    (low, high), (start, end) = map(np.lib.array_utils.byte_bounds, (view, whole))
+    if view.size and not (whole.size and start <= low and high <= end):
+        raise Unsupported
     return view

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -239,6 +241,8 @@ def _is_followed(output: Facts) -> bool:
     if output.dtype.kind not in "bi" or not output.shape.is_static:
         return False
     size = output.shape.size
+    if size == 0:  # Its other sizes may still be more than NumPy allows.
+        return math.prod(filter(None, output.shape.as_list())) <= sys.maxsize // 8
     return isinstance(size, int) and size <= MAX_FOLLOWED
 
 

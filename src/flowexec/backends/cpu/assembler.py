@@ -307,7 +307,7 @@ def _estimate(block: s.Block) -> tuple[Int, Int]:
         elif isinstance(x, s.If | s.While):
             time, wanted = _estimate([y for y in x if isinstance(y, list)])
             is_known &= isinstance(x, s.If) and time != machine.UNKNOWN_TIME
-            times.append(time)
+            times.append(maximum(time, 0))  # The sizes of a branch are checked only if it is taken.
             helpers.append(wanted)
         elif isinstance(x, s.Launch | s.Reserve):
             is_known = False

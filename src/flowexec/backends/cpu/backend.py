@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowexec.backends import control, lists
+from flowexec.backends import checks, control, lists
 from flowexec.backends.cpu import kernels
 from flowexec.backends.cpu.arenas import Arenas
 from flowexec.backends.cpu.assembler import Assembler
@@ -18,7 +18,15 @@ from flowexec.core.dtypes import ALL, FLOATS, INTEGERS, name_of
 from flowexec.core.emitter import FUSABLE_DTYPES
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
 from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.lowering.integers import at_most, equal, is_fixed, less, select, variable
+from flowexec.core.lowering.integers import (
+    at_most,
+    equal,
+    is_fixed,
+    less,
+    product,
+    select,
+    variable,
+)
 
 _NARROW_INTEGERS = frozenset({"int8", "uint8", "int16", "uint16"})
 LOOP_DTYPES = FUSABLE_DTYPES | FLOATS | _NARROW_INTEGERS
@@ -62,7 +70,7 @@ class CpuBackend:
 
 
 def _has_code_for(instruction: Instruction, form: Form) -> bool:
-    if form is Form.SIZES:
+    if form is Form.SIZES or (form is Form.LAYER and checks.has_rule(instruction)):
         return True
     if form is Form.CONTROL:
         return instruction.op.name in control.OPS
@@ -129,7 +137,8 @@ def _define_input(scope: Scope, value: Value, array: Int) -> None:
             is_padding = less(rank, from_end)  # Then any address will do that can be read.
             size = _load(tape, select(is_padding, array, sizes + 8 * (rank - from_end)))
             shape.append(select(is_padding, 1, size))
-    buffer = Buffer(_load(tape, array + cpython.DATA), 0, is_input=True)
+    nbytes = product(shape) * value.dtype.itemsize
+    buffer = Buffer(_load(tape, array + cpython.DATA), nbytes, is_input=True)
     scope.define(value, AbstractArray.dense(buffer, value.dtype, shape))
 
 

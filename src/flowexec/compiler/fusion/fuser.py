@@ -164,12 +164,16 @@ def _is_better_plain(
 ) -> bool:
     """Return whether a move should stay in Python, once those after it have been decided."""
     instruction = layer.instruction
-    if instruction.builtin is None or instruction.lowering_kind != "move":
+    if instruction.builtin is None:
         return False
+    if not instruction.inputs or not instruction.outputs:  # It is a constant, or only checks.
+        return True
     if instruction.builtin.is_view:
         # In Python, a view that Python needs copies nothing.
         users = [user for x in layer.outputs for user in readers.get(x, ())]
         return not all(x in pieces for x in users) or any(x in exported for x in layer.outputs)
+    if instruction.lowering_kind != "move":
+        return False
     # A gather reads little of its table, where a call would first copy all of one with odd strides.
     table = instruction.inputs[0] if instruction.builtin.cost else None
     return table is not None and table.constant is None and table.producer not in pieces

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Sequence
 from typing import TypeAlias
 
-from flowexec.compiler.fusion.pieces import Layer, Piece, SizeArithmetic
+from flowexec.compiler.fusion.pieces import Control, Layer, Piece, SizeArithmetic
 from flowexec.compiler.ir import Instruction, Value
 
 # A call that breaks a requirement runs again on the plain kernels, so this bounds what is lost.
@@ -27,23 +27,25 @@ class _Run:
         self._later: set[Instruction] = set()
         self._data: set[Value] = set()  # what its kernels compute
 
-    def take_piece(self, piece: Piece) -> bool:
-        if (
-            len(self._inside) + len(piece.instructions) > _MAX_INSTRUCTIONS
-            or not self._later.isdisjoint(_dependencies(piece))
+    def take_pieces(self, pieces: Sequence[Piece]) -> bool:
+        """Take all of them or none. An empty run takes any."""
+        instructions = _instructions(pieces)
+        if self.pieces and (
+            len(self._inside) + len(instructions) > _MAX_INSTRUCTIONS
+            or not self._later.isdisjoint(_dependencies(pieces))
             # Sizes that follow from a call's inputs let it lay out all its memory at its start.
-            or not self._data.isdisjoint(_read_as_sizes(piece))
+            or not all(self._data.isdisjoint(_read_as_sizes(x)) for x in pieces)
         ):
             return False
-        self.pieces.append(piece)
-        self._inside.update(piece.instructions)
-        self._data.update(() if isinstance(piece, SizeArithmetic) else piece.outputs)
+        self.pieces += pieces
+        self._inside.update(instructions)
+        self._data.update(x for y in pieces if not isinstance(y, SizeArithmetic) for x in y.outputs)
         return True
 
     def take_other(self, item: Item) -> bool:
         if len(self.before) + len(self.after) >= _MAX_MOVED:
             return False
-        if any(x in self._inside or x in self._later for x in _dependencies(item)):
+        if any(x in self._inside or x in self._later for x in _dependencies([item])):
             self.after.append(item)
             self._later.update(item.instructions)
         else:
@@ -51,8 +53,12 @@ class _Run:
         return True
 
 
-def _dependencies(item: Item) -> Iterator[Instruction]:
-    return (other for x in item.instructions for other in x.dependencies())
+def _instructions(items: Sequence[Item]) -> list[Instruction]:
+    return [x for item in items for x in item.instructions]
+
+
+def _dependencies(items: Sequence[Item]) -> Iterator[Instruction]:
+    return (other for x in _instructions(items) for other in x.dependencies())
 
 
 def _read_as_sizes(piece: Piece) -> Sequence[Value]:
@@ -64,42 +70,75 @@ def _read_as_sizes(piece: Piece) -> Sequence[Value]:
 def find_runs(items: Sequence[Item], apart: Container[Item]) -> Iterator[Item | list[Piece]]:
     """Yield the runs, and between them the instructions and the pieces that stay `apart`."""
     run = _Run()
-    for item in _with_lists_together(items):
-        if isinstance(item, Instruction) or item in apart:
-            if not (run.pieces and run.take_other(item)):
+    for step in _steps(items, apart):
+        if not isinstance(step, list):
+            if not (run.pieces and run.take_other(step)):
                 yield from _in_order(run)
                 run = _Run()
-                yield item
-        elif not run.take_piece(item):
+                yield step
+        elif not run.take_pieces(step):
             yield from _in_order(run)
             run = _Run()
-            run.take_piece(item)
+            run.take_pieces(step)
     yield from _in_order(run)
+
+
+def _steps(items: Sequence[Item], apart: Container[Item]) -> Iterator[Item | list[Piece]]:
+    """Yield each item that no run can hold, and the pieces in lists that a run must not split."""
+    for block in _with_lists_together(items):
+        pieces = [x for x in block if not isinstance(x, Instruction) and x not in apart]
+        if len(pieces) == len(block):
+            yield pieces
+        else:
+            yield from [x if isinstance(x, Instruction) or x in apart else [x] for x in block]
 
 
 def _in_order(run: _Run) -> list[Item | list[Piece]]:
     return [*run.before, run.pieces, *run.after] if run.pieces else []
 
 
-def _with_lists_together(items: Sequence[Item]) -> Sequence[Item]:
-    """Reorder the items so that a TensorList is made just before its first use.
+def _with_lists_together(items: Sequence[Item]) -> list[list[Item]]:
+    """Return the items in blocks, in an order that they can run in.
 
-    A compiled list cannot leave its call, so no plain statement should come between the two.
+    A compiled TensorList cannot leave its call. So all the pieces that make or use one list form a
+    block, with whatever must run between them. Any other item is a block by itself.
     """
-    waiting: dict[Instruction, Item] = {}
-    ordered: list[Item] = []
+    blocks = [[item] for item in items]
+    for users in _users_of_lists(items):
+        places = [i for i, block in enumerate(blocks) if not users.isdisjoint(block)]
+        window = slice(places[0], places[-1] + 1)
+        blocks[window] = _gathered(blocks[window], users)
+    return blocks
 
-    def place(item: Item) -> None:
-        for other in _dependencies(item) if waiting else ():
-            if other in waiting:
-                place(waiting.pop(other))
-        ordered.append(item)
 
+def _users_of_lists(items: Sequence[Item]) -> list[set[Item]]:
+    """Return the pieces that use each list, or any list that is made of it. Sets may overlap."""
+    users: dict[Value, set[Item]] = {}
     for item in items:
-        if isinstance(item, Layer) and item.outputs and item.outputs[0].dtype.hasobject:
-            needs = [x for x in _dependencies(item) if x in waiting]
-            if not any(y in waiting for x in needs for y in x.dependencies()):  # No deep chains.
-                waiting[item.instruction] = item
-                continue
-        place(item)
-    return [*ordered, *waiting.values()]
+        if isinstance(item, Layer | Control):
+            found = [users[x] for x in item.inputs if x in users] or [set()]
+            for each in found:
+                each.add(item)
+            users |= {x: found[0] for x in item.outputs if x.dtype.hasobject}
+    return list({id(each): each for each in users.values()}.values())
+
+
+def _gathered(blocks: list[list[Item]], users: set[Item]) -> list[list[Item]]:
+    """Join the blocks of `users`, and move all that need not be among them before or after."""
+    needed: set[Instruction] = set()
+    earlier, later = list[list[Item]](), list[list[Item]]()
+    for block in reversed(blocks):
+        if users.isdisjoint(block) and needed.isdisjoint(_instructions(block)):
+            later.append(block)
+        else:
+            earlier.append(block)
+            needed.update(_dependencies(block))
+    inside: set[Instruction] = set()
+    before, joined = list[list[Item]](), list[Item]()
+    for block in reversed(earlier):
+        if users.isdisjoint(block) and inside.isdisjoint(_dependencies(block)):
+            before.append(block)
+        else:
+            joined += block
+            inside.update(_instructions(block))
+    return [*before, joined, *reversed(later)]

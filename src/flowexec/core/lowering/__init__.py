@@ -17,12 +17,23 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.lowering.arrays import AbstractArray, dense_strides
-from flowexec.core.lowering.integers import Int, Unsupported, at_most, equal, maximum, select
+from flowexec.core.lowering.integers import (
+    Int,
+    Unsupported,
+    at_most,
+    equal,
+    is_atom,
+    maximum,
+    product,
+    select,
+)
 
 __all__ = ["AbstractArray", "Extent", "Int", "Lowering", "Pooling", "Site", "Tape", "Unsupported"]
 
 # "fmax" passes over a NaN and starts from the lowest finite value. "weigh" is a weighted sum.
 Pooling: TypeAlias = Literal["sum", "mean", "max", "min", "fmax", "weigh"]
+
+_MOST_REPEATED = 2**32  # elements
 
 
 class Tape(abc.ABC):
@@ -70,6 +81,12 @@ class Tape(abc.ABC):
         """Reduce the `depth` axes before the last. `weights` has those axes, and the last."""
 
     @abc.abstractmethod
+    def where(
+        self, flags: AbstractArray, then: AbstractArray, otherwise: AbstractArray
+    ) -> AbstractArray:
+        """Choose between the elements of two arrays of one shape, to which `flags` broadcasts."""
+
+    @abc.abstractmethod
     def gather(self, x: AbstractArray, indices: AbstractArray, axis: int) -> AbstractArray:
         """Return the slices of `x` at `indices`, and require that those are in range."""
 
@@ -79,6 +96,28 @@ class Tape(abc.ABC):
 
     def require_sizes(self, sizes: Sequence[Int]) -> None:
         self.require(*[at_most(0, size) for size in sizes])
+
+    def open_size(self, sizes: Sequence[Int]) -> list[Int]:
+        """Require sizes of which one may be -1, for "the rest". Return whether each is that one.
+
+        A sum such as `n - 1` is required to be a real size, so that it keeps its form.
+        """
+        is_told = -1 in sizes
+        flags = [
+            equal(size, -1) if isinstance(size, int) or (is_atom(size) and not is_told) else 0
+            for size in sizes
+        ]
+        self.require_sizes([size + flag for size, flag in zip(sizes, flags, strict=True)])
+        self.require(at_most(sum(flags), 1))
+        return flags
+
+    def repeated(self, x: AbstractArray) -> AbstractArray:
+        """Return a view that repeats elements, and that the plain kernel would have to store.
+
+        One that memory may not hold is left to that kernel, since to read it could take hours.
+        """
+        self.require(at_most(product([maximum(n, 1) for n in x.shape]), _MOST_REPEATED))
+        return x
 
     def merge(self, a: Sequence[Int], b: Sequence[Int]) -> list[Int]:
         """Require two shapes to be equal, and return that shape in its simplest form."""

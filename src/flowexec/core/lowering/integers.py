@@ -134,6 +134,11 @@ def atoms_of(x: Int) -> Iterable[Atom]:
     return itertools.chain.from_iterable(x.terms) if isinstance(x, Expr) else ()
 
 
+def is_atom(x: Expr) -> bool:
+    """Return whether it is one variable or operation, rather than a sum or a product."""
+    return [(len(atoms), factor) for atoms, factor in x.terms.items()] == [(1, 1)]
+
+
 def is_fixed(*values: Int) -> bool:
     """Return whether they all follow from the call's inputs alone."""
     return all(atom.is_fixed for x in values for atom in atoms_of(x))

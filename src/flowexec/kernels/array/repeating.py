@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -46,7 +48,7 @@ def _broadcast_to_value(c: InferenceContext) -> Array | None:
 def lower_broadcast(site: Site, x: AbstractArray, shape: Array) -> AbstractArray:
     """Return a view, which is copied only if what reads it needs that."""
     site.tape.require_sizes(sizes := ints(shape, "shape", 1))
-    return site.tape.broadcast_to(x, sizes)
+    return site.tape.repeated(site.tape.broadcast_to(x, sizes))
 
 
 @builtin(
@@ -89,7 +91,7 @@ def _lower_tile(site: Site, x: AbstractArray, multiples: Array) -> AbstractArray
     shape = [count * size for count, size in zip(counts, x.shape, strict=True)]
     for axis, count in enumerate(counts):
         x = x.expand(2 * axis, count)
-    return site.tape.reshape(x, shape)
+    return site.tape.reshape(site.tape.repeated(x), shape)
 
 
 @builtin(
@@ -106,6 +108,9 @@ def _tile(x: Array, multiples: Array, *, xp: ModuleType) -> Any:
     counts = ints(multiples, "multiples", 1)
     if len(counts) != x.ndim or min(counts, default=0) < 0:
         raise InvalidArgumentError(f"cannot tile {list(x.shape)} by {counts}")
+    # NumPy's `tile` writes outside its result if the count of elements overflows.
+    if math.prod(filter(None, [*counts, *x.shape])) * x.itemsize > sys.maxsize:
+        raise InvalidArgumentError(f"{list(x.shape)} tiled by {counts} is too large for any array")
     return xp.tile(x, counts)
 
 

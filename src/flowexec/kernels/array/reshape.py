@@ -13,7 +13,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.kernel import StaticShapes
 from flowexec.core.lowering import AbstractArray, Int, Lowering, Site
-from flowexec.core.lowering.integers import equal, less, product
+from flowexec.core.lowering.integers import equal, less, product, select
 from flowexec.core.shapes import Shape
 from flowexec.core.sizes import Sizes
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
@@ -84,13 +84,13 @@ def _reshape_shape(c: InferenceContext) -> None:
 
 
 def _lower_reshape(site: Site, x: AbstractArray, shape: Array) -> AbstractArray:
-    target: list[Int] = [*ints(shape, "shape", 1)]
-    others = [size for size in target if size != -1]
-    # A symbolic size that turns out to be -1, or a 0 beside a -1, is left to the plain kernel.
-    site.tape.require_sizes(others)
-    if -1 in target:
-        site.tape.require(less(0, product(others)), equal(len(others) + 1, len(target)))
-        target[target.index(-1)] = x.size // product(others)
+    given = ints(shape, "shape", 1)
+    flags = site.tape.open_size(given)
+    others = product([select(flag, 1, size) for flag, size in zip(flags, given, strict=True)])
+    # A 0 beside a -1 is left to the plain kernel.
+    site.tape.require(select(sum(flags), less(0, others), 1))
+    missing = 0 if others == 0 else x.size // others
+    target = [select(flag, missing, size) for flag, size in zip(flags, given, strict=True)]
     site.tape.require(equal(product(target), x.size))
     return site.tape.reshape(x, target)
 

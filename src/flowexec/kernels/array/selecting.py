@@ -10,6 +10,7 @@ from flowexec.core.dtypes import ALL, Array
 from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import AbstractArray, Lowering, Site
 from flowexec.core.shapes import Shape, broadcast
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -42,6 +43,17 @@ def _select_value(c: InferenceContext) -> Any:
     return _select_v2_value(c) if c.input(0).rank in (0, c.input(1).rank) else None
 
 
+def _lower_select(
+    site: Site, condition: AbstractArray, then: AbstractArray, otherwise: AbstractArray
+) -> AbstractArray:
+    shape = site.tape.merge(then.shape, otherwise.shape)
+    site.tape.merge(condition.shape, shape[: condition.ndim] if condition.ndim < 2 else shape)
+    condition = condition.restrided(shape[: condition.ndim], condition.strides)
+    for axis in range(condition.ndim, len(shape)):
+        condition = condition.expand(axis)
+    return site.tape.where(condition, *[x.restrided(shape, x.strides) for x in (then, otherwise)])
+
+
 @builtin(
     "Select",
     inputs=_BRANCHES,
@@ -49,6 +61,7 @@ def _select_value(c: InferenceContext) -> Any:
     attrs=["T: type"],
     shape_fn=lambda c: c.set_output(0, _selected(*map(c.input, range(3)))),
     value_fn=_select_value,
+    lowering=Lowering(_lower_select, "other"),
 )
 def _select(condition: Array, then: Array, otherwise: Array, *, xp: ModuleType) -> Any:
     if not condition.shape == then.shape == otherwise.shape:

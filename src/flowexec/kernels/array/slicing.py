@@ -168,6 +168,11 @@ def _from_the_front(position: Int, size: Int) -> Int:
     return select(less(position, 0), position + size, position)
 
 
+def _from_the_end(bound: Int, size: Int) -> Int:
+    """Return where a negative bound lies. The call works this out for any other bound too."""
+    return minimum(bound, 0) + size
+
+
 def _lower_range(x: AbstractArray, axis: int, item: slice) -> AbstractArray:
     size, step = x.shape[axis], item.step
     low, high = (0, size) if step > 0 else (-1, size - 1)
@@ -177,7 +182,9 @@ def _lower_range(x: AbstractArray, axis: int, item: slice) -> AbstractArray:
             return default
         if isinstance(bound, int) and abs(bound) >= _ENDLESS:
             return high if bound > 0 else low
-        return select(less(bound, 0), maximum(bound + size, low), minimum(bound, high))
+        return select(
+            less(bound, 0), maximum(_from_the_end(bound, size), low), minimum(bound, high)
+        )
 
     first, last = (low, high) if step > 0 else (high, low)
     start, stop = clamped(item.start, first), clamped(item.stop, last)

@@ -6,6 +6,7 @@ from flowexec.core.arrays import convert, in_natural_dtype
 from flowexec.core.dtypes import Array, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import Lowering
 from flowexec.core.op_def import OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import ShapeLike
@@ -29,6 +30,9 @@ def _const_shape(c: InferenceContext) -> None:
     attrs=["value: tensor", "dtype: type"],
     shape_fn=_const_shape,
     value_fn=lambda c: c.get_attr("value"),
+    # Only a constant that has control inputs is left to be compiled.
+    lowering=Lowering(lambda site: site.tape.constant(site.attrs["value"]), "other"),
+    on_sizes=lambda site: site.attrs["value"],
 )
 def _const(*, value: Array) -> Array:
     return value

@@ -12,7 +12,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.lowering import AbstractArray, Int, Lowering, Site
-from flowexec.core.lowering.integers import equal
+from flowexec.core.lowering.integers import equal, select
 from flowexec.core.shapes import Shape, normalize_axis
 from flowexec.graph.building import all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -138,9 +138,9 @@ def _lower_split_v(
     site: Site, x: AbstractArray, size_splits: Array, split_dim: Array
 ) -> list[AbstractArray]:
     axis = axis_in(split_dim, "split_dim", x.ndim)
-    sizes: list[Int] = [*ints(size_splits, "size_splits", 1)]
-    if -1 in sizes:
-        sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
+    given = ints(size_splits, "size_splits", 1)
+    flags, rest = site.tape.open_size(given), x.shape[axis] - sum(given) - 1
+    sizes = [select(flag, rest, size) for flag, size in zip(flags, given, strict=True)]
     return _lower_pieces(site, x, axis, sizes)
 
 
