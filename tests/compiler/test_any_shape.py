@@ -41,17 +41,21 @@ def attention(x):
 def test_a_new_shape_compiles_nothing_and_keeps_nothing(session, fallbacks, monkeypatch):
     x = fx.placeholder("float32", [None, None, 8])
     function = session.compile(attention(x), [x])
-    function(np.ones((9, 70, 8), "float32"))
-    arrays = [np.ones((*shape, 8), "float32") for shape in np.ndindex(9, 60) if 0 not in shape]
+    function(np.ones((9, 200, 8), "float32"))
     for owner, name in (CpuBackend, "compile"), (kernels, "load"):
         monkeypatch.setattr(owner, name, lambda *_: pytest.fail("it compiled"))
+
+    def bytes_held_after(lengths):
+        for shape in itertools.product(range(1, 9), lengths, [8]):
+            assert function(np.ones(shape, "float32")).shape == shape
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
     tracemalloc.start()
-    for array in arrays:
-        assert function(array).shape == array.shape
-    gc.collect()
-    kept = tracemalloc.get_traced_memory()[0]
+    # The first shapes fill the feed check's memo, which has a fixed size.
+    before, after = bytes_held_after(range(1, 129)), bytes_held_after(range(129, 193))
     tracemalloc.stop()
-    assert kept < 16 * len(arrays)
+    assert after - before < 16 * 8 * 64
     assert not fallbacks
 
 

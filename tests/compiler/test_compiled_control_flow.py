@@ -82,7 +82,9 @@ def test_loop_variables_may_swap_alias_and_change_shape(x, n, fallbacks, step):
 
 def test_results_share_no_memory_with_feeds_constants_or_each_other(x, n):
     constant = fx.constant(ROWS)
-    results = repeat(n, lambda i, a, b, c: (constant, a, a), x, x, constant, shapes=[[None] * 2] * 3)
+    results = repeat(
+        n, lambda i, a, b, c: (constant, a, a), x, x, constant, shapes=[[None] * 2] * 3
+    )
     function, fed = agreeing(results, [x, n]), ROWS.copy()
     for turns in (0, 1, 2, 0):
         for result in function(fed, turns):
@@ -134,7 +136,9 @@ def test_checks_and_control_inputs_in_a_body_are_compiled(graph, x, n, fallbacks
 
 
 @pytest.mark.parametrize("shape", [(), (4,), (4, 3)])
-def test_select_in_a_body_takes_a_flag_for_all_for_each_row_or_for_each_element(x, fallbacks, shape):
+def test_select_in_a_body_takes_a_flag_for_all_for_each_row_or_for_each_element(
+    x, fallbacks, shape
+):
     flags = fx.placeholder("bool", [None] * len(shape))
     results = repeat(2, lambda i, a: [raw("Select")(flags, a + 1, x * 2)], x)
     agreeing(results, [x, flags], (ROWS, whole_numbers(np.random.default_rng(1), shape) > 0))

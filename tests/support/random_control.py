@@ -18,7 +18,9 @@ class RandomControl:
     def __init__(self, rng):
         self.rng, self.graph = rng, fx.Graph()
         self._sizes = rng.integers(1, 5, 2).tolist()
-        self._shape = [self.pick([size, name]) for size, name in zip(self._sizes, "rc", strict=True)]
+        self._shape = [
+            self.pick([size, name]) for size, name in zip(self._sizes, "rc", strict=True)
+        ]
         with self.graph:
             shapes = self._shape, self._shape, [None], [None, *self._shape], self._shape[1:] * 2
             x, y, v, self._rows, self._weights = floats = [
@@ -97,7 +99,9 @@ class RandomControl:
         if pool[LIST]:
             makers += [lambda: lists.get_item(self._some(pool, LIST), k, fx.shape(x))] * 2
         made = self.pick(makers)()
-        pool[MATRIX].append(made if made.shape == x.shape else fx.reshape(made, fx.shape(self._like)))
+        pool[MATRIX].append(
+            made if made.shape == x.shape else fx.reshape(made, fx.shape(self._like))
+        )
 
     def _vector(self, pool):
         v, u, k = self._some(pool, VECTOR), self._some(pool, VECTOR), self._index(pool)
@@ -164,7 +168,9 @@ class RandomControl:
         kinds = [self.pick(KINDS[:3]) for _ in range(self.rng.integers(1, 4))]
 
         def branch():
-            inner = {kind: [] if kind == LIST and self.chance(0.5) else [*pool[kind]] for kind in KINDS}
+            inner = {
+                kind: [] if kind == LIST and self.chance(0.5) else [*pool[kind]] for kind in KINDS
+            }
             self._fill(inner, depth, self.rng.integers(4))
             return [self._some(inner, kind) for kind in kinds]
 
@@ -183,7 +189,9 @@ class RandomControl:
         limit = self.pick([self._turns, self._turns, 2, self._some(pool, COUNTER) % 3])
 
         def inside(i, values):
-            inner = {kind: [] if kind == LIST and self.chance(0.6) else [*pool[kind]] for kind in KINDS}
+            inner = {
+                kind: [] if kind == LIST and self.chance(0.6) else [*pool[kind]] for kind in KINDS
+            }
             for kind, x in zip([*kinds, COUNTER], [*values[: len(kinds)], i], strict=True):
                 inner[kind].append(x)
             return inner

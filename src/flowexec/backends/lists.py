@@ -57,7 +57,7 @@ class AbstractList:
         return self.storage.grows
 
     def borrowed(self) -> AbstractList:
-        """Return it for a subprogram, which may be given an old list so long as it reads no item."""
+        """Return it for a subprogram, which may be given an old list if it reads no item."""
         return replace(self, is_borrowed=True)
 
     def receive(self, given: object) -> None:

@@ -39,8 +39,8 @@ def compute_sizes(tape: Tape, instruction: Instruction, inputs: Sequence[Any]) -
     for value, elements in zip(instruction.outputs, results, strict=True):
         if elements.shape != value.shape.dims:
             raise Unsupported
-        # NumPy's integers would wrap around, which is left to the plain kernels. An int64 is checked
-        # as well, since the algebra may cancel a term before the call has computed it.
+        # NumPy's integers would wrap around, which is left to the plain kernels. An int64 is
+        # checked too, since the algebra may cancel a term before the call has computed it.
         limit = 2 if value.dtype.kind == "b" else 1 << (8 * value.dtype.itemsize - 1)
         for x in elements.flat:
             tape.require(at_most(-limit, x), at_most(x, limit - 1))

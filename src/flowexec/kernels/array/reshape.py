@@ -12,7 +12,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.kernel import StaticShapes
-from flowexec.core.lowering import AbstractArray, Int, Lowering, Site
+from flowexec.core.lowering import AbstractArray, Lowering, Site
 from flowexec.core.lowering.integers import equal, less, product, select
 from flowexec.core.shapes import Shape
 from flowexec.core.sizes import Sizes
