@@ -77,7 +77,8 @@ class Assembler:
         self._blocks: dict[Buffer, tuple[int, int]] = {}  # an address and a capacity
         self._outputs: dict[Buffer, tuple[int, AbstractArray, Int]] = {}
         self._places: list[OutputPlace] = []
-        self._longest_launch = 0
+        self._launch_areas: dict[int, int] = {}  # the first register, by the number of words
+        self._loop_depth = 0
         self._bind(arguments, machine.ARGUMENTS)
 
     def assemble(
@@ -120,9 +121,7 @@ class Assembler:
     def _finish(self) -> Program:
         code, frame = array("q", self._start + self._code), self._frame
         frame[machine.POSITION], frame[machine.STRETCH] = code.buffer_info()[0], _LONGEST_STRETCH
-        frame[machine.LAUNCH_AREA], frame[machine.OUTPUT_COUNT] = len(frame), len(self._places)
-        frame += [0] * self._longest_launch
-        frame[machine.FRAME_WORDS] = len(frame)
+        frame[machine.FRAME_WORDS], frame[machine.OUTPUT_COUNT] = len(frame), len(self._places)
         return Program(code, array("q", frame), self._requests, self._places)
 
     def _write(self, block: s.Block) -> None:
@@ -138,9 +137,7 @@ class Assembler:
     def _write_one(self, statement: object) -> None:
         match statement:
             case s.Launch(kernel, record, tasks, helpers, time, _):
-                words = self._each([*records.Launch(kernel, tasks, helpers), *record])
-                self._longest_launch = max(self._longest_launch, len(words))
-                self._add(Opcode.LAUNCH, self._register(time), len(words), *words)
+                self._launch([*records.Launch(kernel, tasks, helpers), *record], time)
             case s.Require(flag):
                 self._add(Opcode.REQUIRE, self._register(flag))
             case s.Load(target, address, itemsize, _):
@@ -160,12 +157,27 @@ class Assembler:
                 self._land(to_end)
             case s.While(test, flag, body):
                 self._changing.clear()
+                self._loop_depth += 1
                 head = len(self._code)
                 self._write(test)
                 to_end = self._jump_unless(flag)
                 self._write(body)
                 self._add(Opcode.JUMP_UNLESS, self._register(0), head - len(self._code))
                 self._land(to_end)
+                self._loop_depth -= 1
+
+    def _launch(self, words: Sequence[Int], time: Int) -> None:
+        """Launches share their registers, but one in a loop has its own, to be set only once."""
+        first = len(self._frame)
+        if not self._loop_depth:
+            first = self._launch_areas.setdefault(len(words), first)
+        if first == len(self._frame):
+            self._frame += [0] * len(words)
+        if self._loop_depth:
+            for register, word in enumerate(words, first):
+                self._set(register, word, self._where(is_fixed(word))[1])
+            words = []
+        self._add(Opcode.LAUNCH, self._register(time), first, len(words), *self._each(words))
 
     def _assign(self, targets: Sequence[int], sources: Sequence[int]) -> None:
         sources = [
@@ -202,9 +214,10 @@ class Assembler:
         field = self._compute(self._code, Opcode.MULTIPLY_ADD, holder, one, offset)
         self._add(Opcode.LOAD, self._register(target), field, 8)
 
-    def _set(self, register: int, value: Int) -> None:
+    def _set(self, register: int, value: Int, code: list[int] | None = None) -> None:
         if isinstance(value, Expr):
-            self._add(Opcode.SAME, register, self._register(value))
+            instruction = Opcode.SAME, register, self._register(value)
+            (self._code if code is None else code).extend(instruction)
         else:
             self._frame[register] = value
 

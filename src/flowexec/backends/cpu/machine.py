@@ -30,7 +30,8 @@ class Opcode(enum.IntEnum):
     REQUIRE = enum.auto()  # flag: declines the call unless it is set
     JUMP_UNLESS = enum.auto()  # flag, and a number: the words from this instruction to the next
     STOP_IF = enum.auto()  # flag, and a number: the `Status`, or the index of a request
-    # time, a number of words, and a register for each: a `records.Launch` and the kernel's record
+    # time, and the first of the registers that hold a `records.Launch` and its kernel's record.
+    # Then comes a number of words to copy there first, and a register for each.
     LAUNCH = enum.auto()
 
 
@@ -54,13 +55,12 @@ class Status(enum.IntEnum):
     MAY_SHARE,  # whether any may
     IS_TRACED,
     STRETCH,  # how many nanoseconds to run before a pause
-    LAUNCH_AREA,  # the first of the registers in which a launch is put together
     FRAME_WORDS,
     INPUT_COUNT,
     OUTPUT_COUNT,
     # A `records.Input` follows for each input, and then a `records.Output` for each output.
     HEADER_WORDS,
-) = range(14)
+) = range(13)
 
 # The estimate of a program that has a loop, or a size that its prologue cannot know.
 UNKNOWN_TIME = 2**62

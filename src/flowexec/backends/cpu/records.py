@@ -137,6 +137,7 @@ class Product(NamedTuple):
     panel_stride: Int
     depth_stride: Int
     panels_per_task: Int
+    blocks: Pair  # how many tasks a batch has, down and across
     # Batches have two axes.
     inner_batches: Int
     a_batch_strides: Pair

@@ -92,6 +92,7 @@ def plan_product(
     tall, wide = _task_shape(rows, count, length * a.itemsize, share_of(tasks_for(time), batches))
     cells = merged_axes(a.shape[-depth:], a.strides[-depth:])
     run = cells.pop()[0] if cells and cells[-1][1] == (a.itemsize,) else 1
+    blocks = ceiling(rows, tall), ceiling(count, wide)
     record = Product(
         a=_rows(a.address, merged_axes(places, a.strides[len(batch) :]), cells, tall),
         run_length=run,
@@ -99,11 +100,12 @@ def plan_product(
         panel_stride=right[1],
         depth_stride=right[2],
         panels_per_task=wide,
+        blocks=blocks,
         inner_batches=batch_axes[1][0],
         a_batch_strides=a_strides,
         b_batch_strides=(right[3], right[4]),
     )
-    tasks = batches * ceiling(rows, tall) * ceiling(count, wide)
+    tasks = batches * product(blocks)
     result = tape.empty((*batch, *places, columns), a.dtype if a.dtype.kind == "i" else b.dtype)
     return Sum(
         ProductSpec(packed.dtype, a.dtype), record, tasks, time, [a, in_place, packed], result

@@ -127,6 +127,17 @@ class Builder:
     def choose(self, condition: Any, a: Any, b: Any) -> Word:
         return self.word(self.select(condition, self.word(a), self.word(b)))
 
+    def divided(self, x: Word, y: Word) -> tuple[Word, Word]:
+        """Return `divmod(x, y)`. A small launch has only quotients of 0, which need no division."""
+        before = self.block
+        with self.if_then(x >= y):
+            results, inside = (x // y, x % y), self.block
+        quotient, rest = self.phi(INT64), self.phi(INT64)
+        for phi, small, large in zip((quotient, rest), (INT64(0), x), results, strict=True):
+            phi.add_incoming(small, before)
+            phi.add_incoming(large, inside)
+        return self.word(quotient), self.word(rest)
+
     def merged(self, *incoming: Any) -> Any:
         """Return a phi of these instructions, each from the block that it is in."""
         phi = self.phi(incoming[0].type)

@@ -19,21 +19,17 @@ def define_copy(module: Any) -> None:
     copy = reader.read(Copy)
     first, (down, across) = task * copy.per_task, copy.blocks
     with b.counting(first, b.least(first + copy.per_task, copy.block_count)) as block:
-        column = block.value % across * copy.block[1]
-        row = block.value // across % down * copy.block[0]
+        band, column = b.divided(block.value, across)
+        rest, row = b.divided(band, down)
+        row, column = row * copy.block[0], column * copy.block[1]
         ends = [copy.source + column * copy.run.source_stride]
         ends += [copy.target + column * copy.run.target_stride]
-        with b.counting(
-            0, copy.axis_count, carried=[block.value // across // down, *ends]
-        ) as outer:
+        with b.counting(0, copy.axis_count, carried=[rest, *ends]) as outer:
             place = reader.position + outer.value * (8 * len(CopyAxis._fields))
             axis, (rest, source, target) = RecordReader(b, place).read(CopyAxis), outer.carried
-            index = rest % axis.size
-            source, target = (
-                source + index * axis.source_stride,
-                target + index * axis.target_stride,
-            )
-            outer.carried = [rest // axis.size, source, target]
+            rest, index = b.divided(rest, axis.size)
+            steps = index * axis.source_stride, index * axis.target_stride
+            outer.carried = [rest, source + steps[0], target + steps[1]]
         length = b.least(copy.run.size - column, copy.block[1])
         with b.counting(row, b.least(row + copy.block[0], copy.rows.size)) as line:
             source = outer.carried[1] + line.value * copy.rows.source_stride

@@ -173,15 +173,15 @@ class _Interpreter:
         self._go_on(3)
 
     def _launch(self) -> None:
-        b, frame, time, count = self._b, self._frame, self._operand(1), self._word(2)
+        b, frame = self._b, self._frame
+        time, area, count = self._operand(1), self._word(2), self._word(3)
         is_late = self._elapsed + time > frame[machine.STRETCH]
         self._stop_if(b.and_(self._elapsed > 0, is_late), Status.PAUSED)
-        area = frame[machine.LAUNCH_AREA]
         with b.counting(0, count) as index:
-            frame[area + index.value] = self._operand(index.value + 3)
+            frame[area + index.value] = self._operand(index.value + 4)
         helpers = RecordReader(b, frame.address(area)).read(Launch).helpers
         with b.if_then(b.and_(self._may_share, helpers > frame[machine.HELPERS]), likely=False):
             frame[machine.HELPERS] = helpers
             self._stop_if(BIT(1), Status.PAUSED)
         run_launch(b, frame.address(area), self._owns)
-        self._go_on(count + 3, time)
+        self._go_on(count + 4, time)

@@ -26,7 +26,7 @@ def define_loop(module: Any, spec: LoopSpec) -> int:
     stop = b.least(start + loop.per_task, loop.total)
     tile = Tile(b, spec, loop.scalars, loop.scratch + seat * loop.scratch_per_seat)
     with b.counting(start, stop) as position:
-        row, column = position.value // loop.row_length, position.value % loop.row_length
+        row, column = b.divided(position.value, loop.row_length)
         length = b.least(loop.row_length - column, stop - position.value)
         firsts = [x.data + column * x.stride for x in operands]
         starts = _row_starts(b, reader.position, loop.axis_count, row, firsts)
@@ -53,8 +53,8 @@ def _row_starts(b: Builder, axes: Word, count: Word, row: Word, firsts: list[Wor
     with b.counting(0, count, carried=[row, *firsts]) as axis:
         reader = RecordReader(b, axes + axis.value * (8 + 8 * len(firsts)))
         size, (rest, *starts) = reader.read(Int), axis.carried
-        index = rest % size
-        axis.carried = [rest // size, *[x + index * reader.read(Int) for x in starts]]
+        rest, index = b.divided(rest, size)
+        axis.carried = [rest, *[x + index * reader.read(Int) for x in starts]]
     return axis.carried[1:]
 
 

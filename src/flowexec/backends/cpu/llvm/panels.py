@@ -35,9 +35,8 @@ class TaskRows:
         self._b, self._rows, self._starts = b, rows, b.reserve(POINTER, MAX_ROWS_PER_TASK)
         self.first = block * rows.per_task
         self.count = b.least(rows.per_task, rows.total - self.first)
-        line = self.first // rows.inner
-        place = [line // rows.middle, line % rows.middle, self.first % rows.inner]
-        with b.counting(0, self.count, carried=place) as row:
+        line, inner = b.divided(self.first, rows.inner)
+        with b.counting(0, self.count, carried=[*b.divided(line, rows.middle), inner]) as row:
             outer, middle, inner = row.carried
             start = data + outer * rows.strides[0] + middle * rows.strides[1]
             b.store(start + inner * rows.strides[2], b.at(self._starts, row.value, POINTER))
@@ -102,7 +101,8 @@ class Panels:
     def finish(self, tiles: Sequence[tuple[Word, Sequence[Any]]], row: Word, rows: Word) -> None:
         """Hand tiles to the epilogue. Each comes as its first column and its vectors, row by row.
 
-        They start at `row` of the result, and only their first `rows` count.
+        They start at `row` of the result, and only their first `rows` count. A tile that repeats
+        the one before it is left out.
         """
         b = self._b
         places = [b.reserve(self.vector, len(vectors)) for _, vectors in tiles]
@@ -110,5 +110,6 @@ class Panels:
             for index, vector in enumerate(vectors):
                 b.store(vector, b.at(place, index, self.vector))
         kernel = RecordReader(b, self._epilogue).read(Epilogue).kernel
-        for place, (column, _) in zip(places, tiles, strict=True):
-            b.call_at(kernel, VOID, self._epilogue, place, row, rows, column)
+        for index, (place, (column, _)) in enumerate(zip(places, tiles, strict=True)):
+            with b.if_then(column > tiles[index - 1][0]) if index else contextlib.nullcontext():
+                b.call_at(kernel, VOID, self._epilogue, place, row, rows, column)

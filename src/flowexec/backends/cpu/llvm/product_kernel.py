@@ -27,6 +27,10 @@ def define_product(module: Any, spec: ProductSpec, target: Target) -> None:
     product = reader.read(Product)
     panels = IntegerPanels if spec.accumulator.kind == "i" else Panels
     task = _Task(b, product, number, panels(b, spec.dtype, target, reader.position))
+    is_narrow = task.stop_panel - task.first_panel <= 1
+    with b.if_then(b.and_(task.rows.count <= 1, is_narrow)):  # as in a small recurrent cell
+        task.tile(b.word(0), 1, task.first_panel, 1)
+        b.ret_void()
     for height, width in _WIDE_TILES.items():
         with b.if_then(task.rows.count <= height):
             with b.counting(task.first_panel, task.stop_panel, width) as panel:
@@ -39,18 +43,17 @@ def define_product(module: Any, spec: ProductSpec, target: Target) -> None:
 class _Task:
     def __init__(self, b: Builder, product: Any, number: Word, panels: Panels) -> None:
         self._b, self._product, self._panels = b, product, panels
-        count = _ceiling(panels.columns, panels.width)
-        across = _ceiling(count, product.panels_per_task)
-        down = _ceiling(product.a.total, product.a.per_task)
-        batch, block = number // across // down, number // across % down
-        outer, inner = batch // product.inner_batches, batch % product.inner_batches
+        line, strip = b.divided(number, product.blocks[1])
+        batch, block = b.divided(line, product.blocks[0])
+        outer, inner = b.divided(batch, product.inner_batches)
         a = product.a.data + outer * product.a_batch_strides[0] + inner * product.a_batch_strides[1]
         self._right = (
             product.b + outer * product.b_batch_strides[0] + inner * product.b_batch_strides[1]
         )
         self.rows = TaskRows(b, product.a, a, block)
         self._first_result = batch * product.a.total + self.rows.first
-        self.first_panel = number % across * product.panels_per_task
+        self.first_panel = strip * product.panels_per_task
+        count = _ceiling(panels.columns, panels.width)
         self.stop_panel = b.least(self.first_panel + product.panels_per_task, count)
 
     def walk_down_each_panel(self) -> None:
