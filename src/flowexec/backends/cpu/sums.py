@@ -154,7 +154,8 @@ def _task_shape(rows: Int, count: Int, row_bytes: Int, wanted: Int) -> tuple[Int
     )
     blocks = maximum(ceiling(rows, most), minimum(wanted, rows // _FEWEST_ROWS_PER_TASK))
     tall = minimum(share_of(rows, blocks * _ROW_GRAIN) * _ROW_GRAIN, MAX_ROWS_PER_TASK)
-    grain = select(less(rows, _NARROW), 4, 1)  # The tiles for so few rows are several panels wide.
+    # The tiles for very few rows are four panels wide.
+    grain = select(less(rows, _NARROW), 4, kernels.target().panels_per_tile)
     return tall, share_of(count, share_of(wanted, ceiling(rows, tall)) * grain) * grain
 
 

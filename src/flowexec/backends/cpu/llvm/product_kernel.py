@@ -36,7 +36,9 @@ def define_product(module: Any, spec: ProductSpec, target: Target) -> None:
             with b.counting(task.first_panel, task.stop_panel, width) as panel:
                 task.tile(b.word(0), height, panel.value, width)
             b.ret_void()
-    task.walk_down_each_panel()
+    rest = task.first_panel
+    for width in range(target.panels_per_tile, 0, -1):
+        rest = task.walk_down(rest, width)
     b.ret_void()
 
 
@@ -56,22 +58,26 @@ class _Task:
         count = _ceiling(panels.columns, panels.width)
         self.stop_panel = b.least(self.first_panel + product.panels_per_task, count)
 
-    def walk_down_each_panel(self) -> None:
-        """Meanwhile the next panel is fetched, spread over all the tiles of this one."""
+    def walk_down(self, first: Word, width: int) -> Word:
+        """Do `width` panels at a time from `first` on, and return the first that is left over.
+
+        Meanwhile the next panels are fetched, spread over all the tiles of these.
+        """
         b, product = self._b, self._product
         pace = _ceiling(product.depth_stride, _ceiling(self.rows.count, _TALL))
         per_tile = pace * product.run_length * product.a.cell_count
-        with b.counting(self.first_panel, self.stop_panel) as panel:
-            following = self._right + (panel.value + 1) * product.panel_stride
+        with b.counting(first, self.stop_panel - (width - 1), width) as panel:
+            following = self._right + (panel.value + width) * product.panel_stride
             with b.counting(0, self.rows.count, carried=[following]) as row:
                 left, (ahead,) = self.rows.count - row.value, row.carried
                 is_tall = b.or_(left > 2 * _SHORT, b.and_(left > _SHORT, left <= _TALL))
                 with b.if_else(is_tall, likely=True) as branches:
                     for branch, height in zip(branches, (_TALL, _SHORT), strict=True):
                         with branch:
-                            self.tile(row.value, height, panel.value, 1, (ahead, pace))
+                            self.tile(row.value, height, panel.value, width, (ahead, pace))
                 row.next = row.value + b.choose(is_tall, _TALL, _SHORT)
                 row.carried = [ahead + per_tile]
+        return panel.value
 
     def tile(
         self,
@@ -94,8 +100,8 @@ class _Task:
             stop = start + product.run_length * panels.itemsize
             with b.counting(start, stop, panels.itemsize, run.carried) as term:
                 down, ahead, *sums = term.carried
-                if fetch:
-                    b.prefetch(ahead)
+                for index in range(width) if fetch else ():
+                    b.prefetch(ahead + product.panel_stride * index if index else ahead)
                 factors = [x + term.value for x in left], [x + down + i for x, i in places]
                 term.carried = [
                     down + product.depth_stride,

@@ -41,6 +41,11 @@ class Target(NamedTuple):
         # A tile of six rows must fit in the vector registers: 16 of them, or on ARM 32.
         return self.vector_bytes * (2 if self.triple.startswith("x86") else 4)
 
+    @property
+    def panels_per_tile(self) -> int:
+        """How many panels a product does at a time. AVX-512 has the registers for two."""
+        return 2 if self.has("avx512f") else 1
+
 
 def host_target() -> Target:
     binding.initialize_native_target()
