@@ -117,5 +117,5 @@ def test_the_tours_blocking_awaited_and_compiled_runs_agree(tour):
 
 
 def test_the_tours_elementwise_nodes_are_one_loop(tour):
-    pytest.importorskip("llvmlite", reason="native loops need llvmlite")
+    pytest.importorskip("llvmlite", reason="fused loops need llvmlite")
     assert "fused loop: Mul AddV2 Tanh" in text_of(tour["explain"])

@@ -47,6 +47,14 @@ def test_the_error_of_a_large_mean_does_not_grow_with_the_row(session, fallbacks
     assert not fallbacks
 
 
+def test_the_error_of_a_mean_over_an_open_axis_does_not_grow_with_it(session, fallbacks):
+    x, means = fx.placeholder("float32", [None, 5]), np.float32([0.1, 1 / 3, 7.7, 1e4 / 3, 1e7 / 7])
+    function = session.compile(fx.mean(x, 0), [x])
+    for length in [3, 1024, 1025, 2**20]:
+        np.testing.assert_array_equal(function(np.tile(means, (length, 1))), means, strict=True)
+    assert not fallbacks
+
+
 def test_a_long_sum_keeps_nan_and_infinities(fallbacks):
     rows = np.ones((6, 5000), np.float32)
     rows[:3, 3] = np.inf, -np.inf, np.nan

@@ -30,7 +30,7 @@ def _dim_square(x: Dim) -> Dim:
     return d.as_size(d.multiply(x, x))
 
 
-# A native loop cannot refuse a negative exponent, so integers do not fuse.
+# A fused loop cannot refuse a negative exponent, so integers do not fuse.
 @binary(
     "Pow",
     SIGNED | FLOATS | COMPLEX,
