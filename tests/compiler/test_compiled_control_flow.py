@@ -158,6 +158,22 @@ def test_items_that_are_not_set_are_zeros_in_every_call(x, n, fallbacks):
     assert_fails_alike(lists.stack(items), {x: np.ones((5, 3)), n: 5})
 
 
+@pytest.mark.parametrize("declared", [-1, [-1], [3]])
+@pytest.mark.parametrize("length", [0, 2])
+def test_a_list_with_no_item_set_has_the_shape_that_its_reader_is_given(
+    x, n, fallbacks, declared, length
+):
+    reserved = lists.reserve(n + length, declared)
+    [items] = repeat(n, lambda i, y: [lists.set_item(y, i, x[0])], reserved)
+    size = fx.placeholder("int32", [1])
+    stacked = lists.stack(items, size)
+    function = agreeing([stacked], [x, n, size], (ROWS, 0, [3]), (ROWS, 2, [3]), (ROWS, 2, [-1]))
+    assert not fallbacks
+    if declared != [3]:
+        assert function(ROWS, 0, [5])[0].shape == (length, 5)
+        assert_fails_alike(stacked, {x: ROWS, n: 0, size: [-1]})
+
+
 def test_a_list_grows_for_as_long_as_the_loop_runs(x, n, fallbacks):
     [items] = repeat(n, lambda i, y: [lists.push_back(y, x[i % 4])], lists.empty(fx.shape(x)[1:]))
     agreeing([lists.stack(items), lists.length(items)], [x, n], *[(ROWS, k) for k in (300, 0, 1)])

@@ -4,6 +4,8 @@ All the matrices of a graph have one shape, and a vector has any length. Floats 
 numbers, so results can be compared exactly. An index may be out of range, so a step may fail.
 """
 
+import contextlib
+
 import numpy as np
 
 import flowexec as fx
@@ -35,7 +37,8 @@ class RandomControl:
             self.pick([self._loop, self._loop, self._branch])(pool, 1)
             self._fill(pool, depth=0, count=rng.integers(4))
             self.fetches = [x for kind in KINDS[:3] for x in pool[kind][-3:]]
-            self.fetches += [lists.stack(x) for x in pool[LIST] if self.chance(0.8)]
+            told = self.pick([-1, fx.shape(x), [-1, self._sizes[1]]])
+            self.fetches += [lists.stack(x, told) for x in pool[LIST] if self.chance(0.8)]
 
     def feeds(self):
         rows, columns = (
@@ -74,7 +77,8 @@ class RandomControl:
                 self.pick([self._loop, self._branch])(pool, depth + 1)
             else:
                 makers = self._matrix, self._matrix, self._vector, self._counter, self._list
-                self.pick(makers)(pool)
+                with contextlib.suppress(fx.InvalidArgumentError):  # Inference saw a bad index.
+                    self.pick(makers)(pool)
 
     def _matrix(self, pool):
         x, y, k = self._some(pool, MATRIX), self._some(pool, MATRIX), self._index(pool)

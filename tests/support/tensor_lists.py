@@ -48,8 +48,8 @@ def gather(items, indices):
     return _op("TensorListGather", items, indices, -1)
 
 
-def stack(items):
-    return _op("TensorListStack", items, -1)
+def stack(items, shape=-1):
+    return _op("TensorListStack", items, shape)
 
 
 def length(items):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +18,15 @@ from flowexec.compiler.ir import Value
 from flowexec.core.dtypes import DType
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
 from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.lowering.integers import at_most, equal, is_fixed, less, maximum, variable
+from flowexec.core.lowering.integers import (
+    all_of,
+    at_most,
+    equal,
+    is_fixed,
+    less,
+    maximum,
+    variable,
+)
 
 if TYPE_CHECKING:
     from flowexec.backends.lowering import Scope
@@ -79,13 +88,17 @@ class AbstractList:
             raise Unsupported
         return self
 
-    def items(self, tape: StatementTape) -> AbstractArray:
-        """Return all its items, for reading."""
+    def items(self, tape: StatementTape, expected: Sequence[Int] | None) -> AbstractArray:
+        """Return all its items, for a reader that has been given their `expected` shape."""
         storage = self._checked().storage
         if storage.items is None:
             raise Unsupported
-        if storage.has_item is not None:  # Or else the plain kernel cannot tell their shape.
-            tape.require(tape.load(storage.has_item).item())
+        _require_fit(tape, shape := storage.items.shape[1:], expected)
+        if storage.has_item is not None:
+            # Until an item is written, the plain kernel knows only the shapes that it was given.
+            _require_fit(tape, shape, storage.declared)
+            is_known = _leave_no_size_open(storage.declared, expected)
+            tape.require(maximum(is_known, tape.load(storage.has_item).item()))
         return storage.items.narrow(0, 0, self.length)
 
 
@@ -110,6 +123,13 @@ def _declared(scope: Scope, shape: Value) -> list[Int] | None:
 def _require_fit(tape: StatementTape, shape: Sequence[Int], declared: Sequence[Int] | None) -> None:
     for size, told in zip(shape, declared, strict=True) if declared is not None else ():
         tape.require(maximum(less(told, 0), equal(told, size)))
+
+
+def _leave_no_size_open(*shapes: Sequence[Int] | None) -> Int:
+    """Return the flag that says whether each axis has a size in one of the declared shapes."""
+    if not (ranked := [shape for shape in shapes if shape is not None]):
+        return 0
+    return all_of(at_most(0, reduce(maximum, sizes)) for sizes in zip(*ranked, strict=True))
 
 
 def _allocate(tape: StatementTape, storage: _Storage, shape: Sequence[Int]) -> AbstractArray:
@@ -155,10 +175,9 @@ def _write(tape: StatementTape, items: AbstractList, index: Int, item: AbstractA
 
 
 def _read(scope: Scope, attrs: _Attrs, handle: Value, shape: Value) -> AbstractArray:
-    items = _list(scope, handle).items(scope.tape)
+    items = _list(scope, handle).items(scope.tape, _declared(scope, shape))
     if items.dtype != attrs["element_dtype"]:
         raise Unsupported
-    _require_fit(scope.tape, items.shape[1:], _declared(scope, shape))
     return items
 
 
@@ -228,6 +247,9 @@ def _write_rows(
         _write(tape, items, index := tape.load(indices.pick(0, row)).item(), x.pick(0, row))
         tape.add(Assign([row, end], [row + 1, maximum(end, index + 1)]))
     tape.add(While([], less(row, count), turn))
+    assert items.storage.items is not None
+    # The plain list takes the shape of the rows even if there are none.
+    tape.merge(items.storage.items.shape[1:], x.shape[1:])
     return end
 
 
