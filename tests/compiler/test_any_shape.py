@@ -13,6 +13,7 @@ from flowexec.backends import buffers
 from flowexec.backends.cpu import kernels
 from flowexec.backends.cpu.backend import CpuBackend
 from flowexec.backends.statements import If, Launch, While
+from flowexec.compiler.ir import Instruction
 from flowexec.compiler.passes.pruning import prune
 from flowexec.compiler.region import Region
 from flowexec.core.lowering.arrays import Buffer
@@ -219,6 +220,21 @@ async def test_work_whose_size_is_fed_leaves_the_event_loop_once_it_is_large(
         seen.clear()
         await function.run_async(size)
         assert (set(seen) <= {threading.get_ident()}) == is_on_the_loop
+
+
+@pytest.mark.parametrize("form", ["several calls", "a loop"])
+async def test_an_awaited_step_infers_no_shapes_of_a_large_model(session, monkeypatch, form):
+    x = y = fx.placeholder("float32", [None, 2])
+    for _ in range(20 if form == "several calls" else 2):
+        y = fx.abs(y @ np.eye(2))
+    if form == "a loop":
+        y = fx.while_loop(lambda a: fx.sum(a) < 0, lambda a: a + 1, y)
+    function = session.compile(fx.cumsum(y), [x])
+    inferred, infer = [], Instruction.infer
+    monkeypatch.setattr(Instruction, "infer", lambda *a: inferred.append(a) or infer(*a))
+    for rows in (1, 3):
+        assert (await function.run_async(np.ones((rows, 2))))[-1] == 2 * rows
+    assert not inferred
 
 
 @pytest.mark.parametrize("rank", [6, 35, 64])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -138,6 +138,22 @@ class CostOfInputs:
                 given = {x: Facts(y.dtype, y.shape) for x, y in zip(given, inputs, strict=True)}
             costs.append(self._total(program.instructions, given))
         return max(costs)
+
+
+def has_a_loop(instructions: Sequence[Instruction]) -> bool:
+    return any(x.subprograms and control_kernel(x).repeats for x in _at_any_depth(instructions))
+
+
+def count_open_shapes(instructions: Sequence[Instruction]) -> int:
+    """Return how many of them give a shape that must be inferred again for new inputs."""
+    return sum(not all(y.shape.is_static for y in x.outputs) for x in _at_any_depth(instructions))
+
+
+def _at_any_depth(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    for instruction in instructions:
+        yield instruction
+        for program in instruction.subprograms.values():
+            yield from _at_any_depth(program.instructions)
 
 
 def _inferred(instruction: Instruction, inputs: Sequence[Facts]) -> tuple[Sequence[Facts], bool]:

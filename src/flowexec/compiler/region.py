@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 
 from flowexec.compiler.calls import SegmentCall, Statement
 from flowexec.compiler.codegen import Routine
-from flowexec.compiler.cost import WORTH_A_THREAD, CostOfInputs
+from flowexec.compiler.cost import WORTH_A_THREAD, CostOfInputs, count_open_shapes, has_a_loop
 from flowexec.compiler.failures import blame
 from flowexec.compiler.ir import Value
 from flowexec.core.arrays import QUIET
@@ -19,6 +19,8 @@ from flowexec.devices import CPU
 
 # In nanoseconds: about what the plain kernels take for `WORTH_A_THREAD`.
 _LONGEST_INLINE_CALL = 200_000
+# Inferring one node's shape takes about as long as a round trip to a worker thread.
+_MOST_INFERRED = 32
 
 
 class Region:
@@ -84,6 +86,11 @@ class Region:
 
     @functools.cached_property
     def _cost(self) -> CostOfInputs | None:
-        if self.uses_a_gpu():
+        """It is None if the region counts as expensive whatever its inputs are."""
+        if self.uses_a_gpu() or has_a_loop(self.instructions):
+            return None
+        # To judge each new shape would hold the event loop far longer than the compiled step.
+        is_compiled = any(isinstance(x, SegmentCall) for x in self._statements)
+        if is_compiled and count_open_shapes(self.instructions) > _MOST_INFERRED:
             return None
         return CostOfInputs(self.inputs, self.instructions, WORTH_A_THREAD, fears_the_unknown=True)
