@@ -55,6 +55,55 @@ def test_the_error_of_a_mean_over_an_open_axis_does_not_grow_with_it(session, fa
     assert not fallbacks
 
 
+def row_sums(x):
+    return fx.sum(x, -1, keepdims=True)
+
+
+@pytest.mark.parametrize("is_ranked", [True, False])
+@pytest.mark.parametrize(
+    ("build", "shapes"),
+    [
+        (lambda a, b: [a * row_sums(b)], [(4, 16), (4, 9)]),
+        (lambda a, b: [row_sums(a) - row_sums(b)], [(4, 16), (4, 9)]),
+        (lambda a, b: [row_sums(a * a) - 2 * b], [(4, 16), (4, 1)]),
+        (lambda a, b: [(a - row_sums(a)) * (b - row_sums(b))], [(1, 16), (9, 16)]),
+        (lambda a, b: [y := row_sums(a) + 1, y + a * b], [(1, 16), (9, 16)]),
+        (lambda a, b: [y := (s := row_sums(a)) + 1, y + b, fx.cumsum(s)], [(4, 16), (4, 16)]),
+        (lambda a, b: [y := a * 2, y + b], [(1, 16), (4, 16)]),
+        (lambda a, b: [y := a * 2, y + b], [(4, 1), (4, 16)]),
+    ],
+)
+def test_operands_that_differ_only_in_the_call_stay_compiled(
+    session, fallbacks, build, shapes, is_ranked
+):
+    inputs = [fx.placeholder("float32", [None, None] if is_ranked else None) for _ in shapes]
+    function = session.compile(fetches := build(*inputs), inputs)
+    rng, plain = np.random.default_rng(0), fx.Session(session.graph, optimize=False)
+    for each in (shapes, [shapes[1]] * 2):
+        arrays = [whole_numbers(rng, shape) for shape in each]
+        wanted = plain.run(fetches, dict(zip(inputs, arrays, strict=True)))
+        for got, want in zip(function(*arrays), wanted, strict=True):
+            np.testing.assert_array_equal(got, want, strict=True)
+    assert not fallbacks
+
+
+def test_a_masked_mean_and_pairwise_distances_stay_compiled(fallbacks):
+    rng = np.random.default_rng(0)
+    states, mask = whole_numbers(rng, (4, 7, 16)), np.tri(4, 7, dtype="float32")
+    assert_agree(lambda h, m: fx.sum(h * m[..., None], 1) / row_sums(m), states, mask, known=False)
+
+    def distances(a, b):
+        return row_sums(a * a) - 2 * a @ fx.transpose(b) + fx.transpose(row_sums(b * b))
+
+    assert_agree(distances, states[0], states[:, 0], known=False)
+    assert not fallbacks
+
+
+def test_a_normalisation_of_unknown_rank_is_one_loop(session):
+    x = fx.placeholder("float32")
+    assert len(pieces(session.compile(layer_norm(x), [x]))) == 1
+
+
 def test_a_long_sum_keeps_nan_and_infinities(fallbacks):
     rows = np.ones((6, 5000), np.float32)
     rows[:3, 3] = np.inf, -np.inf, np.nan

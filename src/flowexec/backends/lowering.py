@@ -24,7 +24,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
 from flowexec.core.lowering import AbstractArray, Extent, Int, Site, Unsupported
 from flowexec.core.lowering.arrays import Buffer, dense_strides, inverse
-from flowexec.core.lowering.integers import equal, less, maximum, variable
+from flowexec.core.lowering.integers import at_most, equal, less, maximum, variable
 
 # A value of unknown rank is given this many axes, the first of which may be padding.
 PADDED_RANK = 5
@@ -183,22 +183,34 @@ class Scope:
         inputs = [self.array(x, may_be_padded=True) for x in group.inputs]
         extents, reduced = self._extents(group)
         shape = self.tape.broadcast_shapes(*[x.shape for x in inputs])
-        # A loop cannot repeat what it reduces or writes, so that must have the loop's shape.
+        # A loop may repeat the rows that it reduces, but not the elements within them.
         for rows in reduced:
-            shape = self.tape.merge(rows, shape)
-        for value, (index, _) in zip(group.outputs, group.spec.outputs, strict=True):
-            if index not in group.spec.per_row:
-                shape = self.tape.merge(extents[value].shape, shape)
+            if len(rows) != len(shape):
+                raise Unsupported
+            shape[-1:] = self.tape.merge(rows[-1:], shape[-1:])
+        per_row = [index in group.spec.per_row for index, _ in group.spec.outputs]
+        # The last output follows from all the inputs, so nothing in it is repeated.
+        last = extents[group.outputs[-1]].shape
+        shape = self.tape.merge(
+            [*last[: len(shape) - 1], shape[-1]] if per_row[-1] else last, shape
+        )
         run = self.tape.finish_sum if is_epilogue else self.tape.loop
-        for value, x in zip(
-            group.outputs, run(group.spec, shape, inputs, group.scalars), strict=True
-        ):
+        results = run(group.spec, shape, inputs, group.scalars)
+        for value, x, is_per_row in zip(group.outputs, results, per_row, strict=True):
             own, rank = extents[value]
             if not isinstance(rank, int):
                 self.ranks[value] = rank
-            if len(own) < x.ndim:
+            if is_per_row and len(own) < x.ndim:
                 x = x.pick(-1, 0)
-            self.define(value, _in_shape(x, self.tape.merge(own, x.shape)))
+            self.define(value, self._without_repeats(x, own))
+
+    def _without_repeats(self, x: AbstractArray, shape: Sequence[Int]) -> AbstractArray:
+        """Return the array of `shape` that a loop has written as `x`, perhaps broadcast."""
+        for axis, (own, written) in enumerate(zip(shape, x.shape, strict=True)):
+            if own != written:
+                self.tape.require(at_most(own, written))
+                x = x.narrow(axis, 0, own)
+        return x
 
     def _extents(self, group: Group) -> tuple[Mapping[Value, Extent], list[Sequence[Int]]]:
         """Return the extent of each value in a loop, and the shapes whose rows are reduced."""

@@ -7,7 +7,7 @@ therefore run in the place of its last node, and groups never form a cycle.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -47,6 +47,7 @@ class _Member(NamedTuple):
     walks: Shape  # the shape of the loop that it would have to itself
     reduces: bool
     is_per_row: bool  # its result has one element for each row of a reduction
+    row_lengths: frozenset[Hashable]  # of what it reads, as `_row_length` names them
 
 
 @dataclass(eq=False)
@@ -57,6 +58,7 @@ class _Growing:
     arrays: set[Value] = field(default_factory=set)
     length: int = 0
     walks: Shape | None = None  # None while all its members work on whole rows' results
+    row_lengths: set[Hashable] = field(default_factory=set)  # that must broadcast together
 
     def take(self, member: _Member) -> bool:
         read = {value for value in member.reads if not is_scalar(value)}
@@ -68,6 +70,7 @@ class _Growing:
             return False
         self.members.append(member)
         self.arrays, self.length = arrays, length
+        self.row_lengths |= member.row_lengths
         if self.walks is None and (member.reduces or not member.is_per_row):
             self.walks = member.walks
         return True
@@ -76,8 +79,13 @@ class _Growing:
         if not member.form.keeps_axis:  # What reads it would line it up with the wrong axes.
             return False
         if self.walks is None:
-            return member.reduces or member.is_per_row
+            if member.reduces:  # With another input, the group's result would fill whole rows.
+                return self.arrays == set(member.instruction.outputs)
+            return member.is_per_row
         if member.reduces:
+            # In `x / sum(y)`, the rows of `y` may have any length, so one loop cannot walk both.
+            if member.is_per_row and not member.row_lengths <= self.row_lengths:
+                return False
             return not (
                 _is_broadcast(member.walks, self.walks) or _narrower(self.walks, member.walks)
             )
@@ -102,10 +110,14 @@ class LoopFinder:
         """Return the groups. `exported` holds the values that are needed outside the region."""
         members: dict[Instruction, _Member] = {}
         per_row: set[Value] = set()
+        inherited: dict[Value, Hashable] = {}  # the row lengths that results have from operands
         for instruction in region:
-            if member := self._member(instruction, supports, per_row):
+            if member := self._member(instruction, supports, per_row, inherited):
                 members[instruction] = member
-                per_row.update(instruction.outputs if member.is_per_row else ())
+                if member.is_per_row:
+                    per_row.update(instruction.outputs)
+                elif member.form.keeps_axis and len(member.row_lengths) == 1:
+                    [inherited[instruction.outputs[0]]] = member.row_lengths
         growing: list[_Growing] = []
         dependents: defaultdict[Instruction, set[_Growing | None]] = defaultdict(set)
         for x in reversed(region):
@@ -128,6 +140,7 @@ class LoopFinder:
         instruction: Instruction,
         supports: Callable[[Instruction, Form], bool],
         per_row: Container[Value],
+        inherited: Mapping[Value, Hashable],
     ) -> _Member | None:
         kernel, reads = instruction.builtin, instruction.inputs
         if kernel is None or len(reads) > _MAX_ARRAYS:
@@ -149,7 +162,15 @@ class LoopFinder:
             arrays = [value for value in reads if not is_scalar(value)]
             is_per_row = bool(arrays) and all(value in per_row for value in arrays)
         walks = (reads if reduces else instruction.outputs)[0].shape
-        return _Member(instruction, reads, form, walks, reduces, is_per_row)
+        lengths = {_row_length(x, inherited) for x in reads if x not in per_row} - {1}
+        return _Member(instruction, reads, form, walks, reduces, is_per_row, frozenset(lengths))
+
+
+def _row_length(value: Value, inherited: Mapping[Value, Hashable]) -> Hashable:
+    """Return a key that two values share only if their last axes have the same size."""
+    dims = value.shape.dims
+    size = None if dims is None else (1, *dims)[-1]
+    return inherited.get(value, value) if size is None else size
 
 
 def _recorded(fusion: RowFusion | None) -> _Form | None:
