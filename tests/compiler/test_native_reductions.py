@@ -65,6 +65,7 @@ def row_sums(x):
     [
         (lambda a, b: [a * row_sums(b)], [(4, 16), (4, 9)]),
         (lambda a, b: [row_sums(a) - row_sums(b)], [(4, 16), (4, 9)]),
+        (lambda a, b: [row_sums(row_sums(a)) + b], [(4, 16), (4, 9)]),
         (lambda a, b: [row_sums(a * a) - 2 * b], [(4, 16), (4, 1)]),
         (lambda a, b: [(a - row_sums(a)) * (b - row_sums(b))], [(1, 16), (9, 16)]),
         (lambda a, b: [y := row_sums(a) + 1, y + a * b], [(1, 16), (9, 16)]),

@@ -84,7 +84,7 @@ class _Growing:
             return member.is_per_row
         if member.reduces:
             # In `x / sum(y)`, the rows of `y` may have any length, so one loop cannot walk both.
-            if member.is_per_row and not member.row_lengths <= self.row_lengths:
+            if member.is_per_row and self.row_lengths.isdisjoint(member.row_lengths):
                 return False
             return not (
                 _is_broadcast(member.walks, self.walks) or _narrower(self.walks, member.walks)
