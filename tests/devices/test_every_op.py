@@ -183,6 +183,13 @@ def test_an_index_out_of_range_is_refused_though_cupy_would_wrap_it(on_gpu, gath
         on_gpu.run(gather(np.ones(X, np.float32), indices), {indices: [0, index]})
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_scalar_zero_keeps_its_sign_though_cupy_would_drop_it(cupy, on_gpu, dtype):
+    x, zero = fx.placeholder(dtype, []), np.array(-0.0, dtype)
+    assert on_gpu.run(1 / x, {x: zero}) == -np.inf
+    assert not np.signbit(cupy.asnumpy(cupy.asarray(zero)))
+
+
 def test_bytes_at_an_odd_address_can_be_bitcast(on_gpu):
     x, raw = fx.placeholder("uint8", [9]), np.arange(9, dtype=np.uint8)
     words = fx.bitcast(fx.reshape(x[1:], [2, 4]), "int32") + 1

@@ -325,6 +325,8 @@ def asarray(a, dtype=None, order=None):
     if isinstance(a, ndarray):
         return _wrap(np.asarray(_unwrap(a), dtype, order))
     uploaded = _wrap(np.array(a, dtype, order=order or "K"))
+    if not uploaded.ndim and uploaded._array == 0:  # CuPy clears the bytes, and so the sign.
+        uploaded._array[...] = 0
     machine.uploads.append(uploaded.shape)
     return uploaded
 

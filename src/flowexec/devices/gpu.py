@@ -79,6 +79,9 @@ class Gpu:
         return array
 
     def upload(self, array: Array) -> Array:
+        if not array.ndim and array.dtype.kind == "f":  # CuPy would upload -0.0 as 0.0.
+            scalar: Array = self.run(self.upload(array.reshape(1)).reshape, ())
+            return scalar
         uploaded: Array = self.run_pure(self.xp.asarray, array, order="C")
         return uploaded
 
