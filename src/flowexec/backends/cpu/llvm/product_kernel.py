@@ -20,6 +20,8 @@ from flowexec.backends.cpu.specs import ProductSpec
 _TALL, _SHORT = 6, 4
 # For tasks with up to so many rows: the panels in a tile, which needs enough independent sums.
 _WIDE_TILES = {1: 4, 3: 2}
+# The panels in a tile that is a whole task of one row, as in a small recurrent cell.
+_NARROW_TILES = 1, 2
 
 
 def define_product(module: Any, spec: ProductSpec, target: Target) -> None:
@@ -27,10 +29,10 @@ def define_product(module: Any, spec: ProductSpec, target: Target) -> None:
     product = reader.read(Product)
     panels = IntegerPanels if spec.accumulator.kind == "i" else Panels
     task = _Task(b, product, number, panels(b, spec.dtype, target, reader.position))
-    is_narrow = task.stop_panel - task.first_panel <= 1
-    with b.if_then(b.and_(task.rows.count <= 1, is_narrow)):  # as in a small recurrent cell
-        task.tile(b.word(0), 1, task.first_panel, 1)
-        b.ret_void()
+    for width in _NARROW_TILES:
+        with b.if_then(b.and_(task.rows.count <= 1, task.stop_panel - task.first_panel <= width)):
+            task.tile(b.word(0), 1, task.first_panel, width)
+            b.ret_void()
     for height, width in _WIDE_TILES.items():
         with b.if_then(task.rows.count <= height):
             with b.counting(task.first_panel, task.stop_panel, width) as panel:
