@@ -56,13 +56,11 @@ class CpuCall:
         threads.wake_helpers(self._program.frame[machine.HELPERS])
 
     def nanoseconds(self, inputs: Sequence[Array]) -> int | None:
-        is_ready = all(map(_is_ready, inputs, self._dtypes))
-        frame = self._begin(array("q", map(id, inputs))) if is_ready else None
-        return (
-            None
-            if not frame or frame[machine.TIME] >= machine.UNKNOWN_TIME
-            else frame[machine.TIME]
-        )
+        if not (time := self._program.frame[machine.TIME]):  # A symbolic time reads as 0.
+            is_ready = all(map(_is_ready, inputs, self._dtypes))
+            frame = self._begin(array("q", map(id, inputs))) if is_ready else None
+            time = frame[machine.TIME] if frame else machine.UNKNOWN_TIME
+        return time if time < machine.UNKNOWN_TIME else None
 
     def run(
         self, inputs: Sequence[Array], failures: Sequence[object], watch: Watch | None
