@@ -12,18 +12,23 @@ import flowexec as fx
 
 CALLERS = 64
 LAYERS = 4
-WIDTH = 512
+WIDTHS = 512, 2048
 MAX_BATCH = 32
 
 
 def batching() -> Iterator[Row]:
     """The unit of work is one request from every caller."""
+    for width in WIDTHS:
+        yield from _race(width)
+
+
+def _race(width: int) -> Iterator[Row]:
     rng = np.random.default_rng(0)
     layers = [
-        (rng.normal(size=(WIDTH, WIDTH)) * np.sqrt(2 / WIDTH), rng.normal(size=WIDTH))
+        (rng.normal(size=(width, width)) * np.sqrt(2 / width), rng.normal(size=width))
         for _ in range(LAYERS)
     ]
-    rows = rng.normal(size=(CALLERS, 1, WIDTH)).astype(np.float32)
+    rows = rng.normal(size=(CALLERS, 1, width)).astype(np.float32)
     expected = rows.astype(np.float64)
     for weights, bias in layers:
         expected = np.maximum(expected @ weights + bias, 0)
@@ -34,14 +39,15 @@ def batching() -> Iterator[Row]:
         return x
 
     with fx.Graph() as graph:
-        x = fx.placeholder("float32", ["batch", WIDTH])
+        x = fx.placeholder("float32", ["batch", width])
         outputs = {"batched": fx.batched(model, [x], max_size=MAX_BATCH), "unbatched": model(x)}
     functions = {name: fx.Session(graph).compile(y, [x]) for name, y in outputs.items()}
     for function in functions.values():
         _, results = asyncio.run(_serve(function, rows, 1))
         np.testing.assert_allclose(results, expected, atol=1e-3)
     batched, alone = (_timer(function, rows) for function in functions.values())
-    work, peer = f"{CALLERS} callers of an MLP on one row each, batched", "not batched"
+    work = f"{CALLERS} callers of an MLP of width {width} on one row each, batched"
+    peer = "not batched"
     return compare(work, batched, {peer: [alone]}, {peer: 2})
 
 
