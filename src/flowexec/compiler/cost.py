@@ -63,8 +63,8 @@ def instruction_cost(
 class CostOfInputs:
     """Tells whether `instructions` come to `work` or more, once their real `inputs` are known.
 
-    It runs inference again, so that a broadcast or a fed size is seen coming. If it
-    `fears_the_unknown`, a loop counts as endless, and so does a size that is computed from data.
+    It runs inference again, so that a broadcast or a fed size is seen coming. A loop counts as
+    one turn. If it `fears_the_unknown`, a size that is computed from data counts as endless.
     """
 
     def __init__(
@@ -127,10 +127,7 @@ class CostOfInputs:
 
     def _nested_cost(self, holder: Instruction, inputs: Sequence[Facts]) -> int:
         """Return the cost of one run of the costliest subprogram."""
-        kind = control_kernel(holder)
-        if kind.repeats and self._fears_the_unknown:
-            return self._work
-        passed_on, costs = kind.passed_on(holder.attrs), []
+        passed_on, costs = control_kernel(holder).passed_on(holder.attrs), []
         for program in holder.subprograms.values():
             given = {x: Facts(x.dtype, x.tensor.shape) for x in program.feeds}
             given |= {program.feeds[parameter]: inputs[i] for parameter, i in passed_on.items()}
