@@ -168,16 +168,22 @@ class Assembler:
 
     def _launch(self, words: Sequence[Int], time: Int) -> None:
         """Launches share their registers, but one in a loop has its own, to be set only once."""
-        first = len(self._frame)
-        if not self._loop_depth:
-            first = self._launch_areas.setdefault(len(words), first)
-        if first == len(self._frame):
-            self._frame += [0] * len(words)
+        count = len(words)
         if self._loop_depth:
+            first = self._new_area(count)
             for register, word in enumerate(words, first):
                 self._set(register, word, self._where(is_fixed(word))[1])
-            words = []
-        self._add(Opcode.LAUNCH, self._register(time), first, len(words), *self._each(words))
+            self._add(Opcode.LAUNCH, self._register(time), first, 0)
+        else:
+            if count not in self._launch_areas:
+                self._launch_areas[count] = self._new_area(count)
+            first = self._launch_areas[count]
+            self._add(Opcode.LAUNCH, self._register(time), first, count, *self._each(words))
+
+    def _new_area(self, count: int) -> int:
+        """Add that many registers, and return the first."""
+        self._frame += [0] * count
+        return len(self._frame) - count
 
     def _assign(self, targets: Sequence[int], sources: Sequence[int]) -> None:
         sources = [
