@@ -1,17 +1,18 @@
 """Many concurrent callers of one model, on one row each, with and without `fx.batched`."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Iterator
 
 import numpy as np
 from rows import Row, compare
+from small_models import perceptron, perceptron_layers
 from timing import Timer
 
 import flowexec as fx
 
 CALLERS = 64
-LAYERS = 4
 WIDTHS = 512, 2048
 MAX_BATCH = 32
 
@@ -23,21 +24,11 @@ def batching() -> Iterator[Row]:
 
 
 def _race(width: int) -> Iterator[Row]:
-    rng = np.random.default_rng(0)
-    layers = [
-        (rng.normal(size=(width, width)) * np.sqrt(2 / width), rng.normal(size=width))
-        for _ in range(LAYERS)
-    ]
-    rows = rng.normal(size=(CALLERS, 1, width)).astype(np.float32)
+    rows = np.random.default_rng(0).standard_normal((CALLERS, 1, width), np.float32)
     expected = rows.astype(np.float64)
-    for weights, bias in layers:
+    for weights, bias in perceptron_layers(width):
         expected = np.maximum(expected @ weights + bias, 0)
-
-    def model(x: fx.Tensor) -> fx.Tensor:
-        for weights, bias in layers:
-            x = fx.relu(x @ weights + bias)
-        return x
-
+    model = functools.partial(perceptron(width), fx)
     with fx.Graph() as graph:
         x = fx.placeholder("float32", ["batch", width])
         outputs = {"batched": fx.batched(model, [x], max_size=MAX_BATCH), "unbatched": model(x)}
