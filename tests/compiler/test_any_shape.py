@@ -20,16 +20,7 @@ from flowexec.core.lowering.arrays import Buffer
 from flowexec.core.lowering.integers import variable
 from support.ops import raw, refused
 from support.processes import run_python
-from support.twins import whole_numbers
-
-LAYOUTS = [
-    np.asfortranarray,
-    lambda x: np.flip(np.flip(x).copy()),
-    lambda x: np.repeat(x, 2, -1)[..., ::2],
-    lambda x: x.astype(x.dtype.newbyteorder()),
-    lambda x: np.frombuffer(b"." + x.tobytes(), x.dtype, offset=1).reshape(x.shape),
-    np.ndarray.copy,
-]
+from support.twins import LAYOUTS, whole_numbers
 
 
 def attention(x):

@@ -5,16 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flowexec as fx
+from support.twins import LAYOUTS
 
 DTYPES = ["float32", "float64", "int32", "int64", "bool"]
-LAYOUTS = [
-    lambda a: a,
-    lambda a: a.copy(order="F"),
-    lambda a: np.flip(np.flip(a).copy()),
-    lambda a: np.stack([a, a], -1)[..., 0],
-    lambda a: a.astype(a.dtype.newbyteorder()),
-    lambda a: np.frombuffer(b"\0" + a.tobytes(), a.dtype, offset=1).reshape(a.shape),
-]
 
 
 def untied(extreme):

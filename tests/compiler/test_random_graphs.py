@@ -88,6 +88,23 @@ def assert_is_to_blame(error, graph, reference, feeds):
             assert isinstance(outcome(reference.run, node, feeds), fx.OpError), error
 
 
+def both_failed(got, want, reference, feeds):
+    """Return whether both outcomes are errors. The test fails if only one is."""
+    if isinstance(want, fx.OpError):
+        assert isinstance(got, fx.OpError), want
+        assert_is_to_blame(got, reference.graph, reference, feeds)
+        return True
+    if isinstance(got, fx.OpError):
+        raise got
+    return False
+
+
+def lower_some_limits(monkeypatch, made, chance):
+    for module, limits in LOWERED_LIMITS:
+        for name, value in limits.items() if made.chance(chance) else ():
+            monkeypatch.setattr(module, name, value)
+
+
 def assert_only_views_share_memory(fetches, results):
     def viewed(x):
         return viewed(x.node.inputs[x.node.op == "Split"]) if x.node.op in VIEWS else x
@@ -107,9 +124,7 @@ def test_a_random_graph(seed, monkeypatch):
     inner = {}
     if made.chance(0.2) and (x := made.pick(tensors)).dtype.kind == "f":
         inner[x] = made.samples[x]
-    for module, limits in LOWERED_LIMITS:
-        for name, value in limits.items() if made.chance(0.5) else ():
-            monkeypatch.setattr(module, name, value)
+    lower_some_limits(monkeypatch, made, 0.5)
     session, inputs = fx.Session(made.graph), list(made.feeds(made.sizes) | inner)
     if made.chance(0.75):
         function = session.compile(fetches, inputs)
@@ -124,12 +139,8 @@ def test_a_random_graph(seed, monkeypatch):
         feeds = made.feeds([change.get(i, size) for i, size in enumerate(made.sizes)]) | inner
         want = outcome(reference.run, fetches, feeds)
         got = outcome(function, *[fenced(x, at_end=True) for x in feeds.values()])
-        if isinstance(want, fx.OpError):
-            assert isinstance(got, fx.OpError), want
-            assert_is_to_blame(got, made.graph, reference, feeds)
+        if both_failed(got, want, reference, feeds):
             continue
-        if isinstance(got, fx.OpError):
-            raise got
         for ours, theirs in zip(got, want, strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4, strict=True)
         assert_only_views_share_memory(fetches, got)
@@ -146,9 +157,7 @@ def test_a_random_graph(seed, monkeypatch):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_nest_of_loops_and_branches(seed, monkeypatch):
     made = RandomControl(np.random.default_rng(seed))
-    for module, limits in LOWERED_LIMITS:
-        for name, value in limits.items() if made.chance(0.3) else ():
-            monkeypatch.setattr(module, name, value)
+    lower_some_limits(monkeypatch, made, 0.3)
     monkeypatch.setattr(call, "aligned_bytes", lambda n: fenced(np.full(n, 255, np.uint8), True))
     function = fx.Session(made.graph).compile(made.fetches, made.inputs)
     reference = fx.Session(made.graph, optimize=False)
@@ -158,11 +167,7 @@ def test_a_random_nest_of_loops_and_branches(seed, monkeypatch):
         want = outcome(reference.run, made.fetches, feeds)
         got = outcome(function, *(given := [fenced(x, at_end=turn % 2) for x in arrays]))
         assert [x.tobytes() for x in given] == [x.tobytes() for x in arrays]
-        if isinstance(want, fx.OpError):
-            assert isinstance(got, fx.OpError), want
-            assert_is_to_blame(got, made.graph, reference, feeds)
+        if both_failed(got, want, reference, feeds):
             continue
-        if isinstance(got, fx.OpError):
-            raise got
         for ours, theirs in zip(got, want, strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)

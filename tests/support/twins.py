@@ -4,6 +4,16 @@ import numpy as np
 
 import flowexec as fx
 
+# Each gives the same values in another layout in memory.
+LAYOUTS = [
+    lambda a: a,
+    lambda a: a.copy(order="F"),
+    lambda a: np.flip(np.flip(a).copy()),
+    lambda a: np.stack([a, a], -1)[..., 0],
+    lambda a: a.astype(a.dtype.newbyteorder()),
+    lambda a: np.frombuffer(b"\0" + a.tobytes(), a.dtype, offset=1).reshape(a.shape),
+]
+
 
 def whole_numbers(rng, shape, dtype="float32"):
     """Their sums and products are exact in any order, so results can be compared bit for bit."""
