@@ -20,6 +20,7 @@ Triple = tuple[Int, Int, Int]
 LANES = 32
 # Of a product or a pooling. A task keeps the address of each of its rows on the stack.
 MAX_ROWS_PER_TASK = 384
+TALLEST_TILE = 8
 
 
 class Input(NamedTuple):
@@ -120,9 +121,20 @@ class Rows(NamedTuple):
     inner: Int
     strides: Triple
     per_task: Int
-    cell_count: Int
-    inner_cells: Int
+    cells: Pair
     cell_strides: Pair
+
+
+class Strips(NamedTuple):
+    """The columns of a product go in strips: `count` of them, of which the last may differ.
+
+    Each has a kernel, and a width in bytes of sums.
+    """
+
+    count: Int
+    per_task: Int
+    kernels: Pair
+    widths: Pair
 
 
 class Product(NamedTuple):
@@ -136,7 +148,7 @@ class Product(NamedTuple):
     b: Address
     panel_stride: Int
     depth_stride: Int
-    panels_per_task: Int
+    strips: Strips
     blocks: Pair  # how many tasks a batch has, down and across
     # Batches have two axes.
     inner_batches: Int
@@ -152,8 +164,9 @@ class Pool(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What finishes and writes the tiles of a sum: `kernel(record, tile, row, rows, column)`.
+    """What finishes and writes the tiles of a sum.
 
+    It is `kernel(record, tile, tile_stride, first_row, rows, first_column, stop_column)`.
     An `Operand` follows for each input but the tile, and an `Address` for each dense output.
     """
 

@@ -30,6 +30,17 @@ class ProductSpec(NamedTuple):
     accumulator: DType
 
 
+class StripSpec(NamedTuple):
+    """The inner loops of a product, for some machine vectors of its columns.
+
+    If the right side `is_packed`, the distance between its terms is known to the code.
+    """
+
+    product: ProductSpec
+    vectors: int
+    is_packed: bool
+
+
 class PoolSpec(NamedTuple):
     """The cells are stored in `dtype`, and are combined in `accumulator`."""
 
@@ -39,17 +50,17 @@ class PoolSpec(NamedTuple):
 
 
 class EpilogueSpec(NamedTuple):
-    """A loop that runs on each tile of a sum, which is a panel wide and holds `tile` elements.
+    """A loop that runs on each tile of a sum, and takes `width` columns of it at a time.
 
-    Those are first rounded to the dtype that the loop has for that input.
+    The sums are in the dtype `tile`, and are first rounded to the one that the loop has for them.
     """
 
     loop: LoopSpec
     inputs: tuple[Varies, ...]
     tile: DType
+    width: int
 
 
 # The "runtime" is the register machine, and its ways in from Python.
-Spec: TypeAlias = (
-    LoopSpec | ProductSpec | PoolSpec | EpilogueSpec | Literal["copy", "gather", "count", "runtime"]
-)
+Fixed: TypeAlias = Literal["copy", "gather", "count", "runtime"]
+Spec: TypeAlias = LoopSpec | ProductSpec | StripSpec | PoolSpec | EpilogueSpec | Fixed

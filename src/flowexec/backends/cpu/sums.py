@@ -9,8 +9,24 @@ import numpy as np
 
 from flowexec.backends.cpu import kernels, panels
 from flowexec.backends.cpu.loops import padded, scalar_table
-from flowexec.backends.cpu.records import MAX_ROWS_PER_TASK, Epilogue, Operand, Pool, Product, Rows
-from flowexec.backends.cpu.specs import EpilogueSpec, PoolSpec, ProductSpec, Varies, computed_in
+from flowexec.backends.cpu.records import (
+    LANES,
+    MAX_ROWS_PER_TASK,
+    Epilogue,
+    Operand,
+    Pool,
+    Product,
+    Rows,
+    Strips,
+)
+from flowexec.backends.cpu.specs import (
+    EpilogueSpec,
+    PoolSpec,
+    ProductSpec,
+    StripSpec,
+    Varies,
+    computed_in,
+)
 from flowexec.backends.cpu.threads import share_of, tasks_for
 from flowexec.backends.statements import as_constant
 from flowexec.compiler.spec import LoopSpec, Operation
@@ -40,10 +56,12 @@ _FEWEST_ROWS_PER_TASK = 48
 _ROWS_THAT_REPAY_PACKING = (_CACHED_BYTES, 48), (2**20, 512)
 # A right side whose rows span no more bytes than this is read where it is.
 _NEAR_ROWS = 2**15
-# A multiple of the heights of all tiles.
+# A multiple of the heights of the usual tiles.
 _ROW_GRAIN = 12
 # With fewer rows or columns than this, most of a tile is wasted.
 _NARROW = 4
+# With more machine vectors of columns than this, the waste in the last strip matters little.
+_FEW_VECTORS = 12
 # More cells than this are too many streams of memory to follow.
 _MANY_CELLS = 128
 # Below this many operations, nothing repays leaving the compiled call.
@@ -89,17 +107,20 @@ def plan_product(
 
     count, width = ceiling(columns, packed.shape[-1]), kernels.target().panel_bytes
     time = batches * count * (rows + 2) * (length + 8) * width // 160
-    tall, wide = _task_shape(rows, count, length * a.itemsize, share_of(tasks_for(time), batches))
+    spec = ProductSpec(packed.dtype, a.dtype)
+    strips = _strips(tape, spec, columns, is_packed=is_in_place == 0)
+    wanted = share_of(tasks_for(time), batches)
+    tall, wide = _task_shape(rows, strips.count, length * a.itemsize, wanted)
     cells = merged_axes(a.shape[-depth:], a.strides[-depth:])
     run = cells.pop()[0] if cells and cells[-1][1] == (a.itemsize,) else 1
-    blocks = ceiling(rows, tall), ceiling(count, wide)
+    blocks = ceiling(rows, tall), ceiling(strips.count, wide)
     record = Product(
         a=_rows(a.address, merged_axes(places, a.strides[len(batch) :]), cells, tall),
         run_length=run,
         b=right[0],
         panel_stride=right[1],
         depth_stride=right[2],
-        panels_per_task=wide,
+        strips=strips._replace(per_task=wide),
         blocks=blocks,
         inner_batches=batch_axes[1][0],
         a_batch_strides=a_strides,
@@ -107,8 +128,30 @@ def plan_product(
     )
     tasks = batches * product(blocks)
     result = tape.empty((*batch, *places, columns), a.dtype if a.dtype.kind == "i" else b.dtype)
-    return Sum(
-        ProductSpec(packed.dtype, a.dtype), record, tasks, time, [a, in_place, packed], result
+    return Sum(spec, record, tasks, time, [a, in_place, packed], result)
+
+
+def _strips(tape: CpuTape, spec: ProductSpec, columns: Int, is_packed: bool) -> Strips:
+    """Cut the columns into strips. Where they are few, the last strip is made to measure."""
+    target = kernels.target()
+    usual, per_panel = target.vectors_per_strip, target.panel_bytes // target.vector_bytes
+    vectors = ceiling(columns * spec.accumulator.itemsize, target.vector_bytes)
+    if not isinstance(vectors, int) or vectors > _FEW_VECTORS:
+        vectors = ceiling(vectors, per_panel) * per_panel
+    count = ceiling(vectors, usual)
+    last = usual - -vectors % usual
+    if usual == 2 and last == 1 and count != 1:  # One vector alone would waste loads.
+        count, last = count - 1, 3
+
+    def address(width: int) -> int:
+        return tape.kernel(StripSpec(spec, width, is_packed)).address
+
+    if isinstance(last, int):
+        addresses = 0 if count == 1 else address(usual), address(last)
+    else:
+        addresses = address(usual), select(less(last, usual), address(per_panel), address(usual))
+    return Strips(
+        count, count, addresses, (usual * target.vector_bytes, last * target.vector_bytes)
     )
 
 
@@ -148,14 +191,16 @@ def _panels(tape: CpuTape, b: AbstractArray, rows: Int) -> tuple[AbstractArray, 
 
 
 def _task_shape(rows: Int, count: Int, row_bytes: Int, wanted: Int) -> tuple[Int, Int]:
-    """Return the rows and the panels of each task, for about `wanted` tasks or more."""
+    """Return the rows and the strips of each task, for about `wanted` tasks or more."""
     most = minimum(
         maximum(_CACHED_BYTES // maximum(row_bytes, 1), _FEWEST_ROWS_PER_TASK), MAX_ROWS_PER_TASK
     )
     blocks = maximum(ceiling(rows, most), minimum(wanted, rows // _FEWEST_ROWS_PER_TASK))
     tall = minimum(share_of(rows, blocks * _ROW_GRAIN) * _ROW_GRAIN, MAX_ROWS_PER_TASK)
     # The tiles for very few rows are four panels wide.
-    grain = select(less(rows, _NARROW), 4, kernels.target().panels_per_tile)
+    target = kernels.target()
+    per_tile = 4 * target.panel_bytes // (target.vectors_per_strip * target.vector_bytes)
+    grain = select(less(rows, _NARROW), per_tile, 1)
     return tall, share_of(count, share_of(wanted, ceiling(rows, tall)) * grain) * grain
 
 
@@ -205,7 +250,7 @@ def _rows(data: Int, places: Axes, cells: Axes, per_task: Int) -> Rows:
     (outer, (first,)), (middle, (second,)), (inner, (third,)) = _fitted(places, 3, 1)
     (down, (down_stride,)), (across, (across_stride,)) = _fitted(cells, 2, 1)
     by_place = outer * middle * inner, middle, inner, (first, second, third)
-    return Rows(data, *by_place, per_task, down * across, across, (down_stride, across_stride))
+    return Rows(data, *by_place, per_task, (down, across), (down_stride, across_stride))
 
 
 def _fitted(axes: Axes, count: int, arrays: int) -> Axes:
@@ -219,7 +264,7 @@ def launch_plain(tape: CpuTape, pending: Sum) -> None:
     """Launch a sum with an epilogue that only writes its result."""
     dtype = pending.result.dtype
     loop = LoopSpec((dtype,), (), (), ((0, dtype),), length=0)
-    spec = EpilogueSpec(loop, ("tile",), computed_in(dtype))
+    spec = EpilogueSpec(loop, ("tile",), computed_in(dtype), _epilogue_width(pending.result))
     _launch(tape, pending, spec, [], [], [pending.result])
 
 
@@ -253,9 +298,20 @@ def launch_finished(
         kinds.append("row" if step == 0 else "column" if stride == 0 else "element")
         operands.append((x, stride))
     outputs = [tape.empty(shape, dtype) for _, dtype in spec.outputs]
-    epilogue = EpilogueSpec(spec, tuple(kinds), computed_in(result.dtype))
+    epilogue = EpilogueSpec(spec, tuple(kinds), computed_in(result.dtype), _epilogue_width(result))
     _launch(tape, pending, epilogue, operands, scalars, outputs)
     return [x.transpose(inverse(order)) for x in outputs]
+
+
+def _epilogue_width(result: AbstractArray) -> int:
+    """Return how many columns an epilogue should take at a time, so as to fill its lanes."""
+    columns, target = result.shape[-1], kernels.target()
+    if result.size == columns and columns % LANES == 0:
+        return LANES
+    itemsize = computed_in(result.dtype).itemsize
+    panel, lanes = target.panel_bytes // itemsize, target.vector_bytes // itemsize
+    is_ragged = isinstance(columns, int) and 0 < columns % panel <= lanes
+    return lanes if is_ragged and less(columns, _FEW_VECTORS * lanes) and lanes >= 8 else panel
 
 
 def _launch(

@@ -1,7 +1,7 @@
 """The kernel that finishes a tile of a product or a pooling, while that is still in the cache.
 
-It is an ordinary fused loop with the tile among its inputs. A tile is only a panel wide, so several
-of its rows make up the lanes of one vector.
+It is an ordinary fused loop with the tile among its inputs. It goes down a panel at a time, so
+several rows make up the lanes of one vector.
 """
 
 from __future__ import annotations
@@ -23,38 +23,70 @@ from flowexec.backends.cpu.llvm.builder import (
 from flowexec.backends.cpu.llvm.emitter import apply
 from flowexec.backends.cpu.llvm.reader import RecordReader
 from flowexec.backends.cpu.llvm.storage import from_memory, load_scalar, rounded, to_memory
-from flowexec.backends.cpu.llvm.target import Target
 from flowexec.backends.cpu.records import LANES, Address, Epilogue, Operand
 from flowexec.backends.cpu.specs import EpilogueSpec
 from flowexec.core.dtypes import DType
 
 
-def define_epilogue(module: Any, spec: EpilogueSpec, target: Target) -> None:
-    b = Builder(module, "kernel", VOID, [POINTER, POINTER, INT64, INT64, INT64])
-    record, tile, first, count, column = map(b.word, b.function.args)
+def define_epilogue(module: Any, spec: EpilogueSpec) -> None:
+    b = Builder(module, "kernel", VOID, [POINTER, POINTER, *[INT64] * 5])
+    record, tile, stride, first, count, start, stop = map(b.word, b.function.args)
     reader, loop = RecordReader(b, record), spec.loop
     epilogue = reader.read(Epilogue)
-    operands = [None if varies == "tile" else reader.read(Operand) for varies in spec.inputs]
-    outputs = [reader.read(Address) for _ in loop.outputs]
-    panel = _Panel(b, target.panel_bytes // spec.tile.itemsize, epilogue.columns - column)
+    # Each array is moved to the first row of the tile.
+    arrays = [None if varies == "tile" else reader.read(Operand) for varies in spec.inputs]
+    arrays += [
+        Operand(reader.read(Address), epilogue.columns * x.itemsize) for _, x in loop.outputs
+    ]
+    arrays = [x and Operand(x.data + first * x.stride, x.stride) for x in arrays]
+    with b.counting(start, stop, spec.width) as column:
+        sums = Operand(tile + (column.value - start) * spec.tile.itemsize, stride)
+        panel = _Panel(b, spec.width, stop - column.value)
+        _finish(b, spec, panel, [x or sums for x in arrays], epilogue.scalars, column.value, count)
+    b.ret_void()
+
+
+def _finish(
+    b: Builder,
+    spec: EpilogueSpec,
+    panel: _Panel,
+    arrays: Sequence[Any],
+    scalars: Word,
+    column: Word,
+    count: Word,
+) -> None:
+    """Run the loop down `count` rows of one panel. `arrays` has its inputs, then its outputs."""
+    loop = spec.loop
+    dtypes = [*loop.inputs, *[dtype for _, dtype in loop.outputs]]
+    kinds = [*spec.inputs, *["element"] * len(loop.outputs)]
+    firsts = [
+        x.data if kind in ("tile", "row") else x.data + column * dtype.itemsize
+        for x, kind, dtype in zip(arrays, kinds, dtypes, strict=True)
+    ]
     by_column = {
-        index: panel.load([operand.data + column * dtype.itemsize], dtype)
-        for index, (operand, dtype) in enumerate(zip(operands, loop.inputs, strict=True))
-        if operand is not None and spec.inputs[index] == "column"
+        i: panel.load([firsts[i]], dtypes[i]) for i, x in enumerate(kinds) if x == "column"
     }
 
+    def starts(index: int, rows: Sequence[Word]) -> list[Word]:
+        addresses = [firsts[index] + row * arrays[index].stride for row in rows]
+        for address in addresses if kinds[index] == "element" else ():
+            # The next panel lies in other cache lines, which no hardware prefetcher would guess.
+            b.prefetch(address + b.target.panel_bytes)
+        return addresses
+
     def load(index: int, rows: Sequence[Word]) -> Any:
-        operand, dtype = operands[index], loop.inputs[index]
-        if operand is None:
-            sums = [panel.load_whole(tile + row * target.panel_bytes, spec.tile) for row in rows]
-            return rounded(b, _joined(b, sums), dtype)
-        if index in by_column:
-            return from_memory(b, _joined(b, by_column[index] * len(rows)), dtype)
-        starts = [operand.data + (first + row) * operand.stride for row in rows]
-        if spec.inputs[index] == "row":
-            parts = [b.splat(b.load(x, typ=stored_type(dtype)), panel.width) for x in starts]
-        else:
-            parts = panel.load([x + column * dtype.itemsize for x in starts], dtype)
+        dtype = dtypes[index]
+        match kinds[index]:
+            case "tile":
+                sums = [panel.load_whole(x, spec.tile) for x in starts(index, rows)]
+                return rounded(b, _joined(b, sums), dtype)
+            case "column":
+                parts = by_column[index] * len(rows)
+            case "row":
+                numbers = [b.load(x, typ=stored_type(dtype)) for x in starts(index, rows)]
+                parts = [b.splat(x, panel.width) for x in numbers]
+            case _:
+                parts = panel.load(starts(index, rows), dtype)
         return from_memory(b, _joined(b, parts), dtype)
 
     at_once = LANES // panel.width
@@ -62,14 +94,11 @@ def define_epilogue(module: Any, spec: EpilogueSpec, target: Target) -> None:
         # A row past the last stands for the last, which is then written again.
         rows = [step.value, *[b.least(step.value + i, count - 1) for i in range(1, at_once)]]
         values = [load(index, rows) for index in range(len(loop.inputs))]
-        values += [load_scalar(b, epilogue.scalars, *x) for x in enumerate(loop.scalars)]
+        values += [load_scalar(b, scalars, *x) for x in enumerate(loop.scalars)]
         for operation in loop.operations:
             values.append(apply(b, operation, [values[i] for i in operation.operands]))
-        places = [(first + row) * epilogue.columns + column for row in rows]
-        for data, (index, dtype) in zip(outputs, loop.outputs, strict=True):
-            starts = [data + place * dtype.itemsize for place in places]
-            panel.store(to_memory(b, values[index], dtype), starts, dtype)
-    b.ret_void()
+        for index, (value, dtype) in enumerate(loop.outputs, len(loop.inputs)):
+            panel.store(to_memory(b, values[value], dtype), starts(index, rows), dtype)
 
 
 class _Panel:

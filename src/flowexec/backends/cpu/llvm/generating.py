@@ -14,10 +14,10 @@ from flowexec.backends.cpu.llvm.epilogue_kernel import define_epilogue
 from flowexec.backends.cpu.llvm.interpreter import define_interpreter
 from flowexec.backends.cpu.llvm.loop_kernel import define_loop
 from flowexec.backends.cpu.llvm.pool_kernel import define_pool
-from flowexec.backends.cpu.llvm.product_kernel import define_product
+from flowexec.backends.cpu.llvm.product_kernel import define_product, define_strip
 from flowexec.backends.cpu.llvm.sharing import define_helpers
 from flowexec.backends.cpu.llvm.target import Target
-from flowexec.backends.cpu.specs import EpilogueSpec, PoolSpec, ProductSpec, Spec
+from flowexec.backends.cpu.specs import EpilogueSpec, PoolSpec, ProductSpec, Spec, StripSpec
 from flowexec.compiler.spec import LoopSpec
 
 
@@ -30,10 +30,12 @@ def generate(target: Target, spec: Spec) -> tuple[bytes, int]:
             scratch = define_loop(module, spec)
         case ProductSpec():
             define_product(module, spec, target)
+        case StripSpec():
+            define_strip(module, spec, target)
         case PoolSpec():
             define_pool(module, spec, target)
         case EpilogueSpec():
-            define_epilogue(module, spec, target)
+            define_epilogue(module, spec)
         case "runtime":
             define_helpers(module)
             define_entry(module, define_interpreter(module))

@@ -9,6 +9,7 @@ from typing import Any
 from llvmlite import ir
 
 from flowexec.backends.cpu.llvm.builder import (
+    INT64,
     POINTER,
     VOID,
     Builder,
@@ -20,26 +21,23 @@ from flowexec.backends.cpu.llvm.builder import (
 from flowexec.backends.cpu.llvm.reader import RecordReader
 from flowexec.backends.cpu.llvm.storage import from_memory
 from flowexec.backends.cpu.llvm.target import Target
-from flowexec.backends.cpu.records import MAX_ROWS_PER_TASK, Epilogue
+from flowexec.backends.cpu.records import LANES, MAX_ROWS_PER_TASK, TALLEST_TILE, Epilogue
 from flowexec.backends.cpu.specs import computed_in
 from flowexec.core.dtypes import DType
 
 
 class TaskRows:
-    """The rows of one task, numbered from 0. A number past the last stands for the last.
-
-    So a tile of any height can end a task: it computes that row more than once.
-    """
+    """The rows of one task, numbered from 0. `starts` is a table of their addresses."""
 
     def __init__(self, b: Builder, rows: Any, data: Word, block: Word) -> None:
-        self._b, self._rows, self._starts = b, rows, b.reserve(POINTER, MAX_ROWS_PER_TASK)
+        self._b, self.starts = b, b.reserve(POINTER, MAX_ROWS_PER_TASK + TALLEST_TILE)
         self.first = block * rows.per_task
         self.count = b.least(rows.per_task, rows.total - self.first)
         line, inner = b.divided(self.first, rows.inner)
         with b.counting(0, self.count, carried=[*b.divided(line, rows.middle), inner]) as row:
             outer, middle, inner = row.carried
             start = data + outer * rows.strides[0] + middle * rows.strides[1]
-            b.store(start + inner * rows.strides[2], b.at(self._starts, row.value, POINTER))
+            b.store(start + inner * rows.strides[2], b.at(self.starts, row.value, POINTER))
             middle = b.choose((inner + 1).equals(rows.inner), middle + 1, middle)
             row.carried = [
                 b.choose(middle.equals(rows.middle), outer + 1, outer),
@@ -47,35 +45,37 @@ class TaskRows:
                 b.choose((inner + 1).equals(rows.inner), 0, inner + 1),
             ]
 
-    def tile(self, first: Word, height: int) -> list[Word]:
-        return [self._b.least(first + i, self.count - 1) for i in range(height)]
+    def start(self, row: Word | int) -> Word:
+        return self._b.word(self._b.read(self.starts, row, POINTER))
 
-    def start(self, row: Word) -> Word:
-        return self._b.word(self._b.read(self._starts, row, POINTER))
+    def pad(self) -> None:
+        """Repeat the last row, so that a tile of any height can end the task."""
+        b, last = self._b, self.start(self.count - 1)
+        for index in range(TALLEST_TILE - 1):
+            b.store(last, b.at(self.starts, self.count + index, POINTER))
 
-    @contextlib.contextmanager
-    def cells(self, carried: Sequence[Any]) -> Iterator[tuple[Counter, Word]]:
-        """Loop over the cells of a row, and yield the counter with each one's offset."""
-        b, rows, (down, across) = self._b, self._rows, self._rows.cell_strides
-        to_next_line = down - (rows.inner_cells - 1) * across
-        with b.counting(0, rows.cell_count, carried=[*carried, b.word(0), b.word(1)]) as cell:
-            offset, taken = cell.carried[-2:]
-            del cell.carried[-2:]
+
+@contextlib.contextmanager
+def each_cell(b: Builder, rows: Any, carried: Sequence[Any]) -> Iterator[tuple[Counter, Word]]:
+    """Loop over the cells of a `Rows`, and yield the counter with each one's offset."""
+    down, across = rows.cell_strides
+    with b.counting(0, rows.cells[0], carried=[*carried, b.word(0)]) as line:
+        with b.counting(0, rows.cells[1], carried=line.carried) as cell:
+            offset = cell.carried.pop()
             yield cell, offset
-            is_last = taken.equals(rows.inner_cells)
-            offset += b.choose(is_last, to_next_line, across)
-            cell.carried += [offset, b.choose(is_last, 1, taken + 1)]
-        del cell.carried[-2:]
+            cell.carried = [*cell.carried, b.opaque(offset + across)]
+        line.carried = [*cell.carried[:-1], b.opaque(line.carried[-1] + down)]
+    cell.carried = line.carried[:-1]
 
 
 class Panels:
-    """A panel is a few machine vectors wide. `epilogue` is the address of that record.
+    """A panel is a few machine vectors wide.
 
     A panel is stored in `dtype`, and `bytes`, `offsets` and `stored` describe it there. `itemsize`
     and `vector` describe it once it has been loaded, which widens a narrow dtype.
     """
 
-    def __init__(self, b: Builder, dtype: DType, target: Target, epilogue: Word) -> None:
+    def __init__(self, b: Builder, dtype: DType, target: Target) -> None:
         self._b, self._dtype, self.itemsize = b, dtype, computed_in(dtype).itemsize
         self.width, lanes = (
             target.panel_bytes // self.itemsize,
@@ -85,8 +85,6 @@ class Panels:
         self.stored = ir.VectorType(stored_type(dtype), lanes)
         self.bytes = self.width * dtype.itemsize
         self.offsets = range(0, self.bytes, lanes * dtype.itemsize)
-        self.columns = RecordReader(b, epilogue).read(Epilogue).columns
-        self._epilogue = epilogue
 
     def load(self, address: Word) -> Any:
         stored = self._b.load(address, typ=self.stored, align=self._dtype.itemsize)
@@ -98,18 +96,26 @@ class Panels:
     def multiply_add(self, x: Any, y: Any, total: Any) -> Any:
         return self._b.invoke(f"llvm.fmuladd.{suffix(total.type)}", total.type, x, y, total)
 
-    def finish(self, tiles: Sequence[tuple[Word, Sequence[Any]]], row: Word, rows: Word) -> None:
-        """Hand tiles to the epilogue. Each comes as its first column and its vectors, row by row.
-
-        They start at `row` of the result, and only their first `rows` count. A tile that repeats
-        the one before it is left out.
-        """
-        b = self._b
-        places = [b.reserve(self.vector, len(vectors)) for _, vectors in tiles]
-        for place, (_, vectors) in zip(places, tiles, strict=True):
+    def store(self, rows: Sequence[Sequence[Any]], tile: Word, stride: int) -> None:
+        """Write the vectors of each row to a tile."""
+        for row, vectors in enumerate(rows):
             for index, vector in enumerate(vectors):
-                b.store(vector, b.at(place, index, self.vector))
-        kernel = RecordReader(b, self._epilogue).read(Epilogue).kernel
-        for index, (place, (column, _)) in enumerate(zip(places, tiles, strict=True)):
-            with b.if_then(column > tiles[index - 1][0]) if index else contextlib.nullcontext():
-                b.call_at(kernel, VOID, self._epilogue, place, row, rows, column)
+                self._b.store(vector, tile + (row * stride + index * self._b.target.vector_bytes))
+
+
+class EpilogueCall:
+    """The epilogue whose record is at `address`, with room for a tile of `nbytes`."""
+
+    def __init__(self, b: Builder, address: Word, nbytes: int) -> None:
+        self._b, self._address = b, address
+        self._record = RecordReader(b, address).read(Epilogue)
+        self.columns: Word = self._record.columns
+        # An epilogue reads whole vectors, even past the last column.
+        line = ir.VectorType(INT64, 8)
+        self.tile = b.word(b.reserve(line, (nbytes + 8 * LANES) // 64 + 1))
+
+    def __call__(self, stride: Word | int, row: Word, rows: Word, column: Word, stop: Word) -> None:
+        """Finish the tile, which starts at `row` and `column` of the result."""
+        b = self._b
+        place = b.word(stride), row, rows, column, b.least(stop, self.columns)
+        b.call_at(self._record.kernel, VOID, self._address, self.tile, *place)

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from flowexec.backends.cpu.llvm.builder import INT32, Builder, Word, filled, stored_type
 from flowexec.backends.cpu.llvm.emitter import VectorEmitter
-from flowexec.backends.cpu.llvm.panels import Panels, TaskRows
+from flowexec.backends.cpu.llvm.panels import EpilogueCall, Panels, TaskRows, each_cell
 from flowexec.backends.cpu.llvm.reader import begin_kernel
 from flowexec.backends.cpu.llvm.storage import from_memory
 from flowexec.backends.cpu.llvm.target import Target
@@ -20,49 +20,68 @@ from flowexec.core.dtypes import DType
 from flowexec.core.lowering import Pooling
 
 _HEIGHT = 4
+# Of the block of results that goes to the epilogue at once.
+_BLOCK_ROWS, _BLOCK_BYTES = 16, 512
 
 
 def define_pool(module: Any, spec: PoolSpec, target: Target) -> None:
     b, reader, task, _ = begin_kernel(module)
     pool, how, itemsize = reader.read(Pool), spec.how, spec.dtype.itemsize
-    panels = Panels(b, spec.dtype, target, reader.position)
-    rows, row_bytes = TaskRows(b, pool.x, pool.x.data, task), panels.columns * itemsize
+    panels, rows = Panels(b, spec.dtype, target), TaskRows(b, pool.x, pool.x.data, task)
+    finish = EpilogueCall(b, reader.position, _BLOCK_ROWS * _BLOCK_BYTES)
+    row_bytes = finish.columns * itemsize
     wide = ir.VectorType(stored_type(spec.accumulator), panels.vector.count)
     lowest = float(np.nextafter(spec.dtype.type(-math.inf), spec.dtype.type(0)))
     firsts = {"max": -math.inf, "min": math.inf, "fmax": lowest}
 
-    def reduce(row: Word, column: Word, is_full: bool) -> None:
+    def reduce(row: Word, column: Word, tile: Word, is_full: bool) -> None:
+        offset = column * itemsize
+
         def load(address: Word) -> list[Any]:
-            left = row_bytes - column
             vectors = [
                 panels.load(address + i)
                 if is_full
-                else _load_up_to(b, panels.stored, spec.dtype, address + i, left - i)
+                else _load_up_to(b, panels.stored, spec.dtype, address + i, row_bytes - offset - i)
                 for i in panels.offsets
             ]
             return [b.fpext(x, wide) for x in vectors]
 
-        starts = [rows.start(x) + column for x in rows.tile(row, _HEIGHT)]
-        first = [filled(wide, firsts.get(how, 0))] * (_HEIGHT * len(panels.offsets))
-        with rows.cells(first) as (cell, offset):
-            cells = [x for start in starts for x in load(start + offset)]
+        starts, count = [rows.start(row + i) + offset for i in range(_HEIGHT)], len(panels.offsets)
+        first = [filled(wide, firsts.get(how, 0))] * (_HEIGHT * count)
+        with each_cell(b, pool.x, [pool.weights + offset, *first]) as (cell, place):
+            weights, *totals = cell.carried
+            cells = [x for start in starts for x in load(start + place)]
             if how == "weigh":
-                weights = load(pool.weights + cell.value * row_bytes + column) * _HEIGHT
-                cell.carried = list(map(panels.multiply_add, cells, weights, cell.carried))
+                totals = list(map(panels.multiply_add, cells, load(weights) * _HEIGHT, totals))
             else:
-                cell.carried = [_combine(b, how, *x) for x in zip(cell.carried, cells, strict=True)]
-        totals = cell.carried
+                totals = [_combine(b, how, *x) for x in zip(totals, cells, strict=True)]
+            cell.carried = [weights + row_bytes, *totals]
+        totals = cell.carried[1:]
         if how == "mean":
-            size = b.splat(b.sitofp(pool.x.cell_count, wide.element), wide.count)
+            size = b.splat(b.sitofp(pool.x.cells[0] * pool.x.cells[1], wide.element), wide.count)
             totals = [b.fdiv(total, size) for total in totals]
-        tile = column // itemsize, [b.fptrunc(total, panels.vector) for total in totals]
-        panels.finish([tile], rows.first + row, b.least(rows.count - row, _HEIGHT))
+        totals = [b.fptrunc(total, panels.vector) for total in totals]
+        panels.store([totals[i * count :][:count] for i in range(_HEIGHT)], tile, _BLOCK_BYTES)
 
-    with b.counting(0, rows.count, _HEIGHT) as row:
-        with b.counting(0, row_bytes - (panels.bytes - 1), panels.bytes) as column:
-            reduce(row.value, column.value, is_full=True)
-        with b.if_then(column.value < row_bytes):
-            reduce(row.value, column.value, is_full=False)
+    def reduce_block(top: Word, left: Word) -> None:
+        bottom = b.least(top + _BLOCK_ROWS, rows.count)
+        right = b.least(left + _BLOCK_BYTES // panels.itemsize, finish.columns)
+        with b.counting(top, bottom, _HEIGHT) as row:
+            line = finish.tile + (row.value - top) * _BLOCK_BYTES
+            with b.counting(left, right, panels.width) as column:
+                tile = line + (column.value - left) * panels.itemsize
+                with b.if_else(column.value + panels.width <= right, likely=True) as branches:
+                    for branch, is_full in zip(branches, (True, False), strict=True):
+                        with branch:
+                            reduce(row.value, column.value, tile, is_full)
+        finish(_BLOCK_BYTES, rows.first + top, bottom - top, left, right)
+
+    rows.pad()
+    with (
+        b.counting(0, rows.count, _BLOCK_ROWS) as top,
+        b.counting(0, finish.columns, _BLOCK_BYTES // panels.itemsize) as left,
+    ):
+        reduce_block(top.value, left.value)
     b.ret_void()
 
 

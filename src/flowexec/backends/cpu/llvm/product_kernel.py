@@ -1,53 +1,70 @@
-"""The kernel of matrix products and convolutions.
+"""The kernels of matrix products and convolutions.
 
 A tile of the result stays in registers while the whole sum is added up, term by term. Every tile
 adds in that one order, so a row's result does not depend on how many rows there are.
+
+A task goes down one *strip* of columns after another. The strip has a kernel of its own, so that a
+model generates only the widths that it needs. A task of very few rows has wider tiles instead.
 """
 
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
-from flowexec.backends.cpu.llvm.builder import Builder, Word, filled
+from flowexec.backends.cpu.llvm.builder import INT64, POINTER, VOID, Builder, Word, filled
 from flowexec.backends.cpu.llvm.integer_panels import IntegerPanels
-from flowexec.backends.cpu.llvm.panels import Panels, TaskRows
-from flowexec.backends.cpu.llvm.reader import begin_kernel
+from flowexec.backends.cpu.llvm.panels import EpilogueCall, Panels, TaskRows, each_cell
+from flowexec.backends.cpu.llvm.reader import RecordReader, begin_kernel
 from flowexec.backends.cpu.llvm.target import Target
-from flowexec.backends.cpu.records import Product
-from flowexec.backends.cpu.specs import ProductSpec
+from flowexec.backends.cpu.records import TALLEST_TILE, Product
+from flowexec.backends.cpu.specs import ProductSpec, StripSpec
 
-_TALL, _SHORT = 6, 4
+# For each vector of columns: how far its panel is from the first, and its place in that panel.
+Columns: TypeAlias = Sequence[tuple[Word | int, int]]
+_SHORT_TILE = 4
 # For tasks with up to so many rows: the panels in a tile, which needs enough independent sums.
 _WIDE_TILES = {1: 4, 3: 2}
 # The panels in a tile that is a whole task of one row, as in a small recurrent cell.
 _NARROW_TILES = 1, 2
+# The rows of a strip that go to the epilogue at once. The last block takes up to a quarter more.
+_BLOCK_ROWS = 48
+# The terms in one turn of a strip's inner loop. Where a core is shared between two threads, the
+# loop's own instructions would otherwise cost a sixth of the time.
+_UNROLLED = 4
 
 
 def define_product(module: Any, spec: ProductSpec, target: Target) -> None:
     b, reader, number, _ = begin_kernel(module)
-    product = reader.read(Product)
-    panels = IntegerPanels if spec.accumulator.kind == "i" else Panels
-    task = _Task(b, product, number, panels(b, spec.dtype, target, reader.position))
+    task = _Task(b, reader, number, _panels(b, spec, target))
     for width in _NARROW_TILES:
         with b.if_then(b.and_(task.rows.count <= 1, task.stop_panel - task.first_panel <= width)):
-            task.tile(b.word(0), 1, task.first_panel, width)
+            task.wide_tile(1, task.first_panel, width)
             b.ret_void()
     for height, width in _WIDE_TILES.items():
         with b.if_then(task.rows.count <= height):
             with b.counting(task.first_panel, task.stop_panel, width) as panel:
-                task.tile(b.word(0), height, panel.value, width)
+                task.wide_tile(height, panel.value, width)
             b.ret_void()
-    rest = task.first_panel
-    for width in range(target.panels_per_tile, 0, -1):
-        rest = task.walk_down(rest, width)
+    task.rows.pad()
+    with b.counting(task.first_strip, task.stop_strip) as strip:
+        task.walk_down(strip.value)
     b.ret_void()
 
 
+def _panels(b: Builder, spec: ProductSpec, target: Target) -> Panels:
+    return (IntegerPanels if spec.accumulator.kind == "i" else Panels)(b, spec.dtype, target)
+
+
 class _Task:
-    def __init__(self, b: Builder, product: Any, number: Word, panels: Panels) -> None:
-        self._b, self._product, self._panels = b, product, panels
-        line, strip = b.divided(number, product.blocks[1])
+    def __init__(self, b: Builder, reader: RecordReader, number: Word, panels: Panels) -> None:
+        self._b, self._record, self._panels = b, reader.position, panels
+        self._product = product = reader.read(Product)
+        widest = max(b.target.vectors_per_strip, 3) * b.target.vector_bytes
+        tallest = _BLOCK_ROWS + _BLOCK_ROWS // 4 + TALLEST_TILE
+        self._finish = EpilogueCall(b, reader.position, tallest * widest)
+        line, band = b.divided(number, product.blocks[1])
         batch, block = b.divided(line, product.blocks[0])
         outer, inner = b.divided(batch, product.inner_batches)
         a = product.a.data + outer * product.a_batch_strides[0] + inner * product.a_batch_strides[1]
@@ -56,70 +73,118 @@ class _Task:
         )
         self.rows = TaskRows(b, product.a, a, block)
         self._first_result = batch * product.a.total + self.rows.first
-        self.first_panel = strip * product.panels_per_task
-        count = _ceiling(panels.columns, panels.width)
-        self.stop_panel = b.least(self.first_panel + product.panels_per_task, count)
+        strips = product.strips
+        self.first_strip = band * strips.per_task
+        self.stop_strip = b.least(self.first_strip + strips.per_task, strips.count)
+        self._per_strip = b.target.vectors_per_strip // len(panels.offsets)
+        self.first_panel = self.first_strip * self._per_strip
+        self.stop_panel = b.choose(
+            self.stop_strip < strips.count,
+            self.stop_strip * self._per_strip,
+            _ceiling(self._finish.columns, panels.width),
+        )
 
-    def walk_down(self, first: Word, width: int) -> Word:
-        """Do `width` panels at a time from `first` on, and return the first that is left over.
-
-        Meanwhile the next panels are fetched, spread over all the tiles of these.
-        """
-        b, product = self._b, self._product
-        pace = _ceiling(product.depth_stride, _ceiling(self.rows.count, _TALL))
-        per_tile = pace * product.run_length * product.a.cell_count
-        with b.counting(first, self.stop_panel - (width - 1), width) as panel:
-            following = self._right + (panel.value + width) * product.panel_stride
-            with b.counting(0, self.rows.count, carried=[following]) as row:
-                left, (ahead,) = self.rows.count - row.value, row.carried
-                is_tall = b.or_(left > 2 * _SHORT, b.and_(left > _SHORT, left <= _TALL))
-                with b.if_else(is_tall, likely=True) as branches:
-                    for branch, height in zip(branches, (_TALL, _SHORT), strict=True):
-                        with branch:
-                            self.tile(row.value, height, panel.value, width, (ahead, pace))
-                row.next = row.value + b.choose(is_tall, _TALL, _SHORT)
-                row.carried = [ahead + per_tile]
-        return panel.value
-
-    def tile(
-        self,
-        row: Word,
-        height: int,
-        panel: Word,
-        width: int,
-        fetch: tuple[Word, Word] | None = None,
-    ) -> None:
-        """`fetch` is where to start prefetching, and by how much to move on with each term."""
+    def walk_down(self, strip: Word) -> None:
+        """Do one strip. Meanwhile the next is fetched, spread over all the tiles of this one."""
         b, product, panels = self._b, self._product, self._panels
-        rows = self.rows.tile(row, height)
-        columns = [b.least(panel + i, self.stop_panel - 1) for i in range(width)]
-        left = list(map(self.rows.start, rows))
-        right = [self._right + column * product.panel_stride for column in columns]
-        places = list(itertools.product(right, panels.offsets))
-        zeros = [filled(panels.vector, 0)] * (height * len(places))
-        ahead, pace = fetch or (self._right, 0)
-        with self.rows.cells([b.word(0), ahead, *zeros]) as (run, start):
-            stop = start + product.run_length * panels.itemsize
-            with b.counting(start, stop, panels.itemsize, run.carried) as term:
-                down, ahead, *sums = term.carried
-                for index in range(width) if fetch else ():
-                    b.prefetch(ahead + product.panel_stride * index if index else ahead)
-                factors = [x + term.value for x in left], [x + down + i for x, i in places]
-                term.carried = [
-                    down + product.depth_stride,
-                    ahead + pace,
-                    *self._add(*factors, sums),
-                ]
-            run.carried = list(term.carried)
-        sums, count = run.carried[2:], len(panels.offsets)
-        tiles = [
-            (
-                column * panels.width,
-                [x for i in range(height) for x in sums[(i * width + j) * count :][:count]],
-            )
-            for j, column in enumerate(columns)
-        ]
-        panels.finish(tiles, self._first_result + row, b.least(self.rows.count - row, height))
+        is_last = (strip + 1).equals(product.strips.count)
+        kernel, width = (b.choose(is_last, y, x) for x, y in product.strips[2:])
+        panel = strip * self._per_strip
+        right, column = self._right + panel * product.panel_stride, panel * panels.width
+        pace = _ceiling(product.depth_stride * _UNROLLED, _ceiling(self.rows.count, 6))
+        following = right + product.panel_stride * self._per_strip
+        with b.counting(0, self.rows.count, carried=[following]) as row:
+            left = self.rows.count - row.value
+            count = b.choose(left > _BLOCK_ROWS + _BLOCK_ROWS // 4, _BLOCK_ROWS, left)
+            starts, finish = b.at(self.rows.starts, row.value, POINTER), self._finish
+            arguments = self._record, starts, count, right, finish.tile, *row.carried, pace
+            row.carried = [b.word(b.call_at(kernel, POINTER, *arguments))]
+            stop = column + width // panels.itemsize
+            finish(width, self._first_result + row.value, count, column, stop)
+            row.next = row.value + count
+
+    def wide_tile(self, height: int, panel: Word, width: int) -> None:
+        """Do `width` panels of all the rows. Any past the last of either repeats that one."""
+        b, product, panels = self._b, self._product, self._panels
+        left = [self.rows.start(i and b.least(i, self.rows.count - 1)) for i in range(height)]
+        numbers = [b.least(panel + i, self.stop_panel - 1) for i in range(width)]
+        others = [(x - panel) * product.panel_stride for x in numbers[1:]]
+        columns = list(itertools.product([0, *others], panels.offsets))
+        right = self._right + panel * product.panel_stride
+        sums = _Tile(b, product, panels, product.depth_stride).sums(left, right, columns, None)
+        stride, stop = width * b.target.panel_bytes, (numbers[-1] + 1) * panels.width
+        panels.store(sums, self._finish.tile, stride)
+        self._finish(stride, self._first_result, self.rows.count, panel * panels.width, stop)
+
+
+def define_strip(module: Any, spec: StripSpec, target: Target) -> None:
+    """Define `kernel(product, starts, rows, right, tile, ahead, pace)`, which fills the tile.
+
+    It prefetches from `ahead` on, by `pace` bytes for each turn, and returns how far it came.
+    """
+    b = Builder(module, "kernel", POINTER, [POINTER, POINTER, INT64, *[POINTER] * 3, INT64])
+    record, starts, count, first, tile, ahead, pace = map(b.word, b.function.args)
+    product, panels = RecordReader(b, record).read(Product), _panels(b, spec.product, target)
+    columns = list(itertools.product([0, product.panel_stride], panels.offsets))[: spec.vectors]
+    tiles = _Tile(b, product, panels, panels.bytes if spec.is_packed else product.depth_stride)
+    tall = min(target.accumulators // spec.vectors, TALLEST_TILE)
+    stride = spec.vectors * target.vector_bytes
+    per_tile = pace * (product.run_length // _UNROLLED) * product.a.cells[0] * product.a.cells[1]
+
+    def fill(row: Word, height: int, ahead: Word) -> None:
+        left = [b.word(b.read(starts, row + i, POINTER)) for i in range(height)]
+        panels.store(tiles.sums(left, first, columns, (ahead, pace)), tile + row * stride, stride)
+
+    with b.counting(0, count, tall, carried=[ahead]) as row:
+        rest, (ahead,) = count - row.value, row.carried
+        if tall == _SHORT_TILE:
+            fill(row.value, tall, ahead)
+        else:
+            is_tall = b.or_(rest > 2 * _SHORT_TILE, b.and_(rest > _SHORT_TILE, rest <= tall))
+            with b.if_else(is_tall, likely=True) as branches:
+                for branch, height in zip(branches, (tall, _SHORT_TILE), strict=True):
+                    with branch:
+                        fill(row.value, height, ahead)
+            row.next = row.value + b.choose(is_tall, tall, _SHORT_TILE)
+        row.carried = [ahead + per_tile]
+    b.ret(row.carried[0])
+
+
+class _Tile:
+    """The terms of the right side are `depth_stride` bytes apart."""
+
+    def __init__(self, b: Builder, product: Any, panels: Panels, depth_stride: Word | int) -> None:
+        self._b, self._product, self._panels, self._down = b, product, panels, depth_stride
+
+    def sums(
+        self, left: Sequence[Word], first: Word, columns: Columns, fetch: tuple[Word, Word] | None
+    ) -> list[list[Any]]:
+        """Return the vectors of each row, given where the rows and the right side start.
+
+        `fetch` is where to start prefetching, and its pace. With it, the loop is unrolled.
+        """
+        b, product, step = self._b, self._product, self._panels.itemsize
+        zeros = [filled(self._panels.vector, 0)] * (len(left) * len(columns))
+        ahead, pace = fetch or (first, 0)
+        with each_cell(b, product.a, [first, ahead, *zeros]) as (cell, start):
+            stop = start + product.run_length * step
+            for terms in (_UNROLLED, 1) if fetch else (1,):
+                with b.counting(start, stop - (terms - 1) * step, carried=cell.carried) as term:
+                    right, ahead, *sums = term.carried
+                    if terms > 1:
+                        for panel, _ in columns[:: len(self._panels.offsets)]:
+                            b.prefetch(ahead + panel)
+                        ahead = b.opaque(ahead + pace)
+                    xs = [x + term.value for x in left]
+                    for i in range(terms):
+                        ys = [right + panel + offset for panel, offset in columns]
+                        sums = self._add([x + i * step for x in xs], ys, sums)
+                        right += self._down
+                    term.next = b.opaque(term.value + terms * step)
+                    term.carried = [b.opaque(right), ahead, *sums]
+                start, cell.carried = term.value, term.carried
+        sums = cell.carried[2:]
+        return [sums[i * len(columns) :][: len(columns)] for i in range(len(left))]
 
     def _add(self, left: list[Word], right: list[Word], sums: list[Any]) -> list[Any]:
         """One term of each sum. The shorter side waits in registers while the longer goes by."""
@@ -130,7 +195,8 @@ class _Task:
         for i, j in pairs if len(left) > len(right) else sorted(pairs, key=lambda pair: pair[1]):
             x = xs[i] = xs.get(i) or panels.repeated(left[i])
             y = ys[j] = ys.get(j) or panels.load(right[j])
-            sums[i * len(right) + j] = panels.multiply_add(x, y, sums[i * len(right) + j])
+            place = i * len(right) + j
+            sums[place] = self._b.pinned(panels.multiply_add(x, y, sums[place]))
         return sums
 
 

@@ -42,9 +42,14 @@ class Target(NamedTuple):
         return self.vector_bytes * (2 if self.triple.startswith("x86") else 4)
 
     @property
-    def panels_per_tile(self) -> int:
-        """How many panels a product does at a time. AVX-512 has the registers for two."""
-        return 2 if self.has("avx512f") else 1
+    def vectors_per_strip(self) -> int:
+        """How many vectors of columns a product does at a time: one panel, or with AVX-512 two."""
+        return self.accumulators // 6
+
+    @property
+    def accumulators(self) -> int:
+        """How many vector registers a product can spare for its sums."""
+        return 24 if self.has("avx512f") or not self.triple.startswith("x86") else 12
 
 
 def host_target() -> Target:
