@@ -7,11 +7,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 import flowexec as fx
 from flowexec.backends.cpu import kernels
+from flowexec.backends.cpu.specs import Spec
 from support.ops import raw
 
 HERE = Path(__file__).parent
@@ -48,6 +50,7 @@ def specs_of_every_kind(monkeypatch):
         inputs, outputs = [fx.placeholder(x, [None] * 4) for x in ("float32", "float64")], []
         for x in inputs:
             outputs += [fx.relu(x @ x), fx.depthwise_conv2d(x, x), fx.max_pool(x, 2)]
+            outputs.append(fx.softmax(x @ fx.abs(x)) @ x)
             outputs += [reduce(x, 0) for reduce in (fx.sum, fx.mean, fx.max, fx.min)]
             outputs += [fx.cast(fx.tanh(fx.sin(x)) % fx.erf(x) ** x > 0, "int64")]
             outputs += [fx.gather(fx.log_softmax(x), fx.arange(fx.shape(x)[1]), 0)]
@@ -80,7 +83,8 @@ def test_everything_compiles_for(monkeypatch, triple, cpu, features, elf_machine
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     specs = specs_of_every_kind(monkeypatch)
-    assert len(specs) == 47
+    kinds = {spec if isinstance(spec, str) else type(spec) for spec in specs}
+    assert kinds == {x for kind in get_args(Spec) for x in get_args(kind) or [kind]}
     for spec in specs:
         code, _ = generate(Target(triple, cpu, features), spec)
         assert (code[:4], code[18]) == (b"\x7fELF", elf_machine)

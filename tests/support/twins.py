@@ -48,4 +48,8 @@ def assert_same_bits(got, want):
 def pieces(function):
     """The ops of each piece of its compiled calls."""
     lines = function.explain().splitlines()
-    return [line.split(": ")[1] for line in lines if line.strip().startswith(("a ", "worked out"))]
+    return [
+        line.split(": ")[1]
+        for line in lines
+        if line.strip().startswith(("a ", "attention", "worked out"))
+    ]

@@ -16,7 +16,7 @@ from flowexec.backends import checks, control, lists
 from flowexec.backends.sizes import compute_sizes
 from flowexec.backends.statements import Mark, StatementTape
 from flowexec.compiler.backend import Rejected
-from flowexec.compiler.fusion.pieces import Control, Group, Layer, Piece, piece_nodes
+from flowexec.compiler.fusion.pieces import Attention, Control, Group, Layer, Piece, piece_nodes
 from flowexec.compiler.fusion.sizes import may_hold_sizes
 from flowexec.compiler.ir import Instruction, Value
 from flowexec.core.dims import Dim
@@ -114,7 +114,7 @@ class Scope:
             try:
                 self.lower(piece)
             except _REFUSALS:
-                rejected += _culprits(piece)
+                rejected += self._culprits(piece)
                 for value in piece.outputs:  # Go on, so as to find the others in this one pass.
                     self._define_unknown(value)
         if rejected:
@@ -122,17 +122,27 @@ class Scope:
 
     def lower(self, piece: Piece) -> None:
         self.tape.add(Mark("begin", piece_nodes(piece), list(map(self.extent, piece.inputs))))
+        self._lower_unmarked(piece)
+        self.tape.add(Mark("end", None, list(map(self.extent, piece.outputs))))
+
+    def _lower_unmarked(self, piece: Piece) -> None:
         if isinstance(piece, Group):
             self._lower_loop(piece, is_epilogue=False)
         elif isinstance(piece, Control):
             control.lower(self, piece)
+        elif isinstance(piece, Attention):
+            self.tape.attend(lambda: self._lower_attention(piece))
         elif isinstance(piece, Layer):
             self._lower_layer(piece.instruction)
             if piece.epilogue is not None:
                 self._lower_loop(piece.epilogue, is_epilogue=True)
         else:
             self._lower_sizes(piece.instruction)
-        self.tape.add(Mark("end", None, list(map(self.extent, piece.outputs))))
+
+    def _lower_attention(self, piece: Attention) -> tuple[AbstractArray, AbstractArray]:
+        for part in piece.parts:
+            self._lower_unmarked(part)
+        return self.array(piece.parts[0].outputs[0]), self.array(piece.parts[1].outputs[0])
 
     def _lower_sizes(self, instruction: Instruction) -> None:
         if not instruction.reads_only_shapes():
@@ -249,13 +259,15 @@ class Scope:
         buffer = Buffer(variable(0, is_fixed=True), variable(0, is_fixed=True), is_input=True)
         self.values[value] = AbstractArray.dense(buffer, value.dtype, shape)
 
-
-def _culprits(piece: Piece) -> list[Instruction]:
-    """Return the least of a piece that may have to be left out for the rest to be lowered."""
-    if isinstance(piece, Group):
-        reductions = [x for x in piece.instructions if x.builtin and x.builtin.row_fusion]
-        return reductions or piece.instructions
-    return [piece.instruction]
+    def _culprits(self, piece: Piece) -> list[Instruction]:
+        """Return the least of a piece that may have to be left out for the rest to be lowered."""
+        if isinstance(piece, Attention):
+            undone = [x for x in piece.parts[:-1] if x.outputs[0] not in self.values]
+            return self._culprits([*undone, piece.parts[-1]][0])
+        if isinstance(piece, Group):
+            reductions = [x for x in piece.instructions if x.builtin and x.builtin.row_fusion]
+            return reductions or piece.instructions
+        return [piece.instruction]
 
 
 def _in_shape(x: AbstractArray, shape: Sequence[Int]) -> AbstractArray:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -132,6 +132,13 @@ class StatementTape(Tape):
         scalars: Sequence[Array],
     ) -> list[AbstractArray]:
         """As `loop`, where one input is the latest product or pooling, which nothing else reads."""
+
+    @abc.abstractmethod
+    def attend(self, lower: Callable[[], tuple[AbstractArray, AbstractArray]]) -> None:
+        """Call `lower`, which writes a product, a loop over its rows, and a product of those.
+
+        It returns the results of the first two. Nothing else reads them, so they need not be kept.
+        """
 
     def where(
         self, flags: AbstractArray, then: AbstractArray, otherwise: AbstractArray

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import textwrap
 
-from flowexec.compiler.fusion.pieces import Control, Group, Piece, SizeArithmetic, piece_nodes
+from flowexec.compiler.fusion.pieces import (
+    Attention,
+    Control,
+    Group,
+    Piece,
+    SizeArithmetic,
+    piece_nodes,
+)
 from flowexec.compiler.nesting import Nested
 from flowexec.compiler.plan import Plan, Unit
 from flowexec.devices import CPU
@@ -50,6 +57,8 @@ def _described(piece: Piece) -> str:
     if isinstance(piece, Group):
         where = "" if first.kernel.device == CPU else f" on {first.kernel.device}"
         return f"a fused loop{where}: {ops}"
+    if isinstance(piece, Attention):
+        return f"attention: {ops}"
     if isinstance(piece, Control):
         lines = [f"compiled control flow: {ops}"]
         for attr, body in piece.bodies.items():

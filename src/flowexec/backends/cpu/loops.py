@@ -141,6 +141,7 @@ def _launch(
     outputs: Sequence[AbstractArray],
 ) -> None:
     *outer, (length, steps) = axes
+    outer = outer or [(1, steps)]
     rounded = ceiling(length, LANES) * LANES
     per_row = 10 + rounded * (2 * len(inputs) + 2 + spec.length) // 20
     time = product(size for size, _ in outer) * per_row
@@ -150,7 +151,7 @@ def _launch(
     scratch = [tape.empty([helpers_for(time) + 1, per_seat], np.dtype(np.uint8))] * (per_seat != 0)
     addresses = scalar_table(tape, scalars), scratch[0].address if scratch else 0
     record = [
-        Loop(total, length, per_task, *addresses, per_seat, len(outer)),
+        Loop(0, total, length, per_task, *addresses, per_seat, len(outer)),
         *[Operand(x.address, step) for x, step in zip(inputs, steps, strict=True)],
         *[x.address for x in outputs],
         *outer[::-1],

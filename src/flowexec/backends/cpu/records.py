@@ -7,7 +7,8 @@ A launch with nothing to do has no tasks, so no kernel meets an empty array.
 
 from __future__ import annotations
 
-from typing import Annotated, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, NamedTuple
 
 from flowexec.core.lowering.integers import Int
 
@@ -21,6 +22,8 @@ LANES = 32
 # Of a product or a pooling. A task keeps the address of each of its rows on the stack.
 MAX_ROWS_PER_TASK = 384
 TALLEST_TILE = 8
+# A task of attention keeps a copy of the records of its stages on the stack.
+MAX_ATTENTION_WORDS = 256
 
 
 class Input(NamedTuple):
@@ -95,8 +98,10 @@ class Loop(NamedTuple):
     """An `Operand` follows for each input, and an `Address` for each output.
 
     Then come the axes that count the rows, innermost first: a size, and a stride for each input.
+    There is at least one.
     """
 
+    first: Int
     total: Int
     row_length: Int
     per_task: Int  # elements
@@ -126,12 +131,12 @@ class Rows(NamedTuple):
 
 
 class Strips(NamedTuple):
-    """The columns of a product go in strips: `count` of them, of which the last may differ.
+    """The columns of a product go in strips: `total` of them, of which the last may differ.
 
     Each has a kernel, and a width in bytes of sums.
     """
 
-    count: Int
+    total: Int
     per_task: Int
     kernels: Pair
     widths: Pair
@@ -173,3 +178,25 @@ class Epilogue(NamedTuple):
     kernel: Int
     columns: Int
     scalars: Address
+
+
+class Attention(NamedTuple):
+    """The records of a `Product`, a `Loop` and a `Product` follow. Places count their words."""
+
+    rows: Int  # in each batch
+    per_task: Int
+    blocks: Int  # the tasks of each batch
+    row_length: Int
+    kernels: Triple
+    starts: Triple  # the places of the second and the third record, and of the end
+    # What one stage leaves for the next: two places that hold its address, and the bytes of a row.
+    scores: Triple
+    weights: Triple
+
+
+def words(record: Sequence[Any]) -> Iterator[Int]:
+    for item in record:
+        if isinstance(item, tuple):
+            yield from words(item)
+        else:
+            yield item

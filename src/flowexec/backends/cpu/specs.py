@@ -62,5 +62,5 @@ class EpilogueSpec(NamedTuple):
 
 
 # The "runtime" is the register machine, and its ways in from Python.
-Fixed: TypeAlias = Literal["copy", "gather", "count", "runtime"]
+Fixed: TypeAlias = Literal["attention", "copy", "gather", "count", "runtime"]
 Spec: TypeAlias = LoopSpec | ProductSpec | StripSpec | PoolSpec | EpilogueSpec | Fixed

@@ -14,6 +14,7 @@ from flowexec.backends.cpu.records import (
     MAX_ROWS_PER_TASK,
     Epilogue,
     Operand,
+    Pair,
     Pool,
     Product,
     Rows,
@@ -57,7 +58,7 @@ _ROWS_THAT_REPAY_PACKING = (_CACHED_BYTES, 48), (2**20, 512)
 # A right side whose rows span no more bytes than this is read where it is.
 _NEAR_ROWS = 2**15
 # A multiple of the heights of the usual tiles.
-_ROW_GRAIN = 12
+ROW_GRAIN = 12
 # With fewer rows or columns than this, most of a tile is wasted.
 _NARROW = 4
 # With more machine vectors of columns than this, the waste in the last strip matters little.
@@ -110,10 +111,10 @@ def plan_product(
     spec = ProductSpec(packed.dtype, a.dtype)
     strips = _strips(tape, spec, columns, is_packed=is_in_place == 0)
     wanted = share_of(tasks_for(time), batches)
-    tall, wide = _task_shape(rows, strips.count, length * a.itemsize, wanted)
+    tall, wide = _task_shape(rows, strips.total, length * a.itemsize, wanted)
     cells = merged_axes(a.shape[-depth:], a.strides[-depth:])
     run = cells.pop()[0] if cells and cells[-1][1] == (a.itemsize,) else 1
-    blocks = ceiling(rows, tall), ceiling(strips.count, wide)
+    blocks = ceiling(rows, tall), ceiling(strips.total, wide)
     record = Product(
         a=_rows(a.address, merged_axes(places, a.strides[len(batch) :]), cells, tall),
         run_length=run,
@@ -146,6 +147,7 @@ def _strips(tape: CpuTape, spec: ProductSpec, columns: Int, is_packed: bool) -> 
     def address(width: int) -> int:
         return tape.kernel(StripSpec(spec, width, is_packed)).address
 
+    addresses: Pair
     if isinstance(last, int):
         addresses = 0 if count == 1 else address(usual), address(last)
     else:
@@ -196,7 +198,7 @@ def _task_shape(rows: Int, count: Int, row_bytes: Int, wanted: Int) -> tuple[Int
         maximum(_CACHED_BYTES // maximum(row_bytes, 1), _FEWEST_ROWS_PER_TASK), MAX_ROWS_PER_TASK
     )
     blocks = maximum(ceiling(rows, most), minimum(wanted, rows // _FEWEST_ROWS_PER_TASK))
-    tall = minimum(share_of(rows, blocks * _ROW_GRAIN) * _ROW_GRAIN, MAX_ROWS_PER_TASK)
+    tall = minimum(share_of(rows, blocks * ROW_GRAIN) * ROW_GRAIN, MAX_ROWS_PER_TASK)
     # The tiles for very few rows are four panels wide.
     target = kernels.target()
     per_tile = 4 * target.panel_bytes // (target.vectors_per_strip * target.vector_bytes)
@@ -238,7 +240,7 @@ def plan_pool(
     time = (
         rows * (cells + 2) * ceiling(columns * wide.itemsize, kernels.target().panel_bytes) * 3 // 5
     )
-    tall = minimum(share_of(rows, tasks_for(time) * _ROW_GRAIN) * _ROW_GRAIN, MAX_ROWS_PER_TASK)
+    tall = minimum(share_of(rows, tasks_for(time) * ROW_GRAIN) * ROW_GRAIN, MAX_ROWS_PER_TASK)
     is_long_sum = how in ("sum", "mean") and less(_LARGEST_POOL, cells) != 0
     spec = PoolSpec(how, x.dtype, np.dtype(np.float64) if is_long_sum else wide)
     record = Pool(_rows(x.address, *axes(), tall), reads[1].address)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from flowexec.backends.cpu import copies, integer_products, kernels, loops, sums
+from flowexec.backends.cpu import attention, copies, integer_products, kernels, loops, sums
+from flowexec.backends.cpu.records import words
 from flowexec.backends.cpu.specs import Spec
 from flowexec.backends.cpu.threads import helpers_for
 from flowexec.backends.statements import Launch, StatementTape
@@ -21,6 +22,7 @@ class CpuTape(StatementTape):
         self.kernels: set[kernels.Kernel] = set()  # all that the statements launch
         # The latest product or pooling waits here, in case a loop comes to be its epilogue.
         self._pending: sums.Sum | None = None
+        self._stages: list[attention.Stage] | None = None  # the launches so far, within `attend`
 
     def kernel(self, spec: Spec) -> kernels.Kernel:
         self.kernels.add(kernel := kernels.load(spec))
@@ -30,9 +32,25 @@ class CpuTape(StatementTape):
         self, spec: Spec, record: Any, tasks: Int, time: Int, arrays: Sequence[AbstractArray]
     ) -> None:
         """Add a launch. `arrays` are all that its record points into."""
-        words, helpers = list(_words(record)), minimum(helpers_for(time), tasks - 1)
-        buffers = [x.buffer for x in arrays]
-        self.add(Launch(self.kernel(spec).address, words, tasks, helpers, time, buffers))
+        helpers, buffers = minimum(helpers_for(time), tasks - 1), [x.buffer for x in arrays]
+        launch = Launch(
+            self.kernel(spec).address, list(words(record)), tasks, helpers, time, buffers
+        )
+        self.add(launch)
+        if self._stages is not None:
+            self._stages.append(attention.Stage(spec, record, time, list(arrays), launch))
+
+    def attend(self, lower: Callable[[], tuple[AbstractArray, AbstractArray]]) -> None:
+        self.add([])  # This launches an earlier sum.
+        self._stages = stages = list[attention.Stage]()
+        try:
+            with self.writing([]) as block:
+                scores, weights = lower()
+                self.add([])
+        finally:
+            self._stages = None
+        if not attention.launch_attention(self, block, stages, scores, weights):
+            self.add(block)
 
     def add(self, statement: Any) -> None:
         if (pending := self._take_pending()) is not None:
@@ -97,11 +115,3 @@ class CpuTape(StatementTape):
                 return outputs
             sums.launch_plain(self, pending)
         return self.loop(spec, shape, inputs, scalars)
-
-
-def _words(record: Sequence[Any]) -> Iterator[Int]:
-    for item in record:
-        if isinstance(item, tuple):
-            yield from _words(item)
-        else:
-            yield item

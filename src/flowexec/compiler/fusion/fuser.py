@@ -5,12 +5,20 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 from flowexec.compiler.backend import Backend, Form, Rejected
 from flowexec.compiler.calls import SegmentCall, Statement
 from flowexec.compiler.fusion.loops import LoopFinder
-from flowexec.compiler.fusion.pieces import Control, Group, Layer, Piece, Segment, SizeArithmetic
+from flowexec.compiler.fusion.pieces import (
+    Attention,
+    Control,
+    Group,
+    Layer,
+    Piece,
+    Segment,
+    SizeArithmetic,
+)
 from flowexec.compiler.fusion.runs import Item, find_runs
 from flowexec.compiler.fusion.sizes import find_size_arithmetic, is_counter
 from flowexec.compiler.ir import Instruction, Program, Value
@@ -99,6 +107,9 @@ class Fuser:
             elif self._supports(instruction, Form.LAYER):
                 layer = Layer(instruction, _epilogue(instruction, pieces, readers, exported))
                 pieces |= dict.fromkeys(layer.instructions, layer)
+        for piece in dict.fromkeys(pieces.values()):
+            if attention := _attention(piece, pieces, readers, exported):
+                pieces |= dict.fromkeys(attention.instructions, attention)
         return pieces
 
     def _control(self, instruction: Instruction) -> dict[Instruction, Piece]:
@@ -148,12 +159,50 @@ def _epilogue(
     exported: Container[Value],
 ) -> Group | None:
     """Return the elementwise loop that alone needs the result of a sum, if there is one."""
-    if head.lowering_kind != "sum" or head.outputs[0] in exported:
-        return None
-    users = {pieces.get(x) for x in readers.get(head.outputs[0], ())}
-    group = users.pop() if len(users) == 1 else None
+    group = _only_reader(head, pieces, readers, exported) if head.lowering_kind == "sum" else None
     is_fit = isinstance(group, Group) and not group.spec.per_row and head.outputs[0] in group.inputs
     return group if is_fit and isinstance(group, Group) else None
+
+
+def _attention(
+    scores: Piece,
+    pieces: Mapping[Instruction, Piece],
+    readers: _Readers,
+    exported: Container[Value],
+) -> Attention | None:
+    """Return the attention that starts with this piece, if there is one."""
+    if not _multiplies_batches(scores) or pieces[scores.instructions[0]] is not scores:
+        return None
+    weights = _only_reader(scores.instructions[-1], pieces, readers, exported)
+    if not isinstance(weights, Group) or not weights.spec.per_row:
+        return None
+    result = _only_reader(weights.instructions[-1], pieces, readers, exported)
+    if not _multiplies_batches(result) or len(scores.outputs + weights.outputs) > 2:
+        return None
+    places = [index for index, x in enumerate(result.inputs) if x is weights.outputs[0]]
+    is_chain = scores.outputs[0] in weights.inputs and places == [0]
+    return Attention(scores, weights, result) if is_chain else None
+
+
+def _multiplies_batches(piece: Piece | None) -> TypeGuard[Layer]:
+    """Return whether it is a product with several matrices on its right, as keys and values are.
+
+    One matrix may be too large for each task to read all of it.
+    """
+    if not isinstance(piece, Layer) or not piece.instruction.op.name.startswith("BatchMatMul"):
+        return False
+    return all((x.shape.rank or 0) > 2 for x in piece.instruction.inputs)
+
+
+def _only_reader(
+    instruction: Instruction,
+    pieces: Mapping[Instruction, Piece],
+    readers: _Readers,
+    exported: Container[Value],
+) -> Piece | None:
+    """Return the piece that alone needs the result of an instruction, if there is one."""
+    users = {pieces.get(x) for x in readers.get(instruction.outputs[0], ())}
+    return users.pop() if len(users) == 1 and instruction.outputs[0] not in exported else None
 
 
 def _is_better_plain(

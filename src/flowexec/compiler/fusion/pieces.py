@@ -46,6 +46,21 @@ class Layer(_Single):
             self.inputs, self.outputs = [*instruction.inputs, *others], epilogue.outputs
 
 
+class Attention(_Single):
+    """A product, a loop over its rows such as a softmax, and a product of those.
+
+    Each of the first two has one output, which only the next reads.
+    """
+
+    def __init__(self, scores: Layer, weights: Group, result: Layer) -> None:
+        super().__init__(result.instruction)
+        self.parts = scores, weights, result
+        inner = scores.outputs + weights.outputs
+        self.instructions = [x for part in self.parts for x in part.instructions]
+        self.inputs = [x for part in self.parts for x in part.inputs if x not in inner]
+        self.outputs = result.outputs
+
+
 class Control(_Single):
     """An If or a While, with the pieces of each of its subprograms."""
 
@@ -54,7 +69,7 @@ class Control(_Single):
         self.bodies = bodies
 
 
-Piece: TypeAlias = Group | SizeArithmetic | Layer | Control
+Piece: TypeAlias = Group | SizeArithmetic | Layer | Attention | Control
 
 
 def piece_nodes(piece: Piece) -> list[Node]:

@@ -122,14 +122,14 @@ class Builder:
         return Word(self, INT64(value) if isinstance(value, int) else value)
 
     def opaque(self, x: Word) -> Word:
-        """Return `x` through an empty piece of assembly, so that LLVM cannot tell how it came about.
+        """Return `x` through empty assembly, so that LLVM cannot tell how it came about.
 
         In a loop, LLVM would replace a counter by one for each address, and run out of registers.
         """
         return self.word(self.asm(ir.FunctionType(x.type, [x.type]), "", "=r,0", [x], False))
 
     def pinned(self, vector: Any) -> Any:
-        """Return a machine vector that is computed here, in a register, and before all that follows.
+        """Return a machine vector that is computed here, in a register, before all that follows.
 
         LLVM would reorder an unrolled loop that needs all the registers, and then spill some.
         """

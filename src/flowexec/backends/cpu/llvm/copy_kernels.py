@@ -6,12 +6,14 @@ from typing import Any
 
 from llvmlite import ir
 
-from flowexec.backends.cpu.llvm.builder import BYTE, INT64, POINTER, Builder, Word
+from flowexec.backends.cpu.llvm.builder import BYTE, INT32, INT64, POINTER, Builder, Word
 from flowexec.backends.cpu.llvm.reader import RecordReader, begin_kernel
 from flowexec.backends.cpu.records import Copy, CopyAxis, Count, Gather
 
 _FILLED_AT_ONCE = 8
 _ITEM_BYTES = 1, 2, 4, 8
+_SQUARE = 4  # the side of a block of four-byte elements that is transposed in registers
+_SHORT_RUNS = 32, 256  # in bytes
 
 
 def define_copy(module: Any) -> None:
@@ -31,22 +33,61 @@ def define_copy(module: Any) -> None:
             steps = index * axis.source_stride, index * axis.target_stride
             outer.carried = [rest, source + steps[0], target + steps[1]]
         length = b.least(copy.run.size - column, copy.block[1])
-        with b.counting(row, b.least(row + copy.block[0], copy.rows.size)) as line:
-            source = outer.carried[1] + line.value * copy.rows.source_stride
-            target = outer.carried[2] + line.value * copy.rows.target_stride
-            _copy_run(b, copy, source, target, length)
+        source = outer.carried[1] + row * copy.rows.source_stride
+        target = outer.carried[2] + row * copy.rows.target_stride
+        _copy_block(b, copy, source, target, b.least(copy.rows.size - row, copy.block[0]), length)
     b.ret_void()
+
+
+def _copy_block(
+    b: Builder, copy: Any, source: Word, target: Word, height: Word, length: Word
+) -> None:
+    rows, run = copy.rows, copy.run
+    is_transposing = b.and_(rows.source_stride.equals(4), run.target_stride.equals(4))
+    is_square = b.and_(b.and_(is_transposing, copy.itemsize.equals(4)), run.source_stride > 4)
+    tall, wide = (b.choose(is_square, x // _SQUARE * _SQUARE, 0) for x in (height, length))
+    with b.counting(0, tall, _SQUARE) as row, b.counting(0, wide, _SQUARE) as column:
+        corner = source + row.value * 4 + column.value * run.source_stride
+        place = target + row.value * rows.target_stride + column.value * 4
+        _transpose_square(b, corner, run.source_stride, place, rows.target_stride)
+    with b.counting(b.choose(wide < length, 0, tall), height) as line:
+        done = b.choose(line.value < tall, wide, 0)
+        start = source + line.value * rows.source_stride + done * run.source_stride
+        place = target + line.value * rows.target_stride + done * run.target_stride
+        _copy_run(b, copy, start, place, length - done)
+
+
+def _transpose_square(b: Builder, source: Word, read: Word, target: Word, write: Word) -> None:
+    vector = ir.VectorType(INT32, _SQUARE)
+    lines = [b.load(source + read * i, typ=vector, align=1) for i in range(_SQUARE)]
+    halves = vector([0, 4, 1, 5]), vector([2, 6, 3, 7])
+    for _ in range(2):  # To interleave the first half of the lines with the second, twice.
+        lines = [b.shuffle_vector(lines[i], lines[i + 2], x) for i in range(2) for x in halves]
+    for index, line in enumerate(lines):
+        b.store(line, target + write * index, align=1)
 
 
 def _copy_run(b: Builder, copy: Any, source: Word, target: Word, length: Word) -> None:
     _, read, write = copy.run
     with b.if_else(b.and_(read.equals(copy.itemsize), write.equals(copy.itemsize))) as branches:
         with branches[0]:
-            b.invoke("memcpy", POINTER, target, source, length * copy.itemsize)
+            _copy_bytes(b, source, target, length * copy.itemsize)
         with branches[1]:
             for size in _ITEM_BYTES:
                 with b.if_then(copy.itemsize.equals(size)):
                     _copy_items(b, source, read, target, write, length, size)
+
+
+def _copy_bytes(b: Builder, source: Word, target: Word, nbytes: Word) -> None:
+    """A short run would spend most of its time in the call of `memcpy`."""
+    vector = ir.VectorType(BYTE, _SHORT_RUNS[0])
+    is_short = b.and_(nbytes >= _SHORT_RUNS[0], nbytes <= _SHORT_RUNS[1])
+    with b.if_else(is_short) as (short, other):
+        with short, b.counting(0, nbytes, vector.count) as offset:
+            at = b.least(offset.value, nbytes - vector.count)
+            b.store(b.load(source + at, typ=vector, align=1), target + at, align=1)
+        with other:
+            b.invoke("memcpy", POINTER, target, source, nbytes)
 
 
 def _copy_items(
@@ -90,7 +131,7 @@ def define_gather(module: Any) -> None:
 def _copy_row(b: Builder, source: Word, target: Word, nbytes: Word) -> None:
     """A row of one number would spend most of its time in the call of `memcpy`."""
     with b.if_then(b.and_(nbytes.differs(4), nbytes.differs(8))):
-        b.invoke("memcpy", POINTER, target, source, nbytes)
+        _copy_bytes(b, source, target, nbytes)
     for size in 4, 8:
         with b.if_then(nbytes.equals(size)):
             b.store(b.load(source, typ=ir.IntType(8 * size), align=1), target, align=1)

@@ -7,6 +7,7 @@ from typing import Any
 
 from llvmlite import binding
 
+from flowexec.backends.cpu.llvm.attention_kernel import define_attention
 from flowexec.backends.cpu.llvm.builder import Module
 from flowexec.backends.cpu.llvm.copy_kernels import define_copy, define_count, define_gather
 from flowexec.backends.cpu.llvm.entry import define_entry
@@ -36,6 +37,8 @@ def generate(target: Target, spec: Spec) -> tuple[bytes, int]:
             define_pool(module, spec, target)
         case EpilogueSpec():
             define_epilogue(module, spec)
+        case "attention":
+            define_attention(module)
         case "runtime":
             define_helpers(module)
             define_entry(module, define_interpreter(module))

@@ -5,9 +5,10 @@ In a loop that reduces rows, each row is one tile.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from flowexec.backends.cpu.llvm.builder import Builder, Word, stored_type, vector_of
+from flowexec.backends.cpu.llvm.builder import INT64, Builder, Word, stored_type, vector_of
 from flowexec.backends.cpu.llvm.reader import RecordReader, begin_kernel
 from flowexec.backends.cpu.llvm.tile import TILE, Row, Tile
 from flowexec.backends.cpu.records import Address, Loop, Operand
@@ -22,28 +23,39 @@ def define_loop(module: Any, spec: LoopSpec) -> int:
     loop = reader.read(Loop)
     operands = [reader.read(Operand) for _ in spec.inputs]
     targets = [reader.read(Address) for _ in spec.outputs]
-    start = task * loop.per_task
+    start = loop.first + task * loop.per_task
     stop = b.least(start + loop.per_task, loop.total)
     tile = Tile(b, spec, loop.scalars, loop.scratch + seat * loop.scratch_per_seat)
-    with b.counting(start, stop) as position:
-        row, column = b.divided(position.value, loop.row_length)
-        length = b.least(loop.row_length - column, stop - position.value)
-        firsts = [x.data + column * x.stride for x in operands]
-        starts = _row_starts(b, reader.position, loop.axis_count, row, firsts)
+
+    def emit(starts: Sequence[Word], row: Word, position: Word, length: Word) -> None:
         inputs = [_input_row(b, *x) for x in zip(starts, operands, spec.inputs, strict=True)]
         outputs = [
-            Row(target, b.word(-1), dtype).moved(
-                b, row if index in spec.per_row else position.value
-            )
+            Row(target, b.word(-1), dtype).moved(b, row if index in spec.per_row else position)
             for target, (index, dtype) in zip(targets, spec.outputs, strict=True)
         ]
         if spec.per_row:
             tile.emit(inputs, outputs, length)
-        else:
-            with b.counting(0, length, TILE) as offset:
-                ins, outs = ([x.moved(b, offset.value) for x in xs] for xs in (inputs, outputs))
-                tile.emit(ins, outs, b.least(length - offset.value, TILE))
-        position.next = position.value + length
+            return
+        with b.counting(0, length, TILE) as offset:
+            ins, outs = ([x.moved(b, offset.value) for x in xs] for xs in (inputs, outputs))
+            tile.emit(ins, outs, b.least(length - offset.value, TILE))
+
+    axes = reader.position
+    # Rows are found by division only where the innermost axis starts again.
+    with b.counting(start, stop) as line:
+        row, column = b.divided(line.value, loop.row_length)
+        starts = _row_starts(b, axes, loop.axis_count, row, [x.data for x in operands])
+        size = b.word(b.load(axes, typ=INT64))
+        end = b.least(stop, (row - b.divided(row, size)[1] + size) * loop.row_length)
+        with b.counting(line.value, end, carried=[row, column, *starts]) as position:
+            row, column, *starts = position.carried
+            length = b.least(loop.row_length - column, end - position.value)
+            firsts = [x + column * y.stride for x, y in zip(starts, operands, strict=True)]
+            emit(firsts, row, position.value, length)
+            position.next = position.value + length
+            moved = [x + b.read(axes, i, INT64) for i, x in enumerate(starts, 1)]
+            position.carried = [row + 1, b.word(0), *moved]
+        line.next = end
     b.ret_void()
     return tile.scratch_per_element
 

@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from flowexec.backends.cpu.llvm.builder import INT64, POINTER, VOID, Builder, Word, filled
+from flowexec.backends.cpu.llvm.builder import INT64, POINTER, Builder, Word, filled
 from flowexec.backends.cpu.llvm.integer_panels import IntegerPanels
 from flowexec.backends.cpu.llvm.panels import EpilogueCall, Panels, TaskRows, each_cell
 from flowexec.backends.cpu.llvm.reader import RecordReader, begin_kernel
@@ -75,11 +75,11 @@ class _Task:
         self._first_result = batch * product.a.total + self.rows.first
         strips = product.strips
         self.first_strip = band * strips.per_task
-        self.stop_strip = b.least(self.first_strip + strips.per_task, strips.count)
+        self.stop_strip = b.least(self.first_strip + strips.per_task, strips.total)
         self._per_strip = b.target.vectors_per_strip // len(panels.offsets)
         self.first_panel = self.first_strip * self._per_strip
         self.stop_panel = b.choose(
-            self.stop_strip < strips.count,
+            self.stop_strip < strips.total,
             self.stop_strip * self._per_strip,
             _ceiling(self._finish.columns, panels.width),
         )
@@ -87,7 +87,7 @@ class _Task:
     def walk_down(self, strip: Word) -> None:
         """Do one strip. Meanwhile the next is fetched, spread over all the tiles of this one."""
         b, product, panels = self._b, self._product, self._panels
-        is_last = (strip + 1).equals(product.strips.count)
+        is_last = (strip + 1).equals(product.strips.total)
         kernel, width = (b.choose(is_last, y, x) for x, y in product.strips[2:])
         panel = strip * self._per_strip
         right, column = self._right + panel * product.panel_stride, panel * panels.width

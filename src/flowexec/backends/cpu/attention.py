@@ -1,0 +1,117 @@
+"""Attention as one launch, which never stores all of its scores.
+
+It is lowered as three launches: a product, a loop over whole rows, and a product. Each row of the
+last follows from the same row of the first, so one task can take a few rows through all three while
+they are in the cache. The kernels are the usual ones, and so are the bits of the result.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from flowexec.backends.cpu.records import MAX_ATTENTION_WORDS, Attention, Loop, Product, words
+from flowexec.backends.cpu.specs import Spec
+from flowexec.backends.cpu.sums import ROW_GRAIN
+from flowexec.backends.cpu.threads import helpers_for, share_of, tasks_for
+from flowexec.backends.statements import Block, Launch, Reserve, flat
+from flowexec.core.lowering import AbstractArray, Int
+from flowexec.core.lowering.integers import ceiling, maximum, minimum
+
+if TYPE_CHECKING:
+    from flowexec.backends.cpu.tape import CpuTape
+
+# The scores of a task should stay in the second-level cache, beside its keys and values.
+_BYTES_PER_TASK = 2**16
+_FEWEST_ROWS, _MOST_ROWS = 24, 144
+
+
+class Stage(NamedTuple):
+    """A launch as it was asked for, before its record was flattened."""
+
+    spec: Spec
+    record: Any
+    time: Int
+    arrays: list[AbstractArray]
+    statement: Launch
+
+
+def launch_attention(
+    tape: CpuTape, block: Block, stages: list[Stage], scores: AbstractArray, weights: AbstractArray
+) -> bool:
+    """Add the statements of `block`, with those three launches joined, or else return False."""
+    inner = scores.buffer, weights.buffer
+    stages = [x for x in stages if any(y.buffer in inner for y in x.arrays)]
+    if not _are_aligned(stages, scores, weights):
+        return False
+    joined = [x.statement for x in stages]
+    for statement in flat(block):  # The others pack the keys and the values, or check sizes.
+        is_replaced = isinstance(statement, Reserve) and statement.buffer in inner
+        if not is_replaced and not any(statement is x for x in joined):
+            tape.add(statement)
+
+    rows, length = scores.shape[-2:]
+    batches, time = _batches(scores), sum(x.time for x in stages)
+    tall = _rows_per_task(rows, length * scores.itemsize, share_of(tasks_for(time), batches))
+    blocks, seats = ceiling(rows, tall), helpers_for(time) + 1
+    rooms = [tape.empty([seats, tall, length], x.dtype) for x in (scores, weights)]
+    records = [_with_tasks(x.record, tall, blocks) for x in stages]
+    flattened = [word for record in records for word in words(record)]
+    places = [i for x in (scores, weights) for i, word in enumerate(flattened) if word == x.address]
+    for index, place in enumerate(places):
+        flattened[place] = rooms[index // 2].address
+    starts = list(itertools.accumulate([len(list(words(x))) for x in records], initial=0))
+    header = Attention(
+        rows=rows,
+        per_task=tall,
+        blocks=blocks,
+        row_length=length,
+        kernels=(joined[0].kernel, joined[1].kernel, joined[2].kernel),
+        starts=(starts[1], starts[2], starts[3]),
+        scores=(places[0], places[1], length * scores.itemsize),
+        weights=(places[2], places[3], length * weights.itemsize),
+    )
+    arrays = [y for x in stages for y in x.arrays if y.buffer not in inner]
+    tape.launch("attention", [header, *flattened], batches * blocks, time, [*arrays, *rooms])
+    return True
+
+
+def _batches(scores: AbstractArray) -> Int:
+    return scores.pick(-1, 0).pick(-1, 0).size
+
+
+def _are_aligned(stages: list[Stage], scores: AbstractArray, weights: AbstractArray) -> bool:
+    """Return whether all three walk the same rows, and only they touch what lies between them."""
+    if [type(x.record[0]) for x in stages] != [Product, Loop, Product]:
+        return False
+    if scores.shape != weights.shape or not (scores.is_dense and weights.is_dense):
+        return False
+    first, loop, second = (x.record[0] for x in stages)
+    flattened = [word for x in stages for word in words(x.record)]
+    return (
+        first.a.total == second.a.total == scores.shape[-2]
+        and second.a.data == weights.address
+        and second.run_length == scores.shape[-1]
+        and loop.total == scores.size
+        and stages[2].arrays[0].shape == weights.shape
+        and all(flattened.count(x.address) == 2 for x in (scores, weights))
+        and len(flattened) <= MAX_ATTENTION_WORDS
+    )
+
+
+def _rows_per_task(rows: Int, row_bytes: Int, wanted: Int) -> Int:
+    most = minimum(maximum(_BYTES_PER_TASK // maximum(row_bytes, 1), _FEWEST_ROWS), _MOST_ROWS)
+    blocks = maximum(ceiling(rows, most), minimum(wanted, rows // _FEWEST_ROWS))
+    return minimum(share_of(rows, blocks * ROW_GRAIN) * ROW_GRAIN, maximum(rows, 1))
+
+
+def _with_tasks(record: list[Any], tall: Int, blocks: Int) -> list[Any]:
+    """Return the record of a stage whose tasks each take `tall` whole rows."""
+    head, *rest = record
+    if isinstance(head, Loop):
+        return [head._replace(per_task=tall * head.row_length), *rest]
+    strips = head.strips._replace(per_task=head.strips.total)
+    return [
+        head._replace(a=head.a._replace(per_task=tall), strips=strips, blocks=(blocks, 1)),
+        *rest,
+    ]
