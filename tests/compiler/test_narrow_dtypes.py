@@ -7,6 +7,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.backends.cpu import backend, kernels, panels, threads
+from flowexec.backends.cpu.llvm.target import Target
 from flowexec.core.registry import REGISTRY
 from support.ops import DTYPES, assert_same, raw, refused, run, sample
 from support.twins import compiled_and_plain, pieces, whole_numbers
@@ -276,6 +277,13 @@ def exact_product(a, b, a_zero, b_zero):
     return ((a.astype("int64") - a_zero) @ (b.astype("int64") - b_zero)).astype("int32")
 
 
+@pytest.fixture(params=[False, True], ids=["pairs", "quads"])
+def with_and_without_vnni(request, monkeypatch):
+    """On a CPU that lacks VNNI, the same sums are made with other instructions."""
+    monkeypatch.setattr(Target, "multiplies_bytes", request.param)
+
+
+@pytest.mark.usefixtures("with_and_without_vnni")
 @pytest.mark.parametrize("seed", range(32))
 def test_random_products_of_bytes(fallbacks, seed):
     rng = np.random.default_rng(seed)
@@ -299,6 +307,7 @@ def test_random_products_of_bytes(fallbacks, seed):
     assert not fallbacks
 
 
+@pytest.mark.usefixtures("with_and_without_vnni")
 @pytest.mark.parametrize("depth", [0, 1, 2, 30_001])
 @pytest.mark.parametrize("known", [False, True])
 def test_the_largest_bytes_do_not_saturate(depth, known):
@@ -311,12 +320,14 @@ def test_the_largest_bytes_do_not_saturate(depth, known):
         assert_same(got, np.full((5, 5), -255 * 255 * depth, "int32"))
 
 
+@pytest.mark.usefixtures("with_and_without_vnni")
+@pytest.mark.parametrize("dtype", BYTES)
 def test_a_product_of_bytes_has_an_epilogue_on_any_number_of_threads(
-    graph, fallbacks, monkeypatch, rng
+    graph, fallbacks, monkeypatch, rng, dtype
 ):
     x, zero = fx.placeholder("uint8", [None, None, 96]), fx.placeholder("uint8", [])
-    weights = fx.constant(rng.choice(every_value("int8"), (96, 150)))
-    total = fx.cast(integer_product(x, weights, zero, fx.zeros([], "int8")), "float32")
+    weights = fx.constant(rng.choice(every_value(dtype), (96, 150)))
+    total = fx.cast(integer_product(x, weights, zero, fx.zeros([], dtype)), "float32")
     y = fx.cast(fx.clip(fx.round(total * (rng.random(150, "float32") / 500)), -128, 127), "int8")
     feeds = {x: rng.choice(every_value("uint8"), (3, 170, 96)), zero: np.array(120, "uint8")}
     for count in 1, 3:

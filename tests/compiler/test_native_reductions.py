@@ -163,3 +163,18 @@ def test_random_mixtures_of_rows_and_elements(seed):
         return [tensors[-1], *tensors[3 + seed % 4 :: 3]]
 
     assert_agree(build, *arrays, known=seed % 3 == 0)
+
+
+@pytest.mark.parametrize("length", [1, 2**15 - 1, 2**15, 2**15 + 1, 100_003])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+def test_the_extreme_of_a_long_row_is_found_wherever_it_lies(session, fallbacks, length, dtype):
+    x = fx.placeholder(dtype, [None])
+    function = session.compile([fx.max(x), fx.min(x[None], -1, keepdims=True)], [x])
+    for place in {0, length // 2, length // 3, length - 1}:
+        for value in [5, -5] + [np.nan] * (dtype != "int8"):
+            data = np.zeros(length, dtype)
+            data[place] = value
+            largest, smallest = function(data)
+            np.testing.assert_array_equal(largest, data.max(), strict=True)
+            np.testing.assert_array_equal(smallest, data.min()[None, None], strict=True)
+    assert not fallbacks

@@ -70,6 +70,8 @@ def specs_of_every_kind(monkeypatch):
     [
         ("aarch64-unknown-linux-gnu", "generic", "+neon", 183),
         ("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512f,+avx512bw,+f16c", 62),
+        ("x86_64-unknown-linux-gnu", "icelake-server", "+avx512f,+avx512bw,+avx512vnni", 62),
+        ("x86_64-unknown-linux-gnu", "alderlake", "+avx,+avx2,+f16c,+avxvnni", 62),
         ("x86_64-unknown-linux-gnu", "sandybridge", "+avx", 62),
     ],
 )
@@ -82,6 +84,7 @@ def test_everything_compiles_for(monkeypatch, triple, cpu, features, elf_machine
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    monkeypatch.setattr(Target, "multiplies_bytes", True)
     specs = specs_of_every_kind(monkeypatch)
     kinds = {spec if isinstance(spec, str) else type(spec) for spec in specs}
     assert kinds == {x for kind in get_args(Spec) for x in get_args(kind) or [kind]}

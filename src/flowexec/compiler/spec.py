@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -94,6 +94,22 @@ class LoopSpec:
             if operation.reduces or (arrays and arrays <= found):
                 found.add(index)
         return frozenset(found)
+
+    def with_input_changed(self, index: int, rule: FusionRule, added: Sequence[DType]) -> LoopSpec:
+        """Return a loop with `added` inputs, that reads `rule(input, *added)` in place of one."""
+        count, first = len(self.inputs), len(self.inputs) + len(self.scalars)
+
+        def moved(position: int) -> int:
+            if position == index:
+                return first + len(added)
+            return position + (position >= count) * len(added) + (position >= first)
+
+        operands = index, *range(count, count + len(added))
+        change = Operation(Formula(rule, len(operands)), operands, self.inputs[index])
+        rest = [x._replace(operands=tuple(map(moved, x.operands))) for x in self.operations]
+        outputs = tuple([(moved(position), dtype) for position, dtype in self.outputs])
+        inputs = *self.inputs, *added
+        return LoopSpec(inputs, self.scalars, (change, *rest), outputs, self.length + 1)
 
     @functools.cached_property
     def _text(self) -> str:

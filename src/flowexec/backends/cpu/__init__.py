@@ -5,7 +5,7 @@ sizes, strides and addresses from the call's inputs, checks them, and launches k
 kernels and that machine are machine code, which `llvm` generates and `kernels` loads. Neither
 depends on a size, so all plans and all shapes share them.
 
-`backend` is the way in. `tape` turns lowered work into launches, with `copies`, `loops`, `sums`
-and `integer_products`; `assembler` makes a program of those; and `call` runs it, with the helpers
-of `threads`.
+`backend` is the way in. `tape` turns lowered work into launches, with `copies`, `loops`,
+`products`, `integer_products`, `pools` and `attention`; `assembler` makes a program of those; and
+`call` runs it, with the helpers of `threads`.
 """

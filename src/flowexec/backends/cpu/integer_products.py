@@ -1,7 +1,11 @@
 """The launch of a product of 8-bit integers.
 
-Each side has its zero point taken off first, which leaves numbers that int16 holds. Neighbouring
-terms of a sum are then joined into pairs, and those are the elements of an ordinary product.
+Neighbouring terms of a sum are joined into words, which are the elements of an ordinary product.
+Neither way to do that saturates:
+
+- In *pairs*, each side has its zero point taken off first, which leaves numbers that int16 holds.
+- In *quads*, for a CPU that multiplies bytes, the terms stay bytes: unsigned on the left and signed
+  on the right. The zero points are taken off the sums afterwards.
 """
 
 from __future__ import annotations
@@ -13,9 +17,10 @@ import numpy as np
 
 from flowexec.backends.cpu import kernels, panels
 from flowexec.backends.cpu.loops import run_rule
-from flowexec.backends.cpu.sums import Sum, plan_product
+from flowexec.backends.cpu.products import plan_product
+from flowexec.backends.cpu.sums import Sum, launch_plain
 from flowexec.backends.statements import as_constant
-from flowexec.core.dtypes import Array
+from flowexec.core.dtypes import Array, DType
 from flowexec.core.emitter import Element, Emitter
 from flowexec.core.lowering import AbstractArray
 from flowexec.core.lowering.integers import ceiling
@@ -23,34 +28,72 @@ from flowexec.core.lowering.integers import ceiling
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape
 
-_INT16, _INT32 = np.dtype(np.int16), np.dtype(np.int32)
+_UINT8, _INT16, _INT32, _UINT32 = map(np.dtype, ["uint8", "int16", "int32", "uint32"])
+_ONE = np.ones((), np.int8)
 
 
 def plan_integer_product(
     tape: CpuTape, a: AbstractArray, b: AbstractArray, a_zero: AbstractArray, b_zero: AbstractArray
 ) -> Sum:
-    left = _left_pairs(tape, a, a_zero)
     matrix, zero = as_constant(b), as_constant(b_zero)
-    if matrix is not None and zero is not None and max(matrix.ndim, zero.ndim) == 2:
-        width = kernels.target().panel_bytes // _INT32.itemsize
-        columns = np.broadcast_shapes(matrix.shape, zero.shape)[1]
-        key = panels.place_of(matrix), zero.tobytes(), width
-        packed = panels.shared(key, lambda: panels.packed(_constant_pairs(matrix, zero), width))
-        outline = b.restrided([left.shape[-1], columns], [0, 0])
-        return plan_product(tape, left, outline, 1, tape.constant(packed))
-    return plan_product(tape, *tape.with_same_batches(left, _right_pairs(tape, b, b_zero)), 1)
+    if matrix is None or zero is None or max(matrix.ndim, zero.ndim) > 2:
+        sides = _left_pairs(tape, a, a_zero), _right_pairs(tape, b, b_zero)
+        return plan_product(tape, *tape.with_same_batches(*sides), 1)
+    matrix, zeros = np.broadcast_arrays(matrix, zero)
+    if kernels.target().multiplies_bytes and a_zero.size == 1 and a_zero.ndim <= a.ndim:
+        return _in_quads(tape, a, a_zero, matrix, np.broadcast_to(zero, (1, zeros.shape[1])))
+    return _times_constant(tape, _left_pairs(tape, a, a_zero), matrix, zero, 2)
+
+
+def _in_quads(
+    tape: CpuTape, a: AbstractArray, a_zero: AbstractArray, b: Array, b_zero: Array
+) -> Sum:
+    """`(a - y) @ (b - z)` is `a @ (b - m) - y * sum(b - z) - (z - m) * sum(a)`, for any `m`.
+
+    It is `z` if that leaves signed bytes, as is usual, and otherwise the middle of their range.
+    """
+    if a.dtype != _UINT8:
+        a, a_zero = (run_rule(tape, _made_unsigned, [x], _UINT8) for x in (a, a_zero))
+    left, zero = _joined(tape, a, _UINT32), b_zero.astype(_INT32)
+    totals = b.sum(0, _INT32) - len(b) * zero
+    corrections = [(a_zero, tape.constant(totals))]
+    middle = zero if _are_bytes(b, zero) else np.array(np.iinfo(b.dtype).min + 128)
+    if middle is not zero:
+        ones = np.broadcast_to(_ONE, (len(b), 1))
+        launch_plain(tape, by_row := _times_constant(tape, left, ones, np.array(0), 4))
+        corrections.append((by_row.result, tape.constant((zero - middle).astype(_INT32))))
+    return _times_constant(tape, left, b, middle, 4)._replace(corrections=corrections)
+
+
+def _made_unsigned(e: Emitter, x: Element) -> Element:
+    return e.add(x, e.constant(128, x))
+
+
+def _times_constant(tape: CpuTape, left: AbstractArray, b: Array, zero: Array, terms: int) -> Sum:
+    """Plan the product with `b - zero`, where each element has so many `terms`."""
+    width = kernels.target().panel_bytes // _INT32.itemsize
+    key = panels.place_of(b), zero.tobytes(), width, terms
+    packed = panels.shared(key, lambda: panels.packed(_constant_words(b, zero, terms), width))
+    outline = tape.constant(packed).restrided([left.shape[-1], b.shape[1]], [0, 0])
+    return plan_product(tape, left, outline, 1, tape.constant(packed))
 
 
 def _left_pairs(tape: CpuTape, a: AbstractArray, zero: AbstractArray) -> AbstractArray:
     terms = run_rule(tape, lambda e, x, zero: e.subtract(x, zero), [a, zero], _INT16)
-    terms = _dense_and_even(tape, terms, -1)
-    shape, strides = (*terms.shape[:-1], ceiling(a.shape[-1], 2)), (*terms.strides[:-1], 4)
-    return replace(terms, dtype=_INT32, shape=shape, strides=strides)
+    return _joined(tape, terms, _INT32)
+
+
+def _joined(tape: CpuTape, terms: AbstractArray, word: DType) -> AbstractArray:
+    """Return `terms` with neighbours along the last axis joined into words."""
+    count = word.itemsize // terms.itemsize
+    terms = _in_multiples(tape, terms, -1, count)
+    shape = *terms.shape[:-1], ceiling(terms.shape[-1], count)
+    return replace(terms, dtype=word, shape=shape, strides=(*terms.strides[:-1], word.itemsize))
 
 
 def _right_pairs(tape: CpuTape, b: AbstractArray, zero: AbstractArray) -> AbstractArray:
     """The second term of an odd last pair does not matter, since the left side has 0 there."""
-    count, even = ceiling(b.shape[-2], 2), _dense_and_even(tape, b, -2)
+    count, even = ceiling(b.shape[-2], 2), _in_multiples(tape, b, -2, 2)
     halves = [even.narrow(-2, first, count, step=2) for first in (0, 1)]
     return run_rule(tape, _pair_rule, [*halves, zero], _INT32)
 
@@ -60,23 +103,32 @@ def _pair_rule(e: Emitter, first: Element, second: Element, zero: Element) -> El
     return e.bitwise("|", low, e.shift("<<", e.subtract(second, zero), e.constant(16, zero)))
 
 
-def _dense_and_even(tape: CpuTape, x: AbstractArray, axis: int) -> AbstractArray:
-    """Return `x` in dense memory, with a zero added along `axis` if its size there is odd."""
+def _in_multiples(tape: CpuTape, x: AbstractArray, axis: int, count: int) -> AbstractArray:
+    """Return `x` in dense memory, with zeros added along `axis` up to a multiple of `count`."""
     shape, length = list(x.shape), x.shape[axis]
-    if length % 2 == 0:
+    if length % count == 0:
         return tape.dense(x)
-    shape[axis] = 2 * ceiling(length, 2)
-    result = tape.empty(shape, x.dtype)
+    shape[axis] = count * ceiling(length, count)
+    result, zero = tape.empty(shape, x.dtype), tape.constant(np.zeros((), x.dtype))
     tape.copy(result.narrow(axis, 0, length), x)
-    tape.copy(result.narrow(axis, length, length % 2), tape.constant(np.zeros((), x.dtype)))
+    tape.copy(result.narrow(axis, length, shape[axis] - length), zero)
     return result
 
 
-def _constant_pairs(b: Array, zero: Array) -> Array:
-    """Return the pairs of a matrix. Its terms stay bytes if all of them fit, as is usual."""
-    terms = np.subtract(b, zero, dtype=np.int16)
-    are_bytes = terms.min(initial=0) >= -128 and terms.max(initial=0) <= 127
-    depth, columns = terms.shape
-    pairs = np.zeros(((depth + 1) // 2, columns, 2), np.int8 if are_bytes else np.int16)
-    pairs[:, :, 0], pairs[: depth // 2, :, 1] = terms[::2], terms[1::2]
-    return pairs.view(_INT16 if are_bytes else _INT32)[:, :, 0]
+def _are_bytes(b: Array, zero: Array) -> bool:
+    """Return whether int8 holds all of `b - zero`."""
+    if not b.size:
+        return True
+    ends = np.subtract([b.min(0), b.max(0)], zero, dtype=np.int16)
+    return bool(ends.min() >= -128 and ends.max() <= 127)
+
+
+def _constant_words(b: Array, zero: Array, terms: int) -> Array:
+    """Return the words of `b - zero`. Its terms stay bytes if all of them fit."""
+    depth, columns = b.shape
+    dtype = np.dtype(np.int8 if _are_bytes(b, zero) else np.int16)
+    words = np.zeros((-(-depth // terms), columns, terms), dtype)
+    for index in range(terms):
+        part = b[index::terms]
+        words[: len(part), :, index] = np.subtract(part, zero, dtype=np.int16)
+    return words.view(f"i{terms * dtype.itemsize}")[:, :, 0]

@@ -14,13 +14,15 @@ from flowexec.core.dtypes import Array, DType
 from flowexec.core.emitter import FusionRule
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
 from flowexec.core.lowering.arrays import Axes, inverse, merged_axes
-from flowexec.core.lowering.integers import all_of, ceiling, equal, less, product, select
+from flowexec.core.lowering.integers import all_of, ceiling, equal, less, maximum, product, select
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape
 
 # More than a few rows that are shorter than this are reduced faster by NumPy.
 _SHORTEST_ROW, _FEW_ROWS = 8, 256
+# The elements that a thread takes at a time, of a maximum or minimum over a whole array.
+_PART = 2**14
 
 
 def launch_loop(
@@ -31,6 +33,36 @@ def launch_loop(
     scalars: Sequence[Array],
 ) -> list[AbstractArray]:
     """Its outputs lie in memory as its inputs do, so a transposed tensor is never copied for it."""
+    if _is_extreme_of_all(spec, shape) and less(shape[-1], 2 * _PART) != 1:
+        inputs = [_extremes_of_parts(tape, spec, shape, inputs[0])]
+        shape = inputs[0].shape
+    return _launch_whole(tape, spec, shape, inputs, scalars)
+
+
+def _is_extreme_of_all(spec: LoopSpec, shape: Sequence[Int]) -> bool:
+    rules = [x.rule for x in spec.operations]
+    return rules in (["max"], ["min"]) and len(spec.inputs) == 1 and product(shape[:-1]) == 1
+
+
+def _extremes_of_parts(
+    tape: CpuTape, spec: LoopSpec, shape: Sequence[Int], x: AbstractArray
+) -> AbstractArray:
+    """Cut one long row into parts, for threads to share. They overlap, so as to be equally long."""
+    x, length = tape.dense(tape.broadcast_to(x, shape)), shape[-1]
+    count = maximum(length // _PART, 1)
+    step = length // count
+    parts = x.restrided([count, length - step * (count - 1)], [step * x.itemsize, x.itemsize])
+    [extremes] = _launch_whole(tape, spec, parts.shape, [parts], [])
+    return tape.reshape(extremes, [*shape[:-1], count])
+
+
+def _launch_whole(
+    tape: CpuTape,
+    spec: LoopSpec,
+    shape: Sequence[Int],
+    inputs: Sequence[AbstractArray],
+    scalars: Sequence[Array],
+) -> list[AbstractArray]:
     order = list(range(len(shape))) if spec.per_row else _memory_order(shape, inputs)
     shape = [shape[axis] for axis in order]
     long_axes = [axis for axis, size in enumerate(shape) if size != 1]

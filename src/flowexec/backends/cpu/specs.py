@@ -23,7 +23,7 @@ def computed_in(dtype: DType) -> DType:
 class ProductSpec(NamedTuple):
     """The right side is stored in `dtype`. The left side and the sums are in `accumulator`.
 
-    An integer on either side is a pair of terms, each half as wide.
+    An integer on either side holds several terms: four if `accumulator` is unsigned, or else two.
     """
 
     dtype: DType

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from flowexec.backends.cpu import attention, copies, integer_products, kernels, loops, sums
+from flowexec.backends.cpu import (
+    attention,
+    copies,
+    integer_products,
+    kernels,
+    loops,
+    pools,
+    products,
+    sums,
+)
 from flowexec.backends.cpu.records import words
 from flowexec.backends.cpu.specs import Spec
 from flowexec.backends.cpu.threads import helpers_for
@@ -85,7 +94,7 @@ class CpuTape(StatementTape):
         return loops.run_rule(self, lambda e, element: e.cast(element, wide), [x], wide)
 
     def multiply(self, a: AbstractArray, b: AbstractArray, depth: int = 1) -> AbstractArray:
-        return self._hold(sums.plan_product(self, a, b, depth))
+        return self._hold(products.plan_product(self, a, b, depth))
 
     def multiply_integers(
         self, a: AbstractArray, b: AbstractArray, a_zero: AbstractArray, b_zero: AbstractArray
@@ -95,8 +104,8 @@ class CpuTape(StatementTape):
     def pool(
         self, how: Pooling, x: AbstractArray, depth: int, weights: AbstractArray | None = None
     ) -> AbstractArray:
-        by_rows = sums.reduce_rows(self, how, x, depth)
-        return by_rows or self._hold(sums.plan_pool(self, how, x, depth, weights))
+        by_rows = pools.reduce_rows(self, how, x, depth)
+        return by_rows or self._hold(pools.plan_pool(self, how, x, depth, weights))
 
     def _hold(self, pending: sums.Sum) -> AbstractArray:
         self.add([])  # This launches an earlier one.

@@ -1,8 +1,4 @@
-"""The arithmetic of a product of integers, which takes two terms of each sum at a time.
-
-An element of either side is a pair of neighbouring terms. On the left it is two int16 in an int32.
-On the right it is the same, or two int8 in an int16.
-"""
+"""The arithmetic of a product of integers, which takes several terms of each sum at a time."""
 
 from __future__ import annotations
 
@@ -10,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from flowexec.backends.cpu.llvm.builder import BYTE, INT32, Word
+from flowexec.backends.cpu.llvm.builder import BYTE, INT32, Builder, Word
 from flowexec.backends.cpu.llvm.panels import Panels
 
 _INT16 = ir.IntType(16)
@@ -20,9 +16,12 @@ _PMADDWD = {
     8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
     16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
 }
+_VNNI = {4: "avxvnni", 8: "avxvnni", 16: "avx512vnni"}
 
 
-class IntegerPanels(Panels):
+class PairPanels(Panels):
+    """An element is two int16 in an int32. On the right it may be two int8 in an int16."""
+
     def load(self, address: Word) -> Any:
         b, count = self._b, 2 * self.vector.count
         term = BYTE if self.stored.element == _INT16 else _INT16
@@ -34,6 +33,25 @@ class IntegerPanels(Panels):
         x, (feature, intrinsic) = b.bitcast(x, y.type), _PMADDWD[lanes]
         if b.target.has(feature):
             return b.add(total, b.invoke(intrinsic, self.vector, x, y))
-        products = b.mul(*[b.sext(side, ir.VectorType(INT32, 2 * lanes)) for side in (x, y)])
-        picks = [self.vector([*range(first, 2 * lanes, 2)]) for first in (0, 1)]
-        return b.add(total, b.add(*[b.shuffle_vector(products, products, pick) for pick in picks]))
+        wide = ir.VectorType(INT32, 2 * lanes)
+        return _add_neighbours(b, total, b.mul(b.sext(x, wide), b.sext(y, wide)))
+
+
+class QuadPanels(Panels):
+    """An element is four bytes: unsigned on the left, and signed on the right."""
+
+    def multiply_add(self, x: Any, y: Any, total: Any) -> Any:
+        b, lanes = self._b, self.vector.count
+        if b.target.has(_VNNI[lanes]):
+            return b.invoke(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", self.vector, total, x, y)
+        x, y = (b.bitcast(side, ir.VectorType(BYTE, 4 * lanes)) for side in (x, y))
+        wide = ir.VectorType(INT32, 4 * lanes)
+        return _add_neighbours(b, total, b.mul(b.zext(x, wide), b.sext(y, wide)))
+
+
+def _add_neighbours(b: Builder, total: Any, products: Any) -> Any:
+    terms = products.type.count // total.type.count
+    for first in range(terms):
+        picks = total.type([*range(first, products.type.count, terms)])
+        total = b.add(total, b.shuffle_vector(products, products, picks))
+    return total

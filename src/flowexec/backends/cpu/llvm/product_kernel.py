@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from flowexec.backends.cpu.llvm.builder import INT64, POINTER, Builder, Word, filled
-from flowexec.backends.cpu.llvm.integer_panels import IntegerPanels
+from flowexec.backends.cpu.llvm.integer_panels import PairPanels, QuadPanels
 from flowexec.backends.cpu.llvm.panels import EpilogueCall, Panels, TaskRows, each_cell
 from flowexec.backends.cpu.llvm.reader import RecordReader, begin_kernel
 from flowexec.backends.cpu.llvm.target import Target
@@ -54,7 +54,8 @@ def define_product(module: Any, spec: ProductSpec, target: Target) -> None:
 
 
 def _panels(b: Builder, spec: ProductSpec, target: Target) -> Panels:
-    return (IntegerPanels if spec.accumulator.kind == "i" else Panels)(b, spec.dtype, target)
+    panels = {"i": PairPanels, "u": QuadPanels}.get(spec.accumulator.kind, Panels)
+    return panels(b, spec.dtype, target)
 
 
 class _Task:

@@ -32,6 +32,11 @@ class Target(NamedTuple):
         return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def multiplies_bytes(self) -> bool:
+        """Whether it has VNNI, which adds four products of bytes to each lane of a vector."""
+        return self.has("avx512vnni" if self.has("avx512f") else "avxvnni")
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 
