@@ -22,6 +22,7 @@ LANES = 32
 # Of a product or a pooling. A task keeps the address of each of its rows on the stack.
 MAX_ROWS_PER_TASK = 384
 TALLEST_TILE = 8
+MAX_THREADS = 256
 # A task of attention keeps a copy of the records of its stages on the stack.
 MAX_ATTENTION_WORDS = 256
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 import functools
 
 from flowexec.backends.cpu.kernels import runtime
+from flowexec.backends.cpu.records import MAX_THREADS
 from flowexec.core.forks import ForkAware
 from flowexec.core.lowering.integers import Int, ceiling, less, maximum, minimum, select, sqrt
 from flowexec.core.workers import WorkerPool, thread_budget
 
-THREADS = thread_budget()
+THREADS = min(thread_budget(), MAX_THREADS)
 
 # Times are rough nanoseconds on one core. They decide who does the work, and never its result.
 _WORTH_A_HELPER = 8_000
@@ -64,7 +65,7 @@ class _Helpers(ForkAware):
         # A call may have counted on this helper while it was waiting for the GIL, to leave.
         while calls != self._calls:
             calls = self._calls
-            runtime().serve()
+            runtime().serve(number + 1)
         self._awake.pop(number, None)
 
 

@@ -60,7 +60,7 @@ class Runtime:
         signature = ctypes.c_int64, ctypes.c_int64
         self.execute = ctypes.CFUNCTYPE(*signature)(library.address_of("execute"))
         self.execute_with_gil = ctypes.PYFUNCTYPE(*signature)(library.address_of("execute"))
-        self.serve = ctypes.CFUNCTYPE(None)(library.address_of("serve"))
+        self.serve = ctypes.CFUNCTYPE(None, ctypes.c_int64)(library.address_of("serve"))
         self.clear_board = ctypes.PYFUNCTYPE(None)(library.address_of("clear_board"))
         self._entry = cpython.fastcall_method(library.address_of("entry"))
 

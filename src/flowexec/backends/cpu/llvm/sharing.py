@@ -4,6 +4,9 @@ One call at a time owns the *board*; any other runs alone. The owner opens a lau
 new number, takes its tasks like any helper, closes it, and waits until no helper is inside. A
 helper goes inside before it looks at the launch, so the launch cannot change under it. The owner
 thus waits only for tasks that have begun, never for a helper to come.
+
+Each thread has a *seat*, and starts on that seat's share of the tasks before it helps with the
+others. So from launch to launch it meets the same part of an array, which its cache still holds.
 """
 
 from __future__ import annotations
@@ -15,9 +18,11 @@ from llvmlite import ir
 from flowexec.backends.cpu.llvm.builder import INT32, INT64, POINTER, VOID, Builder, Word
 from flowexec.backends.cpu.llvm.jit import YIELD
 from flowexec.backends.cpu.llvm.reader import RecordReader
-from flowexec.backends.cpu.records import Launch
+from flowexec.backends.cpu.records import MAX_THREADS, Launch
 
-_FIELDS = _OWNED, _NUMBER, _OPEN, _LAUNCH, _INSIDE, _SEATS, _NEXT_TASK = range(7)
+_FIELDS = _OWNED, _NUMBER, _OPEN, _LAUNCH, _INSIDE = range(5)
+# After the fields, each seat has the next task of its share, in cache lines of its own.
+_WORDS_PER_SEAT = 16
 # In rounds of some tens of nanoseconds.
 _ROUNDS_BEFORE_SLEEP, _ROUNDS_PER_YIELD = 10_000, 256
 
@@ -26,31 +31,31 @@ class _Board:
     def __init__(self, b: Builder) -> None:
         self._b = b
 
-    def _field(self, index: int) -> Any:
+    def _field(self, index: Word | int) -> Any:
         return self._b.at(self._b.function.module.globals["board"], index, INT64)
 
-    def __getitem__(self, index: int) -> Word:
+    def __getitem__(self, index: Word | int) -> Word:
         return self._b.word(self._b.load_atomic(self._field(index), "seq_cst", 8, typ=INT64))
 
-    def __setitem__(self, index: int, value: Any) -> None:
+    def __setitem__(self, index: Word | int, value: Any) -> None:
         self.update("xchg", index, value)
 
-    def update(self, operation: str, index: int, value: Any) -> Word:
+    def update(self, operation: str, index: Word | int, value: Any) -> Word:
         """Change a field atomically, and return what was there before."""
         b = self._b
         return b.word(b.atomic_rmw(operation, self._field(index), b.word(value), "seq_cst"))
 
 
 def define_helpers(module: Any) -> None:
-    """Define the board, `clear_board()` for a forked child, and a helper's `serve()`."""
-    board = ir.GlobalVariable(module, ir.ArrayType(INT64, len(_FIELDS)), "board")
+    """Define the board, `clear_board()` for a forked child, and a helper's `serve(seat)`."""
+    board = ir.GlobalVariable(module, ir.ArrayType(INT64, _next_task(MAX_THREADS)), "board")
     board.initializer, board.align, board.linkage = board.value_type(None), 64, "internal"
     board.type = POINTER
     b = Builder(module, "clear_board", VOID, [])
     for field in _FIELDS:
         _Board(b)[field] = 0
     b.ret_void()
-    _define_serve(Builder(module, "serve", VOID, []))
+    _define_serve(Builder(module, "serve", VOID, [INT64]))
 
 
 def claim_board(b: Builder, wants_help: Any) -> Any:
@@ -71,7 +76,9 @@ def run_launch(b: Builder, address: Word, owns: Any) -> None:
     board, (launch, record) = _Board(b), _read_launch(b, address)
     with b.if_else(b.and_(owns, launch.helpers > 0)) as (shared, alone):
         with shared:
-            board[_LAUNCH], board[_SEATS], board[_NEXT_TASK] = b.ptrtoint(address, INT64), 1, 0
+            board[_LAUNCH] = b.ptrtoint(address, INT64)
+            with b.counting(0, launch.helpers + 1) as seat:
+                board[_next_task(seat.value)] = _first_task(launch, seat.value)
             board[_OPEN] = board.update("add", _NUMBER, 1) + 1
             _take_tasks(b, launch, record, b.word(0))
             board[_OPEN] = 0
@@ -83,7 +90,7 @@ def run_launch(b: Builder, address: Word, owns: Any) -> None:
 
 
 def _define_serve(b: Builder) -> None:
-    board, last = _Board(b), b.reserve(INT64)
+    board, last, seat = _Board(b), b.reserve(INT64), b.word(b.function.args[0])
     b.store(INT64(0), last)
 
     def is_new(number: Word) -> Any:
@@ -95,7 +102,7 @@ def _define_serve(b: Builder) -> None:
             with b.if_then(is_new(number := board[_OPEN])):
                 b.store(number, last)
                 launch, record = _read_launch(b, b.inttoptr(board[_LAUNCH], POINTER))
-                with b.if_then((seat := board.update("add", _SEATS, 1)) <= launch.helpers):
+                with b.if_then(seat <= launch.helpers):
                     _take_tasks(b, launch, record, seat)
             board.update("sub", _INSIDE, 1)
         idle.next = b.choose(board[_OWNED] > 0, 0, idle.value + 1)
@@ -109,10 +116,23 @@ def _read_launch(b: Builder, address: Any) -> tuple[Any, Word]:
     return reader.read(Launch), reader.position
 
 
+def _next_task(seat: Any) -> Any:
+    return (seat + 1) * _WORDS_PER_SEAT
+
+
+def _first_task(launch: Any, seat: Word) -> Word:
+    first: Word = launch.tasks * seat // (launch.helpers + 1)
+    return first
+
+
 def _take_tasks(b: Builder, launch: Any, record: Word, seat: Word) -> None:
-    with b.counting(_Board(b).update("add", _NEXT_TASK, 1), launch.tasks) as task:
-        b.call_at(launch.kernel, VOID, record, task.value, seat)
-        task.next = _Board(b).update("add", _NEXT_TASK, 1)
+    board, seats = _Board(b), launch.helpers + 1
+    with b.counting(seat, seat + seats) as turn:
+        share = b.choose(turn.value < seats, turn.value, turn.value - seats)
+        counter, stop = _next_task(share), _first_task(launch, share + 1)
+        with b.counting(board.update("add", counter, 1), stop) as task:
+            b.call_at(launch.kernel, VOID, record, task.value, seat)
+            task.next = board.update("add", counter, 1)
 
 
 def _pause(b: Builder, rounds: Word) -> Word:
