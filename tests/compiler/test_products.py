@@ -158,18 +158,91 @@ def test_random_convolutions_and_poolings(fallbacks, seed):
     assert not fallbacks
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_random_groups_multipliers_and_padded_means(fallbacks, seed):
+    rng, dtype = np.random.default_rng(seed), [*FLOATS, "float16"][seed % 3]
+    groups, depth, count = rng.integers(1, 5), *rng.choice([1, 2, 5, 16], 2)
+    window, strides = (rng.integers(1, 4, 2).tolist() for _ in range(2))
+    images = whole_numbers(rng, (2, *rng.integers(3, 9, 2), groups * depth), dtype)
+    grouped = whole_numbers(rng, (*window, depth, groups * count), dtype)
+    several = whole_numbers(rng, (*window, groups * depth, 3), dtype)
+    padding = ["SAME", "VALID"][seed % 2]
+    assert_agree(lambda x: fx.relu(fx.conv2d(x, grouped, strides, padding)), images)
+    assert_agree(lambda x, f: fx.conv2d(x, f, strides, padding), images, grouped)
+    assert_agree(lambda x: fx.depthwise_conv2d(x, several, strides, padding) + 1, images)
+    assert_agree(lambda x: fx.avg_pool(x, window, strides, "SAME") * 2, images, known=seed % 2)
+    assert not fallbacks
+
+
+@pytest.mark.parametrize("seed", range(90))
+def test_random_transposed_convolutions(fallbacks, seed):
+    rng, dtype = np.random.default_rng(seed), [*FLOATS, "float16"][seed % 7 % 3]
+    window, strides = rng.integers(1, 6, 2), rng.integers(1, 4, 2)
+    dilations = np.where(strides == 1, rng.integers(1, 3, 2), 1).tolist()
+    filters = whole_numbers(rng, (*window, *rng.choice([1, 3, 16], 2)), dtype)
+    padding = ["SAME", "VALID", rng.integers(0, window, (2, 2)).T.tolist()][seed % 3]
+    moves = {"strides": strides.tolist(), "padding": padding, "dilations": dilations}
+    moves["data_format"] = "NHWC" if seed % 4 else "NCHW"
+    order = [0, 1, 2, 3] if seed % 4 else [0, 3, 1, 2]
+    size = rng.integers(9, 14, 2).tolist()
+    with fx.Graph():
+        whole = np.zeros((rng.integers(1, 3), *size, filters.shape[2]), dtype).transpose(order)
+        images = whole_numbers(rng, fx.conv2d(whole, filters, **moves).shape.as_list(), dtype)
+    images[rng.random(images.shape) < 0.02] = np.inf
+
+    def spread(x):
+        return fx.conv2d_transpose(x, filters, output_size=size, **moves) + 1
+
+    with np.errstate(invalid="ignore"):
+        assert_agree(spread, images, known=seed % 2)
+    assert not fallbacks
+
+
 @pytest.mark.parametrize(
     "build",
     [
-        lambda x: fx.conv2d(x, np.arange(8).reshape(1, 1, 2, 4)),
-        lambda x: fx.depthwise_conv2d(x, np.arange(8).reshape(1, 1, 4, 2)),
-        lambda x: fx.avg_pool(x, 3, 1, "SAME"),
         lambda x: fx.max_pool(x, [1, 1, 1, 2]),
+        lambda x: fx.conv2d_transpose(x, np.ones((2, 2, 1, 4)), 2, dilations=2),
+        lambda x: fx.conv2d_transpose(
+            fx.abs(x) + 1, np.float32([1, np.inf]).repeat(4).reshape(2, 1, 1, 4)
+        ),
+        lambda x: fx.einsum("abbc,abbd->acd", x, x),
     ],
 )
 def test_rarer_forms_keep_their_plain_kernels(fallbacks, rng, build):
     assert_agree(lambda x: build(x + 1), whole_numbers(rng, (2, 4, 4, 4)))
     assert len(fallbacks) == 1
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_contractions(fallbacks, seed):
+    rng = np.random.default_rng(seed)
+    sizes = dict(zip("abcdef", rng.choice([1, 2, 3, 5], 6), strict=True))
+    # The term that lacks each label. A label that none lacks is a batch's, and "a" is summed over.
+    lacking = dict(zip(sizes, [2, *rng.integers(4, size=5)], strict=True))
+    terms = ["".join(rng.permutation([x for x in sizes if lacking[x] != i])) for i in range(3)]
+    a, b = (whole_numbers(rng, [sizes[x] for x in term]) for term in terms[:2])
+    if seed % 3 == 0:
+        a, b, terms = np.stack([a, -a]), b[None], [f"...{term}" for term in terms]
+    equation = "{},{}->{}".format(*terms)
+    assert_agree(lambda x, y: fx.relu(fx.einsum(equation, x, y)), a, b, known=seed % 2)
+    assert_agree(lambda x: fx.einsum(equation, x, b) - np.arange(2).reshape(-1, *[1] * 7), a)
+    assert fallbacks in ([], [["Sub"]])  # NumPy is quicker on many short rows.
+
+
+@pytest.mark.parametrize("shape", [[-1], [2, -1], [3, 2, 4], [1, 6, 4], [4, 6], [6, 4, 1]])
+@pytest.mark.parametrize("known", [False, True])
+def test_a_product_is_finished_through_a_reshape(session, fallbacks, rng, shape, known):
+    data, weights = whole_numbers(rng, (6, 5)), whole_numbers(rng, (5, 4))
+    other = whole_numbers(rng, 24).reshape(shape)
+
+    def build(x):
+        return fx.relu(fx.reshape(x @ weights, shape) + other)
+
+    x = fx.placeholder("float32", [6, 5])
+    assert pieces(session.compile(build(x), [x])) == ["MatMul Reshape AddV2 Relu"]
+    assert_agree(build, data, known=known)
+    assert not fallbacks
 
 
 def test_weights_are_packed_once_and_freed_with_their_session():

@@ -21,7 +21,8 @@ from flowexec.backends.cpu import (
     kernels,
     loops,
     machine,
-    sums,
+    pools,
+    products,
     threads,
 )
 from flowexec.session import executable
@@ -43,9 +44,10 @@ LOWERED_LIMITS = [
     (threads, {"THREADS": 3}),
     (threads, {"_WORTH_A_HELPER": 10, "_SHORTEST_TASK": 3}),
     (copies, {"_BLOCK": 7, "_TRANSPOSED_RUN": 3}),
-    (loops, {"_FEW_ROWS": 32}),
-    (sums, {"_SMALL": 50, "_FEWEST_ROWS_PER_TASK": 4, "_CACHED_BYTES": 64}),
-    (sums, {"_NEAR_ROWS": 0, "_LARGEST_POOL": 3}),
+    (loops, {"_FEW_ROWS": 32, "_PART": 3}),
+    (products, {"SMALL": 50, "_FEWEST_ROWS_PER_TASK": 4, "_CACHED_BYTES": 64}),
+    (products, {"_NEAR_ROWS": 0}),
+    (pools, {"SMALL": 50, "_LARGEST_POOL": 3}),
 ]
 
 

@@ -133,7 +133,8 @@ class Scope:
         elif isinstance(piece, Attention):
             self.tape.attend(lambda: self._lower_attention(piece))
         elif isinstance(piece, Layer):
-            self._lower_layer(piece.instruction)
+            for step in piece.steps:
+                self._lower_layer(step)
             if piece.epilogue is not None:
                 self._lower_loop(piece.epilogue, is_epilogue=True)
         else:
@@ -267,6 +268,9 @@ class Scope:
         if isinstance(piece, Group):
             reductions = [x for x in piece.instructions if x.builtin and x.builtin.row_fusion]
             return reductions or piece.instructions
+        if isinstance(piece, Layer) and piece.epilogue is not None:
+            failed = [x for x in piece.steps if x.outputs[0] not in self.values]
+            return failed[:1] or piece.epilogue.instructions
         return [piece.instruction]
 
 

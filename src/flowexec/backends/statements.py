@@ -15,6 +15,7 @@ import numpy as np
 
 from flowexec.compiler.spec import Formula, LoopSpec, Operation
 from flowexec.core.dtypes import Array, DType
+from flowexec.core.emitter import FusionRule
 from flowexec.core.lowering import AbstractArray, Int, Tape, Unsupported
 from flowexec.core.lowering.arrays import Buffer
 from flowexec.core.lowering.integers import LARGEST, Expr, at_most, equal, is_fixed, variable
@@ -140,13 +141,13 @@ class StatementTape(Tape):
         It returns the results of the first two. Nothing else reads them, so they need not be kept.
         """
 
-    def where(
-        self, flags: AbstractArray, then: AbstractArray, otherwise: AbstractArray
+    def apply(
+        self, rule: FusionRule, inputs: Sequence[AbstractArray], dtype: DType
     ) -> AbstractArray:
-        inputs, dtype = [flags, then, otherwise], then.dtype
-        choice = Operation(Formula(lambda e, *xs: e.select(*xs), 3), (0, 1, 2), dtype)
-        spec = LoopSpec((flags.dtype, dtype, dtype), (), (choice,), ((3, dtype),))
-        return self.loop(spec, then.shape, inputs, [])[0]
+        count = len(inputs)
+        operation = Operation(Formula(rule, count), tuple(range(count)), dtype)
+        spec = LoopSpec(tuple(x.dtype for x in inputs), (), (operation,), ((count, dtype),))
+        return self.loop(spec, self.broadcast_shapes(*[x.shape for x in inputs]), inputs, [])[0]
 
     def add(self, statement: Any) -> None:
         self._block.append(statement)
@@ -223,7 +224,6 @@ class StatementTape(Tape):
         return 1 - equal(value, 0) if x.dtype.kind == "b" else value
 
     def stored(self, elements: Array, dtype: DType) -> AbstractArray:
-        """Return an array that holds these symbolic integers."""
         if not any(isinstance(x, Expr) for x in elements.flat):
             return self.constant(elements.astype(dtype))
         self.store(elements, x := self.empty(elements.shape, dtype))

@@ -10,7 +10,7 @@ from flowexec.backends.cpu.records import Copy, CopyAxis, Count, Gather
 from flowexec.backends.cpu.threads import share_of, tasks_for
 from flowexec.core.dtypes import DType
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
-from flowexec.core.lowering.arrays import merged_axes
+from flowexec.core.lowering.arrays import inverse, merged_axes, shared_order
 from flowexec.core.lowering.integers import ceiling, less, maximum, minimum, product
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ def launch_copy(tape: CpuTape, target: AbstractArray, source: AbstractArray) -> 
         raise Unsupported
     if 0 in target.shape:
         return
+    order = shared_order([target])
+    target, source = target.transpose(order), source.transpose(order if source.ndim else ())
     reads, itemsize = source.strides or (0,) * target.ndim, target.itemsize
     axes = [CopyAxis(size, *x) for size, x in merged_axes(target.shape, reads, target.strides)]
     *outer, run = axes or [CopyAxis(1, 0, 0)]
@@ -50,6 +52,10 @@ def launch_copy(tape: CpuTape, target: AbstractArray, source: AbstractArray) -> 
 def launch_gather(
     tape: CpuTape, x: AbstractArray, indices: AbstractArray, axis: int
 ) -> AbstractArray:
+    order = shared_order([x])
+    if indices.ndim == 1 and not x.is_dense and x.transpose(order).is_dense:
+        picked = launch_gather(tape, x.transpose(order), indices, order.index(axis))
+        return picked.transpose(inverse(order))
     x, indices = tape.dense(x), tape.dense(indices)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     result = tape.empty([*before, *indices.shape, *after], x.dtype)

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from flowexec.backends.cpu import kernels, panels
-from flowexec.backends.cpu.loops import run_rule
 from flowexec.backends.cpu.products import plan_product
 from flowexec.backends.cpu.sums import Sum, launch_plain
 from flowexec.backends.statements import as_constant
@@ -53,7 +52,7 @@ def _in_quads(
     It is `z` if that leaves signed bytes, as is usual, and otherwise the middle of their range.
     """
     if a.dtype != _UINT8:
-        a, a_zero = (run_rule(tape, _made_unsigned, [x], _UINT8) for x in (a, a_zero))
+        a, a_zero = (tape.apply(_made_unsigned, [x], _UINT8) for x in (a, a_zero))
     left, zero = _joined(tape, a, _UINT32), b_zero.astype(_INT32)
     totals = b.sum(0, _INT32) - len(b) * zero
     corrections = [(a_zero, tape.constant(totals))]
@@ -79,7 +78,7 @@ def _times_constant(tape: CpuTape, left: AbstractArray, b: Array, zero: Array, t
 
 
 def _left_pairs(tape: CpuTape, a: AbstractArray, zero: AbstractArray) -> AbstractArray:
-    terms = run_rule(tape, lambda e, x, zero: e.subtract(x, zero), [a, zero], _INT16)
+    terms = tape.apply(lambda e, x, zero: e.subtract(x, zero), [a, zero], _INT16)
     return _joined(tape, terms, _INT32)
 
 
@@ -95,7 +94,7 @@ def _right_pairs(tape: CpuTape, b: AbstractArray, zero: AbstractArray) -> Abstra
     """The second term of an odd last pair does not matter, since the left side has 0 there."""
     count, even = ceiling(b.shape[-2], 2), _in_multiples(tape, b, -2, 2)
     halves = [even.narrow(-2, first, count, step=2) for first in (0, 1)]
-    return run_rule(tape, _pair_rule, [*halves, zero], _INT32)
+    return tape.apply(_pair_rule, [*halves, zero], _INT32)
 
 
 def _pair_rule(e: Emitter, first: Element, second: Element, zero: Element) -> Element:

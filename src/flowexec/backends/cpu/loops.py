@@ -9,11 +9,10 @@ import numpy as np
 
 from flowexec.backends.cpu.records import LANES, Loop, Operand
 from flowexec.backends.cpu.threads import helpers_for, share_of, tasks_for
-from flowexec.compiler.spec import Formula, LoopSpec, Operation
-from flowexec.core.dtypes import Array, DType
-from flowexec.core.emitter import FusionRule
+from flowexec.compiler.spec import LoopSpec
+from flowexec.core.dtypes import Array
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
-from flowexec.core.lowering.arrays import Axes, inverse, merged_axes
+from flowexec.core.lowering.arrays import Axes, inverse, merged_axes, shared_order
 from flowexec.core.lowering.integers import all_of, ceiling, equal, less, maximum, product, select
 
 if TYPE_CHECKING:
@@ -80,17 +79,6 @@ def _launch_whole(
     return [x.transpose(inverse(order)) for x in outputs]
 
 
-def run_rule(
-    tape: CpuTape, rule: FusionRule, inputs: Sequence[AbstractArray], dtype: DType
-) -> AbstractArray:
-    """Return the result of a loop of one rule, whose inputs are required to broadcast."""
-    count = len(inputs)
-    operation = Operation(Formula(rule, count), tuple(range(count)), dtype)
-    spec = LoopSpec(tuple(x.dtype for x in inputs), (), (operation,), ((count, dtype),))
-    shape = tape.broadcast_shapes(*[x.shape for x in inputs])
-    return launch_loop(tape, spec, shape, inputs, [])[0]
-
-
 def padded(x: AbstractArray, rank: int) -> AbstractArray:
     """Return `x` with axes of 1 in front, to make `rank` of them."""
     added = rank - x.ndim
@@ -102,7 +90,10 @@ def _memory_order(shape: Sequence[Int], inputs: Sequence[AbstractArray]) -> list
     orders = [x.dense_order() for x in inputs if x.shape == tuple(shape) and not x.is_dense]
     found = [order for order in orders if order is not None]
     plain = sum(x.shape == tuple(shape) and x.is_dense for x in inputs)
-    return max(found, key=found.count) if len(found) > plain else list(range(len(shape)))
+    if len(found) > plain:
+        return max(found, key=found.count)
+    whole = [x for x in inputs if x.shape == tuple(shape)]
+    return shared_order(whole) if whole else list(range(len(shape)))
 
 
 def _walkable(

@@ -93,11 +93,14 @@ def launch_finished(
 ) -> list[AbstractArray] | None:
     """Launch a sum with a loop as its epilogue, or return None if that does not fit its tiles."""
     result = pending.result
-    [tile] = [x for x in inputs if x.buffer is result.buffer]
+    # A rule may have gone on from its sum, or taken only a part of it.
+    tile = next((x for x in inputs if x.buffer is result.buffer), None)
+    if tile is None or tile.size != result.size or tile.offset != 0:
+        return None
     if tile.shape != tuple(shape) or not shape or (order := tile.dense_order()) is None:
         return None
     shape = [shape[axis] for axis in order]
-    if shape[-1] != result.shape[-1] or (pending.corrections and tile.ndim != result.ndim):
+    if shape[-1] != result.shape[-1] or (pending.corrections and tile.shape != result.shape):
         return None
     spec, inputs = _corrected(pending, spec, inputs)
     if (found := _operands(tape, tile, inputs, order)) is None:

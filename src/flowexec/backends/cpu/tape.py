@@ -20,7 +20,7 @@ from flowexec.backends.cpu.specs import Spec
 from flowexec.backends.cpu.threads import helpers_for
 from flowexec.backends.statements import Launch, StatementTape
 from flowexec.compiler.spec import LoopSpec
-from flowexec.core.dtypes import Array, DType, accumulator
+from flowexec.core.dtypes import Array, DType
 from flowexec.core.lowering import AbstractArray, Int, Pooling
 from flowexec.core.lowering.integers import minimum
 
@@ -87,11 +87,6 @@ class CpuTape(StatementTape):
         scalars: Sequence[Array],
     ) -> list[AbstractArray]:
         return loops.launch_loop(self, spec, shape, inputs, scalars)
-
-    def widened(self, x: AbstractArray) -> AbstractArray:
-        if (wide := accumulator(x.dtype)) == x.dtype:
-            return x
-        return loops.run_rule(self, lambda e, element: e.cast(element, wide), [x], wide)
 
     def multiply(self, a: AbstractArray, b: AbstractArray, depth: int = 1) -> AbstractArray:
         return self._hold(products.plan_product(self, a, b, depth))

@@ -32,6 +32,7 @@ _COMPILING_BUDGET = 4000
 _COST_OF_A_LOOP = 10
 # Fewer pieces than this, with no arithmetic among them, are no quicker as a call.
 _FEWEST_MOVES = 3
+_RESHAPES = "Reshape", "Squeeze", "ExpandDims"
 
 
 class Fuser:
@@ -105,7 +106,7 @@ class Fuser:
             if instruction.subprograms:
                 pieces |= self._control(instruction)
             elif self._supports(instruction, Form.LAYER):
-                layer = Layer(instruction, _epilogue(instruction, pieces, readers, exported))
+                layer = _layer(instruction, pieces, readers, exported)
                 pieces |= dict.fromkeys(layer.instructions, layer)
         for piece in dict.fromkeys(pieces.values()):
             if attention := _attention(piece, pieces, readers, exported):
@@ -152,16 +153,23 @@ def _in_order(
     return [pieces.get(x, x) for x in instructions if pieces.get(x, x).instructions[-1] is x]
 
 
-def _epilogue(
+def _layer(
     head: Instruction,
     pieces: Mapping[Instruction, Piece],
     readers: _Readers,
     exported: Container[Value],
-) -> Group | None:
-    """Return the elementwise loop that alone needs the result of a sum, if there is one."""
-    group = _only_reader(head, pieces, readers, exported) if head.lowering_kind == "sum" else None
-    is_fit = isinstance(group, Group) and not group.spec.per_row and head.outputs[0] in group.inputs
-    return group if is_fit and isinstance(group, Group) else None
+) -> Layer:
+    """Return its layer. That of a sum takes in the elementwise loop that alone needs its result."""
+    steps = [head]
+    while head.lowering_kind == "sum":
+        reader, result = _only_reader(steps[-1], pieces, readers, exported), steps[-1].outputs[0]
+        if isinstance(reader, Group) and not reader.spec.per_row and result in reader.inputs:
+            return Layer(head, steps[1:], reader)
+        is_reshape = isinstance(reader, Layer) and reader.instruction.op.name in _RESHAPES
+        if not (reader and is_reshape and reader.inputs[0] is result):
+            break
+        steps.append(reader.instructions[0])
+    return Layer(head)
 
 
 def _attention(
@@ -190,6 +198,8 @@ def _multiplies_batches(piece: Piece | None) -> TypeGuard[Layer]:
     One matrix may be too large for each task to read all of it.
     """
     if not isinstance(piece, Layer) or not piece.instruction.op.name.startswith("BatchMatMul"):
+        return False
+    if len(piece.steps) > 1:
         return False
     return all((x.shape.rank or 0) > 2 for x in piece.instruction.inputs)
 

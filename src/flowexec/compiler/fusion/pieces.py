@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -35,15 +36,24 @@ class SizeArithmetic(_Single):
 
 
 class Layer(_Single):
-    """An instruction with a lowering rule, and perhaps the one loop that reads its result."""
+    """An instruction with a lowering rule, and perhaps the one loop that reads its result.
 
-    def __init__(self, instruction: Instruction, epilogue: Group | None = None) -> None:
+    The result may reach that loop through `views`, which only change its shape.
+    """
+
+    def __init__(
+        self,
+        instruction: Instruction,
+        views: Sequence[Instruction] = (),
+        epilogue: Group | None = None,
+    ) -> None:
         super().__init__(instruction)
-        self.epilogue = epilogue
+        self.steps, self.epilogue = [instruction, *views], epilogue
         if epilogue is not None:
-            others = [x for x in epilogue.inputs if x.producer is not instruction]
-            self.instructions = [instruction, *epilogue.instructions]
-            self.inputs, self.outputs = [*instruction.inputs, *others], epilogue.outputs
+            read = [x for step in self.steps for x in step.inputs] + epilogue.inputs
+            self.instructions = [*self.steps, *epilogue.instructions]
+            self.inputs = [x for x in read if x.producer not in self.steps]
+            self.outputs = epilogue.outputs
 
 
 class Attention(_Single):

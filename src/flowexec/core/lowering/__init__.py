@@ -15,8 +15,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from flowexec.core.dtypes import Array, DType
-from flowexec.core.lowering.arrays import AbstractArray, dense_strides
+import numpy as np
+
+from flowexec.core.dtypes import Array, DType, accumulator
+from flowexec.core.emitter import FusionRule
+from flowexec.core.lowering.arrays import AbstractArray, dense_strides, inverse, shared_order
 from flowexec.core.lowering.integers import (
     Int,
     Unsupported,
@@ -50,19 +53,25 @@ class Tape(abc.ABC):
     def constant(self, array: Array) -> AbstractArray: ...
 
     @abc.abstractmethod
+    def stored(self, elements: Array, dtype: DType) -> AbstractArray:
+        """Return an array that holds these symbolic integers."""
+
+    @abc.abstractmethod
     def copy(self, target: AbstractArray, source: AbstractArray) -> None:
         """Write `source` to `target`. It has the same shape, or is a scalar."""
 
     @abc.abstractmethod
-    def widened(self, x: AbstractArray) -> AbstractArray:
-        """Return 16-bit floats as float32, and any other array as it is."""
+    def apply(
+        self, rule: FusionRule, inputs: Sequence[AbstractArray], dtype: DType
+    ) -> AbstractArray:
+        """Return the result of an elementwise rule, whose inputs are required to broadcast."""
 
     @abc.abstractmethod
     def multiply(self, a: AbstractArray, b: AbstractArray, depth: int = 1) -> AbstractArray:
         """Return `a @ b` in the dtype of `b`, for sides that fit each other. `a` is `widened`.
 
-        If `b` is one matrix, the last `depth` axes of `a` may stand for its rows. If not, both have
-        the same batch axes.
+        The last `depth` axes of `a` stand for the rows of `b`. Any batch axes of `b` are also the
+        first axes of `a`.
         """
 
     @abc.abstractmethod
@@ -81,18 +90,29 @@ class Tape(abc.ABC):
         """Reduce the `depth` axes before the last. `weights` has those axes, and the last."""
 
     @abc.abstractmethod
-    def where(
-        self, flags: AbstractArray, then: AbstractArray, otherwise: AbstractArray
-    ) -> AbstractArray:
-        """Choose between the elements of two arrays of one shape, to which `flags` broadcasts."""
-
-    @abc.abstractmethod
     def gather(self, x: AbstractArray, indices: AbstractArray, axis: int) -> AbstractArray:
         """Return the slices of `x` at `indices`, and require that those are in range."""
 
     @abc.abstractmethod
     def count(self, start: Int, step: Int, length: Int, dtype: DType) -> AbstractArray:
         """Return a vector of evenly spaced integers."""
+
+    def number(self, value: Int) -> AbstractArray:
+        """Return a symbolic integer as a scalar in memory, for `apply`."""
+        return self.stored(np.array(value, object), np.dtype(np.int64))
+
+    def widened(self, x: AbstractArray) -> AbstractArray:
+        """Return 16-bit floats as float32, and any other array as it is."""
+        wide = accumulator(x.dtype)
+        return x if wide == x.dtype else self.apply(lambda e, y: e.cast(y, wide), [x], wide)
+
+    def empty_like(self, shape: Sequence[Int], *others: AbstractArray) -> AbstractArray:
+        """Return an array that is laid out like the others, so that filling it transposes nothing.
+
+        The convolutions of a network thus keep their channels last, whatever lies between them.
+        """
+        order = shared_order(others)
+        return self.empty([shape[i] for i in order], others[0].dtype).transpose(inverse(order))
 
     def require_sizes(self, sizes: Sequence[Int]) -> None:
         self.require(*[at_most(0, size) for size in sizes])

@@ -137,6 +137,17 @@ def merged_axes(shape: Sequence[Int], *strides: Sequence[Int]) -> Axes:
     return axes
 
 
+def shared_order(arrays: Sequence[AbstractArray]) -> list[int]:
+    """Return an order of axes that ends with the one along which all of `arrays` are contiguous."""
+    axes = range(arrays[0].ndim)
+    found = [
+        [axis for axis in axes if x.shape[axis] != 1 and x.strides[axis] == x.itemsize][-1:]
+        for x in arrays
+    ]
+    inner = {axis for own in found for axis in own}
+    return sorted(axes, key=inner.__contains__) if len(inner) == 1 else list(axes)
+
+
 def inverse(order: Sequence[int]) -> list[int]:
     """Return the order of axes that undoes `order`."""
     return sorted(range(len(order)), key=order.__getitem__)

@@ -11,9 +11,11 @@ import numpy as np
 
 from flowexec.core import dims as d
 from flowexec.core.dtypes import Array
+from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.lowering.integers import product
 from flowexec.core.shapes import Shape, normalize_axis, unknown_shape
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import counted_from_start, int_tensor
@@ -184,6 +186,27 @@ def _gather_nd_value(c: InferenceContext) -> Any:
     return rearranged(c, functools.partial(_gather_nd, xp=np, bad_indices_policy="ERROR"), [0])
 
 
+def _lower_gather_nd(site: Site, params: AbstractArray, indices: AbstractArray) -> AbstractArray:
+    tape, depth = site.tape, indices.shape[-1] if indices.ndim else None
+    if not isinstance(depth, int) or not 0 < depth <= params.ndim:
+        raise Unsupported
+    places = tape.number(0)
+    for axis, size in enumerate(params.shape[:depth]):
+        inputs = places, indices.pick(-1, axis), tape.number(size)
+        places = tape.apply(_fuse_next_axis, inputs, places.dtype)
+    rows = tape.reshape(params, [product(params.shape[:depth]), *params.shape[depth:]])
+    return tape.gather(rows, places, 0)
+
+
+def _fuse_next_axis(e: Emitter, place: Element, index: Element, size: Element) -> Element:
+    """Add an index to a place in the flattened array. That stays negative after any bad index."""
+    index, bad = e.cast(index, np.dtype(np.int64)), e.constant(-1, place)
+    is_good = e.bitwise(
+        "&", e.compare(">", e.minimum(place, index), bad), e.compare("<", index, size)
+    )
+    return e.select(is_good, e.add(e.multiply(place, size), index), bad)
+
+
 @builtin(
     "GatherNd",
     inputs=["params: Tparams", "indices: Tindices"],
@@ -191,6 +214,7 @@ def _gather_nd_value(c: InferenceContext) -> Any:
     attrs=["Tparams: type", _INDICES, BAD_INDICES_POLICY],
     shape_fn=_gather_nd_shape,
     value_fn=_gather_nd_value,
+    lowering=Lowering(_lower_gather_nd),
     cost=output_cost,
 )
 def _gather_nd(params: Array, indices: Array, *, xp: ModuleType, bad_indices_policy: str) -> Any:

@@ -56,7 +56,7 @@ def _concat_value(c: InferenceContext, axis_input: int) -> Array | None:
 def _lower_concat(site: Site, values: Sequence[AbstractArray], axis: int) -> AbstractArray:
     length = sum(x.shape[axis] for x in values)
     shapes = [[*x.narrow(axis, 0, length).shape] for x in values]
-    joined = site.tape.empty(functools.reduce(site.tape.merge, shapes), values[0].dtype)
+    joined = site.tape.empty_like(functools.reduce(site.tape.merge, shapes), *values)
     start: Int = 0
     for x in values:
         site.tape.copy(joined.narrow(axis, start, x.shape[axis]), x)

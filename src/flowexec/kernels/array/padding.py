@@ -15,6 +15,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
 from flowexec.core.lowering import AbstractArray, Int, Lowering, Site, Tape
+from flowexec.core.lowering.integers import at_most, maximum
 from flowexec.core.shapes import Shape, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.positions import int_tensor
@@ -68,17 +69,27 @@ def padded(xp: ModuleType, x: Array, pairs: list[list[int]], border: Array | Non
 
 
 def lower_padded(
-    tape: Tape, x: AbstractArray, pairs: Sequence[Sequence[Int]], border: AbstractArray | None
+    tape: Tape,
+    x: AbstractArray,
+    pairs: Sequence[Sequence[Int]],
+    border: AbstractArray | None = None,
+    *,
+    is_dense: bool = False,
 ) -> AbstractArray:
-    """Return what `padded` does, writing each cell once."""
+    """Return what `padded` does, writing each cell once. Unless `is_dense`, it keeps its layout."""
     fill = border or tape.constant(np.zeros((), x.dtype))
-    inside = result = tape.empty([n + sum(p) for n, p in zip(x.shape, pairs, strict=True)], x.dtype)
+    shape = _padded_shape(x, pairs)
+    inside = result = tape.empty(shape, x.dtype) if is_dense else tape.empty_like(shape, x)
     for axis, (size, (before, after)) in enumerate(zip(x.shape, pairs, strict=True)):
         tape.copy(inside.narrow(axis, 0, before), fill)
         tape.copy(inside.narrow(axis, before + size, after), fill)
         inside = inside.narrow(axis, before, size)
     tape.copy(inside, x)
     return result
+
+
+def _padded_shape(x: AbstractArray, pairs: Sequence[Sequence[Int]]) -> list[Int]:
+    return [size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)]
 
 
 def _lower_pad(
@@ -137,6 +148,24 @@ def _mirror_pad_shape(c: InferenceContext) -> None:
         _check_mirror(size, pair, c.get_attr("mode"))
 
 
+def _lower_mirror_pad(site: Site, x: AbstractArray, paddings: Array) -> AbstractArray:
+    tape, edge = site.tape, int(site.attrs["mode"] == "REFLECT")
+    tape.merge(paddings.shape, (x.ndim, 2))
+    tape.require_sizes(paddings.ravel().tolist())
+    pairs = paddings.tolist()
+    views = [tape.empty_like(_padded_shape(x, pairs), x)]
+    for axis, (size, pair) in enumerate(zip(x.shape, pairs, strict=True)):
+        tape.require(*[at_most(width, maximum(size - edge, 0)) for width in pair])
+        views.append(views[-1].narrow(axis, pair[0], size))
+    tape.copy(views.pop(), x)
+    for axis, view in reversed(list(enumerate(views))):
+        before, after = pairs[axis]
+        end = before + x.shape[axis]
+        for start, width, first in (0, before, 2 * before + edge - 1), (end, after, end - edge - 1):
+            tape.copy(view.narrow(axis, start, width), view.narrow(axis, first, width, -1))
+    return views[0] if views else x
+
+
 def _mirror_pad_value(c: InferenceContext) -> Any:
     return rearranged(c, functools.partial(_mirror_pad, xp=np, mode=c.get_attr("mode")), [0])
 
@@ -146,6 +175,7 @@ def _mirror_pad_value(c: InferenceContext) -> Any:
     attrs=["mode: {'REFLECT', 'SYMMETRIC'}"],
     shape_fn=_mirror_pad_shape,
     value_fn=_mirror_pad_value,
+    lowering=Lowering(_lower_mirror_pad),
 )
 def _mirror_pad(x: Array, paddings: Array, *, xp: ModuleType, mode: str) -> Any:
     pairs = _pairs(x, paddings)

@@ -51,7 +51,8 @@ def _lower_select(
     condition = condition.restrided(shape[: condition.ndim], condition.strides)
     for axis in range(condition.ndim, len(shape)):
         condition = condition.expand(axis)
-    return site.tape.where(condition, *[x.restrided(shape, x.strides) for x in (then, otherwise)])
+    inputs = [condition, *[x.restrided(shape, x.strides) for x in (then, otherwise)]]
+    return site.tape.apply(lambda e, *xs: e.select(*xs), inputs, then.dtype)
 
 
 @builtin(

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import FLOATS, REALS, Array
+from flowexec.core.dtypes import FLOATS, REALS, Array, accumulator
+from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.lowering.integers import at_most, equal, less
 from flowexec.core.shapes import normalize_axis
 from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.image.sampling import Sampler, down, sampler, up
 from flowexec.kernels.inputs import known_size, require_rank, require_shape, require_sizes
 from flowexec.kernels.math.elementwise import widened
 
@@ -65,6 +70,69 @@ def _shape(c: InferenceContext) -> None:
         c.set_output(0, [*dims[:axis], length, *dims[axis + 1 :]])
 
 
+_FUSED_ROUNDINGS: dict[str, Callable[[Emitter, Element], Element]] = {
+    "ceil": up,
+    "floor": down,
+    "round_prefer_ceil": lambda e, x: down(e, e.add(x, e.constant(0.5, x))),
+    "round_prefer_floor": lambda e, x: up(e, e.subtract(x, e.constant(0.5, x))),
+}
+# What is added to a position before it is divided by the scale, and what is taken off after.
+_SHIFTS = {
+    "asymmetric": (0, 0),
+    "half_pixel": (0.5, 0.5),
+    "pytorch_half_pixel": (0.5, 0.5),
+    "tf_half_pixel_for_nn": (0.5, 0),
+}
+
+
+def _lower(site: Site, x: AbstractArray, size: Array, scale: Array, region: Array) -> AbstractArray:
+    tape, attrs = site
+    how, rounding, factor = attrs["coordinates"], attrs["rounding"], scale.item()
+    is_usual = attrs["mode"] != "cubic" and not (attrs["antialias"] or attrs["exclude_outside"])
+    if not (is_usual and how in (*_SHIFTS, "align_corners") and 0 <= factor < math.inf):
+        raise Unsupported
+    axis = normalize_axis(attrs["axis"], x.ndim)
+    before, after = x.shape[axis], size.item()
+    if factor == 1 or before == after:
+        tape.require(equal(before, after), int(factor in (0, 1)))
+        return x
+    if not factor and (
+        attrs["mode"] != "nearest" or how in ("tf_half_pixel_for_nn", "align_corners")
+    ):
+        tape.require(1 - equal(before, after))  # The plain kernel would only copy.
+    tape.require(less(how == "pytorch_half_pixel", after))
+
+    def source(e: Emitter, place: Element, old: Element, new: Element) -> Element:
+        number = functools.partial(e.constant, like=place)
+        if how == "align_corners":
+            last = e.maximum(e.subtract(new, number(1)), number(1))
+            return e.divide(e.multiply(place, e.subtract(old, number(1))), last)
+        ratio = number(factor) if factor else e.divide(new, old)
+        added, taken = map(number, _SHIFTS[how])
+        return e.subtract(e.divide(e.add(place, added), ratio), taken)
+
+    samples = sampler(tape, axis, before, after, source)
+    if attrs["mode"] == "linear":
+        return _lower_linear(samples, x)
+    if rounding == "by_direction":
+        tape.require(1 if factor else at_most(before, after))
+        rounding = "ceil" if 0 < factor < 1 else "floor"
+    return samples.read(x, _FUSED_ROUNDINGS[rounding])
+
+
+def _lower_linear(samples: Sampler, x: AbstractArray) -> AbstractArray:
+    def following(e: Emitter, source: Element) -> Element:
+        return e.add(e.floor(source), e.constant(1, source))
+
+    def blend(e: Emitter, first: Element, second: Element, source: Element) -> Element:
+        source = e.cast(source, accumulator(x.dtype))
+        shares = e.subtract(following(e, source), source), e.subtract(source, e.floor(source))
+        return e.add(e.multiply(first, shares[0]), e.multiply(second, shares[1]))
+
+    inputs = samples.read(x, down), samples.read(x, following), samples.along(x)
+    return samples.tape.apply(blend, inputs, x.dtype)
+
+
 def _choices(name: str, values: Any) -> str:
     return f"{name}: {{{', '.join(map(repr, values))}}}"
 
@@ -86,6 +154,7 @@ def _choices(name: str, values: Any) -> str:
     ],
     shape_fn=_shape,
     host_memory=["size", "scale", "region"],
+    lowering=Lowering(_lower, "other"),
     cost=lambda inputs, output: 4 * max(math.prod(inputs[0]), math.prod(output)),
 )
 def _resize_axis(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
@@ -12,13 +13,18 @@ import numpy as np
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import REALS, Array
+from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.lowering.integers import all_of, equal
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import checked_int32
 from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.image import sampling
+from flowexec.kernels.image.sampling import FLOAT32, Sampler, sampler
 from flowexec.kernels.inputs import require_rank
 from flowexec.kernels.nn.channels import with_layout
 
@@ -80,7 +86,50 @@ def _resize_shape(c: InferenceContext, flags: list[str]) -> None:
     c.set_output(0, resampled_dims(c.input(0), c.input(1), c.input_dims(1), "size"))
 
 
-def _resizing(name: str, result: str = "float32") -> Callable[[Any], Any]:
+def _samplers(site: Site, x: AbstractArray, size: Array, shift: float) -> list[Sampler]:
+    """Return the positions of `_Axis` in compiled form, for the rows and the columns."""
+    if x.ndim != 4 or size.shape != (2,):
+        raise Unsupported
+
+    def position(e: Emitter, step: Element, old: Element, new: Element) -> Element:
+        number = functools.partial(e.constant, like=step)
+        if site.attrs["align_corners"]:
+            ends = e.cast(e.compare(">", e.minimum(old, new), number(1)), FLOAT32)
+            old, new = e.subtract(old, ends), e.subtract(new, ends)
+        if not site.attrs["half_pixel_centers"]:
+            return e.multiply(step, e.divide(old, new))
+        return e.subtract(e.multiply(e.add(step, number(0.5)), e.divide(old, new)), number(shift))
+
+    return [sampler(site.tape, i, x.shape[i], n, position) for i, n in enumerate(size.tolist(), 1)]
+
+
+def _lower_nearest(site: Site, x: AbstractArray, size: Array) -> AbstractArray:
+    def half_up(e: Emitter, at: Element) -> Element:
+        is_far = e.compare(">=", e.subtract(at, e.floor(at)), e.constant(0.5, at))
+        return e.add(e.floor(at), e.cast(is_far, FLOAT32))
+
+    for samples in reversed(_samplers(site, x, size, shift=0)):
+        x = samples.read(x, half_up if site.attrs["align_corners"] else sampling.down)
+    return x
+
+
+def _lower_bilinear(site: Site, x: AbstractArray, size: Array) -> AbstractArray:
+    def blended(e: Emitter, first: Element, second: Element, at: Element) -> Element:
+        first, second = e.cast(first, FLOAT32), e.cast(second, FLOAT32)
+        return e.add(e.multiply(e.subtract(second, first), e.subtract(at, e.floor(at))), first)
+
+    samplers = _samplers(site, x, size, shift=0.5)
+    # At the same size the plain kernel only casts, and so keeps an infinity.
+    site.tape.require(1 - all_of(map(equal, x.shape[1:3], size.tolist())))
+    for samples in reversed(samplers):
+        sides = [samples.read(x, rounding) for rounding in (sampling.down, sampling.up)]
+        x = site.tape.apply(blended, [*sides, samples.along(x)], FLOAT32)
+    return x
+
+
+def _resizing(
+    name: str, result: str = "float32", rule: Callable[..., AbstractArray] | None = None
+) -> Callable[[Any], Any]:
     flags = ["align_corners"] if name == "ResizeArea" else ["align_corners", "half_pixel_centers"]
 
     def register(resample: Callable[[ModuleType, Array, _Axis, _Axis], Any]) -> Any:
@@ -103,13 +152,14 @@ def _resizing(name: str, result: str = "float32") -> Callable[[Any], Any]:
             attrs=[type_attr("T", PIXEL_TYPES), *(f"{flag}: bool = false" for flag in flags)],
             shape_fn=lambda c: _resize_shape(c, flags),
             host_memory=["size"],
+            lowering=Lowering(rule, "other") if rule else None,
             cost=lambda inputs, output: 8 * math.prod(output) + math.prod(inputs[0]),
         )(kernel)
 
     return register
 
 
-@_resizing("ResizeNearestNeighbor", "T")
+@_resizing("ResizeNearestNeighbor", "T", _lower_nearest)
 def _nearest(xp: ModuleType, x: Array, down: _Axis, across: _Axis) -> Any:
     steps = [(1, down), (2, across)]
     for index, axis in steps if down.new < down.old else steps[::-1]:  # Whole rows copy quicker.
@@ -125,7 +175,7 @@ def _neighbours(xp: ModuleType, axis: _Axis) -> tuple[Any, Any]:
     return axis.inside(xp.stack([before, xp.ceil(at)])), at - before
 
 
-@_resizing("ResizeBilinear")
+@_resizing("ResizeBilinear", rule=_lower_bilinear)
 def _bilinear(xp: ModuleType, x: Array, down: _Axis, across: _Axis) -> Any:
     if (down.old, across.old) == (down.new, across.new):
         return x.astype(np.float32)

@@ -15,6 +15,8 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import NUMBERS, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import AbstractArray, Int, Lowering, Site, Unsupported
+from flowexec.core.lowering.integers import product
 from flowexec.core.shapes import SCALAR, Shape, broadcast
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -124,9 +126,44 @@ def _contracted(
         return array.reshape(*array.shape[: len(batch)], *merged)
 
     x, y = matrices(x, x_labels, rows, inner), matrices(y, y_labels, inner, columns)
-    product = stacked_product(xp, x, y) if inner else x * y
-    shape = [*product.shape[:-2], *[sizes[label] for label in rows + columns]]
-    return product.reshape(shape), batch + rows + columns
+    result = stacked_product(xp, x, y) if inner else x * y
+    shape = [*result.shape[:-2], *[sizes[label] for label in rows + columns]]
+    return result.reshape(shape), batch + rows + columns
+
+
+def _lower(site: Site, *sides: AbstractArray) -> AbstractArray:
+    """Only a plain product is compiled: one with no diagonal, and no sum within one side."""
+    inputs, output = axis_labels(site.attrs["equation"], [x.ndim for x in sides])
+    counts = Counter(itertools.chain(*inputs, output))
+    if (
+        len(sides) != 2
+        or any(len(set(x)) < len(x) for x in (*inputs, output))
+        or 1 in counts.values()
+    ):
+        raise Unsupported
+    tape, (left, right) = site.tape, inputs
+    sizes: dict[str | int, Int] = {}
+    for label, size in zip(left + right, sides[0].shape + sides[1].shape, strict=True):
+        combine = tape.merge if isinstance(label, str) else tape.broadcast_shapes
+        [sizes[label]] = combine([sizes.get(label, size)], [size])
+    batch = [label for label in output if counts[label] == 3]
+    rows = [label for label in output if label not in right]
+    columns = [label for label in output if label not in left]
+    if not (inner := [label for label in left if label not in output]):
+        raise Unsupported
+
+    def arranged(x: AbstractArray, labels: _Labels, *groups: _Labels) -> AbstractArray:
+        order = [*batch, *itertools.chain(*groups)]
+        x = tape.broadcast_to(
+            x.transpose(list(map(labels.index, order))), [sizes[i] for i in order]
+        )
+        merged = [product(sizes[label] for label in group) for group in groups]
+        return tape.reshape(x, [*x.shape[: len(batch)], *merged])
+
+    a, b = arranged(sides[0], left, rows, inner), arranged(sides[1], right, inner, columns)
+    order = batch + rows + columns
+    result = tape.reshape(tape.multiply(tape.widened(a), b), [sizes[label] for label in order])
+    return result.transpose(list(map(order.index, output)))
 
 
 @builtin(
@@ -135,6 +172,7 @@ def _contracted(
     outputs=["output: T"],
     attrs=["equation: string", "N: int >= 1", type_attr("T", NUMBERS)],
     shape_fn=_einsum_shape,
+    lowering=Lowering(_lower, "sum"),
     cost=product_cost,
 )
 def _einsum(*inputs: Array, xp: ModuleType, equation: str | bytes) -> Any:

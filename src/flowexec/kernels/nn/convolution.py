@@ -7,14 +7,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim
 from flowexec.core.dtypes import FLOATS, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Lowering, Site
+from flowexec.core.lowering import AbstractArray, Int, Lowering, Site
 from flowexec.core.lowering.integers import equal, less
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -160,19 +160,38 @@ def _lower(
     tape, moves = site.tape, slides_of(site.attrs)
     order, back = channels_last(site.attrs["data_format"])
     images, (height, width, depth, count) = x.transpose(order), kernel.shape
-    # Groups and a depthwise multiplier have no compiled form.
-    tape.require(equal(depth, images.shape[3]), less(0, depth))
-    images = images.narrow(3, 0, depth)
-    if not is_depthwise:
-        images = tape.widened(images)
+    groups = 1 if is_depthwise else _group_count(images.shape[3], depth)
+    tape.require(equal(depth * groups, images.shape[3]), less(0, depth), equal(count % groups, 0))
+    images = images.narrow(3, 0, depth * groups)
+    if is_depthwise:
+        [count] = tape.merge([count], [count if isinstance(count, int) else 1])
+        images = tape.reshape(images.expand(4, count), [*images.shape[:3], depth * count])
     patches = lower_windows(
-        tape, images, {1: (moves[order[1]], height), 2: (moves[order[2]], width)}, 0
+        tape,
+        images if is_depthwise else tape.widened(images),
+        {1: (moves[order[1]], height), 2: (moves[order[2]], width)},
+        0,
     )
     if is_depthwise:
-        tape.require(equal(count, 1))
-        return tape.pool("weigh", patches, 2, kernel.pick(3, 0)).transpose(back)
+        taps = tape.reshape(kernel.narrow(3, 0, count), [height, width, depth * count])
+        return tape.pool("weigh", patches, 2, taps).transpose(back)
     matrix = tape.reshape(kernel, [height * width * depth, count])
-    return tape.multiply(patches, matrix, 3).transpose(back)
+    if groups == 1:
+        return tape.multiply(patches, matrix, 3).transpose(back)
+    by_group = tape.multiply(_groups_first(patches, groups), _groups_first(matrix, groups), 3)
+    result = tape.reshape(by_group.transpose([1, 2, 3, 0, 4]), [*patches.shape[:3], count])
+    return result.transpose(back)
+
+
+def _group_count(channels: Int, per_group: Int) -> int:
+    """Where the sizes do not tell, the call requires that there is one group."""
+    is_known = isinstance(channels, int) and isinstance(per_group, int)
+    return max(cast(int, channels // (per_group or 1)), 1) if is_known else 1
+
+
+def _groups_first(x: AbstractArray, groups: int) -> AbstractArray:
+    size = x.shape[-1] // groups
+    return x.restrided([groups, *x.shape[:-1], size], [x.strides[-1] * size, *x.strides])
 
 
 def _define(name: str, channel_rule: _ChannelRule, attrs: list[str], **options: Any) -> None:

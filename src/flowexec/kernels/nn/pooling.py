@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import FLOATS, SIGNED, Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.lowering import AbstractArray, Lowering, Site, Tape, Unsupported
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr
@@ -102,12 +102,24 @@ def _lowering(how: Literal["fmax", "mean"]) -> Lowering:
         attrs, (order, back) = site.attrs, channels_last(site.attrs["data_format"])
         images, slid = x.transpose(order), slides_of(attrs)
         moves = {i: (slid[order[i]], attrs["ksize"][order[i]]) for i in (1, 2)}
-        if attrs["ksize"][order[3]] > 1 or (how == "mean" and is_padded(margins(images, moves))):
+        if attrs["ksize"][order[3]] > 1:
             raise Unsupported
+        if how == "mean" and is_padded(margins(images, moves)):
+            return _lower_padded_mean(site.tape, images, moves).transpose(back)
         cells = lower_windows(site.tape, images, moves, finite_range(x.dtype)[0])
         return site.tape.pool(how, cells, 2).transpose(back)
 
     return Lowering(rule, "sum")
+
+
+def _lower_padded_mean(
+    tape: Tape, images: AbstractArray, moves: Mapping[int, tuple[Slide, int]]
+) -> AbstractArray:
+    """Padding does not count, so each total is divided by that of a window over ones."""
+    wide = tape.widened(images)
+    ones = tape.broadcast_to(tape.constant(np.ones((), wide.dtype)), [1, *images.shape[1:]])
+    sums = [tape.pool("sum", lower_windows(tape, x, moves, 0), 2) for x in (wide, ones)]
+    return tape.apply(lambda e, total, count: e.divide(total, count), sums, images.dtype)
 
 
 _LOWERINGS = {"MaxPool": _lowering("fmax"), "AvgPool": _lowering("mean")}

@@ -13,6 +13,7 @@ from flowexec.core.dims import Dim
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import Lowering
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
@@ -29,6 +30,7 @@ from flowexec.kernels.nn.convolution import (
     convolution_attrs,
     filter_layout,
 )
+from flowexec.kernels.nn.transposed_phases import lower_transposed
 from flowexec.kernels.nn.windows import Padding, Slide, Steps, checked_slides, slides, slides_of
 
 
@@ -124,6 +126,7 @@ for _name, _sizes, _attrs in [
         attrs=_attrs,
         shape_fn=_transposed_shape,
         host_memory=["input_sizes"],
+        lowering=Lowering(lower_transposed, "sum") if "2D" in _name else None,
         cost=_transposed_cost,
     )(_transposed)
 

@@ -141,7 +141,9 @@ def lower_windows(
     """Return what `windows` does for images with channels last, but keep the channels last."""
     pairs = margins(images, moves)
     if is_padded(pairs):
-        x = lower_padded(tape, images, pairs, tape.constant(np.array(fill, images.dtype)))
+        x = lower_padded(
+            tape, images, pairs, tape.constant(np.array(fill, images.dtype)), is_dense=True
+        )
     else:
         x = (
             images

@@ -97,8 +97,8 @@ def convolve(
             attrs = {"padding": "EXPLICIT", "explicit_paddings": amounts}
     kernel = _in_layout(filters, (0, 1) if op == "DepthwiseConv2dNative" else (1, 0))
     attrs |= {"strides": [1, 1, *windows.strides], "dilations": [1, 1, *windows.dilations]}
-    y = _with_bias(add_node(op, x, kernel, data_format=windows.layout, **attrs), bias)
-    return add_node("Squeeze", y, squeeze_dims=[2]) if is_line else y
+    y = add_node(op, x, kernel, data_format=windows.layout, **attrs)
+    return _with_bias(add_node("Squeeze", y, squeeze_dims=[2]) if is_line else y, bias)
 
 
 @rule("ConvTranspose", stored=[1], ignore="kernel_shape")
