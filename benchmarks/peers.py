@@ -24,7 +24,7 @@ sys.modules["openvino_telemetry"] = None
 
 Model = Callable[[Any, Any], Any]
 ORT, TENSORFLOW, XLA, NUMPY = "ONNX Runtime", "TensorFlow", "TensorFlow with XLA", "NumPy by hand"
-OPENVINO = "OpenVINO"
+OPENVINO, FASTER = "OpenVINO", "the faster of the two"
 
 
 def flowexec_graph(model: Model, data: np.ndarray) -> tuple[fx.Session, fx.Tensor, fx.Tensor]:

@@ -7,10 +7,11 @@ from pathlib import Path
 from batching import batching
 from chains import build_and_run, large_chain, small_chains
 from cluster import cluster
-from encoder import encoder, new_process, new_shapes
+from encoder import encoder, four_callers, new_process, new_shapes
 from frozen_graphs import frozen_graphs
 from gpu import gpu
 from loops import recurrence
+from machine_limits import machine_limits
 from models import models
 from native_ops import native_chain
 from rows import HEADER
@@ -23,7 +24,7 @@ GROUPS = {
     group.__name__: group
     for group in [
         *(small_chains, large_chain, mixed_ops, normalisations, perceptrons, recurrence),
-        *(encoder, new_shapes, new_process),
+        *(encoder, four_callers, new_shapes, new_process, machine_limits),
         *(side_by_side, awaited_step, batching, native_chain, cluster),
         *(build_and_run, growth, import_time),
         gpu,
@@ -35,7 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", default=[], choices=[*GROUPS, "graphs", "models"])
     parser.add_argument("--graphs", nargs="*", default=[], type=Path, help="files or folders")
-    parser.add_argument("--models", nargs="*", default=[], type=Path, help="folders")
+    parser.add_argument("--models", nargs="*", default=[], type=Path, help="models or folders")
     options = parser.parse_args()
     if missing := [path for path in options.graphs + options.models if not path.exists()]:
         parser.error(f"there is no {missing[0]}")

@@ -278,8 +278,22 @@ def test_forking_and_exiting_while_helpers_are_at_work():
 )
 def test_there_are_no_more_threads_than_openmp_is_told(monkeypatch, told, count):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", told)
     assert threads.thread_budget() == count
+
+
+def test_compiled_code_and_blas_keep_within_a_quota():
+    """A test cannot set a quota. `loky`, which reads it, takes this variable as one more."""
+    output = run_python("""
+        import os, threadpoolctl
+        os.environ["LOKY_MAX_CPU_COUNT"], os.cpu_count = "1", lambda: 4
+        threadpoolctl.threadpool_limits(4)
+        fx.function(inputs=["x: float32[n]"])(lambda x: x + 1)([1])
+        from flowexec.backends.cpu import threads
+        print(threads.THREADS, *[x["num_threads"] for x in threadpoolctl.threadpool_info()])
+    """)
+    assert output.split() == ["1", "1"]
 
 
 @pytest.mark.parametrize("has_gil", [True, False])

@@ -12,6 +12,7 @@ from flowexec.core.errors import OpError, suggestion
 _COMMANDS = {
     "inspect": "show a model's inputs, outputs, ops, weights and unsupported nodes",
     "run": "run a model on arrays from .npy files",
+    "bench": "time a model's load and its calls, and show its memory and costliest nodes",
     "build": "compile C and C++ ops into a library for fx.load_op_library",
 }
 _INTERRUPTED = 130  # as a shell reports SIGINT

@@ -1,4 +1,4 @@
-"""The MODEL that `inspect` and `run` are given."""
+"""The MODEL that `inspect`, `run` and `bench` are given."""
 
 from __future__ import annotations
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import argparse
-import contextlib
 import os
 import reprlib
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
-from flowexec.cli import array_files, models, result_files, terminal
+from flowexec.cli import array_files, feeding, models, result_files, terminal
 from flowexec.core.dtypes import Array, is_float
-from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError
+from flowexec.core.errors import InvalidArgumentError, OpError
 from flowexec.core.facts import Facts
 from flowexec.core.shapes import Shape
 from flowexec.display.trace import Trace
@@ -27,14 +25,7 @@ _VALUES_SHOWN = 6
 
 def run(parser: terminal.Parser, words: list[str]) -> None:
     models.add_arguments(parser)
-    parser.add_argument(
-        "--feed",
-        action="append",
-        default=[],
-        type=_assignment,
-        metavar="NAME=FILE.npy",
-        help="an input or any tensor, and the array to give it; may be repeated",
-    )
+    feeding.add_arguments(parser)
     parser.add_argument(
         "--fetch",
         action="append",
@@ -48,7 +39,9 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
         metavar="FILE",
         help="where to store the results: .npz, .npy, .csv or .json",
     )
-    parser.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="a limit on the run")
+    parser.add_argument(
+        "--timeout", type=terminal.seconds, metavar="SECONDS", help="a limit on the run"
+    )
     parser.add_argument("--trace", metavar="FILE.json", help="where to write a trace, for Perfetto")
     options = parser.parse_all(words)
 
@@ -57,7 +50,7 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
     inputs = model.inputs
     if model.outline is None and not {*(options.fetch or ())} <= model.outputs.keys():
         model = models.open_model(options, options.fetch)  # It had only what its outputs need.
-    files = _feed_files(model, inputs, options.feed)
+    files = feeding.feed_files(model, inputs, options.feed)
     fetches = {x: model.outputs.get(x, x) for x in options.fetch or model.outputs}
     if not fetches:
         raise InvalidArgumentError("the graph has no likely outputs; name one with --fetch")
@@ -85,49 +78,6 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
     terminal.show(terminal.table(_row(*result) for result in results.items()))
 
 
-def _assignment(word: str) -> str:
-    if "=" not in word.strip("="):
-        raise argparse.ArgumentTypeError(f"expected NAME=FILE.npy, not {word!r}")
-    return word
-
-
-def _seconds(word: str) -> float:
-    with contextlib.suppress(ValueError):
-        if float(word) > 0:
-            return float(word)
-    raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, not {word!r}")
-
-
-def _feed_files(
-    model: models.Model, inputs: Container[str], assignments: list[str]
-) -> dict[Tensor, str]:
-    """`inputs` names those of the whole model, which the fetches may not all need."""
-
-    def sense(split: tuple[str, str]) -> tuple[bool, bool]:
-        name, path = split
-        return os.path.exists(path), name in inputs or _has_tensor(model.graph, name)
-
-    files: dict[Tensor, str] = {}
-    for text in assignments:
-        # Both sides may hold an `=`, so the split that makes the most sense is taken.
-        places = [at for at, x in enumerate(text) if x == "="]
-        name, path = max([(models.as_name(text[:at]), text[at + 1 :]) for at in places], key=sense)
-        if name in inputs and name not in model.inputs:
-            continue
-        if (tensor := _tensor(model, name)) in files:
-            raise InvalidArgumentError(f"{tensor.name!r} is fed twice")
-        files[tensor] = path
-    return files
-
-
-def _tensor(model: models.Model, name: str) -> Tensor:
-    if name in model.inputs:
-        return model.inputs[name]
-    if model.outline is None and not _has_tensor(model.graph, name):
-        raise NotFoundError(f"the model has no input {name!r}; it has {list(model.inputs)}")
-    return model.graph.tensor(name)
-
-
 def _add_defaults(model: models.Model, outputs: list[Tensor], feeds: dict[Tensor, Array]) -> None:
     needed = set(nodes_needed_by(outputs, [], set(feeds)))
     for name, x in model.inputs.items():
@@ -153,14 +103,6 @@ def _result_shapes(
         for tensor, facts in zip(node.outputs, outputs, strict=True):
             known.setdefault(tensor, facts)
     return {name: known[x].shape for name, x in tensors.items()}
-
-
-def _has_tensor(graph: Graph, name: str) -> bool:
-    try:
-        graph.tensor(name)
-    except NotFoundError:
-        return False
-    return True
 
 
 def _row(name: str, array: Array | None) -> tuple[str, str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -35,6 +36,14 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
+
+
+def seconds(word: str) -> float:
+    """Parse an option that is a length of time."""
+    with contextlib.suppress(ValueError):
+        if float(word) > 0:
+            return float(word)
+    raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, not {word!r}")
 
 
 def table(rows: Iterable[Sequence[str]], indent: str = "") -> list[str]:

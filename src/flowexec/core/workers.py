@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections import deque
@@ -16,16 +15,6 @@ from flowexec.core.forks import ForkAware
 _IDLE_SECONDS = 30
 
 Job = Callable[[], object]
-
-
-def thread_budget() -> int:
-    """The cores that the process may use, or fewer if BLAS has been told to use fewer."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    # It may be a list, with a number for each level of nesting.
-    told = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cores, int(told) or cores) if told.isdecimal() else cores
 
 
 class WorkerPool(ForkAware):

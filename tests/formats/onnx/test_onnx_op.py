@@ -377,7 +377,7 @@ def test_a_forked_child_runs_and_exits(write):
         import os, signal
         os.environ.pop("ORT_DISABLE_TELEMETRY", None)
         os.environ["OMP_NUM_THREADS"] = "4"
-        os.sched_getaffinity = lambda _: range(4)
+        os.sched_getaffinity, os.cpu_count = lambda _: range(4), lambda: 4
         with fx.Graph() as graph:
             y = fx.onnx_op({str(dense(write))!r})(np.ones((500, 64), "float32"))
         if not (child := os.fork()):

@@ -10,11 +10,13 @@ import functools
 
 from flowexec.backends.cpu.kernels import runtime
 from flowexec.backends.cpu.records import MAX_THREADS
+from flowexec.core.cores import limit_blas, thread_budget
 from flowexec.core.forks import ForkAware
 from flowexec.core.lowering.integers import Int, ceiling, less, maximum, minimum, select, sqrt
-from flowexec.core.workers import WorkerPool, thread_budget
+from flowexec.core.workers import WorkerPool
 
 THREADS = min(thread_budget(), MAX_THREADS)
+limit_blas()
 
 # Times are rough nanoseconds on one core. They decide who does the work, and never its result.
 _WORTH_A_HELPER = 8_000

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.context import current_context
+from flowexec.core.cores import thread_budget
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import (
     DataLossError,
@@ -28,7 +29,6 @@ from flowexec.core.errors import (
     missing_extra,
 )
 from flowexec.core.forks import ForkAware
-from flowexec.core.workers import thread_budget
 
 # By the name of ONNX Runtime's exception.
 _ERRORS: dict[str, type[OpError]] = {

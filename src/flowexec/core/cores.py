@@ -1,0 +1,31 @@
+"""How many threads may compute at once: in compiled code, in BLAS and in ONNX Runtime."""
+
+from __future__ import annotations
+
+import os
+
+
+def thread_budget() -> int:
+    """Return the cores that the process may use, or fewer if `OMP_NUM_THREADS` says so."""
+    cores = _usable_cores()
+    # It may be a list, with a number for each level of nesting.
+    told = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores, int(told) or cores) if told.isdecimal() else cores
+
+
+def limit_blas() -> None:
+    """Keep BLAS within a container's CPU quota. It follows `OMP_NUM_THREADS` by itself."""
+    if (cores := _usable_cores()) < (os.cpu_count() or 1):
+        from threadpoolctl import ThreadpoolController
+
+        for library in ThreadpoolController().select(user_api="blas").lib_controllers:
+            if library.num_threads > cores:
+                library.set_num_threads(cores)
+
+
+def _usable_cores() -> int:
+    """Return the count that the affinity and a container's CPU quota allow."""
+    import loky  # It takes a few hundredths of a second, which `import flowexec` should not.
+
+    count: int = loky.cpu_count()
+    return count
