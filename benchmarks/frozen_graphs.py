@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import peers
-from peers import TENSORFLOW, XLA
+from peers import FASTER, TENSORFLOW, XLA
 from rows import Row, Work, geometric_mean, race
 from timing import in_new_process, seconds_to
 
@@ -43,7 +43,7 @@ def frozen_graphs(places: Sequence[Path]) -> Iterator[Row]:
                 continue
             by_peer[TENSORFLOW].append(rows[0])
             by_peer["fastest"].append(
-                min(rows[:-1], key=lambda row: row.peer)._replace(peer_name="the faster of the two")
+                min(rows[:-1], key=lambda row: row.peer)._replace(peer_name=FASTER)
             )
             yield from rows
     for rows in by_peer.values():

@@ -23,7 +23,9 @@ class Row(NamedTuple):
     def __str__(self) -> str:
         ratio, verdict = self.peer / self.ours, ""
         if self.target is not None:
-            verdict = f"≥ {self.target:.2g}" + ("" if ratio >= self.target else ", **missed**")
+            verdict = f"≥ {round(self.target, 2):g}" + (
+                "" if ratio >= self.target else ", **missed**"
+            )
         ours, peer = _quantity(self.ours, self.unit), _quantity(self.peer, self.unit)
         return f"| {self.work} | {ours} | {self.peer_name} | {peer} | {ratio:.2f} | {verdict} |"
 

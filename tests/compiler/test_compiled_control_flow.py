@@ -299,7 +299,7 @@ def looping(monkeypatch):
         if len(stretches) > 1:
             event.set()
 
-    monkeypatch.setattr(threads, "wake_helpers", note)
+    monkeypatch.setattr(threads._helpers, "wake", note)
     return event
 
 
@@ -352,8 +352,8 @@ def test_forking_and_exiting_while_a_loop_runs():
         import os, threading, warnings
         from flowexec.backends.cpu import threads
         warnings.simplefilter("ignore", DeprecationWarning)
-        threads.THREADS, started, wake = 3, threading.Event(), threads.wake_helpers
-        threads.wake_helpers = lambda count: (wake(count), started.set())
+        threads.THREADS, started, wake = 3, threading.Event(), threads._helpers.wake
+        threads._helpers.wake = lambda count: (wake(count), started.set())
         with fx.Graph() as g:
             x, n = fx.placeholder("float32", [200, 200]), fx.placeholder("int64", [])
             _, y = fx.while_loop(lambda i, h: i > 0, lambda i, h: (i - 1, h @ x), (n, x))

@@ -219,7 +219,7 @@ def test_a_long_call_stops_between_stretches_once_its_step_has_failed(session, m
         y = y @ x
     region, failures, stretches = session.compile(y, [x])._executable.plan.direct, [], []
     monkeypatch.setattr(
-        threads, "wake_helpers", lambda _: (stretches.append(1), failures.extend(stretches[1:]))
+        threads._helpers, "wake", lambda _: (stretches.append(1), failures.extend(stretches[1:]))
     )
     with pytest.raises(fx.CancelledError):
         region.run([np.eye(200, dtype=np.float32)], None, failures)
@@ -325,3 +325,15 @@ def test_a_feed_that_a_compiled_call_does_not_read_is_still_checked(session):
         assert f(x, x).tolist() == [2, 2]
         with pytest.raises(fx.InvalidArgumentError, match="n is 2 elsewhere"):
             f(x, x[:1])
+
+
+@pytest.mark.parametrize(("others", "woken"), [(0, 2), (1, 1), (2, 0)])
+def test_helpers_take_only_the_cores_that_callers_leave(graph, monkeypatch, others, woken):
+    monkeypatch.setattr(threads, "THREADS", 3)
+    x, counts = fx.placeholder("float32", [300, 300]), []
+    function = fx.Session(graph).compile(x @ np.eye(300), [x])
+    monkeypatch.setattr(threads._helpers, "_callers", set(range(others)))
+    monkeypatch.setattr(threads._helpers, "wake", counts.append)
+    np.testing.assert_array_equal(function(np.ones((300, 300))), np.ones((300, 300)))
+    assert counts == [woken]
+    assert len(threads._helpers._callers) == others

@@ -25,6 +25,7 @@ NATIVE_TESTS = (
 )
 # These start a process of their own, which would generate code for this CPU once more.
 IN_OTHER_PROCESSES = "forking or usable_llvm"
+STUMP = [[0]], [0], [0.5], [[-1, -1, -2, -2]], [[1.0], [2.0]]
 
 
 def run_for_baseline(names):
@@ -51,6 +52,7 @@ def specs_of_every_kind(monkeypatch):
         for x in inputs:
             outputs += [fx.relu(x @ x), fx.depthwise_conv2d(x, x), fx.max_pool(x, 2)]
             outputs.append(fx.softmax(x @ fx.abs(x)) @ x)
+            outputs.append(raw("fx.TreeEnsemble", combine="add")(x[0, 0], *STUMP))
             outputs += [reduce(x, 0) for reduce in (fx.sum, fx.mean, fx.max, fx.min)]
             outputs += [fx.cast(fx.tanh(fx.sin(x)) % fx.erf(x) ** x > 0, "int64")]
             outputs += [fx.gather(fx.log_softmax(x), fx.arange(fx.shape(x)[1]), 0)]

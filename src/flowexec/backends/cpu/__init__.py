@@ -6,6 +6,6 @@ kernels and that machine are machine code, which `llvm` generates and `kernels` 
 depends on a size, so all plans and all shapes share them.
 
 `backend` is the way in. `tape` turns lowered work into launches, with `copies`, `loops`,
-`products`, `integer_products`, `pools` and `attention`; `assembler` makes a program of those; and
-`call` runs it, with the helpers of `threads`.
+`products`, `integer_products`, `pools`, `attention` and `forests`; `assembler` makes a program of
+those; and `call` runs it, with the helpers of `threads`.
 """

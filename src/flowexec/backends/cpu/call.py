@@ -98,14 +98,14 @@ class CpuCall:
         watch: Watch | None,
     ) -> bool:
         is_long = frame[machine.TIME] >= machine.WORTH_RELEASING_THE_GIL
-        execute = self._runtime.execute if is_long else self._runtime.execute_with_gil
-        frame[machine.MAY_SHARE] = is_long
         blocks: dict[int, Array] = {}
         tracer = watch and _Tracer(watch, frame)
         while not failures:
             if is_long:
-                threads.wake_helpers(frame[machine.HELPERS])
-            if (status := execute(frame.buffer_info()[0])) < 0:
+                status = threads.execute_with_helpers(frame)
+            else:
+                status = self._runtime.execute_with_gil(frame.buffer_info()[0])
+            if status < 0:
                 if status == Status.PAUSED:
                     continue
                 return bool(status == Status.DONE)

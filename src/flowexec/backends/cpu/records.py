@@ -195,6 +195,23 @@ class Attention(NamedTuple):
     weights: Triple
 
 
+class Forest(NamedTuple):
+    """The tables are those of `fx.TreeEnsemble`. Each leaf is added to `scores`, in float64."""
+
+    x: Operand
+    rows: Int
+    per_task: Int
+    scores: Address
+    groups: Int
+    trees: Int  # in each group
+    width: Int  # the scores of a leaf
+    roots: Address
+    features: Address
+    thresholds: Address
+    children: Address
+    leaves: Address
+
+
 def words(record: Sequence[Any]) -> Iterator[Int]:
     for item in record:
         if isinstance(item, tuple):

@@ -61,6 +61,12 @@ class EpilogueSpec(NamedTuple):
     width: int
 
 
+class ForestSpec(NamedTuple):
+    """The features, the thresholds and the leaves are in `dtype`."""
+
+    dtype: DType
+
+
 # The "runtime" is the register machine, and its ways in from Python.
 Fixed: TypeAlias = Literal["attention", "copy", "gather", "count", "runtime"]
-Spec: TypeAlias = LoopSpec | ProductSpec | StripSpec | PoolSpec | EpilogueSpec | Fixed
+Spec: TypeAlias = LoopSpec | ProductSpec | StripSpec | PoolSpec | EpilogueSpec | ForestSpec | Fixed

@@ -8,6 +8,7 @@ from typing import Any
 from flowexec.backends.cpu import (
     attention,
     copies,
+    forests,
     integer_products,
     kernels,
     loops,
@@ -75,6 +76,9 @@ class CpuTape(StatementTape):
 
     def gather(self, x: AbstractArray, indices: AbstractArray, axis: int) -> AbstractArray:
         return copies.launch_gather(self, x, indices, axis)
+
+    def add_leaves(self, x: AbstractArray, *tables: Array) -> AbstractArray:
+        return forests.launch_forest(self, x, *tables)
 
     def count(self, start: Int, step: Int, length: Int, dtype: DType) -> AbstractArray:
         return copies.launch_count(self, start, step, length, dtype)

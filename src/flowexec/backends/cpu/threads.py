@@ -7,7 +7,10 @@ sharing. It comes back here to sleep soon after the last call has ended.
 from __future__ import annotations
 
 import functools
+import threading
+from array import array
 
+from flowexec.backends.cpu import machine
 from flowexec.backends.cpu.kernels import runtime
 from flowexec.backends.cpu.records import MAX_THREADS
 from flowexec.core.cores import limit_blas, thread_budget
@@ -51,6 +54,23 @@ class _Helpers(ForkAware):
             runtime().clear_board()
         # The numbers of the helpers that are awake. Claiming one is an atomic `setdefault`.
         self._awake: dict[int, object] = {}
+        self._callers: set[int] = set()
+
+    def execute(self, frame: array[int]) -> int:
+        """Run a long call up to its next stop, with helpers unless callers fill all the cores.
+
+        A helper with no core of its own would only make the call wait for it.
+        """
+        caller = threading.get_ident()
+        try:
+            self._callers.add(caller)
+            spare = THREADS - len(self._callers)
+            frame[machine.MAY_SHARE] = spare > 0
+            self.wake(min(frame[machine.HELPERS], spare))
+            status: int = runtime().execute(frame.buffer_info()[0])
+            return status
+        finally:
+            self._callers.discard(caller)
 
     def wake(self, helpers: int) -> None:
         """Wake that many, if they are asleep. A call never waits for them to come."""
@@ -71,4 +91,5 @@ class _Helpers(ForkAware):
         self._awake.pop(number, None)
 
 
-wake_helpers = _Helpers().wake
+_helpers = _Helpers()
+wake_helpers, execute_with_helpers = _helpers.wake, _helpers.execute

@@ -247,10 +247,14 @@ def _segment(pieces: list[Piece], readers: _Readers, exported: Container[Value])
     return Segment(pieces, instructions, inputs, outputs or made[-1:])
 
 
-def _repays(segment: Segment) -> bool:
-    computes = any(
-        isinstance(x, Group | Control) or x.instruction.lowering_kind == "sum"
-        for x in segment.pieces
-        if not isinstance(x, SizeArithmetic)
+def _computes(piece: Piece) -> bool:
+    if isinstance(piece, Group | Control | SizeArithmetic):
+        return not isinstance(piece, SizeArithmetic)
+    return (
+        piece.instruction.lowering_kind == "sum" or piece.instruction.op.name == "fx.TreeEnsemble"
     )
+
+
+def _repays(segment: Segment) -> bool:
+    computes = any(map(_computes, segment.pieces))
     return bool(segment.outputs) and (computes or len(segment.pieces) >= _FEWEST_MOVES)

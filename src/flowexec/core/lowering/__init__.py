@@ -94,6 +94,10 @@ class Tape(abc.ABC):
         """Return the slices of `x` at `indices`, and require that those are in range."""
 
     @abc.abstractmethod
+    def add_leaves(self, x: AbstractArray, *tables: Array) -> AbstractArray:
+        """Return in float64 what `fx.TreeEnsemble` adds up. The tables have been checked."""
+
+    @abc.abstractmethod
     def count(self, start: Int, step: Int, length: Int, dtype: DType) -> AbstractArray:
         """Return a vector of evenly spaced integers."""
 

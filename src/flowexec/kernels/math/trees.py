@@ -11,6 +11,8 @@ from flowexec.core import dims as d
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.lowering.integers import less
 from flowexec.core.shapes import Shape
 from flowexec.kernels.array.gathering import check_range
 from flowexec.kernels.define import builtin
@@ -21,6 +23,8 @@ OUTCOMES = 4
 # The most pairs of a row and a tree that are followed at once, times the scores of a leaf.
 _BLOCK = 2**18
 _COST_OF_A_WALK = 256
+# A tree that is deeper than this may have a cycle.
+_DEEPEST_COMPILED = 200
 
 
 def _scores_shape(
@@ -44,6 +48,29 @@ def _cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
     return output[0] * math.prod(roots) * (_COST_OF_A_WALK + leaves[-1])
 
 
+def _lower(site: Site, x: AbstractArray, *inputs: AbstractArray) -> AbstractArray:
+    """The kernel checks nothing as it walks, so the tables must be constants, checked here."""
+    tables = [y.buffer.constant for y in inputs if y.buffer.constant is not None]
+    if site.attrs["combine"] != "add" or x.ndim != 2 or len(tables) < len(inputs):
+        raise Unsupported
+    for table, y in zip(tables, inputs, strict=True):
+        if (table.shape, table.strides, 0) != (y.shape, y.strides, y.offset):
+            raise Unsupported
+    _scores_shape(Shape([None, None]), *[Shape(table.shape) for table in tables])
+    roots, features, _, children, leaves = tables
+    site.tape.require(int(features.min(initial=0) >= 0))
+    site.tape.require(less(int(features.max(initial=-1)), x.shape[1]))
+    nodes = roots
+    for _ in range(_DEEPEST_COMPILED):
+        check_range(~nodes[nodes < 0], len(leaves))
+        if not len(splits := np.unique(nodes[nodes >= 0])):
+            scores = site.tape.add_leaves(x, *tables)
+            return site.tape.apply(lambda e, y: e.cast(y, x.dtype), [scores], x.dtype)
+        check_range(splits, len(features))
+        nodes = children[splits]
+    raise Unsupported
+
+
 @builtin(
     "fx.TreeEnsemble",
     inputs=[
@@ -57,6 +84,7 @@ def _cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
     outputs=["scores: T"],
     attrs=["T: {float32, float64}", "combine: {'add', 'fmax', 'fmin'}"],
     shape_fn=_shape,
+    lowering=Lowering(_lower, "other"),
     cost=_cost,
 )
 def _ensemble(x: Array, *tables: Array, combine: str) -> Any:

@@ -12,13 +12,21 @@ from flowexec.backends.cpu.llvm.builder import Module
 from flowexec.backends.cpu.llvm.copy_kernels import define_copy, define_count, define_gather
 from flowexec.backends.cpu.llvm.entry import define_entry
 from flowexec.backends.cpu.llvm.epilogue_kernel import define_epilogue
+from flowexec.backends.cpu.llvm.forest_kernel import define_forest
 from flowexec.backends.cpu.llvm.interpreter import define_interpreter
 from flowexec.backends.cpu.llvm.loop_kernel import define_loop
 from flowexec.backends.cpu.llvm.pool_kernel import define_pool
 from flowexec.backends.cpu.llvm.product_kernel import define_product, define_strip
 from flowexec.backends.cpu.llvm.sharing import define_helpers
 from flowexec.backends.cpu.llvm.target import Target
-from flowexec.backends.cpu.specs import EpilogueSpec, PoolSpec, ProductSpec, Spec, StripSpec
+from flowexec.backends.cpu.specs import (
+    EpilogueSpec,
+    ForestSpec,
+    PoolSpec,
+    ProductSpec,
+    Spec,
+    StripSpec,
+)
 from flowexec.compiler.spec import LoopSpec
 
 
@@ -37,6 +45,8 @@ def generate(target: Target, spec: Spec) -> tuple[bytes, int]:
             define_pool(module, spec, target)
         case EpilogueSpec():
             define_epilogue(module, spec)
+        case ForestSpec():
+            define_forest(module, spec)
         case "attention":
             define_attention(module)
         case "runtime":
