@@ -115,3 +115,40 @@ def test_channels_stay_last_between_convolutions(monkeypatch, between):
     monkeypatch.setattr(CpuTape, "copy", noting)
     assert_agree(network, whole_numbers(rng, (2, 3, 6, 7)))
     assert sum(transposes) == 2  # The feed and the result have their channels first.
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_each_row_gathers_at_its_own_indices(session, fallbacks, seed):
+    rng, axis = np.random.default_rng(seed), 1 + seed % 3
+    images = rng.standard_normal(rng.choice([1, 3, 20], 4))
+    table = (images * 2).transpose(0, 3, 1, 2)
+    picks = rng.integers(0, table.shape[axis], (*table.shape[:axis], *rng.integers(0, 4, seed % 2)))
+    x, y = fx.placeholder("float64", [None] * 4), fx.placeholder("int64", [None] * picks.ndim)
+    result = -fx.gather(channels_first(x), y, batch_dims=axis)
+    want = fx.Session(x.graph, optimize=False).run(result, {x: images, y: picks})
+    function = session.compile(result, [x, y])
+    np.testing.assert_array_equal(function(images, picks), want, strict=True)
+    assert not fallbacks
+    with pytest.raises(fx.InvalidArgumentError, match="must agree"):
+        function(images, np.concatenate([picks, picks]))
+
+
+def test_a_loop_takes_a_row_of_a_reversed_sequence_without_copying_it(session, monkeypatch):
+    def noting(tape, target, source):
+        ranks.append(target.ndim)
+        copy(tape, target, source)
+
+    ranks, copy = [], CpuTape.copy
+    monkeypatch.setattr(CpuTape, "copy", noting)
+    x, turns = fx.placeholder("float32", [None, 4]), fx.placeholder("int32", [])
+    rows = (x * 2)[::-1]
+    _, total = fx.while_loop(
+        lambda i, total: i < turns,
+        lambda i, total: (i + 1, total * 2 + fx.gather(rows, i, 0)),
+        (0, fx.zeros([4])),
+    )
+    function, data = session.compile(total, [x, turns]), np.eye(3, 4)
+    np.testing.assert_array_equal(function(data, 3), [2, 4, 8, 0])
+    assert set(ranks) == {1}
+    with pytest.raises(fx.InvalidArgumentError, match="index 3 is out of range"):
+        function(data, 4)

@@ -11,7 +11,7 @@ from flowexec.backends.cpu.threads import share_of, tasks_for
 from flowexec.core.dtypes import DType
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
 from flowexec.core.lowering.arrays import inverse, merged_axes, shared_order
-from flowexec.core.lowering.integers import ceiling, less, maximum, minimum, product
+from flowexec.core.lowering.integers import at_most, ceiling, less, maximum, minimum, product
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape
@@ -50,22 +50,27 @@ def launch_copy(tape: CpuTape, target: AbstractArray, source: AbstractArray) -> 
 
 
 def launch_gather(
-    tape: CpuTape, x: AbstractArray, indices: AbstractArray, axis: int
+    tape: CpuTape, x: AbstractArray, indices: AbstractArray, axis: int, is_batched: bool = False
 ) -> AbstractArray:
+    if indices.ndim == 0:  # One slice is a view, so a loop over a sequence copies none of it.
+        index = tape.load(indices).item()
+        tape.require(at_most(0, index), less(index, x.shape[axis]))
+        return x.pick(axis, index)
     order = shared_order([x])
-    if indices.ndim == 1 and not x.is_dense and x.transpose(order).is_dense:
+    if indices.ndim == 1 and not (is_batched or x.is_dense) and x.transpose(order).is_dense:
         picked = launch_gather(tape, x.transpose(order), indices, order.index(axis))
         return picked.transpose(inverse(order))
     x, indices = tape.dense(x), tape.dense(indices)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
-    result = tape.empty([*before, *indices.shape, *after], x.dtype)
+    own = indices.shape[axis:] if is_batched else indices.shape
+    result, picks = tape.empty([*before, *own, *after], x.dtype), product(own)
     is_bad = tape.empty([], np.dtype(bool))
     tape.store(np.array(0), is_bad)
-    rows, row_bytes = product(before) * indices.size, product(after) * x.itemsize
+    rows, row_bytes = product(before) * picks, product(after) * x.itemsize
     time = rows * (row_bytes // 16 + 8)
     per_task = share_of(rows, tasks_for(time))
     places = x.address, result.address, indices.address
-    sizes = indices.itemsize, indices.size, x.shape[axis], row_bytes, rows, per_task
+    sizes = indices.itemsize, picks, picks * is_batched, x.shape[axis], row_bytes, rows, per_task
     arrays = [x, result, indices, is_bad]
     tape.launch(
         "gather", Gather(*places, *sizes, is_bad.address), ceiling(rows, per_task), time, arrays

@@ -73,13 +73,17 @@ class Copy(NamedTuple):
 
 
 class Gather(NamedTuple):
-    """Row `i * picks + j` of the target is row `i * size + indices[j]` of the source."""
+    """Row `i * picks + j` of the target is row `i * size + indices[k]` of the source.
+
+    There, `k` is `i * batch_step + j`.
+    """
 
     source: Address
     target: Address
     indices: Address
     index_bytes: Int
     picks: Int
+    batch_step: Int
     size: Int
     row_bytes: Int
     rows: Int

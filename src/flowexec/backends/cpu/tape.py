@@ -74,8 +74,10 @@ class CpuTape(StatementTape):
     def copy(self, target: AbstractArray, source: AbstractArray) -> None:
         copies.launch_copy(self, target, source)
 
-    def gather(self, x: AbstractArray, indices: AbstractArray, axis: int) -> AbstractArray:
-        return copies.launch_gather(self, x, indices, axis)
+    def gather(
+        self, x: AbstractArray, indices: AbstractArray, axis: int, is_batched: bool = False
+    ) -> AbstractArray:
+        return copies.launch_gather(self, x, indices, axis, is_batched)
 
     def add_leaves(self, x: AbstractArray, *tables: Array) -> AbstractArray:
         return forests.launch_forest(self, x, *tables)

@@ -90,8 +90,13 @@ class Tape(abc.ABC):
         """Reduce the `depth` axes before the last. `weights` has those axes, and the last."""
 
     @abc.abstractmethod
-    def gather(self, x: AbstractArray, indices: AbstractArray, axis: int) -> AbstractArray:
-        """Return the slices of `x` at `indices`, and require that those are in range."""
+    def gather(
+        self, x: AbstractArray, indices: AbstractArray, axis: int, is_batched: bool = False
+    ) -> AbstractArray:
+        """Return the slices of `x` at `indices`, and require that those are in range.
+
+        If it `is_batched`, `indices` starts with the axes that `x` has before `axis`.
+        """
 
     @abc.abstractmethod
     def add_leaves(self, x: AbstractArray, *tables: Array) -> AbstractArray:

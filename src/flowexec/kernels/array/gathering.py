@@ -89,10 +89,12 @@ def _gather_value(c: InferenceContext, axis: Array | None, batch_dims: int) -> A
 def _lower_gather(
     site: Site, params: AbstractArray, indices: AbstractArray, axis: Array | None = None
 ) -> AbstractArray:
-    if site.attrs.get("batch_dims"):
-        raise Unsupported
-    given = np.array(0) if axis is None else axis
-    return site.tape.gather(params, indices, axis_in(given, "axis", params.ndim))
+    along = axis_in(np.array(0) if axis is None else axis, "axis", params.ndim)
+    if batch_rank := _batch_rank(site.attrs.get("batch_dims", 0), indices.ndim):
+        if along != batch_rank:
+            raise Unsupported
+        site.tape.merge(params.shape[:along], indices.shape[:along])
+    return site.tape.gather(params, indices, along, is_batched=batch_rank > 0)
 
 
 @builtin(

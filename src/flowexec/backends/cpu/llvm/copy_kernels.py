@@ -108,21 +108,22 @@ def define_gather(module: Any) -> None:
     gather, index = reader.read(Gather), b.reserve(INT64)
     first = task * gather.per_task
     stop, place = b.least(first + gather.per_task, gather.rows), first % gather.picks
-    with b.counting(first, stop, carried=[first // gather.picks * gather.size, place]) as row:
-        before, place = row.carried
+    with b.counting(first, stop, carried=[first // gather.picks, place]) as row:
+        batch, place = row.carried
+        at = batch * gather.batch_step + place
         for size in _ITEM_BYTES[1:]:
             with b.if_then(gather.index_bytes.equals(size)):
-                b.store(b.sext(b.read(gather.indices, place, ir.IntType(8 * size)), INT64), index)
+                b.store(b.sext(b.read(gather.indices, at, ir.IntType(8 * size)), INT64), index)
         position = b.load(index, typ=INT64)
         # Read as unsigned, a negative index is a huge one.
         with b.if_then(b.icmp_unsigned(">=", position, gather.size), likely=False):
             b.store(BYTE(1), gather.is_bad)
             b.ret_void()
-        source = gather.source + (before + position) * gather.row_bytes
+        source = gather.source + (batch * gather.size + position) * gather.row_bytes
         _copy_row(b, source, gather.target + row.value * gather.row_bytes, gather.row_bytes)
         is_last = (place + 1).equals(gather.picks)
         row.carried = [
-            b.choose(is_last, before + gather.size, before),
+            b.choose(is_last, batch + 1, batch),
             b.choose(is_last, 0, place + 1),
         ]
     b.ret_void()

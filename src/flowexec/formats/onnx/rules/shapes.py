@@ -58,7 +58,8 @@ def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
         for axis, dim in enumerate(dims)
         if (change := _plain_size(x, target, axis, dim, allowzero)) is not None
     }
-    if changes:
+    # With its sizes as a constant, the reshape of a weight is folded, and so is what follows it.
+    if changes or (target.node.op != "Const" and all(isinstance(dim, int) for dim in dims)):
         target = vector([changes.get(axis, n) for axis, n in enumerate(elements(target))])
     y = add_node("Reshape", x, target)
     return _with_size_spelt_out(y, dims.index(-1)) if -1 in dims else y
