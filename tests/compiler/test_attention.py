@@ -83,6 +83,8 @@ def test_heads_that_are_views_of_one_projection(fallbacks):
         lambda weights, x: fx.matmul(weights, x, transpose_a=True),
         lambda weights, x: weights @ fx.stack([x, x]),
         lambda weights, x: weights @ x[:1],
+        lambda weights, x: weights @ x + x[:, :1],
+        lambda weights, x: fx.reshape(fx.transpose(weights @ x, [1, 0, 2]), [64, -1]) + 1,
     ],
 )
 @pytest.mark.parametrize("known", [True, False])

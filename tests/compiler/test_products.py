@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 
 import numpy as np
 import pytest
@@ -228,6 +229,16 @@ def test_random_contractions(fallbacks, seed):
     assert_agree(lambda x, y: fx.relu(fx.einsum(equation, x, y)), a, b, known=seed % 2)
     assert_agree(lambda x: fx.einsum(equation, x, b) - np.arange(2).reshape(-1, *[1] * 7), a)
     assert fallbacks in ([], [["Sub"]])  # NumPy is quicker on many short rows.
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("sizes", [(2, 3, 4), (4, 4, 4), (1, 4, 1)])
+def test_a_product_is_finished_through_a_transpose(fallbacks, rng, order, sizes):
+    data, weights = whole_numbers(rng, (*sizes[:2], 5)), whole_numbers(rng, (5, sizes[2]))
+    shape = [sizes[axis] for axis in order]
+    for other in (whole_numbers(rng, x) for x in (shape, shape[-1], [shape[0], 1, 1])):
+        assert_agree(lambda x, y: fx.transpose(x @ weights, order) * y, data, other)
+    assert not fallbacks
 
 
 @pytest.mark.parametrize("shape", [[-1], [2, -1], [3, 2, 4], [1, 6, 4], [4, 6], [6, 4, 1]])

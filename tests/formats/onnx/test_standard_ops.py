@@ -291,3 +291,22 @@ def test_bytes_that_are_resized_with_antialiasing_are_rounded():
     image = Fed(np.uint8([[[[10, 20], [10, 20]]]]))
     attrs = {"mode": "linear", "antialias": 1, "coordinate_transformation_mode": "align_corners"}
     agrees(*one_node("Resize", image, None, None, [1, 1, 2, 4], **attrs))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_quantised_convolutions(seed):
+    rng, axes, group = np.random.default_rng(seed), 1 + seed % 2, 1 + (seed % 5 == 0)
+    window, strides, dilations = (rng.integers(1, 4, axes).tolist() for _ in range(3))
+    attrs = {"group": group, "strides": strides}
+    if seed % 3:
+        attrs |= {"pads": rng.integers(0, 3, 2 * axes).tolist(), "dilations": dilations}
+    else:
+        attrs |= {"auto_pad": "SAME_LOWER", "strides": np.minimum(strides, window).tolist()}
+    depth = int(rng.choice([1, 3, 40]))
+    x = Fed(integers(256, 2, depth * group, *[9] * axes, dtype="uint8"), (0, 2))
+    filters, zeros = integers(256, 6, depth, *window, dtype="uint8"), np.uint8([7, 200])
+    agrees(*one_node("ConvInteger", x, filters, *zeros, **attrs), tolerance=0)
+    # Powers of two scale exactly, so no rounding can fall another way.
+    scales, bias = np.float32(2.0 ** -rng.integers(8, 12, 6)), integers(999, 6, dtype="int32")
+    inputs = np.float32(1), zeros[0], filters, scales, zeros[1], np.float32(4), np.uint8(128), bias
+    agrees(*one_node("QLinearConv", x, *inputs, **attrs), tolerance=0)

@@ -44,8 +44,9 @@ def launch_attention(
     stages = [x for x in stages if any(y.buffer in inner for y in x.arrays)]
     if not _are_aligned(stages, scores, weights):
         return False
-    joined = [x.statement for x in stages]
-    for statement in flat(block):  # The others pack the keys and the values, or check sizes.
+    joined, statements = [x.statement for x in stages], list(flat(block))
+    end = [id(x) for x in statements].index(id(joined[-1]))
+    for statement in statements[:end]:  # The others pack the keys and the values, or check sizes.
         is_replaced = isinstance(statement, Reserve) and statement.buffer in inner
         if not is_replaced and not any(statement is x for x in joined):
             tape.add(statement)
@@ -73,6 +74,7 @@ def launch_attention(
     )
     arrays = [y for x in stages for y in x.arrays if y.buffer not in inner]
     tape.launch("attention", [header, *flattened], batches * blocks, time, [*arrays, *rooms])
+    tape.add(statements[end + 1 :])  # such as a loop that did not fit the last product's tiles
     return True
 
 

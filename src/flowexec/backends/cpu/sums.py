@@ -77,10 +77,7 @@ def launch_plain(tape: CpuTape, pending: Sum) -> None:
     """Launch a sum with an epilogue that only writes its result."""
     dtype = pending.result.dtype
     loop = LoopSpec((dtype,), (), (), ((0, dtype),), length=0)
-    loop, inputs = _corrected(pending, loop, [pending.result])
-    found = _operands(tape, pending.result, inputs, range(pending.result.ndim))
-    assert found is not None
-    _launch(tape, pending, loop, *found, [], [pending.result])
+    _launch(tape, pending, loop, ["tile"], [], [], [pending.result])
 
 
 def launch_finished(
@@ -100,9 +97,8 @@ def launch_finished(
     if tile.shape != tuple(shape) or not shape or (order := tile.dense_order()) is None:
         return None
     shape = [shape[axis] for axis in order]
-    if shape[-1] != result.shape[-1] or (pending.corrections and tile.shape != result.shape):
+    if shape[-1] != result.shape[-1]:
         return None
-    spec, inputs = _corrected(pending, spec, inputs)
     if (found := _operands(tape, tile, inputs, order)) is None:
         return None
     outputs = [tape.empty(shape, dtype) for _, dtype in spec.outputs]
@@ -110,19 +106,8 @@ def launch_finished(
     return [x.transpose(inverse(order)) for x in outputs]
 
 
-def _corrected(
-    pending: Sum, loop: LoopSpec, inputs: Sequence[AbstractArray]
-) -> tuple[LoopSpec, Sequence[AbstractArray]]:
-    """Return the loop and its inputs, with the corrections made to the tile first."""
-    if not pending.corrections:
-        return loop, inputs
-
-    def rule(e: Emitter, total: Element, *factors: Element) -> Element:
-        return functools.reduce(e.subtract, map(e.multiply, factors[::2], factors[1::2]), total)
-
-    added = [x for pair in pending.corrections for x in pair]
-    tile = [x.buffer for x in inputs].index(pending.result.buffer)
-    return loop.with_input_changed(tile, rule, [x.dtype for x in added]), [*inputs, *added]
+def _correct(e: Emitter, total: Element, *factors: Element) -> Element:
+    return functools.reduce(e.subtract, map(e.multiply, factors[::2], factors[1::2]), total)
 
 
 def _operands(
@@ -170,6 +155,11 @@ def _launch(
     outputs: Sequence[AbstractArray],
 ) -> None:
     result = pending.result
+    if added := [x for pair in pending.corrections for x in pair]:
+        found = _operands(tape, result, added, range(result.ndim))
+        assert found is not None
+        loop = loop.with_input_changed(kinds.index("tile"), _correct, [x.dtype for x in added])
+        kinds, operands = [*kinds, *found[0]], [*operands, *found[1]]
     spec = EpilogueSpec(loop, tuple(kinds), computed_in(result.dtype), _epilogue_width(result))
     record = [
         pending.record,

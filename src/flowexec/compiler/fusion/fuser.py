@@ -32,7 +32,7 @@ _COMPILING_BUDGET = 4000
 _COST_OF_A_LOOP = 10
 # Fewer pieces than this, with no arithmetic among them, are no quicker as a call.
 _FEWEST_MOVES = 3
-_RESHAPES = "Reshape", "Squeeze", "ExpandDims"
+_REARRANGEMENTS = "Reshape", "Squeeze", "ExpandDims", "Transpose"
 
 
 class Fuser:
@@ -165,8 +165,8 @@ def _layer(
         reader, result = _only_reader(steps[-1], pieces, readers, exported), steps[-1].outputs[0]
         if isinstance(reader, Group) and not reader.spec.per_row and result in reader.inputs:
             return Layer(head, steps[1:], reader)
-        is_reshape = isinstance(reader, Layer) and reader.instruction.op.name in _RESHAPES
-        if not (reader and is_reshape and reader.inputs[0] is result):
+        is_view = isinstance(reader, Layer) and reader.instruction.op.name in _REARRANGEMENTS
+        if not (reader and is_view and reader.inputs[0] is result):
             break
         steps.append(reader.instructions[0])
     return Layer(head)
@@ -179,7 +179,9 @@ def _attention(
     exported: Container[Value],
 ) -> Attention | None:
     """Return the attention that starts with this piece, if there is one."""
-    if not _multiplies_batches(scores) or pieces[scores.instructions[0]] is not scores:
+    if not _multiplies_batches(scores) or len(scores.steps) > 1:
+        return None
+    if pieces[scores.instruction] is not scores:  # It is the end of another attention.
         return None
     weights = _only_reader(scores.instructions[-1], pieces, readers, exported)
     if not isinstance(weights, Group) or not weights.spec.per_row:
@@ -198,8 +200,6 @@ def _multiplies_batches(piece: Piece | None) -> TypeGuard[Layer]:
     One matrix may be too large for each task to read all of it.
     """
     if not isinstance(piece, Layer) or not piece.instruction.op.name.startswith("BatchMatMul"):
-        return False
-    if len(piece.steps) > 1:
         return False
     return all((x.shape.rank or 0) > 2 for x in piece.instruction.inputs)
 

@@ -38,7 +38,7 @@ class SizeArithmetic(_Single):
 class Layer(_Single):
     """An instruction with a lowering rule, and perhaps the one loop that reads its result.
 
-    The result may reach that loop through `views`, which only change its shape.
+    The result may reach that loop through `views`, which keep all of its elements.
     """
 
     def __init__(

@@ -9,10 +9,19 @@ from typing import Any
 from flowexec.core import dims as d
 from flowexec.core.dtypes import NUMBERS, REALS, Array, DType, is_float
 from flowexec.core.inference import InferenceContext
+from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.lowering.integers import product
 from flowexec.core.shapes import Shape
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.nn.channels import with_layout
-from flowexec.kernels.nn.windows import PADDING_RULE, Slide, check_steps, slides, windows
+from flowexec.kernels.nn.windows import (
+    PADDING_RULE,
+    Slide,
+    check_steps,
+    lower_windows,
+    slides,
+    windows,
+)
 
 _STRIDES = "strides: list(int) >= 4"
 
@@ -33,6 +42,15 @@ def _patches_shape(c: InferenceContext) -> None:
     c.set_output(0, [*places, d.multiply(channels, math.prod(window))])
 
 
+def _lower_patches(site: Site, x: AbstractArray) -> AbstractArray:
+    tape, attrs = site
+    if x.ndim != 4:
+        raise Unsupported
+    moves = slides(attrs["strides"], attrs["padding"], dilations=attrs["rates"])
+    cells = lower_windows(tape, x, {i: (moves[i], attrs["ksizes"][i]) for i in (1, 2)}, 0)
+    return tape.reshape(cells, [*cells.shape[:3], product(cells.shape[3:])])
+
+
 @builtin(
     "ExtractImagePatches",
     inputs=["images: T"],
@@ -45,6 +63,7 @@ def _patches_shape(c: InferenceContext) -> None:
         PADDING_RULE,
     ],
     shape_fn=_patches_shape,
+    lowering=Lowering(_lower_patches, "other"),
 )
 def _patches(
     x: Array,

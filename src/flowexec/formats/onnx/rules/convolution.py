@@ -35,7 +35,7 @@ def _plane(filters: Stored) -> list[int]:
     return list(range(2, rank_of(filters)))
 
 
-def _in_layout(filters: Stored, last: tuple[int, int]) -> Tensor:
+def in_layout(filters: Stored, last: tuple[int, int]) -> Tensor:
     """Return a filter with its spatial axes first, and of those at least two."""
     order = [*_plane(filters), *last]
     if rank_of(filters) == 3:
@@ -95,7 +95,7 @@ def convolve(
             x = pad_plane(x, widths)
         elif any(amounts):
             attrs = {"padding": "EXPLICIT", "explicit_paddings": amounts}
-    kernel = _in_layout(filters, (0, 1) if op == "DepthwiseConv2dNative" else (1, 0))
+    kernel = in_layout(filters, (0, 1) if op == "DepthwiseConv2dNative" else (1, 0))
     attrs |= {"strides": [1, 1, *windows.strides], "dilations": [1, 1, *windows.dilations]}
     y = add_node(op, x, kernel, data_format=windows.layout, **attrs)
     return _with_bias(add_node("Squeeze", y, squeeze_dims=[2]) if is_line else y, bias)
@@ -142,7 +142,7 @@ def _spread(x: Tensor, filters: Stored, windows: Windows) -> Tensor:
     y = add_node(
         "Conv2DBackpropInput" if len(plane) == 2 else "Conv3DBackpropInputV2",
         cast(vector(plane), "int32"),
-        _in_layout(filters, (1, 0)),
+        in_layout(filters, (1, 0)),
         x,
         strides=[1, 1, *windows.strides],
         dilations=[1, 1, *windows.dilations],

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from flowexec.core.dtypes import Array, DType, is_float
-from flowexec.formats.onnx.rules.convolution import CONVOLUTION_ATTRS, convolve
+from flowexec.formats.onnx.rules.convolution import CONVOLUTION_ATTRS, convolve, in_layout
 from flowexec.formats.onnx.rules.operands import (
     Stored,
     along,
@@ -16,11 +17,15 @@ from flowexec.formats.onnx.rules.operands import (
     count_to,
     is_all_zero,
     rank_of,
+    reshaped,
     scalar,
     size,
+    sizes,
+    transposed,
     widened,
 )
 from flowexec.formats.onnx.rules.table import rule
+from flowexec.formats.onnx.rules.windows import Windows, pad_plane
 from flowexec.formats.onnx.weights import Weight, read_dtype, tensor_of
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
@@ -143,15 +148,51 @@ def _quantized_product(
     return _saturated(total * factor, zero, zero.dtype)
 
 
-@rule("ConvInteger", ignore="kernel_shape", passed_on=CONVOLUTION_ATTRS)
+@rule("ConvInteger", stored=[1], ignore="kernel_shape", passed_on=CONVOLUTION_ATTRS)
 def _integer_convolution(
     x: Tensor,
-    filters: Tensor,
+    filters: Stored,
     x_zero: Tensor | None = None,
     filters_zero: Tensor | None = None,
+    *,
+    group: int = 1,
     **attrs: Any,
 ) -> Tensor:
-    """It is done in floats, of a width in which every sum is exact."""
+    if group == 1 and filters.shape.is_static and rank_of(filters) in (3, 4):
+        return _product_of_windows(x, filters, x_zero, filters_zero, **attrs)
+    return _convolved_in_floats(x, tensor_of(filters), x_zero, filters_zero, group=group, **attrs)
+
+
+def _product_of_windows(
+    x: Tensor,
+    filters: Stored,
+    x_zero: Tensor | None,
+    filters_zero: Tensor | None,
+    *,
+    auto_pad: str,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    """Each window becomes a row of bytes, for the product of integers."""
+    count, *cells = sizes(filters)
+    windows = Windows.of(cells[1:], strides, dilations, pads, auto_pad)
+    zero = None if x_zero is None else scalar(x_zero)
+    x = pad_plane(x, windows.pads(x), zero)
+    if is_line := len(windows.kernel) == 1:
+        x, windows = add_node("ExpandDims", x, 2), windows.as_plane()
+    steps = {"ksizes": windows.kernel, "strides": windows.strides, "rates": windows.dilations}
+    attrs: dict[str, Any] = {name: [1, *values, 1] for name, values in steps.items()}
+    rows = add_node("ExtractImagePatches", transposed(x, [0, 2, 3, 1]), padding="VALID", **attrs)
+    matrix = reshaped(in_layout(filters, (1, 0)), [math.prod(cells), count])
+    y = transposed(integer_product(rows, matrix, zero, filters_zero), [0, 3, 1, 2])
+    return add_node("Squeeze", y, squeeze_dims=[2]) if is_line else y
+
+
+def _convolved_in_floats(
+    x: Tensor, filters: Tensor, x_zero: Tensor | None, filters_zero: Tensor | None, **attrs: Any
+) -> Tensor:
+    """The floats are of a width in which every sum is exact."""
     terms = filters.shape[1:].size
     exact = "float32" if isinstance(terms, int) and terms * 255**2 <= 2**24 else "float64"
 
@@ -161,12 +202,12 @@ def _integer_convolution(
     return cast(convolve(centred(x, x_zero), centred(filters, filters_zero), **attrs), "int32")
 
 
-@rule("QLinearConv", ignore="kernel_shape", passed_on=CONVOLUTION_ATTRS)
+@rule("QLinearConv", stored=[3], ignore="kernel_shape", passed_on=CONVOLUTION_ATTRS)
 def _quantized_convolution(
     x: Tensor,
     x_scale: Tensor,
     x_zero: Tensor,
-    filters: Tensor,
+    filters: Stored,
     filters_scale: Tensor,
     filters_zero: Tensor,
     scale: Tensor,
