@@ -75,6 +75,8 @@ def test_text_is_made_up_too(report):
         (["--size", "token=3"], 1, "no input has a size 'token'; they have ['batch', 'tokens']"),
         (["--size", "tokens=-1"], 2, "expected NAME=N"),
         (["--seconds", "0"], 2, "seconds above 0"),
+        (["--seconds", "inf"], 2, "--seconds must be finite"),
+        (["--size", f"tokens={10**30}"], 1, "the input 'ids:0' is too large"),
         (["--shape", "ids=1,?", "--shape", "mask=1,4"], 1, "give --shape ids:0=SIZES"),
         (["--feed", "ids=bad.npy"], 1, "index 9 is out of range"),
     ],

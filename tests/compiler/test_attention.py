@@ -7,6 +7,8 @@ import pytest
 
 import flowexec as fx
 from flowexec.backends.cpu import threads
+from flowexec.backends.cpu.records import Loop
+from flowexec.backends.cpu.tape import CpuTape
 from support.twins import assert_agree, assert_same_bits
 
 ROW_LOOPS = [
@@ -61,6 +63,23 @@ def test_it_has_the_bits_of_its_stages_on_any_number_of_threads(monkeypatch, cou
     assert "attention: " in joined.explain()
     assert "attention: " not in stages.explain()
     assert_same_bits(joined(*arrays), stages(*arrays)[0])
+
+
+def test_each_thread_has_scratch_even_if_the_softmax_alone_would_take_one(monkeypatch):
+    def noting(tape, spec, record, tasks, time, arrays):
+        if spec == "attention":
+            header, *words = record
+            loop = Loop(*words[header.starts[0] :][: len(Loop._fields)])
+            [scratch] = [x for x in arrays if x.address == loop.scratch]
+            seats.append((scratch.shape[0], threads.helpers_for(time) + 1))
+        launch(tape, spec, record, tasks, time, arrays)
+
+    seats, launch = [], CpuTape.launch
+    monkeypatch.setattr(CpuTape, "launch", noting)
+    monkeypatch.setattr(threads, "THREADS", 2)
+    arrays = [x / 8 for x in operands(np.random.default_rng(0), [2], 48, 32, 1024)]
+    assert_agree(attention, *arrays, tolerance=1e-4)
+    assert seats == [(2, 2)]
 
 
 def test_heads_that_are_views_of_one_projection(fallbacks):

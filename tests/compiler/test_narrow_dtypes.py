@@ -308,6 +308,19 @@ def test_random_products_of_bytes(fallbacks, seed):
 
 
 @pytest.mark.usefixtures("with_and_without_vnni")
+def test_products_of_one_matrix_with_other_zero_points_share_no_panels():
+    a, b = np.uint8([[1, 2], [3, 4]]), np.uint8([[255, 0], [9, 100]])
+    zeros = np.uint8([5, 200]), np.uint8([128, 0])
+
+    def build(x):
+        matrix, x_zero = fx.constant(b), fx.zeros([], "uint8")
+        return [integer_product(x, matrix, x_zero, fx.constant(zero)) for zero in zeros]
+
+    for got, zero in zip(compiled_and_plain(build, a)[0], zeros, strict=True):
+        assert_same(got, exact_product(a, b, 0, zero))
+
+
+@pytest.mark.usefixtures("with_and_without_vnni")
 @pytest.mark.parametrize("depth", [0, 1, 2, 30_001])
 @pytest.mark.parametrize("known", [False, True])
 def test_the_largest_bytes_do_not_saturate(depth, known):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -44,6 +45,8 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print it as JSON, for scripts")
     options = parser.parse_all(words)
+    if math.isinf(options.seconds):
+        parser.error("--seconds must be finite")
     models.load_libraries(options)
     report = _measure(options)
     terminal.show(json.dumps(report, indent=2).split("\n") if options.json else _lines(report))

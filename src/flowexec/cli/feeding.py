@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 from collections.abc import Container, Mapping
 
@@ -15,6 +16,8 @@ from flowexec.core.errors import InvalidArgumentError, NotFoundError
 from flowexec.core.shapes import Shape
 from flowexec.graph.graph import Graph
 from flowexec.graph.tensor import Tensor
+
+_MOST_ELEMENTS = 2**48
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,6 +87,8 @@ def made_up(inputs: Mapping[str, Tensor], sizes: Mapping[str, int]) -> dict[str,
     rng, arrays = np.random.default_rng(0), dict[str, Array]()
     for name, x in inputs.items():
         shape = _whole_shape(name, x.shape, sizes, missing)
+        if math.prod(max(size, 1) for size in shape) > _MOST_ELEMENTS:
+            raise InvalidArgumentError(f"the input {name!r} is too large with shape {shape}")
         if is_float(x.dtype):
             arrays[name] = rng.random(shape).astype(x.dtype)
         else:  # A one is a valid token in any vocabulary, and masks nothing.

@@ -10,6 +10,8 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from flowexec.backends.cpu.records import MAX_ATTENTION_WORDS, Attention, Loop, Product, words
 from flowexec.backends.cpu.specs import Spec
 from flowexec.backends.cpu.sums import ROW_GRAIN
@@ -57,6 +59,9 @@ def launch_attention(
     blocks, seats = ceiling(rows, tall), helpers_for(time) + 1
     rooms = [tape.empty([seats, tall, length], x.dtype) for x in (scores, weights)]
     records = [_with_tasks(x.record, tall, blocks) for x in stages]
+    # The loop's own scratch is only for the threads that it would have had by itself.
+    scratch = tape.empty([seats, records[1][0].scratch_per_seat], np.dtype(np.uint8))
+    records[1][0] = records[1][0]._replace(scratch=scratch.address)
     flattened = [word for record in records for word in words(record)]
     places = [i for x in (scores, weights) for i, word in enumerate(flattened) if word == x.address]
     for index, place in enumerate(places):
@@ -73,7 +78,9 @@ def launch_attention(
         weights=(places[2], places[3], length * weights.itemsize),
     )
     arrays = [y for x in stages for y in x.arrays if y.buffer not in inner]
-    tape.launch("attention", [header, *flattened], batches * blocks, time, [*arrays, *rooms])
+    tape.launch(
+        "attention", [header, *flattened], batches * blocks, time, [*arrays, *rooms, scratch]
+    )
     tape.add(statements[end + 1 :])  # such as a loop that did not fit the last product's tiles
     return True
 

@@ -71,7 +71,7 @@ def _made_unsigned(e: Emitter, x: Element) -> Element:
 def _times_constant(tape: CpuTape, left: AbstractArray, b: Array, zero: Array, terms: int) -> Sum:
     """Plan the product with `b - zero`, where each element has so many `terms`."""
     width = kernels.target().panel_bytes // _INT32.itemsize
-    key = panels.place_of(b), zero.tobytes(), width, terms
+    key = panels.place_of(b), zero.tobytes(), zero.dtype, zero.shape, width, terms
     packed = panels.shared(key, lambda: panels.packed(_constant_words(b, zero, terms), width))
     outline = tape.constant(packed).restrided([left.shape[-1], b.shape[1]], [0, 0])
     return plan_product(tape, left, outline, 1, tape.constant(packed))
