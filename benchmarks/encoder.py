@@ -15,7 +15,7 @@ from huggingface_hub import hf_hub_download
 from models import against_fastest, onnx_peers
 from peers import OPENVINO, ORT
 from rows import Row, assert_agree, compare
-from timing import PAUSE_SECONDS, Timer, empty_cache, repeated, seconds_to
+from timing import PAUSE_SECONDS, Timer, empty_cache, seconds_to
 
 import flowexec as fx
 from sentence_model import DEFAULT_MODEL, ENCODER
@@ -27,6 +27,8 @@ OUTPUT, QUANTISED = "last_hidden_state", "onnx/model_quantized.onnx"
 NEW_SHAPES = list(itertools.product(range(1, 4), range(4, 44)))
 # A session's first call has costs of its own, so it gets a shape that is not among those.
 FIRST_SHAPE = 2, 3
+# Enough that the end of a turn, when some callers have finished, is a small part of it.
+CALLS_PER_TURN = 24
 
 # Each program is given the model's path, and writes its first result and then its peak in KiB.
 _PROGRAM = """
@@ -83,9 +85,10 @@ def four_callers() -> Iterator[Row]:
     model = _flowexec()
 
     def timer(callers: int, feeds: Feeds, count: int) -> float:
+        calls = [feeds] * (CALLS_PER_TURN * count)
         with ThreadPoolExecutor(callers) as pool:
-            share = repeated(lambda: model(feeds))
-            return seconds_to(lambda: list(pool.map(share, [4 * count // callers] * callers))) / 4
+            seconds = seconds_to(lambda: [x.shape for x in pool.map(model, calls)])
+        return seconds / CALLS_PER_TURN
 
     for shape in (1, 16), (8, 128):
         four, one = (functools.partial(timer, callers, _feeds(*shape)) for callers in (4, 1))

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from peers import FASTER, OPENVINO, ORT, TENSORFLOW
 from rows import Row, Work, assert_agree, compare, geometric_mean
-from timing import repeated
+from timing import Timer, repeated
 
 import flowexec as fx
 from flowexec.cli.feeding import made_up
@@ -24,6 +24,8 @@ from flowexec.cli.feeding import made_up
 Feeds = dict[str, Any]
 # Given some feeds, it returns a call on them, whose results are by name.
 Runtime = Callable[[Feeds], Work]
+Peers = Mapping[str, Runtime]
+Model = Callable[..., Any]
 
 OPEN_SIZE, TOLERANCE = 64, 2e-4
 
@@ -55,19 +57,17 @@ def _cases(path: Path) -> Iterator[Row]:
     name = path.name.removesuffix(".onnx")
     cases, tolerance = _recorded(path.with_name(f"{name}.npz"))
     try:
-        model = fx.load_model(path)
-        cases = cases or [_made_up(model.inputs)]
-        for feeds in cases:
-            model(**feeds)
+        with fx.load_model(path) as model:
+            peers = {TENSORFLOW: _tensorflow(path)} if path.is_dir() else onnx_peers(path)
+            cases = cases or [_made_up(model.inputs)]
+            # A model may have state, so all results are compared before it is called again.
+            agreed = [_agreeing(name, model, peers, feeds, tolerance) for feeds in cases]
+            for feeds, timers in zip(cases, agreed, strict=True):
+                largest = max(feeds.values(), key=np.size, default=0)
+                work = f"{name}, {'×'.join(map(str, np.shape(largest)))}" if cases[1:] else name
+                yield _fastest(work, model, feeds, timers)
     except fx.OpError as error:
         print(f"{name} is left out: {error}", file=sys.stderr)
-        return
-    with model:
-        peers = {TENSORFLOW: _tensorflow(path)} if path.is_dir() else onnx_peers(path)
-        for feeds in cases:
-            largest = max(feeds.values(), key=np.size, default=0)
-            work = f"{name}, {'×'.join(map(str, np.shape(largest)))}" if cases[1:] else name
-            yield against_fastest(work, model, peers, feeds, None, tolerance)
 
 
 def _recorded(path: Path) -> tuple[list[Feeds], float]:
@@ -87,16 +87,22 @@ def _made_up(inputs: Mapping[str, fx.Tensor]) -> Feeds:
 
 
 def against_fastest(
-    work: str,
-    model: Callable[..., Any],
-    peers: Mapping[str, Runtime],
-    feeds: Feeds,
-    target: float | None,
-    tolerance: float = TOLERANCE,
+    work: str, model: Model, peers: Peers, feeds: Feeds, target: float, tolerance: float = TOLERANCE
 ) -> Row:
+    timers = _agreeing(work, model, peers, feeds, tolerance)
+    return _fastest(work, model, feeds, timers)._replace(target=target)
+
+
+def _fastest(work: str, model: Model, feeds: Feeds, timers: Mapping[str, list[Timer]]) -> Row:
+    rows = compare(work, repeated(functools.partial(model, **feeds)), timers, {})
+    return min(rows, key=lambda row: row.peer)
+
+
+def _agreeing(
+    work: str, model: Model, peers: Peers, feeds: Feeds, tolerance: float
+) -> dict[str, list[Timer]]:
     """The results must agree with the first peer's. Another that fails or differs is left out."""
-    ours, timers = functools.partial(model, **feeds), {}
-    results = ours()
+    results, timers = model(**feeds), {}
     for peer, runtime in peers.items():
         try:
             expected = (theirs := runtime(feeds))()
@@ -107,8 +113,7 @@ def against_fastest(
             if not timers:
                 raise
             print(f"{peer} is left out of {work}: {str(error).strip()[:200]}", file=sys.stderr)
-    rows = compare(work, repeated(ours), timers, {})
-    return min(rows, key=lambda row: row.peer)._replace(target=target)
+    return timers
 
 
 def onnx_peers(path: Path | str) -> dict[str, Runtime]:

@@ -21,7 +21,7 @@ HERE = Path(__file__).parent
 NATIVE_TESTS = (
     ["fusion_rules", "products"],
     ["native_calls", "native_loops", "native_reductions", "order_of_arithmetic"],
-    ["narrow_dtypes"],
+    ["narrow_dtypes", "attention", "forests"],
 )
 # These start a process of their own, which would generate code for this CPU once more.
 IN_OTHER_PROCESSES = "forking or usable_llvm"
