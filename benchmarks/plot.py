@@ -21,7 +21,7 @@ def main(page: str, out: str) -> None:
         if len(cells := [x.strip() for x in line.replace("`", "").split("|")[1:-1]]) == 6:
             work, _, peer, _, ratio, _ = cells
             peer = "by hand" if peer.endswith(("by hand", "gather")) else peer
-            if peer in points and not work.startswith("geometric"):
+            if peer in points and not work.startswith("geometric") and "memory" not in work:
                 points[peer].append((work, float(ratio)))
                 works[work] = None
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "flowexec", "font.size": 9})
