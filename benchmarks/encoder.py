@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from models import against_fastest, onnx_peers
-from peers import OPENVINO, ORT
+from models import ONNX_PEERS, against_fastest, onnx_peers
+from peers import ORT
 from rows import Row, assert_agree, compare
 from timing import PAUSE_SECONDS, Timer, empty_cache, seconds_to
 
@@ -66,7 +66,7 @@ def _flowexec() -> Encoder:
 
 
 def _peer(name: str) -> Encoder:
-    runtime = onnx_peers(_path())[name]
+    runtime = ONNX_PEERS[name](_path())
     return lambda feeds: runtime(feeds)()[OUTPUT]
 
 
@@ -99,7 +99,7 @@ def four_callers() -> Iterator[Row]:
 def new_shapes() -> Iterator[Row]:
     """Each pass over the shapes has a new session, which has seen none of them."""
     requests = [_feeds(*x) for x in np.random.default_rng(0).permutation(NEW_SHAPES)]
-    peers = {name: functools.partial(_peer, name) for name in (ORT, OPENVINO)}
+    peers = {name: functools.partial(_peer, name) for name in ONNX_PEERS}
     results = list(map(_flowexec(), requests))
     for name, load in peers.items():
         assert_agree(results, list(map(load(), requests)), name)

@@ -106,8 +106,8 @@ def _agreeing(
     for peer, runtime in peers.items():
         try:
             expected = (theirs := runtime(feeds))()
-            for name, got in results.items():
-                assert_agree(got, expected[name], peer, tolerance)
+            for name in results if timers else expected:  # The first peer says what is due.
+                assert_agree(results[name], expected[name], peer, tolerance)
             timers[peer] = [repeated(theirs)]
         except (AssertionError, KeyError, RuntimeError) as error:
             if not timers:
@@ -117,7 +117,7 @@ def _agreeing(
 
 
 def onnx_peers(path: Path | str) -> dict[str, Runtime]:
-    return {ORT: _onnx_runtime(path), OPENVINO: _openvino(path)}
+    return {name: load(path) for name, load in ONNX_PEERS.items()}
 
 
 def _onnx_runtime(path: Path | str) -> Runtime:
@@ -138,6 +138,9 @@ def _openvino(path: Path | str) -> Runtime:
         return model.create_infer_request()
 
     return lambda feeds: functools.partial(request().infer, feeds)
+
+
+ONNX_PEERS = {ORT: _onnx_runtime, OPENVINO: _openvino}
 
 
 def _tensorflow(path: Path) -> Runtime:

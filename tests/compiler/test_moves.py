@@ -66,7 +66,7 @@ def test_random_borders(fallbacks, seed):
 def test_a_mirror_that_is_too_wide_is_refused(session):
     x = fx.placeholder("float32", [None])
     with pytest.raises(fx.InvalidArgumentError, match="by at most 2"):
-        session.run(-fx.pad(x * 2, 3, "reflect"), {x: [1, 2, 3]})
+        session.compile(-fx.pad(x * 2, 3, "reflect"), [x])([1, 2, 3])
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -80,7 +80,7 @@ def test_random_points(fallbacks, seed):
         x, y = fx.placeholder("float64", [None] * 4), fx.placeholder(points.dtype, points.shape)
         result = -fx.gather_nd(channels_first(x), y)
     want = -(images * 2).transpose(0, 3, 1, 2)[tuple(np.moveaxis(points, -1, 0))]
-    np.testing.assert_array_equal(fx.Session(graph).run(result, {x: images, y: points}), want)
+    np.testing.assert_array_equal(fx.Session(graph).compile(result, [x, y])(images, points), want)
     assert not fallbacks
 
 
@@ -88,7 +88,7 @@ def test_random_points(fallbacks, seed):
 def test_a_point_outside_is_refused_even_if_its_flat_place_is_inside(session, point):
     x, points = fx.placeholder("float32", [None, None]), fx.placeholder("int64", [1, 2])
     with pytest.raises(fx.InvalidArgumentError, match="out of range"):
-        session.run(-fx.gather_nd(x * 2, points), {x: np.ones((2, 3)), points: [point]})
+        session.compile(-fx.gather_nd(x * 2, points), [x, points])(np.ones((2, 3)), [point])
 
 
 @pytest.mark.parametrize(
