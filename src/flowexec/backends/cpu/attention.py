@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from flowexec.backends.cpu.records import MAX_ATTENTION_WORDS, Attention, Loop, Product, words
-from flowexec.backends.cpu.specs import Spec
-from flowexec.backends.cpu.sums import ROW_GRAIN
+from flowexec.backends.cpu.sums import rows_per_task
 from flowexec.backends.cpu.threads import helpers_for, share_of, tasks_for
 from flowexec.backends.statements import Block, Launch, Reserve, flat
 from flowexec.core.lowering import AbstractArray, Int
-from flowexec.core.lowering.integers import ceiling, maximum, minimum
+from flowexec.core.lowering.integers import ceiling, maximum, minimum, product
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape
@@ -31,9 +30,7 @@ _FEWEST_ROWS, _MOST_ROWS = 24, 144
 class Stage(NamedTuple):
     """A launch as it was asked for, before its record was flattened."""
 
-    spec: Spec
     record: Any
-    time: Int
     arrays: list[AbstractArray]
     statement: Launch
 
@@ -54,8 +51,12 @@ def launch_attention(
             tape.add(statement)
 
     rows, length = scores.shape[-2:]
-    batches, time = _batches(scores), sum(x.time for x in stages)
-    tall = _rows_per_task(rows, length * scores.itemsize, share_of(tasks_for(time), batches))
+    batches, time = product(scores.shape[:-2]), sum(x.time for x in joined)
+    fitting = _BYTES_PER_TASK // maximum(length * scores.itemsize, 1)
+    tall = rows_per_task(
+        rows, share_of(tasks_for(time), batches), fitting, _FEWEST_ROWS, _MOST_ROWS
+    )
+    tall = minimum(tall, maximum(rows, 1))
     blocks, seats = ceiling(rows, tall), helpers_for(time) + 1
     rooms = [tape.empty([seats, tall, length], x.dtype) for x in (scores, weights)]
     records = [_with_tasks(x.record, tall, blocks) for x in stages]
@@ -85,10 +86,6 @@ def launch_attention(
     return True
 
 
-def _batches(scores: AbstractArray) -> Int:
-    return scores.pick(-1, 0).pick(-1, 0).size
-
-
 def _are_aligned(stages: list[Stage], scores: AbstractArray, weights: AbstractArray) -> bool:
     """Return whether all three walk the same rows, and only they touch what lies between them."""
     if [type(x.record[0]) for x in stages] != [Product, Loop, Product]:
@@ -106,12 +103,6 @@ def _are_aligned(stages: list[Stage], scores: AbstractArray, weights: AbstractAr
         and all(flattened.count(x.address) == 2 for x in (scores, weights))
         and len(flattened) <= MAX_ATTENTION_WORDS
     )
-
-
-def _rows_per_task(rows: Int, row_bytes: Int, wanted: Int) -> Int:
-    most = minimum(maximum(_BYTES_PER_TASK // maximum(row_bytes, 1), _FEWEST_ROWS), _MOST_ROWS)
-    blocks = maximum(ceiling(rows, most), minimum(wanted, rows // _FEWEST_ROWS))
-    return minimum(share_of(rows, blocks * ROW_GRAIN) * ROW_GRAIN, maximum(rows, 1))
 
 
 def _with_tasks(record: list[Any], tall: Int, blocks: Int) -> list[Any]:

@@ -21,8 +21,9 @@ from flowexec.backends.cpu.sums import Sum, launch_plain
 from flowexec.backends.statements import as_constant
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.emitter import Element, Emitter
-from flowexec.core.lowering import AbstractArray
+from flowexec.core.lowering import AbstractArray, Int
 from flowexec.core.lowering.integers import ceiling
+from flowexec.kernels.array.padding import lower_padded
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape
@@ -73,8 +74,8 @@ def _times_constant(tape: CpuTape, left: AbstractArray, b: Array, zero: Array, t
     width = kernels.target().panel_bytes // _INT32.itemsize
     key = panels.place_of(b), zero.tobytes(), zero.dtype, zero.shape, width, terms
     packed = panels.shared(key, lambda: panels.packed(_constant_words(b, zero, terms), width))
-    outline = tape.constant(packed).restrided([left.shape[-1], b.shape[1]], [0, 0])
-    return plan_product(tape, left, outline, 1, tape.constant(packed))
+    ready = tape.constant(packed)
+    return plan_product(tape, left, ready.restrided([left.shape[-1], b.shape[1]], [0, 0]), 1, ready)
 
 
 def _left_pairs(tape: CpuTape, a: AbstractArray, zero: AbstractArray) -> AbstractArray:
@@ -104,14 +105,11 @@ def _pair_rule(e: Emitter, first: Element, second: Element, zero: Element) -> El
 
 def _in_multiples(tape: CpuTape, x: AbstractArray, axis: int, count: int) -> AbstractArray:
     """Return `x` in dense memory, with zeros added along `axis` up to a multiple of `count`."""
-    shape, length = list(x.shape), x.shape[axis]
-    if length % count == 0:
+    if (length := x.shape[axis]) % count == 0:
         return tape.dense(x)
-    shape[axis] = count * ceiling(length, count)
-    result, zero = tape.empty(shape, x.dtype), tape.constant(np.zeros((), x.dtype))
-    tape.copy(result.narrow(axis, 0, length), x)
-    tape.copy(result.narrow(axis, length, shape[axis] - length), zero)
-    return result
+    pairs: list[tuple[Int, Int]] = [(0, 0)] * x.ndim
+    pairs[axis] = 0, count * ceiling(length, count) - length
+    return lower_padded(tape, x, pairs, is_dense=True)
 
 
 def _are_bytes(b: Array, zero: Array) -> bool:

@@ -87,12 +87,11 @@ def padded(x: AbstractArray, rank: int) -> AbstractArray:
 
 def _memory_order(shape: Sequence[Int], inputs: Sequence[AbstractArray]) -> list[int]:
     """Return the order of axes in which most of the inputs that are not broadcast are dense."""
-    orders = [x.dense_order() for x in inputs if x.shape == tuple(shape) and not x.is_dense]
-    found = [order for order in orders if order is not None]
-    plain = sum(x.shape == tuple(shape) and x.is_dense for x in inputs)
-    if len(found) > plain:
-        return max(found, key=found.count)
     whole = [x for x in inputs if x.shape == tuple(shape)]
+    orders = [x.dense_order() for x in whole if not x.is_dense]
+    found = [order for order in orders if order is not None]
+    if len(found) > len(whole) - len(orders):
+        return max(found, key=found.count)
     return shared_order(whole) if whole else list(range(len(shape)))
 
 

@@ -7,39 +7,22 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from flowexec.backends.cpu import kernels, panels
-from flowexec.backends.cpu.records import (
-    MAX_ROWS_PER_TASK,
-    Pair,
-    Product,
-    Strips,
-)
-from flowexec.backends.cpu.specs import (
-    ProductSpec,
-    StripSpec,
-    computed_in,
-)
+from flowexec.backends.cpu.records import MAX_ROWS_PER_TASK, Pair, Product, Strips
+from flowexec.backends.cpu.specs import ProductSpec, StripSpec, computed_in
 from flowexec.backends.cpu.sums import (
     FEW_VECTORS,
     NARROW,
-    ROW_GRAIN,
     SMALL,
     Sum,
     fitted,
+    rows_per_task,
     rows_record,
 )
 from flowexec.backends.cpu.threads import share_of, tasks_for
 from flowexec.backends.statements import as_constant
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
 from flowexec.core.lowering.arrays import merged_axes
-from flowexec.core.lowering.integers import (
-    at_most,
-    ceiling,
-    less,
-    maximum,
-    minimum,
-    product,
-    select,
-)
+from flowexec.core.lowering.integers import at_most, ceiling, less, maximum, product, select
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape
@@ -170,11 +153,8 @@ def _panels(tape: CpuTape, b: AbstractArray, rows: Int) -> tuple[AbstractArray, 
 
 def _task_shape(rows: Int, count: Int, row_bytes: Int, wanted: Int) -> tuple[Int, Int]:
     """Return the rows and the strips of each task, for about `wanted` tasks or more."""
-    most = minimum(
-        maximum(_CACHED_BYTES // maximum(row_bytes, 1), _FEWEST_ROWS_PER_TASK), MAX_ROWS_PER_TASK
-    )
-    blocks = maximum(ceiling(rows, most), minimum(wanted, rows // _FEWEST_ROWS_PER_TASK))
-    tall = minimum(share_of(rows, blocks * ROW_GRAIN) * ROW_GRAIN, MAX_ROWS_PER_TASK)
+    fitting = _CACHED_BYTES // maximum(row_bytes, 1)
+    tall = rows_per_task(rows, wanted, fitting, _FEWEST_ROWS_PER_TASK, MAX_ROWS_PER_TASK)
     # The tiles for very few rows are four panels wide.
     target = kernels.target()
     per_tile = 4 * target.panel_bytes // (target.vectors_per_strip * target.vector_bytes)

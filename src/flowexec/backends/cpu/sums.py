@@ -8,27 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowexec.backends.cpu import kernels
 from flowexec.backends.cpu.loops import padded, scalar_table
-from flowexec.backends.cpu.records import (
-    LANES,
-    Epilogue,
-    Operand,
-    Rows,
-)
-from flowexec.backends.cpu.specs import (
-    EpilogueSpec,
-    PoolSpec,
-    ProductSpec,
-    Varies,
-    computed_in,
-)
+from flowexec.backends.cpu.records import LANES, Epilogue, Operand, Rows
+from flowexec.backends.cpu.specs import EpilogueSpec, PoolSpec, ProductSpec, Varies, computed_in
+from flowexec.backends.cpu.threads import share_of
 from flowexec.compiler.spec import LoopSpec
 from flowexec.core.dtypes import Array
 from flowexec.core.emitter import Element, Emitter
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
 from flowexec.core.lowering.arrays import Axes, inverse, merged_axes
-from flowexec.core.lowering.integers import (
-    less,
-)
+from flowexec.core.lowering.integers import ceiling, less, maximum, minimum
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape
@@ -57,6 +45,13 @@ class Sum(NamedTuple):
     reads: list[AbstractArray]
     result: AbstractArray
     corrections: Sequence[tuple[AbstractArray, AbstractArray]] = ()
+
+
+def rows_per_task(rows: Int, wanted: Int, fitting: Int, fewest: int, most: int) -> Int:
+    """Return the height of about `wanted` tasks or more, where `fitting` rows stay in the cache."""
+    tallest = minimum(maximum(fitting, fewest), most)
+    blocks = maximum(ceiling(rows, tallest), minimum(wanted, rows // fewest))
+    return minimum(share_of(rows, blocks * ROW_GRAIN) * ROW_GRAIN, most)
 
 
 def rows_record(data: Int, places: Axes, cells: Axes, per_task: Int) -> Rows:

@@ -48,7 +48,7 @@ class CpuTape(StatementTape):
         )
         self.add(launch)
         if self._stages is not None:
-            self._stages.append(attention.Stage(spec, record, time, list(arrays), launch))
+            self._stages.append(attention.Stage(record, list(arrays), launch))
 
     def attend(self, lower: Callable[[], tuple[AbstractArray, AbstractArray]]) -> None:
         self.add([])  # This launches an earlier sum.

@@ -247,14 +247,10 @@ def _segment(pieces: list[Piece], readers: _Readers, exported: Container[Value])
     return Segment(pieces, instructions, inputs, outputs or made[-1:])
 
 
-def _computes(piece: Piece) -> bool:
-    if isinstance(piece, Group | Control | SizeArithmetic):
-        return not isinstance(piece, SizeArithmetic)
-    return (
-        piece.instruction.lowering_kind == "sum" or piece.instruction.op.name == "fx.TreeEnsemble"
-    )
-
-
 def _repays(segment: Segment) -> bool:
-    computes = any(map(_computes, segment.pieces))
+    computes = any(
+        isinstance(x, Group | Control) or x.instruction.lowering_kind in ("sum", "search")
+        for x in segment.pieces
+        if not isinstance(x, SizeArithmetic)
+    )
     return bool(segment.outputs) and (computes or len(segment.pieces) >= _FEWEST_MOVES)

@@ -219,8 +219,9 @@ class Lowering(NamedTuple):
 
     rule: Callable[..., Any]
     # A "sum" is a product or a pooling, which may have an epilogue. A "move" only puts elements
-    # in other places, so its plain kernel can be run on symbolic integers.
-    kind: Literal["sum", "move", "other"] = "move"
+    # in other places, so its plain kernel can be run on symbolic integers. A "search" has no
+    # epilogue, but like a sum it is worth a compiled call of its own.
+    kind: Literal["sum", "search", "move", "other"] = "move"
 
 
 class Extent(NamedTuple):

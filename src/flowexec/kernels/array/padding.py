@@ -92,13 +92,18 @@ def _padded_shape(x: AbstractArray, pairs: Sequence[Sequence[Int]]) -> list[Int]
     return [size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)]
 
 
+def _required_pairs(tape: Tape, x: AbstractArray, paddings: Array) -> list[list[Int]]:
+    """Return what `_pairs` does, and require what it checks."""
+    tape.merge(paddings.shape, (x.ndim, 2))
+    tape.require_sizes(paddings.ravel().tolist())
+    return list(paddings.tolist())
+
+
 def _lower_pad(
     site: Site, x: AbstractArray, paddings: Array, border: AbstractArray | None = None
 ) -> AbstractArray:
-    site.tape.merge(paddings.shape, (x.ndim, 2))
     site.tape.merge(border.shape if border else (), ())
-    site.tape.require_sizes(paddings.ravel().tolist())
-    return lower_padded(site.tape, x, paddings.tolist(), border)
+    return lower_padded(site.tape, x, _required_pairs(site.tape, x, paddings), border)
 
 
 def _pad(x: Array, paddings: Array, border: Array | None = None, *, xp: ModuleType) -> Any:
@@ -150,9 +155,7 @@ def _mirror_pad_shape(c: InferenceContext) -> None:
 
 def _lower_mirror_pad(site: Site, x: AbstractArray, paddings: Array) -> AbstractArray:
     tape, edge = site.tape, int(site.attrs["mode"] == "REFLECT")
-    tape.merge(paddings.shape, (x.ndim, 2))
-    tape.require_sizes(paddings.ravel().tolist())
-    pairs = paddings.tolist()
+    pairs = _required_pairs(tape, x, paddings)
     views = [tape.empty_like(_padded_shape(x, pairs), x)]
     for axis, (size, pair) in enumerate(zip(x.shape, pairs, strict=True)):
         tape.require(*[at_most(width, maximum(size - edge, 0)) for width in pair])

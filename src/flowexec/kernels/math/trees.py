@@ -84,7 +84,7 @@ def _lower(site: Site, x: AbstractArray, *inputs: AbstractArray) -> AbstractArra
     outputs=["scores: T"],
     attrs=["T: {float32, float64}", "combine: {'add', 'fmax', 'fmin'}"],
     shape_fn=_shape,
-    lowering=Lowering(_lower, "other"),
+    lowering=Lowering(_lower, "search"),
     cost=_cost,
 )
 def _ensemble(x: Array, *tables: Array, combine: str) -> Any:
