@@ -13,6 +13,8 @@ import flowexec as fx
 
 Awaited = Callable[[], Awaitable[Any]]
 
+TIMEOUT = 5
+
 
 @fx.op(inputs=["x: float32[n]"], outputs=["y: float32[n]"])
 async def yield_once(x: np.ndarray) -> np.ndarray:
@@ -31,20 +33,30 @@ class NextTurn(fx.AsyncOpKernel):
 
 
 def _race(
-    work: str, model: Callable[[fx.Tensor], Any], peer: str, theirs: Awaited, target: float
+    work: str,
+    model: Callable[[fx.Tensor], Any],
+    peer: str,
+    theirs: Awaited,
+    target: float,
+    callers: int = 1,
+    timeout: float | None = None,
 ) -> Iterator[Row]:
+    """Time one step, while that many callers each make one after another."""
     with fx.Graph() as graph:
         x = fx.placeholder("float32", SMALL.shape)
         function = fx.Session(graph).compile(model(x), [x])
 
     def ours() -> Awaitable[Any]:
-        return function.run_async(SMALL)
+        return function.run_async(SMALL, timeout=timeout)
+
+    async def call(work: Awaited, count: int) -> None:
+        for _ in range(count):
+            await work()
 
     async def time_calls(work: Awaited, count: int) -> float:
         start = time.perf_counter()
-        for _ in range(count):
-            await work()
-        return time.perf_counter() - start
+        await asyncio.gather(*[call(work, count) for _ in range(callers)])
+        return (time.perf_counter() - start) / callers
 
     async def check() -> None:
         assert_agree(await ours(), await theirs(), peer)
@@ -79,6 +91,26 @@ def awaited_step() -> Iterator[Row]:
         return five_ops(np, await asyncio.create_task(yield_once.fn(SMALL)))
 
     work = "an awaited step: a coroutine, then 5 small ops"
+    return _race(work, lambda x: five_ops(fx, yield_once(x)), "`create_task` by hand", by_hand, 1)
+
+
+def small_service() -> Iterator[Row]:
+    generator = np.random.default_rng(0)
+    first, second = (generator.standard_normal(x, np.float32) for x in [(48, 32), (32, 4)])
+
+    def network(features: list[Any]) -> Any:
+        return np.maximum(np.concatenate(features) @ first, 0) @ second
+
+    async def by_hand() -> np.ndarray:
+        async with asyncio.timeout(TIMEOUT):
+            return network(await asyncio.gather(*[yield_once.fn(SMALL) for _ in range(3)]))
+
     return _race(
-        work, lambda x: five_ops(fx, yield_once(x)), "`create_task` by hand", by_hand, 1 / 1.3
+        "50 callers: three coroutines, a small network and a timeout",
+        lambda x: network([yield_once(x) for _ in range(3)]),
+        "`gather` and `timeout` by hand",
+        by_hand,
+        target=1.25,
+        callers=50,
+        timeout=TIMEOUT,
     )

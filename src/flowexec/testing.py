@@ -25,7 +25,7 @@ from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.sources import placeholder
-from flowexec.scheduler.waiting import poll_async
+from flowexec.scheduler.waiting import poll
 from flowexec.session import Session
 
 __all__ = ["ManualCall", "ManualKernel", "check_shape_fn"]
@@ -91,7 +91,7 @@ class ManualKernel:
 
     async def next_call_async(self, timeout: float = 10) -> ManualCall:
         """As `next_call`, awaited."""
-        await poll_async(lambda: not self._calls.empty(), timeout)
+        await poll(lambda: not self._calls.empty(), timeout, is_awaited=True)
         return self.next_call(0)
 
 

@@ -151,7 +151,7 @@ async def test_an_endless_loop_obeys_a_timeout_and_a_cancellation(session, throu
         await f.run_async(timeout=0.02)
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(f.run_async(), 0.02)
-    while session._runtime._steps:  # The loop itself has stopped, not only the wait for it.
+    while session._runtime.scopes:  # The loop itself has stopped, not only the wait for it.
         await asyncio.sleep(0)
 
 

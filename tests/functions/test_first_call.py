@@ -58,7 +58,7 @@ def compiled(monkeypatch):
 
 
 def all_waiting(f, count):
-    return until(lambda: len(f.session._runtime.awaiting_plans) == count)
+    return until(lambda: len(f.session._runtime.unfinished_steps()) == count)
 
 
 async def test_many_callers_wait_for_one_planning_off_the_loop(f, gate):

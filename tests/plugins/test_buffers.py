@@ -169,7 +169,7 @@ def test_a_feed_that_is_reused_before_it_is_copied_reaches_no_kernel(
 
     with monkeypatch.context() as patch:
         patch.setattr(hosting._Kernel, "freeze", freeze_late)
-        patch.setattr("flowexec.scheduler.drivers.GRACE_SECONDS", 0)
+        patch.setattr("flowexec.scheduler.lifecycle.GRACE_SECONDS", 0)
         while not entered.is_set():
             with pytest.raises(fx.DeadlineExceededError):
                 f(feed, timeout=0.1)

@@ -116,7 +116,7 @@ async def test_a_borrowed_slot_stays_taken_when_its_lender_ends(session, x):
 async def test_a_blocking_run_does_not_wait_for_a_coroutine_left_on_its_loop(
     session, x, monkeypatch
 ):
-    monkeypatch.setattr("flowexec.scheduler.drivers.GRACE_SECONDS", 0)
+    monkeypatch.setattr("flowexec.scheduler.lifecycle.GRACE_SECONDS", 0)
     limit, may_end, ended = fx.Limit(1), asyncio.Event(), []
 
     @fx.op(limit=limit)

@@ -28,4 +28,5 @@ def clock(monkeypatch):
     """The clock that steps check their deadlines by. Adding to `skipped` moves it on."""
     clock = types.SimpleNamespace(skipped=0, monotonic=lambda: time.monotonic() + clock.skipped)
     monkeypatch.setattr("flowexec.scheduler.step.time", clock)
+    monkeypatch.setattr("flowexec.scheduler.scope.time", clock)
     return clock

@@ -6,8 +6,8 @@ import anyio
 import pytest
 
 import flowexec as fx
-from flowexec.scheduler import drivers
-from flowexec.scheduler.bells import LoopBell
+from flowexec.scheduler import lifecycle
+from flowexec.scheduler.wakers import AsyncioWaker
 from support.gates import STYLES, Gate, Signal
 from support.processes import run_python
 
@@ -70,7 +70,7 @@ async def test_coroutines_unwind_before_the_caller_sees_the_error(session, one, 
 
 
 async def test_a_coroutine_that_will_not_unwind_is_left_behind(session, one, start, monkeypatch):
-    monkeypatch.setattr(drivers, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(lifecycle, "GRACE_SECONDS", 0.01)
     started, release, ended, bad = Signal(), Signal(), Signal(), Gate("callback")
 
     @fx.op()
@@ -266,6 +266,7 @@ def test_a_failure_reaches_other_kernels_while_an_inline_one_holds_the_driver(se
     @fx.op()
     def holds_the_driver():
         fx.current_context().on_cancel(told.set)
+        sibling.started.result(30)
         bad.started.result(30)
         bad.fail(OSError())
         sibling.ended.result(30)
@@ -277,8 +278,8 @@ def test_a_failure_reaches_other_kernels_while_an_inline_one_holds_the_driver(se
 
 
 async def test_unwinding_under_a_cancelled_anyio_scope_does_not_spin(session, monkeypatch):
-    waits, wait = [], LoopBell.wait
-    monkeypatch.setattr(LoopBell, "wait", lambda *a: waits.append(None) or wait(*a))
+    waits, wait = [], AsyncioWaker.wait
+    monkeypatch.setattr(AsyncioWaker, "wait", lambda *a: waits.append(None) or wait(*a))
 
     @fx.op()
     async def slow_to_unwind():

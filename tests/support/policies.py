@@ -7,7 +7,8 @@ import threading
 import time
 
 import flowexec as fx
-from support.gates import Signal
+from flowexec.scheduler.offloading import WaitingStep
+from support.gates import Signal, until
 from support.ops import unique_op_name
 
 STYLES = ["inline", "thread", "coroutine", "callback"]
@@ -141,8 +142,11 @@ class Held:
 
 
 async def begun(session, *args, **kwargs):
-    """An awaited step that has run as far as its first wait."""
+    """An awaited step that has been planned, and whose kernels have run to their first waits."""
     step = asyncio.ensure_future(session.run_async(*args, **kwargs))
+    await asyncio.sleep(0)
+    steps = session._runtime.unfinished_steps
+    await until(lambda: not any(isinstance(x, WaitingStep) for x in steps()))
     await asyncio.sleep(0)
     return step
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowexec.cluster.dispatch import Route
@@ -12,13 +13,15 @@ from flowexec.cluster.messages import Endpoint, PlanSpec
 from flowexec.cluster.pickling import dumps
 from flowexec.cluster.remote_step import RemoteStep
 from flowexec.cluster.survey import needed_nodes
+from flowexec.core.bulk import is_large
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.core.errors import InvalidArgumentError, UnimplementedError, locate
 from flowexec.core.registry import REGISTRY
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.state.sampling import RANDOM_OPS
-from flowexec.scheduler.bells import ThreadBell, awaited_bell
+from flowexec.scheduler.offloading import Work, on_a_worker
+from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.feeds import FedElsewhere, FeedChecker
 from flowexec.session.setup import Fusion
@@ -56,19 +59,23 @@ class RemoteExecutable:
             random_nodes=[*{node.name for node in nodes if node.op in RANDOM_OPS}],
         )
 
-    def run(
-        self, values: Iterable[Any], deadline: float | None, trace: Recorder | None
+    async def run(
+        self,
+        values: Collection[Any],
+        deadline: float | None,
+        trace: Recorder | None,
+        is_awaited: bool,
     ) -> list[Array]:
-        results: list[Array] = self._run(self._packed(values, trace), deadline, trace)
-        return results
-
-    async def run_async(
-        self, values: Iterable[Any], deadline: float | None, trace: Recorder | None
-    ) -> list[Array]:
-        feeds, bell = self._packed(values, trace), awaited_bell()
-        step = RemoteStep(self._link, self._route, feeds, deadline, trace, bell)
-        results: list[Array] = await step.run_awaited(bell)
-        return results
+        if not isinstance(trace, Recorder | None):
+            raise InvalidArgumentError(f"trace is an fx.Trace() or None, not {trace!r}")
+        runtime, pack = self._link.runtime, functools.partial(self._packed, list(values))
+        with runtime.early_call():
+            if (is_awaited or deadline is not None) and is_large(values):
+                work = Work(pack, "feed", "its feeds were being packed")
+                feeds = await on_a_worker(runtime, work, deadline, is_awaited)
+            else:
+                feeds = pack()
+            return await self._run(self._route, feeds, deadline, trace, is_awaited)  # type: ignore[no-any-return]
 
     def copied(self, values: Iterable[Any]) -> list[Array]:
         """Objects are copied too, since the step pickles them only once it has started."""
@@ -87,23 +94,33 @@ class RemoteExecutable:
     def explain(self) -> str:
         """It has a worker make the plan and construct the kernels."""
         route = Route(self._route.plan, self._route.shipments, needs_token=False)
-        return str(self._run(None, None, None, route))
+        return str(complete(self._run(route, None, None, None, is_awaited=False)))
 
-    def _run(
+    async def _run(
         self,
+        route: Route,
         feeds: bytes | None,
         deadline: float | None,
         trace: Recorder | None,
-        route: Route | None = None,
+        is_awaited: bool,
     ) -> Any:
-        self._link.check_may_block("run_async")
-        bell = ThreadBell()
-        step = RemoteStep(self._link, route or self._route, feeds, deadline, trace, bell)
-        return step.run_blocking(bell)
+        if not is_awaited:
+            self._link.check_may_block("run_async")
+        step = RemoteStep(self._link, route, feeds, deadline, trace, is_awaited)
+        try:
+            load = functools.partial(_loaded, content := await step.run(), step.id)
+            if is_awaited and is_large([content]):
+                work = Work(load, "compute", "its results were being loaded")
+                results = await on_a_worker(self._link.runtime, work, deadline, is_awaited)
+            else:
+                results = load()
+        except BaseException as error:
+            step.record(error)
+            raise
+        step.record(None)
+        return results
 
-    def _packed(self, values: Iterable[Any], trace: object) -> bytes:
-        if not isinstance(trace, Recorder | None):
-            raise InvalidArgumentError(f"trace is an fx.Trace() or None, not {trace!r}")
+    def _packed(self, values: Iterable[Any]) -> bytes:
         if (generation := REGISTRY.generation) != self._generation:  # It may have lacked a kernel.
             self._route.shipments, self._generation = self._link.packer.pack([]), generation
         arrays = self._checked(values)
@@ -112,6 +129,17 @@ class RemoteExecutable:
         except Exception as error:
             reason = f"the feeds cannot be sent to the cluster: {error}"
             raise InvalidArgumentError(reason) from error
+
+
+def _loaded(content: bytes, step_id: int) -> Any:
+    try:
+        return pickle.loads(content)
+    except Exception as error:
+        failure = locate(
+            InvalidArgumentError(f"the results could not be loaded: {error}"), "compute"
+        )
+        failure.step_id = step_id
+        raise failure from None
 
 
 def _endpoint(end: Tensor | Node) -> Endpoint:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import copyreg
 import os
@@ -21,6 +20,7 @@ from flowexec.cluster.executable import NO_VARIABLES, RemoteExecutable
 from flowexec.cluster.messages import Failure
 from flowexec.cluster.packing import Packer
 from flowexec.cluster.randomness import Turns
+from flowexec.cluster.remote_step import RemoteStep
 from flowexec.core.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -29,7 +29,8 @@ from flowexec.core.errors import (
 )
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
-from flowexec.scheduler.waiting import poll, poll_async
+from flowexec.scheduler.loops import running_loop
+from flowexec.scheduler.waiting import poll
 from flowexec.session.session import Session
 from flowexec.session.setup import Fusion
 
@@ -56,7 +57,7 @@ class Link:
             raise InvalidArgumentError(f"rerun is True or False, not {may_rerun!r}")
         _keep_errors_picklable()
         setup = session._setup
-        self.runtime, self.queue, self.placer = setup.runtime, setup.queue, setup.placer
+        self.runtime, self.placer = setup.runtime, setup.placer
         self.may_rerun = may_rerun
         self.turns = Turns()
         self.packer = Packer(session.graph, setup.overrides, for_workers)
@@ -95,24 +96,20 @@ class Link:
             return f"the cluster has had no workers for {self._patience:g} seconds"
         return None
 
-    def close(self) -> None:
-        if (closed := self.release_if_unused()) and not self._is_on_clients_loop():
-            poll(lambda: closed.done() or self._is_cut_off(), _CLOSING_SECONDS)
-            _raise_first_failure(closed)
-
-    async def aclose(self) -> None:
-        if closed := self.release_if_unused():
-            await poll_async(lambda: closed.done() or self._is_cut_off(), _CLOSING_SECONDS)
+    async def close(self, is_awaited: bool) -> None:
+        if (closed := self.release_if_unused()) and (is_awaited or not self._is_on_clients_loop()):
+            await poll(lambda: closed.done() or self._is_cut_off(), _CLOSING_SECONDS, is_awaited)
             _raise_first_failure(closed)
 
     def release_if_unused(self) -> Future[list[Failure]] | None:
         """Of a closed session. If `close` could not wait for its steps, the last one does this."""
-        if self.runtime.is_draining or self.runtime.unfinished_steps():
+        steps = self.runtime.unfinished_steps()
+        if self.runtime.is_draining or any(isinstance(step, RemoteStep) for step in steps):
             return None
         return self._release()
 
     def _is_on_clients_loop(self) -> bool:
-        return asyncio._get_running_loop() is self.dispatcher.loop
+        return running_loop() is self.dispatcher.loop
 
     def _is_cut_off(self) -> bool:
         has_closed = self._client.status in ("closing", "closed")

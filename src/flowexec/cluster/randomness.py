@@ -10,10 +10,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-
-from flowexec.scheduler.calls.call import Call
-from flowexec.scheduler.policies.sharing import SharedStep
 
 
 class Turns:
@@ -35,18 +31,6 @@ class Draws:
         self.counts = {name: itertools.count() for name in turns}
 
 
-def random_stream(call: Call) -> tuple[int, ...]:
-    """Return a key that no other draw of the call's node has, on any worker."""
-    served, name = list(_draws_of(call.step)), call.node_name
-    if not served:  # Every step has left the batch, so no one will see its numbers.
-        return ()
-    return *(draws.turns[name] for draws in served), next(served[0].counts[name])
-
-
-def _draws_of(step: Any) -> Iterator[Draws]:
-    """Yield the draws of the step itself, or those of each step that a batch serves."""
-    if isinstance(step, SharedStep):
-        for request in list(step.callers):
-            yield from _draws_of(request.step)
-    else:
-        yield step.draws
+def random_stream(node_name: str, served: Sequence[Draws]) -> tuple[int, ...]:
+    """Return a key that no other draw of the node has. A draw in a batch serves several steps."""
+    return *(draws.turns[node_name] for draws in served), next(served[0].counts[node_name])

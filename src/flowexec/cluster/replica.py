@@ -6,7 +6,6 @@ before it looks at `stops`, and a stop does the reverse, so one of the two alway
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import pickle
 import threading
@@ -19,7 +18,6 @@ from flowexec.cluster.messages import Endpoint, Failure, Order, PlanSpec, Reply
 from flowexec.cluster.packing import Unpacker
 from flowexec.cluster.pickling import dumps
 from flowexec.cluster.randomness import Draws, random_stream
-from flowexec.cluster.survey import needed_nodes
 from flowexec.compiler.explain import explain
 from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError, Phase, locate
 from flowexec.core.kernel import KernelDef
@@ -27,14 +25,14 @@ from flowexec.graph.node import Node
 from flowexec.scheduler.background import BackgroundStep
 from flowexec.scheduler.counters import Counters, Counts
 from flowexec.scheduler.runtime import cancelled_by_close
-from flowexec.scheduler.step import Step
+from flowexec.scheduler.scope import Scope
+from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.watching.spans import Recorder, TracedStep
 from flowexec.session.executable import Executable
 from flowexec.session.overrides import Overrides
 from flowexec.session.session import Session
 
 _MAX_PLANS = 256
-_WAITING_STYLES = "coroutine", "callback", "policies"
 # In one process a kernel's `sys.exit()` reaches the caller. Here it must not end the worker.
 STEP_FAILURES = Exception, SystemExit, KeyboardInterrupt
 
@@ -53,7 +51,7 @@ class Replica:
         self.address = address
         self.stops = RecentIds()
         self.begun = RecentIds()
-        self.live: dict[int, Step] = {}
+        self.live: dict[int, Scope] = {}
         self._replies: dict[int, Reply] = {}  # of tasks that have not ended
         self._unpacker = Unpacker()
         self._session: Session | None = None
@@ -78,8 +76,6 @@ class Replica:
                 self._unpacker.check([0])
                 session = Session(self._unpacker.graph, **self._unpacker.keywords)
                 session._setup.overrides = _ChosenKernels(self._unpacker)
-                session._runtime.step_type = _OrderedStep
-                session._runtime.random_stream = random_stream
                 self._session = session
 
     def run(self, plan: ReplicaPlan, orders: Sequence[Order]) -> dict[int, Reply]:
@@ -87,10 +83,10 @@ class Replica:
         assert self._session is not None
         runs = [_Run(self, order) for order in orders]
         if len(runs) == 1:
-            return {orders[0].step_id: runs[0].blocking(plan.executable)}
+            return {orders[0].step_id: complete(runs[0].reply(plan.executable, False))}
 
         async def keep_reply(run: _Run) -> Reply:
-            self._replies[run.order.step_id] = reply = await run.awaited(plan.executable)
+            self._replies[run.order.step_id] = reply = await run.reply(plan.executable, True)
             return reply
 
         runtime = self._session._runtime
@@ -131,10 +127,7 @@ class Replica:
         fetches, feeds = list(map(self._find, spec.fetches)), list(map(self._find, spec.feeds))
         executable = self._session._plan(fetches, feeds, spec.fusion, to_host=True)
         assert isinstance(executable, Executable)
-        executable.direct = None  # Only a `Step` can be told to stop.
-        waits = any(kernel.style in _WAITING_STYLES for kernel in executable._kernels.values())
-        batches = any(node.op == "Batched" for node in needed_nodes(fetches, feeds))
-        return ReplicaPlan(executable, waits or batches)
+        return ReplicaPlan(executable, waits=executable._bound.needs_a_loop)
 
     def _find(self, endpoint: Endpoint) -> Any:
         node = self._unpacker.node(endpoint[0])
@@ -151,41 +144,33 @@ class _ChosenKernels(Overrides):
 
 
 class _Run:
-    """One order, from its bytes to its reply."""
+    """One order, from its bytes to its reply. It is the `Origin` of the step that it runs."""
 
     def __init__(self, replica: Replica, order: Order) -> None:
-        self.replica, self.order = replica, order
+        self.replica, self.order, self.step_id = replica, order, order.step_id
+        self.draws = Draws(order.turns)
         self._deadline = None if order.seconds is None else time.monotonic() + order.seconds
         self._recorder = Recorder() if order.is_traced else None
 
-    def blocking(self, executable: Executable) -> Reply:
+    async def reply(self, executable: Executable, is_awaited: bool) -> Reply:
         if self.order.feeds is None:
             return self._reply(explain(executable.plan))
-        token = self._enter()
+        self.replica.begun.add([self.step_id])
         try:
-            return self._reply(executable.run(self._feeds(), self._deadline, self._recorder))
-        except STEP_FAILURES as error:
-            return self._reply(as_op_error(error, "compute"))
-        finally:
-            self._leave(token)
-
-    async def awaited(self, executable: Executable) -> Reply:
-        token = self._enter()
-        try:
-            step = executable.run_async(self._feeds(), self._deadline, self._recorder)
+            step = executable.run(self._feeds(), self._deadline, self._recorder, is_awaited, self)
             return self._reply(await step)
         except STEP_FAILURES as error:
             return self._reply(as_op_error(error, "compute"))
         finally:
-            self._leave(token)
+            self.replica.live.pop(self.step_id, None)
 
-    def _enter(self) -> contextvars.Token[_Run | None]:
-        self.replica.begun.add([self.order.step_id])
-        return _current_run.set(self)
+    def note_start(self, step: Scope) -> None:
+        self.replica.live[self.step_id] = step
+        if self.step_id in self.replica.stops:
+            step.fail(_caller_left())
 
-    def _leave(self, token: contextvars.Token[_Run | None]) -> None:
-        _current_run.reset(token)
-        self.replica.live.pop(self.order.step_id, None)
+    def random_stream(self, node_name: str, origins: Sequence[_Run]) -> tuple[int, ...]:
+        return random_stream(node_name, [origin.draws for origin in origins])
 
     def _feeds(self) -> Any:
         try:
@@ -211,24 +196,6 @@ class _Run:
             span._cause = span._last_inside = None
             span.thread = f"{self.replica.address} {span.thread}"
         return traced
-
-
-_current_run = contextvars.ContextVar[_Run | None]("flowexec_current_run", default=None)
-
-
-class _OrderedStep(Step):
-    """It has the id that its caller gave it, and can be found by that."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        if (run := _current_run.get()) is not None:  # Or it folds constants.
-            self.id, self.draws = run.order.step_id, Draws(run.order.turns)
-            run.replica.live[self.id] = self
-            if self.id in run.replica.stops:
-                self.fail(_caller_left())
-
-    def _should_offload(self) -> bool:
-        return True  # The driver stays free to answer a stop.
 
 
 def _caller_left() -> OpError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from flowexec.compiler.calls import SegmentCall, Statement
 from flowexec.compiler.codegen import Routine
@@ -13,6 +13,7 @@ from flowexec.compiler.failures import blame
 from flowexec.compiler.ir import Value
 from flowexec.core.arrays import QUIET
 from flowexec.core.dtypes import Array
+from flowexec.core.ownership import read_only
 from flowexec.core.sizes import Sizes
 from flowexec.core.watching import Watch
 from flowexec.devices import CPU
@@ -43,6 +44,25 @@ class Region:
             case [SegmentCall() as call] if set(call.inputs) == set(inputs):
                 if call.outputs == list(outputs):
                     self.sole_call = call, list(map(inputs.index, call.inputs))
+        # It gives the outputs if they take only microseconds, and otherwise None.
+        self.quick = self._quick_call()
+
+    def _quick_call(self) -> Callable[..., Sequence[Array] | None]:
+        if self.sole_call is None or self.uses_a_gpu():
+            return lambda *inputs: None
+        (call, order), is_sealed = self.sole_call, [x in self._sealed for x in self.outputs]
+        quick = call.quick
+        if order == list(range(len(self.inputs))) and not any(is_sealed):
+            return quick
+
+        def adapted(*inputs: Array) -> Sequence[Array] | None:
+            if not (outputs := quick(*[inputs[index] for index in order])):
+                return None
+            return [
+                read_only(x) if seals else x for x, seals in zip(outputs, is_sealed, strict=True)
+            ]
+
+        return adapted
 
     @functools.cached_property
     def watched_routine(self) -> Routine:

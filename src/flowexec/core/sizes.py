@@ -19,7 +19,7 @@ class Sizes:
         self._open: dict[Symbolic, int] = {}
 
     def copy(self) -> Sizes:
-        copy = Sizes()
+        copy = Sizes.__new__(Sizes)
         copy._sizes, copy._open = self._sizes.copy(), self._open.copy()
         return copy
 

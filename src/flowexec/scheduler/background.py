@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import contextvars
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
 
 from flowexec.core.errors import CancelledError, locate
-from flowexec.scheduler.loops import mark_blocked_loop, waiting_thread
+from flowexec.scheduler.loops import (
+    blocking_context,
+    forget_async_library,
+    lowest_free_level,
+    waiting_thread,
+    with_value,
+)
 from flowexec.scheduler.runtime import Runtime
+from flowexec.scheduler.stalls import avoid_blocked_loop
+from flowexec.scheduler.wakers import new_waker
 
 
 class BackgroundStep:
@@ -30,18 +37,19 @@ class BackgroundStep:
         self.outcome: Future[Any] = Future()
         self._runtime = runtime
         self._task: asyncio.Task[Any] | None = None
-        if is_awaited and (loop := asyncio._get_running_loop()):
+        if is_awaited and (loop := new_waker(True).loop):
             runtime.check_open()
             self._loop = loop
             self._begin(run)
             return
-        mark_blocked_loop(context := contextvars.copy_context())
+        context = forget_async_library(blocking_context())
         if not is_awaited:
-            context.run(waiting_thread.set, threading.get_ident())
+            context = avoid_blocked_loop(runtime.loops, context, None)
+            context = with_value(context, waiting_thread, threading.get_ident())
         try:
             runtime.hold_threads(self)  # Before the check, so that `close` cannot miss it.
             runtime.check_open()
-            self._loop = runtime.loops.for_blocking_step(context)
+            self._loop = runtime.loops.at_level(context.get(lowest_free_level, 0))
             self._loop.call_soon_threadsafe(self._begin, run, context=context)
         except BaseException:
             runtime.release_threads(self)

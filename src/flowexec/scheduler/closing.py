@@ -12,28 +12,28 @@ from concurrent.futures import Future
 from flowexec.core.errors import CancelledError, OpError
 from flowexec.graph.node import node_error
 from flowexec.scheduler.hosting.kernels import HostedKernel
-from flowexec.scheduler.waiting import poll_async, poll_shielded
+from flowexec.scheduler.loops import Loop
+from flowexec.scheduler.waiting import poll, poll_shielded
 
 # How long an async `close` may hold up a cancelled caller, or the process's exit.
 CLOSING_GRACE_SECONDS = 1.0
 
 # Resolves to the failure, if there is one.
 Closing = Future[OpError | None]
-Loop = asyncio.AbstractEventLoop
 
 
-async def wait_for(closings: list[Closing]) -> None:
+async def wait_for(closings: list[Closing], is_awaited: bool) -> None:
     """If this is cancelled, async closes still get a grace in which to finish."""
 
     def are_done() -> bool:
         return all(closing.done() for closing in closings)
 
     try:
-        await poll_async(are_done, math.inf)
+        await poll(are_done, math.inf, is_awaited)
     except GeneratorExit:
         raise
     except BaseException:
-        await poll_shielded(are_done, CLOSING_GRACE_SECONDS)
+        await poll_shielded(are_done, CLOSING_GRACE_SECONDS, is_awaited)
         raise
 
 
@@ -56,7 +56,8 @@ def begin_closing(
 
     try:
         if inspect.isawaitable(pending := kernel.close()):
-            task = asyncio.run_coroutine_threadsafe(await_close(pending), loop_for(kernel))
+            loop = loop_for(kernel)
+            task = asyncio.run_coroutine_threadsafe(await_close(pending), loop)
             task.add_done_callback(
                 lambda task: settle(
                     CancelledError("its loop ended") if task.cancelled() else task.exception()

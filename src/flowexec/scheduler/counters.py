@@ -126,12 +126,12 @@ class Counters(ForkAware):
     def _copy_of_nodes(self) -> dict[str, NodeCounts]:
         return {name: copy.copy(counts) for name, counts in self._nodes.copy().items()}
 
-    def stats(self, queued: int) -> Stats:
+    def stats(self, queued: int, stranded: int) -> Stats:
         with self._lock:
             nodes = self._copy_of_nodes()
             return Stats(
                 steps=_reading(self.begun) + self.events["refusals"],
-                running=max(self.in_flight() - queued, 0),
+                running=max(self.in_flight() - queued - stranded, 0),
                 queued=queued,
                 failures=self.failures.total(),
                 failures_by_code={code.name: n for code, n in sorted(self.failures.items())},

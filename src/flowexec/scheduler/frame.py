@@ -8,100 +8,111 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from flowexec.compiler.plan import Plan, Unit
 from flowexec.core.dtypes import Array
 from flowexec.core.ownership import read_only
 from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
+from flowexec.scheduler.watching.watches import FrameWatch
 
-if TYPE_CHECKING:
-    from flowexec.scheduler.watching.watches import FrameWatch
+
+@dataclass(eq=False, slots=True)
+class BoundPlan:
+    """A plan with a session's kernels. `binding.bind` makes it, once for all the plan's steps."""
+
+    plan: Plan
+    # By unit: the class of its calls, and the kernel or the subgraphs that they are given.
+    calls: list[tuple[Any, Any]]
+    # These three cover its subgraphs too.
+    kernel_nodes: Collection[Node]
+    has_launches: bool
+    needs_a_loop: bool
+
+
+class Bindings:
+    """What a call needs of the run that it is part of: the sizes of names, and any watch."""
+
+    __slots__ = ("sizes", "watch")
+
+    def __init__(self, sizes: Sizes, watch: FrameWatch | None) -> None:
+        self.sizes, self.watch = sizes, watch
 
 
 class Agenda:
-    """The frames of a step, by what they need from the driver."""
+    """What a step's driver has to do."""
 
-    __slots__ = ("errands", "finished", "launch_errands", "launching", "live", "working")
+    __slots__ = ("deferred_launches", "deferred_work", "finished", "inner", "launching", "working")
 
     def __init__(self) -> None:
-        self.live: dict[Frame, Node | None] = {}  # each with the node whose subgraph it runs
         self.launching: list[Frame] = []
-        # Those with inline work. They take turns, so that an endless loop starves nothing.
+        # The frames with inline work. They take turns, so that an endless loop starves nothing.
         self.working: deque[Frame] = deque()
-        self.finished: list[Frame] = []  # of subgraphs
-        # The calls that policies have the driver make. Any thread may append to these alone.
-        self.errands: list[Callable[[], None]] = []
-        self.launch_errands: list[Callable[[], None]] = []
+        # The live frames of subgraphs, each with its node; and those that have finished.
+        self.inner: dict[Frame, Node] = {}
+        self.finished: list[Frame] = []
+        # The calls that policies have the driver make. Any thread may append to these two.
+        self.deferred_launches: list[Callable[[], object]] = []
+        self.deferred_work: list[Callable[[], object]] = []
 
     def has_work(self) -> bool:
-        return bool(self.launching or self.working or self.finished or self.has_errands())
+        has_deferred = self.deferred_launches or self.deferred_work
+        return bool(self.launching or self.working or self.finished or has_deferred)
 
-    def has_errands(self) -> bool:
-        return bool(self.errands or self.launch_errands)
-
-    def abandon(self) -> None:
-        """Let go of every value, though calls that are still running hold their frames."""
-        for frame in self.live:
-            frame._values.clear()
-            frame._on_end = None
-        for frames in (self.live, self.launching, self.working, self.finished):
-            frames.clear()
-        self.errands.clear()
-        self.launch_errands.clear()
+    def clear(self) -> None:
+        for frame in self.inner:
+            frame.abandon()
+        for name in self.__slots__:
+            getattr(self, name).clear()
 
 
-class Frame:
-    """Making one puts it on the agenda."""
+class Frame(Bindings):
+    """Making one puts it on the agenda. `on_end` is for the frame of a subgraph."""
 
     __slots__ = (
         "_inline",
-        "_on_end",
         "_readers",
-        "_values",
         "_waits",
         "agenda",
+        "calls",
         "launches",
+        "on_end",
         "plan",
-        "sizes",
         "unfinished",
-        "watch",
+        "values",
     )
 
     def __init__(
         self,
         agenda: Agenda,
-        plan: Plan,
+        bound: BoundPlan,
         feeds: Sequence[Array],
         sizes: Sizes,
         watch: FrameWatch | None,
-        holder: Node | None = None,
         on_end: Callable[[list[Array]], None] | None = None,
     ) -> None:
-        self.agenda = agenda
-        self.plan = plan
-        self.sizes = sizes
-        self.watch = watch
+        self.agenda, self.sizes, self.watch, self.on_end = agenda, sizes, watch, on_end
+        self.calls, self.plan = bound.calls, (plan := bound.plan)
         self.unfinished = len(plan.units)
         self.launches = plan.first_launches.copy()
         # A heap of unit indexes: the plan lists first what leads to a launch.
         self._inline = plan.first_inline.copy()
-        self._on_end = on_end
         self._waits = plan.waits.copy()
         self._readers = plan.readers.copy()
-        self._values: list[Any] = [*feeds, *plan.values[len(feeds) :]]
+        self.values: list[Any] = plan.values.copy()
+        self.values[: len(feeds)] = feeds
         for slot in plan.sealed_feeds:
-            self._values[slot] = read_only(feeds[slot])
-        agenda.live[self] = holder
+            self.values[slot] = read_only(feeds[slot])
         if self.launches:
             agenda.launching.append(self)
         if self._inline:
             agenda.working.append(self)
 
     def next_inline(self) -> Unit:
-        """For a frame that has just left `agenda.working`."""
+        """Return the next inline unit of a frame that has just left `agenda.working`."""
         index = heapq.heappop(self._inline)
         if self._inline:
             self.agenda.working.append(self)
@@ -117,20 +128,19 @@ class Frame:
         return unit.region.run_watched(inputs, self.sizes, failures, self.watch)
 
     def take_inputs(self, unit: Unit) -> list[Array]:
-        """The unit's inputs. The frame lets go of those that nothing else will read."""
-        inputs = unit.read(self._values)
+        """Return the unit's inputs, and let go of those that nothing else will read."""
+        inputs = unit.read(self.values)
         for slot in unit.releases:
             self._readers[slot] -= 1
             if not self._readers[slot]:
-                self._values[slot] = None
+                self.values[slot] = None
         return inputs
 
-    def finish(self, unit: Unit, outputs: list[Array]) -> None:
-        """Move the unit's outputs into the frame, and note the units that this makes ready."""
+    def finish(self, unit: Unit, outputs: Sequence[Array]) -> None:
+        """Take the unit's outputs, and note the units that this makes ready."""
         self.unfinished -= 1
         for index, slot in unit.writes:
-            self._values[slot] = outputs[index]
-        outputs.clear()
+            self.values[slot] = outputs[index]
         for successor in unit.successors:
             self._waits[successor.index] -= 1
             if self._waits[successor.index]:
@@ -143,14 +153,17 @@ class Frame:
                 if not self._inline:
                     self.agenda.working.append(self)
                 heapq.heappush(self._inline, successor.index)
-        if not self.unfinished and self._on_end is not None:
+        if self.on_end is not None and not self.unfinished:
             self.agenda.finished.append(self)
 
-    def end(self) -> list[Array]:
-        """Take the results of a frame that has finished, and tell the node that it ran for."""
-        del self.agenda.live[self]
-        results, on_end = self.plan.read_fetches(self._values), self._on_end
-        self._values, self._on_end = [], None
-        if on_end is not None:
-            on_end(results)
-        return results
+    def end(self) -> None:
+        """Give the results of a subgraph that has finished to the node that it ran for."""
+        del self.agenda.inner[self]
+        results, on_end = self.plan.read_fetches(self.values), self.on_end
+        self.abandon()
+        assert on_end is not None
+        on_end(results)
+
+    def abandon(self) -> None:
+        """Let go of every value, since calls that are still running hold their frames."""
+        self.values, self.on_end = [], None

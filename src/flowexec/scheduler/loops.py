@@ -16,32 +16,49 @@ from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
+from flowexec.core.errors import ResourceExhaustedError, locate
 from flowexec.core.forks import ForkAware
+from flowexec.core.workers import start_thread
+
+Loop = asyncio.AbstractEventLoop
 
 lowest_free_level = contextvars.ContextVar("flowexec_lowest_free_level", default=0)
 # Of a step that runs in the background: the thread that will block until it ends.
 waiting_thread = contextvars.ContextVar[int | None]("flowexec_waiting_thread", default=None)
+# Of a step on a plain thread: the threads that have been seen to wait for that one.
+blocked_threads = contextvars.ContextVar[frozenset[int]](
+    "flowexec_blocked_threads", default=frozenset()
+)
 
+# The level of each loop of any session, by its thread.
+levels_by_thread: dict[int, int] = {}
 # A forked child shares its parent's loops' descriptors, so it must never finalize them.
 _inherited: list[object] = []
 
 
-class _LoopThread(threading.Thread):
-    def __init__(self, level: int) -> None:
-        super().__init__(name="flowexec-loop", daemon=True)
-        self.level = level
-        self.loop = asyncio.new_event_loop()
-        _keep_context_in_executors(self.loop)
-        self._stopping = False
-        self.start()
+class SessionLoop:
+    """An event loop and its thread."""
 
-    def run(self) -> None:
-        # On the way out, the runner cancels the tasks that kernels left behind.
-        with asyncio.Runner(loop_factory=lambda: self.loop):
-            # Something that a kernel started may stop the loop, or exit; other steps still need it.
-            while not self._stopping:
-                with contextlib.suppress(SystemExit, KeyboardInterrupt):
-                    self.loop.run_forever()
+    def __init__(self, level: int) -> None:
+        self.level = level
+        # Whether it is starting kernels, outside any task.
+        self.is_starting_calls = False
+        self.ident: int | None = None
+        self._stopping = False
+        try:
+            self.loop = asyncio.new_event_loop()
+        except OSError as error:
+            raise ResourceExhaustedError(f"cannot make an event loop: {error}") from None
+        _keep_context_in_executors(self.loop)
+        try:
+            self.thread = start_thread("flowexec-loop", self._run)
+        except ResourceExhaustedError:
+            self.loop.close()
+            raise
+
+    def is_in_a_kernel(self) -> bool:
+        """Return whether it may be running a kernel's code at this moment."""
+        return self.is_starting_calls or asyncio.current_task(self.loop) is not None
 
     def stop(self) -> None:
         def leave() -> None:
@@ -50,8 +67,21 @@ class _LoopThread(threading.Thread):
 
         self.loop.call_soon_threadsafe(leave)
 
+    def _run(self) -> None:
+        levels_by_thread[ident := threading.get_ident()] = self.level
+        self.ident = ident
+        try:
+            # On the way out, the runner cancels the tasks that kernels left behind.
+            with asyncio.Runner(loop_factory=lambda: self.loop):
+                # What a kernel started may stop the loop, or exit; other steps still need it.
+                while not self._stopping:
+                    with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                        self.loop.run_forever()
+        finally:
+            del levels_by_thread[ident]
 
-def _keep_context_in_executors(loop: asyncio.AbstractEventLoop) -> None:
+
+def _keep_context_in_executors(loop: Loop) -> None:
     """Or a run made through `run_in_executor` would forget which loops are waiting for it."""
     plain = loop.run_in_executor
 
@@ -63,47 +93,81 @@ def _keep_context_in_executors(loop: asyncio.AbstractEventLoop) -> None:
     loop.run_in_executor = run_in_executor  # type: ignore[method-assign, assignment]
 
 
-def mark_blocked_loop(context: contextvars.Context) -> None:
-    """Note in a blocking step's context that it holds the loop of this thread, if that is ours."""
-    thread = threading.current_thread()
-    if isinstance(thread, _LoopThread):
-        context.run(lowest_free_level.set, max(thread.level + 1, lowest_free_level.get()))
-
-
-def forget_async_library(context: contextvars.Context) -> None:
-    """`anyio.run` notes its library in the context, which is untrue of any other thread."""
-    sniffio = sys.modules.get("sniffio")
-    if sniffio and context.get(sniffio.current_async_library_cvar):
-        context.run(sniffio.current_async_library_cvar.set, None)
-
-
 class SessionLoops(ForkAware):
     def __init__(self) -> None:
-        self._threads: dict[int, _LoopThread] = {}
+        self.by_level: dict[int, SessionLoop] = {}
         super().__init__()
 
     def _reset_threads(self) -> None:
-        _inherited.extend(self._threads.values())
-        self._threads = {}
-        self.owned: set[asyncio.AbstractEventLoop] = set()
-        self._stopped: list[_LoopThread] = []
-        self._lock = threading.Lock()
+        _inherited.extend(self.by_level.values())
+        for inherited in self.by_level.values():
+            levels_by_thread.pop(inherited.ident or 0, None)
+        self.by_level = {}
+        self.by_loop: dict[Loop, SessionLoop] = {}
+        self._stopped: list[SessionLoop] = []
 
-    def for_blocking_step(self, context: contextvars.Context) -> asyncio.AbstractEventLoop:
-        """The loop for the coroutines that will run in `context`, which must not be entered."""
-        forget_async_library(context)
-        level = context.get(lowest_free_level, 0)
-        with self._lock:
-            if level not in self._threads:
-                self._threads[level] = _LoopThread(level)
-                self.owned.add(self._threads[level].loop)
-            return self._threads[level].loop
+    def at_level(self, level: int) -> Loop:
+        """Return the loop of a level. Raises an `OpError` if it is new, and cannot be started."""
+        if (found := self.by_level.get(level)) is None:
+            try:
+                new = SessionLoop(level)
+            except ResourceExhaustedError as error:
+                raise locate(error, "compute") from None
+            self.by_loop[new.loop] = new
+            if (found := self.by_level.setdefault(level, new)) is not new:
+                self._stop(new)  # Another thread was quicker.
+        return found.loop
 
     def stop(self) -> None:
-        for level in list(self._threads):
-            if thread := self._threads.pop(level, None):
-                self._stopped.append(thread)
-                thread.stop()
+        for level in list(self.by_level):
+            if found := self.by_level.pop(level, None):
+                self._stop(found)
 
     def leaving_threads(self) -> list[threading.Thread]:
-        return [thread for thread in self._stopped if thread.is_alive()]
+        return [x.thread for x in self._stopped if x.thread.is_alive()]
+
+    def _stop(self, loop: SessionLoop) -> None:
+        self._stopped.append(loop)
+        loop.stop()
+
+
+def with_value(context: contextvars.Context, variable: Any, value: object) -> contextvars.Context:
+    """Return a copy of `context` in which a variable has another value."""
+    context = context.copy()
+    context.run(variable.set, value)
+    return context
+
+
+def above_level(context: contextvars.Context, level: int) -> contextvars.Context:
+    """Return the context for a step that the session loops of `level` are waiting for."""
+    return with_value(context, lowest_free_level, max(level + 1, context.get(lowest_free_level, 0)))
+
+
+def blocking_context() -> contextvars.Context:
+    """Return the context for work that this thread will block on, with any loop that it runs."""
+    context, level = contextvars.copy_context(), levels_by_thread.get(threading.get_ident())
+    return context if level is None else above_level(context, level)
+
+
+def forget_async_library(context: contextvars.Context) -> contextvars.Context:
+    """Return the context for another thread, without the library that `anyio.run` notes in it."""
+    sniffio = sys.modules.get("sniffio")
+    if sniffio and context.get(sniffio.current_async_library_cvar):
+        return with_value(context, sniffio.current_async_library_cvar, None)
+    return context
+
+
+def running_loop() -> Loop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def on_loop(loop: Loop, action: Callable[[], object]) -> None:
+    """Call `action` on `loop`: now if that is this thread's, and never if it has closed."""
+    if running_loop() is loop:
+        action()
+    else:
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(action)

@@ -7,84 +7,80 @@ so that happens exactly once, and needs no lock that a finalizer could deadlock 
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from flowexec.core.context import running_call
 from flowexec.core.errors import CancelledError, FailedPreconditionError, OpError, locate
-from flowexec.core.forks import ForkAware, Lineage
-from flowexec.core.kernel import KernelDef
-from flowexec.core.workers import WorkerPool
 from flowexec.graph.node import Node
-from flowexec.scheduler.bells import Bell
-from flowexec.scheduler.calls.call import Call
-from flowexec.scheduler.closing import Closing, Loop, begin_closing, log_failure, wait_for
-from flowexec.scheduler.counters import Counters
-from flowexec.scheduler.hosting.kernels import HostedKernel, construct
-from flowexec.scheduler.loops import SessionLoops, mark_blocked_loop
-from flowexec.scheduler.policies.stages import PolicyState
-from flowexec.scheduler.step import Step
+from flowexec.scheduler import stalls
+from flowexec.scheduler.closing import Closing, begin_closing, log_failure, wait_for
+from flowexec.scheduler.counters import Stats
+from flowexec.scheduler.hosting.kernels import HostedKernel
+from flowexec.scheduler.loops import Loop, blocking_context, lowest_free_level
+from flowexec.scheduler.scope import Scope, SessionState, is_in_kernel_of
+from flowexec.scheduler.step_queue import StepQueue
+from flowexec.scheduler.watchdog import Check
 
 # Expensive kernels often block rather than compute, so this is well above the number of cores.
 DEFAULT_THREADS = 64
 
-# Set by a call that began while its runtime was open, but has to be planned before it is a step.
-early_call_of = contextvars.ContextVar["Runtime | None"]("flowexec_early_call_of", default=None)
+# Set by a call that began while its runtime was open, but has work to do before it is a step.
+_early_call_of = contextvars.ContextVar["Runtime | None"]("flowexec_early_call_of", default=None)
 
 
-class Runtime(ForkAware):
-    def __init__(self, threads: int = DEFAULT_THREADS) -> None:
+class Runtime(SessionState):
+    def __init__(self, threads: int, resources: Mapping[str, Any], queue: StepQueue | None) -> None:
+        self.queue = queue
         self.closed = False
         # While `close` waits for steps, no kernel is closed, and their nested runs are let in.
         self.is_draining = False
         # Not empty once steps have been cancelled. A plan that runs with no `Step` watches it.
         self.cancellation: list[object] = []
-        self.step_type: type[Step] = Step  # A cluster's workers have their own.
-        lineage = Lineage()  # Each forked copy of a session draws other numbers from a seed.
-        self.random_stream: Callable[[Call], tuple[int, ...]] = lambda call: lineage.path
-        self.counters = Counters()
-        self.policies = PolicyState()
-        self.resources: Mapping[str, Any] = {}
-        self.loops = SessionLoops()
-        self.workers = WorkerPool("flowexec-worker", threads)
         self._kernels: dict[Node, HostedKernel] = {}
         self._closings: dict[Node, Closing] = {}
-        super().__init__()
+        super().__init__(threads, resources)
 
     def _reset_threads(self) -> None:
-        self._steps: set[Step] = set()
+        super()._reset_threads()
+        # The steps that have ended with their loops, though their callers never counted that.
+        self.stranded: weakref.WeakSet[Scope] = weakref.WeakSet()
         self._holders: set[object] = set()
-        self.awaiting_plans: set[Bell] = set()  # A bell for each such call.
         self._constructing: dict[Node, threading.RLock] = {}
 
     def check_open(self) -> None:
         if self.closed and not (
             self.is_draining
             and not self.cancellation
-            and (early_call_of.get() is self or self.is_in_kernel())
+            and (_early_call_of.get() is self or self.is_in_kernel())
         ):
             raise FailedPreconditionError("the session is closed")
 
+    @contextlib.contextmanager
+    def early_call(self) -> Iterator[None]:
+        """Let a call that is counted as in flight go on to run, even if `close` is draining."""
+        token = _early_call_of.set(self)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ValueError):  # A dropped coroutine closes in another context.
+                _early_call_of.reset(token)
+
     def is_in_kernel(self) -> bool:
         """Whether a call of one of its kernels has led here, if only through other sessions."""
-        call: Any = running_call.get()
-        while call is not None and not call.ended:
-            if call.step.runtime is self:
-                return True
-            call = call.step.enclosing_call
-        return False
+        return is_in_kernel_of(self, running_call.get())
 
-    def kernel(self, node: Node, definition: KernelDef) -> HostedKernel:
+    def kernel(self, node: Node, construct: Callable[[], HostedKernel]) -> HostedKernel:
         """The node's kernel, constructed on first request. A failed construction is tried again."""
         with self._constructing.setdefault(node, threading.RLock()):
             kernel = self._kernels.get(node)
             if kernel is None:
                 self.check_open()
-                kernel = self._kernels[node] = construct(node, definition, self)
+                kernel = self._kernels[node] = construct()
         if self.closed:
             self.close_in_passing()
         return kernel
@@ -92,26 +88,29 @@ class Runtime(ForkAware):
     def constructed(self, node: Node) -> HostedKernel | None:
         return self._kernels.get(node)
 
-    def admit(self, step: Step) -> None:
-        self._steps.add(step)
-        if self.closed:
-            self.check_open()
-
-    def adopt(self, step: Step) -> None:
-        """Keep the kernels of a step that works for admitted ones, even while closing."""
-        self._steps.add(step)
-
-    def release(self, step: Step) -> None:
-        """Called when a step's caller leaves, and again for each call that ends after that."""
-        if not step.running:
-            self._steps.discard(step)
+    def release(self, scope: Scope) -> None:
+        if self.queue is not None:
+            # Once steps are being cancelled, those that wait are too, and must not start meanwhile.
+            self.queue.leave(scope, may_admit=not self.cancellation)
+        if not scope.running:
+            self.scopes.discard(scope)
         if self.closed:
             self.close_in_passing()
 
-    async def close_behind(self, step: Step) -> None:
+    def watch_for_stalls(self, check: Check) -> None:
+        self.watchdog.watch(self._relieve, check)
+
+    def _relieve(self) -> None:
+        stalls.relieve(self)
+
+    def stats(self) -> Stats:
+        stalls.end_stranded(self)
+        return self.counters.stats(self.queue.length if self.queue else 0, len(self.stranded))
+
+    async def close_behind(self, step: Scope) -> None:
         """For an awaited step that has outlived `close`: its loop serves the kernels it frees."""
         step.is_over = True
-        await wait_for(self.close_in_passing(asyncio._get_running_loop()))
+        await wait_for(self.close_in_passing(step.waker.loop), is_awaited=True)
 
     def hold_threads(self, holder: object) -> None:
         """Keep the loops running, until `release_threads`, for a step that has yet to start."""
@@ -124,23 +123,17 @@ class Runtime(ForkAware):
 
     def is_idle(self) -> bool:
         """Whether no caller waits for a step."""
-        return not self._holders and not self.counters.in_flight()
-
-    def unfinished_steps(self) -> list[Step]:
-        """Those whose callers wait. A shared step has none, and ends with those that it serves."""
-        steps = list(self._steps)
-        return [step for step in steps if not step.is_over and step.bell.thread is not None]
+        return not self._holders and self.counters.in_flight() <= len(self.stranded)
 
     def cancel_steps(self) -> None:
         self.cancellation[:] = [True]
-        for bell in list(self.awaiting_plans):
-            bell.ring()
         for step in self.unfinished_steps():
             if not step.failures:
                 step.fail(cancelled_by_close())
-                if step.is_awaited:  # A signal's handler is on the loop's thread, yet must wake it.
+                # A signal's handler is on the loop's own thread, yet must break the loop's sleep.
+                if (loop := step.waker.loop) is not None:
                     with contextlib.suppress(RuntimeError):
-                        step.loop.call_soon_threadsafe(step.bell.ring)
+                        loop.call_soon_threadsafe(step.waker.wake)
 
     def has_closed_kernels(self) -> bool:
         if len(self._closings) < len(self._kernels):
@@ -150,10 +143,12 @@ class Runtime(ForkAware):
 
     def has_leaving_threads(self) -> bool:
         """Whether any thread, but this one, has been told to end and has yet to."""
-        jobs = [job for step in list(self._steps) for job in list(step.running.values()) if job]
+        scopes = list(self.scopes)
+        jobs = {x.job for x in scopes} | {x.job for scope in scopes for x in scope.running.copy()}
         this = {threading.current_thread()}
         loops, workers = set(self.loops.leaving_threads()), set(self.workers.live_threads())
-        return bool(loops - this) or len(workers - this) > len(jobs)
+        is_watching = not self.scopes and self.watchdog.hurry()
+        return bool(loops - this) or len(workers - this) > len(jobs - {None}) or is_watching
 
     def close_in_passing(self, callers_loop: Loop | None = None) -> list[Closing]:
         """Close the unused kernels for someone who did not ask to. Failures are logged."""
@@ -172,18 +167,16 @@ class Runtime(ForkAware):
         def loop_for(kernel: HostedKernel) -> Loop:
             if callers_loop is not None and not kernel.ran_on_session_loop:
                 return callers_loop
-            context = contextvars.copy_context()
-            if callers_loop is None:
-                mark_blocked_loop(context)
-            return self.loops.for_blocking_step(context)
+            context = blocking_context() if callers_loop is None else contextvars.copy_context()
+            return self.loops.at_level(context.get(lowest_free_level, 0))
 
         in_use: set[Node] = set()
-        seen: set[Step] = set()
-        while steps := self._steps - seen:  # One that has just left may have started a shared one.
+        seen: set[Scope] = set()
+        while steps := self.scopes - seen:  # One that has just left may have started a shared one.
             seen |= steps
             for step in steps:
                 running = [node for call in list(step.running) for node in call.unit.nodes]
-                in_use.update(running if step.is_over else step.kernels)
+                in_use.update(running if step.is_over else step.kernel_nodes)
         closings = []
         for node, kernel in reversed(self._kernels.copy().items()):
             closing = Closing()
@@ -198,7 +191,7 @@ class Runtime(ForkAware):
 
     def _stop_threads_if_unused(self) -> None:
         self.workers.close()  # A step that is still alive can start more.
-        if not self._steps and not self._holders and self.has_closed_kernels():
+        if not self.scopes and not self._holders and self.has_closed_kernels():
             self.loops.stop()
 
 

@@ -6,17 +6,20 @@ the kernels, and sees the threads out.
 
 from __future__ import annotations
 
-import asyncio
 import atexit
+import contextlib
 import os
 import threading
 import weakref
-from concurrent import futures
 
+from flowexec.core.errors import OpError
+from flowexec.core.workers import start_thread
 from flowexec.scheduler.closing import CLOSING_GRACE_SECONDS, raise_first_failure, wait_for
-from flowexec.scheduler.drivers import GRACE_SECONDS
+from flowexec.scheduler.lifecycle import GRACE_SECONDS
 from flowexec.scheduler.runtime import Runtime
-from flowexec.scheduler.waiting import poll, poll_async, poll_shielded
+from flowexec.scheduler.stalls import end_stranded
+from flowexec.scheduler.waiting import complete, poll, poll_shielded
+from flowexec.scheduler.wakers import new_waker
 
 DRAIN_SECONDS = 5.0
 
@@ -24,44 +27,24 @@ DRAIN_SECONDS = 5.0
 _runtimes: weakref.WeakKeyDictionary[Runtime, int] = weakref.WeakKeyDictionary()
 
 
-def close(runtime: Runtime, drain: float) -> None:
-    """Raises the first failure of a kernel's `close`."""
-    this_thread = threading.get_ident()
-    drivers = [step.bell.thread for step in runtime.unfinished_steps()]
-    drivers += [bell.thread for bell in list(runtime.awaiting_plans)]
+async def close(runtime: Runtime, drain: float, is_awaited: bool) -> None:
+    """Close the runtime, and raise the first failure of a kernel's `close`."""
+    end_stranded(runtime)
+    drivers = [] if is_awaited else [step.waker.thread for step in runtime.unfinished_steps()]
     try:
-        if this_thread in drivers or runtime.is_in_kernel():
+        if threading.get_ident() in drivers or runtime.is_in_kernel():
             _drain_in_background(runtime, drain)  # A step is waiting for this very caller.
         else:
             _refuse_steps(runtime)
             try:
-                poll(runtime.is_idle, drain)
+                await poll(runtime.is_idle, drain, is_awaited)
             finally:
                 runtime.cancel_steps()
-                poll(runtime.is_idle, GRACE_SECONDS)
+                await poll_shielded(runtime.is_idle, GRACE_SECONDS, is_awaited)
     finally:
         runtime.is_draining = False
-        futures.wait(closings := runtime.close_unused(None))
-    poll(lambda: not runtime.has_leaving_threads(), GRACE_SECONDS)
-    raise_first_failure(closings)
-
-
-async def aclose(runtime: Runtime, drain: float) -> None:
-    """As `close`, awaited."""
-    try:
-        if runtime.is_in_kernel():
-            _drain_in_background(runtime, drain)
-        else:
-            _refuse_steps(runtime)
-            try:
-                await poll_async(runtime.is_idle, drain)
-            finally:
-                runtime.cancel_steps()
-                await poll_shielded(runtime.is_idle, GRACE_SECONDS)
-    finally:
-        runtime.is_draining = False
-        await wait_for(closings := runtime.close_unused(asyncio._get_running_loop()))
-    await poll_shielded(lambda: not runtime.has_leaving_threads(), GRACE_SECONDS)
+        await wait_for(closings := runtime.close_unused(new_waker(is_awaited).loop), is_awaited)
+    await poll_shielded(lambda: not runtime.has_leaving_threads(), GRACE_SECONDS, is_awaited)
     raise_first_failure(closings)
 
 
@@ -85,14 +68,15 @@ def _drain_in_background(runtime: Runtime, drain: float) -> None:
     """The steps close the kernels behind them."""
 
     def cancel_late_steps() -> None:
-        poll(runtime.is_idle, drain)
+        complete(poll(runtime.is_idle, drain, is_awaited=False))
         runtime.cancel_steps()
 
     runtime.closed = True
     if drain:
-        threading.Thread(target=cancel_late_steps, name="flowexec-drain", daemon=True).start()
-    else:
-        runtime.cancel_steps()
+        with contextlib.suppress(OpError):  # With no thread to keep the time, there is no drain.
+            start_thread("flowexec-drain", cancel_late_steps)
+            return
+    runtime.cancel_steps()
 
 
 def _abandon(runtime: Runtime) -> None:
@@ -106,7 +90,12 @@ def _close_all() -> None:
     """Busy kernels share one grace in which to end and be closed."""
     runtimes = [runtime for runtime, pid in list(_runtimes.items()) if pid == os.getpid()]
     for runtime in runtimes:
+        end_stranded(runtime)
         runtime.closed, runtime.is_draining = True, False
         runtime.cancel_steps()
         runtime.close_in_passing()
-    poll(lambda: all(runtime.has_closed_kernels() for runtime in runtimes), CLOSING_GRACE_SECONDS)
+
+    def have_closed() -> bool:
+        return all(runtime.has_closed_kernels() for runtime in runtimes)
+
+    complete(poll(have_closed, CLOSING_GRACE_SECONDS, is_awaited=False))

@@ -1,6 +1,7 @@
-"""Waiting for clean-up: on a thread, on asyncio or on Trio, and in a task that is cancelled.
+"""Waits that are written once, as coroutines, for callers that block and callers that await.
 
-Closing polls, so that a step need not tell anyone when it ends.
+On a `ThreadWaker` such a coroutine blocks where it would suspend, so `complete` runs it to its end
+with no event loop.
 """
 
 from __future__ import annotations
@@ -9,59 +10,72 @@ import asyncio
 import contextlib
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from flowexec.scheduler.wakers import Waker, new_waker
+
+T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
 
 
-def running_trio() -> Any:
-    """The module `trio` if the caller is one of its tasks, and otherwise None."""
-    trio = sys.modules.get("trio")
-    if trio is None or asyncio._get_running_loop() is not None:
-        return None
+def complete(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that never suspends, and return its result."""
     try:
-        trio.lowlevel.current_task()
-    except RuntimeError:
-        return None
-    return trio
+        coroutine.send(None)
+    except StopIteration as returned:
+        return returned.value  # type: ignore[no-any-return]
+    raise AssertionError("a blocking call awaited an event loop")
 
 
-async def wait_shielded(wait: Callable[[], Awaitable[object]], is_done: Callable[[], bool]) -> None:
-    """Await `wait()` until `is_done()`. A cancellation that comes meanwhile is raised after."""
+async def wait_until(waker: Waker, is_done: Callable[[], bool], until: float | None = None) -> None:
+    """Wait until `is_done()`, or until a time. Whoever makes it true must wake `waker`."""
+    while True:
+        waker.is_woken = False
+        if is_done() or (until is not None and time.monotonic() >= until):
+            return
+        await waker.wait(until)
+
+
+async def poll(is_done: Callable[[], bool], seconds: float, is_awaited: bool) -> None:
+    """Wait for a state that nothing signals. Closing polls, so that steps need not tell of it."""
+    waker, end, pause = new_waker(is_awaited), time.monotonic() + seconds, _FIRST_PAUSE
+    try:
+        while not is_done() and time.monotonic() < end:
+            await wait_until(waker, bool, time.monotonic() + pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+    finally:
+        waker.close()
+
+
+async def poll_shielded(is_done: Callable[[], bool], seconds: float, is_awaited: bool) -> None:
+    """Poll even in a task that is cancelled."""
+    end = time.monotonic() + seconds
+    await shielded(lambda: poll(is_done, end - time.monotonic(), is_awaited), is_awaited)
+
+
+async def shielded(wait: Callable[[], Coroutine[Any, Any, None]], is_awaited: bool) -> None:
+    """Await `wait()`, again if it is cancelled. A cancellation is raised once it has ended."""
     held = None
-    # A cancel scope cancels its task again at every wait, unless it is shielded.
-    scopes = running_trio() or sys.modules.get("anyio")
-    with scopes.CancelScope(shield=True) if scopes else contextlib.nullcontext():
-        while not is_done():
+    with _shield() if is_awaited else contextlib.nullcontext():
+        while True:
             try:
                 await wait()
+                break
             except asyncio.CancelledError as error:
                 held = error
     if held is not None:
-        raise held
+        try:
+            raise held
+        finally:
+            del held  # Its traceback holds this frame.
 
 
-def poll(is_done: Callable[[], bool], seconds: float) -> None:
-    for pause in _pauses(is_done, seconds):
-        time.sleep(pause)
+def _shield() -> contextlib.AbstractContextManager[object]:
+    """Return a guard against cancel scopes, which cancel their task again at every wait."""
+    if "anyio" not in sys.modules and "trio" not in sys.modules:
+        return contextlib.nullcontext()  # There are none, so anyio need not load.
+    import anyio
 
-
-async def poll_async(is_done: Callable[[], bool], seconds: float) -> None:
-    for pause in _pauses(is_done, seconds):
-        await (running_trio() or asyncio).sleep(pause)
-
-
-async def poll_shielded(is_done: Callable[[], bool], seconds: float) -> None:
-    end = time.monotonic() + seconds
-    await wait_shielded(
-        lambda: poll_async(is_done, end - time.monotonic()),
-        lambda: is_done() or time.monotonic() >= end,
-    )
-
-
-def _pauses(is_done: Callable[[], bool], seconds: float) -> Iterator[float]:
-    end, pause = time.monotonic() + seconds, _FIRST_PAUSE
-    while not is_done() and time.monotonic() < end:
-        yield pause
-        pause = min(2 * pause, _LONGEST_PAUSE)
+    return anyio.CancelScope(shield=True)

@@ -9,9 +9,9 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from typing import Any, Self
 
 from flowexec.core.errors import CancelledError, FailedPreconditionError
-from flowexec.scheduler.bells import awaited_bell
-from flowexec.scheduler.drivers import GRACE_SECONDS
-from flowexec.scheduler.waiting import poll_shielded, running_trio
+from flowexec.scheduler.lifecycle import GRACE_SECONDS
+from flowexec.scheduler.waiting import poll_shielded, wait_until
+from flowexec.scheduler.wakers import new_waker
 from flowexec.session.stream import iterator_of, top_up
 from flowexec.session.window import Window
 
@@ -44,7 +44,7 @@ class AsyncStream(AsyncIterator[Any]):
             raise
         finally:
             if self._reader is not None:
-                self._reader.bell.ring()
+                self._reader.waker.wake()
 
     async def aclose(self) -> None:
         """Cancel the steps in flight, and wait for their coroutines to unwind."""
@@ -54,6 +54,7 @@ class AsyncStream(AsyncIterator[Any]):
         await poll_shielded(
             lambda: all(x.done() for x in outcomes) and (reader is None or reader.has_ended()),
             GRACE_SECONDS,
+            is_awaited=True,
         )
 
     async def __aenter__(self) -> Self:
@@ -68,17 +69,17 @@ class AsyncStream(AsyncIterator[Any]):
             self._reader.cancel()
 
     async def _wait_for_news(self) -> None:
-        window, bell = self._window, awaited_bell()
+        window, waker = self._window, new_waker(is_awaited=True)
         window.check_process()
-        window.wake = bell.ring
+        window.wake = waker.wake
         if not self._has_async_items:
             top_up(window, self._items)
         elif self._reader is None and window.has_room():
             self._reader = _Reader(window, self._items)
         if window.has_news():
-            await bell.give_way()  # Or a consumer that never waits could not be cancelled.
-        while not window.has_news():
-            await bell.wait(window.has_news, None)
+            waker.wake()
+            await waker.wait(None)  # Or a consumer that never waits could not be cancelled.
+        await wait_until(waker, window.has_news)
 
 
 class _Reader:
@@ -89,12 +90,12 @@ class _Reader:
     """
 
     def __init__(self, window: Window, items: AsyncIterator[Any]) -> None:
-        self.bell = awaited_bell()
+        self.waker = new_waker(is_awaited=True)
         self._window, self._items = window, items
         self._cancel_soon: Callable[[], object] | None
         self.has_ended: Callable[[], bool]
-        if trio := running_trio():
-            self._start_on_trio(trio)
+        if self.waker.loop is None:
+            self._start_on_trio()
         else:
             task = asyncio.create_task(self._read())
             self._cancel_soon = lambda: task.get_loop().call_soon_threadsafe(task.cancel)
@@ -107,8 +108,10 @@ class _Reader:
             with contextlib.suppress(RuntimeError):  # The loop has closed, and ended the task.
                 cancel_soon()
 
-    def _start_on_trio(self, trio: Any) -> None:
-        """As a system task, since a stream that is used without `async with` has no nursery."""
+    def _start_on_trio(self) -> None:
+        """Start a system task. anyio's task groups need a `with` block, which may be absent."""
+        import trio
+
         scope, token, ended = trio.CancelScope(), trio.lowlevel.current_trio_token(), trio.Event()
 
         async def read() -> None:
@@ -124,8 +127,7 @@ class _Reader:
         window = self._window
         try:
             while True:
-                while not window.has_room():
-                    await self.bell.wait(window.has_room, None)
+                await wait_until(self.waker, window.has_room)
                 window.add(await anext(self._items))
         except StopAsyncIteration:
             window.end_items()

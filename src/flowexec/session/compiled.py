@@ -24,6 +24,7 @@ from flowexec.graph.tensor import Tensor, type_of
 from flowexec.scheduler import shutdown
 from flowexec.scheduler.background import BackgroundStep
 from flowexec.scheduler.runtime import Runtime
+from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session import warming
 from flowexec.session.async_stream import AsyncStream
@@ -33,7 +34,6 @@ from flowexec.session.executable import (
     note_failure,
     refuse_step,
 )
-from flowexec.session.planning import early_call
 from flowexec.session.preparation import Preparation
 from flowexec.session.remote import Runnable
 from flowexec.session.stream import Stream
@@ -153,10 +153,8 @@ class CompiledFunction(Generic[Result]):
             if timeout is None:
                 timeout = prepared.timeout
             deadline = None if timeout is None else deadline_after(timeout)
-            if (executable := prepared.executable) is not None:
-                return self._repack(executable.run(values, deadline, trace))
-            with early_call(runtime):
-                return self._repack(prepared.planned(deadline).run(values, deadline, trace))
+            run = prepared.executable.run if prepared.executable else prepared.plan_and_run
+            return self._repack(complete(run(values, deadline, trace, False)))
         except BaseException as error:
             note_failure(counters, error)
             raise
@@ -185,10 +183,8 @@ class CompiledFunction(Generic[Result]):
                 timeout = prepared.timeout
             deadline = None if timeout is None else deadline_after(timeout)
             if (executable := prepared.executable) is not None:
-                return self._repack(await executable.run_async(inputs, deadline, trace))
-            with early_call(runtime):
-                executable, values = await prepared.planned_for(inputs, deadline)
-                return self._repack(await executable.run_async(values, deadline, trace))
+                return self._repack(await executable.run(inputs, deadline, trace, True))
+            return self._repack(await prepared.plan_and_run(inputs, deadline, trace, True))
         except BaseException as error:
             note_failure(counters, error)
             raise
@@ -282,7 +278,7 @@ class CompiledFunction(Generic[Result]):
     @property
     def _executable(self) -> Runnable:
         """Its plan, which is made now if there is none."""
-        return self._preparation.planned()
+        return complete(self._preparation.planned(None, is_awaited=False))
 
     def _stand_for(self, fn: Callable[..., Any], signature: inspect.Signature) -> None:
         """Take on the name and the docstring of the Python function that it was made from."""
@@ -313,7 +309,7 @@ class CompiledFunction(Generic[Result]):
         if timeout is not None:
             deadline_after(timeout)  # A bad one is refused where it is written.
         if not is_awaited:
-            self._preparation.planned()
+            complete(self._preparation.planned(None, is_awaited=False))
 
         async def refuse(error: InvalidArgumentError) -> None:
             _count_refusal(runtime, error)

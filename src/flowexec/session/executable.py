@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
+import contextvars
 import functools
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from flowexec.compiler.backend import Backend
 from flowexec.compiler.cost import WORTH_COMPILING, CostOfInputs
-from flowexec.compiler.ir import Instruction, Program, alone
+from flowexec.compiler.ir import Instruction, alone
 from flowexec.compiler.passes.pruning import prune
-from flowexec.compiler.plan import Options, Plan, make_plan
+from flowexec.compiler.plan import Options, make_plan
 from flowexec.compiler.region import Region
 from flowexec.core.collector import collector_paused
 from flowexec.core.dtypes import Array
@@ -27,16 +27,21 @@ from flowexec.devices import CPU, find_gpu
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.counters import Counters
-from flowexec.scheduler.drivers import run_awaited, run_blocking
-from flowexec.scheduler.hosting.kernels import HostedKernel, HostedNative
+from flowexec.scheduler.frame import BoundPlan
+from flowexec.scheduler.hosting.kernels import HostedNative
+from flowexec.scheduler.loops import blocking_context
+from flowexec.scheduler.offloading import Work, on_a_worker
 from flowexec.scheduler.runtime import Runtime, cancelled_by_close
-from flowexec.scheduler.step import next_step_id
-from flowexec.scheduler.watching.kernel import WatchedKernel
+from flowexec.scheduler.scope import Origin, next_step_id
+from flowexec.scheduler.stalls import avoid_blocked_loop
+from flowexec.scheduler.step import PlanStep
+from flowexec.scheduler.waiting import complete
+from flowexec.scheduler.wakers import is_on_asyncio, new_waker
 from flowexec.scheduler.watching.numerics import check_feeds
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.scheduler.watching.watches import StepWatch
-from flowexec.session.feeds import FedElsewhere, FeedChecker
-from flowexec.session.planning import Planning, early_call
+from flowexec.session.feeds import FedElsewhere, FeedChecker, SlowToConvert
+from flowexec.session.planning import Planning
 from flowexec.session.setup import Fusion, Setup
 
 # Compiling takes time for each node, so `WORTH_COMPILING` is asked for again for each so many.
@@ -63,11 +68,11 @@ class Executable:
     ) -> None:
         self._may_call_ops, self.skipped_a_fold = may_call_ops, False
         runtime, placer = setup.runtime, setup.placer
-        self._runtime, self._queue = runtime, setup.queue
+        self._runtime, self._binder = runtime, setup.binder
         self.checks_numerics = setup.checks_numerics
         self.feeds = FeedChecker(feeds, fed_on)
-        self._plan_variant = functools.partial(Executable, setup, fetches, feeds, fusion, to_host)
-        self._variants: Memo[Executable] = Memo()
+        self._variant = functools.partial(_LaterPlan, setup, fetches, feeds, fusion, to_host)
+        self._variants: Memo[_LaterPlan] = Memo()
         devices = set(fed_on)
 
         def kernel_for(node: Node) -> KernelDef:
@@ -96,7 +101,7 @@ class Executable:
             from flowexec.backends.cpu.backend import CpuBackend
 
             backends[CPU] = CpuBackend()
-        self._kernels = {x.node: runtime.kernel(x.node, x.kernel) for x in program.called()}
+        self._kernels = {x.node: setup.binder.kernel(x.node, x.kernel) for x in program.called()}
         launched = {node for node, kernel in self._kernels.items() if kernel.style != "inline"}
         native = {node: x.style for node, x in self._kernels.items() if isinstance(x, HostedNative)}
         with collector_paused():
@@ -104,89 +109,119 @@ class Executable:
             self.plan = make_plan(
                 program, Options(launched, native, evaluate, backends, passes), to_host
             )
-        self._twin: _Twin | None = None
+        self._bound = self._binder.bind(self.plan, self._kernels)
+        self._twin: _LaterPlan | None = None
         if fusion is Fusion.WHEN_LARGE:
-            plan = functools.partial(
-                Executable, setup, fetches, feeds, Fusion.ALWAYS, to_host, fed_on
+            work = WORTH_COMPILING * (1 + len(program.instructions) // _NODES_PER_SHARE)
+            self._cost = CostOfInputs(
+                program.feeds, program.instructions, work, fears_the_unknown=False
             )
-            self._twin = _Twin(program, plan)
+            self._twin = _LaterPlan(setup, fetches, feeds, Fusion.ALWAYS, to_host, fed_on)
         # If a step with no deadline, and no loop to keep free, is no more than a call of it.
-        self.direct = self.plan.direct if setup.queue is None and not self.checks_numerics else None
+        is_plain = runtime.queue is None and not self.checks_numerics
+        self.direct = self.plan.direct if is_plain else None
 
-    def run(
-        self, values: Collection[Any], deadline: float | None, trace: Recorder | None
+    async def run(
+        self,
+        values: Collection[Any],
+        deadline: float | None,
+        trace: Recorder | None,
+        is_awaited: bool,
+        origin: Origin | None = None,
     ) -> list[Array]:
-        if trace is not None or self.checks_numerics:
-            if (variant := self._variant_for(values)) is not self:
-                return variant.run(values, deadline, trace)
-            if (twin := self._twin) is not None and self._is_large(twin, values):
-                return twin.planned(self._runtime, deadline).run(values, deadline, trace)
-            with self._watching(trace) as watch:
-                step = self._watched(values)
-                return self._guarded(run_blocking(*step, deadline, watch, self._queue))
-        plan, runtime = self.plan, self._runtime
-        try:
-            arrays, sizes = self.feeds.check(values)
-        except FedElsewhere:
-            arrays = None
+        """Run one step. Unless it `is_awaited`, this blocks, and is for `waiting.complete`."""
+        arrays = None
+        if trace is None and not self.checks_numerics:
+            try:  # noqa: SIM105  A context manager would cost as much as the check.
+                arrays, sizes = self.feeds.check(values, is_awaited or deadline is not None)
+            except (FedElsewhere, SlowToConvert):
+                pass
         if arrays is None:
-            return self._variant_for(values).run(values, deadline, None)
-        if (twin := self._twin) is not None and twin.cost.is_reached(arrays):
-            return twin.planned(runtime, deadline).run(arrays, deadline, None)
-        if (region := self.direct) is not None and deadline is None:
+            return await self._prepare_and_run(list(values), deadline, trace, is_awaited, origin)
+        if self._twin is not None and self._cost.is_reached(arrays):
+            if (twin := self._twin.executable) is None:
+                return await self._prepare_and_run(arrays, deadline, None, is_awaited, origin)
+            return await twin.run(arrays, deadline, None, is_awaited, origin)
+        region = self.direct if deadline is None and origin is None else None
+        # Trio expects every await to be a point of cancellation, which takes a step.
+        if region and not (is_awaited and (region.is_expensive(arrays) or not is_on_asyncio())):
             results = self._call(region, arrays, sizes)
         else:
-            results = run_blocking(
-                runtime, plan, self._kernels, arrays, sizes.copy(), deadline, None, self._queue
-            )
-        return self._guarded(results) if plan.guards else results
+            results = await self._step(arrays, sizes, deadline, is_awaited, origin).run()
+        return self._guarded(results) if self.plan.guards else results
 
-    async def run_async(
-        self, values: Collection[Any], deadline: float | None, trace: Recorder | None
+    def _step(
+        self,
+        arrays: list[Array],
+        sizes: Sizes,
+        deadline: float | None,
+        is_awaited: bool,
+        origin: Origin | None,
+        watch: StepWatch | None = None,
+    ) -> PlanStep:
+        runtime, bound = self._runtime, self._bound if watch is None else self._watched
+        if is_awaited:
+            context = contextvars.copy_context()
+        elif bound.needs_a_loop:
+            context = avoid_blocked_loop(runtime.loops, blocking_context(), deadline)
+        else:
+            context = blocking_context()
+        waker = new_waker(is_awaited)
+        return PlanStep(
+            runtime, bound, arrays, sizes.copy(), deadline, context, waker, watch, origin
+        )
+
+    async def _prepare_and_run(
+        self,
+        values: list[Any],
+        deadline: float | None,
+        trace: Recorder | None,
+        is_awaited: bool,
+        origin: Origin | None,
     ) -> list[Array]:
-        if trace is not None or self.checks_numerics:
-            if (variant := self._variant_for(values)) is not self:
-                return await variant.run_async(values, deadline, trace)
-            if (twin := self._twin) is not None and self._is_large(twin, values):
-                compiled = await twin.planned_off_the_loop(self._runtime, deadline)
-                return await compiled.run_async(values, deadline, trace)
+        """Run a step that is watched, or that first needs another plan or a long conversion."""
+        with self._runtime.early_call():
+            try:
+                executable, arrays = await self._prepare(values, deadline, is_awaited)
+            except OpError:
+                with self._watching(trace):  # So that the trace has the step, with its error.
+                    raise
+            if trace is None and not self.checks_numerics:
+                return await executable.run(arrays, deadline, None, is_awaited, origin)
             with self._watching(trace) as watch:
-                step = self._watched(values)
-                return self._guarded(await run_awaited(*step, deadline, watch, self._queue))
+                if self.checks_numerics:
+                    check_feeds(self.feeds.tensors, arrays)
+                arrays, sizes = executable.feeds.check(arrays)
+                step = executable._step(arrays, sizes, deadline, is_awaited, origin, watch)
+                return executable._guarded(await step.run())
+
+    async def _prepare(
+        self, values: list[Any], deadline: float | None, is_awaited: bool
+    ) -> tuple[Executable, list[Array]]:
+        """Return the plan for these values, and the values as its feeds."""
+        runtime, chosen = self._runtime, self
+        if (fed_on := self.feeds.devices_of(values)) != self.feeds.devices:
+            later = self._variants.get(fed_on) or self._variants.keep(fed_on, self._variant(fed_on))
+            chosen = await later.planned(runtime, deadline, is_awaited)
         try:
-            arrays, sizes = self.feeds.check(values)
-        except FedElsewhere:
+            arrays, _ = chosen.feeds.check(values, is_awaited or deadline is not None)
+        except SlowToConvert:
             arrays = None
         if arrays is None:
-            return await self._variant_for(values).run_async(values, deadline, None)
-        if (twin := self._twin) is not None and twin.cost.is_reached(arrays):
-            compiled = await twin.planned_off_the_loop(self._runtime, deadline)
-            return await compiled.run_async(arrays, deadline, None)
-        plan, runtime, region = self.plan, self._runtime, self.direct
-        # Trio expects every await to be a point of cancellation, which takes a `Step`.
-        is_plain = deadline is None and asyncio._get_running_loop() is not None
-        if region is not None and is_plain and not region.is_expensive(arrays):
-            results = self._call(region, arrays, sizes)
-        else:
-            results = await run_awaited(
-                runtime, plan, self._kernels, arrays, sizes.copy(), deadline, None, self._queue
-            )
-        return self._guarded(results) if plan.guards else results
+            check = functools.partial(chosen.feeds.check, values)
+            work = Work(check, "feed", "its feeds were being converted")
+            arrays, _ = await on_a_worker(runtime, work, deadline, is_awaited)
+        if chosen._twin is not None and chosen._cost.is_reached(arrays):
+            chosen = await chosen._twin.planned(runtime, deadline, is_awaited)
+        return chosen, arrays
 
     def copied(self, values: Collection[Any]) -> list[Array]:
         """The feeds, checked, each in a buffer of its own."""
-        return copied_feeds(self._variant_for(values).feeds, values)
+        return copied_feeds(self.feeds, values)
 
-    def _variant_for(self, values: Collection[Any]) -> Executable:
-        if (fed_on := self.feeds.devices_of(values)) == self.feeds.devices:
-            return self
-        return self._variants.get(fed_on) or self._variants.keep(fed_on, self._plan_variant(fed_on))
-
-    def _is_large(self, twin: _Twin, values: Collection[Any]) -> bool:
-        try:
-            return twin.cost.is_reached(self.feeds.check(values)[0])
-        except OpError:
-            return False  # They are refused again, where the trace sees it.
+    @functools.cached_property
+    def _watched(self) -> BoundPlan:
+        return self._binder.bind(self.plan, self._kernels, is_watched=True)
 
     def _call(self, region: Region, arrays: list[Array], sizes: Sizes) -> list[Array]:
         """A step that has nothing to schedule."""
@@ -213,15 +248,6 @@ class Executable:
             raise
         watch.close(None)
 
-    def _watched(
-        self, values: Collection[Any]
-    ) -> tuple[Runtime, Plan, dict[Node, HostedKernel], list[Array], Sizes]:
-        arrays, sizes = self.feeds.check(values)
-        if self.checks_numerics:
-            check_feeds(self.feeds.tensors, arrays)
-        kernels: dict[Node, HostedKernel] = {n: WatchedKernel(k) for n, k in self._kernels.items()}
-        return self._runtime, self.plan, kernels, arrays, sizes.copy()
-
     def _guarded(self, results: list[Array]) -> list[Array]:
         for index, guard in self.plan.guards:
             results[index] = guard(results[index])
@@ -235,36 +261,38 @@ class Executable:
         if not self._may_call_ops:
             self.skipped_a_fold = True
             return None
-        plan = make_plan(alone(instruction), Options())
-        return run_blocking(self._runtime, plan, self._kernels, inputs, Sizes(), None)
+        bound = self._binder.bind(make_plan(alone(instruction), Options()), self._kernels)
+        waker = new_waker(is_awaited=False)
+        step = _FoldingStep(self._runtime, bound, inputs, Sizes(), None, blocking_context(), waker)
+        return complete(step.run())  # type: ignore[no-any-return]
 
 
-class _Twin:
-    """The compiled form of a plain plan, which is made before the first step that repays it."""
+class _FoldingStep(PlanStep):
+    takes_a_place = False
 
-    def __init__(self, program: Program, plan: Callable[[], Executable]) -> None:
-        work = WORTH_COMPILING * (1 + len(program.instructions) // _NODES_PER_SHARE)
-        self.cost = CostOfInputs(program.feeds, program.instructions, work, fears_the_unknown=False)
-        self._plan, self._planning = plan, Planning()
-        self._executable: Executable | None = None
 
-    def planned(self, runtime: Runtime, deadline: float | None) -> Executable:
-        while self._executable is None:
-            with early_call(runtime):
-                self._planning.run_blocking(runtime, self._make, deadline)
-        return self._executable
+class _LaterPlan:
+    """An `Executable` that is planned only when a step needs it."""
 
-    async def planned_off_the_loop(self, runtime: Runtime, deadline: float | None) -> Executable:
-        while self._executable is None:
-            with early_call(runtime):
-                await self._planning.run_awaited(runtime, self._make, deadline)
-        return self._executable
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments, self._planning = arguments, Planning[Executable]()
+        self.executable: Executable | None = None
 
-    def _make(self) -> None:
-        self._executable = self._executable or self._plan()
+    async def planned(
+        self, runtime: Runtime, deadline: float | None, is_awaited: bool
+    ) -> Executable:
+        return self.executable or await self._planning.run(
+            runtime, self._make, deadline, is_awaited
+        )
+
+    def _make(self) -> Executable:
+        self.executable = self.executable or Executable(*self._arguments)
+        return self.executable
 
 
 def copied_feeds(feeds: FeedChecker, values: Collection[Any]) -> list[Array]:
+    if (devices := feeds.devices_of(values)) != feeds.devices:
+        feeds = FeedChecker(feeds.tensors, devices)
     return [
         x.copy("K") if device == CPU else find_gpu(device).snapshot(x)
         for x, device in zip(feeds.check(values)[0], feeds.devices, strict=True)

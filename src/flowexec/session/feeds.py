@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from flowexec.core.arrays import convert, is_one_object
+from flowexec.core.bulk import is_large
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError
 from flowexec.core.memo import Memo
@@ -34,6 +36,10 @@ class FedElsewhere(Exception):
     """A value is on another device than its plan expects."""
 
 
+class SlowToConvert(Exception):
+    """The values are too large to be converted by a caller that has to stay responsive."""
+
+
 class FeedChecker:
     """`devices` says where each value will be; by default, on the host."""
 
@@ -56,17 +62,29 @@ class FeedChecker:
         self._dtypes = [None if is_one_object(x.dtype, x.shape.rank) else x.dtype for x in tensors]
         self.accepted: Memo[Sizes] = Memo()  # by the shapes of the feeds
 
-    def check(self, values: Iterable[Any]) -> tuple[list[Array], Sizes]:
-        """The arrays, and the sizes that they give to names. Copy those before adding to them."""
+    def check(self, values: Iterable[Any], is_hurried: bool = False) -> tuple[list[Array], Sizes]:
+        """The arrays, and the sizes that they give to names. Copy those before adding to them.
+
+        If the caller `is_hurried`, it raises `SlowToConvert` rather than take long.
+        """
         arrays: list[Array] = []
         shapes = []
         for index, value in enumerate(values):
             if type(value) is not np.ndarray or value.dtype is not self._dtypes[index]:
+                if is_hurried and self._dtypes[index] is not None and is_large([value]):
+                    raise SlowToConvert
                 value = _converted(self.tensors[index], value, self.devices[index])
             arrays.append(value)
             shapes.append(value.shape)
         key = tuple(shapes)
         return arrays, self.accepted.get(key) or self.accepted.keep(key, self._bind(key))
+
+    def snapshot(self, values: Collection[Any]) -> list[Any]:
+        """Return the values for a step that must be planned first, converted if that is quick."""
+        # Otherwise the step will refuse them, convert them, or use another plan.
+        with contextlib.suppress(OpError, SlowToConvert, FedElsewhere):
+            return self.check(values, is_hurried=True)[0]
+        return list(values)
 
     def devices_of(self, values: Iterable[Any]) -> tuple[str, ...]:
         """Return where each value is, as a feed."""

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError, OpError, suggestion
+from flowexec.core.errors import InvalidArgumentError, suggestion
 from flowexec.core.ownership import deep_copy
 from flowexec.functions.definition import Definition
 from flowexec.scheduler.runtime import Runtime
+from flowexec.scheduler.waiting import complete
+from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session import warming
 from flowexec.session.executable import Executable, copied_feeds
-from flowexec.session.feeds import FedElsewhere, FeedChecker
+from flowexec.session.feeds import FeedChecker
 from flowexec.session.planning import Planning
 from flowexec.session.remote import Runnable
 from flowexec.session.setup import Fusion
@@ -37,7 +38,7 @@ class Preparation:
         self.bound_shortcut: Shortcut = no_shortcut
         self.shortcut: Shortcut = no_shortcut
         self._definition = definition
-        self._planning = Planning()
+        self._planning = Planning[Runnable]()
         self._session: Session | None = None  # A session that is collected closes itself.
 
     @property
@@ -74,44 +75,45 @@ class Preparation:
             session._link.check_may_block(instead)
         return session._runtime
 
-    def planned(self, deadline: float | None = None) -> Runnable:
-        """Return the plan, blocking until there is one."""
-        while self.executable is None:
-            self._planning.run_blocking(self.open_runtime("run_async"), self._plan, deadline)
+    async def planned(self, deadline: float | None, is_awaited: bool) -> Runnable:
+        """Return the plan, once there is one."""
+        while self.executable is None:  # `warm_up` may have made one that cannot be kept.
+            runtime = self.open_runtime(None if is_awaited else "run_async")
+            await self._planning.run(runtime, self._plan, deadline, is_awaited)
         return self.executable
 
-    async def planned_for(
-        self, values: Sequence[Any], deadline: float | None
-    ) -> tuple[Runnable, Sequence[Any]]:
-        """Have another thread plan. Return the plan, and `values` as they were when this began."""
-        # Otherwise the step will refuse them, or use another plan.
-        with contextlib.suppress(OpError, FedElsewhere):
-            values, _ = self._feeds.check(values)
-        while self.executable is None:
-            await self._planning.run_awaited(self.session._runtime, self._plan, deadline)
-        return self.executable, values
+    async def plan_and_run(
+        self,
+        values: Sequence[Any],
+        deadline: float | None,
+        trace: Recorder | None,
+        is_awaited: bool,
+    ) -> list[Array]:
+        """Run a step that finds no plan, on `values` as they are now."""
+        with self.session._runtime.early_call():
+            values = self._feeds.snapshot(values) if is_awaited else values
+            executable = await self.planned(deadline, is_awaited)
+            return await executable.run(values, deadline, trace, is_awaited)
 
     def warm_up(self) -> None:
         runtime = self.open_runtime("run_async")
-        plans: list[Runnable] = []
 
-        def plan() -> None:
-            plans.append(executable := self.executable or self._make_plan(may_call_ops=False))
+        def plan() -> Runnable:
+            executable = self.executable or self._make_plan(may_call_ops=False)
             # Folding would call one of the user's ops, so the first call has to plan again.
             if not (isinstance(executable, Executable) and executable.skipped_a_fold):
                 self._adopt(executable)
+            return executable
 
-        while not plans and self.executable is None:
-            self._planning.run_blocking(runtime, plan, None)
-        if isinstance(executable := self.executable or plans[0], Executable):
+        executable = self.executable or complete(self._planning.run(runtime, plan, None, False))
+        if isinstance(executable, Executable):
             warming.start_threads(runtime, executable.plan)
 
     def copied(self, values: Sequence[Any]) -> list[Array]:
         """Return the feeds, checked, each in a buffer of its own. It needs no plan."""
         if self.executable is not None:
             return self.executable.copied(values)
-        feeds = FeedChecker(self._feeds.tensors, self._feeds.devices_of(values))
-        arrays = copied_feeds(feeds, values)
+        arrays = copied_feeds(self._feeds, values)
         # A step on a cluster pickles its objects only once it has started.
         return list(map(deep_copy, arrays)) if self.session._link else arrays
 
@@ -119,9 +121,10 @@ class Preparation:
     def _feeds(self) -> FeedChecker:
         return FeedChecker(list(self._definition.inputs.values()))
 
-    def _plan(self) -> None:
-        if self.executable is None:
-            self._adopt(self._make_plan(may_call_ops=True))
+    def _plan(self) -> Runnable:
+        if (executable := self.executable) is None:
+            self._adopt(executable := self._make_plan(may_call_ops=True))
+        return executable
 
     def _make_plan(self, may_call_ops: bool) -> Runnable:
         fetches, feeds = self._definition.fetches, list(self._definition.inputs.values())

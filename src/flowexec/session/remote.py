@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NoReturn, Protocol, TypeAlias
 
 from flowexec.core.dtypes import Array
@@ -19,12 +19,12 @@ class Remote(Protocol):
 
     feeds: FeedChecker
 
-    def run(
-        self, values: Iterable[Any], deadline: float | None, trace: Recorder | None
-    ) -> list[Array]: ...
-
-    async def run_async(
-        self, values: Iterable[Any], deadline: float | None, trace: Recorder | None
+    async def run(
+        self,
+        values: Collection[Any],
+        deadline: float | None,
+        trace: Recorder | None,
+        is_awaited: bool,
     ) -> list[Array]: ...
 
     def copied(self, values: Iterable[Any]) -> list[Array]: ...
@@ -44,6 +44,4 @@ class Cluster(Protocol):
 
     def refuse_variables(self) -> NoReturn: ...
 
-    def close(self) -> None: ...
-
-    async def aclose(self) -> None: ...
+    async def close(self, is_awaited: bool) -> None: ...

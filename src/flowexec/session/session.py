@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self, TypeAlias, overload
 
@@ -20,21 +21,29 @@ from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler import shutdown
+from flowexec.scheduler.binding import Binder
 from flowexec.scheduler.counters import Stats
 from flowexec.scheduler.runtime import DEFAULT_THREADS, Runtime
 from flowexec.scheduler.step_queue import StepQueue
+from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.compiled import CompiledFunction
 from flowexec.session.executable import Executable, deadline_after, note_failure, refuse_step
-from flowexec.session.feeds import resolve_feed
+from flowexec.session.feeds import FeedChecker, resolve_feed
 from flowexec.session.fetches import Repack, flatten_fetches, resolve_fetches
 from flowexec.session.growth import GrowthWatch
 from flowexec.session.overrides import Overrides
+from flowexec.session.planning import Planning
 from flowexec.session.remote import Cluster, Runnable
 from flowexec.session.setup import Fusion, Setup
 from flowexec.session.variables import SessionVariables
 
 Feeds: TypeAlias = Mapping[Any, Any]  # tensors or names, to values
+
+# The fetches, the feeds, and `to_host`.
+_PlanKey: TypeAlias = tuple[tuple[Tensor | Node, ...], tuple[Tensor, ...], bool]
+# As `Executable.run`.
+_Run: TypeAlias = Callable[..., Coroutine[Any, Any, list[Array]]]
 
 _MAX_PLANS = 64
 
@@ -81,19 +90,21 @@ class Session:
         self._graph = graph
         self._optimize = optimize and not check_numerics
         self._runtime = runtime = Runtime(
-            DEFAULT_THREADS if threads is None else checked_count("threads", threads)
+            DEFAULT_THREADS if threads is None else checked_count("threads", threads),
+            MappingProxyType(dict(resources or {})),
+            _queue(max_steps, max_queued),
         )
-        runtime.resources = MappingProxyType(dict(resources or {}))
         self._counters = runtime.counters
         self._setup = Setup(
             runtime,
             Placer(device, soft_placement),
             Overrides(graph, overrides),
-            _queue(runtime, max_steps, max_queued),
+            Binder(runtime),
             check_numerics,
         )
-        self._variables = SessionVariables(graph, runtime)
+        self._variables = SessionVariables(graph, runtime, self._setup.binder)
         self._plans: OrderedDict[Hashable, Runnable] = OrderedDict()
+        self._plannings: dict[Hashable, Planning[Runnable]] = {}  # of the plans being made
         self._growth = GrowthWatch(graph)
         for_workers = {
             "optimize": optimize,
@@ -168,8 +179,8 @@ class Session:
         try:
             next(counters.begun)
             deadline = None if timeout is None else deadline_after(timeout)
-            executable, repack = self._prepare(fetches, feeds, to_host)
-            return repack(executable.run(feeds.values() if feeds else (), deadline, trace))
+            run, repack = self._prepare(fetches, feeds, to_host)
+            return repack(complete(run(feeds.values() if feeds else (), deadline, trace, False)))
         except BaseException as error:
             note_failure(counters, error)
             raise
@@ -205,17 +216,15 @@ class Session:
         trace: Recorder | None = None,
         to_host: bool = True,
     ) -> Any:
-        """As `run`, awaited. Cancelling it cancels the step."""
+        """As `run`, awaited. Cancelling it cancels the step. Planning is done off the loop."""
         if self._runtime.closed:
             refuse_step(self._runtime)
         counters = self._counters
         try:
             next(counters.begun)
             deadline = None if timeout is None else deadline_after(timeout)
-            executable, repack = self._prepare(fetches, feeds, to_host)
-            return repack(
-                await executable.run_async(feeds.values() if feeds else (), deadline, trace)
-            )
+            run, repack = self._prepare(fetches, feeds, to_host)
+            return repack(await run(feeds.values() if feeds else (), deadline, trace, True))
         except BaseException as error:
             note_failure(counters, error)
             raise
@@ -270,8 +279,7 @@ class Session:
 
     def stats(self) -> Stats:
         """A new dict that counts the steps so far, their failures, and what policies have done."""
-        queue = self._setup.queue
-        return self._counters.stats(queued=queue.length if queue else 0)
+        return self._runtime.stats()
 
     def save_variables(self, path: str | os.PathLike[str]) -> None:
         """Write the values of the graph's variables to a file, whole or not at all."""
@@ -288,25 +296,21 @@ class Session:
 
         Then close each kernel: now, or if it is busy, when its call ends.
         """
-        drain = checked_seconds("drain", drain)
-        self._plans.clear()
-        self._setup.placer.uploads.clear()
-        try:
-            shutdown.close(self._runtime, drain)
-        finally:
-            if self._link:
-                self._link.close()
+        complete(self._close(drain, is_awaited=False))
 
     async def aclose(self, drain: float = shutdown.DRAIN_SECONDS) -> None:
         """As `close`, awaited. Cancelling it ends the drain, and still closes the kernels."""
+        await self._close(drain, is_awaited=True)
+
+    async def _close(self, drain: float, is_awaited: bool) -> None:
         drain = checked_seconds("drain", drain)
         self._plans.clear()
         self._setup.placer.uploads.clear()
         try:
-            await shutdown.aclose(self._runtime, drain)
+            await shutdown.close(self._runtime, drain, is_awaited)
         finally:
             if self._link:
-                await self._link.aclose()
+                await self._link.close(is_awaited)
 
     def __enter__(self) -> Self:
         return self
@@ -335,7 +339,8 @@ class Session:
         fusion = wanted if self._optimize else Fusion.NEVER
         return Executable(self._setup, fetches, feeds, fusion, to_host, (), may_call_ops)
 
-    def _prepare(self, fetches: Any, feeds: Feeds | None, to_host: bool) -> tuple[Runnable, Repack]:
+    def _prepare(self, fetches: Any, feeds: Feeds | None, to_host: bool) -> tuple[_Run, Repack]:
+        """Return what runs a step, which plans it first if need be, and the way to its result."""
         self._growth.note_run()
         if type(feeds) is not dict and feeds is not None and not isinstance(feeds, Mapping):
             raise InvalidArgumentError(
@@ -347,20 +352,45 @@ class Session:
         key = flat, fed, to_host
         try:
             self._plans.move_to_end(key)
-            return self._plans[key], repack
+            return self._plans[key].run, repack
         except KeyError:
-            pass
-        executable = self._plans[key] = self._plan(flat, fed, Fusion.WHEN_LARGE, to_host)
+            return functools.partial(self._plan_and_run, key), repack
+
+    async def _plan_and_run(
+        self,
+        key: _PlanKey,
+        values: Collection[Any],
+        deadline: float | None,
+        trace: Recorder | None,
+        is_awaited: bool,
+    ) -> list[Array]:
+        if is_awaited:
+            values = FeedChecker(key[1]).snapshot(values)
+        planning = self._plannings.setdefault(key, Planning())
+        plan = functools.partial(self._keep_plan, key)
+        with self._runtime.early_call():
+            executable = await planning.run(self._runtime, plan, deadline, is_awaited)
+            return await executable.run(values, deadline, trace, is_awaited)
+
+    def _keep_plan(self, key: _PlanKey) -> Runnable:
+        fetches, feeds, to_host = key
+        try:
+            executable = self._plans.get(key) or self._plan(
+                fetches, feeds, Fusion.WHEN_LARGE, to_host
+            )
+            self._plans[key] = executable
+        finally:
+            self._plannings.pop(key, None)
         while len(self._plans) > _MAX_PLANS:
             with contextlib.suppress(KeyError):  # Another thread got there first.
                 self._plans.popitem(last=False)
-        return executable, repack
+        return executable
 
 
-def _queue(runtime: Runtime, max_steps: int | None, max_queued: int | None) -> StepQueue | None:
+def _queue(max_steps: int | None, max_queued: int | None) -> StepQueue | None:
     if max_steps is None:
         if max_queued is not None:
             raise InvalidArgumentError("max_queued needs max_steps: without it, no step queues")
         return None
     room = math.inf if max_queued is None else checked_count("max_queued", max_queued, least=0)
-    return StepQueue(runtime, checked_count("max_steps", max_steps), room)
+    return StepQueue(checked_count("max_steps", max_steps), room)

@@ -6,8 +6,8 @@ import enum
 from dataclasses import dataclass
 
 from flowexec.compiler.passes.placement import Placer
+from flowexec.scheduler.binding import Binder
 from flowexec.scheduler.runtime import Runtime
-from flowexec.scheduler.step_queue import StepQueue
 from flowexec.session.overrides import Overrides
 
 
@@ -24,5 +24,5 @@ class Setup:
     runtime: Runtime
     placer: Placer
     overrides: Overrides
-    queue: StepQueue | None
+    binder: Binder
     checks_numerics: bool

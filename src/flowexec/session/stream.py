@@ -8,8 +8,9 @@ from concurrent import futures
 from typing import Any, Self
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.scheduler.bells import ThreadBell
-from flowexec.scheduler.drivers import GRACE_SECONDS
+from flowexec.scheduler.lifecycle import GRACE_SECONDS
+from flowexec.scheduler.waiting import complete, wait_until
+from flowexec.scheduler.wakers import ThreadWaker
 from flowexec.session.window import Window
 
 
@@ -24,13 +25,12 @@ class Stream(Iterator[Any]):
         self._items = iterator_of(items)
 
     def __next__(self) -> Any:
-        window, bell = self._window, ThreadBell()
+        window, waker = self._window, ThreadWaker()
         window.check_process()
-        window.wake = bell.ring
+        window.wake = waker.wake
         try:
             top_up(window, self._items)
-            while not window.has_news():
-                bell.wait(None)
+            complete(wait_until(waker, window.has_news))
             return window.take(StopIteration)
         except BaseException:
             self.close()

@@ -16,14 +16,15 @@ from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, node_names
 from flowexec.graph.subgraph import all_nodes
 from flowexec.kernels.state.variables import CELL, Cell, CellKernel, fitted
+from flowexec.scheduler.binding import Binder
 from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.runtime import Runtime
 
 
 class SessionVariables(ForkAware):
-    def __init__(self, graph: Graph, runtime: Runtime) -> None:
+    def __init__(self, graph: Graph, runtime: Runtime, binder: Binder) -> None:
         self._graph = graph
-        self._runtime = runtime
+        self._runtime, self._binder = runtime, binder
         super().__init__()
 
     def _reset_threads(self) -> None:
@@ -50,7 +51,7 @@ class SessionVariables(ForkAware):
         except OpError as error:
             raise type(error)(f"cannot load {source}: {error}") from None
         definition = KernelDef(CELL, CellKernel)
-        kernels = {name: self._runtime.kernel(x, definition) for name, x in variables.items()}
+        kernels = {name: self._binder.kernel(x, definition) for name, x in variables.items()}
         with self._lock:
             for name, kernel in kernels.items():
                 _cell_of(kernel).assign(values[name])

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Mapping
 from typing import Any
 
 from flowexec.compiler.plan import Plan
 from flowexec.core.errors import InvalidArgumentError, suggestion
 from flowexec.core.options import checked_count
+from flowexec.core.workers import Job
 from flowexec.functions.definition import Definition
 from flowexec.graph.subgraph import all_nodes
+from flowexec.scheduler.loops import lowest_free_level
 from flowexec.scheduler.runtime import Runtime
 
 
@@ -37,7 +38,7 @@ def start_threads(runtime: Runtime, plan: Plan) -> None:
     try:
         runtime.hold_threads(holder)  # Before the check, so that `close` cannot miss them.
         runtime.check_open()
-        runtime.loops.for_blocking_step(contextvars.copy_context())
-        runtime.workers.submit(lambda: None)
+        runtime.loops.at_level(lowest_free_level.get())
+        runtime.workers.submit(Job(lambda: None))
     finally:
         runtime.release_threads(holder)

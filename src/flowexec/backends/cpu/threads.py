@@ -16,7 +16,7 @@ from flowexec.backends.cpu.records import MAX_THREADS
 from flowexec.core.cores import limit_blas, thread_budget
 from flowexec.core.forks import ForkAware
 from flowexec.core.lowering.integers import Int, ceiling, less, maximum, minimum, select, sqrt
-from flowexec.core.workers import WorkerPool
+from flowexec.core.workers import Job, WorkerPool
 
 THREADS = min(thread_budget(), MAX_THREADS)
 limit_blas()
@@ -77,10 +77,9 @@ class _Helpers(ForkAware):
         self._calls += helpers > 0
         for number in range(helpers):
             if self._awake.setdefault(number, claim := object()) is claim:
-                try:
-                    self._pool.submit(functools.partial(self._help, number))
-                except RuntimeError:  # No more threads can be started.
-                    return
+                # If no thread can be started, the call does without, and a later one tries again.
+                give_up = functools.partial(self._awake.pop, number)
+                self._pool.submit(Job(functools.partial(self._help, number), give_up))
 
     def _help(self, number: int) -> None:
         calls = -1

@@ -1,97 +1,91 @@
-"""A call of a done-callback kernel."""
+"""A call of a done-callback kernel. It costs no task."""
 
 from __future__ import annotations
 
-import asyncio
 import logging
 
 from flowexec.core.context import running_call
 from flowexec.core.errors import FailedPreconditionError, InternalError
-from flowexec.core.ownership import snapshot_kept
-from flowexec.scheduler.calls.call import Call
+from flowexec.scheduler.calls.call import LoopCall
+from flowexec.scheduler.loops import Loop
 
 _CURE = "compute_async should only start the work, and return"
 
 
-class CallbackCall(Call):
+class CallbackCall(LoopCall):
     """An `AsyncOpKernel`. The call ends when `compute_async` has returned and `done` has come."""
 
-    __slots__ = ("_events",)
+    __slots__ = ("is_last",)
 
-    def start(self, loop: asyncio.AbstractEventLoop, young_collections: int) -> None:
-        # Whichever of the two events pops the True came last. Popping is atomic.
-        self._events = [True, False]
-        self.step.context.copy().run(self._run, young_collections)
+    def start(self, loop: Loop, young_collections: int) -> bool:
+        # Each of the two events pops one, which is atomic, so just one of them ends the call.
+        self.is_last = [True, False]
+        self.scope.context.copy().run(self._run, young_collections)
+        return False
 
     def _run(self, young_collections: int) -> None:
-        done = _Done(self)
+        done = _Done()
+        done.call, done.is_unused = self, True
         try:
             running_call.set(self)
             self._begin_on_loop(_CURE, young_collections, done)
         except BaseException as error:
-            if self.ended and isinstance(error, FailedPreconditionError):
-                # A second `done`, or a use of the dead context, changes nothing.
-                logging.getLogger("flowexec").exception(
-                    "node %r raised after `done`", self.node_name
-                )
-                self._arrive()
+            if not (self.ended and isinstance(error, FailedPreconditionError)):
+                self.refuse(error)
+                if isinstance(error, KeyboardInterrupt) and self.scope.waker.loop is not None:
+                    raise
                 return
-            self.fail(error)
-            self.step.end_call(self)
-            if isinstance(error, KeyboardInterrupt) and self.step.is_awaited:
-                raise
-        else:
-            if self._events.pop():
-                self.step.end_call(self)
+            # A second `done`, or a use of the dead context, changes nothing.
+            logging.getLogger("flowexec").exception("node %r raised after `done`", self.node_name)
+        if self.is_last.pop():
+            self.end()
 
     def drop(self) -> None:
         """`done` was collected uncalled. That can be at any point of any thread, so do little."""
-        if self.ended:
-            return
 
         def report() -> None:
             self.fail(InternalError("the kernel dropped `done` without calling it"))
-            self._arrive()
+            if self.is_last.pop():
+                self.end()
 
         try:
-            self.step.loop.call_soon_threadsafe(report)
+            self.scope.loop.call_soon_threadsafe(report)
         except RuntimeError:  # The loop has closed.
             report()
 
-    def _arrive(self) -> None:
-        if self._events.pop():
-            self.step.end_call(self)
+    def strand(self, is_left_behind: bool) -> None:
+        """One that its step left behind has been told so, and may be at work on a thread."""
+        if not (is_left_behind or self.ended):
+            self._run_cancel_callbacks()
+            if not self.ended:
+                self.end()
 
 
 class _Done:
     """The `done` that a kernel is given. Only the kernel holds it, so dropping it is noticed."""
 
-    __slots__ = ("__weakref__", "_call", "_unused")
+    __slots__ = ("__weakref__", "call", "is_unused")
 
-    def __init__(self, call: CallbackCall) -> None:
-        self._call = call
-        self._unused = [True]
+    call: CallbackCall
+    is_unused: bool
 
     def __call__(self) -> None:
-        call = self._call
+        call = self.call
         try:
-            self._unused.pop()
-        except IndexError:
+            del self.is_unused  # This is `claim`, without the cost of a call.
+        except AttributeError:
             name = call.node_name
             raise FailedPreconditionError(f"`done` of node {name!r} was called twice") from None
         if call.ended:
-            return  # compute_async raised.
+            return  # compute_async raised, or its loop has closed.
         call.ended = True  # The context dies now, even if compute_async has yet to return.
         try:
-            if not call.step.failures:
-                call.outputs = call.kernel.collect(call, None)
-                if call.may_keep_outputs:
-                    snapshot_kept(call.outputs, call.inputs)
+            call.collect(None)
         except Exception as error:
             call.fail(error)
-        if call._events.pop():
-            call.step.end_call(call)
+        if call.is_last.pop():
+            call.end()
 
     def __del__(self) -> None:
-        if self._unused:
-            self._call.drop()
+        if not self.call.ended:
+            self.call.drop()

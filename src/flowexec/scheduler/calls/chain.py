@@ -9,20 +9,19 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from flowexec.compiler.passes.chains import Chain
+from flowexec.compiler.plan import Unit
 from flowexec.core.collector import collections_since_full
 from flowexec.core.dtypes import Array
 from flowexec.core.kernel import Script, ScriptedLink
 from flowexec.core.templates import template
 from flowexec.graph.node import Node
 from flowexec.scheduler.calls.call import Call
-from flowexec.scheduler.hosting.kernels import HostedNative
-
-if TYPE_CHECKING:
-    from flowexec.scheduler.frame import Frame
-    from flowexec.scheduler.step import Step
+from flowexec.scheduler.frame import Frame
+from flowexec.scheduler.hosting.kernels import HostedKernel, HostedNative
+from flowexec.scheduler.scope import Scope
 
 # Ten round trips to a worker thread.
 _QUICK_SECONDS = 0.001
@@ -36,10 +35,21 @@ class _Scripted(NamedTuple):
 
 
 class ChainCall(Call):
-    __slots__ = ("_reached",)
+    __slots__ = ("_kernels", "_reached")
 
-    step: Step
     frame: Frame
+
+    def __init__(
+        self,
+        scope: Scope,
+        frame: Frame,
+        unit: Unit,
+        kernels: Sequence[HostedKernel],
+        inputs: list[Array],
+        began: float,
+    ) -> None:
+        super().__init__(scope, frame, unit, kernels[0], inputs, began)
+        self._kernels = kernels  # by link
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -55,8 +65,8 @@ class ChainCall(Call):
     def _shapes(self) -> Hashable:
         return tuple([array.shape for array in self.inputs])
 
-    def _compute(self, on_loop: bool) -> None:
-        step, chain, shapes, started = self.step, self.unit.chain, self._shapes(), time.monotonic()
+    def _compute(self, holds_a_loop: bool) -> None:
+        step, chain, shapes, started = self.scope, self.unit.chain, self._shapes(), time.monotonic()
         assert chain is not None
         # A script cannot look at a deadline, nor report each link to a trace.
         is_free = step.deadline is None and self.frame.watch is None
@@ -64,7 +74,7 @@ class ChainCall(Call):
             if is_free and chain.was_quick.get(shapes) and (script := self._script(chain, shapes)):
                 self._run_script(chain, script)
             else:
-                self._run_links(chain, on_loop)
+                self._run_links(chain, holds_a_loop)
         finally:
             is_slow = time.monotonic() - started >= _QUICK_SECONDS
             if is_slow or not step.failures:
@@ -79,17 +89,17 @@ class ChainCall(Call):
         assert isinstance(kernel, HostedNative)
         self.inputs = kernel.instance.freeze(self.inputs, self._constants())
 
-    def _run_links(self, chain: Chain, on_loop: bool) -> None:
-        step = self.step
+    def _run_links(self, chain: Chain, holds_a_loop: bool) -> None:
+        step = self.scope
         self._freeze_inputs()  # Once for all the links, which may each read the same feed.
         if step.failures:  # The caller may have left, and reused a feed before it was copied.
             return
         values: list[Any] = self.inputs
-        kernels, failures, has_deadline = step.kernels, step.failures, step.deadline is not None
-        for node, read, _, dead in chain.links:
-            self.kernel = kernel = kernels[node]
+        failures, has_deadline = step.failures, step.deadline is not None
+        for kernel, (_, read, _, dead) in zip(self._kernels, chain.links, strict=True):
+            self.kernel = kernel
             self.inputs = read(values)
-            if on_loop:
+            if holds_a_loop:
                 result = self._begin_on_loop(_CURE, collections_since_full())
             else:
                 result = kernel.begin(self)
@@ -108,14 +118,14 @@ class ChainCall(Call):
             self._freeze_inputs()
         reached = self._reached = ctypes.c_int64()
         try:
-            self.outputs = script.run(self.step.id, self.inputs, self.step.failures, reached)
+            self.outputs = script.run(self.scope.id, self.inputs, self.scope.failures, reached)
         finally:
             if has_broken := reached.value < len(chain.links):
                 node, _, reads, _ = chain.links[reached.value]
-                self.kernel = self.step.kernels[node]
+                self.kernel = self._kernels[reached.value]
                 pairs = zip(reads, node.inputs, strict=True)
                 self.inputs = [template(script.shapes[slot], x.dtype) for slot, x in pairs]
-        if has_broken and not self.step.failures:
+        if has_broken and not self.scope.failures:
             self.kernel.collect(self, self.outputs)  # It raises, to say which output is wrong.
 
     def _script(self, chain: Chain, shapes: Hashable) -> _Scripted | None:
@@ -127,8 +137,7 @@ class ChainCall(Call):
         """None if the shapes of some link's outputs do not follow from those of its inputs."""
         values: list[Array] = self.inputs.copy()
         links = []
-        for node, read, reads, dead in chain.links:
-            kernel = self.step.kernels[node]
+        for kernel, (_, read, reads, dead) in zip(self._kernels, chain.links, strict=True):
             assert isinstance(kernel, HostedNative)
             expected = kernel.contract.known_for(read(values))
             if expected is None or any(x.exact is None for x in expected):

@@ -4,25 +4,43 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Mapping
 
 from flowexec.compiler.plan import Unit
 from flowexec.core.dtypes import Array
+from flowexec.core.errors import OpError
 from flowexec.core.ownership import read_only
 from flowexec.devices import CPU, device_of
 from flowexec.graph.node import node_error
-from flowexec.scheduler.frame import Frame
+from flowexec.scheduler.frame import BoundPlan, Frame
+from flowexec.scheduler.scope import Scope
 
 
 class SubgraphRun:
-    """Making one starts it. It raises an `OpError` that names its node if it fails."""
+    """`bodies` are the node's subgraphs, by attr."""
 
-    def __init__(self, parent: Frame, unit: Unit, inputs: list[Array]) -> None:
+    runs_on_loop = False
+
+    def __init__(
+        self,
+        scope: Scope,
+        parent: Frame,
+        unit: Unit,
+        bodies: Mapping[str, BoundPlan],
+        inputs: list[Array],
+        began: float,
+    ) -> None:
         assert unit.nested is not None
-        self._parent, self._unit, self._plans = parent, unit, unit.nested.plans
+        self._scope, self._parent, self._unit, self._bodies = scope, parent, unit, bodies
         self._shapes = [array.shape for array in inputs]
         self._begun = parent.watch and parent.watch.begin(unit.nodes, inputs)
         self._schedule = unit.nested.kernel.schedule(inputs, parent.sizes)
-        self._resume(None)
+
+    def start(self) -> None:
+        try:
+            self._resume(None)
+        except OpError as error:
+            self._scope.fail(error.with_traceback(None))
 
     def _resume(self, results: list[list[Array]] | None) -> None:
         try:
@@ -36,23 +54,27 @@ class SubgraphRun:
             return
         except Exception as error:
             raise node_error(self._unit.nodes[0], error, "compute", self._shapes) from None
-        self._plan, self._jobs = self._plans[runs.attr], iter(runs.jobs)
+        self._body, self._jobs = self._bodies[runs.attr], iter(runs.jobs)
         self._results: list[list[Array]] = []
         self._unfinished = 0
-        self._start(runs.limit)
+        self._start_frames(runs.limit)
 
-    def _start(self, count: int) -> None:
-        parent, holder = self._parent, self._unit.nodes[0]
+    def _start_frames(self, count: int) -> None:
+        parent, body = self._parent, self._body
         for arguments, sizes in itertools.islice(self._jobs, count):
-            on_end = functools.partial(self._end, len(self._results))
+            on_end = functools.partial(self._end_frame, len(self._results))
             self._results.append([])
             self._unfinished += 1
-            watch = parent.watch and self._begun and parent.watch.inside(self._begun, self._plan)
-            Frame(parent.agenda, self._plan, arguments, sizes, watch or None, holder, on_end)
+            watch = parent.watch and self._begun and parent.watch.inside(self._begun, body.plan)
+            frame = Frame(parent.agenda, body, arguments, sizes, watch or None, on_end)
+            parent.agenda.inner[frame] = self._unit.nodes[0]
         if not self._unfinished:
             self._resume(self._results)
 
-    def _end(self, index: int, results: list[Array]) -> None:
+    def _end_frame(self, index: int, results: list[Array]) -> None:
         self._results[index] = results
         self._unfinished -= 1
-        self._start(1)
+        try:
+            self._start_frames(1)
+        except OpError as error:
+            self._scope.fail(error.with_traceback(None))

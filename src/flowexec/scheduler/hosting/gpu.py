@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowexec.compiler.ir import argument_devices
 from flowexec.core.context import UNSET
@@ -14,11 +14,8 @@ from flowexec.core.sizes import Sizes
 from flowexec.devices import CPU, device_of, find_gpu
 from flowexec.graph.node import Node, node_error
 from flowexec.scheduler.hosting.contract import Contract, Expected
-from flowexec.scheduler.hosting.kernels import HostedInstance
+from flowexec.scheduler.hosting.kernels import HostedCall, HostedInstance
 from flowexec.scheduler.hosting.resuming import resumed_through
-
-if TYPE_CHECKING:
-    from flowexec.scheduler.calls.call import Call
 
 
 def check_policies(node: Node, kernel: KernelDef) -> None:
@@ -37,12 +34,12 @@ class HostedOnGpu(HostedInstance):
         if self.style == "inline":  # Any call of CuPy may wait for the device, or compile.
             self.style = "expensive"
 
-    def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
+    def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
         result = self._gpu.run(super().begin, call, done)
         # The GPU is current only between the waits, since other tasks share the thread.
         return resumed_through(self._gpu.run, result) if self.style == "coroutine" else result
 
-    def collect(self, call: Call, result: Any) -> list[Array]:
+    def collect(self, call: HostedCall, result: Any) -> list[Array]:
         return self._accept_all(call, call.outputs)
 
     def zeros(self, index: int, shape: Any) -> Array:

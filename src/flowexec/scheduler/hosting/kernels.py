@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
 
 from numpy import ndarray, zeros
 
 from flowexec.core.attrs import get_attr
-from flowexec.core.context import UNSET, ComputeContext, ConstructionContext
+from flowexec.core.context import UNSET, ComputeContext, KernelCall
 from flowexec.core.dtypes import Array
 from flowexec.core.functions import keyword_parameters
 from flowexec.core.kernel import (
     AsyncOpKernel,
     FunctionKernel,
-    KernelDef,
     NativeKernel,
     OpKernel,
 )
@@ -24,23 +23,27 @@ from flowexec.core.op_def import arg_length, flat_args, regroup
 from flowexec.core.ownership import read_only
 from flowexec.core.patterns import ShapePattern
 from flowexec.core.source import warn_at
-from flowexec.devices import CPU, find_gpu
-from flowexec.graph.node import Node, node_error
-from flowexec.scheduler.hosting.contract import Contract, breach
-
-if TYPE_CHECKING:
-    from flowexec.scheduler.calls.call import Call
-    from flowexec.scheduler.counters import NodeCounts
-    from flowexec.scheduler.policies.request import Stage
-    from flowexec.scheduler.runtime import Runtime
+from flowexec.graph.node import Node
+from flowexec.scheduler.counters import NodeCounts
+from flowexec.scheduler.frame import Bindings
+from flowexec.scheduler.hosting.contract import Contract, Expected, breach
 
 Style = Literal["inline", "expensive", "measured", "coroutine", "callback", "policies"]
 
 
+class HostedCall(KernelCall, Protocol):
+    """What a kernel reads of its call, and keeps on it between `begin` and `collect`."""
+
+    expected: Sequence[Expected]
+    may_keep_outputs: bool
+    begun: Any  # the span of a watched call
+
+    @property
+    def frame(self) -> Bindings: ...
+
+
 class HostedKernel:
     """A call is `begin`, then awaiting its result or `done` as `style` demands, then `collect`."""
-
-    stages: Stage  # Of one with policies, which is not called itself.
 
     def __init__(self, node: Node, style: Style, converts: bool) -> None:
         self.node = node
@@ -53,10 +56,10 @@ class HostedKernel:
         # Of its latest call. An async `close` belongs on the same loop.
         self.ran_on_session_loop = False
 
-    def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
+    def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
         raise NotImplementedError
 
-    def collect(self, call: Call, result: Any) -> list[Array]:
+    def collect(self, call: HostedCall, result: Any) -> list[Array]:
         raise NotImplementedError
 
     def close(self) -> Any:
@@ -74,52 +77,9 @@ class HostedKernel:
             self._has_warned = True
             warn_at(self.node.source, f"node {self.name!r} (op {self.node.op}) {complaint}")
 
-    def _accept_all(self, call: Call, values: list[Any]) -> list[Array]:
+    def _accept_all(self, call: HostedCall, values: list[Any]) -> list[Array]:
         accept, sizes = self.contract.accept, call.frame.sizes
         return [accept(i, value, call.expected[i], sizes) for i, value in enumerate(values)]
-
-
-def construct(node: Node, kernel: KernelDef, runtime: Runtime) -> HostedKernel:
-    if kernel.policies is None:
-        hosted = _construct_plain(node, kernel, runtime)
-        if hosted.style != "inline" and not isinstance(hosted, HostedNative):
-            hosted.counts = runtime.counters.of_node(node.name)
-        return hosted
-    if kernel.device != CPU:
-        from flowexec.scheduler.hosting.gpu import check_policies
-
-        check_policies(node, kernel)
-    return runtime.policies.wrap(
-        node, kernel.policies, lambda: _construct_plain(node, kernel, runtime)
-    )
-
-
-def _construct_plain(node: Node, kernel: KernelDef, runtime: Runtime) -> HostedKernel:
-    implementation = kernel.implementation
-    if isinstance(implementation, FunctionKernel):
-        return HostedFunction(node, implementation)
-    assert isinstance(implementation, type)
-    assert issubclass(implementation, OpKernel)
-    context = ConstructionContext(node.name, node._def, node._attrs, runtime.resources)
-    try:
-        if kernel.device == CPU:
-            instance = implementation(context)
-        else:
-            instance = find_gpu(kernel.device).run(implementation, context)
-        if context._error is None:
-            if kernel.device != CPU:
-                from flowexec.scheduler.hosting.gpu import HostedOnGpu
-
-                return HostedOnGpu(node, instance, kernel)
-            if isinstance(instance, NativeKernel):
-                return HostedNative(node, instance)
-            return HostedInstance(node, instance)
-    except Exception as error:
-        context.fail(error)
-    finally:
-        context._ended = True
-    assert context._error is not None
-    raise node_error(node, context._error, "construction")
 
 
 def _style(fn: Callable[..., Any], expensive: bool) -> Style:
@@ -141,14 +101,14 @@ class HostedInstance(HostedKernel):
         self._checks_its_inputs = instance._checks_its_inputs
         self._unset = [UNSET] * len(self.output_dtypes)
 
-    def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
+    def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
         if not self._checks_its_inputs:
             call.expected = self.contract.fixed or self.contract.expect(call.inputs)
         call.outputs = self._unset.copy()
         context = ComputeContext(call)
         return self._compute(context) if done is None else self._compute(context, done)
 
-    def collect(self, call: Call, result: Any) -> list[Array]:
+    def collect(self, call: HostedCall, result: Any) -> list[Array]:
         if self._checks_its_inputs:
             call.expected = self.contract.fixed or self.contract.expect(call.inputs)
         if len(outputs := call.outputs) == 1:
@@ -174,10 +134,10 @@ class HostedNative(HostedKernel):
         self._call = instance.call
         self.instance = instance
 
-    def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
-        return self._call(call.step.id, call.inputs)
+    def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
+        return self._call(call.step_id, call.inputs)
 
-    def collect(self, call: Call, result: list[Array]) -> list[Array]:
+    def collect(self, call: HostedCall, result: list[Array]) -> list[Array]:
         call.expected = expected = self.contract.fixed or self.contract.expect(call.inputs)
         if len(result) == 1 and result[0].shape == expected[0].exact:
             return result
@@ -198,7 +158,7 @@ class HostedFunction(HostedKernel):
         self._takes_arrays = not any(self._scalars) and not any(x.length_attr for x in op.inputs)
         self._gives_one_array = len(op.outputs) == 1 and not op.outputs[0].length_attr
 
-    def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
+    def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
         inputs = call.inputs
         call.expected = self.contract.fixed or self.contract.expect(inputs)
         if self._takes_arrays:
@@ -209,7 +169,7 @@ class HostedFunction(HostedKernel):
         ]
         return self._fn(*regroup(self.node._def.inputs, self.node._attrs, flat))
 
-    def collect(self, call: Call, result: Any) -> list[Array]:
+    def collect(self, call: HostedCall, result: Any) -> list[Array]:
         if self._gives_one_array:
             expected = call.expected[0]
             is_array = type(result) is ndarray and result.dtype is expected.dtype

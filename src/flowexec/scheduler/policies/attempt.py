@@ -1,29 +1,33 @@
-"""One call of a kernel, for a request. It plays the call's step, so can fail and stop alone."""
+"""One call of a kernel for a request, in a scope of its own, so that it can fail and stop alone."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from flowexec.core.errors import CancelledError, DeadlineExceededError, OpError
 from flowexec.core.sizes import Sizes
+from flowexec.core.workers import Job
 from flowexec.graph.node import Node
-from flowexec.scheduler.calls.call import Call
+from flowexec.scheduler.calls.call import Call, LoopCall, start_calls
+from flowexec.scheduler.calls.callback import CallbackCall
 from flowexec.scheduler.calls.coroutine import CoroutineCall
-from flowexec.scheduler.calls.styles import ON_LOOP, LoopCall
+from flowexec.scheduler.frame import Bindings
 from flowexec.scheduler.hosting.kernels import HostedKernel
-from flowexec.scheduler.policies.request import Outcome, Request, on_loop
-from flowexec.scheduler.watching.kernel import WatchedKernel
-
-if TYPE_CHECKING:
-    from flowexec.core.workers import Job
-    from flowexec.scheduler.step import Step
+from flowexec.scheduler.hosting.watched import WatchedKernel
+from flowexec.scheduler.loops import Loop
+from flowexec.scheduler.policies.request import Outcome, Request
+from flowexec.scheduler.scope import NodeCall, Scope, claim
 
 _TIMED_OUT = "the attempt timed out"
 _STOPPED = CancelledError("the attempt has stopped")
+_ON_LOOP: dict[str, type[Call]] = {"coroutine": CoroutineCall, "callback": CallbackCall}
+
+
+def call_class(kernel: HostedKernel) -> type[Call]:
+    return _ON_LOOP.get(kernel.style, Call)
 
 
 class Attempter:
@@ -37,17 +41,21 @@ class Attempter:
         self._may_run_inline = kernel.style == "inline" and timeout is None and not has_budget
 
     def __call__(self, request: Request, on_gone: Callable[[], object] | None = None) -> None:
-        request.get_ready()
+        """`on_gone` is called once the kernel has really ended, or it is sure never to begin."""
+        request.when_ready(functools.partial(self._attempt, request, on_gone))
+
+    def _attempt(self, request: Request, on_gone: Callable[[], object] | None) -> None:
         if self._timeout is not None:
             request.expire_in(self._timeout, _TIMED_OUT)
-        Attempt(request, self.kernel, on_gone).start(self.uses_a_worker(request.step))
+        Attempt(request, self.kernel, on_gone).start(self.uses_a_worker(request.scope))
 
-    def uses_a_worker(self, step: Step) -> bool:
-        return self.kernel.style not in ON_LOOP and not (self._may_run_inline and step.has_driver)
+    def uses_a_worker(self, scope: Scope) -> bool:
+        is_inline = self._may_run_inline and scope.calls_inline
+        return self.kernel.style not in _ON_LOOP and not is_inline
 
 
-class Attempt:
-    """It is among its step's running calls until the kernel has really ended.
+class Attempt(Scope):
+    """It is a child of the request's scope until the kernel has really ended.
 
     That keeps the kernel open, and `on_gone` waits for it too. The request may end long before.
     """
@@ -58,65 +66,70 @@ class Attempt:
     def __init__(
         self, request: Request, kernel: HostedKernel, on_gone: Callable[[], object] | None
     ) -> None:
-        self.request, self.unit, self.watch = request, request.unit, request.watch
-        self._step = step = request.step
+        self._parent = parent = request.scope
+        super().__init__(parent.runtime, parent.id, request.deadline, parent.context, parent.waker)
+        self.request, self.unit = request, request.unit
         self._on_gone, self.has_a_slot = on_gone, on_gone is not None
-        self.id, self.context, self.deadline = step.id, step.context, request.deadline
-        self.is_awaited, self.holds_a_loop = step.is_awaited, step.holds_a_loop
-        self.runtime = step.runtime
-        # Its own, since an attempt that is dropped must leave no size behind in the step.
-        self.sizes = Sizes()
-        self.failures: list[OpError] = []
-        self.culprits: list[Call] = []
-        self.told: set[Call] = set()
-        self.cancel_callbacks: dict[Call, list[Callable[[], object]]] = {}
-        self._errors: list[BaseException] = []
-        self.job: Job | None = None
-        # Whoever pops this starts the call, or sees to it that it never starts.
-        self._unstarted = [True]
-        if self.watch is not None:
-            kernel = WatchedKernel(kernel)
-        call = ON_LOOP.get(kernel.style, Call)(self, self, self.unit, kernel, request.inputs)
-        self._call: Call | None = call  # None once it has ended
+        self._errors: list[BaseException] = []  # as the kernel raised them
+        self._is_unstarted = True  # Whoever claims this starts the call, or ends it unstarted.
+        # It has its own sizes, since an attempt that is dropped must leave none behind in the step.
+        bindings = Bindings(Sizes(), request.watch)
+        kernel = kernel if request.watch is None else WatchedKernel(kernel)
+        call = call_class(kernel)(self, bindings, self.unit, kernel, request.inputs, 0.0)
+        self._call: Call | None = call  # It is None once it has ended.
 
     def start(self, on_a_worker: bool) -> None:
-        step, call = self._step, self._call
-        job: Job | None = None
-        if on_a_worker:
-            job = self.job = step.as_job(self._run)
-        step.running[self] = job
+        parent, call = self._parent, self._call
+        assert call is not None
+        parent.running[self] = None
         self.request.when_over(self._stop)
-        if self.failures:
-            return
-        if job is not None:
-            step.submit(job)
-        elif type(call) is Call:
-            step.work_soon(self._run_inline)
-        else:
-            step.launch_soon(self._start_on_loop)
+        if on_a_worker:
+            if self._claim():
+                call.offload()
+                if self.failures:  # It may have been cancelled before it had a job to abandon.
+                    call.abandon_job()
+        elif not call.runs_on_loop:
+            parent.work_soon(self._run_inline)
+        elif not self.failures:
+            try:
+                parent.launch_soon(self._start_on_loop)
+            except OpError as error:
+                self.request.settle(error)
 
-    # For the step
+    # As a child
+
+    @property
+    def job(self) -> Job | None:  # type: ignore[override]
+        return call.job if (call := self._call) else None
 
     def cancel(self) -> None:
         self.request.settle(CancelledError("the step has stopped"))
 
     def holds_caller(self) -> bool:
-        return isinstance(self._call, CoroutineCall)
+        return (call := self._call) is not None and call.holds_caller()
 
-    # For the call
+    def strand(self, is_left_behind: bool) -> None:
+        self.cancel()
+        if call := self._call:
+            call.strand(is_left_behind)
+
+    # As a scope
 
     @property
-    def loop(self) -> asyncio.AbstractEventLoop:
-        return self._step.loop
+    def loop(self) -> Loop:
+        return self._parent.loop
 
     @property
-    def enclosing_call(self) -> Call | None:
-        return self._step.enclosing_call
+    def enclosing_call(self) -> Any:
+        return self._parent.enclosing_call
+
+    def clients(self) -> Sequence[Scope]:
+        return [self._parent]
 
     def has_stopped(self) -> bool:
-        return bool(self.failures or self._step.failures) or self.request.is_overdue()
+        return bool(self.failures or self._parent.failures) or self.request.is_overdue()
 
-    def fail_call(self, call: Call, error: BaseException) -> None:
+    def fail_call(self, call: NodeCall, error: BaseException) -> None:
         self._errors.append(error)
         self.failures.append(_STOPPED)
         _note_failure(call, error)
@@ -125,15 +138,13 @@ class Attempt:
             with contextlib.suppress(RuntimeError):
                 self.loop.call_soon_threadsafe(self._settle, [])
 
-    def end_call(self, call: Call) -> None:
-        call.ended = True
-        outputs, call.inputs, call.outputs = getattr(call, "outputs", []), [], []
-        self._call = self.job = None
-        self.told.clear()
-        self.cancel_callbacks.clear()
+    def end_call(self, call: NodeCall) -> None:
+        outputs, call.outputs = getattr(call, "outputs", []), []
+        self._call = None
+        self.running.clear()
         if self._on_gone is not None:
             self._on_gone()
-        self._step.forget(self)
+        self._parent.forget(self)
         self._settle(outputs)
 
     def _settle(self, outputs: Outcome) -> None:
@@ -141,36 +152,31 @@ class Attempt:
         # The kernel may have seen `ctx.cancelled`, and cut its work short.
         if self.request.is_overdue() and isinstance(outcome, list | Exception):
             outcome = DeadlineExceededError(_TIMED_OUT)
-        elif self._step.failures:
+        elif self._parent.failures:
             outcome = CancelledError("the step has stopped")
         self.request.settle(outcome)
         self._errors.clear()  # Their tracebacks lead back here.
 
     def _claim(self) -> Call | None:
-        """The call, for the one thread that may start it, if it is still to be made."""
-        try:
-            self._unstarted.pop()
-        except IndexError:
+        """Return the call to the one thread that may start it, if it is still to be made."""
+        if not claim(self, "_is_unstarted"):
             return None
         call = self._call
         assert call is not None
         if not self.has_stopped():
             return call
-        self.end_call(call)
+        call.end()
         return None
 
     def _start_on_loop(self) -> None:
         if call := self._claim():
             assert isinstance(call, LoopCall)
-            self._step.start_all([call])
+            self.context = self._parent.context  # It is now the one for this loop.
+            start_calls([call], self.loop)
 
     def _run_inline(self) -> None:
         if call := self._claim():
             self.context.copy().run(call.run, True)
-
-    def _run(self) -> None:
-        if call := self._claim():
-            call.run()
 
     def _stop(self) -> None:
         """The request has ended, so the call is of no more use."""
@@ -178,20 +184,12 @@ class Attempt:
             return
         self.failures.append(_STOPPED)
         self._claim()
-        call, job = self._call, self.job
-        if call is None:
-            return
-        if self.request.is_overdue():
-            _note_failure(call, DeadlineExceededError(_TIMED_OUT))
-        tell: Job = functools.partial(self.context.copy().run, call.cancel)
-        if isinstance(call, LoopCall):
-            on_loop(self.loop, tell)
-        else:
-            tell()
-        if job is not None:
-            self.runtime.workers.exempt(job)  # If it is stuck, later calls must not be.
+        if (call := self._call) is not None:
+            if self.request.is_overdue():
+                _note_failure(call, DeadlineExceededError(_TIMED_OUT))
+            call.cancel()
 
 
-def _note_failure(call: Call, error: BaseException) -> None:
+def _note_failure(call: Any, error: BaseException) -> None:
     if isinstance(call.kernel, WatchedKernel):
         call.kernel.note_failure(call, error)

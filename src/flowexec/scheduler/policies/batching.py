@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from flowexec.core.dtypes import Array
+from flowexec.core.bulk import is_large
 from flowexec.core.errors import OpError
 from flowexec.core.forks import ForkAware
 from flowexec.core.policies import Batch
 from flowexec.scheduler.policies.keys import sameness_key
 from flowexec.scheduler.policies.request import Outcome, Request, Stage, Timer
-from flowexec.scheduler.policies.rows import Extent, RowLayout, rejoin
+from flowexec.scheduler.policies.rows import Extent, RowLayout
 from flowexec.scheduler.policies.sharing import lane_of, note_joined, settle_all, shared_request
+from flowexec.scheduler.policies.splitting import SplitRequest
 
 
 class Site(NamedTuple):
@@ -69,10 +70,18 @@ class Batcher(ForkAware):
             self._run_now({request: (extent, site)})
             return
         if extent.rows > self._max_size:
-            self._split(kernel_key, site, request, extent.rows)
+            serve = functools.partial(self.serve, kernel_key, site)
+            SplitRequest(request, site.layout, extent.rows, self._max_size, serve).start()
+            return
+        try:
+            # Not the caller's loop, which may end before the others' wait does.
+            may_wait, scope = extent.rows < self._max_size, request.scope
+            loop = scope.runtime.loops.at_level(scope.level) if may_wait else None
+        except OpError as error:
+            request.settle(error)
             return
         whole = [sameness_key(request.inputs[i]) for i in extent.whole] if extent.whole else ()
-        key = kernel_key, lane_of(request.step), extent.kind, *whole
+        key = kernel_key, lane_of(request.scope), extent.kind, *whole
         ready = []
         with self._lock:
             group = self._open.get(key)
@@ -84,35 +93,14 @@ class Batcher(ForkAware):
             assert group is not None
             group.members[request] = extent, site
             group.rows += extent.rows
-            if is_full := group.rows == self._max_size:
+            if group.rows == self._max_size:
                 ready.append(self._open.pop(key))
-        if is_new and not is_full:
-            # Not on the caller's loop, which may end before the others' wait does.
-            loop = request.step.runtime.loops.for_blocking_step(request.step.context)
+        if is_new and loop is not None:
             group.timer = Timer(loop, self._max_wait, functools.partial(self._run, group))
         request.when_over(functools.partial(self._leave, group, request))
         note_joined(group.call, request)
         for group in ready:
             self._run(group)
-
-    def _split(self, kernel_key: Hashable, site: Site, request: Request, rows: int) -> None:
-        starts = range(0, rows, self._max_size)
-        results: dict[int, list[Array]] = {}
-
-        def on_end(start: int, outcome: Outcome) -> None:
-            if isinstance(outcome, list):
-                results[start] = outcome
-                if len(results) < len(starts):
-                    return
-                try:
-                    outcome = rejoin([results[start] for start in starts])
-                except Exception as error:
-                    outcome = error
-            request.settle(outcome)
-
-        for start in starts:
-            part = site.layout.part(request.inputs, start, start + self._max_size)
-            self.serve(kernel_key, site, request.child(functools.partial(on_end, start), part))
 
     def _leave(self, group: _Group, request: Request) -> None:
         with self._lock:
@@ -137,17 +125,38 @@ class Batcher(ForkAware):
                 return
             first, (_, site) = next(iter(group.members.items()))
             joined: _Members = {}
-            on_end = functools.partial(self._deliver, joined, site)
+            on_end = functools.partial(self._deliver, group, joined, site)
             call = group.call = shared_request(first, group.members, [], on_end)
-        call.prepare = functools.partial(self._join, group, joined, site.layout)
+        call.prepare = functools.partial(self._prepare, group, joined, site.layout)
         site.inner(call)
 
-    def _join(self, group: _Group, joined: _Members, layout: RowLayout, call: Request) -> None:
-        """The call is about to be made, for those who are in the group now."""
+    def _close(self, group: _Group, joined: _Members) -> None:
+        """Settle who is in the group's call."""
         with self._lock:
             if self._open.get(group.key) is group:
                 del self._open[group.key]
             joined.update(group.members)
+
+    def _prepare(
+        self,
+        group: _Group,
+        joined: _Members,
+        layout: RowLayout,
+        call: Request,
+        proceed: Callable[[], object],
+    ) -> None:
+        """The call is about to be made, for those who are in the group now."""
+
+        def join() -> None:
+            if not call.is_over:
+                self._join(joined, layout, call)
+            proceed()
+
+        self._close(group, joined)
+        rows = [array for request in list(joined) for array in layout.with_rows(request.inputs)]
+        call.offload(join) if is_large(rows) else join()
+
+    def _join(self, joined: _Members, layout: RowLayout, call: Request) -> None:
         while joined:
             inputs: Outcome
             try:
@@ -160,14 +169,16 @@ class Batcher(ForkAware):
                     del joined[request]
             elif isinstance(inputs, list):
                 call.inputs = inputs
-                call.step.runtime.counters.add_batch(sum([x.rows for x, _ in joined.values()]))
+                call.scope.runtime.counters.add_batch(sum([x.rows for x, _ in joined.values()]))
                 return
             else:
                 call.settle(inputs)
                 return
         call.withdraw()
 
-    def _deliver(self, members: _Members, site: Site, outcome: Outcome) -> None:
+    def _deliver(self, group: _Group, members: _Members, site: Site, outcome: Outcome) -> None:
+        if not members:  # The call has failed while it waited for a slot.
+            self._close(group, members)
         if isinstance(outcome, list):
             try:
                 results = site.layout.cut(outcome, [extent for extent, _ in members.values()])

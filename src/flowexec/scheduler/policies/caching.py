@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from flowexec.core.bulk import is_large
 from flowexec.core.dtypes import Array
 from flowexec.core.forks import ForkAware
 from flowexec.core.ownership import deep_copy, frozen, read_only
@@ -53,6 +54,14 @@ class ResultCache(ForkAware):
 
     def serve(self, kernel_key: Hashable, inner: Stage, request: Request) -> None:
         """Nodes with one `kernel_key` compute the same function."""
+        if is_large(request.inputs):
+            request.offload(functools.partial(self._look_up, kernel_key, inner, request))
+        else:
+            self._look_up(kernel_key, inner, request)
+
+    def _look_up(self, kernel_key: Hashable, inner: Stage, request: Request) -> None:
+        if request.is_over:
+            return
         contents = tuple(map(content_key, request.inputs))
         key = None if None in contents else (kernel_key, contents)
         with self._lock:
@@ -74,7 +83,7 @@ class ResultCache(ForkAware):
             return
         with self._lock:
             if (outputs := self._recall(key)) is None:  # A call may have ended during the copy.
-                flight, is_new = self._board(request, inputs, _Flight(key, lane_of(request.step)))
+                flight, is_new = self._board(request, inputs, _Flight(key, lane_of(request.scope)))
         if outputs is not None:
             _hit(request, outputs)
             return
@@ -82,7 +91,7 @@ class ResultCache(ForkAware):
         if is_new:
             inner(flight.call)
         else:
-            request.step.runtime.counters.add("cache_hits")
+            request.scope.runtime.counters.add("cache_hits")
             note_joined(flight.call, request)
 
     def _recall(self, key: Hashable) -> list[Array] | None:
@@ -126,15 +135,33 @@ class ResultCache(ForkAware):
                 if len(self._entries) > self._size:
                     self._entries.popitem(last=False)
             waiting = list(flight.waiting)
-        settle_all(
-            (request, _handed_out(outcome) if isinstance(outcome, list) and is_kept else outcome)
-            for request in waiting
-        )
+        if not (isinstance(outcome, list) and is_kept):
+            settle_all((request, outcome) for request in waiting)
+        elif _is_slow_to_copy(outcome):
+            for request in waiting:
+                _hand_out_on_a_worker(request, outcome)
+        else:
+            settle_all((request, _handed_out(outcome)) for request in waiting)
 
 
 def _hit(request: Request, outputs: list[Array]) -> None:
-    request.step.runtime.counters.add("cache_hits")
-    request.settle(_handed_out(outputs))
+    request.scope.runtime.counters.add("cache_hits")
+    if _is_slow_to_copy(outputs):
+        _hand_out_on_a_worker(request, outputs)
+    else:
+        request.settle(_handed_out(outputs))
+
+
+def _is_slow_to_copy(outputs: list[Array]) -> bool:
+    return is_large([array for array in outputs if array.dtype.hasobject])
+
+
+def _hand_out_on_a_worker(request: Request, outputs: list[Array]) -> None:
+    def hand_out() -> None:
+        if not request.is_over:
+            request.settle(_handed_out(outputs))
+
+    request.offload(hand_out)
 
 
 def _handed_out(outputs: list[Array]) -> list[Array]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flowexec.core.bulk import is_large
 from flowexec.core.dtypes import Array
 
 # Larger contents are not kept in a key.
@@ -30,15 +31,18 @@ def content_key(array: Array) -> Hashable | None:
 
 def sameness_key(array: Array) -> Hashable:
     """Cheap whatever the size, and valid only while the array is alive."""
-    if array.nbytes <= _MAX_COMPARED_BYTES and (key := content_key(array)) is not None:
+    if _is_small(array) and (key := content_key(array)) is not None:
         return key
     return array.dtype, array.shape, array.strides, array.ctypes.data
 
 
 def is_compared_by_content(array: Array) -> bool:
     """Whether another array could have the same `sameness_key`."""
-    is_small = array.nbytes <= _MAX_COMPARED_BYTES
-    return is_small and (not array.dtype.hasobject or content_key(array) is not None)
+    return _is_small(array) and (not array.dtype.hasobject or content_key(array) is not None)
+
+
+def _is_small(array: Array) -> bool:
+    return array.nbytes <= _MAX_COMPARED_BYTES and not (array.dtype.hasobject and is_large([array]))
 
 
 def _of_array(array: Array) -> Hashable:

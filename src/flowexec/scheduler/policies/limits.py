@@ -10,19 +10,27 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 
+from flowexec.core.errors import OpError
 from flowexec.core.forks import ForkAware
-from flowexec.scheduler.loops import waiting_thread
+from flowexec.scheduler.loops import blocked_threads, waiting_thread
 from flowexec.scheduler.policies.attempt import Attempt, Attempter
+from flowexec.scheduler.policies.deadlocks import LimitState, blockers, deadlock_error, stuck_limits
 from flowexec.scheduler.policies.request import Request
-from flowexec.scheduler.policies.sharing import SharedStep
-from flowexec.scheduler.step import Step
+from flowexec.scheduler.policies.sharing import SharedScope
+from flowexec.scheduler.scope import Scope
 
 _Granted = list[tuple[Request, Attempter]]
 
-_LOOK_SECONDS = 0.05
+# A kernel may leave a nested run to itself and go on, so a cycle counts only once it has lasted.
+DEADLOCK_SECONDS = 0.5
+
+# Those of all sessions. It is no WeakSet, which cannot be listed while another thread adds to it.
+_all_slots: set[weakref.ref[Slots]] = set()
 
 
 class Slots(ForkAware):
@@ -30,6 +38,8 @@ class Slots(ForkAware):
 
     def __init__(self, size: int) -> None:
         self._size = size
+        _all_slots.add(weakref.ref(self, _all_slots.discard))
+        self._adoptions = 0
         super().__init__()
 
     def _reset_threads(self) -> None:
@@ -40,6 +50,7 @@ class Slots(ForkAware):
         # Those that wait, by each thing that they hold; and the other way round.
         self._holding: dict[Hashable, OrderedDict[Request, None]] = {}
         self._held: dict[Request, set[Hashable]] = {}
+        self._suspects: dict[Request, float] = {}  # since when each has seemed to be deadlocked
 
     def enter(self, attempter: Attempter, request: Request) -> None:
         with self._lock:
@@ -49,24 +60,59 @@ class Slots(ForkAware):
             attempter(request, functools.partial(self._give_up, request))
         else:
             request.when_over(functools.partial(self._stop_waiting, request))
-            self._note_held(request, request.step)
-            if request.step.level:
-                request.after(_LOOK_SECONDS, functools.partial(self._look_below, request))
+            self._note_held(request, request.scope)
+            try:
+                request.scope.runtime.watch_for_stalls(self._check)
+            except OpError as error:
+                request.settle(error)
 
     def _has_room(self) -> bool:
         return len(self._holders) - len(self._borrowers) < self._size
 
-    def _look_below(self, request: Request) -> None:
-        """It blocks a session's loop, which any step of a lower level may come to wait for."""
-        if request in self._waiting:
-            for step in request.step.runtime.unfinished_steps():
-                if step.level < request.step.level:
+    def _check(self) -> bool:
+        """Look for what the waiting requests have come to hold, and then for a deadlock."""
+        with self._lock:
+            if (first := next(iter(self._waiting), None)) is None:
+                return False
+            runtime = first.scope.runtime
+            adoptions, self._adoptions = self._adoptions, runtime.adoptions
+            adopted = list(self._waiting) if adoptions != self._adoptions else []
+        for request in adopted:
+            self._note_held(request, request.scope)
+        for request in list(self._held):
+            # It blocks a session's loop, which any step of a lower level may come to wait for.
+            for step in runtime.unfinished_steps() if request.scope.level else ():
+                if step.level < request.scope.level:
                     self._note_held(request, step)
-            request.after(_LOOK_SECONDS, functools.partial(self._look_below, request))
+        self._break_deadlock()
+        return True
 
-    def _note_held(self, request: Request, step: Step) -> None:
-        """`step` waits for `request`."""
-        if not (held := set(self._held_by(request, step, frozenset()))):
+    def _state(self) -> LimitState:
+        with self._lock:
+            needs = {request: _needs(request, x) for request, x in self._holders.items()}
+            return LimitState(needs, {request: x.copy() for request, x in self._held.items()})
+
+    def _break_deadlock(self) -> None:
+        """Fail the newest request that has kept a deadlock going for long enough."""
+        suspects: list[Request] = []
+        if self._held:
+            others = [x for ref in _all_slots.copy() if (x := ref()) and x is not self and x._held]
+            own = self._state()
+            stuck = stuck_limits([own, *(x._state() for x in others)])
+            suspects = blockers(own, stuck) if stuck and stuck[0] is own else []
+        now = time.monotonic()
+        self._suspects = {request: self._suspects.get(request, now) for request in suspects}
+        if guilty := [x for x, since in self._suspects.items() if now - since >= DEADLOCK_SECONDS]:
+            with self._lock:
+                is_waiting = guilty[-1] in self._waiting
+                self._stop_waiting(guilty[-1])
+            self._suspects = {}
+            if is_waiting:
+                guilty[-1].settle(deadlock_error(stuck))
+
+    def _note_held(self, request: Request, scope: Scope) -> None:
+        """`scope` waits for `request`."""
+        if not (held := set(self._held_by(request, scope, frozenset()))):
             return
         with self._lock:
             if request not in self._waiting:
@@ -77,30 +123,34 @@ class Slots(ForkAware):
             granted = self._lend(self._holders)
         self._start(granted)
 
-    def _held_by(self, request: Request, step: Step, blocked: frozenset[int]) -> Iterator[Hashable]:
-        """`blocked` are the threads of the runs that are nested in `step`."""
-        if isinstance(step, SharedStep):
-            step.on_join[request] = functools.partial(self._note_held, request)
-            request.when_over(functools.partial(step.on_join.pop, request, None))
-            for caller in list(step.callers):
-                yield from self._held_by(request, caller.step, blocked)
+    def _held_by(
+        self, request: Request, scope: Scope, blocked: frozenset[int]
+    ) -> Iterator[Hashable]:
+        """`blocked` are the threads of the runs that are nested in `scope`."""
+        if isinstance(scope, SharedScope) and request not in scope.on_join:
+            scope.on_join[request] = functools.partial(self._note_held, request)
+            request.when_over(functools.partial(scope.on_join.pop, request, None))
+        if not scope.has_caller:
+            for client in scope.clients():
+                yield from self._held_by(request, client, blocked)
             return
-        if step.bell.thread in blocked:
-            yield step
-        thread = step.context.get(waiting_thread) if step.holds_a_loop else step.bell.thread
-        if thread is not None and not step.is_over:
+        waker, context = scope.waker, scope.context
+        if not scope.is_over:
+            yield from (threads := context.get(blocked_threads, frozenset()))
+            blocked |= threads
+        if waker.thread in blocked:
+            yield scope
+        thread = context.get(waiting_thread) if waker.is_awaited else waker.thread
+        if thread is not None and not scope.is_over:
             yield thread
             blocked |= {thread}
-        yield from (("loop", level) for level in range(step.level))
-        if (call := step.enclosing_call) is None:
+        yield from (("loop", level) for level in range(scope.level))
+        if (call := scope.enclosing_call) is None:
             return
-        if isinstance(outer := call.step, Attempt):
+        if isinstance(outer := call.scope, Attempt):
             yield outer.request
-            job, outer = outer.job, outer.request.step
-        else:
-            job = outer.running.get(call)
-        if job is not None:  # A call with a slot may be in line for this worker.
-            outer.runtime.workers.exempt(job)
+        if (job := call.job or outer.job) is not None:
+            outer.runtime.workers.exempt(job)  # A call with a slot may be in line for this worker.
         yield from self._held_by(request, outer, blocked)
 
     def _stop_waiting(self, request: Request) -> None:
@@ -154,9 +204,10 @@ class Slots(ForkAware):
 
 def _needs(request: Request, attempter: Attempter) -> list[Hashable]:
     """What must not be held, if its call is to end."""
-    step, style = request.step, attempter.kernel.style
-    if attempter.uses_a_worker(step) or (step.is_over and style != "coroutine"):
+    scope, style = request.scope, attempter.kernel.style
+    if attempter.uses_a_worker(scope) or (scope.is_over and style != "coroutine"):
         return [request]
-    if not isinstance(step, SharedStep) and (step.is_awaited or style == "inline"):
-        return [request, step.bell.thread if step.holds_a_loop else step]  # That is, its driver.
-    return [request, ("loop", step.level)]
+    waker = scope.waker
+    if scope.has_caller and (waker.loop is not None or style == "inline"):
+        return [request, waker.thread if waker.is_awaited else scope]  # That is, its driver.
+    return [request, ("loop", scope.level)]

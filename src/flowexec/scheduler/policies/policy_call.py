@@ -2,73 +2,89 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from time import perf_counter
+from typing import NamedTuple
 
 from flowexec.compiler.plan import Unit
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError, copy_of
-from flowexec.graph.node import Node, node_error
+from flowexec.core.workers import Job
+from flowexec.graph.node import Node
+from flowexec.scheduler.counters import NodeCounts
+from flowexec.scheduler.frame import Frame
 from flowexec.scheduler.hosting.contract import Contract, Expected
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
+from flowexec.scheduler.scope import Scope
 
-if TYPE_CHECKING:
-    from flowexec.scheduler.frame import Frame
-    from flowexec.scheduler.step import Step
+
+class Entry(NamedTuple):
+    """The way into a node's policies. Its outputs are held to `contract`; a subgraph has none."""
+
+    stage: Stage
+    contract: Contract | None
+    counts: NodeCounts
 
 
 class PolicyCall:
-    """Whatever gives the outputs, they are held to `contract`. A subgraph has none."""
-
     __slots__ = (
+        "_began",
         "_contract",
         "_expected",
         "_request",
-        "began",
+        "_stage",
         "counts",
-        "ended",
         "frame",
         "inputs",
         "outputs",
-        "step",
+        "scope",
         "unit",
     )
 
+    runs_on_loop = False
+    job: Job | None = None
+
     def __init__(
-        self, step: Step, frame: Frame, unit: Unit, inputs: list[Array], contract: Contract | None
+        self,
+        scope: Scope,
+        frame: Frame,
+        unit: Unit,
+        entry: Entry,
+        inputs: list[Array],
+        began: float,
     ) -> None:
-        self.step, self.frame, self.unit, self.inputs = step, frame, unit, inputs
+        self.scope, self.frame, self.unit, self.inputs = scope, frame, unit, inputs
         self.outputs: list[Array] = []
-        self.ended = False
-        self.counts = step.runtime.counters.of_node(unit.nodes[0].name)
+        self._stage, self._contract, self.counts = entry
         self.counts.calls += 1
-        self.began = time.perf_counter()
-        self._contract = contract
+        self._began = began
         self._expected: Sequence[Expected] = ()
-        self._request = Request(step, unit, frame.watch, inputs, step.deadline, self._end)
+        self._request = Request(scope, unit, frame.watch, inputs, scope.deadline, self._conclude)
 
     @property
     def nodes(self) -> Sequence[Node]:
         return self.unit.nodes
 
-    def start(self, stage: Stage) -> None:
-        self.step.running[self] = None
+    def start(self) -> None:
+        self.scope.running[self] = None
         try:
             if self._contract is not None:  # No policy can make up for inputs that do not fit.
                 self._expected = self._contract.fixed or self._contract.expect(self.inputs)
-            stage(self._request)
+            self._stage(self._request)
         except Exception as error:
             self._request.settle(error)
 
     def cancel(self) -> None:
         if self._request.withdraw():
-            self.step.end_call(self)
+            self._end()
 
     def holds_caller(self) -> bool:
         return False
 
-    def _end(self, outcome: Outcome) -> None:
+    def strand(self, is_left_behind: bool) -> None:
+        self.cancel()
+
+    def _conclude(self, outcome: Outcome) -> None:
         if not isinstance(outcome, list):
             self._fail(outcome)
         elif self._contract is None:
@@ -82,16 +98,20 @@ class PolicyCall:
                 ]
             except OpError as error:
                 self._fail(error)
-        self.step.end_call(self)
+        self._end()
 
     def _fail(self, error: BaseException) -> None:
-        step = self.step
-        step.check_deadline()
-        if step.failures:
+        scope = self.scope
+        if self._contract is not None or not (isinstance(error, OpError) and error.node_name):
+            scope.fail_call(self, error)
             return
-        self.counts.failures += 1
-        if self._contract is None and isinstance(error, OpError) and error.node_name is not None:
-            step.fail(copy_of(error))  # It names the node at fault, within the subgraph.
-        else:
-            shapes = [array.shape for array in self.inputs]
-            step.fail(node_error(self.unit.nodes[0], error, "compute", shapes))
+        scope.check_deadline()
+        if not scope.failures:
+            self.counts.failures += 1
+            scope.fail(copy_of(error))  # It names the node at fault, within the subgraph.
+
+    def _end(self) -> None:
+        seconds = perf_counter() - self._began  # Read first, so that the addition has no call.
+        self.counts.seconds += seconds
+        self.inputs = []
+        self.scope.end_call(self)

@@ -30,7 +30,7 @@ def _try(policies: Policies, inner: Stage, request: Request, left: int, longest:
         _try(policies, inner, request, left - 1, min(2 * longest, _LONGEST_PAUSE_SECONDS))
 
     def on_end(outcome: Outcome) -> None:
-        if left and _is_worth_retrying(outcome, policies) and not request.step.failures:
+        if left and _is_worth_retrying(outcome, policies) and not request.scope.failures:
             pause = _jitter.uniform(longest / 2, longest)
             if request.deadline is None or time.monotonic() + pause < request.deadline:
                 request.after(pause, retry)
@@ -57,7 +57,7 @@ def with_fallback(
     def on_end(outcome: Outcome) -> None:
         is_spent = isinstance(outcome, DeadlineExceededError) and time.monotonic() >= budget_ends
         is_found = request.watch is not None and is_finding(outcome)
-        is_wanted = not (request.step.failures or request.is_overdue() or is_found)
+        is_wanted = not (request.scope.failures or request.is_overdue() or is_found)
         if is_wanted and (is_spent or _is_among(outcome, policies.fallback_on)):
             assert isinstance(outcome, BaseException)
             _counts(request).fallbacks += 1
@@ -74,7 +74,7 @@ def with_fallback(
 
 
 def _counts(request: Request) -> NodeCounts:
-    return request.step.runtime.counters.of_node(request.unit.nodes[0].name)
+    return request.scope.runtime.counters.of_node(request.unit.nodes[0].name)
 
 
 def _is_among(outcome: Outcome, types: tuple[type[Exception], ...]) -> bool:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import functools
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
+from flowexec.compiler.plan import Unit
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import DeadlineExceededError
-
-if TYPE_CHECKING:
-    from flowexec.compiler.plan import Unit
-    from flowexec.scheduler.step import Step
-    from flowexec.scheduler.watching.watches import FrameWatch
+from flowexec.core.errors import DeadlineExceededError, OpError
+from flowexec.core.workers import Job
+from flowexec.scheduler.loops import on_loop
+from flowexec.scheduler.scope import Scope
+from flowexec.scheduler.watching.watches import FrameWatch
 
 # The outputs, or the error as the kernel raised it. Neither may be changed: requests share them.
 Outcome: TypeAlias = list[Array] | BaseException
@@ -26,24 +26,35 @@ Stage: TypeAlias = Callable[["Request"], None]
 class Request:
     """Whoever pops `_on_end` first, on any thread, decides how it ends."""
 
-    __slots__ = ("_clean_ups", "_on_end", "deadline", "inputs", "prepare", "step", "unit", "watch")
+    __slots__ = (
+        "_clean_ups",
+        "_on_end",
+        "deadline",
+        "inputs",
+        "job",
+        "prepare",
+        "scope",
+        "unit",
+        "watch",
+    )
 
     def __init__(
         self,
-        step: Step,
+        scope: Scope,
         unit: Unit,
         watch: FrameWatch | None,
         inputs: list[Array],
         deadline: float | None,
         on_end: OnEnd,
     ) -> None:
-        self.step = step
+        self.scope = scope
         self.unit = unit
         self.watch = watch
         self.inputs = inputs
         self.deadline = deadline
-        # If set, it gives the request its inputs, at the last moment.
-        self.prepare: Callable[[Request], None] | None = None
+        # If set, it gives the request its inputs at the last moment, and then calls the action.
+        self.prepare: Callable[[Request, Callable[[], object]], None] | None = None
+        self.job: Job | None = None  # while it has one, from `offload`
         self._on_end = [on_end]
         self._clean_ups: list[Callable[[], object]] = []
 
@@ -53,23 +64,50 @@ class Request:
 
     def is_abandoned(self) -> bool:
         """Whether its caller may have left. Until then, no one writes to its inputs."""
-        return not self._on_end or bool(self.step.failures)
+        return not self._on_end or bool(self.scope.failures)
 
     def is_overdue(self) -> bool:
         return self.deadline is not None and time.monotonic() >= self.deadline
 
-    def get_ready(self) -> None:
-        """For the last stage. The request may have ended afterwards."""
+    def when_ready(self, action: Callable[[], object]) -> None:
+        """For the last stage: call `action` once the request has its inputs, or has ended."""
         if prepare := self.prepare:
             self.prepare = None
-            prepare(self)
+            prepare(self, action)
+        else:
+            action()
 
-    def child(self, on_end: OnEnd, inputs: list[Array] | None = None) -> Request:
-        """A request on behalf of this one, which is withdrawn when this one ends."""
-        inputs = self.inputs if inputs is None else inputs
-        child = Request(self.step, self.unit, self.watch, inputs, self.deadline, on_end)
+    def offload(self, action: Callable[[], object]) -> None:
+        """Have a worker call `action`, which is too long for an event loop.
+
+        If none will, the request ends first, and `action` is called here, so it must then be quick.
+        """
+
+        def run() -> None:
+            try:
+                action()
+            except BaseException as error:
+                self.settle(error)
+            finally:
+                self.job = None
+
+        def refuse(error: OpError) -> None:
+            self.settle(error)
+            run()
+
+        scope = self.scope
+        self.job = job = scope.new_job(run, refuse, self.unit.nodes[0].name)
+        scope.submit(job)
+        self.when_over(functools.partial(scope.runtime.workers.abandon, job))
+
+    def child(self, on_end: OnEnd) -> Request:
+        """Return a request on behalf of this one, which is withdrawn when this one ends."""
+        child = self.like(on_end, self.inputs)
         self.when_over(child.withdraw)
         return child
+
+    def like(self, on_end: OnEnd, inputs: list[Array]) -> Request:
+        return Request(self.scope, self.unit, self.watch, inputs, self.deadline, on_end)
 
     def settle(self, outcome: Outcome) -> None:
         if on_end := self._close():
@@ -86,9 +124,12 @@ class Request:
             self._clean_up()
 
     def after(self, seconds: float, action: Callable[[], object]) -> None:
-        """Have the step's loop call `action` then, unless the request has ended."""
-        if self._on_end:
-            self.when_over(Timer(self.step.loop, seconds, action).cancel)
+        """Have the scope's loop call `action` then, unless the request has ended."""
+        try:
+            if self._on_end:
+                self.when_over(Timer(self.scope.loop, seconds, action).cancel)
+        except OpError as error:
+            self.settle(error)
 
     def expire_in(self, seconds: float, reason: str) -> None:
         deadline = time.monotonic() + seconds
@@ -99,7 +140,7 @@ class Request:
         def expire() -> None:
             if on_end := self._close():
                 # A turn later, by when a coroutine that this cancelled has begun to unwind.
-                self.step.loop.call_soon(on_end, DeadlineExceededError(reason))
+                self.scope.loop.call_soon(on_end, DeadlineExceededError(reason))
 
         self.after(seconds, expire)
 
@@ -152,12 +193,3 @@ class Timer:
         elif action := self._action:
             self._action = None
             action()
-
-
-def on_loop(loop: asyncio.AbstractEventLoop, action: Callable[[], object]) -> None:
-    """Call `action` on `loop`: now if that is this thread's, and never if it has closed."""
-    if asyncio._get_running_loop() is loop:
-        action()
-    else:
-        with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(action)

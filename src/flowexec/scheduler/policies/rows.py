@@ -65,6 +65,9 @@ class RowLayout:
         count = len(self._inputs)
         return [*(x[start:stop] if x.ndim else x for x in inputs[:count]), *inputs[count:]]
 
+    def with_rows(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        return inputs[: len(self._inputs)]
+
     def join(self, calls: Sequence[list[Array]]) -> list[Array]:
         """Return the inputs of one call for all. They are copies, as it may outlive any caller."""
         joined = []

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from flowexec.compiler.nesting import Nested
 from flowexec.compiler.plan import Unit
 from flowexec.core.attrs import fingerprint
 from flowexec.core.batch_axes import check_batchable
@@ -18,6 +16,8 @@ from flowexec.core.policies import Batch, Policies
 from flowexec.core.policy_checks import declared
 from flowexec.graph.node import Node, node_error
 from flowexec.kernels.control.batching import Batched
+from flowexec.scheduler.counters import Counters, NodeCounts
+from flowexec.scheduler.frame import BoundPlan
 from flowexec.scheduler.hosting.contract import Contract
 from flowexec.scheduler.hosting.kernels import HostedFunction, HostedKernel
 from flowexec.scheduler.policies.attempt import Attempter
@@ -26,6 +26,7 @@ from flowexec.scheduler.policies.bodies import BatchedBody
 from flowexec.scheduler.policies.caching import ResultCache
 from flowexec.scheduler.policies.fallback_log import FallbackLog
 from flowexec.scheduler.policies.limits import Slots
+from flowexec.scheduler.policies.policy_call import Entry
 from flowexec.scheduler.policies.recovery import with_fallback, with_retries
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
 from flowexec.scheduler.policies.rows import RowLayout
@@ -33,11 +34,13 @@ from flowexec.scheduler.policies.rows import RowLayout
 T = TypeVar("T")
 
 
-class _KernelWithPolicies(HostedKernel):
-    def __init__(self, kernel: HostedKernel, stages: Stage) -> None:
-        self._inner, self.stages = kernel, stages
+class KernelWithPolicies(HostedKernel):
+    """It is never called itself. A `PolicyCall` goes through its `entry`."""
+
+    def __init__(self, kernel: HostedKernel, stage: Stage, counts: NodeCounts) -> None:
+        self._inner = kernel
         super().__init__(kernel.node, "policies", converts=False)
-        self.contract = kernel.contract.for_whole_calls()
+        self.entry = Entry(stage, kernel.contract.for_whole_calls(), counts)
 
     @property
     def ran_on_session_loop(self) -> bool:
@@ -56,10 +59,13 @@ class PolicyState:
 
     def __init__(self) -> None:
         self._parts: dict[Hashable, Any] = {}
-        self._bodies: weakref.WeakKeyDictionary[Nested, Stage] = weakref.WeakKeyDictionary()
 
     def wrap(
-        self, node: Node, policies: Policies, construct: Callable[[], HostedKernel]
+        self,
+        node: Node,
+        policies: Policies,
+        construct: Callable[[], HostedKernel],
+        counters: Counters,
     ) -> HostedKernel:
         """The node's kernel, behind its stages, which are built from the inside out."""
         op = node._def
@@ -86,17 +92,15 @@ class PolicyState:
             fallback = HostedFunction(node, FunctionKernel(policies.fallback, expensive=False))
             log = FallbackLog(node.name)
             stage = functools.partial(with_fallback, policies, Attempter(fallback), log, stage)
-        return _KernelWithPolicies(kernel, stage)
+        return KernelWithPolicies(kernel, stage, counters.of_node(node.name))
 
-    def stages_of_body(self, unit: Unit) -> Stage:
-        """The first stage of an `fx.batched` node."""
+    def batched(self, unit: Unit, bind: Callable[[bool], BoundPlan], counters: Counters) -> Entry:
+        """Return the way into an `fx.batched` node, whose body `bind` gives with its kernels."""
         nested, (node,) = unit.nested, unit.nodes
         assert nested is not None
-        if (stage := self._bodies.get(nested)) is None:
-            assert isinstance(nested.kernel, Batched)
-            body = BatchedBody(self._part(node, Batcher, nested.kernel.batch), node, nested)
-            stage = self._bodies[nested] = functools.partial(_as_one_span, body)
-        return stage
+        assert isinstance(nested.kernel, Batched)
+        body = BatchedBody(self._part(node, Batcher, nested.kernel.batch), node, nested, bind)
+        return Entry(functools.partial(_as_one_span, body), None, counters.of_node(node.name))
 
     def _part(self, key: Hashable, make: Callable[[Any], T], declaration: object) -> T:
         part: T = self._parts.get(key) or self._parts.setdefault(key, make(declaration))

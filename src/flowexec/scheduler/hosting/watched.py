@@ -5,40 +5,37 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowexec.core.dtypes import Array
-from flowexec.scheduler.hosting.kernels import HostedKernel
+from flowexec.scheduler.hosting.kernels import HostedCall, HostedKernel
 from flowexec.scheduler.hosting.resuming import resumed_through
 from flowexec.scheduler.watching.watches import Begun, FrameWatch
 
-if TYPE_CHECKING:
-    from flowexec.scheduler.calls.call import Call
-
 
 class WatchedKernel(HostedKernel):
-    """It lasts for one step, and shares all its fields with the session's own kernel."""
+    """It shares all its fields with the session's own kernel."""
 
-    __slots__ = ("_begun", "_kernel")
+    __slots__ = ("_kernel",)
 
     def __init__(self, kernel: HostedKernel) -> None:
         self.__dict__ = kernel.__dict__
         self._kernel = kernel
-        self._begun: dict[int, Begun] = {}  # by the id of the call, which must not be kept alive
 
-    def begin(self, call: Call, done: Callable[[], None] | None = None) -> Any:
+    def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
         watch = call.frame.watch
         assert watch is not None
-        begun = self._begun[id(call)] = watch.begin([self.node], call.inputs)
+        begun = call.begun = watch.begin([self.node], call.inputs)
         if self.style in ("coroutine", "callback"):
             begun.span._slices = []
         run = functools.partial(_run_slice, watch, begun)
         result = run(self._kernel.begin, call, done)
         return resumed_through(run, result) if self.style == "coroutine" else result
 
-    def collect(self, call: Call, result: Any) -> list[Array]:
+    def collect(self, call: HostedCall, result: Any) -> list[Array]:
         assert call.frame.watch is not None
-        begun, outputs = self._begun.pop(id(call)), self._kernel.collect(call, result)
+        begun, call.begun = call.begun, None  # It may hold the inputs.
+        outputs = self._kernel.collect(call, result)
         call.frame.watch.end(begun, outputs)
         return outputs
 
@@ -48,9 +45,9 @@ class WatchedKernel(HostedKernel):
     def unwatched(self) -> HostedKernel:
         return self._kernel
 
-    def note_failure(self, call: Call, error: BaseException) -> None:
+    def note_failure(self, call: HostedCall, error: BaseException) -> None:
         """For a call that is given up while its step goes on."""
-        if call.frame.watch is not None and (begun := self._begun.get(id(call))):
+        if call.frame.watch is not None and (begun := getattr(call, "begun", None)):
             call.frame.watch.fail(begun, error)
 
 

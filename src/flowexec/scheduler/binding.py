@@ -1,0 +1,80 @@
+"""Constructing a session's kernels, and deciding once for a plan how each unit is called."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from flowexec.compiler.plan import Plan, Unit
+from flowexec.core.kernel import KernelDef
+from flowexec.devices import CPU
+from flowexec.graph.node import Node
+from flowexec.scheduler.calls.chain import ChainCall
+from flowexec.scheduler.calls.subgraphs import SubgraphRun
+from flowexec.scheduler.frame import BoundPlan
+from flowexec.scheduler.hosting.construction import construct
+from flowexec.scheduler.hosting.kernels import HostedKernel, HostedNative
+from flowexec.scheduler.hosting.watched import WatchedKernel
+from flowexec.scheduler.policies.attempt import call_class
+from flowexec.scheduler.policies.policy_call import PolicyCall
+from flowexec.scheduler.policies.stages import KernelWithPolicies, PolicyState
+from flowexec.scheduler.runtime import Runtime
+
+
+class Binder:
+    """There is one for each session, since its plans share kernels, slots, caches and batches."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._policies = runtime, PolicyState()
+
+    def kernel(self, node: Node, definition: KernelDef) -> HostedKernel:
+        """Return the node's kernel, which is constructed at the first request."""
+        return self._runtime.kernel(node, functools.partial(self._construct, node, definition))
+
+    def bind(
+        self, plan: Plan, kernels: Mapping[Node, HostedKernel], is_watched: bool = False
+    ) -> BoundPlan:
+        bound = BoundPlan(plan, [], kernels, has_launches=False, needs_a_loop=False)
+        for unit in plan.units:
+            bound.calls.append(call := self._call_of(unit, kernels, is_watched))
+            kind, given = call
+            if kind is SubgraphRun:
+                bound.has_launches |= any(x.has_launches for x in given.values())
+                bound.needs_a_loop |= any(x.needs_a_loop for x in given.values())
+            elif unit.launched:
+                bound.has_launches = True
+                bound.needs_a_loop |= kind.runs_on_loop or kind is PolicyCall
+        return bound
+
+    def _call_of(
+        self, unit: Unit, kernels: Mapping[Node, HostedKernel], is_watched: bool
+    ) -> tuple[Any, Any]:
+        if unit.region is not None:
+            return None, None
+        if (nested := unit.nested) is not None:
+            if nested.kernel.is_shared:
+                bind = functools.partial(self.bind, nested.plans["body"], kernels)
+                return PolicyCall, self._policies.batched(unit, bind, self._runtime.counters)
+            plans = nested.plans.items()
+            return SubgraphRun, {attr: self.bind(x, kernels, is_watched) for attr, x in plans}
+        kernel = kernels[unit.nodes[0]]
+        if isinstance(kernel, KernelWithPolicies):
+            return PolicyCall, kernel.entry
+        if unit.chain is not None:
+            links = [kernels[link[0]] for link in unit.chain.links]
+            return ChainCall, list(map(WatchedKernel, links)) if is_watched else links
+        return call_class(kernel), WatchedKernel(kernel) if is_watched else kernel
+
+    def _construct(self, node: Node, definition: KernelDef) -> HostedKernel:
+        plain = functools.partial(construct, node, definition, self._runtime.resources)
+        if definition.policies is None:
+            kernel = plain()
+            if kernel.style != "inline" and not isinstance(kernel, HostedNative):
+                kernel.counts = self._runtime.counters.of_node(node.name)
+            return kernel
+        if definition.device != CPU:
+            from flowexec.scheduler.hosting.gpu import check_policies
+
+            check_policies(node, definition)
+        return self._policies.wrap(node, definition.policies, plain, self._runtime.counters)

@@ -1,0 +1,113 @@
+"""Work that comes before a step and may be long, such as planning, done on another thread.
+
+Each caller waits for it as a step of its own, so deadlines and closing treat that as any other.
+"""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+from flowexec.core.errors import DeadlineExceededError, OpError, Phase, copy_of, locate
+from flowexec.graph.node import Node
+from flowexec.scheduler.lifecycle import Step
+from flowexec.scheduler.loops import blocking_context
+from flowexec.scheduler.runtime import Runtime
+from flowexec.scheduler.scope import next_step_id
+from flowexec.scheduler.wakers import Waker, new_waker
+
+
+class Work:
+    """One call of a function, for which any number of callers may wait. `doing` names it."""
+
+    def __init__(self, fn: Callable[[], object], phase: Phase, doing: str) -> None:
+        self.phase, self.doing = phase, doing
+        self.has_ended = False
+        self.value: Any = None
+        self.error: OpError | None = None
+        self.wakers: dict[Waker, None] = {}
+        self._fn: Callable[[], object] | None = fn
+
+    def run(self, is_inline: bool = False) -> None:
+        try:
+            assert self._fn is not None
+            self.value = self._fn()
+        except OpError as error:
+            self.error = error
+        except BaseException as error:
+            if is_inline and not isinstance(error, Exception):
+                raise  # Ctrl-C is for this caller alone. The others get None, and may try again.
+            self.error = locate(error, self.phase)
+        finally:
+            self.end()
+
+    def refuse(self, error: OpError) -> None:
+        self.error = locate(error, self.phase)
+        self.end()
+
+    def end(self) -> None:
+        self._fn = None  # It may refer to a session, which a caller may now drop.
+        self.has_ended = True
+        for waker in list(self.wakers):
+            waker.wake()
+
+
+class WaitingStep(Step):
+    """Its result is the value of the `Work` that `begin` starts or joins, once it is admitted."""
+
+    takes_a_place = False
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        begin: Callable[[WaitingStep], Work],
+        deadline: float | None,
+        is_awaited: bool,
+    ) -> None:
+        context = contextvars.copy_context() if is_awaited else blocking_context()
+        super().__init__(runtime, next_step_id(), deadline, context, new_waker(is_awaited))
+        self._begin: Callable[[WaitingStep], Work] | None = begin
+        self._work: Work
+
+    def advance(self) -> bool:
+        if self._begin is not None:
+            begin, self._begin = self._begin, None
+            self._work = begin(self)
+            self._work.wakers[self.waker] = None
+        self.waker.is_woken = False
+        if not self._work.has_ended:
+            self.check_deadline()
+        return self._work.has_ended or bool(self.failures)
+
+    def result(self) -> Any:
+        if self._work.error is not None:
+            raise copy_of(self._work.error)  # Each caller's step numbers its own.
+        return self._work.value
+
+    def stop(self) -> None:
+        if (job := self.job) is not None:
+            self.runtime.workers.abandon(job)
+
+    def leave(self) -> None:
+        if work := self.__dict__.pop("_work", None):
+            work.wakers.pop(self.waker, None)
+        self.job = None
+        super().leave()
+
+    def _timeout(self, running: list[Node]) -> OpError:
+        reason = f"the step timed out while {self._work.doing}"
+        return locate(DeadlineExceededError(reason), self._work.phase)
+
+
+async def on_a_worker(
+    runtime: Runtime, work: Work, deadline: float | None, is_awaited: bool
+) -> Any:
+    """Have one of the session's workers do `work`, and return its value."""
+
+    def begin(step: WaitingStep) -> Work:
+        step.job = step.new_job(work.run, work.refuse, work.doing)
+        step.submit(step.job)
+        return work
+
+    return await WaitingStep(runtime, begin, deadline, is_awaited).run()

@@ -1,0 +1,122 @@
+"""Ending the waits that nothing else would end.
+
+A session's watchdog calls `relieve` while anything waits for a worker, a slot or a place. None of
+this costs a step that does not wait.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+import time
+
+from flowexec.core import workers
+from flowexec.core.context import running_call
+from flowexec.core.workers import Job
+from flowexec.scheduler.loops import (
+    SessionLoops,
+    above_level,
+    blocked_threads,
+    levels_by_thread,
+    lowest_free_level,
+    waiting_thread,
+    with_value,
+)
+from flowexec.scheduler.scope import Scope, SessionState
+from flowexec.scheduler.thread_waits import ThreadWaits
+from flowexec.scheduler.waiting import complete, wait_until
+from flowexec.scheduler.wakers import ThreadWaker
+
+_LOOK_SECONDS = 0.01
+
+
+def end_stranded(state: SessionState) -> None:
+    """End the steps, and the calls that steps left behind, whose event loop has closed."""
+    for scope in list(state.scopes):
+        if (loop := scope.waker.loop) is not None and loop.is_closed():
+            scope.strand(is_left_behind=scope.is_over)
+
+
+def relieve(state: SessionState) -> None:
+    """End stranded steps, and help the runs that kernels have made from plain threads."""
+    end_stranded(state)
+    by_thread: dict[int, list[Scope]] = {}
+    for step in state.unfinished_steps():
+        if thread := _plain_thread(step):
+            by_thread.setdefault(thread, []).append(step)
+    if not by_thread:
+        return
+    waits, is_stalled = ThreadWaits(), state.workers.is_stalled()
+    for thread, steps in by_thread.items():
+        waiters, call = waits.trace(thread)
+        for step in steps if waiters or call else ():
+            if (context := _nested_context(step.context, waiters, call)) is not step.context:
+                step.context = context
+                state.adoptions += 1
+        # The workers may be waiting for this thread in a way that cannot be traced.
+        if is_stalled or any(step.enclosing_call for step in steps):
+            _lend_a_worker(state, set(steps))
+
+
+def _plain_thread(step: Scope) -> int | None:
+    """Return the thread that waits for a step, if a kernel could be waiting for that thread."""
+    thread = step.waker.thread
+    if step.waker.is_awaited and thread in levels_by_thread:
+        thread = step.context.get(waiting_thread)
+    return None if thread == threading.main_thread().ident else thread
+
+
+def _nested_context(
+    context: contextvars.Context, waiters: list[int], call: object
+) -> contextvars.Context:
+    """Return what `context` would be, had it been inherited from the threads that wait for it."""
+    if call is not None and context.get(running_call) is None:
+        context = with_value(context, running_call, call)
+        context = above_level(context, call.scope.level - 1)  # type: ignore[attr-defined]
+    if not context.get(blocked_threads, frozenset()).issuperset(waiters):
+        context = with_value(context, blocked_threads, frozenset(waiters))
+        for level in filter(lambda x: x is not None, map(levels_by_thread.get, waiters)):
+            context = above_level(context, level)  # type: ignore[arg-type]
+    return context
+
+
+def _lend_a_worker(state: SessionState, steps: set[Scope]) -> None:
+    def is_theirs(job: Job) -> bool:
+        return isinstance(job.owner, Scope) and not steps.isdisjoint(job.owner.steps_served())
+
+    state.workers.exempt_one(is_theirs)
+
+
+def avoid_blocked_loop(
+    loops: SessionLoops, context: contextvars.Context, deadline: float | None
+) -> contextvars.Context:
+    """Return the context for a blocking step, whose thread a session loop may be waiting for.
+
+    A task cannot move to another loop, so this has to be known before the step begins.
+    """
+    level = context.get(lowest_free_level, 0)
+    found = loops.by_level.get(level)
+    if found is None or not found.is_in_a_kernel() or context.get(running_call) is not None:
+        return context
+    if (thread := threading.get_ident()) == threading.main_thread().ident:
+        return context
+    waker, answers = ThreadWaker(), list[None]()
+
+    def answer() -> None:
+        answers.append(None)
+        waker.wake()
+
+    found.loop.call_soon_threadsafe(answer)
+    stalls = time.monotonic() + workers.STALL_SECONDS
+    while True:
+        complete(wait_until(waker, lambda: bool(answers), time.monotonic() + _LOOK_SECONDS))
+        if answers or (deadline is not None and time.monotonic() >= deadline):
+            return context
+        waits = ThreadWaits()
+        context = _nested_context(context, *waits.trace(thread))
+        if context.get(lowest_free_level, 0) > level:
+            return context
+        if time.monotonic() >= stalls:
+            if not waits.is_blocked(found.ident or 0):
+                return context
+            return avoid_blocked_loop(loops, above_level(context, level), deadline)

@@ -1,0 +1,107 @@
+"""Finding out, from their stacks, which threads are waiting for which.
+
+A run knows by its context variables that a kernel has made it, but a plain thread does not inherit
+those. So once such a run has had to wait, it is traced back through the standard library's waits:
+for a future of a `ThreadPoolExecutor`, for a thread, or for an asyncio future that wraps the first.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import gc
+import inspect
+import itertools
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent import futures
+from types import FrameType
+from typing import Any
+
+from flowexec.core.context import running_call
+
+# The functions that wait, each with the parameter that says for what.
+_WAITS = {
+    futures.Future.result.__code__: "self",
+    futures.Future.exception.__code__: "self",
+    futures.wait.__code__: "fs",
+    futures.as_completed.__code__: "fs",
+    threading.Thread.join.__code__: "self",
+}
+# Such a function is at most this far from the top of a blocked thread's stack.
+_WAIT_DEPTH = 4
+
+
+class ThreadWaits:
+    """A snapshot of all the threads."""
+
+    def __init__(self) -> None:
+        self._frames = sys._current_frames()
+        del self._frames[threading.get_ident()]  # It would hold this very object.
+        self._waiters: dict[object, int] = {}  # by a future, or by the ident of a thread
+        for ident, top in self._frames.items():
+            for frame in itertools.islice(_stack(top), _WAIT_DEPTH):
+                if name := _WAITS.get(frame.f_code):
+                    self._waiters.update(dict.fromkeys(_awaited(frame.f_locals.get(name)), ident))
+
+    def trace(self, ident: int) -> tuple[list[int], Any]:
+        """Return the threads that wait for one, and the kernel call that is behind them, if any."""
+        chain = [ident]
+        while True:
+            future = self._future_of(chain[-1])
+            waiter = self._waiters.get(future) or self._waiters.get(chain[-1])
+            if waiter is None or waiter in chain:
+                return chain[1:], _call_that_awaits(future)
+            chain.append(waiter)
+            if (call := self._call_on(waiter)) is not None:
+                return chain[1:], call
+
+    def is_blocked(self, ident: int) -> bool:
+        """Return whether a thread waits for another, by any means of `threading` or `queue`."""
+        top = self._frames.get(ident)
+        return top is not None and _module(top) == "threading"
+
+    def _future_of(self, ident: int) -> object:
+        """Return the future whose result an executor's thread is working out."""
+        items = self._objects_on(ident, "concurrent.futures.thread")
+        return next((item.future for item in items if hasattr(item, "future")), None)
+
+    def _call_on(self, ident: int) -> object:
+        objects = self._objects_on(ident, "flowexec.scheduler.calls.")
+        return next((call for call in objects if hasattr(call, "kernel")), None)
+
+    def _objects_on(self, ident: int, package: str) -> Iterator[Any]:
+        """Yield the objects of a package whose methods a thread is in, the innermost first."""
+        for frame in _stack(self._frames.get(ident)):
+            if _module(frame).startswith(package):
+                yield frame.f_locals.get("self")
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _awaited(thing: object) -> list[object]:
+    if isinstance(thing, threading.Thread):
+        return [thing.ident]
+    if isinstance(thing, futures.Future):
+        return [thing]
+    return [*thing] if isinstance(thing, set) else []
+
+
+def _call_that_awaits(future: object) -> object:
+    """Follow `run_in_executor`, whose asyncio future keeps the context of the task that made it."""
+    for callback in filter(inspect.isfunction, list(getattr(future, "_done_callbacks", ()))):
+        captured = inspect.getclosurevars(callback).nonlocals
+        for wrapper in filter(asyncio.isfuture, captured.values()):
+            for held in gc.get_referents(wrapper):
+                if isinstance(held, contextvars.Context) and (call := held.get(running_call)):
+                    return call
+    return None

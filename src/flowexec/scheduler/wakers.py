@@ -1,0 +1,182 @@
+"""How a driver sleeps, and how any thread wakes it.
+
+A driver clears `is_woken`, looks for work, and then awaits `wait`. Whoever makes work calls `wake`
+afterwards, so no wake-up is lost. A wait may end early.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import queue
+import sys
+import threading
+import time
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING
+
+from flowexec.core.errors import UnimplementedError
+
+if TYPE_CHECKING:
+    from anyio.lowlevel import EventLoopToken
+
+# Where Ctrl-C does not break a wait (Windows, `interrupt_main`), it is seen when the wait ends.
+_MAIN_THREAD_SECONDS = 0.1
+
+
+class Waker:
+    """The base class wakes no one. It serves a scope that has no driver."""
+
+    __slots__ = ("is_woken", "thread")
+
+    # Whether the driver is a task, whose event loop must be kept free.
+    is_awaited = False
+    # The driver's event loop, if that is asyncio's.
+    loop: asyncio.AbstractEventLoop | None = None
+
+    def __init__(self) -> None:
+        self.is_woken = False
+        self.thread: int | None = None
+
+    def wake(self) -> None:
+        """Any thread may call this, and so may a finalizer."""
+        self.is_woken = True
+
+    def wait(self, until: float | None) -> Awaitable[object]:
+        """Wait for `wake`, or until a time. A task that is woken already still yields a turn."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Let go of what waiting needed."""
+
+
+class ThreadWaker(Waker):
+    """Its `wait` blocks the thread, and never suspends the coroutine that awaits it."""
+
+    __slots__ = ("_signals",)
+
+    def __init__(self) -> None:
+        self.is_woken, self.thread = False, threading.get_ident()
+        # A `SimpleQueue` may be used from a finalizer, and an `Event` may not.
+        self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def wake(self) -> None:
+        self.is_woken = True
+        if self._signals.empty():
+            self._signals.put(None)
+
+    async def wait(self, until: float | None) -> None:
+        if self.is_woken:
+            return
+        is_main = self.thread == threading.main_thread().ident
+        seconds = _MAIN_THREAD_SECONDS if is_main else threading.TIMEOUT_MAX
+        if until is not None:
+            seconds = min(max(until - time.monotonic(), 0), seconds)
+        with contextlib.suppress(queue.Empty):
+            self._signals.get(timeout=seconds)
+
+
+class AsyncioWaker(Waker):
+    """Waits on a bare future, which costs a fraction of anyio's event and cancel scope."""
+
+    __slots__ = ("_timer", "_until", "_waiters", "loop")
+
+    is_awaited = True
+    loop: asyncio.AbstractEventLoop
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.is_woken, self.thread, self.loop = False, threading.get_ident(), loop
+        # At most one future. Popping it is atomic, so it is resolved once.
+        self._waiters: list[asyncio.Future[None]] = []
+        self._until: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def wake(self) -> None:
+        self.is_woken = True
+        if self._waiters:
+            try:
+                if threading.get_ident() == self.thread:
+                    self._waiters.pop().set_result(None)
+                else:
+                    self.loop.call_soon_threadsafe(_resolve, self._waiters.pop())
+            except (IndexError, asyncio.InvalidStateError, RuntimeError):
+                pass  # Another thread woke it, or its task was cancelled, or its loop has closed.
+
+    def wait(self, until: float | None) -> Awaitable[object]:
+        if self.is_woken:
+            return asyncio.sleep(0)
+        if until != self._until:  # One timer serves all the waits of a step.
+            self.close()
+            if until is not None:
+                self._timer = self.loop.call_later(until - time.monotonic(), self._expire)
+            self._until = until
+        waiter: asyncio.Future[None] = asyncio.Future(loop=self.loop)
+        self._waiters = [waiter]
+        if self.is_woken:  # Another thread came before there was a future to resolve.
+            self.wake()
+        return waiter
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = self._until = None
+
+    def _expire(self) -> None:
+        self._timer = self._until = None
+        self.wake()
+
+
+def _resolve(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+class AnyioWaker(Waker):
+    """Serves a task of any other library that anyio knows, which today is Trio."""
+
+    __slots__ = ("_event", "_token")
+
+    is_awaited = True
+
+    def __init__(self, token: EventLoopToken) -> None:
+        import anyio
+
+        # So a step begins with a wait: Trio expects every await to be a point of cancellation.
+        self.is_woken, self.thread = True, threading.get_ident()
+        self._token, self._event = token, anyio.Event()
+
+    def wake(self) -> None:
+        if not self.is_woken:
+            self.is_woken = True
+            with contextlib.suppress(RuntimeError):  # The run has finished.
+                self._token.try_run_sync_soon(self._event.set)
+
+    async def wait(self, until: float | None) -> None:
+        import anyio
+
+        self._event = anyio.Event()
+        if self.is_woken:
+            self._event.set()
+        with anyio.move_on_after(None if until is None else until - time.monotonic()):
+            await self._event.wait()
+
+
+def new_waker(is_awaited: bool) -> Waker:
+    """Return a waker for the running task, or for this thread if it will block."""
+    if not is_awaited:
+        return ThreadWaker()
+    try:
+        if "trio" not in sys.modules:  # Then it can only be asyncio, and anyio need not load.
+            return AsyncioWaker(asyncio.get_running_loop())
+        import anyio.lowlevel
+
+        token = anyio.lowlevel.current_token()
+    except RuntimeError:
+        raise UnimplementedError("this must be awaited on asyncio or Trio") from None
+    loop = token.native_token
+    return AsyncioWaker(loop) if isinstance(loop, asyncio.AbstractEventLoop) else AnyioWaker(token)
+
+
+def is_on_asyncio() -> bool:
+    """Return whether the running task is asyncio's."""
+    return "trio" not in sys.modules or new_waker(True).loop is not None
