@@ -18,14 +18,14 @@ from rows import HEADER
 from scaling import growth, import_time
 from small_models import mixed_ops, normalisations, perceptrons
 from timing import empty_cache
-from waiting import awaited_step, side_by_side
+from waiting import awaited_step, side_by_side, small_service
 
 GROUPS = {
     group.__name__: group
     for group in [
         *(small_chains, large_chain, mixed_ops, normalisations, perceptrons, recurrence),
         *(encoder, four_callers, new_shapes, new_process, machine_limits),
-        *(side_by_side, awaited_step, batching, native_chain, cluster),
+        *(side_by_side, awaited_step, small_service, batching, native_chain, cluster),
         *(build_and_run, growth, import_time),
         gpu,
     ]

@@ -295,10 +295,12 @@ def test_a_signals_handler_can_close_the_session_under_an_idle_loop():
 def test_a_callback_kernel_may_end_after_its_callers_loop_has_closed(graph):
     gate, loop = Gate("callback"), asyncio.new_event_loop()
     session = fx.Session(graph)
-    step = session.run_async(gate(fx.constant(1)))
+    step = session.compile(gate(fx.constant(1))).run_async()
 
     async def begin():
-        step.send(None).add_done_callback(print)  # As a task does, when it waits.
+        while (wait := step.send(None)) is None:
+            pass
+        wait.add_done_callback(print)  # As a task does, when it waits.
 
     loop.run_until_complete(begin())
     loop.close()

@@ -7,14 +7,19 @@ special case. All of this runs on the scheduler's event loop.
 from __future__ import annotations
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import Iterable
+import functools
+from collections import OrderedDict, defaultdict
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from distributed import Scheduler, SchedulerPlugin
+from distributed import Scheduler, SchedulerPlugin, Status
+from distributed.metrics import time
+from distributed.scheduler import heartbeat_interval
 
 _IDS_KEPT = 100_000
+_MISSED_HEARTBEATS = 3
+_LOOK_SECONDS = 0.05
 _CLAIMED = "flowexec-claimed"
 
 
@@ -45,6 +50,8 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
         self._closings: set[asyncio.Task[Any]] = set()
         for handler in (self.store, self.fetch, self.claim, self.stop, self.peek, self.drop):
             scheduler.handlers[f"flowexec_{handler.__name__}"] = handler
+        # No plugin hook comes before a retiring worker is removed, and its tasks are given up.
+        scheduler.remove_worker = functools.partial(self._drain_and_remove, scheduler.remove_worker)
 
     # From Dask
 
@@ -81,30 +88,79 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
     def store(self, session: str, client: str, number: int, shipment: Any) -> None:
         self._sessions.setdefault(session, _Session(client)).shipments[number] = shipment
 
-    async def stop(self, session: str, late: list[int], cancelled: list[int]) -> list[int]:
-        """Gives the steps that a worker had begun. The others never will begin."""
+    async def stop(
+        self, session: str, late: list[int], cancelled: list[int], keys: list[tuple[int, str]]
+    ) -> list[int]:
+        """Stop steps, each of which has the key of its task. Return those that may have begun."""
         if (known := self._sessions.get(session)) is None:
             return []
         known.stops.add([*late, *cancelled])
         message = {"session": session, "late": late, "cancelled": cancelled}
-        answers = await self._ask(known.workers, "flowexec_stop", **message)
-        return [step_id for begun in answers for step_id in begun]
+        # Any worker may yet be given one of the tasks, and reads this first. It need not answer.
+        for worker in known.workers & self._scheduler.workers.keys():
+            self._scheduler.worker_send(worker, {"op": "flowexec_stop", **message})
+        begun, by_worker = [], defaultdict(list)
+        for step_id, key in keys:
+            task = self._scheduler.tasks.get(key)
+            if task and task.processing_on and task.processing_on.address in known.workers:
+                by_worker[task.processing_on.address].append(step_id)
+            elif task and task.who_has:
+                begun.append(step_id)
+        answers = await asyncio.gather(*(self._ask(x, "flowexec_stop", message) for x in by_worker))
+        for step_ids, answer in zip(by_worker.values(), answers, strict=True):
+            begun += step_ids if answer is None else answer
+        return begun
 
     async def peek(self, session: str, key: str, wanted: list[int]) -> list[Any]:
         """The replies that a running task has so far."""
         task, known = self._scheduler.tasks.get(key), self._sessions.get(session)
-        if not (known and task and task.processing_on):
+        worker = task and task.processing_on and task.processing_on.address
+        if not (known and worker in known.workers):
             return []
-        workers = known.workers & {task.processing_on.address}
-        return await self._ask(workers, "flowexec_peek", session=session, wanted=wanted)
+        answer = await self._ask(worker, "flowexec_peek", {"session": session, "wanted": wanted})
+        return [] if answer is None else [answer]
 
     async def drop(self, session: str) -> list[Any]:
         """Gives what each worker had to say about closing its kernels."""
-        known = self._sessions.pop(session, None)
-        return await self._ask(known.workers, "flowexec_close", session=session) if known else []
+        workers = list(known.workers) if (known := self._sessions.pop(session, None)) else []
+        for worker in filter(self._is_silent, workers):  # It closes them if it ever comes back.
+            self._scheduler.worker_send(worker, {"op": "flowexec_close", "session": session})
+        answers = await asyncio.gather(
+            *(self._ask(x, "flowexec_close", {"session": session}) for x in workers)
+        )
+        return [answer for answer in answers if answer is not None]
 
-    async def _ask(self, workers: Iterable[str], op: str, **message: object) -> list[Any]:
-        """The answers of those that are alive to give one."""
-        calls = [getattr(self._scheduler.rpc(worker), op)(**message) for worker in workers]
-        answers = await asyncio.gather(*calls, return_exceptions=True)
-        return [answer for answer in answers if not isinstance(answer, BaseException)]
+    async def _ask(self, worker: str, op: str, message: dict[str, Any]) -> Any:
+        """Return a worker's answer, or None if it has died or fallen silent.
+
+        Each question holds a connection of the caller's, which a frozen worker must not use up.
+        """
+        if self._is_silent(worker):
+            return None
+        question = asyncio.ensure_future(getattr(self._scheduler.rpc(worker), op)(**message))
+        try:
+            while not (question.done() or self._is_silent(worker)):
+                await asyncio.wait([question], timeout=_LOOK_SECONDS)
+            is_answered = question.done() and not (question.cancelled() or question.exception())
+            return question.result() if is_answered else None
+        finally:
+            question.cancel()
+
+    def _is_silent(self, worker: str) -> bool:
+        state = self._scheduler.workers.get(worker)
+        patience = _MISSED_HEARTBEATS * heartbeat_interval(len(self._scheduler.workers))
+        return state is None or time() - state.last_seen > patience
+
+    async def _drain_and_remove(
+        self, remove: Callable[..., Awaitable[str]], address: str, **details: Any
+    ) -> str:
+        """Stand in for `Scheduler.remove_worker`, and let a retiring worker's steps finish."""
+        state = self._scheduler.workers.get(address)
+        has_a_replica = state and any(address in x.workers for x in self._sessions.values())
+        if has_a_replica and details.get("expected") and state.status == Status.closing_gracefully:
+            while self._scheduler.workers.get(address) is state:
+                # One that is silent is waited for until Dask gives it up for dead.
+                if await self._ask(address, "flowexec_is_busy", {}) is False:
+                    break
+                await asyncio.sleep(_LOOK_SECONDS)
+        return await remove(address, **details)

@@ -25,7 +25,7 @@ from distributed import Client, KilledWorker
 from distributed.protocol import to_serialize
 
 from flowexec.cluster.depot import Depot
-from flowexec.cluster.host import LOST_WITH_EFFECTS, run_job
+from flowexec.cluster.host import LOST_WITH_EFFECTS, TASK_PREFIX, run_job
 from flowexec.cluster.messages import Failure, Job, Order, PlanSpec, Reply, Report
 from flowexec.core.errors import CancelledError, OpError, UnavailableError, described, locate
 from flowexec.scheduler.counters import Counters
@@ -77,7 +77,7 @@ class Ticket:
 @dataclass(eq=False)
 class _Task:
     unanswered: dict[int, Ticket]
-    key: str = field(default_factory=lambda: f"flowexec-{uuid.uuid4().hex}")
+    key: str = field(default_factory=lambda: f"{TASK_PREFIX}{uuid.uuid4().hex}")
     is_answered: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -212,7 +212,7 @@ class Dispatcher:
                 # would hold up the caller's next step.
                 self._spent[future] = self.loop.call_later(_HOLD_SECONDS, self._release, future)
             elif future.status == "finished":
-                # The client joins its gathers, so cancelling `report` would cancel those of others.
+                # The client may join its gathers, so to cancel `report` could cancel others'.
                 report.add_done_callback(lambda _: future.release())
             else:
                 future.release()
@@ -254,6 +254,7 @@ class Dispatcher:
                     session=self._session,
                     late=[x.step_id for x, is_late in tickets.items() if is_late],
                     cancelled=[x.step_id for x, is_late in tickets.items() if not is_late],
+                    keys=[(x.step_id, x.task.key) for x in tickets if x.task],
                 )
             )
         for ticket in tickets:
@@ -284,6 +285,12 @@ class Dispatcher:
 async def _report_of(future: Any) -> Report | Exception:
     """It raises nothing, as nobody may be waiting by then."""
     try:
+        await future.exception()  # This waits for the task, and fetches no result.
+        # The client would join this gather with others, which one frozen worker then holds up.
+        if future.status == "finished":
+            found = await future.client.scheduler.gather(keys=[future.key])
+            if found["status"] == "OK":
+                return found["data"][future.key]  # type: ignore[no-any-return]
         report: Report = await future
     except asyncio.CancelledError:
         return UnavailableError("Dask cancelled the step's task")

@@ -15,6 +15,7 @@ from flowexec.cluster.pickling import dumps
 from flowexec.cluster.replica import STEP_FAILURES, Replica, as_op_error
 from flowexec.core.errors import OpError, UnavailableError, locate
 
+TASK_PREFIX = "flowexec-"
 LOST_WITH_EFFECTS = (
     "a worker was lost while it had this step, whose effects may or may not have happened. If"
     " repeating them is safe, declare its ops pure=True, or give the session rerun=True"
@@ -65,6 +66,7 @@ class Host(WorkerPlugin):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self._replicas: dict[str, Replica] = {}
+        self._closings: set[asyncio.Task[bytes]] = set()
 
     @classmethod
     def of(cls, worker: Worker) -> Host:
@@ -77,8 +79,12 @@ class Host(WorkerPlugin):  # type: ignore[misc]
 
     async def _install(self, worker: Worker) -> None:
         if self.name not in worker.plugins:
-            for handler in (self.stop, self.peek, self.close):
+            self._worker = worker
+            for handler in (self.stop, self.peek, self.close, self.is_busy):
                 worker.handlers[f"flowexec_{handler.__name__}"] = handler
+            # The scheduler's stream is for messages that need no answer.
+            worker.stream_handlers["flowexec_stop"] = self.stop
+            worker.stream_handlers["flowexec_close"] = self._close_soon
             await worker.plugin_add(plugin=self, name=self.name)
 
     def replica(self, session: str, address: str) -> Replica:
@@ -96,6 +102,15 @@ class Host(WorkerPlugin):  # type: ignore[misc]
     def peek(self, session: str, wanted: list[int]) -> Any:
         replica = self._replicas.get(session)
         return to_serialize(dumps(replica.replies_so_far(wanted) if replica else {}))
+
+    def is_busy(self) -> bool:
+        """Return whether a task of steps is running here, or its report is yet to be collected."""
+        keys = [*self._worker.active_keys, *self._worker.data]
+        return any(isinstance(key, str) and key.startswith(TASK_PREFIX) for key in keys)
+
+    def _close_soon(self, session: str) -> None:
+        self._closings.add(closing := asyncio.create_task(self.close(session)))
+        closing.add_done_callback(self._closings.discard)
 
     async def close(self, session: str) -> bytes:
         failure = None

@@ -58,7 +58,13 @@ class RemoteStep(Step):
             route, self.id, feeds, turns, deadline, trace is not None, is_awaited, waker.wake
         )
 
-    def advance(self) -> bool:
+    async def work(self) -> bytes | Failure | OpError | None:
+        while not self._advance():
+            soon = time.monotonic() + _CHECK_SECONDS
+            await self.waker.wait(soon if self.deadline is None else min(soon, self.deadline))
+        return self._outcome()
+
+    def _advance(self) -> bool:
         self.waker.is_woken = False
         if self._ticket.answer is None and (trouble := self._link.trouble(self.deadline)):
             self.fail(locate(UnavailableError(trouble), "compute"))
@@ -70,13 +76,6 @@ class RemoteStep(Step):
         if isinstance(outcome := self._outcome(), Failure | OpError):
             self.fail(outcome.error() if isinstance(outcome, Failure) else outcome)
         return outcome is not None or bool(self.failures)
-
-    def next_look(self) -> float:
-        soon = time.monotonic() + _CHECK_SECONDS
-        return soon if self.deadline is None else min(soon, self.deadline)
-
-    def result(self) -> bytes | Failure | OpError | None:
-        return self._outcome()
 
     def failure(self) -> OpError:
         """The worker's word for a timeout is the better one, as it names the nodes."""
@@ -96,6 +95,7 @@ class RemoteStep(Step):
         return not self._is_stopping or self._ticket.answer is not None
 
     def leave(self) -> None:
+        self.waker.close()
         super().leave()
         if self.runtime.closed:
             self._link.release_if_unused()

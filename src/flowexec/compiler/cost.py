@@ -79,9 +79,10 @@ class CostOfInputs:
         sizing = _sizing_values(instructions)
         self._sizing = [index for index, value in enumerate(inputs) if value in sizing]
         self._verdicts: Memo[bool] = Memo()
+        self._is_fixed = not self._sizing and all(x.tensor.shape.is_static for x in inputs)
 
     def is_reached(self, arrays: Sequence[Array]) -> bool:
-        key: Hashable = tuple([array.shape for array in arrays])
+        key: Hashable = () if self._is_fixed else tuple([array.shape for array in arrays])
         if self._sizing:
             key = key, *[arrays[i].tobytes() for i in self._sizing if _is_readable(arrays[i])]
         if (verdict := self._verdicts.get(key)) is None:

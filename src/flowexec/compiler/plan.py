@@ -43,6 +43,7 @@ class Unit:
     # Async or on a thread: it starts ahead of any inline unit that is ready.
     launched: bool
     read: Reader
+    constants: list[Array | None]  # by input
     releases: list[int]  # the slots it reads that can be emptied after their last read
     writes: list[tuple[int, int]]  # each output that is needed, with its slot
     successors: list[Unit] = field(default_factory=list)
@@ -182,6 +183,7 @@ def _schedule(program: Program, options: Options) -> Plan:
             nested=nested,
             launched=region is None and nodes[0] in launches,
             read=reader(list(map(slot_of, inputs))),
+            constants=[value.constant for value in inputs],
             releases=[slot_of(value) for value in inputs if value.producer is not None],
             writes=[(i, slot_of(value)) for i, value in enumerate(outputs) if value in exported],
         )

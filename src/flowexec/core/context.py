@@ -140,9 +140,10 @@ class ComputeContext:
 
     def set_output(self, index: int, value: object) -> None:
         """Give an output its value, which is read and checked when the call ends."""
-        outputs = getattr(self._live() if self._call.ended else self._call, "outputs", None)
-        if outputs is None:
-            raise FailedPreconditionError("an @fx.op function must return its outputs")
+        try:
+            outputs = (self._live() if self._call.ended else self._call).outputs
+        except AttributeError:
+            raise FailedPreconditionError("an @fx.op function must return its outputs") from None
         if type(index) is not int or not 0 <= index < len(outputs):
             index = checked_index(index, len(outputs), "output")
         outputs[index] = value

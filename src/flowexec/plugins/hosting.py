@@ -87,7 +87,7 @@ class _AsyncKernel(_Kernel, AsyncOpKernel):
             done()
 
         call: Any = ctx._call
-        inputs = self.freeze(call.inputs, call.unit.read(call.frame.plan.values))
+        inputs = self.freeze(call.inputs, call.unit.constants)
         if ctx.cancelled:  # The caller may have left, and reused a feed before it was copied.
             done()
             return

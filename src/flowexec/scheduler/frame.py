@@ -41,6 +41,15 @@ class Bindings:
     def __init__(self, sizes: Sizes, watch: FrameWatch | None) -> None:
         self.sizes, self.watch = sizes, watch
 
+    def run_region(
+        self, unit: Unit, inputs: list[Array], failures: Sequence[object]
+    ) -> list[Array]:
+        """Any thread may call this."""
+        assert unit.region is not None
+        if self.watch is None:
+            return unit.region.run(inputs, self.sizes, failures)
+        return unit.region.run_watched(inputs, self.sizes, failures, self.watch)
+
 
 class Agenda:
     """What a step's driver has to do."""
@@ -117,15 +126,6 @@ class Frame(Bindings):
         if self._inline:
             self.agenda.working.append(self)
         return self.plan.units[index]
-
-    def run_region(
-        self, unit: Unit, inputs: list[Array], failures: Sequence[object]
-    ) -> list[Array]:
-        """Any thread may call this."""
-        assert unit.region is not None
-        if self.watch is None:
-            return unit.region.run(inputs, self.sizes, failures)
-        return unit.region.run_watched(inputs, self.sizes, failures, self.watch)
 
     def take_inputs(self, unit: Unit) -> list[Array]:
         """Return the unit's inputs, and let go of those that nothing else will read."""

@@ -6,7 +6,9 @@ It is one coroutine for every kind of step and every kind of caller. A blocking 
 
 from __future__ import annotations
 
+import functools
 import time
+from collections.abc import Coroutine
 from typing import Any
 
 from flowexec.core.errors import CancelledError, OpError
@@ -42,12 +44,14 @@ class Step(Scope):
                     await waker.wait(None)
                 if (queue := runtime.queue) is not None and self.takes_a_place:
                     queue.enter(self)
-                    while not queue.lets_go(self):
-                        await wait_until(waker, lambda: queue.lets_go(self), self.deadline)
-                while not self.advance():
-                    await waker.wait(self.next_look())
+                    if not queue.lets_go(self):
+                        await wait_until(
+                            waker, functools.partial(queue.lets_go, self), self.deadline
+                        )
+                result = await self.work()
                 if not self.failures:
-                    return self.result()
+                    return result
+                del result
             except GeneratorExit:  # The coroutine is being closed, so cannot await.
                 self._drop()
                 raise
@@ -67,15 +71,8 @@ class Step(Scope):
 
     # The hooks
 
-    def advance(self) -> bool:
-        """Clear `waker.is_woken`, and do what can be done. Return True if finished or failed."""
-        raise NotImplementedError
-
-    def next_look(self) -> float | None:
-        """Return when to call `advance` again, if nothing wakes the driver before."""
-        return self.deadline
-
-    def result(self) -> Any:
+    def work(self) -> Coroutine[Any, Any, Any]:
+        """Do the work, waiting on `waker`, until there is a result or the step has failed."""
         raise NotImplementedError
 
     def failure(self) -> OpError:
@@ -94,7 +91,10 @@ class Step(Scope):
         self.is_over = True
         if self.failures:  # The error's traceback leads back here, and must not form a cycle.
             self.failures[:], self.culprit = [_STOPPED], None
-        self.waker.close()
+        if self.deadline is not None or self.failures:  # Only these have had a timer.
+            self.waker.close()
+        if self.ended:
+            self.ended.clear()
         self.runtime.release(self)
 
     # The ways out

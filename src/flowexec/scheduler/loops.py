@@ -42,7 +42,7 @@ class SessionLoop:
     def __init__(self, level: int) -> None:
         self.level = level
         # Whether it is starting kernels, outside any task.
-        self.is_starting_calls = False
+        self._is_starting_calls = False
         self.ident: int | None = None
         self._stopping = False
         try:
@@ -56,9 +56,20 @@ class SessionLoop:
             self.loop.close()
             raise
 
+    def start_soon(self, start: Callable[[], object]) -> None:
+        """Have it call `start`, which starts kernels."""
+        self.loop.call_soon_threadsafe(self._start, start)
+
+    def _start(self, start: Callable[[], object]) -> None:
+        self._is_starting_calls = True
+        try:
+            start()
+        finally:
+            self._is_starting_calls = False
+
     def is_in_a_kernel(self) -> bool:
         """Return whether it may be running a kernel's code at this moment."""
-        return self.is_starting_calls or asyncio.current_task(self.loop) is not None
+        return self._is_starting_calls or asyncio.current_task(self.loop) is not None
 
     def stop(self) -> None:
         def leave() -> None:

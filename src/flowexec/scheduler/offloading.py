@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from flowexec.core.errors import DeadlineExceededError, OpError, Phase, copy_of, locate
-from flowexec.graph.node import Node
 from flowexec.scheduler.lifecycle import Step
 from flowexec.scheduler.loops import blocking_context
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.scope import next_step_id
+from flowexec.scheduler.waiting import wait_until
 from flowexec.scheduler.wakers import Waker, new_waker
 
 
@@ -67,37 +67,30 @@ class WaitingStep(Step):
     ) -> None:
         context = contextvars.copy_context() if is_awaited else blocking_context()
         super().__init__(runtime, next_step_id(), deadline, context, new_waker(is_awaited))
-        self._begin: Callable[[WaitingStep], Work] | None = begin
-        self._work: Work
+        self._begin = begin
 
-    def advance(self) -> bool:
-        if self._begin is not None:
-            begin, self._begin = self._begin, None
-            self._work = begin(self)
-            self._work.wakers[self.waker] = None
-        self.waker.is_woken = False
-        if not self._work.has_ended:
-            self.check_deadline()
-        return self._work.has_ended or bool(self.failures)
-
-    def result(self) -> Any:
-        if self._work.error is not None:
-            raise copy_of(self._work.error)  # Each caller's step numbers its own.
-        return self._work.value
+    async def work(self) -> Any:
+        work, waker = self._begin(self), self.waker
+        del self._begin  # It may refer to a session, and an error's traceback leads back here.
+        work.wakers[waker] = None
+        try:
+            await wait_until(waker, lambda: work.has_ended or bool(self.failures), self.deadline)
+        finally:
+            del work.wakers[waker]
+        if work.error is not None and not self.failures:
+            raise copy_of(work.error)  # Each caller's step numbers its own.
+        if not (work.has_ended or self.failures):
+            reason = DeadlineExceededError(f"the step timed out while {work.doing}")
+            self.fail(locate(reason, work.phase))
+        return work.value
 
     def stop(self) -> None:
         if (job := self.job) is not None:
             self.runtime.workers.abandon(job)
 
     def leave(self) -> None:
-        if work := self.__dict__.pop("_work", None):
-            work.wakers.pop(self.waker, None)
         self.job = None
         super().leave()
-
-    def _timeout(self, running: list[Node]) -> OpError:
-        reason = f"the step timed out while {self._work.doing}"
-        return locate(DeadlineExceededError(reason), self._work.phase)
 
 
 async def on_a_worker(

@@ -165,7 +165,7 @@ class Runtime(SessionState):
         """
 
         def loop_for(kernel: HostedKernel) -> Loop:
-            if callers_loop is not None and not kernel.ran_on_session_loop:
+            if callers_loop is not None and kernel.last_loop not in self.loops.by_loop:
                 return callers_loop
             context = blocking_context() if callers_loop is None else contextvars.copy_context()
             return self.loops.at_level(context.get(lowest_free_level, 0))

@@ -13,7 +13,9 @@ import contextvars
 import functools
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from time import perf_counter
 from typing import Any, Protocol
 
 from flowexec.compiler.plan import Unit
@@ -31,6 +33,7 @@ from flowexec.scheduler.watchdog import Check, Watchdog
 next_step_id = itertools.count(1).__next__
 
 _NAMES_IN_A_TIMEOUT = 100
+_NO_INPUTS: Any = ()
 
 
 class SessionState(ForkAware):
@@ -102,6 +105,9 @@ class Child(Protocol):
 class NodeCall(Child, Protocol):
     """A child that gives a unit's outputs."""
 
+    began: float
+    ended: bool
+    job: Job | None
     inputs: list[Array]
     outputs: list[Any]
 
@@ -113,9 +119,11 @@ class Scope:
     __slots__ = (
         "__weakref__",
         "_loop",
+        "cancellations",
         "context",
         "culprit",
         "deadline",
+        "ended",
         "failures",
         "id",
         "is_over",
@@ -148,7 +156,12 @@ class Scope:
         self.waker, self._loop = waker, waker.loop
         # It is not empty once the scope has stopped. The caller gets the first entry.
         self.failures: list[OpError] = []
-        self.running: dict[Child, None] = {}
+        self.running: dict[Child, bool] = {}
+        # Few calls are cancelled or ask to be told of it, so what that takes is kept here.
+        self.cancellations: dict[Child, Any] = {}
+        # The calls that have ended, if the driver takes them one by one. Otherwise it is woken
+        # only when none is left running.
+        self.ended: deque[Any] | None = None
         self.culprit: Child | None = None  # The call at fault, until the caller has left.
         self.is_over = False
 
@@ -220,14 +233,36 @@ class Scope:
         reason = f"the step timed out; still running: {node_names(running, _NAMES_IN_A_TIMEOUT)}"
         return node_error(running[0], DeadlineExceededError(reason), "compute")
 
-    def end_call(self, call: NodeCall) -> None:
-        """Take the outputs of a call that has ended. If it failed, it has said so before."""
-        self.forget(call)
+    def end_call(self, call: NodeCall) -> bool:
+        """End a call of any kind, on any thread. Return False if that has been done already.
+
+        A call that fails says so before it ends.
+        """
+        call.ended, call.inputs, call.job = True, _NO_INPUTS, None
+        if not (running := self.running).pop(call, False):
+            return False
+        if (counts := call.counts) is not None:
+            seconds = perf_counter() - call.began  # Read first, so that the addition has no call.
+            counts.seconds += seconds
+        if self.cancellations:
+            self.cancellations.pop(call, None)
+        if self.ended is not None:
+            self.ended.append(call)
+        if self.is_over:
+            self._release()
+        elif not self.waker.is_woken and (self.ended is not None or not running or self.failures):
+            self.waker.wake()
+        return True
+
+    def _release(self) -> None:
+        if self.ended:
+            self.ended.clear()
+        self.runtime.release(self)
 
     def forget(self, child: Child) -> None:
         self.running.pop(child, None)
         if self.is_over:
-            self.runtime.release(self)
+            self._release()
         elif self.failures:
             self.waker.wake()
 
@@ -242,7 +277,7 @@ class Scope:
 
     def launch_soon(self, start: Callable[[], object]) -> None:
         """Have `start` called on its event loop, ahead of any inline work."""
-        self.loop.call_soon_threadsafe(start)
+        self.runtime.loops.by_loop[self.loop].start_soon(start)
 
     def work_soon(self, work: Callable[[], object]) -> None:
         """Have the driver call `work`. This is only for a scope that `calls_inline`."""

@@ -29,10 +29,11 @@ from flowexec.core.errors import OpError
 from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
 from flowexec.scheduler.calls.call import Call, LoopCall, RegionCall, start_calls
+from flowexec.scheduler.calls.coroutine import CoroutineCall
 from flowexec.scheduler.frame import Agenda, BoundPlan, Frame
 from flowexec.scheduler.lifecycle import Step
 from flowexec.scheduler.runtime import Runtime
-from flowexec.scheduler.scope import NodeCall, Origin, Scope, next_step_id
+from flowexec.scheduler.scope import Origin, Scope, next_step_id
 from flowexec.scheduler.wakers import Waker
 from flowexec.scheduler.watching.watches import StepWatch
 
@@ -44,9 +45,10 @@ _NO_OUTPUTS: Any = ()
 class PlanStep(Step):
     """Its result is the list of the plan's fetches."""
 
-    __slots__ = ("_agenda", "_bound", "_ended", "_root", "origin")
+    __slots__ = ("_agenda", "_bound", "_inline_call", "_root", "origin")
 
     calls_inline = True
+    ended: deque[Any]
 
     def __init__(
         self,
@@ -63,7 +65,9 @@ class PlanStep(Step):
         id = next_step_id() if origin is None else origin.step_id
         Scope.__init__(self, runtime, id, deadline, context, waker)
         self._bound, self.origin = bound, origin
-        self._ended: deque[Any] = deque()
+        self.ended = deque()
+        # If the driver may not call sync kernels, a worker takes them, still one at a time.
+        self._inline_call: Call | None = None
         self._agenda = agenda = Agenda()
         frame_watch = None if watch is None else watch.of_frame(id, bound.plan)
         self._root = Frame(agenda, bound, feeds, sizes, frame_watch)
@@ -75,15 +79,6 @@ class PlanStep(Step):
         return self._bound.kernel_nodes
 
     # From any thread
-
-    def end_call(self, call: NodeCall) -> None:
-        self._ended.append(call)
-        self.running.pop(call, None)
-        if self.is_over:
-            self._ended.clear()
-            self.runtime.release(self)
-        elif not self.waker.is_woken:
-            self.waker.wake()
 
     def launch_soon(self, start: Callable[[], object]) -> None:
         if self.waker.loop is None:
@@ -102,8 +97,17 @@ class PlanStep(Step):
 
     # From the driver
 
+    async def work(self) -> list[Array] | None:
+        while not self.advance():
+            await self.waker.wait(self.deadline)
+        root = self._root
+        results = None if self.failures else root.plan.read_fetches(root.values)
+        root.abandon()
+        return results
+
     def advance(self) -> bool:
-        ended, failures, agenda, waker = self._ended, self.failures, self._agenda, self.waker
+        """Work until nothing is ready, or the turn is up. Return True if finished or failed."""
+        ended, failures, agenda, waker = self.ended, self.failures, self._agenda, self.waker
         turn_ends, has_new_tasks = None, False
         while True:
             waker.is_woken = False
@@ -112,13 +116,15 @@ class PlanStep(Step):
                 call = ended.popleft()
                 call.frame.finish(call.unit, call.outputs)
                 call.outputs = _NO_OUTPUTS
+                if call is self._inline_call:
+                    self._inline_call = None
             if self.deadline is not None and time.monotonic() >= self.deadline:
                 self.check_deadline()
             if failures or not self._root.unfinished:
                 return True
             if agenda.launching or agenda.deferred_launches or agenda.finished:
                 is_inline = False
-            elif agenda.working or agenda.deferred_work:
+            elif (agenda.working or agenda.deferred_work) and self._inline_call is None:
                 is_inline = True
             else:
                 return False
@@ -141,42 +147,35 @@ class PlanStep(Step):
             else:
                 self._run_inline(agenda.working.popleft())
 
-    def result(self) -> list[Array]:
-        root = self._root
-        results, root.values = root.plan.read_fetches(root.values), []
-        return results
-
     def stop(self) -> None:
         self._root.abandon()
         self._agenda.clear()
+        self._inline_call = None
         self.cancel_running()
-
-    def leave(self) -> None:
-        Step.leave(self)
-        self._ended.clear()
 
     def _launch(self, frame: Frame) -> bool:
         """Start the frame's ready launches. Return whether this loop has new tasks to run."""
         units, frame.launches = frame.launches, []
-        now, running, calls, values = perf_counter(), self.running, frame.calls, frame.values
+        now, calls, values = perf_counter(), frame.calls, frame.values
         on_loop: list[LoopCall] = []
         here: list[Call] = []
         for unit in units:
             kind, kernel = calls[unit.index]
             inputs = frame.take_inputs(unit) if unit.releases else unit.read(values)
+            offloads = not kind.runs_on_loop and (len(units) > 1 or self._should_offload())
             call = kind(self, frame, unit, kernel, inputs, now)
             if kind.runs_on_loop:
-                running[call] = None
                 on_loop.append(call)
             elif not isinstance(call, Call):
                 call.start()
-            elif (len(units) > 1 or self._should_offload()) and call.is_expensive():
+            elif offloads and call.is_expensive():
                 call.offload()
             else:
                 here.append(call)
         has_new_tasks = False
         if on_loop and (loop := self.waker.loop) is not None:
-            has_new_tasks = start_calls(on_loop, loop)
+            start_calls(on_loop, loop)
+            has_new_tasks = any(type(call) is CoroutineCall for call in on_loop)
         elif on_loop:
             self._send_to_loop(on_loop)
         for call in here:
@@ -196,7 +195,11 @@ class PlanStep(Step):
         if region is None:
             kind, kernel = frame.calls[unit.index]
             call = kind(self, frame, unit, kernel, inputs, 0.0)
-            self._call_here(call) if self.calls_inline else call.offload()
+            if self.calls_inline:
+                self._call_here(call)
+            else:
+                self._inline_call = call
+                call.offload()
         elif frame.watch is None and (quick_outputs := region.quick(*inputs)):
             frame.finish(unit, quick_outputs)
         elif self._should_offload() and region.is_expensive(inputs):
@@ -214,9 +217,8 @@ class PlanStep(Step):
         # The driver of a step from another process stays free, to answer a stop.
         if self.waker.is_awaited or self.deadline is not None or self.origin is not None:
             return True
-        return bool(self.running or self._ended or self._agenda.has_work())
+        return bool(self.running or self.ended or self._agenda.has_work())
 
     def _call_here(self, call: Call) -> None:
-        self.running[call] = None
         self.context.copy().run(call.run, True)
         self.check_deadline(call)

@@ -72,14 +72,20 @@ class AsyncStream(AsyncIterator[Any]):
         window, waker = self._window, new_waker(is_awaited=True)
         window.check_process()
         window.wake = waker.wake
-        if not self._has_async_items:
-            top_up(window, self._items)
-        elif self._reader is None and window.has_room():
+        if self._has_async_items and self._reader is None and window.has_room():
             self._reader = _Reader(window, self._items)
-        if window.has_news():
+        if self._take_items():
             waker.wake()
             await waker.wait(None)  # Or a consumer that never waits could not be cancelled.
-        await wait_until(waker, window.has_news)
+        await wait_until(waker, lambda: window.has_news() or self._take_items())
+
+    def _take_items(self) -> bool:
+        """Have the window filled, and return whether it has news."""
+        if not self._has_async_items:
+            top_up(self._window, self._items)
+        elif self._reader is not None and self._window.has_room():
+            self._reader.waker.wake()
+        return self._window.has_news()
 
 
 class _Reader:

@@ -6,13 +6,15 @@ import functools
 import inspect
 import typing
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Generic, Self, overload
 
 import numpy as np
 
 from flowexec.compiler.explain import explain
+from flowexec.core.bulk import is_large
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.errors import InvalidArgumentError, OpError
 from flowexec.functions.arguments import as_feeds
 from flowexec.functions.definition import Definition
 from flowexec.functions.inlining import inline
@@ -23,6 +25,7 @@ from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor, type_of
 from flowexec.scheduler import shutdown
 from flowexec.scheduler.background import BackgroundStep
+from flowexec.scheduler.offloading import Work, on_a_worker
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.watching.spans import Recorder
@@ -182,9 +185,10 @@ class CompiledFunction(Generic[Result]):
             if timeout is None:
                 timeout = prepared.timeout
             deadline = None if timeout is None else deadline_after(timeout)
-            if (executable := prepared.executable) is not None:
-                return self._repack(await executable.run(inputs, deadline, trace, True))
-            return self._repack(await prepared.plan_and_run(inputs, deadline, trace, True))
+            if trace is not None or (step := prepared.awaited_shortcut(inputs, deadline)) is None:
+                run = prepared.executable.run if prepared.executable else prepared.plan_and_run
+                step = run(inputs, deadline, trace, True)
+            return self._repack(await step)
         except BaseException as error:
             note_failure(counters, error)
             raise
@@ -315,20 +319,39 @@ class CompiledFunction(Generic[Result]):
             _count_refusal(runtime, error)
             raise error
 
-        def start(item: Any) -> Pending:
+        async def run(values: Sequence[Any]) -> Result:
+            by_position, by_name = self._definition.as_arguments(values)
+            return await self.run_async(*by_position, timeout=timeout, **by_name)
+
+        async def copy_and_run(work: Work, copying: Future[None]) -> Result:
             try:
+                with runtime.early_call():
+                    values = await on_a_worker(runtime, work, None, is_awaited=True)
+            except OpError as error:
+                _count_refusal(runtime, error)
+                raise
+            work.value = None
+            copying.set_result(None)
+            return await run(values)
+
+        def start(item: Any) -> tuple[Pending, Future[None] | None]:
+            try:
+                values = bind_item(self._definition, item)
                 # A source may fill one buffer again, while steps are still reading its items.
-                values = self._preparation.copied(bind_item(self._definition, item))
-                by_position, by_name = self._definition.as_arguments(values)
-                step = functools.partial(self.run_async, *by_position, timeout=timeout, **by_name)
+                copy = functools.partial(self._preparation.copied, values)
+                if not (is_awaited and is_large(values)):
+                    return BackgroundStep(runtime, functools.partial(run, copy()), is_awaited), None
             except InvalidArgumentError as error:
-                return BackgroundStep(runtime, functools.partial(refuse, error), is_awaited)
-            return BackgroundStep(runtime, step, is_awaited)
+                return BackgroundStep(runtime, functools.partial(refuse, error), is_awaited), None
+            work, copying = Work(copy, "feed", "its item was being copied"), Future[None]()
+            step = BackgroundStep(runtime, functools.partial(copy_and_run, work, copying), True)
+            step.outcome.add_done_callback(lambda _: copying.cancel())  # If it never copied.
+            return step, copying
 
         return start
 
 
-def _count_refusal(runtime: Runtime, error: InvalidArgumentError) -> None:
+def _count_refusal(runtime: Runtime, error: OpError) -> None:
     """Count a step whose inputs were refused before it could begin."""
     runtime.counters.add("refusals")
     note_failure(runtime.counters, error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import contextvars
 import functools
@@ -35,8 +36,9 @@ from flowexec.scheduler.runtime import Runtime, cancelled_by_close
 from flowexec.scheduler.scope import Origin, next_step_id
 from flowexec.scheduler.stalls import avoid_blocked_loop
 from flowexec.scheduler.step import PlanStep
+from flowexec.scheduler.straight import StraightPlan, StraightStep, waves_of
 from flowexec.scheduler.waiting import complete
-from flowexec.scheduler.wakers import is_on_asyncio, new_waker
+from flowexec.scheduler.wakers import AsyncioWaker, is_on_asyncio, new_waker
 from flowexec.scheduler.watching.numerics import check_feeds
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.scheduler.watching.watches import StepWatch
@@ -110,6 +112,8 @@ class Executable:
                 program, Options(launched, native, evaluate, backends, passes), to_host
             )
         self._bound = self._binder.bind(self.plan, self._kernels)
+        waves = None if self.checks_numerics else waves_of(self._bound)
+        self.straight = StraightPlan(self._bound, waves, len(feeds)) if waves else None
         self._twin: _LaterPlan | None = None
         if fusion is Fusion.WHEN_LARGE:
             work = WORTH_COMPILING * (1 + len(program.instructions) // _NODES_PER_SHARE)
@@ -146,6 +150,10 @@ class Executable:
         # Trio expects every await to be a point of cancellation, which takes a step.
         if region and not (is_awaited and (region.is_expensive(arrays) or not is_on_asyncio())):
             results = self._call(region, arrays, sizes)
+        elif is_awaited and origin is None and self.straight and is_on_asyncio():
+            waker = AsyncioWaker(asyncio.get_running_loop())
+            step = StraightStep(self._runtime, self.straight, arrays, sizes, deadline, waker)
+            results = await step.run()
         else:
             results = await self._step(arrays, sizes, deadline, is_awaited, origin).run()
         return self._guarded(results) if self.plan.guards else results
@@ -182,38 +190,40 @@ class Executable:
         """Run a step that is watched, or that first needs another plan or a long conversion."""
         with self._runtime.early_call():
             try:
-                executable, arrays = await self._prepare(values, deadline, is_awaited)
+                chosen, arrays, sizes = await self._prepare(values, deadline, is_awaited)
             except OpError:
                 with self._watching(trace):  # So that the trace has the step, with its error.
                     raise
-            if trace is None and not self.checks_numerics:
-                return await executable.run(arrays, deadline, None, is_awaited, origin)
+            if sizes is None or (trace is None and not self.checks_numerics):
+                return await chosen.run(arrays, deadline, trace, is_awaited, origin)
             with self._watching(trace) as watch:
                 if self.checks_numerics:
                     check_feeds(self.feeds.tensors, arrays)
-                arrays, sizes = executable.feeds.check(arrays)
-                step = executable._step(arrays, sizes, deadline, is_awaited, origin, watch)
-                return executable._guarded(await step.run())
+                step = chosen._step(arrays, sizes, deadline, is_awaited, origin, watch)
+                return chosen._guarded(await step.run())
 
     async def _prepare(
         self, values: list[Any], deadline: float | None, is_awaited: bool
-    ) -> tuple[Executable, list[Array]]:
-        """Return the plan for these values, and the values as its feeds."""
-        runtime, chosen = self._runtime, self
+    ) -> tuple[Executable, list[Any], Sizes | None]:
+        """Return the plan for these values, with its feeds and their sizes.
+
+        Values on other devices are left for their own plan to check, and give no sizes.
+        """
+        runtime = self._runtime
         if (fed_on := self.feeds.devices_of(values)) != self.feeds.devices:
             later = self._variants.get(fed_on) or self._variants.keep(fed_on, self._variant(fed_on))
-            chosen = await later.planned(runtime, deadline, is_awaited)
-        try:
-            arrays, _ = chosen.feeds.check(values, is_awaited or deadline is not None)
-        except SlowToConvert:
-            arrays = None
-        if arrays is None:
-            check = functools.partial(chosen.feeds.check, values)
+            return await later.planned(runtime, deadline, is_awaited), values, None
+        checked = None
+        with contextlib.suppress(SlowToConvert):
+            checked = self.feeds.check(values, is_awaited or deadline is not None)
+        if checked is None:
+            check = functools.partial(self.feeds.check, values)
             work = Work(check, "feed", "its feeds were being converted")
-            arrays, _ = await on_a_worker(runtime, work, deadline, is_awaited)
-        if chosen._twin is not None and chosen._cost.is_reached(arrays):
-            chosen = await chosen._twin.planned(runtime, deadline, is_awaited)
-        return chosen, arrays
+            checked = await on_a_worker(runtime, work, deadline, is_awaited)
+        arrays, sizes = checked
+        if self._twin is not None and self._cost.is_reached(arrays):
+            return await self._twin.planned(runtime, deadline, is_awaited), arrays, sizes
+        return self, arrays, sizes
 
     def copied(self, values: Collection[Any]) -> list[Array]:
         """The feeds, checked, each in a buffer of its own."""
@@ -300,7 +310,8 @@ def copied_feeds(feeds: FeedChecker, values: Collection[Any]) -> list[Array]:
 
 
 def deadline_after(timeout: float) -> float | None:
-    if not is_real(timeout) or math.isnan(timeout):
+    is_number = type(timeout) is float or type(timeout) is int or is_real(timeout)
+    if not is_number or math.isnan(timeout):
         raise refusal("timeout", "a number of seconds or None", timeout)
     return None if timeout == math.inf else time.monotonic() + float(timeout)
 

@@ -19,7 +19,13 @@ from flowexec.session.feeds import FeedChecker
 from flowexec.session.planning import Planning
 from flowexec.session.remote import Runnable
 from flowexec.session.setup import Fusion
-from flowexec.session.shortcut import Shortcut, make_shortcut, no_shortcut
+from flowexec.session.shortcut import (
+    AwaitedShortcut,
+    Shortcut,
+    make_awaited_shortcut,
+    make_shortcut,
+    no_shortcut,
+)
 
 if TYPE_CHECKING:
     from flowexec.session.session import Session
@@ -37,6 +43,7 @@ class Preparation:
         # The first takes a value for each input, and the second a call's positional arguments.
         self.bound_shortcut: Shortcut = no_shortcut
         self.shortcut: Shortcut = no_shortcut
+        self.awaited_shortcut: AwaitedShortcut = no_shortcut
         self._definition = definition
         self._planning = Planning[Runnable]()
         self._session: Session | None = None  # A session that is collected closes itself.
@@ -135,4 +142,6 @@ class Preparation:
             self.bound_shortcut = make_shortcut(executable, self._definition, self.session._runtime)
             if self._definition.is_all_positional:
                 self.shortcut = self.bound_shortcut
+        if isinstance(executable, Executable):
+            self.awaited_shortcut = make_awaited_shortcut(executable, self.session._runtime)
         self.executable = executable

@@ -1,11 +1,13 @@
-"""The quickest way into a plan that is one region: its checks, unrolled for its feeds.
+"""The quickest ways into a plan, with its checks unrolled for its feeds.
 
 On a few floats, a general loop over the feeds costs more than the arithmetic.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import asyncio
+import sys
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,15 @@ from flowexec.core.errors import CancelledError
 from flowexec.functions.definition import Definition
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.runtime import Runtime, cancelled_by_close
+from flowexec.scheduler.straight import StraightStep
+from flowexec.scheduler.wakers import AsyncioWaker, is_on_asyncio
 from flowexec.session.executable import Executable, note_failure
+from flowexec.session.feeds import FeedChecker
 
 # Runs and counts a step, and gives the function's result; or does nothing and gives None.
 Shortcut = Callable[[Sequence[Any]], Any]
+# Returns the coroutine of an awaited step with a deadline; or does nothing and gives None.
+AwaitedShortcut = Callable[[Sequence[Any], float | None], Coroutine[Any, Any, Any] | None]
 
 _SOURCE = """
 def shortcut(inputs):
@@ -46,8 +53,17 @@ _QUICK_FIRST = """
             next(whole_steps)
             return {result}"""
 
+_AWAITED_SOURCE = """
+def shortcut(inputs, deadline):
+    [{names}] = inputs
+    if {are_arrays} (sizes := accepted.get(({shapes}))):
+        if "trio" not in modules or is_on_asyncio():
+            waker = AsyncioWaker(get_running_loop())
+            return StraightStep(runtime, straight, inputs, sizes, deadline, waker).run()
+"""
 
-def no_shortcut(inputs: Sequence[Any]) -> None:
+
+def no_shortcut(inputs: Sequence[Any], deadline: float | None = None) -> None:
     return None
 
 
@@ -74,31 +90,52 @@ def make_shortcut(executable: Executable, definition: Definition, runtime: Runti
     quick = call.quick if call and all(map(_is_checked_by_a_call, feeds.tensors)) else None
     in_order = ", ".join(names[index] for index in order)
     result = "results[0]" if definition.gives_one_tensor else "repack(results)"
-    source = _SOURCE.format(
-        result=result,
-        quick_first=_QUICK_FIRST.format(names=in_order, result=result) if quick else "",
-        count=len(names),
-        names=", ".join(names),
-        are_arrays="".join(f"type({x}) is ndarray and {x}.dtype is {x}_dtype and " for x in names),
-        shapes="".join(f"{x}.shape, " for x in names),
-    )
+    quick_first = _QUICK_FIRST.format(names=in_order, result=result) if quick else ""
+    fields = {"result": result, "quick_first": quick_first, "count": len(names)}
     namespace: dict[str, Any] = {
         "CancelledError": CancelledError,
-        "accepted": feeds.accepted,
         "begun": counters.begun,
         "cancellation": runtime.cancellation,
         "cancelled_by_close": cancelled_by_close,
         "ended": counters.ended,
         "quick": quick,
-        "ndarray": np.ndarray,
         "note_failure": note_failure,
         "repack": definition.repack,
         "run": region.run,
         "runtime": runtime,
         # One `next` moves both counters, and Ctrl-C cannot come between them.
         "whole_steps": zip(counters.begun, counters.ended, strict=False),
-        **{f"{x}_dtype": tensor.dtype for x, tensor in zip(names, feeds.tensors, strict=True)},
     }
+    return _generate(_SOURCE, fields, namespace, feeds)  # type: ignore[no-any-return]
+
+
+def make_awaited_shortcut(executable: Executable, runtime: Runtime) -> AwaitedShortcut:
+    """It takes the same arrays, one for each feed, for a plan that is written out straight."""
+    if executable.straight is None or executable.plan.guards:
+        return no_shortcut
+    namespace = {
+        "AsyncioWaker": AsyncioWaker,
+        "StraightStep": StraightStep,
+        "get_running_loop": asyncio.get_running_loop,
+        "is_on_asyncio": is_on_asyncio,
+        "modules": sys.modules,
+        "runtime": runtime,
+        "straight": executable.straight,
+    }
+    return _generate(_AWAITED_SOURCE, {}, namespace, executable.feeds)  # type: ignore[no-any-return]
+
+
+def _generate(
+    template: str, fields: dict[str, Any], namespace: dict[str, Any], feeds: FeedChecker
+) -> Any:
+    names = [f"x{index}" for index in range(len(feeds.tensors))]
+    source = template.format(
+        **fields,
+        names=", ".join(names),
+        are_arrays="".join(f"type({x}) is ndarray and {x}.dtype is {x}_dtype and " for x in names),
+        shapes="".join(f"{x}.shape, " for x in names),
+    )
+    namespace |= {"accepted": feeds.accepted, "ndarray": np.ndarray}
+    namespace |= {f"{x}_dtype": y.dtype for x, y in zip(names, feeds.tensors, strict=True)}
     exec(compile(source, "<flowexec shortcut>", "exec"), namespace)
-    shortcut: Shortcut = namespace.pop("shortcut")
-    return shortcut
+    return namespace.pop("shortcut")

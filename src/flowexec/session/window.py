@@ -29,7 +29,8 @@ class Pending(Protocol):
 
 
 # Starts the step for an item, or raises if no step can start any more.
-Start: TypeAlias = Callable[[Any], Pending]
+# If the step copies its item after it has started, the future is done once it has.
+Start: TypeAlias = Callable[[Any], tuple[Pending, Future[None] | None]]
 
 
 class Window:
@@ -50,6 +51,8 @@ class Window:
         self._steps: dict[int, Pending] = {}  # by item, until the result is taken
         self._ended: deque[int] = deque()  # in the order that they ended, if results are unordered
         self._started = 0
+        # While an item is being copied, neither its source nor the consumer may go on.
+        self._is_copying = False
         self._process = os.getpid()
         self._wants_items = True
         self._source_error: BaseException | None = None
@@ -63,11 +66,11 @@ class Window:
             raise FailedPreconditionError("this stream's steps are in the process that forked")
 
     def has_room(self) -> bool:
-        return self._wants_items and len(self._steps) < self._size
+        return self._wants_items and not self._is_copying and len(self._steps) < self._size
 
     def has_result(self) -> bool:
         step = self._steps.get(self._next_index())
-        return step is not None and step.outcome.done()
+        return step is not None and step.outcome.done() and not self._is_copying
 
     def is_finished(self) -> bool:
         return not self._wants_items and not self._steps
@@ -77,7 +80,10 @@ class Window:
 
     def add(self, item: object) -> None:
         if self._wants_items:
-            index, step = self._started, self._start(item)
+            index, (step, copying) = self._started, self._start(item)
+            if copying is not None:
+                self._is_copying = True
+                copying.add_done_callback(self._note_copied)
             self._steps[index] = step
             self._started += 1
             step.outcome.add_done_callback(functools.partial(self._note_end, index))
@@ -118,6 +124,10 @@ class Window:
         if self._is_ordered:
             return self._started - len(self._steps)
         return self._ended[0] if self._ended else -1
+
+    def _note_copied(self, copying: Future[None]) -> None:
+        self._is_copying = False
+        self.wake()
 
     def _note_end(self, index: int, outcome: Future[Any]) -> None:
         if outcome.exception() is not None and not self._returns_exceptions:

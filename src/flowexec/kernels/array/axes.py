@@ -94,6 +94,8 @@ def _lower_squeeze(site: Site, x: AbstractArray) -> AbstractArray:
     is_view=True,
 )
 def _squeeze(x: Array, *, squeeze_dims: list[int]) -> Array:
+    if len(squeeze_dims) == 1:
+        return x.squeeze(normalize_axis(squeeze_dims[0], x.ndim))
     return x.squeeze(tuple({normalize_axis(axis, x.ndim) for axis in squeeze_dims}) or None)
 
 

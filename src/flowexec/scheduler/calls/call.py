@@ -12,7 +12,6 @@ import inspect
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from time import perf_counter
 from typing import Any
 
 from flowexec.compiler.plan import Unit
@@ -20,10 +19,9 @@ from flowexec.core.collector import collections_since_full, collector_paused
 from flowexec.core.context import running_call
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InternalError, OpError
-from flowexec.core.ownership import snapshot_kept
 from flowexec.core.workers import Job
 from flowexec.graph.node import Node
-from flowexec.scheduler.frame import Bindings, Frame
+from flowexec.scheduler.frame import Bindings
 from flowexec.scheduler.hosting.contract import Expected
 from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.loops import Loop, on_loop
@@ -31,18 +29,18 @@ from flowexec.scheduler.scope import Scope, claim
 
 _BLOCKING_SECONDS = 0.1
 _MANY = 64
-_NO_INPUTS: Any = ()
+_LOOP_CURE = "it should only start its work there, and return or await"
 
 
 class Call:
-    """A call of a sync kernel, and the base of the others. It backs a `ComputeContext`."""
+    """A call of a sync kernel, and the base of the others. It backs a `ComputeContext`.
+
+    Making one adds it to its scope, so it must then be started or refused.
+    """
 
     __slots__ = (
-        "_cancel_callbacks",
-        "_is_uncancelled",
         "began",
         "begun",
-        "cancel_notified",
         "counts",
         "ended",
         "expected",
@@ -50,15 +48,16 @@ class Call:
         "inputs",
         "job",
         "kernel",
-        "may_keep_outputs",
         "outputs",
+        "result",
         "scope",
         "unit",
     )
 
     runs_on_loop = False
-    # The kernel sets these when it begins.
+    # These are set once the kernel has begun.
     expected: Sequence[Expected]
+    result: Any
     outputs: list[Any]
     begun: Any
 
@@ -74,13 +73,11 @@ class Call:
         self.scope, self.frame, self.unit = scope, frame, unit
         self.kernel, self.inputs, self.began = kernel, inputs, began
         self.job: Job | None = None
-        self.ended = self.cancel_notified = False
-        self._is_uncancelled = True  # See `claim`.
-        self._cancel_callbacks: list[Callable[[], object]] = []
-        self.may_keep_outputs = True  # until it is seen to have given its input back
+        self.ended = False
         self.counts = counts = kernel.counts
         if counts is not None:
             counts.calls += 1
+        scope.running[self] = True
 
     # Running
 
@@ -94,12 +91,11 @@ class Call:
             if on_callers_thread and isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
         finally:
-            self.end()
+            self.scope.end_call(self)
 
     def offload(self) -> None:
         """Have a worker `run` it."""
         self.job = job = self.scope.new_job(self.run, self.refuse, self.node_name)
-        self.scope.running[self] = None
         self.scope.submit(job)
 
     def is_expensive(self) -> bool:
@@ -108,36 +104,30 @@ class Call:
 
     def _compute(self, holds_a_loop: bool) -> None:
         running_call.set(self)
-        if holds_a_loop:
-            cure = "mark it expensive=True, or make it `async def`"
-            self.collect(_unless_a_coroutine(self._begin_on_loop(cure, collections_since_full())))
-        else:
-            self.collect(_unless_a_coroutine(self.kernel.begin(self)))
+        self._begin("mark it expensive=True, or make it `async def`" if holds_a_loop else None)
+        if inspect.iscoroutine(self.result):
+            self.result.close()
+            raise InternalError("a sync kernel returned a coroutine; make it `async def`")
+        if not self.scope.failures:
+            self.outputs = self.kernel.collect(self)
 
-    def _begin_on_loop(
-        self, cure: str, young_collections: int, done: Callable[[], None] | None = None
-    ) -> Any:
-        """Begin the kernel, and warn once if it holds the event loop for long.
+    def _begin(self, cure: str | None) -> None:
+        """Begin a sync kernel. One that runs on an event loop has a `cure` for holding it."""
+        if cure is None:
+            self.result = self.kernel.begin(self)
+            return
+        young_collections, started = collections_since_full(), time.monotonic()
+        self.result = self.kernel.begin(self)
+        if (seconds := time.monotonic() - started) >= _BLOCKING_SECONDS:
+            self.warn_of_blocking(seconds, young_collections, cure)
 
-        `young_collections` is a recent reading of `collections_since_full`.
-        """
-        kernel, started = self.kernel, time.monotonic()
-        result = kernel.begin(self, done)
-        seconds = time.monotonic() - started
+    def warn_of_blocking(self, seconds: float, young_collections: int, cure: str) -> None:
+        """`young_collections` is a reading of `collections_since_full` from before the call."""
         # The count falls at a full garbage collection, which is not this kernel's fault.
-        if seconds >= _BLOCKING_SECONDS and collections_since_full() >= young_collections:
-            kernel.warn_once(f"held the event loop for {seconds:.2f} s; {cure}")
-        return result
+        if collections_since_full() >= young_collections:
+            self.kernel.warn_once(f"held the event loop for {seconds:.2f} s; {cure}")
 
     # Ending
-
-    def collect(self, result: object) -> None:
-        """Check and keep what the kernel gave. Whoever calls this must not hold `result`."""
-        if not self.scope.failures:
-            self.outputs = self.kernel.collect(self, result)
-            del result
-            if self.may_keep_outputs:
-                snapshot_kept(self.outputs, self.inputs)
 
     def fail(self, error: BaseException) -> None:
         self.scope.fail_call(self, error)
@@ -145,28 +135,19 @@ class Call:
     def refuse(self, error: BaseException) -> None:
         """End a call that could not begin."""
         self.fail(error)
-        self.end()
-
-    def end(self) -> None:
-        if (counts := self.counts) is not None:
-            seconds = perf_counter() - self.began  # Read first, so that the addition has no call.
-            counts.seconds += seconds
-        self.ended, self.inputs, self.job = True, _NO_INPUTS, None
-        if self._cancel_callbacks:
-            self._cancel_callbacks.clear()
         self.scope.end_call(self)
 
     # Stopping
 
     def cancel(self) -> None:
-        if claim(self, "_is_uncancelled"):
+        if claim(self._cancellation(), "is_pending"):
             self._notify()
 
     def _notify(self) -> None:
         try:
             self._run_cancel_callbacks()
         finally:
-            self.cancel_notified = True
+            self._cancellation().is_notified = True
             self.scope.waker.wake()
             self.abandon_job()
 
@@ -177,16 +158,24 @@ class Call:
 
     def holds_caller(self) -> bool:
         # The call at fault is about to end, and the caller may then close its kernel.
-        return not self.cancel_notified or self.scope.culprit is self
+        return not self._cancellation().is_notified or self.scope.culprit is self
 
     def strand(self, is_left_behind: bool) -> None:
         pass
 
+    def _cancellation(self) -> _Cancellation:
+        cancellations = self.scope.cancellations
+        state: _Cancellation = cancellations.setdefault(self, _Cancellation())
+        if self not in self.scope.running:  # It has just ended, and must leave nothing behind.
+            cancellations.pop(self, None)
+        return state
+
     def _run_cancel_callbacks(self) -> None:
         """Each callback is popped by one thread alone, so it runs once."""
+        callbacks = self._cancellation().callbacks
         with contextlib.suppress(IndexError):
             while not self.ended:
-                callback = self._cancel_callbacks.pop(0)
+                callback = callbacks.pop(0)
                 try:
                     self.scope.context.copy().run(callback)
                 except (Exception, asyncio.CancelledError):
@@ -234,16 +223,16 @@ class Call:
         return self.kernel.zeros(index, shape)
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
-        self._cancel_callbacks.append(callback)
-        if not hasattr(self, "_is_uncancelled"):
+        (state := self._cancellation()).callbacks.append(callback)
+        if not hasattr(state, "is_pending"):
             self._run_cancel_callbacks()
 
 
-def _unless_a_coroutine(result: object) -> object:
-    if inspect.iscoroutine(result):
-        result.close()
-        raise InternalError("a sync kernel returned a coroutine; make it `async def`")
-    return result
+class _Cancellation:
+    def __init__(self) -> None:
+        self.is_pending = True  # The first to cancel the call claims this.
+        self.is_notified = False
+        self.callbacks: list[Callable[[], object]] = []
 
 
 class LoopCall(Call):
@@ -253,8 +242,8 @@ class LoopCall(Call):
 
     runs_on_loop = True
 
-    def start(self, loop: Loop, young_collections: int) -> bool:
-        """Start it, and return whether that took a task."""
+    def start(self, loop: Loop) -> None:
+        """Start it on the running loop, in a copy of its scope's context."""
         raise NotImplementedError
 
     def cancel(self) -> None:
@@ -262,38 +251,34 @@ class LoopCall(Call):
             on_loop(self.scope.loop, super().cancel)
 
 
-def start_calls(calls: Sequence[LoopCall], loop: Loop) -> bool:
-    """Start calls of one scope on the running loop. Return whether any has a task."""
+def start_calls(calls: Sequence[LoopCall], loop: Loop) -> None:
+    """Start calls of one scope on the running loop."""
     if len(calls) < _MANY:
-        return _start_each(calls, loop)
+        _start_each(calls, loop)
+        return
     with collector_paused():  # Collections would find nothing, and age these brief objects.
-        return _start_each(calls, loop)
+        _start_each(calls, loop)
 
 
-def _start_each(calls: Sequence[LoopCall], loop: Loop) -> bool:
-    scope, young_collections, has_tasks = calls[0].scope, collections_since_full(), False
-    failures, session_loop = scope.failures, scope.runtime.loops.by_loop.get(loop)
-    if session_loop is not None:
-        session_loop.is_starting_calls = True
-    try:
-        for call in calls:
-            if failures:
-                call.end()
-            else:
-                call.kernel.ran_on_session_loop = session_loop is not None
-                has_tasks |= call.start(loop, young_collections)
-    finally:
-        if session_loop is not None:
-            session_loop.is_starting_calls = False
-    return has_tasks
+def _start_each(calls: Sequence[LoopCall], loop: Loop) -> None:
+    copy_context, clock = calls[0].scope.context.copy, time.monotonic
+    young_collections, started = collections_since_full(), clock()
+    for call in calls:
+        copy_context().run(call.start, loop)
+        if (now := clock()) - started >= _BLOCKING_SECONDS:
+            try:
+                call.warn_of_blocking(now - started, young_collections, _LOOP_CURE)
+            except Warning as error:  # Warnings have been made errors.
+                call.fail(error)
+        started = now
 
 
 class RegionCall:
     """A region on a worker thread. It has no effects, so nothing waits for it to stop."""
 
-    counts = None
+    counts, began, ended = None, 0.0, False
 
-    def __init__(self, scope: Scope, frame: Frame, unit: Unit, inputs: list[Array]) -> None:
+    def __init__(self, scope: Scope, frame: Bindings, unit: Unit, inputs: list[Array]) -> None:
         self.scope, self.frame, self.unit, self.inputs = scope, frame, unit, inputs
         self.outputs: list[Any] = []
         self.job: Job | None = None
@@ -304,7 +289,7 @@ class RegionCall:
 
     def offload(self) -> None:
         self.job = job = self.scope.new_job(self._run, self._refuse, self.nodes[-1].name)
-        self.scope.running[self] = None
+        self.scope.running[self] = True
         self.scope.submit(job)
 
     def _run(self) -> None:
@@ -316,14 +301,10 @@ class RegionCall:
             scope.fail(error)
         except BaseException as error:
             scope.fail_call(self, error)
-        self._end()
+        scope.end_call(self)
 
     def _refuse(self, error: OpError) -> None:
         self.scope.fail_call(self, error)
-        self._end()
-
-    def _end(self) -> None:
-        self.inputs, self.job = _NO_INPUTS, None
         self.scope.end_call(self)
 
     def cancel(self) -> None:

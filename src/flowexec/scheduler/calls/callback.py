@@ -9,26 +9,24 @@ from flowexec.core.errors import FailedPreconditionError, InternalError
 from flowexec.scheduler.calls.call import LoopCall
 from flowexec.scheduler.loops import Loop
 
-_CURE = "compute_async should only start the work, and return"
-
 
 class CallbackCall(LoopCall):
     """An `AsyncOpKernel`. The call ends when `compute_async` has returned and `done` has come."""
 
-    __slots__ = ("is_last",)
+    __slots__ = ("has_returned", "is_done")
 
-    def start(self, loop: Loop, young_collections: int) -> bool:
-        # Each of the two events pops one, which is atomic, so just one of them ends the call.
-        self.is_last = [True, False]
-        self.scope.context.copy().run(self._run, young_collections)
-        return False
-
-    def _run(self, young_collections: int) -> None:
+    def start(self, loop: Loop) -> None:
+        if self.scope.failures:
+            self.scope.end_call(self)
+            return
+        # Each event sets its flag before it reads the other, so at least one of them sees both.
+        self.has_returned = self.is_done = False
+        self.kernel.last_loop = loop
         done = _Done()
         done.call, done.is_unused = self, True
         try:
             running_call.set(self)
-            self._begin_on_loop(_CURE, young_collections, done)
+            self.kernel.begin(self, done)
         except BaseException as error:
             if not (self.ended and isinstance(error, FailedPreconditionError)):
                 self.refuse(error)
@@ -37,16 +35,18 @@ class CallbackCall(LoopCall):
                 return
             # A second `done`, or a use of the dead context, changes nothing.
             logging.getLogger("flowexec").exception("node %r raised after `done`", self.node_name)
-        if self.is_last.pop():
-            self.end()
+        self.has_returned = True
+        if self.is_done:
+            self.scope.end_call(self)
 
     def drop(self) -> None:
         """`done` was collected uncalled. That can be at any point of any thread, so do little."""
 
         def report() -> None:
             self.fail(InternalError("the kernel dropped `done` without calling it"))
-            if self.is_last.pop():
-                self.end()
+            self.is_done = True
+            if self.has_returned:
+                self.scope.end_call(self)
 
         try:
             self.scope.loop.call_soon_threadsafe(report)
@@ -57,8 +57,7 @@ class CallbackCall(LoopCall):
         """One that its step left behind has been told so, and may be at work on a thread."""
         if not (is_left_behind or self.ended):
             self._run_cancel_callbacks()
-            if not self.ended:
-                self.end()
+            self.scope.end_call(self)
 
 
 class _Done:
@@ -80,11 +79,13 @@ class _Done:
             return  # compute_async raised, or its loop has closed.
         call.ended = True  # The context dies now, even if compute_async has yet to return.
         try:
-            call.collect(None)
+            if not call.scope.failures:
+                call.outputs = call.kernel.collect(call)
         except Exception as error:
             call.fail(error)
-        if call.is_last.pop():
-            call.end()
+        call.is_done = True
+        if call.has_returned:
+            call.scope.end_call(call)
 
     def __del__(self) -> None:
         if not self.call.ended:

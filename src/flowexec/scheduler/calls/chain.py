@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 
 from flowexec.compiler.passes.chains import Chain
 from flowexec.compiler.plan import Unit
-from flowexec.core.collector import collections_since_full
 from flowexec.core.dtypes import Array
 from flowexec.core.kernel import Script, ScriptedLink
 from flowexec.core.templates import template
 from flowexec.graph.node import Node
 from flowexec.scheduler.calls.call import Call
-from flowexec.scheduler.frame import Frame
+from flowexec.scheduler.frame import Bindings
 from flowexec.scheduler.hosting.kernels import HostedKernel, HostedNative
 from flowexec.scheduler.scope import Scope
 
@@ -37,12 +36,10 @@ class _Scripted(NamedTuple):
 class ChainCall(Call):
     __slots__ = ("_kernels", "_reached")
 
-    frame: Frame
-
     def __init__(
         self,
         scope: Scope,
-        frame: Frame,
+        frame: Bindings,
         unit: Unit,
         kernels: Sequence[HostedKernel],
         inputs: list[Array],
@@ -80,14 +77,10 @@ class ChainCall(Call):
             if is_slow or not step.failures:
                 chain.was_quick.keep(shapes, not is_slow)
 
-    def _constants(self) -> Sequence[Array | None]:
-        """Return the value of each input that is a constant, and None for the others."""
-        return self.unit.read(self.frame.plan.values)
-
     def _freeze_inputs(self) -> None:
         kernel = self.kernel.unwatched()
         assert isinstance(kernel, HostedNative)
-        self.inputs = kernel.instance.freeze(self.inputs, self._constants())
+        self.inputs = kernel.instance.freeze(self.inputs, self.unit.constants)
 
     def _run_links(self, chain: Chain, holds_a_loop: bool) -> None:
         step = self.scope
@@ -99,16 +92,12 @@ class ChainCall(Call):
         for kernel, (_, read, _, dead) in zip(self._kernels, chain.links, strict=True):
             self.kernel = kernel
             self.inputs = read(values)
-            if holds_a_loop:
-                result = self._begin_on_loop(_CURE, collections_since_full())
-            else:
-                result = kernel.begin(self)
+            self._begin(_CURE if holds_a_loop else None)
             if has_deadline:
                 step.check_deadline()
             if failures:
                 return
-            values += kernel.collect(self, result)
-            del result
+            values += kernel.collect(self)
             for slot in dead:
                 values[slot] = None
         self.outputs = chain.read_outputs(values)
@@ -126,7 +115,8 @@ class ChainCall(Call):
                 pairs = zip(reads, node.inputs, strict=True)
                 self.inputs = [template(script.shapes[slot], x.dtype) for slot, x in pairs]
         if has_broken and not self.scope.failures:
-            self.kernel.collect(self, self.outputs)  # It raises, to say which output is wrong.
+            self.result = self.outputs
+            self.kernel.collect(self)  # It raises, to say which output is wrong.
 
     def _script(self, chain: Chain, shapes: Hashable) -> _Scripted | None:
         if shapes not in chain.scripts:
@@ -146,5 +136,5 @@ class ChainCall(Call):
             values += map(template, shapes, kernel.output_dtypes)
             links.append(ScriptedLink(kernel.instance, reads, shapes, dead))
         run = links[0].kernel.script(links, len(self.inputs), chain.output_slots)
-        reads_constants = any(x is not None for x in self._constants())
+        reads_constants = any(x is not None for x in self.unit.constants)
         return None if run is None else _Scripted(run, [x.shape for x in values], reads_constants)

@@ -18,38 +18,49 @@ _CANCELLED = "the kernel was cancelled from outside the step"
 
 
 class CoroutineCall(LoopCall):
-    __slots__ = ("_has_begun", "_task")
+    __slots__ = ("_is_guarded", "_task", "has_begun")
 
     _task: asyncio.Task[None] | None
 
-    def start(self, loop: Loop, young_collections: int) -> bool:
-        self._has_begun, self._task = False, None
-        coroutine, context, name = self._run(), self.scope.context.copy(), self.kernel.name
+    def start(self, loop: Loop) -> None:
+        self.make_task(loop)
+        self.guard()
+
+    def make_task(self, loop: Loop) -> None:
+        """Start it in a copy of the current context. Call `guard` before sleeping until it ends."""
+        kernel, self._task = self.kernel, None
+        self.has_begun = self._is_guarded = False
+        kernel.last_loop = loop
         if loop.get_task_factory() is None:
-            task = asyncio.Task(coroutine, loop=loop, name=name, context=context)
-        else:
-            try:
-                task = context.run(loop.create_task, coroutine, name=name)
-            except Exception as error:
-                coroutine.close()
-                self.refuse(error)
-                return False
+            self._task = asyncio.Task(self._run(), loop=loop, name=kernel.name)
+            return
+        try:
+            task = loop.create_task(coroutine := self._run(), name=kernel.name)
+        except Exception as error:
+            coroutine.close()
+            self.refuse(error)
+            return
         if not self.ended:  # An eager factory has run the kernel up to its first wait.
             self._task = task
-        if not self._has_begun:
-            task.add_done_callback(self._end_unbegun, context=context)
-        elif self.cancel_notified:
-            task.cancel()
-        return True
+            if self.has_begun and self._cancellation().is_notified:
+                task.cancel()
+
+    def guard(self) -> None:
+        """See that it ends even if its task does so before `_run` has begun."""
+        if self._task is not None and not (self.has_begun or self._is_guarded):
+            self._is_guarded = True
+            self._task.add_done_callback(self._end_unbegun)
 
     async def _run(self) -> None:
-        self._has_begun = True
-        if self._task is not None:
-            self._task.remove_done_callback(self._end_unbegun)  # It would cost a turn of the loop.
+        self.has_begun, scope, kernel = True, self.scope, self.kernel
+        if self._is_guarded and self._task is not None:
+            self._task.remove_done_callback(self._end_unbegun)
         try:
-            if not self.scope.failures:
+            if not scope.failures:
                 running_call.set(self)
-                self.collect(await self.kernel.begin(self))
+                self.result = await kernel.begin(self)
+                if not scope.failures:
+                    self.outputs = kernel.collect(self)
         except asyncio.CancelledError as cause:
             error = CancelledError(_CANCELLED)
             error.__cause__ = cause
@@ -63,7 +74,7 @@ class CoroutineCall(LoopCall):
         finally:
             if not self.ended:  # Or it was stranded, and is now being collected.
                 self._task = None
-                self.end()
+                scope.end_call(self)
 
     def _end_unbegun(self, task: asyncio.Task[None]) -> None:
         """End a call whose task was cancelled, or failed in its factory, before `_run` began."""
@@ -72,10 +83,10 @@ class CoroutineCall(LoopCall):
 
     def _notify(self) -> None:
         super()._notify()
-        # A task that has yet to begin will see that its scope has stopped.
-        if (task := getattr(self, "_task", None)) and self._has_begun:
+        if task := getattr(self, "_task", None):
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
-                task.cancel()
+                # One that has yet to begin will see that its scope has stopped.
+                task.cancel() if self.has_begun else self.guard()
 
     def holds_caller(self) -> bool:
         return True
@@ -83,5 +94,5 @@ class CoroutineCall(LoopCall):
     def strand(self, is_left_behind: bool) -> None:
         if not self.ended:
             self._run_cancel_callbacks()
-            self.end()
+            self.scope.end_call(self)
             self._task = None

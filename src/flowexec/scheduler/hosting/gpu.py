@@ -10,6 +10,7 @@ from flowexec.core.context import UNSET
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.kernel import KernelDef, OpKernel
+from flowexec.core.ownership import snapshot_kept
 from flowexec.core.sizes import Sizes
 from flowexec.devices import CPU, device_of, find_gpu
 from flowexec.graph.node import Node, node_error
@@ -39,8 +40,10 @@ class HostedOnGpu(HostedInstance):
         # The GPU is current only between the waits, since other tasks share the thread.
         return resumed_through(self._gpu.run, result) if self.style == "coroutine" else result
 
-    def collect(self, call: HostedCall, result: Any) -> list[Array]:
-        return self._accept_all(call, call.outputs)
+    def collect(self, call: HostedCall) -> list[Array]:
+        outputs = call.outputs = self._accept_all(call, call.outputs)
+        snapshot_kept(outputs, call.inputs)
+        return outputs
 
     def zeros(self, index: int, shape: Any) -> Array:
         if self._devices[index] == CPU:

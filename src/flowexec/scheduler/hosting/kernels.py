@@ -20,7 +20,7 @@ from flowexec.core.kernel import (
     OpKernel,
 )
 from flowexec.core.op_def import arg_length, flat_args, regroup
-from flowexec.core.ownership import read_only
+from flowexec.core.ownership import read_only, snapshot_kept
 from flowexec.core.patterns import ShapePattern
 from flowexec.core.source import warn_at
 from flowexec.graph.node import Node
@@ -34,12 +34,10 @@ Style = Literal["inline", "expensive", "measured", "coroutine", "callback", "pol
 class HostedCall(KernelCall, Protocol):
     """What a kernel reads of its call, and keeps on it between `begin` and `collect`."""
 
+    frame: Bindings
     expected: Sequence[Expected]
-    may_keep_outputs: bool
+    result: Any  # what `begin` gave, or awaiting that did
     begun: Any  # the span of a watched call
-
-    @property
-    def frame(self) -> Bindings: ...
 
 
 class HostedKernel:
@@ -53,13 +51,17 @@ class HostedKernel:
         self.contract = Contract(node, converts)
         self._has_warned = False
         self.counts: NodeCounts | None = None  # of a node that waits, and has no policies
-        # Of its latest call. An async `close` belongs on the same loop.
-        self.ran_on_session_loop = False
+        # That of its latest call. If it is the session's, an async `close` belongs there too.
+        self.last_loop: object = None
 
     def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
         raise NotImplementedError
 
-    def collect(self, call: HostedCall, result: Any) -> list[Array]:
+    def collect(self, call: HostedCall) -> list[Array]:
+        """Return the call's outputs, checked, read-only, and out of the kernel's reach.
+
+        It takes `call.result`, since an array that anything else holds is copied.
+        """
         raise NotImplementedError
 
     def close(self) -> Any:
@@ -108,7 +110,7 @@ class HostedInstance(HostedKernel):
         context = ComputeContext(call)
         return self._compute(context) if done is None else self._compute(context, done)
 
-    def collect(self, call: HostedCall, result: Any) -> list[Array]:
+    def collect(self, call: HostedCall) -> list[Array]:
         if self._checks_its_inputs:
             call.expected = self.contract.fixed or self.contract.expect(call.inputs)
         if len(outputs := call.outputs) == 1:
@@ -117,11 +119,15 @@ class HostedInstance(HostedKernel):
             if not (is_array and value.shape == expected.exact):
                 outputs[0] = self.contract.accept(0, value, expected, call.frame.sizes)
             elif call.inputs and value is call.inputs[0]:
-                call.may_keep_outputs = False
+                return outputs
             else:
                 outputs[0] = read_only(value)
-            return outputs
-        return self._accept_all(call, outputs)
+            del value
+        else:
+            outputs[:] = self._accept_all(call, outputs)
+        call.result = None
+        snapshot_kept(outputs, call.inputs)
+        return outputs
 
     def close(self) -> Any:
         return self._instance.close()
@@ -137,7 +143,9 @@ class HostedNative(HostedKernel):
     def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
         return self._call(call.step_id, call.inputs)
 
-    def collect(self, call: HostedCall, result: list[Array]) -> list[Array]:
+    def collect(self, call: HostedCall) -> list[Array]:
+        result: list[Array] = call.result
+        call.result = None
         call.expected = expected = self.contract.fixed or self.contract.expect(call.inputs)
         if len(result) == 1 and result[0].shape == expected[0].exact:
             return result
@@ -169,16 +177,24 @@ class HostedFunction(HostedKernel):
         ]
         return self._fn(*regroup(self.node._def.inputs, self.node._attrs, flat))
 
-    def collect(self, call: HostedCall, result: Any) -> list[Array]:
+    def collect(self, call: HostedCall) -> list[Array]:
+        result, call.result = call.result, None
         if self._gives_one_array:
             expected = call.expected[0]
             is_array = type(result) is ndarray and result.dtype is expected.dtype
-            if is_array and result.shape == expected.exact:
-                if call.inputs and result is call.inputs[0]:
-                    call.may_keep_outputs = False
-                    return [result]
-                return [read_only(result)]
-            return [self.contract.accept(0, result, expected, call.frame.sizes)]
+            if not (is_array and result.shape == expected.exact):
+                outputs = [self.contract.accept(0, result, expected, call.frame.sizes)]
+            elif call.inputs and result is call.inputs[0]:
+                return [result]
+            else:
+                outputs = [read_only(result)]
+        else:
+            outputs = self._accept_all(call, self._flattened(result))
+        del result
+        snapshot_kept(outputs, call.inputs)
+        return outputs
+
+    def _flattened(self, result: Any) -> list[Any]:
         args = self.node._def.outputs
         if not args and result is None:
             return []
@@ -189,7 +205,7 @@ class HostedFunction(HostedKernel):
             flat += (
                 _several(value, length, f"items in {arg.name!r}") if arg.length_attr else [value]
             )
-        return self._accept_all(call, flat)
+        return flat
 
 
 def _several(result: Any, count: int, what: str) -> list[Any]:

@@ -32,10 +32,10 @@ class WatchedKernel(HostedKernel):
         result = run(self._kernel.begin, call, done)
         return resumed_through(run, result) if self.style == "coroutine" else result
 
-    def collect(self, call: HostedCall, result: Any) -> list[Array]:
+    def collect(self, call: HostedCall) -> list[Array]:
         assert call.frame.watch is not None
         begun, call.begun = call.begun, None  # It may hold the inputs.
-        outputs = self._kernel.collect(call, result)
+        outputs = self._kernel.collect(call)
         call.frame.watch.end(begun, outputs)
         return outputs
 

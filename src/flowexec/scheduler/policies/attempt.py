@@ -81,7 +81,7 @@ class Attempt(Scope):
     def start(self, on_a_worker: bool) -> None:
         parent, call = self._parent, self._call
         assert call is not None
-        parent.running[self] = None
+        parent.running[self] = True
         self.request.when_over(self._stop)
         if on_a_worker:
             if self._claim():
@@ -138,14 +138,16 @@ class Attempt(Scope):
             with contextlib.suppress(RuntimeError):
                 self.loop.call_soon_threadsafe(self._settle, [])
 
-    def end_call(self, call: NodeCall) -> None:
+    def end_call(self, call: NodeCall) -> bool:
+        if not super().end_call(call):
+            return False
         outputs, call.outputs = getattr(call, "outputs", []), []
         self._call = None
-        self.running.clear()
         if self._on_gone is not None:
             self._on_gone()
         self._parent.forget(self)
         self._settle(outputs)
+        return True
 
     def _settle(self, outputs: Outcome) -> None:
         outcome = next(iter(self._errors.copy()), outputs)
@@ -165,7 +167,7 @@ class Attempt(Scope):
         assert call is not None
         if not self.has_stopped():
             return call
-        call.end()
+        self.end_call(call)
         return None
 
     def _start_on_loop(self) -> None:

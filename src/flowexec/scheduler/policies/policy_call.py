@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from time import perf_counter
 from typing import NamedTuple
 
 from flowexec.compiler.plan import Unit
@@ -28,21 +27,22 @@ class Entry(NamedTuple):
 
 class PolicyCall:
     __slots__ = (
-        "_began",
         "_contract",
         "_expected",
         "_request",
         "_stage",
+        "began",
         "counts",
+        "ended",
         "frame",
         "inputs",
+        "job",
         "outputs",
         "scope",
         "unit",
     )
 
     runs_on_loop = False
-    job: Job | None = None
 
     def __init__(
         self,
@@ -57,7 +57,8 @@ class PolicyCall:
         self.outputs: list[Array] = []
         self._stage, self._contract, self.counts = entry
         self.counts.calls += 1
-        self._began = began
+        self.began, self.ended = began, False
+        self.job: Job | None = None
         self._expected: Sequence[Expected] = ()
         self._request = Request(scope, unit, frame.watch, inputs, scope.deadline, self._conclude)
 
@@ -66,7 +67,7 @@ class PolicyCall:
         return self.unit.nodes
 
     def start(self) -> None:
-        self.scope.running[self] = None
+        self.scope.running[self] = True
         try:
             if self._contract is not None:  # No policy can make up for inputs that do not fit.
                 self._expected = self._contract.fixed or self._contract.expect(self.inputs)
@@ -76,7 +77,7 @@ class PolicyCall:
 
     def cancel(self) -> None:
         if self._request.withdraw():
-            self._end()
+            self.scope.end_call(self)
 
     def holds_caller(self) -> bool:
         return False
@@ -98,7 +99,7 @@ class PolicyCall:
                 ]
             except OpError as error:
                 self._fail(error)
-        self._end()
+        self.scope.end_call(self)
 
     def _fail(self, error: BaseException) -> None:
         scope = self.scope
@@ -109,9 +110,3 @@ class PolicyCall:
         if not scope.failures:
             self.counts.failures += 1
             scope.fail(copy_of(error))  # It names the node at fault, within the subgraph.
-
-    def _end(self) -> None:
-        seconds = perf_counter() - self._began  # Read first, so that the addition has no call.
-        self.counts.seconds += seconds
-        self.inputs = []
-        self.scope.end_call(self)

@@ -43,12 +43,12 @@ class KernelWithPolicies(HostedKernel):
         self.entry = Entry(stage, kernel.contract.for_whole_calls(), counts)
 
     @property
-    def ran_on_session_loop(self) -> bool:
-        return self._inner.ran_on_session_loop
+    def last_loop(self) -> object:
+        return self._inner.last_loop
 
-    @ran_on_session_loop.setter
-    def ran_on_session_loop(self, value: bool) -> None:
-        self._inner.ran_on_session_loop = value
+    @last_loop.setter
+    def last_loop(self, value: object) -> None:
+        self._inner.last_loop = value
 
     def close(self) -> Any:
         return self._inner.close()

@@ -1,0 +1,286 @@
+"""A plan written out as a coroutine, for awaited steps that have nothing to decide.
+
+Many plans are a line of *waves*: some async kernels that start together, then a region, and so on,
+where each wave needs all of the one before. Their order is known beforehand, so a step needs no
+frame to count what is ready. It has the same lifecycle and the same calls as any other, and only
+the choice of what runs next is generated:
+
+    def waves(step, feeds):
+        [v0] = feeds
+        ...
+        calls = [Call0(step, bindings, unit0, kernel0, [v0], now)]
+        ...
+        [v1] = calls[0].outputs
+        ...
+        return [v2]
+
+It is a generator, so that a bare `yield` gives the loop a turn at the least cost. Nothing of the
+user's reaches the source. Units, kernels and constants are numbered globals.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import time
+import types
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from flowexec.compiler.plan import Plan, Unit
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import OpError
+from flowexec.core.sizes import Sizes
+from flowexec.scheduler.calls.call import RegionCall, start_calls
+from flowexec.scheduler.calls.coroutine import CoroutineCall
+from flowexec.scheduler.frame import Bindings, BoundPlan
+from flowexec.scheduler.lifecycle import Step
+from flowexec.scheduler.runtime import Runtime
+from flowexec.scheduler.scope import Scope, next_step_id
+from flowexec.scheduler.wakers import Waker
+
+# Python compiles a long function slowly.
+_MOST_UNITS = 400
+_POLLS, _WAITS_BETWEEN_TRIALS = range(2), 64
+
+_STOP = """if failures or (deadline is not None and monotonic() >= deadline):
+    return step.check_deadline()"""
+
+_WAVE = """
+now = perf_counter()
+{inputs}{release}
+calls = [{calls}]; del {lists}
+{start}
+for _ in polling{number}.turns:
+    yield
+    if not running:
+        break
+else:
+    yield from step.sleep(polling{number})
+{stop}
+{outputs}
+del calls"""
+
+# The driver's context is the step's, so tasks need no more than this.
+_MAKE_TASKS = """for call in calls:
+    call.make_task(loop)
+del call"""
+
+_REGION = """
+inputs = [{inputs}]{release}
+outputs = quick{number}(*inputs) or step.run_here(unit{number}, inputs)
+if outputs is None and not failures:
+    outputs = yield from step.run_on_a_worker(unit{number}, inputs)
+{stop}
+[{outputs}] = outputs
+del inputs, outputs"""
+
+
+class Polling:
+    """Whether the waits of one wave are so short that to look after each turn is the quicker way.
+
+    A driver that sleeps is woken a turn after its last call has ended, and a busy loop's turns are
+    long. A wave that polling has missed sleeps at once for some steps, and is then tried again.
+    """
+
+    __slots__ = ("_sleeps", "turns")
+
+    def __init__(self) -> None:
+        self.turns, self._sleeps = _POLLS, 0
+
+    def note_sleep(self) -> None:
+        self._sleeps = 0 if self.turns else self._sleeps + 1
+        self.turns = _POLLS if self._sleeps >= _WAITS_BETWEEN_TRIALS else range(0)
+
+
+class StraightPlan:
+    """It is made only for a plan of which `waves_of` gives the waves."""
+
+    def __init__(self, bound: BoundPlan, waves: Sequence[Sequence[Unit]], feeds: int) -> None:
+        plan = bound.plan
+        self.kernel_nodes = bound.kernel_nodes
+        kernels = [kernel for _, kernel in bound.calls if kernel is not None]
+        binds_sizes = any(x.region and x.region.needs_sizes for x in plan.units) or not all(
+            x.contract.fixed is not None and all(y.exact is not None for y in x.contract.fixed)
+            for x in kernels
+        )
+        # Steps that would only read theirs can share one.
+        self.bindings = None if binds_sizes else Bindings(Sizes(), None)
+        namespace: dict[str, Any] = {
+            "monotonic": time.monotonic,
+            "perf_counter": time.perf_counter,
+            "start_calls": start_calls,
+        }
+        self.source = _Writer(bound, feeds, namespace).source(waves)
+        exec(compile(self.source, "<flowexec waves>", "exec"), namespace)
+        self.waves: Callable[..., Coroutine[Any, Any, Any]] = types.coroutine(
+            namespace.pop("waves")
+        )
+
+
+class StraightStep(Step):
+    """Its result is the list of the plan's fetches. Its driver is a task on asyncio."""
+
+    __slots__ = ("_feeds", "_waves", "bindings", "kernel_nodes")
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        plan: StraightPlan,
+        feeds: Sequence[Array],
+        sizes: Sizes,
+        deadline: float | None,
+        waker: Waker,
+    ) -> None:
+        Scope.__init__(self, runtime, next_step_id(), deadline, contextvars.copy_context(), waker)
+        self.kernel_nodes, self._waves, self._feeds = plan.kernel_nodes, plan.waves, feeds
+        self.bindings = plan.bindings or Bindings(sizes.copy(), None)
+
+    def work(self) -> Coroutine[Any, Any, Any]:
+        feeds, self._feeds = self._feeds, ()
+        return self._waves(self, feeds)
+
+    async def sleep(self, polling: Polling | None = None) -> None:
+        """Wait until no call is running, or the step has stopped."""
+        if polling is not None:
+            polling.note_sleep()
+            for call in list(self.running):
+                if type(call) is CoroutineCall:
+                    call.guard()
+        waker, deadline = self.waker, self.deadline
+        while True:
+            waker.is_woken = False
+            if deadline is not None:
+                self.check_deadline()
+            if not self.running or self.failures:
+                return
+            await waker.wait(deadline)
+
+    def run_here(self, unit: Unit, inputs: list[Array]) -> list[Array] | None:
+        """Return a region's outputs, or None if it has failed, or is worth a thread."""
+        assert unit.region is not None
+        try:
+            if not unit.region.is_expensive(inputs):
+                return unit.region.run(inputs, self.bindings.sizes, self.failures)
+        except OpError as error:
+            self.fail(error)
+        return None
+
+    async def run_on_a_worker(self, unit: Unit, inputs: list[Array]) -> list[Array]:
+        (call := RegionCall(self, self.bindings, unit, inputs)).offload()
+        await self.sleep()
+        return call.outputs
+
+
+def waves_of(bound: BoundPlan) -> list[list[Unit]] | None:
+    """Return a plan's units as waves, or None if that would hold any of them up."""
+    plan = bound.plan
+    if len(plan.units) > _MOST_UNITS or not bound.needs_a_loop:
+        return None
+    waves, waits = [], plan.waits.copy()
+    wave = [unit for unit in plan.units if not waits[unit.index]]
+    while wave:
+        if not _is_a_wave(wave, bound):
+            return None
+        waves.append(wave)
+        for unit in wave:
+            for successor in unit.successors:
+                waits[successor.index] -= 1
+        ready = [{x for x in unit.successors if not waits[x.index]} for unit in wave]
+        if any(x != ready[0] for x in ready):
+            return None
+        wave = sorted(ready[0], key=lambda unit: unit.index)
+    return waves
+
+
+def _is_a_wave(units: Sequence[Unit], bound: BoundPlan) -> bool:
+    if units[0].region is not None:
+        return len(units) == 1
+    for unit in units:
+        kind, kernel = bound.calls[unit.index]
+        if kind is None or not kind.runs_on_loop:
+            return False
+        # An output that nothing reads would be kept until the slowest call has ended.
+        if len(units) > 1 and len(unit.writes) < len(kernel.output_dtypes):
+            return False
+    return True
+
+
+class _Writer:
+    """Writes the source of `waves`, and fills `namespace` with what that refers to."""
+
+    def __init__(self, bound: BoundPlan, feeds: int, namespace: dict[str, Any]) -> None:
+        self._bound, self._feeds, self._namespace = bound, feeds, namespace
+        self._plan: Plan = bound.plan
+        self._readers = self._plan.readers.copy()
+        self._names: list[Any] = [f"v{slot}" for slot in range(len(self._plan.values))]
+        for slot, constant in list(enumerate(self._plan.values))[feeds:]:
+            if constant is not None:
+                self._names[slot] = f"constant{slot}"
+                namespace[f"constant{slot}"] = constant
+
+    def source(self, waves: Sequence[Sequence[Unit]]) -> str:
+        lines = [
+            "running, failures, deadline = step.running, step.failures, step.deadline",
+            "bindings, loop = step.bindings, step.waker.loop",
+            "step.waker.is_woken = True  # No one need wake it until it sleeps.",
+            *_STOP.splitlines(),
+            f"[{', '.join(self._names[: self._feeds])}] = feeds",
+            *(
+                f"v{slot} = v{slot}.view(); v{slot}.setflags(False)"
+                for slot in self._plan.sealed_feeds
+            ),
+        ]
+        for wave in waves:
+            text = self._calls(wave) if wave[0].region is None else self._region(wave[0])
+            lines += text.strip().splitlines()
+        lines.append(f"return [{self._listed(self._plan.read_fetches)}]")
+        return "\n    ".join(["def waves(step, feeds):", *lines]) + "\n"
+
+    def _calls(self, wave: Sequence[Unit]) -> str:
+        calls, outputs = [], []
+        # Calls with the same inputs share one list, which spares the collector.
+        reads = dict.fromkeys(self._listed(unit.read) for unit in wave)
+        shared = {read: f"inputs{index}" for index, read in enumerate(reads)}
+        for place, unit in enumerate(wave):
+            number, (kind, kernel) = unit.index, self._bound.calls[unit.index]
+            self._namespace |= {f"Call{number}": kind, f"unit{number}": unit}
+            self._namespace[f"kernel{number}"] = kernel
+            arguments = f"unit{number}, kernel{number}, {shared[self._listed(unit.read)]}"
+            calls.append(f"Call{number}(step, bindings, {arguments}, now)")
+            outputs += [f"v{slot} = calls[{place}].outputs[{i}]" for i, slot in unit.writes]
+        self._namespace[f"polling{wave[0].index}"] = Polling()
+        kinds = {self._bound.calls[unit.index][0] for unit in wave}
+        are_tasks = kinds == {CoroutineCall}
+        return _WAVE.format(
+            stop=_STOP,
+            number=wave[0].index,
+            calls=", ".join(calls),
+            inputs="; ".join(f"{name} = [{read}]" for read, name in shared.items()),
+            lists=", ".join(shared.values()),
+            release=self._release(wave),
+            start=_MAKE_TASKS if are_tasks else "start_calls(calls, loop)",
+            outputs="\n".join(outputs),
+        )
+
+    def _region(self, unit: Unit) -> str:
+        assert unit.region is not None
+        self._namespace |= {f"unit{unit.index}": unit, f"quick{unit.index}": unit.region.quick}
+        return _REGION.format(
+            stop=_STOP,
+            number=unit.index,
+            inputs=self._listed(unit.read),
+            release=self._release([unit]),
+            outputs=", ".join(f"v{slot}" for _, slot in unit.writes),
+        )
+
+    def _listed(self, read: Callable[[list[Any]], list[Any]]) -> str:
+        return ", ".join(read(self._names))
+
+    def _release(self, units: Sequence[Unit]) -> str:
+        """Return the statement that drops the values which these units are the last to read."""
+        dead = []
+        for slot in (slot for unit in units for slot in unit.releases):
+            self._readers[slot] -= 1
+            if not self._readers[slot] and self._plan.values[slot] is None:
+                dead.append(f"v{slot}")
+        return f"; del {', '.join(dead)}" if dead else ""
