@@ -1,5 +1,6 @@
 """Workers die, join late or never come, and clients close."""
 
+import asyncio
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from distributed import Client
 
 import flowexec as fx
 from support.clusters import compiled, held_op, local_cluster
+from support.gates import until
 from support.processes import run_python
 
 
@@ -125,3 +127,41 @@ def test_a_kernel_that_exits_fails_its_step_and_spares_the_worker(client, functi
     for error in f.map(range(20), return_exceptions=True):
         assert (type(error), type(error.__cause__)) == (fx.UnknownError, SystemExit)
     assert client.run(os.getpid) == workers
+
+
+async def test_a_frozen_worker_holds_up_no_step_of_another(client, function_of, desk):
+    f = function_of(held_op(desk.port, only=[1, 2], pure=True))
+    steps, visitors = [], {}
+    while len(visitors) < 2:  # So that both workers have the session.
+        steps.append(asyncio.ensure_future(f.run_async(1)))
+        visitor = await asyncio.to_thread(desk.next)
+        visitors.setdefault(visitor.pid, steps[-1])
+    (frozen, _), (_, healthy) = visitors.items()
+    os.kill(frozen, signal.SIGSTOP)
+    try:
+        for step in steps:
+            step.cancel()
+        await asyncio.wait(steps)
+        assert healthy.cancelled()
+        assert (await asyncio.to_thread(desk.next)).says == "unwound 1"
+        await until(lambda: not client.rpc.active)  # No stop still waits for the frozen one.
+        assert await f.run_async(3, timeout=60) == 6
+    finally:
+        os.kill(frozen, signal.SIGCONT)
+
+
+def test_a_worker_that_is_retired_finishes_its_steps(desk):
+    with local_cluster(2) as client, ThreadPoolExecutor() as pool:
+        f, session = compiled(client, held_op(desk.port, only=[1]))
+        with session:
+            step, visitor = pool.submit(f, 1), desk.next()
+            (address,) = [x for x, pid in client.run(os.getpid).items() if pid == visitor.pid]
+            state = client.cluster.scheduler.workers[address]
+            retirement = pool.submit(client.retire_workers, [address])
+            asyncio.run(until(lambda: state.status.name == "closing_gracefully"))
+            assert f(2) == 4
+            assert not retirement.done()
+            visitor.let_go()
+            assert step.result() == 2
+            assert address in retirement.result()
+            assert desk.rest() == []

@@ -15,21 +15,12 @@ from collections.abc import Callable
 
 from flowexec.core.errors import CancelledError, OpError, ResourceExhaustedError
 from flowexec.core.forks import ForkAware
+from flowexec.core.threads import Inbox, Thread, new_inbox, start_thread
 
 # A pool that has made no progress for this long is taken to be stuck, and not only busy.
 STALL_SECONDS = 1.0
 _ABANDONED_PER_THREAD = 4
 _IDLE_SECONDS = 30
-
-
-def start_thread(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
-    """Start a daemon thread, or raise `ResourceExhaustedError`."""
-    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
-    try:
-        thread.start()
-    except RuntimeError as error:
-        raise ResourceExhaustedError(f"cannot start a {name} thread: {error}") from None
-    return thread
 
 
 class Job:
@@ -55,8 +46,8 @@ class WorkerPool(ForkAware):
     though nobody wants its result. Once there are too many of those, no job starts.
     """
 
-    def __init__(self, name: str, limit: int) -> None:
-        self._name, self._limit = name, limit
+    def __init__(self, name: str, limit: int, is_native: bool = False) -> None:
+        self._name, self._limit, self._is_native = name, limit, is_native
         self._ceiling = _ABANDONED_PER_THREAD * limit
         self._closed = False
         super().__init__()
@@ -69,8 +60,8 @@ class WorkerPool(ForkAware):
         self._counted: set[Job] = set()
         self._abandoned: dict[Job, float] = {}  # since when, the oldest first
         self._progressed = 0.0  # when a counted job last started
-        self._idle: list[queue.SimpleQueue[Job | None]] = []  # the inbox of each idle thread
-        self._started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._idle: list[Inbox[Job | None]] = []  # the inbox of each idle thread
+        self._started: weakref.WeakSet[Thread] = weakref.WeakSet()
 
     def submit(self, job: Job, is_exempt: bool = False) -> bool:
         """Start `job`, or queue it. Return whether it has to wait, so that `check` is needed."""
@@ -143,7 +134,7 @@ class WorkerPool(ForkAware):
         for inbox in idle:
             inbox.put(None)
 
-    def live_threads(self) -> list[threading.Thread]:
+    def live_threads(self) -> list[Thread]:
         with self._lock:
             return [thread for thread in self._started if thread.is_alive()]
 
@@ -168,10 +159,10 @@ class WorkerPool(ForkAware):
                 self._start_thread(job)
 
     def _start_thread(self, job: Job) -> None:
-        inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        inbox: Inbox[Job | None] = new_inbox()
         inbox.put(job)
         try:
-            thread = start_thread(self._name, self._work, inbox)
+            thread = start_thread(self._name, self._work, inbox, is_native=self._is_native)
         except OpError as error:
             self._forget(job)
             job.refuse(error.with_traceback(None))
@@ -185,7 +176,7 @@ class WorkerPool(ForkAware):
             self._counted.discard(job)
             self._abandoned.pop(job, None)
 
-    def _work(self, inbox: queue.SimpleQueue[Job | None]) -> None:
+    def _work(self, inbox: Inbox[Job | None]) -> None:
         while job := self._next_job(inbox):
             job.thread = threading.get_ident()
             job.run()
@@ -198,13 +189,13 @@ class WorkerPool(ForkAware):
             if is_spare and self._retire(inbox):
                 return
 
-    def _next_job(self, inbox: queue.SimpleQueue[Job | None]) -> Job | None:
+    def _next_job(self, inbox: Inbox[Job | None]) -> Job | None:
         try:
             return inbox.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
             return None if self._retire(inbox) else inbox.get()
 
-    def _retire(self, inbox: queue.SimpleQueue[Job | None]) -> bool:
+    def _retire(self, inbox: Inbox[Job | None]) -> bool:
         """Take an idle thread off the list. Return False if a job is on its way to it."""
         with self._lock:
             if is_idle := inbox in self._idle:

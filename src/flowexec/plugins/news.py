@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 from flowexec.core.errors import Code, OpError, error_class
 from flowexec.core.forks import ForkAware
+from flowexec.core.threads import start_thread
 
 # What `tell_host` of runtime/calls.c writes: a token, a status code, the call, and a message.
 _MESSAGE = struct.Struct("qqPP")
@@ -33,9 +34,14 @@ class _News(ForkAware):
         """A token for a call that is about to start, and the descriptor to send it to."""
         with self._lock:
             if self._pipe is None:
-                source, self._pipe = os.pipe()
-                name = "flowexec-native"
-                threading.Thread(target=self._read, args=[source], name=name, daemon=True).start()
+                source, pipe = os.pipe()
+                try:
+                    start_thread("flowexec-native", self._read, source, is_native=True)
+                except OpError:
+                    os.close(source)
+                    os.close(pipe)
+                    raise
+                self._pipe = pipe
             self._listeners[token := next(self._tokens)] = on_end, on_failure
             return token, self._pipe
 

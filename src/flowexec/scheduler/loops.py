@@ -18,7 +18,7 @@ from typing import Any
 
 from flowexec.core.errors import ResourceExhaustedError, locate
 from flowexec.core.forks import ForkAware
-from flowexec.core.workers import start_thread
+from flowexec.core.threads import Inbox, Thread, is_patched_by_gevent, new_inbox, start_thread
 
 Loop = asyncio.AbstractEventLoop
 
@@ -32,6 +32,7 @@ blocked_threads = contextvars.ContextVar[frozenset[int]](
 
 # The level of each loop of any session, by its thread.
 levels_by_thread: dict[int, int] = {}
+_this_thread = threading.local()
 # A forked child shares its parent's loops' descriptors, so it must never finalize them.
 _inherited: list[object] = []
 
@@ -41,20 +42,16 @@ class SessionLoop:
 
     def __init__(self, level: int) -> None:
         self.level = level
+        self.knows_gevent = is_patched_by_gevent()
         # Whether it is starting kernels, outside any task.
         self._is_starting_calls = False
         self.ident: int | None = None
-        self._stopping = False
-        try:
-            self.loop = asyncio.new_event_loop()
-        except OSError as error:
-            raise ResourceExhaustedError(f"cannot make an event loop: {error}") from None
-        _keep_context_in_executors(self.loop)
-        try:
-            self.thread = start_thread("flowexec-loop", self._run)
-        except ResourceExhaustedError:
-            self.loop.close()
-            raise
+        self._is_told_to_stop = self._stopping = False
+        made: Inbox[Loop | Exception] = new_inbox()
+        self.thread = start_thread("flowexec-loop", self._run, made, is_native=True)
+        if isinstance(loop := made.get(), Exception):
+            raise ResourceExhaustedError(f"cannot make an event loop: {loop}")
+        self.loop = loop
 
     def start_soon(self, start: Callable[[], object]) -> None:
         """Have it call `start`, which starts kernels."""
@@ -76,11 +73,24 @@ class SessionLoop:
             self._stopping = True
             self.loop.stop()
 
-        self.loop.call_soon_threadsafe(leave)
+        if not self._is_told_to_stop:
+            self._is_told_to_stop = True
+            with contextlib.suppress(RuntimeError):  # Another thread has stopped it meanwhile.
+                self.loop.call_soon_threadsafe(leave)
 
-    def _run(self) -> None:
-        levels_by_thread[ident := threading.get_ident()] = self.level
-        self.ident = ident
+    def is_leaving(self) -> bool:
+        return self._is_told_to_stop and self.thread.is_alive()
+
+    def _run(self, made: Inbox[Loop | Exception]) -> None:
+        try:
+            self.loop = asyncio.new_event_loop()  # Under gevent, its sockets belong to a thread.
+        except Exception as error:
+            made.put(error)
+            return
+        _keep_context_in_executors(self.loop)
+        self.ident = ident = threading.get_ident()
+        levels_by_thread[ident] = _this_thread.level = self.level
+        made.put(self.loop)
         try:
             # On the way out, the runner cancels the tasks that kernels left behind.
             with asyncio.Runner(loop_factory=lambda: self.loop):
@@ -89,7 +99,7 @@ class SessionLoop:
                     with contextlib.suppress(SystemExit, KeyboardInterrupt):
                         self.loop.run_forever()
         finally:
-            del levels_by_thread[ident]
+            levels_by_thread.pop(ident, None)
 
 
 def _keep_context_in_executors(loop: Loop) -> None:
@@ -106,40 +116,40 @@ def _keep_context_in_executors(loop: Loop) -> None:
 
 class SessionLoops(ForkAware):
     def __init__(self) -> None:
-        self.by_level: dict[int, SessionLoop] = {}
+        self.by_loop: dict[Loop, SessionLoop] = {}
         super().__init__()
 
     def _reset_threads(self) -> None:
-        _inherited.extend(self.by_level.values())
-        for inherited in self.by_level.values():
+        _inherited.extend(self.by_loop.values())
+        for inherited in self.by_loop.values():
             levels_by_thread.pop(inherited.ident or 0, None)
-        self.by_level = {}
-        self.by_loop: dict[Loop, SessionLoop] = {}
-        self._stopped: list[SessionLoop] = []
+        self.by_loop = {}
+        self.by_level: dict[int, SessionLoop] = {}
 
     def at_level(self, level: int) -> Loop:
         """Return the loop of a level. Raises an `OpError` if it is new, and cannot be started."""
-        if (found := self.by_level.get(level)) is None:
+        found = self.by_level.get(level)
+        if found is not None and not found.knows_gevent and is_patched_by_gevent():
+            # It would never yield to the greenlets that its executor's threads have become.
+            self.by_level.pop(level, None)
+            found = None
+        if found is None:
             try:
                 new = SessionLoop(level)
             except ResourceExhaustedError as error:
                 raise locate(error, "compute") from None
             self.by_loop[new.loop] = new
             if (found := self.by_level.setdefault(level, new)) is not new:
-                self._stop(new)  # Another thread was quicker.
+                new.stop()  # Another thread was quicker.
         return found.loop
 
     def stop(self) -> None:
-        for level in list(self.by_level):
-            if found := self.by_level.pop(level, None):
-                self._stop(found)
+        self.by_level.clear()
+        for loop in list(self.by_loop.values()):
+            loop.stop()
 
-    def leaving_threads(self) -> list[threading.Thread]:
-        return [x.thread for x in self._stopped if x.thread.is_alive()]
-
-    def _stop(self, loop: SessionLoop) -> None:
-        self._stopped.append(loop)
-        loop.stop()
+    def leaving_threads(self) -> list[Thread]:
+        return [x.thread for x in list(self.by_loop.values()) if x.is_leaving()]
 
 
 def with_value(context: contextvars.Context, variable: Any, value: object) -> contextvars.Context:
@@ -156,7 +166,7 @@ def above_level(context: contextvars.Context, level: int) -> contextvars.Context
 
 def blocking_context() -> contextvars.Context:
     """Return the context for work that this thread will block on, with any loop that it runs."""
-    context, level = contextvars.copy_context(), levels_by_thread.get(threading.get_ident())
+    context, level = contextvars.copy_context(), getattr(_this_thread, "level", None)
     return context if level is None else above_level(context, level)
 
 

@@ -38,7 +38,7 @@ class ThreadWaits:
 
     def __init__(self) -> None:
         self._frames = sys._current_frames()
-        del self._frames[threading.get_ident()]  # It would hold this very object.
+        self._frames.pop(threading.get_ident(), None)  # It would hold this very object.
         self._waiters: dict[object, int] = {}  # by a future, or by the ident of a thread
         for ident, top in self._frames.items():
             for frame in itertools.islice(_stack(top), _WAIT_DEPTH):

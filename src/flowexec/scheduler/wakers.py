@@ -16,6 +16,7 @@ from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 from flowexec.core.errors import UnimplementedError
+from flowexec.core.threads import Inbox, new_inbox
 
 if TYPE_CHECKING:
     from anyio.lowlevel import EventLoopToken
@@ -57,8 +58,7 @@ class ThreadWaker(Waker):
 
     def __init__(self) -> None:
         self.is_woken, self.thread = False, threading.get_ident()
-        # A `SimpleQueue` may be used from a finalizer, and an `Event` may not.
-        self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._signals: Inbox[None] = new_inbox()  # A finalizer could not use an `Event`.
 
     def wake(self) -> None:
         self.is_woken = True

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 from flowexec.core.forks import ForkAware
-from flowexec.core.workers import start_thread
+from flowexec.core.threads import Inbox, Thread, new_inbox, start_thread
 
 TICK_SECONDS = 0.05
 
@@ -23,8 +23,8 @@ class Watchdog(ForkAware):
     def _reset_threads(self) -> None:
         self._lock = threading.RLock()
         self._checks: dict[Check, None] = {}
-        self._alarms: queue.SimpleQueue[None] | None = None  # while the thread runs
-        self._thread: threading.Thread | None = None
+        self._alarms: Inbox[None] | None = None  # while the thread runs
+        self._thread: Thread | None = None
 
     def watch(self, prepare: Callable[[], None], check: Check) -> None:
         """Have `check` called from the next tick on. Raises if no thread can be started.
@@ -35,7 +35,7 @@ class Watchdog(ForkAware):
             self._checks[check] = None
             if self._alarms is not None:
                 return
-            alarms = self._alarms = queue.SimpleQueue()
+            alarms = self._alarms = new_inbox()
         try:
             self._thread = start_thread("flowexec-watchdog", self._run, prepare, alarms)
         except BaseException:
@@ -49,7 +49,7 @@ class Watchdog(ForkAware):
         thread = self._thread
         return thread is not None and thread is not threading.current_thread() and thread.is_alive()
 
-    def _run(self, prepare: Callable[[], None], alarms: queue.SimpleQueue[None]) -> None:
+    def _run(self, prepare: Callable[[], None], alarms: Inbox[None]) -> None:
         while True:
             with contextlib.suppress(queue.Empty):
                 alarms.get(timeout=TICK_SECONDS)

@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 
 from flowexec.core.errors import OpError
 from flowexec.core.forks import ForkAware
-from flowexec.core.workers import start_thread
+from flowexec.core.threads import start_thread
 from flowexec.scheduler.loops import forget_async_library
 from flowexec.scheduler.offloading import WaitingStep, Work
 from flowexec.scheduler.runtime import Runtime

@@ -45,7 +45,7 @@ def share_of(count: Int, tasks: Int) -> Int:
 
 class _Helpers(ForkAware):
     def __init__(self) -> None:
-        self._pool = WorkerPool("flowexec-native-helper", 1024)
+        self._pool = WorkerPool("flowexec-native-helper", 1024, is_native=True)
         self._calls = 0
         super().__init__()
 

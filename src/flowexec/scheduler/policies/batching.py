@@ -22,13 +22,15 @@ class Site(NamedTuple):
     """How one node has a joined call made. Those of nodes that may share a batch are alike.
 
     If it `may_repeat` rows, a batch that fails is run again in halves. If it `runs_alone`, each
-    request is a call of its own, whatever its size.
+    request is a call of its own, whatever its size. If it `keeps_order`, the parts of a large
+    request run one after another.
     """
 
     layout: RowLayout
     inner: Stage
     may_repeat: bool
     runs_alone: bool = False
+    keeps_order: bool = False
 
 
 _Members = dict[Request, tuple[Extent, Site]]
@@ -71,7 +73,9 @@ class Batcher(ForkAware):
             return
         if extent.rows > self._max_size:
             serve = functools.partial(self.serve, kernel_key, site)
-            SplitRequest(request, site.layout, extent.rows, self._max_size, serve).start()
+            SplitRequest(request, site.layout, extent.rows, self._max_size, serve).start(
+                site.keeps_order
+            )
             return
         try:
             # Not the caller's loop, which may end before the others' wait does.

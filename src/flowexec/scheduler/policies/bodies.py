@@ -12,6 +12,7 @@ from flowexec.core.errors import CancelledError, OpError
 from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
 from flowexec.kernels.control.batching import Batched
+from flowexec.kernels.state.sampling import RANDOM_OPS
 from flowexec.scheduler.frame import BoundPlan
 from flowexec.scheduler.policies.batching import Batcher, Site
 from flowexec.scheduler.policies.keys import sameness_key
@@ -39,7 +40,7 @@ class BatchedBody:
         self._batcher = batcher
         layout = RowLayout(kernel.batch, kernel.inputs, kernel.outputs)
         runner = functools.partial(_Runner, node, functools.cache(bind))
-        site = Site(layout, runner(False), _may_repeat(plan), kernel.runs_alone)
+        site = Site(layout, runner(False), _may_repeat(plan), kernel.runs_alone, _is_seeded(plan))
         self._site, self._checking_site = site, site._replace(inner=runner(True))
         # Calls are joined only if the tensors that the body captures are the same for them all.
         constants = {index: plan.values[index] for index in nested.passed_on}
@@ -64,6 +65,17 @@ def _may_repeat(plan: Plan) -> bool:
         if nested and not all(map(_may_repeat, nested.plans.values())):
             return False
     return True
+
+
+def _is_seeded(plan: Plan) -> bool:
+    """Whether a plan draws seeded random numbers, which repeat only if drawn in one order."""
+    for instruction in plan.instructions:
+        node, nested = instruction.node, instruction.nested
+        if node.op in RANDOM_OPS and (node._attrs["seed"] or node._attrs["seed2"]):
+            return True
+        if nested and any(map(_is_seeded, nested.plans.values())):
+            return True
+    return False
 
 
 class _Runner:

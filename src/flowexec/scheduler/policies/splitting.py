@@ -26,9 +26,9 @@ class SplitRequest:
         self._in_flight: dict[int, Request] = {}
         self._results: dict[int, list[Array]] = {}
 
-    def start(self) -> None:
+    def start(self, keeps_order: bool) -> None:
         self._request.when_over(self._withdraw)
-        for _ in self._starts[:_PARTS_IN_FLIGHT]:
+        for _ in self._starts[: 1 if keeps_order else _PARTS_IN_FLIGHT]:
             self._start_next()
 
     def _start_next(self) -> None:

@@ -1,0 +1,112 @@
+"""Starting threads and passing them messages, in a process that gevent may patch at any time.
+
+Once gevent has patched it, a `threading.Thread` is a greenlet. That suits a worker, whose kernel
+may use gevent's sockets. An event loop and a thread that waits in C must be *native*: asyncio
+allows one running loop on each of the system's threads, and C never yields to other greenlets.
+"""
+
+from __future__ import annotations
+
+import queue
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
+
+from flowexec.core.errors import ResourceExhaustedError
+
+T = TypeVar("T")
+
+_native = threading.local()
+
+
+class Thread(Protocol):
+    def is_alive(self) -> bool: ...
+
+
+class Inbox(Protocol[T]):
+    """A queue with one reader. Any thread may add to it, and so may a finalizer."""
+
+    def put(self, item: T) -> None: ...
+    def get(self, *, timeout: float | None = None) -> T: ...
+    def empty(self) -> bool: ...
+
+
+def is_patched_by_gevent() -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey is not None and bool(monkey.is_module_patched("threading"))
+
+
+def new_inbox() -> Inbox[Any]:
+    return _GeventInbox() if is_patched_by_gevent() else queue.SimpleQueue()
+
+
+def start_thread(
+    name: str, target: Callable[..., object], *arguments: object, is_native: bool = False
+) -> Thread:
+    """Start a daemon thread, or raise `ResourceExhaustedError`."""
+    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
+    try:
+        if not is_patched_by_gevent():
+            thread.start()
+        elif is_native:
+            return _NativeThread(thread.run)
+        elif (hub := getattr(_native, "home_hub", None)) is not None:
+            # A greenlet here would hold up this thread, and could not use the app's sockets.
+            hub.loop.run_callback_threadsafe(sys.modules["gevent"].spawn, thread.start)
+        else:
+            thread.start()
+    except RuntimeError as error:
+        raise ResourceExhaustedError(f"cannot start a {name} thread: {error}") from None
+    return thread
+
+
+class _NativeThread:
+    def __init__(self, run: Callable[[], object]) -> None:
+        gevent = sys.modules["gevent"]
+        self._is_alive = True
+        home_hub = getattr(_native, "home_hub", None) or gevent.get_hub()
+        gevent.monkey.get_original("_thread", "start_new_thread")(self._run, (run, home_hub))
+
+    def _run(self, run: Callable[[], object], home_hub: object) -> None:
+        _native.home_hub = home_hub
+        try:
+            run()
+        finally:
+            self._is_alive = False
+
+    def is_alive(self) -> bool:
+        return self._is_alive
+
+
+class _GeventInbox(Generic[T]):
+    """gevent's own queues serve only the greenlets of one of the system's threads."""
+
+    def __init__(self) -> None:
+        self._items: deque[T] = deque()
+        self._reader: tuple[Any, Any] | None = None  # its hub, and the event that it waits for
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        if (reader := self._reader) is not None:
+            reader[0].loop.run_callback_threadsafe(reader[1].set)
+
+    def get(self, *, timeout: float | None = None) -> T:
+        gevent = sys.modules["gevent"]
+        # With no timer, gevent would take a wait for another thread to be a deadlock.
+        seconds = threading.TIMEOUT_MAX if timeout is None else timeout
+        self._reader = gevent.get_hub(), (event := gevent.event.Event())
+        try:
+            with gevent.Timeout(seconds, False):
+                while not self._items:
+                    event.wait()
+                    event.clear()
+        finally:
+            self._reader = None
+        if not self._items:
+            raise queue.Empty
+        return self._items.popleft()
+
+    def empty(self) -> bool:
+        return not self._items
