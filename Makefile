@@ -32,8 +32,11 @@ test-tensorflow: .venv-bench/.bench
 	.venv-bench/bin/python -m pytest -o addopts=--import-mode=importlib -W ignore tests/with_tensorflow
 
 STEPS ?= 1000000
+LIBRARIES ?= asyncio uvloop trio
 soak: .venv/.test
-	.venv/bin/python scripts/soak.py --steps $(STEPS)
+	for library in $(LIBRARIES); do \
+		.venv/bin/python scripts/soak.py --steps $(STEPS) --library $$library || exit; \
+	done
 
 # Python is not built with the sanitizers, so they are preloaded; and it leaks by design.
 SANITIZERS = -g -fsanitize=address,undefined -fno-sanitize-recover=all

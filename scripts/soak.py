@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import anyio
 import numpy as np
 import psutil
 
@@ -26,12 +27,14 @@ WARM_UP_ROUNDS = 3
 BLOCKING_CALLERS = 4
 WORKERS = 8
 STALL_SECONDS = 60
+SESSION_THREADS = "flowexec-loop", "flowexec-worker", "flowexec-watchdog"
 FAULT_RATE = 0.02
 FAULTS = ["coroutine", "callback", "thread", "batch", "hang"]
 # Less than if only the steps that fail leaked one object each.
 BLOCKS_PER_STEP = 0.01
 SLACK_BLOCKS, SLACK_BYTES = 3000, 32 * 2**20
 
+SHARED_LIMIT = fx.Limit(4)
 REQUEST = {"inputs": ["x: int64[n]", "fault: int64[n]"], "outputs": ["y: int64[n]"]}
 
 
@@ -90,8 +93,33 @@ async def cached(key):
     return key
 
 
-def expected(number: int) -> int:
-    return 6 * number + number % 67
+@fx.op(
+    inputs=["key: int64[n]"],
+    outputs=["y: int64[n]"],
+    pure=True,
+    cache=16,
+    batch=fx.Batch(max_size=8),
+    limit=SHARED_LIMIT,
+    retries=1,
+    timeout=STALL_SECONDS,
+)
+async def layered(key):
+    return key
+
+
+@fx.op(inputs=["x: int64[n]"], outputs=["y: int64[n]"], pure=True, limit=SHARED_LIMIT)
+def nesting(x):
+    """Make a nested run, which needs a slot of the limit that this call has one of."""
+    return fx.current_context().resources["nested"][0](x)
+
+
+@fx.op(inputs=["x: int64[n]"], outputs=["y: int64[n]"], pure=True, limit=SHARED_LIMIT)
+def innermost(x):
+    return x
+
+
+def expected(number: int, is_simple: bool) -> int:
+    return 2 * number if is_simple else 7 * number + number % 67 + number % 31
 
 
 class Sample(NamedTuple):
@@ -110,12 +138,19 @@ class Soak:
             x, fault = fx.placeholder("int64", ["n"]), fx.placeholder("int64", ["n"])
             self.served = fx.Variable(0, "int64")
             y = model(lookup(x, fault), fault) + notify(x, fault) + crunch(x, fault)
-            y = y + flaky(x) + cached(x % 67)
+            y = y + flaky(x) + cached(x % 67) + layered(x % 31)
+            y = y + fx.batched(lambda x: nesting(flaky(x)), [x])
+            simple = lookup(x, fault) + notify(x, fault)  # Its plan is written out straight.
             with graph.control_dependencies([y]):
                 count = self.served.assign_add(1)
         # A few short of the callers, so that some steps queue.
-        self.session = fx.Session(graph, max_steps=in_flight, threads=WORKERS)
+        nested: list[fx.CompiledFunction] = []
+        options = {"max_steps": in_flight, "threads": WORKERS, "resources": {"nested": nested}}
+        self.session = fx.Session(graph, **options)
         self.function = self.session.compile([y, count], [x, fault])
+        self.simple = self.session.compile([simple], [x, fault])
+        with graph:
+            nested.append(self.session.compile(innermost(x), [x]))
 
     def plan(self) -> tuple[str | None, float | None]:
         """A step's fault, and the time after which its caller gives up."""
@@ -125,7 +160,9 @@ class Soak:
 
     def judge(self, number: int, fault: str | None, patience: float | None, outcome) -> None:
         if isinstance(outcome, list):
-            kind, is_right = "OK", not fault and outcome[0].tolist() == [expected(number)]
+            is_simple = len(outcome) == 1
+            kind = "OK, simple" if is_simple else "OK"
+            is_right = not fault and outcome[0].tolist() == [expected(number, is_simple)]
         elif isinstance(outcome, asyncio.CancelledError):
             kind, is_right = "CANCELLED", patience is not None
         elif isinstance(outcome, fx.DeadlineExceededError):
@@ -149,13 +186,16 @@ class Soak:
         for number in numbers:
             fault, patience = self.plan()
             timeout, cancel_after = (patience, None) if number % 2 else (None, patience)
+            is_simple = number % 5 == 0 and fault not in ("thread", "batch")
+            function, outcome = (
+                self.simple if is_simple else self.function,
+                asyncio.CancelledError(),
+            )
             try:
-                async with asyncio.timeout(cancel_after):
-                    outcome = await self.function.run_async(*feeds(number, fault), timeout=timeout)
+                with anyio.move_on_after(cancel_after):
+                    outcome = await function.run_async(*feeds(number, fault), timeout=timeout)
             except fx.OpError as error:
                 outcome = error
-            except TimeoutError:
-                outcome = asyncio.CancelledError()
             self.judge(number, fault, patience, outcome)
 
     async def call_streamed(self, numbers: Iterator[int]) -> None:
@@ -169,27 +209,34 @@ class Soak:
         async for outcome in self.function.map_async(items(), return_exceptions=True):
             self.judge(taken.pop(0), None, None, outcome)
 
-    async def run_round(self, numbers: Iterator[int]) -> Sample:
-        threads = [asyncio.to_thread(self.call_blocking, numbers) for _ in range(BLOCKING_CALLERS)]
-        tasks = [self.call_awaited(numbers) for _ in range(self.in_flight)]
-        callers = asyncio.gather(*threads, self.call_streamed(numbers), *tasks)
-        while not callers.done():
+    async def watch(self) -> None:
+        while True:
             before = self.outcomes.total()
-            await asyncio.wait([callers], timeout=STALL_SECONDS)
-            is_moving = callers.done() or self.outcomes.total() > before
-            require(is_moving, f"steps hang: {self.session.stats()}")
-        callers.result()
-        del callers, threads, tasks
-        await asyncio.sleep(0.1)  # For the calls that their steps left behind.
+            await anyio.sleep(STALL_SECONDS)
+            require(self.outcomes.total() > before, f"steps hang: {self.session.stats()}")
+
+    async def run_round(self, numbers: Iterator[int]) -> Sample:
+        async with anyio.create_task_group() as watchers:
+            watchers.start_soon(self.watch)
+            async with anyio.create_task_group() as callers:
+                for _ in range(BLOCKING_CALLERS):
+                    callers.start_soon(anyio.to_thread.run_sync, self.call_blocking, numbers)
+                callers.start_soon(self.call_streamed, numbers)
+                for _ in range(self.in_flight):
+                    callers.start_soon(self.call_awaited, numbers)
+            watchers.cancel_scope.cancel()
+        await anyio.sleep(0.2)  # For the calls that their steps left behind.
         gc.collect()
         rss, blocks = psutil.Process().memory_info().rss, sys.getallocatedblocks()
-        return Sample(rss, blocks, threading.active_count(), len(asyncio.all_tasks()))
+        tasks = sum(isinstance(x, asyncio.Task) and not x.done() for x in gc.get_objects())
+        return Sample(rss, blocks, threading.active_count(), tasks)
 
     def check_counts(self, steps: int) -> None:
         stats, failures = self.session.stats(), self.outcomes.copy()
-        succeeded = failures.pop("OK")
+        succeeded, _ = failures.pop("OK"), failures.pop("OK, simple")
+        nested = stats["nodes"]["innermost"]["calls"]
         print(f"{dict(self.outcomes)}\n{ {**stats, 'batch_sizes': len(stats['batch_sizes'])} }")
-        require(self.outcomes.total() == stats["steps"] == steps, "a step was lost")
+        require(self.outcomes.total() == stats["steps"] - nested == steps, "a step was lost")
         require(stats["running"] == stats["queued"] == 0, "a step is still in the session")
         require(failures == stats["failures_by_code"], "the counts of failures differ")
         # A step may pass its deadline, or be cancelled, after it has been counted.
@@ -213,7 +260,7 @@ def check_level(warm: Sample, last: Sample, steps: int) -> None:
     require(last.blocks - warm.blocks < blocks, "objects pile up")
     require(last.rss - warm.rss < SLACK_BYTES, "memory grows")
     require(last.threads <= warm.threads + WORKERS, "threads pile up")
-    require(last.tasks == 1, "tasks pile up")
+    require(last.tasks <= 1, "tasks pile up")
 
 
 async def main(steps: int, in_flight: int, seed: int) -> None:
@@ -231,7 +278,7 @@ async def main(steps: int, in_flight: int, seed: int) -> None:
     check_level(samples[WARM_UP_ROUNDS - 1], samples[-1], steps)
     soak.check_counts(steps)
     await soak.session.aclose()
-    left = [x.name for x in threading.enumerate() if x.name in ("flowexec-loop", "flowexec-worker")]
+    left = [x.name for x in threading.enumerate() if x.name in SESSION_THREADS]
     require(not left, f"threads outlive the session: {left}")
     print("passed")
 
@@ -241,4 +288,11 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=1_000_000)
     parser.add_argument("--in-flight", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    asyncio.run(main(**vars(parser.parse_args())))
+    parser.add_argument("--library", choices=["asyncio", "uvloop", "trio"], default="asyncio")
+    given = parser.parse_args()
+    anyio.run(
+        main,
+        *(given.steps, given.in_flight, given.seed),
+        backend="trio" if given.library == "trio" else "asyncio",
+        backend_options={"use_uvloop": True} if given.library == "uvloop" else {},
+    )

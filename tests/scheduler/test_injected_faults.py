@@ -6,6 +6,7 @@ runs on that thread is ordered by the loop's turns alone, which a seed decides.
 """
 
 import asyncio
+import gc
 import itertools
 import random
 import sys
@@ -114,17 +115,18 @@ class Injector:
         self.points = 0
 
     def __enter__(self):
+        gc.disable()  # Finalizers would add points of their own.
         sys.setprofile(self._observe)
         return self
 
     def __exit__(self, *exc_info):
         sys.setprofile(None)
+        gc.enable()
 
     def _observe(self, frame, event, argument):
         if event in ("call", "return") and frame.f_code.co_filename.startswith((SOURCE, "<flow")):
             self.points += 1
             if self.points == self._point:
-                sys.setprofile(None)
                 for step in self._session._runtime.unfinished_steps():
                     self._fault(step)
 

@@ -17,20 +17,17 @@ tag = contextvars.ContextVar("tag", default=None)
 def run(request, session):
     """Awaits some nodes. An inline kernel beside them keeps the plan from being written out."""
 
-    async def run(nodes):
+    async def run(nodes, factory=None):
         others = [] if request.param == "in waves" else [fx.op()(lambda: None)()]
         f = session.compile([*nodes, *others])
         assert (f._executable.straight is None) == bool(others)
-        return (await f.run_async(timeout=60))[: len(nodes)]
+        (loop := asyncio.get_running_loop()).set_task_factory(factory)
+        try:
+            return (await f.run_async(timeout=60))[: len(nodes)]
+        finally:
+            loop.set_task_factory(None)
 
     return run
-
-
-@pytest.fixture
-async def set_factory():
-    loop = asyncio.get_running_loop()
-    yield loop.set_task_factory
-    loop.set_task_factory(None)
 
 
 @fx.op(outputs=["tag: object[]"])
@@ -39,34 +36,34 @@ async def read_tag():
     return tag.get()
 
 
-async def test_the_loops_task_factory_wraps_each_kernel(run, set_factory):
+async def test_the_loops_task_factory_wraps_each_kernel(run):
     numbers = iter(range(2))
 
     async def tagged(coroutine):
         tag.set(next(numbers))
         return await coroutine
 
-    set_factory(lambda loop, coroutine: asyncio.Task(tagged(coroutine), loop=loop))
-    assert await run([read_tag(), read_tag()]) == [0, 1]
+    def factory(loop, coroutine):
+        return asyncio.Task(tagged(coroutine), loop=loop)
+
+    assert await run([read_tag(), read_tag()], factory) == [0, 1]
 
 
-async def test_a_factory_that_fails_fails_the_step(run, set_factory):
+async def test_a_factory_that_fails_fails_the_step(run):
     def refuse(loop, coroutine):
         raise OSError("no more tasks")
 
-    set_factory(refuse)
     with pytest.raises(fx.UnknownError, match=r"'read_tag'.*no more tasks"):
-        await run([read_tag()])
+        await run([read_tag()], refuse)
 
 
-async def test_a_task_that_is_cancelled_before_it_begins_fails_its_step(run, set_factory):
+async def test_a_task_that_is_cancelled_before_it_begins_fails_its_step(run):
     def cancelled(loop, coroutine):
         (task := asyncio.Task(coroutine, loop=loop)).cancel()
         return task
 
-    set_factory(cancelled)
     with pytest.raises(fx.CancelledError, match="'read_tag'"):
-        await run([read_tag()])
+        await run([read_tag()], cancelled)
 
 
 async def test_a_cancel_scope_does_not_take_a_value_that_has_arrived(run):

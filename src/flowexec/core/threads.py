@@ -12,6 +12,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Executor, Future
 from typing import Any, Generic, Protocol, TypeVar
 
 from flowexec.core.errors import ResourceExhaustedError
@@ -60,6 +61,25 @@ def start_thread(
     except RuntimeError as error:
         raise ResourceExhaustedError(f"cannot start a {name} thread: {error}") from None
     return thread
+
+
+class GreenletExecutor(Executor):
+    """The default executor of a native thread's event loop, which starts a greenlet for each call.
+
+    At exit, a `ThreadPoolExecutor` would wait for ever for greenlets of another thread.
+    """
+
+    def submit(self, fn: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(fn(*arguments, **keywords))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        future: Future[T] = Future()
+        start_thread("flowexec-executor", run)
+        return future
 
 
 class _NativeThread:

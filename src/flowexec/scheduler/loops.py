@@ -18,7 +18,14 @@ from typing import Any
 
 from flowexec.core.errors import ResourceExhaustedError, locate
 from flowexec.core.forks import ForkAware
-from flowexec.core.threads import Inbox, Thread, is_patched_by_gevent, new_inbox, start_thread
+from flowexec.core.threads import (
+    GreenletExecutor,
+    Inbox,
+    Thread,
+    is_patched_by_gevent,
+    new_inbox,
+    start_thread,
+)
 
 Loop = asyncio.AbstractEventLoop
 
@@ -108,6 +115,8 @@ def _keep_context_in_executors(loop: Loop) -> None:
 
     def run_in_executor(executor: Executor | None, fn: Callable[..., Any], *args: Any) -> Any:
         if isinstance(executor, ThreadPoolExecutor | None):
+            if executor is None and is_patched_by_gevent():
+                executor = GreenletExecutor()
             return plain(executor, contextvars.copy_context().run, fn, *args)
         return plain(executor, fn, *args)
 
