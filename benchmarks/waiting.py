@@ -1,6 +1,7 @@
 """Awaited steps, beside the same work written with asyncio by hand."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
@@ -22,6 +23,13 @@ async def yield_once(x: np.ndarray) -> np.ndarray:
     return x
 
 
+@fx.op(inputs=["x: float32[n]"], outputs=["y: float32[n]"])
+async def yield_five_times(x: np.ndarray) -> np.ndarray:
+    for _ in range(5):
+        await asyncio.sleep(0)
+    return x
+
+
 next_turn = fx.register_op("NextTurn", inputs=["x: float32[n]"], outputs=["y: float32[n]"])
 
 
@@ -37,7 +45,7 @@ def _race(
     model: Callable[[fx.Tensor], Any],
     peer: str,
     theirs: Awaited,
-    target: float,
+    target: float | None,
     callers: int = 1,
     timeout: float | None = None,
 ) -> Iterator[Row]:
@@ -101,16 +109,21 @@ def small_service() -> Iterator[Row]:
     def network(features: list[Any]) -> Any:
         return np.maximum(np.concatenate(features) @ first, 0) @ second
 
-    async def by_hand() -> np.ndarray:
+    async def by_hand(op: Any) -> np.ndarray:
         async with asyncio.timeout(TIMEOUT):
-            return network(await asyncio.gather(*[yield_once.fn(SMALL) for _ in range(3)]))
+            return network(await asyncio.gather(*[op.fn(SMALL) for _ in range(3)]))
 
-    return _race(
-        "50 callers: three coroutines, a small network and a timeout",
-        lambda x: network([yield_once(x) for _ in range(3)]),
-        "`gather` and `timeout` by hand",
-        by_hand,
-        target=1.25,
-        callers=50,
-        timeout=TIMEOUT,
-    )
+    # A step sleeps through the longer waits, and has to set a timer, as it would for a real lookup.
+    for work, op, target in [
+        ("50 callers: three coroutines, a small network and a timeout", yield_once, 1.25),
+        ("the same, with waits of five turns", yield_five_times, None),
+    ]:
+        yield from _race(
+            work,
+            lambda x, op=op: network([op(x) for _ in range(3)]),
+            "`gather` and `timeout` by hand",
+            functools.partial(by_hand, op),
+            target,
+            callers=50,
+            timeout=TIMEOUT,
+        )

@@ -187,10 +187,8 @@ class Soak:
             fault, patience = self.plan()
             timeout, cancel_after = (patience, None) if number % 2 else (None, patience)
             is_simple = number % 5 == 0 and fault not in ("thread", "batch")
-            function, outcome = (
-                self.simple if is_simple else self.function,
-                asyncio.CancelledError(),
-            )
+            function = self.simple if is_simple else self.function
+            outcome = asyncio.CancelledError()
             try:
                 with anyio.move_on_after(cancel_after):
                     outcome = await function.run_async(*feeds(number, fault), timeout=timeout)
