@@ -27,7 +27,7 @@ WARM_UP_ROUNDS = 3
 BLOCKING_CALLERS = 4
 WORKERS = 8
 STALL_SECONDS = 60
-SESSION_THREADS = "flowexec-loop", "flowexec-worker", "flowexec-watchdog"
+SESSION_THREADS = "flowexec-loop", "flowexec-worker", "flowexec-helper", "flowexec-watchdog"
 FAULT_RATE = 0.02
 FAULTS = ["coroutine", "callback", "thread", "batch", "hang"]
 # Less than if only the steps that fail leaked one object each.

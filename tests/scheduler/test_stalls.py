@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import queue
+import socket
 import threading
 from concurrent import futures
 
@@ -10,7 +11,7 @@ import pytest
 
 import flowexec as fx
 from support.gates import Signal, in_thread, start_step, until
-from support.policies import Held, begun, cancel, op_from
+from support.policies import Held, begun, cancel, op_from, wait_until_past
 
 # Only a run that would hang waits this long.
 PATIENCE = 30
@@ -59,6 +60,14 @@ async def test_a_nested_run_on_a_plain_thread_finishes(graph, x, hand_off, scarc
         assert await start_step(mode, session, outer, {x: [1]}, timeout=PATIENCE) == 2
 
 
+def test_a_nested_run_on_a_plain_thread_is_not_refused_by_a_full_queue(graph, x, monkeypatch):
+    monkeypatch.setattr("flowexec.scheduler.stalls._PARENT_SECONDS", 0.2)  # for a busy machine
+    inner = op_from("inline", lambda x: x + 1)(x)
+    outer = op_from("inline", lambda value: by_result(lambda: session.run(inner, {x: value})))(x)
+    with fx.Session(graph, max_steps=1, max_queued=0) as session:
+        assert session.run(outer, {x: [1]}) == 2
+
+
 @pytest.mark.parametrize("scarce", ["max_steps", "limit"])
 async def test_a_run_in_an_executor_of_the_callers_loop_finishes(graph, x, scarce):
     policies = {"limit": fx.Limit(1)} if scarce == "limit" else {}
@@ -97,11 +106,64 @@ async def test_an_unrelated_thread_is_not_taken_to_be_nested(graph, x, scarce):
         assert await holder == 2
 
 
+async def test_slow_kernels_that_wait_for_no_thread_stay_within_threads(graph, x, monkeypatch):
+    monkeypatch.setattr("flowexec.core.workers.STALL_SECONDS", 0)
+    (reader, writer), calls = socket.socketpair(), []
+    slow = op_from("thread", lambda x: [calls.append(x), reader.recv(1), x][-1])
+    with reader, writer, fx.Session(graph, threads=1) as session:
+        f = session.compile(slow(x), [x])
+        holder = asyncio.ensure_future(f.run_async([1]))
+        await until(lambda: calls)
+        with pytest.raises(fx.DeadlineExceededError):
+            await in_thread(f, [2], timeout=0.2)
+        writer.send(b"go on")
+        assert (await holder, len(calls)) == (1, 1)
+
+
+def test_a_slot_passes_over_any_number_of_waiters_that_are_overdue(session, x):
+    limit = fx.Limit(1)
+    held, limited = Held("thread", limit=limit), op_from("thread", abs, limit=limit)
+    holder = in_thread(session.run, held(x), {x: [1]})
+    call = held.call(0).result(PATIENCE)
+
+    def outlast(value):  # It holds the driver, which therefore cannot withdraw the waiters.
+        wait_until_past(fx.current_context().deadline)
+        call.finish()
+        return holder.result(PATIENCE)
+
+    late = session.compile([*(limited(x) for _ in range(400)), op_from("inline", outlast)(x)], [x])
+    with pytest.raises(fx.DeadlineExceededError):
+        late([1], timeout=0.3)
+    call.finish()
+    assert holder.result(PATIENCE) == 2
+    assert session.run(limited(x), {x: [-3]}, timeout=PATIENCE) == 3
+
+
+async def test_sessions_whose_places_are_taken_in_a_cycle_give_an_error(graph, x, monkeypatch):
+    monkeypatch.setattr("flowexec.scheduler.deadlocks.DEADLOCK_SECONDS", 0.05)
+    both_have_one, inner = asyncio.Barrier(2), op_from("inline", abs)(x)
+
+    @fx.op(inputs=["value: float32[n]"], outputs=["y: float32[n]"])
+    async def cross(value, *, to: int):
+        await both_have_one.wait()
+        return await sessions[to].run_async(inner, {x: value})
+
+    async with fx.Session(graph, max_steps=1) as a, fx.Session(graph, max_steps=1) as b:
+        sessions = [a, b]
+        steps = [s.run_async(cross(x, to=1 - i), {x: [1]}) for i, s in enumerate(sessions)]
+        outcomes = await asyncio.gather(*steps, return_exceptions=True)
+    errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+    assert errors
+    for error in errors:
+        assert isinstance(error, fx.AbortedError)
+        assert all(f"within node '{name}' waits" in str(error) for name in ("cross", "cross_1"))
+
+
 @pytest.mark.parametrize("count", [2, 3])
 async def test_limits_that_are_taken_in_a_cycle_give_an_error_that_names_them(
     session, x, mode, count, monkeypatch
 ):
-    monkeypatch.setattr("flowexec.scheduler.policies.limits.DEADLOCK_SECONDS", 0.05)
+    monkeypatch.setattr("flowexec.scheduler.deadlocks.DEADLOCK_SECONDS", 0.05)
     limits, all_have_one = [fx.Limit(1) for _ in range(count)], threading.Barrier(count)
 
     def crossing(index):
@@ -124,7 +186,7 @@ async def test_limits_that_are_taken_in_a_cycle_give_an_error_that_names_them(
 
 
 async def test_a_cycle_that_another_call_can_end_is_no_deadlock(session, x, monkeypatch):
-    monkeypatch.setattr("flowexec.scheduler.policies.limits.DEADLOCK_SECONDS", 0)
+    monkeypatch.setattr("flowexec.scheduler.deadlocks.DEADLOCK_SECONDS", 0)
     first, second, both_have_one = fx.Limit(1), fx.Limit(2), threading.Barrier(2)
     bystander = Held("coroutine", limit=second)
 

@@ -1,14 +1,19 @@
 """An `async def` kernel is an ordinary task, whichever way its plan runs."""
 
 import asyncio
+import contextlib
 import contextvars
+import gc
+import weakref
 
 import anyio
+import numpy as np
 import pytest
 import trio
 
 import flowexec as fx
 from support.gates import Gate, Signal
+from support.ops import unique_op_name
 
 tag = contextvars.ContextVar("tag", default=None)
 
@@ -47,6 +52,23 @@ async def test_the_loops_task_factory_wraps_each_kernel(run):
         return asyncio.Task(tagged(coroutine), loop=loop)
 
     assert await run([read_tag(), read_tag()], factory) == [0, 1]
+
+
+# Python 3.12 adds one that runs a task up to its first wait as it makes it.
+@pytest.mark.parametrize(
+    "factory", dict.fromkeys([None, getattr(asyncio, "eager_task_factory", None)])
+)
+async def test_a_kernel_that_never_waits_may_end_or_fail_beside_one_that_does(run, factory):
+    waiting = Gate("coroutine")
+
+    @fx.op(outputs=["y: int32[]"])
+    async def instant(*, fails: bool):
+        return 1 // (not fails)
+
+    assert await run([instant(fails=False), read_tag()], factory) == [1, None]
+    with pytest.raises(fx.UnknownError, match="ZeroDivisionError"):
+        await run([waiting(fx.constant(1)), instant(fails=True)], factory)
+    assert waiting.ended.done()
 
 
 async def test_a_factory_that_fails_fails_the_step(run):
@@ -137,3 +159,47 @@ async def test_trio_works_as_a_guest_of_asyncio(session):
         host_uses_signal_set_wakeup_fd=True,
     )
     assert (await ended).unwrap() == [42, 1, 42, 42]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_context_that_is_kept_holds_no_output(run, fails):
+    kept, made = [], []
+
+    @fx.op(outputs=["y: float32[4]"])
+    async def make():
+        kept.append(contextvars.copy_context())  # A timer or a pooled connection does this.
+        made.append(weakref.ref(array := np.ones(4, np.float32)))
+        return array
+
+    @fx.op()
+    async def beside():
+        await asyncio.sleep(0)
+        if fails:
+            raise OSError
+
+    with pytest.raises(fx.UnknownError) if fails else contextlib.nullcontext():
+        await run([make(), beside()])
+    gc.collect()
+    assert made[0]() is None
+
+
+def test_ctrl_c_in_one_kernel_of_a_wave_lets_all_of_them_close(graph, x):
+    name, gates = unique_op_name(), [Gate("callback") for _ in range(2)]
+    interrupted = fx.register_op(name, inputs=["x: float32[n]"])
+
+    @fx.register_kernel(name)
+    class Interrupted(fx.AsyncOpKernel):
+        def compute_async(self, ctx, done):
+            raise KeyboardInterrupt
+
+    async def main():
+        with pytest.raises(KeyboardInterrupt):
+            await f.run_async([1])
+
+    with fx.Session(graph) as session:
+        first = interrupted(x)
+        f = session.compile([first, *(gate(x) for gate in gates)], [x])
+        asyncio.run(main())
+        for gate in gates:
+            gate.finish()
+    assert [gate.closes for gate in gates] == [1, 1]

@@ -91,7 +91,7 @@ async def test_so_does_one_for_a_loop_a_plan_or_a_feed(session, x):
             f([1])
         with pytest.raises(fx.ResourceExhaustedError, match="flowexec-planner"):
             await session.run_async(y, {x: [1]})
-        with pytest.raises(fx.ResourceExhaustedError, match="flowexec-worker"):
+        with pytest.raises(fx.ResourceExhaustedError, match="flowexec-helper"):
             await f.run_async(np.ones(10**6))
     for mode in "blocking", "awaited":
         assert await start_step(mode, session, y, {x: [-1]}) == 1

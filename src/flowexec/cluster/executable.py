@@ -20,7 +20,7 @@ from flowexec.core.registry import REGISTRY
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.state.sampling import RANDOM_OPS
-from flowexec.scheduler.offloading import Work, on_a_worker
+from flowexec.scheduler.offloading import Work, on_a_helper
 from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.feeds import FedElsewhere, FeedChecker
@@ -72,7 +72,7 @@ class RemoteExecutable:
         with runtime.early_call():
             if (is_awaited or deadline is not None) and is_large(values):
                 work = Work(pack, "feed", "its feeds were being packed")
-                feeds = await on_a_worker(runtime, work, deadline, is_awaited)
+                feeds = await on_a_helper(runtime, work, deadline, is_awaited)
             else:
                 feeds = pack()
             return await self._run(self._route, feeds, deadline, trace, is_awaited)  # type: ignore[no-any-return]
@@ -111,7 +111,7 @@ class RemoteExecutable:
             load = functools.partial(_loaded, content := await step.run(), step.id)
             if is_awaited and is_large([content]):
                 work = Work(load, "compute", "its results were being loaded")
-                results = await on_a_worker(self._link.runtime, work, deadline, is_awaited)
+                results = await on_a_helper(self._link.runtime, work, deadline, is_awaited)
             else:
                 results = load()
         except BaseException as error:

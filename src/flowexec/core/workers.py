@@ -6,6 +6,7 @@ up for a job that is stuck.
 
 from __future__ import annotations
 
+import logging
 import queue
 import threading
 import time
@@ -48,7 +49,7 @@ class WorkerPool(ForkAware):
 
     def __init__(self, name: str, limit: int, is_native: bool = False) -> None:
         self._name, self._limit, self._is_native = name, limit, is_native
-        self._ceiling = _ABANDONED_PER_THREAD * limit
+        self.ceiling = _ABANDONED_PER_THREAD * limit
         self._closed = False
         super().__init__()
 
@@ -60,8 +61,13 @@ class WorkerPool(ForkAware):
         self._counted: set[Job] = set()
         self._abandoned: dict[Job, float] = {}  # since when, the oldest first
         self._progressed = 0.0  # when a counted job last started
+        self._relief: tuple[Job, float] | None = None  # the job let past stuck ones, while it runs
         self._idle: list[Inbox[Job | None]] = []  # the inbox of each idle thread
         self._started: weakref.WeakSet[Thread] = weakref.WeakSet()
+
+    @property
+    def busy(self) -> int:
+        return len(self._running)
 
     def submit(self, job: Job, is_exempt: bool = False) -> bool:
         """Start `job`, or queue it. Return whether it has to wait, so that `check` is needed."""
@@ -70,7 +76,7 @@ class WorkerPool(ForkAware):
             if is_exempt:
                 self._queue.move_to_end(job, last=False)
         self._dispatch()
-        if self._queue and len(self._abandoned) >= self._ceiling:
+        if self._queue and len(self._abandoned) >= self.ceiling:
             self.check()
         return job in self._queue
 
@@ -106,19 +112,29 @@ class WorkerPool(ForkAware):
                 self._abandoned.setdefault(job, time.monotonic())
         self._dispatch()
 
-    def is_stalled(self) -> bool:
-        return bool(self._queue) and time.monotonic() - self._progressed >= STALL_SECONDS
+    def exempt_one_if_stuck(
+        self, is_wanted: Callable[[Job], bool], is_blocked: Callable[[int], bool]
+    ) -> None:
+        """Start the first queued job that is wanted, if every thread is blocked and stays so."""
+        with self._lock:
+            running, queued = self._running - self._abandoned.keys(), list(self._queue)
+            since = max(self._progressed, self._relief[1] if self._relief else 0)
+        is_stuck = bool(queued) and time.monotonic() - since >= STALL_SECONDS
+        is_stuck = is_stuck and all(is_blocked(job.thread or 0) for job in running)
+        if is_stuck and (job := next(filter(is_wanted, queued), None)):
+            self._relief = job, time.monotonic()
+            self.exempt(job)
 
     def check(self) -> bool:
         """Refuse the queued jobs if abandoned ones are stuck. Return whether any still wait."""
         with self._lock:
-            since = list(self._abandoned.values())[self._ceiling - 1 :]
+            since = list(self._abandoned.values())[self.ceiling - 1 :]
             if not since or time.monotonic() - since[0] < STALL_SECONDS:
                 return bool(self._queue)
             refused, self._queue = self._queue, OrderedDict()
             names = list(dict.fromkeys(repr(job.name) for job in self._abandoned))
         reason = (
-            f"no worker is free: {self._ceiling} calls that timed out or were cancelled are stuck"
+            f"no worker is free: {self.ceiling} calls that timed out or were cancelled are stuck"
             f" in node {', '.join(names[:5])}. Have the kernel watch ctx.cancelled, or give its own"
             " waits a timeout"
         )
@@ -142,7 +158,7 @@ class WorkerPool(ForkAware):
         """Hand out the queued jobs for which there is room."""
         while self._queue:
             with self._lock:
-                if not self._queue or len(self._abandoned) >= self._ceiling:
+                if not self._queue or len(self._abandoned) >= self.ceiling:
                     return
                 job, is_exempt = next(iter(self._queue.items()))
                 if not is_exempt:
@@ -175,11 +191,16 @@ class WorkerPool(ForkAware):
             self._running.discard(job)
             self._counted.discard(job)
             self._abandoned.pop(job, None)
+            if self._relief and self._relief[0] is job:
+                self._relief = None
 
     def _work(self, inbox: Inbox[Job | None]) -> None:
         while job := self._next_job(inbox):
             job.thread = threading.get_ident()
-            job.run()
+            try:
+                job.run()
+            except BaseException:  # The pool must not lose count of its threads.
+                logging.getLogger("flowexec").exception("a job of %s raised", self._name)
             with self._lock:
                 self._forget(job)
                 self._idle.append(inbox)

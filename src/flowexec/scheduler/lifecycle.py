@@ -94,7 +94,7 @@ class Step(Scope):
         if self.deadline is not None or self.failures:  # Only these have had a timer.
             self.waker.close()
         if self.ended:
-            self.ended.clear()
+            self._drop_ended()
         self.runtime.release(self)
 
     # The ways out

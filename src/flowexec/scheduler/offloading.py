@@ -1,6 +1,6 @@
 """Work that comes before a step and may be long, such as planning, done on another thread.
 
-Each caller waits for it as a step of its own, so deadlines and closing treat that as any other.
+A caller's wait is itself a step, so it obeys the deadline, and `close` can cancel it.
 """
 
 from __future__ import annotations
@@ -86,21 +86,21 @@ class WaitingStep(Step):
 
     def stop(self) -> None:
         if (job := self.job) is not None:
-            self.runtime.workers.abandon(job)
+            self.runtime.helpers.abandon(job)
 
     def leave(self) -> None:
         self.job = None
         super().leave()
 
 
-async def on_a_worker(
+async def on_a_helper(
     runtime: Runtime, work: Work, deadline: float | None, is_awaited: bool
 ) -> Any:
-    """Have one of the session's workers do `work`, and return its value."""
+    """Have one of the session's helpers do `work`, and return its value."""
 
     def begin(step: WaitingStep) -> Work:
         step.job = step.new_job(work.run, work.refuse, work.doing)
-        step.submit(step.job)
+        step.submit(step.job, runtime.helpers)
         return work
 
     return await WaitingStep(runtime, begin, deadline, is_awaited).run()

@@ -50,6 +50,7 @@ class Runtime(SessionState):
         # The steps that have ended with their loops, though their callers never counted that.
         self.stranded: weakref.WeakSet[Scope] = weakref.WeakSet()
         self._holders: set[object] = set()
+        self.plannings: set[Any] = set()  # the work of each planner thread
         self._constructing: dict[Node, threading.RLock] = {}
 
     def check_open(self) -> None:
@@ -143,12 +144,15 @@ class Runtime(SessionState):
 
     def has_leaving_threads(self) -> bool:
         """Whether any thread, but this one, has been told to end and has yet to."""
-        scopes = list(self.scopes)
-        jobs = {x.job for x in scopes} | {x.job for scope in scopes for x in scope.running.copy()}
-        this = {threading.current_thread()}
-        loops, workers = set(self.loops.leaving_threads()), set(self.workers.live_threads())
-        is_watching = not self.scopes and self.watchdog.hurry()
-        return bool(loops - this) or len(workers - this) > len(jobs - {None}) or is_watching
+        scopes, this = list(self.scopes), {threading.current_thread()}
+        jobs = {x.job for scope in scopes for x in scope.running.copy()}
+        jobs |= {scope.job for scope in scopes if not scope.has_caller}
+        return (
+            bool(set(self.loops.leaving_threads()) - this)
+            or len(set(self.workers.live_threads()) - this) > len(jobs - {None})
+            or len(set(self.helpers.live_threads()) - this) > self.helpers.busy
+            or (not scopes and self.watchdog.hurry())
+        )
 
     def close_in_passing(self, callers_loop: Loop | None = None) -> list[Closing]:
         """Close the unused kernels for someone who did not ask to. Failures are logged."""
@@ -191,6 +195,7 @@ class Runtime(SessionState):
 
     def _stop_threads_if_unused(self) -> None:
         self.workers.close()  # A step that is still alive can start more.
+        self.helpers.close()
         if not self.scopes and not self._holders and self.has_closed_kernels():
             self.loops.stop()
 

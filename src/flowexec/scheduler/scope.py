@@ -33,6 +33,7 @@ from flowexec.scheduler.watchdog import Check, Watchdog
 next_step_id = itertools.count(1).__next__
 
 _NAMES_IN_A_TIMEOUT = 100
+_HELPERS = 8
 _NO_INPUTS: Any = ()
 
 
@@ -44,6 +45,8 @@ class SessionState(ForkAware):
         self.counters = Counters()
         self.loops = SessionLoops()
         self.workers = WorkerPool("flowexec-worker", threads)
+        # flowexec's own long work, such as converting a feed, must not wait for users' kernels.
+        self.helpers = WorkerPool("flowexec-helper", _HELPERS)
         self.watchdog = Watchdog()
         self.lineage = Lineage()  # Each forked copy of a session draws other numbers from a seed.
         # How many steps have been found to be nested after they began.
@@ -246,23 +249,27 @@ class Scope:
             counts.seconds += seconds
         if self.cancellations:
             self.cancellations.pop(call, None)
+        if self.failures:
+            call.outputs = []
         if self.ended is not None:
             self.ended.append(call)
         if self.is_over:
-            self._release()
+            self._drop_ended()
+            self.runtime.release(self)
         elif not self.waker.is_woken and (self.ended is not None or not running or self.failures):
             self.waker.wake()
         return True
 
-    def _release(self) -> None:
-        if self.ended:
-            self.ended.clear()
-        self.runtime.release(self)
+    def _drop_ended(self) -> None:
+        """Let go of unused outputs. Whatever has kept a kernel's context refers to its call."""
+        with contextlib.suppress(IndexError):
+            while self.ended:
+                self.ended.pop().outputs = []
 
     def forget(self, child: Child) -> None:
         self.running.pop(child, None)
         if self.is_over:
-            self._release()
+            self.runtime.release(self)
         elif self.failures:
             self.waker.wake()
 
@@ -289,15 +296,16 @@ class Scope:
         context = forget_async_library(self.context).copy()
         return Job(functools.partial(context.run, run), refuse, name, self)
 
-    def submit(self, job: Job) -> None:
-        """Have a worker run `job`, or have it refused."""
-        runtime = self.runtime
+    def submit(self, job: Job, pool: WorkerPool | None = None) -> None:
+        """Have a worker, or a thread of another pool, run `job`; or have it refused."""
         # The kernel that started this scope may hold a worker, or a loop that the workers wait for.
-        if runtime.workers.submit(job, is_exempt=self.enclosing_call is not None):
+        is_exempt = pool is None and self.enclosing_call is not None
+        pool = pool or self.runtime.workers
+        if pool.submit(job, is_exempt):
             try:
-                runtime.watch_for_stalls(runtime.workers.check)
+                self.runtime.watch_for_stalls(pool.check)
             except OpError as error:
-                runtime.workers.refuse(job, error)
+                pool.refuse(job, error)
 
 
 def is_in_kernel_of(state: SessionState, call: Any) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import threading
 import time
+from collections.abc import Callable
 
 from flowexec.core import workers
 from flowexec.core.context import running_call
@@ -28,6 +29,8 @@ from flowexec.scheduler.waiting import complete, wait_until
 from flowexec.scheduler.wakers import ThreadWaker
 
 _LOOK_SECONDS = 0.01
+# What a thread needs, once it has handed out work, to begin waiting for that.
+_PARENT_SECONDS = 0.002
 
 
 def end_stranded(state: SessionState) -> None:
@@ -46,16 +49,31 @@ def relieve(state: SessionState) -> None:
             by_thread.setdefault(thread, []).append(step)
     if not by_thread:
         return
-    waits, is_stalled = ThreadWaits(), state.workers.is_stalled()
+    waits, untraced = ThreadWaits(), list[Scope]()
     for thread, steps in by_thread.items():
-        waiters, call = waits.trace(thread)
-        for step in steps if waiters or call else ():
-            if (context := _nested_context(step.context, waiters, call)) is not step.context:
-                step.context = context
-                state.adoptions += 1
-        # The workers may be waiting for this thread in a way that cannot be traced.
-        if is_stalled or any(step.enclosing_call for step in steps):
-            _lend_a_worker(state, set(steps))
+        _adopt(steps, *waits.trace(thread))
+        if any(step.enclosing_call for step in steps):
+            state.workers.exempt_one(_serves(steps))
+        else:
+            untraced += steps
+    # The workers may be waiting for one of these threads, in a way that cannot be traced.
+    state.workers.exempt_one_if_stuck(_serves(untraced), waits.is_blocked)
+
+
+def look_for_parent(step: Scope) -> bool:
+    """Trace a blocking step's thread now, without the watchdog. Return whether any waits for it."""
+    if step.waker.is_awaited or not (thread := _plain_thread(step)):
+        return False
+    time.sleep(_PARENT_SECONDS)
+    return _adopt([step], *ThreadWaits().trace(thread))
+
+
+def _adopt(steps: list[Scope], waiters: list[int], call: object) -> bool:
+    for step in steps if waiters or call else ():
+        if (context := _nested_context(step.context, waiters, call)) is not step.context:
+            step.context = context
+            step.runtime.adoptions += 1
+    return bool(waiters or call)
 
 
 def _plain_thread(step: Scope) -> int | None:
@@ -80,11 +98,14 @@ def _nested_context(
     return context
 
 
-def _lend_a_worker(state: SessionState, steps: set[Scope]) -> None:
-    def is_theirs(job: Job) -> bool:
-        return isinstance(job.owner, Scope) and not steps.isdisjoint(job.owner.steps_served())
+def _serves(steps: list[Scope]) -> Callable[[Job], bool]:
+    """Return a test of whether a job works for any of these steps."""
+    wanted = set(steps)
 
-    state.workers.exempt_one(is_theirs)
+    def serves(job: Job) -> bool:
+        return isinstance(job.owner, Scope) and not wanted.isdisjoint(job.owner.steps_served())
+
+    return serves
 
 
 def avoid_blocked_loop(

@@ -9,16 +9,18 @@ from __future__ import annotations
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Hashable
 
 from flowexec.core.errors import DeadlineExceededError, OpError, ResourceExhaustedError, locate
 from flowexec.core.forks import ForkAware
+from flowexec.scheduler.deadlocks import Limit, LimitState, enclosing_scopes
 from flowexec.scheduler.loops import blocked_threads, waiting_thread
 from flowexec.scheduler.scope import Scope, SessionState, is_in_kernel_of
-from flowexec.scheduler.stalls import end_stranded
+from flowexec.scheduler.stalls import end_stranded, look_for_parent
 from flowexec.scheduler.watchdog import TICK_SECONDS
 
 
-class StepQueue(ForkAware):
+class StepQueue(ForkAware, Limit):
     def __init__(self, max_steps: int, max_queued: float) -> None:
         self._max_steps = max_steps
         self._max_queued = max_queued
@@ -31,6 +33,8 @@ class StepQueue(ForkAware):
         self._lock = threading.RLock()
         self._running: set[Scope] = set()
         self._waiting: OrderedDict[Scope, None] = OrderedDict()
+        self._nested: dict[Scope, None] = {}  # those that wait within another session's kernel
+        self._watch_for_deadlocks()
 
     @property
     def length(self) -> int:
@@ -42,6 +46,9 @@ class StepQueue(ForkAware):
             return
         if len(self._running) >= self._max_steps:
             self._sweep(step.runtime)
+            is_refused = len(self._waiting) >= self._max_queued
+            if is_refused and look_for_parent(step) and self._is_waited_for(step):
+                return
         with self._lock:
             if len(self._running) < self._max_steps:
                 self._running.add(step)
@@ -53,8 +60,10 @@ class StepQueue(ForkAware):
                 step.fail(locate(ResourceExhaustedError(reason), "compute"))
                 return
             self._waiting[step] = None
+            if step.enclosing_call is not None:
+                self._nested[step] = None
         try:
-            step.runtime.watch_for_stalls(self._let_nested_steps_skip)
+            step.runtime.watch_for_stalls(self._check)
         except OpError as error:
             step.fail(locate(error, "compute"))
 
@@ -70,6 +79,7 @@ class StepQueue(ForkAware):
     def leave(self, step: Scope, may_admit: bool) -> None:
         with self._lock:
             self._waiting.pop(step, None)
+            self._nested.pop(step, None)
             self._running.discard(step)
             while may_admit and self._waiting and len(self._running) < self._max_steps:
                 following, _ = self._waiting.popitem(last=False)
@@ -82,16 +92,35 @@ class StepQueue(ForkAware):
             self._swept = now
             end_stranded(state)
 
-    def _let_nested_steps_skip(self) -> bool:
-        """Look again at the steps that wait, if any has turned out to be nested."""
+    def _check(self) -> bool:
+        """Let through the steps that have turned out to be nested, and look for a deadlock."""
         with self._lock:
             waiting = list(self._waiting)
             if waiting and self._adoptions != (adoptions := waiting[0].runtime.adoptions):
                 self._adoptions = adoptions
-                for step in filter(self._is_waited_for, waiting):
-                    self._waiting.pop(step, None)
-                    step.waker.wake()
-            return bool(self._waiting)
+                for step in waiting:
+                    if self._is_waited_for(step):
+                        self._waiting.pop(step, None)
+                        step.waker.wake()
+                    elif step.enclosing_call is not None:
+                        self._nested[step] = None
+        if deadlock := self._find_deadlock():
+            victim, error = deadlock
+            self._nested.pop(victim, None)
+            victim.fail(locate(error, "compute"))
+        return bool(self._waiting)
+
+    def _state(self) -> LimitState | None:
+        holds: dict[Scope, set[Hashable]] = {}
+        for step in filter(self._waiting.__contains__, list(self._nested)):
+            outer = list(enclosing_scopes(step))
+            holds[step] = {("place of", scope) for scope in outer}
+            # An attempt has its slot in the name of its request.
+            holds[step].update(getattr(scope, "request", scope) for scope in outer)
+        if not holds:
+            return None
+        needs: dict[Scope, list[Hashable]] = {x: [("place of", x)] for x in list(self._running)}
+        return LimitState(needs, holds, _describe, f"max_steps={self._max_steps}")
 
     def _is_waited_for(self, step: Scope) -> bool:
         if is_in_kernel_of(step.runtime, step.enclosing_call):
@@ -108,3 +137,8 @@ class StepQueue(ForkAware):
 
     def _load(self) -> str:
         return f"max_steps={self._max_steps} are running, and {self.length} are queued"
+
+
+def _describe(step: Scope) -> str:
+    call = step.enclosing_call
+    return f"step {step.id}" + ("" if call is None else f" within node {call.node_name!r}")

@@ -48,7 +48,7 @@ _STOP = """if failures or (deadline is not None and monotonic() >= deadline):
 _WAVE = """
 now = perf_counter()
 {inputs}{release}
-calls = [{calls}]; del {lists}
+calls = step.calls = [{calls}]; del {lists}
 {start}
 for _ in polling{number}.turns:
     yield
@@ -58,7 +58,7 @@ else:
     yield from step.sleep(polling{number})
 {stop}
 {outputs}
-del calls"""
+calls.clear()"""
 
 # The driver's context is the step's, so tasks need no more than this.
 _MAKE_TASKS = """for call in calls:
@@ -76,10 +76,11 @@ del inputs, outputs"""
 
 
 class Polling:
-    """Whether the waits of one wave are so short that to look after each turn is the quicker way.
+    """Decides for one wave whether the driver looks after each turn of the loop, or sleeps.
 
     A driver that sleeps is woken a turn after its last call has ended, and a busy loop's turns are
-    long. A wave that polling has missed sleeps at once for some steps, and is then tried again.
+    long, so polling is quicker for the shortest waits. After a longer one, the driver sleeps at
+    once for some steps, and then tries again.
     """
 
     __slots__ = ("_sleeps", "turns")
@@ -93,7 +94,7 @@ class Polling:
 
 
 class StraightPlan:
-    """It is made only for a plan of which `waves_of` gives the waves."""
+    """The generated code of a plan, for the waves that `waves_of` has found in it."""
 
     def __init__(self, bound: BoundPlan, waves: Sequence[Sequence[Unit]], feeds: int) -> None:
         plan = bound.plan
@@ -120,7 +121,7 @@ class StraightPlan:
 class StraightStep(Step):
     """Its result is the list of the plan's fetches. Its driver is a task on asyncio."""
 
-    __slots__ = ("_feeds", "_waves", "bindings", "kernel_nodes")
+    __slots__ = ("_feeds", "_waves", "bindings", "calls", "kernel_nodes")
 
     def __init__(
         self,
@@ -138,6 +139,13 @@ class StraightStep(Step):
     def work(self) -> Coroutine[Any, Any, Any]:
         feeds, self._feeds = self._feeds, ()
         return self._waves(self, feeds)
+
+    def stop(self) -> None:
+        for call in getattr(self, "calls", ()):  # those of its latest wave
+            if call not in self.running:
+                call.outputs = []
+        self.calls: list[Any] = []
+        self.cancel_running()
 
     async def sleep(self, polling: Polling | None = None) -> None:
         """Wait until no call is running, or the step has stopped."""
@@ -247,7 +255,12 @@ class _Writer:
             self._namespace[f"kernel{number}"] = kernel
             arguments = f"unit{number}, kernel{number}, {shared[self._listed(unit.read)]}"
             calls.append(f"Call{number}(step, bindings, {arguments}, now)")
-            outputs += [f"v{slot} = calls[{place}].outputs[{i}]" for i, slot in unit.writes]
+            # A call must not keep its outputs, as whatever keeps its context refers to it.
+            if len(kernel.output_dtypes) == len(unit.writes) == 1:
+                outputs.append(f"v{unit.writes[0][1]} = calls[{place}].outputs.pop()")
+            else:
+                outputs += [f"v{slot} = calls[{place}].outputs[{i}]" for i, slot in unit.writes]
+                outputs.append(f"calls[{place}].outputs.clear()")
         self._namespace[f"polling{wave[0].index}"] = Polling()
         kinds = {self._bound.calls[unit.index][0] for unit in wave}
         are_tasks = kinds == {CoroutineCall}

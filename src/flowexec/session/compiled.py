@@ -6,26 +6,21 @@ import functools
 import inspect
 import typing
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Generic, Self, overload
 
 import numpy as np
 
 from flowexec.compiler.explain import explain
-from flowexec.core.bulk import is_large
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.errors import InvalidArgumentError
 from flowexec.functions.arguments import as_feeds
 from flowexec.functions.definition import Definition
 from flowexec.functions.inlining import inline
-from flowexec.functions.items import bind_item
 from flowexec.graph import upward
 from flowexec.graph.graph import Graph
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor, type_of
 from flowexec.scheduler import shutdown
-from flowexec.scheduler.background import BackgroundStep
-from flowexec.scheduler.offloading import Work, on_a_worker
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.watching.spans import Recorder
@@ -33,14 +28,16 @@ from flowexec.session import warming
 from flowexec.session.async_stream import AsyncStream
 from flowexec.session.executable import (
     Executable,
+    count_refusal,
     deadline_after,
     note_failure,
     refuse_step,
 )
+from flowexec.session.item_steps import starter
 from flowexec.session.preparation import Preparation
 from flowexec.session.remote import Runnable
 from flowexec.session.stream import Stream
-from flowexec.session.window import Pending, Start, Window
+from flowexec.session.window import Window
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar  # Checkers have it. Python has defaults from 3.13.
@@ -135,7 +132,7 @@ class CompiledFunction(Generic[Result]):
                     return self._inline(inputs, named, timeout, trace)  # It says so, with the line.
                 if (runtime := self.session._runtime).closed:
                     refuse_step(runtime)
-                _count_refusal(runtime, error)
+                count_refusal(runtime, error)
                 raise
         for value in values:
             if type(value) is not np.ndarray and type(value) is not str:
@@ -212,7 +209,7 @@ class CompiledFunction(Generic[Result]):
         stream, unless `return_exceptions` yields it. `timeout` is for each step. Closing or
         dropping the iterator cancels the rest. `progress` shows a tqdm bar.
         """
-        start = self._starter(timeout, is_awaited=False)
+        start = starter(self, timeout, is_awaited=False)
         return Stream(Window(start, items, window, ordered, return_exceptions, progress), items)
 
     def map_async(
@@ -226,7 +223,7 @@ class CompiledFunction(Generic[Result]):
         timeout: float | None = None,
     ) -> AsyncStream:
         """As `map`, for `async for`. `items` may be an async iterable."""
-        start = self._starter(timeout, is_awaited=True)
+        start = starter(self, timeout, is_awaited=True)
         steps = Window(start, items, window, ordered, return_exceptions, progress)
         return AsyncStream(steps, items)
 
@@ -305,53 +302,5 @@ class CompiledFunction(Generic[Result]):
         try:
             return tuple(self._definition.bind(inputs, named))
         except InvalidArgumentError as error:
-            _count_refusal(runtime, error)
+            count_refusal(runtime, error)
             raise
-
-    def _starter(self, timeout: float | None, is_awaited: bool) -> Start:
-        runtime = self._preparation.open_runtime(None if is_awaited else "map_async")
-        if timeout is not None:
-            deadline_after(timeout)  # A bad one is refused where it is written.
-        if not is_awaited:
-            complete(self._preparation.planned(None, is_awaited=False))
-
-        async def refuse(error: InvalidArgumentError) -> None:
-            _count_refusal(runtime, error)
-            raise error
-
-        async def run(values: Sequence[Any]) -> Result:
-            by_position, by_name = self._definition.as_arguments(values)
-            return await self.run_async(*by_position, timeout=timeout, **by_name)
-
-        async def copy_and_run(work: Work, copying: Future[None]) -> Result:
-            try:
-                with runtime.early_call():
-                    values = await on_a_worker(runtime, work, None, is_awaited=True)
-            except OpError as error:
-                _count_refusal(runtime, error)
-                raise
-            work.value = None
-            copying.set_result(None)
-            return await run(values)
-
-        def start(item: Any) -> tuple[Pending, Future[None] | None]:
-            try:
-                values = bind_item(self._definition, item)
-                # A source may fill one buffer again, while steps are still reading its items.
-                copy = functools.partial(self._preparation.copied, values)
-                if not (is_awaited and is_large(values)):
-                    return BackgroundStep(runtime, functools.partial(run, copy()), is_awaited), None
-            except InvalidArgumentError as error:
-                return BackgroundStep(runtime, functools.partial(refuse, error), is_awaited), None
-            work, copying = Work(copy, "feed", "its item was being copied"), Future[None]()
-            step = BackgroundStep(runtime, functools.partial(copy_and_run, work, copying), True)
-            step.outcome.add_done_callback(lambda _: copying.cancel())  # If it never copied.
-            return step, copying
-
-        return start
-
-
-def _count_refusal(runtime: Runtime, error: OpError) -> None:
-    """Count a step whose inputs were refused before it could begin."""
-    runtime.counters.add("refusals")
-    note_failure(runtime.counters, error)

@@ -31,7 +31,7 @@ from flowexec.scheduler.counters import Counters
 from flowexec.scheduler.frame import BoundPlan
 from flowexec.scheduler.hosting.kernels import HostedNative
 from flowexec.scheduler.loops import blocking_context
-from flowexec.scheduler.offloading import Work, on_a_worker
+from flowexec.scheduler.offloading import Work, on_a_helper
 from flowexec.scheduler.runtime import Runtime, cancelled_by_close
 from flowexec.scheduler.scope import Origin, next_step_id
 from flowexec.scheduler.stalls import avoid_blocked_loop
@@ -132,12 +132,14 @@ class Executable:
         trace: Recorder | None,
         is_awaited: bool,
         origin: Origin | None = None,
+        is_converted: bool = False,
     ) -> list[Array]:
         """Run one step. Unless it `is_awaited`, this blocks, and is for `waiting.complete`."""
         arrays = None
         if trace is None and not self.checks_numerics:
+            is_hurried = not is_converted and (is_awaited or deadline is not None)
             try:  # noqa: SIM105  A context manager would cost as much as the check.
-                arrays, sizes = self.feeds.check(values, is_awaited or deadline is not None)
+                arrays, sizes = self.feeds.check(values, is_hurried)
             except (FedElsewhere, SlowToConvert):
                 pass
         if arrays is None:
@@ -145,7 +147,7 @@ class Executable:
         if self._twin is not None and self._cost.is_reached(arrays):
             if (twin := self._twin.executable) is None:
                 return await self._prepare_and_run(arrays, deadline, None, is_awaited, origin)
-            return await twin.run(arrays, deadline, None, is_awaited, origin)
+            return await twin.run(arrays, deadline, None, is_awaited, origin, is_converted=True)
         region = self.direct if deadline is None and origin is None else None
         # Trio expects every await to be a point of cancellation, which takes a step.
         if region and not (is_awaited and (region.is_expensive(arrays) or not is_on_asyncio())):
@@ -195,7 +197,8 @@ class Executable:
                 with self._watching(trace):  # So that the trace has the step, with its error.
                     raise
             if sizes is None or (trace is None and not self.checks_numerics):
-                return await chosen.run(arrays, deadline, trace, is_awaited, origin)
+                is_converted = sizes is not None
+                return await chosen.run(arrays, deadline, trace, is_awaited, origin, is_converted)
             with self._watching(trace) as watch:
                 if self.checks_numerics:
                     check_feeds(self.feeds.tensors, arrays)
@@ -217,9 +220,9 @@ class Executable:
         with contextlib.suppress(SlowToConvert):
             checked = self.feeds.check(values, is_awaited or deadline is not None)
         if checked is None:
-            check = functools.partial(self.feeds.check, values)
-            work = Work(check, "feed", "its feeds were being converted")
-            checked = await on_a_worker(runtime, work, deadline, is_awaited)
+            convert = functools.partial(self.feeds.convert_on_the_host, values)
+            work = Work(convert, "feed", "its feeds were being converted")
+            checked = self.feeds.check(await on_a_helper(runtime, work, deadline, is_awaited))
         arrays, sizes = checked
         if self._twin is not None and self._cost.is_reached(arrays):
             return await self._twin.planned(runtime, deadline, is_awaited), arrays, sizes
@@ -324,6 +327,12 @@ def refuse_step(runtime: Runtime) -> None:
         runtime.counters.add("refusals")
         note_failure(runtime.counters, error)
         raise
+
+
+def count_refusal(runtime: Runtime, error: OpError) -> None:
+    """Count a step whose inputs were refused before it could begin."""
+    runtime.counters.add("refusals")
+    note_failure(runtime.counters, error)
 
 
 def note_failure(counters: Counters, error: BaseException) -> None:

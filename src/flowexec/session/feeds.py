@@ -71,13 +71,18 @@ class FeedChecker:
         shapes = []
         for index, value in enumerate(values):
             if type(value) is not np.ndarray or value.dtype is not self._dtypes[index]:
-                if is_hurried and self._dtypes[index] is not None and is_large([value]):
-                    raise SlowToConvert
-                value = _converted(self.tensors[index], value, self.devices[index])
+                value = _converted(self.tensors[index], value, self.devices[index], is_hurried)
             arrays.append(value)
             shapes.append(value.shape)
         key = tuple(shapes)
         return arrays, self.accepted.get(key) or self.accepted.keep(key, self._bind(key))
+
+    def convert_on_the_host(self, values: Iterable[Any]) -> list[Any]:
+        """Convert the values on the host. One on a GPU is for the caller's own thread to take."""
+        return [
+            _converted(tensor, value, CPU, is_hurried=False) if device == CPU else value
+            for tensor, value, device in zip(self.tensors, values, self.devices, strict=True)
+        ]
 
     def snapshot(self, values: Collection[Any]) -> list[Any]:
         """Return the values for a step that must be planned first, converted if that is quick."""
@@ -104,11 +109,15 @@ def _device_of(tensor: Tensor, value: object) -> str:
     return CPU if is_one_object(tensor.dtype, tensor.shape.rank) else device_of(value)
 
 
-def _converted(tensor: Tensor, value: object, device: str) -> Array:
+def _converted(tensor: Tensor, value: object, device: str, is_hurried: bool) -> Array:
     if _device_of(tensor, value) != device:
         raise FedElsewhere
     if device != CPU:
         return _adopted(tensor, value, device)
+    is_as_declared = type(value) is np.ndarray and value.dtype == tensor.dtype
+    is_quick = is_as_declared or is_one_object(tensor.dtype, tensor.shape.rank)
+    if is_hurried and not is_quick and is_large([value]):
+        raise SlowToConvert
     try:
         return convert(value, tensor.dtype, tensor.shape.dims)
     except InvalidArgumentError as error:

@@ -1,7 +1,7 @@
 """Making a plan once, however many threads and tasks need it first.
 
 The first caller starts the work, and the others wait for it. The work has a thread of its own
-unless its caller is blocking and has no deadline, so it goes on when any caller leaves. If it
+unless its caller may do it inline, so it goes on when any caller leaves. If it
 fails, those who were waiting get its error, and the next caller starts again.
 """
 
@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from flowexec.core.errors import OpError
+from flowexec.core.errors import OpError, ResourceExhaustedError
 from flowexec.core.forks import ForkAware
 from flowexec.core.threads import start_thread
 from flowexec.scheduler.loops import forget_async_library
@@ -30,9 +30,16 @@ class Planning(ForkAware, Generic[T]):
         self._work: Work | None = None
 
     async def run(
-        self, runtime: Runtime, job: Callable[[], T], deadline: float | None, is_awaited: bool
+        self,
+        runtime: Runtime,
+        job: Callable[[], T],
+        deadline: float | None,
+        is_awaited: bool,
+        stays_here: bool = False,
     ) -> T:
-        begin = functools.partial(self._begin, job, not is_awaited and deadline is None)
+        """Return the job's result. If it `stays_here`, a blocking caller does it even if late."""
+        is_inline = not is_awaited and (stays_here or deadline is None)
+        begin = functools.partial(self._begin, job, is_inline)
         result: T | None = None
         while result is None:  # Ctrl-C has stopped the caller who was doing the work.
             result = await WaitingStep(runtime, begin, deadline, is_awaited).run()
@@ -44,7 +51,9 @@ class Planning(ForkAware, Generic[T]):
                 return job()
             finally:
                 self._work = None
+                plannings.discard(own)
 
+        plannings = step.runtime.plannings
         own = Work(run_and_forget, "construction", "it was being planned; call warm_up first")
         try:
             with self.lock:
@@ -54,11 +63,24 @@ class Planning(ForkAware, Generic[T]):
             if is_inline:
                 own.run(is_inline=True)
             else:
+                _check_room(step.runtime)
+                plannings.add(own)
                 context = forget_async_library(step.context).copy()
                 start_thread("flowexec-planner", context.run, own.run)
         except OpError as error:
+            plannings.discard(own)
             own.refuse(error)
         except BaseException:
             own.end()  # Or those who have joined it would wait for ever.
             raise
         return own
+
+
+def _check_room(runtime: Runtime) -> None:
+    """Hold the planners that no one waits for to the same ceiling as abandoned calls."""
+    abandoned = sum(not work.wakers for work in runtime.plannings.copy())
+    if abandoned >= runtime.workers.ceiling:
+        raise ResourceExhaustedError(
+            f"{abandoned} plans are still being made for steps that have timed out or been"
+            " cancelled; a kernel's __init__ may be stuck"
+        )

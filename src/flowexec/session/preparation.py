@@ -96,7 +96,7 @@ class Preparation:
         trace: Recorder | None,
         is_awaited: bool,
     ) -> list[Array]:
-        """Run a step that finds no plan, on `values` as they are now."""
+        """Run a step that finds no plan. Small values are converted before the wait for it."""
         with self.session._runtime.early_call():
             values = self._feeds.snapshot(values) if is_awaited else values
             executable = await self.planned(deadline, is_awaited)

@@ -369,7 +369,8 @@ class Session:
         planning = self._plannings.setdefault(key, Planning())
         plan = functools.partial(self._keep_plan, key)
         with self._runtime.early_call():
-            executable = await planning.run(self._runtime, plan, deadline, is_awaited)
+            # An inline kernel may count on being constructed on the thread that will call it.
+            executable = await planning.run(self._runtime, plan, deadline, is_awaited, True)
             return await executable.run(values, deadline, trace, is_awaited)
 
     def _keep_plan(self, key: _PlanKey) -> Runnable:

@@ -1,7 +1,7 @@
 """The steps of a stream: which are alive, and whose result comes next.
 
 It knows nothing of where steps run, or of how to wait. Only the stream's consumer changes it,
-except that a step that ends, on any thread, makes two atomic changes and calls `wake`.
+except that a step that has copied its item or ended makes atomic changes and calls `wake`.
 """
 
 from __future__ import annotations

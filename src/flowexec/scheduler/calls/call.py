@@ -1,6 +1,6 @@
 """One call of a kernel or a region, and the one way in which all of them end.
 
-However a call goes, it reaches `end` exactly once, on any thread. A failure is handed to its scope
+However a call goes, it reaches `Scope.end_call`, on any thread. A failure is handed to its scope
 at once, and outputs are left on the call for the scope to pick up.
 """
 
@@ -29,7 +29,6 @@ from flowexec.scheduler.scope import Scope, claim
 
 _BLOCKING_SECONDS = 0.1
 _MANY = 64
-_LOOP_CURE = "it should only start its work there, and return or await"
 
 
 class Call:
@@ -110,6 +109,7 @@ class Call:
             raise InternalError("a sync kernel returned a coroutine; make it `async def`")
         if not self.scope.failures:
             self.outputs = self.kernel.collect(self)
+        self.result = None
 
     def _begin(self, cure: str | None) -> None:
         """Begin a sync kernel. One that runs on an event loop has a `cure` for holding it."""
@@ -241,6 +241,7 @@ class LoopCall(Call):
     __slots__ = ()
 
     runs_on_loop = True
+    cure_for_blocking: str
 
     def start(self, loop: Loop) -> None:
         """Start it on the running loop, in a copy of its scope's context."""
@@ -263,14 +264,20 @@ def start_calls(calls: Sequence[LoopCall], loop: Loop) -> None:
 def _start_each(calls: Sequence[LoopCall], loop: Loop) -> None:
     copy_context, clock = calls[0].scope.context.copy, time.monotonic
     young_collections, started = collections_since_full(), clock()
-    for call in calls:
-        copy_context().run(call.start, loop)
-        if (now := clock()) - started >= _BLOCKING_SECONDS:
-            try:
-                call.warn_of_blocking(now - started, young_collections, _LOOP_CURE)
-            except Warning as error:  # Warnings have been made errors.
-                call.fail(error)
-        started = now
+    unstarted = iter(calls)
+    try:
+        for call in unstarted:
+            copy_context().run(call.start, loop)
+            if (now := clock()) - started >= _BLOCKING_SECONDS:
+                try:
+                    call.warn_of_blocking(now - started, young_collections, call.cure_for_blocking)
+                except Warning as error:  # Warnings have been made errors.
+                    call.fail(error)
+            started = now
+    except BaseException as error:  # Ctrl-C
+        for call in unstarted:
+            call.refuse(error)
+        raise
 
 
 class RegionCall:

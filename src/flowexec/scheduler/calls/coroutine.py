@@ -20,6 +20,7 @@ _CANCELLED = "the kernel was cancelled from outside the step"
 class CoroutineCall(LoopCall):
     __slots__ = ("_is_guarded", "_task", "has_begun")
 
+    cure_for_blocking = "await its long work, as with asyncio.to_thread"
     _task: asyncio.Task[None] | None
 
     def start(self, loop: Loop) -> None:
@@ -61,6 +62,7 @@ class CoroutineCall(LoopCall):
                 self.result = await kernel.begin(self)
                 if not scope.failures:
                     self.outputs = kernel.collect(self)
+                self.result = None
         except asyncio.CancelledError as cause:
             error = CancelledError(_CANCELLED)
             error.__cause__ = cause

@@ -97,7 +97,7 @@ class _Runner:
         if request.is_over:
             return
         if not self._bind(self._checks_numerics).has_launches:
-            request.offload(lambda: complete(self._run(request, ThreadWaker())))
+            request.offload(lambda: complete(self._run(request, ThreadWaker())), calls_kernels=True)
             return
         try:
             loop = request.scope.loop

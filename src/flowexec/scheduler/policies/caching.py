@@ -31,7 +31,7 @@ class _Entry(NamedTuple):
     expires: float
 
 
-class _Flight:
+class _SharedCall:
     """A call under way. It is withdrawn when the last of those who wait for it has left."""
 
     call: Request
@@ -50,7 +50,7 @@ class ResultCache(ForkAware):
 
     def _reset_threads(self) -> None:
         self._lock = threading.RLock()
-        self._flights: dict[Hashable, _Flight] = {}
+        self._calls: dict[Hashable, _SharedCall] = {}
 
     def serve(self, kernel_key: Hashable, inner: Stage, request: Request) -> None:
         """Nodes with one `kernel_key` compute the same function."""
@@ -83,16 +83,17 @@ class ResultCache(ForkAware):
             return
         with self._lock:
             if (outputs := self._recall(key)) is None:  # A call may have ended during the copy.
-                flight, is_new = self._board(request, inputs, _Flight(key, lane_of(request.scope)))
+                new = _SharedCall(key, lane_of(request.scope))
+                shared = self._join(request, inputs, new)
         if outputs is not None:
             _hit(request, outputs)
             return
-        request.when_over(functools.partial(self._leave, flight, request))
-        if is_new:
-            inner(flight.call)
+        request.when_over(functools.partial(self._leave, shared, request))
+        if shared is new:
+            inner(shared.call)
         else:
             request.scope.runtime.counters.add("cache_hits")
-            note_joined(flight.call, request)
+            note_joined(shared.call, request)
 
     def _recall(self, key: Hashable) -> list[Array] | None:
         if (entry := self._entries.get(key)) is None:
@@ -103,43 +104,43 @@ class ResultCache(ForkAware):
         self._entries.move_to_end(key)
         return entry.outputs
 
-    def _board(self, request: Request, inputs: list[Array], new: _Flight) -> tuple[_Flight, bool]:
-        flight = self._flights.setdefault(new.place, new)
-        flight.waiting[request] = None
-        if flight is new:
-            on_end = functools.partial(self._land, flight)
-            flight.call = shared_request(request, flight.waiting, inputs, on_end)
-        return flight, flight is new
+    def _join(self, request: Request, inputs: list[Array], new: _SharedCall) -> _SharedCall:
+        shared = self._calls.setdefault(new.place, new)
+        shared.waiting[request] = None
+        if shared is new:
+            on_end = functools.partial(self._end, shared)
+            shared.call = shared_request(request, shared.waiting, inputs, on_end)
+        return shared
 
-    def _leave(self, flight: _Flight, request: Request) -> None:
+    def _leave(self, shared: _SharedCall, request: Request) -> None:
         with self._lock:
-            flight.waiting.pop(request, None)
-            if flight.waiting or self._flights.get(flight.place) is not flight:
+            shared.waiting.pop(request, None)
+            if shared.waiting or self._calls.get(shared.place) is not shared:
                 return
-            del self._flights[flight.place]
-        flight.call.withdraw()
+            del self._calls[shared.place]
+        shared.call.withdraw()
 
-    def _land(self, flight: _Flight, outcome: Outcome) -> None:
-        is_kept = flight.key is not None
+    def _end(self, shared: _SharedCall, outcome: Outcome) -> None:
+        is_kept = shared.key is not None
         try:
             if isinstance(outcome, list) and is_kept:  # The kernel or a batch may still hold them.
                 outcome = [frozen(deep_copy(array)) for array in outcome]
         except Exception as error:
             outcome = error
         with self._lock:
-            if self._flights.get(flight.place) is flight:
-                del self._flights[flight.place]
+            if self._calls.get(shared.place) is shared:
+                del self._calls[shared.place]
             if isinstance(outcome, list) and is_kept:
-                self._entries[flight.key] = _Entry(outcome, time.monotonic() + self._ttl)
-                self._entries.move_to_end(flight.key)
+                self._entries[shared.key] = _Entry(outcome, time.monotonic() + self._ttl)
+                self._entries.move_to_end(shared.key)
                 if len(self._entries) > self._size:
                     self._entries.popitem(last=False)
-            waiting = list(flight.waiting)
+            waiting = list(shared.waiting)
         if not (isinstance(outcome, list) and is_kept):
             settle_all((request, outcome) for request in waiting)
         elif _is_slow_to_copy(outcome):
             for request in waiting:
-                _hand_out_on_a_worker(request, outcome)
+                _hand_out_on_a_helper(request, outcome)
         else:
             settle_all((request, _handed_out(outcome)) for request in waiting)
 
@@ -147,7 +148,7 @@ class ResultCache(ForkAware):
 def _hit(request: Request, outputs: list[Array]) -> None:
     request.scope.runtime.counters.add("cache_hits")
     if _is_slow_to_copy(outputs):
-        _hand_out_on_a_worker(request, outputs)
+        _hand_out_on_a_helper(request, outputs)
     else:
         request.settle(_handed_out(outputs))
 
@@ -156,7 +157,7 @@ def _is_slow_to_copy(outputs: list[Array]) -> bool:
     return is_large([array for array in outputs if array.dtype.hasobject])
 
 
-def _hand_out_on_a_worker(request: Request, outputs: list[Array]) -> None:
+def _hand_out_on_a_helper(request: Request, outputs: list[Array]) -> None:
     def hand_out() -> None:
         if not request.is_over:
             request.settle(_handed_out(outputs))

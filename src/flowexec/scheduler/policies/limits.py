@@ -10,35 +10,26 @@ from __future__ import annotations
 
 import functools
 import threading
-import time
-import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Iterator
 
 from flowexec.core.errors import OpError
 from flowexec.core.forks import ForkAware
+from flowexec.scheduler.deadlocks import Limit, LimitState
 from flowexec.scheduler.loops import blocked_threads, waiting_thread
 from flowexec.scheduler.policies.attempt import Attempt, Attempter
-from flowexec.scheduler.policies.deadlocks import LimitState, blockers, deadlock_error, stuck_limits
 from flowexec.scheduler.policies.request import Request
 from flowexec.scheduler.policies.sharing import SharedScope
 from flowexec.scheduler.scope import Scope
 
 _Granted = list[tuple[Request, Attempter]]
 
-# A kernel may leave a nested run to itself and go on, so a cycle counts only once it has lasted.
-DEADLOCK_SECONDS = 0.5
 
-# Those of all sessions. It is no WeakSet, which cannot be listed while another thread adds to it.
-_all_slots: set[weakref.ref[Slots]] = set()
-
-
-class Slots(ForkAware):
+class Slots(ForkAware, Limit):
     """A slot that is given up goes straight to the request that has waited the longest."""
 
     def __init__(self, size: int) -> None:
         self._size = size
-        _all_slots.add(weakref.ref(self, _all_slots.discard))
         self._adoptions = 0
         super().__init__()
 
@@ -50,7 +41,9 @@ class Slots(ForkAware):
         # Those that wait, by each thing that they hold; and the other way round.
         self._holding: dict[Hashable, OrderedDict[Request, None]] = {}
         self._held: dict[Request, set[Hashable]] = {}
-        self._suspects: dict[Request, float] = {}  # since when each has seemed to be deadlocked
+        # By thread: the grants that it has yet to start, while it is starting one.
+        self._starting: dict[int, deque[tuple[Request, Attempter]]] = {}
+        self._watch_for_deadlocks()
 
     def enter(self, attempter: Attempter, request: Request) -> None:
         with self._lock:
@@ -84,31 +77,22 @@ class Slots(ForkAware):
             for step in runtime.unfinished_steps() if request.scope.level else ():
                 if step.level < request.scope.level:
                     self._note_held(request, step)
-        self._break_deadlock()
+        if deadlock := self._find_deadlock():
+            victim, error = deadlock
+            with self._lock:
+                is_waiting = victim in self._waiting
+                self._stop_waiting(victim)
+            if is_waiting:
+                victim.settle(error)
         return True
 
-    def _state(self) -> LimitState:
+    def _state(self) -> LimitState | None:
+        if not self._held:
+            return None
         with self._lock:
             needs = {request: _needs(request, x) for request, x in self._holders.items()}
-            return LimitState(needs, {request: x.copy() for request, x in self._held.items()})
-
-    def _break_deadlock(self) -> None:
-        """Fail the newest request that has kept a deadlock going for long enough."""
-        suspects: list[Request] = []
-        if self._held:
-            others = [x for ref in _all_slots.copy() if (x := ref()) and x is not self and x._held]
-            own = self._state()
-            stuck = stuck_limits([own, *(x._state() for x in others)])
-            suspects = blockers(own, stuck) if stuck and stuck[0] is own else []
-        now = time.monotonic()
-        self._suspects = {request: self._suspects.get(request, now) for request in suspects}
-        if guilty := [x for x, since in self._suspects.items() if now - since >= DEADLOCK_SECONDS]:
-            with self._lock:
-                is_waiting = guilty[-1] in self._waiting
-                self._stop_waiting(guilty[-1])
-            self._suspects = {}
-            if is_waiting:
-                guilty[-1].settle(deadlock_error(stuck))
+            holds = {request: things.copy() for request, things in self._held.items()}
+        return LimitState(needs, holds, lambda x: f"node {x.unit.nodes[0].name!r}", "limit")
 
     def _note_held(self, request: Request, scope: Scope) -> None:
         """`scope` waits for `request`."""
@@ -147,6 +131,7 @@ class Slots(ForkAware):
         yield from (("loop", level) for level in range(scope.level))
         if (call := scope.enclosing_call) is None:
             return
+        yield from (("place of", x) for x in call.scope.steps_served())
         if isinstance(outer := call.scope, Attempt):
             yield outer.request
         if (job := call.job or outer.job) is not None:
@@ -198,8 +183,17 @@ class Slots(ForkAware):
         return request, attempter
 
     def _start(self, granted: _Granted) -> None:
-        for request, attempter in granted:
-            attempter(request, functools.partial(self._give_up, request))
+        """An overdue request gives its slot straight up, so this must loop and not recurse."""
+        if (pending := self._starting.get(thread := threading.get_ident())) is not None:
+            pending.extend(granted)
+        elif granted:
+            pending = self._starting[thread] = deque(granted)
+            try:
+                while pending:
+                    request, attempter = pending.popleft()
+                    attempter(request, functools.partial(self._give_up, request))
+            finally:
+                del self._starting[thread]
 
 
 def _needs(request: Request, attempter: Attempter) -> list[Hashable]:

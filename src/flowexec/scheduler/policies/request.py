@@ -54,7 +54,7 @@ class Request:
         self.deadline = deadline
         # If set, it gives the request its inputs at the last moment, and then calls the action.
         self.prepare: Callable[[Request, Callable[[], object]], None] | None = None
-        self.job: Job | None = None  # while it has one, from `offload`
+        self.job: Job | None = None  # while a worker has it, from `offload`
         self._on_end = [on_end]
         self._clean_ups: list[Callable[[], object]] = []
 
@@ -77,8 +77,8 @@ class Request:
         else:
             action()
 
-    def offload(self, action: Callable[[], object]) -> None:
-        """Have a worker call `action`, which is too long for an event loop.
+    def offload(self, action: Callable[[], object], calls_kernels: bool = False) -> None:
+        """Have a helper, or a worker if it `calls_kernels`, call an action that may be long.
 
         If none will, the request ends first, and `action` is called here, so it must then be quick.
         """
@@ -89,16 +89,20 @@ class Request:
             except BaseException as error:
                 self.settle(error)
             finally:
-                self.job = None
+                if calls_kernels:
+                    self.job = None
 
         def refuse(error: OpError) -> None:
             self.settle(error)
             run()
 
         scope = self.scope
-        self.job = job = scope.new_job(run, refuse, self.unit.nodes[0].name)
-        scope.submit(job)
-        self.when_over(functools.partial(scope.runtime.workers.abandon, job))
+        pool = scope.runtime.workers if calls_kernels else scope.runtime.helpers
+        job = scope.new_job(run, refuse, self.unit.nodes[0].name)
+        if calls_kernels:
+            self.job = job
+        scope.submit(job, None if calls_kernels else pool)
+        self.when_over(functools.partial(pool.abandon, job))
 
     def child(self, on_end: OnEnd) -> Request:
         """Return a request on behalf of this one, which is withdrawn when this one ends."""

@@ -1,0 +1,93 @@
+"""Finding the limits that will never have room, because each waits for another.
+
+A *limit* here is the slots of an `fx.Limit`, or the places of a session's `max_steps`. Each holder
+*needs* some things in order to end, and each waiter *holds* some, such as the kernel call that it
+is nested in. A limit is stuck if every holder needs a thing that a waiter for a stuck limit holds.
+"""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from flowexec.core.errors import AbortedError
+from flowexec.scheduler.scope import Scope
+
+# A kernel may leave a nested run to itself and go on, so a cycle counts only once it has lasted.
+DEADLOCK_SECONDS = 2.0
+
+
+class LimitState(NamedTuple):
+    needs: dict[Any, list[Hashable]]  # by holder
+    holds: dict[Any, set[Hashable]]  # by waiter, the newest last
+    describe: Callable[[Any], str]  # names a holder or a waiter
+    kind: str
+
+
+# Those of all sessions. It is no WeakSet, which cannot be listed while another thread adds to it.
+_limits: set[weakref.ref[Limit]] = set()
+
+
+class Limit:
+    """The base of both kinds of limit."""
+
+    def _watch_for_deadlocks(self) -> None:
+        self._suspects: dict[object, float] = {}  # since when each waiter has been in a cycle
+        _limits.add(weakref.ref(self, _limits.discard))
+
+    def _state(self) -> LimitState | None:
+        """Return a snapshot, or None if no waiter holds anything."""
+        raise NotImplementedError
+
+    def _find_deadlock(self) -> tuple[Any, AbortedError] | None:
+        """Return the newest waiter that has kept a cycle going for too long, with its error."""
+        suspects, stuck = [], []
+        if own := self._state():
+            others = [x._state() for ref in _limits.copy() if (x := ref()) and x is not self]
+            stuck = _stuck([own, *filter(None, others)])
+            suspects = _blockers(own, stuck) if stuck and stuck[0] is own else []
+        now = time.monotonic()
+        self._suspects = {waiter: self._suspects.get(waiter, now) for waiter in suspects}
+        guilty = [x for x, since in self._suspects.items() if now - since >= DEADLOCK_SECONDS]
+        return (guilty[-1], _error(stuck)) if guilty else None
+
+
+def enclosing_scopes(scope: Scope) -> Iterator[Scope]:
+    """Yield the scopes of the kernel calls that `scope` is nested in, and those they work for."""
+    call = scope.enclosing_call if scope.has_caller else None
+    outer = scope.clients() if call is None or call.ended else [call.scope]
+    for other in outer:
+        yield other
+        yield from enclosing_scopes(other)
+
+
+def _stuck(limits: list[LimitState]) -> list[LimitState]:
+    stuck = [limit for limit in limits if limit.needs]
+    while True:
+        held = {thing for limit in stuck for things in limit.holds.values() for thing in things}
+        still = [x for x in stuck if not any(map(held.isdisjoint, x.needs.values()))]
+        if len(still) == len(stuck):
+            return stuck
+        stuck = still
+
+
+def _blockers(limit: LimitState, stuck: Sequence[LimitState]) -> list[Any]:
+    """Return the waiters for `limit` that hold up a holder of a stuck limit."""
+    needed = {thing for x in stuck for things in x.needs.values() for thing in things}
+    return [waiter for waiter, things in limit.holds.items() if not needed.isdisjoint(things)]
+
+
+def _error(stuck: Sequence[LimitState]) -> AbortedError:
+    def names(limit: LimitState, parties: Any) -> str:
+        return ", ".join(list(dict.fromkeys(map(limit.describe, parties)))[:5])
+
+    waits = [
+        f"{names(limit, waiters)} waits for the {limit.kind} that {names(limit, limit.needs)} has"
+        for limit in stuck
+        if (waiters := _blockers(limit, stuck))
+    ]
+    return AbortedError(
+        f"limits are deadlocked: {', and '.join(waits)}. Have nested runs take them in one order"
+    )
