@@ -6,6 +6,7 @@ import queue
 import socket
 import threading
 from concurrent import futures
+from multiprocessing.pool import ThreadPool
 
 import pytest
 
@@ -39,16 +40,26 @@ def by_join(fn):
     return results[0]
 
 
+def by_a_thread_pool(fn):
+    with ThreadPool(1) as pool:
+        return pool.apply(fn)
+
+
 def by_a_queue(fn):
     results = queue.Queue()
     threading.Thread(target=lambda: results.put(fn())).start()
     return results.get()
 
 
-@pytest.mark.parametrize("hand_off", [by_result, by_map, by_as_completed, by_join])
+@pytest.mark.parametrize(
+    "hand_off", [by_result, by_map, by_as_completed, by_join, by_a_thread_pool]
+)
 @pytest.mark.parametrize("scarce", ["threads", "max_steps", "limit"])
 @pytest.mark.parametrize("style", ["thread", "coroutine"])
-async def test_a_nested_run_on_a_plain_thread_finishes(graph, x, hand_off, scarce, style, mode):
+async def test_a_nested_run_on_a_plain_thread_finishes(
+    graph, x, hand_off, scarce, style, mode, monkeypatch
+):
+    monkeypatch.setattr("flowexec.core.workers.STALL_SECONDS", 600)  # So it has to be traced.
     policies = {"limit": fx.Limit(1)} if scarce == "limit" else {}
     inner = op_from(style, lambda x: x + 1, **policies)(x)
 

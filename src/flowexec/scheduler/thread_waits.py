@@ -2,7 +2,7 @@
 
 A run knows by its context variables that a kernel has made it, but a plain thread does not inherit
 those. So once such a run has had to wait, it is traced back through the standard library's waits:
-for a future of a `ThreadPoolExecutor`, for a thread, or for an asyncio future that wraps the first.
+for a `ThreadPoolExecutor`, directly or through `run_in_executor`, for a `ThreadPool`, or a thread.
 """
 
 from __future__ import annotations
@@ -23,11 +23,13 @@ from flowexec.core.context import running_call
 
 # The functions that wait, each with the parameter that says for what.
 _WAITS = {
-    futures.Future.result.__code__: "self",
-    futures.Future.exception.__code__: "self",
-    futures.wait.__code__: "fs",
-    futures.as_completed.__code__: "fs",
-    threading.Thread.join.__code__: "self",
+    ("concurrent.futures._base", "Future.result"): "self",
+    ("concurrent.futures._base", "Future.exception"): "self",
+    ("concurrent.futures._base", "wait"): "fs",
+    ("concurrent.futures._base", "as_completed"): "fs",
+    ("multiprocessing.pool", "ApplyResult.wait"): "self",
+    ("multiprocessing.pool", "IMapIterator.next"): "self",
+    ("threading", "Thread.join"): "self",
 }
 # Such a function is at most this far from the top of a blocked thread's stack.
 _WAIT_DEPTH = 4
@@ -38,11 +40,12 @@ class ThreadWaits:
 
     def __init__(self) -> None:
         self._frames = sys._current_frames()
-        self._frames.pop(threading.get_ident(), None)  # It would hold this very object.
+        # The two innermost frames of this thread hold this very object, and would form a cycle.
+        self._frames[threading.get_ident()] = sys._getframe(2)
         self._waiters: dict[object, int] = {}  # by a future, or by the ident of a thread
         for ident, top in self._frames.items():
             for frame in itertools.islice(_stack(top), _WAIT_DEPTH):
-                if name := _WAITS.get(frame.f_code):
+                if name := _WAITS.get((_module(frame), frame.f_code.co_qualname)):
                     self._waiters.update(dict.fromkeys(_awaited(frame.f_locals.get(name)), ident))
 
     def trace(self, ident: int) -> tuple[list[int], Any]:
@@ -63,7 +66,10 @@ class ThreadWaits:
         return top is not None and _module(top) == "threading"
 
     def _future_of(self, ident: int) -> object:
-        """Return the future whose result an executor's thread is working out."""
+        """Return the future whose result a pool's thread is working out, or what stands for one."""
+        for frame in _stack(self._frames.get(ident)):
+            if (_module(frame), frame.f_code.co_name) == ("multiprocessing.pool", "worker"):
+                return "job", frame.f_locals.get("job")
         items = self._objects_on(ident, "concurrent.futures.thread")
         return next((item.future for item in items if hasattr(item, "future")), None)
 
@@ -93,7 +99,7 @@ def _awaited(thing: object) -> list[object]:
         return [thing.ident]
     if isinstance(thing, futures.Future):
         return [thing]
-    return [*thing] if isinstance(thing, set) else []
+    return [*thing] if isinstance(thing, set) else [("job", getattr(thing, "_job", -1))]
 
 
 def _call_that_awaits(future: object) -> object:
