@@ -40,7 +40,7 @@ from flowexec.scheduler.wakers import Waker
 
 # Python compiles a long function slowly.
 _MOST_UNITS = 400
-_POLLS, _WAITS_BETWEEN_TRIALS = range(2), 64
+_POLLS, _WAITS_BETWEEN_TRIALS = (1, 2), 64
 
 _STOP = """if failures or (deadline is not None and monotonic() >= deadline):
     return step.check_deadline()"""
@@ -61,18 +61,18 @@ else:
 calls.clear()"""
 
 # The driver's context is the step's, so tasks need no more than this.
-_MAKE_TASKS = """for call in calls:
-    call.make_task(loop)
-del call"""
+_MAKE_TASK = "calls[{}].make_task(loop)"
 
 _REGION = """
-inputs = [{inputs}]{release}
-outputs = quick{number}(*inputs) or step.run_here(unit{number}, inputs)
-if outputs is None and not failures:
-    outputs = yield from step.run_on_a_worker(unit{number}, inputs)
+if outputs := quick{number}({inputs}):
+    pass{release}
+else:
+    inputs = [{inputs}]{release}
+    if (outputs := step.run_here(unit{number}, inputs)) is None and not failures:
+        outputs = yield from step.run_on_a_worker(unit{number}, inputs)
 {stop}
 [{outputs}] = outputs
-del inputs, outputs"""
+del outputs"""
 
 
 class Polling:
@@ -86,11 +86,12 @@ class Polling:
     __slots__ = ("_sleeps", "turns")
 
     def __init__(self) -> None:
-        self.turns, self._sleeps = _POLLS, 0
+        self.turns: tuple[int, ...] = _POLLS
+        self._sleeps = 0
 
     def note_sleep(self) -> None:
         self._sleeps = 0 if self.turns else self._sleeps + 1
-        self.turns = _POLLS if self._sleeps >= _WAITS_BETWEEN_TRIALS else range(0)
+        self.turns = _POLLS if self._sleeps >= _WAITS_BETWEEN_TRIALS else ()
 
 
 class StraightPlan:
@@ -264,6 +265,7 @@ class _Writer:
         self._namespace[f"polling{wave[0].index}"] = Polling()
         kinds = {self._bound.calls[unit.index][0] for unit in wave}
         are_tasks = kinds == {CoroutineCall}
+        tasks = "\n".join(map(_MAKE_TASK.format, range(len(wave))))
         return _WAVE.format(
             stop=_STOP,
             number=wave[0].index,
@@ -271,7 +273,7 @@ class _Writer:
             inputs="; ".join(f"{name} = [{read}]" for read, name in shared.items()),
             lists=", ".join(shared.values()),
             release=self._release(wave),
-            start=_MAKE_TASKS if are_tasks else "start_calls(calls, loop)",
+            start=tasks if are_tasks else "start_calls(calls, loop)",
             outputs="\n".join(outputs),
         )
 

@@ -313,8 +313,9 @@ def copied_feeds(feeds: FeedChecker, values: Collection[Any]) -> list[Array]:
 
 
 def deadline_after(timeout: float) -> float | None:
-    is_number = type(timeout) is float or type(timeout) is int or is_real(timeout)
-    if not is_number or math.isnan(timeout):
+    if type(timeout) in (int, float) and -math.inf < timeout < math.inf:
+        return time.monotonic() + timeout
+    if not is_real(timeout) or math.isnan(timeout):
         raise refusal("timeout", "a number of seconds or None", timeout)
     return None if timeout == math.inf else time.monotonic() + float(timeout)
 
