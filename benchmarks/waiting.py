@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
@@ -62,9 +63,9 @@ def _race(
             await work()
 
     async def time_calls(work: Awaited, count: int) -> float:
-        start = time.perf_counter()
-        await asyncio.gather(*[call(work, count) for _ in range(callers)])
-        return (time.perf_counter() - start) / callers
+        each, start = math.ceil(count / callers), time.perf_counter()
+        await asyncio.gather(*[call(work, each) for _ in range(callers)])
+        return (time.perf_counter() - start) * count / (each * callers)
 
     async def check() -> None:
         assert_agree(await ours(), await theirs(), peer)

@@ -27,10 +27,11 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from flowexec.compiler.plan import Plan, Unit
+from flowexec.core.collector import collector_paused
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
 from flowexec.core.sizes import Sizes
-from flowexec.scheduler.calls.call import RegionCall, start_calls
+from flowexec.scheduler.calls.call import MANY_CALLS, RegionCall, start_calls
 from flowexec.scheduler.calls.coroutine import CoroutineCall
 from flowexec.scheduler.frame import Bindings, BoundPlan
 from flowexec.scheduler.lifecycle import Step
@@ -48,7 +49,6 @@ _STOP = """if failures or (deadline is not None and monotonic() >= deadline):
 _WAVE = """
 now = perf_counter()
 {inputs}{release}
-calls = step.calls = [{calls}]; del {lists}
 {start}
 for _ in polling{number}.turns:
     yield
@@ -62,6 +62,7 @@ calls.clear()"""
 
 # The driver's context is the step's, so tasks need no more than this.
 _MAKE_TASK = "calls[{}].make_task(loop)"
+_START_CALLS = "start_calls(calls, loop)"
 
 _REGION = """
 if outputs := quick{number}({inputs}):
@@ -108,6 +109,7 @@ class StraightPlan:
         # Steps that would only read theirs can share one.
         self.bindings = None if binds_sizes else Bindings(Sizes(), None)
         namespace: dict[str, Any] = {
+            "collector_paused": collector_paused,
             "monotonic": time.monotonic,
             "perf_counter": time.perf_counter,
             "start_calls": start_calls,
@@ -265,15 +267,16 @@ class _Writer:
         self._namespace[f"polling{wave[0].index}"] = Polling()
         kinds = {self._bound.calls[unit.index][0] for unit in wave}
         are_tasks = kinds == {CoroutineCall}
-        tasks = "\n".join(map(_MAKE_TASK.format, range(len(wave))))
+        start = [f"calls = step.calls = [{', '.join(calls)}]; del {', '.join(shared.values())}"]
+        start += map(_MAKE_TASK.format, range(len(wave))) if are_tasks else [_START_CALLS]
+        if len(wave) >= MANY_CALLS:  # as in `start_calls`
+            start = ["with collector_paused():", *(f"    {line}" for line in start)]
         return _WAVE.format(
             stop=_STOP,
             number=wave[0].index,
-            calls=", ".join(calls),
             inputs="; ".join(f"{name} = [{read}]" for read, name in shared.items()),
-            lists=", ".join(shared.values()),
             release=self._release(wave),
-            start=tasks if are_tasks else "start_calls(calls, loop)",
+            start="\n".join(start),
             outputs="\n".join(outputs),
         )
 

@@ -166,17 +166,20 @@ def new_waker(is_awaited: bool) -> Waker:
     if not is_awaited:
         return ThreadWaker()
     try:
-        if "trio" not in sys.modules:  # Then it can only be asyncio, and anyio need not load.
+        if is_on_asyncio():
             return AsyncioWaker(asyncio.get_running_loop())
         import anyio.lowlevel
 
-        token = anyio.lowlevel.current_token()
+        return AnyioWaker(anyio.lowlevel.current_token())
     except RuntimeError:
         raise UnimplementedError("this must be awaited on asyncio or Trio") from None
-    loop = token.native_token
-    return AsyncioWaker(loop) if isinstance(loop, asyncio.AbstractEventLoop) else AnyioWaker(token)
 
 
 def is_on_asyncio() -> bool:
-    """Return whether the running task is asyncio's."""
-    return "trio" not in sys.modules or new_waker(True).loop is not None
+    """Return False if a task of another library is running, even inside asyncio's loop.
+
+    Such a library names itself through sniffio, where anyio looks too. To ask anyio would add a
+    fifth to the cost of a small step.
+    """
+    sniffio = sys.modules.get("sniffio")
+    return sniffio is None or sniffio.thread_local.name in (None, "asyncio")

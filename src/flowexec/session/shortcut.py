@@ -57,7 +57,7 @@ _AWAITED_SOURCE = """
 def shortcut(inputs, deadline):
     [{names}] = inputs
     if {are_arrays} (sizes := accepted.get(({shapes}))):
-        if "trio" not in modules or is_on_asyncio():
+        if "sniffio" not in modules or is_on_asyncio():
             waker = AsyncioWaker(get_running_loop())
             return StraightStep(runtime, straight, inputs, sizes, deadline, waker).run()
 """

@@ -28,7 +28,7 @@ from flowexec.scheduler.loops import Loop, on_loop
 from flowexec.scheduler.scope import Scope, claim
 
 _BLOCKING_SECONDS = 0.1
-_MANY = 64
+MANY_CALLS = 64
 
 
 class Call:
@@ -254,7 +254,7 @@ class LoopCall(Call):
 
 def start_calls(calls: Sequence[LoopCall], loop: Loop) -> None:
     """Start calls of one scope on the running loop."""
-    if len(calls) < _MANY:
+    if len(calls) < MANY_CALLS:
         _start_each(calls, loop)
         return
     with collector_paused():  # Collections would find nothing, and age these brief objects.
