@@ -95,7 +95,6 @@ class RemoteStep(Step):
         return not self._is_stopping or self._ticket.answer is not None
 
     def leave(self) -> None:
-        self.waker.close()
         super().leave()
         if self.runtime.closed:
             self._link.release_if_unused()

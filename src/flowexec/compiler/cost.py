@@ -139,19 +139,20 @@ class CostOfInputs:
 
 
 def has_a_loop(instructions: Sequence[Instruction]) -> bool:
-    return any(x.subprograms and control_kernel(x).repeats for x in _at_any_depth(instructions))
+    return any(x.subprograms and control_kernel(x).repeats for x in at_any_depth(instructions))
 
 
 def count_open_shapes(instructions: Sequence[Instruction]) -> int:
     """Return how many of them give a shape that must be inferred again for new inputs."""
-    return sum(not all(y.shape.is_static for y in x.outputs) for x in _at_any_depth(instructions))
+    return sum(not all(y.shape.is_static for y in x.outputs) for x in at_any_depth(instructions))
 
 
-def _at_any_depth(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+def at_any_depth(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    """Yield each instruction, and those of its subprograms."""
     for instruction in instructions:
         yield instruction
         for program in instruction.subprograms.values():
-            yield from _at_any_depth(program.instructions)
+            yield from at_any_depth(program.instructions)
 
 
 def _inferred(instruction: Instruction, inputs: Sequence[Facts]) -> tuple[Sequence[Facts], bool]:

@@ -91,8 +91,7 @@ class Step(Scope):
         self.is_over = True
         if self.failures:  # The error's traceback leads back here, and must not form a cycle.
             self.failures[:], self.culprit = [_STOPPED], None
-        if self.deadline is not None or self.failures:  # Only these have had a timer.
-            self.waker.close()
+        self.waker.close()
         if self.ended:
             self._drop_ended()
         self.runtime.release(self)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+from flowexec.compiler.cost import at_any_depth
 from flowexec.compiler.nesting import Nested
 from flowexec.compiler.plan import Plan
 from flowexec.core.errors import CancelledError, OpError
@@ -58,24 +59,16 @@ class BatchedBody:
 
 def _may_repeat(plan: Plan) -> bool:
     """Whether each op in a plan has no effects, or has retries, which say that it may repeat."""
-    for instruction in plan.instructions:
-        policies, nested = instruction.kernel.policies, instruction.nested
-        if instruction.node._def.has_effects and not (policies and policies.retries):
-            return False
-        if nested and not all(map(_may_repeat, nested.plans.values())):
-            return False
-    return True
+    return all(
+        not x.node._def.has_effects or (x.kernel.policies and x.kernel.policies.retries)
+        for x in at_any_depth(plan.instructions)
+    )
 
 
 def _is_seeded(plan: Plan) -> bool:
     """Whether a plan draws seeded random numbers, which repeat only if drawn in one order."""
-    for instruction in plan.instructions:
-        node, nested = instruction.node, instruction.nested
-        if node.op in RANDOM_OPS and (node._attrs["seed"] or node._attrs["seed2"]):
-            return True
-        if nested and any(map(_is_seeded, nested.plans.values())):
-            return True
-    return False
+    nodes = (x.node for x in at_any_depth(plan.instructions))
+    return any(x.op in RANDOM_OPS and (x._attrs["seed"] or x._attrs["seed2"]) for x in nodes)
 
 
 class _Runner:
