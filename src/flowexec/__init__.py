@@ -56,11 +56,11 @@ from flowexec.kernels.array.selecting import argwhere, where
 from flowexec.kernels.array.shape_queries import rank, shape, size
 from flowexec.kernels.array.sources import constant, no_op, placeholder
 from flowexec.kernels.array.splitting import split, unstack
-from flowexec.kernels.control.batching import batched
 from flowexec.kernels.control.branches import cond
 from flowexec.kernels.control.checks import assert_that, check_numerics
 from flowexec.kernels.control.loops import while_loop
 from flowexec.kernels.control.mapping import map_fn
+from flowexec.kernels.control.policies import batched, guarded
 from flowexec.kernels.image.resizing import resize_images
 from flowexec.kernels.image.suppression import non_max_suppression
 from flowexec.kernels.math.arithmetic import (
@@ -296,6 +296,7 @@ __all__ = [
     "gather_nd",
     "greater",
     "greater_equal",
+    "guarded",
     "identity",
     "imag",
     "import_graph_def",

@@ -22,7 +22,9 @@ def random_policies(rng):
         "timeout": LONG,
         "fallback": lambda x: np.full(len(x), FALLEN_BACK),
         "batch": fx.Batch(rng.randint(2, 6), rng.choice([0, 0.001])),
-        "cache": fx.Cache(rng.randint(1, 8)),
+        "cache": fx.Cache(
+            rng.randint(1, 8), by_row=rng.random() < 0.5, finish_within=rng.choice([None, LONG])
+        ),
     }
     policies = {key: value for key, value in choices.items() if rng.random() < 0.55}
     if "fallback" in policies and rng.random() < 0.5:
@@ -53,7 +55,7 @@ class Backend:
         if POISON in x:
             raise fx.InvalidArgumentError("poison")
         if fails_once:
-            raise ConnectionError
+            raise LookupError  # An OSError would be an outage, which fails the whole batch.
         return 2 * x + 1
 
 
@@ -81,18 +83,19 @@ async def ask_all(f, requests):
     return await asyncio.gather(*(ask(f, *request) for request in requests))
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(120))
 async def test_every_step_ends_with_its_own_outcome(graph, x, seed):
     rng = random.Random(seed)
     policies = random_policies(rng)
     backend = Backend(is_flaky="retries" in policies)
-    style, place = rng.choice(STYLES), rng.choice(["plain", "cond", "batched"])
+    style, place = rng.choice(STYLES), rng.choice(["plain", "cond", "batched", "guarded"])
     # A batch of an op with effects fails as a whole, which `test_effects.py` covers.
     op = op_from(style, backend, pure="retries" not in policies, **policies)
     y = {
         "plain": lambda: op(x),
         "cond": lambda: fx.cond(fx.size(x) > 0, lambda: op(x), lambda: x),
         "batched": lambda: fx.batched(op, [x], 4, 0.001),
+        "guarded": lambda: fx.guarded(op, [x], limit=2, timeout=LONG),
     }[place]()
 
     def request(ways):

@@ -37,7 +37,7 @@ class Nested:
         self.passed_on = kind.passed_on(node._attrs)
         self.plans = {attr: plan(program) for attr, program in instruction.subprograms.items()}
         direct = {attr: x.direct for attr, x in self.plans.items() if x.direct is not None}
-        is_plain = len(direct) == len(self.plans) and not kind.is_shared
+        is_plain = len(direct) == len(self.plans) and not kind.has_policies
         self.regions: Mapping[str, Region] = direct if is_plain else {}
         self._needs_sizes = not self.regions or any(x.needs_sizes for x in direct.values())
         self.kernel = kind(node._attrs, [x.shape for x in node.inputs], self._needs_sizes)

@@ -38,9 +38,9 @@ class ControlKernel:
     repeats: ClassVar[bool]
     # Whether it uses the sizes itself.
     needs_sizes = False
-    # Whether one run of its subgraph serves several steps. Then it has neither form: the session
-    # makes those runs.
-    is_shared = False
+    # Whether policies stand between the node and its subgraph. Then it has neither form: the
+    # session makes those runs.
+    has_policies = False
 
     def __init__(
         self, attrs: Mapping[str, Any], inputs: Sequence[Shape], bodies_need_sizes: bool

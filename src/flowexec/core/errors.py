@@ -190,6 +190,13 @@ def copy_of(error: OpError) -> OpError:
     return copy
 
 
+def code_of(error: BaseException) -> Code:
+    """Return the code that any exception counts under. One that is no `Exception` is a cancel."""
+    if isinstance(error, OpError):
+        return error.code
+    return Code.UNKNOWN if isinstance(error, Exception) else Code.CANCELLED
+
+
 def described(error: BaseException) -> str:
     """Its type and its text."""
     try:

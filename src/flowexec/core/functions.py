@@ -27,10 +27,10 @@ def check_function(role: str, fn: Callable[..., Any]) -> None:
         raise InvalidArgumentError(f"{fn!r} hides its parameters; wrap it in a def") from None
 
 
-def check_parameters(role: str, fn: Callable[..., Any], op: OpDef) -> None:
-    """It gets the inputs by position, and the attrs that it names by keyword."""
-    keywords = keyword_parameters(fn)
-    if stray := [x.name for x in keywords if x.default is x.empty and x.name not in op.attrs]:
+def check_parameters(role: str, fn: Callable[..., Any], op: OpDef, *offered: str) -> None:
+    """It gets the inputs by position, and by keyword the attrs, or the `offered`, that it names."""
+    keywords, known = keyword_parameters(fn), [*op.attrs, *offered]
+    if stray := [x.name for x in keywords if x.default is x.empty and x.name not in known]:
         raise InvalidArgumentError(f"the op has no attr {stray[0]!r} to give {role}")
     try:
         inspect.signature(fn).bind(*op.inputs, **dict.fromkeys(x.name for x in keywords))

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from flowexec.core.dims import Symbolic
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.functions import check_function
 from flowexec.core.options import check_positive_seconds, checked_count, is_real, refusal
 
 ErrorTypes: TypeAlias = type[Exception] | Iterable[type[Exception]]
+
+_PAD = 'a dict of dimension names to values, such as {"seq": 0} or {ids.shape[1]: 0}'
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,48 +31,74 @@ class Limit:
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """Keeps the results of the `size` inputs last used, each for `ttl` seconds if that is given."""
+    """Keeps the results of the `size` inputs last used, each for `ttl` seconds if that is given.
+
+    With `by_row`, each row of the inputs is an entry, and a call is given only the missing rows.
+    With `finish_within`, a call has that many seconds to fill the cache, even if its callers leave.
+    """
 
     size: int
     ttl: float | None = None
+    _: KW_ONLY
+    by_row: bool = False
+    finish_within: float | None = None
 
     def __post_init__(self) -> None:
         checked_count("a cache's size", self.size)
         if self.ttl is not None:
             check_positive_seconds("a cache's ttl", self.ttl)
+        if not isinstance(self.by_row, bool | np.bool_):
+            raise refusal("by_row", "True or False", self.by_row)
+        if (seconds := self.finish_within) is not None and not (
+            is_real(seconds) and 0 < seconds < math.inf
+        ):
+            raise refusal("finish_within", "a finite number of seconds, above 0", seconds)
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Joins the calls of concurrent steps along their first axis, up to `max_size` rows.
 
-    A call waits `max_wait` seconds at most for others. `pad` maps the name of a dimension in
-    which calls may differ to the value that fills it out.
+    A call waits `max_wait` seconds for others, or longer while the batch before it computes. `pad`
+    maps a dimension in which calls may differ, or its name, to the value that fills it out.
     """
 
     max_size: int = 32
     max_wait: float = 0.002
-    pad: Mapping[str, Any] | None = None
+    pad: Mapping[Any, Any] | None = None
 
     def __post_init__(self) -> None:
         checked_count("max_size", self.max_size)
         if not is_real(self.max_wait) or not 0 <= self.max_wait < math.inf:
             raise refusal("max_wait", "a finite number of seconds, 0 or more", self.max_wait)
         pad = {} if self.pad is None else self.pad
-        if not isinstance(pad, Mapping) or not all(
-            isinstance(name, str) and np.isscalar(value) for name, value in pad.items()
-        ):
-            raise refusal("pad", 'a dict of dimension names to values, such as {"seq": 0}', pad)
-        object.__setattr__(self, "pad", dict(pad))
+        if not isinstance(pad, Mapping) or not all(map(np.isscalar, pad.values())):
+            raise refusal("pad", _PAD, pad)
+        object.__setattr__(self, "pad", {_padded(key, pad): value for key, value in pad.items()})
+
+
+def _padded(key: object, pad: object) -> str | Symbolic:
+    """Return the name of a dimension in `pad`, or the dimension itself if it is an expression."""
+    if isinstance(key, Symbolic):
+        return key.name or key
+    if isinstance(key, str):
+        return key
+    if key is None:
+        raise InvalidArgumentError(
+            "pad cannot take an unknown dimension; name it in the input's spec, or with"
+            " fx.ensure_shape"
+        )
+    raise refusal("pad", f"{_PAD} (a fixed size needs no padding)", pad)
 
 
 @dataclass(frozen=True, eq=False)
 class Policies:
-    """The policy keywords of one `@fx.op` or `@fx.register_kernel`, from the outside in."""
+    """The policy keywords of an op, a kernel or an `fx.guarded` node, from the outside in."""
 
     fallback: Callable[..., Any] | None
     fallback_on: tuple[type[Exception], ...]
     budget: float | None
+    reserve: float | None
     cache: Cache | None
     # A bare size is only for pure ops. An `fx.Cache` says that stale results are meant.
     needs_purity: bool
@@ -81,37 +110,55 @@ class Policies:
     # Whether the limit is an `fx.Limit` of the user's, which other ops may have too.
     shares_limit: bool
 
+    @property
+    def takes_rows(self) -> bool:
+        """Whether the kernel may be given other rows than its node is."""
+        return self.batch is not None or (self.cache is not None and self.cache.by_row)
+
+    @property
+    def may_give_up(self) -> bool:
+        """Whether a call may be left behind while its step goes on."""
+        return (self.timeout, self.budget, self.reserve) != (None, None, None)
+
+    def if_any(self) -> Policies | None:
+        """Return them, or None if they ask for nothing."""
+        asks = any([self.cache, self.retries, self.batch, self.limit, self.timeout])
+        return self if asks or self.fallback is not None else None
+
 
 def parse_policies(
-    limit: int | Limit | None,
-    retries: int | None,
-    retry_on: ErrorTypes | None,
-    timeout: float | None,
-    fallback: Callable[..., Any] | None,
-    fallback_on: ErrorTypes | None,
-    budget: float | None,
-    batch: Batch | None,
-    cache: int | Cache | None,
-) -> Policies | None:
-    """The keywords, checked; None if they ask for nothing."""
+    limit: int | Limit | None = None,
+    retries: int | None = None,
+    retry_on: ErrorTypes | None = None,
+    timeout: float | None = None,
+    fallback: Callable[..., Any] | None = None,
+    fallback_on: ErrorTypes | None = None,
+    budget: float | None = None,
+    reserve: float | None = None,
+    batch: Batch | None = None,
+    cache: int | Cache | None = None,
+) -> Policies:
+    """Return the keywords, checked."""
     if retries is not None:
         checked_count("retries", retries, least=0)
     elif retry_on is not None:
         raise InvalidArgumentError("retry_on does nothing without retries")
     if fallback is not None:
         check_function("fallback", fallback)
-    elif fallback_on is not None or budget is not None:
-        stray = "fallback_on" if budget is None else "budget"
-        raise InvalidArgumentError(f"{stray} does nothing without a fallback")
-    for what, seconds in [("timeout", timeout), ("budget", budget)]:
+    else:
+        for what, given in [("budget", budget), ("reserve", reserve), ("fallback_on", fallback_on)]:
+            if given is not None:
+                raise InvalidArgumentError(f"{what} does nothing without a fallback")
+    for what, seconds in [("timeout", timeout), ("budget", budget), ("reserve", reserve)]:
         if seconds is not None:
             check_positive_seconds(what, seconds)
     if not isinstance(batch, Batch | None):
         raise refusal("batch", "an fx.Batch", batch)
-    policies = Policies(
+    return Policies(
         fallback=fallback,
         fallback_on=_error_types("fallback_on", fallback_on),
         budget=_finite(budget),
+        reserve=None if reserve is None else float(reserve),
         cache=cache if isinstance(cache, Cache | None) else Cache(cache),
         needs_purity=not isinstance(cache, Cache | None),
         retries=retries or 0,
@@ -121,8 +168,6 @@ def parse_policies(
         timeout=_finite(timeout),
         shares_limit=isinstance(limit, Limit),
     )
-    asks = fallback is not None or any([cache, retries, batch, limit, policies.timeout])
-    return policies if asks else None
 
 
 def _finite(seconds: float | None) -> float | None:

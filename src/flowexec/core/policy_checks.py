@@ -9,7 +9,7 @@ from flowexec.core.dtypes import as_dtype
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.functions import check_parameters
 from flowexec.core.op_def import OpDef
-from flowexec.core.policies import Policies
+from flowexec.core.policies import Batch, Policies
 from flowexec.core.specs import ArgDef
 
 
@@ -23,12 +23,22 @@ def check_policies_fit(policies: Policies | None, op: OpDef) -> None:
                 " while, say for how long with cache=fx.Cache(size, ttl=seconds)"
             )
         if policies.fallback is not None:
-            check_parameters("the fallback", policies.fallback, op)
-        if policies.batch is not None:
+            check_parameters("the fallback", policies.fallback, op, "error")
+        if policies.takes_rows:
             inputs, outputs = declared("input", op.inputs), declared("output", op.outputs)
-            check_batchable(policies.batch, inputs, outputs)
+            check_rows(policies, inputs, outputs)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"op {op.name}: {error}") from None
+
+
+def check_rows(policies: Policies, inputs: Sequence[Declared], outputs: Sequence[Declared]) -> None:
+    """Refuse arguments that do not have the rows which a batch or a cache by row needs."""
+    try:
+        check_batchable(policies.batch or Batch(), inputs, outputs)
+    except InvalidArgumentError as error:
+        if policies.batch is not None:
+            raise
+        raise InvalidArgumentError(f"a cache by row needs what a batch does: {error}") from None
 
 
 def declared(role: str, args: Sequence[ArgDef]) -> list[Declared]:

@@ -11,6 +11,7 @@ from typing import Any
 from flowexec.core.errors import InvalidArgumentError, ResourceExhaustedError
 from flowexec.core.files import write_atomically
 from flowexec.core.op_def import OpDef, arg_length
+from flowexec.core.policies import Limit
 from flowexec.devices import Unplaced
 from flowexec.formats.graph_def import envelope, limits, tensors, wire
 from flowexec.formats.graph_def.attr_values import encode_attr
@@ -41,6 +42,15 @@ def _stored_name(name: str) -> str:
     """A colon or a leading caret would be misread in an input. Quoting is one to one."""
     is_plain = name.isprintable() and not name.startswith("^") and not {":", "%"} & set(name)
     return name if is_plain else urllib.parse.quote(name, errors="surrogatepass")
+
+
+def _check_policies(keywords: Mapping[str, Any]) -> None:
+    for key, value in keywords.items():
+        if key in ("fallback", "fallback_on", "retry_on") or isinstance(value, Limit):
+            raise InvalidArgumentError(
+                f"its {key} is a Python object, which a file cannot hold; save the graph without"
+                " that policy, and put fx.guarded around it once it is loaded"
+            )
 
 
 class _Writer:
@@ -89,6 +99,8 @@ class _Writer:
                 f"the graph has two different ops named {node.op}, and ops are stored by name;"
                 " give each its own name=, or build the graph anew"
             )
+        if node.op in ("Batched", "Guarded"):
+            _check_policies(node._attrs["policies"] or {})
         attrs = {}
         for key, value in sorted(node._attrs.items()):
             if isinstance(value, Subgraph):

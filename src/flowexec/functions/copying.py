@@ -20,6 +20,7 @@ from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.identity import ensure_shape, identity, placeholder_with_default
 from flowexec.kernels.control.batching import add_batched, with_any_rows
 from flowexec.kernels.control.branches import add_if
+from flowexec.kernels.control.guarding import add_guarded
 from flowexec.kernels.control.loops import add_while
 from flowexec.kernels.control.mapping import add_map
 from flowexec.kernels.state.variables import CELL
@@ -27,7 +28,7 @@ from flowexec.kernels.state.variables import CELL
 # A new node, and the tensors that stand for its original's outputs.
 _Added = tuple[Node, Sequence[Tensor]]
 
-_BATCH_SETTINGS = "max_size", "max_wait", "allow_mixing"
+_BATCH_SETTINGS = "max_size", "max_wait", "allow_mixing", "policies"
 
 
 class Copier:
@@ -154,6 +155,11 @@ class Copier:
         body = self._subgraph(node._attrs["body"], [*rows, *(x._facts for x in whole)])
         return _added(add_map(mapped, whole, body, node._attrs["limit"], name))
 
+    def _guarded(self, node: Node, inputs: list[Tensor], name: str) -> _Added:
+        attrs, count = node._attrs, len(node._attrs["Tin"])
+        body = self._subgraph(attrs["body"], [x._facts for x in inputs])
+        return _added(add_guarded(inputs[:count], inputs[count:], body, attrs["policies"], name))
+
     def _batched(self, node: Node, inputs: list[Tensor], name: str) -> _Added:
         attrs, count = node._attrs, len(node._attrs["Trows"])
         joined, whole = inputs[:count], inputs[count:]
@@ -209,6 +215,7 @@ class Copier:
 
 _HOLDERS = {
     "Batched": Copier._batched,
+    "Guarded": Copier._guarded,
     "If": Copier._if,
     "MapRows": Copier._map_rows,
     "While": Copier._while,

@@ -55,6 +55,7 @@ def op(
     fallback: Callable[..., Any] | None = None,
     fallback_on: ErrorTypes | None = None,
     budget: float | None = None,
+    reserve: float | None = None,
     batch: Batch | None = None,
     cache: int | Cache | None = None,
 ) -> Callable[[Callable[..., Any]], FunctionOp]:
@@ -68,7 +69,7 @@ def op(
     The rest are policies, and apply in this order, from the outside in:
 
     - `fallback` gives the outputs instead, after an error among `fallback_on`, or once the node
-      has taken `budget` seconds.
+      has taken `budget` seconds, or once only `reserve` seconds are left to the step.
     - `cache`, a size or an `fx.Cache`, keeps results by the contents of the inputs.
     - `retries` is how often to call again, after a timeout or an error among `retry_on`.
     - `batch`, an `fx.Batch`, joins the calls of concurrent steps.
@@ -76,8 +77,8 @@ def op(
     - `timeout` is the seconds that one call may take.
     """
     policies = parse_policies(
-        limit, retries, retry_on, timeout, fallback, fallback_on, budget, batch, cache
-    )
+        limit, retries, retry_on, timeout, fallback, fallback_on, budget, reserve, batch, cache
+    ).if_any()
     input_specs, output_specs, attr_specs = map(spec_list, (inputs, outputs, attrs))
 
     def define(fn: Callable[..., Any]) -> FunctionOp:

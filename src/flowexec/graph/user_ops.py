@@ -102,6 +102,7 @@ def register_kernel(
     fallback: Callable[..., Any] | None = None,
     fallback_on: ErrorTypes | None = None,
     budget: float | None = None,
+    reserve: float | None = None,
     batch: Batch | None = None,
     cache: int | Cache | None = None,
 ) -> Callable[[KernelClass], KernelClass]:
@@ -114,8 +115,8 @@ def register_kernel(
     if not isinstance(op, str):
         raise InvalidArgumentError(f'name the op, as in @fx.register_kernel("Scale"), not {op!r}')
     policies = parse_policies(
-        limit, retries, retry_on, timeout, fallback, fallback_on, budget, batch, cache
-    )
+        limit, retries, retry_on, timeout, fallback, fallback_on, budget, reserve, batch, cache
+    ).if_any()
     constraints = {attr: _dtype_names(types) for attr, types in (type_constraints or {}).items()}
     kind, on_host = device_kind(canonical_device(device)), frozenset(spec_list(host_memory))
 

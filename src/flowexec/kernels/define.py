@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
+from flowexec.core.attrs import AttrDef
 from flowexec.core.emitter import FusionRule, RowFusion
 from flowexec.core.facts import Facts
 from flowexec.core.inference import ShapeFn, ValueFn
@@ -96,11 +97,12 @@ def builtin_class(
     *,
     inputs: Sequence[str] = (),
     outputs: Sequence[str],
-    attrs: Sequence[str],
+    attrs: Sequence[str | AttrDef],
     shape_fn: ShapeFn,
 ) -> Callable[[_KernelClass], _KernelClass]:
     """As `builtin`, for a kernel with state or subgraphs. Its nodes are never folded or merged."""
-    REGISTRY.add_op(OpDef.parse(name, inputs, outputs, map(_parse_attr, attrs), shape_fn=shape_fn))
+    parsed = [_parse_attr(attr) if isinstance(attr, str) else attr for attr in attrs]
+    REGISTRY.add_op(OpDef.parse(name, inputs, outputs, parsed, shape_fn=shape_fn))
 
     def register(kernel: _KernelClass) -> _KernelClass:
         REGISTRY.add_kernel(KernelDef(name, kernel))

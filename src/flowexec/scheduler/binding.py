@@ -8,6 +8,7 @@ from typing import Any
 
 from flowexec.compiler.plan import Plan, Unit
 from flowexec.core.kernel import KernelDef
+from flowexec.core.policies import parse_policies
 from flowexec.devices import CPU
 from flowexec.graph.node import Node
 from flowexec.scheduler.calls.chain import ChainCall
@@ -18,15 +19,16 @@ from flowexec.scheduler.hosting.kernels import HostedKernel, HostedNative
 from flowexec.scheduler.hosting.watched import WatchedKernel
 from flowexec.scheduler.policies.attempt import call_class
 from flowexec.scheduler.policies.policy_call import PolicyCall
-from flowexec.scheduler.policies.stages import KernelWithPolicies, PolicyState
+from flowexec.scheduler.policies.stages import KernelWithPolicies, around_kernel, around_subgraph
+from flowexec.scheduler.policies.state import PolicyState
 from flowexec.scheduler.runtime import Runtime
 
 
 class Binder:
     """There is one for each session, since its plans share kernels, slots, caches and batches."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._policies = runtime, PolicyState()
+    def __init__(self, runtime: Runtime, checks_numerics: bool) -> None:
+        self._runtime, self.policies = runtime, PolicyState(runtime, checks_numerics)
 
     def kernel(self, node: Node, definition: KernelDef) -> HostedKernel:
         """Return the node's kernel, which is constructed at the first request."""
@@ -53,9 +55,9 @@ class Binder:
         if unit.region is not None:
             return None, None
         if (nested := unit.nested) is not None:
-            if nested.kernel.is_shared:
+            if nested.kernel.has_policies:
                 bind = functools.partial(self.bind, nested.plans["body"], kernels)
-                return PolicyCall, self._policies.batched(unit, bind, self._runtime.counters)
+                return PolicyCall, around_subgraph(self.policies, unit, kernels, bind)
             plans = nested.plans.items()
             return SubgraphRun, {attr: self.bind(x, kernels, is_watched) for attr, x in plans}
         kernel = kernels[unit.nodes[0]]
@@ -70,11 +72,14 @@ class Binder:
         plain = functools.partial(construct, node, definition, self._runtime.resources)
         if definition.policies is None:
             kernel = plain()
-            if kernel.style != "inline" and not isinstance(kernel, HostedNative):
-                kernel.counts = self._runtime.counters.of_node(node.name)
+            if kernel.style == "inline" or isinstance(kernel, HostedNative):
+                return kernel
+            if self._runtime.telemetry:  # The span is a stage, so only then does it cost anything.
+                return around_kernel(self.policies, node, parse_policies(), lambda: kernel)
+            kernel.counts = self._runtime.counters.of_node(node.name)
             return kernel
         if definition.device != CPU:
             from flowexec.scheduler.hosting.gpu import check_policies
 
             check_policies(node, definition)
-        return self._policies.wrap(node, definition.policies, plain, self._runtime.counters)
+        return around_kernel(self.policies, node, definition.policies, plain)

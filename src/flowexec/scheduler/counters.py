@@ -92,9 +92,9 @@ class Counters(ForkAware):
         with self._lock:
             self.failures[code] += 1
 
-    def add(self, event: str) -> None:
+    def add(self, event: str, count: int = 1) -> None:
         with self._lock:
-            self.events[event] += 1
+            self.events[event] += count
 
     def add_batch(self, rows: int) -> None:
         with self._lock:

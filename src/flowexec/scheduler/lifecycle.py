@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from flowexec.core.errors import CancelledError, OpError
@@ -45,9 +45,7 @@ class Step(Scope):
                 if (queue := runtime.queue) is not None and self.takes_a_place:
                     queue.enter(self)
                     if not queue.lets_go(self):
-                        await wait_until(
-                            waker, functools.partial(queue.lets_go, self), self.deadline
-                        )
+                        await self._wait_for_a_place(functools.partial(queue.lets_go, self))
                 result = await self.work()
                 if not self.failures:
                     return result
@@ -68,6 +66,12 @@ class Step(Scope):
                     self.leave()
             else:
                 self.leave()
+
+    async def _wait_for_a_place(self, may_go: Callable[[], bool]) -> None:
+        began = time.monotonic()
+        await wait_until(self.waker, may_go, self.deadline)
+        if telemetry := self.runtime.telemetry:
+            telemetry.note_wait("steps", None, time.monotonic() - began)
 
     # The hooks
 

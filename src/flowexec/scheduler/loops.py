@@ -12,6 +12,7 @@ import contextlib
 import contextvars
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
@@ -127,6 +128,7 @@ class SessionLoops(ForkAware):
     def __init__(self) -> None:
         self.by_loop: dict[Loop, SessionLoop] = {}
         super().__init__()
+        self.note_home()
 
     def _reset_threads(self) -> None:
         _inherited.extend(self.by_loop.values())
@@ -134,6 +136,13 @@ class SessionLoops(ForkAware):
             levels_by_thread.pop(inherited.ident or 0, None)
         self.by_loop = {}
         self.by_level: dict[int, SessionLoop] = {}
+        # The users' loops on which the session was made or entered.
+        self.homes: weakref.WeakSet[Loop] = weakref.WeakSet()
+
+    def note_home(self) -> None:
+        """Have the running loop, if any, run the calls that the steps awaited on it share."""
+        if (loop := running_loop()) is not None:
+            self.homes.add(loop)
 
     def at_level(self, level: int) -> Loop:
         """Return the loop of a level. Raises an `OpError` if it is new, and cannot be started."""

@@ -39,8 +39,6 @@ class Runtime(SessionState):
         self.closed = False
         # While `close` waits for steps, no kernel is closed, and their nested runs are let in.
         self.is_draining = False
-        # Not empty once steps have been cancelled. A plan that runs with no `Step` watches it.
-        self.cancellation: list[object] = []
         self._kernels: dict[Node, HostedKernel] = {}
         self._closings: dict[Node, Closing] = {}
         super().__init__(threads, resources)
@@ -128,6 +126,8 @@ class Runtime(SessionState):
 
     def cancel_steps(self) -> None:
         self.cancellation[:] = [True]
+        for scope in list(self.scopes):
+            scope.stop_lingering()
         for step in self.unfinished_steps():
             if not step.failures:
                 step.fail(cancelled_by_close())

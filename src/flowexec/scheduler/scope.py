@@ -16,7 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from time import perf_counter
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from flowexec.compiler.plan import Unit
 from flowexec.core.context import running_call
@@ -29,6 +29,9 @@ from flowexec.scheduler.counters import Counters, NodeCounts
 from flowexec.scheduler.loops import SessionLoops, forget_async_library, lowest_free_level
 from flowexec.scheduler.wakers import Waker
 from flowexec.scheduler.watchdog import Check, Watchdog
+
+if TYPE_CHECKING:
+    from flowexec.scheduler.telemetry import Telemetry
 
 next_step_id = itertools.count(1).__next__
 
@@ -43,6 +46,7 @@ class SessionState(ForkAware):
     def __init__(self, threads: int, resources: Mapping[str, Any]) -> None:
         self.resources = resources
         self.counters = Counters()
+        self.telemetry: Telemetry | None = None
         self.loops = SessionLoops()
         self.workers = WorkerPool("flowexec-worker", threads)
         # flowexec's own long work, such as converting a feed, must not wait for users' kernels.
@@ -51,6 +55,8 @@ class SessionState(ForkAware):
         self.lineage = Lineage()  # Each forked copy of a session draws other numbers from a seed.
         # How many steps have been found to be nested after they began.
         self.adoptions = 0
+        # Not empty once steps have been cancelled. A plan that runs with no `Step` watches it.
+        self.cancellation: list[object] = []
         super().__init__()
 
     def _reset_threads(self) -> None:
@@ -276,6 +282,9 @@ class Scope:
     def cancel_running(self) -> None:
         for child in list(self.running):
             child.cancel()
+
+    def stop_lingering(self) -> None:
+        """Go on only while a caller waits for it, since the session is closing."""
 
     def strand(self, is_left_behind: bool) -> None:
         """End the calls that need its event loop, which has closed."""

@@ -45,7 +45,7 @@ _NO_OUTPUTS: Any = ()
 class PlanStep(Step):
     """Its result is the list of the plan's fetches."""
 
-    __slots__ = ("_agenda", "_bound", "_inline_call", "_root", "origin")
+    __slots__ = ("_agenda", "_bound", "_inline_call", "origin", "root")
 
     calls_inline = True
     ended: deque[Any]
@@ -70,7 +70,7 @@ class PlanStep(Step):
         self._inline_call: Call | None = None
         self._agenda = agenda = Agenda()
         frame_watch = None if watch is None else watch.of_frame(id, bound.plan)
-        self._root = Frame(agenda, bound, feeds, sizes, frame_watch)
+        self.root = Frame(agenda, bound, feeds, sizes, frame_watch)
         if origin is not None:
             origin.note_start(self)
 
@@ -100,7 +100,7 @@ class PlanStep(Step):
     async def work(self) -> list[Array] | None:
         while not self.advance():
             await self.waker.wait(self.deadline)
-        root = self._root
+        root = self.root
         results = None if self.failures else root.plan.read_fetches(root.values)
         root.abandon()
         return results
@@ -120,7 +120,7 @@ class PlanStep(Step):
                     self._inline_call = None
             if self.deadline is not None and time.monotonic() >= self.deadline:
                 self.check_deadline()
-            if failures or not self._root.unfinished:
+            if failures or not self.root.unfinished:
                 return True
             if agenda.launching or agenda.deferred_launches or agenda.finished:
                 is_inline = False
@@ -148,7 +148,7 @@ class PlanStep(Step):
                 self._run_inline(agenda.working.popleft())
 
     def stop(self) -> None:
-        self._root.abandon()
+        self.root.abandon()
         self._agenda.clear()
         self._inline_call = None
         self.cancel_running()

@@ -19,7 +19,7 @@ from flowexec.compiler.plan import Options, make_plan
 from flowexec.compiler.region import Region
 from flowexec.core.collector import collector_paused
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import CancelledError, Code, InvalidArgumentError, OpError
+from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError, code_of
 from flowexec.core.kernel import KernelDef
 from flowexec.core.memo import Memo
 from flowexec.core.options import is_real, refusal
@@ -340,9 +340,7 @@ def note_failure(counters: Counters, error: BaseException) -> None:
     """For the error that a step's caller is about to get."""
     if isinstance(error, OpError):
         claim_for_step(error)
-        counters.add_failure(error.code)
-    else:
-        counters.add_failure(Code.UNKNOWN if isinstance(error, Exception) else Code.CANCELLED)
+    counters.add_failure(code_of(error))
 
 
 def claim_for_step(error: OpError) -> None:

@@ -7,19 +7,21 @@ import functools
 import math
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Coroutine, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self, TypeAlias, overload
 
 from flowexec.compiler.passes.placement import Placer
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.options import checked_count, checked_seconds
 from flowexec.functions.definition import Definition
 from flowexec.graph import upward
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
+from flowexec.graph.subgraph import all_nodes
 from flowexec.graph.tensor import Tensor
+from flowexec.graph.user_ops import OpBuilder
 from flowexec.scheduler import shutdown
 from flowexec.scheduler.binding import Binder
 from flowexec.scheduler.counters import Stats
@@ -34,7 +36,9 @@ from flowexec.session.fetches import Repack, flatten_fetches, resolve_fetches
 from flowexec.session.growth import GrowthWatch
 from flowexec.session.overrides import Overrides
 from flowexec.session.planning import Planning
+from flowexec.session.policies import invalidate, with_policies
 from flowexec.session.remote import Cluster, Runnable
+from flowexec.session.reporting import Run, reported, telemetry_for
 from flowexec.session.setup import Fusion, Setup
 from flowexec.session.variables import SessionVariables
 
@@ -42,8 +46,6 @@ Feeds: TypeAlias = Mapping[Any, Any]  # tensors or names, to values
 
 # The fetches, the feeds, and `to_host`.
 _PlanKey: TypeAlias = tuple[tuple[Tensor | Node, ...], tuple[Tensor, ...], bool]
-# As `Executable.run`.
-_Run: TypeAlias = Callable[..., Coroutine[Any, Any, list[Array]]]
 
 _MAX_PLANS = 64
 
@@ -60,6 +62,8 @@ class Session:
 
     Past `max_steps` at once, steps wait their turn, and past `max_queued` waiting they fail with
     `RESOURCE_EXHAUSTED`. `threads` bounds the workers that expensive kernels run on.
+    `telemetry=True` reports spans and metrics to OpenTelemetry's global providers.
+    `policies_from` is another session, whose limits and cached results the same ops share here.
 
     With `cluster`, a Dask `Client`, steps run on its workers. If one dies, its pure steps run again
     elsewhere, and those with effects fail with `UNAVAILABLE`, unless `rerun=True`.
@@ -78,6 +82,8 @@ class Session:
         max_steps: int | None = None,
         max_queued: int | None = None,
         threads: int | None = None,
+        telemetry: bool = False,
+        policies_from: Session | None = None,
         cluster: Any = None,
         rerun: bool = False,
     ) -> None:
@@ -94,14 +100,16 @@ class Session:
             MappingProxyType(dict(resources or {})),
             _queue(max_steps, max_queued),
         )
-        self._counters = runtime.counters
+        self._counters, runtime.telemetry = runtime.counters, telemetry_for(telemetry)
         self._setup = Setup(
             runtime,
             Placer(device, soft_placement),
             Overrides(graph, overrides),
-            Binder(runtime),
+            Binder(runtime, check_numerics),
             check_numerics,
         )
+        if policies_from is not None:
+            self._share_policies(policies_from, cluster)
         self._variables = SessionVariables(graph, runtime, self._setup.binder)
         self._plans: OrderedDict[Hashable, Runnable] = OrderedDict()
         self._plannings: dict[Hashable, Planning[Runnable]] = {}  # of the plans being made
@@ -114,12 +122,13 @@ class Session:
             "resources": dict(runtime.resources),
             "threads": threads,
         }
-        # Every keyword, for `CompiledFunction.with_options` to carry over.
+        # For `CompiledFunction.with_options` to carry over. It must keep no other session alive.
         self._options: dict[str, Any] = {
             **for_workers,
             "overrides": dict(overrides or {}),
             "max_steps": max_steps,
             "max_queued": max_queued,
+            "telemetry": telemetry,
             "cluster": cluster,
             "rerun": rerun,
         }
@@ -281,6 +290,16 @@ class Session:
         """A new dict that counts the steps so far, their failures, and what policies have done."""
         return self._runtime.stats()
 
+    def invalidate(self, op: OpBuilder | str, /, *inputs: Any) -> None:
+        """Have the cache of an op, or of the node so named, forget its result for these inputs.
+
+        A cache by row forgets each of their rows. With no inputs, it forgets everything. Calls in
+        flight still answer those who wait for them, but their results are not kept.
+        """
+        if self._link:
+            raise UnimplementedError("a cluster's caches are on its workers; give them a ttl")
+        invalidate(self._setup, self._graph, op, inputs)
+
     def save_variables(self, path: str | os.PathLike[str]) -> None:
         """Write the values of the graph's variables to a file, whole or not at all."""
         self._variables.save(path)
@@ -313,16 +332,27 @@ class Session:
                 await self._link.close(is_awaited)
 
     def __enter__(self) -> Self:
+        self._runtime.loops.note_home()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(shutdown.drain_after(error))
 
     async def __aenter__(self) -> Self:
-        return self
+        return self.__enter__()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await self.aclose(shutdown.drain_after(error))
+
+    def _share_policies(self, other: Session, cluster: object) -> None:
+        if not isinstance(other, Session):
+            raise InvalidArgumentError(
+                f"policies_from is a session, such as a function's .session, not {other!r}"
+            )
+        if cluster is not None or other._link:
+            raise UnimplementedError("a cluster's limits and caches cannot be shared")
+        nodes = with_policies(self._setup, all_nodes(self._graph))
+        self._setup.binder.policies.share_with(other._setup.binder.policies, nodes)
 
     def _plan(
         self,
@@ -339,7 +369,7 @@ class Session:
         fusion = wanted if self._optimize else Fusion.NEVER
         return Executable(self._setup, fetches, feeds, fusion, to_host, (), may_call_ops)
 
-    def _prepare(self, fetches: Any, feeds: Feeds | None, to_host: bool) -> tuple[_Run, Repack]:
+    def _prepare(self, fetches: Any, feeds: Feeds | None, to_host: bool) -> tuple[Run, Repack]:
         """Return what runs a step, which plans it first if need be, and the way to its result."""
         self._growth.note_run()
         if type(feeds) is not dict and feeds is not None and not isinstance(feeds, Mapping):
@@ -352,9 +382,11 @@ class Session:
         key = flat, fed, to_host
         try:
             self._plans.move_to_end(key)
-            return self._plans[key].run, repack
+            run: Run = self._plans[key].run
         except KeyError:
-            return functools.partial(self._plan_and_run, key), repack
+            run = functools.partial(self._plan_and_run, key)
+        telemetry = self._runtime.telemetry
+        return run if telemetry is None else reported(telemetry, None, run), repack
 
     async def _plan_and_run(
         self,

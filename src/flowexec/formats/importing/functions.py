@@ -22,6 +22,7 @@ from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control.batching import add_batched, with_any_rows
 from flowexec.kernels.control.branches import add_if
+from flowexec.kernels.control.guarding import add_guarded, policies_in
 from flowexec.kernels.control.holding import here
 from flowexec.kernels.control.loops import add_while
 from flowexec.kernels.control.mapping import add_map
@@ -188,15 +189,30 @@ def _batched(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str
         settings[key] = restore_attr(*stored, notes.get(key))
     attrs = caller.attrs_of(entry)
     settings["allow_mixing"] = "allow_mixing" in attrs and attrs["allow_mixing"].b
+    settings["policies"] = _policies(caller, entry)
     count = len(_required(caller, entry, "Trows").list.type)
     rows, others = inputs[:count], inputs[count:]
     facts = [*(with_any_rows(x, f"{name}/body/") for x in rows), *(x._facts for x in others)]
     return add_batched(rows, others, _subgraph(caller, entry, "body", facts, name), settings, name)
 
 
+def _guarded(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
+    count = len(_required(caller, entry, "Tin").list.type)
+    body = _subgraph(caller, entry, "body", [x._facts for x in inputs], name)
+    return add_guarded(inputs[:count], inputs[count:], body, _policies(caller, entry), name)
+
+
+def _policies(caller: BlockBuilder, entry: Entry) -> Any:
+    note = caller.notes_of(entry).get("attrs", {}).get("policies")
+    keywords = note and from_json(note["value"])
+    policies_in({"policies": keywords})  # A damaged file is refused now, and not at its first run.
+    return keywords
+
+
 HANDLERS = {
     "Batched": _batched,
     "Case": _case,
+    "Guarded": _guarded,
     "If": _if,
     "MapRows": _map_rows,
     "PartitionedCall": _call,

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
-
-import numpy as np
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from flowexec.core import dims as d
 from flowexec.core.batch_axes import Declared, check_batchable, polynomials_among
@@ -15,13 +13,12 @@ from flowexec.core.facts import Facts
 from flowexec.core.patterns import ShapePattern
 from flowexec.core.policies import Batch
 from flowexec.core.shapes import Shape
-from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.subgraph import Subgraph, all_captures
-from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control import holding
-from flowexec.kernels.control.holding import Results
-from flowexec.kernels.control.rows import OfSeveral, RowsKernel, build_body, define_op
+from flowexec.kernels.control.guarding import POLICIES, Guarded, policies_in
+from flowexec.kernels.control.rows import RowsKernel, define_op
 
 if TYPE_CHECKING:
     from flowexec.kernels.mixing.values import Mixed
@@ -30,22 +27,23 @@ if TYPE_CHECKING:
 _RUNS_ALONE: weakref.WeakKeyDictionary[Subgraph, bool] = weakref.WeakKeyDictionary()
 
 
-class Batched(RowsKernel):
+class Batched(Guarded):
     """It only describes the node. The session's scheduler joins the calls, and runs the body.
 
     Only a saved graph can hold a body that would mix rows. It `runs_alone`, once for each call.
     """
 
-    repeats = False
-    is_shared = True
-
     def __init__(
         self, attrs: Mapping[str, Any], inputs: Sequence[Shape], bodies_need_sizes: bool
     ) -> None:
         self.batch, self.inputs, self.outputs = _declarations(attrs)
+        self.policies = policies_in(attrs, self.batch)
+        self.own_inputs = len(attrs["Trows"])
         if (body := attrs["body"]) not in _RUNS_ALONE:
             _RUNS_ALONE[body] = _mixing(body, len(attrs["Trows"]), attrs) is not None
         self.runs_alone = _RUNS_ALONE[body]
+
+    passed_on = staticmethod(RowsKernel.passed_on)
 
 
 def _mixing(body: Subgraph, joined: int, settings: Mapping[str, Any]) -> Mixed | None:
@@ -81,6 +79,7 @@ define_op(
     "pad_names: list(string) = []",
     "pad_values: list(tensor) = []",
     "allow_mixing: bool = false",
+    POLICIES,
     one_at_a_time=False,
 )
 
@@ -114,69 +113,10 @@ def with_any_rows(tensor: Tensor, prefix: str) -> Facts:
     return Facts(tensor.dtype, Shape([rows, *shape[1:]]) if shape.rank else shape)
 
 
-@overload
-def batched(
-    fn: Callable[[Tensor], Results],
-    inputs: TensorLike,
-    max_size: int = ...,
-    max_wait: float = ...,
-    *,
-    pad: Mapping[str, Any] | None = None,
-    allow_mixing: bool = False,
-    name: str | None = None,
-) -> Results: ...
-
-
-@overload
-def batched(
-    fn: OfSeveral[Results],
-    inputs: Sequence[TensorLike],
-    max_size: int = ...,
-    max_wait: float = ...,
-    *,
-    pad: Mapping[str, Any] | None = None,
-    allow_mixing: bool = False,
-    name: str | None = None,
-) -> Results: ...
-
-
-def batched(
-    fn: Callable[..., Any],
-    inputs: Any,
-    max_size: int = Batch.max_size,
-    max_wait: float = Batch.max_wait,
-    *,
-    pad: Mapping[str, Any] | None = None,
-    allow_mixing: bool = False,
-    name: str | None = None,
-) -> Any:
-    """What `fn(*inputs)` builds, run once for the rows of several concurrent steps.
-
-    `fn` is called once, now. It returns tensors with a row for each one given, alone or in lists,
-    tuples and dicts. It is refused if a row could depend on the other rows, their order or their
-    number, unless `allow_mixing` is set. See `fx.Batch` for the other arguments.
-    """
-    with all_or_nothing("Batched", name, inputs):
-        holding.require_callable(fn=fn)
-        fillers = Batch(max_size, max_wait, pad).pad or {}
-        joined = holding.arguments(inputs, isinstance(inputs, list | tuple), "inputs")
-        (body,) = holding.new_subgraphs("Batched", name, "body")
-        with body.building():
-            parameters = [body.parameter(with_any_rows(x, body.prefix)) for x in joined]
-            results = build_body(body, fn, parameters)
-        settings = {
-            "max_size": max_size,
-            "max_wait": max_wait,
-            "pad_names": list(fillers),
-            "pad_values": list(map(np.asarray, fillers.values())),
-            "allow_mixing": allow_mixing,
-        }
-        return results(_add_unless_mixing(joined, body, settings, name))
-
-
-def _add_unless_mixing(
+def add_unless_mixing(
     joined: Sequence[Tensor], body: Subgraph, settings: Mapping[str, Any], name: str | None
 ) -> Node:
+    """Add the node of a body that a user has just built, unless that would mix rows."""
     try:
         node = add_batched(joined, [], body, settings, name)
     except InvalidArgumentError as error:

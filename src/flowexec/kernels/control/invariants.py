@@ -78,6 +78,8 @@ class _Edit:
         elif node.op == "If":
             for branch in subgraphs(node):
                 self._infer(branch, inputs[1:], depth)
+        elif node.op == "Guarded":
+            self._infer(node._attrs["body"], inputs, depth)
         elif node.op == "MapRows":
             count = len(node._attrs["Trows"])
             rows = [Tracker().with_shape(x.dtype, x.shape[1:]) for x in inputs[:count]]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from flowexec.core import dims as d
+from flowexec.core.attrs import AttrDef
 from flowexec.core.control import ControlKernel
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.facts import names_in
@@ -69,7 +70,9 @@ def _lasting_shapes(body: Subgraph) -> list[Shape]:
     return [in_names(result.shape, lasting) for result in body.outputs]
 
 
-def define_op(name: str, kernel: type[RowsKernel], *attrs: str, one_at_a_time: bool) -> None:
+def define_op(
+    name: str, kernel: type[ControlKernel], *attrs: str | AttrDef, one_at_a_time: bool
+) -> None:
     """Unless the body takes its rows `one_at_a_time`, its results have an axis for them already."""
 
     def shape_fn(c: InferenceContext) -> None:

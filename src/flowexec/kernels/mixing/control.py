@@ -135,6 +135,10 @@ def _batched(interpreter: Interpreter, node: Node, inputs: list[Value]) -> Seque
     return interpreter.run(node._attrs["body"], inputs)
 
 
+def _guarded(interpreter: Interpreter, node: Node, inputs: list[Value]) -> Sequence[Value]:
+    return interpreter.run(node._attrs["body"], inputs)
+
+
 def _chosen_by(value: Value, node: Node) -> Mixed:
     """Describe what `node` gives when that depends on `value`, which belongs to no one row."""
     if isinstance(value, Mixed):
@@ -146,6 +150,7 @@ RULES = {
     "Assert": _assert,
     "Batched": _batched,
     "EnsureShape": _ensure_shape,
+    "Guarded": _guarded,
     "If": _if,
     "MapRows": _map,
     "VariableAdd": _write,

@@ -54,6 +54,11 @@ class HostedKernel:
         # That of its latest call. If it is the session's, an async `close` belongs there too.
         self.last_loop: object = None
 
+    @property
+    def is_async(self) -> bool:
+        """Whether it waits on an event loop, rather than holding a thread."""
+        return self.style in ("coroutine", "callback")
+
     def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
         raise NotImplementedError
 
@@ -84,7 +89,7 @@ class HostedKernel:
         return [accept(i, value, call.expected[i], sizes) for i, value in enumerate(values)]
 
 
-def _style(fn: Callable[..., Any], expensive: bool) -> Style:
+def style_of(fn: Callable[..., Any], expensive: bool) -> Style:
     if inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__):
         return "coroutine"
     return "expensive" if expensive else "inline"
@@ -97,7 +102,7 @@ class HostedInstance(HostedKernel):
         if isinstance(instance, AsyncOpKernel):
             style, self._compute = "callback", instance.compute_async
         else:
-            style, self._compute = _style(instance.compute, instance.expensive), instance.compute
+            style, self._compute = style_of(instance.compute, instance.expensive), instance.compute
         super().__init__(node, style, converts=False)
         self._instance = instance
         self._checks_its_inputs = instance._checks_its_inputs
@@ -157,10 +162,11 @@ class HostedNative(HostedKernel):
 
 class HostedFunction(HostedKernel):
     def __init__(self, node: Node, kernel: FunctionKernel) -> None:
-        super().__init__(node, _style(kernel.fn, kernel.expensive), converts=True)
+        super().__init__(node, style_of(kernel.fn, kernel.expensive), converts=True)
         op, attrs = node._def, node._attrs
         names = [p.name for p in keyword_parameters(kernel.fn)]
         keywords = {name: get_attr(attrs, name) for name in names if name in attrs}
+        self.definition = kernel
         self._fn = functools.partial(kernel.fn, **keywords) if keywords else kernel.fn
         self._scalars = [arg.pattern == ShapePattern(()) for arg in flat_args(op.inputs, attrs)]
         self._takes_arrays = not any(self._scalars) and not any(x.length_attr for x in op.inputs)

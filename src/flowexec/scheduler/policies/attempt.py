@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,11 +35,12 @@ class Attempter:
     """The last stage: it makes an attempt at `kernel` for each request."""
 
     def __init__(
-        self, kernel: HostedKernel, timeout: float | None = None, has_budget: bool = False
+        self, kernel: HostedKernel, timeout: float | None = None, may_give_up: bool = False
     ) -> None:
         self.kernel, self._timeout = kernel, timeout
+        self.uses_a_loop = kernel.style in _ON_LOOP
         # A call on the driver's thread could not be left behind.
-        self._may_run_inline = kernel.style == "inline" and timeout is None and not has_budget
+        self._may_run_inline = kernel.style == "inline" and not may_give_up
 
     def __call__(self, request: Request, on_gone: Callable[[], object] | None = None) -> None:
         """`on_gone` is called once the kernel has really ended, or it is sure never to begin."""
@@ -51,7 +53,7 @@ class Attempter:
 
     def uses_a_worker(self, scope: Scope) -> bool:
         is_inline = self._may_run_inline and scope.calls_inline
-        return self.kernel.style not in _ON_LOOP and not is_inline
+        return not self.uses_a_loop and not is_inline
 
 
 class Attempt(Scope):
@@ -67,8 +69,8 @@ class Attempt(Scope):
         self, request: Request, kernel: HostedKernel, on_gone: Callable[[], object] | None
     ) -> None:
         self._parent = parent = request.scope
-        super().__init__(parent.runtime, parent.id, request.deadline, parent.context, parent.waker)
         self.request, self.unit = request, request.unit
+        super().__init__(parent.runtime, parent.id, request.deadline, self._context(), parent.waker)
         self._on_gone, self.has_a_slot = on_gone, on_gone is not None
         self._errors: list[BaseException] = []  # as the kernel raised them
         self._is_unstarted = True  # Whoever claims this starts the call, or ends it unstarted.
@@ -95,6 +97,16 @@ class Attempt(Scope):
                 parent.launch_soon(self._start_on_loop)
             except OpError as error:
                 self.request.settle(error)
+
+    def take_slot(self) -> Callable[[], object] | None:
+        """Return what gives up its slot, for a kernel whose work may outlast its call."""
+        on_gone, self._on_gone = self._on_gone, None
+        return on_gone
+
+    def _context(self) -> contextvars.Context:
+        context, telemetry = self._parent.context, self._parent.runtime.telemetry
+        span = self.request.span
+        return context if telemetry is None or span is None else telemetry.within(span, context)
 
     # As a child
 
@@ -173,7 +185,7 @@ class Attempt(Scope):
     def _start_on_loop(self) -> None:
         if call := self._claim():
             assert isinstance(call, LoopCall)
-            self.context = self._parent.context  # It is now the one for this loop.
+            self.context = self._context()  # It is now the one for this loop.
             start_calls([call], self.loop)
 
     def _run_inline(self) -> None:

@@ -1,208 +1,326 @@
-"""`batch=` and `fx.batched`: the requests of one op in one session that wait to be joined."""
+"""`batch=` and `fx.batched`: when a batch starts, and what becomes of its outcome.
+
+Requests that could share a call wait in one *line*. When the line may start a batch, it asks for a
+call. Who is in that call is settled only as it begins, so a batch fills while it waits for a slot.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
 import threading
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Hashable, Iterable
 
 from flowexec.core.bulk import is_large
-from flowexec.core.errors import OpError
+from flowexec.core.errors import CancelledError, OpError
 from flowexec.core.forks import ForkAware
+from flowexec.core.memo import Memo
 from flowexec.core.policies import Batch
+from flowexec.scheduler.policies.batch_queue import BatchQueue, Entry, Site
+from flowexec.scheduler.policies.durations import Durations
+from flowexec.scheduler.policies.failures import is_outage
 from flowexec.scheduler.policies.keys import sameness_key
-from flowexec.scheduler.policies.request import Outcome, Request, Stage, Timer
-from flowexec.scheduler.policies.rows import Extent, RowLayout
-from flowexec.scheduler.policies.sharing import lane_of, note_joined, settle_all, shared_request
+from flowexec.scheduler.policies.request import Outcome, Request, Timer
+from flowexec.scheduler.policies.sharing import (
+    Lane,
+    lane_of,
+    note_joined,
+    scope_of,
+    settle_all,
+    shared_request,
+)
 from flowexec.scheduler.policies.splitting import SplitRequest
 
-
-class Site(NamedTuple):
-    """How one node has a joined call made. Those of nodes that may share a batch are alike.
-
-    If it `may_repeat` rows, a batch that fails is run again in halves. If it `runs_alone`, each
-    request is a call of its own, whatever its size. If it `keeps_order`, the parts of a large
-    request run one after another.
-    """
-
-    layout: RowLayout
-    inner: Stage
-    may_repeat: bool
-    runs_alone: bool = False
-    keeps_order: bool = False
+# A batch that has taken this long, and this many times its expected time, may be stuck. The next
+# no longer waits for it.
+PATIENCE_SECONDS, _PATIENCE_FACTOR = 2.0, 4
 
 
-_Members = dict[Request, tuple[Extent, Site]]
+class _Line:
+    """The batcher's lock guards it."""
 
-
-class _Group:
-    """Requests that run as one call. The batcher's lock guards it.
-
-    It is open to more until it is full or its call is made, so it grows while it waits for a slot.
-    """
-
-    __slots__ = ("call", "key", "members", "rows", "timer")
-
-    def __init__(self, key: Hashable) -> None:
-        self.key = key
-        self.members: _Members = {}
-        self.rows = 0
+    def __init__(self, key: Hashable, lane: Lane, queue: BatchQueue) -> None:
+        self.key, self.lane, self.queue = key, lane, queue
+        self.asked: _Batch | None = None  # the call that has yet to begin
+        self.running: dict[_Batch, float] = {}  # with when each will count as stuck
+        self.is_advancing = False
         self.timer: Timer | None = None
-        self.call: Request | None = None
+        self.timer_due = math.inf
+
+
+class _Batch:
+    """One call. `waiting` are those of its `members` that have not left."""
+
+    __slots__ = ("call", "is_part", "line", "members", "site", "size", "started", "waiting")
+
+    call: Request
+
+    def __init__(self, line: _Line, site: Site) -> None:
+        self.line, self.site = line, site
+        self.members: list[Entry] = []
+        self.waiting: dict[Request, Entry] = {}
+        self.size, self.started, self.is_part = 0, 0.0, False
+
+    def take_on(self, members: Iterable[Entry]) -> None:
+        self.members = list(members)
+        for entry in self.members:
+            entry.batch, self.waiting[entry.request] = self, entry
 
 
 class Batcher(ForkAware):
+    """There is one for each op or node that has a batch, in each session."""
+
     def __init__(self, batch: Batch) -> None:
         self._max_size, self._max_wait = int(batch.max_size), float(batch.max_wait)
+        self._durations: Memo[Durations] = Memo()
         super().__init__()
 
     def _reset_threads(self) -> None:
         self._lock = threading.RLock()
-        self._open: dict[Hashable, _Group] = {}
+        self._lines: dict[Hashable, _Line] = {}
 
-    def serve(self, kernel_key: Hashable, site: Site, request: Request) -> None:
+    def serve(
+        self,
+        kernel_key: Hashable,
+        site: Site,
+        request: Request,
+        on_taken: Callable[[], object] | None = None,
+    ) -> None:
         """Requests share a call only if they have one `kernel_key`."""
         try:
             extent = site.layout.extent(request.inputs)
         except OpError as error:
             request.settle(error)
             return
-        if site.runs_alone:
-            self._run_now({request: (extent, site)})
-            return
-        if extent.rows > self._max_size:
+        if extent.rows > self._max_size and not site.runs_alone:
             serve = functools.partial(self.serve, kernel_key, site)
-            SplitRequest(request, site.layout, extent.rows, self._max_size, serve).start(
-                site.keeps_order
-            )
-            return
-        try:
-            # Not the caller's loop, which may end before the others' wait does.
-            may_wait, scope = extent.rows < self._max_size, request.scope
-            loop = scope.runtime.loops.at_level(scope.level) if may_wait else None
-        except OpError as error:
-            request.settle(error)
+            parts = SplitRequest(request, site.layout, extent.rows, self._max_size, serve)
+            parts.start(site.keeps_order)
             return
         whole = [sameness_key(request.inputs[i]) for i in extent.whole] if extent.whole else ()
-        key = kernel_key, lane_of(request.scope), extent.kind, *whole
-        ready = []
+        kind, lane = (kernel_key, extent.kind, *whole), lane_of(request.scope, site.uses_a_loop)
+        entry, key = Entry(request, extent, site, self._max_wait, on_taken), (kind, lane)
         with self._lock:
-            group = self._open.get(key)
-            if group is not None and group.rows + extent.rows > self._max_size:
-                ready.append(self._open.pop(key))
-                group = None
-            if is_new := group is None:
-                group = self._open[key] = _Group(key)
-            assert group is not None
-            group.members[request] = extent, site
-            group.rows += extent.rows
-            if group.rows == self._max_size:
-                ready.append(self._open.pop(key))
-        if is_new and loop is not None:
-            group.timer = Timer(loop, self._max_wait, functools.partial(self._run, group))
-        request.when_over(functools.partial(self._leave, group, request))
-        note_joined(group.call, request)
-        for group in ready:
-            self._run(group)
+            if (line := self._lines.get(key)) is None:
+                durations = self._durations.get(kind) or self._durations.keep(kind, Durations())
+                line = self._lines[key] = _Line(key, lane, BatchQueue(self._max_size, durations))
+            if not site.runs_alone and (refusal := line.queue.refusal(entry)) is None:
+                line.queue.add(entry)
+            asked = line.asked
+        request.when_over(functools.partial(self._leave, line, entry))
+        if site.runs_alone:
+            self._run_apart(line, [entry])
+        elif refusal is not None:
+            request.settle(refusal)
+        elif asked is not None:
+            note_joined(asked.call, request)
+        else:
+            self._advance(line)
 
-    def _leave(self, group: _Group, request: Request) -> None:
+    def _leave(self, line: _Line, entry: Entry) -> None:
         with self._lock:
-            if member := group.members.pop(request, None):
-                group.rows -= member[0].rows
-            if group.members:
+            if entry.request.is_overdue() and line.queue.entries:
+                line.queue.is_overloaded = True
+            batch, entry.batch = entry.batch, None
+            if batch is not None:
+                batch.waiting.pop(entry.request, None)
+                if batch.waiting:
+                    return
+            else:
+                line.queue.remove(entry)
+                if line.queue.entries:
+                    return
+                batch, line.asked = line.asked, None
+        if batch is None:
+            self._advance(line)
+        elif batch.call.withdraw():
+            self._end(batch, None)
+
+    # Starting
+
+    def _advance(self, line: _Line) -> None:
+        """Ask for each call that is due. One thread does so at a time, so this does not recurse."""
+        with self._lock:
+            if line.is_advancing:
                 return
-            if self._open.get(group.key) is group:
-                del self._open[group.key]
-            call, group.call = group.call, None
-        if group.timer is not None:
-            group.timer.cancel()
-        if call is not None:
-            call.withdraw()
+            batch = self._next_batch(line)
+        try:
+            while isinstance(batch, _Batch):
+                batch.site.inner(batch.call)
+                with self._lock:
+                    batch = self._next_batch(line)
+        except BaseException:
+            line.is_advancing = False
+            raise
+        if batch is not None:
+            self._wake_at(line, batch)
 
-    def _run(self, group: _Group) -> None:
-        """Ask for the group's call, unless that has been done. If open, it stays so until then."""
-        if group.timer is not None:
-            group.timer.cancel()
+    def _next_batch(self, line: _Line) -> _Batch | float | None:
+        """Return the batch to ask for, or else any time at which the line must be woken."""
+        line.is_advancing, queue = False, line.queue
+        if line.asked is not None:
+            return None
+        if not queue.entries:
+            if not line.running and self._lines.get(line.key) is line:
+                del self._lines[line.key]
+            if line.timer is not None:
+                line.timer.cancel()
+                line.timer, line.timer_due = None, math.inf
+            return None
+        if (starts := self._start_time(line)) > time.monotonic():
+            return starts if starts < line.timer_due else None
+        oldest = queue.oldest
+        line.is_advancing, line.asked = True, (batch := _Batch(line, oldest.site))
+        self._make_call(batch, oldest.request, queue.entries)
+        batch.call.prepare = functools.partial(self._begin, batch)
+        return batch
+
+    def _start_time(self, line: _Line) -> float:
+        """Return when the line may start a batch, if no request comes and no batch ends first."""
+        oldest, is_full = line.queue.oldest, line.queue.rows >= self._max_size
+        times = [0.0 if is_full else oldest.due]
+        if oldest.site.takes_turns and line.running:
+            if len(line.running) >= oldest.site.most_at_once:
+                times.append(sorted(line.running.values())[-int(oldest.site.most_at_once)])
+            # To wait for the parts of a large request would be to wait for them all.
+            if not is_full and oldest.on_taken is None:
+                times += [stuck for batch, stuck in line.running.items() if not batch.is_part]
+        return max(times)
+
+    def _wake_at(self, line: _Line, due: float) -> None:
+        def wake() -> None:
+            with self._lock:
+                line.timer, line.timer_due = None, math.inf
+            self._advance(line)
+
+        try:
+            # Not a caller's loop, which may end before the others' wait does.
+            loop = line.lane.home or line.lane.session.loops.at_level(line.lane.level)
+        except OpError as error:
+            settle_all((request, error) for request in list(line.queue.entries))
+            return
         with self._lock:
-            if group.call is not None or not group.members:
+            if due < line.timer_due and line.queue.entries:
+                if line.timer is not None:
+                    line.timer.cancel()
+                line.timer, line.timer_due = Timer(loop, due - time.monotonic(), wake), due
+
+    def _make_call(self, batch: _Batch, first: Request, callers: dict[Request, Entry]) -> None:
+        on_end = functools.partial(self._deliver, batch)
+        batch.call = shared_request(first, batch.line.lane, callers, [], on_end)
+
+    def _take(self, batch: _Batch) -> None:
+        """Settle who is in the batch that its line has asked for."""
+        line = batch.line
+        with self._lock:
+            if line.asked is not batch:
                 return
-            first, (_, site) = next(iter(group.members.items()))
-            joined: _Members = {}
-            on_end = functools.partial(self._deliver, group, joined, site)
-            call = group.call = shared_request(first, group.members, [], on_end)
-        call.prepare = functools.partial(self._prepare, group, joined, site.layout)
-        site.inner(call)
+            is_crowded = batch.site.takes_turns and bool(line.running)
+            members, batch.size, too_late = line.queue.take(is_crowded)
+            batch.take_on(members)
+            line.asked, scope_of(batch.call).callers = None, batch.waiting
+            if members:
+                batch.started, batch.is_part = time.monotonic(), members[0].on_taken is not None
+                slow = _PATIENCE_FACTOR * line.queue.durations.expected(batch.size)
+                line.running[batch] = batch.started + max(PATIENCE_SECONDS, slow)
+        settle_all(too_late)
 
-    def _close(self, group: _Group, joined: _Members) -> None:
-        """Settle who is in the group's call."""
-        with self._lock:
-            if self._open.get(group.key) is group:
-                del self._open[group.key]
-            joined.update(group.members)
-
-    def _prepare(
-        self,
-        group: _Group,
-        joined: _Members,
-        layout: RowLayout,
-        call: Request,
-        proceed: Callable[[], object],
-    ) -> None:
-        """The call is about to be made, for those who are in the group now."""
+    def _begin(self, batch: _Batch, call: Request, proceed: Callable[[], object]) -> None:
+        """The call is about to be made."""
 
         def join() -> None:
             if not call.is_over:
-                self._join(joined, layout, call)
+                self._join(batch)
             proceed()
 
-        self._close(group, joined)
-        rows = [array for request in list(joined) for array in layout.with_rows(request.inputs)]
+        self._take(batch)
+        members, layout = batch.members, batch.site.layout
+        rows = [array for entry in members for array in layout.with_rows(entry.request.inputs)]
         call.offload(join) if is_large(rows) else join()
+        for entry in members:
+            if entry.on_taken is not None:
+                entry.on_taken()
+        self._advance(batch.line)
 
-    def _join(self, joined: _Members, layout: RowLayout, call: Request) -> None:
-        while joined:
+    def _join(self, batch: _Batch) -> None:
+        call = batch.call
+        while members := batch.members:
             inputs: Outcome
             try:
-                inputs = layout.join([request.inputs for request in joined])
+                inputs = batch.site.layout.join([entry.request.inputs for entry in members])
             except Exception as error:
                 inputs = error
             # A caller that left during the copy may have written to its arrays already.
-            if gone := [request for request in joined if request.is_abandoned()]:
-                for request in gone:
-                    del joined[request]
-            elif isinstance(inputs, list):
+            batch.members = [entry for entry in members if not entry.request.is_abandoned()]
+            if len(batch.members) < len(members):
+                continue
+            if isinstance(inputs, list):
                 call.inputs = inputs
-                call.scope.runtime.counters.add_batch(sum([x.rows for x, _ in joined.values()]))
-                return
+                _report_start(batch)
             else:
                 call.settle(inputs)
-                return
-        call.withdraw()
+            return
+        if call.withdraw():
+            self._end(batch, None)
 
-    def _deliver(self, group: _Group, members: _Members, site: Site, outcome: Outcome) -> None:
-        if not members:  # The call has failed while it waited for a slot.
-            self._close(group, members)
+    # Ending
+
+    def _end(self, batch: _Batch, outcome: Outcome | None) -> None:
+        """The call has ended, or with no `outcome` has been withdrawn. The next may start."""
+        line, seconds = batch.line, time.monotonic() - batch.started
+        with self._lock:
+            if batch in line.running:
+                durations = line.queue.durations
+                # A call that was cut short would have taken at least as long.
+                if isinstance(outcome, list) or seconds > durations.expected(batch.size):
+                    useful = sum([entry.size for entry in batch.members])
+                    durations.note(batch.size, useful, seconds, len(line.running))
+                del line.running[batch]
+        if (span := batch.call.span) is not None and (telemetry := line.lane.session.telemetry):
+            error = CancelledError("its callers have left") if outcome is None else outcome
+            telemetry.end_batch(span, None if isinstance(error, list) else error)
+        self._advance(line)
+
+    def _deliver(self, batch: _Batch, outcome: Outcome) -> None:
+        self._take(batch)  # The call may have failed while it waited for a slot.
+        self._end(batch, outcome)
+        members, site = batch.members, batch.site
+        requests = [entry.request for entry in members]
         if isinstance(outcome, list):
             try:
-                results = site.layout.cut(outcome, [extent for extent, _ in members.values()])
+                results = site.layout.cut(outcome, [entry.extent for entry in members])
             except Exception as error:
                 outcome = error
             else:
-                settle_all(zip(members, results, strict=True))
+                settle_all(zip(requests, results, strict=True))
                 return
-        if len(members) == 1 or not site.may_repeat:
-            settle_all((request, outcome) for request in members)
+        if len(members) == 1 or not site.may_repeat or is_outage(outcome):
+            settle_all((request, outcome) for request in requests)
             return
         # Halves, until each request that fails has done so alone.
-        waiting = [request for request in members if not request.is_over]
-        for half in waiting[: len(waiting) // 2], waiting[len(waiting) // 2 :]:
-            self._run_now({request: members[request] for request in half})
+        left = [entry for entry in members if not entry.request.is_over]
+        for half in left[: len(left) // 2], left[len(left) // 2 :]:
+            self._run_apart(batch.line, half)
 
-    def _run_now(self, members: _Members) -> None:
+    def _run_apart(self, line: _Line, members: list[Entry]) -> None:
         """Make a call for just these requests, which no other may join."""
-        group = _Group(None)
-        group.members = members.copy()
-        for request in members:
-            request.when_over(functools.partial(self._leave, group, request))
-        self._run(group)
+        with self._lock:
+            if not (members := [entry for entry in members if not entry.request.is_over]):
+                return
+            batch = _Batch(line, members[0].site)
+            batch.take_on(members)
+            self._make_call(batch, members[0].request, batch.waiting)
+        batch.call.prepare = functools.partial(self._begin, batch)
+        batch.site.inner(batch.call)
+
+
+def _report_start(batch: _Batch) -> None:
+    call, rows = batch.call, sum([entry.extent.rows for entry in batch.members])
+    runtime = call.scope.runtime
+    runtime.counters.add_batch(rows)
+    if telemetry := runtime.telemetry:
+        spans = [entry.request.span for entry in batch.members]
+        call.span = telemetry.begin_batch(call.node, rows, spans)
+        for entry in batch.members if batch.started else ():
+            telemetry.note_wait("batch", entry.request.node, batch.started - entry.arrived)

@@ -1,154 +1,115 @@
-"""Running the subgraph of an `fx.batched` node on the rows that were joined."""
+"""The subgraph of an `fx.guarded` or `fx.batched` node, as the kernel inside its policies."""
 
 from __future__ import annotations
 
-import functools
+import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from flowexec.compiler.cost import at_any_depth
-from flowexec.compiler.nesting import Nested
-from flowexec.compiler.plan import Plan
-from flowexec.core.errors import CancelledError, OpError
+from flowexec.core.dtypes import Array
+from flowexec.core.errors import CancelledError
 from flowexec.core.sizes import Sizes
 from flowexec.graph.node import Node
-from flowexec.kernels.control.batching import Batched
-from flowexec.kernels.state.sampling import RANDOM_OPS
+from flowexec.scheduler.calls.call import Call
 from flowexec.scheduler.frame import BoundPlan
-from flowexec.scheduler.policies.batching import Batcher, Site
-from flowexec.scheduler.policies.keys import sameness_key
-from flowexec.scheduler.policies.request import Outcome, Request
-from flowexec.scheduler.policies.rows import RowLayout
+from flowexec.scheduler.hosting.kernels import HostedCall, HostedKernel
+from flowexec.scheduler.policies.attempt import Attempt
 from flowexec.scheduler.runtime import Runtime
-from flowexec.scheduler.scope import Scope
+from flowexec.scheduler.scope import Child, NodeCall, Scope
 from flowexec.scheduler.step import PlanStep
 from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.wakers import AsyncioWaker, ThreadWaker, Waker
 from flowexec.scheduler.watching.watches import StepWatch
 
 
-class BatchedBody:
-    """The first stage of one such node in one plan. Its other plans have the same batcher.
+class HostedBody(HostedKernel):
+    """Each call runs a step of the subgraph that `bind` gives, which is watched if it is told so.
 
-    `bind` gives the body with its kernels, which are watched if it is told so.
+    A worker drives a body that has nothing to wait for. A task drives any other, so that calls
+    overlap without holding a thread each.
     """
 
-    def __init__(
-        self, batcher: Batcher, node: Node, nested: Nested, bind: Callable[[bool], BoundPlan]
-    ) -> None:
-        kernel, plan = nested.kernel, nested.plans["body"]
-        assert isinstance(kernel, Batched)
-        self._batcher = batcher
-        layout = RowLayout(kernel.batch, kernel.inputs, kernel.outputs)
-        runner = functools.partial(_Runner, node, functools.cache(bind))
-        site = Site(layout, runner(False), _may_repeat(plan), kernel.runs_alone, _is_seeded(plan))
-        self._site, self._checking_site = site, site._replace(inner=runner(True))
-        # Calls are joined only if the tensors that the body captures are the same for them all.
-        constants = {index: plan.values[index] for index in nested.passed_on}
-        self._varying = [index for index, value in constants.items() if value is None]
-        self._constants = frozenset(  # A frozenset remembers its hash.
-            (index, sameness_key(value)) for index, value in constants.items() if value is not None
-        )
-
-    def __call__(self, request: Request) -> None:
-        varying = [(index, sameness_key(request.inputs[index])) for index in self._varying]
-        key = self._constants.union(varying) if varying else self._constants
-        checks_numerics = request.watch is not None and request.watch.checks_numerics
-        self._batcher.serve(key, self._checking_site if checks_numerics else self._site, request)
-
-
-def _may_repeat(plan: Plan) -> bool:
-    """Whether each op in a plan has no effects, or has retries, which say that it may repeat."""
-    return all(
-        not x.node._def.has_effects or (x.kernel.policies and x.kernel.policies.retries)
-        for x in at_any_depth(plan.instructions)
-    )
-
-
-def _is_seeded(plan: Plan) -> bool:
-    """Whether a plan draws seeded random numbers, which repeat only if drawn in one order."""
-    nodes = (x.node for x in at_any_depth(plan.instructions))
-    return any(x.op in RANDOM_OPS and (x._attrs["seed"] or x._attrs["seed2"]) for x in nodes)
-
-
-class _Runner:
-    """The last stage of a body. It runs a step for each batch.
-
-    A worker drives a body that has nothing to wait for. A task on the session's loop drives any
-    other, so that batches overlap without holding a thread each.
-    """
-
-    def __init__(self, node: Node, bind: Callable[[bool], BoundPlan], checks: bool) -> None:
+    def __init__(self, node: Node, bind: Callable[[bool], BoundPlan], checks_numerics: bool):
+        super().__init__(node, "coroutine" if bind(False).has_launches else "expensive", False)
         self._parameters = node._attrs["body"].inputs
-        self._bind, self._checks_numerics = bind, checks
-        self._tasks: set[object] = set()  # A loop holds its tasks only weakly.
+        self._bind, self._checks_numerics = bind, checks_numerics
 
-    def __call__(self, request: Request) -> None:
-        request.when_ready(functools.partial(self._start, request))
+    def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
+        assert isinstance(call, Call)
+        if self.style == "coroutine":
+            return self._run(call, AsyncioWaker(asyncio.get_running_loop()))
+        return complete(self._run(call, ThreadWaker()))
 
-    def _start(self, request: Request) -> None:
-        if request.is_over:
-            return
-        if not self._bind(self._checks_numerics).has_launches:
-            request.offload(lambda: complete(self._run(request, ThreadWaker())), calls_kernels=True)
-            return
-        try:
-            loop = request.scope.loop
-        except OpError as error:
-            request.settle(error)
-            return
+    def collect(self, call: HostedCall) -> list[Array]:
+        outputs: list[Array] = call.result
+        call.result = None
+        return outputs
 
-        def start_task() -> None:
-            self._tasks.add(task := loop.create_task(self._run(request, AsyncioWaker(loop))))
-            task.add_done_callback(self._tasks.discard)
-
-        loop.call_soon_threadsafe(start_task, context=request.scope.context.copy())
-
-    async def _run(self, request: Request, waker: Waker) -> None:
-        if request.is_over:
-            return
-        bound, sizes = self._bind(self._checks_numerics), Sizes()
-        outcome: Outcome
-        try:
-            if (direct := bound.plan.direct) is None or direct.needs_sizes:
-                for array, parameter in zip(request.inputs, self._parameters, strict=True):
-                    sizes.check(array.shape, parameter.shape)
-            # A caller's trace must not record what is done for the others.
-            watch = StepWatch(None, checks_numerics=True) if self._checks_numerics else None
-            outcome = await _BodyStep(request, bound, sizes, waker, watch).run()
-        except BaseException as error:
-            outcome = error
-        request.settle(outcome)
-        del outcome  # An error's traceback holds this frame.
+    async def _run(self, call: Call, waker: Waker) -> Any:
+        # A shared call has no watch, since a caller's trace must not record what others asked for.
+        outer = call.frame.watch
+        bound, sizes = self._bind(outer is not None or self._checks_numerics), Sizes()
+        if (direct := bound.plan.direct) is None or direct.needs_sizes:
+            for array, parameter in zip(call.inputs, self._parameters, strict=True):
+                sizes.check(array.shape, parameter.shape)
+        step = _BodyStep(call, bound, sizes, waker)
+        if outer is not None:
+            step.root.watch = outer.inside(call.begun, bound.plan)
+        elif self._checks_numerics:
+            step.root.watch = StepWatch(None, checks_numerics=True).of_frame(step.id, bound.plan)
+        return await step.run()
 
 
 class _BodyStep(PlanStep):
-    """It works for the shared scope of its request, and stops when that request ends."""
+    """It works for an attempt, whose id, deadline and context variables it has.
+
+    It keeps the attempt's slot until the last of its own calls has really ended.
+    """
 
     has_caller = takes_a_place = False
 
-    def __init__(
-        self,
-        request: Request,
-        bound: BoundPlan,
-        sizes: Sizes,
-        waker: Waker,
-        watch: StepWatch | None,
-    ) -> None:
-        self._shared = shared = request.scope
-        runtime = cast(Runtime, shared.runtime)
-        super().__init__(runtime, bound, request.inputs, sizes, None, shared.context, waker, watch)
-        # On the session's loop, a sync kernel would hold up the steps of everyone else.
-        self.calls_inline, self.job = not waker.is_awaited, request.job
-        runtime.scopes.add(self)  # Before the shared scope can go, and its kernels be closed.
-        request.when_over(self._give_up)
+    def __init__(self, call: Call, bound: BoundPlan, sizes: Sizes, waker: Waker) -> None:
+        self._attempt = attempt = cast(Attempt, call.scope)
+        runtime = cast(Runtime, attempt.runtime)
+        super().__init__(
+            runtime, bound, call.inputs, sizes, attempt.deadline, attempt.context, waker
+        )
+        self.id, self.job = attempt.id, call.job
+        # On an event loop, a sync kernel could not be left behind, and would hold up other steps.
+        self.calls_inline = not waker.is_awaited
+        self._slot = list(filter(None, [attempt.take_slot()]))  # Popping it is atomic.
+        call.on_cancel(self._give_up)
 
     @property
     def enclosing_call(self) -> Any:
-        return self._shared.enclosing_call
+        return self._attempt.enclosing_call
 
     def clients(self) -> Sequence[Scope]:
-        return [self._shared]
+        return [self._attempt]
+
+    def end_call(self, call: NodeCall) -> bool:
+        has_ended = super().end_call(call)
+        self._release_slot_if_gone()
+        return has_ended
+
+    def forget(self, child: Child) -> None:
+        super().forget(child)
+        self._release_slot_if_gone()
+
+    def leave(self) -> None:
+        super().leave()
+        self._release_slot_if_gone()
+
+    def _release_slot_if_gone(self) -> None:
+        if self.is_over and not self.running:
+            try:
+                release = self._slot.pop()
+            except IndexError:
+                return
+            release()
+
+    def _should_offload(self) -> bool:
+        return self.waker.is_awaited  # A worker that waited for another could wait for ever.
 
     def _give_up(self) -> None:
         if not self.is_over:

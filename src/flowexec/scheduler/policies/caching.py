@@ -1,170 +1,312 @@
-"""`cache=`: the results of one op in one session, and its calls in flight."""
+"""`cache=`: the lookups of one op or node, and the calls in flight that they share.
+
+A lookup has one key, or in a cache by row, a key for each row. It takes what is kept, joins the
+calls that are computing other keys, and starts one call for the rest.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from flowexec.core.bulk import is_large
 from flowexec.core.dtypes import Array
+from flowexec.core.errors import OpError
 from flowexec.core.forks import ForkAware
 from flowexec.core.ownership import deep_copy, frozen, read_only
 from flowexec.core.policies import Cache
+from flowexec.scheduler.policies.cache_entries import Entries, Key, contents_of
+from flowexec.scheduler.policies.failures import is_outage, was_shed_too_soon
 from flowexec.scheduler.policies.keys import content_key
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
+from flowexec.scheduler.policies.rows import RowLayout, check_row_count, rejoin
 from flowexec.scheduler.policies.sharing import (
     Lane,
     lane_of,
     note_joined,
+    scope_of,
     settle_all,
     shared_request,
+    wanted_until,
 )
 
-
-class _Entry(NamedTuple):
-    outputs: list[Array]
-    expires: float
+# To look up more rows than this would hold an event loop for milliseconds.
+_MANY_ROWS = 1000
 
 
-class _SharedCall:
-    """A call under way. It is withdrawn when the last of those who wait for it has left."""
+class CacheSite(NamedTuple):
+    """How one node finds its keys, and has a call made."""
 
-    call: Request
+    kernel_key: Hashable  # Nodes with the same one compute the same function.
+    own_inputs: int  # A subgraph has captured the inputs after these.
+    varying: Sequence[int]  # those of the captured that are not constants
+    layout: RowLayout | None  # if the cache is by row
+    inner: Stage
+    uses_a_loop: bool
 
-    def __init__(self, key: Hashable | None, lane: Lane) -> None:
-        self.key = key  # None if the result cannot be kept
-        self.place = self if key is None else (key, lane)
-        self.waiting: dict[Request, None] = {}
+
+class _Lookup:
+    """A request, from when its keys are known. The cache's lock guards it."""
+
+    __slots__ = ("calls", "found", "inputs", "keys", "request", "site")
+
+    def __init__(self, site: CacheSite, request: Request, keys: list[Key], inputs: list[Array]):
+        self.site, self.request, self.keys, self.inputs = site, request, keys, inputs
+        self.found: dict[Key, list[Array]] = {}
+        self.calls: set[_Call] = set()  # those that it waits for
+
+
+class _Call:
+    """A call under way for some keys. It is withdrawn when no one wants it any more."""
+
+    request: Request
+
+    def __init__(self, keys: list[Key], lane: Lane, starter: _Lookup) -> None:
+        self.keys, self.lane, self.layout = keys, lane, starter.site.layout
+        self.starter: Request | None = starter.request
+        self.waiting: dict[Request, _Lookup] = {starter.request: starter}
+        self.stale: set[Key] = set()  # the keys that have been invalidated since it began
 
 
 class ResultCache(ForkAware):
     def __init__(self, cache: Cache) -> None:
-        self._size, self._ttl = cache.size, math.inf if cache.ttl is None else float(cache.ttl)
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()  # the last used comes last
+        self._entries, self._finish_within = Entries(cache), cache.finish_within
         super().__init__()
 
     def _reset_threads(self) -> None:
         self._lock = threading.RLock()
-        self._calls: dict[Hashable, _SharedCall] = {}
+        self._calls: set[_Call] = set()
+        self._joinable: dict[tuple[Key, Lane], _Call] = {}
 
-    def serve(self, kernel_key: Hashable, inner: Stage, request: Request) -> None:
-        """Nodes with one `kernel_key` compute the same function."""
-        if is_large(request.inputs):
-            request.offload(functools.partial(self._look_up, kernel_key, inner, request))
+    def serve(self, site: CacheSite, request: Request) -> None:
+        try:
+            rows = site.layout.extent(request.inputs).rows if site.layout else None
+        except OpError as error:
+            request.settle(error)
+            return
+        keyed = [*request.inputs[: site.own_inputs], *(request.inputs[i] for i in site.varying)]
+        if is_large(keyed) or (rows or 0) > _MANY_ROWS:
+            request.offload(functools.partial(self._look_up, site, request, rows))
         else:
-            self._look_up(kernel_key, inner, request)
+            self._look_up(site, request, rows)
 
-    def _look_up(self, kernel_key: Hashable, inner: Stage, request: Request) -> None:
+    def invalidate(self, contents: Collection[Hashable] | None) -> None:
+        """Forget the results for some inputs, or for all, and those that are being computed."""
+        with self._lock:
+            self._entries.forget(contents)
+            for call in self._calls:
+                stale = [key for key in call.keys if contents is None or key[1] in contents]
+                call.stale.update(stale)
+                self._close(call, stale)
+
+    # Asking
+
+    def _look_up(self, site: CacheSite, request: Request, rows: int | None) -> None:
         if request.is_over:
             return
-        contents = tuple(map(content_key, request.inputs))
-        key = None if None in contents else (kernel_key, contents)
+        contents = contents_of(request.inputs[: site.own_inputs], rows)
+        captured = tuple([content_key(request.inputs[index]) for index in site.varying])
+        if not contents or None in captured:
+            _call_uncached(site, request)
+            return
+        function = (site.kernel_key, *site.varying, captured)
+        lookup = _Lookup(site, request, [(function, own) for own in contents], request.inputs)
         with self._lock:
-            outputs = self._recall(key)
-        if outputs is None:
-            self._miss(key, inner, request)
-        else:
-            _hit(request, outputs)
-
-    def _miss(self, key: Hashable | None, inner: Stage, request: Request) -> None:
-        inputs = request.inputs
-        try:
-            if key is not None:  # The call may outlive this caller, who may then reuse its feeds.
-                inputs = [frozen(deep_copy(array)) for array in inputs]
+            is_found = not self._recall(lookup)
+        if is_found:
+            _count_hits(request, len(lookup.found))
+            _answer([lookup], is_on_arrival=True)
+            return
+        try:  # The call may outlive this caller, who may then reuse its feeds.
+            lookup.inputs = [
+                frozen(deep_copy(x)) if index < site.own_inputs or index in site.varying else x
+                for index, x in enumerate(request.inputs)
+            ]
         except Exception as error:
             request.settle(error)
             return
-        if request.is_abandoned():  # The key and the copies may be of different contents.
-            return
+        if not request.is_abandoned():  # Or the keys and the copies may be of different contents.
+            self._ask(lookup, may_join=True)
+            request.when_over(functools.partial(self._leave, lookup))
+
+    def _recall(self, lookup: _Lookup) -> dict[Key, int]:
+        """Give a lookup what is kept. Return the keys that it still lacks, each with a row."""
+        missing: dict[Key, int] = {}
+        for row, key in enumerate(lookup.keys):
+            if key not in lookup.found and key not in missing:
+                if (outputs := self._entries.recall(key)) is None:
+                    missing[key] = row
+                else:
+                    lookup.found[key] = outputs
+        return missing
+
+    def _ask(self, lookup: _Lookup, may_join: bool) -> None:
+        """Have a lookup wait for all that it lacks, which a call that has just ended may have."""
+        request, new = lookup.request, None
+        lane = lane_of(request.scope, lookup.site.uses_a_loop)
         with self._lock:
-            if (outputs := self._recall(key)) is None:  # A call may have ended during the copy.
-                new = _SharedCall(key, lane_of(request.scope))
-                shared = self._join(request, inputs, new)
-        if outputs is not None:
-            _hit(request, outputs)
-            return
-        request.when_over(functools.partial(self._leave, shared, request))
-        if shared is new:
-            inner(shared.call)
-        else:
-            request.scope.runtime.counters.add("cache_hits")
-            note_joined(shared.call, request)
-
-    def _recall(self, key: Hashable) -> list[Array] | None:
-        if (entry := self._entries.get(key)) is None:
-            return None
-        if time.monotonic() >= entry.expires:
-            del self._entries[key]
-            return None
-        self._entries.move_to_end(key)
-        return entry.outputs
-
-    def _join(self, request: Request, inputs: list[Array], new: _SharedCall) -> _SharedCall:
-        shared = self._calls.setdefault(new.place, new)
-        shared.waiting[request] = None
-        if shared is new:
-            on_end = functools.partial(self._end, shared)
-            shared.call = shared_request(request, shared.waiting, inputs, on_end)
-        return shared
-
-    def _leave(self, shared: _SharedCall, request: Request) -> None:
-        with self._lock:
-            shared.waiting.pop(request, None)
-            if shared.waiting or self._calls.get(shared.place) is not shared:
+            if request.is_over:
                 return
-            del self._calls[shared.place]
-        shared.call.withdraw()
+            missing, joined = self._recall(lookup), set[_Call]()
+            for key in list(missing):
+                if may_join and (call := self._joinable.get((key, lane))):
+                    joined.add(call)
+                    call.waiting[request] = lookup
+                    del missing[key]
+            if not may_join:
+                for key in (key for call in lookup.calls for key in call.keys):
+                    missing.pop(key, None)
+            lookup.calls |= joined
+            if missing:
+                lookup.calls.add(new := self._new_call(lookup, missing, lane))
+            is_found = not lookup.calls
+        if may_join:
+            _count_hits(request, len(set(lookup.keys)) - len(missing))
+        for call in joined:
+            note_joined(call.request, request)
+        if new is not None:
+            if self._finish_within is not None and not request.scope.runtime.cancellation:
+                scope_of(new.request).lingers_until = time.monotonic() + self._finish_within
+                new.request.after(self._finish_within, functools.partial(self._expire, new))
+            lookup.site.inner(new.request)
+        elif is_found:
+            _answer([lookup], is_on_arrival=True)
 
-    def _end(self, shared: _SharedCall, outcome: Outcome) -> None:
-        is_kept = shared.key is not None
+    def _new_call(self, lookup: _Lookup, missing: dict[Key, int], lane: Lane) -> _Call:
+        call, inputs, site = _Call(list(missing), lane, lookup), lookup.inputs, lookup.site
+        if site.layout is not None and len(missing) < len(lookup.keys):
+            rows, own = list(missing.values()), inputs[: site.own_inputs]
+            inputs = [*(read_only(x[rows]) if x.ndim else x for x in own), *inputs[len(own) :]]
+        on_end = functools.partial(self._end, call)
+        call.request = shared_request(lookup.request, lane, call.waiting, inputs, on_end)
+        call.request.span = lookup.request.span
+        self._calls.add(call)
+        self._joinable.update(((key, lane), call) for key in missing)
+        return call
+
+    # Leaving
+
+    def _leave(self, lookup: _Lookup) -> None:
+        with self._lock:
+            calls, lookup.calls = lookup.calls, set()
+            for call in calls:
+                call.waiting.pop(lookup.request, None)
+                if call.starter is lookup.request and not scope_of(call.request).lingers_until:
+                    self._close(call, call.keys)  # It may be stuck, so newcomers start afresh.
+        for call in calls:
+            self._withdraw_if_unwanted(call)
+
+    def _expire(self, call: _Call) -> None:
+        with self._lock:
+            scope_of(call.request).lingers_until = 0.0
+            self._close(call, call.keys)
+        self._withdraw_if_unwanted(call)
+
+    def _withdraw_if_unwanted(self, call: _Call) -> None:
+        with self._lock:
+            if call.waiting or scope_of(call.request).lingers_until:
+                return
+            self._close(call, call.keys)
+            self._calls.discard(call)
+        call.request.withdraw()
+
+    def _close(self, call: _Call, keys: Sequence[Key]) -> None:
+        """Let no more lookups join the call for these keys."""
+        for key in keys:
+            if self._joinable.get((key, call.lane)) is call:
+                del self._joinable[key, call.lane]
+
+    # Ending
+
+    def _end(self, call: _Call, outcome: Outcome) -> None:
+        results: dict[Key, list[Array]] = {}
         try:
-            if isinstance(outcome, list) and is_kept:  # The kernel or a batch may still hold them.
-                outcome = [frozen(deep_copy(array)) for array in outcome]
+            if isinstance(outcome, list):
+                results = _results_of(call, outcome)
         except Exception as error:
             outcome = error
         with self._lock:
-            if self._calls.get(shared.place) is shared:
-                del self._calls[shared.place]
-            if isinstance(outcome, list) and is_kept:
-                self._entries[shared.key] = _Entry(outcome, time.monotonic() + self._ttl)
-                self._entries.move_to_end(shared.key)
-                if len(self._entries) > self._size:
-                    self._entries.popitem(last=False)
-            waiting = list(shared.waiting)
-        if not (isinstance(outcome, list) and is_kept):
-            settle_all((request, outcome) for request in waiting)
-        elif _is_slow_to_copy(outcome):
-            for request in waiting:
-                _hand_out_on_a_helper(request, outcome)
+            self._close(call, call.keys)
+            self._calls.discard(call)
+            for key, outputs in results.items():
+                if key not in call.stale:
+                    self._entries.keep(key, outputs)
+            lookups, call.starter = list(call.waiting.values()), None
+            call.waiting.clear()
+            for lookup in lookups:
+                lookup.calls.discard(call)
+                lookup.found.update((key, results[key]) for key in lookup.keys if key in results)
+            complete = [x for x in lookups if not x.calls and all(k in x.found for k in x.keys)]
+        if isinstance(outcome, list):
+            _answer(complete, is_on_arrival=False)
+            return
+        at_fault = [lookup for lookup in lookups if _shares_the_failure(lookup, call, outcome)]
+        settle_all((lookup.request, outcome) for lookup in at_fault)
+        for lookup in set(lookups).difference(at_fault):
+            self._ask(lookup, may_join=False)
+
+
+def _shares_the_failure(lookup: _Lookup, call: _Call, error: BaseException) -> bool:
+    """A lookup must not fail for a row, or a deadline, that was only another one's."""
+    if was_shed_too_soon(error, wanted_until(lookup.request)):
+        return False
+    return is_outage(error) or set(lookup.keys).issuperset(call.keys)
+
+
+def _call_uncached(site: CacheSite, request: Request) -> None:
+    """Make a call that belongs to no step, as a cached one does, but that is not kept or joined."""
+    lane = lane_of(request.scope, site.uses_a_loop)
+    call = shared_request(request, lane, [request], request.inputs, request.settle)
+    call.span = request.span
+    request.when_over(call.withdraw)
+    site.inner(call)
+
+
+def _results_of(call: _Call, outputs: list[Array]) -> dict[Key, list[Array]]:
+    """Return copies of a call's outputs by key, since its kernel or a batch may still hold them."""
+    outputs = list(map(deep_copy, outputs))
+    if call.layout is None:
+        return {call.keys[0]: list(map(frozen, outputs))}
+    for output, declared in zip(outputs, call.layout.outputs, strict=True):
+        check_row_count(output, declared, len(call.keys))
+    # A view would keep all the call's rows for as long as any is in use.
+    return {key: [x[row : row + 1].copy() for x in outputs] for row, key in enumerate(call.keys)}
+
+
+def _count_hits(request: Request, count: int) -> None:
+    if count:
+        request.scope.runtime.counters.add("cache_hits", count)
+        if telemetry := request.scope.runtime.telemetry:
+            telemetry.note("cache_hits", request.node, request.span, count)
+
+
+def _answer(lookups: list[_Lookup], is_on_arrival: bool) -> None:
+    """Give lookups that have found all their keys their outputs."""
+    outcomes = []
+    for lookup in lookups:
+        objects = [x for outputs in lookup.found.values() for x in outputs if x.dtype.hasobject]
+        if len(lookup.keys) > _MANY_ROWS or is_large(objects):
+            lookup.request.offload(functools.partial(_answer_now, lookup))
+        elif is_on_arrival:
+            _answer_now(lookup)
         else:
-            settle_all((request, _handed_out(outcome)) for request in waiting)
+            outcomes.append((lookup.request, _outputs_of(lookup)))
+    settle_all(outcomes)
 
 
-def _hit(request: Request, outputs: list[Array]) -> None:
-    request.scope.runtime.counters.add("cache_hits")
-    if _is_slow_to_copy(outputs):
-        _hand_out_on_a_helper(request, outputs)
-    else:
-        request.settle(_handed_out(outputs))
+def _answer_now(lookup: _Lookup) -> None:
+    if not lookup.request.is_over:
+        lookup.request.settle(_outputs_of(lookup))
 
 
-def _is_slow_to_copy(outputs: list[Array]) -> bool:
-    return is_large([array for array in outputs if array.dtype.hasobject])
-
-
-def _hand_out_on_a_helper(request: Request, outputs: list[Array]) -> None:
-    def hand_out() -> None:
-        if not request.is_over:
-            request.settle(_handed_out(outputs))
-
-    request.offload(hand_out)
-
-
-def _handed_out(outputs: list[Array]) -> list[Array]:
+def _outputs_of(lookup: _Lookup) -> Outcome:
     """Return a caller's own view of each result, with its own copy of any objects."""
-    return [read_only(deep_copy(array)) for array in outputs]
+    try:
+        parts = [lookup.found[key] for key in lookup.keys]
+        outputs = parts[0] if lookup.site.layout is None else rejoin(parts)
+        return [read_only(deep_copy(array)) for array in outputs]
+    except Exception as error:
+        return error

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from flowexec.core.errors import OpError
 from flowexec.core.forks import ForkAware
@@ -46,6 +47,8 @@ class Slots(ForkAware, Limit):
         self._watch_for_deadlocks()
 
     def enter(self, attempter: Attempter, request: Request) -> None:
+        if request.scope.runtime.telemetry and request.prepare is None:
+            request.prepare = functools.partial(_note_wait, time.monotonic())
         with self._lock:
             is_free = self._has_room()
             (self._holders if is_free else self._waiting)[request] = attempter
@@ -92,7 +95,7 @@ class Slots(ForkAware, Limit):
         with self._lock:
             needs = {request: _needs(request, x) for request, x in self._holders.items()}
             holds = {request: things.copy() for request, things in self._held.items()}
-        return LimitState(needs, holds, lambda x: f"node {x.unit.nodes[0].name!r}", "limit")
+        return LimitState(needs, holds, lambda x: f"node {x.node.name!r}", "limit")
 
     def _note_held(self, request: Request, scope: Scope) -> None:
         """`scope` waits for `request`."""
@@ -114,6 +117,8 @@ class Slots(ForkAware, Limit):
         if isinstance(scope, SharedScope) and request not in scope.on_join:
             scope.on_join[request] = functools.partial(self._note_held, request)
             request.when_over(functools.partial(scope.on_join.pop, request, None))
+        if isinstance(scope, Attempt):  # The request is nested in its kernel, or in its subgraph.
+            yield scope.request
         if not scope.has_caller:
             for client in scope.clients():
                 yield from self._held_by(request, client, blocked)
@@ -132,8 +137,7 @@ class Slots(ForkAware, Limit):
         if (call := scope.enclosing_call) is None:
             return
         yield from (("place of", x) for x in call.scope.steps_served())
-        if isinstance(outer := call.scope, Attempt):
-            yield outer.request
+        outer = call.scope
         if (job := call.job or outer.job) is not None:
             outer.runtime.workers.exempt(job)  # A call with a slot may be in line for this worker.
         yield from self._held_by(request, outer, blocked)
@@ -196,6 +200,13 @@ class Slots(ForkAware, Limit):
                 del self._starting[thread]
 
 
+def _note_wait(since: float, request: Request, proceed: Callable[[], object]) -> None:
+    """Report the wait for a slot. That of a batch is part of its requests' wait to be joined."""
+    if telemetry := request.scope.runtime.telemetry:
+        telemetry.note_wait("limit", request.node, time.monotonic() - since)
+    proceed()
+
+
 def _needs(request: Request, attempter: Attempter) -> list[Hashable]:
     """What must not be held, if its call is to end."""
     scope, style = request.scope, attempter.kernel.style
@@ -204,4 +215,6 @@ def _needs(request: Request, attempter: Attempter) -> list[Hashable]:
     waker = scope.waker
     if scope.has_caller and (waker.loop is not None or style == "inline"):
         return [request, waker.thread if waker.is_awaited else scope]  # That is, its driver.
+    if waker.loop is not None and waker.loop not in scope.runtime.loops.by_loop:
+        return [request, waker.thread]
     return [request, ("loop", scope.level)]

@@ -89,7 +89,12 @@ class PolicyCall:
         if not isinstance(outcome, list):
             self._fail(outcome)
         elif self._contract is None:
-            self.outputs = outcome.copy()
+            try:  # The subgraph had sizes of its own, and a name must mean one size in the step.
+                for output, tensor in zip(outcome, self.unit.nodes[0].outputs, strict=True):
+                    self.frame.sizes.check(output.shape, tensor.shape)
+                self.outputs = outcome.copy()
+            except OpError as error:
+                self._fail(error)
         else:
             accept, sizes = self._contract.accept, self.frame.sizes
             try:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 import time
 
-from flowexec.core.errors import DeadlineExceededError, InvalidArgumentError, UnknownError
+from flowexec.core.errors import DeadlineExceededError, InvalidArgumentError
 from flowexec.core.policies import Policies
 from flowexec.scheduler.counters import NodeCounts
 from flowexec.scheduler.hosting.contract import is_breach
+from flowexec.scheduler.policies.failures import causes, is_among, is_shed
 from flowexec.scheduler.policies.fallback_log import FallbackLog
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
 from flowexec.scheduler.watching.numerics import is_finding
@@ -27,6 +29,8 @@ def with_retries(policies: Policies, inner: Stage, request: Request) -> None:
 def _try(policies: Policies, inner: Stage, request: Request, left: int, longest: float) -> None:
     def retry() -> None:
         _counts(request).retries += 1
+        if telemetry := request.scope.runtime.telemetry:
+            telemetry.note("retries", request.node, request.span)
         _try(policies, inner, request, left - 1, min(2 * longest, _LONGEST_PAUSE_SECONDS))
 
     def on_end(outcome: Outcome) -> None:
@@ -41,47 +45,48 @@ def _try(policies: Policies, inner: Stage, request: Request, left: int, longest:
 
 
 def _is_worth_retrying(outcome: Outcome, policies: Policies) -> bool:
-    if isinstance(outcome, InvalidArgumentError) or is_breach(outcome):
+    if isinstance(outcome, InvalidArgumentError) or is_breach(outcome) or is_shed(outcome):
         return False
-    return isinstance(outcome, DeadlineExceededError) or _is_among(outcome, policies.retry_on)
+    return isinstance(outcome, DeadlineExceededError) or is_among(outcome, policies.retry_on)
 
 
 def with_fallback(
     policies: Policies, fallback: Stage, log: FallbackLog, inner: Stage, request: Request
 ) -> None:
-    def on_fallback_end(outcome: Outcome) -> None:
+    def on_fallback_end(error: BaseException, outcome: Outcome) -> None:
         if isinstance(outcome, list):  # Otherwise the node fails, which counts as a failure itself.
             _counts(request).failures += 1
+            if telemetry:
+                telemetry.note_failure(request.node, error)
         request.settle(outcome)
 
     def on_end(outcome: Outcome) -> None:
-        is_spent = isinstance(outcome, DeadlineExceededError) and time.monotonic() >= budget_ends
+        is_late = time.monotonic() >= budget_ends or (budget < math.inf and is_shed(outcome))
+        is_spent = isinstance(outcome, DeadlineExceededError) and is_late
         is_found = request.watch is not None and is_finding(outcome)
         is_wanted = not (request.scope.failures or request.is_overdue() or is_found)
-        if is_wanted and (is_spent or _is_among(outcome, policies.fallback_on)):
+        if is_wanted and (is_spent or is_among(outcome, policies.fallback_on)):
             assert isinstance(outcome, BaseException)
             _counts(request).fallbacks += 1
-            log.note(outcome, _causes(outcome)[-1])
-            fallback(request.child(on_fallback_end))
+            if telemetry:
+                telemetry.note("fallbacks", request.node, request.span)
+            second = request.child(functools.partial(on_fallback_end, outcome))
+            second.cause = causes(outcome)[-1]
+            log.note(outcome, second.cause)
+            fallback(second)
         else:
             request.settle(outcome)
 
-    budget_ends = time.monotonic() + (policies.budget or math.inf)
+    telemetry, now = request.scope.runtime.telemetry, time.monotonic()
+    budget = policies.budget or math.inf
+    if policies.reserve is not None and request.deadline is not None:
+        budget = min(budget, max(request.deadline - policies.reserve - now, 0.0))
+    budget_ends = now + budget
     first = request.child(on_end)
-    if policies.budget is not None:
-        first.expire_in(policies.budget, "the node used up its budget")
+    if budget < math.inf:
+        first.expire_in(budget, "the node used up its budget")
     inner(first)
 
 
 def _counts(request: Request) -> NodeCounts:
-    return request.scope.runtime.counters.of_node(request.unit.nodes[0].name)
-
-
-def _is_among(outcome: Outcome, types: tuple[type[Exception], ...]) -> bool:
-    return not isinstance(outcome, list) and any(isinstance(x, types) for x in _causes(outcome))
-
-
-def _causes(error: BaseException) -> list[BaseException]:
-    """Return an error, followed by those that it wraps, as a nested run wraps its kernel's."""
-    cause = error.__cause__ if isinstance(error, UnknownError) else None
-    return [error] if cause is None else [error, *_causes(cause)]
+    return request.scope.runtime.counters.of_node(request.node.name)

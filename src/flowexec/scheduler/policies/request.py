@@ -6,15 +6,18 @@ import asyncio
 import functools
 import time
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from flowexec.compiler.plan import Unit
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import DeadlineExceededError, OpError
-from flowexec.core.workers import Job
+from flowexec.graph.node import Node
 from flowexec.scheduler.loops import on_loop
 from flowexec.scheduler.scope import Scope
 from flowexec.scheduler.watching.watches import FrameWatch
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 # The outputs, or the error as the kernel raised it. Neither may be changed: requests share them.
 Outcome: TypeAlias = list[Array] | BaseException
@@ -29,11 +32,12 @@ class Request:
     __slots__ = (
         "_clean_ups",
         "_on_end",
+        "cause",
         "deadline",
         "inputs",
-        "job",
         "prepare",
         "scope",
+        "span",
         "unit",
         "watch",
     )
@@ -54,13 +58,18 @@ class Request:
         self.deadline = deadline
         # If set, it gives the request its inputs at the last moment, and then calls the action.
         self.prepare: Callable[[Request, Callable[[], object]], None] | None = None
-        self.job: Job | None = None  # while a worker has it, from `offload`
+        self.cause: BaseException | None = None  # the error that a fallback is called for
+        self.span: Span | None = None  # With telemetry, it is current while the kernel runs.
         self._on_end = [on_end]
         self._clean_ups: list[Callable[[], object]] = []
 
     @property
     def is_over(self) -> bool:
         return not self._on_end
+
+    @property
+    def node(self) -> Node:
+        return self.unit.nodes[0]
 
     def is_abandoned(self) -> bool:
         """Whether its caller may have left. Until then, no one writes to its inputs."""
@@ -77,8 +86,8 @@ class Request:
         else:
             action()
 
-    def offload(self, action: Callable[[], object], calls_kernels: bool = False) -> None:
-        """Have a helper, or a worker if it `calls_kernels`, call an action that may be long.
+    def offload(self, action: Callable[[], object]) -> None:
+        """Have a helper call an action that may be long.
 
         If none will, the request ends first, and `action` is called here, so it must then be quick.
         """
@@ -88,21 +97,14 @@ class Request:
                 action()
             except BaseException as error:
                 self.settle(error)
-            finally:
-                if calls_kernels:
-                    self.job = None
 
         def refuse(error: OpError) -> None:
             self.settle(error)
             run()
 
-        scope = self.scope
-        pool = scope.runtime.workers if calls_kernels else scope.runtime.helpers
-        job = scope.new_job(run, refuse, self.unit.nodes[0].name)
-        if calls_kernels:
-            self.job = job
-        scope.submit(job, None if calls_kernels else pool)
-        self.when_over(functools.partial(pool.abandon, job))
+        helpers = self.scope.runtime.helpers
+        self.scope.submit(job := self.scope.new_job(run, refuse, self.node.name), helpers)
+        self.when_over(functools.partial(helpers.abandon, job))
 
     def child(self, on_end: OnEnd) -> Request:
         """Return a request on behalf of this one, which is withdrawn when this one ends."""
@@ -111,7 +113,9 @@ class Request:
         return child
 
     def like(self, on_end: OnEnd, inputs: list[Array]) -> Request:
-        return Request(self.scope, self.unit, self.watch, inputs, self.deadline, on_end)
+        other = Request(self.scope, self.unit, self.watch, inputs, self.deadline, on_end)
+        other.span = self.span
+        return other
 
     def settle(self, outcome: Outcome) -> None:
         if on_end := self._close():

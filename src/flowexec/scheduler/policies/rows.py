@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,13 @@ class Extent(NamedTuple):
     lengths: dict[str, int]  # of the dimensions that are padded
     kind: Hashable  # Calls can be joined only if they agree in this.
     whole: list[int]  # the inputs that have no rows, so must be equal in calls that are joined
+    # For each padded input: a row's elements along its other axes, and the names of the padded.
+    padded: list[tuple[int, list[str]]]
+
+    def row_size(self, lengths: Mapping[str, int]) -> int:
+        """Return the work of one row that is padded to `lengths`, in elements; or 1 if none is."""
+        sizes = [math.prod([lengths[x] for x in names], start=rest) for rest, names in self.padded]
+        return sum(sizes) or 1
 
 
 class RowLayout:
@@ -34,7 +42,7 @@ class RowLayout:
         self, batch: Batch, inputs: Sequence[Declared], outputs: Sequence[Declared]
     ) -> None:
         self._fillers = batch.pad or {}
-        self._inputs, self._outputs = inputs, outputs
+        self._inputs, self.outputs = inputs, outputs
         self._padded = [x.padded_axes(self._fillers) for x in inputs]
         self._trimmed = [x.padded_axes(self._fillers) for x in outputs]
         self._extents: Memo[Extent] = Memo()
@@ -50,7 +58,7 @@ class RowLayout:
                 "batching needs inputs with one number of rows, but they have shapes"
                 f" {', '.join(str(list(shape)) for shape in shapes)}"
             )
-        lengths, kind = {}, []
+        lengths, kind, padded = {}, [], []
         for shape, axes in zip(shapes, self._padded, strict=True):
             sizes: list[int | None] = [*shape]
             for axis, name in axes.items():
@@ -58,8 +66,10 @@ class RowLayout:
                     raise InvalidArgumentError(f"cannot pad {name!r}, which is the first axis")
                 lengths[name], sizes[axis] = shape[axis], None
             kind.append(tuple(sizes[1:]) if shape else None)
+            if axes:
+                padded.append((math.prod(x for x in sizes[1:] if x is not None), [*axes.values()]))
         whole = [index for index, shape in enumerate(shapes) if not shape]
-        return Extent(counts.pop(), lengths, tuple(kind), whole)
+        return Extent(counts.pop(), lengths, tuple(kind), whole, padded)
 
     def part(self, inputs: Sequence[Array], start: int, stop: int) -> list[Array]:
         count = len(self._inputs)
@@ -99,12 +109,8 @@ class RowLayout:
         """The outputs of each call that was joined, as read-only views."""
         total = sum([extent.rows for extent in extents])
         results: list[list[Array]] = [[] for _ in extents]
-        for output, declared, axes in zip(outputs, self._outputs, self._trimmed, strict=True):
-            if output.shape[:1] != (total,):
-                raise breach(
-                    f"a batched call must give a row for each of the {total} that it is given,"
-                    f" but {declared.label} has shape {list(output.shape)}"
-                )
+        for output, declared, axes in zip(outputs, self.outputs, self._trimmed, strict=True):
+            check_row_count(output, declared, total)
             output, start, given = read_only(output), 0, set[int]()
             for result, extent in zip(results, extents, strict=True):
                 rows = output[start : (start := start + extent.rows)]
@@ -112,6 +118,14 @@ class RowLayout:
                     rows = _unshared(rows, given)
                 result.append(_trim(rows, axes, extent) if axes else rows)
         return results
+
+
+def check_row_count(output: Array, declared: Declared, rows: int) -> None:
+    if output.shape[:1] != (rows,):
+        raise breach(
+            f"the call must give a row for each of the {rows} that it is given, but"
+            f" {declared.label} has shape {list(output.shape)}"
+        )
 
 
 def _unshared(rows: Array, given: set[int]) -> Array:
@@ -130,9 +144,9 @@ def _trim(rows: Array, axes: dict[int, str], extent: Extent) -> Array:
 
 
 def rejoin(parts: Sequence[list[Array]]) -> list[Array]:
-    """The outputs of a call that was split."""
+    """Return the outputs of a request whose rows were computed by several calls."""
     columns = list(zip(*parts, strict=True))
     for column in columns:
         if len(shapes := {array.shape[1:] for array in column}) > 1:
-            raise breach(f"the parts of a split call gave rows of the shapes {sorted(shapes)}")
+            raise breach(f"the calls for one request gave rows of the shapes {sorted(shapes)}")
     return [read_only(np.concatenate(column)) for column in columns]

@@ -3,48 +3,73 @@
 from __future__ import annotations
 
 import contextvars
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
 from flowexec.scheduler.loops import Loop, lowest_free_level, with_value
 from flowexec.scheduler.policies.attempt import Attempt
 from flowexec.scheduler.policies.request import OnEnd, Outcome, Request
-from flowexec.scheduler.scope import Scope, next_step_id
+from flowexec.scheduler.scope import Scope, SessionState, next_step_id
 from flowexec.scheduler.wakers import Waker
 
-Lane = tuple[int, bool, Request | None]
-
 _UNWANTED = CancelledError("no step waits for this call any more")
+_LOOP_CLOSED = "the event loop of the call has closed"
 
 
-def lane_of(scope: Scope) -> Lane:
-    """Steps share only within a lane: a nested one may hold a loop, a worker or a slot."""
+class Lane(NamedTuple):
+    """Steps share a call only if they are in one lane."""
+
+    session: SessionState
+    home: Loop | None  # the user's loop that runs the call, if any
+    # A nested step may hold a session's loop, a worker or a slot.
+    level: int
+    is_nested: bool
+    slot_holder: Request | None
+
+
+def lane_of(scope: Scope, uses_a_loop: bool) -> Lane:
+    """Return the lane of a step, for a call that does or does not run on an event loop."""
+    runtime, loop = scope.runtime, scope.waker.loop
+    home = loop if uses_a_loop and loop is not None and loop in runtime.loops.homes else None
     if (call := scope.enclosing_call) is None:
-        return scope.level, False, None
+        return Lane(runtime, home, scope.level, False, None)
     while call is not None:
         if isinstance(call.scope, Attempt) and call.scope.has_a_slot and not call.ended:
-            return scope.level, True, call.scope.request
+            return Lane(runtime, home, scope.level, True, call.scope.request)
         call = call.scope.enclosing_call
-    return scope.level, True, None
+    return Lane(runtime, home, scope.level, True, None)
 
 
 def shared_request(
-    first: Request, callers: Collection[Request], inputs: list[Array], on_end: OnEnd
+    first: Request, lane: Lane, callers: Collection[Request], inputs: list[Array], on_end: OnEnd
 ) -> Request:
     """Return a request in a new scope, for `callers`, who may come and go. It has no deadline."""
-    scope = SharedScope(first.scope, callers)
-    request = Request(scope, first.unit, None, inputs, None, on_end)
+    scope = SharedScope(first.scope, lane, callers)
+    scope.request = request = Request(scope, first.unit, None, inputs, None, on_end)
     request.when_over(scope.leave)
     return request
+
+
+def scope_of(shared: Request) -> SharedScope:
+    assert isinstance(shared.scope, SharedScope)
+    return shared.scope
+
+
+def wanted_until(request: Request) -> float:
+    """Return the time after which no one will have any use for the request's outputs."""
+    own = math.inf if request.deadline is None else request.deadline
+    if not isinstance(scope := request.scope, SharedScope):
+        return own
+    return min(own, max([scope.lingers_until, *map(wanted_until, list(scope.callers))]))
 
 
 def note_joined(shared: Request | None, caller: Request) -> None:
     """`caller` has been added to the callers of `shared`, if that has been made yet."""
     if shared is not None:
-        assert isinstance(shared.scope, SharedScope)
-        for listener in list(shared.scope.on_join.values()):
+        for listener in list(scope_of(shared).on_join.values()):
             listener(caller.scope)
 
 
@@ -68,14 +93,29 @@ def _settle_each(outcomes: list[tuple[Request, Outcome]]) -> None:
         request.settle(outcome)
 
 
-class SharedScope(Scope):
-    """It has an id of its own and an empty context. Its calls go to a session loop or a worker."""
+class _NoDriver(Waker):
+    """It wakes no one, and only says which loop and thread a shared call's coroutines are on."""
 
-    def __init__(self, sponsor: Scope, callers: Collection[Request]) -> None:
-        context = with_value(contextvars.Context(), lowest_free_level, sponsor.level)
-        super().__init__(sponsor.runtime, next_step_id(), None, context, Waker())
+    __slots__ = ("loop",)
+
+    def __init__(self, loop: Loop | None, thread: int | None) -> None:
+        self.is_woken, self.loop, self.thread = False, loop, None if loop is None else thread
+
+
+class SharedScope(Scope):
+    """It has an id of its own and an empty context.
+
+    Its calls go to the home loop of its lane, or else to a session loop or a worker.
+    """
+
+    def __init__(self, sponsor: Scope, lane: Lane, callers: Collection[Request]) -> None:
+        context = with_value(contextvars.Context(), lowest_free_level, lane.level)
+        waker = _NoDriver(lane.home, sponsor.waker.thread)
+        super().__init__(sponsor.runtime, next_step_id(), None, context, waker)
         self.kernel_nodes = sponsor.kernel_nodes
-        self._callers, self._enclosing_call = callers, sponsor.enclosing_call
+        self.callers, self._enclosing_call = callers, sponsor.enclosing_call
+        self.request: Request | None = None  # until it has ended
+        self.lingers_until = 0.0  # Before then, it goes on even with no callers.
         # By the requests, of this scope or within it, that wait for a slot.
         self.on_join: dict[Request, Callable[[Scope], None]] = {}
         self.runtime.scopes.add(self)  # It works for admitted steps, so goes on during a close.
@@ -85,10 +125,29 @@ class SharedScope(Scope):
         return self._enclosing_call
 
     def clients(self) -> Sequence[Scope]:
-        return [request.scope for request in list(self._callers)]
+        return [request.scope for request in list(self.callers)]
+
+    def launch_soon(self, start: Callable[[], object]) -> None:
+        if (home := self.waker.loop) is None:
+            super().launch_soon(start)
+            return
+        try:
+            home.call_soon_threadsafe(start)
+        except RuntimeError:
+            raise CancelledError(_LOOP_CLOSED) from None
+
+    def stop_lingering(self) -> None:
+        was_lingering, self.lingers_until = self.lingers_until, 0.0
+        if was_lingering and not self.callers and (request := self.request) is not None:
+            request.settle(_UNWANTED)
+
+    def strand(self, is_left_behind: bool) -> None:
+        if (request := self.request) is not None:
+            request.settle(CancelledError(_LOOP_CLOSED))
+        super().strand(is_left_behind)
 
     def leave(self) -> None:
         """Its request has ended."""
         self.failures.append(_UNWANTED)
-        self.is_over = True
+        self.is_over, self.request = True, None
         self.runtime.release(self)

@@ -3,44 +3,62 @@
 from __future__ import annotations
 
 import functools
+import threading
+from collections.abc import Callable
 
 from flowexec.core.bulk import is_large
 from flowexec.core.dtypes import Array
-from flowexec.scheduler.policies.request import Outcome, Request, Stage
+from flowexec.scheduler.policies.request import Outcome, Request
 from flowexec.scheduler.policies.rows import RowLayout, rejoin
 
 # To start them all at once would hold an event loop, and waste the rest after a timeout.
 _PARTS_IN_FLIGHT = 64
 
+# Serves a part, and calls its second argument when that part has left the queue.
+_Serve = Callable[[Request, Callable[[], object]], None]
+
 
 class SplitRequest:
-    """Each part that ends starts the next. Parts end on any thread, so each change is atomic."""
+    """Only one part waits in the queue at a time, so other requests take turns with the parts.
+
+    Parts are taken and end on any thread.
+    """
 
     def __init__(
-        self, request: Request, layout: RowLayout, rows: int, part_rows: int, serve: Stage
+        self, request: Request, layout: RowLayout, rows: int, part_rows: int, serve: _Serve
     ) -> None:
         self._request, self._layout, self._serve = request, layout, serve
         self._starts = range(0, rows, part_rows)
         self._unstarted = iter(self._starts)
-        # Both are by the part's first row.
+        self._lock, self._most_in_flight = threading.RLock(), _PARTS_IN_FLIGHT
+        # These three go by the part's first row.
+        self._queued: int | None = None
         self._in_flight: dict[int, Request] = {}
         self._results: dict[int, list[Array]] = {}
 
     def start(self, keeps_order: bool) -> None:
+        self._most_in_flight = 1 if keeps_order else _PARTS_IN_FLIGHT
         self._request.when_over(self._withdraw)
-        for _ in self._starts[: 1 if keeps_order else _PARTS_IN_FLIGHT]:
-            self._start_next()
+        self._start_next(None)
 
-    def _start_next(self) -> None:
+    def _start_next(self, after: int | None) -> None:
+        """Start another part if there is room, now that the part `after` has left the queue."""
         request = self._request
-        if request.is_abandoned() or (start := next(self._unstarted, None)) is None:
-            return
-        inputs = self._layout.part(request.inputs, start, start + self._starts.step)
-        part = self._in_flight[start] = request.like(functools.partial(self._end, start), inputs)
+        with self._lock:
+            if self._queued not in (None, after):
+                return
+            self._queued = None
+            if len(self._in_flight) >= self._most_in_flight or request.is_abandoned():
+                return
+            if (start := next(self._unstarted, None)) is None:
+                return
+            inputs = self._layout.part(request.inputs, start, start + self._starts.step)
+            part = request.like(functools.partial(self._end, start), inputs)
+            self._queued, self._in_flight[start] = start, part
         if request.is_over:
             self._withdraw()
         else:
-            self._serve(part)
+            self._serve(part, functools.partial(self._start_next, start))
 
     def _withdraw(self) -> None:
         for start, part in self._in_flight.copy().items():
@@ -54,7 +72,7 @@ class SplitRequest:
             return
         self._results[start] = outcome
         if len(self._results) < len(self._starts):
-            self._start_next()
+            self._start_next(start)
         elif len(self._starts) > _PARTS_IN_FLIGHT or is_large(self._results.values()):
             self._request.offload(self._rejoin)
         else:

@@ -1,37 +1,41 @@
-"""Putting a node's stages in their order, and the state that a session keeps for them."""
+"""Putting a node's stages in their order."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from flowexec.compiler.plan import Unit
-from flowexec.core.attrs import fingerprint
-from flowexec.core.batch_axes import check_batchable
+from flowexec.compiler.cost import at_any_depth
+from flowexec.compiler.plan import Plan, Unit
+from flowexec.core.cores import thread_budget
 from flowexec.core.errors import OpError
-from flowexec.core.kernel import FunctionKernel
 from flowexec.core.op_def import flat_args
 from flowexec.core.policies import Batch, Policies
-from flowexec.core.policy_checks import declared
+from flowexec.core.policy_checks import check_rows, declared
 from flowexec.graph.node import Node, node_error
 from flowexec.kernels.control.batching import Batched
-from flowexec.scheduler.counters import Counters, NodeCounts
+from flowexec.kernels.control.guarding import Guarded
+from flowexec.kernels.state.sampling import RANDOM_OPS
+from flowexec.scheduler.counters import NodeCounts
 from flowexec.scheduler.frame import BoundPlan
 from flowexec.scheduler.hosting.contract import Contract
-from flowexec.scheduler.hosting.kernels import HostedFunction, HostedKernel
+from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.policies.attempt import Attempter
-from flowexec.scheduler.policies.batching import Batcher, Site
-from flowexec.scheduler.policies.bodies import BatchedBody
-from flowexec.scheduler.policies.caching import ResultCache
+from flowexec.scheduler.policies.batch_queue import Site
+from flowexec.scheduler.policies.batching import Batcher
+from flowexec.scheduler.policies.bodies import HostedBody
+from flowexec.scheduler.policies.caching import CacheSite
 from flowexec.scheduler.policies.fallback_log import FallbackLog
-from flowexec.scheduler.policies.limits import Slots
+from flowexec.scheduler.policies.fallbacks import hosted_fallback
+from flowexec.scheduler.policies.keys import sameness_key
 from flowexec.scheduler.policies.policy_call import Entry
 from flowexec.scheduler.policies.recovery import with_fallback, with_retries
-from flowexec.scheduler.policies.request import Outcome, Request, Stage
+from flowexec.scheduler.policies.reporting import as_one_span, with_telemetry
+from flowexec.scheduler.policies.request import Request, Stage
 from flowexec.scheduler.policies.rows import RowLayout
-
-T = TypeVar("T")
+from flowexec.scheduler.policies.state import PolicyState
 
 
 class KernelWithPolicies(HostedKernel):
@@ -50,72 +54,124 @@ class KernelWithPolicies(HostedKernel):
     def last_loop(self, value: object) -> None:
         self._inner.last_loop = value
 
+    @property
+    def is_async(self) -> bool:
+        return self._inner.is_async
+
     def close(self) -> Any:
         return self._inner.close()
 
 
-class PolicyState:
-    """The slots, caches and batchers of one session, each made when a node first needs it."""
+class _Core(NamedTuple):
+    """What the stages need to know of the kernel or the subgraph inside them."""
 
-    def __init__(self) -> None:
-        self._parts: dict[Hashable, Any] = {}
-
-    def wrap(
-        self,
-        node: Node,
-        policies: Policies,
-        construct: Callable[[], HostedKernel],
-        counters: Counters,
-    ) -> HostedKernel:
-        """The node's kernel, behind its stages, which are built from the inside out."""
-        op = node._def
-        layout = policies.batch and _layout(node, policies.batch)  # It may refuse the node.
-        kernel = construct()
-        attempter = Attempter(kernel, policies.timeout, policies.budget is not None)
-        stage: Stage = attempter
-        if limit := policies.limit:
-            slots = self._part(limit if policies.shares_limit else (op, limit), Slots, limit.size)
-            stage = functools.partial(slots.enter, attempter)
-        if (batch := policies.batch) and layout:
-            kernel.contract = Contract(node, kernel.contract.converts, joined=True)
-            site = Site(layout, stage, may_repeat=not op.has_effects or policies.retries > 0)
-            batcher = self._part((op, batch), Batcher, batch)
-            stage = functools.partial(batcher.serve, _kernel_key(kernel), site)
-        if policies.retries:
-            stage = functools.partial(with_retries, policies, stage)
-        if cache := policies.cache:
-            results = self._part((op, cache), ResultCache, cache)
-            stage = functools.partial(results.serve, _kernel_key(kernel), stage)
-        if batch or cache:
-            stage = functools.partial(_as_one_span, stage)
-        if policies.fallback is not None:
-            fallback = HostedFunction(node, FunctionKernel(policies.fallback, expensive=False))
-            log = FallbackLog(node.name)
-            stage = functools.partial(with_fallback, policies, Attempter(fallback), log, stage)
-        return KernelWithPolicies(kernel, stage, counters.of_node(node.name))
-
-    def batched(self, unit: Unit, bind: Callable[[bool], BoundPlan], counters: Counters) -> Entry:
-        """Return the way into an `fx.batched` node, whose body `bind` gives with its kernels."""
-        nested, (node,) = unit.nested, unit.nodes
-        assert nested is not None
-        assert isinstance(nested.kernel, Batched)
-        body = BatchedBody(self._part(node, Batcher, nested.kernel.batch), node, nested, bind)
-        return Entry(functools.partial(_as_one_span, body), None, counters.of_node(node.name))
-
-    def _part(self, key: Hashable, make: Callable[[Any], T], declaration: object) -> T:
-        part: T = self._parts.get(key) or self._parts.setdefault(key, make(declaration))
-        return part
+    kernel: HostedKernel
+    key: Hashable  # Nodes with the same one compute the same function.
+    layout: RowLayout | None
+    may_repeat: bool
+    is_async: bool
+    own_inputs: int
+    # The rest are for a subgraph. Of the inputs that it captured, these are not constants.
+    varying: Sequence[int] = ()
+    most_at_once: float = math.inf
+    runs_alone: bool = False
+    keeps_order: bool = False
 
 
-def _kernel_key(kernel: HostedKernel) -> Hashable:
-    """A function is the same for all nodes with equal attrs. An instance may have state."""
-    node = kernel.node
-    if not isinstance(kernel, HostedFunction):
-        return node
-    return frozenset((name, fingerprint(value)) for name, value in node._attrs.items())
+def around_kernel(
+    state: PolicyState, node: Node, policies: Policies, construct: Callable[[], HostedKernel]
+) -> HostedKernel:
+    """Return the node's kernel, behind its stages."""
+    layout = _layout(node, policies) if policies.takes_rows else None  # It may refuse the node.
+    kernel = construct()
+    if layout is not None:
+        kernel.contract = Contract(node, kernel.contract.converts, joined=True)
+    key, may_repeat = state.kernel_key(kernel), not node._def.has_effects
+    core = _Core(kernel, key, layout, may_repeat, kernel.is_async, len(node.inputs))
+    counts = state.session.counters.of_node(node.name)
+    return KernelWithPolicies(kernel, _stages(state, node, policies, core), counts)
 
 
-def _layout(node: Node, batch: Batch) -> RowLayout:
+def around_subgraph(
+    state: PolicyState,
+    unit: Unit,
+    kernels: Mapping[Node, HostedKernel],
+    bind: Callable[[bool], BoundPlan],
+) -> Entry:
+    """Return the way into an `fx.guarded` or `fx.batched` node of one plan.
+
+    `bind` gives the body with its `kernels`, which are watched if it is told so.
+    """
+    nested, (node,) = unit.nested, unit.nodes
+    assert nested is not None
+    holder, plan = nested.kernel, nested.plans["body"]
+    assert isinstance(holder, Guarded)
+    nodes = [x.node for x in at_any_depth(plan.instructions)]
+    called = [kernels[x] for x in nodes if x in kernels]
+    # Calls are shared only if the tensors that the body captures are the same for them all.
+    captured = {i: plan.values[i] for i in nested.passed_on if i >= holder.own_inputs}
+    constants = {(i, sameness_key(x)) for i, x in captured.items() if x is not None}
+    core = _Core(
+        kernel=HostedBody(node, functools.cache(bind), state.checks_numerics),
+        key=frozenset(constants),  # A frozenset remembers its hash.
+        layout=None,
+        may_repeat=_may_repeat(plan),
+        is_async=any(kernel.is_async for kernel in called),
+        own_inputs=holder.own_inputs,
+        varying=[index for index, value in captured.items() if value is None],
+        # A user's kernel may block, but built-in ops only compute.
+        most_at_once=math.inf if any(x._def.module for x in nodes) else thread_budget(),
+        keeps_order=any(map(_is_seeded, nodes)),
+    )
+    if isinstance(holder, Batched):
+        layout = RowLayout(holder.batch, holder.inputs, holder.outputs)
+        core = core._replace(layout=layout, runs_alone=holder.runs_alone)
+    stage = _stages(state, node, holder.policies, core)
+    return Entry(stage, None, state.session.counters.of_node(node.name))
+
+
+def _stages(state: PolicyState, node: Node, policies: Policies, core: _Core) -> Stage:
+    """Return the outermost stage. They are built from the inside out."""
+    attempter = Attempter(core.kernel, policies.timeout, policies.may_give_up)
+    stage: Stage = attempter
+    if policies.limit:
+        stage = functools.partial(state.slots(node, policies).enter, attempter)
+    if policies.batch and core.layout:
+        site = Site(
+            layout=core.layout,
+            inner=stage,
+            uses_a_loop=attempter.uses_a_loop,
+            takes_turns=not (core.is_async or policies.limit),
+            most_at_once=core.most_at_once,
+            may_repeat=core.may_repeat or policies.retries > 0,
+            runs_alone=core.runs_alone,
+            keeps_order=core.keeps_order,
+        )
+        stage = functools.partial(_batch, state.batcher(node, policies), core, site)
+    if policies.retries:
+        stage = functools.partial(with_retries, policies, stage)
+    if cache := policies.cache:
+        layout = core.layout if cache.by_row and not core.runs_alone else None
+        keys = CacheSite(
+            core.key, core.own_inputs, core.varying, layout, stage, attempter.uses_a_loop
+        )
+        stage = functools.partial(state.cache(node, policies).serve, keys)
+    if policies.batch or cache:
+        stage = functools.partial(as_one_span, stage)
+    if policies.fallback is not None:
+        fallback, log = hosted_fallback(node, policies.fallback), FallbackLog(node.name)
+        stage = functools.partial(with_fallback, policies, Attempter(fallback), log, stage)
+    return functools.partial(with_telemetry, stage) if state.session.telemetry else stage
+
+
+def _batch(batcher: Batcher, core: _Core, site: Site, request: Request) -> None:
+    key = core.key
+    if core.varying:
+        key = key, *((index, sameness_key(request.inputs[index])) for index in core.varying)
+    batcher.serve(key, site, request)
+
+
+def _layout(node: Node, policies: Policies) -> RowLayout:
     inputs = [
         x._replace(dtype=tensor.dtype)
         for x, tensor in zip(
@@ -124,28 +180,20 @@ def _layout(node: Node, batch: Batch) -> RowLayout:
     ]
     outputs = declared("output", flat_args(node._def.outputs, node._attrs))
     try:
-        check_batchable(batch, inputs, outputs)  # Again, now that the dtypes are known.
+        check_rows(policies, inputs, outputs)  # Again, now that the dtypes are known.
     except OpError as error:
         raise node_error(node, error, "construction") from None
-    return RowLayout(batch, inputs, outputs)
+    return RowLayout(policies.batch or Batch(), inputs, outputs)
 
 
-def _as_one_span(inner: Stage, request: Request) -> None:
-    """A shared call is in no step's trace. Each that waits for it gets a span for the wait."""
-    if (watch := request.watch) is None:
-        inner(request)
-        return
-    begun = watch.begin(request.unit.nodes, request.inputs)
-    begun.span._slices = []
+def _may_repeat(plan: Plan) -> bool:
+    """Return whether each op in a plan has no effects, or has retries, which say it may repeat."""
+    return all(
+        not x.node._def.has_effects or (x.kernel.policies and x.kernel.policies.retries)
+        for x in at_any_depth(plan.instructions)
+    )
 
-    def on_end(outcome: Outcome) -> None:
-        try:
-            if isinstance(outcome, list):
-                watch.end(begun, outcome)
-        except OpError as error:
-            outcome = error
-        if not isinstance(outcome, list):
-            watch.fail(begun, outcome)
-        request.settle(outcome)
 
-    inner(request.child(on_end))
+def _is_seeded(node: Node) -> bool:
+    """Return whether a node draws seeded random numbers, which repeat only in one order."""
+    return node.op in RANDOM_OPS and bool(node._attrs["seed"] or node._attrs["seed2"])

@@ -1,0 +1,222 @@
+"""`fx.guarded` and `fx.batched`, which put policies on what a Python function builds."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypedDict, Unpack, overload
+
+import numpy as np
+
+from flowexec.core import dims as d
+from flowexec.core.errors import InvalidArgumentError, suggestion
+from flowexec.core.policies import Batch, Cache, ErrorTypes, Limit, parse_policies
+from flowexec.core.shapes import Shape
+from flowexec.core.structure import flatten
+from flowexec.graph.building import all_or_nothing
+from flowexec.graph.node import Node
+from flowexec.graph.subgraph import Subgraph, subgraphs
+from flowexec.graph.tensor import Tensor, TensorLike
+from flowexec.kernels.array.identity import ensure_shape
+from flowexec.kernels.control import holding
+from flowexec.kernels.control.batching import add_unless_mixing, with_any_rows
+from flowexec.kernels.control.fallbacks import StructuredFallback
+from flowexec.kernels.control.guarding import add_guarded
+from flowexec.kernels.control.holding import Results
+from flowexec.kernels.control.rows import OfSeveral, build_body
+from flowexec.kernels.state.sampling import RANDOM_OPS
+from flowexec.kernels.state.variables import OPS as VARIABLE_OPS
+
+# A cache by row needs a body that takes any rows, which is a batch that waits for no others.
+_ANY_ROWS = Batch(max_size=2**31 - 1, max_wait=0)
+
+
+class PolicyKeywords(TypedDict, total=False):
+    """The policies other than `batch`. `fx.op` says what they do."""
+
+    limit: int | Limit | None
+    timeout: float | None
+    retries: int | None
+    retry_on: ErrorTypes | None
+    budget: float | None
+    reserve: float | None
+    fallback: Callable[..., Any] | None
+    fallback_on: ErrorTypes | None
+    cache: int | Cache | None
+
+
+@overload
+def guarded(
+    fn: Callable[[Tensor], Results],
+    inputs: TensorLike,
+    *,
+    batch: Batch | None = None,
+    allow_mixing: bool = False,
+    name: str | None = None,
+    **policies: Unpack[PolicyKeywords],
+) -> Results: ...
+
+
+@overload
+def guarded(
+    fn: OfSeveral[Results] | Callable[[], Results],
+    inputs: Sequence[TensorLike],
+    *,
+    batch: Batch | None = None,
+    allow_mixing: bool = False,
+    name: str | None = None,
+    **policies: Unpack[PolicyKeywords],
+) -> Results: ...
+
+
+def guarded(
+    fn: Callable[..., Any],
+    inputs: Any,
+    *,
+    batch: Batch | None = None,
+    allow_mixing: bool = False,
+    name: str | None = None,
+    **policies: Unpack[PolicyKeywords],
+) -> Any:
+    """Return what `fn(*inputs)` builds, as one node that has the policies of `fx.op`.
+
+    `fn` is called once, now. It returns tensors, alone or in lists, tuples and dicts. A `fallback`
+    takes an array for each of `inputs`, and returns values in that structure. With `batch`, or a
+    cache by row, `fn` must keep its rows apart as in `fx.batched`.
+    """
+    is_by_row = isinstance(cache := policies.get("cache"), Cache) and cache.by_row
+    batch = _ANY_ROWS if batch is None and is_by_row else batch
+    with all_or_nothing("Guarded" if batch is None else "Batched", name, inputs):
+        return _build(fn, inputs, batch, allow_mixing, name, policies)
+
+
+@overload
+def batched(
+    fn: Callable[[Tensor], Results],
+    inputs: TensorLike,
+    max_size: int = ...,
+    max_wait: float = ...,
+    *,
+    pad: Mapping[Any, Any] | None = None,
+    allow_mixing: bool = False,
+    name: str | None = None,
+    **policies: Unpack[PolicyKeywords],
+) -> Results: ...
+
+
+@overload
+def batched(
+    fn: OfSeveral[Results],
+    inputs: Sequence[TensorLike],
+    max_size: int = ...,
+    max_wait: float = ...,
+    *,
+    pad: Mapping[Any, Any] | None = None,
+    allow_mixing: bool = False,
+    name: str | None = None,
+    **policies: Unpack[PolicyKeywords],
+) -> Results: ...
+
+
+def batched(
+    fn: Callable[..., Any],
+    inputs: Any,
+    max_size: int = Batch.max_size,
+    max_wait: float = Batch.max_wait,
+    *,
+    pad: Mapping[Any, Any] | None = None,
+    allow_mixing: bool = False,
+    name: str | None = None,
+    **policies: Unpack[PolicyKeywords],
+) -> Any:
+    """Return what `fn(*inputs)` builds, run once for the rows of several concurrent steps.
+
+    `fn` is called once, now. It returns tensors with a row for each one given, alone or in lists,
+    tuples and dicts. It is refused if a row could depend on the other rows, their order or their
+    number, unless `allow_mixing` is set. See `fx.Batch` and `fx.guarded` for the other arguments.
+    """
+    with all_or_nothing("Batched", name, inputs):
+        return _build(fn, inputs, Batch(max_size, max_wait, pad), allow_mixing, name, policies)
+
+
+def _build(
+    fn: Callable[..., Any],
+    inputs: Any,
+    batch: Batch | None,
+    allow_mixing: bool,
+    name: str | None,
+    keywords: Mapping[str, Any],
+) -> Any:
+    holding.require_callable(fn=fn)
+    given = _checked(keywords, batch)
+    own = holding.arguments(inputs, isinstance(inputs, list | tuple), "inputs")
+    (body,) = holding.new_subgraphs("Guarded" if batch is None else "Batched", name, "body")
+    fillers = dict(batch.pad or {}) if batch else {}
+    # Padding follows names, so an expression such as `seq+2` has one while it is in the node.
+    expressions = [size for size in fillers if not isinstance(size, str)]
+    names = {size: d.named(f"{body.prefix}padded{i}") for i, size in enumerate(expressions)}
+    own = [_with_sizes(x, names) for x in own]
+
+    def call(*parameters: Tensor) -> Any:
+        results = holding.call("fn", fn, *parameters)
+        if "fallback" in given:
+            given["fallback"] = StructuredFallback(given["fallback"], len(own), results)
+        return results
+
+    with body.building():
+        facts = [x._facts if batch is None else with_any_rows(x, body.prefix) for x in own]
+        results = build_body(body, call, list(map(body.parameter, facts)))
+    if not isinstance(given.get("cache"), dict | None):
+        _check_purity(body)
+    if batch is None:
+        return results(add_guarded(own, [], body, given or None, name))
+    settings = {
+        "max_size": batch.max_size,
+        "max_wait": batch.max_wait,
+        "pad_names": [str(names.get(size, size)) for size in fillers],
+        "pad_values": list(map(np.asarray, fillers.values())),
+        "allow_mixing": allow_mixing,
+        "policies": given or None,
+    }
+    leaves: list[Any] = []
+    rebuild = flatten(results(add_unless_mixing(own, body, settings, name)), leaves)
+    sizes = {new: old for old, new in names.items()}
+    return rebuild(_with_sizes(x, sizes) if isinstance(x, Tensor) else x for x in leaves)
+
+
+def _checked(keywords: Mapping[str, Any], batch: Batch | None) -> dict[str, Any]:
+    """Return the policies that were given, in the form that a node keeps."""
+    known = list(PolicyKeywords.__annotations__)
+    if unknown := [key for key in keywords if key not in known]:
+        hint = suggestion(unknown[0], known) or f"; the policies are {known}"
+        raise InvalidArgumentError(f"there is no policy {unknown[0]!r}{hint}")
+    parsed = parse_policies(**keywords, batch=batch)
+    given = {key: value for key, value in keywords.items() if value is not None}
+    given |= {key: getattr(parsed, key) for key in ("retry_on", "fallback_on") if key in given}
+    if isinstance(cache := given.get("cache"), Cache):
+        given["cache"] = dataclasses.asdict(cache)
+    return given
+
+
+def _with_sizes(x: Tensor, new: Mapping[Any, d.Dim]) -> Tensor:
+    """Return `x` with other spellings for some of its sizes."""
+    dims = x.shape.dims or ()
+    if not any(size in new for size in dims):
+        return x
+    return ensure_shape(x, Shape([new.get(size, size) for size in dims]))
+
+
+def _check_purity(body: Subgraph) -> None:
+    for node in _needed_nodes(body):
+        if node._def.has_effects or node.op in RANDOM_OPS or node.op in VARIABLE_OPS:
+            raise InvalidArgumentError(
+                f"a cache skips calls, but node {node.name!r} is not pure; if results may be reused"
+                " for a while, say for how long with cache=fx.Cache(size, ttl=seconds)"
+            )
+
+
+def _needed_nodes(body: Subgraph) -> Iterator[Node]:
+    for node in body.needed_nodes():
+        yield node
+        for inner in subgraphs(node):
+            yield from _needed_nodes(inner)

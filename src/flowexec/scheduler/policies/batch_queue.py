@@ -1,0 +1,197 @@
+"""The requests that wait to be joined, and the choice of the next batch among them.
+
+A batch always has the oldest request, so none starves. With padding, the others are those of the
+nearest lengths. The queue takes no lock, and ends no request: its batcher does both.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from flowexec.core.errors import OpError
+from flowexec.scheduler.policies.durations import Durations
+from flowexec.scheduler.policies.failures import shed
+from flowexec.scheduler.policies.request import Outcome, Request, Stage
+from flowexec.scheduler.policies.rows import Extent, RowLayout
+from flowexec.scheduler.policies.sharing import wanted_until
+
+# Partners are sought among this many batches' worth of the oldest, which bounds the overtaking.
+_LOOK_AHEAD = 4
+# After so many of the nearest have proved too far, the rest are not tried.
+_MISFITS = 8
+# A batch may have this share of padding, however cheap another call would be.
+_TOLERATED_PADDING = 1 / 16
+# When others are waiting, a request must have this many times the expected seconds left. When none
+# is, there is nothing to lose by trying.
+_CAUTION, _OPTIMISM = 1.25, 0.8
+
+
+class Site(NamedTuple):
+    """How one node has a joined call made. Those of nodes that may share a batch are alike."""
+
+    layout: RowLayout
+    inner: Stage
+    uses_a_loop: bool
+    # Whether a batch that is not full waits for the one that is computing.
+    takes_turns: bool
+    # How many batches may then run at once, if they are full.
+    most_at_once: float
+    # Whether a batch that fails may run again in halves.
+    may_repeat: bool
+    # Whether each request is a call of its own, whatever its size.
+    runs_alone: bool = False
+    # Whether the parts of a large request run one after another.
+    keeps_order: bool = False
+
+
+class Entry:
+    """A request in a batcher. A part of a larger one has `on_taken` called as it is chosen."""
+
+    __slots__ = ("arrived", "batch", "due", "extent", "on_taken", "request", "site", "size")
+
+    def __init__(
+        self,
+        request: Request,
+        extent: Extent,
+        site: Site,
+        max_wait: float,
+        on_taken: Callable[[], object] | None,
+    ) -> None:
+        self.request, self.extent, self.site, self.on_taken = request, extent, site, on_taken
+        self.size = extent.rows * extent.row_size(extent.lengths) if extent.padded else extent.rows
+        self.arrived = time.monotonic()
+        self.due = self.arrived + max_wait  # when it has waited long enough for others
+        self.batch: Any = None
+
+
+class Choice(NamedTuple):
+    members: list[Entry]  # in the order of their arrival
+    size: int  # with the padding
+    shed: list[tuple[Request, Outcome]]
+
+
+class BatchQueue:
+    def __init__(self, max_size: int, durations: Durations) -> None:
+        self.entries: dict[Request, Entry] = {}
+        self.rows = 0
+        self.durations = durations
+        self._max_size = max_size
+        # The size of all that waits, and of what has overtaken the oldest. A newcomer can expect
+        # to be overtaken by as much, so it counts towards the wait.
+        self._ahead = 0
+        self._overtakers: list[tuple[float, int]] = []  # a heap of their arrivals and sizes
+        # From when a request has waited too long, until the queue is empty.
+        self.is_overloaded = False
+
+    @property
+    def oldest(self) -> Entry:
+        return next(iter(self.entries.values()))
+
+    def refusal(self, entry: Entry) -> OpError | None:
+        """Return an error if the queue is overloaded, and would not serve the request in time."""
+        if not self.is_overloaded:
+            return None
+        seconds = self.durations.time_to_clear(self._ahead) + self.durations.expected(entry.size)
+        leaves = wanted_until(entry.request)
+        return shed(leaves) if leaves < entry.arrived + _CAUTION * seconds else None
+
+    def add(self, entry: Entry) -> None:
+        self.entries[entry.request] = entry
+        self.rows += entry.extent.rows
+        self._ahead += entry.size
+
+    def remove(self, entry: Entry) -> None:
+        if self.entries.pop(entry.request, None) is not None:
+            self.rows -= entry.extent.rows
+            self._ahead -= entry.size
+            if not self.entries:
+                self.is_overloaded, self._ahead, self._overtakers = False, 0, []
+
+    def take(self, is_crowded: bool) -> Choice:
+        """Remove the next batch, and any requests that it could not have served in time.
+
+        Only those that have been held up are shed, or any if the node `is_crowded`. So a request to
+        an idle node always runs, and corrects an estimate that is too high.
+        """
+        members: list[Entry] = []
+        dropped: list[tuple[Request, Outcome]] = []
+        size, now = 0, time.monotonic()
+        while self.entries:
+            members, size = self._choose(now)
+            late, leaves = self._late_among(members, size, now, is_crowded)
+            if late is None:
+                break
+            self.is_overloaded = True
+            self.remove(late)
+            dropped.append((late.request, shed(leaves)))
+            members = []
+        for entry in members:
+            self.remove(entry)
+        if self.entries and members and members[0].extent.padded:
+            self._note_overtakers(members)
+        return Choice(members, size, dropped)
+
+    def _choose(self, now: float) -> tuple[list[Entry], int]:
+        first = list(self._oldest_within(self._max_size))
+        if not first[0].extent.padded:
+            return first, sum([entry.size for entry in first])
+        if self.rows >= self._max_size:
+            for entry in first:  # They have filled a batch, though they may not share one.
+                entry.due = min(entry.due, now)
+        return self._of_like_length(first[0])
+
+    def _oldest_within(self, rows: int) -> Iterator[Entry]:
+        for entry in self.entries.values():
+            if (rows := rows - entry.extent.rows) < 0:
+                return
+            yield entry
+
+    def _of_like_length(self, oldest: Entry) -> tuple[list[Entry], int]:
+        """Add the nearest to the oldest, while the padding costs less than to run them apart."""
+        extent = oldest.extent
+        lengths, rows = extent.lengths, extent.rows
+        own = extent.row_size(lengths)
+
+        def distance(entry: Entry) -> float:
+            return abs(math.log(max(entry.size, 1) / max(entry.extent.rows, 1) / own))
+
+        others = itertools.islice(self._oldest_within(_LOOK_AHEAD * self._max_size), 1, None)
+        members, misfits = [oldest], 0
+        size = useful = oldest.size
+        worth_a_call = self.durations.padding_worth_a_call()
+        for entry in sorted(others, key=distance):
+            longest = {name: max(x, entry.extent.lengths[name]) for name, x in lengths.items()}
+            more_rows, more_useful = rows + entry.extent.rows, useful + entry.size
+            more = more_rows * extent.row_size(longest)
+            allowed = min(more_useful, max(worth_a_call, _TOLERATED_PADDING * more_useful))
+            if more_rows <= self._max_size and more - more_useful <= allowed:
+                members.append(entry)
+                lengths, rows, useful, size = longest, more_rows, more_useful, more
+            elif (misfits := misfits + 1) == _MISFITS:
+                break
+        return sorted(members, key=lambda entry: entry.arrived), size
+
+    def _late_among(
+        self, members: list[Entry], size: int, now: float, is_crowded: bool
+    ) -> tuple[Entry | None, float]:
+        """Return the first who would have left before the batch ends, if any, and when."""
+        seconds = self.durations.expected(size)
+        ends = now + seconds * (_CAUTION if len(members) < len(self.entries) else _OPTIMISM)
+        late, soonest = None, ends
+        for entry in members:
+            is_held_up = is_crowded or now - entry.due > seconds / 4
+            if is_held_up and (leaves := wanted_until(entry.request)) < soonest:
+                late, soonest = entry, leaves
+        return late, soonest
+
+    def _note_overtakers(self, members: list[Entry]) -> None:
+        for entry in members:
+            heapq.heappush(self._overtakers, (entry.arrived, entry.size))
+            self._ahead += entry.size
+        while self._overtakers and self._overtakers[0][0] <= self.oldest.arrived:
+            self._ahead -= heapq.heappop(self._overtakers)[1]

@@ -1,0 +1,65 @@
+"""How long the batches of one kind take, learned from those that have run."""
+
+from __future__ import annotations
+
+import math
+
+# What each batch leaves of the weight of those before it.
+_DECAY = 0.97
+# A batch that is this many times quicker than expected shows that the history no longer holds.
+_SURPRISE = 3
+# With less history, or with sizes that vary less, a slope would be mostly noise.
+_LEAST_WEIGHT, _LEAST_VARIATION = 7.0, 0.01
+# Padding that costs less than this is not worth another call.
+_TRIFLE_SECONDS = 0.001
+
+
+class Durations:
+    """It fits `seconds = overhead + slope * size` by least squares, favouring recent batches.
+
+    Where it cannot tell, it expects too little, so that no request is shed on a guess.
+    """
+
+    def __init__(self) -> None:
+        self._forget()
+
+    def _forget(self) -> None:
+        self._weight = self._sizes = self._seconds = self._squares = self._products = 0.0
+        self._useful = self._busy = 0.0
+        self._overhead = self._slope = 0.0
+        self._has_slope = False
+
+    def note(self, size: int, useful: int, seconds: float, running: int) -> None:
+        """Record a batch, one of so many `running`, whose size was `useful` before padding."""
+        if _SURPRISE * seconds < self.expected(size):
+            self._forget()
+        self._weight = weight = _DECAY * self._weight + 1
+        self._sizes = _DECAY * self._sizes + size
+        self._seconds = _DECAY * self._seconds + seconds
+        self._squares = _DECAY * self._squares + size * size
+        self._products = _DECAY * self._products + size * seconds
+        self._useful = _DECAY * self._useful + useful
+        self._busy = _DECAY * self._busy + seconds / running
+        mean_size, mean_seconds = self._sizes / weight, self._seconds / weight
+        variance = self._squares / weight - mean_size**2
+        self._has_slope = weight >= _LEAST_WEIGHT and variance > _LEAST_VARIATION * mean_size**2
+        if self._has_slope:
+            slope = (self._products / weight - mean_size * mean_seconds) / variance
+            self._slope = min(max(slope, 0.0), mean_seconds / mean_size)
+            self._overhead = mean_seconds - self._slope * mean_size
+
+    def expected(self, size: int) -> float:
+        """Return the seconds that a batch of this size should take."""
+        if self._has_slope:
+            return self._overhead + self._slope * size
+        return self._seconds * min(size / self._sizes, 1 / self._weight) if self._sizes else 0.0
+
+    def time_to_clear(self, useful: int) -> float:
+        """Return the seconds that this much waiting work should take, at the recent rate."""
+        return useful * self._busy / self._useful if self._useful else 0.0
+
+    def padding_worth_a_call(self) -> float:
+        """Return the size of the padding that costs as much as to make one more call."""
+        if not (self._has_slope and self._slope):
+            return math.inf
+        return max(self._overhead, _TRIFLE_SECONDS) / self._slope
