@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo search test test-gpu test-tensorflow soak sanitize lint check-dist docs notebooks bench plot accuracy clean
+.PHONY: demo search serve test test-gpu test-tensorflow soak sanitize lint check-dist docs notebooks bench plot accuracy clean
 
 demo: .venv/.examples
 	.venv/bin/python examples/digits_service.py
@@ -11,6 +11,9 @@ search: export SEARCH_QUERY := $(value QUERY)
 unexport QUERY
 search: .venv/.examples
 	@.venv/bin/python examples/semantic_search.py $(SEARCH_ARGS) -- "$$SEARCH_QUERY"
+
+serve: .venv/.examples
+	.venv/bin/python examples/rerank_server.py
 
 test: .venv/.test
 	.venv/bin/python -m pytest $(PYTEST_ARGS)

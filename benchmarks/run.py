@@ -16,6 +16,7 @@ from models import models
 from native_ops import native_chain
 from rows import HEADER
 from scaling import growth, import_time
+from serving import serving
 from small_models import mixed_ops, normalisations, perceptrons
 from timing import empty_cache
 from waiting import awaited_step, side_by_side, small_service
@@ -25,7 +26,7 @@ GROUPS = {
     for group in [
         *(small_chains, large_chain, mixed_ops, normalisations, perceptrons, recurrence),
         *(encoder, four_callers, new_shapes, new_process, machine_limits),
-        *(side_by_side, awaited_step, small_service, batching, native_chain, cluster),
+        *(side_by_side, awaited_step, small_service, batching, serving, native_chain, cluster),
         *(build_and_run, growth, import_time),
         gpu,
     ]

@@ -52,7 +52,11 @@ class Model:
 
 def embed(texts: fx.Tensor, model: Model) -> fx.Tensor:
     """Return a vector of length 1 for each text. Close meanings have a large product."""
-    ids, mask = tokenize(texts, model=model, name="tokenize")
+    return encode(*tokenize(texts, model=model, name="tokenize"), model)
+
+
+def encode(ids: fx.Tensor, mask: fx.Tensor, model: Model) -> fx.Tensor:
+    """Return the vector of each row of tokens. Those where `mask` is 0 count for nothing."""
     offered = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
     inputs = {name: x for name, x in offered.items() if name in model.encoder.inputs}
     states = model.encoder(**inputs)["last_hidden_state"]

@@ -173,7 +173,7 @@ def test_a_bare_cache_size_needs_a_pure_function(graph, x, kind):
 
 async def test_batched_takes_the_other_policies_and_falls_back_for_one_request_alone(session, x):
     def checked(x):
-        with x.graph.control_dependencies([fx.assert_that(fx.reduce_all(x >= 0), "negative")]):
+        with x.graph.control_dependencies([fx.assert_that(fx.all(x >= 0), "negative")]):
             return fx.sqrt(x)
 
     y = fx.batched(checked, [x], 3, LONG, fallback=lambda x: x * 0, limit=1, timeout=LONG)

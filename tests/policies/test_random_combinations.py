@@ -109,16 +109,15 @@ async def test_every_step_ends_with_its_own_outcome(graph, x, seed):
         assert await f.run_async([1]) == 3  # No slot was lost.
 
     for crowd, its_outcomes in zip(crowds, outcomes, strict=True):
-        for (rows, _), outcome in zip(crowd, its_outcomes, strict=True):
+        for (rows, way), outcome in zip(crowd, its_outcomes, strict=True):
             if outcome is None:
                 continue
             right = [2 * row + 1 for row in rows]
             if "fallback" in policies:
                 # Inside `fx.batched`, one call of the op is for all the steps of a batch.
-                may_be_right, may_fall_back = (
-                    POISON not in rows,
-                    POISON in rows or place == "batched",
-                )
+                may_be_shed = way == "hurried" and "batch" in policies
+                may_be_right = POISON not in rows
+                may_fall_back = POISON in rows or place == "batched" or may_be_shed
                 allowed = [right] * may_be_right + [[FALLEN_BACK] * len(rows)] * may_fall_back
                 assert outcome.tolist() in allowed
             elif POISON in rows:

@@ -10,7 +10,7 @@ import pytest
 import flowexec as fx
 from flowexec.scheduler.policies import batching
 from flowexec.scheduler.policies.durations import Durations
-from support.gates import until
+from support.gates import in_thread, until
 from support.policies import LONG, Held, begun, cancel, op_from
 
 
@@ -302,3 +302,29 @@ def test_durations_of_one_size_expect_too_little_of_others_and_forget_a_slow_spe
     assert durations.time_to_clear(30) == pytest.approx(6)
     durations.note(10, 10, 0.1, running=1)
     assert durations.expected(10) == pytest.approx(0.1)
+
+
+async def test_a_cached_call_that_is_shed_fails_none_who_joined_it_with_more_time(
+    session, x, expects, monkeypatch
+):
+    expects(100)
+    held = Held("thread", batch=fx.Batch(1), cache=fx.Cache(4))
+    f = session.compile(held(x), [x])
+    running = asyncio.ensure_future(f.run_async([0]))
+    await held.call(0)
+    late, settle_all = [], batching.settle_all
+
+    def join_first(outcomes):
+        """Has another caller join between the choice to shed and its news."""
+        if (outcomes := list(outcomes)) and not late:
+            late.append(in_thread(f, [1]))
+            while not session.stats()["cache_hits"]:
+                time.sleep(0.001)
+        settle_all(outcomes)
+
+    monkeypatch.setattr(batching, "settle_all", join_first)
+    with pytest.raises(fx.DeadlineExceededError, match="overloaded"):
+        await f.run_async([1], timeout=50)
+    for call in held.calls[0], await held.call(1):
+        call.finish()
+    assert (await running, await late[0]) == (1, 2)

@@ -9,9 +9,9 @@ import aiohttp
 import numpy as np
 import pytest
 import uvicorn
-
 from ranking_server import HIDDEN, OUTPUT, create_app
 from ranking_store import WIDTH, as_vectors, create_store
+
 from support.gates import Signal
 
 
