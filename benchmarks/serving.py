@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import os
 import socket
@@ -15,9 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import aiosqlite
 import numpy as np
 from rows import Row
+from timing import empty_cache, in_new_process
 
+from rerank_server import Service
 from rerank_store import PASSAGES, TOPICS, create_store, made_up_passages
 from sentence_model import DEFAULT_MODEL, download
 
@@ -33,6 +37,8 @@ def serving() -> Iterator[Row]:
         create_store(store := Path(folder, "store.db"), made_up_passages())
         settings = {"RERANK_STORE": str(store), "RERANK_MODEL": str(download(DEFAULT_MODEL))}
         yield from asyncio.run(_race(settings))
+        stall = in_new_process(longest_stall, store, settings["RERANK_MODEL"])
+        yield Row("the loop's longest stall as the model is swapped", stall, "the bound", 0.05, 1)
 
 
 async def _race(settings: dict[str, str]) -> list[Row]:
@@ -145,3 +151,29 @@ async def overloaded(client: aiohttp.ClientSession, rate: float) -> float:
     start = time.perf_counter()
     answers = await asyncio.gather(*map(is_in_time, delays, requests(seed=ROUNDS + 1)))
     return sum(answers) / (time.perf_counter() - start)
+
+
+def longest_stall(store: Path, model: str) -> float:
+    """Swap in a model that has never been converted, while four clients keep the service busy."""
+
+    async def one_client(service: Service, seed: int) -> None:
+        for (_, query), *ids in requests(seed):
+            await service.rerank.run_async(query, [key for _, key in ids], timeout=60)
+
+    async def swap_under_load() -> float:
+        async with aiosqlite.connect(store) as db, contextlib.aclosing(Service(db)) as service:
+            await service.load(model)
+            clients = [asyncio.create_task(one_client(service, seed)) for seed in range(4)]
+            await asyncio.sleep(1)
+            with empty_cache():
+                swap, longest = asyncio.create_task(service.load(model)), 0.0
+                while not swap.done():
+                    began = time.perf_counter()
+                    await asyncio.sleep(0.001)
+                    longest = max(longest, time.perf_counter() - began)
+            await swap
+            assert all([client.cancel() for client in clients]), "a request has failed"
+            return longest
+
+    gc.freeze()  # As the server does.
+    return asyncio.run(swap_under_load())
