@@ -16,6 +16,7 @@ from flowexec.compiler.ir import Instruction, Program, Value
 from flowexec.compiler.nesting import Nested, control_kernel
 from flowexec.compiler.passes.aliasing import buffer_owners, result_guards
 from flowexec.compiler.passes.chains import Chain, join_chains
+from flowexec.compiler.passes.emit_order import order_emits
 from flowexec.compiler.passes.object_constants import copy_object_constants
 from flowexec.compiler.passes.partition import partition
 from flowexec.compiler.passes.simplify import Evaluate, simplify
@@ -113,6 +114,7 @@ def _rewrite(program: Program, options: Options, to_host: bool) -> None:
     Compiled control flow falls back on those plans.
     """
     program.fetched_buffers = buffer_owners(program, program.fetches)
+    order_emits(program)
     if options.evaluate is not None:
         simplify(program, options.evaluate, expands=CPU in options.backends)
     copy_object_constants(program)

@@ -1,8 +1,8 @@
 """Makes the statements of a function that are there only for their effect run, as Python's would.
 
-They are writes to variables, assertions, and users' ops that have no outputs. Control inputs keep
-the uses of each variable in the order that they were written in, and keep an effect from
-overtaking an assertion.
+They are writes to variables, assertions, emits, and users' ops that have no outputs. Control inputs
+keep the uses of each variable in the order that they were written in, and keep an effect from
+overtaking an assertion. The compiler orders the emits.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from flowexec.graph.node import Node
 from flowexec.graph.subgraph import nodes_needed_by, subgraphs
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control.batching import refuse_mixing
+from flowexec.kernels.control.holding import EMIT, emits
 from flowexec.kernels.state.variables import CELL
 from flowexec.kernels.state.variables import OPS as VARIABLE_OPS
 
@@ -32,7 +33,7 @@ def keep_effects(graph: Graph, inputs: Iterable[Tensor], ends: Sequence[Node]) -
         if is_unfed or node._def.obstacle or not blocked.isdisjoint(sources):
             blocked.add(node)
         # An imported graph may assert things of a part that this function cannot run.
-        is_unused = node in blocked and not node._def.has_effects
+        is_unused = node in blocked and not (node._def.has_effects or emits(node))
         if not is_unused and (_holds_effects(node) or _is_effect(node)):
             effects.append(node)
     _order_after_assertions(effects)
@@ -42,7 +43,8 @@ def keep_effects(graph: Graph, inputs: Iterable[Tensor], ends: Sequence[Node]) -
 
 def _is_effect(node: Node) -> bool:
     op = node._def
-    return op.writes_a_variable or op.name == "Assert" or (op.has_effects and not node.outputs)
+    is_built_in = op.writes_a_variable or op.name in ("Assert", EMIT)
+    return is_built_in or (op.has_effects and not node.outputs)
 
 
 def _holds_effects(node: Node) -> bool:

@@ -27,6 +27,7 @@ from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.graph.tensor import Tensor, type_of
 from flowexec.kernels.array.identity import ensure_shape, identity
 from flowexec.kernels.array.sources import constant, no_op
+from flowexec.kernels.control.holding import EMIT
 
 
 def inline(definition: Definition, by_position: Sequence[Any], by_name: Mapping[str, Any]) -> Any:
@@ -76,7 +77,7 @@ def _add_call(definition: Definition, values: Sequence[Any], copier: Copier) -> 
     copier.tensors.update((inputs[name], argument) for name, argument in arguments.items())
     for node in nodes_needed_by(definition.tensors, definition.targets, set(inputs.values())):
         # As in a call with arrays, nothing has an effect unless all the inputs fit.
-        may_have_effects = node._def.has_effects or node._def.function_attrs
+        may_have_effects = node._def.has_effects or node._def.function_attrs or node.op == EMIT
         copier.copy(node, checks if may_have_effects else ())
     waits = [*checks, *copier.copies_of(definition.targets)]
     return _result(definition, copier, waits)

@@ -32,7 +32,7 @@ _ANY_DTYPE = """
     Rint Round Rsqrt Select SelectV2 Selu Shape ShapeN Sigmoid Sign Sin Sinh Size Slice Snapshot
     Softmax Softplus Softsign SpaceToBatch SpaceToBatchND SpaceToDepth Split SplitV Sqrt Square
     SquaredDifference Squeeze StopGradient StridedSlice Sub Sum Tan Tanh Tile TopK TopKV2 Transpose
-    Unpack Where Xdivy Xlog1py Xlogy ZerosLike fx.AMax fx.AMin
+    Unpack Where Xdivy Xlog1py Xlogy ZerosLike fx.AMax fx.AMin fx.Emit
 """
 _PRODUCTS = """
     BatchMatMul BatchMatMulV2 BatchMatMulV3 Conv2D Conv2DBackpropInput Conv3D Conv3DBackpropInputV2

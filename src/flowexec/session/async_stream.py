@@ -1,33 +1,31 @@
-"""What `CompiledFunction.map_async` returns."""
+"""What `CompiledFunction.map_async` and `CompiledFunction.stream_async` return."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Self
 
 from flowexec.core.errors import CancelledError, FailedPreconditionError
 from flowexec.scheduler.lifecycle import GRACE_SECONDS
 from flowexec.scheduler.waiting import poll_shielded, wait_until
-from flowexec.scheduler.wakers import new_waker
-from flowexec.session.stream import iterator_of, top_up
+from flowexec.scheduler.wakers import Waker, new_waker
+from flowexec.session.stream import Producer
 from flowexec.session.window import Window
 
 
 class AsyncStream(AsyncIterator[Any]):
-    """The results of `CompiledFunction.map_async`, for `async for` and `async with`.
+    """The values of `CompiledFunction.map_async` or `stream_async`, for `async for`.
 
-    A wait for a result can be cancelled, and asked for again, with nothing lost.
+    It is also for `async with`. A wait for a value can be cancelled, and asked for again, with
+    nothing lost.
     """
 
-    def __init__(self, window: Window, items: Iterable[Any] | AsyncIterable[Any]) -> None:
-        self._window = window
-        self._reader: _Reader | None = None
+    def __init__(self, producer: Producer, reader: Reader | None = None) -> None:
+        self._producer, self._reader = producer, reader
         self._is_awaited = False
-        self._has_async_items = isinstance(items, AsyncIterable)
-        self._items: Any = aiter(items) if isinstance(items, AsyncIterable) else iterator_of(items)
 
     async def __anext__(self) -> Any:
         if self._is_awaited:
@@ -38,17 +36,22 @@ class AsyncStream(AsyncIterator[Any]):
         finally:
             self._is_awaited = False
         try:
-            return self._window.take(StopAsyncIteration)
+            return self._producer.take(StopAsyncIteration)
         except BaseException:
             await self.aclose()
             raise
         finally:
             if self._reader is not None:
-                self._reader.waker.wake()
+                self._reader.wake()
+
+    @property
+    def result(self) -> Any:
+        """What the function returned, once the values of `stream_async` are exhausted."""
+        return self._producer.result()
 
     async def aclose(self) -> None:
         """Cancel the steps in flight, and wait for their coroutines to unwind."""
-        outcomes, reader = self._window.cancel(), self._reader
+        outcomes, reader = self._producer.cancel(), self._reader
         if reader is not None:
             reader.cancel()
         await poll_shielded(
@@ -64,31 +67,26 @@ class AsyncStream(AsyncIterator[Any]):
         await self.aclose()
 
     def __del__(self) -> None:
-        self._window.cancel()
+        self._producer.cancel()
         if self._reader is not None:
             self._reader.cancel()
 
     async def _wait_for_news(self) -> None:
-        window, waker = self._window, new_waker(is_awaited=True)
-        window.check_process()
-        window.wake = waker.wake
-        if self._has_async_items and self._reader is None and window.has_room():
-            self._reader = _Reader(window, self._items)
-        if self._take_items():
+        producer, waker = self._producer, new_waker(is_awaited=True)
+        producer.check_process()
+        producer.wake_with(waker.wake)
+        if self._start_steps():
             waker.wake()
             await waker.wait(None)  # Or a consumer that never waits could not be cancelled.
-        await wait_until(waker, lambda: window.has_news() or self._take_items())
+        await wait_until(waker, lambda: producer.has_news() or self._start_steps())
 
-    def _take_items(self) -> bool:
-        """Have the window filled, and return whether it has news."""
-        if not self._has_async_items:
-            top_up(self._window, self._items)
-        elif self._reader is not None and self._window.has_room():
-            self._reader.waker.wake()
-        return self._window.has_news()
+    def _start_steps(self) -> bool:
+        """Have the steps started that there is room for, and return whether there is news."""
+        (self._reader or self._producer).start_steps()
+        return self._producer.has_news()
 
 
-class _Reader:
+class Reader:
     """A task that takes the items of an async source, so that results flow while it is idle.
 
     It is one task throughout, as a source may hold a timeout or a cancel scope across its items.
@@ -96,16 +94,29 @@ class _Reader:
     """
 
     def __init__(self, window: Window, items: AsyncIterator[Any]) -> None:
-        self.waker = new_waker(is_awaited=True)
         self._window, self._items = window, items
-        self._cancel_soon: Callable[[], object] | None
-        self.has_ended: Callable[[], bool]
-        if self.waker.loop is None:
-            self._start_on_trio()
+        self._waker: Waker | None = None  # until the task starts
+        self._cancel_soon: Callable[[], object] | None = None
+        self.has_ended: Callable[[], bool] = lambda: True
+
+    def start_steps(self) -> None:
+        """Have the task fill the window, and start the task if this is the first time."""
+        if not self._window.has_room():
+            return
+        if self._waker is not None:
+            self._waker.wake()
+            return
+        self._waker = waker = new_waker(is_awaited=True)
+        if waker.loop is None:
+            self._start_on_trio(waker)
         else:
-            task = asyncio.create_task(self._read())
+            task = asyncio.create_task(self._read(waker))
             self._cancel_soon = lambda: task.get_loop().call_soon_threadsafe(task.cancel)
             self.has_ended = task.done
+
+    def wake(self) -> None:
+        if self._waker is not None:
+            self._waker.wake()
 
     def cancel(self) -> None:
         """Only the first time, so that the source can unwind. A finalizer may call this."""
@@ -114,7 +125,7 @@ class _Reader:
             with contextlib.suppress(RuntimeError):  # The loop has closed, and ended the task.
                 cancel_soon()
 
-    def _start_on_trio(self) -> None:
+    def _start_on_trio(self, waker: Waker) -> None:
         """Start a system task. anyio's task groups need a `with` block, which may be absent."""
         import trio
 
@@ -122,18 +133,18 @@ class _Reader:
 
         async def read() -> None:
             with scope:
-                await self._read()
+                await self._read(waker)
             ended.set()
 
         trio.lowlevel.spawn_system_task(read, context=contextvars.copy_context())
         self._cancel_soon = lambda: token.run_sync_soon(scope.cancel)
         self.has_ended = ended.is_set
 
-    async def _read(self) -> None:
+    async def _read(self, waker: Waker) -> None:
         window = self._window
         try:
             while True:
-                await wait_until(self.waker, window.has_room)
+                await wait_until(waker, window.has_room)
                 window.add(await anext(self._items))
         except StopAsyncIteration:
             window.end_items()

@@ -25,7 +25,7 @@ from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session import warming
-from flowexec.session.async_stream import AsyncStream
+from flowexec.session.async_stream import AsyncStream, Reader
 from flowexec.session.executable import (
     Executable,
     count_refusal,
@@ -37,6 +37,7 @@ from flowexec.session.item_steps import starter
 from flowexec.session.preparation import Preparation
 from flowexec.session.remote import Runnable
 from flowexec.session.stream import Stream
+from flowexec.session.streamed_step import StreamedStep
 from flowexec.session.window import Window
 
 if TYPE_CHECKING:
@@ -210,7 +211,7 @@ class CompiledFunction(Generic[Result]):
         dropping the iterator cancels the rest. `progress` shows a tqdm bar.
         """
         start = starter(self, timeout, is_awaited=False)
-        return Stream(Window(start, items, window, ordered, return_exceptions, progress), items)
+        return Stream(Window(start, items, True, window, ordered, return_exceptions, progress))
 
     def map_async(
         self,
@@ -224,8 +225,36 @@ class CompiledFunction(Generic[Result]):
     ) -> AsyncStream:
         """As `map`, for `async for`. `items` may be an async iterable."""
         start = starter(self, timeout, is_awaited=True)
-        steps = Window(start, items, window, ordered, return_exceptions, progress)
-        return AsyncStream(steps, items)
+        source = aiter(items) if isinstance(items, AsyncIterable) else None
+        steps = Window(start, items, source is None, window, ordered, return_exceptions, progress)
+        return AsyncStream(steps, None if source is None else Reader(steps, source))
+
+    def stream(
+        self,
+        /,
+        *inputs: Any,
+        timeout: float | None = None,
+        trace: Recorder | None = None,
+        **named: Any,
+    ) -> Stream:
+        """Return an iterator of the values that one step gives to `fx.emit`.
+
+        It takes what a call takes. The step starts when the first value is asked for, and waits
+        while the consumer is behind. Closing or dropping the iterator cancels it. Once the iterator
+        is exhausted, its `result` is what the function returned.
+        """
+        return Stream(self._streamed_step(inputs, named, timeout, trace, is_awaited=False))
+
+    def stream_async(
+        self,
+        /,
+        *inputs: Any,
+        timeout: float | None = None,
+        trace: Recorder | None = None,
+        **named: Any,
+    ) -> AsyncStream:
+        """As `stream`, for `async for`. A first step is planned and compiled off the event loop."""
+        return AsyncStream(self._streamed_step(inputs, named, timeout, trace, is_awaited=True))
 
     def explain(self) -> str:
         """The plan as text: what was folded and merged, the regions, their loops and source."""
@@ -295,6 +324,30 @@ class CompiledFunction(Generic[Result]):
                 " an input of such a name takes a trailing underscore"
             )
         return inline(self._definition, inputs, named)
+
+    def _streamed_step(
+        self,
+        inputs: Sequence[Any],
+        named: Mapping[str, Any],
+        timeout: float | None,
+        trace: Recorder | None,
+        is_awaited: bool,
+    ) -> StreamedStep:
+        prepared = self._preparation
+        if (runtime := prepared.session._runtime).closed:
+            refuse_step(runtime)
+        prepared.open_runtime(None if is_awaited else "stream_async")
+        if timeout is None:
+            timeout = prepared.timeout
+        try:
+            if timeout is not None:
+                deadline_after(timeout)  # A bad one is refused where it is written.
+            # The caller goes on while the step runs, and may fill its arrays again.
+            values = prepared.copied(self._definition.bind(inputs, named))
+        except InvalidArgumentError as error:
+            count_refusal(runtime, error)
+            raise
+        return StreamedStep(prepared, self._repack, values, timeout, trace, is_awaited)
 
     def _bind(
         self, runtime: Runtime, inputs: Sequence[Any], named: Mapping[str, Any]

@@ -1,10 +1,11 @@
-"""Starting the step for one item of a stream."""
+"""Starting the step for one item of `map`."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,10 @@ from flowexec.devices import CPU, device_of
 from flowexec.functions.items import bind_item
 from flowexec.scheduler.background import BackgroundStep
 from flowexec.scheduler.offloading import Work, on_a_helper
-from flowexec.scheduler.waiting import complete
+from flowexec.scheduler.runtime import Runtime
+from flowexec.scheduler.step_queue import StreamTicket, holding_ticket
+from flowexec.scheduler.waiting import complete, wait_until
+from flowexec.scheduler.wakers import Waker, new_waker
 from flowexec.session.executable import count_refusal, deadline_after
 from flowexec.session.window import Pending, Start
 
@@ -30,15 +34,25 @@ def starter(function: CompiledFunction[Any], timeout: float | None, is_awaited: 
     if not is_awaited:
         complete(function._preparation.planned(None, is_awaited=False))
 
+    queue = runtime.queue
+    # A stream within one of the session's kernels skips the queue.
+    line = None if queue is None or runtime.is_in_kernel() else _Line(runtime, queue.max_steps)
+
     async def refuse(error: InvalidArgumentError) -> None:
         count_refusal(runtime, error)
         raise error
 
-    async def run(values: Sequence[Any], timeout: float | None = timeout) -> Any:
+    async def run(
+        values: Sequence[Any], ticket: StreamTicket | None, timeout: float | None = timeout
+    ) -> Any:
         by_position, by_name = function._definition.as_arguments(values)
-        return await function.run_async(*by_position, timeout=timeout, **by_name)
+        if line is None or ticket is None:
+            return await function.run_async(*by_position, timeout=timeout, **by_name)
+        async with line.turn():
+            with holding_ticket(queue, ticket):
+                return await function.run_async(*by_position, timeout=timeout, **by_name)
 
-    async def copy_and_run(work: Work, copying: Future[None]) -> Any:
+    async def copy_and_run(work: Work, copying: Future[None], ticket: StreamTicket | None) -> Any:
         seconds = function._preparation.timeout if timeout is None else timeout
         deadline = None if seconds is None else deadline_after(seconds)
         runtime.hold_threads(work)  # So `close` drains it, though it is not yet counted.
@@ -51,25 +65,55 @@ def starter(function: CompiledFunction[Any], timeout: float | None, is_awaited: 
                     raise
                 work.value = None
                 copying.set_result(None)
-                return await run(values, deadline and deadline - time.monotonic())
+                return await run(values, ticket, deadline and deadline - time.monotonic())
         finally:
             runtime.release_threads(work)
 
     def start(item: Any) -> tuple[Pending, Future[None] | None]:
+        ticket = None if line is None else StreamTicket(is_item=True)
         try:
             values = bind_item(function._definition, item)
             # A source may fill one buffer again, while steps are still reading its items.
             copy = functools.partial(function._preparation.copied, values)
             if not (is_awaited and _is_slow_to_copy(values)):
-                return BackgroundStep(runtime, functools.partial(run, copy()), is_awaited), None
+                run_copy = functools.partial(run, copy(), ticket)
+                return BackgroundStep(runtime, run_copy, is_awaited), None
         except InvalidArgumentError as error:
             return BackgroundStep(runtime, functools.partial(refuse, error), is_awaited), None
         work, copying = Work(copy, "feed", "its item was being copied"), Future[None]()
-        step = BackgroundStep(runtime, functools.partial(copy_and_run, work, copying), True)
+        step = BackgroundStep(runtime, functools.partial(copy_and_run, work, copying, ticket), True)
         step.outcome.add_done_callback(lambda _: copying.cancel())  # If it never copied.
         return step, copying
 
     return start
+
+
+class _Line:
+    """Lets only `max_steps` items of one stream ask the session for a place at a time.
+
+    The others wait here, where their timeouts have not begun and other callers go ahead of them.
+    They may be on different event loops, so this cannot be an `asyncio.Semaphore`.
+    """
+
+    def __init__(self, runtime: Runtime, max_steps: int) -> None:
+        self._runtime, self._max_steps = runtime, max_steps
+        self._wakers: list[Waker] = []  # One for each item, in order. Its changes are atomic.
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        runtime, wakers, waker = self._runtime, self._wakers, new_waker(is_awaited=True)
+        try:
+            wakers.append(waker)
+            runtime.hold_threads(waker)  # So `close` drains it, though it is not yet counted.
+            with runtime.early_call():
+                await wait_until(waker, lambda: waker in wakers[: self._max_steps])
+                yield
+        finally:
+            wakers.remove(waker)
+            if len(wakers) >= self._max_steps:
+                for ahead in wakers[: self._max_steps]:
+                    ahead.wake()
+            runtime.release_threads(waker)
 
 
 def _is_slow_to_copy(values: Sequence[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import reprlib
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import all_nodes
 from flowexec.graph.user_ops import OpBuilder, check_kernel_class
+from flowexec.kernels.control.holding import EMIT
 from flowexec.kernels.state.variables import OPS as VARIABLE_OPS
 
 
@@ -37,6 +39,12 @@ class Overrides:
                 self._by_definition[op] = _checked(fake, op)
             else:
                 self._by_name[op.name] = _checked(fake, op)
+
+    def with_kernel(self, op: str, kernel: type[OpKernel]) -> Overrides:
+        """Return these overrides and one more, which is the engine's own."""
+        more = copy.copy(self)
+        more._by_name = {**self._by_name, op: kernel}
+        return more
 
     def kernel_for(self, node: Node) -> KernelDef | None:
         """The node's own kernel, on the CPU and with the fake inside; or None to leave it be."""
@@ -70,7 +78,7 @@ def _op_of(key: object) -> OpDef:
             " or an op's name"
         )
     op = REGISTRY.op(key) if isinstance(key, str) else key._definition()
-    if op.function_attrs or op.name in ("Placeholder", *VARIABLE_OPS):
+    if op.function_attrs or op.name in ("Placeholder", EMIT, *VARIABLE_OPS):
         raise InvalidArgumentError(f"cannot override {op.name}, which is part of the engine")
     return op
 

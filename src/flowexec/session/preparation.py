@@ -1,19 +1,24 @@
-"""A function's session and its plan, each of which is made once, when first needed."""
+"""A function's session and its plans, each of which is made once, when first needed."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowexec.core.dtypes import Array
-from flowexec.core.errors import InvalidArgumentError, suggestion
+from flowexec.core.errors import InvalidArgumentError, UnimplementedError, suggestion
 from flowexec.core.ownership import deep_copy
 from flowexec.functions.definition import Definition
+from flowexec.graph.node import Node, node_error
+from flowexec.graph.subgraph import nodes_needed_by
+from flowexec.kernels.control.holding import EMIT, emits
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session import warming
+from flowexec.session.emissions import EmitKernel
 from flowexec.session.executable import Executable, copied_feeds
 from flowexec.session.feeds import FeedChecker
 from flowexec.session.planning import Planning
@@ -46,6 +51,9 @@ class Preparation:
         self.awaited_shortcut: AwaitedShortcut = no_shortcut
         self._definition = definition
         self._planning = Planning[Runnable]()
+        # The plan of streamed steps, in which an emit waits for the consumer.
+        self._streaming: Runnable | None = None
+        self._stream_planning = Planning[Runnable]()
         self._session: Session | None = None  # A session that is collected closes itself.
 
     @property
@@ -89,6 +97,13 @@ class Preparation:
             await self._planning.run(runtime, self._plan, deadline, is_awaited)
         return self.executable
 
+    async def planned_for_streams(self, deadline: float | None) -> Runnable:
+        """Return the plan of streamed steps, once another thread has made it."""
+        while self._streaming is None:
+            runtime = self.open_runtime(None)
+            await self._stream_planning.run(runtime, self._plan_streams, deadline, is_awaited=True)
+        return self._streaming
+
     async def plan_and_run(
         self,
         values: Sequence[Any],
@@ -108,13 +123,19 @@ class Preparation:
         def plan() -> Runnable:
             executable = self.executable or self._make_plan(may_call_ops=False)
             # Folding would call one of the user's ops, so the first call has to plan again.
-            if not (isinstance(executable, Executable) and executable.skipped_a_fold):
+            if not _skipped_a_fold(executable):
                 self._adopt(executable)
             return executable
 
         executable = self.executable or complete(self._planning.run(runtime, plan, None, False))
-        if isinstance(executable, Executable):
-            warming.start_threads(runtime, executable.plan)
+        if not isinstance(executable, Executable):
+            return
+        warming.start_threads(runtime, executable.plan)
+        if self._emitting_node is not None:
+            plan_streams = functools.partial(self._plan_streams, may_call_ops=False)
+            streaming = complete(self._stream_planning.run(runtime, plan_streams, None, False))
+            assert isinstance(streaming, Executable)
+            warming.start_threads(runtime, streaming.plan)
 
     def copied(self, values: Sequence[Any]) -> list[Array]:
         """Return the feeds, checked, each in a buffer of its own. It needs no plan."""
@@ -128,6 +149,14 @@ class Preparation:
     def _feeds(self) -> FeedChecker:
         return FeedChecker(list(self._definition.inputs.values()))
 
+    @functools.cached_property
+    def _emitting_node(self) -> Node | None:
+        """The first of a step's nodes that emits, or that holds an emit."""
+        definition = self._definition
+        fed = set(definition.inputs.values())
+        needed = nodes_needed_by(definition.tensors, definition.targets, fed)
+        return next(filter(emits, needed), None)
+
     def _plan(self) -> Runnable:
         if (executable := self.executable) is None:
             self._adopt(executable := self._make_plan(may_call_ops=True))
@@ -137,6 +166,30 @@ class Preparation:
         fetches, feeds = self._definition.fetches, list(self._definition.inputs.values())
         return self.session._plan(fetches, feeds, Fusion.ALWAYS, self.to_host, may_call_ops)
 
+    def _plan_streams(self, may_call_ops: bool = True) -> Runnable:
+        if (executable := self._streaming) is None:
+            executable = self._make_streaming_plan(may_call_ops)
+            if not _skipped_a_fold(executable):
+                self._streaming = executable
+        return executable
+
+    def _make_streaming_plan(self, may_call_ops: bool) -> Runnable:
+        session, node = self.session, self._emitting_node
+        if node is None:
+            return complete(self.planned(None, is_awaited=False))
+        if session._link:
+            reason = "emitted values cannot come back from a cluster; stream on a local session"
+            raise node_error(node, UnimplementedError(reason), "construction")
+        overrides = session._setup.overrides.with_kernel(EMIT, EmitKernel)
+        return Executable(
+            dataclasses.replace(session._setup, overrides=overrides),
+            self._definition.fetches,
+            list(self._definition.inputs.values()),
+            Fusion.ALWAYS if session._optimize else Fusion.NEVER,
+            self.to_host,
+            may_call_ops=may_call_ops,
+        )
+
     def _adopt(self, executable: Runnable) -> None:
         if self.timeout is None and isinstance(executable, Executable) and executable.direct:
             self.bound_shortcut = make_shortcut(executable, self._definition, self.session._runtime)
@@ -145,3 +198,7 @@ class Preparation:
         if isinstance(executable, Executable):
             self.awaited_shortcut = make_awaited_shortcut(executable, self.session._runtime)
         self.executable = executable
+
+
+def _skipped_a_fold(executable: Runnable) -> bool:
+    return isinstance(executable, Executable) and executable.skipped_a_fold

@@ -1,44 +1,70 @@
-"""What `CompiledFunction.map` returns."""
+"""What `CompiledFunction.map` and `CompiledFunction.stream` return."""
 
 from __future__ import annotations
 
-import reprlib
-from collections.abc import AsyncIterable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
-from flowexec.core.errors import InvalidArgumentError
 from flowexec.scheduler.lifecycle import GRACE_SECONDS
 from flowexec.scheduler.waiting import complete, wait_until
 from flowexec.scheduler.wakers import ThreadWaker
-from flowexec.session.window import Window
+
+
+class Producer(Protocol):
+    """The steps behind a stream. None of its methods waits for a step."""
+
+    def wake_with(self, wake: Callable[[], None]) -> None:
+        """Have `wake` called, on any thread, when there may be news."""
+
+    def check_process(self) -> None:
+        """Raise in a forked child, which would wait for its parent's steps for ever."""
+
+    def start_steps(self) -> None:
+        """Start the steps that there is room for."""
+
+    def has_news(self) -> bool:
+        """Return whether there is a value, a failure or the end to take."""
+
+    def take(self, end: type[Exception]) -> Any:
+        """Return the next value, or else raise a failure or `end`. There must be news."""
+
+    def cancel(self) -> list[futures.Future[Any]]:
+        """Stop every step, and return the outcomes to wait for. A finalizer may call this."""
+
+    def result(self) -> Any:
+        """Return what the function returned, or raise if there is no such value."""
 
 
 class Stream(Iterator[Any]):
-    """The results of `CompiledFunction.map`: an iterator, and a context manager that closes it.
+    """The values of `CompiledFunction.map` or `stream`: an iterator, and a context manager.
 
-    Items are taken on the consumer's thread, and only while it asks for a result.
+    The items of `map` are taken on the consumer's thread, and only while it asks for a result.
     """
 
-    def __init__(self, window: Window, items: Iterable[Any]) -> None:
-        self._window = window
-        self._items = iterator_of(items)
+    def __init__(self, producer: Producer) -> None:
+        self._producer = producer
 
     def __next__(self) -> Any:
-        window, waker = self._window, ThreadWaker()
-        window.check_process()
-        window.wake = waker.wake
+        producer, waker = self._producer, ThreadWaker()
+        producer.check_process()
+        producer.wake_with(waker.wake)
         try:
-            top_up(window, self._items)
-            complete(wait_until(waker, window.has_news))
-            return window.take(StopIteration)
+            producer.start_steps()
+            complete(wait_until(waker, producer.has_news))
+            return producer.take(StopIteration)
         except BaseException:
             self.close()
             raise
 
+    @property
+    def result(self) -> Any:
+        """What the function returned, once the values of `stream` are exhausted."""
+        return self._producer.result()
+
     def close(self) -> None:
         """Cancel the steps in flight, and wait for their coroutines to unwind."""
-        futures.wait(self._window.cancel(), GRACE_SECONDS)
+        futures.wait(self._producer.cancel(), GRACE_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -47,25 +73,4 @@ class Stream(Iterator[Any]):
         self.close()
 
     def __del__(self) -> None:
-        self._window.cancel()
-
-
-def iterator_of(items: Iterable[Any]) -> Iterator[Any]:
-    try:
-        return iter(items)
-    except TypeError as error:
-        advice = "use map_async" if isinstance(items, AsyncIterable) else error
-        raise InvalidArgumentError(f"cannot map over {reprlib.repr(items)}: {advice}") from None
-
-
-def top_up(window: Window, items: Iterator[Any]) -> None:
-    """Fill the window; but a slow source holds up a result that is ready for one item at most."""
-    try:
-        while window.has_room():
-            window.add(next(items))
-            if window.has_result():
-                return
-    except StopIteration:
-        window.end_items()
-    except Exception as error:
-        window.end_items(error)
+        self._producer.cancel()

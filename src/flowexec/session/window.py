@@ -1,19 +1,20 @@
-"""The steps of a stream: which are alive, and whose result comes next.
+"""The steps of `map`: which are alive, and whose result comes next.
 
 It knows nothing of where steps run, or of how to wait. Only the stream's consumer changes it,
-except that a step that has copied its item or ended makes atomic changes and calls `wake`.
+except that a step that has copied its item or ended makes atomic changes and wakes the consumer.
 """
 
 from __future__ import annotations
 
 import functools
 import os
+import reprlib
 from collections import deque
-from collections.abc import Callable, Sized
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeAlias
 
-from flowexec.core.errors import FailedPreconditionError, OpError
+from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError, OpError
 from flowexec.core.options import checked_count
 
 
@@ -34,18 +35,22 @@ Start: TypeAlias = Callable[[Any], tuple[Pending, Future[None] | None]]
 
 
 class Window:
+    """A `Producer`. Unless it `takes_items` itself, a `Reader` passes them to `add`."""
+
     def __init__(
         self,
         start: Start,
-        items: object,
+        items: Any,
+        takes_items: bool,
         size: int,
         is_ordered: bool,
         returns_exceptions: bool,
         shows_progress: bool,
     ) -> None:
-        self.wake: Callable[[], None] = lambda: None
+        self._wake: Callable[[], None] = lambda: None
         self._start = start
         self._size = checked_count("window", size)
+        self._items = _iterator_of(items) if takes_items else None
         self._is_ordered = is_ordered
         self._returns_exceptions = returns_exceptions
         self._steps: dict[int, Pending] = {}  # by item, until the result is taken
@@ -57,6 +62,9 @@ class Window:
         self._wants_items = True
         self._source_error: BaseException | None = None
         self._bar = _progress_bar(items) if shows_progress else None
+
+    def wake_with(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
 
     def check_process(self) -> None:
         """Steps do not survive `fork`, so a child would wait for its parent's for ever."""
@@ -78,6 +86,18 @@ class Window:
     def has_news(self) -> bool:
         return self.has_result() or self.is_finished()
 
+    def start_steps(self) -> None:
+        """Fill the window; but a slow source holds up a ready result for one item at most."""
+        try:
+            while self._items is not None and self.has_room():
+                self.add(next(self._items))
+                if self.has_result():
+                    return
+        except StopIteration:
+            self.end_items()
+        except Exception as error:
+            self.end_items(error)
+
     def add(self, item: object) -> None:
         if self._wants_items:
             index, (step, copying) = self._started, self._start(item)
@@ -92,7 +112,7 @@ class Window:
         """The source has ended. Its `error` comes after the results of the items that it gave."""
         if self._wants_items:
             self._wants_items, self._source_error = False, error
-            self.wake()
+            self._wake()
 
     def take(self, end: type[Exception]) -> Any:
         """The next result, or else raise a failure or `end`. There must be news."""
@@ -117,8 +137,11 @@ class Window:
             step.cancel()
         if self._bar is not None:
             self._bar.close()
-        self.wake()
+        self._wake()
         return [step.outcome for step in steps.values()]
+
+    def result(self) -> Any:
+        raise FailedPreconditionError("a stream from `map` yields its results, and has no other")
 
     def _next_index(self) -> int:
         if self._is_ordered:
@@ -127,14 +150,22 @@ class Window:
 
     def _note_copied(self, copying: Future[None]) -> None:
         self._is_copying = False
-        self.wake()
+        self._wake()
 
     def _note_end(self, index: int, outcome: Future[Any]) -> None:
         if outcome.exception() is not None and not self._returns_exceptions:
             self._wants_items = False
         if not self._is_ordered:
             self._ended.append(index)
-        self.wake()
+        self._wake()
+
+
+def _iterator_of(items: Iterable[Any]) -> Iterator[Any]:
+    try:
+        return iter(items)
+    except TypeError as error:
+        advice = "use map_async" if isinstance(items, AsyncIterable) else error
+        raise InvalidArgumentError(f"cannot map over {reprlib.repr(items)}: {advice}") from None
 
 
 def _progress_bar(items: object) -> Any:

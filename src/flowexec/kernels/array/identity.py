@@ -19,14 +19,15 @@ from flowexec.kernels.define import builtin, builtin_class, type_attr
 from flowexec.kernels.inputs import same_elements
 
 
-def _same_shapes(c: InferenceContext) -> None:
+def same_shapes(c: InferenceContext) -> None:
+    """Give each output the shape of its input."""
     for index, x in enumerate(c._inputs):
         c.set_output(index, x.shape)
         if x.items is not None:
             c._lists[index] = x.items
 
 
-def _passing(name: str, *attrs: str, shape_fn: ShapeFn = _same_shapes) -> Callable[[Any], Any]:
+def _passing(name: str, *attrs: str, shape_fn: ShapeFn = same_shapes) -> Callable[[Any], Any]:
     return builtin(
         name,
         inputs=["input: T"],
@@ -34,7 +35,7 @@ def _passing(name: str, *attrs: str, shape_fn: ShapeFn = _same_shapes) -> Callab
         attrs=["T: type", *attrs],
         shape_fn=shape_fn,
         value_fn=same_elements,
-        lowering=Lowering(lambda site, x: x) if shape_fn is _same_shapes else None,
+        lowering=Lowering(lambda site, x: x) if shape_fn is same_shapes else None,
         is_view=True,
     )
 
@@ -67,7 +68,7 @@ def _identity_n_value(c: InferenceContext) -> list[list[Dim] | None]:
     inputs=["input: T"],
     outputs=["output: T"],
     attrs=["T: list(type) >= 1"],
-    shape_fn=_same_shapes,
+    shape_fn=same_shapes,
     value_fn=_identity_n_value,
     lowering=Lowering(lambda site, *xs: xs),
     is_view=True,

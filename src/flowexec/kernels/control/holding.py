@@ -16,9 +16,9 @@ from flowexec.core.inference import InferenceContext
 from flowexec.core.registry import REGISTRY
 from flowexec.graph.building import add_node, build, graph_for
 from flowexec.graph.feedable import node_relying_on
-from flowexec.graph.node import Node
+from flowexec.graph.node import Node, node_error
 from flowexec.graph.scopes import checked_name, current_scope, scope_with
-from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.subgraph import Subgraph, all_nodes, subgraphs
 from flowexec.graph.tensor import Tensor, TensorLike, type_of
 from flowexec.kernels.array.sources import constant
 
@@ -28,7 +28,15 @@ Value: TypeAlias = Tensor | Array | np.generic | complex | str | bytes
 _Nested: TypeAlias = "Tensor | Node | Sequence[_Nested] | Mapping[Any, _Nested]"
 Results = TypeVar("Results", bound=_Nested)
 
+EMIT = "fx.Emit"
+
 _PLAIN = str, bytes, np.ndarray
+# The builders whose bodies cannot emit, by op, each with the reason.
+_CANNOT_EMIT = {
+    "Batched": "fx.batched, whose body runs once for several steps",
+    "Guarded": "fx.guarded, whose body may be shared, repeated or skipped",
+    "MapRows": "fx.map_fn, whose rows run in no fixed order",
+}
 
 
 def new_subgraphs(op: str, name: str | None, *roles: str) -> list[Subgraph]:
@@ -40,10 +48,29 @@ def new_subgraphs(op: str, name: str | None, *roles: str) -> list[Subgraph]:
 
 def add_holder(op: str, operands: Sequence[Any], attrs: dict[str, Any], name: str | None) -> Node:
     """Add a node whose subgraphs, in `attrs`, are finished."""
-    waits = [node for x in attrs.values() if isinstance(x, Subgraph) for node in x.waits_for]
+    held = [x for x in attrs.values() if isinstance(x, Subgraph)]
+    for subgraph in held:
+        _keep_emits(op, subgraph)
+    waits = [node for x in held for node in x.waits_for]
     after = dict.fromkeys([*current_scope.get().control_inputs, *waits])
     with scope_with(control_inputs=tuple(after)):
         return build(REGISTRY.op(op), operands, attrs, name)
+
+
+def emits(node: Node) -> bool:
+    """Return whether the node is an emit, or holds one at any depth."""
+    return node.op == EMIT or any(x.op == EMIT for y in subgraphs(node) for x in all_nodes(y))
+
+
+def _keep_emits(op: str, subgraph: Subgraph) -> None:
+    """Have each run of a subgraph run all its emits, or refuse them if `op` can have none."""
+    if not (emitting := list(filter(emits, subgraph.nodes))):
+        return
+    if where := _CANNOT_EMIT.get(op.removeprefix("fx.")):
+        first = next(x for x in all_nodes(subgraph) if x.op == EMIT)
+        reason = f"fx.emit cannot be used inside {where}; emit its result instead"
+        raise node_error(first, InvalidArgumentError(reason), "build")
+    subgraph.targets = list(dict.fromkeys([*subgraph.targets, *emitting]))
 
 
 def here(value: TensorLike, dtype: DType | None = None) -> Tensor:
