@@ -30,7 +30,7 @@ CASES = [
     ("fx.AMax fx.AMin Max Min Sum Prod Mean", [(2, 3, 2), ints(0, 2)], {"keep_dims": True}),
     ("Max Min Sum Prod", [(2, 0), ONE], {}),
     ("Max Min Sum", [X, ints()], {}),
-    ("AddN Pack IdentityN ShapeN", [X, X], {}),
+    ("AddN Pack IdentityN ShapeN fx.Emit", [X, X], {}),
     ("Assert", [np.array(True), X], {}),
     ("AvgPool MaxPool", [IMAGE], {"ksize": [1, 3, 2, 1], **PLANE}),
     ("AvgPool3D MaxPool3D", [VOLUME], {"ksize": [1, 3, 2, 2, 1], **SPACE}),

@@ -329,7 +329,7 @@ def _ragged_and_sparse():
 _TABLE = [
     ("Identity PreventGradient Snapshot StopGradient TestAsyncIdentity RandomShuffle", [X]),
     ("L2Loss LogSoftmax MatrixDiag MatrixDiagPart Rank Shape Size Softmax Where", [X]),
-    ("IdentityN ShapeN", [X, CUBE]),
+    ("IdentityN ShapeN fx.Emit", [X, CUBE]),
     ("AddN Pack", [X, X]),
     ("Pack", [X, X], {"axis": -1}),
     ("Concat", [1, X, Data("a, c")]),

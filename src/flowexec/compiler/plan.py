@@ -114,9 +114,9 @@ def _rewrite(program: Program, options: Options, to_host: bool) -> None:
     Compiled control flow falls back on those plans.
     """
     program.fetched_buffers = buffer_owners(program, program.fetches)
-    order_emits(program)
     if options.evaluate is not None:
         simplify(program, options.evaluate, expands=CPU in options.backends)
+    order_emits(program, options.launched)
     copy_object_constants(program)
     if options.offload is not None:
         options.offload(program, to_host)
