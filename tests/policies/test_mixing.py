@@ -381,6 +381,7 @@ def test_each_built_in_op_has_a_rule_or_is_known_to_work_across_rows():
     built_in = {name for name, op in REGISTRY.ops.items() if op.module is None}
     across += " fx.CTCGreedyDecoder fx.TensorStridedSliceUpdate fx.UniqueRows"
     across += " fx.DecodeCSV fx.StringFormat"
+    across += " fx.Emit"  # It is refused in a batched body.
     # The numbers that a row gets from one of these depend on its place in the batch.
     built_in -= {name for name in built_in if name.startswith("fx.Stateless")}
     with_rules = {*RULES, *control.RULES, *ragged.PART_RULES, *IDENTITIES}

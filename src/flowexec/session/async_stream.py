@@ -54,6 +54,8 @@ class AsyncStream(AsyncIterator[Any]):
         outcomes, reader = self._producer.cancel(), self._reader
         if reader is not None:
             reader.cancel()
+        elif not outcomes:
+            return  # The first shield in a process would hold the loop while it loads anyio.
         await poll_shielded(
             lambda: all(x.done() for x in outcomes) and (reader is None or reader.has_ended()),
             GRACE_SECONDS,
