@@ -172,7 +172,9 @@ def longest_stall(store: Path, model: str) -> float:
                     await asyncio.sleep(0.001)
                     longest = max(longest, time.perf_counter() - began)
             await swap
-            assert all([client.cancel() for client in clients]), "a request has failed"
+            assert not any(client.done() for client in clients), "a request has failed"
+            for client in clients:
+                client.cancel()
             return longest
 
     gc.freeze()  # As the server does.

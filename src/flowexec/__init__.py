@@ -58,6 +58,7 @@ from flowexec.kernels.array.sources import constant, no_op, placeholder
 from flowexec.kernels.array.splitting import split, unstack
 from flowexec.kernels.control.branches import cond
 from flowexec.kernels.control.checks import assert_that, check_numerics
+from flowexec.kernels.control.emitting import emit
 from flowexec.kernels.control.loops import while_loop
 from flowexec.kernels.control.mapping import map_fn
 from flowexec.kernels.control.policies import batched, guarded
@@ -279,6 +280,7 @@ __all__ = [
     "divide_no_nan",
     "einsum",
     "elu",
+    "emit",
     "ensure_shape",
     "equal",
     "erf",

@@ -50,7 +50,7 @@ TESTED_ELSEWHERE = {
     *("Const", "Placeholder", "PlaceholderWithDefault"),  # Their shapes are attrs.
     "fx.StatelessRandomGetAlg",  # It has no input.
     "Assert",  # It has no output.
-    *("Batched", "Guarded", "If", "MapRows", "While"),  # They take subgraphs.
+    *("Batched", "fx.Guarded", "If", "MapRows", "While"),  # They take subgraphs.
     *("VariableAdd", "VariableAssign", "VariableCell", "VariableRead"),  # They need a variable.
 }
 

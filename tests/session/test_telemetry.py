@@ -171,3 +171,14 @@ fx.Session(g, telemetry=True)
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "install flowexec[otel]" in ended.stderr.splitlines()[-1]
+
+
+async def test_a_streamed_step_has_one_span(otel):
+    @fx.function(inputs=["x: int32[]"])
+    def twice(x):
+        return fx.emit(fx.emit(x) + 1)
+
+    async with twice.with_options(telemetry=True) as served:
+        with otel.start("request"):
+            assert [value async for value in served.stream_async(1)] == [1, 2]
+    assert [otel.parent_of(span) for span in otel.spans("twice")] == ["request"]

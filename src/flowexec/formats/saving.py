@@ -99,7 +99,7 @@ class _Writer:
                 f"the graph has two different ops named {node.op}, and ops are stored by name;"
                 " give each its own name=, or build the graph anew"
             )
-        if node.op in ("Batched", "Guarded"):
+        if node.op in ("Batched", "fx.Guarded"):
             _check_policies(node._attrs["policies"] or {})
         attrs = {}
         for key, value in sorted(node._attrs.items()):

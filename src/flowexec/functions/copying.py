@@ -215,7 +215,7 @@ class Copier:
 
 _HOLDERS = {
     "Batched": Copier._batched,
-    "Guarded": Copier._guarded,
+    "fx.Guarded": Copier._guarded,
     "If": Copier._if,
     "MapRows": Copier._map_rows,
     "While": Copier._while,

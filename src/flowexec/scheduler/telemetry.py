@@ -54,8 +54,9 @@ class Telemetry:
         }
 
     @contextlib.contextmanager
-    def step(self, name: str) -> Iterator[None]:
-        """Run a step in a span, which is a child of the caller's."""
+    def step(self, function: str | None) -> Iterator[None]:
+        """Run a step in a span, which is a child of the caller's, and is named after `function`."""
+        name = function or "step"
         began, labels = time.perf_counter(), {"flowexec.function": name}
         span = self._tracer.start_span(name, attributes=labels)
         token = otel_context.attach(trace.set_span_in_context(span))

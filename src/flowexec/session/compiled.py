@@ -21,6 +21,7 @@ from flowexec.graph.graph import Graph
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor, type_of
 from flowexec.scheduler import shutdown
+from flowexec.scheduler.loops import running_loop
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.watching.spans import Recorder
@@ -154,7 +155,7 @@ class CompiledFunction(Generic[Result]):
             if timeout is None:
                 timeout = prepared.timeout
             deadline = None if timeout is None else deadline_after(timeout)
-            run = prepared.executable.run if prepared.executable else prepared.plan_and_run
+            run = prepared.run or prepared.plan_and_run
             return self._repack(complete(run(values, deadline, trace, False)))
         except BaseException as error:
             note_failure(counters, error)
@@ -184,7 +185,7 @@ class CompiledFunction(Generic[Result]):
                 timeout = prepared.timeout
             deadline = None if timeout is None else deadline_after(timeout)
             if trace is not None or (step := prepared.awaited_shortcut(inputs, deadline)) is None:
-                run = prepared.executable.run if prepared.executable else prepared.plan_and_run
+                run = prepared.run or prepared.plan_and_run
                 step = run(inputs, deadline, trace, True)
             return self._repack(await step)
         except BaseException as error:
@@ -294,13 +295,15 @@ class CompiledFunction(Generic[Result]):
             await self.session.aclose(drain)
 
     def __enter__(self) -> Self:
+        if running_loop() is not None:  # Otherwise its session can wait until it is needed.
+            self.session.__enter__()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(shutdown.drain_after(error))
 
     async def __aenter__(self) -> Self:
-        return self
+        return self.__enter__()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await self.aclose(shutdown.drain_after(error))

@@ -22,7 +22,7 @@ from flowexec.session.setup import Setup
 def with_policies(setup: Setup, nodes: Iterable[Node]) -> Iterator[tuple[Node, Policies]]:
     """Yield each of `nodes` that has policies, with those."""
     for node in nodes:
-        if node.op in ("Batched", "Guarded") and node._def.function_attrs:
+        if node.op in ("Batched", "fx.Guarded"):
             yield node, policies_in(node._attrs)
         elif node._def.module is not None and node._def.obstacle is None:
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,7 @@ from flowexec.session.executable import Executable, copied_feeds
 from flowexec.session.feeds import FeedChecker
 from flowexec.session.planning import Planning
 from flowexec.session.remote import Runnable
+from flowexec.session.reporting import Run
 from flowexec.session.setup import Fusion
 from flowexec.session.shortcut import (
     AwaitedShortcut,
@@ -45,6 +47,8 @@ class Preparation:
         self.owns_session = True
         self.runtime: Runtime | None = None
         self.executable: Runnable | None = None
+        # The plan's own `run`, once there is one, unless steps are reported.
+        self.run: Run | None = None
         # The first takes a value for each input, and the second a call's positional arguments.
         self.bound_shortcut: Shortcut = no_shortcut
         self.shortcut: Shortcut = no_shortcut
@@ -111,11 +115,22 @@ class Preparation:
         trace: Recorder | None,
         is_awaited: bool,
     ) -> list[Array]:
-        """Run a step that finds no plan. Small values are converted before the wait for it."""
-        with self.session._runtime.early_call():
-            values = self._feeds.snapshot(values) if is_awaited else values
-            executable = await self.planned(deadline, is_awaited)
-            return await executable.run(values, deadline, trace, is_awaited)
+        """Run a step that is reported, or may find no plan.
+
+        Small values are converted before the wait for a plan.
+        """
+        with self.reported():
+            if (executable := self.executable) is not None:
+                return await executable.run(values, deadline, trace, is_awaited)
+            with self.session._runtime.early_call():
+                values = self._feeds.snapshot(values) if is_awaited else values
+                executable = await self.planned(deadline, is_awaited)
+                return await executable.run(values, deadline, trace, is_awaited)
+
+    def reported(self) -> contextlib.AbstractContextManager[None]:
+        """Return what a step runs within, so that it has a span if the session has telemetry."""
+        telemetry = (self.runtime or self.session._runtime).telemetry
+        return telemetry.step(self._definition.name) if telemetry else contextlib.nullcontext()
 
     def warm_up(self) -> None:
         runtime = self.open_runtime("run_async")
@@ -191,13 +206,18 @@ class Preparation:
         )
 
     def _adopt(self, executable: Runnable) -> None:
+        if self.session._runtime.telemetry is None:
+            self._take_shortcuts(executable)
+        self.executable = executable
+
+    def _take_shortcuts(self, executable: Runnable) -> None:
+        self.run = executable.run
         if self.timeout is None and isinstance(executable, Executable) and executable.direct:
             self.bound_shortcut = make_shortcut(executable, self._definition, self.session._runtime)
             if self._definition.is_all_positional:
                 self.shortcut = self.bound_shortcut
         if isinstance(executable, Executable):
             self.awaited_shortcut = make_awaited_shortcut(executable, self.session._runtime)
-        self.executable = executable
 
 
 def _skipped_a_fold(executable: Runnable) -> bool:

@@ -30,11 +30,11 @@ def telemetry_for(wanted: object) -> Telemetry | None:
     return Telemetry()
 
 
-def reported(telemetry: Telemetry, name: str | None, run: Run) -> Run:
-    """Return `run`, made to report each step under the name of its function, if it has one."""
+def reported(telemetry: Telemetry, run: Run) -> Run:
+    """Return `run`, made to report each step."""
 
     async def run_in_a_span(*arguments: Any) -> list[Array]:
-        with telemetry.step(name or "step"):
+        with telemetry.step(None):
             return await run(*arguments)
 
     return run_in_a_span

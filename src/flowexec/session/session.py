@@ -386,7 +386,7 @@ class Session:
         except KeyError:
             run = functools.partial(self._plan_and_run, key)
         telemetry = self._runtime.telemetry
-        return run if telemetry is None else reported(telemetry, None, run), repack
+        return run if telemetry is None else reported(telemetry, run), repack
 
     async def _plan_and_run(
         self,

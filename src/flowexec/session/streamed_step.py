@@ -105,7 +105,7 @@ async def _run(
     try:
         next(counters.begun)
         deadline = None if timeout is None else deadline_after(timeout)
-        with runtime.early_call(), holding_ticket(runtime.queue, ticket):
+        with preparation.reported(), runtime.early_call(), holding_ticket(runtime.queue, ticket):
             executable = await preparation.planned_for_streams(deadline)
             return repack(await executable.run(values, deadline, trace, True))
     except BaseException as error:

@@ -212,7 +212,7 @@ def _policies(caller: BlockBuilder, entry: Entry) -> Any:
 HANDLERS = {
     "Batched": _batched,
     "Case": _case,
-    "Guarded": _guarded,
+    "fx.Guarded": _guarded,
     "If": _if,
     "MapRows": _map_rows,
     "PartitionedCall": _call,

@@ -58,7 +58,7 @@ def _guarded_shape(c: InferenceContext) -> None:
 
 
 builtin_class(
-    "Guarded",
+    "fx.Guarded",
     inputs=["input: Tin", "captured: Tcaptured"],
     outputs=["output: Tout"],
     attrs=["Tin: list(type)", "Tcaptured: list(type)", "Tout: list(type)", "body: func", POLICIES],
@@ -76,4 +76,4 @@ def add_guarded(
     """Finish a body that takes `own` and then `others`, and add its node."""
     body.finish(captured := all_captures(body))
     attrs = {"body": body, "Tout": [x.dtype for x in body.outputs], "policies": policies}
-    return holding.add_holder("Guarded", [own, [*others, *captured]], attrs, name)
+    return holding.add_holder("fx.Guarded", [own, [*others, *captured]], attrs, name)

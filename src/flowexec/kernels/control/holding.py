@@ -34,7 +34,7 @@ _PLAIN = str, bytes, np.ndarray
 # The builders whose bodies cannot emit, by op, each with the reason.
 _CANNOT_EMIT = {
     "Batched": "fx.batched, whose body runs once for several steps",
-    "Guarded": "fx.guarded, whose body may be shared, repeated or skipped",
+    "fx.Guarded": "fx.guarded, whose body may be shared, repeated or skipped",
     "MapRows": "fx.map_fn, whose rows run in no fixed order",
 }
 
@@ -66,7 +66,7 @@ def _keep_emits(op: str, subgraph: Subgraph) -> None:
     """Have each run of a subgraph run all its emits, or refuse them if `op` can have none."""
     if not (emitting := list(filter(emits, subgraph.nodes))):
         return
-    if where := _CANNOT_EMIT.get(op.removeprefix("fx.")):
+    if where := _CANNOT_EMIT.get(op):
         first = next(x for x in all_nodes(subgraph) if x.op == EMIT)
         reason = f"fx.emit cannot be used inside {where}; emit its result instead"
         raise node_error(first, InvalidArgumentError(reason), "build")

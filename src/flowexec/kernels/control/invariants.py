@@ -78,7 +78,7 @@ class _Edit:
         elif node.op == "If":
             for branch in subgraphs(node):
                 self._infer(branch, inputs[1:], depth)
-        elif node.op == "Guarded":
+        elif node.op == "fx.Guarded":
             self._infer(node._attrs["body"], inputs, depth)
         elif node.op == "MapRows":
             count = len(node._attrs["Trows"])

@@ -86,7 +86,7 @@ def guarded(
     """
     is_by_row = isinstance(cache := policies.get("cache"), Cache) and cache.by_row
     batch = _ANY_ROWS if batch is None and is_by_row else batch
-    with all_or_nothing("Guarded" if batch is None else "Batched", name, inputs):
+    with all_or_nothing("fx.Guarded" if batch is None else "Batched", name, inputs):
         return _build(fn, inputs, batch, allow_mixing, name, policies)
 
 

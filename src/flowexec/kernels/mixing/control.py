@@ -150,7 +150,7 @@ RULES = {
     "Assert": _assert,
     "Batched": _batched,
     "EnsureShape": _ensure_shape,
-    "Guarded": _guarded,
+    "fx.Guarded": _guarded,
     "If": _if,
     "MapRows": _map,
     "VariableAdd": _write,
