@@ -118,16 +118,13 @@ def create_app(calls: int) -> FastAPI:
             cache.popitem(last=False)
         return [texts[key] for key in ids]
 
-    def tokenize(texts: list[str]) -> list[list[int]]:
-        return [tokenizer.encode(text).ids for text in texts]
-
     @app.get("/rerank")
     async def rerank(
         query: str, ids: Annotated[list[int], Query(alias="id")], timeout: float = 5.0
     ) -> dict[str, Any]:
         try:
             async with asyncio.timeout(timeout):
-                rows = await asyncio.to_thread(tokenize, [query, *await fetch_texts(ids)])
+                rows = [tokenizer.encode(text).ids for text in [query, *await fetch_texts(ids)]]
                 vectors = await app.state.encoder.embed(rows)
         except TimeoutError:
             raise HTTPException(504) from None

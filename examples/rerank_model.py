@@ -5,6 +5,7 @@ ids -> fetch_texts --+-> for each text: tokenize -> model -> vectors -> scores -
 query ---------------+
 """
 
+import functools
 import json
 import sqlite3
 
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import flowexec as fx
-from sentence_model import Model, encode, tokenize
+from sentence_model import Model, encode
 
 
 @fx.op(
@@ -36,12 +37,20 @@ async def fetch_texts(ids: NDArray[np.int64]) -> list[str]:
     return [texts[key] for key in wanted]
 
 
+@fx.op(inputs=["text: string[]"], outputs=["ids: int64[1, seq]", "mask: int64[1, seq]"])
+def tokenize(text: str, *, model: Model) -> tuple[NDArray[np.int64], ...]:
+    """Return a text as one row of tokens. This is quicker than a trip to another thread."""
+    ids = np.array([model.tokenizer.encode(text).ids], np.int64)
+    model.check_length(ids.size)
+    return ids, np.ones_like(ids)
+
+
 def reranker(model: Model) -> fx.CompiledFunction:
     def embed(text: fx.Tensor) -> fx.Tensor:
         # Each text is a row of its own, so it can share a batch with others of its length.
-        ids, mask = tokenize(text[None], model=model, name="tokenize")
-        padding = {ids.shape[1]: 0}
-        return fx.batched(lambda *x: encode(*x, model), [ids, mask], pad=padding, name="model")[0]
+        ids, mask = tokenize(text, model=model, name="tokenize")
+        padding, run = {ids.shape[1]: 0}, functools.partial(encode, model=model)
+        return fx.batched(run, [ids, mask], max_wait=0, pad=padding, name="model")[0]
 
     @fx.function(inputs=["query: string[]", "ids: int64[n]"])
     def rerank(query: fx.Tensor, ids: fx.Tensor) -> dict[str, fx.Tensor]:

@@ -139,7 +139,7 @@ def create_app(database: Path, source: str | Path) -> FastAPI:
     @app.get("/rerank")
     async def rerank(
         request: Request,
-        query: str,
+        query: Annotated[str, Query(max_length=2000)],
         ids: Annotated[list[int], Query(alias="id", max_length=100)],
         timeout: Annotated[float, Query(gt=0, le=LONGEST_TIMEOUT)] = 5.0,
     ) -> dict[str, Any]:

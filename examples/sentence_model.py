@@ -49,6 +49,12 @@ class Model:
     def count_tokens(self, text: str) -> int:
         return len(self.tokenizer.encode(text))
 
+    def check_length(self, tokens: int) -> None:
+        if tokens > self.max_tokens:
+            raise fx.InvalidArgumentError(
+                f"a text has {tokens} tokens, but the model reads at most {self.max_tokens}"
+            )
+
 
 def embed(texts: fx.Tensor, model: Model) -> fx.Tensor:
     """Return a vector of length 1 for each text. Close meanings have a large product."""
@@ -72,10 +78,7 @@ def encode(ids: fx.Tensor, mask: fx.Tensor, model: Model) -> fx.Tensor:
 def tokenize(texts: NDArray[np.object_], *, model: Model) -> tuple[list[list[int]], ...]:
     """Return each text's tokens, padded to the longest, and a mask that is 0 on the padding."""
     encodings = model.tokenizer.encode_batch(texts.tolist())
-    if (longest := max(map(len, encodings), default=0)) > model.max_tokens:
-        raise fx.InvalidArgumentError(
-            f"a text has {longest} tokens, but the model reads at most {model.max_tokens}"
-        )
+    model.check_length(max(map(len, encodings), default=0))
     return [each.ids for each in encodings], [each.attention_mask for each in encodings]
 
 

@@ -21,11 +21,11 @@ from flowexec.scheduler.policies.rows import Extent, RowLayout
 from flowexec.scheduler.policies.sharing import wanted_until
 
 # Partners are sought among this many batches' worth of the oldest, which bounds the overtaking.
-_LOOK_AHEAD = 4
+_LOOK_AHEAD = 2
 # After so many of the nearest have proved too far, the rest are not tried.
 _MISFITS = 8
 # A batch may have this share of padding, however cheap another call would be.
-_TOLERATED_PADDING = 1 / 16
+_TOLERATED_PADDING = 1 / 32
 # When others are waiting, a request must have this many times the expected seconds left. When none
 # is, there is nothing to lose by trying.
 _CAUTION, _OPTIMISM = 1.25, 0.8

@@ -11,7 +11,7 @@ _SURPRISE = 3
 # With less history, or with sizes that vary less, a slope would be mostly noise.
 _LEAST_WEIGHT, _LEAST_VARIATION = 7.0, 0.01
 # Padding that costs less than this is not worth another call.
-_TRIFLE_SECONDS = 0.001
+_TRIFLE_SECONDS = 0.002
 
 
 class Durations:
@@ -25,8 +25,8 @@ class Durations:
 
     def _forget(self) -> None:
         self._weight = self._sizes = self._seconds = self._squares = self._products = 0.0
-        self._useful = self._busy = 0.0
-        self._overhead = self._slope = 0.0
+        self._squared_seconds = self._useful = self._busy = 0.0
+        self._overhead = self._overhead_error = self._slope = 0.0
         self._has_slope = False
 
     def note(self, size: int, useful: int, seconds: float, running: int) -> None:
@@ -38,6 +38,7 @@ class Durations:
         self._seconds = _DECAY * self._seconds + seconds
         self._squares = _DECAY * self._squares + size * size
         self._products = _DECAY * self._products + size * seconds
+        self._squared_seconds = _DECAY * self._squared_seconds + seconds * seconds
         self._useful = _DECAY * self._useful + useful
         self._busy = _DECAY * self._busy + seconds / running
         mean_size, mean_seconds = self._sizes / weight, self._seconds / weight
@@ -47,6 +48,8 @@ class Durations:
             slope = (self._products / weight - mean_size * mean_seconds) / variance
             self._slope = min(max(slope, 0.0), mean_seconds / mean_size)
             self._overhead = mean_seconds - self._slope * mean_size
+            noise = max(self._squared_seconds / weight - mean_seconds**2 - slope**2 * variance, 0.0)
+            self._overhead_error = math.sqrt(noise * self._squares / variance) / weight
 
     def expected(self, size: int) -> float:
         """Return the seconds that a batch of this size should take."""
@@ -62,4 +65,6 @@ class Durations:
         """Return the size of the padding that costs as much as to make one more call."""
         if not (self._has_slope and self._slope):
             return math.inf
-        return max(self._overhead, _TRIFLE_SECONDS) / self._slope
+        # Noise that passed for overhead would make batches larger, and so hide the truth further.
+        sure_overhead = self._overhead - 2 * self._overhead_error
+        return max(sure_overhead, _TRIFLE_SECONDS) / self._slope

@@ -36,12 +36,20 @@ class Extent(NamedTuple):
 
 
 class RowLayout:
-    """Of the inputs that `inputs` describes. Any after those are passed whole, as scalars are."""
+    """Of the inputs that `inputs` describes. Any after those are passed whole, as scalars are.
+
+    Of those others, all but the `varying` are constants, such as a model's weights.
+    """
 
     def __init__(
-        self, batch: Batch, inputs: Sequence[Declared], outputs: Sequence[Declared]
+        self,
+        batch: Batch,
+        inputs: Sequence[Declared],
+        outputs: Sequence[Declared],
+        varying: Sequence[int] = (),
     ) -> None:
         self._fillers = batch.pad or {}
+        self._given = [*range(len(inputs)), *varying]
         self._inputs, self.outputs = inputs, outputs
         self._padded = [x.padded_axes(self._fillers) for x in inputs]
         self._trimmed = [x.padded_axes(self._fillers) for x in outputs]
@@ -80,27 +88,27 @@ class RowLayout:
 
     def join(self, calls: Sequence[list[Array]]) -> list[Array]:
         """Return the inputs of one call for all. They are copies, as it may outlive any caller."""
-        joined = []
-        for index, first in enumerate(calls[0]):
+        joined = calls[0].copy()
+        for index in self._given:
+            first = joined[index]
             if index < len(self._padded) and first.ndim:
                 column, axes = [inputs[index] for inputs in calls], self._padded[index]
                 array = self._pad_and_join(column, axes) if axes else np.concatenate(column)
             elif is_compared_by_content(first):
                 array = frozen(first)
             else:  # Each caller gave this very array, so it stays as it is while any of them waits.
-                joined.append(first)
                 continue
-            joined.append(read_only(deep_copy(array, data_only=True) if len(calls) > 1 else array))
+            joined[index] = read_only(deep_copy(array, data_only=True) if len(calls) > 1 else array)
         return joined
 
     def _pad_and_join(self, column: list[Array], axes: dict[int, str]) -> Array:
         shape = [max(sizes) for sizes in zip(*(x.shape for x in column), strict=True)]
         joined = np.empty([sum(map(len, column)), *shape[1:]], column[0].dtype)
-        start = 0
+        fillers = [convert(self._fillers[name], joined.dtype, ()) for name in axes.values()]
+        joined[...], start = fillers[0], 0
         for array in column:
             rows = joined[start : (start := start + len(array))]
-            for axis, name in axes.items():
-                filler = convert(self._fillers[name], joined.dtype, ())
+            for axis, filler in zip(list(axes)[1:], fillers[1:], strict=True):
                 np.moveaxis(rows, axis, 0)[array.shape[axis] :] = filler
             rows[tuple(map(slice, array.shape))] = array
         return joined

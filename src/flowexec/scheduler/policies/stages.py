@@ -124,7 +124,7 @@ def around_subgraph(
         keeps_order=any(map(_is_seeded, nodes)),
     )
     if isinstance(holder, Batched):
-        layout = RowLayout(holder.batch, holder.inputs, holder.outputs)
+        layout = RowLayout(holder.batch, holder.inputs, holder.outputs, core.varying)
         core = core._replace(layout=layout, runs_alone=holder.runs_alone)
     stage = _stages(state, node, holder.policies, core)
     return Entry(stage, None, state.session.counters.of_node(node.name))
