@@ -1,8 +1,8 @@
 """The service of `examples/rerank_server.py`, written by hand on ONNX Runtime and asyncio.
 
-It has the same route, store, cache of passages and deadline. Its batcher takes the oldest texts,
-sorts them by length, and cuts them wherever padding would grow, off the event loop. It skips the
-texts of requests that have timed out.
+It has the same route, store, cache of passages and deadline. The plain version makes one call for
+each request. The tuned one batches across requests: it takes the oldest texts, sorts them by
+length, and cuts them wherever padding would grow.
 """
 
 import asyncio
@@ -24,10 +24,11 @@ from fastapi import FastAPI, HTTPException, Query
 from sentence_model import ENCODER, TOKENIZER, as_tokenizer
 
 CACHED_PASSAGES = 1000
-# These three are the best of a search on two cores.
-POOL = int(os.environ.get("POOL", 64))  # the texts that are sorted together
-MOST_PADDING = int(os.environ.get("PAD", 16))  # in tokens, for one call
-MOST_TOKENS = int(os.environ.get("TOK", 512))  # for one call, unless it has one text
+CORES = len(os.sched_getaffinity(0))
+# The first two did best among the few that were tried on two cores.
+POOL = 128  # the texts that are sorted together
+MOST_PADDING = 32  # in tokens, for one call
+MOST_TOKENS = 512  # for one call, unless it has one text
 
 
 class Text(NamedTuple):
@@ -36,18 +37,35 @@ class Text(NamedTuple):
 
 
 class Encoder:
-    """It makes `calls` calls at once, which share the cores."""
+    """It makes a call for each request, and so many `calls` at once, which share the cores."""
 
     def __init__(self, folder: Path, calls: int) -> None:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = max(len(os.sched_getaffinity(0)) // calls, 1)
+        options.intra_op_num_threads = max(CORES // calls, 1)
         self._session = onnxruntime.InferenceSession(folder / ENCODER, options)
         self._threads = ThreadPoolExecutor(calls)
+        self._run([[101, 102]])
+
+    async def embed(self, rows: list[list[int]]) -> np.ndarray:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, rows)
+
+    def _run(self, rows: list[list[int]]) -> np.ndarray:
+        ids, mask = np.zeros((2, len(rows), max(map(len, rows))), np.int64)
+        for index, row in enumerate(rows):
+            ids[index, : len(row)], mask[index, : len(row)] = row, 1
+        feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        (states,) = self._session.run(["last_hidden_state"], feeds)
+        total = (mask[:, None].astype(np.float32) @ states)[:, 0]
+        return total / np.linalg.norm(total, axis=1, keepdims=True)
+
+
+class BatchingEncoder(Encoder):
+    def __init__(self, folder: Path, calls: int) -> None:
+        super().__init__(folder, calls)
         self._waiting: deque[Text] = deque()
         self._batches: deque[list[Text]] = deque()
         self._has_work = asyncio.Event()
         self._workers = [asyncio.create_task(self._work()) for _ in range(calls)]
-        self._run([[101, 102]])
 
     async def embed(self, rows: list[list[int]]) -> np.ndarray:
         texts = [Text(row, asyncio.get_running_loop().create_future()) for row in rows]
@@ -56,14 +74,12 @@ class Encoder:
         return np.stack(await asyncio.gather(*(text.vector for text in texts)))
 
     async def _work(self) -> None:
-        loop = asyncio.get_running_loop()
         while await self._has_work.wait():
             self._batches += () if self._batches else self._cut()
             if not self._batches:
                 self._has_work.clear()
             elif batch := [text for text in self._batches.popleft() if not text.vector.done()]:
-                rows = [text.tokens for text in batch]
-                vectors = await loop.run_in_executor(self._threads, self._run, rows)
+                vectors = await super().embed([text.tokens for text in batch])
                 for text, vector in zip(batch, vectors, strict=True):
                     if not text.vector.done():
                         text.vector.set_result(vector)
@@ -84,24 +100,15 @@ class Encoder:
         if batch:
             yield batch
 
-    def _run(self, rows: list[list[int]]) -> np.ndarray:
-        ids, mask = np.zeros((2, len(rows), max(map(len, rows))), np.int64)
-        for index, row in enumerate(rows):
-            ids[index, : len(row)], mask[index, : len(row)] = row, 1
-        feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-        (states,) = self._session.run(["last_hidden_state"], feeds)
-        total = (mask[:, None].astype(np.float32) @ states)[:, 0]
-        return total / np.linalg.norm(total, axis=1, keepdims=True)
 
-
-def create_app(calls: int) -> FastAPI:
+def create_app(encoder: type[Encoder], calls: int) -> FastAPI:
     folder, cache = Path(os.environ["RERANK_MODEL"]), OrderedDict[int, str]()
     tokenizer = as_tokenizer(folder / TOKENIZER)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with aiosqlite.connect(os.environ["RERANK_STORE"]) as app.state.store:
-            app.state.encoder = Encoder(folder, calls)
+            app.state.encoder = encoder(folder, calls)
             yield
 
     app = FastAPI(lifespan=lifespan)
@@ -138,5 +145,7 @@ def create_app(calls: int) -> FastAPI:
     return app
 
 
-one_call_at_once = functools.partial(create_app, 1)
-a_call_for_each_core = functools.partial(create_app, len(os.sched_getaffinity(0)))
+plain = functools.partial(create_app, Encoder, 1)
+plain_on_each_core = functools.partial(create_app, Encoder, CORES)
+tuned = functools.partial(create_app, BatchingEncoder, 1)
+tuned_on_each_core = functools.partial(create_app, BatchingEncoder, CORES)

@@ -19,17 +19,24 @@ import aiohttp
 import aiosqlite
 import numpy as np
 from rows import Row
-from timing import empty_cache, in_new_process
+from timing import PAUSE_SECONDS, empty_cache, in_new_process
 
 from rerank_server import Service
 from rerank_store import PASSAGES, TOPICS, create_store, made_up_passages
 from sentence_model import DEFAULT_MODEL, download
 
 OURS = "rerank_server:from_environment"
-TWINS = ["rerank_by_hand:one_call_at_once", "rerank_by_hand:a_call_for_each_core"]
-CLIENTS, CANDIDATES, ROUNDS = 32, 5, 3
-REQUESTS = {1: 100, CLIENTS: 400}  # in a round, by the number of clients
-DEADLINE_SECONDS, OVERLOAD_SECONDS = 1.0, 20
+# Each twin is credited with the better of its ways to use the cores.
+TWINS = {
+    "by hand, batched by length": ["tuned", "tuned_on_each_core"],
+    "by hand, a call for each request": ["plain", "plain_on_each_core"],
+}
+CLIENTS, CANDIDATES = 32, 5
+# By the number of clients. The turns are short, since the machine's speed drifts.
+ROUNDS, REQUESTS = {1: 15, CLIENTS: 5}, {1: 10, CLIENTS: 160}
+DEADLINE_SECONDS, OVERLOAD_SECONDS, OVERLOAD_ROUNDS = 1.0, 10, 3
+
+Server = aiohttp.ClientSession
 
 
 def serving() -> Iterator[Row]:
@@ -42,41 +49,49 @@ def serving() -> Iterator[Row]:
 
 
 async def _race(settings: dict[str, str]) -> list[Row]:
+    apps = [OURS, *(f"rerank_by_hand:{app}" for ways in TWINS.values() for app in ways)]
     async with contextlib.AsyncExitStack() as stack:
-        ours, *twins = servers = [
-            await stack.enter_async_context(server(app, settings)) for app in [OURS, *TWINS]
-        ]
+        servers = {
+            app.partition(":")[2]: await stack.enter_async_context(server(app, settings))
+            for app in apps
+        }
         for request in itertools.islice(requests(seed=0), 10):
-            want, *others = [await ask(each, request) for each in servers]
+            want, *others = [await ask(each, request) for each in servers.values()]
             for got in others:
                 np.testing.assert_allclose(got["scores"], want["scores"], atol=1e-4)
         alone, crowded = [await _take_turns(servers, clients) for clients in (1, CLIENTS)]
-        rows = []
+        rows, ours = [], next(iter(servers))
         for work, figures, index, target in [
             (f"reranking for {CLIENTS} clients, for each request", crowded, 0, 1.2),
             (f"reranking for {CLIENTS} clients, the 99th percentile", crowded, 1, 1),
             ("reranking for one client, for each request", alone, 0, 1),
         ]:
-            best = min(figures[twin][index] for twin in twins)
-            rows.append(Row(work, figures[ours][index], "by hand", best, target))
-        in_time = await overloaded(ours, rate=2 / crowded[ours][0])
-        work = "reranking at twice its capacity, for each answer in time"
-        return [*rows, Row(work, 1 / in_time, "its capacity", crowded[ours][0], 0.8)]
+            for name, ways in TWINS.items():
+                best = min(figures[way][index] for way in ways)
+                rows.append(Row(work, figures[ours][index], name, best, target))
+        return [*rows, await _under_overload(servers[ours])]
 
 
-async def _take_turns(
-    servers: list[aiohttp.ClientSession], clients: int
-) -> dict[aiohttp.ClientSession, list[float]]:
-    """Return each server's median figures over the rounds. In a round all get the same requests."""
-    figures: dict[Any, list[tuple[float, float]]] = {each: [] for each in servers}
-    for seed, each in itertools.product(range(1, ROUNDS + 1), servers):
-        await asyncio.sleep(0.5)  # The threads of the last stop spinning.
-        figures[each].append(await closed_loop(each, clients, seed))
-    return {each: list(map(statistics.median, zip(*x, strict=True))) for each, x in figures.items()}
+async def _take_turns(servers: dict[str, Server], clients: int) -> dict[str, list[float]]:
+    """Return each server's figures, as means over the rounds. In a round all get the same work."""
+    figures: dict[str, list[tuple[float, float]]] = {name: [] for name in servers}
+    for seed, name in itertools.product(range(1, ROUNDS[clients] + 1), servers):
+        await asyncio.sleep(PAUSE_SECONDS)
+        figures[name].append(await closed_loop(servers[name], clients, seed))
+    return {name: np.mean(each, axis=0).tolist() for name, each in figures.items()}
+
+
+async def _under_overload(client: Server) -> Row:
+    capacities, answers = [], []
+    for seed in range(OVERLOAD_ROUNDS):
+        capacities.append((await closed_loop(client, CLIENTS, seed))[0])
+        answers.append(1 / await overloaded(client, 2 / capacities[-1], seed))
+    work = "reranking at twice its capacity, for each answer in time"
+    return Row(work, statistics.mean(answers), "its capacity", statistics.mean(capacities), 0.8)
 
 
 @contextlib.asynccontextmanager
-async def server(app: str, settings: dict[str, str]) -> AsyncIterator[aiohttp.ClientSession]:
+async def server(app: str, settings: dict[str, str]) -> AsyncIterator[Server]:
     here = Path(__file__).parent
     paths = os.pathsep.join([str(here), str(here.parent / "examples")])
     with socket.create_server(("127.0.0.1", 0)) as spare:
@@ -97,7 +112,7 @@ async def server(app: str, settings: dict[str, str]) -> AsyncIterator[aiohttp.Cl
             process.terminate()
 
 
-async def _is_ready(client: aiohttp.ClientSession) -> bool:
+async def _is_ready(client: Server) -> bool:
     with contextlib.suppress(aiohttp.ClientConnectionError):
         async with client.get("/ready") as response:
             return response.ok
@@ -112,7 +127,7 @@ def requests(seed: int) -> Iterator[list[tuple[str, Any]]]:
         yield [("query", query), *(("id", key) for key in ids)]
 
 
-async def ask(client: aiohttp.ClientSession, request: list[Any], timeout: float = 60) -> Any:
+async def ask(client: Server, request: list[Any], timeout: float = 60) -> Any:
     """Return the answer, or None if the server says that it would be late."""
     async with client.get("/rerank", params=[*request, ("timeout", timeout)]) as response:
         if response.status == 504:
@@ -121,9 +136,7 @@ async def ask(client: aiohttp.ClientSession, request: list[Any], timeout: float 
         return await response.json()
 
 
-async def closed_loop(
-    client: aiohttp.ClientSession, clients: int, seed: int
-) -> tuple[float, float]:
+async def closed_loop(client: Server, clients: int, seed: int) -> tuple[float, float]:
     """Return the seconds for each request, and the 99th percentile of their latencies."""
     pending, latencies = itertools.islice(requests(seed), REQUESTS[clients]), []
 
@@ -138,7 +151,7 @@ async def closed_loop(
     return (time.perf_counter() - start) / len(latencies), float(np.percentile(latencies, 99))
 
 
-async def overloaded(client: aiohttp.ClientSession, rate: float) -> float:
+async def overloaded(client: Server, rate: float, seed: int) -> float:
     """Send requests at random times, whatever comes back. Return the answers in time a second."""
 
     async def is_in_time(delay: float, request: list[Any]) -> bool:
@@ -147,9 +160,9 @@ async def overloaded(client: aiohttp.ClientSession, rate: float) -> float:
         answer = await ask(client, request, DEADLINE_SECONDS)
         return answer is not None and time.perf_counter() - began <= DEADLINE_SECONDS
 
-    delays = np.random.default_rng(0).uniform(0, OVERLOAD_SECONDS, int(rate * OVERLOAD_SECONDS))
+    delays = np.random.default_rng(seed).uniform(0, OVERLOAD_SECONDS, int(rate * OVERLOAD_SECONDS))
     start = time.perf_counter()
-    answers = await asyncio.gather(*map(is_in_time, delays, requests(seed=ROUNDS + 1)))
+    answers = await asyncio.gather(*map(is_in_time, delays, requests(seed)))
     return sum(answers) / (time.perf_counter() - start)
 
 

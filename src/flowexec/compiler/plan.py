@@ -200,7 +200,9 @@ def _schedule(program: Program, options: Options) -> Plan:
         waits=waits,
         values=[value.constant for value in slots],
         readers=[reads[value] for value in slots],
-        sealed_feeds=[slots[value] for value in program.feeds if value in sealed and value.constant is None],
+        sealed_feeds=[
+            slots[value] for value in program.feeds if value in sealed and value.constant is None
+        ],
         read_fetches=read_fetches,
         guards=result_guards(program),
         direct=units[0].region if is_direct else None,
