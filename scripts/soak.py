@@ -97,7 +97,7 @@ async def cached(key):
     inputs=["key: int64[n]"],
     outputs=["y: int64[n]"],
     pure=True,
-    cache=16,
+    cache=fx.Cache(16, by_row=True, finish_within=0.05),
     batch=fx.Batch(max_size=8),
     limit=SHARED_LIMIT,
     retries=1,
@@ -138,7 +138,8 @@ class Soak:
             x, fault = fx.placeholder("int64", ["n"]), fx.placeholder("int64", ["n"])
             self.served = fx.Variable(0, "int64")
             y = model(lookup(x, fault), fault) + notify(x, fault) + crunch(x, fault)
-            y = y + flaky(x) + cached(x % 67) + layered(x % 31)
+            y = y + fx.guarded(flaky, [x], limit=32, timeout=STALL_SECONDS)
+            y = y + cached(x % 67) + layered(x % 31)
             y = y + fx.batched(lambda x: nesting(flaky(x)), [x])
             simple = lookup(x, fault) + notify(x, fault)  # Its plan is written out straight.
             with graph.control_dependencies([y]):

@@ -187,7 +187,8 @@ def test_a_bad_option_is_refused_where_it_is_written(affine, options, complaint)
 
 
 def test_every_keyword_of_a_session_can_carry_over(session):
-    assert session._options.keys() == fx.Session.__init__.__kwdefaults__.keys()
+    # That one would keep the other session alive.
+    assert {*session._options, "policies_from"} == fx.Session.__init__.__kwdefaults__.keys()
 
 
 @pytest.mark.parametrize("runs", [0, 3])

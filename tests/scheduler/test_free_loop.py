@@ -205,7 +205,7 @@ async def test_a_cache_goes_through_large_values_on_a_helper(session, threads_of
 
     words, fed = np.array(["word"] * 20_000, object), fx.placeholder("object", ["n"])
     f = session.compile(wrap(fed), [fed])
-    keyed, handed_out = threads_of(caching, "content_key"), threads_of(caching, "_handed_out")
+    keyed, handed_out = threads_of(caching, "contents_of"), threads_of(caching, "_outputs_of")
     miss, hit = [await f.run_async(words) for _ in range(2)]
     assert miss[-1] == hit[-1] == ["word"]
     assert miss[-1] is not hit[-1]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from support.gates import start_step, until
+from support.gates import in_thread, start_step, until
 from support.policies import Held, begun, cancel, op_from
 
 
@@ -73,7 +73,8 @@ NEEDS_A_THREAD = {
 
 @pytest.mark.parametrize("build", NEEDS_A_THREAD.values(), ids=NEEDS_A_THREAD)
 async def test_a_thread_that_cannot_start_fails_the_step_and_no_other(graph, x, build):
-    async with fx.Session(graph, optimize=False) as session:
+    # Made on this loop, it would need no thread for a shared coroutine.
+    with contextlib.closing(await in_thread(fx.Session, graph, optimize=False)) as session:
         f = session.compile(build(x), [x])
         with no_new_threads():
             with pytest.raises(fx.ResourceExhaustedError, match="cannot start"):

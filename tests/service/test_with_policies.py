@@ -41,7 +41,8 @@ def test_an_override_keeps_the_ops_policies_and_stats_count_them(graph, x):
 async def sharing(request, graph, x):
     """A session, a blocking and an awaited step, and the one call that they share."""
     manual, remote = ManualKernel(), fx.op(**ROWS, **{request.param: SHARING[request.param]})(real)
-    session = fx.Session(graph, overrides={remote: manual})
+    # Made on this loop, it would keep the awaited step's call apart from the blocking one's.
+    session = await in_thread(fx.Session, graph, overrides={remote: manual})
     function = session.compile(remote(x), [x])
     steps = [in_thread(function, [1]), asyncio.ensure_future(function.run_async([1]))]
     call = await manual.next_call_async()

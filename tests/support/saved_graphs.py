@@ -8,7 +8,7 @@ from support.graph_defs import RUNNING_SUMS, const, node, text_graph
 
 NUMERIC_DTYPES = sorted(ALL - {"object"})
 # The flowexec ops that TensorFlow lacks.
-OWN_OPS = {"Batched", "fx.Guarded", "MapRows", "TestAsyncIdentity"} | {
+OWN_OPS = {"Batched", "MapRows", "TestAsyncIdentity"} | {
     f"Variable{verb}" for verb in ("Add", "Assign", "Cell", "Read")
 }
 PLAIN_VALUES = {
