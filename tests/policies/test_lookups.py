@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from support.gates import until
+from support.gates import Signal, until
 from support.policies import LONG, Held, begun, cancel, op_from
 
 BY_ROW = fx.Cache(100, by_row=True)
@@ -307,3 +307,58 @@ def test_a_session_with_an_override_shares_no_results(graph, x):
             assert new.run(y, {x: [1]}) == -1
         with pytest.raises(fx.InvalidArgumentError, match="policies_from is a session"):
             fx.Session(graph, policies_from=graph)
+
+
+async def test_an_older_call_does_not_undo_an_invalidation_for_one_who_joins_it(session):
+    store, may_end = {1: 10, 2: 20}, Signal()
+
+    @fx.op(inputs=["ids: int64[n]"], outputs=["values: int64[n]"], cache=BY_ROW)
+    async def values(ids):
+        found = [store[key] for key in ids]
+        if 1 in ids:
+            read.set()
+            await may_end
+        return found
+
+    ids, read = fx.placeholder("int64", ["n"]), Signal()
+    y = values(ids)
+    before = await begun(session, y, {ids: [1, 2]})
+    await read
+    store[2] = 21
+    session.invalidate(values, [2])
+    assert await session.run_async(y, {ids: [2]}) == 21
+    after = await begun(session, y, {ids: [1, 2]})
+    may_end.set()
+    assert [(await step).tolist() for step in (before, after)] == [[10, 20], [10, 21]]
+
+
+def test_text_out_of_a_numpy_array_is_the_same_key(session):
+    asked = []
+    op = fx.op(inputs=["x: string[n]"], outputs=["y: string[n]"], cache=BY_ROW)
+    y = op(lambda x: asked.append(x) or x)(text := fx.placeholder("string", ["n"]), name="lookup")
+    session.run(y, {text: ["a"]})
+    session.invalidate("lookup", list(np.array(["a"])))
+    for spelling in ["a"], list(np.array(["a"])):
+        session.run(y, {text: spelling})
+    assert len(asked) == 2
+
+
+@pytest.mark.parametrize("batch", [None, fx.Batch(4, 0)])
+def test_a_fallback_inside_a_cached_part_is_not_kept(session, x, batch):
+    outages = [ConnectionError()]
+
+    def look_up(x):
+        if outages:
+            raise outages.pop()
+        return x + 10
+
+    op = op_from("coroutine", look_up, pure=True, fallback=lambda x: x)
+    y = fx.guarded(lambda x: fx.guarded(op, [x], cache=8), [x], cache=8, batch=batch)
+    assert [session.run(y, {x: [1]}) for _ in range(3)] == [1, 11, 11]
+    assert session.stats()["cache_hits"] == 1
+
+
+@pytest.mark.parametrize("shared", [{"cache": fx.Cache(4)}, {"batch": fx.Batch(4, 0)}], ids=str)
+def test_a_reserve_inside_a_shared_part_goes_by_its_callers_deadline(session, x, shared):
+    held = Held("coroutine", reserve=LONG, fallback=lambda x: -x)
+    assert session.run(fx.guarded(held, [x], **shared), {x: [1]}, timeout=LONG / 2) == -1

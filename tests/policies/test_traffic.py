@@ -105,7 +105,11 @@ async def test_a_batch_whose_callers_have_left_holds_up_no_other(session, x, pat
 
 
 @pytest.mark.parametrize("seed", range(5))
-async def test_padding_at_most_doubles_any_batch_and_the_oldest_goes_first(session, seed):
+@pytest.mark.parametrize("worth_a_call", [math.inf, 10])
+async def test_padding_is_bounded_and_the_oldest_goes_first(
+    session, seed, worth_a_call, monkeypatch
+):
+    monkeypatch.setattr(Durations, "padding_worth_a_call", lambda self: worth_a_call)
     batches = []
 
     @fx.op(
@@ -128,10 +132,11 @@ async def test_padding_at_most_doubles_any_batch_and_the_oldest_goes_first(sessi
     results = await asyncio.gather(*(f.run_async(np.full(x, i + 1)) for i, x in enumerate(shapes)))
     for i, ((rows, length), result) in enumerate(zip(shapes, results, strict=True)):
         assert result.tolist() == [(i + 1) * length] * rows
-    assert len(batches) < 50
+    assert len(batches) < (50 if worth_a_call == math.inf else 100)
     waiting = set(range(1, 101))
     for batch in batches:
-        assert batch.size <= 2 * np.count_nonzero(batch)
+        useful = np.count_nonzero(batch)
+        assert batch.size - useful <= min(useful, max(worth_a_call, useful / 32))
         assert min(waiting) in batch[:, 0]
         waiting -= set(batch[:, 0])
 
@@ -184,17 +189,43 @@ async def test_one_row_takes_turns_with_the_parts_of_a_huge_request(session, x):
         call.finish()
 
 
-async def test_one_row_does_not_wait_for_the_parts_that_are_computing(session, x, patient):
+async def test_the_parts_of_a_huge_request_leave_a_worker_for_one_row(graph, x, patient):
     held = Held("thread", batch=fx.Batch(2, max_wait=0))
     y = held(x)
-    huge = await begun(session, y, {x: [0] * 6})
-    await held.call(2)
-    small = await begun(session, y, {x: [7]})
-    (await held.call(3)).finish()
-    assert await small == 8
-    for call in held.calls:
-        call.finish()
-    assert (await huge).tolist() == [1] * 6
+    async with fx.Session(graph, threads=2) as session:
+        huge = await begun(session, y, {x: [0] * 6})
+        await held.call(0)
+        small = await begun(session, y, {x: [7]})
+        (await held.call(1)).finish()
+        assert await small == 8
+        for index in 0, 2, 3:
+            (await held.call(index)).finish()
+        assert (await huge).tolist() == [1] * 6
+
+
+def test_a_nested_run_does_not_wait_for_the_batch_that_it_is_in(session, x, patient):
+    y = op_from("thread", lambda x: f(x - 1) + 1 if x[0] else x, batch=fx.Batch(8, 0))(x)
+    f = session.compile(y, [x])
+    assert f([4], timeout=60) == 4
+
+
+async def test_a_queue_that_fits_in_one_batch_is_not_judged_by_the_rate_of_single_rows(session, x):
+    held = Held("coroutine", batch=fx.Batch(2000, max_wait=0), limit=1)
+    y = held(x)
+    first = await begun(session, y, {x: [0]})
+    call = await held.call(0)
+    steps = [first, await begun(session, y, {x: [0]})]
+    with pytest.raises(fx.DeadlineExceededError):  # So that one row has taken this long.
+        await session.run_async(y, {x: [0]}, timeout=0.1)
+    call.finish()
+    await held.call(1)
+    steps.append(await begun(session, y, {x: [0] * 1000}))
+    with pytest.raises(fx.DeadlineExceededError):  # So that the node counts as overloaded.
+        await session.run_async(y, {x: [0]}, timeout=0.001)
+    steps.append(await begun(session, y, {x: [0]}, timeout=60))
+    for index in 1, 2:
+        (await held.call(index)).finish()
+    assert [result[0] for result in await asyncio.gather(*steps)] == [1] * 4
 
 
 @pytest.mark.parametrize("place", ["op", "subgraph"])
@@ -289,7 +320,7 @@ def test_durations_fit_an_overhead_and_a_slope():
     durations = Durations()
     assert (durations.expected(10), durations.padding_worth_a_call()) == (0, math.inf)
     for size in [10, 40, 20, 80] * 5:
-        durations.note(size, size, 0.5 + size / 100, running=1)
+        durations.note(size, 0.5 + size / 100)
     assert durations.expected(200) == pytest.approx(2.5)
     assert durations.padding_worth_a_call() == pytest.approx(50)
 
@@ -297,10 +328,12 @@ def test_durations_fit_an_overhead_and_a_slope():
 def test_durations_of_one_size_expect_too_little_of_others_and_forget_a_slow_spell():
     durations = Durations()
     for _ in range(20):
-        durations.note(10, 10, 4.0, running=2)
+        durations.note(10, 4.0)
     assert [durations.expected(size) for size in (5, 10, 20)] == pytest.approx([2, 4, 4])
+    assert durations.time_to_clear(30) == 0
+    durations.note_throughput(10, 2.0)
     assert durations.time_to_clear(30) == pytest.approx(6)
-    durations.note(10, 10, 0.1, running=1)
+    durations.note(10, 0.1)
     assert durations.expected(10) == pytest.approx(0.1)
 
 

@@ -48,7 +48,7 @@ class WorkerPool(ForkAware):
     """
 
     def __init__(self, name: str, limit: int, is_native: bool = False) -> None:
-        self._name, self._limit, self._is_native = name, limit, is_native
+        self._name, self.limit, self._is_native = name, limit, is_native
         self.ceiling = _ABANDONED_PER_THREAD * limit
         self._closed = False
         super().__init__()
@@ -162,7 +162,7 @@ class WorkerPool(ForkAware):
                     return
                 job, is_exempt = next(iter(self._queue.items()))
                 if not is_exempt:
-                    if len(self._counted) >= self._limit:
+                    if len(self._counted) >= self.limit:
                         return
                     self._counted.add(job)
                     self._progressed = time.monotonic()
@@ -206,7 +206,7 @@ class WorkerPool(ForkAware):
                 self._idle.append(inbox)
             del job  # An idle thread must not keep a step's arrays alive.
             self._dispatch()
-            is_spare = self._closed or len(self._idle) + len(self._counted) > self._limit
+            is_spare = self._closed or len(self._idle) + len(self._counted) > self.limit
             if is_spare and self._retire(inbox):
                 return
 

@@ -130,7 +130,7 @@ class Telemetry:
 
     def note(self, event: Event, node: Node, span: Span | None, count: int = 1) -> None:
         self._events[event].add(count, {"flowexec.node": node.name})
-        if span is not None:
+        if span is not None and span.is_recording():  # A cached call may outlast its first caller.
             span.add_event(event, {"count": count})
 
 

@@ -44,9 +44,9 @@ class Site(NamedTuple):
     # Whether a batch that fails may run again in halves.
     may_repeat: bool
     # Whether each request is a call of its own, whatever its size.
-    runs_alone: bool = False
-    # Whether the parts of a large request run one after another.
-    keeps_order: bool = False
+    runs_alone: bool
+    # How many parts of a large request may be in flight.
+    most_parts: int
 
 
 class Entry:

@@ -6,11 +6,13 @@ call. Who is in that call is settled only as it begins, so a batch fills while i
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING
 
 from flowexec.core.bulk import is_large
 from flowexec.core.errors import CancelledError, OpError
@@ -32,6 +34,9 @@ from flowexec.scheduler.policies.sharing import (
 )
 from flowexec.scheduler.policies.splitting import SplitRequest
 
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
 # A batch that has taken this long, and this many times its expected time, may be stuck. The next
 # no longer waits for it.
 PATIENCE_SECONDS, _PATIENCE_FACTOR = 2.0, 4
@@ -52,15 +57,15 @@ class _Line:
 class _Batch:
     """One call. `waiting` are those of its `members` that have not left."""
 
-    __slots__ = ("call", "is_part", "line", "members", "site", "size", "started", "waiting")
-
     call: Request
 
     def __init__(self, line: _Line, site: Site) -> None:
         self.line, self.site = line, site
         self.members: list[Entry] = []
         self.waiting: dict[Request, Entry] = {}
-        self.size, self.started, self.is_part = 0, 0.0, False
+        self.size, self.started = 0, 0.0
+        self.is_part = self.had_a_full_queue = False
+        self.open_spans: list[Span] = []  # There is one at most, and to pop it is atomic.
 
     def take_on(self, members: Iterable[Entry]) -> None:
         self.members = list(members)
@@ -96,7 +101,7 @@ class Batcher(ForkAware):
         if extent.rows > self._max_size and not site.runs_alone:
             serve = functools.partial(self.serve, kernel_key, site)
             parts = SplitRequest(request, site.layout, extent.rows, self._max_size, serve)
-            parts.start(site.keeps_order)
+            parts.start(site.most_parts)
             return
         whole = [sameness_key(request.inputs[i]) for i in extent.whole] if extent.whole else ()
         kind, lane = (kernel_key, extent.kind, *whole), lane_of(request.scope, site.uses_a_loop)
@@ -216,6 +221,7 @@ class Batcher(ForkAware):
         with self._lock:
             if line.asked is not batch:
                 return
+            batch.had_a_full_queue = line.queue.rows >= self._max_size
             is_crowded = batch.site.takes_turns and bool(line.running)
             members, batch.size, too_late = line.queue.take(is_crowded)
             batch.take_on(members)
@@ -274,12 +280,12 @@ class Batcher(ForkAware):
                 durations = line.queue.durations
                 # A call that was cut short would have taken at least as long.
                 if isinstance(outcome, list) or seconds > durations.expected(batch.size):
-                    useful = sum([entry.size for entry in batch.members])
-                    durations.note(batch.size, useful, seconds, len(line.running))
+                    durations.note(batch.size, seconds)
+                    if batch.had_a_full_queue:
+                        useful = sum([entry.size for entry in batch.members])
+                        durations.note_throughput(useful, seconds / len(line.running))
                 del line.running[batch]
-        if (span := batch.call.span) is not None and (telemetry := line.lane.session.telemetry):
-            error = CancelledError("its callers have left") if outcome is None else outcome
-            telemetry.end_batch(span, None if isinstance(error, list) else error)
+        _report_end(batch, outcome)
         self._advance(line)
 
     def _deliver(self, batch: _Batch, outcome: Outcome) -> None:
@@ -324,3 +330,13 @@ def _report_start(batch: _Batch) -> None:
         call.span = telemetry.begin_batch(call.node, rows, spans)
         for entry in batch.members if batch.started else ():
             telemetry.note_wait("batch", entry.request.node, batch.started - entry.arrived)
+        batch.open_spans.append(call.span)
+        if call.is_over:  # Its last caller has left meanwhile.
+            _report_end(batch, None)
+
+
+def _report_end(batch: _Batch, outcome: Outcome | None) -> None:
+    if telemetry := batch.line.lane.session.telemetry:
+        error = CancelledError("its callers have left") if outcome is None else outcome
+        with contextlib.suppress(IndexError):
+            telemetry.end_batch(batch.open_spans.pop(), None if isinstance(error, list) else error)

@@ -7,8 +7,10 @@ calls that are computing other keys, and starts one call for the rest.
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 import time
+import weakref
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
@@ -26,6 +28,7 @@ from flowexec.scheduler.policies.rows import RowLayout, check_row_count, rejoin
 from flowexec.scheduler.policies.sharing import (
     Lane,
     lane_of,
+    note_fallback,
     note_joined,
     scope_of,
     settle_all,
@@ -56,7 +59,7 @@ class _Lookup:
     def __init__(self, site: CacheSite, request: Request, keys: list[Key], inputs: list[Array]):
         self.site, self.request, self.keys, self.inputs = site, request, keys, inputs
         self.found: dict[Key, list[Array]] = {}
-        self.calls: set[_Call] = set()  # those that it waits for
+        self.calls: dict[_Call, list[Key]] = {}  # those that it waits for, and for which keys
 
 
 class _Call:
@@ -66,7 +69,7 @@ class _Call:
 
     def __init__(self, keys: list[Key], lane: Lane, starter: _Lookup) -> None:
         self.keys, self.lane, self.layout = keys, lane, starter.site.layout
-        self.starter: Request | None = starter.request
+        self.starter = weakref.ref(starter.request)
         self.waiting: dict[Request, _Lookup] = {starter.request: starter}
         self.stale: set[Key] = set()  # the keys that have been invalidated since it began
 
@@ -150,18 +153,17 @@ class ResultCache(ForkAware):
         with self._lock:
             if request.is_over:
                 return
-            missing, joined = self._recall(lookup), set[_Call]()
-            for key in list(missing):
-                if may_join and (call := self._joinable.get((key, lane))):
-                    joined.add(call)
+            missing = self._recall(lookup)
+            for key in list(missing) if may_join else ():
+                if call := self._joinable.get((key, lane)):
+                    lookup.calls.setdefault(call, []).append(key)
                     call.waiting[request] = lookup
-                    del missing[key]
-            if not may_join:
-                for key in (key for call in lookup.calls for key in call.keys):
-                    missing.pop(key, None)
-            lookup.calls |= joined
+            for key in itertools.chain(*lookup.calls.values()):
+                missing.pop(key, None)
+            joined = list(lookup.calls) if may_join else []
             if missing:
-                lookup.calls.add(new := self._new_call(lookup, missing, lane))
+                new = self._new_call(lookup, missing, lane)
+                lookup.calls[new] = new.keys
             is_found = not lookup.calls
         if may_join:
             _count_hits(request, len(set(lookup.keys)) - len(missing))
@@ -191,10 +193,10 @@ class ResultCache(ForkAware):
 
     def _leave(self, lookup: _Lookup) -> None:
         with self._lock:
-            calls, lookup.calls = lookup.calls, set()
+            calls, lookup.calls = lookup.calls, {}
             for call in calls:
                 call.waiting.pop(lookup.request, None)
-                if call.starter is lookup.request and not scope_of(call.request).lingers_until:
+                if call.starter() is lookup.request and not scope_of(call.request).lingers_until:
                     self._close(call, call.keys)  # It may be stuck, so newcomers start afresh.
         for call in calls:
             self._withdraw_if_unwanted(call)
@@ -231,14 +233,18 @@ class ResultCache(ForkAware):
         with self._lock:
             self._close(call, call.keys)
             self._calls.discard(call)
-            for key, outputs in results.items():
-                if key not in call.stale:
-                    self._entries.keep(key, outputs)
-            lookups, call.starter = list(call.waiting.values()), None
+            if (scope := scope_of(call.request)).has_fallen_back:
+                note_fallback(scope)  # Some of its callers may have joined since.
+            else:
+                for key in results:
+                    if key not in call.stale:
+                        self._entries.keep(key, results[key])
+            lookups = list(call.waiting.values())
             call.waiting.clear()
             for lookup in lookups:
-                lookup.calls.discard(call)
-                lookup.found.update((key, results[key]) for key in lookup.keys if key in results)
+                # Its other rows may have been invalidated, and the lookup may have newer ones.
+                wanted = lookup.calls.pop(call, ())
+                lookup.found.update((key, results[key]) for key in wanted if results)
             complete = [x for x in lookups if not x.calls and all(k in x.found for k in x.keys)]
         if isinstance(outcome, list):
             _answer(complete, is_on_arrival=False)
@@ -251,7 +257,8 @@ class ResultCache(ForkAware):
 
 def _shares_the_failure(lookup: _Lookup, call: _Call, error: BaseException) -> bool:
     """A lookup must not fail for a row, or a deadline, that was only another one's."""
-    if was_shed_too_soon(error, wanted_until(lookup.request)):
+    has_joined = lookup.request is not call.starter()
+    if has_joined and was_shed_too_soon(error, wanted_until(lookup.request)):
         return False
     return is_outage(error) or set(lookup.keys).issuperset(call.keys)
 

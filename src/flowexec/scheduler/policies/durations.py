@@ -29,8 +29,8 @@ class Durations:
         self._overhead = self._overhead_error = self._slope = 0.0
         self._has_slope = False
 
-    def note(self, size: int, useful: int, seconds: float, running: int) -> None:
-        """Record a batch, one of so many `running`, whose size was `useful` before padding."""
+    def note(self, size: int, seconds: float) -> None:
+        """Record the time of a batch."""
         if _SURPRISE * seconds < self.expected(size):
             self._forget()
         self._weight = weight = _DECAY * self._weight + 1
@@ -39,8 +39,6 @@ class Durations:
         self._squares = _DECAY * self._squares + size * size
         self._products = _DECAY * self._products + size * seconds
         self._squared_seconds = _DECAY * self._squared_seconds + seconds * seconds
-        self._useful = _DECAY * self._useful + useful
-        self._busy = _DECAY * self._busy + seconds / running
         mean_size, mean_seconds = self._sizes / weight, self._seconds / weight
         variance = self._squares / weight - mean_size**2
         self._has_slope = weight >= _LEAST_WEIGHT and variance > _LEAST_VARIATION * mean_size**2
@@ -50,6 +48,15 @@ class Durations:
             self._overhead = mean_seconds - self._slope * mean_size
             noise = max(self._squared_seconds / weight - mean_seconds**2 - slope**2 * variance, 0.0)
             self._overhead_error = math.sqrt(noise * self._squares / variance) / weight
+
+    def note_throughput(self, useful: int, seconds: float) -> None:
+        """Record the size, without padding, that the node got through in so many seconds.
+
+        It is only for a batch that had a full queue to choose from. A smaller one may take as long,
+        and so would make the node seem slower than it is.
+        """
+        self._useful = _DECAY * self._useful + useful
+        self._busy = _DECAY * self._busy + seconds
 
     def expected(self, size: int) -> float:
         """Return the seconds that a batch of this size should take."""

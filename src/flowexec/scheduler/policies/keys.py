@@ -57,6 +57,8 @@ def _of_array(array: Array) -> Hashable:
 
 
 def _of_object(item: Any) -> Hashable:
+    if isinstance(item, np.str_ | np.bytes_):  # It is the same text, out of a NumPy array.
+        item = item.item()
     kind: Any = type(item)  # 1, 1.0 and True are equal to Python, and so are 0.0 and -0.0.
     if kind in _PLAIN:
         return kind, item

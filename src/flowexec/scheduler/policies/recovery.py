@@ -14,6 +14,7 @@ from flowexec.scheduler.hosting.contract import is_breach
 from flowexec.scheduler.policies.failures import causes, is_among, is_shed
 from flowexec.scheduler.policies.fallback_log import FallbackLog
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
+from flowexec.scheduler.policies.sharing import note_fallback, wanted_until
 from flowexec.scheduler.watching.numerics import is_finding
 
 _FIRST_PAUSE_SECONDS = 0.01
@@ -68,6 +69,7 @@ def with_fallback(
         if is_wanted and (is_spent or is_among(outcome, policies.fallback_on)):
             assert isinstance(outcome, BaseException)
             _counts(request).fallbacks += 1
+            note_fallback(request.scope)
             if telemetry:
                 telemetry.note("fallbacks", request.node, request.span)
             second = request.child(functools.partial(on_fallback_end, outcome))
@@ -79,8 +81,8 @@ def with_fallback(
 
     telemetry, now = request.scope.runtime.telemetry, time.monotonic()
     budget = policies.budget or math.inf
-    if policies.reserve is not None and request.deadline is not None:
-        budget = min(budget, max(request.deadline - policies.reserve - now, 0.0))
+    if policies.reserve is not None and (leaves := wanted_until(request)) < math.inf:
+        budget = min(budget, max(leaves - policies.reserve - now, 0.0))
     budget_ends = now + budget
     first = request.child(on_end)
     if budget < math.inf:

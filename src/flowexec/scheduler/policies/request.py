@@ -30,6 +30,7 @@ class Request:
     """Whoever pops `_on_end` first, on any thread, decides how it ends."""
 
     __slots__ = (
+        "__weakref__",
         "_clean_ups",
         "_on_end",
         "cause",

@@ -24,9 +24,9 @@ class Lane(NamedTuple):
 
     session: SessionState
     home: Loop | None  # the user's loop that runs the call, if any
-    # A nested step may hold a session's loop, a worker or a slot.
+    # A nested step may hold a session's loop, a worker, a slot, or the batch that is computing.
     level: int
-    is_nested: bool
+    depth: int
     slot_holder: Request | None
 
 
@@ -34,13 +34,12 @@ def lane_of(scope: Scope, uses_a_loop: bool) -> Lane:
     """Return the lane of a step, for a call that does or does not run on an event loop."""
     runtime, loop = scope.runtime, scope.waker.loop
     home = loop if uses_a_loop and loop is not None and loop in runtime.loops.homes else None
-    if (call := scope.enclosing_call) is None:
-        return Lane(runtime, home, scope.level, False, None)
+    call, depth, holder = scope.enclosing_call, 0, None
     while call is not None:
-        if isinstance(call.scope, Attempt) and call.scope.has_a_slot and not call.ended:
-            return Lane(runtime, home, scope.level, True, call.scope.request)
-        call = call.scope.enclosing_call
-    return Lane(runtime, home, scope.level, True, None)
+        if holder is None and isinstance(call.scope, Attempt):
+            holder = call.scope.request if call.scope.has_a_slot and not call.ended else None
+        call, depth = call.scope.enclosing_call, depth + 1
+    return Lane(runtime, home, scope.level, depth, holder)
 
 
 def shared_request(
@@ -60,10 +59,23 @@ def scope_of(shared: Request) -> SharedScope:
 
 def wanted_until(request: Request) -> float:
     """Return the time after which no one will have any use for the request's outputs."""
-    own = math.inf if request.deadline is None else request.deadline
-    if not isinstance(scope := request.scope, SharedScope):
-        return own
-    return min(own, max([scope.lingers_until, *map(wanted_until, list(scope.callers))]))
+    return _scope_wanted_until(request.scope) if request.deadline is None else request.deadline
+
+
+def _scope_wanted_until(scope: Scope) -> float:
+    if isinstance(scope, SharedScope):
+        return max([scope.lingers_until, *map(wanted_until, list(scope.callers))])
+    if scope.deadline is not None:
+        return scope.deadline
+    return max(map(_scope_wanted_until, scope.clients()), default=math.inf)
+
+
+def note_fallback(scope: Scope) -> None:
+    """Mark the shared calls that a scope works for, so that no cache keeps what they give."""
+    if isinstance(scope, SharedScope):
+        scope.has_fallen_back = True
+    for client in scope.clients():
+        note_fallback(client)
 
 
 def note_joined(shared: Request | None, caller: Request) -> None:
@@ -116,6 +128,7 @@ class SharedScope(Scope):
         self.callers, self._enclosing_call = callers, sponsor.enclosing_call
         self.request: Request | None = None  # until it has ended
         self.lingers_until = 0.0  # Before then, it goes on even with no callers.
+        self.has_fallen_back = False
         # By the requests, of this scope or within it, that wait for a slot.
         self.on_join: dict[Request, Callable[[Scope], None]] = {}
         self.runtime.scopes.add(self)  # It works for admitted steps, so goes on during a close.

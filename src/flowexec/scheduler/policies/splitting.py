@@ -12,7 +12,7 @@ from flowexec.scheduler.policies.request import Outcome, Request
 from flowexec.scheduler.policies.rows import RowLayout, rejoin
 
 # To start them all at once would hold an event loop, and waste the rest after a timeout.
-_PARTS_IN_FLIGHT = 64
+MOST_PARTS = 64
 
 # Serves a part, and calls its second argument when that part has left the queue.
 _Serve = Callable[[Request, Callable[[], object]], None]
@@ -30,14 +30,14 @@ class SplitRequest:
         self._request, self._layout, self._serve = request, layout, serve
         self._starts = range(0, rows, part_rows)
         self._unstarted = iter(self._starts)
-        self._lock, self._most_in_flight = threading.RLock(), _PARTS_IN_FLIGHT
+        self._lock, self._most_in_flight = threading.RLock(), MOST_PARTS
         # These three go by the part's first row.
         self._queued: int | None = None
         self._in_flight: dict[int, Request] = {}
         self._results: dict[int, list[Array]] = {}
 
-    def start(self, keeps_order: bool) -> None:
-        self._most_in_flight = 1 if keeps_order else _PARTS_IN_FLIGHT
+    def start(self, most_in_flight: int) -> None:
+        self._most_in_flight = most_in_flight
         self._request.when_over(self._withdraw)
         self._start_next(None)
 
@@ -73,7 +73,7 @@ class SplitRequest:
         self._results[start] = outcome
         if len(self._results) < len(self._starts):
             self._start_next(start)
-        elif len(self._starts) > _PARTS_IN_FLIGHT or is_large(self._results.values()):
+        elif len(self._starts) > MOST_PARTS or is_large(self._results.values()):
             self._request.offload(self._rejoin)
         else:
             self._rejoin()

@@ -35,6 +35,7 @@ from flowexec.scheduler.policies.recovery import with_fallback, with_retries
 from flowexec.scheduler.policies.reporting import as_one_span, with_telemetry
 from flowexec.scheduler.policies.request import Request, Stage
 from flowexec.scheduler.policies.rows import RowLayout
+from flowexec.scheduler.policies.splitting import MOST_PARTS
 from flowexec.scheduler.policies.state import PolicyState
 
 
@@ -145,7 +146,7 @@ def _stages(state: PolicyState, node: Node, policies: Policies, core: _Core) -> 
             most_at_once=core.most_at_once,
             may_repeat=core.may_repeat or policies.retries > 0,
             runs_alone=core.runs_alone,
-            keeps_order=core.keeps_order,
+            most_parts=_most_parts(state, policies, core),
         )
         stage = functools.partial(_batch, state.batcher(node, policies), core, site)
     if policies.retries:
@@ -162,6 +163,16 @@ def _stages(state: PolicyState, node: Node, policies: Policies, core: _Core) -> 
         fallback, log = hosted_fallback(node, policies.fallback), FallbackLog(node.name)
         stage = functools.partial(with_fallback, policies, Attempter(fallback), log, stage)
     return functools.partial(with_telemetry, stage) if state.session.telemetry else stage
+
+
+def _most_parts(state: PolicyState, policies: Policies, core: _Core) -> int:
+    """Return how many parts of a large request may be in flight."""
+    if core.keeps_order:
+        return 1
+    if core.is_async or policies.limit:
+        return MOST_PARTS
+    # More would wait for a core or a worker, where no small request could take turns with them.
+    return max(min(thread_budget(), state.session.workers.limit // 2, MOST_PARTS), 1)
 
 
 def _batch(batcher: Batcher, core: _Core, site: Site, request: Request) -> None:
