@@ -28,8 +28,8 @@ from sentence_model import DEFAULT_MODEL, download
 OURS = "rerank_server:from_environment"
 # Each twin is credited with the better of its ways to use the cores.
 TWINS = {
-    "by hand, batched by length": ["tuned", "tuned_on_each_core"],
-    "by hand, a call for each request": ["plain", "plain_on_each_core"],
+    "batched by length by hand": ["tuned", "tuned_on_each_core"],
+    "a call for each request by hand": ["plain", "plain_on_each_core"],
 }
 CLIENTS, CANDIDATES = 32, 5
 # By the number of clients. The turns are short, since the machine's speed drifts.
