@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from support.gates import Signal, in_thread, start_step
+from support.gates import Signal, in_thread, start_step, until
 from support.policies import LONG, Held, begun, cancel, op_from, user
 
 
@@ -38,7 +38,10 @@ async def test_a_node_whose_own_shape_is_static_is_joined_too(session):
 async def test_no_call_has_more_rows_than_max_size(session, x):
     y = op_from("inline", lambda x: -x, batch=when_full(4))(x)
     feeds = [[1, 2, 3], list(range(10)), [7, 8]]
-    steps = [await begun(session, y, {x: feed}) for feed in feeds]
+    steps = [await begun(session, y, {x: feed}) for feed in feeds[:2]]
+    # Any sooner, the last call could take its turn between the parts, and not join the remainder.
+    await until(lambda: session.stats()["batch_sizes"] == {3: 1, 4: 2})
+    steps.append(await begun(session, y, {x: feeds[2]}))
     assert lists(await asyncio.gather(*steps)) == [[-i for i in feed] for feed in feeds]
     assert session.stats()["batch_sizes"] == {3: 1, 4: 3}
 

@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import os
 import socket
+from unittest import mock
 
 import dask
 from distributed import Client, LocalCluster
@@ -23,6 +24,8 @@ SETTINGS = {
 @contextlib.contextmanager
 def local_cluster(workers, **options):
     with (
+        # Dask sets OMP_NUM_THREADS=1 in this process too, which would hold for all later tests.
+        mock.patch.dict(os.environ),
         dask.config.set(SETTINGS),
         LocalCluster(
             n_workers=workers,
