@@ -13,6 +13,7 @@ from support.policies import LONG, STYLES, op_from, user
 
 POISON = 13
 FALLEN_BACK = -1
+FLAKY = frozenset(range(0, 20, 5))
 
 
 def random_policies(rng):
@@ -33,11 +34,11 @@ def random_policies(rng):
 
 
 class Backend:
-    """It always refuses `POISON`, and if it is flaky, each multiple of 5 the first time."""
+    """It always refuses `POISON`, and if it is flaky, each of `FLAKY` the first time."""
 
     def __init__(self, is_flaky):
         self.lock = threading.Lock()
-        self.flaky = set(range(0, 20, 5)) if is_flaky else set()
+        self.flaky = set(FLAKY) if is_flaky else set()
         self.running = self.most_running = self.most_rows = 0
         self.users = set()
 
@@ -113,13 +114,18 @@ async def test_every_step_ends_with_its_own_outcome(graph, x, seed):
             if outcome is None:
                 continue
             right = [2 * row + 1 for row in rows]
+            # A hurried caller has no time for a retry's pause, so it gets its row's first failure.
+            may_miss_a_retry = way == "hurried" and "retries" in policies and bool(FLAKY & {*rows})
             if "fallback" in policies:
                 # Inside `fx.batched`, one call of the op is for all the steps of a batch.
                 may_be_shed = way == "hurried" and "batch" in policies
                 may_be_right = POISON not in rows
-                may_fall_back = POISON in rows or place == "batched" or may_be_shed
+                may_fail = POISON in rows or may_be_shed or may_miss_a_retry
+                may_fall_back = may_fail or place == "batched"
                 allowed = [right] * may_be_right + [[FALLEN_BACK] * len(rows)] * may_fall_back
                 assert outcome.tolist() in allowed
+            elif may_miss_a_retry and isinstance(outcome, fx.UnknownError):
+                assert isinstance(outcome.__cause__, LookupError)
             elif POISON in rows:
                 assert isinstance(outcome, fx.InvalidArgumentError)
             else:
