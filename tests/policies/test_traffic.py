@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import threading
 import time
 
 import numpy as np
@@ -110,7 +111,7 @@ async def test_padding_is_bounded_and_the_oldest_goes_first(
     session, seed, worth_a_call, monkeypatch
 ):
     monkeypatch.setattr(Durations, "padding_worth_a_call", lambda self: worth_a_call)
-    batches = []
+    batches, all_queued = [], threading.Event()
 
     @fx.op(
         inputs=["ids: int64[n, seq]"],
@@ -120,16 +121,18 @@ async def test_padding_is_bounded_and_the_oldest_goes_first(
     )
     async def model(ids):
         batches.append(ids)
-        await asyncio.sleep(0)
+        await until(all_queued.is_set)
         return ids.sum(1)
 
     ids = fx.placeholder("int64", ["n", "seq"])
-    f = session.compile(model(ids), [ids])
+    y = model(ids)
     rng = np.random.default_rng(seed)
     shapes = list(
         zip(rng.integers(1, 4, 100), rng.lognormal(3, 1, 100).astype(int) + 1, strict=True)
     )
-    results = await asyncio.gather(*(f.run_async(np.full(x, i + 1)) for i, x in enumerate(shapes)))
+    steps = [await begun(session, y, {ids: np.full(x, i + 1)}) for i, x in enumerate(shapes)]
+    all_queued.set()
+    results = await asyncio.gather(*steps)
     for i, ((rows, length), result) in enumerate(zip(shapes, results, strict=True)):
         assert result.tolist() == [(i + 1) * length] * rows
     assert len(batches) < (50 if worth_a_call == math.inf else 100)
