@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
+from flowexec.scheduler.policies.caching import ResultCache
 from support.gates import Signal, until
 from support.policies import LONG, Held, begun, cancel, op_from
 
@@ -236,6 +237,20 @@ def test_a_reserve_does_nothing_to_a_step_with_no_deadline_or_to_a_hit(session, 
     y, _ = recording("op", x, reserve=LONG, fallback=lambda x: -x, cache=8)
     assert session.run(y, {x: [1]}) == 2
     assert [session.run(y, {x: [row]}, timeout=LONG / 2) for row in (1, 2)] == [2, -2]
+
+
+def test_a_spent_reserve_does_not_overtake_a_hit(session, x, monkeypatch):
+    serve = ResultCache.serve
+
+    def serve_after_due_timers(cache, site, request):
+        # The loop fires timers in order, so any that is due already goes before this one.
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0.001), request.scope.loop).result()
+        serve(cache, site, request)
+
+    y, _ = recording("op", x, reserve=LONG, fallback=lambda x: -x, cache=8)
+    monkeypatch.setattr(ResultCache, "serve", serve_after_due_timers)
+    assert session.run(y, {x: [1]}) == 2
+    assert session.run(y, {x: [1]}, timeout=LONG / 2) == 2
 
 
 def test_a_reserve_needs_a_fallback():

@@ -47,8 +47,8 @@ class Attempter:
         request.when_ready(functools.partial(self._attempt, request, on_gone))
 
     def _attempt(self, request: Request, on_gone: Callable[[], object] | None) -> None:
-        if self._timeout is not None:
-            request.expire_in(self._timeout, _TIMED_OUT)
+        if self._timeout is not None and request.shorten_deadline(self._timeout):
+            request.expire_at_deadline(_TIMED_OUT)
         Attempt(request, self.kernel, on_gone).start(self.uses_a_worker(request.scope))
 
     def uses_a_worker(self, scope: Scope) -> bool:

@@ -85,9 +85,10 @@ def with_fallback(
         budget = min(budget, max(leaves - policies.reserve - now, 0.0))
     budget_ends = now + budget
     first = request.child(on_end)
-    if budget < math.inf:
-        first.expire_in(budget, "the node used up its budget")
+    needs_a_timer = budget < math.inf and first.shorten_deadline(budget)
     inner(first)
+    if needs_a_timer:  # Any sooner, it could fire on another thread and overtake a cache hit.
+        first.expire_at_deadline("the node used up its budget")
 
 
 def _counts(request: Request) -> NodeCounts:

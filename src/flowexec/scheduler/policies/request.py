@@ -140,18 +140,22 @@ class Request:
         except OpError as error:
             self.settle(error)
 
-    def expire_in(self, seconds: float, reason: str) -> None:
+    def shorten_deadline(self, seconds: float) -> bool:
+        """Leave it only so many seconds. False if it has no more than that already."""
         deadline = time.monotonic() + seconds
         if self.deadline is not None and self.deadline <= deadline:
-            return
+            return False
         self.deadline = deadline
+        return True
 
+    def expire_at_deadline(self, reason: str) -> None:
         def expire() -> None:
             if on_end := self._close():
                 # A turn later, by when a coroutine that this cancelled has begun to unwind.
                 self.scope.loop.call_soon(on_end, DeadlineExceededError(reason))
 
-        self.after(seconds, expire)
+        assert self.deadline is not None
+        self.after(self.deadline - time.monotonic(), expire)
 
     def _close(self) -> OnEnd | None:
         try:
