@@ -234,7 +234,20 @@ async def test_a_reserve_gives_a_late_request_its_fallback_in_time(session, x, w
 
 
 def test_a_reserve_does_nothing_to_a_step_with_no_deadline_or_to_a_hit(session, x):
-    y, _ = recording("op", x, reserve=LONG, fallback=lambda x: -x, cache=8)
+    @fx.op(
+        inputs=["x: float32[n]"],
+        outputs=["y: float32[n]"],
+        pure=True,
+        reserve=LONG,
+        fallback=lambda x: -x,
+        cache=8,
+    )
+    async def stuck_on_two(x):
+        if 2 in x:
+            await asyncio.Event().wait()
+        return x + 1
+
+    y = stuck_on_two(x)
     assert session.run(y, {x: [1]}) == 2
     assert [session.run(y, {x: [row]}, timeout=LONG / 2) for row in (1, 2)] == [2, -2]
 
