@@ -72,7 +72,7 @@ class ManualKernel:
     """An implementation for `Session(overrides=)` or `@fx.op`, whose calls a test ends by hand."""
 
     def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[ManualCall] = queue.SimpleQueue()
+        self._calls: queue.Queue[ManualCall] = queue.Queue()
 
     async def __call__(self, *inputs: Any) -> Any:
         call = ManualCall(inputs)

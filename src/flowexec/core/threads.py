@@ -7,6 +7,7 @@ allows one running loop on each of the system's threads, and C never yields to o
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import sys
 import threading
@@ -41,6 +42,11 @@ def is_patched_by_gevent() -> bool:
 
 def new_inbox() -> Inbox[Any]:
     return _GeventInbox() if is_patched_by_gevent() else queue.SimpleQueue()
+
+
+def new_signals() -> Inbox[None]:
+    """Return an inbox for wake-ups, whose timeouts can be relied on. Several may arrive as one."""
+    return _GeventInbox() if is_patched_by_gevent() else _Signals()
 
 
 def start_thread(
@@ -98,6 +104,31 @@ class _NativeThread:
 
     def is_alive(self) -> bool:
         return self._is_alive
+
+
+class _Signals:
+    """It is a bare lock, which is held while no wake-up is pending.
+
+    `SimpleQueue.get` can wait for ever if its time runs out while its thread is preempted, or is in
+    a signal handler.
+    """
+
+    __slots__ = ("_lock",)
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def put(self, item: None) -> None:
+        with contextlib.suppress(RuntimeError):  # One is pending already.
+            self._lock.release()
+
+    def get(self, *, timeout: float | None = None) -> None:
+        if not self._lock.acquire(timeout=-1 if timeout is None else timeout):
+            raise queue.Empty
+
+    def empty(self) -> bool:
+        return self._lock.locked()
 
 
 class _GeventInbox(Generic[T]):
