@@ -72,6 +72,7 @@ class ManualKernel:
     """An implementation for `Session(overrides=)` or `@fx.op`, whose calls a test ends by hand."""
 
     def __init__(self) -> None:
+        # A `SimpleQueue` can miss its timeout when the waiting thread is held up.
         self._calls: queue.Queue[ManualCall] = queue.Queue()
 
     async def __call__(self, *inputs: Any) -> Any:

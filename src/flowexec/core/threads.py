@@ -14,7 +14,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from flowexec.core.errors import ResourceExhaustedError
 
@@ -28,7 +28,10 @@ class Thread(Protocol):
 
 
 class Inbox(Protocol[T]):
-    """A queue with one reader. Any thread may add to it, and so may a finalizer."""
+    """It passes one message at a time to one reader, from any thread or from a finalizer.
+
+    Only a wake-up, which is `None`, may be put while another is pending. The two may arrive as one.
+    """
 
     def put(self, item: T) -> None: ...
     def get(self, *, timeout: float | None = None) -> T: ...
@@ -41,12 +44,7 @@ def is_patched_by_gevent() -> bool:
 
 
 def new_inbox() -> Inbox[Any]:
-    return _GeventInbox() if is_patched_by_gevent() else queue.SimpleQueue()
-
-
-def new_signals() -> Inbox[None]:
-    """Return an inbox for wake-ups, whose timeouts can be relied on. Several may arrive as one."""
-    return _GeventInbox() if is_patched_by_gevent() else _Signals()
+    return _GeventInbox() if is_patched_by_gevent() else _LockInbox()
 
 
 def start_thread(
@@ -106,26 +104,30 @@ class _NativeThread:
         return self._is_alive
 
 
-class _Signals:
-    """It is a bare lock, which is held while no wake-up is pending.
+class _LockInbox(Generic[T]):
+    """It waits on a bare lock, which is held while no message is pending.
 
     `SimpleQueue.get` can wait for ever if its time runs out while its thread is preempted, or is in
     a signal handler.
     """
 
-    __slots__ = ("_lock",)
+    __slots__ = ("_item", "_lock")
 
     def __init__(self) -> None:
+        self._item: T | None = None
         self._lock = threading.Lock()
         self._lock.acquire()
 
-    def put(self, item: None) -> None:
-        with contextlib.suppress(RuntimeError):  # One is pending already.
+    def put(self, item: T) -> None:
+        self._item = item
+        with contextlib.suppress(RuntimeError):  # A wake-up is pending already.
             self._lock.release()
 
-    def get(self, *, timeout: float | None = None) -> None:
+    def get(self, *, timeout: float | None = None) -> T:
         if not self._lock.acquire(timeout=-1 if timeout is None else timeout):
             raise queue.Empty
+        item, self._item = self._item, None
+        return cast("T", item)
 
     def empty(self) -> bool:
         return self._lock.locked()

@@ -16,7 +16,7 @@ from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 from flowexec.core.errors import UnimplementedError
-from flowexec.core.threads import new_signals
+from flowexec.core.threads import Inbox, new_inbox
 
 if TYPE_CHECKING:
     from anyio.lowlevel import EventLoopToken
@@ -58,7 +58,7 @@ class ThreadWaker(Waker):
 
     def __init__(self) -> None:
         self.is_woken, self.thread = False, threading.get_ident()
-        self._signals = new_signals()  # A finalizer could not use an `Event`.
+        self._signals: Inbox[None] = new_inbox()  # A finalizer could not use an `Event`.
 
     def wake(self) -> None:
         self.is_woken = True

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 from flowexec.core.forks import ForkAware
-from flowexec.core.threads import Inbox, Thread, new_signals, start_thread
+from flowexec.core.threads import Inbox, Thread, new_inbox, start_thread
 
 TICK_SECONDS = 0.05
 
@@ -35,7 +35,7 @@ class Watchdog(ForkAware):
             self._checks[check] = None
             if self._alarms is not None:
                 return
-            alarms = self._alarms = new_signals()
+            alarms = self._alarms = new_inbox()
         try:
             self._thread = start_thread("flowexec-watchdog", self._run, prepare, alarms)
         except BaseException:
