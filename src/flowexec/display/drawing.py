@@ -17,7 +17,8 @@ from flowexec.display import wording as w
 from flowexec.display.diagram.diagram import Diagram
 from flowexec.display.diagram.groups import Part
 from flowexec.display.diagram.neighbourhood import centre_of
-from flowexec.display.svg import Svg
+from flowexec.display.picture import Picture
+from flowexec.display.svg import picture_of
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
@@ -40,18 +41,18 @@ class Drawing:
             self._diagram = Diagram(graph, centre, reach, _names(expand))
 
     @functools.cached_property
-    def _svg(self) -> Svg:
+    def _picture(self) -> Picture:
         with collector_paused():
-            return Svg(self._diagram)
+            return picture_of(self._diagram)
 
     def _repr_html_(self) -> str:
-        return self._svg.inline()
+        return self._picture.inline()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an SVG file, whose colours follow the system's theme."""
         if Path(path).suffix.lower() not in (".svg", ""):
             raise InvalidArgumentError(f"a drawing is SVG, so cannot be saved as {path}")
-        write_atomically(Path(path), self._svg.standalone().encode())
+        write_atomically(Path(path), self._picture.standalone().encode())
 
     def __repr__(self) -> str:
         leaving: dict[Part, list[str]] = defaultdict(list)
