@@ -19,7 +19,7 @@ from rows import Row, Work, geometric_mean, race
 from timing import in_new_process, seconds_to
 
 import flowexec as fx
-from flowexec.formats.importing.endpoints import inputs_of, likely_outputs
+from flowexec.graph.endpoints import inputs_of, likely_outputs
 
 
 class _Case(NamedTuple):

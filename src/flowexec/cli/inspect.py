@@ -14,8 +14,8 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
 from flowexec.core.files import write_atomically
 from flowexec.display.wording import amount, first_few
-from flowexec.formats.importing import endpoints
 from flowexec.formats.importing.outlining import Outline
+from flowexec.graph import endpoints
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import all_nodes

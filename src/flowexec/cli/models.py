@@ -9,12 +9,13 @@ from pathlib import Path
 
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.formats.importing import endpoints, interfaces
+from flowexec.formats.importing import interfaces
 from flowexec.formats.importing.outlining import Outline
 from flowexec.formats.readers import file_of, head_of, reader_of
 from flowexec.formats.recognising import is_onnx
 from flowexec.formats.signatures import Request
 from flowexec.formats.sources import naming
+from flowexec.graph import endpoints
 from flowexec.graph.graph import Graph
 from flowexec.graph.tensor import Tensor
 

@@ -29,7 +29,7 @@ from flowexec.formats.recording import Place, Recording
 from flowexec.formats.signatures import Signature
 from flowexec.graph.graph import Endpoints, Graph
 from flowexec.graph.names import NameTable, ScopeTable
-from flowexec.graph.node import Node
+from flowexec.graph.node import Node, Origin
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
 
@@ -38,7 +38,7 @@ MAX_INLINE_BYTES = 4 << 20
 
 # Only these are pickled as they are. Any other object may have an identity or a state of its own.
 _PLAIN_TYPES = {Endpoints, Facts, ListFacts, NameTable, ScopeTable, Shape, Signature, SourceLine}
-_PLAIN_TYPES |= {Floor, Ramp, Tensor, Unplaced, complex, type, type(frozen)}
+_PLAIN_TYPES |= {Floor, Origin, Ramp, Tensor, Unplaced, complex, type, type(frozen)}
 
 
 class Weight(NamedTuple):

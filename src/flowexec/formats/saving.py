@@ -81,6 +81,7 @@ class _Writer:
         if not isinstance(node.device, Unplaced):
             device = f"/device:{node.device}{':0' * (':' not in node.device)}"
         notes |= {} if name == node.name else {"name": node.name}
+        notes |= {} if node._origin is None else {"origin": node._origin}
         try:
             if node._def.obstacle is None:
                 attrs = self._encode_attrs(node, notes)

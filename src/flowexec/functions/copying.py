@@ -88,7 +88,7 @@ class Copier:
             if error.node_name == name:
                 error._details = (*error._details[:-1], f"created at {node.source}")
             raise
-        self._nodes[node] = _with_origin(new, node)
+        self._nodes[node] = _with_origin(new, node, self._prefix)
         return outputs
 
     def _add(self, node: Node, inputs: list[Tensor], name: str) -> _Added:
@@ -108,7 +108,8 @@ class Copier:
             inside = node.graph.prefix if isinstance(node.graph, Subgraph) else ""
             name = owner._names.free(self._shared_prefix + node.name.removeprefix(inside))
             with scope_with(graphs=(owner,), control_inputs=()):
-                shared = _with_origin(owner._add(node._def, [], node._attrs, name), node)
+                shared = owner._add(node._def, [], node._attrs, name)
+            _with_origin(shared, node, self._shared_prefix)
             owner._copies[original], owner._originals[shared] = shared, original
         return graph_for([])._capture(shared.outputs[0])
 
@@ -120,7 +121,8 @@ class Copier:
         with new.building():
             for tensor, facts in zip(old.inputs, parameters, strict=True):
                 parameter = new.parameter(facts, tensor.node.name.removeprefix(old.prefix))
-                inner.tensors[tensor] = _with_origin(parameter.node, tensor.node).outputs[0]
+                _with_origin(parameter.node, tensor.node, self._prefix)
+                inner.tensors[tensor] = parameter
                 inner.sizes.learn_shape(tensor.shape, parameter.shape)
             for node in old.needed_nodes():
                 inner.copy(node)
@@ -240,9 +242,11 @@ def _is_shared(node: Node) -> bool:
     return bool(value.ndim) and (value.dtype.kind not in "biu" or value.size > MAX_FOLLOWED)
 
 
-def _with_origin(new: Node, old: Node) -> Node:
-    """Give a copy the user's line of its original, and the kernels that were registered then."""
-    new.source, new._generation = old.source, old._generation
+def _with_origin(new: Node, old: Node, prefix: str) -> Node:
+    """Give a copy its original's line and origin, and the kernels that were registered then."""
+    new.source, new._generation, new._origin = old.source, old._generation, old._origin
+    if old._origin is not None and old._origin.path:
+        new._origin = old._origin._replace(path=prefix + old._origin.path)
     return new
 
 

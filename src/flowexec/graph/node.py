@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, SupportsIndex
 
 from flowexec.core.attrs import get_attr
 from flowexec.core.dtypes import DType
@@ -26,6 +26,19 @@ NOT_PICKLED = (
 _INPUTS_SHOWN = 8
 
 
+class Origin(NamedTuple):
+    """What a model's file says of a node that was read from it. Only displays use it.
+
+    One node of an ONNX file may become several. They share its `op`, and its `path`, which is its
+    name under the modules that its author put it in. `classes` are those of the innermost modules.
+    A node of TensorFlow's needs none of these, as its own name and op say as much.
+    """
+
+    path: str = ""
+    op: str = ""
+    classes: tuple[str, ...] = ()
+
+
 class Node:
     """An op applied to `inputs`, giving `outputs`. Made by builders and by `Graph.create_node`.
 
@@ -39,6 +52,7 @@ class Node:
         "_def",
         "_generation",
         "_index",
+        "_origin",
         "control_inputs",
         "device",
         "graph",
@@ -69,6 +83,7 @@ class Node:
         self.outputs = tuple([Tensor(self, i, facts) for i, facts in enumerate(inferred.outputs)])
         self._def = op
         self._attrs = attrs
+        self._origin: Origin | None = None  # It is None unless the node is part of a model.
         _, self._asked_for_shapes, self._asked_for_values = inferred
         self._generation = REGISTRY.generation
         # A node comes after all that it depends on, so this is a topological order.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from flowexec.core.attrs import Function
@@ -13,7 +13,7 @@ from flowexec.core.op_def import Inferred, OpDef
 from flowexec.core.registry import REGISTRY
 from flowexec.core.source import user_line
 from flowexec.graph.graph import Graph
-from flowexec.graph.node import Node
+from flowexec.graph.node import Node, Origin
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.tensor import Tensor
 
@@ -135,6 +135,15 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
         yield node
         for subgraph in subgraphs(node):
             yield from all_nodes(subgraph)
+
+
+def set_origin(nodes: Iterable[Node], origin: Origin, replaces: bool = False) -> None:
+    """Give an origin to those of `nodes`, and of their subgraphs' nodes, that have none."""
+    for node in nodes:
+        if replaces or node._origin is None:
+            node._origin = origin
+            for subgraph in subgraphs(node):
+                set_origin(subgraph._nodes, origin, replaces)
 
 
 def nodes_needed_by(

@@ -22,7 +22,7 @@ from flowexec.formats.importing.op_nodes import OpNodes, add_with_operands
 from flowexec.formats.importing.outline import ALIAS, Block, Entry, Ref
 from flowexec.formats.importing.outlining import Outline
 from flowexec.graph.building import graph_for
-from flowexec.graph.node import Node
+from flowexec.graph.node import Node, Origin
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
@@ -146,10 +146,15 @@ class BlockBuilder:
         from_user = () if entry.op in ("Const", "Placeholder") else scope.control_inputs
         with scope_with(prefix="", device=device, control_inputs=controls([*from_user, *waits])):
             outcome = entry.obstacle or notes.get("obstacle") or self._attempt(entry, inputs, name)
-            if isinstance(outcome, Node | Built):
-                return outcome
-            types = from_json(notes.get("outputs"))
-            return self.job.stand_ins.add(self.block, entry, inputs, name, outcome, types)
+            if not isinstance(outcome, Node | Built):
+                types = from_json(notes.get("outputs"))
+                outcome = self.job.stand_ins.add(self.block, entry, inputs, name, outcome, types)
+        if "origin" in notes and isinstance(outcome, Node):
+            outcome._origin = self._origin(*notes["origin"])
+        return outcome
+
+    def _origin(self, path: object, op: object, classes: Iterable[object]) -> Origin:
+        return Origin(f"{self.prefix}{path}" if path else "", str(op), tuple(map(str, classes)))
 
     def _free_name(self, own: str) -> str:
         """A name that is taken gets a suffix, but not one that a later entry is going to want."""

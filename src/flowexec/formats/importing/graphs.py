@@ -17,7 +17,9 @@ from flowexec.formats.importing.outline import Entry, Ref
 from flowexec.formats.importing.outlining import Outline, graph_ref
 from flowexec.formats.sources import Source, naming
 from flowexec.graph.graph import Endpoints, Graph
+from flowexec.graph.node import Origin
 from flowexec.graph.scopes import Scope, checked_name, current_scope, scope_with
+from flowexec.graph.subgraph import set_origin
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.control.holding import here
 
@@ -75,7 +77,10 @@ def add_nodes(
         for ref, tensor in builder.replaced.items():
             if entries[ref.node].op == "Placeholder":
                 builder.built[ref.node] = Built([tensor], ())
+        mark = len(graph._nodes)
         builder.build()
+        if not parsed.is_saved:
+            set_origin(graph._nodes[mark:], Origin())
         for ref, tensor in builder.replaced.items():
             _check_replacement(ref, tensor, builder.built[ref.node])
         if parsed.is_saved and job.ops.missing and not lenient:

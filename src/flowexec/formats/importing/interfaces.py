@@ -15,7 +15,6 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError
 from flowexec.core.shapes import Shape
 from flowexec.formats.graph_def import reading
-from flowexec.formats.importing import endpoints
 from flowexec.formats.importing.builder import BlockBuilder, Built, Job
 from flowexec.formats.importing.graphs import add_nodes
 from flowexec.formats.importing.op_lookup import find_op
@@ -24,6 +23,7 @@ from flowexec.formats.importing.outline import Entry
 from flowexec.formats.importing.outlining import Outline
 from flowexec.formats.signatures import Declared, Request, Signature, input_shapes
 from flowexec.formats.sources import Source
+from flowexec.graph import endpoints
 from flowexec.graph.building import add_node, graph_for
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +38,9 @@ class Entry:
     inputs: list[str]
     outputs: list[str]
     attrs: dict[str, Attribute]
+    # The PyTorch modules that it is in, outermost first, and their classes.
+    modules: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
 
     @property
     def label(self) -> str:
@@ -148,7 +153,23 @@ def _read_node(proto: onnx.NodeProto, files: ModelFiles, depth: int) -> Entry:
     keys = _texts([x.name for x in proto.attribute])
     values = [read_attribute(x, files, name, depth) for x in proto.attribute]
     attrs = dict(zip(keys, values, strict=True))
-    return Entry(name, _domain(domain), op, overload, _texts(proto.input), outputs, attrs)
+    inputs = _texts(proto.input)
+    return Entry(name, _domain(domain), op, overload, inputs, outputs, attrs, *_modules(proto))
+
+
+def _modules(proto: onnx.NodeProto) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the modules and their classes that PyTorch's newer exporter lists for a node.
+
+    Each list starts with the whole model and ends with the call. A name repeats its parent's.
+    """
+    notes = {x.key: x.value for x in proto.metadata_props if isinstance(x.value, str)}
+    paths, classes = (
+        re.findall(r"'([^']*)'", notes.get(f"pkg.torch.onnx.{key}", ""))[1:-1]
+        for key in ("name_scopes", "class_hierarchy")
+    )
+    names = [path.removeprefix(f"{outer}.") for outer, path in itertools.pairwise(["", *paths])]
+    kinds = [x.rpartition(".")[2] for x in classes] if len(classes) == len(names) else []
+    return tuple(names), tuple(kinds)
 
 
 def read_attribute(

@@ -26,7 +26,9 @@ from flowexec.formats.onnx.rules import RULES
 from flowexec.formats.onnx.rules.table import Blocked, Rule, Site
 from flowexec.formats.onnx.weights import tensor_of
 from flowexec.graph.building import add_node, graph_for
+from flowexec.graph.node import Origin
 from flowexec.graph.scopes import current_scope, scope_with
+from flowexec.graph.subgraph import set_origin
 from flowexec.graph.tensor import Tensor
 
 # What a tensor is that a node which cannot run would have given.
@@ -94,18 +96,27 @@ class Converter:
                 if any(used[len(results) :]):
                     raise UnimplementedError(f"only {len(results)} of its outputs are supported")
             self.job.budget.spend(max(len(graph._nodes) - mark, 0) // 4)
-            return _named(results, name, mark)
+            results = _named(results, name, mark)
+            # A rule, or ONNX's own definition of the op, is no part of the model's structure.
+            is_whole = not (entry.bodies or self._function(entry))
+            origin = Origin("/".join([*entry.modules, name]), entry.op, entry.classes)
+            set_origin(graph._nodes[mark:], origin, replaces=is_whole)
+            return results
         except UnimplementedError as error:
             self.job.obstacles[name] = entry.label, Exception.__str__(error)
         except Blocked:
             pass
         return [BLOCKED] * len(entry.outputs)
 
+    def _function(self, entry: Entry) -> Function | None:
+        """Return the model's own function that a node calls, if it calls one."""
+        return self.job.functions.get((entry.domain, entry.op, entry.overload))
+
     def _note_missing_ops(self, entry: Entry, name: str, depth: int = 0) -> None:
         """A node that waits on one that cannot run is not built, but its op may be lacking too."""
         limits.check_nesting(self.depth + depth, "loops, branches and calls")
         self.job.budget.spend(1)
-        function = self.job.functions.get((entry.domain, entry.op, entry.overload))
+        function = self._function(entry)
         for body in [function.body] if function else entry.bodies:
             inner = replace(self, opsets={**self.opsets, **function.opsets}) if function else self
             for other in body.needed_for(body.outputs):
@@ -125,7 +136,7 @@ class Converter:
     def _convert(self, entry: Entry, name: str, used: list[bool]) -> Sequence[Any]:
         inputs = [self._value(x, "") for x in entry.inputs]
         attrs = dict(self._attributes(entry))
-        if function := self.job.functions.get((entry.domain, entry.op, entry.overload)):
+        if function := self._function(entry):
             return self._call(function, inputs, attrs, used)
         schema = schemas.find(entry, self.opsets)
         rule = self._rule(entry, schema)

@@ -22,6 +22,8 @@ from flowexec.formats.onnx.weights import Weight, read_dtype
 from flowexec.formats.signatures import Declared, Request, Signature, input_shapes
 from flowexec.formats.sources import Source
 from flowexec.graph.building import add_node, build, graph_for
+from flowexec.graph.node import Origin
+from flowexec.graph.subgraph import set_origin
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.sources import placeholder
 
@@ -52,6 +54,7 @@ def read_model(source: Source, request: Request) -> Signature:
     # The model's own outputs come with all its inputs, as they do on any other runtime.
     graph = graph_for([])
     keep_only(graph, [*outputs.values(), *(inputs.values() if request.outputs is None else ())])
+    set_origin(graph.nodes, Origin())
     return Signature({name: x for name, x in inputs.items() if name in graph._by_name}, outputs)
 
 

@@ -42,9 +42,9 @@ from flowexec.formats.signatures import Declared, Request, Signature, input_shap
 from flowexec.formats.sources import Source
 from flowexec.graph.building import graph_for
 from flowexec.graph.graph import Graph
-from flowexec.graph.node import Node
+from flowexec.graph.node import Node, Origin
 from flowexec.graph.scopes import scope_with
-from flowexec.graph.subgraph import nodes_needed_by
+from flowexec.graph.subgraph import nodes_needed_by, set_origin
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.identity import identity, placeholder_with_default
 from flowexec.kernels.array.sources import constant, placeholder
@@ -118,6 +118,7 @@ class _Loader:
             needed = set(nodes_needed_by(list(outputs.values()), [], set()))
             inputs = {name: x for name, x in inputs.items() if x.node in needed}
         keep_only(graph, [*inputs.values(), *outputs.values()])
+        set_origin(graph.nodes, Origin())
         inputs = dict(sorted(inputs.items(), key=lambda pair: pair[0] in defaults))
         return Signature(inputs, outputs, {x: defaults[x] for x in inputs if x in defaults})
 
