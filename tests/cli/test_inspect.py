@@ -63,11 +63,40 @@ def test_the_text_and_the_json_of_a_saved_graph(flowexec, report, graph):
         ["v VariableV2", "start Neg x", "v/Assign Assign v start", "v/read Identity v"],
         ["cond/pred_id Identity x"],
         ["more Neg y", "result _Retval y"],
+        ["spare Neg x", "call/while/exit/_39 Identity spare"],
+        ["loss/xentropy/Shape Shape x"],
+        ["accuracy/update_op Neg x"],
     ],
     ids=lambda lines: lines[-1],
 )
 def test_what_is_not_a_likely_output(report, graph_def, clutter):
-    assert names(report(graph_def("x Placeholder", "y Neg x", *clutter))["outputs"]) == ["y:0"]
+    found = report(graph_def("x Placeholder", "y Neg x", *clutter))
+    assert (names(found["inputs"]), names(found["outputs"])) == (["x:0"], ["y:0"])
+
+
+def test_what_the_outputs_do_not_need_raises_no_alarm_and_can_still_be_fed(
+    flowexec, report, graph_def
+):
+    model = graph_def(
+        "x Placeholder", "labels Placeholder", "y Neg x", "gradients/y Strange y labels"
+    )
+    found = report(model)
+    assert names(found["inputs"]) == ["x:0"]
+    assert [(x["op"], x["needed"]) for x in found["unsupported"]] == [("Strange", False)]
+    text = flowexec("inspect", model).out
+    assert text.endswith("bytes\nUnsupported ops: none that the likely outputs need\n")
+    np.save("a.npy", np.float32([7]))
+    ran = flowexec("run", model, "--feed", "labels=a.npy", "--fetch", "labels")
+    assert ran.out.split() == ["labels", "float32[1]", "7.0"]
+
+
+def test_a_saved_model_keeps_its_signature(report):
+    with fx.Graph() as g:
+        x = fx.placeholder("float32", [2], name="x")
+        fx.tanh(fx.negative(x, name="hidden"), name="y")
+    g.save("m.pb")
+    fx.load_model("m.pb", outputs=["hidden", "y"]).graph.save("model.pb")
+    assert names(report("model.pb")["outputs"]) == ["hidden:0", "y:0"]
 
 
 def test_a_graph_of_constants_has_them_for_outputs(report, graph_def):
@@ -91,6 +120,7 @@ def test_unsupported_ops_and_what_to_feed_instead(flowexec, report, graph_def):
     assert names(found["feed_instead"]) == ["b:1"]
     text = flowexec("inspect", model).out
     assert "outputs need:\n  Decode    a\n  Features  b\n    why: the op is not supported" in text
+    assert "log" not in text
     assert text.endswith("Feed these instead:\n  b:1  float32[...]\n")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +71,7 @@ def _report(model: models.Model) -> dict[str, Any]:
                 **_described(name, x),
                 "has_default": name in model.defaults or x.node.op == "PlaceholderWithDefault",
             }
-            for name, x in model.inputs.items()
+            for name, x in _real_inputs(model).items()
         ],
         "outputs": [_described(name, x) for name, x in model.outputs.items()],
         "nodes": len(nodes),
@@ -82,6 +82,16 @@ def _report(model: models.Model) -> dict[str, Any]:
             _described(x.name, x) for x in endpoints.feeds_past_unsupported(graph, outputs)
         ],
     }
+
+
+def _real_inputs(model: models.Model) -> Mapping[str, Tensor]:
+    """Return the inputs of a model's signature, or else the placeholders that its outputs need."""
+    if model.outline is None or not model.outputs:
+        return model.inputs
+    needed = endpoints.needed_for(model.outputs.values())
+    if (declared := model.graph._endpoints) is not None:
+        needed.update(x.node for x in declared.inputs.values())
+    return {name: x for name, x in model.inputs.items() if x.node in needed}
 
 
 def _described(name: str, tensor: Tensor) -> dict[str, Any]:
@@ -131,15 +141,14 @@ def _lines(report: dict[str, Any], outputs: str) -> Iterator[str]:
     ops = [(op, f"{count:,}") for op, count in report["ops"].items()]
     yield from _section(f"Ops ({report['nodes']:,} nodes)", ops)
     yield f"Weights: {amount(report['weight_bytes'])}"
-    if not report["unsupported"]:
-        yield "Unsupported ops: none"
-    for is_needed, title in [(True, "need"), (False, "do not need")]:
-        if groups := [x for x in report["unsupported"] if x["needed"] == is_needed]:
-            yield f"Unsupported ops that the {outputs} {title}:"
-            for reason in dict.fromkeys(x["reason"] for x in groups):
-                rows = [_unsupported_row(x) for x in groups if x["reason"] == reason]
-                yield from terminal.table(rows, "  ")
-                yield f"    why: {reason}"
+    if groups := [x for x in report["unsupported"] if x["needed"]]:
+        yield f"Unsupported ops that the {outputs} need:"
+        for reason in dict.fromkeys(x["reason"] for x in groups):
+            rows = [_unsupported_row(x) for x in groups if x["reason"] == reason]
+            yield from terminal.table(rows, "  ")
+            yield f"    why: {reason}"
+    else:
+        yield "Unsupported ops: none" + f" that the {outputs} need" * bool(report["unsupported"])
     if report["feed_instead"]:
         yield from _section("Feed these instead", map(_tensor_row, report["feed_instead"]))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from flowexec.graph.graph import Graph
@@ -20,11 +21,18 @@ _EFFECT_OPS = re.compile(
     r"|MakeIterator|Queue(Enqueue|Close)\w*|PrintV2"
 )
 # These, and the nodes in these scopes, may read a result without making it any less of one.
-_ONLOOKING_OPS = re.compile(r"NoOp|_Retval|\w*Summary\w*|IsVariableInitialized|VarIsInitializedOp")
+_ONLOOKING_OPS = re.compile(r"_Retval|\w*Summary\w*|IsVariableInitialized|VarIsInitializedOp")
 _ONLOOKING_NAMES = re.compile(
     r"(^|/)(gradients|gradient_tape|save|Initializer|report_uninitialized_\w+)(_\d+)?/"
     r"|/(pred_id|switch_t|switch_f)$"
 )
+# TensorFlow numbers the nodes that it adds as it inlines calls, loops and branches, as in
+# `while/exit/_39`. It also leaves shapes that it turned out not to need, and metrics' updates.
+_LEFTOVER_NAMES = re.compile(r"/(_\d+|([Ss]hape|update_op)(_\d+)?)$")
+# A function that TensorFlow 2 traced returns each of its results through one of these.
+_RETURN_NAME = re.compile(r"Identity(_\d+)?")
+_EXIT_NAME = re.compile(r".*/Exit(_\d+)?")
+_MERGE_NAME = re.compile(r".*/Merge(_\d+)?")
 
 
 def inputs_of(graph: Graph) -> list[Tensor]:
@@ -32,26 +40,101 @@ def inputs_of(graph: Graph) -> list[Tensor]:
 
 
 def likely_outputs(graph: Graph) -> list[Tensor]:
-    """What the graph returns, if it was a function; else what it computes and does not use."""
-    if returned := [x for node in graph.nodes if node.op == "_Retval" for x in node.inputs]:
-        return list(dict.fromkeys(returned))
-    working = [node for node in graph.nodes if not _is_onlooker(node)]
-    used = {x.node for node in working for x in node.inputs}
-    used.update(x for node in working for x in node.control_inputs)
-    ends = [
-        node
-        for node in working
-        if node not in used and node.op not in INPUT_OPS and not _EFFECT_OPS.fullmatch(node.op)
-    ]
+    """Return the outputs that a model declares, or else what a graph computes and does not use.
+
+    Nodes that were added to a model take the place of the outputs that they read.
+    """
+    nodes = graph.nodes
+    if (declared := graph._endpoints) is not None:
+        own = list(nodes[declared.last._index + 1 :])
+        outputs = list(declared.outputs.values())
+    else:
+        own = [node for node in nodes if not _is_tensorflows(node)]
+        outputs = _outputs_of_file([node for node in nodes if _is_tensorflows(node)])
+    read = {x for node in own for x in node.inputs}
+    outputs = [x for x in outputs if x not in read]
+    ends = _ends(own, [node for node in nodes if not _is_onlooker(node)])
     # Stored values are results only in a graph that has no others.
-    ends = [node for node in ends if not _is_stored(node)] or ends
+    computed = [node for node in ends if not _is_stored(node)]
+    outputs += [x for node in (computed if computed or outputs else ends) for x in _results(node)]
+    return list(dict.fromkeys(outputs))
+
+
+def _outputs_of_file(nodes: list[Node]) -> list[Tensor]:
+    """Guess the outputs among nodes that were imported, by TensorFlow's conventions."""
+    if returned := [x for node in nodes if node.op == "_Retval" for x in node.inputs]:
+        return returned
+    ends = _ends(nodes, [node for node in nodes if not _is_onlooker(node)])
+    spare = _spare_exits(nodes, set(ends))
+    ends = [x for x in ends if x not in spare and not _LEFTOVER_NAMES.search(x.name)] or ends
+    if not all(map(_is_stored, ends)):
+        ends = [x for x in ends if not _is_stored(x) or _RETURN_NAME.fullmatch(x.name)]
     return [x for node in ends for x in _results(node)]
+
+
+def _ends(nodes: Sequence[Node], readers: Sequence[Node]) -> list[Node]:
+    """Return those of `nodes` that may be results, and that none of `readers` needs."""
+    used: set[Node] = set()
+    pending = list(readers)
+    while pending:
+        node = pending.pop()
+        for source in (*(x.node for x in node.inputs), *node.control_inputs):
+            if source not in used and _is_relay(source):
+                pending.append(source)
+            used.add(source)
+    return [
+        node
+        for node in nodes
+        if node not in used
+        and node.op not in INPUT_OPS
+        and not (_is_onlooker(node) or _is_effect(node))
+    ]
+
+
+def _spare_exits(nodes: list[Node], ends: set[Node]) -> set[Node]:
+    """Return the unused results of TensorFlow 1's loops, where the loop has results that are used.
+
+    Freezing keeps only the exits that were asked for. An unused counter shows that it was not done.
+    """
+    exits: defaultdict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        if node.op == "Identity" and _EXIT_NAME.fullmatch(node.name) and node.inputs:
+            exits[node.inputs[0].node].append(node)
+    return {
+        node
+        for group in exits.values()
+        if any(x in ends and x.name.endswith("/Exit") and _is_count(x) for x in group)
+        and not ends.issuperset(group)
+        for node in group
+    }
+
+
+def _is_count(node: Node) -> bool:
+    return all(x.dtype.kind == "i" and x.shape.rank == 0 for x in node.outputs)
+
+
+def _is_tensorflows(node: Node) -> bool:
+    """Return whether TensorFlow's conventions apply. A user's names, or ONNX's, follow none."""
+    if node._origin is not None:
+        return not node._origin.op
+    patterns = _ONLOOKING_OPS, _EFFECT_OPS
+    return node._def.obstacle is not None and any(x.fullmatch(node.op) for x in patterns)
 
 
 def _is_onlooker(node: Node) -> bool:
     if node.op == "fx.ToBytes" and node.inputs[0].node.op in INPUT_OPS:
         return node.name == f"{node.inputs[0].node.name}/bytes"  # The loader put it there.
-    return bool(_ONLOOKING_OPS.fullmatch(node.op) or _ONLOOKING_NAMES.search(node.name))
+    matches = _ONLOOKING_OPS.fullmatch(node.op) or _ONLOOKING_NAMES.search(node.name)
+    return node.op == "NoOp" or (matches is not None and _is_tensorflows(node))
+
+
+def _is_relay(node: Node) -> bool:
+    """Return whether an onlooker needs its inputs whenever it is needed itself."""
+    return (node.op == "NoOp" or node.name.endswith("/pred_id")) and _is_tensorflows(node)
+
+
+def _is_effect(node: Node) -> bool:
+    return _is_tensorflows(node) and _EFFECT_OPS.fullmatch(node.op) is not None
 
 
 def _is_stored(node: Node) -> bool:
@@ -61,8 +144,10 @@ def _is_stored(node: Node) -> bool:
 
 
 def _results(node: Node) -> Sequence[Tensor]:
-    """The other outputs of a batch norm are for training."""
-    return node.outputs[:1] if node.op.startswith("FusedBatchNorm") else node.outputs
+    """Leave out a batch norm's outputs for training, and the index of a conditional's branch."""
+    is_merge = _is_tensorflows(node) and _MERGE_NAME.fullmatch(node.name)
+    has_extras = node.op.startswith("FusedBatchNorm") or (is_merge and node.op == "IdentityN")
+    return node.outputs[:1] if has_extras else node.outputs
 
 
 def unsupported_in(nodes: Iterable[Node]) -> Iterator[Node]:
