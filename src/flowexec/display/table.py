@@ -7,6 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 from flowexec.display import wording as w
 
+# A cell of up to this many characters stays on one line, and the table scrolls if it must.
+_LONGEST_LINE = 48
+
 
 class Table:
     """Made by a graph's or a trace's `summary`. It is HTML in a notebook, and text elsewhere."""
@@ -30,15 +33,22 @@ class Table:
         body = "\n".join(self._html_row("td", row) for row in rows)
         notes = "<br/>".join(map(html.escape, self._notes))
         return (
-            f'<div class="{w.NOT_MATHS}"><table style="white-space:pre-wrap">'
+            f'<div class="{w.NOT_MATHS}"><div style="overflow-x:auto"><table>'
             f"<thead>{self._html_row('th', header)}</thead><tbody>\n{body}\n</tbody></table>"
-            f"{notes and f'<p>{notes}</p>'}</div>"
+            f"</div>{notes and f'<p>{notes}</p>'}</div>"
         )
 
     def _html_row(self, tag: str, cells: list[str]) -> str:
         sides = ["right" if index in self._right else "left" for index in range(len(cells))]
         marked = [
-            f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
+            f'<{tag} style="text-align:{side};{_wrapping(cell)}">{html.escape(cell)}</{tag}>'
             for side, cell in zip(sides, cells, strict=True)
         ]
         return f"<tr>{''.join(marked)}</tr>"
+
+
+def _wrapping(cell: str) -> str:
+    # Each cell needs a style of its own, since JupyterLab's rule for cells overrides the table's.
+    if len(cell) <= _LONGEST_LINE:
+        return "white-space:pre"
+    return "white-space:pre-wrap;min-width:24em"

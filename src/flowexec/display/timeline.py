@@ -9,13 +9,14 @@ import html
 import math
 from collections.abc import Iterator, Sequence
 
+from flowexec.display.picture import Picture
 from flowexec.display.trace_events import lanes
 from flowexec.display.trace_summary import by_node, cost, duration, op_label
 from flowexec.display.wording import printable
 from flowexec.scheduler.watching.spans import STOPPED, Span, TracedStep
 
 _LABELS, _BARS, _TOTALS = 270, 520, 70  # the widths of the three columns
-_ROW, _BAR, _LANE_GAP = 18, 12, 2
+_ROW, _BAR, _LANE_GAP, _MARGIN = 18, 12, 2, 4
 _LABEL_CHARACTERS = 38
 _MAX_STEPS, _MAX_ROWS, _MAX_LANES, _MAX_BARS_IN_A_ROW = 4, 40, 8, 200
 
@@ -23,7 +24,7 @@ _PLAIN, _CRITICAL, _FAILED = "#4c8dd6", "#e8890c", "#e5484d"
 _WAITING, _QUEUED = 'fill-opacity=".35"', 'fill="currentColor" fill-opacity=".35"'
 
 
-def timeline(steps: Sequence[TracedStep]) -> str:
+def timeline(steps: Sequence[TracedStep]) -> Picture:
     shown = steps[-_MAX_STEPS:]
     canvas = _Canvas(max(step.end - step.start for step in shown))
     canvas.legend()
@@ -31,13 +32,9 @@ def timeline(steps: Sequence[TracedStep]) -> str:
         canvas.note(f"the last {len(shown)} of {len(steps)} steps")
     for step in shown:
         canvas.step(step)
-    width = _LABELS + _BARS + _TOTALS
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{canvas.y + 4}"'
-        f' viewBox="0 0 {width} {canvas.y + 4}" style="max-width:100%;height:auto" role="img"'
-        f' font-family="sans-serif" font-size="12" fill="currentColor">'
-        f"{''.join(canvas.parts)}</svg>"
-    )
+    body = f'<g transform="translate({_MARGIN} {_MARGIN})">{"".join(canvas.parts)}</g>'
+    width, height = _LABELS + _BARS + _TOTALS + 2 * _MARGIN, canvas.y + 2 * _MARGIN
+    return Picture(body, width, height, "A timeline of steps", "sans-serif", 12)
 
 
 class _Canvas:

@@ -11,7 +11,7 @@ from flowexec.display.table import Table
 from flowexec.display.timeline import timeline
 from flowexec.display.trace_events import trace_events
 from flowexec.display.trace_summary import trace_summary
-from flowexec.display.wording import NOT_MATHS, counted
+from flowexec.display.wording import counted
 from flowexec.scheduler.watching.spans import Recorder, Span
 
 
@@ -40,4 +40,4 @@ class Trace(Recorder):
         )
 
     def _repr_html_(self) -> str | None:
-        return f'<div class="{NOT_MATHS}">{timeline(self.steps)}</div>' if self.steps else None
+        return timeline(self.steps).inline() if self.steps else None
