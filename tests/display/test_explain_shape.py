@@ -145,3 +145,32 @@ def test_an_expression_leads_to_the_node_that_made_it(graph):
         "computed at 'StridedSlice' (op StridedSlice) from",
         "n: axis 0 of the placeholder 'x'",
     ]
+
+
+def test_a_name_that_settles_a_residual_raises_no_second_alarm(graph):
+    x = fx.placeholder("float32", [None, 3], name="x")
+    assert told(fx.tanh(x) + x)[2:5] == [
+        "lost at 'x' (op Placeholder): it is declared as [?, 3]",
+        "to pin it, declare the placeholder with the shape ['size', 3]",
+        "axis 1 is 3",
+    ]
+
+
+def test_a_size_that_is_really_lost_again_says_where(graph):
+    x = fx.placeholder("float32", ["n"], name="x")
+    part = x[: fx.placeholder("int32", [])]
+    lines = told(fx.add(fx.tanh(part) + part, x, name="total"))
+    assert [line.partition(" (op")[0] for line in lines if " at " in line] == [
+        "lost at 'StridedSlice'",
+        "a name alone is lost again at 'total'",
+    ]
+
+
+def test_sizes_share_a_name_only_if_they_must(graph):
+    a, b = (fx.placeholder("float32", [None, None], name=name) for name in "ab")
+    apart = re.findall(r"shape (\[.*?\])", fx.explain_shape(fx.concat([a, b], axis=0)))
+    assert apart[:2] == ["['size', None]", "['size1', None]"]
+    assert told(a + b)[4] == (
+        "to pin it if the sizes are equal, declare the placeholder 'a' with the shape"
+        " ['size', None], and declare the placeholder 'b' with the shape ['size', None]"
+    )

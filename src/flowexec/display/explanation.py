@@ -8,13 +8,12 @@ from flowexec.core import dims as d
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.facts import is_stand_in
 from flowexec.display import wording as w
-from flowexec.display.shapes.lineage import Lineage, Loss, Origin
+from flowexec.display.shapes.advice import Adviser, is_parameter, named
+from flowexec.display.shapes.lineage import Lineage, Origin
 from flowexec.display.shapes.slots import Slot, shape_slots
-from flowexec.graph.node import Node
-from flowexec.graph.subgraph import Subgraph, subgraphs
 from flowexec.graph.tensor import Tensor, type_of
 
-_MOST_STARTS, _MOST_LOSSES = 6, 3
+_MOST_STARTS = 6
 
 
 class _Text(str):
@@ -31,13 +30,14 @@ def explain_shape(tensor: Tensor) -> str:
             f"explain_shape takes a tensor, not {tensor!r}; g.tensor(name) finds one by name"
         )
     lineage = Lineage()
+    adviser = Adviser(tensor, lineage)
     scalar = ", a scalar" * (tensor.shape.rank == 0)
     lines = [f"{tensor.name!r} is {type_of(tensor)}{scalar}"]
     for slot in shape_slots(tensor):
         what = "the rank" if slot.kind == "rank" else f"axis {slot.index}"
         if slot.size is None:
             lines.append(f"{what} is unknown")
-            details = _tell_losses(lineage.losses(slot), lineage)
+            details = adviser.lines(slot)
         else:
             lines.append(f"{what} is {slot.size}")
             details = _tell_origin(lineage.origin(slot))
@@ -48,7 +48,7 @@ def explain_shape(tensor: Tensor) -> str:
 def _tell_origin(origin: Origin) -> Iterator[str]:
     end = origin.path[-1]
     if origin.starts:
-        yield f"computed at {_named(end.tensor.node)} from"
+        yield f"computed at {named(end.tensor.node)} from"
         starts = sorted(origin.starts, key=lambda start: isinstance(start.size, int))
         yield from w.first_few([f"  {x.size}: {_start(x)}" for x in starts], _MOST_STARTS)
     else:
@@ -68,110 +68,12 @@ def _start(slot: Slot) -> str:
     if node.op == "Const":
         return f"{place}the constant {node.name!r}, {w.constant_text(slot.tensor)}"
     if node.op == "Placeholder":
-        return f"{place}the {'parameter' if _is_parameter(node) else 'placeholder'} {node.name!r}"
+        return f"{place}the {'parameter' if is_parameter(node) else 'placeholder'} {node.name!r}"
     is_new = isinstance(slot.size, d.Symbolic) and slot.size.names.isdisjoint(
         name for x in node.inputs for name in x.shape.names
     )
     if is_new and node._def.module is None and is_stand_in(slot.size, node.name):
-        return f"{place}{_named(node)}, where it got a name, as its expression grew too large"
+        return f"{place}{named(node)}, where it got a name, as its expression grew too large"
     if is_new and node.op != "EnsureShape":
-        return f"{place}{_named(node)}, where each run decides it"
-    return f"{place}{_named(node)}, which sets it"
-
-
-def _tell_losses(losses: list[Loss], lineage: Lineage) -> Iterator[str]:
-    for loss in losses[:_MOST_LOSSES]:
-        node = loss.slot.tensor.node
-        if _is_parameter(node):
-            node = lineage.holder_of(node.graph) or node
-        if loss.is_repeat:
-            yield f"a name alone may be lost again at {_named(node)}, which has {_inputs(node)}"
-        else:
-            yield f"lost at {_named(node)}: {_reason(loss, lineage)}"
-        yield f"  created at {node.source}"
-        yield f"  to pin it, {_cure(loss, lineage)}"
-    if len(losses) > _MOST_LOSSES:
-        yield f"and at {w.counted(len(losses) - _MOST_LOSSES, 'more place')}"
-
-
-def _reason(loss: Loss, lineage: Lineage) -> str:
-    slot, node = loss.slot, loss.slot.tensor.node
-    if loss.value is not None:
-        source = loss.value.tensor.node
-        return f"it is read from the value of {_named(source)}, which inference does not know"
-    if _is_parameter(node):
-        if lineage.holder_of(node.graph):
-            return "the loop's shape invariant leaves it open"
-        return "it is a parameter of a subgraph, which has it from the node that holds it"
-    if node.op in ("Placeholder", "PlaceholderWithDefault"):
-        return f"it is declared as {node.outputs[0].shape}"
-    if node._def.obstacle is not None:
-        return f"it stands in for an imported node, as {node._def.obstacle}"
-    if node.op == "MapRows":
-        return (
-            f"each row gives {node._attrs['body'].outputs[slot.tensor.index].shape}, its own size"
-        )
-    if branches := subgraphs(node):
-        shapes = [str(branch.outputs[slot.tensor.index].shape) for branch in branches]
-        return f"its branches give {' and '.join(shapes)}"
-    if _declares_nothing(node):
-        return "the op declares no shape for it, and has no shape function"
-    if named := lineage.probe(node).needs_numbers(slot):
-        sizes = list(dict.fromkeys(str(x.size) for x in named))
-        verb = "is a number" if len(sizes) == 1 else "are numbers"
-        return f"with {_inputs(node)}, it is known only once {_listing(sizes)} {verb}"
-    asked = [node.inputs[index] for index in dict.fromkeys(node._asked_for_shapes)]
-    if unknown := [x for x in asked if x._facts.known_value is None]:
-        names = _listing([repr(w.short_name(x)) for x in unknown])
-        return f"it depends on the value of {names}, which inference does not know"
-    return f"the op does not tell it from {_inputs(node)}"
-
-
-def _cure(loss: Loss, lineage: Lineage) -> str:
-    tensor, node = loss.slot.tensor, loss.slot.tensor.node
-    shape = _pinned(loss.slot)
-    if _is_parameter(node) and lineage.holder_of(node.graph):
-        return f"give that variable the shape {shape} in shape_invariants"
-    if node.op == "Placeholder" and not _is_parameter(node):
-        return f"declare the placeholder with the shape {shape}"
-    cure = f"use fx.ensure_shape(t, {shape}) in place of t, the tensor {tensor.name!r}"
-    return cure + "; or declare the shape in the op's outputs" * _declares_nothing(node)
-
-
-def _pinned(slot: Slot) -> str:
-    """Its tensor's shape as a user would write it, with a new name in its place."""
-    shape = slot.tensor.shape
-    if shape.dims is None:
-        return "[<a size or name for each axis>]"
-    # One name is one size in a step, so it must be new to the graph.
-    taken = {x for node in slot.tensor.graph.nodes for y in node.outputs for x in y.shape.names}
-    fresh = next(x for i in range(len(taken) + 1) if (x := f"size{i or ''}") not in taken)
-    dims: list[int | str | None] = []
-    for dim in shape.dims:
-        is_writable = isinstance(dim, d.Symbolic) and all(map(str.isidentifier, dim.names))
-        dims.append(dim if isinstance(dim, int) else str(dim) if is_writable else None)
-    dims[slot.index] = fresh
-    return repr(dims)
-
-
-def _declares_nothing(node: Node) -> bool:
-    return node._def.shape_fn is None and not all(arg.pattern for arg in node._def.outputs)
-
-
-def _is_parameter(node: Node) -> bool:
-    return node.op == "Placeholder" and isinstance(node.graph, Subgraph)
-
-
-def _named(node: Node) -> str:
-    return f"{node.name!r} (op {node.op})"
-
-
-def _inputs(node: Node) -> str:
-    shapes = [str(x.shape) for x in node.inputs]
-    return f"the input{'s' * (len(shapes) > 1)} {_listing(shapes)}" if shapes else "no inputs"
-
-
-def _listing(items: list[str]) -> str:
-    if len(items) > 4:
-        items = [*items[:4], f"{len(items) - 4:,} more"]
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+        return f"{place}{named(node)}, where each run decides it"
+    return f"{place}{named(node)}, which sets it"

@@ -72,6 +72,19 @@ class Lineage:
             seen.update(sources)
         return [*firsts.values(), *(loss for loss in repeats[::-1] if loss.slot not in firsts)]
 
+    def path(self, slot: Slot, lost: Slot) -> list[Slot]:
+        """Return the slots by which an unknown size leads back from `slot` to `lost`."""
+        pending, readers = deque([slot]), {slot: slot}
+        while lost not in readers:
+            for source in self._step(reader := pending.popleft()).sources:
+                if source not in readers:
+                    readers[source] = reader
+                    pending.append(source)
+        path = [lost]
+        while path[-1] != slot:
+            path.append(readers[path[-1]])
+        return path[::-1]
+
     def holder_of(self, graph: Graph) -> Node | None:
         """The node that holds a subgraph, if the walk came in through it."""
         return self._holders.get(graph)
