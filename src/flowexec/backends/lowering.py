@@ -16,7 +16,15 @@ from flowexec.backends import checks, control, lists
 from flowexec.backends.sizes import compute_sizes
 from flowexec.backends.statements import Mark, StatementTape
 from flowexec.compiler.backend import Rejected
-from flowexec.compiler.fusion.pieces import Attention, Control, Group, Layer, Piece, piece_nodes
+from flowexec.compiler.fusion.pieces import (
+    Attention,
+    Control,
+    Group,
+    Layer,
+    Piece,
+    main_node,
+    piece_nodes,
+)
 from flowexec.compiler.fusion.sizes import may_hold_sizes
 from flowexec.compiler.ir import Instruction, Value
 from flowexec.core.dims import Dim
@@ -121,7 +129,8 @@ class Scope:
             raise Rejected(rejected)
 
     def lower(self, piece: Piece) -> None:
-        self.tape.add(Mark("begin", piece_nodes(piece), list(map(self.extent, piece.inputs))))
+        subject = piece_nodes(piece), main_node(piece)
+        self.tape.add(Mark("begin", subject, list(map(self.extent, piece.inputs))))
         self._lower_unmarked(piece)
         self.tape.add(Mark("end", None, list(map(self.extent, piece.outputs))))
 

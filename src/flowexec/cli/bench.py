@@ -19,7 +19,7 @@ from flowexec.core.cores import thread_budget
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, NotFoundError
 from flowexec.display.trace import Trace
-from flowexec.display.trace_summary import by_node, duration
+from flowexec.display.trace_summary import by_node, duration, op_label
 from flowexec.display.wording import amount, clip, counted
 from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.graph.tensor import Tensor
@@ -136,6 +136,8 @@ def _costs(trace: Trace) -> list[dict[str, Any]]:
     """Return each node, or each group that is compiled as one, with the costliest first."""
     rows: list[dict[str, Any]] = [
         {
+            "name": spans[0].name,
+            "label": op_label(spans[0]),
             "names": spans[0].nodes,
             "ops": spans[0].ops,
             "runs": len(spans),
@@ -167,8 +169,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         (
             f"{x['seconds'] / (total or 1):6.1%}",
             duration(x["seconds"]),
-            clip(x["names"][0], _WIDEST_CELL),
-            clip(" ".join(x["ops"]), _WIDEST_CELL),
+            clip(x["name"], _WIDEST_CELL),
+            clip(x["label"], _WIDEST_CELL),
             " ".join(str(list(shape)) for shape in x["output_shapes"][:1]),
         )
         for x in report["nodes"][:_NODES_SHOWN]

@@ -11,8 +11,11 @@ from flowexec.core.dtypes import Array
 class Watch(Protocol):
     """Of one run of one plan."""
 
-    def begin(self, nodes: Sequence[Any], inputs: Sequence[Array]) -> Any:
-        """A node, or those of a fused loop, are about to run. Gives what `end` must be given."""
+    def begin(self, nodes: Sequence[Any], inputs: Sequence[Array], main: Any = None) -> Any:
+        """A node, or those of a fused piece, are about to run. Gives what `end` must be given.
+
+        `main` is the one among them that does the work, if there is one.
+        """
 
     def end(self, begun: Any, outputs: Sequence[Array]) -> None:
         """May raise, to fail the node."""

@@ -23,7 +23,11 @@ def duration(seconds: float) -> str:
 def op_label(span: Span) -> str:
     if len(span.ops) == 1:
         return span.op.rpartition(".")[2]
-    return " ".join(["fused", *span.ops[:_OPS_SHOWN], *["…"] * (len(span.ops) > _OPS_SHOWN)])
+    ops, words = list(span.ops), ["fused"]
+    if span._main is not None:
+        words = [ops.pop(span._main).rpartition(".")[2], "fused with"]
+    most = _OPS_SHOWN - (span._main is not None)
+    return " ".join([*words, *ops[:most], *["…"] * (len(ops) > most)])
 
 
 def by_node(spans: Iterable[Span]) -> list[list[Span]]:

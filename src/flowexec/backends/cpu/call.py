@@ -150,7 +150,8 @@ class _Tracer:
         for event, subject, shapes in marks:
             arrays = [self._like(sizes, rank) for sizes, rank in shapes]
             if event == "begin":
-                self._open.append((self._watch, self._watch.begin(subject, arrays)))
+                nodes, main = subject
+                self._open.append((self._watch, self._watch.begin(nodes, arrays, main)))
             elif event == "enter":
                 holder, begun = self._open[-1]
                 self._watch = holder.inside(begun, subject)

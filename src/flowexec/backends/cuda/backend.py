@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from flowexec.backends.cuda.source import kernel_source
 from flowexec.compiler.backend import Form
 from flowexec.compiler.failures import MemberFailure
-from flowexec.compiler.fusion.pieces import Group, Segment, piece_nodes
+from flowexec.compiler.fusion.pieces import Group, Segment, main_node, piece_nodes
 from flowexec.compiler.ir import Instruction
 from flowexec.core.dtypes import Array, name_of
 from flowexec.core.emitter import FUSABLE_DTYPES
@@ -58,7 +58,7 @@ class CudaCall:
     def run(
         self, inputs: Sequence[Array], failures: Sequence[object], watch: Watch | None
     ) -> list[Array]:
-        begun = watch and watch.begin(piece_nodes(self._group), inputs)
+        begun = watch and watch.begin(piece_nodes(self._group), inputs, main_node(self._group))
         outputs = self.quick(*inputs)
         if watch is not None:
             watch.end(begun, outputs)

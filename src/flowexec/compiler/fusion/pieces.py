@@ -87,6 +87,17 @@ def piece_nodes(piece: Piece) -> list[Node]:
     return list(dict.fromkeys(x.node for x in piece.instructions))
 
 
+def main_node(piece: Piece) -> Node | None:
+    """Return the node that does a piece's work, or None if all of them are elementwise.
+
+    That of an attention is its first product, and that of a loop over rows is its last reduction.
+    """
+    if not isinstance(piece, Group):
+        return piece.instructions[0].node
+    reductions = [x for x in piece.instructions if x.builtin and x.builtin.fusion is None]
+    return reductions[-1].node if reductions else None
+
+
 @dataclass(eq=False)
 class Segment:
     """Pieces that run as one call. Its constants are not among its inputs."""

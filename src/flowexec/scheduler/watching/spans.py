@@ -33,6 +33,8 @@ class Span:
     output_shapes: list[RealShape] = field(default_factory=list)
     error: str | None = None  # An exception would keep its frames, and their arrays, alive.
     is_critical: bool = False
+    # The place in `nodes` of the one that does a fused piece's work, such as its convolution.
+    _main: int | None = field(default=None, repr=False)
     # Of a span that may wait: when it ran. Its subgraphs' work is not its own.
     _slices: list[tuple[float, float]] | None = field(default=None, repr=False)
     _lead: float = field(default=0.0, repr=False)  # the seconds of the longest chain before it
@@ -42,8 +44,8 @@ class Span:
 
     @property
     def name(self) -> str:
-        """Its node's; for a fused loop, that of the last node."""
-        return self.nodes[-1]
+        """Its node's name. A fused piece has that of its main node, or else of its last."""
+        return self.nodes[-1 if self._main is None else self._main]
 
     @property
     def op(self) -> str:

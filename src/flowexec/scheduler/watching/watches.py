@@ -83,7 +83,9 @@ class FrameWatch:
         self._cause = holder and (holder._last_inside or holder._cause)
         self._spans: dict[Node, Span] = {}
 
-    def begin(self, nodes: Sequence[Node], inputs: Sequence[Array]) -> Begun:
+    def begin(
+        self, nodes: Sequence[Node], inputs: Sequence[Array], main: Node | None = None
+    ) -> Begun:
         needed = [self._spans.get(other) for node in nodes for other in self._needs[node]]
         before = list(filter(None, needed))
         ready = max([span.end for span in before], default=self._start)
@@ -95,6 +97,7 @@ class FrameWatch:
             step_id=self._step.step_id,
             thread=threading.current_thread().name,
             input_shapes=[array.shape for array in inputs],
+            _main=None if main is None else nodes.index(main),
             _slices=[] if nodes[0]._def.function_attrs else None,
             start=(start := time.perf_counter()),
             queued=max(start - ready, 0.0),
