@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -66,6 +67,79 @@ def test_hover_tells_the_op_inputs_attrs_and_line():
     assert hover[-1].startswith("made by: rows, mean = lookup(")
 
 
+def test_a_node_shows_its_attrs_and_a_constant_its_range_and_first_values(graph):
+    filters = fx.constant(np.arange(-4, 32, dtype="float32").reshape(3, 3, 1, 4), name=MARKUP)
+    x = fx.placeholder("float32", ["n", 8, 8, 1], name="x")
+    node = fx.conv2d(x, filters, strides=2, padding="SAME", name="conv").node
+    values = "from -4 to 31; starts -4, -3, -2, -1, 0, 1"
+
+    def lines(value):
+        return [x.strip() for x in ElementTree.fromstring(value._repr_html_()).itertext()]
+
+    assert {"conv", "strides = [1, 2, 2, 1]", "padding = 'SAME'", values} <= {*lines(node)}
+    assert {f"{MARKUP}:0", values} <= {*lines(filters)}
+    assert f"  {values}" in boxes(graph)["conv"].hover
+    assert boxes(graph)["conv"].texts[-1] == "strides 2×2, padding same"
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        (np.zeros((0, 3)), "empty"),
+        (np.float32([np.nan, *range(6)]), "from nan to nan; starts nan, 0, 1, 2, 3, 4"),
+        (np.array(["a\n", "b"], object), "'a\\n', 'b'"),
+        (np.ones(7, bool), "starts True, True, True, True, True, True"),
+        (np.arange(8).astype(ml_dtypes.bfloat16), "from 0 to 7; starts 0, 1, 2, 3, 4, 5"),
+    ],
+)
+def test_a_constant_of_any_kind_shows_its_values(graph, value, shown):
+    assert ElementTree.fromstring(fx.constant(value)._repr_html_())[-1].text == shown
+
+
+def test_sizes_put_numbers_on_the_edges(graph):
+    fx.tanh(fx.placeholder("float32", ["batch", "depth"])[:, 1:])
+    drawing = graph.show(batch=3, depth_=5)
+    assert [edge.texts for edge in items(drawing, "edge")] == [
+        ["float32[3, 5]"],
+        ["float32[3, 4]"],
+        ["float32[3, 4]"],
+    ]
+    with refused("no dimension named 'bacth'; did you mean 'batch'?", fx.NotFoundError):
+        graph.show(bacth=3)
+
+
+def test_arithmetic_on_shapes_is_folded_unless_it_is_a_result(graph):
+    x = fx.placeholder("float32", [None, 2, 4], name="x")
+    rows = fx.shape(x)[0]
+    fx.reshape(x, [rows, -1], name="flat")
+    assert list(boxes(graph)) == ["x", "flat"]
+    fx.multiply(rows, 2, name="twice")
+    assert {"Shape", "twice"} < boxes(graph).keys()
+
+
+def test_a_function_shows_its_signature_its_ends_and_only_what_it_needs():
+    inner = fx.function(inputs=["x: float32[n, 2]"])(lambda x: fx.tanh(x, name="inside"))
+
+    @fx.function(inputs=["a: float32[...]", "unused: int32[]"])
+    def outer(a, unused):
+        fx.exp(a, name="spare")
+        return {"best": inner(a)}
+
+    assert repr(outer.show()).splitlines()[0] == repr(outer)[len("<CompiledFunction ") : -1]
+    assert [box.texts for box in items(outer, "node")] == [
+        ["a", "input"],
+        ["unused", "input"],
+        ["lambda/inside", "Tanh"],
+        ["best", "output"],
+    ]
+
+
+def test_a_fed_inner_tensor_is_an_input_of_its_function(graph, session):
+    hidden = fx.exp(fx.placeholder("float32", [2], name="x"), name="hidden")
+    function = session.compile(fx.tanh(hidden, name="y"), [hidden])
+    assert list(boxes(function)) == ["hidden", "y", "result"]
+
+
 def test_constants_fold_into_their_consumers(graph):
     weights = fx.identity(fx.constant(np.ones((3, 2), "float32"), name="weights"))
     product = fx.placeholder("float32", ["n", 3], name="x") @ weights
@@ -84,7 +158,7 @@ def test_constants_fold_into_their_consumers(graph):
 def test_control_flow_is_one_box_until_it_is_expanded(graph):
     keys = fx.placeholder("int64", ["batch", 3], name="keys")
     rows = fx.map_fn(lookup, keys, name="rows")
-    assert boxes(graph)["rows"].texts == ["rows", "MapRows of 2 nodes", "1 async"]
+    assert boxes(graph)["rows"].texts == ["rows", "MapRows: lookup", "1 async"]
     opened = graph.show(expand=[rows])
     assert list(boxes(opened)) == ["keys", "row", "lookup", "rows"]
     assert [scope.texts for scope in items(opened, "scope")] == [["rows"], ["body"]]
@@ -95,7 +169,7 @@ def test_names_stay_text(graph):
         x = define(outputs=["y: float[k]"], attrs=["note: string"])(note=MARKUP, name="a\x00\x1b")
         fx.tanh(x, name="<b>")
     tags = {x.tag.removeprefix(SVG) for x in ElementTree.fromstring(graph._repr_html_()).iter()}
-    assert tags == {"div", "svg", "g", "title", "rect", "text", "path"}
+    assert tags == {"div", "svg", "desc", "img", "g", "title", "rect", "text", "path"}
     assert list(boxes(graph)) == ["a\\x00\\x1b", "<b>"]
     assert f"note = {MARKUP!r}" in boxes(graph)["a\\x00\\x1b"].hover
 

@@ -1,6 +1,8 @@
 """Graphs to draw, and a reader of the SVG that they give."""
 
+import itertools
 import random
+import re
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -9,6 +11,7 @@ import numpy as np
 import flowexec as fx
 
 SVG = "{http://www.w3.org/2000/svg}"
+_NOTE = re.compile(r"[a-z ,]+: |for bytes and|a \+ marks")
 
 
 @fx.op(inputs=["ids: int64[n]"], outputs=["rows: float32[n, 64]"])
@@ -58,12 +61,27 @@ class Item(NamedTuple):
 
 def items(drawing, kind):
     """Each "node", "edge" or "scope"."""
+    page = ElementTree.fromstring(f"<div>{drawing._repr_html_()}</div>")
     return [
         Item([x.text for x in group.iter(f"{SVG}text")], group[0].text.split("\n"), group)
-        for group in ElementTree.fromstring(drawing._repr_html_()).iter(f"{SVG}g")
+        for group in page.iter(f"{SVG}g")
         if group.get("class") == f"flowexec-{kind}"
     ]
 
 
 def boxes(drawing):
     return {item.texts[0]: item for item in items(drawing, "node")}
+
+
+def column(summary, title):
+    """One column of a summary's text, by the names of the rows, which keep their indents."""
+    header, *lines = str(summary).splitlines()
+    lines = list(itertools.takewhile(lambda line: not _NOTE.match(line), lines))
+    width = max(map(len, [header, *lines]))
+    padded = [line.ljust(width) for line in [header, *lines]]
+    # A column ends where every line has two spaces, but a row's indent is part of its name.
+    used = "".join("x" if any(line[i] != " " for line in padded) else " " for i in range(width))
+    spans = [match.span() for match in re.finditer(r"x( ?x)*", used)]
+    titles, *rows = [[line[a:b].rstrip() for a, b in spans] for line in padded]
+    place = [x.strip() for x in titles].index(title)
+    return {row[0].removesuffix(" +"): row[place].strip() for row in rows}

@@ -27,15 +27,13 @@ _NODES_NAMED = 3
 def run(parser: terminal.Parser, words: list[str]) -> None:
     models.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print it as JSON, for scripts")
-    parser.add_argument(
-        "--html", metavar="FILE", help="also write a page with the drawing and the table"
-    )
+    parser.add_argument("--html", metavar="FILE", help="also write a page on which to explore it")
     parser.add_argument(
         "--expand",
-        metavar="SCOPE",
+        metavar="NAME",
         action="append",
         default=[],
-        help="a scope to open in that drawing; may be repeated",
+        help="a group to start open on that page; may be repeated",
     )
     options = parser.parse_all(words)
     if options.expand and options.html is None:
@@ -50,10 +48,8 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
 
 
 def _write_page(graph: Graph, options: argparse.Namespace) -> None:
-    from flowexec.display.page import page  # It brings in networkx.
-
     array_files.check_writable(options.html, models.files_read(options))
-    text = page(graph, Path(options.model).name, options.expand)
+    text = graph.show(expand=options.expand).explore()._page(Path(options.model).name)
     write_atomically(Path(options.html), text.encode())
 
 

@@ -1,11 +1,11 @@
-"""What `Graph.show` returns."""
+"""What `Graph.show` and `CompiledFunction.show` return."""
 
 from __future__ import annotations
 
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,31 +14,46 @@ from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.files import write_atomically
 from flowexec.display import wording as w
-from flowexec.display.diagram.diagram import Diagram
-from flowexec.display.diagram.groups import Part
-from flowexec.display.diagram.neighbourhood import centre_of
+from flowexec.display.diagram.diagram import Diagram, first_opening
+from flowexec.display.explorer import Explorer
 from flowexec.display.picture import Picture
+from flowexec.display.structure.parts import Part
 from flowexec.display.svg import picture_of
+from flowexec.display.tensor_line import signature_html
+from flowexec.display.view import View, names_to_expand
+from flowexec.graph.endpoints import Ends
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
+from flowexec.graph.subgraph import all_nodes
 from flowexec.graph.tensor import Tensor
 
 
 class Drawing:
-    """Made by `Graph.show`. It is SVG in a notebook, and elsewhere a list of boxes and edges."""
+    """Made by `show`. It is SVG in a notebook, and elsewhere a list of boxes and edges."""
 
     def __init__(
         self,
         graph: Graph,
-        around: Tensor | Node | str | None = None,
-        depth: int = 2,
-        expand: Iterable[Tensor | Node | str] = (),
+        around: object,
+        depth: object,
+        expand: object,
+        trace: object,
+        sizes: Mapping[str, Any],
+        ends: Ends | None = None,
+        signature: str = "",
     ) -> None:
         if (reach := as_int(depth)) is None or reach < 0:
             raise InvalidArgumentError(f"depth must be an int, 0 or more, not {depth!r}")
-        centre = None if around is None else centre_of(graph, around)
+        self._signature = signature
         with collector_paused():
-            self._diagram = Diagram(graph, centre, reach, _names(expand))
+            view = View(graph, ends, sizes, trace)
+            centres: list[Part] = []
+            if around is not None:
+                centres, node = _centres(view, around)
+                if node is not None and not centres:  # It is folded, or it is not needed.
+                    view = View(graph, ends, sizes, trace, [node])
+                    centres = _box_of(view, node) or view.names.find(node.name)
+            self._diagram = Diagram(view, centres, reach, names_to_expand(expand))
 
     @functools.cached_property
     def _picture(self) -> Picture:
@@ -46,35 +61,62 @@ class Drawing:
             return picture_of(self._diagram)
 
     def _repr_html_(self) -> str:
-        return self._picture.inline()
+        return signature_html(self._signature) * bool(self._signature) + self._picture.inline()
+
+    def explore(self) -> Explorer:
+        """Return a view of the whole graph that opens and closes groups, pans, zooms and searches.
+
+        It starts with the same groups open. A notebook shows it, and its `save` writes a page.
+        """
+        return Explorer(self._diagram, self._signature)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an SVG file, whose colours follow the system's theme."""
         if Path(path).suffix.lower() not in (".svg", ""):
-            raise InvalidArgumentError(f"a drawing is SVG, so cannot be saved as {path}")
+            raise InvalidArgumentError(
+                f"a drawing is SVG, so cannot be saved as {path}; explore().save writes HTML"
+            )
         write_atomically(Path(path), self._picture.standalone().encode())
 
     def __repr__(self) -> str:
+        diagram = self._diagram
         leaving: dict[Part, list[str]] = defaultdict(list)
-        for edge, label in self._diagram.edges:
+        for edge, label in diagram.edges:
             targets = ", ".join(w.first_few([w.clip(box.name, 60) for box in edge.targets], 4))
             types = ", ".join(line for line, _ in label.lines)
             leaving[edge.source].append(f"{types} -> {targets}" if targets else types)
         rows = []
-        for box, caption in self._diagram.boxes.items():
-            about = "; ".join([*caption.lines[:1], *(word for _, word in caption.tags)])
+        for box, caption in diagram.boxes.items():
+            name = w.clip(box.name, 60) + f" ×{caption.count:,}" * (caption.count > 1)
+            about = "; ".join([*caption.lines, *(word for _, word in caption.tags)])
             first, *more = leaving[box] or [""]
-            rows += [(w.clip(box.name, 60), about, first), *(("", "", line) for line in more)]
-        return "\n".join([*w.aligned(rows), *self._diagram.notes])
+            rows += [(name, about, first), *(("", "", line) for line in more)]
+        above = [*filter(None, [self._signature]), *diagram.alarms]
+        return "\n".join(map(w.printable, [*above, *w.aligned(rows), *diagram.notes]))
 
 
-def _names(expand: object) -> list[str]:
-    is_one = isinstance(expand, str | Tensor) or not isinstance(expand, Iterable | None)
-    items: Any = [expand] if is_one else () if expand is None else expand
-    names = [
-        x.node.name if isinstance(x, Tensor) else x.name if isinstance(x, Node) else x
-        for x in items
-    ]
-    if not all(isinstance(name, str) for name in names):
-        raise InvalidArgumentError(f"expand must list names of scopes or nodes, not {expand!r}")
-    return sorted(names)
+def _centres(view: View, around: object) -> tuple[list[Part], Node | None]:
+    """Return the parts that `around` stands for, and the node if it is one."""
+    if isinstance(around, str):
+        node, named = view.names.node(around), view.names.with_path(around)
+        # A model's layer may have the name of one of its nodes, and is what the user saw.
+        if named and (node is None or node._origin is not None):
+            return named, None
+        if node is None:
+            if found := view.names.find(around, set(first_opening(view).visible())):
+                return found, None
+            raise InvalidArgumentError(f"the outputs need nothing in {around!r}; name a node of it")
+    elif isinstance(around, Tensor | Node):
+        node = around.node if isinstance(around, Tensor) else around
+        if not any(x is node for x in all_nodes(view.tree.graph)):
+            raise InvalidArgumentError(f"{around!r} belongs to another graph")
+    else:
+        raise InvalidArgumentError(f"around must be a tensor, a node or a name, not {around!r}")
+    return _box_of(view, node), node
+
+
+def _box_of(view: View, node: Node) -> list[Part]:
+    leaf = view.tree.leaf_of.get(node)
+    if leaf is None or node not in leaf.nodes:
+        return []
+    return [leaf.parent if leaf.parent and leaf.parent.kind == "holder" else leaf]

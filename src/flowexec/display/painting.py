@@ -23,6 +23,8 @@ _CELL = 0.61  # of the font's size
 _SIDE, _TOP, _STACK = 12, 5, 4
 
 _GREY, _BLUE, _AMBER = "#8b949e", "#3b8eea", "#d9820b"
+_TIME = "#f0683c"
+_BAR = 4  # the height of the bar that shows a share of the time
 _COLOURS = {"async": "#a371f7", "device": "#1aa39a", "obstacle": "#ef5350"}
 # Dark enough to bear white text.
 _TAG_COLOURS = {"async": "#7c4ddb", "device": "#0b7a73", "obstacle": "#c62f2f"}
@@ -33,9 +35,10 @@ def text_width(text: str, size: int = FONT_SIZE) -> int:
 
 
 def box_size(caption: BoxCaption) -> tuple[int, int]:
-    widths = [text_width(caption.title, _TITLE_SIZE), *map(text_width, caption.lines)]
+    widths = [text_width(_title(caption), _TITLE_SIZE), *map(text_width, caption.lines)]
     width = max(*widths, sum(_tag_widths(caption)), 40) + 2 * _SIDE
     height = LINE * (1 + len(caption.lines)) + (LINE + 2) * bool(caption.tags) + 2 * _TOP
+    height += _BAR * (caption.share is not None)
     return width + _STACK * caption.is_closed, height + _STACK * caption.is_closed
 
 
@@ -49,7 +52,7 @@ def title_width(title: str) -> int:
 
 def paint_box(box: Box, caption: BoxCaption) -> str:
     marks = [mark for mark, _ in caption.tags]
-    colour = _BLUE if caption.is_input else _GREY
+    colour = _BLUE if caption.is_end else _GREY
     colour = next((_COLOURS[x] for x in ("obstacle", "async", "device") if x in marks), colour)
     stack = _STACK * caption.is_closed
     x, y, width, height = box.x, box.y, box.width - stack, box.height - stack
@@ -61,10 +64,12 @@ def paint_box(box: Box, caption: BoxCaption) -> str:
     if stack:
         outline = f"M{x + width} {y + 4}q4 0 4 4v{height - 8}q0 4-4 4h{8 - width}q-4 0-4-4"
         parts.append(f'<path d="{outline}" fill="none" stroke="{colour}"/>')
+    if caption.share is not None:
+        length = max(round((width - 8) * caption.share), 1)
+        parts.append(_rect(x + 4, y + height - _BAR - 2, length, _BAR, 2, f'fill="{_TIME}"'))
     middle, y = x + width // 2, y + _TOP
-    parts.append(
-        paint_text(middle, y, caption.title, f'font-size="{_TITLE_SIZE}" font-weight="600"')
-    )
+    look = f'font-size="{_TITLE_SIZE}" font-weight="600"'
+    parts.append(paint_text(middle, y, _title(caption), look))
     for line in caption.lines:
         parts.append(paint_text(middle, y := y + LINE, line, 'opacity=".8"'))
     widths = _tag_widths(caption)
@@ -108,6 +113,16 @@ def paint_edge(route: Route, caption: EdgeCaption) -> str:
 def paint_text(x: int, top: int, text: str, look: str = "") -> str:
     place = f'x="{x}" y="{top + FONT_SIZE}" {look}'.rstrip()
     return f"<text {place}>{html.escape(text, quote=False)}</text>"
+
+
+def paint_note(top: int, text: str, is_alarm: bool) -> str:
+    look = f'fill="{_COLOURS["obstacle"]}" font-weight="600"' if is_alarm else 'opacity=".8"'
+    indent = len(text) - len(text.lstrip(" "))  # SVG drops the spaces that a text starts with.
+    return paint_text(text_width(" " * indent), top, text[indent:], look)
+
+
+def _title(caption: BoxCaption) -> str:
+    return caption.title + f" ×{caption.count:,}" * (caption.count > 1)
 
 
 def _tag_widths(caption: BoxCaption) -> list[int]:

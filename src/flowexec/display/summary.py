@@ -1,92 +1,157 @@
-"""A graph as a table: a row for each output, or for a node that has none."""
+"""A graph as a table by layer, whose groups fold."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import html
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
-from flowexec.core.shapes import Shape
-from flowexec.display import traits
+from flowexec.core.collector import collector_paused
 from flowexec.display import wording as w
-from flowexec.display.shapes.binding import bound_shapes
-from flowexec.display.shapes.memory import Memory
+from flowexec.display.details import weight_lines
+from flowexec.display.structure.opening import Opening
+from flowexec.display.structure.parts import Part
+from flowexec.display.summary_rows import FIGURES, Rows
 from flowexec.display.table import Table
-from flowexec.graph.graph import Graph
-from flowexec.graph.node import Node
-from flowexec.graph.subgraph import subgraphs
-from flowexec.graph.tensor import Tensor
+from flowexec.display.view import View, names_to_expand
 
-_MOST_INPUTS = 8
-
-
-def summary(graph: Graph, sizes: Mapping[str, int], most_nodes: int | None = 500) -> Table:
-    """It has bytes if `sizes` are given, or if no shape needs any."""
-    shapes = bound_shapes(graph, sizes)
-    is_static = bool(shapes) and all(shape.is_static for shape in shapes.values())
-    memory = Memory(graph, shapes) if sizes or is_static else None
-    header = ["node", "op", "dtype", "shape", *(["bytes"] if memory else []), "inputs"]
-    nodes = list(_nested(graph, "", {}))
-    listed = nodes[:most_nodes]
-    rows = [
-        [row.get(column, "") for column in header]
-        for node, indent, argument in listed
-        for row in _rows(node, indent, argument, shapes, memory)
-    ]
-    notes = [f"... and {len(nodes) - len(listed):,} more nodes"] if len(listed) < len(nodes) else []
-    if memory:
-        notes += _memory_notes(memory, shapes)
-    return Table(header, rows, notes, flush_right=["bytes"])
+_MOST_UNASKED = 64  # rows
+# A notebook keeps its outputs, so the rows inside closed groups stop at this many.
+_MOST_FOLDED = 1500
+_OPENED_IF_THERE_IS_ROOM = "scope", "stretch", "repeat", "holder"
+_LINE = "white-space:pre;padding:1px 0;border-bottom:1px solid rgba(128,128,128,0.2)"
+_MARKED = "display:list-item;list-style-position:outside;cursor:pointer"
+_NARROWEST, _LEEWAY = 24, 8  # characters
 
 
-def _nested(
-    graph: Graph, indent: str, arguments: Mapping[Tensor, Tensor]
-) -> Iterator[tuple[Node, str, Tensor | None]]:
-    """Each node with its indent, and if it is a subgraph's parameter, with its argument."""
-    for node in graph.nodes:
-        yield node, indent, arguments.get(node.outputs[0]) if node.outputs else None
-        for inner in subgraphs(node):
-            given = dict(zip(inner.inputs, traits.arguments(node, inner), strict=True))
-            yield from _nested(inner, f"{indent}  ", given)
+class _Row(NamedTuple):
+    line: str
+    whole: str  # its cells in full, if `line` shortens any
 
 
-def _rows(
-    node: Node,
-    indent: str,
-    argument: Tensor | None,
-    shapes: Mapping[Tensor, Shape],
-    memory: Memory | None,
-) -> Iterator[dict[str, str]]:
-    op = node.op if argument is None else "parameter"
-    op += " (cannot run)" * (node._def.obstacle is not None)
-    inputs = list(map(w.short_name, node.inputs if argument is None else [argument]))
-    inputs += [f"^{other.name}" for other in node.control_inputs]
-    listing = ", ".join(w.first_few(inputs, _MOST_INPUTS))
-    if not node.outputs:
-        yield {"node": indent + node.name, "op": op, "inputs": listing}
-    for x in node.outputs:
-        yield {
-            "node": indent + w.short_name(x),
-            "op": op,
-            "dtype": str(x.dtype),
-            "shape": str(shapes[x]),
-            "bytes": _bytes_cell(x, memory) if memory else "",
-            "inputs": "" if x.index else listing,
+class Summary:
+    """Made by `summary`. In a notebook its groups open on a click; elsewhere it is aligned text."""
+
+    def __init__(self, view: View, expand: object = ()) -> None:
+        self._view, self._root = view, view.tree.root
+        with collector_paused():
+            self._opening = Opening(view.tree, [self._root])
+            self._opening.open(self._root)
+            self._opening.fill(_fits, _OPENED_IF_THERE_IS_ROOM)
+            self._opening.expand(view.names, names_to_expand(expand), None)
+            self._rows = Rows(view)
+
+    def __repr__(self) -> str:
+        parts = list(self._opening.visible())[1:]
+        rows = {part: self._cells(part) for part in parts}
+        notes = self._rows.notes()
+        if closed := [x for x in parts if x.children and x not in self._opening.groups]:
+            for group in closed:
+                rows[group][0] += " +"
+            name = self._view.names.shortest(max(closed, key=lambda x: len(x.leaves)))
+            notes.append(f"a + marks a group: open one with expand=[{name!r}], or all with '*'")
+        lines = self._aligned(rows.values())
+        return "\n".join(map(w.printable, [*self._view.tree.obstacles(), *lines, *notes]))
+
+    def _repr_html_(self) -> str:
+        alarms = "".join(_paragraph(x, "color:#ef5350") for x in self._view.tree.obstacles())
+        if not any(part.children for part in self._root.children):  # There is nothing to fold.
+            rows = map(self._cells, self._root.children)
+            table = Table(self._rows.header, rows, self._rows.notes(), FIGURES)._repr_html_()
+            return f'<div class="{w.NOT_MATHS}">{alarms}{table}</div>'
+        return self._folding_html(alarms)
+
+    def _folding_html(self, alarms: str) -> str:
+        """A table's rows cannot fold without a script, so these are aligned lines in `details`."""
+        with collector_paused():
+            listed = self._groups_to_list()
+            cells = {part: self._cells(part) for part in _walk(self._root, listed)}
+            narrowed = self._narrowed(cells)
+            header, *lines = self._aligned(narrowed.values())
+            rows = {
+                part: _Row(line, "" if narrowed[part] == cells[part] else "  ".join(cells[part]))
+                for part, line in zip(cells, lines, strict=True)
+            }
+            body = "".join(self._html(part, rows, listed) for part in self._root.children)
+        notes = "".join(_paragraph(x, "opacity:0.8") for x in self._rows.notes())
+        # The padding is for the marks of the groups, which would otherwise shift their columns.
+        return (
+            f'<div class="{w.NOT_MATHS}" style="font-family:monospace;font-size:12px">{alarms}'
+            '<div style="overflow-x:auto;margin-bottom:6px">'
+            '<div class="flowexec-summary" style="display:inline-block;padding-left:18px">'
+            f'<div style="{_LINE};font-weight:bold">{html.escape(header)}</div>\n{body}'
+            f"</div></div>{notes}</div>"
+        )
+
+    def _cells(self, part: Part) -> list[str]:
+        name, *cells = self._rows.cells(part)
+        return list(map(w.printable, ["  " * (_depth(part) - 1) + name, *cells]))
+
+    def _aligned(self, rows: Iterable[list[str]]) -> list[str]:
+        """Return the header and a line for each row."""
+        header = self._rows.header
+        return w.aligned([header, *rows], [i for i, title in enumerate(header) if title in FIGURES])
+
+    def _narrowed(self, cells: dict[Part, list[str]]) -> dict[Part, list[str]]:
+        """Shorten long cells inside closed groups, so that they widen the table only a little."""
+        seen = [cells[part] for part in self._opening.visible() if part in cells]
+        widths = [max(_NARROWEST, *map(len, column)) for column in zip(*seen, strict=True)]
+        return {
+            part: [w.clip(cell, width + _LEEWAY) for cell, width in zip(row, widths, strict=True)]
+            for part, row in cells.items()
         }
 
+    def _groups_to_list(self) -> set[Part]:
+        """Return the open groups, and as many closed ones as there is room for, outermost first."""
+        listed, room = set(self._opening.groups), _MOST_FOLDED
+        pending = [x for x in self._opening.boxes() if x.children]
+        for group in pending:
+            if (room := room - len(group.children)) < 0:
+                break
+            listed.add(group)
+            pending += [x for x in group.children if x.children]
+        return listed
 
-def _bytes_cell(tensor: Tensor, memory: Memory) -> str:
-    size = memory.bytes_of(tensor)
-    return "view of " * (tensor in memory.owners) + ("?" if size is None else f"{size:,}")
+    def _html(self, part: Part, rows: Mapping[Part, _Row], listed: set[Part]) -> str:
+        if part in listed:
+            inside = "".join(self._html(child, rows, listed) for child in part.children)
+        elif part.children:
+            inside = _aside(part, [f"open it with expand=[{part.name!r}]"])
+        else:
+            inside = _aside(part, weight_lines(part.weights))
+        line, look = html.escape(rows[part].line), _LINE
+        hover = rows[part].whole and f' title="{html.escape(rows[part].whole.strip())}"'
+        if self._view.times and (share := self._view.times.share(part)):
+            look += f";background-color:rgba(240,104,60,{0.6 * share:.2f})"
+        if not inside:
+            return f'<div{hover} style="{look}">{line}</div>\n'
+        state = ' open=""' * (part in self._opening.groups)
+        return (
+            f"<details{state}>"
+            f'<summary{hover} style="{look};{_MARKED}">{line}</summary>'
+            f"\n{inside}</details>"
+        )
 
 
-def _memory_notes(memory: Memory, shapes: Mapping[Tensor, Shape]) -> Iterator[str]:
-    size, node = memory.peak
-    where = "" if node is None else f", at {node.name!r}"
-    yield f"estimated peak: {'at least ' * bool(memory.left_out)}{w.amount(size)}{where}"
-    if memory.constants:
-        yield f"constants, held for the life of the graph: {w.amount(memory.constants)} more"
-    if memory.left_out:
-        listed = [f"{w.short_name(x)} {x.dtype}{shapes[x]}" for x in memory.left_out]
-        count = w.counted(len(listed), "tensor")
-        yield f"left out, {count} of unknown size: {', '.join(w.first_few(listed, 3))}"
-        if names := sorted({name for x in memory.left_out for name in shapes[x].names}):
-            yield f"to count more, give a size to {', '.join(w.first_few(names, 8))}"
+def _fits(opening: Opening, is_urgent: bool) -> bool:
+    return sum(1 for _ in opening.visible()) <= _MOST_UNASKED * (1 + is_urgent)
+
+
+def _depth(part: Part) -> int:
+    return sum(1 for _ in part.ancestors())
+
+
+def _walk(group: Part, listed: set[Part]) -> Iterator[Part]:
+    for child in group.children:
+        yield child
+        yield from _walk(child, listed) if child in listed else ()
+
+
+def _aside(part: Part, lines: list[str]) -> str:
+    indent = "  " * _depth(part)
+    text = html.escape("\n".join(w.printable(indent + line) for line in lines))
+    return text and f'<div style="{_LINE};opacity:0.7">{text}</div>\n'
+
+
+def _paragraph(text: str, look: str) -> str:
+    return f'<div style="white-space:pre-wrap;{look}">{html.escape(w.printable(text))}</div>'

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import textwrap
+from typing import Literal
+
 from flowexec.display import painting
 from flowexec.display import wording as w
 from flowexec.display.diagram.diagram import Diagram
-from flowexec.display.diagram.groups import Group, Part
 from flowexec.display.layout.figure import Box, Figure, Frame, Wire
 from flowexec.display.layout.placing import lay_out
 from flowexec.display.picture import Picture
+from flowexec.display.structure.parts import Part
 
 _MARGIN = 10
+_NOTE_LENGTH = 100
 
 
 def picture_of(diagram: Diagram) -> Picture:
     page, elements = _painted(diagram)
-    notes = [
-        painting.paint_text(0, painting.LINE * index, note, 'opacity=".8"')
-        for index, note in enumerate(diagram.notes)
+    lines = [
+        (line, index < len(diagram.alarms))
+        for index, note in enumerate([*diagram.alarms, *diagram.notes])
+        for line in textwrap.wrap(w.printable(note), _NOTE_LENGTH, subsequent_indent="    ")
     ]
+    notes = [painting.paint_note(painting.LINE * row, *line) for row, line in enumerate(lines)]
     top = _MARGIN + (painting.LINE * len(notes) + _MARGIN) * bool(notes)
-    width = max([page.width, *map(painting.text_width, diagram.notes)]) + 2 * _MARGIN
+    width = max([page.width, *(painting.text_width(line) for line, _ in lines)]) + 2 * _MARGIN
     body = [
         f'<g transform="translate({_MARGIN} {_MARGIN})">{"".join(notes)}</g>',
         f'<g transform="translate({_MARGIN} {top})">',
@@ -33,12 +39,12 @@ def picture_of(diagram: Diagram) -> Picture:
 
 def _painted(diagram: Diagram) -> tuple[Frame, list[str]]:
     figure = Figure()
-    frames: dict[Group | None, Frame] = {None: figure.page}
+    frames: dict[Part | None, Frame] = {None: figure.page}
     for group, title in diagram.frames.items():
         frames[group] = Frame(frames[diagram.frame_of[group]], painting.title_width(title))
         figure.frames.append(frames[group])
     boxes: dict[Part, Box] = {
-        part: Box(frames[diagram.frame_of[part]], *painting.box_size(caption))
+        part: Box(frames[diagram.frame_of[part]], *painting.box_size(caption), _side(part))
         for part, caption in diagram.boxes.items()
     }
     figure.boxes += boxes.values()
@@ -54,3 +60,11 @@ def _painted(diagram: Diagram) -> tuple[Frame, list[str]]:
         elements += [painting.paint_edge(route, label) for route in wire.routes]
     elements += [painting.paint_box(boxes[part], text) for part, text in diagram.boxes.items()]
     return figure.page, elements
+
+
+def _side(part: Part) -> Literal["top", "bottom"] | None:
+    """The inputs and the outputs of a function or a model are its first row and its last."""
+    words = {leaf.word for leaf in part.leaves} if part.is_end else set()
+    if words == {"input"} and not any(leaf.sources for leaf in part.leaves):
+        return "top"
+    return "bottom" if words == {"output"} else None

@@ -12,7 +12,7 @@ _LONGEST_LINE = 48
 
 
 class Table:
-    """Made by a graph's or a trace's `summary`. It is HTML in a notebook, and text elsewhere."""
+    """Made by a trace's `summary`, among others. It is HTML in a notebook, and text elsewhere."""
 
     def __init__(
         self,

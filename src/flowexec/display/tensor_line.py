@@ -1,10 +1,13 @@
-"""A tensor, or the signature of a function, in a notebook's cell."""
+"""A tensor, a node, or the signature of a function, in a notebook's cell."""
 
 from __future__ import annotations
 
 import html
 
 from flowexec.display import wording as w
+from flowexec.display.details import node_details
+from flowexec.display.structure.describing import held_array, values_of
+from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor, type_of
 
 # A long name breaks at the edge of the cell. JupyterLab's sanitiser would drop `anywhere`.
@@ -15,13 +18,28 @@ def tensor_html(tensor: Tensor) -> str:
     name, kind, op = (
         html.escape(w.printable(text)) for text in (tensor.name, type_of(tensor), tensor.node.op)
     )
+    node = tensor.node
+    is_constant = node.op == "Const" and node._def.obstacle is None
     return (
         f'<div class="{w.NOT_MATHS}" style="{_LINE}">'
         f'<span style="opacity:.7">Tensor</span> <b>{name}</b> {kind}'
-        f' <span style="opacity:.7">op {op}</span></div>'
+        f' <span style="opacity:.7">op {op}</span>'
+        f"{_under([values_of(held_array(node))] if is_constant else [])}</div>"
+    )
+
+
+def node_html(node: Node) -> str:
+    return (
+        f'<div class="{w.NOT_MATHS}" style="{_LINE}"><span style="opacity:.7">Node</span>'
+        f" <b>{html.escape(w.printable(node.name))}</b>{_under(node_details(node))}</div>"
     )
 
 
 def signature_html(signature: str) -> str:
     text = html.escape(w.printable(signature))
     return f'<div class="{w.NOT_MATHS}" style="{_LINE};margin:.5em 0">{text}</div>'
+
+
+def _under(lines: list[str]) -> str:
+    look = "white-space:pre-wrap;margin-left:2em"
+    return "".join(f'<div style="{look}">{html.escape(w.printable(x))}</div>' for x in lines)

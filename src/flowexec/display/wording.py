@@ -78,7 +78,11 @@ def short_op(node: Node) -> str:
 
 
 def is_named_after_op(node: Node) -> bool:
-    name, op = node.name.rpartition("/")[2], short_op(node)
+    return is_named_after(node.name, short_op(node))
+
+
+def is_named_after(path: str, op: str) -> bool:
+    name = path.rpartition("/")[2]
     return name.startswith(op) and re.fullmatch(r"(_\d+)?", name[len(op) :]) is not None
 
 

@@ -10,6 +10,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, suggestion
 from flowexec.core.ownership import deep_copy
 from flowexec.core.structure import Rebuild, flatten
+from flowexec.graph.endpoints import Ends
 from flowexec.graph.graph import Graph
 from flowexec.graph.names import NameTable
 from flowexec.graph.node import Node
@@ -80,6 +81,11 @@ class Definition:
             if isinstance(leaf, Tensor):
                 outputs[names.free("/".join(path) if path else "0")] = leaf
         return outputs
+
+    def ends(self) -> Ends:
+        """Return its inputs, its outputs and its targets, under the names that displays show."""
+        outputs = {"result": self.tensors[0]} if self.gives_one_tensor else self.outputs()
+        return Ends(self.inputs, outputs, self.targets)
 
     def describe(self) -> str:
         """Return its signature as text, with the dtype and shape of each input and result."""

@@ -19,11 +19,11 @@ from flowexec.functions.definition import Definition
 from flowexec.functions.renaming import Renaming
 from flowexec.graph.building import build, graph_for, stacked
 from flowexec.graph.graph import Graph
-from flowexec.graph.node import Node, builder_error
+from flowexec.graph.node import Node, Origin, builder_error
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.scopes import current_scope, name_scope, scope_with
 from flowexec.graph.size_tensors import holds_sizes, size_tensor
-from flowexec.graph.subgraph import nodes_needed_by
+from flowexec.graph.subgraph import nodes_needed_by, set_origin
 from flowexec.graph.tensor import Tensor, type_of
 from flowexec.kernels.array.identity import ensure_shape, identity
 from flowexec.kernels.array.sources import constant, no_op
@@ -73,14 +73,25 @@ def _add_call(definition: Definition, values: Sequence[Any], copier: Copier) -> 
         name: _argument(name, parameter, value, nearby)
         for (name, parameter), value in zip(inputs.items(), values, strict=True)
     }
-    checks = _enforce_shapes(inputs, arguments, copier.sizes)
+    with _as_plumbing():
+        checks = _enforce_shapes(inputs, arguments, copier.sizes)
     copier.tensors.update((inputs[name], argument) for name, argument in arguments.items())
     for node in nodes_needed_by(definition.tensors, definition.targets, set(inputs.values())):
         # As in a call with arrays, nothing has an effect unless all the inputs fit.
         may_have_effects = node._def.has_effects or node._def.function_attrs or node.op == EMIT
         copier.copy(node, checks if may_have_effects else ())
     waits = [*checks, *copier.copies_of(definition.targets)]
-    return _result(definition, copier, waits)
+    with _as_plumbing():
+        return _result(definition, copier, waits)
+
+
+@contextlib.contextmanager
+def _as_plumbing() -> Iterator[None]:
+    """Mark the nodes that this block adds as none of the user's, so that displays fold them."""
+    nodes = graph_for([])._nodes
+    mark = len(nodes)
+    yield
+    set_origin((x for x in nodes[mark:] if x.op != "Placeholder"), Origin())
 
 
 def _argument(name: str, parameter: Tensor, value: Any, nearby: Sequence[Tensor]) -> Tensor:

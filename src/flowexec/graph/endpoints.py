@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
@@ -175,3 +176,23 @@ def feeds_past_unsupported(graph: Graph, outputs: Sequence[Tensor]) -> list[Tens
     blocked = {node for node in graph.nodes if any(unsupported_in([node]))}
     read = {x for node in needed_for(outputs, blocked) - blocked for x in node.inputs}
     return [x for node in graph.nodes if node in blocked for x in node.outputs if x in read]
+
+
+class Ends(NamedTuple):
+    """What `outputs` and `targets` need is shown, back as far as `inputs` or placeholders."""
+
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    targets: Sequence[Node]
+
+
+def ends_of(graph: Graph) -> Ends:
+    """Return the ends of a graph by itself. Each of the user's own nodes is a target."""
+    own = [node for node in graph.nodes if node._origin is None]
+    if (known := graph._endpoints) is not None:
+        return Ends(known.inputs, known.outputs, own)
+    if len(own) == len(graph.nodes):
+        return Ends({}, {}, own)
+    likely = [x for x in likely_outputs(graph) if x.node._origin is not None]
+    guesses = {x.name if x.index else x.node.name: x for x in likely}
+    return Ends({}, guesses, own if guesses or own else graph.nodes)

@@ -107,24 +107,36 @@ class Graph(ForkAware):
 
     def show(
         self,
+        /,
         around: Tensor | Node | str | None = None,
         *,
         depth: int = 2,
         expand: Iterable[Tensor | Node | str] = (),
+        trace: upward.Recorder | None = None,
+        **sizes: int,
     ) -> upward.Drawing:
-        """A drawing: SVG in a notebook, and text elsewhere.
+        """Return a drawing by layers and blocks: SVG in a notebook, and text elsewhere.
 
-        `around` keeps only what is within `depth` edges upstream or downstream of a tensor.
-        `expand` names the scopes and control-flow nodes to open.
+        `expand` names the groups to open. `around` keeps one block, or what is within `depth` edges
+        of a node. A name is a box's label, a path or its end, or a glob. With a `trace`, each box
+        has its share of the time. Sizes, as in `batch=32`, put numbers in the shapes.
         """
-        return upward.show(self, around, depth, expand)
+        return upward.show(self, around, depth, expand, trace, sizes)
 
-    def summary(self, /, **sizes: int) -> upward.Table:
-        """A table of nodes, ops, dtypes and shapes: HTML in a notebook, and text elsewhere.
+    def summary(
+        self,
+        /,
+        *,
+        expand: Iterable[Tensor | Node | str] = (),
+        trace: upward.Recorder | None = None,
+        **sizes: int,
+    ) -> upward.Summary:
+        """Return a table of the layers, with their kinds, output shapes and parameters.
 
-        Give named dimensions sizes, as in `batch=32`, to add bytes and a step's estimated peak.
+        Sizes, as in `batch=32`, add bytes, operations and a step's estimated peak. `expand` and
+        `trace` are as for `show`. It is HTML in a notebook, and text elsewhere.
         """
-        return upward.summary(self, sizes)
+        return upward.summary(self, expand, trace, sizes)
 
     def to_networkx(self) -> nx.MultiDiGraph[str]:
         """The nodes by name, with an edge for each input and control input."""

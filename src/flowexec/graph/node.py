@@ -13,6 +13,7 @@ from flowexec.core.op_def import Inferred, OpDef, flat_args
 from flowexec.core.registry import REGISTRY
 from flowexec.core.shapes import Shape
 from flowexec.core.source import SourceLine, user_line
+from flowexec.graph import upward
 from flowexec.graph.scopes import current_scope
 from flowexec.graph.tensor import Tensor
 
@@ -31,12 +32,14 @@ class Origin(NamedTuple):
 
     One node of an ONNX file may become several. They share its `op`, and its `path`, which is its
     name under the modules that its author put it in. `classes` are those of the innermost modules.
-    A node of TensorFlow's needs none of these, as its own name and op say as much.
+    `shape` is a weight's in the file, if it is held in another layout. A node of TensorFlow's needs
+    none of these, and nor does one that a call adds to hand on its arguments and results.
     """
 
     path: str = ""
     op: str = ""
     classes: tuple[str, ...] = ()
+    shape: tuple[int, ...] = ()
 
 
 class Node:
@@ -101,6 +104,9 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<Node {self.name!r} op={self.op}>"
+
+    def _repr_html_(self) -> str:
+        return upward.node_html(self)
 
     # It is known by its identity, so a copy would be another node, which no graph lists.
     def __copy__(self) -> Self:

@@ -138,9 +138,12 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
 
 
 def set_origin(nodes: Iterable[Node], origin: Origin, replaces: bool = False) -> None:
-    """Give an origin to those of `nodes`, and of their subgraphs' nodes, that have none."""
+    """Give an origin to those of `nodes`, and of their subgraphs' nodes, that have none.
+
+    If it `replaces`, only a weight that has its shape noted keeps its own.
+    """
     for node in nodes:
-        if replaces or node._origin is None:
+        if node._origin is None or (replaces and not node._origin.shape):
             node._origin = origin
             for subgraph in subgraphs(node):
                 set_origin(subgraph._nodes, origin, replaces)

@@ -3,48 +3,67 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from flowexec.core.dims import as_int
 from flowexec.core.errors import missing_extra
 
 if TYPE_CHECKING:
     import networkx as nx
 
     from flowexec.display.drawing import Drawing as Drawing
-    from flowexec.display.table import Table as Table
+    from flowexec.display.summary import Summary as Summary
+    from flowexec.graph.endpoints import Ends
     from flowexec.graph.graph import Graph
     from flowexec.graph.node import Node
     from flowexec.graph.tensor import Tensor
+    from flowexec.scheduler.watching.spans import Recorder as Recorder
 
 
-def summary(graph: Graph, sizes: Mapping[str, int]) -> Table:
-    from flowexec.display.summary import summary
+def summary(
+    graph: Graph,
+    expand: object,
+    trace: object,
+    sizes: Mapping[str, Any],
+    ends: Ends | None = None,
+) -> Summary:
+    from flowexec.display.summary import Summary
+    from flowexec.display.view import View
 
-    return summary(graph, sizes)
+    # A size may be called `expand` or `trace`, and neither keyword is ever a number otherwise.
+    if as_int(expand) is not None:
+        expand, sizes = (), {**sizes, "expand": expand}
+    if as_int(trace) is not None:
+        trace, sizes = None, {**sizes, "trace": trace}
+    return Summary(View(graph, ends, sizes, trace), expand)
 
 
 def show(
     graph: Graph,
-    around: Tensor | Node | str | None,
-    depth: int,
-    expand: Iterable[Tensor | Node | str],
+    around: object,
+    depth: object,
+    expand: object,
+    trace: object,
+    sizes: Mapping[str, Any],
+    ends: Ends | None = None,
+    signature: str = "",
 ) -> Drawing:
     from flowexec.display.drawing import Drawing
 
-    return Drawing(graph, around, depth, expand)
+    return Drawing(graph, around, depth, expand, trace, sizes, ends, signature)
+
+
+def node_html(node: Node) -> str:
+    from flowexec.display.tensor_line import node_html
+
+    return node_html(node)
 
 
 def tensor_html(tensor: Tensor) -> str:
     from flowexec.display.tensor_line import tensor_html
 
     return tensor_html(tensor)
-
-
-def function_html(signature: str, graph: Graph) -> str:
-    from flowexec.display.tensor_line import signature_html
-
-    return signature_html(signature) + graph._repr_html_()
 
 
 def to_networkx(graph: Graph) -> nx.MultiDiGraph[str]:

@@ -18,6 +18,7 @@ from flowexec.functions.definition import Definition
 from flowexec.functions.inlining import inline
 from flowexec.graph import upward
 from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor, type_of
 from flowexec.scheduler import shutdown
@@ -74,7 +75,7 @@ class CompiledFunction(Generic[Result]):
         return f"<CompiledFunction of ({', '.join(inputs)})>"
 
     def _repr_html_(self) -> str:
-        return upward.function_html(self._definition.describe(), self.graph)
+        return self.show()._repr_html_()
 
     @property
     def graph(self) -> Graph:
@@ -256,6 +257,31 @@ class CompiledFunction(Generic[Result]):
     ) -> AsyncStream:
         """As `stream`, for `async for`. A first step is planned and compiled off the event loop."""
         return AsyncStream(self._streamed_step(inputs, named, timeout, trace, is_awaited=True))
+
+    def show(
+        self,
+        /,
+        around: Tensor | Node | str | None = None,
+        *,
+        depth: int = 2,
+        expand: Iterable[Tensor | Node | str] = (),
+        trace: Recorder | None = None,
+        **sizes: int,
+    ) -> upward.Drawing:
+        """As `Graph.show`, for what a call runs, under its signature."""
+        ends, signature = self._definition.ends(), self._definition.describe()
+        return upward.show(self.graph, around, depth, expand, trace, sizes, ends, signature)
+
+    def summary(
+        self,
+        /,
+        *,
+        expand: Iterable[Tensor | Node | str] = (),
+        trace: Recorder | None = None,
+        **sizes: int,
+    ) -> upward.Summary:
+        """As `Graph.summary`, for what a call runs."""
+        return upward.summary(self.graph, expand, trace, sizes, self._definition.ends())
 
     def explain(self) -> str:
         """The plan as text: what was folded and merged, the regions, their loops and source."""

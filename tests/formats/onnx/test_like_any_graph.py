@@ -97,10 +97,10 @@ def test_it_is_drawn_and_explained(model, tmp_path):
     page = model._repr_html_()
     assert "<svg" in page
     assert "<Squeeze>" not in page
-    model.graph.show(depth=9).save(tmp_path / "model.svg")
+    model.graph.show(expand="*").save(tmp_path / "model.svg")
     text = " ".join(ElementTree.parse(tmp_path / "model.svg").getroot().itertext())
     assert all(name in text for name in ("embed", "layers.0", "Transpose:1", "<Squeeze>"))
-    assert "/layers.0/Transpose:1" in str(model.graph.summary())
+    assert "Transpose:1" in str(model.graph.summary(expand="/layers.0/Transpose:1"))
     assert "ids:0" in str(fx.explain_shape(model.outputs["label"]))
 
 

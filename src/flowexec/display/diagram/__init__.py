@@ -1,1 +1,1 @@
-"""What a drawing shows: which nodes get a box, which share one, and what is written where."""
+"""What a drawing shows of a graph's tree: its boxes, frames and edges, and their captions."""

@@ -1,4 +1,4 @@
-"""From a graph, and what the user asked to see of it, to captioned boxes, frames and edges."""
+"""From a graph's tree, and what the user asked to see of it, to boxes, frames and edges."""
 
 from __future__ import annotations
 
@@ -6,102 +6,129 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from flowexec.display import wording as w
-from flowexec.display.diagram import captions
-from flowexec.display.diagram.captions import BoxCaption
+from flowexec.display.diagram import captions, focus
 from flowexec.display.diagram.edges import find_edges
-from flowexec.display.diagram.groups import Group, Part, Tree, nodes_in
-from flowexec.display.diagram.neighbourhood import neighbourhood
-from flowexec.display.diagram.opening import MOST_BOXES, Opening
-from flowexec.display.diagram.wiring import Wiring, maker
-from flowexec.graph.graph import Graph
-from flowexec.graph.node import Node
-from flowexec.graph.subgraph import all_nodes, subgraphs
+from flowexec.display.structure.describing import count_parameters
+from flowexec.display.structure.grouping import MOST_ABREAST, MOST_ROWS
+from flowexec.display.structure.lookup import outermost
+from flowexec.display.structure.opening import Opening
+from flowexec.display.structure.parts import Part, extent, levels_of
+from flowexec.display.view import View
+
+MOST_BOXES = 400
+_MOST_UNASKED = 48
+_OPS_SHOWN = 5
 
 
 class Diagram:
-    """`frames` has the title of each open scope or subgraph, and `notes` say what is not shown."""
+    """`frames` has the title of each open scope or subgraph.
+
+    `alarms` say why the graph cannot run, and `notes` say what is not shown.
+    """
 
     def __init__(
-        self, graph: Graph, centre: Node | None, depth: int, expand: Sequence[str]
+        self, view: View, centres: Sequence[Part], depth: int, expand: Sequence[str]
     ) -> None:
-        home = graph if centre is None else centre.graph
-        self._wiring = wiring = Wiring(home, [] if centre is None else [centre])
-        nodes = wiring.nodes
-        if centre is not None:
-            near = neighbourhood(centre, depth)
-            nodes = [node for node in nodes if node in near]
-        tree = Tree(home, nodes)
-        self._opening = Opening(tree, wiring)
-        known = _names_and_scopes(graph) if expand else set()
-        wanted = [part for name in expand for part in self._opening.find(name, known)]
-        self._opening.open([*wanted, *([] if centre is None else [centre])])
+        self.view, root = view, view.tree.root
+        centres = [] if root in centres else outermost(list(centres))
+        blocks = list(filter(focus.is_block, centres))
+        near = [x for centre in centres if centre not in blocks for x in focus.near(centre, depth)]
+        tops = outermost([*blocks, *near]) or [root]
+        self.opening = Opening(view.tree, tops)
+        for top in tops if len(blocks) <= MOST_ABREAST else ():
+            if top in blocks or top is root:
+                self.opening.open(top)
+        self.opening.fill(_fits)
+        refused = self.opening.expand(view.names, expand, MOST_BOXES)
 
-        self.boxes: dict[Part, BoxCaption] = {}
-        self.frames: dict[Group, str] = {}
-        self.frame_of: dict[Part, Group | None] = {}
-        self._add_contents(tree.root, None, tree.root.prefix)
-        box_of = {node: box for box in self.boxes for node in nodes_in(box)}
-        # In the order of the graph, which decides where a cycle of scopes is entered.
-        self.boxes = {box: self.boxes[box] for box in dict.fromkeys(map(box_of.get, nodes)) if box}
-        self.edges = [(x, captions.edge_caption(x.tensors)) for x in find_edges(wiring, box_of)]
-        self.notes = [] if graph._nodes else ["An empty graph."]
-        if centre is not None:
-            self._mark_neighbourhood(graph, centre, depth, box_of)
-        self._note_closed_groups()
+        boxes = self.opening.boxes()
+        context = _apart(focus.beside(blocks), tops) if depth else []
+        place = {part: index for index, part in enumerate(root.walk())}
+        boxes = sorted([*boxes, *context], key=place.__getitem__)
+        self.is_cut = len(boxes) > MOST_BOXES
+        del boxes[MOST_BOXES:]
+        self.boxes = {box: captions.box_caption(box, view) for box in boxes}
+        self.frames: dict[Part, str] = {}
+        self.frame_of: dict[Part, Part | None] = {}
+        self._add_frames(boxes)
+        box_of = {leaf: box for box in boxes for leaf in box.leaves}
+        edges = find_edges(box_of, set(context))
+        self.edges = [(x, captions.edge_caption(x.tensors, view)) for x in edges]
+        for centre in filter(self.boxes.__contains__, centres):
+            self.boxes[centre].is_centre = True
+        self.alarms = view.tree.obstacles()
+        self.notes = [] if root.children else ["An empty graph."]
+        if centres:
+            self._note_what_is_outside(centres, depth, box_of, context)
+        weights = [] if root.is_own else root.all_weights()
+        parameters = [w.counted(count_parameters(weights), "parameter")] * bool(weights)
+        times = view.times.notes(_OPS_SHOWN) if view.times else []
+        self.totals = parameters + times
+        self.notes += times if centres else self.totals
+        self._note_closed_groups(context, refused)
 
-    def _add_contents(self, group: Group, frame: Group | None, prefix: str) -> None:
-        for part in self._opening.contents[group]:
-            self.frame_of[part] = frame
-            if isinstance(part, Node):
-                self.boxes[part] = captions.node_caption(part, prefix, self._wiring)
-            elif part not in self._opening.contents:
-                self.boxes[part] = captions.group_caption(part, prefix, self._wiring)
-            elif part.kind == "bundle":
-                self._add_contents(part, frame, prefix)
-            else:
-                self.frames[part] = captions.title_of(part.name, prefix)
-                self._add_contents(part, part, part.prefix)
+    def _add_frames(self, boxes: Sequence[Part]) -> None:
+        """Frame the scopes around the boxes, but for those that are around the whole drawing."""
+        paths = {box: [x for x in box.ancestors() if x.has_frame][::-1] for box in boxes}
+        shared = set.intersection(*map(set, paths.values())) if paths else set()
+        shared -= self.opening.groups - {self.view.tree.root}
+        for box, path in paths.items():
+            outer = None
+            for frame in (x for x in path if x not in shared):
+                self.frames[frame], self.frame_of[frame] = captions.title_of(frame), outer
+                outer = frame
+            self.frame_of[box] = outer
 
-    def _mark_neighbourhood(
-        self, graph: Graph, centre: Node, depth: int, box_of: dict[Node, Part]
+    def _note_what_is_outside(
+        self, centres: Sequence[Part], depth: int, box_of: dict[Part, Part], context: list[Part]
     ) -> None:
-        self.boxes[box_of[centre]].is_centre = True
-        unseen: dict[tuple[Part, str], set[Node]] = defaultdict(set)
-        for node in self._wiring.nodes:
-            for source in map(maker, self._wiring.sources(node)):
-                if node in box_of and source not in box_of:
-                    unseen[box_of[node], "input"].add(source)
-                elif source in box_of and node not in box_of:
-                    unseen[box_of[source], "consumer"].add(node)
+        unseen: dict[tuple[Part, str], set[Part]] = defaultdict(set)
+        for leaf, box in box_of.items():
+            if box not in context:
+                unseen[box, "input"].update(x.source for x in leaf.sources)
+                unseen[box, "consumer"].update(x.target for x in leaf.consumers)
         for (box, noun), others in unseen.items():
-            self.boxes[box].lines.append(f"+ {w.counted(len(others), noun)} not shown")
-        whole = self._wiring if centre.graph is graph else Wiring(graph, [centre])
-        self.notes.append(
-            f"{len(box_of):,} of {w.counted(len(whole.nodes), 'node')}:"
-            f" those within {depth} of {w.clip(centre.name, 60)}."
-        )
+            if count := len(others.difference(box_of)):
+                self.boxes[box].lines.append(f"+ {w.counted(count, noun)} not shown")
+        names = ", ".join(w.first_few([w.clip(x.name, 60) for x in centres], 3))
+        if all(map(focus.is_block, centres)):
+            self.notes.append(f"Only {names}{', and what it is joined to' * bool(context)}.")
+        else:
+            total = w.counted(len(self.view.tree.leaves), "node")
+            self.notes.append(f"{len(box_of):,} of {total}: those within {depth} of {names}.")
 
-    def _note_closed_groups(self) -> None:
-        closed = [box for box in self.boxes if isinstance(box, Group)]
+    def _note_closed_groups(self, context: list[Part], refused: list[Part]) -> None:
+        closed = [x for x in self.boxes if x.children and x not in context]
         if closed:
-            hidden = sum(len(group.nodes) - (group.kind == "holder") for group in closed)
-            example = min(closed, key=lambda group: (len(group.name) > 40, -len(group.nodes)))
-            self.notes += [
-                f"Stacked boxes hold {w.counted(hidden, 'node')}. To open one:",
-                f"show(expand=[{w.clip(example.name, 100)!r}])",
-            ]
-        if refused := self._opening.refused:
-            self.notes.append(
-                f"{w.counted(len(refused), 'group')} stayed closed, as a drawing has at most"
-                f" {MOST_BOXES} boxes."
-            )
+            example = max(closed, key=lambda group: len(group.leaves))
+            name = self.view.names.shortest(example)
+            self.notes.append(f"To open a stacked box: show(expand=[{name!r}])")
+        limit = f"as a drawing has at most {MOST_BOXES} boxes; show().explore() has them all."
+        if refused:
+            self.notes.append(f"{w.counted(len(refused), 'group')} stayed closed, {limit}")
+        if self.is_cut:
+            self.notes.append(f"The last nodes are left out, {limit}")
 
 
-def _names_and_scopes(graph: Graph) -> set[str]:
-    names = set()
-    for node in all_nodes(graph):
-        for name in [node.name, *(inner.prefix[:-1] for inner in subgraphs(node))]:
-            while name and name not in names:
-                names.add(name)
-                name = name.rpartition("/")[0]
-    return names
+def first_opening(view: View) -> Opening:
+    """Return the groups that are open when the user asks for nothing."""
+    opening = Opening(view.tree, [view.tree.root])
+    opening.open(view.tree.root)
+    opening.fill(_fits)
+    return opening
+
+
+def _fits(opening: Opening, is_urgent: bool) -> bool:
+    boxes = opening.boxes()
+    if len(boxes) > _MOST_UNASKED:
+        return False
+    rows, abreast = extent(levels_of([x for x in boxes if not x.is_end]))
+    if is_urgent:
+        return rows <= MOST_ROWS + 2 and abreast <= MOST_ABREAST + 1
+    return rows <= MOST_ROWS - 4 and abreast <= MOST_ABREAST - 1
+
+
+def _apart(parts: list[Part], tops: list[Part]) -> list[Part]:
+    """Return those of `parts` that share no leaf with `tops`."""
+    drawn = {leaf for top in tops for leaf in top.leaves}
+    return [part for part in parts if drawn.isdisjoint(part.leaves)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 Point: TypeAlias = tuple[int, int]
 
@@ -29,9 +29,12 @@ class Frame:
 
 @dataclass(eq=False)
 class Box:
+    """One that has a `side` is in the top row or the bottom one."""
+
     frame: Frame
     width: int
     height: int
+    side: Literal["top", "bottom"] | None = None
     x: int = 0
     y: int = 0
 

@@ -41,5 +41,15 @@ def assign_layers(figure: Figure) -> dict[Box, int]:
     for box, index in number.items():
         line.keep_apart((box.frame, "top"), index, 0)
         line.keep_apart(index, (box.frame, "bottom"), 0)
+    # The boxes of a side have their row to themselves, so that no frame reaches into it.
+    sides = {box.side for box in figure.boxes}
+    for box, index in number.items():
+        if box.side == "top":
+            line.keep_apart(index, (figure.page, "top"), 0)
+        elif box.side == "bottom":
+            line.keep_apart((figure.page, "bottom"), index, 0)
+        elif box.frame is not figure.page:
+            line.keep_apart((figure.page, "top"), index, int("top" in sides))
+            line.keep_apart(index, (figure.page, "bottom"), int("bottom" in sides))
     places = line.solve((figure.page, "top"))
     return {box: places[index][0] for box, index in number.items()}

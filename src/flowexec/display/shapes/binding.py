@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -18,11 +18,16 @@ from flowexec.graph.subgraph import all_nodes, subgraphs
 from flowexec.graph.tensor import Tensor
 
 
-def bound_shapes(graph: Graph, sizes: Mapping[str, object]) -> dict[Tensor, Shape]:
-    """Inference runs again, since numbers tell more than names: `[n] + [m]` is `[?]`."""
+def bound_shapes(
+    graph: Graph, sizes: Mapping[str, object], needed: Collection[Node]
+) -> dict[Tensor, Shape]:
+    """Return every tensor's shape. Sizes that a `needed` node cannot take are refused.
+
+    Inference runs again, since numbers tell more than names: `[n] + [m]` is `[?]`.
+    """
     if not sizes:
         return {x: x.shape for node in all_nodes(graph) for x in node.outputs}
-    binder = _Binder(_checked(graph, sizes))
+    binder = _Binder(_checked(graph, sizes), needed)
     binder.infer(graph, is_sure_to_run=True)
     return {tensor: facts.shape for tensor, facts in binder.known.items()}
 
@@ -36,7 +41,7 @@ def _checked(graph: Graph, sizes: Mapping[str, object]) -> dict[str, d.Dim]:
             hint = suggestion(name, names) or (
                 f"; it has {', '.join(first_few(names, 8))}"
                 if names
-                else "; name one in a placeholder's shape, or with fx.ensure_shape"
+                else "; name one in a placeholder's shape, or open a file with fx.load_model"
             )
             raise NotFoundError(f"the graph has no dimension named {name!r}{hint}")
         if (size := d.as_int(given)) is None or size < 0:
@@ -46,7 +51,8 @@ def _checked(graph: Graph, sizes: Mapping[str, object]) -> dict[str, d.Dim]:
 
 
 class _Binder:
-    def __init__(self, sizes: Mapping[str, d.Dim]) -> None:
+    def __init__(self, sizes: Mapping[str, d.Dim], needed: Collection[Node]) -> None:
+        self._needed = needed
         self._given = ", ".join(f"{name}={size}" for name, size in sizes.items())
         self._sizes = dict(sizes)
         self.known: dict[Tensor, Facts] = {}
@@ -60,7 +66,7 @@ class _Binder:
             try:
                 self._infer_node(node, pins)
             except OpError as error:
-                if is_sure_to_run:
+                if is_sure_to_run and node in self._needed:
                     reason = InvalidArgumentError(f"with {self._given}, {error}")
                     raise node_error(node, reason, "build") from None
                 self.known.update((x, x._facts) for x in node.outputs)

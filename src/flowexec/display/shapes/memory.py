@@ -1,9 +1,9 @@
-"""An estimate of the most memory that a step holds at once, if it runs every node in order."""
+"""An estimate of the most memory that a step holds at once, if it runs its nodes in order."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from flowexec.core.shapes import Shape
@@ -22,8 +22,14 @@ class Peak(NamedTuple):
 class Memory:
     """`peak` counts the feeds and all that is computed, but not `constants`, nor `left_out`."""
 
-    def __init__(self, graph: Graph, shapes: Mapping[Tensor, Shape]) -> None:
-        self._shapes = shapes
+    def __init__(
+        self,
+        graph: Graph,
+        shapes: Mapping[Tensor, Shape],
+        needed: Collection[Node],
+        outputs: Collection[Tensor],
+    ) -> None:
+        self._shapes, self._needed, self._outputs = shapes, needed, outputs
         self.constants = 0
         self.left_out: list[Tensor] = []
         self.owners: dict[Tensor, Tensor] = {}  # a view -> the tensor whose memory it shares
@@ -51,22 +57,23 @@ class Memory:
                 changes[last + 1] -= size
         peak = Peak(0, None)
         for node, held in zip(nodes, itertools.accumulate(changes), strict=False):
-            if (size := held + self._inner_peak(node)) > peak.size:
-                peak = Peak(size, node)
+            if node in self._needed and (total := held + self._inner_peak(node)) > peak.size:
+                peak = Peak(total, node)
         return peak
 
     def _last_uses(self, graph: Graph) -> dict[Tensor, int]:
         """For each tensor with memory of its own, the last node that needs it or a view of it."""
         end, last_use = len(graph.nodes), {}
         parameters = set(graph.inputs) if isinstance(graph, Subgraph) else set()
-        for node in graph.nodes:
+        nodes = [node for node in graph.nodes if node in self._needed]
+        for node in nodes:
             for x in node.outputs:
                 if not self._note_view(x) and x not in parameters:
                     last_use[x] = node._index
             for x in node.inputs:
                 if (owner := self.owners.get(x, x)) in last_use:
                     last_use[owner] = node._index
-        for x in _kept_to_the_end(graph):
+        for x in graph.outputs if isinstance(graph, Subgraph) else self._kept_to_the_end(nodes):
             if (owner := self.owners.get(x, x)) in last_use:
                 last_use[owner] = end
         return last_use
@@ -88,11 +95,8 @@ class Memory:
             size *= min(rows, limit) if isinstance(rows, int) else limit
         return size
 
-
-def _kept_to_the_end(graph: Graph) -> list[Tensor]:
-    """The results, and the feeds, which the caller holds."""
-    if isinstance(graph, Subgraph):
-        return graph.outputs
-    used = {x.node for node in graph.nodes for x in node.inputs}
-    ends = [node for node in graph.nodes if node not in used or node.op == "Placeholder"]
-    return [x for node in ends for x in node.outputs]
+    def _kept_to_the_end(self, nodes: list[Node]) -> list[Tensor]:
+        """Return the results, and the feeds, which the caller holds."""
+        used = {x.node for node in nodes for x in node.inputs}
+        ends = [node for node in nodes if node not in used or node.op == "Placeholder"]
+        return [*self._outputs, *(x for node in ends for x in node.outputs)]

@@ -153,8 +153,9 @@ class BlockBuilder:
             outcome._origin = self._origin(*notes["origin"])
         return outcome
 
-    def _origin(self, path: object, op: object, classes: Iterable[object]) -> Origin:
-        return Origin(f"{self.prefix}{path}" if path else "", str(op), tuple(map(str, classes)))
+    def _origin(self, path: Any, op: Any, classes: Any, shape: Any) -> Origin:
+        path = f"{self.prefix}{path}" if path else ""
+        return Origin(path, str(op), tuple(map(str, classes)), tuple(abs(int(x)) for x in shape))
 
     def _free_name(self, own: str) -> str:
         """A name that is taken gets a suffix, but not one that a later entry is going to want."""

@@ -18,6 +18,7 @@ from flowexec.core.shapes import Shape
 from flowexec.formats.onnx.reading import ModelFiles
 from flowexec.formats.recording import note_rearranged
 from flowexec.graph.building import add_node
+from flowexec.graph.node import Origin
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
@@ -81,6 +82,10 @@ class Weight:
                 known = self._tensors[layout] = add_node(
                     "Const", value=array, dtype=array.dtype, name=name
                 )
+            if array.shape != (stored := tuple(self._proto.dims)) and array.size == math.prod(
+                stored
+            ):
+                known.node._origin = Origin(shape=stored)
             note_rearranged(array, known.node._attrs["value"])
         return known
 

@@ -1,0 +1,178 @@
+"""What a part does and holds, in a few words."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from flowexec.core.dtypes import Array
+from flowexec.core.shapes import Shape
+from flowexec.display import wording as w
+from flowexec.display.structure.ops import Rank, rank_of_word, settings_of
+from flowexec.display.structure.parts import Part
+from flowexec.display.structure.repeats import without_numbers
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
+
+_MOST_WORDS, _MOST_WEIGHTS, _FIRST_VALUES = 3, 3, 6
+_LONGEST_KIND = 48
+# TensorFlow spells these out in arithmetic, under a scope of this name.
+_SPELT_OUT = {
+    "batchnorm": "BatchNorm",
+    "dropout": "Dropout",
+    "gelu": "Gelu",
+    "leakyrelu": "LeakyRelu",
+    "silu": "Silu",
+}
+
+
+def rounds(part: Part) -> list[Part]:
+    """Return the parts that a repeat is several of, or else the part itself."""
+    return [y for x in part.children for y in rounds(x)] if part.kind == "repeat" else [part]
+
+
+def shares_weights(repeat: Part) -> bool:
+    """Return whether all the rounds of a repeat have the same weights, as an unrolled loop's do."""
+    return 0 < len(repeat.all_weights()) == len(rounds(repeat)[0].all_weights())
+
+
+def kind_of(part: Part) -> str:
+    """Return the ops that do a part's work: a layer's in their order, and a block's with counts."""
+    part = rounds(part)[0]
+    if not part.children:
+        text = part.word
+    elif part.is_end:
+        text = w.counted(len(part.leaves), part.leaves[0].kind)
+    elif [x.kind for x in part.children] == ["repeat"]:
+        text = f"{len(rounds(part.children[0])):,} × ({kind_of(part.children[0])})"
+    elif part.kind == "holder":
+        inner = _chief_words(x for body in part.children[:-1] for x in _words(body))
+        text = ": ".join(filter(None, [part.children[-1].word, inner]))
+    else:
+        text = _chief_words(_words(part))
+    has_class = part.author_class and not text.lower().startswith(part.author_class.lower())
+    return f"{part.author_class}: {text}" if has_class else text
+
+
+def holdings_of(part: Part) -> str:
+    """Return the shapes of a layer's weights and its chief op's settings; for a block, nothing."""
+    part = rounds(part)[0]
+    products = [x for x in part.leaves if x.rank is Rank.PRODUCT and x.weights]
+    chief = products[0] if len(products) == 1 else max(part.leaves, key=lambda x: x.rank)
+    settings = settings_of(chief_node(chief)) if chief.nodes else []
+    weights = part.all_weights()
+    if len(products) > 1 or sum(x.rank is chief.rank for x in part.leaves) > 1:
+        settings = []
+    if len(products) == 1:
+        weights = [x for x in weights if x in set(chief.weights)]
+    weights = [x for x in weights if x.shape.rank != 1] or weights
+    shapes = Counter(str(stored_shape(x)) for x in weights)
+    if len(shapes) > _MOST_WEIGHTS or (len(products) > 2 and not _is_recurrent(part)):
+        return ""
+    dtypes = {str(x.dtype) for x in weights} - {"float32"}
+    listed = [f"{count} × " * (count > 1) + shape for shape, count in shapes.items()]
+    words = [*["weights"] * bool(listed), *sorted(dtypes), ", ".join(listed)]
+    return ", ".join(filter(None, [" ".join(words), *settings]))
+
+
+def strides_in(block: Part) -> list[str]:
+    """Return the strides of a block's ops, if those that have any agree."""
+    settings = (x for leaf in block.leaves for node in leaf.nodes for x in settings_of(node))
+    strides = list(dict.fromkeys(x for x in settings if x.startswith("strides")))
+    return strides if len(strides) == 1 else []
+
+
+def count_parameters(weights: Iterable[Tensor]) -> int:
+    return sum(math.prod(held_array(x.node).shape) for x in weights)
+
+
+def held_array(node: Node) -> Array:
+    """Return a constant's value, or a variable's first one."""
+    array: Array = node._attrs["value" if node.op == "Const" else "initial"]
+    return array
+
+
+def stored_shape(weight: Tensor) -> Shape:
+    """Return a weight's shape as its model's file has it, though it is held in another layout."""
+    origin = weight.node._origin
+    return Shape((origin and origin.shape) or held_array(weight.node).shape)
+
+
+def values_of(array: Array) -> str:
+    """Return an array's range and its first values."""
+    if not array.size:
+        return "empty"
+    first = [_number(x) for x in array.flat[:_FIRST_VALUES].tolist()]
+    if array.size <= _FIRST_VALUES:
+        return ", ".join(first)
+    text = f"starts {', '.join(first)}"
+    if array.dtype.kind in "bcOSU":
+        return text
+    # A weight that is one number over and over may be a view that is far larger than its memory.
+    distinct = array[tuple(slice(None) if step else slice(1) for step in array.strides)]
+    with np.errstate(all="ignore"), contextlib.suppress(TypeError):
+        text = f"from {_number(distinct.min().item())} to {_number(distinct.max().item())}; {text}"
+    return text
+
+
+def _number(value: object) -> str:
+    if isinstance(value, str | bytes):
+        return w.clip(repr(value[:100]), 24)
+    if isinstance(value, float | complex):
+        return f"{value:.4g}"
+    return w.attr_text(value)
+
+
+def _is_recurrent(part: Part) -> bool:
+    return any(x.word == "While" for x in part.leaves)
+
+
+def _words(part: Part) -> Iterator[tuple[Rank, str]]:
+    """Yield the ops in a part, with one word for what an exporter spelt out in several."""
+    if _normalizes(part) and not any(map(_normalizes, part.children)):
+        yield Rank.OTHER, "Normalization"
+        return
+    if part.rank <= Rank.ACTIVATION:
+        for name in [part.name, *part.aliases] if not part.is_own else ():
+            if word := _SPELT_OUT.get(without_numbers(name.rpartition("/")[2]).lower()):
+                yield (Rank.OTHER if word == "BatchNorm" else Rank.ACTIVATION), word
+                return
+    if part.children:
+        yield from (x for child in part.children for x in _words(child))
+    elif part.kind == "op":
+        yield part.rank, part.word
+
+
+def _normalizes(part: Part) -> bool:
+    """Return whether a part takes means and a square root, as a layer norm does."""
+    if part.is_own or part.rank > Rank.COMBINING or part.kind != "scope":
+        return False
+    words = {x.word for x in part.leaves}
+    return bool(words & {"Mean", "ReduceMean"} and words & {"Sqrt", "Rsqrt"})
+
+
+def _chief_words(words: Iterable[tuple[Rank, str]]) -> str:
+    counts = Counter(words)
+    if not counts:
+        return ""
+    least = min(max(counts)[0], Rank.ACTIVATION)
+    if least is Rank.COMBINING:
+        least = Rank.ARITHMETIC
+    chief = {key: count for key, count in counts.items() if key[0] >= least}
+    text = " + ".join(word for _, word in chief)
+    if len(text) <= _LONGEST_KIND and set(chief.values()) == {1}:
+        return text
+    ranked = sorted(chief, key=lambda key: (-key[0], -chief[key]))
+    listed = [f"{chief[key]:,} " * (chief[key] > 1) + key[1] for key in ranked[:_MOST_WORDS]]
+    while len(listed) > 1 and len(", ".join(listed)) > _LONGEST_KIND:
+        listed.pop()
+    return ", ".join(listed + ["…"] * (len(ranked) > len(listed)))
+
+
+def chief_node(leaf: Part) -> Node:
+    """Return the node of a leaf that does its work."""
+    return max(reversed(leaf.nodes), key=lambda node: rank_of_word(w.short_op(node)))

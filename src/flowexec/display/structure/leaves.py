@@ -1,0 +1,111 @@
+"""The leaves of the tree: a part for each input, output and shown node, linked by the flow."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from flowexec.core.dtypes import is_float
+from flowexec.display import traits
+from flowexec.display.structure.ops import is_weight, rank_of, word_for
+from flowexec.display.structure.parts import Link, Part
+from flowexec.display.structure.wiring import Wiring, is_shown_open
+from flowexec.graph.endpoints import INPUT_OPS, Ends
+from flowexec.graph.node import Node
+from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.tensor import Tensor
+
+
+def make_leaves(wiring: Wiring, ends: Ends) -> list[Part]:
+    """Return the leaves in an order that they could run in. `scopes` gives ops their names."""
+    inputs = [_end("input", name, x) for name, x in ends.inputs.items()]
+    ops = [_op(nodes, wiring) for nodes in _by_file_node(wiring.shown)]
+    outputs = [_end("output", name, x) for name, x in ends.outputs.items()]
+    leaf_of = {node: leaf for leaf in ops for node in leaf.nodes}
+    maker = {x: leaf for leaf in ops for node in leaf.nodes for x in node.outputs}
+    maker |= {leaf.outputs[0]: leaf for leaf in inputs}
+    for leaf in ops:
+        for node in leaf.nodes:
+            for x in wiring.sources(node):
+                _link(maker[x], leaf, x)
+            for other in wiring.waits_for(node):
+                _link(leaf_of[other], leaf, None)
+    for leaf, x in zip(outputs, wiring.outputs.values(), strict=True):
+        _link(maker[x], leaf, x)
+    taken = {node.name for node in leaf_of}
+    for leaf in (x for x in outputs if x.name in taken or x.name in ends.inputs):
+        leaf.name += " (output)"
+    for node, host in wiring.hosts.items():
+        if node is not host and not any(x in maker for x in node.outputs):
+            leaf_of[host].folded.append(node)
+    for leaf in ops:
+        _add_contents(leaf, wiring)
+    return [*inputs, *ops, *outputs]
+
+
+def _by_file_node(nodes: list[Node]) -> list[list[Node]]:
+    """Gather what one node of a file became, unless that has subgraphs to show."""
+    apart = {node._origin for node in nodes if is_shown_open(node)}
+    together: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in nodes:
+        origin = node._origin
+        is_piece = origin is not None and origin.op and origin not in apart
+        key = (node.graph, origin) if is_piece and node.op != "Placeholder" else node
+        together[key].append(node)
+    return list(together.values())
+
+
+def _end(kind: str, name: str, tensor: Tensor) -> Part:
+    leaf = Part("input" if kind == "input" else "output", name, name)
+    leaf.outputs, leaf.word = [tensor], kind
+    if kind == "input" and tensor.node.op in INPUT_OPS:
+        leaf.nodes = [tensor.node]
+    return leaf
+
+
+def _op(nodes: list[Node], wiring: Wiring) -> Part:
+    last = nodes[-1]
+    has_default = last.op == "PlaceholderWithDefault" and not wiring.sources(last)
+    is_input = (last.op == "Placeholder" or has_default) and len(nodes) == 1
+    leaf = Part("input" if is_input else "op", last.name, last.name)
+    leaf.nodes, leaf.is_own = nodes, last._origin is None or is_input
+    leaf.word = word_for(last)
+    if last.op == "Placeholder" and isinstance(last.graph, Subgraph):
+        leaf.word = "parameter"
+    elif is_input and last._origin is not None:
+        leaf.word = "input"
+    return leaf
+
+
+def _link(source: Part, target: Part, tensor: Tensor | None) -> None:
+    if source is not target:
+        link = Link(source, target, tensor)
+        target.sources.append(link)
+        source.consumers.append(link)
+
+
+def _add_contents(leaf: Part, wiring: Wiring) -> None:
+    last = leaf.nodes[-1]
+    for node in leaf.nodes:
+        for role, x in wiring.constants(node):
+            leaf.constants.setdefault(x, role)
+    held = [x.outputs[0] for x in leaf.nodes if x.op in ("Const", "VariableCell") and x.outputs]
+    if any(x._def.function_attrs and not is_shown_open(x) for x in leaf.nodes):
+        held += [x.outputs[0] for x in leaf.folded if x.op == "Const" and x.graph is not last.graph]
+    leaf.weights = [x for x in dict.fromkeys([*leaf.constants, *held]) if _is_parameter(x)]
+    has_table = any(x.shape.rank == 2 for x in leaf.weights)
+    leaf.rank = max(rank_of(node, has_table) for node in leaf.nodes)
+    unchanged = traits.passed_on(last) if last.op == "While" else ()
+    taken = [x.tensor for x in leaf.consumers if x.tensor is not None]
+    own = [x for x in last.outputs if x.index not in unchanged]
+    leaf.outputs = list(dict.fromkeys([*own, *taken]))
+    leaf.unused = [] if taken or (last._origin and last._def.has_effects) else own
+
+
+def _is_parameter(constant: Tensor) -> bool:
+    node = constant.node
+    if node._def.obstacle is not None:
+        return False
+    return (
+        is_float(node._attrs["initial"].dtype) if node.op == "VariableCell" else is_weight(constant)
+    )

@@ -1,0 +1,117 @@
+"""Finding the parts that a user names."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError, suggestion
+from flowexec.display import wording as w
+from flowexec.display.structure.parts import Part
+from flowexec.display.structure.tree import Tree
+from flowexec.graph.node import Node
+from flowexec.graph.subgraph import all_nodes
+
+
+class Names:
+    """Knows a part by its path, its label, the end of its path, and the names of its nodes."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._parts: dict[str, list[Part]] = defaultdict(list)
+        for part in tree.root.walk():
+            for name in filter(None, dict.fromkeys([part.name, *part.aliases])):
+                self._parts[name].append(part)
+
+    @functools.cached_property
+    def nodes(self) -> dict[str, Node]:
+        """Every node by name, with those that are not shown. The outer one of two wins."""
+        return {x.name: x for x in all_nodes(self._tree.graph)} | self._tree.graph._by_name
+
+    def node(self, name: str) -> Node | None:
+        """Return the node that has this name, or whose tensor has."""
+        stem, _, index = name.rpartition(":")
+        if name not in self.nodes and stem in self.nodes and index.isdecimal():
+            return self.nodes[stem].graph.tensor(name).node
+        return self.nodes.get(name)
+
+    def with_path(self, name: str) -> list[Part]:
+        """Return the parts with exactly this path. A scope that was cut in pieces has several."""
+        return outermost(self._parts.get(name) or self._parts.get(name.strip("/"), []))
+
+    def shortest(self, part: Part) -> str:
+        """Return the shortest end of a part's path that finds it alone."""
+        steps = part.name.split("/")
+        for count in range(1, len(steps)):
+            with contextlib.suppress(OpError):
+                if self.find(name := "/".join(steps[-count:])) == [part]:
+                    return name
+        return part.name
+
+    def find(self, name: str, in_view: Collection[Part] = ()) -> list[Part]:
+        """Return what `name` stands for, which is nothing if only unneeded nodes have it.
+
+        Of several parts whose paths end alike, it stands for those `in_view`.
+        """
+        path = name.strip("/")
+        if path == "*" and not self._parts:
+            return []
+        if found := self.with_path(name):
+            return found
+        if node := self.node(name):
+            return self._holding([node])
+        if inside := [x for key, x in self.nodes.items() if key.startswith(f"{name.rstrip('/')}/")]:
+            return self._holding(inside)
+        labelled = [x for x in self._tree.root.walk() if x.label == path]
+        if found := outermost([*self._matching(f".*/{re.escape(path)}"), *labelled]):
+            return _one_of(found, name, in_view)
+        # A long name is drawn with an ellipsis in its middle.
+        glob = path.replace("\N{HORIZONTAL ELLIPSIS}", "*")
+        if set(glob) & set("*?[") and (found := self._matching(f"(.*/)?{fnmatch.translate(glob)}")):
+            return found
+        if ending := [x for key, x in self.nodes.items() if key.endswith(f"/{path}")]:
+            found = [part for node in ending for part in self._holding([node])]
+            return _one_of(list(dict.fromkeys(found)), name, in_view)
+        if path and (found := outermost(self._matching(f".*[._]{re.escape(path)}"))):
+            return _one_of(found, name, in_view)
+        raise NotFoundError(f"the graph has no layer, scope or node {name!r}{self._hint(path)}")
+
+    def _matching(self, pattern: str) -> list[Part]:
+        matches = re.compile(pattern, re.DOTALL).fullmatch
+        found = (x for name, parts in self._parts.items() if matches(name) for x in parts)
+        return list(dict.fromkeys(found))
+
+    def _holding(self, nodes: Iterable[Node]) -> list[Part]:
+        """Return the smallest part that holds those of `nodes` that are needed, if any is."""
+        leaves = [self._tree.leaf_of[x] for x in nodes if x in self._tree.leaf_of]
+        if not leaves:
+            return []
+        wanted = set(leaves)
+        return [next(x for x in (leaves[0], *leaves[0].ancestors()) if wanted <= set(x.leaves))]
+
+    def _hint(self, path: str) -> str:
+        """Compare with as much of each name as the user wrote, and then with the whole names."""
+        count = path.count("/") + 1
+        ends = {"/".join(name.split("/")[-count:]) for name in self._parts}
+        return suggestion(path, sorted(ends)) or suggestion(path, sorted(self._parts))
+
+
+def outermost(parts: list[Part]) -> list[Part]:
+    """Return those of `parts` that are in none of the others."""
+    found = dict.fromkeys(parts)
+    return [part for part in found if found.keys().isdisjoint(part.ancestors())]
+
+
+def _one_of(parts: list[Part], name: str, in_view: Collection[Part]) -> list[Part]:
+    if len(parts) <= 1:
+        return parts
+    if seen := [part for part in parts if part in in_view]:
+        return seen
+    listed = ", ".join(w.first_few([repr(part.name) for part in parts], 4))
+    raise InvalidArgumentError(
+        f"{name!r} could be any of {listed}; give more of its path, or '*{name}' for them all"
+    )

@@ -1,0 +1,109 @@
+"""How much each op says about the layer that it is in, and which of its attrs matter."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+
+from flowexec.display import wording as w
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
+
+
+class Rank(enum.IntEnum):
+    """A group goes by the ops of the highest ranks in it."""
+
+    MOVE = 0
+    ARITHMETIC = 1
+    COMBINING = 2
+    ACTIVATION = 3
+    OTHER = 4
+    PRODUCT = 5
+    CUSTOM = 6  # a user's op, control flow, or a node that cannot run
+
+
+# The names are both TensorFlow's and ONNX's.
+_RANKS = {
+    Rank.MOVE: r"Identity\w*|Cast\w*|Bitcast|Reshape|Flatten|Squeeze|Unsqueeze|Expand(Dims)?"
+    r"|Transpose|(Strided)?Slice|Split\w?|Pack|Unpack|Tile|BroadcastTo|Reverse(V2)?|Gather\w*"
+    r"|Shape\w?|Size|Rank|Range|Fill|Const\w*|(Zeros|Ones)Like|EnsureShape|StopGradient|NoOp"
+    r"|Placeholder\w*|\w*TensorList\w*|SpaceToBatch\w*|BatchToSpace\w*|ToBytes|ToText"
+    r"|\w*[Qq]uantizeLinear|Dropout|Where|Select(V2)?|(Not)?Equal|Less\w*|Greater\w*|Logical\w+"
+    r"|And|Or|Not|All|Any|IsNa[nN]|Assert|Variable(Read|Assign)|\w*GetKeyCounter\w*|\w*GetAlg",
+    Rank.ARITHMETIC: r"Add\w*|BiasAdd\w*|Sub|Mul\w{0,5}|\w*Div\w*|Neg|Pow|R?[sS]qrt|Square\w*|Abs"
+    r"|Exp|Log|Maximum|Minimum|Reciprocal|Floor\w*|Mod|Ceil|Round|Sign|Sin|Cos",
+    Rank.COMBINING: r"Concat\w*|\w*Pad(V2)?|Reduce[A-Z]\w+|Mean|Sum|Prod|Max|Min|Cum[sS]um",
+    Rank.ACTIVATION: r"\w*Relu6?|\w*[eE]lu|\w*Sigmoid|Tanh|\w*Swish|Mish|Softplus|Softsign|Erfc?"
+    r"|Clip\w*",
+    Rank.PRODUCT: r"\w*Conv(\dD\w*|\dd\w*|Transpose|Integer)?|\w*MatMul\w*|\w*Gemm|Einsum"
+    r"|\w*Attention|\w*LSTM\w*|GRU\w*|RNN|TreeEnsemble\w*|Linear(Classifier|Regressor)|SVM\w+",
+}
+_SETTINGS = "equation", "block_size", "alpha", "depth_radius", "num_buckets"
+
+
+def word_for(node: Node) -> str:
+    """Return the node's op, as the model's file calls it."""
+    return (node._origin and node._origin.op) or w.short_op(node)
+
+
+def rank_of(node: Node, has_table: bool = False) -> Rank:
+    """Rank a node's op. To gather from a table of weights is an embedding layer's work."""
+    if node._def.module is not None or node._def.obstacle is not None:
+        return Rank.CUSTOM
+    word = word_for(node)
+    if has_table and word.startswith("Gather"):
+        return Rank.PRODUCT
+    rank = rank_of_word(word)
+    return Rank.CUSTOM if rank is Rank.OTHER and node._def.function_attrs else rank
+
+
+@functools.lru_cache(maxsize=1024)
+def rank_of_word(word: str) -> Rank:
+    return next((rank for rank, names in _RANKS.items() if re.fullmatch(names, word)), Rank.OTHER)
+
+
+def is_weight(constant: Tensor) -> bool:
+    """Return whether a constant holds parameters. Scalars, sizes, indexes and masks do not."""
+    dtype = constant.dtype
+    is_quantized = dtype.kind in "iu" and dtype.itemsize == 1
+    return bool(constant.shape.rank and constant.shape.size) and (
+        is_quantized or dtype.kind not in "biuOSU"
+    )
+
+
+def settings_of(node: Node) -> list[str]:
+    """Return the attrs that a reader of the model would ask for, less those that do nothing."""
+    if node._def.module is not None or node._def.obstacle is not None:
+        return []
+    attrs, found = node._attrs, []
+    for key, word in ("ksize", "window"), ("strides", "strides"), ("dilations", "dilations"):
+        if set(sizes := _spatial(node, attrs.get(key) or ())) - {1}:
+            found.append(f"{word} {'×'.join(map(str, sizes))}")
+    if "strides" in attrs and (rates := _dilation_by_batching(node)):
+        found.append(f"dilations {'×'.join(map(str, rates))}")
+    if attrs.get("padding") == "SAME":
+        found.append("padding same")
+    elif amounts := _spatial(node, attrs.get("explicit_paddings") or (), 2):
+        found.append(f"padding {amounts[0] if len(set(amounts)) == 1 else amounts}")
+    return found + [f"{key} {_setting(attrs[key])}" for key in _SETTINGS if key in attrs]
+
+
+def _dilation_by_batching(node: Node) -> list[int]:
+    """TensorFlow dilates a convolution by moving the input's rows into its batch first."""
+    source = node.inputs[0].node
+    while source.op in ("ExpandDims", "Identity") and source.inputs:
+        source = source.inputs[0].node
+    is_batched = source.op == "SpaceToBatchND" and len(source.inputs) > 1
+    rates = source.inputs[1]._facts.known_value if is_batched else None
+    return [] if rates is None else rates.ravel().tolist()
+
+
+def _spatial(node: Node, values: list[int] | tuple[()], each: int = 1) -> list[int]:
+    """Drop the batch and the channels from an attr that has `each` values for every axis."""
+    is_channels_first = str(node._attrs.get("data_format")).startswith("NC")
+    return list(values[2 * each :] if is_channels_first else values[each:-each])
+
+
+def _setting(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

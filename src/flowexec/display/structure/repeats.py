@@ -1,0 +1,117 @@
+"""Finding the runs in which one part, or one sequence of parts, occurs again and again."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flowexec.display.structure.ops import Rank, settings_of
+from flowexec.display.structure.parts import Part, cuts_in, links_between
+
+# This many parts are easy to read as they are.
+FEW = 12
+_LONGEST_PERIOD = 256
+# A repeat of parts that have no weights must save this many boxes.
+_LEAST_SAVED = 4
+
+
+class Repeat(NamedTuple):
+    start: int
+    period: int
+    times: int
+
+
+def find_repeats(parts: Sequence[Part]) -> list[Repeat]:
+    """Return repeats that do not overlap, in order. Of two that would, the longer is kept."""
+    if len(parts) < 2 or len({without_numbers(x.label) for x in parts}) == len(parts):
+        return []
+    numbers: dict[Hashable, int] = {}
+    codes = np.array([numbers.setdefault(signature(x), len(numbers)) for x in parts])
+    sources = links_between(parts)
+    cuts, is_free, found = cuts_in(sources), np.ones(len(parts), bool), []
+    for _, period, start, stop in sorted(_periodic_runs(codes)):
+        for first, last in _runs(is_free[start:stop], 2 * period):
+            times, spare = divmod(last - first, period)
+            # A block begins where the fewest links cross.
+            starts = range(start + first, start + first + spare + 1)
+            repeat = Repeat(min(starts, key=lambda at: cuts[at + period]), period, times)
+            if _is_worthwhile(repeat, parts) and _is_wired_alike(repeat, sources):
+                found.append(repeat)
+                is_free[repeat.start : repeat.start + period * times] = False
+    return sorted(found)
+
+
+def signature(part: Part) -> Hashable:
+    """Return what parts that are alike share: their names but for numbers, ops, weights and shapes.
+
+    Casts and the like do not count within a group. An exporter computes a mask once, in the first
+    block that needs it, and that block would otherwise differ from the rest.
+    """
+    working = [x for x in part.leaves if x.rank > Rank.MOVE or x.weights] or part.leaves
+    leaves = frozenset(Counter(map(_of_leaf, working)).items())
+    return without_numbers(part.label), leaves, *(x.shape for x in part.leaves[-1].outputs[:1])
+
+
+def without_numbers(label: str) -> str:
+    return re.sub(r"_?\d+([a-z](?![a-z]))?", "", label)
+
+
+def _of_leaf(leaf: Part) -> Hashable:
+    settings = tuple(x for node in leaf.nodes for x in settings_of(node))
+    types = tuple((x.dtype, x.shape) for x in (*leaf.weights, *leaf.outputs[:1]))
+    return leaf.word, settings, types, tuple(dict.fromkeys(node.device for node in leaf.nodes))
+
+
+def _periodic_runs(codes: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each run that repeats itself: minus the parts saved, its period, start and stop."""
+    for period in range(1, min(len(codes) // 2, _LONGEST_PERIOD) + 1):
+        for start, stop in _runs(codes[period:] == codes[:-period], period):
+            yield -((stop - start) // period * period), period, start, stop + period
+
+
+def _runs(flags: np.ndarray, shortest: int = 1) -> list[list[int]]:
+    """Return the start and the stop of each run of true values."""
+    bounds = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+    runs: list[list[int]] = bounds[bounds[:, 1] - bounds[:, 0] >= shortest].tolist()
+    return runs
+
+
+def _is_wired_alike(repeat: Repeat, sources: Sequence[Sequence[int]]) -> bool:
+    """Return whether each round takes in the same way from itself and from the one before it.
+
+    Any may also take from the first round, which may have computed something for them all.
+    """
+    start, period, times = repeat
+
+    def links_of(number: int, earliest: int) -> set[tuple[int, int]]:
+        """Return a round's links from the rounds since `earliest`, by places within the round."""
+        at = start + number * period
+        pairs = ((x, index) for index in range(at, at + period) for x in sources[index])
+        return {(x - at, index - at) for x, index in pairs if x >= start + earliest * period}
+
+    if any(links_of(number, number) != links_of(0, 0) for number in range(1, min(times, 3))):
+        return False
+    later = links_of(2, 1) if times > 2 else set()
+    return later <= links_of(1, 0) and all(links_of(x, 1) == later for x in range(3, times))
+
+
+def _is_worthwhile(repeat: Repeat, parts: Sequence[Part]) -> bool:
+    start, period, times = repeat
+    first, second = parts[start : start + period], parts[start + period : start + 2 * period]
+    if not follows(first, second):
+        return times - 1 >= _LEAST_SAVED  # A few branches are clearer side by side.
+    if period > 1 and len(parts) <= FEW:
+        return False  # These can all be shown, under the names that their author gave them.
+    leaves = [x for part in first for x in part.leaves]
+    is_block = len(leaves) > 1 and (len(first) == 1 or any(x.weights for x in leaves))
+    return is_block or len(first) * (times - 1) >= _LEAST_SAVED
+
+
+def follows(first: Sequence[Part], second: Sequence[Part]) -> bool:
+    """Return whether some of `second` takes from some of `first`."""
+    before = {leaf for part in first for leaf in part.leaves}
+    return any(x.source in before for part in second for y in part.leaves for x in y.sources)

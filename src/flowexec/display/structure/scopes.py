@@ -1,0 +1,166 @@
+"""Nesting the leaves by the scopes in their names, and by the subgraphs that they are in."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flowexec.display.structure.cycles import divide
+from flowexec.display.structure.grouping import grouped
+from flowexec.display.structure.ops import Rank
+from flowexec.display.structure.parts import Part, in_flow_order, in_given_order
+from flowexec.display.structure.wiring import ONNX_CONTROL_FLOW, is_shown_open
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
+from flowexec.graph.subgraph import Subgraph, subgraphs
+
+# A graph with no more of the user's own nodes than this shows them all, in the order of the code.
+SMALL = 50
+# Scopes below this depth are part of their nodes' names.
+_DEEPEST = 24
+# TensorFlow makes these scopes for its calls, and no author chose them.
+_CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?|Func")
+
+
+class _Entry(NamedTuple):
+    """A leaf or a holder, with the scopes that it is in and the classes of those."""
+
+    part: Part
+    scopes: Sequence[str]
+    classes: Sequence[str]
+
+
+class Nesting:
+    def __init__(self, leaves: Sequence[Part], graph: Graph) -> None:
+        self._members: dict[Graph, list[Part]] = defaultdict(list)
+        for leaf in leaves:
+            self._members[leaf.nodes[-1].graph if leaf.nodes else graph].append(leaf)
+        self.small: set[Part] = set()  # the groups of a small graph of the user's own
+        self.root = self._graph(graph, "", [])
+
+    def _graph(self, graph: Graph, name: str, outer: Sequence[str]) -> Part:
+        leaves = self._members[graph]
+        is_small = sum(leaf.is_own and leaf.kind == "op" for leaf in leaves) <= SMALL
+        entries = [self._entry(leaf, graph, name, outer) for leaf in leaves]
+        by_part = {x.part: x for x in entries}
+        is_plain = is_small and all(part.is_own for part in by_part)
+        entries = [by_part[x] for x in (in_given_order if is_plain else in_flow_order)([*by_part])]
+        children = self._children(entries, 0, f"{name}/" * bool(name), is_small)
+        aliases: list[str] = []
+        while len(inner := [x for x in children if not x.is_end]) == 1:
+            if inner[0].kind != "scope" or inner[0] in self.small:
+                break
+            # A scope that holds the whole graph would only be a frame around it.
+            aliases += [inner[0].name, *inner[0].aliases]
+            at = children.index(inner[0])
+            children[at : at + 1] = inner[0].children
+        if not is_plain:
+            children = grouped(children, f"{aliases[0] if aliases else name}/".lstrip("/"), True)
+        group = Part("body", name, name.rpartition("/")[2], children)
+        group.aliases, group.has_frame = aliases, True
+        if is_plain:
+            self.small.add(group)
+        return group
+
+    def _entry(self, leaf: Part, graph: Graph, home: str, outer: Sequence[str]) -> _Entry:
+        if not leaf.nodes or (leaf.kind == "input" and not isinstance(graph, Subgraph)):
+            return _Entry(leaf, (), ())
+        node = leaf.nodes[-1]
+        whole = _path(node)
+        path = whole[_shared_scopes(node, whole, outer) :]
+        path[_DEEPEST:] = ["/".join(path[_DEEPEST:])] * (len(path) > _DEEPEST)
+        leaf.label = path[-1]
+        leaf.name = node.name if node._origin is None else "/".join([*filter(None, [home]), *path])
+        classes = node._origin.classes if node._origin else ()
+        scopes = [] if leaf.kind == "input" else path[:-1]
+        part = self._holder(leaf, whole) if is_shown_open(node) else leaf
+        return _Entry(part, scopes, [*[""] * len(scopes), *classes][len(classes) :])
+
+    def _holder(self, leaf: Part, path: Sequence[str]) -> Part:
+        node, bodies = leaf.nodes[-1], []
+        for attr, subgraph in zip(node._def.function_attrs, subgraphs(node), strict=True):
+            if self._members[subgraph]:
+                name = f"{leaf.name}/{attr.removesuffix('_branch')}"
+                name = subgraph.prefix.rstrip("/") if node._origin is None else name
+                bodies.append(self._graph(subgraph, name, path))
+        if not bodies:
+            return leaf
+        holder = Part("holder", leaf.name, leaf.label, [*bodies, leaf])
+        holder.has_frame = True
+        return holder
+
+    def _children(
+        self, entries: list[_Entry], depth: int, prefix: str, is_small: bool
+    ) -> list[Part]:
+        scopes = {x.scopes[depth] for x in entries if len(x.scopes) > depth}
+
+        def key(entry: _Entry) -> str | Part:
+            if len(entry.scopes) > depth:
+                return entry.scopes[depth]
+            # A node that is named like a scope is its result, and belongs in it.
+            is_result = len(entry.scopes) == depth and not entry.part.is_end
+            return entry.part.label if is_result and entry.part.label in scopes else entry.part
+
+        children: list[Part] = []
+        pieces: Counter[str] = Counter()
+        for scope, places in divide([x.part for x in entries], list(map(key, entries))):
+            inner = [entries[index] for index in places]
+            if isinstance(scope, str):
+                pieces[scope] += 1
+                children.append(self._scope(inner, depth, prefix, scope, pieces[scope], is_small))
+            else:
+                children.append(inner[0].part)
+        is_plain = is_small and all(x.is_own for x in children)
+        return in_given_order(children) if is_plain else in_flow_order(children)
+
+    def _scope(
+        self, entries: list[_Entry], depth: int, prefix: str, label: str, piece: int, is_small: bool
+    ) -> Part:
+        """Return one piece of a scope, or the only part that is in it."""
+        name = prefix + label
+        children = self._children(entries, depth + 1, f"{name}/", is_small)
+        is_plain = is_small and all(x.is_own for x in children)
+        if not is_plain:
+            children = grouped(children, f"{name}/", False)
+        classes = next((x.classes[depth:] for x in entries if x.classes[depth:]), [""])
+        suffix = f" ({piece})" * (piece > 1)
+        if len(children) > 1 or children[0].kind == "repeat":
+            part = Part("scope", name + suffix, label + suffix, children)
+            part.has_frame, part.aliases = True, [name] * bool(suffix)
+            if is_plain:
+                self.small.add(part)
+        else:
+            part = children[0]
+            part.aliases.append(name)
+            is_layer = sum(x.rank is Rank.PRODUCT for x in part.leaves) <= 1
+            if not part.is_own and (is_layer or part.kind == "holder"):
+                # A model's author named the layer, and an exporter named what is in it.
+                part.aliases.append(part.name)
+                part.name, part.label = name + suffix, label + suffix
+            elif part.name != name:
+                part.label = f"{label}/{part.label}"
+        part.author_class = part.author_class or classes[0]
+        return part
+
+
+def _path(node: Node) -> list[str]:
+    if node._origin is None:
+        return [x for x in node.name.split("/") if x] or [node.name]
+    path = [x for x in (node._origin.path or node.name).split("/") if x] or [node.name]
+    if node._origin.op in ONNX_CONTROL_FLOW and (last := node.name.split("/")[-1]) != path[-1]:
+        path.append(last)  # The nodes that one of these became are shown apart.
+    return [*(x for x in path[:-1] if not _CALL.fullmatch(x)), path[-1]]
+
+
+def _shared_scopes(node: Node, path: Sequence[str], holder: Sequence[str]) -> int:
+    """Return how many of a node's scopes only say which subgraph it is in."""
+    if not isinstance(node.graph, Subgraph):
+        return 0
+    own = [x for x in node.graph.prefix.split("/") if x]
+    prefixes = own, [x for x in own if not _CALL.fullmatch(x)], holder
+    matches = (map(operator.eq, path[:-1], prefix) for prefix in prefixes)
+    return max(sum(itertools.takewhile(bool, x)) for x in matches)

@@ -1,0 +1,239 @@
+"""Which nodes are shown, what flows between them, and which of them stands for each other node.
+
+Three kinds of node are folded away. *Plumbing* hands on its inputs, so its consumers are wired to
+those. A *static* node is computed from constants and sizes alone, and its consumers get the weights
+that went into it. And a model's *checks* are needed only as control inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from flowexec.core.op_def import flat_args
+from flowexec.display import traits
+from flowexec.display import wording as w
+from flowexec.display.structure.ops import Rank, is_weight, rank_of, rank_of_word
+from flowexec.graph.endpoints import Ends
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
+from flowexec.graph.subgraph import all_nodes, nodes_needed_by, subgraphs
+from flowexec.graph.tensor import Tensor
+
+ONNX_CONTROL_FLOW = "If", "Loop", "Scan", "SequenceMap"
+_PLUMBING = {
+    *["Identity", "IdentityN", "NoOp", "Snapshot", "StopGradient", "PreventGradient"],
+    *["EnsureShape", "CheckNumerics", "fx.ToBytes", "fx.ToText", "fx.TensorListStrict"],
+}
+_READING_SIZES = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "TensorListLength"}
+
+
+class Wiring:
+    """A graph and its subgraphs as one flow, in which the nodes of `kept` are never folded.
+
+    A node that holds subgraphs takes their results, and their parameters take its inputs.
+    """
+
+    def __init__(self, graph: Graph, ends: Ends, kept: Collection[Node] = ()) -> None:
+        self._holders = {x: node for node in all_nodes(graph) for x in subgraphs(node)}
+        self._kept = {x for node in kept for x in self._with_holders(node)}
+        self._fed = set(ends.inputs.values())
+        self._same: dict[Tensor, Tensor] = {}  # what plumbing, or a captured tensor, hands on
+        # Of each needed node but plumbing, in an order that they could run in.
+        self._operands: dict[Node, list[Tensor]] = {}
+        self.needed: list[Node] = []
+        self._add(graph, [*ends.outputs.values()], ends.targets, {})
+        self.outputs = {name: self._source(x) for name, x in ends.outputs.items()}
+
+        used = {x.node for node in self.needed for x in node.inputs}
+        used.update(x.node for operands in self._operands.values() for x in operands)
+        lasts = [x.node for x in self.outputs.values() if x not in self._fed]
+        lasts += [x for x in self._operands if x not in used and x._origin is None]
+        lasts += [x for x in ends.targets if x not in used and x in self._operands]
+        # The weights that each static node is computed from.
+        self._static: dict[Node, tuple[Tensor, ...]] = {}
+        self._find_static()
+        # The user's own node would seem to come from nowhere, if all that it takes were folded.
+        own = (x for x in self._operands if x._origin is None and x not in self._static)
+        adrift = [x for x in own if x.op != "Placeholder" and not self.sources(x)]
+        if unfolded := self._static_behind([*lasts, *self._kept], adrift):
+            self._kept |= unfolded
+            self._find_static()
+
+        shown = self._reached([*lasts, *self._kept, *filter(_must_be_seen, self._operands)])
+        self.shown = [node for node in self._operands if node in shown and node not in self._static]
+        self.hosts = self._find_hosts()
+        self._keep_measured_tensors_wired()
+
+    def sources(self, node: Node) -> list[Tensor]:
+        """Return the inputs, and the outputs of shown nodes, that `node` takes."""
+        return [x for x in self._operands[node] if not self._is_static(x)]
+
+    def waits_for(self, node: Node) -> list[Node]:
+        """Return the control inputs that are shown. Those within a model order only its checks."""
+        others = [*node.control_inputs, *(x for inner in subgraphs(node) for x in inner.targets)]
+        others += [y for x in node.inputs if x.node.op == "Const" for y in x.node.control_inputs]
+        own = [x for x in dict.fromkeys(others) if x._origin is None and x in self._operands]
+        return [x for x in own if x not in self._static]
+
+    def constants(self, node: Node) -> Iterator[tuple[str, Tensor]]:
+        """Yield the constants that are folded into `node`, each with the argument that it is."""
+        operands = self._operands[node]
+        if is_shown_open(node) or node.op == "Placeholder":
+            roles = ["from" if node.op == "Placeholder" else "result"] * len(operands)
+        else:
+            roles = [arg.name for arg in flat_args(node._def.inputs, node._attrs)]
+        for role, x in zip(roles, operands, strict=False):
+            if self._is_static(x):
+                held = [x] if x.node.op == "Const" else self._static[x.node]
+                yield from ((role, constant) for constant in held)
+
+    def _with_holders(self, node: Node) -> Iterator[Node]:
+        yield node
+        while node.graph in self._holders:
+            yield (node := self._holders[node.graph])
+
+    def _source(self, tensor: Tensor) -> Tensor:
+        return self._same.get(tensor, tensor)
+
+    def _is_static(self, tensor: Tensor) -> bool:
+        return tensor.node in self._static and tensor not in self._fed
+
+    def _add(
+        self,
+        graph: Graph,
+        results: Sequence[Tensor],
+        targets: Sequence[Node],
+        arguments: dict[Node, Tensor],
+    ) -> None:
+        kept = [node for node in self._kept if node.graph is graph]
+        for node in nodes_needed_by(results, [*targets, *kept], self._fed):
+            if node.outputs and all(x in self._fed for x in node.outputs):
+                continue
+            operands = [arguments[node]] if node in arguments else list(node.inputs)
+            if is_shown_open(node):
+                operands = self._add_subgraphs(node)
+            self.needed.append(node)
+            if self._is_plumbing(node):
+                pairs = zip(node.outputs, operands, strict=False)
+                self._same.update((x, self._source(y)) for x, y in pairs if x not in self._fed)
+            elif not (node.outputs and node.outputs[0] in self._same):
+                self._operands[node] = list(map(self._source, operands))
+                for index in traits.passed_on(node) if node.op == "While" else ():
+                    self._same[node.outputs[index]] = self._source(node.inputs[index])
+
+    def _add_subgraphs(self, holder: Node) -> list[Tensor]:
+        """Return the holder's operands: the inputs that nothing within takes, and the results."""
+        passed_on, results = traits.passed_on(holder), []
+        taken: set[Tensor] = set()
+        for subgraph in subgraphs(holder):
+            starts = {}
+            pairs = list(zip(subgraph.inputs, traits.arguments(holder, subgraph), strict=False))
+            for index, (parameter, argument) in enumerate(pairs):
+                if index in passed_on and parameter.node not in self._kept:
+                    self._same[parameter] = self._source(argument)
+                else:
+                    starts[parameter.node] = argument
+            own = [node for node in subgraph.nodes if node._origin is None]
+            mark = len(self.needed)
+            self._add(subgraph, subgraph.outputs, [*subgraph.targets, *own], starts)
+            used = {x for node in self.needed[mark:] for x in node.inputs}
+            taken.update(y for x, y in pairs if x in used or x.node in self._operands)
+            is_body = holder.op == "While" and subgraph is holder._attrs["body"]
+            results += [
+                x for i, x in enumerate(subgraph.outputs) if not (is_body and i in passed_on)
+            ]
+        return [*(x for x in holder.inputs if x not in taken), *results]
+
+    def _is_plumbing(self, node: Node) -> bool:
+        is_builtin = node._def.module is None and node._def.obstacle is None
+        is_candidate = is_builtin and node._origin is not None and node not in self._kept
+        return is_candidate and node.op in _PLUMBING
+
+    def _find_static(self) -> None:
+        self._static = {}
+        for node, operands in self._operands.items():
+            if node.op == "VariableCell" and node._origin and node not in self._kept:
+                self._static[node] = node.outputs  # A model's variable belongs to its layer.
+            if node in self._kept or node._def.module is not None or not node._def.pure:
+                continue
+            if node.op == "Const":
+                self._static[node] = node.outputs if is_weight(node.outputs[0]) else ()
+            elif node._def.function_attrs or self.waits_for(node) or not _may_be_static(node):
+                continue
+            elif node.op in _READING_SIZES:
+                self._static[node] = ()
+            elif operands and node.op != "Placeholder" and all(map(self._is_static, operands)):
+                weights = tuple(dict.fromkeys(x for y in operands for x in self._static[y.node]))
+                # An embedding of positions is a layer, though no data goes into it.
+                is_table = any(x.shape.rank == 2 for x in weights) and "Gather" in node.op
+                if not weights or rank_of(node, is_table) < Rank.PRODUCT:
+                    self._static[node] = weights
+
+    def _static_behind(self, nodes: Iterable[Node], users: Iterable[Node]) -> set[Node]:
+        """Return the static ones of `nodes`, and what they and `users` come from but constants."""
+        found = {x for x in nodes if x in self._static or x in self._kept}
+        pending = [*found, *users]
+        while pending:
+            for x in self._operands.get(pending.pop(), ()):
+                if self._is_static(x) and x.node.op != "Const" and x.node not in found:
+                    found.add(x.node)
+                    pending.append(x.node)
+        return found
+
+    def _reached(self, lasts: list[Node]) -> set[Node]:
+        reached: set[Node] = set()
+        while lasts:
+            if (node := lasts.pop()) not in reached and node in self._operands:
+                reached.add(node)
+                # Keras runs a recurrent cell once more, only to make zeros like its result.
+                if not (node._origin and node.op == "ZerosLike" and node in self._static):
+                    lasts += [x.node for x in self._operands[node] if x not in self._fed]
+                lasts += [*self.waits_for(node), *self._with_holders(node)]
+        return reached
+
+    def _find_hosts(self) -> dict[Node, Node]:
+        """Return the shown node that stands for each: itself, or else its first consumer."""
+        shown = set(self.shown)
+        hosts = {node: node for node in shown}
+        for node in reversed(self.needed):
+            if (host := hosts.get(node)) is None:
+                continue
+            before = [x.node for x in (*node.inputs, *self._operands.get(node, ()))]
+            for subgraph in subgraphs(node):
+                before += subgraph.nodes if is_shown_open(node) else all_nodes(subgraph)
+            hosts.update((x, host) for x in (*before, *node.control_inputs) if x not in shown)
+        for node in self.needed:  # What is left hands a result on to the outputs.
+            if node not in hosts and node.inputs and node.inputs[0].node in hosts:
+                hosts[node] = hosts[node.inputs[0].node]
+        return hosts
+
+    def _keep_measured_tensors_wired(self) -> None:
+        """Wire a tensor that is used only for its shape to the node that the sizes go to."""
+        taken = {x.node for node in self.shown for x in self._operands[node]}
+        taken.update(x.node for x in self.outputs.values())
+        for node in self._static:
+            for x in self._operands[node] if node in self.hosts else ():
+                is_there = x in self._fed or self.hosts.get(x.node) is x.node
+                if is_there and x.node not in taken:
+                    self._operands[self.hosts[node]].append(x)
+                    taken.add(x.node)
+
+
+def is_shown_open(node: Node) -> bool:
+    """Return whether a node has subgraphs to show. A loop that stands for an LSTM has none."""
+    if not node._def.function_attrs:
+        return False
+    return node._origin is None or node._origin.op in ("", *ONNX_CONTROL_FLOW)
+
+
+def _may_be_static(node: Node) -> bool:
+    """The user's own nodes are folded only if they have no name, and move data or give sizes."""
+    if node._origin is not None or node.op == "Identity":
+        return True
+    gives_sizes = all(x._facts.value is not None and x.dtype.kind == "i" for x in node.outputs)
+    is_slight = gives_sizes or rank_of_word(node.op) is Rank.MOVE
+    return is_slight and w.is_named_after_op(node)
+
+
+def _must_be_seen(node: Node) -> bool:
+    return node._origin is None or node._def.obstacle is not None or node._def.has_effects

@@ -1,0 +1,80 @@
+"""Where the time of traced steps went, by the parts of a graph."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.display import wording as w
+from flowexec.display.structure.ops import word_for
+from flowexec.display.structure.parts import Part
+from flowexec.display.structure.tree import Tree
+from flowexec.display.trace_summary import duration
+from flowexec.graph.node import Node
+from flowexec.graph.subgraph import subgraphs
+from flowexec.scheduler.watching.spans import Recorder, TracedStep
+
+
+class Times:
+    """The mean time in a step of each leaf. A fused piece counts for its chief node."""
+
+    def __init__(self, tree: Tree, trace: object) -> None:
+        if not isinstance(trace, Recorder):
+            raise InvalidArgumentError(f"trace must be an fx.Trace, not {trace!r}")
+        nodes = {node.name: node for node in tree.leaf_of}
+        steps = [step for step in trace.steps if _is_of(step, nodes)]
+        if not steps:
+            raise InvalidArgumentError(
+                "the trace has no step of this graph; pass it as trace= to a run of it first"
+            )
+        whole: dict[Node, float] = defaultdict(float)
+        for span in (span for step in steps for span in step.spans if span.name in nodes):
+            whole[nodes[span.name]] += (span.end - span.start) / len(steps)
+        self._leaves: dict[Part, float] = defaultdict(float)
+        self._ops: dict[str, float] = defaultdict(float)
+        for node, seconds in whole.items():
+            # A holder's span takes in those of its subgraphs, which count for themselves.
+            own = max(seconds - _time_inside(node, whole), 0)
+            self._leaves[tree.leaf_of[node]] += own
+            self._ops[word_for(node)] += own
+        self._total = sum(self._leaves.values())
+        self._steps, self._dropped = len(steps), sum(step.dropped for step in steps)
+
+    def seconds(self, part: Part) -> float:
+        return sum(self._leaves.get(leaf, 0) for leaf in part.leaves)
+
+    def share(self, part: Part) -> float:
+        return self.seconds(part) / (self._total or 1)
+
+    def notes(self, most_ops: int | None = None) -> list[str]:
+        """Return lines that give the total, and each op's share of it."""
+        shares = [(word, seconds / (self._total or 1)) for word, seconds in self._ops.items()]
+        ranked = sorted(shares, key=lambda pair: -pair[1])
+        if len(rest := ranked[most_ops:] if most_ops else []) > 1:
+            ranked[most_ops:] = [(f"{len(rest)} others", sum(share for _, share in rest))]
+        mean = f", the mean of {self._steps:,} steps" * (self._steps > 1)
+        return [
+            f"time in nodes: {duration(self._total)}{mean}",
+            f"by op: {', '.join(f'{word} {percent(share)}' for word, share in ranked)}",
+            *[f"the trace was full, and left out {w.counted(self._dropped, 'span')}"]
+            * bool(self._dropped),
+        ]
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.0005 else "<0.1%"
+
+
+def _is_of(step: TracedStep, nodes: dict[str, Node]) -> bool:
+    """A trace may have steps of other graphs too, and some of their names may be the same."""
+    known = sum(
+        name in nodes and nodes[name].op == op
+        for span in step.spans
+        for name, op in zip(span.nodes, span.ops, strict=True)
+    )
+    return 2 * known > sum(len(span.nodes) for span in step.spans)
+
+
+def _time_inside(holder: Node, whole: dict[Node, float]) -> float:
+    inner = (node for subgraph in subgraphs(holder) for node in subgraph.nodes)
+    return sum(whole[node] if node in whole else _time_inside(node, whole) for node in inner)

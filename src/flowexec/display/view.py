@@ -1,0 +1,58 @@
+"""What a drawing or a summary is made from: a graph's tree, its shapes and its times."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from flowexec.core.collector import collector_paused
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.display.shapes.binding import bound_shapes
+from flowexec.display.structure.lookup import Names
+from flowexec.display.structure.tree import Tree
+from flowexec.display.times import Times
+from flowexec.graph.endpoints import Ends, ends_of
+from flowexec.graph.graph import Graph
+from flowexec.graph.node import Node
+from flowexec.graph.tensor import Tensor
+
+# `show` and `summary` take these keywords themselves, so such a size gains an underscore.
+_RESERVED = "around_", "depth_", "expand_", "trace_"
+
+
+class View:
+    """`ends` are a function's, or None for a graph by itself. `kept` nodes are never folded."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        ends: Ends | None,
+        sizes: Mapping[str, Any],
+        trace: object,
+        kept: Collection[Node] = (),
+    ) -> None:
+        with collector_paused():
+            self.tree = Tree(graph, ends or ends_of(graph), kept)
+        self.names = Names(self.tree)
+        own = {name for x in self.tree.needed for y in x.outputs for name in y.shape.names}
+        self.sizes = {
+            name[:-1] if name in _RESERVED and name not in own else name: size
+            for name, size in sizes.items()
+        }
+        self.shapes = bound_shapes(graph, self.sizes, self.tree.needed)
+        self.times = None if trace is None else Times(self.tree, trace)
+
+    def type_of(self, tensor: Tensor) -> str:
+        return f"{tensor.dtype}{self.shapes.get(tensor, tensor.shape)}"
+
+
+def names_to_expand(expand: object) -> list[str]:
+    is_one = isinstance(expand, str | Tensor) or not isinstance(expand, Iterable | None)
+    items: Any = [expand] if is_one else () if expand is None else expand
+    names = [
+        x.node.name if isinstance(x, Tensor) else x.name if isinstance(x, Node) else x
+        for x in items
+    ]
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidArgumentError(f"expand must list names of scopes or nodes, not {expand!r}")
+    return names
