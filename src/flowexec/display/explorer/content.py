@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from flowexec.display import traits
 from flowexec.display import wording as w
+from flowexec.display.details import part_details
 from flowexec.display.diagram.captions import box_caption
 from flowexec.display.diagram.diagram import Diagram
+from flowexec.display.structure.describing import stored_shape
 from flowexec.display.structure.parts import Part
 from flowexec.display.view import View
 from flowexec.graph.tensor import Tensor
@@ -17,8 +20,8 @@ def content_of(diagram: Diagram) -> dict[str, Any]:
     """Return the parts, the tensors and the links, which refer to each other by their places.
 
     The first part is the root. Each comes before its children, which are in the order of the flow
-    and form no cycle. A link is [source leaf, target leaf, tensor], where a result that nothing
-    takes has no target, and a control input has no tensor.
+    and form no cycle. A link is [source leaf, target leaf, tensor], where a control input has no
+    tensor. The page starts at the part `first`, or with `centre` selected if there is one.
     """
     view = diagram.view
     parts = {part: index for index, part in enumerate(view.tree.root.walk())}
@@ -28,43 +31,68 @@ def content_of(diagram: Diagram) -> dict[str, Any]:
     def place(tensor: Tensor | None) -> int | None:
         return None if tensor is None else tensors.setdefault(tensor, len(tensors))
 
-    links: list[list[int | None]] = []
-    for leaf in view.tree.leaves:
-        links += [[parts[x.source], parts[leaf], place(x.tensor)] for x in leaf.sources]
-        links += [[parts[leaf], None, place(x)] for x in leaf.unused]
+    links = [
+        [parts[x.source], parts[leaf], place(x.tensor)]
+        for leaf in view.tree.leaves
+        for x in leaf.sources
+    ]
+    described = [
+        {
+            "parent": parts[part.parent],
+            "isOpen": part in opened,
+            "unused": [place(x) for leaf in part.leaves for x in part.unused_of(leaf)],
+            **_shown(part, view),
+            **_searched(part, view),
+        }
+        for part in parts
+        if part.parent is not None
+    ]
     return {
-        "alarms": list(map(w.printable, diagram.alarms)),
-        "notes": list(map(w.printable, diagram.totals)),
-        "parts": [
-            {"parent": parts.get(x.parent) if x.parent else None, "open": x in opened}
-            | (_described(x, view) if x.parent else {})
-            for x in parts
-        ],
+        "parts": [{"parent": None, "isOpen": True}, *described],
         "tensors": [
             {
                 "name": w.printable(x.name),
                 "type": w.printable(view.type_of(x)),
-                "unknown": traits.is_partly_unknown(view.shapes[x]),
+                "isUnknown": traits.is_partly_unknown(view.shapes[x]),
             }
             for x in tensors
         ],
         "links": links,
+        "first": next((parts[x] for x in diagram.boxes), None),
+        "centre": next((parts[x] for x, text in diagram.boxes.items() if text.is_centre), None),
     }
 
 
-def _described(part: Part, view: View) -> dict[str, Any]:
-    """`names` and `ops` are for searching, and have those of the folded nodes too."""
-    caption, nodes = box_caption(part, view), [*part.nodes, *part.folded]
-    names = [part.name, *part.aliases, *(node.name for node in nodes)]
-    ops = [part.word, part.author_class, *(node.op for node in part.nodes)]
+def _shown(part: Part, view: View) -> dict[str, Any]:
+    caption = box_caption(part, view)
+    # A caption cuts its long lines short, but the side panel has room for them.
+    is_cut = any("…" in line for line in caption.details)
+    name, *details = map(w.printable, part_details(part, view) if is_cut else caption.details)
     return {
+        "name": name,
         "title": caption.title,
         "count": caption.count,
         "lines": caption.lines,
         "tags": caption.tags,
-        "details": caption.details,
+        "details": details,
         "share": caption.share,
-        "end": caption.is_end,
-        "names": [w.printable(x) for x in dict.fromkeys(names)],
-        "ops": [w.printable(x) for x in dict.fromkeys(ops) if x],
+        "isEnd": caption.is_end,
+        "opensWithParent": part.kind == "body",
     }
+
+
+def _searched(part: Part, view: View) -> dict[str, list[str]]:
+    """Return what a search finds a part by. The names of its folded nodes are among them."""
+    nodes = [*part.nodes, *part.folded, *(x.node for x in part.weights)]
+    # A weight may be held in another layout than its file has, and the panel shows both.
+    shapes = [(x.dtype, shape) for x in part.weights for shape in (stored_shape(x), x.shape)]
+    return {
+        "names": _distinct([part.name, *part.aliases, *(node.name for node in nodes)]),
+        "ops": _distinct([part.word, part.author_class, *(node.op for node in part.nodes)]),
+        "outputs": _distinct(map(view.type_of, part.outputs)),
+        "weights": _distinct(f"{dtype}{shape}" for dtype, shape in shapes),
+    }
+
+
+def _distinct(texts: Iterable[str]) -> list[str]:
+    return [w.printable(text) for text in dict.fromkeys(texts) if text]
