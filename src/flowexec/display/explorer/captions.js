@@ -15,7 +15,7 @@ const CELL = ruler.measureText("0").width;
 
 function textWidth(text, size = 11) {
   // The font is monospaced, but other scripts may come from another font.
-  const width = /^[ -~]*$/.test(text) ? text.length * CELL : ruler.measureText(text).width;
+  const width = /^[ -~×]*$/.test(text) ? text.length * CELL : ruler.measureText(text).width;
   return Math.ceil((width * size) / 100);
 }
 

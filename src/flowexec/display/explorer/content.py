@@ -75,6 +75,7 @@ def _shown(part: Part, view: View) -> dict[str, Any]:
         "lines": caption.lines,
         "tags": caption.tags,
         "details": details,
+        "weightNames": _distinct(map(w.short_name, part.weights)),
         "share": caption.share,
         "isEnd": caption.is_end,
         "opensWithParent": part.kind == "body",

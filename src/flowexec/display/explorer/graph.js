@@ -96,7 +96,12 @@ class Graph {
     for (const { source, target, tensor } of this.links) {
       const [start, end] = [boxOf[source.index], boxOf[target.index]];
       if (start === end) continue;
-      if (tensor) ensure(ensure(carried, start, () => new Map()), end, () => new Set()).add(tensor);
+      if (tensor)
+        ensure(
+          ensure(carried, start, () => new Map()),
+          end,
+          () => new Set(),
+        ).add(tensor);
       else ensure(waiting, start, () => new Set()).add(end);
     }
     return boxes.flatMap((source) => {
@@ -107,7 +112,8 @@ class Graph {
       }));
       const edges = bundled(toEach);
       if (source.unused.length) edges.push({ source, tensors: source.unused, targets: [] });
-      if (waiting.has(source)) edges.push({ source, tensors: [], targets: [...waiting.get(source)] });
+      if (waiting.has(source))
+        edges.push({ source, tensors: [], targets: [...waiting.get(source)] });
       return edges;
     });
   }

@@ -13,6 +13,8 @@ const FRAME_PADDING = 12;
 const ARROW = 7;
 const FORK = 14; // the height in which several edges from one box move apart
 const LABEL_GAP = 6;
+// With more routes than this, the search for fewer crossings would make a click slow.
+const MOST_ROUTES_UNTANGLED = 15000;
 
 /**
  * Returns the drawing's size, a rectangle for each visible part, and the routes.
@@ -21,18 +23,23 @@ const LABEL_GAP = 6;
  */
 function layOut(graph) {
   const visible = graph.visible();
-  const routes = routesByGroup(graph.edges());
+  const byGroup = routesByGroup(graph.edges());
+  const routes = [...byGroup.values()].flatMap((byEdge) => [...byEdge.values()]);
+  const isQuick = routes.length > MOST_ROUTES_UNTANGLED;
   const rectangles = new Map();
   for (const part of [...visible].reverse()) {
-    const within = [...(routes.get(part)?.values() ?? [])];
-    rectangles.set(part, part.isOpen ? layOutGroup(part, within, rectangles) : boxRectangle(part));
+    const within = [...(byGroup.get(part)?.values() ?? [])];
+    const rectangle = part.isOpen
+      ? layOutGroup(part, within, rectangles, isQuick)
+      : boxRectangle(part);
+    rectangles.set(part, rectangle);
   }
   for (const part of visible.slice(1)) {
     const [rectangle, outer] = [rectangles.get(part), rectangles.get(part.parent)];
     rectangle.x += outer.x;
     rectangle.y += outer.y;
   }
-  return { visible, rectangles, routes: [...routes.values()].flatMap((x) => [...x.values()]) };
+  return { visible, rectangles, routes };
 }
 
 function boxRectangle(part) {
@@ -47,9 +54,19 @@ function routesByGroup(edges) {
   for (const edge of edges) {
     edge.label = labelOf(edge.tensors);
     const routeIn = (group) =>
-      ensure(ensure(routes, group, () => new Map()), edge, () => (
-        { edge, group, source: null, targets: new Set(), leaves: false, segments: [], stem: null }
-      ));
+      ensure(
+        ensure(routes, group, () => new Map()),
+        edge,
+        () => ({
+          edge,
+          group,
+          source: null,
+          targets: new Set(),
+          leaves: false,
+          segments: [],
+          stem: null,
+        }),
+      );
     routeIn(edge.source.parent).source = edge.source;
     for (const target of edge.targets) {
       let start = edge.source;
@@ -66,9 +83,9 @@ function routesByGroup(edges) {
   return routes;
 }
 
-function layOutGroup(group, routes, rectangles) {
+function layOutGroup(group, routes, rectangles, isQuick) {
   const rows = buildRows(group, routes, rectangles);
-  orderRows(rows);
+  orderRows(rows, isQuick);
   for (const vertex of rows.flat()) {
     vertex.above.sort((a, b) => upperPlace(a) - upperPlace(b));
     vertex.below.sort((a, b) => lowerPlace(a) - lowerPlace(b));
@@ -81,27 +98,41 @@ function layOutGroup(group, routes, rectangles) {
   const ports = (row, side) => new Map(row.map((port) => [port[side][0].route.edge, port.x]));
   const [entries, exits] = [ports(rows[0], "below"), ports(rows.at(-1), "above")];
   const ends = rows[0].length ? rows[0] : rows.at(-1);
-  return { x: 0, y: 0, width, height, spine: ends[ends.length >> 1]?.x ?? width / 2, entries, exits };
+  return {
+    x: 0,
+    y: 0,
+    width,
+    height,
+    spine: ends[ends.length >> 1]?.x ?? width / 2,
+    entries,
+    exits,
+  };
 }
 
-/** Returns the row of each child, counting from 1. A child is as near its first use as is useful. */
+/**
+ * Returns the row of each child, counting from 1. A child is as high as it can be, so branches
+ * start side by side. But a source, and what it alone leads to, is just above its first use.
+ */
 function rankChildren(children, routes) {
-  const nodes = new Map(children.map((child) => [child, { rank: 1, excess: 0, targets: [] }]));
-  for (const { source, targets } of routes) {
-    const from = nodes.get(source);
-    if (from && targets.size) from.excess++;
-    for (const target of targets) {
-      nodes.get(target).excess--;
-      from?.targets.push(nodes.get(target));
+  const nodes = new Map(
+    children.map((child) => [child, { rank: 1, movesDown: true, targets: new Set() }]),
+  );
+  for (const route of routes) {
+    for (const target of route.targets) {
+      if (route.source) nodes.get(route.source).targets.add(nodes.get(target));
+      else nodes.get(target).movesDown = false;
     }
   }
   const inOrder = [...nodes.values()];
-  for (const { rank, targets } of inOrder) {
-    for (const target of targets) target.rank = Math.max(target.rank, rank + 1);
+  for (const { rank, movesDown, targets } of inOrder) {
+    for (const target of targets) {
+      target.rank = Math.max(target.rank, rank + 1);
+      target.movesDown &&= movesDown && targets.size === 1;
+    }
   }
   for (const node of inOrder.reverse()) {
-    if (node.excess < 0 || !node.targets.length) continue;
-    node.rank = node.targets.reduce((least, { rank }) => Math.min(least, rank), Infinity) - 1;
+    if (!node.movesDown || !node.targets.size) continue;
+    node.rank = [...node.targets].reduce((least, { rank }) => Math.min(least, rank), Infinity) - 1;
   }
   return new Map([...nodes].map(([child, { rank }]) => [child, rank]));
 }
@@ -129,7 +160,6 @@ function buildRows(group, routes, rectangles) {
       connect(route, trunk, end);
     }
   }
-  // Lanes come first, so a skip connection passes on the left, where there are no labels.
   for (const vertex of children.values()) rows[vertex.rank].push(vertex);
   return rows;
 }
@@ -139,9 +169,24 @@ function newVertex(rank, part, rectangle) {
   const isBox = part !== null && !part.isOpen;
   const { spine = 0, width = 0, height = 0 } = rectangle ?? {};
   return {
-    rank, part, rectangle, isBox, isLane: false, routes: isBox ? [] : null,
-    left: Math.round(spine), right: width - Math.round(spine), height,
-    above: [], below: [], order: 0, barycentre: 0, column: null, shift: 0, x: 0, y: 0, row: null,
+    rank,
+    part,
+    rectangle,
+    isBox,
+    isLane: false,
+    routes: isBox ? [] : null,
+    left: Math.round(spine),
+    right: width - Math.round(spine),
+    height,
+    above: [],
+    below: [],
+    order: 0,
+    barycentre: 0,
+    column: null,
+    shift: 0,
+    x: 0,
+    y: 0,
+    row: null,
   };
 }
 
@@ -158,8 +203,9 @@ function connect(route, upper, lower) {
 function hangLabels(vertex) {
   if (!vertex.routes.length) return;
   const routes = [...new Set([...vertex.below.map(({ route }) => route), ...vertex.routes])];
-  const widths = routes.map(({ edge }) =>
-    Math.max(...edge.label.map(({ text }) => textWidth(text))) + 3 * LABEL_GAP);
+  const widths = routes.map(
+    ({ edge }) => Math.max(...edge.label.map(({ text }) => textWidth(text))) + 3 * LABEL_GAP,
+  );
   const fork = routes.length > 1 ? FORK : 0;
   const lines = Math.max(...routes.map(({ edge }) => edge.label.length));
   const hasResult = routes.some(({ edge }) => !edge.targets.length);
@@ -194,11 +240,13 @@ function spreadArrows({ above, rectangle, x }) {
   const step = Math.min(12, (2 * reach) / above.length);
   const startOf = ({ upper, upperPort }) => upper.x + upperPort - x;
   let least = -reach;
-  above.sort((a, b) => startOf(a) - startOf(b)).forEach((segment, index) => {
-    const most = reach - step * (above.length - 1 - index);
-    segment.lowerPort = Math.round(Math.min(Math.max(startOf(segment), least), most));
-    least = segment.lowerPort + step;
-  });
+  above
+    .sort((a, b) => startOf(a) - startOf(b))
+    .forEach((segment, index) => {
+      const most = reach - step * (above.length - 1 - index);
+      segment.lowerPort = Math.round(Math.min(Math.max(startOf(segment), least), most));
+      least = segment.lowerPort + step;
+    });
 }
 
 /** Gives each row and vertex its y, and returns the height of them all. */

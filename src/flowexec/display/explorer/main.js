@@ -15,7 +15,11 @@ class Page {
     document.body.classList.toggle("embedded", isEmbedded);
     this.painter = new Painter(byId("scene"), (part, edge) => this.marksOf(part, edge));
     this.viewport = new Viewport(this.canvas, isEmbedded, () => this.paint());
-    this.search = new Search(this.graph.parts, (x) => this.onFound(x), (x) => this.goTo(x));
+    this.search = new Search(
+      this.graph.parts,
+      (x) => this.onFound(x),
+      (x) => this.goTo(x),
+    );
     this.layOut();
     this.listen();
     // A notebook may load the page while its cell is hidden, and has no size to start from.
@@ -45,7 +49,9 @@ class Page {
     };
     for (const [id, action] of Object.entries(buttons)) byId(id).addEventListener("click", action);
     canvas.addEventListener("click", (event) => this.onClick(event));
-    canvas.addEventListener("pointerover", (event) => this.hover(this.painter.shapeAt(event.target)));
+    canvas.addEventListener("pointerover", (event) =>
+      this.hover(this.painter.shapeAt(event.target)),
+    );
     canvas.addEventListener("pointerleave", () => this.hover(null));
     addEventListener("keydown", (event) => this.onKey(event));
   }
@@ -70,9 +76,11 @@ class Page {
   /** Shows the top of the drawing, or else the first box that the user asked to see. */
   start(first) {
     const boxes = this.layout.visible.filter((part) => !part.isOpen);
-    const higher = (a, b) => (this.rectangleOf(b).y < this.rectangleOf(a).y ? b : a);
-    if (!first || first === boxes[0]) first = boxes.reduce(higher, boxes[0] ?? this.graph.root);
-    this.viewport.start(this.rectangleOf(first));
+    const rectangles = boxes.map((box) => this.rectangleOf(box)).sort((a, b) => a.y - b.y);
+    const isTop = !first || first === boxes[0];
+    if (boxes.length)
+      this.viewport.start(isTop ? rectangles[0] : this.rectangleOf(first), rectangles);
+    else this.viewport.moveTo(0, 0);
   }
 
   marksOf(part, edge) {
@@ -214,7 +222,9 @@ class Page {
       1: () => viewport.zoomBy(1 / viewport.scale),
     };
     if (key in anywhere || target !== this.canvas) return anywhere[key];
-    const way = { ArrowLeft: [1, 0], ArrowRight: [-1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] }[key];
+    const way = { ArrowLeft: [1, 0], ArrowRight: [-1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] }[
+      key
+    ];
     if (way && shiftKey) return () => viewport.panBy(way[0] * PAN_STEP, way[1] * PAN_STEP);
     const toggle = () => selected?.children.length && this.toggleInView(selected);
     return {

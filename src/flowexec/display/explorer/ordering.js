@@ -3,26 +3,38 @@
 // This is the barycentre method. layout.js describes vertices and segments.
 
 // A sweep takes time in proportion to the vertices, so a huge group gets fewer sweeps.
-const MOST_SWEEPS = 12;
+const MOST_SWEEPS = 8;
 const SWEPT_VERTICES = 3000;
 
-function orderRows(rows) {
+/** With `isQuick`, it takes the first order that it finds. */
+function orderRows(rows, isQuick) {
+  const size = sum(rows.map((row) => row.length));
+  const sweeps = isQuick ? 0 : Math.min(MOST_SWEEPS, Math.floor(SWEPT_VERTICES / size));
+  // Lanes do best on the left, where there are no labels, unless fewer edges cross on the right.
+  const lanesLast = rows.map((row) => [...row].sort((a, b) => a.isLane - b.isLane));
+  let best = improved(rows, sweeps);
+  if (best.crossings) {
+    const other = improved(lanesLast, sweeps);
+    if (other.crossings < best.crossings) best = other;
+  }
+  best.rows.forEach((row, rank) => numberRow((rows[rank] = row)));
+}
+
+/** Returns the best order that some sweeps find, and its crossings if there were any sweeps. */
+function improved(rows, sweeps) {
   rows.forEach(numberRow);
   sweep(rows, "above", upperPlace);
-  const size = sum(rows.map((row) => row.length));
-  const sweeps = Math.min(MOST_SWEEPS, Math.floor(SWEPT_VERTICES / size));
-  if (!sweeps) return;
-  let fewest = countCrossings(rows);
-  let best = rows.map((row) => [...row]);
-  for (let round = 0; round < sweeps && fewest > 0; round++) {
+  const copy = () => rows.map((row) => [...row]);
+  let best = { rows: copy(), crossings: sweeps ? countCrossings(rows) : null };
+  for (let round = 0; round < sweeps && best.crossings; round++) {
     if (round % 2) sweep(rows, "above", upperPlace);
     else sweep([...rows].reverse(), "below", lowerPlace);
     // Swapping where it makes no difference lets a later sweep get past a tie.
     for (const row of rows) swapNeighbours(row, round % 4 > 1);
     const crossings = countCrossings(rows);
-    if (crossings < fewest) [fewest, best] = [crossings, rows.map((row) => [...row])];
+    if (crossings < best.crossings) best = { rows: copy(), crossings };
   }
-  best.forEach((row, index) => numberRow((rows[index] = row)));
+  return best;
 }
 
 function numberRow(row) {
@@ -70,7 +82,10 @@ function swapNeighbours(row, swapsTies) {
 
 function crossingsBetween(left, right) {
   let crossings = 0;
-  for (const [side, placeOf] of [["above", upperPlace], ["below", lowerPlace]]) {
+  for (const [side, placeOf] of [
+    ["above", upperPlace],
+    ["below", lowerPlace],
+  ]) {
     for (const a of left[side]) for (const b of right[side]) crossings += placeOf(a) > placeOf(b);
   }
   return crossings;

@@ -47,7 +47,7 @@ class Explorer:
 
     def __init__(self, diagram: Diagram, signature: str) -> None:
         self._diagram, self._signature = diagram, signature
-        self._title = signature.partition("(")[0] or "Graph"
+        self._title = signature.partition("(")[0] or "Dataflow graph"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML file, which needs no other file and no network."""

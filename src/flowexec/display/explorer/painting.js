@@ -40,7 +40,8 @@ class Painter {
       this.scene.replaceChildren(elements);
       this.mark();
     }
-    if (!isFar) for (const shape of this.painted) if (shape.part?.isOpen) keepTitleInView(shape, view);
+    if (!isFar)
+      for (const shape of this.painted) if (shape.part?.isOpen) keepTitleInView(shape, view);
   }
 
   elementOf(shape) {
@@ -68,13 +69,19 @@ class Painter {
 }
 
 function overlap(a, b) {
-  return a.x <= b.x + b.width && b.x <= a.x + a.width && a.y <= b.y + b.height && b.y <= a.y + a.height;
+  return (
+    a.x <= b.x + b.width && b.x <= a.x + a.width && a.y <= b.y + b.height && b.y <= a.y + a.height
+  );
 }
 
 function encloses(outer, inner) {
   const [right, bottom] = [outer.x + outer.width, outer.y + outer.height];
-  return outer.x <= inner.x && outer.y <= inner.y
-    && inner.x + inner.width <= right && inner.y + inner.height <= bottom;
+  return (
+    outer.x <= inner.x &&
+    outer.y <= inner.y &&
+    inner.x + inner.width <= right &&
+    inner.y + inner.height <= bottom
+  );
 }
 
 function textAt(x, top, text, look = "") {
@@ -115,7 +122,9 @@ function paintBox(shape) {
 }
 
 function boxTexts(part, middle) {
-  const lines = part.lines.map((line, row) => textAt(middle, BOX_TOP + LINE * (row + 1), line, "line"));
+  const lines = part.lines.map((line, row) =>
+    textAt(middle, BOX_TOP + LINE * (row + 1), line, "line"),
+  );
   const widths = tagWidths(part);
   const y = BOX_TOP + LINE * (lines.length + 1) + 2;
   const tags = part.tags.map(([mark, word], index) => {
@@ -135,7 +144,10 @@ function paintFrame(shape) {
   ]);
   if (!shape.isFar) header.append((shape.title = textAt(8, 4, frameTitleOf(part), "title")));
   const outline = svgElement("rect", { class: "outline", width, height, rx: 8 });
-  return partElement(shape, groupsAround(part).length % 2 ? "frame even" : "frame", [outline, header]);
+  return partElement(shape, groupsAround(part).length % 2 ? "frame even" : "frame", [
+    outline,
+    header,
+  ]);
 }
 
 function keepTitleInView({ part, title, x, width }, view) {
@@ -194,7 +206,11 @@ function traceRoute({ stem, segments }) {
   };
   if (stem) {
     const { vertex, port, fork } = stem;
-    const [x, y, reach] = [vertex.x + port, vertex.y + vertex.rectangle.height, vertex.rectangle.spine - 10];
+    const [x, y, reach] = [
+      vertex.x + port,
+      vertex.y + vertex.rectangle.height,
+      vertex.rectangle.spine - 10,
+    ];
     if (fork) stroke(vertex.x + Math.min(Math.max(port, -reach), reach), y, x, y + fork);
     stroke(x, y + fork, x, vertex.y + vertex.height - (segments.length ? 0 : ARROW));
     if (!segments.length) tips.push([x, vertex.y + vertex.height]);
@@ -215,7 +231,14 @@ function labelTexts({ vertex, port, fork }, label) {
   const x = vertex.x + port + LABEL_GAP;
   return label.flatMap(({ text, isUnknown }, row) => {
     const y = vertex.y + vertex.rectangle.height + fork + 3 + LINE * row;
-    const tint = { class: "tint", x: x - 2, y, width: textWidth(text) + 4, height: LINE - 1, rx: 3 };
+    const tint = {
+      class: "tint",
+      x: x - 2,
+      y,
+      width: textWidth(text) + 4,
+      height: LINE - 1,
+      rx: 3,
+    };
     return [...(isUnknown ? [svgElement("rect", tint)] : []), textAt(x, y, text)];
   });
 }

@@ -2,6 +2,7 @@
 
 const PAGE = 50; // A list starts with this many entries.
 const TENSOR_HEADINGS = { weight: "Weights", in: "Inputs", out: "Outputs" };
+const HEADINGS = ["Attributes", "Weights", "Inputs", "Outputs", "Node"];
 
 /** Fills the panel for a part, or empties it. `actions` has `goTo(part)` and `toggle(group)`. */
 function showDetails(graph, part, actions) {
@@ -24,9 +25,13 @@ function detailsOf(graph, part, { goTo, toggle }) {
     top.push(button({ class: "action" }, [part.isOpen ? "Close" : "Open"], () => toggle(part)));
   }
   // A box has room for only some of a node's details, but it says more of a group than they do.
-  const captions = part.children.length ? part.lines : part.share === null ? [] : part.lines.slice(-1);
-  const { facts, sections } = sortDetails([...captions, ...part.details]);
-  const headings = ["Attributes", ...Object.values(TENSOR_HEADINGS)].filter((x) => sections.has(x));
+  const captions = part.children.length
+    ? part.lines
+    : part.share === null
+      ? []
+      : part.lines.slice(-1);
+  const { facts, sections } = sortDetails([...captions, ...part.details], part.weightNames);
+  const headings = HEADINGS.filter((heading) => sections.has(heading));
   return [
     htmlElement("div", { class: "path" }, path),
     htmlElement("div", { class: "top" }, top),
@@ -39,7 +44,7 @@ function detailsOf(graph, part, { goTo, toggle }) {
 }
 
 /** Sorts the lines of details.py under headings. A line of any other form is a plain fact. */
-function sortDetails(lines) {
+function sortDetails(lines, weightNames) {
   const [facts, sections] = [[], new Map()];
   const piece = (text, look = "") => htmlElement("div", { class: look }, [text]);
   let rows = facts;
@@ -47,11 +52,20 @@ function sortDetails(lines) {
     const tensor = line.match(/^(weight|in|out): (.*?) {2}(\w+[[<].*)$/);
     const attr = line.match(/^(\w+) = (.*)$/);
     if (tensor) {
-      rows = ensure(sections, TENSOR_HEADINGS[tensor[1]], () => []);
-      rows.push(htmlElement("div", { class: "row" }, [piece(tensor[2], "faint"), htmlElement("b", {}, [tensor[3]])]));
+      const [, role, name, type] = tensor;
+      const isWeight = role === "in" && weightNames.includes(name);
+      rows = ensure(sections, TENSOR_HEADINGS[isWeight ? "weight" : role], () => []);
+      rows.push(
+        htmlElement("div", { class: "row" }, [htmlElement("b", {}, [type]), piece(name, "faint")]),
+      );
+    } else if (line.startsWith("node ")) {
+      // In an exported model this name is long, and tells less than all the rest.
+      sections.set("Node", [piece(line.slice("node ".length), "row")]);
     } else if (attr) {
       rows = ensure(sections, "Attributes", () => []);
-      rows.push(htmlElement("div", { class: "row pair" }, [piece(attr[1], "faint"), piece(attr[2])]));
+      rows.push(
+        htmlElement("div", { class: "row pair" }, [piece(attr[1], "faint"), piece(attr[2])]),
+      );
     } else if (line.startsWith("  ") && rows.length) {
       rows.at(-1).append(piece(line.trim()));
     } else {
@@ -64,19 +78,32 @@ function sortDetails(lines) {
 }
 
 function sectionOf(heading, rows) {
-  return htmlElement("section", { "aria-label": heading }, [htmlElement("h3", {}, [heading]), ...rows]);
+  return htmlElement("section", { "aria-label": heading }, [
+    htmlElement("h3", {}, [heading]),
+    ...rows,
+  ]);
 }
 
 /** Lists the boxes at the `far` end of the links whose `near` end is in a part. */
 function neighbours(graph, part, heading, far, near, goTo) {
-  const links = graph.links.filter((link) => contains(part, link[near]) && !contains(part, link[far]));
+  const links = graph.links.filter(
+    (link) => contains(part, link[near]) && !contains(part, link[far]),
+  );
   if (!links.length) return [];
   const list = htmlElement("div");
-  fillInPages(list, groupBy(links, (link) => graph.shownAs(link[far])), (some) => {
-    const other = graph.shownAs(some[0][far]);
-    const tensors = [...new Set(some.map((link) => link.tensor))].filter(Boolean);
-    return entryOf(other, labelOf(tensors).map(({ text }) => text), () => goTo(other));
-  });
+  fillInPages(
+    list,
+    groupBy(links, (link) => graph.shownAs(link[far])),
+    (some) => {
+      const other = graph.shownAs(some[0][far]);
+      const tensors = [...new Set(some.map((link) => link.tensor))].filter(Boolean);
+      return entryOf(
+        other,
+        labelOf(tensors).map(({ text }) => text),
+        () => goTo(other),
+      );
+    },
+  );
   return [sectionOf(heading, [list])];
 }
 

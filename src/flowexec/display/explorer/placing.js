@@ -101,7 +101,9 @@ function packLeft(columns) {
 /** Moves a column toward the median of what it is joined to, as far as its neighbours allow. */
 function relax(column) {
   if (!column.pulls.length) return;
-  const wanted = column.pulls.map(({ other, distance }) => other.x + distance).sort((a, b) => a - b);
+  const wanted = column.pulls
+    .map(({ other, distance }) => other.x + distance)
+    .sort((a, b) => a - b);
   let x = Math.round((wanted[(wanted.length - 1) >> 1] + wanted[wanted.length >> 1]) / 2);
   for (const { other, distance } of column.lefts) x = Math.max(x, other.x + distance);
   for (const { other, distance } of column.rights) x = Math.min(x, other.x - distance);

@@ -24,7 +24,10 @@ function termsOf(query) {
     .split(/\s+/);
   return words.filter(Boolean).map((text) => {
     const isProduct = /^\d+([x×]\d+)+$/.test(text);
-    return { text, shape: isProduct ? text.replace(/[x×]/g, ",") : text.replace(/^\((.*)\)$/, "[$1]") };
+    return {
+      text,
+      shape: isProduct ? text.replace(/[x×]/g, ",") : text.replace(/^\((.*)\)$/, "[$1]"),
+    };
   });
 }
 
@@ -33,7 +36,10 @@ function bestHit(part, { text, shape }) {
   const is = (candidate) => candidate.toLowerCase() === text;
   if (is(part.title) || part.names.some(is)) return { rank: 0, reason: "" };
   if (part.ops.some(is)) return { rank: 1, reason: `op ${part.ops.find(is)}` };
-  for (const [word, types] of [["weight", part.weights], ["out", part.outputs]]) {
+  for (const [word, types] of [
+    ["weight", part.weights],
+    ["out", part.outputs],
+  ]) {
     const type = types.find((candidate) => hasSizes(candidate, shape));
     if (type) return { rank: 2, reason: `${word} ${type}` };
   }
@@ -73,7 +79,8 @@ class Search {
     this.chosen = -1;
     byId("found").hidden = !this.input.value.trim();
     this.showMore = fillInPages(this.list, this.matches, ({ part, reason }, index) =>
-      entryOf(part, [part.name, reason || part.lines[0]], () => this.choose(index)));
+      entryOf(part, [part.name, reason || part.lines[0]], () => this.choose(index)),
+    );
     this.list.scrollTop = 0;
     this.showCount();
     this.onFound(this.matches.map(({ part }) => part));

@@ -3,6 +3,7 @@
 const LARGEST_SCALE = 4;
 const READABLE_SCALE = 0.8;
 const MARGIN = 16;
+const LABEL_ROOM = 120; // Labels reach about this far to the right of their boxes.
 const DRAG_THRESHOLD = 4; // A press that moves less than this is a click.
 
 function clamp(value, least, most) {
@@ -68,15 +69,23 @@ class Viewport {
     this.centre(this.drawing, this.scaleToFit());
   }
 
-  /** Shows the drawing at a readable size, from its top if that keeps `first` in view. */
-  start(first) {
+  /** Shows the drawing at a readable size, with the box `first` and those under it in view. */
+  start(first, boxes) {
     const { width, height } = this.drawing;
-    const across = (this.width - MARGIN) / width;
-    const scale = this.scaleToFit() >= READABLE_SCALE ? this.scaleToFit() : clamp(across, READABLE_SCALE, 1);
-    const slack = this.width - width * scale;
-    const x = slack >= 0 ? slack / 2 : clamp(this.width / 2 - (first.x + first.spine) * scale, slack, 0);
-    const isNearTop = (first.y + first.height) * scale < this.height || height * scale < this.height;
-    this.moveTo(x, isNearTop ? 0 : MARGIN - first.y * scale, scale);
+    const [whole, across] = [this.scaleToFit(), (this.width - MARGIN) / width];
+    const scale = whole >= READABLE_SCALE ? whole : clamp(across, READABLE_SCALE, 1);
+    const isNearTop =
+      (first.y + first.height) * scale < this.height || height * scale < this.height;
+    const top = isNearTop ? 0 : first.y - MARGIN;
+    let [left, right] = [0, width];
+    if (scale > across) {
+      // The widest row may be far below, so only the boxes of the first screen count.
+      const shown = boxes.filter(({ y }) => y >= top && y < top + this.height / scale);
+      left = shown.reduce((least, box) => Math.min(least, box.x), first.x);
+      right = shown.reduce((most, box) => Math.max(most, box.x + box.width), first.x) + LABEL_ROOM;
+    }
+    this.moveTo((this.width - (left + right) * scale) / 2, -top * scale, scale);
+    this.include(first);
   }
 
   /** Puts a rectangle in the middle. Of one that is too large, it shows where the flow enters. */
@@ -106,7 +115,11 @@ class Viewport {
     // Some systems turn the wheel's movement sideways while Shift is held.
     if (event.shiftKey) this.panBy(0, -(down || across));
     else if (Math.abs(across) > Math.abs(down)) this.panBy(-across, 0);
-    else this.zoomBy(Math.exp(clamp(-down * (isPinch ? 0.01 : 0.002), -0.25, 0.25)), this.pointOf(event));
+    else
+      this.zoomBy(
+        Math.exp(clamp(-down * (isPinch ? 0.01 : 0.002), -0.25, 0.25)),
+        this.pointOf(event),
+      );
   }
 
   onPress(event) {
@@ -119,6 +132,7 @@ class Viewport {
   onMove(event) {
     const before = this.pointers.get(event.pointerId);
     if (!before) return;
+    if (!event.buttons) return this.onRelease(event); // The button went up outside the page.
     const now = this.pointOf(event);
     const distance = (a, b) => Math.hypot(a.x - b.x, a.y - b.y);
     if (!this.hasDragged && distance(before, now) < DRAG_THRESHOLD) return;
