@@ -174,6 +174,7 @@ function newVertex(rank, part, rectangle) {
     rectangle,
     isBox,
     isLane: false,
+    isOnLongestPath: false,
     routes: isBox ? [] : null,
     left: Math.round(spine),
     right: width - Math.round(spine),

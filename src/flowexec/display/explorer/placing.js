@@ -7,6 +7,7 @@ const LANE_GAP = 10; // between two edges that run side by side
 const RELAXATIONS = 3;
 
 function placeRows(rows) {
+  markLongestPaths(rows);
   const columns = [];
   rows.forEach((row, index) => {
     for (const segment of index ? straightSegments(rows[index - 1], row.length) : []) {
@@ -25,6 +26,19 @@ function placeRows(rows) {
   for (const row of rows) {
     for (const vertex of row) vertex.x = Math.round(vertex.column.x + vertex.shift);
   }
+}
+
+/** Marks the vertices from which a path leads to the last row through a child in every row. */
+function markLongestPaths(rows) {
+  rows
+    .filter((row) => row.length)
+    .reverse()
+    .forEach((row, height) => {
+      for (const vertex of row) {
+        const leadsOn = height === 0 || vertex.below.some(({ lower }) => lower.isOnLongestPath);
+        vertex.isOnLongestPath = leadsOn && !vertex.isLane;
+      }
+    });
 }
 
 /** Returns the heaviest set of segments under a row that neither cross nor share a vertex. */
@@ -58,11 +72,12 @@ function straightSegments(row, lowerCount) {
 /** Returns how much it matters that a segment is straight: most in the middle of a long edge. */
 function straightness({ upper, lower }) {
   const weight = upper.isLane && lower.isLane ? 8 : upper.isLane || lower.isLane ? 1 : 4;
-  // Of several branches, the middle one should be the straight one.
+  // Of several branches the longest is the straight one, so that a stack of blocks does not drift
+  // sideways. If they are as long, it is the middle one.
   const offCentre = (vertex, segments, end) =>
     Math.abs(vertex.order - (segments[0][end].order + segments.at(-1)[end].order) / 2);
   const distance = offCentre(lower, upper.below, "lower") + offCentre(upper, lower.above, "upper");
-  return weight + 0.5 / (1 + distance);
+  return weight + (lower.isOnLongestPath ? 1 : 0) + 0.5 / (1 + distance);
 }
 
 /** Notes how far apart a row keeps its columns, and where its slanting segments pull them. */
