@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from flowexec.core.collector import collector_paused
+from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.shapes import Shape
 from flowexec.display.shapes.binding import bound_shapes
 from flowexec.display.structure.lookup import Names
 from flowexec.display.structure.tree import Tree
@@ -43,7 +46,13 @@ class View:
         self.times = None if trace is None else Times(self.tree, trace)
 
     def type_of(self, tensor: Tensor) -> str:
-        return f"{tensor.dtype}{self.shapes.get(tensor, tensor.shape)}"
+        """Return a tensor's dtype and shape as text, with the sizes that were given."""
+        return _type_text(tensor.dtype, self.shapes.get(tensor, tensor.shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _type_text(dtype: DType, shape: Shape) -> str:
+    return f"{dtype}{shape}"
 
 
 def names_to_expand(expand: object) -> list[str]:

@@ -131,7 +131,7 @@ def _tags(part: Part) -> list[tuple[Mark, str]]:
         return [(mark, f"{count:,} {word}" if part.children else word)] * bool(count)
 
     devices = list(dict.fromkeys(node.device for node in nodes))
-    tags = tag("async", "async", sum(map(traits.is_async, nodes)))
+    tags = tag("async", "async", part.async_nodes)
     if set(devices) - {CPU}:
         tags.append(("device", w.clip(", ".join(w.first_few(devices, 2)), _LINE_LENGTH)))
     return tags + tag("obstacle", "cannot run", sum(x._def.obstacle is not None for x in nodes))

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from flowexec.core.dtypes import is_float
 from flowexec.display import traits
-from flowexec.display.structure.ops import is_weight, rank_of, word_for
+from flowexec.display.structure.ops import is_weight, rank_of, settings_of, word_for
 from flowexec.display.structure.parts import Link, Part
 from flowexec.display.structure.wiring import Wiring, is_shown_open
 from flowexec.graph.endpoints import INPUT_OPS, Ends
@@ -40,7 +40,10 @@ def make_leaves(wiring: Wiring, ends: Ends) -> list[Part]:
             leaf_of[host].folded.append(node)
     for leaf in ops:
         _add_contents(leaf, wiring)
-    return [*inputs, *ops, *outputs]
+    leaves, numbers = [*inputs, *ops, *outputs], dict[Hashable, int]()
+    for leaf in leaves:
+        leaf.likeness = numbers.setdefault(_likeness(leaf), len(numbers))
+    return leaves
 
 
 def _by_file_node(nodes: list[Node]) -> list[list[Node]]:
@@ -69,7 +72,7 @@ def _op(nodes: list[Node], wiring: Wiring) -> Part:
     is_input = (last.op == "Placeholder" or has_default) and len(nodes) == 1
     leaf = Part("input" if is_input else "op", last.name, last.name)
     leaf.nodes, leaf.is_own = nodes, last._origin is None or is_input
-    leaf.word = word_for(last)
+    leaf.word, leaf.async_nodes = word_for(last), sum(map(traits.is_async, nodes))
     if last.op == "Placeholder" and isinstance(last.graph, Subgraph):
         leaf.word = "parameter"
     elif is_input and last._origin is not None:
@@ -100,6 +103,12 @@ def _add_contents(leaf: Part, wiring: Wiring) -> None:
     own = [x for x in last.outputs if x.index not in unchanged]
     leaf.outputs = list(dict.fromkeys([*own, *taken]))
     leaf.unused = [] if taken or (last._origin and last._def.has_effects) else own
+
+
+def _likeness(leaf: Part) -> Hashable:
+    settings = tuple(x for node in leaf.nodes for x in settings_of(node))
+    types = tuple((x.dtype, x.shape) for x in (*leaf.weights, *leaf.outputs[:1]))
+    return leaf.word, settings, types, frozenset(node.device for node in leaf.nodes)
 
 
 def _is_parameter(constant: Tensor) -> bool:

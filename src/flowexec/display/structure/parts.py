@@ -56,6 +56,9 @@ class Part:
         self.sources: list[Link] = []
         self.consumers: list[Link] = []
         self.word = ""  # its op
+        self.likeness = 0  # Leaves with one op, and the same settings and shapes, have one number.
+
+        self.async_nodes: int = sum(child.async_nodes for child in children)
         self.rank: Rank = max((child.rank for child in children), default=Rank.MOVE)
         self.is_own: bool = all(child.is_own for child in children)  # It holds none of a model.
 

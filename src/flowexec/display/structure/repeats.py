@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowexec.display.structure.ops import Rank, settings_of
+from flowexec.display.structure.ops import Rank
 from flowexec.display.structure.parts import Part, cuts_in, links_between
 
 # This many parts are easy to read as they are.
@@ -39,7 +39,7 @@ def find_repeats(parts: Sequence[Part]) -> list[Repeat]:
             # A block begins where the fewest links cross.
             starts = range(start + first, start + first + spare + 1)
             repeat = Repeat(min(starts, key=lambda at: cuts[at + period]), period, times)
-            if _is_worthwhile(repeat, parts) and _is_wired_alike(repeat, sources):
+            if _is_wired_alike(repeat, sources) and _is_worthwhile(repeat, parts):
                 found.append(repeat)
                 is_free[repeat.start : repeat.start + period * times] = False
     return sorted(found)
@@ -52,7 +52,7 @@ def signature(part: Part) -> Hashable:
     block that needs it, and that block would otherwise differ from the rest.
     """
     working = [x for x in part.leaves if x.rank > Rank.MOVE or x.weights] or part.leaves
-    leaves = frozenset(Counter(map(_of_leaf, working)).items())
+    leaves = frozenset(Counter(x.likeness for x in working).items())
     return without_numbers(part.label), leaves, *(x.shape for x in part.leaves[-1].outputs[:1])
 
 
@@ -60,22 +60,19 @@ def without_numbers(label: str) -> str:
     return re.sub(r"_?\d+([a-z](?![a-z]))?", "", label)
 
 
-def _of_leaf(leaf: Part) -> Hashable:
-    settings = tuple(x for node in leaf.nodes for x in settings_of(node))
-    types = tuple((x.dtype, x.shape) for x in (*leaf.weights, *leaf.outputs[:1]))
-    return leaf.word, settings, types, tuple(dict.fromkeys(node.device for node in leaf.nodes))
-
-
 def _periodic_runs(codes: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
     """Yield each run that repeats itself: minus the parts saved, its period, start and stop."""
     for period in range(1, min(len(codes) // 2, _LONGEST_PERIOD) + 1):
-        for start, stop in _runs(codes[period:] == codes[:-period], period):
+        is_same = codes[period:] == codes[:-period]
+        for start, stop in _runs(is_same, period) if np.count_nonzero(is_same) >= period else ():
             yield -((stop - start) // period * period), period, start, stop + period
 
 
 def _runs(flags: np.ndarray, shortest: int = 1) -> list[list[int]]:
     """Return the start and the stop of each run of true values."""
-    bounds = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+    padded = np.zeros(len(flags) + 2, bool)
+    padded[1:-1] = flags
+    bounds = (padded[1:] != padded[:-1]).nonzero()[0].reshape(-1, 2)
     runs: list[list[int]] = bounds[bounds[:, 1] - bounds[:, 0] >= shortest].tolist()
     return runs
 
