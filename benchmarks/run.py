@@ -7,6 +7,7 @@ from pathlib import Path
 from batching import batching
 from chains import build_and_run, large_chain, small_chains
 from cluster import cluster
+from drawings import drawings
 from encoder import encoder, four_callers, new_process, new_shapes
 from frozen_graphs import frozen_graphs
 from gpu import gpu
@@ -27,7 +28,7 @@ GROUPS = {
         *(small_chains, large_chain, mixed_ops, normalisations, perceptrons, recurrence),
         *(encoder, four_callers, new_shapes, new_process, machine_limits),
         *(side_by_side, awaited_step, small_service, batching, serving, native_chain, cluster),
-        *(build_and_run, growth, import_time),
+        *(build_and_run, growth, import_time, drawings),
         gpu,
     ]
 }

@@ -40,6 +40,7 @@ def samples() -> dict[str, object]:
         "testing.ManualKernel": manual,
         "<a named size>": x.shape[0],
         "<from Graph.show>": graph.show(),
+        "<from Graph.show, then explore>": graph.show().explore(),
         "<from Graph.summary>": graph.summary(),
         "<from explain_shape>": fx.explain_shape(x),
         "<from op>": function,

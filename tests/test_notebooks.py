@@ -3,9 +3,13 @@
 import functools
 import re
 import runpy
+import tempfile
 from pathlib import Path
 
+import onnx
 import pytest
+
+from support import tiny_encoder
 
 pytest.importorskip("nbclient", reason="needs nbclient, from the notebooks extra")
 nbformat = pytest.importorskip("nbformat", reason="needs nbformat, from the notebooks extra")
@@ -19,11 +23,26 @@ def saved(name):
     return nbformat.read(FOLDER / name, as_version=4)
 
 
+def fill_hub_cache(folder):
+    """Put a small model where the hub's client would keep MiniLM, so that nothing is downloaded."""
+    entry, revision = Path(folder, "models--Xenova--all-MiniLM-L6-v2"), "0" * 40
+    tiny_encoder.write_model(snapshot := entry / "snapshots" / revision)
+    (entry / "refs").mkdir()
+    (entry / "refs" / "main").write_text(revision)
+    model = tiny_encoder.encoder()
+    for index, node in enumerate(model.graph.node[5:], 5):
+        node.name = f"/encoder/layer.0/{node.op_type}_{index}"
+    onnx.save(model, snapshot / "onnx" / "model.onnx")
+
+
 @functools.cache
 def executed(name):
-    return runpy.run_path(FOLDER.parent / "scripts" / "refresh_notebooks.py")["execute"](
-        FOLDER / name
-    )
+    execute = runpy.run_path(FOLDER.parent / "scripts" / "refresh_notebooks.py")["execute"]
+    with tempfile.TemporaryDirectory() as hub, pytest.MonkeyPatch.context() as patch:
+        fill_hub_cache(hub)
+        patch.setenv("HF_HUB_CACHE", hub)
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        return execute(FOLDER / name)
 
 
 def outputs(notebook):
@@ -61,15 +80,26 @@ def test_a_saved_notebook_holds_no_local_path_or_timestamp(name):
     shown = "".join(map(text_of, outputs(notebook).values()))
     pages = [x.get("data", {}).get("text/html", "") for y in outputs(notebook).values() for x in y]
     shown += re.sub(r"<[^>]*>", " ", "".join(pages))
-    assert re.findall(r"(?<![\w/])(?:/[\w.-]+){2,}|\b[A-Z]:\\", shown) == []
+    paths = re.findall(r"(?<![\w/])(?:/[\w.-]+){2,}|\b[A-Z]:\\", shown)
+    # The names of MiniLM's nodes look like paths.
+    assert [x for x in paths if not x.startswith(("/embeddings/", "/encoder/"))] == []
 
 
 def test_the_tours_summary_is_html_with_named_shapes(tour):
     (summary,) = tour["summary"]
     rows = re.findall(r"<tr>(.*?)</tr>", summary.data["text/html"])
     table = [re.findall(r"<t[dh][^>]*>(.*?)</t[dh]>", row) for row in rows]
-    shapes = {row[0]: row[table[0].index("shape")] for row in table}
-    assert [shapes[x] for x in ("ids", "rows", "scores")] == ["[batch]", "[batch, 8]", "[batch, 3]"]
+    shapes = {row[0]: row[table[0].index("output")] for row in table}
+    expected = ["int64[batch]", "float32[batch, 8]", "float32[batch, 3]"]
+    assert [shapes[x] for x in ("ids", "rows", "scores")] == expected
+
+
+def test_the_models_notebook_finds_the_slowest_layer_and_runs_behind_an_async_op():
+    cells = outputs(executed("model.ipynb"))
+    assert "slowest: " in cells["slowest"][0].data["text/html"]
+    assert ">async</text>" in cells["serve"][0].data["text/html"]
+    products = [float(x) for x in re.findall(r"-?\d\.\d*", text_of(cells["run"]))]
+    assert products[::4] == [1, 1, 1]
 
 
 def test_a_graph_draws_itself_with_the_same_bytes_as_when_it_was_saved(tour):

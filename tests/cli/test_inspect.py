@@ -1,5 +1,4 @@
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -164,21 +163,22 @@ def test_a_bad_file_gets_one_line(flowexec, content, said):
     assert said in err
 
 
-def test_html_is_one_page_with_the_drawing_and_every_row(flowexec):
+def test_html_is_the_page_that_explore_saves(flowexec):
     layers(3, 200).save("<m>.pb")
     outcome = flowexec("inspect", "<m>.pb", "--html", "out.html", "--expand", "layer1")
     assert outcome == flowexec("inspect", "<m>.pb")
     page = Path("out.html").read_text("utf-8")
     assert "<title>&lt;m&gt;.pb</title>" in page
-    assert page.count('class="flowexec-node"') == 203
-    assert page.count("<tr>") == 602
-    assert re.findall(r"<script|<link|src=|href=|url\(|made by", page) == []
+    for expand, is_same in ("layer1", True), ((), False):
+        fx.load("<m>.pb").show(expand=expand).explore().save("own.html")
+        own = Path("own.html").read_text("utf-8").replace("Dataflow graph", "&lt;m&gt;.pb")
+        assert (own == page) == is_same
 
 
-def test_html_marks_a_node_that_cannot_run(flowexec, graph_def):
+def test_html_says_why_a_model_cannot_run(flowexec, graph_def):
     flowexec("inspect", graph_def("x Placeholder", "y Mystery x"), "--html", "out.html")
     page = Path("out.html").read_text("utf-8")
-    assert ">cannot run</text>" in page
+    assert "Mystery (&#x27;y&#x27;): the op is not supported" in page
     assert ">Mystery (cannot run)</td>" in page
 
 
@@ -187,7 +187,7 @@ def test_html_marks_a_node_that_cannot_run(flowexec, graph_def):
     [
         (["--html", "m.pbtxt"], 1, "would replace a file"),
         (["--html", "missing/out.html"], 1, "there is no folder"),
-        (["--html", "out.html", "--expand", "nothing"], 1, "no scope or node 'nothing'"),
+        (["--html", "out.html", "--expand", "nothing"], 1, "no layer, scope or node 'nothing'"),
         (["--expand", "x"], 2, "--expand needs --html"),
     ],
 )

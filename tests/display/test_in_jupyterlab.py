@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -20,6 +21,7 @@ import flowexec as fx
 from flowexec.display.picture import Picture
 from flowexec.display.table import Table
 from support.browsers import browser, new_tab  # noqa: F401
+from support.exported import residual_net
 
 pytest.importorskip("jupyterlab", reason="needs jupyterlab, from the test extra")
 nbformat = pytest.importorskip("nbformat", reason="needs nbformat, from the notebooks extra")
@@ -33,7 +35,7 @@ LONG_CELL = "an input, " * 30
 OPPOSITE = {"light": "dark", "dark": "light"}
 VIEWS = list(itertools.product(["untrusted", "trusted", "exported"], OPPOSITE))
 PICTURES = ["drawing", "function", "timeline", "wide picture"]
-OUTPUTS = [*PICTURES, "wide table", "tensor"]
+OUTPUTS = [*PICTURES, "wide table", "summary", "tensor"]
 
 SERVER_FLAGS = [
     *["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"],
@@ -81,6 +83,7 @@ MEASURE = """async output => {
     texts: texts.map(x => x.toString()),
     lines: texts.map(x => new Set([...x.getClientRects()].map(line => line.top)).size),
     pictures: pictures.map(x => ({tag: x.localName, width: box(x).width, height: box(x).height})),
+    folds: all("details").map(x => x.open),
     hovers: all("svg title").map(x => x.textContent),
   };
 }"""
@@ -121,6 +124,7 @@ def sources():
         "timeline": trace._repr_html_(),
         "wide picture": Picture(body, 3000, 30, MARKUP + '"', "monospace", 12).inline(),
         "wide table": Table(["title"] * 18, [[*WIDE_ROW, LONG_CELL]], ["a note"])._repr_html_(),
+        "summary": fx.load_model(residual_net()).summary(image_0=2)._repr_html_(),
         "tensor": tensor._repr_html_(),
     }
 
@@ -281,6 +285,17 @@ def test_a_table_keeps_short_cells_on_one_line_and_wraps_long_ones(shown):
     *short, long, _ = table["lines"]
     assert set(short) == {1}
     assert 1 < long < 10
+
+
+def test_a_summary_keeps_its_rows_in_line_and_its_groups_folded(shown, sources):
+    summary = shown["summary"]
+    header, *rows = [text for text in summary["texts"] if re.search("float32\\[2,|^layer", text)]
+    assert {row.index("float32") for row in rows} == {header.index("output")}
+    assert {n for x, n in zip(summary["texts"], summary["lines"], strict=True) if x in rows} == {1}
+    assert summary["folds"] == [
+        x.get("open") == "" for x in parsed(sources["summary"]).iter("details")
+    ]
+    assert set(summary["folds"]) == {True, False}
 
 
 def test_a_tensor_and_a_signature_are_text_that_fits_the_cell(shown):

@@ -37,6 +37,7 @@ def test_each_layer_and_each_op_has_its_share(optimize):
     assert (shares["    block1_1_conv"], shares["    block1_1_act"]) == ("5.0%", "")
     for text in repr(drawing), repr(summary):
         assert "time in nodes: 20 ms, the mean of 2 steps" in text
+        assert "slowest: net/head 55.0%, net/stem 5.0%, net/block1_1_conv 5.0%" in text
         assert "by op: MatMul 55.0%, Conv2D 45.0%" in text
 
 

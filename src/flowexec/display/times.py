@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.display import wording as w
-from flowexec.display.structure.ops import word_for
+from flowexec.display.structure.ops import Rank, word_for
 from flowexec.display.structure.parts import Part
 from flowexec.display.structure.tree import Tree
 from flowexec.display.trace_summary import duration
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import subgraphs
 from flowexec.scheduler.watching.spans import Recorder, TracedStep
+
+_LAYERS_SHOWN = 3
 
 
 class Times:
@@ -37,7 +40,7 @@ class Times:
             own = max(seconds - _time_inside(node, whole), 0)
             self._leaves[tree.leaf_of[node]] += own
             self._ops[word_for(node)] += own
-        self._total = sum(self._leaves.values())
+        self._root, self._total = tree.root, sum(self._leaves.values())
         self._steps, self._dropped = len(steps), sum(step.dropped for step in steps)
 
     def seconds(self, part: Part) -> float:
@@ -47,14 +50,19 @@ class Times:
         return self.seconds(part) / (self._total or 1)
 
     def notes(self, most_ops: int | None = None) -> list[str]:
-        """Return lines that give the total, and each op's share of it."""
+        """Return lines that give the total, and the shares of the slowest layers and of each op."""
         shares = [(word, seconds / (self._total or 1)) for word, seconds in self._ops.items()]
         ranked = sorted(shares, key=lambda pair: -pair[1])
         if len(rest := ranked[most_ops:] if most_ops else []) > 1:
             ranked[most_ops:] = [(f"{len(rest)} others", sum(share for _, share in rest))]
+        layers = sorted(
+            filter(self.seconds, _layers_in(self._root)), key=self.seconds, reverse=True
+        )
         mean = f", the mean of {self._steps:,} steps" * (self._steps > 1)
+        named = [f"{w.clip(x.name, 60)} {percent(self.share(x))}" for x in layers[:_LAYERS_SHOWN]]
         return [
             f"time in nodes: {duration(self._total)}{mean}",
+            f"slowest: {', '.join(named)}",
             f"by op: {', '.join(f'{word} {percent(share)}' for word, share in ranked)}",
             *[f"the trace was full, and left out {w.counted(self._dropped, 'span')}"]
             * bool(self._dropped),
@@ -63,6 +71,14 @@ class Times:
 
 def percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.0005 else "<0.1%"
+
+
+def _layers_in(group: Part) -> Iterator[Part]:
+    """Yield the largest named parts that have no more than one product or op of the user's."""
+    for part in group.children:
+        is_single = sum(leaf.rank >= Rank.PRODUCT for leaf in part.leaves) <= 1
+        is_layer = not part.children or (is_single and part.kind in ("scope", "layer"))
+        yield from [part] if is_layer else _layers_in(part)
 
 
 def _is_of(step: TracedStep, nodes: dict[str, Node]) -> bool:

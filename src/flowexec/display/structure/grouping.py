@@ -46,7 +46,7 @@ def grouped(parts: list[Part], prefix: str, is_whole_graph: bool, skipped: int =
     if len(inner) > FEW:
         inner = _stems(inner, prefix, skipped)
     inner = _repeats(inner, prefix)
-    has_blocks = any(x.kind == "repeat" for x in inner) or is_whole_graph or len(inner) > FEW
+    has_blocks = is_whole_graph or len(inner) > FEW or any(map(_has_repeats, inner))
     if has_blocks and any(x.rank >= Rank.PRODUCT for x in inner):
         inner = _slight_runs(inner, prefix)
     # These hide more of what the author named, so each is used only if the flow is still too long.
@@ -67,6 +67,10 @@ def _group(kind: Kind, parts: Sequence[Part], prefix: str) -> Part:
 def _is_loose(part: Part) -> bool:
     """Return whether a part is an op of a model that no scope of its own names."""
     return part.kind == "op" and not part.is_own and not part.aliases
+
+
+def _has_repeats(part: Part) -> bool:
+    return any(x.kind == "repeat" for x in (part, *part.children))
 
 
 def _gathered_ends(ends: list[Part]) -> list[Part]:
