@@ -122,7 +122,7 @@ def test_a_kernels_failure_shows_the_users_frames_alone():
     assert [line.partition(":")[0] for line in lines[:4]] == [
         "at In[1]",
         "KeyError",
-        "at In[6]",
+        "at In[7]",
         "UnknownError",
     ]
     assert [line for line in lines if ".py" in line] == []
