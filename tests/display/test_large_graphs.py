@@ -140,3 +140,27 @@ def test_a_drawing_says_when_it_has_no_room_to_open_more():
     count = sum(map(bool, map(closed, items(drawing, "node"))))
     assert 380 < len(items(drawing, "node")) <= 400
     assert f"{count} groups stayed closed" in repr(drawing)
+
+
+@fx.op(inputs=["x: float32[n]"], outputs=["y: float32[n]"])
+def remote(x, *, url: str):
+    return x
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (lambda x: (y := fx.tanh(x)) + x * y, lambda x: (y := fx.tanh(x)) + y * y),
+        (lambda x: fx.exp(fx.tanh(-x)), lambda x: fx.tanh(fx.exp(-x))),
+        (lambda x: fx.exp(fx.tanh(-x)), lambda x: fx.exp(fx.tanh(-fx.where(x > 0, x, 0)))),
+        (lambda x: fx.exp(-x) * x, lambda x: fx.exp(-x.astype("int8").astype("float32")) * x),
+        (lambda x: remote(fx.exp(-x), url="a"), lambda x: remote(fx.exp(-x), url="b")),
+    ],
+    ids=["wiring", "order", "selection", "casts", "attr"],
+)
+def test_blocks_with_the_same_shapes_are_counted_apart_if_they_do_other_things(graph, one, other):
+    x = fx.placeholder("float32", [4], name="x")
+    for index in range(20):
+        with fx.name_scope(f"block{index}"):
+            x = (one if index < 10 else other)(x)
+    assert list(boxes(graph)) == ["x", "block0..block9 ×10", "block10..block19 ×10"]

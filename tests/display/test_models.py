@@ -157,3 +157,41 @@ def test_nodes_that_the_user_adds_to_an_import_are_shown():
     with fx.import_graph_def(residual_net()) as g:
         fx.argmax(g.tensor("Identity"), axis=1, name="label")
     assert list(boxes(g)) == ["image", "stem", "block1..block4 ×4", "head", "label"]
+
+
+def test_a_weight_that_two_branches_share_counts_once():
+    text = """g (float[n, 4] x, bool flag) => (y) {
+        y = If(flag) <then_branch = a () => (p) { p = MatMul(x, w) },
+                      else_branch = b () => (q) { r = MatMul(x, w) q = Relu(r) }>
+    }"""
+    assert "parameters: 16, in 64 bytes" in str(loaded(parsed(text, w=floats(4, 4))).summary())
+
+
+def test_the_nodes_of_a_models_own_function_keep_their_ops():
+    text = """g (float[n, 4] x) => (y) { [block] y = local.Block(x, w) }
+        <domain: "local", opset_import: ["": 18]>
+        Block (a, b) => (c) { [product] p = MatMul(a, b) [act] c = Relu(p) }"""
+    assert texts(loaded(parsed(text, w=floats(4, 4))))[1][1:] == ["MatMul + Relu", "weights [4, 4]"]
+
+
+def test_a_loop_of_an_onnx_file_opens_by_its_title():
+    text = """g (float[n, 4] x, int64 turns) => (y) {
+        [loop] y = Loop(turns, , x) <body = b (int64 i, bool go, float[n, 4] h) => (on, next) {
+            on = Identity(go) [product] next = MatMul(h, w)
+        }>
+    }"""
+    model = loaded(parsed(text, w=floats(4, 4)))
+    assert boxes(model)["loop"].texts[1].count("Loop") == 1
+    assert "product" in boxes(model.show(expand="loop"))
+
+
+def test_a_batched_model_has_the_figures_of_its_own_rows():
+    model = torch_encoder()
+
+    @fx.function(inputs=["ids: int64[batch, seq]"])
+    def serve(ids):
+        return fx.batched(lambda rows: model(rows)["hidden"], [ids], max_size=8)
+
+    alone, batched = (str(x.summary(batch=2, seq=5)).splitlines() for x in (model, serve))
+    (total,) = [line for line in alone if line.startswith("operations: ")]
+    assert total in batched

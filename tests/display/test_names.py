@@ -5,6 +5,7 @@ import pytest
 import flowexec as fx
 from support.drawings import boxes, items, layers
 from support.exported import residual_net, torch_encoder
+from support.onnx_models import floats, loaded, parsed
 from support.ops import refused
 
 
@@ -105,3 +106,13 @@ def test_bad_arguments_are_named():
         g.show(around="x", depth=-1)
     with refused("expand must list names of scopes or nodes, not [1]"):
         g.show(expand=[1])
+
+
+def test_a_title_in_view_wins_over_a_weight_an_output_or_a_hidden_node_of_that_name():
+    text = """g (float[n, 4] x) => (dense) {
+        ["model/embed/MatMul"] a = MatMul(x, "embed/kernel") ["model/embed/Relu"] b = Relu(a)
+        ["model/dense/MatMul"] c = MatMul(b, w) ["model/dense/Tanh"] dense = Tanh(c)
+    }"""
+    model = loaded(parsed(text, w=floats(4, 2), **{"embed/kernel": floats(4, 4)}))
+    assert list(boxes(model.show(around="embed", depth=0))) == ["MatMul", "Relu"]
+    assert "Tanh" in boxes(model.show(expand="dense"))

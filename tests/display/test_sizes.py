@@ -103,6 +103,8 @@ def ones(*shape):
         (lambda: fx.max_pool(images(8, 8, 3), 2, 2, "VALID"), 2 * 8 * 8 * 3),
         (lambda: fx.sum(images(7)), 2 * 7),
         (lambda: fx.transpose(images(7)) + 1, 2 * 7),
+        (lambda: fx.concat([images(7), images(7)], axis=1) + 1, 2 * 14),
+        (lambda: fx.where((x := images(7)) > 0, x, x), 2 * 2 * 7),
         (lambda: fx.map_fn(fx.tanh, images(7)), 2 * 7),
     ],
 )
@@ -115,7 +117,15 @@ def test_a_count_that_leaves_out_turns_or_a_users_op_says_so(graph):
     x = lookup(fx.placeholder("int64", ["n"]), name="rows")
     fx.while_loop(lambda x: x[0, 0] < 9, lambda x: (x + 1,), (x,), name="loop")
     counts = column(graph.summary(n=2), "operations")
-    assert (counts["rows"], counts["loop"]) == ("?", "≥128")
+    assert (counts["rows"], counts["loop"]) == ("?", f"≥{2 * 64 + 1}")
+
+
+def test_a_variable_counts_as_weights(graph):
+    fx.placeholder("float32", ["n", 4]) @ fx.Variable(ones(4, 2), name="w").read()
+    text = repr(graph.summary(n=3))
+    assert "parameters: 8, in 32 bytes" in text
+    assert "weights [4, 2]" in text
+    assert "at least" not in text
 
 
 def test_a_size_may_have_the_name_of_a_keyword(graph):

@@ -54,7 +54,7 @@ def test_a_holders_time_does_not_count_its_bodys_again():
 
 def test_only_the_steps_of_that_graph_count():
     one = fx.function(inputs=["x: float32[]"])(lambda x: fx.exp(x, name="y"))
-    other = fx.function(inputs=["x: float32[]"])(lambda x: fx.tanh(x, name="y"))
+    other = fx.function(inputs=["x: float32[]"])(lambda x: fx.exp(x, name="y"))
     with one, other:
         trace = timed(one, 1.0, lambda span: 3)
         with refused("the trace has no step of this graph"):

@@ -98,12 +98,10 @@ class Drawing:
 def _centres(view: View, around: object) -> tuple[list[Part], Node | None]:
     """Return the parts that `around` stands for, and the node if it is one."""
     if isinstance(around, str):
-        node, named = view.names.node(around), view.names.with_path(around)
+        node, in_view = view.names.node(around), set(first_opening(view).visible())
         # A model's layer may have the name of one of its nodes, and is what the user saw.
-        if named and (node is None or node._origin is not None):
-            return named, None
-        if node is None:
-            if found := view.names.find(around, set(first_opening(view).visible())):
+        if node is None or (node._origin is not None and view.names.is_part(around, in_view)):
+            if found := view.names.find(around, in_view):
                 return found, None
             raise InvalidArgumentError(f"the outputs need nothing in {around!r}; name a node of it")
     elif isinstance(around, Tensor | Node):

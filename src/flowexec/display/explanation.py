@@ -9,7 +9,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.facts import is_stand_in
 from flowexec.display import wording as w
 from flowexec.display.shapes.advice import Adviser, is_parameter, named
-from flowexec.display.shapes.lineage import Lineage, Origin
+from flowexec.display.shapes.lineage import Derivation, Lineage
 from flowexec.display.shapes.slots import Slot, shape_slots
 from flowexec.graph.tensor import Tensor, type_of
 
@@ -45,7 +45,7 @@ def explain_shape(tensor: Tensor) -> str:
     return _Text("\n".join(map(w.printable, lines)))
 
 
-def _tell_origin(origin: Origin) -> Iterator[str]:
+def _tell_origin(origin: Derivation) -> Iterator[str]:
     end = origin.path[-1]
     if origin.starts:
         yield f"computed at {named(end.tensor.node)} from"

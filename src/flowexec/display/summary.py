@@ -48,7 +48,7 @@ class Summary:
         if closed := [x for x in parts if x.children and x not in self._opening.groups]:
             for group in closed:
                 rows[group][0] += " +"
-            name = self._view.names.shortest(max(closed, key=lambda x: len(x.leaves)))
+            name = self._view.names.shortest(max(closed, key=lambda x: len(x.leaves)), set(parts))
             notes.append(f"a + marks a group: open one with expand=[{name!r}], or all with '*'")
         lines = self._aligned(rows.values())
         return "\n".join(map(w.printable, [*self._view.tree.obstacles(), *lines, *notes]))

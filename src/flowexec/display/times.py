@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.display import wording as w
+from flowexec.display.structure.describing import is_block
 from flowexec.display.structure.ops import Rank, word_for
 from flowexec.display.structure.parts import Part
 from flowexec.display.structure.tree import Tree
@@ -25,7 +26,8 @@ class Times:
         if not isinstance(trace, Recorder):
             raise InvalidArgumentError(f"trace must be an fx.Trace, not {trace!r}")
         nodes = {node.name: node for node in tree.leaf_of}
-        steps = [step for step in trace.steps if _is_of(step, nodes)]
+        graphs = {None, *(id(node.graph) for node in tree.leaf_of)}
+        steps = [x for x in trace.steps if x._graph_id in graphs and _ran(x, nodes)]
         if not steps:
             raise InvalidArgumentError(
                 "the trace has no step of this graph; pass it as trace= to a run of it first"
@@ -74,15 +76,20 @@ def percent(share: float) -> str:
 
 
 def _layers_in(group: Part) -> Iterator[Part]:
-    """Yield the largest named parts that have no more than one product or op of the user's."""
+    """Yield the largest named parts that are each one layer."""
     for part in group.children:
-        is_single = sum(leaf.rank >= Rank.PRODUCT for leaf in part.leaves) <= 1
-        is_layer = not part.children or (is_single and part.kind in ("scope", "layer"))
-        yield from [part] if is_layer else _layers_in(part)
+        is_named = part.kind in ("scope", "layer") or (part.kind == "holder" and not part.is_own)
+        is_layer = is_named and not is_block(part) and not _has_several_own(part)
+        yield from [part] if is_layer or not part.children else _layers_in(part)
 
 
-def _is_of(step: TracedStep, nodes: dict[str, Node]) -> bool:
-    """A trace may have steps of other graphs too, and some of their names may be the same."""
+def _has_several_own(part: Part) -> bool:
+    """Return whether a part has several ops of the user's that are each a layer by themselves."""
+    return sum(leaf.is_own and leaf.rank >= Rank.PRODUCT for leaf in part.leaves) > 1
+
+
+def _ran(step: TracedStep, nodes: dict[str, Node]) -> bool:
+    """Return whether a step ran these nodes, and not those of another function of its graph."""
     known = sum(
         name in nodes and nodes[name].op == op
         for span in step.spans

@@ -32,8 +32,10 @@ class Origin(NamedTuple):
 
     One node of an ONNX file may become several. They share its `op`, and its `path`, which is its
     name under the modules that its author put it in. `classes` are those of the innermost modules.
-    `shape` is a weight's in the file, if it is held in another layout. A node of TensorFlow's needs
-    none of these, and nor does one that a call adds to hand on its arguments and results.
+    A weight has its `shape` in the file, as it may be held in another layout.
+
+    A node of TensorFlow's needs none of these. Nor does one that a call adds to hand on its
+    arguments and results.
     """
 
     path: str = ""

@@ -31,7 +31,7 @@ class Diagram:
     ) -> None:
         self.view, root = view, view.tree.root
         centres = [] if root in centres else outermost(list(centres))
-        blocks = list(filter(focus.is_block, centres))
+        blocks = list(filter(focus.is_drawn_alone, centres))
         near = [x for centre in centres if centre not in blocks for x in focus.near(centre, depth)]
         tops = outermost([*blocks, *near]) or [root]
         self.opening = Opening(view.tree, tops)
@@ -91,7 +91,7 @@ class Diagram:
             if count := len(others.difference(box_of)):
                 self.boxes[box].lines.append(f"+ {w.counted(count, noun)} not shown")
         names = ", ".join(w.first_few([w.clip(x.name, 60) for x in centres], 3))
-        if all(map(focus.is_block, centres)):
+        if all(map(focus.is_drawn_alone, centres)):
             self.notes.append(f"Only {names}{', and what it is joined to' * bool(context)}.")
         else:
             total = w.counted(len(self.view.tree.leaves), "node")
@@ -101,7 +101,7 @@ class Diagram:
         closed = [x for x in self.boxes if x.children and x not in context]
         if closed:
             example = max(closed, key=lambda group: len(group.leaves))
-            name = self.view.names.shortest(example)
+            name = self.view.names.shortest(example, set(self.opening.visible()))
             self.notes.append(f"To open a stacked box: show(expand=[{name!r}])")
         limit = f"as a drawing has at most {MOST_BOXES} boxes; show().explore() has them all."
         if refused:

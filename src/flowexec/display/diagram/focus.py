@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from flowexec.display.structure.parts import Part
 
 
-def is_block(centre: Part) -> bool:
-    """A control-flow node is drawn among its neighbours, as any other node is."""
+def is_drawn_alone(centre: Part) -> bool:
+    """Return whether a part is a group. A control-flow node counts as one node instead."""
     return bool(centre.children) and centre.kind != "holder"
 
 

@@ -74,7 +74,9 @@ class _Binder:
                 self._learn_names(node)
             for subgraph in subgraphs(node):
                 arguments = traits.arguments(node, subgraph)
-                for index in traits.passed_on(node):
+                # A step by itself makes a batch of its own rows.
+                is_batch = node.op == "Batched"
+                for index in range(len(arguments)) if is_batch else traits.passed_on(node):
                     self.known[subgraph.inputs[index]] = self.known[arguments[index]]
                 self.infer(subgraph, is_sure_to_run=False)
 

@@ -16,7 +16,7 @@ from flowexec.graph.subgraph import Subgraph, subgraphs
 
 
 @dataclass
-class Origin:
+class Derivation:
     """A known size is copied along `path`. At its end it starts, or is computed from `starts`."""
 
     path: list[Slot]
@@ -40,8 +40,8 @@ class Lineage:
         self.probe = functools.lru_cache(maxsize=4096)(Probe)
         self._holders: dict[Graph, Node] = {}
 
-    def origin(self, slot: Slot) -> Origin:
-        origin = Origin([slot])
+    def origin(self, slot: Slot) -> Derivation:
+        origin = Derivation([slot])
         while (step := self._step(origin.path[-1])).how == "copied" and step.sources:
             origin.path.append(step.sources[0])
         pending, seen = deque(step.sources), set(step.sources)

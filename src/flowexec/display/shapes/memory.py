@@ -38,6 +38,8 @@ class Memory:
 
     def bytes_of(self, tensor: Tensor) -> int | None:
         """None for objects too, as an array holds only references to them."""
+        if tensor.node.op == "VariableCell":
+            return int(tensor.node._attrs["initial"].nbytes)
         size = self._shapes[tensor].size
         if not isinstance(size, int) or tensor.dtype.hasobject:
             return None
@@ -50,7 +52,7 @@ class Memory:
         for tensor, last in last_use.items():
             if (size := self.bytes_of(tensor)) is None:
                 self.left_out.append(tensor)
-            elif tensor.node.op == "Const":
+            elif tensor.node.op in ("Const", "VariableCell"):
                 self.constants += size
             else:
                 changes[0 if tensor.node.op == "Placeholder" else tensor.node._index] += size

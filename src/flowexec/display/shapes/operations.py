@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Mapping
 
 from flowexec.core.shapes import Shape
-from flowexec.display.structure.ops import Rank, rank_of_word
+from flowexec.display.structure.ops import Rank, rank_of_word, word_for
 from flowexec.display.wording import short_op
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 
+# An op's rank is what it says of a layer. For these, that is not whether it computes.
+_COMPUTING = re.compile(
+    r"Cast\w*|\w*[Qq]uantizeLinear|Where|Select(V2)?|(Not)?Equal|Less\w*|Greater\w*|Logical\w+"
+    r"|And|Or|Not|All|Any|IsNa[nN]"
+)
+_MOVING = re.compile(r"Concat\w*|\w*Pad(V2)?|DepthToSpace|SpaceToDepth|Roll|Emit|VariableCell")
 _Sizes = list[int]
 # The input that has the weights of each recurrent cell.
 _CELL_WEIGHTS = {"BlockLSTM": [4], "LSTMBlockCell": [3], "GRUBlockCell": [2, 3]}
@@ -26,7 +33,12 @@ def count_operations(node: Node, shapes: Mapping[Tensor, Shape]) -> int | None:
     if node._def.module is not None or node._def.obstacle is not None:
         return None
     op = short_op(node)
-    if node._def.function_attrs or not node.outputs or rank_of_word(op) is Rank.MOVE:
+    if (
+        node._def.function_attrs
+        or not node.outputs
+        or _only_moves(op)
+        or _only_moves(word_for(node))
+    ):
         return 0
     known = [shapes[x] for x in (*node.inputs, node.outputs[0])]
     if not all(shape.is_static for shape in known):
@@ -37,6 +49,13 @@ def count_operations(node: Node, shapes: Mapping[Tensor, Shape]) -> int | None:
     if "ksize" in node._attrs:
         return math.prod(output) * math.prod(node._attrs["ksize"])
     return max(map(math.prod, [*inputs, output]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _only_moves(op: str) -> bool:
+    if rank_of_word(op) is Rank.MOVE:
+        return not _COMPUTING.fullmatch(op)
+    return bool(_MOVING.fullmatch(op))
 
 
 def _count_products(node: Node, op: str, inputs: list[_Sizes], output: _Sizes) -> int | None:

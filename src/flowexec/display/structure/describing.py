@@ -20,6 +20,7 @@ from flowexec.graph.tensor import Tensor
 
 _MOST_WORDS, _MOST_WEIGHTS, _FIRST_VALUES = 3, 3, 6
 _LONGEST_KIND = 48
+_SMALL_LAYER = 4  # A box names all the ops of a group that has no more than this many.
 # TensorFlow spells these out in arithmetic, under a scope of this name.
 _SPELT_OUT = {
     "batchnorm": "BatchNorm",
@@ -38,6 +39,21 @@ def rounds(part: Part) -> list[Part]:
 def shares_weights(repeat: Part) -> bool:
     """Return whether all the rounds of a repeat have the same weights, as an unrolled loop's do."""
     return 0 < len(repeat.all_weights()) == len(rounds(repeat)[0].all_weights())
+
+
+def is_block(group: Part) -> bool:
+    """Return whether a group is several layers, and not one such as an LSTM or an attention."""
+    if group.kind == "holder" or len(group.leaves) <= _SMALL_LAYER:
+        return False
+    if any(x.kind == "holder" and not x.is_own for x in group.children):
+        return False
+    if any(x.kind == "repeat" and shares_weights(x) for x in group.children):
+        return False
+    layers = [x for x in group.children if x.rank >= Rank.PRODUCT]
+    if len(layers) == 1:
+        return is_block(layers[0])
+    is_attention = any(x.rank is Rank.PRODUCT and not x.all_weights() for x in layers)
+    return bool(layers) and not is_attention
 
 
 def kind_of(part: Part) -> str:
@@ -73,7 +89,7 @@ def holdings_of(part: Part) -> str:
     shapes = Counter(str(stored_shape(x)) for x in weights)
     if len(shapes) > _MOST_WEIGHTS or (len(products) > 2 and not _is_recurrent(part)):
         return ""
-    dtypes = {str(x.dtype) for x in weights} - {"float32"}
+    dtypes = {str(held_array(x.node).dtype) for x in weights} - {"float32"}
     listed = [f"{count} × " * (count > 1) + shape for shape, count in shapes.items()]
     words = [*["weights"] * bool(listed), *sorted(dtypes), ", ".join(listed)]
     return ", ".join(filter(None, [" ".join(words), *settings]))

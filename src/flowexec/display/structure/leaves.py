@@ -5,15 +5,21 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
+import numpy as np
+
 from flowexec.core.dtypes import is_float
 from flowexec.display import traits
-from flowexec.display.structure.ops import is_weight, rank_of, settings_of, word_for
+from flowexec.display import wording as w
+from flowexec.display.structure.ops import Rank, is_weight, rank_of, settings_of, word_for
 from flowexec.display.structure.parts import Link, Part
 from flowexec.display.structure.wiring import Wiring, is_shown_open
 from flowexec.graph.endpoints import INPUT_OPS, Ends
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
+
+_AXES = {"axis", "dim", "dimension", "perm", "reduction_indices", "split_dim", "paddings"}
+_IGNORED_ATTRS = {"seed", "seed2", "value", "initial"}
 
 
 def make_leaves(wiring: Wiring, ends: Ends) -> list[Part]:
@@ -38,8 +44,11 @@ def make_leaves(wiring: Wiring, ends: Ends) -> list[Part]:
     for node, host in wiring.hosts.items():
         if node is not host and not any(x in maker for x in node.outputs):
             leaf_of[host].folded.append(node)
+    firsts: dict[Hashable, Tensor] = {}
     for leaf in ops:
         _add_contents(leaf, wiring)
+        leaf.weights = list(dict.fromkeys(firsts.setdefault(_identity(x), x) for x in leaf.weights))
+        leaf.prepares_mask = _prepares_mask(leaf)
     leaves, numbers = [*inputs, *ops, *outputs], dict[Hashable, int]()
     for leaf in leaves:
         leaf.likeness = numbers.setdefault(_likeness(leaf), len(numbers))
@@ -105,10 +114,34 @@ def _add_contents(leaf: Part, wiring: Wiring) -> None:
     leaf.unused = [] if taken or (last._origin and last._def.has_effects) else own
 
 
+def _identity(weight: Tensor) -> Hashable:
+    """One weight of an ONNX file may be several constants: in each subgraph, or in two layouts."""
+    origin = weight.node._origin
+    return origin if origin and origin.shape else weight.node
+
+
 def _likeness(leaf: Part) -> Hashable:
-    settings = tuple(x for node in leaf.nodes for x in settings_of(node))
+    """Return all that a leaf does, but for the values of its weights and other numbers."""
+    nodes = tuple((node.op, node.device, _attrs_of(node)) for node in leaf.nodes)
+    axes = tuple(w.constant_text(x) for x, role in leaf.constants.items() if role in _AXES)
     types = tuple((x.dtype, x.shape) for x in (*leaf.weights, *leaf.outputs[:1]))
-    return leaf.word, settings, types, frozenset(node.device for node in leaf.nodes)
+    return leaf.word, nodes, axes, types, tuple(x for y in leaf.nodes for x in settings_of(y))
+
+
+def _attrs_of(node: Node) -> Hashable:
+    attrs = [(key, node._attrs[key]) for key in sorted(node._attrs)]
+    if node._def.module is None:
+        kept = (x for key, x in attrs if key not in _IGNORED_ATTRS)
+        return tuple(w.attr_text(x) for x in kept if not isinstance(x, np.dtype | Subgraph))
+    # A user's attr may be any object, and two of those are alike only if they are one.
+    plain = str, bytes, int, float, list, tuple, dict
+    return tuple(repr(x) if isinstance(x, plain) else id(x) for _, x in attrs)
+
+
+def _prepares_mask(leaf: Part) -> bool:
+    if leaf.kind != "op" or leaf.rank > Rank.MOVE or leaf.weights:
+        return False
+    return not any(x.carries_data for x in leaf.sources)
 
 
 def _is_parameter(constant: Tensor) -> bool:

@@ -39,42 +39,49 @@ class Names:
             return self.nodes[stem].graph.tensor(name).node
         return self.nodes.get(name)
 
-    def with_path(self, name: str) -> list[Part]:
-        """Return the parts with exactly this path. A scope that was cut in pieces has several."""
-        return outermost(self._parts.get(name) or self._parts.get(name.strip("/"), []))
+    def is_part(self, name: str, in_view: Collection[Part]) -> bool:
+        """Return whether `name` is the path of a part, or the label of one in view."""
+        return name.strip("/") in self._parts or any(x.label == name for x in in_view)
 
-    def shortest(self, part: Part) -> str:
+    def shortest(self, part: Part, in_view: Collection[Part]) -> str:
         """Return the shortest end of a part's path that finds it alone."""
         steps = part.name.split("/")
         for count in range(1, len(steps)):
             with contextlib.suppress(OpError):
-                if self.find(name := "/".join(steps[-count:])) == [part]:
+                name = "/".join(steps[-count:])
+                if self.find(name) == self.find(name, in_view) == [part]:
                     return name
         return part.name
 
     def find(self, name: str, in_view: Collection[Part] = ()) -> list[Part]:
         """Return what `name` stands for, which is nothing if only unneeded nodes have it.
 
-        Of several parts whose paths end alike, it stands for those `in_view`.
+        What is `in_view` under that name wins. An output comes last, as it is often named after
+        the layer that makes it.
         """
         path = name.strip("/")
         if path == "*" and not self._parts:
             return []
-        if found := self.with_path(name):
-            return found
+        named = self._parts.get(name) or self._parts.get(path, [])
+        labelled = [x for x in self._tree.root.walk() if x.label == name]
+        for some in named, labelled:
+            if seen := [x for x in some if x in in_view and x.kind != "output"]:
+                return named if some is named else seen
+        if named:
+            return named
         if node := self.node(name):
             return self._holding([node])
+        ending = self._matching(f".*/{re.escape(path)}")
+        if found := outermost([*ending, *labelled]):
+            return _one_of(found, name, in_view)
         if inside := [x for key, x in self.nodes.items() if key.startswith(f"{name.rstrip('/')}/")]:
             return self._holding(inside)
-        labelled = [x for x in self._tree.root.walk() if x.label == path]
-        if found := outermost([*self._matching(f".*/{re.escape(path)}"), *labelled]):
-            return _one_of(found, name, in_view)
         # A long name is drawn with an ellipsis in its middle.
         glob = path.replace("\N{HORIZONTAL ELLIPSIS}", "*")
         if set(glob) & set("*?[") and (found := self._matching(f"(.*/)?{fnmatch.translate(glob)}")):
             return found
-        if ending := [x for key, x in self.nodes.items() if key.endswith(f"/{path}")]:
-            found = [part for node in ending for part in self._holding([node])]
+        if nodes := [x for key, x in self.nodes.items() if key.endswith(f"/{path}")]:
+            found = [part for node in nodes for part in self._holding([node])]
             return _one_of(list(dict.fromkeys(found)), name, in_view)
         if path and (found := outermost(self._matching(f".*[._]{re.escape(path)}"))):
             return _one_of(found, name, in_view)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.display.structure.describing import shares_weights
+from flowexec.display.structure.describing import is_block
 from flowexec.display.structure.lookup import Names
 from flowexec.display.structure.ops import Rank
 from flowexec.display.structure.parts import Part
@@ -15,7 +15,6 @@ from flowexec.display.structure.repeats import without_numbers
 from flowexec.display.structure.tree import Tree
 
 _MOST_TRIES = 32
-_SMALL_LAYER = 4  # A box names all the ops of a group that has no more than this many.
 
 
 class Opening:
@@ -113,7 +112,7 @@ class Opening:
             return is_most or group.kind == "scope"
         # A block whose layers are lost among small ops reads better closed.
         layers = sum(x.rank >= Rank.OTHER or x.is_own for x in group.children)
-        return _is_block(group) and (is_most or 3 * layers >= len(group.children))
+        return is_block(group) and (is_most or 3 * layers >= len(group.children))
 
     def _is_most(self, parts: Sequence[Part]) -> bool:
         size = sum(len(part.leaves) for part in parts)
@@ -129,19 +128,4 @@ def _is_said_already(group: Part) -> bool:
 
 def _is_one_of(group: Part, kinds: Collection[str]) -> bool:
     is_plain = group.is_own and not group.is_end
-    return group.kind in kinds and (is_plain or (group.kind == "repeat" or _is_block(group)))
-
-
-def _is_block(group: Part) -> bool:
-    """Return whether a group is several layers, and not one such as an LSTM or an attention."""
-    if group.kind == "holder" or len(group.leaves) <= _SMALL_LAYER:
-        return False
-    if any(x.kind == "holder" and not x.is_own for x in group.children):
-        return False
-    layers = [x for x in group.children if x.rank >= Rank.PRODUCT]
-    if len(layers) == 1:
-        (only,) = layers
-        is_unrolled = only.kind == "repeat" and shares_weights(only)
-        return _is_block(only) and not is_unrolled
-    is_attention = any(x.rank is Rank.PRODUCT and not x.all_weights() for x in layers)
-    return bool(layers) and not is_attention
+    return group.kind in kinds and (is_plain or (group.kind == "repeat" or is_block(group)))

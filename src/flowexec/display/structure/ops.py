@@ -23,6 +23,7 @@ class Rank(enum.IntEnum):
     CUSTOM = 6  # a user's op, control flow, or a node that cannot run
 
 
+ONNX_CONTROL_FLOW = "If", "Loop", "Scan", "SequenceMap"
 # The names are both TensorFlow's and ONNX's.
 _RANKS = {
     Rank.MOVE: r"Identity\w*|Cast\w*|Bitcast|Reshape|Flatten|Squeeze|Unsqueeze|Expand(Dims)?"
@@ -44,7 +45,11 @@ _SETTINGS = "equation", "block_size", "alpha", "depth_radius", "num_buckets"
 
 def word_for(node: Node) -> str:
     """Return the node's op, as the model's file calls it."""
-    return (node._origin and node._origin.op) or w.short_op(node)
+    op = node._origin.op if node._origin else ""
+    if op and (op not in ONNX_CONTROL_FLOW or node._def.function_attrs):
+        return op
+    # The op that stands for a model on ONNX Runtime has the model's digest in its name.
+    return re.sub(r"_[0-9a-f]{32}$", "", w.short_op(node))
 
 
 def rank_of(node: Node, has_table: bool = False) -> Rank:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+from flowexec.core.dtypes import is_float
 from flowexec.display.structure.ops import Rank
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
@@ -30,6 +31,13 @@ class Link(NamedTuple):
     source: Part
     target: Part
     tensor: Tensor | None
+
+    @property
+    def carries_data(self) -> bool:
+        """Whether it is more than a mask, some indexes or a control input."""
+        if self.tensor is None or self.source.prepares_mask:
+            return False
+        return is_float(self.tensor.dtype) or self.source.rank > Rank.MOVE
 
 
 class Part:
@@ -56,6 +64,7 @@ class Part:
         self.sources: list[Link] = []
         self.consumers: list[Link] = []
         self.word = ""  # its op
+        self.prepares_mask = False  # It only moves or compares bools, integers and masks.
         self.likeness = 0  # Leaves with one op, and the same settings and shapes, have one number.
 
         self.async_nodes: int = sum(child.async_nodes for child in children)

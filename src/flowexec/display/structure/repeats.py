@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from flowexec.display.structure.ops import Rank
 from flowexec.display.structure.parts import Part, cuts_in, links_between
 
 # This many parts are easy to read as they are.
@@ -46,14 +44,19 @@ def find_repeats(parts: Sequence[Part]) -> list[Repeat]:
 
 
 def signature(part: Part) -> Hashable:
-    """Return what parts that are alike share: their names but for numbers, ops, weights and shapes.
+    """Return what parts that are alike share: their names but for numbers, and all that they do.
 
-    Casts and the like do not count within a group. An exporter computes a mask once, in the first
-    block that needs it, and that block would otherwise differ from the rest.
+    Each leaf gets a hash of its likeness and of the hashes of the leaves that it takes from. Those
+    that only prepare a mask do not count: an exporter computes a mask once, in the first block
+    that needs it, and that block would otherwise differ from the rest. Nor does quantizing a
+    result, which is named after the block that gives it but is done for the next one.
     """
-    working = [x for x in part.leaves if x.rank > Rank.MOVE or x.weights] or part.leaves
-    leaves = frozenset(Counter(x.likeness for x in working).items())
-    return without_numbers(part.label), leaves, *(x.shape for x in part.leaves[-1].outputs[:1])
+    hashes: dict[Part, int] = {}
+    counted = [x for x in part.leaves if not (x.prepares_mask or x.word == "DynamicQuantizeLinear")]
+    for leaf in counted or part.leaves:
+        links = (x for x in leaf.sources if x.carries_data or x.source in hashes)
+        hashes[leaf] = hash((leaf.likeness, *(hashes.get(x.source, 0) for x in links)))
+    return without_numbers(part.label), *sorted(hashes.values())
 
 
 def without_numbers(label: str) -> str:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from flowexec.display.structure.cycles import divide
 from flowexec.display.structure.grouping import grouped
-from flowexec.display.structure.ops import Rank
+from flowexec.display.structure.ops import ONNX_CONTROL_FLOW, Rank
 from flowexec.display.structure.parts import Part, in_flow_order, in_given_order
-from flowexec.display.structure.wiring import ONNX_CONTROL_FLOW, is_shown_open
+from flowexec.display.structure.wiring import is_shown_open
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, subgraphs
@@ -72,13 +72,16 @@ class Nesting:
         node = leaf.nodes[-1]
         whole = _path(node)
         path = whole[_shared_scopes(node, whole, outer) :]
-        path[_DEEPEST:] = ["/".join(path[_DEEPEST:])] * (len(path) > _DEEPEST)
+        if len(path) > _DEEPEST:
+            path[_DEEPEST:] = ["/".join(path[_DEEPEST:])]
         leaf.label = path[-1]
         leaf.name = node.name if node._origin is None else "/".join([*filter(None, [home]), *path])
         classes = node._origin.classes if node._origin else ()
         scopes = [] if leaf.kind == "input" else path[:-1]
         part = self._holder(leaf, whole) if is_shown_open(node) else leaf
-        return _Entry(part, scopes, [*[""] * len(scopes), *classes][len(classes) :])
+        # The classes that are known are those of the innermost scopes.
+        padded = ("",) * len(scopes) + classes
+        return _Entry(part, scopes, padded[len(padded) - len(scopes) :])
 
     def _holder(self, leaf: Part, path: Sequence[str]) -> Part:
         node, bodies = leaf.nodes[-1], []

@@ -12,14 +12,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from flowexec.core.op_def import flat_args
 from flowexec.display import traits
 from flowexec.display import wording as w
-from flowexec.display.structure.ops import Rank, is_weight, rank_of, rank_of_word
+from flowexec.display.structure.ops import ONNX_CONTROL_FLOW, Rank, is_weight, rank_of, rank_of_word
 from flowexec.graph.endpoints import Ends
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import all_nodes, nodes_needed_by, subgraphs
 from flowexec.graph.tensor import Tensor
 
-ONNX_CONTROL_FLOW = "If", "Loop", "Scan", "SequenceMap"
 _PLUMBING = {
     *["Identity", "IdentityN", "NoOp", "Snapshot", "StopGradient", "PreventGradient"],
     *["EnsureShape", "CheckNumerics", "fx.ToBytes", "fx.ToText", "fx.TensorListStrict"],
@@ -43,30 +42,18 @@ class Wiring:
         self.needed: list[Node] = []
         self._add(graph, [*ends.outputs.values()], ends.targets, {})
         self.outputs = {name: self._source(x) for name, x in ends.outputs.items()}
-
-        used = {x.node for node in self.needed for x in node.inputs}
-        used.update(x.node for operands in self._operands.values() for x in operands)
-        lasts = [x.node for x in self.outputs.values() if x not in self._fed]
-        lasts += [x for x in self._operands if x not in used and x._origin is None]
-        lasts += [x for x in ends.targets if x not in used and x in self._operands]
+        lasts = self._last_nodes(ends)
         # The weights that each static node is computed from.
         self._static: dict[Node, tuple[Tensor, ...]] = {}
-        self._find_static()
-        # The user's own node would seem to come from nowhere, if all that it takes were folded.
-        own = (x for x in self._operands if x._origin is None and x not in self._static)
-        adrift = [x for x in own if x.op != "Placeholder" and not self.sources(x)]
-        if unfolded := self._static_behind([*lasts, *self._kept], adrift):
-            self._kept |= unfolded
-            self._find_static()
-
+        self._fold_static_nodes(lasts)
         shown = self._reached([*lasts, *self._kept, *filter(_must_be_seen, self._operands)])
         self.shown = [node for node in self._operands if node in shown and node not in self._static]
         self.hosts = self._find_hosts()
-        self._keep_measured_tensors_wired()
+        self._measured = self._find_measured()
 
     def sources(self, node: Node) -> list[Tensor]:
         """Return the inputs, and the outputs of shown nodes, that `node` takes."""
-        return [x for x in self._operands[node] if not self._is_static(x)]
+        return self._data_of(node) + self._measured.get(node, [])
 
     def waits_for(self, node: Node) -> list[Node]:
         """Return the control inputs that are shown. Those within a model order only its checks."""
@@ -94,6 +81,9 @@ class Wiring:
 
     def _source(self, tensor: Tensor) -> Tensor:
         return self._same.get(tensor, tensor)
+
+    def _data_of(self, node: Node) -> list[Tensor]:
+        return [x for x in self._operands[node] if not self._is_static(x)]
 
     def _is_static(self, tensor: Tensor) -> bool:
         return tensor.node in self._static and tensor not in self._fed
@@ -148,6 +138,23 @@ class Wiring:
         is_builtin = node._def.module is None and node._def.obstacle is None
         is_candidate = is_builtin and node._origin is not None and node not in self._kept
         return is_candidate and node.op in _PLUMBING
+
+    def _last_nodes(self, ends: Ends) -> list[Node]:
+        """Return the nodes that make the outputs, and the user's own that nothing takes from."""
+        used = {x.node for node in self.needed for x in node.inputs}
+        used.update(x.node for operands in self._operands.values() for x in operands)
+        wanted = {*ends.targets, *(node for node in self._operands if node._origin is None)}
+        unused = [node for node in self._operands if node in wanted and node not in used]
+        return [x.node for x in self.outputs.values() if x not in self._fed] + unused
+
+    def _fold_static_nodes(self, lasts: list[Node]) -> None:
+        """Fold them, but for those without which a shown node would seem to come from nowhere."""
+        self._find_static()
+        own = (x for x in self._operands if x._origin is None and x not in self._static)
+        without_data = [x for x in own if x.op != "Placeholder" and not self._data_of(x)]
+        if unfolded := self._static_behind([*lasts, *self._kept], without_data):
+            self._kept |= unfolded
+            self._find_static()  # What is computed from those is no longer static either.
 
     def _find_static(self) -> None:
         self._static = {}
@@ -207,16 +214,18 @@ class Wiring:
                 hosts[node] = hosts[node.inputs[0].node]
         return hosts
 
-    def _keep_measured_tensors_wired(self) -> None:
-        """Wire a tensor that is used only for its shape to the node that the sizes go to."""
+    def _find_measured(self) -> dict[Node, list[Tensor]]:
+        """Return the tensors that are used only for their shapes, by where those sizes go."""
+        measured: dict[Node, list[Tensor]] = {}
         taken = {x.node for node in self.shown for x in self._operands[node]}
         taken.update(x.node for x in self.outputs.values())
         for node in self._static:
             for x in self._operands[node] if node in self.hosts else ():
                 is_there = x in self._fed or self.hosts.get(x.node) is x.node
                 if is_there and x.node not in taken:
-                    self._operands[self.hosts[node]].append(x)
+                    measured.setdefault(self.hosts[node], []).append(x)
                     taken.add(x.node)
+        return measured
 
 
 def is_shown_open(node: Node) -> bool:

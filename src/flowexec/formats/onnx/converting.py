@@ -221,5 +221,6 @@ def _named(results: Sequence[Any], name: str, mark: int) -> Sequence[Any]:
             groups = last._def.group_inputs(last.inputs, last._attrs)
             with scope_with(control_inputs=last.control_inputs):
                 node = graph._add(last._def, groups, last._attrs, name)
+            node._origin = last._origin
             renamed = dict(zip(last.outputs, node.outputs, strict=True))
     return [renamed.get(x, x) if isinstance(x, Tensor) else x for x in results]

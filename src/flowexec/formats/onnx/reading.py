@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import Counter
 from pathlib import Path
 from typing import BinaryIO
 
@@ -46,6 +47,7 @@ class ModelFiles(contextlib.ExitStack):
     def __init__(self, source: Source) -> None:
         super().__init__()
         self._files: dict[str, tuple[BinaryIO, int]] = {}
+        self._weight_names: Counter[str] = Counter()
         self._room = limits.REPEATED_BYTES
         self._folder = Folder(Path(source) if isinstance(source, str | os.PathLike) else None)
         self._add(_OWN_FILE, self.enter_context(open_source(source)))
@@ -60,6 +62,11 @@ class ModelFiles(contextlib.ExitStack):
         if not (model.HasField("graph") and model.opset_import):
             raise DataLossError(DAMAGED)
         return model
+
+    def name_weight(self, name: str) -> str:
+        """Return `name`, with a number if an earlier weight has it, as one in a subgraph may."""
+        self._weight_names[name] += 1
+        return name if (count := self._weight_names[name]) == 1 else f"{name} ({count})"
 
     def read(self, location: str, offset: int, length: int) -> bytes:
         if location not in self._files:

@@ -39,6 +39,7 @@ class Weight:
 
     def __init__(self, proto: Any, files: ModelFiles, name: str) -> None:
         self.name = name
+        self._path = files.name_weight(name or "Const")
         self._proto = proto
         self._files = files
         self._tensors: dict[Hashable, Tensor] = {}
@@ -82,10 +83,8 @@ class Weight:
                 known = self._tensors[layout] = add_node(
                     "Const", value=array, dtype=array.dtype, name=name
                 )
-            if array.shape != (stored := tuple(self._proto.dims)) and array.size == math.prod(
-                stored
-            ):
-                known.node._origin = Origin(shape=stored)
+            if array.size == math.prod(self._proto.dims):
+                known.node._origin = Origin(self._path, shape=tuple(self._proto.dims))
             note_rearranged(array, known.node._attrs["value"])
         return known
 

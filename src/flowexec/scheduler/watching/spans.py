@@ -68,6 +68,8 @@ class TracedStep:
     spans: list[Span]  # by their start
     error: str | None
     dropped: int  # how many spans there was no room for
+    # The `id` of its graph, which it must not keep alive. A cluster's step has none.
+    _graph_id: int | None = field(default=None, repr=False)
 
 
 class Recorder:

@@ -35,9 +35,11 @@ class StepWatch:
         self._start = time.perf_counter()
         self._spans: list[Span] = []
         self._dropped = 0
+        self._graph_id: int | None = None
 
     def of_frame(self, step_id: int, plan: Plan) -> FrameWatch:
         self.step_id = step_id
+        self._graph_id = id(plan.instructions[0].node.graph) if plan.instructions else None
         return FrameWatch(self, plan, None)
 
     def keep(self, span: Span) -> bool:
@@ -69,7 +71,7 @@ class StepWatch:
             failed[0].error = text
         _mark_critical(max(failed or spans, key=lambda span: span.end, default=None))
         self._recorder.steps.append(
-            TracedStep(step_id, self._start, end, spans, text, self._dropped)
+            TracedStep(step_id, self._start, end, spans, text, self._dropped, self._graph_id)
         )
 
 
