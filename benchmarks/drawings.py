@@ -3,6 +3,7 @@
 import shutil
 import statistics
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,15 +43,18 @@ def drawings() -> Iterator[Row]:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         path = Path(folder, "model.html")
 
-        def write_and_open() -> None:
+        def write() -> None:
             graph.show().explore().save(path)
-            page = browser.new_page()
-            page.goto(path.as_uri())
-            page.wait_for_selector("#scene[transform]")
-            page.screenshot()
-            page.close()
 
-        yield row(
-            "a page, written and opened", (seconds_to(write_and_open) for _ in range(_ROUNDS))
-        )
+        def seconds_to_open() -> float:
+            """Return the time from asking a new tab for the page until it has been painted."""
+            with browser.new_page() as page:
+                start = time.perf_counter()
+                page.goto(path.as_uri())
+                page.wait_for_selector("#scene[transform]")
+                page.screenshot()
+                return time.perf_counter() - start
+
+        yield row("writing the page", (seconds_to(write) for _ in range(_ROUNDS)))
+        yield row("opening it in Chromium", (seconds_to_open() for _ in range(_ROUNDS)))
         browser.close()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from flowexec.display import wording as w
 from flowexec.display.structure import describing
+from flowexec.display.structure.ops import chief_node
 from flowexec.display.structure.parts import Part
 from flowexec.display.view import View
 from flowexec.graph.node import Node
@@ -84,7 +85,7 @@ def _file_node_lines(leaf: Part, view: View) -> Iterator[str]:
     yield from _flow_lines(leaf, view)
     yield from weight_lines(leaf.weights)
     if leaf.nodes:
-        yield from _attr_lines(describing.chief_node(leaf))
+        yield from _attr_lines(chief_node(leaf.nodes))
 
 
 def _group_lines(group: Part, view: View) -> Iterator[str]:

@@ -12,7 +12,6 @@ from flowexec.display import traits
 from flowexec.display import wording as w
 from flowexec.display.details import part_details
 from flowexec.display.structure import describing
-from flowexec.display.structure.ops import settings_of
 from flowexec.display.structure.parts import Part
 from flowexec.display.structure.repeats import follows
 from flowexec.display.times import percent
@@ -92,7 +91,6 @@ def edge_caption(tensors: Sequence[Tensor], view: View) -> EdgeCaption:
 
 
 def _node_lines(leaf: Part) -> list[str]:
-    (node,) = leaf.nodes
     constants = [_constant_line(leaf, role, x) for x, role in leaf.constants.items()]
     if len(constants) > 1 and not leaf.is_own:
         constants = []  # These are the bounds of a slice, or the like, which its shapes tell.
@@ -100,7 +98,7 @@ def _node_lines(leaf: Part) -> list[str]:
         constants[1:] = [f"and {len(constants) - 1:,} more constants"]
     kind = describing.kind_of(leaf)
     is_in_title = w.is_named_after(leaf.label, kind) and bool(constants or leaf.kind == "op")
-    return [*[kind] * (not is_in_title), *constants, ", ".join(settings_of(node))]
+    return [*[kind] * (not is_in_title), *constants, ", ".join(leaf.settings)]
 
 
 def _group_lines(part: Part, rounds: list[Part]) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from flowexec.core.dtypes import Array
 from flowexec.core.shapes import Shape
 from flowexec.display import wording as w
-from flowexec.display.structure.ops import Rank, rank_of_word, settings_of
+from flowexec.display.structure.ops import Rank
 from flowexec.display.structure.parts import Part
 from flowexec.display.structure.repeats import without_numbers
 from flowexec.graph.node import Node
@@ -79,7 +79,7 @@ def holdings_of(part: Part) -> str:
     part = rounds(part)[0]
     products = [x for x in part.leaves if x.rank is Rank.PRODUCT and x.weights]
     chief = products[0] if len(products) == 1 else max(part.leaves, key=lambda x: x.rank)
-    settings = settings_of(chief_node(chief)) if chief.nodes else []
+    settings = chief.settings
     weights = part.all_weights()
     if len(products) > 1 or sum(x.rank is chief.rank for x in part.leaves) > 1:
         settings = []
@@ -97,7 +97,7 @@ def holdings_of(part: Part) -> str:
 
 def strides_in(block: Part) -> list[str]:
     """Return the strides of a block's ops, if those that have any agree."""
-    settings = (x for leaf in block.leaves for node in leaf.nodes for x in settings_of(node))
+    settings = (x for leaf in block.leaves for x in leaf.settings)
     strides = list(dict.fromkeys(x for x in settings if x.startswith("strides")))
     return strides if len(strides) == 1 else []
 
@@ -187,8 +187,3 @@ def _chief_words(words: Iterable[tuple[Rank, str]]) -> str:
     while len(listed) > 1 and len(", ".join(listed)) > _LONGEST_KIND:
         listed.pop()
     return ", ".join(listed + ["…"] * (len(ranked) > len(listed)))
-
-
-def chief_node(leaf: Part) -> Node:
-    """Return the node of a leaf that does its work."""
-    return max(reversed(leaf.nodes), key=lambda node: rank_of_word(w.short_op(node)))

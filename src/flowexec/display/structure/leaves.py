@@ -10,7 +10,14 @@ import numpy as np
 from flowexec.core.dtypes import is_float
 from flowexec.display import traits
 from flowexec.display import wording as w
-from flowexec.display.structure.ops import Rank, is_weight, rank_of, settings_of, word_for
+from flowexec.display.structure.ops import (
+    Rank,
+    chief_node,
+    is_weight,
+    rank_of,
+    settings_of,
+    word_for,
+)
 from flowexec.display.structure.parts import Link, Part
 from flowexec.display.structure.wiring import Wiring, is_shown_open
 from flowexec.graph.endpoints import INPUT_OPS, Ends
@@ -82,6 +89,7 @@ def _op(nodes: list[Node], wiring: Wiring) -> Part:
     leaf = Part("input" if is_input else "op", last.name, last.name)
     leaf.nodes, leaf.is_own = nodes, last._origin is None or is_input
     leaf.word, leaf.async_nodes = word_for(last), sum(map(traits.is_async, nodes))
+    leaf.settings = settings_of(chief_node(nodes))
     if last.op == "Placeholder" and isinstance(last.graph, Subgraph):
         leaf.word = "parameter"
     elif is_input and last._origin is not None:
@@ -125,7 +133,7 @@ def _likeness(leaf: Part) -> Hashable:
     nodes = tuple((node.op, node.device, _attrs_of(node)) for node in leaf.nodes)
     axes = tuple(w.constant_text(x) for x, role in leaf.constants.items() if role in _AXES)
     types = tuple((x.dtype, x.shape) for x in (*leaf.weights, *leaf.outputs[:1]))
-    return leaf.word, nodes, axes, types, tuple(x for y in leaf.nodes for x in settings_of(y))
+    return leaf.word, nodes, axes, types, tuple(leaf.settings)
 
 
 def _attrs_of(node: Node) -> Hashable:

@@ -68,6 +68,11 @@ def rank_of_word(word: str) -> Rank:
     return next((rank for rank, names in _RANKS.items() if re.fullmatch(names, word)), Rank.OTHER)
 
 
+def chief_node(nodes: list[Node]) -> Node:
+    """Return the one that does the work, of the nodes that one node of a model's file became."""
+    return max(reversed(nodes), key=lambda node: rank_of_word(w.short_op(node)))
+
+
 def is_weight(constant: Tensor) -> bool:
     """Return whether a constant holds parameters. Scalars, sizes, indexes and masks do not."""
     dtype = constant.dtype

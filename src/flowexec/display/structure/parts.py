@@ -64,6 +64,7 @@ class Part:
         self.sources: list[Link] = []
         self.consumers: list[Link] = []
         self.word = ""  # its op
+        self.settings: list[str] = []  # those of the node that does its work
         self.prepares_mask = False  # It only moves or compares bools, integers and masks.
         self.likeness = 0  # Leaves with one op, and the same settings and shapes, have one number.
 
