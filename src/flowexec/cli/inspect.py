@@ -13,6 +13,7 @@ from flowexec.cli import array_files, models, terminal
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
 from flowexec.core.files import write_atomically
+from flowexec.display.values import held_array
 from flowexec.display.wording import amount, first_few
 from flowexec.formats.importing.outlining import Outline
 from flowexec.graph import endpoints
@@ -97,9 +98,8 @@ def _described(name: str, tensor: Tensor) -> dict[str, Any]:
 
 
 def _bytes_held_by(nodes: Sequence[Node]) -> int:
-    attrs = {"Const": "value", "VariableCell": "initial"}
-    holders = [node for node in nodes if node.op in attrs and node._def.obstacle is None]
-    return sum(_bytes_of(node._attrs[attrs[node.op]]) for node in holders)
+    holders = [x for x in nodes if x.op in ("Const", "VariableCell") and x._def.obstacle is None]
+    return sum(_bytes_of(held_array(node)) for node in holders)
 
 
 def _bytes_in_file(node: Any, outline: Outline) -> int:

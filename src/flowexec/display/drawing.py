@@ -39,8 +39,8 @@ class Drawing:
         expand: object,
         trace: object,
         sizes: Mapping[str, Any],
-        ends: Ends | None = None,
-        signature: str = "",
+        ends: Ends | None,
+        signature: str,
     ) -> None:
         if (reach := as_int(depth)) is None or reach < 0:
             raise InvalidArgumentError(f"depth must be an int, 0 or more, not {depth!r}")
@@ -98,9 +98,12 @@ class Drawing:
 def _centres(view: View, around: object) -> tuple[list[Part], Node | None]:
     """Return the parts that `around` stands for, and the node if it is one."""
     if isinstance(around, str):
-        node, in_view = view.names.node(around), set(first_opening(view).visible())
+        node = view.names.node(around)
+        if node is not None and node._origin is None:
+            return _box_of(view, node), node
+        in_view = set(first_opening(view).visible())
         # A model's layer may have the name of one of its nodes, and is what the user saw.
-        if node is None or (node._origin is not None and view.names.is_part(around, in_view)):
+        if node is None or view.names.is_part(around, in_view):
             if found := view.names.find(around, in_view):
                 return found, None
             raise InvalidArgumentError(f"the outputs need nothing in {around!r}; name a node of it")

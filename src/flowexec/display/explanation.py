@@ -8,9 +8,10 @@ from flowexec.core import dims as d
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.facts import is_stand_in
 from flowexec.display import wording as w
-from flowexec.display.shapes.advice import Adviser, is_parameter, named
+from flowexec.display.shapes.advice import Adviser, named
 from flowexec.display.shapes.lineage import Derivation, Lineage
 from flowexec.display.shapes.slots import Slot, shape_slots
+from flowexec.graph.subgraph import is_parameter
 from flowexec.graph.tensor import Tensor, type_of
 
 _MOST_STARTS = 6

@@ -12,13 +12,14 @@ from collections.abc import Iterable
 from flowexec.display.diagram.captions import BoxCaption, EdgeCaption
 from flowexec.display.layout.figure import Box, Frame, Point, Route
 from flowexec.display.layout.placing import ARROW_LENGTH
-from flowexec.display.wording import cells
+from flowexec.display.wording import cells, clip, printable
 
 # Monospaced, so that the width of a text is known without a browser.
 FONTS = "ui-monospace,Menlo,Consolas,'DejaVu Sans Mono','Liberation Mono',monospace"
 FONT_SIZE = 11
 LINE = 15
 _TITLE_SIZE, _TAG_SIZE = 12, 10
+_DETAIL_LENGTH = 140
 _CELL = 0.61  # of the font's size
 _SIDE, _TOP, _STACK = 12, 5, 4
 
@@ -148,6 +149,8 @@ def _rect(x: int, y: int, width: int, height: int, radius: int, look: str) -> st
 
 
 def _group(kind: str, look: str, details: list[str], parts: list[str]) -> str:
-    hover = html.escape("\n".join(details), quote=False).replace("\n", "&#10;")
+    # The first line is a name to copy, so it stays whole.
+    lines = [printable(details[0]), *(clip(line, _DETAIL_LENGTH) for line in details[1:])]
+    hover = html.escape("\n".join(lines), quote=False).replace("\n", "&#10;")
     start = f'class="flowexec-{kind}" {look}'.rstrip()
     return f"<g {start}><title>{hover}</title>{''.join(parts)}</g>"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from flowexec.core.collector import collector_paused
 from flowexec.display import wording as w
-from flowexec.display.details import weight_lines
+from flowexec.display.node_lines import weight_lines
 from flowexec.display.structure.opening import Opening
 from flowexec.display.structure.parts import Part
 from flowexec.display.summary_rows import FIGURES, Rows

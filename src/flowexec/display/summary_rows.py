@@ -14,9 +14,11 @@ from flowexec.display.structure.parts import Part
 from flowexec.display.structure.wiring import is_shown_open
 from flowexec.display.times import percent
 from flowexec.display.trace_summary import duration
+from flowexec.display.values import count_parameters, held_array
 from flowexec.display.view import View
 from flowexec.graph.graph import Graph
 from flowexec.graph.subgraph import subgraphs
+from flowexec.graph.tensor import short_name
 
 FIGURES = "parameters", "bytes", "operations", "time", "share"
 _MOST_TYPES = 2
@@ -55,7 +57,7 @@ class Rows:
             kind += " (cannot run)"
         types = Counter(map(view.type_of, part.results()))
         listed = [f"{n:,} × " * (n > 1) + text for text, n in types.items()]
-        parameters = describing.count_parameters(part.all_weights())
+        parameters = count_parameters(part.all_weights())
         cells = [
             part.label + f" ×{count:,}" * (count > 1),
             kind,
@@ -72,8 +74,8 @@ class Rows:
     def notes(self) -> list[str]:
         view, root = self._view, self._view.tree.root
         weights = root.all_weights()
-        size = sum(describing.held_array(x.node).nbytes for x in weights)
-        total = describing.count_parameters(weights)
+        size = sum(held_array(x.node).nbytes for x in weights)
+        total = count_parameters(weights)
         notes = [f"parameters: {total:,}, in {w.amount(size)}"] * bool(weights)
         if self._memory is not None:
             if count := self._operations(root):
@@ -118,6 +120,7 @@ class Rows:
         return _Work(total, is_whole)
 
     def _operations(self, part: Part) -> str:
+        # An empty group is its own leaf, and has no entry.
         work = [self._work[x] for x in part.leaves if x in self._work]
         total, is_whole = sum(x.operations for x in work), all(x.is_whole for x in work)
         if not total:
@@ -141,7 +144,7 @@ class Rows:
             yield f"constants, held for the life of the graph: {w.amount(memory.constants)} more"
         if memory.left_out:
             listed = [
-                f"{w.clip(w.short_name(x), 40)} {x.dtype}{shapes[x]}" for x in memory.left_out
+                f"{w.clip(short_name(x), 40)} {self._view.type_of(x)}" for x in memory.left_out
             ]
             count = w.counted(len(listed), "tensor")
             yield f"left out, {count} of unknown size: {', '.join(w.first_few(listed, 3))}"

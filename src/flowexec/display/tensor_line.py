@@ -5,8 +5,8 @@ from __future__ import annotations
 import html
 
 from flowexec.display import wording as w
-from flowexec.display.details import node_details
-from flowexec.display.structure.describing import held_array, values_of
+from flowexec.display.node_lines import node_details
+from flowexec.display.values import held_array, values_of
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor, type_of
 

@@ -37,9 +37,8 @@ class View:
         with collector_paused():
             self.tree = Tree(graph, ends or ends_of(graph), kept)
         self.names = Names(self.tree)
-        own = {name for x in self.tree.needed for y in x.outputs for name in y.shape.names}
         self.sizes = {
-            name[:-1] if name in _RESERVED and name not in own else name: size
+            name[:-1] if name in _RESERVED and not self._has_size(name) else name: size
             for name, size in sizes.items()
         }
         self.shapes = bound_shapes(graph, self.sizes, self.tree.needed)
@@ -48,6 +47,9 @@ class View:
     def type_of(self, tensor: Tensor) -> str:
         """Return a tensor's dtype and shape as text, with the sizes that were given."""
         return _type_text(tensor.dtype, self.shapes.get(tensor, tensor.shape))
+
+    def _has_size(self, name: str) -> bool:
+        return any(name in x.shape.names for node in self.tree.needed for x in node.outputs)
 
 
 @functools.lru_cache(maxsize=1024)

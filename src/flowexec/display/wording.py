@@ -68,10 +68,6 @@ def aligned(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[
     return ["  ".join(padded(*cell) for cell in enumerate(row)).rstrip() for row in rows]
 
 
-def short_name(tensor: Tensor) -> str:
-    return tensor.name if tensor.index else tensor.node.name
-
-
 def short_op(node: Node) -> str:
     """Without the module of an `@fx.op`."""
     return node.op.rpartition(".")[2] or node.op

@@ -14,7 +14,7 @@ from flowexec.graph.endpoints import Ends
 from flowexec.graph.graph import Graph
 from flowexec.graph.names import NameTable
 from flowexec.graph.node import Node
-from flowexec.graph.tensor import Tensor, type_of
+from flowexec.graph.tensor import Tensor, short_name, type_of
 
 # A call takes these keywords itself, so an input of such a name gains an underscore.
 _RESERVED = "timeout", "trace"
@@ -59,7 +59,7 @@ class Definition:
     @classmethod
     def of_fetches(cls, graph: Graph, feeds: Sequence[Tensor], result: Any) -> Definition:
         """Define a function whose inputs are named after their nodes."""
-        inputs = {x.name if x.index else x.node.name: x for x in feeds}
+        inputs = {short_name(x): x for x in feeds}
         if len(inputs) < len(feeds):  # One node is named like another's later output.
             inputs = {x.name: x for x in feeds}
         definition = cls(graph, inputs, result, name=None)

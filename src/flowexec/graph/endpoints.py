@@ -10,7 +10,7 @@ from typing import NamedTuple
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import subgraphs
-from flowexec.graph.tensor import Tensor
+from flowexec.graph.tensor import Tensor, short_name
 
 INPUT_OPS = "Placeholder", "PlaceholderWithDefault"
 _STORED_OPS = "Const", "Variable", "VariableV2", "VarHandleOp"
@@ -194,5 +194,5 @@ def ends_of(graph: Graph) -> Ends:
     if len(own) == len(graph.nodes):
         return Ends({}, {}, own)
     likely = [x for x in likely_outputs(graph) if x.node._origin is not None]
-    guesses = {x.name if x.index else x.node.name: x for x in likely}
+    guesses = {short_name(x): x for x in likely}
     return Ends({}, guesses, own if guesses or own else graph.nodes)

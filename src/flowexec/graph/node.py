@@ -28,7 +28,9 @@ _INPUTS_SHOWN = 8
 
 
 class Origin(NamedTuple):
-    """What a model's file says of a node that was read from it. Only displays use it.
+    """What a model's file says of a node that was read from it.
+
+    Displays and the guess at a graph's outputs use it. No result of a node depends on it.
 
     One node of an ONNX file may become several. They share its `op`, and its `path`, which is its
     name under the modules that its author put it in. `classes` are those of the innermost modules.

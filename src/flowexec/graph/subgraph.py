@@ -125,6 +125,11 @@ class Subgraph(Graph, Function):
         self.captures = {outer: x for outer, x in self.captures.items() if x.node._index < mark}
 
 
+def is_parameter(node: Node) -> bool:
+    """Return whether a node is an input of a subgraph, which exists before anything in it runs."""
+    return node.op == "Placeholder" and isinstance(node.graph, Subgraph)
+
+
 def subgraphs(node: Node) -> list[Subgraph]:
     return [node._attrs[attr] for attr in node._def.function_attrs]
 

@@ -272,6 +272,11 @@ class Tensor(ArrayMethods):
 TensorLike: TypeAlias = Tensor | ArrayLike | Symbolic | Sequence["TensorLike"]
 
 
+def short_name(tensor: Tensor) -> str:
+    """Return a tensor's name, without the `:0` of a node's first output."""
+    return tensor.name if tensor.index else tensor.node.name
+
+
 def type_of(tensor: Tensor) -> str:
     return f"{tensor.dtype}{tensor.shape}"
 

@@ -16,12 +16,13 @@ from flowexec.display.structure.parts import Part
 from flowexec.display.structure.repeats import follows
 from flowexec.display.times import percent
 from flowexec.display.trace_summary import duration
+from flowexec.display.values import count_parameters
 from flowexec.display.view import View
 from flowexec.graph.tensor import Tensor
 
 Mark = Literal["async", "device", "obstacle"]
 
-_NAME_LENGTH, _LINE_LENGTH, _TYPE_LENGTH, _DETAIL_LENGTH = 48, 64, 64, 140
+_NAME_LENGTH, _LINE_LENGTH, _TYPE_LENGTH = 48, 64, 64
 _MOST_LINES = 3
 _MOST_DETAILS = 8
 
@@ -60,7 +61,7 @@ def box_caption(part: Part, view: View) -> BoxCaption:
         title_of(part),
         [w.clip(line, _LINE_LENGTH) for line in lines if line],
         _tags(part),
-        _clipped(part_details(part, view)),
+        part_details(part, view),
         count=len(rounds),
         is_end=part.is_end,
         is_closed=bool(part.children),
@@ -87,7 +88,7 @@ def edge_caption(tensors: Sequence[Tensor], view: View) -> EdgeCaption:
     details = w.first_few([f"{x.name}  {view.type_of(x)}" for x in tensors], _MOST_DETAILS)
     if any(is_unknown for _, is_unknown in lines):
         details.append("fx.explain_shape tells where a size was lost")
-    return EdgeCaption(lines, _clipped(details))
+    return EdgeCaption(lines, details)
 
 
 def _node_lines(leaf: Part) -> list[str]:
@@ -106,7 +107,7 @@ def _group_lines(part: Part, rounds: list[Part]) -> list[str]:
     if not holdings and (weights := rounds[0].all_weights()):
         is_shared = len(rounds) > 1 and describing.shares_weights(part)
         how = ", shared" if is_shared else " each" * (len(rounds) > 1)
-        holdings = w.counted(describing.count_parameters(weights), "parameter") + how
+        holdings = w.counted(count_parameters(weights), "parameter") + how
         holdings = ", ".join([holdings, *describing.strides_in(part)])
     is_abreast = len(rounds) > 1 and not part.is_end and not follows(rounds[:1], rounds[1:2])
     return [describing.kind_of(part) + ", side by side" * is_abreast, holdings]
@@ -115,7 +116,7 @@ def _group_lines(part: Part, rounds: list[Part]) -> list[str]:
 def _constant_line(leaf: Part, role: str, constant: Tensor) -> str:
     """A constant goes by its own name, unless that is a made-up one or a long one."""
     name = constant.node.name.rpartition("/")[2]
-    # TensorFlow names an operand after its user, as in `slice/stack_1`, and a weight `resource`.
+    # TensorFlow names an operand after its user, as in `slice/stack_1`.
     is_made_up = w.is_named_after_op(constant.node) or not leaf.is_own
     if is_made_up or constant.name.startswith(f"{leaf.name}/") or not name[:1].isalpha():
         name = role
@@ -133,8 +134,3 @@ def _tags(part: Part) -> list[tuple[Mark, str]]:
     if set(devices) - {CPU}:
         tags.append(("device", w.clip(", ".join(w.first_few(devices, 2)), _LINE_LENGTH)))
     return tags + tag("obstacle", "cannot run", sum(x._def.obstacle is not None for x in nodes))
-
-
-def _clipped(details: list[str]) -> list[str]:
-    """The first line is a name to copy, so it stays whole."""
-    return [w.printable(details[0]), *(w.clip(line, _DETAIL_LENGTH) for line in details[1:])]

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from flowexec.display import wording as w
 from flowexec.display.diagram import captions, focus
 from flowexec.display.diagram.edges import find_edges
-from flowexec.display.structure.describing import count_parameters
 from flowexec.display.structure.grouping import MOST_ABREAST, MOST_ROWS
 from flowexec.display.structure.lookup import outermost
 from flowexec.display.structure.opening import Opening
 from flowexec.display.structure.parts import Part, extent, levels_of
+from flowexec.display.values import count_parameters
 from flowexec.display.view import View
 
 MOST_BOXES = 400
@@ -45,7 +45,7 @@ class Diagram:
         context = _apart(focus.beside(blocks), tops) if depth else []
         place = {part: index for index, part in enumerate(root.walk())}
         boxes = sorted([*boxes, *context], key=place.__getitem__)
-        self.is_cut = len(boxes) > MOST_BOXES
+        is_cut = len(boxes) > MOST_BOXES
         del boxes[MOST_BOXES:]
         self.boxes = {box: captions.box_caption(box, view) for box in boxes}
         self.frames: dict[Part, str] = {}
@@ -65,7 +65,7 @@ class Diagram:
         times = view.times.notes(_OPS_SHOWN) if view.times else []
         self.totals = parameters + times
         self.notes += times if centres else self.totals
-        self._note_closed_groups(context, refused)
+        self._note_closed_groups(context, refused, is_cut)
 
     def _add_frames(self, boxes: Sequence[Part]) -> None:
         """Frame the scopes around the boxes, but for those that are around the whole drawing."""
@@ -97,7 +97,7 @@ class Diagram:
             total = w.counted(len(self.view.tree.leaves), "node")
             self.notes.append(f"{len(box_of):,} of {total}: those within {depth} of {names}.")
 
-    def _note_closed_groups(self, context: list[Part], refused: list[Part]) -> None:
+    def _note_closed_groups(self, context: list[Part], refused: list[Part], is_cut: bool) -> None:
         closed = [x for x in self.boxes if x.children and x not in context]
         if closed:
             example = max(closed, key=lambda group: len(group.leaves))
@@ -106,7 +106,7 @@ class Diagram:
         limit = f"as a drawing has at most {MOST_BOXES} boxes; show().explore() has them all."
         if refused:
             self.notes.append(f"{w.counted(len(refused), 'group')} stayed closed, {limit}")
-        if self.is_cut:
+        if is_cut:
             self.notes.append(f"The last nodes are left out, {limit}")
 
 

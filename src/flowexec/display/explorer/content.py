@@ -7,13 +7,12 @@ from typing import Any
 
 from flowexec.display import traits
 from flowexec.display import wording as w
-from flowexec.display.details import part_details
 from flowexec.display.diagram.captions import box_caption
 from flowexec.display.diagram.diagram import Diagram
-from flowexec.display.structure.describing import stored_shape
 from flowexec.display.structure.parts import Part
+from flowexec.display.values import stored_shape
 from flowexec.display.view import View
-from flowexec.graph.tensor import Tensor
+from flowexec.graph.tensor import Tensor, short_name
 
 
 def content_of(diagram: Diagram) -> dict[str, Any]:
@@ -65,9 +64,7 @@ def content_of(diagram: Diagram) -> dict[str, Any]:
 
 def _shown(part: Part, view: View) -> dict[str, Any]:
     caption = box_caption(part, view)
-    # A caption cuts its long lines short, but the side panel has room for them.
-    is_cut = any("…" in line for line in caption.details)
-    name, *details = map(w.printable, part_details(part, view) if is_cut else caption.details)
+    name, *details = map(w.printable, caption.details)
     return {
         "name": name,
         "title": caption.title,
@@ -75,7 +72,7 @@ def _shown(part: Part, view: View) -> dict[str, Any]:
         "lines": caption.lines,
         "tags": caption.tags,
         "details": details,
-        "weightNames": _distinct(map(w.short_name, part.weights)),
+        "weightNames": _distinct(map(short_name, part.weights)),
         "share": caption.share,
         "isEnd": caption.is_end,
         "opensWithParent": part.kind == "body",

@@ -19,8 +19,8 @@ from flowexec.display.shapes.lineage import Lineage, Loss
 from flowexec.display.shapes.slots import Slot
 from flowexec.graph.endpoints import INPUT_OPS
 from flowexec.graph.node import Node
-from flowexec.graph.subgraph import Subgraph, all_nodes, subgraphs
-from flowexec.graph.tensor import Tensor
+from flowexec.graph.subgraph import Subgraph, all_nodes, is_parameter, subgraphs
+from flowexec.graph.tensor import Tensor, short_name
 
 _MOST_LOSSES = 3
 _ANY_SHAPE = "[<a size or name for each axis>]"
@@ -127,7 +127,7 @@ class Adviser:
             return f"with {_inputs(node)}, it is known only once {_listing(sizes)} {verb}"
         asked = [node.inputs[index] for index in dict.fromkeys(node._asked_for_shapes)]
         if unknown := [x for x in asked if x._facts.known_value is None]:
-            names = _listing([repr(w.short_name(x)) for x in unknown])
+            names = _listing([repr(short_name(x)) for x in unknown])
             return f"it depends on the value of {names}, which inference does not know"
         return f"the op does not tell it from {_inputs(node)}"
 
@@ -151,7 +151,7 @@ class Adviser:
             ways.append(f"give fx.load_model shapes={{{', '.join(items)}}}")
         if imported:
             items = [
-                f"{w.short_name(x)!r}: fx.placeholder({str(x.dtype)!r}, {shape})"
+                f"{short_name(x)!r}: fx.placeholder({str(x.dtype)!r}, {shape})"
                 for x, shape in imported.items()
             ]
             way = f"give fx.import_graph_def input_map={{{', '.join(items)}}}"
@@ -237,10 +237,6 @@ def _is_input(node: Node) -> bool:
 
 def _declares_nothing(node: Node) -> bool:
     return node._def.shape_fn is None and not all(arg.pattern for arg in node._def.outputs)
-
-
-def is_parameter(node: Node) -> bool:
-    return node.op == "Placeholder" and isinstance(node.graph, Subgraph)
 
 
 def named(node: Node) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from flowexec.core.shapes import Shape
 from flowexec.display import traits
+from flowexec.display.values import held_array
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_nodes, subgraphs
@@ -39,7 +40,7 @@ class Memory:
     def bytes_of(self, tensor: Tensor) -> int | None:
         """None for objects too, as an array holds only references to them."""
         if tensor.node.op == "VariableCell":
-            return int(tensor.node._attrs["initial"].nbytes)
+            return held_array(tensor.node).nbytes
         size = self._shapes[tensor].size
         if not isinstance(size, int) or tensor.dtype.hasobject:
             return None

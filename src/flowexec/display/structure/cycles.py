@@ -27,9 +27,9 @@ def divide(parts: Sequence[Part], keys: Sequence[Key]) -> Iterator[tuple[Key, li
     cycles: list[list[int]] = []
     if 1 < len(set(keys)) < len(keys):
         sources = links_between(parts)
-        if cycles := _cycles(keys, sources):
+        if cycles := cycles_among(keys, sources):
             keys = adopt_strays(keys, sources)
-            cycles = _cycles(keys, sources)
+            cycles = cycles_among(keys, sources)
     found = [piece for cycle in cycles for piece in _pieces(cycle, keys, sources)]
     in_cycles = {index for cycle in cycles for index in cycle}
     found += [some for some in _places(keys).values() if some[0] not in in_cycles]
@@ -43,7 +43,7 @@ def _places(keys: Sequence[Key]) -> dict[Key, list[int]]:
     return places
 
 
-def _cycles(keys: Sequence[Key], sources: Sequence[Sequence[int]]) -> list[list[int]]:
+def cycles_among(keys: Sequence[Key], sources: Sequence[Sequence[int]]) -> list[list[int]]:
     """Return the places of the parts of each largest set of keys that all lead to each other."""
     places = _places(keys)
     first = [places[key][0] for key in keys]

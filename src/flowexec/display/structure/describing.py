@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
-from flowexec.core.dtypes import Array
-from flowexec.core.shapes import Shape
 from flowexec.display import wording as w
 from flowexec.display.structure.ops import Rank
 from flowexec.display.structure.parts import Part
 from flowexec.display.structure.repeats import without_numbers
-from flowexec.graph.node import Node
-from flowexec.graph.tensor import Tensor
+from flowexec.display.values import held_array, stored_shape
 
-_MOST_WORDS, _MOST_WEIGHTS, _FIRST_VALUES = 3, 3, 6
+_MOST_WORDS, _MOST_WEIGHTS = 3, 3
 _LONGEST_KIND = 48
 _SMALL_LAYER = 4  # A box names all the ops of a group that has no more than this many.
 # TensorFlow spells these out in arithmetic, under a scope of this name.
@@ -84,7 +77,8 @@ def holdings_of(part: Part) -> str:
     if len(products) > 1 or sum(x.rank is chief.rank for x in part.leaves) > 1:
         settings = []
     if len(products) == 1:
-        weights = [x for x in weights if x in set(chief.weights)]
+        own = set(chief.weights)
+        weights = [x for x in weights if x in own]
     weights = [x for x in weights if x.shape.rank != 1] or weights
     shapes = Counter(str(stored_shape(x)) for x in weights)
     if len(shapes) > _MOST_WEIGHTS or (len(products) > 2 and not _is_recurrent(part)):
@@ -100,47 +94,6 @@ def strides_in(block: Part) -> list[str]:
     settings = (x for leaf in block.leaves for x in leaf.settings)
     strides = list(dict.fromkeys(x for x in settings if x.startswith("strides")))
     return strides if len(strides) == 1 else []
-
-
-def count_parameters(weights: Iterable[Tensor]) -> int:
-    return sum(math.prod(held_array(x.node).shape) for x in weights)
-
-
-def held_array(node: Node) -> Array:
-    """Return a constant's value, or a variable's first one."""
-    array: Array = node._attrs["value" if node.op == "Const" else "initial"]
-    return array
-
-
-def stored_shape(weight: Tensor) -> Shape:
-    """Return a weight's shape as its model's file has it, though it is held in another layout."""
-    origin = weight.node._origin
-    return Shape((origin and origin.shape) or held_array(weight.node).shape)
-
-
-def values_of(array: Array) -> str:
-    """Return an array's range and its first values."""
-    if not array.size:
-        return "empty"
-    first = [_number(x) for x in array.flat[:_FIRST_VALUES].tolist()]
-    if array.size <= _FIRST_VALUES:
-        return ", ".join(first)
-    text = f"starts {', '.join(first)}"
-    if array.dtype.kind in "bcOSU":
-        return text
-    # A weight that is one number over and over may be a view that is far larger than its memory.
-    distinct = array[tuple(slice(None) if step else slice(1) for step in array.strides)]
-    with np.errstate(all="ignore"), contextlib.suppress(TypeError):
-        text = f"from {_number(distinct.min().item())} to {_number(distinct.max().item())}; {text}"
-    return text
-
-
-def _number(value: object) -> str:
-    if isinstance(value, str | bytes):
-        return w.clip(repr(value[:100]), 24)
-    if isinstance(value, float | complex):
-        return f"{value:.4g}"
-    return w.attr_text(value)
 
 
 def _is_recurrent(part: Part) -> bool:

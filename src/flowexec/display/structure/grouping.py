@@ -11,8 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
-from flowexec.display.layout.layers import knots
-from flowexec.display.structure.cycles import Key, adopt_strays
+from flowexec.display.structure.cycles import Key, adopt_strays, cycles_among
 from flowexec.display.structure.ops import Rank
 from flowexec.display.structure.parts import (
     Kind,
@@ -137,15 +136,16 @@ def _stems(parts: list[Part], prefix: str, skipped: int) -> list[Part]:
     keys: list[Key] = [x.label[: y.end()] if y else x for x, y in zip(parts, matches, strict=True)]
     if len(set(keys)) == len(keys):
         return parts
+    sources = links_between(parts)
+    choices = zip(parts, keys, adopt_strays(keys, sources), strict=True)
+    keys = [own if part.rank >= Rank.PRODUCT else adopted for part, own, adopted in choices]
+    in_cycles = {keys[index] for cycle in cycles_among(keys, sources) for index in cycle}
     stems: dict[Key, list[Part]] = defaultdict(list)
-    for part, own, key in zip(parts, keys, adopt_strays(keys, links_between(parts)), strict=True):
-        stems[own if part.rank >= Rank.PRODUCT else key].append(part)
-    trial = [_group("stretch", some, prefix) for some in stems.values()]
-    links = [(x, index) for index, some in enumerate(links_between(trial)) for x in some]
-    knotted = {index for knot in knots(links) if len(knot) > 1 for index in knot}
+    for part, key in zip(parts, keys, strict=True):
+        stems[key].append(part)
     found: list[Part] = []
-    for index, (stem, some) in enumerate(stems.items()):
-        if isinstance(stem, Part) or len(some) == 1 or index in knotted:
+    for stem, some in stems.items():
+        if isinstance(stem, Part) or len(some) == 1 or stem in in_cycles:
             found += some
         elif len(children := grouped(some, prefix, False, len(stem) + 1)) == 1:
             children[0].aliases.append(prefix + stem)

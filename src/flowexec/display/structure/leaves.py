@@ -18,11 +18,12 @@ from flowexec.display.structure.ops import (
     settings_of,
     word_for,
 )
-from flowexec.display.structure.parts import Link, Part
+from flowexec.display.structure.parts import Kind, Link, Part
 from flowexec.display.structure.wiring import Wiring, is_shown_open
+from flowexec.display.values import held_array
 from flowexec.graph.endpoints import INPUT_OPS, Ends
 from flowexec.graph.node import Node
-from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.subgraph import Subgraph, is_parameter
 from flowexec.graph.tensor import Tensor
 
 _AXES = {"axis", "dim", "dimension", "perm", "reduction_indices", "split_dim", "paddings"}
@@ -74,8 +75,8 @@ def _by_file_node(nodes: list[Node]) -> list[list[Node]]:
     return list(together.values())
 
 
-def _end(kind: str, name: str, tensor: Tensor) -> Part:
-    leaf = Part("input" if kind == "input" else "output", name, name)
+def _end(kind: Kind, name: str, tensor: Tensor) -> Part:
+    leaf = Part(kind, name, name)
     leaf.outputs, leaf.word = [tensor], kind
     if kind == "input" and tensor.node.op in INPUT_OPS:
         leaf.nodes = [tensor.node]
@@ -90,7 +91,7 @@ def _op(nodes: list[Node], wiring: Wiring) -> Part:
     leaf.nodes, leaf.is_own = nodes, last._origin is None or is_input
     leaf.word, leaf.async_nodes = word_for(last), sum(map(traits.is_async, nodes))
     leaf.settings = settings_of(chief_node(nodes))
-    if last.op == "Placeholder" and isinstance(last.graph, Subgraph):
+    if is_parameter(last):
         leaf.word = "parameter"
     elif is_input and last._origin is not None:
         leaf.word = "input"
@@ -112,7 +113,7 @@ def _add_contents(leaf: Part, wiring: Wiring) -> None:
     held = [x.outputs[0] for x in leaf.nodes if x.op in ("Const", "VariableCell") and x.outputs]
     if any(x._def.function_attrs and not is_shown_open(x) for x in leaf.nodes):
         held += [x.outputs[0] for x in leaf.folded if x.op == "Const" and x.graph is not last.graph]
-    leaf.weights = [x for x in dict.fromkeys([*leaf.constants, *held]) if _is_parameter(x)]
+    leaf.weights = [x for x in dict.fromkeys([*leaf.constants, *held]) if _has_weights(x)]
     has_table = any(x.shape.rank == 2 for x in leaf.weights)
     leaf.rank = max(rank_of(node, has_table) for node in leaf.nodes)
     unchanged = traits.passed_on(last) if last.op == "While" else ()
@@ -152,10 +153,8 @@ def _prepares_mask(leaf: Part) -> bool:
     return not any(x.carries_data for x in leaf.sources)
 
 
-def _is_parameter(constant: Tensor) -> bool:
+def _has_weights(constant: Tensor) -> bool:
     node = constant.node
     if node._def.obstacle is not None:
         return False
-    return (
-        is_float(node._attrs["initial"].dtype) if node.op == "VariableCell" else is_weight(constant)
-    )
+    return is_float(held_array(node).dtype) if node.op == "VariableCell" else is_weight(constant)

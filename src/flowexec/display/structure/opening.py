@@ -53,9 +53,10 @@ class Opening:
         for _ in range(_MOST_TRIES):
             families: dict[tuple[bool, str], list[Part]] = defaultdict(list)
             for box in self.boxes():
+                if not box.children or box in tried or _is_said_already(box):
+                    continue
                 is_wanted = self._is_worth_opening(box, has_layers)
-                is_new = box.children and box not in tried and not _is_said_already(box)
-                if is_new and (is_wanted or _is_one_of(box, also)):
+                if is_wanted or _is_one_of(box, also):
                     families[is_wanted, without_numbers(box.name)].append(box)
             if not families:
                 return

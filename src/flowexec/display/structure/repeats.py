@@ -71,8 +71,8 @@ def _periodic_runs(codes: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
             yield -((stop - start) // period * period), period, start, stop + period
 
 
-def _runs(flags: np.ndarray, shortest: int = 1) -> list[list[int]]:
-    """Return the start and the stop of each run of true values."""
+def _runs(flags: np.ndarray, shortest: int) -> list[list[int]]:
+    """Return the start and the stop of each run of at least `shortest` true values."""
     padded = np.zeros(len(flags) + 2, bool)
     padded[1:-1] = flags
     bounds = (padded[1:] != padded[:-1]).nonzero()[0].reshape(-1, 2)

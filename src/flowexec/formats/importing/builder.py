@@ -24,7 +24,7 @@ from flowexec.formats.importing.outlining import Outline
 from flowexec.graph.building import graph_for
 from flowexec.graph.node import Node, Origin
 from flowexec.graph.scopes import current_scope, scope_with
-from flowexec.graph.subgraph import Subgraph
+from flowexec.graph.subgraph import Subgraph, is_parameter
 from flowexec.graph.tensor import Tensor
 
 
@@ -118,7 +118,7 @@ class BlockBuilder:
         inputs = [self._tensor(ref, f"node {entry.name!r}") for ref in entry.inputs]
         waits = self._waits(entry.after)
         unused = tensor_arrays.unused_inputs(entry.op, inputs)
-        waits += [x.node for x in unused if not _is_parameter(x)]
+        waits += [x.node for x in unused if not is_parameter(x.node)]
         self.job.outline.budget.spend(1 + len(inputs) + len(waits) + len(after))
         if entry.op == ALIAS:
             return self._alias(entry, inputs[0], waits)
@@ -128,7 +128,7 @@ class BlockBuilder:
         if entry.op == "TensorArrayV3":  # The list is both its handle and its flow.
             return Built(node.outputs * 2, [node])
         # Constants wait for such a pivot only to be in its branch, and waiting would slow them.
-        is_pivot = entry.op == "Identity" and any(map(_is_parameter, node.inputs))
+        is_pivot = entry.op == "Identity" and any(is_parameter(x.node) for x in node.inputs)
         return Built(node.outputs, waits if is_pivot and not self.job.outline.is_saved else [node])
 
     def _alias(self, entry: Entry, source: Tensor, waits: list[Node]) -> Built:
@@ -136,7 +136,7 @@ class BlockBuilder:
         if waits:
             source = self._node(Entry(entry.name, "Identity"), [source], waits).outputs[0]
         source = graph_for([])._capture(source)
-        return Built([source, source], () if _is_parameter(source) else [source.node])
+        return Built([source, source], () if is_parameter(source.node) else [source.node])
 
     def _node(self, entry: Entry, inputs: list[Tensor], waits: list[Node]) -> Node | Built:
         scope, notes = current_scope.get(), self.notes_of(entry)
@@ -197,8 +197,3 @@ class BlockBuilder:
 def controls(nodes: Iterable[Node]) -> tuple[Node, ...]:
     """The control inputs that put a node of the graph in scope after all of `nodes`."""
     return tuple(dict.fromkeys(filter(None, map(graph_for([])._wait_for, nodes))))
-
-
-def _is_parameter(tensor: Tensor) -> bool:
-    """Such a tensor exists before anything in its subgraph runs."""
-    return tensor.node.op == "Placeholder" and isinstance(tensor.graph, Subgraph)

@@ -28,7 +28,7 @@ from flowexec.graph.building import add_node, graph_for
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import nodes_needed_by
-from flowexec.graph.tensor import Tensor
+from flowexec.graph.tensor import Tensor, short_name
 
 
 def read_model(source: Source, request: Request) -> Signature:
@@ -39,7 +39,7 @@ def read_model(source: Source, request: Request) -> Signature:
     listed = dict(saved.outputs) if saved else {}
     if request.outputs is not None:
         outputs = {x: listed[x] if x in listed else _output(graph, x) for x in request.outputs}
-    elif not (outputs := listed or {_key(x): x for x in endpoints.likely_outputs(graph)}):
+    elif not (outputs := listed or {short_name(x): x for x in endpoints.likely_outputs(graph)}):
         raise InvalidArgumentError("it has no likely outputs; name some with outputs=")
     needed = set(nodes_needed_by(list(outputs.values()), [], set()))
     inputs = {x.node.name: x for x in endpoints.inputs_of(graph) if x.node in needed}
@@ -124,10 +124,6 @@ def _output(graph: Graph, name: str) -> Tensor:
         return graph.tensor(name)
     except NotFoundError as error:
         raise NotFoundError(f"outputs: {error}") from None
-
-
-def _key(output: Tensor) -> str:
-    return output.name if output.index else output.node.name
 
 
 def _default(x: Tensor) -> Array | None:
