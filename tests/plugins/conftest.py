@@ -4,7 +4,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.scheduler.calls.chain import ChainCall
-from support.native import SOURCES, NativeGate
+from support.native import SOURCES, STRICT, NativeGate
 
 _numbers = itertools.count()
 
@@ -21,9 +21,18 @@ def acts():
 
 @pytest.fixture(scope="session")
 def cpp():
-    strict = ["-O0", "-Wall", "-Wextra", "-Werror"]
     # Bazel's builds pass -fno-exceptions, which must not stop a CHECK from throwing.
-    return fx.load_op_library(SOURCES / "cpp_api.cc", flags=[*strict, "-fno-exceptions"])
+    return fx.load_op_library(SOURCES / "cpp_api.cc", flags=[*STRICT, "-fno-exceptions"])
+
+
+@pytest.fixture(scope="session")
+def helpers():
+    return fx.load_op_library(SOURCES / "helpers.cc", flags=STRICT)
+
+
+@pytest.fixture(scope="session")
+def eigen():
+    return fx.load_op_library(SOURCES / "eigen_ops.cc", flags=STRICT)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from flowexec.plugins.toolchain import INCLUDE, RUNTIME
 
 # Each struct of the bridge: its name in C, and the names and offsets of its fields. Libraries that
 # users have built hold these, so a change here needs a new ABI_VERSION.
-VERSION = 3
+VERSION = 4
 STRUCTS = {
     "ShapeHandle": ("TF_ShapeHandle", {"rank": 0, "dims": 8}),
     "Item": ("FX_Item", {"number": 0, "real": 8, "data": 16}),
@@ -30,6 +30,8 @@ STRUCTS = {
         {"op": 0, "node": 8, "inputs": 16, "outputs": 24}
         | {"combine_dims": 32, "input_array": 40, "input_as_shape": 48},
     ),
+    "BusyThreads": ("BusyThreads", {"compiled": 0, "plugins": 8}),
+    "Threading": ("Threading", {"busy": 0, "limit": 8, "rest": 16}),
 }
 
 
@@ -45,7 +47,16 @@ def test_the_bridge_has_the_structs_of_its_version():
 
 def test_the_runtime_has_them_too():
     claims = [f"sizeof(Python) == {ctypes.sizeof(bridge._python_table())}"]
+    claims += [
+        "offsetof(Threading, pool.limit) == 8",
+        "offsetof(Threading, pool.threads) == 16",
+        f"sizeof(Threading) <= {ctypes.sizeof(bridge.Threading)}",
+    ]
+    # Libraries share these with each other.
+    claims += ["sizeof(Task) == 56", "offsetof(FX_Pool, has_work) == 48"]
     for name, (c_name, fields) in STRUCTS.items():
+        if name == "Threading":  # The bridge knows only its start, which is checked above.
+            continue
         claims += [f"offsetof({c_name}, {field}) == {offset}" for field, offset in fields.items()]
         if name != "Registration":  # The bridge reads only its start.
             claims.append(f"sizeof({c_name}) == {ctypes.sizeof(getattr(bridge, name))}")

@@ -2,6 +2,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -70,13 +71,8 @@ HEADER = '#include "tensorflow/c/kernels.h"\n'
     [
         ("op.c", HEADER + "void f(void) { TF_GetStream(0, 0); }", "C API has no TF_GetStream"),
         ("op.cc", HEADER + "void f() { TF_GetStream(0, 0); }", "C API has no TF_GetStream"),
-        ("op.c", "void TF_GetFrameId(void); void f(void) { TF_GetFrameId(); }", "no TF_GetFrameId"),
-        ("op.c", "void g(void); void f(void) { g(); }", "the library (-l) that defines"),
-        (
-            "op.cc",
-            '#include "tensorflow/core/util/work_sharder.h"',
-            "not provide tensorflow/core/util",
-        ),
+        ("op.c", "int TF_GetFrameId();" + constant_op("A", "TF_GetFrameId()"), "no TF_GetFrameId"),
+        ("op.c", "int g(void);" + constant_op("A", "g()"), "the library (-l) that defines"),
     ],
 )
 def test_a_failed_build_shows_why(tmp_path, name, text, said):
@@ -85,9 +81,42 @@ def test_a_failed_build_shows_why(tmp_path, name, text, said):
         fx.load_op_library(tmp_path / name)
 
 
+def test_a_missing_header_is_one_line_that_names_the_list_in_the_docs(build):
+    header = "tensorflow/core/framework/resource_mgr.h"
+    done = build({"op.cc": f'\n#include "{header}"'}, "op.cc")
+    (line,) = done.stderr.splitlines()
+    assert f"op.cc:2 includes {header}, which flowexec does not provide" in line
+    heading, page = re.search(r'see "(.*)" in its (.*)', line).groups()
+    assert f"\n## {heading}\n" in (Path(__file__).parents[2] / page).read_text()
+
+
+def test_a_gpu_kernel_in_c_may_call_functions_that_are_missing(tmp_path, op_name, value_of):
+    gpu = "void launch(void); void on_gpu(void* kernel, TF_OpKernelContext* ctx) { launch(); }"
+    register = f'implement(TF_NewKernelBuilder("{op_name}", "GPU", NULL, on_gpu, NULL));'
+    (source := tmp_path / "op.c").write_text(HEADER + gpu + constant_op(op_name, 7, register))
+    fx.load_op_library(source)
+    assert value_of(op_name) == 7
+
+
+def test_a_cpu_kernel_may_not_call_what_its_gpu_kernel_lacks(tmp_path):
+    (source := tmp_path / "op.cc").write_text("""
+        #include "tensorflow/core/framework/op_kernel.h"
+        using namespace tensorflow;
+        void Launch();
+        struct Both : OpKernel {
+          using OpKernel::OpKernel;
+          void Compute(OpKernelContext*) override { Launch(); }
+        };
+        REGISTER_KERNEL_BUILDER(Name("DEVICE_GPU").Device(DEVICE_GPU), Both);
+        REGISTER_KERNEL_BUILDER(Name("DEVICE_GPU").Device(DEVICE_CPU), Both);
+    """)
+    with pytest.raises(fx.InvalidArgumentError, match="undefined reference to .Launch"):
+        fx.load_op_library(source, flags="-O0")
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
-    [("int f(void) { return 1 }", "op.c:1:"), ("int g(); int f() { return g(); }", "not link")],
+    [("int f(void) { return 1 }", "op.c:1:"), ("int g();" + constant_op("A", "g()"), "not link")],
 )
 def test_a_failed_build_keeps_the_old_library(build, tmp_path, text, said):
     done = build({"op.c": text, "op.so": "old"}, "op.c", "-o", "op.so")
@@ -108,6 +137,7 @@ def test_a_failed_build_keeps_the_old_library(build, tmp_path, text, said):
         (["op.c", "-o", "absent/op.so"], {}, "its folder is missing"),
         (["op.py"], {}, "name a source"),
         (["op.c", "--cflags"], {}, "take no files"),
+        (["op.cc", "--eigen"], {}, "--eigen goes with --cflags"),
     ],
 )
 def test_bad_requests_name_the_cure(build, words, variables, said):

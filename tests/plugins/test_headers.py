@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from flowexec.plugins.toolchain import INCLUDE, RUNTIME
+from flowexec.plugins.toolchain import INCLUDE, RUNTIME, eigen_flags
 
 STRICT = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror", f"-I{INCLUDE}"]
 
@@ -30,10 +30,13 @@ def test_every_cpp_header_that_ops_include_brings_in_the_whole_layer():
         assert '"flowexec/cc/all.h"' in (INCLUDE / f"tensorflow/core/{name}.h").read_text()
 
 
-def test_every_forwarding_header_leads_somewhere():
+@pytest.mark.parametrize("has_eigen", [False, True])
+def test_every_forwarding_header_leads_somewhere(has_eigen):
     outer = [x for x in INCLUDE.rglob("*") if x.is_file() and INCLUDE / "flowexec" not in x.parents]
-    text = "".join(f'#include "{x}"\n' for x in outer)
-    assert complaints("c++", *STRICT, "-std=c++17", "-x", "c++", "-", text=text) == (0, "")
+    wanted = [x for x in outer if has_eigen or "Eigen/" not in x.read_text()]
+    text = "".join(f'#include "{x}"\n' for x in wanted)
+    flags = [*STRICT, "-std=c++17", *(eigen_flags() if has_eigen else [])]
+    assert complaints("c++", *flags, "-x", "c++", "-", text=text) == (0, "")
 
 
 def test_an_old_standard_is_refused_with_the_cure():

@@ -40,7 +40,10 @@ def is_registered(op):
 
 @pytest.mark.parametrize(
     ("op", "builder"),
-    [("MyAdd", "my_add"), ("Conv2D", "conv2d"), ("TopKV2", "top_kv2"), ("LSTMCell", "lstm_cell")],
+    [
+        *[("MyAdd", "my_add"), ("Conv2D", "conv2d"), ("TopKV2", "top_kv2")],
+        *[("LSTMCell", "lstm_cell"), ("Addons>GatherTree", "addons_gather_tree")],
+    ],
 )
 def test_builders_have_tensorflows_names(op, builder):
     assert _snake_case(op) == builder
@@ -270,10 +273,10 @@ def test_files_that_are_no_library_of_ours(built, tmp_path, write, op_name):
         (b"", "neither a shared library nor a C or C"),
         (ours[: len(ours) // 2], "cut short"),
         (
-            ours.replace(b"ABI 3;", b"ABI 9;"),
-            "ABI version 9, and this flowexec has version 3; build",
+            ours.replace(b"ABI 4;", b"ABI 9;"),
+            "ABI version 9, and this flowexec has version 4; build",
         ),
-        (ours.replace(b"ABI 3;", b"ABI 2;"), "ABI version 2, .* build it from its source"),
+        (ours.replace(b"ABI 4;", b"ABI 2;"), "ABI version 2, .* build it from its source"),
         (ours[:18] + b"\x02\0" + ours[20:], "built for another CPU than"),
         (foreign("int f;"), "not built for flowexec; build it from its source"),
         (foreign("int TF_NewStatus(); int f() { return TF_NewStatus(); }"), "against TensorFlow"),

@@ -10,6 +10,7 @@ import flowexec as fx
 
 SOURCES = Path(__file__).parent.parent / "plugins" / "sources"
 EXAMPLES = Path(__file__).parent.parent.parent / "examples" / "native"
+STRICT = ["-O0", "-Wall", "-Wextra", "-Werror"]
 
 
 class NativeGate:

@@ -1,8 +1,21 @@
-"""How many threads may compute at once: in compiled code, in BLAS and in ONNX Runtime."""
+"""How many threads may compute at once: in compiled code, C++ ops, BLAS and ONNX Runtime."""
 
 from __future__ import annotations
 
+import ctypes
 import os
+
+
+class BusyThreads(ctypes.Structure):
+    """How many threads are in long compiled calls, and how many in C++ ops' parallel work.
+
+    Each side writes its own count, and takes only the helpers for which the other leaves room.
+    """
+
+    _fields_ = (("compiled", ctypes.c_int64), ("plugins", ctypes.c_int64))
+
+
+BUSY = BusyThreads()
 
 
 def thread_budget() -> int:

@@ -77,10 +77,15 @@ def address_of(name: str) -> int:
     return int(table[_NUMPY_API_SLOTS[name]])
 
 
+def keep_for_ever(value: object) -> None:
+    """Keep an object from being freed, even as the interpreter exits."""
+    _python_function("Py_IncRef", None, ctypes.py_object)(value)
+
+
 def fastcall_method(address: int) -> ctypes.Structure:
     method = _MethodDef(b"native_call", address, _METH_FASTCALL, None)
     # A builtin reads its definition even while it is being freed, at exit too, so this never is.
-    _python_function("Py_IncRef", None, ctypes.py_object)(method)
+    keep_for_ever(method)
     return method
 
 

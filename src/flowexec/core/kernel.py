@@ -148,10 +148,13 @@ class KernelDef:
     module: str | None = None
     priority: int = 0
     is_native: bool = False
+    takes_objects: bool = True
     policies: Policies | None = None
 
     def accepts(self, attrs: Mapping[str, Any]) -> bool:
-        if self.is_native and (self.device != "CPU" or any(map(_holds_objects, attrs.values()))):
+        if self.is_native and self.device != "CPU":
+            return False
+        if not self.takes_objects and any(map(_holds_objects, attrs.values())):
             return False
         for name, allowed in self.constraints.items():
             if name not in attrs:

@@ -51,6 +51,8 @@ class OpDef:
     own_kernel: KernelDef | None = None
     # Of a stand-in for an imported node that could not be built: why not.
     obstacle: str | None = None
+    # What to tell a user if an output does not have the shape that was inferred.
+    shape_advice: str | None = None
 
     def __post_init__(self) -> None:
         self.type_attrs = [attr.name for attr in self.attrs.values() if attr.kind == "type"]

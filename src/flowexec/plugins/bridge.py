@@ -9,11 +9,13 @@ from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_int, c_int64, 
 from typing import Any
 
 from flowexec.core import cpython
+from flowexec.core.cores import BUSY, BusyThreads, thread_budget
 from flowexec.core.errors import Code, error_class
+from flowexec.core.forks import ForkAware
 from flowexec.core.shapes import MAX_RANK
 
 # The number in `flowexec_abi` of runtime/host.c.
-ABI_VERSION = 3
+ABI_VERSION = 4
 UNKNOWN = -1
 
 
@@ -69,6 +71,9 @@ Inference = _struct(
     input_as_shape=InputAsShape,
 )
 
+# runtime/pools.c. The rest is the runtime's own, and has room to spare for any C library's locks.
+Threading = _struct("Threading", busy=POINTER(BusyThreads), limit=c_int64, rest=c_int64 * 62)
+
 
 class Runtime:
     """The entry points of one library's copy of the runtime; see runtime/host.c."""
@@ -80,7 +85,7 @@ class Runtime:
         def method(name: str) -> ctypes.Structure:
             return cpython.fastcall_method(ctypes.cast(entry(name, None), c_void_p).value or 0)
 
-        self._load = entry("load", c_void_p, c_void_p)
+        self._load = entry("load", c_void_p, c_void_p, POINTER(Threading))
         self.infer = entry("infer", None, POINTER(Inference))
         self.create = entry("create", c_void_p, POINTER(Registration), POINTER(Node))
         self.destroy = entry("destroy", None, c_void_p)
@@ -95,7 +100,7 @@ class Runtime:
 
     def initialise(self) -> list[Any]:
         """Run the library's initialisers, and give what they registered."""
-        return linked_list(Registration, self._load(_python_table()))
+        return linked_list(Registration, self._load(_python_table(), _shared_threads().struct))
 
 
 def linked_list(struct: Any, address: int | None) -> list[Any]:
@@ -109,13 +114,31 @@ def linked_list(struct: Any, address: int | None) -> list[Any]:
     return list(walk(address))[::-1]
 
 
+class _SharedThreads(ForkAware):
+    """The memory of the thread pool that all libraries share."""
+
+    def __init__(self) -> None:
+        self.struct = Threading(ctypes.pointer(BUSY), thread_budget())
+        cpython.keep_for_ever(self.struct)  # The pool's threads outlive the interpreter.
+        super().__init__()
+
+    def _reset_threads(self) -> None:
+        ctypes.memset(self.struct.rest, 0, ctypes.sizeof(self.struct.rest))
+        BUSY.plugins = 0
+
+
+_shared_threads = functools.cache(_SharedThreads)
+
+
 @functools.cache
 def _python_table() -> ctypes.Array[c_void_p]:
     """The struct `Python` of runtime/python.c."""
     names = (
         "PyEval_SaveThread PyEval_RestoreThread Py_IncRef Py_DecRef PyList_New PyList_GetItem"
         " PyList_SetItem PyLong_AsLongLong PyCapsule_New PyCapsule_GetPointer PyCapsule_IsValid"
-        " PyErr_Format PyArray_Type PyArray_CopyInto PyArray_NewFromDescr PyArray_SetBaseObject"
+        " PyErr_Format PyType_IsSubtype PyBytes_Type PyBytes_AsStringAndSize"
+        " PyBytes_FromStringAndSize PyUnicode_Type PyUnicode_AsUTF8AndSize"
+        " PyArray_Type PyArray_CopyInto PyArray_NewFromDescr PyArray_SetBaseObject"
     )
     errors = [id(error_class(code)) if code else 0 for code in Code]
     words = [*map(cpython.address_of, names.split()), object.__basicsize__, *errors]

@@ -10,6 +10,7 @@ from flowexec.core.dtypes import ALL, TF_CODES
 from flowexec.core.errors import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError
 from flowexec.core.kernel import KernelDef
 from flowexec.core.op_def import OpDef
+from flowexec.core.registry import REGISTRY
 from flowexec.plugins import bridge
 from flowexec.plugins.hosting import kernel_class
 from flowexec.plugins.shape_functions import infer
@@ -26,7 +27,7 @@ class _Entry(NamedTuple):
     number: int
 
 
-def read_definitions(runtime: bridge.Runtime, path: str) -> Definitions:
+def read_definitions(runtime: bridge.Runtime, path: str, infer_shapes: bool) -> Definitions:
     ops: dict[str, OpDef] = {}
     kernels, docs = [], {}
     for registration in runtime.initialise():
@@ -38,7 +39,13 @@ def read_definitions(runtime: bridge.Runtime, path: str) -> Definitions:
         if registration.device is not None:
             kernels.append(_kernel(runtime, registration, entries, path))
             continue
-        op = _op(runtime, registration, entries, path)
+        op = _op(registration, entries, path)
+        if registration.infer and infer_shapes:
+            op.shape_fn = functools.partial(infer, runtime, registration, op)
+            op.shape_advice = (
+                "TensorFlow never checks an op's shape function; if this one is untrue, load its"
+                f" library with fx.load_op_library({path!r}, infer_shapes=False)"
+            )
         if not ops.setdefault(name, op).same_interface(op):
             raise AlreadyExistsError(f"it defines op {name} twice, with other arguments or attrs")
         docs[name] = "\n".join(entry.text.strip() for entry in entries["doc"])
@@ -54,14 +61,9 @@ def _text(raw: bytes) -> str:
     return raw.decode(errors="replace")
 
 
-def _op(
-    runtime: bridge.Runtime, registration: Any, entries: dict[str, list[_Entry]], path: str
-) -> OpDef:
+def _op(registration: Any, entries: dict[str, list[_Entry]], path: str) -> OpDef:
     inputs, outputs, attrs = ([x.text for x in entries[key]] for key in ("input", "output", "attr"))
-    op = OpDef.parse(_text(registration.op), inputs, outputs, attrs, module=path)
-    if registration.infer:
-        op.shape_fn = functools.partial(infer, runtime, registration, op)
-    return op
+    return OpDef.parse(_text(registration.op), inputs, outputs, attrs, module=path)
 
 
 def _kernel(
@@ -71,13 +73,18 @@ def _kernel(
     for attr, bits in entries["constraint"]:
         allowed = {name for name, code in TF_CODES.items() if bits >> code & 1}
         constraints[attr] = constraints.get(attr, ALL) & allowed
+    op, takes_strings = _text(registration.op), bool(entries["strings"])
+    # A built-in kernel takes any objects, so it gives way only to one that asks for strings.
+    is_built_in = op in REGISTRY.ops and REGISTRY.ops[op].module is None
+    asks_for_strings = any("object" in allowed for allowed in constraints.values())
     return KernelDef(
-        op=_text(registration.op),
-        implementation=kernel_class(runtime, registration),
+        op=op,
+        implementation=kernel_class(runtime, registration, takes_strings),
         device=_text(registration.device),
         constraints=constraints,
         host_memory=frozenset(entry.text for entry in entries["host_memory"]),
         module=path,
         priority=entries["priority"][-1].number if entries["priority"] else 0,
         is_native=True,
+        takes_objects=takes_strings and (asks_for_strings or not is_built_in),
     )

@@ -24,32 +24,38 @@ _EXPENSE_UNSTATED = -1
 _frozen_constants: dict[int, Array] = {}
 
 
-def kernel_class(runtime: bridge.Runtime, registration: Any) -> type[OpKernel]:
+def kernel_class(runtime: bridge.Runtime, registration: Any, takes_strings: bool) -> type[OpKernel]:
     base = _AsyncKernel if registration.start else _SyncKernel
-    return type(base.__name__, (base,), {"_runtime": runtime, "_registration": registration})
+    members = {"_runtime": runtime, "_registration": registration, "_takes_strings": takes_strings}
+    return type(base.__name__, (base,), members)
 
 
 class _Kernel(OpKernel):
     _runtime: ClassVar[bridge.Runtime]
     _registration: ClassVar[Any]
+    _takes_strings: ClassVar[bool]
     # As on TensorFlow, which runs no shape function in a step.
     _checks_its_inputs = True
 
     def __init__(self, ctx: ConstructionContext) -> None:
         op, attrs = ctx._op, ctx._attrs
-        if any(dtype.hasobject for dtype in arg_dtypes(op.inputs + op.outputs, attrs)):
-            raise UnimplementedError("a native kernel cannot take or give strings or objects")
+        has_strings = any(dtype.hasobject for dtype in arg_dtypes(op.inputs + op.outputs, attrs))
+        if has_strings and not self._takes_strings:
+            raise UnimplementedError(
+                "a kernel in the C API cannot take or give strings or objects; one in C++ can take"
+                " and give strings"
+            )
         self._node = describe(ctx.node_name, op, attrs)  # The runtime reads it until `close`.
         self._address: int = self._runtime.create(self._registration, self._node)
 
     def freeze(self, inputs: Sequence[Array], constants: Sequence[Array | None]) -> list[Array]:
-        freeze = self._runtime.freeze
-        return [
-            freeze(array, array.nbytes) if constant is None else self._frozen_constant(constant)
-            for array, constant in zip(inputs, constants, strict=True)
-        ]
+        return list(map(self._frozen, inputs, constants))
 
-    def _frozen_constant(self, constant: Array) -> Array:
+    def _frozen(self, array: Array, constant: Array | None) -> Array:
+        if array.dtype.hasobject:  # The runtime copies the strings themselves, in each call.
+            return array.copy()
+        if constant is None:
+            return self._runtime.freeze(array, array.nbytes)  # type: ignore[no-any-return]
         if (frozen := _frozen_constants.get(id(constant))) is None:
             frozen = self._runtime.freeze(constant, constant.nbytes)
             if frozen is not constant:  # Or the entry would keep its own key alive.

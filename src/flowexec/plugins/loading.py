@@ -49,13 +49,13 @@ class OpLibrary:
 
 
 def _snake_case(name: str) -> str:
-    """As TensorFlow has it: `TopKV2` is `top_kv2`, and `LSTMCell` is `lstm_cell`."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[^_])(?=[A-Z][a-z])", "_", name).lower()
+    """As TensorFlow has it: `TopKV2` is `top_kv2`, and `Addons>LSTMCell` is `addons_lstm_cell`."""
+    return re.sub(r">|(?<=[a-z])(?=[A-Z])|(?<=[^_>])(?=[A-Z][a-z])", "_", name).lower()
 
 
 class _Loaded(ForkAware):
     def __init__(self) -> None:
-        self.by_path: dict[Path, tuple[bytes, OpLibrary]] = {}
+        self.by_path: dict[Path, tuple[tuple[bytes, bool], OpLibrary]] = {}
         self.linked = LinkedLibraries()
         super().__init__()
 
@@ -67,7 +67,10 @@ _LOADED = _Loaded()
 
 
 def load_op_library(
-    path: str | os.PathLike[str], *, flags: str | Iterable[str | os.PathLike[str]] = ()
+    path: str | os.PathLike[str],
+    *,
+    flags: str | Iterable[str | os.PathLike[str]] = (),
+    infer_shapes: bool = True,
 ) -> OpLibrary:
     """Register the ops and kernels of a native library, and return a builder for each op.
 
@@ -75,20 +78,25 @@ def load_op_library(
     cached. `flags` are for that build, and may name more sources: a list of words, or one string
     that is split as a shell would split it.
 
-    Loading a path again does nothing unless it has changed, and then replaces it for the nodes
-    built afterwards. A load that fails raises an `OpError`, and registers nothing.
+    With `infer_shapes=False`, the library's shape functions are ignored, and its ops' outputs have
+    unknown shapes. That suits a library whose shape functions are untrue.
+
+    Loading a path again does nothing unless it or `infer_shapes` has changed, and then replaces it
+    for the nodes built afterwards. A load that fails raises an `OpError`, and registers nothing.
     """
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"give the path of one library or source, not {path!r}")
+    if not isinstance(infer_shapes, bool):
+        raise InvalidArgumentError(f"infer_shapes must be True or False, not {infer_shapes!r}")
     try:
         origin, words = Path(path).resolve(), _words(flags)
         if not origin.is_file():
             raise NotFoundError("there is no such file")
         if origin.suffix in toolchain.LANGUAGES:
-            return _load(origin, cache.built_library(origin, words))
+            return _load(origin, cache.built_library(origin, words), infer_shapes)
         if words:
             raise InvalidArgumentError("it is built already, so it takes no compiler flags")
-        return _load(origin, origin)
+        return _load(origin, origin, infer_shapes)
     except (OpError, OSError) as error:
         kind = type(error) if isinstance(error, OpError) else FailedPreconditionError
         raise kind(f"cannot load {path}: {error}") from None
@@ -101,18 +109,18 @@ def _words(flags: str | Iterable[str | os.PathLike[str]]) -> list[str]:
         raise InvalidArgumentError(f"flags={flags!r} is not a list of words: {error}") from None
 
 
-def _load(origin: Path, library: Path) -> OpLibrary:
+def _load(origin: Path, library: Path, infer_shapes: bool) -> OpLibrary:
     content = library.read_bytes()
-    digest = hashlib.sha256(content).digest()
+    version = hashlib.sha256(content).digest(), infer_shapes
     with _LOADED.lock:
         _LOADED.linked.check_unchanged(origin, content)
-        if origin not in _LOADED.by_path or _LOADED.by_path[origin][0] != digest:
+        if origin not in _LOADED.by_path or _LOADED.by_path[origin][0] != version:
             with _LOADED.linked.recording(origin, library):
                 runtime = open_library(library, content)
-            definitions = read_definitions(runtime, str(origin))
-            write_recipes(definitions, origin, content)
+            definitions = read_definitions(runtime, str(origin), infer_shapes)
+            write_recipes(definitions, origin, content, infer_shapes)
             ops, kernels, docs = definitions
             REGISTRY.add_library(str(origin), ops, kernels)
             docs = {kernel.op: "" for kernel in kernels} | docs
-            _LOADED.by_path[origin] = digest, OpLibrary(origin, docs)
+            _LOADED.by_path[origin] = version, OpLibrary(origin, docs)
         return _LOADED.by_path[origin][1]

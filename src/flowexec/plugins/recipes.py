@@ -16,8 +16,8 @@ from flowexec.plugins.definitions import Definitions, read_definitions
 from flowexec.plugins.opening import open_library
 
 
-def write_recipes(definitions: Definitions, origin: Path, content: bytes) -> None:
-    RECIPES[build := Ingredient()] = lambda: (_open, (str(origin), content))
+def write_recipes(definitions: Definitions, origin: Path, content: bytes, infer_shapes: bool) -> None:
+    RECIPES[build := Ingredient()] = lambda: (_open, (str(origin), content, infer_shapes))
     parts: list[OpDef | KernelDef] = [*definitions.ops, *definitions.kernels]
     for index, definition in enumerate(parts):
         RECIPES[definition] = functools.partial(_recipe, build, index)
@@ -28,10 +28,10 @@ def _recipe(build: Ingredient, index: int) -> tuple[Any, ...]:
 
 
 @functools.cache  # A library is never unloaded.
-def _open(origin: str, content: bytes) -> list[object]:
+def _open(origin: str, content: bytes, infer_shapes: bool) -> list[object]:
     """It registers nothing, so sessions with different builds of one library can share a worker."""
     path = Path(origin)
     if not os.access(path.parent, os.W_OK):
         path = Path(tempfile.gettempdir(), path.name)
-    ops, kernels, _ = read_definitions(open_library(path, content), origin)
+    ops, kernels, _ = read_definitions(open_library(path, content), origin, infer_shapes)
     return [*ops, *kernels]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib.metadata
 import os
 import re
 import shlex
@@ -19,12 +22,13 @@ from flowexec.core.errors import (
     NotFoundError,
     UnimplementedError,
 )
-from flowexec.plugins.cures import cures_for
+from flowexec.plugins import hints
 
 INCLUDE = Path(__file__).parent / "include"
 RUNTIME = Path(__file__).parent / "runtime"
 
-COMPILE_FLAGS = [f"-I{INCLUDE}", "-fPIC", "-pthread"]
+# With a section for each function, the linker can drop those that only GPU kernels call.
+COMPILE_FLAGS = [f"-I{INCLUDE}", "-fPIC", "-pthread", "-ffunction-sections", "-fdata-sections"]
 
 
 class Language(NamedTuple):
@@ -45,6 +49,17 @@ LANGUAGES = {".c": C, ".cc": CPP, ".cpp": CPP, ".cxx": CPP}
 _LINKER_PAIRS = {"-l", "-L", "-Xlinker"}
 _LINKER_WORD = re.compile(r"-[lL].*|-Wl,.*|-fuse-ld=.*|-static-.*|[^-].*\.(o|a|so)(\.\d+)*")
 _SYSTEM_HEADERS = "/usr/include/", "/usr/lib/"
+# What flowexec/cc/with_eigen.h says if the compiler has none.
+_FOUND_NO_EIGEN = "flowexec found no Eigen"
+
+
+class _CompilerFailure(Exception):
+    def __init__(self, summary: str, output: str, language: Language) -> None:
+        self.summary, self.output, self.language = summary, output, language
+
+    def error(self, *advice: str) -> InvalidArgumentError:
+        lines = [f"{self.summary}:", self.output, *hints.hints_for(self.output), *advice]
+        return InvalidArgumentError(hints.missing_header(self.output) or "\n".join(lines))
 
 
 class Built(NamedTuple):
@@ -66,15 +81,14 @@ def build(
     # Beside the output, so that the last move is atomic, and never changes a loaded file.
     with tempfile.TemporaryDirectory(prefix=".flowexec-", dir=output.parent) as folder:
         objects = [Path(folder, f"{number}.o") for number in range(len(sources))]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            jobs = [
-                pool.submit(_compile, source, target, compiling)
-                for source, target in zip(sources, objects, strict=True)
-            ]
+        with ThreadPoolExecutor(1) as background:
+            jobs = []
             if runtime is None:
                 runtime = Path(folder, "runtime.o")
-                jobs.append(pool.submit(compile_runtime, runtime, debugging_flags(flags), linker))
-        said = [job.result() for job in jobs]
+                runtime_flags = debugging_flags(flags)
+                jobs.append(background.submit(compile_runtime, runtime, runtime_flags, linker))
+            said = [_compile_with_eigen_if_needed(sources, objects, compiling)]
+        said += [job.result() for job in jobs]
         library = Path(folder, "library.so")
         inputs: list[str | Path] = [*objects, runtime, *compiling, *linking, *link_flags(flags)]
         said.append(_run(linker, [*inputs, "-o", library], f"{output.name} does not link"))
@@ -110,12 +124,31 @@ def compile_runtime(target: Path, flags: Sequence[str], language: Language) -> s
 
 
 def link_flags(flags: Sequence[str]) -> list[str]:
-    """`-z defs` makes a missing function an error now, and the version script hides the API."""
+    """`-z defs` makes a missing function an error now, unless nothing reaches its caller.
+
+    The version script hides the API, so only the runtime's entry points count as reached.
+    """
     # Paths stay out of `-Wl`, which would cut them at any comma.
-    wanted = ["-shared", "-Wl,-z,defs", "-Xlinker", f"--version-script={RUNTIME / 'exports.map'}"]
+    wanted = ["-shared", "-Wl,-z,defs", "-Wl,--gc-sections"]
+    wanted += ["-Xlinker", f"--version-script={RUNTIME / 'exports.map'}"]
     if not {"-fuse-ld=gold", "-fuse-ld=mold"} & set(flags):  # They cannot read the script.
         wanted.append(f"-T{RUNTIME / 'initialisers.ld'}")
     return [*wanted, "-pthread", "-lm"]
+
+
+def eigen_flags() -> list[str]:
+    """Return the further flags that compile with the real Eigen. The user's `-I` comes first."""
+    found = [f"-idirafter{x}" for x in _eigen_folders() if (x / "Eigen" / "Core").is_file()]
+    return [*found[:1], "-include", "flowexec/cc/with_eigen.h"]
+
+
+def _eigen_folders() -> list[Path]:
+    """Return where the `eigen` extra, conda and the system would put Eigen, in that order."""
+    folders = [Path(x, "include", "eigen3") for x in (sys.prefix, "/usr/local", "/usr")]
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        package = importlib.metadata.distribution("cmeel-eigen")
+        folders.insert(0, Path(str(package.locate_file("cmeel.prefix/include/eigen3"))))
+    return folders
 
 
 def require_linux() -> None:
@@ -151,6 +184,33 @@ def _linked_files(linking: Sequence[str]) -> set[Path]:
     return {path for path in [*map(Path, linking), *found] if os.path.isfile(path)}
 
 
+def _compile_with_eigen_if_needed(
+    sources: Sequence[Path], objects: Sequence[Path], flags: Sequence[str]
+) -> str:
+    """Compile without Eigen, and if that fails, with it. Return the compiler's warnings.
+
+    TensorFlow's headers include Eigen, so a source may use it and never name it. Only a compiler
+    can tell.
+    """
+    try:
+        return _compile_all(sources, objects, flags)
+    except _CompilerFailure as failure:
+        if failure.language is not CPP or hints.missing_header(failure.output):
+            raise failure.error() from None
+        plain_failure = failure
+    try:
+        return _compile_all(sources, objects, [*flags, *eigen_flags()])
+    except _CompilerFailure as failure:
+        if _FOUND_NO_EIGEN in failure.output:
+            raise plain_failure.error(hints.NO_EIGEN) from None
+        raise failure.error() from None
+
+
+def _compile_all(sources: Sequence[Path], objects: Sequence[Path], flags: Sequence[str]) -> str:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return "".join(pool.map(functools.partial(_compile, flags=flags), sources, objects))
+
+
 def _compile(source: Path, target: Path, flags: Sequence[str]) -> str:
     language = LANGUAGES[source.suffix]
     # A failed CHECK throws, whatever the flags say; and -MMD would overlook -isystem folders.
@@ -158,7 +218,7 @@ def _compile(source: Path, target: Path, flags: Sequence[str]) -> str:
     arguments = [*language.flags, "-O3", *COMPILE_FLAGS, *flags, *needed]
     # A name such as -x.c must not pass for a flag.
     operand = source.absolute() if str(source).startswith(("-", "@")) else source
-    return _run(language, [*arguments, operand, "-o", target], f"{source} does not compile")
+    return _try(language, [*arguments, operand, "-o", target], f"{source} does not compile")
 
 
 def _prerequisites(makefile: Path) -> list[Path]:
@@ -168,7 +228,15 @@ def _prerequisites(makefile: Path) -> list[Path]:
 
 
 def _run(language: Language, arguments: Sequence[str | Path], failure: str) -> str:
-    """What the compiler had to say, if it succeeded."""
+    """Run the compiler, and return its warnings."""
+    try:
+        return _try(language, arguments, failure)
+    except _CompilerFailure as caught:
+        raise caught.error() from None
+
+
+def _try(language: Language, arguments: Sequence[str | Path], failure: str) -> str:
+    """Do the same, but raise `_CompilerFailure` if the compiler refuses."""
     require_linux()
     compiler = language.compiler()
     try:
@@ -187,5 +255,5 @@ def _run(language: Language, arguments: Sequence[str | Path], failure: str) -> s
         ) from None
     if done.returncode:
         words = done.stdout.strip() or f"{compiler[0]} ended with status {done.returncode}"
-        raise InvalidArgumentError("\n".join([f"{failure}:", words, *cures_for(words)]))
+        raise _CompilerFailure(failure, words, language)
     return done.stdout

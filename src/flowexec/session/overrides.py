@@ -58,7 +58,12 @@ class Overrides:
         if not isinstance(fake, type):
             fake = FunctionKernel(fake, getattr(own.implementation, "expensive", False) is True)
         return dataclasses.replace(
-            own, implementation=fake, device=CPU, module="overrides", is_native=False
+            own,
+            implementation=fake,
+            device=CPU,
+            module="overrides",
+            is_native=False,
+            takes_objects=True,
         )
 
     def _fake_for(self, op: OpDef) -> Any:

@@ -13,7 +13,7 @@ from array import array
 from flowexec.backends.cpu import machine
 from flowexec.backends.cpu.kernels import runtime
 from flowexec.backends.cpu.records import MAX_THREADS
-from flowexec.core.cores import limit_blas, thread_budget
+from flowexec.core.cores import BUSY, limit_blas, thread_budget
 from flowexec.core.forks import ForkAware
 from flowexec.core.lowering.integers import Int, ceiling, less, maximum, minimum, select, sqrt
 from flowexec.core.workers import Job, WorkerPool
@@ -54,23 +54,34 @@ class _Helpers(ForkAware):
             runtime().clear_board()
         # The numbers of the helpers that are awake. Claiming one is an atomic `setdefault`.
         self._awake: dict[int, object] = {}
-        self._callers: set[int] = set()
+        # By the thread of each long call: how many threads it counts on, itself included.
+        self._callers: dict[int, int] = {}
+        BUSY.compiled = 0
 
     def execute(self, frame: array[int]) -> int:
-        """Run a long call up to its next stop, with helpers unless callers fill all the cores.
+        """Run a long call up to its next stop, with helpers unless all the cores are in use.
 
         A helper with no core of its own would only make the call wait for it.
         """
         caller = threading.get_ident()
         try:
-            self._callers.add(caller)
-            spare = THREADS - len(self._callers)
+            self._callers[caller] = 1
+            spare = max(THREADS - len(self._callers) - BUSY.plugins, 0)
             frame[machine.MAY_SHARE] = spare > 0
-            self.wake(min(frame[machine.HELPERS], spare))
+            helpers = min(frame[machine.HELPERS], spare)
+            self._callers[caller] += helpers
+            self._publish_count()
+            self.wake(helpers)
             status: int = runtime().execute(frame.buffer_info()[0])
             return status
         finally:
-            self._callers.discard(caller)
+            self._callers.pop(caller, None)
+            self._publish_count()
+
+    def _publish_count(self) -> None:
+        # Another thread may write meanwhile, so each one checks again after its own write.
+        while BUSY.compiled != (count := sum(self._callers.copy().values())):
+            BUSY.compiled = count
 
     def wake(self, helpers: int) -> None:
         """Wake that many, if they are asleep. A call never waits for them to come."""

@@ -17,9 +17,10 @@ from flowexec.core.errors import (
     OpError,
     UnimplementedError,
 )
+from flowexec.core.op_def import OpDef
 from flowexec.core.shapes import Shape
 from flowexec.formats.graph_def import limits
-from flowexec.formats.onnx import schemas
+from flowexec.formats.onnx import custom_ops, schemas
 from flowexec.formats.onnx.bodies import Attribute, Body, Entry, Function, read_function
 from flowexec.formats.onnx.reading import ModelFiles
 from flowexec.formats.onnx.rules import RULES
@@ -127,11 +128,13 @@ class Converter:
         except UnimplementedError as error:
             self.job.obstacles[name] = entry.label, str(error)
 
-    def _rule(self, entry: Entry, schema: onnx.defs.OpSchema | None) -> Rule | None:
-        """Return the node's rule, or None if ONNX defines its op by a function."""
-        if (rule := RULES.get(entry.label)) is None and not schemas.has_body(schema):
-            raise UnimplementedError("the op is not supported")
-        return rule
+    def _rule(self, entry: Entry, schema: onnx.defs.OpSchema | None) -> Rule | OpDef | None:
+        """Return the node's rule, or a user's op, or None if ONNX defines it by a function."""
+        if (rule := RULES.get(entry.label)) is not None or schemas.has_body(schema):
+            return rule
+        if schema is None and (op := custom_ops.find(entry.op)):
+            return op
+        raise UnimplementedError("the op is not supported")
 
     def _convert(self, entry: Entry, name: str, used: list[bool]) -> Sequence[Any]:
         inputs = [self._value(x, "") for x in entry.inputs]
@@ -140,6 +143,8 @@ class Converter:
             return self._call(function, inputs, attrs, used)
         schema = schemas.find(entry, self.opsets)
         rule = self._rule(entry, schema)
+        if isinstance(rule, OpDef):
+            return custom_ops.add_node(rule, inputs, _values(attrs), entry.op)
         defaults = schemas.checked_defaults(schema, attrs, self.job.files)
         if rule is None:
             tensors = list(map(tensor_of, inputs))

@@ -12,6 +12,7 @@ typedef struct Buffer {
   void* data;
   size_t size;
   uint64_t maker; /* the ticket of the call in which it was made */
+  bool has_strings; /* which are constructed and destroyed with it */
   /* If the bytes came from TF_NewTensor: */
   bool is_library_memory;
   void (*deallocator)(void* data, size_t size, void* argument);
@@ -39,7 +40,7 @@ static Buffer* init_buffer(Buffer* buffer, void* data, size_t size, Reference fi
   buffer->data = data;
   buffer->size = size;
   buffer->maker = latest_ticket;
-  buffer->is_library_memory = false;
+  buffer->has_strings = buffer->is_library_memory = false;
   buffer->deallocator = NULL;
   buffer->array = NULL;
   atomic_init(&buffer->pending, NULL);
@@ -62,6 +63,16 @@ static Buffer* allocate_buffer(size_t size, Reference first) {
   if (buffer == NULL) return NULL;
   char* end = (char*)(buffer + 1);
   return init_buffer(buffer, end + -(uintptr_t)end % ALIGNMENT, size, first);
+}
+
+/* Numbers are left as they are, and strings start out empty. NULL if there is no room. */
+static Buffer* allocate_elements(TF_DataType dtype, size_t size, Reference first) {
+  Buffer* buffer = allocate_buffer(size, first);
+  if (buffer && dtype == TF_STRING) {
+    buffer->has_strings = true;
+    FX_Strings()->construct(buffer->data, size / element_size(dtype));
+  }
+  return buffer;
 }
 
 static bool is_aligned(const void* data) { return (uintptr_t)data % ALIGNMENT == 0; }
@@ -87,6 +98,9 @@ static void release(Buffer* buffer, Reference reference) {
     buffer->next_orphan = orphans;
     while (!atomic_compare_exchange_weak(&orphans, &buffer->next_orphan, buffer)) continue;
     return;
+  }
+  if (buffer->has_strings) {
+    FX_Strings()->destroy(buffer->data, buffer->size / element_size(TF_STRING));
   }
   if (buffer->deallocator) guarded(NULL, deallocate, buffer);
   if (is_worth_keeping(buffer->size) && !buffer->is_library_memory) {

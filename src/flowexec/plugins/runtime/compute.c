@@ -95,7 +95,7 @@ void TF_SetOutput(TF_OpKernelContext* ctx, int index, const TF_Tensor* tensor, T
 
 TF_Tensor* TF_AllocateOutput(TF_OpKernelContext* ctx, int index, TF_DataType dtype,
                              const int64_t* dims, int rank, size_t len, TF_Status* status) {
-  if (output_slot(ctx, index, status) == NULL) return NULL;
+  if (output_slot(ctx, index, status) == NULL || !is_for_c(dtype, status)) return NULL;
   /* A wrong dtype fails the step later. Until then, the kernel may write elements of either. */
   TF_DataType expected = TF_ExpectedOutputDataType(ctx, index);
   int64_t count = dtype == expected ? 0 : count_elements(expected, dims, rank, NULL);
@@ -121,7 +121,8 @@ TF_Tensor* TF_ForwardInputOrAllocateOutput(TF_OpKernelContext* ctx, const int* c
 TF_Tensor* TF_AllocateTemp(TF_OpKernelContext* ctx, TF_DataType dtype, const int64_t* dims,
                            int rank, TF_AllocatorAttributes* attributes, TF_Status* status) {
   (void)attributes;
-  return live_call(ctx, status) ? FX_AllocateTensor(dtype, dims, rank, status) : NULL;
+  if (live_call(ctx, status) == NULL || !is_for_c(dtype, status)) return NULL;
+  return FX_AllocateTensor(dtype, dims, rank, status);
 }
 
 void TF_OpKernelContext_Failure(TF_OpKernelContext* ctx, TF_Status* status) {

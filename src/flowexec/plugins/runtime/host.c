@@ -4,7 +4,7 @@
 /* The host looks for this text before it runs any of a library's code. Raise the number, here and
  * in plugins/bridge.py, with any change to these functions or to a struct that both sides read, and
  * with any fix without which a library gives wrong results. */
-const char flowexec_abi[] = "flowexec op library, ABI 3;";
+const char flowexec_abi[] = "flowexec op library, ABI 4;";
 
 static bool guarded_without_gil(FirstFailure* failure, void (*body)(void*), void* data) {
   void* thread = python.PyEval_SaveThread();
@@ -32,9 +32,10 @@ static void initialise(void* unused) {
   if (load_failure == NULL) TF_InitKernel();
 }
 
-const Registration* flowexec_load(const Python* functions) {
+const Registration* flowexec_load(const Python* functions, Threading* shared) {
   if (!is_loaded) {
     python = *functions;
+    threading = shared;
     /* -ffast-math links in an initialiser that would have NumPy flush tiny floats to zero. */
     fenv_t arithmetic;
     fegetenv(&arithmetic);
@@ -194,7 +195,7 @@ static void run_compute(void* pointer) {
   const Registration* functions = job->kernel->functions;
   Call* call = call_of(job->ticket); /* From here on, this thread works for it. */
   for (int index = 0; !job->shares_inputs && index < call->node->inputs.num_slots; ++index) {
-    use_copy(call, call->tensors[index], copy_bytes(call->tensors[index]));
+    use_copy(call, call->tensors[index], copy_elements(call->tensors[index]));
   }
   if (call->failure) {
     if (functions->start) TF_RunAsyncOpKernelDoneCallback(job->ticket);

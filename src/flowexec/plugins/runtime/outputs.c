@@ -12,17 +12,23 @@ static bool overlap(const TF_Tensor* a, const TF_Tensor* b) {
 }
 
 /* NULL if there is no room. */
-static Buffer* copy_bytes(const TF_Tensor* tensor) {
-  Buffer* copy = allocate_buffer(bytes_in(tensor), HOST);
-  if (copy) memcpy(copy->data, tensor->data, copy->size);
+static Buffer* copy_elements(const TF_Tensor* tensor) {
+  Buffer* copy = allocate_elements(tensor->dtype, bytes_in(tensor), HOST);
+  if (copy == NULL) return NULL;
+  if (!copy->has_strings) memcpy(copy->data, tensor->data, copy->size);
+  for (int64_t index = 0; copy->has_strings && index < tensor->count; ++index) {
+    if (FX_Strings()->assign(copy->data, index, FX_Strings()->view(tensor->data, index))) continue;
+    release(copy, HOST);
+    return NULL;
+  }
   return copy;
 }
 
-/* A thread that the kernel started may serve several calls, and the context that it used last need
- * not be the one that it works for. It may well be filling in an output that it set itself, or that
- * was set before the work was handed to it. */
+/* A task, or a thread that the kernel started, may serve several calls, and the context that it
+ * used last need not be the one that it works for. It may well be filling in an output that it set
+ * itself, or that was set before the work was handed to it. */
 static bool may_be_filling(const TF_Tensor* output) {
-  if (innermost_guard) return false;
+  if (!is_helper()) return false;
   return !output->is_set_by_helper || pthread_equal(output->helper, pthread_self());
 }
 
@@ -41,7 +47,7 @@ static void snapshot_pending_outputs(const TF_Tensor* tensor) {
   }
   for (TF_Tensor* output = buffer->pending; output; output = output->next_pending) {
     if (is_own_output || output->snapshot || may_be_filling(output)) continue;
-    if (overlap(output, tensor)) output->snapshot = copy_bytes(output);
+    if (overlap(output, tensor)) output->snapshot = copy_elements(output);
   }
   pthread_mutex_unlock(&buffer->lock);
 }
@@ -60,7 +66,7 @@ static TF_Tensor* new_output(const TF_Tensor* tensor, uint64_t ticket) {
   if (buffer->pending) snapshot_pending_outputs(tensor);
   output->ticket = ticket;
   output->snapshot = NULL;
-  output->is_set_by_helper = innermost_guard == NULL;
+  output->is_set_by_helper = is_helper();
   output->helper = pthread_self();
   pthread_mutex_lock(&buffer->lock);
   output->next_pending = buffer->pending;
@@ -75,7 +81,7 @@ static Buffer* stop_pending(TF_Tensor* output, bool is_wanted) {
   Buffer* buffer = output->buffer;
   pthread_mutex_lock(&buffer->lock);
   if (is_wanted && output->snapshot == NULL && is_kept(buffer)) {
-    output->snapshot = copy_bytes(output);
+    output->snapshot = copy_elements(output);
   }
   TF_Tensor* previous = buffer->pending;
   if (previous == output) {
@@ -129,7 +135,7 @@ static void freeze_outputs(Call* call) {
     if (snapshot) {
       use_copy(call, output, snapshot);
     } else if (is_kept(output->buffer)) {
-      use_copy(call, output, copy_bytes(output));
+      use_copy(call, output, copy_elements(output));
     }
   }
 }

@@ -1,4 +1,4 @@
-/* Tensors as NumPy arrays and back. All of this needs the GIL.
+/* Buffers as NumPy arrays and back. All of this needs the GIL.
  *
  * An array is *frozen* if its bytes belong to this runtime or to that of another library. NumPy
  * refuses to make it writable, and no kernel had a handle on it when it was made. A kernel may keep
@@ -23,6 +23,12 @@ typedef struct {
   void* (*PyCapsule_GetPointer)(PyObject*, const char*);
   int (*PyCapsule_IsValid)(PyObject*, const char*);
   PyObject* (*PyErr_Format)(PyObject*, const char*, ...);
+  int (*PyType_IsSubtype)(PyObject*, PyObject*);
+  PyObject* PyBytes_Type;
+  int (*PyBytes_AsStringAndSize)(PyObject*, char**, ssize_t*);
+  PyObject* (*PyBytes_FromStringAndSize)(const char*, ssize_t);
+  PyObject* PyUnicode_Type;
+  const char* (*PyUnicode_AsUTF8AndSize)(PyObject*, ssize_t*);
   PyObject* PyArray_Type;
   int (*PyArray_CopyInto)(PyObject* target, PyObject* source);
   PyObject* (*PyArray_NewFromDescr)(PyObject* type, PyObject* dtype, int rank, const int64_t* dims,
@@ -72,16 +78,16 @@ static void free_orphans(void) {
   }
 }
 
-static bool is_ndarray(PyObject* object) {
+static PyObject* type_of(PyObject* object) {
   PyObject* const* header_end = (const void*)fields_of(object);
-  return header_end[-1] == python.PyArray_Type;
+  return header_end[-1];
 }
 
 static bool needs_copy(PyObject* array) {
   const ArrayFields* fields = fields_of(array);
   if (!(fields->flags & CONTIGUOUS) || !is_aligned(fields->data)) return true;
   PyObject* base = fields->base;
-  while (base && is_ndarray(base)) base = fields_of(base)->base;
+  while (base && type_of(base) == python.PyArray_Type) base = fields_of(base)->base;
   return !python.PyCapsule_IsValid(base, FROZEN);
 }
 
@@ -112,22 +118,6 @@ static Buffer* copy_array(PyObject* array, size_t size) {
   return is_copied ? buffer : NULL;
 }
 
-/* NULL with an exception set on failure. */
-static TF_Tensor* tensor_of(PyObject* array, TF_DataType dtype, Reference reference) {
-  const ArrayFields* fields = fields_of(array);
-  size_t size = TF_DataTypeSize(dtype);
-  for (int axis = 0; axis < fields->rank; ++axis) size *= (size_t)fields->dims[axis];
-  Buffer* buffer;
-  if (needs_copy(array)) {
-    if ((buffer = copy_array(array, size)) == NULL) return NULL;
-  } else {
-    buffer = wrap_bytes(fields->data, size, HOST);
-    python.Py_IncRef(buffer->array = array);
-  }
-  atomic_init(&buffer->references, reference);
-  return new_handle(buffer, reference, dtype, fields->dims, fields->rank);
-}
-
 static void release_capsule(PyObject* capsule) {
   release(python.PyCapsule_GetPointer(capsule, FROZEN), HOST);
   free_orphans();
@@ -152,14 +142,4 @@ static PyObject* frozen_array(Buffer* buffer, void* data, PyObject* dtype, const
   if (owner && python.PyArray_SetBaseObject(array, owner) == 0) return array;
   python.Py_DecRef(array);
   return NULL;
-}
-
-/* Of an output that `freeze_outputs` has seen. */
-static PyObject* array_of(const TF_Tensor* output, PyObject* dtype) {
-  return frozen_array(output->buffer, output->data, dtype, output->dims, output->rank);
-}
-
-TF_Tensor* FX_InputValue(Inference* c, int index) {
-  PyObject* array = c->input_array(index);
-  return array ? tensor_of(array, c->node->inputs.slots[index].dtype, LIBRARY) : NULL;
 }

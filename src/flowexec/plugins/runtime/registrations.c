@@ -90,6 +90,10 @@ static void record(void* pointer, TF_Status* status) {
 
 /* ---- Kernels ---- */
 
+/* In kernels.h, these names stand for wrappers of the functions here. */
+#undef TF_NewKernelBuilder
+#undef TF_NewAsyncKernelBuilder
+
 TF_KernelBuilder* TF_NewKernelBuilder(const char* op, const char* device,
                                       void* (*create)(TF_OpKernelConstruction*),
                                       void (*compute)(void*, TF_OpKernelContext*),
@@ -115,6 +119,8 @@ void TF_KernelBuilder_TypeConstraint(TF_KernelBuilder* builder, const char* attr
   FX_AllowTypes(builder, attr, FX_DTYPE_BIT(dtype));
   succeed(status);
 }
+
+void FX_AllowStrings(TF_KernelBuilder* builder) { add_entry(builder, "strings", NULL, 0); }
 
 void TF_KernelBuilder_HostMemory(TF_KernelBuilder* builder, const char* argument) {
   add_entry(builder, "host_memory", argument, 0);

@@ -16,14 +16,18 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
+#include <unwind.h>
 
 #include "flowexec/extensions.h"
 
 #include "status.c"
 #include "registrations.c"
 #include "calls.c"
+#include "pools.c"
 #include "failures.c"
+#include "tasks.c"
 #include "dtypes.c"
 #include "buffers.c"
 #include "tensors.c"
@@ -32,5 +36,6 @@
 #include "compute.c"
 #include "shapes.c"
 #include "python.c"
+#include "conversions.c"
 #include "host.c"
 #include "scripts.c"

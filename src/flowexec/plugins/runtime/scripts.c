@@ -35,7 +35,7 @@ static Words run_link(Call* call, Words words, TF_Tensor** slots, int64_t* fille
     TF_Tensor* output = outputs[index];
     if (call->failure || !has_form(output, node->outputs.slots[index].dtype, words)) return NULL;
     /* It may be a slice, and the next link counts on aligned inputs. */
-    if (!is_aligned(output->data)) use_copy(call, output, copy_bytes(output));
+    if (!is_aligned(output->data)) use_copy(call, output, copy_elements(output));
   }
   if (call->failure) return NULL;
   for (size_t index = 0; index < count; ++index) slots[(*filled)++] = outputs[index];

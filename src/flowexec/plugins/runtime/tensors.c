@@ -19,7 +19,7 @@ struct TF_Tensor {
 
 /* The elements in a shape, or -1 with `status` set if no tensor could have it. */
 static int64_t count_elements(TF_DataType dtype, const int64_t* dims, int rank, TF_Status* status) {
-  int64_t count = 1, bytes = (int64_t)TF_DataTypeSize(dtype);
+  int64_t count = 1, bytes = (int64_t)element_size(dtype);
   if (bytes == 0) {
     refuse(status, TF_UNIMPLEMENTED, "a native tensor cannot hold %s", FX_DataTypeName(dtype));
     return -1;
@@ -38,6 +38,12 @@ static int64_t count_elements(TF_DataType dtype, const int64_t* dims, int rank, 
     count *= dims[axis];
   }
   return count;
+}
+
+/* Strings are C++ objects, which the C API has no way to fill in. */
+static bool is_for_c(TF_DataType dtype, TF_Status* status) {
+  if (dtype != TF_STRING) return true;
+  return refuse(status, TF_UNIMPLEMENTED, "a tensor of the C API cannot hold strings");
 }
 
 static void set_form(TF_Tensor* tensor, TF_DataType dtype, const int64_t* dims, int rank) {
@@ -69,15 +75,15 @@ static TF_Tensor* share(const TF_Tensor* tensor, Reference reference) {
 }
 
 static size_t bytes_in(const TF_Tensor* tensor) {
-  return (size_t)tensor->count * TF_DataTypeSize(tensor->dtype);
+  return (size_t)tensor->count * element_size(tensor->dtype);
 }
 
 static TF_Tensor* allocate_tensor(TF_DataType dtype, const int64_t* dims, int rank, size_t least,
                                   TF_Status* status) {
   int64_t count = count_elements(dtype, dims, rank, status);
   if (count < 0) return NULL;
-  size_t needed = (size_t)count * TF_DataTypeSize(dtype), size = needed > least ? needed : least;
-  Buffer* buffer = allocate_buffer(size, LIBRARY);
+  size_t needed = (size_t)count * element_size(dtype), size = needed > least ? needed : least;
+  Buffer* buffer = allocate_elements(dtype, size, LIBRARY);
   if (buffer == NULL) {
     refuse(status, TF_RESOURCE_EXHAUSTED, "no memory for a tensor of %zu bytes", size);
     return NULL;
@@ -98,7 +104,8 @@ TF_Tensor* FX_AllocateTensor(TF_DataType dtype, const int64_t* dims, int rank, T
 
 TF_Tensor* TF_AllocateTensor(TF_DataType dtype, const int64_t* dims, int rank, size_t len) {
   TF_Status status = {0};
-  TF_Tensor* tensor = allocate_tensor(dtype, dims, rank, len, &status);
+  TF_Tensor* tensor =
+      is_for_c(dtype, &status) ? allocate_tensor(dtype, dims, rank, len, &status) : NULL;
   report(&status, __func__);
   return tensor;
 }
@@ -111,7 +118,7 @@ TF_Tensor* TF_NewTensor(TF_DataType dtype, const int64_t* dims, int rank, void* 
   given->argument = argument;
   TF_Status status = {0};
   TF_Tensor* tensor = NULL;
-  int64_t count = count_elements(dtype, dims, rank, &status);
+  int64_t count = is_for_c(dtype, &status) ? count_elements(dtype, dims, rank, &status) : -1;
   if (count >= 0 && (size_t)count * TF_DataTypeSize(dtype) <= (data ? len : 0)) {
     if (data && is_aligned(data)) {
       tensor = new_handle(retain(given, LIBRARY), LIBRARY, dtype, dims, rank);
@@ -130,7 +137,7 @@ TF_Tensor* FX_SliceTensor(const TF_Tensor* tensor, TF_DataType dtype, int64_t st
                           int64_t count) {
   TF_Tensor* part = FX_ShareTensor(tensor);
   set_form(part, dtype, &count, 1);
-  part->data += (size_t)start * TF_DataTypeSize(dtype);
+  part->data += (size_t)start * element_size(dtype);
   part->size = bytes_in(part);
   return part;
 }
@@ -179,7 +186,7 @@ void TF_SetShape(TF_Tensor* tensor, const int64_t* dims, int rank) {
   if (present(tensor, __func__) != tensor) return;
   TF_Status status = {0};
   int64_t count = count_elements(tensor->dtype, dims, rank, &status);
-  if (count >= 0 && (size_t)count * TF_DataTypeSize(tensor->dtype) > tensor->size) {
+  if (count >= 0 && (size_t)count * element_size(tensor->dtype) > tensor->size) {
     refuse(&status, TF_INVALID_ARGUMENT, "shape %s does not fit in %zu bytes",
            show_shape(dims, rank).text, tensor->size);
   } else if (count >= 0) {
@@ -196,7 +203,11 @@ void TF_TensorBitcastFrom(const TF_Tensor* from, TF_DataType dtype, TF_Tensor* t
   }
   int64_t count = count_elements(dtype, dims, rank, status);
   if (count < 0) return;
-  if ((size_t)count * TF_DataTypeSize(dtype) != bytes_in(from)) {
+  if ((dtype == TF_STRING) != (from->dtype == TF_STRING)) {
+    refuse(status, TF_INVALID_ARGUMENT, "strings cannot be read as numbers, or numbers as strings");
+    return;
+  }
+  if ((size_t)count * element_size(dtype) != bytes_in(from)) {
     refuse(status, TF_INVALID_ARGUMENT, "cannot read %s%s as %s%s: their bytes differ in number",
            FX_DataTypeName(from->dtype), show_shape(from->dims, from->rank).text,
            FX_DataTypeName(dtype), show_shape(dims, rank).text);

@@ -86,7 +86,10 @@ class Contract:
         for facts, static in zip(outputs, self._shapes, strict=True):
             # A name that the inputs do not carry has yet to be checked against the step's sizes.
             settled = facts.shape.is_static and static.names <= self._input_names
-            shape = facts.shape.merge(static.as_list() if static else None)
+            try:
+                shape = facts.shape.merge(static.as_list() if static else None)
+            except InvalidArgumentError as error:
+                raise self._with_advice(error) from None
             expected.append(Expected(facts.dtype, shape, shape.dims if settled else None))
         return expected
 
@@ -101,12 +104,24 @@ class Contract:
             if not (self._takes_numpy and is_array) or expected.dtype.hasobject:
                 value = self._as_array(index, value, expected)
             if value.shape != expected.exact:
-                sizes.check(value.shape, expected.shape)
-                sizes.check(value.shape, self._shapes[index])
+                self._check_shape(index, value.shape, expected, sizes)
         except InvalidArgumentError as error:
             name = flat_args(self._node._def.outputs, self._node._attrs)[index].name
             raise breach(f"the kernel's output {index} ({name!r}) is wrong: {error}") from None
         return value  # type: ignore[no-any-return]
+
+    def _check_shape(
+        self, index: int, shape: tuple[int, ...], expected: Expected, sizes: Sizes
+    ) -> None:
+        try:
+            sizes.check(shape, expected.shape)
+            sizes.check(shape, self._shapes[index])
+        except InvalidArgumentError as error:
+            raise self._with_advice(error) from None
+
+    def _with_advice(self, error: InvalidArgumentError) -> InvalidArgumentError:
+        advice = self._node._def.shape_advice
+        return InvalidArgumentError(f"{error}. {advice}") if advice else error
 
     def _as_array(self, index: int, value: Any, expected: Expected) -> Array:
         if value is UNSET:

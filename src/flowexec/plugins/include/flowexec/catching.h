@@ -10,6 +10,9 @@ FX_BEGIN_C
 /* Fails the load, construction, shape function or call that this thread is running. */
 void FX_ReportException(TF_Code code, const char* what);
 
+/* Calls `body`. If that throws, its tasks end before its stack is unwound. */
+void FX_CallJoiningTasks(void (*body)(void*), void* data);
+
 /* False if `body` threw. In a library with no C++ it is NULL, which under gold it would not be if
  * it were declared hidden. */
 __attribute__((weak)) bool FX_CallCatching(void (*body)(void*), void* data);
@@ -21,12 +24,18 @@ FX_END_C
 extern "C++" {
 #include <exception>
 #include <new>
+
+namespace flowexec {
+// Unwinds the library's code. The failure is on record by then, so catching this hides nothing.
+struct Abandoned {};
+}  // namespace flowexec
 }
 
 extern "C" bool FX_CallCatching(void (*body)(void*), void* data) {
   try {
-    body(data);
+    FX_CallJoiningTasks(body, data);
     return true;
+  } catch (const flowexec::Abandoned&) {
   } catch (const std::bad_alloc& error) {
     FX_ReportException(TF_RESOURCE_EXHAUSTED, error.what());
   } catch (const std::exception& error) {

@@ -78,9 +78,60 @@ bool FX_HaveOneBuffer(const TF_Tensor* a, const TF_Tensor* b);
 TF_Tensor* FX_AllocateTensor(TF_DataType dtype, const int64_t* dims, int rank, TF_Status* status);
 const char* FX_DataTypeName(TF_DataType dtype);
 
-/* Reports what TensorFlow would abort on, and says whether to throw. On a thread that the library
- * started itself nothing would catch, so there it ends the thread. */
+/* ---- Strings ---- */
+
+/* How to handle a run of the C++ layer's strings. Only `assign` can fail, for lack of memory. */
+typedef struct {
+  size_t size;
+  void (*construct)(void* strings, size_t count);
+  void (*destroy)(void* strings, size_t count);
+  bool (*assign)(void* strings, int64_t index, TF_StringView text);
+  TF_StringView (*view)(const void* strings, int64_t index);
+} FX_StringType;
+
+/* The C++ layer defines this. In a library without that, it is NULL. */
+__attribute__((weak)) const FX_StringType* FX_Strings(void);
+void FX_AllowStrings(TF_KernelBuilder* builder);
+
+/* ---- Failures ---- */
+
+/* Says whether to throw, now that a failure is on record. On a thread that the library started
+ * itself nothing would catch, so there it ends the thread. */
+bool FX_Abandon(void);
+/* Reports what TensorFlow would abort on, and then does the same. */
 bool FX_Fatal(TF_Code code, const char* message);
+/* Fails the load if some sources were compiled with Eigen and others without. */
+void FX_NoteEigenUse(bool is_used);
+
+/* ---- Threads ---- */
+
+typedef struct FX_Pool FX_Pool;
+
+/* `destroy` is called once, after `run` or in its place. */
+typedef struct {
+  void (*run)(void* data);
+  void (*destroy)(void* data);
+  void* data;
+} FX_Closure;
+
+FX_Pool* FX_SharedPool(void);
+FX_Pool* FX_NewPool(int threads);
+/* It waits for the pool's tasks. */
+void FX_DeletePool(FX_Pool* pool);
+int FX_PoolSize(const FX_Pool* pool);
+/* -1 on a thread that is not one of the pool's. */
+int FX_CurrentThreadId(const FX_Pool* pool);
+/* With `is_for_anyone`, a thread that waits for the task may run it. False if there is no thread
+ * to run it, and then the closure is still the caller's. */
+bool FX_Schedule(FX_Pool* pool, FX_Closure closure, bool is_for_anyone);
+/* True if that has made it zero. */
+bool FX_CountDown(int64_t* count);
+/* False if a task of the same call has failed instead. */
+bool FX_WaitForZero(const int64_t* count);
+/* Calls `body` for each block, on this thread and on up to `workers - 1` of the pool's. False if it
+ * threw. */
+bool FX_ParallelFor(FX_Pool* pool, int64_t blocks, int workers,
+                    void (*body)(void* data, int64_t block, int worker), void* data);
 
 /* ---- Ops and shapes ---- */
 

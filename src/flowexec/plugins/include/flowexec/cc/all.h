@@ -1,5 +1,5 @@
-// The whole C++ API: a layer of headers over the C one. Ops lean on what TensorFlow's headers
-// happen to include, so every header under tensorflow/core/ brings in all of this.
+// The core of the C++ API, which is a layer of headers over the C one. Ops lean on what TensorFlow's
+// headers happen to include, so every header under tensorflow/core/ brings in all of this.
 #pragma once
 
 #if __cplusplus < 201703L
@@ -26,8 +26,11 @@
 
 #include "flowexec/cc/common_shape_fns.h"
 #include "flowexec/cc/kernel_registration.h"
-#include "flowexec/cc/mutex.h"
 #include "flowexec/cc/op.h"
+#include "flowexec/cc/status_or.h"
+#include "flowexec/cc/string_utils.h"
+#include "flowexec/cc/synchronization.h"
 #include "flowexec/cc/type_lists.h"
+#include "flowexec/cc/version.h"
 
 #endif

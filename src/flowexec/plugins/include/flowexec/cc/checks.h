@@ -1,6 +1,7 @@
 // CHECK and LOG. Where TensorFlow would end the process, these fail the load or the step.
 #pragma once
 
+#include <atomic>
 #include <cstring>
 #include <exception>
 #include <optional>
@@ -8,9 +9,6 @@
 #include "flowexec/cc/status.h"
 
 namespace flowexec {
-
-// Unwinds the library's code. The failure is on record by then, so catching this hides nothing.
-struct Abandoned {};
 
 template <typename... Parts>
 [[noreturn]] TF_ATTRIBUTE_COLD TF_ATTRIBUTE_NOINLINE void Fail(TF_Code code, Parts... parts) {
@@ -97,6 +95,8 @@ Pointer&& NotNull(Pointer&& pointer, const char* source) {
 #define VLOG_IS_ON(level) false
 #define VLOG(level) while (false) LOG(INFO)
 #define DVLOG VLOG
+#define LOG_FIRST_N(level, count)                                                       \
+  LOG_IF(level, ([]() -> auto& { static ::std::atomic<int64_t> seen{0}; return seen; }()++ < (count)))
 #define LOG_IF(level, condition) \
   for (bool fx_logs = static_cast<bool>(condition); fx_logs; fx_logs = false) LOG(level)
 

@@ -68,6 +68,16 @@ struct KernelAdapter {
   }
 };
 
+// Whether the text of a kernel's builder has `Device(DEVICE_GPU)` or `Device("GPU")` in it.
+constexpr bool IsForGpu(std::string_view builder) {
+  const size_t start = builder.rfind("Device");
+  if (start == builder.npos) return false;
+  std::string_view call = builder.substr(start, builder.find(')', start) - start);
+  while (call.back() == ' ') call.remove_suffix(1);
+  const std::string_view last = call.substr(call.find_last_of("(: ") + 1);
+  return last == "DEVICE_GPU" || last == "\"GPU\"";
+}
+
 // What `Name("Op").Device(...)...` builds.
 class Name {
  public:
@@ -100,13 +110,19 @@ class Name {
     return TypeConstraint(std::move(attr), tensorflow::DataTypeToEnum<T>::value);
   }
 
-  template <typename Class>
+  // A GPU kernel is never chosen. With nothing to refer to its class, the linker drops its code,
+  // and so does not miss the CUDA functions which that calls.
+  template <bool kIsForGpu, typename Class>
   bool Register() const {
     using A = KernelAdapter;
     const char *op = op_.c_str(), *device = device_.c_str();
-    return Finish(std::is_base_of_v<tensorflow::AsyncOpKernel, Class>
-                      ? TF_NewAsyncKernelBuilder(op, device, A::Create<Class>, A::Start, A::Destroy)
-                      : TF_NewKernelBuilder(op, device, A::Create<Class>, A::Compute, A::Destroy));
+    if constexpr (kIsForGpu) {
+      return Finish(TF_NewKernelBuilder(op, device, nullptr, nullptr, nullptr));
+    } else if constexpr (std::is_base_of_v<tensorflow::AsyncOpKernel, Class>) {
+      return Finish(TF_NewAsyncKernelBuilder(op, device, A::Create<Class>, A::Start, A::Destroy));
+    } else {
+      return Finish(TF_NewKernelBuilder(op, device, A::Create<Class>, A::Compute, A::Destroy));
+    }
   }
 
  private:
@@ -118,6 +134,7 @@ class Name {
     }
     for (const auto& argument : on_host_) TF_KernelBuilder_HostMemory(builder, argument.c_str());
     TF_KernelBuilder_Priority(builder, priority_);
+    FX_AllowStrings(builder);
     CStatus status;
     TF_RegisterKernelBuilder(op_.c_str(), builder, status);
     CHECK_OK(status.Import());
@@ -135,4 +152,4 @@ class Name {
 // It ends in a semicolon because the TF_CALL_ lists put none between their items.
 #define REGISTER_KERNEL_BUILDER(builder, ...)                        \
   TF_ATTRIBUTE_UNUSED static const bool FX_UNIQUE_NAME(fx_kernel_) = \
-      ::flowexec::builder.Register<__VA_ARGS__>();
+      ::flowexec::builder.Register<::flowexec::IsForGpu(TF_STR(builder)), __VA_ARGS__>();

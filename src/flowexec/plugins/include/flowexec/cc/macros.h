@@ -1,6 +1,8 @@
 // Attributes and small conveniences. Valid as C too, since C sources borrow them.
 #pragma once
 
+#define TF_EXPORT
+#define TF_PACKED __attribute__((packed))
 #define TF_ATTRIBUTE_UNUSED __attribute__((unused))
 #define TF_ATTRIBUTE_NORETURN __attribute__((noreturn))
 #define TF_ATTRIBUTE_NOINLINE __attribute__((noinline))
@@ -10,6 +12,9 @@
 #define TF_FALLTHROUGH_INTENDED __attribute__((fallthrough))
 #define TF_PREDICT_FALSE(condition) __builtin_expect(!!(condition), 0)
 #define TF_PREDICT_TRUE(condition) __builtin_expect(!!(condition), 1)
+#define ABSL_PREDICT_FALSE TF_PREDICT_FALSE
+#define ABSL_PREDICT_TRUE TF_PREDICT_TRUE
+#define ABSL_MUST_USE_RESULT TF_MUST_USE_RESULT
 #define TF_ARRAYSIZE(array) (sizeof(array) / sizeof *(array))
 #define TF_DISALLOW_COPY_AND_ASSIGN(Class) \
   Class(const Class&) = delete;            \
@@ -17,10 +22,23 @@
 
 // Hints for a static analysis that is not run.
 #define GUARDED_BY(lock)
-#define ABSL_GUARDED_BY(lock)
 #define TF_GUARDED_BY(lock)
+#define ABSL_GUARDED_BY(lock)
+#define PT_GUARDED_BY(lock)
+#define TF_PT_GUARDED_BY(lock)
+#define ABSL_PT_GUARDED_BY(lock)
+#define EXCLUSIVE_LOCKS_REQUIRED(...)
 #define TF_EXCLUSIVE_LOCKS_REQUIRED(...)
+#define ABSL_EXCLUSIVE_LOCKS_REQUIRED(...)
+#define SHARED_LOCKS_REQUIRED(...)
+#define TF_SHARED_LOCKS_REQUIRED(...)
+#define ABSL_SHARED_LOCKS_REQUIRED(...)
+#define LOCKS_EXCLUDED(...)
 #define TF_LOCKS_EXCLUDED(...)
+#define ABSL_LOCKS_EXCLUDED(...)
+#define NO_THREAD_SAFETY_ANALYSIS
+#define TF_NO_THREAD_SAFETY_ANALYSIS
+#define ABSL_NO_THREAD_SAFETY_ANALYSIS
 
 // Nothing is ever left out of a build.
 #define SHOULD_REGISTER_OP(name) 1

@@ -7,6 +7,10 @@
 
 namespace flowexec {
 
+// An enum that a string attr names has a specialisation, with `static bool Read(name, T*)`.
+template <typename T>
+struct NamedAttr : std::false_type {};
+
 template <typename T>
 constexpr const char* AttrKind() {
   using namespace tensorflow;
@@ -14,7 +18,7 @@ constexpr const char* AttrKind() {
   else if constexpr (std::is_integral_v<T>) return "int";
   else if constexpr (std::is_floating_point_v<T>) return "float";
   else if constexpr (std::is_same_v<T, DataType>) return "type";
-  else if constexpr (std::is_same_v<T, string>) return "string";
+  else if constexpr (std::is_same_v<T, string> || NamedAttr<T>::value) return "string";
   else if constexpr (std::is_convertible_v<T, PartialTensorShape>) return "shape";
   else static_assert(!sizeof(T), "GetAttr cannot read this type");
 }
@@ -27,6 +31,8 @@ bool ReadItem(const FX_Item& item, T* value) {
     *value = static_cast<float>(item.real);  // as TensorFlow stores it
   } else if constexpr (std::is_same_v<T, string>) {
     value->assign(static_cast<const char*>(item.data), item.number);
+  } else if constexpr (NamedAttr<T>::value) {
+    return NamedAttr<T>::Read(StringPiece(static_cast<const char*>(item.data), item.number), value);
   } else if constexpr (std::is_same_v<T, PartialTensorShape>) {
     const auto* sizes = static_cast<const int64*>(item.data);
     *value = item.number < 0 ? T() : T(std::vector<int64>(sizes, sizes + item.number));
@@ -140,3 +146,21 @@ class NodeInfo {
 };
 
 }  // namespace flowexec
+
+namespace tensorflow {
+
+// Only the node's names, and its attrs through GetNodeAttr. It is no protobuf.
+class NodeDef : public flowexec::NodeInfo {
+ public:
+  explicit NodeDef(const NodeInfo& node) : NodeInfo(node) {}
+  string name() const { return node_->name; }
+  string op() const { return node_->op; }
+};
+
+template <typename T>
+Status GetNodeAttr(const NodeDef& node, StringPiece name, T* value) {
+  return node.GetAttr(name, value);
+}
+inline bool HasNodeAttr(const NodeDef& node, StringPiece name) { return node.HasAttr(name); }
+
+}  // namespace tensorflow

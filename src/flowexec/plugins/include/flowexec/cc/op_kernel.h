@@ -3,17 +3,28 @@
 
 #include <functional>
 
+#include "flowexec/cc/device.h"
 #include "flowexec/cc/node_info.h"
 #include "flowexec/cc/tensor.h"
+#include "flowexec/cc/version.h"
 
 namespace tensorflow {
 
 class OpKernelContext;
 
-// Accepted and not read: all memory is the host's.
-struct AllocatorAttributes {
-  void set_on_host(bool) {}
-  void set_gpu_compatible(bool) {}
+// What older kernels keep between calls, where a Tensor now does.
+class PersistentTensor {
+ public:
+  PersistentTensor() = default;
+  explicit PersistentTensor(const Tensor& tensor) : tensor_(tensor), is_initialized_(true) {}
+
+  Tensor* AccessTensor(const void*) { return &tensor_; }
+  bool IsInitialized() const { return is_initialized_; }
+  int64 NumElements() const { return tensor_.NumElements(); }
+
+ private:
+  Tensor tensor_;
+  bool is_initialized_ = false;
 };
 
 }  // namespace tensorflow
@@ -38,6 +49,24 @@ class KernelContext : public NodeInfo {
                        tensorflow::Tensor* tensor, tensorflow::AllocatorAttributes = {}) {
     return tensorflow::Tensor::BuildTensor(dtype, shape, tensor);
   }
+  Status allocate_persistent(tensorflow::DataType dtype, const tensorflow::TensorShape& shape,
+                             tensorflow::PersistentTensor* kept, tensorflow::Tensor** tensor,
+                             tensorflow::AllocatorAttributes = {}) {
+    tensorflow::Tensor fresh;
+    TF_RETURN_IF_ERROR(allocate_temp(dtype, shape, &fresh));
+    *kept = tensorflow::PersistentTensor(fresh);
+    if (tensor) *tensor = kept->AccessTensor(this);
+    return {};
+  }
+
+  tensorflow::DeviceBase* device() const { return tensorflow::DeviceBase::Cpu(); }
+  tensorflow::Env* env() const { return tensorflow::Env::Default(); }
+
+  Status MatchSignature(const tensorflow::DataTypeVector& inputs,
+                        const tensorflow::DataTypeVector& outputs) const {
+    if (inputs == input_types() && outputs == output_types()) return {};
+    return absl::InvalidArgumentError("the kernel was written for other input or output types");
+  }
 
  protected:
   ~KernelContext() = default;
@@ -58,10 +87,9 @@ class OpKernelConstruction final : public flowexec::KernelContext {
     TF_OpKernelConstruction_Failure(ctx_, flowexec::CStatus(status));
   }
 
-  Status MatchSignature(const DataTypeVector& inputs, const DataTypeVector& outputs) const {
-    if (inputs == input_types() && outputs == output_types()) return OkStatus();
-    return errors::InvalidArgument("the kernel was written for other input or output types");
-  }
+  NodeDef def() const { return NodeDef(*this); }
+  const DeviceType& device_type() const { return device()->type(); }
+  int graph_def_version() const { return TF_GRAPH_DEF_VERSION; }
 
  private:
   TF_OpKernelConstruction* ctx_;
@@ -84,6 +112,7 @@ class OpKernel : public flowexec::NodeInfo {
 
   const string& name() const { return name_; }
   const string& type_string() const { return op_; }
+  NodeDef def() const { return NodeDef(*this); }
 
  private:
   friend struct flowexec::KernelAdapter;

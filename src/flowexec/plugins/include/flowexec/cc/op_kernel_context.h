@@ -40,10 +40,17 @@ class OpKernelContext final : public flowexec::KernelContext {
   DataType expected_output_dtype(int index) const { return output_type(index); }
   template <typename Device>
   const Device& eigen_device() const {
-    static const Device tag;
-    return tag;
+    if constexpr (std::is_same_v<std::remove_cv_t<Device>, Eigen::ThreadPoolDevice>) {
+      return eigen_cpu_device();
+    } else {
+      flowexec::Fail(TF_UNIMPLEMENTED, "a kernel on the CPU asked for another device");
+    }
   }
-  const auto& eigen_cpu_device() const { return eigen_device<Eigen::ThreadPoolDevice>(); }
+  const Eigen::ThreadPoolDevice& eigen_cpu_device() const { return *device()->eigen_cpu_device(); }
+  const Eigen::GpuDevice& eigen_gpu_device() const { return eigen_device<Eigen::GpuDevice>(); }
+  Allocator* get_allocator(AllocatorAttributes) const { return cpu_allocator(); }
+  AllocatorAttributes input_alloc_attr(int) const { return {}; }
+  AllocatorAttributes output_alloc_attr(int) const { return {}; }
 
   Status status() const {
     std::lock_guard lock(status_mutex_);
@@ -65,6 +72,8 @@ class OpKernelContext final : public flowexec::KernelContext {
     *tensor = nullptr;
     return ByName(node_->inputs, name, [&](int index) { *tensor = &input(index); });
   }
+  bool has_input(int index) const { return FastBoundsCheck(index, num_inputs()); }
+  bool input_is_ref(int) const { return false; }
   Status input_list(StringPiece name, OpInputList* list) const {
     int index, stop;
     TF_RETURN_IF_ERROR(InputRange(name, &index, &stop));
@@ -103,7 +112,7 @@ class OpKernelContext final : public flowexec::KernelContext {
     TF_RETURN_IF_ERROR(IndexOf(node_->outputs, name, &index));
     return allocate_output(index, shape, tensor);
   }
-  // Always allocates, as the host may still need any input.
+  // No input is ever forwarded, as the host may still need it.
   Status forward_input_or_allocate_output(absl::Span<const int>, int index,
                                           const TensorShape& shape, Tensor** tensor,
                                           int* forwarded = nullptr) {
@@ -114,6 +123,11 @@ class OpKernelContext final : public flowexec::KernelContext {
                                           const TensorShape& shape, Tensor** tensor) {
     return allocate_output(name, shape, tensor);
   }
+  Status forward_input_or_allocate_temp(absl::Span<const int>, DataType dtype,
+                                        const TensorShape& shape, Tensor* tensor) {
+    return allocate_temp(dtype, shape, tensor);
+  }
+  bool forward_input_to_output_with_shape(int, int, const TensorShape&, Tensor**) { return false; }
   void forward_ref_input_to_ref_output(int from, int to) { set_output(to, input(from)); }
   void set_output(int index, const Tensor& tensor) {
     flowexec::Require(Alive());

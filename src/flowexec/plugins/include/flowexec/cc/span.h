@@ -1,12 +1,21 @@
-// A view of items that lie side by side, and the short vector that shapes are kept in.
+// A view of items that lie side by side, and Abseil's names for standard containers.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <initializer_list>
 #include <iterator>
+#include <memory>
+#include <optional>
+#include <stdexcept>
 #include <type_traits>
 #include <vector>
 
 namespace absl {
+
+using std::make_unique;
+using std::nullopt;
+using std::optional;
 
 template <typename T, size_t kInline>
 using InlinedVector = std::vector<T>;
@@ -15,6 +24,10 @@ template <typename T>
 class Span {
  public:
   using value_type = std::remove_const_t<T>;
+  using size_type = size_t;
+  using difference_type = std::ptrdiff_t;
+  using iterator = T*;
+  using const_iterator = const T*;
 
   Span() = default;
   Span(T* first, size_t count) : first_(first), count_(count) {}
@@ -32,8 +45,29 @@ class Span {
   T& front() const { return first_[0]; }
   T& back() const { return first_[count_ - 1]; }
   T& operator[](size_t index) const { return first_[index]; }
+  T& at(size_t index) const { return subspan(index).first(1)[0]; }
+  auto rbegin() const { return std::make_reverse_iterator(end()); }
+  auto rend() const { return std::make_reverse_iterator(begin()); }
+
+  Span first(size_t count) const { return {first_, Checked(count)}; }
+  Span last(size_t count) const { return {end() - Checked(count), count}; }
+  Span subspan(size_t start, size_t most = SIZE_MAX) const {
+    return {first_ + Checked(start), std::min(most, count_ - start)};
+  }
+  void remove_prefix(size_t count) { *this = subspan(count); }
+  void remove_suffix(size_t count) { count_ -= Checked(count); }
+
+  friend bool operator==(Span a, Span b) {
+    return std::equal(a.begin(), a.end(), b.begin(), b.end());
+  }
+  friend bool operator!=(Span a, Span b) { return !(a == b); }
 
  private:
+  size_t Checked(size_t count) const {
+    if (count > count_) throw std::out_of_range("a span has too few items");
+    return count;
+  }
+
   T* first_ = nullptr;
   size_t count_ = 0;
 };
@@ -41,6 +75,10 @@ class Span {
 template <typename T>
 Span<T> MakeSpan(T* first, size_t count) {
   return {first, count};
+}
+template <typename T>
+Span<T> MakeSpan(T* first, T* end) {
+  return {first, static_cast<size_t>(end - first)};
 }
 template <typename Items>
 auto MakeSpan(Items& items) {
@@ -58,4 +96,6 @@ namespace tensorflow::gtl {
 using absl::InlinedVector;
 template <typename T>
 using ArraySlice = absl::Span<const T>;
+template <typename T>
+using MutableArraySlice = absl::Span<T>;
 }  // namespace tensorflow::gtl

@@ -88,6 +88,9 @@ FX_FOR_EACH_ERROR(FX_CODE)
 }  // namespace error
 
 namespace errors {
+using error::Code;
+using error::OK;
+
 #define FX_FUNCTIONS(Name, CONSTANT)                  \
   using absl::Is##Name;                               \
   template <typename... Parts>                        \

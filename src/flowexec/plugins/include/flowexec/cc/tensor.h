@@ -1,7 +1,8 @@
 // Tensor: a dtype and a shape over a shared buffer. Copying one copies no elements.
 #pragma once
 
-#include "flowexec/cc/tensor_view.h"
+#include "flowexec/cc/allocator.h"
+#include "flowexec/cc/tensor_types.h"
 
 namespace flowexec {
 
@@ -12,6 +13,31 @@ struct Adopted {
 
 }  // namespace flowexec
 
+// The runtime is C, so it handles the elements of a tensor of strings through these.
+extern "C" const FX_StringType* FX_Strings() {
+  using Text = tensorflow::tstring;
+  static constexpr FX_StringType type = {
+      sizeof(Text),
+      [](void* strings, size_t count) {
+        std::uninitialized_default_construct_n(static_cast<Text*>(strings), count);
+      },
+      [](void* strings, size_t count) { std::destroy_n(static_cast<Text*>(strings), count); },
+      [](void* strings, int64_t index, TF_StringView text) {
+        try {
+          static_cast<Text*>(strings)[index].assign(text.data, text.len);
+          return true;
+        } catch (const std::bad_alloc&) {
+          return false;
+        }
+      },
+      [](const void* strings, int64_t index) {
+        const Text& text = static_cast<const Text*>(strings)[index];
+        return TF_StringView{text.data(), text.size()};
+      },
+  };
+  return &type;
+}
+
 namespace tensorflow {
 
 class Tensor {
@@ -21,7 +47,9 @@ class Tensor {
   Tensor(DataType dtype, const TensorShape& shape) {
     flowexec::Require(BuildTensor(dtype, shape, this));
   }
+  Tensor(Allocator*, DataType dtype, const TensorShape& shape) : Tensor(dtype, shape) {}
   // A scalar.
+  explicit Tensor(const char* text) : Tensor(tstring(text)) {}
   template <typename T, typename = decltype(DataTypeToEnum<T>::value)>
   explicit Tensor(T value) : Tensor(DataTypeToEnum<T>::value, {}) {
     scalar<T>()() = value;
@@ -45,7 +73,8 @@ class Tensor {
   int dims() const { return shape_.dims(); }
   int64 dim_size(int axis) const { return shape_.dim_size(axis); }
   int64 NumElements() const { return shape_.num_elements(); }
-  size_t TotalBytes() const { return NumElements() * DataTypeSize(dtype_); }
+  size_t TotalBytes() const { return NumElements() * ElementSize(dtype_); }
+  size_t AllocatedBytes() const { return TotalBytes(); }
   bool IsSameSize(const Tensor& other) const { return shape_ == other.shape_; }
   bool IsInitialized() const { return true; }
   bool IsAligned() const { return !buffer_ || TF_TensorIsAligned(buffer_.get()); }
@@ -58,6 +87,20 @@ class Tensor {
   string DebugString() const {
     return absl::StrCat("Tensor<type: ", DataTypeString(dtype_), " shape: ", shape_, ">");
   }
+  // The first `most` elements, or all if that is negative, as one row.
+  string SummarizeValue(int64 most, bool = false) const {
+    const int64 shown = std::min<uint64>(most, NumElements());
+    std::ostringstream text;
+    for (int64 index = 0; index < shown; ++index) {
+      if (index) text << ' ';
+#define FX_SHOW(type, CONSTANT) \
+  if (dtype_ == DT_##CONSTANT) text << flowexec::Printable(static_cast<type*>(data())[index]);
+      FX_FOR_EACH_TYPE(FX_SHOW)
+#undef FX_SHOW
+    }
+    return text.str() + (shown < NumElements() ? "..." : "");
+  }
+  string DeviceSafeDebugString() const { return DebugString(); }
 
   // Shares the buffer of `other` under `shape`. False if that has another number of elements.
   bool CopyFrom(const Tensor& other, const TensorShape& shape) {
@@ -66,8 +109,8 @@ class Tensor {
 
   Status BitcastFrom(const Tensor& other, DataType dtype, TensorShape shape) {
     size_t bytes;
-    if (__builtin_mul_overflow(shape.num_elements(), DataTypeSize(dtype), &bytes) ||
-        bytes != other.TotalBytes()) {
+    if (__builtin_mul_overflow(shape.num_elements(), ElementSize(dtype), &bytes) ||
+        bytes != other.TotalBytes() || (dtype == DT_STRING) != (other.dtype_ == DT_STRING)) {
       return errors::InvalidArgument("cannot read ", other.DebugString(), " as ",
                                      DataTypeString(dtype), shape);
     }
@@ -100,29 +143,43 @@ class Tensor {
   }
 
   // Each view comes in a mutable and a const form. One of the wrong type or rank fails the step.
-#define FX_VIEWS(qualifier)                                                                  \
-  template <typename T, size_t kRank>                                                        \
-  auto shaped(absl::Span<const int64> sizes) qualifier {                                     \
-    return View<qualifier T, kRank>(std::vector<int64>(sizes.begin(), sizes.end()));         \
-  }                                                                                          \
-  template <typename T, size_t kRank>                                                        \
-  auto tensor() qualifier { return View<qualifier T, kRank>(shape_.dim_sizes()); }           \
-  template <typename T>                                                                      \
-  auto vec() qualifier { return tensor<T, 1>(); }                                            \
-  template <typename T>                                                                      \
-  auto matrix() qualifier { return tensor<T, 2>(); }                                         \
-  template <typename T>                                                                      \
-  auto scalar() qualifier { return View<qualifier T, 0>({}); }                               \
-  template <typename T>                                                                      \
-  auto flat() qualifier {                                                                    \
-    return flowexec::TensorView<qualifier T, 1>(Elements<T>(), {NumElements()});             \
-  }                                                                                          \
-  template <typename T>                                                                      \
-  auto unaligned_flat() qualifier { return flat<T>(); }                                      \
-  template <typename T, size_t kRank = 2>                                                    \
-  auto flat_inner_dims() qualifier { return View<qualifier T, kRank>(Folded(kRank, true)); } \
-  template <typename T, size_t kRank = 2>                                                    \
-  auto flat_outer_dims() qualifier { return View<qualifier T, kRank>(Folded(kRank, false)); }
+#define FX_VIEWS(qualifier)                                                                    \
+  template <typename T, size_t kRank>                                                          \
+  auto shaped(absl::Span<const int64> sizes) qualifier {                                       \
+    return View<qualifier T, kRank>(sizes);                                                    \
+  }                                                                                            \
+  template <typename T, size_t kRank>                                                          \
+  auto unaligned_shaped(absl::Span<const int64> sizes) qualifier {                             \
+    return View<qualifier T, kRank, false>(sizes);                                             \
+  }                                                                                            \
+  template <typename T, size_t kRank>                                                          \
+  auto bit_casted_shaped(absl::Span<const int64> sizes) qualifier {                            \
+    return ReadAs<T>(TensorShape(sizes)).template View<qualifier T, kRank>(sizes);             \
+  }                                                                                            \
+  template <typename T, size_t kRank>                                                          \
+  auto tensor() qualifier { return shaped<T, kRank>(shape_.sizes_); }                          \
+  template <typename T, size_t kRank>                                                          \
+  auto bit_casted_tensor() qualifier { return bit_casted_shaped<T, kRank>(shape_.sizes_); }    \
+  template <typename T>                                                                        \
+  auto vec() qualifier { return tensor<T, 1>(); }                                              \
+  template <typename T>                                                                        \
+  auto matrix() qualifier { return tensor<T, 2>(); }                                           \
+  template <typename T>                                                                        \
+  auto scalar() qualifier {                                                                    \
+    return flowexec::ScalarView<qualifier T>(View<qualifier T, 0, false>({}).data());          \
+  }                                                                                            \
+  template <typename T>                                                                        \
+  auto flat() qualifier { return Flat<qualifier T, true>(); }                                  \
+  template <typename T>                                                                        \
+  auto unaligned_flat() qualifier { return Flat<qualifier T, false>(); }                       \
+  template <typename T, size_t kRank = 2>                                                      \
+  auto flat_inner_dims() qualifier { return shaped<T, kRank>(Folded(kRank, dims() - kRank)); } \
+  template <typename T, size_t kRank = 2>                                                      \
+  auto flat_outer_dims() qualifier { return shaped<T, kRank>(Folded(kRank, 0)); }              \
+  template <typename T, size_t kRank = 3>                                                      \
+  auto flat_inner_outer_dims(int64 begin) qualifier {                                          \
+    return shaped<T, kRank>(Folded(kRank, begin));                                             \
+  }
   FX_VIEWS()
   FX_VIEWS(const)
 #undef FX_VIEWS
@@ -162,34 +219,55 @@ class Tensor {
     shape_ = shape;
   }
 
+  static size_t ElementSize(DataType dtype) {
+    return dtype == DT_STRING ? sizeof(tstring) : DataTypeSize(dtype);
+  }
+
   template <typename T>
+  Tensor ReadAs(const TensorShape& shape) const {
+    Tensor result;
+    flowexec::Require(result.BitcastFrom(*this, DataTypeToEnum<T>::value, shape));
+    return result;
+  }
+
+  template <typename T, bool kIsAligned>
   T* Elements() const {
     constexpr DataType wanted = DataTypeToEnum<T>::value;
-    static_assert(wanted != DT_STRING, "a native kernel cannot be given a tensor of strings");
     if (dtype_ != wanted) {
       flowexec::Fail(TF_INTERNAL, "a tensor of ", DataTypeString(dtype_), " was read as ",
                      DataTypeString(wanted));
     }
-    return static_cast<T*>(data());
+    void* const elements = data();
+    if (kIsAligned && wanted != DT_STRING && NumElements() > 1 &&
+        reinterpret_cast<uintptr_t>(elements) % flowexec::kViewAlignment) {
+      flowexec::Fail(TF_INTERNAL, "a slice that is not aligned needs unaligned_flat, or a DeepCopy");
+    }
+    return static_cast<T*>(elements);
   }
 
-  template <typename T, size_t kRank>
-  flowexec::TensorView<T, kRank> View(const std::vector<int64>& sizes) const {
-    if (sizes.size() != kRank || TensorShape(sizes).num_elements() != NumElements()) {
-      flowexec::Fail(
-          TF_INTERNAL, "a tensor of shape ", shape_, " was read as one of rank ", kRank,
-          sizes == shape_.dim_sizes() ? "" : " and shape " + TensorShape(sizes).DebugString());
+  template <typename T, bool kIsAligned>
+  flowexec::TensorView<T, 1, Eigen::Index, kIsAligned> Flat() const {
+    return {Elements<T, kIsAligned>(), std::array<Eigen::Index, 1>{NumElements()}};
+  }
+
+  template <typename T, size_t kRank, bool kIsAligned = true>
+  flowexec::TensorView<T, kRank, Eigen::Index, kIsAligned> View(
+      absl::Span<const int64> sizes) const {
+    const TensorShape shape(sizes);
+    if (sizes.size() != kRank || shape.num_elements() != NumElements()) {
+      flowexec::Fail(TF_INTERNAL, "a tensor of shape ", shape_, " was read as one of rank ", kRank,
+                     shape == shape_ ? "" : " and shape " + shape.DebugString());
     }
     std::array<Eigen::Index, kRank> fixed{};
     if constexpr (kRank > 0) std::copy_n(sizes.begin(), kRank, fixed.begin());
-    return {Elements<T>(), fixed};
+    return {Elements<T, kIsAligned>(), fixed};
   }
 
-  // The shape at `rank`: spare axes join the first or the last, and missing ones are 1 there.
-  std::vector<int64> Folded(int rank, bool at_front) const {
+  // The `rank` axes from `begin` on. Those outside join the first or the last; missing ones are 1.
+  std::vector<int64> Folded(int rank, int begin) const {
     std::vector<int64> sizes(rank, 1);
     for (int axis = 0; axis < dims(); ++axis) {
-      sizes.at(std::clamp(at_front ? axis + rank - dims() : axis, 0, rank - 1)) *= dim_size(axis);
+      sizes.at(std::clamp(axis - begin, 0, rank - 1)) *= dim_size(axis);
     }
     return sizes;
   }
@@ -199,11 +277,29 @@ class Tensor {
   std::shared_ptr<TF_Tensor> buffer_;
 };
 
+inline Status TensorShapeUtils::MakeShape(const Tensor& sizes, TensorShape* result) {
+  if (sizes.dims() != 1 || (sizes.dtype() != DT_INT32 && sizes.dtype() != DT_INT64)) {
+    return errors::InvalidArgument("a shape is a vector of int32 or int64: ", sizes.DebugString());
+  }
+  const int64 rank = sizes.NumElements();
+  if (sizes.dtype() == DT_INT32) return MakeShape(static_cast<int32*>(sizes.data()), rank, result);
+  return MakeShape(static_cast<int64*>(sizes.data()), rank, result);
+}
+
 namespace tensor {
+
+inline Status MakeShape(const Tensor& sizes, TensorShape* result) {
+  return TensorShapeUtils::MakeShape(sizes, result);
+}
 
 inline Tensor DeepCopy(const Tensor& source) {
   Tensor copy(source.dtype(), source.shape());
-  source.tensor_data().copy(static_cast<char*>(copy.data()), source.TotalBytes());
+  if (source.dtype() == DT_STRING) {
+    std::copy_n(static_cast<const tstring*>(source.data()), source.NumElements(),
+                static_cast<tstring*>(copy.data()));
+  } else {
+    source.tensor_data().copy(static_cast<char*>(copy.data()), source.TotalBytes());
+  }
   return copy;
 }
 

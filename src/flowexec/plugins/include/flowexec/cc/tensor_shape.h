@@ -43,6 +43,8 @@ class Sizes {
 
 namespace tensorflow {
 
+class Tensor;
+
 struct TensorShapeDim {
   int64 size;
 };
@@ -102,6 +104,23 @@ class TensorShape {
     Splice(begin, std::max(begin, end < 0 ? dims() + end + 1 : end), {});
   }
   void Clear() { *this = {}; }
+  static constexpr int MaxDimensions() { return FX_MAX_RANK; }
+
+#ifdef FX_WITH_EIGEN
+  template <int kRank, typename Index = Eigen::Index>
+  Eigen::DSizes<Index, kRank> AsEigenDSizes() const {
+    CHECK_EQ(dims(), kRank);
+    return AsEigenDSizesWithPadding<kRank, Index>();
+  }
+  // Axes of size 1 are added at the end.
+  template <int kRank, typename Index = Eigen::Index>
+  Eigen::DSizes<Index, kRank> AsEigenDSizesWithPadding() const {
+    CHECK_LE(dims(), kRank);
+    Eigen::DSizes<Index, kRank> sizes;
+    for (int axis = 0; axis < kRank; ++axis) sizes[axis] = axis < dims() ? sizes_[axis] : 1;
+    return sizes;
+  }
+#endif
 
  private:
   friend class Tensor;
@@ -200,6 +219,7 @@ struct TensorShapeUtils {
   static Status MakeShape(const Sizes& sizes, TensorShape* result) {
     return MakeShape(sizes.data(), sizes.size(), result);
   }
+  static Status MakeShape(const Tensor& sizes, TensorShape* result);
 };
 
 }  // namespace tensorflow

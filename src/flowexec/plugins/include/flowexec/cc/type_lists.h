@@ -1,5 +1,5 @@
-// TF_CALL_...(m) expands to m(type) for each type in a list. The lists leave out the strings,
-// handles and quantized types, which no native kernel is ever given.
+// TF_CALL_...(m) expands to m(type) for each type in a list. The lists leave out the handles
+// and quantized types, which no native kernel is ever given.
 #pragma once
 
 #include "flowexec/cc/types.h"
@@ -19,9 +19,9 @@
 #define TF_CALL_double(m) m(double)
 #define TF_CALL_complex64(m) m(::tensorflow::complex64)
 #define TF_CALL_complex128(m) m(::tensorflow::complex128)
+#define TF_CALL_string(m) m(::tensorflow::tstring)
+#define TF_CALL_tstring(m) m(::tensorflow::tstring)
 
-#define TF_CALL_string(m)
-#define TF_CALL_tstring(m)
 #define TF_CALL_resource(m)
 #define TF_CALL_resource_handle(m)
 #define TF_CALL_variant(m)
@@ -55,8 +55,8 @@
   TF_CALL_INTEGRAL_TYPES(m) TF_CALL_half(m) TF_CALL_float(m) TF_CALL_double(m)
 
 #define TF_CALL_POD_TYPES(m) TF_CALL_bool(m) TF_CALL_NUMBER_TYPES(m)
-#define TF_CALL_POD_STRING_TYPES(m) TF_CALL_POD_TYPES(m)
-#define TF_CALL_ALL_TYPES(m) TF_CALL_POD_TYPES(m)
+#define TF_CALL_POD_STRING_TYPES(m) TF_CALL_POD_TYPES(m) TF_CALL_tstring(m)
+#define TF_CALL_ALL_TYPES(m) TF_CALL_POD_STRING_TYPES(m)
 
 #define TF_CALL_GPU_NUMBER_TYPES(m) TF_CALL_FLOAT_TYPES(m)
 #define TF_CALL_GPU_NUMBER_TYPES_NO_HALF(m) TF_CALL_float(m) TF_CALL_double(m)

@@ -5,24 +5,9 @@
 #include <complex>
 #include <vector>
 
-#include "flowexec/cc/narrow_floats.h"
+#include "flowexec/cc/eigen.h"
+#include "flowexec/cc/span.h"
 #include "flowexec/cc/status.h"
-
-// Of Eigen, only the names that ops use as tags, element types and indexes.
-namespace Eigen {
-using half = flowexec::NarrowFloat<10>;
-using bfloat16 = flowexec::NarrowFloat<7>;
-using Index = std::ptrdiff_t;
-using DenseIndex = Index;
-using std::array;
-struct ThreadPoolDevice {};
-struct GpuDevice {};
-
-template <typename T>
-struct NumTraits : std::numeric_limits<T> {
-  static constexpr T highest() { return std::numeric_limits<T>::max(); }
-};
-}  // namespace Eigen
 
 namespace tensorflow {
 
@@ -67,6 +52,7 @@ enum DataType : int {
 };
 
 using DataTypeVector = std::vector<DataType>;
+using DataTypeSlice = absl::Span<const DataType>;
 
 template <typename T>
 struct DataTypeToEnum;
@@ -113,12 +99,33 @@ inline bool DataTypeIsUnsigned(DataType t) {
   return t == DT_UINT8 || t == DT_UINT16 || t == DT_UINT32 || t == DT_UINT64;
 }
 inline bool DataTypeIsInteger(DataType t) { return DataTypeIsSigned(t) || DataTypeIsUnsigned(t); }
+inline bool DataTypeCanUseMemcpy(DataType t) { return DataTypeSize(t) > 0; }
 inline bool IsRefType(DataType) { return false; }
+inline DataType BaseType(DataType t) { return t; }
+
+template <typename T>
+struct is_complex : std::false_type {};
+template <typename T>
+struct is_complex<std::complex<T>> : std::true_type {};
+template <typename T>
+struct is_simple_type : std::is_trivially_copyable<T> {};
 
 // Whether 0 <= index < limit.
 template <typename Index, typename Limit>
 bool FastBoundsCheck(Index index, Limit limit) {
   return static_cast<uint64>(index) < static_cast<uint64>(limit);
 }
+
+namespace port {
+inline constexpr bool kLittleEndian = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
+}
+
+namespace internal {
+// Reads a value once, so that the one which is checked is the one which is used.
+template <typename T>
+T SubtleMustCopy(const T& value) {
+  return *static_cast<const volatile T*>(&value);
+}
+}  // namespace internal
 
 }  // namespace tensorflow

@@ -29,6 +29,22 @@ TF_KernelBuilder* TF_NewAsyncKernelBuilder(
     const char* op, const char* device, void* (*create)(TF_OpKernelConstruction*),
     void (*start)(void* kernel, TF_OpKernelContext*, TF_AsyncOpKernelDoneCallback*),
     void (*destroy)(void* kernel));
+
+/* A GPU kernel is never chosen. An optimising compiler sees through these, so nothing refers to its
+ * functions, and the linker does not miss the CUDA functions which they call. */
+#define FX_DROPPING_GPU_KERNELS(name, New, ...)                                            \
+  static __inline__ __attribute__((always_inline)) TF_KernelBuilder* name(                 \
+      const char* op, const char* device, void* (*create)(TF_OpKernelConstruction*),       \
+      void (*run)(void*, __VA_ARGS__), void (*destroy)(void*)) {                           \
+    if (device && __builtin_strcmp(device, "GPU") == 0) return New(op, device, 0, 0, 0);   \
+    return New(op, device, create, run, destroy);                                          \
+  }
+FX_DROPPING_GPU_KERNELS(FX_NewKernelBuilder, TF_NewKernelBuilder, TF_OpKernelContext*)
+FX_DROPPING_GPU_KERNELS(FX_NewAsyncKernelBuilder, TF_NewAsyncKernelBuilder, TF_OpKernelContext*,
+                        TF_AsyncOpKernelDoneCallback*)
+#define TF_NewKernelBuilder FX_NewKernelBuilder
+#define TF_NewAsyncKernelBuilder FX_NewAsyncKernelBuilder
+
 /* The kernel serves only nodes whose attr is `dtype`. */
 void TF_KernelBuilder_TypeConstraint(TF_KernelBuilder* builder, const char* attr,
                                      TF_DataType dtype, TF_Status* status);

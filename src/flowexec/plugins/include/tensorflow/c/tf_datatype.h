@@ -13,7 +13,7 @@ typedef enum TF_DataType {
   TF_BFLOAT16 = 14, TF_HALF = 19, TF_FLOAT = 1, TF_DOUBLE = 2,
   TF_COMPLEX64 = 8, TF_COMPLEX = TF_COMPLEX64, TF_COMPLEX128 = 18,
 
-  /* A source may name the rest, but no native kernel is ever given a tensor of one. */
+  /* A source may name the rest, but no kernel in this API is ever given a tensor of one. */
   TF_STRING = 7, TF_RESOURCE = 20, TF_VARIANT = 21,
   TF_QINT8 = 11, TF_QINT16 = 15, TF_QINT32 = 13, TF_QUINT8 = 12, TF_QUINT16 = 16,
   TF_FLOAT8_E5M2 = 24, TF_FLOAT8_E4M3FN, TF_FLOAT8_E4M3FNUZ, TF_FLOAT8_E4M3B11FNUZ,

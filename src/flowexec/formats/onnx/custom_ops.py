@@ -1,0 +1,47 @@
+"""Nodes whose op is no part of ONNX, and which a user or a loaded library has defined."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flowexec.core.attrs import AttrDef
+from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.core.op_def import OpDef
+from flowexec.formats.importing.op_lookup import find_op
+from flowexec.formats.onnx.weights import Weight, read_dtype, tensor_of
+from flowexec.graph.building import graph_for
+from flowexec.graph.tensor import Tensor
+
+
+def find(op_type: str) -> OpDef | None:
+    """Return the user's op of this name. A built-in one could mean something else by it."""
+    op = find_op(op_type, is_saved=True)
+    return op if op is not None and op.module is not None else None
+
+
+def add_node(
+    op: OpDef, inputs: Sequence[Any], attrs: Mapping[str, Any], name: str
+) -> Sequence[Tensor]:
+    """Add a node of `op`, given an ONNX node's inputs in order and its attributes by name."""
+    if any(x is None for x in inputs):
+        raise InvalidArgumentError(f"op {op.name} has no optional inputs")
+    for key in sorted(attrs.keys() - op.attrs.keys()):
+        raise UnimplementedError(f"its attribute {key!r} is no attr of op {op.name}")
+    accepted = op.accept_attrs({key: _value(op.attrs[key], x) for key, x in attrs.items()})
+    groups = op.group_inputs(list(map(tensor_of, inputs)), accepted)
+    return graph_for([])._add(op, groups, accepted, name).outputs
+
+
+def _value(attr: AttrDef, value: Any) -> Any:
+    """Return an attribute as `attr` takes it. ONNX writes a bool or a dtype as an int."""
+    if attr.is_list and isinstance(value, list):
+        return [_value(attr, item) for item in value]
+    match attr.kind, value:
+        case "bool", 0 | 1:
+            return bool(value)
+        case "type", int():
+            return read_dtype(value)
+        case "tensor", Weight():
+            return value.checked_array()
+    return value

@@ -1,0 +1,29 @@
+// A wait for tasks that gives up when one of them fails, since that one will never signal.
+#pragma once
+
+#include "flowexec/extensions.h"
+
+namespace flowexec {
+
+inline void Abandon() {
+  if (FX_Abandon()) throw Abandoned();
+}
+
+class Countdown {
+ public:
+  explicit Countdown(int64_t count) : count_(count) {}
+  Countdown(const Countdown&) = delete;
+  Countdown& operator=(const Countdown&) = delete;
+
+  // True for the arrival that completes the count.
+  bool Arrive() { return FX_CountDown(&count_); }
+  bool IsComplete() const { return __atomic_load_n(&count_, __ATOMIC_ACQUIRE) <= 0; }
+  void Wait() const {
+    if (!FX_WaitForZero(&count_)) Abandon();
+  }
+
+ private:
+  int64_t count_;
+};
+
+}  // namespace flowexec

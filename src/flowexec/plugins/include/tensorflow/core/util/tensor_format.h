@@ -1,0 +1,2 @@
+#include "flowexec/cc/all.h"
+#include "flowexec/cc/tensor_format.h"
