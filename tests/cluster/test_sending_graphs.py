@@ -137,6 +137,22 @@ def test_a_native_library_travels_without_its_file(tmp_path, session):
     assert session.run(answer + 1) == 43
 
 
+def test_a_native_library_travels_with_or_without_its_shape_functions(tmp_path, session):
+    untrue = (
+        "TF_ShapeInferenceContextSetOutput(c, 0, TF_ShapeInferenceContextVectorFromSize(c, 3), s);"
+    )
+    text = constant_op("ClusterUntrue", 42).replace(
+        '"ClusterUntrue", NULL', '"ClusterUntrue", infer'
+    )
+    function = f"static void infer(TF_ShapeInferenceContext* c, TF_Status* s) {{ {untrue} }}\n"
+    (source := tmp_path / "untrue.c").write_text(
+        text.replace("static void", function + "static void", 1)
+    )
+    with pytest.raises(fx.InternalError, match="infer_shapes=False"):
+        session.run(fx.load_op_library(source).cluster_untrue())
+    assert session.run(fx.load_op_library(source, infer_shapes=False).cluster_untrue()) == 42
+
+
 def test_an_onnx_model_travels_and_one_that_has_changed_is_refused(tmp_path, graph, client):
     def write(scale):
         header = '<ir_version: 9, opset_import: ["": 18]>'

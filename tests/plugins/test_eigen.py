@@ -33,7 +33,9 @@ REGISTER_KERNEL_BUILDER(Name("{name}").Device(DEVICE_CPU), Sum);
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_an_expression_runs_on_the_device(eigen, session, dtype):
     x = np.random.default_rng(0).normal(size=(300, 401)).astype(as_dtype(dtype))
-    np.testing.assert_array_equal(session.run(eigen.eigen_squash(x)), x / (abs(x) + x.dtype.type(1)))
+    np.testing.assert_array_equal(
+        session.run(eigen.eigen_squash(x)), x / (abs(x) + x.dtype.type(1))
+    )
 
 
 @pytest.mark.parametrize("sizes", [(2, 3, 4), (130, 140, 150), (4, 20_000, 4), (0, 3, 2)])

@@ -11,7 +11,9 @@ from flowexec.plugins import cache, toolchain
 
 
 def run(parser: Parser, words: list[str]) -> None:
-    parser.usage = "%(prog)s SOURCE... [-o LIBRARY] [FLAG...]\n       %(prog)s --cflags [--eigen] | --ldflags"
+    parser.usage = (
+        "%(prog)s SOURCE... [-o LIBRARY] [FLAG...]\n       %(prog)s --cflags [--eigen] | --ldflags"
+    )
     parser.epilog = (
         "Any other argument, such as -O0, -Iinclude, -lz or an object file, goes to the compiler."
         " CC and CXX choose the compilers."

@@ -16,7 +16,9 @@ from flowexec.plugins.definitions import Definitions, read_definitions
 from flowexec.plugins.opening import open_library
 
 
-def write_recipes(definitions: Definitions, origin: Path, content: bytes, infer_shapes: bool) -> None:
+def write_recipes(
+    definitions: Definitions, origin: Path, content: bytes, infer_shapes: bool
+) -> None:
     RECIPES[build := Ingredient()] = lambda: (_open, (str(origin), content, infer_shapes))
     parts: list[OpDef | KernelDef] = [*definitions.ops, *definitions.kernels]
     for index, definition in enumerate(parts):

@@ -144,7 +144,7 @@ class Converter:
         schema = schemas.find(entry, self.opsets)
         rule = self._rule(entry, schema)
         if isinstance(rule, OpDef):
-            return custom_ops.add_node(rule, inputs, _values(attrs), entry.op)
+            return custom_ops.build(rule, inputs, _values(attrs), entry.op)
         defaults = schemas.checked_defaults(schema, attrs, self.job.files)
         if rule is None:
             tensors = list(map(tensor_of, inputs))

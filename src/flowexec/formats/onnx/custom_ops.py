@@ -10,7 +10,7 @@ from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.op_def import OpDef
 from flowexec.formats.importing.op_lookup import find_op
 from flowexec.formats.onnx.weights import Weight, read_dtype, tensor_of
-from flowexec.graph.building import graph_for
+from flowexec.graph.building import add_node, graph_for
 from flowexec.graph.tensor import Tensor
 
 
@@ -20,7 +20,7 @@ def find(op_type: str) -> OpDef | None:
     return op if op is not None and op.module is not None else None
 
 
-def add_node(
+def build(
     op: OpDef, inputs: Sequence[Any], attrs: Mapping[str, Any], name: str
 ) -> Sequence[Tensor]:
     """Add a node of `op`, given an ONNX node's inputs in order and its attributes by name."""
@@ -30,7 +30,9 @@ def add_node(
         raise UnimplementedError(f"its attribute {key!r} is no attr of op {op.name}")
     accepted = op.accept_attrs({key: _value(op.attrs[key], x) for key, x in attrs.items()})
     groups = op.group_inputs(list(map(tensor_of, inputs)), accepted)
-    return graph_for([])._add(op, groups, accepted, name).outputs
+    outputs = graph_for([])._add(op, groups, accepted, name).outputs
+    # A library's op gives bytes, and ONNX's other ops take text.
+    return [add_node("fx.ToText", x) if x.dtype.hasobject else x for x in outputs]
 
 
 def _value(attr: AttrDef, value: Any) -> Any:

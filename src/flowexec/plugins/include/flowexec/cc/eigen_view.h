@@ -49,5 +49,5 @@ inline constexpr size_t kViewAlignment = std::max(EIGEN_MAX_ALIGN_BYTES, 1);
 
 }  // namespace flowexec
 
-template <typename Map>
-struct Eigen::internal::traits<flowexec::CheckedMap<Map>> : Eigen::internal::traits<Map> {};
+template <typename Base>
+struct Eigen::internal::traits<flowexec::CheckedMap<Base>> : Eigen::internal::traits<Base> {};
