@@ -14,7 +14,7 @@ from gpu import gpu
 from loops import recurrence
 from machine_limits import machine_limits
 from models import models
-from native_ops import native_chain
+from native_ops import native_chain, native_threads
 from rows import HEADER
 from scaling import growth, import_time
 from serving import serving
@@ -27,7 +27,8 @@ GROUPS = {
     for group in [
         *(small_chains, large_chain, mixed_ops, normalisations, perceptrons, recurrence),
         *(encoder, four_callers, new_shapes, new_process, machine_limits),
-        *(side_by_side, awaited_step, small_service, batching, serving, native_chain, cluster),
+        *(side_by_side, awaited_step, small_service, batching, serving),
+        *(native_chain, native_threads, cluster),
         *(build_and_run, growth, import_time, drawings),
         gpu,
     ]

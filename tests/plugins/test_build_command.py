@@ -110,7 +110,7 @@ def test_a_cpu_kernel_may_not_call_what_its_gpu_kernel_lacks(tmp_path):
         REGISTER_KERNEL_BUILDER(Name("DEVICE_GPU").Device(DEVICE_GPU), Both);
         REGISTER_KERNEL_BUILDER(Name("DEVICE_GPU").Device(DEVICE_CPU), Both);
     """)
-    with pytest.raises(fx.InvalidArgumentError, match="undefined reference to .Launch"):
+    with pytest.raises(fx.InvalidArgumentError, match=r"undefined reference to .Launch"):
         fx.load_op_library(source, flags="-O0")
 
 

@@ -52,7 +52,7 @@ def test_views_of_other_types_and_ranks(helpers, session):
 
 
 def test_a_seed_gives_tensorflows_numbers(helpers, session):
-    """The expected values are from TensorFlow's RandomUniform and RandomUniformInt with these seeds."""
+    """The expected values are from TensorFlow's RandomUniform and RandomUniformInt."""
     outputs = helpers.draws(seed=3, seed2=9)
     floats, doubles, dice = session.run(outputs)
     assert floats[[0, 5]].tolist() == [0.8105223178863525, 0.5714657306671143]

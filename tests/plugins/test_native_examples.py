@@ -82,3 +82,13 @@ def test_read_packet():
                 print("cut short")
     """
     assert with_example("read_packet.cc", program).splitlines() == ["[3] b'cba'", "cut short"]
+
+
+def test_nearest():
+    program = """
+        queries, points = np.random.default_rng(0).integers(0, 99, (2, 300, 5)).astype("float32")
+        with fx.Graph() as g:
+            found = fx.Session(g).run(ops.nearest(queries, points))
+        print(np.array_equal(found, np.square(queries[:, None] - points).sum(-1).argmin(1)))
+    """
+    assert with_example("nearest.cc", program) == "True"

@@ -110,14 +110,18 @@ def test_a_failure_in_a_constructors_task_fails_the_construction(ops, session):
     assert caught.value.phase == "construction"
 
 
-async def test_a_failure_spares_a_step_that_is_running(spread, session, new_gate):
-    gate = new_gate()
+async def test_a_failure_spares_a_step_that_is_running(ops, spread, session, new_gate, capfd):
+    gate, late = new_gate(), new_gate()
+    await session.run_async(ops.straggler(gate=late.descriptor))
     waiting = asyncio.ensure_future(
         session.run_async(spread("SpreadLater", "closure", gate=gate.descriptor))
     )
     await asyncio.to_thread(gate.arrival)
     with pytest.raises(fx.UnknownError):
         await session.run_async(spread("SpreadLater", "cheap", act="throw", actor="caller"))
+    late.open()
+    assert [late.arrival(), late.arrival()] == [b"a", b"d"]
+    assert "thrown too late" in capfd.readouterr().err
     gate.open()
     assert (await waiting)[0].tolist() == [0, 2, 4, 6, 8, 10, 12]
 

@@ -49,7 +49,9 @@ REGISTER_KERNEL_BUILDER(Name("EigenProduct").Device(DEVICE_CPU), ProductOp);
 
 REGISTER_OP("EigenAct").Input("x: float").Output("y: float").Attr("act: string");
 struct ActOp : OpKernel {
-  explicit ActOp(OpKernelConstruction* ctx) : OpKernel(ctx) { TF_CHECK_OK(ctx->GetAttr("act", &act)); }
+  explicit ActOp(OpKernelConstruction* ctx) : OpKernel(ctx) {
+    OP_REQUIRES_OK(ctx, ctx->GetAttr("act", &act));
+  }
   void Compute(OpKernelContext* ctx) override {
     const Tensor& x = ctx->input(0);
     const Tensor tail = x.Slice(1, x.dim_size(0));

@@ -33,7 +33,8 @@ static void Output(OpKernelContext* ctx, int index, const std::vector<T>& items)
 
 // ---- Strings ----
 
-REGISTER_OP("Shout").Input("x: string").Output("y: string").SetShapeFn(shape_inference::UnchangedShape);
+REGISTER_OP("Shout").Input("x: string").Output("y: string")
+    .SetShapeFn(shape_inference::UnchangedShape);
 KERNEL(Shout) {
   Tensor* y;
   OP_REQUIRES_OK(ctx, ctx->allocate_output(0, ctx->input(0).shape(), &y));
@@ -188,7 +189,9 @@ KERNEL(Reread) {
 REGISTER_OP("Draws").Output("floats: float").Output("doubles: double").Output("dice: uint32")
     .Attr("seed: int = 0").Attr("seed2: int = 0");
 struct DrawsOp : OpKernel {
-  explicit DrawsOp(OpKernelConstruction* ctx) : OpKernel(ctx) { OP_REQUIRES_OK(ctx, source.Init(ctx)); }
+  explicit DrawsOp(OpKernelConstruction* ctx) : OpKernel(ctx) {
+    OP_REQUIRES_OK(ctx, source.Init(ctx));
+  }
   void Compute(OpKernelContext* ctx) override {
     const random::PhiloxRandom reserved = source.ReserveSamples32(6);
     Draw(ctx, 0, reserved, [](auto& rng) { return rng.RandFloat(); });
@@ -206,11 +209,13 @@ REGISTER_KERNEL_BUILDER(Name("Draws").Device(DEVICE_CPU), DrawsOp);
 
 // ---- Shape functions that are untrue ----
 
-REGISTER_OP("Positives").Input("x: float").Output("y: float").SetShapeFn(shape_inference::UnchangedShape);
+REGISTER_OP("Positives").Input("x: float").Output("y: float")
+    .SetShapeFn(shape_inference::UnchangedShape);
 KERNEL(Positives) {
   const auto x = ctx->input(0).flat<float>();
   std::vector<float> kept;
-  std::copy_if(x.data(), x.data() + x.size(), std::back_inserter(kept), [](float v) { return v > 0; });
+  std::copy_if(x.data(), x.data() + x.size(), std::back_inserter(kept),
+               [](float v) { return v > 0; });
   Output(ctx, 0, kept);
 }
 

@@ -102,6 +102,22 @@ class SpreadLaterOp : public AsyncOpKernel {
 };
 REGISTER_KERNEL_BUILDER(Name("SpreadLater").Device(DEVICE_CPU), SpreadLaterOp);
 
+// It leaves a task that waits at `gate`, throws, and comes to the gate again as it is deleted.
+REGISTER_OP("Straggler").Attr("gate: int");
+struct StragglerOp : OpKernel {
+  using OpKernel::OpKernel;
+  void Compute(OpKernelContext* ctx) override {
+    int gate;
+    OP_REQUIRES_OK(ctx, GetAttr("gate", &gate));
+    const std::shared_ptr<void> on_deletion(nullptr, [gate](void*) { wait_at(gate, 'd'); });
+    ctx->env()->SchedClosure([gate, on_deletion] {
+      wait_at(gate, 'a');
+      throw std::runtime_error("thrown too late");
+    });
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("Straggler").Device(DEVICE_CPU), StragglerOp);
+
 REGISTER_OP("PoolSize").Output("threads: int32").Attr("fails_when_made: bool = false");
 class PoolSizeOp : public OpKernel {
  public:

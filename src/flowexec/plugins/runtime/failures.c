@@ -18,6 +18,7 @@ typedef struct {
   Group* group;          /* NULL until it has tasks */
   int depth;             /* 0 for a call; a task's is one more than that of what scheduled it */
   bool is_task;          /* Then `failure` is unused, as a task may outlive its call. */
+  uint64_t ticket;       /* of a task: that of the context in use when it was scheduled */
 } Guard;
 
 static _Thread_local Guard* innermost_guard;
@@ -77,7 +78,8 @@ static FirstFailure* blame_scheduler(const Guard* task, TF_Code code, const char
   return failure;
 }
 
-/* A thread that has used no live context could be working for any call, so all of them fail. */
+/* A thread that has used no live context could be working for any call, so all of them fail.
+ * But a task that has used only the context of its own call, which has ended, is merely late. */
 static void blame_this_thread(TF_Code code, const char* message) {
   const Guard* guard = innermost_guard;
   if (!is_helper() && guard->failure) {
@@ -95,7 +97,8 @@ static void blame_this_thread(TF_Code code, const char* message) {
   }
   if (latest || blamed) return;
   fprintf(stderr, "flowexec: in a native op library: %s\n", message);
-  for (uint32_t index = 0; is_helper() && index < calls_made; ++index) {
+  const bool is_late = guard && guard->ticket && guard->ticket == latest_ticket;
+  for (uint32_t index = 0; is_helper() && !is_late && index < calls_made; ++index) {
     if (call_at(index)->ticket) fail_from_afar(call_at(index), code, message);
   }
 }

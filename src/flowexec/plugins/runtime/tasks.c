@@ -9,7 +9,6 @@ typedef struct Scheduled {
   Task task;
   struct Scheduled *older, *newer; /* in its group */
   Guard guard;
-  uint64_t ticket;
   FX_Closure closure;
 } Scheduled;
 
@@ -79,7 +78,7 @@ static void finish_task(Scheduled* self, bool is_dropped) {
   group->for_anyone -= self->task.kind == TASK_FOR_ANYONE;
   const bool was_busy = set_busy(is_shared(self->task.pool));
   unlock_pools();
-  latest_ticket = self->ticket;
+  latest_ticket = self->guard.ticket;
   if (!is_dropped) call_under(&self->guard, self->closure.run, self->closure.data);
   call_under(&self->guard, self->closure.destroy, self->closure.data);
   latest_ticket = outer_ticket;
@@ -110,8 +109,7 @@ bool FX_Schedule(FX_Pool* pool, FX_Closure closure, bool is_for_anyone) {
     *self = (Scheduled){
         .task = {.pool = pool, .kind = kind, .waiters = &group->waiters, .run = run_scheduled},
         .older = group->newest,
-        .guard = {.group = group, .depth = scheduler.depth + 1, .is_task = true},
-        .ticket = latest_ticket,
+        .guard = {NULL, group, scheduler.depth + 1, .is_task = true, .ticket = latest_ticket},
         .closure = closure,
     };
     if (group->newest) group->newest->newer = self;

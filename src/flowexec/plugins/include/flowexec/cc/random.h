@@ -98,8 +98,8 @@ class GuardedPhiloxRandom {
   }
   // Two zeros ask for another sequence each time.
   void Init(int64 seed, int64 seed2) {
-    using random::PhiloxRandom;
-    next_ = seed || seed2 ? PhiloxRandom(seed, seed2) : PhiloxRandom(random::New64(), random::New64());
+    if (seed == 0 && seed2 == 0) seed = random::New64(), seed2 = random::New64();
+    next_ = random::PhiloxRandom(seed, seed2);
   }
 
   random::PhiloxRandom ReserveSamples128(int64 count) {

@@ -26,7 +26,7 @@ inline Status GetWindowedOutputSizeVerbose(int64 size, int64 window, int64 dilat
                                            Padding padding, int64* places, int64* before,
                                            int64* after) {
   if (stride < 1 || dilation < 1) {
-    return errors::InvalidArgument("stride ", stride, " and dilation ", dilation, " must be positive");
+    return errors::InvalidArgument("stride ", stride, " or dilation ", dilation, " is below 1");
   }
   const int64 reach = (window - 1) * dilation + 1;
   if (padding == SAME) {
