@@ -72,6 +72,7 @@ HEADER = '#include "tensorflow/c/kernels.h"\n'
         ("op.c", HEADER + "void f(void) { TF_GetStream(0, 0); }", "C API has no TF_GetStream"),
         ("op.cc", HEADER + "void f() { TF_GetStream(0, 0); }", "C API has no TF_GetStream"),
         ("op.c", "int TF_GetFrameId();" + constant_op("A", "TF_GetFrameId()"), "no TF_GetFrameId"),
+        ("op.c", '#include "third_party/mine.h"', "op.c does not compile"),
         ("op.c", "int g(void);" + constant_op("A", "g()"), "the library (-l) that defines"),
     ],
 )

@@ -18,6 +18,29 @@ def test_splitting_and_printing(helpers, session, text, at_word, at_any, said):
     assert [np.asarray(x).astype(str).tolist() for x in results] == [at_word, at_any, said]
 
 
+def test_a_number_is_read_only_if_it_is_whole_and_fits(helpers, session):
+    texts = ["7", " +12\r\n", "-2147483648"]
+    assert session.run([helpers.number(text) for text in texts]) == [7, 12, -(2**31)]
+    for text in ["", "+-1", "1.5", "0x1", "1 2", "2147483648"]:
+        with pytest.raises(fx.InvalidArgumentError, match="no number"):
+            session.run(helpers.number(text))
+
+
+@pytest.mark.parametrize(
+    ("shape", "most", "text"),
+    [
+        ((), 3, "0"),
+        ((4,), 3, "0 1 2..."),
+        ((2, 2), -1, "[0 1][2 3]"),
+        ((2, 2), 2, "[0 1]..."),
+        ((2, 2, 2), 5, "[[0 1][2 3]][[4...]]..."),
+    ],
+)
+def test_a_summary_nests_as_tensorflows_does(helpers, session, shape, most, text):
+    x = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+    assert session.run(helpers.summary(x, most)) == text.encode()
+
+
 def test_status_or_holds_a_value(helpers, session):
     assert session.run(helpers.eighth(40)) == 5
 

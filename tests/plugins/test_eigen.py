@@ -60,6 +60,7 @@ def test_assigning_a_view_copies_its_elements(eigen, session):
         ("misaligned", fx.InternalError, "not aligned needs unaligned_flat"),
         ("two shapes", fx.InternalError, "Eigen requires dimensions_match"),
         ("stray", fx.OutOfRangeError, "no element 3 among a tensor's 3"),
+        ("stray in braces", fx.OutOfRangeError, "no element 5 among a tensor's 5"),
     ],
 )
 def test_what_would_crash_in_eigen_fails_the_step(eigen, session, act, error, why):

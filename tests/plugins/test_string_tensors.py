@@ -78,7 +78,9 @@ def test_a_kernel_for_any_type_leaves_objects_to_the_built_in_one(tmp_path):
           using OpKernel::OpKernel;
           void Compute(OpKernelContext* ctx) override { ctx->set_output(0, ctx->input(0)); }
         };
-        REGISTER_KERNEL_BUILDER(Name("Identity").Device(DEVICE_CPU), Same);
+        #define REGISTER(T) REGISTER_KERNEL_BUILDER( \\
+            Name("Identity").Device(DEVICE_CPU).TypeConstraint<T>("T"), Same)
+        TF_CALL_ALL_TYPES(REGISTER)
     """)
     program = f"""
         fx.load_op_library({str(source)!r}, flags="-O0")

@@ -16,8 +16,10 @@ from support.processes import run_python
 needs_two_threads = pytest.mark.skipif(thread_budget() < 2, reason="needs two cores")
 
 LOOPS = [("Spread", how) for how in ["shard", "parallel for", "blocks", "worker ids", "nested"]]
+LOOPS += [("Spread", "readers")]
 LOOPS += [("SpreadLater", "shard"), ("EigenSpread", ""), ("EigenSpread", "nested")]
 TASKS = [("Spread", how) for how in ["schedule", "schedule in a task", "own pool"]]
+TASKS += [("Spread", "condition variable")]
 OWN_THREAD = [("Spread", f"{how} on its own thread") for how in ["shard", "schedule"]]
 
 
@@ -83,7 +85,7 @@ FAILURES = [
 @pytest.mark.parametrize(
     ("op", "how"),
     [
-        *[("Spread", how) for how in ["shard", "schedule", "own pool"]],
+        *[("Spread", how) for how in ["shard", "schedule", "own pool", "condition variable"]],
         *[("SpreadLater", "shard"), ("EigenSpread", "")],
     ],
 )
@@ -102,6 +104,20 @@ def test_a_failure_in_a_piece_fails_the_step(spread, session, op, how, actor, ac
 def test_a_failure_ends_every_wait_above_it(spread, session, op, how):
     with pytest.raises(fx.UnknownError, match="thrown by a piece"):
         session.run(spread(op, how, 50, meet=2, act="throw"))
+
+
+@needs_two_threads
+def test_a_failed_check_waits_for_the_tasks_though_the_kernel_catches_it(spread, session):
+    with pytest.raises(fx.InternalError, match="in a piece"):
+        session.run(spread("Spread", "catching all", 2, meet=2, act="check", actor="caller"))
+
+
+def test_a_failure_waits_for_no_lock_of_its_own_and_no_lasting_thread(ops, graph, capfd):
+    with fx.Session(graph) as session:
+        with pytest.raises(fx.UnknownError, match="with a lock held"):
+            session.run(ops.entangled())
+        assert not capfd.readouterr().err
+    assert capfd.readouterr().err == "the server has closed\n"
 
 
 def test_a_failure_in_a_constructors_task_fails_the_construction(ops, session):

@@ -74,9 +74,8 @@ def _kernel(
         allowed = {name for name, code in TF_CODES.items() if bits >> code & 1}
         constraints[attr] = constraints.get(attr, ALL) & allowed
     op, takes_strings = _text(registration.op), bool(entries["strings"])
-    # A built-in kernel takes any objects, so it gives way only to one that asks for strings.
+    # A built-in kernel takes any objects, and gives them back as they were, so it keeps those.
     is_built_in = op in REGISTRY.ops and REGISTRY.ops[op].module is None
-    asks_for_strings = any("object" in allowed for allowed in constraints.values())
     return KernelDef(
         op=op,
         implementation=kernel_class(runtime, registration, takes_strings),
@@ -86,5 +85,5 @@ def _kernel(
         module=path,
         priority=entries["priority"][-1].number if entries["priority"] else 0,
         is_native=True,
-        takes_objects=takes_strings and (asks_for_strings or not is_built_in),
+        takes_objects=takes_strings and not is_built_in,
     )

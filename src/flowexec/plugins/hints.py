@@ -10,7 +10,8 @@ _MISSING_NAME = re.compile(
     r"|['\u2018](TF_\w+)['\u2019] (?:was not declared|undeclared|does not name a type)"
 )
 _MISSING_HEADER = re.compile(
-    r"^(.*?:\d+)(?::\d+)?: fatal error: '?((?:tensorflow|tsl|xla|absl|third_party)/[^\s:']+)",
+    r"^(.*?:\d+)(?::\d+)?: fatal error: '?"
+    r"((?:third_party/eigen3|(?:third_party/)?(?:tensorflow|tsl|xla|absl))/[^\s:']+)",
     re.MULTILINE,
 )
 _REAL_ABSEIL = re.compile(r"(?<!plugins/include)/absl/\S+:\d+:\d+: error")

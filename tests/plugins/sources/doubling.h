@@ -37,8 +37,9 @@ class Doubling {
   }
   // Unwinding must not get here while a piece is using this.
   ~Doubling() {
-    if (running_) std::abort();
+    if (!IsIdle()) std::abort();
   }
+  bool IsIdle() const { return running_ == 0; }
 
   void operator()(int64 begin, int64 end) {
     ++running_;

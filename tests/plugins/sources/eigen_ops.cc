@@ -61,6 +61,7 @@ struct ActOp : OpKernel {
     if (act == "misaligned") y->flat<float>() = tail.flat<float>();
     if (act == "two shapes") y->flat<float>() = x.flat<float>() + y->flat<float>();
     if (act == "stray") x.matrix<float>()(0, x.dim_size(1));
+    if (act == "stray in braces") x.matrix<float>()({x.dim_size(0), 0});
   }
   string act;
 };

@@ -1,6 +1,7 @@
 // Kernels on strings, and ones that use the helpers of real ops, under old and new names.
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -39,7 +40,12 @@ KERNEL(Shout) {
   Tensor* y;
   OP_REQUIRES_OK(ctx, ctx->allocate_output(0, ctx->input(0).shape(), &y));
   const auto x = ctx->input(0).flat<tstring>();
-  for (int64 i = 0; i < x.size(); ++i) y->flat<string>()(i) += str_util::Uppercase(x(i)) + "!";
+  for (int64 i = 0; i < x.size(); ++i) {
+    y->flat<string>()(i) += str_util::Uppercase(x(i));
+    tstring& shouted = y->flat<tstring>()({i});
+    shouted.resize_uninitialized(x(i).size() + 1);
+    shouted.mdata()[x(i).size()] = '!';
+  }
 }
 
 REGISTER_OP("ShoutLater").Input("x: string").Output("y: string");
@@ -105,6 +111,21 @@ KERNEL(Pieces) {
                          "%s %d%d%d %s", def().op().c_str(), counts.contains("a"),
                          absl::StartsWith(text, "a,"), absl::EndsWith(text, "a,"),
                          ctx->mutable_output(1)->SummarizeValue(2).c_str())));
+}
+
+REGISTER_OP("Number").Input("text: string").Output("value: int32");
+KERNEL(Number) {
+  int32 value;
+  OP_REQUIRES(ctx, absl::SimpleAtoi(ctx->input(0).scalar<tstring>()(), &value),
+              errors::InvalidArgument("no number"));
+  ctx->set_output(0, Tensor(value));
+}
+
+REGISTER_OP("Summary").Input("x: int64").Input("most: int64").Output("text: string");
+KERNEL(Summary) {
+  Tensor* text;
+  OP_REQUIRES_OK(ctx, ctx->allocate_output(0, {}, &text));
+  text->scalar<tstring>()() = ctx->input(0).SummarizeValue(ctx->input(1).scalar<int64>()());
 }
 
 // ---- Statuses ----

@@ -51,6 +51,32 @@ static void Spread(const string& how, Pool* pool, Doubling& work) {
     Notification done;
     pool->Schedule([&] { ScheduleAndWait(pool, work), done.Notify(); });
     done.WaitForNotification();
+  } else if (how == "condition variable") {
+    mutex guard;
+    condition_variable changed;
+    bool is_done = false;
+    pool->Schedule([&] {
+      work(1, work.size);
+      mutex_lock lock(guard);
+      is_done = true;
+      changed.notify_one();
+    });
+    work(0, 1);
+    mutex_lock lock(guard);
+    while (!is_done) changed.wait(lock);
+  } else if (how == "readers") {
+    mutex guard;
+    tf_shared_lock outer(guard);
+    Shard(threads, pool, work.size, kCostly, [&](int64 begin, int64 end) {
+      tf_shared_lock inner(guard);
+      work(begin, end);
+    });
+  } else if (how == "catching all") {
+    try {
+      ScheduleAndWait(pool, work);
+    } catch (...) {
+      if (!work.IsIdle()) std::abort();
+    }
   } else if (how == "own pool") {
     Pool own(Env::Default(), "own", 3);
     ScheduleAndWait(&own, work);
@@ -117,6 +143,38 @@ struct StragglerOp : OpKernel {
   }
 };
 REGISTER_KERNEL_BUILDER(Name("Straggler").Device(DEVICE_CPU), StragglerOp);
+
+// It fails with a lock held that its tasks want, after starting a thread that outlives the call.
+REGISTER_OP("Entangled");
+struct EntangledOp : OpKernel {
+  using OpKernel::OpKernel;
+  ~EntangledOp() override { is_closing.Notify(); }
+  void Compute(OpKernelContext* ctx) override {
+    server.reset(ctx->env()->StartThread({}, "server", [this] {
+      is_closing.WaitForNotification();
+      std::fputs("the server has closed\n", stderr);
+    }));
+    Notification has_begun, is_consuming;
+    condition_variable never;
+    ctx->env()->SchedClosure([&] {
+      mutex_lock consuming(guard);
+      is_consuming.Notify();
+      never.wait(consuming, [] { return false; });
+    });
+    is_consuming.WaitForNotification();
+    mutex_lock lock(guard);
+    ctx->env()->SchedClosure([&] {
+      has_begun.Notify();
+      mutex_lock waiting(guard);
+    });
+    has_begun.WaitForNotification();
+    throw std::runtime_error("thrown with a lock held");
+  }
+  mutex guard;
+  Notification is_closing;
+  std::unique_ptr<Thread> server;
+};
+REGISTER_KERNEL_BUILDER(Name("Entangled").Device(DEVICE_CPU), EntangledOp);
 
 REGISTER_OP("PoolSize").Output("threads: int32").Attr("fails_when_made: bool = false");
 class PoolSizeOp : public OpKernel {

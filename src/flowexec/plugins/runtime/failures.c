@@ -123,15 +123,3 @@ void FX_NoteEigenUse(bool is_used) {
   misuse(TF_FAILED_PRECONDITION,
          "only some of its C++ sources were compiled with `--cflags --eigen`; use it for all");
 }
-
-bool FX_Abandon(void) {
-  if (innermost_guard) return innermost_guard->is_task || innermost_guard->failure != NULL;
-  /* The main thread is here only if it is running static destructors. */
-  if (is_loaded && syscall(SYS_gettid) != getpid()) pthread_exit(NULL);
-  return false;
-}
-
-bool FX_Fatal(TF_Code code, const char* message) {
-  blame_this_thread(code, message);
-  return FX_Abandon();
-}

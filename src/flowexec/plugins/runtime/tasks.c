@@ -96,11 +96,12 @@ static void run_scheduled(Task* task, int thread_id) {
   finish_task((Scheduled*)task, false);
 }
 
-bool FX_Schedule(FX_Pool* pool, FX_Closure closure, bool is_for_anyone) {
+bool FX_Schedule(FX_Pool* pool, FX_Closure closure, FX_TaskUse use) {
   if (threading == &before_loading) return false;
-  const Guard scheduler = current_guard();
+  const bool is_detached = use == FX_DETACHED;
+  const Guard scheduler = is_detached ? (Guard){.group = new_group(NULL)} : current_guard();
   Group* group = scheduler.group;
-  const TaskKind kind = is_for_anyone && is_shared(pool) ? TASK_FOR_ANYONE : TASK_FOR_POOL;
+  const TaskKind kind = use == FX_FOR_ANYONE && is_shared(pool) ? TASK_FOR_ANYONE : TASK_FOR_POOL;
   lock_pools();
   restart_if_forked(pool);
   const bool can_run = pool->threads || add_thread(pool) || kind == TASK_FOR_ANYONE;
@@ -109,7 +110,7 @@ bool FX_Schedule(FX_Pool* pool, FX_Closure closure, bool is_for_anyone) {
     *self = (Scheduled){
         .task = {.pool = pool, .kind = kind, .waiters = &group->waiters, .run = run_scheduled},
         .older = group->newest,
-        .guard = {NULL, group, scheduler.depth + 1, .is_task = true, .ticket = latest_ticket},
+        .guard = {NULL, group, scheduler.depth + 1, true, is_detached ? 0 : latest_ticket},
         .closure = closure,
     };
     if (group->newest) group->newest->newer = self;
@@ -119,6 +120,7 @@ bool FX_Schedule(FX_Pool* pool, FX_Closure closure, bool is_for_anyone) {
     enqueue(&self->task);
     if (group->waiters) announce_change();
   }
+  if (is_detached) release_group(group);
   unlock_pools();
   return can_run;
 }
@@ -188,6 +190,19 @@ bool FX_WaitForZero(const int64_t* count) {
   return has_succeeded;
 }
 
+/* Tasks that have outlived their call serve later ones, and one's failure does not stop the rest. */
+bool FX_IsStopping(void) {
+  const Group* group = innermost_guard ? innermost_guard->group : NULL;
+  if (group == NULL) return false;
+  const uint64_t ticket = latest_ticket;
+  lock_pools();
+  const bool is_stopping =
+      group->is_stopping && (group->failure || call_of((void*)(uintptr_t)group->ticket));
+  unlock_pools();
+  latest_ticket = ticket;
+  return is_stopping;
+}
+
 bool FX_CountDown(int64_t* count) {
   /* The waiter may free the count as soon as it is zero. */
   if (__atomic_sub_fetch(count, 1, __ATOMIC_ACQ_REL) != 0) return false;
@@ -204,14 +219,17 @@ bool FX_CountDown(int64_t* count) {
  * personality routine on the way (the Itanium C++ ABI, "Base ABI"). FX_CallJoiningTasks has this
  * one, and sits just inside the `try` of FX_CallCatching. */
 
+static void stop_own_tasks(void) {
+  if (innermost_guard == NULL || innermost_guard->group == NULL) return;
+  lock_pools();
+  stop_group(innermost_guard);
+  unlock_pools();
+}
+
 __attribute__((used)) static _Unwind_Reason_Code stop_tasks_on_exception(int version,
                                                                          _Unwind_Action phase) {
   (void)version;
-  if (phase & _UA_SEARCH_PHASE && innermost_guard && innermost_guard->group) {
-    lock_pools();
-    stop_group(innermost_guard);
-    unlock_pools();
-  }
+  if (phase & _UA_SEARCH_PHASE) stop_own_tasks();
   return _URC_CONTINUE_UNWIND;
 }
 
@@ -219,6 +237,19 @@ __attribute__((noinline)) void FX_CallJoiningTasks(void (*body)(void*), void* da
   body(data);
   /* 0x1b is a 4-byte address relative to the table. Coming last, this also rules out a tail call. */
   __asm__ volatile(".cfi_personality 0x1b, stop_tasks_on_exception");
+}
+
+bool FX_Abandon(void) {
+  stop_own_tasks(); /* A handler of the kernel's may come before ours. */
+  if (innermost_guard) return innermost_guard->is_task || innermost_guard->failure != NULL;
+  /* The main thread is here only if it is running static destructors. */
+  if (is_loaded && syscall(SYS_gettid) != getpid()) pthread_exit(NULL);
+  return false;
+}
+
+bool FX_Fatal(TF_Code code, const char* message) {
+  blame_this_thread(code, message);
+  return FX_Abandon();
 }
 
 /* ---- Parallel loops ---- */

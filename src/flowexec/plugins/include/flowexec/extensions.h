@@ -114,6 +114,12 @@ typedef struct {
   void* data;
 } FX_Closure;
 
+typedef enum {
+  FX_FOR_POOL,   /* It is part of the call that schedules it. */
+  FX_FOR_ANYONE, /* So is this, and a thread that waits for it may run it. */
+  FX_DETACHED,   /* It belongs to no call, and a failure of one does not wait for it. */
+} FX_TaskUse;
+
 FX_Pool* FX_SharedPool(void);
 FX_Pool* FX_NewPool(int threads);
 /* It waits for the pool's tasks. */
@@ -121,9 +127,10 @@ void FX_DeletePool(FX_Pool* pool);
 int FX_PoolSize(const FX_Pool* pool);
 /* -1 on a thread that is not one of the pool's. */
 int FX_CurrentThreadId(const FX_Pool* pool);
-/* With `is_for_anyone`, a thread that waits for the task may run it. False if there is no thread
- * to run it, and then the closure is still the caller's. */
-bool FX_Schedule(FX_Pool* pool, FX_Closure closure, bool is_for_anyone);
+/* False if there is no thread to run it, and then the closure is still the caller's. */
+bool FX_Schedule(FX_Pool* pool, FX_Closure closure, FX_TaskUse use);
+/* Whether the call that this thread works for has failed, so that its waits should give up. */
+bool FX_IsStopping(void);
 /* True if that has made it zero. */
 bool FX_CountDown(int64_t* count);
 /* False if a task of the same call has failed instead. */

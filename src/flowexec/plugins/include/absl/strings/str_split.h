@@ -1,1 +1,1 @@
-#include "flowexec/cc/all.h"
+#include "flowexec/cc/parsing.h"

@@ -1,12 +1,15 @@
 // A wait for tasks that gives up when one of them fails, since that one will never signal.
 #pragma once
 
+#include <exception>
+
 #include "flowexec/extensions.h"
 
 namespace flowexec {
 
+// A second exception, from a destructor that the first is running, would end the process.
 inline void Abandon() {
-  if (FX_Abandon()) throw Abandoned();
+  if (FX_Abandon() && !std::uncaught_exceptions()) throw Abandoned();
 }
 
 class Countdown {

@@ -28,6 +28,10 @@ class CheckedMap : public Map {
   auto& operator()(const std::array<Int, kCount>& indexes) const {
     return std::apply(*this, indexes);
   }
+  // For indexes in braces.
+  auto& operator()(const std::array<typename Map::Index, Map::NumIndices>& indexes) const {
+    return std::apply(*this, indexes);
+  }
   template <typename Int, int kCount>
   auto& operator()(const Eigen::DSizes<Int, kCount>& indexes) const {
     return (*this)(static_cast<const std::array<Int, kCount>&>(indexes));

@@ -18,7 +18,7 @@ constexpr const char* AttrKind() {
   else if constexpr (std::is_integral_v<T>) return "int";
   else if constexpr (std::is_floating_point_v<T>) return "float";
   else if constexpr (std::is_same_v<T, DataType>) return "type";
-  else if constexpr (std::is_same_v<T, string> || NamedAttr<T>::value) return "string";
+  else if constexpr (std::is_base_of_v<string, T> || NamedAttr<T>::value) return "string";
   else if constexpr (std::is_convertible_v<T, PartialTensorShape>) return "shape";
   else static_assert(!sizeof(T), "GetAttr cannot read this type");
 }
@@ -29,7 +29,7 @@ bool ReadItem(const FX_Item& item, T* value) {
   using namespace tensorflow;
   if constexpr (std::is_floating_point_v<T>) {
     *value = static_cast<float>(item.real);  // as TensorFlow stores it
-  } else if constexpr (std::is_same_v<T, string>) {
+  } else if constexpr (std::is_base_of_v<string, T>) {
     value->assign(static_cast<const char*>(item.data), item.number);
   } else if constexpr (NamedAttr<T>::value) {
     return NamedAttr<T>::Read(StringPiece(static_cast<const char*>(item.data), item.number), value);

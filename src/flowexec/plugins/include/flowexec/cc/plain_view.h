@@ -49,6 +49,8 @@ class PlainView {
   T& operator()(const std::array<Int, kCount>& indexes) const {
     return std::apply(*this, indexes);
   }
+  // For indexes in braces.
+  T& operator()(const Dimensions& indexes) const { return std::apply(*this, indexes); }
   T& operator[](Index index) const { return (*this)(index); }
 
   const PlainView& setConstant(const T& value) const {

@@ -33,6 +33,9 @@ inline std::string AsciiStrToUpper(string_view text) {
   return result;
 }
 
+inline void AsciiStrToLower(std::string* text) { *text = AsciiStrToLower(*text); }
+inline void AsciiStrToUpper(std::string* text) { *text = AsciiStrToUpper(*text); }
+
 struct SkipEmpty {
   bool operator()(string_view piece) const { return !piece.empty(); }
 };
@@ -86,7 +89,7 @@ template <typename Text, typename Separator, typename Filter = AllowEmpty>
 flowexec::Pieces StrSplit(Text&& given, const Separator& separator, Filter is_kept = {}) {
   flowexec::Pieces pieces;
   string_view text = given;
-  if constexpr (std::is_same_v<std::remove_const_t<Text>, std::string>) {
+  if constexpr (std::is_base_of_v<std::string, Text>) {
     text = *(pieces.owner = std::make_shared<std::string>(given));
   }
   for (size_t start = 0;;) {

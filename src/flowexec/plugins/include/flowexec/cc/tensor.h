@@ -87,16 +87,20 @@ class Tensor {
   string DebugString() const {
     return absl::StrCat("Tensor<type: ", DataTypeString(dtype_), " shape: ", shape_, ">");
   }
-  // The first `most` elements, or all if that is negative, as one row.
-  string SummarizeValue(int64 most, bool = false) const {
+  // The first `most` elements, or all if that is negative. Each axis but the first is in brackets.
+  string SummarizeValue(int64 most) const {
     const int64 shown = std::min<uint64>(most, NumElements());
     std::ostringstream text;
     for (int64 index = 0; index < shown; ++index) {
-      if (index) text << ' ';
+      const int opened = AxesStartingAt(index);
+      text << string(opened, '[') << (index && !opened ? " " : "");
 #define FX_SHOW(type, CONSTANT) \
   if (dtype_ == DT_##CONSTANT) text << flowexec::Printable(static_cast<type*>(data())[index]);
       FX_FOR_EACH_TYPE(FX_SHOW)
 #undef FX_SHOW
+      const int closed = AxesStartingAt(index + 1);
+      if (index + 1 == shown && dims() > 1 && !closed) text << "...";
+      text << string(index + 1 < shown ? closed : std::max(dims() - 1, 0), ']');
     }
     return text.str() + (shown < NumElements() ? "..." : "");
   }
@@ -221,6 +225,13 @@ class Tensor {
 
   static size_t ElementSize(DataType dtype) {
     return dtype == DT_STRING ? sizeof(tstring) : DataTypeSize(dtype);
+  }
+
+  // How many of the last axes, short of the first, begin afresh at this element.
+  int AxesStartingAt(int64 index) const {
+    int axis = dims() - 1;
+    for (; axis > 0 && index % dim_size(axis) == 0; --axis) index /= dim_size(axis);
+    return std::max(dims() - 1 - axis, 0);
   }
 
   template <typename T>

@@ -11,12 +11,12 @@
 
 namespace flowexec {
 
-inline void Schedule(FX_Pool* pool, std::function<void()> task, bool is_for_anyone = false) {
+inline void Schedule(FX_Pool* pool, std::function<void()> task, FX_TaskUse use = FX_FOR_POOL) {
   using Task = std::function<void()>;
   const FX_Closure closure = {[](void* held) { (*static_cast<Task*>(held))(); },
                               [](void* held) { delete static_cast<Task*>(held); },
                               new Task(std::move(task))};
-  if (FX_Schedule(pool, closure, is_for_anyone)) return;
+  if (FX_Schedule(pool, closure, use)) return;
   closure.destroy(closure.data);
   Fail(TF_RESOURCE_EXHAUSTED, "cannot start a thread");
 }
@@ -129,7 +129,7 @@ class ThreadPool {
   }
 
 #ifdef FX_WITH_EIGEN
-  Eigen::ThreadPoolInterface* AsEigenThreadPool() { return &for_eigen_; }
+  Eigen::ThreadPoolInterface* AsEigenThreadPool() const { return &for_eigen_; }
 #endif
 
  private:
@@ -158,12 +158,12 @@ class ThreadPool {
   }
 
 #ifdef FX_WITH_EIGEN
-  struct ForEigen : Eigen::ThreadPoolInterface {
+  mutable struct ForEigen : Eigen::ThreadPoolInterface {
     explicit ForEigen(const ThreadPool* owner) : owner(owner) {}
     int NumThreads() const override { return owner->NumThreads(); }
     int CurrentThreadId() const override { return owner->CurrentThreadId(); }
     void Schedule(std::function<void()> task) override {
-      flowexec::Schedule(owner->pool(), std::move(task), true);
+      flowexec::Schedule(owner->pool(), std::move(task), FX_FOR_ANYONE);
     }
     const ThreadPool* owner;
   } for_eigen_{this};
@@ -183,10 +183,12 @@ inline void Shard(int max_parallelism, thread::ThreadPool* workers, int64 total,
 // Deleting it waits for its function to return.
 class Thread {
  public:
-  explicit Thread(std::function<void()> body) { pool_.Schedule(std::move(body)); }
+  explicit Thread(std::function<void()> body) {
+    flowexec::Schedule(pool_.get(), std::move(body), FX_DETACHED);
+  }
 
  private:
-  thread::ThreadPool pool_{nullptr, "", 1};
+  std::unique_ptr<FX_Pool, void (*)(FX_Pool*)> pool_{FX_NewPool(1), FX_DeletePool};
 };
 
 // Its clock and its threads. It has no file system.

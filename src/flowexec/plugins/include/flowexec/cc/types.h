@@ -22,7 +22,17 @@ using uint64 = uint64_t;
 using Eigen::bfloat16;
 using complex64 = std::complex<float>;
 using complex128 = std::complex<double>;
-using tstring = std::string;
+
+// An element of a tensor of strings. It adds no data, so older ops can read it as a std::string.
+struct tstring : std::string {
+  using basic_string::basic_string;
+  using basic_string::operator=;
+  tstring() = default;
+  tstring(std::string text) : basic_string(std::move(text)) {}
+
+  void resize_uninitialized(size_t size) { resize(size); }
+  char* mdata() { return data(); }
+};
 
 inline constexpr int32 kint32min = INT32_MIN, kint32max = INT32_MAX;
 inline constexpr int64 kint64min = INT64_MIN, kint64max = INT64_MAX;
@@ -72,11 +82,13 @@ struct EnumToDataType;
 FX_FOR_EACH_TYPE(FX_BOTH_WAYS)
 #undef FX_BOTH_WAYS
 
-// Older ops take int64 to be `long long`.
+// Older ops take int64 to be `long long`, and a string to be a std::string.
 template <>
 struct DataTypeToEnum<long long> : DataTypeToEnum<int64> {};
 template <>
 struct DataTypeToEnum<unsigned long long> : DataTypeToEnum<uint64> {};
+template <>
+struct DataTypeToEnum<std::string> : DataTypeToEnum<tstring> {};
 template <typename T>
 struct DataTypeToEnum<const T> : DataTypeToEnum<T> {};
 
@@ -129,3 +141,6 @@ T SubtleMustCopy(const T& value) {
 }  // namespace internal
 
 }  // namespace tensorflow
+
+template <>
+struct std::hash<tensorflow::tstring> : std::hash<std::string> {};

@@ -1,0 +1,1 @@
+#include "flowexec/cc/parsing.h"
