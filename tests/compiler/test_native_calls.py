@@ -9,6 +9,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.backends.cpu import arenas, assembler, call, threads
+from flowexec.core.cores import thread_budget
 from support.gates import in_thread
 from support.ops import raw
 from support.processes import run_python
@@ -280,7 +281,7 @@ def test_there_are_no_more_threads_than_openmp_is_told(monkeypatch, told, count)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", told)
-    assert threads.thread_budget() == count
+    assert thread_budget() == count
 
 
 def test_compiled_code_and_blas_keep_within_a_quota():
@@ -332,7 +333,8 @@ def test_helpers_take_only_the_cores_that_callers_leave(graph, monkeypatch, othe
     monkeypatch.setattr(threads, "THREADS", 3)
     x, counts = fx.placeholder("float32", [300, 300]), []
     function = fx.Session(graph).compile(x @ np.eye(300), [x])
-    monkeypatch.setattr(threads._helpers, "_callers", set(range(others)))
+    monkeypatch.setattr(threads._helpers, "_callers", dict.fromkeys(range(others), 1))
+    monkeypatch.setattr(threads.BUSY, "compiled", others)  # So that it is put back afterwards.
     monkeypatch.setattr(threads._helpers, "wake", counts.append)
     np.testing.assert_array_equal(function(np.ones((300, 300))), np.ones((300, 300)))
     assert counts == [woken]

@@ -205,6 +205,18 @@ def test_the_device_has_the_budgets_threads(ops, session):
     assert session.run(ops.pool_size()) == thread_budget()
 
 
+def test_the_device_keeps_the_budget_that_compiled_code_has_read(ops):
+    program = f"""
+        import os
+        from flowexec.backends.cpu.threads import THREADS
+        os.environ["OMP_NUM_THREADS"] = "1"
+        ops = fx.load_op_library({str(SOURCES / "threads.cc")!r}, flags={STRICT})
+        with fx.Graph() as g:
+            print(THREADS, fx.Session(g).run(ops.pool_size()))
+    """
+    assert run_python(program).split() == [str(thread_budget())] * 2
+
+
 def test_with_a_budget_of_one_thread_all_still_runs(ops):
     hows = [how for op, how in LOOPS + TASKS + OWN_THREAD if op == "Spread"]
     program = f"""

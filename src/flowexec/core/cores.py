@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 
 
@@ -24,6 +25,15 @@ def thread_budget() -> int:
     # It may be a list, with a number for each level of nesting.
     told = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(cores, int(told) or cores) if told.isdecimal() else cores
+
+
+@functools.cache
+def pools_budget() -> int:
+    """Return the budget as it was when compiled code or an op library first asked.
+
+    Their pools last as long as the process, and must agree on how many threads they share.
+    """
+    return thread_budget()
 
 
 def limit_blas() -> None:

@@ -9,7 +9,7 @@ from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_int, c_int64, 
 from typing import Any
 
 from flowexec.core import cpython
-from flowexec.core.cores import BUSY, BusyThreads, thread_budget
+from flowexec.core.cores import BUSY, BusyThreads, pools_budget
 from flowexec.core.errors import Code, error_class
 from flowexec.core.forks import ForkAware
 from flowexec.core.shapes import MAX_RANK
@@ -118,7 +118,7 @@ class _SharedThreads(ForkAware):
     """The memory of the thread pool that all libraries share."""
 
     def __init__(self) -> None:
-        self.struct = Threading(ctypes.pointer(BUSY), thread_budget())
+        self.struct = Threading(ctypes.pointer(BUSY), pools_budget())
         cpython.keep_for_ever(self.struct)  # The pool's threads outlive the interpreter.
         super().__init__()
 

@@ -13,12 +13,12 @@ from array import array
 from flowexec.backends.cpu import machine
 from flowexec.backends.cpu.kernels import runtime
 from flowexec.backends.cpu.records import MAX_THREADS
-from flowexec.core.cores import BUSY, limit_blas, thread_budget
+from flowexec.core.cores import BUSY, limit_blas, pools_budget
 from flowexec.core.forks import ForkAware
 from flowexec.core.lowering.integers import Int, ceiling, less, maximum, minimum, select, sqrt
 from flowexec.core.workers import Job, WorkerPool
 
-THREADS = min(thread_budget(), MAX_THREADS)
+THREADS = min(pools_budget(), MAX_THREADS)
 limit_blas()
 
 # Times are rough nanoseconds on one core. They decide who does the work, and never its result.
@@ -69,7 +69,7 @@ class _Helpers(ForkAware):
             spare = max(THREADS - len(self._callers) - BUSY.plugins, 0)
             frame[machine.MAY_SHARE] = spare > 0
             helpers = min(frame[machine.HELPERS], spare)
-            self._callers[caller] += helpers
+            self._callers[caller] = 1 + helpers
             self._publish_count()
             self.wake(helpers)
             status: int = runtime().execute(frame.buffer_info()[0])
