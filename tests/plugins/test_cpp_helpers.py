@@ -61,7 +61,7 @@ def test_status_or_passes_a_failure_on(helpers, session, x, odd):
 )
 def test_formats_and_windows(helpers, session, data_format, padding, inferred, shape, added):
     x = fx.placeholder("float32", [2, "h", 11, 3])
-    outputs = helpers.pooled(x, window=4, stride=2, padding=padding, data_format=data_format)
+    outputs = helpers.pool_shape(x, window=4, stride=2, padding=padding, data_format=data_format)
     assert str(outputs[0].shape) == inferred
     y, sizes = session.run(outputs, {x: np.zeros((2, 9, 11, 3))})
     assert (y.shape, sizes.tolist()) == (shape, added)

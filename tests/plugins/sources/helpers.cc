@@ -153,7 +153,7 @@ KERNEL(Eighth) {
 // ---- Images ----
 
 // The shape that a pool with a square window would give, and the padding above and below.
-REGISTER_OP("Pooled").Input("x: float").Output("y: float").Output("added: int64")
+REGISTER_OP("PoolShape").Input("x: float").Output("y: float").Output("added: int64")
     .Attr("window: int").Attr("stride: int").Attr(GetPaddingAttrString())
     .Attr(GetConvnetDataFormatAttrString())
     .SetShapeFn([](shape_inference::InferenceContext* c) {
@@ -176,7 +176,7 @@ REGISTER_OP("Pooled").Input("x: float").Output("y: float").Output("added: int64"
       c->set_output(0, shape);
       return OkStatus();
     });
-KERNEL(Pooled) {
+KERNEL(PoolShape) {
   string name;
   TensorFormat format;
   Padding padding;
