@@ -49,7 +49,7 @@ class _Kernel(OpKernel):
         self._address: int = self._runtime.create(self._registration, self._node)
 
     def freeze(self, inputs: Sequence[Array], constants: Sequence[Array | None]) -> list[Array]:
-        return list(map(self._frozen, inputs, constants))
+        return [self._frozen(x, constant) for x, constant in zip(inputs, constants, strict=True)]
 
     def _frozen(self, array: Array, constant: Array | None) -> Array:
         if array.dtype.hasobject:  # The runtime copies the strings themselves, in each call.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.metadata
 import os
 import re
 import shlex
@@ -144,6 +143,8 @@ def eigen_flags() -> list[str]:
 
 def _eigen_folders() -> list[Path]:
     """Return where the `eigen` extra, conda and the system would put Eigen, in that order."""
+    import importlib.metadata  # It is slow to import, and most loads never look for Eigen.
+
     folders = [Path(x, "include", "eigen3") for x in (sys.prefix, "/usr/local", "/usr")]
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         package = importlib.metadata.distribution("cmeel-eigen")

@@ -88,3 +88,18 @@ class Doubling {
   mutex mutex_;
   condition_variable changed_;
 };
+
+// A sync kernel that has `spread` share out its work.
+template <void (*spread)(OpKernelContext*, const string& how, Doubling&)>
+class DoublingOp : public OpKernel {
+ public:
+  explicit DoublingOp(OpKernelConstruction* ctx) : OpKernel(ctx), settings_(ctx) {}
+  void Compute(OpKernelContext* ctx) override {
+    Doubling work(ctx, settings_);
+    spread(ctx, settings_.how, work);
+    work.Finish();
+  }
+
+ private:
+  Settings settings_;
+};

@@ -67,25 +67,17 @@ struct ActOp : OpKernel {
 };
 REGISTER_KERNEL_BUILDER(Name("EigenAct").Device(DEVICE_CPU), ActOp);
 
-DOUBLING_OP("EigenSpread");
-class SpreadOp : public OpKernel {
- public:
-  explicit SpreadOp(OpKernelConstruction* ctx) : OpKernel(ctx), settings_(ctx) {}
-  void Compute(OpKernelContext* ctx) override {
-    Doubling work(ctx, settings_);
-    const Cpu& cpu = ctx->eigen_device<Cpu>();
-    const Eigen::TensorOpCost cost(0, 0, kCostly);
-    cpu.parallelFor(work.size, cost, [&](Eigen::Index begin, Eigen::Index end) {
-      if (settings_.how != "nested") return work(begin, end);
-      cpu.parallelFor(end - begin, cost, [&](auto a, auto b) { work(begin + a, begin + b); });
-    });
-    work.Finish();
-  }
+static void Spread(OpKernelContext* ctx, const string& how, Doubling& work) {
+  const Cpu& cpu = ctx->eigen_device<Cpu>();
+  const Eigen::TensorOpCost cost(0, 0, kCostly);
+  cpu.parallelFor(work.size, cost, [&](Eigen::Index begin, Eigen::Index end) {
+    if (how != "nested") return work(begin, end);
+    cpu.parallelFor(end - begin, cost, [&](auto a, auto b) { work(begin + a, begin + b); });
+  });
+}
 
- private:
-  Settings settings_;
-};
-REGISTER_KERNEL_BUILDER(Name("EigenSpread").Device(DEVICE_CPU), SpreadOp);
+DOUBLING_OP("EigenSpread");
+REGISTER_KERNEL_BUILDER(Name("EigenSpread").Device(DEVICE_CPU), DoublingOp<Spread>);
 
 void Launch(const Eigen::GpuDevice& gpu, void* stream);
 struct GpuOp : OpKernel {

@@ -19,7 +19,8 @@ static void ScheduleAndWait(Pool* pool, Doubling& work) {
   left.Wait();
 }
 
-static void Spread(const string& how, Pool* pool, Doubling& work) {
+static void Spread(OpKernelContext* ctx, const string& how, Doubling& work) {
+  Pool* pool = ctx->device()->tensorflow_cpu_worker_threads()->workers;
   const int threads = pool->NumThreads();
   if (how == "shard") {
     Shard(threads, pool, work.size, kCostly, std::ref(work));
@@ -81,7 +82,7 @@ static void Spread(const string& how, Pool* pool, Doubling& work) {
     Pool own(Env::Default(), "own", 3);
     ScheduleAndWait(&own, work);
   } else if (how == "shard on its own thread") {
-    std::thread([&] { Spread("shard", pool, work); }).join();
+    std::thread([&] { Spread(ctx, "shard", work); }).join();
   } else if (how == "schedule on its own thread") {
     std::thread([&] { ScheduleAndWait(pool, work); }).join();
   } else {
@@ -90,19 +91,7 @@ static void Spread(const string& how, Pool* pool, Doubling& work) {
 }
 
 DOUBLING_OP("Spread");
-class SpreadOp : public OpKernel {
- public:
-  explicit SpreadOp(OpKernelConstruction* ctx) : OpKernel(ctx), settings_(ctx) {}
-  void Compute(OpKernelContext* ctx) override {
-    Doubling work(ctx, settings_);
-    Spread(settings_.how, ctx->device()->tensorflow_cpu_worker_threads()->workers, work);
-    work.Finish();
-  }
-
- private:
-  Settings settings_;
-};
-REGISTER_KERNEL_BUILDER(Name("Spread").Device(DEVICE_CPU), SpreadOp);
+REGISTER_KERNEL_BUILDER(Name("Spread").Device(DEVICE_CPU), DoublingOp<Spread>);
 
 // The same, in a task that calls `done`.
 DOUBLING_OP("SpreadLater");
@@ -115,7 +104,7 @@ class SpreadLaterOp : public AsyncOpKernel {
     auto task = [=] {
       {
         Doubling work(ctx, settings_);
-        Spread(is_unbounded ? "cheap" : settings_.how, pool, work);
+        Spread(ctx, is_unbounded ? "cheap" : settings_.how, work);
         work.Finish();
       }
       done();

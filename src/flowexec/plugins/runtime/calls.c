@@ -78,12 +78,16 @@ static void recycle_call(Call* call) {
 }
 
 /* NULL if the call has ended. */
-static inline Call* call_of(const void* pointer) {
-  uint64_t ticket = (uintptr_t)pointer;
+static inline Call* find_call(uint64_t ticket) {
   if (ticket == 0 || (uint32_t)ticket >= calls_made) return NULL;
   Call* call = call_at((uint32_t)ticket);
-  if (call->ticket != ticket) return NULL;
-  latest_ticket = ticket;
+  return call->ticket == ticket ? call : NULL;
+}
+
+/* The same, for a context that the library is using. This thread then counts as working for it. */
+static inline Call* call_of(const void* pointer) {
+  Call* call = find_call((uintptr_t)pointer);
+  if (call) latest_ticket = (uintptr_t)pointer;
   return call;
 }
 

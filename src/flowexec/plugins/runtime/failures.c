@@ -91,7 +91,7 @@ static void blame_this_thread(TF_Code code, const char* message) {
     return;
   }
   FirstFailure* blamed = guard && guard->is_task ? blame_scheduler(guard, code, message) : NULL;
-  Call* latest = is_helper() ? call_of((void*)(uintptr_t)latest_ticket) : NULL;
+  Call* latest = is_helper() ? find_call(latest_ticket) : NULL;
   if (latest && (blamed == NULL || blamed == &latest->failure)) {
     fail_from_afar(latest, code, message);
   }

@@ -36,7 +36,7 @@ static bool may_be_filling(const TF_Tensor* output) {
 static void snapshot_pending_outputs(const TF_Tensor* tensor) {
   Buffer* buffer = tensor->buffer;
   const uint64_t ticket = latest_ticket;
-  if (call_of((void*)(uintptr_t)ticket) == NULL) return;
+  if (find_call(ticket) == NULL) return;
   pthread_mutex_lock(&buffer->lock);
   bool is_own_output = false;
   for (TF_Tensor* output = buffer->pending; output; output = output->next_pending) {

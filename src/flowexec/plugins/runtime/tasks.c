@@ -194,12 +194,9 @@ bool FX_WaitForZero(const int64_t* count) {
 bool FX_IsStopping(void) {
   const Group* group = innermost_guard ? innermost_guard->group : NULL;
   if (group == NULL) return false;
-  const uint64_t ticket = latest_ticket;
   lock_pools();
-  const bool is_stopping =
-      group->is_stopping && (group->failure || call_of((void*)(uintptr_t)group->ticket));
+  const bool is_stopping = group->is_stopping && (group->failure || find_call(group->ticket));
   unlock_pools();
-  latest_ticket = ticket;
   return is_stopping;
 }
 
