@@ -34,7 +34,7 @@ sys.setprofile(note_registration)
 try:
     import flowexec as fx
     from flowexec import kernels
-    from flowexec.backends.cpu.backend import LOOP_DTYPES
+    from flowexec.backends.support import LOOP_DTYPES
     from flowexec.core import dtypes
     from flowexec.core.attrs import REQUIRED, AttrDef
     from flowexec.core.kernel import KernelDef

@@ -73,6 +73,36 @@ def compilations(monkeypatch, cache_folder):
     return threads
 
 
+@pytest.fixture
+def fallbacks(monkeypatch):
+    """Each set of ops that was left to the plain kernels: by a back end, or by a call."""
+    from flowexec.backends.cpu.backend import CpuBackend
+    from flowexec.backends.cuda.backend import CudaBackend
+    from flowexec.compiler.backend import Rejected
+    from flowexec.compiler.calls import PlainSegment
+
+    found, run_plain = [], PlainSegment.run
+
+    def noting_rejections(compile_segment):
+        def compile(backend, segment):
+            try:
+                return compile_segment(backend, segment)
+            except Rejected as rejection:
+                found.append(sorted(x.op.name for x in rejection.instructions))
+                raise
+
+        return compile
+
+    def noting_plain_runs(plain, *arguments):
+        found.append(sorted(x.op.name for x in plain._segment.instructions))
+        return run_plain(plain, *arguments)
+
+    for backend in CpuBackend, CudaBackend:
+        monkeypatch.setattr(backend, "compile", noting_rejections(backend.compile))
+    monkeypatch.setattr(PlainSegment, "run", noting_plain_runs)
+    return found
+
+
 def fail_instead_of_skipping(report):
     if report.skipped and os.environ.get("FLOWEXEC_NO_SKIPS"):
         report.outcome = "failed"

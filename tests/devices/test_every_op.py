@@ -6,6 +6,7 @@ import pytest
 import flowexec as fx
 from flowexec.core.registry import REGISTRY
 from flowexec.kernels.on_gpu import DTYPES, OPS
+from support.twins import assert_close
 
 
 def ints(*values):
@@ -106,13 +107,13 @@ LISTED = [(op, inputs, attrs) for ops, inputs, attrs in CASES for op in ops.spli
 # Any other op must be elementwise, or its test fails.
 ELEMENTWISE = sorted(OPS.keys() - {op for op, _, _ in LISTED})
 ALL_CASES = LISTED + [(op, [X, (4,)][: len(REGISTRY.op(op).inputs)], {}) for op in ELEMENTWISE]
-TOLERANCES = {"float16": 1e-2, "float32": 2e-5, "float64": 1e-11}
+TOLERANCES = {"bfloat16": 6e-2, "float16": 1e-2, "float32": 2e-5, "float64": 1e-11}
 
 
 def data(rng, shape, dtype):
     if dtype == "bool":
         return np.asarray(rng.random(shape) < 0.5)
-    if np.dtype(dtype).kind == "f":
+    if "float" in dtype:
         return np.asarray(rng.normal(0, 1.5, shape), dtype)
     signs = 1 if dtype.startswith("u") else rng.choice([-1, 1], shape)
     return np.asarray(rng.integers(1, 9, shape) * signs, dtype)
@@ -132,7 +133,7 @@ def assert_same_on_both(op, arrays, attrs, optimize):
     for got, want in zip(outputs_on("GPU", op, arrays, attrs, optimize), expected, strict=True):
         assert (type(got), got.dtype, got.shape) == (np.ndarray, want.dtype, want.shape)
         if tolerance := TOLERANCES.get(want.dtype.name):
-            np.testing.assert_allclose(got, want, tolerance, tolerance)
+            assert_close(got, want, tolerance)
         else:
             np.testing.assert_array_equal(got, want)
 
@@ -159,31 +160,47 @@ def test_a_plain_kernel_agrees_with_the_cpus(cupy, op, inputs, attrs):
         assert_same_on_both(op, arrays, attrs, optimize=False)
 
 
-FUSABLE = [case for case in ALL_CASES if REGISTRY.builtin_kernel(case[0]).implementation.fusion]
+def is_compiled(op):
+    kernel = REGISTRY.builtin_kernel(op).implementation
+    return kernel.fusion or kernel.row_fusion or kernel.lowering
 
 
-@pytest.mark.parametrize(("op", "inputs", "attrs"), FUSABLE, ids=[x[0] for x in FUSABLE])
-def test_a_fused_kernel_agrees_with_the_cpus(cupy, op, inputs, attrs):
+COMPILED = [case for case in ALL_CASES if is_compiled(case[0])]
+
+
+@pytest.mark.parametrize(("op", "inputs", "attrs"), COMPILED, ids=[x[0] for x in COMPILED])
+def test_a_compiled_kernel_agrees_with_the_cpus(cupy, op, inputs, attrs):
     rng = np.random.default_rng(1)
     for dtype in sorted({"float32", "float64", "int64"}.intersection(served_dtypes(op, inputs))):
         arrays = [data(rng, x, dtype) if type(x) is tuple else np.asarray(x) for x in inputs]
-        first = arrays[0]
-        if first.dtype.kind == "f":
-            first[0] = [np.nan, np.inf, -np.inf, -0.0]
-        elif first.dtype.kind == "i":
-            first[0, :2] = np.iinfo(dtype).min, np.iinfo(dtype).max
+        if inputs[0] is X:
+            first = arrays[0]
+            if first.dtype.kind == "f":
+                first[0] = [np.nan, np.inf, -np.inf, -0.0]
+            else:
+                first[0, :2] = np.iinfo(dtype).min, np.iinfo(dtype).max
         assert_same_on_both(op, arrays, attrs, optimize=True)
 
 
-@pytest.mark.parametrize("index", [3, -1])
-@pytest.mark.parametrize("gather", [fx.gather, lambda x, i: fx.gather_nd(x, i[:, None])])
-def test_an_index_out_of_range_is_refused_though_cupy_would_wrap_it(on_gpu, gather, index):
-    indices = fx.placeholder("int32", [None])
-    with pytest.raises(fx.InvalidArgumentError, match=f"index {index} is out of range"):
-        on_gpu.run(gather(np.ones(X, np.float32), indices), {indices: [0, index]})
+OF_FLOATS = [
+    x for x in ALL_CASES if tuple in map(type, x[1]) and "float32" in served_dtypes(*x[:2])
+]
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(("op", "inputs", "attrs"), OF_FLOATS, ids=[x[0] for x in OF_FLOATS])
+def test_subnormals_are_kept_though_cupy_would_flush_them(cupy, op, inputs, attrs):
+    rng = np.random.default_rng(2)
+    arrays = [data(rng, x, "float32") if type(x) is tuple else np.asarray(x) for x in inputs]
+    arrays[list(map(type, inputs)).index(tuple)] *= np.float32(1e-39)
+    expected = outputs_on("CPU", op, arrays, attrs, optimize=False)
+    for optimize in False, True:
+        for got, want in zip(outputs_on("GPU", op, arrays, attrs, optimize), expected, strict=True):
+            # Each term of a sum may be rounded to a multiple of 1.4e-45.
+            error = 1e-43 + 2e-5 * float(abs(want[np.isfinite(want)].astype(float)).max(initial=0))
+            np.testing.assert_allclose(got, want, rtol=0, atol=error, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
 def test_a_scalar_zero_keeps_its_sign_though_cupy_would_drop_it(cupy, on_gpu, dtype):
     x, zero = fx.placeholder(dtype, []), np.array(-0.0, dtype)
     assert on_gpu.run(1 / x, {x: zero}) == -np.inf

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.devices import elementwise
+from flowexec.backends.cuda import call
+from support.ops import raw
+from support.twins import assert_same_bits, compiled_and_plain
 
 DATA = np.random.default_rng(0).standard_normal((5, 3), np.float32)
 
@@ -66,7 +68,7 @@ def test_a_subnormal_share_of_a_softmax_has_a_finite_logarithm(on_gpu):
 
 
 def test_cupys_own_kernels_flush_subnormals(cupy):
-    """If this fails on a GPU, CuPy's `ElementwiseKernel` could take the place of ours."""
+    """If this fails on a GPU, the plain kernels no longer need to compute in float64."""
     assert cupy.asnumpy(cupy.asarray(np.float32([1e-39])) * 2).tolist() == [0]
 
 
@@ -85,7 +87,7 @@ VIEWS = {
 @pytest.mark.parametrize("wide", [False, True], ids=["32-bit indices", "64-bit indices"])
 def test_inputs_may_have_any_layout(cupy, on_gpu, monkeypatch, view, wide):
     if wide:
-        monkeypatch.setattr(elementwise, "_LARGEST_INT32_INDEX", 0)
+        monkeypatch.setattr(call, "_LARGEST_INT32_INDEX", 0)
     a, b = fx.placeholder("int32", None), fx.placeholder("int32", None)
     f = on_gpu.compile(a * 10_000 + b, [a, b])
     cube = np.arange(11**3, dtype=np.int32).reshape(11, 11, 11)  # It ends partway through a block.
@@ -117,9 +119,66 @@ def test_control_dependencies_hold_around_a_group(graph, on_gpu):
 def test_explain_shows_the_source_and_names_stay_out_of_it(on_gpu):
     x = fx.placeholder("float32", [3], name="*/ x")
     text = on_gpu.compile(fx.tanh(x + 1, name="}; y"), [x]).explain()
-    assert (
-        "a fused loop on GPU: AddV2 Tanh\n"
-        "            const float v0 = in0 + in1;\n"
-        "            const float v1 = tanhf(v0);\n"
-        "            out = v1;\n"
-    ) in text
+    source = text.split("a fused loop on GPU: AddV2 Tanh\n")[1].split("\n            }\n")[0]
+    assert "__global__" in source
+    assert "tanhf(" in source
+    assert "*/ x" not in source
+    assert "}; y" not in source
+
+
+def every_value(dtype):
+    size = np.dtype(dtype).itemsize
+    return np.arange(256**size).astype(f"u{size}").view(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "uint8", "int16", "uint16"])
+def test_narrow_numbers_are_rounded_after_each_op_as_on_the_cpu(cupy, fallbacks, dtype):
+    def build(x, y):
+        results = [(x * y + x) * 3 - y, fx.maximum(x, y) * x, fx.cast(x < y, dtype) + x]
+        if "float" in dtype:
+            return [*results, fx.sqrt(fx.abs(x / y)) + 1]
+        return [*results, raw("LeftShift")(x, y) + raw("RightShift")(x, y)]
+
+    values = every_value(dtype)
+    others = np.random.default_rng(0).permutation(values)
+    with np.errstate(all="ignore"):
+        for got, want in zip(*compiled_and_plain(build, values, others, device="GPU"), strict=True):
+            assert_same_bits(got.astype("float32"), want.astype("float32"))
+    assert not fallbacks
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize(("dtype", "bits"), [("float16", 11), ("bfloat16", 8)])
+def test_a_double_is_rounded_to_16_bits_only_once(cupy, graph, dtype, bits, optimize):
+    x, half_step = fx.placeholder("float64", [None]), 2.0**-bits
+    near_ties = 1 + np.array([1, 1, 1, 3, 3, 3]) * half_step + np.array([-1, 0, 1] * 2) * 2.0**-40
+    with fx.Session(graph, device="GPU", optimize=optimize) as session:
+        got = session.run(fx.cast(x, dtype), {x: [*near_ties, *-near_ties, 1e300, np.nan]})
+    nearest = 1 + np.array([0, 0, 2, 2, 4, 4]) * half_step
+    np.testing.assert_array_equal(got.astype(float), [*nearest, *-nearest, np.inf, np.nan])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_float_that_no_integer_holds_becomes_the_lowest_as_on_the_cpu(on_gpu, dtype):
+    x = fx.placeholder("float32", [None])
+    got = on_gpu.run(fx.cast(x, dtype), {x: [1e30, -1e30, np.nan, -2.7]})
+    assert got.tolist() == [np.iinfo(dtype).min] * 3 + [-2]
+
+
+def test_sizes_and_counters_are_arguments_and_are_not_uploaded(machine, on_gpu):
+    x, step = fx.placeholder("float32", [None, 3]), fx.placeholder("int32", [])
+    rows = fx.shape(x)[0]
+    y = x / fx.cast(fx.arange(0, rows) * step + rows, "float32")[:, None]
+    got, count = on_gpu.run([y, rows * 2], {x: DATA, step: 2})
+    np.testing.assert_array_equal(got, DATA / np.float32([[5], [7], [9], [11], [13]]))
+    assert count == 10
+    assert machine.uploads == machine.downloads == [DATA.shape]
+
+
+def test_warming_up_loads_the_kernels_and_the_constants(machine, on_gpu):
+    x = fx.placeholder("float32", [None, 3])
+    f = on_gpu.compile(fx.softmax(x + DATA[0]), [x])
+    f.warm_up()
+    assert machine.history == ["upload"]
+    machine.can_load_kernels = False
+    assert f(DATA).shape == DATA.shape

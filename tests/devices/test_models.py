@@ -1,6 +1,7 @@
 """Whole models, with every node on the GPU, and the benchmarks' code."""
 
 import importlib
+import itertools
 import math
 import sys
 import types
@@ -10,8 +11,10 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from support import simulated_cupy, tiny_encoder
+import token_model
+from support import simulated_cupy, tiny_decoder, tiny_encoder
 from support.onnx_models import loaded
+from support.twins import pieces
 
 
 def assert_same_on_both(build, *arrays):
@@ -39,11 +42,86 @@ async def test_a_function_can_be_moved_to_the_gpu_and_warmed_up(cupy):
     assert "from GPU to CPU" in warm.explain()
 
 
+def phases(machine):
+    """Return what the device has been doing, with each run of the same thing as one."""
+    kinds = {"kernel": "work", "product": "work", "wait": "download"}
+    found = [kind for kind, _ in itertools.groupby(kinds.get(x, x) for x in machine.history)]
+    machine.history.clear()
+    return found
+
+
+IDS = np.random.default_rng(0).integers(0, 50, (3, 7))
+MASK = (np.arange(7) < [[7], [2], [5]]).astype(np.int64)
+
+
 def test_a_loaded_encoder(cupy):
     model = loaded(tiny_encoder.encoder())
-    ids = np.random.default_rng(0).integers(0, 50, (3, 7))
-    mask = (np.arange(7) < [[7], [2], [5]]).astype(np.int64)
-    assert_same_on_both(lambda ids, mask: model(ids, mask, 0 * ids)["last_hidden_state"], ids, mask)
+    assert_same_on_both(lambda ids, mask: model(ids, mask, 0 * ids)["last_hidden_state"], IDS, MASK)
+
+
+def test_an_encoder_is_one_call_that_waits_only_for_its_result(machine, fallbacks):
+    on_cpu = loaded(tiny_encoder.encoder())
+    on_gpu = on_cpu.with_options(device="GPU")
+    assert pieces(on_gpu) == pieces(on_cpu)
+    assert on_gpu.explain().count("compiled call") == 1
+    on_gpu.warm_up()
+    machine.history.clear()
+    for rows, length in (3, 7), (1, 2):
+        on_gpu(IDS[:rows, :length], MASK[:rows, :length], 0 * IDS[:rows, :length])
+        assert phases(machine) == ["upload", "work", "download"]
+    assert not fallbacks
+
+
+@pytest.fixture
+def decoder():
+    return token_model.Decoder(tiny_decoder.CONFIG, tiny_decoder.random_weights())
+
+
+def likeliest_tokens(decoder, ids):
+    return tiny_decoder.logits_in_numpy(decoder.weights, decoder.config, ids).argmax(1).tolist()
+
+
+def test_a_decoders_cache_stays_on_the_device_as_results_and_feeds(machine, decoder):
+    @fx.function(inputs=["ids: int64[n]", *[f"{x}: float32[3, past, 8]" for x in "abcd"]])
+    def step(ids, a, b, c, d):
+        return decoder.next_token(ids, (a, b, c, d))
+
+    f = step.with_options(to_host=False).with_options(device="GPU")
+    cache, ids = [simulated_cupy.zeros((3, 0, 8), "float32")] * 4, [5, 80, 200, 7]
+    f.warm_up()
+    machine.uploads.clear()
+    for index, expected in enumerate(likeliest_tokens(decoder, ids)):
+        token, cache = f(ids[index : index + 1], *cache)
+        assert token.item() == expected
+    assert cache[0].shape == (3, 4, 8)
+    assert all(math.prod(shape) == 1 for shape in machine.uploads + machine.downloads)
+
+
+def test_a_decoders_cache_stays_on_the_device_in_variables(machine, decoder):
+    @fx.function(inputs=["ids: int64[n]"])
+    def step(ids):
+        cache = [fx.Variable(np.zeros((3, 0, 8), "float32"), shape=[3, None, 8]) for _ in range(4)]
+        token, grown = decoder.next_token(ids, [x.read() for x in cache])
+        for variable, value in zip(cache, grown, strict=True):
+            variable.assign(value)
+        return token
+
+    f, ids = step.with_options(device="GPU"), [5, 80, 200, 7]
+    tokens = [f(ids[:2]).item()]
+    machine.uploads.clear()
+    tokens += [f([x]).item() for x in ids[2:]]
+    assert tokens == likeliest_tokens(decoder, ids)[1:]
+    assert all(math.prod(shape) == 1 for shape in machine.uploads + machine.downloads)
+
+
+def test_a_decoder_that_streams_its_tokens(cupy, decoder):
+    generate = token_model.generator(decoder)
+    tokens = [
+        [int(x) for x in f.stream([5, 80], 6)]
+        for f in (generate, generate.with_options(device="GPU"))
+    ]
+    assert len(tokens[0]) == 6
+    assert tokens[0] == tokens[1]
 
 
 def test_a_convolutional_network(cupy):

@@ -72,9 +72,9 @@ def test_a_value_goes_from_one_gpu_to_another_by_way_of_the_host(machine, sessio
     f = session.compile([y, z], [x])
     assert copies(f) == [
         ("x", "CPU", "GPU"),
+        ("x", "CPU", "GPU:1"),
         ("y", "GPU", "CPU"),
         ("y/to_CPU", "CPU", "GPU:1"),
-        ("x", "CPU", "GPU:1"),
         ("z", "GPU:1", "CPU"),
     ]
     np.testing.assert_array_equal(f(DATA)[1], DATA**2 + DATA)
@@ -116,9 +116,7 @@ def test_a_trace_shows_each_copy(on_gpu, x):
     on_gpu.run(fx.tanh(x @ fx.constant(WEIGHTS, name="w"), name="y"), {x: DATA}, trace=trace)
     assert [(*span.nodes, *span.ops) for span in trace.steps[0].spans] == [
         ("x/to_GPU", "CopyToDevice"),
-        ("w/to_GPU", "DeviceConstant"),
-        ("MatMul", "MatMul"),
-        ("y", "Tanh"),
+        ("MatMul", "y", "MatMul", "Tanh"),
         ("y/to_CPU", "CopyToHost"),
     ]
 
@@ -128,7 +126,7 @@ def test_a_trace_shows_each_copy(on_gpu, x):
     [
         (lambda x: on_the_host(x), r"CPU \(from"),
         (lambda x: fx.unique(x[0])[0], r"CPU \(built in\)"),
-        (lambda x: fx.cast(x, "bfloat16"), r"GPU, SrcT in"),
+        (lambda x: fx.cast(x, "complex64"), r"GPU, SrcT in"),
         (lambda x: x % 2, r"GPU, T in"),
     ],
 )
@@ -192,7 +190,7 @@ def test_a_kernel_that_did_not_fit_is_loaded_again(machine, on_gpu, x):
 def test_a_constant_that_did_not_fit_is_tried_again(machine, on_gpu, x):
     y = x[:1] @ fx.constant(WEIGHTS, name="w")
     machine.largest_allocation = DATA.nbytes
-    with pytest.raises(fx.ResourceExhaustedError, match=r"node 'w/to_GPU'.*Out of memory"):
+    with pytest.raises(fx.ResourceExhaustedError, match=r"node 'MatMul'.*Out of memory.*48"):
         on_gpu.run(y, {x: DATA})
     machine.largest_allocation = np.inf
     np.testing.assert_array_equal(on_gpu.run(y, {x: DATA}), DATA[:1] @ WEIGHTS)
@@ -205,7 +203,7 @@ def test_control_flow_runs_its_subgraphs_on_the_device(on_gpu, x, inside):
     chosen = fx.cond(fx.sum(x) > 0, lambda: looped, lambda: -x)
     f = on_gpu.compile(fx.map_fn(lambda row: fx.sum(inside(row)), chosen), [x])
     np.testing.assert_array_equal(f(DATA), (DATA * 8 + 8).sum(1))
-    assert "uploaded to GPU once" in f.explain()
+    assert "a kernel: MatMul" in f.explain()
 
 
 @pytest.mark.parametrize("turns", [0, 1, 5])
@@ -236,16 +234,6 @@ def test_results_of_control_flow_left_on_the_device_share_nothing(cupy, on_gpu, 
         ):
             np.testing.assert_array_equal(cupy.asnumpy(result), want)
             result[...] = 7
-
-
-def test_variables_and_batches_stay_on_the_host(on_gpu, x):
-    total = fx.Variable(np.zeros(4, np.float32))
-    rows = fx.batched(lambda rows: rows @ WEIGHTS, x, max_size=8)
-    update = total.assign_add(fx.sum(rows, axis=0)) * 2
-    for step in (1, 2):
-        np.testing.assert_array_equal(
-            on_gpu.run(update, {x: DATA}), (DATA @ WEIGHTS).sum(0) * 2 * step
-        )
 
 
 def test_check_numerics_finds_the_node(cupy, graph, x):

@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+import os
 import re
 
 import numpy as np
 import pytest
 
 import flowexec as fx
+from support.random_graphs import RandomGraph
 
+# For a longer search: FLOWEXEC_TEST_SEEDS=1000:3000
+SEEDS = range(*map(int, os.environ.get("FLOWEXEC_TEST_SEEDS", "0:40").split(":")))
 WEIGHTS = np.arange(9, dtype=np.float32).reshape(3, 3) / 16
 
 
@@ -30,6 +34,11 @@ STEPS = [
         1
     ],
     lambda a, b: fx.map_fn(lambda row: row - b[0], a),
+    lambda a, b: fx.batched(lambda rows: rows @ WEIGHTS, a, max_size=3, max_wait=0),
+    lambda a, b: fx.guarded(lambda x: x * b, a, retries=1, timeout=60),
+    lambda a, b: fx.guarded(lambda x: x + b, a, fallback=lambda x: x),
+    lambda a, b: fx.guarded(lambda x: x - b, a, cache=4),
+    lambda a, b: fx.Variable(np.zeros((4, 3), np.float32)).assign(a),
 ]
 
 
@@ -45,7 +54,7 @@ def build(seed, devices):
     return graph, values[:2], values[1::2] + values[-1:]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_placement_changes_no_result(cupy, seed):
     data = np.random.default_rng(seed).standard_normal((2, 4, 3), np.float32)
     graph, inputs, fetches = build(seed, ["CPU"])
@@ -60,3 +69,28 @@ def test_placement_changes_no_result(cupy, seed):
                 np.testing.assert_allclose(function(*feeds, trace=trace), expected, 1e-4, 1e-4)
     outermost = re.findall(r"^    ('.* is copied .*)", function.explain(), re.MULTILINE)
     assert len(set(outermost)) == len(outermost)
+
+
+def outcome(session, fetches, feeds):
+    try:
+        return session.run(fetches, feeds)
+    except fx.InvalidArgumentError:
+        return None
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_graph_at_several_sizes(cupy, seed):
+    rng = np.random.default_rng(seed)
+    made = RandomGraph(rng, length=rng.integers(4, 40))
+    tensors = list(made.samples)
+    fetches = [x for x in tensors + made.rounded if made.chance(0.2)] + tensors[-3:]
+    reference, session = (
+        fx.Session(made.graph, optimize=False),
+        fx.Session(made.graph, device="GPU"),
+    )
+    for change in [{}, {rng.integers(4): made.pick([0, 1])}]:
+        feeds = made.feeds([change.get(i, size) for i, size in enumerate(made.sizes)])
+        got, want = outcome(session, fetches, feeds), outcome(reference, fetches, feeds)
+        assert (got is None) == (want is None)
+        for ours, theirs in zip(got or (), want or (), strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4, strict=True)

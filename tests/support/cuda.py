@@ -3,43 +3,35 @@
 import ctypes
 import functools
 import importlib.metadata
+import os
 import re
+import shlex
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
 
-DTYPES = {
-    "bool": "bool",
-    "int": "int32",
-    "long long": "int64",
-    "float": "float32",
-    "double": "float64",
-}
+_HERE = Path(__file__).parent
 _MATHS = {
     **dict.fromkeys(["fabs", "floor", "rint", "sqrt", "exp", "log", "tanh", "sin", "cos"], 1),
     **{"fmod": 2, "pow": 2, "fma": 3},
 }
 # Including <cmath> would take ten times as long as all the rest.
-_HOST_PRELUDE = (
-    "".join(
-        f'extern "C" {ctype} {name}{suffix}({", ".join([ctype] * count)});\n'
-        for name, count in _MATHS.items()
-        for ctype, suffix in [("float", "f"), ("double", "")]
-    )
-    + "static float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }\n"
+_DECLARATIONS = "".join(
+    f'extern "C" {ctype} {name}{suffix}({", ".join([ctype] * count)});\n'
+    for name, count in _MATHS.items()
+    for ctype, suffix in [("float", "f"), ("double", "")]
 )
-_HOST_PRELUDE += (
-    "#define __global__\nstatic thread_local struct { unsigned x; } blockIdx, threadIdx;\n"
-)
-# The threads of a kernel that has no barrier may run one after another.
-_HOST_GRID = """
-extern "C" void launch(unsigned blocks, unsigned threads, {parameters}) {{
-    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
-        for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {name}({names});
-}}
-"""
+# What the instructions of PTX that the kernels name do, with their types of operand.
+_INSTRUCTIONS = {
+    '"cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(y)': "x = __builtin_bit_cast(_Float16, y)",
+    '"cvt.rn.f16.f32 %0, %1;" : "=h"(x) : "f"(y)': "x = bits_of((_Float16)y)",
+    '"cvt.rn.f16.f64 %0, %1;" : "=h"(x) : "d"(y)': "x = bits_of((_Float16)y)",
+}
+# A GPU runs the kernels of one stream in turn, and `cuda_threads.c` has one set of stacks.
+_stream = threading.Lock()
 
 
 @functools.cache
@@ -76,29 +68,38 @@ def to_ptx(source, options):
     return ptx
 
 
-@functools.cache
-def for_the_host(source, name):
-    """Return a function of the counts of blocks and threads, and of NumPy arrays and scalars."""
-    parameters = re.search(rf"void {name}\((.*)\)", source)[1]
-    declared = [
-        re.fullmatch(r"(?:const )?(.+?)(\* __restrict__)? (\w+)", x).groups()
-        for x in parameters.split(", ")
-    ]
-    names = ", ".join(x for _, _, x in declared)
-    text = _HOST_PRELUDE + source + _HOST_GRID.format(parameters=parameters, name=name, names=names)
+def _library(compiler, text):
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "kernel.so")
-        flags = ["-x", "c++", "-shared", "-fPIC", "-ffp-contract=off", "-nodefaultlibs"]
-        subprocess.run(["g++", *flags, "-", "-lm", "-o", path], input=text, text=True, check=True)
-        launch = ctypes.CDLL(path).launch
+        command = [*compiler, "-shared", "-fPIC", "-", "-nodefaultlibs", "-lgcc", "-lm", "-o", path]
+        subprocess.run(command, input=text, text=True, check=True)
+        return ctypes.CDLL(path)
+
+
+@functools.cache
+def _threads():
+    compiler = ["env", "-u", "LD_PRELOAD", "gcc", "-x", "c", "-O1", "-fcf-protection=none"]
+    return _library(compiler, (_HERE / "cuda_threads.c").read_text())
+
+
+@functools.cache
+def for_the_host(source, name):
+    """Return a function of the counts of blocks and threads, and of the kernel's one struct."""
+    body = re.sub(r"asm\((.*)\);", lambda match: f"{_INSTRUCTIONS[match[1]]};", source)
+    text = (_HERE / "cuda_on_host.h").read_text().replace("// The kernel goes here.", body)
+    flags = ["-x", "c++", "-ffp-contract=off", f"-DKERNEL={name}"]
+    library = _library([*shlex.split(os.environ.get("CXX", "g++")), *flags], _DECLARATIONS + text)
+    waits = (
+        [_threads().run_together, _threads().barrier] if "__syncthreads" in source else [None] * 2
+    )
 
     def call(blocks, threads, arguments):
-        converted = []
-        for x, (ctype, is_pointer, _) in zip(arguments, declared, strict=True):
-            # CuPy would pass the bytes of any other type without a word.
-            assert (x.dtype.name, isinstance(x, np.ndarray)) == (DTYPES[ctype], bool(is_pointer))
-            scalar = np.ctypeslib.as_ctypes_type(x.dtype)
-            converted.append(ctypes.c_void_p(x.ctypes.data) if is_pointer else scalar(x.item()))
-        launch(blocks, threads, *converted)
+        [struct] = arguments
+        # CuPy passes an array of one element by value, whatever its size.
+        assert (type(struct), struct.size, struct.nbytes) == (np.ndarray, 1, library.struct_bytes())
+        assert blocks > 0
+        with _stream:
+            is_fine = library.launch(blocks, threads, ctypes.c_void_p(struct.ctypes.data), *waits)
+        assert is_fine, "some threads of a block ended while others waited at a barrier"
 
     return call

@@ -1,10 +1,12 @@
 """The test device: two GPUs' worth of CuPy 14's interface, on NumPy.
 
 It has only the functions and keywords that were found in CuPy's source, and refuses what CuPy
-refuses: NumPy's arrays as operands, implicit conversion, another device's arrays, object and
-bfloat16 arrays. Where CuPy gives a wrong answer without a word, it does too, or fails the test.
+refuses: NumPy's arrays as operands, implicit conversion, another device's arrays, and
+object arrays. Where CuPy gives a wrong answer without a word, it does too, or fails the test. It
+stores and copies bfloat16, which is all that flowexec asks of CuPy for that dtype.
 """
 
+import math
 import operator
 import threading
 import types
@@ -12,22 +14,27 @@ import types
 import numpy as np
 
 from support import cuda as compilers
+from support import simulated_cublas
+
+_MEMORY = 2**34  # bytes
 
 
 class Machine:
     """What a test may watch and change."""
 
     def __init__(self):
-        self.count = 2
+        self.count, self.capability = 2, 90
         self.largest_allocation = np.inf  # in bytes
         self.can_load_kernels = True
         self.pool_holds_all = False  # If so, there is no memory to load a kernel into.
         self.uploads, self.downloads, self.launches, self.events = [], [], [], []
-        self.waiting_threads = []
+        self.products, self.waiting_threads = [], []
+        self.history = []  # "upload", "download", "kernel", "product", "cupy" and "wait", in order
         self.on_wait = lambda: None
 
     def wait(self):
         self.waiting_threads.append(threading.current_thread())
+        self.history.append("wait")
         self.on_wait()
 
 
@@ -45,7 +52,7 @@ class OutOfMemoryError(MemoryError):
 
 class Device:
     def __init__(self, id):
-        self.id = id
+        self.id, self.compute_capability = id, str(machine.capability)
 
     def __enter__(self):
         self._previous, _current.device = _current.device, self.id
@@ -104,23 +111,52 @@ class Module:
         def launch(grid, block, arguments):
             assert _current.device == self._device, "a kernel is launched on another device"
             machine.launches.append(self._ptx)
-            compilers.for_the_host(self._source, name)(*grid, *block, _unwrap(arguments))
+            assert not _current.stream or not _current.stream.ptr, "it is not on the null stream"
+            machine.history.append("kernel")
+            compilers.for_the_host(self._source, name)(*grid, *block, arguments)
 
         return launch
 
 
+def _gemm(handle, *arguments):
+    assert handle == _current.device + 1, "the handle is another device's"
+    machine.history.append("product")
+    machine.products.append(simulated_cublas.gemm_strided_batched(machine.capability, *arguments))
+
+
+def _cublas_handle():
+    if machine.pool_holds_all:
+        raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
+    return _current.device + 1
+
+
 cuda = types.SimpleNamespace(
+    cublas=types.SimpleNamespace(gemmStridedBatchedEx=_gemm),
+    get_cublas_handle=_cublas_handle,
     Module=Module,
     compiler=types.SimpleNamespace(compile_using_nvrtc=_compile_using_nvrtc),
     Device=Device,
     Stream=Stream,
     get_current_stream=lambda: _current.stream or Stream.null,
-    runtime=types.SimpleNamespace(getDeviceCount=_device_count),
+    runtime=types.SimpleNamespace(getDeviceCount=_device_count, getDevice=lambda: _current.device),
 )
 
 
 def get_default_memory_pool():
     return types.SimpleNamespace(free_all_blocks=lambda: setattr(machine, "pool_holds_all", False))
+
+
+def _empty(shape, dtype=float):
+    """Its bytes are those of a NaN, so that an element that no kernel writes shows."""
+    if math.prod(np.atleast_1d(shape).tolist()) * np.dtype(dtype).itemsize > _MEMORY:
+        raise OutOfMemoryError("Out of memory")
+    array = np.empty(shape, dtype)
+    array.reshape(-1).view(np.uint8).fill(0xFF)
+    return array
+
+
+# These launch nothing, at least for the arrays that flowexec gives them.
+_FREE = {_empty, np.zeros, np.ascontiguousarray, np.ndarray.view, np.ndarray.reshape}
 
 
 def _unwrap(x):
@@ -142,6 +178,8 @@ def _wrap(x):
 
 def _lifted(fn, keywords="", waits=False):
     def lifted(*arguments, **options):
+        if fn not in _FREE:
+            machine.history.append("cupy")
         if stray := options.keys() - keywords.split():
             raise TypeError(f"Wrong arguments {stray}")
         if waits:  # The size of its result depends on the data.
@@ -156,6 +194,7 @@ def _flushing(fn):
     """CuPy compiles its kernels so that float32 subnormals are read and written as zero."""
 
     def flushed(x):
+        assert str(getattr(x, "dtype", "")) != "bfloat16", "CuPy is asked to compute in bfloat16"
         if getattr(x, "dtype", None) != np.float32:
             return x
         return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
@@ -199,13 +238,14 @@ class ndarray:
     __hash__ = None
 
     def __init__(self, array):
-        if array.dtype.kind not in "biufc":
+        if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
             raise ValueError(f"Unsupported dtype {array.dtype}")
         if array.base is None and array.nbytes > machine.largest_allocation:
             raise OutOfMemoryError(f"Out of memory allocating {array.nbytes:,} bytes")
         self._array, self.device = array, Device(_current.device)
         self.shape, self.dtype, self.strides = array.shape, array.dtype, array.strides
         self.ndim, self.size, self.itemsize = array.ndim, array.size, array.itemsize
+        self.nbytes = array.nbytes
         self.flags = types.SimpleNamespace(c_contiguous=array.flags.c_contiguous)
         self.data = types.SimpleNamespace(ptr=array.ctypes.data)
 
@@ -222,6 +262,9 @@ class ndarray:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key):
+        if all(type(x) in (int, slice, type(...)) for x in (key if type(key) is tuple else [key])):
+            with self.device:  # A view takes no kernel, so any device may be current.
+                return _wrap(self._array[key])
         return _wrap(_unwrap(self)[_wrapped_around(_unwrap(key), self.shape)])
 
     def __setitem__(self, key, value):
@@ -238,23 +281,26 @@ class ndarray:
 
 def _in_place(operation):
     def apply(self, other):
-        operation(_unwrap(self), _unwrap(other))
+        _unwrap(self)[...] = _flushing(operation)(_unwrap(self).copy(), _unwrap(other))
         return self
 
     return apply
 
 
 for _names, _keywords in {
-    "reshape transpose swapaxes ravel squeeze view copy repeat clip": "",
+    "reshape transpose swapaxes ravel squeeze view copy repeat": "",
+    "clip": "",
     "astype": "order copy",
     "max min all any argmax argmin sum mean prod": "axis keepdims",
     "cumsum": "axis dtype",
     "argsort": "axis kind",
 }.items():
     for _name in _names.split():
-        setattr(ndarray, _name, _lifted(getattr(np.ndarray, _name), _keywords))
+        _method = getattr(np.ndarray, _name)
+        _method = _method if _names.startswith("reshape") else _flushing(_method)
+        setattr(ndarray, _name, _lifted(_method, _keywords))
 for _name in ["lt", "le", "gt", "ge", "eq", "ne", "neg", "invert", "abs"]:
-    setattr(ndarray, f"__{_name}__", _lifted(getattr(operator, f"__{_name}__")))
+    setattr(ndarray, f"__{_name}__", _lifted(_flushing(getattr(operator, f"__{_name}__"))))
 for _name in [
     "add",
     "sub",
@@ -284,20 +330,21 @@ for _names, _keywords in {
     logical_not logical_or maximum minimum multiply negative not_equal power reciprocal right_shift
     rint sign sin sinh sqrt square subtract tan tanh trunc""": "out dtype",
     "matmul": "out",
-    "arange zeros ones empty": "dtype",
+    "arange zeros ones": "dtype",
     "concatenate stack repeat": "axis",
-    """ascontiguousarray broadcast_to clip cumprod cumsum einsum ix_ moveaxis pad partition tile tri
-    where""": "",
+    "ascontiguousarray broadcast_to ix_ moveaxis pad tile tri where": "",
+    "clip cumprod cumsum einsum partition": "",
 }.items():
     for _name in _names.split():
         _function = getattr(np, _name)
-        _is_ufunc = _keywords == "out dtype"
-        globals()[_name] = _lifted(_flushing(_function) if _is_ufunc else _function, _keywords)
+        _computes = _names.startswith(("abs", "clip"))
+        globals()[_name] = _lifted(_flushing(_function) if _computes else _function, _keywords)
 for _name in ("add", "multiply"):  # No other ufunc can reduce.
-    globals()[_name].reduce = _lifted(getattr(np, _name).reduce, "keepdims")
+    globals()[_name].reduce = _lifted(_flushing(getattr(np, _name).reduce), "keepdims")
 
+empty = _lifted(_empty, "dtype")
 argwhere, flatnonzero, nonzero = (
-    _lifted(fn, waits=True) for fn in (np.argwhere, np.flatnonzero, np.nonzero)
+    _lifted(_flushing(fn), waits=True) for fn in (np.argwhere, np.flatnonzero, np.nonzero)
 )
 lib = types.SimpleNamespace(
     stride_tricks=types.SimpleNamespace(as_strided=_lifted(np.lib.stride_tricks.as_strided))
@@ -328,6 +375,7 @@ def asarray(a, dtype=None, order=None):
     if not uploaded.ndim and uploaded._array == 0:  # CuPy clears the bytes, and so the sign.
         uploaded._array[...] = 0
     machine.uploads.append(uploaded.shape)
+    machine.history.append("upload")
     return uploaded
 
 
@@ -338,6 +386,7 @@ def array(a, dtype=None):
 def asnumpy(a):
     machine.wait()
     machine.downloads.append(a.shape)
+    machine.history.append("download")
     return np.array(_unwrap(a), order="C")
 
 

@@ -20,22 +20,32 @@ def whole_numbers(rng, shape, dtype="float32"):
     return rng.integers(-3, 4, shape).astype(dtype)
 
 
-def compiled_and_plain(build, *arrays, known=True):
-    """Both results of `build(*placeholders)`. Unless `known`, only the ranks are declared."""
+def compiled_and_plain(build, *arrays, known=True, device="CPU"):
+    """Both results of `build(*placeholders)`. Unless `known`, only the ranks are declared.
+
+    The plain one is always the CPU's.
+    """
     with fx.Graph() as graph:
         inputs = [fx.placeholder(x.dtype, x.shape if known else [None] * x.ndim) for x in arrays]
         output = build(*inputs)
-    function = fx.Session(graph).compile(output, inputs)
+    function = fx.Session(graph, device=device).compile(output, inputs)
     assert "compiled call" in function.explain()
     plain = fx.Session(graph, optimize=False).run(output, dict(zip(inputs, arrays, strict=True)))
     function(*(np.full_like(x, 7) for x in arrays))  # Whatever it leaves behind must not matter.
     return function(*arrays), plain
 
 
-def assert_agree(build, *arrays, known=True, tolerance=0):
-    got, want = compiled_and_plain(build, *arrays, known=known)
+def assert_agree(build, *arrays, known=True, tolerance=0, device="CPU"):
+    got, want = compiled_and_plain(build, *arrays, known=known, device=device)
     for ours, theirs in zip(got, want, strict=True) if isinstance(got, list) else [(got, want)]:
-        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, strict=True)
+        assert_close(ours, theirs, tolerance)
+
+
+def assert_close(got, want, tolerance):
+    assert got.dtype == want.dtype
+    if want.dtype.name == "bfloat16":  # NumPy's comparison takes it for no number.
+        got, want = got.astype("float32"), want.astype("float32")
+    np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance, strict=True)
 
 
 def assert_same_bits(got, want):
@@ -51,5 +61,5 @@ def pieces(function):
     return [
         line.split(": ")[1]
         for line in lines
-        if line.strip().startswith(("a ", "attention", "worked out"))
+        if line.strip().startswith(("a ", "attention: ", "worked out"))
     ]

@@ -32,7 +32,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
 from flowexec.core.lowering import AbstractArray, Extent, Int, Site, Unsupported
 from flowexec.core.lowering.arrays import Buffer, dense_strides, inverse
-from flowexec.core.lowering.integers import at_most, equal, less, maximum, variable
+from flowexec.core.lowering.integers import at_most, equal, is_fixed, less, maximum, variable
 
 # A value of unknown rank is given this many axes, the first of which may be padding.
 PADDED_RANK = 5
@@ -128,6 +128,27 @@ class Scope:
         if rejected:
             raise Rejected(rejected)
 
+    def outputs(self, values: Sequence[Value]) -> list[tuple[AbstractArray, Int]]:
+        """Return a call's outputs with their ranks, each as the whole of a buffer of its own."""
+        outputs: dict[Buffer, tuple[AbstractArray, Int]] = {}
+        lists_that_leave = []
+        for value in values:
+            try:
+                x = self.array(value, may_be_padded=True)
+            except Unsupported:
+                assert value.producer is not None
+                lists_that_leave.append(value.producer)
+                continue
+            buffer = x.buffer
+            is_temporary = buffer.constant is None and not buffer.is_input and buffer not in outputs
+            is_whole = x.is_dense and x.offset == 0 and x.size * x.itemsize == buffer.nbytes
+            if not (is_temporary and is_whole and is_fixed(buffer.address, *x.shape)):
+                x = self.tape.copied(x)
+            outputs[x.buffer] = x, self.extent(value).rank
+        if lists_that_leave:
+            raise Rejected(lists_that_leave)
+        return list(outputs.values())
+
     def lower(self, piece: Piece) -> None:
         subject = piece_nodes(piece), main_node(piece)
         self.tape.add(Mark("begin", subject, list(map(self.extent, piece.inputs))))
@@ -164,7 +185,7 @@ class Scope:
         try:
             results = compute_sizes(self.tape, instruction, inputs)
         except Unsupported:
-            if instruction.lowering_kind is None:
+            if instruction.lowering_kind is None or instruction.kernel.device != self.tape.device:
                 raise
             self._lower_layer(instruction)  # as for a gather whose indices are symbolic
         else:
@@ -259,7 +280,19 @@ class Scope:
             extents[result] = Extent(shape, rank)
         return extents, reduced
 
+    def define_integers(self, value: Value) -> Array:
+        """Return a new variable for each element of a value that `may_hold_sizes`."""
+        high = 1 if value.dtype.kind == "b" else int(np.iinfo(value.dtype).max)
+        elements = np.empty([size or 0 for size in value.shape.as_list()], object)
+        for index in np.ndindex(elements.shape):
+            elements[index] = variable(0 if high == 1 else -high - 1, high, is_fixed=True)
+        self.values[value] = elements
+        return elements
+
     def _define_unknown(self, value: Value) -> None:
+        if value.device != self.tape.device and may_hold_sizes(value):
+            self.define_integers(value)
+            return
         if (dims := value.shape.dims) is None:
             self.ranks[value] = variable(0, PADDED_RANK, is_fixed=True)
         shape = [

@@ -103,7 +103,8 @@ def flat(block: Block) -> Iterator[Any]:
 class StatementTape(Tape):
     """The part of a tape that all devices share. A back end adds the kernels."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self.device = device
         self.prologue: Block = []
         self.body: Block = []
         self.constants: list[Array] = []  # all that the statements point into

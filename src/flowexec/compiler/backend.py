@@ -53,12 +53,11 @@ class Code(Protocol):
 
 
 class Backend(Protocol):
-    # Whether a call may hold several pieces, and a loop give several outputs. If not, every
-    # instruction that it supports is compiled.
-    joins_pieces: bool
-
     def supports(self, instruction: Instruction, form: Form) -> bool:
         """Return whether it can compile the instruction in a form that its op has."""
+
+    def prefers(self, instruction: Instruction) -> bool:
+        """Return whether a move is worth compiling even if nothing around it is."""
 
     def compile(self, segment: Segment) -> Code:
         """Compile the segment for all the shapes that it may meet, or raise `Rejected`."""

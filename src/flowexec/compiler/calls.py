@@ -16,6 +16,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
 from flowexec.core.sizes import Sizes
 from flowexec.core.watching import Watch
+from flowexec.devices import CPU
 
 
 class SegmentCall:
@@ -25,6 +26,7 @@ class SegmentCall:
         self.segment, self.code, self.quick = segment, code, code.quick
         self.instructions = segment.instructions
         self.inputs, self.outputs = segment.inputs, segment.outputs
+        self._plain = PlainSegment(segment)
 
     def run(
         self,
@@ -33,21 +35,29 @@ class SegmentCall:
         failures: Sequence[object],
         watch: Watch | None = None,
     ) -> Sequence[Array]:
-        return self.code.run(inputs, failures, watch) or self._run_plain(
+        return self.code.run(inputs, failures, watch) or self._plain.run(
             inputs, sizes, failures, watch
         )
 
-    @functools.cached_property
-    def _plain_steps(self) -> list[tuple[Instruction, Callable[..., Any], list[Value]]]:
-        dead = last_uses(self.instructions, self.outputs)
-        return [(x, x.bind(), values) for x, values in zip(self.instructions, dead, strict=True)]
 
-    def _run_plain(
+class PlainSegment:
+    """A segment on its plain kernels, which are bound when it first runs."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+
+    @functools.cached_property
+    def _steps(self) -> list[tuple[Instruction, Callable[..., Any], list[Value]]]:
+        instructions = self._segment.instructions
+        dead = last_uses(instructions, self._segment.outputs)
+        return [(x, x.bind(), values) for x, values in zip(instructions, dead, strict=True)]
+
+    def run(
         self, inputs: Sequence[Array], sizes: Sizes, failures: Sequence[object], watch: Watch | None
     ) -> list[Array]:
         """Run the instructions one by one. If the inputs are at fault, that names the node."""
-        values = dict(zip(self.inputs, inputs, strict=True))
-        for instruction, function, dead in self._plain_steps:
+        values = dict(zip(self._segment.inputs, inputs, strict=True))
+        for instruction, function, dead in self._steps:
             if failures:
                 raise CancelledError("the step has stopped")
             arguments = [
@@ -60,13 +70,21 @@ class SegmentCall:
             except Exception as error:
                 raise MemberFailure(failure_of(instruction, arguments, error)) from None
             several = result if instruction.gives_several else [result]
-            outputs = [np.asarray(x) for x in several] if instruction.outputs else []
+            # NumPy gives a scalar where a 0-d array is due. CuPy never does.
+            outputs = (
+                [
+                    np.asarray(x) if value.device == CPU else x
+                    for x, value in zip(several, instruction.outputs, strict=True)
+                ]
+                if instruction.outputs
+                else []
+            )
             values.update(zip(instruction.outputs, outputs, strict=True))
             if watch is not None:
                 watch.end(begun, outputs)
             for value in dead:
                 del values[value]
-        return [values[x] for x in self.outputs]
+        return [values[x] for x in self._segment.outputs]
 
 
 Statement: TypeAlias = Instruction | SegmentCall

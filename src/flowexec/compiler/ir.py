@@ -178,6 +178,8 @@ class Program:
     rewrites: dict[str, list[Node]] = field(default_factory=dict)
     # Of a subgraph: where its node wants the fetches, if not all on the host.
     fetches_on: Sequence[str] = ()
+    # Of a subgraph whose runs a policy counts and times. A run then waits for its results on a GPU.
+    is_timed: bool = False
     # For each fetch, the value whose buffer it had before any rewrite.
     fetched_buffers: Sequence[Value] = ()
 

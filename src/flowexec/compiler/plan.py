@@ -115,7 +115,7 @@ def _rewrite(program: Program, options: Options, to_host: bool) -> None:
     """
     program.fetched_buffers = buffer_owners(program, program.fetches)
     if options.evaluate is not None:
-        simplify(program, options.evaluate, expands=CPU in options.backends)
+        simplify(program, options.evaluate, expands_on=options.backends)
     order_emits(program, options.launched)
     copy_object_constants(program)
     if options.offload is not None:
@@ -131,7 +131,7 @@ def _rewrite(program: Program, options: Options, to_host: bool) -> None:
 
 
 def _gpus_only(backends: Mapping[str, Backend]) -> Mapping[str, Backend]:
-    """A GPU's constants are placed for its fused kernels, so those are never left out."""
+    """Control flow is never compiled whole for a GPU, so even these plans are fused there."""
     return {device: backend for device, backend in backends.items() if device != CPU}
 
 

@@ -17,6 +17,7 @@ from flowexec.core.ownership import read_only
 from flowexec.core.sizes import Sizes
 from flowexec.core.watching import Watch
 from flowexec.devices import CPU
+from flowexec.devices.deferred_checks import with_deferred_checks
 
 # In nanoseconds: about what the plain kernels take for `WORTH_A_THREAD`.
 _LONGEST_INLINE_CALL = 200_000
@@ -36,6 +37,8 @@ class Region:
         self.needs_sizes = any(x.builtin and x.builtin.needs_sizes for x in self.instructions)
         self.routine = Routine(inputs, statements, outputs, sealed)
         self._fn = self.routine.fn
+        if self.uses_a_gpu():
+            self._fn = functools.partial(with_deferred_checks, self._fn)
         self.inputs, self.outputs = inputs, outputs
         self._statements, self._sealed = statements, sealed
         # If one call takes all its inputs and gives its outputs: that call, and their order there.

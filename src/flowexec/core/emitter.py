@@ -7,9 +7,6 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from flowexec.core.dtypes import DType
 
-# Every back end compiles loops of these. The CPU has narrower ones as well.
-FUSABLE_DTYPES = frozenset({"float32", "float64", "int32", "int64", "bool"})
-
 Element: TypeAlias = Any
 Comparison: TypeAlias = Literal["==", "!=", "<", "<=", ">", ">="]
 BitOperator: TypeAlias = Literal["&", "|", "^"]

@@ -18,6 +18,10 @@ ErrorTypes: TypeAlias = type[Exception] | Iterable[type[Exception]]
 
 _PAD = 'a dict of dimension names to values, such as {"seq": 0} or {ids.shape[1]: 0}'
 
+# Of an input that a batch does not join: up to this size it is compared by content, and then by
+# its address.
+MOST_COMPARED_BYTES = 2**16
+
 
 @dataclass(frozen=True, eq=False)
 class Limit:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +49,12 @@ def find_gpu(name: str) -> Gpu:
     if kind != GPU:
         raise NotFoundError(f"there is no device {name}; nodes run on the CPU or on a GPU")
     return Gpu(name, int(index or 0))
+
+
+def current_gpu() -> Gpu:
+    """Return the GPU that a GPU's kernel is running on."""
+    index = importlib.import_module("cupy").cuda.runtime.getDevice()
+    return find_gpu(canonical_device(f"{GPU}:{index}"))
 
 
 def device_of(value: Any) -> str:

@@ -10,8 +10,12 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from flowexec.core.dtypes import Array
+import numpy as np
+
+from flowexec.core.dtypes import Array, DType, is_float
 from flowexec.core.errors import FailedPreconditionError, NotFoundError
+from flowexec.devices.cuda_source import KERNEL_NAME, THREADS, as_struct, conversion_source
+from flowexec.devices.deferred_checks import run_checks
 
 # As NumPy does, a kernel rounds a product before it adds to it, and keeps subnormals.
 _NVRTC_OPTIONS = "--fmad=false", "--ftz=false"
@@ -42,6 +46,7 @@ class Gpu:
             raise NotFoundError(f"there is no device {name}: CUDA says {error}") from None
         if index >= count:
             raise NotFoundError(f"there is no device {name}: CUDA finds {count}, numbered from 0")
+        self.capability = int(self.xp.cuda.Device(index).compute_capability)  # 80 for 8.0
         self._functions: dict[str, Callable[..., None]] = {}  # by source
 
     def run(self, fn: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -79,13 +84,14 @@ class Gpu:
         return array
 
     def upload(self, array: Array) -> Array:
-        if not array.ndim and array.dtype.kind == "f":  # CuPy would upload -0.0 as 0.0.
+        if not array.ndim and is_float(array.dtype):  # CuPy would upload -0.0 as 0.0.
             scalar: Array = self.run(self.upload(array.reshape(1)).reshape, ())
             return scalar
         uploaded: Array = self.run_pure(self.xp.asarray, array, order="C")
         return uploaded
 
     def download(self, array: Array) -> Array:
+        run_checks()
         downloaded: Array = self.run_pure(self.xp.asnumpy, array)
         return downloaded
 
@@ -96,16 +102,29 @@ class Gpu:
         return copy
 
     def wait(self) -> None:
+        run_checks()
         self.run(self.xp.cuda.Stream.null.synchronize)
 
-    def compile(self, source: str, name: str) -> Callable[..., None]:
-        """Return a CUDA kernel, to call with a grid, a block and a tuple of arguments.
+    def load(self, source: str) -> Callable[..., None]:
+        """Compile and load a kernel, unless that has been done. This GPU must be current.
 
-        This GPU must be current. CuPy's `RawKernel` would add `-ftz=true` after our options.
+        CuPy's `RawKernel` would add `-ftz=true` after our options.
         """
         if source not in self._functions:
             code, _ = self.xp.cuda.compiler.compile_using_nvrtc(source, _NVRTC_OPTIONS)
             module = self.xp.cuda.Module()
             module.load(code)
-            self._functions.setdefault(source, module.get_function(name))
+            self._functions.setdefault(source, module.get_function(KERNEL_NAME))
         return self._functions[source]
+
+    def launch(self, source: str, blocks: int, words: Array) -> None:
+        """Queue a kernel whose arguments are `words`. This GPU must be current."""
+        if blocks:
+            self.load(source)((blocks,), (THREADS,), (as_struct(words),))
+
+    def converted(self, array: Array, dtype: DType) -> Array:
+        """Return a copy in `dtype`. Unlike CuPy's `astype`, this keeps float32 subnormals."""
+        dense, result = self.xp.ascontiguousarray(array), self.xp.empty(array.shape, dtype)
+        words = np.array([dense.data.ptr, result.data.ptr, array.size], np.int64)
+        self.launch(conversion_source(array.dtype, dtype), -(-array.size // THREADS), words)
+        return result  # type: ignore[no-any-return]

@@ -11,10 +11,12 @@ import dataclasses
 import functools
 
 from flowexec.core.dtypes import FLOATS, INTEGERS
+from flowexec.core.kernel import KernelDef
 from flowexec.core.registry import REGISTRY
 from flowexec.devices import GPU
+from flowexec.kernels.state import variables_on_gpu
 
-DTYPES = INTEGERS | {"bool", "float16", "float32", "float64"}
+DTYPES = INTEGERS | FLOATS | {"bool"}
 
 _ANY_DTYPE = """
     Abs Acos Acosh Add AddN AddV2 All Any ArgMax ArgMin Asin Asinh Assert Atan Atan2 Atanh AvgPool
@@ -38,18 +40,33 @@ _PRODUCTS = """
     BatchMatMul BatchMatMulV2 BatchMatMulV3 Conv2D Conv2DBackpropInput Conv3D Conv3DBackpropInputV2
     DepthwiseConv2dNative Einsum MatMul
 """
+# The plain kernels of these only put elements in other places, and do no arithmetic on them.
+_COPYING = """
+    BatchToSpace BatchToSpaceND BroadcastTo Concat ConcatV2 DepthToSpace EnsureShape ExpandDims Fill
+    Gather GatherNd GatherV2 Identity IdentityN MatrixBandPart MirrorPad OneHot Pack Pad PadV2
+    PlaceholderWithDefault PreventGradient Reshape ResizeNearestNeighbor Reverse ReverseSequence
+    ReverseV2 Select SelectV2 Slice Snapshot SpaceToBatch SpaceToBatchND SpaceToDepth Split SplitV
+    Squeeze StopGradient StridedSlice Tile Transpose Unpack ZerosLike fx.Emit
+"""
+# Those of these would give other results in a wider dtype.
+_IN_OWN_DTYPE = """
+    Bitcast Cast FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
+    Range
+"""
 
 # op -> the dtypes of its data
 OPS: dict[str, frozenset[str]] = {
     **dict.fromkeys(_ANY_DTYPE.split(), DTYPES),
     # Those of integers do not go through cuBLAS, and have not been checked.
-    **dict.fromkeys(_PRODUCTS.split(), DTYPES & FLOATS),
+    **dict.fromkeys(_PRODUCTS.split(), FLOATS),
     # CuPy's `fmod` takes integers through a double, and a mean sums them in 64 bits first.
     **dict.fromkeys(["Div", "Mod", "TruncateDiv", "TruncateMod"], DTYPES - {"int64", "uint64"}),
-    **dict.fromkeys(["Mean", "Pow"], DTYPES & FLOATS),
+    **dict.fromkeys(["Mean", "Pow"], FLOATS),
     # Its `remainder` of floats is x - floor(x / y) * y, which loses digits.
     "FloorMod": INTEGERS,
+    "Range": DTYPES - {"bfloat16"},
 }
+COPYING, IN_OWN_DTYPE = frozenset(_COPYING.split()), frozenset(_IN_OWN_DTYPE.split())
 _DATA_ATTRS = ("T", "Ta", "Tb", "Tout")
 
 
@@ -63,3 +80,6 @@ def register_gpu_kernels() -> None:
             for attr in op.type_attrs
         }
         REGISTRY.add_kernel(dataclasses.replace(kernel, device=GPU, constraints=constraints))
+    for name, implementation in variables_on_gpu.KERNELS.items():
+        on_host = frozenset(["cell"])
+        REGISTRY.add_kernel(KernelDef(name, implementation, GPU, {"dtype": DTYPES}, on_host))

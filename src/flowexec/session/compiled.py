@@ -290,13 +290,15 @@ class CompiledFunction(Generic[Result]):
             explain(executable.plan) if isinstance(executable, Executable) else executable.explain()
         )
 
-    def with_options(self, **session_options: Any) -> Self:
+    def with_options(self, *, to_host: bool | None = None, **session_options: Any) -> Self:
         """The same function on a new session, which takes `Session`'s keywords.
 
-        Earlier options carry over, and variables start afresh.
+        With `to_host=False`, results on a GPU stay there. Earlier options carry over, and
+        variables start afresh.
         """
         earlier = self._preparation
-        function = type(self)(self._definition, earlier.timeout, earlier.to_host)
+        to_host = earlier.to_host if to_host is None else to_host
+        function = type(self)(self._definition, earlier.timeout, to_host)
         function._preparation.make_session({**earlier.options, **session_options})
         if (fn := getattr(self, "__wrapped__", None)) is not None:
             function._stand_for(fn, inspect.signature(self))

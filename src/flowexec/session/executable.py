@@ -97,7 +97,7 @@ class Executable:
             for name in gpus:
                 find_gpu(name)
             fuses = fusion is not Fusion.NEVER
-            backends |= dict.fromkeys(gpus if fuses else (), CudaBackend())
+            backends |= dict.fromkeys(gpus if fuses else (), CudaBackend(placer.uploads))
             passes = functools.partial(offload, uploads=placer.uploads, fuses=fuses)
         if fusion is Fusion.ALWAYS:
             from flowexec.backends.cpu.backend import CpuBackend

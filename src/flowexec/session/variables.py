@@ -65,7 +65,7 @@ class SessionVariables(ForkAware):
 
     def _value(self, node: Node) -> Array:
         kernel = self._runtime.constructed(node)
-        return node._attrs["initial"] if kernel is None else _cell_of(kernel).value
+        return node._attrs["initial"] if kernel is None else _cell_of(kernel).read()
 
 
 def _cell_of(kernel: HostedKernel) -> Cell:

@@ -10,28 +10,23 @@ from flowexec.backends.cpu.call import CpuCall
 from flowexec.backends.cpu.tape import CpuTape
 from flowexec.backends.lowering import PADDED_RANK, Scope
 from flowexec.backends.statements import Load
+from flowexec.backends.support import MOVABLE, NARROW_INTEGERS, data_dtypes, has_kernels_for
 from flowexec.compiler.backend import Form, Rejected
 from flowexec.compiler.fusion.pieces import Control, Group, Segment
 from flowexec.compiler.ir import Instruction, Value
 from flowexec.core import cpython
-from flowexec.core.dtypes import ALL, FLOATS, INTEGERS, name_of
-from flowexec.core.emitter import FUSABLE_DTYPES
-from flowexec.core.lowering import AbstractArray, Int, Unsupported
+from flowexec.core.dtypes import name_of
+from flowexec.core.lowering import AbstractArray, Int
 from flowexec.core.lowering.arrays import Buffer
 from flowexec.core.lowering.integers import (
     at_most,
     equal,
-    is_fixed,
     less,
     product,
     select,
     variable,
 )
 
-_NARROW_INTEGERS = frozenset({"int8", "uint8", "int16", "uint16"})
-LOOP_DTYPES = FUSABLE_DTYPES | FLOATS | _NARROW_INTEGERS
-# The copy kernel takes elements of up to 8 bytes.
-_MOVABLE = ALL - {"complex128", "object"}
 # A loop widens narrow integers and NumPy does not, so it is quicker at fewer ops than this.
 _FEWEST_NARROW_OPS = 6
 
@@ -39,13 +34,14 @@ _FEWEST_NARROW_OPS = 6
 class CpuBackend:
     """It compiles the segments of one plan, which share their arenas."""
 
-    joins_pieces = True
-
     def __init__(self) -> None:
         self._arenas = Arenas()
 
     def supports(self, instruction: Instruction, form: Form) -> bool:
         return _has_code_for(instruction, form) and kernels.is_available()
+
+    def prefers(self, instruction: Instruction) -> bool:
+        return False
 
     def compile(self, segment: Segment) -> CpuCall:
         if ops := _quicker_in_numpy(segment):
@@ -55,7 +51,7 @@ class CpuBackend:
         for index, value in enumerate(segment.inputs):
             _define_input(scope, value, _load(tape, arguments + 8 * index))
         scope.lower_all(segment.pieces)
-        outputs = _outputs(scope, segment)
+        outputs = scope.outputs(segment.outputs)
         read = {x for y in segment.instructions if not y.reads_only_shapes() for x in y.inputs}
         dtypes = [x.dtype if x in read else None for x in segment.inputs]
         inputs = [
@@ -74,33 +70,9 @@ def _has_code_for(instruction: Instruction, form: Form) -> bool:
         return True
     if form is Form.CONTROL:
         return instruction.op.name in control.OPS
-    data = [
-        x for x, steers in zip(instruction.inputs, instruction.steers(), strict=True) if not steers
-    ]
-    dtypes = {name_of(x.dtype) for x in data + instruction.outputs}
-    if form is Form.ELEMENTWISE:
-        return dtypes <= LOOP_DTYPES and not _is_left_to_ml_dtypes(instruction)
-    if form is Form.ROWS:
-        return dtypes <= FLOATS | _NARROW_INTEGERS
-    if instruction.lowering_kind == "sum":
-        return dtypes <= FLOATS or instruction.op.name == "fx.MatMulInteger"
-    if instruction.op.name in lists.RULES:
-        return dtypes <= _MOVABLE | {"object"}
-    return instruction.lowering_kind is not None and dtypes <= _MOVABLE
-
-
-def _is_left_to_ml_dtypes(instruction: Instruction) -> bool:
-    """Return whether it is a cast of bfloat16 on which the releases of ml-dtypes disagree.
-
-    They differ in whether a value that float32 cannot hold is rounded once or twice, and in what
-    becomes of one that is out of an integer's range.
-    """
-    if instruction.op.name != "Cast":
-        return False
-    source, target = (name_of(instruction.attrs[x]) for x in ("SrcT", "DstT"))
-    if target == "bfloat16":
-        return source in ("float64", "int32", "int64")
-    return source == "bfloat16" and target in INTEGERS
+    if form is Form.LAYER and instruction.op.name in lists.RULES:
+        return data_dtypes(instruction) <= MOVABLE | {"object"}
+    return has_kernels_for(instruction, form)
 
 
 def _quicker_in_numpy(segment: Segment) -> list[Instruction]:
@@ -112,7 +84,7 @@ def _quicker_in_numpy(segment: Segment) -> list[Instruction]:
         elif isinstance(piece, Group | Control) or piece.instruction.lowering_kind == "sum":
             return []
     dtypes = ({name_of(x.dtype) for x in op.inputs + op.outputs} for op in ops)
-    is_quicker = len(ops) < _FEWEST_NARROW_OPS and all(x & _NARROW_INTEGERS for x in dtypes)
+    is_quicker = len(ops) < _FEWEST_NARROW_OPS and all(x & NARROW_INTEGERS for x in dtypes)
     return ops if is_quicker else []
 
 
@@ -140,25 +112,3 @@ def _define_input(scope: Scope, value: Value, array: Int) -> None:
     nbytes = product(shape) * value.dtype.itemsize
     buffer = Buffer(_load(tape, array + cpython.DATA), nbytes, is_input=True)
     scope.define(value, AbstractArray.dense(buffer, value.dtype, shape))
-
-
-def _outputs(scope: Scope, segment: Segment) -> list[tuple[AbstractArray, Int]]:
-    """Return the outputs with their ranks, each as the whole of a buffer that no other has."""
-    outputs: dict[Buffer, tuple[AbstractArray, Int]] = {}
-    lists_that_leave = []
-    for value in segment.outputs:
-        try:
-            x = scope.array(value, may_be_padded=True)
-        except Unsupported:
-            assert value.producer is not None
-            lists_that_leave.append(value.producer)
-            continue
-        buffer = x.buffer
-        is_temporary = buffer.constant is None and not buffer.is_input and buffer not in outputs
-        is_whole = x.is_dense and x.offset == 0 and x.size * x.itemsize == buffer.nbytes
-        if not (is_temporary and is_whole and is_fixed(buffer.address, *x.shape)):
-            x = scope.tape.copied(x)
-        outputs[x.buffer] = x, scope.extent(value).rank
-    if lists_that_leave:
-        raise Rejected(lists_that_leave)
-    return list(outputs.values())

@@ -12,7 +12,7 @@ from flowexec.backends.cpu.threads import helpers_for, share_of, tasks_for
 from flowexec.compiler.spec import LoopSpec
 from flowexec.core.dtypes import Array
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
-from flowexec.core.lowering.arrays import Axes, inverse, merged_axes, shared_order
+from flowexec.core.lowering.arrays import Axes, inverse, memory_order, merged_axes, padded
 from flowexec.core.lowering.integers import all_of, ceiling, equal, less, maximum, product, select
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _launch_whole(
     inputs: Sequence[AbstractArray],
     scalars: Sequence[Array],
 ) -> list[AbstractArray]:
-    order = list(range(len(shape))) if spec.per_row else _memory_order(shape, inputs)
+    order = list(range(len(shape))) if spec.per_row else memory_order(shape, inputs)
     shape = [shape[axis] for axis in order]
     long_axes = [axis for axis, size in enumerate(shape) if size != 1]
     inner = len(shape) - 1 if spec.per_row else max(long_axes, default=None)
@@ -77,22 +77,6 @@ def _launch_whole(
         inputs, axes = _with_long_rows(tape, spec, shape, inputs)
     _launch(tape, spec, product(shape), axes, inputs, scalars, outputs)
     return [x.transpose(inverse(order)) for x in outputs]
-
-
-def padded(x: AbstractArray, rank: int) -> AbstractArray:
-    """Return `x` with axes of 1 in front, to make `rank` of them."""
-    added = rank - x.ndim
-    return x.restrided((1,) * added + x.shape, (0,) * added + x.strides) if added else x
-
-
-def _memory_order(shape: Sequence[Int], inputs: Sequence[AbstractArray]) -> list[int]:
-    """Return the order of axes in which most of the inputs that are not broadcast are dense."""
-    whole = [x for x in inputs if x.shape == tuple(shape)]
-    orders = [x.dense_order() for x in whole if not x.is_dense]
-    found = [order for order in orders if order is not None]
-    if len(found) > len(whole) - len(orders):
-        return max(found, key=found.count)
-    return shared_order(whole) if whole else list(range(len(shape)))
 
 
 def _walkable(

@@ -8,9 +8,10 @@ import numpy as np
 
 from flowexec.backends.cpu import kernels
 from flowexec.backends.cpu.records import MAX_ROWS_PER_TASK, Pool
-from flowexec.backends.cpu.specs import PoolSpec, computed_in
+from flowexec.backends.cpu.specs import PoolSpec
 from flowexec.backends.cpu.sums import NARROW, ROW_GRAIN, SMALL, Sum, rows_record
 from flowexec.backends.cpu.threads import share_of, tasks_for
+from flowexec.backends.support import computed_in
 from flowexec.compiler.spec import LoopSpec, Operation
 from flowexec.core.lowering import AbstractArray, Pooling, Unsupported
 from flowexec.core.lowering.arrays import Axes, merged_axes

@@ -8,7 +8,7 @@ import numpy as np
 
 from flowexec.backends.cpu import kernels, panels
 from flowexec.backends.cpu.records import MAX_ROWS_PER_TASK, Pair, Product, Strips
-from flowexec.backends.cpu.specs import ProductSpec, StripSpec, computed_in
+from flowexec.backends.cpu.specs import ProductSpec, StripSpec
 from flowexec.backends.cpu.sums import (
     FEW_VECTORS,
     NARROW,
@@ -20,6 +20,7 @@ from flowexec.backends.cpu.sums import (
 )
 from flowexec.backends.cpu.threads import share_of, tasks_for
 from flowexec.backends.statements import as_constant
+from flowexec.backends.support import computed_in
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
 from flowexec.core.lowering.arrays import merged_axes
 from flowexec.core.lowering.integers import at_most, ceiling, less, maximum, product, select

@@ -4,20 +4,13 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple, TypeAlias
 
-import numpy as np
-
 from flowexec.compiler.spec import LoopSpec
-from flowexec.core.dtypes import DType, accumulator
+from flowexec.core.dtypes import DType
 from flowexec.core.lowering import Pooling
 
 # How an input of an epilogue varies: it is the tile of sums, or has a number for each column, each
 # row, or each element.
 Varies: TypeAlias = Literal["tile", "column", "row", "element"]
-
-
-def computed_in(dtype: DType) -> DType:
-    """Return the dtype that kernels compute in. Numbers of 8 or 16 bits are widened to 32."""
-    return np.dtype(np.int32) if dtype.kind in "iu" and dtype.itemsize < 4 else accumulator(dtype)
 
 
 class ProductSpec(NamedTuple):

@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowexec.backends.cpu import kernels
-from flowexec.backends.cpu.loops import padded, scalar_table
+from flowexec.backends.cpu.loops import scalar_table
 from flowexec.backends.cpu.records import LANES, Epilogue, Operand, Rows
-from flowexec.backends.cpu.specs import EpilogueSpec, PoolSpec, ProductSpec, Varies, computed_in
+from flowexec.backends.cpu.specs import EpilogueSpec, PoolSpec, ProductSpec, Varies
 from flowexec.backends.cpu.threads import share_of
+from flowexec.backends.support import computed_in
 from flowexec.compiler.spec import LoopSpec
 from flowexec.core.dtypes import Array
 from flowexec.core.emitter import Element, Emitter
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
-from flowexec.core.lowering.arrays import Axes, inverse, merged_axes
+from flowexec.core.lowering.arrays import Axes, inverse, merged_axes, padded
 from flowexec.core.lowering.integers import ceiling, less, maximum, minimum
 
 if TYPE_CHECKING:

@@ -24,11 +24,12 @@ from flowexec.compiler.spec import LoopSpec
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.lowering import AbstractArray, Int, Pooling
 from flowexec.core.lowering.integers import minimum
+from flowexec.devices import CPU
 
 
 class CpuTape(StatementTape):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(CPU)
         self.kernels: set[kernels.Kernel] = set()  # all that the statements launch
         # The latest product or pooling waits here, in case a loop comes to be its epilogue.
         self._pending: sums.Sum | None = None

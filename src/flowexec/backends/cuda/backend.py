@@ -1,85 +1,77 @@
-"""The `Backend` of a GPU, which runs each elementwise loop as one CUDA kernel."""
+"""The `Backend` of the GPUs: what it supports, and the way from a segment to a call."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container
 
-from flowexec.backends.cuda.source import kernel_source
+import numpy as np
+
+from flowexec.backends import checks
+from flowexec.backends.cuda.call import CudaCall, Input, Output
+from flowexec.backends.cuda.tape import CudaTape, given_buffer
+from flowexec.backends.lowering import PADDED_RANK, Scope
+from flowexec.backends.support import has_kernels_for
 from flowexec.compiler.backend import Form
-from flowexec.compiler.failures import MemberFailure
-from flowexec.compiler.fusion.pieces import Group, Segment, main_node, piece_nodes
-from flowexec.compiler.ir import Instruction
-from flowexec.core.dtypes import Array, name_of
-from flowexec.core.emitter import FUSABLE_DTYPES
-from flowexec.core.errors import OpError
-from flowexec.core.facts import Facts
-from flowexec.core.memo import Memo
-from flowexec.core.shapes import Shape
-from flowexec.core.watching import Watch
-from flowexec.devices import find_gpu
-from flowexec.devices.elementwise import ElementwiseKernel
-from flowexec.graph.node import node_error
+from flowexec.compiler.fusion.pieces import Segment
+from flowexec.compiler.fusion.sizes import may_hold_sizes
+from flowexec.compiler.ir import Instruction, Value
+from flowexec.core.lowering import AbstractArray, Extent, Int
+from flowexec.core.lowering.integers import equal, product, variable
+from flowexec.devices import CPU, find_gpu
+from flowexec.devices.uploads import Uploads
 
 
 class CudaBackend:
-    joins_pieces = False
+    def __init__(self, uploads: Uploads) -> None:
+        self._uploads = uploads
 
     def supports(self, instruction: Instruction, form: Form) -> bool:
-        values = instruction.inputs + instruction.outputs
-        has_dtypes = all(name_of(x.dtype) in FUSABLE_DTYPES for x in values)
-        return form is Form.ELEMENTWISE and has_dtypes
+        if form is Form.SIZES or (form is Form.LAYER and checks.has_rule(instruction)):
+            return True
+        # To the kernel of a gather, a bad index is always an error.
+        is_lenient = instruction.attrs.get("bad_indices_policy") == "IGNORE"
+        return form is not Form.CONTROL and not is_lenient and has_kernels_for(instruction, form)
+
+    def prefers(self, instruction: Instruction) -> bool:
+        """The plain kernel of a gather waits for the GPU, to check its indices."""
+        return instruction.op.name.startswith("Gather")
 
     def compile(self, segment: Segment) -> CudaCall:
-        [group] = segment.pieces
-        assert isinstance(group, Group)
-        return CudaCall(segment, group)
+        scope = Scope(tape := CudaTape(find_gpu(segment.device)))
+        read = {x for y in segment.instructions if not y.reads_only_shapes() for x in y.inputs}
+        inputs = [_define_input(scope, value, read) for value in segment.inputs]
+        scope.lower_all(segment.pieces)
+        return CudaCall(segment, tape, inputs, _outputs(scope, tape, segment), self._uploads)
 
 
-class CudaCall:
-    """The `Code` of one loop. Its scalars travel as the kernel's arguments."""
+def _define_input(scope: Scope, value: Value, read: Container[Value]) -> Input:
+    """Lower an input. Unless it is among those `read`, only its shape is used."""
+    rank, axes = variable(0, is_fixed=True), value.shape.rank
+    sizes: list[Int] = [
+        variable(0, is_fixed=True) for _ in range(PADDED_RANK if axes is None else axes)
+    ]
+    if axes is None:
+        scope.ranks[value] = rank
+    else:
+        scope.tape.require(equal(rank, axes))
+    buffer = given_buffer(product(sizes) * value.dtype.itemsize)
+    scope.define(value, AbstractArray.dense(buffer, value.dtype, sizes))
+    if value.device != CPU:
+        return Input(rank, sizes, (), buffer if value in read else None)
+    if value in read and may_hold_sizes(value):
+        return Input(rank, sizes, list(scope.define_integers(value).flat), None)
+    return Input(rank, sizes, (), None)
 
-    def __init__(self, segment: Segment, group: Group) -> None:
-        self._group, source = group, kernel_source(group.spec)
-        self.listing = source.body
-        self._order = list(map(segment.inputs.index, group.inputs))
-        self._gpu = find_gpu(group.instructions[0].kernel.device)
-        self._kernel = ElementwiseKernel(self._gpu, source)
-        self._scalars = [x[()] for x in group.scalars]
-        self._accepted: Memo[bool] = Memo()
 
-    def quick(self, *inputs: Array) -> list[Array]:
-        arrays = [inputs[index] for index in self._order]
-        shapes = tuple([array.shape for array in arrays])
-        if not self._accepted.get(shapes):
-            self._check(shapes)
-            self._accepted.keep(shapes, True)
-        return [self._gpu.run_pure(self._kernel, arrays, self._scalars)]
-
-    def run(
-        self, inputs: Sequence[Array], failures: Sequence[object], watch: Watch | None
-    ) -> list[Array]:
-        begun = watch and watch.begin(piece_nodes(self._group), inputs, main_node(self._group))
-        outputs = self.quick(*inputs)
-        if watch is not None:
-            watch.end(begun, outputs)
-        return outputs
-
-    def nanoseconds(self, inputs: Sequence[Array]) -> None:
-        """Any launch may wait for the device."""
-
-    def warm_up(self) -> None:
-        """The kernel is compiled for the layout of its inputs, when it first meets that."""
-
-    def _check(self, shapes: tuple[tuple[int, ...], ...]) -> None:
-        """The kernel broadcasts all that it can, which is more than some ops allow."""
-        known = dict(zip(self._group.inputs, shapes, strict=True))
-        for instruction in self._group.instructions:
-            real = [known.get(x, ()) for x in instruction.inputs]
-            facts = [
-                Facts(x.dtype, Shape(s)) for x, s in zip(instruction.inputs, real, strict=True)
-            ]
-            try:
-                [output] = instruction.infer(facts).outputs
-            except OpError as error:
-                raise MemberFailure(node_error(instruction.node, error, "compute", real)) from None
-            known[instruction.outputs[0]] = tuple(size or 0 for size in output.shape.as_list())
+def _outputs(scope: Scope, tape: CudaTape, segment: Segment) -> list[Output]:
+    outputs: dict[Value, Output] = {}
+    on_gpu = [value for value in segment.outputs if value.device != CPU]
+    for value, (x, rank) in zip(on_gpu, scope.outputs(on_gpu), strict=True):
+        tape.write_out(x.buffer)
+        outputs[value] = Output(value.dtype, Extent(x.shape, rank), (), x.buffer)
+    for value in segment.outputs:
+        if value.device == CPU:
+            elements = scope.get(value)
+            assert isinstance(elements, np.ndarray)
+            outputs[value] = Output(value.dtype, scope.extent(value), list(elements.flat), None)
+    return [outputs[value] for value in segment.outputs]

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
-from flowexec.backends.cuda.backend import CudaBackend
-from flowexec.compiler.backend import Form
-from flowexec.compiler.fusion.loops import is_elementwise, is_scalar
+from flowexec.backends.cuda.plain import fit_to_gpu
+from flowexec.compiler.fusion.sizes import may_hold_sizes
 from flowexec.compiler.inserted import inserted, inserted_op
 from flowexec.compiler.ir import Instruction, Program, Value
 from flowexec.compiler.passes.aliasing import buffer_owners
@@ -22,41 +21,49 @@ _CONSTANT, _WAIT = inserted_op("DeviceConstant"), inserted_op("WaitForDevice")
 
 
 def insert_copies(program: Program, uploads: Uploads, to_host: bool, fuses: bool) -> None:
-    copier = _Copier(uploads)
+    copier = _Copier(uploads, program.feeds)
     for instruction in program.instructions:
         if not instruction.reads_only_shapes():
-            arguments = _kernel_arguments(instruction) if fuses else []
+            is_built_in = instruction.builtin is not None
             instruction.inputs = [
-                x if x in arguments else copier.on(device, x)
+                x if fuses and is_built_in and _needs_no_copy(x) else copier.on(device, x)
                 for device, x in zip(instruction.input_devices(), instruction.inputs, strict=True)
             ]
+            if is_built_in and instruction.kernel.device != CPU:
+                fit_to_gpu(instruction, uploads)
         copier.instructions.append(instruction)
-    program.instructions = copier.instructions
     if to_host:
         wanted = program.fetches_on or [CPU] * len(program.fetches)
         program.fetches = list(map(copier.on, wanted, program.fetches))
-        return
-    # CuPy has no read-only arrays, so a result that shares a buffer is handed over as a copy.
+    program.instructions = copier.instructions
+    if not to_host or program.is_timed:
+        _finish_fetches(program, copier, are_for_a_user=not to_host)
+    program.instructions = copier.first + copier.instructions
+
+
+def _needs_no_copy(x: Value) -> bool:
+    """A compiled call uploads its own constants, and passes a few integers as arguments."""
+    return x.device == CPU and (x.constant is not None or may_hold_sizes(x))
+
+
+def _finish_fetches(program: Program, copier: _Copier, are_for_a_user: bool) -> None:
+    """CuPy has no read-only arrays, so a user gets a copy of a result that shares a buffer."""
     kept = [v for x in program.instructions if x.builtin is None for v in x.inputs + x.outputs]
     kept += [x.outputs[0] for x in program.instructions if x.node._def is _CONSTANT]
     shared = set(buffer_owners(program, kept))
     for index, owner in enumerate(buffer_owners(program, program.fetches)):
         if (value := program.fetches[index]).device != CPU:
-            program.fetches[index] = copier.finished(value, is_shared=owner in shared)
+            is_shared = owner in shared or owner.constant is not None
+            program.fetches[index] = copier.finished(value, is_shared and are_for_a_user)
             shared.add(owner)
 
 
-def _kernel_arguments(instruction: Instruction) -> list[Value]:
-    """Return the scalar constants that a fused kernel will take by value, and need no upload."""
-    scalars = list(filter(is_scalar, instruction.inputs))
-    is_fused = is_elementwise(instruction) and CudaBackend().supports(instruction, Form.ELEMENTWISE)
-    return scalars if is_fused and len(scalars) < len(instruction.inputs) else []
-
-
 class _Copier:
-    def __init__(self, uploads: Uploads) -> None:
+    def __init__(self, uploads: Uploads, feeds: Collection[Value]) -> None:
+        # The uploads of the feeds go `first`, where they divide no compiled call.
+        self.first: list[Instruction] = []
         self.instructions: list[Instruction] = []
-        self._uploads = uploads
+        self._uploads, self._feeds = uploads, set(feeds)
         self._copies: dict[tuple[Value, str], Value] = {}
 
     def on(self, device: str, value: Value) -> Value:
@@ -99,7 +106,7 @@ class _Copier:
     ) -> Value:
         tensor = value.tensor
         name = f"{tensor.name.removesuffix(':0').replace(':', '_')}/{suffix}"
-        self.instructions.append(
-            inserted(op, name, device, fn, [value], value, f"{tensor.name!r} {note}")
-        )
-        return self.instructions[-1].outputs[0]
+        copy = inserted(op, name, device, fn, [value], value, f"{tensor.name!r} {note}")
+        is_first = op is _TO_DEVICE and value in self._feeds
+        (self.first if is_first else self.instructions).append(copy)
+        return copy.outputs[0]

@@ -1,76 +1,124 @@
-"""Where values are as they enter and leave the subgraphs of an If or a While.
+"""Where values are as they enter and leave the subgraphs of a node.
 
 Any choice gives the right result, as copies are added on both sides to suit it. The aim is that a
-loop copies nothing in each turn. The subgraphs of other ops take and give values on the host.
+value on a GPU stays there, and that nothing is copied once for each turn, row or request.
 """
 
 from __future__ import annotations
 
+from collections.abc import Container, Sequence
+
 from flowexec.compiler.ir import Instruction, Program, Value
+from flowexec.core.policies import MOST_COMPARED_BYTES
 from flowexec.devices import CPU
 
-_OPS = "If", "While"
+_GUARDS = "fx.Guarded", "Batched"
 
 
-def settle_holder(holder: Instruction) -> None:
-    """For one whose inputs are settled, and whose subgraphs are not."""
-    programs = list(holder.subprograms.values())
-    if holder.node.op == "If":
+def settle_holder(holder: Instruction, program: Program, kept: Container[Value]) -> None:
+    """For one whose inputs are settled, and whose subgraphs are not.
+
+    `kept` holds the fetches of `program` that need not come to the host.
+    """
+    op, programs = holder.node.op, holder.subprograms
+    if op == "If":
         taken = [x.device for x in holder.inputs[1:]]
-        _feed_on(programs, taken)
-        ends = zip(*(program.fetches for program in programs), strict=True)
-        given = [_any_gpu(list(map(_made_on, values))) for values in ends]
-        holder.takes_on = [CPU, *taken]
-        for program in programs:
-            program.fetches_on = given
-    elif holder.node.op == "While":
-        body = holder.subprograms["body"]
-        given = [_variable_device(holder, index) for index in range(len(holder.inputs))]
-        _feed_on(programs, given)
-        holder.takes_on = body.fetches_on = given
     else:
-        return
+        choose = {"While": _variable_device, "MapRows": _mapped_device}.get(op, _guarded_device)
+        taken = [choose(holder, index) for index in range(len(holder.inputs))]
+    holder.takes_on = [CPU, *taken] if op == "If" else taken
+    for inner in programs.values():
+        for value, device in zip(inner.feeds, taken, strict=True):
+            value.device = device
+    given = taken if op == "While" else _given_on(holder)
+    if op in _GUARDS:
+        programs["body"].is_timed = True
+        # If they are for the host, one copy of a whole batch is quicker than one for each request.
+        wanted = [x in kept or _read_on(program, x) != CPU for x in holder.outputs]
+        given = [device if stays else CPU for device, stays in zip(given, wanted, strict=True)]
+    for attr, inner in programs.items():
+        inner.fetches_on = () if attr == "cond" else given
     for value, device in zip(holder.outputs, given, strict=True):
         value.device = device
 
 
 def _variable_device(loop: Instruction, index: int) -> str:
     body, first = loop.subprograms["body"], loop.inputs[index]
-    if body.fetches[index] is not body.feeds[index]:
-        return _made_on(body.fetches[index])
+    if (last := body.fetches[index]) is not body.feeds[index]:
+        return CPU if is_bookkeeping(last) and last.producer else _made_on(last)
     if first.constant is not None:  # The body will see it as the constant that it is.
         return CPU
     readers = [_read_on(program, program.feeds[index]) for program in loop.subprograms.values()]
     return _any_gpu([first.device, *readers])
 
 
-def _feed_on(programs: list[Program], devices: list[str]) -> None:
-    for program in programs:
-        for value, device in zip(program.feeds, devices, strict=True):
-            value.device = device
+def _mapped_device(holder: Instruction, index: int) -> str:
+    body, x = holder.subprograms["body"], holder.inputs[index]
+    if x.constant is not None and index >= len(holder.attrs["Trows"]):
+        return CPU
+    return _read_on(body, body.feeds[index]) if _readers(body, body.feeds[index]) else x.device
+
+
+def _guarded_device(holder: Instruction, index: int) -> str:
+    x, is_batched = holder.inputs[index], holder.node.op == "Batched"
+    is_own = index < len(holder.attrs["Trows" if is_batched else "Tin"])
+    if _has_policy(holder, "cache") or (is_own and _has_policy(holder, "fallback")):
+        return CPU
+    if not is_batched or (is_own and x.shape.rank):
+        return x.device
+    # Calls are joined only if they agree in the other inputs. On a GPU, that goes by address.
+    size = x.shape.size
+    is_large = isinstance(size, int) and size * x.dtype.itemsize > MOST_COMPARED_BYTES
+    return x.device if is_large or x.tensor.node.op == "VariableRead" else CPU
+
+
+def _has_policy(holder: Instruction, name: str) -> bool:
+    """A cache's keys are made of the host's arrays, and a fallback takes and gives those."""
+    return (holder.attrs["policies"] or {}).get(name) is not None
+
+
+def _given_on(holder: Instruction) -> list[str]:
+    """Return where its subgraphs make each result, if the node can pass it on from there."""
+    op = holder.node.op
+    if op in _GUARDS and (_has_policy(holder, "cache") or _has_policy(holder, "fallback")):
+        return [CPU] * len(holder.outputs)
+    programs = [x for attr, x in holder.subprograms.items() if attr != "cond"]
+    devices = []
+    for index, output in enumerate(holder.outputs):
+        made = [_made_on(_source(holder, program, program.fetches[index])) for program in programs]
+        steers = op in ("If", "While") and is_bookkeeping(output)
+        devices.append(CPU if steers else _any_gpu(made))
+    return devices
+
+
+def _source(holder: Instruction, program: Program, result: Value) -> Value:
+    """Return the holder's input if a subgraph that may be unsettled only passes that on."""
+    if result.device != CPU or result not in program.feeds:
+        return result
+    x = holder.inputs[program.feeds.index(result) + (holder.node.op == "If")]
+    # To follow a long chain of such nodes through all their branches would take too long.
+    return result if x.producer and x.producer.subprograms and x.device == CPU else x
 
 
 def _made_on(value: Value) -> str:
-    if (producer := value.producer) is None:
+    if (producer := value.producer) is None or value.device != CPU:
         return value.device
-    if is_bookkeeping(value):
-        return CPU
-    if producer.node.op in _OPS:
-        index = producer.outputs.index(value)
-        programs = [x for attr, x in producer.subprograms.items() if attr != "cond"]
-        return _any_gpu([_made_on(program.fetches[index]) for program in programs])
-    return producer.output_devices()[producer.outputs.index(value)]
+    devices = _given_on(producer) if producer.subprograms else producer.output_devices()
+    return devices[producer.outputs.index(value)]
+
+
+def _readers(program: Program, value: Value) -> list[Instruction]:
+    return [x for x in program.instructions if value in x.inputs and not x.reads_only_shapes()]
 
 
 def _read_on(program: Program, value: Value) -> str:
     if is_bookkeeping(value):
         return CPU
-    readers = [x for x in program.instructions if value in x.inputs and not x.reads_only_shapes()]
-    return _any_gpu([_taken_on(x, x.inputs.index(value)) for x in readers])
+    return _any_gpu([_taken_on(x, x.inputs.index(value)) for x in _readers(program, value)])
 
 
 def _taken_on(reader: Instruction, index: int) -> str:
-    if reader.node.op not in _OPS:
+    if not reader.subprograms:
         return reader.input_devices()[index]
     parameter = index - (reader.node.op == "If")  # Its condition comes first.
     programs = reader.subprograms.values() if parameter >= 0 else ()
@@ -82,5 +130,5 @@ def is_bookkeeping(value: Value) -> bool:
     return value.tensor.dtype.kind in "biu" and value.tensor.shape.rank == 0
 
 
-def _any_gpu(devices: list[str]) -> str:
+def _any_gpu(devices: Sequence[str]) -> str:
     return next((device for device in devices if device != CPU), CPU)

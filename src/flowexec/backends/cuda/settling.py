@@ -6,14 +6,15 @@ import dataclasses
 
 from flowexec.backends.cuda.crossing import is_bookkeeping, settle_holder
 from flowexec.compiler.ir import Instruction, Program, Value
-from flowexec.core.op_def import flat_args
 from flowexec.core.shapes import MAX_RANK
 from flowexec.devices import CPU
 from flowexec.graph.subgraph import Subgraph
 
 
-def settle(program: Program) -> None:
+def settle(program: Program, to_host: bool) -> None:
     """Say where each value lives, after moving the arithmetic on shapes to the CPU."""
+    ends = zip(program.fetches, program.fetches_on, strict=False)
+    kept = {x for x, device in ends if device != CPU} if to_host else set(program.fetches)
     steering = _steering_values(program)
     from_shapes: set[Value] = set()
     for instruction in program.instructions:
@@ -32,7 +33,7 @@ def settle(program: Program) -> None:
         for value, device in zip(outputs, instruction.output_devices(), strict=True):
             value.device = device
         if instruction.subprograms:
-            settle_holder(instruction)
+            settle_holder(instruction, program, kept)
 
 
 def _move(instruction: Instruction, device: str) -> None:
@@ -47,11 +48,8 @@ def _steering_values(program: Program) -> set[Value]:
     ends += [value for x in program.instructions if x.subprograms for value in x.inputs]
     steering = set(filter(is_bookkeeping, ends))
     for instruction in reversed(program.instructions):
-        inputs, kernel = instruction.inputs, instruction.kernel
-        args = flat_args(instruction.node._def.inputs, instruction.node._attrs)
-        steering.update(
-            x for x, a in zip(inputs, args, strict=True) if a.name in kernel.host_memory
-        )
+        inputs = instruction.inputs
+        steering.update(instruction.steering_inputs())
         leads_there = not (
             steering.isdisjoint(instruction.outputs) or instruction.reads_only_shapes()
         )

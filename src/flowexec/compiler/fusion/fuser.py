@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeGuard
@@ -18,10 +19,12 @@ from flowexec.compiler.fusion.pieces import (
     Piece,
     Segment,
     SizeArithmetic,
+    devices_of,
 )
 from flowexec.compiler.fusion.runs import Item, find_runs
 from flowexec.compiler.fusion.sizes import find_size_arithmetic, is_counter
 from flowexec.compiler.ir import Instruction, Program, Value
+from flowexec.devices import CPU
 
 # By value: the instructions of the region that read it, or that wait for its producer.
 _Readers: TypeAlias = Mapping[Value, Collection[Instruction]]
@@ -49,38 +52,58 @@ class Fuser:
         """Return the region's statements. `exported` holds the values that are needed outside."""
         if not self._backends or not region or region[0].builtin is None:
             return list(region)
+        # The copies of results come last. To count them as readers would divide loops.
+        if copies := [*itertools.takewhile(lambda x: x.note, reversed(region))][::-1]:
+            rest = region[: -len(copies)]
+            needed = {value for x in rest for value in x.outputs if value in exported}
+            return [*self.fuse(rest, needed.union(*[x.inputs for x in copies])), *copies]
         readers = _readers(region)
         pieces = self._pieces(region, readers, exported)
         for piece in reversed(_in_order(region, pieces)):
-            if isinstance(piece, Layer) and _is_better_plain(piece, pieces, readers, exported):
+            if not isinstance(piece, Layer) or self._is_preferred(piece):
+                continue
+            if _is_better_plain(piece, pieces, readers, exported):
                 del pieces[piece.instruction]
-        apart = {x for x in pieces.values() if not self._backend_of(x).joins_pieces}
         statements: list[Statement] = []
-        for run in find_runs(_in_order(region, pieces), apart):
+        for run in find_runs(_in_order(region, pieces)):
             if isinstance(run, Instruction):
                 statements.append(run)
             else:
-                segment = _segment(run if isinstance(run, list) else [run], readers, exported)
-                statements += self._compile(segment)
+                statements += self._compile(_segment(run, readers, exported))
         return statements
 
     def _compile(self, segment: Segment) -> list[Statement]:
-        if not _repays(segment):
+        if not self._repays(segment):
             return list(segment.instructions)
         try:
-            return [SegmentCall(segment, self._backend_of(segment).compile(segment))]
+            return [SegmentCall(segment, self._backends[segment.device].compile(segment))]
         except Rejected as rejection:
             self._rejected.update(rejection.instructions)
         return self.fuse(segment.instructions, set(segment.outputs))
 
-    def _backend_of(self, piece: Piece | Segment) -> Backend:
-        return self._backends[piece.instructions[0].kernel.device]
+    def _repays(self, segment: Segment) -> bool:
+        # The host's arithmetic on sizes may have been meant for a GPU's call, and have found none.
+        first, backend = segment.instructions[0], self._backends.get(segment.device)
+        if not (backend and backend.supports(first, Form.SIZES) and segment.outputs):
+            return False
+        return len(segment.pieces) >= _FEWEST_MOVES or any(
+            isinstance(x, Group | Control)
+            or x.instruction.lowering_kind in ("sum", "search")
+            or self._is_preferred(x)
+            for x in segment.pieces
+            if not isinstance(x, SizeArithmetic)
+        )
+
+    def _is_preferred(self, piece: Layer | Attention) -> bool:
+        return self._backends[piece.instruction.kernel.device].prefers(piece.instruction)
 
     def _supports(self, instruction: Instruction, form: Form) -> bool:
-        backend = self._backends.get(instruction.kernel.device)
-        if backend is None or instruction.builtin is None or instruction in self._rejected:
+        if instruction.builtin is None or instruction in self._rejected:
             return False
-        return backend.supports(instruction, form)
+        device = instruction.kernel.device
+        if form is Form.SIZES and device == CPU:
+            return any(x.supports(instruction, form) for x in self._backends.values())
+        return device in self._backends and self._backends[device].supports(instruction, form)
 
     def _pieces(
         self,
@@ -94,10 +117,7 @@ class Fuser:
         sizes = find_size_arithmetic(instructions, counters, on_sizes)
         pieces: dict[Instruction, Piece] = {x: SizeArithmetic(x) for x in sizes}
         groups = self._loops.find(
-            instructions,
-            lambda x, form: x not in sizes and self._supports(x, form),
-            exported,
-            lambda x: self._backends[x.kernel.device].joins_pieces,
+            instructions, lambda x, form: x not in sizes and self._supports(x, form), exported
         )
         pieces |= {x: group for group in filter(self._affords, groups) for x in group.instructions}
         for instruction in reversed(instructions):  # A loop is the epilogue of its latest sum.
@@ -115,7 +135,8 @@ class Fuser:
 
     def _control(self, instruction: Instruction) -> dict[Instruction, Piece]:
         """Return its piece if all of its subprograms can be compiled, and otherwise nothing."""
-        if not self._supports(instruction, Form.CONTROL):
+        is_on_host = all(x.device == CPU for x in instruction.inputs + instruction.outputs)
+        if not (is_on_host and self._supports(instruction, Form.CONTROL)):
             return {}
         bodies = {}
         for attr, program in instruction.subprograms.items():
@@ -127,7 +148,7 @@ class Fuser:
     def _whole_body(self, program: Program) -> list[Piece] | None:
         instructions, counters = program.instructions, filter(is_counter, program.feeds)
         pieces = self._pieces(instructions, _readers(instructions), set(program.fetches), counters)
-        if len(pieces) < len(instructions):
+        if len(pieces) < len(instructions) or devices_of(pieces.values()) - {CPU}:
             return None
         return [x for x in _in_order(instructions, pieces) if not isinstance(x, Instruction)]
 
@@ -135,7 +156,7 @@ class Fuser:
         if self._budget > 0 and repr(group.spec) not in self._specs:
             self._budget -= _COST_OF_A_LOOP + group.spec.length
             self._specs.add(repr(group.spec))
-        return repr(group.spec) in self._specs or not self._backend_of(group).joins_pieces
+        return repr(group.spec) in self._specs
 
 
 def _readers(instructions: Sequence[Instruction]) -> _Readers:
@@ -210,8 +231,11 @@ def _only_reader(
     readers: _Readers,
     exported: Container[Value],
 ) -> Piece | None:
-    """Return the piece that alone needs the result of an instruction, if there is one."""
-    users = {pieces.get(x) for x in readers.get(instruction.outputs[0], ())}
+    """Return the piece that alone needs an instruction's result, if one does on its device."""
+    users = {
+        pieces.get(x) if x.kernel.device == instruction.kernel.device else None
+        for x in readers.get(instruction.outputs[0], ())
+    }
     return users.pop() if len(users) == 1 and instruction.outputs[0] not in exported else None
 
 
@@ -245,12 +269,3 @@ def _segment(pieces: list[Piece], readers: _Readers, exported: Container[Value])
     inputs = [x for x in dict.fromkeys(read) if x.producer not in inside]
     outputs = [x for x in made if x in exported or not inside.issuperset(readers.get(x, ()))]
     return Segment(pieces, instructions, inputs, outputs or made[-1:])
-
-
-def _repays(segment: Segment) -> bool:
-    computes = any(
-        isinstance(x, Group | Control) or x.instruction.lowering_kind in ("sum", "search")
-        for x in segment.pieces
-        if not isinstance(x, SizeArithmetic)
-    )
-    return bool(segment.outputs) and (computes or len(segment.pieces) >= _FEWEST_MOVES)

@@ -76,6 +76,8 @@ class _Growing:
         return True
 
     def _suits(self, member: _Member) -> bool:
+        if member.instruction.kernel.device != self.members[0].instruction.kernel.device:
+            return False
         if not member.form.keeps_axis:  # What reads it would line it up with the wrong axes.
             return False
         if self.walks is None:
@@ -105,7 +107,6 @@ class LoopFinder:
         region: Sequence[Instruction],
         supports: Callable[[Instruction, Form], bool],
         exported: Container[Value],
-        has_several_outputs: Callable[[Instruction], bool],
     ) -> list[Group]:
         """Return the groups. `exported` holds the values that are needed outside the region."""
         members: dict[Instruction, _Member] = {}
@@ -123,9 +124,8 @@ class LoopFinder:
         for x in reversed(region):
             owner = None
             if member := members.get(x):
-                is_last = x.outputs[0] in exported and not has_several_outputs(x)
                 owner = next(iter(dependents[x])) if len(dependents[x]) == 1 else None
-                if owner is None or is_last or not owner.take(member):
+                if owner is None or not owner.take(member):
                     growing.append(owner := _Growing())
                     owner.take(member)
             for value in x.inputs:
@@ -184,12 +184,6 @@ def _recorded(fusion: RowFusion | None) -> _Form | None:
     used = [name for formula in formulas for name, _ in formula.primitives]
     length = len(steps) + sum(_LONG_PRIMITIVES.get(primitive, 0) for primitive in used)
     return _Form(steps, fusion.keeps_axis, length, any(x.parameters for x in formulas))
-
-
-def is_elementwise(instruction: Instruction) -> bool:
-    """Return whether it will be in some loop, if its back end supports that."""
-    rule = instruction.builtin.fusion if instruction.builtin else None
-    return bool(rule and len(instruction.inputs) <= _MAX_ARRAYS and rule(instruction.attrs))
 
 
 def is_scalar(value: Value) -> bool:

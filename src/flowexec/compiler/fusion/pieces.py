@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from flowexec.compiler.ir import Instruction, Value
 from flowexec.compiler.spec import LoopSpec
 from flowexec.core.dtypes import Array
+from flowexec.devices import CPU
 from flowexec.graph.node import Node
 
 
@@ -82,6 +83,15 @@ class Control(_Single):
 Piece: TypeAlias = Group | SizeArithmetic | Layer | Attention | Control
 
 
+def devices_of(pieces: Iterable[Piece]) -> set[str]:
+    """Return the devices that the pieces need. Any back end does the host's arithmetic on sizes."""
+    return {
+        device
+        for x in pieces
+        if (device := x.instructions[0].kernel.device) != CPU or not isinstance(x, SizeArithmetic)
+    }
+
+
 def piece_nodes(piece: Piece) -> list[Node]:
     """Return the nodes that a piece computes, or computes a part of."""
     return list(dict.fromkeys(x.node for x in piece.instructions))
@@ -100,9 +110,13 @@ def main_node(piece: Piece) -> Node | None:
 
 @dataclass(eq=False)
 class Segment:
-    """Pieces that run as one call. Its constants are not among its inputs."""
+    """Pieces that run as one call, on one device. Its constants are not among its inputs."""
 
     pieces: list[Piece]
     instructions: list[Instruction]
     inputs: list[Value]
     outputs: list[Value]
+
+    @property
+    def device(self) -> str:
+        return next(iter(devices_of(self.pieces)), CPU)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from flowexec.compiler.fusion.pieces import Control, Layer, Piece, SizeArithmetic
+from flowexec.compiler.fusion.pieces import Control, Layer, Piece, SizeArithmetic, devices_of
 from flowexec.compiler.ir import Instruction, Value
 
 # A call that breaks a requirement runs again on the plain kernels, so this bounds what is lost.
@@ -20,34 +20,37 @@ class _Run:
     """Pieces, with the other statements that go before them and those that go after."""
 
     def __init__(self) -> None:
-        self.before: list[Item] = []
+        self.before: list[Instruction] = []
         self.pieces: list[Piece] = []
-        self.after: list[Item] = []
+        self.after: list[Instruction] = []
         self._inside: set[Instruction] = set()
         self._later: set[Instruction] = set()
         self._data: set[Value] = set()  # what its kernels compute
+        self._devices: set[str] = set()  # one at most
 
     def take_pieces(self, pieces: Sequence[Piece]) -> bool:
         """Take all of them or none. An empty run takes any."""
-        instructions = _instructions(pieces)
+        instructions, devices = _instructions(pieces), self._devices | devices_of(pieces)
         if self.pieces and (
             len(self._inside) + len(instructions) > _MAX_INSTRUCTIONS
+            or len(devices) > 1
             or not self._later.isdisjoint(_dependencies(pieces))
             # Sizes that follow from a call's inputs let it lay out all its memory at its start.
             or not all(self._data.isdisjoint(_read_as_sizes(x)) for x in pieces)
         ):
             return False
         self.pieces += pieces
+        self._devices = devices
         self._inside.update(instructions)
         self._data.update(x for y in pieces if not isinstance(y, SizeArithmetic) for x in y.outputs)
         return True
 
-    def take_other(self, item: Item) -> bool:
+    def take_other(self, item: Instruction) -> bool:
         if len(self.before) + len(self.after) >= _MAX_MOVED:
             return False
-        if any(x in self._inside or x in self._later for x in _dependencies([item])):
+        if any(x in self._inside or x in self._later for x in item.dependencies()):
             self.after.append(item)
-            self._later.update(item.instructions)
+            self._later.add(item)
         else:
             self.before.append(item)
         return True
@@ -67,10 +70,10 @@ def _read_as_sizes(piece: Piece) -> Sequence[Value]:
     return piece.instruction.steering_inputs() if isinstance(piece, Layer) else ()
 
 
-def find_runs(items: Sequence[Item], apart: Container[Item]) -> Iterator[Item | list[Piece]]:
-    """Yield the runs, and between them the instructions and the pieces that stay `apart`."""
+def find_runs(items: Sequence[Item]) -> Iterator[Instruction | list[Piece]]:
+    """Yield the runs, and between them the instructions that are in no piece."""
     run = _Run()
-    for step in _steps(items, apart):
+    for step in _steps(items):
         if not isinstance(step, list):
             if not (run.pieces and run.take_other(step)):
                 yield from _in_order(run)
@@ -83,17 +86,17 @@ def find_runs(items: Sequence[Item], apart: Container[Item]) -> Iterator[Item | 
     yield from _in_order(run)
 
 
-def _steps(items: Sequence[Item], apart: Container[Item]) -> Iterator[Item | list[Piece]]:
-    """Yield each item that no run can hold, and the pieces in lists that a run must not split."""
+def _steps(items: Sequence[Item]) -> Iterator[Instruction | list[Piece]]:
+    """Yield each plain instruction, and the pieces in lists that a run must not split."""
     for block in _with_lists_together(items):
-        pieces = [x for x in block if not isinstance(x, Instruction) and x not in apart]
-        if len(pieces) == len(block):
+        pieces = [x for x in block if not isinstance(x, Instruction)]
+        if len(pieces) == len(block) and len(devices_of(pieces)) <= 1:
             yield pieces
         else:
-            yield from [x if isinstance(x, Instruction) or x in apart else [x] for x in block]
+            yield from [x if isinstance(x, Instruction) else [x] for x in block]
 
 
-def _in_order(run: _Run) -> list[Item | list[Piece]]:
+def _in_order(run: _Run) -> list[Instruction | list[Piece]]:
     return [*run.before, run.pieces, *run.after] if run.pieces else []
 
 

@@ -5,7 +5,8 @@ The emitted instructions round as the op's own kernel does. Each keeps the op's 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Container, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -16,7 +17,7 @@ from flowexec.core.dtypes import Array
 from flowexec.core.kernel import ArrayKernel
 from flowexec.core.ownership import read_only
 from flowexec.core.registry import REGISTRY
-from flowexec.devices import CPU
+from flowexec.devices import device_kind
 from flowexec.kernels.nn.channels import channel_axis
 from flowexec.kernels.nn.normalization import batch_norm_factors
 
@@ -24,8 +25,8 @@ from flowexec.kernels.nn.normalization import batch_norm_factors
 Emit: TypeAlias = Callable[[Instruction], None]
 
 
-def expand(instruction: Instruction, emit: Emit) -> list[Value] | None:
-    if instruction.kernel.device != CPU:
+def expand(devices: Container[str], instruction: Instruction, emit: Emit) -> list[Value] | None:
+    if instruction.kernel.device not in devices:
         return None
     if instruction.op.name.startswith("FusedBatchNorm"):
         return _expand_batch_norm(instruction, emit)
@@ -78,12 +79,14 @@ def _emit_chain(
     origin: Instruction, steps: Sequence[tuple[str, Array]], emit: Emit
 ) -> list[Value] | None:
     """Apply each op to the first input and a constant in turn, unless a user has replaced one."""
-    x, chain = origin.inputs[0], []
+    x, device, chain = origin.inputs[0], origin.kernel.device, []
     for name, operand in steps:
         op, attrs = REGISTRY.op(name), {"T": x.dtype}
-        kernel = REGISTRY.kernel(op, CPU, attrs, origin.node._generation)
+        kernel = REGISTRY.kernel(op, device_kind(device), attrs, origin.node._generation)
         if not isinstance(kernel.implementation, ArrayKernel):
             return None
+        if kernel.device != device:
+            kernel = dataclasses.replace(kernel, device=device)
         step = Instruction(origin.node, kernel, [x, _constant(x, operand)], origin.after)
         step.op, step.attrs = op, attrs
         step.outputs = [x := Value(origin.outputs[0].tensor, step)]

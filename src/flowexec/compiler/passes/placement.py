@@ -11,6 +11,7 @@ from flowexec.devices import CPU, Unplaced, canonical_device, device_kind, find_
 from flowexec.devices.uploads import Uploads
 from flowexec.graph.node import Node, node_error
 from flowexec.kernels.on_gpu import register_gpu_kernels
+from flowexec.kernels.state.variables import CELL
 
 
 class Placer:
@@ -41,7 +42,7 @@ class Placer:
         is_unplaced = isinstance(node.device, Unplaced)
         device = self._device if is_unplaced else node.device
         # These compute nothing themselves, and the nodes of a subgraph have their own devices.
-        if device == CPU or node.op in ("Const", "NoOp") or node._def.function_attrs:
+        if device == CPU or node.op in ("Const", "NoOp", CELL) or node._def.function_attrs:
             return None
         register_gpu_kernels()
         if is_unplaced and not self._is_soft:

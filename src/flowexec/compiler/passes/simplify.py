@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Collection, Hashable
 from typing import TypeAlias
 
 import numpy as np
@@ -37,15 +38,15 @@ Evaluate: TypeAlias = Callable[[Instruction, list[Array]], list[Array] | None]
 Rule: TypeAlias = Callable[[Instruction, Emit], list[Value] | None]
 
 
-def simplify(program: Program, evaluate: Evaluate, expands: bool) -> None:
-    """Rewrite `program`. If it `expands`, the rules of `expanding` apply too."""
+def simplify(program: Program, evaluate: Evaluate, expands_on: Collection[str]) -> None:
+    """Rewrite `program`. The rules of `expanding` apply only on the devices `expands_on`."""
     rules: dict[str, Rule] = {
         "forwarded": _forward_identity,
         "merged": _MergeEqual(),
         "folded": _FoldConstants(evaluate),
     }
-    if expands:
-        rules["expanded"] = expand
+    if expands_on:
+        rules["expanded"] = functools.partial(expand, expands_on)
     kept: list[Instruction] = []
     replaced: dict[Value, Value] = {}
     stand_ins: dict[Instruction, list[Instruction]] = {}

@@ -68,7 +68,7 @@ class Tape(abc.ABC):
 
     @abc.abstractmethod
     def multiply(self, a: AbstractArray, b: AbstractArray, depth: int = 1) -> AbstractArray:
-        """Return `a @ b` in the dtype of `b`, for sides that fit each other. `a` is `widened`.
+        """Return `a @ b` in the dtype of `b`, for sides that fit each other. `a` is a `factor`.
 
         The last `depth` axes of `a` stand for the rows of `b`. Any batch axes of `b` are also the
         first axes of `a`.
@@ -114,6 +114,10 @@ class Tape(abc.ABC):
         """Return 16-bit floats as float32, and any other array as it is."""
         wide = accumulator(x.dtype)
         return x if wide == x.dtype else self.apply(lambda e, y: e.cast(y, wide), [x], wide)
+
+    def factor(self, x: AbstractArray) -> AbstractArray:
+        """Return `x` in the dtype that `multiply` wants for its left side."""
+        return self.widened(x)
 
     def empty_like(self, shape: Sequence[Int], *others: AbstractArray) -> AbstractArray:
         """Return an array that is laid out like the others, so that filling it transposes nothing.

@@ -148,6 +148,22 @@ def shared_order(arrays: Sequence[AbstractArray]) -> list[int]:
     return sorted(axes, key=inner.__contains__) if len(inner) == 1 else list(axes)
 
 
+def padded(x: AbstractArray, rank: int) -> AbstractArray:
+    """Return `x` with axes of 1 in front, to make `rank` of them."""
+    added = rank - x.ndim
+    return x.restrided((1,) * added + x.shape, (0,) * added + x.strides) if added else x
+
+
+def memory_order(shape: Sequence[Int], inputs: Sequence[AbstractArray]) -> list[int]:
+    """Return the order of axes in which most of the inputs that are not broadcast are dense."""
+    whole = [x for x in inputs if x.shape == tuple(shape)]
+    orders = [x.dense_order() for x in whole if not x.is_dense]
+    found = [order for order in orders if order is not None]
+    if len(found) > len(whole) - len(orders):
+        return max(found, key=found.count)
+    return shared_order(whole) if whole else list(range(len(shape)))
+
+
 def inverse(order: Sequence[int]) -> list[int]:
     """Return the order of axes that undoes `order`."""
     return sorted(range(len(order)), key=order.__getitem__)

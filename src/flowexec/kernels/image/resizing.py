@@ -12,7 +12,7 @@ import numpy as np
 
 from flowexec.core import dims as d
 from flowexec.core.dims import Dim
-from flowexec.core.dtypes import REALS, Array
+from flowexec.core.dtypes import REALS, Array, DType
 from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
@@ -175,14 +175,19 @@ def _neighbours(xp: ModuleType, axis: _Axis) -> tuple[Any, Any]:
     return axis.inside(xp.stack([before, xp.ceil(at)])), at - before
 
 
+def _working_dtype(xp: ModuleType) -> DType:
+    """On a GPU, only float64 keeps what float32 has as subnormals. The caller rounds the result."""
+    return np.dtype(np.float32 if xp is np else np.float64)
+
+
 @_resizing("ResizeBilinear", rule=_lower_bilinear)
 def _bilinear(xp: ModuleType, x: Array, down: _Axis, across: _Axis) -> Any:
     if (down.old, across.old) == (down.new, across.new):
-        return x.astype(np.float32)
+        return x.astype(_working_dtype(xp))
     (rows, lower), (columns, further) = _neighbours(xp, down), _neighbours(xp, across)
     if rows.size < down.old:  # Only some rows are needed.
         x, rows = x.take(rows.ravel(), 1), xp.arange(rows.size).reshape(rows.shape)
-    left, right = (x.take(side, 2).astype(np.float32, copy=False) for side in columns)
+    left, right = (x.take(side, 2).astype(_working_dtype(xp), copy=False) for side in columns)
     # Repeated, so that NumPy's inner loop is a row, and not the few channels of a pixel.
     wide = blend(left, right, further[:, None].repeat(x.shape[3], 1))
     return blend(wide.take(rows[0], 1), wide.take(rows[1], 1), lower[:, None, None])
@@ -193,7 +198,7 @@ def weighted_sums(
 ) -> Any:
     """For each new row, and then column, there are some old ones and a weight for each."""
     for axis, (sources, weights) in [(1, down), (2, across)]:
-        terms = x.swapaxes(0, axis).take(sources, 0).astype(np.float32, copy=False)
+        terms = x.swapaxes(0, axis).take(sources, 0).astype(_working_dtype(xp), copy=False)
         x = xp.einsum("ij...,ij->i...", terms, weights.astype(np.float32)).swapaxes(0, axis)
     return xp.ascontiguousarray(x)
 

@@ -15,6 +15,7 @@ from flowexec.core.dtypes import NUMBERS, Array, DType, DTypeLike, as_dtype, can
 from flowexec.core.emitter import FusionRule
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.inference import InferenceContext
+from flowexec.devices import device_of, find_gpu
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor, TensorLike
@@ -60,7 +61,7 @@ def _cast(x: Array, *, xp: ModuleType, DstT: DType, Truncate: bool) -> Array:
         x = _drop_low_bits(xp, x, count)
     if x.dtype.kind == "c" and DstT.kind != "c":
         x = x.real
-    return x.astype(DstT)
+    return x.astype(DstT) if xp is np else find_gpu(device_of(x)).converted(x, DstT)
 
 
 _MANTISSA_BITS = {"float16": 10, "float32": 23, "float64": 52, "complex64": 23, "complex128": 52}

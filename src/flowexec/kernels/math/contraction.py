@@ -162,7 +162,7 @@ def _lower(site: Site, *sides: AbstractArray) -> AbstractArray:
 
     a, b = arranged(sides[0], left, rows, inner), arranged(sides[1], right, inner, columns)
     order = batch + rows + columns
-    result = tape.reshape(tape.multiply(tape.widened(a), b), [sizes[label] for label in order])
+    result = tape.reshape(tape.multiply(tape.factor(a), b), [sizes[label] for label in order])
     return result.transpose(list(map(order.index, output)))
 
 

@@ -58,7 +58,7 @@ def _product_lowering(name: str, *flags: str) -> Lowering:
         a, b = a.narrow(-1, 0, length), b.narrow(-2, 0, length)
         if name == "BatchMatMul":
             tape.merge(a.shape[:-2], b.shape[:-2])
-        return tape.multiply(*tape.with_same_batches(tape.widened(a), b))
+        return tape.multiply(*tape.with_same_batches(tape.factor(a), b))
 
     return Lowering(rule, "sum")
 

@@ -168,7 +168,7 @@ def _lower(
         images = tape.reshape(images.expand(4, count), [*images.shape[:3], depth * count])
     patches = lower_windows(
         tape,
-        images if is_depthwise else tape.widened(images),
+        images if is_depthwise else tape.factor(images),
         {1: (moves[order[1]], height), 2: (moves[order[2]], width)},
         0,
     )

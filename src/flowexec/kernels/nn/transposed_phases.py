@@ -43,7 +43,7 @@ def lower_transposed(
     # The border that is added to `x` would turn an infinite weight into NaN.
     if (weights := kernel.buffer.constant) is None or not np.isfinite(weights).all():
         raise Unsupported
-    images, moves = tape.widened(x.transpose(order)), [slides_of(site.attrs)[i] for i in order[1:3]]
+    images, moves = tape.factor(x.transpose(order)), [slides_of(site.attrs)[i] for i in order[1:3]]
     *window, channels, depth = cast(tuple[int, ...], kernel.shape)
     if not all(isinstance(n, int) and n for n in kernel.shape) or sizes.shape not in [(2,), (4,)]:
         raise Unsupported

@@ -8,7 +8,8 @@ is replaced and never written, so a read copies nothing, and no later change can
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -22,46 +23,66 @@ from flowexec.core.inference import InferenceContext, ShapeFn
 from flowexec.core.kernel import OpKernel
 from flowexec.core.ownership import frozen
 from flowexec.core.shapes import Shape, ShapeLike
+from flowexec.devices import CPU, on_host
+from flowexec.devices.arrays import on_device
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.scopes import scope_with
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin_class, type_attr
 
-OPS = CELL, _READ, _ASSIGN, _ADD = "VariableCell", "VariableRead", "VariableAssign", "VariableAdd"
+OPS = CELL, READ, ASSIGN, ADD = "VariableCell", "VariableRead", "VariableAssign", "VariableAdd"
 
 _STORED = dtypes.NUMBERS | {"bool"}
 _EXPENSIVE_ELEMENTS = 2**20
 
 
 class Cell(ForkAware):
+    """It holds its value on each device that has made or read it."""
+
     def __init__(self, value: Array) -> None:
-        self.value = value
+        self._dtype, self._copies = value.dtype, {CPU: value}
         super().__init__()
 
     def _reset_threads(self) -> None:
         self._lock = threading.Lock()
 
+    def read(self, device: str = CPU) -> Array:
+        copies = self._copies
+        if device not in copies:
+            copies.setdefault(
+                device, on_device(device, on_host(next(iter(copies.copy().values()))))
+            )
+        return copies[device]
+
     def assign(self, value: Array, ctx: ComputeContext | None = None) -> Array:
-        own = constant_array(value, self.value.dtype)
-        with self._lock:
-            return self._store(own, ctx)
+        own = constant_array(value, self._dtype)
+        return self.replace(CPU, lambda: own, ctx)
 
     def add(self, amount: Array, ctx: ComputeContext) -> Array:
-        with self._lock:
-            total = np.empty_like(self.value)
-            try:
-                QUIET.copy().run(np.add, self.value, amount, total, casting="no")
-            except ValueError:
-                raise _cannot_add(Shape(amount.shape), Shape(total.shape)) from None
+        def added() -> Array:
+            total = np.empty_like(value := self.read())
+            check_addable(amount, value)
+            QUIET.copy().run(np.add, value, amount, total, casting="no")
             total.setflags(write=False)
             # The owner of a buffer could be made writable again, but a view of it cannot.
-            return self._store(total.view(), ctx)
+            return total.view()
 
-    def _store(self, value: Array, ctx: ComputeContext | None) -> Array:
-        # The caller of a step that has stopped may have written to its feed while that was read.
-        if ctx is None or not ctx.cancelled:
-            self.value = value
+        return self.replace(CPU, added, ctx)
+
+    def replace(self, device: str, make: Callable[[], Array], ctx: ComputeContext | None) -> Array:
+        """Store and return the array that `make` gives on `device`, as one atomic change."""
+        with self._lock:
+            value = make()
+            # The caller of a step that has stopped may have written to its feed meanwhile.
+            if ctx is None or not ctx.cancelled:
+                self._copies = {device: value}
         return value
+
+
+def check_addable(amount: Array, value: Array) -> None:
+    pairs = zip(reversed(amount.shape), reversed(value.shape), strict=False)
+    if amount.ndim > value.ndim or any(given not in (1, size) for given, size in pairs):
+        raise _cannot_add(Shape(amount.shape), Shape(value.shape))
 
 
 class CellKernel(OpKernel):
@@ -76,7 +97,7 @@ class CellKernel(OpKernel):
 
 class _Read(OpKernel):
     def compute(self, ctx: ComputeContext) -> None:
-        ctx.set_output(0, ctx.input(0).item().value)
+        ctx.set_output(0, ctx.input(0).item().read())
 
 
 class _Assign(OpKernel):
@@ -142,15 +163,15 @@ def _define(
     shape_fn: ShapeFn,
     kernel: type[OpKernel],
 ) -> None:
-    types = type_attr("dtype", dtypes.NUMBERS if name == _ADD else _STORED)
+    types = type_attr("dtype", dtypes.NUMBERS if name == ADD else _STORED)
     attrs = [*attrs, types, "shape: shape"]
     builtin_class(name, inputs=inputs, outputs=[output], attrs=attrs, shape_fn=shape_fn)(kernel)
 
 
 _define(CELL, [], "cell: object", ["initial: tensor"], _cell_shape, CellKernel)
-_define(_READ, ["cell: object"], "current: dtype", [], _read_shape, _Read)
-_define(_ASSIGN, ["cell: object", "value: dtype"], "current: dtype", [], _assign_shape, _Assign)
-_define(_ADD, ["cell: object", "amount: dtype"], "current: dtype", [], _add_shape, _Add)
+_define(READ, ["cell: object"], "current: dtype", [], _read_shape, _Read)
+_define(ASSIGN, ["cell: object", "value: dtype"], "current: dtype", [], _assign_shape, _Assign)
+_define(ADD, ["cell: object", "amount: dtype"], "current: dtype", [], _add_shape, _Add)
 
 
 class Variable:
@@ -194,15 +215,15 @@ class Variable:
 
     def read(self, *, name: str | None = None) -> Tensor:
         """Its value at the moment that this node runs."""
-        return self._use(_READ, name)
+        return self._use(READ, name)
 
     def assign(self, value: TensorLike, *, name: str | None = None) -> Tensor:
         """Replace its value with a copy of `value`, and give the new value."""
-        return self._use(_ASSIGN, name, value)
+        return self._use(ASSIGN, name, value)
 
     def assign_add(self, amount: TensorLike, *, name: str | None = None) -> Tensor:
         """Add `amount`, which must broadcast to its shape, and give the new value."""
-        return self._use(_ADD, name, amount)
+        return self._use(ADD, name, amount)
 
     def __repr__(self) -> str:
         return f"<Variable {self.name!r} {self.dtype}{self.shape}>"
@@ -213,4 +234,6 @@ class Variable:
             raise TypeError("call .read() for a variable's value as a tensor")
 
     def _use(self, op: str, name: str | None, *operands: TensorLike) -> Tensor:
-        return add_node(op, self._cell, *operands, dtype=self.dtype, shape=self.shape, name=name)
+        with scope_with(device=self._cell.node.device):  # Its value then has one place.
+            attrs: dict[str, Any] = {"dtype": self.dtype, "shape": self.shape}
+            return add_node(op, self._cell, *operands, name=name, **attrs)

@@ -19,6 +19,7 @@ from flowexec.core.errors import CancelledError, OpError
 from flowexec.core.forks import ForkAware
 from flowexec.core.memo import Memo
 from flowexec.core.policies import Batch
+from flowexec.devices.arrays import any_on_a_gpu
 from flowexec.scheduler.policies.batch_queue import BatchQueue, Entry, Site
 from flowexec.scheduler.policies.durations import Durations
 from flowexec.scheduler.policies.failures import is_outage
@@ -243,7 +244,7 @@ class Batcher(ForkAware):
         self._take(batch)
         members, layout = batch.members, batch.site.layout
         rows = [array for entry in members for array in layout.with_rows(entry.request.inputs)]
-        call.offload(join) if is_large(rows) else join()
+        call.offload(join) if is_large(rows) or any_on_a_gpu(rows) else join()
         for entry in members:
             if entry.on_taken is not None:
                 entry.on_taken()

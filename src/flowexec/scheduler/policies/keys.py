@@ -10,10 +10,11 @@ import numpy as np
 
 from flowexec.core.bulk import is_large
 from flowexec.core.dtypes import Array
+from flowexec.core.policies import MOST_COMPARED_BYTES
+from flowexec.devices import CPU, device_of
 
 # Larger contents are not kept in a key.
 _MAX_KEPT_BYTES = 256
-_MAX_COMPARED_BYTES = 2**16
 _PLAIN = frozenset({str, bytes, int, bool, type(None)})
 
 
@@ -33,7 +34,9 @@ def sameness_key(array: Array) -> Hashable:
     """Cheap whatever the size, and valid only while the array is alive."""
     if _is_small(array) and (key := content_key(array)) is not None:
         return key
-    return array.dtype, array.shape, array.strides, array.ctypes.data
+    held: Any = array
+    address = array.ctypes.data if device_of(array) == CPU else held.data.ptr
+    return array.dtype, array.shape, array.strides, address
 
 
 def is_compared_by_content(array: Array) -> bool:
@@ -42,7 +45,9 @@ def is_compared_by_content(array: Array) -> bool:
 
 
 def _is_small(array: Array) -> bool:
-    return array.nbytes <= _MAX_COMPARED_BYTES and not (array.dtype.hasobject and is_large([array]))
+    if device_of(array) != CPU:  # To read it would be to wait for its GPU.
+        return False
+    return array.nbytes <= MOST_COMPARED_BYTES and not (array.dtype.hasobject and is_large([array]))
 
 
 def _of_array(array: Array) -> Hashable:

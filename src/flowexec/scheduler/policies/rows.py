@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from types import ModuleType
 from typing import NamedTuple
-
-import numpy as np
 
 from flowexec.core.arrays import convert
 from flowexec.core.batch_axes import Declared
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.memo import Memo
-from flowexec.core.ownership import ATOMS, deep_copy, frozen, holds_only_atoms, read_only
+from flowexec.core.ownership import ATOMS, deep_copy, frozen, holds_only_atoms
 from flowexec.core.policies import Batch
+from flowexec.devices import device_of
+from flowexec.devices.arrays import beside, concatenate, on_device, sealed
 from flowexec.scheduler.hosting.contract import breach
 from flowexec.scheduler.policies.keys import is_compared_by_content
 
@@ -93,23 +94,26 @@ class RowLayout:
             first = joined[index]
             if index < len(self._padded) and first.ndim:
                 column, axes = [inputs[index] for inputs in calls], self._padded[index]
-                array = self._pad_and_join(column, axes) if axes else np.concatenate(column)
+                array = (
+                    beside(first, self._pad_and_join, column, axes) if axes else concatenate(column)
+                )
             elif is_compared_by_content(first):
                 array = frozen(first)
             else:  # Each caller gave this very array, so it stays as it is while any of them waits.
                 continue
-            joined[index] = read_only(deep_copy(array, data_only=True) if len(calls) > 1 else array)
+            joined[index] = sealed(deep_copy(array, data_only=True) if len(calls) > 1 else array)
         return joined
 
-    def _pad_and_join(self, column: list[Array], axes: dict[int, str]) -> Array:
+    def _pad_and_join(self, xp: ModuleType, column: list[Array], axes: dict[int, str]) -> Array:
         shape = [max(sizes) for sizes in zip(*(x.shape for x in column), strict=True)]
-        joined = np.empty([sum(map(len, column)), *shape[1:]], column[0].dtype)
+        joined: Array = xp.empty([sum(map(len, column)), *shape[1:]], column[0].dtype)
         fillers = [convert(self._fillers[name], joined.dtype, ()) for name in axes.values()]
+        fillers = [on_device(device_of(joined), filler) for filler in fillers]
         joined[...], start = fillers[0], 0
         for array in column:
             rows = joined[start : (start := start + len(array))]
             for axis, filler in zip(list(axes)[1:], fillers[1:], strict=True):
-                np.moveaxis(rows, axis, 0)[array.shape[axis] :] = filler
+                xp.moveaxis(rows, axis, 0)[array.shape[axis] :] = filler
             rows[tuple(map(slice, array.shape))] = array
         return joined
 
@@ -119,7 +123,7 @@ class RowLayout:
         results: list[list[Array]] = [[] for _ in extents]
         for output, declared, axes in zip(outputs, self.outputs, self._trimmed, strict=True):
             check_row_count(output, declared, total)
-            output, start, given = read_only(output), 0, set[int]()
+            output, start, given = sealed(output), 0, set[int]()
             for result, extent in zip(results, extents, strict=True):
                 rows = output[start : (start := start + extent.rows)]
                 if len(extents) > 1 and not holds_only_atoms(rows):
@@ -157,4 +161,4 @@ def rejoin(parts: Sequence[list[Array]]) -> list[Array]:
     for column in columns:
         if len(shapes := {array.shape[1:] for array in column}) > 1:
             raise breach(f"the calls for one request gave rows of the shapes {sorted(shapes)}")
-    return [read_only(np.concatenate(column)) for column in columns]
+    return [sealed(concatenate(column)) for column in columns]

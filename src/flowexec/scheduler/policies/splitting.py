@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from flowexec.core.bulk import is_large
 from flowexec.core.dtypes import Array
+from flowexec.devices.arrays import any_on_a_gpu
 from flowexec.scheduler.policies.request import Outcome, Request
 from flowexec.scheduler.policies.rows import RowLayout, rejoin
 
@@ -73,7 +74,11 @@ class SplitRequest:
         self._results[start] = outcome
         if len(self._results) < len(self._starts):
             self._start_next(start)
-        elif len(self._starts) > MOST_PARTS or is_large(self._results.values()):
+        elif (
+            len(self._starts) > MOST_PARTS
+            or is_large(self._results.values())
+            or any_on_a_gpu(outcome)
+        ):
             self._request.offload(self._rejoin)
         else:
             self._rejoin()

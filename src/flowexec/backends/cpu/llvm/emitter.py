@@ -10,7 +10,7 @@ from llvmlite import ir
 from flowexec.backends.cpu.llvm import exponentials, half_floats, power, storage, trig
 from flowexec.backends.cpu.llvm.builder import BIT, Builder, filled, stored_type, vector_of
 from flowexec.backends.cpu.llvm.floats import DOUBLE, Floats
-from flowexec.backends.cpu.specs import computed_in
+from flowexec.backends.support import computed_in
 from flowexec.compiler.spec import Operation
 from flowexec.core.dtypes import DType, name_of
 from flowexec.core.emitter import BitOperator, Comparison, Element, Shift

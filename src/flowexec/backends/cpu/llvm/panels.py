@@ -22,7 +22,7 @@ from flowexec.backends.cpu.llvm.reader import RecordReader
 from flowexec.backends.cpu.llvm.storage import from_memory
 from flowexec.backends.cpu.llvm.target import Target
 from flowexec.backends.cpu.records import LANES, MAX_ROWS_PER_TASK, TALLEST_TILE, Epilogue
-from flowexec.backends.cpu.specs import computed_in
+from flowexec.backends.support import computed_in
 from flowexec.core.dtypes import DType
 
 

@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from flowexec.backends.cpu.llvm import half_floats
 from flowexec.backends.cpu.llvm.builder import BYTE, INT32, Builder, Word, filled, stored_type
-from flowexec.backends.cpu.specs import computed_in
+from flowexec.backends.support import computed_in
 from flowexec.core.dtypes import DType, name_of
 
 

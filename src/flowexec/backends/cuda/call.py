@@ -1,0 +1,224 @@
+"""Running a lowered segment: checking its inputs, finding its memory, and queuing its launches."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flowexec.backends.buffers import lay_out
+from flowexec.backends.cuda.evaluation import Evaluate, evaluator
+from flowexec.backends.cuda.kernel import KernelLaunch
+from flowexec.backends.cuda.maps import PER_BLOCK
+from flowexec.backends.cuda.products import ProductLaunch
+from flowexec.backends.cuda.tape import CudaTape
+from flowexec.backends.statements import Mark, flat
+from flowexec.compiler.calls import PlainSegment
+from flowexec.compiler.fusion.pieces import Segment
+from flowexec.core.dtypes import Array, DType
+from flowexec.core.errors import InternalError
+from flowexec.core.lowering import Extent, Int
+from flowexec.core.lowering.arrays import Buffer
+from flowexec.core.lowering.integers import variable
+from flowexec.core.sizes import Sizes
+from flowexec.core.templates import template
+from flowexec.core.watching import Watch
+from flowexec.devices import cublas, find_gpu
+from flowexec.devices.deferred_checks import defer
+from flowexec.devices.uploads import Uploads
+
+# A GPU divides 32-bit integers several times faster than 64-bit ones, so a call prefers them.
+_LARGEST_INT32_INDEX = 2**31 - 1 - PER_BLOCK
+_INDEX_TYPES = [
+    f"typedef {kind} Index;\ntypedef unsigned {kind} Unsigned;\n" for kind in ("int", "long long")
+]
+
+
+class Input(NamedTuple):
+    """The variables of one input: its rank, its sizes with 1s in front, and then any `elements`.
+
+    Only a few integers on the host have elements. Only an array on the GPU has a `buffer`.
+    """
+
+    rank: Int
+    sizes: Sequence[Int]
+    elements: Sequence[Int]
+    buffer: Buffer | None
+
+
+class Output(NamedTuple):
+    """An array on the GPU that fills its `buffer`, or else `elements` for the host."""
+
+    dtype: DType
+    extent: Extent
+    elements: Sequence[Int]
+    buffer: Buffer | None
+
+
+def _decline(*inputs: Array) -> None:
+    return None
+
+
+class CudaCall:
+    """The `Code` of one segment. Its memory comes from CuPy's pool, and goes back after each call.
+
+    That is safe while launches are still queued, since the next to use it queues behind them.
+    """
+
+    quick = staticmethod(_decline)
+
+    def __init__(
+        self,
+        segment: Segment,
+        tape: CudaTape,
+        inputs: Sequence[Input],
+        outputs: Sequence[Output],
+        uploads: Uploads,
+    ) -> None:
+        self._gpu, self._uploads = find_gpu(segment.device), uploads
+        self._inputs, self._outputs, self._plain = inputs, outputs, PlainSegment(segment)
+        self._statements: list[Mark | KernelLaunch | ProductLaunch] = list(flat(tape.body))
+        launches = [x for x in self._statements if not isinstance(x, Mark)]
+        self._kernels = [x for x in launches if isinstance(x, KernelLaunch)]
+        used = {buffer for x in launches for buffer in x.buffers}
+        constants = {buffer: x for buffer, x in tape.uploaded.items() if buffer in used}
+        self._constants, self._has_check = list(constants.values()), tape.is_bad.buffer in used
+
+        ends = [x.buffer for x in inputs if x.buffer] + [x.buffer for x in outputs if x.buffer]
+        layout, arena = lay_out(tape.body, set(ends)), variable(0, is_fixed=True)
+        self._given = [y for x in inputs for y in (x.rank, *x.sizes, *x.elements)]
+        self._requirements = evaluator(self._given, [x.flag for x in flat(tape.prologue)])
+        reach = [x.nbytes for x in [*ends, *constants]] + [x.elements for x in self._kernels]
+        results = [y for x in outputs for y in (*_numbers_of(x.extent), *x.elements)]
+        self._reach = evaluator(self._given, [layout.arena_bytes, *dict.fromkeys(reach)])
+        self._results = evaluator(self._given, results)
+        addresses = [arena, *[x.address for x in [*ends, *constants, tape.is_bad.buffer]]]
+        self._words = evaluator(
+            [*self._given, *addresses],
+            [y for x in launches for y in _words_of(x)],
+            {buffer.address: arena + offset for buffer, offset in layout.offsets.items()},
+        )
+
+    @property
+    def listing(self) -> str:
+        return "".join(dict.fromkeys(x.source for x in self._kernels)).rstrip()
+
+    def nanoseconds(self, inputs: Sequence[Array]) -> None:
+        """Any launch may wait for the device."""
+
+    def warm_up(self) -> None:
+        for x in self._kernels:
+            self._gpu.run_pure(self._gpu.load, _INDEX_TYPES[0] + x.source)
+        for constant in self._constants:
+            self._uploads.get(self._gpu.name, constant)
+
+    def run(
+        self, inputs: Sequence[Array], failures: Sequence[object], watch: Watch | None
+    ) -> list[Array] | None:
+        given = _given(self._inputs, inputs)
+        if given is None or not all(self._requirements(given)):
+            return None
+        try:
+            outputs, is_bad = self._gpu.run_pure(self._queue, inputs, given, watch)
+        except (MemoryError, OverflowError):  # The plain kernels will say which node is too large.
+            return None
+        if is_bad is not None:
+            defer(functools.partial(self._check_indices, is_bad, list(inputs)))
+        return outputs  # type: ignore[no-any-return]
+
+    def _queue(
+        self, inputs: Sequence[Array], given: list[int], watch: Watch | None
+    ) -> tuple[list[Array], Array | None]:
+        gpu, xp, reach = self._gpu, self._gpu.xp, self._reach(given)
+        index_types = _INDEX_TYPES[max(reach) > _LARGEST_INT32_INDEX]
+        np.array(reach, np.int64)  # This refuses sizes that no array can have.
+        numbers = iter(self._results(given))
+        outputs = [_allocate(xp, x, numbers) for x in self._outputs]
+        is_bad = xp.zeros((), np.int32) if self._has_check else None
+        arrays: list[Any] = [
+            xp.empty(reach[0], np.uint8),
+            *[
+                xp.ascontiguousarray(x)
+                for x, y in zip(inputs, self._inputs, strict=True)
+                if y.buffer
+            ],
+            *[x for x, y in zip(outputs, self._outputs, strict=True) if y.buffer],
+            *[self._uploads.get(gpu.name, x) for x in self._constants],
+        ]
+        addresses = [x.data.ptr for x in arrays] + [0 if is_bad is None else is_bad.data.ptr]
+        words, start = np.array(self._words(given + addresses), np.int64), 0
+        tracer = watch and _Tracer(watch, iter(self._marked_sizes(given)))
+        for x in self._statements:
+            if isinstance(x, KernelLaunch):
+                own = words[start : (start := start + 1 + len(x.words))]
+                gpu.launch(index_types + x.source, int(own[0]), own[1:])
+            elif isinstance(x, ProductLaunch):
+                cublas.multiply(
+                    xp, x.dtype, words[start : (start := start + len(x.words))].tolist()
+                )
+            elif tracer:
+                tracer.report(x)
+        return outputs, is_bad
+
+    @functools.cached_property
+    def _marked_sizes(self) -> Evaluate:
+        extents = [Extent(*y) for x in self._statements if isinstance(x, Mark) for y in x.shapes]
+        return evaluator(self._given, [y for x in extents for y in _numbers_of(x)])
+
+    def _check_indices(self, is_bad: Array, inputs: Sequence[Array]) -> None:
+        if self._gpu.download(is_bad):
+            self._plain.run(inputs, Sizes(), (), None)  # It names the gather and the index.
+            raise InternalError("a gather on the GPU met a bad index, but its plain kernel did not")
+
+
+def _given(places: Sequence[Input], inputs: Sequence[Array]) -> list[int] | None:
+    """Return the values of the inputs' variables, or None if some input cannot have any."""
+    given = []
+    for place, x in zip(places, inputs, strict=True):
+        if x.ndim > len(place.sizes) or (place.elements and x.size != len(place.elements)):
+            return None
+        given += [x.ndim, *[1] * (len(place.sizes) - x.ndim), *x.shape]
+        if place.elements:
+            given += map(int, x.flat)
+    return given
+
+
+def _words_of(launch: KernelLaunch | ProductLaunch) -> Sequence[Int]:
+    return [launch.blocks, *launch.words] if isinstance(launch, KernelLaunch) else launch.words
+
+
+def _numbers_of(extent: Extent) -> list[Int]:
+    return [extent.rank, *extent.shape]
+
+
+def _next_shape(numbers: Iterator[int], axes: int) -> list[int]:
+    """Take what `_numbers_of` gave for an extent of so many axes, and drop its padding."""
+    rank, *sizes = itertools.islice(numbers, 1 + axes)
+    return sizes[axes - rank :]
+
+
+def _allocate(xp: Any, output: Output, numbers: Iterator[int]) -> Any:
+    shape = _next_shape(numbers, len(output.extent.shape))
+    if output.buffer is not None:
+        return xp.empty(shape, output.dtype)
+    return np.array([*itertools.islice(numbers, len(output.elements))], output.dtype).reshape(shape)
+
+
+class _Tracer:
+    """Passes the marks of one call on to its watch."""
+
+    def __init__(self, watch: Watch, sizes: Iterator[int]) -> None:
+        self._watch, self._sizes = watch, sizes
+        self._begun: Any = None
+
+    def report(self, mark: Mark) -> None:
+        shapes = [_next_shape(self._sizes, len(shape)) for shape, _ in mark.shapes]
+        arrays = [template(shape, np.dtype(bool)) for shape in shapes]
+        if mark.event == "begin":
+            nodes, main = mark.subject
+            self._begun = self._watch.begin(nodes, arrays, main)
+        else:
+            self._watch.end(self._begun, arrays)

@@ -1,0 +1,46 @@
+"""What the engine itself does to arrays that may be on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from flowexec.core.dtypes import Array
+from flowexec.core.ownership import read_only
+from flowexec.devices import CPU, device_of, find_gpu
+
+T = TypeVar("T")
+
+
+def any_on_a_gpu(arrays: Iterable[Array]) -> bool:
+    """Return whether work on them may wait for a GPU, and so must stay off event loops."""
+    return any(device_of(x) != CPU for x in arrays)
+
+
+def on_device(device: str, array: Array) -> Array:
+    """Return an array of the host's on `device`."""
+    return array if device == CPU else find_gpu(device).upload(array)
+
+
+def beside(array: Array, fn: Callable[..., T], *arguments: Any) -> T:
+    """Return `fn(xp, *arguments)`, where `xp` is NumPy or CuPy, to suit the place of `array`."""
+    if (device := device_of(array)) == CPU:
+        return fn(np, *arguments)
+    gpu = find_gpu(device)
+    result: T = gpu.run_pure(fn, gpu.xp, *arguments)
+    return result
+
+
+def concatenate(arrays: Sequence[Array]) -> Array:
+    """Join arrays that are on one device along their first axis."""
+    if type(arrays[0]) is np.ndarray:
+        return np.concatenate(arrays)
+    joined: Array = beside(arrays[0], lambda xp: xp.concatenate(arrays))
+    return joined
+
+
+def sealed(array: Array) -> Array:
+    """Return a read-only view of a NumPy array. CuPy has no such views."""
+    return read_only(array) if isinstance(array, np.ndarray) else array
