@@ -57,7 +57,9 @@ def to_ptx(source, options):
     program = ctypes.c_void_p()
     _nvrtc().nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"run.cu", 0, None, None)
     # A rule may leave an operand or a constant unused.
-    flags = [x.encode() for x in ("-arch=compute_80", "-diag-suppress=177,550", *options)]
+    flags = ["-diag-suppress=177,550", *options]
+    # It takes longer to go on to machine code, but only that checks inline PTX.
+    flags = [x.encode() for x in (f"-arch={'sm' if 'asm(' in source else 'compute'}_75", *flags)]
     status = _nvrtc().nvrtcCompileProgram(
         program, len(flags), (ctypes.c_char_p * len(flags))(*flags)
     )
@@ -71,7 +73,10 @@ def to_ptx(source, options):
 def _library(compiler, text):
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "kernel.so")
-        command = [*compiler, "-shared", "-fPIC", "-", "-nodefaultlibs", "-lgcc", "-lm", "-o", path]
+        # The default libraries are slow to search, but a sanitizer is among them.
+        is_sanitized = any(x.startswith("-fsanitize") for x in compiler)
+        libraries = [] if is_sanitized else ["-nodefaultlibs", "-lgcc", "-lm"]
+        command = [*compiler, "-shared", "-fPIC", "-", *libraries, "-o", path]
         subprocess.run(command, input=text, text=True, check=True)
         return ctypes.CDLL(path)
 

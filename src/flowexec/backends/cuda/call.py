@@ -22,7 +22,7 @@ from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InternalError
 from flowexec.core.lowering import Extent, Int
 from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.lowering.integers import variable
+from flowexec.core.lowering.integers import LARGEST, variable
 from flowexec.core.sizes import Sizes
 from flowexec.core.templates import template
 from flowexec.core.watching import Watch
@@ -32,9 +32,6 @@ from flowexec.devices.uploads import Uploads
 
 # A GPU divides 32-bit integers several times faster than 64-bit ones, so a call prefers them.
 _LARGEST_INT32_INDEX = 2**31 - 1 - PER_BLOCK
-_INDEX_TYPES = [
-    f"typedef {kind} Index;\ntypedef unsigned {kind} Unsigned;\n" for kind in ("int", "long long")
-]
 
 
 class Input(NamedTuple):
@@ -56,6 +53,12 @@ class Output(NamedTuple):
     extent: Extent
     elements: Sequence[Int]
     buffer: Buffer | None
+
+
+@functools.cache
+def _with_index_types(source: str, is_wide: bool) -> str:
+    kind = "long long" if is_wide else "int"
+    return f"typedef {kind} Index;\ntypedef unsigned {kind} Unsigned;\n{source}"
 
 
 def _decline(*inputs: Array) -> None:
@@ -111,7 +114,7 @@ class CudaCall:
 
     def warm_up(self) -> None:
         for x in self._kernels:
-            self._gpu.run_pure(self._gpu.load, _INDEX_TYPES[0] + x.source)
+            self._gpu.run_pure(self._gpu.load, _with_index_types(x.source, False))
         for constant in self._constants:
             self._uploads.get(self._gpu.name, constant)
 
@@ -133,8 +136,9 @@ class CudaCall:
         self, inputs: Sequence[Array], given: list[int], watch: Watch | None
     ) -> tuple[list[Array], Array | None]:
         gpu, xp, reach = self._gpu, self._gpu.xp, self._reach(given)
-        index_types = _INDEX_TYPES[max(reach) > _LARGEST_INT32_INDEX]
-        np.array(reach, np.int64)  # This refuses sizes that no array can have.
+        if max(reach) > LARGEST:  # CuPy's own count of the bytes would wrap around.
+            raise MemoryError
+        is_wide = max(reach) > _LARGEST_INT32_INDEX
         numbers = iter(self._results(given))
         outputs = [_allocate(xp, x, numbers) for x in self._outputs]
         is_bad = xp.zeros((), np.int32) if self._has_check else None
@@ -154,7 +158,7 @@ class CudaCall:
         for x in self._statements:
             if isinstance(x, KernelLaunch):
                 own = words[start : (start := start + 1 + len(x.words))]
-                gpu.launch(index_types + x.source, int(own[0]), own[1:])
+                gpu.launch(_with_index_types(x.source, is_wide), int(own[0]), own[1:])
             elif isinstance(x, ProductLaunch):
                 cublas.multiply(
                     xp, x.dtype, words[start : (start := start + len(x.words))].tolist()
