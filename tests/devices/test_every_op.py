@@ -93,6 +93,8 @@ CASES = [
     ("TopKV2", [(3, 400), np.int32(5)], {}),
     ("Unpack", [X], {"num": 3}),
     ("MatMul", [X, X], {"transpose_b": True}),
+    ("MatMul BatchMatMulV2", [(1, 4), (4, 1)], {}),
+    ("Conv2D", [IMAGE, (3, 2, 1, 4)], PLANE),
     ("BatchMatMul BatchMatMulV2", [(2, 3, 4), (2, 4, 2)], {}),
     ("BatchMatMulV3", [(2, 3, 4), (4, 2)], {"Tout": "float64"}),
     ("Einsum", [(2, 3, 4), (2, 4, 2)], {"equation": "bij,bjk->bki"}),
@@ -198,6 +200,23 @@ def test_subnormals_are_kept_though_cupy_would_flush_them(cupy, op, inputs, attr
             # Each term of a sum may be rounded to a multiple of 1.4e-45.
             error = 1e-43 + 2e-5 * float(abs(want[np.isfinite(want)].astype(float)).max(initial=0))
             np.testing.assert_allclose(got, want, rtol=0, atol=error, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("optimize", [True, False])
+def test_what_depends_on_the_dtype_is_not_worked_out_in_a_wider_one(cupy, dtype, optimize):
+    def both(op, *arrays, **attrs):
+        arrays = [np.array(x).astype(dtype) for x in arrays]
+        [got], [want] = (
+            outputs_on(x, op, arrays, attrs, optimize and x == "GPU") for x in ("GPU", "CPU")
+        )
+        assert got.tobytes() == want.tobytes(), op
+
+    for op in "FloorDiv", "TruncateDiv":
+        both(op, [1, 1, 6, 0.3], [0.1, 0.2, 0.6, 0.1])
+    both("AddN", [3e38, 1], [3e38, 1e-10], [-3e38, -1])
+    both("MaxPool", np.full(IMAGE, -np.inf), ksize=[1, 2, 2, 1], **PLANE)
+    both("MaxPool3D", np.full(VOLUME, -np.inf), ksize=[1, 2, 2, 2, 1], **SPACE)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])

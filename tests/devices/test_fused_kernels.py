@@ -158,11 +158,27 @@ def test_a_double_is_rounded_to_16_bits_only_once(cupy, graph, dtype, bits, opti
     np.testing.assert_array_equal(got.astype(float), [*nearest, *-nearest, np.inf, np.nan])
 
 
-@pytest.mark.parametrize("dtype", ["int32", "int64"])
-def test_a_float_that_no_integer_holds_becomes_the_lowest_as_on_the_cpu(on_gpu, dtype):
-    x = fx.placeholder("float32", [None])
-    got = on_gpu.run(fx.cast(x, dtype), {x: [1e30, -1e30, np.nan, -2.7]})
-    assert got.tolist() == [np.iinfo(dtype).min] * 3 + [-2]
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("source", ["bfloat16", "float32", "float64"])
+def test_a_float_that_an_integer_cannot_hold_is_cast_as_on_x86(cupy, graph, source, optimize):
+    x, low, lowest = fx.placeholder(source, [None]), -(2**31), -(2**63)
+    expected = {
+        "uint8": [254, 0, 0, 0],
+        "int32": [-2, low, low, low],
+        "uint32": [2**32 - 2, 2**31, 0, 0],
+        "int64": [-2, 2**31, lowest, lowest],
+        "uint64": [2**64 - 2, 2**31, 0, 2**63],
+    }
+    with fx.Session(graph, device="GPU", optimize=optimize) as session:
+        got = session.run({k: fx.cast(x, k) for k in expected}, {x: [-2.5, 2**31, 1e30, np.nan]})
+    assert {dtype: result.tolist() for dtype, result in got.items()} == expected
+
+
+def test_sizes_that_overflow_wrap_around_as_on_the_cpu(session, on_gpu):
+    x, count = fx.placeholder("float32", [None, 3]), fx.placeholder("int64", [])
+    y = x[: fx.minimum(fx.abs(count), 2)] * 2 + 1
+    for feeds in {x: DATA, count: -(2**63)}, {x: DATA, count: -5}:
+        np.testing.assert_array_equal(on_gpu.run(y, feeds), session.run(y, feeds), strict=True)
 
 
 def test_sizes_and_counters_are_arguments_and_are_not_uploaded(machine, on_gpu):

@@ -84,13 +84,27 @@ def test_the_error_of_a_mean_does_not_grow_with_the_row(on_gpu):
         np.testing.assert_array_equal(f(means[:, None].repeat(length, 1)), means)
 
 
-def test_a_few_very_long_rows_and_empty_ones_go_to_the_plain_kernels(on_gpu, fallbacks):
+@pytest.mark.parametrize(
+    ("build", "shape", "stages"),
+    [
+        (fx.sum, (3, 50_001), 2),
+        (lambda x: fx.mean(x, 0), (40_001, 11), 2),
+        (fx.log_softmax, (2, 140_001), 3),
+        (layer_norm, (2, 140_001), 3),
+    ],
+)
+def test_a_few_very_long_rows_are_shared_between_blocks(
+    machine, fallbacks, rng, build, shape, stages
+):
+    assert_agree(build, whole_numbers(rng, shape), known=False, tolerance=1e-5)
+    assert (len(machine.launches), fallbacks) == (2 * stages, [])  # The helper makes two calls.
+
+
+def test_empty_rows_go_to_the_plain_kernels(on_gpu, fallbacks):
     x = fx.placeholder("float32", [None, None])
     f = on_gpu.compile(fx.sum(x, 1), [x])
-    assert (f(np.ones((2, 2**18))).tolist(), f(np.ones((0, 3))).tolist()) == ([2**18] * 2, [])
-    assert not fallbacks
-    assert (f(np.ones((1, 2**19))).tolist(), f(np.ones((2, 0))).tolist()) == ([2**19], [0, 0])
-    assert fallbacks == [["Sum"]] * 2
+    assert (f(np.ones((0, 3))).tolist(), fallbacks) == ([], [])
+    assert (f(np.ones((2, 0))).tolist(), fallbacks) == ([0, 0], [["Sum"]])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

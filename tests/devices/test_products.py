@@ -62,6 +62,13 @@ def test_tf32_is_used_only_if_it_is_asked_for(machine, monkeypatch, on_gpu):
     assert [x.compute_type for x in machine.products] == ["32F", "32F_FAST_TF32"]
 
 
+def test_a_plain_product_stays_in_float32(machine, graph):
+    x = fx.placeholder("float32", [2, 2])
+    with fx.Session(graph, device="GPU", optimize=False) as session:
+        session.run(x @ x, {x: np.eye(2)})
+    assert machine.plain_products == ["float32"]
+
+
 def test_float32_keeps_all_its_digits(on_gpu, rng):
     x, data = fx.placeholder("float32", [256, 256]), rng.standard_normal((256, 256), np.float32)
     np.testing.assert_array_equal(on_gpu.run(x @ np.eye(256, dtype="float32"), {x: data}), data)

@@ -89,6 +89,29 @@ async def test_no_event_loop_joins_rows_on_the_device(machine, monkeypatch, on_g
     assert all("helper" in name for name in threads)
 
 
+@pytest.mark.parametrize("rows", [0, 4])
+async def test_no_event_loop_stacks_a_maps_rows(machine, on_gpu, x, rows):
+    threads = set()
+
+    class Noted(list):
+        def append(self, event):
+            threads.add(threading.current_thread())
+
+    machine.history = Noted()
+    y = fx.map_fn(lambda row: fx.guarded(fx.negative, row * 2, limit=2) + 1, x * 2) * 3
+    got = await on_gpu.run_async(y, {x: DATA[:rows]})
+    np.testing.assert_array_equal(got, 3 - DATA[:rows] * 12, strict=True)
+    assert threads
+    assert threading.current_thread() not in threads
+
+
+def test_a_map_can_be_checked_for_nans_and_traced(cupy, graph, x):
+    y, trace = fx.map_fn(lambda row: row - np.inf, x), fx.Trace()
+    with fx.Session(graph, device="GPU", check_numerics=True) as session:
+        assert np.isneginf(session.run(y, {x: DATA}, trace=trace)).all()
+    assert [x.output_shapes for x in trace.steps[0].spans if "StackRows" in x.ops] == [[(4, 3)]]
+
+
 async def test_requests_from_either_side_share_no_batch(cupy, on_gpu, x):
     y = fx.batched(lambda rows: rows * 2, x, max_size=2, max_wait=60)
     ways = [on_gpu.compile(y, [x], to_host=to_host) for to_host in (True, False)]

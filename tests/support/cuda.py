@@ -74,7 +74,7 @@ def _library(compiler, text):
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "kernel.so")
         # The default libraries are slow to search, but a sanitizer is among them.
-        is_sanitized = any(x.startswith("-fsanitize") for x in compiler)
+        is_sanitized = any(x.startswith("-fsanitize=address") for x in compiler)
         libraries = [] if is_sanitized else ["-nodefaultlibs", "-lgcc", "-lm"]
         command = [*compiler, "-shared", "-fPIC", "-", *libraries, "-o", path]
         subprocess.run(command, input=text, text=True, check=True)
@@ -92,7 +92,7 @@ def for_the_host(source, name):
     """Return a function of the counts of blocks and threads, and of the kernel's one struct."""
     body = re.sub(r"asm\((.*)\);", lambda match: f"{_INSTRUCTIONS[match[1]]};", source)
     text = (_HERE / "cuda_on_host.h").read_text().replace("// The kernel goes here.", body)
-    flags = ["-x", "c++", "-ffp-contract=off", f"-DKERNEL={name}"]
+    flags = ["-x", "c++", "-ffp-contract=off", "-fsanitize=float-cast-overflow", f"-DKERNEL={name}"]
     library = _library([*shlex.split(os.environ.get("CXX", "g++")), *flags], _DECLARATIONS + text)
     waits = (
         [_threads().run_together, _threads().barrier] if "__syncthreads" in source else [None] * 2
@@ -105,6 +105,6 @@ def for_the_host(source, name):
         assert blocks > 0
         with _stream:
             is_fine = library.launch(blocks, threads, ctypes.c_void_p(struct.ctypes.data), *waits)
-        assert is_fine, "some threads of a block ended while others waited at a barrier"
+        assert is_fine, "some threads skipped a barrier, or a float did not fit its integer"
 
     return call

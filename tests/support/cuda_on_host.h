@@ -12,6 +12,12 @@ static float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); 
 static int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 static unsigned short bits_of(_Float16 x) { return __builtin_bit_cast(unsigned short, x); }
 
+// Where a float does not fit an integer, a GPU's conversion gives another result than the host's.
+static bool has_overflowed;
+extern "C" __attribute__((visibility("hidden"))) void __ubsan_handle_float_cast_overflow(void*, void*) {
+    has_overflowed = true;
+}
+
 // The kernel goes here.
 
 static const Arguments* arguments;
@@ -32,5 +38,5 @@ extern "C" int launch(unsigned blocks, unsigned threads, const Arguments* given,
             return 0;
         }
     }
-    return 1;
+    return !has_overflowed;
 }

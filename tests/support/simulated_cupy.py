@@ -28,7 +28,7 @@ class Machine:
         self.can_load_kernels = True
         self.pool_holds_all = False  # If so, there is no memory to load a kernel into.
         self.uploads, self.downloads, self.launches, self.events = [], [], [], []
-        self.products, self.waiting_threads = [], []
+        self.products, self.plain_products, self.waiting_threads = [], [], []
         self.history = []  # "upload", "download", "kernel", "product", "cupy" and "wait", in order
         self.on_wait = lambda: None
 
@@ -290,7 +290,6 @@ def _in_place(operation):
 for _names, _keywords in {
     "reshape transpose swapaxes ravel squeeze view copy repeat": "",
     "clip": "",
-    "astype": "order copy",
     "max min all any argmax argmin sum mean prod": "axis keepdims",
     "cumsum": "axis dtype",
     "argsort": "axis kind",
@@ -299,6 +298,14 @@ for _names, _keywords in {
         _method = getattr(np.ndarray, _name)
         _method = _method if _names.startswith("reshape") else _flushing(_method)
         setattr(ndarray, _name, _lifted(_method, _keywords))
+
+
+def _astype(x, dtype, **options):
+    convert = np.ndarray.astype if x.dtype == dtype else _flushing(np.ndarray.astype)
+    return convert(x, dtype, **options)
+
+
+ndarray.astype = _lifted(_astype, "order copy")
 for _name in ["lt", "le", "gt", "ge", "eq", "ne", "neg", "invert", "abs"]:
     setattr(ndarray, f"__{_name}__", _lifted(_flushing(getattr(operator, f"__{_name}__"))))
 for _name in [
@@ -329,7 +336,6 @@ for _names, _keywords in {
     greater_equal invert isfinite isinf isnan left_shift less less_equal log log1p logical_and
     logical_not logical_or maximum minimum multiply negative not_equal power reciprocal right_shift
     rint sign sin sinh sqrt square subtract tan tanh trunc""": "out dtype",
-    "matmul": "out",
     "arange zeros ones": "dtype",
     "concatenate stack repeat": "axis",
     "ascontiguousarray broadcast_to ix_ moveaxis pad tile tri where": "",
@@ -349,6 +355,16 @@ argwhere, flatnonzero, nonzero = (
 lib = types.SimpleNamespace(
     stride_tricks=types.SimpleNamespace(as_strided=_lifted(np.lib.stride_tricks.as_strided))
 )
+
+
+def _matmul(a, b, **options):
+    """Only the product of two vectors is a kernel of CuPy's. Any other is cuBLAS's."""
+    is_dot = a.ndim == b.ndim == 2 and len(a) == b.shape[1] == 1
+    machine.plain_products.append(a.dtype.name)
+    return (_flushing(np.matmul) if is_dot else np.matmul)(a, b, **options)
+
+
+matmul = _lifted(_matmul, "out")
 
 
 @_lifted

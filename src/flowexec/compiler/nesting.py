@@ -41,8 +41,8 @@ class Nested:
         self.regions: Mapping[str, Region] = direct if is_plain else {}
         self._needs_sizes = not self.regions or any(x.needs_sizes for x in direct.values())
         self.kernel = kind(node._attrs, [x.shape for x in node.inputs], self._needs_sizes)
-        self.kernel.output_devices = [x.device for x in instruction.outputs]
-        self.input_devices = instruction.input_devices()
+        # Where the node has each input, and then each output.
+        self.devices = *instruction.input_devices(), *[x.device for x in instruction.outputs]
 
     def as_builtin(self) -> ArrayKernel | None:
         """The node as a line of a region, if it can be one."""

@@ -41,8 +41,6 @@ class ControlKernel:
     # Whether policies stand between the node and its subgraph. Then it has neither form: the
     # session makes those runs.
     has_policies = False
-    # The plan sets this. Its subgraphs give their results there too.
-    output_devices: Sequence[str]
 
     def __init__(
         self, attrs: Mapping[str, Any], inputs: Sequence[Shape], bodies_need_sizes: bool

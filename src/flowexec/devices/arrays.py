@@ -9,7 +9,7 @@ import numpy as np
 
 from flowexec.core.dtypes import Array
 from flowexec.core.ownership import read_only
-from flowexec.devices import CPU, device_of, find_gpu
+from flowexec.devices import CPU, device_of, find_gpu, on_host
 
 T = TypeVar("T")
 
@@ -39,6 +39,22 @@ def concatenate(arrays: Sequence[Array]) -> Array:
         return np.concatenate(arrays)
     joined: Array = beside(arrays[0], lambda xp: xp.concatenate(arrays))
     return joined
+
+
+class Unstacked:
+    """Rows on a GPU that are yet to be stacked, by a thread that may wait for it."""
+
+    def __init__(self, rows: Sequence[Array]) -> None:
+        self.rows, self.dtype, self.shape = rows, rows[0].dtype, (len(rows), *rows[0].shape)
+        self.ndim = len(self.shape)
+
+    def __array__(self, *arguments: object, **keywords: object) -> Array:
+        return np.stack(list(map(on_host, self.rows)))
+
+
+def stack_later(rows: Sequence[Array]) -> Any:
+    """Stack the host's arrays, and return those of a GPU `Unstacked`."""
+    return np.stack(rows) if device_of(rows[0]) == CPU else Unstacked(rows)
 
 
 def sealed(array: Array) -> Array:

@@ -66,6 +66,25 @@ __device__ unsigned short to_bfloat16(double y) {
 }
 """,
 }
+# A GPU gives the nearest integer for a float that is out of range. These do as NumPy does on x86.
+_TRUNCATIONS = {
+    "int32": """\
+template <class T> __device__ int to_int32(T y) {
+    return y > -0x1p31f && y < 0x1p31f ? (int)y : ~0x7fffffff;
+}
+""",
+    "int64": """\
+template <class T> __device__ long long to_int64(T y) {
+    return y > -0x1p63f && y < 0x1p63f ? (long long)y : ~0x7fffffffffffffff;
+}
+""",
+    "uint64": """\
+template <class T> __device__ unsigned long long to_uint64(T y) {
+    if (y >= 0) return y < 0x1p64f ? (unsigned long long)y : 0;
+    return y > -0x1p63f ? (unsigned long long)(long long)y : 1ULL << 63;
+}
+""",
+}
 
 
 def c_type(dtype: DType) -> str:
@@ -80,6 +99,9 @@ def from_memory(element: str, dtype: DType) -> str:
 
 def to_memory(number: str, dtype: DType, source: DType) -> str:
     """Return C++ for the element of `dtype` that is nearest to a number of the dtype `source`."""
+    if source.kind == "f" and dtype.kind in "iu":
+        way = {"uint64": "uint64", "int64": "int64", "uint32": "int64"}.get(name_of(dtype), "int32")
+        return f"({c_type(dtype)})to_{way}({number})"
     if (name := name_of(dtype)) not in _CONVERSIONS:
         return number if dtype == source else f"({c_type(dtype)}){number}"
     return f"to_{name}({'(double)' * (source.kind != 'f')}{number})"
@@ -87,7 +109,8 @@ def to_memory(number: str, dtype: DType, source: DType) -> str:
 
 def kernel_source(fields: Sequence[str], body: str) -> str:
     """Return a whole kernel, whose `body` finds the `fields` in the struct `a`."""
-    helpers = "".join(text for name, text in _CONVERSIONS.items() if f"_{name}(" in body)
+    functions = _CONVERSIONS | _TRUNCATIONS
+    helpers = "".join(text for name, text in functions.items() if f"_{name}(" in body)
     members = "".join(f"    alignas(8) {field};\n" for field in fields)
     return (
         f"{helpers}struct Arguments {{\n{members}}};\n"

@@ -11,7 +11,7 @@ import numpy as np
 
 from flowexec.backends.buffers import lay_out
 from flowexec.backends.cuda.evaluation import Evaluate, evaluator
-from flowexec.backends.cuda.kernel import KernelLaunch
+from flowexec.backends.cuda.kernel import KernelLaunch, with_index_types
 from flowexec.backends.cuda.maps import PER_BLOCK
 from flowexec.backends.cuda.products import ProductLaunch
 from flowexec.backends.cuda.tape import CudaTape
@@ -53,12 +53,6 @@ class Output(NamedTuple):
     extent: Extent
     elements: Sequence[Int]
     buffer: Buffer | None
-
-
-@functools.cache
-def _with_index_types(source: str, is_wide: bool) -> str:
-    kind = "long long" if is_wide else "int"
-    return f"typedef {kind} Index;\ntypedef unsigned {kind} Unsigned;\n{source}"
 
 
 def _decline(*inputs: Array) -> None:
@@ -114,7 +108,7 @@ class CudaCall:
 
     def warm_up(self) -> None:
         for x in self._kernels:
-            self._gpu.run_pure(self._gpu.load, _with_index_types(x.source, False))
+            self._gpu.run_pure(self._gpu.load, with_index_types(x.source, False))
         for constant in self._constants:
             self._uploads.get(self._gpu.name, constant)
 
@@ -122,9 +116,9 @@ class CudaCall:
         self, inputs: Sequence[Array], failures: Sequence[object], watch: Watch | None
     ) -> list[Array] | None:
         given = _given(self._inputs, inputs)
-        if given is None or not all(self._requirements(given)):
-            return None
         try:
+            if given is None or not all(self._requirements(given)):
+                return None
             outputs, is_bad = self._gpu.run_pure(self._queue, inputs, given, watch)
         except (MemoryError, OverflowError):  # The plain kernels will say which node is too large.
             return None
@@ -158,7 +152,7 @@ class CudaCall:
         for x in self._statements:
             if isinstance(x, KernelLaunch):
                 own = words[start : (start := start + 1 + len(x.words))]
-                gpu.launch(_with_index_types(x.source, is_wide), int(own[0]), own[1:])
+                gpu.launch(with_index_types(x.source, is_wide), int(own[0]), own[1:])
             elif isinstance(x, ProductLaunch):
                 cublas.multiply(
                     xp, x.dtype, words[start : (start := start + len(x.words))].tolist()

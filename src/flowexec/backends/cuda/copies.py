@@ -14,10 +14,13 @@ from flowexec.compiler.passes.aliasing import buffer_owners
 from flowexec.core.dtypes import Array
 from flowexec.core.op_def import OpDef
 from flowexec.devices import CPU, find_gpu
+from flowexec.devices.arrays import Unstacked
+from flowexec.devices.gpu import Gpu
 from flowexec.devices.uploads import Uploads
 
 _TO_DEVICE, _TO_HOST = inserted_op("CopyToDevice"), inserted_op("CopyToHost")
 _CONSTANT, _WAIT = inserted_op("DeviceConstant"), inserted_op("WaitForDevice")
+_STACK = inserted_op("StackRows")
 
 
 def insert_copies(program: Program, uploads: Uploads, to_host: bool, fuses: bool) -> None:
@@ -32,6 +35,8 @@ def insert_copies(program: Program, uploads: Uploads, to_host: bool, fuses: bool
             if is_built_in and instruction.kernel.device != CPU:
                 fit_to_gpu(instruction, uploads)
         copier.instructions.append(instruction)
+        if instruction.node.op == "MapRows":
+            copier.stack_results(instruction)
     if to_host:
         wanted = program.fetches_on or [CPU] * len(program.fetches)
         program.fetches = list(map(copier.on, wanted, program.fetches))
@@ -56,6 +61,12 @@ def _finish_fetches(program: Program, copier: _Copier, are_for_a_user: bool) -> 
             is_shared = owner in shared or owner.constant is not None
             program.fetches[index] = copier.finished(value, is_shared and are_for_a_user)
             shared.add(owner)
+
+
+def _stacked(gpu: Gpu, rows: Unstacked | Array) -> Array:
+    """A map over no rows gives an empty array of the host's."""
+    stacked: Array = gpu.xp.stack(rows.rows) if isinstance(rows, Unstacked) else gpu.upload(rows)
+    return stacked
 
 
 class _Copier:
@@ -84,6 +95,16 @@ class _Copier:
             return result
 
         return self._add(_WAIT, "finished", gpu.name, finish, value, f"stays on {gpu.name}")
+
+    def stack_results(self, holder: Instruction) -> None:
+        """A map may end on an event loop, so it leaves its rows on a GPU to the next region."""
+        for index, whole in enumerate(holder.outputs):
+            if whole.device != CPU:
+                rows = holder.outputs[index] = Value(whole.tensor, holder, device=whole.device)
+                stack = functools.partial(_stacked, find_gpu(whole.device))
+                self._add(_STACK, "stacked", whole.device, stack, rows, "is stacked")
+                whole.producer = self.instructions[-1]
+                whole.producer.outputs = [whole]
 
     def _download(self, value: Value) -> Value:
         gpu = find_gpu(value.device)

@@ -100,14 +100,7 @@ class CudaEmitter:
         return self.let(x.dtype, f"{condition} ? {x} : {y}")
 
     def cast(self, x: Variable, dtype: DType) -> Variable:
-        wide = computed_in(dtype)
-        if x.dtype.kind == "f" and wide.kind == "i":
-            # A GPU would give the nearest integer for a value that is out of range, unlike NumPy.
-            lowest = self.constant(np.iinfo(wide).min, x)
-            x = self.let(x.dtype, f"{self.absolute(x)} < -{lowest} ? {x} : {lowest}")
-        if dtype.kind in "iu" and x.dtype != wide:
-            x = self.let(wide, f"({c_type(wide)}){x}")
-        return self._as_stored(x, dtype)
+        return self.let(computed_in(dtype), from_memory(to_memory(x.name, dtype, x.dtype), dtype))
 
     def floor(self, x: Variable) -> Variable:
         return self._call("floor", x)
@@ -115,7 +108,7 @@ class CudaEmitter:
     def rounded(self, x: Variable) -> Variable:
         if self._dtype is None or computed_in(self._dtype) == self._dtype:
             return x
-        return self._as_stored(x, self._dtype)
+        return self.cast(x, self._dtype)
 
     def rint(self, x: Variable) -> Variable:
         return self._call("rint", x)
@@ -165,10 +158,6 @@ class CudaEmitter:
         result = Variable(self._kernel.name("v"), dtype)
         self._kernel.write(f"const {c_type(dtype)} {result} = {expression};")
         return result
-
-    def _as_stored(self, x: Variable, dtype: DType) -> Variable:
-        """Return the nearest value that `dtype` can hold. An integer wraps around."""
-        return self.let(computed_in(dtype), from_memory(to_memory(x.name, dtype, x.dtype), dtype))
 
     def _wrapping(self, x: Variable, operator: str, y: Variable) -> Variable:
         """C++ leaves signed overflow undefined, where NumPy wraps."""

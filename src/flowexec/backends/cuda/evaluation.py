@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from flowexec.core.lowering.integers import Atom, Expr, Int, atoms_of
+from flowexec.core.lowering.integers import LARGEST, Atom, Expr, Int, atoms_of
 
 _OPERATORS = {
     "same": "{0}",
@@ -26,7 +26,8 @@ def evaluator(
 ) -> Evaluate:
     """Return a function from the values of the variables `given` to those of `wanted`.
 
-    Each other variable is `defined` in terms of the given ones.
+    Each other variable is `defined` in terms of the given ones. The function may raise an
+    `OverflowError`.
     """
     names = {x: f"x{number}" for number, x in enumerate(given)}
     lines = ["def evaluate(given):", f"[{', '.join(names.values())}] = given"]
@@ -48,10 +49,13 @@ def evaluator(
 
     def declare_operations(values: Sequence[Int]) -> None:
         for atom in _operations_in(values):
-            if _whole(atom) not in names:
-                declare(
-                    _whole(atom), _OPERATORS[atom.operator].format(*map(name_of, atom.operands))
-                )
+            if (x := _whole(atom)) not in names:
+                declare(x, _OPERATORS[atom.operator].format(*map(name_of, atom.operands)))
+                # Bounds at these limits hold only because a value beyond them ends the call.
+                if atom.low < -LARGEST or atom.high == LARGEST:
+                    lines.append(
+                        f"if not {atom.low} <= {names[x]} <= {atom.high}: raise OverflowError"
+                    )
 
     definitions = defined or {}
     declare_operations(list(definitions.values()))

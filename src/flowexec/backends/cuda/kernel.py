@@ -7,6 +7,7 @@ strides are arguments, so a new shape needs no new kernel.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,13 @@ class KernelLaunch(NamedTuple):
     elements: Int
     words: Sequence[Int]
     buffers: Sequence[Buffer]
+
+
+@functools.cache
+def with_index_types(source: str, is_wide: bool) -> str:
+    """Return the source of a launch, complete with indices of 64 bits or else of 32."""
+    kind = "long long" if is_wide else "int"
+    return f"typedef {kind} Index;\ntypedef unsigned {kind} Unsigned;\n{source}"
 
 
 class Kernel:

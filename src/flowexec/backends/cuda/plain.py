@@ -1,8 +1,8 @@
 """Fitting the plain kernels to a GPU, for the nodes that are not compiled and for calls that fail.
 
 CuPy compiles its kernels to read and write float32 subnormals as zero, and has no setting against
-it. It never does that to float64. So arithmetic on float32, and on bfloat16, which has the same
-range, is done in float64 between two conversions of our own.
+it. So they do no arithmetic on float32, nor on bfloat16, which has the same range. An elementwise
+op gets a kernel of ours. Any other computes in float64, between two conversions of our own.
 """
 
 from __future__ import annotations
@@ -14,16 +14,31 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.backends.support import data_dtypes
+from flowexec.backends.cuda import maps
+from flowexec.backends.cuda.kernel import with_index_types
+from flowexec.backends.support import data_dtypes, has_kernels_for
+from flowexec.compiler.backend import Form
 from flowexec.compiler.ir import Instruction
+from flowexec.compiler.spec import Formula, LoopSpec, Operation
 from flowexec.core.dtypes import Array, DType, name_of
-from flowexec.core.kernel import StaticShapes
+from flowexec.core.emitter import FusionRule
+from flowexec.core.facts import Facts
+from flowexec.core.kernel import ArrayKernel, StaticShapes
+from flowexec.core.lowering import AbstractArray
+from flowexec.core.lowering.arrays import Buffer
+from flowexec.core.shapes import Shape
 from flowexec.devices import CPU, find_gpu
 from flowexec.devices.gpu import Gpu
 from flowexec.devices.uploads import Uploads
+from flowexec.kernels.math.accumulating import finite_range
 from flowexec.kernels.on_gpu import COPYING, IN_OWN_DTYPE
 
-_FLOAT64, _UINT16 = np.dtype(np.float64), np.dtype(np.uint16)
+_FLUSHED = frozenset({"float32", "bfloat16"})
+_PRODUCTS = "MatMul", "BatchMatMul", "BatchMatMulV2", "Conv2D", "Conv3D"
+# All of a kernel's arguments must fit in 4 KiB.
+_MOST_INPUTS = 8
+
+_Function = Callable[..., Any]
 
 
 def fit_to_gpu(instruction: Instruction, uploads: Uploads) -> None:
@@ -37,40 +52,106 @@ def fit_to_gpu(instruction: Instruction, uploads: Uploads) -> None:
         for index, (x, device) in enumerate(places)
         if x.device == CPU != device
     }
-    stand_ins, convert = _stand_ins(instruction, gpu)
-    results = [x.dtype for x in instruction.outputs]
 
-    def bind(xp: Any, attrs: Mapping[str, Any], shapes: StaticShapes) -> Callable[..., Any]:
-        if xp is np or not (brought or stand_ins):
+    def bind(xp: Any, attrs: Mapping[str, Any], shapes: StaticShapes) -> _Function:
+        if xp is np:
             return plain.bind(xp, attrs, shapes)
-        changed = {
-            k: stand_ins.get(name_of(x), x) for k, x in attrs.items() if isinstance(x, np.dtype)
-        }
-        fn = plain.bind(xp, {**attrs, **changed}, shapes)
-
-        def changed_to(dtype: DType, x: Array) -> Array:
-            return x if x.dtype == dtype or not gpu.owns(x) else convert(x, dtype)
+        fn = _Fitter(instruction, plain, gpu, shapes).function()
 
         def run(*inputs: Array, **keywords: Any) -> Any:
-            arrays = [brought[i](x) if i in brought else x for i, x in enumerate(inputs)]
-            arrays = [changed_to(stand_ins.get(name_of(x.dtype), x.dtype), x) for x in arrays]
-            made = fn(*arrays, **keywords)
-            if plain.gives_several:
-                return list(map(changed_to, results, made))
-            return changed_to(results[0], made) if results else made
+            return fn(
+                *[brought[i](x) if i in brought else x for i, x in enumerate(inputs)], **keywords
+            )
 
-        return run
+        return run if brought else fn
 
     instruction.builtin = dataclasses.replace(plain, bind=bind)
 
 
-def _stand_ins(
-    instruction: Instruction, gpu: Gpu
-) -> tuple[Mapping[str, DType], Callable[[Array, DType], Array]]:
-    """Return the dtype that its kernel gets in the place of others, and the way there and back."""
-    name, dtypes = instruction.op.name, data_dtypes(instruction)
-    if name in IN_OWN_DTYPE:
-        return {}, gpu.converted
-    if name in COPYING:  # CuPy's support for bfloat16 is new, and a copy needs only the bits.
-        return dict.fromkeys(dtypes & {"bfloat16"}, _UINT16), lambda x, dtype: x.view(dtype)
-    return dict.fromkeys(dtypes & {"float32", "bfloat16"}, _FLOAT64), gpu.converted
+class _Fitter:
+    def __init__(
+        self, instruction: Instruction, plain: ArrayKernel, gpu: Gpu, shapes: StaticShapes
+    ) -> None:
+        self._instruction, self._plain, self._gpu, self._shapes = instruction, plain, gpu, shapes
+        self._name, self._results = instruction.op.name, [x.dtype for x in instruction.outputs]
+
+    def function(self) -> _Function:
+        """Return the function that computes the instruction from arrays on the GPU."""
+        instruction, flushed = self._instruction, data_dtypes(self._instruction) & _FLUSHED
+        as_it_is = self._plain.bind(self._gpu.xp, instruction.attrs, self._shapes)
+        if not flushed or self._name in IN_OWN_DTYPE:
+            return as_it_is
+        if self._name in COPYING:  # CuPy's support for bfloat16 is new, and a copy needs only bits.
+            bits = {"bfloat16": np.dtype(np.uint16)}
+            return self._in_other_dtypes(bits, _viewed) if "bfloat16" in flushed else as_it_is
+        rule = self._plain.fusion and self._plain.fusion(instruction.attrs)
+        is_short = len(instruction.inputs) <= _MOST_INPUTS
+        if rule and is_short and has_kernels_for(instruction, Form.ELEMENTWISE):
+            return self._as_one_kernel(rule)
+        in_float64 = self._in_other_dtypes(
+            dict.fromkeys(flushed, np.dtype(np.float64)), self._converted
+        )
+        if self._name in _PRODUCTS and flushed == {"float32"}:
+            return lambda a, b: (as_it_is if self._goes_to_cublas(a, b) else in_float64)(a, b)
+        return in_float64
+
+    def _goes_to_cublas(self, a: Array, b: Array) -> bool:
+        """CuPy has kernels of its own for two vectors, and for filters of one channel."""
+        if self._name.startswith("Conv"):
+            return 1 not in b.shape[-2:-1]
+        return any(x.size > max(x.shape, default=1) for x in (a, b))
+
+    def _converted(self, x: Array, dtype: DType) -> Array:
+        if self._name.startswith("MaxPool") and x.dtype == np.float64:
+            x = self._gpu.xp.maximum(x, float(finite_range(dtype)[0]))  # It starts from that value.
+        return self._gpu.converted(x, dtype)
+
+    def _in_other_dtypes(
+        self, stand_ins: Mapping[str, DType], convert: Callable[[Array, DType], Array]
+    ) -> _Function:
+        def changed(x: Any) -> Any:
+            return stand_ins.get(name_of(x), x) if isinstance(x, np.dtype) else x
+
+        def brought_to(dtype: DType, x: Array) -> Array:
+            return x if x.dtype == dtype or not self._gpu.owns(x) else convert(x, dtype)
+
+        attrs = {name: changed(x) for name, x in self._instruction.attrs.items()}
+        fn = self._plain.bind(self._gpu.xp, attrs, self._shapes)
+
+        def run(*inputs: Array, **keywords: Any) -> Any:
+            made = fn(*[brought_to(changed(x.dtype), x) for x in inputs], **keywords)
+            if self._plain.gives_several:
+                return list(map(brought_to, self._results, made))
+            return brought_to(self._results[0], made)
+
+        return run
+
+    def _as_one_kernel(self, rule: FusionRule) -> _Function:
+        instruction, gpu, [dtype] = self._instruction, self._gpu, self._results
+        dtypes = tuple(x.dtype for x in instruction.inputs)
+        formula = Formula(rule, len(dtypes))
+        with np.errstate(all="ignore"):
+            scalars = [np.array(value).astype(dtypes[like]) for value, like in formula.parameters]
+        count = len(dtypes) + len(scalars)
+        operation = Operation(formula, tuple(range(count)), dtype)
+        spec = LoopSpec(dtypes, tuple(x.dtype for x in scalars), (operation,), ((count, dtype),))
+
+        def run(*inputs: Array) -> Any:
+            # The kernel broadcasts all that it can, which is more than some ops allow.
+            instruction.infer([Facts(x.dtype, Shape(x.shape)) for x in inputs])
+            result = gpu.xp.empty(np.broadcast_shapes(*[x.shape for x in inputs]), dtype)
+            views = [_abstract(gpu.xp.broadcast_to(x, result.shape)) for x in inputs]
+            launch = maps.loop(spec, views, scalars, [_abstract(result)])
+            words = np.array([launch.blocks, *launch.words], np.int64)
+            gpu.launch(with_index_types(launch.source, True), int(words[0]), words[1:])
+            return result
+
+        return run
+
+
+def _viewed(x: Array, dtype: DType) -> Array:
+    return x.view(dtype)
+
+
+def _abstract(x: Any) -> AbstractArray:
+    return AbstractArray(Buffer(x.data.ptr, x.nbytes), x.dtype, x.shape, x.strides)

@@ -9,7 +9,7 @@ import numpy as np
 
 from flowexec.backends.cuda import maps
 from flowexec.backends.cuda.products import launch_product
-from flowexec.backends.cuda.rows import reduce_rows
+from flowexec.backends.cuda.rows import launch_rows
 from flowexec.backends.statements import StatementTape, as_constant
 from flowexec.compiler.spec import Formula, LoopSpec, Operation
 from flowexec.core.dtypes import Array, DType, accumulator, name_of
@@ -121,7 +121,7 @@ class CudaTape(StatementTape):
         if not spec.per_row:
             self.add(maps.loop(spec, inputs, scalars, outputs))
         elif inputs:
-            self.add(reduce_rows(self, spec, 1, inputs, scalars, outputs))
+            launch_rows(self, spec, 1, inputs, scalars, outputs)
         else:
             raise Unsupported
         return [x.transpose(inverse(order)) for x in outputs]
@@ -163,7 +163,7 @@ class CudaTape(StatementTape):
             self.broadcast_to(y, x.shape).transpose(order) for y in filter(None, [x, weights])
         ]
         result = self.empty([*x.shape[:leading], x.shape[-1]], x.dtype)
-        self.add(reduce_rows(self, _pooling_spec(how, x.dtype), depth, inputs, [], [result]))
+        launch_rows(self, _pooling_spec(how, x.dtype), depth, inputs, [], [result])
         return result
 
     def multiply_integers(

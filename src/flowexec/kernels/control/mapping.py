@@ -15,7 +15,7 @@ from flowexec.core.errors import InvalidArgumentError, OpError
 from flowexec.core.facts import Facts
 from flowexec.core.shapes import UNKNOWN, Shape
 from flowexec.core.sizes import Sizes
-from flowexec.devices.arrays import beside, on_device
+from flowexec.devices.arrays import stack_later
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
@@ -84,7 +84,7 @@ class _MapRows(RowsKernel):
             found = x.shape if x.shape.rank == rank else UNKNOWN
             row = [_empty_size(stated[axis], found[axis], sizes) for axis in range(rank)]
             results.append(np.empty([0, *row], x.dtype))
-        return list(map(on_device, self.output_devices, results))
+        return results
 
 
 def _empty_size(stated: d.Dim, found: d.Dim, sizes: Sizes) -> int:
@@ -113,7 +113,7 @@ def _stacked(rows: list[list[Array]]) -> list[Array]:
                 f"the results cannot be stacked: row 0 gives shape {list(column[0].shape)},"
                 f" but row {odd} gives {list(column[odd].shape)}"
             )
-    return [beside(column[0], lambda xp, rows: xp.stack(rows), column) for column in columns]
+    return list(map(stack_later, columns))
 
 
 define_op("MapRows", _MapRows, "limit: int >= 1 = 8", one_at_a_time=True)

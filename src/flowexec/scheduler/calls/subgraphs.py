@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from flowexec.compiler.plan import Unit
 from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
-from flowexec.core.ownership import read_only
-from flowexec.devices import CPU, device_of
+from flowexec.devices.arrays import sealed
 from flowexec.graph.node import node_error
 from flowexec.scheduler.frame import BoundPlan, Frame
 from flowexec.scheduler.scope import Scope
@@ -48,9 +47,8 @@ class SubgraphRun:
         except StopIteration as returned:
             if self._parent.watch and self._begun:
                 self._parent.watch.end(self._begun, returned.value)
-            # A kernel inside may have kept any of them. CuPy has no read-only arrays.
-            outputs = [read_only(x) if device_of(x) == CPU else x for x in returned.value]
-            self._parent.finish(self._unit, outputs)
+            # A kernel inside may have kept any of them.
+            self._parent.finish(self._unit, list(map(sealed, returned.value)))
             return
         except Exception as error:
             raise node_error(self._unit.nodes[0], error, "compute", self._shapes) from None

@@ -112,11 +112,10 @@ def around_subgraph(
     # Calls are shared only if the tensors that the body captures are the same for them all.
     captured = {i: plan.values[i] for i in nested.passed_on if i >= holder.own_inputs}
     constants = {(i, sameness_key(x)) for i, x in captured.items() if x is not None}
-    # Plans may differ in where they keep the inputs and the results, which one call cannot.
-    places = (*nested.input_devices, *holder.output_devices)
     core = _Core(
         kernel=HostedBody(node, functools.cache(bind), state.checks_numerics),
-        key=frozenset([*constants, places]),  # A frozenset remembers its hash.
+        # Plans may keep its arrays on different devices. A frozenset remembers its hash.
+        key=frozenset([*constants, nested.devices]),
         layout=None,
         may_repeat=_may_repeat(plan),
         is_async=any(kernel.is_async for kernel in called),
