@@ -14,9 +14,7 @@ static unsigned short bits_of(_Float16 x) { return __builtin_bit_cast(unsigned s
 
 // Where a float does not fit an integer, a GPU's conversion gives another result than the host's.
 static bool has_overflowed;
-extern "C" __attribute__((visibility("hidden"))) void __ubsan_handle_float_cast_overflow(void*, void*) {
-    has_overflowed = true;
-}
+extern "C" void __ubsan_handle_float_cast_overflow(void*, void*) { has_overflowed = true; }
 
 // The kernel goes here.
 

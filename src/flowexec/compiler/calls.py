@@ -69,16 +69,10 @@ class PlainSegment:
                 result = function(*arguments, **{key: offered[key] for key in instruction.keywords})
             except Exception as error:
                 raise MemberFailure(failure_of(instruction, arguments, error)) from None
-            several = result if instruction.gives_several else [result]
+            several = result if instruction.gives_several and instruction.outputs else [result]
+            pairs = zip(instruction.outputs, several, strict=bool(instruction.outputs))
             # NumPy gives a scalar where a 0-d array is due. CuPy never does.
-            outputs = (
-                [
-                    np.asarray(x) if value.device == CPU else x
-                    for x, value in zip(several, instruction.outputs, strict=True)
-                ]
-                if instruction.outputs
-                else []
-            )
+            outputs = [np.asarray(x) if value.device == CPU else x for value, x in pairs]
             values.update(zip(instruction.outputs, outputs, strict=True))
             if watch is not None:
                 watch.end(begun, outputs)

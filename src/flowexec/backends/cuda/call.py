@@ -88,9 +88,10 @@ class CudaCall:
         layout, arena = lay_out(tape.body, set(ends)), variable(0, is_fixed=True)
         self._given = [y for x in inputs for y in (x.rank, *x.sizes, *x.elements)]
         self._requirements = evaluator(self._given, [x.flag for x in flat(tape.prologue)])
+        # The arena's size comes first. The largest of these decides how wide an index must be.
         reach = [x.nbytes for x in [*ends, *constants]] + [x.elements for x in self._kernels]
-        results = [y for x in outputs for y in (*_numbers_of(x.extent), *x.elements)]
         self._reach = evaluator(self._given, [layout.arena_bytes, *dict.fromkeys(reach)])
+        results = [y for x in outputs for y in (*_numbers_of(x.extent), *x.elements)]
         self._results = evaluator(self._given, results)
         addresses = [arena, *[x.address for x in [*ends, *constants, tape.is_bad.buffer]]]
         self._words = evaluator(
@@ -132,34 +133,34 @@ class CudaCall:
         gpu, xp, reach = self._gpu, self._gpu.xp, self._reach(given)
         if max(reach) > LARGEST:  # CuPy's own count of the bytes would wrap around.
             raise MemoryError
-        is_wide = max(reach) > _LARGEST_INT32_INDEX
         numbers = iter(self._results(given))
         outputs = [_allocate(xp, x, numbers) for x in self._outputs]
         is_bad = xp.zeros((), np.int32) if self._has_check else None
+        read = [x for x, place in zip(inputs, self._inputs, strict=True) if place.buffer]
         arrays: list[Any] = [
             xp.empty(reach[0], np.uint8),
-            *[
-                xp.ascontiguousarray(x)
-                for x, y in zip(inputs, self._inputs, strict=True)
-                if y.buffer
-            ],
-            *[x for x, y in zip(outputs, self._outputs, strict=True) if y.buffer],
+            *map(xp.ascontiguousarray, read),
+            *[x for x, place in zip(outputs, self._outputs, strict=True) if place.buffer],
             *[self._uploads.get(gpu.name, x) for x in self._constants],
         ]
         addresses = [x.data.ptr for x in arrays] + [0 if is_bad is None else is_bad.data.ptr]
-        words, start = np.array(self._words(given + addresses), np.int64), 0
-        tracer = watch and _Tracer(watch, iter(self._marked_sizes(given)))
+        words = np.array(self._words(given + addresses), np.int64)
+        tracer = None if watch is None else _Tracer(watch, iter(self._marked_sizes(given)))
+        self._launch_all(words, max(reach) > _LARGEST_INT32_INDEX, tracer)
+        return outputs, is_bad
+
+    def _launch_all(self, words: Array, is_wide: bool, tracer: _Tracer | None) -> None:
+        """`words` holds what `_words_of` gives for each launch in turn."""
+        end = 0
         for x in self._statements:
             if isinstance(x, KernelLaunch):
-                own = words[start : (start := start + 1 + len(x.words))]
-                gpu.launch(with_index_types(x.source, is_wide), int(own[0]), own[1:])
+                own = words[end : (end := end + 1 + len(x.words))]
+                self._gpu.launch(with_index_types(x.source, is_wide), int(own[0]), own[1:])
             elif isinstance(x, ProductLaunch):
-                cublas.multiply(
-                    xp, x.dtype, words[start : (start := start + len(x.words))].tolist()
-                )
+                own = words[end : (end := end + len(x.words))]
+                cublas.multiply(self._gpu.xp, x.dtype, own.tolist())
             elif tracer:
                 tracer.report(x)
-        return outputs, is_bad
 
     @functools.cached_property
     def _marked_sizes(self) -> Evaluate:
