@@ -10,7 +10,7 @@ from flowexec.backends.cpu import backend, kernels, panels, threads
 from flowexec.backends.cpu.llvm.target import Target
 from flowexec.core.registry import REGISTRY
 from support.ops import DTYPES, assert_same, raw, refused, run, sample
-from support.twins import compiled_and_plain, pieces, whole_numbers
+from support.twins import compiled_and_plain, every_value, pieces, whole_numbers
 
 HALVES, BYTES = ["float16", "bfloat16"], ["int8", "uint8"]
 INTEGERS = [*BYTES, "int16", "uint16"]
@@ -37,11 +37,6 @@ def rng():
 def quiet():
     with np.errstate(all="ignore"):
         yield
-
-
-def every_value(dtype):
-    size = np.dtype(dtype).itemsize
-    return np.arange(256**size).astype(f"u{size}").view(dtype)
 
 
 def pairs_of(rng, dtype):

@@ -6,7 +6,7 @@ import pytest
 import flowexec as fx
 from flowexec.backends.cuda import call
 from support.ops import raw
-from support.twins import assert_same_bits, compiled_and_plain
+from support.twins import assert_same_bits, compiled_and_plain, every_value
 
 DATA = np.random.default_rng(0).standard_normal((5, 3), np.float32)
 
@@ -124,11 +124,6 @@ def test_explain_shows_the_source_and_names_stay_out_of_it(on_gpu):
     assert "tanhf(" in source
     assert "*/ x" not in source
     assert "}; y" not in source
-
-
-def every_value(dtype):
-    size = np.dtype(dtype).itemsize
-    return np.arange(256**size).astype(f"u{size}").view(dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "uint8", "int16", "uint16"])

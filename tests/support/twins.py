@@ -20,6 +20,11 @@ def whole_numbers(rng, shape, dtype="float32"):
     return rng.integers(-3, 4, shape).astype(dtype)
 
 
+def every_value(dtype):
+    size = np.dtype(dtype).itemsize
+    return np.arange(256**size).astype(f"u{size}").view(dtype)
+
+
 def compiled_and_plain(build, *arrays, known=True, device="CPU"):
     """Both results of `build(*placeholders)`. Unless `known`, only the ranks are declared.
 

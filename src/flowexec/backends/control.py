@@ -20,7 +20,7 @@ from flowexec.core.dims import is_unknown
 from flowexec.core.dtypes import DType
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
 from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.lowering.integers import LARGEST, Expr, equal, is_fixed, variable
+from flowexec.core.lowering.integers import LARGEST, Expr, equal, is_fixed, range_of, variable
 
 if TYPE_CHECKING:
     from flowexec.backends.lowering import Lowered, Scope
@@ -36,7 +36,7 @@ class _Carried:
     """
 
     def __init__(self, like: Lowered, dtype: DType, integers: Sequence[Int | None]) -> None:
-        low, high = _range_of(dtype) if isinstance(like, np.ndarray) else (0, LARGEST)
+        low, high = range_of(dtype) if isinstance(like, np.ndarray) else (0, LARGEST)
         self.variables = {
             i: variable(low, high, is_fixed=False) for i, x in enumerate(integers) if x is None
         }
@@ -50,11 +50,6 @@ class _Carried:
             buffer = Buffer(variable(0, is_fixed=is_fixed(*self.integers)), 0)
             self.current = AbstractArray.dense(buffer, dtype, self.integers)
             buffer.nbytes = self.current.size * dtype.itemsize
-
-
-def _range_of(dtype: DType) -> tuple[int, int]:
-    high = LARGEST >> (64 - 8 * dtype.itemsize)
-    return (0, 1) if dtype.kind == "b" else (-high - 1, high)
 
 
 def _integers_of(x: Lowered) -> Sequence[Int]:

@@ -32,7 +32,15 @@ from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
 from flowexec.core.lowering import AbstractArray, Extent, Int, Site, Unsupported
 from flowexec.core.lowering.arrays import Buffer, dense_strides, inverse
-from flowexec.core.lowering.integers import at_most, equal, is_fixed, less, maximum, variable
+from flowexec.core.lowering.integers import (
+    at_most,
+    equal,
+    is_fixed,
+    less,
+    maximum,
+    range_of,
+    variable,
+)
 
 # A value of unknown rank is given this many axes, the first of which may be padding.
 PADDED_RANK = 5
@@ -282,10 +290,9 @@ class Scope:
 
     def define_integers(self, value: Value) -> Array:
         """Return a new variable for each element of a value that `may_hold_sizes`."""
-        high = 1 if value.dtype.kind == "b" else int(np.iinfo(value.dtype).max)
         elements = np.empty([size or 0 for size in value.shape.as_list()], object)
         for index in np.ndindex(elements.shape):
-            elements[index] = variable(0 if high == 1 else -high - 1, high, is_fixed=True)
+            elements[index] = variable(*range_of(value.dtype), is_fixed=True)
         self.values[value] = elements
         return elements
 

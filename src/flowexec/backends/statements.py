@@ -13,11 +13,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from flowexec.compiler.spec import Formula, LoopSpec, Operation
+from flowexec.compiler.spec import Formula, LoopSpec
 from flowexec.core.dtypes import Array, DType
 from flowexec.core.emitter import FusionRule
 from flowexec.core.lowering import AbstractArray, Int, Tape, Unsupported
-from flowexec.core.lowering.arrays import Buffer
+from flowexec.core.lowering.arrays import Buffer, inverse, memory_order, padded
 from flowexec.core.lowering.integers import LARGEST, Expr, at_most, equal, is_fixed, variable
 
 
@@ -112,7 +112,6 @@ class StatementTape(Tape):
         self._is_conditional = False
         self._required: set[Int] = set()
 
-    @abc.abstractmethod
     def loop(
         self,
         spec: LoopSpec,
@@ -122,8 +121,29 @@ class StatementTape(Tape):
     ) -> list[AbstractArray]:
         """Run a fused loop over `shape`, to which its inputs broadcast, and return its outputs.
 
-        An output that has one element for each row keeps a last axis of 1.
+        They lie in memory as its inputs do, so a transposed tensor is never copied for it.
         """
+        order = list(range(len(shape))) if spec.per_row else memory_order(shape, inputs)
+        inputs = [padded(x, len(shape)).transpose(order) for x in inputs]
+        outputs = self._launch_loop(spec, [shape[axis] for axis in order], inputs, scalars)
+        return [x.transpose(inverse(order)) for x in outputs]
+
+    @abc.abstractmethod
+    def _launch_loop(
+        self,
+        spec: LoopSpec,
+        shape: Sequence[Int],
+        inputs: Sequence[AbstractArray],
+        scalars: Sequence[Array],
+    ) -> list[AbstractArray]:
+        """As `loop`, for inputs of the rank of `shape`. The outputs are its `loop_outputs`."""
+
+    def loop_outputs(self, spec: LoopSpec, shape: Sequence[Int]) -> list[AbstractArray]:
+        """Return new dense arrays. One with an element for each row keeps a last axis of 1."""
+        return [
+            self.empty([*shape[:-1], 1] if index in spec.per_row else shape, dtype)
+            for index, dtype in spec.outputs
+        ]
 
     @abc.abstractmethod
     def finish_sum(
@@ -145,9 +165,7 @@ class StatementTape(Tape):
     def apply(
         self, rule: FusionRule, inputs: Sequence[AbstractArray], dtype: DType
     ) -> AbstractArray:
-        count = len(inputs)
-        operation = Operation(Formula(rule, count), tuple(range(count)), dtype)
-        spec = LoopSpec(tuple(x.dtype for x in inputs), (), (operation,), ((count, dtype),))
+        spec = LoopSpec.of_one(Formula(rule, len(inputs)), [x.dtype for x in inputs], dtype)
         return self.loop(spec, self.broadcast_shapes(*[x.shape for x in inputs]), inputs, [])[0]
 
     def add(self, statement: Any) -> None:

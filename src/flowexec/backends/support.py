@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from flowexec.backends import checks
 from flowexec.compiler.backend import Form
 from flowexec.compiler.ir import Instruction
 from flowexec.core.dtypes import ALL, FLOATS, INTEGERS, DType, accumulator, name_of
@@ -27,7 +28,9 @@ def data_dtypes(instruction: Instruction) -> set[str]:
 
 
 def has_kernels_for(instruction: Instruction, form: Form) -> bool:
-    """Return whether it can be compiled as a loop, or by its lowering rule, as `form` says."""
+    """Return whether it can be compiled in a form other than control flow."""
+    if form is Form.SIZES or (form is Form.LAYER and checks.has_rule(instruction)):
+        return True
     dtypes = data_dtypes(instruction)
     if form is Form.ELEMENTWISE:
         return dtypes <= LOOP_DTYPES and not _is_left_to_ml_dtypes(instruction)

@@ -35,9 +35,15 @@ class Region:
     ) -> None:
         self.instructions = [x for statement in statements for x in statement.instructions]
         self.needs_sizes = any(x.builtin and x.builtin.needs_sizes for x in self.instructions)
+        # If so, any line may wait for it, however small the tensors.
+        self.uses_a_gpu: bool = any(
+            x.kernel.device != CPU
+            or (x.nested and any(inner.uses_a_gpu for inner in x.nested.regions.values()))
+            for x in self.instructions
+        )
         self.routine = Routine(inputs, statements, outputs, sealed)
         self._fn = self.routine.fn
-        if self.uses_a_gpu():
+        if self.uses_a_gpu:
             self._fn = functools.partial(with_deferred_checks, self._fn)
         self.inputs, self.outputs = inputs, outputs
         self._statements, self._sealed = statements, sealed
@@ -51,7 +57,7 @@ class Region:
         self.quick = self._quick_call()
 
     def _quick_call(self) -> Callable[..., Sequence[Array] | None]:
-        if self.sole_call is None or self.uses_a_gpu():
+        if self.sole_call is None or self.uses_a_gpu:
             return lambda *inputs: None
         (call, order), is_sealed = self.sole_call, [x in self._sealed for x in self.outputs]
         quick = call.quick
@@ -91,14 +97,6 @@ class Region:
         twin._fn = functools.partial(self.watched_routine.fn, watch=watch)
         return twin.run(inputs, sizes, failures)
 
-    def uses_a_gpu(self) -> bool:
-        """If so, any line may wait for it, however small the tensors."""
-        return any(
-            x.kernel.device != CPU
-            or (x.nested and any(inner.uses_a_gpu() for inner in x.nested.regions.values()))
-            for x in self.instructions
-        )
-
     def is_expensive(self, inputs: Sequence[Array]) -> bool:
         """Return whether a run on these inputs is worth a thread."""
         if self.sole_call is not None:
@@ -110,7 +108,7 @@ class Region:
     @functools.cached_property
     def _cost(self) -> CostOfInputs | None:
         """It is None if the region counts as expensive whatever its inputs are."""
-        if self.uses_a_gpu() or has_a_loop(self.instructions):
+        if self.uses_a_gpu or has_a_loop(self.instructions):
             return None
         # To judge each new shape would hold the event loop far longer than the compiled step.
         is_compiled = any(isinstance(x, SegmentCall) for x in self._statements)

@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from flowexec.core.dtypes import DType
+import numpy as np
+
+from flowexec.core.dtypes import Array, DType
 from flowexec.core.emitter import Element, Emitter, FusionRule, Reduction
 
 
@@ -38,6 +40,11 @@ class Formula:
 
     def __repr__(self) -> str:
         return self._text
+
+    @np.errstate(all="ignore")
+    def scalars(self, dtypes: Sequence[DType]) -> list[Array]:
+        """Return its parameters as a loop takes them, given the dtypes of the rule's operands."""
+        return [np.array(value).astype(dtypes[like]) for value, like in self.parameters]
 
     def __call__(self, emitter: Emitter, *operands: Element) -> Element:
         values = dict(enumerate(operands))
@@ -83,6 +90,19 @@ class LoopSpec:
     operations: tuple[Operation, ...]
     outputs: tuple[tuple[int, DType], ...]
     length: int = field(default=1, repr=False)  # in plain operations
+
+    @classmethod
+    def of_one(
+        cls,
+        rule: Formula | Reduction,
+        inputs: Sequence[DType],
+        output: DType,
+        scalars: Sequence[DType] = (),
+    ) -> LoopSpec:
+        """Return the loop of one operation, whose operands are all the inputs and the scalars."""
+        count = len(inputs) + len(scalars)
+        operation = Operation(rule, tuple(range(count)), output)
+        return cls(tuple(inputs), tuple(scalars), (operation,), ((count, output),))
 
     @functools.cached_property
     def per_row(self) -> frozenset[int]:

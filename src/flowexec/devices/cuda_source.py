@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, DType, name_of
+from flowexec.core.dtypes import Array, DType, accumulator, name_of
 
 KERNEL_NAME = "flowexec_kernel"
 THREADS = 256  # in each block
@@ -133,8 +133,7 @@ def _struct_of(count: int) -> DType:
 def conversion_source(source: DType, target: DType) -> str:
     """Return the kernel that converts a dense array. Its arguments are two addresses and a size."""
     fields = [f"const {c_type(source)}* input", f"{c_type(target)}* output", "long long count"]
-    loaded = np.dtype(np.float32) if name_of(source) in _CONVERSIONS else source
-    element = to_memory(from_memory("a.input[i]", source), target, loaded)
+    element = to_memory(from_memory("a.input[i]", source), target, accumulator(source))
     body = (
         f"const long long i = (long long)blockIdx.x * {THREADS} + threadIdx.x;\n"
         f"if (i < a.count) a.output[i] = {element};"

@@ -78,7 +78,7 @@ def make_shortcut(executable: Executable, definition: Definition, runtime: Runti
     plan, feeds = executable.plan, executable.feeds
     if (
         plan.direct is None
-        or plan.direct.uses_a_gpu()
+        or plan.direct.uses_a_gpu
         or plan.direct.needs_sizes
         or plan.guards
         or not definition.tensors

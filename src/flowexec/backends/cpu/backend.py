@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowexec.backends import checks, control, lists
+from flowexec.backends import control, lists
 from flowexec.backends.cpu import kernels
 from flowexec.backends.cpu.arenas import Arenas
 from flowexec.backends.cpu.assembler import Assembler
@@ -52,7 +52,7 @@ class CpuBackend:
             _define_input(scope, value, _load(tape, arguments + 8 * index))
         scope.lower_all(segment.pieces)
         outputs = scope.outputs(segment.outputs)
-        read = {x for y in segment.instructions if not y.reads_only_shapes() for x in y.inputs}
+        read = segment.values_read()
         dtypes = [x.dtype if x in read else None for x in segment.inputs]
         inputs = [
             (id(x.dtype), cpython.CONTIGUOUS_AND_ALIGNED * (x in read)) for x in segment.inputs
@@ -66,8 +66,6 @@ class CpuBackend:
 
 
 def _has_code_for(instruction: Instruction, form: Form) -> bool:
-    if form is Form.SIZES or (form is Form.LAYER and checks.has_rule(instruction)):
-        return True
     if form is Form.CONTROL:
         return instruction.op.name in control.OPS
     if form is Form.LAYER and instruction.op.name in lists.RULES:

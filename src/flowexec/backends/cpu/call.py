@@ -14,10 +14,9 @@ from flowexec.backends.cpu.arenas import Arenas, aligned_bytes, data_of, shared_
 from flowexec.backends.cpu.assembler import Allocate, Grow, OutputPlace, Program, Report
 from flowexec.backends.cpu.kernels import runtime
 from flowexec.backends.cpu.machine import Status
-from flowexec.backends.statements import Mark
+from flowexec.backends.tracing import Tracer
 from flowexec.core.cpython import has_gil
 from flowexec.core.dtypes import Array, DType
-from flowexec.core.templates import template
 from flowexec.core.watching import Watch
 
 # A short call keeps its frame on the stack.
@@ -99,7 +98,7 @@ class CpuCall:
     ) -> bool:
         is_long = frame[machine.TIME] >= machine.WORTH_RELEASING_THE_GIL
         blocks: dict[int, Array] = {}
-        tracer = watch and _Tracer(watch, frame)
+        tracer = None if watch is None else Tracer(watch)
         while not failures:
             if is_long:
                 status = threads.execute_with_helpers(frame)
@@ -118,7 +117,8 @@ class CpuCall:
                 case Allocate(index):
                     outputs[index] = _allocate(frame, self._program.outputs[index])
                 case Report(marks) if tracer:
-                    tracer.report(marks)
+                    for mark in marks:
+                        tracer.report(mark, [_shape(frame, *x) for x in mark.shapes])
         return False
 
 
@@ -139,26 +139,6 @@ def _allocate(frame: array[int], place: OutputPlace) -> Array:
     return result
 
 
-class _Tracer:
-    """Passes the marks of one call on to its watch."""
-
-    def __init__(self, watch: Watch, frame: array[int]) -> None:
-        self._watch, self._frame = watch, frame
-        self._open: list[tuple[Watch, Any]] = []
-
-    def report(self, marks: Sequence[Mark]) -> None:
-        for event, subject, shapes in marks:
-            arrays = [self._like(sizes, rank) for sizes, rank in shapes]
-            if event == "begin":
-                nodes, main = subject
-                self._open.append((self._watch, self._watch.begin(nodes, arrays, main)))
-            elif event == "enter":
-                holder, begun = self._open[-1]
-                self._watch = holder.inside(begun, subject)
-            else:
-                self._watch, begun = self._open.pop()
-                self._watch.end(begun, arrays)
-
-    def _like(self, sizes: Sequence[Any], rank: Any) -> Array:
-        shape = [self._frame[register] for register in sizes]
-        return template(shape[len(shape) - self._frame[rank] :], np.dtype(bool))
+def _shape(frame: array[int], sizes: Sequence[Any], rank: Any) -> list[int]:
+    """Return the shape in a mark's registers, without the axes that pad it."""
+    return [frame[register] for register in sizes[len(sizes) - frame[rank] :]]

@@ -12,7 +12,7 @@ from flowexec.backends.cpu.threads import helpers_for, share_of, tasks_for
 from flowexec.compiler.spec import LoopSpec
 from flowexec.core.dtypes import Array
 from flowexec.core.lowering import AbstractArray, Int, Unsupported
-from flowexec.core.lowering.arrays import Axes, inverse, memory_order, merged_axes, padded
+from flowexec.core.lowering.arrays import Axes, merged_axes
 from flowexec.core.lowering.integers import all_of, ceiling, equal, less, maximum, product, select
 
 if TYPE_CHECKING:
@@ -31,7 +31,6 @@ def launch_loop(
     inputs: Sequence[AbstractArray],
     scalars: Sequence[Array],
 ) -> list[AbstractArray]:
-    """Its outputs lie in memory as its inputs do, so a transposed tensor is never copied for it."""
     if _is_extreme_of_all(spec, shape) and less(shape[-1], 2 * _PART) != 1:
         inputs = [_extremes_of_parts(tape, spec, shape, inputs[0])]
         shape = inputs[0].shape
@@ -62,21 +61,16 @@ def _launch_whole(
     inputs: Sequence[AbstractArray],
     scalars: Sequence[Array],
 ) -> list[AbstractArray]:
-    order = list(range(len(shape))) if spec.per_row else memory_order(shape, inputs)
-    shape = [shape[axis] for axis in order]
     long_axes = [axis for axis, size in enumerate(shape) if size != 1]
     inner = len(shape) - 1 if spec.per_row else max(long_axes, default=None)
-    inputs = [_walkable(tape, padded(x, len(shape)).transpose(order), shape, inner) for x in inputs]
-    outputs = [
-        tape.empty([*shape[:-1], 1] if index in spec.per_row else shape, dtype)
-        for index, dtype in spec.outputs
-    ]
+    inputs = [_walkable(tape, x, shape, inner) for x in inputs]
+    outputs = tape.loop_outputs(spec, shape)
     if spec.per_row:
         axes = _whole_rows(shape, inputs)
     else:
         inputs, axes = _with_long_rows(tape, spec, shape, inputs)
     _launch(tape, spec, product(shape), axes, inputs, scalars, outputs)
-    return [x.transpose(inverse(order)) for x in outputs]
+    return outputs
 
 
 def _walkable(

@@ -12,7 +12,7 @@ from flowexec.backends.cpu.specs import PoolSpec
 from flowexec.backends.cpu.sums import NARROW, ROW_GRAIN, SMALL, Sum, rows_record
 from flowexec.backends.cpu.threads import share_of, tasks_for
 from flowexec.backends.support import computed_in
-from flowexec.compiler.spec import LoopSpec, Operation
+from flowexec.compiler.spec import LoopSpec
 from flowexec.core.lowering import AbstractArray, Pooling, Unsupported
 from flowexec.core.lowering.arrays import Axes, merged_axes
 from flowexec.core.lowering.integers import ceiling, less, minimum, product
@@ -35,7 +35,7 @@ def reduce_rows(tape: CpuTape, how: Pooling, x: AbstractArray, depth: int) -> Ab
     if rows is None or rows.strides[-1] != x.itemsize:
         return None
     tape.require(less(0, shape[-1]))
-    spec = LoopSpec((x.dtype,), (), (Operation(how, (0,), x.dtype),), ((1, x.dtype),))
+    spec = LoopSpec.of_one(how, [x.dtype], x.dtype)
     return tape.loop(spec, shape, [rows], [])[0]
 
 

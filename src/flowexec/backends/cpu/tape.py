@@ -86,7 +86,7 @@ class CpuTape(StatementTape):
     def count(self, start: Int, step: Int, length: Int, dtype: DType) -> AbstractArray:
         return copies.launch_count(self, start, step, length, dtype)
 
-    def loop(
+    def _launch_loop(
         self,
         spec: LoopSpec,
         shape: Sequence[Int],

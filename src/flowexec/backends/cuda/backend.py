@@ -6,7 +6,6 @@ from collections.abc import Container
 
 import numpy as np
 
-from flowexec.backends import checks
 from flowexec.backends.cuda.call import CudaCall, Input, Output
 from flowexec.backends.cuda.tape import CudaTape, given_buffer
 from flowexec.backends.lowering import PADDED_RANK, Scope
@@ -26,11 +25,10 @@ class CudaBackend:
         self._uploads = uploads
 
     def supports(self, instruction: Instruction, form: Form) -> bool:
-        if form is Form.SIZES or (form is Form.LAYER and checks.has_rule(instruction)):
-            return True
         # To the kernel of a gather, a bad index is always an error.
-        is_lenient = instruction.attrs.get("bad_indices_policy") == "IGNORE"
-        return form is not Form.CONTROL and not is_lenient and has_kernels_for(instruction, form)
+        if form is Form.LAYER and instruction.attrs.get("bad_indices_policy") == "IGNORE":
+            return False
+        return form is not Form.CONTROL and has_kernels_for(instruction, form)
 
     def prefers(self, instruction: Instruction) -> bool:
         """The plain kernel of a gather waits for the GPU, to check its indices."""
@@ -38,7 +36,7 @@ class CudaBackend:
 
     def compile(self, segment: Segment) -> CudaCall:
         scope = Scope(tape := CudaTape(find_gpu(segment.device)))
-        read = {x for y in segment.instructions if not y.reads_only_shapes() for x in y.inputs}
+        read = segment.values_read()
         inputs = [_define_input(scope, value, read) for value in segment.inputs]
         scope.lower_all(segment.pieces)
         return CudaCall(segment, tape, inputs, _outputs(scope, tape, segment), self._uploads)

@@ -16,6 +16,7 @@ from flowexec.backends.cuda.maps import PER_BLOCK
 from flowexec.backends.cuda.products import ProductLaunch
 from flowexec.backends.cuda.tape import CudaTape
 from flowexec.backends.statements import Mark, flat
+from flowexec.backends.tracing import Tracer
 from flowexec.compiler.calls import PlainSegment
 from flowexec.compiler.fusion.pieces import Segment
 from flowexec.core.dtypes import Array, DType
@@ -24,7 +25,6 @@ from flowexec.core.lowering import Extent, Int
 from flowexec.core.lowering.arrays import Buffer
 from flowexec.core.lowering.integers import LARGEST, variable
 from flowexec.core.sizes import Sizes
-from flowexec.core.templates import template
 from flowexec.core.watching import Watch
 from flowexec.devices import cublas, find_gpu
 from flowexec.devices.deferred_checks import defer
@@ -145,13 +145,15 @@ class CudaCall:
         ]
         addresses = [x.data.ptr for x in arrays] + [0 if is_bad is None else is_bad.data.ptr]
         words = np.array(self._words(given + addresses), np.int64)
-        tracer = None if watch is None else _Tracer(watch, iter(self._marked_sizes(given)))
-        self._launch_all(words, max(reach) > _LARGEST_INT32_INDEX, tracer)
+        self._launch_all(given, words, max(reach) > _LARGEST_INT32_INDEX, watch)
         return outputs, is_bad
 
-    def _launch_all(self, words: Array, is_wide: bool, tracer: _Tracer | None) -> None:
+    def _launch_all(
+        self, given: list[int], words: Array, is_wide: bool, watch: Watch | None
+    ) -> None:
         """`words` holds what `_words_of` gives for each launch in turn."""
-        end = 0
+        end, tracer = 0, None if watch is None else Tracer(watch)
+        marked = iter(self._marked_sizes(given) if tracer else ())
         for x in self._statements:
             if isinstance(x, KernelLaunch):
                 own = words[end : (end := end + 1 + len(x.words))]
@@ -160,7 +162,7 @@ class CudaCall:
                 own = words[end : (end := end + len(x.words))]
                 cublas.multiply(self._gpu.xp, x.dtype, own.tolist())
             elif tracer:
-                tracer.report(x)
+                tracer.report(x, [_next_shape(marked, len(shape)) for shape, _ in x.shapes])
 
     @functools.cached_property
     def _marked_sizes(self) -> Evaluate:
@@ -204,20 +206,3 @@ def _allocate(xp: Any, output: Output, numbers: Iterator[int]) -> Any:
     if output.buffer is not None:
         return xp.empty(shape, output.dtype)
     return np.array([*itertools.islice(numbers, len(output.elements))], output.dtype).reshape(shape)
-
-
-class _Tracer:
-    """Passes the marks of one call on to its watch."""
-
-    def __init__(self, watch: Watch, sizes: Iterator[int]) -> None:
-        self._watch, self._sizes = watch, sizes
-        self._begun: Any = None
-
-    def report(self, mark: Mark) -> None:
-        shapes = [_next_shape(self._sizes, len(shape)) for shape, _ in mark.shapes]
-        arrays = [template(shape, np.dtype(bool)) for shape in shapes]
-        if mark.event == "begin":
-            nodes, main = mark.subject
-            self._begun = self._watch.begin(nodes, arrays, main)
-        else:
-            self._watch.end(self._begun, arrays)

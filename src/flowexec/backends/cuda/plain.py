@@ -19,7 +19,7 @@ from flowexec.backends.cuda.kernel import with_index_types
 from flowexec.backends.support import data_dtypes, has_kernels_for
 from flowexec.compiler.backend import Form
 from flowexec.compiler.ir import Instruction
-from flowexec.compiler.spec import Formula, LoopSpec, Operation
+from flowexec.compiler.spec import Formula, LoopSpec
 from flowexec.core.dtypes import Array, DType, name_of
 from flowexec.core.emitter import FusionRule
 from flowexec.core.facts import Facts
@@ -128,13 +128,10 @@ class _Fitter:
 
     def _as_one_kernel(self, rule: FusionRule) -> _Function:
         instruction, gpu, [dtype] = self._instruction, self._gpu, self._results
-        dtypes = tuple(x.dtype for x in instruction.inputs)
+        dtypes = [x.dtype for x in instruction.inputs]
         formula = Formula(rule, len(dtypes))
-        with np.errstate(all="ignore"):
-            scalars = [np.array(value).astype(dtypes[like]) for value, like in formula.parameters]
-        count = len(dtypes) + len(scalars)
-        operation = Operation(formula, tuple(range(count)), dtype)
-        spec = LoopSpec(dtypes, tuple(x.dtype for x in scalars), (operation,), ((count, dtype),))
+        scalars = formula.scalars(dtypes)
+        spec = LoopSpec.of_one(formula, dtypes, dtype, [x.dtype for x in scalars])
 
         def run(*inputs: Array) -> Any:
             # The kernel broadcasts all that it can, which is more than some ops allow.

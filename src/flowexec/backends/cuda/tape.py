@@ -15,7 +15,7 @@ from flowexec.compiler.spec import Formula, LoopSpec, Operation
 from flowexec.core.dtypes import Array, DType, accumulator, name_of
 from flowexec.core.emitter import Element, Emitter
 from flowexec.core.lowering import AbstractArray, Int, Pooling, Unsupported
-from flowexec.core.lowering.arrays import Buffer, inverse, memory_order, padded, shared_order
+from flowexec.core.lowering.arrays import Buffer, shared_order
 from flowexec.core.lowering.integers import at_most, less, product, variable
 from flowexec.devices.gpu import Gpu
 from flowexec.kernels.math.accumulating import finite_range
@@ -102,29 +102,22 @@ class CudaTape(StatementTape):
         self.add(maps.gather(table, indices, (x.shape[axis], x.strides[axis]), result, self.is_bad))
         return result
 
-    def loop(
+    def _launch_loop(
         self,
         spec: LoopSpec,
         shape: Sequence[Int],
         inputs: Sequence[AbstractArray],
         scalars: Sequence[Array],
     ) -> list[AbstractArray]:
-        """Its outputs lie in memory as its inputs do, so convolutions keep their channels last."""
-        order = list(range(len(shape))) if spec.per_row else memory_order(shape, inputs)
-        shape = [shape[axis] for axis in order]
-        inputs = [padded(self._with_sums(x), len(shape)).transpose(order) for x in inputs]
-        inputs = [self.broadcast_to(x, shape) for x in inputs]
-        outputs = [
-            self.empty([*shape[:-1], 1] if index in spec.per_row else shape, dtype)
-            for index, dtype in spec.outputs
-        ]
+        inputs = [self.broadcast_to(self._with_sums(x), shape) for x in inputs]
+        outputs = self.loop_outputs(spec, shape)
         if not spec.per_row:
             self.add(maps.loop(spec, inputs, scalars, outputs))
         elif inputs:
             launch_rows(self, spec, 1, inputs, scalars, outputs)
         else:
             raise Unsupported
-        return [x.transpose(inverse(order)) for x in outputs]
+        return outputs
 
     def _with_sums(self, x: AbstractArray) -> AbstractArray:
         """Return a view of a product as the same view of its sums, which a loop rounds itself."""
@@ -134,7 +127,7 @@ class CudaTape(StatementTape):
         return AbstractArray(sums.buffer, sums.dtype, x.shape, strides, 2 * x.offset)
 
     # cuBLAS has written the sums by then, so an epilogue is a kernel like any other loop.
-    finish_sum = loop
+    finish_sum = StatementTape.loop
 
     def attend(self, lower: Callable[[], tuple[AbstractArray, AbstractArray]]) -> None:
         lower()
@@ -188,4 +181,4 @@ def _pooling_spec(how: Pooling, dtype: DType) -> LoopSpec:
     if how == "fmax":
         raised = Operation(Formula(at_least_lowest, 1), (0,), None)
         return LoopSpec((dtype,), (), (raised, Operation("max", (1,), dtype)), ((2, dtype),))
-    return LoopSpec((dtype,), (), (Operation(how, (0,), dtype),), ((1, dtype),))
+    return LoopSpec.of_one(how, [dtype], dtype)

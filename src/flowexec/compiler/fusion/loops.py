@@ -11,8 +11,6 @@ from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from flowexec.compiler.backend import Form
 from flowexec.compiler.fusion.pieces import Group
 from flowexec.compiler.ir import Instruction, Value
@@ -202,14 +200,9 @@ def _narrower(a: Shape, b: Shape) -> bool:
     return b.dims is not None and _is_broadcast(a, b)
 
 
-@np.errstate(all="ignore")
 def _parameters(member: _Member) -> list[Array]:
-    return [
-        np.array(value).astype(member.reads[like].dtype)
-        for rule, _ in member.form.steps
-        if isinstance(rule, Formula)
-        for value, like in rule.parameters
-    ]
+    formulas = [rule for rule, _ in member.form.steps if isinstance(rule, Formula)]
+    return [x for formula in formulas for x in formula.scalars([y.dtype for y in member.reads])]
 
 
 def _group(members: list[_Member], length: int, exported: Container[Value]) -> Group:

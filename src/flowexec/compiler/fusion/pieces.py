@@ -117,6 +117,10 @@ class Segment:
     inputs: list[Value]
     outputs: list[Value]
 
+    def values_read(self) -> set[Value]:
+        """Return the values of which it reads more than the shape."""
+        return {x for y in self.instructions if not y.reads_only_shapes() for x in y.inputs}
+
     @property
     def device(self) -> str:
         return next(iter(devices_of(self.pieces)), CPU)

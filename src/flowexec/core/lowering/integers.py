@@ -17,6 +17,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, Literal, NoReturn, TypeAlias
 
+from flowexec.core.dtypes import DType
+
 Operator: TypeAlias = Literal[
     "variable", "same", "divide", "min", "max", "less", "equal", "select", "sqrt"
 ]
@@ -128,6 +130,12 @@ _atoms: weakref.WeakValueDictionary[Any, Atom] = weakref.WeakValueDictionary()
 def variable(low: int = -LARGEST - 1, high: int = LARGEST, *, is_fixed: bool) -> Expr:
     """Return a new integer, whose value a statement of the program will set."""
     return Expr({(Atom("variable", (), low, high, is_fixed),): 1})
+
+
+def range_of(dtype: DType) -> tuple[int, int]:
+    """Return the lowest and the highest value of a bool or a signed integer."""
+    high = LARGEST >> (64 - 8 * dtype.itemsize)
+    return (0, 1) if dtype.kind == "b" else (-high - 1, high)
 
 
 def atoms_of(x: Int) -> Iterable[Atom]:

@@ -61,8 +61,10 @@ class Cell(ForkAware):
     def add(self, amount: Array, ctx: ComputeContext) -> Array:
         def added() -> Array:
             total = np.empty_like(value := self.read())
-            check_addable(amount, value)
-            QUIET.copy().run(np.add, value, amount, total, casting="no")
+            try:
+                QUIET.copy().run(np.add, value, amount, total, casting="no")
+            except ValueError:
+                raise _cannot_add(Shape(amount.shape), Shape(total.shape)) from None
             total.setflags(write=False)
             # The owner of a buffer could be made writable again, but a view of it cannot.
             return total.view()
@@ -77,12 +79,6 @@ class Cell(ForkAware):
             if ctx is None or not ctx.cancelled:
                 self._copies = {device: value}
         return value
-
-
-def check_addable(amount: Array, value: Array) -> None:
-    pairs = zip(reversed(amount.shape), reversed(value.shape), strict=False)
-    if amount.ndim > value.ndim or any(given not in (1, size) for given, size in pairs):
-        raise _cannot_add(Shape(amount.shape), Shape(value.shape))
 
 
 class CellKernel(OpKernel):
@@ -135,13 +131,16 @@ def _assign_shape(c: InferenceContext) -> None:
 
 
 def _add_shape(c: InferenceContext) -> None:
-    amount, shape = c.input(1), c.get_attr("shape")
+    check_addable(c.input(1), shape := c.get_attr("shape"))
+    c.set_output(0, shape)
+
+
+def check_addable(amount: Shape, shape: Shape) -> None:
     if amount.dims is not None and shape.dims is not None:
         pairs = zip(reversed(amount.as_list()), reversed(shape.as_list()), strict=False)
         clashes = [given not in (None, 1, size) for given, size in pairs if size is not None]
         if len(amount.dims) > len(shape.dims) or any(clashes):
             raise _cannot_add(amount, shape)
-    c.set_output(0, shape)
 
 
 def fitted(given: Shape, shape: Shape) -> Shape:

@@ -13,6 +13,7 @@ import numpy as np
 from flowexec.core.context import ComputeContext
 from flowexec.core.dtypes import Array, is_float
 from flowexec.core.kernel import OpKernel
+from flowexec.core.shapes import Shape
 from flowexec.devices import current_gpu
 from flowexec.kernels.state.variables import ADD, ASSIGN, READ, Cell, check_addable
 
@@ -37,7 +38,8 @@ class _Add(OpKernel):
         gpu, cell, amount = current_gpu(), _cell(ctx), ctx.input(1)
 
         def added() -> Array:
-            check_addable(amount, value := cell.read(gpu.name))
+            value = cell.read(gpu.name)
+            check_addable(Shape(amount.shape), Shape(value.shape))
             total: Array = gpu.run_pure(_sum, gpu, value, amount)
             gpu.wait()
             return total

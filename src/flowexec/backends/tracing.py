@@ -1,0 +1,33 @@
+"""Passing the marks of a compiled call on to its watch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.backends.statements import Mark
+from flowexec.core.templates import template
+from flowexec.core.watching import Watch
+
+
+class Tracer:
+    """There is one for each call that is watched."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._open: list[tuple[Watch, Any]] = []
+
+    def report(self, mark: Mark, shapes: Iterable[Sequence[int]]) -> None:
+        """Report a mark, given the real shapes that its own stand for in this call."""
+        arrays = [template(shape, np.dtype(bool)) for shape in shapes]
+        if mark.event == "begin":
+            nodes, main = mark.subject
+            self._open.append((self._watch, self._watch.begin(nodes, arrays, main)))
+        elif mark.event == "enter":
+            holder, begun = self._open[-1]
+            self._watch = holder.inside(begun, mark.subject)
+        else:
+            self._watch, begun = self._open.pop()
+            self._watch.end(begun, arrays)
