@@ -15,7 +15,7 @@ from peers import Model, flowexec_compiled
 from rows import Row, compare
 from timing import Timer, repeated, seconds_to
 
-from flowexec.core.cores import thread_budget
+from flowexec.core.system.cores import thread_budget
 
 
 def _library() -> ctypes.CDLL:

@@ -5,6 +5,7 @@ import functools
 from pathlib import Path
 
 from batching import batching
+from c_ops import native_chain, native_threads
 from chains import build_and_run, large_chain, small_chains
 from cluster import cluster
 from drawings import drawings
@@ -14,7 +15,6 @@ from gpu import gpu
 from loops import recurrence
 from machine_limits import machine_limits
 from models import models
-from native_ops import native_chain, native_threads
 from rows import HEADER
 from scaling import growth, import_time
 from serving import serving

@@ -35,12 +35,12 @@ try:
     import flowexec as fx
     from flowexec import kernels
     from flowexec.backends.support import LOOP_DTYPES
-    from flowexec.core import dtypes
-    from flowexec.core.attrs import REQUIRED, AttrDef
-    from flowexec.core.kernel import KernelDef
-    from flowexec.core.op_def import OpDef
-    from flowexec.core.registry import REGISTRY
-    from flowexec.core.specs import ArgDef
+    from flowexec.core.ops.attrs import REQUIRED, AttrDef
+    from flowexec.core.ops.kernel import KernelDef
+    from flowexec.core.ops.op_def import OpDef
+    from flowexec.core.ops.registry import REGISTRY
+    from flowexec.core.ops.specs import ArgDef
+    from flowexec.core.types import dtypes
 
     PUBLIC = {name: getattr(fx, name) for name in fx.__all__}
     kernels.load_all()
@@ -72,7 +72,7 @@ whose name starts with `fx.` leaves the rest of that name free for an op of your
   uint8 to uint64. `floats` is float16, bfloat16, float32 and float64. `reals` is integers and
   floats, `numbers` adds complex64 and complex128, and `any` adds bool and object.
 - **Compiled** says whether the op, with its default attrs, can join a
-  [compiled call](native-code.md). Those compute on
+  [compiled call](compiled-code.md). Those compute on
   {fusable},
   and move any dtype but complex128 and object.
 """

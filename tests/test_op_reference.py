@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import flowexec as fx
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.registry import REGISTRY
 
 ROOT = Path(__file__).parent.parent
 PAGE = (ROOT / "docs" / "ops.md").read_text("utf-8")

@@ -2,8 +2,6 @@
 
 import typing as _typing
 
-from flowexec.core.context import ComputeContext, ConstructionContext, current_context
-from flowexec.core.dims import Dim
 from flowexec.core.errors import (
     AbortedError,
     AlreadyExistsError,
@@ -24,10 +22,12 @@ from flowexec.core.errors import (
     UnimplementedError,
     UnknownError,
 )
-from flowexec.core.inference import InferenceContext, unchanged_shape
-from flowexec.core.kernel import AsyncOpKernel, OpKernel
-from flowexec.core.policies import Batch, Cache, Limit
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.context import ComputeContext, ConstructionContext, current_context
+from flowexec.core.ops.inference import InferenceContext, unchanged_shape
+from flowexec.core.ops.kernel import AsyncOpKernel, OpKernel
+from flowexec.core.ops.policies import Batch, Cache, Limit
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.function_ops import op
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node

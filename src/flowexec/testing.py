@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from flowexec.core.context import current_context
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import (
     FailedPreconditionError,
     InternalError,
     InvalidArgumentError,
     OpError,
 )
-from flowexec.core.op_def import regroup
-from flowexec.core.sizes import Sizes
+from flowexec.core.ops.context import current_context
+from flowexec.core.ops.op_def import regroup
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.sizes import Sizes
 from flowexec.graph.building import build
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.registry import REGISTRY
 from support.drawings import layers
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.dtypes import ALL, as_dtype
+from flowexec.core.types.dtypes import ALL, as_dtype
 
 calls = []
 

@@ -16,8 +16,8 @@ from flowexec.backends.statements import If, Launch, While
 from flowexec.compiler.ir import Instruction
 from flowexec.compiler.passes.pruning import prune
 from flowexec.compiler.region import Region
-from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.lowering.integers import variable
+from flowexec.core.ops.lowering.arrays import Buffer
+from flowexec.core.ops.lowering.integers import variable
 from support.ops import raw, refused
 from support.processes import run_python
 from support.twins import LAYOUTS, whole_numbers

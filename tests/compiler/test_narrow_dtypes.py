@@ -8,7 +8,7 @@ import pytest
 import flowexec as fx
 from flowexec.backends.cpu import backend, kernels, panels, threads
 from flowexec.backends.cpu.llvm.target import Target
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.registry import REGISTRY
 from support.ops import DTYPES, assert_same, raw, refused, run, sample
 from support.twins import compiled_and_plain, every_value, pieces, whole_numbers
 

@@ -9,7 +9,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.backends.cpu import arenas, assembler, call, threads
-from flowexec.core.cores import thread_budget
+from flowexec.core.system.cores import thread_budget
 from support.gates import in_thread
 from support.ops import raw
 from support.processes import run_python

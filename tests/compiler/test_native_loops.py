@@ -177,7 +177,7 @@ def test_other_dtypes_and_optimize_false_are_not_fused(graph, session):
         "import sys; sys.modules['llvmlite'] = None",
         "from llvmlite import binding; binding.llvm_version_info = 15, 0, 7",
         "from llvmlite import ir; del ir.PointerType",
-        "from flowexec.core import cpython; cpython._NUMPY_ABI += 1",
+        "from flowexec.core.system import cpython; cpython._NUMPY_ABI += 1",
     ],
     ids=["no llvmlite", "an old one", "a changed one", "another NumPy"],
 )

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.lowering import integers as i
-from flowexec.core.lowering.integers import LARGEST, Expr, Unsupported, variable
+from flowexec.core.ops.lowering import integers as i
+from flowexec.core.ops.lowering.integers import LARGEST, Expr, Unsupported, variable
 
 OPERATORS = {
     "same": lambda a: a,

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flowexec as fx
-from flowexec.core import arrays
-from flowexec.core.dtypes import as_dtype
-from flowexec.core.ownership import read_only
+from flowexec.core.types import arrays
+from flowexec.core.types.dtypes import as_dtype
+from flowexec.core.types.ownership import read_only
 from support.ops import DTYPES, NUMBERS, assert_same, refused, sample
 
 

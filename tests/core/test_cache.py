@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import flowexec as fx
-from flowexec.core import cache
+from flowexec.core.system import cache
 from support.processes import run_python, run_unprivileged
 
-IMPORT = "from flowexec.core import cache\n"
+IMPORT = "from flowexec.core.system import cache\n"
 
 
 def entries(folder):
@@ -221,7 +221,7 @@ def test_an_edit_to_flowexec_of_the_same_size_and_time_is_noticed(cache_folder, 
 @pytest.mark.parametrize("earlier", ["", "cache.load('key')"])
 def test_a_process_that_is_upgraded_as_it_runs_stores_nothing(cache_folder, site, earlier):
     program = f"""{IMPORT}{earlier}
-with open("flowexec/core/templates.py", "a") as file:
+with open("flowexec/core/types/templates.py", "a") as file:
     file.write("# A later release.")
 import flowexec.session
 cache.store("key", b"1")

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flowexec.core import dims as d
+from flowexec.core.types import dims as d
 from support.ops import refused
 
 n, m = d.named("n"), d.named("m")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from flowexec.core.dtypes import as_dtype
+from flowexec.core.types.dtypes import as_dtype
 from support.ops import DTYPES, refused
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from flowexec import Shape
-from flowexec.core.shapes import broadcast
+from flowexec.core.types.shapes import broadcast
 from support.ops import refused
 
 

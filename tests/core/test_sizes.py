@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 from flowexec import Shape
-from flowexec.core.dims import as_dim
-from flowexec.core.sizes import Sizes
+from flowexec.core.types.dims import as_dim
+from flowexec.core.types.sizes import Sizes
 from support.ops import refused
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.attrs import fingerprint
+from flowexec.core.ops.attrs import fingerprint
 from support.ops import assert_same, define, refused
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.registry import REGISTRY
 from flowexec.kernels.on_gpu import DTYPES, OPS
 from support.twins import assert_close
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.attrs import REQUIRED
-from flowexec.core.dtypes import as_dtype
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.attrs import REQUIRED
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.dtypes import as_dtype
 from flowexec.graph.subgraph import all_nodes
 from support.saved_graphs import NUMERIC_DTYPES, OWN_OPS, PLAIN_VALUES, TYPED_ATTRS
 

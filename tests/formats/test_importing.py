@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.dtypes import as_dtype
+from flowexec.core.types.dtypes import as_dtype
 from support.graph_defs import (
     FLOAT,
     INT,

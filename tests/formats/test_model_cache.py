@@ -92,7 +92,7 @@ def entries(cache_folder):
 def test_a_new_process_needs_no_reader_and_no_inference(path):
     program = f"""
         import sys
-        from flowexec.core.op_def import OpDef
+        from flowexec.core.ops.op_def import OpDef
         inferred = []
         sys.setprofile(lambda f, *_: f.f_code is OpDef.infer.__code__ and inferred.append(1))
         model = fx.load_model({str(path)!r})

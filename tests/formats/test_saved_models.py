@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.ownership import frozen_owner
+from flowexec.core.types.ownership import frozen_owner
 from flowexec.formats.graph_def.schema import message
 from support.graph_defs import (
     BOOL,

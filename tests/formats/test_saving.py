@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.attrs import fingerprint
-from flowexec.core.dtypes import ALL, as_dtype
+from flowexec.core.ops.attrs import fingerprint
+from flowexec.core.types.dtypes import ALL, as_dtype
 from flowexec.formats.graph_def import envelope
 from support.graph_defs import BOOL, DOUBLING, RUNNING_SUMS, const, node, placeholder, text_graph
 from support.processes import run_python

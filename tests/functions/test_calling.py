@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.arrays import constant_array
+from flowexec.core.types.arrays import constant_array
 from flowexec.functions import arguments
 from flowexec.functions.definition import Definition
 

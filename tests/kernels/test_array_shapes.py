@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core import dims as d
+from flowexec.core.types import dims as d
 from support.ops import inferred, raw, refused, run
 
 

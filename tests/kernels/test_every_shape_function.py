@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core import dims as d
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types import dims as d
 from support.shape_cases import CASES, VALUE_CASES, Data, Sizes
 
 SIZES = [0, 0, 1, 1, 1, 2, 2, 3, 4, 4, 5, 6, 8]

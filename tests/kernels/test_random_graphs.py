@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core import dims as d
+from flowexec.core.types import dims as d
 from support.ops import assert_same, raw, run, sample
 
 SIZES = [0, 1, 1, 2, 2, 3, 4]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.dtypes import NUMBERS, as_dtype
+from flowexec.core.types.dtypes import NUMBERS, as_dtype
 from support.native import native_output
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.dtypes import as_dtype
+from flowexec.core.types.dtypes import as_dtype
 from flowexec.plugins import toolchain
 from support.native import SOURCES, flowexec_command
 

@@ -311,8 +311,8 @@ def test_a_file_that_cannot_be_read_is_an_error_of_ours(write, monkeypatch):
 @pytest.mark.parametrize(
     ("target", "value", "why"),
     [
-        ("flowexec.core.cpython.has_gil", lambda: False, "free-threaded; set PYTHON_GIL=1"),
-        ("flowexec.core.cpython._NUMPY_ABI", 0x03000000, "NumPy .* binary interface"),
+        ("flowexec.core.system.cpython.has_gil", lambda: False, "free-threaded; set PYTHON_GIL=1"),
+        ("flowexec.core.system.cpython._NUMPY_ABI", 0x03000000, "NumPy .* binary interface"),
         ("sys.platform", "darwin", "on Linux only"),
     ],
 )

@@ -32,7 +32,7 @@ def test_my_add(source):
 
 def test_bitcast_agrees_with_the_built_in_kernel_and_replaces_it():
     program = f"""
-        from flowexec.core.dtypes import NUMBERS, as_dtype
+        from flowexec.core.types.dtypes import NUMBERS, as_dtype
         dtypes = [as_dtype(name) for name in sorted(NUMBERS)]
         raw = np.random.default_rng(0).integers(0, 256, 1024, np.uint8)
 

@@ -130,7 +130,7 @@ def test_many_threads_share_a_session(acts, session):
 
 def test_native_ops_are_neither_folded_nor_merged(acts, session):
     f = session.compile([acts.c_act([1], name="a"), acts.c_act([1], name="b")])
-    assert f.explain().count("chain of native kernels") == 2
+    assert f.explain().count("chain of native C or C++ kernels") == 2
 
 
 def chain(acts, x, length, **attrs):

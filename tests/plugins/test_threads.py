@@ -9,7 +9,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.backends.cpu import threads as compiled_threads
-from flowexec.core.cores import BUSY, thread_budget
+from flowexec.core.system.cores import BUSY, thread_budget
 from support.native import SOURCES, STRICT
 from support.processes import run_python
 

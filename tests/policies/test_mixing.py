@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.registry import REGISTRY
 from flowexec.kernels.mixing import control, ragged
 from flowexec.kernels.mixing.axis_maps import RULES
 from flowexec.kernels.mixing.interpreter import IDENTITIES

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core.bulk import is_large
+from flowexec.core.types.bulk import is_large
 from flowexec.scheduler import binding
 from flowexec.scheduler.policies import caching, rows
 from flowexec.session import feeds

@@ -59,7 +59,10 @@ def by_a_queue(fn):
 async def test_a_nested_run_on_a_plain_thread_finishes(
     graph, x, hand_off, scarce, style, mode, monkeypatch
 ):
-    monkeypatch.setattr("flowexec.core.workers.STALL_SECONDS", 600)  # So it has to be traced.
+    # No timer can end the wait, so the deadlock has to be traced.
+    monkeypatch.setattr(
+        "flowexec.core.system.workers.STALL_SECONDS", 600
+    )  # So it has to be traced.
     policies = {"limit": fx.Limit(1)} if scarce == "limit" else {}
     inner = op_from(style, lambda x: x + 1, **policies)(x)
 
@@ -96,7 +99,7 @@ async def test_a_run_in_an_executor_of_the_callers_loop_finishes(graph, x, scarc
 
 @pytest.mark.parametrize("style", ["thread", "coroutine"])
 def test_a_hand_off_that_cannot_be_traced_still_finishes(graph, x, style, monkeypatch):
-    monkeypatch.setattr("flowexec.core.workers.STALL_SECONDS", 0.05)
+    monkeypatch.setattr("flowexec.core.system.workers.STALL_SECONDS", 0.05)
     inner = op_from(style, lambda x: x + 1)(x)
     outer = op_from(style, lambda v: by_a_queue(lambda: s.run(inner, {x: v}, timeout=PATIENCE)))(x)
     with fx.Session(graph, threads=1) as s:
@@ -118,7 +121,7 @@ async def test_an_unrelated_thread_is_not_taken_to_be_nested(graph, x, scarce):
 
 
 async def test_slow_kernels_that_wait_for_no_thread_stay_within_threads(graph, x, monkeypatch):
-    monkeypatch.setattr("flowexec.core.workers.STALL_SECONDS", 0)
+    monkeypatch.setattr("flowexec.core.system.workers.STALL_SECONDS", 0)
     (reader, writer), calls = socket.socketpair(), []
     slow = op_from("thread", lambda x: [calls.append(x), reader.recv(1), x][-1])
     with reader, writer, fx.Session(graph, threads=1) as session:

@@ -15,7 +15,7 @@ from support.policies import Held, begun, cancel, op_from
 async def test_abandoned_calls_have_a_ceiling_past_which_the_stuck_node_is_named(
     graph, x, policies, monkeypatch
 ):
-    monkeypatch.setattr("flowexec.core.workers.STALL_SECONDS", 0.05)
+    monkeypatch.setattr("flowexec.core.system.workers.STALL_SECONDS", 0.05)
     stuck = Held("thread", **policies)
     y, healthy = stuck(x, name="stuck"), op_from("thread", abs)(x)
     async with fx.Session(graph, threads=2) as session:
@@ -34,7 +34,7 @@ async def test_abandoned_calls_have_a_ceiling_past_which_the_stuck_node_is_named
 
 
 async def test_at_the_ceiling_a_call_waits_for_one_that_is_only_slow(graph, x, monkeypatch):
-    monkeypatch.setattr("flowexec.core.workers.STALL_SECONDS", 600)
+    monkeypatch.setattr("flowexec.core.system.workers.STALL_SECONDS", 600)
     slow = Held("thread")
     y = slow(x)
     async with fx.Session(graph, threads=1) as session:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from flowexec.core import dtypes
+from flowexec.core.types import dtypes
 from support.gates import in_thread
 
 VERSION_1 = Path(__file__).with_name("variables_version_1.zip")

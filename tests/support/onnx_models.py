@@ -5,7 +5,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import flowexec as fx
-from flowexec.core import dims as d
+from flowexec.core.types import dims as d
 from flowexec.formats.onnx.runtime.sessions import runtime
 
 OTHER_DOMAINS = {"ai.onnx.ml": 3, "com.microsoft": 1, "local": 1}

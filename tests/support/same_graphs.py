@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
-from flowexec.core.dims import Symbolic
-from flowexec.core.ownership import frozen_owner
-from flowexec.core.shapes import Shape
+from flowexec.core.types.dims import Symbolic
+from flowexec.core.types.ownership import frozen_owner
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor

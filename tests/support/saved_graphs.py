@@ -3,7 +3,7 @@
 import numpy as np
 
 import flowexec as fx
-from flowexec.core.dtypes import ALL, as_dtype
+from flowexec.core.types.dtypes import ALL, as_dtype
 from support.graph_defs import RUNNING_SUMS, const, node, text_graph
 
 NUMERIC_DTYPES = sorted(ALL - {"object"})

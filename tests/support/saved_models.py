@@ -5,7 +5,7 @@ import google_crc32c
 import numpy as np
 from google.protobuf import text_format
 
-from flowexec.core.dtypes import as_dtype
+from flowexec.core.types.dtypes import as_dtype
 from flowexec.formats.graph_def.schema import message
 from flowexec.formats.graph_def.tensors import dtype_code
 from support.graph_defs import FLOAT, dims, func, function, node, placeholder, tensor, text_graph

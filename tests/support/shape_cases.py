@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import flowexec as fx
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.registry import REGISTRY
 from flowexec.kernels.mixing.axis_maps import ELEMENTWISE
 
 

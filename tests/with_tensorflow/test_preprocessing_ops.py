@@ -8,8 +8,8 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
 import flowexec as fx
-from flowexec.core.attrs import REQUIRED
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.attrs import REQUIRED
+from flowexec.core.ops.registry import REGISTRY
 from flowexec.formats.graph_def.attr_values import read_attr
 
 ROUNDS = 150

@@ -13,8 +13,8 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from flowexec.backends.statements import Block, If, Reserve, While, flat
-from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.lowering.integers import Expr, Int, ceiling, is_fixed, maximum
+from flowexec.core.ops.lowering.arrays import Buffer
+from flowexec.core.ops.lowering.integers import Expr, Int, ceiling, is_fixed, maximum
 
 ALIGNMENT = 64
 # Which slot suits a buffer best is judged as if each symbolic factor of its size were this.

@@ -16,11 +16,11 @@ from flowexec.backends.statements import Assign, Block, If, Mark, StatementTape,
 from flowexec.compiler.fusion.pieces import Control
 from flowexec.compiler.fusion.sizes import is_counter
 from flowexec.compiler.ir import Value
-from flowexec.core.dims import is_unknown
-from flowexec.core.dtypes import DType
-from flowexec.core.lowering import AbstractArray, Int, Unsupported
-from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.lowering.integers import LARGEST, Expr, equal, is_fixed, range_of, variable
+from flowexec.core.ops.lowering import AbstractArray, Int, Unsupported
+from flowexec.core.ops.lowering.arrays import Buffer
+from flowexec.core.ops.lowering.integers import LARGEST, Expr, equal, is_fixed, range_of, variable
+from flowexec.core.types.dims import is_unknown
+from flowexec.core.types.dtypes import DType
 
 if TYPE_CHECKING:
     from flowexec.backends.lowering import Lowered, Scope

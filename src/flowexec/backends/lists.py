@@ -15,10 +15,9 @@ import numpy as np
 
 from flowexec.backends.statements import Assign, Block, StatementTape, While
 from flowexec.compiler.ir import Value
-from flowexec.core.dtypes import DType
-from flowexec.core.lowering import AbstractArray, Int, Unsupported
-from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.lowering.integers import (
+from flowexec.core.ops.lowering import AbstractArray, Int, Unsupported
+from flowexec.core.ops.lowering.arrays import Buffer
+from flowexec.core.ops.lowering.integers import (
     all_of,
     at_most,
     equal,
@@ -27,6 +26,7 @@ from flowexec.core.lowering.integers import (
     maximum,
     variable,
 )
+from flowexec.core.types.dtypes import DType
 
 if TYPE_CHECKING:
     from flowexec.backends.lowering import Scope

@@ -27,12 +27,10 @@ from flowexec.compiler.fusion.pieces import (
 )
 from flowexec.compiler.fusion.sizes import may_hold_sizes
 from flowexec.compiler.ir import Instruction, Value
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
-from flowexec.core.lowering import AbstractArray, Extent, Int, Site, Unsupported
-from flowexec.core.lowering.arrays import Buffer, dense_strides, inverse
-from flowexec.core.lowering.integers import (
+from flowexec.core.ops.lowering import AbstractArray, Extent, Int, Site, Unsupported
+from flowexec.core.ops.lowering.arrays import Buffer, dense_strides, inverse
+from flowexec.core.ops.lowering.integers import (
     at_most,
     equal,
     is_fixed,
@@ -41,6 +39,8 @@ from flowexec.core.lowering.integers import (
     range_of,
     variable,
 )
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import Array
 
 # A value of unknown rank is given this many axes, the first of which may be padding.
 PADDED_RANK = 5

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from flowexec.compiler.ir import Instruction
-from flowexec.core.dtypes import Array, DType
-from flowexec.core.emitter import BitOperator, Comparison
-from flowexec.core.lowering import Int, Site, Tape, Unsupported, integers
-from flowexec.core.lowering.integers import Expr, at_most, equal, less
+from flowexec.core.ops.emitter import BitOperator, Comparison
+from flowexec.core.ops.lowering import Int, Site, Tape, Unsupported, integers
+from flowexec.core.ops.lowering.integers import Expr, at_most, equal, less
+from flowexec.core.types.dtypes import Array, DType
 
 
 def compute_sizes(tape: Tape, instruction: Instruction, inputs: Sequence[Any]) -> list[Array]:

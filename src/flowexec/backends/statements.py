@@ -14,11 +14,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from flowexec.compiler.spec import Formula, LoopSpec
-from flowexec.core.dtypes import Array, DType
-from flowexec.core.emitter import FusionRule
-from flowexec.core.lowering import AbstractArray, Int, Tape, Unsupported
-from flowexec.core.lowering.arrays import Buffer, inverse, memory_order, padded
-from flowexec.core.lowering.integers import LARGEST, Expr, at_most, equal, is_fixed, variable
+from flowexec.core.ops.emitter import FusionRule
+from flowexec.core.ops.lowering import AbstractArray, Int, Tape, Unsupported
+from flowexec.core.ops.lowering.arrays import Buffer, inverse, memory_order, padded
+from flowexec.core.ops.lowering.integers import LARGEST, Expr, at_most, equal, is_fixed, variable
+from flowexec.core.types.dtypes import Array, DType
 
 
 class Require(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from flowexec.backends import checks
 from flowexec.compiler.backend import Form
 from flowexec.compiler.ir import Instruction
-from flowexec.core.dtypes import ALL, FLOATS, INTEGERS, DType, accumulator, name_of
+from flowexec.core.types.dtypes import ALL, FLOATS, INTEGERS, DType, accumulator, name_of
 
 NARROW_INTEGERS = frozenset({"int8", "uint8", "int16", "uint16"})
 LOOP_DTYPES = FLOATS | NARROW_INTEGERS | {"int32", "int64", "bool"}

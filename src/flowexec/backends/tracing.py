@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from flowexec.backends.statements import Mark
-from flowexec.core.templates import template
-from flowexec.core.watching import Watch
+from flowexec.core.ops.watching import Watch
+from flowexec.core.types.templates import template
 
 
 class Tracer:

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from numpy.lib import format as npy
 
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError, PermissionDeniedError
+from flowexec.core.types.dtypes import Array, DType
 from flowexec.formats.sources import naming, read_file
 
 

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from flowexec.cli import array_files, feeding, models, terminal
-from flowexec.core import dims as d
-from flowexec.core.cores import thread_budget
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, NotFoundError
+from flowexec.core.system.cores import thread_budget
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import Array
 from flowexec.display.trace import Trace
 from flowexec.display.trace_summary import by_node, duration, op_label
 from flowexec.display.wording import amount, clip, counted

@@ -10,10 +10,10 @@ from collections.abc import Container, Mapping
 import numpy as np
 
 from flowexec.cli import models
-from flowexec.core import dims as d
-from flowexec.core.dtypes import Array, is_float
 from flowexec.core.errors import InvalidArgumentError, NotFoundError
-from flowexec.core.shapes import Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import Array, is_float
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.graph import Graph
 from flowexec.graph.tensor import Tensor
 

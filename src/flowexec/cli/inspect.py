@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from flowexec.cli import array_files, models, terminal
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
-from flowexec.core.files import write_atomically
+from flowexec.core.system.files import write_atomically
+from flowexec.core.types.dtypes import Array
 from flowexec.display.values import held_array
 from flowexec.display.wording import amount, first_few
 from flowexec.formats.importing.outlining import Outline

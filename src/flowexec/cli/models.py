@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types.dtypes import Array
 from flowexec.formats.importing import interfaces
 from flowexec.formats.importing.outlining import Outline
 from flowexec.formats.readers import file_of, head_of, reader_of
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--library",
         action="append",
         default=[],
-        help="a native op library, or its source, to load first; may be repeated",
+        help="a library of C or C++ ops, or its source, to load first; may be repeated",
     )
 
 

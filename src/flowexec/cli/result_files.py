@@ -21,11 +21,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from flowexec.core.dims import provably_differ
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.files import write_atomically
-from flowexec.core.shapes import Shape
+from flowexec.core.system.files import write_atomically
+from flowexec.core.types.dims import provably_differ
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape
 from flowexec.formats.sources import naming
 
 

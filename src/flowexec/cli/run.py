@@ -9,10 +9,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from flowexec.cli import array_files, feeding, models, result_files, terminal
-from flowexec.core.dtypes import Array, is_float
 from flowexec.core.errors import InvalidArgumentError, OpError
-from flowexec.core.facts import Facts
-from flowexec.core.shapes import Shape
+from flowexec.core.types.dtypes import Array, is_float
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import Shape
 from flowexec.display.trace import Trace
 from flowexec.graph.graph import Graph
 from flowexec.graph.subgraph import nodes_needed_by

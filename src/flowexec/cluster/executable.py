@@ -13,10 +13,10 @@ from flowexec.cluster.messages import Endpoint, PlanSpec
 from flowexec.cluster.pickling import dumps
 from flowexec.cluster.remote_step import RemoteStep
 from flowexec.cluster.survey import needed_nodes
-from flowexec.core.bulk import is_large
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError, locate
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.bulk import is_large
+from flowexec.core.types.dtypes import Array
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.state.sampling import RANDOM_OPS

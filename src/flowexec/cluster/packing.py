@@ -20,13 +20,13 @@ import numpy as np
 
 from flowexec.cluster.pickling import Pickler
 from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError, OpError
-from flowexec.core.kernel import KernelDef
-from flowexec.core.op_def import OpDef
-from flowexec.core.ownership import frozen, frozen_owner, frozen_view
-from flowexec.core.policies import Batch, Cache, Limit
-from flowexec.core.recipes import RECIPES, Ingredient
-from flowexec.core.registry import REGISTRY
-from flowexec.core.source import SourceLine
+from flowexec.core.ops.kernel import KernelDef
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.ops.policies import Batch, Cache, Limit
+from flowexec.core.ops.recipes import RECIPES, Ingredient
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.system.source import SourceLine
+from flowexec.core.types.ownership import frozen, frozen_owner, frozen_view
 from flowexec.devices import device_kind
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, node_error

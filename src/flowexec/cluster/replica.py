@@ -20,7 +20,7 @@ from flowexec.cluster.pickling import dumps
 from flowexec.cluster.randomness import Draws, random_stream
 from flowexec.compiler.explain import explain
 from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError, Phase, locate
-from flowexec.core.kernel import KernelDef
+from flowexec.core.ops.kernel import KernelDef
 from flowexec.graph.node import Node
 from flowexec.scheduler.background import BackgroundStep
 from flowexec.scheduler.counters import Counters, Counts

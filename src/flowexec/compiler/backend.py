@@ -8,8 +8,8 @@ from typing import Protocol
 
 from flowexec.compiler.fusion.pieces import Segment
 from flowexec.compiler.ir import Instruction
-from flowexec.core.dtypes import Array
-from flowexec.core.watching import Watch
+from flowexec.core.ops.watching import Watch
+from flowexec.core.types.dtypes import Array
 
 
 class Form(enum.Enum):

@@ -12,10 +12,10 @@ from flowexec.compiler.backend import Code
 from flowexec.compiler.failures import MemberFailure, failure_of
 from flowexec.compiler.fusion.pieces import Segment
 from flowexec.compiler.ir import Instruction, Value
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
-from flowexec.core.sizes import Sizes
-from flowexec.core.watching import Watch
+from flowexec.core.ops.watching import Watch
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.sizes import Sizes
 from flowexec.devices import CPU
 
 

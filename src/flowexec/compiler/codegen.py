@@ -18,7 +18,7 @@ import numpy as np
 from flowexec.compiler.calls import SegmentCall, Statement, last_uses
 from flowexec.compiler.failures import LINES
 from flowexec.compiler.ir import Instruction, Value
-from flowexec.core.ownership import read_only
+from flowexec.core.types.ownership import read_only
 from flowexec.devices import CPU
 
 _NOT_IN_A_NAME = re.compile(r"^[^A-Za-z]+|[^A-Za-z0-9_]")

@@ -9,12 +9,12 @@ import numpy as np
 
 from flowexec.compiler.ir import Instruction, Value
 from flowexec.compiler.nesting import control_kernel
-from flowexec.core import dims as d
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
-from flowexec.core.facts import MAX_FOLLOWED, Facts
-from flowexec.core.memo import Memo
-from flowexec.core.shapes import Shape
+from flowexec.core.system.memo import Memo
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.facts import MAX_FOLLOWED, Facts
+from flowexec.core.types.shapes import Shape
 
 # Several times the 100 µs that a round trip to a worker thread costs.
 WORTH_A_THREAD = 2**20

@@ -32,7 +32,7 @@ def explain(plan: Plan) -> str:
                 kind = "subgraphs" if unit.nested else "kernel"
                 what = f"{kind}{waits}: {unit.nodes[0].name!r} (op {unit.nodes[0].op})"
             else:
-                what = f"chain of native kernels{waits}: {node_names(unit.nodes)}"
+                what = f"chain of native C or C++ kernels{waits}: {node_names(unit.nodes)}"
             lines.append(f"#{unit.index} {how} {what}")
             lines += _subgraphs(unit.nodes[0], unit.nested)
             continue

@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Sequence
 
 from flowexec.compiler.ir import Instruction
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError, ResourceExhaustedError, UnknownError
-from flowexec.core.facts import Facts
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.facts import Facts
 from flowexec.graph.node import node_error
 
 # The global of a generated function that maps each line's number to its instruction, and to the

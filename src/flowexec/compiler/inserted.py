@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from flowexec.compiler.ir import Instruction, Value
-from flowexec.core.kernel import ArrayKernel, KernelDef
-from flowexec.core.op_def import Inferred, OpDef
-from flowexec.core.specs import parse_attr
+from flowexec.core.ops.kernel import ArrayKernel, KernelDef
+from flowexec.core.ops.op_def import Inferred, OpDef
+from flowexec.core.ops.specs import parse_attr
 from flowexec.graph.node import Node
 
 _ATTRS = [parse_attr("T: list(type)"), parse_attr("dtype: type")]

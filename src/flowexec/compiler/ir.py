@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowexec.core.attrs import fingerprint
-from flowexec.core.dtypes import Array, DType
-from flowexec.core.facts import Facts
-from flowexec.core.kernel import ArrayKernel, KernelDef, StaticShapes
-from flowexec.core.op_def import Inferred, OpDef, flat_args
-from flowexec.core.shapes import UNKNOWN, Shape, checked_shape
-from flowexec.core.specs import ArgDef
+from flowexec.core.ops.attrs import fingerprint
+from flowexec.core.ops.kernel import ArrayKernel, KernelDef, StaticShapes
+from flowexec.core.ops.op_def import Inferred, OpDef, flat_args
+from flowexec.core.ops.specs import ArgDef
+from flowexec.core.types.dtypes import Array, DType
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import UNKNOWN, Shape, checked_shape
 from flowexec.devices import CPU, find_gpu
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor

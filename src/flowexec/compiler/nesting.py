@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flowexec.compiler.ir import Instruction, Program
-from flowexec.core.control import Body, ControlKernel
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
-from flowexec.core.kernel import ArrayKernel
-from flowexec.core.sizes import Sizes
-from flowexec.core.watching import Watch
+from flowexec.core.ops.control import Body, ControlKernel
+from flowexec.core.ops.kernel import ArrayKernel
+from flowexec.core.ops.watching import Watch
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.sizes import Sizes
 
 if TYPE_CHECKING:
     from flowexec.compiler.plan import Plan

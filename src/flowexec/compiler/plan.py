@@ -22,7 +22,7 @@ from flowexec.compiler.passes.partition import partition
 from flowexec.compiler.passes.simplify import Evaluate, simplify
 from flowexec.compiler.region import Region
 from flowexec.compiler.slots import Reader, reader
-from flowexec.core.dtypes import Array
+from flowexec.core.types.dtypes import Array
 from flowexec.devices import CPU
 from flowexec.graph.node import Node
 
@@ -34,7 +34,7 @@ _Part = Sequence[Statement]
 
 @dataclass(eq=False, slots=True)
 class Unit:
-    """A region, a chain of native kernels, or one node that has subgraphs or takes a context."""
+    """A region, a chain of plugin kernels, or one node that has subgraphs or takes a context."""
 
     index: int
     nodes: list[Node]

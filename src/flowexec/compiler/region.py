@@ -11,11 +11,11 @@ from flowexec.compiler.codegen import Routine
 from flowexec.compiler.cost import WORTH_A_THREAD, CostOfInputs, count_open_shapes, has_a_loop
 from flowexec.compiler.failures import blame
 from flowexec.compiler.ir import Value
-from flowexec.core.arrays import QUIET
-from flowexec.core.dtypes import Array
-from flowexec.core.ownership import read_only
-from flowexec.core.sizes import Sizes
-from flowexec.core.watching import Watch
+from flowexec.core.ops.watching import Watch
+from flowexec.core.types.arrays import QUIET
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import read_only
+from flowexec.core.types.sizes import Sizes
 from flowexec.devices import CPU
 from flowexec.devices.deferred_checks import with_deferred_checks
 

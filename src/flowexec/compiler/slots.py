@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from flowexec.core.dtypes import Array
+from flowexec.core.types.dtypes import Array
 
 # Picks some values out of their slots, into a new list.
 Reader = Callable[[list[Any]], list[Array]]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, DType
-from flowexec.core.emitter import Element, Emitter, FusionRule, Reduction
+from flowexec.core.ops.emitter import Element, Emitter, FusionRule, Reduction
+from flowexec.core.types.dtypes import Array, DType
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
-from flowexec.core.source import users_lines
+from flowexec.core.system.source import users_lines
 
 Phase = Literal["build", "feed", "construction", "compute"]
 

@@ -6,8 +6,8 @@ import numbers
 import reprlib
 from typing import TypeGuard
 
-from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types.dims import as_int
 
 
 def refusal(name: str, wanted: str, value: object) -> InvalidArgumentError:

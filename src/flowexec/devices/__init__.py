@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, NotFoundError
+from flowexec.core.types.dtypes import Array
 
 if TYPE_CHECKING:
     from flowexec.devices.gpu import Gpu

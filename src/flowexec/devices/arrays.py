@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
-from flowexec.core.ownership import read_only
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import read_only
 from flowexec.devices import CPU, device_of, find_gpu, on_host
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from types import ModuleType
 
 import numpy as np
 
-from flowexec.core.dtypes import DType, accumulator, name_of
+from flowexec.core.types.dtypes import DType, accumulator, name_of
 
 # These numbers are CUDA's `cudaDataType`, `cublasComputeType_t` and `cublasGemmAlgo_t`.
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, DType, accumulator, name_of
+from flowexec.core.types.dtypes import Array, DType, accumulator, name_of
 
 KERNEL_NAME = "flowexec_kernel"
 THREADS = 256  # in each block

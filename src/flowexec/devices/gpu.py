@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, DType, is_float
 from flowexec.core.errors import FailedPreconditionError, NotFoundError
+from flowexec.core.types.dtypes import Array, DType, is_float
 from flowexec.devices.cuda_source import KERNEL_NAME, THREADS, as_struct, conversion_source
 from flowexec.devices.deferred_checks import run_checks
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 import weakref
 
-from flowexec.core.dtypes import Array
-from flowexec.core.forks import ForkAware
+from flowexec.core.system.forks import ForkAware
+from flowexec.core.types.dtypes import Array
 from flowexec.devices import find_gpu
 
 _Key = tuple[int, str]

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from flowexec.core.collector import collector_paused
-from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.files import write_atomically
+from flowexec.core.system.collector import collector_paused
+from flowexec.core.system.files import write_atomically
+from flowexec.core.types.dims import as_int
 from flowexec.display import wording as w
 from flowexec.display.diagram.diagram import Diagram, first_opening
 from flowexec.display.explorer import Explorer

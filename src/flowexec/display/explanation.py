@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from flowexec.core import dims as d
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.facts import is_stand_in
+from flowexec.core.types import dims as d
+from flowexec.core.types.facts import is_stand_in
 from flowexec.display import wording as w
 from flowexec.display.shapes.advice import Adviser, named
 from flowexec.display.shapes.lineage import Derivation, Lineage

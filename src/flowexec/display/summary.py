@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from flowexec.core.collector import collector_paused
+from flowexec.core.system.collector import collector_paused
 from flowexec.display import wording as w
 from flowexec.display.node_lines import weight_lines
 from flowexec.display.structure.opening import Opening

@@ -6,7 +6,7 @@ import json
 import os
 from pathlib import Path
 
-from flowexec.core.files import write_atomically
+from flowexec.core.system.files import write_atomically
 from flowexec.display.table import Table
 from flowexec.display.timeline import timeline
 from flowexec.display.trace_events import trace_events

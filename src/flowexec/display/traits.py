@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import inspect
 
-from flowexec.core.control import ControlKernel
 from flowexec.core.errors import OpError
-from flowexec.core.kernel import ArrayKernel, AsyncOpKernel, FunctionKernel, OpKernel
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.control import ControlKernel
+from flowexec.core.ops.kernel import ArrayKernel, AsyncOpKernel, FunctionKernel, OpKernel
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.shapes import Shape
 from flowexec.devices import CPU, device_kind
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph

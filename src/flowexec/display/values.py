@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
-from flowexec.core.shapes import Shape
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape
 from flowexec.display import wording as w
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from flowexec.core.collector import collector_paused
-from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import Shape
+from flowexec.core.system.collector import collector_paused
+from flowexec.core.types.dtypes import DType
+from flowexec.core.types.shapes import Shape
 from flowexec.display.shapes.binding import bound_shapes
 from flowexec.display.structure.lookup import Names
 from flowexec.display.structure.tree import Tree

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowexec.core import dims
-from flowexec.core.collector import collector_paused
-from flowexec.core.dims.polynomials import Compound, Floor, Ramp, Symbolic
-from flowexec.core.dtypes import ALL, Array, DType, as_dtype, name_of
-from flowexec.core.facts import Facts, ListFacts
-from flowexec.core.op_def import OpDef
-from flowexec.core.ownership import frozen, frozen_owner, frozen_view
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape
-from flowexec.core.source import SourceLine, user_line
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.system.collector import collector_paused
+from flowexec.core.system.source import SourceLine, user_line
+from flowexec.core.types import dims
+from flowexec.core.types.dims.polynomials import Compound, Floor, Ramp, Symbolic
+from flowexec.core.types.dtypes import ALL, Array, DType, as_dtype, name_of
+from flowexec.core.types.facts import Facts, ListFacts
+from flowexec.core.types.ownership import frozen, frozen_owner, frozen_view
+from flowexec.core.types.shapes import Shape
 from flowexec.devices import Unplaced
 from flowexec.formats.recording import Place, Recording
 from flowexec.formats.signatures import Signature

@@ -19,13 +19,13 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
-from flowexec.core import cache
-from flowexec.core.dims import Symbolic
-from flowexec.core.dtypes import Array, as_dtype
 from flowexec.core.errors import OpError
-from flowexec.core.ownership import frozen, frozen_view
-from flowexec.core.registry import BUILTIN_PREFIX, REGISTRY
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.registry import BUILTIN_PREFIX, REGISTRY
+from flowexec.core.system import cache
+from flowexec.core.types.dims import Symbolic
+from flowexec.core.types.dtypes import Array, as_dtype
+from flowexec.core.types.ownership import frozen, frozen_view
+from flowexec.core.types.shapes import Shape
 from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import limits
 from flowexec.formats.graph_pickles import PickledGraph, Weight, pickle_graph, unpickle_graph

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from flowexec.compiler.passes.pruning import obstacles_among, reasons_by_op
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError, UnimplementedError
+from flowexec.core.types.dtypes import Array
 from flowexec.formats import model_cache, recognising
 from flowexec.formats.readers import file_of, head_of, reader_of
 from flowexec.formats.signatures import Request, Signature

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO, NamedTuple, Self, cast
 import numpy as np
 import xxhash
 
-from flowexec.core.dtypes import Array
-from flowexec.core.ownership import frozen_owner
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import frozen_owner
 
 # A read of this size may be a weight, so it is a span by itself. Smaller ones are joined.
 WEIGHT_BYTES = 1024

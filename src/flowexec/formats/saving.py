@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from flowexec.core.errors import InvalidArgumentError, ResourceExhaustedError
-from flowexec.core.files import write_atomically
-from flowexec.core.op_def import OpDef, arg_length
-from flowexec.core.policies import Limit
+from flowexec.core.ops.op_def import OpDef, arg_length
+from flowexec.core.ops.policies import Limit
+from flowexec.core.system.files import write_atomically
 from flowexec.devices import Unplaced
 from flowexec.formats.graph_def import envelope, limits, tensors, wire
 from flowexec.formats.graph_def.attr_values import encode_attr

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, suggestion
-from flowexec.core.shapes import Shape
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.tensor import Tensor
 
 # An input's shape as its file gives it. None is an unknown rank, or a size that has no name.

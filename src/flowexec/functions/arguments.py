@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.arrays import convert
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import MAX_RANK
+from flowexec.core.types.arrays import convert
+from flowexec.core.types.shapes import MAX_RANK
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.scopes import current_scope
 from flowexec.graph.size_tensors import holds_sizes

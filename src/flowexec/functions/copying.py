@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Sequence
 
-from flowexec.core import dims as d
 from flowexec.core.errors import InvalidArgumentError, OpError
-from flowexec.core.facts import MAX_FOLLOWED, Facts
-from flowexec.core.shapes import Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.facts import MAX_FOLLOWED, Facts
+from flowexec.core.types.shapes import Shape
 from flowexec.devices import Unplaced
 from flowexec.functions.renaming import Renaming
 from flowexec.graph.building import graph_for

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, suggestion
-from flowexec.core.ownership import deep_copy
-from flowexec.core.structure import Rebuild, flatten
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import deep_copy
+from flowexec.core.types.structure import Rebuild, flatten
 from flowexec.graph.endpoints import Ends
 from flowexec.graph.graph import Graph
 from flowexec.graph.names import NameTable

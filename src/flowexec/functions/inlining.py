@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from flowexec.core import dims as d
-from flowexec.core.arrays import constant_array
 from flowexec.core.errors import InvalidArgumentError, OpError
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape
-from flowexec.core.source import user_line
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.system.source import user_line
+from flowexec.core.types import dims as d
+from flowexec.core.types.arrays import constant_array
+from flowexec.core.types.shapes import Shape
 from flowexec.functions.arguments import needs_nodes
 from flowexec.functions.copying import Copier, free_name
 from flowexec.functions.definition import Definition

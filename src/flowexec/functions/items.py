@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from flowexec.core.dtypes import is_float
+from flowexec.core.types.dtypes import is_float
 from flowexec.functions.definition import Definition
 from flowexec.graph.tensor import Tensor
 

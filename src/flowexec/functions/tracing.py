@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter, Signature
 from typing import Any
 
-from flowexec.core.arrays import constant_array, is_one_object
-from flowexec.core.dims import Symbolic
-from flowexec.core.dtypes import Array, DType, as_dtype
 from flowexec.core.errors import InvalidArgumentError, suggestion
-from flowexec.core.op_def import spec_list
-from flowexec.core.shapes import UNKNOWN, Shape
-from flowexec.core.specs import parse_arg
-from flowexec.core.structure import flatten
+from flowexec.core.ops.op_def import spec_list
+from flowexec.core.ops.specs import parse_arg
+from flowexec.core.types.arrays import constant_array, is_one_object
+from flowexec.core.types.dims import Symbolic
+from flowexec.core.types.dtypes import Array, DType, as_dtype
+from flowexec.core.types.shapes import UNKNOWN, Shape
+from flowexec.core.types.structure import flatten
 from flowexec.functions.definition import Definition
 from flowexec.functions.effects import keep_effects
 from flowexec.graph.graph import Graph

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.array_likes import as_array
-from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape, broadcast
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types import dims as d
+from flowexec.core.types.array_likes import as_array
+from flowexec.core.types.dims import as_int
+from flowexec.core.types.shapes import Shape, broadcast
 from flowexec.graph.building import add_node, build
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.positions import counted_from_start, int_tensor, size_along

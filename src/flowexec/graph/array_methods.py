@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeAlias, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from flowexec.core.dims import Dim
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import Shape
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.shapes import Shape
 from flowexec.graph import upward
 
 if TYPE_CHECKING:

@@ -7,12 +7,12 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from flowexec.core.dims import as_int
-from flowexec.core.dtypes import DTypeLike, as_dtype
 from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError
-from flowexec.core.op_def import OpDef
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape, is_several
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.dims import as_int
+from flowexec.core.types.dtypes import DTypeLike, as_dtype
+from flowexec.core.types.shapes import Shape, is_several
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, builder_error
 from flowexec.graph.operands import holds_tensors

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from flowexec.core.dims import Symbolic, is_unknown
-from flowexec.core.facts import Facts, Tracker
-from flowexec.core.shapes import Shape
+from flowexec.core.types.dims import Symbolic, is_unknown
+from flowexec.core.types.facts import Facts, Tracker
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, subgraphs
 from flowexec.graph.tensor import Tensor

@@ -8,18 +8,18 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from flowexec.core.attrs import AttrDef
-from flowexec.core.dtypes import canonical_name
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.functions import check_function, check_parameters, keyword_parameters
-from flowexec.core.inference import ShapeFn
-from flowexec.core.kernel import FunctionKernel, KernelDef
-from flowexec.core.op_def import OpDef, spec_list
-from flowexec.core.policies import Batch, Cache, ErrorTypes, Limit, parse_policies
-from flowexec.core.policy_checks import check_policies_fit
-from flowexec.core.registry import REGISTRY
-from flowexec.core.source import user_module
-from flowexec.core.specs import attrs_mentioned, parse_attr
+from flowexec.core.ops.attrs import AttrDef
+from flowexec.core.ops.functions import check_function, check_parameters, keyword_parameters
+from flowexec.core.ops.inference import ShapeFn
+from flowexec.core.ops.kernel import FunctionKernel, KernelDef
+from flowexec.core.ops.op_def import OpDef, spec_list
+from flowexec.core.ops.policies import Batch, Cache, ErrorTypes, Limit, parse_policies
+from flowexec.core.ops.policy_checks import check_policies_fit
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.ops.specs import attrs_mentioned, parse_attr
+from flowexec.core.system.source import user_module
+from flowexec.core.types.dtypes import canonical_name
 from flowexec.graph.scopes import checked_name
 from flowexec.graph.user_ops import OpBuilder
 

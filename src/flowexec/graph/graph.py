@@ -9,14 +9,14 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, SupportsIndex
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, locate
-from flowexec.core.facts import Facts
-from flowexec.core.forks import ForkAware
-from flowexec.core.op_def import Inferred, OpDef
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import is_several
-from flowexec.core.source import SourceLine, user_line
+from flowexec.core.ops.op_def import Inferred, OpDef
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.system.forks import ForkAware
+from flowexec.core.system.source import SourceLine, user_line
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import is_several
 from flowexec.graph import upward
 from flowexec.graph.lookup import find_node, nodes_called
 from flowexec.graph.names import NameTable, ScopeTable

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import as_int
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types.dims import as_int
 from flowexec.graph.array_indexing import ArrayIndex, is_basic
 from flowexec.graph.building import add_node, all_or_nothing, as_int64, int_vector, size_as_tensor
 from flowexec.graph.tensor import Tensor

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from flowexec.core.errors import NotFoundError, suggestion
-from flowexec.core.source import user_line, warn_at
+from flowexec.core.system.source import user_line, warn_at
 
 if TYPE_CHECKING:
     from flowexec.graph.graph import Graph

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
-from flowexec.core.source import user_line, warn_at
+from flowexec.core.system.source import user_line, warn_at
 
 
 class NameTable:

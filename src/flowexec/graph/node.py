@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, SupportsIndex
 
-from flowexec.core.attrs import get_attr
-from flowexec.core.dtypes import DType
 from flowexec.core.errors import OpError, Phase, locate
-from flowexec.core.op_def import Inferred, OpDef, flat_args
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape
-from flowexec.core.source import SourceLine, user_line
+from flowexec.core.ops.attrs import get_attr
+from flowexec.core.ops.op_def import Inferred, OpDef, flat_args
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.system.source import SourceLine, user_line
+from flowexec.core.types.dtypes import DType
+from flowexec.core.types.shapes import Shape
 from flowexec.graph import upward
 from flowexec.graph.scopes import current_scope
 from flowexec.graph.tensor import Tensor

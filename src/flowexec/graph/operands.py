@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowexec.core.arrays import constant_array, in_natural_dtype
-from flowexec.core.attrs import REQUIRED
-from flowexec.core.dtypes import Array, as_dtype, is_float, name_of
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.op_def import OpDef
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import MAX_RANK
-from flowexec.core.source import SourceLine
-from flowexec.core.specs import ArgDef
+from flowexec.core.ops.attrs import REQUIRED
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.ops.specs import ArgDef
+from flowexec.core.system.source import SourceLine
+from flowexec.core.types.arrays import constant_array, in_natural_dtype
+from flowexec.core.types.dtypes import Array, as_dtype, is_float, name_of
+from flowexec.core.types.shapes import MAX_RANK
 from flowexec.graph.size_tensors import holds_sizes, size_tensor
 from flowexec.graph.tensor import Tensor
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.array_likes import as_array
-from flowexec.core.arrays import convert
-from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types.array_likes import as_array
+from flowexec.core.types.arrays import convert
+from flowexec.core.types.dtypes import DType
 from flowexec.graph.building import add_node, all_or_nothing, size_as_tensor, stacked
 from flowexec.graph.size_tensors import holds_sizes
 from flowexec.graph.tensor import Tensor, TensorLike

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.array_likes import as_array
-from flowexec.core.arrays import convert
-from flowexec.core.dtypes import Array, as_dtype
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import normalize_axis
+from flowexec.core.types.array_likes import as_array
+from flowexec.core.types.arrays import convert
+from flowexec.core.types.dtypes import Array, as_dtype
+from flowexec.core.types.shapes import normalize_axis
 from flowexec.graph.building import add_node, size_as_tensor
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.size_tensors import holds_sizes

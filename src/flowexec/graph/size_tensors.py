@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Symbolic, named
-from flowexec.core.dims.polynomials import Compound, Floor, Known, terms_of
-from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import MAX_RANK, Shape
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Symbolic, named
+from flowexec.core.types.dims.polynomials import Compound, Floor, Known, terms_of
+from flowexec.core.types.dtypes import DType
+from flowexec.core.types.shapes import MAX_RANK, Shape
 from flowexec.graph.tensor import Tensor
 
 if TYPE_CHECKING:

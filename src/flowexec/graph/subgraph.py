@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from flowexec.core.attrs import Function
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.facts import Facts, Tracker
-from flowexec.core.op_def import Inferred, OpDef
-from flowexec.core.registry import REGISTRY
-from flowexec.core.source import user_line
+from flowexec.core.ops.attrs import Function
+from flowexec.core.ops.op_def import Inferred, OpDef
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.system.source import user_line
+from flowexec.core.types.facts import Facts, Tracker
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, Origin
 from flowexec.graph.scopes import current_scope, scope_with

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flowexec.core.dims import Symbolic
-from flowexec.core.dtypes import DType
-from flowexec.core.facts import Facts
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.dims import Symbolic
+from flowexec.core.types.dtypes import DType
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import Shape
 from flowexec.graph import upward
 from flowexec.graph.array_methods import ArrayMethods
 

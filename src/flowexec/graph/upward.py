@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from flowexec.core.dims import as_int
 from flowexec.core.errors import missing_extra
+from flowexec.core.types.dims import as_int
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -6,14 +6,14 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from flowexec.core.dtypes import DTypeLike, as_dtype, name_of
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import ShapeFn
-from flowexec.core.kernel import AsyncOpKernel, KernelDef, OpKernel
-from flowexec.core.op_def import OpDef, regroup, spec_list
-from flowexec.core.policies import Batch, Cache, ErrorTypes, Limit, parse_policies
-from flowexec.core.registry import REGISTRY
-from flowexec.core.source import user_module
+from flowexec.core.ops.inference import ShapeFn
+from flowexec.core.ops.kernel import AsyncOpKernel, KernelDef, OpKernel
+from flowexec.core.ops.op_def import OpDef, regroup, spec_list
+from flowexec.core.ops.policies import Batch, Cache, ErrorTypes, Limit, parse_policies
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.system.source import user_module
+from flowexec.core.types.dtypes import DTypeLike, as_dtype, name_of
 from flowexec.devices import canonical_device, device_kind
 from flowexec.graph.building import build
 from flowexec.graph.node import builder_error

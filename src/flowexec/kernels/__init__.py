@@ -8,7 +8,7 @@ one is first looked up, which keeps `import flowexec` quick.
 import functools
 import importlib
 
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.registry import REGISTRY
 
 # These have no builders, so the public API would not import them.
 from flowexec.kernels.array import blocks, diagonals, partitioning, slicing  # noqa: F401

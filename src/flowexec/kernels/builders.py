@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from flowexec.core.array_likes import as_array
-from flowexec.core.arrays import constant_array, convert, in_natural_dtype
-from flowexec.core.dims import Symbolic, as_int
-from flowexec.core.dtypes import DType, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.array_likes import as_array
+from flowexec.core.types.arrays import constant_array, convert, in_natural_dtype
+from flowexec.core.types.dims import Symbolic, as_int
+from flowexec.core.types.dtypes import DType, DTypeLike, as_dtype
 from flowexec.graph.building import add_node, build, size_as_tensor, stacked
 from flowexec.graph.operands import holds_tensors, strength
 from flowexec.graph.positions import int_tensor

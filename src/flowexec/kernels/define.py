@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
-from flowexec.core.attrs import AttrDef
-from flowexec.core.emitter import FusionRule, RowFusion
-from flowexec.core.facts import Facts
-from flowexec.core.inference import ShapeFn, ValueFn
-from flowexec.core.kernel import ArrayKernel, KernelDef, StaticShapes
-from flowexec.core.lowering import Lowering
-from flowexec.core.op_def import OpDef
-from flowexec.core.registry import REGISTRY
-from flowexec.core.specs import parse_attr
+from flowexec.core.ops.attrs import AttrDef
+from flowexec.core.ops.emitter import FusionRule, RowFusion
+from flowexec.core.ops.inference import ShapeFn, ValueFn
+from flowexec.core.ops.kernel import ArrayKernel, KernelDef, StaticShapes
+from flowexec.core.ops.lowering import Lowering
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.ops.specs import parse_attr
+from flowexec.core.types.facts import Facts
 
 INDEX_TYPE = "{int32, int64} = DT_INT32"
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.arrays import QUIET
-from flowexec.core.dtypes import Array
-from flowexec.core.kernel import ArrayKernel, StaticShapes
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.kernel import ArrayKernel, StaticShapes
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.arrays import QUIET
+from flowexec.core.types.dtypes import Array
 
 
 def evaluate(op: str, attrs: Mapping[str, Any], inputs: Sequence[Array]) -> list[Array] | None:

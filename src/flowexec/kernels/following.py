@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext, ValueFn
+from flowexec.core.ops.inference import InferenceContext, ValueFn
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
 from flowexec.kernels.inputs import elements
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from flowexec.core.dims import Dim, named, provably_differ
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import SCALAR, Shape, ShapeLike, normalize_axis
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dims import Dim, named, provably_differ
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import SCALAR, Shape, ShapeLike, normalize_axis
 
 
 def require_rank(shape: Shape | tuple[int, ...], what: str, *ranks: int) -> None:

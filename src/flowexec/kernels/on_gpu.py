@@ -10,9 +10,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from flowexec.core.dtypes import FLOATS, INTEGERS
-from flowexec.core.kernel import KernelDef
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.kernel import KernelDef
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.dtypes import FLOATS, INTEGERS
 from flowexec.devices import GPU
 from flowexec.kernels.state import variables_on_gpu
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Symbolic, as_int
-from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Symbolic, as_int
+from flowexec.core.types.dtypes import DType
 from flowexec.graph.building import add_node, int_vector
 from flowexec.graph.size_tensors import may_not_fit
 from flowexec.graph.tensor import Tensor

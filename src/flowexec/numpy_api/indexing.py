@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import as_int
-from flowexec.core.dtypes import is_float
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types.dims import as_int
+from flowexec.core.types.dtypes import is_float
 from flowexec.graph.building import add_node
 from flowexec.graph.positions import counted_from_start, size_along
 from flowexec.graph.tensor import Tensor

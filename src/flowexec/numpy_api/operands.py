@@ -8,11 +8,11 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from flowexec.core.array_likes import as_array
-from flowexec.core.dims import Symbolic
-from flowexec.core.dtypes import Array, DType, as_dtype, is_float
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import Shape, normalize_axis
+from flowexec.core.types.array_likes import as_array
+from flowexec.core.types.dims import Symbolic
+from flowexec.core.types.dtypes import Array, DType, as_dtype, is_float
+from flowexec.core.types.shapes import Shape, normalize_axis
 from flowexec.graph.building import add_node, as_int64, as_list, int_vector
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.positions import size_along

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import as_int
-from flowexec.core.dtypes import name_of
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types.dims import as_int
+from flowexec.core.types.dtypes import name_of
 from flowexec.graph import operators
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.math import contraction

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import DType, is_float
+from flowexec.core.types.dtypes import DType, is_float
 from flowexec.graph.building import add_node, as_list
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.builders import plain_axis

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.building import add_node, as_list, int_vector
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array import axes as builders

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import Symbolic
-from flowexec.core.dtypes import DType, accumulator, is_float, name_of
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types.dims import Symbolic
+from flowexec.core.types.dtypes import DType, accumulator, is_float, name_of
 from flowexec.graph.building import add_node, int_vector
 from flowexec.graph.positions import size_along
 from flowexec.graph.tensor import Tensor

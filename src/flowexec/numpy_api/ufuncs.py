@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import DType, is_float, name_of
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.dtypes import DType, is_float, name_of
 from flowexec.graph.building import add_node
 from flowexec.graph.size_tensors import may_not_fit
 from flowexec.graph.tensor import Tensor
@@ -127,8 +127,8 @@ def apply(ufunc: np.ufunc, *values: Any, dtype: Any = None, result: int = 0) -> 
     is_plain = isinstance(last, np.ndarray | int | float | complex)
     known = ask_numpy(np.asarray, last, dtypes[ufunc.nin - 1]) if is_plain else None
     if ufunc is np.power and known is not None and known.ndim == 0:
-        is_native = name_of(dtypes[0]) in ("float32", "float64")
-        if is_native and (op := _POWERS.get(known.item())):
+        is_compiled = name_of(dtypes[0]) in ("float32", "float64")
+        if is_compiled and (op := _POWERS.get(known.item())):
             return add_node(op, tensor(operands[0], dtypes[0]))
     inputs = list(map(tensor, operands, dtypes))
     if (nodes := _from_built_in_ops(ufunc, inputs, known)) is not None:

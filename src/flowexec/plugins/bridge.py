@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_int, c_int64, c_void_p, py_object
 from typing import Any
 
-from flowexec.core import cpython
-from flowexec.core.cores import BUSY, BusyThreads, pools_budget
 from flowexec.core.errors import Code, error_class
-from flowexec.core.forks import ForkAware
-from flowexec.core.shapes import MAX_RANK
+from flowexec.core.system import cpython
+from flowexec.core.system.cores import BUSY, BusyThreads, pools_budget
+from flowexec.core.system.forks import ForkAware
+from flowexec.core.types.shapes import MAX_RANK
 
 # The number in `flowexec_abi` of runtime/host.c.
 ABI_VERSION = 4

@@ -11,8 +11,8 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from flowexec.core import cache
 from flowexec.core.errors import FailedPreconditionError
+from flowexec.core.system import cache
 from flowexec.plugins import toolchain
 
 

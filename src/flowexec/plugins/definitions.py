@@ -6,11 +6,11 @@ import functools
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from flowexec.core.dtypes import ALL, TF_CODES
 from flowexec.core.errors import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError
-from flowexec.core.kernel import KernelDef
-from flowexec.core.op_def import OpDef
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.kernel import KernelDef
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.dtypes import ALL, TF_CODES
 from flowexec.plugins import bridge
 from flowexec.plugins.hosting import kernel_class
 from flowexec.plugins.shape_functions import infer
@@ -84,6 +84,6 @@ def _kernel(
         host_memory=frozenset(entry.text for entry in entries["host_memory"]),
         module=path,
         priority=entries["priority"][-1].number if entries["priority"] else 0,
-        is_native=True,
+        is_plugin=True,
         takes_objects=takes_strings and not is_built_in,
     )

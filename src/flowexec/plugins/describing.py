@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.attrs import AttrDef
-from flowexec.core.dtypes import TF_CODES, name_of
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.op_def import OpDef, arg_dtypes, arg_length, flat_args
-from flowexec.core.specs import ArgDef
+from flowexec.core.ops.attrs import AttrDef
+from flowexec.core.ops.op_def import OpDef, arg_dtypes, arg_length, flat_args
+from flowexec.core.ops.specs import ArgDef
+from flowexec.core.types.dtypes import TF_CODES, name_of
 from flowexec.plugins import bridge
 
 

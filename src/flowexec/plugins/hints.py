@@ -15,7 +15,7 @@ _MISSING_HEADER = re.compile(
     re.MULTILINE,
 )
 _REAL_ABSEIL = re.compile(r"(?<!plugins/include)/absl/\S+:\d+:\d+: error")
-_LIST = 'see "What is left out" in its docs/native-ops.md'
+_LIST = 'see "What is left out" in its docs/c-ops.md'
 NO_EIGEN = (
     "if the source needs Eigen, install it with `pip install 'flowexec[eigen]'` or `apt install"
     " libeigen3-dev`, or name its folder with -I"

@@ -7,15 +7,15 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from flowexec.core import cpython
-from flowexec.core.context import ComputeContext, ConstructionContext
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError, UnimplementedError
-from flowexec.core.kernel import AsyncOpKernel, NativeKernel, OpKernel, Script, ScriptedLink
-from flowexec.core.op_def import arg_dtypes
+from flowexec.core.ops.context import ComputeContext, ConstructionContext
+from flowexec.core.ops.kernel import AsyncOpKernel, OpKernel, PluginKernel, Script, ScriptedLink
+from flowexec.core.ops.op_def import arg_dtypes
+from flowexec.core.system import cpython
+from flowexec.core.types.dtypes import Array
 from flowexec.plugins import bridge
+from flowexec.plugins.completions import NEWS
 from flowexec.plugins.describing import describe
-from flowexec.plugins.news import NEWS
 from flowexec.plugins.scripts import write_script
 
 _EXPENSE_UNSTATED = -1
@@ -67,7 +67,7 @@ class _Kernel(OpKernel):
         self._runtime.destroy(self._address)
 
 
-class _SyncKernel(_Kernel, NativeKernel):
+class _SyncKernel(_Kernel, PluginKernel):
     def __init__(self, ctx: ConstructionContext) -> None:
         super().__init__(ctx)
         expense = ctypes.c_int.from_address(self._address).value

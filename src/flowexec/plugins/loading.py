@@ -17,8 +17,8 @@ from flowexec.core.errors import (
     OpError,
     suggestion,
 )
-from flowexec.core.forks import ForkAware
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.system.forks import ForkAware
 from flowexec.graph.user_ops import OpBuilder
 from flowexec.plugins import cache, toolchain
 from flowexec.plugins.definitions import read_definitions

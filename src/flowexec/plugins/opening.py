@@ -11,8 +11,8 @@ import struct
 import tempfile
 from pathlib import Path
 
-from flowexec.core import cpython
 from flowexec.core.errors import FailedPreconditionError, InvalidArgumentError
+from flowexec.core.system import cpython
 from flowexec.plugins.bridge import ABI_VERSION, Runtime
 from flowexec.plugins.toolchain import require_linux
 

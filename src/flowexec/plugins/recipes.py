@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from flowexec.core.kernel import KernelDef
-from flowexec.core.op_def import OpDef
-from flowexec.core.recipes import RECIPES, Ingredient
+from flowexec.core.ops.kernel import KernelDef
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.ops.recipes import RECIPES, Ingredient
 from flowexec.plugins.definitions import Definitions, read_definitions
 from flowexec.plugins.opening import open_library
 

@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from flowexec.core.kernel import Script, ScriptedLink
+from flowexec.core.ops.kernel import Script, ScriptedLink
 from flowexec.plugins import bridge
 
 

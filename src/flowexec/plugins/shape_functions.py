@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.errors import InvalidArgumentError, OpError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.op_def import OpDef
-from flowexec.core.shapes import UNKNOWN, Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim, Symbolic
+from flowexec.core.types.shapes import UNKNOWN, Shape
 from flowexec.plugins import bridge
 from flowexec.plugins.describing import c_array, describe
 

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from flowexec.compiler.plan import Plan, Unit
-from flowexec.core.kernel import KernelDef
-from flowexec.core.policies import parse_policies
+from flowexec.core.ops.kernel import KernelDef
+from flowexec.core.ops.policies import parse_policies
 from flowexec.devices import CPU
 from flowexec.graph.node import Node
 from flowexec.scheduler.calls.chain import ChainCall
 from flowexec.scheduler.calls.subgraphs import SubgraphRun
 from flowexec.scheduler.frame import BoundPlan
 from flowexec.scheduler.hosting.construction import construct
-from flowexec.scheduler.hosting.kernels import HostedKernel, HostedNative
+from flowexec.scheduler.hosting.kernels import HostedKernel, HostedPlugin
 from flowexec.scheduler.hosting.watched import WatchedKernel
 from flowexec.scheduler.policies.attempt import call_class
 from flowexec.scheduler.policies.policy_call import PolicyCall
@@ -72,7 +72,7 @@ class Binder:
         plain = functools.partial(construct, node, definition, self._runtime.resources)
         if definition.policies is None:
             kernel = plain()
-            if kernel.style == "inline" or isinstance(kernel, HostedNative):
+            if kernel.style == "inline" or isinstance(kernel, HostedPlugin):
                 return kernel
             if self._runtime.telemetry:  # The span is a stage, so only then does it cost anything.
                 return around_kernel(self.policies, node, parse_policies(), lambda: kernel)

@@ -10,7 +10,7 @@ from collections import Counter
 from typing import NamedTuple, TypedDict, cast
 
 from flowexec.core.errors import Code
-from flowexec.core.forks import ForkAware
+from flowexec.core.system.forks import ForkAware
 
 
 class NodeStats(TypedDict):

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from flowexec.compiler.plan import Plan, Unit
-from flowexec.core.dtypes import Array
-from flowexec.core.ownership import read_only
-from flowexec.core.sizes import Sizes
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import read_only
+from flowexec.core.types.sizes import Sizes
 from flowexec.graph.node import Node
 from flowexec.scheduler.watching.watches import FrameWatch
 

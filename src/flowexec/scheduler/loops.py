@@ -18,8 +18,8 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 from flowexec.core.errors import ResourceExhaustedError, locate
-from flowexec.core.forks import ForkAware
-from flowexec.core.threads import (
+from flowexec.core.system.forks import ForkAware
+from flowexec.core.system.threads import (
     GreenletExecutor,
     Inbox,
     Thread,
@@ -56,7 +56,7 @@ class SessionLoop:
         self.ident: int | None = None
         self._is_told_to_stop = self._stopping = False
         made: Inbox[Loop | Exception] = new_inbox()
-        self.thread = start_thread("flowexec-loop", self._run, made, is_native=True)
+        self.thread = start_thread("flowexec-loop", self._run, made, needs_os_thread=True)
         if isinstance(loop := made.get(), Exception):
             raise ResourceExhaustedError(f"cannot make an event loop: {loop}")
         self.loop = loop

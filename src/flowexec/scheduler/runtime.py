@@ -14,8 +14,8 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from flowexec.core.context import running_call
 from flowexec.core.errors import CancelledError, FailedPreconditionError, OpError, locate
+from flowexec.core.ops.context import running_call
 from flowexec.graph.node import Node
 from flowexec.scheduler import stalls
 from flowexec.scheduler.closing import Closing, begin_closing, log_failure, wait_for

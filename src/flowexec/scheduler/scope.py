@@ -19,11 +19,11 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol
 
 from flowexec.compiler.plan import Unit
-from flowexec.core.context import running_call
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import DeadlineExceededError, OpError, locate
-from flowexec.core.forks import ForkAware, Lineage
-from flowexec.core.workers import Job, WorkerPool
+from flowexec.core.ops.context import running_call
+from flowexec.core.system.forks import ForkAware, Lineage
+from flowexec.core.system.workers import Job, WorkerPool
+from flowexec.core.types.dtypes import Array
 from flowexec.graph.node import Node, node_error, node_names
 from flowexec.scheduler.counters import Counters, NodeCounts
 from flowexec.scheduler.loops import SessionLoops, forget_async_library, lowest_free_level

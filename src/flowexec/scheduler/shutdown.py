@@ -13,7 +13,7 @@ import threading
 import weakref
 
 from flowexec.core.errors import OpError
-from flowexec.core.threads import start_thread
+from flowexec.core.system.threads import start_thread
 from flowexec.scheduler.closing import CLOSING_GRACE_SECONDS, raise_first_failure, wait_for
 from flowexec.scheduler.lifecycle import GRACE_SECONDS
 from flowexec.scheduler.runtime import Runtime

@@ -11,9 +11,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from flowexec.core import workers
-from flowexec.core.context import running_call
-from flowexec.core.workers import Job
+from flowexec.core.ops.context import running_call
+from flowexec.core.system import workers
+from flowexec.core.system.workers import Job
 from flowexec.scheduler.loops import (
     SessionLoops,
     above_level,

@@ -24,9 +24,9 @@ from collections.abc import Callable, Collection
 from time import perf_counter
 from typing import Any
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
-from flowexec.core.sizes import Sizes
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.sizes import Sizes
 from flowexec.graph.node import Node
 from flowexec.scheduler.calls.call import Call, LoopCall, RegionCall, start_calls
 from flowexec.scheduler.calls.coroutine import CoroutineCall

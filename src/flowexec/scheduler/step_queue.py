@@ -19,7 +19,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 
 from flowexec.core.errors import DeadlineExceededError, OpError, ResourceExhaustedError, locate
-from flowexec.core.forks import ForkAware
+from flowexec.core.system.forks import ForkAware
 from flowexec.scheduler.deadlocks import Limit, LimitState, enclosing_scopes
 from flowexec.scheduler.loops import blocked_threads, running_loop, waiting_thread
 from flowexec.scheduler.scope import Scope, SessionState, is_in_kernel_of

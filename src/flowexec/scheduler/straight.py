@@ -27,10 +27,10 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from flowexec.compiler.plan import Plan, Unit
-from flowexec.core.collector import collector_paused
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
-from flowexec.core.sizes import Sizes
+from flowexec.core.system.collector import collector_paused
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.sizes import Sizes
 from flowexec.scheduler.calls.call import MANY_CALLS, RegionCall, start_calls
 from flowexec.scheduler.calls.coroutine import CoroutineCall
 from flowexec.scheduler.frame import Bindings, BoundPlan

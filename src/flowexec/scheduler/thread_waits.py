@@ -19,7 +19,7 @@ from concurrent import futures
 from types import FrameType
 from typing import Any
 
-from flowexec.core.context import running_call
+from flowexec.core.ops.context import running_call
 
 # The functions that wait, each with the parameter that says for what.
 _WAITS = {

@@ -16,7 +16,7 @@ from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 from flowexec.core.errors import UnimplementedError
-from flowexec.core.threads import Inbox, new_inbox
+from flowexec.core.system.threads import Inbox, new_inbox
 
 if TYPE_CHECKING:
     from anyio.lowlevel import EventLoopToken

@@ -8,8 +8,8 @@ import queue
 import threading
 from collections.abc import Callable
 
-from flowexec.core.forks import ForkAware
-from flowexec.core.threads import Inbox, Thread, new_inbox, start_thread
+from flowexec.core.system.forks import ForkAware
+from flowexec.core.system.threads import Inbox, Thread, new_inbox, start_thread
 
 TICK_SECONDS = 0.05
 

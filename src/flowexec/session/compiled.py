@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, overload
 import numpy as np
 
 from flowexec.compiler.explain import explain
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types.dtypes import Array
 from flowexec.functions.arguments import as_feeds
 from flowexec.functions.definition import Definition
 from flowexec.functions.inlining import inline

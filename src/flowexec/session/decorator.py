@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
+from flowexec.core.types.dtypes import Array
 from flowexec.functions.tracing import parse_specs, trace
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.watching.spans import Recorder

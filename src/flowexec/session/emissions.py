@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from flowexec.core.bulk import is_large
-from flowexec.core.context import ComputeContext, ConstructionContext, running_call
-from flowexec.core.kernel import AsyncOpKernel
-from flowexec.core.ownership import deep_copy
+from flowexec.core.ops.context import ComputeContext, ConstructionContext, running_call
+from flowexec.core.ops.kernel import AsyncOpKernel
+from flowexec.core.types.bulk import is_large
+from flowexec.core.types.ownership import deep_copy
 from flowexec.kernels.control.emitting import rebuilder
 
 # A step waits once its consumer is this many values behind.

@@ -17,19 +17,19 @@ from flowexec.compiler.ir import Instruction, alone
 from flowexec.compiler.passes.pruning import prune
 from flowexec.compiler.plan import Options, make_plan
 from flowexec.compiler.region import Region
-from flowexec.core.collector import collector_paused
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError, code_of
-from flowexec.core.kernel import KernelDef
-from flowexec.core.memo import Memo
+from flowexec.core.ops.kernel import KernelDef
 from flowexec.core.options import is_real, refusal
-from flowexec.core.sizes import Sizes
+from flowexec.core.system.collector import collector_paused
+from flowexec.core.system.memo import Memo
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.sizes import Sizes
 from flowexec.devices import CPU, find_gpu
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.counters import Counters
 from flowexec.scheduler.frame import BoundPlan
-from flowexec.scheduler.hosting.kernels import HostedNative
+from flowexec.scheduler.hosting.kernels import HostedPlugin
 from flowexec.scheduler.loops import blocking_context
 from flowexec.scheduler.offloading import Work, on_a_helper
 from flowexec.scheduler.runtime import Runtime, cancelled_by_close
@@ -105,11 +105,13 @@ class Executable:
             backends[CPU] = CpuBackend()
         self._kernels = {x.node: setup.binder.kernel(x.node, x.kernel) for x in program.called()}
         launched = {node for node, kernel in self._kernels.items() if kernel.style != "inline"}
-        native = {node: x.style for node, x in self._kernels.items() if isinstance(x, HostedNative)}
+        plugin_styles = {
+            node: x.style for node, x in self._kernels.items() if isinstance(x, HostedPlugin)
+        }
         with collector_paused():
             evaluate = None if fusion is Fusion.NEVER else self._fold
             self.plan = make_plan(
-                program, Options(launched, native, evaluate, backends, passes), to_host
+                program, Options(launched, plugin_styles, evaluate, backends, passes), to_host
             )
         self._bound = self._binder.bind(self.plan, self._kernels)
         waves = None if self.checks_numerics else waves_of(self._bound)
@@ -269,7 +271,7 @@ class Executable:
     def _fold(self, instruction: Instruction, inputs: list[Array]) -> list[Array] | None:
         """Call a pure kernel on constants, in a step of its own."""
         kernel = self._kernels[instruction.node]
-        if kernel.style != "inline" or isinstance(kernel, HostedNative):
+        if kernel.style != "inline" or isinstance(kernel, HostedPlugin):
             return None
         if not self._may_call_ops:
             self.skipped_a_fold = True

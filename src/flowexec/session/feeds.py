@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.arrays import convert, is_one_object
-from flowexec.core.bulk import is_large
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError
-from flowexec.core.memo import Memo
-from flowexec.core.sizes import Sizes
+from flowexec.core.system.memo import Memo
+from flowexec.core.types.arrays import convert, is_one_object
+from flowexec.core.types.bulk import is_large
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.sizes import Sizes
 from flowexec.devices import CPU, device_of, find_gpu
 from flowexec.graph.feedable import node_relying_on, shapes_to_fit
 from flowexec.graph.graph import Graph

@@ -7,9 +7,9 @@ import reprlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.structure import flatten
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.structure import flatten
 from flowexec.functions.definition import repacker
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node

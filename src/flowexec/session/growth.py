@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from flowexec.core.source import SourceLine, warn_at
+from flowexec.core.system.source import SourceLine, warn_at
 from flowexec.graph.graph import Graph
 
 _SUSPICIOUS_RUNS = 20

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from flowexec.core.bulk import is_large
 from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.types.bulk import is_large
 from flowexec.devices import CPU, device_of
 from flowexec.functions.items import bind_item
 from flowexec.scheduler.background import BackgroundStep

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from flowexec.core.errors import InvalidArgumentError, NotFoundError
-from flowexec.core.functions import check_function, check_parameters
-from flowexec.core.kernel import FunctionKernel, KernelDef, OpKernel
-from flowexec.core.op_def import OpDef
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.functions import check_function, check_parameters
+from flowexec.core.ops.kernel import FunctionKernel, KernelDef, OpKernel
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.ops.registry import REGISTRY
 from flowexec.devices import CPU, device_kind
 from flowexec.graph.function_ops import FunctionOp
 from flowexec.graph.graph import Graph
@@ -62,7 +62,7 @@ class Overrides:
             implementation=fake,
             device=CPU,
             module="overrides",
-            is_native=False,
+            is_plugin=False,
             takes_objects=True,
         )
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from flowexec.core.errors import OpError, ResourceExhaustedError
-from flowexec.core.forks import ForkAware
-from flowexec.core.threads import start_thread
+from flowexec.core.system.forks import ForkAware
+from flowexec.core.system.threads import start_thread
 from flowexec.scheduler.loops import forget_async_library
 from flowexec.scheduler.offloading import WaitingStep, Work
 from flowexec.scheduler.runtime import Runtime

@@ -6,10 +6,10 @@ import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from flowexec.core.arrays import convert
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError, suggestion
-from flowexec.core.policies import Policies
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.policies import Policies
+from flowexec.core.types.arrays import convert
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.subgraph import all_nodes

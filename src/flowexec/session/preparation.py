@@ -8,9 +8,9 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError, suggestion
-from flowexec.core.ownership import deep_copy
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import deep_copy
 from flowexec.functions.definition import Definition
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.subgraph import nodes_needed_by

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NoReturn, Protocol, TypeAlias
 
-from flowexec.core.dtypes import Array
+from flowexec.core.types.dtypes import Array
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.watching.spans import Recorder

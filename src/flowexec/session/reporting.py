@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import FailedPreconditionError
 from flowexec.core.options import refusal
+from flowexec.core.types.dtypes import Array
 
 if TYPE_CHECKING:
     from flowexec.scheduler.telemetry import Telemetry

@@ -12,9 +12,9 @@ from types import MappingProxyType
 from typing import Any, Self, TypeAlias, overload
 
 from flowexec.compiler.passes.placement import Placer
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.options import checked_count, checked_seconds
+from flowexec.core.types.dtypes import Array
 from flowexec.functions.definition import Definition
 from flowexec.graph import upward
 from flowexec.graph.graph import Graph

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import Symbolic
 from flowexec.core.errors import CancelledError
+from flowexec.core.types.dims import Symbolic
 from flowexec.functions.definition import Definition
 from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.runtime import Runtime, cancelled_by_close

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import FailedPreconditionError
+from flowexec.core.types.dtypes import Array
 from flowexec.scheduler.background import BackgroundStep
 from flowexec.scheduler.step_queue import StreamTicket, holding_ticket
 from flowexec.scheduler.watching.spans import Recorder

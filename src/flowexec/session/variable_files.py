@@ -17,13 +17,13 @@ from pathlib import Path
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, as_dtype, name_of
 from flowexec.core.errors import (
     DataLossError,
     ResourceExhaustedError,
     UnimplementedError,
 )
-from flowexec.core.files import file_error
+from flowexec.core.system.files import file_error
+from flowexec.core.types.dtypes import Array, as_dtype, name_of
 
 VERSION = 1
 

@@ -6,12 +6,12 @@ import os
 import threading
 from pathlib import Path
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError
-from flowexec.core.files import write_atomically
-from flowexec.core.forks import ForkAware
-from flowexec.core.kernel import KernelDef
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.kernel import KernelDef
+from flowexec.core.system.files import write_atomically
+from flowexec.core.system.forks import ForkAware
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, node_names
 from flowexec.graph.subgraph import all_nodes

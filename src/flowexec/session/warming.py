@@ -8,7 +8,7 @@ from typing import Any
 from flowexec.compiler.plan import Plan
 from flowexec.core.errors import InvalidArgumentError, suggestion
 from flowexec.core.options import checked_count
-from flowexec.core.workers import Job
+from flowexec.core.system.workers import Job
 from flowexec.functions.definition import Definition
 from flowexec.graph.subgraph import all_nodes
 from flowexec.scheduler.loops import lowest_free_level

@@ -9,7 +9,7 @@ import numpy as np
 
 from flowexec.backends.buffers import ALIGNMENT
 from flowexec.backends.cpu.machine import SHARED_ARENA_BYTES
-from flowexec.core.dtypes import Array
+from flowexec.core.types.dtypes import Array
 
 _MOST_KEPT = 4
 _LARGEST_KEPT = 2**28

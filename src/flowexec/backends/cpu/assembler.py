@@ -15,11 +15,11 @@ from flowexec.backends import statements as s
 from flowexec.backends.buffers import lay_out
 from flowexec.backends.cpu import machine, records
 from flowexec.backends.cpu.machine import Opcode, Status
-from flowexec.core import cpython
-from flowexec.core.dtypes import DType
-from flowexec.core.lowering import AbstractArray, Int
-from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.lowering.integers import Atom, Expr, atoms_of, is_fixed, maximum, variable
+from flowexec.core.ops.lowering import AbstractArray, Int
+from flowexec.core.ops.lowering.arrays import Buffer
+from flowexec.core.ops.lowering.integers import Atom, Expr, atoms_of, is_fixed, maximum, variable
+from flowexec.core.system import cpython
+from flowexec.core.types.dtypes import DType
 
 # In nanoseconds. Between such stretches a call looks for a failure of its step, or a Ctrl-C.
 _LONGEST_STRETCH = 20_000_000

@@ -16,8 +16,8 @@ from flowexec.backends.cpu.records import MAX_ATTENTION_WORDS, Attention, Loop, 
 from flowexec.backends.cpu.sums import rows_per_task
 from flowexec.backends.cpu.threads import helpers_for, share_of, tasks_for
 from flowexec.backends.statements import Block, Launch, Reserve, flat
-from flowexec.core.lowering import AbstractArray, Int
-from flowexec.core.lowering.integers import ceiling, maximum, minimum, product
+from flowexec.core.ops.lowering import AbstractArray, Int
+from flowexec.core.ops.lowering.integers import ceiling, maximum, minimum, product
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape

@@ -14,11 +14,9 @@ from flowexec.backends.support import MOVABLE, NARROW_INTEGERS, data_dtypes, has
 from flowexec.compiler.backend import Form, Rejected
 from flowexec.compiler.fusion.pieces import Control, Group, Segment
 from flowexec.compiler.ir import Instruction, Value
-from flowexec.core import cpython
-from flowexec.core.dtypes import name_of
-from flowexec.core.lowering import AbstractArray, Int
-from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.lowering.integers import (
+from flowexec.core.ops.lowering import AbstractArray, Int
+from flowexec.core.ops.lowering.arrays import Buffer
+from flowexec.core.ops.lowering.integers import (
     at_most,
     equal,
     less,
@@ -26,6 +24,8 @@ from flowexec.core.lowering.integers import (
     select,
     variable,
 )
+from flowexec.core.system import cpython
+from flowexec.core.types.dtypes import name_of
 
 # A loop widens narrow integers and NumPy does not, so it is quicker at fewer ops than this.
 _FEWEST_NARROW_OPS = 6

@@ -15,9 +15,9 @@ from flowexec.backends.cpu.assembler import Allocate, Grow, OutputPlace, Program
 from flowexec.backends.cpu.kernels import runtime
 from flowexec.backends.cpu.machine import Status
 from flowexec.backends.tracing import Tracer
-from flowexec.core.cpython import has_gil
-from flowexec.core.dtypes import Array, DType
-from flowexec.core.watching import Watch
+from flowexec.core.ops.watching import Watch
+from flowexec.core.system.cpython import has_gil
+from flowexec.core.types.dtypes import Array, DType
 
 # A short call keeps its frame on the stack.
 _MOST_WORDS_ON_THE_STACK = 4096

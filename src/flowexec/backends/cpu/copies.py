@@ -8,10 +8,10 @@ import numpy as np
 
 from flowexec.backends.cpu.records import Copy, CopyAxis, Count, Gather
 from flowexec.backends.cpu.threads import share_of, tasks_for
-from flowexec.core.dtypes import DType
-from flowexec.core.lowering import AbstractArray, Int, Unsupported
-from flowexec.core.lowering.arrays import inverse, merged_axes, shared_order
-from flowexec.core.lowering.integers import at_most, ceiling, less, maximum, minimum, product
+from flowexec.core.ops.lowering import AbstractArray, Int, Unsupported
+from flowexec.core.ops.lowering.arrays import inverse, merged_axes, shared_order
+from flowexec.core.ops.lowering.integers import at_most, ceiling, less, maximum, minimum, product
+from flowexec.core.types.dtypes import DType
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape

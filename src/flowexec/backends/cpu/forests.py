@@ -9,9 +9,9 @@ import numpy as np
 from flowexec.backends.cpu.records import Forest, Operand
 from flowexec.backends.cpu.specs import ForestSpec
 from flowexec.backends.cpu.threads import share_of, tasks_for
-from flowexec.core.dtypes import Array
-from flowexec.core.lowering import AbstractArray
-from flowexec.core.lowering.integers import ceiling, minimum
+from flowexec.core.ops.lowering import AbstractArray
+from flowexec.core.ops.lowering.integers import ceiling, minimum
+from flowexec.core.types.dtypes import Array
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape

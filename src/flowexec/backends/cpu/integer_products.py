@@ -19,10 +19,10 @@ from flowexec.backends.cpu import kernels, panels
 from flowexec.backends.cpu.products import plan_product
 from flowexec.backends.cpu.sums import Sum, launch_plain
 from flowexec.backends.statements import as_constant
-from flowexec.core.dtypes import Array, DType
-from flowexec.core.emitter import Element, Emitter
-from flowexec.core.lowering import AbstractArray, Int
-from flowexec.core.lowering.integers import ceiling
+from flowexec.core.ops.emitter import Element, Emitter
+from flowexec.core.ops.lowering import AbstractArray, Int
+from flowexec.core.ops.lowering.integers import ceiling
+from flowexec.core.types.dtypes import Array, DType
 from flowexec.kernels.array.padding import lower_padded
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from flowexec.backends.cpu.specs import Spec
-from flowexec.core import cache
-from flowexec.core.source import user_line, warn_at
+from flowexec.core.system import cache
+from flowexec.core.system.source import user_line, warn_at
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.llvm.jit import Library, Runtime

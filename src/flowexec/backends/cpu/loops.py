@@ -10,10 +10,18 @@ import numpy as np
 from flowexec.backends.cpu.records import LANES, Loop, Operand
 from flowexec.backends.cpu.threads import helpers_for, share_of, tasks_for
 from flowexec.compiler.spec import LoopSpec
-from flowexec.core.dtypes import Array
-from flowexec.core.lowering import AbstractArray, Int, Unsupported
-from flowexec.core.lowering.arrays import Axes, merged_axes
-from flowexec.core.lowering.integers import all_of, ceiling, equal, less, maximum, product, select
+from flowexec.core.ops.lowering import AbstractArray, Int, Unsupported
+from flowexec.core.ops.lowering.arrays import Axes, merged_axes
+from flowexec.core.ops.lowering.integers import (
+    all_of,
+    ceiling,
+    equal,
+    less,
+    maximum,
+    product,
+    select,
+)
+from flowexec.core.types.dtypes import Array
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape

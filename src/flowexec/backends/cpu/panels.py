@@ -10,9 +10,9 @@ import numpy as np
 
 from flowexec.backends.cpu import kernels
 from flowexec.backends.cpu.arenas import aligned_bytes, data_of
-from flowexec.core.dtypes import Array, DType
-from flowexec.core.lowering import AbstractArray, Int, Tape
-from flowexec.core.lowering.integers import ceiling
+from flowexec.core.ops.lowering import AbstractArray, Int, Tape
+from flowexec.core.ops.lowering.integers import ceiling
+from flowexec.core.types.dtypes import Array, DType
 
 # By the place of a constant, so that all plans share them. An entry lasts while a program uses it,
 # and that program keeps the constant too, so the place cannot come to mean another.

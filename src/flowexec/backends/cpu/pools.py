@@ -13,9 +13,9 @@ from flowexec.backends.cpu.sums import NARROW, ROW_GRAIN, SMALL, Sum, rows_recor
 from flowexec.backends.cpu.threads import share_of, tasks_for
 from flowexec.backends.support import computed_in
 from flowexec.compiler.spec import LoopSpec
-from flowexec.core.lowering import AbstractArray, Pooling, Unsupported
-from flowexec.core.lowering.arrays import Axes, merged_axes
-from flowexec.core.lowering.integers import ceiling, less, minimum, product
+from flowexec.core.ops.lowering import AbstractArray, Pooling, Unsupported
+from flowexec.core.ops.lowering.arrays import Axes, merged_axes
+from flowexec.core.ops.lowering.integers import ceiling, less, minimum, product
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape

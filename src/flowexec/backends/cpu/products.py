@@ -21,9 +21,9 @@ from flowexec.backends.cpu.sums import (
 from flowexec.backends.cpu.threads import share_of, tasks_for
 from flowexec.backends.statements import as_constant
 from flowexec.backends.support import computed_in
-from flowexec.core.lowering import AbstractArray, Int, Unsupported
-from flowexec.core.lowering.arrays import merged_axes
-from flowexec.core.lowering.integers import at_most, ceiling, less, maximum, product, select
+from flowexec.core.ops.lowering import AbstractArray, Int, Unsupported
+from flowexec.core.ops.lowering.arrays import merged_axes
+from flowexec.core.ops.lowering.integers import at_most, ceiling, less, maximum, product, select
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NamedTuple
 
-from flowexec.core.lowering.integers import Int
+from flowexec.core.ops.lowering.integers import Int
 
 Address = Annotated[Int, "address"]
 Pair = tuple[Int, Int]

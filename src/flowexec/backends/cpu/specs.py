@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Literal, NamedTuple, TypeAlias
 
 from flowexec.compiler.spec import LoopSpec
-from flowexec.core.dtypes import DType
-from flowexec.core.lowering import Pooling
+from flowexec.core.ops.lowering import Pooling
+from flowexec.core.types.dtypes import DType
 
 # How an input of an epilogue varies: it is the tile of sums, or has a number for each column, each
 # row, or each element.

@@ -13,11 +13,11 @@ from flowexec.backends.cpu.specs import EpilogueSpec, PoolSpec, ProductSpec, Var
 from flowexec.backends.cpu.threads import share_of
 from flowexec.backends.support import computed_in
 from flowexec.compiler.spec import LoopSpec
-from flowexec.core.dtypes import Array
-from flowexec.core.emitter import Element, Emitter
-from flowexec.core.lowering import AbstractArray, Int, Unsupported
-from flowexec.core.lowering.arrays import Axes, inverse, merged_axes, padded
-from flowexec.core.lowering.integers import ceiling, less, maximum, minimum
+from flowexec.core.ops.emitter import Element, Emitter
+from flowexec.core.ops.lowering import AbstractArray, Int, Unsupported
+from flowexec.core.ops.lowering.arrays import Axes, inverse, merged_axes, padded
+from flowexec.core.ops.lowering.integers import ceiling, less, maximum, minimum
+from flowexec.core.types.dtypes import Array
 
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape

@@ -21,9 +21,9 @@ from flowexec.backends.cpu.specs import Spec
 from flowexec.backends.cpu.threads import helpers_for
 from flowexec.backends.statements import Launch, StatementTape
 from flowexec.compiler.spec import LoopSpec
-from flowexec.core.dtypes import Array, DType
-from flowexec.core.lowering import AbstractArray, Int, Pooling
-from flowexec.core.lowering.integers import minimum
+from flowexec.core.ops.lowering import AbstractArray, Int, Pooling
+from flowexec.core.ops.lowering.integers import minimum
+from flowexec.core.types.dtypes import Array, DType
 from flowexec.devices import CPU
 
 

@@ -13,10 +13,10 @@ from array import array
 from flowexec.backends.cpu import machine
 from flowexec.backends.cpu.kernels import runtime
 from flowexec.backends.cpu.records import MAX_THREADS
-from flowexec.core.cores import BUSY, limit_blas, pools_budget
-from flowexec.core.forks import ForkAware
-from flowexec.core.lowering.integers import Int, ceiling, less, maximum, minimum, select, sqrt
-from flowexec.core.workers import Job, WorkerPool
+from flowexec.core.ops.lowering.integers import Int, ceiling, less, maximum, minimum, select, sqrt
+from flowexec.core.system.cores import BUSY, limit_blas, pools_budget
+from flowexec.core.system.forks import ForkAware
+from flowexec.core.system.workers import Job, WorkerPool
 
 THREADS = min(pools_budget(), MAX_THREADS)
 limit_blas()
@@ -45,7 +45,7 @@ def share_of(count: Int, tasks: Int) -> Int:
 
 class _Helpers(ForkAware):
     def __init__(self) -> None:
-        self._pool = WorkerPool("flowexec-native-helper", 1024, is_native=True)
+        self._pool = WorkerPool("flowexec-compute", 1024, needs_os_thread=True)
         self._calls = 0
         super().__init__()
 

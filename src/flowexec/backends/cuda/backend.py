@@ -14,8 +14,8 @@ from flowexec.compiler.backend import Form
 from flowexec.compiler.fusion.pieces import Segment
 from flowexec.compiler.fusion.sizes import may_hold_sizes
 from flowexec.compiler.ir import Instruction, Value
-from flowexec.core.lowering import AbstractArray, Extent, Int
-from flowexec.core.lowering.integers import equal, product, variable
+from flowexec.core.ops.lowering import AbstractArray, Extent, Int
+from flowexec.core.ops.lowering.integers import equal, product, variable
 from flowexec.devices import CPU, find_gpu
 from flowexec.devices.uploads import Uploads
 

@@ -19,13 +19,13 @@ from flowexec.backends.statements import Mark, flat
 from flowexec.backends.tracing import Tracer
 from flowexec.compiler.calls import PlainSegment
 from flowexec.compiler.fusion.pieces import Segment
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InternalError
-from flowexec.core.lowering import Extent, Int
-from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.lowering.integers import LARGEST, variable
-from flowexec.core.sizes import Sizes
-from flowexec.core.watching import Watch
+from flowexec.core.ops.lowering import Extent, Int
+from flowexec.core.ops.lowering.arrays import Buffer
+from flowexec.core.ops.lowering.integers import LARGEST, variable
+from flowexec.core.ops.watching import Watch
+from flowexec.core.types.dtypes import Array, DType
+from flowexec.core.types.sizes import Sizes
 from flowexec.devices import cublas, find_gpu
 from flowexec.devices.deferred_checks import defer
 from flowexec.devices.uploads import Uploads

@@ -11,8 +11,8 @@ from flowexec.compiler.fusion.sizes import may_hold_sizes
 from flowexec.compiler.inserted import inserted, inserted_op
 from flowexec.compiler.ir import Instruction, Program, Value
 from flowexec.compiler.passes.aliasing import buffer_owners
-from flowexec.core.dtypes import Array
-from flowexec.core.op_def import OpDef
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.types.dtypes import Array
 from flowexec.devices import CPU, find_gpu
 from flowexec.devices.arrays import Unstacked
 from flowexec.devices.gpu import Gpu

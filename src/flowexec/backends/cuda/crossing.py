@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from flowexec.compiler.ir import Instruction, Program, Value
-from flowexec.core.policies import MOST_COMPARED_BYTES
+from flowexec.core.ops.policies import MOST_COMPARED_BYTES
 from flowexec.devices import CPU
 
 _GUARDS = "fx.Guarded", "Batched"

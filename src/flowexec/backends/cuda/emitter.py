@@ -1,4 +1,4 @@
-"""The emitter of `core/emitter.py` for CUDA C++: a line for each primitive.
+"""The emitter of `core/ops/emitter.py` for CUDA C++: a line for each primitive.
 
 As on the CPU, a number of 8 or 16 bits is computed in 32, and each node's result is rounded to its
 dtype.
@@ -15,9 +15,9 @@ import numpy as np
 from flowexec.backends.cuda.kernel import Kernel
 from flowexec.backends.support import computed_in
 from flowexec.compiler.spec import Operation
-from flowexec.core.arrays import QUIET
-from flowexec.core.dtypes import Array, DType, name_of
-from flowexec.core.emitter import BitOperator, Comparison, Shift
+from flowexec.core.ops.emitter import BitOperator, Comparison, Shift
+from flowexec.core.types.arrays import QUIET
+from flowexec.core.types.dtypes import Array, DType, name_of
 from flowexec.devices.cuda_source import c_type, from_memory, to_memory
 
 _BOOL = np.dtype(bool)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from flowexec.core.lowering.integers import LARGEST, Atom, Expr, Int, atoms_of
+from flowexec.core.ops.lowering.integers import LARGEST, Atom, Expr, Int, atoms_of
 
 _OPERATORS = {
     "same": "{0}",

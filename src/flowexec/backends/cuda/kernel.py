@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from flowexec.backends.support import computed_in
-from flowexec.core.dtypes import Array
-from flowexec.core.lowering import AbstractArray, Int
-from flowexec.core.lowering.arrays import Buffer, dense_strides, merged_axes
+from flowexec.core.ops.lowering import AbstractArray, Int
+from flowexec.core.ops.lowering.arrays import Buffer, dense_strides, merged_axes
+from flowexec.core.types.dtypes import Array
 from flowexec.devices.cuda_source import c_type, kernel_source
 
 

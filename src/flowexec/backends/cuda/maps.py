@@ -9,9 +9,9 @@ import numpy as np
 from flowexec.backends.cuda.emitter import Variable, apply, loaded, scalar
 from flowexec.backends.cuda.kernel import Kernel, KernelLaunch, Walk
 from flowexec.compiler.spec import LoopSpec
-from flowexec.core.dtypes import Array
-from flowexec.core.lowering import AbstractArray, Int
-from flowexec.core.lowering.integers import ceiling, product
+from flowexec.core.ops.lowering import AbstractArray, Int
+from flowexec.core.ops.lowering.integers import ceiling, product
+from flowexec.core.types.dtypes import Array
 from flowexec.devices.cuda_source import THREADS, c_type, to_memory
 
 # A thread loads this many elements before it uses the first, so that the loads overlap.

@@ -20,13 +20,13 @@ from flowexec.backends.support import data_dtypes, has_kernels_for
 from flowexec.compiler.backend import Form
 from flowexec.compiler.ir import Instruction
 from flowexec.compiler.spec import Formula, LoopSpec
-from flowexec.core.dtypes import Array, DType, name_of
-from flowexec.core.emitter import FusionRule
-from flowexec.core.facts import Facts
-from flowexec.core.kernel import ArrayKernel, StaticShapes
-from flowexec.core.lowering import AbstractArray
-from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.emitter import FusionRule
+from flowexec.core.ops.kernel import ArrayKernel, StaticShapes
+from flowexec.core.ops.lowering import AbstractArray
+from flowexec.core.ops.lowering.arrays import Buffer
+from flowexec.core.types.dtypes import Array, DType, name_of
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import Shape
 from flowexec.devices import CPU, find_gpu
 from flowexec.devices.gpu import Gpu
 from flowexec.devices.uploads import Uploads

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flowexec.core.dtypes import DType
-from flowexec.core.lowering import AbstractArray, Int, Tape
-from flowexec.core.lowering.arrays import Buffer
-from flowexec.core.lowering.integers import at_most, less, maximum, product
+from flowexec.core.ops.lowering import AbstractArray, Int, Tape
+from flowexec.core.ops.lowering.arrays import Buffer
+from flowexec.core.ops.lowering.integers import at_most, less, maximum, product
+from flowexec.core.types.dtypes import DType
 
 _LARGEST_INT = 2**31 - 1
 

@@ -21,9 +21,9 @@ from flowexec.backends.cuda.emitter import CudaEmitter, Variable, apply, literal
 from flowexec.backends.cuda.kernel import Kernel, Walk
 from flowexec.backends.statements import StatementTape
 from flowexec.compiler.spec import LoopSpec, Operation
-from flowexec.core.dtypes import Array, DType
-from flowexec.core.lowering import AbstractArray, Int
-from flowexec.core.lowering.integers import ceiling, less, maximum, minimum, product, select
+from flowexec.core.ops.lowering import AbstractArray, Int
+from flowexec.core.ops.lowering.integers import ceiling, less, maximum, minimum, product, select
+from flowexec.core.types.dtypes import Array, DType
 from flowexec.devices.cuda_source import THREADS, c_type, to_memory
 
 # The elements for each lane, and the most lanes. Where neighbouring rows lie side by side in

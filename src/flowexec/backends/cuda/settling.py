@@ -6,7 +6,7 @@ import dataclasses
 
 from flowexec.backends.cuda.crossing import is_bookkeeping, settle_holder
 from flowexec.compiler.ir import Instruction, Program, Value
-from flowexec.core.shapes import MAX_RANK
+from flowexec.core.types.shapes import MAX_RANK
 from flowexec.devices import CPU
 from flowexec.graph.subgraph import Subgraph
 

@@ -12,11 +12,11 @@ from flowexec.backends.cuda.products import launch_product
 from flowexec.backends.cuda.rows import launch_rows
 from flowexec.backends.statements import StatementTape, as_constant
 from flowexec.compiler.spec import Formula, LoopSpec, Operation
-from flowexec.core.dtypes import Array, DType, accumulator, name_of
-from flowexec.core.emitter import Element, Emitter
-from flowexec.core.lowering import AbstractArray, Int, Pooling, Unsupported
-from flowexec.core.lowering.arrays import Buffer, shared_order
-from flowexec.core.lowering.integers import at_most, less, product, variable
+from flowexec.core.ops.emitter import Element, Emitter
+from flowexec.core.ops.lowering import AbstractArray, Int, Pooling, Unsupported
+from flowexec.core.ops.lowering.arrays import Buffer, shared_order
+from flowexec.core.ops.lowering.integers import at_most, less, product, variable
+from flowexec.core.types.dtypes import Array, DType, accumulator, name_of
 from flowexec.devices.gpu import Gpu
 from flowexec.kernels.math.accumulating import finite_range
 

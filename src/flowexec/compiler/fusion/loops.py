@@ -15,10 +15,10 @@ from flowexec.compiler.backend import Form
 from flowexec.compiler.fusion.pieces import Group
 from flowexec.compiler.ir import Instruction, Value
 from flowexec.compiler.spec import Formula, LoopSpec, Operation
-from flowexec.core.dtypes import Array
-from flowexec.core.emitter import Reduction, RowFusion
-from flowexec.core.facts import Facts
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.emitter import Reduction, RowFusion
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import Shape
 
 # LLVM's time grows faster than a loop's length, and all of a loop's inputs are alive at once.
 _MAX_OPERATIONS = 60

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from flowexec.compiler.ir import Instruction, Value
 from flowexec.compiler.spec import LoopSpec
-from flowexec.core.dtypes import Array
+from flowexec.core.types.dtypes import Array
 from flowexec.devices import CPU
 from flowexec.graph.node import Node
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from flowexec.compiler.ir import Instruction, Value
-from flowexec.core.dtypes import name_of
-from flowexec.core.facts import MAX_FOLLOWED
+from flowexec.core.types.dtypes import name_of
+from flowexec.core.types.facts import MAX_FOLLOWED
 
 _DTYPES = "int32", "int64", "bool"
 

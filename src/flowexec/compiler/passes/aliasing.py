@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from flowexec.compiler.ir import Program, Value
-from flowexec.core.dtypes import Array
-from flowexec.core.ownership import read_only
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import read_only
 
 
 def buffer_owners(program: Program, values: Sequence[Value]) -> list[Value]:

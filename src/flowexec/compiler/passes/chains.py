@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from flowexec.compiler.ir import Instruction, Value
 from flowexec.compiler.slots import Reader, reader
-from flowexec.core.memo import Memo
+from flowexec.core.system.memo import Memo
 from flowexec.graph.node import Node
 
 

@@ -12,11 +12,11 @@ from typing import TypeAlias
 import numpy as np
 
 from flowexec.compiler.ir import Instruction, Value
-from flowexec.core.arrays import QUIET
-from flowexec.core.dtypes import Array
-from flowexec.core.kernel import ArrayKernel
-from flowexec.core.ownership import read_only
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.kernel import ArrayKernel
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.arrays import QUIET
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import read_only
 from flowexec.devices import device_kind
 from flowexec.kernels.nn.channels import channel_axis
 from flowexec.kernels.nn.normalization import batch_norm_factors

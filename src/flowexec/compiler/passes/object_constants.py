@@ -10,8 +10,8 @@ from __future__ import annotations
 from flowexec.compiler.inserted import inserted, inserted_op
 from flowexec.compiler.ir import Instruction, Program, Value
 from flowexec.compiler.nesting import control_kernel
-from flowexec.core.dtypes import Array
-from flowexec.core.ownership import deep_copy
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import deep_copy
 from flowexec.devices import CPU
 
 _COPY = inserted_op("CopyObjects")

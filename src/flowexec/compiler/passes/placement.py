@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 
 from flowexec.core.errors import FailedPreconditionError, NotFoundError, OpError
-from flowexec.core.kernel import KernelDef
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.kernel import KernelDef
+from flowexec.core.ops.registry import REGISTRY
 from flowexec.devices import CPU, Unplaced, canonical_device, device_kind, find_gpu
 from flowexec.devices.uploads import Uploads
 from flowexec.graph.node import Node, node_error

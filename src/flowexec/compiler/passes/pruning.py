@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from flowexec.compiler.ir import Instruction, Program, Value
 from flowexec.core.errors import InvalidArgumentError, OpError, UnimplementedError
-from flowexec.core.kernel import KernelDef
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.kernel import KernelDef
+from flowexec.core.ops.registry import REGISTRY
 from flowexec.devices import CPU, Unplaced
 from flowexec.graph.node import Node, node_error, node_names
 from flowexec.graph.subgraph import Subgraph, nodes_needed_by

@@ -11,11 +11,11 @@ import numpy as np
 from flowexec.compiler.cost import Guesses, instruction_cost
 from flowexec.compiler.ir import Instruction, Program, Value
 from flowexec.compiler.passes.expanding import Emit, expand
-from flowexec.core.arrays import QUIET, constant_array
-from flowexec.core.attrs import fingerprint
-from flowexec.core.dtypes import Array
-from flowexec.core.facts import Facts
-from flowexec.core.ownership import read_only
+from flowexec.core.ops.attrs import fingerprint
+from flowexec.core.types.arrays import QUIET, constant_array
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.ownership import read_only
 from flowexec.devices import CPU
 
 # A plan keeps what it folds for as long as it lives, and folding happens on the caller's thread.

@@ -13,9 +13,9 @@ import zlib
 from importlib import resources
 from pathlib import Path
 
-from flowexec.core.collector import collector_paused
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.files import write_atomically
+from flowexec.core.system.collector import collector_paused
+from flowexec.core.system.files import write_atomically
 from flowexec.display import wording as w
 from flowexec.display.diagram.diagram import Diagram
 from flowexec.display.explorer.content import content_of

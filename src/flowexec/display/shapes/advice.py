@@ -10,8 +10,8 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from flowexec.core import dims as d
-from flowexec.core.shapes import Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.shapes import Shape
 from flowexec.display import traits
 from flowexec.display import wording as w
 from flowexec.display.shapes.declaring import InputSearch

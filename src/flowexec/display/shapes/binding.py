@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from flowexec.core import dims as d
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError, suggestion
-from flowexec.core.facts import Facts, followed_value
-from flowexec.core.shapes import Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.facts import Facts, followed_value
+from flowexec.core.types.shapes import Shape
 from flowexec.display import traits
 from flowexec.display.wording import first_few
 from flowexec.graph.graph import Graph

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from flowexec.core import dims as d
-from flowexec.core.shapes import Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.shapes import Shape
 from flowexec.display.shapes.slots import Slot, shape_slots
 from flowexec.display.shapes.trials import Trial
 from flowexec.graph.endpoints import INPUT_OPS

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from flowexec.core.shapes import Shape
+from flowexec.core.types.shapes import Shape
 from flowexec.display import traits
 from flowexec.display.values import held_array
 from flowexec.graph.graph import Graph

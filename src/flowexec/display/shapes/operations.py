@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from flowexec.core.shapes import Shape
+from flowexec.core.types.shapes import Shape
 from flowexec.display.structure.ops import Rank, rank_of_word, word_for
 from flowexec.display.wording import short_op
 from flowexec.graph.node import Node

@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim, Symbolic
-from flowexec.core.facts import Facts, followed_value
-from flowexec.core.shapes import Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim, Symbolic
+from flowexec.core.types.facts import Facts, followed_value
+from flowexec.core.types.shapes import Shape
 from flowexec.display.shapes.slots import Slot, element_slots, shape_slots
 from flowexec.graph.node import Node
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from flowexec.core.dims import Dim
-from flowexec.core.facts import MAX_FOLLOWED, Facts
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.facts import MAX_FOLLOWED, Facts
 from flowexec.graph.tensor import Tensor
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
-from flowexec.core import dims as d
-from flowexec.core.facts import Facts, Tracker, common_facts
-from flowexec.core.shapes import Shape, common_shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.facts import Facts, Tracker, common_facts
+from flowexec.core.types.shapes import Shape, common_shape
 from flowexec.display import traits
 from flowexec.display.shapes.slots import Slot
 from flowexec.graph.node import Node

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from flowexec.core.dtypes import is_float
+from flowexec.core.types.dtypes import is_float
 from flowexec.display import traits
 from flowexec.display import wording as w
 from flowexec.display.structure.ops import (

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from flowexec.core.dtypes import is_float
+from flowexec.core.types.dtypes import is_float
 from flowexec.display.structure.ops import Rank
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from flowexec.core.op_def import flat_args
+from flowexec.core.ops.op_def import flat_args
 from flowexec.display import traits
 from flowexec.display import wording as w
 from flowexec.display.structure.ops import ONNX_CONTROL_FLOW, Rank, is_weight, rank_of, rank_of_word

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from flowexec.core.attrs import AttrDef, fingerprint
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.ops.attrs import AttrDef, fingerprint
 from flowexec.formats.graph_def import tensors, wire
 from flowexec.formats.graph_def.notes import encode_noted_array, from_json, to_json, with_text
 from flowexec.formats.graph_def.schema import encoded, encoded_field, message

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims.polynomials import Compound, Floor
-from flowexec.core.dtypes import Array, as_dtype, name_of
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims.polynomials import Compound, Floor
+from flowexec.core.types.dtypes import Array, as_dtype, name_of
+from flowexec.core.types.shapes import Shape
 from flowexec.formats.graph_def import tensors, wire
 from flowexec.formats.graph_def.schema import encoded_field, message
 

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from flowexec.core.notation import message_classes
+from flowexec.core.system.notation import message_classes
 from flowexec.formats.graph_def import wire
 
 # In the notation of `core.notation`.

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.arrays import QUIET
-from flowexec.core.dtypes import TF_CODES, Array, DType, as_dtype, name_of
 from flowexec.core.errors import DataLossError, UnimplementedError
-from flowexec.core.ownership import frozen_view
-from flowexec.core.shapes import MAX_RANK, Shape
+from flowexec.core.types.arrays import QUIET
+from flowexec.core.types.dtypes import TF_CODES, Array, DType, as_dtype, name_of
+from flowexec.core.types.ownership import frozen_view
+from flowexec.core.types.shapes import MAX_RANK, Shape
 from flowexec.formats.graph_def import wire
 from flowexec.formats.graph_def.schema import DATA_TYPES, REFERENCE, encoded, encoded_field, message
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import secrets
 from typing import Any, BinaryIO
 
-from flowexec.core.dtypes import Array
+from flowexec.core.types.dtypes import Array
 from flowexec.formats.graph_def import tensors, wire
 from flowexec.formats.graph_def.schema import message
 

@@ -13,7 +13,7 @@ from flowexec.core.errors import (
     OpError,
     ResourceExhaustedError,
 )
-from flowexec.core.shapes import Shape
+from flowexec.core.types.shapes import Shape
 from flowexec.devices import canonical_device
 from flowexec.formats.graph_def import limits
 from flowexec.formats.graph_def.notes import from_json, read_notes

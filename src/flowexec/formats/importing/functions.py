@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flowexec.core.errors import InvalidArgumentError, NotFoundError
-from flowexec.core.facts import Facts
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import UNKNOWN, Shape, common_shape
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import UNKNOWN, Shape, common_shape
 from flowexec.formats.graph_def.attr_values import restore_attr
 from flowexec.formats.graph_def.notes import from_json
 from flowexec.formats.importing.builder import BlockBuilder, controls

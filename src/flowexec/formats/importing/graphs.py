@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from flowexec.core.errors import DataLossError, InvalidArgumentError, NotFoundError, suggestion
-from flowexec.core.facts import Facts
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import Shape
 from flowexec.formats.graph_def import reading, tensors
 from flowexec.formats.importing.builder import BlockBuilder, Built, Job
 from flowexec.formats.importing.functions import HANDLERS

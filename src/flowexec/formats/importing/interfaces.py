@@ -10,10 +10,10 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from flowexec.core.arrays import constant_array
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, NotFoundError, OpError
-from flowexec.core.shapes import Shape
+from flowexec.core.types.arrays import constant_array
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape
 from flowexec.formats.graph_def import reading
 from flowexec.formats.importing.builder import BlockBuilder, Built, Job
 from flowexec.formats.importing.graphs import add_nodes

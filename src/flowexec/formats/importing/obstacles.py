@@ -12,13 +12,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from flowexec.core.attrs import AttrDef
-from flowexec.core.dtypes import DType, as_dtype
 from flowexec.core.errors import OpError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.op_def import OpDef
-from flowexec.core.shapes import UNKNOWN, Shape
-from flowexec.core.specs import ArgDef
+from flowexec.core.ops.attrs import AttrDef
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.ops.specs import ArgDef
+from flowexec.core.types.dtypes import DType, as_dtype
+from flowexec.core.types.shapes import UNKNOWN, Shape
 from flowexec.formats.graph_def import limits, tensors
 from flowexec.formats.graph_def.notes import NOTES_ATTR
 from flowexec.formats.graph_def.weights import Weights

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from flowexec.core.op_def import OpDef
-from flowexec.core.registry import BUILTIN_PREFIX, REGISTRY
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.ops.registry import BUILTIN_PREFIX, REGISTRY
 from flowexec.formats.importing.tensor_arrays import LOWERINGS
 from flowexec.formats.recording import note_unrepeatable
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.attrs import AttrDef
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
-from flowexec.core.op_def import OpDef, arg_length
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import UNKNOWN
-from flowexec.core.source import user_line
+from flowexec.core.ops.attrs import AttrDef
+from flowexec.core.ops.op_def import OpDef, arg_length
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.system.source import user_line
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import UNKNOWN
 from flowexec.formats.graph_def.attr_values import read_attr, restore_attr
 from flowexec.formats.graph_def.tensors import has_vague_scalars
 from flowexec.formats.importing import obstacles

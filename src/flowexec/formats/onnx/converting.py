@@ -10,15 +10,15 @@ from typing import Any
 
 import onnx
 
-from flowexec.core.dims import Symbolic
 from flowexec.core.errors import (
     DataLossError,
     InvalidArgumentError,
     OpError,
     UnimplementedError,
 )
-from flowexec.core.op_def import OpDef
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.types.dims import Symbolic
+from flowexec.core.types.shapes import Shape
 from flowexec.formats.graph_def import limits
 from flowexec.formats.onnx import custom_ops, schemas
 from flowexec.formats.onnx.bodies import Attribute, Body, Entry, Function, read_function

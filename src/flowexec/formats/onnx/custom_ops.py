@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flowexec.core.attrs import AttrDef
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
-from flowexec.core.op_def import OpDef
+from flowexec.core.ops.attrs import AttrDef
+from flowexec.core.ops.op_def import OpDef
 from flowexec.formats.importing.op_lookup import find_op
 from flowexec.formats.onnx.weights import Weight, read_dtype, tensor_of
 from flowexec.graph.building import add_node, graph_for

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from flowexec.core.dtypes import DType, as_dtype
 from flowexec.core.errors import DataLossError, NotFoundError, UnimplementedError, suggestion
-from flowexec.core.shapes import UNKNOWN
+from flowexec.core.types.dtypes import DType, as_dtype
+from flowexec.core.types.shapes import UNKNOWN
 from flowexec.formats.graph_def import limits
 from flowexec.formats.importing.interfaces import keep_only
 from flowexec.formats.importing.obstacles import stand_in_op

@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from flowexec.core.dtypes import Array, DType, as_dtype
 from flowexec.core.errors import DataLossError, InvalidArgumentError, UnimplementedError
-from flowexec.core.facts import MAX_FOLLOWED
-from flowexec.core.ownership import frozen_view
-from flowexec.core.shapes import Shape
+from flowexec.core.types.dtypes import Array, DType, as_dtype
+from flowexec.core.types.facts import MAX_FOLLOWED
+from flowexec.core.types.ownership import frozen_view
+from flowexec.core.types.shapes import Shape
 from flowexec.formats.onnx.reading import ModelFiles
 from flowexec.formats.recording import note_rearranged
 from flowexec.graph.building import add_node

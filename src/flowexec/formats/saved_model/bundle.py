@@ -18,9 +18,9 @@ import google_crc32c
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import DataLossError, NotFoundError, UnimplementedError
-from flowexec.core.ownership import filled_then_frozen, frozen_view
+from flowexec.core.types.dtypes import Array, DType
+from flowexec.core.types.ownership import filled_then_frozen, frozen_view
 from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import tensors
 from flowexec.formats.graph_def.schema import message

@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowexec.core.arrays import constant_array
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import (
     DataLossError,
     InvalidArgumentError,
@@ -23,7 +21,9 @@ from flowexec.core.errors import (
     UnimplementedError,
     suggestion,
 )
-from flowexec.core.shapes import Shape
+from flowexec.core.types.arrays import constant_array
+from flowexec.core.types.dtypes import Array, DType
+from flowexec.core.types.shapes import Shape
 from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import limits, tensors
 from flowexec.formats.graph_def.reading import Parsed

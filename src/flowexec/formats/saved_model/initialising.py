@@ -16,7 +16,6 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import (
     DataLossError,
     InvalidArgumentError,
@@ -24,8 +23,9 @@ from flowexec.core.errors import (
     ResourceExhaustedError,
     UnimplementedError,
 )
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.dtypes import Array, DType
+from flowexec.core.types.shapes import Shape
 from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import limits, tensors
 from flowexec.formats.importing.op_lookup import find_op

@@ -20,7 +20,7 @@ from collections.abc import Container, Hashable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.registry import REGISTRY
 from flowexec.formats.graph_def.schema import message
 from flowexec.formats.importing.outline import ALIAS, Block, Entry, Namer, Ref, all_entries
 from flowexec.formats.importing.outlining import Outline

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.arrays import QUIET
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.core.types.arrays import QUIET
+from flowexec.core.types.dtypes import Array, DType
 
 _LINE_NUMBER, _WHOLE_LINE = -1, -2
 _INTEGER = re.compile(rb"\s*-?[0-9]+\s*")

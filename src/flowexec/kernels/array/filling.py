@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import ALL, Array, DType, DTypeLike, as_dtype
-from flowexec.core.emitter import Element, Emitter
-from flowexec.core.inference import InferenceContext, unchanged_shape
-from flowexec.core.lowering import AbstractArray, Lowering, Site
+from flowexec.core.ops.emitter import Element, Emitter
+from flowexec.core.ops.inference import InferenceContext, unchanged_shape
+from flowexec.core.ops.lowering import AbstractArray, Lowering, Site
+from flowexec.core.types.dtypes import ALL, Array, DType, DTypeLike, as_dtype
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.array.repeating import lower_broadcast

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dtypes import Array
-from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
-from flowexec.core.lowering.integers import product
-from flowexec.core.shapes import Shape, normalize_axis, unknown_shape
+from flowexec.core.ops.emitter import Element, Emitter
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.ops.lowering.integers import product
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape, normalize_axis, unknown_shape
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import counted_from_start, int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike

@@ -9,10 +9,10 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, DType, accumulator
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.facts import MAX_FOLLOWED
-from flowexec.core.inference import InferenceContext
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import Array, DType, accumulator
+from flowexec.core.types.facts import MAX_FOLLOWED
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import add_outputs, as_tensor

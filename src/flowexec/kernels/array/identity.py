@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from flowexec.core.context import ComputeContext
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import NUMBERS, Array
-from flowexec.core.inference import InferenceContext, ShapeFn, unchanged_shape
-from flowexec.core.kernel import AsyncOpKernel
-from flowexec.core.lowering import Lowering
-from flowexec.core.shapes import Shape, ShapeLike
-from flowexec.core.sizes import Sizes
+from flowexec.core.ops.context import ComputeContext
+from flowexec.core.ops.inference import InferenceContext, ShapeFn, unchanged_shape
+from flowexec.core.ops.kernel import AsyncOpKernel
+from flowexec.core.ops.lowering import Lowering
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import NUMBERS, Array
+from flowexec.core.types.shapes import Shape, ShapeLike
+from flowexec.core.types.sizes import Sizes
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, builtin_class, type_attr

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import normalize_axis
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import Array, DTypeLike, as_dtype
+from flowexec.core.types.shapes import normalize_axis
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike

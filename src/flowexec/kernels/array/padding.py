@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Int, Lowering, Site, Tape
-from flowexec.core.lowering.integers import at_most, maximum
-from flowexec.core.shapes import Shape, unknown_shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import AbstractArray, Int, Lowering, Site, Tape
+from flowexec.core.ops.lowering.integers import at_most, maximum
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.array.filling import scalar_of
 from flowexec.kernels.define import builtin
 from flowexec.kernels.following import rearranged

@@ -6,14 +6,22 @@ import math
 from types import ModuleType
 from typing import Any
 
-from flowexec.core import dims as d
-from flowexec.core.arrays import QUIET
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import FLOATS, REALS, Array, DTypeLike, accumulator, as_dtype, is_float
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
-from flowexec.core.lowering.integers import at_most, ceiling, equal, less, maximum, select
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.ops.lowering.integers import at_most, ceiling, equal, less, maximum, select
+from flowexec.core.types import dims as d
+from flowexec.core.types.arrays import QUIET
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import (
+    FLOATS,
+    REALS,
+    Array,
+    DTypeLike,
+    accumulator,
+    as_dtype,
+    is_float,
+)
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor, common_dtype, in_dtype

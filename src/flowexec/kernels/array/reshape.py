@@ -6,16 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim, Symbolic
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.kernel import StaticShapes
-from flowexec.core.lowering import AbstractArray, Lowering, Site
-from flowexec.core.lowering.integers import equal, less, product, select
-from flowexec.core.shapes import Shape
-from flowexec.core.sizes import Sizes
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.kernel import StaticShapes
+from flowexec.core.ops.lowering import AbstractArray, Lowering, Site
+from flowexec.core.ops.lowering.integers import equal, less, product, select
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim, Symbolic
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape
+from flowexec.core.types.sizes import Sizes
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import INDEX_TYPE, builtin

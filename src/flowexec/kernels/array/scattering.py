@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dtypes import NUMBERS, REALS, Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import NUMBERS, REALS, Array
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.array.gathering import BAD_INDICES_POLICY, check_range, in_range
 from flowexec.kernels.define import builtin
 from flowexec.kernels.following import rearranged

@@ -5,13 +5,13 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from flowexec.core import dims as d
-from flowexec.core.dtypes import ALL, Array
-from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Lowering, Site
-from flowexec.core.shapes import Shape, broadcast
+from flowexec.core.ops.emitter import Element, Emitter
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import AbstractArray, Lowering, Site
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import ALL, Array
+from flowexec.core.types.shapes import Shape, broadcast
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.array.filling import scalar_of

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, DType, DTypeLike
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import Int, Site
-from flowexec.core.lowering.integers import product
-from flowexec.core.shapes import Shape, broadcast
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import Int, Site
+from flowexec.core.ops.lowering.integers import product
+from flowexec.core.types.dtypes import Array, DType, DTypeLike
+from flowexec.core.types.shapes import Shape, broadcast
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import INDEX_TYPE, builtin, no_cost

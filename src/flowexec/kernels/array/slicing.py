@@ -6,14 +6,22 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Int, Lowering, Site, Unsupported
-from flowexec.core.lowering.integers import at_most, ceiling, equal, less, maximum, minimum, select
-from flowexec.core.shapes import Shape, unknown_shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import AbstractArray, Int, Lowering, Site, Unsupported
+from flowexec.core.ops.lowering.integers import (
+    at_most,
+    ceiling,
+    equal,
+    less,
+    maximum,
+    minimum,
+    select,
+)
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape, unknown_shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.following import negated, rearranged
 from flowexec.kernels.inputs import elements, ints, may_broadcast_to, require_rank

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from flowexec.core.arrays import convert, in_natural_dtype
-from flowexec.core.dtypes import Array, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import Lowering
-from flowexec.core.op_def import OpDef
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import ShapeLike
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import Lowering
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.arrays import convert, in_natural_dtype
+from flowexec.core.types.dtypes import Array, DTypeLike, as_dtype
+from flowexec.core.types.shapes import ShapeLike
 from flowexec.graph.building import add_node, all_or_nothing, build, size_as_tensor
 from flowexec.graph.node import Node, builder_error
 from flowexec.graph.size_tensors import holds_sizes

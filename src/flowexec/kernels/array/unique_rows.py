@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
-from flowexec.core.inference import InferenceContext
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import Array
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import new_dim, require_axes
 from flowexec.kernels.math.elementwise import widened

@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from flowexec.core import dims as d
-from flowexec.core.batch_axes import Declared, check_batchable, polynomials_among
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.facts import Facts
-from flowexec.core.patterns import ShapePattern
-from flowexec.core.policies import Batch
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.batch_axes import Declared, check_batchable, polynomials_among
+from flowexec.core.ops.patterns import ShapePattern
+from flowexec.core.ops.policies import Batch
+from flowexec.core.types import dims as d
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor

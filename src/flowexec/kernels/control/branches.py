@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
-from flowexec.core.control import Body, ControlKernel, Runs, Schedule
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.facts import common_facts
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
-from flowexec.core.sizes import Sizes
-from flowexec.core.structure import flatten, paired_leaves
+from flowexec.core.ops.control import Body, ControlKernel, Runs, Schedule
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.facts import common_facts
+from flowexec.core.types.shapes import Shape
+from flowexec.core.types.sizes import Sizes
+from flowexec.core.types.structure import flatten, paired_leaves
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures

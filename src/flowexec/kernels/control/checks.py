@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from flowexec.core.dtypes import FLOATS, Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import unchanged_shape
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.inference import unchanged_shape
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.dtypes import FLOATS, Array
 from flowexec.graph.building import add_node, build
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor, TensorLike

@@ -12,13 +12,13 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, overload
 
-from flowexec.core.dims import Symbolic
-from flowexec.core.dtypes import Array, as_dtype
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.lowering import Lowering
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape
-from flowexec.core.structure import Rebuild, flatten
+from flowexec.core.ops.lowering import Lowering
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.dims import Symbolic
+from flowexec.core.types.dtypes import Array, as_dtype
+from flowexec.core.types.shapes import Shape
+from flowexec.core.types.structure import Rebuild, flatten
 from flowexec.graph.building import all_or_nothing, build, graph_for
 from flowexec.graph.size_tensors import size_tensor
 from flowexec.graph.tensor import Tensor

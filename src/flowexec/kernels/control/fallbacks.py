@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.functions import keyword_parameters
-from flowexec.core.structure import flatten
+from flowexec.core.ops.functions import keyword_parameters
+from flowexec.core.types.structure import flatten
 from flowexec.graph.node import Node
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flowexec.core.attrs import AttrDef
-from flowexec.core.control import ControlKernel
-from flowexec.core.inference import InferenceContext
-from flowexec.core.policies import Batch, Cache, Policies, parse_policies
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.attrs import AttrDef
+from flowexec.core.ops.control import ControlKernel
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.policies import Batch, Cache, Policies, parse_policies
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.facts import Facts
-from flowexec.core.inference import InferenceContext
-from flowexec.core.registry import REGISTRY
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types.dtypes import Array, DType
+from flowexec.core.types.facts import Facts
 from flowexec.graph.building import add_node, build, graph_for
 from flowexec.graph.feedable import node_relying_on
 from flowexec.graph.node import Node, node_error

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
 from flowexec.core.errors import OpError
-from flowexec.core.facts import Facts, Tracker, common_facts, names_in
-from flowexec.core.op_def import Inferred
-from flowexec.core.shapes import Shape, in_names
+from flowexec.core.ops.op_def import Inferred
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.facts import Facts, Tracker, common_facts, names_in
+from flowexec.core.types.shapes import Shape, in_names
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, subgraphs
 from flowexec.graph.tensor import Tensor

@@ -7,11 +7,11 @@ the run fails. So what is read has the shape of what was written, unless the dec
 
 from __future__ import annotations
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.facts import ListFacts
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import SCALAR, UNKNOWN, Shape, common_shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.facts import ListFacts
+from flowexec.core.types.shapes import SCALAR, UNKNOWN, Shape, common_shape
 
 _OPEN = -1
 _Declared = tuple[Dim, ...] | int | None

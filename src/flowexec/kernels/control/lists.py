@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
-from flowexec.core.inference import ShapeFn
-from flowexec.core.kernel import StaticShapes
-from flowexec.core.ownership import read_only
-from flowexec.core.shapes import UNKNOWN, Shape
+from flowexec.core.ops.inference import ShapeFn
+from flowexec.core.ops.kernel import StaticShapes
+from flowexec.core.types.dtypes import Array, DType
+from flowexec.core.types.ownership import read_only
+from flowexec.core.types.shapes import UNKNOWN, Shape
 from flowexec.kernels.control import list_shapes
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import require_rank, scalar_shape

@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
-from flowexec.core import dims as d
-from flowexec.core.control import Body, ControlKernel, Runs, Schedule
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.facts import Facts
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape, ShapeLike, as_shape, common_shape
-from flowexec.core.sizes import Sizes
+from flowexec.core.ops.control import Body, ControlKernel, Runs, Schedule
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import Shape, ShapeLike, as_shape, common_shape
+from flowexec.core.types.sizes import Sizes
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures

@@ -8,13 +8,13 @@ from typing import Any, overload
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.control import Body, Runs, Schedule
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, OpError
-from flowexec.core.facts import Facts
-from flowexec.core.shapes import UNKNOWN, Shape
-from flowexec.core.sizes import Sizes
+from flowexec.core.ops.control import Body, Runs, Schedule
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import UNKNOWN, Shape
+from flowexec.core.types.sizes import Sizes
 from flowexec.devices.arrays import stack_later
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node

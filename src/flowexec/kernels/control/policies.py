@@ -8,11 +8,11 @@ from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
 
-from flowexec.core import dims as d
 from flowexec.core.errors import InvalidArgumentError, suggestion
-from flowexec.core.policies import Batch, Cache, ErrorTypes, Limit, parse_policies
-from flowexec.core.shapes import Shape
-from flowexec.core.structure import flatten
+from flowexec.core.ops.policies import Batch, Cache, ErrorTypes, Limit, parse_policies
+from flowexec.core.types import dims as d
+from flowexec.core.types.shapes import Shape
+from flowexec.core.types.structure import flatten
 from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, subgraphs

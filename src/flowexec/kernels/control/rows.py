@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
-from flowexec.core import dims as d
-from flowexec.core.attrs import AttrDef
-from flowexec.core.control import ControlKernel
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.facts import names_in
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape, in_names
-from flowexec.core.structure import flatten
+from flowexec.core.ops.attrs import AttrDef
+from flowexec.core.ops.control import ControlKernel
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.facts import names_in
+from flowexec.core.types.shapes import Shape, in_names
+from flowexec.core.types.structure import flatten
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor

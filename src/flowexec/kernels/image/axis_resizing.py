@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import FLOATS, REALS, Array, accumulator
-from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
-from flowexec.core.lowering.integers import at_most, equal, less
-from flowexec.core.shapes import normalize_axis
+from flowexec.core.ops.emitter import Element, Emitter
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.ops.lowering.integers import at_most, equal, less
+from flowexec.core.types.dtypes import FLOATS, REALS, Array, accumulator
+from flowexec.core.types.shapes import normalize_axis
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.image.sampling import Sampler, down, sampler, up
 from flowexec.kernels.inputs import known_size, require_rank, require_shape, require_sizes

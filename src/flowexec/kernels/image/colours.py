@@ -7,10 +7,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from flowexec.core import dims as d
-from flowexec.core.dtypes import FLOATS, Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import FLOATS, Array
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.math.elementwise import widened
 

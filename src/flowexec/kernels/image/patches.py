@@ -6,12 +6,12 @@ import math
 from types import ModuleType
 from typing import Any
 
-from flowexec.core import dims as d
-from flowexec.core.dtypes import NUMBERS, REALS, Array, DType, is_float
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
-from flowexec.core.lowering.integers import product
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.ops.lowering.integers import product
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import NUMBERS, REALS, Array, DType, is_float
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.nn.channels import with_layout
 from flowexec.kernels.nn.windows import (

@@ -10,15 +10,15 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import REALS, Array, DType
-from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
-from flowexec.core.lowering.integers import all_of, equal
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.emitter import Element, Emitter
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.ops.lowering.integers import all_of, equal
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import REALS, Array, DType
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import checked_int32

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowexec.core.emitter import Element, Emitter, FusionRule
-from flowexec.core.lowering import AbstractArray, Int, Tape
-from flowexec.core.lowering.integers import at_most, less
+from flowexec.core.ops.emitter import Element, Emitter, FusionRule
+from flowexec.core.ops.lowering import AbstractArray, Int, Tape
+from flowexec.core.ops.lowering.integers import at_most, less
 
 FLOAT32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
 # Up to here, float32 holds every position, and the halves between.

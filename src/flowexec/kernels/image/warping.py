@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import Dim, provably_differ
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dims import Dim, provably_differ
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import require_rank, require_shape, require_sizes
 

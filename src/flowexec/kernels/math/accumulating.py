@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import (
+from flowexec.core.types.dtypes import (
     Array,
     DType,
     accumulator,

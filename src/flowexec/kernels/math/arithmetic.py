@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from flowexec.core import dims as d
-from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, SIGNED
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, SIGNED
 from flowexec.graph import operators
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike

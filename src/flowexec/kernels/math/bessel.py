@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import FLOATS, Array
+from flowexec.core.types.dtypes import FLOATS, Array
 from flowexec.kernels.math.elementwise import unary
 
 # `np.i0` overflows soon after this, and here six terms of the asymptotic series are exact.

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import REALS, Array, DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import REALS, Array, DType
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
 from flowexec.kernels.inputs import ints, known_size, require_rank, require_shape, require_sizes
 

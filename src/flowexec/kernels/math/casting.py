@@ -8,13 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.array_likes import as_array
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import NUMBERS, Array, DType, DTypeLike, as_dtype, canonical_name, name_of
-from flowexec.core.emitter import FusionRule
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
+from flowexec.core.ops.emitter import FusionRule
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.array_likes import as_array
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import (
+    NUMBERS,
+    Array,
+    DType,
+    DTypeLike,
+    as_dtype,
+    canonical_name,
+    name_of,
+)
 from flowexec.devices import device_of, find_gpu
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.operands import holds_tensors

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import FLOATS, REALS, Array
-from flowexec.core.emitter import Comparison, Element, Emitter, FusionRule
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import SCALAR, broadcast
+from flowexec.core.ops.emitter import Comparison, Element, Emitter, FusionRule
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import FLOATS, REALS, Array
+from flowexec.core.types.shapes import SCALAR, broadcast
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin

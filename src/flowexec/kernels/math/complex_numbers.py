@@ -5,9 +5,9 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from flowexec.core.dtypes import COMPLEX, NUMBERS, Array, DType, name_of
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext, unchanged_shape
+from flowexec.core.ops.inference import InferenceContext, unchanged_shape
+from flowexec.core.types.dtypes import COMPLEX, NUMBERS, Array, DType, name_of
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor

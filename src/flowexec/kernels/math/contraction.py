@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import NUMBERS, Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Int, Lowering, Site, Unsupported
-from flowexec.core.lowering.integers import product
-from flowexec.core.shapes import SCALAR, Shape, broadcast
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import AbstractArray, Int, Lowering, Site, Unsupported
+from flowexec.core.ops.lowering.integers import product
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import NUMBERS, Array
+from flowexec.core.types.shapes import SCALAR, Shape, broadcast
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import in_common_dtype

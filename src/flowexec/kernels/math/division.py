@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, Array
-from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.lowering import Int, Site
-from flowexec.core.lowering.integers import equal, less, select
+from flowexec.core.ops.emitter import Element, Emitter
+from flowexec.core.ops.lowering import Int, Site
+from flowexec.core.ops.lowering.integers import equal, less, select
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, Array
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.following import negated

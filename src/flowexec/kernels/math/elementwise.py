@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import COMPLEX, FLOATS, Array, accumulator, name_of
-from flowexec.core.emitter import Element, Emitter, FusionRule
-from flowexec.core.inference import InferenceContext, unchanged_shape
-from flowexec.core.lowering import Extent, Int
-from flowexec.core.lowering.integers import all_of, equal
-from flowexec.core.shapes import broadcast
+from flowexec.core.ops.emitter import Element, Emitter, FusionRule
+from flowexec.core.ops.inference import InferenceContext, unchanged_shape
+from flowexec.core.ops.lowering import Extent, Int
+from flowexec.core.ops.lowering.integers import all_of, equal
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import COMPLEX, FLOATS, Array, accumulator, name_of
+from flowexec.core.types.shapes import broadcast
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.following import each_element
 

@@ -16,8 +16,8 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from flowexec.core.dtypes import FLOATS, Array, name_of
-from flowexec.core.emitter import Element, Emitter, FusionRule
+from flowexec.core.ops.emitter import Element, Emitter, FusionRule
+from flowexec.core.types.dtypes import FLOATS, Array, name_of
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.math.elementwise import unary, widened

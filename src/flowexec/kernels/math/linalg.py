@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import NUMBERS, Array, DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext, ShapeFn
-from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
-from flowexec.core.shapes import broadcast
+from flowexec.core.ops.inference import InferenceContext, ShapeFn
+from flowexec.core.ops.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import NUMBERS, Array, DType
+from flowexec.core.types.shapes import broadcast
 from flowexec.graph import operators
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import INTEGERS, Array
-from flowexec.core.emitter import BitOperator, Shift
-from flowexec.core.inference import unchanged_shape
+from flowexec.core.ops.emitter import BitOperator, Shift
+from flowexec.core.ops.inference import unchanged_shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import INTEGERS, Array
 from flowexec.graph import operators
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, SIGNED, Array, name_of
-from flowexec.core.emitter import Element, Emitter, FusionRule
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import Extent, Tape
-from flowexec.core.lowering.integers import equal, select
+from flowexec.core.ops.emitter import Element, Emitter, FusionRule
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import Extent, Tape
+from flowexec.core.ops.lowering.integers import equal, select
+from flowexec.core.types.dtypes import COMPLEX, FLOATS, NUMBERS, SIGNED, Array, name_of
 from flowexec.graph import operators
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import NUMBERS, Array, DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import broadcast, normalize_axis
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import NUMBERS, Array, DType
+from flowexec.core.types.shapes import broadcast, normalize_axis
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.math.elementwise import widened
 

@@ -6,11 +6,11 @@ import math
 from types import ModuleType
 from typing import Any
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import COMPLEX, FLOATS, NUMBERS, SIGNED, Array
-from flowexec.core.emitter import Element, Emitter
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.ops.emitter import Element, Emitter
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import COMPLEX, FLOATS, NUMBERS, SIGNED, Array
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.math.elementwise import binary, unary, widened, zero_guarded

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import Dim, as_int, is_unknown
-from flowexec.core.dtypes import REALS, Array, DType, accumulator
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dims import Dim, as_int, is_unknown
+from flowexec.core.types.dtypes import REALS, Array, DType, accumulator
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import int_tensor, size_along
 from flowexec.graph.tensor import Tensor, TensorLike

@@ -13,9 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import (
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.ops.emitter import Reduction, RowFusion
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import AbstractArray, Int, Lowering, Site, Unsupported, integers
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import (
     FLOATS,
     NUMBERS,
     REALS,
@@ -23,12 +27,8 @@ from flowexec.core.dtypes import (
     accumulator,
     is_float,
 )
-from flowexec.core.emitter import Reduction, RowFusion
-from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.facts import Facts
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Int, Lowering, Site, Unsupported, integers
-from flowexec.core.shapes import Shape, unknown_shape
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import Shape, unknown_shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import all_axes

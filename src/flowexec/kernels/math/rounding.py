@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from flowexec.core.dtypes import COMPLEX, FLOATS, SIGNED, Array
+from flowexec.core.types.dtypes import COMPLEX, FLOATS, SIGNED, Array
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.math.elementwise import unary

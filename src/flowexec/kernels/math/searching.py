@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import (
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import (
     REALS,
     Array,
     DType,
     DTypeLike,
     is_float,
 )
-from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import normalize_axis, unknown_shape
+from flowexec.core.types.shapes import normalize_axis, unknown_shape
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import all_axes, flat_unless_axis

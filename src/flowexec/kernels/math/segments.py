@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dtypes import NUMBERS, REALS, Array, DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import NUMBERS, REALS, Array, DType
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike

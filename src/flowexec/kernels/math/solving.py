@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dims import most_precise, provably_differ
-from flowexec.core.dtypes import COMPLEX, Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape, broadcast
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dims import most_precise, provably_differ
+from flowexec.core.types.dtypes import COMPLEX, Array
+from flowexec.core.types.shapes import Shape, broadcast
 from flowexec.kernels.define import builtin, type_attr
 
 _TYPE = type_attr("T", COMPLEX | {"float32", "float64"})

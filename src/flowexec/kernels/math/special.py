@@ -8,8 +8,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from flowexec.core.dtypes import FLOATS, Array
-from flowexec.core.inference import unchanged_shape
+from flowexec.core.ops.inference import unchanged_shape
+from flowexec.core.types.dtypes import FLOATS, Array
 from flowexec.kernels.define import builtin, type_attr
 
 _NORMAL = NormalDist()

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import NUMBERS, Array, accumulator
-from flowexec.core.emitter import FusionRule
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext, ShapeFn
-from flowexec.core.lowering import Extent, Tape
-from flowexec.core.lowering.integers import at_most, equal
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.emitter import FusionRule
+from flowexec.core.ops.inference import InferenceContext, ShapeFn
+from flowexec.core.ops.lowering import Extent, Tape
+from flowexec.core.ops.lowering.integers import at_most, equal
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import NUMBERS, Array, accumulator
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Lowering, Site, Unsupported
-from flowexec.core.lowering.integers import less
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import AbstractArray, Lowering, Site, Unsupported
+from flowexec.core.ops.lowering.integers import less
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.array.gathering import check_range
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import require_rank, require_shape

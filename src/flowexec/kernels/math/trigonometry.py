@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from flowexec.core.dtypes import COMPLEX, FLOATS
-from flowexec.core.emitter import Element, Emitter
+from flowexec.core.ops.emitter import Element, Emitter
+from flowexec.core.types.dtypes import COMPLEX, FLOATS
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.math.elementwise import binary, unary

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
-from flowexec.core import dims as d
-from flowexec.core.shapes import Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.feedable import node_relying_on
 from flowexec.graph.subgraph import Subgraph, all_nodes
 from flowexec.graph.tensor import Tensor

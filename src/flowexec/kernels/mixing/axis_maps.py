@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeAlias
 
-from flowexec.core.shapes import normalize_axis
+from flowexec.core.types.shapes import normalize_axis
 from flowexec.kernels.math.contraction import axis_labels
 from flowexec.kernels.mixing.site import AxisMap, Rule, Site
 from flowexec.kernels.mixing.values import (

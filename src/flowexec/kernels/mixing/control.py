@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
-from flowexec.core.shapes import Shape
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.node import Node
 from flowexec.kernels.control.holding import truth
 from flowexec.kernels.mixing import lists

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.facts import MAX_FOLLOWED, Facts
-from flowexec.core.shapes import Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.facts import MAX_FOLLOWED, Facts
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.mixing.axis_maps import ELEMENTWISE, rule
 from flowexec.kernels.mixing.site import Site
 from flowexec.kernels.mixing.values import (

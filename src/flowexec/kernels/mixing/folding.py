@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.shapes import Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.array.slicing import index_of
 from flowexec.kernels.mixing.axis_maps import broadcast, channel_axis, kept, rule
 from flowexec.kernels.mixing.site import Site, placed

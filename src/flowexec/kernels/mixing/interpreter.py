@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.errors import OpError
-from flowexec.core.facts import Facts
-from flowexec.core.shapes import Shape, unknown_shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim, Symbolic
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import Shape, unknown_shape
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor

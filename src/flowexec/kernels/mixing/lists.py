@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from flowexec.core.dims import Dim
-from flowexec.core.op_def import flat_args
-from flowexec.core.shapes import UNKNOWN, Shape
+from flowexec.core.ops.op_def import flat_args
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.shapes import UNKNOWN, Shape
 from flowexec.kernels.mixing.axis_maps import rule
 from flowexec.kernels.mixing.site import Site
 from flowexec.kernels.mixing.values import (

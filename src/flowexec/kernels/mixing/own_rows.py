@@ -11,9 +11,9 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.shapes import Shape, normalize_axis
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.shapes import Shape, normalize_axis
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.mixing.axis_maps import ELEMENTWISE, RULES, SCATTERS, rule

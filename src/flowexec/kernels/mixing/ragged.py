@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.shapes import Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.node import Node
 from flowexec.kernels.mixing.axis_maps import RULES, kept, rule
 from flowexec.kernels.mixing.folding import sliced_axes

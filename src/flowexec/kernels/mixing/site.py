@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from flowexec.core.dims import Dim, Symbolic
-from flowexec.core.facts import Facts
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape, normalize_axis
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dims import Dim, Symbolic
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import Shape, normalize_axis
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.mixing.values import (

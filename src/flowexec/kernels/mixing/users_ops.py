@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Symbolic
-from flowexec.core.shapes import UNKNOWN, Shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Symbolic
+from flowexec.core.types.shapes import UNKNOWN, Shape
 from flowexec.graph.node import Node
 from flowexec.kernels.mixing.site import facts_of, placed
 from flowexec.kernels.mixing.values import (

@@ -8,10 +8,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim, Symbolic
-from flowexec.core.dtypes import Array
-from flowexec.core.shapes import SCALAR, UNKNOWN, Shape, common_shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim, Symbolic
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import SCALAR, UNKNOWN, Shape, common_shape
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.arrays import QUIET
-from flowexec.core.dtypes import COMPLEX, FLOATS, REALS, Array
-from flowexec.core.emitter import Element, Emitter, FusionRule
-from flowexec.core.inference import unchanged_shape
+from flowexec.core.ops.emitter import Element, Emitter, FusionRule
+from flowexec.core.ops.inference import unchanged_shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.arrays import QUIET
+from flowexec.core.types.dtypes import COMPLEX, FLOATS, REALS, Array
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr

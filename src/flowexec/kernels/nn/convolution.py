@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, cast
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import FLOATS, Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Int, Lowering, Site
-from flowexec.core.lowering.integers import equal, less
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import AbstractArray, Int, Lowering, Site
+from flowexec.core.ops.lowering.integers import equal, less
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import FLOATS, Array
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr

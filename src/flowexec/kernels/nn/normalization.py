@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flowexec.core.dtypes import FLOATS, Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import FLOATS, Array
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowexec.core.arrays import QUIET
-from flowexec.core.dtypes import Array
-from flowexec.core.emitter import Element, Emitter, FusionRule
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.emitter import Element, Emitter, FusionRule
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.arrays import QUIET
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import require_axes, require_rank
 from flowexec.kernels.nn.channels import with_channels

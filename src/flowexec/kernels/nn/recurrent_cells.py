@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import ints, known_ints, require_rank, require_shape
 from flowexec.kernels.math.elementwise import widened

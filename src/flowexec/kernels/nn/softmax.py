@@ -7,11 +7,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from flowexec.core.dtypes import FLOATS, Array, accumulator
-from flowexec.core.emitter import FusionRule, Reduction, RowFusion
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import normalize_axis
+from flowexec.core.ops.emitter import FusionRule, Reduction, RowFusion
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import FLOATS, Array, accumulator
+from flowexec.core.types.shapes import normalize_axis
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor, TensorLike

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import Lowering
-from flowexec.core.registry import REGISTRY
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import Lowering
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor, checked_int32, in_common_dtype

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
-from flowexec.core.lowering import AbstractArray, Int, Site, Tape, Unsupported
-from flowexec.core.lowering.integers import at_most, ceiling, equal, less, maximum
+from flowexec.core.ops.lowering import AbstractArray, Int, Site, Tape, Unsupported
+from flowexec.core.ops.lowering.integers import at_most, ceiling, equal, less, maximum
+from flowexec.core.types.dtypes import Array
 from flowexec.kernels.array.padding import lower_padded
 from flowexec.kernels.nn.channels import channels_last
 from flowexec.kernels.nn.windows import Slide, is_padded, slides_of

@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.lowering import AbstractArray, Int, Tape
-from flowexec.core.lowering.integers import at_most, ceiling, less, maximum
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.lowering import AbstractArray, Int, Tape
+from flowexec.core.ops.lowering.integers import at_most, ceiling, less, maximum
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import Array
 from flowexec.graph.building import as_list, is_list
 from flowexec.kernels.array.padding import lower_padded, padded
 

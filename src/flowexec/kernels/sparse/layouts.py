@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array, DTypeLike
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import Array, DTypeLike
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.inputs import require_rank, require_sizes
 
 SPLITS_TYPE = "Tsplits: {int32, int64} = DT_INT64"

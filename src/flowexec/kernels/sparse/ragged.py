@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import Array, DType
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import (
     ints,

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import UNKNOWN, Shape, normalize_axis
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import UNKNOWN, Shape, normalize_axis
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import ints, new_dim, require_rank, require_shape, require_sizes
 from flowexec.kernels.sparse.layouts import (

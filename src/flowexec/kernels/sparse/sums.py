@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import FLOATS, NUMBERS, REALS, Array, accumulator
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import UNKNOWN, Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import FLOATS, NUMBERS, REALS, Array, accumulator
+from flowexec.core.types.shapes import UNKNOWN, Shape
 from flowexec.kernels.array.scattering import combine_rows
 from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
 from flowexec.kernels.inputs import (

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from flowexec.core.arrays import QUIET, convert
-from flowexec.core.context import ComputeContext, ConstructionContext
-from flowexec.core.dims import as_int
-from flowexec.core.dtypes import FLOATS, REALS, Array, DType, DTypeLike, accumulator, as_dtype
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.forks import ForkAware
-from flowexec.core.inference import InferenceContext, ShapeFn, unchanged_shape
-from flowexec.core.kernel import OpKernel
+from flowexec.core.ops.context import ComputeContext, ConstructionContext
+from flowexec.core.ops.inference import InferenceContext, ShapeFn, unchanged_shape
+from flowexec.core.ops.kernel import OpKernel
+from flowexec.core.system.forks import ForkAware
+from flowexec.core.types.arrays import QUIET, convert
+from flowexec.core.types.dims import as_int
+from flowexec.core.types.dtypes import FLOATS, REALS, Array, DType, DTypeLike, accumulator, as_dtype
 from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vector
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor, TensorLike

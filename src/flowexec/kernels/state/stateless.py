@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from flowexec.core.dtypes import FLOATS, Array, DType, accumulator
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import FLOATS, Array, DType, accumulator
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.inputs import (
     ints,

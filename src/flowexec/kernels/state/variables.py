@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from flowexec.core import dtypes
-from flowexec.core.arrays import QUIET, constant_array
-from flowexec.core.context import ComputeContext, ConstructionContext
-from flowexec.core.dtypes import Array, DType, DTypeLike, as_dtype
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.forks import ForkAware
-from flowexec.core.inference import InferenceContext, ShapeFn
-from flowexec.core.kernel import OpKernel
-from flowexec.core.ownership import frozen
-from flowexec.core.shapes import Shape, ShapeLike
+from flowexec.core.ops.context import ComputeContext, ConstructionContext
+from flowexec.core.ops.inference import InferenceContext, ShapeFn
+from flowexec.core.ops.kernel import OpKernel
+from flowexec.core.system.forks import ForkAware
+from flowexec.core.types import dtypes
+from flowexec.core.types.arrays import QUIET, constant_array
+from flowexec.core.types.dtypes import Array, DType, DTypeLike, as_dtype
+from flowexec.core.types.ownership import frozen
+from flowexec.core.types.shapes import Shape, ShapeLike
 from flowexec.devices import CPU, on_host
 from flowexec.devices.arrays import on_device
 from flowexec.graph.building import add_node, all_or_nothing

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flowexec.core.context import ComputeContext
-from flowexec.core.dtypes import Array, is_float
-from flowexec.core.kernel import OpKernel
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.context import ComputeContext
+from flowexec.core.ops.kernel import OpKernel
+from flowexec.core.types.dtypes import Array, is_float
+from flowexec.core.types.shapes import Shape
 from flowexec.devices import current_gpu
 from flowexec.kernels.state.variables import ADD, ASSIGN, READ, Cell, check_addable
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.op_def import split
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.ops.op_def import split
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import Array, DType
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import ints, new_dim, require_rank, require_shape, require_sizes
 from flowexec.kernels.sparse.layouts import (

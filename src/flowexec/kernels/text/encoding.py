@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import unchanged_shape
+from flowexec.core.ops.inference import unchanged_shape
+from flowexec.core.types.dtypes import Array
 from flowexec.kernels.define import builtin
 
 

@@ -8,12 +8,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import UNKNOWN, Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import Array, DType
+from flowexec.core.types.shapes import UNKNOWN, Shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import new_dim, require_rank, require_shape
 from flowexec.kernels.sparse.layouts import ragged_of, sparse_of
@@ -39,7 +39,7 @@ _ATTRS = [f"sparse_types: {_TYPES}", f"Tdense: {_TYPES}", "dense_shapes: list(sh
 
 @functools.cache
 def _example_class() -> Any:
-    from flowexec.core.notation import message_classes  # Protobuf is slow to import.
+    from flowexec.core.system.notation import message_classes  # Protobuf is slow to import.
 
     return message_classes("proto3", _MESSAGES, {})["Example"]
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import Array
 from flowexec.kernels.define import builtin
 from flowexec.kernels.text.encoding import to_bytes
 

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext, unchanged_shape
+from flowexec.core.ops.inference import InferenceContext, unchanged_shape
+from flowexec.core.types.dtypes import Array
 from flowexec.kernels.define import builtin
 from flowexec.kernels.text.encoding import string_cost
 from flowexec.kernels.text.items import map_strings, text_package

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, DTypeLike
 from flowexec.core.errors import missing_extra
+from flowexec.core.types.dtypes import Array, DTypeLike
 from flowexec.kernels.inputs import require_rank
 from flowexec.kernels.text.encoding import to_bytes
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import ALL, NUMBERS, Array, DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext, unchanged_shape
+from flowexec.core.ops.inference import InferenceContext, unchanged_shape
+from flowexec.core.types.dtypes import ALL, NUMBERS, Array, DType
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.inputs import new_dim
 from flowexec.kernels.text.encoding import string_cost

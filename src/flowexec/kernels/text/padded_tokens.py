@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
-from flowexec.core.inference import InferenceContext
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import Array
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import new_dim
 from flowexec.kernels.text.encoding import string_cost, to_bytes, to_text

@@ -8,9 +8,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import Array
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import require_rank
 from flowexec.kernels.text.encoding import string_cost, to_bytes

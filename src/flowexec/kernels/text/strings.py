@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext, unchanged_shape
-from flowexec.core.shapes import SCALAR, UNKNOWN, Shape, broadcast, unknown_shape
+from flowexec.core.ops.inference import InferenceContext, unchanged_shape
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.shapes import SCALAR, UNKNOWN, Shape, broadcast, unknown_shape
 from flowexec.kernels.define import INDEX_TYPE, builtin
 from flowexec.kernels.inputs import distinct_axes, ints, known_ints, known_size, require_sizes
 from flowexec.kernels.math.segments import row_shape

@@ -14,12 +14,12 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from flowexec.core.dims import provably_differ
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.ownership import frozen_owner
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dims import provably_differ
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import frozen_owner
+from flowexec.core.types.shapes import Shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import may_broadcast_to, require_axes, require_rank
 

@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.inference import InferenceContext
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dtypes import Array
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import new_dim, require_rank
 from flowexec.kernels.sparse.layouts import (

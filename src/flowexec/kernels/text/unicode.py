@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
-from flowexec.core.inference import InferenceContext
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import Array, DType
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import new_dim, require_rank
 from flowexec.kernels.sparse.layouts import SPLITS_TYPE, ragged_of, row_count, row_lengths

@@ -32,7 +32,7 @@ struct FX_Pool {
   pthread_cond_t has_work;
 };
 
-/* core/cores.py has this. We change only `plugins`, and only under the lock. */
+/* core/system/cores.py has this. We change only `plugins`, and only under the lock. */
 typedef struct {
   _Atomic int64_t compiled, plugins;
 } BusyThreads;

@@ -15,11 +15,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from flowexec.compiler.plan import Unit
-from flowexec.core.collector import collections_since_full, collector_paused
-from flowexec.core.context import running_call
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InternalError, OpError
-from flowexec.core.workers import Job
+from flowexec.core.ops.context import running_call
+from flowexec.core.system.collector import collections_since_full, collector_paused
+from flowexec.core.system.workers import Job
+from flowexec.core.types.dtypes import Array, DType
 from flowexec.graph.node import Node
 from flowexec.scheduler.frame import Bindings
 from flowexec.scheduler.hosting.contract import Expected

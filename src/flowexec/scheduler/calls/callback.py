@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 
-from flowexec.core.context import running_call
 from flowexec.core.errors import FailedPreconditionError, InternalError
+from flowexec.core.ops.context import running_call
 from flowexec.scheduler.calls.call import LoopCall
 from flowexec.scheduler.loops import Loop
 

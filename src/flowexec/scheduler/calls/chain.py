@@ -1,4 +1,4 @@
-"""A call of a chain of native kernels. `kernel` and `inputs` are the current link's.
+"""A call of a chain of plugin kernels. `kernel` and `inputs` are the current link's.
 
 Once a chain has been seen to be quick on inputs of some shapes, and what each link must give for
 them is known, its library runs it as one *script*.
@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 from flowexec.compiler.passes.chains import Chain
 from flowexec.compiler.plan import Unit
-from flowexec.core.dtypes import Array
-from flowexec.core.kernel import Script, ScriptedLink
-from flowexec.core.templates import template
+from flowexec.core.ops.kernel import Script, ScriptedLink
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.templates import template
 from flowexec.graph.node import Node
 from flowexec.scheduler.calls.call import Call
 from flowexec.scheduler.frame import Bindings
-from flowexec.scheduler.hosting.kernels import HostedKernel, HostedNative
+from flowexec.scheduler.hosting.kernels import HostedKernel, HostedPlugin
 from flowexec.scheduler.scope import Scope
 
 # Ten round trips to a worker thread.
@@ -79,7 +79,7 @@ class ChainCall(Call):
 
     def _freeze_inputs(self) -> None:
         kernel = self.kernel.unwatched()
-        assert isinstance(kernel, HostedNative)
+        assert isinstance(kernel, HostedPlugin)
         self.inputs = kernel.instance.freeze(self.inputs, self.unit.constants)
 
     def _run_links(self, chain: Chain, holds_a_loop: bool) -> None:
@@ -128,7 +128,7 @@ class ChainCall(Call):
         values: list[Array] = self.inputs.copy()
         links = []
         for kernel, (_, read, reads, dead) in zip(self._kernels, chain.links, strict=True):
-            assert isinstance(kernel, HostedNative)
+            assert isinstance(kernel, HostedPlugin)
             expected = kernel.contract.known_for(read(values))
             if expected is None or any(x.exact is None for x in expected):
                 return None

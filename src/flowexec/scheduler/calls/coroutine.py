@@ -9,8 +9,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 
-from flowexec.core.context import running_call
 from flowexec.core.errors import CancelledError
+from flowexec.core.ops.context import running_call
 from flowexec.scheduler.calls.call import LoopCall
 from flowexec.scheduler.loops import Loop
 

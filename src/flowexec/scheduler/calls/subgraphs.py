@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Mapping
 
 from flowexec.compiler.plan import Unit
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
+from flowexec.core.types.dtypes import Array
 from flowexec.devices.arrays import sealed
 from flowexec.graph.node import node_error
 from flowexec.scheduler.frame import BoundPlan, Frame

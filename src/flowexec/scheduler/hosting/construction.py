@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from flowexec.core.context import ConstructionContext
-from flowexec.core.kernel import FunctionKernel, KernelDef, NativeKernel, OpKernel
+from flowexec.core.ops.context import ConstructionContext
+from flowexec.core.ops.kernel import FunctionKernel, KernelDef, OpKernel, PluginKernel
 from flowexec.devices import CPU, find_gpu
 from flowexec.graph.node import Node, node_error
 from flowexec.scheduler.hosting.kernels import (
     HostedFunction,
     HostedInstance,
     HostedKernel,
-    HostedNative,
+    HostedPlugin,
 )
 
 
@@ -35,8 +35,8 @@ def construct(node: Node, kernel: KernelDef, resources: Mapping[str, Any]) -> Ho
                 from flowexec.scheduler.hosting.gpu import HostedOnGpu
 
                 return HostedOnGpu(node, instance, kernel)
-            if isinstance(instance, NativeKernel):
-                return HostedNative(node, instance)
+            if isinstance(instance, PluginKernel):
+                return HostedPlugin(node, instance)
             return HostedInstance(node, instance)
     except Exception as error:
         context.fail(error)

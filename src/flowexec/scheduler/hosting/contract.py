@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from flowexec.core.arrays import convert, is_one_object
-from flowexec.core.context import UNSET
-from flowexec.core.dtypes import Array, DType
 from flowexec.core.errors import InternalError, InvalidArgumentError
-from flowexec.core.facts import Facts
-from flowexec.core.memo import Memo
-from flowexec.core.op_def import flat_args
-from flowexec.core.ownership import read_only
-from flowexec.core.shapes import UNKNOWN, Shape
-from flowexec.core.sizes import Sizes
+from flowexec.core.ops.context import UNSET
+from flowexec.core.ops.op_def import flat_args
+from flowexec.core.system.memo import Memo
+from flowexec.core.types.arrays import convert, is_one_object
+from flowexec.core.types.dtypes import Array, DType
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.ownership import read_only
+from flowexec.core.types.shapes import UNKNOWN, Shape
+from flowexec.core.types.sizes import Sizes
 from flowexec.graph.node import Node
 
 

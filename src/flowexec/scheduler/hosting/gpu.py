@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from flowexec.compiler.ir import argument_devices
-from flowexec.core.context import UNSET
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
-from flowexec.core.kernel import KernelDef, OpKernel
-from flowexec.core.ownership import snapshot_kept
-from flowexec.core.sizes import Sizes
+from flowexec.core.ops.context import UNSET
+from flowexec.core.ops.kernel import KernelDef, OpKernel
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import snapshot_kept
+from flowexec.core.types.sizes import Sizes
 from flowexec.devices import CPU, device_of, find_gpu
 from flowexec.graph.node import Node, node_error
 from flowexec.scheduler.hosting.contract import Contract, Expected

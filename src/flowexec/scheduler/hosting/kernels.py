@@ -9,20 +9,20 @@ from typing import Any, Literal, Protocol
 
 from numpy import ndarray, zeros
 
-from flowexec.core.attrs import get_attr
-from flowexec.core.context import UNSET, ComputeContext, KernelCall
-from flowexec.core.dtypes import Array
-from flowexec.core.functions import keyword_parameters
-from flowexec.core.kernel import (
+from flowexec.core.ops.attrs import get_attr
+from flowexec.core.ops.context import UNSET, ComputeContext, KernelCall
+from flowexec.core.ops.functions import keyword_parameters
+from flowexec.core.ops.kernel import (
     AsyncOpKernel,
     FunctionKernel,
-    NativeKernel,
     OpKernel,
+    PluginKernel,
 )
-from flowexec.core.op_def import arg_length, flat_args, regroup
-from flowexec.core.ownership import read_only, snapshot_kept
-from flowexec.core.patterns import ShapePattern
-from flowexec.core.source import warn_at
+from flowexec.core.ops.op_def import arg_length, flat_args, regroup
+from flowexec.core.ops.patterns import ShapePattern
+from flowexec.core.system.source import warn_at
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import read_only, snapshot_kept
 from flowexec.graph.node import Node
 from flowexec.scheduler.counters import NodeCounts
 from flowexec.scheduler.frame import Bindings
@@ -138,8 +138,8 @@ class HostedInstance(HostedKernel):
         return self._instance.close()
 
 
-class HostedNative(HostedKernel):
-    def __init__(self, node: Node, instance: NativeKernel) -> None:
+class HostedPlugin(HostedKernel):
+    def __init__(self, node: Node, instance: PluginKernel) -> None:
         style: Style = "expensive" if instance.expensive else "inline"
         super().__init__(node, "measured" if instance.is_measured else style, converts=False)
         self._call = instance.call

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from flowexec.core.dtypes import Array
+from flowexec.core.types.dtypes import Array
 from flowexec.scheduler.hosting.kernels import HostedCall, HostedKernel
 from flowexec.scheduler.hosting.resuming import resumed_through
 from flowexec.scheduler.watching.watches import Begun, FrameWatch

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from flowexec.core.errors import CancelledError, DeadlineExceededError, OpError
-from flowexec.core.sizes import Sizes
-from flowexec.core.workers import Job
+from flowexec.core.system.workers import Job
+from flowexec.core.types.sizes import Sizes
 from flowexec.graph.node import Node
 from flowexec.scheduler.calls.call import Call, LoopCall, start_calls
 from flowexec.scheduler.calls.callback import CallbackCall

@@ -14,11 +14,11 @@ import time
 from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING
 
-from flowexec.core.bulk import is_large
 from flowexec.core.errors import CancelledError, OpError
-from flowexec.core.forks import ForkAware
-from flowexec.core.memo import Memo
-from flowexec.core.policies import Batch
+from flowexec.core.ops.policies import Batch
+from flowexec.core.system.forks import ForkAware
+from flowexec.core.system.memo import Memo
+from flowexec.core.types.bulk import is_large
 from flowexec.devices.arrays import any_on_a_gpu
 from flowexec.scheduler.policies.batch_queue import BatchQueue, Entry, Site
 from flowexec.scheduler.policies.durations import Durations

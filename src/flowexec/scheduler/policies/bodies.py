@@ -6,9 +6,9 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
-from flowexec.core.sizes import Sizes
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.sizes import Sizes
 from flowexec.graph.node import Node
 from flowexec.scheduler.calls.call import Call
 from flowexec.scheduler.frame import BoundPlan

@@ -8,8 +8,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from flowexec.core.dtypes import Array
-from flowexec.core.policies import Cache
+from flowexec.core.ops.policies import Cache
+from flowexec.core.types.dtypes import Array
 from flowexec.scheduler.policies.keys import content_key
 
 # The function that was computed, and the contents of the inputs that a user gave it.

@@ -14,12 +14,12 @@ import weakref
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from flowexec.core.bulk import is_large
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError
-from flowexec.core.forks import ForkAware
-from flowexec.core.ownership import deep_copy, frozen, read_only
-from flowexec.core.policies import Cache
+from flowexec.core.ops.policies import Cache
+from flowexec.core.system.forks import ForkAware
+from flowexec.core.types.bulk import is_large
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import deep_copy, frozen, read_only
 from flowexec.scheduler.policies.cache_entries import Entries, Key, contents_of
 from flowexec.scheduler.policies.failures import is_outage, was_shed_too_soon
 from flowexec.scheduler.policies.keys import content_key

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 
-from flowexec.core.forks import ForkAware
+from flowexec.core.system.forks import ForkAware
 
 _QUIET_SECONDS = 60.0
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from flowexec.core.context import running_call
-from flowexec.core.dtypes import Array
-from flowexec.core.functions import keyword_parameters
-from flowexec.core.kernel import FunctionKernel
-from flowexec.core.ownership import snapshot_kept
+from flowexec.core.ops.context import running_call
+from flowexec.core.ops.functions import keyword_parameters
+from flowexec.core.ops.kernel import FunctionKernel
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import snapshot_kept
 from flowexec.graph.node import Node
 from flowexec.kernels.control.fallbacks import StructuredFallback
 from flowexec.scheduler.hosting.contract import Expected

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.bulk import is_large
-from flowexec.core.dtypes import Array
-from flowexec.core.policies import MOST_COMPARED_BYTES
+from flowexec.core.ops.policies import MOST_COMPARED_BYTES
+from flowexec.core.types.bulk import is_large
+from flowexec.core.types.dtypes import Array
 from flowexec.devices import CPU, device_of
 
 # Larger contents are not kept in a key.

@@ -15,7 +15,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from flowexec.core.errors import OpError
-from flowexec.core.forks import ForkAware
+from flowexec.core.system.forks import ForkAware
 from flowexec.scheduler.deadlocks import Limit, LimitState
 from flowexec.scheduler.loops import blocked_threads, waiting_thread
 from flowexec.scheduler.policies.attempt import Attempt, Attempter

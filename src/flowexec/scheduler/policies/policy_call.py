@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flowexec.compiler.plan import Unit
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError, copy_of
-from flowexec.core.workers import Job
+from flowexec.core.system.workers import Job
+from flowexec.core.types.dtypes import Array
 from flowexec.graph.node import Node
 from flowexec.scheduler.counters import NodeCounts
 from flowexec.scheduler.frame import Frame

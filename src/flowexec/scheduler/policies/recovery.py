@@ -8,7 +8,7 @@ import random
 import time
 
 from flowexec.core.errors import DeadlineExceededError, InvalidArgumentError
-from flowexec.core.policies import Policies
+from flowexec.core.ops.policies import Policies
 from flowexec.scheduler.counters import NodeCounts
 from flowexec.scheduler.hosting.contract import is_breach
 from flowexec.scheduler.policies.failures import causes, is_among, is_shed

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 from flowexec.compiler.plan import Unit
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import DeadlineExceededError, OpError
+from flowexec.core.types.dtypes import Array
 from flowexec.graph.node import Node
 from flowexec.scheduler.loops import on_loop
 from flowexec.scheduler.scope import Scope

@@ -7,13 +7,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
-from flowexec.core.arrays import convert
-from flowexec.core.batch_axes import Declared
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.memo import Memo
-from flowexec.core.ownership import ATOMS, deep_copy, frozen, holds_only_atoms
-from flowexec.core.policies import Batch
+from flowexec.core.ops.batch_axes import Declared
+from flowexec.core.ops.policies import Batch
+from flowexec.core.system.memo import Memo
+from flowexec.core.types.arrays import convert
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.ownership import ATOMS, deep_copy, frozen, holds_only_atoms
 from flowexec.devices import device_of
 from flowexec.devices.arrays import beside, concatenate, on_device, sealed
 from flowexec.scheduler.hosting.contract import breach

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import CancelledError
+from flowexec.core.types.dtypes import Array
 from flowexec.scheduler.loops import Loop, lowest_free_level, with_value
 from flowexec.scheduler.policies.attempt import Attempt
 from flowexec.scheduler.policies.request import OnEnd, Outcome, Request

@@ -6,8 +6,8 @@ import functools
 import threading
 from collections.abc import Callable
 
-from flowexec.core.bulk import is_large
-from flowexec.core.dtypes import Array
+from flowexec.core.types.bulk import is_large
+from flowexec.core.types.dtypes import Array
 from flowexec.devices.arrays import any_on_a_gpu
 from flowexec.scheduler.policies.request import Outcome, Request
 from flowexec.scheduler.policies.rows import RowLayout, rejoin

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from flowexec.compiler.cost import at_any_depth
 from flowexec.compiler.plan import Plan, Unit
-from flowexec.core.cores import thread_budget
 from flowexec.core.errors import OpError
-from flowexec.core.op_def import flat_args
-from flowexec.core.policies import Batch, Policies
-from flowexec.core.policy_checks import check_rows, declared
+from flowexec.core.ops.op_def import flat_args
+from flowexec.core.ops.policies import Batch, Policies
+from flowexec.core.ops.policy_checks import check_rows, declared
+from flowexec.core.system.cores import thread_budget
 from flowexec.graph.node import Node, node_error
 from flowexec.kernels.control.batching import Batched
 from flowexec.kernels.control.guarding import Guarded

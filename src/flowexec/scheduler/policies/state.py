@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from flowexec.core.attrs import fingerprint
-from flowexec.core.policies import Policies
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.attrs import fingerprint
+from flowexec.core.ops.policies import Policies
+from flowexec.core.types.shapes import Shape
 from flowexec.graph.node import Node
 from flowexec.scheduler.hosting.kernels import HostedFunction, HostedKernel
 from flowexec.scheduler.policies.batching import Batcher

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, is_float
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types.dtypes import Array, is_float
 from flowexec.devices import on_host
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.tensor import Tensor

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flowexec.compiler.plan import Plan
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import OpError, described
+from flowexec.core.types.dtypes import Array
 from flowexec.graph.node import Node
 from flowexec.scheduler.watching.numerics import check_outputs
 from flowexec.scheduler.watching.spans import STOPPED, Recorder, Span, TracedStep

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from flowexec.backends.cpu.llvm.target import Target
 from flowexec.backends.cpu.records import LANES
-from flowexec.core.dtypes import DType
+from flowexec.core.types.dtypes import DType
 
 VOID, POINTER = ir.VoidType(), ir.PointerType()
 BIT, BYTE, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))

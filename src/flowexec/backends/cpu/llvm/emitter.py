@@ -12,8 +12,8 @@ from flowexec.backends.cpu.llvm.builder import BIT, Builder, filled, stored_type
 from flowexec.backends.cpu.llvm.floats import DOUBLE, Floats
 from flowexec.backends.support import computed_in
 from flowexec.compiler.spec import Operation
-from flowexec.core.dtypes import DType, name_of
-from flowexec.core.emitter import BitOperator, Comparison, Element, Shift
+from flowexec.core.ops.emitter import BitOperator, Comparison, Element, Shift
+from flowexec.core.types.dtypes import DType, name_of
 
 
 def _is_float(x: Element) -> bool:

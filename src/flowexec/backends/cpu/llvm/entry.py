@@ -17,7 +17,7 @@ from flowexec.backends.cpu.llvm.jit import PYTHON_PREFIX
 from flowexec.backends.cpu.llvm.reader import RecordReader
 from flowexec.backends.cpu.machine import Status
 from flowexec.backends.cpu.records import Input, Output
-from flowexec.core import cpython
+from flowexec.core.system import cpython
 
 
 def define_entry(module: Any, execute: Any) -> None:

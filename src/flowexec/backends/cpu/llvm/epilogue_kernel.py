@@ -25,7 +25,7 @@ from flowexec.backends.cpu.llvm.reader import RecordReader
 from flowexec.backends.cpu.llvm.storage import from_memory, load_scalar, rounded, to_memory
 from flowexec.backends.cpu.records import LANES, Address, Epilogue, Operand
 from flowexec.backends.cpu.specs import EpilogueSpec
-from flowexec.core.dtypes import DType
+from flowexec.core.types.dtypes import DType
 
 
 def define_epilogue(module: Any, spec: EpilogueSpec) -> None:

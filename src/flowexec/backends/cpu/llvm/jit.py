@@ -10,8 +10,8 @@ from typing import Any
 from llvmlite import binding
 
 from flowexec.backends.cpu.llvm.target import Target
-from flowexec.core import cpython
-from flowexec.core.dtypes import Array
+from flowexec.core.system import cpython
+from flowexec.core.types.dtypes import Array
 
 YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 # Machine code knows a function or an object of Python's by this prefix and its C name.

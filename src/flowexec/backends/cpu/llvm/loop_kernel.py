@@ -13,8 +13,8 @@ from flowexec.backends.cpu.llvm.reader import RecordReader, begin_kernel
 from flowexec.backends.cpu.llvm.tile import TILE, Row, Tile
 from flowexec.backends.cpu.records import Address, Loop, Operand
 from flowexec.compiler.spec import LoopSpec
-from flowexec.core.dtypes import DType
-from flowexec.core.lowering import Int
+from flowexec.core.ops.lowering import Int
+from flowexec.core.types.dtypes import DType
 
 
 def define_loop(module: Any, spec: LoopSpec) -> int:

@@ -23,7 +23,7 @@ from flowexec.backends.cpu.llvm.storage import from_memory
 from flowexec.backends.cpu.llvm.target import Target
 from flowexec.backends.cpu.records import LANES, MAX_ROWS_PER_TASK, TALLEST_TILE, Epilogue
 from flowexec.backends.support import computed_in
-from flowexec.core.dtypes import DType
+from flowexec.core.types.dtypes import DType
 
 
 class TaskRows:

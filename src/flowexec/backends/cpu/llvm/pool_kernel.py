@@ -16,8 +16,8 @@ from flowexec.backends.cpu.llvm.storage import from_memory
 from flowexec.backends.cpu.llvm.target import Target
 from flowexec.backends.cpu.records import Pool
 from flowexec.backends.cpu.specs import PoolSpec
-from flowexec.core.dtypes import DType
-from flowexec.core.lowering import Pooling
+from flowexec.core.ops.lowering import Pooling
+from flowexec.core.types.dtypes import DType
 
 _HEIGHT = 4
 # Of the block of results that goes to the epilogue at once.

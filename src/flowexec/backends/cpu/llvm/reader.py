@@ -7,7 +7,7 @@ from typing import Any
 
 from flowexec.backends.cpu.llvm.builder import INT64, POINTER, VOID, Builder, Word
 from flowexec.backends.cpu.records import Address
-from flowexec.core.lowering.integers import Int
+from flowexec.core.ops.lowering.integers import Int
 
 
 class RecordReader:

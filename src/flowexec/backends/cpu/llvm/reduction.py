@@ -11,7 +11,7 @@ from llvmlite import ir
 from flowexec.backends.cpu.llvm.builder import INT32, INT64, Builder, Counter, Word, filled
 from flowexec.backends.cpu.llvm.emitter import VectorEmitter
 from flowexec.backends.cpu.records import LANES
-from flowexec.core.emitter import Reduction
+from flowexec.core.ops.emitter import Reduction
 
 # The error of adding in order grows with the count, so a sum starts afresh after so many elements.
 _BLOCK = 1024

@@ -14,7 +14,7 @@ from llvmlite import ir
 from flowexec.backends.cpu.llvm import half_floats
 from flowexec.backends.cpu.llvm.builder import BYTE, INT32, Builder, Word, filled, stored_type
 from flowexec.backends.support import computed_in
-from flowexec.core.dtypes import DType, name_of
+from flowexec.core.types.dtypes import DType, name_of
 
 
 def from_memory(b: Builder, vector: Any, dtype: DType) -> Any:

@@ -31,7 +31,7 @@ from flowexec.backends.cpu.llvm.reduction import RowReduction
 from flowexec.backends.cpu.llvm.storage import from_memory, load_scalar, rounded, to_memory
 from flowexec.backends.cpu.records import LANES
 from flowexec.compiler.spec import LoopSpec, Operation
-from flowexec.core.dtypes import DType
+from flowexec.core.types.dtypes import DType
 
 TILE = 256
 # A stage ends once it has this many instructions, unless a single operation is left over.

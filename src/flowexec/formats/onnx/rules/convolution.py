@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from flowexec.core.dims import Symbolic, provably_differ
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.core.types.dims import Symbolic, provably_differ
 from flowexec.formats.onnx.rules.operands import (
     Stored,
     along,

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dtypes import DType, is_float
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.core.types import dims as d
+from flowexec.core.types.dtypes import DType, is_float
 from flowexec.formats.onnx.rules.fractions import all_as_integers, as_integers
 from flowexec.formats.onnx.rules.operands import cast, followed, is_all_zero, known_list, widened
 from flowexec.formats.onnx.rules.table import Site, rule

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, is_float
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types.dtypes import Array, is_float
 from flowexec.formats.onnx.rules.operands import (
     cast,
     product,

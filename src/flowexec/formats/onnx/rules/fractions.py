@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
-from flowexec.core.facts import MAX_FOLLOWED
+from flowexec.core.types.dtypes import Array
+from flowexec.core.types.facts import MAX_FOLLOWED
 from flowexec.formats.onnx.rules.operands import cast, known, never_negative
 from flowexec.graph.building import add_node, graph_for
 from flowexec.graph.tensor import Tensor

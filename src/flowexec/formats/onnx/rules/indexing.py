@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from flowexec.core.dtypes import is_float
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.facts import MAX_FOLLOWED
+from flowexec.core.types.dtypes import is_float
+from flowexec.core.types.facts import MAX_FOLLOWED
 from flowexec.formats.onnx.rules.operands import (
     along,
     axis_of,

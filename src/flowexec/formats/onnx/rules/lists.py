@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.core.types.dtypes import DType
 from flowexec.formats.onnx.rules.operands import Size, cast
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import DType
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.facts import Facts
-from flowexec.core.shapes import UNKNOWN, Shape, common_shape
+from flowexec.core.types.dtypes import DType
+from flowexec.core.types.facts import Facts
+from flowexec.core.types.shapes import UNKNOWN, Shape, common_shape
 from flowexec.formats.onnx.rules.lists import ANY_SHAPE, Tensors, as_tensor, like
 from flowexec.formats.onnx.rules.operands import Size, cast
 from flowexec.formats.onnx.rules.trip_counts import trip_count

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim
-from flowexec.core.dtypes import Array, DTypeLike, as_dtype, is_float
 from flowexec.core.errors import UnimplementedError
-from flowexec.core.shapes import normalize_axis, unknown_shape
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim
+from flowexec.core.types.dtypes import Array, DTypeLike, as_dtype, is_float
+from flowexec.core.types.shapes import normalize_axis, unknown_shape
 from flowexec.formats.onnx.weights import Weight
 from flowexec.graph.building import add_node, int_vector
 from flowexec.graph.positions import size_along

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import is_float
 from flowexec.core.errors import UnimplementedError
+from flowexec.core.types.dtypes import is_float
 from flowexec.formats.onnx.rules.operands import (
     cast,
     count_to,

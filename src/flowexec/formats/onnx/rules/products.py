@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowexec.core.dtypes import is_float
+from flowexec.core.types.dtypes import is_float
 from flowexec.formats.onnx.rules.operands import cast, widened
 from flowexec.formats.onnx.rules.table import rule
 from flowexec.graph.building import add_node

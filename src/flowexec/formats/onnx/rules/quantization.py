@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import Array, DType, is_float
+from flowexec.core.types.dtypes import Array, DType, is_float
 from flowexec.formats.onnx.rules.convolution import CONVOLUTION_ATTRS, convolve, in_layout
 from flowexec.formats.onnx.rules.operands import (
     Stored,

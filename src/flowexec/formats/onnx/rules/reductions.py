@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from flowexec.core.dtypes import is_float
-from flowexec.core.shapes import normalize_axis, unknown_shape
+from flowexec.core.types.dtypes import is_float
+from flowexec.core.types.shapes import normalize_axis, unknown_shape
 from flowexec.formats.onnx.rules.operands import (
     Ints,
     along,

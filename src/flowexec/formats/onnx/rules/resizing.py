@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowexec.core import dims as d
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types import dims as d
 from flowexec.formats.onnx.rules.fractions import as_integers
 from flowexec.formats.onnx.rules.operands import (
     Size,

@@ -6,10 +6,10 @@ from collections import Counter
 
 import numpy as np
 
-from flowexec.core import dims as d
-from flowexec.core.dims import Dim, Symbolic
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.shapes import normalize_axis
+from flowexec.core.types import dims as d
+from flowexec.core.types.dims import Dim, Symbolic
+from flowexec.core.types.shapes import normalize_axis
 from flowexec.formats.onnx.rules.operands import (
     Ints,
     Size,

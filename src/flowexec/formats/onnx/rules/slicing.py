@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flowexec.core.dims import Dim
+from flowexec.core.types.dims import Dim
 from flowexec.formats.onnx.rules.operands import (
     Ints,
     Size,

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import is_float
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types.dtypes import is_float
 from flowexec.formats.onnx.rules.fractions import all_as_integers
 from flowexec.formats.onnx.rules.operands import (
     cast,

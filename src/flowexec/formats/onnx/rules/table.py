@@ -13,9 +13,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from flowexec.core.dims import Symbolic
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
-from flowexec.core.shapes import Shape
+from flowexec.core.types.dims import Symbolic
+from flowexec.core.types.shapes import Shape
 from flowexec.formats.onnx.bodies import Body
 from flowexec.formats.onnx.weights import tensor_of
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import DType, is_float
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
+from flowexec.core.types.dtypes import DType, is_float
 from flowexec.formats.onnx.rules.operands import cast, larger, rank_of, shape_of, size
 from flowexec.formats.onnx.rules.padding import padded
 from flowexec.formats.onnx.rules.table import rule

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
+from flowexec.core.types.dtypes import Array
 from flowexec.formats.graph_def import limits
 from flowexec.formats.onnx.rules.features import as_rows, first_given
 from flowexec.formats.onnx.rules.operands import cast

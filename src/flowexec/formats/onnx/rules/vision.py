@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.dtypes import is_float
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.types.dtypes import is_float
 from flowexec.formats.onnx.rules.control import scan
 from flowexec.formats.onnx.rules.loops import tabulated
 from flowexec.formats.onnx.rules.operands import (

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from flowexec.core.errors import DataLossError
-from flowexec.core.files import file_error
+from flowexec.core.system.files import file_error
 from flowexec.formats.graph_def import limits
 from flowexec.formats.onnx.runtime.files import OnnxFile, parts
 

@@ -16,7 +16,7 @@ from flowexec.core.errors import (
     NotFoundError,
     OpError,
 )
-from flowexec.core.notation import message_classes
+from flowexec.core.system.notation import message_classes
 from flowexec.formats.graph_def import limits, reading
 from flowexec.formats.sources import read_file
 

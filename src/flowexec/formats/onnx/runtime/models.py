@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from flowexec.core.dtypes import canonical_name
 from flowexec.core.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -19,11 +18,12 @@ from flowexec.core.errors import (
     UnimplementedError,
     suggestion,
 )
-from flowexec.core.kernel import FunctionKernel, KernelDef
-from flowexec.core.op_def import OpDef
-from flowexec.core.recipes import RECIPES
-from flowexec.core.registry import REGISTRY
-from flowexec.core.specs import ArgDef
+from flowexec.core.ops.kernel import FunctionKernel, KernelDef
+from flowexec.core.ops.op_def import OpDef
+from flowexec.core.ops.recipes import RECIPES
+from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.ops.specs import ArgDef
+from flowexec.core.types.dtypes import canonical_name
 from flowexec.formats.onnx.runtime import sessions
 from flowexec.formats.onnx.runtime.external_data import detached
 from flowexec.formats.onnx.runtime.files import Model, OnnxFile, read_onnx

@@ -17,9 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from flowexec.core.context import current_context
-from flowexec.core.cores import thread_budget
-from flowexec.core.dtypes import Array
 from flowexec.core.errors import (
     DataLossError,
     InvalidArgumentError,
@@ -28,7 +25,10 @@ from flowexec.core.errors import (
     UnknownError,
     missing_extra,
 )
-from flowexec.core.forks import ForkAware
+from flowexec.core.ops.context import current_context
+from flowexec.core.system.cores import thread_budget
+from flowexec.core.system.forks import ForkAware
+from flowexec.core.types.dtypes import Array
 
 # By the name of ONNX Runtime's exception.
 _ERRORS: dict[str, type[OpError]] = {

@@ -15,10 +15,10 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from flowexec.core.dims import Dim, named
 from flowexec.core.errors import InvalidArgumentError, OpError
-from flowexec.core.inference import InferenceContext
-from flowexec.core.shapes import Shape
+from flowexec.core.ops.inference import InferenceContext
+from flowexec.core.types.dims import Dim, named
+from flowexec.core.types.shapes import Shape
 from flowexec.formats.onnx.runtime.files import Model, parts
 
 # As ONNX has it: an int, any text as a name, or None. An unknown rank is None for the list.

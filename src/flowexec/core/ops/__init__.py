@@ -1,0 +1,1 @@
+"""What an op is: its definition, its shape function, its kernels, and the registry of them."""

@@ -1,0 +1,187 @@
+"""How calls are limited, retried, batched and cached. Plain data: sessions hold the state."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.ops.functions import check_function
+from flowexec.core.options import check_positive_seconds, checked_count, is_real, refusal
+from flowexec.core.types.dims import Symbolic
+
+ErrorTypes: TypeAlias = type[Exception] | Iterable[type[Exception]]
+
+_PAD = 'a dict of dimension names to values, such as {"seq": 0} or {ids.shape[1]: 0}'
+
+# Of an input that a batch does not join: up to this size it is compared by content, and then by
+# its address.
+MOST_COMPARED_BYTES = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class Limit:
+    """At most `size` calls at once in a session, among all the ops that are given this object."""
+
+    size: int
+
+    def __post_init__(self) -> None:
+        checked_count("a limit", self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """Keeps the results of the `size` inputs last used, each for `ttl` seconds if that is given.
+
+    With `by_row`, each row of the inputs is an entry, and a call is given only the missing rows.
+    With `finish_within`, a call has that many seconds to fill the cache, even if its callers leave.
+    """
+
+    size: int
+    ttl: float | None = None
+    _: KW_ONLY
+    by_row: bool = False
+    finish_within: float | None = None
+
+    def __post_init__(self) -> None:
+        checked_count("a cache's size", self.size)
+        if self.ttl is not None:
+            check_positive_seconds("a cache's ttl", self.ttl)
+        if not isinstance(self.by_row, bool | np.bool_):
+            raise refusal("by_row", "True or False", self.by_row)
+        if (seconds := self.finish_within) is not None and not (
+            is_real(seconds) and 0 < seconds < math.inf
+        ):
+            raise refusal("finish_within", "a finite number of seconds, above 0", seconds)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Joins the calls of concurrent steps along their first axis, up to `max_size` rows.
+
+    A call waits `max_wait` seconds for others, or longer while the batch before it computes. `pad`
+    maps a dimension in which calls may differ, or its name, to the value that fills it out.
+    """
+
+    max_size: int = 32
+    max_wait: float = 0.002
+    pad: Mapping[Any, Any] | None = None
+
+    def __post_init__(self) -> None:
+        checked_count("max_size", self.max_size)
+        if not is_real(self.max_wait) or not 0 <= self.max_wait < math.inf:
+            raise refusal("max_wait", "a finite number of seconds, 0 or more", self.max_wait)
+        pad = {} if self.pad is None else self.pad
+        if not isinstance(pad, Mapping) or not all(map(np.isscalar, pad.values())):
+            raise refusal("pad", _PAD, pad)
+        object.__setattr__(self, "pad", {_padded(key, pad): value for key, value in pad.items()})
+
+
+def _padded(key: object, pad: object) -> str | Symbolic:
+    """Return the name of a dimension in `pad`, or the dimension itself if it is an expression."""
+    if isinstance(key, Symbolic):
+        return key.name or key
+    if isinstance(key, str):
+        return key
+    if key is None:
+        raise InvalidArgumentError(
+            "pad cannot take an unknown dimension; name it in the input's spec, or with"
+            " fx.ensure_shape"
+        )
+    raise refusal("pad", f"{_PAD} (a fixed size needs no padding)", pad)
+
+
+@dataclass(frozen=True, eq=False)
+class Policies:
+    """The policy keywords of an op, a kernel or an `fx.guarded` node, from the outside in."""
+
+    fallback: Callable[..., Any] | None
+    fallback_on: tuple[type[Exception], ...]
+    budget: float | None
+    reserve: float | None
+    cache: Cache | None
+    # A bare size is only for pure ops. An `fx.Cache` says that stale results are meant.
+    needs_purity: bool
+    retries: int
+    retry_on: tuple[type[Exception], ...]
+    batch: Batch | None
+    limit: Limit | None
+    timeout: float | None
+    # Whether the limit is an `fx.Limit` of the user's, which other ops may have too.
+    shares_limit: bool
+
+    @property
+    def takes_rows(self) -> bool:
+        """Whether the kernel may be given other rows than its node is."""
+        return self.batch is not None or (self.cache is not None and self.cache.by_row)
+
+    @property
+    def may_give_up(self) -> bool:
+        """Whether a call may be left behind while its step goes on."""
+        return (self.timeout, self.budget, self.reserve) != (None, None, None)
+
+    def if_any(self) -> Policies | None:
+        """Return them, or None if they ask for nothing."""
+        asks = any([self.cache, self.retries, self.batch, self.limit, self.timeout])
+        return self if asks or self.fallback is not None else None
+
+
+def parse_policies(
+    limit: int | Limit | None = None,
+    retries: int | None = None,
+    retry_on: ErrorTypes | None = None,
+    timeout: float | None = None,
+    fallback: Callable[..., Any] | None = None,
+    fallback_on: ErrorTypes | None = None,
+    budget: float | None = None,
+    reserve: float | None = None,
+    batch: Batch | None = None,
+    cache: int | Cache | None = None,
+) -> Policies:
+    """Return the keywords, checked."""
+    if retries is not None:
+        checked_count("retries", retries, least=0)
+    elif retry_on is not None:
+        raise InvalidArgumentError("retry_on does nothing without retries")
+    if fallback is not None:
+        check_function("fallback", fallback)
+    else:
+        for what, given in [("budget", budget), ("reserve", reserve), ("fallback_on", fallback_on)]:
+            if given is not None:
+                raise InvalidArgumentError(f"{what} does nothing without a fallback")
+    for what, seconds in [("timeout", timeout), ("budget", budget), ("reserve", reserve)]:
+        if seconds is not None:
+            check_positive_seconds(what, seconds)
+    if not isinstance(batch, Batch | None):
+        raise refusal("batch", "an fx.Batch", batch)
+    return Policies(
+        fallback=fallback,
+        fallback_on=_error_types("fallback_on", fallback_on),
+        budget=_finite(budget),
+        reserve=None if reserve is None else float(reserve),
+        cache=cache if isinstance(cache, Cache | None) else Cache(cache),
+        needs_purity=not isinstance(cache, Cache | None),
+        retries=retries or 0,
+        retry_on=_error_types("retry_on", retry_on),
+        batch=batch,
+        limit=limit if isinstance(limit, Limit | None) else Limit(limit),
+        timeout=_finite(timeout),
+        shares_limit=isinstance(limit, Limit),
+    )
+
+
+def _finite(seconds: float | None) -> float | None:
+    return None if seconds is None or seconds == math.inf else float(seconds)
+
+
+def _error_types(what: str, given: Any) -> tuple[type[Exception], ...]:
+    if given is None:
+        return (Exception,)
+    types = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in types):
+        raise refusal(what, "a subclass of Exception, or a tuple of them", given)
+    return types

@@ -1,0 +1,1 @@
+"""Helpers for the process and the machine: threads, forks, files, the cache and CPython itself."""

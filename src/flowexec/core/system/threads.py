@@ -1,0 +1,165 @@
+"""Starting threads and passing them messages, in a process that gevent may patch at any time.
+
+Once gevent has patched it, a `threading.Thread` is a greenlet. That suits a worker, whose kernel
+may use gevent's sockets. An event loop and a thread that waits in C must be *native*: asyncio
+allows one running loop on each of the system's threads, and C never yields to other greenlets.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any, Generic, Protocol, TypeVar, cast
+
+from flowexec.core.errors import ResourceExhaustedError
+
+T = TypeVar("T")
+
+_os_thread = threading.local()
+
+
+class Thread(Protocol):
+    def is_alive(self) -> bool: ...
+
+
+class Inbox(Protocol[T]):
+    """It passes one message at a time to one reader, from any thread or from a finalizer.
+
+    Only a wake-up, which is `None`, may be put while another is pending. The two may arrive as one.
+    """
+
+    def put(self, item: T) -> None: ...
+    def get(self, *, timeout: float | None = None) -> T: ...
+    def empty(self) -> bool: ...
+
+
+def is_patched_by_gevent() -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey is not None and bool(monkey.is_module_patched("threading"))
+
+
+def new_inbox() -> Inbox[Any]:
+    return _GeventInbox() if is_patched_by_gevent() else _LockInbox()
+
+
+def start_thread(
+    name: str, target: Callable[..., object], *arguments: object, needs_os_thread: bool = False
+) -> Thread:
+    """Start a daemon thread, or raise `ResourceExhaustedError`."""
+    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
+    try:
+        if not is_patched_by_gevent():
+            thread.start()
+        elif needs_os_thread:
+            return _OsThread(thread.run)
+        elif (hub := getattr(_os_thread, "home_hub", None)) is not None:
+            # A greenlet here would hold up this thread, and could not use the app's sockets.
+            hub.loop.run_callback_threadsafe(sys.modules["gevent"].spawn, thread.start)
+        else:
+            thread.start()
+    except RuntimeError as error:
+        raise ResourceExhaustedError(f"cannot start a {name} thread: {error}") from None
+    return thread
+
+
+class GreenletExecutor(Executor):
+    """The default executor of a native thread's event loop, which starts a greenlet for each call.
+
+    At exit, a `ThreadPoolExecutor` would wait for ever for greenlets of another thread.
+    """
+
+    def submit(self, fn: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(fn(*arguments, **keywords))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        future: Future[T] = Future()
+        start_thread("flowexec-executor", run)
+        return future
+
+
+class _OsThread:
+    def __init__(self, run: Callable[[], object]) -> None:
+        gevent = sys.modules["gevent"]
+        self._is_alive = True
+        home_hub = getattr(_os_thread, "home_hub", None) or gevent.get_hub()
+        gevent.monkey.get_original("_thread", "start_new_thread")(self._run, (run, home_hub))
+
+    def _run(self, run: Callable[[], object], home_hub: object) -> None:
+        _os_thread.home_hub = home_hub
+        try:
+            run()
+        finally:
+            self._is_alive = False
+
+    def is_alive(self) -> bool:
+        return self._is_alive
+
+
+class _LockInbox(Generic[T]):
+    """It waits on a bare lock, which is held while no message is pending.
+
+    `SimpleQueue.get` can wait for ever if its time runs out while its thread is preempted, or is in
+    a signal handler.
+    """
+
+    __slots__ = ("_item", "_lock")
+
+    def __init__(self) -> None:
+        self._item: T | None = None
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def put(self, item: T) -> None:
+        self._item = item
+        with contextlib.suppress(RuntimeError):  # A wake-up is pending already.
+            self._lock.release()
+
+    def get(self, *, timeout: float | None = None) -> T:
+        if not self._lock.acquire(timeout=-1 if timeout is None else timeout):
+            raise queue.Empty
+        item, self._item = self._item, None
+        return cast("T", item)
+
+    def empty(self) -> bool:
+        return self._lock.locked()
+
+
+class _GeventInbox(Generic[T]):
+    """gevent's own queues serve only the greenlets of one of the system's threads."""
+
+    def __init__(self) -> None:
+        self._items: deque[T] = deque()
+        self._reader: tuple[Any, Any] | None = None  # its hub, and the event that it waits for
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        if (reader := self._reader) is not None:
+            reader[0].loop.run_callback_threadsafe(reader[1].set)
+
+    def get(self, *, timeout: float | None = None) -> T:
+        gevent = sys.modules["gevent"]
+        # With no timer, gevent would take a wait for another thread to be a deadlock.
+        seconds = threading.TIMEOUT_MAX if timeout is None else timeout
+        self._reader = gevent.get_hub(), (event := gevent.event.Event())
+        try:
+            with gevent.Timeout(seconds, False):
+                while not self._items:
+                    event.wait()
+                    event.clear()
+        finally:
+            self._reader = None
+        if not self._items:
+            raise queue.Empty
+        return self._items.popleft()
+
+    def empty(self) -> bool:
+        return not self._items

@@ -1,0 +1,172 @@
+"""The copies that keep one owner's writes from reaching another's data."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import pickle
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowexec.core.types.dtypes import Array, DType
+
+ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
+
+
+def read_only(array: Array) -> Array:
+    """A view that cannot be written through. The flags of `array` itself are left alone."""
+    view = array.view()
+    view.setflags(False)  # type: ignore[call-arg]  # A keyword doubles the cost.
+    return view
+
+
+class _Frozen(np.ndarray[Any, Any]):
+    """The owner of memory to which no writable view exists.
+
+    Flags cannot prove that of a user's array, since a view may be older than they are. Nor can a
+    base of `bytes`: an unpickled array writes to one.
+    """
+
+
+def frozen_owner(array: Array) -> Array | None:
+    """Return the owner of an array's memory if nothing can write to it, and otherwise None."""
+    owner: object = array.base
+    while type(owner) is np.ndarray:
+        owner = owner.base
+    return owner if type(owner) is _Frozen else None
+
+
+def frozen(array: Array) -> Array:
+    """Return a dense array of the same elements that nothing can write to, copied unless it is."""
+    if frozen_owner(array) is not None and array.flags.c_contiguous and array.flags.aligned:
+        return array.view()
+    own = _Frozen(array.shape, array.dtype)
+    own[...] = array
+    own.setflags(write=False)
+    # NumPy lets the owner of a buffer be made writable again, but not a view of it.
+    return own.view(np.ndarray)
+
+
+@contextlib.contextmanager
+def filled_then_frozen(shape: Sequence[int], dtype: DType) -> Iterator[tuple[Array, Array]]:
+    """Yield an array to fill, which the caller must then drop, and a frozen view of it."""
+    own = _Frozen(shape, dtype)
+    draft = own.view(np.ndarray)
+    own.setflags(write=False)
+    yield draft, own.view(np.ndarray)
+    draft.setflags(write=False)
+
+
+def frozen_view(content: bytes | Array, dtype: DType) -> Array:
+    """Return a frozen vector over bytes that flowexec has read itself, and copy nothing."""
+    return _Frozen(len(content) // dtype.itemsize, dtype, content).view(np.ndarray)
+
+
+def _references_to_base(array: Array) -> int:
+    return sys.getrefcount(array.base)
+
+
+_ONLY_THE_VIEW = _references_to_base(np.empty(1).view())
+
+
+def snapshot_kept(outputs: list[Array], inputs: Sequence[Array]) -> None:
+    """Replace each of a kernel's read-only outputs that it could still write to with a copy.
+
+    The caller must have dropped the arrays that the kernel gave, or they count as kept.
+    """
+    for index, array in enumerate(outputs):
+        if type(array) is not np.ndarray:
+            continue
+        is_alone = _references_to_base(array) == _ONLY_THE_VIEW
+        owner: Any = array.base
+        if is_alone and type(owner) is np.ndarray and owner.base is None:
+            continue
+        if _is_writable(owner) and not any(array is x for x in inputs):
+            outputs[index] = read_only(array.copy("K"))
+        del owner  # The next output may have the same one.
+
+
+def _is_writable(owner: Any) -> bool:
+    """Whether the base of an array, or anything that it is a view of, can be written through."""
+    while owner is not None:
+        if isinstance(owner, np.ndarray):
+            if owner.flags.writeable:
+                return True
+        elif isinstance(owner, bytearray) or (isinstance(owner, memoryview) and not owner.readonly):
+            return True
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+    return False
+
+
+def holds_only_atoms(array: Array) -> bool:
+    """Whether its elements are numbers, text or None, which no one can edit."""
+    return not array.dtype.hasobject or ATOMS.issuperset(map(type, array.flat))
+
+
+def deep_copy(array: Array, data_only: bool = False) -> Array:
+    """Return an array whose objects are copies, apart from those that cannot be copied.
+
+    With `data_only`, just arrays and Python's own containers are copied. If there is nothing to
+    copy, the result is `array` itself.
+    """
+    if holds_only_atoms(array):
+        return array
+    items = array.ravel().tolist()
+    # What the containers hold is settled first, so that a connection stops none from being copied.
+    memo: dict[int, Any] = {}
+    for leaf in _leaves(items, data_only):
+        is_shared = data_only and not isinstance(leaf, np.ndarray | bytearray)
+        memo[id(leaf)] = leaf if is_shared else _copy_or_share(leaf, memo)
+    copies = [_copy_or_share(item, memo) for item in items]
+    if all(a is b for a, b in zip(items, copies, strict=True)):
+        return array
+    return read_only(np.fromiter(copies, object, len(copies)).reshape(array.shape))
+
+
+def _leaves(items: list[Any], data_only: bool) -> Iterator[Any]:
+    """Yield the objects among `items`, and in their containers, that are not containers."""
+    pending, seen = items.copy(), set()
+    while pending:
+        if type(item := pending.pop()) in ATOMS or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, dict):
+            pending += [*item, *item.values()]
+        elif isinstance(item, list | tuple | set | frozenset | deque):
+            pending += item
+        elif type(item) is np.ndarray and item.dtype == object:
+            pending += item.flat
+        elif data_only or hasattr(type(item), "__deepcopy__") or _is_resource(item):
+            yield item
+        elif dataclasses.is_dataclass(type(item)):
+            pending += [getattr(item, field.name, None) for field in dataclasses.fields(item)]
+        elif isinstance(item, types.SimpleNamespace):
+            pending += vars(item).values()
+        else:
+            yield item
+
+
+def _is_resource(item: object) -> bool:
+    """A bare object is only its identity, and a finalizer would free something twice."""
+    return type(item) is object or hasattr(type(item), "__del__")
+
+
+def _copy_or_share(item: Any, memo: dict[int, Any]) -> Any:
+    if id(item) in memo or _is_resource(item):
+        return memo.get(id(item), item)
+    if hasattr(type(item), "iloc"):  # The deep copies of pandas share the objects in their cells.
+        with contextlib.suppress(Exception):
+            return pickle.loads(pickle.dumps(item))
+    size = len(memo)
+    try:
+        return copy.deepcopy(item, memo)
+    except Exception:
+        while len(memo) > size:  # These copies may be unfinished.
+            memo.popitem()
+        return item
