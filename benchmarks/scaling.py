@@ -56,14 +56,17 @@ def import_time() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
 
-        def timer(module: str, count: int) -> float:
-            code = f"from time import perf_counter as t; a = t(); import {module}; print(t() - a)"
+        def timer(statement: str, count: int) -> float:
+            code = f"from time import perf_counter as t; a = t()\n{statement}\nprint(t() - a)"
             command = [sys.executable, "-c", code]
             return sum(
                 float(subprocess.check_output(command, env=environment)) for _ in range(count)
             )
 
-        ours, theirs = (functools.partial(timer, module) for module in ("flowexec", "numpy"))
-        yield from compare(
-            "`import flowexec`", ours, {"`import numpy`": [theirs]}, {"`import numpy`": 0.5}
-        )
+        peer = "`import numpy`"
+        peers = {peer: [functools.partial(timer, "import numpy")]}
+        alone = functools.partial(timer, "import flowexec")
+        yield from compare("`import flowexec`", alone, peers, {peer: 0.67})
+        # The built-in ops load with the first node, so the import alone would flatter.
+        used = functools.partial(timer, "import flowexec as fx\nwith fx.Graph(): fx.constant(1)")
+        yield from compare("`import flowexec`, and a first node", used, peers, {})

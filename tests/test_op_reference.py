@@ -73,8 +73,8 @@ def test_dtypes_and_fusion_are_those_of_the_kernel(op, dtypes, fuses):
 def test_a_new_family_is_found(tmp_path):
     package = shutil.copytree(Path(fx.__file__).parent, tmp_path / "flowexec")
     (package / "kernels" / "fancy_moves.py").write_text(NEW_FAMILY)
-    with (package / "__init__.py").open("a") as exports:
-        exports.write("from flowexec.kernels.fancy_moves import twirl\n__all__ += ['twirl']\n")
+    with (package / "__init__.pyi").open("a") as exports:
+        exports.write("from .kernels.fancy_moves import twirl as twirl\n")
 
     page = generate(tmp_path, PYTHONPATH=str(tmp_path))
     assert "## Fancy moves\n\n- `twirl(xs, turns=2)`: Twirl them.\n\n| Op |" in page

@@ -23,9 +23,9 @@ def packages_loaded_by(code):
     return set(done.stdout.split())
 
 
-def test_importing_and_building_load_no_package_but_numpy():
+def test_importing_and_building_load_no_large_package_but_numpy():
     code = "import flowexec as fx\nwith fx.Graph(): fx.tanh(fx.placeholder('half', [2]) + 1)"
-    assert packages_loaded_by(code) == {"flowexec", "numpy"}
+    assert packages_loaded_by(code) == {"flowexec", "lazy_loader", "numpy"}
 
 
 def test_bfloat16_loads_its_package_on_first_use():
@@ -86,5 +86,5 @@ def test_every_builder_takes_a_name_by_keyword():
 
 
 def test_an_unknown_name_is_an_attribute_error():
-    with pytest.raises(AttributeError, match="no attribute 'Sesion'"):
+    with pytest.raises(AttributeError, match="No flowexec attribute Sesion"):
         _ = fx.Sesion

@@ -75,7 +75,7 @@ def _kernel(
         constraints[attr] = constraints.get(attr, ALL) & allowed
     op, takes_strings = _text(registration.op), bool(entries["strings"])
     # A built-in kernel takes any objects, and gives them back as they were, so it keeps those.
-    is_built_in = op in REGISTRY.ops and REGISTRY.ops[op].module is None
+    is_built_in = REGISTRY.is_built_in(op)
     return KernelDef(
         op=op,
         implementation=kernel_class(runtime, registration, takes_strings),

@@ -34,8 +34,9 @@ class Registry:
         self._kernels: dict[str, dict[Hashable, list[_Version]]] = {}
         # a native library's path -> the kernels of each of its builds, with its generation
         self._libraries: dict[str, list[tuple[int, Sequence[KernelDef]]]] = {}
-        # Registers the built-in ops that are not loaded on import. `flowexec.kernels` sets it.
-        self.load_builtins: Callable[[], None] = lambda: None
+        # `flowexec.kernels` sets this to a function that registers the built-in op of a name. It is
+        # called even if the op is here, since another thread may not have added its kernel yet.
+        self.load_builtins: Callable[[str], None] = lambda name: None
 
     def add_op(self, op: OpDef) -> None:
         self.ops[op.name] = self._winner(op)
@@ -52,12 +53,17 @@ class Registry:
         return op
 
     def has_op(self, name: str) -> bool:
-        if name.startswith(BUILTIN_PREFIX):
-            self.load_builtins()
+        self.load_builtins(name)
         return name in self.ops or name in self._makers
+
+    def is_built_in(self, name: str) -> bool:
+        self.load_builtins(name)
+        return name in self.ops and self.ops[name].module is None
 
     def _winner(self, op: OpDef) -> OpDef:
         """The definition that a name should have, once `op` has been offered for it."""
+        if op.module is not None:
+            self.load_builtins(op.name)
         existing = self.ops.get(op.name)
         if existing is None or existing.module == op.module:
             return op
@@ -80,6 +86,7 @@ class Registry:
         for kernel in kernels:
             if kernel.device != "CPU":
                 continue  # It is never chosen.
+            self.load_builtins(kernel.op)
             if op := winners.get(kernel.op) or self.ops.get(kernel.op):
                 _check_fits(kernel, op)
             if rival := next(filter(kernel.competes_with, rivals), None):
@@ -96,9 +103,7 @@ class Registry:
 
     def op(self, name: str) -> OpDef:
         if isinstance(name, str):
-            if name.startswith(BUILTIN_PREFIX):
-                # Even if the op is there, another thread may not have added its kernel yet.
-                self.load_builtins()
+            self.load_builtins(name)
             if name in self.ops:
                 return self.ops[name]
             if remake := self._makers.get(name):
@@ -106,6 +111,8 @@ class Registry:
         raise NotFoundError(f"there is no op {name!r}{suggestion(str(name), self.ops)}")
 
     def add_kernel(self, kernel: KernelDef) -> None:
+        if kernel.module is not None:
+            self.load_builtins(kernel.op)
         if kernel.op in self.ops:  # A kernel may also come before its op.
             _check_fits(kernel, self.ops[kernel.op])
         slot = kernel.device, frozenset(kernel.constraints.items()), kernel.module is None
@@ -133,6 +140,7 @@ class Registry:
         return {kernel.op for kernel in kernels if kernel.module is not None}
 
     def builtin_kernel(self, op: str) -> KernelDef:
+        self.load_builtins(op)
         kernels = (versions[-1][1] for versions in list(self._kernels[op].values()))
         return next(x for x in kernels if x.module is None and x.device == "CPU")
 
