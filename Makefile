@@ -1,9 +1,15 @@
 PYTHON ?= python3
 
+# Hundreds of tests start Python, and without bytecode each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo search serve test test-gpu test-tensorflow soak sanitize lint check-dist docs notebooks bench plot accuracy clean
 
-demo: .venv/.examples
-	.venv/bin/python examples/digits_service.py
+# The demo imports a small part of what it installs, so compiling all of that would only delay it.
+.venv/.demo: PIP_FLAGS = --quiet --no-compile
+demo: .venv/.demo
+	@echo "Starting examples/digits_service.py ..."
+	@.venv/bin/python examples/digits_service.py
 
 # The query travels in the environment, so that its quotes and dollars stay text.
 QUERY ?= What happens when a step times out?
@@ -16,7 +22,7 @@ serve: .venv/.examples
 	.venv/bin/python examples/rerank_server.py
 
 test: .venv/.test
-	.venv/bin/python -m pytest $(PYTEST_ARGS)
+	.venv/bin/python -m pytest --numprocesses=auto $(PYTEST_ARGS)
 
 # For CUDA 13, pass GPU_EXTRA=gpu-cuda13.
 GPU_EXTRA ?= gpu
@@ -85,9 +91,10 @@ clean:
 
 # Each stamp records that one extra of pyproject.toml is installed.
 define install
-	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable ".[$*]"
-	touch $@
+	@echo "Installing flowexec and its '$*' extra into $(@D) ..."
+	@test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	@$(@D)/bin/python -m pip install $(PIP_FLAGS) --editable ".[$*]"
+	@touch $@
 endef
 
 .venv/.%: pyproject.toml

@@ -96,6 +96,7 @@ async def run_at_once(function: fx.CompiledFunction, batches: Sequence[Sequence[
 
 async def main(log: Path) -> None:
     images, labels = load_digits(return_X_y=True)
+    print(f"Training a small network on {len(images):,} images with scikit-learn ...\n", flush=True)
     model = fit_model(images, labels)
     batches = in_batches(range(len(images)))
 

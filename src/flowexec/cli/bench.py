@@ -15,6 +15,7 @@ import numpy as np
 
 from flowexec.cli import array_files, feeding, models, terminal
 from flowexec.core.errors import InvalidArgumentError, NotFoundError
+from flowexec.core.system import progress
 from flowexec.core.system.cores import thread_budget
 from flowexec.core.types import dims as d
 from flowexec.core.types.dtypes import Array
@@ -72,7 +73,8 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
         function = session.compile(outputs, list(feeds))
         function(*arrays)
         first_call = time.perf_counter() - start
-        seconds = _timed(lambda: function(*arrays), options.seconds)
+        with progress.shown(f"Timing calls for {options.seconds:g} s"):
+            seconds = _timed(lambda: function(*arrays), options.seconds)
         peak = _peak_bytes()  # before a trace adds to it
         traces = [Trace() for _ in range(_TRACED_CALLS)]
         for trace in traces:

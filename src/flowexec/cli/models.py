@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from flowexec.core.errors import InvalidArgumentError
+from flowexec.core.system import progress
 from flowexec.core.types.dtypes import Array
 from flowexec.formats.importing import interfaces
 from flowexec.formats.importing.outlining import Outline
@@ -95,7 +96,9 @@ def open_model(options: argparse.Namespace, outputs: Sequence[str] | None = None
         source = file_of(options.model)
         # An ONNX model that is in the cache needs no reader, and its reader is slow to import.
         if not is_onnx(head_of(source)) and reader_of(source)[0] is interfaces.read_model:
-            outline = interfaces.add_every_node(graph := Graph(), source, request, is_model=False)
+            graph = Graph()
+            with progress.shown(f"Loading {options.model!r}"):
+                outline = interfaces.add_every_node(graph, source, request, is_model=False)
             inputs, guesses = endpoints.inputs_of(graph), endpoints.likely_outputs(graph)
             return Model(graph, _by_name(inputs), _by_name(guesses), outline=outline)
     from flowexec.formats import models  # It brings in the compiler.

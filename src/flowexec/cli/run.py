@@ -10,6 +10,7 @@ import numpy as np
 
 from flowexec.cli import array_files, feeding, models, result_files, terminal
 from flowexec.core.errors import InvalidArgumentError, OpError
+from flowexec.core.system import progress
 from flowexec.core.types.dtypes import Array, is_float
 from flowexec.core.types.facts import Facts
 from flowexec.core.types.shapes import Shape
@@ -67,14 +68,15 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
         result_files.check_format(options.output, _result_shapes(model.graph, fetches, feeds))
     trace = None if options.trace is None else Trace()
     try:
-        with Session(model.graph) as session:
+        with progress.shown("Running"), Session(model.graph) as session:
             results = session.run(fetches, feeds, timeout=options.timeout, trace=trace)
     finally:
         if trace is not None and trace.steps:  # That of a failed run is the most wanted.
             trace.save(options.trace)
     if options.output is not None:
         arrays = {name: array for name, array in results.items() if array is not None}
-        result_files.write_results(options.output, arrays)
+        with progress.shown(f"Writing {options.output!r}"):
+            result_files.write_results(options.output, arrays)
     terminal.show(terminal.table(_row(*result) for result in results.items()))
 
 

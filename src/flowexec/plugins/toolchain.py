@@ -21,6 +21,7 @@ from flowexec.core.errors import (
     NotFoundError,
     UnimplementedError,
 )
+from flowexec.core.system import progress
 from flowexec.plugins import hints
 
 INCLUDE = Path(__file__).parent / "include"
@@ -77,8 +78,11 @@ def build(
     compiling, linking = _split_flags(flags)
     languages = [LANGUAGES[source.suffix] for source in sources]
     linker = CPP if CPP in languages else C
-    # Beside the output, so that the last move is atomic, and never changes a loaded file.
-    with tempfile.TemporaryDirectory(prefix=".flowexec-", dir=output.parent) as folder:
+    with (
+        progress.shown(f"Building {sources[0].name!r}"),
+        # Beside the output, so that the last move is atomic, and never changes a loaded file.
+        tempfile.TemporaryDirectory(prefix=".flowexec-", dir=output.parent) as folder,
+    ):
         objects = [Path(folder, f"{number}.o") for number in range(len(sources))]
         with ThreadPoolExecutor(1) as background:
             jobs = []
