@@ -69,6 +69,7 @@ check-dist: .venv/.lint
 docs: .venv/.test
 	.venv/bin/python scripts/op_reference.py docs/ops.md
 	.venv/bin/python scripts/model_support.py docs/models.md
+	.venv/bin/python scripts/example_model.py examples/tiny.onnx
 	.venv/bin/python scripts/readme_drawing.py docs/drawing.svg
 	.venv/bin/python scripts/public_api.py tests/public_api.txt
 

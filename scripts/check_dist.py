@@ -1,7 +1,7 @@
 """Install flowexec as its users do, and use it from outside the checkout.
 
-Each Python gets the wheel, and the last commit by its git URL. The first also gets the wheel with
-the lowest versions that pyproject.toml allows.
+Each Python gets the wheel, and the last commit by its git URL, with the extra that the README names.
+The first also gets the wheel with the lowest versions that pyproject.toml allows.
 """
 
 import argparse
@@ -20,7 +20,28 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parent.parent
 
-_NATIVE_OP = """
+EXTRA = "onnx"
+
+# The tests' helpers write a SavedModel, so that this needs no TensorFlow.
+_WRITE_SAVED_MODEL = """
+import pathlib, sys
+from support.saved_models import embedder, write
+
+write(pathlib.Path(sys.argv[1]), embedder())
+"""
+
+_MODELS = """
+import numpy as np
+import onnxruntime
+import flowexec as fx
+
+feeds = {"features": np.eye(16, dtype="float32")}
+(expected,) = onnxruntime.InferenceSession("examples/tiny.onnx").run(None, feeds)
+assert np.allclose(fx.load_model("examples/tiny.onnx")(**feeds)["logits"], expected, atol=1e-5)
+assert fx.load_model("saved")(words=["tea", "?"])["rows"].tolist() == [[1, 2], [0, 0]]
+"""
+
+_CPP_OP = """
 import sys
 import numpy as np
 import flowexec as fx
@@ -54,11 +75,15 @@ class Installation:
 
     def use(self) -> None:
         (example,) = re.findall(r"```python\n(.*?)```", read("README.md"), re.DOTALL)
+        (self.folder / "examples").mkdir()
+        shutil.copy(ROOT / "examples/tiny.onnx", self.folder / "examples")
         self.run(self.python, "-c", example)
+        run(sys.executable, "-c", _WRITE_SAVED_MODEL, self.folder / "saved", cwd=ROOT / "tests")
+        self.run(self.python, "-c", _MODELS)
         for name in ("annotated.py", "native/my_add.c", "native/my_add.cc"):
             shutil.copy(ROOT / "examples" / name, self.folder)
         self.run(self.python, "annotated.py")
-        self.run(self.python, "-c", _NATIVE_OP, "my_add.cc")
+        self.run(self.python, "-c", _CPP_OP, "my_add.cc")
         self._use_the_command_line()
 
     def check_types(self) -> None:
@@ -88,8 +113,8 @@ def read(name: str) -> str:
 
 
 def lowest_versions() -> list[str]:
-    pins = []
-    for text in tomllib.loads(read("pyproject.toml"))["project"]["dependencies"]:
+    pins, project = [], tomllib.loads(read("pyproject.toml"))["project"]
+    for text in [*project["dependencies"], *project["optional-dependencies"][EXTRA]]:
         requirement = Requirement(text)
         (floor,) = [bound.version for bound in requirement.specifier if bound.operator == ">="]
         if requirement.marker is None or requirement.marker.evaluate():
@@ -106,8 +131,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         # The wheel is built from the source archive, so that is checked too.
         run(sys.executable, "-m", "build", "--outdir", scratch)
-        (wheel,) = map(str, Path(scratch).glob("*.whl"))
-        sources = {"the wheel": [wheel], "the git URL": [f"git+{ROOT.as_uri()}"]}
+        (wheel,) = [f"{path}[{EXTRA}]" for path in Path(scratch).glob("*.whl")]
+        url = f"flowexec[{EXTRA}] @ git+{ROOT.as_uri()}"
+        sources = {"the wheel": [wheel], "the git URL": [url]}
         cases = [(python, *source) for python in pythons for source in sources.items()]
         cases.append((pythons[0], "the lowest versions", [wheel, *lowest_versions()]))
 

@@ -1,5 +1,6 @@
 """Draw the graph of the README's example, to the file named. `make docs` runs it."""
 
+import contextlib
 import linecache
 import re
 import sys
@@ -12,5 +13,6 @@ if __name__ == "__main__":
     # A node's hover text quotes the line that made it.
     linecache.cache["example"] = len(example), None, example.splitlines(keepends=True), "example"
     names = {"__name__": "__main__"}
-    exec(compile(example, "example", "exec"), names)
-    names["score"].graph.show().save(sys.argv[1])
+    with contextlib.chdir(README.parent), contextlib.redirect_stdout(None):
+        exec(compile(example, "example", "exec"), names)
+    names["classify"].show(expand="batched").save(sys.argv[1])
