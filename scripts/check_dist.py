@@ -1,6 +1,6 @@
 """Install flowexec as its users do, and use it from outside the checkout.
 
-Each Python gets the wheel, and the last commit by its git URL, with the extra that the README names.
+Each Python gets the wheel, and the last commit by its git URL, with the README's extra.
 The first also gets the wheel with the lowest versions that pyproject.toml allows.
 """
 
