@@ -53,7 +53,7 @@ sanitize: .venv/.test
 	CC="env -u LD_PRELOAD gcc $(SANITIZERS)" CXX="env -u LD_PRELOAD g++ $(SANITIZERS)" \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
-	.venv/bin/python -m pytest --capture=sys $(addprefix tests/plugins/test_,buffers.py c_api.py cpp_api.py cpp_helpers.py native_steps.py string_tensors.py threads.py) \
+	.venv/bin/python -m pytest --capture=sys $(addprefix tests/plugins/test_,buffers.py c_api.py cpp_api.py cpp_helpers.py steps.py string_tensors.py threads.py) \
 		$(addprefix tests/devices/test_,fused_rows.py gathers.py products.py)
 
 lint: .venv/.lint

@@ -48,7 +48,7 @@ def _race(
     return race(work, _on_flowexec(EXAMPLES / name, build, data), peers, targets)
 
 
-def native_chain() -> Iterator[Row]:
+def c_chain() -> Iterator[Row]:
     def build(ops: Any, x: Any) -> Any:
         total = x
         for _ in range(200):
@@ -59,7 +59,7 @@ def native_chain() -> Iterator[Row]:
     return _race(work, "my_add.cc", build, data, {TENSORFLOW: 1})
 
 
-def native_threads() -> Iterator[Row]:
+def c_threads() -> Iterator[Row]:
     queries, points = np.random.default_rng(0).random((2, 1000, 16), np.float32)
     work = "a C++ op that uses `Shard`: the nearest of 1,000 points to each of 1,000"
     return _race(work, "nearest.cc", lambda ops, x: ops.nearest(x, points), queries, {})

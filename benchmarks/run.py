@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 
 from batching import batching
-from c_ops import native_chain, native_threads
+from c_ops import c_chain, c_threads
 from chains import build_and_run, large_chain, small_chains
 from cluster import cluster
 from drawings import drawings
@@ -28,7 +28,7 @@ GROUPS = {
         *(small_chains, large_chain, mixed_ops, normalisations, perceptrons, recurrence),
         *(encoder, four_callers, new_shapes, new_process, machine_limits),
         *(side_by_side, awaited_step, small_service, batching, serving),
-        *(native_chain, native_threads, cluster),
+        *(c_chain, c_threads, cluster),
         *(build_and_run, growth, import_time, drawings),
         gpu,
     ]

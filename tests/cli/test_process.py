@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import flowexec as fx
-from support.native import flowexec_command
+from support.plugins import flowexec_command
 from support.processes import run_python
 
 COMMAND = [sys.executable, "-m", "flowexec"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from support.native import constant_op, flowexec_command
+from support.plugins import constant_op, flowexec_command
 
 calls = []
 

@@ -13,7 +13,7 @@ from onnx import numpy_helper, parser
 import flowexec as fx
 from support.clusters import compiled, tell
 from support.graph_defs import node, text_graph
-from support.native import constant_op
+from support.plugins import constant_op
 from support.processes import run_python
 from support.saved_models import embedder, write
 
@@ -129,7 +129,7 @@ def test_the_sessions_keywords_reach_the_workers(graph, client):
             session.run(fx.sqrt(y, name="root"))
 
 
-def test_a_native_library_travels_without_its_file(tmp_path, session):
+def test_a_plugin_travels_without_its_file(tmp_path, session):
     (folder := tmp_path / "gone").mkdir()
     (source := folder / "answer.c").write_text(constant_op("ClusterAnswer", 42))
     answer = fx.load_op_library(source).cluster_answer()
@@ -137,7 +137,7 @@ def test_a_native_library_travels_without_its_file(tmp_path, session):
     assert session.run(answer + 1) == 43
 
 
-def test_a_native_library_travels_with_or_without_its_shape_functions(tmp_path, session):
+def test_a_plugin_travels_with_or_without_its_shape_functions(tmp_path, session):
     untrue = (
         "TF_ShapeInferenceContextSetOutput(c, 0, TF_ShapeInferenceContextVectorFromSize(c, 3), s);"
     )

@@ -246,7 +246,7 @@ def test_a_function_from_compile_has_every_member(graph):
     assert session.compile(-x, x)(**{"in/x:0": [[1, 2]]}).tolist() == [[-1, -2]]
     with f.with_options(threads=1) as other:
         assert other([[1]], [[2]])["sum"] == [[3]]
-        assert "native" not in other.explain()
+        assert "compiled call" not in other.explain()
     assert other.session._runtime.closed
     assert not session._runtime.closed
 

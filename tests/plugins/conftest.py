@@ -4,7 +4,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.scheduler.calls.chain import ChainCall
-from support.native import SOURCES, STRICT, NativeGate
+from support.plugins import SOURCES, STRICT, SocketGate
 
 _numbers = itertools.count()
 
@@ -38,7 +38,7 @@ def eigen():
 @pytest.fixture
 def new_gate():
     gates = []
-    yield lambda: gates.append(NativeGate()) or gates[-1]
+    yield lambda: gates.append(SocketGate()) or gates[-1]
     for gate in gates:
         gate.close()
 
@@ -55,7 +55,7 @@ def scripts(monkeypatch):
 @pytest.fixture
 def op_name():
     """A name that no other test registers."""
-    return f"Native{next(_numbers)}"
+    return f"Plugin{next(_numbers)}"
 
 
 @pytest.fixture

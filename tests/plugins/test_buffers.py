@@ -1,4 +1,4 @@
-"""Who owns the memory of a native kernel's inputs and outputs, and how it is aligned."""
+"""Who owns the memory of a plugin kernel's inputs and outputs, and how it is aligned."""
 
 import asyncio
 import gc
@@ -11,7 +11,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.plugins import hosting
-from support.native import SOURCES
+from support.plugins import SOURCES
 
 SIZE = 16
 SHARED_WAYS = ["add, then set", "set, then add", "slice", "bitcast"]

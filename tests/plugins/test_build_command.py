@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import flowexec as fx
-from support.native import constant_op, flowexec_command
+from support.plugins import constant_op, flowexec_command
 from support.processes import run_python
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flowexec as fx
-from support.native import native_output
+from support.plugins import plugin_output
 
 
 def lines(report):
@@ -157,8 +157,8 @@ def test_a_kernel_speaks_first_and_then_its_shape_function(acts, session, op):
         session.run(getattr(acts, op)(x), {x: matrix})
 
 
-def test_what_native_kernels_have_made_is_not_copied(acts, session):
-    x, feed = ints(), native_output(acts, np.arange(5, dtype=np.int32))
+def test_what_plugin_kernels_have_made_is_not_copied(acts, session):
+    x, feed = ints(), plugin_output(acts, np.arange(5, dtype=np.int32))
     made = acts.c_act(x, act="increment")
     fetches = [acts.c_act(x), made, acts.c_where(x)[0], acts.c_where(made)[0]]
     session.run(fetches, {x: feed})  # This shows that the kernels keep no input.
@@ -234,7 +234,7 @@ def test_a_failed_construction_is_deleted_at_once(acts, session):
     assert session.run(kernels) == before
 
 
-def test_native_and_python_kernels_share_the_step_id(acts, session):
+def test_plugin_and_python_kernels_share_the_step_id(acts, session):
     @fx.op(outputs=["id: int64[]"])
     def python_id():
         return fx.current_context().step_id

@@ -6,7 +6,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.core.types.dtypes import NUMBERS, as_dtype
-from support.native import native_output
+from support.plugins import plugin_output
 
 
 @pytest.mark.parametrize("dtype", sorted(NUMBERS))
@@ -35,7 +35,7 @@ def test_16_bit_floats_round_as_numpy_does(cpp, session):
 
 
 def test_views_index_in_row_order_and_copy_from_shares_the_buffer(cpp, acts, session):
-    x, feed = fx.placeholder("int64"), native_output(acts, np.arange(24).reshape(2, 3, 4))
+    x, feed = fx.placeholder("int64"), plugin_output(acts, np.arange(24).reshape(2, 3, 4))
     f = session.compile(cpp.cc_views(x), [x])
     f(feed)  # This shows that the kernel keeps no input.
     transposed, sums, row = f(feed)
@@ -58,7 +58,7 @@ def test_16_bit_floats_have_limits(cpp, session, dtype):
 @pytest.mark.parametrize(("start", "stop"), [(1, 3), (0, 4), (2, 2), (4, 4)])
 def test_slices_share_the_buffer(cpp, acts, session, start, stop):
     x = fx.placeholder("int32")
-    feed = native_output(acts, np.arange(24, dtype=np.int32).reshape(4, 2, 3))
+    feed = plugin_output(acts, np.arange(24, dtype=np.int32).reshape(4, 2, 3))
     f = session.compile(cpp.cc_rows(x, [start, stop]), [x])
     f(feed)  # This shows that the kernel keeps no input.
     rows, last, sizes = f(feed)

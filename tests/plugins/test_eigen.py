@@ -9,7 +9,7 @@ import pytest
 import flowexec as fx
 from flowexec.core.types.dtypes import as_dtype
 from flowexec.plugins import toolchain
-from support.native import SOURCES, flowexec_command
+from support.plugins import SOURCES, flowexec_command
 
 INCLUDES = '#include "tensorflow/core/framework/op_kernel.h"\nusing namespace tensorflow;\n'
 

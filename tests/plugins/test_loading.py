@@ -10,7 +10,7 @@ import pytest
 import flowexec as fx
 from flowexec.plugins.cache import built_library
 from flowexec.plugins.loading import _snake_case
-from support.native import SOURCES, constant_op
+from support.plugins import SOURCES, constant_op
 from support.processes import run_python
 
 

@@ -6,8 +6,8 @@ import pytest
 import flowexec as fx
 from support import saved_models
 from support.graph_defs import FLOAT, function, node, placeholder, text_graph
-from support.native import constant_op
 from support.onnx_models import Fed, loaded, one_node, parsed
+from support.plugins import constant_op
 
 X = np.float32([[1, 2], [3, 4]])
 

@@ -10,7 +10,7 @@ import pytest
 import flowexec as fx
 from flowexec.backends.cpu import threads as compiled_threads
 from flowexec.core.system.cores import BUSY, thread_budget
-from support.native import SOURCES, STRICT
+from support.plugins import SOURCES, STRICT
 from support.processes import run_python
 
 needs_two_threads = pytest.mark.skipif(thread_budget() < 2, reason="needs two cores")

@@ -7,7 +7,7 @@ import pytest
 
 import flowexec as fx
 from flowexec.plugins.cache import built_library
-from support.native import SOURCES, STRICT
+from support.plugins import SOURCES, STRICT
 from support.processes import run_python
 
 SOURCE = SOURCES / "helpers.cc"

@@ -148,7 +148,7 @@ async def test_steps_that_wait_time_out_or_are_cancelled_end_their_spans(graph, 
         first = await begun(session, y, {x: [1]})
         await held.call(0)
         with pytest.raises(fx.DeadlineExceededError):
-            await in_thread(session.run, y, {x: [1]}, timeout=0.01)
+            await in_thread(session.run, y, {x: [1]}, timeout=0.3)
         await cancel(first)
     assert otel.points("step.failures") == {
         ("CANCELLED", "step"): 1,

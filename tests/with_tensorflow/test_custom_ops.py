@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 import flowexec as fx
-from support.native import EXAMPLES
+from support.plugins import EXAMPLES
 
 
 def test_a_saved_model_runs_its_custom_op(tmp_path):

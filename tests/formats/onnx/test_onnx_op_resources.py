@@ -42,7 +42,7 @@ def open_sessions():
 
 
 @pytest.mark.parametrize(("cores", "told", "threads"), [(8, "3", 3), (2, "", 2), (1, "4", 1)])
-def test_a_model_has_as_many_threads_as_native_code(tmp_path, monkeypatch, cores, told, threads):
+def test_a_model_has_as_many_threads_as_compiled_code(tmp_path, monkeypatch, cores, told, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", told)

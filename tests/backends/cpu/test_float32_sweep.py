@@ -1,4 +1,4 @@
-"""The commonest native functions, at evenly spaced bit patterns over all of float32."""
+"""The commonest compiled functions, at evenly spaced bit patterns over all of float32."""
 
 import numpy as np
 import pytest

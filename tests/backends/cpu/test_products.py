@@ -1,4 +1,4 @@
-"""Native matrix products, convolutions and poolings, against `optimize=False`."""
+"""Compiled matrix products, convolutions and poolings, against `optimize=False`."""
 
 import functools
 import gc
@@ -75,7 +75,7 @@ def test_the_error_of_the_longest_sum(session, fallbacks, rng):
 @pytest.mark.parametrize(
     ("a", "b"), [((2, 20_000), (20_000, 16)), ((2000, 100), (100, 1)), ((1, 400), (400, 400))]
 )
-def test_what_blas_does_better_is_left_to_it_and_the_rest_stays_native(fallbacks, rng, a, b):
+def test_what_blas_does_better_is_left_to_it_and_the_rest_stays_compiled(fallbacks, rng, a, b):
     assert_agree(lambda x, y: fx.abs(fx.abs(x) @ y), whole_numbers(rng, a), whole_numbers(rng, b))
     assert fallbacks == [["MatMul"]]
 

@@ -1,4 +1,4 @@
-"""What a step promises, with native kernels in it."""
+"""What a step promises, with plugin kernels in it."""
 
 import asyncio
 import gc
@@ -12,7 +12,7 @@ import pytest
 
 import flowexec as fx
 from support.gates import Gate, Signal
-from support.native import SOURCES, native_output
+from support.plugins import SOURCES, plugin_output
 from support.processes import run_python
 
 
@@ -68,7 +68,7 @@ async def test_a_cheap_kernel_that_holds_the_loop_is_named(cpp, session, monkeyp
 async def test_a_cancelled_call_keeps_its_kernel_and_inputs_until_it_ends(
     acts, graph, new_gate, op
 ):
-    gate, x, feed = new_gate(), fx.placeholder("int32", [2]), native_output(acts, np.int32([1, 2]))
+    gate, x, feed = new_gate(), fx.placeholder("int32", [2]), plugin_output(acts, np.int32([1, 2]))
     waiting = getattr(acts, op)(x, gate=gate.descriptor, act="increment")
     kernels, freed = acts.c_observe()[0], threading.Event()
     weakref.finalize(feed.base, freed.set)
@@ -128,7 +128,7 @@ def test_many_threads_share_a_session(acts, session):
     assert list(results) == list(range(2, 402))
 
 
-def test_native_ops_are_neither_folded_nor_merged(acts, session):
+def test_plugin_ops_are_neither_folded_nor_merged(acts, session):
     f = session.compile([acts.c_act([1], name="a"), acts.c_act([1], name="b")])
     assert f.explain().count("chain of native C or C++ kernels") == 2
 

@@ -1,4 +1,4 @@
-"""The digits example, against its real server, client, log file and native loops."""
+"""The digits example, against its real server, client, log file and compiled loops."""
 
 import os
 import socket
@@ -102,12 +102,12 @@ async def test_closing_the_session_ends_the_log_thread(session):
     assert log_threads() == []
 
 
-async def test_the_network_of_every_step_runs_as_native_code(session):
+async def test_the_network_of_every_step_runs_as_compiled_code(session):
     recognise, trace = session.compile("digits", ["ids"]), fx.Trace()
     for batch in BATCHES:
         await recognise.run_async(batch, trace=trace)
-    native = ["Cast Sub RealDiv", "MatMul AddV2 Relu", "MatMul", "AddV2 Softmax"]
-    assert [[x.op for x in step.spans[-5:-1]] for step in trace.steps] == [native] * len(BATCHES)
+    compiled = ["Cast Sub RealDiv", "MatMul AddV2 Relu", "MatMul", "AddV2 Softmax"]
+    assert [[x.op for x in step.spans[-5:-1]] for step in trace.steps] == [compiled] * len(BATCHES)
 
 
 async def test_the_demo_fails_if_a_prediction_differs(monkeypatch, log):

@@ -25,7 +25,7 @@ from rerank_store import create_store, made_up_passages
 from support.gates import Signal
 from support.tiny_encoder import embed_in_numpy, write_model
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 WORDS = ["a", "tea", "pot", "on", "rail", "is", "late"]
 PASSAGES = [" ".join(np.random.default_rng(i).choice(WORDS, 1 + i % 9)) for i in range(400)]
 

@@ -12,7 +12,7 @@ import pytest
 import flowexec as fx
 from flowexec.scheduler.watching.spans import STOPPED
 from support.gates import STYLES, Gate
-from support.native import SOURCES
+from support.plugins import SOURCES
 
 
 @pytest.fixture
@@ -154,7 +154,7 @@ def test_a_cheap_input_that_is_made_late_is_not_critical(session, clock):
     assert marks == [("slow", True), ("late", False), ("sum", True), ("last", True)]
 
 
-def test_each_node_of_a_native_chain_has_its_span(session):
+def test_each_node_of_a_plugin_chain_has_its_span(session):
     acts, trace = fx.load_op_library(SOURCES / "acts.c"), fx.Trace()
     session.run(acts.c_act(acts.c_act([1], name="a"), name="b"), trace=trace)
     assert [(x.name, x.output_shapes) for x in trace.spans] == [("a", [(1,)]), ("b", [(1,)])]

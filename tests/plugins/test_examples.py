@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.native import EXAMPLES
+from support.plugins import EXAMPLES
 from support.processes import run_python
 
 
@@ -53,7 +53,7 @@ def test_bitcast_agrees_with_the_built_in_kernel_and_replaces_it():
 
         built_in = list(outcomes())
         fx.load_op_library({str(EXAMPLES / "bitcast.c")!r})
-        with fx.Graph() as g:  # A native kernel is given the output of another without a copy.
+        with fx.Graph() as g:  # A plugin kernel is given the output of another without a copy.
             raw = fx.Session(g).run(fx.bitcast(raw, "int8"))
         print(list(outcomes()) == built_in, 100 < built_in.count("refused") < 400)
         with fx.Graph() as g:

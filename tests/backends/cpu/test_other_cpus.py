@@ -18,9 +18,9 @@ from support.ops import raw
 
 HERE = Path(__file__).parent
 # Parts that take about as long, to run side by side.
-NATIVE_TESTS = (
+BASELINE_TESTS = (
     ["fusion_rules", "products"],
-    ["native_calls", "native_loops", "native_reductions", "order_of_arithmetic"],
+    ["calls", "loops", "reductions", "order_of_arithmetic"],
     ["narrow_dtypes", "attention", "forests"],
 )
 # These start a process of their own, which would generate code for this CPU once more.
@@ -37,9 +37,9 @@ def run_for_baseline(names):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
 @pytest.mark.timeout(600)
-def test_the_native_tests_pass_on_baseline_x86_64():
+def test_the_tests_of_compiled_code_pass_on_baseline_x86_64():
     with ThreadPoolExecutor() as pool:
-        for done in pool.map(run_for_baseline, NATIVE_TESTS):
+        for done in pool.map(run_for_baseline, BASELINE_TESTS):
             assert done.returncode == 0, done.stdout[-3000:]
             assert "code for x86-64: panels of 32 bytes" in done.stdout
 

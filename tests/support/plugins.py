@@ -13,8 +13,8 @@ EXAMPLES = Path(__file__).parent.parent.parent / "examples" / "native"
 STRICT = ["-O0", "-Wall", "-Wextra", "-Werror"]
 
 
-class NativeGate:
-    """A socket at which a native kernel says that it has arrived, and waits to be let through."""
+class SocketGate:
+    """A socket at which a plugin kernel says that it has arrived, and waits to be let through."""
 
     def __init__(self):
         self._ours, theirs = socket.socketpair()
@@ -32,8 +32,8 @@ class NativeGate:
         self._ours.close()
 
 
-def native_output(acts, array):
-    """`array` as the output of a native kernel, which another is given without a copy."""
+def plugin_output(acts, array):
+    """`array` as the output of a plugin kernel, which another is given without a copy."""
     with fx.Graph() as graph, fx.Session(graph) as session:
         words = session.run(acts.c_act(array.reshape(-1).view("int32")))
     return words.view(array.dtype).reshape(array.shape)

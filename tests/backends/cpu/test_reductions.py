@@ -1,4 +1,4 @@
-"""Reductions in native code: of rows within loops, and of other axes as poolings."""
+"""Reductions in compiled code: of rows within loops, and of other axes as poolings."""
 
 import itertools
 
