@@ -1,4 +1,4 @@
-"""Opening the files that a model names, none of which may lie outside its folder."""
+"""Open the files that a model refers to, and refuse any that lies outside the model's folder."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from flowexec.formats.sources import LFS_POINTER, refuse_lfs_pointer
 
 
 class Folder:
-    """The folder of `model_file`, which is None for a model that was given as bytes."""
+    """The folder that holds `model_file`. A model given as bytes has None, and can open no file."""
 
     def __init__(self, model_file: Path | None) -> None:
         self._root = model_file and Path(os.path.realpath(model_file.parent))
-        # In Hugging Face's cache, each file of a model is a link into one folder of this name.
+        # In Hugging Face's cache, each file of a model is a link into a folder named "blobs".
         store = model_file and Path(os.path.realpath(model_file)).parent
         self._store = store if store and store.name == "blobs" else None
 
@@ -28,7 +28,10 @@ class Folder:
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[tuple[BinaryIO, int]]:
-        """Yield a file and its size. `name` is relative to the folder, or is from `path_of`."""
+        """Yield an open file and its size.
+
+        `name` is either relative to the folder or a result of `path_of`.
+        """
         try:
             with recorded(self._opened(name), name) as file:
                 refuse_lfs_pointer(file.read(len(LFS_POINTER)), f"its file {self._shown(name)!r}")
@@ -36,7 +39,8 @@ class Folder:
                 file.seek(0)
                 yield file, size
         except OpError:
-            note_unrepeatable()  # The reader may carry on without a file that is there next time.
+            # The reader may carry on without this file, which a later load might find.
+            note_unrepeatable()
             raise
 
     def read(self, name: str) -> bytes:
@@ -44,6 +48,7 @@ class Folder:
             return file.read()
 
     def _shown(self, name: str) -> str:
+        """Return `name` relative to the folder, for an error message."""
         return name.removeprefix(os.path.join(self._root or "", ""))
 
     def _opened(self, name: str) -> BinaryIO:
@@ -55,7 +60,7 @@ class Folder:
         try:
             path = Path(os.path.realpath(self._root / name))
             self._require_inside(Path(os.path.normpath(self._root / name)), path, shown)
-            if path.exists() and not path.is_file():  # To open a pipe would be to wait for ever.
+            if path.exists() and not path.is_file():  # Opening a pipe could block for ever.
                 raise InvalidArgumentError(f"its {shown!r} is not a plain file")
             return path.open("rb")
         except (OSError, ValueError) as error:
@@ -64,6 +69,7 @@ class Folder:
             raise kind(f"its file {shown!r} cannot be read: {why}") from None
 
     def _require_inside(self, written: Path, real: Path, shown: str) -> None:
+        """Raise if a path leaves the folder, either as it is written or once links are resolved."""
         assert self._root is not None
         if not written.is_relative_to(self._root):
             raise PermissionDeniedError(f"it names the file {shown!r}, which is outside its folder")

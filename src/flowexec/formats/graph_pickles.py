@@ -1,8 +1,9 @@
-"""A model's graph as a pickle for the cache, with all that inference found and without its weights.
+"""Pickle a model's graph for the cache, with its inferred shapes and without its weights.
 
-What belongs to one process is left out, and is supplied by the process that loads it: the ops, the
-user's line, the registry's generation and the hidden names of unknown sizes. Nodes are pickled in
-the order that they were added, so each finds its inputs already written and the stack stays flat.
+The pickle leaves out whatever belongs to one process, and the process that loads it supplies its
+own: the ops, the user's source line, the registry's generation and the hidden names of unknown
+sizes. Nodes are pickled in the order in which they were added, so each node's inputs are already
+written and pickling does not recurse through the graph.
 """
 
 from __future__ import annotations
@@ -33,10 +34,12 @@ from flowexec.graph.node import Node, Origin
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
 
-# Constants that are no range of a file go into the pickle, and so are in memory twice for a moment.
+# A constant that cannot be reread from a file goes into the pickle, and so is briefly in memory
+# twice. This limits the total size of such constants.
 MAX_INLINE_BYTES = 4 << 20
 
-# Only these are pickled as they are. Any other object may have an identity or a state of its own.
+# Only these types are pickled by the default protocol. An object of any other type may have an
+# identity or a state that a copy would lose.
 _PLAIN_TYPES = {Endpoints, Facts, ListFacts, NameTable, ScopeTable, Shape, Signature, SourceLine}
 _PLAIN_TYPES |= {Floor, Origin, Ramp, Tensor, Unplaced, complex, type, type(frozen)}
 
@@ -50,6 +53,8 @@ class Weight(NamedTuple):
 
 
 class PickledGraph(NamedTuple):
+    """A pickle, and the ops, weights and unknown sizes that its loader must supply."""
+
     content: bytes
     ops: list[str]
     weights: list[Weight]
@@ -57,14 +62,16 @@ class PickledGraph(NamedTuple):
 
 
 class _Supplied(NamedTuple):
-    """Stands in a pickle for something that the loading process supplies."""
+    """A marker in a pickle for an object that the loading process supplies."""
 
     kind: str
     key: object = None
 
 
 def pickle_graph(graph: Graph, signature: Signature, recording: Recording) -> PickledGraph | None:
-    """Return None if the graph holds what no other process could make, such as a stand-in."""
+    """Pickle a graph, or return None if it holds an object that cannot be cached, such as a
+    stand-in.
+    """
     pickler = _Pickler(file := io.BytesIO(), recording)
     try:
         with collector_paused():
@@ -77,7 +84,7 @@ def pickle_graph(graph: Graph, signature: Signature, recording: Recording) -> Pi
 
 
 def unpickle_graph(pickled: PickledGraph, weights: list[Array]) -> tuple[Graph, Signature]:
-    """Make the graph again, given an array for each of `pickled.weights`."""
+    """Rebuild a graph and its signature, given an array for each of `pickled.weights`."""
     supplied: dict[tuple[str, object], object] = {("op", x): REGISTRY.op(x) for x in pickled.ops}
     supplied |= {("weight", index): array for index, array in enumerate(weights)}
     # The new names sort as the old ones did, so each expression stays in its canonical form.
@@ -116,7 +123,7 @@ class _Pickler(pickle.Pickler):
         if kind is np.ndarray:
             return self._reduce_array(value)
         if isinstance(value, np.dtype) and name_of(value) in ALL and value.isnative:
-            return as_dtype, (name_of(value),)  # Fast paths know a dtype by its identity.
+            return as_dtype, (name_of(value),)  # Fast paths compare dtypes by identity.
         if isinstance(value, np.number | np.bool_):
             return _scalar, (value.tobytes(), value.dtype)
         if kind is OpDef and _is_built_in(value):
@@ -128,12 +135,16 @@ class _Pickler(pickle.Pickler):
         raise pickle.PicklingError(f"a {kind.__name__} is not kept")
 
     def _atom(self, atom: str) -> object:
+        """Return one factor of a symbolic size, with a marker in place of a hidden name."""
         if isinstance(atom, Compound) or not dims.is_unknown(dims.named(atom)):
             return atom
         self.unknowns.add(atom)
         return _Supplied("unknown", atom)
 
     def _reduce_array(self, array: Array) -> Any:
+        """Pickle an array as a reference to the model's files if possible, and otherwise by
+        value.
+        """
         is_frozen = frozen_owner(array) is not None
         if is_frozen and (place := self._recording.place_of(array)):
             self.weights.append(Weight(place, name_of(array.dtype), array.shape))
@@ -157,12 +168,13 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        supplied = self._supplied  # A function that held `self` would keep the pickle in a cycle.
+        # A closure over `self` would keep the pickle alive in a reference cycle.
+        supplied = self._supplied
         return (lambda *key: supplied[key]) if found is _supplied else found
 
 
 def _supplied(kind: str, key: object) -> object:
-    """Mark a place in a pickle. `_Unpickler` puts its own function in place of this one."""
+    """Mark a supplied object in a pickle. `_Unpickler` replaces this function with a lookup."""
     raise pickle.UnpicklingError("only unpickle_graph can load this")
 
 

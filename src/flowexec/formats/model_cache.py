@@ -1,8 +1,9 @@
-"""Keeping converted models in the cache, so that a later load needs no reader and no inference.
+"""Cache converted models, so that a later load needs neither a reader nor shape inference.
 
-An entry is found by the model's path, and lists the spans of its files that the reader got. A load
-reads those spans again, and uses the entry only if each has the same digest. The weights are the
-very bytes that were checked, so no change to a file can come between the check and the use.
+A cache entry is keyed by the model's path, and lists the spans of the files that the reader read. A
+later load rereads those spans, and uses the entry only if every digest still matches. The weights
+are made from the same bytes that were checked, so a file cannot change between the check and the
+use.
 """
 
 from __future__ import annotations
@@ -36,12 +37,15 @@ from flowexec.graph.graph import Graph
 
 Converted: TypeAlias = tuple[Graph, Signature]
 
-# The libraries that readers use, and those of the kernels that a SavedModel's initialiser may run.
+# An upgrade of one of these libraries invalidates the cache. They are used by the readers, or by
+# the kernels that a SavedModel's initialiser may run.
 _LIBRARIES = "onnx protobuf ml_dtypes google_crc32c cramjam google_re2 pyfarmhash siphash24 xxhash"
 _INSTALLED = rf"({_LIBRARIES.replace(' ', '|')})[-_].*\.(dist|egg)-info"
 
 
 class _Entry(NamedTuple):
+    """A cached model: the graph, and the hash seed, file sizes and spans that validate it."""
+
     seed: int
     sizes: dict[str | None, int]
     spans: list[Span]
@@ -51,7 +55,7 @@ class _Entry(NamedTuple):
 def load_or_convert(
     file: Source, request: Request, convert: Callable[[Source, Request], Converted]
 ) -> Converted:
-    """Return what `convert(file, request)` gives, from the cache if the model is unchanged."""
+    """Return the result of `convert(file, request)`, from the cache if the model is unchanged."""
     if (key := _key(file, request)) is None:
         return convert(file, request)
     if found := _load(key, file):
@@ -67,11 +71,14 @@ def load_or_convert(
 
 
 def _key(file: Source, request: Request) -> str | None:
-    """Return all that shapes the graph apart from the files' content, or None if no text can."""
+    """Return a cache key, or None if this load cannot be cached.
+
+    The key covers everything that affects the graph, apart from the content of the files.
+    """
     if (origin := _origin(file)) is None or (shapes := _shapes(request)) is None:
         return None
-    # A user's op or kernel may take the place of ours, though not under a name like `module.f`.
-    # A load that does use one is never kept, so their names are enough.
+    # A user's op or kernel may override a built-in one, unless its name has the form `module.f`. A
+    # load that uses a user's code is never cached, so the key needs only the names.
     users = REGISTRY.users_ops(), REGISTRY.ops_with_users_kernels()
     rivals = [
         sorted(x for x in names if "." not in x.removeprefix(BUILTIN_PREFIX)) for names in users
@@ -82,6 +89,9 @@ def _key(file: Source, request: Request) -> str | None:
 
 
 def _origin(file: Source) -> object:
+    """Return the part of the key that identifies the model, or None if it is not a plain file or
+    bytes.
+    """
     if isinstance(file, bytes | bytearray | memoryview):
         return digest_of(bytes(file), 0)
     if not isinstance(file, str | os.PathLike) or not os.path.isfile(file):
@@ -92,6 +102,9 @@ def _origin(file: Source) -> object:
 
 
 def _shapes(request: Request) -> object:
+    """Return the part of the key for the requested shapes, or None if they cannot be part of a
+    key.
+    """
     shapes = []
     for name, given in request.shapes.items():
         # An iterator can be read only once, and the reader says what is wrong with a bad shape.
@@ -107,7 +120,10 @@ def _shapes(request: Request) -> object:
 
 
 def _library_versions() -> list[str]:
-    """Return the names of their metadata folders, as `importlib.metadata` is slow to import."""
+    """Return the names of the libraries' metadata folders, which contain their versions.
+
+    This avoids `importlib.metadata`, which is slow to import.
+    """
     names: list[str] = []
     pattern = re.compile(_INSTALLED, re.IGNORECASE)
     for folder in sys.path:
@@ -117,6 +133,7 @@ def _library_versions() -> list[str]:
 
 
 def _load(key: str, file: Source) -> Converted | None:
+    """Return the cached graph, or None if there is no entry or the files have changed."""
     if (content := cache.load(key)) is None:
         return None
     entry: _Entry = pickle.loads(content)
@@ -152,7 +169,7 @@ def _read_weights(entry: _Entry, file: Source) -> list[Array] | None:
 
 
 def _open(file: Source, name: str | None, stack: contextlib.ExitStack) -> BinaryIO:
-    """Open a file as its reader did, so that the same files are refused."""
+    """Open a file in the way that the reader did, so that the same files are refused."""
     if name is None:
         return stack.enter_context(open_source(file))
     folder = Folder(Path(file) if isinstance(file, str | os.PathLike) else None)

@@ -1,4 +1,4 @@
-"""`fx.load_model`: a model of any format as a function."""
+"""This module implements `fx.load_model`, which opens a model of any format as a function."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ def load_model(
 
     The function takes the model's inputs and returns a dict of its outputs. `shapes` replaces the
     shapes of inputs, as in `{"x": ["batch", 3]}`. `outputs` picks tensors by name, and `signature`
-    picks one of a SavedModel's.
+    picks one of a SavedModel's signatures.
     """
     request = _request(signature, shapes, outputs)
     definition = open_model(path_or_bytes, request)
     if not (reasons := _obstacles(definition)):
         return CompiledFunction(definition)
-    del definition  # Its weights need not be in memory beside those of the next attempt.
+    del definition  # Free the weights before the model is loaded a second time.
     is_misfit = bool(shapes) and _runs_with_own_shapes(path_or_bytes, request)
     with naming(path_or_bytes, "load"):
         if is_misfit:
@@ -51,14 +51,17 @@ def load_model(
 
 
 def _obstacles(definition: Definition) -> list[str]:
-    """Return a line for each reason why nodes that the outputs need cannot run."""
+    """Return a line of text for each reason why a node that the outputs need cannot run."""
     needed = nodes_needed_by(definition.tensors, [], set(definition.inputs.values()))
     return list(reasons_by_op(list(obstacles_among(needed))))
 
 
 def _runs_with_own_shapes(source: Source, request: Request) -> bool:
+    """Return whether the model can run with the shapes in its file, instead of the requested
+    ones.
+    """
     if isinstance(source, str | os.PathLike) and Path(source).is_fifo():
-        return False  # It cannot be read twice.
+        return False  # A pipe cannot be read twice.
     try:
         return not _obstacles(open_model(source, dataclasses.replace(request, shapes={})))
     except OpError:
@@ -83,6 +86,7 @@ def _convert(file: Source, request: Request) -> tuple[Graph, Signature]:
 
 
 def _request(signature: Any, shapes: Any, outputs: Any) -> Request:
+    """Check the arguments of `load_model`, and return them as a `Request`."""
     if not isinstance(signature, str | None):
         raise InvalidArgumentError(f"signature is a name, not {signature!r}")
     if not isinstance(shapes, Mapping | None):

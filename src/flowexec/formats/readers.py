@@ -1,4 +1,4 @@
-"""Choosing the reader for a model. Each is imported only when a model needs it."""
+"""Choose the reader for a model. Each reader is imported only when a model needs it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Reader = Callable[[Source, Request], Signature]
 
 
 def reader_of(source: Source) -> tuple[Reader, Source]:
-    """Tell a model's format from its content. Return its reader, and the file for that to read."""
+    """Detect a model's format from its content, and return the reader and the file to give it."""
     source = file_of(source)
     head = head_of(source)
     if recognising.is_onnx(head):
@@ -25,7 +25,7 @@ def reader_of(source: Source) -> tuple[Reader, Source]:
         except ImportError as error:
             raise missing_extra("onnx", "a package", error) from None
         return read_model, source
-    # A SavedModel may leave out its version, and then only its name tells it from a GraphDef.
+    # A SavedModel may omit its version. Then only the file's name distinguishes it from a GraphDef.
     is_named = isinstance(source, str | os.PathLike) and Path(source).name == "saved_model.pb"
     if recognising.is_saved_model(head) or (is_named and head.startswith(b"\x12")):
         from flowexec.formats.saved_model import importing
@@ -42,7 +42,8 @@ def file_of(source: Source) -> Source:
         return source
     if os.path.isdir(source):
         return _file_in(Path(source))
-    return source if os.path.isfile(source) else read_file(Path(source))  # such as a pipe
+    # The latter reads a pipe or a device into memory.
+    return source if os.path.isfile(source) else read_file(Path(source))
 
 
 def head_of(source: Source) -> bytes:
@@ -56,6 +57,9 @@ def head_of(source: Source) -> bytes:
 
 
 def _file_in(folder: Path) -> Path:
+    """Return the main file of the SavedModel in `folder`, or raise an error that says what is
+    there.
+    """
     if file := saved_model_in(folder):
         return file
     try:

@@ -1,4 +1,6 @@
-"""Telling from its first bytes what a file is, and saying what to do with one that is no model."""
+"""Recognise a file's format from its first bytes, and advise on the formats that cannot be
+loaded.
+"""
 
 from __future__ import annotations
 
@@ -35,17 +37,19 @@ _TEXT_SAVED_MODEL = rb"(?:\xef\xbb\xbf)?(?:\s|#.*)*+(?:saved_model_schema_versio
 
 
 def other_format(head: bytes) -> str | None:
-    """Return what a file is and how to export it, if it is of a format that is never loaded."""
+    """Return advice on exporting a file whose format cannot be loaded, or None for any other
+    file.
+    """
     return next((x for key, x in _OTHER_FORMATS.items() if re.match(key, head, re.DOTALL)), None)
 
 
 def is_onnx(head: bytes) -> bool:
-    """An ONNX file opens with its IR version, which is 3 or more."""
+    """Return whether a file starts as an ONNX model does, with an IR version of 3 or more."""
     return bool(re.match(rb"\x08[\x03-\x7f]", head)) and not other_format(head)
 
 
 def is_saved_model(head: bytes) -> bool:
-    """A binary one opens with its schema's version, which is 1."""
+    """Return whether a file is a SavedModel. The binary form starts with a schema version of 1."""
     return (head.startswith(b"\x08\x01") and not other_format(head)) or is_text_saved_model(head)
 
 

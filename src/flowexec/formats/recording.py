@@ -1,7 +1,8 @@
-"""Recording the bytes that a reader gets from a model's files.
+"""Record which bytes a reader reads from a model's files, so that the cache can validate them.
 
-A converted graph follows from the files' sizes and from the bytes that were read. Each byte is
-hashed as the reader gets it, so the record is true even of a file that changes during the load.
+A converted graph depends only on the sizes of the files and on the bytes that were read. The bytes
+are hashed as the reader receives them, so the record is accurate even if a file changes during the
+load.
 """
 
 from __future__ import annotations
@@ -18,13 +19,16 @@ import xxhash
 from flowexec.core.types.dtypes import Array
 from flowexec.core.types.ownership import frozen_owner
 
-# A read of this size may be a weight, so it is a span by itself. Smaller ones are joined.
+# A read of at least this size may be a weight, so it gets a span of its own. Adjacent smaller reads
+# are merged into one span.
 WEIGHT_BYTES = 1024
 _MOST_JOINED_BYTES = 1 << 20
 
 
 class Span(NamedTuple):
-    """A range of a file. `file` is a name in the model's folder, or None for the model's own."""
+    """A range of bytes in a file. `file` is a name in the model's folder, or None for the main
+    file.
+    """
 
     file: str | None
     offset: int
@@ -33,7 +37,7 @@ class Span(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where the elements of a weight lie in a span. `strides` is None if they fill it in order."""
+    """The location of a weight within a span. `strides` is None if the weight is the whole span."""
 
     span: Span
     offset: int = 0
@@ -41,7 +45,7 @@ class Place(NamedTuple):
 
 
 class Recording:
-    """What one load has read. It is not `is_repeatable` if more than that shaped the graph."""
+    """The reads of one load. `is_repeatable` is false if anything else affected the graph."""
 
     def __init__(self) -> None:
         # The hash is not cryptographic. A secret seed keeps anyone from planning a collision.
@@ -51,7 +55,7 @@ class Recording:
         self.is_repeatable = True
         self.open_files: set[_RecordedFile] = set()
         self._by_digest: dict[bytes, Span] = {}
-        # By the digest, shape and item size of a weight whose elements a rule has reordered.
+        # The places of the weights that a rule has transposed, by digest, shape and item size.
         self._rearranged: dict[tuple[bytes, tuple[int, ...], int], Place] = {}
 
     def add(self, file: str | None, offset: int, content: bytes | bytearray) -> None:
@@ -60,7 +64,7 @@ class Recording:
         self._by_digest.setdefault(span.digest, span)
 
     def place_of(self, weight: Array) -> Place | None:
-        """Return where a frozen array can be read again, if it can."""
+        """Return the place from which a frozen array can be reread, or None if there is none."""
         if weight.nbytes < WEIGHT_BYTES or weight.dtype.hasobject or not weight.flags.c_contiguous:
             return None
         digest = digest_of(weight.reshape(-1).view(np.uint8), self.seed)
@@ -69,7 +73,7 @@ class Recording:
         return self._rearranged.get((digest, weight.shape, weight.itemsize))
 
     def add_rearranged(self, view: Array, copy: Array) -> None:
-        """Remember how to make `copy` again, if `view` is a strided view of a whole span."""
+        """Remember how to rebuild `copy`, if `view` is a strided view of a whole span."""
         owner = frozen_owner(view)
         if owner is None or not isinstance(owner.base, bytes) or view.flags.c_contiguous:
             return
@@ -85,13 +89,13 @@ _current = contextvars.ContextVar("flowexec_recording", default=None)
 
 @contextlib.contextmanager
 def recording_reads() -> Iterator[Recording]:
-    """Record the reads of the files that `recorded` is given in this block."""
+    """Record, for the duration of the block, the reads of every file that `recorded` wraps."""
     token = _current.set(recording := Recording())
     try:
         yield recording
     finally:
         _current.reset(token)
-        recording.is_repeatable &= not recording.open_files  # Their last spans are missing.
+        recording.is_repeatable &= not recording.open_files  # An open file's last span is missing.
 
 
 def digest_of(content: Any, seed: int) -> bytes:
@@ -99,25 +103,28 @@ def digest_of(content: Any, seed: int) -> bytes:
 
 
 def recorded(file: BinaryIO, name: str | None) -> BinaryIO:
-    """Return a file that was just opened, wrapped so that its reads are recorded if any are."""
+    """Wrap a newly opened file so that its reads are recorded, if a recording is in progress."""
     recording = _current.get()
     return file if recording is None else cast(BinaryIO, _RecordedFile(file, name, recording))
 
 
 def note_rearranged(view: Array, copy: Array) -> None:
-    """Record that `copy` has the elements of `view`, which may be a transposition of a read."""
+    """Record that `copy` has the elements of `view`, which may be a transposed weight."""
     if recording := _current.get():
         recording.add_rearranged(view, copy)
 
 
 def note_unrepeatable() -> None:
-    """Record that the graph depends on something that the files do not hold."""
+    """Keep this load out of the cache, because its graph depends on more than the model's files."""
     if recording := _current.get():
         recording.is_repeatable = False
 
 
 class _RecordedFile:
-    """The part of a file's interface that the readers use. It keeps the size that it first had."""
+    """A file that records its reads. It has only the methods that the readers use.
+
+    Its size is fixed when it is opened, even if the real file grows.
+    """
 
     def __init__(self, file: BinaryIO, name: str | None, recording: Recording) -> None:
         self._file, self._name, self._recording = file, name, recording
@@ -159,7 +166,9 @@ class _RecordedFile:
         return content
 
     def _join(self, offset: int, content: bytes) -> None:
-        """A parser looks ahead and steps back, so its reads overlap."""
+        """Merge a small read into the current span. Reads may overlap, since a parser looks
+        ahead.
+        """
         start = offset - self._joined_offset
         if not 0 <= start <= len(self._joined) <= _MOST_JOINED_BYTES:
             self._end_span()

@@ -1,4 +1,6 @@
-"""`Graph.save`: a graph as a GraphDef, with each subgraph as a function."""
+"""This module implements `Graph.save`, which writes a GraphDef with a function for each
+subgraph.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +25,7 @@ from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
 
-# Of the GraphDef's semantics: that of TensorFlow 2.11. Older ones read some attrs differently.
+# This is the GraphDef version of TensorFlow 2.11. Some attrs mean something else in older versions.
 _PRODUCER = 1286
 _TOO_LARGE = "it is over 2 GB, which a GraphDef cannot hold; feed the largest constants instead"
 
@@ -39,12 +41,17 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
 
 
 def _stored_name(name: str) -> str:
-    """A colon or a leading caret would be misread in an input. Quoting is one to one."""
+    """Return a node's name as the file stores it, percent-encoded if necessary.
+
+    A colon or a leading caret would be misread in a node's list of inputs. The encoding is one to
+    one.
+    """
     is_plain = name.isprintable() and not name.startswith("^") and not {":", "%"} & set(name)
     return name if is_plain else urllib.parse.quote(name, errors="surrogatepass")
 
 
 def _check_policies(keywords: Mapping[str, Any]) -> None:
+    """Refuse the policies that hold Python objects, since a file cannot store them."""
     for key, value in keywords.items():
         if key in ("fallback", "fallback_on", "retry_on") or isinstance(value, Limit):
             raise InvalidArgumentError(
@@ -54,7 +61,7 @@ def _check_policies(keywords: Mapping[str, Any]) -> None:
 
 
 class _Writer:
-    """Serialises a graph as chunks that refer to its weights, and do not copy them."""
+    """A serialiser whose chunks refer to a graph's weights without copying them."""
 
     def __init__(self) -> None:
         self._functions: list[wire.Chunks] = []
@@ -74,7 +81,7 @@ class _Writer:
     def _encode_node(
         self, node: Node, parameters: Mapping[Node, str] | None, **notes: Any
     ) -> wire.Chunks:
-        """`parameters` names those of the function that the node is in, if it is in one."""
+        """Serialise a node. `parameters` names the enclosing function's parameters, or is None."""
         name, device = _stored_name(node.name), ""
         inputs = [_input(tensor, parameters) for tensor in node.inputs]
         inputs += [f"^{_node_name(other, parameters)}" for other in node.control_inputs]
@@ -95,6 +102,7 @@ class _Writer:
         return head + encoded_attrs("Node", attrs | encode_notes(notes))
 
     def _encode_attrs(self, node: Node, notes: dict[str, Any]) -> dict[str, wire.Chunks]:
+        """Serialise a node's attrs, and add to `notes` whatever their protobuf form loses."""
         if node._def.module and self._ops.setdefault(node.op, node._def) is not node._def:
             raise InvalidArgumentError(
                 f"the graph has two different ops named {node.op}, and ops are stored by name;"
@@ -114,7 +122,7 @@ class _Writer:
             shapes = [tensors.shape_proto(output.shape) for output in node.outputs]
             attrs["output_shapes"] = encoded("Attr", list=message("List", shape=shapes))
         if node.op == "While":
-            # A parameter with a known value has no invariant: it is its input all along.
+            # A parameter with a known value needs no shape invariant, since it never changes.
             variables = [x._facts for x in node._attrs["body"].inputs]
             notes["invariants"] = to_json([x.shape if x.value is None else None for x in variables])
         return attrs
@@ -154,7 +162,10 @@ class _Writer:
 
 
 def _signature_note(graph: Graph, last: Node) -> dict[str, Any]:
-    """Return a model's inputs and outputs, unless nodes have been added to its graph since."""
+    """Return the note that lists a model's inputs and outputs.
+
+    The note is empty if the graph is not a model's, or if nodes were added to it after loading.
+    """
     if (ends := graph._endpoints) is None or ends.last is not last:
         return {}
     sides = ends.inputs, ends.outputs
@@ -166,6 +177,9 @@ def _node_name(node: Node, parameters: Mapping[Node, str] | None) -> str:
 
 
 def _input(tensor: Tensor, parameters: Mapping[Node, str] | None) -> str:
+    """Return the text that names `tensor` in a list of inputs, which has another form in a
+    function.
+    """
     node, name, index = tensor.node, _node_name(tensor.node, parameters), tensor.index
     if parameters is None or node in parameters or node._def.obstacle:
         return f"{name}:{index}" if index else name

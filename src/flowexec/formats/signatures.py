@@ -1,4 +1,6 @@
-"""What `fx.load_model` asks of the reader of each format, and how a model's sizes get names."""
+"""Define what a model's reader takes and returns, and name the unknown sizes of the model's
+inputs.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +16,7 @@ from flowexec.core.types.dtypes import Array
 from flowexec.core.types.shapes import Shape
 from flowexec.graph.tensor import Tensor
 
-# An input's shape as its file gives it. None is an unknown rank, or a size that has no name.
+# An input's shape as its file declares it. None stands for an unknown rank or an unnamed size.
 Declared: TypeAlias = Sequence[int | str | None] | None
 
 
@@ -29,7 +31,9 @@ class Request:
 
 @dataclass(frozen=True)
 class Signature:
-    """The tensors that a reader built, by the model's names, and the values of optional inputs."""
+    """The inputs and outputs that a reader built, by name, and the defaults of the optional
+    inputs.
+    """
 
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
@@ -39,10 +43,11 @@ class Signature:
 def input_shapes(
     declared: Mapping[str, Declared], overrides: Mapping[str, Any]
 ) -> dict[str, Shape]:
-    """Return the shape of each input, with a name for every open size.
+    """Return the shape of each input, with a name for every unknown size.
 
-    Equal names are enforced in each step. So a size shares its name only if the file gave it that
-    name, and did not repeat it within the input, as exporters do with a word for "any".
+    Every step checks that sizes of the same name are equal. So two sizes share a name only if the
+    file gives both that name and never repeats it within one input. Exporters repeat a name in that
+    way when they mean "any size".
     """
     shapes = {name: _override(name, shape, declared) for name, shape in overrides.items()}
     taken = {word for shape in shapes.values() for word in re.findall(r"\w+", str(shape))}
@@ -73,6 +78,7 @@ def input_shapes(
 
 
 def _override(name: str, shape: Any, declared: Mapping[str, Declared]) -> Shape:
+    """Return the shape that the user gave for the input `name`, after checking both."""
     if name not in declared:
         hint = suggestion(str(name), declared) or f"; it has {list(declared)}"
         raise NotFoundError(f"shapes: the model has no input {name!r}{hint}")
@@ -88,6 +94,7 @@ def _is_name(size: str) -> bool:
 
 
 def _identifier(text: str) -> str:
+    """Return `text` as an identifier that can name a size in a shape expression."""
     name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_") or "size"
     if keyword.iskeyword(name) or name in ("min", "max"):
         return f"{name}_"
@@ -95,6 +102,7 @@ def _identifier(text: str) -> str:
 
 
 def _take(wanted: str, taken: set[str]) -> str:
+    """Return `wanted`, with a numeric suffix if it is taken, and add the result to `taken`."""
     name, count = wanted, 1
     while name in taken:
         name = f"{wanted}_{(count := count + 1)}"

@@ -1,4 +1,4 @@
-"""Reading the file that a user names, and naming it in each error."""
+"""Open the file that a user gives, and put its name in every error about it."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def saved_model_in(folder: Path) -> Path | None:
 
 
 def open_source(source: Source, most_bytes: float = math.inf) -> BinaryIO:
-    """Return a file that can seek. Only what is not a plain file is read into memory."""
+    """Open a source as a seekable file. A pipe or a device is first read into memory."""
     return recorded(_opened(source, most_bytes), None)
 
 
@@ -83,6 +83,7 @@ def _reading() -> Iterator[None]:
 
 
 def checked(content: bytes, most_bytes: float) -> bytes:
+    """Return `content`, unless it is too large or is a Git LFS pointer."""
     _check_size(len(content), most_bytes)
     refuse_lfs_pointer(content, "it")
     return content

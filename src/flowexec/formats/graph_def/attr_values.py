@@ -1,8 +1,8 @@
-"""Attr values, to and from their protobuf form.
+"""Convert attr values to and from their protobuf form.
 
-That form is lossy: floats are 32 bits, text and bytes are alike, and an attr of an `@fx.op`
-function can be any plain value. So where it would not read back the same, a saved node also has
-the value as JSON, in its notes. For an array that says only which of its strings were text.
+That form is lossy: floats have 32 bits, text cannot be told from bytes, and an attr of an `@fx.op`
+function can be any plain value. When a value would not read back unchanged, the saved node's notes
+also hold it as JSON. For an array, the note says only which of the strings were text.
 """
 
 from __future__ import annotations
@@ -38,6 +38,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 
 def read_attr(attr: AttrDef, proto: Any) -> Any:
+    """Return the value in an Attr message, which must be of the kind that `attr` declares."""
     if attr.kind == "any":
         attr = _described_by(attr.name, proto)
     field, read = _FIELDS.get(attr.kind), _READERS.get(attr.kind, _plain)
@@ -51,12 +52,14 @@ def read_attr(attr: AttrDef, proto: Any) -> Any:
 
 
 def _described_by(name: str, proto: Any) -> AttrDef:
+    """Return a definition that matches the kind of value in `proto`, for an attr of any kind."""
     is_list = proto.HasField("list")
     filled = [field.name for field, _ in (proto.list if is_list else proto).ListFields()]
     return AttrDef(name, next((k for k, f in _FIELDS.items() if f in filled), "int"), is_list)
 
 
 def _plain(value: Any) -> Any:
+    """Return bytes as text if they are valid UTF-8, and any other value unchanged."""
     try:
         return value.decode() if isinstance(value, bytes) else value
     except UnicodeDecodeError:
@@ -80,11 +83,14 @@ def encode_attr(attr: AttrDef, value: Any) -> tuple[wire.Chunks, Any]:
 
 
 def restore_attr(attr: AttrDef, proto: Any, note: Any) -> Any:
-    """The value that `encode_attr` was given. `note` is what it gave."""
+    """Return the value that `encode_attr` was given, from the Attr and the note that it
+    returned.
+    """
     if note is not None and "value" in note:
         return from_json(note["value"])
     return with_text(read_attr(attr, proto), note)
 
 
 def _fits(item: object) -> bool:
+    """Return whether protobuf can hold `item`. Only an int of over 64 bits does not fit."""
     return not isinstance(item, int) or -(2**63) <= item < 2**63

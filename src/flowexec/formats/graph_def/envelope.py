@@ -1,5 +1,7 @@
-"""The start of a saved file: a format version and a checksum, since a GraphDef that is cut between
-two nodes still parses. To other readers it is one unknown field, which they skip.
+"""Write and check the header of a saved file, which holds a format version and a checksum.
+
+The checksum is needed because a GraphDef that is cut between two nodes still parses. Other readers
+see the header as one unknown field, and skip it.
 
     c2 3e 2a    field 1000, of 42 bytes:
     "flowexec", the version as 2 bytes big-endian, and the SHA-256 of all that follows the field
@@ -27,7 +29,10 @@ def header(*payload: bytes | bytearray | memoryview) -> bytes:
 
 
 def version_of(file: BinaryIO) -> int | None:
-    """Return its format version if flowexec wrote it. Raise if the file cannot be trusted."""
+    """Return a file's format version, or None if flowexec did not write the file.
+
+    Raise if the version is too new or the checksum does not match.
+    """
     content = file.read(SIZE)
     if not content or not _MAGIC.startswith(content[: len(_MAGIC)]):
         return None

@@ -1,4 +1,7 @@
-"""A saved node's or function's *notes*: as JSON in an attr, what a GraphDef has no place for."""
+"""Encode and decode the *notes* of a saved node or function.
+
+Notes hold whatever a GraphDef has no field for. They are stored as JSON in one attr.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ def read_notes(attrs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Binary:
-    """Bytes in a note. They become base64 only as the note is encoded, a block at a time."""
+    """Bytes in a note, which are converted to base64 a block at a time as the note is encoded."""
 
     def __init__(self, chunks: wire.Chunks) -> None:
         self._chunks = chunks
@@ -45,7 +48,7 @@ class _Binary:
 
 
 def encode_notes(notes: Mapping[str, Any]) -> dict[str, wire.Chunks]:
-    """Return the attr that holds `notes` under its name, or nothing if there are none."""
+    """Return a dict of the one attr that holds `notes`, or an empty dict if there are no notes."""
     if not notes:
         return {}
     marker, binaries = secrets.token_hex(16), []
@@ -62,7 +65,7 @@ def encode_notes(notes: Mapping[str, Any]) -> dict[str, wire.Chunks]:
 
 
 def encode_noted_array(array: Array) -> tuple[wire.Chunks, Any]:
-    """Return a serialised Tensor, and the note of which strings are text, or None if none is."""
+    """Return a serialised Tensor, and a note of which strings are text, or None if none is."""
     items = array.ravel().tolist() if array.dtype.hasobject else []
     for item in items:
         if not isinstance(item, str | bytes):
@@ -76,7 +79,7 @@ def encode_noted_array(array: Array) -> tuple[wire.Chunks, Any]:
 
 
 def with_text(array: Array, note: Any) -> Array:
-    """`array`, with those of its strings decoded that the note says were text."""
+    """Return `array` with the strings decoded that `note` marks as text."""
     if note is None:
         return array
     flags = [True] * array.size if note["text"] is True else note["text"]
@@ -86,7 +89,10 @@ def with_text(array: Array, note: Any) -> Array:
 
 
 def to_json(value: Any) -> Any:
-    """A value that JSON lacks becomes an object whose one key names its kind."""
+    """Return `value` in a form that `encode_notes` can write as JSON.
+
+    A value of a type that JSON lacks becomes an object whose one key names the type.
+    """
     match value:
         case np.ndarray() | np.generic():
             array = np.asarray(value, as_dtype(value.dtype))
@@ -125,6 +131,7 @@ def _atom(atom: str) -> Any:
 
 
 def from_json(data: Any) -> Any:
+    """Return the value that `to_json` was given."""
     if not isinstance(data, dict):
         return list(map(from_json, data)) if isinstance(data, list) else data
     ((kind, content),) = data.items()
@@ -149,7 +156,7 @@ def from_json(data: Any) -> Any:
 
 
 def _size(terms: list[list[Any]]) -> d.Dim:
-    """It is worked out, so that a file does not depend on the order that `dims` keeps terms in."""
+    """Rebuild a symbolic size by arithmetic, so that no file depends on how `dims` orders terms."""
     return d.total(
         d.product(d.named(x) if isinstance(x, str) else x for x in term) for term in terms
     )

@@ -1,4 +1,4 @@
-"""From a path or bytes to a parsed GraphDef, or else to what the file is instead."""
+"""Parse a path or bytes as a GraphDef, or raise an error that says what the file is instead."""
 
 from __future__ import annotations
 
@@ -27,17 +27,20 @@ _ONNX = "it is an ONNX model; open it with fx.load_model, or make a node of it w
 
 
 class Parsed(NamedTuple):
+    """A parsed message, and the large tensors that were taken out of it."""
+
     message: Any
     weights: Weights
-    version: int | None = None  # of flowexec's format
+    version: int | None = None  # The version of flowexec's format, if flowexec wrote it.
 
     @property
     def is_saved(self) -> bool:
-        """Whether flowexec saved it, rather than another program."""
+        """Whether flowexec, rather than another program, wrote the file."""
         return self.version is not None
 
 
 def parse(source: Source) -> Parsed:
+    """Parse a saved graph, a binary GraphDef or a text GraphDef."""
     with _opened(source) as file:
         if version := envelope.version_of(file):
             if (parsed := parse_binary("Graph", file, envelope.SIZE)) is None:
@@ -66,7 +69,7 @@ def _opened(source: Source) -> Iterator[BinaryIO]:
 
 
 def parse_binary(kind: str, file: BinaryIO, start: int = 0) -> Parsed | None:
-    """Return the message of type `kind` that fills a file from `start`, or None if none does."""
+    """Parse the rest of a file from `start` as a message of type `kind`, or return None."""
     size, weights = file.seek(0, os.SEEK_END) - start, Weights()
     file.seek(start)
     try:
@@ -79,9 +82,14 @@ def parse_binary(kind: str, file: BinaryIO, start: int = 0) -> Parsed | None:
 def parse_text(
     kind: str, file: BinaryIO, refusal: str, prepare: Callable[[str], str] = str
 ) -> Parsed:
+    """Parse a file in protobuf's text format, after passing its text through `prepare`.
+
+    If the file does not parse, the error starts with `refusal`.
+    """
     try:
         file.seek(0)
-        text = io.TextIOWrapper(io.BytesIO(file.read()), "utf-8-sig").read()  # with any line ends
+        # The wrapper also normalises line ends.
+        text = io.TextIOWrapper(io.BytesIO(file.read()), "utf-8-sig").read()
         return Parsed(text_format.Parse(prepare(text), message(kind)), Weights())
     except UnicodeDecodeError:
         raise InvalidArgumentError(refusal) from None
@@ -93,11 +101,15 @@ def parse_text(
 
 
 def _has_nodes(graph_def: Any) -> bool:
-    """Other protobufs often parse as a GraphDef too, but not into nodes that have ops."""
+    """Return whether any node has a name and an op.
+
+    Other protobufs often parse as a GraphDef too, but they do not give such nodes.
+    """
     return any(node.name and node.op for node in graph_def.node)
 
 
 def _other_format(file: BinaryIO) -> str | None:
+    """Return a description of a file that is not a GraphDef, if its format is recognised."""
     file.seek(0)
     if not (head := file.read(recognising.HEAD_BYTES)):
         return "it is empty"

@@ -1,7 +1,7 @@
-"""The protobuf messages of a GraphDef, and of the SavedModel that may hold it.
+"""Define the protobuf messages of a GraphDef, a SavedModel and a checkpoint's index.
 
-Fields that are never read are listed all the same: the text parser must refuse a misspelt field,
-so it has to know the real ones.
+Even the fields that are never read are listed. The text parser must refuse a misspelt field, so it
+has to know all the real ones.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 from flowexec.core.system.notation import message_classes
 from flowexec.formats.graph_def import wire
 
-# In the notation of `core.notation`.
+# The messages are written in the notation of `core.notation`.
 _MESSAGES = {
     "Graph": "Node* node=1 Library library=2 int32 version=3 Versions versions=4"
     " DebugInfo debug_info=5",
@@ -79,7 +79,7 @@ _MESSAGES = {
     "Ints": "int64* value=1",
     "Floats": "float* value=1",
     "Anys": "Any* value=1",
-    # A text file may spell out the message that `value` holds, which goes into one of the last two.
+    # A text file may spell out the message in `value`. It is then parsed into `asset` or `unread`.
     "Any": "string type_url=1 bytes value=2 Asset asset=1000 Unread unread=1001",
     "Asset": "TensorInfo tensor_info=1 string filename=2",
     # A collection holds these serialised, even in a text file, so other fields need no listing.
@@ -100,7 +100,7 @@ _MESSAGES = {
     "Extent": "int64 start=1 | int64 length=2",
 }
 
-# By number. A reference to a variable of one of them is REFERENCE more.
+# A dtype's number is its position here. Its reference type has that number plus REFERENCE.
 _DATA_TYPES = (
     "INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL QINT8 QUINT8 QINT32"
     " BFLOAT16 QINT16 QUINT16 UINT16 COMPLEX128 HALF RESOURCE VARIANT UINT32 UINT64 FLOAT8_E5M2"
@@ -110,7 +110,7 @@ _DATA_TYPES = (
 DATA_TYPES = _DATA_TYPES.split()
 REFERENCE = 100
 
-# They are never read, so their numbers do not matter.
+# Full types are never read, so their numbers do not matter.
 _FULL_TYPES = (
     "UNSET VAR ANY PRODUCT NAMED FOR_EACH CALLABLE TENSOR ARRAY OPTIONAL LITERAL ENCODED"
     " SHAPE_TENSOR BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 HALF FLOAT DOUBLE"
@@ -130,12 +130,14 @@ _CLASSES = message_classes("proto3", _MESSAGES, _ENUMS)
 
 
 def message(name: str, /, **fields: Any) -> Any:
-    """A new message of one of the types above."""
+    """Return a new message of the type `name`."""
     return _CLASSES[name](**fields)
 
 
 def encoded(name: str, /, **fields: Any) -> wire.Chunks:
-    """Serialise a message, or those of its fields that are small."""
+    """Serialise some fields of a message of type `name`. This copies them, so they should be
+    small.
+    """
     return [message(name, **fields).SerializeToString(deterministic=True)]
 
 

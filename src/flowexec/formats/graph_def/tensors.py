@@ -1,4 +1,4 @@
-"""Dtypes, shapes and arrays, to and from their protobuf forms."""
+"""Convert dtypes, shapes and arrays to and from their protobuf forms."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from flowexec.formats.graph_def import wire
 from flowexec.formats.graph_def.schema import DATA_TYPES, REFERENCE, encoded, encoded_field, message
 
 _NAMES = {code: name for name, code in TF_CODES.items()}
-# What a string counts as: it is several pointers while it is read, and slow to copy.
+# A string counts as this many bytes, since it takes several pointers to read and is slow to copy.
 _STRING_BYTES = 64
 # The field that lists the elements of each dtype, and the dtype that it lists them in.
 _LISTS = {
@@ -48,14 +48,16 @@ def dtype_code(dtype: DType) -> int:
 
 
 def read_shape(proto: Any) -> Shape:
-    """Names are not read: elsewhere, two dimensions of one name need not be one size."""
+    """Return a shape without its dimensions' names, which TensorFlow does not require to be equal
+    sizes.
+    """
     if proto.unknown_rank:
         return Shape(None)
     return Shape([None if dim.size < 0 else dim.size for dim in proto.dim])
 
 
 def has_vague_scalars(producer: int) -> bool:
-    """Return whether that version of TensorFlow declared an unknown shape as a scalar's."""
+    """Return whether this version of TensorFlow wrote an unknown shape as that of a scalar."""
     return producer <= 21
 
 
@@ -70,7 +72,7 @@ def shape_proto(shape: Shape) -> Any:
 
 
 def repeated_bytes(proto: Any) -> int:
-    """The memory that reading a tensor takes for elements that its file does not hold."""
+    """Return the bytes that reading a tensor takes for the elements that its file does not list."""
     if proto.dtype not in _NAMES and proto.dtype - REFERENCE not in _NAMES:
         return 0
     count, dtype = math.prod(read_sizes(proto.tensor_shape)), read_dtype(proto.dtype)
@@ -81,9 +83,10 @@ def repeated_bytes(proto: Any) -> int:
 
 
 def read_array(proto: Any, content: bytes = b"") -> Array:
-    """A list that is too short repeats its last element, and an empty one stands for zeros.
+    """Return the array in a Tensor message. `content`, if given, replaces its `tensor_content`.
 
-    `content` takes the place of its `tensor_content`.
+    As in TensorFlow, a list of elements that is too short repeats its last element, and an empty
+    list stands for zeros.
     """
     dtype, sizes = read_dtype(proto.dtype), read_sizes(proto.tensor_shape)
     count, content = math.prod(sizes), content or proto.tensor_content
@@ -111,17 +114,18 @@ def read_array(proto: Any, content: bytes = b"") -> Array:
 
 
 def read_sizes(shape: Any) -> list[int]:
-    """Return the shape of an array, all of which must be known."""
+    """Return the sizes of an array's Shape message, all of which must be known."""
     sizes = [dim.size for dim in shape.dim]
     if len(sizes) > MAX_RANK:
         raise DataLossError(f"a constant has rank {len(sizes)}, and the limit is {MAX_RANK}")
-    # NumPy refuses these even where another size is 0.
+    # NumPy refuses huge sizes even when another size is 0.
     if min(sizes, default=0) < 0 or (0 in sizes and math.prod(filter(None, sizes)) >> 58):
         raise DataLossError(f"a constant cannot have shape {sizes}")
     return sizes
 
 
 def _listed(proto: Any, dtype: DType) -> Array:
+    """Return the elements that a Tensor message lists in the typed field for `dtype`."""
     field, stored_as = _LISTS[name_of(dtype)]
     values = getattr(proto, field)
     listed: Array = QUIET.copy().run(np.fromiter, values, stored_as, len(values))

@@ -1,7 +1,8 @@
-"""Taking the large tensors out of a binary file as it is read, so that memory holds them once.
+"""Take the large tensors out of a binary file as it is read, so that memory holds them once.
 
-A parsed protobuf has a copy of the file, and each read of a field makes another. So the content of
-a large tensor is read into bytes of its own, and the protobuf gets a random token in its place.
+A parsed protobuf holds a copy of the file, and each access to a field makes another copy. So the
+content of a large tensor is read into a bytes object of its own, and the protobuf gets a random
+token in its place.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from flowexec.formats.graph_def.schema import message
 
 _LARGE_BYTES = 2**14
 _CONTENT = "tensor_content"
-# By message, the fields that lead to the content of a tensor: their numbers and their types.
+# For each message, the numbers and types of the fields that lead to a tensor's content.
 _ROUTES = {
     "SavedModel": {2: "MetaGraph"},
     "MetaGraph": {2: "Graph"},
@@ -30,7 +31,7 @@ _ROUTES = {
 
 
 class Weights:
-    """The contents that were taken out of one file."""
+    """The contents of the large tensors of one file, by the tokens that replace them."""
 
     def __init__(self) -> None:
         self._contents: dict[bytes, bytes] = {}
@@ -43,7 +44,7 @@ class Weights:
         return self._contents.get(own, own)
 
     def put_back(self, attr: Any) -> Any:
-        """Return an Attr as its file has it."""
+        """Return an Attr as it is in the file, with its tensor's content in place of the token."""
         if not attr.HasField("tensor") or attr.tensor.tensor_content not in self._contents:
             return attr
         (whole := message("Attr")).CopyFrom(attr)
@@ -51,7 +52,9 @@ class Weights:
         return whole
 
     def take_from(self, file: BinaryIO, size: int, kind: str) -> bytes:
-        """Read the next `size` bytes, a message of type `kind`, and return it with tokens."""
+        """Read a message of type `kind` and of `size` bytes, and return it with tokens for large
+        tensors.
+        """
         if size < _LARGE_BYTES:
             return file.read(size)
         if kind == _CONTENT:

@@ -1,9 +1,9 @@
-"""Protobuf's wire format, as a list of buffers that share memory with the weights.
+"""Write protobuf's wire format as buffers that share memory with the weights, and scan it.
 
 A protobuf message copies what it is given, and serialising it makes two more copies. So the library
-serialises only the small fields, and those that lead to weights are framed here. The two can be
-mixed freely, since a message is just its fields one after another. Parsing copies too, so a file
-is scanned field by field, and its weights are taken out first.
+serialises only the small fields, and this module frames the fields that lead to weights. The two
+can be mixed freely, since a message is just its fields one after another. Parsing copies too, so a
+file is first scanned field by field to take its weights out.
 """
 
 from __future__ import annotations
@@ -37,9 +37,9 @@ def field(number: int, content: Chunks) -> Chunks:
 
 
 def fields(file: BinaryIO, end: int) -> Iterator[tuple[bytes, int, int, int]]:
-    """Yield each field up to `end`: its bytes so far, its number, its wire type and what remains.
+    """Yield the header bytes, number, wire type and remaining length of each field up to `end`.
 
-    The caller must read or skip the bytes that remain before it asks for the next field.
+    The caller must read or skip the remaining bytes before it asks for the next field.
     """
     while (start := file.tell()) < end:
         head = file.read(_LONGEST_HEAD)
@@ -56,7 +56,7 @@ def fields(file: BinaryIO, end: int) -> Iterator[tuple[bytes, int, int, int]]:
 
 
 def read_varint(content: bytes, at: int) -> tuple[int, int]:
-    """Return the number that starts at an offset, and the offset that follows it."""
+    """Return the varint that starts at the offset `at`, and the offset that follows it."""
     number = 0
     for index, digit in enumerate(content[at : at + 10]):
         number |= (digit & 0x7F) << 7 * index

@@ -1,4 +1,4 @@
-"""Building the entries of a block as nodes of the graph in scope."""
+"""Build the entries of a block as nodes of the graph in scope."""
 
 from __future__ import annotations
 
@@ -29,23 +29,26 @@ from flowexec.graph.tensor import Tensor
 
 
 class Built(NamedTuple):
+    """The result of building one entry."""
+
     outputs: Sequence[Tensor]
-    waits: Sequence[Node]  # what a control input on it comes to
+    waits: Sequence[Node]  # The nodes that a control input on the entry must wait for.
 
 
-# Builds an entry that is not simply a node of its op, given its builder, inputs and name.
+# A handler builds an entry that needs more than one node of its own op. It is given the block's
+# builder, the entry, its input tensors and the name for its node.
 Handler: TypeAlias = Callable[["BlockBuilder", Entry, list[Tensor], str], Node | Built]
 
 
 @dataclass
 class Job:
-    """What all the blocks of one import share."""
+    """The state that all the blocks of one import share."""
 
     outline: Outline
     handlers: Mapping[str, Handler]  # by op
-    # Whether a saved graph is coming back just as it was, so that its names of sizes still hold.
+    # Whether a saved graph is being restored unchanged, so that its symbolic sizes still hold.
     is_verbatim: bool
-    # By loop: the shapes that its variables have been seen to keep.
+    # The shape invariants found so far for the variables of each loop.
     invariants: dict[Entry, list[Shape]] = field(default_factory=dict)
     own_handlers: Mapping[Entry, Handler] = field(default_factory=dict)  # by entry
 
@@ -56,7 +59,7 @@ class Job:
 
 @dataclass
 class BlockBuilder:
-    """Builds one block, once. Its nodes' names start with `prefix`."""
+    """A single-use builder of one block. The names of its nodes start with `prefix`."""
 
     job: Job
     block: Block
@@ -64,23 +67,29 @@ class BlockBuilder:
     depth: int = 0
     # The values of a function's own attrs, which its nodes may refer to.
     bindings: Mapping[str, Any] = field(default_factory=dict)
-    # By name: its own entries, then those of the blocks that it is part of.
+    # The entries built so far, by name: first this block's, then those of the enclosing blocks.
     built: ChainMap[str, Built] = field(default_factory=ChainMap)
-    # Tensors to use in the place of some of those.
+    # The tensors from `input_map`, which replace some outputs of those entries.
     replaced: Mapping[Ref, Tensor] = field(default_factory=dict)
 
     def for_part(self, block: Block) -> BlockBuilder:
-        """For a branch or a loop that was rebuilt from this block's own nodes."""
+        """Return a builder for a branch or a loop body that was made from this block's own
+        nodes.
+        """
         seen, depth = self.built.new_child(), self.depth + 1
         return BlockBuilder(self.job, block, self.prefix, depth, self.bindings, seen, self.replaced)
 
     def for_function(self, block: Block, prefix: str, attrs: Mapping[str, Any]) -> BlockBuilder:
+        """Return a builder for the block of a function that is called with `attrs`."""
         return BlockBuilder(self.job, block, prefix, self.depth + 1, self._bound(attrs))
 
     def build(
         self, arguments: Sequence[Tensor] = (), after: Sequence[Node] = ()
     ) -> tuple[list[Tensor], list[Node]]:
-        """Add a node for each entry, after `after`; give the block's results and targets."""
+        """Add a node for each entry, and return the block's results and the nodes of its targets.
+
+        The new nodes get `after` as control inputs.
+        """
         limits.check_nesting(self.depth, "loops, branches and calls")
         if len(arguments) != (count := len(self.block.parameters)):
             raise InvalidArgumentError(f"its function takes {count} inputs, not {len(arguments)}")
@@ -99,6 +108,9 @@ class BlockBuilder:
         return read_notes(entry.attrs) if self.job.outline.is_saved else {}
 
     def _bound(self, attrs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return `attrs` with each reference to one of the function's attrs replaced by its
+        value.
+        """
         if not self.bindings:
             return attrs
         return {key: self.bindings.get(x.placeholder, x) for key, x in attrs.items()}
@@ -127,18 +139,23 @@ class BlockBuilder:
             return node
         if entry.op == "TensorArrayV3":  # The list is both its handle and its flow.
             return Built(node.outputs * 2, [node])
-        # Constants wait for such a pivot only to be in its branch, and waiting would slow them.
+        # A pivot is the Identity that TensorFlow makes a branch's constants wait for, only to put
+        # them in that branch. In a subgraph the wait is needless and slow, so it is skipped.
         is_pivot = entry.op == "Identity" and any(is_parameter(x.node) for x in node.inputs)
         return Built(node.outputs, waits if is_pivot and not self.job.outline.is_saved else [node])
 
     def _alias(self, entry: Entry, source: Tensor, waits: list[Node]) -> Built:
-        """It needs a node only to keep its control inputs. As a Switch, it has two outputs."""
+        """Forward `source`, through an Identity only if there are control inputs to keep.
+
+        The result has two outputs, since the entry may have been a Switch.
+        """
         if waits:
             source = self._node(Entry(entry.name, "Identity"), [source], waits).outputs[0]
         source = graph_for([])._capture(source)
         return Built([source, source], () if is_parameter(source.node) else [source.node])
 
     def _node(self, entry: Entry, inputs: list[Tensor], waits: list[Node]) -> Node | Built:
+        """Build an entry with its name, device and control inputs, or add a stand-in for it."""
         scope, notes = current_scope.get(), self.notes_of(entry)
         name = self._free_name(notes.get("name", entry.name))
         has_device = self.job.outline.is_saved and entry.device
@@ -158,7 +175,9 @@ class BlockBuilder:
         return Origin(path, str(op), tuple(map(str, classes)), tuple(abs(int(x)) for x in shape))
 
     def _free_name(self, own: str) -> str:
-        """A name that is taken gets a suffix, but not one that a later entry is going to want."""
+        """Return an unused node name. A suffix, if one is needed, avoids the names of later
+        entries.
+        """
         names, wanted = graph_for([])._names, self.prefix + own
         if (name := names.free(wanted)) != wanted:
             suffix = int(name.rpartition("_")[2])
@@ -168,7 +187,9 @@ class BlockBuilder:
         return name
 
     def _attempt(self, entry: Entry, inputs: list[Tensor], name: str) -> Node | Built | str:
-        """The entry's node, or why it cannot be built."""
+        """Build an entry, or undo the attempt and return the reason why the entry cannot be
+        built.
+        """
         graph, job = graph_for([]), self.job
         mark, is_call = len(graph._nodes), entry.op in job.outline.functions
         if entry.op == "Placeholder" and isinstance(graph, Subgraph):
@@ -188,12 +209,12 @@ class BlockBuilder:
             raise type(error)(f"node {name!r}: {error}") from None
         except OpError as error:
             graph._roll_back(mark)
-            why = Exception.__str__(error)  # without where, which the stand-in will say
+            why = Exception.__str__(error)  # The stand-in will add the location.
             if job.outline.is_saved and not job.ops.missing:
                 raise InvalidArgumentError(f"node {name!r} (op {entry.op}): {why}") from None
             return why
 
 
 def controls(nodes: Iterable[Node]) -> tuple[Node, ...]:
-    """The control inputs that put a node of the graph in scope after all of `nodes`."""
+    """Return the control inputs that make a node of the graph in scope run after all of `nodes`."""
     return tuple(dict.fromkeys(filter(None, map(graph_for([])._wait_for, nodes))))

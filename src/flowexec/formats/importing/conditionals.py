@@ -1,4 +1,4 @@
-"""Rebuilding Switch and Merge as If. Merges that share work become one If."""
+"""Rewrite Switch and Merge nodes as If entries. Merges whose branches share nodes become one If."""
 
 from __future__ import annotations
 
@@ -20,14 +20,22 @@ _IRREGULAR = "this Merge does not join the two sides of one Switch, so cannot be
 
 
 def rebuild_conditionals(entries: list[Entry], namer: Namer, budget: limits.Budget) -> list[Entry]:
-    """`entries` are in order, and hold no loop frames. Branches that nothing merges are dropped."""
+    """Return `entries` with If entries in place of Switches and Merges.
+
+    `entries` must be in topological order, and have no loop frames. A branch that no Merge joins is
+    dropped.
+    """
     if not any(entry.op in ("Switch", "Merge") for entry in entries):
         return entries
     return _Rebuilder(entries, namer, budget).level(entries, ())
 
 
 class _Rebuilder:
-    """`given` are the conditions that hold, and `inner` the entries that need more."""
+    """The rewriter of one block, which works through one level of nesting at a time.
+
+    In its methods, `given` is the conditions that hold at the current level, and `inner` is the
+    entries that run only under further conditions.
+    """
 
     def __init__(self, entries: list[Entry], namer: Namer, budget: limits.Budget) -> None:
         self._namer, self._budget = namer, budget
@@ -35,7 +43,7 @@ class _Rebuilder:
         self._choices = self._conditions.choices
 
     def level(self, entries: list[Entry], given: tuple[Condition, ...]) -> list[Entry]:
-        """Those of `entries` that are sure to run, with the others inside Ifs."""
+        """Return the entries that always run under `given`, with the other entries inside Ifs."""
         limits.check_nesting(len(given), "branches")
         inner = {x.name: x for x in entries if not self._conditions.holds(x.name, given)}
         here = [entry for entry in entries if entry.name not in inner]
@@ -48,10 +56,14 @@ class _Rebuilder:
 
         try:
             return with_ifs(self._sharing_work(merges, inner))
-        except Cycle:  # An optimizer has shared work between two Ifs, one of which needs the other.
+        # An optimiser has shared nodes between two Ifs, one of which needs the other.
+        except Cycle:
             return with_ifs([[merge] for merge in merges])
 
     def _plain(self, entry: Entry, given: tuple[Condition, ...]) -> list[Entry]:
+        """Return the entries that replace `entry` at this level. A Merge that becomes an If has
+        none.
+        """
         if entry.name in self._conditions.switches:
             return [Entry(entry.name, ALIAS, entry.inputs[:1], entry.after)]
         if value := self._conditions.sole_inputs.get(entry.name):
@@ -62,13 +74,17 @@ class _Rebuilder:
         return [] if entry.name in self._choices else [entry]
 
     def _index(self, merge: Entry, value: Ref, given: tuple[Condition, ...]) -> Entry:
-        """A Merge's second output. It waits for those of the Merge's control inputs that run."""
+        """Return a constant for a Merge's second output, which is the index of the input `value`.
+
+        The constant waits for those control inputs of the Merge that run under `given`.
+        """
         index = merge.inputs.index(value)
         entry = int_constant(self._namer.fresh(f"{merge.name}/index{index}"), index)
         entry.after = [name for name in merge.after if self._conditions.holds(name, given)]
         return entry
 
     def _sharing_work(self, merges: list[Entry], inner: dict[str, Entry]) -> list[list[Entry]]:
+        """Group the Merges that have the same predicate and need some of the same inner entries."""
         group_of = {merge: [merge] for merge in merges}
         first_users: dict[tuple[str, Ref], Entry] = {}
         for merge in merges:
@@ -90,7 +106,9 @@ class _Rebuilder:
     def _as_if(
         self, merges: list[Entry], inner: dict[str, Entry], given: tuple[Condition, ...]
     ) -> list[Entry]:
-        """An If that gives the value and the index of each Merge, and an entry for each Merge."""
+        """Return an If that computes each Merge's value and index, and an entry to replace each
+        Merge.
+        """
         name, choice = self._namer.fresh(f"{merges[0].name}/If"), self._choices[merges[0].name]
         blocks = {}
         for side, attr in enumerate(["else_branch", "then_branch"]):
@@ -112,7 +130,11 @@ class _Rebuilder:
 
 
 def _is_free(entry: Entry, inner: dict[str, Entry]) -> bool:
-    """Whether two Ifs may each have a copy of it at no cost: a pivot, or a constant after one."""
+    """Return whether two Ifs can each copy `entry` at no cost.
+
+    That holds for a pivot, which is the Identity at the start of a branch, and for a constant that
+    waits only for pivots.
+    """
     needs = [inner[name] for name in entry.needs() if name in inner]
     if entry.op == "Const":
         return all(x.op == "Identity" and _is_free(x, inner) for x in needs)

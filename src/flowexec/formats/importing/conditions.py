@@ -1,7 +1,7 @@
-"""The conditions under which each node of a graph with Switch and Merge runs.
+"""Find the conditions under which each node of a graph with Switch and Merge runs.
 
-A Switch puts its two outputs under opposite conditions, every node inherits the conditions of its
-inputs, and a Merge of two opposites lifts them again.
+A Switch puts its two outputs under opposite conditions, and every node inherits the conditions of
+its inputs. A Merge of two tensors with opposite conditions removes that pair again.
 """
 
 from __future__ import annotations
@@ -14,14 +14,16 @@ from flowexec.formats.importing.outline import COPIES, Entry, Ref, origins
 
 
 class Condition(NamedTuple):
-    predicate: Ref  # not a copy, so that Switches on copies of one predicate agree
+    """The requirement that a predicate is false (0) or true (1)."""
+
+    predicate: Ref  # This is the original tensor, so that Switches on different copies of it agree.
     value: int
 
     def opposite(self) -> Condition:
         return Condition(self.predicate, 1 - self.value)
 
 
-# Each with the copy of the predicate that its Switch reads.
+# A set of conditions, each mapped to the copy of the predicate that its Switch reads.
 Under: TypeAlias = Mapping[Condition, Ref]
 
 
@@ -29,27 +31,36 @@ class Choice(NamedTuple):
     """How a Merge picks its input."""
 
     predicate: Ref
-    read_as: Ref  # the copy to read: it may be fed, or have control inputs
-    sides: list[Ref]  # the input for false, then the one for true
+    read_as: Ref  # The copy that the If must read, since a copy may be fed or have control inputs.
+    sides: list[Ref]  # The input for false, and then the input for true.
 
 
 def find_conditions(entries: list[Entry]) -> Conditions:
-    """`entries` are in order. A constant predicate can be fed, so is trusted only if need be."""
+    """Analyse `entries`, which must be in topological order.
+
+    A constant predicate may still be fed, so its value is used only if the graph cannot be
+    understood without it.
+    """
     as_written = Conditions(entries, is_optimized=False)
     return as_written if as_written.is_whole() else Conditions(entries, is_optimized=True)
 
 
 class Conditions:
-    """If `is_optimized`, Switches that are sure to go one way may have lost their Merges."""
+    """The conditions of every entry of one block.
+
+    `is_optimized` says that an optimiser may have removed the Merges of the Switches whose
+    predicates are constant. Only the live side of such a Switch is then taken to run.
+    """
 
     def __init__(self, entries: list[Entry], is_optimized: bool) -> None:
         self._is_optimized = is_optimized
         self._entries = {entry.name: entry for entry in entries}
         self._origins = origins(entries, (*COPIES, "Switch") if is_optimized else COPIES)
-        # By name. What can never run has None.
+        # The conditions of each entry, by name. An entry that can never run has None.
         self.under: dict[str, Under | None] = {}
-        self.switches: dict[str, Ref] = {}  # with their predicates
-        # A Merge is in one of these: it chooses, only one input can arrive, or it is irregular.
+        self.switches: dict[str, Ref] = {}  # The predicate of each Switch.
+        # Each Merge that can run is in one of the next three: it chooses between two inputs, only
+        # one of its inputs can arrive, or it is irregular.
         self.choices: dict[str, Choice] = {}
         self.sole_inputs: dict[str, Ref] = {}
         self.irregular: set[str] = set()
@@ -57,11 +68,12 @@ class Conditions:
             self.under[entry.name] = self._merged(entry) if entry.op == "Merge" else self._of(entry)
 
     def is_whole(self) -> bool:
+        """Return whether every Merge is regular, and every constant predicate has a Merge."""
         unmerged = {*self.switches.values()} - {x.predicate for x in self.choices.values()}
         return not self.irregular and all(self._constant(x) is None for x in unmerged)
 
     def holds(self, name: str, given: Iterable[Condition]) -> bool:
-        """Whether an entry is sure to run."""
+        """Return whether the entry `name` always runs when the conditions `given` hold."""
         under = self.under.get(name, {})
         return under is not None and not under.keys() - given
 
@@ -80,6 +92,7 @@ class Conditions:
         return _all_of([under, {Condition(predicate, ref.slot): self._entries[ref.node].inputs[1]}])
 
     def _constant(self, predicate: Ref) -> bool | None:
+        """Return the value of a constant predicate, or None if it is not a constant."""
         entry = self._entries.get(predicate.node)
         if entry is None or entry.op != "Const" or "value" not in entry.attrs:
             return None
@@ -87,6 +100,7 @@ class Conditions:
         return any(tensor.bool_val) or any(tensor.tensor_content)
 
     def _merged(self, merge: Entry) -> Under | None:
+        """Classify a Merge, and return the conditions under which it runs."""
         live = [(x, under) for x in merge.inputs if (under := self._of_tensor(x)) is not None]
         if merge.inputs and not live:
             return None
@@ -107,11 +121,13 @@ class Conditions:
         return {}
 
     def _arrives(self, ref: Ref, given: Under) -> bool:
+        """Return whether the tensor `ref` is always computed when the conditions `given` hold."""
         under = self._of_tensor(ref)
         return under is not None and under.keys() <= given.keys()
 
 
 def _all_of(parts: list[Under | None]) -> Under | None:
+    """Return the union of several sets of conditions, or None if they cannot all hold."""
     whole: dict[Condition, Ref] = {}
     for part in parts:
         if part is None:

@@ -1,14 +1,15 @@
-"""Finding the reads of a TensorArray whose flows may not carry all its writes.
+"""Find the reads of a TensorArray whose flow tensors may not carry all of the array's writes.
 
-In TensorFlow an array's state is in its handle, and a read sees each write that has run, whatever
-put that write first. Here the flow carries the state (see `tensor_arrays`), so a read sees only the
-writes along its flow. The two agree if an array's writes form one chain, and each read takes the
-latest flow of that chain and finishes before the next write. This module walks a graph in order,
-through its branches, loops and calls, and marks the reads for which that does not hold.
+In TensorFlow an array's state is behind its handle, and a read sees every write that has run,
+however the two were ordered. In flowexec the flow carries the state (see `tensor_arrays`), so a
+read sees only the writes along its flow. The two agree if an array's writes form one chain, and
+each read takes the latest flow of that chain and finishes before the next write. This module walks
+a graph in order, through its branches, loops and calls, and marks the reads for which that does not
+hold.
 
-TensorFlow lets an item be written only once, so an item that a marked read does find is the right
-one. Such a read therefore fails only when it meets an item that is not set. Nothing shows that a
-write which grows an array was missed, so a marked read of a dynamic size cannot run at all.
+TensorFlow lets an item be written only once, so any item that a marked read finds is the right one.
+Such a read therefore fails only when it meets an item that is not set. A missed write that grows
+the array cannot be detected, so a marked read of a dynamic size cannot run at all.
 """
 
 from __future__ import annotations
@@ -38,8 +39,11 @@ _SIZE_UNKNOWN = (
 
 
 def mark_unsafe_reads(main: Block, functions: Mapping[str, Block]) -> None:
-    """Set `obstacle` or `may_miss_writes` on the entries that need it."""
-    # A loop makes older flows stale from its start, so its writes must be known beforehand.
+    """Set `obstacle`, `may_miss_writes` and `may_grow` on the TensorArray entries that need
+    them.
+    """
+    # A loop that writes to an array makes earlier flows stale from its first iteration. So a first
+    # pass finds the arrays that each loop writes.
     survey = _Walk(functions, {})
     survey.block(main, [], _Scope(ChainMap(), {}, 0, 0))
     walk = _Walk(functions, survey.loop_writes)
@@ -48,30 +52,30 @@ def mark_unsafe_reads(main: Block, functions: Mapping[str, Block]) -> None:
 
 
 class _Value(NamedTuple):
-    """What is known of a tensor. Arrays and reads are numbered as the walk meets them."""
+    """What is known about a tensor. Arrays and reads are numbered in the order of the walk."""
 
-    after: int  # a bit for each read that it waits for
-    array: int | None = None  # that of a handle or a flow
-    version: object = None  # of a flow: a token that stands for the writes that it carries
+    after: int  # A bit set of the reads that the tensor waits for.
+    array: int | None = None  # The array's number, if the tensor is a handle or a flow.
+    version: object = None  # For a flow, a token that stands for the writes that it carries.
 
     def is_like(self, other: _Value) -> bool:
-        """Whether both are handles of one array, or both are its flows."""
+        """Return whether both values are handles of the same array, or both are its flows."""
         return self.array == other.array and (self.version is None) == (other.version is None)
 
 
 class _Outputs(NamedTuple):
-    values: Sequence[_Value]  # It leaves out the last ones, if they are ordinary tensors.
-    after: int  # what a control input on the entry waits for
+    values: Sequence[_Value]  # Trailing outputs are omitted if they are ordinary tensors.
+    after: int  # The reads that a control input on the entry waits for.
 
 
 class _State(NamedTuple):
-    version: object  # that of the array's latest flow
-    reads: int = 0  # those that the next write must wait for
+    version: object  # The version of the array's latest flow.
+    reads: int = 0  # The reads that the next write must wait for.
 
 
 class _Scope(NamedTuple):
     entries: ChainMap[str, _Outputs]
-    bindings: Mapping[str, Any]  # the attrs of the function that is being called
+    bindings: Mapping[str, Any]  # The attrs of the function that is being called.
     after: int
     depth: int
 
@@ -84,23 +88,27 @@ class _Scope(NamedTuple):
 
 
 class _Walk:
+    """One pass over a graph, which follows the handles and flows of its TensorArrays."""
+
     def __init__(self, functions: Mapping[str, Block], loop_writes: Mapping[int, set[int]]) -> None:
         self._functions, self._known_loop_writes = functions, loop_writes
-        # By the number of a loop: the arrays that it writes.
+        # The arrays that each loop writes, by the loop's number.
         self.loop_writes: dict[int, set[int]] = {}
         self._writes: list[int] = []
         self._is_dynamic: list[bool] = []
         self._states: dict[int, _State] = {}
         self._uses: list[tuple[Entry, int | None]] = []
         self._reads: list[tuple[Entry, int]] = []
-        # The reads that may miss a write; and those that only a loop's next turn may overtake,
-        # for which the size that they see is one that TensorFlow may give too.
+        # Two bit sets of reads. A stale read may miss a write. An overtaken read may miss only a
+        # write of a loop's next iteration, so TensorFlow too may give it the size that it sees.
         self._stale = self._overtaken = 0
-        # The arrays whose writes are not one chain, and those that a loop swaps for another.
+        # The arrays whose writes are not one chain, and the arrays that a loop replaces with
+        # another.
         self._forked: set[int] = set()
         self._swapped: set[int] = set()
 
     def mark(self) -> None:
+        """Record the findings of the walk on the entries."""
         for number, (entry, array) in enumerate(self._reads):
             is_stale = array in self._forked or self._stale >> number & 1
             if is_stale and entry.op in _READS_SIZE and self._is_dynamic[array]:
@@ -125,7 +133,9 @@ class _Walk:
         return list(map(scope.value, block.results))
 
     def _entry(self, entry: Entry, inputs: list[_Value], scope: _Scope) -> _Outputs:
-        """`scope.after` includes the entry's control inputs."""
+        """Walk one entry and return its outputs. `scope.after` includes the entry's control
+        inputs.
+        """
         op, after = entry.op, scope.after | _any(inputs)
         if op == ALIAS or op in _COPIES:
             copied = inputs[:1] * 2 if op == ALIAS else inputs
@@ -153,10 +163,13 @@ class _Walk:
         return _Outputs((), after)
 
     def _lose(self, values: Iterable[_Value]) -> None:
-        """Note that these go where they cannot be followed, so a handle may be written through."""
+        """Note that `values` go where the walk cannot follow, so that any handle may be written
+        through.
+        """
         self._forked.update(x.array for x in values if x.array is not None and x.version is None)
 
     def _use(self, entry: Entry, handle: _Value, flow: _Value, after: int) -> _Outputs:
+        """Walk one read or write of an array, and check its order against the earlier ones."""
         array = handle.array
         if array is None or array != flow.array or handle.version or not flow.version:
             self._uses.append((entry, None))
@@ -179,7 +192,7 @@ class _Walk:
         return _Outputs((), after | read)
 
     def _held(self, entry: Entry, attr: str, inputs: list[_Value], scope: _Scope) -> list[_Value]:
-        """Walk the block that an entry holds in `attr`."""
+        """Walk the block that the attr `attr` of `entry` refers to, and return its results."""
         if entry.blocks:
             inner = scope._replace(entries=scope.entries.new_child(), depth=scope.depth + 1)
             return self.block(entry.blocks[attr], inputs, inner)
@@ -197,7 +210,9 @@ class _Walk:
         return self.block(self._functions[name], inputs, inner)
 
     def _choice(self, entry: Entry, inputs: list[_Value], scope: _Scope) -> list[_Value]:
-        """Walk each branch of an If or a Case from the same states, and join what they leave."""
+        """Walk each branch of an If or a Case from the same states, and merge the states that
+        result.
+        """
         branches = [
             functools.partial(self._held, entry, attr) for attr in ("then_branch", "else_branch")
         ]
@@ -236,7 +251,9 @@ class _Walk:
         return first._replace(version=self._states[first.array].version if is_latest else object())
 
     def _loop(self, entry: Entry, inputs: list[_Value], scope: _Scope) -> list[_Value]:
-        """Walk one turn, and check that the flows that start it as the latest also end it so."""
+        """Walk one iteration, and check that a flow that is the latest at its start still is at its
+        end.
+        """
         number, first_write = len(self.loop_writes), len(self._writes)
         self.loop_writes[number] = set()
         is_latest = list(map(self._is_latest, inputs))

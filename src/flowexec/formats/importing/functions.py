@@ -1,4 +1,4 @@
-"""Building the entries that call or hold blocks. A call is inlined; the others get subgraphs."""
+"""Build the entries that run other blocks. A call is inlined, and any other op gets subgraphs."""
 
 from __future__ import annotations
 
@@ -27,12 +27,16 @@ from flowexec.kernels.control.holding import here
 from flowexec.kernels.control.loops import add_while
 from flowexec.kernels.control.mapping import add_map
 
-# How often a loop's body is built in search of its shapes, before they are given up as unknown.
+# A loop's body is rebuilt this many times to find its shape invariants. After that, its variables
+# get unknown shapes.
 _SEARCHES = 8
 
 
 def _function(caller: BlockBuilder, name: str, attrs: Mapping[str, Any], at: str) -> BlockBuilder:
-    """A builder of nodes named under `at`, unless they were saved with their whole names."""
+    """Return a builder for the function `name`, whose nodes are named under the prefix `at`.
+
+    The nodes of a function that flowexec saved already have their full names, so do not get `at`.
+    """
     if (block := caller.job.outline.functions.get(name)) is None:
         raise NotFoundError(f"the file lacks its function {name!r}")
     return caller.for_function(block, caller.prefix if block.notes else at, attrs)
@@ -55,7 +59,9 @@ def _required(caller: BlockBuilder, entry: Entry, attr: str) -> Any:
 def _subgraph(
     caller: BlockBuilder, entry: Entry, attr: str, inputs: Sequence[Facts], name: str
 ) -> Subgraph:
-    """The block in an attr of the node `name`, with a parameter for each of `inputs`."""
+    """Build the block in an attr of the node `name` as a subgraph, with a parameter for each
+    input.
+    """
     prefix = f"{name}/{attr.removesuffix('_branch')}/"
     builder = held(caller, entry, attr, prefix)
     notes = builder.block.notes
@@ -77,6 +83,7 @@ def _first(inputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
 
 def _call(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
+    """Inline a function, and return a node that gives its results once its effects are done."""
     if entry.op == "PartitionedCall":
         builder = held(caller, entry, "f", f"{name}/")
     else:
@@ -98,7 +105,11 @@ def _if(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> 
 
 
 def _case(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
-    """A tree of Ifs. An index that is out of range takes the last branch."""
+    """Build a Case as a balanced tree of Ifs.
+
+    An index that is out of range takes the last branch. The index is read as unsigned, so a
+    negative one does too.
+    """
     index, arguments = _first(inputs)
     if not (calls := _required(caller, entry, "branches").list.func):
         raise InvalidArgumentError("it has no branches")
@@ -131,7 +142,8 @@ def _while(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) 
     fixed = _unchanged(block)
     if caller.job.is_verbatim:
         shapes = from_json(caller.notes_of(entry)["invariants"])
-        # One that is saved with a shape has no known value, though it may start as a constant.
+        # A variable that was saved with a shape has no known value, even if it starts as a
+        # constant.
         plain = [x.shape if x._facts.value is None else None for x in inputs]
         fixed = {index for index in fixed if shapes[index] in (None, plain[index])}
         body = _subgraph(caller, entry, "body", _variables(inputs, shapes, fixed), name)
@@ -146,7 +158,10 @@ def _while(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) 
 def _loosened_body(
     caller: BlockBuilder, entry: Entry, inputs: list[Tensor], fixed: set[int], name: str
 ) -> Subgraph:
-    """The shapes in a file cannot be trusted, so the variables' are loosened until they hold."""
+    """Build a loop's body repeatedly, relaxing its variables' shapes until the body preserves them.
+
+    The shapes that the file declares cannot be trusted. The variables in `fixed` never change.
+    """
     found, firsts = caller.job.invariants, [x.shape for x in inputs]
     for search in itertools.count(1):
         # Starting from what was found before keeps nested loops from taking exponential time.
@@ -168,7 +183,7 @@ def _variables(inputs: list[Tensor], shapes: list[Shape], fixed: set[int]) -> li
 
 
 def _unchanged(body: Block) -> set[int]:
-    """The variables that a body hands back as they came."""
+    """Return the indexes of the loop variables that `body` returns unchanged."""
     sources = origins(entry for entry in body.entries if not entry.after)
     pairs = enumerate(zip(body.parameters, body.results, strict=False))
     return {index for index, (name, result) in pairs if sources.get(result, result) == Ref(name)}

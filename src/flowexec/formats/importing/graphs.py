@@ -1,4 +1,4 @@
-"""`fx.import_graph_def` and `fx.load`."""
+"""This module implements `fx.import_graph_def` and `fx.load`."""
 
 from __future__ import annotations
 
@@ -48,7 +48,9 @@ def import_graph_def(
 
 
 def load(path: Source) -> Graph:
-    """A new graph, from a file that `Graph.save` wrote. The ops that it uses must be registered."""
+    """Return a new graph from a file that `Graph.save` wrote. The ops that it uses must be
+    registered.
+    """
     with naming(path, "load"), scope_with(**Scope()._asdict()):
         if not (parsed := reading.parse(path)).is_saved:
             raise InvalidArgumentError("flowexec did not save it; use fx.import_graph_def")
@@ -64,9 +66,10 @@ def add_nodes(
     lenient: bool = False,
     prepare: Callable[[Job], None] = lambda job: None,
 ) -> Outline:
-    """Add all of them, or none. Unless `lenient`, a saved graph may lack none of its ops.
+    """Add all of a file's nodes to `graph`, or none if there is an error.
 
-    `prepare` may change the job before anything is built.
+    Unless `lenient` is set, every op of a saved graph must be registered. `prepare` may change the
+    import's shared state before anything is built.
     """
     with graph, graph._lock, graph._undone_on_failure(), _notes_distrusted(parsed):
         is_verbatim = parsed.is_saved and not (input_map or prefix or graph._nodes)
@@ -108,7 +111,10 @@ def _restore_endpoints(graph: Graph, builder: BlockBuilder) -> None:
 
 @contextlib.contextmanager
 def _notes_distrusted(parsed: reading.Parsed) -> Iterator[None]:
-    """A checksum shows that a file is whole, not that it was written well."""
+    """Report as damage the errors that malformed notes cause in the block.
+
+    A checksum shows only that a file is intact, and not that it was written correctly.
+    """
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -120,6 +126,7 @@ def _notes_distrusted(parsed: reading.Parsed) -> Iterator[None]:
 def _replacements(
     parsed: reading.Parsed, entries: Mapping[str, Entry], input_map: Mapping[str, Any]
 ) -> dict[Ref, Tensor]:
+    """Return `input_map` as tensors, keyed by the outputs that they replace."""
     replaced: dict[Ref, Tensor] = {}
     for key, value in input_map.items():
         if (ref := graph_ref(str(key))) in replaced:
@@ -142,7 +149,7 @@ def _replacement(entry: Entry, ref: Ref, value: Any) -> Tensor:
     dtype = tensors.read_dtype(entry.attrs["dtype"].type) if is_declared else None
     tensor = here(value, dtype)
     if dtype is not None:
-        # An empty shape may mean any.
+        # In older files, an empty shape means an unknown one.
         has_shape = "shape" in entry.attrs and entry.attrs["shape"].shape.dim
         shape = tensors.read_shape(entry.attrs["shape"].shape) if has_shape else Shape(None)
         _check_fit(ref, tensor, Facts(dtype, shape))

@@ -1,7 +1,7 @@
-"""The reader that `fx.load_model` uses for a GraphDef or a saved graph.
+"""This module is the reader that `fx.load_model` uses for a GraphDef or a saved graph.
 
 The saved graph of a model lists its inputs and outputs. In any other file, the inputs are the
-placeholders that the outputs need, and the outputs are a guess unless they are named.
+placeholders that the outputs need, and the outputs are guessed unless the user names them.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from flowexec.graph.tensor import Tensor, short_name
 
 
 def read_model(source: Source, request: Request) -> Signature:
-    """Add what the outputs need to the graph in scope."""
+    """Add the nodes that the outputs need to the graph in scope, and return the signature."""
     graph = graph_for([])
     add_every_node(graph, source, request, is_model=True)
     saved = graph._endpoints
@@ -56,8 +56,9 @@ def read_model(source: Source, request: Request) -> Signature:
 def add_every_node(graph: Graph, source: Source, request: Request, is_model: bool) -> Outline:
     """Import a file into an empty graph, with the shapes that `request` gives its inputs.
 
-    If it `is_model`, its other open sizes get names, and TensorFlow's string inputs take text too.
-    Otherwise a saved graph may lack some of its ops.
+    If `is_model` is set, the other unknown sizes of the inputs get names, and the string inputs of
+    a TensorFlow graph accept text as well as bytes. Otherwise, a saved graph may use ops that are
+    not registered.
     """
     if request.signature is not None:
         raise NotFoundError("only a SavedModel has signatures; pick a graph's tensors by name")
@@ -91,7 +92,7 @@ def _inputs(builder: BlockBuilder, entries: list[Entry]) -> dict[Entry, tuple[st
     for entry in entries:
         notes, op = builder.notes_of(entry), find_op(entry.op)
         assert op is not None
-        with contextlib.suppress(OpError):  # It becomes a stand-in, which says why.
+        with contextlib.suppress(OpError):  # The entry becomes a stand-in, which gives the reason.
             attrs = builder.job.ops.attrs(op, entry.attrs, notes.get("attrs", {}))
             attrs["shape"] = Shape(attrs.get("shape"))
             found[entry] = notes.get("name", entry.name), attrs
@@ -101,7 +102,11 @@ def _inputs(builder: BlockBuilder, entries: list[Entry]) -> dict[Entry, tuple[st
 def _shapes(
     own: Mapping[str, Shape], asked: Mapping[str, Any], names_sizes: bool
 ) -> dict[str, Shape]:
-    """A saved graph's names of sizes were checked as it was built, so they stay as they are."""
+    """Return each input's shape: the one in `asked`, or else its own.
+
+    If `names_sizes` is set, unknown sizes get names. The symbolic sizes of a saved graph were
+    checked when it was built, so they stay as they are.
+    """
 
     def declared(shape: Shape) -> Declared:
         sizes = [x if isinstance(x, int | None) else str(x) for x in shape.dims or ()]
@@ -127,7 +132,7 @@ def _output(graph: Graph, name: str) -> Tensor:
 
 
 def _default(x: Tensor) -> Array | None:
-    """Return the value of a placeholder that is not fed, if that is a constant."""
+    """Return the default value of a placeholder, or None if the default is not a constant."""
     node = x.node.inputs[0].node
     while node.op == "Identity":
         node = node.inputs[0].node
@@ -135,5 +140,5 @@ def _default(x: Tensor) -> Array | None:
 
 
 def keep_only(graph: Graph, tensors: Iterable[Tensor]) -> None:
-    """Remove from a graph that no session has seen the nodes that `tensors` do not need."""
+    """Remove the nodes that `tensors` do not need. No session may have used the graph yet."""
     graph._keep_only(nodes_needed_by(list(tensors), [], set()))

@@ -1,7 +1,7 @@
-"""Rebuilding loop frames as While.
+"""Rewrite the loop frames of TensorFlow 1 as While entries.
 
-Each variable of such a loop goes Enter -> Merge -> Switch, and from there either to Exit, or
-through the body and NextIteration back to the Merge. A LoopCond drives all the Switches.
+Each variable of such a loop passes through Enter, Merge and Switch. From there it goes either to
+Exit, or through the body and NextIteration back to the Merge. One LoopCond drives all the Switches.
 """
 
 from __future__ import annotations
@@ -33,7 +33,11 @@ _Frame: TypeAlias = tuple[bytes, ...]
 def rebuild_control_flow(
     entries: list[Entry], parameters: list[str], budget: limits.Budget
 ) -> list[Entry]:
-    """`entries` in order, with every Switch, Merge and loop frame gone or marked as an obstacle."""
+    """Return `entries` in topological order, with While and If in place of loop frames and
+    Switches.
+
+    Control flow that cannot be rewritten is marked with an obstacle.
+    """
     namer = Namer([*parameters, *(entry.name for entry in entries)])
     entries = as_two_way(entries, namer)
     next_values = _cut_back_edges(entries)
@@ -46,7 +50,7 @@ def rebuild_control_flow(
 
 
 def _cut_back_edges(entries: list[Entry]) -> dict[str, Ref]:
-    """Take from each loop's Merge the input that comes round again, and give those by Merge."""
+    """Remove the back edge from each loop's Merge, and return those edges by the Merge's name."""
     ops, cut = {entry.name: entry.op for entry in entries}, {}
     for entry in entries:
         if entry.op == "Merge":
@@ -57,6 +61,7 @@ def _cut_back_edges(entries: list[Entry]) -> dict[str, Ref]:
 
 
 def _by_frame(entries: list[Entry]) -> defaultdict[_Frame, list[Entry]]:
+    """Group entries by the innermost loop that they are in."""
     frames: defaultdict[_Frame, list[Entry]] = defaultdict(list)
     of_outputs: dict[str, _Frame] = {}
     for entry in entries:
@@ -71,11 +76,15 @@ def _by_frame(entries: list[Entry]) -> defaultdict[_Frame, list[Entry]]:
 
 
 def _does_work(name: str, entries: dict[str, Entry]) -> bool:
-    """Whether waiting for `name` makes anything in a loop run, other than copies and constants."""
+    """Return whether waiting for `name` runs any entry of a loop other than copies and
+    constants.
+    """
     return any(x.op not in (*COPIES, "Const", "NoOp") for x in needed_by([name], entries))
 
 
 class _Loop:
+    """The entries of one loop frame, whose inner loops have already been rewritten."""
+
     def __init__(self, entries: list[Entry], next_values: dict[str, Ref], namer: Namer) -> None:
         self._entries, self._namer = {entry.name: entry for entry in entries}, namer
         self._next_values, self._origins = next_values, origins(entries)
@@ -84,7 +93,7 @@ class _Loop:
         self._tests = [entry.name for entry in entries if entry.op == "LoopCond"]
 
     def rebuilt(self, frame_name: bytes, budget: limits.Budget) -> list[Entry]:
-        """The While, and an entry for each Exit."""
+        """Return a While entry for the loop, and an entry to replace each Exit."""
         exits = {x: self._variable_of(x) for x in self._entries.values() if x.op == "Exit"}
         enters = [self._entries.get(merge.inputs[0].node) for merge in self._merges]
         results = [self._next_values[merge.name] for merge in self._merges]
@@ -100,7 +109,7 @@ class _Loop:
             return [Entry(entry.name, entry.op, obstacle=why) for entry in exits]
         for name in self._variables:
             del by_name[name]
-        # What a Merge or an Exit waits for runs with the test, which is where those are.
+        # Merges and Exits run with the loop's test, so their control inputs become its targets.
         waits = [name for entry in [*self._merges, *self._ways_out(exits)] for name in entry.after]
         waits = [name for name in dict.fromkeys(waits) if _does_work(name, by_name)]
         if any(
@@ -149,6 +158,9 @@ class _Loop:
         return self._origin(entry.inputs[1]).node in self._tests[:1]
 
     def _variable_of(self, leaving: Entry) -> int | None:
+        """Return the index of the variable that an Exit returns, or None if the Exit is
+        irregular.
+        """
         source = self._origin(leaving.inputs[0]) if leaving.inputs else Ref("")
         switch = self._entries.get(source.node)
         if switch is None or source.slot or not self._is_loop_switch(switch):
@@ -156,6 +168,9 @@ class _Loop:
         return self._variables.get(self._origin(switch.inputs[0]).node)
 
     def _inside(self, entry: Entry) -> Entry:
+        """Return `entry` as it appears in the While's blocks, where the frame's own ops are
+        aliases.
+        """
         is_plumbing = (
             entry.op in ("Enter", "LoopCond", "NextIteration") or entry.name in self._variables
         )

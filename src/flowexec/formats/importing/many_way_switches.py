@@ -9,6 +9,10 @@ from flowexec.formats.importing.outline import Entry, Namer, Ref, int_constant
 
 
 def as_two_way(entries: list[Entry], namer: Namer) -> list[Entry]:
+    """Rewrite each `_SwitchN`, and each Merge of over two inputs, as a chain of two-way ones.
+
+    TensorFlow lowers `tf.switch_case` to those ops.
+    """
     if not any(entry.op == "_SwitchN" for entry in entries):
         return entries
     result: list[Entry] = []
@@ -21,7 +25,7 @@ def as_two_way(entries: list[Entry], namer: Namer) -> list[Entry]:
         return result[-1].name
 
     def test(index: Ref, way: int) -> Ref:
-        """Switches on one index must share their predicates, to be seen as one If."""
+        """Return the predicate `index == way`. Switches must share it in order to become one If."""
         if (index, way) not in tests:
             result.append(int_constant(namer.fresh(f"{index.node}/{way}"), way))
             equal = add(result[-1].name, "Equal", [index, Ref(result[-1].name)], [])

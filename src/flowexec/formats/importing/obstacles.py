@@ -1,5 +1,8 @@
-"""Stand-ins for nodes that cannot be built. Each has tensors, so it can be fed and built upon,
-and fails only the runs that need it."""
+"""Make stand-ins for the nodes that cannot be built.
+
+A stand-in has output tensors, so it can be fed and built upon. It fails only the steps that need
+it.
+"""
 
 from __future__ import annotations
 
@@ -52,6 +55,7 @@ UNFED = "no step can feed a placeholder inside a subgraph; replace it through in
 
 
 def why_unknown(op: str) -> str:
+    """Return why an op that is not registered cannot run, and what the user can do about it."""
     for pattern, reason in _REASONS.items():
         if re.fullmatch(pattern, op):
             return reason
@@ -62,12 +66,12 @@ def why_unknown(op: str) -> str:
 
 
 class StandIns:
-    """Those of one import."""
+    """The factory of one import's stand-ins."""
 
     def __init__(self, budget: limits.Budget, weights: Weights) -> None:
         self._budget = budget
         self._uses = functools.cache(_Uses)
-        # All calls of a function share them.
+        # Every call of a function shares the serialised attrs of the function's entries.
         self._original = functools.cache(functools.partial(_serialised_attrs, weights))
 
     def add(
@@ -79,7 +83,9 @@ class StandIns:
         why: str,
         types: tuple[list[DType], list[Shape]] | None,
     ) -> Node:
-        """Without `types`, its outputs are guessed from the rest of its block."""
+        """Add a stand-in. Without `types`, its outputs are guessed from the entries that read
+        them.
+        """
         if types is None:
             self._budget.spend(self._uses(block).count(entry))
             types = self._uses(block).outputs(entry)
@@ -90,7 +96,10 @@ class StandIns:
 
 
 def _serialised_attrs(weights: Weights, entry: Entry) -> dict[str, bytes]:
-    """A protobuf would keep its whole file in memory, and could not be sent to a cluster."""
+    """Return an entry's attrs as bytes.
+
+    A protobuf message would keep its whole file in memory, and could not be sent to a cluster.
+    """
     keys = sorted(entry.attrs.keys() - {NOTES_ATTR})
     return {
         key: weights.put_back(entry.attrs[key]).SerializeToString(deterministic=True)
@@ -100,7 +109,7 @@ def _serialised_attrs(weights: Weights, entry: Entry) -> dict[str, bytes]:
 
 @functools.lru_cache(maxsize=1024)
 def stand_in_op(op: str, why: str) -> OpDef:
-    """Its attr `original` keeps the real attrs, for a save."""
+    """Return the op of a stand-in. Its attr `original` keeps the node's real attrs for saving."""
     attrs: list[str | AttrDef] = [
         "Tin: list(type)",
         "Tout: list(type)",
@@ -118,7 +127,7 @@ def _shapes(c: InferenceContext) -> None:
 
 
 class _Uses:
-    """What the readers of an unknown op's outputs tell of their number and their dtypes."""
+    """The number and dtypes of each entry's outputs, as far as the entries that read them show."""
 
     def __init__(self, block: Block) -> None:
         self._dtypes: defaultdict[str, dict[int, DType | None]] = defaultdict(dict)
@@ -153,7 +162,9 @@ def _dtypes_in(entry: Entry, attr: str) -> list[DType]:
 
 
 def _dtype_of(code: int) -> DType:
-    """What has no dtype here, such as a resource, passes for an object."""
+    """Return the dtype with this code, or `object` for one that flowexec lacks, such as a
+    resource.
+    """
     try:
         return tensors.read_dtype(code)
     except OpError:
@@ -161,11 +172,14 @@ def _dtype_of(code: int) -> DType:
 
 
 def _own_dtypes(entry: Entry) -> list[DType]:
+    """Return the output dtypes that an entry's own attrs suggest."""
     return next(filter(None, (_dtypes_in(entry, attr) for attr in _OWN_TYPE_ATTRS)), [])
 
 
 def _own_shapes(entry: Entry) -> Iterable[Shape]:
-    """Only what a data set declares: other shapes in a file may be out of date."""
+    """Return the output shapes that a dataset's iterator declares. Other declared shapes may be
+    stale.
+    """
     with contextlib.suppress(OpError):
         if entry.op.startswith("IteratorGetNext") and "output_shapes" in entry.attrs:
             return list(map(tensors.read_shape, entry.attrs["output_shapes"].list.shape))
@@ -173,6 +187,7 @@ def _own_shapes(entry: Entry) -> Iterable[Shape]:
 
 
 def _input_dtypes(entry: Entry) -> Sequence[DType | None]:
+    """Return the dtype that an entry expects of each input, or None where that is unknown."""
     count, definition = len(entry.inputs), find_op(entry.op)
     if entry.op in ("If", "Case", "PartitionedCall"):
         dtypes: list[DType | None] = [*_dtypes_in(entry, "Tin")]

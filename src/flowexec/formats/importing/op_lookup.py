@@ -1,4 +1,4 @@
-"""What the op names in a file stand for here."""
+"""Map the op names in a file to registered ops, or to the ops that the importer rewrites."""
 
 from __future__ import annotations
 
@@ -37,18 +37,21 @@ REWRITTEN_OPS = frozenset(
 
 
 def plain_op(op: str) -> str:
+    """Return the basic op that `op` is a variant of, such as If for StatelessIf, or else `op`."""
     return _SAME_AS[op] if op in _SAME_AS and not REGISTRY.has_op(op) else op
 
 
 def find_op(op: str, is_saved: bool = False) -> OpDef | None:
-    """Return the op that a file names. A user's op comes before a built-in `fx.` one.
+    """Return the op that a file names, or None. A user's op takes precedence over a built-in `fx.`
+    op.
 
-    A saved graph names each op in full, so there a missing op of the user's has no substitute.
-    An `@fx.op` is `module.function`, and a script is `__main__` only while it is the one run.
+    A saved graph names each op in full, so there a built-in op never replaces a user's missing op.
+    An `@fx.op` is named `module.function`. A script's module is `__main__` only while that script
+    is being run, so `__main__` matches any module if the match is unique.
     """
     found = _registered(op, is_saved)
     if found is not None and found.module is not None:
-        note_unrepeatable()  # No key covers a user's code.
+        note_unrepeatable()  # The cache's key cannot cover a user's code.
     return found
 
 
@@ -67,7 +70,11 @@ def _registered(op: str, is_saved: bool) -> OpDef | None:
 
 
 def output_arguments(node: Any, signature: Any) -> dict[str, int]:
-    """The first slot of each; empty for an unknown op. `signature` is that of a function."""
+    """Return the index of the first output of each of a node's output arguments, by name.
+
+    The result is empty for an unknown op. `signature` is that of the function that the node calls,
+    if it calls one.
+    """
     op = plain_op(node.op)
     if signature or (op in _OUTPUTS and not REGISTRY.has_op(node.op)):
         names = (

@@ -1,4 +1,4 @@
-"""Adding the node of a plain op, one that holds and calls nothing, from its protobuf attrs."""
+"""Add the node of an ordinary op, which has no subgraph, from its protobuf attrs."""
 
 from __future__ import annotations
 
@@ -27,19 +27,22 @@ from flowexec.graph.scopes import scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
 
-# TensorFlow's strings are bytes, which these ops would not match with a `str` that was fed.
+# TensorFlow's strings are bytes, and these ops would not match bytes with a fed `str`.
 _ON_STRING_PAIRS = frozenset({"Add", "Equal", "NotEqual"})
 # Which input of these ops is the number of bins.
 _BIN_COUNTS = {"Bincount": 1, "DenseBincount": 1, "fx.RaggedBincount": 2, "fx.SparseBincount": 3}
 
 
 class OpNodes:
-    """For one import. `missing` are the ops that it has asked for in vain."""
+    """The factory of one import's ordinary nodes. `missing` lists the ops that it could not
+    find.
+    """
 
     def __init__(self, outline: Outline) -> None:
         self.missing: dict[str, None] = {}
         self._outline = outline
-        # By the id of its protobuf, which is kept alive here: all calls share a function's weights.
+        # The arrays read so far, so that all calls of a function share its weights. The key is the
+        # id of the protobuf, which the value keeps alive.
         self._arrays: dict[int, tuple[Any, Array]] = {}
 
     def add(
@@ -63,8 +66,8 @@ class OpNodes:
         try:
             return graph._add(op, op.group_inputs(inputs, lengths), attrs, name)
         except InvalidArgumentError:
-            # A branch may be meant for other shapes than these, and must fail only if it is taken.
-            # A file of version 1 was built with fewer sizes known, so may have one anywhere.
+            # A branch may be meant for other shapes, and must fail only if it is taken. A file of
+            # version 1 was built with weaker inference, so any of its nodes may have such a clash.
             if isinstance(graph, Subgraph) or self._outline.version == 1:
                 with contextlib.suppress(InvalidArgumentError):
                     veiled = [_veiled(x, f"{name}/input") for x in inputs]
@@ -74,7 +77,9 @@ class OpNodes:
     def attrs(
         self, op: OpDef, protos: Mapping[str, Any], notes: Mapping[str, Any]
     ) -> dict[str, Any]:
-        # The inputs give their own dtypes, which differ from the file's where a list is carried.
+        """Return a node's attrs as Python values, and refuse any that `op` does not have."""
+        # Type attrs are inferred from the inputs. The file's are wrong where a flow now carries a
+        # list.
         implied = {x.type_attr for x in op.inputs if x.length_attr in (None, x.type_attr)}
         attrs, weights = {}, self._outline.weights
         for key, proto in protos.items():
@@ -104,12 +109,14 @@ class OpNodes:
 
 
 def as_bytes(x: Tensor, owner: str) -> Tensor:
-    """Return `x` as TensorFlow's ops take it: strings as bytes, by a node named under `owner`."""
+    """Return `x` with any strings converted to bytes, by a node that is named under `owner`."""
     return add_node("fx.ToBytes", x, name=f"{owner}/bytes") if x.dtype.hasobject else x
 
 
 def _list_lengths(op: OpDef, protos: Mapping[str, Any]) -> dict[str, int]:
-    """Return the lengths of an op's lists of mixed inputs, if it has several to tell apart."""
+    """Return the length of each list input of mixed dtypes, if the op has more than one such
+    input.
+    """
     keys = {x.length_attr for x in op.inputs if x.length_attr and x.length_attr == x.type_attr}
     return {key: len(protos[key].list.type) for key in keys if key in protos and len(keys) > 1}
 
@@ -117,8 +124,9 @@ def _list_lengths(op: OpDef, protos: Mapping[str, Any]) -> dict[str, int]:
 def _without_clamp(size: Tensor) -> Tensor:
     """Return `n` if `size` is `minimum(n, maximum(n, x))`, and otherwise `size`.
 
-    That is how TensorFlow asks for exactly `n` bins. Its `x` comes from all the data, which would
-    hide the width of a one-hot encoding and seem to mix the rows of a batch.
+    That is how TensorFlow asks for exactly `n` bins. Since `x` depends on all the data, the
+    expression would hide the width of a one-hot encoding, and would seem to mix the rows of a
+    batch.
     """
     if size.node.op != "Minimum" or size.node.inputs[1].node.op != "Maximum":
         return size
@@ -130,12 +138,14 @@ def _without_clamp(size: Tensor) -> Tensor:
 
 
 def _veiled(x: Tensor, name: str) -> Tensor:
-    """`x`, with nothing known of its shape or its value."""
+    """Return `x` with its shape and value hidden from inference."""
     return add_node("PlaceholderWithDefault", x, shape=None, name=name)
 
 
 def add_with_operands(op: str, operands: Sequence[Any], attrs: dict[str, Any], name: str) -> Node:
-    """Add a node. Its plain operands are named under it, clear of the file's own names."""
+    """Add a node. Operands that are not tensors become constants named under it, so no name
+    clashes.
+    """
     graph, definition = graph_for([]), REGISTRY.op(op)
     with scope_with(prefix=f"{name}/"):
         groups = as_tensors(graph, definition, [[x] for x in operands], attrs, user_line())

@@ -1,5 +1,7 @@
-"""The importer's working form of a graph: entries in an order they can be built in, with control
-flow as nested blocks. A block may use the entries of those around it by name."""
+"""Define the importer's IR: entries in topological order, with control flow as nested blocks.
+
+A nested block may refer by name to the entries of the blocks around it.
+"""
 
 from __future__ import annotations
 
@@ -19,46 +21,59 @@ _NAMES_IN_A_CYCLE = 8
 
 
 class Ref(NamedTuple):
+    """A reference to one output of an entry."""
+
     node: str
     slot: int = 0
 
 
 @dataclass(eq=False)
 class Entry:
+    """One node of the file, before it is built. `after` names its control inputs."""
+
     name: str
     op: str
     inputs: list[Ref] = field(default_factory=list)
     after: list[str] = field(default_factory=list)
-    attrs: Mapping[str, Any] = field(default_factory=dict)  # as protobufs
+    attrs: Mapping[str, Any] = field(default_factory=dict)  # The values are protobufs.
     device: str = ""
-    # Of an If or a While that was rebuilt from Switch and Merge: its blocks, by attr.
+    # For an If or a While that was made from Switch and Merge, its blocks by attr.
     blocks: dict[str, Block] = field(default_factory=dict)
-    # Why it cannot be built, if that is known already.
+    # The reason why the entry cannot be built, if that is already known.
     obstacle: str | None = None
-    # Of a read of a TensorArray: whether TensorFlow may show it a write that its flow lacks.
+    # For a read of a TensorArray, whether TensorFlow may show it a write that its flow lacks.
     may_miss_writes: bool = False
-    # Of a write to a TensorArray: whether the array may have a dynamic size.
+    # For a write to a TensorArray, whether the array may have a dynamic size.
     may_grow: bool = False
-    # In a SavedModel: the variables and tables that it uses.
+    # In a SavedModel, the variables and tables that the entry uses.
     resources: tuple[Any, ...] = ()
 
     def refs(self) -> list[Ref]:
-        """The tensors that it reads, itself or in its blocks."""
+        """Return the entry's inputs, and the outer tensors that its blocks read."""
         return [*self.inputs, *(ref for block in self.blocks.values() for ref in block.outer_refs)]
 
     def needs(self) -> list[str]:
+        """Return the names of the entries that must be built before this one."""
         outer = [name for block in self.blocks.values() for name in block.outer_names]
         return [*(ref.node for ref in self.inputs), *self.after, *outer]
 
 
 @dataclass(eq=False)
 class Block:
+    """The entries of a graph, a function, a branch or a part of a loop.
+
+    `targets` names the entries that must run for their effects. `outer_names` and `outer_refs` are
+    the entries and the tensors that the block takes from the blocks around it.
+    """
+
     parameters: list[str]
     entries: list[Entry]
     results: list[Ref]
     targets: list[str] = field(default_factory=list)
-    notes: Mapping[str, Any] = field(default_factory=dict)  # of a function that flowexec saved
-    result_types: Sequence[int] = ()  # as a function declares them; 0 where it does not
+    # Only a function that flowexec saved has notes.
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    # The dtype codes that a function declares, with 0 for unknown.
+    result_types: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         used = [ref.node for ref in self.results] + self.targets
@@ -78,17 +93,19 @@ def all_entries(block: Block) -> Iterator[Entry]:
 
 
 class Cycle(InvalidArgumentError):
+    """Some entries depend on each other in a cycle."""
+
     pass
 
 
 def in_order(entries: Iterable[Entry]) -> list[Entry]:
-    """Each after those of them that it needs, and otherwise as they were."""
+    """Return `entries` in topological order, keeping their given order where possible."""
     by_name = {entry.name: entry for entry in entries}
     return needed_by(by_name, by_name)
 
 
 def needed_by(wanted: Iterable[str], entries: Mapping[str, Entry]) -> list[Entry]:
-    """Those of `entries` that are wanted or that those need, in order."""
+    """Return the `wanted` entries and all of `entries` that they need, in topological order."""
     ordered: dict[str, Entry] = {}
     path: dict[str, None] = {}
     stack = [iter(wanted)]
@@ -113,7 +130,9 @@ def _cycle(names: list[str]) -> Cycle:
 
 
 def origins(entries: Iterable[Entry], copying_ops: Container[str] = COPIES) -> dict[Ref, Ref]:
-    """What each tensor that is a mere copy is a copy of. `entries` are in order."""
+    """Map each tensor that is only a copy to its original. `entries` must be in topological
+    order.
+    """
     found: dict[Ref, Ref] = {}
     for entry in entries:
         if entry.op in copying_ops and entry.inputs:
@@ -128,7 +147,7 @@ def int_constant(name: str, value: int) -> Entry:
 
 
 class Namer:
-    """Names for the entries that rebuilding adds."""
+    """A source of unused names for the entries that a rewrite adds."""
 
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = set(taken)

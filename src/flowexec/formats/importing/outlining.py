@@ -1,4 +1,6 @@
-"""From the nodes and functions of a GraphDef to blocks, refusing what is not a graph at all."""
+"""Turn the nodes and functions of a GraphDef into blocks, and refuse a file that is not a valid
+graph.
+"""
 
 from __future__ import annotations
 
@@ -31,9 +33,11 @@ _COMPUTED_TWICE = (
 
 
 class Outline:
-    """`main` has every node. `functions` has those that it calls, however indirectly.
+    """A GraphDef as blocks. `main` has every node, and `functions` has every function that it
+    reaches.
 
-    `writes` tells which of the ops that are not registered change state. A function keeps those.
+    `writes` says whether an op that is not registered changes state. Such ops are never pruned from
+    a function.
     """
 
     def __init__(
@@ -52,7 +56,8 @@ class Outline:
         *used, _ = calls
         self.nodes = [*graph_def.node, *(x for name in used for x in self._nodes_of(name))]
         _check_constants(self.nodes)
-        # An ONNX model that has been freed is opened again here, once for the whole import.
+        # Looking up the op of a freed ONNX model reopens the model. Holding the ops here makes that
+        # happen only once in an import.
         self._ops = list(map(find_op, dict.fromkeys(node.op for node in self.nodes)))
         self.budget = limits.Budget(_size(self.nodes))
         self._check_calls(calls)
@@ -70,7 +75,11 @@ class Outline:
                 )
 
     def _prune_functions(self) -> None:
-        """The oldest functions do not list their effects, and TensorFlow runs all their writes."""
+        """Drop the entries of each function that neither its results nor its effects need.
+
+        The oldest functions do not list their effects, and TensorFlow runs all their writes. So
+        every write becomes a target.
+        """
         writers: set[str] = set()
 
         def writes(entry: Entry) -> bool:
@@ -91,7 +100,7 @@ class Outline:
     def _mark_lost_state(self) -> None:
         """Mark the entries that would not see the state that they see in TensorFlow.
 
-        It comes before pruning, since TensorFlow may run a function's unused writes.
+        This must run before pruning, since TensorFlow may run a function's unused writes.
         """
         if any(node.op in LOWERINGS for node in self.nodes):
             mark_unsafe_reads(self.main, self.functions)
@@ -115,6 +124,7 @@ class Outline:
             yield from self._callees(node.op, node.attr)
 
     def _callees(self, op: str, attrs: Mapping[str, Any]) -> list[str]:
+        """Return the functions that a node calls, either as its op or through its attrs."""
         held = [
             call.name
             for name, attr in attrs.items()
@@ -124,7 +134,10 @@ class Outline:
         return [name for name in [op, *held] if name in self._definitions]
 
     def _calls_in_use(self, nodes: Any) -> dict[str, list[str]]:
-        """What each function calls, callees first. Last, under no name, comes the graph itself."""
+        """Return the callees of each function in use, with callees before their callers.
+
+        The last key is the empty string, which stands for the graph itself.
+        """
         calls, pending = {"": list(self._calls(nodes))}, [""]
         while pending:
             for name in calls[pending.pop()]:
@@ -140,7 +153,9 @@ class Outline:
             ) from None
 
     def _check_calls(self, calls: Mapping[str, list[str]]) -> None:
-        """Refuse what inlining would come to, before any of it is made."""
+        """Refuse a graph that inlining would make too large or too deep, before anything is
+        inlined.
+        """
         sizes: dict[str, int] = {}
         depths: dict[str, int] = {}
         for name, callees in calls.items():
@@ -156,7 +171,9 @@ class Outline:
         unknown_outputs: defaultdict[str, dict[tuple[str, int], int]] = defaultdict(dict)
 
         def ref(text: str) -> Ref:
-            """In a function, a tensor is `parameter` or `node:output_argument:index`."""
+            """Parse a function's name for a tensor, which is `parameter` or
+            `node:argument:index`.
+            """
             node_name, _, rest = text.partition(":")
             argument, _, digits = rest.partition(":")
             if not argument or argument.isdecimal():
@@ -186,7 +203,7 @@ class Outline:
 
 
 def _may_vary(op: str) -> bool:
-    """Whether computing it twice could give two values, as a random op does, or two effects."""
+    """Return whether running `op` twice could give two different values, or have two effects."""
     definition = find_op(op)
     if definition is None or definition.function_attrs or op in ("Assert", "Placeholder"):
         return False
@@ -194,6 +211,7 @@ def _may_vary(op: str) -> bool:
 
 
 def graph_ref(text: str) -> Ref:
+    """Parse a graph's name for a tensor, which is `node` or `node:index`."""
     node, colon, digits = text.rpartition(":")
     return (
         Ref(node, int(digits)) if colon and digits.isdecimal() and len(digits) < 10 else Ref(text)
@@ -205,6 +223,7 @@ def _size(nodes: Iterable[Any]) -> int:
 
 
 def _entries(nodes: Any, parameters: list[str], ref: Any) -> list[Entry]:
+    """Return an entry for each node, after checking that names are unique and inputs exist."""
     names = set(parameters)
     for node in nodes:
         if not node.name or not node.op:
@@ -228,6 +247,9 @@ def _entries(nodes: Any, parameters: list[str], ref: Any) -> list[Entry]:
 
 
 def _check_constants(nodes: Iterable[Any]) -> None:
+    """Refuse a file whose constants would take too much memory once repeated values are filled
+    in.
+    """
     total = 0
     for node in nodes:
         for attr in node.attr.values():

@@ -1,7 +1,8 @@
-"""TensorArray ops as TensorList ops.
+"""Lower TensorArray ops to TensorList ops.
 
-A TensorArray is a handle to state, and a *flow* tensor that puts its uses in order. Here the flow
-carries the list itself, and the handle is not needed. `flows` finds where that would differ.
+In TensorFlow, a TensorArray is a handle to state, and a *flow* tensor that orders its uses. In
+flowexec the flow carries the list itself, and the handle is not needed. `flows` finds the reads for
+which that makes a difference.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from flowexec.formats.graph_def import tensors
 from flowexec.formats.importing.outline import Entry
 from flowexec.graph.tensor import Tensor
 
-# The op that stands for another, with its operands and attrs.
+# The op that replaces a TensorArray op, with its operands and attrs.
 Lowered = tuple[str, list[Any], dict[str, Any]]
 
 WRITES = "TensorArrayWriteV3", "TensorArrayScatterV3", "TensorArraySplitV3"
@@ -31,6 +32,7 @@ def unused_inputs(op: str, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def lower(entry: Entry, attrs: Mapping[str, Any], inputs: list[Tensor]) -> Lowered:
+    """Return the TensorList op that replaces a TensorArray entry."""
     count, make = LOWERINGS[entry.op]
     if len(inputs) != count:
         raise InvalidArgumentError(f"the op takes {count} inputs, but has {len(inputs)}")
@@ -46,6 +48,7 @@ def _dtype(attrs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _shape(attrs: Mapping[str, Any], attr: str = "element_shape", leading: int = 0) -> Any:
+    """Return a shape attr as the operand of a TensorList op, after `leading` unknown sizes."""
     shape = tensors.read_shape(attrs[attr].shape) if attr in attrs else None
     sizes = [None] * leading + shape.as_list() if shape else None
     return np.int32(-1) if sizes is None else [-1 if size is None else size for size in sizes]

@@ -1,4 +1,4 @@
-"""The graphs and functions of a model as plain data, and the order to build their nodes in."""
+"""Represent a model's graphs and functions as plain data, and order their nodes for building."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ _Kind = onnx.AttributeProto
 
 @dataclass(eq=False)
 class Attribute:
-    """`value` is None in one that refers to an attribute of the function around it."""
+    """An attribute of a node. `value` is None if it refers to an attribute of the enclosing
+    function.
+    """
 
     proto: onnx.AttributeProto
     value: Any
@@ -29,7 +31,7 @@ class Attribute:
 
 @dataclass(eq=False)
 class Entry:
-    """One node of the file. An input or output that it leaves out has an empty name."""
+    """One node of the file. An optional input or output that is left out has an empty name."""
 
     name: str
     domain: str
@@ -38,12 +40,13 @@ class Entry:
     inputs: list[str]
     outputs: list[str]
     attrs: dict[str, Attribute]
-    # The PyTorch modules that it is in, outermost first, and their classes.
+    # The PyTorch modules that contain the node, outermost first, and their classes.
     modules: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
 
     @property
     def label(self) -> str:
+        """The op's name, after its domain unless that is the standard one."""
         return f"{self.domain}.{self.op}" if self.domain else self.op
 
     @property
@@ -51,12 +54,16 @@ class Entry:
         return [x.value for x in self.attrs.values() if isinstance(x.value, Body)]
 
     def reads(self) -> list[str]:
-        """Return its inputs, and the names that its subgraphs take from around them."""
+        """Return the names of the node's inputs, and of the outer tensors that its subgraphs
+        capture.
+        """
         return [*filter(None, self.inputs), *(x for body in self.bodies for x in body.captures)]
 
 
 class Body:
-    """A graph, a subgraph or a function."""
+    """A graph, a subgraph or a function. `captures` names the tensors that it takes from
+    outside.
+    """
 
     def __init__(
         self,
@@ -82,9 +89,11 @@ class Body:
         self.captures = [name for name in used if name not in own]
 
     def needed_for(self, names: Iterable[str]) -> list[Entry]:
-        """Return the nodes that `names` need, in the file's order as far as that is valid.
+        """Return the nodes that the tensors `names` need, in the file's order as far as that is
+        valid.
 
-        Arithmetic on sizes alone waits for its first use, by which time more is known of them.
+        A node that depends only on shapes and weights is delayed until its first use, since more is
+        known about the sizes by then.
         """
         needed = list(self._after_their_inputs(self._makers(names)))
         on_sizes: set[Entry] = set()
@@ -120,6 +129,8 @@ class Body:
 
 @dataclass(eq=False)
 class Function:
+    """A function of the model or of ONNX, with its opsets and the defaults of its attributes."""
+
     body: Body
     opsets: Mapping[str, int]
     defaults: Mapping[str, Attribute]
@@ -158,9 +169,10 @@ def _read_node(proto: onnx.NodeProto, files: ModelFiles, depth: int) -> Entry:
 
 
 def _modules(proto: onnx.NodeProto) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the modules and their classes that PyTorch's newer exporter lists for a node.
+    """Return the modules, and their classes, that PyTorch's newer exporter lists for a node.
 
-    Each list starts with the whole model and ends with the call. A name repeats its parent's.
+    Each of the exporter's lists starts with the whole model and ends with the call itself, and both
+    are dropped. So is the parent's name at the start of each module's name.
     """
     notes = {x.key: x.value for x in proto.metadata_props if isinstance(x.value, str)}
     paths, classes = (
@@ -199,7 +211,7 @@ def _domain(name: str) -> str:
 
 
 def _texts(names: Iterable[str | bytes]) -> list[str]:
-    """Protobuf gives bytes for a name that is not UTF-8."""
+    """Return `names`, or raise if any is bytes, as protobuf gives for a name that is not UTF-8."""
     given = list(names)
     if len(texts := [name for name in given if isinstance(name, str)]) < len(given):
         raise DataLossError(DAMAGED)

@@ -1,4 +1,4 @@
-"""Building the nodes of an ONNX graph or function in the graph in scope."""
+"""Build the nodes of an ONNX graph or function in the graph in scope."""
 
 from __future__ import annotations
 
@@ -32,42 +32,43 @@ from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import set_origin
 from flowexec.graph.tensor import Tensor
 
-# What a tensor is that a node which cannot run would have given.
+# This stands for each output of a node that cannot run, or that depends on such a node.
 BLOCKED: Any = object()
-# A rule trusts its node to be as ONNX's specification says. These are what it raises if not.
+# A rule assumes that its node follows ONNX's specification. Otherwise it may raise one of these.
 _MALFORMED = ValueError, TypeError, LookupError, AttributeError, ArithmeticError
-# Others refer to these: a weight to its constant, and a subgraph to its parameters and its holder.
+# Nodes of these ops cannot be replaced, since other objects refer to them. A weight refers to its
+# constant, and a subgraph to its parameters and its parent node.
 _NEVER_RENAMED = "Const", "Placeholder", "If", "While"
 
 
 @dataclass
 class Job:
-    """What all the bodies of one model share."""
+    """The state that all the bodies of one model share."""
 
     files: ModelFiles
     functions: Mapping[tuple[str, str, str], Function]
     budget: limits.Budget
-    # The op of each node that cannot run, and why, by its name.
+    # The op of each node that cannot run, and the reason, by the node's name.
     obstacles: dict[str, tuple[str, str]] = field(default_factory=dict)
-    # By the body of a loop: the shapes that its variables have been seen to keep.
+    # The shape invariants found so far for the variables of each loop, by the loop's body.
     invariants: dict[Body, list[Shape]] = field(default_factory=dict)
 
 
 @dataclass
 class Converter:
-    """Builds one body, once. `values` has what each name in reach stands for."""
+    """A single-use builder of one body. `values` maps each visible name to its tensor or weight."""
 
     job: Job
     opsets: Mapping[str, int]
     values: ChainMap[str, Any] = field(default_factory=ChainMap)
-    # The attributes of the function that the body is, or is part of.
+    # The attributes of the call, if the body is a function or is inside one.
     bindings: Mapping[str, Attribute] = field(default_factory=dict)
     depth: int = 0
-    # See `Site`. A branch has its own, since its convolutions may not run.
+    # See `Site`. A branch has its own set, since its convolutions may not run.
     window_counts: set[Symbolic] = field(default_factory=set)
 
     def build(self, body: Body, arguments: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
-        """Add the nodes that `wanted` need, and return those values."""
+        """Add the nodes that the tensors `wanted` need, and return the values of those tensors."""
         limits.check_nesting(self.depth, "loops, branches and calls")
         self.values.update({**body.weights, **arguments})
         entries = body.needed_for(wanted)
@@ -83,6 +84,7 @@ class Converter:
         return self.values[name] if name else None
 
     def _results(self, entry: Entry, used: list[bool]) -> Sequence[Any]:
+        """Build one node and return its outputs, which are `BLOCKED` if the node cannot run."""
         graph = graph_for([])
         name = graph._names.free(current_scope.get().prefix + entry.name)
         reads = [self._value(x, f"node {entry.name!r}") for x in entry.reads()]
@@ -114,7 +116,9 @@ class Converter:
         return self.job.functions.get((entry.domain, entry.op, entry.overload))
 
     def _note_missing_ops(self, entry: Entry, name: str, depth: int = 0) -> None:
-        """A node that waits on one that cannot run is not built, but its op may be lacking too."""
+        """Record the unsupported ops of a blocked node and of its bodies, without building
+        anything.
+        """
         limits.check_nesting(self.depth + depth, "loops, branches and calls")
         self.job.budget.spend(1)
         function = self._function(entry)
@@ -129,7 +133,7 @@ class Converter:
             self.job.obstacles[name] = entry.label, str(error)
 
     def _rule(self, entry: Entry, schema: onnx.defs.OpSchema | None) -> Rule | OpDef | None:
-        """Return the node's rule, or a user's op, or None if ONNX defines it by a function."""
+        """Return the node's rule or a user's op, or None if ONNX defines the op by a function."""
         if (rule := RULES.get(entry.label)) is not None or schemas.has_body(schema):
             return rule
         if schema is None and (op := custom_ops.find(entry.op)):
@@ -155,6 +159,9 @@ class Converter:
         return rule.apply(site, inputs, _values(attrs), _values(defaults))
 
     def _attributes(self, entry: Entry) -> Iterator[tuple[str, Attribute]]:
+        """Yield a node's attributes, with references to the enclosing function's attributes
+        resolved.
+        """
         for key, attr in entry.attrs.items():
             if not (reference := attr.proto.ref_attr_name):
                 yield key, attr
@@ -168,6 +175,7 @@ class Converter:
         attrs: Mapping[str, Attribute],
         used: list[bool],
     ) -> Sequence[Any]:
+        """Inline a function, building only the outputs that are used."""
         body = function.body
         if len(inputs) > len(body.inputs):
             raise InvalidArgumentError(f"it takes {len(body.inputs)} inputs, not {len(inputs)}")
@@ -180,6 +188,7 @@ class Converter:
         return callee.build(body, arguments, wanted)
 
     def _subgraph(self, body: Body, arguments: Sequence[Any]) -> list[Any]:
+        """Build a node's subgraph in the graph in scope. Rules call this as `Site.build`."""
         names = [name for name in body.inputs if name not in body.weights]
         if len(arguments) != len(names):
             raise InvalidArgumentError(f"its body takes {len(names)} inputs, not {len(arguments)}")
@@ -197,7 +206,7 @@ def _values(attrs: Mapping[str, Attribute]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _blaming(name: str, op: str) -> Iterator[None]:
-    """Say which node of the file an error is about."""
+    """Make each error in the block name the node of the file that it is about."""
     try:
         yield
     except InvalidArgumentError as error:
@@ -211,7 +220,12 @@ def _blaming(name: str, op: str) -> Iterator[None]:
 
 
 def _named(results: Sequence[Any], name: str, mark: int) -> Sequence[Any]:
-    """Return `results`, once the node that completes them has the name that the file gave it."""
+    """Give the file's name for a node to the last node built for it, and return the updated
+    results.
+
+    `mark` is the index of the first node that was built. If the last one cannot be renamed, an
+    Identity takes the name.
+    """
     graph = graph_for([])
     tensors = [x for x in results if isinstance(x, Tensor)]
     if not tensors or name in graph._by_name:
@@ -221,7 +235,8 @@ def _named(results: Sequence[Any], name: str, mark: int) -> Sequence[Any]:
         if last is None or last.op in _NEVER_RENAMED or not any(x.node is last for x in tensors):
             renamed = {tensors[0]: add_node("Identity", tensors[0], name=name)}
         else:
-            # It is added again, since the names of sizes that it gives come from its own.
+            # The node is added again, since the names of its outputs' sizes derive from its own
+            # name.
             graph._roll_back(last._index)
             groups = last._def.group_inputs(last.inputs, last._attrs)
             with scope_with(control_inputs=last.control_inputs):

@@ -1,4 +1,4 @@
-"""Nodes whose op is no part of ONNX, and which a user or a loaded library has defined."""
+"""Build the nodes whose op is not part of ONNX, but is defined by a user or by a loaded library."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ from flowexec.graph.tensor import Tensor
 
 
 def find(op_type: str) -> OpDef | None:
-    """Return the user's op of this name. A built-in one could mean something else by it."""
+    """Return the user's op of this name, or None. A built-in op is ignored, as its meaning may
+    differ.
+    """
     op = find_op(op_type, is_saved=True)
     return op if op is not None and op.module is not None else None
 
@@ -36,7 +38,9 @@ def build(
 
 
 def _value(attr: AttrDef, value: Any) -> Any:
-    """Return an attribute as `attr` takes it. ONNX writes a bool or a dtype as an int."""
+    """Convert an attribute to the kind of value that `attr` takes. ONNX writes bools and dtypes as
+    ints.
+    """
     if attr.is_list and isinstance(value, list):
         return [_value(attr, item) for item in value]
     match attr.kind, value:

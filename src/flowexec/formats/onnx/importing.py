@@ -1,4 +1,4 @@
-"""The reader that `fx.load_model` uses for an ONNX model: its inputs, its nodes and its outputs."""
+"""This module is the reader that `fx.load_model` uses for an ONNX model."""
 
 from __future__ import annotations
 
@@ -27,11 +27,12 @@ from flowexec.graph.subgraph import set_origin
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.sources import placeholder
 
-# One node of a file may stand for a whole function of ONNX's.
+# Each node counts several times toward the budget, since it may expand to a whole ONNX function.
 _NODES_PER_ENTRY = 8
 
 
 def read_model(source: Source, request: Request) -> Signature:
+    """Add the nodes that the outputs need to the graph in scope, and return the signature."""
     if request.signature is not None:
         raise NotFoundError("an ONNX model has no signatures; pick its tensors with outputs=")
     with ModelFiles(source) as files:
@@ -51,7 +52,7 @@ def read_model(source: Source, request: Request) -> Signature:
         outputs = {name: _output(name, x, job) for name, x in zip(wanted, results, strict=True)}
     if job.obstacles:
         outputs = _with_stand_ins(outputs, {x.name: x.type for x in model.graph.output}, job)
-    # The model's own outputs come with all its inputs, as they do on any other runtime.
+    # With the model's own outputs, even unused inputs are kept, as on any other runtime.
     graph = graph_for([])
     keep_only(graph, [*outputs.values(), *(inputs.values() if request.outputs is None else ())])
     set_origin(graph.nodes, Origin())
@@ -59,6 +60,7 @@ def read_model(source: Source, request: Request) -> Signature:
 
 
 def _wanted(main: Body, names: Sequence[str] | None) -> list[str]:
+    """Return the names of the tensors to compute, which are `names` or else the model's outputs."""
     if names is None and not (main.outputs and all(main.outputs)):
         raise DataLossError(DAMAGED)
     known = dict.fromkeys([*main.inputs, *main.weights, *main.producers])
@@ -70,6 +72,7 @@ def _wanted(main: Body, names: Sequence[str] | None) -> list[str]:
 
 
 def _inputs(types: Mapping[str, onnx.TypeProto], request: Request, job: Job) -> dict[str, Tensor]:
+    """Add a placeholder for each input, and record an obstacle for any of an unsupported type."""
     shapes = input_shapes({name: _declared(x) for name, x in types.items()}, request.shapes)
     inputs = {}
     for name, proto in types.items():
@@ -81,7 +84,7 @@ def _inputs(types: Mapping[str, onnx.TypeProto], request: Request, job: Job) -> 
 
 
 def _tensor_type(proto: onnx.TypeProto) -> onnx.TypeProto.Tensor:
-    """An optional tensor counts as one that must be given."""
+    """Return the tensor type in `proto`. An optional tensor is treated as a required one."""
     return (proto.optional_type.elem_type if proto.HasField("optional_type") else proto).tensor_type
 
 
@@ -104,6 +107,9 @@ def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 
 def _argument(x: Tensor | None) -> Any:
+    """Return an input as the rules take it, with strings as text. An unsupported input is
+    `BLOCKED`.
+    """
     if x is None:
         return BLOCKED
     return add_node("fx.ToText", x, name=f"{x.node.name}/text") if x.dtype.hasobject else x
@@ -124,7 +130,9 @@ def _output(name: str, value: Any, job: Job) -> Any:
 def _with_stand_ins(
     outputs: Mapping[str, Any], types: Mapping[str, onnx.TypeProto], job: Job
 ) -> dict[str, Tensor]:
-    """Return the outputs, where those that cannot be computed wait for a stand-in of each cause."""
+    """Add a stand-in for each obstacle, and return the outputs with the blocked ones waiting for
+    those.
+    """
     graph = graph_for([])
     attrs: dict[str, Any] = {"Tout": [], "shapes": [], "original": {}}
     stand_ins = [

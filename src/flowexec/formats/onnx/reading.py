@@ -1,7 +1,8 @@
-"""Parsing an ONNX file without its weights, and reading those from it or from the files beside it.
+"""Parse an ONNX file without its weights, and read the weights later from it or from files beside
+it.
 
 Protobuf would hold a copy of every weight, and make another on each access. So large tensors are
-cut out as the file is scanned, and become external data that lies in the model's own file.
+cut out as the file is scanned, and become external data whose location is the model's own file.
 """
 
 from __future__ import annotations
@@ -32,17 +33,18 @@ _WAYS = {
 }
 # `raw_data`, and the packed `float_data` and `double_data`, which have the same bytes.
 _DATA_FIELDS = 9, 4, 10
-# Lists that have a field for each item, of which a forest has millions. A message that has one has
-# no weight to cut out, so the rest of it is left to protobuf's own parser.
+# These lists have a field for each item, and a tree ensemble has millions of items. A message with
+# such a list has no weight to cut out, so the rest of it is left to protobuf's faster parser.
 _LIST_FIELDS = {"Attribute": (7, 8, 9), "Tensor": (6,)}
 _SMALL_BYTES = 4096
 _OWN_FILE = ""
-# Tensors may share their bytes, or be read in two layouts, but not without end.
+# Tensors may share their bytes, or be read in two layouts, so a file may be read several times
+# over.
 _MOST_READS = 8
 
 
 class ModelFiles(contextlib.ExitStack):
-    """The open files of one model. They are closed once it is loaded."""
+    """The open files of one model, which are closed once the model is loaded."""
 
     def __init__(self, source: Source) -> None:
         super().__init__()
@@ -64,7 +66,9 @@ class ModelFiles(contextlib.ExitStack):
         return model
 
     def name_weight(self, name: str) -> str:
-        """Return `name`, with a number if an earlier weight has it, as one in a subgraph may."""
+        """Return `name`, numbered if an earlier weight has it too, as a weight in a subgraph
+        may.
+        """
         self._weight_names[name] += 1
         return name if (count := self._weight_names[name]) == 1 else f"{name} ({count})"
 
@@ -82,7 +86,7 @@ class ModelFiles(contextlib.ExitStack):
         return _exactly(file, length)
 
     def spend(self, length: int) -> None:
-        """Count bytes of weights against what files of this size may come to."""
+        """Count `length` bytes of weights against the limit for files of this size."""
         self._room -= length
         if self._room < 0:
             raise ResourceExhaustedError(
@@ -98,7 +102,7 @@ def _without_weights(file: BinaryIO, end: int, kind: str, depth: int) -> bytes:
     """Return the message that runs up to `end`, with references in place of large tensors' data."""
     limits.check_nesting(depth // 3, "loops and branches")
     parts: wire.Chunks = []
-    reference = b""  # It goes last, so that no field of the file's overrides it.
+    reference = b""  # This goes last, so that no field in the file overrides it.
     for head, number, wire_type, length in wire.fields(file, end):
         if wire_type not in wire.PLAIN_TYPES:
             raise DataLossError(DAMAGED)
@@ -122,6 +126,7 @@ def _exactly(file: BinaryIO, length: int) -> bytes:
 
 
 def _reference(offset: int, length: int) -> bytes:
+    """Return the serialised fields that mark a tensor's data as a range of the model's own file."""
     tensor = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
     for key, value in {"location": _OWN_FILE, "offset": offset, "length": length}.items():
         tensor.external_data.add(key=key, value=str(value))

@@ -1,4 +1,6 @@
-"""What the `onnx` package knows of an op: its attributes' defaults, and perhaps a function body."""
+"""Look up an op's schema in the `onnx` package, for its attributes' defaults and its function
+body.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +49,9 @@ def schema_in(domain: str, op: str, version: int) -> defs.OpSchema | None:
 def checked_defaults(
     schema: defs.OpSchema | None, given: Mapping[str, Attribute], files: ModelFiles
 ) -> dict[str, Attribute]:
-    """Return the defaults of an op's attributes, and refuse one given as the wrong kind."""
+    """Return the defaults of an op's attributes, after checking that the `given` ones fit the
+    schema.
+    """
     defaults = {}
     declared: Mapping[str, Any] = schema.attributes if schema else {}
     for key, attr in declared.items():
@@ -61,6 +65,7 @@ def checked_defaults(
 
 
 def has_body(schema: defs.OpSchema | None) -> bool:
+    """Return whether ONNX defines an op by a function of other ops."""
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
@@ -68,7 +73,7 @@ def body_of(
     schema: Any, opset: int, entry: Entry, attrs: Mapping[str, Attribute], inputs: Sequence[Any]
 ) -> onnx.FunctionProto:
     """Return the function that defines a node's op, for its attributes and its inputs' types."""
-    # The opsets in which the body is made for each node, or else those in which it is fixed.
+    # A context-dependent body is generated for each node, and is preferred to a fixed one.
     adaptive = schema.context_dependent_function_opset_versions
     versions = adaptive or schema.function_opset_versions
     version = max((x for x in versions if x <= opset), default=min(versions))

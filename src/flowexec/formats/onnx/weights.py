@@ -1,4 +1,6 @@
-"""A model's constants. Each is read when a rule first needs it, in the layout that it needs."""
+"""Read each of a model's constants when a rule first needs it, in the layout that the rule
+needs.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +37,7 @@ def read_dtype(code: int) -> DType:
 
 
 class Weight:
-    """An initializer, or a tensor in an attribute."""
+    """An initializer or a tensor attribute, whose data has not been read yet."""
 
     def __init__(self, proto: Any, files: ModelFiles, name: str) -> None:
         self.name = name
@@ -49,15 +51,17 @@ class Weight:
 
     @property
     def dtype(self) -> DType:
-        """The dtype that it is stored in, which may be one that no tensor can have."""
+        """The dtype that the weight is stored in, which flowexec may not support."""
         is_sparse = isinstance(self._proto, onnx.SparseTensorProto)
         code = (self._proto.values if is_sparse else self._proto).data_type
         return helper.tensor_dtype_to_np_dtype(code)
 
     def tensor(self) -> Tensor:
+        """Return the weight as a constant, in its stored layout."""
         return self.arranged(None, self._supported)
 
     def checked_array(self) -> Array:
+        """Read the weight, and refuse a dtype that flowexec does not support."""
         return self._supported(self.array())
 
     @staticmethod
@@ -66,9 +70,10 @@ class Weight:
         return array
 
     def arranged(self, layout: Hashable, arrange: Callable[[Array], Array]) -> Tensor:
-        """Return a constant of `arrange(array)`. All uses with an equal `layout` share it.
+        """Return a constant that holds `arrange(array)`. All uses with an equal `layout` share it.
 
-        A large one joins the outermost graph, since the body of a loop may be built several times.
+        A large constant goes into the outermost graph, since the body of a loop may be built
+        several times.
         """
         is_small = math.prod(self._proto.dims) <= MAX_FOLLOWED
         graphs = current_scope.get().graphs
@@ -89,7 +94,9 @@ class Weight:
         return known
 
     def array(self) -> Array:
-        """Read it anew. Its dtype may be one of under 8 bits, which no tensor can have."""
+        """Read the weight, without caching it. Its dtype may be one that flowexec does not
+        support.
+        """
         try:
             if isinstance(self._proto, onnx.SparseTensorProto):
                 return self._from_sparse(self._proto)

@@ -1,7 +1,8 @@
-"""Reading tensors from a checkpoint, which TensorFlow calls a tensor bundle.
+"""Read tensors from a checkpoint, which TensorFlow calls a tensor bundle.
 
-Its index maps each name to a dtype, a shape, a checksum and a place in one of the data files. For a
-tensor that is stored in slices it has a list of those instead, and each has an entry of its own.
+The checkpoint's index maps each name to a dtype, a shape, a checksum and a place in one of the data
+files. For a tensor that is stored in slices, the index lists the slices instead, and each slice has
+an entry of its own.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from flowexec.formats.saved_model.sorted_table import masked, read_table
 _PREFIX = "variables/variables"
 _VERSION = 1
 
-# A range of indexes along each axis.
+# A box is a part of a tensor, given as a range of indexes along each axis.
 _Box: TypeAlias = list[range]
 
 
@@ -56,7 +57,9 @@ class Bundle:
         return header
 
     def read(self, name: bytes, part: bytes = b"") -> Array:
-        """Return a frozen tensor, or the slice of it that `part` gives as in `b"8 3 0,4:-"`."""
+        """Return a frozen tensor, or the slice of it that `part` specifies, as in
+        `b"8 3 0,4:-"`.
+        """
         if (name, part) not in self._read:
             shown = repr(name.decode(errors="replace"))
             if name not in self._index:
@@ -80,6 +83,7 @@ class Bundle:
         return self._assembled(wanted, tensors.read_dtype(entry.dtype), pieces)
 
     def _slice(self, name: bytes, extents: Any, sizes: list[int]) -> tuple[_Box, Any]:
+        """Return the box and the index entry of one stored slice."""
         spans = [(x.start, x.length if x.HasField("length") else -1) for x in extents]
         entry = _parsed("BundleEntry", self._index.get(_slice_key(name, spans)))
         box = _box(spans, sizes)
@@ -88,7 +92,8 @@ class Bundle:
         return box, entry
 
     def _assembled(self, wanted: _Box, dtype: DType, pieces: list[tuple[_Box, Any]]) -> Array:
-        # Once these hold, the result takes no more memory than the files have data.
+        """Return the box `wanted` of a tensor, copied together from the stored slices `pieces`."""
+        # These checks ensure that the result is no larger than the data in the files.
         parts = [_overlap(box, wanted) for box, _ in pieces]
         if sum(map(_count, parts)) != _count(wanted):
             raise DataLossError("its slices do not cover it")
@@ -120,12 +125,14 @@ class Bundle:
             if entry.offset + entry.size > size:
                 raise DataLossError(f"{name!r} has only {size:,} bytes")
         total = self._bytes_read[entry.shard_id] = self._bytes_read.get(entry.shard_id, 0)
-        # A saver may read one stored tensor for each of several slices, but not without end.
+        # A saver may read one stored tensor once for each of several slices, so some rereading is
+        # allowed.
         if total + entry.size > 16 * size:
             raise DataLossError(f"too many variables share the same bytes of {name!r}")
         self._bytes_read[entry.shard_id] += entry.size
 
     def _content(self, entry: Any) -> Array:
+        """Read the array of an index entry, and verify its checksum."""
         dtype, sizes = tensors.read_dtype(entry.dtype), tensors.read_sizes(entry.shape)
         with self._folder.open(self._file_of(entry)) as (file, _):
             file.seek(entry.offset)
@@ -146,6 +153,7 @@ class Bundle:
 
 @contextlib.contextmanager
 def _damage_to(what: str) -> Iterator[None]:
+    """Make each `DataLossError` in the block say that `what` is damaged."""
     try:
         yield
     except DataLossError as error:
@@ -163,7 +171,10 @@ def _parsed(kind: str, content: bytes | None) -> Any:
 
 
 def _strings(content: bytes, count: int, order: str) -> tuple[Array, int]:
-    """Return strings and their checksum. They follow their lengths and a checksum of those."""
+    """Decode `count` strings, and return them with their checksum.
+
+    `content` holds the lengths, then a checksum of the lengths, and then the strings' bytes.
+    """
     lengths, at = [], 0
     for _ in range(count):
         length, at = read_varint(content, at)
@@ -177,7 +188,7 @@ def _strings(content: bytes, count: int, order: str) -> tuple[Array, int]:
 
 
 def _box_in(part: bytes, sizes: list[int]) -> _Box:
-    """Read the whole tensor's sizes, and then a start and a length, or `-`, for each axis."""
+    """Parse a slice: the whole tensor's sizes, then `start,length` or `-` for each axis."""
     try:
         *whole, text = part.split()
         pairs = [b"0,-1" if x == b"-" else x for x in text.split(b":")]
@@ -204,7 +215,9 @@ def _overlap(a: _Box, b: _Box) -> _Box:
 
 
 def _any_overlap(boxes: list[_Box]) -> bool:
-    """Mark each box on the coarsest grid that has all their edges."""
+    """Return whether any boxes overlap, by marking them on the coarsest grid that has all their
+    edges.
+    """
     edges = [
         sorted({end for x in axis for end in (x.start, x.stop)})
         for axis in zip(*boxes, strict=True)
@@ -224,12 +237,16 @@ def _count(box: _Box) -> int:
 
 
 def _within(inner: _Box, outer: _Box) -> tuple[slice, ...]:
+    """Return the index that selects the box `inner` from an array that holds the box `outer`."""
     pairs = zip(inner, outer, strict=True)
     return tuple(slice(x.start - y.start, x.stop - y.start) for x, y in pairs)
 
 
 def _slice_key(name: bytes, spans: list[tuple[int, int]]) -> bytes:
-    """Return 0, the name, the rank and the spans, each encoded so that keys sort as they do."""
+    """Return a slice's key in the index.
+
+    The key is 0, the name, the rank and the spans, each in an encoding that preserves sort order.
+    """
     escapes = {0x00: b"\x00\xff", 0xFF: b"\xff\x00"}
     escaped = b"".join(escapes.get(byte, bytes([byte])) for byte in name)
     rank = bytes([1, len(spans) % 256]) if spans else b"\x00"
@@ -237,7 +254,7 @@ def _slice_key(name: bytes, spans: list[tuple[int, int]]) -> bytes:
 
 
 def _signed(number: int) -> bytes:
-    """Return a number in n big-endian bytes, of which the first n bits are flipped."""
+    """Encode a signed number in n big-endian bytes, with the first n bits flipped."""
     size = max(number, ~number).bit_length() // 7 + 1
     flipped = ((1 << size) - 1) << 7 * size
     return (number % (1 << 8 * size) ^ flipped).to_bytes(size)

@@ -1,9 +1,9 @@
-"""Dropping the writes and the control inputs that no result depends on.
+"""Drop the writes and the control inputs that no result depends on.
 
-TensorFlow orders every use of a resource with control inputs, and runs every write. But reads of a
-variable that nothing writes need no order, and a write cannot be noticed if no result reads its
-variable, as with the seeds of layers that are random only in training. Without those, most
-signatures are plain arithmetic on constants.
+TensorFlow orders every use of a resource with control inputs, and runs every write. But the reads
+of a variable that nothing writes need no order. Nor can a write be observed if no result reads its
+variable, as with the seeds of layers that are random only in training. Without those writes and
+control inputs, most signatures are plain arithmetic on constants.
 """
 
 from __future__ import annotations
@@ -18,19 +18,23 @@ from flowexec.formats.importing.outline import ALIAS, Block, Entry, all_entries,
 from flowexec.formats.saved_model import resources
 from flowexec.formats.saved_model.resources import Resource, calls_of, is_ours, writes
 
-# TensorFlow prints with these. A loaded model does not, so each is replaced by the op beside it.
+# A loaded model does not print, so each of TensorFlow's print ops is replaced.
 PRINTS = {"Print": "Identity", "PrintV2": "NoOp"}
 
 _CHECKS = "Assert", "CheckNumerics", "EnsureShape"
-# A chain of variables that feed each other is followed this far, and then all writes are kept.
+# Keeping the writes to one variable may bring another into use. After this many rounds of that, all
+# writes are kept.
 _ROUNDS = 8
 
-# The entries that are worth waiting for. True marks an effect and what follows one, and False what
-# only follows an unknown op, which might have effects.
+# The entries on which a control input must be kept, by name. The value is true for an entry that
+# has or follows an effect. It is false for one that only is or follows an unknown op, which might
+# have effects.
 _Ordered: TypeAlias = dict[str, bool]
 
 
 class Pruned(NamedTuple):
+    """The pruned blocks, the resources that they use, and the resources whose writes were kept."""
+
     main: Block
     functions: dict[str, Block]
     used: list[Resource]
@@ -38,7 +42,9 @@ class Pruned(NamedTuple):
 
 
 def prune(main: Block, functions: Mapping[str, Block]) -> Pruned:
-    """Return blocks whose resources have been found, with only what their results depend on."""
+    """Return the blocks with only what their results depend on. `resources.resolve` must run
+    first.
+    """
     writable = {
         x for entry in _reached(main, functions) if writes(entry.op) for x in entry.resources
     }
@@ -66,14 +72,16 @@ def _reached(main: Block, functions: Mapping[str, Block]) -> Iterator[Entry]:
 
 
 def resources_written_by(entry: Entry, functions: Mapping[str, Block]) -> list[Resource]:
-    """Return those that an entry may change, itself or in the blocks that it runs."""
+    """Return the resources that an entry may change, either itself or in the blocks that it
+    runs.
+    """
     inner = _reached(Block([], [entry], []), functions)
     reads = {*resources.VARIABLE_READS, *resources.TABLE_READS, resources.READ}
     return [resource for x in inner if x.op not in reads for resource in x.resources]
 
 
 class _Pruner:
-    """Keeps the writes to the resources in `written`, and takes all others to be constant."""
+    """One round of pruning, which treats every resource outside `written` as a constant."""
 
     def __init__(self, originals: Mapping[str, Block], written: set[Resource]) -> None:
         self.functions: dict[str, Block] = {}
@@ -96,11 +104,14 @@ class _Pruner:
                 ordered[entry.name] = entry.name in effects or any(earlier)
         targets = [name for name in block.targets if name in ordered]
         kept = needed_by([*(ref.node for ref in block.results), *targets], entries)
-        if is_function:  # A control input on its call waits for all of these.
+        if is_function:  # A control input on the call must wait for all of the function's effects.
             targets = [*dict.fromkeys([*targets, *(x.name for x in kept if x.name in effects)])]
         return dataclasses.replace(block, entries=kept, targets=targets)
 
     def _entry(self, old: Entry, ordered: _Ordered, is_read: bool) -> Entry:
+        """Return an entry without its needless control inputs. A print or an unobserved write is
+        replaced.
+        """
         is_unnoticed = writes(old.op) and old.resources and self._written.isdisjoint(old.resources)
         if is_unnoticed and not is_read:
             old = Entry(old.name, "NoOp", after=[x for x in old.needs() if ordered.get(x)])

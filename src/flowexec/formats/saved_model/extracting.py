@@ -1,4 +1,4 @@
-"""Keeping only the nodes that some tensors need, so that the others cannot be in the way."""
+"""Extract the nodes that some tensors need, so that no other node can make a load fail."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ class Extract(NamedTuple):
     library: Any
     versions: Any
     version: int
-    # The Placeholder among `node` that stands for each tensor that is fed.
+    # The name of the Placeholder in `node` that replaces each fed tensor.
     feeds: dict[Ref, str]
 
     def ref(self, tensor: Ref) -> Ref:
+        """Return the tensor of this part that corresponds to a tensor of the whole graph."""
         return Ref(self.feeds[tensor]) if tensor in self.feeds else tensor
 
 
@@ -35,6 +36,9 @@ def nodes_by_name(graph_def: Any) -> dict[str, Any]:
 
 
 def extract(graph_def: Any, wanted: Iterable[Ref], fed: Iterable[Ref]) -> Extract:
+    """Return the part of a graph that computes `wanted`, with a Placeholder for each tensor in
+    `fed`.
+    """
     nodes = nodes_by_name(graph_def)
     namer, feeds = Namer(nodes), {}
     for ref in fed:

@@ -1,4 +1,4 @@
-"""Taking the branches whose conditions are constant, such as whether the model is training."""
+"""Resolve the branches whose conditions are constant, such as whether the model is training."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ _COPIES = "Identity", "PlaceholderWithDefault", "Squeeze", ALIAS
 
 
 class Flags:
-    """The bools of one function that are the same in every step. It is shown entries in order."""
+    """The constant bools of one function. Call `follow` on its entries in topological order."""
 
     def __init__(self) -> None:
         self._values: dict[Ref, bool] = {}
@@ -16,7 +16,7 @@ class Flags:
         self._vectors_with_false: set[Ref] = set()
 
     def follow(self, entry: Entry) -> None:
-        """Note a flag that an entry gives, or make an If on one a call of the branch it takes."""
+        """Record an entry's value if it is a constant bool, or turn an If on one into a call."""
         given = [self._values.get(ref) for ref in entry.inputs]
         if entry.op == "If" and given and given[0] is not None:
             _take(entry, "then_branch" if given[0] else "else_branch")
@@ -42,6 +42,7 @@ class Flags:
 
 
 def _take(entry: Entry, branch: str) -> None:
+    """Rewrite an If entry in place as a call of one of its branches."""
     if branch in entry.blocks or branch in entry.attrs:
         entry.op = "PartitionedCall"
         entry.after.append(entry.inputs.pop(0).node)

@@ -1,4 +1,4 @@
-"""The reader that `fx.load_model` uses for a SavedModel."""
+"""This module is the reader that `fx.load_model` uses for a SavedModel."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ _TYPE_ATTRS = "dtype", "T"
 
 class _Input(NamedTuple):
     ref: Ref
-    info: Any  # the signature's TensorInfo, or None for a placeholder that it does not list
+    info: Any  # The signature's TensorInfo, or None for a placeholder that is not listed there.
 
 
 def read_model(source: Source, request: Request) -> Signature:
@@ -135,6 +135,7 @@ class _Loader:
         return ref
 
     def _build(self, builder: BlockBuilder, wanted: dict[str, Ref]) -> dict[str, Tensor]:
+        """Build the main block, and return the `wanted` tensors by name."""
         try:
             return dict(zip(wanted, builder.build()[0], strict=False))
         except DataLossError:
@@ -157,14 +158,16 @@ class _Loader:
             known = [*self._outputs, *(x.name for x in graph.nodes)]
             hint = suggestion(name, known) or f"; its outputs are {list(self._outputs)}"
             raise NotFoundError(f"outputs: the model has no tensor {name!r}{hint}")
-        if nodes[0]._def.function_attrs:  # Its results have been moved and trimmed.
+        if nodes[0]._def.function_attrs:  # The passes have renumbered and trimmed its results.
             raise InvalidArgumentError(
                 f"outputs: {name!r} is a branch or a loop inside a function; pick a node after it"
             )
         return nodes[0].outputs[ref.slot]
 
     def _extract(self, results: list[Ref]) -> Extract:
-        """Cut the graph at the inputs, which gain any other placeholder that the results need."""
+        """Cut the graph at the inputs. Any other placeholder that `results` need becomes an input
+        too.
+        """
         graph_def = self._meta.graph_def
         part = extract(graph_def, results, [x.ref for x in self._inputs.values()])
         fed = set(part.feeds.values())
@@ -178,6 +181,7 @@ class _Loader:
     def _resolved(
         self, part: Extract, results: list[Ref], targets: list[str]
     ) -> tuple[Outline, Block]:
+        """Return the outline of `part`, and its main block with the resources resolved."""
         outline = Outline(part, self._parsed.weights, writes=resources.writes)
         results = list(map(part.ref, results))
         for name in [*(x.node for x in results), *targets]:
@@ -187,7 +191,11 @@ class _Loader:
         return outline, resources.resolve(outline, main, self._unshared_names())
 
     def _unshared_names(self) -> set[bytes]:
-        """TensorFlow 2 tells its resources apart as objects, so two may have one shared name."""
+        """Return the shared names that several nodes of a TensorFlow 2 model have.
+
+        TensorFlow 2 distinguishes resources by object identity, so those nodes are different
+        resources.
+        """
         nodes = self._nodes.values() if self._meta.HasField("object_graph_def") else ()
         counts = Counter(x.attr["shared_name"].s for x in nodes if "shared_name" in x.attr)
         return {name for name, count in counts.items() if count > 1}
@@ -214,17 +222,20 @@ class _Loader:
             for ref, name in part.feeds.items()
         }
         entries = {entry.name: entry for entry in main.entries}
-        for op in ops:  # Each is a run of its own, so that the initialiser sees what was restored.
+        # Each op is a separate run, so that the initialiser sees the restored values.
+        for op in ops:
             initialiser.run(Block([], needed_by([op.node], entries), []), paths)
         needed = needed_by([ref.node for ref in main.results], entries)
         values = initialiser.run(Block([], needed, main.results), paths)
         defaults = self._stated_defaults()
         for name, value in zip(optional, values, strict=True):
-            with contextlib.suppress(UnimplementedError):  # It is computed from other inputs.
+            # A default that depends on other inputs is left out.
+            with contextlib.suppress(UnimplementedError):
                 defaults.setdefault(name, constant_array(value()))
         return initialiser, defaults
 
     def _stated_defaults(self) -> dict[str, Array]:
+        """Return the default values that the signature itself gives for its inputs."""
         protos = {name: x for name, x in self._signature.defaults.items() if name in self._inputs}
         if sum(map(tensors.repeated_bytes, protos.values())) > limits.REPEATED_BYTES:
             raise ResourceExhaustedError("the defaults of its inputs are too large for its file")
@@ -234,7 +245,9 @@ class _Loader:
         return plain_op(self._nodes[x.ref.node].op)
 
     def _declared(self, x: _Input) -> Declared:
-        """Return the shape that its placeholder has, or else the one that the signature gives."""
+        """Return the shape of an input's placeholder, or else the shape that the signature gives
+        it.
+        """
         attrs = self._nodes[x.ref.node].attr
         protos = [x.info.tensor_shape] if x.info and x.info.HasField("tensor_shape") else []
         if self._op_of(x).startswith("Placeholder") and "shape" in attrs:
@@ -261,7 +274,7 @@ class _Loader:
                 shape.merge(Shape(defaults[name].shape))
                 default = constant(defaults[name], name=f"{node}/default")
                 return placeholder_with_default(default, shape, name=node)
-        defaults.pop(name, None)  # It does not fit the shape that was asked for.
+        defaults.pop(name, None)  # The default does not fit the input's dtype or shape.
         return placeholder(dtype, shape, name=node)
 
 
@@ -271,9 +284,10 @@ def _named(output: Tensor, name: str) -> Tensor:
 
 
 def _keeping_state(inner: Tensor, effects: Sequence[Node]) -> Tensor:
-    """Have a tensor inside a call wait for the call's effects, if it depends on a variable.
+    """Make a tensor inside a call wait for the call's effects, if the tensor depends on a variable.
 
-    Otherwise the writes that follow it would be dropped, and the variable would never change.
+    Otherwise the writes that follow the tensor would be dropped, and the variable would never
+    change.
     """
     if not any(node.op == CELL for node in nodes_needed_by([inner], [], set())):
         return inner

@@ -1,9 +1,8 @@
-"""Working out what the restore op and the initialiser store in each variable and table.
+"""Work out what the restore op and the initialiser store in each variable and table.
 
-Their ops are followed in order, but a value is only computed when a resource that the signature
-uses turns out to need it. So an optimiser's state is never read, and an op that cannot run is in
-the way only of what depends on it. The loader reads the files itself, and of other ops runs only
-the pure ones.
+Their ops are interpreted in order, but lazily: a value is computed only when a resource that the
+signature uses needs it. So an optimiser's state is never read, and an op that cannot run affects
+only what depends on it. The loader does the file reads itself, and otherwise runs only pure ops.
 """
 
 from __future__ import annotations
@@ -45,11 +44,11 @@ from flowexec.graph.subgraph import all_nodes
 from flowexec.kernels.array.sources import constant
 from flowexec.session import Session
 
-# The ops that read files, which the loader does for them.
+# The ops that read files. The loader implements them itself.
 FILE_READS = "ReadFile", "RestoreV2"
 
 Lazy: TypeAlias = Callable[[], Array]
-# Computes an output of an entry, given its slot.
+# A function that computes one output of an entry, given the output's index.
 _Outputs: TypeAlias = Callable[[int], Array]
 
 
@@ -59,11 +58,11 @@ class Table(NamedTuple):
 
 
 class Initialiser:
-    """Follows the blocks of one outline, and then gives the contents of its resources.
+    """A lazy interpreter of one outline's blocks, which then gives the contents of its resources.
 
-    `slices` is given for a model that has no saver, as TensorFlow Hub's older modules have none.
-    There a variable that nothing assigns is in the checkpoint under its own name, unless `slices`
-    says that it is a part of a larger one.
+    `slices` is given only for a model that has no saver, such as an older TensorFlow Hub module. In
+    such a model, a variable that nothing assigns is in the checkpoint under its own name, unless
+    `slices` says that it is part of a larger variable.
     """
 
     def __init__(
@@ -95,7 +94,9 @@ class Initialiser:
         return self._table(resource, self._tables.get(resource, []))
 
     def run(self, block: Block, arguments: Mapping[str, Lazy]) -> list[Lazy]:
-        """Follow the entries of a block, but those in `arguments`, and return its results."""
+        """Interpret a block and return its lazy results. `arguments` replaces some entries, by
+        name.
+        """
         self._outline.budget.spend(len(block.entries))
         outputs = {name: _one_of([x]) for name, x in arguments.items()}
 
@@ -108,6 +109,9 @@ class Initialiser:
         return list(map(lazy, block.results))
 
     def _follow(self, entry: Entry, inputs: list[Lazy]) -> _Outputs:
+        """Interpret one entry: record its effect on resources now, and return its outputs
+        lazily.
+        """
         op, functions = entry.op, self._outline.functions
         if entry.obstacle is None and op == "PartitionedCall":
             block = functions.get(next(iter(calls_of(entry)), ""))
@@ -128,7 +132,7 @@ class Initialiser:
         return lambda slot: _pick(computed(), slot)
 
     def _use(self, entry: Entry, inputs: list[Lazy]) -> _Outputs | None:
-        """Follow an op on a resource, or return None if it is not one of those that can be."""
+        """Interpret an op on a resource, or return None if the op is not supported."""
         resource, op = entry.resources[0], entry.op.removesuffix("V2")
         history = self._tables.get(resource, [])
         if entry.op in ("ReadVariableOp", resources.READ):
@@ -153,6 +157,8 @@ class Initialiser:
         return _one_of(inputs)
 
     def _current(self, resource: Resource) -> Lazy:
+        """Return the value that a variable has at this point of the interpretation."""
+
         def unassigned() -> Array:
             if self._slices is None:
                 raise UnimplementedError(f"the model gives its variable {resource.name!r} no value")
@@ -186,6 +192,7 @@ class Initialiser:
         )
 
     def _table(self, resource: Resource, history: Sequence[Callable[[], Table]]) -> Table:
+        """Return a table's contents after the writes in `history`. The last value of a key wins."""
         is_static = "Mutable" not in resource.op
         if is_static and not history:
             raise UnimplementedError(
@@ -211,7 +218,7 @@ class Initialiser:
         return Table(keys[[*last.values()]], values[[*last.values()]])
 
     def _checked(self, resource: Resource, table: Table) -> Table:
-        """Return it with one key to a row, and without the unused buckets of a dense table."""
+        """Check a table's contents, and return them with one key per row and no unused buckets."""
         (keys, values), sizes = table, _value_sizes(resource)
         dtypes = _dtype(resource, "key_dtype"), _dtype(resource, "value_dtype")
         markers = [x() for x in self._markers.get(resource, ())]
@@ -227,6 +234,7 @@ class Initialiser:
         return Table(keys, values)
 
     def _computed(self, entry: Entry, inputs: list[Lazy]) -> Sequence[Array]:
+        """Run one pure op in a session of its own, within the limit on the initialiser's memory."""
         op = find_op(entry.op)
         if entry.obstacle or op is None or not op.pure:
             _refuse(entry)
@@ -247,7 +255,7 @@ class Initialiser:
         if self._room < 0:
             raise ResourceExhaustedError(f"its initialiser computes over 1 GiB, at {entry.name!r}")
         if not REGISTRY.ops_with_users_kernels().isdisjoint(x.op for x in all_nodes(graph)):
-            note_unrepeatable()  # No key covers a user's code.
+            note_unrepeatable()  # The cache's key cannot cover a user's code.
         try:
             with Session(graph, optimize=False) as session:
                 results: list[Array] = session.run(list(node.outputs))
@@ -266,7 +274,7 @@ def _is_text(item: object) -> bool:
 
 def declared_shape(variable: Resource, producer: int) -> Shape:
     shape = tensors.read_shape(variable.attrs["shape"].shape) if "shape" in variable.attrs else None
-    # The first of the variable ops wrote an unknown shape as that of a scalar.
+    # The oldest variable op wrote an unknown shape as that of a scalar.
     is_vague = shape is None or (
         shape == () and (variable.op == "Variable" or tensors.has_vague_scalars(producer))
     )
@@ -301,4 +309,5 @@ def _pick(items: Any, slot: int) -> Any:
 
 
 def _one_of(values: Sequence[Lazy]) -> _Outputs:
+    """Return the outputs of an entry whose output `i` is `values[i]`."""
     return lambda slot: _pick(values, slot)()

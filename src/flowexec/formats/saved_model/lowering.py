@@ -1,7 +1,8 @@
-"""Building the ops that use variables, tables and assets, and the calls of functions.
+"""Build the ops that use variables, tables and assets, and the calls of functions.
 
-A variable that the signature only reads is a constant, and a table is two. A variable that it
-writes is an `fx.Variable`. All of them are in the outermost graph, once.
+A variable that the signature only reads becomes a constant, and a table becomes two constants. A
+variable that the signature writes becomes an `fx.Variable`. Each is added once, to the outermost
+graph.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ class State:
         self._refusals: dict[Resource, str] = {}
 
     def add(self, resource: Resource, is_written: bool, source: Initialiser, producer: int) -> None:
-        """Add the nodes of a resource to the graph in scope, or else note why it has none."""
+        """Add the nodes of a resource to the graph in scope, or record why it is not supported."""
         try:
             if resource.is_table and is_written:
                 raise UnimplementedError(f"the signature writes to the table {resource.name!r}")
@@ -134,7 +135,9 @@ class State:
         return add_node("fx.Lookup", query, keys, values, default, name=name).node
 
     def _read_asset(self, _: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
-        """Give one of the model's own assets as a constant, so that no step reads a file."""
+        """Build a ReadFile of one of the model's own assets as a constant, so that no step reads a
+        file.
+        """
         value = inputs[0]._facts.known_value if len(inputs) == 1 else None
         path = value.item() if value is not None and value.size == 1 else None
         if not isinstance(path, bytes) or not os.path.normpath(path).startswith(self._assets):
@@ -143,16 +146,18 @@ class State:
 
 
 def _require(inputs: list[Tensor], count: int) -> list[Tensor]:
+    """Check an op's number of inputs. The message counts the handle, which has been removed."""
     if len(inputs) != count:
         raise InvalidArgumentError(f"the op takes {count + 1} inputs, but has {len(inputs) + 1}")
     return inputs
 
 
 def _skip(generator: Variable, count: Tensor, name: str) -> Node:
-    """Move a `tf.random.Generator` past `count` numbers, and give the state that it had.
+    """Advance a `tf.random.Generator` by `count` numbers, and return a node of its previous state.
 
-    The state is a counter of two words and a key. One addition lets concurrent steps draw apart.
-    It has no carry into the second word, which 2**56 numbers pass without.
+    The state is a counter of two words, and a key. A single atomic addition gives concurrent steps
+    different numbers. It does not carry into the second word, which would matter only after 2**56
+    numbers.
     """
     with name_scope(name):
         step = add_node("Cast", count, DstT="int64") * [_WORDS_PER_NUMBER, 0, 0]
@@ -167,7 +172,9 @@ def _out_type(entry: Entry) -> Any:
 
 
 def _passed_on(entry: Entry, constants: Sequence[Tensor], name: str) -> Node | Built:
-    """Give constants as an entry's outputs. They need a node only for its control inputs."""
+    """Return constants as an entry's outputs, through a node only if the entry has control
+    inputs.
+    """
     if entry.after:
         return add_node("IdentityN", constants, name=name).node
     return Built(list(map(here, constants)), ())

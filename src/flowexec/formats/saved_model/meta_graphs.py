@@ -1,4 +1,4 @@
-"""Parsing `saved_model.pb`, and picking one of its meta graphs and one of that's signatures."""
+"""Parse `saved_model.pb`, and pick one of its meta graphs and a signature of that graph."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ _DEFAULT = "serving_default"
 _INITIALISER = "__saved_model_init_op"
 _ASSET_TYPE = "tensorflow.AssetFileDef"
 
-# In the text form: a string or a comment, a brace, or a field whose content the schema leaves out.
+# A token of the text form is a string, a comment, a brace, or the start of a field whose content
+# the schema leaves out.
 _TOKEN = re.compile(
     r""""(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+'|#.*|(?P<brace>[{}])"""
     r"|(?:\b(?P<unread>object_graph_def|type_spec)|\[[\w.]+/(?P<any>[\w.]+)\])"
@@ -39,12 +40,14 @@ def parse(source: Source) -> reading.Parsed:
 
 
 def _without_unread(text: str) -> str:
-    """Empty the parts that are never read, whose many messages the parser would have to know."""
+    """Return `text` with the unread fields emptied, so that the schema need not define their
+    messages.
+    """
     kept, start, depth = [], 0, 0
     for token in _TOKEN.finditer(text):
         if depth:
             depth += {"{": 1, "}": -1}.get(token[0][-1], 0) if token.lastgroup else 0
-            if not depth:  # Errors go on giving the file's own line numbers.
+            if not depth:  # Keep the line breaks, so that errors give the file's own line numbers.
                 kept.append("\n" * text.count("\n", start, token.start()))
                 start = token.start()
         elif token["unread"] or token["any"]:
@@ -56,9 +59,9 @@ def _without_unread(text: str) -> str:
 
 
 def choose(model: Any, name: str | None, is_required: bool) -> tuple[Any, Any]:
-    """Return a meta graph and its signature `name`, or the default one.
+    """Return a meta graph and its signature `name`, or the default signature if `name` is None.
 
-    Unless it `is_required`, a model that has no signatures gives an empty one.
+    Unless `is_required` is set, a model that has no signatures gives an empty signature.
     """
     if not model.meta_graphs:
         raise DataLossError("it is damaged or cut short: it has no graph")
@@ -89,9 +92,9 @@ def choose(model: Any, name: str | None, is_required: bool) -> tuple[Any, Any]:
 
 
 def drop_unknown_defaults(meta: Any) -> None:
-    """Remove the attrs that an op lacks here, wherever they have the default that the file states.
+    """Remove each attr that flowexec's op lacks, if it has the default value that the file states.
 
-    When TensorFlow adds an attr to an op, its default keeps the op's meaning.
+    This is safe because TensorFlow gives a new attr a default that keeps the op's earlier meaning.
     """
     unknown = {
         (stated.name, attr.name): attr.default_value
@@ -112,7 +115,9 @@ def _tags(meta: Any) -> list[str]:
 
 
 def _preference(meta: Any) -> tuple[bool, int]:
-    """Graphs for serving come first, and of those the one that is for no special device."""
+    """Return a sort key that puts serving graphs first, starting with the one for no special
+    device.
+    """
     return "serve" not in _tags(meta), len(_tags(meta))
 
 

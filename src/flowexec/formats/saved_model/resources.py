@@ -1,14 +1,16 @@
-"""Finding the variable or the table that each op uses, before anything is built.
+"""Find the variable or the table that each op uses, before anything is built.
 
 A handle to a resource reaches its users through copies, calls, branches and loops. This pass
-follows it there, notes the resource on each user, and takes the handle out of the user's inputs. A
-function gets a copy of itself for each set of resources that it is called with, which lacks their
-parameters. What is left of a handle is a constant that holds the resource's name, for any op of a
-user's that takes it.
+follows the handle, records the resource on each user, and removes the handle from the user's
+inputs. A function is copied for each set of resources that it is called with, and the copy has no
+parameters for them. A handle itself becomes a constant that holds the resource's name, in case a
+user's op takes it.
 
-A variable of TensorFlow 1's older kind has no handle: its node gives its value to the ops that read
-it, and a reference to those that write it. A branch that can never be taken is dropped on the way,
-since it may be one that trains.
+A reference variable, TensorFlow 1's older kind, has no handle. Its node gives a value to the ops
+that read it, and a reference to the ops that write it.
+
+The pass also drops the branches that can never be taken (see `flags`), since those may be the ones
+that train.
 """
 
 from __future__ import annotations
@@ -44,7 +46,7 @@ TABLE_READS = _with_v2("LookupTableExport LookupTableFind LookupTableSize")
 TABLE_WRITES = _with_v2(
     "InitializeTable InitializeTableFromTextFile LookupTableImport LookupTableInsert"
 )
-# The op that this pass gives each read of a variable of the older kind.
+# The op of the entry that this pass adds for each read of a reference variable.
 READ = "ReadReferenceVariable"
 HANDLES = TABLES | {"VarHandleOp"}
 _MAKERS = OLD_VARIABLES | HANDLES
@@ -65,11 +67,14 @@ _CALLS = {
 
 
 def is_ours(op: str) -> bool:
-    """Return whether the loader may give `op` its meaning, since no user's op has its name."""
+    """Return whether the loader should implement `op` itself, because no registered op has its
+    name.
+    """
     return not REGISTRY.has_op(op)
 
 
 def writes(op: str) -> bool:
+    """Return whether `op` is one of TensorFlow's ops that change a variable or a table."""
     is_write = op in VARIABLE_WRITES or op in TABLE_WRITES or bool(_OTHER_WRITES.fullmatch(op))
     return is_write and is_ours(op)
 
@@ -82,7 +87,7 @@ def calls_of(entry: Entry) -> list[str]:
 
 @dataclass(frozen=True)
 class Resource:
-    """A variable or a table, and the node that makes it. Those with one key are the same."""
+    """A variable or a table, and the node that makes it. Resources are equal if their keys are."""
 
     key: Hashable
     name: str = field(compare=False)
@@ -100,21 +105,21 @@ _Positions: TypeAlias = dict[int, Resource]
 
 @dataclass
 class _Scope:
-    """What is known in one function, or in the main graph, whose `function` is empty."""
+    """What the pass knows about one function. For the main graph, `function` is empty."""
 
     function: str
     namer: Namer
     handles: MutableMapping[Ref, Resource] = field(default_factory=dict)
-    # The outputs of loops, which have moved since their handles were taken out.
+    # The new place of each loop output, now that the loop's handles have been removed.
     moved: dict[Ref, Ref] = field(default_factory=dict)
     flags: Flags = field(default_factory=Flags)
 
 
 def resolve(outline: Outline, main: Block, unshared: Container[bytes]) -> Block:
-    """Return `main` with its resources found, and add the functions' copies to `outline`.
+    """Return `main` with its resources resolved, and add the functions' copies to `outline`.
 
-    Nodes with one shared name make one resource, but for those of the main graph whose name is in
-    `unshared`.
+    Nodes that have the same shared name make the same resource, except for nodes of the main graph
+    whose shared name is in `unshared`.
     """
     return _Resolver(outline, unshared).block(main, _scope_of("", main))
 
@@ -124,6 +129,7 @@ def _scope_of(function: str, block: Block) -> _Scope:
 
 
 def _handle(name: str, resource: Resource, after: list[str]) -> Entry:
+    """Return the constant that replaces a handle."""
     value = message("Attr", tensor={"dtype": "DT_STRING", "string_val": [resource.name.encode()]})
     return Entry(name, "Const", after=after, attrs={"value": value})
 
@@ -142,6 +148,9 @@ class _Resolver:
         return dataclasses.replace(block, entries=entries, results=results)
 
     def _entry(self, old: Entry, scope: _Scope) -> list[Entry]:
+        """Return the entries that replace `old`, and record in `scope` which of its outputs are
+        handles.
+        """
         inputs = [scope.moved.get(ref, ref) for ref in old.inputs]
         entry = dataclasses.replace(old, inputs=inputs, after=[*old.after])
         scope.flags.follow(entry)
@@ -178,6 +187,8 @@ class _Resolver:
         return [*reads, entry]
 
     def _maker(self, entry: Entry, scope: _Scope) -> list[Entry]:
+        """Record the resource that `entry` makes, and return the entries that replace `entry`."""
+
         def text(attr: str) -> bytes:
             return bytes(entry.attrs[attr].s) if attr in entry.attrs else b""
 
@@ -186,7 +197,8 @@ class _Resolver:
         if not shared and by_node in entry.attrs and entry.attrs[by_node].b:
             shared = entry.name.encode()
         key: Hashable = scope.function, entry.name
-        is_anonymous = shared == b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow's own mark
+        # TensorFlow gives this shared name to a resource that is not shared.
+        is_anonymous = shared == b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
         if shared and not is_anonymous and (scope.function or shared not in self._unshared):
             key = entry.op in TABLES, text("container"), shared
         resource = scope.handles[Ref(entry.name)] = Resource(key, entry.name, entry.op, entry.attrs)
@@ -201,7 +213,11 @@ class _Resolver:
         return [entry, handle]
 
     def _reads(self, entry: Entry, scope: _Scope) -> list[Entry]:
-        """Have `entry` read each variable of the older kind just before it runs."""
+        """Return a read of each reference variable that `entry` takes, and make `entry` take the
+        reads.
+
+        Each read waits for all that `entry` needs, so that it happens just before `entry` runs.
+        """
         reads, needs = [], entry.needs()
         for index, ref in enumerate(entry.inputs):
             if (resource := scope.handles.get(ref)) and resource.op in OLD_VARIABLES:
@@ -212,7 +228,9 @@ class _Resolver:
         return reads
 
     def _call(self, entry: Entry, handles: _Positions, scope: _Scope) -> list[Entry]:
-        """Return what replaces an entry that runs functions, or nothing for any other."""
+        """Return the entries that replace an entry which runs functions, or [] for any other
+        entry.
+        """
         functions = self._outline.functions
         if entry.op in functions:
             call = message("Attr", func={"name": entry.op, "attr": entry.attrs})
@@ -243,6 +261,9 @@ class _Resolver:
     def _moved_outputs(
         self, loop: str, count: int, bound: _Positions, scope: _Scope
     ) -> list[Entry]:
+        """Renumber a loop's outputs, and return a constant for each handle that it no longer
+        carries.
+        """
         kept = [slot for slot in range(count) if slot not in bound]
         scope.moved.update({Ref(loop, old): Ref(loop, new) for new, old in enumerate(kept)})
         entries = []
@@ -253,9 +274,10 @@ class _Resolver:
         return entries
 
     def _copy(self, name: str, bound: _Positions, is_body: bool) -> tuple[str, _Positions]:
-        """Return the name of a function's copy, and the resources that its results stand for.
+        """Copy a function for the resources `bound`. Return the copy's name and the resources it
+        returns.
 
-        A loop's body gives back what it is given, so it loses those results too.
+        A loop's body returns the handles that it is given, so its copy loses those results too.
         """
         if (key := (name, is_body, *bound.items())) not in self._copies:
             old = self._outline.functions[name]
@@ -277,7 +299,7 @@ class _Resolver:
 
 
 def rename_calls(entry: Entry, names: list[str]) -> None:
-    """Have it call `names`, which are in the order that `calls_of` gives."""
+    """Make `entry` call the functions `names`, which are in the order that `calls_of` gives."""
     attrs, remaining = dict(entry.attrs), iter(names)
     for attr in filter(attrs.__contains__, _CALLS[entry.op]):
         (value := message("Attr")).CopyFrom(attrs[attr])

@@ -1,8 +1,9 @@
-"""Reading LevelDB's sorted table, which is the format of `variables.index`.
+"""Read LevelDB's sorted table, which is the format of `variables.index`.
 
-The file is blocks of keys and values, and then a footer that gives the place of the index block,
-whose values are the places of the others. A key is stored as what it adds to a prefix of the one
-before. Each block is followed by a byte for its compression, and by a checksum.
+The file holds blocks of keys and values, and then a footer. The footer locates the index block,
+whose values locate the other blocks. A key is stored as the length of the prefix that it shares
+with the previous key, and the bytes that follow. After each block come a byte that names its
+compression, and a checksum.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from flowexec.formats.graph_def.wire import read_varint
 
 _FOOTER_BYTES = 48
 _PLAIN, _SNAPPY = 0, 1
-# Neither Snappy nor the shared prefixes of a table that TensorFlow wrote save more than this.
+# In a table that TensorFlow wrote, neither Snappy nor shared prefixes compress by a larger factor.
 _MOST_SAVED = 32
 
 
@@ -43,6 +44,7 @@ def read_table(content: bytes) -> dict[bytes, bytes]:
 
 
 def _numbers(content: bytes, at: int, count: int) -> tuple[list[int], int]:
+    """Read `count` varints from the offset `at`, and return them with the offset that follows."""
     numbers = []
     for _ in range(count):
         number, at = read_varint(content, at)
@@ -76,7 +78,7 @@ def _decompressed(block: bytes) -> bytes:
 
 
 def _pairs(block: bytes) -> Iterator[tuple[bytes, bytes]]:
-    # It ends with the offsets of the keys that are stored whole, and their number.
+    # A block ends with the offsets of the keys that are stored whole, and their number.
     end = len(block) - 4 * (1 + int.from_bytes(block[-4:], "little"))
     key, at, room = b"", 0, _MOST_SAVED * len(block)
     while at < end:

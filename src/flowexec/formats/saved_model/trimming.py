@@ -1,7 +1,8 @@
-"""Dropping the results of branches and loops that nothing uses.
+"""Drop the results of branches and loops that nothing uses.
 
-To take a gradient through one, TensorFlow makes it give its intermediate values too, often by ops
-that only training needs. Each such result becomes a constant, so the others keep their positions.
+To take a gradient through a branch or a loop, TensorFlow makes it return its intermediate values
+too, often with ops that only training needs. Each unused result becomes a constant, so that the
+other results keep their positions.
 """
 
 from __future__ import annotations
@@ -16,7 +17,9 @@ from flowexec.formats.saved_model.resources import calls_of, rename_calls
 
 
 def trim(outline: Outline, main: Block) -> Block:
-    """Return `main` with calls to trimmed copies of its functions, which `outline` gains."""
+    """Return `main` with calls to trimmed copies of its functions, and add the copies to
+    `outline`.
+    """
     return _Trimmer(outline).block(main, set(range(len(main.results))), is_body=False)[0]
 
 
@@ -57,6 +60,9 @@ class _Trimmer:
         return trimmed, {index for index, name in enumerate(block.parameters) if name in slots}
 
     def _entry(self, old: Entry, used: set[int], lists: set[str], filler: Ref) -> Entry:
+        """Return `old` with calls to copies of its functions that compute only the `used`
+        outputs.
+        """
         names, functions = calls_of(old), self._outline.functions
         if not names or not all(name in functions for name in names):
             return old
@@ -81,6 +87,7 @@ class _Trimmer:
         return entry
 
     def _copy(self, name: str, used: Set[int], is_body: bool) -> tuple[str, set[int]]:
+        """Return the name of a function's trimmed copy, and the parameters that the copy reads."""
         if (key := (name, frozenset(used), is_body)) not in self._copies:
             block, read = self.block(self._outline.functions[name], used, is_body)
             self._outline.functions[new_name := self._namer.fresh(name)] = block

@@ -1,4 +1,4 @@
-"""Reading the keys and the values of a table from a text file, by TensorFlow's rules."""
+"""Read the keys and the values of a table from a text file, by TensorFlow's rules."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, name: str, content: bytes, size: int, delimiter: bytes, offset: int) -> Vocabulary:
-        """Take the first `size` lines, or all of them if that is -1."""
+        """Return the first `size` lines of a file, or all of them if `size` is -1."""
         lines = [line.removesuffix(b"\r") for line in content.split(b"\n")]
         if not lines[-1]:
             lines.pop()
@@ -46,6 +46,9 @@ class Vocabulary:
         return cls(name, lines, delimiter[:1] or b"\t", offset)
 
     def column(self, index: int, dtype: DType) -> Array:
+        """Return one column as an array. An `index` of -1 gives line numbers, and -2 gives whole
+        lines.
+        """
         if index == _LINE_NUMBER:
             if dtype.kind != "i":
                 raise InvalidArgumentError(f"the line numbers of {self.name!r} cannot be {dtype}")

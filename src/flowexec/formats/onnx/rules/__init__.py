@@ -1,4 +1,13 @@
-"""The rules that build each of ONNX's ops from flowexec's own, by family."""
+"""This package holds the rules that build ONNX's ops from flowexec's own, in a module per family.
+
+Read `table` first, which says what a rule is, and then `operands`, whose helpers nearly every rule
+uses. `products` is a short example of a family. Importing a module registers its rules, so a new
+family must be imported below.
+
+`windows`, `lists`, `loops`, `trip_counts` and `fractions` have no rules, only helpers. `attention`,
+`fused` and `fused_quantized` cover the domain com.microsoft, and `features`, `predictors` and
+`trees` cover ai.onnx.ml.
+"""
 
 from flowexec.formats.onnx.rules import (  # noqa: F401
     attention,

@@ -1,4 +1,4 @@
-"""Rules for the attention ops of com.microsoft, which optimised transformers use."""
+"""These rules build the attention ops of com.microsoft, which optimised transformers use."""
 
 from __future__ import annotations
 
@@ -36,17 +36,19 @@ _MASKED = -10000.0
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
-    """From [batch, length, width] to [batch, heads, length, width of a head]."""
+    """Reshape [batch, length, width] to [batch, heads, length, width of a head]."""
     batch, length, width = sizes(x, range(3))
     return add_node("Transpose", reshaped(x, [batch, length, heads, width // heads]), [0, 2, 1, 3])
 
 
 def _joined(x: Tensor) -> Tensor:
+    """Join the heads again, which undoes `_by_head`."""
     batch, heads, length, width = sizes(x, range(4))
     return reshaped(add_node("Transpose", x, [0, 2, 1, 3]), [batch, length, heads * width])
 
 
 def _scaled_products(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    """Return the attention scores. A `scale` of 0 stands for the inverse root of a head's width."""
     products = matmul(widened(q), widened(k), transpose_b=True)
     return products * (scale or add_node("Rsqrt", cast(size(q, -1), products.dtype)))
 
@@ -56,12 +58,14 @@ def _weighted(scores: Tensor, v: Tensor) -> Tensor:
 
 
 def _is_attended(mask: Tensor, batch: Size, total: Size) -> Tensor:
-    """Return a mask of any of its forms as bools of rank 4."""
+    """Return a mask of rank 1, 2 or 3 as bools of rank 4, which are true where a key is attended
+    to.
+    """
     if rank_of(mask) in (2, 3):
         return (mask > 0)[:, None, None] if rank_of(mask) == 2 else (mask > 0)[:, None]
     if rank_of(mask) != 1:
         raise UnimplementedError(f"a mask of rank {rank_of(mask)} is not supported")
-    # It holds where each row ends, and then perhaps where each starts.
+    # A mask of rank 1 holds where each row ends, and then perhaps where each row starts.
     bounds, places = cast(mask, "int64"), count_to(total)
     if mask.shape[0] is not None and mask.shape[0] == followed(batch)[0]:
         return (places < bounds[:, None])[:, None, None]
@@ -110,6 +114,9 @@ def _self_attention(
     site: Site,
     **attrs: Any,
 ) -> list[Tensor]:
+    """Split a packed projection into queries, keys and values, and return the output and the new
+    cache.
+    """
     if widths:
         parts = add_outputs("SplitV", projected, list(widths), 2, num_split=3)
     else:
@@ -122,6 +129,7 @@ def _self_attention(
 
 
 def _refuse(**options: Any) -> None:
+    """Refuse the node if any of `options` is set."""
     for name, value in options.items():
         if isinstance(value, Tensor) or value:
             raise UnimplementedError(f"its {name} is not supported")
@@ -190,7 +198,7 @@ def _multi_head(
     width = size(query, 2)
 
     def projected(x: Tensor, part: slice) -> Tensor:
-        """Keys and values from a cache have their heads, and their bias, already."""
+        """Add the bias and split the heads. A cached key or value of rank 4 has had both done."""
         return x if rank_of(x) == 4 else _by_head(x if bias is None else x + bias[part], num_heads)
 
     q = projected(query, slice(width))
@@ -203,7 +211,9 @@ def _multi_head(
 def _rotated(
     x: Tensor, positions: Tensor, cosines: Tensor, sines: Tensor, interleaved: int, width: int = 0
 ) -> Tensor:
-    """Turn pairs of elements in the first `width` of each head by their positions' angles."""
+    """Rotate pairs of elements in the first `width` of each head by the angles for their
+    positions.
+    """
     half = width // 2 or size(cosines, 1)
     cos, sin = (
         add_node("GatherV2", table[:, :half], positions, 0)[:, None] for table in (cosines, sines)
@@ -232,7 +242,7 @@ def _rotary(
 ) -> Tensor:
     _refuse(is_packed_batching=is_packed_batching)
     heads = x if rank_of(x) == 4 else _by_head(x, num_heads or size(x, 2) // (2 * size(cosines, 1)))
-    if rank_of(positions) < 2:  # It is the position of the first token.
+    if rank_of(positions) < 2:  # The input is the position of the first token only.
         positions = (positions + count_to(size(heads, 2)))[None]
     y = _rotated(heads, positions, cosines, sines, interleaved, rotary_embedding_dim)
     return y if rank_of(x) == 4 else _joined(y)
@@ -261,7 +271,7 @@ def _grouped(
     smooth_softmax: int = -1,
     softcap: float = 0,
 ) -> list[Tensor]:
-    """Each row has its own length, and its new tokens go right after those that it has."""
+    """Build grouped-query attention. Each row's new tokens go right after its own cached ones."""
     _refuse(smooth_softmax=smooth_softmax > 0)
     if key is None or value is None:
         counts = [num_heads, kv_num_heads, kv_num_heads]
@@ -280,7 +290,7 @@ def _grouped(
         room = larger(room, size(past_key, 2))
         k, v = (_written(*pair, starts, room) for pair in ((past_key, k), (past_value, v)))
     places = count_to(size(k, 2))
-    # A token of padding sees what the last real one does.
+    # A padding token attends to the same keys as the last real token.
     last = add_node("Minimum", own, ends - 1)[..., None]
     is_seen = places <= last
     if local_window_size > 0:
@@ -299,7 +309,9 @@ def _grouped(
 
 
 def _written(past: Tensor, new: Tensor, starts: Tensor, room: Tensor) -> Tensor:
-    """Return `room` places for each row: its first `starts` of `past`, then `new`, then zeros."""
+    """Return a cache of `room` positions per row: the first `starts` of `past`, then `new`, then
+    zeros.
+    """
     kept, count = size(past, 2), size(new, 2)
     places = count_to(room)
     sources = where(places < starts, places, kept + add_node("Minimum", places - starts, count))

@@ -1,4 +1,4 @@
-"""Rules for If, Loop and Scan."""
+"""These rules build If, Loop and Scan."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ from flowexec.kernels.control.holding import here
 
 
 def branch(name: str, condition: Tensor, *makers: Callable[[], Sequence[Any]]) -> list[Any]:
-    """Add a node that gives what the first of `makers` builds if `condition` holds, or the second.
+    """Add an If whose then and else branches the two `makers` build, and return its results.
 
-    A branch may be meant for other shapes than these, so it fails only the steps that take it.
+    If the condition is constant, only the branch that it takes is built. A branch may be meant for
+    other shapes than the model has, so one that cannot be built fails only the steps that take it.
     """
     if (verdict := known(condition)) is not None:
         return list(makers[not verdict.item()]())
@@ -50,6 +51,7 @@ def branch(name: str, condition: Tensor, *makers: Callable[[], Sequence[Any]]) -
 
 
 def _built(graph: Subgraph, make: Callable[[], Sequence[Any]]) -> list[Any] | Exception:
+    """Build a branch in `graph`, and return its results or the error that stopped it."""
     try:
         with graph.building():
             results = list(make())
@@ -60,7 +62,7 @@ def _built(graph: Subgraph, make: Callable[[], Sequence[Any]]) -> list[Any] | Ex
 
 
 def _failing(prefix: str, error: Exception, results: Sequence[Tensor]) -> Subgraph:
-    """Return a branch that fails with `error`, and seems to give tensors like `results`."""
+    """Return a branch that fails with `error`, and whose outputs have the types of `results`."""
     graph = Subgraph(graph_for([]), prefix)
     message = f"this branch cannot run: {error}"
     with graph.building(), graph.control_dependencies([assert_that(False, message)]):
@@ -71,7 +73,9 @@ def _failing(prefix: str, error: Exception, results: Sequence[Tensor]) -> Subgra
 
 
 def choose(index: Tensor, count: int, make: Callable[[int], Tensor], first: int = 0) -> Tensor:
-    """Return what `make` builds for the number below `count` that `index` holds in the run."""
+    """Return `make(index)` for an `index` below `count` that is known only in the run, by nested
+    Ifs.
+    """
     if first == count - 1:
         with index.graph.control_dependencies([assert_that(index == first, "no choice is", index)]):
             return add_node("Identity", make(first))
@@ -93,11 +97,13 @@ def _loop(
     body: Body,
     site: Site,
 ) -> list[Any]:
-    """As in ONNX Runtime, the body's condition ends the loop even if the node is given none."""
+    """Build a Loop. As in ONNX Runtime, the body's condition ends it even if the node is given
+    none.
+    """
     count = None if most is None else larger(scalar(most), 0)
 
     def step(index: Tensor, variables: list[Any]) -> tuple[Tensor | None, list[Any], list[Tensor]]:
-        # Older exporters declare these two as vectors of one element.
+        # Older exporters declare the counter and the condition as vectors of one element.
         given = zip(body.inputs, [index, here(True)], strict=False)
         counters = [x[None] if name in body.vector_inputs else x for name, x in given]
         goes_on, *results = site.build(body, [*counters, *variables])
@@ -118,14 +124,18 @@ def scan(
     sequences: Sequence[Tensor],
     seen: Any = None,
 ) -> list[Any]:
-    """Add a loop over the rows of `sequences`. `step` gives the next states, then rows to stack."""
+    """Add a loop over the rows of `sequences`, and return the final states and the stacked outputs.
+
+    `step` takes the states and a row of each sequence. It returns the next states, followed by a
+    row of each output.
+    """
 
     def advance(index: Tensor, states: list[Any]) -> tuple[None, list[Any], list[Tensor]]:
         results = list(step(states, [add_node("GatherV2", x, index, 0) for x in sequences]))
         return None, results[: len(initial)], results[len(initial) :]
 
     lengths = [size(x, 0) for x in sequences]
-    # With the longest, the gather refuses a sequence that is shorter.
+    # The loop runs to the longest length, so that the gather refuses any shorter sequence.
     states, collected = loop(name, advance, initial, functools.reduce(larger, lengths), seen=seen)
     return [*states, *(x.stacked() for x in collected)]
 

@@ -1,4 +1,4 @@
-"""Rules for convolutions. Images keep their channels first, and filters get theirs last."""
+"""These rules build convolutions. Images keep their channels first, and filters get theirs last."""
 
 from __future__ import annotations
 
@@ -36,7 +36,11 @@ def _plane(filters: Stored) -> list[int]:
 
 
 def in_layout(filters: Stored, last: tuple[int, int]) -> Tensor:
-    """Return a filter with its spatial axes first, and of those at least two."""
+    """Return a filter with its spatial axes first, followed by the channel axes in the order
+    `last`.
+
+    A filter with one spatial axis gains another of size 1 before it.
+    """
     order = [*_plane(filters), *last]
     if rank_of(filters) == 3:
         return arranged(filters, last, lambda w: w.transpose(order)[None])
@@ -56,7 +60,7 @@ def _conv(
     x: Tensor, filters: Stored, bias: Tensor | None = None, *, site: Site, **attrs: Any
 ) -> Tensor:
     y = convolve(x, filters, bias, **attrs)
-    if not attrs["auto_pad"].startswith("SAME"):  # That lets an empty input have no window.
+    if not attrs["auto_pad"].startswith("SAME"):  # SAME padding lets an empty input have no window.
         site.window_counts.update(count for count in y.shape[2:] if isinstance(count, Symbolic))
     return y
 
@@ -72,6 +76,9 @@ def convolve(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
+    """Build a convolution of one to three dimensions, given the inputs and attributes of ONNX's
+    Conv.
+    """
     windows = Windows.of(sizes(filters, _plane(filters)), strides, dilations, pads, auto_pad)
     count, per_group = filters.shape[0], filters.shape[1]
     if isinstance(per_group, int) and x.shape[1] != per_group * group:
@@ -79,7 +86,7 @@ def convolve(
             raise InvalidArgumentError(
                 f"the input has {x.shape[1]} channels, but {group} groups of {per_group} are needed"
             )
-        # The op would take any multiple of the channels for more groups.
+        # Conv2D infers the number of groups, so it would accept any multiple of the channels.
         x = add_node(
             "EnsureShape", x, shape=[None, per_group * group, *[None] * len(windows.kernel)]
         )
@@ -134,7 +141,7 @@ def _convolve_transposed(
 
 
 def _spread(x: Tensor, filters: Stored, windows: Windows) -> Tensor:
-    """Return all that the windows cover, with nothing cropped."""
+    """Return the full transposed convolution, before any padding is cropped."""
     if is_line := len(windows.kernel) == 1:
         x, windows = add_node("ExpandDims", x, 2), windows.as_plane()
     steps = enumerate(zip(windows.strides, windows.extents, strict=True), 2)
@@ -153,7 +160,7 @@ def _spread(x: Tensor, filters: Stored, windows: Windows) -> Tensor:
 
 
 def _with_gaps(x: Tensor, rank: int, axis: int, stride: int) -> Tensor:
-    """Return `x` with `stride - 1` zeros between its neighbours along `axis`."""
+    """Return `x` with `stride - 1` zeros between neighbouring elements along `axis`."""
     own = sizes(x, range(rank))
     widths: Pads = [(0, 0)] * (rank + 1)
     widths[axis + 1] = 0, stride - 1
@@ -163,7 +170,10 @@ def _with_gaps(x: Tensor, rank: int, axis: int, stride: int) -> Tensor:
 
 
 def _spread_groups(x: Tensor, filters: Stored, windows: Windows, groups: int) -> Tensor:
-    """As `_spread`, by a plain convolution with flipped filters over an input with gaps."""
+    """Return the full transposed convolution in groups, which the op in `_spread` does not support.
+
+    It is an ordinary convolution with flipped filters, over an input that is dilated with zeros.
+    """
     for axis, stride in enumerate(windows.strides, 2):
         if stride > 1:
             x = _with_gaps(x, rank_of(filters), axis, stride)

@@ -1,4 +1,4 @@
-"""Rules for arithmetic, logic, casts and activations."""
+"""These rules build arithmetic, logic, casts and activations."""
 
 from __future__ import annotations
 
@@ -41,10 +41,12 @@ _RENAMED = {
 
 
 def _calling(op: str) -> Callable[..., Tensor]:
+    """Return a rule that passes its inputs to flowexec's op `op`."""
     return lambda *inputs: add_node(op, *inputs)
 
 
 def _folding(op: str) -> Callable[..., Tensor]:
+    """Return a rule that combines any number of inputs with flowexec's binary op `op`."""
     return lambda *inputs: functools.reduce(functools.partial(add_node, op), inputs)
 
 
@@ -118,10 +120,11 @@ def _divide(x: Tensor, y: Tensor, *, site: Site) -> Tensor:
 
 
 def _counts_windows(x: Tensor, y: Tensor, site: Site) -> bool:
-    """Return whether `x // y + 1` is how many windows a convolution has.
+    """Return whether `x // y + 1` is the number of windows of an earlier convolution.
 
-    Exporters work that out again in order to reshape its result. There is at least one window, so
-    `x` is not negative, and rounding down gives the same size as the convolution's own formula.
+    Exporters recompute that number in order to reshape the convolution's result. There is at least
+    one window, so `x` is not negative, and floor division gives the same symbolic size as the
+    convolution's own formula.
     """
     if not site.window_counts or x.shape.size != 1 or y.shape.size != 1:
         return False
@@ -157,7 +160,9 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
 
 @rule("BitShift")
 def _shift(x: Tensor, y: Tensor, *, direction: str) -> Any:
-    """NumPy's shifts, unlike TensorFlow's, let every bit go."""
+    """Shift with NumPy's ops, which can shift out every bit, whereas TensorFlow's clamp the
+    count.
+    """
     return {"LEFT": np.left_shift, "RIGHT": np.right_shift}[direction](x, y)
 
 
@@ -172,7 +177,9 @@ def _is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Te
 
 @rule("Clip")
 def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    """Before opset 11 the bounds are attributes, which may be too large for `x`."""
+    """Build a Clip. Before opset 11 the bounds are float attributes, which may overflow `x`'s
+    dtype.
+    """
     with np.errstate(over="ignore"):
         low, high = (np.asarray(y).astype(x.dtype) if type(y) is float else y for y in (min, max))
     if x.shape.rank and known_list(low) == [0] and known_list(high) == [6]:
@@ -191,6 +198,9 @@ def _cast_like(x: Tensor, like: Tensor) -> Tensor:
 
 
 def _converted(x: Tensor, dtype: DType) -> Tensor:
+    """Cast `x`. A float that was computed from sizes is recomputed in integers, so inference
+    follows it.
+    """
     if x.dtype.hasobject != dtype.hasobject:
         return cast_string(x, dtype)
     if is_float(x.dtype) and dtype in (np.int32, np.int64):

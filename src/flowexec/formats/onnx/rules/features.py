@@ -1,4 +1,4 @@
-"""Rules for the ops of ai.onnx.ml that prepare features: scalers, imputers and encoders."""
+"""These rules build the ops of ai.onnx.ml that prepare features: scalers, imputers and encoders."""
 
 from __future__ import annotations
 
@@ -30,12 +30,15 @@ from flowexec.kernels.control.checks import assert_that
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """A vector is the features of one example."""
+    """Return `x` as a batch. A vector is taken to be the features of one example."""
     return x[None] if x.shape.rank == 1 else x
 
 
 def first_given(what: str, **forms: Any) -> Array:
-    """Return the one of several attributes that a node has. Each is given under its dtype."""
+    """Return as an array the first of several alternative attributes that a node has.
+
+    Each keyword is the dtype of its attribute, except that a `Weight` has its own dtype.
+    """
     for dtype, value in forms.items():
         if value is not None:
             return value.checked_array() if isinstance(value, Weight) else np.array(value, dtype)
@@ -43,6 +46,7 @@ def first_given(what: str, **forms: Any) -> Array:
 
 
 def _per_feature(values: Sequence[float], dtype: Any) -> Array:
+    """Return an attribute that has either one value for all features, or one for each."""
     return np.array(values[0] if len(values) == 1 else values, dtype)
 
 
@@ -172,5 +176,5 @@ def _encode_labels(
 
 @rule("ai.onnx.ml.ZipMap", ignore="classlabels_int64s classlabels_strings")
 def _zip_map(scores: Tensor) -> Tensor:
-    """A graph has no maps, so the scores stay a matrix, with a column for each class in order."""
+    """Keep the scores as a matrix with a column for each class, since a graph has no maps."""
     return as_rows(scores)

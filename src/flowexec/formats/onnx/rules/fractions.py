@@ -1,7 +1,8 @@
-"""Arithmetic on sizes that a model does in floats, done in integers so that inference follows it.
+"""Redo in integers the arithmetic that a model does on sizes in floats, so that inference follows
+it.
 
 Exporters write `h * 2` as a cast to float, a product, a floor and a cast back. Both ways give the
-same number while the floats are exact, which for float32 is up to 2**24.
+same number as long as the floats are exact, which for float32 is up to 2**24.
 """
 
 from __future__ import annotations
@@ -21,38 +22,43 @@ from flowexec.graph.tensor import Tensor
 
 _LARGEST_TERM = 2**16
 _MOST_NODES = 32
-# A factor with so many significant bits leaves 20 of float32's 24 for the size.
+# A factor with this many significant bits leaves 20 of float32's 24 bits for the size.
 _FACTOR_BITS = 4
-# Each only moves the elements of its inputs that are floats.
+# These ops only rearrange the elements of their float inputs.
 _MOVES = frozenset(
     {"ConcatV2", "ExpandDims", "GatherV2", "Identity", "Reshape", "Squeeze", "StridedSlice"}
 )
 
 
 class _Ratio(NamedTuple):
-    """The numbers `top / bottom`, where `top` holds integers."""
+    """The fractions `top / bottom`, where `top` is a tensor of integers."""
 
     top: Tensor
     bottom: int
 
     @property
     def is_exact(self) -> bool:
-        """Whether a float holds it. If not, it may only be moved or rounded."""
+        """Whether a float holds the fractions exactly. If not, they may only be rearranged or
+        rounded.
+        """
         return self.bottom.bit_count() == 1
 
     def over(self, bottom: int) -> Tensor:
-        """Return the numerator for a denominator that is a multiple of its own."""
+        """Return the numerator for the denominator `bottom`, which must be a multiple of the
+        ratio's own.
+        """
         return self.top if bottom == self.bottom else self.top * (bottom // self.bottom)
 
 
 class _NotSizes(Exception):
-    """A tensor is not made of sizes by arithmetic that floats do exactly."""
+    """A tensor is not computed from sizes by arithmetic that floats do exactly."""
 
 
 def as_integers(x: Tensor, truncate: bool = False) -> Tensor | None:
-    """Return floats that are made of sizes as int64, or None.
+    """Return a float tensor as int64 if it is computed from sizes and constants, or else None.
 
-    They must be whole, unless `truncate` cuts them toward zero as a cast does.
+    The values must be whole, unless `truncate` is set, which rounds them toward zero as a cast
+    does.
     """
     if (value := known(x)) is not None:
         fits = value.size <= MAX_FOLLOWED and (np.abs(value.astype(np.float64)) < 2.0**62).all()
@@ -74,7 +80,7 @@ def as_integers(x: Tensor, truncate: bool = False) -> Tensor | None:
 
 
 def all_as_integers(*inputs: Tensor) -> list[Tensor] | None:
-    """Return `as_integers` of each, or None and add no node."""
+    """Return `as_integers` of every input. If any has none, return None and add no node."""
     mark = len(graph_for([])._nodes)
     whole = [y for x in inputs if (y := as_integers(x)) is not None]
     if len(whole) == len(inputs):
@@ -84,6 +90,9 @@ def all_as_integers(*inputs: Tensor) -> list[Tensor] | None:
 
 
 def _ratio(x: Tensor, seen: list[Tensor]) -> _Ratio:
+    """Return `x` as a ratio, or raise `_NotSizes`. `seen` collects the visited tensors, to bound
+    the work.
+    """
     node, count = x.node, x.shape.size
     seen.append(x)
     if not isinstance(count, int) or count > MAX_FOLLOWED or len(seen) > _MOST_NODES:
@@ -118,7 +127,9 @@ def _ratio(x: Tensor, seen: list[Tensor]) -> _Ratio:
 
 
 def _has_many_digits(factor: Tensor) -> bool:
-    """Return whether a constant, such as 441, would make float32 round an ordinary size."""
+    """Return whether `factor` is a constant, such as 441, whose product with a size float32 may
+    round.
+    """
     if (value := known(factor)) is None:
         return False
     return bool((np.frexp(value)[0] * 2**_FACTOR_BITS % 1).any())

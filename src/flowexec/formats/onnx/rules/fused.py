@@ -1,4 +1,6 @@
-"""Rules for the ops of com.microsoft that an optimiser puts in place of a few standard ones."""
+"""These rules build the ops of com.microsoft that an optimiser substitutes for several standard
+ones.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +21,7 @@ from flowexec.graph.tensor import Tensor
 from flowexec.kernels.math.magnitudes import clip
 
 EPSILON = 1e-12
-# An embedding table: given some numbers, it returns those rows.
+# An embedding table is a function that returns the rows with the given indexes.
 Table = Callable[[Tensor], Tensor]
 
 
@@ -91,7 +93,9 @@ def embedded(
     positions: Tensor | None,
     epsilon: float,
 ) -> list[Tensor]:
-    """Return BERT's normalised embeddings, the length of each row, and the plain embeddings."""
+    """Return BERT's normalised embeddings, each row's length, and the embeddings before
+    normalising.
+    """
     total = words(ids) + places(count_to(size(ids, 1)) if positions is None else positions)
     if segments is not None:
         total = total + kinds(segments)

@@ -1,4 +1,4 @@
-"""Rules for the ops of com.microsoft that a quantiser puts in place of standard ones."""
+"""These rules build the ops of com.microsoft that a quantiser substitutes for standard ones."""
 
 from __future__ import annotations
 
@@ -96,7 +96,9 @@ def _dynamic_lstm(
 def _quantized_embed(
     ids: Tensor, segments: Tensor | None, *inputs: Any, epsilon: float = EPSILON
 ) -> list[Tensor]:
-    """Five quantised inputs come first, then the mask, their scales and their zero points."""
+    """Build the op, whose `inputs` are five quantised tensors, the mask, five scales and five zero
+    points.
+    """
     levels, mask, scales, zeros = inputs[:5], inputs[5], inputs[6:11], inputs[11:]
 
     def table(index: int) -> Table:
@@ -131,7 +133,12 @@ def _quantized_gemm(
 
 
 def _in_floats(op: str, fn: Callable[..., Tensor], arity: int = 1, attrs: str = "") -> None:
-    """Register a rule for `fn`, whose inputs and result each have a scale and a zero point."""
+    """Register a QLinear op's rule, which dequantises the inputs, applies `fn` and quantises the
+    result.
+
+    Each of the `arity` inputs is followed by its scale and zero point, and those of the result come
+    last.
+    """
 
     @rule(f"com.microsoft.QLinear{op}", passed_on=attrs)
     def convert(*inputs: Any, **given: Any) -> Tensor:
@@ -148,7 +155,7 @@ def _channels_first(
 
 
 def _average_pool(x: Tensor, *, ceil_mode: int = 0, **attrs: Any) -> Tensor:
-    """Unlike AveragePool, it counts as padding the cells by which a last window runs over."""
+    """Pool as QLinearAveragePool does, which counts the overhang of a last window as padding."""
     if not (ceil_mode and attrs.get("count_include_pad")):
         return average_pool(x, ceil_mode=ceil_mode, **attrs)
     kernel, auto_pad = attrs["kernel_shape"], attrs.get("auto_pad", "NOTSET")
@@ -194,7 +201,7 @@ def _quantized_where(condition: Tensor, *inputs: Tensor) -> Tensor:
 
 
 def _fields(packed: Tensor, bits: int) -> Tensor:
-    """Return the numbers of `bits` bits in the bytes along the last axis, the low ones first."""
+    """Unpack the bytes along the last axis into numbers of `bits` bits, lowest bits first."""
     fields = [add_node("RightShift", packed, shift) & (2**bits - 1) for shift in range(0, 8, bits)]
     *leading, count = sizes(packed)
     return reshaped(stack(fields, -1), [*leading, count * len(fields)])
@@ -241,7 +248,7 @@ def _low_bit_gather(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
-    """Only the rows that are picked are dequantised. A table of uint8 has its numbers packed."""
+    """Gather rows of a quantised table, and dequantise only those. A table of uint8 is packed."""
     levels, last = unpacked(table), rank_of(table) - 1
     is_packed = levels.dtype == np.uint8
     axis = axis_of(levels, gather_axis)

@@ -1,4 +1,4 @@
-"""Rules for the ops that read or write elements by position."""
+"""These rules build the ops that read or write elements by position."""
 
 from __future__ import annotations
 
@@ -37,7 +37,9 @@ from flowexec.kernels.builders import add_outputs
 
 
 def _positions(indices: Tensor, x: Tensor, axis: int) -> Tensor:
-    """Return indices along an axis of `x`, none of which counts from the end."""
+    """Return `indices` into one axis of `x`, with the negative ones counted from the start
+    instead.
+    """
     if (value := known(indices)) is None:
         return counted_from_start(indices, x, axis)
     if not (value < 0).any():
@@ -65,7 +67,11 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 
 def _gather_elements_of_any_rank(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """Each index is given a row with its own coordinates, in which it replaces that on `axis`."""
+    """Build GatherElements for an unknown rank, as a GatherNd.
+
+    The point for each index is that index's own coordinates, with the one on `axis` replaced by its
+    value.
+    """
     shape = shape_of(indices)
     points = add_node("Where", add_node("Fill", shape, True))
     rank = size(shape, 0)
@@ -75,7 +81,9 @@ def _gather_elements_of_any_rank(x: Tensor, indices: Tensor, axis: int) -> Tenso
 
 
 def _points(indices: Tensor, x: Tensor, first: int = 0) -> Tensor:
-    """Return rows of indices into the axes of `x` from `first` on, none counting from the end."""
+    """Return points in the axes of `x` from `first` on, with negative coordinates counted from the
+    start.
+    """
     points = cast(indices, "int64")
     if (value := known(indices)) is not None and not (value < 0).any():
         return points
@@ -121,6 +129,7 @@ _SCATTERS = {"none": "Update", "add": "Add", "max": "Max", "min": "Min"}
 
 
 def _scattered(x: Tensor, points: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    """Return `x` with `updates` written at `points`, or combined with it by `reduction`."""
     if reduction in _SCATTERS:
         return add_node(f"TensorScatter{_SCATTERS[reduction]}", x, points, updates)
     if reduction == "mean":
@@ -142,7 +151,9 @@ def _scattered(x: Tensor, points: Tensor, updates: Tensor, reduction: str) -> Te
 def _write_to_cache(
     cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str
 ) -> Tensor:
-    """Each place of the cache looks for its update, so that rows stay apart."""
+    """Write to a cache by gathering an update for each position, which keeps the batch's rows
+    independent.
+    """
     axis, rank = axis_of(cache, axis), rank_of(cache)
     length, count = size(cache, axis), size(update, axis)
     starts = add_node("Fill", vector([size(cache, 0)]), np.int64(0)) if starts is None else starts

@@ -1,7 +1,7 @@
-"""ONNX's sequences of tensors.
+"""Represent ONNX's sequences of tensors.
 
-A sequence whose length is known is just its tensors, each with a shape of its own. Any other is a
-TensorList.
+A sequence whose length is known before the run is just a tuple of tensors, each with its own shape.
+Any other sequence is a TensorList.
 """
 
 from __future__ import annotations
@@ -24,12 +24,13 @@ ANY_SHAPE = np.int32(-1)
 
 @dataclass(frozen=True)
 class Tensors:
-    """A sequence: its items, or the handle of a TensorList."""
+    """A sequence. `items` is either a tuple of its tensors or the handle of a TensorList."""
 
     dtype: DType
     items: tuple[Tensor, ...] | Tensor
 
     def handle(self) -> Tensor:
+        """Return the sequence as a TensorList."""
         if isinstance(self.items, Tensor):
             return self.items
         handle = add_node("EmptyTensorList", ANY_SHAPE, -1, element_dtype=self.dtype)
@@ -56,17 +57,19 @@ class Tensors:
         )
 
     def from_front(self, position: Size) -> Size:
+        """Return `position`, counted from the start if it is negative."""
         if isinstance(position, int):
             return position if position >= 0 else position + self.length()
         return where(position < 0, position + self.length(), position)
 
 
 def as_tensor(value: Any) -> Tensor:
-    """Return what carries a value into or out of a subgraph."""
+    """Return the tensor that carries a tensor or a sequence into or out of a subgraph."""
     if not isinstance(value, Tensor | Tensors):
         raise UnimplementedError("an empty optional cannot pass through a loop or a branch")
     return here(value.handle() if isinstance(value, Tensors) else value)
 
 
 def like(original: Any, tensor: Tensor) -> Any:
+    """Undo `as_tensor`: return `tensor` as a sequence if `original` is one."""
     return Tensors(original.dtype, tensor) if isinstance(original, Tensors) else tensor

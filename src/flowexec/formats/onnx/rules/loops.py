@@ -1,4 +1,4 @@
-"""The loops that rules build, and the tensors that those collect."""
+"""Build the loops that rules need, and collect a tensor from each of their iterations."""
 
 from __future__ import annotations
 
@@ -24,17 +24,19 @@ from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control.holding import here
 from flowexec.kernels.control.loops import add_while
 
-# How often a loop's body is built in search of its shapes, before they are given up as unknown.
+# A loop's body is rebuilt this many times to find its shape invariants. After that, its variables
+# get unknown shapes.
 _SEARCHES = 8
 _MOST_UNROLLED = 256
 
 
 def free_name(wanted: str) -> str:
+    """Return an unused node name under the current prefix."""
     return graph_for([])._names.free(current_scope.get().prefix + wanted)
 
 
-# Given the iteration's number and the variables, it returns whether to go on, the variables' next
-# values, and the tensors to collect.
+# This builds a loop's body, given the iteration's number and the variables. It returns the
+# condition to continue or None, the variables' next values, and the tensors to collect.
 Step = Callable[[Tensor, list[Any]], tuple[Tensor | None, list[Any], list[Tensor]]]
 
 
@@ -46,10 +48,12 @@ def loop(
     condition: Tensor | None = None,
     seen: list[Shape] | None = None,
 ) -> tuple[list[Any], list[Collected]]:
-    """Add a loop of at most `count` steps. Return its last variables, and what it collected.
+    """Add a loop of at most `count` iterations, and return its final variables and what it
+    collected.
 
-    It takes no step unless `condition` holds. The variables' shapes are loosened until they hold.
-    `seen` keeps them for the next time, so that nested loops do not take exponential time.
+    There is no iteration unless `condition` holds. The body is built repeatedly, relaxing the
+    variables' shapes until it preserves them. `seen` keeps those shapes for the next time that this
+    loop is built, so that nested loops do not take exponential time.
     """
     starts = [as_tensor(x) for x in initial]
     seen = [] if seen is None else seen
@@ -87,7 +91,7 @@ def loop(
 
 
 def _test(name: str, body: Subgraph, most: Size | None, trips: Size | None) -> Subgraph:
-    """Return the subgraph that says whether to take another step."""
+    """Return the subgraph that decides whether to run another iteration."""
     test = Subgraph(graph_for([]), f"{name}/cond/")
     with test.building():
         index, going, *_ = (test.parameter(x._facts) for x in body.inputs)
@@ -99,7 +103,9 @@ def _test(name: str, body: Subgraph, most: Size | None, trips: Size | None) -> S
 
 
 def _collect(body: Subgraph, index: Tensor, item: Tensor, count: Size | None) -> Tensor:
-    """Give `body` one more variable, a list that gains `item` in each step. Return its start."""
+    """Add a loop variable to `body`, a list that gains `item` in each iteration. Return its first
+    value.
+    """
     with body.building():
         handle = body.parameter(Facts(np.dtype(object), Shape([])), "list")
         if count is None:
@@ -113,14 +119,18 @@ def _collect(body: Subgraph, index: Tensor, item: Tensor, count: Size | None) ->
 
 @dataclass(frozen=True)
 class Collected:
-    """The tensors that each step of a loop gave."""
+    """A TensorList with one tensor from each iteration of a loop, and the type of those tensors."""
 
     dtype: DType
     shape: Shape
     handle: Tensor
 
     def stacked(self) -> Tensor:
-        """After no step, only the shape that the node is told of says what to give."""
+        """Stack the tensors along a new first axis.
+
+        With no iteration, the result's shape can come only from the item shape that the node is
+        given. So it is given the symbolic sizes too, if those can be computed outside the loop.
+        """
         if self.shape.dims is None:
             return self._stacked(ANY_SHAPE)
         with (
@@ -135,7 +145,9 @@ class Collected:
 
 
 def tabulated(count: Size, item: Callable[[Size], Tensor], dtype: DType) -> Tensors:
-    """Return the sequence of `item(i)` for each `i` up to `count`."""
+    """Return the sequence of `item(i)` for each `i` below `count`, unrolled if it is short and
+    constant.
+    """
     if isinstance(count, int) and count <= _MOST_UNROLLED:
         return Tensors(dtype, tuple(map(item, range(count))))
     _, [collected] = loop(free_name("While"), lambda i, _: (None, [], [item(i)]), [], count)

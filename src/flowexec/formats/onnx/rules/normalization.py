@@ -1,4 +1,4 @@
-"""Rules for the ops that normalise. All work in 32 bits or more."""
+"""These rules build the ops that normalise. All of them compute in 32 bits or more."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ def _mean(x: Tensor, axes: Iterable[int]) -> Tensor:
 
 
 def standardised(x: Tensor, axes: Iterable[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Return `x` with a mean of 0 and a variance of 1, its mean, and the factor that it took."""
+    """Scale `x` to mean 0 and variance 1 over `axes`. Return that, the mean and the inverse
+    deviation.
+    """
     wide, axes = widened(x), list(axes)
     mean = _mean(wide, axes)
     centred = wide - mean
@@ -73,7 +75,7 @@ def _group_norm(
     batch, channels, *plane = own = sizes(x)
     groups = reshaped(x, [batch, num_groups, channels // num_groups, *plane])
     y = standardised(groups, range(2, len(own) + 1), epsilon)[0]
-    if site.version < 21:  # Until then, each group had one scale and one bias.
+    if site.version < 21:  # Before opset 21, each group had one scale and one bias.
         return reshaped(_by_channel(y, scale, bias), own)
     return _by_channel(reshaped(y, own), scale, bias)
 

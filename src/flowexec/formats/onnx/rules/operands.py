@@ -1,4 +1,7 @@
-"""What rules ask of their inputs: values known before the run, sizes, axes and layouts."""
+"""These helpers give rules their inputs' constant values, sizes and axes, and rearrange tensors.
+
+Each works on what is known before the run where it can, and otherwise adds nodes.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ from flowexec.kernels.evaluating import evaluate
 
 # A size or an index: an int if it is known before the run, and otherwise an int64 scalar.
 Size: TypeAlias = Any
-# An input that older opsets have as an attribute.
+# A list of ints, which may be an input in newer opsets and an attribute in older ones.
 Ints: TypeAlias = Tensor | Sequence[int]
 Stored: TypeAlias = Tensor | Weight
 
@@ -33,7 +36,10 @@ _DEEPEST_EVALUATED = 24
 
 
 def known(x: Any) -> Array | None:
-    """Return the value of an attribute, a constant, or a small tensor made of constants."""
+    """Return the value of an attribute or of a constant tensor, or None if only the run gives it.
+
+    A small tensor that pure ops compute from constants counts as a constant.
+    """
     return _evaluate(x, {}, 0) if isinstance(x, Tensor) else np.asarray(x)
 
 
@@ -55,6 +61,7 @@ def _evaluate(x: Tensor, found: dict[Tensor, Array | None], depth: int) -> Array
 
 
 def known_list(x: Any) -> list[Any] | None:
+    """Return the result of `known` as a flat list, or None."""
     return None if (value := known(x)) is None else list(value.ravel().tolist())
 
 
@@ -64,6 +71,7 @@ def is_all_zero(x: Any) -> bool:
 
 
 def rank_of(x: Stored) -> int:
+    """Return the rank of `x`, or refuse the node if the rank is not known before the run."""
     if x.shape.rank is None:
         raise UnimplementedError(
             "the rank of an input is not known before the run; fix the model's sizes with shapes="
@@ -72,18 +80,21 @@ def rank_of(x: Stored) -> int:
 
 
 def with_rank_of(x: Tensor, other: Tensor) -> Tensor:
-    """Return `x`, which must have the rank of `other`, with that rank known if either's is."""
+    """Return `x`, which must have the same rank as `other`, with its rank known if either one's
+    is.
+    """
     if x.shape or not other.shape:
         return x
     return add_node("EnsureShape", x, shape=unknown_shape(rank_of(other)))
 
 
 def axis_of(x: Tensor, axis: int) -> int:
-    """Return an axis counted from the front."""
+    """Return an axis of `x` as a non-negative index."""
     return axis if axis >= 0 and not x.shape else normalize_axis(axis, rank_of(x))
 
 
 def size(x: Stored, axis: int) -> Size:
+    """Return the size of one axis, as an int if it is known and otherwise as a tensor."""
     return x.shape[axis] if isinstance(x, Weight) else size_along(x, axis)
 
 
@@ -104,6 +115,7 @@ def larger(a: Size, b: Size) -> Size:
 
 
 def either(condition: bool | Tensor, then: Size, otherwise: Size) -> Size:
+    """Return `then` if `condition` holds, or else `otherwise`. A bool is decided before the run."""
     if isinstance(condition, bool):
         return then if condition else otherwise
     return where(condition, cast(then, "int64"), otherwise)
@@ -118,6 +130,9 @@ def vector(items: Ints | Sequence[Size]) -> Tensor:
 
 
 def length_of(x: Ints) -> int:
+    """Return the number of elements of `x`, or refuse the node if that is not known before the
+    run.
+    """
     if not isinstance(count := x.shape.size if isinstance(x, Tensor) else len(x), int):
         raise UnimplementedError(
             "the length of a list of sizes or axes must be known before the run"
@@ -126,7 +141,9 @@ def length_of(x: Ints) -> int:
 
 
 def followed(x: Ints | Size) -> list[Dim]:
-    """Return what inference knows of each element of a small integer input."""
+    """Return each element of a small integer input as inference knows it: an int, a symbolic size
+    or None.
+    """
     if not isinstance(x, Tensor):
         return [x] if isinstance(x, int) else list(x)
     if (value := (x._facts.tracked or x._facts).value) is None:
@@ -141,7 +158,9 @@ def _few(count: int) -> int:
 
 
 def elements(x: Ints) -> list[Size]:
-    """Return the elements of a small integer input, as ints where they are known."""
+    """Return each element of a small integer input, as an int if it is known and otherwise as a
+    tensor.
+    """
     dims = followed(x)
     if all(isinstance(dim, int) for dim in dims):
         return dims
@@ -150,11 +169,14 @@ def elements(x: Ints) -> list[Size]:
 
 
 def never_negative(x: Size) -> bool:
+    """Return whether inference proves that no element of `x` is negative."""
     return all(map(d.never_negative, followed(x)))
 
 
 def scalar(x: Tensor) -> Tensor:
-    """Exporters often give a vector of one element where a scalar is due."""
+    """Return `x` as a scalar. Exporters often give a vector of one element where a scalar
+    belongs.
+    """
     return x if x.shape.rank == 0 else reshaped(x, [])
 
 
@@ -167,7 +189,7 @@ def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def moved(x: Tensor, axis: int, to: int) -> Tensor:
-    """Return `x` with one of its axes in another place."""
+    """Return `x` with the axis `axis` moved to the position `to`."""
     if axis == to:
         return x
     order = list(range(rank := rank_of(x)))
@@ -176,12 +198,12 @@ def moved(x: Tensor, axis: int, to: int) -> Tensor:
 
 
 def sliced(x: Tensor, parts: dict[int, slice]) -> Tensor:
-    """Return `x` with some axes sliced. They count from the front."""
+    """Return `x` with some axes sliced. The keys of `parts` are non-negative axes."""
     return x[tuple(parts.get(axis, slice(None)) for axis in range(max(parts) + 1))] if parts else x
 
 
 def along(x: Tensor, axis: int, rank: int) -> Tensor:
-    """Return a vector shaped to broadcast along one axis of a tensor of that rank."""
+    """Return the vector `x`, shaped to broadcast along one axis of a tensor of rank `rank`."""
     after = rank - 1 - normalize_axis(axis, rank)
     return x[(..., *[None] * after)] if after and x.shape.rank != 0 else x
 
@@ -191,18 +213,25 @@ def plus(x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def count_to(stop: Size) -> Tensor:
+    """Return the int64 vector 0, 1, ..., `stop - 1`."""
     return add_node("Range", np.int64(0), stop, 1)
 
 
 def cast(x: Any, dtype: DTypeLike) -> Tensor:
+    """Return a tensor or a plain value as a tensor of `dtype`."""
     return in_dtype(x, as_dtype(dtype)) if isinstance(x, Tensor) else as_tensor(x, dtype)
 
 
 def widened(x: Tensor) -> Tensor:
-    """Return a float of 16 bits as float32, for arithmetic that would overflow it."""
+    """Return a 16-bit float tensor as float32, to avoid overflow, and any other tensor
+    unchanged.
+    """
     return cast(x, "float32") if is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
 def arranged(x: Stored, layout: Hashable, arrange: Callable[[Any], Any]) -> Tensor:
-    """Return `arrange(x)`, which must work on arrays and tensors alike. A weight is stored so."""
+    """Return `arrange(x)`, where `arrange` works on both arrays and tensors.
+
+    A weight is rearranged as it is loaded, and all uses with an equal `layout` share the result.
+    """
     return x.arranged(layout, arrange) if isinstance(x, Weight) else arrange(x)

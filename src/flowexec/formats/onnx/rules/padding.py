@@ -1,4 +1,4 @@
-"""The rule for Pad, and the padding that other rules need."""
+"""This module has the rule for Pad, and the padding that other rules need."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _is_zero(amount: Size) -> bool:
 
 
 def _cropped(x: Tensor, widths: list[tuple[Size, Size]]) -> Tensor:
-    """Return `x` without the cells that the negative ones of `widths` remove."""
+    """Return `x` without the cells that the negative `widths` remove."""
     parts = {}
     for axis, pair in enumerate(widths):
         before, after = (0 if never_negative(width) else larger(-width, 0) for width in pair)
@@ -81,6 +81,7 @@ def padded(x: Tensor, widths: list[tuple[Size, Size]], value: Any = None) -> Ten
 
 
 def _padded_with_itself(x: Tensor, widths: list[tuple[Size, Size]], mode: str) -> Tensor:
+    """Pad `x` with its own elements, in the mode "edge", "wrap" or "reflect"."""
     x = _cropped(x, widths)
     for axis, pair in enumerate(widths):
         before, after = map(_added, pair)

@@ -1,4 +1,6 @@
-"""Rules for pooling. Common forms use the pooling ops; the rest take a slice for each cell."""
+"""These rules build pooling. Common forms use the pooling ops, and the rest combine strided
+slices.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +38,10 @@ _MOST_CELLS = 1024
 
 
 def overhang(windows: Windows, ceil_mode: int) -> Pads:
-    """Return the further padding that lets a last window run over, if it starts before the end."""
+    """Return the extra padding for `ceil_mode`, which lets a last window run past the padded input.
+
+    That window must still start within the input.
+    """
     if not ceil_mode or windows.auto_pad not in ("", "NOTSET"):
         return [(0, 0)] * len(windows.kernel)
     triples = zip(windows.strides, windows.extents, windows.explicit, strict=True)
@@ -48,7 +53,9 @@ def _added(a: Pads, b: Pads) -> Pads:
 
 
 def _cells(x: Tensor, windows: Windows) -> list[Tensor]:
-    """Return for each cell of the window what it holds at every place. `x` has been padded."""
+    """Return, for each cell of the window, a slice with its value in every window. `x` must be
+    padded.
+    """
     if math.prod(windows.kernel) > _MOST_CELLS:
         raise UnimplementedError(f"in this form, a window may have at most {_MOST_CELLS} cells")
     choices = [
@@ -110,6 +117,9 @@ def _max_pool(
 
 
 def _flat_positions(x: Tensor, by_columns: int) -> Tensor:
+    """Return each element's index in the flattened `x`, with the spatial axes column-major if
+    asked.
+    """
     own, rank = sizes(x), rank_of(x)
     order = [0, 1, *reversed(range(2, rank))] if by_columns else range(rank)
     return transposed(reshaped(count_to(product(own)), [own[axis] for axis in order]), order)

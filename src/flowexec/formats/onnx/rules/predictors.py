@@ -1,4 +1,4 @@
-"""Rules for the linear models and support vector machines of ai.onnx.ml."""
+"""These rules build the linear models and support vector machines of ai.onnx.ml."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ def transformed(scores: Tensor, post_transform: str) -> Tensor:
 
 
 def labelled(winners: Tensor, ints: Any, strings: Any) -> Tensor:
+    """Return the class labels with the indexes `winners`."""
     return add_node("GatherV2", first_given("class labels", object=strings, int64=ints), winners, 0)
 
 
@@ -134,7 +135,9 @@ def _vector_classifier(
     support_vectors: Sequence[float] = (),
     vectors_per_class: Sequence[int] = (),
 ) -> list[Tensor]:
-    """Each pair of classes has a machine, whose score is a vote for one of the two."""
+    """Build a one-against-one classifier, in which each pair of classes votes for one of the
+    two.
+    """
     if not 2 <= (classes := len(vectors_per_class)) <= _MOST_COUPLED:
         raise UnimplementedError(f"it must have support vectors for 2 to {_MOST_COUPLED} classes")
     pairs = np.array(list(itertools.combinations(range(classes), 2)))
@@ -156,10 +159,11 @@ def _vector_classifier(
 
 
 def _coupled(chances: Tensor, pairs: Any, classes: int) -> Tensor:
-    """Return each class's probability, given the chance that the first of each pair wins.
+    """Return each class's probability, given the probability that the first class of each pair
+    wins.
 
-    This is the second method of Wu, Lin and Weng (2004). It stops where LIBSVM does, which is early
-    enough to show in the result.
+    This is the second method of Wu, Lin and Weng (2004). It stops iterating where LIBSVM does,
+    which is early enough to affect the result.
     """
     places = np.full((classes, classes), 2 * len(pairs))
     places[tuple(pairs.T)], places[tuple(pairs.T[::-1])] = np.arange(2 * len(pairs)).reshape(2, -1)

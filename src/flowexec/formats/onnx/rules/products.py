@@ -1,4 +1,4 @@
-"""Rules for matrix products."""
+"""These rules build matrix products and determinants."""
 
 from __future__ import annotations
 

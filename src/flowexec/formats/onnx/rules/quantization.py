@@ -1,4 +1,4 @@
-"""Rules for quantisation: to and from integers, and products of those."""
+"""These rules build quantisation to and from integers, and products of quantised tensors."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
 
 
 def _saturated(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    """Return `x` rounded, moved by the zero point, and cut to the range of `dtype`."""
+    """Round `x`, add the zero point, and clip the result to the range of `dtype`."""
     whole = widened(add_node("Round", x))
     limits = np.iinfo(dtype)
     if zero is not None:
@@ -76,7 +76,9 @@ def quantize(
 
 
 def unpacked(x: Stored) -> Tensor:
-    """Return a weight of a type that flowexec lacks in the smallest one that holds its values."""
+    """Return `x` as a tensor. A weight of a narrow dtype that flowexec lacks becomes int8 or
+    bfloat16.
+    """
 
     def widen(array: Array) -> Array:
         return array.astype("int8" if "int" in array.dtype.name else "bfloat16")
@@ -115,7 +117,7 @@ def quantize_dynamically(x: Tensor) -> list[Tensor]:
 
 
 def _by_row(parameter: Tensor) -> Tensor:
-    """A vector for the left side of a product has an element for each row."""
+    """Return a scale or zero point of a product's left side, with a vector turned into a column."""
     has_rows = parameter.shape.rank == 1 and parameter.shape.size != 1
     return parameter[:, None] if has_rows else parameter
 
@@ -174,7 +176,9 @@ def _product_of_windows(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    """Each window becomes a row of bytes, for the product of integers."""
+    """Convolve by laying out each window as a row of bytes, and taking an integer matrix
+    product.
+    """
     count, *cells = sizes(filters)
     windows = Windows.of(cells[1:], strides, dilations, pads, auto_pad)
     zero = None if x_zero is None else scalar(x_zero)
@@ -192,7 +196,7 @@ def _product_of_windows(
 def _convolved_in_floats(
     x: Tensor, filters: Tensor, x_zero: Tensor | None, filters_zero: Tensor | None, **attrs: Any
 ) -> Tensor:
-    """The floats are of a width in which every sum is exact."""
+    """Convolve integers in a float dtype that is wide enough for every sum to be exact."""
     terms = filters.shape[1:].size
     exact = "float32" if isinstance(terms, int) and terms * 255**2 <= 2**24 else "float64"
 

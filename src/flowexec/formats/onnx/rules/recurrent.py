@@ -1,4 +1,6 @@
-"""Rules for RNN, GRU and LSTM. The input's share of the gates is one product, before the loop."""
+"""These rules build RNN, GRU and LSTM. The input is multiplied by its weights once, before the
+loop.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +35,7 @@ from flowexec.kernels.math.magnitudes import clip as clipped
 
 _Activation = Callable[[Tensor], Tensor]
 
-# By name: the function, and the defaults of the parameters that it takes.
+# Each activation's function and the defaults of its parameters, by its name in lower case.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
     **{
         op.lower(): (functools.partial(add_node, op), {})
@@ -51,12 +53,14 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
 }
 
 
-# One direction's weights: it returns the product of a tensor and them.
+# A function that multiplies a tensor by the weights of one direction.
 Matrix = Callable[..., Tensor]
 RECURRENT_ATTRS = "direction activation_alpha activation_beta activations clip layout"
 
 
 def _by_direction(weights: Tensor) -> Callable[[int], Matrix]:
+    """Return a function that gives the `Matrix` for a direction's index."""
+
     def matrix(index: int) -> Matrix:
         whole = weights[index]
 
@@ -79,24 +83,27 @@ class _Direction:
     limit: float | None
 
     def recur(self, h: Tensor) -> Tensor:
+        """Return the hidden state's contribution to all the gates."""
         return plus(self.recurrence(h), self.bias)
 
     def recur_for(self, rows: slice, h: Tensor) -> Tensor:
-        """Return the state's share of only some of the gates."""
+        """Return the hidden state's contribution to the gates in `rows` of the weights."""
         return plus(self.recurrence(h, rows), None if self.bias is None else self.bias[rows])
 
     def gate(self, which: int, x: Tensor) -> Tensor:
+        """Clip `x`, and apply the activation with the index `which`."""
         if self.limit is not None:
             x = clipped(x, -self.limit, self.limit)
         return self.activations[which](x)
 
 
-# Given a direction, the input's share of the gates and the states, it returns the next states.
+# A cell returns the next states, given a direction, the input's contribution to the gates, and the
+# current states.
 _Cell = Callable[[_Direction, Tensor, list[Tensor]], list[Tensor]]
 
 
 class _Layer(NamedTuple):
-    """The inputs that the three ops share. `width` is that of a state."""
+    """The inputs that RNN, GRU and LSTM share. `width` is the hidden size."""
 
     x: Tensor
     weights: Callable[[int], Matrix]
@@ -109,7 +116,9 @@ class _Layer(NamedTuple):
 def activations_named(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> Iterator[_Activation]:
-    """Each activation that takes a parameter takes the next of those given."""
+    """Yield the activations `names`. Each that has an alpha or a beta takes the next of those
+    given.
+    """
     given = {"alpha": iter(alphas), "beta": iter(betas)}
     for name in names:
         if name.lower() not in _ACTIVATIONS:
@@ -131,6 +140,9 @@ def _recurrent(
     clip: float | None = None,
     layout: int = 0,
 ) -> list[Tensor]:
+    """Run `cell` in each direction, and return the op's outputs. `usual` names the default
+    activations.
+    """
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     functions = list(activations_named(activations or usual * 2, activation_alpha, activation_beta))
     x = layer.x
@@ -160,7 +172,9 @@ def _run(
     lengths: Tensor | None,
     is_backward: bool,
 ) -> list[Tensor]:
-    """Return each step's output, then the last states. A row past its length keeps its state."""
+    """Return the outputs of all time steps, then the final states. A row past its length keeps its
+    state.
+    """
     sequences = [gates]
     if lengths is not None:
         sequences.append((count_to(size(gates, 0))[:, None] < cast(lengths, "int64"))[..., None])
@@ -173,7 +187,7 @@ def _run(
         kept = [where(is_running, new, old) for new, old in zip(after, states, strict=True)]
         return [*kept, where(is_running, after[0], 0)]
 
-    # The states take the batch size of the input, so that the loop can be seen to keep it.
+    # The states take the input's batch size, so that inference sees that the loop preserves it.
     shape = vector([size(gates, 1), size(initial[0], 1)])
     starts = [x if x.shape[0] == gates.shape[1] else add_node("Reshape", x, shape) for x in initial]
     ordered = [reversed_rows(x, is_backward) for x in sequences]

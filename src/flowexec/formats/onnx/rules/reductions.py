@@ -1,4 +1,4 @@
-"""Rules for the ops that reduce, rank, scan or normalise along axes."""
+"""These rules build the ops that reduce, rank, scan or normalise along axes."""
 
 from __future__ import annotations
 
@@ -32,11 +32,16 @@ from flowexec.kernels.array.selecting import where
 from flowexec.kernels.builders import add_outputs
 from flowexec.kernels.nn.softmax import log_softmax, softmax
 
-# Applies one of flowexec's reductions to a tensor, over the node's axes, and keeps those if asked.
+# This applies one of flowexec's reduction ops to a tensor, over the node's axes. The axes are kept
+# as the node says, unless a third argument says otherwise.
 Reduce = Callable[..., Tensor]
 
 
 def _reduction(op: str) -> Callable[[Callable[[Tensor, Reduce], Tensor]], None]:
+    """Register a formula as the rule for the reduction `op`, with the handling of axes that all
+    share.
+    """
+
     def register(formula: Callable[[Tensor, Reduce], Tensor]) -> None:
         @rule(op)
         def convert(
@@ -120,7 +125,9 @@ rule("CumProd")(_scanning("Cumprod"))
 @rule("TopK", ignore="sorted")
 def _top_k(x: Tensor, k: Any, *, axis: int, largest: int = 1) -> list[Tensor]:
     def ordered(y: Tensor) -> Tensor:
-        """Reverse the order of the values, if the smallest are wanted."""
+        """Reverse the ordering of the values if the smallest are wanted. This is its own
+        inverse.
+        """
         if largest:
             return y
         return -y if is_float(y.dtype) else ~y
@@ -136,12 +143,14 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _along_one_axis(fn: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    """Return a rule that applies `fn` along the node's axis, as the node's opset defines that."""
+
     def convert(x: Tensor, *, axis: int, site: Site) -> Tensor:
         if axis == -1 or (x.shape and axis_of(x, axis) == rank_of(x) - 1):
             return fn(x, -1)
         if site.version >= 13:
             return fn(x, normalize_axis(axis, rank_of(x)))
-        # Until then, the op worked along that axis and all those after it.
+        # Before opset 13, the op worked on that axis and all later ones together.
         return reshaped(fn(flatten(x, axis=axis), -1), shape_of(x))
 
     return convert

@@ -1,4 +1,4 @@
-"""Rules for Resize and Upsample, which resample one axis after another."""
+"""These rules build Resize and Upsample, which resample one axis after another."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from flowexec.graph.tensor import Tensor
 
 
 class _Resampling(NamedTuple):
-    """What becomes of one axis. A `scale` of 0 stands for the ratio of its two lengths."""
+    """How one axis is resized. A `scale` of 0 stands for the ratio of its new and old lengths."""
 
     axis: int
     length: Size
@@ -36,11 +36,14 @@ class _Resampling(NamedTuple):
 
 
 def _given(x: Tensor | None) -> Tensor | None:
-    """An empty tensor stands for an input that is left out."""
+    """Return None for an empty tensor, which stands for an input that is left out."""
     return None if x is None or x.shape.size == 0 else x
 
 
 def _scaled(length: Size, scale: Any) -> Size:
+    """Return `floor(length * scale)`, in integer arithmetic where possible so that inference
+    follows it.
+    """
     if not isinstance(scale, Tensor) and scale.is_integer():
         return length * int(scale)
     product = cast(length, "float32") * cast(scale, "float32")
@@ -69,6 +72,7 @@ def _by_sizes(x: Tensor, axes: list[int], sizes: Tensor) -> list[_Resampling]:
 
 
 def _in_proportion(x: Tensor, axes: list[int], sizes: Tensor, policy: str) -> list[_Resampling]:
+    """Resize all of `axes` by one scale, so that they fit within `sizes` or cover them."""
     own = cast(vector([size(x, axis) for axis in axes]), "float32")
     op = {"not_larger": "Min", "not_smaller": "Max"}[policy]
     scale = add_node(op, cast(sizes, "float32") / own, 0)

@@ -1,4 +1,7 @@
-"""Rules for sequences and optionals. Whether an optional holds a value is known before the run."""
+"""These rules build sequences and optionals.
+
+Whether an optional holds a value is always known before the run, so it is just that value or None.
+"""
 
 from __future__ import annotations
 
@@ -67,7 +70,9 @@ def _at(sequence: Tensors, position: Tensor) -> Tensor:
 
 
 def _place(sequence: Tensors, position: Size, spare: int) -> Size:
-    """Return a position counted from the front. It must be below the length plus `spare`."""
+    """Return `position` counted from the start, and check that it is below the length plus
+    `spare`.
+    """
     place, limit = sequence.from_front(position), sequence.length() + spare
     if isinstance(fits := (place >= 0) & (place < limit), Tensor):
         check = assert_that(fits, "the sequence has no position", position)

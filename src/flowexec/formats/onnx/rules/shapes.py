@@ -1,4 +1,6 @@
-"""Rules for the ops that report a shape, or that reshape, join, split or repeat a tensor."""
+"""These rules build the ops that report a shape, or that reshape, join, split or repeat a
+tensor.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +60,7 @@ def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
         for axis, dim in enumerate(dims)
         if (change := _plain_size(x, target, axis, dim, allowzero)) is not None
     }
-    # With its sizes as a constant, the reshape of a weight is folded, and so is what follows it.
+    # Constant sizes let the reshape of a weight be folded, along with the nodes after it.
     if changes or (target.node.op != "Const" and all(isinstance(dim, int) for dim in dims)):
         target = vector([changes.get(axis, n) for axis, n in enumerate(elements(target))])
     y = add_node("Reshape", x, target)
@@ -71,11 +73,12 @@ def _own_sizes(x: Tensor, target: Tensor) -> Tensor:
 
 
 def _plain_size(x: Tensor, target: Tensor, axis: int, dim: Dim, allowzero: int) -> Size | None:
-    """Return what flowexec's Reshape needs in place of one of ONNX's sizes, if anything.
+    """Return the size that flowexec's Reshape needs in place of ONNX's `dim`, or None for no
+    change.
 
-    A 0 stands for the size that `x` has on that axis. One that was worked out from shapes is taken
-    as it is, though, since it is 0 only for an empty tensor. Such a size as `2*n-1` is likewise
-    not taken to mean -1.
+    In ONNX, a 0 stands for the size that `x` has on that axis. A size that was computed from shapes
+    is taken literally, though, since it is 0 only for an empty tensor. Likewise, a size such as
+    `2*n-1` is never taken to mean -1.
     """
     if isinstance(dim, Symbolic):
         if d.never_negative(dim) or dim in (x.shape.dims or ()):
@@ -90,9 +93,10 @@ def _plain_size(x: Tensor, target: Tensor, axis: int, dim: Dim, allowzero: int) 
 
 
 def _with_size_spelt_out(y: Tensor, axis: int) -> Tensor:
-    """Return the Reshape `y` with the size that its -1 stands for, if inference did not find it.
+    """Rebuild the Reshape `y` with an explicit size for its -1, if inference did not find that
+    size.
 
-    Inference gives up where another size may be 0, which ONNX does not allow beside a -1.
+    Inference gives up if another size may be 0, but ONNX does not allow that beside a -1.
     """
     x, target = y.node.inputs
     if y.shape[axis] is not None or not x.shape:
@@ -124,7 +128,7 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
 
 
 def _marked(axes: Tensor, rank: int) -> Tensor:
-    """Return for each of `rank` axes whether `axes` names it."""
+    """Return a vector of `rank` bools, which are true for the axes in `axes`."""
     return add_node("Any", count_to(rank)[:, None] == _from_front(axes, rank), 1)
 
 
@@ -134,7 +138,9 @@ def _from_front(axes: Tensor, rank: int) -> Tensor:
 
 
 def per_axis(values: Tensor, axes: Tensor, rank: int, default: int) -> Tensor:
-    """Return a value for each axis, given those of some `axes` that are known only in the run."""
+    """Return a vector with `values` at `axes` and `default` elsewhere, for axes known only in the
+    run.
+    """
     rest = np.full(rank, default, np.int64)
     return add_node("TensorScatterUpdate", rest, _from_front(axes, rank)[:, None], vector(values))
 
@@ -171,7 +177,7 @@ def _transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
 
 @rule("Concat")
 def _concat(*parts: Tensor, axis: int) -> Tensor:
-    """Exporters leave in parts with no elements, whose other sizes need not fit."""
+    """Concatenate, without the empty vectors that exporters leave in even beside other ranks."""
     return concat([x for x in parts if x.shape != (0,)] or parts, axis)
 
 

@@ -1,4 +1,6 @@
-"""Rules for Fourier transforms. ONNX keeps the two parts of a complex number on a last axis."""
+"""These rules build Fourier transforms. ONNX keeps real and imaginary parts on a last axis of size
+2.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +40,9 @@ def _fitted(x: Tensor, length: Size) -> Tensor:
 
 
 def _transformed(x: Tensor, length: Size | None, inverse: int, onesided: int) -> Tensor:
-    """Transform along the axis before the parts."""
+    """Transform `x` along its second-to-last axis. The last holds the real and any imaginary
+    part.
+    """
     if not isinstance(parts := x.shape[-1], int):
         raise UnimplementedError("it must be known before the run whether the signal is complex")
     if parts not in (1, 2):
@@ -110,7 +114,9 @@ def _mel_weights(
     *,
     output_datatype: int,
 ) -> Tensor:
-    """Each band is a triangle over whole bins, between the peaks of its neighbours."""
+    """Build the mel filters. Each is a triangle over whole bins, between the peaks of its
+    neighbours.
+    """
     (count,), (samples,) = elements(bands), elements(length)
     low, high = (add_node("Log1p", cast(scalar(x), "float64") / 700) for x in (lowest, highest))
     steps = cast(count_to(count + 2), "float64") / cast(count + 2, "float64")

@@ -1,4 +1,4 @@
-"""The rule for Slice."""
+"""This module has the rule for Slice."""
 
 from __future__ import annotations
 
@@ -64,17 +64,19 @@ def _slice(
 
 
 def _of_length(bounds: Ints, count: int) -> Ints:
-    """Return bounds with a known length. Exporters cut them out of other tensors in the run."""
+    """Return `bounds` with the known length `count`. Exporters slice them from other tensors in the
+    run.
+    """
     if isinstance(bounds, Tensor) and not isinstance(bounds.shape.size, int):
         return reshaped(bounds, [count])
     return bounds
 
 
 def _python_slice(x: Tensor, axis: int, start: Size, end: Size, step: Size) -> slice:
-    """Return the slice that takes from an axis of `x` what ONNX's bounds do.
+    """Return the Python slice that selects from an axis of `x` what ONNX's bounds do.
 
-    They differ only when it goes backward. Then a start before the first element is moved to that
-    element, and ONNX Runtime takes the largest int32 or int64 as an end to mean "all the way".
+    The two differ only for a negative step. ONNX then clamps a start before the first element to
+    that element, and ONNX Runtime takes an end of the largest int32 or int64 to mean "all the way".
     """
     if isinstance(step, Tensor) or step < 0:
         if not (never_negative(start) or followed(start) == [-1]):
@@ -85,21 +87,25 @@ def _python_slice(x: Tensor, axis: int, start: Size, end: Size, step: Size) -> s
 
 
 def _end(end: Size, step: Size) -> Size:
+    """Return `end`, or the lowest bound if `end` means "all the way" for a negative step."""
     is_largest = (end == _LARGEST[0]) | (end == _LARGEST[1])
     return either(is_largest & (step < 0), -_LAST, end)
 
 
 def _bound(position: Size, length: Dim) -> Size:
-    """Return a position that stands for either end of an axis in the form that inference knows."""
+    """Return `position`, or the bound that inference knows as an end of the axis if `position` is
+    huge.
+    """
     if isinstance(position, int) and abs(position) >= _ENDLESS and not isinstance(length, int):
         return _LAST if position > 0 else -_LAST
     return position
 
 
 def _cropped_amounts(ends: Ints) -> dict[int, Tensor]:
-    """Return how much is cut from the end of each axis for which tf2onnx says so.
+    """Return how much is cropped from each axis whose end has tf2onnx's pattern, by position in
+    `ends`.
 
-    It does that after a dilated convolution. Since an end of -0 would keep nothing, it writes
+    tf2onnx crops after a dilated convolution. Since an end of -0 would keep nothing, it writes
     `amount * -(amount != 0) + LARGEST * (amount == 0)`, which inference cannot simplify.
     """
     if not isinstance(ends, Tensor):
@@ -127,11 +133,13 @@ def _cropped_amount(end: Tensor) -> Tensor | None:
 
 
 class _NoMatch(Exception):
-    """A tensor is made by another op than the one that was looked for."""
+    """A tensor is not the output of the expected op."""
 
 
 def _inputs(x: Tensor, *ops: str) -> Sequence[Tensor]:
-    """Return the inputs of the last of `ops`, if `x` is the result of that chain of them."""
+    """Match `ops` from `x` back through first inputs, and return the inputs of the last node
+    matched.
+    """
     inputs: Sequence[Tensor] = [x]
     for op in ops:
         if inputs[0].node.op != op:

@@ -1,4 +1,4 @@
-"""Rules for the ops that make a tensor: constants, ranges and random numbers."""
+"""These rules build the ops that generate a tensor: constants, ranges and random numbers."""
 
 from __future__ import annotations
 
@@ -78,6 +78,7 @@ def _eye_like(x: Tensor, *, k: int, dtype: int = 0) -> Tensor:
 
 
 def _seed(seed: float | None) -> int | None:
+    """Return ONNX's float seed as an int, by taking its bits."""
     return None if seed is None else int(np.float32(seed).view(np.uint32))
 
 

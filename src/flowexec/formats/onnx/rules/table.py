@@ -1,9 +1,31 @@
-"""What a rule is, and how a node's inputs and attributes reach it.
+"""Define what a rule is, and how a node's inputs and attributes reach it.
 
-A rule is a function that takes the node's inputs by position, with None for one that is left out,
-and its attributes by name. It returns a tensor or several. Where an older opset has an attribute in
-place of an input, one parameter of that name takes either. A node that has an input or an attribute
-that its rule does not take is refused, so that none is ever ignored by accident.
+A rule is a function that adds the nodes for one ONNX node to the graph in scope:
+
+    @rule("LeakyRelu")
+    def _leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
+        return add_node("LeakyRelu", x, alpha=alpha)
+
+- Inputs come by position. Give an optional input a default of None: a node passes None for one that
+  it skips, and nothing for those that it omits at the end.
+- Attributes come by name, as Python values. A tensor comes as a `Weight`, and a graph as a `Body`.
+  ONNX's schema supplies the defaults, so a parameter needs its own only if some opset lacks the
+  attribute or gives it no default, or if the op has no schema, as in com.microsoft.
+- One rule serves every opset. Where an older opset has an attribute in place of an input, one
+  positional parameter with the attribute's name takes either. For other differences, take the
+  keyword `site`, and test `site.version`.
+- The result is a tensor, or a list with one for each output. Unused outputs at the end may be left
+  out.
+- Sizes, and even ranks, may be unknown before the run. Use `size`, `rank_of` and the other helpers
+  in `operands`, which allow for that.
+- Raise `UnimplementedError` for a valid node that the rule cannot build, and `InvalidArgumentError`
+  for an invalid one. The converter adds the node's name.
+
+A node is refused if it has an input that its rule does not take, or such an attribute with other
+than its default value. So nothing is ignored by accident.
+
+Test a new rule against ONNX Runtime with `agrees` and `one_node` from
+`tests/support/onnx_models.py`, and run `make docs` to update the list of supported ops.
 """
 
 from __future__ import annotations
@@ -23,32 +45,41 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Blocked(Exception):
-    """A node needs another that cannot run, which has been noted."""
+    """A node depends on another node that cannot run, whose obstacle is already recorded."""
 
 
 @dataclass(frozen=True)
 class Site:
-    """A rule that has a keyword `site` is given this."""
+    """The context of the node that is being built, which a rule gets if it takes the keyword
+    `site`.
+    """
 
-    # That of the node. The nodes that a rule adds are named under it, and the last is renamed.
+    # The node's name. The nodes that a rule adds are named under it, and the last one then takes
+    # it.
     name: str
-    # The opset in which the op last changed.
+    # The opset in which the op last changed, as of the model's own opset.
     version: int
     # For each of the node's outputs, whether anything reads it.
     used: Sequence[bool]
-    # Builds one of its subgraphs in the graph in scope, given the inputs, and gives the outputs.
+    # This builds one of the node's subgraphs in the graph in scope, and returns the subgraph's
+    # outputs.
     build: Callable[[Body, Sequence[Any]], list[Any]]
-    # By the body of a loop: the shapes that its variables have been seen to keep.
+    # The shape invariants found so far for the variables of each loop, by the loop's body.
     invariants: dict[Body, list[Shape]]
-    # The open sizes of what the convolutions so far have given. In a valid model, none is 0.
+    # The symbolic output sizes of the convolutions so far. In a valid model, none of them is 0.
     window_counts: set[Symbolic]
 
     def uses(self, output: int) -> bool:
+        """Return whether anything reads the node's output with this index."""
         return output < len(self.used) and self.used[output]
 
 
 @dataclass(frozen=True)
 class Rule:
+    """A rule's function, and the inputs and attributes that it accepts. `rule` explains the
+    fields.
+    """
+
     fn: Callable[..., Any]
     signature: inspect.Signature
     stored: Collection[int]
@@ -62,6 +93,9 @@ class Rule:
         attrs: Mapping[str, Any],
         defaults: Mapping[str, Any],
     ) -> Sequence[Any]:
+        """Check a node's inputs and attributes, call the function, and return the node's
+        outputs.
+        """
         for key in sorted(attrs.keys() - {*self.taken, *self.ignored}):
             if key not in defaults or attrs[key] != defaults[key]:
                 raise UnimplementedError(f"its attribute {key!r} is not supported")
@@ -83,18 +117,19 @@ class Rule:
         return result if isinstance(result, list | tuple) else [result]
 
 
-# By the op's name, which has its domain before it unless that is the standard one.
+# The rules by op name. A name starts with its domain, unless that is the standard one.
 RULES: dict[str, Rule] = {}
 
 
 def rule(
     ops: str, *, stored: Collection[int] = (), ignore: str = "", passed_on: str = ""
 ) -> Callable[[_Function], _Function]:
-    """Register a rule for the ops that `ops` lists.
+    """Register a rule for the ops that `ops` lists, such as "Relu com.microsoft.Gelu".
 
-    An input in `stored` comes as a `Weight` if it is one, so that the rule may store it in another
-    layout. `ignore` lists attributes that make no difference to inference, and `passed_on` those
-    that the rule takes as `**attrs`.
+    `stored` lists the positions of the inputs that come as a `Weight` if they are constants, so
+    that the rule can load them in another layout. `ignore` lists the attributes that do not affect
+    the result in inference. `passed_on` lists the attributes that the rule takes as `**attrs`.
+    Names are separated by spaces.
     """
 
     def register(fn: _Function) -> _Function:

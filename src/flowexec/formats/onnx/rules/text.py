@@ -1,4 +1,4 @@
-"""Rules for strings, which are `str` throughout an ONNX model."""
+"""These rules build the ops on strings, which are `str` throughout an ONNX model."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _MOST_GRAM_FORMS = 1024
 
 
 def _as_text(op: str, *operands: Any, **attrs: Any) -> Tensor:
-    """TensorFlow's ops give bytes."""
+    """Add one of TensorFlow's string ops, and decode the bytes that it gives."""
     return add_node("fx.ToText", add_node(op, *operands, **attrs))
 
 
 def cast_string(x: Tensor, dtype: DType) -> Tensor:
-    """Return numbers as strings, or strings as numbers."""
+    """Cast integers to strings, or strings to numbers."""
     if dtype.hasobject:
         if x.dtype.kind not in "iu":
             raise UnimplementedError(f"runtimes disagree on how to write {x.dtype} as a string")
@@ -42,7 +42,7 @@ def looked_up(x: Tensor, keys: Any, values: Any, default: Any) -> Tensor:
 
 
 def positions_in(keys: Sequence[Any], x: Tensor) -> Tensor:
-    """Return where each element of `x` is among `keys`, or -1."""
+    """Return the index in `keys` of each element of `x`, or -1 if it is not there."""
     return looked_up(x, keys, np.arange(len(keys)), -1)
 
 
@@ -130,7 +130,7 @@ def _count_grams(
     columns = _columns(
         ids, len(words), dict(zip(grams, ngram_indexes, strict=True)), lengths, max_skip_count
     )
-    # The op leaves out a column that is past the last.
+    # DenseBincount ignores an index past the last column.
     counts = add_node(
         "DenseBincount", where(columns < 0, width, columns), width, np.zeros(0, np.float32)
     )
@@ -143,14 +143,19 @@ def _count_grams(
 def _columns(
     ids: Tensor, words: int, grams: dict[tuple[int, ...], int], lengths: range, most_skips: int
 ) -> Tensor:
-    """Return the column of each n-gram in each row of `ids`, or -1. They are found word by word."""
+    """Return the output column of each n-gram in each row of `ids`, or -1 for one not in the pool.
+
+    The n-grams are matched one word at a time, in a trie of their prefixes.
+    """
     prefixes: dict[tuple[int, ...], int] = {(): 0}
     for gram in grams:
         for end in range(1, len(gram) + 1):
             prefixes.setdefault(gram[:end], len(prefixes))
 
     def key(prefix: Any, word: Any) -> Any:
-        """A prefix or a word of -1, which stands for none, gives a key that is in no table."""
+        """Return the trie's key for a prefix and its next word. If either is -1, the key is not in
+        the trie.
+        """
         return prefix * (words + 1) + word + 1
 
     keys = cast([key(prefixes[gram[:-1]], gram[-1]) for gram in prefixes if gram], "int64")

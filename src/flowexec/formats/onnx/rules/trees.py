@@ -1,4 +1,4 @@
-"""Rules for tree ensembles. Both of ONNX's forms become the tables of fx.TreeEnsemble."""
+"""These rules build tree ensembles. Both of ONNX's forms become the tables of fx.TreeEnsemble."""
 
 from __future__ import annotations
 
@@ -48,13 +48,18 @@ def _listed_attrs(kind: str) -> str:
 
 
 def _children(tests: Any, takes_missing: Any, if_true: Any, if_false: Any) -> Array:
+    """Return each split's child for a feature that is below, at or above its threshold, or is
+    NaN.
+    """
     holds = np.array(list(_TESTS.values()), bool)[tests]
     holds[:, -1] |= np.asarray(takes_missing, bool)
     return np.where(holds, np.reshape(if_true, (-1, 1)), np.reshape(if_false, (-1, 1)))
 
 
 def _leaves(count: int, width: int, places: tuple[Any, Any], weights: Any, aggregate: str) -> Array:
-    """Return each leaf's scores. One that it lacks must not count toward a minimum or a maximum."""
+    """Return a row of scores for each leaf. A missing score is 0 for a sum, and otherwise NaN,
+    which is skipped.
+    """
     _check_table(count, width)
     if min(np.min(axis, initial=0) for axis in places) < 0:
         raise InvalidArgumentError("a weight has a negative target")
@@ -91,6 +96,9 @@ def _scores(x: Tensor, forest: _Forest, trees: int, aggregate: str) -> Tensor:
 
 
 def _numbers(attrs: Mapping[str, Any], key: str) -> Array:
+    """Return the attribute `key` as an array, whether it is given as a list or as
+    `key_as_tensor`.
+    """
     return first_given(key, stored=attrs.get(f"{key}_as_tensor"), float64=attrs.get(key, []))
 
 
@@ -101,7 +109,7 @@ def _listed_scores(
     trees, modes = attrs["nodes_treeids"], attrs["nodes_modes"]
     is_leaf = np.array([mode == "LEAF" for mode in modes], bool)
     splits, leaf_count = np.flatnonzero(~is_leaf), int(is_leaf.sum())
-    # As in the op, split number i has the code i, and leaf number i has the code ~i.
+    # As in fx.TreeEnsemble, split number i has the code i, and leaf number i has the code ~i.
     codes = np.where(is_leaf, -np.cumsum(is_leaf), np.cumsum(~is_leaf) - 1)
     keys = _node_keys(trees, attrs["nodes_nodeids"])
     order = keys.argsort()
@@ -124,7 +132,7 @@ def _listed_scores(
     at_leaf = owners < 0
     owners, weights = ~owners[at_leaf], _numbers(attrs, f"{kind}_weights")[at_leaf]
     columns = np.array(attrs[f"{kind}_ids"], np.int64)[at_leaf]
-    if width == 1:  # The one score of two classes may have the number of either.
+    if width == 1:  # The single score of a binary classifier may carry either class's number.
         columns[:] = 0
 
     # The first node of each tree is its root.
@@ -133,7 +141,7 @@ def _listed_scores(
     tree_columns = np.zeros(len(tree_ids), np.int64)
     tree_columns[owning_trees] = columns
     if (tree_columns[owning_trees] == columns).all():
-        # In boosting, each tree scores one class. A leaf then needs no row of them all.
+        # In boosting, each tree scores one class, so a leaf needs one score instead of a whole row.
         roots = _grouped(codes[firsts], tree_columns, width, filler=~leaf_count)
         leaves = _leaves(leaf_count + 1, 1, (owners, 0), weights, aggregate)
     else:
@@ -146,7 +154,7 @@ def _listed_scores(
 
 
 def _node_keys(trees: Sequence[int], nodes: Sequence[int]) -> Array:
-    """Return each node's tree and id as one item that can be sorted."""
+    """Return each pair of a tree id and a node id as one key that can be sorted and searched."""
     keys = np.empty(len(trees), [("tree", np.int64), ("node", np.int64)])
     keys["tree"], keys["node"] = trees, nodes
     return keys.view("S16")
@@ -253,7 +261,9 @@ def _ensemble(
 
 
 def _chain_memberships(splits: list[tuple[Any, ...]], members: list[float]) -> None:
-    """Replace each test for being in a set with a chain of tests for equality. NaN ends a set."""
+    """Replace each set-membership test with a chain of equality tests. A NaN in `members` ends a
+    set.
+    """
     values = iter(members)
     for index, (feature, _, test, takes_missing, if_true, if_false) in enumerate(splits.copy()):
         if test == _MEMBER:

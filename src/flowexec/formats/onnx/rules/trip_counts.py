@@ -1,7 +1,7 @@
-"""How many steps a loop takes, where its condition only compares counters with limits.
+"""Compute the trip count of a loop whose condition only compares counters with limits.
 
-That is how a loop from TensorFlow is exported. With the count known, so is the length of what the
-loop collects.
+Loops from TensorFlow are exported in that form. Once the count is known, so is the length of each
+tensor that the loop collects.
 """
 
 from __future__ import annotations
@@ -25,10 +25,11 @@ def trip_count(
     goes_on: Tensor | None,
     most: Size | None,
 ) -> Size | None:
-    """Return the number of steps, or None if it is not known before the loop.
+    """Return the number of iterations, or None if it is not known before the loop starts.
 
-    `starts` has the first value of each of the body's parameters. `first` says whether to take the
-    first step, and `goes_on`, in the body, whether to take another.
+    `starts` has the first value of each of the body's parameters. `first` says whether to run the
+    first iteration, and `goes_on`, a tensor of the body, whether to run another. `most` is the
+    node's own limit.
     """
     terms = [] if goes_on is None else _terms(goes_on)
     if terms is None:
@@ -47,7 +48,9 @@ def trip_count(
 
 
 def _terms(condition: Tensor) -> list[Tensor] | None:
-    """Return the tests that must all hold for `condition` to, or None if they are too many."""
+    """Split `condition` into the tests that it joins with And, or return None if there are too
+    many.
+    """
     terms, pending = [], [condition]
     for _ in range(_MOST_TERMS):
         term = _source(pending.pop())
@@ -61,9 +64,9 @@ def _terms(condition: Tensor) -> list[Tensor] | None:
 
 
 def _steps_until_false(term: Tensor, body: Subgraph, starts: Mapping[Tensor, Size]) -> Size | None:
-    """Return the steps that `counter + offset < limit` allows, or None for any other test.
+    """Return how many iterations `counter + offset < limit` allows, or None for any other test.
 
-    The counter must gain 1 in each step, and the limit must not change.
+    The counter must gain 1 in each iteration, and the limit must not change.
     """
     if term.node.op != "Less":
         return None
@@ -79,12 +82,12 @@ def _steps_until_false(term: Tensor, body: Subgraph, starts: Mapping[Tensor, Siz
         end = fixed.get(limit)
     if end is None or not _is_integer(counter):
         return None
-    # The test comes after a step, so there is at least one.
+    # The test comes after an iteration, so there is at least one.
     return larger(cast(end, "int64") - cast(starts[counter], "int64") - (offset - 1), 1)
 
 
 def _whole_number(x: Tensor) -> int | None:
-    """Return the value of a constant, if it is an integer or a float32 that counts as one."""
+    """Return the value of a scalar constant that is an integer or a whole float32, or else None."""
     if x.shape.rank != 0 or not (values := known_list(x)):
         return None
     is_exact = x.dtype == "float32" and abs(values[0]) <= 2**24 and values[0] % 1 == 0
@@ -92,13 +95,18 @@ def _whole_number(x: Tensor) -> int | None:
 
 
 def _is_integer(x: Tensor) -> bool:
-    """A limit near the largest int64 stands for none, and would overflow."""
+    """Return whether `x` is an integer scalar that is safe to compute with.
+
+    A constant near the largest int64 stands for no limit, and would overflow.
+    """
     is_huge = any(abs(item) >= 2**62 for item in known_list(x) or ())
     return x.dtype in ("int32", "int64") and x.shape.rank == 0 and not is_huge
 
 
 def _source(x: Tensor) -> Tensor:
-    """Return what `x` is a copy of. Exporters cast counters to floats in order to compare them."""
+    """Return `x` without its copies and widening casts. Exporters cast counters to floats to
+    compare them.
+    """
     while x.node.op == "Identity" or (
         x.node.op == "Cast" and _is_integer(x.node.inputs[0]) and x.dtype.itemsize >= 4
     ):
@@ -107,6 +115,7 @@ def _source(x: Tensor) -> Tensor:
 
 
 def _plus_constant(x: Tensor) -> tuple[Tensor, int]:
+    """Split `x` into a tensor and the constant that is added to it, which may be 0."""
     x = _source(x)
     if x.node.op == "AddV2" and _is_integer(x) and (step := known_list(x.node.inputs[1])):
         return _source(x.node.inputs[0]), step[0]

@@ -1,4 +1,4 @@
-"""Rules for sampling images at given points, and for choosing among boxes."""
+"""These rules build the ops that sample images at given points, and that choose among boxes."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ from flowexec.kernels.array.joining import concat, stack
 from flowexec.kernels.array.selecting import where
 from flowexec.kernels.math.magnitudes import clip
 
-# The pixels along one axis that a point is made of: for each, its position and its weight.
+# Taps are the pixels along one axis from which a point is interpolated, as positions and weights.
 _Taps = list[tuple[Tensor, Any]]
 _CUBIC = -0.75
 
@@ -58,12 +58,15 @@ def _taps(points: Tensor, mode: str) -> _Taps:
 
 
 def _reflected(points: Tensor, low: Any, high: Any) -> Tensor:
+    """Reflect `points` at `low` and `high` until they lie between the two."""
     span = high - low
     return where(span > 0, high - abs((points - low) % (2 * span) - span), 0)
 
 
 def _kept_inside(taps: _Taps, length: Size) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Return for each tap a position that can be read, its weight, and whether it lay inside."""
+    """Return for each tap a position that is safe to read, its weight, and whether it lay
+    inside.
+    """
     kept = []
     for place, weight in taps:
         fits = (place >= 0) & (place < cast(length, place.dtype))
@@ -72,7 +75,10 @@ def _kept_inside(taps: _Taps, length: Size) -> list[tuple[Tensor, Tensor, Tensor
 
 
 def _sampled(x: Tensor, taps: Sequence[_Taps]) -> Tensor:
-    """Return [batch, channels, *points] from taps of shape [batch, *points]. Outside `x` is 0."""
+    """Interpolate `x`, given each spatial axis's taps of shape [batch, *points].
+
+    The result has shape [batch, channels, *points]. Pixels outside `x` count as 0.
+    """
     batch, channels, *plane = sizes(x)
     flat = reshaped(x, [batch, channels, product(plane)])
     terms = []
@@ -114,7 +120,9 @@ def _grid_sample(
 
 
 def _window_places(windows: Windows, counts: Sequence[Size]) -> list[Tensor]:
-    """Return for each axis where the windows' cells are, to broadcast to [*kernel, *counts]."""
+    """Return the positions of the windows' cells on each axis, shaped to broadcast to [*kernel,
+    *counts].
+    """
     rank = 2 * len(counts)
     places = []
     for axis, count in enumerate(counts):
@@ -210,7 +218,9 @@ def _align_regions(
     corners = widened(boxes) * spatial_scale - 0.5 * is_centred
 
     def taps_along(axis: int, start: Tensor, end: Tensor, bins: int) -> _Taps:
-        """Return them for each bin and each sample in it. A sample just outside is moved in."""
+        """Return the taps for each sample of each bin. A sample just outside the image is moved
+        in.
+        """
         step = (end - start if is_centred else add_node("Maximum", end - start, 1)) / bins
         count: Size = sampling_ratio
         if sampling_ratio <= 0:
@@ -234,7 +244,7 @@ def _align_regions(
         terms = [
             add_node("GatherV2", strip, places, 3) * w for strip in strips for places, w in across
         ]
-        # As ONNX has it, the maximum is of the weighted corners, and not of their sums.
+        # ONNX takes the maximum of the weighted corners, and not of their sums.
         join, reduce = {"avg": ("AddV2", "Mean"), "max": ("Maximum", "Max")}[mode]
         return [
             add_node(reduce, functools.reduce(functools.partial(add_node, join), terms), [2, 4])

@@ -1,4 +1,4 @@
-"""How the windows of a convolution or a pooling slide over the axes after the channels."""
+"""Describe how the windows of a convolution or a pooling slide over the spatial axes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Pads = list[tuple[Size, Size]]
 
 @dataclass
 class Windows:
-    """Each list has an entry for each spatial axis."""
+    """A node's sliding windows. Each list has an item for each spatial axis."""
 
     kernel: list[Size]
     strides: list[int]
@@ -33,6 +33,9 @@ class Windows:
         pads: Sequence[int] | None,
         auto_pad: str,
     ) -> Windows:
+        """Return the windows for a node's attributes, after checking them and filling in
+        defaults.
+        """
         count = len(kernel)
         steps, gaps = strides or [1] * count, dilations or [1] * count
         amounts = pads or [0] * 2 * count
@@ -48,6 +51,7 @@ class Windows:
 
     @property
     def extents(self) -> list[Size]:
+        """The size of a window on each axis, including the gaps from dilation."""
         return [(side - 1) * gap + 1 for side, gap in zip(self.kernel, self.dilations, strict=True)]
 
     @property
@@ -55,11 +59,14 @@ class Windows:
         return self.auto_pad.startswith("SAME")
 
     def halves(self, total: Size) -> tuple[Size, Size]:
-        """Return the padding before and after. Only SAME_UPPER puts an odd cell at the end."""
+        """Split `total` into the padding before and after. Only SAME_UPPER puts the odd cell at the
+        end.
+        """
         less, more = total // 2, total - total // 2
         return (less, more) if self.auto_pad == "SAME_UPPER" else (more, less)
 
     def pads(self, x: Tensor) -> Pads:
+        """Return the padding before and after each spatial axis of `x`."""
         if not self.is_same:
             return self.explicit
         pairs = []
@@ -69,7 +76,9 @@ class Windows:
         return pairs
 
     def as_plane(self) -> Windows:
-        """Return these windows of one axis, for an input that has gained a height of 1."""
+        """Return one-dimensional windows as two-dimensional ones, for an input given a height
+        of 1.
+        """
         lists = [1, *self.kernel], [1, *self.strides], [1, *self.dilations]
         return Windows(*lists, [(0, 0), *self.explicit], self.auto_pad)
 
@@ -83,6 +92,6 @@ def pad_plane(x: Tensor, pads: Pads, value: Any = None) -> Tensor:
 
 
 def plain_pads(pads: Pads) -> list[int] | None:
-    """Return the attr `explicit_paddings`, or None unless all are known and none is negative."""
+    """Return `pads` as the attr `explicit_paddings`, or None if any is unknown or negative."""
     flat = [0, 0, 0, 0, *(amount for pair in pads for amount in pair)]
     return flat if all(isinstance(amount, int) and amount >= 0 for amount in flat) else None

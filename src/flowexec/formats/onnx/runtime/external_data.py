@@ -1,7 +1,7 @@
-"""Giving ONNX Runtime a model's external data so that it never opens the user's files.
+"""Give ONNX Runtime a model's external data in such a way that it never opens the user's files.
 
-Left to itself it maps those files, and a model exported over them would change the loaded one. It
-takes them from memory instead for the main graph's initializers, but for no other tensor.
+By default it maps those files into memory, so exporting a model over them would change the loaded
+model. It can take the data from memory instead, but only for the main graph's initializers.
 """
 
 from __future__ import annotations
@@ -39,13 +39,14 @@ _BITS = {
 def detached(file: OnnxFile) -> Iterator[str | None]:
     """Copy into `file.model` the external tensors that cannot be supplied from memory.
 
-    If they do not fit in a protobuf, the rest go to a private folder, whose path is yielded. A
-    session that was opened on it keeps its mappings once the folder is deleted.
+    Those that do not fit in a protobuf go to a temporary folder. This yields the folder's path, or
+    None if there is no folder. A session that was opened on the folder keeps its mappings after the
+    folder is deleted.
     """
     if not file.external_data:
         yield None
         return
-    # Holding the messages keeps their ids.
+    # Holding the messages keeps their ids valid.
     main = {id(tensor): tensor for tensor in file.model.graph.initializer}
     external = [
         (tensor, _data(tensor, file.external_data))
@@ -96,5 +97,7 @@ def _data(tensor: Any, files: Mapping[str, bytes]) -> memoryview:
 
 
 def _size(tensor: Any) -> int:
-    """Return the bytes of a tensor whose length is not given. Others may follow it in its file."""
+    """Return a tensor's size in bytes, for when its length is not given and others may follow
+    it.
+    """
     return -(-math.prod(tensor.dims) * _BITS.get(tensor.data_type, 8) // 8)

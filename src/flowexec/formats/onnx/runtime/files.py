@@ -1,4 +1,6 @@
-"""Reading an ONNX model and its external data, or else saying what the file is instead."""
+"""Read an ONNX model and its external data, or raise an error that says what the file is
+instead.
+"""
 
 from __future__ import annotations
 
@@ -45,8 +47,8 @@ Model = message_classes("proto2", _MESSAGES, {})["Model"]
 
 class OnnxFile(NamedTuple):
     model: Any
-    external_data: dict[str, bytes]  # by the location that the model gives
-    digest: str  # of all the content, and of no path
+    external_data: dict[str, bytes]  # The keys are the locations that the model gives.
+    digest: str  # This covers the content of all the files, and not the model's path.
 
 
 def read_onnx(path: Path) -> OnnxFile:
@@ -64,7 +66,9 @@ def read_onnx(path: Path) -> OnnxFile:
 
 
 def parts(message: Any, kind: str) -> Iterator[Any]:
-    """Every message of that kind within `message`, subgraphs and functions included."""
+    """Yield every message of the type `kind` within `message`, including in subgraphs and
+    functions.
+    """
     for field, value in message.ListFields():
         if field.message_type is not None:
             for item in [value] if hasattr(value, "ListFields") else value:

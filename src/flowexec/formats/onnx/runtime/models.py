@@ -1,4 +1,4 @@
-"""`fx.onnx_op`: the op of a model, and its builder."""
+"""This module implements `fx.onnx_op`, which defines the op of a model and returns its builder."""
 
 from __future__ import annotations
 
@@ -32,16 +32,18 @@ from flowexec.formats.sources import naming
 from flowexec.graph.node import builder_error
 from flowexec.graph.user_ops import OpBuilder
 
-# By digest: the absolute paths at which a model was read, the latest last.
+# The absolute paths from which each model was read, oldest first, by the model's digest.
 _paths: dict[str, dict[Path, None]] = {}
 
 
 def onnx_op(path: str | os.PathLike[str]) -> OpBuilder:
-    """A builder for nodes that each run the ONNX model at `path`. It needs `flowexec[onnx]`.
+    """Return a builder of nodes that each run the ONNX model at `path`. This needs
+    `flowexec[onnx]`.
 
-    Call it with the model's inputs, by position or by name. It returns a tensor, or a tuple of
-    several. The op is named after the model's content, so call this before `fx.load`ing a graph
-    that has such a node. The model is freed with the last builder and graph that use it.
+    Call the builder with the model's inputs, by position or by name. It returns a tensor, or a
+    tuple of several. The op is named after the model's content, so call `onnx_op` before `fx.load`
+    reads a graph that has such a node. The model is freed with the last builder and graph that use
+    it.
     """
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"give the path of an ONNX model, not {reprlib.repr(path)}")
@@ -57,10 +59,10 @@ def onnx_op(path: str | os.PathLike[str]) -> OpBuilder:
 
 
 class _OnnxBuilder(OpBuilder):
-    """Call it to add a node: inputs by position or name, and `name=`.
+    """A builder of nodes that run one model. It takes the inputs by position or name, and `name=`.
 
-    An input that is called `name`, or by a Python keyword, takes a trailing underscore. Pass any
-    other name that is no identifier as `**{"input:0": x}`.
+    An input that is called `name`, or whose name is a Python keyword, takes a trailing underscore.
+    Pass any other name that is not an identifier as `**{"input:0": x}`.
     """
 
     def __init__(self, op: OpDef, node_name: str) -> None:
@@ -138,7 +140,11 @@ def _open(file: OnnxFile) -> OpDef:
 
 
 def _recipe(digest: str) -> tuple[Any, ...]:
-    """The file is read again, so that only those who use a cluster hold the model twice."""
+    """Return the function and arguments that define a model's op on a cluster's worker.
+
+    The file is read again for this, so that only a process that uses a cluster holds the model
+    twice.
+    """
     file = _read_again(digest)
     return _define_copy, (file.model.SerializeToString(), *file[1:])
 
@@ -148,6 +154,7 @@ def _define_copy(model: bytes, *rest: Any) -> OpDef:
 
 
 def _define(file: OnnxFile) -> OpDef:
+    """Open a session for a model, and return an op whose kernel runs that session."""
     name, claims = _op_name(file), take_claims(file.model)
     with detached(file) as folder:
         session = sessions.open_session(file.model.SerializeToString(), file.external_data, folder)

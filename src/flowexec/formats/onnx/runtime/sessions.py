@@ -1,4 +1,4 @@
-"""Every call into ONNX Runtime."""
+"""This module makes every call into ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ from flowexec.core.system.cores import thread_budget
 from flowexec.core.system.forks import ForkAware
 from flowexec.core.types.dtypes import Array
 
-# By the name of ONNX Runtime's exception.
+# flowexec's error class for each of ONNX Runtime's exceptions, by name.
 _ERRORS: dict[str, type[OpError]] = {
     "InvalidArgument": InvalidArgumentError,
     "InvalidGraph": InvalidArgumentError,
     "InvalidProtobuf": DataLossError,
     "NotImplemented": UnimplementedError,
 }
-# What ONNX Runtime would log is raised too, or is about a trial.
+# Whatever else ONNX Runtime would log is also raised, or is about a trial of shapes.
 _LOG_ONLY_FATAL = 4
 _EXIT_GRACE_SECONDS = 5
 _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
@@ -49,7 +49,8 @@ _TRIAL_FOLD_BYTES = 2**16
 # but a small file must not take gigabytes as it loads. The most is ONNX Runtime's own default.
 _LEAST_FOLD_BYTES, _FOLD_GROWTH, _MOST_FOLD_BYTES = 2**24, 8, 2**30
 
-# The collector is run once so much has been loaded. A session counts for its threads too.
+# The garbage collector runs each time this much has been loaded. A session counts for some bytes
+# too, because of its threads.
 _COLLECT_AFTER_BYTES, _SESSION_BYTES = 2**26, 2**23
 
 _SESSIONS: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -57,6 +58,7 @@ _loaded_bytes = 0
 
 
 def runtime() -> Any:
+    """Import and return `onnxruntime`."""
     # Its telemetry starts as it is imported, and hangs a forked child as that exits.
     if is_ours := "onnxruntime" not in sys.modules and _NO_TELEMETRY not in os.environ:
         os.environ[_NO_TELEMETRY] = "1"
@@ -71,13 +73,15 @@ def runtime() -> Any:
 
 
 def open_session(model: bytes, external_data: Mapping[str, bytes], folder: str | None) -> Any:
-    """Open a model that `external_data.detached` has prepared. `folder` is what that gave."""
+    """Open a model that `external_data.detached` has prepared. `folder` is the path that it
+    yielded.
+    """
     size = len(model) + sum(map(len, external_data.values()))
     _free_unused_sessions(size)
     options = runtime().SessionOptions()
     # Its default is every core of the machine, with threads pinned outside the process's affinity.
     options.intra_op_num_threads = thread_budget()
-    # Or it puts a tensor in the buffer of another whose sizes only have the same names.
+    # With reuse, it puts a tensor in the buffer of another whose sizes merely have the same names.
     options.enable_mem_reuse = False
     if buffers := list(external_data.values()):
         options.add_external_initializers_from_files_in_memory(
@@ -88,7 +92,8 @@ def open_session(model: bytes, external_data: Mapping[str, bytes], folder: str |
     fold_bytes = min(max(_LEAST_FOLD_BYTES, _FOLD_GROWTH * size), _MOST_FOLD_BYTES)
     options.add_session_config_entry(_FOLD_LIMIT, str(fold_bytes))
     _SESSIONS.add(session := _session(model, options))
-    # It keeps the whole file, only to be able to change providers. This is harmless if that ends.
+    # The session keeps the whole file only so that it can change providers. If a later version
+    # drops the attribute, this line is harmless.
     session._model_bytes = None
     return session
 
@@ -96,8 +101,8 @@ def open_session(model: bytes, external_data: Mapping[str, bytes], folder: str |
 def _free_unused_sessions(size: int) -> None:
     """Run the garbage collector now and then, before a model of `size` bytes is opened.
 
-    A graph is a cycle, so only the collector frees it. That counts objects and not their sizes,
-    and in a process that makes few objects it would leave any number of old models in memory.
+    A graph has reference cycles, so only the collector frees it. The collector counts objects and
+    not bytes, so a process that makes few objects would keep any number of old models in memory.
     """
     global _loaded_bytes
     if _loaded_bytes >= _COLLECT_AFTER_BYTES and _SESSIONS and gc.isenabled():
@@ -107,6 +112,7 @@ def _free_unused_sessions(size: int) -> None:
 
 
 def session_for_shapes(model: bytes) -> Any:
+    """Open a model with just enough optimisation to infer its shapes."""
     options = runtime().SessionOptions()
     options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.intra_op_num_threads = 1
@@ -124,7 +130,9 @@ def _session(model: bytes, options: Any) -> Any:
 
 
 class _Runs(ForkAware):
-    """Those in flight. One that returns while Python is shutting down aborts the process."""
+    """The runs in progress. They are ended at exit, since one that returns during shutdown aborts
+    the process.
+    """
 
     def _reset_threads(self) -> None:
         self._changed = threading.Condition()
@@ -135,6 +143,7 @@ class _Runs(ForkAware):
 
     @contextlib.contextmanager
     def one(self) -> Iterator[Any]:
+        """Register a run for the duration of the block, and yield its options."""
         options = runtime().RunOptions()
         options.log_severity_level = _LOG_ONLY_FATAL
         with self._changed:
@@ -147,6 +156,7 @@ class _Runs(ForkAware):
                 self._changed.notify_all()
 
     def end_all(self) -> None:
+        """Cancel every run, and wait a few seconds for them to return."""
         with self._changed, contextlib.suppress(KeyboardInterrupt):
             for options in self._options:
                 options.terminate = True
@@ -158,7 +168,9 @@ atexit.register(_RUNS.end_all)
 
 
 def compute(session: Any, names: list[str], *arrays: Array) -> object:
-    """The kernel. Concurrent calls share the session, and each has options of its own."""
+    """Run a model, as its op's kernel. Concurrent calls share the session, but not their
+    options.
+    """
     feeds = {name: _as_feed(name, array) for name, array in zip(names, arrays, strict=True)}
     with _RUNS.one() as options:
         current_context().on_cancel(lambda: setattr(options, "terminate", True))
@@ -185,6 +197,7 @@ def _as_feed(name: str, array: Array) -> Array:
 
 @contextlib.contextmanager
 def _failures_as_ours() -> Iterator[None]:
+    """Raise ONNX Runtime's exceptions in the block as flowexec's errors."""
     try:
         yield
     except Exception as error:  # Its exceptions share no other base.

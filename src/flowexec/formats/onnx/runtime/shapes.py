@@ -1,11 +1,14 @@
-"""The shapes of an ONNX model's outputs, as far as they can be believed.
+"""Find the shapes of an ONNX model's outputs, as far as they can be trusted.
 
-Nothing holds a model to the output shapes that it declares, and exporters often leave wrong
-ones: the sizes of the example that was traced, or an input's name on a size that differs. So ONNX
-Runtime is asked to infer them afresh, from a copy of the model with no weights and no shapes but
-its inputs'. What it infers with the inputs' sizes left as names is proven. That seldom survives a
-Reshape, so the other claims are tried with numbers for the names, which let it fold the arithmetic
-on shapes. A claim that no trial confirms, or that one contradicts, is dropped. Nothing is run.
+Nothing checks the output shapes that a model declares, which this module calls *claims*. Exporters
+often leave wrong ones: the sizes of the example that was traced, or an input's name on a size that
+differs. So ONNX Runtime infers the shapes afresh, from a copy of the model that has no weights and
+only its inputs' shapes.
+
+What it infers while the inputs' sizes are still names is *proven*. Such a proof seldom gets past a
+Reshape, so the remaining claims are tested in *trials*, which give each name a number and so let
+the arithmetic on shapes be folded. A claim is dropped if no trial confirms it, or if any
+contradicts it. The model is never run.
 """
 
 from __future__ import annotations
@@ -21,14 +24,14 @@ from flowexec.core.types.dims import Dim, named
 from flowexec.core.types.shapes import Shape
 from flowexec.formats.onnx.runtime.files import Model, parts
 
-# As ONNX has it: an int, any text as a name, or None. An unknown rank is None for the list.
+# A size in ONNX is an int, a name of any text, or None. A shape of unknown rank is None.
 Size: TypeAlias = int | str | None
 Sizes: TypeAlias = list[Size] | None
-# Gives a session for a serialised model.
+# A function that opens a session for a serialised model.
 Loader: TypeAlias = Callable[[bytes], Any]
 
-# Each is the first name's size, and the step to the next name's: 1, which broadcasts and can be
-# squeezed; odd sizes; and sizes that networks with strides accept.
+# Each trial is the size for the first name, and the increment for each next name. They try 1, which
+# broadcasts and can be squeezed; odd sizes; and sizes that networks with strides accept.
 _TRIALS = (1, 0), (3, 2), (32, 32)
 # With more, the product of the trial sizes could overflow 64 bits.
 _MOST_NAMES_TRIED = 8
@@ -45,15 +48,18 @@ class _New(NamedTuple):
 
 
 class _Trial(NamedTuple):
+    """The sizes that were given for the inputs' names, and the output shapes that were inferred."""
+
     given: Mapping[Size, Size]
     outputs: list[Sizes]
 
 
 def take_claims(model: Any) -> list[Sizes]:
-    """The outputs' declared shapes. They are removed from `model`, with those of inner tensors.
+    """Return the outputs' declared shapes, and remove those and the inner tensors' shapes from
+    `model`.
 
-    ONNX Runtime's optimiser would believe them, and fold a Shape or fuse a Reshape wrongly.
-    Subgraphs keep theirs, without which Loop and Scan do not run.
+    ONNX Runtime's optimiser would trust them, and could fold a Shape or fuse a Reshape wrongly.
+    Subgraphs keep their shapes, since Loop and Scan do not run without them.
     """
     graph = model.graph
     claims = list(map(_declared, graph.output))
@@ -93,7 +99,7 @@ class ShapeRule:
                 for size, dim in zip(sizes, shape.with_rank(len(sizes)), strict=True):
                     if isinstance(size, str):
                         given[size].append(dim)
-        # Nothing makes the axes of one name equal, so a name tells only if they are.
+        # Nothing forces axes of the same name to be equal, so a name is used only if they are.
         equal = {
             name: first
             for name, (first, *others) in given.items()
@@ -124,6 +130,8 @@ class ShapeRule:
 
 
 class _Evidence:
+    """The results of the proof and the trials for one model."""
+
     def __init__(
         self, model: Any, inputs: Mapping[str, Sizes], claims: list[Sizes], load: Loader
     ) -> None:
@@ -161,6 +169,9 @@ class _Evidence:
     def _size(
         self, claim: Size, proven: Size, tried: list[tuple[Mapping[Size, Size], Size]]
     ) -> Size | _New:
+        """Return one size of an output: the proven size, a confirmed claim, a new dimension or
+        None.
+        """
         if isinstance(proven, int) or proven in self._names:
             return proven
         found = [(given, size) for given, size in tried if isinstance(size, int)]
@@ -172,7 +183,9 @@ class _Evidence:
         return claim if is_telling and agrees else None
 
     def _new_dimension(self, text: str, witness: object) -> _New:
-        """Axes of one name share a dimension only if one witness speaks for both."""
+        """Return the dimension for the claimed name `text`. Axes share it only if their `witness`
+        is equal.
+        """
         if (text, witness) not in self._new:
             name = stem = re.sub(r"\W+", "_", text).strip("_") or "size"
             count = 1
@@ -182,6 +195,7 @@ class _Evidence:
         return self._new[text, witness]
 
     def _infer(self, given: Mapping[Size, Size]) -> _Trial:
+        """Infer the outputs' shapes, with the `given` size for each name in the inputs' shapes."""
         model, count = Model.FromString(self._bare), len(self._claims)
         for value in model.graph.input:
             if (sizes := self._inputs.get(value.name)) is not None:
@@ -213,9 +227,11 @@ def _set_shape(value: Any, sizes: Sequence[Size]) -> None:
 
 
 def _bare_copy(model: Any, inputs: Mapping[str, Sizes]) -> bytes:
-    """With no shapes, and weights as inputs. It is made of `model`, which is left unusable."""
+    """Return `model` serialised with no shapes, and with its weights as inputs. This destroys
+    `model`.
+    """
     graph = model.graph
-    model.ir_version = max(model.ir_version, 4)  # From then on, a constant need not be an input.
+    model.ir_version = max(model.ir_version, 4)  # From version 4, a weight need not be an input.
     _remove(graph.input, lambda value: value.name not in inputs)
     _clear_shapes(model)
     for weight in _remove(graph.initializer, _is_weight):
