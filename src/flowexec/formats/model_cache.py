@@ -80,12 +80,12 @@ def _key(file: Source, request: Request) -> str | None:
     # A user's op or kernel may override a built-in one, unless its name has the form `module.f`. A
     # load that uses a user's code is never cached, so the key needs only the names.
     users = REGISTRY.users_ops(), REGISTRY.ops_with_users_kernels()
-    rivals = [
+    overrides = [
         sorted(x for x in names if "." not in x.removeprefix(BUILTIN_PREFIX)) for names in users
     ]
     bounds = {name: value for name, value in vars(limits).items() if name.isupper()}
     arguments = request.signature, shapes, request.outputs
-    return ascii(("model", origin, arguments, rivals, bounds, _library_versions()))
+    return ascii(("model", origin, arguments, overrides, bounds, _library_versions()))
 
 
 def _origin(file: Source) -> object:

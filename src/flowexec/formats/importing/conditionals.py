@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from flowexec.formats.graph_def import limits
 from flowexec.formats.importing.conditions import Condition, find_conditions
 from flowexec.formats.importing.outline import (
@@ -11,9 +13,9 @@ from flowexec.formats.importing.outline import (
     Entry,
     Namer,
     Ref,
-    in_order,
     int_constant,
     needed_by,
+    topologically_sorted,
 )
 
 _IRREGULAR = "this Merge does not join the two sides of one Switch, so cannot be rebuilt as an If"
@@ -28,6 +30,56 @@ def rebuild_conditionals(entries: list[Entry], namer: Namer, budget: limits.Budg
     if not any(entry.op in ("Switch", "Merge") for entry in entries):
         return entries
     return _Rebuilder(entries, namer, budget).level(entries, ())
+
+
+def as_two_way(entries: list[Entry], namer: Namer) -> list[Entry]:
+    """Rewrite each `_SwitchN`, and each Merge of over two inputs, as a chain of two-way ones.
+
+    TensorFlow lowers `tf.switch_case` to those ops.
+    """
+    if not any(entry.op == "_SwitchN" for entry in entries):
+        return entries
+    result: list[Entry] = []
+    moved: dict[Ref, Ref] = {}
+    tests: dict[tuple[Ref, int], Ref] = {}
+    waited_for = {name for entry in entries for name in entry.after}
+
+    def add(stem: str, op: str, inputs: list[Ref], after: list[str]) -> str:
+        result.append(Entry(namer.fresh(f"{stem}/{op}"), op, inputs, after))
+        return result[-1].name
+
+    def test(index: Ref, way: int) -> Ref:
+        """Return the predicate `index == way`. Switches must share it in order to become one If."""
+        if (index, way) not in tests:
+            result.append(int_constant(namer.fresh(f"{index.node}/{way}"), way))
+            equal = add(result[-1].name, "Equal", [index, Ref(result[-1].name)], [])
+            tests[index, way] = Ref(equal)
+        return tests[index, way]
+
+    for entry in entries:
+        ways = entry.attrs["num_outs"].i if "num_outs" in entry.attrs else 0
+        if entry.op == "_SwitchN" and len(entry.inputs) == 2 and 0 < ways <= limits.NESTING:
+            rest, index = entry.inputs
+            for way in range(ways - 1):
+                switch = add(entry.name, "Switch", [rest, test(index, way)], entry.after)
+                moved[Ref(entry.name, way)], rest = Ref(switch, 1), Ref(switch)
+            # With one way there is no Switch, but the data must still wait for the index.
+            last = add(entry.name, "Identity", [rest], [*entry.after, test(index, 0).node])
+            moved[Ref(entry.name, ways - 1)] = Ref(last)
+            if entry.name in waited_for:
+                inputs = add(entry.name, "IdentityN", entry.inputs, entry.after)
+                result.append(Entry(entry.name, "NoOp", after=[inputs]))
+        elif entry.op == "Merge" and len(entry.inputs) > 2:
+            *firsts, rest = entry.inputs
+            for ref in reversed(firsts):
+                rest = Ref(add(entry.name, "Merge", [ref, rest], entry.after))
+            result.append(Entry(entry.name, "Identity", [rest]))
+        else:
+            result.append(entry)
+    return [
+        dataclasses.replace(entry, inputs=[moved.get(ref, ref) for ref in entry.inputs])
+        for entry in result
+    ]
 
 
 class _Rebuilder:
@@ -52,7 +104,9 @@ class _Rebuilder:
         plain = [x for entry in here for x in self._plain(entry, given)]
 
         def with_ifs(groups: list[list[Entry]]) -> list[Entry]:
-            return in_order([*plain, *(x for m in groups for x in self._as_if(m, inner, given))])
+            return topologically_sorted(
+                [*plain, *(x for m in groups for x in self._as_if(m, inner, given))]
+            )
 
         try:
             return with_ifs(self._sharing_work(merges, inner))

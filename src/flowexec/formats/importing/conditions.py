@@ -24,7 +24,7 @@ class Condition(NamedTuple):
 
 
 # A set of conditions, each mapped to the copy of the predicate that its Switch reads.
-Under: TypeAlias = Mapping[Condition, Ref]
+ConditionSet: TypeAlias = Mapping[Condition, Ref]
 
 
 class Choice(NamedTuple):
@@ -42,7 +42,7 @@ def find_conditions(entries: list[Entry]) -> Conditions:
     understood without it.
     """
     as_written = Conditions(entries, is_optimized=False)
-    return as_written if as_written.is_whole() else Conditions(entries, is_optimized=True)
+    return as_written if as_written.is_regular() else Conditions(entries, is_optimized=True)
 
 
 class Conditions:
@@ -57,7 +57,7 @@ class Conditions:
         self._entries = {entry.name: entry for entry in entries}
         self._origins = origins(entries, (*COPIES, "Switch") if is_optimized else COPIES)
         # The conditions of each entry, by name. An entry that can never run has None.
-        self.under: dict[str, Under | None] = {}
+        self.under: dict[str, ConditionSet | None] = {}
         self.switches: dict[str, Ref] = {}  # The predicate of each Switch.
         # Each Merge that can run is in one of the next three: it chooses between two inputs, only
         # one of its inputs can arrive, or it is irregular.
@@ -67,7 +67,7 @@ class Conditions:
         for entry in entries:
             self.under[entry.name] = self._merged(entry) if entry.op == "Merge" else self._of(entry)
 
-    def is_whole(self) -> bool:
+    def is_regular(self) -> bool:
         """Return whether every Merge is regular, and every constant predicate has a Merge."""
         unmerged = {*self.switches.values()} - {x.predicate for x in self.choices.values()}
         return not self.irregular and all(self._constant(x) is None for x in unmerged)
@@ -77,13 +77,13 @@ class Conditions:
         under = self.under.get(name, {})
         return under is not None and not under.keys() - given
 
-    def _of(self, entry: Entry) -> Under | None:
+    def _of(self, entry: Entry) -> ConditionSet | None:
         if entry.op == "Switch" and len(entry.inputs) == 2:
             self.switches[entry.name] = self._origins.get(entry.inputs[1], entry.inputs[1])
         nodes = [self.under.get(name, {}) for name in entry.needs()]
         return _all_of([*map(self._of_tensor, entry.refs()), *nodes])
 
-    def _of_tensor(self, ref: Ref) -> Under | None:
+    def _of_tensor(self, ref: Ref) -> ConditionSet | None:
         under = self.under.get(ref.node, {})
         if (predicate := self.switches.get(ref.node)) is None:
             return under
@@ -99,7 +99,7 @@ class Conditions:
         tensor = entry.attrs["value"].tensor
         return any(tensor.bool_val) or any(tensor.tensor_content)
 
-    def _merged(self, merge: Entry) -> Under | None:
+    def _merged(self, merge: Entry) -> ConditionSet | None:
         """Classify a Merge, and return the conditions under which it runs."""
         live = [(x, under) for x in merge.inputs if (under := self._of_tensor(x)) is not None]
         if merge.inputs and not live:
@@ -120,13 +120,13 @@ class Conditions:
         self.irregular.add(merge.name)
         return {}
 
-    def _arrives(self, ref: Ref, given: Under) -> bool:
+    def _arrives(self, ref: Ref, given: ConditionSet) -> bool:
         """Return whether the tensor `ref` is always computed when the conditions `given` hold."""
         under = self._of_tensor(ref)
         return under is not None and under.keys() <= given.keys()
 
 
-def _all_of(parts: list[Under | None]) -> Under | None:
+def _all_of(parts: list[ConditionSet | None]) -> ConditionSet | None:
     """Return the union of several sets of conditions, or None if they cannot all hold."""
     whole: dict[Condition, Ref] = {}
     for part in parts:

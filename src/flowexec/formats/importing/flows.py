@@ -30,7 +30,7 @@ _READS_SIZE = "TensorArraySizeV3", "TensorArrayConcatV3"
 # Each output of these is the input at the same position.
 _COPIES = "Identity", "IdentityN", "PreventGradient", "Snapshot", "StopGradient"
 # These take a handle, and leave its array as it is.
-_HARMLESS = "TensorArrayCloseV3", "TensorArrayGradV3", "TensorArrayGradWithShape"
+_LEAVE_ARRAY_UNCHANGED = "TensorArrayCloseV3", "TensorArrayGradV3", "TensorArrayGradWithShape"
 
 _UNTRACED = f"its handle and its flow cannot be traced to one TensorArray; {CHAIN_THE_FLOWS}"
 _SIZE_UNKNOWN = (
@@ -44,9 +44,9 @@ def mark_unsafe_reads(main: Block, functions: Mapping[str, Block]) -> None:
     """
     # A loop that writes to an array makes earlier flows stale from its first iteration. So a first
     # pass finds the arrays that each loop writes.
-    survey = _Walk(functions, {})
-    survey.block(main, [], _Scope(ChainMap(), {}, 0, 0))
-    walk = _Walk(functions, survey.loop_writes)
+    first_pass = _Walk(functions, {})
+    first_pass.block(main, [], _Scope(ChainMap(), {}, 0, 0))
+    walk = _Walk(functions, first_pass.loop_writes)
     walk.block(main, [], _Scope(ChainMap(), {}, 0, 0))
     walk.mark()
 
@@ -128,7 +128,9 @@ class _Walk:
             scope.entries[name] = _Outputs([argument], argument.after)
         for entry in block.entries:
             inputs = list(map(scope.value, entry.inputs))
-            waits = scope.after | _any(scope.entries[x] for x in entry.after if x in scope.entries)
+            waits = scope.after | _awaited_reads(
+                scope.entries[x] for x in entry.after if x in scope.entries
+            )
             scope.entries[entry.name] = self._entry(entry, inputs, scope._replace(after=waits))
         return list(map(scope.value, block.results))
 
@@ -136,7 +138,7 @@ class _Walk:
         """Walk one entry and return its outputs. `scope.after` includes the entry's control
         inputs.
         """
-        op, after = entry.op, scope.after | _any(inputs)
+        op, after = entry.op, scope.after | _awaited_reads(inputs)
         if op == ALIAS or op in _COPIES:
             copied = inputs[:1] * 2 if op == ALIAS else inputs
             return _Outputs([x._replace(after=after) for x in copied], after)
@@ -145,7 +147,11 @@ class _Walk:
             self._is_dynamic.append(is_dynamic is not None and is_dynamic.b)
             self._states[array] = _State(version := object())
             return _Outputs([_Value(after, array), _Value(after, array, version)], after)
-        if op in LOWERINGS and op not in _HARMLESS and len(inputs) == LOWERINGS[op][0]:
+        if (
+            op in LOWERINGS
+            and op not in _LEAVE_ARRAY_UNCHANGED
+            and len(inputs) == LOWERINGS[op].input_count
+        ):
             return self._use(entry, inputs[0], inputs[-1], after)
         if op == "While":
             return _Outputs(self._loop(entry, inputs, scope), after)
@@ -154,15 +160,15 @@ class _Walk:
             return _Outputs(self._choice(entry, inputs[1:], scope), scope.after)
         if op == "PartitionedCall" or op in self._functions:
             if op == "PartitionedCall":
-                results = self._held(entry, "f", inputs, scope)
+                results = self._attr_block(entry, "f", inputs, scope)
             else:
                 results = self._call(op, entry.attrs, inputs, scope)
-            return _Outputs(results, after | _any(results))
-        if op not in _HARMLESS:
-            self._lose(inputs)
+            return _Outputs(results, after | _awaited_reads(results))
+        if op not in _LEAVE_ARRAY_UNCHANGED:
+            self._escape(inputs)
         return _Outputs((), after)
 
-    def _lose(self, values: Iterable[_Value]) -> None:
+    def _escape(self, values: Iterable[_Value]) -> None:
         """Note that `values` go where the walk cannot follow, so that any handle may be written
         through.
         """
@@ -173,7 +179,7 @@ class _Walk:
         array = handle.array
         if array is None or array != flow.array or handle.version or not flow.version:
             self._uses.append((entry, None))
-            self._lose([handle] if entry.op in WRITES else [])
+            self._escape([handle] if entry.op in WRITES else [])
             return _Outputs((), after)
         self._uses.append((entry, array))
         state = self._states[array]
@@ -191,14 +197,16 @@ class _Walk:
         self._states[array] = state._replace(reads=state.reads | read)
         return _Outputs((), after | read)
 
-    def _held(self, entry: Entry, attr: str, inputs: list[_Value], scope: _Scope) -> list[_Value]:
+    def _attr_block(
+        self, entry: Entry, attr: str, inputs: list[_Value], scope: _Scope
+    ) -> list[_Value]:
         """Walk the block that the attr `attr` of `entry` refers to, and return its results."""
         if entry.blocks:
             inner = scope._replace(entries=scope.entries.new_child(), depth=scope.depth + 1)
             return self.block(entry.blocks[attr], inputs, inner)
-        if (held := scope.attr(entry.attrs, attr)) is None:
+        if (func_attr := scope.attr(entry.attrs, attr)) is None:
             return []
-        return self._call(held.func.name, held.func.attr, inputs, scope)
+        return self._call(func_attr.func.name, func_attr.func.attr, inputs, scope)
 
     def _call(
         self, name: str, attrs: Mapping[str, Any], inputs: list[_Value], scope: _Scope
@@ -214,7 +222,8 @@ class _Walk:
         result.
         """
         branches = [
-            functools.partial(self._held, entry, attr) for attr in ("then_branch", "else_branch")
+            functools.partial(self._attr_block, entry, attr)
+            for attr in ("then_branch", "else_branch")
         ]
         if entry.op == "Case" and (listed := scope.attr(entry.attrs, "branches")) is not None:
             branches = [functools.partial(self._call, x.name, x.attr) for x in listed.list.func]
@@ -234,7 +243,7 @@ class _Walk:
         for values in zip(*results, strict=False):
             # A read within a branch happens only if that branch is taken.
             in_all = functools.reduce(operator.and_, (x.after for x in values))
-            after = scope.after | in_all | (_any(values) & ~earlier_reads)
+            after = scope.after | in_all | (_awaited_reads(values) & ~earlier_reads)
             outputs.append(self._joined(values, ends)._replace(after=after))
         return outputs
 
@@ -242,7 +251,7 @@ class _Walk:
         """Return the output whose value in each branch is one of `values`."""
         first = values[0]
         if first.array not in self._states or not all(map(first.is_like, values)):
-            self._lose(values)
+            self._escape(values)
             return _Value(0)
         if first.version is None:
             return first
@@ -266,13 +275,13 @@ class _Walk:
             else x
             for x, latest in zip(inputs, is_latest, strict=True)
         ]
-        tested = scope.after | _any(self._held(entry, "cond", variables, scope))
+        tested = scope.after | _awaited_reads(self._attr_block(entry, "cond", variables, scope))
         at_exit = {array: self._states[array] for array in written}
-        results = self._held(entry, "body", variables, scope._replace(after=tested))
+        results = self._attr_block(entry, "body", variables, scope._replace(after=tested))
         outputs = []
         for x, result, latest in zip(variables, results, is_latest, strict=False):
             if not x.is_like(result):
-                self._lose([result])
+                self._escape([result])
                 self._swapped.update([] if x.array is None else [x.array])
             elif x.array is not None and latest and not self._is_latest(result):
                 self._forked.add(x.array)
@@ -287,6 +296,6 @@ class _Walk:
         return flow.array is not None and flow.version is self._states[flow.array].version
 
 
-def _any(values: Iterable[_Value | _Outputs]) -> int:
+def _awaited_reads(values: Iterable[_Value | _Outputs]) -> int:
     """Return the reads that any of `values` waits for."""
     return functools.reduce(operator.or_, (x.after for x in values), 0)

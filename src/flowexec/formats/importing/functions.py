@@ -29,7 +29,7 @@ from flowexec.kernels.control.mapping import add_map
 
 # A loop's body is rebuilt this many times to find its shape invariants. After that, its variables
 # get unknown shapes.
-_SEARCHES = 8
+_MAX_SHAPE_PASSES = 8
 
 
 def _function(caller: BlockBuilder, name: str, attrs: Mapping[str, Any], at: str) -> BlockBuilder:
@@ -42,7 +42,7 @@ def _function(caller: BlockBuilder, name: str, attrs: Mapping[str, Any], at: str
     return caller.for_function(block, caller.prefix if block.notes else at, attrs)
 
 
-def held(caller: BlockBuilder, entry: Entry, attr: str, at: str) -> BlockBuilder:
+def builder_for_attr(caller: BlockBuilder, entry: Entry, attr: str, at: str) -> BlockBuilder:
     """Return a builder of the block that an attr of `entry` names."""
     if entry.blocks:
         return caller.for_part(entry.blocks[attr])
@@ -63,7 +63,7 @@ def _subgraph(
     input.
     """
     prefix = f"{name}/{attr.removesuffix('_branch')}/"
-    builder = held(caller, entry, attr, prefix)
+    builder = builder_for_attr(caller, entry, attr, prefix)
     notes = builder.block.notes
     subgraph = Subgraph(graph_for([]), builder.prefix + notes["prefix"] if notes else prefix)
     names = notes["parameters"] if notes else itertools.repeat("input")
@@ -85,7 +85,7 @@ def _first(inputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
 def _call(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
     """Inline a function, and return a node that gives its results once its effects are done."""
     if entry.op == "PartitionedCall":
-        builder = held(caller, entry, "f", f"{name}/")
+        builder = builder_for_attr(caller, entry, "f", f"{name}/")
     else:
         builder = _function(caller, entry.op, entry.attrs, f"{name}/")
     after = current_scope.get().control_inputs
@@ -136,7 +136,7 @@ def _case(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -
 
 
 def _while(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Node:
-    block = held(caller, entry, "body", name).block
+    block = builder_for_attr(caller, entry, "body", name).block
     if len(block.results) != len(inputs):
         raise InvalidArgumentError(f"its body must give {len(inputs)} results")
     fixed = _unchanged(block)
@@ -148,14 +148,14 @@ def _while(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) 
         fixed = {index for index in fixed if shapes[index] in (None, plain[index])}
         body = _subgraph(caller, entry, "body", _variables(inputs, shapes, fixed), name)
     else:
-        body = _loosened_body(caller, entry, inputs, fixed, name)
+        body = _body_with_invariants(caller, entry, inputs, fixed, name)
     for index in fixed:
         body.outputs[index] = body.inputs[index]
     test = _subgraph(caller, entry, "cond", [x._facts for x in body.inputs], name)
     return add_while(inputs, test, body, name)
 
 
-def _loosened_body(
+def _body_with_invariants(
     caller: BlockBuilder, entry: Entry, inputs: list[Tensor], fixed: set[int], name: str
 ) -> Subgraph:
     """Build a loop's body repeatedly, relaxing its variables' shapes until the body preserves them.
@@ -170,7 +170,7 @@ def _loosened_body(
         found[entry] = list(map(common_shape, shapes, (x.shape for x in body.outputs)))
         if found[entry] == shapes:
             break
-        if search == _SEARCHES:
+        if search == _MAX_SHAPE_PASSES:
             found[entry] = [UNKNOWN] * len(inputs)
     return body
 

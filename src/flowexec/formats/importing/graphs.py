@@ -71,7 +71,7 @@ def add_nodes(
     Unless `lenient` is set, every op of a saved graph must be registered. `prepare` may change the
     import's shared state before anything is built.
     """
-    with graph, graph._lock, graph._undone_on_failure(), _notes_distrusted(parsed):
+    with graph, graph._lock, graph._undone_on_failure(), _reporting_bad_notes(parsed):
         is_verbatim = parsed.is_saved and not (input_map or prefix or graph._nodes)
         prepare(job := Job(Outline(*parsed), HANDLERS, is_verbatim))
         builder = BlockBuilder(job, job.outline.main, prefix)
@@ -110,7 +110,7 @@ def _restore_endpoints(graph: Graph, builder: BlockBuilder) -> None:
 
 
 @contextlib.contextmanager
-def _notes_distrusted(parsed: reading.Parsed) -> Iterator[None]:
+def _reporting_bad_notes(parsed: reading.Parsed) -> Iterator[None]:
     """Report as damage the errors that malformed notes cause in the block.
 
     A checksum shows only that a file is intact, and not that it was written correctly.

@@ -63,7 +63,7 @@ def add_every_node(graph: Graph, source: Source, request: Request, is_model: boo
     if request.signature is not None:
         raise NotFoundError("only a SavedModel has signatures; pick a graph's tensors by name")
     parsed = reading.parse(source)
-    is_text_welcome = is_model and not parsed.is_saved
+    accepts_text = is_model and not parsed.is_saved
 
     def prepare(job: Job) -> None:
         entries = [x for x in job.outline.main.entries if x.op in endpoints.INPUT_OPS]
@@ -79,7 +79,7 @@ def add_every_node(graph: Graph, source: Source, request: Request, is_model: boo
             if len(inputs) != (entry.op != "Placeholder"):
                 raise InvalidArgumentError(f"the op cannot have {len(inputs)} inputs")
             x = add_node(entry.op, *inputs, name=name, **{**attrs, "shape": shapes[key]})
-            return Built([as_bytes(x, x.node.name)], [x.node]) if is_text_welcome else x.node
+            return Built([as_bytes(x, x.node.name)], [x.node]) if accepts_text else x.node
 
         job.own_handlers = dict.fromkeys(found, add_input)
 

@@ -12,8 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 from flowexec.formats.graph_def import limits
-from flowexec.formats.importing.conditionals import rebuild_conditionals
-from flowexec.formats.importing.many_way_switches import as_two_way
+from flowexec.formats.importing.conditionals import as_two_way, rebuild_conditionals
 from flowexec.formats.importing.outline import (
     ALIAS,
     COPIES,
@@ -21,9 +20,9 @@ from flowexec.formats.importing.outline import (
     Entry,
     Namer,
     Ref,
-    in_order,
     needed_by,
     origins,
+    topologically_sorted,
 )
 
 # The names of the loops around a node, outermost first.
@@ -41,12 +40,12 @@ def rebuild_control_flow(
     namer = Namer([*parameters, *(entry.name for entry in entries)])
     entries = as_two_way(entries, namer)
     next_values = _cut_back_edges(entries)
-    frames = _by_frame(in_order(entries))
+    frames = _by_frame(topologically_sorted(entries))
     for frame in sorted(frames, key=len, reverse=True):
         if frame:
-            members = in_order(frames[frame])
+            members = topologically_sorted(frames[frame])
             frames[frame[:-1]] += _Loop(members, next_values, namer).rebuilt(frame[-1], budget)
-    return rebuild_conditionals(in_order(frames[()]), namer, budget)
+    return rebuild_conditionals(topologically_sorted(frames[()]), namer, budget)
 
 
 def _cut_back_edges(entries: list[Entry]) -> dict[str, Ref]:
@@ -110,7 +109,9 @@ class _Loop:
         for name in self._variables:
             del by_name[name]
         # Merges and Exits run with the loop's test, so their control inputs become its targets.
-        waits = [name for entry in [*self._merges, *self._ways_out(exits)] for name in entry.after]
+        waits = [
+            name for entry in [*self._merges, *self._exit_paths(exits)] for name in entry.after
+        ]
         waits = [name for name in dict.fromkeys(waits) if _does_work(name, by_name)]
         if any(
             self._is_loop_switch(self._entries.get(x.name, x)) for x in needed_by(waits, by_name)
@@ -142,7 +143,7 @@ class _Loop:
             *(Entry(x.name, "Identity", [Ref(loop.name, i or 0)]) for x, i in exits.items()),
         ]
 
-    def _ways_out(self, exits: Iterable[Entry]) -> Iterator[Entry]:
+    def _exit_paths(self, exits: Iterable[Entry]) -> Iterator[Entry]:
         """Yield each Exit and the copies between it and its Switch."""
         for entry in exits:
             while entry.op != "Switch":

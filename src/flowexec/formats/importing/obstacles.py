@@ -148,9 +148,11 @@ class _Uses:
 
     def outputs(self, entry: Entry) -> tuple[list[DType], list[Shape]]:
         own, count = _own_dtypes(entry), self.count(entry)
-        told = [self._dtypes[entry.name].get(slot) for slot in range(count)]
+        from_readers = [self._dtypes[entry.name].get(slot) for slot in range(count)]
         guesses = [*own, *[own[0] if own else as_dtype("float32")] * count]
-        dtypes = [guess if x is None else x for x, guess in zip(told, guesses, strict=False)]
+        dtypes = [
+            guess if x is None else x for x, guess in zip(from_readers, guesses, strict=False)
+        ]
         return dtypes, [*_own_shapes(entry), *[UNKNOWN] * count][:count]
 
 

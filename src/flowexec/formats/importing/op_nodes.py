@@ -70,8 +70,8 @@ class OpNodes:
             # version 1 was built with weaker inference, so any of its nodes may have such a clash.
             if isinstance(graph, Subgraph) or self._outline.version == 1:
                 with contextlib.suppress(InvalidArgumentError):
-                    veiled = [_veiled(x, f"{name}/input") for x in inputs]
-                    return graph._add(op, op.group_inputs(veiled, lengths), attrs, name)
+                    shapeless = [_with_unknown_shape(x, f"{name}/input") for x in inputs]
+                    return graph._add(op, op.group_inputs(shapeless, lengths), attrs, name)
             raise
 
     def attrs(
@@ -137,7 +137,7 @@ def _without_clamp(size: Tensor) -> Tensor:
     return high if is_fixed else size
 
 
-def _veiled(x: Tensor, name: str) -> Tensor:
+def _with_unknown_shape(x: Tensor, name: str) -> Tensor:
     """Return `x` with its shape and value hidden from inference."""
     return add_node("PlaceholderWithDefault", x, shape=None, name=name)
 

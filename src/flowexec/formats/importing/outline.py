@@ -98,7 +98,7 @@ class Cycle(InvalidArgumentError):
     pass
 
 
-def in_order(entries: Iterable[Entry]) -> list[Entry]:
+def topologically_sorted(entries: Iterable[Entry]) -> list[Entry]:
     """Return `entries` in topological order, keeping their given order where possible."""
     by_name = {entry.name: entry for entry in entries}
     return needed_by(by_name, by_name)

@@ -125,13 +125,13 @@ class Outline:
 
     def _callees(self, op: str, attrs: Mapping[str, Any]) -> list[str]:
         """Return the functions that a node calls, either as its op or through its attrs."""
-        held = [
+        in_attrs = [
             call.name
             for name, attr in attrs.items()
             if not name.startswith("_") and (attr.HasField("func") or attr.HasField("list"))
             for call in (attr.func, *attr.list.func)
         ]
-        return [name for name in [op, *held] if name in self._definitions]
+        return [name for name in [op, *in_attrs] if name in self._definitions]
 
     def _calls_in_use(self, nodes: Any) -> dict[str, list[str]]:
         """Return the callees of each function in use, with callees before their callers.

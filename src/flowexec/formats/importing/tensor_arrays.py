@@ -8,7 +8,7 @@ which that makes a difference.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from flowexec.graph.tensor import Tensor
 
 # The op that replaces a TensorArray op, with its operands and attrs.
 Lowered = tuple[str, list[Any], dict[str, Any]]
+_Attrs = Mapping[str, Any]
 
 WRITES = "TensorArrayWriteV3", "TensorArrayScatterV3", "TensorArraySplitV3"
 
@@ -31,64 +32,83 @@ def unused_inputs(op: str, inputs: list[Tensor]) -> list[Tensor]:
     return [x for x in dropped if x.node.op != "TensorListReserve" or x.node.control_inputs]
 
 
-def lower(entry: Entry, attrs: Mapping[str, Any], inputs: list[Tensor]) -> Lowered:
+def lower(entry: Entry, attrs: _Attrs, inputs: list[Tensor]) -> Lowered:
     """Return the TensorList op that replaces a TensorArray entry."""
-    count, make = LOWERINGS[entry.op]
+    count, rule = LOWERINGS[entry.op]
     if len(inputs) != count:
         raise InvalidArgumentError(f"the op takes {count} inputs, but has {len(inputs)}")
-    op, operands, new_attrs = make(attrs, *inputs)
+    op, operands, new_attrs = rule(attrs, *inputs)
     if op == "TensorListSetItem":
         new_attrs["resize_if_index_out_of_bounds"] = entry.may_grow
     return op, operands, new_attrs
 
 
-def _dtype(attrs: Mapping[str, Any]) -> dict[str, Any]:
+def _dtype(attrs: _Attrs) -> dict[str, Any]:
     code = attrs["dtype"].type if "dtype" in attrs else 0
     return {"element_dtype": tensors.read_dtype(code)}
 
 
-def _shape(attrs: Mapping[str, Any], attr: str = "element_shape", leading: int = 0) -> Any:
+def _shape(attrs: _Attrs, attr: str = "element_shape", leading: int = 0) -> Any:
     """Return a shape attr as the operand of a TensorList op, after `leading` unknown sizes."""
     shape = tensors.read_shape(attrs[attr].shape) if attr in attrs else None
     sizes = [None] * leading + shape.as_list() if shape else None
     return np.int32(-1) if sizes is None else [-1 if size is None else size for size in sizes]
 
 
-# By op: the number of its inputs, and the function of its attrs and those that lowers it.
-LOWERINGS: dict[str, tuple[int, Callable[..., Lowered]]] = {
-    "TensorArrayV3": (1, lambda a, size: ("TensorListReserve", [_shape(a), size], _dtype(a))),
-    "TensorArraySizeV3": (2, lambda a, _, flow: ("TensorListLength", [flow], {})),
-    "TensorArrayCloseV3": (1, lambda a, _: ("NoOp", [], {})),
-    "TensorArrayReadV3": (
-        3,
-        lambda a, _, index, flow: ("TensorListGetItem", [flow, index, -1], _dtype(a)),
-    ),
-    "TensorArrayWriteV3": (
-        4,
-        lambda a, _, index, value, flow: ("TensorListSetItem", [flow, index, value], {}),
-    ),
-    "TensorArrayGatherV3": (
-        3,
-        lambda a, _, indices, flow: ("TensorListGather", [flow, indices, _shape(a)], _dtype(a)),
-    ),
-    "TensorArrayScatterV3": (
-        4,
-        lambda a, _, indices, value, flow: (
-            "TensorListScatterIntoExistingList",
-            [flow, value, indices],
-            {},
-        ),
-    ),
-    "TensorArrayConcatV3": (
-        2,
-        lambda a, _, flow: (
-            "TensorListConcatV2",
-            [flow, _shape(a, "element_shape_except0", leading=1), []],
-            _dtype(a),
-        ),
-    ),
-    "TensorArraySplitV3": (
-        4,
-        lambda a, _, value, lengths, flow: ("TensorListSplit", [value, -1, lengths], {}),
-    ),
+def _create(attrs: _Attrs, size: Tensor) -> Lowered:
+    return "TensorListReserve", [_shape(attrs), size], _dtype(attrs)
+
+
+def _size(attrs: _Attrs, handle: Tensor, flow: Tensor) -> Lowered:
+    return "TensorListLength", [flow], {}
+
+
+def _close(attrs: _Attrs, handle: Tensor) -> Lowered:
+    return "NoOp", [], {}
+
+
+def _read(attrs: _Attrs, handle: Tensor, index: Tensor, flow: Tensor) -> Lowered:
+    return "TensorListGetItem", [flow, index, -1], _dtype(attrs)
+
+
+def _write(attrs: _Attrs, handle: Tensor, index: Tensor, value: Tensor, flow: Tensor) -> Lowered:
+    return "TensorListSetItem", [flow, index, value], {}
+
+
+def _gather(attrs: _Attrs, handle: Tensor, indices: Tensor, flow: Tensor) -> Lowered:
+    return "TensorListGather", [flow, indices, _shape(attrs)], _dtype(attrs)
+
+
+def _scatter(
+    attrs: _Attrs, handle: Tensor, indices: Tensor, value: Tensor, flow: Tensor
+) -> Lowered:
+    return "TensorListScatterIntoExistingList", [flow, value, indices], {}
+
+
+def _concat(attrs: _Attrs, handle: Tensor, flow: Tensor) -> Lowered:
+    shape = _shape(attrs, "element_shape_except0", leading=1)
+    return "TensorListConcatV2", [flow, shape, []], _dtype(attrs)
+
+
+def _split(attrs: _Attrs, handle: Tensor, value: Tensor, lengths: Tensor, flow: Tensor) -> Lowered:
+    return "TensorListSplit", [value, -1, lengths], {}
+
+
+class Lowering(NamedTuple):
+    """How one op is lowered. `rule` takes the op's attrs, and then its inputs."""
+
+    input_count: int
+    rule: Callable[..., Lowered]
+
+
+LOWERINGS = {
+    "TensorArrayV3": Lowering(1, _create),
+    "TensorArraySizeV3": Lowering(2, _size),
+    "TensorArrayCloseV3": Lowering(1, _close),
+    "TensorArrayReadV3": Lowering(3, _read),
+    "TensorArrayWriteV3": Lowering(4, _write),
+    "TensorArrayGatherV3": Lowering(3, _gather),
+    "TensorArrayScatterV3": Lowering(4, _scatter),
+    "TensorArrayConcatV3": Lowering(2, _concat),
+    "TensorArraySplitV3": Lowering(4, _split),
 }

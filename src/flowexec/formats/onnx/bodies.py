@@ -95,17 +95,17 @@ class Body:
         A node that depends only on shapes and weights is delayed until its first use, since more is
         known about the sizes by then.
         """
-        needed = list(self._after_their_inputs(self._makers(names)))
+        needed = list(self._after_their_inputs(self._producers_of(names)))
         on_sizes: set[Entry] = set()
         for entry in needed:
             sources = [x for x in entry.reads() if x not in self.weights]
-            makers = [self.producers.get(x) for x in sources]
-            if all(x in on_sizes or (x is not None and x.op == "Shape") for x in makers):
+            producers = [self.producers.get(x) for x in sources]
+            if all(x in on_sizes or (x is not None and x.op == "Shape") for x in producers):
                 on_sizes.add(entry)
         others = set(needed) - on_sizes
         return list(self._after_their_inputs([*(x for x in self.entries if x in others), *needed]))
 
-    def _makers(self, names: Iterable[str]) -> Iterator[Entry]:
+    def _producers_of(self, names: Iterable[str]) -> Iterator[Entry]:
         return (self.producers[name] for name in names if name in self.producers)
 
     def _after_their_inputs(self, entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -122,7 +122,7 @@ class Body:
             elif entry not in is_done:
                 is_done[entry] = False
                 path.append(entry)
-                pending.append(self._makers(entry.reads()))
+                pending.append(self._producers_of(entry.reads()))
             elif not is_done[entry]:
                 raise DataLossError(f"it is damaged: node {entry.name!r} depends on itself")
 

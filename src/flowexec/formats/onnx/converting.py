@@ -94,16 +94,16 @@ class Converter:
             if any(x is BLOCKED for x in reads):
                 self._note_missing_ops(entry, name)
                 raise Blocked
-            with _blaming(name, entry.label), scope_with(prefix=f"{name}/"):
+            with _naming_node(name, entry.label), scope_with(prefix=f"{name}/"):
                 results = self._convert(entry, name, used)
                 if any(used[len(results) :]):
                     raise UnimplementedError(f"only {len(results)} of its outputs are supported")
             self.job.budget.spend(max(len(graph._nodes) - mark, 0) // 4)
             results = _named(results, name, mark)
             # A rule, or ONNX's own definition of the op, is no part of the model's structure.
-            is_whole = not (entry.bodies or self._function(entry))
+            is_one_op = not (entry.bodies or self._function(entry))
             origin = Origin("/".join([*entry.modules, name]), entry.op, entry.classes)
-            set_origin(graph._nodes[mark:], origin, replaces=is_whole)
+            set_origin(graph._nodes[mark:], origin, replaces=is_one_op)
             return results
         except UnimplementedError as error:
             self.job.obstacles[name] = entry.label, Exception.__str__(error)
@@ -205,7 +205,7 @@ def _values(attrs: Mapping[str, Attribute]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _blaming(name: str, op: str) -> Iterator[None]:
+def _naming_node(name: str, op: str) -> Iterator[None]:
     """Make each error in the block name the node of the file that it is about."""
     try:
         yield

@@ -24,7 +24,7 @@ from flowexec.formats.sources import Source, open_source
 DAMAGED = "it is damaged or cut short; download or export it again"
 
 # For each message, the numbers of the fields that lead to tensors.
-_WAYS = {
+_ROUTES = {
     "Model": {7: "Graph", 25: "Function"},
     "Function": {7: "Node"},
     "Graph": {1: "Node", 5: "Tensor"},
@@ -50,7 +50,7 @@ class ModelFiles(contextlib.ExitStack):
         super().__init__()
         self._files: dict[str, tuple[BinaryIO, int]] = {}
         self._weight_names: Counter[str] = Counter()
-        self._room = limits.REPEATED_BYTES
+        self._bytes_left = limits.REPEATED_BYTES
         self._folder = Folder(Path(source) if isinstance(source, str | os.PathLike) else None)
         self._add(_OWN_FILE, self.enter_context(open_source(source)))
 
@@ -87,15 +87,15 @@ class ModelFiles(contextlib.ExitStack):
 
     def spend(self, length: int) -> None:
         """Count `length` bytes of weights against the limit for files of this size."""
-        self._room -= length
-        if self._room < 0:
+        self._bytes_left -= length
+        if self._bytes_left < 0:
             raise ResourceExhaustedError(
                 f"its weights come to over {_MOST_READS} times its files and 1 GB more"
             )
 
     def _add(self, location: str, file: BinaryIO) -> None:
         self._files[location] = file, (size := file.seek(0, os.SEEK_END))
-        self._room += _MOST_READS * size
+        self._bytes_left += _MOST_READS * size
 
 
 def _without_weights(file: BinaryIO, end: int, kind: str, depth: int) -> bytes:
@@ -112,7 +112,7 @@ def _without_weights(file: BinaryIO, end: int, kind: str, depth: int) -> bytes:
         elif length > _SMALL_BYTES and kind == "Tensor" and number in _DATA_FIELDS:
             reference = _reference(file.tell(), length)
             file.seek(stop)
-        elif length > _SMALL_BYTES and (inner := _WAYS.get(kind, {}).get(number)):
+        elif length > _SMALL_BYTES and (inner := _ROUTES.get(kind, {}).get(number)):
             parts += wire.field(number, [_without_weights(file, stop, inner, depth + 1)])
         else:
             parts += [head, _exactly(file, length)]

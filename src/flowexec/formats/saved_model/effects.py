@@ -112,8 +112,8 @@ class _Pruner:
         """Return an entry without its needless control inputs. A print or an unobserved write is
         replaced.
         """
-        is_unnoticed = writes(old.op) and old.resources and self._written.isdisjoint(old.resources)
-        if is_unnoticed and not is_read:
+        is_unobserved = writes(old.op) and old.resources and self._written.isdisjoint(old.resources)
+        if is_unobserved and not is_read:
             old = Entry(old.name, "NoOp", after=[x for x in old.needs() if ordered.get(x)])
         elif old.op in PRINTS and is_ours(old.op):
             after = [*old.after, *(x.node for x in old.inputs if ordered.get(x.node))]

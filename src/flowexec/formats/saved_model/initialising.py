@@ -73,7 +73,7 @@ class Initialiser:
         self._variables: dict[Resource, Lazy] = {}
         self._tables: dict[Resource, list[Callable[[], Table]]] = {}
         self._markers: dict[Resource, list[Lazy]] = {}
-        self._room = limits.REPEATED_BYTES
+        self._bytes_left = limits.REPEATED_BYTES
 
     def variable(self, resource: Resource) -> Array:
         value = self._current(resource)()
@@ -98,7 +98,7 @@ class Initialiser:
         name.
         """
         self._outline.budget.spend(len(block.entries))
-        outputs = {name: _one_of([x]) for name, x in arguments.items()}
+        outputs = {name: _outputs_from([x]) for name, x in arguments.items()}
 
         def lazy(ref: Ref) -> Lazy:
             return functools.partial(outputs[ref.node], ref.slot)
@@ -116,15 +116,17 @@ class Initialiser:
         if entry.obstacle is None and op == "PartitionedCall":
             block = functions.get(next(iter(calls_of(entry)), ""))
             if block and len(block.parameters) == len(inputs):
-                return _one_of(self.run(block, dict(zip(block.parameters, inputs, strict=True))))
+                return _outputs_from(
+                    self.run(block, dict(zip(block.parameters, inputs, strict=True)))
+                )
         if op in ("Identity", "IdentityN", "PlaceholderWithDefault", ALIAS):
-            return _one_of(inputs * (1 + (op == ALIAS)))
+            return _outputs_from(inputs * (1 + (op == ALIAS)))
         if entry.resources and op in resources.OPS and (outputs := self._use(entry, inputs)):
             return outputs
         if op == "RestoreV2" and len(inputs) == 3 and is_ours(op):
             return functools.partial(self._restored, inputs[1], inputs[2])
         if op == "ReadFile" and len(inputs) == 1 and is_ours(op):
-            return _one_of([lambda: np.array(self._folder.read(_path(inputs[0]())), object)])
+            return _outputs_from([lambda: np.array(self._folder.read(_path(inputs[0]())), object)])
         for resource in resources_written_by(entry, functions):
             self._variables[resource] = refusal = functools.partial(_refuse, entry)
             self._tables[resource] = [refusal]
@@ -136,7 +138,7 @@ class Initialiser:
         resource, op = entry.resources[0], entry.op.removesuffix("V2")
         history = self._tables.get(resource, [])
         if entry.op in ("ReadVariableOp", resources.READ):
-            return _one_of([self._current(resource)])
+            return _outputs_from([self._current(resource)])
         if op in ("Assign", "AssignVariableOp") and len(inputs) == 1:
             self._variables[resource] = inputs[0]
         elif op == "InitializeTableFromTextFile" and len(inputs) == 1:
@@ -151,10 +153,12 @@ class Initialiser:
             table = functools.cache(functools.partial(self._table, resource, history))
             return lambda slot: _pick(table(), slot)
         elif op == "LookupTableSize":
-            return _one_of([lambda: np.array(len(self._table(resource, history).keys), np.int64)])
+            return _outputs_from(
+                [lambda: np.array(len(self._table(resource, history).keys), np.int64)]
+            )
         else:
             return None
-        return _one_of(inputs)
+        return _outputs_from(inputs)
 
     def _current(self, resource: Resource) -> Lazy:
         """Return the value that a variable has at this point of the interpretation."""
@@ -248,11 +252,11 @@ class Initialiser:
                 raise InvalidArgumentError(f"node {entry.name!r} (op {entry.op}): {why}") from None
         if node.op == "Const":
             return [node.attrs["value"]]
-        self._room -= sum(x.nbytes for x in arrays if x.dtype.hasobject)
+        self._bytes_left -= sum(x.nbytes for x in arrays if x.dtype.hasobject)
         for tensor in node.outputs:
             size = tensor.shape.size
-            self._room -= size * tensor.dtype.itemsize if isinstance(size, int) else 0
-        if self._room < 0:
+            self._bytes_left -= size * tensor.dtype.itemsize if isinstance(size, int) else 0
+        if self._bytes_left < 0:
             raise ResourceExhaustedError(f"its initialiser computes over 1 GiB, at {entry.name!r}")
         if not REGISTRY.ops_with_users_kernels().isdisjoint(x.op for x in all_nodes(graph)):
             note_unrepeatable()  # The cache's key cannot cover a user's code.
@@ -262,7 +266,7 @@ class Initialiser:
         except OpError as error:
             why = Exception.__str__(error)
             raise InvalidArgumentError(f"its initialiser fails at {entry.name!r}: {why}") from None
-        self._room -= sum(
+        self._bytes_left -= sum(
             len(x) for y in results if y.dtype.hasobject for x in y.flat if _is_text(x)
         )
         return results
@@ -308,6 +312,6 @@ def _pick(items: Any, slot: int) -> Any:
     return items[slot]
 
 
-def _one_of(values: Sequence[Lazy]) -> _Outputs:
+def _outputs_from(values: Sequence[Lazy]) -> _Outputs:
     """Return the outputs of an entry whose output `i` is `values[i]`."""
     return lambda slot: _pick(values, slot)()

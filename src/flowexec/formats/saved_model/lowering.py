@@ -18,7 +18,7 @@ from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.formats.folders import Folder
 from flowexec.formats.graph_def import tensors
 from flowexec.formats.importing.builder import BlockBuilder, Built, Handler, controls
-from flowexec.formats.importing.functions import HANDLERS, held
+from flowexec.formats.importing.functions import HANDLERS, builder_for_attr
 from flowexec.formats.importing.obstacles import why_unknown
 from flowexec.formats.importing.op_nodes import add_with_operands
 from flowexec.formats.importing.outline import Entry
@@ -184,7 +184,7 @@ def _call(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -
     """Inline a call, in such a way that one result can be computed without the others."""
     after = current_scope.get().control_inputs
     with scope_with(control_inputs=()):
-        results, targets = held(caller, entry, "f", f"{name}/").build(inputs, after)
+        results, targets = builder_for_attr(caller, entry, "f", f"{name}/").build(inputs, after)
     if waits := controls([*after, *targets]):
         with scope_with(control_inputs=waits):
             results = [identity(x, name=f"{name}/result") for x in results]

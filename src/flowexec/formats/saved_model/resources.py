@@ -81,8 +81,10 @@ def writes(op: str) -> bool:
 
 def calls_of(entry: Entry) -> list[str]:
     """Return the names of the functions that a call, a branch or a loop runs."""
-    held = [entry.attrs[attr] for attr in _CALLS.get(entry.op, ()) if attr in entry.attrs]
-    return [call.name for x in held for call in (x.list.func if x.HasField("list") else [x.func])]
+    func_attrs = [entry.attrs[attr] for attr in _CALLS.get(entry.op, ()) if attr in entry.attrs]
+    return [
+        call.name for x in func_attrs for call in (x.list.func if x.HasField("list") else [x.func])
+    ]
 
 
 @dataclass(frozen=True)

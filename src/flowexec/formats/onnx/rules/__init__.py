@@ -4,9 +4,9 @@ Read `table` first, which says what a rule is, and then `operands`, whose helper
 uses. `products` is a short example of a family. Importing a module registers its rules, so a new
 family must be imported below.
 
-`windows`, `lists`, `loops`, `trip_counts` and `fractions` have no rules, only helpers. `attention`,
-`fused` and `fused_quantized` cover the domain com.microsoft, and `features`, `predictors` and
-`trees` cover ai.onnx.ml.
+`windows`, `lists`, `loops`, `trip_counts` and `float_sizes` have no rules, only helpers.
+`attention`, `fused` and `fused_quantized` cover the domain com.microsoft, and `features`,
+`predictors` and `trees` cover ai.onnx.ml.
 """
 
 from flowexec.formats.onnx.rules import (  # noqa: F401
@@ -17,6 +17,7 @@ from flowexec.formats.onnx.rules import (  # noqa: F401
     features,
     fused,
     fused_quantized,
+    generators,
     indexing,
     normalization,
     padding,
@@ -31,7 +32,6 @@ from flowexec.formats.onnx.rules import (  # noqa: F401
     shapes,
     signal,
     slicing,
-    sources,
     text,
     trees,
     vision,

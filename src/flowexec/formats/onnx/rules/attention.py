@@ -11,7 +11,7 @@ from flowexec.formats.onnx.rules.operands import (
     Size,
     cast,
     count_to,
-    followed,
+    inferred_elements,
     larger,
     rank_of,
     reshaped,
@@ -67,7 +67,7 @@ def _is_attended(mask: Tensor, batch: Size, total: Size) -> Tensor:
         raise UnimplementedError(f"a mask of rank {rank_of(mask)} is not supported")
     # A mask of rank 1 holds where each row ends, and then perhaps where each row starts.
     bounds, places = cast(mask, "int64"), count_to(total)
-    if mask.shape[0] is not None and mask.shape[0] == followed(batch)[0]:
+    if mask.shape[0] is not None and mask.shape[0] == inferred_elements(batch)[0]:
         return (places < bounds[:, None])[:, None, None]
     count = cast(size(mask, 0), "int64")
     problem = "a mask of rank 1 must have one or two elements for each row, but has"

@@ -12,7 +12,14 @@ from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.formats.onnx.bodies import Body
 from flowexec.formats.onnx.rules.lists import as_tensor, like
 from flowexec.formats.onnx.rules.loops import free_name, loop
-from flowexec.formats.onnx.rules.operands import known, known_list, larger, moved, scalar, size
+from flowexec.formats.onnx.rules.operands import (
+    constant_list,
+    constant_value,
+    larger,
+    moved,
+    scalar,
+    size,
+)
 from flowexec.formats.onnx.rules.table import Blocked, Site, rule
 from flowexec.graph.building import add_node, graph_for
 from flowexec.graph.scopes import scope_with
@@ -29,8 +36,8 @@ def branch(name: str, condition: Tensor, *makers: Callable[[], Sequence[Any]]) -
     If the condition is constant, only the branch that it takes is built. A branch may be meant for
     other shapes than the model has, so one that cannot be built fails only the steps that take it.
     """
-    if (verdict := known(condition)) is not None:
-        return list(makers[not verdict.item()]())
+    if (condition_value := constant_value(condition)) is not None:
+        return list(makers[not condition_value.item()]())
     graphs = [Subgraph(graph_for([]), f"{name}/{role}/") for role in ("then", "else")]
     outcomes = list(map(_built, graphs, makers))
     if any(isinstance(x, Blocked) for x in outcomes):
@@ -106,10 +113,10 @@ def _loop(
         # Older exporters declare the counter and the condition as vectors of one element.
         given = zip(body.inputs, [index, here(True)], strict=False)
         counters = [x[None] if name in body.vector_inputs else x for name, x in given]
-        goes_on, *results = site.build(body, [*counters, *variables])
-        if most is None and condition is None and known_list(goes_on) == [True]:
+        keep_going, *results = site.build(body, [*counters, *variables])
+        if most is None and condition is None and constant_list(keep_going) == [True]:
             raise InvalidArgumentError("it has neither a count nor a condition, so would never end")
-        return scalar(goes_on), results[: len(initial)], results[len(initial) :]
+        return scalar(keep_going), results[: len(initial)], results[len(initial) :]
 
     first = None if condition is None else scalar(condition)
     seen = site.invariants.setdefault(body, [])

@@ -21,14 +21,14 @@ from flowexec.formats.onnx.rules.operands import (
 )
 from flowexec.formats.onnx.rules.padding import padded
 from flowexec.formats.onnx.rules.table import Site, rule
-from flowexec.formats.onnx.rules.windows import Pads, Windows, pad_plane, plain_pads
+from flowexec.formats.onnx.rules.windows import Pads, Windows, pad_spatial, plain_pads
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
 
 CONVOLUTION_ATTRS = "auto_pad dilations group pads strides"
 
 
-def _plane(filters: Stored) -> list[int]:
+def _spatial_axes(filters: Stored) -> list[int]:
     """Return the spatial axes of a filter."""
     if rank_of(filters) not in (3, 4, 5):
         raise UnimplementedError("only convolutions of one to three dimensions are supported")
@@ -41,7 +41,7 @@ def in_layout(filters: Stored, last: tuple[int, int]) -> Tensor:
 
     A filter with one spatial axis gains another of size 1 before it.
     """
-    order = [*_plane(filters), *last]
+    order = [*_spatial_axes(filters), *last]
     if rank_of(filters) == 3:
         return arranged(filters, last, lambda w: w.transpose(order)[None])
     return arranged(filters, last, lambda w: w.transpose(order))
@@ -79,7 +79,7 @@ def convolve(
     """Build a convolution of one to three dimensions, given the inputs and attributes of ONNX's
     Conv.
     """
-    windows = Windows.of(sizes(filters, _plane(filters)), strides, dilations, pads, auto_pad)
+    windows = Windows.of(sizes(filters, _spatial_axes(filters)), strides, dilations, pads, auto_pad)
     count, per_group = filters.shape[0], filters.shape[1]
     if isinstance(per_group, int) and x.shape[1] != per_group * group:
         if provably_differ(x.shape[1], per_group * group):
@@ -99,7 +99,7 @@ def convolve(
     if auto_pad != "SAME_UPPER":
         amounts = plain_pads(widths := windows.pads(x))
         if op == "Conv3D" or amounts is None:
-            x = pad_plane(x, widths)
+            x = pad_spatial(x, widths)
         elif any(amounts):
             attrs = {"padding": "EXPLICIT", "explicit_paddings": amounts}
     kernel = in_layout(filters, (0, 1) if op == "DepthwiseConv2dNative" else (1, 0))
@@ -122,9 +122,13 @@ def _convolve_transposed(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    plane = _plane(filters)
+    plane = _spatial_axes(filters)
     windows = Windows.of(sizes(filters, plane), strides, dilations, pads, auto_pad)
-    y = _spread(x, filters, windows) if group == 1 else _spread_groups(x, filters, windows, group)
+    y = (
+        _full_transposed(x, filters, windows)
+        if group == 1
+        else _full_transposed_in_groups(x, filters, windows, group)
+    )
     widths = []
     for index, extra in enumerate(output_padding or [0] * len(plane)):
         before, after = windows.explicit[index]
@@ -137,10 +141,10 @@ def _convolve_transposed(
                 larger(windows.extents[index] + extra - windows.strides[index], 0)
             )
         widths.append((-before, extra - after))
-    return _with_bias(pad_plane(y, widths), bias)
+    return _with_bias(pad_spatial(y, widths), bias)
 
 
-def _spread(x: Tensor, filters: Stored, windows: Windows) -> Tensor:
+def _full_transposed(x: Tensor, filters: Stored, windows: Windows) -> Tensor:
     """Return the full transposed convolution, before any padding is cropped."""
     if is_line := len(windows.kernel) == 1:
         x, windows = add_node("ExpandDims", x, 2), windows.as_plane()
@@ -169,8 +173,8 @@ def _with_gaps(x: Tensor, rank: int, axis: int, stride: int) -> Tensor:
     return sliced(spaced, {axis: slice(own[axis] - stride + 1)})
 
 
-def _spread_groups(x: Tensor, filters: Stored, windows: Windows, groups: int) -> Tensor:
-    """Return the full transposed convolution in groups, which the op in `_spread` does not support.
+def _full_transposed_in_groups(x: Tensor, filters: Stored, windows: Windows, groups: int) -> Tensor:
+    """Return the full transposed convolution for more than one group.
 
     It is an ordinary convolution with flipped filters, over an input that is dilated with zeros.
     """
@@ -184,6 +188,6 @@ def _spread_groups(x: Tensor, filters: Stored, windows: Windows, groups: int) ->
         w = w.reshape(groups * outward, inward // groups, *kernel)
         return w[(..., *[slice(None, None, -1)] * len(kernel))]
 
-    x = pad_plane(x, [(extent - 1, extent - 1) for extent in windows.extents])
+    x = pad_spatial(x, [(extent - 1, extent - 1) for extent in windows.extents])
     plain = arranged(filters, ("flipped", groups), flipped)
     return convolve(x, plain, group=groups, dilations=windows.dilations)

@@ -12,8 +12,14 @@ import numpy as np
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.types import dims as d
 from flowexec.core.types.dtypes import DType, is_float
-from flowexec.formats.onnx.rules.fractions import all_as_integers, as_integers
-from flowexec.formats.onnx.rules.operands import cast, followed, is_all_zero, known_list, widened
+from flowexec.formats.onnx.rules.float_sizes import all_as_integers, as_integers
+from flowexec.formats.onnx.rules.operands import (
+    cast,
+    constant_list,
+    inferred_elements,
+    is_all_zero,
+    widened,
+)
 from flowexec.formats.onnx.rules.table import Site, rule
 from flowexec.formats.onnx.rules.text import cast_string
 from flowexec.formats.onnx.weights import read_dtype
@@ -128,7 +134,7 @@ def _counts_windows(x: Tensor, y: Tensor, site: Site) -> bool:
     """
     if not site.window_counts or x.shape.size != 1 or y.shape.size != 1:
         return False
-    (top,), (bottom,) = followed(x), followed(y)
+    (top,), (bottom,) = inferred_elements(x), inferred_elements(y)
     if not isinstance(bottom, int) or bottom < 1:
         return False
     return d.add(d.floor_divide(top, bottom), 1) in site.window_counts
@@ -143,7 +149,7 @@ def _modulo(x: Tensor, y: Tensor, *, fmod: int) -> Any:
 
 @rule("Pow")
 def _power(x: Tensor, y: Tensor) -> Tensor:
-    exponent = known_list(y) if y.shape.rank == 0 else None
+    exponent = constant_list(y) if y.shape.rank == 0 else None
     if exponent == [2]:
         return x * x
     if exponent == [3]:
@@ -182,7 +188,7 @@ def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     """
     with np.errstate(over="ignore"):
         low, high = (np.asarray(y).astype(x.dtype) if type(y) is float else y for y in (min, max))
-    if x.shape.rank and known_list(low) == [0] and known_list(high) == [6]:
+    if x.shape.rank and constant_list(low) == [0] and constant_list(high) == [6]:
         return add_node("Relu6", x)
     return x if low is None and high is None else clip(x, low, high)
 

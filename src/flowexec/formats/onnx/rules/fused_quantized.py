@@ -32,7 +32,7 @@ from flowexec.formats.onnx.rules.quantization import (
 )
 from flowexec.formats.onnx.rules.recurrent import RECURRENT_ATTRS, Matrix, lstm
 from flowexec.formats.onnx.rules.table import rule
-from flowexec.formats.onnx.rules.windows import Windows, pad_plane
+from flowexec.formats.onnx.rules.windows import Windows, pad_spatial
 from flowexec.graph.building import add_node
 from flowexec.graph.operators import matmul
 from flowexec.graph.tensor import Tensor
@@ -160,7 +160,7 @@ def _average_pool(x: Tensor, *, ceil_mode: int = 0, **attrs: Any) -> Tensor:
         return average_pool(x, ceil_mode=ceil_mode, **attrs)
     kernel, auto_pad = attrs["kernel_shape"], attrs.get("auto_pad", "NOTSET")
     windows = Windows.of(kernel, attrs.get("strides"), None, attrs.get("pads"), auto_pad)
-    whole = pad_plane(pad_plane(x, windows.pads(x)), overhang(windows, ceil_mode))
+    whole = pad_spatial(pad_spatial(x, windows.pads(x)), overhang(windows, ceil_mode))
     return average_pool(whole, kernel_shape=kernel, strides=windows.strides)
 
 

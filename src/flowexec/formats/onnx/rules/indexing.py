@@ -7,12 +7,13 @@ import numpy as np
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.types.dtypes import is_float
 from flowexec.core.types.facts import MAX_FOLLOWED
+from flowexec.formats.onnx.rules.generators import diagonal_offsets
 from flowexec.formats.onnx.rules.operands import (
     along,
     axis_of,
     cast,
+    constant_value,
     count_to,
-    known,
     moved,
     product,
     rank_of,
@@ -25,7 +26,6 @@ from flowexec.formats.onnx.rules.operands import (
     vector,
     with_rank_of,
 )
-from flowexec.formats.onnx.rules.sources import diagonal_offsets
 from flowexec.formats.onnx.rules.table import rule
 from flowexec.graph.building import add_node
 from flowexec.graph.positions import counted_from_start
@@ -40,7 +40,7 @@ def _positions(indices: Tensor, x: Tensor, axis: int) -> Tensor:
     """Return `indices` into one axis of `x`, with the negative ones counted from the start
     instead.
     """
-    if (value := known(indices)) is None:
+    if (value := constant_value(indices)) is None:
         return counted_from_start(indices, x, axis)
     if not (value < 0).any():
         return indices
@@ -85,7 +85,7 @@ def _points(indices: Tensor, x: Tensor, first: int = 0) -> Tensor:
     start.
     """
     points = cast(indices, "int64")
-    if (value := known(indices)) is not None and not (value < 0).any():
+    if (value := constant_value(indices)) is not None and not (value < 0).any():
         return points
     limits = shape_of(x)[first : first + size(indices, -1)]
     return where((points < 0) & (points >= -limits), points + limits, points)
@@ -192,7 +192,7 @@ def _unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
 @rule("OneHot")
 def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
     count, picks = cast(scalar(depth), "int64"), cast(indices, "int64")
-    if (given := known(depth)) is not None:
+    if (given := constant_value(depth)) is not None:
         count = cast(int(given.item()), "int64")
     axis = axis + rank_of(indices) + 1 if axis < -1 else axis
     picks = where(picks < 0, picks + count, picks)

@@ -23,7 +23,7 @@ ANY_SHAPE = np.int32(-1)
 
 
 @dataclass(frozen=True)
-class Tensors:
+class TensorSequence:
     """A sequence. `items` is either a tuple of its tensors or the handle of a TensorList."""
 
     dtype: DType
@@ -65,11 +65,13 @@ class Tensors:
 
 def as_tensor(value: Any) -> Tensor:
     """Return the tensor that carries a tensor or a sequence into or out of a subgraph."""
-    if not isinstance(value, Tensor | Tensors):
+    if not isinstance(value, Tensor | TensorSequence):
         raise UnimplementedError("an empty optional cannot pass through a loop or a branch")
-    return here(value.handle() if isinstance(value, Tensors) else value)
+    return here(value.handle() if isinstance(value, TensorSequence) else value)
 
 
 def like(original: Any, tensor: Tensor) -> Any:
     """Undo `as_tensor`: return `tensor` as a sequence if `original` is one."""
-    return Tensors(original.dtype, tensor) if isinstance(original, Tensors) else tensor
+    return (
+        TensorSequence(original.dtype, tensor) if isinstance(original, TensorSequence) else tensor
+    )

@@ -14,7 +14,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.types.dtypes import DType
 from flowexec.core.types.facts import Facts
 from flowexec.core.types.shapes import UNKNOWN, Shape, common_shape
-from flowexec.formats.onnx.rules.lists import ANY_SHAPE, Tensors, as_tensor, like
+from flowexec.formats.onnx.rules.lists import ANY_SHAPE, TensorSequence, as_tensor, like
 from flowexec.formats.onnx.rules.operands import Size, cast
 from flowexec.formats.onnx.rules.trip_counts import trip_count
 from flowexec.graph.building import add_node, all_or_nothing, graph_for
@@ -26,7 +26,7 @@ from flowexec.kernels.control.loops import add_while
 
 # A loop's body is rebuilt this many times to find its shape invariants. After that, its variables
 # get unknown shapes.
-_SEARCHES = 8
+_MAX_SHAPE_PASSES = 8
 _MOST_UNROLLED = 256
 
 
@@ -37,12 +37,12 @@ def free_name(wanted: str) -> str:
 
 # This builds a loop's body, given the iteration's number and the variables. It returns the
 # condition to continue or None, the variables' next values, and the tensors to collect.
-Step = Callable[[Tensor, list[Any]], tuple[Tensor | None, list[Any], list[Tensor]]]
+IterationBuilder = Callable[[Tensor, list[Any]], tuple[Tensor | None, list[Any], list[Tensor]]]
 
 
 def loop(
     name: str,
-    step: Step,
+    step: IterationBuilder,
     initial: Sequence[Any],
     count: Size | None,
     condition: Tensor | None = None,
@@ -69,18 +69,18 @@ def loop(
                 body.parameter(Facts(x.dtype, shape))
                 for x, shape in zip(starts, shapes, strict=True)
             ]
-            goes_on, values, items = step(index, list(map(like, initial, variables)))
+            keep_going, values, items = step(index, list(map(like, initial, variables)))
             if len(values) != len(starts):
                 raise InvalidArgumentError(f"its body must give its {len(starts)} variables")
-            verdict = going if goes_on is None else here(goes_on)
-            body.outputs = [index + 1, verdict, *map(as_tensor, values)]
+            condition_value = going if keep_going is None else here(keep_going)
+            body.outputs = [index + 1, condition_value, *map(as_tensor, values)]
         seen[:] = map(common_shape, shapes, (x.shape for x in body.outputs[2:]))
         if seen == shapes:
             break
-        if search == _SEARCHES:
+        if search == _MAX_SHAPE_PASSES:
             seen[:] = [UNKNOWN] * len(starts)
     first_values = {index: 0, **dict(zip(variables, starts, strict=True))}
-    trips = trip_count(body, first_values, condition, goes_on, count)
+    trips = trip_count(body, first_values, condition, keep_going, count)
     lists = [_collect(body, index, item, trips) for item in items]
     test = _test(name, body, count, trips)
     first = [here(np.int64(0)), here(True if condition is None else condition)]
@@ -144,11 +144,11 @@ class Collected:
         return add_node("TensorListStack", self.handle, shape, element_dtype=self.dtype)
 
 
-def tabulated(count: Size, item: Callable[[Size], Tensor], dtype: DType) -> Tensors:
+def sequence_of(count: Size, item: Callable[[Size], Tensor], dtype: DType) -> TensorSequence:
     """Return the sequence of `item(i)` for each `i` below `count`, unrolled if it is short and
     constant.
     """
     if isinstance(count, int) and count <= _MOST_UNROLLED:
-        return Tensors(dtype, tuple(map(item, range(count))))
+        return TensorSequence(dtype, tuple(map(item, range(count))))
     _, [collected] = loop(free_name("While"), lambda i, _: (None, [], [item(i)]), [], count)
-    return Tensors(dtype, collected.handle)
+    return TensorSequence(dtype, collected.handle)

@@ -35,7 +35,7 @@ _MOST_EVALUATED = 4096
 _DEEPEST_EVALUATED = 24
 
 
-def known(x: Any) -> Array | None:
+def constant_value(x: Any) -> Array | None:
     """Return the value of an attribute or of a constant tensor, or None if only the run gives it.
 
     A small tensor that pure ops compute from constants counts as a constant.
@@ -60,14 +60,14 @@ def _evaluate(x: Tensor, found: dict[Tensor, Array | None], depth: int) -> Array
     return found[x]
 
 
-def known_list(x: Any) -> list[Any] | None:
-    """Return the result of `known` as a flat list, or None."""
-    return None if (value := known(x)) is None else list(value.ravel().tolist())
+def constant_list(x: Any) -> list[Any] | None:
+    """Return the result of `constant_value` as a flat list, or None."""
+    return None if (value := constant_value(x)) is None else list(value.ravel().tolist())
 
 
 def is_all_zero(x: Any) -> bool:
     """Return whether an input is given, and is known to hold nothing but zeros."""
-    return x is not None and (value := known(x)) is not None and not value.any()
+    return x is not None and (value := constant_value(x)) is not None and not value.any()
 
 
 def rank_of(x: Stored) -> int:
@@ -114,7 +114,7 @@ def larger(a: Size, b: Size) -> Size:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else add_node("Maximum", a, b)
 
 
-def either(condition: bool | Tensor, then: Size, otherwise: Size) -> Size:
+def select(condition: bool | Tensor, then: Size, otherwise: Size) -> Size:
     """Return `then` if `condition` holds, or else `otherwise`. A bool is decided before the run."""
     if isinstance(condition, bool):
         return then if condition else otherwise
@@ -140,14 +140,14 @@ def length_of(x: Ints) -> int:
     return count
 
 
-def followed(x: Ints | Size) -> list[Dim]:
+def inferred_elements(x: Ints | Size) -> list[Dim]:
     """Return each element of a small integer input as inference knows it: an int, a symbolic size
     or None.
     """
     if not isinstance(x, Tensor):
         return [x] if isinstance(x, int) else list(x)
     if (value := (x._facts.tracked or x._facts).value) is None:
-        return known_list(x) or [None] * _few(length_of(x))
+        return constant_list(x) or [None] * _few(length_of(x))
     return list(value.ravel().tolist())
 
 
@@ -161,7 +161,7 @@ def elements(x: Ints) -> list[Size]:
     """Return each element of a small integer input, as an int if it is known and otherwise as a
     tensor.
     """
-    dims = followed(x)
+    dims = inferred_elements(x)
     if all(isinstance(dim, int) for dim in dims):
         return dims
     whole = vector(x)
@@ -170,7 +170,7 @@ def elements(x: Ints) -> list[Size]:
 
 def never_negative(x: Size) -> bool:
     """Return whether inference proves that no element of `x` is negative."""
-    return all(map(d.never_negative, followed(x)))
+    return all(map(d.never_negative, inferred_elements(x)))
 
 
 def scalar(x: Tensor) -> Tensor:

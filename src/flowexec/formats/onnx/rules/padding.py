@@ -10,9 +10,9 @@ from flowexec.formats.onnx.rules.operands import (
     Ints,
     Size,
     axis_of,
+    constant_list,
     count_to,
     elements,
-    known_list,
     larger,
     length_of,
     never_negative,
@@ -35,11 +35,13 @@ def _pad(
     x: Tensor, pads: Ints, value: Any = None, axes: Tensor | None = None, *, mode: str
 ) -> Tensor:
     count = length_of(pads) // 2
-    if axes is not None and known_list(axes) is None:
+    if axes is not None and constant_list(axes) is None:
         halves = vector(pads)[:count], vector(pads)[count:]
         pads, axes = concat([per_axis(half, axes, rank_of(x), 0) for half in halves]), None
         count = rank_of(x)
-    listed = range(count) if axes is None else [axis_of(x, axis) for axis in known_list(axes) or ()]
+    listed = (
+        range(count) if axes is None else [axis_of(x, axis) for axis in constant_list(axes) or ()]
+    )
     amounts = elements(pads)
     pairs = dict(zip(listed, zip(amounts[:count], amounts[count:], strict=True), strict=True))
     rank = count if axes is None else rank_of(x)
@@ -73,7 +75,7 @@ def padded(x: Tensor, widths: list[tuple[Size, Size]], value: Any = None) -> Ten
     amounts = list(map(_added, itertools.chain.from_iterable(widths)))
     if not all(map(_is_zero, amounts)):
         paddings = reshaped(vector(amounts), [len(widths), 2])
-        if value is None or known_list(value) == [0]:
+        if value is None or constant_list(value) == [0]:
             x = add_node("Pad", x, paddings)
         else:
             x = add_node("PadV2", x, paddings, value)

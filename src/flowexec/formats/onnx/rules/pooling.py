@@ -28,7 +28,7 @@ from flowexec.formats.onnx.rules.operands import (
     widened,
 )
 from flowexec.formats.onnx.rules.table import Site, rule
-from flowexec.formats.onnx.rules.windows import Pads, Windows, pad_plane, plain_pads
+from flowexec.formats.onnx.rules.windows import Pads, Windows, pad_spatial, plain_pads
 from flowexec.graph import operators
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
@@ -104,12 +104,12 @@ def _max_pool(
         amounts = plain_pads([(0, 0)] * (2 - len(widths)) + widths)
         if len(widths) < 3 and amounts and 0 < max(amounts) < min(kernel_shape):
             return [_pooled("MaxPool", x, windows, padding="EXPLICIT", explicit_paddings=amounts)]
-        return [_pooled("MaxPool", pad_plane(x, widths, lowest), windows)]
-    cells = _cells(pad_plane(x, widths, lowest), windows)
+        return [_pooled("MaxPool", pad_spatial(x, widths, lowest), windows)]
+    cells = _cells(pad_spatial(x, widths, lowest), windows)
     largest = functools.reduce(functools.partial(add_node, "Maximum"), cells)
     if not site.uses(1):
         return [largest]
-    places = _cells(pad_plane(_flat_positions(x, storage_order), widths, -1), windows)
+    places = _cells(pad_spatial(_flat_positions(x, storage_order), widths, -1), windows)
     found = places[-1]
     for cell, place in zip(cells[-2::-1], places[-2::-1], strict=True):
         found = where((cell == largest) & (place >= 0), place, found)
@@ -153,12 +153,12 @@ def average_pool(
             " that runs over the end is divided by"
         )
     wide, widths = widened(x), _added(own, extra)
-    mean = _window_mean(pad_plane(wide, widths), windows)
+    mean = _window_mean(pad_spatial(wide, widths), windows)
     counted, ignored = (own, extra) if count_include_pad else ([(0, 0)] * len(own), widths)
     if (amounts := plain_pads(ignored)) is None or any(amounts):
         plane = [size(x, axis) + before + after for axis, (before, after) in enumerate(counted, 2)]
         mask = add_node("Fill", vector([1, 1, *plane]), np.ones((), wide.dtype))
-        mean = mean / _window_mean(pad_plane(mask, ignored), windows)
+        mean = mean / _window_mean(pad_spatial(mask, ignored), windows)
     return cast(mean, x.dtype)
 
 
@@ -179,27 +179,27 @@ def _lp_pool(
     strides: list[int] | None = None,
 ) -> Tensor:
     windows = Windows.of(kernel_shape, strides, dilations, pads, auto_pad)
-    whole = pad_plane(x, _added(windows.pads(x), overhang(windows, ceil_mode)))
+    whole = pad_spatial(x, _added(windows.pads(x), overhang(windows, ceil_mode)))
     return _norm(whole, p, lambda powers: _window_mean(powers, windows) * math.prod(kernel_shape))
 
 
-def _over_the_plane(op: str, x: Tensor) -> Tensor:
+def _over_spatial_axes(op: str, x: Tensor) -> Tensor:
     return add_node(op, x, list(range(2, rank_of(x))), keep_dims=True)
 
 
 @rule("GlobalAveragePool")
 def global_average_pool(x: Tensor) -> Tensor:
-    return _over_the_plane("Mean", x)
+    return _over_spatial_axes("Mean", x)
 
 
 @rule("GlobalMaxPool")
 def _global_max_pool(x: Tensor) -> Tensor:
-    return _over_the_plane("Max", x)
+    return _over_spatial_axes("Max", x)
 
 
 @rule("GlobalLpPool")
 def _global_lp_pool(x: Tensor, *, p: int) -> Tensor:
-    return _norm(x, p, functools.partial(_over_the_plane, "Sum"))
+    return _norm(x, p, functools.partial(_over_spatial_axes, "Sum"))
 
 
 @rule("MaxUnpool")

@@ -22,7 +22,7 @@ from flowexec.kernels.array.selecting import where
 from flowexec.kernels.math.magnitudes import clip
 
 _MOST_COUPLED = 256
-_LEAST_CHANCE = 1e-7
+_MIN_PROBABILITY = 1e-7
 
 
 def transformed(scores: Tensor, post_transform: str) -> Tensor:
@@ -151,14 +151,16 @@ def _vector_classifier(
     votes = add_node("DenseBincount", where(scores > 0, *pairs.T), classes, np.zeros(0, np.int64))
     labels = labelled(add_node("ArgMax", votes, 1), classlabels_ints, classlabels_strings)
     if prob_a:
-        chances = add_node("Sigmoid", -(scores * np.array(prob_a) + np.array(prob_b)))
-        scores = _coupled(clip(chances, _LEAST_CHANCE, 1 - _LEAST_CHANCE), pairs, classes)
+        probabilities = add_node("Sigmoid", -(scores * np.array(prob_a) + np.array(prob_b)))
+        scores = _coupled(
+            clip(probabilities, _MIN_PROBABILITY, 1 - _MIN_PROBABILITY), pairs, classes
+        )
     elif classes == 2:
         scores = concat([-scores, scores], 1)
     return [labels, transformed(cast(scores, "float32"), post_transform)]
 
 
-def _coupled(chances: Tensor, pairs: Any, classes: int) -> Tensor:
+def _coupled(probabilities: Tensor, pairs: Any, classes: int) -> Tensor:
     """Return each class's probability, given the probability that the first class of each pair
     wins.
 
@@ -167,7 +169,12 @@ def _coupled(chances: Tensor, pairs: Any, classes: int) -> Tensor:
     """
     places = np.full((classes, classes), 2 * len(pairs))
     places[tuple(pairs.T)], places[tuple(pairs.T[::-1])] = np.arange(2 * len(pairs)).reshape(2, -1)
-    wins = add_node("GatherV2", concat([chances, 1 - chances, 0 * chances[:, :1]], 1), places, 1)
+    wins = add_node(
+        "GatherV2",
+        concat([probabilities, 1 - probabilities, 0 * probabilities[:, :1]], 1),
+        places,
+        1,
+    )
     identity, losses = np.eye(classes), wins.swapaxes(1, 2)
     q = add_node("Sum", losses * losses, 2, keep_dims=True) * identity - wins * losses
 

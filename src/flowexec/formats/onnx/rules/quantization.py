@@ -25,7 +25,7 @@ from flowexec.formats.onnx.rules.operands import (
     widened,
 )
 from flowexec.formats.onnx.rules.table import rule
-from flowexec.formats.onnx.rules.windows import Windows, pad_plane
+from flowexec.formats.onnx.rules.windows import Windows, pad_spatial
 from flowexec.formats.onnx.weights import Weight, read_dtype, tensor_of
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
@@ -35,7 +35,7 @@ from flowexec.kernels.math.magnitudes import clip
 _NARROW_TYPES = "int2", "int4", "uint2", "uint4", "float4", "float6", "float8"
 
 
-def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def _broadcastable(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """Return a scale or a zero point in a shape that broadcasts against `x`."""
     if block_size:
         blocks = count_to(size(x, axis)) // block_size
@@ -71,8 +71,10 @@ def quantize(
     working = scale.dtype if is_float(scale.dtype) else np.dtype("float32")
     if precision:
         working = read_dtype(precision)
-    ratio = cast(x, working) / cast(_spread(scale, x, axis, block_size), working)
-    return _saturated(ratio, None if zero is None else _spread(zero, x, axis, block_size), dtype)
+    ratio = cast(x, working) / cast(_broadcastable(scale, x, axis, block_size), working)
+    return _saturated(
+        ratio, None if zero is None else _broadcastable(zero, x, axis, block_size), dtype
+    )
 
 
 def unpacked(x: Stored) -> Tensor:
@@ -101,8 +103,8 @@ def dequantize(
     levels, factor = unpacked(x), unpacked(scale)
     y = cast(levels, "float32")
     if zero is not None and not is_all_zero(offset := unpacked(zero)):
-        y = y - cast(_spread(offset, levels, axis, block_size), "float32")
-    y = y * cast(_spread(factor, levels, axis, block_size), "float32")
+        y = y - cast(_broadcastable(offset, levels, axis, block_size), "float32")
+    y = y * cast(_broadcastable(factor, levels, axis, block_size), "float32")
     return cast(y, read_dtype(output_dtype) if output_dtype else factor.dtype)
 
 
@@ -182,7 +184,7 @@ def _product_of_windows(
     count, *cells = sizes(filters)
     windows = Windows.of(cells[1:], strides, dilations, pads, auto_pad)
     zero = None if x_zero is None else scalar(x_zero)
-    x = pad_plane(x, windows.pads(x), zero)
+    x = pad_spatial(x, windows.pads(x), zero)
     if is_line := len(windows.kernel) == 1:
         x, windows = add_node("ExpandDims", x, 2), windows.as_plane()
     steps = {"ksizes": windows.kernel, "strides": windows.strides, "rates": windows.dilations}
@@ -201,7 +203,11 @@ def _convolved_in_floats(
     exact = "float32" if isinstance(terms, int) and terms * 255**2 <= 2**24 else "float64"
 
     def centred(y: Tensor, zero: Tensor | None) -> Tensor:
-        return cast(y, exact) if zero is None else cast(y, exact) - cast(_spread(zero, y, 0), exact)
+        return (
+            cast(y, exact)
+            if zero is None
+            else cast(y, exact) - cast(_broadcastable(zero, y, 0), exact)
+        )
 
     return cast(convolve(centred(x, x_zero), centred(filters, filters_zero), **attrs), "int32")
 
@@ -222,5 +228,5 @@ def _quantized_convolution(
     total = _integer_convolution(x, filters, x_zero, filters_zero, **attrs)
     if bias is not None:
         total = total + along(bias, 1, rank_of(total))
-    factor = scalar(x_scale) * _spread(filters_scale, total, 1) / scalar(scale)
+    factor = scalar(x_scale) * _broadcastable(filters_scale, total, 1) / scalar(scale)
     return _saturated(cast(total, "float32") * factor, scalar(zero), zero.dtype)

@@ -71,17 +71,43 @@ def _real(x: Tensor) -> Tensor:
     return widened(x) if is_float(x.dtype) else cast(x, "float64")
 
 
-_reduction("ReduceSum")(lambda x, reduce: reduce("Sum", x))
-_reduction("ReduceMean")(lambda x, reduce: reduce("Mean", x))
-_reduction("ReduceProd")(lambda x, reduce: reduce("Prod", x))
-_reduction("ReduceMax")(lambda x, reduce: reduce("Any" if x.dtype == bool else "Max", x))
-_reduction("ReduceMin")(lambda x, reduce: reduce("All" if x.dtype == bool else "Min", x))
-_reduction("ReduceL1")(lambda x, reduce: reduce("Sum", operators.absolute(x)))
-_reduction("ReduceSumSquare")(lambda x, reduce: reduce("Sum", add_node("Square", widened(x))))
+@_reduction("ReduceSum")
+def _sum(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("Sum", x)
+
+
+@_reduction("ReduceMean")
+def _mean(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("Mean", x)
+
+
+@_reduction("ReduceProd")
+def _product(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("Prod", x)
+
+
+@_reduction("ReduceMax")
+def _max(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("Any" if x.dtype == bool else "Max", x)
+
+
+@_reduction("ReduceMin")
+def _min(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("All" if x.dtype == bool else "Min", x)
+
+
+@_reduction("ReduceL1")
+def _l1_norm(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("Sum", operators.absolute(x))
+
+
+@_reduction("ReduceSumSquare")
+def _sum_of_squares(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("Sum", add_node("Square", widened(x)))
 
 
 @_reduction("ReduceL2")
-def _length(x: Tensor, reduce: Reduce) -> Tensor:
+def _l2_norm(x: Tensor, reduce: Reduce) -> Tensor:
     return add_node("Sqrt", reduce("Sum", add_node("Square", _real(x))))
 
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.types import dims as d
-from flowexec.formats.onnx.rules.fractions import as_integers
+from flowexec.formats.onnx.rules.float_sizes import as_integers
 from flowexec.formats.onnx.rules.operands import (
     Size,
     axis_of,
     cast,
+    constant_list,
     elements,
-    followed,
-    known_list,
+    inferred_elements,
     length_of,
     rank_of,
     size,
@@ -52,7 +52,7 @@ def _scaled(length: Size, scale: Any) -> Size:
 
 
 def _by_scales(x: Tensor, axes: list[int], scales: Tensor) -> list[_Resampling]:
-    if (values := known_list(scales)) is None:
+    if (values := constant_list(scales)) is None:
         factors: list[Any] = [scales[index] for index in range(len(axes))]
     else:
         factors = list(map(np.float32, values))
@@ -65,7 +65,7 @@ def _by_scales(x: Tensor, axes: list[int], scales: Tensor) -> list[_Resampling]:
 
 def _by_sizes(x: Tensor, axes: list[int], sizes: Tensor) -> list[_Resampling]:
     plan = []
-    for axis, length, dim in zip(axes, elements(sizes), followed(sizes), strict=True):
+    for axis, length, dim in zip(axes, elements(sizes), inferred_elements(sizes), strict=True):
         is_same = dim is not None and dim == x.shape[axis]
         plan.append(_Resampling(axis, length, 0, is_same))
     return plan

@@ -11,15 +11,15 @@ import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.formats.onnx.bodies import Body
-from flowexec.formats.onnx.rules.lists import ANY_SHAPE, Tensors
-from flowexec.formats.onnx.rules.loops import loop, tabulated
+from flowexec.formats.onnx.rules.lists import ANY_SHAPE, TensorSequence
+from flowexec.formats.onnx.rules.loops import loop, sequence_of
 from flowexec.formats.onnx.rules.operands import (
     Size,
     axis_of,
     cast,
-    either,
     elements,
     moved,
+    select,
     size,
     sliced,
 )
@@ -50,26 +50,26 @@ def _get_element(x: Any = None) -> list[Any]:
 
 
 @rule("SequenceEmpty")
-def _empty(*, dtype: int = 1) -> Tensors:
-    return Tensors(read_dtype(dtype), ())
+def _empty(*, dtype: int = 1) -> TensorSequence:
+    return TensorSequence(read_dtype(dtype), ())
 
 
 @rule("SequenceConstruct")
-def _construct(*items: Tensor) -> Tensors:
-    return Tensors(items[0].dtype, items)
+def _construct(*items: Tensor) -> TensorSequence:
+    return TensorSequence(items[0].dtype, items)
 
 
 @rule("SequenceLength")
-def _length(sequence: Tensors) -> Tensor:
+def _length(sequence: TensorSequence) -> Tensor:
     return cast(sequence.length(), "int64")
 
 
 @rule("SequenceAt")
-def _at(sequence: Tensors, position: Tensor) -> Tensor:
+def _at(sequence: TensorSequence, position: Tensor) -> Tensor:
     return sequence.at(elements(position)[0])
 
 
-def _place(sequence: Tensors, position: Size, spare: int) -> Size:
+def _place(sequence: TensorSequence, position: Size, spare: int) -> Size:
     """Return `position` counted from the start, and check that it is below the length plus
     `spare`.
     """
@@ -84,51 +84,53 @@ def _place(sequence: Tensors, position: Size, spare: int) -> Size:
 
 
 @rule("SequenceInsert")
-def _insert(sequence: Tensors, x: Tensor, position: Tensor | None = None) -> Tensors:
+def _insert(sequence: TensorSequence, x: Tensor, position: Tensor | None = None) -> TensorSequence:
     if isinstance(sequence.items, Tensor):
-        longer = Tensors(x.dtype, add_node("TensorListPushBack", sequence.items, x))
+        longer = TensorSequence(x.dtype, add_node("TensorListPushBack", sequence.items, x))
     else:
-        longer = Tensors(x.dtype, (*sequence.items, x))
+        longer = TensorSequence(x.dtype, (*sequence.items, x))
     if position is None:
         return longer
     place, last = _place(sequence, elements(position)[0], 1), sequence.length()
 
     def item(index: Size) -> Tensor:
-        old_index = either(index < place, index, index - 1)
-        return longer.at(either(index == place, last, old_index))
+        old_index = select(index < place, index, index - 1)
+        return longer.at(select(index == place, last, old_index))
 
-    return tabulated(last + 1, item, x.dtype)
+    return sequence_of(last + 1, item, x.dtype)
 
 
 @rule("SequenceErase")
-def _erase(sequence: Tensors, position: Tensor | None = None) -> Tensors:
+def _erase(sequence: TensorSequence, position: Tensor | None = None) -> TensorSequence:
     place = _place(sequence, -1 if position is None else elements(position)[0], 0)
-    return tabulated(
-        sequence.length() - 1, lambda i: sequence.at(either(i < place, i, i + 1)), sequence.dtype
+    return sequence_of(
+        sequence.length() - 1, lambda i: sequence.at(select(i < place, i, i + 1)), sequence.dtype
     )
 
 
 @rule("SplitToSequence")
-def _split(x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int) -> Tensors:
+def _split(x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int) -> TensorSequence:
     axis = axis_of(x, axis)
     if split is None and not keepdims:
-        return tabulated(size(x, axis), lambda i: x[(*[slice(None)] * axis, i)], x.dtype)
+        return sequence_of(size(x, axis), lambda i: x[(*[slice(None)] * axis, i)], x.dtype)
     if split is None or split.shape.rank == 0:
         (step,) = [1] if split is None else elements(split)
         count = (size(x, axis) + step - 1) // step
-        return tabulated(
+        return sequence_of(
             count, lambda i: sliced(x, {axis: slice(i * step, (i + 1) * step)}), x.dtype
         )
     if isinstance(count := size(split, 0), int) and 0 < count <= 64:
-        return Tensors(x.dtype, tuple(add_outputs("SplitV", x, split, axis, num_split=count)))
-    parts = Tensors(
+        return TensorSequence(
+            x.dtype, tuple(add_outputs("SplitV", x, split, axis, num_split=count))
+        )
+    parts = TensorSequence(
         x.dtype, add_node("TensorListSplit", moved(x, axis, 0), ANY_SHAPE, cast(split, "int64"))
     )
-    return tabulated(count, lambda i: moved(parts.at(i), 0, axis), x.dtype) if axis else parts
+    return sequence_of(count, lambda i: moved(parts.at(i), 0, axis), x.dtype) if axis else parts
 
 
 @rule("ConcatFromSequence")
-def _join(sequence: Tensors, *, axis: int, new_axis: int) -> Tensor:
+def _join(sequence: TensorSequence, *, axis: int, new_axis: int) -> Tensor:
     if not isinstance(sequence.items, Tensor):
         return stack(sequence.items, axis) if new_axis else concat(sequence.items, axis)
     if new_axis:
@@ -136,20 +138,20 @@ def _join(sequence: Tensors, *, axis: int, new_axis: int) -> Tensor:
         return moved(whole, 0, axis)
     if axis:
         given = sequence
-        sequence = tabulated(given.length(), lambda i: moved(given.at(i), axis, 0), given.dtype)
+        sequence = sequence_of(given.length(), lambda i: moved(given.at(i), axis, 0), given.dtype)
     operands = sequence.handle(), ANY_SHAPE, np.zeros(0, np.int64)
     return moved(add_node("TensorListConcatV2", *operands, element_dtype=sequence.dtype), 0, axis)
 
 
 @rule("SequenceMap")
-def _map(first: Tensors, *others: Any, body: Body, site: Site) -> list[Tensors]:
+def _map(first: TensorSequence, *others: Any, body: Body, site: Site) -> list[TensorSequence]:
     def results(index: Size) -> list[Tensor]:
         return site.build(
-            body, [x.at(index) if isinstance(x, Tensors) else x for x in (first, *others)]
+            body, [x.at(index) if isinstance(x, TensorSequence) else x for x in (first, *others)]
         )
 
     if isinstance(count := first.length(), int) and count:
         rows = list(map(results, range(count)))
-        return [Tensors(column[0].dtype, column) for column in zip(*rows, strict=True)]
+        return [TensorSequence(column[0].dtype, column) for column in zip(*rows, strict=True)]
     _, collected = loop(site.name, lambda index, _: (None, [], results(index)), [], count)
-    return [Tensors(x.dtype, x.handle) for x in collected]
+    return [TensorSequence(x.dtype, x.handle) for x in collected]

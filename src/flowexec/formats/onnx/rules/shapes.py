@@ -16,10 +16,10 @@ from flowexec.formats.onnx.rules.operands import (
     Ints,
     Size,
     cast,
+    constant_list,
     count_to,
     elements,
-    followed,
-    known_list,
+    inferred_elements,
     larger,
     length_of,
     product,
@@ -54,7 +54,7 @@ def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     if not isinstance(target.shape.size, int):
         copied = target if allowzero else where(target == 0, _own_sizes(x, target), target)
         return add_node("Reshape", x, copied)
-    dims = followed(target)
+    dims = inferred_elements(target)
     changes = {
         axis: change
         for axis, dim in enumerate(dims)
@@ -64,7 +64,7 @@ def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     if changes or (target.node.op != "Const" and all(isinstance(dim, int) for dim in dims)):
         target = vector([changes.get(axis, n) for axis, n in enumerate(elements(target))])
     y = add_node("Reshape", x, target)
-    return _with_size_spelt_out(y, dims.index(-1)) if -1 in dims else y
+    return _with_explicit_size(y, dims.index(-1)) if -1 in dims else y
 
 
 def _own_sizes(x: Tensor, target: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ def _plain_size(x: Tensor, target: Tensor, axis: int, dim: Dim, allowzero: int) 
     return where(target[axis] == 0, _own_sizes(x, target)[axis], target[axis])
 
 
-def _with_size_spelt_out(y: Tensor, axis: int) -> Tensor:
+def _with_explicit_size(y: Tensor, axis: int) -> Tensor:
     """Rebuild the Reshape `y` with an explicit size for its -1, if inference did not find that
     size.
 
@@ -149,7 +149,7 @@ def per_axis(values: Tensor, axes: Tensor, rank: int, default: int) -> Tensor:
 def _squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
     if axes is None or length_of(axes) == 0:
         return add_node("Squeeze", x)
-    if (given := known_list(axes)) is not None:
+    if (given := constant_list(axes)) is not None:
         return add_node("Squeeze", x, squeeze_dims=given)
     kept = add_node("Where", ~_marked(vector(axes), rank_of(x)))
     kept = reshaped(kept, [rank_of(x) - length_of(axes)])
@@ -158,7 +158,7 @@ def _squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
 
 @rule("Unsqueeze")
 def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
-    if (given := known_list(axes)) is None:
+    if (given := constant_list(axes)) is None:
         is_new = _marked(vector(axes), rank_of(x) + length_of(axes))
         places = add_node("Cumsum", cast(~is_new, "int64"), 0, exclusive=True)
         own = add_node("GatherV2", concat([shape_of(x), [1]]), places, 0)

@@ -14,9 +14,9 @@ from flowexec.formats.onnx.rules.operands import (
     Size,
     axis_of,
     cast,
+    constant_list,
     count_to,
     elements,
-    known_list,
     moved,
     rank_of,
     scalar,
@@ -79,7 +79,7 @@ def _dft(
     def along_axis(axis: int) -> Tensor:
         return moved(_transformed(moved(x, axis, -2), count, inverse, onesided), -2, axis)
 
-    if (given := known_list(axis)) is not None:
+    if (given := constant_list(axis)) is not None:
         return along_axis(axis_of(x, given[0]))
     return choose(scalar(axis) % rank_of(x), rank_of(x) - 1, along_axis)
 

@@ -11,17 +11,17 @@ from flowexec.formats.onnx.rules.operands import (
     Ints,
     Size,
     axis_of,
-    either,
+    constant_list,
     elements,
-    followed,
+    inferred_elements,
     is_all_zero,
-    known_list,
     larger,
     length_of,
     never_negative,
     rank_of,
     reshaped,
     scalar,
+    select,
     shape_of,
     size,
     sliced,
@@ -45,7 +45,7 @@ def _slice(
     count = length_of(starts if axes is None else axes)
     starts, ends = _of_length(starts, count), _of_length(ends, count)
     steps = [1] * count if steps is None else steps
-    if (listed := range(count) if axes is None else known_list(axes)) is None:
+    if (listed := range(count) if axes is None else constant_list(axes)) is None:
         assert isinstance(axes, Tensor)
         start, end, step = (
             per_axis(vector(values), axes, rank_of(x), default)
@@ -53,7 +53,7 @@ def _slice(
         )
         return add_node("StridedSlice", x, larger(start, -shape_of(x)), _end(end, step), step)
     stops = elements(ends)
-    if known_list(steps) == [1] * count:
+    if constant_list(steps) == [1] * count:
         for index, amount in _cropped_amounts(ends).items():
             stops[index] = larger(size(x, listed[index]) - scalar(amount), 0)
     bounds_by_axis = zip(listed, elements(starts), stops, elements(steps), strict=True)
@@ -79,9 +79,9 @@ def _python_slice(x: Tensor, axis: int, start: Size, end: Size, step: Size) -> s
     that element, and ONNX Runtime takes an end of the largest int32 or int64 to mean "all the way".
     """
     if isinstance(step, Tensor) or step < 0:
-        if not (never_negative(start) or followed(start) == [-1]):
+        if not (never_negative(start) or inferred_elements(start) == [-1]):
             start = larger(start, -size(x, axis))
-        if followed(end)[0] in (None, *_LARGEST):
+        if inferred_elements(end)[0] in (None, *_LARGEST):
             end = _end(end, step)
     return slice(_bound(start, x.shape[axis]), _bound(end, x.shape[axis]), step)
 
@@ -89,7 +89,7 @@ def _python_slice(x: Tensor, axis: int, start: Size, end: Size, step: Size) -> s
 def _end(end: Size, step: Size) -> Size:
     """Return `end`, or the lowest bound if `end` means "all the way" for a negative step."""
     is_largest = (end == _LARGEST[0]) | (end == _LARGEST[1])
-    return either(is_largest & (step < 0), -_LAST, end)
+    return select(is_largest & (step < 0), -_LAST, end)
 
 
 def _bound(position: Size, length: Dim) -> Size:
@@ -128,7 +128,7 @@ def _cropped_amount(end: Tensor) -> Tensor | None:
     except _NoMatch:
         return None
     is_match = negated is is_none and compared is amount and is_all_zero(zero)
-    is_endless = followed(largest)[0] in _LARGEST
+    is_endless = inferred_elements(largest)[0] in _LARGEST
     return amount if is_match and is_endless and never_negative(amount) else None
 
 

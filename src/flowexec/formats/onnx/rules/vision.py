@@ -14,7 +14,7 @@ import numpy as np
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.types.dtypes import is_float
 from flowexec.formats.onnx.rules.control import scan
-from flowexec.formats.onnx.rules.loops import tabulated
+from flowexec.formats.onnx.rules.loops import sequence_of
 from flowexec.formats.onnx.rules.operands import (
     Size,
     along,
@@ -31,7 +31,7 @@ from flowexec.formats.onnx.rules.operands import (
     widened,
 )
 from flowexec.formats.onnx.rules.table import Site, rule
-from flowexec.formats.onnx.rules.windows import Windows, pad_plane
+from flowexec.formats.onnx.rules.windows import Windows, pad_spatial
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.joining import concat, stack
@@ -197,7 +197,7 @@ def _columns_to_image(
         "UnsortedSegmentSum", rows, reshaped(index, [-1]), cast(product(whole), "int64")
     )
     image = reshaped(add_node("Transpose", total, [1, 2, 0]), [batch, channels, *whole])
-    return pad_plane(image, [(-before, -after) for before, after in windows.explicit])
+    return pad_spatial(image, [(-before, -after) for before, after in windows.explicit])
 
 
 @rule("RoiAlign")
@@ -281,7 +281,7 @@ def _suppress(
         )
         return stack([0 * kept + image, 0 * kept + kind, kept], 1)
 
-    rows = tabulated(cast(size(scores, 0) * classes, "int64"), chosen, np.dtype("int64"))
+    rows = sequence_of(cast(size(scores, 0) * classes, "int64"), chosen, np.dtype("int64"))
     return add_node(
         "TensorListConcatV2", rows.handle(), [-1, 3], np.zeros(0, np.int64), element_dtype="int64"
     )

@@ -87,7 +87,7 @@ class Windows:
         return "NCHW" if len(self.kernel) == 2 else "NCDHW"
 
 
-def pad_plane(x: Tensor, pads: Pads, value: Any = None) -> Tensor:
+def pad_spatial(x: Tensor, pads: Pads, value: Any = None) -> Tensor:
     return padded(x, [(0, 0), (0, 0), *pads], value)
 
 

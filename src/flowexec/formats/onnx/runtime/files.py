@@ -96,7 +96,7 @@ def _external_data(folder: Path, location: str) -> bytes:
     try:
         return read_file(folder / location)
     except OpError as error:
-        cure = "; put it beside the model" * isinstance(error, NotFoundError)
+        hint = "; put it beside the model" * isinstance(error, NotFoundError)
         raise type(error)(
-            f"its weights are in {location!r}, which cannot be read: {error}{cure}"
+            f"its weights are in {location!r}, which cannot be read: {error}{hint}"
         ) from None

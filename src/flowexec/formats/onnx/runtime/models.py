@@ -181,8 +181,8 @@ def _dtype_name(role: str, argument: Any) -> str:
     if match and (name := canonical_name(match[1])) and name != "bfloat16":
         return name
     if match:
-        cure = "that dtype is not supported; export the model with a Cast there"
+        hint = "that dtype is not supported; export the model with a Cast there"
     else:
-        cure = "only tensors are supported; export the model without it"
-        cure += " (in skl2onnx, with the option zipmap=False)" * ("map(" in argument.type)
-    raise UnimplementedError(f"its {role} {argument.name!r} is a {argument.type}, and {cure}")
+        hint = "only tensors are supported; export the model without it"
+        hint += " (in skl2onnx, with the option zipmap=False)" * ("map(" in argument.type)
+    raise UnimplementedError(f"its {role} {argument.name!r} is a {argument.type}, and {hint}")

@@ -175,24 +175,24 @@ class _Evidence:
         if isinstance(proven, int) or proven in self._names:
             return proven
         found = [(given, size) for given, size in tried if isinstance(size, int)]
-        is_telling = any(set(given.values()) != {1} for given, _ in found)
+        is_informative = any(set(given.values()) != {1} for given, _ in found)
         if isinstance(claim, str) and claim not in self._names:
-            witness = proven or (tuple(size for _, size in tried) if is_telling else object())
-            return self._new_dimension(claim, witness)
+            evidence = proven or (tuple(size for _, size in tried) if is_informative else object())
+            return self._new_dimension(claim, evidence)
         agrees = all(size == given.get(claim, claim) for given, size in found)
-        return claim if is_telling and agrees else None
+        return claim if is_informative and agrees else None
 
-    def _new_dimension(self, text: str, witness: object) -> _New:
-        """Return the dimension for the claimed name `text`. Axes share it only if their `witness`
+    def _new_dimension(self, text: str, evidence: object) -> _New:
+        """Return the dimension for the claimed name `text`. Axes share it only if their `evidence`
         is equal.
         """
-        if (text, witness) not in self._new:
+        if (text, evidence) not in self._new:
             name = stem = re.sub(r"\W+", "_", text).strip("_") or "size"
             count = 1
             while _New(name) in self._new.values():
                 name = f"{stem}_{(count := count + 1)}"
-            self._new[text, witness] = _New(name)
-        return self._new[text, witness]
+            self._new[text, evidence] = _New(name)
+        return self._new[text, evidence]
 
     def _infer(self, given: Mapping[Size, Size]) -> _Trial:
         """Infer the outputs' shapes, with the `given` size for each name in the inputs' shapes."""

@@ -16,7 +16,7 @@ import numpy as np
 
 from flowexec.core.types.dtypes import Array
 from flowexec.core.types.facts import MAX_FOLLOWED
-from flowexec.formats.onnx.rules.operands import cast, known, never_negative
+from flowexec.formats.onnx.rules.operands import cast, constant_value, never_negative
 from flowexec.graph.building import add_node, graph_for
 from flowexec.graph.tensor import Tensor
 
@@ -60,7 +60,7 @@ def as_integers(x: Tensor, truncate: bool = False) -> Tensor | None:
     The values must be whole, unless `truncate` is set, which rounds them toward zero as a cast
     does.
     """
-    if (value := known(x)) is not None:
+    if (value := constant_value(x)) is not None:
         fits = value.size <= MAX_FOLLOWED and (np.abs(value.astype(np.float64)) < 2.0**62).all()
         if fits and (truncate or (value % 1 == 0).all()):
             return cast(value.astype(np.int64), "int64")
@@ -101,14 +101,14 @@ def _ratio(x: Tensor, seen: list[Tensor]) -> _Ratio:
         return _Ratio(cast(x, "int64"), 1)
     if x.dtype not in (np.float32, np.float64):
         raise _NotSizes
-    if (value := known(x)) is not None:
+    if (value := constant_value(x)) is not None:
         return _constant(value)
     if node.op == "Cast":
         return _ratio(node.inputs[0], seen)
     if node.op in ("Floor", "Ceil"):
         top, bottom = _ratio(node.inputs[0], seen)
         return _Ratio((top + bottom - 1 if node.op == "Ceil" else top) // bottom, 1)
-    if node.op == "RealDiv" and (divisor := known(node.inputs[1])) is not None:
+    if node.op == "RealDiv" and (divisor := constant_value(node.inputs[1])) is not None:
         return _product(_exact(node.inputs[0], seen), _constant(divisor, power=-1))
     if node.op == "Mul":
         if x.dtype == np.float32 and any(map(_has_many_digits, node.inputs)):
@@ -130,7 +130,7 @@ def _has_many_digits(factor: Tensor) -> bool:
     """Return whether `factor` is a constant, such as 441, whose product with a size float32 may
     round.
     """
-    if (value := known(factor)) is None:
+    if (value := constant_value(factor)) is None:
         return False
     return bool((np.frexp(value)[0] * 2**_FACTOR_BITS % 1).any())
 

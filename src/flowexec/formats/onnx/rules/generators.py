@@ -8,7 +8,7 @@ import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.types.dtypes import is_float
-from flowexec.formats.onnx.rules.fractions import all_as_integers
+from flowexec.formats.onnx.rules.float_sizes import all_as_integers
 from flowexec.formats.onnx.rules.operands import (
     cast,
     count_to,
