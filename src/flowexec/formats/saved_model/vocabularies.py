@@ -14,7 +14,7 @@ from flowexec.core.types.arrays import QUIET
 from flowexec.core.types.dtypes import Array, DType
 
 _LINE_NUMBER, _WHOLE_LINE = -1, -2
-_INTEGER = re.compile(rb"\s*-?[0-9]+\s*")
+_INTEGER = re.compile(rb"\s*[-+]?[0-9]+\s*")
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,14 @@ class Vocabulary:
             return int(text) + self.offset * (dtype == np.int32)
 
         if dtype.kind == "f":
-            return lambda text: QUIET.copy().run(dtype.type, float(text))
+            return lambda text: QUIET.copy().run(dtype.type, _parse_float(text))
         if dtype.kind not in "iO":
             raise UnimplementedError(f"a vocabulary cannot hold {dtype}")
         return bytes if dtype.hasobject else integer
+
+
+def _parse_float(text: bytes) -> float:
+    """Parse a float as TensorFlow does, which unlike Python takes hexadecimal but no underscore."""
+    if b"_" in text:
+        raise ValueError(text)
+    return float.fromhex(text.decode()) if b"0x" in text.lower() else float(text)

@@ -14,8 +14,10 @@ from flowexec.core.types import dims as d
 from flowexec.core.types.dtypes import DType, is_float
 from flowexec.formats.onnx.rules.float_sizes import all_as_integers, as_integers
 from flowexec.formats.onnx.rules.operands import (
+    as_float,
     cast,
     constant_list,
+    constant_value,
     inferred_elements,
     is_all_zero,
     widened,
@@ -155,6 +157,9 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
     if exponent == [3]:
         wide = widened(x)
         return cast(wide * wide * wide, x.dtype)
+    if not is_float(x.dtype) and y.dtype.kind == "i":
+        base, power = (x, y) if x.dtype == y.dtype else (cast(x, "int64"), cast(y, "int64"))
+        return cast(_integer_power(base, power), x.dtype)
     if x.dtype == y.dtype:
         return add_node("Pow", x, y)
     if is_float(x.dtype):
@@ -162,6 +167,15 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
     else:
         shared = np.dtype("float64" if is_float(y.dtype) else "int64")
     return cast(add_node("Pow", cast(x, shared), cast(y, shared)), x.dtype)
+
+
+def _integer_power(x: Tensor, y: Tensor) -> Tensor:
+    """Return `x ** y`. flowexec's Pow refuses a negative power, which ONNX Runtime truncates."""
+    if (value := constant_value(y)) is not None and not (value < 0).any():
+        return add_node("Pow", x, y)
+    # Only 1 and -1 have negative powers that do not truncate to 0, and for them the parity decides.
+    power = add_node("Pow", x, where(y < 0, y % 2, y))
+    return where((y >= 0) | (x == 1) | (x == -1), power, 0)
 
 
 @rule("BitShift")
@@ -256,6 +270,14 @@ def _hard_swish(x: Tensor) -> Tensor:
 @rule("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
     return where(x > alpha, x, 0)
+
+
+@rule("Shrink")
+def _shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
+    """Build Shrink. ONNX's own function casts the attributes to integers for an integer `x`."""
+    wide = as_float(x)
+    moved = cast(where(wide < -lambd, wide + bias, wide - bias), x.dtype) if bias else x
+    return where((wide < -lambd) | (wide > lambd), moved, 0)
 
 
 @rule("Gelu")

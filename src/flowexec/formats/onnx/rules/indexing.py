@@ -126,10 +126,15 @@ def _scatter_elements(
 
 
 _SCATTERS = {"none": "Update", "add": "Add", "max": "Max", "min": "Min"}
+# A sum or maximum of bools is their "or", and a product or minimum is their "and".
+_BOOL_REDUCTIONS = {"add": "max", "max": "max", "mul": "min", "min": "min"}
 
 
 def _scattered(x: Tensor, points: Tensor, updates: Tensor, reduction: str) -> Tensor:
     """Return `x` with `updates` written at `points`, or combined with it by `reduction`."""
+    if x.dtype == bool and reduction in _BOOL_REDUCTIONS:
+        x, updates = cast(x, "uint8"), cast(updates, "uint8")
+        return _scattered(x, points, updates, _BOOL_REDUCTIONS[reduction]) != 0
     if reduction in _SCATTERS:
         return add_node(f"TensorScatter{_SCATTERS[reduction]}", x, points, updates)
     if reduction == "mean":
@@ -178,7 +183,7 @@ def _compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tenso
 
 @rule("NonZero")
 def _non_zero(x: Tensor) -> Tensor:
-    return add_node("Transpose", add_node("Where", x), [1, 0])
+    return add_node("Transpose", add_node("Where", x != "" if x.dtype.hasobject else x), [1, 0])
 
 
 @rule("Unique")

@@ -102,6 +102,14 @@ def _batch_norm(
     return cast((wide - mean) * factor + bias, x.dtype)
 
 
+@rule("MeanVarianceNormalization")
+def _mean_variance_norm(x: Tensor, *, axes: list[int], epsilon: float = 1e-9) -> Tensor:
+    """Build the op for any float dtype. Before opset 29, ONNX's own function takes only float32."""
+    wide, axes = widened(x), axes or list(range(rank_of(x)))
+    centred = wide - _mean(wide, axes)
+    return cast(centred / (add_node("Sqrt", _mean(centred * centred, axes)) + epsilon), x.dtype)
+
+
 @rule("LpNormalization")
 def _lp_norm(x: Tensor, *, axis: int, p: int) -> Tensor:
     if p not in (1, 2):

@@ -229,6 +229,13 @@ def widened(x: Tensor) -> Tensor:
     return cast(x, "float32") if is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
+def as_float(x: Tensor) -> Tensor:
+    """Return `x` in a float dtype of 32 bits or more that holds it exactly, as far as one can."""
+    if is_float(x.dtype):
+        return widened(x)
+    return cast(x, "float32" if x.dtype.itemsize < 4 else "float64")
+
+
 def arranged(x: Stored, layout: Hashable, arrange: Callable[[Any], Any]) -> Tensor:
     """Return `arrange(x)`, where `arrange` works on both arrays and tensors.
 

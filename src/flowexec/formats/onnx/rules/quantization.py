@@ -147,9 +147,13 @@ def _quantized_product(
     scale: Tensor,
     zero: Tensor,
 ) -> Tensor:
+    # A vector is a matrix until the end, so that the scales broadcast along the right axes.
+    left, right = a[None] if a.shape.rank == 1 else a, b[:, None] if b.shape.rank == 1 else b
     factor = _by_row(widened(a_scale)) * widened(b_scale) / widened(scale)
-    total = cast(integer_product(a, b, a_zero, b_zero), "float32")
-    return _saturated(total * factor, zero, zero.dtype)
+    total = cast(integer_product(left, right, a_zero, b_zero), "float32")
+    y = _saturated(total * factor, zero, zero.dtype)
+    dropped = [axis for axis, x in ((-2, a), (-1, b)) if x.shape.rank == 1]
+    return add_node("Squeeze", y, squeeze_dims=dropped) if dropped else y
 
 
 @rule("ConvInteger", stored=[1], ignore="kernel_shape", passed_on=CONVOLUTION_ATTRS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ from flowexec.formats.onnx.rules.operands import (
     vector,
     widened,
 )
+from flowexec.formats.onnx.rules.padding import padded
 from flowexec.formats.onnx.rules.shapes import flatten
 from flowexec.formats.onnx.rules.table import Site, rule
 from flowexec.graph import operators
@@ -164,7 +166,9 @@ def _top_k(x: Tensor, k: Any, *, axis: int, largest: int = 1) -> list[Tensor]:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    first = add_node("ExpandDims", add_node("ArgMax", x, axis), axis)
+    # ArgMax refuses an empty axis. It picks the first maximum, so never this cell among others.
+    widths = [(0, int(other == axis_of(x, axis))) for other in range(rank_of(x))]
+    first = add_node("ExpandDims", add_node("ArgMax", padded(x, widths, -math.inf), axis), axis)
     return cast(first == along(count_to(size(x, axis)), axis, rank_of(x)), x.dtype)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from flowexec.core.types import dims as d
 from flowexec.formats.onnx.rules.float_sizes import as_integers
 from flowexec.formats.onnx.rules.operands import (
     Size,
+    as_float,
     axis_of,
     cast,
     constant_list,
@@ -127,7 +129,7 @@ def _resize(
         "outside": extrapolation_value,
     }
     # Integers are rounded once, at the end.
-    y = x if mode == "nearest" or x.dtype.kind == "f" else cast(x, "float32")
+    y = x if mode == "nearest" or x.dtype.kind == "f" else as_float(x)
     is_cropped = coordinate_transformation_mode == "tf_crop_and_resize"
     for index, (axis, length, scale, is_same) in enumerate(plan):
         region: Any = [0, 1]
@@ -138,7 +140,10 @@ def _resize(
     if x.dtype.kind in "iu" and y.dtype != x.dtype:
         # ONNX Runtime rounds to the nearest integer with antialiasing, and otherwise toward zero.
         y = add_node("Round", y) if antialias else y
-        y = add_node("ClipByValue", y, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        limits = np.iinfo(x.dtype)
+        # The largest 64-bit integers would round up as floats, and then overflow in the cast.
+        highest = limits.max if limits.bits < 64 else math.nextafter(limits.max, 0)
+        y = add_node("ClipByValue", y, limits.min, highest)
     return cast(y, x.dtype)
 
 

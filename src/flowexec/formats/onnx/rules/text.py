@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
-from flowexec.core.types.dtypes import DType, is_float
+from flowexec.core.types.dtypes import Array, DType
 from flowexec.formats.onnx.rules.operands import cast, larger, rank_of, shape_of, size
 from flowexec.formats.onnx.rules.padding import padded
 from flowexec.formats.onnx.rules.table import rule
@@ -33,7 +33,7 @@ def cast_string(x: Tensor, dtype: DType) -> Tensor:
         if x.dtype.kind not in "iu":
             raise UnimplementedError(f"runtimes disagree on how to write {x.dtype} as a string")
         return _as_text("fx.AsString", x)
-    wide = "float64" if is_float(dtype) else "uint64" if dtype.kind == "u" else "int64"
+    wide = {"i": "int64", "u": "uint64"}.get(dtype.kind, "float64")
     return cast(add_node("fx.StringToNumber", x, out_type=wide), dtype)
 
 
@@ -136,8 +136,19 @@ def _count_grams(
     )
     y = add_node("Minimum", counts, 1) if mode == "IDF" else counts
     if weights and mode != "TF":
-        y = y * np.asarray(weights, np.float32)
+        y = y * _weights_by_column(weights, ngram_indexes)
     return y[0] if rank_of(x) == 1 else y
+
+
+def _weights_by_column(weights: Sequence[float], columns: list[int]) -> Array:
+    """Return the weight of each output column, given the weight and the column of each n-gram."""
+    if len(weights) != len(columns):
+        raise InvalidArgumentError(f"it has {len(weights)} weights for {len(columns)} n-grams")
+    if len(set(zip(columns, weights, strict=True))) > len(set(columns)):
+        raise UnimplementedError("n-grams that share a column must have the same weight")
+    by_column = np.zeros(max(columns) + 1, np.float32)
+    by_column[columns] = weights
+    return by_column
 
 
 def _columns(

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.types.dtypes import is_float
 from flowexec.formats.onnx.rules.control import scan
 from flowexec.formats.onnx.rules.loops import sequence_of
 from flowexec.formats.onnx.rules.operands import (
     Size,
     along,
+    as_float,
     cast,
     count_to,
     elements,
@@ -102,7 +102,7 @@ def _grid_sample(
         raise InvalidArgumentError(
             "it samples one to three axes, with zeros, a border or a reflection"
         )
-    wide = widened(x) if is_float(x.dtype) else cast(x, "float32")
+    wide = as_float(x)
     grid, margin, taps = cast(grid, wide.dtype), 0 if align_corners else 0.5, []
     for axis in range(2, rank_of(x)):
         last = cast(size(x, axis) - 1, wide.dtype)
