@@ -1,4 +1,4 @@
-"""Reading the keys and the values of a table from a text file, by TensorFlow's rules."""
+"""Read the keys and the values of a table from a text file, by TensorFlow's rules."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from flowexec.core.types.arrays import QUIET
 from flowexec.core.types.dtypes import Array, DType
 
 _LINE_NUMBER, _WHOLE_LINE = -1, -2
-_INTEGER = re.compile(rb"\s*-?[0-9]+\s*")
+_INTEGER = re.compile(rb"\s*[-+]?[0-9]+\s*")
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, name: str, content: bytes, size: int, delimiter: bytes, offset: int) -> Vocabulary:
-        """Take the first `size` lines, or all of them if that is -1."""
+        """Return the first `size` lines of a file, or all of them if `size` is -1."""
         lines = [line.removesuffix(b"\r") for line in content.split(b"\n")]
         if not lines[-1]:
             lines.pop()
@@ -46,6 +46,9 @@ class Vocabulary:
         return cls(name, lines, delimiter[:1] or b"\t", offset)
 
     def column(self, index: int, dtype: DType) -> Array:
+        """Return one column as an array. An `index` of -1 gives line numbers, and -2 gives whole
+        lines.
+        """
         if index == _LINE_NUMBER:
             if dtype.kind != "i":
                 raise InvalidArgumentError(f"the line numbers of {self.name!r} cannot be {dtype}")
@@ -70,7 +73,14 @@ class Vocabulary:
             return int(text) + self.offset * (dtype == np.int32)
 
         if dtype.kind == "f":
-            return lambda text: QUIET.copy().run(dtype.type, float(text))
+            return lambda text: QUIET.copy().run(dtype.type, _parse_float(text))
         if dtype.kind not in "iO":
             raise UnimplementedError(f"a vocabulary cannot hold {dtype}")
         return bytes if dtype.hasobject else integer
+
+
+def _parse_float(text: bytes) -> float:
+    """Parse a float as TensorFlow does, which unlike Python takes hexadecimal but no underscore."""
+    if b"_" in text:
+        raise ValueError(text)
+    return float.fromhex(text.decode()) if b"0x" in text.lower() else float(text)

@@ -1,4 +1,4 @@
-"""Rules for convolutions. Images keep their channels first, and filters get theirs last."""
+"""These rules build convolutions. Images keep their channels first, and filters get theirs last."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ from flowexec.formats.onnx.rules.operands import (
 )
 from flowexec.formats.onnx.rules.padding import padded
 from flowexec.formats.onnx.rules.table import Site, rule
-from flowexec.formats.onnx.rules.windows import Pads, Windows, pad_plane, plain_pads
+from flowexec.formats.onnx.rules.windows import Pads, Windows, pad_spatial, plain_pads
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
 
 CONVOLUTION_ATTRS = "auto_pad dilations group pads strides"
 
 
-def _plane(filters: Stored) -> list[int]:
+def _spatial_axes(filters: Stored) -> list[int]:
     """Return the spatial axes of a filter."""
     if rank_of(filters) not in (3, 4, 5):
         raise UnimplementedError("only convolutions of one to three dimensions are supported")
@@ -36,8 +36,12 @@ def _plane(filters: Stored) -> list[int]:
 
 
 def in_layout(filters: Stored, last: tuple[int, int]) -> Tensor:
-    """Return a filter with its spatial axes first, and of those at least two."""
-    order = [*_plane(filters), *last]
+    """Return a filter with its spatial axes first, followed by the channel axes in the order
+    `last`.
+
+    A filter with one spatial axis gains another of size 1 before it.
+    """
+    order = [*_spatial_axes(filters), *last]
     if rank_of(filters) == 3:
         return arranged(filters, last, lambda w: w.transpose(order)[None])
     return arranged(filters, last, lambda w: w.transpose(order))
@@ -56,7 +60,7 @@ def _conv(
     x: Tensor, filters: Stored, bias: Tensor | None = None, *, site: Site, **attrs: Any
 ) -> Tensor:
     y = convolve(x, filters, bias, **attrs)
-    if not attrs["auto_pad"].startswith("SAME"):  # That lets an empty input have no window.
+    if not attrs["auto_pad"].startswith("SAME"):  # SAME padding lets an empty input have no window.
         site.window_counts.update(count for count in y.shape[2:] if isinstance(count, Symbolic))
     return y
 
@@ -72,14 +76,17 @@ def convolve(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    windows = Windows.of(sizes(filters, _plane(filters)), strides, dilations, pads, auto_pad)
+    """Build a convolution of one to three dimensions, given the inputs and attributes of ONNX's
+    Conv.
+    """
+    windows = Windows.of(sizes(filters, _spatial_axes(filters)), strides, dilations, pads, auto_pad)
     count, per_group = filters.shape[0], filters.shape[1]
     if isinstance(per_group, int) and x.shape[1] != per_group * group:
         if provably_differ(x.shape[1], per_group * group):
             raise InvalidArgumentError(
                 f"the input has {x.shape[1]} channels, but {group} groups of {per_group} are needed"
             )
-        # The op would take any multiple of the channels for more groups.
+        # Conv2D infers the number of groups, so it would accept any multiple of the channels.
         x = add_node(
             "EnsureShape", x, shape=[None, per_group * group, *[None] * len(windows.kernel)]
         )
@@ -92,7 +99,7 @@ def convolve(
     if auto_pad != "SAME_UPPER":
         amounts = plain_pads(widths := windows.pads(x))
         if op == "Conv3D" or amounts is None:
-            x = pad_plane(x, widths)
+            x = pad_spatial(x, widths)
         elif any(amounts):
             attrs = {"padding": "EXPLICIT", "explicit_paddings": amounts}
     kernel = in_layout(filters, (0, 1) if op == "DepthwiseConv2dNative" else (1, 0))
@@ -115,9 +122,13 @@ def _convolve_transposed(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    plane = _plane(filters)
+    plane = _spatial_axes(filters)
     windows = Windows.of(sizes(filters, plane), strides, dilations, pads, auto_pad)
-    y = _spread(x, filters, windows) if group == 1 else _spread_groups(x, filters, windows, group)
+    y = (
+        _full_transposed(x, filters, windows)
+        if group == 1
+        else _full_transposed_in_groups(x, filters, windows, group)
+    )
     widths = []
     for index, extra in enumerate(output_padding or [0] * len(plane)):
         before, after = windows.explicit[index]
@@ -130,11 +141,11 @@ def _convolve_transposed(
                 larger(windows.extents[index] + extra - windows.strides[index], 0)
             )
         widths.append((-before, extra - after))
-    return _with_bias(pad_plane(y, widths), bias)
+    return _with_bias(pad_spatial(y, widths), bias)
 
 
-def _spread(x: Tensor, filters: Stored, windows: Windows) -> Tensor:
-    """Return all that the windows cover, with nothing cropped."""
+def _full_transposed(x: Tensor, filters: Stored, windows: Windows) -> Tensor:
+    """Return the full transposed convolution, before any padding is cropped."""
     if is_line := len(windows.kernel) == 1:
         x, windows = add_node("ExpandDims", x, 2), windows.as_plane()
     steps = enumerate(zip(windows.strides, windows.extents, strict=True), 2)
@@ -153,7 +164,7 @@ def _spread(x: Tensor, filters: Stored, windows: Windows) -> Tensor:
 
 
 def _with_gaps(x: Tensor, rank: int, axis: int, stride: int) -> Tensor:
-    """Return `x` with `stride - 1` zeros between its neighbours along `axis`."""
+    """Return `x` with `stride - 1` zeros between neighbouring elements along `axis`."""
     own = sizes(x, range(rank))
     widths: Pads = [(0, 0)] * (rank + 1)
     widths[axis + 1] = 0, stride - 1
@@ -162,8 +173,11 @@ def _with_gaps(x: Tensor, rank: int, axis: int, stride: int) -> Tensor:
     return sliced(spaced, {axis: slice(own[axis] - stride + 1)})
 
 
-def _spread_groups(x: Tensor, filters: Stored, windows: Windows, groups: int) -> Tensor:
-    """As `_spread`, by a plain convolution with flipped filters over an input with gaps."""
+def _full_transposed_in_groups(x: Tensor, filters: Stored, windows: Windows, groups: int) -> Tensor:
+    """Return the full transposed convolution for more than one group.
+
+    It is an ordinary convolution with flipped filters, over an input that is dilated with zeros.
+    """
     for axis, stride in enumerate(windows.strides, 2):
         if stride > 1:
             x = _with_gaps(x, rank_of(filters), axis, stride)
@@ -174,6 +188,6 @@ def _spread_groups(x: Tensor, filters: Stored, windows: Windows, groups: int) ->
         w = w.reshape(groups * outward, inward // groups, *kernel)
         return w[(..., *[slice(None, None, -1)] * len(kernel))]
 
-    x = pad_plane(x, [(extent - 1, extent - 1) for extent in windows.extents])
+    x = pad_spatial(x, [(extent - 1, extent - 1) for extent in windows.extents])
     plain = arranged(filters, ("flipped", groups), flipped)
     return convolve(x, plain, group=groups, dilations=windows.dilations)

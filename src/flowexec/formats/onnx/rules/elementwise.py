@@ -1,4 +1,4 @@
-"""Rules for arithmetic, logic, casts and activations."""
+"""These rules build arithmetic, logic, casts and activations."""
 
 from __future__ import annotations
 
@@ -12,8 +12,16 @@ import numpy as np
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.types import dims as d
 from flowexec.core.types.dtypes import DType, is_float
-from flowexec.formats.onnx.rules.fractions import all_as_integers, as_integers
-from flowexec.formats.onnx.rules.operands import cast, followed, is_all_zero, known_list, widened
+from flowexec.formats.onnx.rules.float_sizes import all_as_integers, as_integers
+from flowexec.formats.onnx.rules.operands import (
+    as_float,
+    cast,
+    constant_list,
+    constant_value,
+    inferred_elements,
+    is_all_zero,
+    widened,
+)
 from flowexec.formats.onnx.rules.table import Site, rule
 from flowexec.formats.onnx.rules.text import cast_string
 from flowexec.formats.onnx.weights import read_dtype
@@ -41,10 +49,12 @@ _RENAMED = {
 
 
 def _calling(op: str) -> Callable[..., Tensor]:
+    """Return a rule that passes its inputs to flowexec's op `op`."""
     return lambda *inputs: add_node(op, *inputs)
 
 
 def _folding(op: str) -> Callable[..., Tensor]:
+    """Return a rule that combines any number of inputs with flowexec's binary op `op`."""
     return lambda *inputs: functools.reduce(functools.partial(add_node, op), inputs)
 
 
@@ -118,14 +128,15 @@ def _divide(x: Tensor, y: Tensor, *, site: Site) -> Tensor:
 
 
 def _counts_windows(x: Tensor, y: Tensor, site: Site) -> bool:
-    """Return whether `x // y + 1` is how many windows a convolution has.
+    """Return whether `x // y + 1` is the number of windows of an earlier convolution.
 
-    Exporters work that out again in order to reshape its result. There is at least one window, so
-    `x` is not negative, and rounding down gives the same size as the convolution's own formula.
+    Exporters recompute that number in order to reshape the convolution's result. There is at least
+    one window, so `x` is not negative, and floor division gives the same symbolic size as the
+    convolution's own formula.
     """
     if not site.window_counts or x.shape.size != 1 or y.shape.size != 1:
         return False
-    (top,), (bottom,) = followed(x), followed(y)
+    (top,), (bottom,) = inferred_elements(x), inferred_elements(y)
     if not isinstance(bottom, int) or bottom < 1:
         return False
     return d.add(d.floor_divide(top, bottom), 1) in site.window_counts
@@ -140,12 +151,15 @@ def _modulo(x: Tensor, y: Tensor, *, fmod: int) -> Any:
 
 @rule("Pow")
 def _power(x: Tensor, y: Tensor) -> Tensor:
-    exponent = known_list(y) if y.shape.rank == 0 else None
+    exponent = constant_list(y) if y.shape.rank == 0 else None
     if exponent == [2]:
         return x * x
     if exponent == [3]:
         wide = widened(x)
         return cast(wide * wide * wide, x.dtype)
+    if not is_float(x.dtype) and y.dtype.kind == "i":
+        base, power = (x, y) if x.dtype == y.dtype else (cast(x, "int64"), cast(y, "int64"))
+        return cast(_integer_power(base, power), x.dtype)
     if x.dtype == y.dtype:
         return add_node("Pow", x, y)
     if is_float(x.dtype):
@@ -155,9 +169,20 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
     return cast(add_node("Pow", cast(x, shared), cast(y, shared)), x.dtype)
 
 
+def _integer_power(x: Tensor, y: Tensor) -> Tensor:
+    """Return `x ** y`. flowexec's Pow refuses a negative power, which ONNX Runtime truncates."""
+    if (value := constant_value(y)) is not None and not (value < 0).any():
+        return add_node("Pow", x, y)
+    # Only 1 and -1 have negative powers that do not truncate to 0, and for them the parity decides.
+    power = add_node("Pow", x, where(y < 0, y % 2, y))
+    return where((y >= 0) | (x == 1) | (x == -1), power, 0)
+
+
 @rule("BitShift")
 def _shift(x: Tensor, y: Tensor, *, direction: str) -> Any:
-    """NumPy's shifts, unlike TensorFlow's, let every bit go."""
+    """Shift with NumPy's ops, which can shift out every bit, whereas TensorFlow's clamp the
+    count.
+    """
     return {"LEFT": np.left_shift, "RIGHT": np.right_shift}[direction](x, y)
 
 
@@ -172,10 +197,12 @@ def _is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Te
 
 @rule("Clip")
 def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    """Before opset 11 the bounds are attributes, which may be too large for `x`."""
+    """Build a Clip. Before opset 11 the bounds are float attributes, which may overflow `x`'s
+    dtype.
+    """
     with np.errstate(over="ignore"):
         low, high = (np.asarray(y).astype(x.dtype) if type(y) is float else y for y in (min, max))
-    if x.shape.rank and known_list(low) == [0] and known_list(high) == [6]:
+    if x.shape.rank and constant_list(low) == [0] and constant_list(high) == [6]:
         return add_node("Relu6", x)
     return x if low is None and high is None else clip(x, low, high)
 
@@ -191,6 +218,9 @@ def _cast_like(x: Tensor, like: Tensor) -> Tensor:
 
 
 def _converted(x: Tensor, dtype: DType) -> Tensor:
+    """Cast `x`. A float that was computed from sizes is recomputed in integers, so inference
+    follows it.
+    """
     if x.dtype.hasobject != dtype.hasobject:
         return cast_string(x, dtype)
     if is_float(x.dtype) and dtype in (np.int32, np.int64):
@@ -240,6 +270,14 @@ def _hard_swish(x: Tensor) -> Tensor:
 @rule("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
     return where(x > alpha, x, 0)
+
+
+@rule("Shrink")
+def _shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
+    """Build Shrink. ONNX's own function casts the attributes to integers for an integer `x`."""
+    wide = as_float(x)
+    moved = cast(where(wide < -lambd, wide + bias, wide - bias), x.dtype) if bias else x
+    return where((wide < -lambd) | (wide > lambd), moved, 0)
 
 
 @rule("Gelu")

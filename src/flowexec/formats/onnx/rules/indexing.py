@@ -1,4 +1,4 @@
-"""Rules for the ops that read or write elements by position."""
+"""These rules build the ops that read or write elements by position."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import numpy as np
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.types.dtypes import is_float
 from flowexec.core.types.facts import MAX_FOLLOWED
+from flowexec.formats.onnx.rules.generators import diagonal_offsets
 from flowexec.formats.onnx.rules.operands import (
     along,
     axis_of,
     cast,
+    constant_value,
     count_to,
-    known,
     moved,
     product,
     rank_of,
@@ -25,7 +26,6 @@ from flowexec.formats.onnx.rules.operands import (
     vector,
     with_rank_of,
 )
-from flowexec.formats.onnx.rules.sources import diagonal_offsets
 from flowexec.formats.onnx.rules.table import rule
 from flowexec.graph.building import add_node
 from flowexec.graph.positions import counted_from_start
@@ -37,8 +37,10 @@ from flowexec.kernels.builders import add_outputs
 
 
 def _positions(indices: Tensor, x: Tensor, axis: int) -> Tensor:
-    """Return indices along an axis of `x`, none of which counts from the end."""
-    if (value := known(indices)) is None:
+    """Return `indices` into one axis of `x`, with the negative ones counted from the start
+    instead.
+    """
+    if (value := constant_value(indices)) is None:
         return counted_from_start(indices, x, axis)
     if not (value < 0).any():
         return indices
@@ -65,7 +67,11 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 
 def _gather_elements_of_any_rank(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """Each index is given a row with its own coordinates, in which it replaces that on `axis`."""
+    """Build GatherElements for an unknown rank, as a GatherNd.
+
+    The point for each index is that index's own coordinates, with the one on `axis` replaced by its
+    value.
+    """
     shape = shape_of(indices)
     points = add_node("Where", add_node("Fill", shape, True))
     rank = size(shape, 0)
@@ -75,9 +81,11 @@ def _gather_elements_of_any_rank(x: Tensor, indices: Tensor, axis: int) -> Tenso
 
 
 def _points(indices: Tensor, x: Tensor, first: int = 0) -> Tensor:
-    """Return rows of indices into the axes of `x` from `first` on, none counting from the end."""
+    """Return points in the axes of `x` from `first` on, with negative coordinates counted from the
+    start.
+    """
     points = cast(indices, "int64")
-    if (value := known(indices)) is not None and not (value < 0).any():
+    if (value := constant_value(indices)) is not None and not (value < 0).any():
         return points
     limits = shape_of(x)[first : first + size(indices, -1)]
     return where((points < 0) & (points >= -limits), points + limits, points)
@@ -118,9 +126,15 @@ def _scatter_elements(
 
 
 _SCATTERS = {"none": "Update", "add": "Add", "max": "Max", "min": "Min"}
+# A sum or maximum of bools is their "or", and a product or minimum is their "and".
+_BOOL_REDUCTIONS = {"add": "max", "max": "max", "mul": "min", "min": "min"}
 
 
 def _scattered(x: Tensor, points: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    """Return `x` with `updates` written at `points`, or combined with it by `reduction`."""
+    if x.dtype == bool and reduction in _BOOL_REDUCTIONS:
+        x, updates = cast(x, "uint8"), cast(updates, "uint8")
+        return _scattered(x, points, updates, _BOOL_REDUCTIONS[reduction]) != 0
     if reduction in _SCATTERS:
         return add_node(f"TensorScatter{_SCATTERS[reduction]}", x, points, updates)
     if reduction == "mean":
@@ -142,7 +156,9 @@ def _scattered(x: Tensor, points: Tensor, updates: Tensor, reduction: str) -> Te
 def _write_to_cache(
     cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str
 ) -> Tensor:
-    """Each place of the cache looks for its update, so that rows stay apart."""
+    """Write to a cache by gathering an update for each position, which keeps the batch's rows
+    independent.
+    """
     axis, rank = axis_of(cache, axis), rank_of(cache)
     length, count = size(cache, axis), size(update, axis)
     starts = add_node("Fill", vector([size(cache, 0)]), np.int64(0)) if starts is None else starts
@@ -167,7 +183,7 @@ def _compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tenso
 
 @rule("NonZero")
 def _non_zero(x: Tensor) -> Tensor:
-    return add_node("Transpose", add_node("Where", x), [1, 0])
+    return add_node("Transpose", add_node("Where", x != "" if x.dtype.hasobject else x), [1, 0])
 
 
 @rule("Unique")
@@ -181,7 +197,7 @@ def _unique(x: Tensor, *, sorted: int, axis: int | None = None) -> list[Tensor]:
 @rule("OneHot")
 def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
     count, picks = cast(scalar(depth), "int64"), cast(indices, "int64")
-    if (given := known(depth)) is not None:
+    if (given := constant_value(depth)) is not None:
         count = cast(int(given.item()), "int64")
     axis = axis + rank_of(indices) + 1 if axis < -1 else axis
     picks = where(picks < 0, picks + count, picks)

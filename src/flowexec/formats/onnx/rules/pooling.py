@@ -1,4 +1,6 @@
-"""Rules for pooling. Common forms use the pooling ops; the rest take a slice for each cell."""
+"""These rules build pooling. Common forms use the pooling ops, and the rest combine strided
+slices.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +28,7 @@ from flowexec.formats.onnx.rules.operands import (
     widened,
 )
 from flowexec.formats.onnx.rules.table import Site, rule
-from flowexec.formats.onnx.rules.windows import Pads, Windows, pad_plane, plain_pads
+from flowexec.formats.onnx.rules.windows import Pads, Windows, pad_spatial, plain_pads
 from flowexec.graph import operators
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
@@ -36,7 +38,10 @@ _MOST_CELLS = 1024
 
 
 def overhang(windows: Windows, ceil_mode: int) -> Pads:
-    """Return the further padding that lets a last window run over, if it starts before the end."""
+    """Return the extra padding for `ceil_mode`, which lets a last window run past the padded input.
+
+    That window must still start within the input.
+    """
     if not ceil_mode or windows.auto_pad not in ("", "NOTSET"):
         return [(0, 0)] * len(windows.kernel)
     triples = zip(windows.strides, windows.extents, windows.explicit, strict=True)
@@ -48,7 +53,9 @@ def _added(a: Pads, b: Pads) -> Pads:
 
 
 def _cells(x: Tensor, windows: Windows) -> list[Tensor]:
-    """Return for each cell of the window what it holds at every place. `x` has been padded."""
+    """Return, for each cell of the window, a slice with its value in every window. `x` must be
+    padded.
+    """
     if math.prod(windows.kernel) > _MOST_CELLS:
         raise UnimplementedError(f"in this form, a window may have at most {_MOST_CELLS} cells")
     choices = [
@@ -97,12 +104,12 @@ def _max_pool(
         amounts = plain_pads([(0, 0)] * (2 - len(widths)) + widths)
         if len(widths) < 3 and amounts and 0 < max(amounts) < min(kernel_shape):
             return [_pooled("MaxPool", x, windows, padding="EXPLICIT", explicit_paddings=amounts)]
-        return [_pooled("MaxPool", pad_plane(x, widths, lowest), windows)]
-    cells = _cells(pad_plane(x, widths, lowest), windows)
+        return [_pooled("MaxPool", pad_spatial(x, widths, lowest), windows)]
+    cells = _cells(pad_spatial(x, widths, lowest), windows)
     largest = functools.reduce(functools.partial(add_node, "Maximum"), cells)
     if not site.uses(1):
         return [largest]
-    places = _cells(pad_plane(_flat_positions(x, storage_order), widths, -1), windows)
+    places = _cells(pad_spatial(_flat_positions(x, storage_order), widths, -1), windows)
     found = places[-1]
     for cell, place in zip(cells[-2::-1], places[-2::-1], strict=True):
         found = where((cell == largest) & (place >= 0), place, found)
@@ -110,6 +117,9 @@ def _max_pool(
 
 
 def _flat_positions(x: Tensor, by_columns: int) -> Tensor:
+    """Return each element's index in the flattened `x`, with the spatial axes column-major if
+    asked.
+    """
     own, rank = sizes(x), rank_of(x)
     order = [0, 1, *reversed(range(2, rank))] if by_columns else range(rank)
     return transposed(reshaped(count_to(product(own)), [own[axis] for axis in order]), order)
@@ -143,12 +153,12 @@ def average_pool(
             " that runs over the end is divided by"
         )
     wide, widths = widened(x), _added(own, extra)
-    mean = _window_mean(pad_plane(wide, widths), windows)
+    mean = _window_mean(pad_spatial(wide, widths), windows)
     counted, ignored = (own, extra) if count_include_pad else ([(0, 0)] * len(own), widths)
     if (amounts := plain_pads(ignored)) is None or any(amounts):
         plane = [size(x, axis) + before + after for axis, (before, after) in enumerate(counted, 2)]
         mask = add_node("Fill", vector([1, 1, *plane]), np.ones((), wide.dtype))
-        mean = mean / _window_mean(pad_plane(mask, ignored), windows)
+        mean = mean / _window_mean(pad_spatial(mask, ignored), windows)
     return cast(mean, x.dtype)
 
 
@@ -169,27 +179,27 @@ def _lp_pool(
     strides: list[int] | None = None,
 ) -> Tensor:
     windows = Windows.of(kernel_shape, strides, dilations, pads, auto_pad)
-    whole = pad_plane(x, _added(windows.pads(x), overhang(windows, ceil_mode)))
+    whole = pad_spatial(x, _added(windows.pads(x), overhang(windows, ceil_mode)))
     return _norm(whole, p, lambda powers: _window_mean(powers, windows) * math.prod(kernel_shape))
 
 
-def _over_the_plane(op: str, x: Tensor) -> Tensor:
+def _over_spatial_axes(op: str, x: Tensor) -> Tensor:
     return add_node(op, x, list(range(2, rank_of(x))), keep_dims=True)
 
 
 @rule("GlobalAveragePool")
 def global_average_pool(x: Tensor) -> Tensor:
-    return _over_the_plane("Mean", x)
+    return _over_spatial_axes("Mean", x)
 
 
 @rule("GlobalMaxPool")
 def _global_max_pool(x: Tensor) -> Tensor:
-    return _over_the_plane("Max", x)
+    return _over_spatial_axes("Max", x)
 
 
 @rule("GlobalLpPool")
 def _global_lp_pool(x: Tensor, *, p: int) -> Tensor:
-    return _norm(x, p, functools.partial(_over_the_plane, "Sum"))
+    return _norm(x, p, functools.partial(_over_spatial_axes, "Sum"))
 
 
 @rule("MaxUnpool")

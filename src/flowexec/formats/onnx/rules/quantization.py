@@ -1,4 +1,4 @@
-"""Rules for quantisation: to and from integers, and products of those."""
+"""These rules build quantisation to and from integers, and products of quantised tensors."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from flowexec.formats.onnx.rules.operands import (
     widened,
 )
 from flowexec.formats.onnx.rules.table import rule
-from flowexec.formats.onnx.rules.windows import Windows, pad_plane
+from flowexec.formats.onnx.rules.windows import Windows, pad_spatial
 from flowexec.formats.onnx.weights import Weight, read_dtype, tensor_of
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
@@ -35,7 +35,7 @@ from flowexec.kernels.math.magnitudes import clip
 _NARROW_TYPES = "int2", "int4", "uint2", "uint4", "float4", "float6", "float8"
 
 
-def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def _broadcastable(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """Return a scale or a zero point in a shape that broadcasts against `x`."""
     if block_size:
         blocks = count_to(size(x, axis)) // block_size
@@ -46,7 +46,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
 
 
 def _saturated(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    """Return `x` rounded, moved by the zero point, and cut to the range of `dtype`."""
+    """Round `x`, add the zero point, and clip the result to the range of `dtype`."""
     whole = widened(add_node("Round", x))
     limits = np.iinfo(dtype)
     if zero is not None:
@@ -71,12 +71,16 @@ def quantize(
     working = scale.dtype if is_float(scale.dtype) else np.dtype("float32")
     if precision:
         working = read_dtype(precision)
-    ratio = cast(x, working) / cast(_spread(scale, x, axis, block_size), working)
-    return _saturated(ratio, None if zero is None else _spread(zero, x, axis, block_size), dtype)
+    ratio = cast(x, working) / cast(_broadcastable(scale, x, axis, block_size), working)
+    return _saturated(
+        ratio, None if zero is None else _broadcastable(zero, x, axis, block_size), dtype
+    )
 
 
 def unpacked(x: Stored) -> Tensor:
-    """Return a weight of a type that flowexec lacks in the smallest one that holds its values."""
+    """Return `x` as a tensor. A weight of a narrow dtype that flowexec lacks becomes int8 or
+    bfloat16.
+    """
 
     def widen(array: Array) -> Array:
         return array.astype("int8" if "int" in array.dtype.name else "bfloat16")
@@ -99,8 +103,8 @@ def dequantize(
     levels, factor = unpacked(x), unpacked(scale)
     y = cast(levels, "float32")
     if zero is not None and not is_all_zero(offset := unpacked(zero)):
-        y = y - cast(_spread(offset, levels, axis, block_size), "float32")
-    y = y * cast(_spread(factor, levels, axis, block_size), "float32")
+        y = y - cast(_broadcastable(offset, levels, axis, block_size), "float32")
+    y = y * cast(_broadcastable(factor, levels, axis, block_size), "float32")
     return cast(y, read_dtype(output_dtype) if output_dtype else factor.dtype)
 
 
@@ -115,7 +119,7 @@ def quantize_dynamically(x: Tensor) -> list[Tensor]:
 
 
 def _by_row(parameter: Tensor) -> Tensor:
-    """A vector for the left side of a product has an element for each row."""
+    """Return a scale or zero point of a product's left side, with a vector turned into a column."""
     has_rows = parameter.shape.rank == 1 and parameter.shape.size != 1
     return parameter[:, None] if has_rows else parameter
 
@@ -143,9 +147,13 @@ def _quantized_product(
     scale: Tensor,
     zero: Tensor,
 ) -> Tensor:
+    # A vector is a matrix until the end, so that the scales broadcast along the right axes.
+    left, right = a[None] if a.shape.rank == 1 else a, b[:, None] if b.shape.rank == 1 else b
     factor = _by_row(widened(a_scale)) * widened(b_scale) / widened(scale)
-    total = cast(integer_product(a, b, a_zero, b_zero), "float32")
-    return _saturated(total * factor, zero, zero.dtype)
+    total = cast(integer_product(left, right, a_zero, b_zero), "float32")
+    y = _saturated(total * factor, zero, zero.dtype)
+    dropped = [axis for axis, x in ((-2, a), (-1, b)) if x.shape.rank == 1]
+    return add_node("Squeeze", y, squeeze_dims=dropped) if dropped else y
 
 
 @rule("ConvInteger", stored=[1], ignore="kernel_shape", passed_on=CONVOLUTION_ATTRS)
@@ -174,11 +182,13 @@ def _product_of_windows(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    """Each window becomes a row of bytes, for the product of integers."""
+    """Convolve by laying out each window as a row of bytes, and taking an integer matrix
+    product.
+    """
     count, *cells = sizes(filters)
     windows = Windows.of(cells[1:], strides, dilations, pads, auto_pad)
     zero = None if x_zero is None else scalar(x_zero)
-    x = pad_plane(x, windows.pads(x), zero)
+    x = pad_spatial(x, windows.pads(x), zero)
     if is_line := len(windows.kernel) == 1:
         x, windows = add_node("ExpandDims", x, 2), windows.as_plane()
     steps = {"ksizes": windows.kernel, "strides": windows.strides, "rates": windows.dilations}
@@ -192,12 +202,16 @@ def _product_of_windows(
 def _convolved_in_floats(
     x: Tensor, filters: Tensor, x_zero: Tensor | None, filters_zero: Tensor | None, **attrs: Any
 ) -> Tensor:
-    """The floats are of a width in which every sum is exact."""
+    """Convolve integers in a float dtype that is wide enough for every sum to be exact."""
     terms = filters.shape[1:].size
     exact = "float32" if isinstance(terms, int) and terms * 255**2 <= 2**24 else "float64"
 
     def centred(y: Tensor, zero: Tensor | None) -> Tensor:
-        return cast(y, exact) if zero is None else cast(y, exact) - cast(_spread(zero, y, 0), exact)
+        return (
+            cast(y, exact)
+            if zero is None
+            else cast(y, exact) - cast(_broadcastable(zero, y, 0), exact)
+        )
 
     return cast(convolve(centred(x, x_zero), centred(filters, filters_zero), **attrs), "int32")
 
@@ -218,5 +232,5 @@ def _quantized_convolution(
     total = _integer_convolution(x, filters, x_zero, filters_zero, **attrs)
     if bias is not None:
         total = total + along(bias, 1, rank_of(total))
-    factor = scalar(x_scale) * _spread(filters_scale, total, 1) / scalar(scale)
+    factor = scalar(x_scale) * _broadcastable(filters_scale, total, 1) / scalar(scale)
     return _saturated(cast(total, "float32") * factor, scalar(zero), zero.dtype)

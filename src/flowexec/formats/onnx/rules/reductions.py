@@ -1,7 +1,8 @@
-"""Rules for the ops that reduce, rank, scan or normalise along axes."""
+"""These rules build the ops that reduce, rank, scan or normalise along axes."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ from flowexec.formats.onnx.rules.operands import (
     vector,
     widened,
 )
+from flowexec.formats.onnx.rules.padding import padded
 from flowexec.formats.onnx.rules.shapes import flatten
 from flowexec.formats.onnx.rules.table import Site, rule
 from flowexec.graph import operators
@@ -32,11 +34,16 @@ from flowexec.kernels.array.selecting import where
 from flowexec.kernels.builders import add_outputs
 from flowexec.kernels.nn.softmax import log_softmax, softmax
 
-# Applies one of flowexec's reductions to a tensor, over the node's axes, and keeps those if asked.
+# This applies one of flowexec's reduction ops to a tensor, over the node's axes. The axes are kept
+# as the node says, unless a third argument says otherwise.
 Reduce = Callable[..., Tensor]
 
 
 def _reduction(op: str) -> Callable[[Callable[[Tensor, Reduce], Tensor]], None]:
+    """Register a formula as the rule for the reduction `op`, with the handling of axes that all
+    share.
+    """
+
     def register(formula: Callable[[Tensor, Reduce], Tensor]) -> None:
         @rule(op)
         def convert(
@@ -66,17 +73,43 @@ def _real(x: Tensor) -> Tensor:
     return widened(x) if is_float(x.dtype) else cast(x, "float64")
 
 
-_reduction("ReduceSum")(lambda x, reduce: reduce("Sum", x))
-_reduction("ReduceMean")(lambda x, reduce: reduce("Mean", x))
-_reduction("ReduceProd")(lambda x, reduce: reduce("Prod", x))
-_reduction("ReduceMax")(lambda x, reduce: reduce("Any" if x.dtype == bool else "Max", x))
-_reduction("ReduceMin")(lambda x, reduce: reduce("All" if x.dtype == bool else "Min", x))
-_reduction("ReduceL1")(lambda x, reduce: reduce("Sum", operators.absolute(x)))
-_reduction("ReduceSumSquare")(lambda x, reduce: reduce("Sum", add_node("Square", widened(x))))
+@_reduction("ReduceSum")
+def _sum(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("Sum", x)
+
+
+@_reduction("ReduceMean")
+def _mean(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("Mean", x)
+
+
+@_reduction("ReduceProd")
+def _product(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("Prod", x)
+
+
+@_reduction("ReduceMax")
+def _max(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("Any" if x.dtype == bool else "Max", x)
+
+
+@_reduction("ReduceMin")
+def _min(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("All" if x.dtype == bool else "Min", x)
+
+
+@_reduction("ReduceL1")
+def _l1_norm(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("Sum", operators.absolute(x))
+
+
+@_reduction("ReduceSumSquare")
+def _sum_of_squares(x: Tensor, reduce: Reduce) -> Tensor:
+    return reduce("Sum", add_node("Square", widened(x)))
 
 
 @_reduction("ReduceL2")
-def _length(x: Tensor, reduce: Reduce) -> Tensor:
+def _l2_norm(x: Tensor, reduce: Reduce) -> Tensor:
     return add_node("Sqrt", reduce("Sum", add_node("Square", _real(x))))
 
 
@@ -120,7 +153,9 @@ rule("CumProd")(_scanning("Cumprod"))
 @rule("TopK", ignore="sorted")
 def _top_k(x: Tensor, k: Any, *, axis: int, largest: int = 1) -> list[Tensor]:
     def ordered(y: Tensor) -> Tensor:
-        """Reverse the order of the values, if the smallest are wanted."""
+        """Reverse the ordering of the values if the smallest are wanted. This is its own
+        inverse.
+        """
         if largest:
             return y
         return -y if is_float(y.dtype) else ~y
@@ -131,17 +166,21 @@ def _top_k(x: Tensor, k: Any, *, axis: int, largest: int = 1) -> list[Tensor]:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    first = add_node("ExpandDims", add_node("ArgMax", x, axis), axis)
+    # ArgMax refuses an empty axis. It picks the first maximum, so never this cell among others.
+    widths = [(0, int(other == axis_of(x, axis))) for other in range(rank_of(x))]
+    first = add_node("ExpandDims", add_node("ArgMax", padded(x, widths, -math.inf), axis), axis)
     return cast(first == along(count_to(size(x, axis)), axis, rank_of(x)), x.dtype)
 
 
 def _along_one_axis(fn: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    """Return a rule that applies `fn` along the node's axis, as the node's opset defines that."""
+
     def convert(x: Tensor, *, axis: int, site: Site) -> Tensor:
         if axis == -1 or (x.shape and axis_of(x, axis) == rank_of(x) - 1):
             return fn(x, -1)
         if site.version >= 13:
             return fn(x, normalize_axis(axis, rank_of(x)))
-        # Until then, the op worked along that axis and all those after it.
+        # Before opset 13, the op worked on that axis and all later ones together.
         return reshaped(fn(flatten(x, axis=axis), -1), shape_of(x))
 
     return convert

@@ -1,21 +1,23 @@
-"""Rules for Resize and Upsample, which resample one axis after another."""
+"""These rules build Resize and Upsample, which resample one axis after another."""
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.types import dims as d
-from flowexec.formats.onnx.rules.fractions import as_integers
+from flowexec.formats.onnx.rules.float_sizes import as_integers
 from flowexec.formats.onnx.rules.operands import (
     Size,
+    as_float,
     axis_of,
     cast,
+    constant_list,
     elements,
-    followed,
-    known_list,
+    inferred_elements,
     length_of,
     rank_of,
     size,
@@ -27,7 +29,7 @@ from flowexec.graph.tensor import Tensor
 
 
 class _Resampling(NamedTuple):
-    """What becomes of one axis. A `scale` of 0 stands for the ratio of its two lengths."""
+    """How one axis is resized. A `scale` of 0 stands for the ratio of its new and old lengths."""
 
     axis: int
     length: Size
@@ -36,11 +38,14 @@ class _Resampling(NamedTuple):
 
 
 def _given(x: Tensor | None) -> Tensor | None:
-    """An empty tensor stands for an input that is left out."""
+    """Return None for an empty tensor, which stands for an input that is left out."""
     return None if x is None or x.shape.size == 0 else x
 
 
 def _scaled(length: Size, scale: Any) -> Size:
+    """Return `floor(length * scale)`, in integer arithmetic where possible so that inference
+    follows it.
+    """
     if not isinstance(scale, Tensor) and scale.is_integer():
         return length * int(scale)
     product = cast(length, "float32") * cast(scale, "float32")
@@ -49,7 +54,7 @@ def _scaled(length: Size, scale: Any) -> Size:
 
 
 def _by_scales(x: Tensor, axes: list[int], scales: Tensor) -> list[_Resampling]:
-    if (values := known_list(scales)) is None:
+    if (values := constant_list(scales)) is None:
         factors: list[Any] = [scales[index] for index in range(len(axes))]
     else:
         factors = list(map(np.float32, values))
@@ -62,13 +67,14 @@ def _by_scales(x: Tensor, axes: list[int], scales: Tensor) -> list[_Resampling]:
 
 def _by_sizes(x: Tensor, axes: list[int], sizes: Tensor) -> list[_Resampling]:
     plan = []
-    for axis, length, dim in zip(axes, elements(sizes), followed(sizes), strict=True):
+    for axis, length, dim in zip(axes, elements(sizes), inferred_elements(sizes), strict=True):
         is_same = dim is not None and dim == x.shape[axis]
         plan.append(_Resampling(axis, length, 0, is_same))
     return plan
 
 
 def _in_proportion(x: Tensor, axes: list[int], sizes: Tensor, policy: str) -> list[_Resampling]:
+    """Resize all of `axes` by one scale, so that they fit within `sizes` or cover them."""
     own = cast(vector([size(x, axis) for axis in axes]), "float32")
     op = {"not_larger": "Min", "not_smaller": "Max"}[policy]
     scale = add_node(op, cast(sizes, "float32") / own, 0)
@@ -123,7 +129,7 @@ def _resize(
         "outside": extrapolation_value,
     }
     # Integers are rounded once, at the end.
-    y = x if mode == "nearest" or x.dtype.kind == "f" else cast(x, "float32")
+    y = x if mode == "nearest" or x.dtype.kind == "f" else as_float(x)
     is_cropped = coordinate_transformation_mode == "tf_crop_and_resize"
     for index, (axis, length, scale, is_same) in enumerate(plan):
         region: Any = [0, 1]
@@ -134,7 +140,10 @@ def _resize(
     if x.dtype.kind in "iu" and y.dtype != x.dtype:
         # ONNX Runtime rounds to the nearest integer with antialiasing, and otherwise toward zero.
         y = add_node("Round", y) if antialias else y
-        y = add_node("ClipByValue", y, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        limits = np.iinfo(x.dtype)
+        # The largest 64-bit integers would round up as floats, and then overflow in the cast.
+        highest = limits.max if limits.bits < 64 else math.nextafter(limits.max, 0)
+        y = add_node("ClipByValue", y, limits.min, highest)
     return cast(y, x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""The rule for Slice."""
+"""This module has the rule for Slice."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from flowexec.formats.onnx.rules.operands import (
     Ints,
     Size,
     axis_of,
-    either,
+    constant_list,
     elements,
-    followed,
+    inferred_elements,
     is_all_zero,
-    known_list,
     larger,
     length_of,
     never_negative,
     rank_of,
     reshaped,
     scalar,
+    select,
     shape_of,
     size,
     sliced,
@@ -45,7 +45,7 @@ def _slice(
     count = length_of(starts if axes is None else axes)
     starts, ends = _of_length(starts, count), _of_length(ends, count)
     steps = [1] * count if steps is None else steps
-    if (listed := range(count) if axes is None else known_list(axes)) is None:
+    if (listed := range(count) if axes is None else constant_list(axes)) is None:
         assert isinstance(axes, Tensor)
         start, end, step = (
             per_axis(vector(values), axes, rank_of(x), default)
@@ -53,7 +53,7 @@ def _slice(
         )
         return add_node("StridedSlice", x, larger(start, -shape_of(x)), _end(end, step), step)
     stops = elements(ends)
-    if known_list(steps) == [1] * count:
+    if constant_list(steps) == [1] * count:
         for index, amount in _cropped_amounts(ends).items():
             stops[index] = larger(size(x, listed[index]) - scalar(amount), 0)
     bounds_by_axis = zip(listed, elements(starts), stops, elements(steps), strict=True)
@@ -64,42 +64,48 @@ def _slice(
 
 
 def _of_length(bounds: Ints, count: int) -> Ints:
-    """Return bounds with a known length. Exporters cut them out of other tensors in the run."""
+    """Return `bounds` with the known length `count`. Exporters slice them from other tensors in the
+    run.
+    """
     if isinstance(bounds, Tensor) and not isinstance(bounds.shape.size, int):
         return reshaped(bounds, [count])
     return bounds
 
 
 def _python_slice(x: Tensor, axis: int, start: Size, end: Size, step: Size) -> slice:
-    """Return the slice that takes from an axis of `x` what ONNX's bounds do.
+    """Return the Python slice that selects from an axis of `x` what ONNX's bounds do.
 
-    They differ only when it goes backward. Then a start before the first element is moved to that
-    element, and ONNX Runtime takes the largest int32 or int64 as an end to mean "all the way".
+    The two differ only for a negative step. ONNX then clamps a start before the first element to
+    that element, and ONNX Runtime takes an end of the largest int32 or int64 to mean "all the way".
     """
     if isinstance(step, Tensor) or step < 0:
-        if not (never_negative(start) or followed(start) == [-1]):
+        if not (never_negative(start) or inferred_elements(start) == [-1]):
             start = larger(start, -size(x, axis))
-        if followed(end)[0] in (None, *_LARGEST):
+        if inferred_elements(end)[0] in (None, *_LARGEST):
             end = _end(end, step)
     return slice(_bound(start, x.shape[axis]), _bound(end, x.shape[axis]), step)
 
 
 def _end(end: Size, step: Size) -> Size:
+    """Return `end`, or the lowest bound if `end` means "all the way" for a negative step."""
     is_largest = (end == _LARGEST[0]) | (end == _LARGEST[1])
-    return either(is_largest & (step < 0), -_LAST, end)
+    return select(is_largest & (step < 0), -_LAST, end)
 
 
 def _bound(position: Size, length: Dim) -> Size:
-    """Return a position that stands for either end of an axis in the form that inference knows."""
+    """Return `position`, or the bound that inference knows as an end of the axis if `position` is
+    huge.
+    """
     if isinstance(position, int) and abs(position) >= _ENDLESS and not isinstance(length, int):
         return _LAST if position > 0 else -_LAST
     return position
 
 
 def _cropped_amounts(ends: Ints) -> dict[int, Tensor]:
-    """Return how much is cut from the end of each axis for which tf2onnx says so.
+    """Return how much is cropped from each axis whose end has tf2onnx's pattern, by position in
+    `ends`.
 
-    It does that after a dilated convolution. Since an end of -0 would keep nothing, it writes
+    tf2onnx crops after a dilated convolution. Since an end of -0 would keep nothing, it writes
     `amount * -(amount != 0) + LARGEST * (amount == 0)`, which inference cannot simplify.
     """
     if not isinstance(ends, Tensor):
@@ -122,16 +128,18 @@ def _cropped_amount(end: Tensor) -> Tensor | None:
     except _NoMatch:
         return None
     is_match = negated is is_none and compared is amount and is_all_zero(zero)
-    is_endless = followed(largest)[0] in _LARGEST
+    is_endless = inferred_elements(largest)[0] in _LARGEST
     return amount if is_match and is_endless and never_negative(amount) else None
 
 
 class _NoMatch(Exception):
-    """A tensor is made by another op than the one that was looked for."""
+    """A tensor is not the output of the expected op."""
 
 
 def _inputs(x: Tensor, *ops: str) -> Sequence[Tensor]:
-    """Return the inputs of the last of `ops`, if `x` is the result of that chain of them."""
+    """Match `ops` from `x` back through first inputs, and return the inputs of the last node
+    matched.
+    """
     inputs: Sequence[Tensor] = [x]
     for op in ops:
         if inputs[0].node.op != op:

@@ -1,4 +1,4 @@
-"""Rules for sampling images at given points, and for choosing among boxes."""
+"""These rules build the ops that sample images at given points, and that choose among boxes."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.types.dtypes import is_float
 from flowexec.formats.onnx.rules.control import scan
-from flowexec.formats.onnx.rules.loops import tabulated
+from flowexec.formats.onnx.rules.loops import sequence_of
 from flowexec.formats.onnx.rules.operands import (
     Size,
     along,
+    as_float,
     cast,
     count_to,
     elements,
@@ -31,14 +31,14 @@ from flowexec.formats.onnx.rules.operands import (
     widened,
 )
 from flowexec.formats.onnx.rules.table import Site, rule
-from flowexec.formats.onnx.rules.windows import Windows, pad_plane
+from flowexec.formats.onnx.rules.windows import Windows, pad_spatial
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.joining import concat, stack
 from flowexec.kernels.array.selecting import where
 from flowexec.kernels.math.magnitudes import clip
 
-# The pixels along one axis that a point is made of: for each, its position and its weight.
+# Taps are the pixels along one axis from which a point is interpolated, as positions and weights.
 _Taps = list[tuple[Tensor, Any]]
 _CUBIC = -0.75
 
@@ -58,12 +58,15 @@ def _taps(points: Tensor, mode: str) -> _Taps:
 
 
 def _reflected(points: Tensor, low: Any, high: Any) -> Tensor:
+    """Reflect `points` at `low` and `high` until they lie between the two."""
     span = high - low
     return where(span > 0, high - abs((points - low) % (2 * span) - span), 0)
 
 
 def _kept_inside(taps: _Taps, length: Size) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Return for each tap a position that can be read, its weight, and whether it lay inside."""
+    """Return for each tap a position that is safe to read, its weight, and whether it lay
+    inside.
+    """
     kept = []
     for place, weight in taps:
         fits = (place >= 0) & (place < cast(length, place.dtype))
@@ -72,7 +75,10 @@ def _kept_inside(taps: _Taps, length: Size) -> list[tuple[Tensor, Tensor, Tensor
 
 
 def _sampled(x: Tensor, taps: Sequence[_Taps]) -> Tensor:
-    """Return [batch, channels, *points] from taps of shape [batch, *points]. Outside `x` is 0."""
+    """Interpolate `x`, given each spatial axis's taps of shape [batch, *points].
+
+    The result has shape [batch, channels, *points]. Pixels outside `x` count as 0.
+    """
     batch, channels, *plane = sizes(x)
     flat = reshaped(x, [batch, channels, product(plane)])
     terms = []
@@ -96,7 +102,7 @@ def _grid_sample(
         raise InvalidArgumentError(
             "it samples one to three axes, with zeros, a border or a reflection"
         )
-    wide = widened(x) if is_float(x.dtype) else cast(x, "float32")
+    wide = as_float(x)
     grid, margin, taps = cast(grid, wide.dtype), 0 if align_corners else 0.5, []
     for axis in range(2, rank_of(x)):
         last = cast(size(x, axis) - 1, wide.dtype)
@@ -114,7 +120,9 @@ def _grid_sample(
 
 
 def _window_places(windows: Windows, counts: Sequence[Size]) -> list[Tensor]:
-    """Return for each axis where the windows' cells are, to broadcast to [*kernel, *counts]."""
+    """Return the positions of the windows' cells on each axis, shaped to broadcast to [*kernel,
+    *counts].
+    """
     rank = 2 * len(counts)
     places = []
     for axis, count in enumerate(counts):
@@ -189,7 +197,7 @@ def _columns_to_image(
         "UnsortedSegmentSum", rows, reshaped(index, [-1]), cast(product(whole), "int64")
     )
     image = reshaped(add_node("Transpose", total, [1, 2, 0]), [batch, channels, *whole])
-    return pad_plane(image, [(-before, -after) for before, after in windows.explicit])
+    return pad_spatial(image, [(-before, -after) for before, after in windows.explicit])
 
 
 @rule("RoiAlign")
@@ -210,7 +218,9 @@ def _align_regions(
     corners = widened(boxes) * spatial_scale - 0.5 * is_centred
 
     def taps_along(axis: int, start: Tensor, end: Tensor, bins: int) -> _Taps:
-        """Return them for each bin and each sample in it. A sample just outside is moved in."""
+        """Return the taps for each sample of each bin. A sample just outside the image is moved
+        in.
+        """
         step = (end - start if is_centred else add_node("Maximum", end - start, 1)) / bins
         count: Size = sampling_ratio
         if sampling_ratio <= 0:
@@ -234,7 +244,7 @@ def _align_regions(
         terms = [
             add_node("GatherV2", strip, places, 3) * w for strip in strips for places, w in across
         ]
-        # As ONNX has it, the maximum is of the weighted corners, and not of their sums.
+        # ONNX takes the maximum of the weighted corners, and not of their sums.
         join, reduce = {"avg": ("AddV2", "Mean"), "max": ("Maximum", "Max")}[mode]
         return [
             add_node(reduce, functools.reduce(functools.partial(add_node, join), terms), [2, 4])
@@ -271,7 +281,7 @@ def _suppress(
         )
         return stack([0 * kept + image, 0 * kept + kind, kept], 1)
 
-    rows = tabulated(cast(size(scores, 0) * classes, "int64"), chosen, np.dtype("int64"))
+    rows = sequence_of(cast(size(scores, 0) * classes, "int64"), chosen, np.dtype("int64"))
     return add_node(
         "TensorListConcatV2", rows.handle(), [-1, 3], np.zeros(0, np.int64), element_dtype="int64"
     )

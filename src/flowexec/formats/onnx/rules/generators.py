@@ -1,4 +1,4 @@
-"""Rules for the ops that make a tensor: constants, ranges and random numbers."""
+"""These rules build the ops that generate a tensor: constants, ranges and random numbers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.types.dtypes import is_float
-from flowexec.formats.onnx.rules.fractions import all_as_integers
+from flowexec.formats.onnx.rules.float_sizes import all_as_integers
 from flowexec.formats.onnx.rules.operands import (
     cast,
     count_to,
@@ -78,6 +78,7 @@ def _eye_like(x: Tensor, *, k: int, dtype: int = 0) -> Tensor:
 
 
 def _seed(seed: float | None) -> int | None:
+    """Return ONNX's float seed as an int, by taking its bits."""
     return None if seed is None else int(np.float32(seed).view(np.uint32))
 
 
