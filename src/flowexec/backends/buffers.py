@@ -1,8 +1,8 @@
-"""Giving each temporary buffer a place, whatever the sizes turn out to be.
+"""Lay out the temporary buffers of a segment, whatever their sizes turn out to be.
 
 Buffers that are never in use together share a *slot*, which is as large as the largest of them.
-The slots of fixed size lie one after another in the call's arena. Any other is a block of its own,
-which grows when a `Reserve` finds it too small.
+Slots whose sizes follow from the call's inputs lie one after another in the call's arena. Any other
+slot is a block of its own, which grows when a `Reserve` finds it too small.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from flowexec.core.ops.lowering.arrays import Buffer
 from flowexec.core.ops.lowering.integers import Expr, Int, ceiling, is_fixed, maximum
 
 ALIGNMENT = 64
-# Which slot suits a buffer best is judged as if each symbolic factor of its size were this.
+# To choose a slot for a buffer, each symbolic factor of its size is assumed to be this.
 _TYPICAL_SIZE = 16
 
 
@@ -45,7 +45,7 @@ def lay_out(body: Block, elsewhere: Container[Buffer]) -> Layout:
 
 
 class _Lifetimes:
-    """The first and the last statement that use each buffer, counted through all blocks."""
+    """The positions of the first and the last statement that use each buffer, across all blocks."""
 
     def __init__(self, body: Block) -> None:
         self.spans: dict[Buffer, list[int]] = {}
@@ -59,7 +59,8 @@ class _Lifetimes:
                 self._walk([x.then, x.otherwise])
             elif isinstance(x, While):
                 self._walk([x.test, x.body])
-                for span in self.spans.values():  # The next turn needs what came from outside.
+                # The next iteration still needs a buffer that came from outside the loop.
+                for span in self.spans.values():
                     if span[0] < start < span[1]:
                         span[1] = self._now
             for buffer in [x.buffer] if isinstance(x, Reserve) else getattr(x, "buffers", ()):
@@ -77,7 +78,7 @@ def _share_slots(spans: dict[Buffer, list[int]]) -> list[list[Buffer]]:
             free.append(heapq.heappop(taken)[1])
         size = _typical(buffer.nbytes)
         if free:
-            # The smallest that it fits in, or else the largest.
+            # Take the smallest free slot that the buffer fits in, or else the largest.
             slot = min(free, key=lambda i: (sizes[i] < size, abs(sizes[i] - size)))
             free.remove(slot)
         else:
@@ -91,5 +92,6 @@ def _share_slots(spans: dict[Buffer, list[int]]) -> list[list[Buffer]]:
 
 
 def _typical(size: Int) -> int:
+    """Return a rough number for a symbolic size."""
     terms = size.terms if isinstance(size, Expr) else {(): size}
     return sum(factor * _TYPICAL_SIZE ** len(atoms) for atoms, factor in terms.items())

@@ -1,4 +1,4 @@
-"""Lowering the ops that only check a value or pass it on, as imported loop bodies often do.
+"""Lower the ops that only check a value or pass it on, which imported loop bodies often contain.
 
 Their inputs may be text or TensorLists, which a kernel's own lowering rule is never given.
 """
@@ -15,8 +15,10 @@ if TYPE_CHECKING:
 
 
 def has_rule(instruction: Instruction) -> bool:
+    """Return whether this module lowers the instruction."""
     name = instruction.op.name
-    if name == "EnsureShape":  # A name in the shape is tied to its size for the whole step.
+    # A symbolic size must be bound for the whole step, which only the NumPy kernel does.
+    if name == "EnsureShape":
         return not instruction.attrs["shape"].names and not instruction.attrs["T"].hasobject
     if name in ("Identity", "IdentityN"):
         return any(x.tensor._facts.items is not None for x in instruction.inputs)
@@ -24,7 +26,7 @@ def has_rule(instruction: Instruction) -> bool:
 
 
 def lower(scope: Scope, instruction: Instruction) -> list[Lowered]:
-    """Return the outputs of an instruction that `has_rule`."""
+    """Lower an instruction for which `has_rule` is true, and return its outputs."""
     if instruction.op.name == "Assert":
         scope.tape.require(control.truth(scope, instruction.inputs[0]))
         return []

@@ -1,7 +1,8 @@
-"""Lowering If and While, whose subprograms become blocks of the same tape.
+"""Lower If and While, whose subprograms become blocks of the same tape.
 
-What passes from one block to another is *carried*: a scalar integer in a variable, an array in a
-buffer that each block copies its result to, and a TensorList in the buffer that it always has.
+A value that passes from one block to another is *carried*. A scalar integer is carried in a
+variable, an array in a buffer that each block copies its result to, and a TensorList in the one
+buffer that it always has.
 """
 
 from __future__ import annotations
@@ -29,10 +30,10 @@ OPS = "If", "While"
 
 
 class _Carried:
-    """A carried value, as a block that receives it sees it.
+    """A carried value. `current` is the value as the block that receives it sees it.
 
-    Its *integers* are its value if it is a counter, its length if it is a list, and otherwise its
-    sizes. Those given as None change, and get a variable. A block must keep the others as they are.
+    `integers` holds the value of a counter, the length of a list, or the sizes of an array. An
+    integer that is given as None may change, and gets a variable. Blocks must preserve the others.
     """
 
     def __init__(self, like: Lowered, dtype: DType, integers: Sequence[Int | None]) -> None:
@@ -53,6 +54,7 @@ class _Carried:
 
 
 def _integers_of(x: Lowered) -> Sequence[Int]:
+    """Return the value of a counter, the length of a list, or the sizes of an array."""
     if isinstance(x, np.ndarray):
         return [x.item() if x.dtype.hasobject else int(x)]
     return [x.length] if isinstance(x, AbstractList) else x.shape
@@ -93,17 +95,17 @@ def _as_carried(scope: Scope, value: Value, like: Value) -> Lowered:
 
 
 def _passed_on(scope: Scope, value: Value) -> Lowered:
-    """Return a value as a subprogram sees it, which may not change it."""
+    """Return a value as a read-only argument of a subprogram."""
     x = scope.integers(value) if is_counter(value) else scope.whole(value)
-    return x.borrowed() if isinstance(x, AbstractList) else x
+    return x.as_read_only() if isinstance(x, AbstractList) else x
 
 
 def _enter(scope: Scope, piece: Control, attr: str, arguments: Sequence[Lowered]) -> Scope:
     """Lower a subprogram into the block that is being written, and return its scope."""
-    holder, inner = piece.instruction, scope.inner()
-    assert holder.nested is not None
-    scope.tape.add(Mark("enter", holder.nested.plans[attr]))
-    for parameter, x in zip(holder.subprograms[attr].feeds, arguments, strict=True):
+    parent, inner = piece.instruction, scope.inner()
+    assert parent.nested is not None
+    scope.tape.add(Mark("enter", parent.nested.plans[attr]))
+    for parameter, x in zip(parent.subprograms[attr].feeds, arguments, strict=True):
         inner.define(parameter, x)
     for each in piece.bodies[attr]:
         inner.lower(each)
@@ -149,8 +151,8 @@ def _lower_if(scope: Scope, piece: Control) -> list[Lowered]:
 
 
 def _lower_while(scope: Scope, piece: Control) -> list[Lowered]:
-    tape, holder = scope.tape, piece.instruction
-    body = holder.subprograms["body"]
+    tape, parent = scope.tape, piece.instruction
+    body = parent.subprograms["body"]
     changing = [i for i in range(len(body.feeds)) if body.fetches[i] is not body.feeds[i]]
     _refuse_open_names(piece)
     initial = [_as_carried(scope, piece.inputs[i], body.feeds[i]) for i in changing]
@@ -164,24 +166,27 @@ def _lower_while(scope: Scope, piece: Control) -> list[Lowered]:
         current[i] if i in current else _passed_on(scope, x) for i, x in enumerate(piece.inputs)
     ]
     with tape.writing([]) as test:
-        borrowed = [x.borrowed() if isinstance(x, AbstractList) else x for x in arguments]
-        flag = truth(_enter(scope, piece, "cond", borrowed), holder.subprograms["cond"].fetches[0])
-    with tape.writing([]) as turn:
+        read_only = [x.as_read_only() if isinstance(x, AbstractList) else x for x in arguments]
+        flag = truth(_enter(scope, piece, "cond", read_only), parent.subprograms["cond"].fetches[0])
+    with tape.writing([]) as iteration:
         inner = _enter(scope, piece, "body", arguments)
         _carry(
             tape, carried, [_as_carried(inner, body.fetches[i], body.feeds[i]) for i in changing]
         )
-    tape.add(While(test, flag, turn))
+    tape.add(While(test, flag, iteration))
     return [current[i] if i in current else scope.get(x) for i, x in enumerate(piece.inputs)]
 
 
 def _refuse_open_names(piece: Control) -> None:
-    """Refuse a loop whose plain kernel ties a name in an invariant to its size, for the step."""
-    holder = piece.instruction
-    assert holder.nested is not None
-    if not holder.nested.kernel.needs_sizes:
+    """Refuse a loop whose shape invariant has a symbolic size that is not known to hold on entry.
+
+    The NumPy kernel binds such a size for the whole step, which compiled code cannot do.
+    """
+    parent = piece.instruction
+    assert parent.nested is not None
+    if not parent.nested.kernel.needs_sizes:
         return
-    for parameter, x in zip(holder.subprograms["body"].feeds, piece.inputs, strict=True):
+    for parameter, x in zip(parent.subprograms["body"].feeds, piece.inputs, strict=True):
         invariant = parameter.shape.dims or ()
         for dim, inferred in zip(invariant, x.shape.dims or [None] * len(invariant), strict=True):
             if not (isinstance(dim, int) or is_unknown(dim) or dim == inferred):
@@ -189,7 +194,7 @@ def _refuse_open_names(piece: Control) -> None:
 
 
 def _kept_integers(piece: Control, index: int, first: Lowered) -> list[Int | None]:
-    """Return the integers of a loop variable that every turn keeps, and None for the others."""
+    """Return the integers of a loop variable, with None for each that an iteration may change."""
     if isinstance(first, np.ndarray):
         return [None]
     if isinstance(first, AbstractList):

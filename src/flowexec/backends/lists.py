@@ -1,7 +1,7 @@
-"""Lowering TensorLists. A compiled list is one array, whose items all have the same shape.
+"""Lower TensorLists. A compiled list is one array, whose items all have the same shape.
 
-The plain list is immutable, and this one is written in place. That is safe only while nothing uses
-a list after a later one has been made of it, so such a use is refused.
+The NumPy kernels treat a list as immutable, but a compiled list is written in place. That is safe
+only while nothing uses a list after a newer version has been made, so such a use is refused.
 """
 
 from __future__ import annotations
@@ -36,66 +36,69 @@ _Attrs = Mapping[str, Any]
 
 @dataclass(eq=False)
 class _Storage:
-    """The memory of a list and of all that are made of it.
+    """The memory that all the versions of a list share.
 
-    The shape of the `items` may be known only from the first write. They are then made in `start`,
-    the block that runs where the list was made.
+    The shape of `items` may be known only from the first write. Their allocation is then added to
+    `start`, the block that runs where the list was made.
     """
 
     dtype: DType
-    length: Int  # at first
+    length: Int  # the initial length
     declared: Sequence[Int] | None  # the shape of an item, with -1 for an open size
     items: AbstractArray | None = None
     start: Block = field(default_factory=list)
-    is_shared: bool = False  # Its items are those of a tensor, so it is never written.
+    is_shared: bool = False  # The items belong to a tensor, so they are never written.
     grows: bool = False
-    # Where an item's shape was open: a flag in memory, which says whether one has been written.
+    # If the items' shape was left open, this flag in memory says whether one has been written.
     has_item: AbstractArray | None = None
-    version: object = None  # that of the one list that may still be used
+    version: object = None  # the only version that may still be used
 
 
 @dataclass(frozen=True, eq=False)
 class AbstractList:
+    """One version of a lowered TensorList."""
+
     storage: _Storage
     length: Int
     version: object = None
-    is_borrowed: bool = False  # A subprogram that is only lent a list may not write to it.
+    is_read_only: bool = False  # A subprogram may not write to a list that it does not carry.
 
     @property
     def grows(self) -> bool:
         return self.storage.grows
 
-    def borrowed(self) -> AbstractList:
-        """Return it for a subprogram, which may be given an old list if it reads no item."""
-        return replace(self, is_borrowed=True)
+    def as_read_only(self) -> AbstractList:
+        """Return a read-only list for a subprogram. It may be an old version if no item is read."""
+        return replace(self, is_read_only=True)
 
     def receive(self, given: object) -> None:
-        """Let this list, which a loop carries, stand for `given`, which may no longer be used."""
+        """Make this loop-carried list the successor of `given`, which may no longer be used."""
         if not isinstance(given, AbstractList) or given.storage is not self.storage:
             raise Unsupported
         given.written()
         self.storage.version = self.version
 
     def written(self) -> AbstractList:
-        """Return the list after a write. This one may no longer be used."""
-        if self._checked().is_borrowed:
+        """Return the next version of the list, for a write. This version may no longer be used."""
+        if self._checked().is_read_only:
             raise Unsupported
         self.storage.version = object()
         return replace(self, version=self.storage.version)
 
     def _checked(self) -> AbstractList:
+        """Return this list, or raise `Unsupported` if a newer version exists."""
         if self.version != self.storage.version:
             raise Unsupported
         return self
 
     def items(self, tape: StatementTape, expected: Sequence[Int] | None) -> AbstractArray:
-        """Return all its items, for a reader that has been given their `expected` shape."""
+        """Return all the items as one array, and require that each has the `expected` shape."""
         storage = self._checked().storage
         if storage.items is None:
             raise Unsupported
         _require_fit(tape, shape := storage.items.shape[1:], expected)
         if storage.has_item is not None:
-            # Until an item is written, the plain kernel knows only the shapes that it was given.
+            # Until an item is written, the NumPy kernel knows only the declared shapes.
             _require_fit(tape, shape, storage.declared)
             is_known = _leave_no_size_open(storage.declared, expected)
             tape.require(maximum(is_known, tape.load(storage.has_item).item()))
@@ -114,6 +117,7 @@ def _integer(scope: Scope, value: Value) -> Int:
 
 
 def _declared(scope: Scope, shape: Value) -> list[Int] | None:
+    """Return the sizes in an `element_shape` input, or None if it leaves the rank open."""
     sizes = scope.integers(shape)
     if sizes.ndim > 1:
         raise Unsupported
@@ -121,8 +125,9 @@ def _declared(scope: Scope, shape: Value) -> list[Int] | None:
 
 
 def _require_fit(tape: StatementTape, shape: Sequence[Int], declared: Sequence[Int] | None) -> None:
-    for size, told in zip(shape, declared, strict=True) if declared is not None else ():
-        tape.require(maximum(less(told, 0), equal(told, size)))
+    """Require that `shape` matches `declared`, in which a negative size matches any."""
+    for size, wanted in zip(shape, declared, strict=True) if declared is not None else ():
+        tape.require(maximum(less(wanted, 0), equal(wanted, size)))
 
 
 def _leave_no_size_open(*shapes: Sequence[Int] | None) -> Int:
@@ -133,7 +138,7 @@ def _leave_no_size_open(*shapes: Sequence[Int] | None) -> Int:
 
 
 def _allocate(tape: StatementTape, storage: _Storage, shape: Sequence[Int]) -> AbstractArray:
-    """Make the items of a list, as zeros."""
+    """Allocate the items of a list, as zeros, at the place where the list was made."""
     if not is_fixed(*shape):
         raise Unsupported
     with tape.writing(storage.start):
@@ -181,8 +186,8 @@ def _read(scope: Scope, attrs: _Attrs, handle: Value, shape: Value) -> AbstractA
     return items
 
 
-def _own(scope: Scope, handle: Value, x: AbstractArray) -> AbstractArray:
-    """Return items of a list in memory that no later write can reach."""
+def _snapshot(scope: Scope, handle: Value, x: AbstractArray) -> AbstractArray:
+    """Return `x`, a view of a list's items, in memory that no later write to the list can reach."""
     return x if _list(scope, handle).storage.is_shared else scope.tape.copied(x)
 
 
@@ -228,7 +233,11 @@ def _scatter(
 def _scatter_anew(
     scope: Scope, attrs: _Attrs, rows: Value, places: Value, shape: Value, length: Value
 ) -> AbstractList:
-    """The plain list grows to its last item. This one requires that to leave no gap at its end."""
+    """Scatter rows into a new list.
+
+    The NumPy kernel extends the list to the highest index. Here the length is chosen before the
+    indices are read, so the call requires that both ways agree.
+    """
     x, given = scope.array(rows), _integer(scope, length)
     items = _new(scope, attrs, shape, maximum(given, x.shape[0]), grows=False)
     end = _write_rows(scope.tape, items, x, scope.array(places))
@@ -239,16 +248,16 @@ def _scatter_anew(
 def _write_rows(
     tape: StatementTape, items: AbstractList, x: AbstractArray, indices: AbstractArray
 ) -> Int:
-    """Write each row of `x` at its index, and return the place after the highest of those."""
+    """Write each row of `x` at its index, and return one more than the highest index."""
     [count] = tape.merge(indices.shape, x.shape[:1])
     row, end = variable(0, is_fixed=False), variable(0, is_fixed=False)
     tape.add(Assign([row, end], [0, 0]))
-    with tape.writing([]) as turn:
+    with tape.writing([]) as iteration:
         _write(tape, items, index := tape.load(indices.pick(0, row)).item(), x.pick(0, row))
         tape.add(Assign([row, end], [row + 1, maximum(end, index + 1)]))
-    tape.add(While([], less(row, count), turn))
+    tape.add(While([], less(row, count), iteration))
     assert items.storage.items is not None
-    # The plain list takes the shape of the rows even if there are none.
+    # The NumPy kernel takes the shape of the rows even if there are none.
     tape.merge(items.storage.items.shape[1:], x.shape[1:])
     return end
 
@@ -260,14 +269,14 @@ def _length(scope: Scope, attrs: _Attrs, handle: Value) -> Any:
 def _get_item(scope: Scope, attrs: _Attrs, handle: Value, index: Value, shape: Value) -> Any:
     items, position = _read(scope, attrs, handle, shape), _integer(scope, index)
     scope.tape.require(at_most(0, position), less(position, items.shape[0]))
-    return _own(scope, handle, items.pick(0, position))
+    return _snapshot(scope, handle, items.pick(0, position))
 
 
 def _stack(scope: Scope, attrs: _Attrs, handle: Value, shape: Value) -> AbstractArray:
     items = _read(scope, attrs, handle, shape)
     if attrs["num_elements"] >= 0:
         scope.tape.require(equal(items.shape[0], attrs["num_elements"]))
-    return _own(scope, handle, items)
+    return _snapshot(scope, handle, items)
 
 
 def _gather(scope: Scope, attrs: _Attrs, handle: Value, indices: Value, shape: Value) -> Any:

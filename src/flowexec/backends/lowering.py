@@ -1,7 +1,7 @@
-"""Writing the pieces of a segment on a tape, with symbolic sizes.
+"""Write the pieces of a segment on a tape, with symbolic sizes.
 
-Each value is lowered to an abstract array, to an array of symbolic integers, or to a list. Nothing
-that inference says is trusted: where it makes a size simpler, the call checks that first.
+Each value is lowered to an abstract array, to an array of symbolic integers, or to a list. Shape
+inference is not trusted: where an inferred size is used to simplify, the call checks it first.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from flowexec.compiler.backend import Rejected
 from flowexec.compiler.fusion.pieces import (
     Attention,
     Control,
-    Group,
+    FusedLoop,
     Layer,
     Piece,
     main_node,
@@ -44,8 +44,8 @@ from flowexec.core.types.dtypes import Array
 
 # A value of unknown rank is given this many axes, the first of which may be padding.
 PADDED_RANK = 5
-# A rule may run a kernel's own checks, or NumPy's, on what is known of its inputs.
-_REFUSALS = Unsupported, OpError, ValueError, IndexError, OverflowError
+# A rule may run a kernel's own checks, or NumPy's, so any of these means that it cannot lower.
+_LOWERING_ERRORS = Unsupported, OpError, ValueError, IndexError, OverflowError
 
 Lowered: TypeAlias = "AbstractArray | Array | lists.AbstractList"
 
@@ -57,24 +57,25 @@ class Scope:
         self.tape = tape
         self.values: dict[Value, Lowered] = {}
         self.ranks: dict[Value, Int] = {}  # of the values whose rank inference left open
-        # The size that each inferred dimension has here.
+        # This has the size that each inferred dimension stands for in this scope.
         self._sizes: ChainMap[Dim, Int] = ChainMap() if sizes is None else sizes
         self._stored: dict[Value, AbstractArray] = {}
 
     def inner(self) -> Scope:
+        """Return an empty scope for a subprogram, which inherits the sizes known here."""
         return Scope(self.tape, self._sizes.new_child())
 
     def get(self, value: Value) -> Lowered:
         return self.values[value] if value.constant is None else value.constant
 
     def whole(self, value: Value) -> Lowered:
-        """Return a value to be passed on as it is, which it cannot be if its axes are padded."""
+        """Return a value to pass on unchanged, or raise `Unsupported` if its axes are padded."""
         if value in self.ranks:
             raise Unsupported
         return self.get(value)
 
     def array(self, value: Value, may_be_padded: bool = False) -> AbstractArray:
-        """Return a value as data in memory."""
+        """Return a value as an abstract array, storing it in memory first if need be."""
         x = self.get(value)
         if isinstance(x, lists.AbstractList) or value.dtype.hasobject:
             raise Unsupported
@@ -105,23 +106,23 @@ class Scope:
         return Extent(shape, self.ranks.get(value, len(shape)))
 
     def define(self, value: Value, x: Lowered) -> None:
+        """Record the lowered form of a value, and require that an array has its inferred shape."""
         if isinstance(x, AbstractArray) and value not in self.ranks:
-            x = _in_shape(x, self.settled(value, x.shape))
+            x = _in_shape(x, self.require_inferred_shape(value, x.shape))
         self.values[value] = x
 
-    def settled(self, value: Value, shape: Sequence[Int]) -> list[Int]:
-        """Require that a value has its inferred shape, and return that in its simplest form."""
+    def require_inferred_shape(self, value: Value, shape: Sequence[Int]) -> list[Int]:
+        """Require that `shape` is the value's inferred shape, and return its simplest form."""
         if (dims := value.shape.dims) is None:
             return list(shape)
-        known = [
-            size
-            if dim is None
-            else dim
-            if isinstance(dim, int)
-            else self._sizes.setdefault(dim, size)
-            for dim, size in zip(dims, shape, strict=True)
-        ]
+        known = [self._size_of(dim, size) for dim, size in zip(dims, shape, strict=True)]
         return self.tape.merge(known, shape)
+
+    def _size_of(self, dim: Dim, size: Int) -> Int:
+        """Return the size of an inferred dimension. A symbolic one keeps the first `size` seen."""
+        if dim is None:
+            return size
+        return dim if isinstance(dim, int) else self._sizes.setdefault(dim, size)
 
     def lower_all(self, pieces: Sequence[Piece]) -> None:
         """Lower the pieces of a segment, or raise `Rejected` with all that cannot be lowered."""
@@ -129,9 +130,9 @@ class Scope:
         for piece in pieces:
             try:
                 self.lower(piece)
-            except _REFUSALS:
-                rejected += self._culprits(piece)
-                for value in piece.outputs:  # Go on, so as to find the others in this one pass.
+            except _LOWERING_ERRORS:
+                rejected += self._instructions_to_reject(piece)
+                for value in piece.outputs:  # Continue, to find every rejection in one pass.
                     self._define_unknown(value)
         if rejected:
             raise Rejected(rejected)
@@ -158,27 +159,29 @@ class Scope:
         return list(outputs.values())
 
     def lower(self, piece: Piece) -> None:
+        """Lower a piece, between the marks that tell a trace where it begins and ends."""
         subject = piece_nodes(piece), main_node(piece)
         self.tape.add(Mark("begin", subject, list(map(self.extent, piece.inputs))))
         self._lower_unmarked(piece)
         self.tape.add(Mark("end", None, list(map(self.extent, piece.outputs))))
 
     def _lower_unmarked(self, piece: Piece) -> None:
-        if isinstance(piece, Group):
+        if isinstance(piece, FusedLoop):
             self._lower_loop(piece, is_epilogue=False)
         elif isinstance(piece, Control):
             control.lower(self, piece)
         elif isinstance(piece, Attention):
             self.tape.attend(lambda: self._lower_attention(piece))
         elif isinstance(piece, Layer):
-            for step in piece.steps:
-                self._lower_layer(step)
+            for instruction in piece.head_and_views:
+                self._lower_layer(instruction)
             if piece.epilogue is not None:
                 self._lower_loop(piece.epilogue, is_epilogue=True)
         else:
             self._lower_sizes(piece.instruction)
 
     def _lower_attention(self, piece: Attention) -> tuple[AbstractArray, AbstractArray]:
+        """Lower the three parts, and return the scores and the weights that pass between them."""
         for part in piece.parts:
             self._lower_unmarked(part)
         return self.array(piece.parts[0].outputs[0]), self.array(piece.parts[1].outputs[0])
@@ -195,7 +198,7 @@ class Scope:
         except Unsupported:
             if instruction.lowering_kind is None or instruction.kernel.device != self.tape.device:
                 raise
-            self._lower_layer(instruction)  # as for a gather whose indices are symbolic
+            self._lower_layer(instruction)  # An example is a gather with symbolic indices.
         else:
             self.values.update(zip(instruction.outputs, results, strict=True))
 
@@ -210,8 +213,10 @@ class Scope:
             assert instruction.builtin is not None
             assert instruction.builtin.lowering is not None
             inputs = [
-                self.integers(x) if steers else self._operand(x, instruction)
-                for x, steers in zip(instruction.inputs, instruction.steers(), strict=True)
+                self.integers(x) if is_host_input else self._operand(x, instruction)
+                for x, is_host_input in zip(
+                    instruction.inputs, instruction.host_input_mask(), strict=True
+                )
             ]
             results = instruction.builtin.lowering.rule(Site(self.tape, instruction.attrs), *inputs)
         several = results if instruction.gives_several else [results]
@@ -219,31 +224,35 @@ class Scope:
             self.define(value, x)
 
     def _operand(self, value: Value, reader: Instruction) -> AbstractArray:
-        """An operand of a sum whose rank is unknown is required to have the rank of the result."""
+        """Return a data input of a layer.
+
+        Only a product or a pooling may read an input of unknown rank, which must then have the rank
+        of the result.
+        """
         if value not in self.ranks:
             return self.array(value)
         x, rank = self.array(value, may_be_padded=True), reader.outputs[0].shape.rank
-        if reader.lowering_kind != "sum" or reader.steering_inputs() or not rank or rank > x.ndim:
+        if reader.lowering_kind != "sum" or reader.host_inputs() or not rank or rank > x.ndim:
             raise Unsupported
         self.tape.require(equal(self.ranks[value], rank))
         return x.transpose(range(x.ndim - rank, x.ndim))
 
-    def _lower_loop(self, group: Group, is_epilogue: bool) -> None:
+    def _lower_loop(self, group: FusedLoop, is_epilogue: bool) -> None:
         inputs = [self.array(x, may_be_padded=True) for x in group.inputs]
         extents, reduced = self._extents(group)
         shape = self.tape.broadcast_shapes(*[x.shape for x in inputs])
-        # A loop may repeat the rows that it reduces, but not the elements within them.
+        # A loop may broadcast the rows that it reduces, but not the elements within them.
         for rows in reduced:
             if len(rows) != len(shape):
                 raise Unsupported
             shape[-1:] = self.tape.merge(rows[-1:], shape[-1:])
         per_row = [index in group.spec.per_row for index, _ in group.spec.outputs]
-        # The last output follows from all the inputs, so nothing in it is repeated.
+        # The last output depends on all the inputs, so it is not broadcast along any axis.
         last = extents[group.outputs[-1]].shape
         shape = self.tape.merge(
             [*last[: len(shape) - 1], shape[-1]] if per_row[-1] else last, shape
         )
-        run = self.tape.finish_sum if is_epilogue else self.tape.loop
+        run = self.tape.epilogue_loop if is_epilogue else self.tape.loop
         results = run(group.spec, shape, inputs, group.scalars)
         for value, x, is_per_row in zip(group.outputs, results, per_row, strict=True):
             own, rank = extents[value]
@@ -261,7 +270,7 @@ class Scope:
                 x = x.narrow(axis, 0, own)
         return x
 
-    def _extents(self, group: Group) -> tuple[Mapping[Value, Extent], list[Sequence[Int]]]:
+    def _extents(self, group: FusedLoop) -> tuple[Mapping[Value, Extent], list[Sequence[Int]]]:
         """Return the extent of each value in a loop, and the shapes whose rows are reduced."""
         extents: dict[Value, Extent] = {}
         reduced: list[Sequence[Int]] = []
@@ -282,9 +291,10 @@ class Scope:
                 for operand in operands:
                     rank = maximum(rank, operand.rank)
             if isinstance(rank, int):
-                if rank < len(shape):  # It is a padded operand beside one of a higher rank.
+                # An operand of unknown rank has been padded beyond the rank of the result.
+                if rank < len(shape):
                     raise Unsupported
-                shape = self.settled(result, shape)
+                shape = self.require_inferred_shape(result, shape)
             extents[result] = Extent(shape, rank)
         return extents, reduced
 
@@ -297,6 +307,7 @@ class Scope:
         return elements
 
     def _define_unknown(self, value: Value) -> None:
+        """Give a placeholder to an output of a rejected piece, so that lowering can continue."""
         if value.device != self.tape.device and may_hold_sizes(value):
             self.define_integers(value)
             return
@@ -309,22 +320,22 @@ class Scope:
         buffer = Buffer(variable(0, is_fixed=True), variable(0, is_fixed=True), is_input=True)
         self.values[value] = AbstractArray.dense(buffer, value.dtype, shape)
 
-    def _culprits(self, piece: Piece) -> list[Instruction]:
-        """Return the least of a piece that may have to be left out for the rest to be lowered."""
+    def _instructions_to_reject(self, piece: Piece) -> list[Instruction]:
+        """Return the smallest part of a failed piece whose removal may let the rest be lowered."""
         if isinstance(piece, Attention):
             undone = [x for x in piece.parts[:-1] if x.outputs[0] not in self.values]
-            return self._culprits([*undone, piece.parts[-1]][0])
-        if isinstance(piece, Group):
+            return self._instructions_to_reject([*undone, piece.parts[-1]][0])
+        if isinstance(piece, FusedLoop):
             reductions = [x for x in piece.instructions if x.builtin and x.builtin.row_fusion]
             return reductions or piece.instructions
         if isinstance(piece, Layer) and piece.epilogue is not None:
-            failed = [x for x in piece.steps if x.outputs[0] not in self.values]
+            failed = [x for x in piece.head_and_views if x.outputs[0] not in self.values]
             return failed[:1] or piece.epilogue.instructions
         return [piece.instruction]
 
 
 def _in_shape(x: AbstractArray, shape: Sequence[Int]) -> AbstractArray:
-    """Return `x` with sizes that equal its own, but have another form."""
+    """Return `x` with `shape`, whose sizes equal its own but are different expressions."""
     if x.shape == tuple(shape):
         return x
     if (order := x.dense_order()) is None:

@@ -1,4 +1,4 @@
-"""Computing an instruction on symbolic integers, as shape arithmetic and loop counters are."""
+"""Compute an instruction on symbolic integers, for shape arithmetic and loop counters."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from flowexec.core.types.dtypes import Array, DType
 
 
 def compute_sizes(tape: Tape, instruction: Instruction, inputs: Sequence[Any]) -> list[Array]:
-    """Return its outputs as arrays of objects. Its inputs are such arrays, constants, or shapes."""
+    """Return the outputs as object arrays. The inputs are such arrays, constants, or shapes."""
     kernel = instruction.builtin
     assert kernel is not None
     if kernel.on_sizes is not None:
@@ -27,9 +27,10 @@ def compute_sizes(tape: Tape, instruction: Instruction, inputs: Sequence[Any]) -
         each = np.frompyfunc(functools.partial(rule, _SizeEmitter()), len(inputs), 1)
         result = each(*map(_as_objects, inputs))
     else:
-        # A move runs as it is, but its checks of axes and bounds work only on plain numbers.
-        steering = itertools.compress(inputs, instruction.steers())
-        if any(isinstance(x, Expr) for each in steering for x in each.flat):
+        # The NumPy kernel of an op that only moves data works on symbolic elements, but its checks
+        # of axes and bounds need plain numbers.
+        host_inputs = itertools.compress(inputs, instruction.host_input_mask())
+        if any(isinstance(x, Expr) for each in host_inputs for x in each.flat):
             raise Unsupported
         try:
             result = instruction.bind(on_host=True)(*inputs)
@@ -39,7 +40,7 @@ def compute_sizes(tape: Tape, instruction: Instruction, inputs: Sequence[Any]) -
     for value, elements in zip(instruction.outputs, results, strict=True):
         if elements.shape != value.shape.dims:
             raise Unsupported
-        # NumPy's integers would wrap around, which is left to the plain kernels. An int64 is
+        # NumPy's integers wrap around, so an overflow is left to the NumPy kernels. An int64 is
         # checked too, since the algebra may cancel a term before the call has computed it.
         limit = 2 if value.dtype.kind == "b" else 1 << (8 * value.dtype.itemsize - 1)
         for x in elements.flat:
@@ -57,7 +58,10 @@ def _as_objects(values: Any) -> Array:
 
 
 class _SizeEmitter:
-    """The part of an `Emitter` that integers use. A bool is a flag."""
+    """An `Emitter` for symbolic integers, in which a bool is 0 or 1.
+
+    Any primitive that it lacks raises `Unsupported`.
+    """
 
     select = staticmethod(integers.select)
     maximum = staticmethod(integers.maximum)

@@ -1,7 +1,8 @@
-"""A lowered segment: statements over symbolic integers, and the tape that collects them.
+"""This module defines the statements of a lowered segment, and the tape that collects them.
 
-The statements never depend on real sizes. Whatever follows from the call's inputs alone is *fixed*,
-and the checks of such values go to a prologue that runs before any memory is taken.
+Statements work on symbolic integers, and never depend on real sizes. An integer is *fixed* if it
+follows from the call's inputs alone. Requirements on fixed integers go to a *prologue*, which runs
+before any memory is allocated.
 """
 
 from __future__ import annotations
@@ -22,11 +23,13 @@ from flowexec.core.types.dtypes import Array, DType
 
 
 class Require(NamedTuple):
+    """A statement that declines the call unless `flag` is set."""
+
     flag: Expr
 
 
 class Load(NamedTuple):
-    """Sets `target` to the signed integer at `address`."""
+    """A statement that sets `target` to the signed integer at `address`."""
 
     target: Expr
     address: Int
@@ -35,6 +38,8 @@ class Load(NamedTuple):
 
 
 class Store(NamedTuple):
+    """A statement that writes an integer of `itemsize` bytes to `address`."""
+
     value: Int
     address: Int
     itemsize: int
@@ -42,21 +47,24 @@ class Store(NamedTuple):
 
 
 class Assign(NamedTuple):
-    """Sets all the `targets` at once."""
+    """A statement that sets all the `targets` at once."""
 
     targets: Sequence[Expr]
     values: Sequence[Int]
 
 
 class Reserve(NamedTuple):
-    """Finds room for a buffer whose size is not fixed. It keeps what the buffer held."""
+    """A statement that grows a buffer whose size is not fixed to `nbytes`, keeping its contents."""
 
     buffer: Buffer
     nbytes: Int
 
 
 class Launch(NamedTuple):
-    """Runs a kernel's `tasks`, in about `time` nanoseconds. Up to `helpers` threads may join."""
+    """A statement that runs a kernel's `tasks`, in about `time` nanoseconds.
+
+    `kernel` is the kernel's address, and `record` its arguments. Up to `helpers` threads may join.
+    """
 
     kernel: int
     record: Sequence[Int]
@@ -67,7 +75,7 @@ class Launch(NamedTuple):
 
 
 class While(NamedTuple):
-    """Runs `test`, and then `body` if that has set `flag`, again and again."""
+    """A statement that repeatedly runs `test` and then `body`, until `test` leaves `flag` unset."""
 
     test: Block
     flag: Int
@@ -81,21 +89,22 @@ class If(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """Tells a trace that some nodes `begin` or `end`, or that a run of a subgraph's plan does."""
+    """A statement that tells a trace that nodes begin or end, or that a subgraph is entered."""
 
     event: Literal["begin", "end", "enter"]
     subject: Any
-    shapes: Sequence[tuple[Sequence[Int], Int]] = ()  # Each has its rank, as an `Extent` does.
+    # Each shape comes with its rank, as in an `Extent`.
+    shapes: Sequence[tuple[Sequence[Int], Int]] = ()
 
 
-# A block within a block holds what is written later, but must run here.
+# A nested block reserves a place for statements that are written later but must run there.
 Block: TypeAlias = (
     "list[Require | Load | Store | Assign | Reserve | Launch | While | If | Mark | Block]"
 )
 
 
 def flat(block: Block) -> Iterator[Any]:
-    """Yield the statements of a block and of the plain blocks in it."""
+    """Yield the statements of a block and its nested blocks, but not those in an If or While."""
     for statement in block:
         yield from flat(statement) if isinstance(statement, list) else [statement]
 
@@ -107,7 +116,7 @@ class StatementTape(Tape):
         self.device = device
         self.prologue: Block = []
         self.body: Block = []
-        self.constants: list[Array] = []  # all that the statements point into
+        self.constants: list[Array] = []  # kept alive, since the statements point into them
         self._block = self.body
         self._is_conditional = False
         self._required: set[Int] = set()
@@ -121,7 +130,7 @@ class StatementTape(Tape):
     ) -> list[AbstractArray]:
         """Run a fused loop over `shape`, to which its inputs broadcast, and return its outputs.
 
-        They lie in memory as its inputs do, so a transposed tensor is never copied for it.
+        The outputs have the memory order of the inputs, so a transposed input is never copied.
         """
         order = list(range(len(shape))) if spec.per_row else memory_order(shape, inputs)
         inputs = [padded(x, len(shape)).transpose(order) for x in inputs]
@@ -136,30 +145,34 @@ class StatementTape(Tape):
         inputs: Sequence[AbstractArray],
         scalars: Sequence[Array],
     ) -> list[AbstractArray]:
-        """As `loop`, for inputs of the rank of `shape`. The outputs are its `loop_outputs`."""
+        """Launch a loop whose inputs have the rank of `shape`, and return its `loop_outputs`."""
 
     def loop_outputs(self, spec: LoopSpec, shape: Sequence[Int]) -> list[AbstractArray]:
-        """Return new dense arrays. One with an element for each row keeps a last axis of 1."""
+        """Allocate a loop's dense outputs. A per-row output has a last axis of 1."""
         return [
             self.empty([*shape[:-1], 1] if index in spec.per_row else shape, dtype)
             for index, dtype in spec.outputs
         ]
 
     @abc.abstractmethod
-    def finish_sum(
+    def epilogue_loop(
         self,
         spec: LoopSpec,
         shape: Sequence[Int],
         inputs: Sequence[AbstractArray],
         scalars: Sequence[Array],
     ) -> list[AbstractArray]:
-        """As `loop`, where one input is the latest product or pooling, which nothing else reads."""
+        """Run a loop as `loop` does, where one input is the latest product or pooling.
+
+        Nothing else reads that input, so a back end may fuse the two and never store it.
+        """
 
     @abc.abstractmethod
     def attend(self, lower: Callable[[], tuple[AbstractArray, AbstractArray]]) -> None:
-        """Call `lower`, which writes a product, a loop over its rows, and a product of those.
+        """Call `lower`, which writes a product, a loop over its rows, and a product of those rows.
 
-        It returns the results of the first two. Nothing else reads them, so they need not be kept.
+        `lower` returns the results of the first two. Nothing else reads them, so a back end may
+        fuse all three and never store them.
         """
 
     def apply(
@@ -173,7 +186,10 @@ class StatementTape(Tape):
 
     @contextlib.contextmanager
     def writing(self, block: Block, is_conditional: bool = False) -> Iterator[Block]:
-        """Add statements to `block`. In a branch, a requirement holds only if it is taken."""
+        """Send new statements to `block` for the duration of the context.
+
+        With `is_conditional`, requirements stay in the block, since it may never run.
+        """
         before = self._block, self._is_conditional
         self._block, self._is_conditional = block, self._is_conditional or is_conditional
         try:
@@ -232,6 +248,7 @@ class StatementTape(Tape):
         return elements
 
     def _load_one(self, x: AbstractArray, address: Int) -> Int:
+        """Load one integer. An element of an input is loaded in the prologue if possible."""
         is_early = x.buffer.is_input and is_fixed(address) and not self._is_conditional
         if is_early:  # The checks that made this view may come only later, in the body.
             offset = address - x.buffer.address
@@ -249,6 +266,7 @@ class StatementTape(Tape):
         return x
 
     def store(self, elements: Array, x: AbstractArray) -> None:
+        """Write symbolic integers to the elements of `x`."""
         for index, value in np.ndenumerate(elements.astype(object)):
             self.add(Store(value, _address(x, index), x.itemsize, [x.buffer]))
 
@@ -264,7 +282,7 @@ def as_constant(x: AbstractArray) -> Array | None:
         return None
     if (x.offset, x.shape, x.strides) == (0, whole.shape, whole.strides):
         return whole
-    # The view is made in two steps, since `as_strided` takes no offset.
+    # The view takes two calls, since `as_strided` has no offset.
     first = np.lib.stride_tricks.as_strided(whole, (2,), layout[:1], writeable=False)[1:]
     view: Array = np.lib.stride_tricks.as_strided(
         first, layout[1 : 1 + x.ndim], layout[1 + x.ndim :], writeable=False

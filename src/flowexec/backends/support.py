@@ -1,4 +1,4 @@
-"""Which instructions every back end has kernels for, so that all get the same fusion plan."""
+"""Say which instructions every back end has kernels for, so that all fuse in the same way."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ def computed_in(dtype: DType) -> DType:
 
 
 def data_dtypes(instruction: Instruction) -> set[str]:
-    """Return the dtypes of its outputs, and of its inputs other than axes and shapes."""
-    inputs = zip(instruction.inputs, instruction.steers(), strict=True)
-    data = [x for x, steers in inputs if not steers]
+    """Return the dtype names of the outputs, and of the inputs other than axes and shapes."""
+    inputs = zip(instruction.inputs, instruction.host_input_mask(), strict=True)
+    data = [x for x, is_host_input in inputs if not is_host_input]
     return {name_of(x.dtype) for x in data + instruction.outputs}
 
 
 def has_kernels_for(instruction: Instruction, form: Form) -> bool:
-    """Return whether it can be compiled in a form other than control flow."""
+    """Return whether the instruction can be compiled in `form`, which is not control flow."""
     if form is Form.SIZES or (form is Form.LAYER and checks.has_rule(instruction)):
         return True
     dtypes = data_dtypes(instruction)
@@ -42,10 +42,10 @@ def has_kernels_for(instruction: Instruction, form: Form) -> bool:
 
 
 def _is_left_to_ml_dtypes(instruction: Instruction) -> bool:
-    """Return whether it is a cast of bfloat16 on which the releases of ml-dtypes disagree.
+    """Return whether the instruction is a bfloat16 cast on which releases of ml-dtypes disagree.
 
     They differ in whether a value that float32 cannot hold is rounded once or twice, and in what
-    becomes of one that is out of an integer's range.
+    becomes of a value that is out of an integer's range.
     """
     if instruction.op.name != "Cast":
         return False

@@ -1,4 +1,4 @@
-"""Passing the marks of a compiled call on to its watch."""
+"""Report the marks of a compiled call to its watch."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from flowexec.core.types.templates import template
 
 
 class Tracer:
-    """There is one for each call that is watched."""
+    """The state of one watched call: its current watch, and the pieces that have not yet ended."""
 
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         self._open: list[tuple[Watch, Any]] = []
 
     def report(self, mark: Mark, shapes: Iterable[Sequence[int]]) -> None:
-        """Report a mark, given the real shapes that its own stand for in this call."""
+        """Report a mark, given the real values of its symbolic shapes in this call."""
         arrays = [template(shape, np.dtype(bool)) for shape in shapes]
         if mark.event == "begin":
             nodes, main = mark.subject
             self._open.append((self._watch, self._watch.begin(nodes, arrays, main)))
         elif mark.event == "enter":
-            holder, begun = self._open[-1]
-            self._watch = holder.inside(begun, mark.subject)
+            parent, begun = self._open[-1]
+            self._watch = parent.inside(begun, mark.subject)
         else:
             self._watch, begun = self._open.pop()
             self._watch.end(begun, arrays)

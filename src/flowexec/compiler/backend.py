@@ -1,4 +1,4 @@
-"""What the compiler asks of a back end, which turns segments into code for one device."""
+"""This module defines the interface of a back end, which compiles segments for one device."""
 
 from __future__ import annotations
 
@@ -23,18 +23,21 @@ class Form(enum.Enum):
 
 
 class Rejected(Exception):
-    """A segment cannot be compiled while it holds these instructions."""
+    """Raised by a back end that cannot compile a segment while it contains `instructions`."""
 
     def __init__(self, instructions: Collection[Instruction]) -> None:
         self.instructions = instructions
 
 
 class Code(Protocol):
-    """A compiled segment. It has no effects, so a call that gives None may be made another way."""
+    """A compiled segment. It has no side effects, so a declined call can be rerun on NumPy."""
 
     @property
     def quick(self) -> Callable[..., Sequence[Array] | None]:
-        """A function of the inputs. It gives None unless the call is short and they are dense."""
+        """The fast path, a function of the inputs that returns the outputs.
+
+        It returns None unless the call is short and the inputs are dense.
+        """
 
     @property
     def listing(self) -> str:
@@ -43,21 +46,30 @@ class Code(Protocol):
     def run(
         self, inputs: Sequence[Array], failures: Sequence[object], watch: Watch | None
     ) -> Sequence[Array] | None:
-        """Return the outputs, or None if the inputs break a requirement or `failures` fills."""
+        """Return the outputs, or None if the inputs break a requirement or the step has failed.
+
+        `failures` is the step's list of failures, which another thread may add to during the call.
+        """
 
     def nanoseconds(self, inputs: Sequence[Array]) -> int | None:
-        """Estimate how long a call would take, or return None if its inputs do not tell."""
+        """Estimate how long a call would take, or return None if that cannot be known."""
 
     def warm_up(self) -> None:
-        """Do now whatever a first call would do besides its work."""
+        """Do the one-time setup that would otherwise delay the first call."""
+
+
+def no_quick_call(*inputs: Array) -> None:
+    """Decline the call. This is the `quick` function of code that has no fast path."""
 
 
 class Backend(Protocol):
+    """A code generator for one device."""
+
     def supports(self, instruction: Instruction, form: Form) -> bool:
-        """Return whether it can compile the instruction in a form that its op has."""
+        """Return whether the instruction can be compiled in `form`, which its op offers."""
 
     def prefers(self, instruction: Instruction) -> bool:
-        """Return whether a move is worth compiling even if nothing around it is."""
+        """Return whether an op that only moves data is worth compiling even by itself."""
 
     def compile(self, segment: Segment) -> Code:
         """Compile the segment for all the shapes that it may meet, or raise `Rejected`."""

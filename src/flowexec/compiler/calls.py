@@ -1,4 +1,4 @@
-"""A compiled segment as a statement of a region, with the plain kernels to fall back on."""
+"""This module makes a compiled segment a statement of a region, with NumPy as its fallback."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ from flowexec.devices import CPU
 
 
 class SegmentCall:
-    """Generated code writes `call.quick(*inputs) or call.run(inputs, sizes, failures)`."""
+    """A call of a compiled segment.
+
+    A region's code invokes it as `call.quick(*inputs) or call.run(inputs, sizes, failures)`.
+    """
 
     def __init__(self, segment: Segment, code: Code) -> None:
         self.segment, self.code, self.quick = segment, code, code.quick
@@ -35,19 +38,21 @@ class SegmentCall:
         failures: Sequence[object],
         watch: Watch | None = None,
     ) -> Sequence[Array]:
+        """Run the compiled code, or the NumPy kernels if the compiled code declines the call."""
         return self.code.run(inputs, failures, watch) or self._plain.run(
             inputs, sizes, failures, watch
         )
 
 
 class PlainSegment:
-    """A segment on its plain kernels, which are bound when it first runs."""
+    """An interpreter that runs a segment on its NumPy kernels, which it binds on first use."""
 
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
 
     @functools.cached_property
-    def _steps(self) -> list[tuple[Instruction, Callable[..., Any], list[Value]]]:
+    def _bound(self) -> list[tuple[Instruction, Callable[..., Any], list[Value]]]:
+        """Each instruction, with its function and the values that are dead after it."""
         instructions = self._segment.instructions
         dead = last_uses(instructions, self._segment.outputs)
         return [(x, x.bind(), values) for x, values in zip(instructions, dead, strict=True)]
@@ -55,9 +60,9 @@ class PlainSegment:
     def run(
         self, inputs: Sequence[Array], sizes: Sizes, failures: Sequence[object], watch: Watch | None
     ) -> list[Array]:
-        """Run the instructions one by one. If the inputs are at fault, that names the node."""
+        """Run the instructions one by one, so that a failure names the node at fault."""
         values = dict(zip(self._segment.inputs, inputs, strict=True))
-        for instruction, function, dead in self._steps:
+        for instruction, function, dead in self._bound:
             if failures:
                 raise CancelledError("the step has stopped")
             arguments = [
@@ -71,7 +76,7 @@ class PlainSegment:
                 raise MemberFailure(failure_of(instruction, arguments, error)) from None
             several = result if instruction.gives_several and instruction.outputs else [result]
             pairs = zip(instruction.outputs, several, strict=bool(instruction.outputs))
-            # NumPy gives a scalar where a 0-d array is due. CuPy never does.
+            # NumPy returns a scalar in place of a 0-d array. CuPy never does.
             outputs = [np.asarray(x) if value.device == CPU else x for value, x in pairs]
             values.update(zip(instruction.outputs, outputs, strict=True))
             if watch is not None:
@@ -85,7 +90,7 @@ Statement: TypeAlias = Instruction | SegmentCall
 
 
 def last_uses(statements: Sequence[Statement], outputs: Sequence[Value]) -> list[list[Value]]:
-    """Return, for each statement, the variables that nothing needs after it."""
+    """Return, for each statement, the non-constant values that nothing needs after it."""
     needed, found = set(outputs), []
     for statement in reversed(statements):
         dead = []

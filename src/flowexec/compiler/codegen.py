@@ -1,7 +1,8 @@
-"""Generated Python: a line for each node or segment, with each value dropped after its last use.
+"""Generate a region's Python function, with one line for each node or segment.
 
-Attrs and constants reach the code as objects in its namespace. Of a node's name, only ASCII
-letters, digits and underscores are kept, as part of a numbered variable's name.
+Each value is deleted after its last use. No user text reaches the source: attrs and constants are
+objects in the function's namespace, and a variable keeps only the ASCII letters, digits and
+underscores of its node's name.
 """
 
 from __future__ import annotations
@@ -26,11 +27,12 @@ _file_numbers = itertools.count(1)
 
 
 class Routine:
-    """One generated function, `fn(inputs, sizes, failures) -> outputs`.
+    """One generated function, `fn(inputs, sizes, failures) -> outputs`, and its source.
 
-    It empties the list `inputs`, so that they can be freed as it goes. If `failures` is no longer
-    empty when it reaches a costly line, it gives up and returns None. The outputs in `sealed`
-    come back read-only. If it `is_watched`, it takes a `Watch` as well, and reports to it.
+    The function empties the list `inputs`, so that each input can be freed after its last use.
+    Before each costly line it checks `failures`, and returns None if the step has failed. The
+    outputs in `sealed` are returned read-only. With `is_watched`, the function takes a `Watch` as a
+    fourth argument and reports each node to it.
     """
 
     def __init__(
@@ -77,7 +79,7 @@ class Routine:
             keywords.append("watched=(watch, begun)")
         line = f"{function}({', '.join(arguments + keywords)})"
         results = self._listed(instruction.outputs)
-        # NumPy gives a scalar where a 0-d array is due. CuPy never does.
+        # NumPy returns a scalar in place of a 0-d array. CuPy never does.
         gives_arrays = all(output.tensor.shape.dims for output in instruction.outputs)
         gives_arrays = gives_arrays or any(x.device != CPU for x in instruction.outputs)
         if kernel.gives_several:
@@ -94,7 +96,7 @@ class Routine:
     def _write_segment(self, call: SegmentCall) -> None:
         name, arguments = self._global("compiled", call), self._listed(call.inputs)
         self.calls[name] = call
-        if self._is_watched:  # It reports each of its pieces.
+        if self._is_watched:  # The call itself reports each of its pieces.
             line = f"{name}.run([{arguments}], sizes, failures, watch)"
         else:
             line = f"{name}.quick({arguments}) or {name}.run([{arguments}], sizes, failures)"
@@ -105,6 +107,7 @@ class Routine:
         return ", ".join(map(self._name, values))
 
     def _name(self, value: Value) -> str:
+        """Return the variable for a value. A constant becomes a global of the function."""
         if (name := self._names.get(value)) is None:
             name = self._names[value] = f"{_stem(value.tensor.node.name)}_{len(self._names)}"
             if value.constant is not None:
@@ -112,7 +115,10 @@ class Routine:
         return name
 
     def _global(self, stem: str, thing: object) -> str:
-        """Return a name for a function or a call. It has a capital, which no variable has."""
+        """Add an object to the function's namespace, and return its name.
+
+        The name starts with a capital, so it cannot clash with a variable.
+        """
         name = stem[0].upper() + stem[1:]
         if self._namespace.get(name, thing) is not thing:
             name = f"{name}_{len(self._namespace)}"
@@ -120,8 +126,10 @@ class Routine:
         return name
 
     def _compile(self) -> Callable[..., Any]:
+        """Compile the source, and keep it in `linecache` for the function's tracebacks."""
         source, filename = self.source, f"<flowexec region {next(_file_numbers)}>"
-        made: dict[str, Callable[..., Any]] = {}  # Apart from its namespace, or they are a cycle.
+        # Storing the function in its own globals would make a reference cycle.
+        made: dict[str, Callable[..., Any]] = {}
         exec(compile(source, filename, "exec"), self._namespace, made)
         fn = made["region"]
         linecache.cache[filename] = len(source), None, source.splitlines(True), filename
@@ -130,6 +138,7 @@ class Routine:
 
 
 def _stem(node_name: str) -> str:
+    """Return a short, lower-case ASCII identifier that resembles a node's name."""
     stem = node_name.rstrip("_0123456789")[-24:]
     if not (stem.isascii() and stem.isidentifier()):
         stem = _NOT_IN_A_NAME.sub("_", stem)

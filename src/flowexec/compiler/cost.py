@@ -1,4 +1,4 @@
-"""How much work built-in nodes are, in elementwise operations, judged before they run."""
+"""Estimate the work of built-in nodes before they run, in elementwise operations."""
 
 from __future__ import annotations
 
@@ -16,22 +16,23 @@ from flowexec.core.types.dtypes import Array
 from flowexec.core.types.facts import MAX_FOLLOWED, Facts
 from flowexec.core.types.shapes import Shape
 
-# Several times the 100 µs that a round trip to a worker thread costs.
+# This much work takes several times the 100 µs of a round trip to a worker thread.
 WORTH_A_THREAD = 2**20
-# Enough to repay compiling a few nodes in a few dozen steps.
+# With this much work in a step, compiling a few nodes pays off within a few dozen steps.
 WORTH_COMPILING = 2**21
 
 
-class Guesses:
-    """Sizes for the names that remain once real shapes are known: those that depend on data.
+class SizeEstimates:
+    """Estimates for the symbolic sizes that depend on data, and so outlast the real input shapes.
 
-    The output that first has such a name is taken to be as large as its node's largest input.
+    The first output that has such a size is assumed to be as large as its node's largest input.
     """
 
     def __init__(self, known: Mapping[str, int] | None = None) -> None:
         self._sizes = dict(known or {})
 
-    def learn(self, outputs: Sequence[Facts], input_sizes: Sequence[int]) -> None:
+    def add_outputs(self, outputs: Sequence[Facts], input_sizes: Sequence[int]) -> None:
+        """Estimate each new symbolic size in a node's outputs from its inputs' element counts."""
         largest = max(input_sizes, default=1)
         for output in outputs:
             if new := output.shape.names - self._sizes.keys():
@@ -39,6 +40,7 @@ class Guesses:
                 self._sizes.update(dict.fromkeys(new, -(-largest // rest)))
 
     def shape(self, facts: Facts) -> Shape:
+        """Return the shape of `facts`, with the estimates in place of its symbolic sizes."""
         if not facts.shape.names:
             return facts.shape
         dims = [d.substitute(dim, self._sizes) for dim in facts.shape]
@@ -48,7 +50,7 @@ class Guesses:
 def instruction_cost(
     instruction: Instruction, inputs: Sequence[Shape], output: Shape
 ) -> int | None:
-    """None if the shapes do not say."""
+    """Return the cost of a built-in instruction, or None if a shape is not fully known."""
     kernel = instruction.builtin
     assert kernel is not None
     if kernel.is_view and kernel.cost is None:
@@ -61,10 +63,11 @@ def instruction_cost(
 
 
 class CostOfInputs:
-    """Tells whether `instructions` come to `work` or more, once their real `inputs` are known.
+    """A test of whether `instructions` cost at least `work`, given the real arrays for `inputs`.
 
-    It runs inference again, so that a broadcast or a fed size is seen coming. A loop counts as
-    one turn. If it `fears_the_unknown`, a size that is computed from data counts as endless.
+    It runs shape inference again on the real shapes, so it foresees the effect of a broadcast or of
+    a fed size. A loop counts as one iteration. With `fears_the_unknown`, an output whose size is
+    computed from data is assumed to reach `work`.
     """
 
     def __init__(
@@ -82,6 +85,7 @@ class CostOfInputs:
         self._is_fixed = not self._sizing and all(x.tensor.shape.is_static for x in inputs)
 
     def is_reached(self, arrays: Sequence[Array]) -> bool:
+        """Return whether the cost reaches `work`. The answer is cached by shapes and fed sizes."""
         key: Hashable = () if self._is_fixed else tuple([array.shape for array in arrays])
         if self._sizing:
             key = key, *[arrays[i].tobytes() for i in self._sizing if _is_readable(arrays[i])]
@@ -94,12 +98,12 @@ class CostOfInputs:
         return verdict
 
     def _total(self, instructions: Sequence[Instruction], given: Mapping[Value, Facts]) -> int:
-        """Return their cost, or stop once it has reached the work that is asked about."""
-        known, total, guesses = dict(given), 0, Guesses(_named_sizes(given))
+        """Return the cost of the instructions, counting no further once it has reached `work`."""
+        known, total, estimates = dict(given), 0, SizeEstimates(_named_sizes(given))
         bounds: dict[Value, int] = {}  # the most elements that a value of unknown shape can have
 
         def most_elements(value: Value, facts: Facts) -> int:
-            size = bounds.get(value) or guesses.shape(facts).size
+            size = bounds.get(value) or estimates.shape(facts).size
             return size if isinstance(size, int) and size else 1
 
         for x in instructions:
@@ -113,42 +117,46 @@ class CostOfInputs:
                 return self._work
             known.update(zip(x.outputs, outputs, strict=True))
             input_sizes, cost = list(map(most_elements, x.inputs, inputs)), 0
-            guesses.learn(outputs, input_sizes)
+            estimates.add_outputs(outputs, input_sizes)
             if outputs and x.builtin is not None:
-                told = instruction_cost(x, [*map(guesses.shape, inputs)], guesses.shape(outputs[0]))
-                # Where a shape is itself data, suppose an outer product.
-                cost = math.prod(input_sizes) if told is None else told
+                exact = instruction_cost(
+                    x, [*map(estimates.shape, inputs)], estimates.shape(outputs[0])
+                )
+                # Where a shape depends on data, assume the cost of an outer product.
+                cost = math.prod(input_sizes) if exact is None else exact
             for result, facts in zip(x.outputs, outputs, strict=True):
-                if not guesses.shape(facts).is_static:
-                    # What costs nothing is a view, and no larger than its inputs.
+                if not estimates.shape(facts).is_static:
+                    # An instruction that costs nothing is a view, so it is no larger than its
+                    # inputs.
                     bounds[result] = cost or max(input_sizes, default=1)
             if (total := total + cost) >= self._work:
                 break
         return total
 
-    def _nested_cost(self, holder: Instruction, inputs: Sequence[Facts]) -> int:
+    def _nested_cost(self, parent: Instruction, inputs: Sequence[Facts]) -> int:
         """Return the cost of one run of the costliest subprogram."""
-        passed_on, costs = control_kernel(holder).passed_on(holder.attrs), []
-        for program in holder.subprograms.values():
+        passed_on, costs = control_kernel(parent).passed_on(parent.attrs), []
+        for program in parent.subprograms.values():
             given = {x: Facts(x.dtype, x.tensor.shape) for x in program.feeds}
             given |= {program.feeds[parameter]: inputs[i] for parameter, i in passed_on.items()}
-            if holder.op.name == "While":
+            if parent.op.name == "While":
                 given = {x: Facts(y.dtype, y.shape) for x, y in zip(given, inputs, strict=True)}
             costs.append(self._total(program.instructions, given))
         return max(costs)
 
 
 def has_a_loop(instructions: Sequence[Instruction]) -> bool:
+    """Return whether any of the instructions, at any depth, repeats a subprogram."""
     return any(x.subprograms and control_kernel(x).repeats for x in at_any_depth(instructions))
 
 
 def count_open_shapes(instructions: Sequence[Instruction]) -> int:
-    """Return how many of them give a shape that must be inferred again for new inputs."""
+    """Count the instructions with an output whose shape must be inferred again for new inputs."""
     return sum(not all(y.shape.is_static for y in x.outputs) for x in at_any_depth(instructions))
 
 
 def at_any_depth(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
-    """Yield each instruction, and those of its subprograms."""
+    """Yield each instruction, followed by all the instructions of its subprograms."""
     for instruction in instructions:
         yield instruction
         for program in instruction.subprograms.values():
@@ -156,7 +164,7 @@ def at_any_depth(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
 
 
 def _inferred(instruction: Instruction, inputs: Sequence[Facts]) -> tuple[Sequence[Facts], bool]:
-    """Return the facts of its outputs, and whether their size follows from an unknown value."""
+    """Return the facts of the outputs, and whether an output's size depends on an unknown value."""
     built = [x.tensor._facts for x in instruction.outputs]
     kernel = instruction.builtin
     if kernel is None:  # A user's shape function is not called again.
@@ -171,7 +179,7 @@ def _inferred(instruction: Instruction, inputs: Sequence[Facts]) -> tuple[Sequen
 
 
 def _sizing_values(instructions: Sequence[Instruction]) -> set[Value]:
-    """Return the values from whose elements inference may work out a shape."""
+    """Return the values whose elements shape inference may read to work out a shape."""
     found: set[Value] = set()
     for x in reversed(instructions):
         if x.subprograms:
@@ -185,11 +193,12 @@ def _sizing_values(instructions: Sequence[Instruction]) -> set[Value]:
 
 
 def _is_readable(array: Array) -> bool:
-    """To read an array on a GPU would be to wait for it."""
+    """Return whether inference may read the elements. Reading a GPU's array would wait for it."""
     return type(array) is np.ndarray and array.size <= MAX_FOLLOWED and not array.dtype.hasobject
 
 
 def _named_sizes(given: Mapping[Value, Facts]) -> dict[str, int]:
+    """Return the real size of each named dimension of the given values."""
     return {
         dim.name: size
         for value, facts in given.items()

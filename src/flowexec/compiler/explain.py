@@ -1,4 +1,4 @@
-"""A plan as text."""
+"""Describe a plan as text."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import textwrap
 from flowexec.compiler.fusion.pieces import (
     Attention,
     Control,
-    Group,
+    FusedLoop,
     Piece,
     SizeArithmetic,
     piece_nodes,
@@ -19,6 +19,7 @@ from flowexec.graph.node import Node, node_names
 
 
 def explain(plan: Plan) -> str:
+    """Return the plan's rewrites and units, with the generated source of each region."""
     lines = [f"{rule}: {node_names(nodes)}" for rule, nodes in plan.rewrites.items()]
     after: dict[Unit, list[str]] = {unit: [] for unit in plan.units}
     for unit in plan.units:
@@ -54,7 +55,7 @@ def _described(piece: Piece) -> str:
     first = piece.instructions[0]
     if isinstance(piece, SizeArithmetic):
         return f"worked out from the shapes: {ops}"
-    if isinstance(piece, Group):
+    if isinstance(piece, FusedLoop):
         where = "" if first.kernel.device == CPU else f" on {first.kernel.device}"
         return f"a fused loop{where}: {ops}"
     if isinstance(piece, Attention):
@@ -69,6 +70,7 @@ def _described(piece: Piece) -> str:
 
 
 def _subgraphs(node: Node, nested: Nested | None) -> list[str]:
+    """Return a description of the plan of each of a node's subgraphs."""
     if nested is None:
         return []
     how = "plain Python loop" if nested.kernel.repeats else "plain call"

@@ -1,4 +1,7 @@
-"""Telling an exception in generated code as the failure of one node."""
+"""Turn an exception in a region's generated code into the error of the node that caused it.
+
+A region has no `try` around each node, so the node is found from the traceback's line number.
+"""
 
 from __future__ import annotations
 
@@ -11,19 +14,19 @@ from flowexec.core.types.dtypes import Array
 from flowexec.core.types.facts import Facts
 from flowexec.graph.node import node_error
 
-# The global of a generated function that maps each line's number to its instruction, and to the
-# names of its inputs or None.
+# This global of a generated function maps each line number to the line's instruction and the
+# variable names of its inputs. The names are None on a segment's line.
 LINES = "__lines__"
 
 
 class MemberFailure(Exception):
-    """Raised by a line that computes several nodes, with the error of the one at fault."""
+    """Raised by a line that computes several nodes, to carry the error of the node at fault."""
 
     def __init__(self, error: OpError) -> None:
         self.error = error
 
 
-def blame(error: Exception) -> OpError:
+def locate_failure(error: Exception) -> OpError:
     """Return the failure of the node on whose line `error` was raised."""
     located = _located(error)
     assert located is not None
@@ -33,13 +36,17 @@ def blame(error: Exception) -> OpError:
 def failure_of(
     instruction: Instruction, inputs: Sequence[Array] | None, error: Exception
 ) -> OpError:
-    """Return the failure of an instruction that raised `error`, or of a node in its subgraphs."""
+    """Return the node error for an exception that `instruction` raised.
+
+    If the exception came from one of the instruction's subgraphs, the error names the inner node.
+    """
     if located := _located(error):
         return located
     return _node_failure(instruction, inputs, error)
 
 
 def _located(error: Exception) -> OpError | None:
+    """Return the error of the innermost generated line in the traceback, or None if it has none."""
     if isinstance(error, MemberFailure):
         return error.error
     frames = [x for x in traceback.walk_tb(error.__traceback__) if LINES in x[0].f_globals]
@@ -59,7 +66,10 @@ def _node_failure(
 
 
 def _reason(instruction: Instruction, inputs: Sequence[Array] | None, error: Exception) -> OpError:
-    """Prefer the shape function's words if it objects to the inputs, since NumPy's name no axis."""
+    """Return the cause to report.
+
+    The shape function's error is preferred if it rejects the inputs, since NumPy's names no axis.
+    """
     try:
         if inputs is not None:
             instruction.infer(list(map(Facts.of, inputs)))

@@ -1,6 +1,7 @@
-"""The copies that the compiler adds. Each has a node of its own, in no graph's list.
+"""Build the instructions that a pass inserts, such as copies.
 
-So errors, traces and `explain` tell of them as of any other.
+Each gets a node of its own that no graph lists. Errors, traces and `explain` can then report it
+like any other instruction.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ _ATTRS = [parse_attr("T: list(type)"), parse_attr("dtype: type")]
 
 
 def inserted_op(name: str) -> OpDef:
+    """Return an unregistered op that takes any inputs and has one output."""
     return OpDef.parse(name, ["input: T"], ["output: dtype"], _ATTRS)
 
 
@@ -30,7 +32,10 @@ def inserted(
     like: Value,
     note: str,
 ) -> Instruction:
-    """A call of `fn` on `device`, with one output of the dtype and shape of `like`."""
+    """Return an instruction that calls `fn` on `device`.
+
+    Its one output has the dtype and shape of `like`. `note` is the line that `explain` prints.
+    """
     tensors, origin = tuple(x.tensor for x in inputs), like.tensor.node
     attrs = {"T": [x.dtype for x in tensors], "dtype": like.tensor.dtype}
     inferred = Inferred([like.tensor._facts], (), ())

@@ -1,4 +1,4 @@
-"""The compiler's working copy of a graph, which its passes read and rewrite.
+"""This module defines the compiler's IR, a working copy of a graph that the passes rewrite.
 
 A program is a list of instructions, in an order that they can run in, and the values between them.
 `str(program)` prints it, and `program.check()` tests what every pass may rely on.
@@ -31,9 +31,10 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """The output of `producer`, or a constant, or with neither, a feed.
+    """An array in a program: the output of `producer`, a `constant`, or a feed if it has neither.
 
-    One that a rewrite has added stands for part of the work of `tensor`, and is named after it.
+    `tensor` is the graph's tensor that the value stands for. An intermediate value that a rewrite
+    adds has no tensor of its own, and uses the tensor that it helps to compute.
     """
 
     tensor: Tensor
@@ -47,20 +48,22 @@ class Value:
 
     @property
     def shape(self) -> Shape:
-        """Its inferred shape. Unknown sizes that are sure to be equal share a hidden name."""
+        """The inferred shape. Unknown sizes that are sure to be equal share a hidden name."""
         if self.constant is None:
             return self.tensor._facts.tracked_shape
         return checked_shape(self.constant.shape)
 
 
 class Instruction:
-    """An op that will run, once its inputs exist and the instructions in `after` have ended.
+    """One application of an op, which runs once its inputs exist and all of `after` have ended.
 
-    Errors and traces tell of it as `node`. Unless a rewrite emitted it, it has that node's op.
+    Errors and traces report the instruction as `node`. `op` and `attrs` are that node's, unless a
+    rewrite emitted the instruction.
     """
 
     __slots__ = (
         "after",
+        "assigned_input_devices",
         "attrs",
         "builtin",
         "inputs",
@@ -71,7 +74,6 @@ class Instruction:
         "op",
         "outputs",
         "subprograms",
-        "takes_on",
     )
 
     def __init__(
@@ -81,27 +83,30 @@ class Instruction:
         self.op: OpDef = node._def
         self.attrs: Mapping[str, Any] = node._attrs
         self.outputs: list[Value] = []
-        # The kernel, if it can be a line of generated code. Any other is called with a context.
+        # This is the kernel if it can be a line of a region. Any other kernel needs a context.
         implementation = kernel.implementation
         self.builtin = implementation if isinstance(implementation, ArrayKernel) else None
-        # Of a node that holds subgraphs: their programs by attr, and later their plans.
+        # A node with subgraphs has a program for each, by attr name, and later their plans.
         self.subprograms: dict[str, Program] = {}
         self.nested: Nested | None = None
-        self.takes_on: Sequence[str] = ()  # The devices of its inputs, if its kernel does not say.
-        self.note = ""  # Of one that the compiler has added: what it does.
+        self.assigned_input_devices: Sequence[
+            str
+        ] = ()  # A pass sets this where the kernel does not determine the devices of the inputs.
+        self.note = ""  # Only an inserted instruction has a note, which says what it does.
 
     @property
     def instructions(self) -> list[Instruction]:
-        """Itself, as the pieces and the calls that hold several instructions list theirs."""
+        """A list of just this instruction, so that it can be treated like a piece or a segment."""
         return [self]
 
     @property
     def lowering_kind(self) -> str | None:
+        """The `kind` of the kernel's lowering rule, or None if it has no such rule."""
         return self.builtin.lowering.kind if self.builtin and self.builtin.lowering else None
 
     @property
     def gives_several(self) -> bool:
-        """Whether the function that `bind` gives returns a sequence of arrays."""
+        """Whether the function from `bind` returns a sequence of arrays."""
         return self.builtin is not None and self.builtin.gives_several
 
     @property
@@ -114,33 +119,40 @@ class Instruction:
     def infer(self, inputs: Sequence[Facts]) -> Inferred:
         return self.op.infer(self.node.name, inputs, self.attrs)
 
-    def steering_inputs(self) -> list[Value]:
-        """Return the inputs that say how to compute, such as axes and shapes."""
-        return [x for x, steers in zip(self.inputs, self.steers(), strict=True) if steers]
+    def host_inputs(self) -> list[Value]:
+        """Return the inputs that the kernel declares in `host_memory`, such as axes and shapes."""
+        return [
+            x
+            for x, is_host_input in zip(self.inputs, self.host_input_mask(), strict=True)
+            if is_host_input
+        ]
 
-    def steers(self) -> list[bool]:
-        """Return whether each input is one of the `steering_inputs`."""
+    def host_input_mask(self) -> list[bool]:
+        """Return whether each input is one of the `host_inputs`."""
         if not (names := self.kernel.host_memory):
             return [False] * len(self.inputs)
         return [arg.name in names for arg in flat_args(self.op.inputs, self.attrs)]
 
     def dependencies(self) -> Iterator[Instruction]:
+        """Yield the instructions that must end before this one starts, perhaps with repeats."""
         for value in self.inputs:
             if value.producer is not None:
                 yield value.producer
         yield from self.after
 
     def variables(self) -> list[Value]:
-        """The inputs that are not constants."""
+        """Return the inputs that are not constants."""
         return [value for value in self.inputs if value.constant is None]
 
     def signature(self) -> tuple[Hashable, ...]:
-        """Equal for two instructions only if they compute the same function of their inputs."""
+        """Return a key that two instructions share only if they compute the same function."""
         op, attrs = self.op, self.attrs
         return op, self.kernel, *[fingerprint(attrs[name]) for name in op.attrs]
 
     def input_devices(self) -> Sequence[str]:
-        return self.takes_on or argument_devices(self.attrs, self.kernel, self.op.inputs)
+        return self.assigned_input_devices or argument_devices(
+            self.attrs, self.kernel, self.op.inputs
+        )
 
     def output_devices(self) -> list[str]:
         return argument_devices(self.attrs, self.kernel, self.op.outputs)
@@ -149,7 +161,7 @@ class Instruction:
         return self.builtin is not None and self.builtin.reads_only_shapes
 
     def bind(self, on_host: bool = False) -> Callable[..., Any]:
-        """The function that computes a built-in node: on its device, unless `on_host`."""
+        """Return the function that computes a built-in node, on its device unless `on_host`."""
         assert self.builtin is not None
         ends = self.node.inputs, self.node.outputs
         shapes = StaticShapes(*[tensors[0].shape if tensors else UNKNOWN for tensors in ends])
@@ -162,25 +174,25 @@ class Instruction:
 def argument_devices(
     attrs: Mapping[str, Any], kernel: KernelDef, args: Sequence[ArgDef]
 ) -> list[str]:
-    """Where a kernel has each of its flat inputs, or outputs."""
+    """Return the device on which a kernel has each of `args`, with list arguments flattened."""
     flat = flat_args(args, attrs)
     return [CPU if arg.name in kernel.host_memory else kernel.device for arg in flat]
 
 
 @dataclass
 class Program:
-    """`instructions` are in an order they could run in."""
+    """The IR of a graph or a subgraph. Each instruction comes after all that it depends on."""
 
     feeds: list[Value]
     instructions: list[Instruction]
     fetches: list[Value]
-    # The name of each rewrite rule -> the nodes it removed.
+    # This maps the name of each rewrite rule to the nodes that it removed.
     rewrites: dict[str, list[Node]] = field(default_factory=dict)
-    # Of a subgraph: where its node wants the fetches, if not all on the host.
+    # For a subgraph, these are the devices of the fetches. It is empty if all go to the host.
     fetches_on: Sequence[str] = ()
-    # Of a subgraph whose runs a policy counts and times. A run then waits for its results on a GPU.
+    # This marks a subgraph whose runs a policy times, so a run must wait for its results on a GPU.
     is_timed: bool = False
-    # For each fetch, the value whose buffer it had before any rewrite.
+    # For each fetch, this has the value whose buffer the fetch shared before any rewrite.
     fetched_buffers: Sequence[Value] = ()
 
     def __str__(self) -> str:
@@ -204,7 +216,7 @@ class Program:
         return "\n".join([*lines, f"    return {', '.join(map(name, self.fetches))}"])
 
     def check(self) -> None:
-        """Raise an AssertionError unless all that an instruction needs comes before it."""
+        """Raise an AssertionError unless every value is defined once, and before its uses."""
         values, done = set(self.feeds), set[Instruction]()
         for x in self.instructions:
             is_ready = values.issuperset(x.variables()) and done.issuperset(x.after)
@@ -217,7 +229,7 @@ class Program:
         assert is_whole, f"nothing computes a fetch of\n{self}"
 
     def called(self) -> Iterator[Instruction]:
-        """Those whose kernels must be constructed, here and in all subgraphs."""
+        """Yield the instructions, at any depth, whose kernels must be constructed."""
         for instruction in self.instructions:
             for program in instruction.subprograms.values():
                 yield from program.called()
@@ -226,7 +238,7 @@ class Program:
 
 
 def alone(instruction: Instruction) -> Program:
-    """A program of one instruction, with all its inputs fed."""
+    """Return a program of just this instruction, with all its inputs fed."""
     copy = Instruction(
         instruction.node, instruction.kernel, [Value(x) for x in instruction.node.inputs], []
     )

@@ -1,4 +1,4 @@
-"""A node that holds subgraphs, once they have been planned."""
+"""Plan the subgraphs of a control-flow node, and run them inline where that is possible."""
 
 from __future__ import annotations
 
@@ -30,7 +30,11 @@ def control_kernel(instruction: Instruction) -> type[ControlKernel]:
 
 
 class Nested:
-    """`regions` has one for each subgraph if none needs the scheduler, and is otherwise empty."""
+    """The control-flow kernel of a node, and a plan for each of its subgraphs.
+
+    If no subgraph needs the scheduler, `regions` has the single region of each, and the node can be
+    a line of its parent's region. Otherwise `regions` is empty.
+    """
 
     def __init__(self, instruction: Instruction, plan: Callable[[Program], Plan]) -> None:
         node, kind = instruction.node, control_kernel(instruction)
@@ -41,11 +45,11 @@ class Nested:
         self.regions: Mapping[str, Region] = direct if is_plain else {}
         self._needs_sizes = not self.regions or any(x.needs_sizes for x in direct.values())
         self.kernel = kind(node._attrs, [x.shape for x in node.inputs], self._needs_sizes)
-        # Where the node has each input, and then each output.
+        # These are the devices of the node's inputs, followed by those of its outputs.
         self.devices = *instruction.input_devices(), *[x.device for x in instruction.outputs]
 
     def as_builtin(self) -> ArrayKernel | None:
-        """The node as a line of a region, if it can be one."""
+        """Return a kernel that runs the node as a line of a region, or None if it cannot be one."""
         if not self.regions:
             return None
         needs_sizes = self._needs_sizes or self.kernel.needs_sizes
@@ -63,8 +67,8 @@ class Nested:
             for attr in self.regions
         }
         outputs = self.kernel.run(bodies, list(inputs), sizes)
-        # Equal nodes may have been merged, and writing to one result must not change another.
-        # One on a GPU is copied anyway, if it is fetched.
+        # Equal nodes may have been merged, and writing to one result must not change another. A
+        # result on a GPU needs no copy here, since fetching it makes one.
         seen = set(map(id, inputs))
         for index, output in enumerate(outputs):
             is_repeat = id(output) not in seen and any(output is x for x in outputs[:index])
@@ -73,6 +77,7 @@ class Nested:
         return outputs
 
     def _routine(self, attr: str, watched: tuple[Watch, Any] | None) -> Callable[..., Any]:
+        """Return the generated function of a subgraph, in its watched form if there is a watch."""
         region, plan = self.regions[attr], self.plans[attr]
         if watched is None:
             return region.routine.fn

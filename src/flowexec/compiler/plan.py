@@ -1,4 +1,8 @@
-"""A plan: the units that a step runs, and the numbered slots that carry values between them."""
+"""Make a plan: the units that a step runs, and the numbered slots that carry their values.
+
+`make_plan` drives the compiler. `_rewrite` lists the passes that change a program, and `_schedule`
+cuts the result into units.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +45,7 @@ class Unit:
     region: Region | None
     chain: Chain | None
     nested: Nested | None
-    # Async or on a thread: it starts ahead of any inline unit that is ready.
+    # A launched unit is async or runs on a thread. It starts before any ready inline unit.
     launched: bool
     read: Reader
     constants: list[Array | None]  # by input
@@ -52,25 +56,28 @@ class Unit:
 
 @dataclass(eq=False)
 class Plan:
-    """The first slots are the feeds. Lists by slot or by unit are a step's state at its start."""
+    """The units of a program, and the state that each step starts from.
+
+    A step copies the lists that are indexed by slot or by unit. The first slots hold the feeds.
+    """
 
     units: list[Unit]
     first_launches: list[Unit]
     first_inline: list[int]
-    waits: list[int]  # by unit: the units it waits for
+    waits: list[int]  # by unit: how many units it waits for
     values: list[Array | None]  # by slot
     readers: list[int]  # by slot: the reads to come; being fetched counts as one
-    sealed_feeds: list[int]  # those that a user's kernel reads, so must be read-only
+    sealed_feeds: list[int]  # the feeds to make read-only, since a user's kernel reads them
     read_fetches: Reader
     guards: list[tuple[int, Callable[[Array], Array]]]
-    # If there is nothing to schedule: the one region, from all the feeds to all the fetches.
+    # A plan with nothing to schedule is this one region, from all the feeds to all the fetches.
     direct: Region | None
     rewrites: dict[str, list[Node]]
     instructions: list[Instruction]
 
     @functools.cached_property
     def needs(self) -> dict[Node, list[Node]]:
-        """The nodes that each one waits for, now that some have been merged or folded away."""
+        """The nodes that each node waits for, after some have been merged or folded away."""
         needs: dict[Node, list[Node]] = {}
         for x in self.instructions:  # A rewrite may have made several instructions of one node.
             others = [other.node for other in x.dependencies() if other.node is not x.node]
@@ -78,7 +85,7 @@ class Plan:
         return needs
 
     def calls(self) -> Iterator[SegmentCall]:
-        """Yield the compiled calls of its regions, and of those of its subgraphs."""
+        """Yield the compiled calls of all the regions, including those in subgraphs."""
         for unit in self.units:
             yield from unit.region.routine.calls.values() if unit.region else ()
         for instruction in self.instructions:
@@ -88,30 +95,34 @@ class Plan:
 
 @dataclass(frozen=True)
 class Options:
-    """What a session tells the compiler."""
+    """The settings and services that a session gives the compiler."""
 
-    # The nodes whose kernels are async or run on a thread.
+    # These nodes have kernels that are async or run on a thread.
     launched: Container[Node] = ()
-    # Each node with a sync kernel in C or C++. A chain holds nodes of one kind.
+    # This has a kind for each node with a sync plugin kernel. A chain holds nodes of one kind.
     chain_kinds: Mapping[Node, Hashable] = field(default_factory=dict)
-    # With none, the program is not simplified.
+    # This runs a user's kernel for constant folding. If it is None, `simplify` is skipped.
     evaluate: Evaluate | None = None
-    # By device. The nodes of a device that has none run their plain kernels.
+    # This has a back end by device name. Nodes on any other device are not compiled.
     backends: Mapping[str, Backend] = field(default_factory=dict)
-    # If a node or a feed is on a GPU: the passes that place values. They are given `to_host`.
+    # If a node or a feed is on a GPU, this places values and adds copies. It also takes `to_host`.
     offload: Callable[[Program, bool], None] | None = None
 
 
 def make_plan(program: Program, options: Options, to_host: bool = True) -> Plan:
-    """Plan `program`, which is used up."""
+    """Return the plan of `program`, which is modified and must not be planned again.
+
+    Unless `to_host` is set, fetches that are computed on a GPU stay there.
+    """
     _rewrite(program, options, to_host)
     return _schedule(program, options)
 
 
 def _rewrite(program: Program, options: Options, to_host: bool) -> None:
-    """Run the passes that change a program, and give each subprogram a plan on plain kernels.
+    """Run the passes that change a program, and then do the same for each subprogram.
 
-    Compiled control flow falls back on those plans.
+    Each subprogram also gets a plan with no CPU back end, which compiled control flow falls back
+    on.
     """
     program.fetched_buffers = buffer_owners(program, program.fetches)
     if options.evaluate is not None:
@@ -122,25 +133,30 @@ def _rewrite(program: Program, options: Options, to_host: bool) -> None:
         options.offload(program, to_host)
     program.check()
     plain = dataclasses.replace(options, backends=_gpus_only(options.backends))
-    for holder in [x for x in program.instructions if x.subprograms]:
-        for inner in holder.subprograms.values():
-            for parameter, index in control_kernel(holder).passed_on(holder.attrs).items():
-                inner.feeds[parameter].constant = holder.inputs[index].constant
+    for parent in [x for x in program.instructions if x.subprograms]:
+        for inner in parent.subprograms.values():
+            for parameter, index in control_kernel(parent).passed_on(parent.attrs).items():
+                inner.feeds[parameter].constant = parent.inputs[index].constant
             _rewrite(inner, options, to_host=True)
-        _nest(holder, plain)
+        _nest(parent, plain)
 
 
 def _gpus_only(backends: Mapping[str, Backend]) -> Mapping[str, Backend]:
-    """Control flow is never compiled whole for a GPU, so even these plans are fused there."""
+    """Return the back ends of the GPUs.
+
+    Control flow is never compiled whole for a GPU, so even the fallback plans are fused there.
+    """
     return {device: backend for device, backend in backends.items() if device != CPU}
 
 
-def _nest(holder: Instruction, options: Options) -> None:
-    holder.nested = Nested(holder, functools.partial(_schedule, options=options))
-    holder.builtin = holder.nested.as_builtin()
+def _nest(parent: Instruction, options: Options) -> None:
+    """Plan the subprograms of `parent`, and make it a built-in instruction if they allow that."""
+    parent.nested = Nested(parent, functools.partial(_schedule, options=options))
+    parent.builtin = parent.nested.as_builtin()
 
 
 def _schedule(program: Program, options: Options) -> Plan:
+    """Cut a rewritten program into units, and give a slot to each value between them."""
     launched, chain_kinds = options.launched, options.chain_kinds
     launches = {
         x.node
@@ -150,7 +166,8 @@ def _schedule(program: Program, options: Options) -> Plan:
     parts = _parts(program, launches, options)
     for statement in itertools.chain.from_iterable(parts) if CPU in options.backends else ():
         if isinstance(statement, Instruction) and statement.nested is not None:
-            _nest(statement, options)  # It is not compiled whole, so its subprograms are in part.
+            # The node was not compiled whole, so its subprograms are planned again with fusion.
+            _nest(statement, options)
     exported = _exported(program, parts)
     sealed = {value for x in program.instructions if x.builtin is None for value in x.inputs}
     sealed = {value for value in sealed if value.device == CPU}
@@ -212,10 +229,12 @@ def _schedule(program: Program, options: Options) -> Plan:
 
 
 def _is_called(part: _Part) -> bool:
+    """Return whether the part has a kernel that the scheduler calls, and so is not a region."""
     return bool(part) and isinstance(part[0], Instruction) and part[0].builtin is None
 
 
 def _parts(program: Program, launched: Container[Node], options: Options) -> list[_Part]:
+    """Partition the program, fuse each region, and return the statements of each unit."""
     whole = partition(program.instructions, launched)
     if options.chain_kinds:
         whole = join_chains(program.instructions, whole, options.chain_kinds)
@@ -230,7 +249,7 @@ def _parts(program: Program, launched: Container[Node], options: Options) -> lis
 
 
 def _ends(part: _Part, exported: Container[Value]) -> tuple[list[Value], list[Value]]:
-    """The inputs and the outputs of a region. Its constants are built into it."""
+    """Return the inputs and the outputs of a region. Constants are built in, so are not inputs."""
     made = dict.fromkeys(value for statement in part for value in statement.outputs)
     read = dict.fromkeys(value for statement in part for value in statement.inputs)
     inputs = [value for value in read if value not in made and value.constant is None]
@@ -238,12 +257,12 @@ def _ends(part: _Part, exported: Container[Value]) -> tuple[list[Value], list[Va
 
 
 def _exported(program: Program, parts: Sequence[_Part]) -> set[Value]:
-    """The values that are needed outside the part that makes them."""
+    """Return the values that are needed outside the part that makes them."""
     return set(program.fetches).union(*(_ends(part, ())[0] for part in parts))
 
 
 def _link(units: list[Unit], parts: Sequence[_Part]) -> list[int]:
-    """Give each unit its successors, and count its predecessors."""
+    """Give each unit its successors, and return how many predecessors each has."""
     members = [[x for statement in part for x in statement.instructions] for part in parts]
     unit_of = {
         x: unit for unit, instructions in zip(units, members, strict=True) for x in instructions

@@ -1,4 +1,4 @@
-"""Values at run time live in a list, and the plan knows each by its place there."""
+"""Read values from slots. At run time values live in a list, and a slot is an index into it."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from typing import Any
 
 from flowexec.core.types.dtypes import Array
 
-# Picks some values out of their slots, into a new list.
+# A reader copies the values of some slots into a new list.
 Reader = Callable[[list[Any]], list[Array]]
 
 
 def reader(slots: list[int]) -> Reader:
+    """Return the fastest function that reads these slots."""
     first = slots[0] if slots else 0
     if slots == list(range(first, first + len(slots))):  # The usual case runs no Python code.
         return operator.itemgetter(slice(first, first + len(slots)))
-    if len(slots) == 2:  # A comprehension is a call of its own.
+    if len(slots) == 2:  # This avoids the function call that a comprehension costs.
         second = slots[1]
         return lambda values: [values[first], values[second]]
     return lambda values: [values[slot] for slot in slots]

@@ -1,4 +1,7 @@
-"""Fused loops as plain data. A spec has no sizes, attrs or names, so equal ones share code."""
+"""Describe fused loops as plain data.
+
+A spec has no sizes, attrs or names, so loops of equal structure share their compiled code.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from flowexec.core.types.dtypes import Array, DType
 
 @dataclass(frozen=True, slots=True)
 class _Place:
-    """A value of a formula: an operand, or with a negative number, the result of a primitive."""
+    """A reference to an operand of a formula or, if negative, to the result of a primitive."""
 
     number: int
 
@@ -24,14 +27,14 @@ class _Place:
 
 
 class Formula:
-    """What a fusion rule asks of an emitter, recorded so that it can be printed and replayed.
+    """The emitter calls of a fusion rule, recorded so that they can be printed and replayed.
 
-    Its operands are the rule's, and then one for each of its `parameters`.
+    A formula takes the rule's operands, followed by one operand for each of its `parameters`.
     """
 
     def __init__(self, rule: FusionRule, operand_count: int) -> None:
         self.primitives: list[tuple[str, tuple[Any, ...]]] = []
-        # Each has a value, and the operand whose dtype it has.
+        # Each parameter has a value, and the index of the operand whose dtype it takes.
         self.parameters: list[tuple[float, int]] = []
         self._operand_count = operand_count
         self._result = rule(_Recorder(self), *map(_Place, range(operand_count)))
@@ -43,7 +46,7 @@ class Formula:
 
     @np.errstate(all="ignore")
     def scalars(self, dtypes: Sequence[DType]) -> list[Array]:
-        """Return its parameters as a loop takes them, given the dtypes of the rule's operands."""
+        """Return the parameters as 0-d arrays, given the dtypes of the rule's operands."""
         return [np.array(value).astype(dtypes[like]) for value, like in self.parameters]
 
     def __call__(self, emitter: Emitter, *operands: Element) -> Element:
@@ -55,6 +58,8 @@ class Formula:
 
 
 class _Recorder:
+    """An emitter that appends each call to a formula instead of generating code."""
+
     def __init__(self, formula: Formula) -> None:
         self._formula = formula
 
@@ -71,9 +76,11 @@ class _Recorder:
 
 
 class Operation(NamedTuple):
+    """One operation of a fused loop: an elementwise formula, or a reduction of a row."""
+
     rule: Formula | Reduction
     operands: tuple[int, ...]
-    # That of the node whose result it is. One within a node has none.
+    # This is the dtype of the node's result, or None for an intermediate result within a node.
     dtype: DType | None
 
     @property
@@ -83,13 +90,17 @@ class Operation(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LoopSpec:
-    """Operands and outputs are positions in: the inputs, then the scalars, then the operations."""
+    """The structure of a fused loop.
+
+    Its values are numbered in order: the inputs, the scalars, and then the result of each
+    operation. Operands and outputs refer to values by those positions.
+    """
 
     inputs: tuple[DType, ...]
     scalars: tuple[DType, ...]
     operations: tuple[Operation, ...]
     outputs: tuple[tuple[int, DType], ...]
-    length: int = field(default=1, repr=False)  # in plain operations
+    length: int = field(default=1, repr=False)  # in units of one simple operation
 
     @classmethod
     def of_one(
@@ -106,7 +117,10 @@ class LoopSpec:
 
     @functools.cached_property
     def per_row(self) -> frozenset[int]:
-        """The operations that have one result for each row. If there are any, rows stay whole."""
+        """The positions of the operations that have one result for each row.
+
+        A loop that has any must process whole rows.
+        """
         first = len(self.inputs) + len(self.scalars)
         scalars, found = range(len(self.inputs), first), set[int]()
         for index, operation in enumerate(self.operations, first):
@@ -116,7 +130,7 @@ class LoopSpec:
         return frozenset(found)
 
     def with_input_changed(self, index: int, rule: FusionRule, added: Sequence[DType]) -> LoopSpec:
-        """Return a loop with `added` inputs, that reads `rule(input, *added)` in place of one."""
+        """Return a loop with `added` inputs, in which `rule(input, *added)` replaces one input."""
         count, first = len(self.inputs), len(self.inputs) + len(self.scalars)
 
         def moved(position: int) -> int:
@@ -139,7 +153,7 @@ class LoopSpec:
         return f"loop({' | '.join(map(' '.join, parts))})"
 
     def __repr__(self) -> str:
-        """Return all that its code depends on. Unlike `==`, text tells 0.0 from -0.0."""
+        """Return all that the generated code depends on. Unlike `==`, text tells 0.0 from -0.0."""
         return self._text
 
 

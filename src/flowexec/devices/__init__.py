@@ -1,4 +1,13 @@
-"""The devices that nodes can run on: their names, and finding one by name."""
+"""This package names the devices that nodes can run on, and drives NVIDIA's GPUs through CuPy.
+
+A device is known by its canonical name, such as `CPU`, `GPU` or `GPU:1`. CuPy is imported only when
+a GPU is first looked up, and all work for one GPU is queued on one stream, in order.
+
+This module handles the names. Read `gpu` next, which runs code on a GPU and copies arrays to and
+from it. `arrays` has operations for an array on any device, `uploads` caches constants on a GPU,
+and `deferred_checks` postpones reading error flags. `cuda_source` and `cublas` serve the kernels
+and the matrix products of the CUDA back end.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +38,7 @@ UNPLACED = Unplaced(CPU)
 
 
 def canonical_device(name: str) -> str:
-    """`CPU` or `GPU:1`, from any case, and from TensorFlow's `/device:GPU:1` too."""
+    """Return a name like `CPU` or `GPU:1`, given one in any case or like `/device:GPU:1`."""
     match = re.fullmatch(r"/?(?:DEVICE:)?([A-Z][A-Z_]*)(?::(\d+))?", str(name).upper())
     if not isinstance(name, str) or match is None:
         raise InvalidArgumentError(f'{name!r} is not a device; write one like "CPU" or "GPU:1"')
@@ -37,12 +46,13 @@ def canonical_device(name: str) -> str:
 
 
 def device_kind(name: str) -> str:
+    """Return a canonical name without its index."""
     return name.partition(":")[0]
 
 
 @functools.cache
 def find_gpu(name: str) -> Gpu:
-    """The first call imports CuPy."""
+    """Return the GPU with this canonical name. The first call imports CuPy."""
     from flowexec.devices.gpu import Gpu
 
     kind, _, index = name.partition(":")
@@ -52,25 +62,24 @@ def find_gpu(name: str) -> Gpu:
 
 
 def current_gpu() -> Gpu:
-    """Return the GPU that a GPU's kernel is running on."""
+    """Return this thread's current GPU, which inside a GPU kernel is the one that it runs on."""
     index = importlib.import_module("cupy").cuda.runtime.getDevice()
     return find_gpu(canonical_device(f"{GPU}:{index}"))
 
 
 def device_of(value: Any) -> str:
-    """Where a value lives, by DLPack's account."""
+    """Return the device that a value is on, as its `__dlpack_device__` reports."""
     if type(value) is np.ndarray or not hasattr(type(value), "__dlpack_device__"):
         return CPU
     try:
         kind, index = value.__dlpack_device__()
-    except (
-        Exception
-    ):  # Arrow raises for text or nulls. Converting it will say if anything is wrong.
+    except Exception:
+        # Arrow raises for text or nulls. Converting the value will report any real problem.
         return CPU
     return canonical_device(f"{GPU}:{index}") if kind in _DLPACK_CUDA else CPU
 
 
 def on_host(array: Array) -> Array:
-    """`array`, or if it is on a GPU, a copy. That waits for the GPU."""
+    """Return `array`, or a copy on the host if it is on a GPU. Copying waits for the GPU."""
     device = device_of(array)
     return array if device == CPU else find_gpu(device).download(array)

@@ -1,4 +1,4 @@
-"""What the engine itself does to arrays that may be on any device."""
+"""These are the operations that the engine itself applies to arrays on any device."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ T = TypeVar("T")
 
 
 def any_on_a_gpu(arrays: Iterable[Array]) -> bool:
-    """Return whether work on them may wait for a GPU, and so must stay off event loops."""
+    """Return whether any array is on a GPU. Work on one may block, so must stay off event loops."""
     return any(device_of(x) != CPU for x in arrays)
 
 
 def on_device(device: str, array: Array) -> Array:
-    """Return an array of the host's on `device`."""
+    """Return a host array on `device`, uploading it if that is a GPU."""
     return array if device == CPU else find_gpu(device).upload(array)
 
 
 def beside(array: Array, fn: Callable[..., T], *arguments: Any) -> T:
-    """Return `fn(xp, *arguments)`, where `xp` is NumPy or CuPy, to suit the place of `array`."""
+    """Return `fn(xp, *arguments)`, where `xp` is NumPy or CuPy to suit the device of `array`."""
     if (device := device_of(array)) == CPU:
         return fn(np, *arguments)
     gpu = find_gpu(device)
@@ -42,7 +42,7 @@ def concatenate(arrays: Sequence[Array]) -> Array:
 
 
 class Unstacked:
-    """Rows on a GPU that are yet to be stacked, by a thread that may wait for it."""
+    """Rows on a GPU that will be stacked later, by a thread that is allowed to wait for the GPU."""
 
     def __init__(self, rows: Sequence[Array]) -> None:
         self.rows, self.dtype, self.shape = rows, rows[0].dtype, (len(rows), *rows[0].shape)
@@ -53,10 +53,10 @@ class Unstacked:
 
 
 def stack_later(rows: Sequence[Array]) -> Any:
-    """Stack the host's arrays, and return those of a GPU `Unstacked`."""
+    """Stack rows that are on the host, or wrap rows that are on a GPU in an `Unstacked`."""
     return np.stack(rows) if device_of(rows[0]) == CPU else Unstacked(rows)
 
 
 def sealed(array: Array) -> Array:
-    """Return a read-only view of a NumPy array. CuPy has no such views."""
+    """Return a read-only view of a NumPy array. A CuPy array has none, and is returned as it is."""
     return read_only(array) if isinstance(array, np.ndarray) else array

@@ -1,4 +1,4 @@
-"""Matrix products on cuBLAS, through the bindings and the handles that CuPy keeps.
+"""Run matrix products on cuBLAS, through the bindings and the handles that CuPy keeps.
 
 `cupy.matmul` would copy a batch whose rows have gaps, widen one of float16, and refuse bfloat16.
 """
@@ -23,11 +23,11 @@ _ONE_AND_ZERO = {size: np.array([1, 0], f"f{size}") for size in (4, 8)}
 
 
 def multiply(cupy: ModuleType, dtype: DType, words: Sequence[int]) -> None:
-    """Queue a batch of products of `dtype`, whose dense result has the dtype to add them in.
+    """Queue a batch of products of `dtype`. The result is dense, in the accumulator's dtype.
 
-    `words` starts with the batches, the rows, the terms of a sum, the columns and the result's
-    address. Each side then has its address, whether it is transposed, and the elements from one of
-    its lines to the next and from one matrix to the next.
+    `words` starts with the batch count, the rows, the inner dimension, the columns and the result's
+    address. Each operand then has its address, whether it is transposed, its leading dimension, and
+    the stride between its matrices. The last two count elements.
     """
     batches, rows, length, columns, result = words[:5]
     (a, a_flips, a_line, a_matrix), (b, b_flips, b_line, b_matrix) = words[5:9], words[9:]

@@ -1,7 +1,7 @@
-"""What all our CUDA kernels share: how numbers are stored, and how a kernel takes its arguments.
+"""This module has the C++ that all our CUDA kernels share: conversions and the argument struct.
 
-A kernel has one parameter, a struct whose fields each fill a word of 8 bytes. So a launch passes
-one array of int64 by value, and a narrower field reads the low bytes of its word.
+A kernel has one parameter, a struct whose fields each fill a word of 8 bytes. A launch therefore
+passes one array of int64 by value, and a narrower field reads the low bytes of its word.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ __device__ unsigned short to_bfloat16(double y) {
 }
 """,
 }
-# A GPU gives the nearest integer for a float that is out of range. These do as NumPy does on x86.
+# A GPU saturates when a float is out of an integer's range. These match NumPy on x86 instead.
 _TRUNCATIONS = {
     "int32": """\
 template <class T> __device__ int to_int32(T y) {
@@ -98,7 +98,7 @@ def from_memory(element: str, dtype: DType) -> str:
 
 
 def to_memory(number: str, dtype: DType, source: DType) -> str:
-    """Return C++ for the element of `dtype` that is nearest to a number of the dtype `source`."""
+    """Return C++ that casts a number of the dtype `source` to a stored element of `dtype`."""
     if source.kind == "f" and dtype.kind in "iu":
         way = {"uint64": "uint64", "int64": "int64", "uint32": "int64"}.get(name_of(dtype), "int32")
         return f"({c_type(dtype)})to_{way}({number})"

@@ -1,4 +1,4 @@
-"""Checks whose verdict is on a GPU, put off until the host has to wait for that GPU anyway.
+"""Postpone reading a GPU's error flags until the host has to wait for that GPU anyway.
 
 A kernel that meets a bad index writes zeros and sets a flag. Nothing but built-in ops may see those
 zeros, so the flags are read before any copy to the host, and at the end of the region.
@@ -10,7 +10,7 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
-# Each check keeps its segment's inputs alive, and a loop may add one in every turn.
+# Each check keeps its segment's inputs alive, and a loop may add one in every iteration.
 _MOST_PENDING = 32
 
 _pending = contextvars.ContextVar[list[Callable[[], None]]]("flowexec_deferred_checks")
@@ -32,7 +32,7 @@ def with_deferred_checks(fn: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def defer(check: Callable[[], None]) -> None:
-    """Call a function that raises if its check has failed: later if that is safe, or else now."""
+    """Schedule `check`, which raises on failure. Outside `with_deferred_checks` it runs at once."""
     if (checks := _pending.get(None)) is None:
         check()
         return

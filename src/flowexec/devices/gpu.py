@@ -1,7 +1,7 @@
-"""A GPU, through CuPy.
+"""Drive one GPU through CuPy.
 
-All work for one GPU is queued on its null stream, whichever thread or step it comes from. So an
-array is complete before anything that was queued later reads it, and only the host has to wait.
+All work for one GPU is queued on its null stream, whichever thread or step it comes from. An array
+is therefore complete before any later work reads it, and only the host has to wait.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _OUT_OF_MEMORY = (
 
 
 class Gpu:
-    """Any method may wait for the device, except `run`, `owns` and `adopt`."""
+    """One CUDA device. Any method but `run`, `owns` and `adopt` may wait for the device."""
 
     def __init__(self, name: str, index: int) -> None:
         self.name, self._index = name, index
@@ -56,10 +56,13 @@ class Gpu:
             return fn(*arguments, **keywords)
 
     def run_pure(self, fn: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        """As `run`, for a function that may be called twice. A lack of memory is a `MemoryError`.
+        """Call `fn` as `run` does, and retry once if CUDA runs out of memory.
 
-        CuPy's pool keeps the blocks that are freed, which may leave no room to load a kernel or to
-        start cuBLAS on a new thread. Only an allocation from the pool would make it give them up.
+        `fn` must be safe to call twice. A second failure is raised as a `MemoryError`.
+
+        CuPy's pool keeps freed blocks, which may leave no room to load a kernel or to start cuBLAS
+        on a new thread. CuPy releases them only when its own allocation fails, so the retry does it
+        here.
         """
         for is_retry in (False, True):
             try:
@@ -75,7 +78,10 @@ class Gpu:
         return isinstance(value, self.xp.ndarray) and value.device.id == self._index
 
     def adopt(self, value: object) -> Array:
-        """Any library's array on this GPU, uncopied, behind what the caller has queued for it."""
+        """Wrap any library's array on this GPU without copying it.
+
+        Later work on the null stream waits for what the caller has queued on its current stream.
+        """
         cuda = self.xp.cuda
         with cuda.Device(self._index):
             array: Array = self.xp.from_dlpack(value)
@@ -91,24 +97,26 @@ class Gpu:
         return uploaded
 
     def download(self, array: Array) -> Array:
+        """Return a copy on the host, after running the deferred checks."""
         run_checks()
         downloaded: Array = self.run_pure(self.xp.asnumpy, array)
         return downloaded
 
     def snapshot(self, array: Array) -> Array:
-        """Return a copy that is finished, so that any stream may then write to `array`."""
+        """Copy `array` and wait for the copy, so that any stream may then write to `array`."""
         copy: Array = self.run_pure(array.copy)
         self.wait()
         return copy
 
     def wait(self) -> None:
+        """Run the deferred checks, and block until all queued work has ended."""
         run_checks()
         self.run(self.xp.cuda.Stream.null.synchronize)
 
     def load(self, source: str) -> Callable[..., None]:
-        """Compile and load a kernel, unless that has been done. This GPU must be current.
+        """Return the kernel for `source`, compiling it on first use. This GPU must be current.
 
-        CuPy's `RawKernel` would add `-ftz=true` after our options.
+        CuPy's `RawKernel` is not used, since it would add `-ftz=true` after our options.
         """
         if source not in self._functions:
             code, _ = self.xp.cuda.compiler.compile_using_nvrtc(source, _NVRTC_OPTIONS)

@@ -1,4 +1,4 @@
-"""The constants that a session keeps on its GPUs."""
+"""Cache a session's constants on its GPUs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _Key = tuple[int, str]
 
 
 class Uploads(ForkAware):
-    """Each is copied by the first step that needs it, and kept while the host's array lives."""
+    """The GPU copies of constants. Each is made on first use, and freed with the host array."""
 
     def __init__(self) -> None:
         self._copies: dict[_Key, tuple[Array, object]] = {}

@@ -1,11 +1,19 @@
-"""The back end for the CPU.
+"""This package is the back end for the CPU.
 
-A segment becomes a *program*: instructions for a small register machine (`machine`) that works out
-sizes, strides and addresses from the call's inputs, checks them, and launches kernels. Only the
-kernels and that machine are machine code, which `llvm` generates and `kernels` loads. Neither
-depends on a size, so all plans and all shapes share them.
+A segment becomes a *program* for a small register machine. The program works out sizes, strides and
+addresses from the call's inputs, checks them, and launches kernels. A *launch* is a kernel, a
+*record* of its arguments, and a number of *tasks* that threads may share.
 
-`backend` is the way in. `tape` turns lowered work into launches, with `copies`, `loops`,
-`products`, `integer_products`, `pools`, `attention` and `forests`; `assembler` makes a program of
-those; and `call` runs it, with the helpers of `threads`.
+Only the kernels and the register machine are machine code. Neither depends on a size, so all plans
+and all shapes share them. The way that a launch is cut into tasks never changes its result.
+
+Read the modules in this order:
+
+1. `backend` drives the compilation of a segment.
+2. `tape` turns lowered work into launches, by way of `copies`, `loops`, `products`,
+   `integer_products`, `pools`, `attention` and `forests`. `sums` and `panels` hold what products
+   and poolings share. `records` defines the arguments of each kernel, and `specs` identifies it.
+3. `machine` defines the register machine, and `assembler` writes its program.
+4. `call` runs a program, with memory from `arenas` and helper threads from `threads`.
+5. `kernels` caches and loads the machine code that `llvm` generates.
 """

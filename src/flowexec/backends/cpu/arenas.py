@@ -1,4 +1,4 @@
-"""The memory in which a call keeps its intermediate values."""
+"""Allocate and reuse arenas, the blocks of memory that hold a call's intermediate values."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ def data_of(x: Array) -> int:
 
 
 def aligned_bytes(count: int) -> Array:
-    room = np.empty(count + ALIGNMENT, np.uint8)
-    return room[-data_of(room) % ALIGNMENT :][:count]
+    """Return `count` uninitialised bytes that start at a multiple of `ALIGNMENT`."""
+    memory = np.empty(count + ALIGNMENT, np.uint8)
+    return memory[-data_of(memory) % ALIGNMENT :][:count]
 
 
 @functools.cache
@@ -32,7 +33,10 @@ def shared_arena() -> Array:
 
 
 class Arenas:
-    """Those of one plan. A call has one to itself, and leaves it, with its pages, for the next."""
+    """The spare arenas of one plan.
+
+    A call has an arena to itself and then returns it, so the next call finds its pages mapped.
+    """
 
     def __init__(self) -> None:
         self._spare: deque[Array] = deque(maxlen=_MOST_KEPT)
@@ -41,7 +45,7 @@ class Arenas:
         try:
             if len(arena := self._spare.pop()) >= nbytes:
                 return arena
-            # Sizes that creep up would otherwise pay for new pages in every call.
+            # Growing by doubling keeps slowly rising sizes from paying for new pages in every call.
             nbytes = max(nbytes, min(2 * len(arena), _LARGEST_KEPT))
             del arena
         except IndexError:

@@ -1,7 +1,7 @@
-"""Turning a tape's statements into a program for the register machine.
+"""Assemble a tape's statements into a program for the register machine.
 
-Every expression gets a register of its own. One that is fixed is computed once, before the first
-launch, and any other where it is needed.
+Every expression gets a register of its own. A fixed expression is computed once, before the first
+launch, and any other is computed where it is needed.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ from flowexec.core.ops.lowering.integers import Atom, Expr, atoms_of, is_fixed, 
 from flowexec.core.system import cpython
 from flowexec.core.types.dtypes import DType
 
-# In nanoseconds. Between such stretches a call looks for a failure of its step, or a Ctrl-C.
+# This is in nanoseconds. Between time slices, a call checks for a failed step or a Ctrl-C.
 _LONGEST_STRETCH = 20_000_000
 
 
 class Grow(NamedTuple):
-    """A request for a larger block. Each field is a register."""
+    """A request to Python for a larger block. Each field is a register."""
 
     address: int
     capacity: int
@@ -34,13 +34,13 @@ class Grow(NamedTuple):
 
 
 class Allocate(NamedTuple):
-    """A request for an output whose shape the prologue could not know."""
+    """A request to Python for an output whose shape the prologue could not know."""
 
     output: int
 
 
 class Report(NamedTuple):
-    """A request to tell a trace of some marks, whose sizes and ranks are now registers."""
+    """A request to Python to report marks to a trace. Their sizes and ranks are registers."""
 
     marks: list[s.Mark]
 
@@ -52,21 +52,27 @@ class OutputPlace(NamedTuple):
 
 
 class Program(NamedTuple):
+    """An assembled segment. When it stops with a status from 0 up, that indexes `requests`."""
+
     code: array[int]
-    frame: array[int]  # as each call starts with it
+    frame: array[int]  # the initial registers, which each call copies
     requests: list[Grow | Allocate | Report]
     outputs: list[OutputPlace]
 
 
 class Assembler:
-    """`arguments` is the variable for the inputs, and `inputs` has a `records.Input` for each."""
+    """The assembler of one program.
+
+    `arguments` is the variable for the address of the inputs, and `inputs` has the words of a
+    `records.Input` for each input.
+    """
 
     def __init__(self, arguments: Expr, inputs: Sequence[tuple[int, int]]) -> None:
         self._frame = [0] * machine.HEADER_WORDS + [word for x in inputs for word in x]
         self._frame[machine.INPUT_COUNT] = len(inputs)
         self._constants: dict[int, int] = {}
-        # The registers of atoms, of their products and of polynomials. Those that are not fixed
-        # are forgotten wherever a variable may change, or two ways through the program meet.
+        # These cache the registers of atoms, of their products and of polynomials. Those that are
+        # not fixed are forgotten wherever a variable may change or control flow merges.
         self._fixed: dict[Hashable, int] = {}
         self._changing: dict[Hashable, int] = {}
         self._variables: dict[Atom, int] = {}
@@ -120,7 +126,7 @@ class Assembler:
 
     def _finish(self) -> Program:
         code, frame = array("q", self._start + self._code), self._frame
-        frame[machine.POSITION], frame[machine.STRETCH] = code.buffer_info()[0], _LONGEST_STRETCH
+        frame[machine.POSITION], frame[machine.TIME_SLICE] = code.buffer_info()[0], _LONGEST_STRETCH
         frame[machine.FRAME_WORDS], frame[machine.OUTPUT_COUNT] = len(frame), len(self._places)
         return Program(code, array("q", frame), self._requests, self._places)
 
@@ -152,9 +158,9 @@ class Assembler:
                 to_otherwise = self._jump_unless(flag)
                 self._write(then)
                 to_end = self._jump_unless(0)
-                self._land(to_otherwise)
+                self._patch_jump(to_otherwise)
                 self._write(otherwise)
-                self._land(to_end)
+                self._patch_jump(to_end)
             case s.While(test, flag, body):
                 self._changing.clear()
                 self._loop_depth += 1
@@ -163,11 +169,15 @@ class Assembler:
                 to_end = self._jump_unless(flag)
                 self._write(body)
                 self._add(Opcode.JUMP_UNLESS, self._register(0), head - len(self._code))
-                self._land(to_end)
+                self._patch_jump(to_end)
                 self._loop_depth -= 1
 
     def _launch(self, words: Sequence[Int], time: Int) -> None:
-        """Launches share their registers, but one in a loop has its own, to be set only once."""
+        """Add a launch, whose words must lie in consecutive registers.
+
+        Launches of equal length share those registers. A launch in a loop has its own, so that its
+        fixed words are set only once.
+        """
         count = len(words)
         if self._loop_depth:
             first = self._new_area(count)
@@ -181,11 +191,12 @@ class Assembler:
             self._add(Opcode.LAUNCH, self._register(time), first, count, *self._each(words))
 
     def _new_area(self, count: int) -> int:
-        """Add that many registers, and return the first."""
+        """Add `count` consecutive registers, and return the first."""
         self._frame += [0] * count
         return len(self._frame) - count
 
     def _assign(self, targets: Sequence[int], sources: Sequence[int]) -> None:
+        """Set all the targets at once, by first saving each source that is also a target."""
         sources = [
             self._compute(self._code, Opcode.SAME, x) if x in targets else x for x in sources
         ]
@@ -205,6 +216,7 @@ class Assembler:
         self._changing.clear()
 
     def _describe_output(self, buffer: Buffer) -> None:
+        """Write the rank and the sizes of an output to its `records.Output`."""
         index, x, rank = self._outputs[buffer]
         first, fields = self._places[index].record, records.Output._fields
         self._set(first + fields.index("rank"), rank)
@@ -214,13 +226,14 @@ class Assembler:
     def _load_output(self, buffer: Buffer) -> None:
         self._load_data(buffer.address, self._places[self._outputs[buffer][0]].record)
 
-    def _load_data(self, target: Int, holder: int) -> None:
+    def _load_data(self, target: Int, parent: int) -> None:
         """Set a variable to the data of the array object whose address is in a register."""
         one, offset = self._each([1, cpython.DATA])
-        field = self._compute(self._code, Opcode.MULTIPLY_ADD, holder, one, offset)
+        field = self._compute(self._code, Opcode.MULTIPLY_ADD, parent, one, offset)
         self._add(Opcode.LOAD, self._register(target), field, 8)
 
     def _set(self, register: int, value: Int, code: list[int] | None = None) -> None:
+        """Set a register. A constant goes into the initial frame, and needs no instruction."""
         if isinstance(value, Expr):
             instruction = Opcode.SAME, register, self._register(value)
             (self._code if code is None else code).extend(instruction)
@@ -228,11 +241,13 @@ class Assembler:
             self._frame[register] = value
 
     def _report(self) -> None:
+        """Add one request that reports all the pending marks, if the call is traced."""
         if self._marks:
             self._request(machine.IS_TRACED, Report(self._marks))
             self._marks = []
 
     def _request(self, flag: int, request: Grow | Allocate | Report) -> None:
+        """Add an instruction that stops for Python to serve `request`, if `flag` is set."""
         self._stop_if(flag, len(self._requests))
         self._requests.append(request)
 
@@ -240,11 +255,12 @@ class Assembler:
         self._add(Opcode.STOP_IF, flag, status)
 
     def _jump_unless(self, flag: Int) -> int:
-        """Add a jump forward, and return its place for `_land`."""
+        """Add a jump forward, and return its place for `_patch_jump`."""
         self._add(Opcode.JUMP_UNLESS, self._register(flag), 0)
         return len(self._code) - 3
 
-    def _land(self, jump: int) -> None:
+    def _patch_jump(self, jump: int) -> None:
+        """Point a forward jump at the next instruction."""
         self._code[jump + 2] = len(self._code) - jump
         self._changing.clear()
 
@@ -256,10 +272,12 @@ class Assembler:
         return len(self._frame) - 1
 
     def _compute(self, code: list[int], opcode: Opcode, *operands: int) -> int:
+        """Add an instruction to `code`, and return the new register that holds its result."""
         code += opcode, (result := self._new()), *operands
         return result
 
     def _bind(self, x: Int, register: int) -> None:
+        """Make an existing register the home of the variable `x`."""
         [atom] = atoms_of(x)
         self._variables[atom] = register
 
@@ -267,10 +285,11 @@ class Assembler:
         return list(map(self._register, values))
 
     def _where(self, is_at_start: bool) -> tuple[dict[Hashable, int], list[int]]:
+        """Return the register cache and the code for fixed expressions, or those for the others."""
         return (self._fixed, self._start) if is_at_start else (self._changing, self._code)
 
     def _register(self, x: Int) -> int:
-        """Return the register that holds `x`, after the instructions that compute it."""
+        """Return the register that holds `x`, adding instructions to compute it if need be."""
         if not isinstance(x, Expr):
             return self._constants.get(x) or self._constants.setdefault(x, self._new(x))
         if register := self._fixed.get(x) or self._changing.get(x):
@@ -290,7 +309,7 @@ class Assembler:
         return known.setdefault(x, total)
 
     def _missing_atoms(self, x: Expr) -> list[Atom]:
-        """Return those that `x` needs and that have no register, each after its own operands."""
+        """Return the atoms that `x` needs and that have no register, each after its operands."""
         found: set[Atom] = set()
         waiting = list(atoms_of(x))
         while waiting:
@@ -301,6 +320,7 @@ class Assembler:
         return sorted(found)
 
     def _product(self, atoms: tuple[Atom, ...]) -> int:
+        """Return the register that holds the product of the atoms."""
         known, code = self._where(all(atom.is_fixed for atom in atoms))
         if len(atoms) == 1 and atoms[0].operands:
             return known[atoms[0]]

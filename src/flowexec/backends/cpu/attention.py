@@ -1,8 +1,9 @@
-"""Attention as one launch, which never stores all of its scores.
+"""Fuse attention into one launch, which never stores all of its scores.
 
-It is lowered as three launches: a product, a loop over whole rows, and a product. Each row of the
-last follows from the same row of the first, so one task can take a few rows through all three while
-they are in the cache. The kernels are the usual ones, and so are the bits of the result.
+Attention is first lowered as three launches: a product, a loop over whole rows, and a product. Each
+row of the last depends only on the same row of the first, so one task can take a few rows through
+all three while they are in the cache. The usual kernels do the work, so the result has the same
+bits as it would unfused.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _FEWEST_ROWS, _MOST_ROWS = 24, 144
 
 
 class Stage(NamedTuple):
-    """A launch as it was asked for, before its record was flattened."""
+    """One of the three launches, with its record not yet flattened into words."""
 
     record: Any
     arrays: list[AbstractArray]
@@ -38,7 +39,10 @@ class Stage(NamedTuple):
 def launch_attention(
     tape: CpuTape, block: Block, stages: list[Stage], scores: AbstractArray, weights: AbstractArray
 ) -> bool:
-    """Add the statements of `block`, with those three launches joined, or else return False."""
+    """Add the statements of `block` with its three launches fused, and return True.
+
+    If the launches cannot be fused, add nothing and return False.
+    """
     inner = scores.buffer, weights.buffer
     stages = [x for x in stages if any(y.buffer in inner for y in x.arrays)]
     if not _are_aligned(stages, scores, weights):
@@ -57,16 +61,16 @@ def launch_attention(
         rows, share_of(tasks_for(time), batches), fitting, _FEWEST_ROWS, _MOST_ROWS
     )
     tall = minimum(tall, maximum(rows, 1))
-    blocks, seats = ceiling(rows, tall), helpers_for(time) + 1
-    rooms = [tape.empty([seats, tall, length], x.dtype) for x in (scores, weights)]
+    blocks, workers = ceiling(rows, tall), helpers_for(time) + 1
+    buffers = [tape.empty([workers, tall, length], x.dtype) for x in (scores, weights)]
     records = [_with_tasks(x.record, tall, blocks) for x in stages]
-    # The loop's own scratch is only for the threads that it would have had by itself.
-    scratch = tape.empty([seats, records[1][0].scratch_per_seat], np.dtype(np.uint8))
+    # The loop's own scratch has room only for the threads that it would have used by itself.
+    scratch = tape.empty([workers, records[1][0].scratch_per_worker], np.dtype(np.uint8))
     records[1][0] = records[1][0]._replace(scratch=scratch.address)
     flattened = [word for record in records for word in words(record)]
     places = [i for x in (scores, weights) for i, word in enumerate(flattened) if word == x.address]
     for index, place in enumerate(places):
-        flattened[place] = rooms[index // 2].address
+        flattened[place] = buffers[index // 2].address
     starts = list(itertools.accumulate([len(list(words(x))) for x in records], initial=0))
     header = Attention(
         rows=rows,
@@ -80,14 +84,15 @@ def launch_attention(
     )
     arrays = [y for x in stages for y in x.arrays if y.buffer not in inner]
     tape.launch(
-        "attention", [header, *flattened], batches * blocks, time, [*arrays, *rooms, scratch]
+        "attention", [header, *flattened], batches * blocks, time, [*arrays, *buffers, scratch]
     )
-    tape.add(statements[end + 1 :])  # such as a loop that did not fit the last product's tiles
+    # One example is a loop that could not be the last product's epilogue.
+    tape.add(statements[end + 1 :])
     return True
 
 
 def _are_aligned(stages: list[Stage], scores: AbstractArray, weights: AbstractArray) -> bool:
-    """Return whether all three walk the same rows, and only they touch what lies between them."""
+    """Return whether the stages cover the same rows, and alone use the scores and the weights."""
     if [type(x.record[0]) for x in stages] != [Product, Loop, Product]:
         return False
     if scores.shape != weights.shape or not (scores.is_dense and weights.is_dense):

@@ -1,4 +1,4 @@
-"""The CPU's `Backend`: what it supports, and the way from a segment to a call."""
+"""This module has the CPU's `Backend`, which compiles a segment into a `CpuCall`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from flowexec.backends.lowering import PADDED_RANK, Scope
 from flowexec.backends.statements import Load
 from flowexec.backends.support import MOVABLE, NARROW_INTEGERS, data_dtypes, has_kernels_for
 from flowexec.compiler.backend import Form, Rejected
-from flowexec.compiler.fusion.pieces import Control, Group, Segment
+from flowexec.compiler.fusion.pieces import Control, FusedLoop, Segment
 from flowexec.compiler.ir import Instruction, Value
 from flowexec.core.ops.lowering import AbstractArray, Int
 from flowexec.core.ops.lowering.arrays import Buffer
@@ -27,12 +27,12 @@ from flowexec.core.ops.lowering.integers import (
 from flowexec.core.system import cpython
 from flowexec.core.types.dtypes import name_of
 
-# A loop widens narrow integers and NumPy does not, so it is quicker at fewer ops than this.
+# A loop widens narrow integers and NumPy does not, so NumPy is quicker for fewer ops than this.
 _FEWEST_NARROW_OPS = 6
 
 
 class CpuBackend:
-    """It compiles the segments of one plan, which share their arenas."""
+    """The back end for the segments of one plan, which share their arenas."""
 
     def __init__(self) -> None:
         self._arenas = Arenas()
@@ -61,8 +61,8 @@ class CpuBackend:
             program = Assembler(arguments, inputs).assemble(tape, outputs)
         except OverflowError:  # Some size is too large for any array.
             raise Rejected(segment.instructions) from None
-        keeps = tape.constants, tape.kernels, [x.dtype for x in segment.inputs]
-        return CpuCall(program, dtypes, self._arenas, keeps)
+        keep_alive = tape.constants, tape.kernels, [x.dtype for x in segment.inputs]
+        return CpuCall(program, dtypes, self._arenas, keep_alive)
 
 
 def _has_code_for(instruction: Instruction, form: Form) -> bool:
@@ -74,12 +74,12 @@ def _has_code_for(instruction: Instruction, form: Form) -> bool:
 
 
 def _quicker_in_numpy(segment: Segment) -> list[Instruction]:
-    """Return its elementwise ops, if a few of those on narrow integers are all that it computes."""
+    """Return the segment's elementwise ops if it computes only a few, all on narrow integers."""
     ops: list[Instruction] = []
     for piece in segment.pieces:
-        if isinstance(piece, Group) and not piece.spec.per_row:
+        if isinstance(piece, FusedLoop) and not piece.spec.per_row:
             ops += piece.instructions
-        elif isinstance(piece, Group | Control) or piece.instruction.lowering_kind == "sum":
+        elif isinstance(piece, FusedLoop | Control) or piece.instruction.lowering_kind == "sum":
             return []
     dtypes = ({name_of(x.dtype) for x in op.inputs + op.outputs} for op in ops)
     is_quicker = len(ops) < _FEWEST_NARROW_OPS and all(x & NARROW_INTEGERS for x in dtypes)
@@ -104,7 +104,8 @@ def _define_input(scope: Scope, value: Value, array: Int) -> None:
         tape.require(at_most(rank, PADDED_RANK))
         scope.ranks[value], shape = rank, []
         for from_end in range(PADDED_RANK, 0, -1):
-            is_padding = less(rank, from_end)  # Then any address will do that can be read.
+            # For a padding axis the loaded size is ignored, so any readable address will do.
+            is_padding = less(rank, from_end)
             size = _load(tape, select(is_padding, array, sizes + 8 * (rank - from_end)))
             shape.append(select(is_padding, 1, size))
     nbytes = product(shape) * value.dtype.itemsize

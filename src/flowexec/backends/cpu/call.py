@@ -1,4 +1,4 @@
-"""Running a program: finding its memory, and serving it whenever it stops."""
+"""Run a program: allocate its memory, and serve its requests whenever it stops."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from flowexec.backends.cpu.assembler import Allocate, Grow, OutputPlace, Program
 from flowexec.backends.cpu.kernels import runtime
 from flowexec.backends.cpu.machine import Status
 from flowexec.backends.tracing import Tracer
+from flowexec.compiler.backend import no_quick_call
 from flowexec.core.ops.watching import Watch
 from flowexec.core.system.cpython import has_gil
 from flowexec.core.types.dtypes import Array, DType
@@ -25,30 +26,31 @@ _RANK, _AXES = map(records.Output._fields.index, ("rank", "axes"))
 _SIZES = len(records.Output._fields)
 
 
-def _decline(*inputs: Array) -> None:
-    return None
-
-
 class CpuCall:
-    """The `Code` of one segment. It keeps nothing of any call but the arena, for the next.
+    """The `Code` of one segment. Nothing but the arena outlives a call, so calls may overlap.
 
-    `dtypes` has that of each input whose data is read, and None for the others. `keeps` holds all
-    that the program points to.
+    `dtypes` has the dtype of each input whose data is read, and None for the others. `keep_alive`
+    holds every object that the program points to.
     """
 
     listing = ""
 
     def __init__(
-        self, program: Program, dtypes: Sequence[DType | None], arenas: Arenas, keeps: object
+        self, program: Program, dtypes: Sequence[DType | None], arenas: Arenas, keep_alive: object
     ) -> None:
-        self._program, self._dtypes, self._arenas, self._keeps = program, dtypes, arenas, keeps
+        self._program, self._dtypes, self._arenas, self._keep_alive = (
+            program,
+            dtypes,
+            arenas,
+            keep_alive,
+        )
         self._runtime = runtime()
-        self.quick: Callable[..., Sequence[Array] | None] = _decline
+        self.quick: Callable[..., Sequence[Array] | None] = no_quick_call
         frame = program.frame
         may_be_short = frame[machine.TIME] < machine.WORTH_RELEASING_THE_GIL
         if may_be_short and has_gil() and len(frame) <= _MOST_WORDS_ON_THE_STACK:
             frame[machine.ARENA] = id(shared_arena())
-            self.quick = self._runtime.entry(np.frombuffer(frame, np.int64), (program, keeps))
+            self.quick = self._runtime.entry(np.frombuffer(frame, np.int64), (program, keep_alive))
 
     def warm_up(self) -> None:
         # A symbolic count is not known yet, and reads as 0.
@@ -76,14 +78,14 @@ class CpuCall:
             outputs = [_allocate(frame, x) if x.is_fixed else None for x in self._program.outputs]
             frame[machine.ARENA], frame[machine.IS_TRACED] = id(arena), watch is not None
             is_done = self._finish(frame, outputs, failures, watch)
-        except (MemoryError, ValueError):  # The plain kernels will say which node is too large.
+        except (MemoryError, ValueError):  # The NumPy kernels will report which node is too large.
             return None
         del arguments  # The program reads it until here.
         self._arenas.give_back(arena)
         return outputs if is_done else None  # type: ignore[return-value]
 
     def _begin(self, arguments: array[int]) -> array[int] | None:
-        """Return a frame that has been through the prologue, unless that declines the call."""
+        """Run the prologue on a new frame and return the frame, or None if it declines the call."""
         frame = self._program.frame[:]
         frame[machine.ARGUMENTS] = arguments.buffer_info()[0]
         status = self._runtime.execute_with_gil(frame.buffer_info()[0])
@@ -96,6 +98,7 @@ class CpuCall:
         failures: Sequence[object],
         watch: Watch | None,
     ) -> bool:
+        """Run the rest of the program, and return whether it reached its end."""
         is_long = frame[machine.TIME] >= machine.WORTH_RELEASING_THE_GIL
         blocks: dict[int, Array] = {}
         tracer = None if watch is None else Tracer(watch)
@@ -123,6 +126,7 @@ class CpuCall:
 
 
 def _is_ready(x: Array, dtype: DType | None) -> bool:
+    """Return whether the program can read `x` as it is, with no copy."""
     if type(x) is not np.ndarray:
         return False
     return dtype is None or (x.flags.c_contiguous and x.flags.aligned and x.dtype == dtype)
@@ -133,6 +137,7 @@ def _prepared(x: Array, dtype: DType | None) -> Array:
 
 
 def _allocate(frame: array[int], place: OutputPlace) -> Array:
+    """Allocate an output with the shape in its record, and store the array's address there."""
     end = place.record + _SIZES + frame[place.record + _AXES]
     result = np.empty(frame[end - frame[place.record + _RANK] : end].tolist(), place.dtype)
     frame[place.record] = id(result)

@@ -1,4 +1,4 @@
-"""The launches that move data: strided copies, gathers and ranges."""
+"""Build the launches that move data: strided copies, gathers and ranges."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from flowexec.core.types.dtypes import DType
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape
 
-# In elements: a run that is too short for a loop of its own, the part of a run that stays in the
-# cache while it is transposed, and a block that is worth a task.
+# These count elements: a run that is too short for a loop of its own, the part of a run that stays
+# in the cache while it is transposed, and a block that is worth a task.
 _SHORT_RUN, _TRANSPOSED_RUN, _BLOCK = 4, 32, 2**14
 
 
 def launch_copy(tape: CpuTape, target: AbstractArray, source: AbstractArray) -> None:
+    """Copy `source`, or a scalar, to `target` in two-dimensional blocks that suit the cache."""
     if target.itemsize > 8:  # Control flow may carry a complex128, which the kernel cannot copy.
         raise Unsupported
     if 0 in target.shape:
@@ -52,6 +53,7 @@ def launch_copy(tape: CpuTape, target: AbstractArray, source: AbstractArray) -> 
 def launch_gather(
     tape: CpuTape, x: AbstractArray, indices: AbstractArray, axis: int, is_batched: bool = False
 ) -> AbstractArray:
+    """Gather along `axis`. An index that is out of range declines the call."""
     if indices.ndim == 0:  # One slice is a view, so a loop over a sequence copies none of it.
         index = tape.load(indices).item()
         tape.require(at_most(0, index), less(index, x.shape[axis]))
@@ -80,6 +82,7 @@ def launch_gather(
 
 
 def launch_count(tape: CpuTape, start: Int, step: Int, length: Int, dtype: DType) -> AbstractArray:
+    """Return a new vector of `length` evenly spaced integers."""
     result = tape.empty([length], dtype)
     record = Count(result.address, dtype.itemsize, start, step, length)
     tape.launch("count", record, minimum(length, 1), length, [result])

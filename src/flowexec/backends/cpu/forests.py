@@ -1,4 +1,4 @@
-"""The launch of an ensemble of decision trees."""
+"""Build the launch that evaluates an ensemble of decision trees."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _MOST_ROWS_PER_TASK = 256
 
 
 def launch_forest(tape: CpuTape, x: AbstractArray, *tables: Array) -> AbstractArray:
+    """Return the float64 scores of each row of `x`, given the tables of `fx.TreeEnsemble`."""
     (groups, trees), width, rows = tables[0].shape, tables[-1].shape[1], x.shape[0]
     x, arrays = tape.dense(x), [tape.dense(tape.constant(table)) for table in tables]
     scores = tape.empty([rows, groups * width], np.dtype(np.float64))

@@ -1,11 +1,11 @@
-"""The launch of a product of 8-bit integers.
+"""Build the launch of a matrix product of 8-bit integers.
 
-Neighbouring terms of a sum are joined into words, which are the elements of an ordinary product.
-Neither way to do that saturates:
+Neighbouring terms of a sum are packed into words, which become the elements of an ordinary product.
+There are two ways to pack them, and neither saturates:
 
-- In *pairs*, each side has its zero point taken off first, which leaves numbers that int16 holds.
+- In *pairs*, each side has its zero point subtracted first, which leaves numbers that fit in int16.
 - In *quads*, for a CPU that multiplies bytes, the terms stay bytes: unsigned on the left and signed
-  on the right. The zero points are taken off the sums afterwards.
+  on the right. The sums are corrected for the zero points afterwards.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 
 from flowexec.backends.cpu import kernels, panels
 from flowexec.backends.cpu.products import plan_product
-from flowexec.backends.cpu.sums import Sum, launch_plain
+from flowexec.backends.cpu.sums import PendingSum, launch_without_epilogue
 from flowexec.backends.statements import as_constant
 from flowexec.core.ops.emitter import Element, Emitter
 from flowexec.core.ops.lowering import AbstractArray, Int
@@ -34,7 +34,8 @@ _ONE = np.ones((), np.int8)
 
 def plan_integer_product(
     tape: CpuTape, a: AbstractArray, b: AbstractArray, a_zero: AbstractArray, b_zero: AbstractArray
-) -> Sum:
+) -> PendingSum:
+    """Plan `(a - a_zero) @ (b - b_zero)`, in quads if possible and otherwise in pairs."""
     matrix, zero = as_constant(b), as_constant(b_zero)
     if matrix is None or zero is None or max(matrix.ndim, zero.ndim) > 2:
         sides = _left_pairs(tape, a, a_zero), _right_pairs(tape, b, b_zero)
@@ -47,10 +48,11 @@ def plan_integer_product(
 
 def _in_quads(
     tape: CpuTape, a: AbstractArray, a_zero: AbstractArray, b: Array, b_zero: Array
-) -> Sum:
-    """`(a - y) @ (b - z)` is `a @ (b - m) - y * sum(b - z) - (z - m) * sum(a)`, for any `m`.
+) -> PendingSum:
+    """Plan the product in quads, with corrections for the zero points `y` and `z`.
 
-    It is `z` if that leaves signed bytes, as is usual, and otherwise the middle of their range.
+    For any `m`, `(a - y) @ (b - z)` is `a @ (b - m) - y * sum(b - z) - (z - m) * sum(a)`. Usually
+    `b - z` fits in signed bytes, and `m` is `z`. Otherwise `m` is the middle of the range of `b`.
     """
     if a.dtype != _UINT8:
         a, a_zero = (tape.apply(_made_unsigned, [x], _UINT8) for x in (a, a_zero))
@@ -60,7 +62,7 @@ def _in_quads(
     middle = zero if _are_bytes(b, zero) else np.array(np.iinfo(b.dtype).min + 128)
     if middle is not zero:
         ones = np.broadcast_to(_ONE, (len(b), 1))
-        launch_plain(tape, by_row := _times_constant(tape, left, ones, np.array(0), 4))
+        launch_without_epilogue(tape, by_row := _times_constant(tape, left, ones, np.array(0), 4))
         corrections.append((by_row.result, tape.constant((zero - middle).astype(_INT32))))
     return _times_constant(tape, left, b, middle, 4)._replace(corrections=corrections)
 
@@ -69,8 +71,10 @@ def _made_unsigned(e: Emitter, x: Element) -> Element:
     return e.add(x, e.constant(128, x))
 
 
-def _times_constant(tape: CpuTape, left: AbstractArray, b: Array, zero: Array, terms: int) -> Sum:
-    """Plan the product with `b - zero`, where each element has so many `terms`."""
+def _times_constant(
+    tape: CpuTape, left: AbstractArray, b: Array, zero: Array, terms: int
+) -> PendingSum:
+    """Plan the product with the constant `b - zero`, packed with `terms` terms in each word."""
     width = kernels.target().panel_bytes // _INT32.itemsize
     key = panels.place_of(b), zero.tobytes(), zero.dtype, zero.shape, width, terms
     packed = panels.shared(key, lambda: panels.packed(_constant_words(b, zero, terms), width))
@@ -92,7 +96,10 @@ def _joined(tape: CpuTape, terms: AbstractArray, word: DType) -> AbstractArray:
 
 
 def _right_pairs(tape: CpuTape, b: AbstractArray, zero: AbstractArray) -> AbstractArray:
-    """The second term of an odd last pair does not matter, since the left side has 0 there."""
+    """Return `b - zero` with neighbouring rows packed into pairs.
+
+    The second term of an odd last pair does not matter, since the left side has 0 there.
+    """
     count, even = ceiling(b.shape[-2], 2), _in_multiples(tape, b, -2, 2)
     halves = [even.narrow(-2, first, count, step=2) for first in (0, 1)]
     return tape.apply(_pair_rule, [*halves, zero], _INT32)
@@ -121,7 +128,7 @@ def _are_bytes(b: Array, zero: Array) -> bool:
 
 
 def _constant_words(b: Array, zero: Array, terms: int) -> Array:
-    """Return the words of `b - zero`. Its terms stay bytes if all of them fit."""
+    """Return `b - zero` packed into words. The terms stay bytes if all of them fit in int8."""
     depth, columns = b.shape
     dtype = np.dtype(np.int8 if _are_bytes(b, zero) else np.int16)
     words = np.zeros((-(-depth // terms), columns, terms), dtype)

@@ -1,4 +1,4 @@
-"""The launch of a fused loop: how it walks inputs that broadcast against each other."""
+"""Build the launch of a fused loop, and choose how it traverses inputs that broadcast."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ from flowexec.core.types.dtypes import Array
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape
 
-# More than a few rows that are shorter than this are reduced faster by NumPy.
+# NumPy is faster at reducing more than a few rows that are shorter than this.
 _SHORTEST_ROW, _FEW_ROWS = 8, 256
-# The elements that a thread takes at a time, of a maximum or minimum over a whole array.
+# A maximum or a minimum over a whole array is cut into parts of about this many elements.
 _PART = 2**14
 
 
@@ -46,6 +46,7 @@ def launch_loop(
 
 
 def _is_extreme_of_all(spec: LoopSpec, shape: Sequence[Int]) -> bool:
+    """Return whether the loop is just the maximum or the minimum of a single row."""
     rules = [x.rule for x in spec.operations]
     return rules in (["max"], ["min"]) and len(spec.inputs) == 1 and product(shape[:-1]) == 1
 
@@ -53,7 +54,10 @@ def _is_extreme_of_all(spec: LoopSpec, shape: Sequence[Int]) -> bool:
 def _extremes_of_parts(
     tape: CpuTape, spec: LoopSpec, shape: Sequence[Int], x: AbstractArray
 ) -> AbstractArray:
-    """Cut one long row into parts, for threads to share. They overlap, so as to be equally long."""
+    """Return the extreme of each part of one long row, so that threads can share the row.
+
+    The parts overlap a little, so that all have the same length.
+    """
     x, length = tape.dense(tape.broadcast_to(x, shape)), shape[-1]
     count = maximum(length // _PART, 1)
     step = length // count
@@ -84,13 +88,14 @@ def _launch_whole(
 def _walkable(
     tape: CpuTape, x: AbstractArray, shape: Sequence[Int], inner: int | None
 ) -> AbstractArray:
-    """Return `x` in `shape`, and along the axis `inner` either dense or repeating."""
+    """Return `x` broadcast to `shape`, copied unless its `inner` axis is dense or repeats."""
     if inner is not None and x.shape[inner] != 1 and x.strides[inner] not in (0, x.itemsize):
         x = tape.dense(x)
     return tape.broadcast_to(x, shape)
 
 
 def _whole_rows(shape: Sequence[Int], inputs: Sequence[AbstractArray]) -> Axes:
+    """Return the axes for a loop that reduces rows. The last axis is never merged with another."""
     if less(shape[-1], _SHORTEST_ROW) == 1 and less(_FEW_ROWS, product(shape[:-1])) == 1:
         raise Unsupported
     steps = tuple([0 if shape[-1] == 1 else x.strides[-1] for x in inputs])
@@ -100,7 +105,7 @@ def _whole_rows(shape: Sequence[Int], inputs: Sequence[AbstractArray]) -> Axes:
 def _with_long_rows(
     tape: CpuTape, spec: LoopSpec, shape: Sequence[Int], inputs: Sequence[AbstractArray]
 ) -> tuple[Sequence[AbstractArray], Axes]:
-    """Return the inputs and the axes to walk, of which the last is as long as it can be made."""
+    """Return the inputs and the axes to traverse, with the last axis as long as it can be made."""
     axes = merged_axes(shape, *[x.strides for x in inputs]) or [(1, (0,) * len(inputs))]
     *outer, (length, steps) = axes
     rows = product(size for size, _ in outer)
@@ -122,7 +127,7 @@ def _with_long_rows(
 
 
 def _joined_in_the_call(axes: Axes) -> Axes:
-    """Join axes to the last wherever the call's sizes turn out to allow it."""
+    """Merge outer axes into the last one wherever the call's real strides turn out to allow it."""
     (length, steps), outer = axes[-1], Axes()
     is_joined: Int = 1
     for size, strides in reversed(axes[:-1]):
@@ -155,11 +160,13 @@ def _launch(
     time = product(size for size, _ in outer) * per_row
     grain = length if spec.per_row else LANES
     per_task = share_of(ceiling(total, grain), tasks_for(time)) * grain
-    per_seat = rounded * tape.kernel(spec).scratch_per_element
-    scratch = [tape.empty([helpers_for(time) + 1, per_seat], np.dtype(np.uint8))] * (per_seat != 0)
+    per_worker = rounded * tape.kernel(spec).scratch_per_element
+    scratch = [tape.empty([helpers_for(time) + 1, per_worker], np.dtype(np.uint8))] * (
+        per_worker != 0
+    )
     addresses = scalar_table(tape, scalars), scratch[0].address if scratch else 0
     record = [
-        Loop(0, total, length, per_task, *addresses, per_seat, len(outer)),
+        Loop(0, total, length, per_task, *addresses, per_worker, len(outer)),
         *[Operand(x.address, step) for x, step in zip(inputs, steps, strict=True)],
         *[x.address for x in outputs],
         *outer[::-1],

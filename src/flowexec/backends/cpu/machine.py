@@ -1,11 +1,11 @@
-"""The register machine that runs a compiled segment: its instructions and its frame.
+"""This module defines the instructions and the frame of the register machine.
 
-A call has a *frame* of 64-bit registers to itself, which starts as a copy of its program's
-constants. `execute(frame)` runs until the program stops, and can be called again to go on. So the
-machine never calls Python, and Python can look for a timeout between two stretches of work.
+Each call has its own *frame* of 64-bit registers, which starts as a copy of the program's initial
+frame. `execute(frame)` runs until the program stops, and can be called again to resume it. The
+machine therefore never calls Python, and Python can check for a timeout between two time slices.
 
 A program begins with a prologue that checks the inputs and works out how much memory and time the
-call needs. It then stops with `READY`, and whoever drives it finds the arena and the outputs.
+call needs. It then stops with `READY`, and its caller allocates the arena and the outputs.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ import enum
 
 
 class Opcode(enum.IntEnum):
-    """An instruction is its opcode and then its operands, which are registers unless noted."""
+    """The first word of an instruction. The operands follow, and are registers unless noted."""
 
     MULTIPLY_ADD = enum.auto()  # result, a, b, c: a * b + c. An overflow declines the call.
-    DIVIDE = enum.auto()  # result, a, b: rounded down, and 0 if b is
+    DIVIDE = enum.auto()  # result, a, b: rounded down, or 0 if b is 0
     MIN = enum.auto()  # result, a, b
     MAX = enum.auto()  # result, a, b
     LESS = enum.auto()  # result, a, b
@@ -30,21 +30,21 @@ class Opcode(enum.IntEnum):
     REQUIRE = enum.auto()  # flag: declines the call unless it is set
     JUMP_UNLESS = enum.auto()  # flag, and a number: the words from this instruction to the next
     STOP_IF = enum.auto()  # flag, and a number: the `Status`, or the index of a request
-    # time, and the first of the registers that hold a `records.Launch` and its kernel's record.
-    # Then comes a number of words to copy there first, and a register for each.
+    # The operands are the time, and the first of the registers that hold a `records.Launch` and its
+    # kernel's record. Then comes a number of words to copy there first, and a register for each.
     LAUNCH = enum.auto()
 
 
 class Status(enum.IntEnum):
-    """Why `execute` has returned. A number from 0 up is a request that the program knows."""
+    """The reason that `execute` has returned. A number from 0 up indexes the program's requests."""
 
     DONE = -1
     DECLINED = -2
     READY = -3
-    PAUSED = -4  # It has run for a whole stretch, or would like more helpers.
+    PAUSED = -4  # The time slice has ended, or the program wants more helper threads.
 
 
-# The registers that every frame starts with.
+# Every frame starts with these registers.
 (
     POSITION,  # the address of the next instruction
     ARGUMENTS,  # the address of the inputs' addresses, as Python objects
@@ -52,9 +52,9 @@ class Status(enum.IntEnum):
     ARENA_BYTES,
     TIME,  # the call's estimate, in nanoseconds
     HELPERS,  # how many threads have been asked to join
-    MAY_SHARE,  # whether any may
+    MAY_SHARE,  # whether any thread may join
     IS_TRACED,
-    STRETCH,  # how many nanoseconds to run before a pause
+    TIME_SLICE,  # how many nanoseconds to run before a pause
     FRAME_WORDS,
     INPUT_COUNT,
     OUTPUT_COUNT,
@@ -62,9 +62,9 @@ class Status(enum.IntEnum):
     HEADER_WORDS,
 ) = range(13)
 
-# The estimate of a program that has a loop, or a size that its prologue cannot know.
+# This is the estimate for a program with a loop, or with a size that its prologue cannot know.
 UNKNOWN_TIME = 2**62
-# In nanoseconds. Below this, keeping the GIL is cheaper than handing it over.
+# For a call of fewer nanoseconds than this, keeping the GIL is cheaper than releasing it.
 WORTH_RELEASING_THE_GIL = 60_000
 # Calls that keep the GIL cannot overlap, so they share one arena, which then stays in the cache.
 SHARED_ARENA_BYTES = 2**20

@@ -1,4 +1,7 @@
-"""The right side of a product as panels: strips of columns, each dense from top to bottom."""
+"""Pack the right side of a matrix product into panels.
+
+A *panel* is a band of columns, a few machine vectors wide, that is dense from top to bottom.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,9 @@ from flowexec.core.ops.lowering import AbstractArray, Int, Tape
 from flowexec.core.ops.lowering.integers import ceiling
 from flowexec.core.types.dtypes import Array, DType
 
-# By the place of a constant, so that all plans share them. An entry lasts while a program uses it,
-# and that program keeps the constant too, so the place cannot come to mean another.
+# Packed constants are keyed by address, so that all plans share them. An entry lasts while a
+# program uses it. That program keeps the original constant alive too, so its address cannot be
+# reused.
 _packed: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
 
@@ -37,31 +41,35 @@ def pack(tape: Tape, b: AbstractArray, width: int) -> AbstractArray:
 
 
 def panel_dtype(dtype: DType) -> DType:
-    """Return the dtype of the panels that are made of `dtype`.
+    """Return the dtype in which to store the panels of a matrix of `dtype`.
 
-    A product widens a panel each time that it reads it, which must take no more than a step or two.
+    A product widens a panel each time that it reads it, so widening must take only an instruction
+    or two.
     """
     is_slow = dtype == np.float16 and not kernels.target().converts_float16
     return np.dtype(np.float32) if is_slow else dtype
 
 
 def packed_constant(b: Array, width: int) -> Array:
+    """Return the panels of a constant, which are shared with every program that uses it."""
     dtype = panel_dtype(b.dtype)
     return shared((place_of(b), width), lambda: packed(b.astype(dtype, copy=False), width))
 
 
 def place_of(constant: Array) -> Hashable:
+    """Return a key for a constant's memory and layout, which is valid while the constant lives."""
     return data_of(constant), constant.shape, constant.strides, constant.dtype
 
 
 def shared(key: Hashable, make: Callable[[], Array]) -> Array:
-    """Return the panels that some program has under this key, or else make them."""
+    """Return the panels that some program holds under this key, or make them if none does."""
     if (panels := _packed.get(key)) is None:
         panels = _packed[key] = make()
     return panels
 
 
 def packed(b: Array, width: int) -> Array:
+    """Return a real array as aligned panels, with the last one padded with zeros."""
     *batch, depth, columns = b.shape
     whole, rest = divmod(columns, width)
     shape = *batch, whole + bool(rest), depth, width

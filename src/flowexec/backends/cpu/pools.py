@@ -1,4 +1,7 @@
-"""The launch of a pooling, a depthwise convolution, or a reduction that keeps the last axis."""
+"""Build the launch of a pooling, a depthwise convolution, or a reduction that keeps the last axis.
+
+The *cells* are the positions in the window that are combined into one result.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import numpy as np
 from flowexec.backends.cpu import kernels
 from flowexec.backends.cpu.records import MAX_ROWS_PER_TASK, Pool
 from flowexec.backends.cpu.specs import PoolSpec
-from flowexec.backends.cpu.sums import NARROW, ROW_GRAIN, SMALL, Sum, rows_record
+from flowexec.backends.cpu.sums import NARROW, ROW_GRAIN, SMALL, PendingSum, rows_record
 from flowexec.backends.cpu.threads import share_of, tasks_for
 from flowexec.backends.support import computed_in
 from flowexec.compiler.spec import LoopSpec
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
 
 # Cells are added in order, so a pooling that may be larger than this adds in float64.
 _LARGEST_POOL = 2**10
-# More cells than this are too many streams of memory to follow.
+# With more cells than this, there are too many streams of memory for the CPU to prefetch.
 _MANY_CELLS = 128
 
 
@@ -41,12 +44,13 @@ def reduce_rows(tape: CpuTape, how: Pooling, x: AbstractArray, depth: int) -> Ab
 
 def plan_pool(
     tape: CpuTape, how: Pooling, x: AbstractArray, depth: int, weights: AbstractArray | None
-) -> Sum:
+) -> PendingSum:
+    """Plan a pooling over the `depth` axes before the last, or refuse it if NumPy is quicker."""
     leading, columns = x.ndim - depth - 1, x.shape[-1]
     rows, cells = product(x.shape[:leading]), product(x.shape[leading:-1])
     tape.require(less(0, cells))
-    flaws = less(minimum(rows, columns), NARROW), less(_MANY_CELLS, cells)
-    if less(SMALL, x.size) == 1 and 1 in flaws:
+    drawbacks = less(minimum(rows, columns), NARROW), less(_MANY_CELLS, cells)
+    if less(SMALL, x.size) == 1 and 1 in drawbacks:
         raise Unsupported
 
     def axes() -> tuple[Axes, Axes]:
@@ -65,4 +69,4 @@ def plan_pool(
     spec = PoolSpec(how, x.dtype, np.dtype(np.float64) if is_long_sum else wide)
     record = Pool(rows_record(x.address, *axes(), tall), reads[1].address)
     result = tape.empty((*x.shape[:leading], columns), x.dtype)
-    return Sum(spec, record, ceiling(rows, tall), time, reads, result)
+    return PendingSum(spec, record, ceiling(rows, tall), time, reads, result)

@@ -1,4 +1,8 @@
-"""The launch of a matrix product or a convolution: its panels, its strips and its tasks."""
+"""Build the launch of a matrix product or a convolution.
+
+The right side is read as `panels`. The result's columns are cut into *strips*, each as wide as the
+vector registers allow, and a task computes some rows of some strips.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,8 @@ from flowexec.backends.cpu.sums import (
     FEW_VECTORS,
     NARROW,
     SMALL,
-    Sum,
-    fitted,
+    PendingSum,
+    padded_axes,
     rows_per_task,
     rows_record,
 )
@@ -34,7 +38,8 @@ _DEEPEST_PRODUCT = 2**14
 # What a task reads again and again should stay in a core's second-level cache.
 _CACHED_BYTES = 2**18
 _FEWEST_ROWS_PER_TASK = 48
-# For a right side of more than so many bytes that is not constant. BLAS packs it piece by piece.
+# Each pair is a size in bytes and a number of rows. A right side that is larger and not constant is
+# packed only for at least that many rows. Otherwise BLAS is quicker, as it packs piece by piece.
 _ROWS_THAT_REPAY_PACKING = (_CACHED_BYTES, 48), (2**20, 512)
 # A right side whose rows span no more bytes than this is read where it is.
 _NEAR_ROWS = 2**15
@@ -46,8 +51,11 @@ def plan_product(
     b: AbstractArray,
     depth: int,
     ready: AbstractArray | None = None,
-) -> Sum:
-    """If `ready` is given, it holds the panels of `b`, of which only the shape is then used."""
+) -> PendingSum:
+    """Plan the product that `Tape.multiply` describes, or refuse it if BLAS is the better choice.
+
+    If `ready` is given, it holds the panels of `b`, and only the shape of `b` is used.
+    """
     *batch, length, columns = b.shape
     tape.require(at_most(length, _DEEPEST_PRODUCT))
     if depth == 1 and less(columns, NARROW) == 1 and less(SMALL, a.size) == 1:
@@ -60,7 +68,7 @@ def plan_product(
     if len(merged_axes(batch, a.strides, b.strides)) > 2:
         a, b = tape.dense(a), tape.dense(b)
     in_place, packed, is_in_place = (ready, ready, 0) if ready else _panels(tape, b, rows)
-    batch_axes = fitted(merged_axes(batch, a.strides, in_place.strides, packed.strides), 2, 3)
+    batch_axes = padded_axes(merged_axes(batch, a.strides, in_place.strides, packed.strides), 2, 3)
     a_strides, own_strides, packed_strides = zip(*[x for _, x in batch_axes], strict=True)
     own = [in_place.address, *in_place.strides[-3:-1], *own_strides]
     copied = [packed.address, *packed.strides[-3:-1], *packed_strides]
@@ -89,11 +97,11 @@ def plan_product(
     )
     tasks = batches * product(blocks)
     result = tape.empty((*batch, *places, columns), _INT32 if a.dtype.kind in "iu" else b.dtype)
-    return Sum(spec, record, tasks, time, [a, in_place, packed], result)
+    return PendingSum(spec, record, tasks, time, [a, in_place, packed], result)
 
 
 def _strips(tape: CpuTape, spec: ProductSpec, columns: Int, is_packed: bool) -> Strips:
-    """Cut the columns into strips. Where they are few, the last strip is made to measure."""
+    """Cut the columns into strips. If they are few, the last strip is no wider than needed."""
     target = kernels.target()
     usual, per_panel = target.vectors_per_strip, target.panel_bytes // target.vector_bytes
     vectors = ceiling(columns * spec.accumulator.itemsize, target.vector_bytes)
@@ -118,16 +126,18 @@ def _strips(tape: CpuTape, spec: ProductSpec, columns: Int, is_packed: bool) -> 
 
 
 def _panels(tape: CpuTape, b: AbstractArray, rows: Int) -> tuple[AbstractArray, AbstractArray, Int]:
-    """Return `b` as panels in two ways, and a flag that says whether the call takes the first.
+    """Return `b` as panels in two ways, and a flag that says whether the call uses the first.
 
-    The first is a view of it where that is possible, and the second is otherwise a packed copy.
+    The first is a view of `b`, and the second is a packed copy. If the choice is known when
+    compiling, both are the chosen array.
     """
     *batch, length, columns = b.shape
     width = kernels.target().panel_bytes // computed_in(b.dtype).itemsize
     if panels.panel_dtype(b.dtype) != b.dtype and as_constant(b) is None:
         b = tape.widened(b)
     whole = b
-    for axis, stride in enumerate(b.strides[:-2]):  # What repeats is packed once.
+    # A matrix that is broadcast is packed only once.
+    for axis, stride in enumerate(b.strides[:-2]):
         b = b.narrow(axis, 0, 1) if stride == 0 else b
 
     def repeated(x: AbstractArray) -> AbstractArray:

@@ -1,8 +1,8 @@
-"""What a kernel is told: records of 64-bit words. Strides are in bytes.
+"""This module defines the kernels' arguments, as records of 64-bit words. Strides are in bytes.
 
-Every kernel is `void kernel(record, task, seat)`. It does one task of its launch, and `seat`
-numbers the threads that share the launch. How a launch is cut into tasks never changes a result.
-A launch with nothing to do has no tasks, so no kernel meets an empty array.
+Every kernel that is launched is `void kernel(record, task, worker)`. It does one task of its
+launch, and `worker` numbers the threads that share the launch. How a launch is cut into tasks never
+changes a result. A launch with nothing to do has no tasks, so no kernel meets an empty array.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ Address = Annotated[Int, "address"]
 Pair = tuple[Int, Int]
 Triple = tuple[Int, Int, Int]
 
-# The elements that a loop takes at a time, however few are left in the row. It is several machine
-# vectors, so that a chain of dependent operations keeps the CPU busy.
+# A loop takes this many elements at a time, however few are left in the row. They fill several
+# machine vectors, so that even a chain of dependent operations keeps the CPU busy.
 LANES = 32
-# Of a product or a pooling. A task keeps the address of each of its rows on the stack.
+# A task of a product or a pooling keeps the address of each of its rows on the stack.
 MAX_ROWS_PER_TASK = 384
 TALLEST_TILE = 8
 MAX_THREADS = 256
@@ -28,14 +28,17 @@ MAX_ATTENTION_WORDS = 256
 
 
 class Input(NamedTuple):
-    """What a short call requires of an array: its dtype object, and some of its flags."""
+    """The dtype object and the flags that a short call requires of an input array."""
 
     dtype: Address
     flags: Int
 
 
 class Output(NamedTuple):
-    """How to make an array. A size follows for each of the `axes`, and the last `rank` count."""
+    """The description of an output array.
+
+    A size follows for each of the `axes`. The last `rank` of those sizes are the array's shape.
+    """
 
     array: Address
     dtype: Address
@@ -44,7 +47,7 @@ class Output(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """The kernel's record follows."""
+    """The header of a launch, which the kernel's record follows."""
 
     kernel: Int
     tasks: Int
@@ -58,14 +61,18 @@ class CopyAxis(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """A block is some `rows` by part of a `run`. The other axes follow, innermost first."""
+    """The arguments of a strided copy, which goes block by block.
+
+    A block is some of the `rows` by a part of the `run`, the innermost axis. A `CopyAxis` follows
+    for each other axis, innermost first.
+    """
 
     source: Address
     target: Address
     itemsize: Int
     rows: CopyAxis
     run: CopyAxis
-    block: Pair  # the most rows and elements of one
+    block: Pair  # the most rows and columns in a block
     blocks: Pair  # how many there are down and across
     block_count: Int
     per_task: Int
@@ -73,9 +80,9 @@ class Copy(NamedTuple):
 
 
 class Gather(NamedTuple):
-    """Row `i * picks + j` of the target is row `i * size + indices[k]` of the source.
+    """The arguments of a gather.
 
-    There, `k` is `i * batch_step + j`.
+    Row `i * picks + j` of the target is row `i * size + indices[i * batch_step + j]` of the source.
     """
 
     source: Address
@@ -92,6 +99,8 @@ class Gather(NamedTuple):
 
 
 class Count(NamedTuple):
+    """The arguments of the kernel that fills a vector with evenly spaced integers."""
+
     target: Address
     itemsize: Int
     start: Int
@@ -100,10 +109,10 @@ class Count(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """An `Operand` follows for each input, and an `Address` for each output.
+    """The arguments of a fused loop.
 
-    Then come the axes that count the rows, innermost first: a size, and a stride for each input.
-    There is at least one.
+    An `Operand` follows for each input, and an `Address` for each output. Then come the axes that
+    count the rows, at least one and innermost first. Each has a size, and a stride for each input.
     """
 
     first: Int
@@ -111,19 +120,24 @@ class Loop(NamedTuple):
     row_length: Int
     per_task: Int  # elements
     scalars: Address
-    # Where a loop over whole rows keeps what one stage leaves for another.
+    # A loop over whole rows keeps the values that pass between its stages here.
     scratch: Address
-    scratch_per_seat: Int
+    scratch_per_worker: Int
     axis_count: Int
 
 
 class Operand(NamedTuple):
     data: Address
-    stride: Int  # Along a loop's row, it is 0 or one element. In an epilogue, it is between rows.
+    # In a loop, the stride is along the row and is 0 or one element. In an epilogue, it is between
+    # rows.
+    stride: Int
 
 
 class Rows(NamedTuple):
-    """Where each row of an operand starts, by three axes, and its cells, by two more."""
+    """The layout of an operand: three axes locate a row, and two more locate the row's cells.
+
+    A cell is one position in the window of a convolution or a pooling.
+    """
 
     data: Address
     total: Int
@@ -136,9 +150,10 @@ class Rows(NamedTuple):
 
 
 class Strips(NamedTuple):
-    """The columns of a product go in strips: `total` of them, of which the last may differ.
+    """The division of a product's columns into `total` strips, of which the last may differ.
 
-    Each has a kernel, and a width in bytes of sums.
+    `kernels` and `widths` each have an entry for the usual strip and one for the last. A width
+    counts the bytes of the sums.
     """
 
     total: Int
@@ -148,9 +163,9 @@ class Strips(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A row of `a` has `run_length` elements at each cell. `b` is cut into panels.
+    """The arguments of a matrix product, which an `Epilogue` follows.
 
-    An `Epilogue` follows.
+    A row of `a` has `run_length` elements at each cell. `b` is cut into panels.
     """
 
     a: Rows
@@ -167,17 +182,21 @@ class Product(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """A row of `x` has dense columns at each cell, as `weights` has. An `Epilogue` follows."""
+    """The arguments of a pooling, which an `Epilogue` follows.
+
+    At each cell, a row of `x` and `weights` both have dense columns.
+    """
 
     x: Rows
     weights: Address
 
 
 class Epilogue(NamedTuple):
-    """What finishes and writes the tiles of a sum.
+    """The arguments of the kernel that finishes and stores the tiles of a product or a pooling.
 
-    It is `kernel(record, tile, tile_stride, first_row, rows, first_column, stop_column)`.
-    An `Operand` follows for each input but the tile, and an `Address` for each dense output.
+    It is called as `kernel(record, tile, tile_stride, first_row, rows, first_column,
+    stop_column)`. An `Operand` follows for each input but the tile, and an `Address` for each dense
+    output.
     """
 
     kernel: Int
@@ -186,7 +205,10 @@ class Epilogue(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """The records of a `Product`, a `Loop` and a `Product` follow. Places count their words."""
+    """The arguments of attention. The records of a `Product`, a `Loop` and a `Product` follow.
+
+    A *place* is an index into the words of those three records.
+    """
 
     rows: Int  # in each batch
     per_task: Int
@@ -194,13 +216,17 @@ class Attention(NamedTuple):
     row_length: Int
     kernels: Triple
     starts: Triple  # the places of the second and the third record, and of the end
-    # What one stage leaves for the next: two places that hold its address, and the bytes of a row.
+    # Each array between two stages has the two places that hold its address, and the bytes of a
+    # row.
     scores: Triple
     weights: Triple
 
 
 class Forest(NamedTuple):
-    """The tables are those of `fx.TreeEnsemble`. Each leaf is added to `scores`, in float64."""
+    """The arguments of an ensemble of trees, whose tables are those of `fx.TreeEnsemble`.
+
+    Each leaf that is reached is added to `scores`, in float64.
+    """
 
     x: Operand
     rows: Int
@@ -217,6 +243,7 @@ class Forest(NamedTuple):
 
 
 def words(record: Sequence[Any]) -> Iterator[Int]:
+    """Yield the words of a record, with nested records flattened."""
     for item in record:
         if isinstance(item, tuple):
             yield from words(item)

@@ -1,4 +1,4 @@
-"""What the CPU's kernels are made from. A spec's `repr` holds all that its code depends on."""
+"""A spec identifies a CPU kernel. Its `repr` holds all that the generated code depends on."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from flowexec.compiler.spec import LoopSpec
 from flowexec.core.ops.lowering import Pooling
 from flowexec.core.types.dtypes import DType
 
-# How an input of an epilogue varies: it is the tile of sums, or has a number for each column, each
-# row, or each element.
+# An input of an epilogue is the tile of sums, or has a number for each column, row or element.
 Varies: TypeAlias = Literal["tile", "column", "row", "element"]
 
 
 class ProductSpec(NamedTuple):
-    """The right side is stored in `dtype`. The left side and the sums are in `accumulator`.
+    """The spec of a matrix product, whose right side is stored in `dtype`.
 
-    An integer on either side holds several terms: four if `accumulator` is unsigned, or else two.
+    The left side and the sums are in `accumulator`. An integer on either side packs several terms:
+    four if `accumulator` is unsigned, and otherwise two.
     """
 
     dtype: DType
@@ -24,9 +24,9 @@ class ProductSpec(NamedTuple):
 
 
 class StripSpec(NamedTuple):
-    """The inner loops of a product, for some machine vectors of its columns.
+    """The spec of a product's inner loops, for a strip that is `vectors` machine vectors wide.
 
-    If the right side `is_packed`, the distance between its terms is known to the code.
+    If the right side `is_packed`, the stride between its terms is a constant in the code.
     """
 
     product: ProductSpec
@@ -35,7 +35,7 @@ class StripSpec(NamedTuple):
 
 
 class PoolSpec(NamedTuple):
-    """The cells are stored in `dtype`, and are combined in `accumulator`."""
+    """The spec of a pooling, whose cells are stored in `dtype` and combined in `accumulator`."""
 
     how: Pooling
     dtype: DType
@@ -43,9 +43,9 @@ class PoolSpec(NamedTuple):
 
 
 class EpilogueSpec(NamedTuple):
-    """A loop that runs on each tile of a sum, and takes `width` columns of it at a time.
+    """The spec of a loop that runs on each tile of sums, `width` columns at a time.
 
-    The sums are in the dtype `tile`, and are first rounded to the one that the loop has for them.
+    The sums have the dtype `tile`, and are first rounded to the dtype of that input of the loop.
     """
 
     loop: LoopSpec
@@ -55,11 +55,11 @@ class EpilogueSpec(NamedTuple):
 
 
 class ForestSpec(NamedTuple):
-    """The features, the thresholds and the leaves are in `dtype`."""
+    """The spec of an ensemble of trees, whose features, thresholds and leaves are in `dtype`."""
 
     dtype: DType
 
 
-# The "runtime" is the register machine, and its ways in from Python.
+# These kernels have no parameters. The "runtime" is the register machine and its entry points.
 Fixed: TypeAlias = Literal["attention", "copy", "gather", "count", "runtime"]
 Spec: TypeAlias = LoopSpec | ProductSpec | StripSpec | PoolSpec | EpilogueSpec | ForestSpec | Fixed

@@ -1,4 +1,7 @@
-"""What products and poolings share. Each makes its result in tiles, for an epilogue to finish."""
+"""Launch a *sum*, which is a matrix product or a pooling, together with its epilogue.
+
+A sum computes its result in tiles. The epilogue is a fused loop that finishes and stores each tile.
+"""
 
 from __future__ import annotations
 
@@ -22,21 +25,21 @@ from flowexec.core.types.dtypes import Array
 if TYPE_CHECKING:
     from flowexec.backends.cpu.tape import CpuTape
 
-# A multiple of the heights of the usual tiles.
+# Tasks take rows in multiples of this, which the heights of the usual tiles divide.
 ROW_GRAIN = 12
 # With fewer rows or columns than this, most of a tile is wasted.
 NARROW = 4
 # With more machine vectors of columns than this, the waste in the last strip matters little.
 FEW_VECTORS = 12
-# Below this many operations, nothing repays leaving the compiled call.
+# Below this many operations, leaving the compiled call for NumPy never pays.
 SMALL = 2**16
 
 
-class Sum(NamedTuple):
-    """A launch that still lacks its epilogue.
+class PendingSum(NamedTuple):
+    """The launch of a product or a pooling that still lacks its epilogue.
 
-    Its result is its tiles less the product of each pair of `corrections`, in integers. Each of
-    those is a scalar, or has a number for each row or for each column.
+    For integers, the product of each pair in `corrections` is subtracted from the tiles. Each
+    factor is a scalar, or has a number for each row or for each column.
     """
 
     spec: ProductSpec | PoolSpec
@@ -56,37 +59,40 @@ def rows_per_task(rows: Int, wanted: Int, fitting: Int, fewest: int, most: int) 
 
 
 def rows_record(data: Int, places: Axes, cells: Axes, per_task: Int) -> Rows:
-    (outer, (first,)), (middle, (second,)), (inner, (third,)) = fitted(places, 3, 1)
-    (down, (down_stride,)), (across, (across_stride,)) = fitted(cells, 2, 1)
+    (outer, (first,)), (middle, (second,)), (inner, (third,)) = padded_axes(places, 3, 1)
+    (down, (down_stride,)), (across, (across_stride,)) = padded_axes(cells, 2, 1)
     by_place = outer * middle * inner, middle, inner, (first, second, third)
     return Rows(data, *by_place, per_task, (down, across), (down_stride, across_stride))
 
 
-def fitted(axes: Axes, count: int, arrays: int) -> Axes:
-    """Return the axes with some of 1 in front, to make `count` of them."""
+def padded_axes(axes: Axes, count: int, arrays: int) -> Axes:
+    """Return the axes with axes of size 1 added in front, to make `count` of them."""
     if len(axes) > count:
         raise Unsupported
     return [(1, (0,) * arrays)] * (count - len(axes)) + axes
 
 
-def launch_plain(tape: CpuTape, pending: Sum) -> None:
-    """Launch a sum with an epilogue that only writes its result."""
+def launch_without_epilogue(tape: CpuTape, pending: PendingSum) -> None:
+    """Launch a sum that has no loop to fuse, so that its tiles are only stored."""
     dtype = pending.result.dtype
     loop = LoopSpec((dtype,), (), (), ((0, dtype),), length=0)
     _launch(tape, pending, loop, ["tile"], [], [], [pending.result])
 
 
-def launch_finished(
+def launch_with_epilogue(
     tape: CpuTape,
-    pending: Sum,
+    pending: PendingSum,
     spec: LoopSpec,
     shape: Sequence[Int],
     inputs: Sequence[AbstractArray],
     scalars: Sequence[Array],
 ) -> list[AbstractArray] | None:
-    """Launch a sum with a loop as its epilogue, or return None if that does not fit its tiles."""
+    """Launch a sum with a loop as its epilogue, and return the loop's outputs.
+
+    If the loop does not line up with the sum's tiles, launch nothing and return None.
+    """
     result = pending.result
-    # A rule may have gone on from its sum, or taken only a part of it.
+    # A lowering rule may have computed more from its sum, or taken only a part of it.
     tile = next((x for x in inputs if x.buffer is result.buffer), None)
     if tile is None or tile.size != result.size or tile.offset != 0:
         return None
@@ -109,9 +115,9 @@ def _correct(e: Emitter, total: Element, *factors: Element) -> Element:
 def _operands(
     tape: CpuTape, tile: AbstractArray, inputs: Sequence[AbstractArray], order: Sequence[int]
 ) -> tuple[list[Varies], list[tuple[AbstractArray, Int]]] | None:
-    """Return how each input varies, and the others than the tile with their strides between rows.
+    """Return how each input varies, and each input but the tile with its stride between rows.
 
-    Return None if the rows of one are not evenly spaced.
+    Return None if the rows of some input are not evenly spaced, or its columns are not dense.
     """
     shape = tile.transpose(order).shape
     kinds: list[Varies] = []
@@ -143,7 +149,7 @@ def _epilogue_width(result: AbstractArray) -> int:
 
 def _launch(
     tape: CpuTape,
-    pending: Sum,
+    pending: PendingSum,
     loop: LoopSpec,
     kinds: Sequence[Varies],
     operands: Sequence[tuple[AbstractArray, Int]],

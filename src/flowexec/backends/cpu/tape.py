@@ -1,4 +1,4 @@
-"""The tape on which a segment is lowered for the CPU."""
+"""This module has the tape on which a segment is lowered for the CPU."""
 
 from __future__ import annotations
 
@@ -28,14 +28,17 @@ from flowexec.devices import CPU
 
 
 class CpuTape(StatementTape):
+    """A tape that turns each operation into launches of the CPU's kernels."""
+
     def __init__(self) -> None:
         super().__init__(CPU)
         self.kernels: set[kernels.Kernel] = set()  # all that the statements launch
-        # The latest product or pooling waits here, in case a loop comes to be its epilogue.
-        self._pending: sums.Sum | None = None
+        # The latest product or pooling waits here, in case the next loop can be its epilogue.
+        self._pending: sums.PendingSum | None = None
         self._stages: list[attention.Stage] | None = None  # the launches so far, within `attend`
 
     def kernel(self, spec: Spec) -> kernels.Kernel:
+        """Load a kernel, and keep it alive for the program."""
         self.kernels.add(kernel := kernels.load(spec))
         return kernel
 
@@ -52,23 +55,27 @@ class CpuTape(StatementTape):
             self._stages.append(attention.Stage(record, list(arrays), launch))
 
     def attend(self, lower: Callable[[], tuple[AbstractArray, AbstractArray]]) -> None:
-        self.add([])  # This launches an earlier sum.
+        self._launch_pending()
         self._stages = stages = list[attention.Stage]()
         try:
             with self.writing([]) as block:
                 scores, weights = lower()
-                self.add([])
+                self._launch_pending()
         finally:
             self._stages = None
         if not attention.launch_attention(self, block, stages, scores, weights):
             self.add(block)
 
     def add(self, statement: Any) -> None:
-        if (pending := self._take_pending()) is not None:
-            sums.launch_plain(self, pending)
+        self._launch_pending()
         super().add(statement)
 
-    def _take_pending(self) -> sums.Sum | None:
+    def _launch_pending(self) -> None:
+        """Launch the sum that is waiting for an epilogue, if there is one, with no epilogue."""
+        if (pending := self._take_pending()) is not None:
+            sums.launch_without_epilogue(self, pending)
+
+    def _take_pending(self) -> sums.PendingSum | None:
         pending, self._pending = self._pending, None
         return pending
 
@@ -96,25 +103,26 @@ class CpuTape(StatementTape):
         return loops.launch_loop(self, spec, shape, inputs, scalars)
 
     def multiply(self, a: AbstractArray, b: AbstractArray, depth: int = 1) -> AbstractArray:
-        return self._hold(products.plan_product(self, a, b, depth))
+        return self._defer(products.plan_product(self, a, b, depth))
 
     def multiply_integers(
         self, a: AbstractArray, b: AbstractArray, a_zero: AbstractArray, b_zero: AbstractArray
     ) -> AbstractArray:
-        return self._hold(integer_products.plan_integer_product(self, a, b, a_zero, b_zero))
+        return self._defer(integer_products.plan_integer_product(self, a, b, a_zero, b_zero))
 
     def pool(
         self, how: Pooling, x: AbstractArray, depth: int, weights: AbstractArray | None = None
     ) -> AbstractArray:
         by_rows = pools.reduce_rows(self, how, x, depth)
-        return by_rows or self._hold(pools.plan_pool(self, how, x, depth, weights))
+        return by_rows or self._defer(pools.plan_pool(self, how, x, depth, weights))
 
-    def _hold(self, pending: sums.Sum) -> AbstractArray:
-        self.add([])  # This launches an earlier one.
+    def _defer(self, pending: sums.PendingSum) -> AbstractArray:
+        """Hold back the launch of a sum until its epilogue is known, and return its result."""
+        self._launch_pending()
         self._pending = pending
         return pending.result
 
-    def finish_sum(
+    def epilogue_loop(
         self,
         spec: LoopSpec,
         shape: Sequence[Int],
@@ -122,7 +130,7 @@ class CpuTape(StatementTape):
         scalars: Sequence[Array],
     ) -> list[AbstractArray]:
         if (pending := self._take_pending()) is not None:
-            if outputs := sums.launch_finished(self, pending, spec, shape, inputs, scalars):
+            if outputs := sums.launch_with_epilogue(self, pending, spec, shape, inputs, scalars):
                 return outputs
-            sums.launch_plain(self, pending)
+            sums.launch_without_epilogue(self, pending)
         return self.loop(spec, shape, inputs, scalars)

@@ -1,7 +1,7 @@
-"""The helper threads that share large launches, and how a launch is cut into tasks for them.
+"""Manage the helper threads that share large launches, and choose how many tasks a launch has.
 
-A helper waits in machine code, spinning, so that a launch of a few microseconds is still worth
-sharing. It comes back here to sleep soon after the last call has ended.
+A helper spins in machine code while it waits, so that even a launch of a few microseconds is worth
+sharing. It returns to Python to sleep soon after the last call has ended.
 """
 
 from __future__ import annotations
@@ -28,22 +28,25 @@ _TASKS_PER_THREAD = 8
 
 
 def helpers_for(time: Int) -> Int:
+    """Return how many helper threads a launch of `time` nanoseconds should use."""
     return minimum(THREADS - 1, sqrt(time // _WORTH_A_HELPER))
 
 
 def tasks_for(time: Int) -> Int:
-    """Return several for each thread, so that one that comes late or is held up matters little."""
+    """Return a task count with several for each thread, so that a late thread matters little."""
     helpers = helpers_for(time)
     wanted = minimum(_TASKS_PER_THREAD * (helpers + 1), time // _SHORTEST_TASK)
     return select(less(0, helpers), maximum(wanted, 1), 1)
 
 
 def share_of(count: Int, tasks: Int) -> Int:
-    """Return how many of `count` things each of about that many tasks takes."""
+    """Return how many of `count` items each task takes, to make about `tasks` tasks."""
     return maximum(ceiling(count, tasks), 1)
 
 
 class _Helpers(ForkAware):
+    """The process's helper threads, and the count of the cores that compiled calls are using."""
+
     def __init__(self) -> None:
         self._pool = WorkerPool("flowexec-compute", 1024, needs_os_thread=True)
         self._calls = 0
@@ -51,10 +54,11 @@ class _Helpers(ForkAware):
 
     def _reset_threads(self) -> None:
         if self._calls:
-            runtime().clear_board()
-        # The numbers of the helpers that are awake. Claiming one is an atomic `setdefault`.
+            runtime().reset_pool()
+        # The keys are the numbers of the helpers that are awake. `setdefault` claims one
+        # atomically.
         self._awake: dict[int, object] = {}
-        # By the thread of each long call: how many threads it counts on, itself included.
+        # This maps the thread of each long call to how many threads it uses, itself included.
         self._callers: dict[int, int] = {}
         BUSY.compiled = 0
 
@@ -84,7 +88,7 @@ class _Helpers(ForkAware):
             BUSY.compiled = count
 
     def wake(self, helpers: int) -> None:
-        """Wake that many, if they are asleep. A call never waits for them to come."""
+        """Wake the first `helpers` threads if they are asleep, without waiting for them."""
         self._calls += helpers > 0
         for number in range(helpers):
             if self._awake.setdefault(number, claim := object()) is claim:
@@ -94,7 +98,7 @@ class _Helpers(ForkAware):
 
     def _help(self, number: int) -> None:
         calls = -1
-        # A call may have counted on this helper while it was waiting for the GIL, to leave.
+        # A new call may have found this helper awake while it waited for the GIL on its way out.
         while calls != self._calls:
             calls = self._calls
             runtime().serve(number + 1)

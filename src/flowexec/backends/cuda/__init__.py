@@ -1,10 +1,14 @@
-"""The back end for NVIDIA's GPUs.
+"""This package is the back end for NVIDIA's GPUs.
 
-`offloading` runs the passes that say where each value lives and add the copies. `backend` then
-compiles the segments that the compiler finds. It lowers each on a `tape`, as launches of cuBLAS
-(`products`) and of kernels that it writes (`maps`, `rows`). A `call` fills in their sizes and
-addresses, and queues them.
+The host never reads a GPU's memory within a segment. All sizes therefore follow from the call's
+inputs, every requirement is checked before the first launch, and a call waits for no result. The
+exception is a gather's indices, whose check is deferred.
 
-The host never reads a GPU's memory within a segment, so all sizes follow from the call's inputs,
-and a call waits for nothing.
+The first group of modules rewrites a program. `offloading` assigns a device to each value, with
+`subgraphs` for control flow, and `copies` inserts the transfers. `plain` adapts the *plain
+kernels*, which are the ops' NumPy kernels run on CuPy, for the nodes that are not compiled.
+
+The second group compiles segments. `backend` lowers each on a `tape`, as calls of cuBLAS
+(`products`) and launches of generated kernels (`maps` and `rows`, written with `kernel` and
+`emitter`). `call` computes their sizes and addresses with `evaluation`, and queues them.
 """

@@ -1,4 +1,4 @@
-"""The `Backend` of the GPUs: what it supports, and the way from a segment to a call."""
+"""This module has the GPUs' `Backend`, which compiles a segment into a `CudaCall`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Container
 import numpy as np
 
 from flowexec.backends.cuda.call import CudaCall, Input, Output
-from flowexec.backends.cuda.tape import CudaTape, given_buffer
+from flowexec.backends.cuda.tape import CudaTape, external_buffer
 from flowexec.backends.lowering import PADDED_RANK, Scope
 from flowexec.backends.support import has_kernels_for
 from flowexec.compiler.backend import Form
@@ -25,13 +25,13 @@ class CudaBackend:
         self._uploads = uploads
 
     def supports(self, instruction: Instruction, form: Form) -> bool:
-        # To the kernel of a gather, a bad index is always an error.
+        # The compiled gather always treats a bad index as an error.
         if form is Form.LAYER and instruction.attrs.get("bad_indices_policy") == "IGNORE":
             return False
         return form is not Form.CONTROL and has_kernels_for(instruction, form)
 
     def prefers(self, instruction: Instruction) -> bool:
-        """The plain kernel of a gather waits for the GPU, to check its indices."""
+        """Return whether the op is a gather, whose plain kernel must wait to check its indices."""
         return instruction.op.name.startswith("Gather")
 
     def compile(self, segment: Segment) -> CudaCall:
@@ -43,7 +43,7 @@ class CudaBackend:
 
 
 def _define_input(scope: Scope, value: Value, read: Container[Value]) -> Input:
-    """Lower an input. Unless it is among those `read`, only its shape is used."""
+    """Lower an input. Unless the input is in `read`, only its shape is used."""
     rank, axes = variable(0, is_fixed=True), value.shape.rank
     sizes: list[Int] = [
         variable(0, is_fixed=True) for _ in range(PADDED_RANK if axes is None else axes)
@@ -52,7 +52,7 @@ def _define_input(scope: Scope, value: Value, read: Container[Value]) -> Input:
         scope.ranks[value] = rank
     else:
         scope.tape.require(equal(rank, axes))
-    buffer = given_buffer(product(sizes) * value.dtype.itemsize)
+    buffer = external_buffer(product(sizes) * value.dtype.itemsize)
     scope.define(value, AbstractArray.dense(buffer, value.dtype, sizes))
     if value.device != CPU:
         return Input(rank, sizes, (), buffer if value in read else None)

@@ -1,4 +1,4 @@
-"""Running a lowered segment: checking its inputs, finding its memory, and queuing its launches."""
+"""Run a lowered segment: check its inputs, allocate its memory, and queue its launches."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from flowexec.backends.cuda.products import ProductLaunch
 from flowexec.backends.cuda.tape import CudaTape
 from flowexec.backends.statements import Mark, flat
 from flowexec.backends.tracing import Tracer
+from flowexec.compiler.backend import no_quick_call
 from flowexec.compiler.calls import PlainSegment
 from flowexec.compiler.fusion.pieces import Segment
 from flowexec.core.errors import InternalError
@@ -35,9 +36,10 @@ _LARGEST_INT32_INDEX = 2**31 - 1 - PER_BLOCK
 
 
 class Input(NamedTuple):
-    """The variables of one input: its rank, its sizes with 1s in front, and then any `elements`.
+    """The variables of one input: its rank, its sizes padded with 1s in front, and any `elements`.
 
-    Only a few integers on the host have elements. Only an array on the GPU has a `buffer`.
+    Only a small array of integers on the host has elements. Only an array on the GPU has a
+    `buffer`.
     """
 
     rank: Int
@@ -47,7 +49,7 @@ class Input(NamedTuple):
 
 
 class Output(NamedTuple):
-    """An array on the GPU that fills its `buffer`, or else `elements` for the host."""
+    """An output: an array on the GPU that fills its `buffer`, or `elements` for the host."""
 
     dtype: DType
     extent: Extent
@@ -55,17 +57,13 @@ class Output(NamedTuple):
     buffer: Buffer | None
 
 
-def _decline(*inputs: Array) -> None:
-    return None
-
-
 class CudaCall:
     """The `Code` of one segment. Its memory comes from CuPy's pool, and goes back after each call.
 
-    That is safe while launches are still queued, since the next to use it queues behind them.
+    That is safe while launches are still queued, since the memory's next user queues behind them.
     """
 
-    quick = staticmethod(_decline)
+    quick = staticmethod(no_quick_call)
 
     def __init__(
         self,
@@ -105,7 +103,7 @@ class CudaCall:
         return "".join(dict.fromkeys(x.source for x in self._kernels)).rstrip()
 
     def nanoseconds(self, inputs: Sequence[Array]) -> None:
-        """Any launch may wait for the device."""
+        """Return no estimate, since any launch may wait for the device."""
 
     def warm_up(self) -> None:
         for x in self._kernels:
@@ -130,6 +128,7 @@ class CudaCall:
     def _queue(
         self, inputs: Sequence[Array], given: list[int], watch: Watch | None
     ) -> tuple[list[Array], Array | None]:
+        """Allocate and launch. Return the outputs, and the bad-index flag if there is a gather."""
         gpu, xp, reach = self._gpu, self._gpu.xp, self._reach(given)
         if max(reach) > LARGEST:  # CuPy's own count of the bytes would wrap around.
             raise MemoryError
@@ -151,7 +150,7 @@ class CudaCall:
     def _launch_all(
         self, given: list[int], words: Array, is_wide: bool, watch: Watch | None
     ) -> None:
-        """`words` holds what `_words_of` gives for each launch in turn."""
+        """Queue every launch. `words` holds the values of `_words_of` for each launch in turn."""
         end, tracer = 0, None if watch is None else Tracer(watch)
         marked = iter(self._marked_sizes(given) if tracer else ())
         for x in self._statements:
@@ -170,13 +169,15 @@ class CudaCall:
         return evaluator(self._given, [y for x in extents for y in _numbers_of(x)])
 
     def _check_indices(self, is_bad: Array, inputs: Sequence[Array]) -> None:
+        """Raise the gather's error if the GPU has flagged a bad index."""
         if self._gpu.download(is_bad):
-            self._plain.run(inputs, Sizes(), (), None)  # It names the gather and the index.
+            # This raises an error that names the gather and the index.
+            self._plain.run(inputs, Sizes(), (), None)
             raise InternalError("a gather on the GPU met a bad index, but its plain kernel did not")
 
 
 def _given(places: Sequence[Input], inputs: Sequence[Array]) -> list[int] | None:
-    """Return the values of the inputs' variables, or None if some input cannot have any."""
+    """Return the values of the inputs' variables, or None if a rank or a size does not fit."""
     given = []
     for place, x in zip(places, inputs, strict=True):
         if x.ndim > len(place.sizes) or (place.elements and x.size != len(place.elements)):
@@ -196,7 +197,7 @@ def _numbers_of(extent: Extent) -> list[Int]:
 
 
 def _next_shape(numbers: Iterator[int], axes: int) -> list[int]:
-    """Take what `_numbers_of` gave for an extent of so many axes, and drop its padding."""
+    """Read the `_numbers_of` an extent with `axes` axes, and return its shape without padding."""
     rank, *sizes = itertools.islice(numbers, 1 + axes)
     return sizes[axes - rank :]
 

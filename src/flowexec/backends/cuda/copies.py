@@ -1,4 +1,4 @@
-"""Copies between the host and the GPUs: one for each value and place that needs it."""
+"""Insert the copies between the host and the GPUs: one for each value and device that needs it."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ _STACK = inserted_op("StackRows")
 
 
 def insert_copies(program: Program, uploads: Uploads, to_host: bool, fuses: bool) -> None:
+    """Bring each input to the device that its instruction needs, and fit the GPU's kernels.
+
+    With `to_host`, the fetches are brought to the host, or to `program.fetches_on`. `fuses` says
+    whether the GPUs have a back end.
+    """
     copier = _Copier(uploads, program.feeds)
     for instruction in program.instructions:
         if not instruction.reads_only_shapes():
@@ -47,12 +52,15 @@ def insert_copies(program: Program, uploads: Uploads, to_host: bool, fuses: bool
 
 
 def _needs_no_copy(x: Value) -> bool:
-    """A compiled call uploads its own constants, and passes a few integers as arguments."""
+    """Return whether a compiled call takes `x` from the host, as a constant or as integers."""
     return x.device == CPU and (x.constant is not None or may_hold_sizes(x))
 
 
 def _finish_fetches(program: Program, copier: _Copier, are_for_a_user: bool) -> None:
-    """CuPy has no read-only arrays, so a user gets a copy of a result that shares a buffer."""
+    """Make the program wait for each fetch that stays on a GPU.
+
+    CuPy has no read-only arrays, so a user gets a copy of a result that shares a buffer.
+    """
     kept = [v for x in program.instructions if x.builtin is None for v in x.inputs + x.outputs]
     kept += [x.outputs[0] for x in program.instructions if x.node._def is _CONSTANT]
     shared = set(buffer_owners(program, kept))
@@ -64,20 +72,23 @@ def _finish_fetches(program: Program, copier: _Copier, are_for_a_user: bool) -> 
 
 
 def _stacked(gpu: Gpu, rows: Unstacked | Array) -> Array:
-    """A map over no rows gives an empty array of the host's."""
+    """Stack the rows of a map on a GPU. A map over no rows gives an empty host array to upload."""
     stacked: Array = gpu.xp.stack(rows.rows) if isinstance(rows, Unstacked) else gpu.upload(rows)
     return stacked
 
 
 class _Copier:
+    """The new instruction list of a program, with the copies that have been made so far."""
+
     def __init__(self, uploads: Uploads, feeds: Collection[Value]) -> None:
-        # The uploads of the feeds go `first`, where they divide no compiled call.
+        # The uploads of the feeds go `first`, where they split no compiled call.
         self.first: list[Instruction] = []
         self.instructions: list[Instruction] = []
         self._uploads, self._feeds = uploads, set(feeds)
         self._copies: dict[tuple[Value, str], Value] = {}
 
     def on(self, device: str, value: Value) -> Value:
+        """Return `value` on `device`, adding a copy if there is none yet."""
         if value.device == device:
             return value
         if (value, device) not in self._copies:
@@ -86,7 +97,7 @@ class _Copier:
         return self._copies[value, device]
 
     def finished(self, value: Value, is_shared: bool) -> Value:
-        """A result that stays on its GPU, where any stream may then read it."""
+        """Return a result that stays on its GPU, once it is complete for any stream to read."""
         gpu = find_gpu(value.device)
 
         def finish(array: Array) -> Array:
@@ -96,11 +107,14 @@ class _Copier:
 
         return self._add(_WAIT, "finished", gpu.name, finish, value, f"stays on {gpu.name}")
 
-    def stack_results(self, holder: Instruction) -> None:
-        """A map may end on an event loop, so it leaves its rows on a GPU to the next region."""
-        for index, whole in enumerate(holder.outputs):
+    def stack_results(self, parent: Instruction) -> None:
+        """Add an instruction that stacks each GPU result of a map.
+
+        A map may end on an event loop, which must not wait for a GPU, so a region stacks its rows.
+        """
+        for index, whole in enumerate(parent.outputs):
             if whole.device != CPU:
-                rows = holder.outputs[index] = Value(whole.tensor, holder, device=whole.device)
+                rows = parent.outputs[index] = Value(whole.tensor, parent, device=whole.device)
                 stack = functools.partial(_stacked, find_gpu(whole.device))
                 self._add(_STACK, "stacked", whole.device, stack, rows, "is stacked")
                 whole.producer = self.instructions[-1]

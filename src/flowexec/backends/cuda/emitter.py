@@ -1,4 +1,4 @@
-"""The emitter of `core/ops/emitter.py` for CUDA C++: a line for each primitive.
+"""Implement `Emitter` for CUDA C++, with one line of source for each primitive.
 
 As on the CPU, a number of 8 or 16 bits is computed in 32, and each node's result is rounded to its
 dtype.
@@ -34,7 +34,7 @@ class Variable(NamedTuple):
 
 
 def scalar(kernel: Kernel, value: Array) -> Variable:
-    """Add an argument to the kernel, and return it."""
+    """Add a scalar argument to the kernel, and return its variable."""
     return Variable(kernel.scalar(value), computed_in(value.dtype))
 
 
@@ -46,14 +46,14 @@ def loaded(kernel: Kernel, element: str, stored: DType, dtype: DType) -> Variabl
 
 
 def apply(kernel: Kernel, operation: Operation, operands: Sequence[Variable]) -> Variable:
-    """Return the result of an operation that is no reduction."""
+    """Return the result of an elementwise operation, rounded to its dtype."""
     assert not isinstance(operation.rule, str)
     emitter = CudaEmitter(kernel, operation.dtype)
     return emitter.rounded(operation.rule(emitter, *operands))
 
 
 class CudaEmitter:
-    """`dtype` is that of the op's result, which may be narrower than its variables."""
+    """The emitter for one op. `dtype` is the op's result, which may be narrower than a variable."""
 
     def __init__(self, kernel: Kernel, dtype: DType | None = None) -> None:
         self._kernel, self._dtype = kernel, dtype
@@ -155,19 +155,20 @@ class CudaEmitter:
         return self.let(x.dtype, f"{x} >> {count}")
 
     def let(self, dtype: DType, expression: str) -> Variable:
+        """Declare a constant with the value of `expression`, and return it."""
         result = Variable(self._kernel.name("v"), dtype)
         self._kernel.write(f"const {c_type(dtype)} {result} = {expression};")
         return result
 
     def _wrapping(self, x: Variable, operator: str, y: Variable) -> Variable:
-        """C++ leaves signed overflow undefined, where NumPy wraps."""
+        """Apply an operator so that signed integers wrap, which C++ leaves undefined."""
         if x.dtype.kind != "i":
             return self.let(x.dtype, f"{x} {operator} {y}")
         ctype = c_type(x.dtype)
         return self.let(x.dtype, f"({ctype})((unsigned {ctype}){x} {operator} {y})")
 
     def _pick(self, x: Variable, comparison: str, y: Variable) -> Variable:
-        """Unlike `fmax` and `fmin`, it passes on a NaN."""
+        """Return `x` if the comparison holds, or else `y`. Unlike `fmax`, this keeps a NaN."""
         is_nan = f" || {x} != {x}" * (x.dtype.kind == "f")
         return self.let(x.dtype, f"{x} {comparison} {y}{is_nan} ? {x} : {y}")
 

@@ -1,4 +1,4 @@
-"""Symbolic integers as a Python function, which a call runs for its sizes and its addresses."""
+"""Compile symbolic integers into a Python function, which computes a call's sizes and addresses."""
 
 from __future__ import annotations
 
@@ -6,17 +6,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from flowexec.core.ops.lowering.integers import LARGEST, Atom, Expr, Int, atoms_of
-
-_OPERATORS = {
-    "same": "{0}",
-    "divide": "{0} // {1} if {1} else 0",
-    "min": "min({0}, {1})",
-    "max": "max({0}, {1})",
-    "less": "1 if {0} < {1} else 0",
-    "equal": "1 if {0} == {1} else 0",
-    "select": "{1} if {0} else {2}",
-    "sqrt": "isqrt(max({0}, 0))",
-}
 
 Evaluate = Callable[[Sequence[int]], list[int]]
 
@@ -50,7 +39,7 @@ def evaluator(
     def declare_operations(values: Sequence[Int]) -> None:
         for atom in _operations_in(values):
             if (x := _whole(atom)) not in names:
-                declare(x, _OPERATORS[atom.operator].format(*map(name_of, atom.operands)))
+                declare(x, _expression(atom.operator, list(map(name_of, atom.operands))))
                 # Bounds at these limits hold only because a value beyond them ends the call.
                 if atom.low < -LARGEST or atom.high == LARGEST:
                     lines.append(
@@ -68,7 +57,28 @@ def evaluator(
     return namespace["evaluate"]
 
 
+def _expression(operator: str, operands: Sequence[str]) -> str:
+    """Return the Python expression that applies an atom's operator to the named operands."""
+    match operator, operands:
+        case "same", [x]:
+            return x
+        case "divide", [x, y]:
+            return f"{x} // {y} if {y} else 0"
+        case "min" | "max", [x, y]:
+            return f"{operator}({x}, {y})"
+        case "less", [x, y]:
+            return f"1 if {x} < {y} else 0"
+        case "equal", [x, y]:
+            return f"1 if {x} == {y} else 0"
+        case "select", [flag, then, otherwise]:
+            return f"{then} if {flag} else {otherwise}"
+        case "sqrt", [x]:
+            return f"isqrt(max({x}, 0))"
+    raise AssertionError(f"no expression for {operator} of {len(operands)} operands")
+
+
 def _whole(atom: Atom) -> Expr:
+    """Return the expression that consists of just this atom."""
     return Expr({(atom,): 1})
 
 

@@ -1,7 +1,7 @@
-"""Writing one CUDA kernel, together with the symbolic words that its launch passes.
+"""Write one CUDA kernel, together with the symbolic words that its launch passes.
 
-The source holds only numbered names and numbers, so no text of a user's can reach it. Sizes and
-strides are arguments, so a new shape needs no new kernel.
+The source holds only numbered names and numbers, so no user text can reach it. Sizes and strides
+are arguments, so a new shape needs no new kernel.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from flowexec.devices.cuda_source import c_type, kernel_source
 
 
 class KernelLaunch(NamedTuple):
-    """A statement that runs a kernel over so many `elements`.
+    """A statement that runs a kernel over `elements` elements.
 
-    The source lacks its integer types `Index` and `Unsigned`, which suit the sizes of each call.
+    The source leaves the integer types `Index` and `Unsigned` undefined, for each call to choose.
     """
 
     source: str
@@ -51,13 +51,14 @@ class Kernel:
         self._indent = ""
 
     def number(self, stem: str, value: Int, kind: str = "Index") -> str:
+        """Add an argument of the C++ type `kind`."""
         name = f"{stem}{len(self._fields)}"
         self._fields.append(f"{kind} {name}")
         self._words.append(value)
         return f"a.{name}"
 
     def scalar(self, value: Array) -> str:
-        """Add a number, in the dtype that it is computed in."""
+        """Add a constant as an argument, in the dtype that it is computed in."""
         wide = value.astype(computed_in(value.dtype))
         word = np.frombuffer(wide.tobytes().ljust(8, b"\0"), np.int64).item()
         return self.number("scalar", word, c_type(wide.dtype))
@@ -75,6 +76,7 @@ class Kernel:
         self._lines += [self._indent + line for line in lines]
 
     def reserve_line(self) -> int:
+        """Add an empty line for `fill_line` to write later, and return its index."""
         self.write("")
         return len(self._lines) - 1
 
@@ -95,18 +97,18 @@ class Kernel:
 
 
 class Walk:
-    """How one flat index over `shape` reaches the elements of several arrays.
+    """The mapping from one flat index over `shape` to an offset in each of several arrays.
 
-    Each axis costs a division for each element, so it joins those that it can.
+    Each axis costs a division for each element, so axes are merged wherever they can be.
     """
 
     def __init__(
         self, kernel: Kernel, shape: Sequence[Int], arrays: Sequence[AbstractArray]
     ) -> None:
-        """The arrays start with the axes of `shape`."""
+        """Add the sizes and strides as arguments. Each array's first axes are those of `shape`."""
         axes = merged_axes(shape, *[x.strides for x in arrays])
         self._kernel, sizes = kernel, [size for size, _ in axes]
-        # By array: its stride on each axis that moves it, or None if the index is its offset.
+        # Each array has its nonzero strides by axis, or None if the index is its offset.
         self._strides: list[dict[int, str] | None] = []
         for number, x in enumerate(arrays):
             strides = tuple([each[number] for _, each in axes])
@@ -120,7 +122,7 @@ class Walk:
         self._sizes = [kernel.number("size", x) for x in sizes[1:] if any(self._strides)]
 
     def offsets(self, index: str, wanted: slice = slice(None)) -> list[str]:
-        """Write the lines that find a place, and return the offset in each array that is wanted."""
+        """Write the lines that split `index` by axis, and return each wanted array's offset."""
         kernel, arrays = self._kernel, self._strides[wanted]
         stem = kernel.name("at")
         if any(arrays):

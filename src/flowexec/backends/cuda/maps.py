@@ -1,4 +1,4 @@
-"""The kernels in which each thread makes a few elements by itself: loops, copies and gathers."""
+"""Write the kernels in which each thread computes a few elements alone: loops, copies, gathers."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from flowexec.devices.cuda_source import THREADS, c_type, to_memory
 _PER_THREAD = 4
 PER_BLOCK = THREADS * _PER_THREAD
 
-# Given each input's element, and the flat index, it returns each output's element as it is stored.
+# A body takes each input's element and the flat index, and returns each output's stored element.
 _Body = Callable[[list[str], str], list[str]]
 
 
 def _map(
     kernel: Kernel, inputs: Sequence[AbstractArray], outputs: Sequence[AbstractArray], body: _Body
 ) -> KernelLaunch:
-    """All the arrays have one shape."""
+    """Return the launch that applies `body` to each element. All the arrays have one shape."""
     shape, each = outputs[0].shape, f"for (int k = 0; k < {_PER_THREAD}; ++k)"
     count, walk = kernel.number("count", product(shape)), Walk(kernel, shape, [*inputs, *outputs])
     kernel.write(f"const Index first = (Index)blockIdx.x * {PER_BLOCK} + threadIdx.x;")
@@ -75,7 +75,7 @@ def copy(target: AbstractArray, source: AbstractArray) -> KernelLaunch:
 def count(start: Int, step: Int, result: AbstractArray) -> KernelLaunch:
     """Return the launch that fills a vector with evenly spaced integers."""
     kernel = Kernel()
-    # Unsigned, since a product may wrap around on the way to a sum that fits.
+    # These are unsigned, since a product may wrap around on the way to a sum that fits.
     first, gap = (kernel.number("term", x, "unsigned long long") for x in (start, step))
     kind = c_type(result.dtype)
     return _map(kernel, [], [result], lambda _, index: [f"({kind})({first} + {index} * {gap})"])
@@ -98,9 +98,9 @@ def gather(
     result: AbstractArray,
     is_bad: AbstractArray,
 ) -> KernelLaunch:
-    """Return the launch that reads `table`, moved by each index along one more axis.
+    """Return the launch that reads `table`, offset by each index along the gathered axis.
 
-    That axis has the size and the stride `picked`. A bad index gives 0, and sets `is_bad`.
+    `picked` is the size and the stride of that axis. A bad index gives 0, and sets `is_bad`.
     """
     kernel, table = Kernel(), _as_bits(table)
     walk, source = Walk(kernel, result.shape, [table]), kernel.pointer(table)
@@ -119,5 +119,5 @@ def gather(
 
 
 def _as_bits(x: AbstractArray) -> AbstractArray:
-    """Return it as unsigned integers, so that all dtypes of one width share their kernels."""
+    """Return `x` as unsigned integers, so that all dtypes of one width share their kernels."""
     return AbstractArray(x.buffer, np.dtype(f"u{x.itemsize}"), x.shape, x.strides, x.offset)

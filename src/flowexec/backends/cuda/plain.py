@@ -1,8 +1,9 @@
-"""Fitting the plain kernels to a GPU, for the nodes that are not compiled and for calls that fail.
+"""Adapt the plain kernels to a GPU, for the nodes that are not compiled and for declined calls.
 
-CuPy compiles its kernels to read and write float32 subnormals as zero, and has no setting against
-it. So they do no arithmetic on float32, nor on bfloat16, which has the same range. An elementwise
-op gets a kernel of ours. Any other computes in float64, between two conversions of our own.
+CuPy compiles its kernels to flush float32 subnormals to zero, and has no setting against that. So
+they must do no arithmetic on float32, nor on bfloat16, which has the same range. An elementwise op
+gets a generated kernel instead. Any other op computes in float64, between two generated
+conversions.
 """
 
 from __future__ import annotations
@@ -42,12 +43,12 @@ _Function = Callable[..., Any]
 
 
 def fit_to_gpu(instruction: Instruction, uploads: Uploads) -> None:
-    """Change the kernel of a built-in instruction whose inputs are settled."""
+    """Adapt the kernel of a built-in instruction, whose inputs already have their devices."""
     plain, gpu = instruction.builtin, find_gpu(instruction.kernel.device)
     assert plain is not None
     places = zip(instruction.inputs, instruction.input_devices(), strict=True)
-    # A compiled call takes these from the host as they are, so no instruction copies them.
-    brought = {
+    # No instruction copies these inputs, since a compiled call takes them from the host.
+    uploaders = {
         index: functools.partial(uploads.get, gpu.name) if x.constant is not None else gpu.upload
         for index, (x, device) in enumerate(places)
         if x.device == CPU != device
@@ -60,15 +61,18 @@ def fit_to_gpu(instruction: Instruction, uploads: Uploads) -> None:
 
         def run(*inputs: Array, **keywords: Any) -> Any:
             return fn(
-                *[brought[i](x) if i in brought else x for i, x in enumerate(inputs)], **keywords
+                *[uploaders[i](x) if i in uploaders else x for i, x in enumerate(inputs)],
+                **keywords,
             )
 
-        return run if brought else fn
+        return run if uploaders else fn
 
     instruction.builtin = dataclasses.replace(plain, bind=bind)
 
 
 class _Fitter:
+    """The chooser of a way to run one plain kernel on a GPU without flushing subnormals."""
+
     def __init__(
         self, instruction: Instruction, plain: ArrayKernel, gpu: Gpu, shapes: StaticShapes
     ) -> None:
@@ -78,12 +82,12 @@ class _Fitter:
     def function(self) -> _Function:
         """Return the function that computes the instruction from arrays on the GPU."""
         instruction, flushed = self._instruction, data_dtypes(self._instruction) & _FLUSHED
-        as_it_is = self._plain.bind(self._gpu.xp, instruction.attrs, self._shapes)
+        unchanged = self._plain.bind(self._gpu.xp, instruction.attrs, self._shapes)
         if not flushed or self._name in IN_OWN_DTYPE:
-            return as_it_is
+            return unchanged
         if self._name in COPYING:  # CuPy's support for bfloat16 is new, and a copy needs only bits.
             bits = {"bfloat16": np.dtype(np.uint16)}
-            return self._in_other_dtypes(bits, _viewed) if "bfloat16" in flushed else as_it_is
+            return self._in_other_dtypes(bits, _viewed) if "bfloat16" in flushed else unchanged
         rule = self._plain.fusion and self._plain.fusion(instruction.attrs)
         is_short = len(instruction.inputs) <= _MOST_INPUTS
         if rule and is_short and has_kernels_for(instruction, Form.ELEMENTWISE):
@@ -92,41 +96,45 @@ class _Fitter:
             dict.fromkeys(flushed, np.dtype(np.float64)), self._converted
         )
         if self._name in _PRODUCTS and flushed == {"float32"}:
-            return lambda a, b: (as_it_is if self._goes_to_cublas(a, b) else in_float64)(a, b)
+            return lambda a, b: (unchanged if self._goes_to_cublas(a, b) else in_float64)(a, b)
         return in_float64
 
     def _goes_to_cublas(self, a: Array, b: Array) -> bool:
-        """CuPy has kernels of its own for two vectors, and for filters of one channel."""
+        """Return whether CuPy calls cuBLAS. It does not for two vectors or one-channel filters."""
         if self._name.startswith("Conv"):
             return 1 not in b.shape[-2:-1]
         return any(x.size > max(x.shape, default=1) for x in (a, b))
 
     def _converted(self, x: Array, dtype: DType) -> Array:
         if self._name.startswith("MaxPool") and x.dtype == np.float64:
-            x = self._gpu.xp.maximum(x, float(finite_range(dtype)[0]))  # It starts from that value.
+            # Max pooling starts from the lowest finite value of the original dtype.
+            x = self._gpu.xp.maximum(x, float(finite_range(dtype)[0]))
         return self._gpu.converted(x, dtype)
 
     def _in_other_dtypes(
         self, stand_ins: Mapping[str, DType], convert: Callable[[Array, DType], Array]
     ) -> _Function:
+        """Return the kernel with each dtype replaced by its stand-in, converting in and out."""
+
         def changed(x: Any) -> Any:
             return stand_ins.get(name_of(x), x) if isinstance(x, np.dtype) else x
 
-        def brought_to(dtype: DType, x: Array) -> Array:
+        def cast_to(dtype: DType, x: Array) -> Array:
             return x if x.dtype == dtype or not self._gpu.owns(x) else convert(x, dtype)
 
         attrs = {name: changed(x) for name, x in self._instruction.attrs.items()}
         fn = self._plain.bind(self._gpu.xp, attrs, self._shapes)
 
         def run(*inputs: Array, **keywords: Any) -> Any:
-            made = fn(*[brought_to(changed(x.dtype), x) for x in inputs], **keywords)
+            made = fn(*[cast_to(changed(x.dtype), x) for x in inputs], **keywords)
             if self._plain.gives_several:
-                return list(map(brought_to, self._results, made))
-            return brought_to(self._results[0], made)
+                return list(map(cast_to, self._results, made))
+            return cast_to(self._results[0], made)
 
         return run
 
     def _as_one_kernel(self, rule: FusionRule) -> _Function:
+        """Return a function that runs an elementwise rule as one generated kernel."""
         instruction, gpu, [dtype] = self._instruction, self._gpu, self._results
         dtypes = [x.dtype for x in instruction.inputs]
         formula = Formula(rule, len(dtypes))

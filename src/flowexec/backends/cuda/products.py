@@ -1,4 +1,4 @@
-"""Matrix products, and so convolutions and attention, as calls of cuBLAS."""
+"""Lower matrix products, including those of convolutions and attention, to calls of cuBLAS."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class ProductLaunch(NamedTuple):
 
 
 class _Matrices(NamedTuple):
-    """Evenly spaced matrices whose rows are dense, or else their columns. Gaps count elements."""
+    """Evenly spaced matrices with dense rows or, if transposed, columns. Gaps count elements."""
 
     array: AbstractArray
     is_transposed: int
@@ -33,9 +33,9 @@ class _Matrices(NamedTuple):
 def launch_product(
     tape: Tape, a: AbstractArray, b: AbstractArray, result: AbstractArray
 ) -> ProductLaunch:
-    """Return the launch of what `Tape.multiply` describes, into a dense `result`.
+    """Return the launch of the product that `Tape.multiply` describes, into a dense `result`.
 
-    The windows of a convolution are thus copied out as the rows of a matrix.
+    The windows of a convolution are first copied out as the rows of a matrix.
     """
     *batch, length, columns = b.shape
     batches, rows = product(batch), product(result.shape[len(batch) : -1])
@@ -60,7 +60,7 @@ def _matrices(tape: Tape, x: AbstractArray, shape: list[Int]) -> _Matrices:
             if are_apart and (length == 1 or step == x.itemsize):
                 line_gap = maximum(length if lines == 1 else line_gap // x.itemsize, 1)
                 return _Matrices(x, is_transposed, line_gap, matrix_gap // x.itemsize)
-    # Transposed keys are copied as they lie, so that both the reads and the writes are dense.
+    # A transposed matrix is copied in its own order, so that both reads and writes are dense.
     if list(x.shape[-2:]) == shape[1:] and x.strides[-2] == x.itemsize:
         copy = tape.copied(x.swap_last_axes())
         return _Matrices(copy, 1, maximum(shape[1], 1), product(shape[1:]))

@@ -1,8 +1,8 @@
-"""The kernel of a loop that reduces rows: a softmax, a layer norm, a sum or a pooling.
+"""Write the kernel of a loop that reduces rows: a softmax, a layer norm, a sum or a pooling.
 
 Several threads of one block, the *lanes*, share each row. Each reduction is a pass over the row
-that works out its operand afresh from the inputs, which are then in the cache. The lanes combine
-their totals in shared memory, always in the same order, so results repeat exactly.
+that recomputes its operand from the inputs, which are then in the cache. The lanes combine their
+totals in shared memory, always in the same order, so results repeat exactly.
 
 A few very long rows would leave most of a GPU idle, so each is then split into *parts*, with a
 block for each. Blocks cannot wait for each other, so the kernel is launched once more for each
@@ -26,10 +26,10 @@ from flowexec.core.ops.lowering.integers import ceiling, less, maximum, minimum,
 from flowexec.core.types.dtypes import Array, DType
 from flowexec.devices.cuda_source import THREADS, c_type, to_memory
 
-# The elements for each lane, and the most lanes. Where neighbouring rows lie side by side in
-# memory, neighbouring threads take those, so that they read together.
+# Each pair is the elements per lane, and the most lanes. The second is for rows that lie side by
+# side in memory, where neighbouring threads take neighbouring rows so that their reads coalesce.
 _ALONG_ROWS, _ACROSS_ROWS = (8, THREADS), (64, THREADS // 8)
-# A part has at least this many elements for each lane. With so many blocks, no more are needed.
+# A part has at least this many elements per lane, and splitting stops at this many blocks.
 _FEWEST_PER_LANE, _ENOUGH_BLOCKS = 256, 1024
 
 
@@ -41,7 +41,10 @@ def launch_rows(
     scalars: Sequence[Array],
     outputs: Sequence[AbstractArray],
 ) -> None:
-    """A row is the last `depth` axes of the inputs, which have one shape. Outputs are dense."""
+    """Add the launches of a loop over rows, where a row is the last `depth` axes of the inputs.
+
+    The inputs all have one shape, and the outputs are dense.
+    """
     shape, strides, itemsize = inputs[0].shape, inputs[0].strides, inputs[0].itemsize
     rows, length = product(shape[:-depth]), product(shape[-depth:])
     is_across = strides[-1] != itemsize and itemsize in strides[:-depth][-1:]
@@ -60,7 +63,7 @@ def launch_rows(
 
 
 def _lane_count(length: Int, per_lane: int, most: int) -> Int:
-    """Return a power of two."""
+    """Return the least power of two, up to `most`, that leaves no lane over `per_lane` elements."""
     lanes: Int = 1
     for power in range(1, most.bit_length()):
         lanes = select(less(per_lane << (power - 1), length), 1 << power, lanes)
@@ -68,7 +71,7 @@ def _lane_count(length: Int, per_lane: int, most: int) -> Int:
 
 
 class _Writer:
-    """The kernel's first argument is its stage, which is -1 if the rows are not split."""
+    """The writer of the kernel. Its first argument is the stage, or -1 if rows are not split."""
 
     def __init__(
         self,
@@ -81,7 +84,7 @@ class _Writer:
         is_across: bool,
     ) -> None:
         self.kernel = kernel = Kernel()
-        self.stages = 0  # before the last
+        self.stages = 0  # how many stages come before the last
         self._stage = kernel.number("stage", -1, "int")
         self._tape, self._spec, self._inputs = tape, spec, inputs
         self._first_operation = len(spec.inputs) + len(spec.scalars)
@@ -155,6 +158,7 @@ class _Writer:
             yield values
 
     def _reduce(self, operation: Operation) -> Variable:
+        """Write the pass for one reduction, and return its result, which every lane then has."""
         kernel, how, [operand] = self.kernel, str(operation.rule), operation.operands
         e, name = CudaEmitter(kernel, operation.dtype), kernel.name("total")
         combine = {"max": e.maximum, "min": e.minimum}.get(how, e.add)
@@ -204,7 +208,10 @@ class _Writer:
 
 
 def _total_dtype(how: str, dtype: DType) -> DType:
-    """A lane adds its terms in order, so it does that in 64 bits. Memory is still the limit."""
+    """Return the dtype of a running total.
+
+    A lane adds its terms in order, so sums use 64 bits. Memory bandwidth still limits the speed.
+    """
     return dtype if how in ("max", "min") else np.dtype(f"{dtype.kind}8")
 
 

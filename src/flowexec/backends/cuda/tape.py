@@ -1,4 +1,4 @@
-"""The tape on which a segment is lowered for a GPU."""
+"""This module has the tape on which a segment is lowered for a GPU."""
 
 from __future__ import annotations
 
@@ -24,18 +24,20 @@ from flowexec.kernels.math.accumulating import finite_range
 _FIRST_WITH_BFLOAT16 = 80
 
 
-def given_buffer(nbytes: Int) -> Buffer:
-    """Return a buffer that lies outside the arena, and whose address the call is told."""
+def external_buffer(nbytes: Int) -> Buffer:
+    """Return a buffer that lies outside the arena, and whose address each call supplies."""
     return Buffer(variable(0, is_fixed=True), nbytes, is_input=True)
 
 
 class CudaTape(StatementTape):
+    """A tape that turns each operation into launches of CUDA kernels and calls of cuBLAS."""
+
     def __init__(self, gpu: Gpu) -> None:
         super().__init__(gpu.name)
         self._gpu = gpu
         self.uploaded: dict[Buffer, Array] = {}  # the constants, which are dense on the GPU
         # A gather sets this when it meets an index that is out of range.
-        self.is_bad = AbstractArray.dense(given_buffer(4), np.dtype(np.int32), [])
+        self.is_bad = AbstractArray.dense(external_buffer(4), np.dtype(np.int32), [])
         # These are written only once a launch reads them, since often none does. The first holds
         # symbolic integers. The second maps a product of 16-bit floats to its sums in float32.
         self._unstored: dict[Buffer, tuple[Array, AbstractArray]] = {}
@@ -59,8 +61,9 @@ class CudaTape(StatementTape):
             )
 
     def constant(self, array: Array) -> AbstractArray:
-        buffer = given_buffer(array.nbytes)
-        if array.flags.c_contiguous and array.flags.aligned:  # Then it has one layout in both.
+        buffer = external_buffer(array.nbytes)
+        # The host's array then has the same layout as the GPU's copy.
+        if array.flags.c_contiguous and array.flags.aligned:
             buffer.constant = array
         self.uploaded[buffer] = array
         return AbstractArray.dense(buffer, array.dtype, array.shape)
@@ -69,7 +72,7 @@ class CudaTape(StatementTape):
         self._unstored[x.buffer] = elements.astype(object), x
 
     def load(self, x: AbstractArray) -> Array:
-        """Only what the host has given can be read, since anything else would wait for the GPU."""
+        """Return integers that the host already knows. Reading others would wait for the GPU."""
         if (array := as_constant(x)) is not None:
             return array
         if x.buffer in self._unstored and x.size == self._unstored[x.buffer][1].size == 1:
@@ -88,13 +91,14 @@ class CudaTape(StatementTape):
     def gather(
         self, x: AbstractArray, indices: AbstractArray, axis: int, is_batched: bool = False
     ) -> AbstractArray:
-        is_told = indices.buffer.constant is not None or indices.buffer in self._unstored
-        if indices.ndim == 0 and is_told and indices.buffer.nbytes == indices.itemsize:
+        is_known = indices.buffer.constant is not None or indices.buffer in self._unstored
+        if indices.ndim == 0 and is_known and indices.buffer.nbytes == indices.itemsize:
             index = self.load(indices).item()
             self.require(at_most(0, index), less(index, x.shape[axis]))
             return x.pick(axis, index)
         own, after = indices.shape[axis * is_batched :], x.shape[axis + 1 :]
-        self.require(less(0, product(after)))  # Or no thread would look at the indices.
+        # With empty slices, no thread would check the indices.
+        self.require(less(0, product(after)))
         result = self.empty(shape := [*x.shape[:axis], *own, *after], x.dtype)
         table = x.restrided(shape, [*x.strides[:axis], *[0] * len(own), *x.strides[axis + 1 :]])
         before = [0] * (0 if is_batched else axis)
@@ -127,7 +131,7 @@ class CudaTape(StatementTape):
         return AbstractArray(sums.buffer, sums.dtype, x.shape, strides, 2 * x.offset)
 
     # cuBLAS has written the sums by then, so an epilogue is a kernel like any other loop.
-    finish_sum = StatementTape.loop
+    epilogue_loop = StatementTape.loop
 
     def attend(self, lower: Callable[[], tuple[AbstractArray, AbstractArray]]) -> None:
         lower()

@@ -1,4 +1,4 @@
-"""Deciding which nodes of a region are compiled: as which pieces, and in which segments."""
+"""Decide which nodes of a region are compiled, as which pieces, and in which segments."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from flowexec.compiler.fusion.loops import LoopFinder
 from flowexec.compiler.fusion.pieces import (
     Attention,
     Control,
-    Group,
+    FusedLoop,
     Layer,
     Piece,
     Segment,
@@ -26,20 +26,20 @@ from flowexec.compiler.fusion.sizes import find_size_arithmetic, is_counter
 from flowexec.compiler.ir import Instruction, Program, Value
 from flowexec.devices import CPU
 
-# By value: the instructions of the region that read it, or that wait for its producer.
+# This maps a value to the region's instructions that read it or wait for its producer.
 _Readers: TypeAlias = Mapping[Value, Collection[Instruction]]
 
-# Bounds the time that one plan can spend compiling, in operations. Loops of equal structure count
-# once, and a loop costs as much again as a few operations.
+# The budget, in operations, bounds the time that one plan spends compiling. Loops of equal
+# structure count once, and each loop has a fixed cost on top of its operations.
 _COMPILING_BUDGET = 4000
 _COST_OF_A_LOOP = 10
-# Fewer pieces than this, with no arithmetic among them, are no quicker as a call.
+# A segment that only moves data needs this many pieces to be quicker as a compiled call.
 _FEWEST_MOVES = 3
 _REARRANGEMENTS = "Reshape", "Squeeze", "ExpandDims", "Transpose"
 
 
 class Fuser:
-    """Fuses the regions of one plan, with the back end of each device that has one."""
+    """The fusion pass for the regions of one plan, which share a compilation budget."""
 
     def __init__(self, backends: Mapping[str, Backend]) -> None:
         self._backends = backends
@@ -52,7 +52,7 @@ class Fuser:
         """Return the region's statements. `exported` holds the values that are needed outside."""
         if not self._backends or not region or region[0].builtin is None:
             return list(region)
-        # The copies of results come last. To count them as readers would divide loops.
+        # Inserted copies of results come last. Counting them as readers would split loops.
         if copies := [*itertools.takewhile(lambda x: x.note, reversed(region))][::-1]:
             rest = region[: -len(copies)]
             needed = {value for x in rest for value in x.outputs if value in exported}
@@ -73,7 +73,8 @@ class Fuser:
         return statements
 
     def _compile(self, segment: Segment) -> list[Statement]:
-        if not self._repays(segment):
+        """Return the segment's statements, fusing again without whatever the back end rejects."""
+        if not self._is_worth_compiling(segment):
             return list(segment.instructions)
         try:
             return [SegmentCall(segment, self._backends[segment.device].compile(segment))]
@@ -81,13 +82,14 @@ class Fuser:
             self._rejected.update(rejection.instructions)
         return self.fuse(segment.instructions, set(segment.outputs))
 
-    def _repays(self, segment: Segment) -> bool:
-        # The host's arithmetic on sizes may have been meant for a GPU's call, and have found none.
+    def _is_worth_compiling(self, segment: Segment) -> bool:
+        # Arithmetic on sizes may have been chosen for a GPU's segment and then joined none. It is
+        # then alone on the CPU, which may have no back end.
         first, backend = segment.instructions[0], self._backends.get(segment.device)
         if not (backend and backend.supports(first, Form.SIZES) and segment.outputs):
             return False
         return len(segment.pieces) >= _FEWEST_MOVES or any(
-            isinstance(x, Group | Control)
+            isinstance(x, FusedLoop | Control)
             or x.instruction.lowering_kind in ("sum", "search")
             or self._is_preferred(x)
             for x in segment.pieces
@@ -119,8 +121,11 @@ class Fuser:
         groups = self._loops.find(
             instructions, lambda x, form: x not in sizes and self._supports(x, form), exported
         )
-        pieces |= {x: group for group in filter(self._affords, groups) for x in group.instructions}
-        for instruction in reversed(instructions):  # A loop is the epilogue of its latest sum.
+        pieces |= {
+            x: group for group in filter(self._fits_budget, groups) for x in group.instructions
+        }
+        # Going backwards makes a loop the epilogue of the last product or pooling that it reads.
+        for instruction in reversed(instructions):
             if instruction in pieces:
                 continue
             if instruction.subprograms:
@@ -134,7 +139,7 @@ class Fuser:
         return pieces
 
     def _control(self, instruction: Instruction) -> dict[Instruction, Piece]:
-        """Return its piece if all of its subprograms can be compiled, and otherwise nothing."""
+        """Return the piece of an If or a While, or nothing unless all its subprograms compile."""
         is_on_host = all(x.device == CPU for x in instruction.inputs + instruction.outputs)
         if not (is_on_host and self._supports(instruction, Form.CONTROL)):
             return {}
@@ -146,13 +151,15 @@ class Fuser:
         return {instruction: Control(instruction, bodies)}
 
     def _whole_body(self, program: Program) -> list[Piece] | None:
+        """Return the pieces of a subprogram, or None unless the CPU can compile all of it."""
         instructions, counters = program.instructions, filter(is_counter, program.feeds)
         pieces = self._pieces(instructions, _readers(instructions), set(program.fetches), counters)
         if len(pieces) < len(instructions) or devices_of(pieces.values()) - {CPU}:
             return None
         return [x for x in _in_order(instructions, pieces) if not isinstance(x, Instruction)]
 
-    def _affords(self, group: Group) -> bool:
+    def _fits_budget(self, group: FusedLoop) -> bool:
+        """Return whether the loop may be compiled, and charge the budget if its spec is new."""
         if self._budget > 0 and repr(group.spec) not in self._specs:
             self._budget -= _COST_OF_A_LOOP + group.spec.length
             self._specs.add(repr(group.spec))
@@ -170,7 +177,7 @@ def _readers(instructions: Sequence[Instruction]) -> _Readers:
 def _in_order(
     instructions: Sequence[Instruction], pieces: Mapping[Instruction, Piece]
 ) -> list[Item]:
-    """Return the instructions, with each piece in the place of its last one."""
+    """Return the instructions, with each piece in the place of its last instruction."""
     return [pieces.get(x, x) for x in instructions if pieces.get(x, x).instructions[-1] is x]
 
 
@@ -180,16 +187,23 @@ def _layer(
     readers: _Readers,
     exported: Container[Value],
 ) -> Layer:
-    """Return its layer. That of a sum takes in the elementwise loop that alone needs its result."""
-    steps = [head]
+    """Return the layer that starts at `head`.
+
+    A product or a pooling takes an elementwise loop as its epilogue if only that loop reads its
+    result, directly or through reshapes and transposes.
+    """
+    head_and_views = [head]
     while head.lowering_kind == "sum":
-        reader, result = _only_reader(steps[-1], pieces, readers, exported), steps[-1].outputs[0]
-        if isinstance(reader, Group) and not reader.spec.per_row and result in reader.inputs:
-            return Layer(head, steps[1:], reader)
+        reader, result = (
+            _only_reader(head_and_views[-1], pieces, readers, exported),
+            head_and_views[-1].outputs[0],
+        )
+        if isinstance(reader, FusedLoop) and not reader.spec.per_row and result in reader.inputs:
+            return Layer(head, head_and_views[1:], reader)
         is_view = isinstance(reader, Layer) and reader.instruction.op.name in _REARRANGEMENTS
         if not (reader and is_view and reader.inputs[0] is result):
             break
-        steps.append(reader.instructions[0])
+        head_and_views.append(reader.instructions[0])
     return Layer(head)
 
 
@@ -200,12 +214,12 @@ def _attention(
     exported: Container[Value],
 ) -> Attention | None:
     """Return the attention that starts with this piece, if there is one."""
-    if not _multiplies_batches(scores) or len(scores.steps) > 1:
+    if not _multiplies_batches(scores) or len(scores.head_and_views) > 1:
         return None
-    if pieces[scores.instruction] is not scores:  # It is the end of another attention.
+    if pieces[scores.instruction] is not scores:  # The piece already ends another attention.
         return None
     weights = _only_reader(scores.instructions[-1], pieces, readers, exported)
-    if not isinstance(weights, Group) or not weights.spec.per_row:
+    if not isinstance(weights, FusedLoop) or not weights.spec.per_row:
         return None
     result = _only_reader(weights.instructions[-1], pieces, readers, exported)
     if not _multiplies_batches(result) or len(scores.outputs + weights.outputs) > 2:
@@ -216,9 +230,9 @@ def _attention(
 
 
 def _multiplies_batches(piece: Piece | None) -> TypeGuard[Layer]:
-    """Return whether it is a product with several matrices on its right, as keys and values are.
+    """Return whether the piece is a product of batches of matrices, as in attention.
 
-    One matrix may be too large for each task to read all of it.
+    A single matrix on the right does not count, since it may be too large for each task to read.
     """
     if not isinstance(piece, Layer) or not piece.instruction.op.name.startswith("BatchMatMul"):
         return False
@@ -231,7 +245,7 @@ def _only_reader(
     readers: _Readers,
     exported: Container[Value],
 ) -> Piece | None:
-    """Return the piece that alone needs an instruction's result, if one does on its device."""
+    """Return the piece on the same device that alone reads the instruction's result, if any."""
     users = {
         pieces.get(x) if x.kernel.device == instruction.kernel.device else None
         for x in readers.get(instruction.outputs[0], ())
@@ -245,24 +259,29 @@ def _is_better_plain(
     readers: _Readers,
     exported: Container[Value],
 ) -> bool:
-    """Return whether a move should stay in Python, once those after it have been decided."""
+    """Return whether a layer that only moves data is better left to its NumPy kernel.
+
+    The answer depends on the layers after this one, so those must be decided first.
+    """
     instruction = layer.instruction
     if instruction.builtin is None:
         return False
-    if not instruction.inputs or not instruction.outputs:  # It is a constant, or only checks.
+    if not instruction.inputs or not instruction.outputs:  # It is a constant or a check.
         return True
     if instruction.builtin.is_view:
-        # In Python, a view that Python needs copies nothing.
+        # If uncompiled code needs the view, NumPy can make it without the copy that a call would.
         users = [user for x in layer.outputs for user in readers.get(x, ())]
         return not all(x in pieces for x in users) or any(x in exported for x in layer.outputs)
     if instruction.lowering_kind != "move":
         return False
-    # A gather reads little of its table, where a call would first copy all of one with odd strides.
+    # A gather reads little of its table, but a compiled call would first copy the whole table if
+    # that were not contiguous.
     table = instruction.inputs[0] if instruction.builtin.cost else None
     return table is not None and table.constant is None and table.producer not in pieces
 
 
 def _segment(pieces: list[Piece], readers: _Readers, exported: Container[Value]) -> Segment:
+    """Return the segment of a run of pieces, with the values that enter and leave it."""
     instructions = [x for piece in pieces for x in piece.instructions]
     inside, made = set(instructions), [x for piece in pieces for x in piece.outputs]
     read = [x for instruction in instructions for x in instruction.variables()]

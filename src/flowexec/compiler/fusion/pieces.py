@@ -1,4 +1,4 @@
-"""What a segment is made of. Each piece has instructions, inputs and outputs."""
+"""This module defines segments and their pieces. Each has instructions, inputs and outputs."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from flowexec.graph.node import Node
 
 
 @dataclass(eq=False)
-class Group:
-    """Instructions that run as one loop. `scalars` are its 0-d constants; `inputs`, the rest."""
+class FusedLoop:
+    """Instructions that run as one loop. Its 0-d constants are `scalars`, and not `inputs`."""
 
     instructions: list[Instruction]
     inputs: list[Value]
@@ -25,6 +25,8 @@ class Group:
 
 
 class _Single:
+    """A piece that is built around one main instruction."""
+
     def __init__(self, instruction: Instruction) -> None:
         self.instruction = instruction
         self.instructions = [instruction]
@@ -39,31 +41,33 @@ class SizeArithmetic(_Single):
 class Layer(_Single):
     """An instruction with a lowering rule, and perhaps the one loop that reads its result.
 
-    The result may reach that loop through `views`, which keep all of its elements.
+    That loop is the *epilogue*. The result may reach it through `views` that keep every element.
     """
 
     def __init__(
         self,
         instruction: Instruction,
         views: Sequence[Instruction] = (),
-        epilogue: Group | None = None,
+        epilogue: FusedLoop | None = None,
     ) -> None:
         super().__init__(instruction)
-        self.steps, self.epilogue = [instruction, *views], epilogue
+        self.head_and_views, self.epilogue = [instruction, *views], epilogue
         if epilogue is not None:
-            read = [x for step in self.steps for x in step.inputs] + epilogue.inputs
-            self.instructions = [*self.steps, *epilogue.instructions]
-            self.inputs = [x for x in read if x.producer not in self.steps]
+            read = [
+                x for instruction in self.head_and_views for x in instruction.inputs
+            ] + epilogue.inputs
+            self.instructions = [*self.head_and_views, *epilogue.instructions]
+            self.inputs = [x for x in read if x.producer not in self.head_and_views]
             self.outputs = epilogue.outputs
 
 
 class Attention(_Single):
-    """A product, a loop over its rows such as a softmax, and a product of those.
+    """A matrix product, a loop over its rows such as a softmax, and a product of those rows.
 
-    Each of the first two has one output, which only the next reads.
+    Each of the first two parts has one output, which only the next part reads.
     """
 
-    def __init__(self, scores: Layer, weights: Group, result: Layer) -> None:
+    def __init__(self, scores: Layer, weights: FusedLoop, result: Layer) -> None:
         super().__init__(result.instruction)
         self.parts = scores, weights, result
         inner = scores.outputs + weights.outputs
@@ -80,7 +84,7 @@ class Control(_Single):
         self.bodies = bodies
 
 
-Piece: TypeAlias = Group | SizeArithmetic | Layer | Attention | Control
+Piece: TypeAlias = FusedLoop | SizeArithmetic | Layer | Attention | Control
 
 
 def devices_of(pieces: Iterable[Piece]) -> set[str]:
@@ -98,11 +102,11 @@ def piece_nodes(piece: Piece) -> list[Node]:
 
 
 def main_node(piece: Piece) -> Node | None:
-    """Return the node that does a piece's work, or None if all of them are elementwise.
+    """Return the node that does most of a piece's work, or None if all its nodes are elementwise.
 
-    That of an attention is its first product, and that of a loop over rows is its last reduction.
+    For attention this is the first product, and for a loop over rows it is the last reduction.
     """
-    if not isinstance(piece, Group):
+    if not isinstance(piece, FusedLoop):
         return piece.instructions[0].node
     reductions = [x for x in piece.instructions if x.builtin and x.builtin.fusion is None]
     return reductions[-1].node if reductions else None
@@ -118,7 +122,7 @@ class Segment:
     outputs: list[Value]
 
     def values_read(self) -> set[Value]:
-        """Return the values of which it reads more than the shape."""
+        """Return the values whose elements the segment reads, as opposed to only their shapes."""
         return {x for y in self.instructions if not y.reads_only_shapes() for x in y.inputs}
 
     @property

@@ -1,4 +1,4 @@
-"""Putting a region's pieces next to each other, so that each run of them is one call."""
+"""Reorder a region so that its pieces form long runs, each of which becomes one compiled call."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from typing import TypeAlias
 from flowexec.compiler.fusion.pieces import Control, Layer, Piece, SizeArithmetic, devices_of
 from flowexec.compiler.ir import Instruction, Value
 
-# A call that breaks a requirement runs again on the plain kernels, so this bounds what is lost.
+# A call that breaks a requirement is rerun on the NumPy kernels, so this bounds the lost work.
 _MAX_INSTRUCTIONS = 2000
-# Of the statements that are moved out of a run's way. What they give or take lives longer.
+# This many instructions may be moved out of a run's way. Moving one keeps its arrays alive longer.
 _MAX_MOVED = 8
 
 Item: TypeAlias = Instruction | Piece
 
 
 class _Run:
-    """Pieces, with the other statements that go before them and those that go after."""
+    """A run of pieces, with the uncompiled instructions that were moved before it and after it."""
 
     def __init__(self) -> None:
         self.before: list[Instruction] = []
@@ -29,13 +29,14 @@ class _Run:
         self._devices: set[str] = set()  # one at most
 
     def take_pieces(self, pieces: Sequence[Piece]) -> bool:
-        """Take all of them or none. An empty run takes any."""
+        """Add all the pieces or none, and return whether they fit. An empty run takes any."""
         instructions, devices = _instructions(pieces), self._devices | devices_of(pieces)
         if self.pieces and (
             len(self._inside) + len(instructions) > _MAX_INSTRUCTIONS
             or len(devices) > 1
             or not self._later.isdisjoint(_dependencies(pieces))
-            # Sizes that follow from a call's inputs let it lay out all its memory at its start.
+            # No size may depend on data that the run computes, so that a call can lay out all its
+            # memory at its start.
             or not all(self._data.isdisjoint(_read_as_sizes(x)) for x in pieces)
         ):
             return False
@@ -46,6 +47,7 @@ class _Run:
         return True
 
     def take_other(self, item: Instruction) -> bool:
+        """Move an uncompiled instruction out of the run's way, or return False at the limit."""
         if len(self.before) + len(self.after) >= _MAX_MOVED:
             return False
         if any(x in self._inside or x in self._later for x in item.dependencies()):
@@ -65,29 +67,30 @@ def _dependencies(items: Sequence[Item]) -> Iterator[Instruction]:
 
 
 def _read_as_sizes(piece: Piece) -> Sequence[Value]:
+    """Return the inputs whose elements a piece uses as sizes or axes."""
     if isinstance(piece, SizeArithmetic) and not piece.instruction.reads_only_shapes():
         return piece.inputs
-    return piece.instruction.steering_inputs() if isinstance(piece, Layer) else ()
+    return piece.instruction.host_inputs() if isinstance(piece, Layer) else ()
 
 
 def find_runs(items: Sequence[Item]) -> Iterator[Instruction | list[Piece]]:
     """Yield the runs, and between them the instructions that are in no piece."""
     run = _Run()
-    for step in _steps(items):
-        if not isinstance(step, list):
-            if not (run.pieces and run.take_other(step)):
+    for entry in _indivisible(items):
+        if not isinstance(entry, list):
+            if not (run.pieces and run.take_other(entry)):
                 yield from _in_order(run)
                 run = _Run()
-                yield step
-        elif not run.take_pieces(step):
+                yield entry
+        elif not run.take_pieces(entry):
             yield from _in_order(run)
             run = _Run()
-            run.take_pieces(step)
+            run.take_pieces(entry)
     yield from _in_order(run)
 
 
-def _steps(items: Sequence[Item]) -> Iterator[Instruction | list[Piece]]:
-    """Yield each plain instruction, and the pieces in lists that a run must not split."""
+def _indivisible(items: Sequence[Item]) -> Iterator[Instruction | list[Piece]]:
+    """Yield each uncompiled instruction, and the pieces in lists that a run must not split."""
     for block in _with_lists_together(items):
         pieces = [x for x in block if not isinstance(x, Instruction)]
         if len(pieces) == len(block) and len(devices_of(pieces)) <= 1:
@@ -115,7 +118,7 @@ def _with_lists_together(items: Sequence[Item]) -> list[list[Item]]:
 
 
 def _users_of_lists(items: Sequence[Item]) -> list[set[Item]]:
-    """Return the pieces that use each list, or any list that is made of it. Sets may overlap."""
+    """Return the pieces that use each TensorList or one derived from it. The sets may overlap."""
     users: dict[Value, set[Item]] = {}
     for item in items:
         if isinstance(item, Layer | Control):
@@ -127,7 +130,7 @@ def _users_of_lists(items: Sequence[Item]) -> list[set[Item]]:
 
 
 def _gathered(blocks: list[list[Item]], users: set[Item]) -> list[list[Item]]:
-    """Join the blocks of `users`, and move all that need not be among them before or after."""
+    """Join the blocks of `users`, and move each block that need not run among them outside."""
     needed: set[Instruction] = set()
     earlier, later = list[list[Item]](), list[list[Item]]()
     for block in reversed(blocks):

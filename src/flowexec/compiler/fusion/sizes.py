@@ -1,4 +1,4 @@
-"""Finding the arithmetic on sizes: what follows from shapes, and what shapes follow from."""
+"""Find the arithmetic on sizes: the small integers that come from shapes or determine them."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ _DTYPES = "int32", "int64", "bool"
 
 
 def may_hold_sizes(value: Value) -> bool:
-    """Return whether it is small enough, and of a dtype, to be held as symbolic integers."""
+    """Return whether the value's size and dtype allow it to be held as symbolic integers."""
     size = value.shape.size if name_of(value.dtype) in _DTYPES else None
     return isinstance(size, int) and size <= MAX_FOLLOWED
 
 
 def is_counter(value: Value) -> bool:
-    """Return whether control flow carries it as one symbolic integer."""
+    """Return whether control flow carries the value as one symbolic integer."""
     return value.shape.dims == () and may_hold_sizes(value)
 
 
@@ -27,16 +27,17 @@ def find_size_arithmetic(
     known: Iterable[Value],
     is_supported: Callable[[Instruction], bool],
 ) -> set[Instruction]:
-    """Return those to compute on symbolic integers, given values that are held so already."""
+    """Return the instructions to compute on symbolic integers.
+
+    These lead to an axis or a shape that a lowering rule needs, or read only shapes and other
+    symbolic integers. The values in `known` are symbolic integers already.
+    """
     able = [x for x in instructions if _has_form(x) and is_supported(x)]
     found: set[Instruction] = set()
     if not able:
         return found
     wanted = {
-        value
-        for x in instructions
-        if x.builtin and x.builtin.lowering
-        for value in x.steering_inputs()
+        value for x in instructions if x.builtin and x.builtin.lowering for value in x.host_inputs()
     }
     for instruction in reversed(able):
         if not wanted.isdisjoint(instruction.outputs):
@@ -51,6 +52,7 @@ def find_size_arithmetic(
 
 
 def _has_form(instruction: Instruction) -> bool:
+    """Return whether the instruction can be computed on symbolic integers at all."""
     kernel, outputs = instruction.builtin, instruction.outputs
     if kernel is None or not outputs or not all(map(may_hold_sizes, outputs)):
         return False

@@ -1,4 +1,4 @@
-"""Which results share memory with something that writing to them must not reach."""
+"""Find the results that share memory with an array that the caller must not overwrite."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from flowexec.core.types.ownership import read_only
 
 
 def buffer_owners(program: Program, values: Sequence[Value]) -> list[Value]:
-    """For each of `values`, the value whose buffer it may be a view of."""
+    """Return, for each of `values`, the value whose buffer it may be a view of."""
     owners: dict[Value, Value] = {}
     for instruction in program.instructions:
         if (kernel := instruction.builtin) and kernel.is_view:
@@ -23,7 +23,10 @@ def buffer_owners(program: Program, values: Sequence[Value]) -> list[Value]:
 
 
 def _with_aliases(program: Program, owners: set[Value]) -> set[Value]:
-    """Any output of a node with subgraphs may be any of its inputs."""
+    """Add to `owners` the buffers that control flow may alias with them, and return the set.
+
+    Any output of a node with subgraphs may be any of its inputs.
+    """
     ends = [x.inputs + x.outputs for x in program.instructions if x.nested and x.builtin]
     if not ends:
         return owners
@@ -36,10 +39,10 @@ def _with_aliases(program: Program, owners: set[Value]) -> set[Value]:
 
 
 def result_guards(program: Program) -> list[tuple[int, Callable[[Array], Array]]]:
-    """The results to protect, each with the function that does it.
+    """Return the index of each result that needs protection, with the function that protects it.
 
-    One that aliases a constant, or an array that a user's kernel has seen, is made read-only.
-    One that aliases another result only because equal nodes were merged is copied.
+    A result is made read-only if it aliases a constant, or an array that a user's kernel has seen.
+    It is copied if it aliases another result only because equal nodes were merged.
     """
     seen = [v for x in program.instructions if x.builtin is None for v in x.inputs]
     kept_by_kernels = _with_aliases(program, set(buffer_owners(program, seen)))

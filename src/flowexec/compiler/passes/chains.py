@@ -1,7 +1,7 @@
-"""Chains of sync kernels in C or C++, which are quicker than the scheduler's work for each.
+"""Join sync plugin kernels into chains, since scheduling one can cost more than running it.
 
-A node joins the chain of its predecessor only if that delays nothing: no other node waits for the
-predecessor, and the newcomer waits for nothing that the chain did not.
+A node joins its predecessor's chain only if that delays nothing: no other node waits for the
+predecessor, and the node waits for nothing that the chain does not already wait for.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from flowexec.graph.node import Node
 
 
 class Link(NamedTuple):
+    """One node of a chain, with the slots that it reads."""
+
     node: Node
     read: Reader
     reads: list[int]
@@ -24,7 +26,10 @@ class Link(NamedTuple):
 
 
 class Chain:
-    """Its slots hold its inputs, and then the outputs of each link in turn."""
+    """Plugin kernels that run one after another as one unit.
+
+    A chain has slots of its own, which hold its inputs and then the outputs of each link in turn.
+    """
 
     def __init__(self, instructions: Sequence[Instruction], exported: Container[Value]) -> None:
         made = dict.fromkeys(value for x in instructions for value in x.outputs)
@@ -45,9 +50,10 @@ class Chain:
         for value, link in last_users.items():
             if value.producer is not None and not (value in made and value in exported):
                 link.dead.append(slots[value])
-        # By the shapes of its inputs: whether its latest run was too quick to be worth a thread.
+        # This records, by input shapes, whether the latest run was too quick to be worth a thread.
         self.was_quick: Memo[bool] = Memo()
-        self.scripts: Memo[Any] = Memo()  # likewise; see scheduler/chain_call.py
+        # The scheduler keeps the script that runs the whole chain here, also by input shapes.
+        self.scripts: Memo[Any] = Memo()
 
 
 def join_chains(
@@ -55,7 +61,7 @@ def join_chains(
     parts: list[list[Instruction]],
     kinds: Mapping[Node, Hashable],
 ) -> list[list[Instruction]]:
-    """`parts`, with each chain in the place of its first node."""
+    """Return `parts`, with each chain as one part in the place of its first node."""
     successors = Counter(other for x in instructions for other in set(x.dependencies()))
     chain_ending_in: dict[Instruction, list[Instruction]] = {}
     for instruction in instructions:

@@ -1,4 +1,4 @@
-"""Rules that turn an op into the elementwise ops that it amounts to, so that loops can fuse it.
+"""These rewrite rules expand an op into elementwise ops, so that loops can fuse it.
 
 The emitted instructions round as the op's own kernel does. Each keeps the op's node.
 """
@@ -21,11 +21,12 @@ from flowexec.devices import device_kind
 from flowexec.kernels.nn.channels import channel_axis
 from flowexec.kernels.nn.normalization import batch_norm_factors
 
-# Adds an instruction to the program, in the place of the one that is being rewritten.
+# This callback adds an instruction to the program, in the place of the one being rewritten.
 Emit: TypeAlias = Callable[[Instruction], None]
 
 
 def expand(devices: Container[str], instruction: Instruction, emit: Emit) -> list[Value] | None:
+    """Apply the expansion for the instruction's op, if it has one and runs on one of `devices`."""
     if instruction.kernel.device not in devices:
         return None
     if instruction.op.name.startswith("FusedBatchNorm"):
@@ -34,14 +35,14 @@ def expand(devices: Container[str], instruction: Instruction, emit: Emit) -> lis
 
 
 def _expand_bias_add(instruction: Instruction, emit: Emit) -> list[Value] | None:
-    """BiasAdd(x, constant) -> x + constant[:, None, ...], where the channels come first."""
+    """Rewrite a channels-first `BiasAdd(x, constant)` to `x + constant[:, None, ...]`."""
     if instruction.attrs["data_format"] != "NCHW" or not (vectors := _per_channel(instruction)):
         return None
     return _emit_chain(instruction, [("AddV2", vectors[0])], emit)
 
 
 def _expand_batch_norm(instruction: Instruction, emit: Emit) -> list[Value] | None:
-    """FusedBatchNorm(x, constants) -> (x - mean) * factor + offset, in inference."""
+    """Rewrite `FusedBatchNorm(x, constants)` in inference to `(x - mean) * factor + offset`."""
     x, *others = instruction.inputs
     is_float32 = all(value.dtype == np.float32 for value in instruction.inputs)
     is_whole = x.shape.rank == len(instruction.attrs["data_format"])
@@ -53,17 +54,17 @@ def _expand_batch_norm(instruction: Instruction, emit: Emit) -> list[Value] | No
     factors = QUIET.copy().run(
         batch_norm_factors, np, scale, variance, instruction.attrs["epsilon"]
     )
-    steps = [("Sub", mean), *[("Mul", factor) for factor in factors], ("AddV2", offset)]
-    if not (results := _emit_chain(instruction, steps, emit)):
+    operations = [("Sub", mean), *[("Mul", factor) for factor in factors], ("AddV2", offset)]
+    if not (results := _emit_chain(instruction, operations, emit)):
         return None
     statistics = [*others[2:], *others[2:], _constant(x, np.zeros((), np.float32))]
     return [*results, *statistics][: len(instruction.outputs)]
 
 
 def _per_channel(instruction: Instruction) -> list[Array] | None:
-    """Return the inputs after the first, shaped to broadcast against its channels.
+    """Return the inputs after the first, shaped to broadcast against the first one's channels.
 
-    Return None unless they are constants that are sure to fit it.
+    Return None unless they are constants whose lengths are sure to match.
     """
     x, *others = instruction.inputs
     vectors = [value.constant for value in others if value.constant is not None]
@@ -76,23 +77,26 @@ def _per_channel(instruction: Instruction) -> list[Array] | None:
 
 
 def _emit_chain(
-    origin: Instruction, steps: Sequence[tuple[str, Array]], emit: Emit
+    origin: Instruction, operations: Sequence[tuple[str, Array]], emit: Emit
 ) -> list[Value] | None:
-    """Apply each op to the first input and a constant in turn, unless a user has replaced one."""
+    """Emit `x = op(x, constant)` for each operation, starting from the first input of `origin`.
+
+    Return the last result. If a user has replaced one of the kernels, emit nothing and return None.
+    """
     x, device, chain = origin.inputs[0], origin.kernel.device, []
-    for name, operand in steps:
+    for name, operand in operations:
         op, attrs = REGISTRY.op(name), {"T": x.dtype}
         kernel = REGISTRY.kernel(op, device_kind(device), attrs, origin.node._generation)
         if not isinstance(kernel.implementation, ArrayKernel):
             return None
         if kernel.device != device:
             kernel = dataclasses.replace(kernel, device=device)
-        step = Instruction(origin.node, kernel, [x, _constant(x, operand)], origin.after)
-        step.op, step.attrs = op, attrs
-        step.outputs = [x := Value(origin.outputs[0].tensor, step)]
-        chain.append(step)
-    for step in chain:
-        emit(step)
+        emitted = Instruction(origin.node, kernel, [x, _constant(x, operand)], origin.after)
+        emitted.op, emitted.attrs = op, attrs
+        emitted.outputs = [x := Value(origin.outputs[0].tensor, emitted)]
+        chain.append(emitted)
+    for emitted in chain:
+        emit(emitted)
     return [x]
 
 

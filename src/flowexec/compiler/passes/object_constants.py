@@ -1,8 +1,8 @@
-"""Gives each step its own copies of the objects that it takes from a constant.
+"""Give each step its own copies of the Python objects that it takes from a constant.
 
 A read-only array does not stop anyone from editing a dict that it holds. Built-in ops only move
-objects about, so the copy is made where they leave those ops. A step that picks one row of a large
-table then copies that row alone.
+objects about, so the copy is made where the objects leave those ops. A step that picks one row of a
+large table then copies that row alone.
 """
 
 from __future__ import annotations
@@ -18,16 +18,17 @@ _COPY = inserted_op("CopyObjects")
 
 
 def copy_object_constants(program: Program) -> None:
+    """Insert a copy wherever a constant's mutable objects would reach other code or a fetch."""
     instructions: list[Instruction] = []
-    is_lasting: dict[Value, bool] = {}  # whether it may hold a constant's own, editable objects
+    sharing: dict[Value, bool] = {}  # whether a value may hold a constant's mutable objects
 
-    def lasts(value: Value) -> bool:
-        if value not in is_lasting:
-            is_lasting[value] = _is_editable(value.constant)
-        return is_lasting[value]
+    def shares_objects(value: Value) -> bool:
+        if value not in sharing:
+            sharing[value] = _is_editable(value.constant)
+        return sharing[value]
 
     def copied(value: Value) -> Value:
-        if not (value.tensor.dtype.hasobject and lasts(value)):
+        if not (value.tensor.dtype.hasobject and shares_objects(value)):
             return value
         name = value.tensor.node.name
         note = f"the objects of {name!r} are copied"
@@ -37,11 +38,11 @@ def copy_object_constants(program: Program) -> None:
     for instruction in program.instructions:
         objects = [value for value in instruction.inputs if value.tensor.dtype.hasobject]
         if instruction.builtin is not None and instruction.node.op == "Const":
-            is_lasting[instruction.outputs[0]] = _is_editable(instruction.node._attrs["value"])
-        elif any(map(lasts, objects)):
-            is_constant = [lasts(x) or x.constant is not None for x in objects]
+            sharing[instruction.outputs[0]] = _is_editable(instruction.node._attrs["value"])
+        elif any(map(shares_objects, objects)):
+            is_constant = [shares_objects(x) or x.constant is not None for x in objects]
             if instruction.builtin is not None and all(is_constant):
-                is_lasting.update(dict.fromkeys(instruction.outputs, True))
+                sharing.update(dict.fromkeys(instruction.outputs, True))
             else:
                 inside = _constants_inside(instruction)
                 instruction.inputs = [
@@ -54,13 +55,14 @@ def copy_object_constants(program: Program) -> None:
 
 
 def _is_editable(constant: Array | None) -> bool:
+    """Return whether the constant holds a mutable object."""
     return constant is not None and deep_copy(constant) is not constant
 
 
 def _constants_inside(instruction: Instruction) -> set[int]:
-    """Return the inputs that are constants of the node's subgraphs too, which make the copies.
+    """Return the indices of the inputs that stay constants in the subgraphs, which copy them.
 
-    A loop is left out, since its body gives back all that it captures, in every iteration.
+    A While has none, since its body returns all that it captures, in every iteration.
     """
     if not instruction.subprograms or instruction.node.op == "While":
         return set()

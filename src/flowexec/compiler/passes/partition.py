@@ -1,12 +1,12 @@
-"""Cutting a program into the parts that the scheduler sees.
+"""Cut a program into the parts that the scheduler sees.
 
-A node whose kernel is called with a context is a part by itself. Built-in nodes share a part,
-a region, when they agree in two things:
+A node whose kernel is called with a context is a part by itself. Built-in nodes share a part, a
+region, when they agree in two things:
 
-- their *gate*: the called kernels that they wait for. So no node waits for a kernel that it does
-  not depend on.
-- their *phase*: the first and the last launched (async or threaded) kernel that they lead to. So
-  a region ends where a launch can happen, and work that no launch needs comes last.
+- Their *gate* is the set of called kernels that they wait for. Agreeing in it means that no node
+  waits for a kernel that it does not depend on.
+- Their *phase* is the first and the last launched (async or threaded) kernel that they lead to.
+  Agreeing in it ends a region where such a kernel can start, and puts all other work last.
 """
 
 from __future__ import annotations
@@ -20,9 +20,10 @@ from flowexec.graph.node import Node
 
 @dataclass(eq=False, slots=True)
 class _Gate:
-    """Only some of what a gate implies is kept, as all of it would take quadratic space.
+    """A set of called kernels to wait for, with the gates that are sure to open before it.
 
-    Failing to see that two gates are the same costs a region, and nothing else.
+    `implies` lists only some of those, since all of them would take quadratic space. Failing to see
+    that two gates are the same costs an extra region, and nothing else.
     """
 
     implies: frozenset[_Gate]
@@ -31,7 +32,7 @@ class _Gate:
 def partition(
     instructions: Sequence[Instruction], launched: Container[Node]
 ) -> list[list[Instruction]]:
-    """The parts, in the order that ready ones should run."""
+    """Return the parts, in the order of priority for those that are ready at the same time."""
     phases = _phases(instructions, launched)
     start = _Gate(frozenset())
     joins: dict[frozenset[_Gate], _Gate] = {frozenset(): start}
@@ -58,7 +59,7 @@ def partition(
 def _phases(
     instructions: Sequence[Instruction], launched: Container[Node]
 ) -> dict[Instruction, tuple[int, int]]:
-    """For each instruction that some launch needs, the positions of the first and last such."""
+    """Return the positions of the first and the last launched kernel that need each instruction."""
     phases: dict[Instruction, tuple[int, int]] = {}
     for position, instruction in reversed(list(enumerate(instructions))):
         if instruction.node in launched:

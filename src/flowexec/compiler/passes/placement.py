@@ -1,4 +1,4 @@
-"""Deciding where each node runs. The kernel that a node is given names its device in full."""
+"""Choose the kernel and the device of each node. A chosen kernel names its device in full."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ from flowexec.kernels.state.variables import CELL
 
 
 class Placer:
-    """A session's choice of devices: `device` is for the nodes that were given none."""
+    """A session's placement rules.
+
+    `device` is the default for nodes that were given none. With `is_soft`, a node runs on the CPU
+    if its device or its kernel for that device is missing.
+    """
 
     def __init__(self, device: str = CPU, is_soft: bool = False) -> None:
         self._device = canonical_device(device)
@@ -31,7 +35,7 @@ class Placer:
             raise node_error(node, error, "construction") from None
 
     def has_users_gpu_kernel(self, node: Node) -> bool:
-        """Whether one would be chosen for it, on a machine that has the GPU."""
+        """Return whether the node would run a user's GPU kernel, on a machine that has the GPU."""
         device = self._device if isinstance(node.device, Unplaced) else node.device
         try:
             return device != CPU and _registered(node, device).module is not None
@@ -39,6 +43,7 @@ class Placer:
             return False
 
     def _away_from_cpu(self, node: Node) -> KernelDef | None:
+        """Return the node's kernel on a GPU, or None if the node is to run on the CPU."""
         is_unplaced = isinstance(node.device, Unplaced)
         device = self._device if is_unplaced else node.device
         # These compute nothing themselves, and the nodes of a subgraph have their own devices.
@@ -46,7 +51,8 @@ class Placer:
             return None
         register_gpu_kernels()
         if is_unplaced and not self._is_soft:
-            find_gpu(device)  # Or a misspelt device, which has no kernels, would mean the CPU.
+            # A misspelt default device has no kernels, so it would otherwise silently mean the CPU.
+            find_gpu(device)
         try:
             kernel = _registered(node, device)
             find_gpu(device)

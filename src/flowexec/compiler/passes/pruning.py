@@ -1,4 +1,4 @@
-"""From a graph to a program: only the nodes that the fetches need, each with its kernel."""
+"""Build a program from the nodes of a graph that the fetches need, each with its kernel."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def prune(
     feeds: Sequence[Tensor],
     kernel_for: Callable[[Node], KernelDef] = _cpu_kernel,
 ) -> Program:
-    """The program that computes `fetches` and runs `targets`, cut at `feeds`."""
+    """Return the program that computes `fetches` and runs `targets`, cut at `feeds`."""
     values = {tensor: Value(tensor) for tensor in feeds}
     instructions: dict[Node, Instruction] = {}
     kernels: dict[Hashable, KernelDef] = {}
@@ -39,7 +39,7 @@ def prune(
                 reason = f"this placeholder needs a feed of {output.dtype}{output.shape}"
                 raise node_error(node, InvalidArgumentError(reason), "feed")
             continue
-        # All that the choice of a kernel depends on.
+        # The key holds all that the choice of a kernel depends on.
         types = [
             tuple(x) if type(x) is list else x for x in map(node._attrs.get, node._def.type_attrs)
         ]
@@ -65,7 +65,7 @@ def prune(
 
 
 def obstacles_among(nodes: Sequence[Node]) -> Iterator[Node]:
-    """Yield the stand-ins among `nodes`, and those that their subgraphs need."""
+    """Yield the stand-ins for imported nodes that cannot run, among `nodes` and their subgraphs."""
     for node in nodes:
         if node._def.obstacle is not None:
             yield node

@@ -1,4 +1,7 @@
-"""The driver of all rewrites, and the rules that remove instructions."""
+"""This module has the driver of the rewrite rules, and the rules that remove instructions.
+
+The docstring of the `passes` package says how to add a rule.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from flowexec.compiler.cost import Guesses, instruction_cost
+from flowexec.compiler.cost import SizeEstimates, instruction_cost
 from flowexec.compiler.ir import Instruction, Program, Value
 from flowexec.compiler.passes.expanding import Emit, expand
 from flowexec.core.ops.attrs import fingerprint
@@ -32,14 +35,14 @@ _LIST_SOURCES = (
     "TensorListScatterV2",
 )
 
-# Calls a user's kernel outside any run; gives None if that cannot be done inline.
+# This calls a user's kernel outside any step, or returns None if the kernel cannot run inline.
 Evaluate: TypeAlias = Callable[[Instruction, list[Array]], list[Array] | None]
-# Gives the values that replace an instruction's outputs, or None if it does not apply.
+# A rule returns the values that replace an instruction's outputs, or None if it does not apply.
 Rule: TypeAlias = Callable[[Instruction, Emit], list[Value] | None]
 
 
 def simplify(program: Program, evaluate: Evaluate, expands_on: Collection[str]) -> None:
-    """Rewrite `program`. The rules of `expanding` apply only on the devices `expands_on`."""
+    """Apply the rules to `program` in one pass, expanding ops only on the devices given."""
     rules: dict[str, Rule] = {
         "forwarded": _forward_identity,
         "merged": _MergeEqual(),
@@ -67,13 +70,16 @@ def simplify(program: Program, evaluate: Evaluate, expands_on: Collection[str]) 
 
 
 def _is_pure(instruction: Instruction) -> bool:
-    """A user's kernel for a built-in op has made no such promise."""
+    """Return whether the instruction may be removed, merged or run early.
+
+    A built-in op's purity does not extend to a kernel that a user has registered for it.
+    """
     op = instruction.node._def
     return op.pure and (op.module is not None or instruction.builtin is not None)
 
 
 def _forward_identity(instruction: Instruction, emit: Emit) -> list[Value] | None:
-    """Identity(x) -> x, and so for a default that is not fed and has no shape left to check"""
+    """Rewrite `Identity(x)` to `x`, and likewise an unfed default with no shape left to check."""
     node = instruction.node
     if node.op == "PlaceholderWithDefault":
         plain = node.inputs[0].shape.is_static and not node.outputs[0].shape.names
@@ -83,7 +89,7 @@ def _forward_identity(instruction: Instruction, emit: Emit) -> list[Value] | Non
 
 
 class _MergeEqual:
-    """f(x), f(x) -> f(x)"""
+    """The rule that replaces a repeated `f(x)` by the first one."""
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, Instruction] = {}
@@ -98,17 +104,18 @@ class _MergeEqual:
 
 
 def _identity_of(value: Value) -> Hashable:
+    """Return a key that identifies a value. Small constants are identified by content."""
     array = value.constant
     small = array is not None and array.nbytes <= _MAX_COMPARED_BYTES and not array.dtype.hasobject
     return fingerprint(array) if small else value
 
 
 class _FoldConstants:
-    """f(constant) -> constant"""
+    """The rule that replaces `f(constants)` by its result, within limits on time and memory."""
 
     def __init__(self, evaluate: Evaluate) -> None:
         self._evaluate = evaluate
-        self._room = _MAX_FOLDED_BYTES_PER_PLAN
+        self._bytes_left = _MAX_FOLDED_BYTES_PER_PLAN
 
     def __call__(self, instruction: Instruction, emit: Emit) -> list[Value] | None:
         inputs = [value.constant for value in instruction.inputs if value.constant is not None]
@@ -128,27 +135,28 @@ class _FoldConstants:
         ]
 
     def _compute(self, instruction: Instruction, inputs: list[Array]) -> list[Array] | None:
+        """Return the instruction's results, or None if it should be left to run in each step."""
         node, kernel = instruction.node, instruction.builtin
         if kernel is None and instruction.kernel.device != CPU:
             return None
-        # A user's kernel ties a name to its size in each step, so must run there.
+        # A user's kernel binds a symbolic size in each step, so it must run in the step.
         if kernel is None and any(tensor.shape.names for tensor in node.outputs):
             return None
         facts = list(map(Facts.of, inputs))
         outputs = node._def.infer(node.name, facts, node._attrs).outputs
-        guesses = Guesses()
-        guesses.learn(outputs, [x.size for x in inputs])
-        sizes = [(guesses.shape(x).size, x.dtype.itemsize) for x in outputs]
+        estimates = SizeEstimates()
+        estimates.add_outputs(outputs, [x.size for x in inputs])
+        sizes = [(estimates.shape(x).size, x.dtype.itemsize) for x in outputs]
         nbytes = sum(size * itemsize for size, itemsize in sizes if isinstance(size, int))
         if kernel is None:
             return self._call_users_kernel(instruction, inputs) if self._fits(nbytes) else None
-        cost = instruction_cost(instruction, [x.shape for x in facts], guesses.shape(outputs[0]))
+        cost = instruction_cost(instruction, [x.shape for x in facts], estimates.shape(outputs[0]))
         if kernel.needs_sizes or cost is None or cost > _MAX_FOLDED_COST:
             return None
         if not kernel.is_view:
             if not self._fits(nbytes):
                 return None
-            self._room -= nbytes
+            self._bytes_left -= nbytes
         result = QUIET.copy().run(instruction.bind(on_host=True), *inputs)
         return [read_only(np.asarray(x)) for x in (result if kernel.gives_several else [result])]
 
@@ -158,8 +166,8 @@ class _FoldConstants:
         arrays = self._evaluate(instruction, inputs)
         if arrays is None or not self._fits(nbytes := sum(x.nbytes for x in arrays)):
             return None
-        self._room -= nbytes
+        self._bytes_left -= nbytes
         return [constant_array(x) for x in arrays]
 
     def _fits(self, nbytes: int) -> bool:
-        return nbytes <= min(_MAX_FOLDED_BYTES, self._room)
+        return nbytes <= min(_MAX_FOLDED_BYTES, self._bytes_left)

@@ -1,4 +1,4 @@
-"""Types and control flow that the generated functions share."""
+"""This module extends llvmlite's IR builder with the types and control flow that kernels share."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ BIT, BYTE, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 
 
 def stored_type(dtype: DType) -> Any:
-    """Return the type of an element in memory. For a 16-bit float, it is that of its bits."""
+    """Return the LLVM type of an element in memory. A 16-bit float is stored as an integer."""
     if dtype.kind == "f" and dtype.itemsize > 2:
         return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
     return ir.IntType(8 * dtype.itemsize)
@@ -39,19 +39,30 @@ class _Splat(ir.values.Value):  # type: ignore[misc]
 
 
 class _Callee(ir.values.Value):  # type: ignore[misc]
-    """llvmlite would read the signature from a typed pointer, and those are deprecated."""
+    """An opaque function pointer with a signature, which llvmlite would read from a typed one."""
 
     def __init__(self, pointer: Any, signature: Any) -> None:
         self.type, self.get_reference = pointer.type, pointer.get_reference
         self.function_type = signature
 
 
+def with_opaque_type(pointer: Any) -> Any:
+    """Give a new pointer value the opaque type `ptr`, and return the value.
+
+    llvmlite gives allocas, globals and the results of `gep` typed pointers, and then refuses to
+    store another type through them. LLVM has only opaque pointers, so the change loses nothing.
+    """
+    pointer.type = POINTER
+    return pointer
+
+
 def filled(vector_type: Any, value: float) -> Any:
+    """Return a constant vector with `value` in every lane."""
     return _Splat(vector_type, value)
 
 
 def suffix(vector_type: Any) -> str:
-    """How an intrinsic's name spells a vector type."""
+    """Return a vector type as it is spelt in the name of an intrinsic."""
     return f"v{vector_type.count}{vector_type.element.intrinsic_name}"
 
 
@@ -64,7 +75,7 @@ class Module(ir.Module):  # type: ignore[misc]
 
 
 class Builder:
-    """An `IRBuilder`, whose methods it passes on, at the start of a new function."""
+    """A wrapper of an `IRBuilder` for a new function. It forwards the methods that it lacks."""
 
     def __init__(self, module: Any, name: str, result: Any, arguments: list[Any]) -> None:
         self.function = ir.Function(module, ir.FunctionType(result, arguments), name)
@@ -88,17 +99,15 @@ class Builder:
         return self.call(_Callee(self.inttoptr(address, POINTER), signature), arguments)
 
     def at(self, pointer: Any, index: Any, element: Any) -> Any:
-        """The address of `pointer[index]`."""
+        """Return the address of `pointer[index]`."""
         index = INT64(index) if isinstance(index, int) else index
-        address = self.gep(pointer, [index], source_etype=element)
-        address.type = POINTER
-        return address
+        return with_opaque_type(self.gep(pointer, [index], source_etype=element))
 
     def read(self, pointer: Any, index: Any, element: Any) -> Any:
         return self.load(self.at(pointer, index, element), typ=element)
 
     def masked_load(self, address: Any, vector_type: Any, mask: Any) -> Any:
-        """A lane outside the mask touches no memory, and is 0."""
+        """Load a vector. A lane outside the mask touches no memory, and is 0."""
         name = f"llvm.masked.load.{suffix(vector_type)}.p0"
         return self.invoke(name, vector_type, address, INT32(1), mask, filled(vector_type, 0))
 
@@ -106,12 +115,10 @@ class Builder:
         name = f"llvm.masked.store.{suffix(vector.type)}.p0"
         self.invoke(name, VOID, vector, address, INT32(1), mask)
 
-    def reserve(self, element: Any, count: int = 1) -> Any:
-        """Room on the stack, taken once per call."""
+    def stack_alloc(self, element: Any, count: int = 1) -> Any:
+        """Return stack space that is allocated once per call, even if this is inside a loop."""
         with self.goto_entry_block():
-            room = self.alloca(element, count)
-        room.type = POINTER
-        return room
+            return with_opaque_type(self.alloca(element, count))
 
     def splat(self, scalar: Any, lanes: int = LANES) -> Any:
         empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
@@ -122,9 +129,9 @@ class Builder:
         return Word(self, INT64(value) if isinstance(value, int) else value)
 
     def opaque(self, x: Word) -> Word:
-        """Return `x` through empty assembly, so that LLVM cannot tell how it came about.
+        """Return `x` through empty inline assembly, so that LLVM cannot tell how it was computed.
 
-        In a loop, LLVM would replace a counter by one for each address, and run out of registers.
+        In a loop, LLVM would otherwise give each address its own counter, and run out of registers.
         """
         return self.word(self.asm(ir.FunctionType(x.type, [x.type]), "", "=r,0", [x], False))
 
@@ -136,41 +143,45 @@ class Builder:
         registers = "=v,0" if self.target.triple.startswith("x86") else "=w,0"
         return self.asm(ir.FunctionType(vector.type, [vector.type]), "", registers, [vector], True)
 
-    def least(self, a: Any, b: Any) -> Word:
+    def minimum(self, a: Any, b: Any) -> Word:
         return self.choose(self.word(a) < b, a, b)
 
     def choose(self, condition: Any, a: Any, b: Any) -> Word:
         return self.word(self.select(condition, self.word(a), self.word(b)))
 
-    def divided(self, x: Word, y: Word) -> tuple[Word, Word]:
+    def divmod_of(self, x: Word, y: Word) -> tuple[Word, Word]:
         """Return `divmod(x, y)`. A small launch has only quotients of 0, which need no division."""
         before = self.block
         with self.if_then(x >= y):
             results, inside = (x // y, x % y), self.block
-        quotient, rest = self.phi(INT64), self.phi(INT64)
-        for phi, small, large in zip((quotient, rest), (INT64(0), x), results, strict=True):
-            phi.add_incoming(small, before)
-            phi.add_incoming(large, inside)
+        quotient = self.phi_of((INT64(0), before), (results[0], inside))
+        rest = self.phi_of((x, before), (results[1], inside))
         return self.word(quotient), self.word(rest)
 
     def merged(self, *incoming: Any) -> Any:
         """Return a phi of these instructions, each from the block that it is in."""
-        phi = self.phi(incoming[0].type)
-        for value in incoming:
-            phi.add_incoming(value, value.parent)
+        return self.phi_of(*[(value, value.parent) for value in incoming])
+
+    def phi_of(self, *incoming: tuple[Any, Any]) -> Any:
+        """Return a phi of these values, each paired with the block that control comes from."""
+        phi = self.phi(incoming[0][0].type)
+        for value, block in incoming:
+            phi.add_incoming(value, block)
         return phi
 
     def prefetch(self, address: Any) -> None:
-        """For reading, into every level of the cache, as data."""
+        """Prefetch data for reading, into every level of the cache."""
         self.invoke("llvm.prefetch.p0", VOID, address, INT32(0), INT32(3), INT32(1))
 
     @contextlib.contextmanager
-    def counting(
+    def for_range(
         self, start: Any, stop: Any, step: Any = 1, carried: Sequence[Any] = ()
     ) -> Iterator[Counter]:
-        """`while counter.value < stop:`. The body may set `counter.next` and `counter.carried`.
+        """Write the loop `while counter.value < stop:`, and yield its counter for the body.
 
-        Afterwards, `counter.carried` is what the last round left.
+        `carried` has the first values of the loop-carried variables. The body may replace
+        `counter.carried`, and may set `counter.next` to override `step`. After the loop,
+        `counter.carried` has the final values.
         """
         before = self.block
         head, body, end = (self.append_basic_block() for _ in range(3))
@@ -186,6 +197,8 @@ class Builder:
 
 
 class Counter:
+    """The induction variable and the loop-carried variables of a `for_range` loop."""
+
     def __init__(self, b: Builder, before: Any, start: Word, carried: Sequence[Any]) -> None:
         self._b, self._before, self._head = b, before, b.block
         self._phis: list[Any] = []
@@ -197,7 +210,7 @@ class Counter:
         self._at_head = self.carried.copy()
 
     def carry(self, first: Any) -> Any:
-        """Add to `carried`, and give the value as each round finds it."""
+        """Add a loop-carried variable, and return its value at the start of each iteration."""
         phi = ir.PhiInstr(self._head, first.type, "")
         phi.add_incoming(first, self._before)
         self._head.instructions.insert(0, phi)
@@ -207,6 +220,7 @@ class Counter:
         return self.carried[-1]
 
     def close(self, following: Word) -> None:
+        """Feed the values at the end of the body back to the loop's phis."""
         for phi, later in zip(self._phis, [following, *self.carried], strict=True):
             phi.add_incoming(later, self._b.block)
         self.carried = self._at_head

@@ -1,4 +1,4 @@
-"""The emitter protocol on LLVM vectors: strict IEEE arithmetic, wrapping integers."""
+"""Implement `Emitter` on LLVM vectors, with strict IEEE arithmetic and wrapping integers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from flowexec.backends.cpu.llvm import exponentials, half_floats, power, storage, trig
+from flowexec.backends.cpu.llvm import exponentials, half_floats, storage, trig
 from flowexec.backends.cpu.llvm.builder import BIT, Builder, filled, stored_type, vector_of
 from flowexec.backends.cpu.llvm.floats import DOUBLE, Floats
 from flowexec.backends.support import computed_in
@@ -21,14 +21,14 @@ def _is_float(x: Element) -> bool:
 
 
 def apply(b: Builder, operation: Operation, operands: list[Any]) -> Any:
-    """Return the result of an operation that is no reduction."""
+    """Return the result of an elementwise operation, rounded to its dtype."""
     assert not isinstance(operation.rule, str)
     e = VectorEmitter(b, operation.dtype)
     return e.rounded(operation.rule(e, *operands))
 
 
 class VectorEmitter:
-    """`dtype` is that of the op's result, which may be narrower than the vectors' elements."""
+    """The emitter for one op. `dtype` is the op's result, which may be narrower than the lanes."""
 
     def __init__(self, builder: Builder, dtype: DType | None = None) -> None:
         self._b, self._dtype = builder, dtype
@@ -87,7 +87,7 @@ class VectorEmitter:
         if dtype.kind == "b":
             return self.compare("!=", x, filled(x.type, 0))
         if name_of(dtype) == "float16" and x.type.element == DOUBLE:
-            x = half_floats.round_to_odd(self._b, x)  # Or else it would be rounded twice.
+            x = half_floats.round_to_odd(self._b, x)  # Otherwise the value would be rounded twice.
         target = vector_of(stored_type(wide := computed_in(dtype)))
         x = x if target == x.type else self._convert(x, target, wide)
         return storage.rounded(self._b, x, dtype)
@@ -114,7 +114,11 @@ class VectorEmitter:
         return Floats(self._b, x).intrinsic("rint", x)
 
     def fmod(self, x: Element, y: Element) -> Element:
-        """`x - trunc(x / y) * y` is exact if it is rounded only once, and the quotient is right."""
+        """Return `x - trunc(x / y) * y`, which is exact with one rounding and the right quotient.
+
+        Lanes whose quotient is too large to be exact, or whose divisor is infinite, use the C
+        library.
+        """
         f = Floats(self._b, x)
         size, step = self.absolute(x), self.absolute(y)
         count = self.floor(self.divide(size, step))
@@ -129,7 +133,7 @@ class VectorEmitter:
         return Floats(self._b, x).intrinsic("sqrt", x)
 
     def power(self, x: Element, y: Element) -> Element:
-        return power.power(self._b, x, y)
+        return exponentials.power(self._b, x, y)
 
     def exp(self, x: Element) -> Element:
         return exponentials.exp(self._b, x)

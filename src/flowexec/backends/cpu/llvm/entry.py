@@ -1,7 +1,8 @@
-"""A short call's way in from Python: a builtin, `entry(state, inputs, count)`, that keeps the GIL.
+"""Generate the entry point for short calls: a builtin, `entry(state, inputs, count)`.
 
-`state` is a tuple that starts with a program's first frame. The entry returns a tuple of new
-outputs, or None if an input needs preparing, the call is not short, or the program declines it.
+The builtin keeps the GIL. `state` is a tuple that starts with a program's initial frame. The result
+is a tuple of new outputs, or None if an input needs converting, the call is not short, or the
+program declines it.
 """
 
 from __future__ import annotations
@@ -11,7 +12,15 @@ from typing import Any
 from llvmlite import ir
 
 from flowexec.backends.cpu import machine
-from flowexec.backends.cpu.llvm.builder import BYTE, INT32, INT64, POINTER, VOID, Builder
+from flowexec.backends.cpu.llvm.builder import (
+    BYTE,
+    INT32,
+    INT64,
+    POINTER,
+    VOID,
+    Builder,
+    with_opaque_type,
+)
 from flowexec.backends.cpu.llvm.interpreter import Frame
 from flowexec.backends.cpu.llvm.jit import PYTHON_PREFIX
 from flowexec.backends.cpu.llvm.reader import RecordReader
@@ -26,24 +35,23 @@ def define_entry(module: Any, execute: Any) -> None:
     words = _python(b, "PyTuple_GetItem", POINTER, state, INT64(0))
     first = Frame(b, _field(b, words, cpython.DATA, POINTER))
     _decline_unless(b, first[machine.INPUT_COUNT].equals(count))
-    with b.counting(0, count, carried=[first.address(machine.HEADER_WORDS)]) as inputs:
+    with b.for_range(0, count, carried=[first.address(machine.HEADER_WORDS)]) as inputs:
         reader = RecordReader(b, *inputs.carried)
         _check_input(b, b.read(arguments, inputs.value, POINTER), reader.read(Input))
         inputs.carried = [reader.position]
 
-    room = b.alloca(INT64, size := first[machine.FRAME_WORDS])
-    room.type = POINTER
-    b.invoke("memcpy", POINTER, room, first.start, size * 8)
-    frame = Frame(b, room)
+    registers = with_opaque_type(b.alloca(INT64, size := first[machine.FRAME_WORDS]))
+    b.invoke("memcpy", POINTER, registers, first.start, size * 8)
+    frame = Frame(b, registers)
     frame[machine.ARGUMENTS] = b.ptrtoint(arguments, INT64)
-    _decline_unless(b, b.word(b.call(execute, [room])).equals(int(Status.READY)))
+    _decline_unless(b, b.word(b.call(execute, [registers])).equals(int(Status.READY)))
     _decline_unless(b, frame[machine.TIME] < machine.WORTH_RELEASING_THE_GIL)
     _decline_unless(b, frame[machine.ARENA_BYTES] <= machine.SHARED_ARENA_BYTES)
 
     outputs = _python(b, "PyTuple_New", POINTER, frame[machine.OUTPUT_COUNT])
     _decline_unless(b, _exists(b, outputs), release=outputs)
     start = frame.address(b.word(count) * len(Input._fields) + machine.HEADER_WORDS)
-    with b.counting(0, frame[machine.OUTPUT_COUNT], carried=[start]) as index:
+    with b.for_range(0, frame[machine.OUTPUT_COUNT], carried=[start]) as index:
         reader = RecordReader(b, place := index.carried[0])
         output = reader.read(Output)
         sizes = reader.position + (output.axes - output.rank) * 8
@@ -54,11 +62,14 @@ def define_entry(module: Any, execute: Any) -> None:
         _python(b, "PyTuple_SetItem", INT32, outputs, index.value, array)
         b.store(array, place)
         index.carried = [reader.position + output.axes * 8]
-    _decline_unless(b, b.word(b.call(execute, [room])).equals(int(Status.DONE)), release=outputs)
+    _decline_unless(
+        b, b.word(b.call(execute, [registers])).equals(int(Status.DONE)), release=outputs
+    )
     b.ret(outputs)
 
 
 def _check_input(b: Builder, array: Any, expected: Any) -> None:
+    """Decline the call unless `array` is exactly an ndarray with the expected dtype and flags."""
     for offset, wanted in (
         (cpython.TYPE, _imported(b, "PyArray_Type")),
         (cpython.DESCR, expected.dtype),
@@ -69,7 +80,10 @@ def _check_input(b: Builder, array: Any, expected: Any) -> None:
 
 
 def _decline_unless(b: Builder, condition: Any, release: Any = None) -> None:
-    """Return None. Once there are outputs to `release`, an allocation may have set an error."""
+    """Make the entry return None unless `condition` holds.
+
+    If there are outputs to `release`, also clear any error that a failed allocation has set.
+    """
     with b.if_then(b.not_(condition), likely=False):
         if release is not None:
             _python(b, "PyErr_Clear", VOID)
@@ -83,9 +97,10 @@ def _python(b: Builder, function: str, result: Any, *arguments: Any) -> Any:
 
 
 def _imported(b: Builder, name: str) -> Any:
+    """Return the address of one of the Python objects that `jit` registers."""
     module = b.function.module
     if PYTHON_PREFIX + name not in module.globals:
-        ir.GlobalVariable(module, BYTE, PYTHON_PREFIX + name).type = POINTER
+        with_opaque_type(ir.GlobalVariable(module, BYTE, PYTHON_PREFIX + name))
     return module.globals[PYTHON_PREFIX + name]
 
 

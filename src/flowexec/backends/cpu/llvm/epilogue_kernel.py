@@ -1,7 +1,7 @@
-"""The kernel that finishes a tile of a product or a pooling, while that is still in the cache.
+"""Generate the kernel that finishes a tile of a product or a pooling while it is in the cache.
 
-It is an ordinary fused loop with the tile among its inputs. It goes down a panel at a time, so
-several rows make up the lanes of one vector.
+The kernel is an ordinary fused loop with the tile among its inputs. It goes down one panel at a
+time, so several rows make up the lanes of one vector.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def define_epilogue(module: Any, spec: EpilogueSpec) -> None:
         Operand(reader.read(Address), epilogue.columns * x.itemsize) for _, x in loop.outputs
     ]
     arrays = [x and Operand(x.data + first * x.stride, x.stride) for x in arrays]
-    with b.counting(start, stop, spec.width) as column:
+    with b.for_range(start, stop, spec.width) as column:
         sums = Operand(tile + (column.value - start) * spec.tile.itemsize, stride)
         panel = _Panel(b, spec.width, stop - column.value)
         _finish(b, spec, panel, [x or sums for x in arrays], epilogue.scalars, column.value, count)
@@ -90,9 +90,9 @@ def _finish(
         return from_memory(b, _joined(b, parts), dtype)
 
     at_once = LANES // panel.width
-    with b.counting(0, count, at_once) as step:
-        # A row past the last stands for the last, which is then written again.
-        rows = [step.value, *[b.least(step.value + i, count - 1) for i in range(1, at_once)]]
+    with b.for_range(0, count, at_once) as step:
+        # A row past the end is replaced by the last row, which is then written twice.
+        rows = [step.value, *[b.minimum(step.value + i, count - 1) for i in range(1, at_once)]]
         values = [load(index, rows) for index in range(len(loop.inputs))]
         values += [load_scalar(b, scalars, *x) for x in enumerate(loop.scalars)]
         for operation in loop.operations:
@@ -102,7 +102,7 @@ def _finish(
 
 
 class _Panel:
-    """Moves rows of `width` elements, of which only the first `left` may exist."""
+    """The loads and stores for rows of `width` elements, of which only the first `left` exist."""
 
     def __init__(self, b: Builder, width: int, left: Word) -> None:
         self._b, self.width, self._left, self._is_full = b, width, left, left >= width
@@ -146,6 +146,7 @@ def _lanes(start: int, stop: int) -> Any:
 
 
 def _joined(b: Builder, parts: list[Any]) -> Any:
+    """Concatenate vectors of equal length, whose number is a power of two."""
     while len(parts) > 1:
         both = _lanes(0, 2 * parts[0].type.count)
         parts = [b.shuffle_vector(x, y, both) for x, y in zip(parts[::2], parts[1::2], strict=True)]

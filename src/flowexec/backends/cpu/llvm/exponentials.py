@@ -1,7 +1,8 @@
-"""exp, log and tanh on vectors, with no branch and no call.
+"""Generate exp, log, tanh and pow on vectors.
 
-Each splits a power of two from its argument or its result, moves it as bits, and takes the small
-rest through a Taylor series. A NaN passes through every step.
+The first three have no branch and no call. Each splits a power of two from its argument or its
+result, handles that as bits, and takes the small remainder through a Taylor series. A NaN passes
+through every step.
 """
 
 from __future__ import annotations
@@ -11,11 +12,11 @@ from decimal import Decimal
 from typing import Any
 
 from flowexec.backends.cpu.llvm.builder import INT32, Builder, filled, vector_of
-from flowexec.backends.cpu.llvm.floats import Floats
+from flowexec.backends.cpu.llvm.floats import DOUBLE, Floats
 
 
 def exp(b: Builder, x: Any) -> Any:
-    """`exp(n ln 2 + r) = 2**n exp(r)`."""
+    """Return `exp(x)`, using `exp(n ln 2 + r) = 2**n exp(r)`."""
     f = Floats(b, x)
     x = f.clamp(x, f.format.exp_limit)
     n, twice_biased = f.multiples(x, math.log(2), 2 * f.format.bias)
@@ -28,12 +29,12 @@ def exp(b: Builder, x: Any) -> Any:
 
 
 def log(b: Builder, x: Any) -> Any:
-    """`log(2**n m) = n ln 2 + 2 atanh(s)`, where `s = (m - 1) / (m + 1)` and `m` is near 1."""
+    """Return `log(x)`, using `log(2**n m) = n ln 2 + 2 atanh((m - 1) / (m + 1))` for `m` near 1."""
     f = Floats(b, x)
     digits = f.format.mantissa_bits
     is_subnormal = f.compare("<", x, 2.0 ** (1 - f.format.bias))
     bits = b.bitcast(b.select(is_subnormal, b.fmul(x, f(2**digits)), x), f.ints)
-    # Counting from the root of a half puts `m` between that and the root of 2.
+    # Subtracting the bits of `sqrt(1/2)` puts `m` between `sqrt(1/2)` and `sqrt(2)`.
     exponent = b.ashr(b.sub(bits, b.bitcast(f(math.sqrt(0.5)), f.ints)), filled(f.ints, digits))
     m = b.bitcast(b.sub(bits, b.shl(exponent, filled(f.ints, digits))), f.type)
     # Few CPUs convert vectors of 64-bit integers.
@@ -53,14 +54,17 @@ def log(b: Builder, x: Any) -> Any:
 
 
 def _ln2_parts(f: Floats) -> tuple[float, float]:
-    """The first has few bits, so that an exponent times it is exact even without an FMA."""
+    """Return ln 2 as a high part and a low part.
+
+    The high part has few bits, so that its product with an exponent is exact even without an FMA.
+    """
     grain = 2 ** (f.format.mantissa_bits // 2)
     high = round(math.log(2) * grain) / grain
     return high, float(Decimal(2).ln() - Decimal(high))
 
 
 def tanh(b: Builder, x: Any) -> Any:
-    """By the addition formula: `tanh(n ln 2 / 2)` is exactly `-(1 - 2**n) / (1 + 2**n)`."""
+    """Return `tanh(x)` by the addition formula, as `tanh(n ln 2 / 2) = (2**n-1) / (2**n+1)`."""
     f = Floats(b, x)
     x = f.clamp(x, f.format.tanh_limit)
     n, biased = f.multiples(x, math.log(2) / 2, f.format.bias)
@@ -73,8 +77,37 @@ def tanh(b: Builder, x: Any) -> Any:
 
 
 def _tanh_series(terms: int) -> list[float]:
-    """The coefficients of r, r**3, r**5 and so on, from `tanh' = 1 - tanh**2`."""
+    """Return the coefficients of r, r**3, r**5 and so on, from `tanh' = 1 - tanh**2`."""
     series = [1.0]
     for k in range(1, terms):
         series.append(-sum(a * b for a, b in zip(series, series[::-1], strict=True)) / (2 * k + 1))
     return series
+
+
+def power(b: Builder, x: Any, y: Any) -> Any:
+    """Return `x ** y`. The exponents 2, 3 and 0.5 take fast paths, chosen as the loop runs."""
+    f = Floats(b, x)
+    is_square, is_cube = f.compare("==", y, 2), f.compare("==", y, 3)
+    # sqrt and pow disagree on -0.0 and -inf.
+    is_root = b.and_(f.compare("==", y, 0.5), f.compare(">", x, 0))
+    square = b.fmul(x, x)
+    result = b.select(is_cube, b.fmul(square, x), square)
+    result = f.where(is_root, lambda: f.intrinsic("sqrt", x), result)
+    is_other = f.opposite(b.or_(b.or_(is_square, is_cube), is_root))
+    if f.format.bits == 32:
+        return f.where(is_other, lambda: _through_float64(f, x, y), result)
+    return f.where(is_other, lambda: f.from_libm("pow", x, y), result)
+
+
+def _through_float64(f: Floats, x: Any, y: Any) -> Any:
+    """Return float32 `x ** y` as `exp(y log |x|)`, in float64 since that magnifies log's error."""
+    b, size = f.b, f.intrinsic("fabs", x)
+    wide_size, wide_y = (b.fpext(operand, vector_of(DOUBLE)) for operand in (size, y))
+    result = b.fptrunc(exp(b, b.fmul(wide_y, log(b, wide_size))), f.type)
+    result = b.select(b.or_(f.compare("==", y, 0), f.compare("==", size, 1)), f(1), result)
+    is_whole = f.compare("==", f.intrinsic("floor", y), y)
+    half = b.fmul(y, f(0.5))
+    is_odd = b.and_(is_whole, f.compare("<", f.intrinsic("floor", half), half))
+    result = b.select(is_odd, f.intrinsic("copysign", result, x), result)
+    is_negative = b.and_(f.compare("<", x, 0), f.compare(">", x, -math.inf))
+    return b.select(b.and_(is_negative, f.opposite(is_whole)), f(math.nan), result)

@@ -1,4 +1,4 @@
-"""What the functions of floats are built from."""
+"""This module has the building blocks of the floating-point functions."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ DOUBLE = ir.DoubleType()
 
 
 class _Format(NamedTuple):
+    """A float format, with the series lengths and argument limits that suit its precision."""
+
     bits: int
     mantissa_bits: int
     exp_degree: int
@@ -74,11 +76,11 @@ class Floats:
         return self.b.invoke(f"llvm.{name}.{suffix(self.type)}", self.type, *map(self, operands))
 
     def multiply_add(self, *operands: Any) -> Any:
-        """Rounded once or twice, whichever is faster. The intrinsic `fma` always rounds once."""
+        """Return `x * y + z`, rounded once or twice, whichever is faster. `fma` rounds once."""
         return self.intrinsic("fmuladd", *operands)
 
     def compare(self, comparison: str, x: Any, y: Any) -> Any:
-        """False if either is NaN."""
+        """Return an ordered comparison, which is false if either operand is NaN."""
         return self.b.fcmp_ordered(comparison, self(x), self(y))
 
     def opposite(self, condition: Any) -> Any:
@@ -91,39 +93,37 @@ class Floats:
         return total
 
     def clamp(self, x: Any, bound: float) -> Any:
+        """Limit `x` to the range from `-bound` to `bound`, and keep a NaN."""
         for comparison, limit in [("<", self(bound)), (">", self(-bound))]:
             x = self.b.select(self.compare(comparison, limit, x), limit, x)
         return x
 
     def multiples(self, x: Any, step: float, offset: int) -> tuple[Any, Any]:
-        """`n = round(x / step)` as a float, and integers whose low bits are `n + offset`."""
+        """Return `n = round(x / step)` as floats, and integers whose low bits are `n + offset`."""
         # Adding a number whose ulp is 1 rounds to an integer, and leaves it in the low bits.
         shift = 1.5 * 2**self.format.mantissa_bits + offset
         shifted = self.multiply_add(x, 1 / step, shift)
         return self.b.fsub(shifted, self(shift)), self.b.bitcast(shifted, self.ints)
 
     def from_exponent(self, biased: Any) -> Any:
-        """The power of two whose exponent field is the low bits of `biased`."""
+        """Return the power of two whose exponent field is the low bits of `biased`."""
         bits = self.b.shl(biased, filled(self.ints, self.format.mantissa_bits))
         return self.b.bitcast(bits, self.type)
 
     def where(self, condition: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
-        """A select whose first choice is computed only for vectors in which a lane takes it."""
+        """Select `compute()` or `otherwise` by lane, skipping `compute()` if no lane needs it."""
         b, before = self.b, self.b.block
         with b.if_then(b.invoke(f"llvm.vector.reduce.or.{suffix(condition.type)}", BIT, condition)):
             chosen = b.select(condition, compute(), otherwise)
-        merged = b.phi(self.type)
-        merged.add_incoming(otherwise, before)
-        merged.add_incoming(chosen, chosen.parent)
-        return merged
+        return b.phi_of((otherwise, before), (chosen, chosen.parent))
 
     def from_libm(self, name: str, *operands: Any) -> Any:
         """Call a function of the C library that `jit` lists, for each lane in turn, in float64."""
         b, doubles = self.b, vector_of(DOUBLE)
-        buffers = [b.reserve(doubles) for _ in operands]
+        buffers = [b.stack_alloc(doubles) for _ in operands]
         for operand, buffer in zip(operands, buffers, strict=True):
             b.store(b.fpext(operand, doubles), buffer)
-        with b.counting(0, LANES) as lane:
+        with b.for_range(0, LANES) as lane:
             result = b.invoke(name, DOUBLE, *[b.read(x, lane.value, DOUBLE) for x in buffers])
             b.store(result, b.at(buffers[0], lane.value, DOUBLE))
         return b.fptrunc(b.load(buffers[0], typ=doubles), self.type)

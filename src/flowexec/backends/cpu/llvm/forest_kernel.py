@@ -1,7 +1,7 @@
-"""The kernel that walks down decision trees, and adds up the leaves that it reaches.
+"""Generate the kernel that walks down decision trees and adds up the leaves that it reaches.
 
-Each step of a walk waits for the one before, so several trees are walked side by side. All the rows
-of a task go through those trees while they are in the cache.
+Each level of a walk depends on the one before, so several trees are walked side by side. All the
+rows of a task go through those trees while the trees are in the cache.
 """
 
 from __future__ import annotations
@@ -22,20 +22,23 @@ _SIDE_BY_SIDE = 8
 def define_forest(module: Any, spec: ForestSpec) -> None:
     b, reader, task, _ = begin_kernel(module)
     forest, number = reader.read(Forest), stored_type(spec.dtype)
-    first, ends = task * forest.per_task, b.reserve(INT64, _SIDE_BY_SIDE)
-    with b.counting(0, forest.groups) as group, b.counting(0, forest.trees, _SIDE_BY_SIDE) as tree:
-        count = b.least(forest.trees - tree.value, _SIDE_BY_SIDE)
+    first, ends = task * forest.per_task, b.stack_alloc(INT64, _SIDE_BY_SIDE)
+    with (
+        b.for_range(0, forest.groups) as group,
+        b.for_range(0, forest.trees, _SIDE_BY_SIDE) as tree,
+    ):
+        count = b.minimum(forest.trees - tree.value, _SIDE_BY_SIDE)
         start = group.value * forest.trees + tree.value
-        places = [start + b.least(i, count - 1) for i in range(_SIDE_BY_SIDE)]
+        places = [start + b.minimum(i, count - 1) for i in range(_SIDE_BY_SIDE)]
         roots = [b.word(b.read(forest.roots, place, INT64)) for place in places]
-        with b.counting(first, b.least(first + forest.per_task, forest.rows)) as row:
+        with b.for_range(first, b.minimum(first + forest.per_task, forest.rows)) as row:
             features = forest.x.data + row.value * forest.x.stride
             for index, end in enumerate(_walk(b, forest, features, roots, number)):
                 b.store(end, b.at(ends, index, INT64))
             scores = (row.value * forest.groups + group.value) * forest.width
-            with b.counting(0, forest.width) as column:
+            with b.for_range(0, forest.width) as column:
                 score = b.at(forest.scores, scores + column.value, DOUBLE)
-                with b.counting(0, count, carried=[b.load(score, typ=DOUBLE)]) as walk:
+                with b.for_range(0, count, carried=[b.load(score, typ=DOUBLE)]) as walk:
                     leaf = b.word(b.not_(b.read(ends, walk.value, INT64)))
                     term = b.read(forest.leaves, leaf * forest.width + column.value, number)
                     walk.carried = [b.fadd(walk.carried[0], b.fpext(term, DOUBLE))]
@@ -44,7 +47,11 @@ def define_forest(module: Any, spec: ForestSpec) -> None:
 
 
 def _walk(b: Builder, forest: Any, x: Word, roots: list[Word], number: Any) -> list[Word]:
-    """Return where the walks end. A leaf is negative, so all are there once their AND is."""
+    """Return the leaf that each tree's walk reaches.
+
+    A leaf has a negative number, so all the walks have ended once the AND of their nodes is
+    negative.
+    """
 
     def step(node: Word) -> Word:
         # A mask keeps a leaf where it is. A select might become a branch that no CPU can predict.
@@ -60,7 +67,7 @@ def _walk(b: Builder, forest: Any, x: Word, roots: list[Word], number: Any) -> l
     def is_done(nodes: list[Word]) -> Word:
         return b.word(b.lshr(functools.reduce(b.and_, nodes), INT64(63)))
 
-    with b.counting(is_done(roots), 1, carried=roots) as level:
+    with b.for_range(is_done(roots), 1, carried=roots) as level:
         level.carried = list(map(step, level.carried))
         level.next = is_done(level.carried)
     return level.carried

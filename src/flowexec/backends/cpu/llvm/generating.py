@@ -1,4 +1,4 @@
-"""From a spec to its machine code."""
+"""Generate the object file for a spec."""
 
 from __future__ import annotations
 
@@ -65,5 +65,6 @@ def generate(target: Target, spec: Spec) -> tuple[bytes, int]:
 
 @functools.cache
 def _machine(target: Target) -> Any:
+    """Return the target machine for emitting code. It is shared, so no engine may be given it."""
     architecture = binding.Target.from_triple(target.triple)
     return architecture.create_target_machine(target.cpu, target.features, opt=2, jit=True)

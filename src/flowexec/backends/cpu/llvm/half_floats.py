@@ -1,7 +1,7 @@
-"""Conversions between vectors of float32 and the bits of 16-bit floats. Ties round to even.
+"""Convert between vectors of float32 and the bits of 16-bit floats. Ties round to even.
 
-For a conversion that the CPU lacks, LLVM would call a helper that the process may not have. So its
-16-bit types are used only where there is an instruction, and elsewhere this works on the bits.
+For a conversion that the CPU lacks, LLVM would call a helper that the process may not have. LLVM's
+16-bit types are therefore used only where the CPU has an instruction for them.
 """
 
 from __future__ import annotations
@@ -13,18 +13,20 @@ from llvmlite import ir
 from flowexec.backends.cpu.llvm.builder import INT32, Builder, filled, suffix
 
 _INT16, _HALF, _FLOAT = ir.IntType(16), ir.HalfType(), ir.FloatType()
-# The bits of mantissa that float16 lacks, and the difference of the biases in the exponent's place.
+# These are the mantissa bits that float16 lacks, and the difference of the exponent biases.
 _DROPPED, _REBIAS = 13, (127 - 15) << 23
-# In the bits of a float16.
+# These are bit patterns of float16.
 _SIGN, _INFINITY, _NAN, _SMALLEST_NORMAL = 0x8000, 0x7C00, 0x7E00, 0x0400
 _QUIET_BIT = 1 << 22
 
 
 def _of(element: Any, like: Any) -> Any:
+    """Return the type of a vector of `element` with as many lanes as `like`."""
     return ir.VectorType(element, like.type.count)
 
 
 def _with(operation: Any, x: Any, number: float) -> Any:
+    """Apply a binary instruction to a vector and a number."""
     return operation(x, filled(x.type, number))
 
 
@@ -33,7 +35,7 @@ def _is_below(b: Builder, bits: Any, limit: int) -> Any:
 
 
 def _plus_half(b: Builder, bits: Any, dropped: int) -> Any:
-    """Add what makes cutting off the `dropped` lowest bits round to the nearest."""
+    """Add the bias that makes truncating the `dropped` lowest bits round to nearest even."""
     is_odd = _with(b.and_, _with(b.lshr, bits, dropped), 1)
     return b.add(_with(b.add, bits, (1 << (dropped - 1)) - 1), is_odd)
 
@@ -43,12 +45,12 @@ def from_bfloat16(b: Builder, bits: Any) -> Any:
 
 
 def cut_to_bfloat16(b: Builder, x: Any) -> Any:
-    """Return the bits of floats that have been rounded already."""
+    """Return the bfloat16 bits of floats that have already been rounded to bfloat16."""
     return b.trunc(_with(b.lshr, b.bitcast(x, _of(INT32, x)), 16), _of(_INT16, x))
 
 
 def round_to_bfloat16(b: Builder, x: Any) -> Any:
-    """Return floats whose low halves are zero."""
+    """Return float32 values that are rounded to bfloat16, so that their low 16 bits are zero."""
     bits = b.bitcast(x, _of(INT32, x))
     # Rounding could carry a NaN's payload into its sign, or leave none of it.
     is_nan = b.fcmp_unordered("!=", x, x)
@@ -76,7 +78,8 @@ def to_float16(b: Builder, x: Any) -> Any:
     size = _with(b.and_, bits, 2**31 - 1)
     half = _with(b.ashr, _plus_half(b, _with(b.sub, size, _REBIAS), _DROPPED), _DROPPED)
     half = b.select(_is_below(b, half, _INFINITY), half, filled(half.type, _INFINITY))
-    # The ulp of 0.5 is that of a subnormal float16, so the sum has its bits at the low end.
+    # The ulp of 0.5 equals that of a subnormal float16, so adding 0.5 leaves the result in the low
+    # bits.
     shifted = b.bitcast(_with(b.fadd, b.bitcast(size, x.type), 0.5), bits.type)
     is_subnormal = _is_below(b, size, (_SMALLEST_NORMAL << _DROPPED) + _REBIAS)
     half = b.select(is_subnormal, _with(b.and_, shifted, _SIGN - 1), half)

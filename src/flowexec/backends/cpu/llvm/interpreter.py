@@ -1,4 +1,4 @@
-"""`execute(frame)`, which runs the instructions of the register machine in `machine`."""
+"""Generate `execute(frame)`, the interpreter of the register machine that `machine` defines."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from flowexec.backends.cpu import machine
 from flowexec.backends.cpu.llvm.builder import BIT, INT64, POINTER, Builder, Word
 from flowexec.backends.cpu.llvm.floats import DOUBLE
 from flowexec.backends.cpu.llvm.reader import RecordReader
-from flowexec.backends.cpu.llvm.sharing import claim_board, release_board, run_launch
+from flowexec.backends.cpu.llvm.sharing import acquire_pool, release_pool, run_launch
 from flowexec.backends.cpu.machine import Opcode, Status
 from flowexec.backends.cpu.records import Launch
 
-# In nanoseconds: what a jump counts for, so that even a loop with no launches comes to a pause.
+# A jump counts as this many nanoseconds, so that even a loop with no launches pauses in time.
 _TIME_OF_A_JUMP = 20
 _INTEGER_BYTES = 1, 4, 8
 
@@ -43,23 +43,25 @@ def define_interpreter(module: Any) -> Any:
 
 
 class _Interpreter:
+    """The writer of the dispatch loop, which has a case for each opcode."""
+
     def __init__(self, b: Builder, frame: Frame) -> None:
         self._b, self._frame = b, frame
         self._may_share = frame[machine.MAY_SHARE] > 0
-        self._owns = claim_board(b, b.and_(self._may_share, frame[machine.HELPERS] > 0))
+        self._owns = acquire_pool(b, b.and_(self._may_share, frame[machine.HELPERS] > 0))
         first, before = b.load(frame.address(machine.POSITION), typ=POINTER), b.block
         self._head, self._exit = b.append_basic_block(), b.append_basic_block()
         b.branch(self._head)
         b.position_at_end(self._exit)
         self._status, self._resume = b.phi(INT64), b.phi(POINTER)
         b.store(self._resume, frame.address(machine.POSITION))
-        release_board(b, self._owns)
+        release_pool(b, self._owns)
         b.ret(self._status)
         b.position_at_end(self._head)
         self._phis = b.phi(POINTER), b.phi(INT64)
         for phi, value in zip(self._phis, (first, INT64(0)), strict=True):
             phi.add_incoming(value, before)
-        # Where the instruction is, and the estimate of the time since `execute` was called.
+        # These are the instruction's address, and the estimated time since `execute` was called.
         self._position, self._elapsed = map(b.word, self._phis)
 
     def write(self) -> None:
@@ -67,7 +69,7 @@ class _Interpreter:
         cases: dict[Opcode, Callable[[], None]] = {
             Opcode.MULTIPLY_ADD: self._pure(3, self._multiply_add),
             Opcode.DIVIDE: self._pure(2, self._divide),
-            Opcode.MIN: self._pure(2, b.least),
+            Opcode.MIN: self._pure(2, b.minimum),
             Opcode.MAX: self._pure(2, lambda x, y: b.choose(x > y, x, y)),
             Opcode.LESS: self._pure(2, lambda x, y: b.zext(x < y, INT64)),
             Opcode.EQUAL: self._pure(2, lambda x, y: b.zext(x.equals(y), INT64)),
@@ -90,12 +92,15 @@ class _Interpreter:
             write()
 
     def _word(self, index: Word | int) -> Word:
+        """Return a word of the current instruction, in which word 0 is the opcode."""
         return self._b.word(self._b.read(self._position, index, INT64))
 
     def _operand(self, index: Word | int) -> Word:
+        """Return the value of the register that a word of the current instruction names."""
         return self._frame[self._word(index)]
 
-    def _go_on(self, words: Word | int, time: Word | int = 0) -> None:
+    def _advance(self, words: Word | int, time: Word | int = 0) -> None:
+        """Continue with the instruction that is `words` further on, and count `time` as spent."""
         b = self._b
         following = b.at(self._position, words, INT64), self._elapsed + time
         for phi, value in zip(self._phis, following, strict=True):
@@ -103,7 +108,7 @@ class _Interpreter:
         b.branch(self._head)
 
     def _stop_if(self, condition: Any, status: Word | Status, words: int = 0) -> None:
-        """Return `status`, and go on from that many words further when called again."""
+        """Make `execute` return `status` if `condition` holds, to resume `words` further on."""
         b = self._b
         with b.if_then(condition, likely=False):
             self._resume.add_incoming(b.at(self._position, words, INT64), b.block)
@@ -113,10 +118,12 @@ class _Interpreter:
             b.branch(self._exit)
 
     def _pure(self, count: int, compute: Callable[..., Any]) -> Callable[[], None]:
+        """Return the writer of an instruction that sets a register from `count` other registers."""
+
         def write() -> None:
             result = compute(*[self._operand(2 + i) for i in range(count)])
             self._frame[self._word(1)] = result
-            self._go_on(2 + count)
+            self._advance(2 + count)
 
         return write
 
@@ -148,40 +155,40 @@ class _Interpreter:
                 self._frame[self._word(1)] = b.sext(
                     b.load(address, typ=ir.IntType(8 * size)), INT64
                 )
-        self._go_on(4)
+        self._advance(4)
 
     def _store(self) -> None:
         b, address = self._b, self._b.inttoptr(self._operand(2), POINTER)
         for size in _INTEGER_BYTES:
             with b.if_then(self._word(3).equals(size)):
                 b.store(b.trunc(self._operand(1), ir.IntType(8 * size)), address)
-        self._go_on(4)
+        self._advance(4)
 
     def _require(self) -> None:
         self._stop_if(self._operand(1).equals(0), Status.DECLINED)
-        self._go_on(2)
+        self._advance(2)
 
     def _jump_unless(self) -> None:
-        self._stop_if(self._elapsed > self._frame[machine.STRETCH], Status.PAUSED)
-        # A branch can be predicted, where a select would hold up all that follows.
+        self._stop_if(self._elapsed > self._frame[machine.TIME_SLICE], Status.PAUSED)
+        # A branch can be predicted, whereas a select would stall all that follows.
         with self._b.if_then(self._operand(1).equals(0)):
-            self._go_on(self._word(2), _TIME_OF_A_JUMP)
-        self._go_on(3)
+            self._advance(self._word(2), _TIME_OF_A_JUMP)
+        self._advance(3)
 
     def _stop_if_asked(self) -> None:
         self._stop_if(self._operand(1).differs(0), self._word(2), words=3)
-        self._go_on(3)
+        self._advance(3)
 
     def _launch(self) -> None:
         b, frame = self._b, self._frame
         time, area, count = self._operand(1), self._word(2), self._word(3)
-        is_late = self._elapsed + time > frame[machine.STRETCH]
+        is_late = self._elapsed + time > frame[machine.TIME_SLICE]
         self._stop_if(b.and_(self._elapsed > 0, is_late), Status.PAUSED)
-        with b.counting(0, count) as index:
+        with b.for_range(0, count) as index:
             frame[area + index.value] = self._operand(index.value + 4)
         helpers = RecordReader(b, frame.address(area)).read(Launch).helpers
         with b.if_then(b.and_(self._may_share, helpers > frame[machine.HELPERS]), likely=False):
             frame[machine.HELPERS] = helpers
             self._stop_if(BIT(1), Status.PAUSED)
         run_launch(b, frame.address(area), self._owns)
-        self._go_on(count + 4, time)
+        self._advance(count + 4, time)

@@ -1,4 +1,4 @@
-"""What products and poolings share: rows that start anywhere, and results made in panels."""
+"""Generate what products and poolings share: row addresses, panel arithmetic and epilogue calls."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any
 from llvmlite import ir
 
 from flowexec.backends.cpu.llvm.builder import (
+    BYTE,
+    INT32,
     INT64,
     POINTER,
     VOID,
@@ -25,16 +27,25 @@ from flowexec.backends.cpu.records import LANES, MAX_ROWS_PER_TASK, TALLEST_TILE
 from flowexec.backends.support import computed_in
 from flowexec.core.types.dtypes import DType
 
+_INT16 = ir.IntType(16)
+# This maps a vector's lane count to the CPU feature that has `pmaddwd`, and to its intrinsic.
+_PMADDWD = {
+    4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
+    8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
+_VNNI = {4: "avxvnni", 8: "avxvnni", 16: "avx512vnni"}
+
 
 class TaskRows:
     """The rows of one task, numbered from 0. `starts` is a table of their addresses."""
 
     def __init__(self, b: Builder, rows: Any, data: Word, block: Word) -> None:
-        self._b, self.starts = b, b.reserve(POINTER, MAX_ROWS_PER_TASK + TALLEST_TILE)
+        self._b, self.starts = b, b.stack_alloc(POINTER, MAX_ROWS_PER_TASK + TALLEST_TILE)
         self.first = block * rows.per_task
-        self.count = b.least(rows.per_task, rows.total - self.first)
-        line, inner = b.divided(self.first, rows.inner)
-        with b.counting(0, self.count, carried=[*b.divided(line, rows.middle), inner]) as row:
+        self.count = b.minimum(rows.per_task, rows.total - self.first)
+        line, inner = b.divmod_of(self.first, rows.inner)
+        with b.for_range(0, self.count, carried=[*b.divmod_of(line, rows.middle), inner]) as row:
             outer, middle, inner = row.carried
             start = data + outer * rows.strides[0] + middle * rows.strides[1]
             b.store(start + inner * rows.strides[2], b.at(self.starts, row.value, POINTER))
@@ -59,8 +70,8 @@ class TaskRows:
 def each_cell(b: Builder, rows: Any, carried: Sequence[Any]) -> Iterator[tuple[Counter, Word]]:
     """Loop over the cells of a `Rows`, and yield the counter with each one's offset."""
     down, across = rows.cell_strides
-    with b.counting(0, rows.cells[0], carried=[*carried, b.word(0)]) as line:
-        with b.counting(0, rows.cells[1], carried=line.carried) as cell:
+    with b.for_range(0, rows.cells[0], carried=[*carried, b.word(0)]) as line:
+        with b.for_range(0, rows.cells[1], carried=line.carried) as cell:
             offset = cell.carried.pop()
             yield cell, offset
             cell.carried = [*cell.carried, b.opaque(offset + across)]
@@ -69,10 +80,10 @@ def each_cell(b: Builder, rows: Any, carried: Sequence[Any]) -> Iterator[tuple[C
 
 
 class Panels:
-    """A panel is a few machine vectors wide.
+    """The loads, stores and arithmetic for panels, which are a few machine vectors wide.
 
-    A panel is stored in `dtype`, and `bytes`, `offsets` and `stored` describe it there. `itemsize`
-    and `vector` describe it once it has been loaded, which widens a narrow dtype.
+    A panel is stored in `dtype`, and `bytes`, `offsets` and `stored` describe it in memory.
+    `itemsize` and `vector` describe it once it has been loaded, which widens a narrow dtype.
     """
 
     def __init__(self, b: Builder, dtype: DType, target: Target) -> None:
@@ -112,10 +123,49 @@ class EpilogueCall:
         self.columns: Word = self._record.columns
         # An epilogue reads whole vectors, even past the last column.
         line = ir.VectorType(INT64, 8)
-        self.tile = b.word(b.reserve(line, (nbytes + 8 * LANES) // 64 + 1))
+        self.tile = b.word(b.stack_alloc(line, (nbytes + 8 * LANES) // 64 + 1))
 
     def __call__(self, stride: Word | int, row: Word, rows: Word, column: Word, stop: Word) -> None:
         """Finish the tile, which starts at `row` and `column` of the result."""
         b = self._b
-        place = b.word(stride), row, rows, column, b.least(stop, self.columns)
+        place = b.word(stride), row, rows, column, b.minimum(stop, self.columns)
         b.call_at(self._record.kernel, VOID, self._address, self.tile, *place)
+
+
+class PairPanels(Panels):
+    """Integer panels whose elements pack two int16. On the right they may pack two int8."""
+
+    def load(self, address: Word) -> Any:
+        b, count = self._b, 2 * self.vector.count
+        term = BYTE if self.stored.element == _INT16 else _INT16
+        terms = b.load(address, typ=ir.VectorType(term, count), align=1)
+        return b.sext(terms, ir.VectorType(_INT16, count))
+
+    def multiply_add(self, x: Any, y: Any, total: Any) -> Any:
+        b, lanes = self._b, self.vector.count
+        x, (feature, intrinsic) = b.bitcast(x, y.type), _PMADDWD[lanes]
+        if b.target.has(feature):
+            return b.add(total, b.invoke(intrinsic, self.vector, x, y))
+        wide = ir.VectorType(INT32, 2 * lanes)
+        return _add_neighbours(b, total, b.mul(b.sext(x, wide), b.sext(y, wide)))
+
+
+class QuadPanels(Panels):
+    """Integer panels whose elements pack four bytes: unsigned on the left, signed on the right."""
+
+    def multiply_add(self, x: Any, y: Any, total: Any) -> Any:
+        b, lanes = self._b, self.vector.count
+        if b.target.has(_VNNI[lanes]):
+            return b.invoke(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", self.vector, total, x, y)
+        x, y = (b.bitcast(side, ir.VectorType(BYTE, 4 * lanes)) for side in (x, y))
+        wide = ir.VectorType(INT32, 4 * lanes)
+        return _add_neighbours(b, total, b.mul(b.zext(x, wide), b.sext(y, wide)))
+
+
+def _add_neighbours(b: Builder, total: Any, products: Any) -> Any:
+    """Add each group of neighbouring `products` to the matching lane of `total`."""
+    terms = products.type.count // total.type.count
+    for first in range(terms):
+        picks = total.type([*range(first, products.type.count, terms)])
+        total = b.add(total, b.shuffle_vector(products, products, picks))
+    return total

@@ -1,4 +1,4 @@
-"""The kernel of poolings, depthwise convolutions, and reductions that keep the last axis."""
+"""Generate the kernel for poolings, depthwise convolutions and column-wise reductions."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from flowexec.core.ops.lowering import Pooling
 from flowexec.core.types.dtypes import DType
 
 _HEIGHT = 4
-# Of the block of results that goes to the epilogue at once.
+# Results go to the epilogue in blocks of this size.
 _BLOCK_ROWS, _BLOCK_BYTES = 16, 512
 
 
@@ -64,11 +64,11 @@ def define_pool(module: Any, spec: PoolSpec, target: Target) -> None:
         panels.store([totals[i * count :][:count] for i in range(_HEIGHT)], tile, _BLOCK_BYTES)
 
     def reduce_block(top: Word, left: Word) -> None:
-        bottom = b.least(top + _BLOCK_ROWS, rows.count)
-        right = b.least(left + _BLOCK_BYTES // panels.itemsize, finish.columns)
-        with b.counting(top, bottom, _HEIGHT) as row:
+        bottom = b.minimum(top + _BLOCK_ROWS, rows.count)
+        right = b.minimum(left + _BLOCK_BYTES // panels.itemsize, finish.columns)
+        with b.for_range(top, bottom, _HEIGHT) as row:
             line = finish.tile + (row.value - top) * _BLOCK_BYTES
-            with b.counting(left, right, panels.width) as column:
+            with b.for_range(left, right, panels.width) as column:
                 tile = line + (column.value - left) * panels.itemsize
                 with b.if_else(column.value + panels.width <= right, likely=True) as branches:
                     for branch, is_full in zip(branches, (True, False), strict=True):
@@ -78,8 +78,8 @@ def define_pool(module: Any, spec: PoolSpec, target: Target) -> None:
 
     rows.pad()
     with (
-        b.counting(0, rows.count, _BLOCK_ROWS) as top,
-        b.counting(0, finish.columns, _BLOCK_BYTES // panels.itemsize) as left,
+        b.for_range(0, rows.count, _BLOCK_ROWS) as top,
+        b.for_range(0, finish.columns, _BLOCK_BYTES // panels.itemsize) as left,
     ):
         reduce_block(top.value, left.value)
     b.ret_void()
@@ -93,6 +93,7 @@ def _combine(b: Builder, how: Pooling, total: Any, x: Any) -> Any:
 
 
 def _load_up_to(b: Builder, vector: Any, dtype: DType, address: Word, nbytes: Word) -> Any:
+    """Load a vector, touching only the first `nbytes` bytes."""
     places = ir.VectorType(INT32, vector.count)([i * dtype.itemsize for i in range(vector.count)])
     mask = b.icmp_signed("<", places, b.splat(b.trunc(nbytes, INT32), vector.count))
     return from_memory(b, b.masked_load(address, vector, mask), dtype)

@@ -1,10 +1,11 @@
-"""The kernels of matrix products and convolutions.
+"""Generate the kernels of matrix products and convolutions.
 
 A tile of the result stays in registers while the whole sum is added up, term by term. Every tile
 adds in that one order, so a row's result does not depend on how many rows there are.
 
-A task goes down one *strip* of columns after another. The strip has a kernel of its own, so that a
-model generates only the widths that it needs. A task of very few rows has wider tiles instead.
+A task goes down one *strip* of columns after another. Each width of strip has a kernel of its own,
+so that a model generates only the widths that it needs. A task of very few rows uses wider tiles
+instead.
 """
 
 from __future__ import annotations
@@ -14,23 +15,30 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from flowexec.backends.cpu.llvm.builder import INT64, POINTER, Builder, Word, filled
-from flowexec.backends.cpu.llvm.integer_panels import PairPanels, QuadPanels
-from flowexec.backends.cpu.llvm.panels import EpilogueCall, Panels, TaskRows, each_cell
+from flowexec.backends.cpu.llvm.panels import (
+    EpilogueCall,
+    PairPanels,
+    Panels,
+    QuadPanels,
+    TaskRows,
+    each_cell,
+)
 from flowexec.backends.cpu.llvm.reader import RecordReader, begin_kernel
 from flowexec.backends.cpu.llvm.target import Target
 from flowexec.backends.cpu.records import TALLEST_TILE, Product
 from flowexec.backends.cpu.specs import ProductSpec, StripSpec
 
-# For each vector of columns: how far its panel is from the first, and its place in that panel.
+# Each vector of columns has its panel's offset from the first panel, and its offset in that panel.
 Columns: TypeAlias = Sequence[tuple[Word | int, int]]
 _SHORT_TILE = 4
-# For tasks with up to so many rows: the panels in a tile, which needs enough independent sums.
+# This maps a task's greatest row count to the panels in a tile, which needs enough independent
+# sums.
 _WIDE_TILES = {1: 4, 3: 2}
-# The panels in a tile that is a whole task of one row, as in a small recurrent cell.
+# A task of one row and this many panels, as in a small recurrent cell, is a single tile.
 _NARROW_TILES = 1, 2
-# The rows of a strip that go to the epilogue at once. The last block takes up to a quarter more.
+# This many rows of a strip go to the epilogue at once. The last block takes up to a quarter more.
 _BLOCK_ROWS = 48
-# The terms in one turn of a strip's inner loop. Where a core is shared between two threads, the
+# A strip's inner loop adds this many terms per iteration. Where two threads share a core, the
 # loop's own instructions would otherwise cost a sixth of the time.
 _UNROLLED = 4
 
@@ -44,11 +52,11 @@ def define_product(module: Any, spec: ProductSpec, target: Target) -> None:
             b.ret_void()
     for height, width in _WIDE_TILES.items():
         with b.if_then(task.rows.count <= height):
-            with b.counting(task.first_panel, task.stop_panel, width) as panel:
+            with b.for_range(task.first_panel, task.stop_panel, width) as panel:
                 task.wide_tile(height, panel.value, width)
             b.ret_void()
     task.rows.pad()
-    with b.counting(task.first_strip, task.stop_strip) as strip:
+    with b.for_range(task.first_strip, task.stop_strip) as strip:
         task.walk_down(strip.value)
     b.ret_void()
 
@@ -59,15 +67,17 @@ def _panels(b: Builder, spec: ProductSpec, target: Target) -> Panels:
 
 
 class _Task:
+    """The writer of the code for one task: some rows of some strips, in one matrix of the batch."""
+
     def __init__(self, b: Builder, reader: RecordReader, number: Word, panels: Panels) -> None:
         self._b, self._record, self._panels = b, reader.position, panels
         self._product = product = reader.read(Product)
         widest = max(b.target.vectors_per_strip, 3) * b.target.vector_bytes
         tallest = _BLOCK_ROWS + _BLOCK_ROWS // 4 + TALLEST_TILE
         self._finish = EpilogueCall(b, reader.position, tallest * widest)
-        line, band = b.divided(number, product.blocks[1])
-        batch, block = b.divided(line, product.blocks[0])
-        outer, inner = b.divided(batch, product.inner_batches)
+        line, band = b.divmod_of(number, product.blocks[1])
+        batch, block = b.divmod_of(line, product.blocks[0])
+        outer, inner = b.divmod_of(batch, product.inner_batches)
         a = product.a.data + outer * product.a_batch_strides[0] + inner * product.a_batch_strides[1]
         self._right = (
             product.b + outer * product.b_batch_strides[0] + inner * product.b_batch_strides[1]
@@ -76,7 +86,7 @@ class _Task:
         self._first_result = batch * product.a.total + self.rows.first
         strips = product.strips
         self.first_strip = band * strips.per_task
-        self.stop_strip = b.least(self.first_strip + strips.per_task, strips.total)
+        self.stop_strip = b.minimum(self.first_strip + strips.per_task, strips.total)
         self._per_strip = b.target.vectors_per_strip // len(panels.offsets)
         self.first_panel = self.first_strip * self._per_strip
         self.stop_panel = b.choose(
@@ -86,7 +96,7 @@ class _Task:
         )
 
     def walk_down(self, strip: Word) -> None:
-        """Do one strip. Meanwhile the next is fetched, spread over all the tiles of this one."""
+        """Compute one strip, and spread the prefetching of the next strip over its tiles."""
         b, product, panels = self._b, self._product, self._panels
         is_last = (strip + 1).equals(product.strips.total)
         kernel, width = (b.choose(is_last, y, x) for x, y in product.strips[2:])
@@ -94,7 +104,7 @@ class _Task:
         right, column = self._right + panel * product.panel_stride, panel * panels.width
         pace = _ceiling(product.depth_stride * _UNROLLED, _ceiling(self.rows.count, 6))
         following = right + product.panel_stride * self._per_strip
-        with b.counting(0, self.rows.count, carried=[following]) as row:
+        with b.for_range(0, self.rows.count, carried=[following]) as row:
             left = self.rows.count - row.value
             count = b.choose(left > _BLOCK_ROWS + _BLOCK_ROWS // 4, _BLOCK_ROWS, left)
             starts, finish = b.at(self.rows.starts, row.value, POINTER), self._finish
@@ -105,10 +115,10 @@ class _Task:
             row.next = row.value + count
 
     def wide_tile(self, height: int, panel: Word, width: int) -> None:
-        """Do `width` panels of all the rows. Any past the last of either repeats that one."""
+        """Compute `width` panels of all the rows. A row or panel past the end repeats the last."""
         b, product, panels = self._b, self._product, self._panels
-        left = [self.rows.start(i and b.least(i, self.rows.count - 1)) for i in range(height)]
-        numbers = [b.least(panel + i, self.stop_panel - 1) for i in range(width)]
+        left = [self.rows.start(i and b.minimum(i, self.rows.count - 1)) for i in range(height)]
+        numbers = [b.minimum(panel + i, self.stop_panel - 1) for i in range(width)]
         others = [(x - panel) * product.panel_stride for x in numbers[1:]]
         columns = list(itertools.product([0, *others], panels.offsets))
         right = self._right + panel * product.panel_stride
@@ -121,7 +131,7 @@ class _Task:
 def define_strip(module: Any, spec: StripSpec, target: Target) -> None:
     """Define `kernel(product, starts, rows, right, tile, ahead, pace)`, which fills the tile.
 
-    It prefetches from `ahead` on, by `pace` bytes for each turn, and returns how far it came.
+    It prefetches from `ahead` on, by `pace` bytes per iteration, and returns the address reached.
     """
     b = Builder(module, "kernel", POINTER, [POINTER, POINTER, INT64, *[POINTER] * 3, INT64])
     record, starts, count, first, tile, ahead, pace = map(b.word, b.function.args)
@@ -136,7 +146,7 @@ def define_strip(module: Any, spec: StripSpec, target: Target) -> None:
         left = [b.word(b.read(starts, row + i, POINTER)) for i in range(height)]
         panels.store(tiles.sums(left, first, columns, (ahead, pace)), tile + row * stride, stride)
 
-    with b.counting(0, count, tall, carried=[ahead]) as row:
+    with b.for_range(0, count, tall, carried=[ahead]) as row:
         rest, (ahead,) = count - row.value, row.carried
         if tall == _SHORT_TILE:
             fill(row.value, tall, ahead)
@@ -152,7 +162,7 @@ def define_strip(module: Any, spec: StripSpec, target: Target) -> None:
 
 
 class _Tile:
-    """The terms of the right side are `depth_stride` bytes apart."""
+    """The writer of one tile's sums. The terms of the right side are `depth_stride` bytes apart."""
 
     def __init__(self, b: Builder, product: Any, panels: Panels, depth_stride: Word | int) -> None:
         self._b, self._product, self._panels, self._down = b, product, panels, depth_stride
@@ -170,7 +180,7 @@ class _Tile:
         with each_cell(b, product.a, [first, ahead, *zeros]) as (cell, start):
             stop = start + product.run_length * step
             for terms in (_UNROLLED, 1) if fetch else (1,):
-                with b.counting(start, stop - (terms - 1) * step, carried=cell.carried) as term:
+                with b.for_range(start, stop - (terms - 1) * step, carried=cell.carried) as term:
                     right, ahead, *sums = term.carried
                     if terms > 1:
                         for panel, _ in columns[:: len(self._panels.offsets)]:
@@ -188,7 +198,7 @@ class _Tile:
         return [sums[i * len(columns) :][: len(columns)] for i in range(len(left))]
 
     def _add(self, left: list[Word], right: list[Word], sums: list[Any]) -> list[Any]:
-        """One term of each sum. The shorter side waits in registers while the longer goes by."""
+        """Add one term to each sum. The shorter side stays in registers as the longer is loaded."""
         panels, sums = self._panels, list(sums)
         pairs = list(itertools.product(range(len(left)), range(len(right))))
         xs: dict[int, Any] = {}

@@ -1,4 +1,4 @@
-"""Reading records in generated code."""
+"""Read a kernel's records in generated code."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from flowexec.core.ops.lowering.integers import Int
 
 
 class RecordReader:
-    """Reads one record after another. Each comes back as its own class, holding `Word`s."""
+    """A cursor over consecutive records. Each is returned as its own class, holding `Word`s."""
 
     def __init__(self, b: Builder, start: Any) -> None:
         self._b = b
@@ -28,7 +28,7 @@ class RecordReader:
 
 
 def begin_kernel(module: Any) -> tuple[Builder, RecordReader, Word, Word]:
-    """Return the builder of a new kernel, the reader of its record, its task and its seat."""
+    """Start a kernel, and return its builder, a reader of its record, its task and its worker."""
     b = Builder(module, "kernel", VOID, [POINTER, INT64, INT64])
-    record, task, seat = b.function.args
-    return b, RecordReader(b, record), b.word(task), b.word(seat)
+    record, task, worker = b.function.args
+    return b, RecordReader(b, record), b.word(task), b.word(worker)

@@ -1,4 +1,4 @@
-"""Reducing a row inside a loop: each lane takes its share in order, and then lanes are paired."""
+"""Reduce a row inside a loop. Each lane accumulates in order, and then lanes combine pairwise."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ _BLOCK = 1024
 
 
 class RowReduction:
-    """Made in the body of `loop`, for the vector `x`. `padded` fills the lanes past the row.
+    """The reduction of the vector `x` over all iterations of `loop`, in whose body it is created.
 
-    Integers have been widened from 8 or 16 bits.
+    `padded` fills the lanes past the end of the row. Integers have been widened from 8 or 16 bits.
     """
 
     def __init__(
@@ -33,19 +33,20 @@ class RowReduction:
         self._combine, neutral = {"max": (e.maximum, -highest), "min": (e.minimum, highest)}.get(
             how, (e.add, 0)
         )
-        if how == "mean" and not self._is_float:  # A sum may wrap around, but not that of a mean.
+        # An integer sum may wrap around, but the sum within a mean may not.
+        if how == "mean" and not self._is_float:
             x = b.sext(x, ir.VectorType(INT64, LANES))
         self._lanes = loop.carry(filled(x.type, neutral))
         loop.carried[-1] = self._combine(self._lanes, padded(x, neutral))
         has_blocks = self._is_float and how in ("sum", "mean")
-        self._earlier_blocks = b.reserve(x.type) if has_blocks else None
+        self._earlier_blocks = b.stack_alloc(x.type) if has_blocks else None
         if self._earlier_blocks is not None:
             loop.carried[-1] = self._end_block(loop.carried[-1], loop.value + LANES)
 
     def _end_block(self, lanes: Any, added: Word) -> Any:
-        """Return the lanes to go on with. After a whole block, they move to `_earlier_blocks`.
+        """Return the lanes to continue with, moving them to `_earlier_blocks` after a whole block.
 
-        What that addition rounds off stays in the lanes, as in Kahan's summation.
+        The rounding error of that addition stays in the lanes, as in Kahan summation.
         """
         b, e, before = self._b, VectorEmitter(self._b), self._b.block
         zeros = filled(lanes.type, 0.0)
@@ -54,15 +55,15 @@ class RowReduction:
             b.store(total := e.add(earlier, lanes), self._earlier_blocks)
             is_finite = e.compare("<", e.absolute(total), e.constant(math.inf, total))
             lost = e.select(is_finite, e.subtract(lanes, e.subtract(total, earlier)), zeros)
-        return _merged(b, (lanes, before), (lost, lost.parent))
+        return b.phi_of((lanes, before), (lost, lost.parent))
 
     def result(self, length: Word) -> Any:
-        """After the loop. It is a vector of one."""
+        """Return the result as a vector of one lane. Call this after the loop has ended."""
         b, lanes, before = self._b, self._lanes, self._b.block
         if self._earlier_blocks is not None:
             with b.if_then(length > _BLOCK - LANES, likely=False):
                 total = b.fadd(b.load(self._earlier_blocks, typ=lanes.type), lanes)
-            lanes = _merged(b, (lanes, before), (total, total.parent))
+            lanes = b.phi_of((lanes, before), (total, total.parent))
         while (half := lanes.type.count // 2) > 0:
             picks = [ir.VectorType(INT32, half)([*range(i, i + half)]) for i in (0, half)]
             lanes = self._combine(*[b.shuffle_vector(lanes, lanes, pick) for pick in picks])
@@ -71,11 +72,3 @@ class RowReduction:
         if self._is_float:
             return b.fdiv(lanes, b.splat(b.sitofp(length, lanes.type.element), 1))
         return b.trunc(b.sdiv(lanes, b.splat(length, 1)), ir.VectorType(INT32, 1))
-
-
-def _merged(b: Builder, *incoming: tuple[Any, Any]) -> Any:
-    """Return a phi of these values, each given with the block that it comes from."""
-    phi = b.phi(incoming[0][0].type)
-    for value, block in incoming:
-        phi.add_incoming(value, block)
-    return phi

@@ -1,7 +1,7 @@
-"""How each dtype is held in memory, and in the vectors that a loop computes with.
+"""Convert each dtype between its form in memory and the vectors that a loop computes with.
 
 A bool is a byte in memory, and a bit in arithmetic. A number of 8 or 16 bits is widened to 32 when
-it is loaded. The result of each node is rounded to its dtype again, as its plain kernel's would be,
+it is loaded. The result of each node is rounded to its dtype again, as its NumPy kernel's would be,
 so a vector only ever holds values that its dtype can store.
 """
 

@@ -1,4 +1,4 @@
-"""The CPU that code is generated for."""
+"""Describe the CPU that code is generated for."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from llvmlite import binding
 
 
 class Target(NamedTuple):
+    """A CPU and its features. The `repr` is part of the cache key of each object file."""
+
     triple: str
     cpu: str
     features: str
-    # The releases of llvmlite and LLVM, which shape the code as much as the CPU does.
+    # The releases of llvmlite and LLVM shape the code as much as the CPU does.
     versions: str = f"{llvmlite.__version__} {binding.llvm_version_info}"
 
     def has(self, feature: str) -> bool:
@@ -28,12 +30,12 @@ class Target(NamedTuple):
 
     @property
     def converts_float16(self) -> bool:
-        """Whether it has instructions that convert between float16 and float32."""
+        """Whether the CPU has instructions that convert between float16 and float32."""
         return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
 
     @property
     def multiplies_bytes(self) -> bool:
-        """Whether it has VNNI, which adds four products of bytes to each lane of a vector."""
+        """Whether the CPU has VNNI, which adds four products of bytes to each lane of a vector."""
         return self.has("avx512vnni" if self.has("avx512f") else "avxvnni")
 
     @property
@@ -58,6 +60,7 @@ class Target(NamedTuple):
 
 
 def host_target() -> Target:
+    """Initialise LLVM for this machine, and return its CPU."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     features = binding.get_host_cpu_features().flatten()

@@ -1,13 +1,14 @@
-"""The arithmetic of a loop, on one tile of elements.
+"""Generate the arithmetic of a fused loop, for one tile of elements.
 
 A long chain of dependent operations leaves the CPU waiting on each result, because it cannot look
-ahead as far as the next elements. So the chain is cut into short stages, and each is a loop over
-the tile, which stays in the first-level cache.
+ahead as far as the next elements. The chain is therefore cut into short *stages*. Each stage is a
+loop over the tile, which stays in the first-level cache.
 
 The end of a row goes through the same arithmetic, with masked loads and stores, so an element's
-result never depends on where it lies or on which thread met it.
+result never depends on where it lies or on which thread computed it.
 
-A reduction ends its stage. What follows from reductions alone is computed once, between stages.
+A reduction ends its stage. A value that depends only on reductions is computed once, between
+stages.
 """
 
 from __future__ import annotations
@@ -40,7 +41,10 @@ _CACHE_LINE = 64
 
 
 class Row(NamedTuple):
-    """Where an array's part of a row starts. Offsets are ANDed with `moves`: all ones, or zero."""
+    """The start of an array's part of a row.
+
+    Offsets are ANDed with `moves`, which is zero for an input that repeats and otherwise all ones.
+    """
 
     start: Any
     moves: Any
@@ -52,16 +56,19 @@ class Row(NamedTuple):
 
 
 class Tile:
+    """The writer of a loop's stages."""
+
     def __init__(self, b: Builder, spec: LoopSpec, scalars: Word, scratch: Word) -> None:
         self._b, self._spec, self._scalars, self._scratch = b, spec, scalars, scratch
         self._first = len(spec.inputs) + len(spec.scalars)
         self._pending = list(enumerate(spec.operations, self._first))
-        self._kept: dict[int, tuple[Any, Any]] = {}  # by earlier stages: a buffer and a vector type
+        # This has a buffer and a vector type for each value that an earlier stage has kept.
+        self._kept: dict[int, tuple[Any, Any]] = {}
         self._per_row: dict[int, Any] = {}  # scalars
         self.scratch_per_element = 0
 
     def emit(self, inputs: list[Row], outputs: list[Row], length: Word) -> None:
-        """It can be called once."""
+        """Write all the stages for a tile of `length` elements. This can be called only once."""
         self._inputs, self._length = inputs, length
         self._padded_length = (length + (LANES - 1)) // LANES * LANES
         self._outputs = {i: row for (i, _), row in zip(self._spec.outputs, outputs, strict=True)}
@@ -79,10 +86,10 @@ class Tile:
         return index in self._spec.per_row and not operation.reduces
 
     def _emit_stage(self) -> None:
-        """Elementwise operations, and perhaps a reduction to end with."""
+        """Write one stage: some elementwise operations, and perhaps a reduction at the end."""
         b, pending = self._b, self._pending
         reduction = None
-        with b.counting(0, self._length, LANES) as offset:
+        with b.for_range(0, self._length, LANES) as offset:
             stage = _Stage(b, offset.value, self._length - offset.value)
             values: dict[int, Any] = {}
             emitted = 0
@@ -120,6 +127,7 @@ class Tile:
         return self._uniform(index)
 
     def _uniform(self, index: int) -> Any:
+        """Return a vector that is filled with a scalar of the loop, or with a per-row result."""
         b, slot = self._b, index - len(self._inputs)
         if index in self._per_row:
             return _unspilled(b, b.splat(self._per_row[index]))
@@ -133,6 +141,7 @@ class Tile:
             self._b.store(self._b.extract_element(stored, INT32(0)), row.start)
 
     def _keep_what_is_needed(self, stage: _Stage, values: dict[int, Any]) -> None:
+        """Store the values of this stage that a later stage reads."""
         b, needed = self._b, {x for _, operation in self._pending for x in operation.operands}
         for index in sorted(needed & values.keys() - self._kept.keys() - self._per_row.keys()):
             if index < self._first:
@@ -142,12 +151,12 @@ class Tile:
                 buffer = self.scratch_per_element
                 self.scratch_per_element += _itemsize(vector.type.element)
             else:
-                buffer = b.reserve(vector.type, TILE // LANES)
+                buffer = b.stack_alloc(vector.type, TILE // LANES)
             self._kept[index] = buffer, vector.type
             stage.keep(vector, self._buffer(index))
 
     def _buffer(self, index: int) -> Any:
-        """On the stack for a tile, and for a whole row, a part of the scratch."""
+        """Return where a value is kept: on the stack, or in the scratch if rows stay whole."""
         place, _ = self._kept[index]
         return self._scratch + self._padded_length * place if self._spec.per_row else place
 
@@ -157,7 +166,7 @@ def _itemsize(element: Any) -> int:
 
 
 class _Stage:
-    """Moves the vector at `offset` in a tile, which has `left` elements from there on."""
+    """The loads and stores of the vector at `offset` in a tile, where `left` elements remain."""
 
     def __init__(self, b: Builder, offset: Any, left: Any) -> None:
         self._b, self._offset, self._left = b, offset, left
@@ -183,7 +192,7 @@ class _Stage:
         b = self._b
         if b.target.masks(itemsize):
             return b.masked_load(address, vector_type, self._mask())
-        b.store(filled(vector_type, 0), buffer := b.reserve(vector_type))
+        b.store(filled(vector_type, 0), buffer := b.stack_alloc(vector_type))
         b.invoke("memcpy", POINTER, buffer, address, b.word(self._left) * itemsize)
         return b.load(buffer, typ=vector_type)
 
@@ -192,7 +201,7 @@ class _Stage:
         if b.target.masks(itemsize):
             b.masked_store(vector, address, self._mask())
         else:
-            b.store(vector, buffer := b.reserve(vector.type))
+            b.store(vector, buffer := b.stack_alloc(vector.type))
             b.invoke("memcpy", POINTER, address, buffer, b.word(self._left) * itemsize)
 
     def keep(self, vector: Any, buffer: Any) -> None:
@@ -204,14 +213,11 @@ class _Stage:
         return _unspilled(b, b.load(address, typ=vector_type, align=1))
 
     def padded(self, vector: Any, neutral: float) -> Any:
-        """With `neutral` in the lanes past the end of the row."""
+        """Return the vector with `neutral` in the lanes past the end of the row."""
         b, before = self._b, self._b.block
         with b.if_then(b.not_(self._is_whole()), likely=False):
             masked = b.select(self._mask(), vector, filled(vector.type, neutral))
-        merged = b.phi(vector.type)
-        merged.add_incoming(vector, before)
-        merged.add_incoming(masked, masked.parent)
-        return merged
+        return b.phi_of((vector, before), (masked, masked.parent))
 
     def prefetch(self, rows: list[Row], ahead: Word) -> None:
         for row in rows:
@@ -231,10 +237,11 @@ class _Stage:
 
 
 def _unspilled(b: Builder, vector: Any) -> Any:
-    """Between stages a value keeps the type that it is computed in, but a bool is a byte."""
+    """Undo `_spilled`."""
     is_bool = vector.type.element == BYTE
     return b.icmp_unsigned("!=", vector, filled(vector.type, 0)) if is_bool else vector
 
 
 def _spilled(b: Builder, vector: Any) -> Any:
+    """Return a vector as it is kept between stages, which differs only in that a bool is a byte."""
     return b.zext(vector, vector_of(BYTE)) if vector.type.element == BIT else vector

@@ -1,7 +1,7 @@
-"""sin and cos on vectors.
+"""Generate sin and cos on vectors.
 
-The argument is split into quarter turns and a rest within an eighth of a turn, which goes through
-a Taylor series. Arguments too large for that are rare, and go to the C library.
+The argument is split into quarter turns and a remainder within an eighth of a turn, which goes
+through a Taylor series. Arguments too large for that are rare, and go to the C library.
 """
 
 from __future__ import annotations
@@ -20,14 +20,17 @@ _PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459
 
 def sin(b: Builder, x: Any) -> Any:
     f = Floats(b, x)
-    return b.select(f.compare("==", x, 0), x, _wave(f, "sin", x, 0))  # A zero keeps its sign.
+    return b.select(
+        f.compare("==", x, 0), x, _shifted_sine(f, "sin", x, 0)
+    )  # A zero keeps its sign.
 
 
 def cos(b: Builder, x: Any) -> Any:
-    return _wave(Floats(b, x), "cos", x, 1)
+    return _shifted_sine(Floats(b, x), "cos", x, 1)
 
 
-def _wave(f: Floats, name: str, x: Any, quarters_ahead: int) -> Any:
+def _shifted_sine(f: Floats, name: str, x: Any, quarters_ahead: int) -> Any:
+    """Return `sin(x + quarters_ahead * pi / 2)`. `name` is the C function for large arguments."""
     b = f.b
     n, quarters = f.multiples(x, math.pi / 2, quarters_ahead)
     r = x
@@ -48,7 +51,7 @@ def _wave(f: Floats, name: str, x: Any, quarters_ahead: int) -> Any:
 
 
 def _quarter_turn_parts(bits: int) -> list[float]:
-    """Three floats of that many bits whose sum is nearest to half of pi."""
+    """Return three floats of `bits` bits whose sum is nearest to half of pi."""
     parts: list[float] = []
     for _ in range(3):
         rest = _PI / 2 - sum(map(Fraction, parts))
