@@ -1,6 +1,6 @@
-"""The process's machine code. A kernel is loaded while some plan uses it, and freed afterwards.
+"""Keep the process's machine code. A kernel stays loaded for as long as some plan uses it.
 
-Object files are kept in the user's cache folder, so that only a first run generates them.
+Object files are stored in the user's cache folder, so that only a first run generates them.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import os
 import threading
 import weakref
 from collections import deque
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING
 
 from flowexec.backends.cpu.specs import Spec
@@ -21,32 +22,51 @@ if TYPE_CHECKING:
     from flowexec.backends.cpu.llvm.target import Target
 
 _OLDEST_LLVM = 20
-_SCRATCH_BYTES = 4  # of an entry, before its object file
+_SCRATCH_BYTES = 4  # A cache entry starts with the kernel's scratch size, in this many bytes.
 
-# Held around every use of llvmlite, and across `fork`: a child would otherwise hang on the lock
-# that llvmlite itself takes.
+# This is held around every use of llvmlite, whose own lock covers only one call at a time.
 _lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+# These are held across `fork`, or a child could inherit one that is locked for ever. llvmlite's
+# lock is added once LLVM has started, since other libraries such as Numba take it without ours.
+_fork_locks: list[AbstractContextManager[object]] = [_lock]
+_held_for_fork = ExitStack()
 
 _loaded: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()
 _unused: deque[Library] = deque()
 
 
+def _before_fork() -> None:
+    for lock in _fork_locks:
+        _held_for_fork.enter_context(lock)
+
+
+def _after_fork() -> None:
+    # The stack is emptied first, since another thread may fork as soon as `_lock` is free.
+    _held_for_fork.pop_all().close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )
+
+
 class Kernel:
-    """Whoever may call its `address` must keep it."""
+    """A loaded kernel. Its `address` is valid only for as long as this object is alive."""
 
     def __init__(self, library: Library, scratch_per_element: int) -> None:
         self.address = library.address_of("kernel")
         self.scratch_per_element = scratch_per_element  # in bytes, for each element of a row
-        # At exit a daemon thread may still be inside it.
+        # The code is not freed at exit, when a daemon thread may still be running it.
         weakref.finalize(self, _free, library).atexit = False
 
 
 def _free(library: Library | None = None) -> None:
-    """Free what is unused, unless a compilation holds the lock. That will do it when it ends."""
+    """Free `library` and any other unused code, without waiting for the lock.
+
+    This runs as a finalizer, in any thread. If another thread is compiling, that thread frees the
+    code when it has finished.
+    """
     _unused.extend([library] if library else [])
     while _unused and _lock.acquire(blocking=False):
         try:
@@ -58,6 +78,7 @@ def _free(library: Library | None = None) -> None:
 
 @functools.cache
 def _start() -> tuple[Target, Runtime] | None:
+    """Start LLVM and load the runtime, or warn and return None. The caller holds `_lock`."""
     try:
         from llvmlite.binding import llvm_version_info
 
@@ -66,6 +87,7 @@ def _start() -> tuple[Target, Runtime] | None:
             raise RuntimeError("llvmlite is older than 0.45")
         from flowexec.backends.cpu.llvm import jit, target
 
+        _fork_locks.append(jit.LLVMLITE_LOCK)
         host = target.host_target()
         return host, jit.Runtime(host, _entry(host, "runtime")[_SCRATCH_BYTES:])
     except Exception as error:  # A later llvmlite may differ in any way.
@@ -108,6 +130,7 @@ def load(spec: Spec) -> Kernel:
 
 
 def _entry(host: Target, spec: Spec) -> bytes:
+    """Return a kernel's scratch size and object file, generating them if they are not cached."""
     if (entry := cache.load(key := f"machine code for {host}: {spec!r}")) is None:
         from flowexec.backends.cpu.llvm.generating import generate
 

@@ -13,6 +13,9 @@ from flowexec.backends.cpu.llvm.target import Target
 from flowexec.core.system import cpython
 from flowexec.core.types.dtypes import Array
 
+# llvmlite takes this process-wide lock for each call into LLVM. It has no public name.
+LLVMLITE_LOCK = binding.ffi.lib._lock
+
 YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 # Machine code refers to a Python function or object by this prefix and its C name.
 PYTHON_PREFIX = "flowexec_"
