@@ -17,7 +17,7 @@ from flowexec.backends.cpu.records import Launch
 
 # A jump counts as this many nanoseconds, so that even a loop with no launches pauses in time.
 _TIME_OF_A_JUMP = 20
-_INTEGER_BYTES = 1, 4, 8
+_INTEGER_BYTES = 1, 2, 4, 8
 
 
 class Frame:
