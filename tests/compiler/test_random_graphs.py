@@ -40,7 +40,7 @@ VIEWS = {
 LOWERED_LIMITS = [
     (call, {"_MOST_WORDS_ON_THE_STACK": 0}),
     (machine, {"WORTH_RELEASING_THE_GIL": 0}),
-    (assembler, {"_LONGEST_STRETCH": 100}),
+    (assembler, {"_TIME_SLICE": 100}),
     (threads, {"THREADS": 3}),
     (threads, {"_WORTH_A_HELPER": 10, "_SHORTEST_TASK": 3}),
     (copies, {"_BLOCK": 7, "_TRANSPOSED_RUN": 3}),

@@ -83,7 +83,7 @@ def is_costly(build, *shape):
     with fx.Graph():
         x = fx.placeholder("float32", [None] * len(shape))
         program = prune([build(x)], [], [x])
-    cost = CostOfInputs(program.feeds, program.instructions, WORTH_A_THREAD, fears_the_unknown=True)
+    cost = CostOfInputs(program.feeds, program.instructions, WORTH_A_THREAD, assumes_the_worst=True)
     return cost.is_reached([np.broadcast_to(np.float32(0), shape)])
 
 

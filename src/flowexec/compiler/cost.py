@@ -66,7 +66,7 @@ class CostOfInputs:
     """A test of whether `instructions` cost at least `work`, given the real arrays for `inputs`.
 
     It runs shape inference again on the real shapes, so it foresees the effect of a broadcast or of
-    a fed size. A loop counts as one iteration. With `fears_the_unknown`, an output whose size is
+    a fed size. A loop counts as one iteration. With `assumes_the_worst`, an output whose size is
     computed from data is assumed to reach `work`.
     """
 
@@ -75,10 +75,10 @@ class CostOfInputs:
         inputs: Sequence[Value],
         instructions: Sequence[Instruction],
         work: int,
-        fears_the_unknown: bool,
+        assumes_the_worst: bool,
     ) -> None:
         self._inputs, self._instructions = inputs, instructions
-        self._work, self._fears_the_unknown = work, fears_the_unknown
+        self._work, self._assumes_the_worst = work, assumes_the_worst
         sizing = _sizing_values(instructions)
         self._sizing = [index for index, value in enumerate(inputs) if value in sizing]
         self._verdicts: Memo[bool] = Memo()
@@ -113,7 +113,7 @@ class CostOfInputs:
                 outputs, is_sized_by_data = _inferred(x, inputs)
             except OpError:
                 break  # The node will fail, so little more runs.
-            if is_sized_by_data and self._fears_the_unknown:
+            if is_sized_by_data and self._assumes_the_worst:
                 return self._work
             known.update(zip(x.outputs, outputs, strict=True))
             input_sizes, cost = list(map(most_elements, x.inputs, inputs)), 0
@@ -147,20 +147,22 @@ class CostOfInputs:
 
 def has_a_loop(instructions: Sequence[Instruction]) -> bool:
     """Return whether any of the instructions, at any depth, repeats a subprogram."""
-    return any(x.subprograms and control_kernel(x).repeats for x in at_any_depth(instructions))
+    return any(x.subprograms and control_kernel(x).repeats for x in walk_instructions(instructions))
 
 
 def count_open_shapes(instructions: Sequence[Instruction]) -> int:
     """Count the instructions with an output whose shape must be inferred again for new inputs."""
-    return sum(not all(y.shape.is_static for y in x.outputs) for x in at_any_depth(instructions))
+    return sum(
+        not all(y.shape.is_static for y in x.outputs) for x in walk_instructions(instructions)
+    )
 
 
-def at_any_depth(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+def walk_instructions(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
     """Yield each instruction, followed by all the instructions of its subprograms."""
     for instruction in instructions:
         yield instruction
         for program in instruction.subprograms.values():
-            yield from at_any_depth(program.instructions)
+            yield from walk_instructions(program.instructions)
 
 
 def _inferred(instruction: Instruction, inputs: Sequence[Facts]) -> tuple[Sequence[Facts], bool]:

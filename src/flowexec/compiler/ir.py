@@ -237,7 +237,7 @@ class Program:
                 yield instruction
 
 
-def alone(instruction: Instruction) -> Program:
+def program_of(instruction: Instruction) -> Program:
     """Return a program of just this instruction, with all its inputs fed."""
     copy = Instruction(
         instruction.node, instruction.kernel, [Value(x) for x in instruction.node.inputs], []

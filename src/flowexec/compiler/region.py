@@ -120,4 +120,4 @@ class Region:
         is_compiled = any(isinstance(x, SegmentCall) for x in self._statements)
         if is_compiled and count_open_shapes(self.instructions) > _MOST_INFERRED:
             return None
-        return CostOfInputs(self.inputs, self.instructions, WORTH_A_THREAD, fears_the_unknown=True)
+        return CostOfInputs(self.inputs, self.instructions, WORTH_A_THREAD, assumes_the_worst=True)

@@ -24,7 +24,7 @@ def on_device(device: str, array: Array) -> Array:
     return array if device == CPU else find_gpu(device).upload(array)
 
 
-def beside(array: Array, fn: Callable[..., T], *arguments: Any) -> T:
+def call_with_xp(array: Array, fn: Callable[..., T], *arguments: Any) -> T:
     """Return `fn(xp, *arguments)`, where `xp` is NumPy or CuPy to suit the device of `array`."""
     if (device := device_of(array)) == CPU:
         return fn(np, *arguments)
@@ -37,7 +37,7 @@ def concatenate(arrays: Sequence[Array]) -> Array:
     """Join arrays that are on one device along their first axis."""
     if type(arrays[0]) is np.ndarray:
         return np.concatenate(arrays)
-    joined: Array = beside(arrays[0], lambda xp: xp.concatenate(arrays))
+    joined: Array = call_with_xp(arrays[0], lambda xp: xp.concatenate(arrays))
     return joined
 
 

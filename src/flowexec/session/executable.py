@@ -13,7 +13,7 @@ from typing import Any
 
 from flowexec.compiler.backend import Backend
 from flowexec.compiler.cost import WORTH_COMPILING, CostOfInputs
-from flowexec.compiler.ir import Instruction, alone
+from flowexec.compiler.ir import Instruction, program_of
 from flowexec.compiler.passes.pruning import prune
 from flowexec.compiler.plan import Options, make_plan
 from flowexec.compiler.region import Region
@@ -120,7 +120,7 @@ class Executable:
         if fusion is Fusion.WHEN_LARGE:
             work = WORTH_COMPILING * (1 + len(program.instructions) // _NODES_PER_SHARE)
             self._cost = CostOfInputs(
-                program.feeds, program.instructions, work, fears_the_unknown=False
+                program.feeds, program.instructions, work, assumes_the_worst=False
             )
             self._twin = _LaterPlan(setup, fetches, feeds, Fusion.ALWAYS, to_host, fed_on)
         # If a step with no deadline, and no loop to keep free, is no more than a call of it.
@@ -276,7 +276,7 @@ class Executable:
         if not self._may_call_ops:
             self.skipped_a_fold = True
             return None
-        bound = self._binder.bind(make_plan(alone(instruction), Options()), self._kernels)
+        bound = self._binder.bind(make_plan(program_of(instruction), Options()), self._kernels)
         waker = new_waker(is_awaited=False)
         step = _FoldingStep(self._runtime, bound, inputs, Sizes(), None, blocking_context(), waker)
         return complete(step.run())  # type: ignore[no-any-return]

@@ -214,7 +214,7 @@ async def test_steps_in_flight_share_no_buffer(session, monkeypatch):
 
 
 def test_a_long_call_stops_between_stretches_once_its_step_has_failed(session, monkeypatch):
-    monkeypatch.setattr(assembler, "_LONGEST_STRETCH", 0)
+    monkeypatch.setattr(assembler, "_TIME_SLICE", 0)
     x = y = fx.placeholder("float32", [200, 200])
     for _ in range(5):
         y = y @ x

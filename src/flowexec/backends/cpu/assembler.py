@@ -22,7 +22,7 @@ from flowexec.core.system import cpython
 from flowexec.core.types.dtypes import DType
 
 # This is in nanoseconds. Between time slices, a call checks for a failed step or a Ctrl-C.
-_LONGEST_STRETCH = 20_000_000
+_TIME_SLICE = 20_000_000
 
 
 class Grow(NamedTuple):
@@ -126,7 +126,7 @@ class Assembler:
 
     def _finish(self) -> Program:
         code, frame = array("q", self._start + self._code), self._frame
-        frame[machine.POSITION], frame[machine.TIME_SLICE] = code.buffer_info()[0], _LONGEST_STRETCH
+        frame[machine.POSITION], frame[machine.TIME_SLICE] = code.buffer_info()[0], _TIME_SLICE
         frame[machine.FRAME_WORDS], frame[machine.OUTPUT_COUNT] = len(frame), len(self._places)
         return Program(code, array("q", frame), self._requests, self._places)
 

@@ -15,7 +15,7 @@ from flowexec.core.types.arrays import convert
 from flowexec.core.types.dtypes import Array
 from flowexec.core.types.ownership import ATOMS, deep_copy, frozen, holds_only_atoms
 from flowexec.devices import device_of
-from flowexec.devices.arrays import beside, concatenate, on_device, sealed
+from flowexec.devices.arrays import call_with_xp, concatenate, on_device, sealed
 from flowexec.scheduler.hosting.contract import breach
 from flowexec.scheduler.policies.keys import is_compared_by_content
 
@@ -95,7 +95,9 @@ class RowLayout:
             if index < len(self._padded) and first.ndim:
                 column, axes = [inputs[index] for inputs in calls], self._padded[index]
                 array = (
-                    beside(first, self._pad_and_join, column, axes) if axes else concatenate(column)
+                    call_with_xp(first, self._pad_and_join, column, axes)
+                    if axes
+                    else concatenate(column)
                 )
             elif is_compared_by_content(first):
                 array = frozen(first)

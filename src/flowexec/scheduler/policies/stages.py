@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from flowexec.compiler.cost import at_any_depth
+from flowexec.compiler.cost import walk_instructions
 from flowexec.compiler.plan import Plan, Unit
 from flowexec.core.errors import OpError
 from flowexec.core.ops.op_def import flat_args
@@ -107,7 +107,7 @@ def around_subgraph(
     assert nested is not None
     holder, plan = nested.kernel, nested.plans["body"]
     assert isinstance(holder, Guarded)
-    nodes = [x.node for x in at_any_depth(plan.instructions)]
+    nodes = [x.node for x in walk_instructions(plan.instructions)]
     called = [kernels[x] for x in nodes if x in kernels]
     # Calls are shared only if the tensors that the body captures are the same for them all.
     captured = {i: plan.values[i] for i in nested.passed_on if i >= holder.own_inputs}
@@ -202,7 +202,7 @@ def _may_repeat(plan: Plan) -> bool:
     """Return whether each op in a plan has no effects, or has retries, which say it may repeat."""
     return all(
         not x.node._def.has_effects or (x.kernel.policies and x.kernel.policies.retries)
-        for x in at_any_depth(plan.instructions)
+        for x in walk_instructions(plan.instructions)
     )
 
 
