@@ -1,4 +1,5 @@
 import inspect
+import re
 import subprocess
 import sys
 import typing
@@ -8,6 +9,7 @@ import pytest
 
 import flowexec as fx
 from flowexec import testing
+from support.processes import run_python
 
 ROOT = Path(__file__).parent.parent
 
@@ -31,6 +33,36 @@ def test_importing_and_building_load_no_large_package_but_numpy():
 def test_bfloat16_loads_its_package_on_first_use():
     code = "import flowexec as fx\nwith fx.Graph(): fx.placeholder('bfloat16')"
     assert "ml_dtypes" in packages_loaded_by(code)
+
+
+def test_threads_cannot_deadlock_on_a_first_import():
+    """One thread may import `a` while another imports `a.b`, which locks `a.b` and waits for `a`.
+
+    If `a` imports `a.b` itself, Python breaks that cycle with a module that is half made.
+    """
+    source = ROOT / "src"
+    loaded_at_once = run_python("import sys; print(*sys.modules)").split()
+    imports = {
+        ".".join(path.relative_to(source).with_suffix("").parts): re.findall(
+            r"^ *from (?:flowexec)?(\.[\w.]+) import", path.read_text("utf-8"), re.MULTILINE
+        )
+        for path in [*source.rglob("*.py"), source / "flowexec/__init__.pyi"]
+    }
+    imports = {module: [f"flowexec{x}" for x in found] for module, found in imports.items()}
+    packages = [x.removesuffix(".__init__") for x in imports if x.endswith(".__init__")]
+    importing_their_parts = [
+        package
+        for package in set(packages) - set(loaded_at_once)
+        if any(f"{x}.".startswith(f"{package}.") for x in imports[f"{package}.__init__"])
+    ]
+    assert "flowexec.numpy_api" in importing_their_parts
+    assert not [
+        (module, imported)
+        for package in importing_their_parts
+        for module in imports
+        for imported in imports[module]
+        if imported.startswith(f"{package}.") and not module.startswith(f"{package}.")
+    ]
 
 
 def test_all_is_sorted_and_is_what_dir_shows():

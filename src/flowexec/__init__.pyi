@@ -37,7 +37,7 @@ from .core.types.dims import Dim as Dim
 from .core.types.shapes import Shape as Shape
 from .display.explanation import explain_shape as explain_shape
 from .display.trace import Trace as Trace
-from .formats.importing import import_graph_def as import_graph_def, load as load
+from .formats.importing.graphs import import_graph_def as import_graph_def, load as load
 from .formats.models import load_model as load_model
 from .formats.onnx.runtime.models import onnx_op as onnx_op
 from .graph.function_ops import op as op

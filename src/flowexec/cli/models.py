@@ -97,7 +97,7 @@ def open_model(options: argparse.Namespace, outputs: Sequence[str] | None = None
         # An ONNX model that is in the cache needs no reader, and its reader is slow to import.
         if not is_onnx(head_of(source)) and reader_of(source)[0] is interfaces.read_model:
             graph = Graph()
-            with progress.shown(f"Loading {options.model!r}"):
+            with progress.shown("Loading a model"):
                 outline = interfaces.add_every_node(graph, source, request, is_model=False)
             inputs, guesses = endpoints.inputs_of(graph), endpoints.likely_outputs(graph)
             return Model(graph, _by_name(inputs), _by_name(guesses), outline=outline)

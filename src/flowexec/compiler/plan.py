@@ -26,6 +26,7 @@ from flowexec.compiler.passes.partition import partition
 from flowexec.compiler.passes.simplify import Evaluate, simplify
 from flowexec.compiler.region import Region
 from flowexec.compiler.slots import Reader, reader
+from flowexec.core.system import progress
 from flowexec.core.types.dtypes import Array
 from flowexec.devices import CPU
 from flowexec.graph.node import Node
@@ -114,8 +115,9 @@ def make_plan(program: Program, options: Options, to_host: bool = True) -> Plan:
 
     Unless `to_host` is set, fetches that are computed on a GPU stay there.
     """
-    _rewrite(program, options, to_host)
-    return _schedule(program, options)
+    with progress.shown("Compiling"):
+        _rewrite(program, options, to_host)
+        return _schedule(program, options)
 
 
 def _rewrite(program: Program, options: Options, to_host: bool) -> None:

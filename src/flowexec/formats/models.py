@@ -10,6 +10,7 @@ from typing import Any
 
 from flowexec.compiler.passes.pruning import obstacles_among, reasons_by_op
 from flowexec.core.errors import InvalidArgumentError, OpError, UnimplementedError
+from flowexec.core.system import progress
 from flowexec.core.types.dtypes import Array
 from flowexec.formats import model_cache, recognising
 from flowexec.formats.readers import file_of, head_of, reader_of
@@ -70,7 +71,7 @@ def _runs_with_own_shapes(source: Source, request: Request) -> bool:
 
 def open_model(source: Source, request: Request) -> Definition:
     """Read a model into a graph of its own. A node that cannot run becomes a stand-in."""
-    with naming(source, "load"):
+    with naming(source, "load"), progress.shown("Loading a model"):
         graph, found = model_cache.load_or_convert(file_of(source), request, _convert)
     graph._endpoints = Endpoints(found.inputs, found.outputs, graph._nodes[-1])
     name = Path(source).stem if isinstance(source, str | os.PathLike) else ""

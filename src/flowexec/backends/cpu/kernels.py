@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING
 
 from flowexec.backends.cpu.specs import Spec
-from flowexec.core.system import cache
+from flowexec.core.system import cache, progress
 from flowexec.core.system.source import user_line, warn_at
 
 if TYPE_CHECKING:
@@ -136,4 +136,5 @@ def _entry(host: Target, spec: Spec) -> bytes:
 
         code, scratch = generate(host, spec)
         cache.store(key, entry := scratch.to_bytes(_SCRATCH_BYTES) + code)
+        progress.count("kernels")
     return entry

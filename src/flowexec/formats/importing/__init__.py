@@ -12,7 +12,3 @@ An import has two stages, and adds either all of a file's nodes or none.
 
 Read `outline`, `outlining` and `builder` first.
 """
-
-from flowexec.formats.importing.graphs import import_graph_def, load
-
-__all__ = ["import_graph_def", "load"]

@@ -13,6 +13,7 @@ from flowexec.core.errors import (
     OpError,
     ResourceExhaustedError,
 )
+from flowexec.core.system import progress
 from flowexec.core.types.shapes import Shape
 from flowexec.devices import canonical_device
 from flowexec.formats.graph_def import limits
@@ -96,6 +97,7 @@ class BlockBuilder:
         for name, argument in zip(self.block.parameters, arguments, strict=True):
             self.built[name] = Built([argument], ())
         for entry in self.block.entries:
+            progress.count("nodes")
             if entry.name not in self.built.maps[0]:
                 self.built[entry.name] = self._build(entry, after)
         results = [self._tensor(ref, "its function") for ref in self.block.results]

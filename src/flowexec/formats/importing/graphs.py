@@ -8,6 +8,7 @@ from typing import Any
 
 from flowexec.core.errors import DataLossError, InvalidArgumentError, NotFoundError, suggestion
 from flowexec.core.ops.registry import REGISTRY
+from flowexec.core.system import progress
 from flowexec.core.types.facts import Facts
 from flowexec.core.types.shapes import Shape
 from flowexec.formats.graph_def import reading, tensors
@@ -35,7 +36,7 @@ def import_graph_def(
     It returns the graph that it added to, whose `tensor(name)` finds what was imported.
     """
     graphs = current_scope.get().graphs
-    with naming(path_or_bytes, "import"):
+    with naming(path_or_bytes, "import"), progress.shown("Importing a graph"):
         if not isinstance(input_map, Mapping | None):
             raise InvalidArgumentError(
                 f"input_map is a dict of names to tensors, not {input_map!r}"
@@ -48,10 +49,11 @@ def import_graph_def(
 
 
 def load(path: Source) -> Graph:
-    """Return a new graph from a file that `Graph.save` wrote. The ops that it uses must be
-    registered.
+    """Return a new graph from a file that `Graph.save` wrote.
+
+    The ops that it uses must be registered first.
     """
-    with naming(path, "load"), scope_with(**Scope()._asdict()):
+    with naming(path, "load"), progress.shown("Loading a graph"), scope_with(**Scope()._asdict()):
         if not (parsed := reading.parse(path)).is_saved:
             raise InvalidArgumentError("flowexec did not save it; use fx.import_graph_def")
         add_nodes(graph := Graph(), parsed, {}, "")

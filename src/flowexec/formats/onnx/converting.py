@@ -17,14 +17,14 @@ from flowexec.core.errors import (
     UnimplementedError,
 )
 from flowexec.core.ops.op_def import OpDef
+from flowexec.core.system import progress
 from flowexec.core.types.dims import Symbolic
 from flowexec.core.types.shapes import Shape
 from flowexec.formats.graph_def import limits
 from flowexec.formats.onnx import custom_ops, schemas
 from flowexec.formats.onnx.bodies import Attribute, Body, Entry, Function, read_function
 from flowexec.formats.onnx.reading import ModelFiles
-from flowexec.formats.onnx.rules import RULES
-from flowexec.formats.onnx.rules.table import Blocked, Rule, Site
+from flowexec.formats.onnx.rules import RULES, Blocked, Rule, Site
 from flowexec.formats.onnx.weights import tensor_of
 from flowexec.graph.building import add_node, graph_for
 from flowexec.graph.node import Origin
@@ -74,6 +74,7 @@ class Converter:
         entries = body.needed_for(wanted)
         used = {*wanted, *(name for entry in entries for name in entry.reads())}
         for entry in entries:
+            progress.count("nodes")
             results = self._results(entry, [name in used for name in entry.outputs])
             self.values.update(zip(entry.outputs, results, strict=False))
         return [self._value(name, "an output") for name in wanted]

@@ -36,6 +36,6 @@ from flowexec.formats.onnx.rules import (  # noqa: F401
     trees,
     vision,
 )
-from flowexec.formats.onnx.rules.table import RULES
+from flowexec.formats.onnx.rules.table import RULES, Blocked, Rule, Site
 
-__all__ = ["RULES"]
+__all__ = ["RULES", "Blocked", "Rule", "Site"]
