@@ -115,9 +115,11 @@ def check_shape_fn(
             raise InvalidArgumentError(f"{builder!r} must add one node, on the inputs as they are")
         outputs, arrays = _run(node, resources), [x.node._attrs["value"] for x in node.inputs]
         _check_inferred(node, node.inputs, arrays, outputs)
-        for shapes in _blurred([array.shape for array in arrays]):
-            blurred = [placeholder(x.dtype, shape) for x, shape in zip(arrays, shapes, strict=True)]
-            _check_inferred(node, blurred, arrays, outputs)
+        for shapes in _partial_shapes([array.shape for array in arrays]):
+            placeholders = [
+                placeholder(x.dtype, shape) for x, shape in zip(arrays, shapes, strict=True)
+            ]
+            _check_inferred(node, placeholders, arrays, outputs)
 
 
 def _run(node: Node, resources: Mapping[str, Any] | None) -> list[Array]:
@@ -128,7 +130,9 @@ def _run(node: Node, resources: Mapping[str, Any] | None) -> list[Array]:
             raise AssertionError(str(error)) from None
 
 
-def _blurred(shapes: Sequence[tuple[int, ...]]) -> Iterator[list[Sequence[Dim | str] | None]]:
+def _partial_shapes(
+    shapes: Sequence[tuple[int, ...]],
+) -> Iterator[list[Sequence[Dim | str] | None]]:
     """Ways to know less of `shapes`."""
     yield [*shapes]
     yield [[f"in{i}_{axis}" for axis in range(len(shape))] for i, shape in enumerate(shapes)]
@@ -139,8 +143,8 @@ def _blurred(shapes: Sequence[tuple[int, ...]]) -> Iterator[list[Sequence[Dim | 
         before, after = shapes[:index], shapes[index + 1 :]
         yield [*before, None, *after]
         for axis in range(len(shape)):
-            for blur in (None, "n"):
-                yield [*before, [*shape[:axis], blur, *shape[axis + 1 :]], *after]
+            for unknown in (None, "n"):
+                yield [*before, [*shape[:axis], unknown, *shape[axis + 1 :]], *after]
 
 
 def _check_inferred(
@@ -148,14 +152,16 @@ def _check_inferred(
 ) -> None:
     case = f"op {node.op}, for inputs {', '.join(str(x.shape) for x in inputs) or 'none'}"
     try:
-        twin = build(node._def, regroup(node._def.inputs, node._attrs, inputs), node._attrs, None)
+        rebuilt = build(
+            node._def, regroup(node._def.inputs, node._attrs, inputs), node._attrs, None
+        )
     except OpError as error:
         reason = Exception.__str__(error)
         raise AssertionError(f"{case}: the kernel runs, but the shapes fail: {reason}") from error
     sizes = Sizes()
     for tensor, array in zip(inputs, arrays, strict=True):
         sizes.check(array.shape, tensor.shape)
-    for index, (tensor, array) in enumerate(zip(twin.outputs, outputs, strict=True)):
+    for index, (tensor, array) in enumerate(zip(rebuilt.outputs, outputs, strict=True)):
         try:
             sizes.check(array.shape, tensor.shape)
         except InvalidArgumentError as error:

@@ -24,9 +24,9 @@ from typing import Any, TypeVar
 from distributed import Client, KilledWorker
 from distributed.protocol import to_serialize
 
-from flowexec.cluster.depot import Depot
 from flowexec.cluster.host import LOST_WITH_EFFECTS, TASK_PREFIX, run_job
-from flowexec.cluster.messages import Failure, Job, Order, PlanSpec, Reply, Report
+from flowexec.cluster.messages import Failure, Job, PlanSpec, Reply, Report, StepRequest
+from flowexec.cluster.scheduler_plugin import FlowexecSchedulerPlugin
 from flowexec.core.errors import CancelledError, OpError, UnavailableError, described, locate
 from flowexec.scheduler.counters import Counters
 
@@ -38,7 +38,7 @@ _MOST_STEPS, _MOST_BYTES = 256, 2**20
 # How long a short step waits for company.
 _LINGER_SECONDS = 0.001
 _FIRST_PEEK_SECONDS, _LONGEST_PEEK_SECONDS = 0.1, 0.5
-_CENSUS_SECONDS = 1.0
+_WORKER_CHECK_SECONDS = 1.0
 # How long the release of a finished task waits to leave with the next task.
 _HOLD_SECONDS = 0.005
 
@@ -55,13 +55,13 @@ class Route:
 
 
 @dataclass(eq=False)
-class Ticket:
+class PendingStep:
     """One step. `answer` is set once, and then `wake` is called."""
 
     route: Route
     step_id: int
     feeds: bytes | None
-    turns: dict[str, int]
+    step_numbers: dict[str, int]
     deadline: float | None
     is_traced: bool
     may_share: bool
@@ -69,14 +69,14 @@ class Ticket:
     answer: Reply | OpError | None = None
     task: _Task | None = None
 
-    def order(self) -> Order:
+    def request(self) -> StepRequest:
         seconds = None if self.deadline is None else self.deadline - time.monotonic()
-        return Order(self.step_id, self.feeds, seconds, self.is_traced, self.turns)
+        return StepRequest(self.step_id, self.feeds, seconds, self.is_traced, self.step_numbers)
 
 
 @dataclass(eq=False)
 class _Task:
-    unanswered: dict[int, Ticket]
+    unanswered: dict[int, PendingStep]
     key: str = field(default_factory=lambda: f"{TASK_PREFIX}{uuid.uuid4().hex}")
     is_answered: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -90,20 +90,20 @@ class Dispatcher:
         self._session = uuid.uuid4().hex
         self._stored = 0
         self._storing = asyncio.Lock()
-        self._unsent: dict[Route, list[Ticket]] = {}
-        self._stopping: dict[Ticket, bool] = {}  # whether each is late, rather than cancelled
+        self._unsent: dict[Route, list[PendingStep]] = {}
+        self._stopping: dict[PendingStep, bool] = {}  # whether each is late, rather than cancelled
         self._tasks: set[_Task] = set()
-        self._errands: set[asyncio.Task[Any]] = set()
-        self._spent: dict[Any, asyncio.TimerHandle] = {}  # Dask's futures, yet to be released
-        self._has_census = False
+        self._background: set[asyncio.Task[Any]] = set()
+        self._unreleased: dict[Any, asyncio.TimerHandle] = {}  # Dask's futures, yet to be released
+        self._is_checking_workers = False
 
     # From any thread. They raise `RuntimeError` if the client's loop has closed.
 
-    def send(self, ticket: Ticket) -> None:
-        self._post(self._queue, ticket)
+    def send(self, step: PendingStep) -> None:
+        self._post(self._queue, step)
 
-    def stop(self, ticket: Ticket, is_late: bool) -> None:
-        self._post(self._queue_stop, ticket, is_late)
+    def stop(self, step: PendingStep, is_late: bool) -> None:
+        self._post(self._queue_stop, step, is_late)
 
     def close(self) -> Future[list[Failure]]:
         """Have the workers close their kernels. Gives what failed to close."""
@@ -117,40 +117,42 @@ class Dispatcher:
 
     # On the client's loop
 
-    def _spawn(self, errand: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._errands.add(task := self.loop.create_task(errand))
-        task.add_done_callback(self._errands.discard)
+    def _spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._background.add(task := self.loop.create_task(coroutine))
+        task.add_done_callback(self._background.discard)
         return task
 
-    def _queue(self, ticket: Ticket) -> None:
-        route = ticket.route
-        if not ticket.may_share or route.steps_per_task == 1:
-            self._start([ticket])
+    def _queue(self, step: PendingStep) -> None:
+        route = step.route
+        if not step.may_share or route.steps_per_task == 1:
+            self._start([step])
         elif route in self._unsent:
-            self._unsent[route].append(ticket)
+            self._unsent[route].append(step)
         else:
-            self._unsent[route] = [ticket]
+            self._unsent[route] = [step]
             self.loop.call_later(_LINGER_SECONDS if self._tasks else 0, self._flush, route)
 
     def _flush(self, route: Route) -> None:
-        group: list[Ticket] = []
+        group: list[PendingStep] = []
         size = 0
-        for ticket in self._unsent.pop(route):
-            group.append(ticket)
-            size += len(ticket.feeds or b"")
+        for step in self._unsent.pop(route):
+            group.append(step)
+            size += len(step.feeds or b"")
             if len(group) >= route.steps_per_task or size >= _MOST_BYTES:
                 self._start(group)
                 group, size = [], 0
         self._start(group)
 
-    def _start(self, tickets: Sequence[Ticket]) -> None:
-        task = _Task({x.step_id: x for x in tickets if x.answer is None})
+    def _start(self, steps: Sequence[PendingStep]) -> None:
+        task = _Task({x.step_id: x for x in steps if x.answer is None})
         if task.unanswered:
             self._tasks.add(task)
-            self._spawn(self._follow(task, tickets[0].route))
-        if not self._has_census:
-            self._has_census = True
-            self.loop.call_later(_CENSUS_SECONDS, lambda: self._spawn(self._take_census()))
+            self._spawn(self._follow(task, steps[0].route))
+        if not self._is_checking_workers:
+            self._is_checking_workers = True
+            self.loop.call_later(
+                _WORKER_CHECK_SECONDS, lambda: self._spawn(self._check_for_workers())
+            )
 
     async def _follow(self, task: _Task, route: Route) -> None:
         """However this ends, every step has an answer."""
@@ -162,16 +164,16 @@ class Dispatcher:
             failure = error
         finally:
             self._tasks.discard(task)
-            for ticket in list(task.unanswered.values()):
-                ticket.task = task
-                _answer(ticket, _unavailable(failure, route))
+            for step in list(task.unanswered.values()):
+                step.task = task
+                _answer(step, _unavailable(failure, route))
 
     async def _store(self, count: int) -> None:
         if self._stored >= count:
             return
         async with self._storing:
             if not self._stored:
-                await self._client.register_plugin(Depot())
+                await self._client.register_plugin(FlowexecSchedulerPlugin())
             while self._stored < count:
                 await self._client.scheduler.flowexec_store(
                     session=self._session,
@@ -185,16 +187,16 @@ class Dispatcher:
         task.unanswered = {key: x for key, x in task.unanswered.items() if x.answer is None}
         if not task.unanswered:
             return
-        for ticket in task.unanswered.values():
-            ticket.task = task
-        orders = [ticket.order() for ticket in task.unanswered.values()]
-        job = Job(task.key, self._session, route.shipments, route.plan, route.needs_token, orders)
-        for spent in list(self._spent):
-            self._release(spent)
+        for step in task.unanswered.values():
+            step.task = task
+        requests = [step.request() for step in task.unanswered.values()]
+        job = Job(task.key, self._session, route.shipments, route.plan, route.needs_token, requests)
+        for finished in list(self._unreleased):
+            self._release(finished)
         future = self._client.submit(run_job, job, key=task.key, retries=0)
         report = self._spawn(_report_of(future))
         helpers: list[asyncio.Future[Any]] = [asyncio.ensure_future(task.is_answered.wait())]
-        if len(orders) > 1:
+        if len(requests) > 1:
             helpers.append(asyncio.ensure_future(self._peek(task)))
         try:
             await asyncio.wait([report, *helpers], return_when=asyncio.FIRST_COMPLETED)
@@ -210,16 +212,18 @@ class Dispatcher:
             if report.done():
                 # After each message the client is silent for 10 ms, so a release sent by itself
                 # would hold up the caller's next step.
-                self._spent[future] = self.loop.call_later(_HOLD_SECONDS, self._release, future)
+                self._unreleased[future] = self.loop.call_later(
+                    _HOLD_SECONDS, self._release, future
+                )
             elif future.status == "finished":
                 # The client may join its gathers, so to cancel `report` could cancel others'.
                 report.add_done_callback(lambda _: future.release())
             else:
                 future.release()
 
-    def _release(self, spent: Any) -> None:
-        self._spent.pop(spent).cancel()
-        spent.release()
+    def _release(self, future: Any) -> None:
+        self._unreleased.pop(future).cancel()
+        future.release()
 
     def _take(self, task: _Task, route: Route, report: Report) -> None:
         self._counters.merge(report.counts)
@@ -237,38 +241,38 @@ class Dispatcher:
             for content in await self._client.scheduler.flowexec_peek(**message):
                 _answer_all(task, pickle.loads(content))
 
-    def _queue_stop(self, ticket: Ticket, is_late: bool) -> None:
-        if ticket.task is None:
-            _answer(ticket, _never_began())
-        elif ticket.answer is None:
+    def _queue_stop(self, step: PendingStep, is_late: bool) -> None:
+        if step.task is None:
+            _answer(step, _never_began())
+        elif step.answer is None:
             if not self._stopping:
                 self._spawn(self._send_stops())
-            self._stopping[ticket] = is_late
+            self._stopping[step] = is_late
 
     async def _send_stops(self) -> None:
-        tickets, self._stopping = self._stopping, {}
+        steps, self._stopping = self._stopping, {}
         begun = set()
         with contextlib.suppress(Exception):  # With no scheduler, there is nothing to wait for.
             begun = set(
                 await self._client.scheduler.flowexec_stop(
                     session=self._session,
-                    late=[x.step_id for x, is_late in tickets.items() if is_late],
-                    cancelled=[x.step_id for x, is_late in tickets.items() if not is_late],
-                    keys=[(x.step_id, x.task.key) for x in tickets if x.task],
+                    late=[x.step_id for x, is_late in steps.items() if is_late],
+                    cancelled=[x.step_id for x, is_late in steps.items() if not is_late],
+                    keys=[(x.step_id, x.task.key) for x in steps if x.task],
                 )
             )
-        for ticket in tickets:
-            if ticket.step_id not in begun:
-                _answer(ticket, _never_began())
+        for step in steps:
+            if step.step_id not in begun:
+                _answer(step, _never_began())
 
-    async def _take_census(self) -> None:
+    async def _check_for_workers(self) -> None:
         """Dask would let tasks wait for a worker for ever."""
         while self._tasks:
             with contextlib.suppress(Exception):  # The tasks hear of a lost scheduler themselves.
                 has_workers = bool(await self._client.scheduler.ncores())
                 self.empty_since = None if has_workers else self.empty_since or time.monotonic()
-            await asyncio.sleep(_CENSUS_SECONDS)
-        self._has_census, self.empty_since = False, None
+            await asyncio.sleep(_WORKER_CHECK_SECONDS)
+        self._is_checking_workers, self.empty_since = False, None
 
     async def _drop(self, closed: Future[list[Failure]]) -> None:
         failures = []
@@ -299,20 +303,20 @@ async def _report_of(future: Any) -> Report | Exception:
     return report
 
 
-def _answer(ticket: Ticket, answer: Reply | OpError) -> None:
-    if task := ticket.task:
-        task.unanswered.pop(ticket.step_id, None)
+def _answer(step: PendingStep, answer: Reply | OpError) -> None:
+    if task := step.task:
+        task.unanswered.pop(step.step_id, None)
         if not task.unanswered:
             task.is_answered.set()
-    if ticket.answer is None:
-        ticket.answer, ticket.feeds = answer, None
-        ticket.wake()
+    if step.answer is None:
+        step.answer, step.feeds = answer, None
+        step.wake()
 
 
 def _answer_all(task: _Task, replies: dict[int, Reply]) -> None:
     for step_id, reply in replies.items():
-        if ticket := task.unanswered.get(step_id):
-            _answer(ticket, reply)
+        if step := task.unanswered.get(step_id):
+            _answer(step, reply)
 
 
 def _never_began() -> OpError:

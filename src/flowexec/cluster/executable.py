@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowexec.cluster.dispatch import Route
 from flowexec.cluster.messages import Endpoint, PlanSpec
 from flowexec.cluster.pickling import dumps
 from flowexec.cluster.remote_step import RemoteStep
-from flowexec.cluster.survey import needed_nodes
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError, locate
 from flowexec.core.ops.registry import REGISTRY
 from flowexec.core.types.bulk import is_large
 from flowexec.core.types.dtypes import Array
 from flowexec.graph.node import Node, node_error
+from flowexec.graph.subgraph import nodes_needed_by, subgraphs
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.state.sampling import RANDOM_OPS
 from flowexec.scheduler.offloading import Work, on_a_helper
@@ -41,7 +41,7 @@ class RemoteExecutable:
     ) -> None:
         self.feeds = FeedChecker(feeds)
         self._link = link
-        nodes = list(needed_nodes(fetches, feeds))
+        nodes = list(_needed_nodes(fetches, feeds))
         if writer := next((x for x in nodes if x._def.writes_a_variable), None):
             raise node_error(writer, UnimplementedError(NO_VARIABLES), "construction")
         for node in nodes:
@@ -69,7 +69,7 @@ class RemoteExecutable:
         if not isinstance(trace, Recorder | None):
             raise InvalidArgumentError(f"trace is an fx.Trace() or None, not {trace!r}")
         runtime, pack = self._link.runtime, functools.partial(self._packed, list(values))
-        with runtime.early_call():
+        with runtime.admitted_call():
             if (is_awaited or deadline is not None) and is_large(values):
                 work = Work(pack, "feed", "its feeds were being packed")
                 feeds = await on_a_helper(runtime, work, deadline, is_awaited)
@@ -144,3 +144,13 @@ def _loaded(content: bytes, step_id: int) -> Any:
 
 def _endpoint(end: Tensor | Node) -> Endpoint:
     return (end.node.name, end.index) if isinstance(end, Tensor) else (end.name, None)
+
+
+def _needed_nodes(fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor]) -> Iterator[Node]:
+    """Those within subgraphs too."""
+    tensors = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
+    targets = [fetch for fetch in fetches if isinstance(fetch, Node)]
+    for node in nodes_needed_by(tensors, targets, set(feeds)):
+        yield node
+        for inner in subgraphs(node):
+            yield from _needed_nodes([*inner.outputs, *inner.targets], inner.inputs)

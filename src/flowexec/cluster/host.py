@@ -25,7 +25,7 @@ LOST_WITH_EFFECTS = (
 def run_job(job: Job) -> Report:
     """On one of the worker's threads."""
     worker = get_worker()
-    replica = Host.of(worker).replica(job.session, worker.address)
+    replica = FlowexecWorkerPlugin.of(worker).replica(job.session, worker.address)
     try:
         replica.catch_up(job.shipments, lambda start: _fetch(worker, job, start))
         plan = replica.plan(job.plan)
@@ -37,13 +37,13 @@ def run_job(job: Job) -> Report:
     if plan.waits:
         secede()
     start = time.perf_counter()
-    replies = replica.run(plan, job.orders)
+    replies = replica.run(plan, job.requests)
     return Report(replies, time.perf_counter() - start, replica.take_counts())
 
 
 def _refused(replica: Replica, job: Job, error: OpError) -> Report:
     reply = Reply(Failure.of(error))
-    return Report({order.step_id: reply for order in job.orders}, None, replica.take_counts())
+    return Report({request.step_id: reply for request in job.requests}, None, replica.take_counts())
 
 
 def _fetch(worker: Worker, job: Job, start: int) -> tuple[Sequence[bytes], Sequence[int]]:
@@ -51,7 +51,7 @@ def _fetch(worker: Worker, job: Job, start: int) -> tuple[Sequence[bytes], Seque
     found = _ask_scheduler(worker, "flowexec_fetch", **message, start=start, end=job.shipments)
     if found is None:
         if not start:  # Or the scheduler knows of this replica, and closes it.
-            Host.of(worker).forget(job.session)
+            FlowexecWorkerPlugin.of(worker).forget(job.session)
         raise UnavailableError("the cluster has dropped this session, as its client was cut off")
     return found["shipments"], found["stops"]
 
@@ -61,7 +61,7 @@ def _ask_scheduler(worker: Worker, op: str, /, **message: object) -> Any:
     return asyncio.run_coroutine_threadsafe(call, worker.loop.asyncio_loop).result()
 
 
-class Host(WorkerPlugin):  # type: ignore[misc]
+class FlowexecWorkerPlugin(WorkerPlugin):  # type: ignore[misc]
     name = "flowexec"
 
     def __init__(self) -> None:
@@ -69,13 +69,13 @@ class Host(WorkerPlugin):  # type: ignore[misc]
         self._closings: set[asyncio.Task[bytes]] = set()
 
     @classmethod
-    def of(cls, worker: Worker) -> Host:
+    def of(cls, worker: Worker) -> FlowexecWorkerPlugin:
         """The first task installs it. Registering it would wait for every worker, dead or alive."""
         if cls.name not in worker.plugins:
             install = cls()._install(worker)
             asyncio.run_coroutine_threadsafe(install, worker.loop.asyncio_loop).result()
-        host: Host = worker.plugins[cls.name]
-        return host
+        plugin: FlowexecWorkerPlugin = worker.plugins[cls.name]
+        return plugin
 
     async def _install(self, worker: Worker) -> None:
         if self.name not in worker.plugins:

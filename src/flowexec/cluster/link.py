@@ -19,7 +19,7 @@ from flowexec.cluster.dispatch import Dispatcher
 from flowexec.cluster.executable import NO_VARIABLES, RemoteExecutable
 from flowexec.cluster.messages import Failure
 from flowexec.cluster.packing import Packer
-from flowexec.cluster.randomness import Turns
+from flowexec.cluster.randomness import StepNumbers
 from flowexec.cluster.remote_step import RemoteStep
 from flowexec.core.errors import (
     FailedPreconditionError,
@@ -59,11 +59,13 @@ class Link:
         setup = session._setup
         self.runtime, self.placer = setup.runtime, setup.placer
         self.may_rerun = may_rerun
-        self.turns = Turns()
+        self.step_numbers = StepNumbers()
         self.packer = Packer(session.graph, setup.overrides, for_workers)
         self.dispatcher = Dispatcher(client, self.packer.shipments, session._counters)
         self._client, self._pid = client, os.getpid()
-        self._patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+        self._connect_timeout = parse_timedelta(
+            dask.config.get("distributed.comm.timeouts.connect")
+        )
         self._release = weakref.finalize(session, _release, self.dispatcher, self._pid)
         self._release.atexit = False
 
@@ -84,7 +86,7 @@ class Link:
                 f"this would block the event loop of the cluster's client; use {instead}"
             )
 
-    def trouble(self, deadline: float | None) -> str | None:
+    def outage(self, deadline: float | None) -> str | None:
         """Why a step would wait for ever, if it would."""
         if self._is_cut_off():
             is_forked = os.getpid() != self._pid
@@ -92,8 +94,12 @@ class Link:
                 f"the cluster's client {'is of the parent process' if is_forked else 'has closed'}"
             )
         since = self.dispatcher.empty_since
-        if deadline is None and since is not None and time.monotonic() - since > self._patience:
-            return f"the cluster has had no workers for {self._patience:g} seconds"
+        if (
+            deadline is None
+            and since is not None
+            and time.monotonic() - since > self._connect_timeout
+        ):
+            return f"the cluster has had no workers for {self._connect_timeout:g} seconds"
         return None
 
     async def close(self, is_awaited: bool) -> None:

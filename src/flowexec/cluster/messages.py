@@ -30,14 +30,14 @@ class PlanSpec:
 
 
 @dataclass(frozen=True)
-class Order:
+class StepRequest:
     """One step. With no `feeds`, it only makes the plan, and its result is the explanation."""
 
     step_id: int
     feeds: bytes | None
     seconds: float | None  # Clocks differ, so a deadline crosses as the time left.
     is_traced: bool
-    turns: dict[str, int]  # by random node; see randomness.py
+    step_numbers: dict[str, int]  # by random node; see randomness.py
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Job:
     shipments: int  # how many it needs
     plan: PlanSpec
     needs_token: bool
-    orders: list[Order]
+    requests: list[StepRequest]
 
 
 @dataclass(frozen=True)

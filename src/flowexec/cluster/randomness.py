@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 
-class Turns:
+class StepNumbers:
     """Numbers the steps of a session, for each of its random nodes. It is the caller's."""
 
     def __init__(self) -> None:
@@ -26,11 +26,11 @@ class Turns:
 class Draws:
     """Numbers the draws of one step, for each of its random nodes. It is a worker's."""
 
-    def __init__(self, turns: Mapping[str, int]) -> None:
-        self.turns = turns
-        self.counts = {name: itertools.count() for name in turns}
+    def __init__(self, step_numbers: Mapping[str, int]) -> None:
+        self.step_numbers = step_numbers
+        self.counts = {name: itertools.count() for name in step_numbers}
 
 
 def random_stream(node_name: str, served: Sequence[Draws]) -> tuple[int, ...]:
     """Return a key that no other draw of the node has. A draw in a batch serves several steps."""
-    return *(draws.turns[node_name] for draws in served), next(served[0].counts[node_name])
+    return *(draws.step_numbers[node_name] for draws in served), next(served[0].counts[node_name])

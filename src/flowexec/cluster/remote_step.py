@@ -12,7 +12,7 @@ import contextvars
 import time
 from typing import TYPE_CHECKING
 
-from flowexec.cluster.dispatch import Route, Ticket
+from flowexec.cluster.dispatch import PendingStep, Route
 from flowexec.cluster.messages import Failure, Reply
 from flowexec.core.errors import (
     Code,
@@ -49,13 +49,13 @@ class RemoteStep(Step):
     ) -> None:
         waker = new_waker(is_awaited)
         super().__init__(link.runtime, next_step_id(), deadline, contextvars.copy_context(), waker)
-        self.takes_a_place = feeds is not None
+        self.needs_a_permit = feeds is not None
         self._link, self._trace = link, trace
         self._start = time.perf_counter()
         self._is_sent = self._is_stopping = False
-        turns = link.turns.take(route.random_nodes)
-        self._ticket = Ticket(
-            route, self.id, feeds, turns, deadline, trace is not None, is_awaited, waker.wake
+        step_numbers = link.step_numbers.take(route.random_nodes)
+        self._pending = PendingStep(
+            route, self.id, feeds, step_numbers, deadline, trace is not None, is_awaited, waker.wake
         )
 
     async def work(self) -> bytes | Failure | OpError | None:
@@ -66,13 +66,13 @@ class RemoteStep(Step):
 
     def _advance(self) -> bool:
         self.waker.is_woken = False
-        if self._ticket.answer is None and (trouble := self._link.trouble(self.deadline)):
-            self.fail(locate(UnavailableError(trouble), "compute"))
+        if self._pending.answer is None and (outage := self._link.outage(self.deadline)):
+            self.fail(locate(UnavailableError(outage), "compute"))
         self.check_deadline()
         if not (self._is_sent or self.failures):
             self._is_sent = True
             with contextlib.suppress(RuntimeError):  # The link will tell of its trouble.
-                self._link.dispatcher.send(self._ticket)
+                self._link.dispatcher.send(self._pending)
         if isinstance(outcome := self._outcome(), Failure | OpError):
             self.fail(outcome.error() if isinstance(outcome, Failure) else outcome)
         return outcome is not None or bool(self.failures)
@@ -86,13 +86,13 @@ class RemoteStep(Step):
         return first
 
     def stop(self) -> None:
-        if self._is_sent and self._ticket.answer is None and not self._is_stopping:
+        if self._is_sent and self._pending.answer is None and not self._is_stopping:
             with contextlib.suppress(RuntimeError):  # The client's loop has closed.
-                self._link.dispatcher.stop(self._ticket, self.is_overdue())
+                self._link.dispatcher.stop(self._pending, self.is_overdue())
                 self._is_stopping = True
 
     def is_unwound(self) -> bool:
-        return not self._is_stopping or self._ticket.answer is not None
+        return not self._is_stopping or self._pending.answer is not None
 
     def leave(self) -> None:
         super().leave()
@@ -103,14 +103,14 @@ class RemoteStep(Step):
         return locate(DeadlineExceededError("the step timed out on the cluster"), "compute")
 
     def _outcome(self) -> bytes | Failure | OpError | None:
-        answer = self._ticket.answer
+        answer = self._pending.answer
         return answer.outcome if isinstance(answer, Reply) else answer
 
     def record(self, error: BaseException | None) -> None:
         """The worker's clock is not ours, so its spans are put midway through the round trip."""
         if (trace := self._trace) is None:
             return
-        end, answer = time.perf_counter(), self._ticket.answer
+        end, answer = time.perf_counter(), self._pending.answer
         text = None if error is None else described(error)
         step = TracedStep(self.id, self._start, end, [], text, 0)
         if isinstance(answer, Reply) and (theirs := answer.trace):

@@ -13,11 +13,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from flowexec.cluster.depot import RecentIds
-from flowexec.cluster.messages import Endpoint, Failure, Order, PlanSpec, Reply
+from flowexec.cluster.messages import Endpoint, Failure, PlanSpec, Reply, StepRequest
 from flowexec.cluster.packing import Unpacker
 from flowexec.cluster.pickling import dumps
 from flowexec.cluster.randomness import Draws, random_stream
+from flowexec.cluster.scheduler_plugin import RecentIds
 from flowexec.compiler.explain import explain
 from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError, Phase, locate
 from flowexec.core.ops.kernel import KernelDef
@@ -78,26 +78,28 @@ class Replica:
                 session._setup.overrides = _ChosenKernels(self._unpacker)
                 self._session = session
 
-    def run(self, plan: ReplicaPlan, orders: Sequence[Order]) -> dict[int, Reply]:
+    def run(self, plan: ReplicaPlan, requests: Sequence[StepRequest]) -> dict[int, Reply]:
         """Several steps overlap, as those of a stream do."""
         assert self._session is not None
-        runs = [_Run(self, order) for order in orders]
+        runs = [_Run(self, request) for request in requests]
         if len(runs) == 1:
-            return {orders[0].step_id: complete(runs[0].reply(plan.executable, False))}
+            return {requests[0].step_id: complete(runs[0].reply(plan.executable, False))}
 
         async def keep_reply(run: _Run) -> Reply:
-            self._replies[run.order.step_id] = reply = await run.reply(plan.executable, True)
+            self._replies[run.request.step_id] = reply = await run.reply(plan.executable, True)
             return reply
 
         runtime = self._session._runtime
         try:
             steps = [BackgroundStep(runtime, functools.partial(keep_reply, x), False) for x in runs]
-            return {x.step_id: step.outcome.result() for x, step in zip(orders, steps, strict=True)}
+            return {
+                x.step_id: step.outcome.result() for x, step in zip(requests, steps, strict=True)
+            }
         except OpError as error:  # The session has closed.
-            return {order.step_id: Reply(Failure.of(error)) for order in orders}
+            return {request.step_id: Reply(Failure.of(error)) for request in requests}
         finally:
-            for order in orders:
-                self._replies.pop(order.step_id, None)
+            for request in requests:
+                self._replies.pop(request.step_id, None)
 
     def replies_so_far(self, wanted: Sequence[int]) -> dict[int, Reply]:
         return {x: reply for x in wanted if (reply := self._replies.get(x))}
@@ -146,14 +148,14 @@ class _ChosenKernels(Overrides):
 class _Run:
     """One order, from its bytes to its reply. It is the `Origin` of the step that it runs."""
 
-    def __init__(self, replica: Replica, order: Order) -> None:
-        self.replica, self.order, self.step_id = replica, order, order.step_id
-        self.draws = Draws(order.turns)
-        self._deadline = None if order.seconds is None else time.monotonic() + order.seconds
-        self._recorder = Recorder() if order.is_traced else None
+    def __init__(self, replica: Replica, request: StepRequest) -> None:
+        self.replica, self.request, self.step_id = replica, request, request.step_id
+        self.draws = Draws(request.step_numbers)
+        self._deadline = None if request.seconds is None else time.monotonic() + request.seconds
+        self._recorder = Recorder() if request.is_traced else None
 
     async def reply(self, executable: Executable, is_awaited: bool) -> Reply:
-        if self.order.feeds is None:
+        if self.request.feeds is None:
             return self._reply(explain(executable.plan))
         self.replica.begun.add([self.step_id])
         try:
@@ -174,7 +176,7 @@ class _Run:
 
     def _feeds(self) -> Any:
         try:
-            return pickle.loads(self.order.feeds or b"")
+            return pickle.loads(self.request.feeds or b"")
         except Exception as error:
             reason = InvalidArgumentError(f"a worker could not load the feeds: {error}")
             raise locate(reason, "feed") from error

@@ -47,7 +47,7 @@ class BackgroundStep:
             context = avoid_blocked_loop(runtime.loops, context, None)
             context = with_value(context, waiting_thread, threading.get_ident())
         try:
-            runtime.hold_threads(self)  # Before the check, so that `close` cannot miss it.
+            runtime.retain_threads(self)  # Before the check, so that `close` cannot miss it.
             runtime.check_open()
             self._loop = runtime.loops.at_level(context.get(lowest_free_level, 0))
             self._loop.call_soon_threadsafe(self._begin, run, context=context)

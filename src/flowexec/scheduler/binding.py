@@ -7,15 +7,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from flowexec.compiler.plan import Plan, Unit
-from flowexec.core.ops.kernel import KernelDef
+from flowexec.core.ops.context import ConstructionContext
+from flowexec.core.ops.kernel import FunctionKernel, KernelDef, OpKernel, PluginKernel
 from flowexec.core.ops.policies import parse_policies
-from flowexec.devices import CPU
-from flowexec.graph.node import Node
+from flowexec.devices import CPU, find_gpu
+from flowexec.graph.node import Node, node_error
 from flowexec.scheduler.calls.chain import ChainCall
 from flowexec.scheduler.calls.subgraphs import SubgraphRun
 from flowexec.scheduler.frame import BoundPlan
-from flowexec.scheduler.hosting.construction import construct
-from flowexec.scheduler.hosting.kernels import HostedKernel, HostedPlugin
+from flowexec.scheduler.hosting.kernels import (
+    HostedFunction,
+    HostedInstance,
+    HostedKernel,
+    HostedPlugin,
+)
 from flowexec.scheduler.hosting.watched import WatchedKernel
 from flowexec.scheduler.policies.attempt import call_class
 from flowexec.scheduler.policies.policy_call import PolicyCall
@@ -69,7 +74,7 @@ class Binder:
         return call_class(kernel), WatchedKernel(kernel) if is_watched else kernel
 
     def _construct(self, node: Node, definition: KernelDef) -> HostedKernel:
-        plain = functools.partial(construct, node, definition, self._runtime.resources)
+        plain = functools.partial(_construct_kernel, node, definition, self._runtime.resources)
         if definition.policies is None:
             kernel = plain()
             if kernel.style == "inline" or isinstance(kernel, HostedPlugin):
@@ -83,3 +88,32 @@ class Binder:
 
             check_policies(node, definition)
         return around_kernel(self.policies, node, definition.policies, plain)
+
+
+def _construct_kernel(node: Node, kernel: KernelDef, resources: Mapping[str, Any]) -> HostedKernel:
+    """Return a new kernel for the node, without its policies."""
+    implementation = kernel.implementation
+    if isinstance(implementation, FunctionKernel):
+        return HostedFunction(node, implementation)
+    assert isinstance(implementation, type)
+    assert issubclass(implementation, OpKernel)
+    context = ConstructionContext(node.name, node._def, node._attrs, resources)
+    try:
+        if kernel.device == CPU:
+            instance = implementation(context)
+        else:
+            instance = find_gpu(kernel.device).run(implementation, context)
+        if context._error is None:
+            if kernel.device != CPU:
+                from flowexec.scheduler.hosting.gpu import HostedOnGpu
+
+                return HostedOnGpu(node, instance, kernel)
+            if isinstance(instance, PluginKernel):
+                return HostedPlugin(node, instance)
+            return HostedInstance(node, instance)
+    except Exception as error:
+        context.fail(error)
+    finally:
+        context._ended = True
+    assert context._error is not None
+    raise node_error(node, context._error, "construction")

@@ -34,7 +34,7 @@ class Limit:
     """The base of both kinds of limit."""
 
     def _watch_for_deadlocks(self) -> None:
-        self._suspects: dict[object, float] = {}  # since when each waiter has been in a cycle
+        self._in_cycle_since: dict[object, float] = {}  # since when each waiter has been in a cycle
         _limits.add(weakref.ref(self, _limits.discard))
 
     def _state(self) -> LimitState | None:
@@ -43,15 +43,19 @@ class Limit:
 
     def _find_deadlock(self) -> tuple[Any, AbortedError] | None:
         """Return the newest waiter that has kept a cycle going for too long, with its error."""
-        suspects, stuck = [], []
+        in_cycle, stuck = [], []
         if own := self._state():
             others = [x._state() for ref in _limits.copy() if (x := ref()) and x is not self]
             stuck = _stuck([own, *filter(None, others)])
-            suspects = _blockers(own, stuck) if stuck and stuck[0] is own else []
+            in_cycle = _blockers(own, stuck) if stuck and stuck[0] is own else []
         now = time.monotonic()
-        self._suspects = {waiter: self._suspects.get(waiter, now) for waiter in suspects}
-        guilty = [x for x, since in self._suspects.items() if now - since >= DEADLOCK_SECONDS]
-        return (guilty[-1], _error(stuck)) if guilty else None
+        self._in_cycle_since = {
+            waiter: self._in_cycle_since.get(waiter, now) for waiter in in_cycle
+        }
+        confirmed = [
+            x for x, since in self._in_cycle_since.items() if now - since >= DEADLOCK_SECONDS
+        ]
+        return (confirmed[-1], _error(stuck)) if confirmed else None
 
 
 def enclosing_scopes(scope: Scope) -> Iterator[Scope]:
@@ -66,7 +70,12 @@ def enclosing_scopes(scope: Scope) -> Iterator[Scope]:
 def _stuck(limits: list[LimitState]) -> list[LimitState]:
     stuck = [limit for limit in limits if limit.needs]
     while True:
-        held = {thing for limit in stuck for things in limit.holds.values() for thing in things}
+        held = {
+            resource
+            for limit in stuck
+            for resources in limit.holds.values()
+            for resource in resources
+        }
         still = [x for x in stuck if not any(map(held.isdisjoint, x.needs.values()))]
         if len(still) == len(stuck):
             return stuck
@@ -75,8 +84,8 @@ def _stuck(limits: list[LimitState]) -> list[LimitState]:
 
 def _blockers(limit: LimitState, stuck: Sequence[LimitState]) -> list[Any]:
     """Return the waiters for `limit` that hold up a holder of a stuck limit."""
-    needed = {thing for x in stuck for things in x.needs.values() for thing in things}
-    return [waiter for waiter, things in limit.holds.items() if not needed.isdisjoint(things)]
+    needed = {resource for x in stuck for resources in x.needs.values() for resource in resources}
+    return [waiter for waiter, resources in limit.holds.items() if not needed.isdisjoint(resources)]
 
 
 def _error(stuck: Sequence[LimitState]) -> AbortedError:

@@ -30,7 +30,7 @@ class Step(Scope):
     runtime: Runtime
     has_caller = True
     # Whether it counts towards `max_steps`.
-    takes_a_place = True
+    needs_a_permit = True
 
     async def run(self) -> Any:
         """Return the step's result, or raise its first failure once its coroutines have unwound."""
@@ -42,10 +42,10 @@ class Step(Scope):
                     runtime.check_open()
                 if waker.is_woken:
                     await waker.wait(None)
-                if (queue := runtime.queue) is not None and self.takes_a_place:
+                if (queue := runtime.queue) is not None and self.needs_a_permit:
                     queue.enter(self)
-                    if not queue.lets_go(self):
-                        await self._wait_for_a_place(functools.partial(queue.lets_go, self))
+                    if not queue.is_wait_over(self):
+                        await self._wait_for_a_permit(functools.partial(queue.is_wait_over, self))
                 result = await self.work()
                 if not self.failures:
                     return result
@@ -61,13 +61,13 @@ class Step(Scope):
         finally:
             if runtime.closed and waker.is_awaited and self.has_caller and not self.is_over:
                 try:
-                    await runtime.close_behind(self)
+                    await runtime.close_kernels_after(self)
                 finally:
                     self.leave()
             else:
                 self.leave()
 
-    async def _wait_for_a_place(self, may_go: Callable[[], bool]) -> None:
+    async def _wait_for_a_permit(self, may_go: Callable[[], bool]) -> None:
         began = time.monotonic()
         await wait_until(self.waker, may_go, self.deadline)
         if telemetry := self.runtime.telemetry:
@@ -88,13 +88,13 @@ class Step(Scope):
         self.cancel_running()
 
     def is_unwound(self) -> bool:
-        return not any(child.holds_caller() for child in list(self.running))
+        return not any(child.delays_caller() for child in list(self.running))
 
     def leave(self) -> None:
         """Give up all that the caller holds. Calls that are running keep their kernels open."""
         self.is_over = True
         if self.failures:  # The error's traceback leads back here, and must not form a cycle.
-            self.failures[:], self.culprit = [_STOPPED], None
+            self.failures[:], self.failed_call = [_STOPPED], None
         self.waker.close()
         if self.ended:
             self._drop_ended()

@@ -50,11 +50,11 @@ class SessionLoop:
 
     def __init__(self, level: int) -> None:
         self.level = level
-        self.knows_gevent = is_patched_by_gevent()
+        self.started_under_gevent = is_patched_by_gevent()
         # Whether it is starting kernels, outside any task.
         self._is_starting_calls = False
         self.ident: int | None = None
-        self._is_told_to_stop = self._stopping = False
+        self._is_stop_requested = self._stopping = False
         made: Inbox[Loop | Exception] = new_inbox()
         self.thread = start_thread("flowexec-loop", self._run, made, needs_os_thread=True)
         if isinstance(loop := made.get(), Exception):
@@ -81,13 +81,13 @@ class SessionLoop:
             self._stopping = True
             self.loop.stop()
 
-        if not self._is_told_to_stop:
-            self._is_told_to_stop = True
+        if not self._is_stop_requested:
+            self._is_stop_requested = True
             with contextlib.suppress(RuntimeError):  # Another thread has stopped it meanwhile.
                 self.loop.call_soon_threadsafe(leave)
 
-    def is_leaving(self) -> bool:
-        return self._is_told_to_stop and self.thread.is_alive()
+    def is_exiting(self) -> bool:
+        return self._is_stop_requested and self.thread.is_alive()
 
     def _run(self, made: Inbox[Loop | Exception]) -> None:
         try:
@@ -147,7 +147,7 @@ class SessionLoops(ForkAware):
     def at_level(self, level: int) -> Loop:
         """Return the loop of a level. Raises an `OpError` if it is new, and cannot be started."""
         found = self.by_level.get(level)
-        if found is not None and not found.knows_gevent and is_patched_by_gevent():
+        if found is not None and not found.started_under_gevent and is_patched_by_gevent():
             # It would never yield to the greenlets that its executor's threads have become.
             self.by_level.pop(level, None)
             found = None
@@ -166,8 +166,8 @@ class SessionLoops(ForkAware):
         for loop in list(self.by_loop.values()):
             loop.stop()
 
-    def leaving_threads(self) -> list[Thread]:
-        return [x.thread for x in list(self.by_loop.values()) if x.is_leaving()]
+    def exiting_threads(self) -> list[Thread]:
+        return [x.thread for x in list(self.by_loop.values()) if x.is_exiting()]
 
 
 def with_value(context: contextvars.Context, variable: Any, value: object) -> contextvars.Context:

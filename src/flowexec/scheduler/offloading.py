@@ -56,7 +56,7 @@ class Work:
 class WaitingStep(Step):
     """Its result is the value of the `Work` that `begin` starts or joins, once it is admitted."""
 
-    takes_a_place = False
+    needs_a_permit = False
 
     def __init__(
         self,

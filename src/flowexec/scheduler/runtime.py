@@ -30,7 +30,7 @@ from flowexec.scheduler.watchdog import Check
 DEFAULT_THREADS = 64
 
 # Set by a call that began while its runtime was open, but has work to do before it is a step.
-_early_call_of = contextvars.ContextVar["Runtime | None"]("flowexec_early_call_of", default=None)
+_admitted_by = contextvars.ContextVar["Runtime | None"]("flowexec_early_call_of", default=None)
 
 
 class Runtime(SessionState):
@@ -47,7 +47,7 @@ class Runtime(SessionState):
         super()._reset_threads()
         # The steps that have ended with their loops, though their callers never counted that.
         self.stranded: weakref.WeakSet[Scope] = weakref.WeakSet()
-        self._holders: set[object] = set()
+        self._retainers: set[object] = set()
         self.plannings: set[Any] = set()  # the work of each planner thread
         self._constructing: dict[Node, threading.RLock] = {}
 
@@ -55,19 +55,19 @@ class Runtime(SessionState):
         if self.closed and not (
             self.is_draining
             and not self.cancellation
-            and (_early_call_of.get() is self or self.is_in_kernel())
+            and (_admitted_by.get() is self or self.is_in_kernel())
         ):
             raise FailedPreconditionError("the session is closed")
 
     @contextlib.contextmanager
-    def early_call(self) -> Iterator[None]:
+    def admitted_call(self) -> Iterator[None]:
         """Let a call that is counted as in flight go on to run, even if `close` is draining."""
-        token = _early_call_of.set(self)
+        token = _admitted_by.set(self)
         try:
             yield
         finally:
             with contextlib.suppress(ValueError):  # A dropped coroutine closes in another context.
-                _early_call_of.reset(token)
+                _admitted_by.reset(token)
 
     def is_in_kernel(self) -> bool:
         """Whether a call of one of its kernels has led here, if only through other sessions."""
@@ -81,7 +81,7 @@ class Runtime(SessionState):
                 self.check_open()
                 kernel = self._kernels[node] = construct()
         if self.closed:
-            self.close_in_passing()
+            self.close_unused_and_log()
         return kernel
 
     def constructed(self, node: Node) -> HostedKernel | None:
@@ -94,35 +94,35 @@ class Runtime(SessionState):
         if not scope.running:
             self.scopes.discard(scope)
         if self.closed:
-            self.close_in_passing()
+            self.close_unused_and_log()
 
     def watch_for_stalls(self, check: Check) -> None:
-        self.watchdog.watch(self._relieve, check)
+        self.watchdog.watch(self._resolve_stalls, check)
 
-    def _relieve(self) -> None:
-        stalls.relieve(self)
+    def _resolve_stalls(self) -> None:
+        stalls.resolve_stalls(self)
 
     def stats(self) -> Stats:
         stalls.end_stranded(self)
         return self.counters.stats(self.queue.length if self.queue else 0, len(self.stranded))
 
-    async def close_behind(self, step: Scope) -> None:
+    async def close_kernels_after(self, step: Scope) -> None:
         """For an awaited step that has outlived `close`: its loop serves the kernels it frees."""
         step.is_over = True
-        await wait_for(self.close_in_passing(step.waker.loop), is_awaited=True)
+        await wait_for(self.close_unused_and_log(step.waker.loop), is_awaited=True)
 
-    def hold_threads(self, holder: object) -> None:
+    def retain_threads(self, retainer: object) -> None:
         """Keep the loops running, until `release_threads`, for a step that has yet to start."""
-        self._holders.add(holder)
+        self._retainers.add(retainer)
 
-    def release_threads(self, holder: object) -> None:
-        self._holders.discard(holder)
+    def release_threads(self, retainer: object) -> None:
+        self._retainers.discard(retainer)
         if self.closed and not self.is_draining:
             self._stop_threads_if_unused()
 
     def is_idle(self) -> bool:
         """Whether no caller waits for a step."""
-        return not self._holders and self.counters.in_flight() <= len(self.stranded)
+        return not self._retainers and self.counters.in_flight() <= len(self.stranded)
 
     def cancel_steps(self) -> None:
         self.cancellation[:] = [True]
@@ -142,19 +142,19 @@ class Runtime(SessionState):
         # The last to begin is the likeliest to be unfinished.
         return all(closing.done() for closing in reversed(list(self._closings.values())))
 
-    def has_leaving_threads(self) -> bool:
+    def has_exiting_threads(self) -> bool:
         """Whether any thread, but this one, has been told to end and has yet to."""
         scopes, this = list(self.scopes), {threading.current_thread()}
         jobs = {x.job for scope in scopes for x in scope.running.copy()}
         jobs |= {scope.job for scope in scopes if not scope.has_caller}
         return (
-            bool(set(self.loops.leaving_threads()) - this)
+            bool(set(self.loops.exiting_threads()) - this)
             or len(set(self.workers.live_threads()) - this) > len(jobs - {None})
             or len(set(self.helpers.live_threads()) - this) > self.helpers.busy
-            or (not scopes and self.watchdog.hurry())
+            or (not scopes and self.watchdog.tick_now())
         )
 
-    def close_in_passing(self, callers_loop: Loop | None = None) -> list[Closing]:
+    def close_unused_and_log(self, callers_loop: Loop | None = None) -> list[Closing]:
         """Close the unused kernels for someone who did not ask to. Failures are logged."""
         closings = [] if self.is_draining else self.close_unused(callers_loop)
         for closing in closings:
@@ -196,7 +196,7 @@ class Runtime(SessionState):
     def _stop_threads_if_unused(self) -> None:
         self.workers.close()  # A step that is still alive can start more.
         self.helpers.close()
-        if not self.scopes and not self._holders and self.has_closed_kernels():
+        if not self.scopes and not self._retainers and self.has_closed_kernels():
             self.loops.stop()
 
 

@@ -54,7 +54,7 @@ class SessionState(ForkAware):
         self.watchdog = Watchdog()
         self.lineage = Lineage()  # Each forked copy of a session draws other numbers from a seed.
         # How many steps have been found to be nested after they began.
-        self.adoptions = 0
+        self.late_nestings = 0
         # Not empty once steps have been cancelled. A plan that runs with no `Step` watches it.
         self.cancellation: list[object] = []
         super().__init__()
@@ -104,7 +104,7 @@ class Child(Protocol):
     def cancel(self) -> None:
         """Ask it to stop. Any thread may, and more than once."""
 
-    def holds_caller(self) -> bool:
+    def delays_caller(self) -> bool:
         """Return whether a step that has stopped should wait for it, within its grace."""
 
     def strand(self, is_left_behind: bool) -> None:
@@ -130,9 +130,9 @@ class Scope:
         "_loop",
         "cancellations",
         "context",
-        "culprit",
         "deadline",
         "ended",
+        "failed_call",
         "failures",
         "id",
         "is_over",
@@ -171,7 +171,7 @@ class Scope:
         # The calls that have ended, if the driver takes them one by one. Otherwise it is woken
         # only when none is left running.
         self.ended: deque[Any] | None = None
-        self.culprit: Child | None = None  # The call at fault, until the caller has left.
+        self.failed_call: Child | None = None  # The call at fault, until the caller has left.
         self.is_over = False
 
     @property
@@ -225,7 +225,7 @@ class Scope:
         self.check_deadline()  # A kernel that gives up at the deadline is not the one at fault.
         if self.failures:
             return
-        self.culprit = call
+        self.failed_call = call
         if call.counts is not None:
             call.counts.failures += 1
         self.fail(node_error((call.nodes or call.unit.nodes)[0], error, "compute", shapes))

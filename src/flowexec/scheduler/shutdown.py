@@ -44,7 +44,7 @@ async def close(runtime: Runtime, drain: float, is_awaited: bool) -> None:
     finally:
         runtime.is_draining = False
         await wait_for(closings := runtime.close_unused(new_waker(is_awaited).loop), is_awaited)
-    await poll_shielded(lambda: not runtime.has_leaving_threads(), GRACE_SECONDS, is_awaited)
+    await poll_shielded(lambda: not runtime.has_exiting_threads(), GRACE_SECONDS, is_awaited)
     raise_first_failure(closings)
 
 
@@ -82,7 +82,7 @@ def _drain_in_background(runtime: Runtime, drain: float) -> None:
 def _abandon(runtime: Runtime) -> None:
     if not runtime.closed and _runtimes.get(runtime) == os.getpid():
         runtime.closed = True
-        runtime.close_in_passing()
+        runtime.close_unused_and_log()
 
 
 @atexit.register
@@ -93,7 +93,7 @@ def _close_all() -> None:
         end_stranded(runtime)
         runtime.closed, runtime.is_draining = True, False
         runtime.cancel_steps()
-        runtime.close_in_passing()
+        runtime.close_unused_and_log()
 
     def have_closed() -> bool:
         return all(runtime.has_closed_kernels() for runtime in runtimes)

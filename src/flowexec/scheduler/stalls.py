@@ -1,6 +1,6 @@
 """Ending the waits that nothing else would end.
 
-A session's watchdog calls `relieve` while anything waits for a worker, a slot or a place. None of
+A session's watchdog calls `resolve_stalls` while anything waits for a worker, a slot or a place. None of
 this costs a step that does not wait.
 """
 
@@ -28,7 +28,7 @@ from flowexec.scheduler.thread_waits import ThreadWaits
 from flowexec.scheduler.waiting import complete, wait_until
 from flowexec.scheduler.wakers import ThreadWaker
 
-_LOOK_SECONDS = 0.01
+_POLL_SECONDS = 0.01
 # What a thread needs, once it has handed out work, to begin waiting for that.
 _PARENT_SECONDS = 0.002
 
@@ -40,7 +40,7 @@ def end_stranded(state: SessionState) -> None:
             scope.strand(is_left_behind=scope.is_over)
 
 
-def relieve(state: SessionState) -> None:
+def resolve_stalls(state: SessionState) -> None:
     """End stranded steps, and help the runs that kernels have made from plain threads."""
     end_stranded(state)
     by_thread: dict[int, list[Scope]] = {}
@@ -51,7 +51,7 @@ def relieve(state: SessionState) -> None:
         return
     waits, untraced = ThreadWaits(), list[Scope]()
     for thread, steps in by_thread.items():
-        _adopt(steps, *waits.trace(thread))
+        _mark_nested(steps, *waits.trace(thread))
         if any(step.enclosing_call for step in steps):
             state.workers.exempt_one(_serves(steps))
         else:
@@ -60,19 +60,19 @@ def relieve(state: SessionState) -> None:
     state.workers.exempt_one_if_stuck(_serves(untraced), waits.is_blocked)
 
 
-def look_for_parent(step: Scope) -> bool:
+def find_waiting_parent(step: Scope) -> bool:
     """Trace a blocking step's thread now, without the watchdog. Return whether any waits for it."""
     if step.waker.is_awaited or not (thread := _plain_thread(step)):
         return False
     time.sleep(_PARENT_SECONDS)
-    return _adopt([step], *ThreadWaits().trace(thread))
+    return _mark_nested([step], *ThreadWaits().trace(thread))
 
 
-def _adopt(steps: list[Scope], waiters: list[int], call: object) -> bool:
+def _mark_nested(steps: list[Scope], waiters: list[int], call: object) -> bool:
     for step in steps if waiters or call else ():
         if (context := _nested_context(step.context, waiters, call)) is not step.context:
             step.context = context
-            step.runtime.adoptions += 1
+            step.runtime.late_nestings += 1
     return bool(waiters or call)
 
 
@@ -128,16 +128,16 @@ def avoid_blocked_loop(
         waker.wake()
 
     found.loop.call_soon_threadsafe(answer)
-    stalls = time.monotonic() + workers.STALL_SECONDS
+    stalled_at = time.monotonic() + workers.STALL_SECONDS
     while True:
-        complete(wait_until(waker, lambda: bool(answers), time.monotonic() + _LOOK_SECONDS))
+        complete(wait_until(waker, lambda: bool(answers), time.monotonic() + _POLL_SECONDS))
         if answers or (deadline is not None and time.monotonic() >= deadline):
             return context
         waits = ThreadWaits()
         context = _nested_context(context, *waits.trace(thread))
         if context.get(lowest_free_level, 0) > level:
             return context
-        if time.monotonic() >= stalls:
+        if time.monotonic() >= stalled_at:
             if not waits.is_blocked(found.ident or 0):
                 return context
             return avoid_blocked_loop(loops, above_level(context, level), deadline)

@@ -23,7 +23,7 @@ from flowexec.core.system.forks import ForkAware
 from flowexec.scheduler.deadlocks import Limit, LimitState, enclosing_scopes
 from flowexec.scheduler.loops import blocked_threads, running_loop, waiting_thread
 from flowexec.scheduler.scope import Scope, SessionState, is_in_kernel_of
-from flowexec.scheduler.stalls import end_stranded, look_for_parent
+from flowexec.scheduler.stalls import end_stranded, find_waiting_parent
 from flowexec.scheduler.wakers import is_on_asyncio
 from flowexec.scheduler.watchdog import TICK_SECONDS
 
@@ -67,7 +67,7 @@ class StepQueue(ForkAware, Limit):
         self.max_steps = max_steps
         self._max_queued = max_queued
         self._swept = 0.0  # when it last looked for stranded steps
-        self._adoptions = 0
+        self._late_nestings = 0
         super().__init__()
 
     def _reset_threads(self) -> None:
@@ -94,7 +94,7 @@ class StepQueue(ForkAware, Limit):
         if len(self._running) >= self.max_steps:
             self._sweep(step.runtime)
             is_refused = not is_item and self._is_full()
-            if is_refused and look_for_parent(step) and self._is_waited_for(step):
+            if is_refused and find_waiting_parent(step) and self._is_waited_for(step):
                 return
         with self._lock:
             if len(self._running) < self.max_steps:
@@ -116,7 +116,7 @@ class StepQueue(ForkAware, Limit):
         except OpError as error:
             step.fail(locate(error, "compute"))
 
-    def lets_go(self, step: Scope) -> bool:
+    def is_wait_over(self, step: Scope) -> bool:
         """Return whether the step's wait is over. If its deadline has passed, this fails it."""
         if step not in self._waiting:
             return True
@@ -153,8 +153,10 @@ class StepQueue(ForkAware, Limit):
         """Let through the steps that have turned out to be nested, and look for a deadlock."""
         with self._lock:
             waiting = list(self._waiting)
-            if waiting and self._adoptions != (adoptions := waiting[0].runtime.adoptions):
-                self._adoptions = adoptions
+            if waiting and self._late_nestings != (
+                late_nestings := waiting[0].runtime.late_nestings
+            ):
+                self._late_nestings = late_nestings
                 for step in waiting:
                     if self._is_waited_for(step):
                         self._waiting.pop(step, None)
@@ -171,12 +173,12 @@ class StepQueue(ForkAware, Limit):
         holds: dict[Scope, set[Hashable]] = {}
         for step in filter(self._waiting.__contains__, list(self._nested)):
             outer = list(enclosing_scopes(step))
-            holds[step] = {("place of", scope) for scope in outer}
+            holds[step] = {("permit of", scope) for scope in outer}
             # An attempt has its slot in the name of its request.
             holds[step].update(getattr(scope, "request", scope) for scope in outer)
         if not holds:
             return None
-        needs: dict[Scope, list[Hashable]] = {x: [("place of", x)] for x in list(self._running)}
+        needs: dict[Scope, list[Hashable]] = {x: [("permit of", x)] for x in list(self._running)}
         return LimitState(needs, holds, _describe, f"max_steps={self.max_steps}")
 
     def _is_waited_for(self, step: Scope) -> bool:

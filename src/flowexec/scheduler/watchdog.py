@@ -23,7 +23,7 @@ class Watchdog(ForkAware):
     def _reset_threads(self) -> None:
         self._lock = threading.RLock()
         self._checks: dict[Check, None] = {}
-        self._alarms: Inbox[None] | None = None  # while the thread runs
+        self._wakeups: Inbox[None] | None = None  # while the thread runs
         self._thread: Thread | None = None
 
     def watch(self, prepare: Callable[[], None], check: Check) -> None:
@@ -33,26 +33,26 @@ class Watchdog(ForkAware):
         """
         with self._lock:
             self._checks[check] = None
-            if self._alarms is not None:
+            if self._wakeups is not None:
                 return
-            alarms = self._alarms = new_inbox()
+            wakeups = self._wakeups = new_inbox()
         try:
-            self._thread = start_thread("flowexec-watchdog", self._run, prepare, alarms)
+            self._thread = start_thread("flowexec-watchdog", self._run, prepare, wakeups)
         except BaseException:
-            self._alarms = None
+            self._wakeups = None
             raise
 
-    def hurry(self) -> bool:
+    def tick_now(self) -> bool:
         """Tick now, so that the thread ends if it is not needed. Return whether it is alive."""
-        if (alarms := self._alarms) is not None:
-            alarms.put(None)
+        if (wakeups := self._wakeups) is not None:
+            wakeups.put(None)
         thread = self._thread
         return thread is not None and thread is not threading.current_thread() and thread.is_alive()
 
-    def _run(self, prepare: Callable[[], None], alarms: Inbox[None]) -> None:
+    def _run(self, prepare: Callable[[], None], wakeups: Inbox[None]) -> None:
         while True:
             with contextlib.suppress(queue.Empty):
-                alarms.get(timeout=TICK_SECONDS)
+                wakeups.get(timeout=TICK_SECONDS)
             with self._lock:
                 checks, self._checks = self._checks, {}
             _is_still_needed(prepare)
@@ -60,7 +60,7 @@ class Watchdog(ForkAware):
             with self._lock:
                 self._checks = checks | self._checks
                 if not self._checks:
-                    self._alarms = None
+                    self._wakeups = None
                     return
 
 

@@ -32,7 +32,7 @@ class AsyncStream(AsyncIterator[Any]):
             raise FailedPreconditionError("another task is already waiting for this stream")
         self._is_awaited = True
         try:
-            await self._wait_for_news()
+            await self._wait_until_ready()
         finally:
             self._is_awaited = False
         try:
@@ -73,19 +73,19 @@ class AsyncStream(AsyncIterator[Any]):
         if self._reader is not None:
             self._reader.cancel()
 
-    async def _wait_for_news(self) -> None:
+    async def _wait_until_ready(self) -> None:
         producer, waker = self._producer, new_waker(is_awaited=True)
         producer.check_process()
         producer.wake_with(waker.wake)
         if self._start_steps():
             waker.wake()
             await waker.wait(None)  # Or a consumer that never waits could not be cancelled.
-        await wait_until(waker, lambda: producer.has_news() or self._start_steps())
+        await wait_until(waker, lambda: producer.is_ready() or self._start_steps())
 
     def _start_steps(self) -> bool:
         """Have the steps started that there is room for, and return whether there is news."""
         (self._reader or self._producer).start_steps()
-        return self._producer.has_news()
+        return self._producer.is_ready()
 
 
 class Reader:

@@ -26,18 +26,12 @@ from flowexec.scheduler.loops import running_loop
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.watching.spans import Recorder
-from flowexec.session import warming
 from flowexec.session.async_stream import AsyncStream, Reader
-from flowexec.session.executable import (
-    Executable,
-    count_refusal,
-    deadline_after,
-    note_failure,
-    refuse_step,
-)
+from flowexec.session.executable import Executable, deadline_after
 from flowexec.session.item_steps import starter
-from flowexec.session.preparation import Preparation
+from flowexec.session.preparation import Preparation, check_sizes
 from flowexec.session.remote import Runnable
+from flowexec.session.reporting import count_refusal, note_failure, refuse_if_closed
 from flowexec.session.stream import Stream
 from flowexec.session.streamed_step import StreamedStep
 from flowexec.session.window import Window
@@ -134,7 +128,7 @@ class CompiledFunction(Generic[Result]):
                 if any(map(holds_tensors, (*inputs, *named.values()))):
                     return self._inline(inputs, named, timeout, trace)  # It says so, with the line.
                 if (runtime := self.session._runtime).closed:
-                    refuse_step(runtime)
+                    refuse_if_closed(runtime)
                 count_refusal(runtime, error)
                 raise
         for value in values:
@@ -149,7 +143,7 @@ class CompiledFunction(Generic[Result]):
                 return result
         runtime = prepared.runtime or prepared.session._runtime
         if runtime.closed:
-            refuse_step(runtime)
+            refuse_if_closed(runtime)
         counters = runtime.counters
         try:
             next(counters.begun)
@@ -176,7 +170,7 @@ class CompiledFunction(Generic[Result]):
         prepared = self._preparation
         runtime = prepared.runtime or prepared.session._runtime
         if runtime.closed:
-            refuse_step(runtime)
+            refuse_if_closed(runtime)
         if named or len(inputs) != self._arity:
             inputs = self._bind(runtime, inputs, named)
         counters = runtime.counters
@@ -301,7 +295,7 @@ class CompiledFunction(Generic[Result]):
         function = type(self)(self._definition, earlier.timeout, to_host)
         function._preparation.make_session({**earlier.options, **session_options})
         if (fn := getattr(self, "__wrapped__", None)) is not None:
-            function._stand_for(fn, inspect.signature(self))
+            function._wrap(fn, inspect.signature(self))
         return function
 
     def warm_up(self, /, **sizes: int) -> None:
@@ -309,7 +303,7 @@ class CompiledFunction(Generic[Result]):
 
         It runs none of your ops. Sizes, as in `batch=32`, are checked, but the result serves all.
         """
-        warming.check_sizes(self._definition, sizes)
+        check_sizes(self._definition, sizes)
         self._preparation.warm_up()
 
     def close(self, drain: float = shutdown.DRAIN_SECONDS) -> None:
@@ -341,7 +335,7 @@ class CompiledFunction(Generic[Result]):
         """Its plan, which is made now if there is none."""
         return complete(self._preparation.planned(None, is_awaited=False))
 
-    def _stand_for(self, fn: Callable[..., Any], signature: inspect.Signature) -> None:
+    def _wrap(self, fn: Callable[..., Any], signature: inspect.Signature) -> None:
         """Take on the name and the docstring of the Python function that it was made from."""
         functools.update_wrapper(self, fn, updated=())
         self.__signature__ = signature
@@ -366,7 +360,7 @@ class CompiledFunction(Generic[Result]):
     ) -> StreamedStep:
         prepared = self._preparation
         if (runtime := prepared.session._runtime).closed:
-            refuse_step(runtime)
+            refuse_if_closed(runtime)
         prepared.open_runtime(None if is_awaited else "stream_async")
         if timeout is None:
             timeout = prepared.timeout

@@ -64,7 +64,7 @@ def function(fn: Callable[..., object] | None = None, /, *, inputs: Iterable[str
     def define(fn: Callable[..., object]) -> CompiledFunction:
         definition, signature = trace(fn, specs)
         compiled = CompiledFunction(definition)
-        compiled._stand_for(fn, signature)
+        compiled._wrap(fn, signature)
         return compiled
 
     return define if fn is None else define(fn)

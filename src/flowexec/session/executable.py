@@ -17,7 +17,7 @@ from flowexec.compiler.ir import Instruction, alone
 from flowexec.compiler.passes.pruning import prune
 from flowexec.compiler.plan import Options, make_plan
 from flowexec.compiler.region import Region
-from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError, code_of
+from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError
 from flowexec.core.ops.kernel import KernelDef
 from flowexec.core.options import is_real, refusal
 from flowexec.core.system.collector import collector_paused
@@ -27,13 +27,12 @@ from flowexec.core.types.sizes import Sizes
 from flowexec.devices import CPU, find_gpu
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
-from flowexec.scheduler.counters import Counters
 from flowexec.scheduler.frame import BoundPlan
 from flowexec.scheduler.hosting.kernels import HostedPlugin
 from flowexec.scheduler.loops import blocking_context
 from flowexec.scheduler.offloading import Work, on_a_helper
 from flowexec.scheduler.runtime import Runtime, cancelled_by_close
-from flowexec.scheduler.scope import Origin, next_step_id
+from flowexec.scheduler.scope import Origin
 from flowexec.scheduler.stalls import avoid_blocked_loop
 from flowexec.scheduler.step import PlanStep
 from flowexec.scheduler.straight import StraightPlan, StraightStep, waves_of
@@ -44,6 +43,7 @@ from flowexec.scheduler.watching.spans import Recorder
 from flowexec.scheduler.watching.watches import StepWatch
 from flowexec.session.feeds import FedElsewhere, FeedChecker, SlowToConvert
 from flowexec.session.planning import Planning
+from flowexec.session.reporting import assign_step_id
 from flowexec.session.setup import Fusion, Setup
 
 # Compiling takes time for each node, so `WORTH_COMPILING` is asked for again for each so many.
@@ -73,8 +73,8 @@ class Executable:
         self._runtime, self._binder = runtime, setup.binder
         self.checks_numerics = setup.checks_numerics
         self.feeds = FeedChecker(feeds, fed_on)
-        self._variant = functools.partial(_LaterPlan, setup, fetches, feeds, fusion, to_host)
-        self._variants: Memo[_LaterPlan] = Memo()
+        self._variant = functools.partial(_LazyPlan, setup, fetches, feeds, fusion, to_host)
+        self._variants: Memo[_LazyPlan] = Memo()
         devices = set(fed_on)
 
         def kernel_for(node: Node) -> KernelDef:
@@ -116,13 +116,13 @@ class Executable:
         self._bound = self._binder.bind(self.plan, self._kernels)
         waves = None if self.checks_numerics else waves_of(self._bound)
         self.straight = StraightPlan(self._bound, waves, len(feeds)) if waves else None
-        self._twin: _LaterPlan | None = None
+        self._compiled: _LazyPlan | None = None
         if fusion is Fusion.WHEN_LARGE:
             work = WORTH_COMPILING * (1 + len(program.instructions) // _NODES_PER_SHARE)
             self._cost = CostOfInputs(
                 program.feeds, program.instructions, work, fears_the_unknown=False
             )
-            self._twin = _LaterPlan(setup, fetches, feeds, Fusion.ALWAYS, to_host, fed_on)
+            self._compiled = _LazyPlan(setup, fetches, feeds, Fusion.ALWAYS, to_host, fed_on)
         # If a step with no deadline, and no loop to keep free, is no more than a call of it.
         is_plain = runtime.queue is None and not self.checks_numerics
         self.direct = self.plan.direct if is_plain else None
@@ -139,17 +139,17 @@ class Executable:
         """Run one step. Unless it `is_awaited`, this blocks, and is for `waiting.complete`."""
         arrays = None
         if trace is None and not self.checks_numerics:
-            is_hurried = not is_converted and (is_awaited or deadline is not None)
+            must_be_quick = not is_converted and (is_awaited or deadline is not None)
             try:  # noqa: SIM105  A context manager would cost as much as the check.
-                arrays, sizes = self.feeds.check(values, is_hurried)
+                arrays, sizes = self.feeds.check(values, must_be_quick)
             except (FedElsewhere, SlowToConvert):
                 pass
         if arrays is None:
             return await self._prepare_and_run(list(values), deadline, trace, is_awaited, origin)
-        if self._twin is not None and self._cost.is_reached(arrays):
-            if (twin := self._twin.executable) is None:
+        if self._compiled is not None and self._cost.is_reached(arrays):
+            if (compiled := self._compiled.executable) is None:
                 return await self._prepare_and_run(arrays, deadline, None, is_awaited, origin)
-            return await twin.run(arrays, deadline, None, is_awaited, origin, is_converted=True)
+            return await compiled.run(arrays, deadline, None, is_awaited, origin, is_converted=True)
         region = self.direct if deadline is None and origin is None else None
         # Trio expects every await to be a point of cancellation, which takes a step.
         if region and not (is_awaited and (region.is_expensive(arrays) or not is_on_asyncio())):
@@ -192,7 +192,7 @@ class Executable:
         origin: Origin | None,
     ) -> list[Array]:
         """Run a step that is watched, or that first needs another plan or a long conversion."""
-        with self._runtime.early_call():
+        with self._runtime.admitted_call():
             try:
                 chosen, arrays, sizes = await self._prepare(values, deadline, is_awaited)
             except OpError:
@@ -216,8 +216,10 @@ class Executable:
         """
         runtime = self._runtime
         if (fed_on := self.feeds.devices_of(values)) != self.feeds.devices:
-            later = self._variants.get(fed_on) or self._variants.keep(fed_on, self._variant(fed_on))
-            return await later.planned(runtime, deadline, is_awaited), values, None
+            variant = self._variants.get(fed_on) or self._variants.keep(
+                fed_on, self._variant(fed_on)
+            )
+            return await variant.planned(runtime, deadline, is_awaited), values, None
         checked = None
         with contextlib.suppress(SlowToConvert):
             checked = self.feeds.check(values, is_awaited or deadline is not None)
@@ -226,8 +228,8 @@ class Executable:
             work = Work(convert, "feed", "its feeds were being converted")
             checked = self.feeds.check(await on_a_helper(runtime, work, deadline, is_awaited))
         arrays, sizes = checked
-        if self._twin is not None and self._cost.is_reached(arrays):
-            return await self._twin.planned(runtime, deadline, is_awaited), arrays, sizes
+        if self._compiled is not None and self._cost.is_reached(arrays):
+            return await self._compiled.planned(runtime, deadline, is_awaited), arrays, sizes
         return self, arrays, sizes
 
     def copied(self, values: Collection[Any]) -> list[Array]:
@@ -258,7 +260,7 @@ class Executable:
             yield watch
         except BaseException as error:
             if isinstance(error, OpError):
-                claim_for_step(error)
+                assign_step_id(error)
             watch.close(error)
             raise
         watch.close(None)
@@ -283,10 +285,10 @@ class Executable:
 
 
 class _FoldingStep(PlanStep):
-    takes_a_place = False
+    needs_a_permit = False
 
 
-class _LaterPlan:
+class _LazyPlan:
     """An `Executable` that is planned only when a step needs it."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -320,34 +322,3 @@ def deadline_after(timeout: float) -> float | None:
     if not is_real(timeout) or math.isnan(timeout):
         raise refusal("timeout", "a number of seconds or None", timeout)
     return None if timeout == math.inf else time.monotonic() + float(timeout)
-
-
-def refuse_step(runtime: Runtime) -> None:
-    """Of a closed session. It is never in flight, or callers that retry would hold up the drain."""
-    try:
-        runtime.check_open()
-    except OpError as error:
-        runtime.counters.add("refusals")
-        note_failure(runtime.counters, error)
-        raise
-
-
-def count_refusal(runtime: Runtime, error: OpError) -> None:
-    """Count a step whose inputs were refused before it could begin."""
-    runtime.counters.add("refusals")
-    note_failure(runtime.counters, error)
-
-
-def note_failure(counters: Counters, error: BaseException) -> None:
-    """For the error that a step's caller is about to get."""
-    if isinstance(error, OpError):
-        claim_for_step(error)
-    counters.add_failure(code_of(error))
-
-
-def claim_for_step(error: OpError) -> None:
-    """Number the step of an error that came before there was a `Step`, or without one."""
-    if error.step_id is None:
-        error.step_id = next_step_id()
-        if error.phase == "build":
-            error.phase = "feed"

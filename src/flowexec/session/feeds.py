@@ -62,16 +62,18 @@ class FeedChecker:
         self._dtypes = [None if is_one_object(x.dtype, x.shape.rank) else x.dtype for x in tensors]
         self.accepted: Memo[Sizes] = Memo()  # by the shapes of the feeds
 
-    def check(self, values: Iterable[Any], is_hurried: bool = False) -> tuple[list[Array], Sizes]:
+    def check(
+        self, values: Iterable[Any], must_be_quick: bool = False
+    ) -> tuple[list[Array], Sizes]:
         """The arrays, and the sizes that they give to names. Copy those before adding to them.
 
-        If the caller `is_hurried`, it raises `SlowToConvert` rather than take long.
+        If the caller `must_be_quick`, it raises `SlowToConvert` rather than take long.
         """
         arrays: list[Array] = []
         shapes = []
         for index, value in enumerate(values):
             if type(value) is not np.ndarray or value.dtype is not self._dtypes[index]:
-                value = _converted(self.tensors[index], value, self.devices[index], is_hurried)
+                value = _converted(self.tensors[index], value, self.devices[index], must_be_quick)
             arrays.append(value)
             shapes.append(value.shape)
         key = tuple(shapes)
@@ -80,7 +82,7 @@ class FeedChecker:
     def convert_on_the_host(self, values: Iterable[Any]) -> list[Any]:
         """Convert the values on the host. One on a GPU is for the caller's own thread to take."""
         return [
-            _converted(tensor, value, CPU, is_hurried=False) if device == CPU else value
+            _converted(tensor, value, CPU, must_be_quick=False) if device == CPU else value
             for tensor, value, device in zip(self.tensors, values, self.devices, strict=True)
         ]
 
@@ -88,7 +90,7 @@ class FeedChecker:
         """Return the values for a step that must be planned first, converted if that is quick."""
         # Otherwise the step will refuse them, convert them, or use another plan.
         with contextlib.suppress(OpError, SlowToConvert, FedElsewhere):
-            return self.check(values, is_hurried=True)[0]
+            return self.check(values, must_be_quick=True)[0]
         return list(values)
 
     def devices_of(self, values: Iterable[Any]) -> tuple[str, ...]:
@@ -109,14 +111,14 @@ def _device_of(tensor: Tensor, value: object) -> str:
     return CPU if is_one_object(tensor.dtype, tensor.shape.rank) else device_of(value)
 
 
-def _converted(tensor: Tensor, value: object, device: str, is_hurried: bool) -> Array:
+def _converted(tensor: Tensor, value: object, device: str, must_be_quick: bool) -> Array:
     if _device_of(tensor, value) != device:
         raise FedElsewhere
     if device != CPU:
         return _adopted(tensor, value, device)
     is_as_declared = type(value) is np.ndarray and value.dtype == tensor.dtype
     is_quick = is_as_declared or is_one_object(tensor.dtype, tensor.shape.rank)
-    if is_hurried and not is_quick and is_large([value]):
+    if must_be_quick and not is_quick and is_large([value]):
         raise SlowToConvert
     try:
         return convert(value, tensor.dtype, tensor.shape.dims)

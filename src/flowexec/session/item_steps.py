@@ -19,7 +19,8 @@ from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.step_queue import StreamTicket, holding_ticket
 from flowexec.scheduler.waiting import complete, wait_until
 from flowexec.scheduler.wakers import Waker, new_waker
-from flowexec.session.executable import count_refusal, deadline_after
+from flowexec.session.executable import deadline_after
+from flowexec.session.reporting import count_refusal
 from flowexec.session.window import Pending, Start
 
 if TYPE_CHECKING:
@@ -36,7 +37,11 @@ def starter(function: CompiledFunction[Any], timeout: float | None, is_awaited: 
 
     queue = runtime.queue
     # A stream within one of the session's kernels skips the queue.
-    line = None if queue is None or runtime.is_in_kernel() else _Line(runtime, queue.max_steps)
+    semaphore = (
+        None
+        if queue is None or runtime.is_in_kernel()
+        else _ItemSemaphore(runtime, queue.max_steps)
+    )
 
     async def refuse(error: InvalidArgumentError) -> None:
         count_refusal(runtime, error)
@@ -46,18 +51,18 @@ def starter(function: CompiledFunction[Any], timeout: float | None, is_awaited: 
         values: Sequence[Any], ticket: StreamTicket | None, timeout: float | None = timeout
     ) -> Any:
         by_position, by_name = function._definition.as_arguments(values)
-        if line is None or ticket is None:
+        if semaphore is None or ticket is None:
             return await function.run_async(*by_position, timeout=timeout, **by_name)
-        async with line.turn():
+        async with semaphore.acquired():
             with holding_ticket(queue, ticket):
                 return await function.run_async(*by_position, timeout=timeout, **by_name)
 
     async def copy_and_run(work: Work, copying: Future[None], ticket: StreamTicket | None) -> Any:
         seconds = function._preparation.timeout if timeout is None else timeout
         deadline = None if seconds is None else deadline_after(seconds)
-        runtime.hold_threads(work)  # So `close` drains it, though it is not yet counted.
+        runtime.retain_threads(work)  # So `close` drains it, though it is not yet counted.
         try:
-            with runtime.early_call():
+            with runtime.admitted_call():
                 try:
                     values = await on_a_helper(runtime, work, deadline, is_awaited=True)
                 except OpError as error:
@@ -70,7 +75,7 @@ def starter(function: CompiledFunction[Any], timeout: float | None, is_awaited: 
             runtime.release_threads(work)
 
     def start(item: Any) -> tuple[Pending, Future[None] | None]:
-        ticket = None if line is None else StreamTicket(is_item=True)
+        ticket = None if semaphore is None else StreamTicket(is_item=True)
         try:
             values = bind_item(function._definition, item)
             # A source may fill one buffer again, while steps are still reading its items.
@@ -88,7 +93,7 @@ def starter(function: CompiledFunction[Any], timeout: float | None, is_awaited: 
     return start
 
 
-class _Line:
+class _ItemSemaphore:
     """Lets only `max_steps` items of one stream ask the session for a place at a time.
 
     The others wait here, where their timeouts have not begun and other callers go ahead of them.
@@ -100,12 +105,12 @@ class _Line:
         self._wakers: list[Waker] = []  # One for each item, in order. Its changes are atomic.
 
     @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def acquired(self) -> AsyncIterator[None]:
         runtime, wakers, waker = self._runtime, self._wakers, new_waker(is_awaited=True)
         try:
             wakers.append(waker)
-            runtime.hold_threads(waker)  # So `close` drains it, though it is not yet counted.
-            with runtime.early_call():
+            runtime.retain_threads(waker)  # So `close` drains it, though it is not yet counted.
+            with runtime.admitted_call():
                 await wait_until(waker, lambda: waker in wakers[: self._max_steps])
                 yield
         finally:

@@ -33,12 +33,12 @@ class Overrides:
         self._by_name: dict[str, Any] = {}
         # Closures of one function share a name, so each `@fx.op` is told by its definition.
         self._by_definition: dict[OpDef, Any] = {}
-        for key, fake in (given or {}).items():
+        for key, override in (given or {}).items():
             op = _op_of(key)
             if isinstance(key, FunctionOp):
-                self._by_definition[op] = _checked(fake, op)
+                self._by_definition[op] = _checked(override, op)
             else:
-                self._by_name[op.name] = _checked(fake, op)
+                self._by_name[op.name] = _checked(override, op)
 
     def with_kernel(self, op: str, kernel: type[OpKernel]) -> Overrides:
         """Return these overrides and one more, which is the engine's own."""
@@ -48,31 +48,33 @@ class Overrides:
 
     def kernel_for(self, node: Node) -> KernelDef | None:
         """The node's own kernel, on the CPU and with the fake inside; or None to leave it be."""
-        if (fake := self._fake_for(node._def)) is None:
+        if (override := self._override_for(node._def)) is None:
             return None
         device = device_kind(node.device)
         try:
             own = REGISTRY.kernel(node._def, device, node._attrs, node._generation)
         except NotFoundError:
             own = KernelDef(node.op, OpKernel, device)
-        if not isinstance(fake, type):
-            fake = FunctionKernel(fake, getattr(own.implementation, "expensive", False) is True)
+        if not isinstance(override, type):
+            override = FunctionKernel(
+                override, getattr(own.implementation, "expensive", False) is True
+            )
         return dataclasses.replace(
             own,
-            implementation=fake,
+            implementation=override,
             device=CPU,
             module="overrides",
             is_plugin=False,
             takes_objects=True,
         )
 
-    def _fake_for(self, op: OpDef) -> Any:
+    def _override_for(self, op: OpDef) -> Any:
         if op in self._by_definition:
             return self._by_definition[op]
-        for other, fake in self._by_definition.items():
+        for other, override in self._by_definition.items():
             # A cell was run again after the graph was built, and the name means the new op.
             if other.name == op.name and all(x._def is not other for x in all_nodes(self._graph)):
-                return _checked(fake, op)
+                return _checked(override, op)
         return self._by_name.get(op.name)
 
 
@@ -88,17 +90,17 @@ def _op_of(key: object) -> OpDef:
     return op
 
 
-def _checked(fake: Any, op: OpDef) -> Any:
+def _checked(override: Any, op: OpDef) -> Any:
     """A function, or a kernel class."""
-    fake = fake.fn if isinstance(fake, FunctionOp) else fake
+    override = override.fn if isinstance(override, FunctionOp) else override
     try:
-        if isinstance(fake, type):
-            check_kernel_class(fake)
-        elif not callable(fake) or isinstance(fake, OpBuilder):
-            raise InvalidArgumentError(f"{reprlib.repr(fake)} is no function or kernel class")
+        if isinstance(override, type):
+            check_kernel_class(override)
+        elif not callable(override) or isinstance(override, OpBuilder):
+            raise InvalidArgumentError(f"{reprlib.repr(override)} is no function or kernel class")
         else:
-            check_function("it", fake)
-            check_parameters("the function", fake, op)
+            check_function("it", override)
+            check_parameters("the function", override, op)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"the override of op {op.name}: {error}") from None
-    return fake
+    return override

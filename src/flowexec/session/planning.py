@@ -35,10 +35,10 @@ class Planning(ForkAware, Generic[T]):
         job: Callable[[], T],
         deadline: float | None,
         is_awaited: bool,
-        stays_here: bool = False,
+        prefers_inline: bool = False,
     ) -> T:
-        """Return the job's result. If it `stays_here`, a blocking caller does it even if late."""
-        is_inline = not is_awaited and (stays_here or deadline is None)
+        """Return the job's result. If it `prefers_inline`, a blocking caller does it even if late."""
+        is_inline = not is_awaited and (prefers_inline or deadline is None)
         begin = functools.partial(self._begin, job, is_inline)
         result: T | None = None
         while result is None:  # Ctrl-C has stopped the caller who was doing the work.

@@ -8,17 +8,20 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from flowexec.compiler.plan import Plan
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError, suggestion
+from flowexec.core.options import checked_count
+from flowexec.core.system.workers import Job
 from flowexec.core.types.dtypes import Array
 from flowexec.core.types.ownership import deep_copy
 from flowexec.functions.definition import Definition
 from flowexec.graph.node import Node, node_error
-from flowexec.graph.subgraph import nodes_needed_by
+from flowexec.graph.subgraph import all_nodes, nodes_needed_by
 from flowexec.kernels.control.holding import EMIT, emits
+from flowexec.scheduler.loops import lowest_free_level
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.watching.spans import Recorder
-from flowexec.session import warming
 from flowexec.session.emissions import EmitKernel
 from flowexec.session.executable import Executable, copied_feeds
 from flowexec.session.feeds import FeedChecker
@@ -81,10 +84,10 @@ class Preparation:
         self.runtime = session._runtime
         return session
 
-    def borrow(self, session: Session, executable: Runnable) -> None:
+    def use_session(self, session: Session, executable: Runnable) -> None:
         """Use a session that someone else closes, and a plan that it has made."""
         self._session, self.runtime, self.owns_session = session, session._runtime, False
-        self._adopt(executable)
+        self._set_executable(executable)
 
     def open_runtime(self, instead: str | None) -> Runtime:
         """Return the runtime, if it is open. A caller that blocks names what to await instead."""
@@ -122,7 +125,7 @@ class Preparation:
         with self.reported():
             if (executable := self.executable) is not None:
                 return await executable.run(values, deadline, trace, is_awaited)
-            with self.session._runtime.early_call():
+            with self.session._runtime.admitted_call():
                 values = self._feeds.snapshot(values) if is_awaited else values
                 executable = await self.planned(deadline, is_awaited)
                 return await executable.run(values, deadline, trace, is_awaited)
@@ -139,18 +142,18 @@ class Preparation:
             executable = self.executable or self._make_plan(may_call_ops=False)
             # Folding would call one of the user's ops, so the first call has to plan again.
             if not _skipped_a_fold(executable):
-                self._adopt(executable)
+                self._set_executable(executable)
             return executable
 
         executable = self.executable or complete(self._planning.run(runtime, plan, None, False))
         if not isinstance(executable, Executable):
             return
-        warming.start_threads(runtime, executable.plan)
+        _start_threads(runtime, executable.plan)
         if self._emitting_node is not None:
             plan_streams = functools.partial(self._plan_streams, may_call_ops=False)
             streaming = complete(self._stream_planning.run(runtime, plan_streams, None, False))
             assert isinstance(streaming, Executable)
-            warming.start_threads(runtime, streaming.plan)
+            _start_threads(runtime, streaming.plan)
 
     def copied(self, values: Sequence[Any]) -> list[Array]:
         """Return the feeds, checked, each in a buffer of its own. It needs no plan."""
@@ -174,7 +177,7 @@ class Preparation:
 
     def _plan(self) -> Runnable:
         if (executable := self.executable) is None:
-            self._adopt(executable := self._make_plan(may_call_ops=True))
+            self._set_executable(executable := self._make_plan(may_call_ops=True))
         return executable
 
     def _make_plan(self, may_call_ops: bool) -> Runnable:
@@ -205,7 +208,7 @@ class Preparation:
             may_call_ops=may_call_ops,
         )
 
-    def _adopt(self, executable: Runnable) -> None:
+    def _set_executable(self, executable: Runnable) -> None:
         if self.session._runtime.telemetry is None:
             self._take_shortcuts(executable)
         self.executable = executable
@@ -222,3 +225,32 @@ class Preparation:
 
 def _skipped_a_fold(executable: Runnable) -> bool:
     return isinstance(executable, Executable) and executable.skipped_a_fold
+
+
+def check_sizes(definition: Definition, given: Mapping[str, Any]) -> None:
+    """Refuse a name that the function lacks, or a bad size. One plan serves all the good ones."""
+    needed = sorted({name for x in definition.inputs.values() for name in x.shape.names})
+    if others := given.keys() - set(needed):
+        # A size that depends on data may be given too.
+        outputs = (x for node in all_nodes(definition.graph) for x in node.outputs)
+        if unknown := sorted(others.difference(*(x.shape.names for x in outputs))):
+            hint = suggestion(unknown[0], needed) or f"; the inputs have {needed or 'none'}"
+            raise InvalidArgumentError(f"there is no size named {unknown[0]!r}{hint}")
+    for name, size in given.items():
+        checked_count(f"the size {name}", size, least=0)
+
+
+def _start_threads(runtime: Runtime, plan: Plan) -> None:
+    """Start the helpers of compiled calls, and the loop and a worker if a step would use them."""
+    for call in plan.calls():
+        call.code.warm_up()
+    if not any(unit.launched for unit in plan.units):
+        return
+    holder = object()
+    try:
+        runtime.retain_threads(holder)  # Before the check, so that `close` cannot miss them.
+        runtime.check_open()
+        runtime.loops.at_level(lowest_free_level.get())
+        runtime.workers.submit(Job(lambda: None))
+    finally:
+        runtime.release_threads(holder)

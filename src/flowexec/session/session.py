@@ -30,7 +30,7 @@ from flowexec.scheduler.step_queue import StepQueue
 from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.compiled import CompiledFunction
-from flowexec.session.executable import Executable, deadline_after, note_failure, refuse_step
+from flowexec.session.executable import Executable, deadline_after
 from flowexec.session.feeds import FeedChecker, resolve_feed
 from flowexec.session.fetches import Repack, flatten_fetches, resolve_fetches
 from flowexec.session.growth import GrowthWatch
@@ -38,7 +38,7 @@ from flowexec.session.overrides import Overrides
 from flowexec.session.planning import Planning
 from flowexec.session.policies import invalidate, with_policies
 from flowexec.session.remote import Cluster, Runnable
-from flowexec.session.reporting import Run, reported, telemetry_for
+from flowexec.session.reporting import Run, note_failure, refuse_if_closed, reported, telemetry_for
 from flowexec.session.setup import Fusion, Setup
 from flowexec.session.variables import SessionVariables
 
@@ -183,7 +183,7 @@ class Session:
         `fx.Trace` to record the step in. With `to_host=False`, results on a GPU stay there.
         """
         if self._runtime.closed:
-            refuse_step(self._runtime)
+            refuse_if_closed(self._runtime)
         counters = self._counters
         try:
             next(counters.begun)
@@ -227,7 +227,7 @@ class Session:
     ) -> Any:
         """As `run`, awaited. Cancelling it cancels the step. Planning is done off the loop."""
         if self._runtime.closed:
-            refuse_step(self._runtime)
+            refuse_if_closed(self._runtime)
         counters = self._counters
         try:
             next(counters.begun)
@@ -283,7 +283,7 @@ class Session:
         definition = Definition.of_fetches(self._graph, tensors, result)
         executable = self._plan(definition.fetches, tensors, Fusion.ALWAYS, to_host)
         function = CompiledFunction(definition, timeout, to_host)
-        function._preparation.borrow(self, executable)
+        function._preparation.use_session(self, executable)
         return function
 
     def stats(self) -> Stats:
@@ -400,7 +400,7 @@ class Session:
             values = FeedChecker(key[1]).snapshot(values)
         planning = self._plannings.setdefault(key, Planning())
         plan = functools.partial(self._keep_plan, key)
-        with self._runtime.early_call():
+        with self._runtime.admitted_call():
             # An inline kernel may count on being constructed on the thread that will call it.
             executable = await planning.run(self._runtime, plan, deadline, is_awaited, True)
             return await executable.run(values, deadline, trace, is_awaited)

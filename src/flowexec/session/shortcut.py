@@ -19,8 +19,9 @@ from flowexec.graph.tensor import Tensor
 from flowexec.scheduler.runtime import Runtime, cancelled_by_close
 from flowexec.scheduler.straight import StraightStep
 from flowexec.scheduler.wakers import AsyncioWaker, is_on_asyncio
-from flowexec.session.executable import Executable, note_failure
+from flowexec.session.executable import Executable
 from flowexec.session.feeds import FeedChecker
+from flowexec.session.reporting import note_failure
 
 # Runs and counts a step, and gives the function's result; or does nothing and gives None.
 Shortcut = Callable[[Sequence[Any]], Any]

@@ -23,7 +23,7 @@ class Producer(Protocol):
     def start_steps(self) -> None:
         """Start the steps that there is room for."""
 
-    def has_news(self) -> bool:
+    def is_ready(self) -> bool:
         """Return whether there is a value, a failure or the end to take."""
 
     def take(self, end: type[Exception]) -> Any:
@@ -51,7 +51,7 @@ class Stream(Iterator[Any]):
         producer.wake_with(waker.wake)
         try:
             producer.start_steps()
-            complete(wait_until(waker, producer.has_news))
+            complete(wait_until(waker, producer.is_ready))
             return producer.take(StopIteration)
         except BaseException:
             self.close()

@@ -14,8 +14,9 @@ from flowexec.scheduler.background import BackgroundStep
 from flowexec.scheduler.step_queue import StreamTicket, holding_ticket
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.emissions import Buffer, current_buffer
-from flowexec.session.executable import deadline_after, note_failure, refuse_step
+from flowexec.session.executable import deadline_after
 from flowexec.session.preparation import Preparation
+from flowexec.session.reporting import note_failure, refuse_if_closed
 
 
 class StreamedStep:
@@ -52,13 +53,13 @@ class StreamedStep:
         if run is None:
             return
         if self._runtime.closed:
-            refuse_step(self._runtime)
+            refuse_if_closed(self._runtime)
         buffer, self._process = self._buffer, os.getpid()
         run = functools.partial(run, StreamTicket(is_item=False))
         self._step = BackgroundStep(self._runtime, run, self._is_awaited)
         self._step.outcome.add_done_callback(lambda _: buffer.wake())
 
-    def has_news(self) -> bool:
+    def is_ready(self) -> bool:
         step = self._step
         return step is None or step.outcome.done() or self._buffer.has_values()
 
@@ -105,7 +106,7 @@ async def _run(
     try:
         next(counters.begun)
         deadline = None if timeout is None else deadline_after(timeout)
-        with preparation.reported(), runtime.early_call(), holding_ticket(runtime.queue, ticket):
+        with preparation.reported(), runtime.admitted_call(), holding_ticket(runtime.queue, ticket):
             executable = await preparation.planned_for_streams(deadline)
             return repack(await executable.run(values, deadline, trace, True))
     except BaseException as error:

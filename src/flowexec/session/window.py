@@ -83,7 +83,7 @@ class Window:
     def is_finished(self) -> bool:
         return not self._wants_items and not self._steps
 
-    def has_news(self) -> bool:
+    def is_ready(self) -> bool:
         return self.has_result() or self.is_finished()
 
     def start_steps(self) -> None:

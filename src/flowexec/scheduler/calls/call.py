@@ -39,7 +39,6 @@ class Call:
 
     __slots__ = (
         "began",
-        "begun",
         "counts",
         "ended",
         "expected",
@@ -47,6 +46,7 @@ class Call:
         "inputs",
         "job",
         "kernel",
+        "open_span",
         "outputs",
         "result",
         "scope",
@@ -58,7 +58,7 @@ class Call:
     expected: Sequence[Expected]
     result: Any
     outputs: list[Any]
-    begun: Any
+    open_span: Any
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class Call:
         """Call a sync kernel, in a context that the call may change."""
         try:
             if not self.scope.failures:
-                self._compute(holds_a_loop=on_callers_thread and self.scope.waker.is_awaited)
+                self._compute(blocks_a_loop=on_callers_thread and self.scope.waker.is_awaited)
         except BaseException as error:
             self.fail(error)
             if on_callers_thread and isinstance(error, KeyboardInterrupt | SystemExit):
@@ -101,9 +101,9 @@ class Call:
         """Return whether a sync kernel that was launched is worth a thread."""
         return True
 
-    def _compute(self, holds_a_loop: bool) -> None:
+    def _compute(self, blocks_a_loop: bool) -> None:
         running_call.set(self)
-        self._begin("mark it expensive=True, or make it `async def`" if holds_a_loop else None)
+        self._begin("mark it expensive=True, or make it `async def`" if blocks_a_loop else None)
         if inspect.iscoroutine(self.result):
             self.result.close()
             raise InternalError("a sync kernel returned a coroutine; make it `async def`")
@@ -111,21 +111,21 @@ class Call:
             self.outputs = self.kernel.collect(self)
         self.result = None
 
-    def _begin(self, cure: str | None) -> None:
-        """Begin a sync kernel. One that runs on an event loop has a `cure` for holding it."""
-        if cure is None:
+    def _begin(self, hint: str | None) -> None:
+        """Begin a sync kernel. One that runs on an event loop has a `hint` for holding it."""
+        if hint is None:
             self.result = self.kernel.begin(self)
             return
         young_collections, started = collections_since_full(), time.monotonic()
         self.result = self.kernel.begin(self)
         if (seconds := time.monotonic() - started) >= _BLOCKING_SECONDS:
-            self.warn_of_blocking(seconds, young_collections, cure)
+            self.warn_of_blocking(seconds, young_collections, hint)
 
-    def warn_of_blocking(self, seconds: float, young_collections: int, cure: str) -> None:
+    def warn_of_blocking(self, seconds: float, young_collections: int, hint: str) -> None:
         """`young_collections` is a reading of `collections_since_full` from before the call."""
         # The count falls at a full garbage collection, which is not this kernel's fault.
         if collections_since_full() >= young_collections:
-            self.kernel.warn_once(f"held the event loop for {seconds:.2f} s; {cure}")
+            self.kernel.warn_once(f"held the event loop for {seconds:.2f} s; {hint}")
 
     # Ending
 
@@ -156,9 +156,9 @@ class Call:
         if (job := self.job) is not None:
             self.scope.runtime.workers.abandon(job)
 
-    def holds_caller(self) -> bool:
+    def delays_caller(self) -> bool:
         # The call at fault is about to end, and the caller may then close its kernel.
-        return not self._cancellation().is_notified or self.scope.culprit is self
+        return not self._cancellation().is_notified or self.scope.failed_call is self
 
     def strand(self, is_left_behind: bool) -> None:
         pass
@@ -241,7 +241,7 @@ class LoopCall(Call):
     __slots__ = ()
 
     runs_on_loop = True
-    cure_for_blocking: str
+    blocking_hint: str
 
     def start(self, loop: Loop) -> None:
         """Start it on the running loop, in a copy of its scope's context."""
@@ -270,7 +270,7 @@ def _start_each(calls: Sequence[LoopCall], loop: Loop) -> None:
             copy_context().run(call.start, loop)
             if (now := clock()) - started >= _BLOCKING_SECONDS:
                 try:
-                    call.warn_of_blocking(now - started, young_collections, call.cure_for_blocking)
+                    call.warn_of_blocking(now - started, young_collections, call.blocking_hint)
                 except Warning as error:  # Warnings have been made errors.
                     call.fail(error)
             started = now
@@ -318,7 +318,7 @@ class RegionCall:
         if (job := self.job) is not None:
             self.scope.runtime.workers.abandon(job)
 
-    def holds_caller(self) -> bool:
+    def delays_caller(self) -> bool:
         return False
 
     def strand(self, is_left_behind: bool) -> None:

@@ -15,7 +15,7 @@ class CallbackCall(LoopCall):
 
     __slots__ = ("has_returned", "is_done")
 
-    cure_for_blocking = "compute_async should only start the work, and return"
+    blocking_hint = "compute_async should only start the work, and return"
 
     def start(self, loop: Loop) -> None:
         if self.scope.failures:

@@ -24,7 +24,7 @@ from flowexec.scheduler.scope import Scope
 
 # Ten round trips to a worker thread.
 _QUICK_SECONDS = 0.001
-_CURE = "make it an async kernel, or in C++ have IsExpensive() return true"
+_BLOCKING_HINT = "make it an async kernel, or in C++ have IsExpensive() return true"
 
 
 class _Scripted(NamedTuple):
@@ -62,7 +62,7 @@ class ChainCall(Call):
     def _shapes(self) -> Hashable:
         return tuple([array.shape for array in self.inputs])
 
-    def _compute(self, holds_a_loop: bool) -> None:
+    def _compute(self, blocks_a_loop: bool) -> None:
         step, chain, shapes, started = self.scope, self.unit.chain, self._shapes(), time.monotonic()
         assert chain is not None
         # A script cannot look at a deadline, nor report each link to a trace.
@@ -71,7 +71,7 @@ class ChainCall(Call):
             if is_free and chain.was_quick.get(shapes) and (script := self._script(chain, shapes)):
                 self._run_script(chain, script)
             else:
-                self._run_links(chain, holds_a_loop)
+                self._run_links(chain, blocks_a_loop)
         finally:
             is_slow = time.monotonic() - started >= _QUICK_SECONDS
             if is_slow or not step.failures:
@@ -82,7 +82,7 @@ class ChainCall(Call):
         assert isinstance(kernel, HostedPlugin)
         self.inputs = kernel.instance.freeze(self.inputs, self.unit.constants)
 
-    def _run_links(self, chain: Chain, holds_a_loop: bool) -> None:
+    def _run_links(self, chain: Chain, blocks_a_loop: bool) -> None:
         step = self.scope
         self._freeze_inputs()  # Once for all the links, which may each read the same feed.
         if step.failures:  # The caller may have left, and reused a feed before it was copied.
@@ -92,7 +92,7 @@ class ChainCall(Call):
         for kernel, (_, read, _, dead) in zip(self._kernels, chain.links, strict=True):
             self.kernel = kernel
             self.inputs = read(values)
-            self._begin(_CURE if holds_a_loop else None)
+            self._begin(_BLOCKING_HINT if blocks_a_loop else None)
             if has_deadline:
                 step.check_deadline()
             if failures:

@@ -20,7 +20,7 @@ _CANCELLED = "the kernel was cancelled from outside the step"
 class CoroutineCall(LoopCall):
     __slots__ = ("_is_guarded", "_task", "has_begun")
 
-    cure_for_blocking = "await its long work, as with asyncio.to_thread"
+    blocking_hint = "await its long work, as with asyncio.to_thread"
     _task: asyncio.Task[None] | None
 
     def start(self, loop: Loop) -> None:
@@ -90,7 +90,7 @@ class CoroutineCall(LoopCall):
                 # One that has yet to begin will see that its scope has stopped.
                 task.cancel() if self.has_begun else self.guard()
 
-    def holds_caller(self) -> bool:
+    def delays_caller(self) -> bool:
         return True
 
     def strand(self, is_left_behind: bool) -> None:

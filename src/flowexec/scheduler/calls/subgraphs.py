@@ -32,7 +32,7 @@ class SubgraphRun:
         assert unit.nested is not None
         self._scope, self._parent, self._unit, self._bodies = scope, parent, unit, bodies
         self._shapes = [array.shape for array in inputs]
-        self._begun = parent.watch and parent.watch.begin(unit.nodes, inputs)
+        self._open_span = parent.watch and parent.watch.begin(unit.nodes, inputs)
         self._schedule = unit.nested.kernel.schedule(inputs, parent.sizes)
 
     def start(self) -> None:
@@ -45,8 +45,8 @@ class SubgraphRun:
         try:
             runs = self._schedule.send(results)  # type: ignore[arg-type]
         except StopIteration as returned:
-            if self._parent.watch and self._begun:
-                self._parent.watch.end(self._begun, returned.value)
+            if self._parent.watch and self._open_span:
+                self._parent.watch.end(self._open_span, returned.value)
             # A kernel inside may have kept any of them.
             self._parent.finish(self._unit, list(map(sealed, returned.value)))
             return
@@ -63,7 +63,9 @@ class SubgraphRun:
             on_end = functools.partial(self._end_frame, len(self._results))
             self._results.append([])
             self._unfinished += 1
-            watch = parent.watch and self._begun and parent.watch.inside(self._begun, body.plan)
+            watch = (
+                parent.watch and self._open_span and parent.watch.inside(self._open_span, body.plan)
+            )
             frame = Frame(parent.agenda, body, arguments, sizes, watch or None, on_end)
             parent.agenda.inner[frame] = self._unit.nodes[0]
         if not self._unfinished:

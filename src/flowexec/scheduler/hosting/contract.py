@@ -31,15 +31,15 @@ class Expected:
     exact: object
 
 
-def breach(reason: str) -> InternalError:
+def contract_violation(reason: str) -> InternalError:
     """The error for outputs that do not fit. It is marked, since a kernel may raise its like."""
     error = InternalError(reason)
-    error.__dict__["_is_breach"] = True
+    error.__dict__["_is_contract_violation"] = True
     return error
 
 
-def is_breach(error: object) -> bool:
-    return hasattr(error, "_is_breach")
+def is_contract_violation(error: object) -> bool:
+    return hasattr(error, "_is_contract_violation")
 
 
 class Contract:
@@ -56,10 +56,10 @@ class Contract:
         self._shapes = [UNKNOWN if joined else tensor.shape for tensor in node.outputs]
         self._by_shapes: Memo[list[Expected]] = Memo()
         self._input_names = {name for tensor in node.inputs for name in tensor.shape.names}
-        settled = all(x.shape.is_static for x in node.inputs) and not node._asked_for_shapes
-        settled = settled and not joined
+        is_fixed = all(x.shape.is_static for x in node.inputs) and not node._asked_for_shapes
+        is_fixed = is_fixed and not joined
         # What every call expects, if the inputs of a call can add nothing to it.
-        self.fixed = self._expectations([x._facts for x in node.outputs]) if settled else None
+        self.fixed = self._expectations([x._facts for x in node.outputs]) if is_fixed else None
 
     def for_whole_calls(self) -> Contract:
         """The contract of what comes out of the kernel's policies."""
@@ -85,12 +85,12 @@ class Contract:
         expected = []
         for facts, static in zip(outputs, self._shapes, strict=True):
             # A name that the inputs do not carry has yet to be checked against the step's sizes.
-            settled = facts.shape.is_static and static.names <= self._input_names
+            is_fixed = facts.shape.is_static and static.names <= self._input_names
             try:
                 shape = facts.shape.merge(static.as_list() if static else None)
             except InvalidArgumentError as error:
                 raise self._with_advice(error) from None
-            expected.append(Expected(facts.dtype, shape, shape.dims if settled else None))
+            expected.append(Expected(facts.dtype, shape, shape.dims if is_fixed else None))
         return expected
 
     def accept(self, index: int, value: Any, expected: Expected, sizes: Sizes) -> Array:
@@ -107,7 +107,9 @@ class Contract:
                 self._check_shape(index, value.shape, expected, sizes)
         except InvalidArgumentError as error:
             name = flat_args(self._node._def.outputs, self._node._attrs)[index].name
-            raise breach(f"the kernel's output {index} ({name!r}) is wrong: {error}") from None
+            raise contract_violation(
+                f"the kernel's output {index} ({name!r}) is wrong: {error}"
+            ) from None
         return value  # type: ignore[no-any-return]
 
     def _check_shape(

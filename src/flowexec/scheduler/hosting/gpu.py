@@ -15,8 +15,7 @@ from flowexec.core.types.sizes import Sizes
 from flowexec.devices import CPU, device_of, find_gpu
 from flowexec.graph.node import Node, node_error
 from flowexec.scheduler.hosting.contract import Contract, Expected
-from flowexec.scheduler.hosting.kernels import HostedCall, HostedInstance
-from flowexec.scheduler.hosting.resuming import resumed_through
+from flowexec.scheduler.hosting.kernels import HostedCall, HostedInstance, resumed_through
 
 
 def check_policies(node: Node, kernel: KernelDef) -> None:

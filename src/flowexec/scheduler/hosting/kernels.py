@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from typing import Any, Literal, Protocol
 
 from numpy import ndarray, zeros
@@ -26,7 +27,7 @@ from flowexec.core.types.ownership import read_only, snapshot_kept
 from flowexec.graph.node import Node
 from flowexec.scheduler.counters import NodeCounts
 from flowexec.scheduler.frame import Bindings
-from flowexec.scheduler.hosting.contract import Contract, Expected, breach
+from flowexec.scheduler.hosting.contract import Contract, Expected, contract_violation
 
 Style = Literal["inline", "expensive", "measured", "coroutine", "callback", "policies"]
 
@@ -37,7 +38,7 @@ class HostedCall(KernelCall, Protocol):
     frame: Bindings
     expected: Sequence[Expected]
     result: Any  # what `begin` gave, or awaiting that did
-    begun: Any  # the span of a watched call
+    open_span: Any  # the span of a watched call
 
 
 class HostedKernel:
@@ -217,5 +218,22 @@ class HostedFunction(HostedKernel):
 def _several(result: Any, count: int, what: str) -> list[Any]:
     if not isinstance(result, tuple | list) or len(result) != count:
         got = len(result) if isinstance(result, tuple | list) else f"one {type(result).__name__}"
-        raise breach(f"the function must return {count} {what}, but returned {got}")
+        raise contract_violation(f"the function must return {count} {what}, but returned {got}")
     return list(result)
+
+
+@types.coroutine
+def resumed_through(
+    run: Callable[[Callable[[Any], Any], Any], Any], coroutine: Coroutine[Any, Any, Any]
+) -> Generator[Any, Any, Any]:
+    """Await `coroutine`, with `run(resume, value)` in the place of each `resume(value)`."""
+    resume, value = coroutine.send, None
+    while True:
+        try:
+            wait = run(resume, value)
+        except StopIteration as returned:
+            return returned.value
+        try:
+            resume, value = coroutine.send, (yield wait)
+        except BaseException as error:
+            resume, value = coroutine.throw, error

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from flowexec.core.types.dtypes import Array
-from flowexec.scheduler.hosting.kernels import HostedCall, HostedKernel
-from flowexec.scheduler.hosting.resuming import resumed_through
-from flowexec.scheduler.watching.watches import Begun, FrameWatch
+from flowexec.scheduler.hosting.kernels import HostedCall, HostedKernel, resumed_through
+from flowexec.scheduler.watching.watches import FrameWatch, OpenSpan
 
 
 class WatchedKernel(HostedKernel):
@@ -25,18 +24,18 @@ class WatchedKernel(HostedKernel):
     def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
         watch = call.frame.watch
         assert watch is not None
-        begun = call.begun = watch.begin([self.node], call.inputs)
+        open_span = call.open_span = watch.begin([self.node], call.inputs)
         if self.style in ("coroutine", "callback"):
-            begun.span._slices = []
-        run = functools.partial(_run_slice, watch, begun)
+            open_span.span._slices = []
+        run = functools.partial(_run_slice, watch, open_span)
         result = run(self._kernel.begin, call, done)
         return resumed_through(run, result) if self.style == "coroutine" else result
 
     def collect(self, call: HostedCall) -> list[Array]:
         assert call.frame.watch is not None
-        begun, call.begun = call.begun, None  # It may hold the inputs.
+        open_span, call.open_span = call.open_span, None  # It may hold the inputs.
         outputs = self._kernel.collect(call)
-        call.frame.watch.end(begun, outputs)
+        call.frame.watch.end(open_span, outputs)
         return outputs
 
     def zeros(self, index: int, shape: Any) -> Array:
@@ -47,12 +46,14 @@ class WatchedKernel(HostedKernel):
 
     def note_failure(self, call: HostedCall, error: BaseException) -> None:
         """For a call that is given up while its step goes on."""
-        if call.frame.watch is not None and (begun := getattr(call, "begun", None)):
-            call.frame.watch.fail(begun, error)
+        if call.frame.watch is not None and (open_span := getattr(call, "open_span", None)):
+            call.frame.watch.fail(open_span, error)
 
 
-def _run_slice(watch: FrameWatch, begun: Begun, fn: Callable[..., Any], *arguments: object) -> Any:
-    span, start = begun.span, time.perf_counter()
+def _run_slice(
+    watch: FrameWatch, open_span: OpenSpan, fn: Callable[..., Any], *arguments: object
+) -> Any:
+    span, start = open_span.span, time.perf_counter()
     slices = None if span.end else span._slices
     if slices is not None:
         slices.append((start, 0.0))
@@ -61,7 +62,7 @@ def _run_slice(watch: FrameWatch, begun: Begun, fn: Callable[..., Any], *argumen
     except StopIteration:  # A coroutine has returned.
         raise
     except BaseException as error:
-        watch.fail(begun, error)
+        watch.fail(open_span, error)
         raise
     finally:
         if slices is not None:

@@ -42,14 +42,14 @@ class Attempter:
         # A call on the driver's thread could not be left behind.
         self._may_run_inline = kernel.style == "inline" and not may_give_up
 
-    def __call__(self, request: Request, on_gone: Callable[[], object] | None = None) -> None:
-        """`on_gone` is called once the kernel has really ended, or it is sure never to begin."""
-        request.when_ready(functools.partial(self._attempt, request, on_gone))
+    def __call__(self, request: Request, release_slot: Callable[[], object] | None = None) -> None:
+        """`release_slot` is called once the kernel has really ended, or it is sure never to begin."""
+        request.when_ready(functools.partial(self._attempt, request, release_slot))
 
-    def _attempt(self, request: Request, on_gone: Callable[[], object] | None) -> None:
+    def _attempt(self, request: Request, release_slot: Callable[[], object] | None) -> None:
         if self._timeout is not None and request.shorten_deadline(self._timeout):
             request.expire_at_deadline(_TIMED_OUT)
-        Attempt(request, self.kernel, on_gone).start(self.uses_a_worker(request.scope))
+        Attempt(request, self.kernel, release_slot).start(self.uses_a_worker(request.scope))
 
     def uses_a_worker(self, scope: Scope) -> bool:
         is_inline = self._may_run_inline and scope.calls_inline
@@ -59,19 +59,19 @@ class Attempter:
 class Attempt(Scope):
     """It is a child of the request's scope until the kernel has really ended.
 
-    That keeps the kernel open, and `on_gone` waits for it too. The request may end long before.
+    That keeps the kernel open, and `release_slot` waits for it too. The request may end long before.
     """
 
     # The step names the node through its `PolicyCall`, for as long as the result is wanted.
     nodes: Sequence[Node] = ()
 
     def __init__(
-        self, request: Request, kernel: HostedKernel, on_gone: Callable[[], object] | None
+        self, request: Request, kernel: HostedKernel, release_slot: Callable[[], object] | None
     ) -> None:
         self._parent = parent = request.scope
         self.request, self.unit = request, request.unit
         super().__init__(parent.runtime, parent.id, request.deadline, self._context(), parent.waker)
-        self._on_gone, self.has_a_slot = on_gone, on_gone is not None
+        self._release_slot, self.has_a_slot = release_slot, release_slot is not None
         self._errors: list[BaseException] = []  # as the kernel raised them
         self._is_unstarted = True  # Whoever claims this starts the call, or ends it unstarted.
         # It has its own sizes, since an attempt that is dropped must leave none behind in the step.
@@ -100,8 +100,8 @@ class Attempt(Scope):
 
     def take_slot(self) -> Callable[[], object] | None:
         """Return what gives up its slot, for a kernel whose work may outlast its call."""
-        on_gone, self._on_gone = self._on_gone, None
-        return on_gone
+        release_slot, self._release_slot = self._release_slot, None
+        return release_slot
 
     def _context(self) -> contextvars.Context:
         context, telemetry = self._parent.context, self._parent.runtime.telemetry
@@ -117,8 +117,8 @@ class Attempt(Scope):
     def cancel(self) -> None:
         self.request.settle(CancelledError("the step has stopped"))
 
-    def holds_caller(self) -> bool:
-        return (call := self._call) is not None and call.holds_caller()
+    def delays_caller(self) -> bool:
+        return (call := self._call) is not None and call.delays_caller()
 
     def strand(self, is_left_behind: bool) -> None:
         self.cancel()
@@ -155,8 +155,8 @@ class Attempt(Scope):
             return False
         outputs, call.outputs = getattr(call, "outputs", []), []
         self._call = None
-        if self._on_gone is not None:
-            self._on_gone()
+        if self._release_slot is not None:
+            self._release_slot()
         self._parent.forget(self)
         self._settle(outputs)
         return True

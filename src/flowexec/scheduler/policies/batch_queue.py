@@ -23,22 +23,22 @@ from flowexec.scheduler.policies.sharing import wanted_until
 # Partners are sought among this many batches' worth of the oldest, which bounds the overtaking.
 _LOOK_AHEAD = 2
 # After so many of the nearest have proved too far, the rest are not tried.
-_MISFITS = 8
+_MAX_REJECTED = 8
 # A batch may have this share of padding, however cheap another call would be.
 _TOLERATED_PADDING = 1 / 32
 # When others are waiting, a request must have this many times the expected seconds left. When none
 # is, there is nothing to lose by trying.
-_CAUTION, _OPTIMISM = 1.25, 0.8
+_BUSY_MARGIN, _IDLE_MARGIN = 1.25, 0.8
 
 
-class Site(NamedTuple):
+class BatchSite(NamedTuple):
     """How one node has a joined call made. Those of nodes that may share a batch are alike."""
 
     layout: RowLayout
     inner: Stage
     uses_a_loop: bool
     # Whether a batch that is not full waits for the one that is computing.
-    takes_turns: bool
+    waits_for_running: bool
     # How many batches may then run at once, if they are full.
     most_at_once: float
     # Whether a batch that fails may run again in halves.
@@ -58,7 +58,7 @@ class Entry:
         self,
         request: Request,
         extent: Extent,
-        site: Site,
+        site: BatchSite,
         max_wait: float,
         on_taken: Callable[[], object] | None,
     ) -> None:
@@ -97,8 +97,8 @@ class BatchQueue:
         if not self.is_overloaded:
             return None
         seconds = self.durations.time_to_clear(self._ahead) + self.durations.expected(entry.size)
-        leaves = wanted_until(entry.request)
-        return shed(leaves) if leaves < entry.arrived + _CAUTION * seconds else None
+        needed_by = wanted_until(entry.request)
+        return shed(needed_by) if needed_by < entry.arrived + _BUSY_MARGIN * seconds else None
 
     def add(self, entry: Entry) -> None:
         self.entries[entry.request] = entry
@@ -112,10 +112,10 @@ class BatchQueue:
             if not self.entries:
                 self.is_overloaded, self._ahead, self._overtakers = False, 0, []
 
-    def take(self, is_crowded: bool) -> Choice:
+    def take(self, is_busy: bool) -> Choice:
         """Remove the next batch, and any requests that it could not have served in time.
 
-        Only those that have been held up are shed, or any if the node `is_crowded`. So a request to
+        Only those that have been held up are shed, or any if the node `is_busy`. So a request to
         an idle node always runs, and corrects an estimate that is too high.
         """
         members: list[Entry] = []
@@ -123,12 +123,12 @@ class BatchQueue:
         size, now = 0, time.monotonic()
         while self.entries:
             members, size = self._choose(now)
-            late, leaves = self._late_among(members, size, now, is_crowded)
+            late, needed_by = self._late_among(members, size, now, is_busy)
             if late is None:
                 break
             self.is_overloaded = True
             self.remove(late)
-            dropped.append((late.request, shed(leaves)))
+            dropped.append((late.request, shed(needed_by)))
             members = []
         for entry in members:
             self.remove(entry)
@@ -161,7 +161,7 @@ class BatchQueue:
             return abs(math.log(max(entry.size, 1) / max(entry.extent.rows, 1) / own))
 
         others = itertools.islice(self._oldest_within(_LOOK_AHEAD * self._max_size), 1, None)
-        members, misfits = [oldest], 0
+        members, rejected = [oldest], 0
         size = useful = oldest.size
         worth_a_call = self.durations.padding_worth_a_call()
         for entry in sorted(others, key=distance):
@@ -172,21 +172,21 @@ class BatchQueue:
             if more_rows <= self._max_size and more - more_useful <= allowed:
                 members.append(entry)
                 lengths, rows, useful, size = longest, more_rows, more_useful, more
-            elif (misfits := misfits + 1) == _MISFITS:
+            elif (rejected := rejected + 1) == _MAX_REJECTED:
                 break
         return sorted(members, key=lambda entry: entry.arrived), size
 
     def _late_among(
-        self, members: list[Entry], size: int, now: float, is_crowded: bool
+        self, members: list[Entry], size: int, now: float, is_busy: bool
     ) -> tuple[Entry | None, float]:
         """Return the first who would have left before the batch ends, if any, and when."""
         seconds = self.durations.expected(size)
-        ends = now + seconds * (_CAUTION if len(members) < len(self.entries) else _OPTIMISM)
+        ends = now + seconds * (_BUSY_MARGIN if len(members) < len(self.entries) else _IDLE_MARGIN)
         late, soonest = None, ends
         for entry in members:
-            is_held_up = is_crowded or now - entry.due > seconds / 4
-            if is_held_up and (leaves := wanted_until(entry.request)) < soonest:
-                late, soonest = entry, leaves
+            is_delayed = is_busy or now - entry.due > seconds / 4
+            if is_delayed and (needed_by := wanted_until(entry.request)) < soonest:
+                late, soonest = entry, needed_by
         return late, soonest
 
     def _note_overtakers(self, members: list[Entry]) -> None:

@@ -20,18 +20,18 @@ from flowexec.core.system.forks import ForkAware
 from flowexec.core.system.memo import Memo
 from flowexec.core.types.bulk import is_large
 from flowexec.devices.arrays import any_on_a_gpu
-from flowexec.scheduler.policies.batch_queue import BatchQueue, Entry, Site
+from flowexec.scheduler.policies.batch_queue import BatchQueue, BatchSite, Entry
 from flowexec.scheduler.policies.durations import Durations
 from flowexec.scheduler.policies.failures import is_outage
 from flowexec.scheduler.policies.keys import sameness_key
 from flowexec.scheduler.policies.request import Outcome, Request, Timer
 from flowexec.scheduler.policies.sharing import (
-    Lane,
-    lane_of,
+    SharingKey,
     note_joined,
     scope_of,
     settle_all,
     shared_request,
+    sharing_key_of,
 )
 from flowexec.scheduler.policies.splitting import SplitRequest
 
@@ -40,15 +40,15 @@ if TYPE_CHECKING:
 
 # A batch that has taken this long, and this many times its expected time, may be stuck. The next
 # no longer waits for it.
-PATIENCE_SECONDS, _PATIENCE_FACTOR = 2.0, 4
+PATIENCE_SECONDS, _STUCK_FACTOR = 2.0, 4
 
 
-class _Line:
+class _Group:
     """The batcher's lock guards it."""
 
-    def __init__(self, key: Hashable, lane: Lane, queue: BatchQueue) -> None:
-        self.key, self.lane, self.queue = key, lane, queue
-        self.asked: _Batch | None = None  # the call that has yet to begin
+    def __init__(self, key: Hashable, sharing_key: SharingKey, queue: BatchQueue) -> None:
+        self.key, self.sharing_key, self.queue = key, sharing_key, queue
+        self.pending: _Batch | None = None  # the call that has yet to begin
         self.running: dict[_Batch, float] = {}  # with when each will count as stuck
         self.is_advancing = False
         self.timer: Timer | None = None
@@ -60,15 +60,15 @@ class _Batch:
 
     call: Request
 
-    def __init__(self, line: _Line, site: Site) -> None:
-        self.line, self.site = line, site
+    def __init__(self, group: _Group, site: BatchSite) -> None:
+        self.group, self.site = group, site
         self.members: list[Entry] = []
         self.waiting: dict[Request, Entry] = {}
         self.size, self.started = 0, 0.0
         self.is_part = self.had_a_full_queue = False
         self.open_spans: list[Span] = []  # There is one at most, and to pop it is atomic.
 
-    def take_on(self, members: Iterable[Entry]) -> None:
+    def set_members(self, members: Iterable[Entry]) -> None:
         self.members = list(members)
         for entry in self.members:
             entry.batch, self.waiting[entry.request] = self, entry
@@ -84,12 +84,12 @@ class Batcher(ForkAware):
 
     def _reset_threads(self) -> None:
         self._lock = threading.RLock()
-        self._lines: dict[Hashable, _Line] = {}
+        self._groups: dict[Hashable, _Group] = {}
 
     def serve(
         self,
         kernel_key: Hashable,
-        site: Site,
+        site: BatchSite,
         request: Request,
         on_taken: Callable[[], object] | None = None,
     ) -> None:
@@ -105,132 +105,139 @@ class Batcher(ForkAware):
             parts.start(site.most_parts)
             return
         whole = [sameness_key(request.inputs[i]) for i in extent.whole] if extent.whole else ()
-        kind, lane = (kernel_key, extent.kind, *whole), lane_of(request.scope, site.uses_a_loop)
-        entry, key = Entry(request, extent, site, self._max_wait, on_taken), (kind, lane)
+        kind, sharing_key = (
+            (kernel_key, extent.kind, *whole),
+            sharing_key_of(request.scope, site.uses_a_loop),
+        )
+        entry, key = Entry(request, extent, site, self._max_wait, on_taken), (kind, sharing_key)
         with self._lock:
-            if (line := self._lines.get(key)) is None:
+            if (group := self._groups.get(key)) is None:
                 durations = self._durations.get(kind) or self._durations.keep(kind, Durations())
-                line = self._lines[key] = _Line(key, lane, BatchQueue(self._max_size, durations))
-            if not site.runs_alone and (refusal := line.queue.refusal(entry)) is None:
-                line.queue.add(entry)
-            asked = line.asked
-        request.when_over(functools.partial(self._leave, line, entry))
+                group = self._groups[key] = _Group(
+                    key, sharing_key, BatchQueue(self._max_size, durations)
+                )
+            if not site.runs_alone and (refusal := group.queue.refusal(entry)) is None:
+                group.queue.add(entry)
+            pending = group.pending
+        request.when_over(functools.partial(self._leave, group, entry))
         if site.runs_alone:
-            self._run_apart(line, [entry])
+            self._run_apart(group, [entry])
         elif refusal is not None:
             request.settle(refusal)
-        elif asked is not None:
-            note_joined(asked.call, request)
+        elif pending is not None:
+            note_joined(pending.call, request)
         else:
-            self._advance(line)
+            self._advance(group)
 
-    def _leave(self, line: _Line, entry: Entry) -> None:
+    def _leave(self, group: _Group, entry: Entry) -> None:
         with self._lock:
-            if entry.request.is_overdue() and line.queue.entries:
-                line.queue.is_overloaded = True
+            if entry.request.is_overdue() and group.queue.entries:
+                group.queue.is_overloaded = True
             batch, entry.batch = entry.batch, None
             if batch is not None:
                 batch.waiting.pop(entry.request, None)
                 if batch.waiting:
                     return
             else:
-                line.queue.remove(entry)
-                if line.queue.entries:
+                group.queue.remove(entry)
+                if group.queue.entries:
                     return
-                batch, line.asked = line.asked, None
+                batch, group.pending = group.pending, None
         if batch is None:
-            self._advance(line)
+            self._advance(group)
         elif batch.call.withdraw():
             self._end(batch, None)
 
     # Starting
 
-    def _advance(self, line: _Line) -> None:
+    def _advance(self, group: _Group) -> None:
         """Ask for each call that is due. One thread does so at a time, so this does not recurse."""
         with self._lock:
-            if line.is_advancing:
+            if group.is_advancing:
                 return
-            batch = self._next_batch(line)
+            batch = self._next_batch(group)
         try:
             while isinstance(batch, _Batch):
                 batch.site.inner(batch.call)
                 with self._lock:
-                    batch = self._next_batch(line)
+                    batch = self._next_batch(group)
         except BaseException:
-            line.is_advancing = False
+            group.is_advancing = False
             raise
         if batch is not None:
-            self._wake_at(line, batch)
+            self._wake_at(group, batch)
 
-    def _next_batch(self, line: _Line) -> _Batch | float | None:
+    def _next_batch(self, group: _Group) -> _Batch | float | None:
         """Return the batch to ask for, or else any time at which the line must be woken."""
-        line.is_advancing, queue = False, line.queue
-        if line.asked is not None:
+        group.is_advancing, queue = False, group.queue
+        if group.pending is not None:
             return None
         if not queue.entries:
-            if not line.running and self._lines.get(line.key) is line:
-                del self._lines[line.key]
-            if line.timer is not None:
-                line.timer.cancel()
-                line.timer, line.timer_due = None, math.inf
+            if not group.running and self._groups.get(group.key) is group:
+                del self._groups[group.key]
+            if group.timer is not None:
+                group.timer.cancel()
+                group.timer, group.timer_due = None, math.inf
             return None
-        if (starts := self._start_time(line)) > time.monotonic():
-            return starts if starts < line.timer_due else None
+        if (starts := self._start_time(group)) > time.monotonic():
+            return starts if starts < group.timer_due else None
         oldest = queue.oldest
-        line.is_advancing, line.asked = True, (batch := _Batch(line, oldest.site))
+        group.is_advancing, group.pending = True, (batch := _Batch(group, oldest.site))
         self._make_call(batch, oldest.request, queue.entries)
         batch.call.prepare = functools.partial(self._begin, batch)
         return batch
 
-    def _start_time(self, line: _Line) -> float:
+    def _start_time(self, group: _Group) -> float:
         """Return when the line may start a batch, if no request comes and no batch ends first."""
-        oldest, is_full = line.queue.oldest, line.queue.rows >= self._max_size
+        oldest, is_full = group.queue.oldest, group.queue.rows >= self._max_size
         times = [0.0 if is_full else oldest.due]
-        if oldest.site.takes_turns and line.running:
-            if len(line.running) >= oldest.site.most_at_once:
-                times.append(sorted(line.running.values())[-int(oldest.site.most_at_once)])
+        if oldest.site.waits_for_running and group.running:
+            if len(group.running) >= oldest.site.most_at_once:
+                times.append(sorted(group.running.values())[-int(oldest.site.most_at_once)])
             # To wait for the parts of a large request would be to wait for them all.
             if not is_full and oldest.on_taken is None:
-                times += [stuck for batch, stuck in line.running.items() if not batch.is_part]
+                times += [stuck for batch, stuck in group.running.items() if not batch.is_part]
         return max(times)
 
-    def _wake_at(self, line: _Line, due: float) -> None:
+    def _wake_at(self, group: _Group, due: float) -> None:
         def wake() -> None:
             with self._lock:
-                line.timer, line.timer_due = None, math.inf
-            self._advance(line)
+                group.timer, group.timer_due = None, math.inf
+            self._advance(group)
 
         try:
             # Not a caller's loop, which may end before the others' wait does.
-            loop = line.lane.home or line.lane.session.loops.at_level(line.lane.level)
+            loop = group.sharing_key.home or group.sharing_key.session.loops.at_level(
+                group.sharing_key.level
+            )
         except OpError as error:
-            settle_all((request, error) for request in list(line.queue.entries))
+            settle_all((request, error) for request in list(group.queue.entries))
             return
         with self._lock:
-            if due < line.timer_due and line.queue.entries:
-                if line.timer is not None:
-                    line.timer.cancel()
-                line.timer, line.timer_due = Timer(loop, due - time.monotonic(), wake), due
+            if due < group.timer_due and group.queue.entries:
+                if group.timer is not None:
+                    group.timer.cancel()
+                group.timer, group.timer_due = Timer(loop, due - time.monotonic(), wake), due
 
     def _make_call(self, batch: _Batch, first: Request, callers: dict[Request, Entry]) -> None:
         on_end = functools.partial(self._deliver, batch)
-        batch.call = shared_request(first, batch.line.lane, callers, [], on_end)
+        batch.call = shared_request(first, batch.group.sharing_key, callers, [], on_end)
 
     def _take(self, batch: _Batch) -> None:
         """Settle who is in the batch that its line has asked for."""
-        line = batch.line
+        group = batch.group
         with self._lock:
-            if line.asked is not batch:
+            if group.pending is not batch:
                 return
-            batch.had_a_full_queue = line.queue.rows >= self._max_size
-            is_crowded = batch.site.takes_turns and bool(line.running)
-            members, batch.size, too_late = line.queue.take(is_crowded)
-            batch.take_on(members)
-            line.asked, scope_of(batch.call).callers = None, batch.waiting
+            batch.had_a_full_queue = group.queue.rows >= self._max_size
+            is_busy = batch.site.waits_for_running and bool(group.running)
+            members, batch.size, too_late = group.queue.take(is_busy)
+            batch.set_members(members)
+            group.pending, scope_of(batch.call).callers = None, batch.waiting
             if members:
                 batch.started, batch.is_part = time.monotonic(), members[0].on_taken is not None
-                slow = _PATIENCE_FACTOR * line.queue.durations.expected(batch.size)
-                line.running[batch] = batch.started + max(PATIENCE_SECONDS, slow)
+                slow = _STUCK_FACTOR * group.queue.durations.expected(batch.size)
+                group.running[batch] = batch.started + max(PATIENCE_SECONDS, slow)
         settle_all(too_late)
 
     def _begin(self, batch: _Batch, call: Request, proceed: Callable[[], object]) -> None:
@@ -248,7 +255,7 @@ class Batcher(ForkAware):
         for entry in members:
             if entry.on_taken is not None:
                 entry.on_taken()
-        self._advance(batch.line)
+        self._advance(batch.group)
 
     def _join(self, batch: _Batch) -> None:
         call = batch.call
@@ -275,19 +282,19 @@ class Batcher(ForkAware):
 
     def _end(self, batch: _Batch, outcome: Outcome | None) -> None:
         """The call has ended, or with no `outcome` has been withdrawn. The next may start."""
-        line, seconds = batch.line, time.monotonic() - batch.started
+        group, seconds = batch.group, time.monotonic() - batch.started
         with self._lock:
-            if batch in line.running:
-                durations = line.queue.durations
+            if batch in group.running:
+                durations = group.queue.durations
                 # A call that was cut short would have taken at least as long.
                 if isinstance(outcome, list) or seconds > durations.expected(batch.size):
                     durations.note(batch.size, seconds)
                     if batch.had_a_full_queue:
                         useful = sum([entry.size for entry in batch.members])
-                        durations.note_throughput(useful, seconds / len(line.running))
-                del line.running[batch]
+                        durations.note_throughput(useful, seconds / len(group.running))
+                del group.running[batch]
         _report_end(batch, outcome)
-        self._advance(line)
+        self._advance(group)
 
     def _deliver(self, batch: _Batch, outcome: Outcome) -> None:
         self._take(batch)  # The call may have failed while it waited for a slot.
@@ -308,15 +315,15 @@ class Batcher(ForkAware):
         # Halves, until each request that fails has done so alone.
         left = [entry for entry in members if not entry.request.is_over]
         for half in left[: len(left) // 2], left[len(left) // 2 :]:
-            self._run_apart(batch.line, half)
+            self._run_apart(batch.group, half)
 
-    def _run_apart(self, line: _Line, members: list[Entry]) -> None:
+    def _run_apart(self, group: _Group, members: list[Entry]) -> None:
         """Make a call for just these requests, which no other may join."""
         with self._lock:
             if not (members := [entry for entry in members if not entry.request.is_over]):
                 return
-            batch = _Batch(line, members[0].site)
-            batch.take_on(members)
+            batch = _Batch(group, members[0].site)
+            batch.set_members(members)
             self._make_call(batch, members[0].request, batch.waiting)
         batch.call.prepare = functools.partial(self._begin, batch)
         batch.site.inner(batch.call)
@@ -337,7 +344,7 @@ def _report_start(batch: _Batch) -> None:
 
 
 def _report_end(batch: _Batch, outcome: Outcome | None) -> None:
-    if telemetry := batch.line.lane.session.telemetry:
+    if telemetry := batch.group.sharing_key.session.telemetry:
         error = CancelledError("its callers have left") if outcome is None else outcome
         with contextlib.suppress(IndexError):
             telemetry.end_batch(batch.open_spans.pop(), None if isinstance(error, list) else error)

@@ -54,7 +54,7 @@ class HostedBody(HostedKernel):
                 sizes.check(array.shape, parameter.shape)
         step = _BodyStep(call, bound, sizes, waker)
         if outer is not None:
-            step.root.watch = outer.inside(call.begun, bound.plan)
+            step.root.watch = outer.inside(call.open_span, bound.plan)
         elif self._checks_numerics:
             step.root.watch = StepWatch(None, checks_numerics=True).of_frame(step.id, bound.plan)
         return await step.run()
@@ -66,7 +66,7 @@ class _BodyStep(PlanStep):
     It keeps the attempt's slot until the last of its own calls has really ended.
     """
 
-    has_caller = takes_a_place = False
+    has_caller = needs_a_permit = False
 
     def __init__(self, call: Call, bound: BoundPlan, sizes: Sizes, waker: Waker) -> None:
         self._attempt = attempt = cast(Attempt, call.scope)
@@ -78,7 +78,7 @@ class _BodyStep(PlanStep):
         # On an event loop, a sync kernel could not be left behind, and would hold up other steps.
         self.calls_inline = not waker.is_awaited
         self._slot = list(filter(None, [attempt.take_slot()]))  # Popping it is atomic.
-        call.on_cancel(self._give_up)
+        call.on_cancel(self._cancel)
 
     @property
     def enclosing_call(self) -> Any:
@@ -89,18 +89,18 @@ class _BodyStep(PlanStep):
 
     def end_call(self, call: NodeCall) -> bool:
         has_ended = super().end_call(call)
-        self._release_slot_if_gone()
+        self._release_slot_if_ended()
         return has_ended
 
     def forget(self, child: Child) -> None:
         super().forget(child)
-        self._release_slot_if_gone()
+        self._release_slot_if_ended()
 
     def leave(self) -> None:
         super().leave()
-        self._release_slot_if_gone()
+        self._release_slot_if_ended()
 
-    def _release_slot_if_gone(self) -> None:
+    def _release_slot_if_ended(self) -> None:
         if self.is_over and not self.running:
             try:
                 release = self._slot.pop()
@@ -111,7 +111,7 @@ class _BodyStep(PlanStep):
     def _should_offload(self) -> bool:
         return self.waker.is_awaited  # A worker that waited for another could wait for ever.
 
-    def _give_up(self) -> None:
+    def _cancel(self) -> None:
         if not self.is_over:
             self.fail(CancelledError("no step waits for this call any more"))
             self.cancel_running()  # The driver may be held by an inline kernel.

@@ -42,7 +42,7 @@ class Entries:
         self._entries: OrderedDict[Key, _Entry] = OrderedDict()  # the last used comes last
         self._functions: Counter[Hashable] = Counter()  # how many entries each has
 
-    def recall(self, key: Key) -> list[Array] | None:
+    def get(self, key: Key) -> list[Array] | None:
         if (entry := self._entries.get(key)) is None:
             return None
         if time.monotonic() >= entry.expires:
@@ -53,7 +53,7 @@ class Entries:
 
     def keep(self, key: Key, outputs: list[Array]) -> None:
         """Keep a result, unless a call that began later has been quicker."""
-        if self.recall(key) is None:
+        if self.get(key) is None:
             self._entries[key] = _Entry(outputs, time.monotonic() + self._ttl)
             self._functions[key[0]] += 1
             if len(self._entries) > self._size:

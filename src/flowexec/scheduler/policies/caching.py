@@ -26,13 +26,13 @@ from flowexec.scheduler.policies.keys import content_key
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
 from flowexec.scheduler.policies.rows import RowLayout, check_row_count, rejoin
 from flowexec.scheduler.policies.sharing import (
-    Lane,
-    lane_of,
+    SharingKey,
     note_fallback,
     note_joined,
     scope_of,
     settle_all,
     shared_request,
+    sharing_key_of,
     wanted_until,
 )
 
@@ -67,8 +67,8 @@ class _Call:
 
     request: Request
 
-    def __init__(self, keys: list[Key], lane: Lane, starter: _Lookup) -> None:
-        self.keys, self.lane, self.layout = keys, lane, starter.site.layout
+    def __init__(self, keys: list[Key], sharing_key: SharingKey, starter: _Lookup) -> None:
+        self.keys, self.sharing_key, self.layout = keys, sharing_key, starter.site.layout
         self.starter = weakref.ref(starter.request)
         self.waiting: dict[Request, _Lookup] = {starter.request: starter}
         self.stale: set[Key] = set()  # the keys that have been invalidated since it began
@@ -82,7 +82,7 @@ class ResultCache(ForkAware):
     def _reset_threads(self) -> None:
         self._lock = threading.RLock()
         self._calls: set[_Call] = set()
-        self._joinable: dict[tuple[Key, Lane], _Call] = {}
+        self._joinable: dict[tuple[Key, SharingKey], _Call] = {}
 
     def serve(self, site: CacheSite, request: Request) -> None:
         try:
@@ -103,7 +103,7 @@ class ResultCache(ForkAware):
             for call in self._calls:
                 stale = [key for key in call.keys if contents is None or key[1] in contents]
                 call.stale.update(stale)
-                self._close(call, stale)
+                self._stop_joins(call, stale)
 
     # Asking
 
@@ -118,7 +118,7 @@ class ResultCache(ForkAware):
         function = (site.kernel_key, *site.varying, captured)
         lookup = _Lookup(site, request, [(function, own) for own in contents], request.inputs)
         with self._lock:
-            is_found = not self._recall(lookup)
+            is_found = not self._fill_from_cache(lookup)
         if is_found:
             _count_hits(request, len(lookup.found))
             _answer([lookup], is_on_arrival=True)
@@ -132,37 +132,37 @@ class ResultCache(ForkAware):
             request.settle(error)
             return
         if not request.is_abandoned():  # Or the keys and the copies may be of different contents.
-            self._ask(lookup, may_join=True)
+            self._join_or_start(lookup, may_join=True)
             request.when_over(functools.partial(self._leave, lookup))
 
-    def _recall(self, lookup: _Lookup) -> dict[Key, int]:
+    def _fill_from_cache(self, lookup: _Lookup) -> dict[Key, int]:
         """Give a lookup what is kept. Return the keys that it still lacks, each with a row."""
         missing: dict[Key, int] = {}
         for row, key in enumerate(lookup.keys):
             if key not in lookup.found and key not in missing:
-                if (outputs := self._entries.recall(key)) is None:
+                if (outputs := self._entries.get(key)) is None:
                     missing[key] = row
                 else:
                     lookup.found[key] = outputs
         return missing
 
-    def _ask(self, lookup: _Lookup, may_join: bool) -> None:
+    def _join_or_start(self, lookup: _Lookup, may_join: bool) -> None:
         """Have a lookup wait for all that it lacks, which a call that has just ended may have."""
         request, new = lookup.request, None
-        lane = lane_of(request.scope, lookup.site.uses_a_loop)
+        sharing_key = sharing_key_of(request.scope, lookup.site.uses_a_loop)
         with self._lock:
             if request.is_over:
                 return
-            missing = self._recall(lookup)
+            missing = self._fill_from_cache(lookup)
             for key in list(missing) if may_join else ():
-                if call := self._joinable.get((key, lane)):
+                if call := self._joinable.get((key, sharing_key)):
                     lookup.calls.setdefault(call, []).append(key)
                     call.waiting[request] = lookup
             for key in itertools.chain(*lookup.calls.values()):
                 missing.pop(key, None)
             joined = list(lookup.calls) if may_join else []
             if missing:
-                new = self._new_call(lookup, missing, lane)
+                new = self._new_call(lookup, missing, sharing_key)
                 lookup.calls[new] = new.keys
             is_found = not lookup.calls
         if may_join:
@@ -177,16 +177,16 @@ class ResultCache(ForkAware):
         elif is_found:
             _answer([lookup], is_on_arrival=True)
 
-    def _new_call(self, lookup: _Lookup, missing: dict[Key, int], lane: Lane) -> _Call:
-        call, inputs, site = _Call(list(missing), lane, lookup), lookup.inputs, lookup.site
+    def _new_call(self, lookup: _Lookup, missing: dict[Key, int], sharing_key: SharingKey) -> _Call:
+        call, inputs, site = _Call(list(missing), sharing_key, lookup), lookup.inputs, lookup.site
         if site.layout is not None and len(missing) < len(lookup.keys):
             rows, own = list(missing.values()), inputs[: site.own_inputs]
             inputs = [*(read_only(x[rows]) if x.ndim else x for x in own), *inputs[len(own) :]]
         on_end = functools.partial(self._end, call)
-        call.request = shared_request(lookup.request, lane, call.waiting, inputs, on_end)
+        call.request = shared_request(lookup.request, sharing_key, call.waiting, inputs, on_end)
         call.request.span = lookup.request.span
         self._calls.add(call)
-        self._joinable.update(((key, lane), call) for key in missing)
+        self._joinable.update(((key, sharing_key), call) for key in missing)
         return call
 
     # Leaving
@@ -197,29 +197,29 @@ class ResultCache(ForkAware):
             for call in calls:
                 call.waiting.pop(lookup.request, None)
                 if call.starter() is lookup.request and not scope_of(call.request).lingers_until:
-                    self._close(call, call.keys)  # It may be stuck, so newcomers start afresh.
+                    self._stop_joins(call, call.keys)  # It may be stuck, so newcomers start afresh.
         for call in calls:
             self._withdraw_if_unwanted(call)
 
     def _expire(self, call: _Call) -> None:
         with self._lock:
             scope_of(call.request).lingers_until = 0.0
-            self._close(call, call.keys)
+            self._stop_joins(call, call.keys)
         self._withdraw_if_unwanted(call)
 
     def _withdraw_if_unwanted(self, call: _Call) -> None:
         with self._lock:
             if call.waiting or scope_of(call.request).lingers_until:
                 return
-            self._close(call, call.keys)
+            self._stop_joins(call, call.keys)
             self._calls.discard(call)
         call.request.withdraw()
 
-    def _close(self, call: _Call, keys: Sequence[Key]) -> None:
+    def _stop_joins(self, call: _Call, keys: Sequence[Key]) -> None:
         """Let no more lookups join the call for these keys."""
         for key in keys:
-            if self._joinable.get((key, call.lane)) is call:
-                del self._joinable[key, call.lane]
+            if self._joinable.get((key, call.sharing_key)) is call:
+                del self._joinable[key, call.sharing_key]
 
     # Ending
 
@@ -231,7 +231,7 @@ class ResultCache(ForkAware):
         except Exception as error:
             outcome = error
         with self._lock:
-            self._close(call, call.keys)
+            self._stop_joins(call, call.keys)
             self._calls.discard(call)
             if (scope := scope_of(call.request)).has_fallen_back:
                 note_fallback(scope)  # Some of its callers may have joined since.
@@ -252,7 +252,7 @@ class ResultCache(ForkAware):
         at_fault = [lookup for lookup in lookups if _shares_the_failure(lookup, call, outcome)]
         settle_all((lookup.request, outcome) for lookup in at_fault)
         for lookup in set(lookups).difference(at_fault):
-            self._ask(lookup, may_join=False)
+            self._join_or_start(lookup, may_join=False)
 
 
 def _shares_the_failure(lookup: _Lookup, call: _Call, error: BaseException) -> bool:
@@ -265,8 +265,8 @@ def _shares_the_failure(lookup: _Lookup, call: _Call, error: BaseException) -> b
 
 def _call_uncached(site: CacheSite, request: Request) -> None:
     """Make a call that belongs to no step, as a cached one does, but that is not kept or joined."""
-    lane = lane_of(request.scope, site.uses_a_loop)
-    call = shared_request(request, lane, [request], request.inputs, request.settle)
+    sharing_key = sharing_key_of(request.scope, site.uses_a_loop)
+    call = shared_request(request, sharing_key, [request], request.inputs, request.settle)
     call.span = request.span
     request.when_over(call.withdraw)
     site.inner(call)

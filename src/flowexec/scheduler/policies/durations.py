@@ -7,11 +7,11 @@ import math
 # What each batch leaves of the weight of those before it.
 _DECAY = 0.97
 # A batch that is this many times quicker than expected shows that the history no longer holds.
-_SURPRISE = 3
+_RESET_FACTOR = 3
 # With less history, or with sizes that vary less, a slope would be mostly noise.
 _LEAST_WEIGHT, _LEAST_VARIATION = 7.0, 0.01
 # Padding that costs less than this is not worth another call.
-_TRIFLE_SECONDS = 0.002
+_NEGLIGIBLE_SECONDS = 0.002
 
 
 class Durations:
@@ -31,7 +31,7 @@ class Durations:
 
     def note(self, size: int, seconds: float) -> None:
         """Record the time of a batch."""
-        if _SURPRISE * seconds < self.expected(size):
+        if _RESET_FACTOR * seconds < self.expected(size):
             self._forget()
         self._weight = weight = _DECAY * self._weight + 1
         self._sizes = _DECAY * self._sizes + size
@@ -74,4 +74,4 @@ class Durations:
             return math.inf
         # Noise that passed for overhead would make batches larger, and so hide the truth further.
         sure_overhead = self._overhead - 2 * self._overhead_error
-        return max(sure_overhead, _TRIFLE_SECONDS) / self._slope
+        return max(sure_overhead, _NEGLIGIBLE_SECONDS) / self._slope

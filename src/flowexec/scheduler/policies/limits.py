@@ -31,13 +31,13 @@ class Slots(ForkAware, Limit):
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._adoptions = 0
+        self._late_nestings = 0
         super().__init__()
 
     def _reset_threads(self) -> None:
         self._lock = threading.RLock()
         self._holders: dict[Request, Attempter] = {}  # borrowers too
-        self._borrowers: dict[Request, Request] = {}  # by lender
+        self._recipients: dict[Request, Request] = {}  # by lender
         self._waiting: OrderedDict[Request, Attempter] = OrderedDict()
         # Those that wait, by each thing that they hold; and the other way round.
         self._holding: dict[Hashable, OrderedDict[Request, None]] = {}
@@ -53,7 +53,7 @@ class Slots(ForkAware, Limit):
             is_free = self._has_room()
             (self._holders if is_free else self._waiting)[request] = attempter
         if is_free:
-            attempter(request, functools.partial(self._give_up, request))
+            attempter(request, functools.partial(self._release, request))
         else:
             request.when_over(functools.partial(self._stop_waiting, request))
             self._note_held(request, request.scope)
@@ -63,7 +63,7 @@ class Slots(ForkAware, Limit):
                 request.settle(error)
 
     def _has_room(self) -> bool:
-        return len(self._holders) - len(self._borrowers) < self._size
+        return len(self._holders) - len(self._recipients) < self._size
 
     def _check(self) -> bool:
         """Look for what the waiting requests have come to hold, and then for a deadlock."""
@@ -71,9 +71,9 @@ class Slots(ForkAware, Limit):
             if (first := next(iter(self._waiting), None)) is None:
                 return False
             runtime = first.scope.runtime
-            adoptions, self._adoptions = self._adoptions, runtime.adoptions
-            adopted = list(self._waiting) if adoptions != self._adoptions else []
-        for request in adopted:
+            late_nestings, self._late_nestings = self._late_nestings, runtime.late_nestings
+            to_recheck = list(self._waiting) if late_nestings != self._late_nestings else []
+        for request in to_recheck:
             self._note_held(request, request.scope)
         for request in list(self._held):
             # It blocks a session's loop, which any step of a lower level may come to wait for.
@@ -94,7 +94,7 @@ class Slots(ForkAware, Limit):
             return None
         with self._lock:
             needs = {request: _needs(request, x) for request, x in self._holders.items()}
-            holds = {request: things.copy() for request, things in self._held.items()}
+            holds = {request: resources.copy() for request, resources in self._held.items()}
         return LimitState(needs, holds, lambda x: f"node {x.node.name!r}", "limit")
 
     def _note_held(self, request: Request, scope: Scope) -> None:
@@ -105,9 +105,9 @@ class Slots(ForkAware, Limit):
             if request not in self._waiting:
                 return
             self._held.setdefault(request, set()).update(held)
-            for thing in held:
-                self._holding.setdefault(thing, OrderedDict())[request] = None
-            granted = self._lend(self._holders)
+            for resource in held:
+                self._holding.setdefault(resource, OrderedDict())[request] = None
+            granted = self._donate(self._holders)
         self._start(granted)
 
     def _held_by(
@@ -136,7 +136,7 @@ class Slots(ForkAware, Limit):
         yield from (("loop", level) for level in range(scope.level))
         if (call := scope.enclosing_call) is None:
             return
-        yield from (("place of", x) for x in call.scope.steps_served())
+        yield from (("permit of", x) for x in call.scope.steps_served())
         outer = call.scope
         if (job := call.job or outer.job) is not None:
             outer.runtime.workers.exempt(job)  # A call with a slot may be in line for this worker.
@@ -145,40 +145,40 @@ class Slots(ForkAware, Limit):
     def _stop_waiting(self, request: Request) -> None:
         with self._lock:
             self._waiting.pop(request, None)
-            for thing in self._held.pop(request, ()):
-                del self._holding[thing][request]
-                if not self._holding[thing]:
-                    del self._holding[thing]
+            for resource in self._held.pop(request, ()):
+                del self._holding[resource][request]
+                if not self._holding[resource]:
+                    del self._holding[resource]
 
-    def _give_up(self, holder: Request) -> None:
+    def _release(self, holder: Request) -> None:
         granted: _Granted = []
         with self._lock:
             self._holders.pop(holder, None)
-            heir = self._borrowers.pop(holder, None)
-            lender = next(
-                (x for x, borrower in self._borrowers.items() if borrower is holder), None
+            successor = self._recipients.pop(holder, None)
+            donor = next(
+                (x for x, recipient in self._recipients.items() if recipient is holder), None
             )
-            if lender and heir:
-                self._borrowers[lender] = heir
-            elif lender:
-                del self._borrowers[lender]
-                granted = self._lend([lender])
+            if donor and successor:
+                self._recipients[donor] = successor
+            elif donor:
+                del self._recipients[donor]
+                granted = self._donate([donor])
             elif self._waiting and self._has_room():
                 first = next(iter(self._waiting))
-                granted = [self._grant(first), *self._lend([first])]
+                granted = [self._grant(first), *self._donate([first])]
         self._start(granted)
 
-    def _lend(self, holders: Iterable[Request]) -> _Granted:
+    def _donate(self, holders: Iterable[Request]) -> _Granted:
         granted: _Granted = []
-        lenders = list(holders) if self._holding else []
-        for lender in lenders:
-            if lender in self._borrowers:
+        donors = list(holders) if self._holding else []
+        for donor in donors:
+            if donor in self._recipients:
                 continue
-            needs = _needs(lender, self._holders[lender])
-            if borrower := next((x for need in needs for x in self._holding.get(need, ())), None):
-                self._borrowers[lender] = borrower
-                granted.append(self._grant(borrower))
-                lenders.append(borrower)
+            needs = _needs(donor, self._holders[donor])
+            if recipient := next((x for need in needs for x in self._holding.get(need, ())), None):
+                self._recipients[donor] = recipient
+                granted.append(self._grant(recipient))
+                donors.append(recipient)
         return granted
 
     def _grant(self, request: Request) -> tuple[Request, Attempter]:
@@ -195,7 +195,7 @@ class Slots(ForkAware, Limit):
             try:
                 while pending:
                     request, attempter = pending.popleft()
-                    attempter(request, functools.partial(self._give_up, request))
+                    attempter(request, functools.partial(self._release, request))
             finally:
                 del self._starting[thread]
 

@@ -17,7 +17,7 @@ from flowexec.scheduler.policies.request import Outcome, Request, Stage
 from flowexec.scheduler.scope import Scope
 
 
-class Entry(NamedTuple):
+class PolicyEntry(NamedTuple):
     """The way into a node's policies. Its outputs are held to `contract`; a subgraph has none."""
 
     stage: Stage
@@ -49,7 +49,7 @@ class PolicyCall:
         scope: Scope,
         frame: Frame,
         unit: Unit,
-        entry: Entry,
+        entry: PolicyEntry,
         inputs: list[Array],
         began: float,
     ) -> None:
@@ -79,7 +79,7 @@ class PolicyCall:
         if self._request.withdraw():
             self.scope.end_call(self)
 
-    def holds_caller(self) -> bool:
+    def delays_caller(self) -> bool:
         return False
 
     def strand(self, is_left_behind: bool) -> None:

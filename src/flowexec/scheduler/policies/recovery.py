@@ -10,12 +10,12 @@ import time
 from flowexec.core.errors import DeadlineExceededError, InvalidArgumentError
 from flowexec.core.ops.policies import Policies
 from flowexec.scheduler.counters import NodeCounts
-from flowexec.scheduler.hosting.contract import is_breach
+from flowexec.scheduler.hosting.contract import is_contract_violation
 from flowexec.scheduler.policies.failures import causes, is_among, is_shed
 from flowexec.scheduler.policies.fallback_log import FallbackLog
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
 from flowexec.scheduler.policies.sharing import note_fallback, wanted_until
-from flowexec.scheduler.watching.numerics import is_finding
+from flowexec.scheduler.watching.numerics import is_numerics_error
 
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 1.0
@@ -46,7 +46,11 @@ def _try(policies: Policies, inner: Stage, request: Request, left: int, longest:
 
 
 def _is_worth_retrying(outcome: Outcome, policies: Policies) -> bool:
-    if isinstance(outcome, InvalidArgumentError) or is_breach(outcome) or is_shed(outcome):
+    if (
+        isinstance(outcome, InvalidArgumentError)
+        or is_contract_violation(outcome)
+        or is_shed(outcome)
+    ):
         return False
     return isinstance(outcome, DeadlineExceededError) or is_among(outcome, policies.retry_on)
 
@@ -64,8 +68,8 @@ def with_fallback(
     def on_end(outcome: Outcome) -> None:
         is_late = time.monotonic() >= budget_ends or (budget < math.inf and is_shed(outcome))
         is_spent = isinstance(outcome, DeadlineExceededError) and is_late
-        is_found = request.watch is not None and is_finding(outcome)
-        is_wanted = not (request.scope.failures or request.is_overdue() or is_found)
+        is_from_check = request.watch is not None and is_numerics_error(outcome)
+        is_wanted = not (request.scope.failures or request.is_overdue() or is_from_check)
         if is_wanted and (is_spent or is_among(outcome, policies.fallback_on)):
             assert isinstance(outcome, BaseException)
             _counts(request).fallbacks += 1
@@ -81,8 +85,8 @@ def with_fallback(
 
     telemetry, now = request.scope.runtime.telemetry, time.monotonic()
     budget = policies.budget or math.inf
-    if policies.reserve is not None and (leaves := wanted_until(request)) < math.inf:
-        budget = min(budget, max(leaves - policies.reserve - now, 0.0))
+    if policies.reserve is not None and (needed_by := wanted_until(request)) < math.inf:
+        budget = min(budget, max(needed_by - policies.reserve - now, 0.0))
     budget_ends = now + budget
     first = request.child(on_end)
     needs_a_timer = budget < math.inf and first.shorten_deadline(budget)

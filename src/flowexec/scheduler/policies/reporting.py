@@ -13,17 +13,17 @@ def as_one_span(inner: Stage, request: Request) -> None:
     if (watch := request.watch) is None:
         inner(request)
         return
-    begun = watch.begin(request.unit.nodes, request.inputs)
-    begun.span._slices = []
+    open_span = watch.begin(request.unit.nodes, request.inputs)
+    open_span.span._slices = []
 
     def on_end(outcome: Outcome) -> None:
         try:
             if isinstance(outcome, list):
-                watch.end(begun, outcome)
+                watch.end(open_span, outcome)
         except OpError as error:
             outcome = error
         if not isinstance(outcome, list):
-            watch.fail(begun, outcome)
+            watch.fail(open_span, outcome)
         request.settle(outcome)
 
     inner(request.child(on_end))

@@ -16,7 +16,7 @@ from flowexec.core.types.dtypes import Array
 from flowexec.core.types.ownership import ATOMS, deep_copy, frozen, holds_only_atoms
 from flowexec.devices import device_of
 from flowexec.devices.arrays import beside, concatenate, on_device, sealed
-from flowexec.scheduler.hosting.contract import breach
+from flowexec.scheduler.hosting.contract import contract_violation
 from flowexec.scheduler.policies.keys import is_compared_by_content
 
 
@@ -134,7 +134,7 @@ class RowLayout:
 
 def check_row_count(output: Array, declared: Declared, rows: int) -> None:
     if output.shape[:1] != (rows,):
-        raise breach(
+        raise contract_violation(
             f"the call must give a row for each of the {rows} that it is given, but"
             f" {declared.label} has shape {list(output.shape)}"
         )
@@ -160,5 +160,7 @@ def rejoin(parts: Sequence[list[Array]]) -> list[Array]:
     columns = list(zip(*parts, strict=True))
     for column in columns:
         if len(shapes := {array.shape[1:] for array in column}) > 1:
-            raise breach(f"the calls for one request gave rows of the shapes {sorted(shapes)}")
+            raise contract_violation(
+                f"the calls for one request gave rows of the shapes {sorted(shapes)}"
+            )
     return [sealed(concatenate(column)) for column in columns]

@@ -19,7 +19,7 @@ _UNWANTED = CancelledError("no step waits for this call any more")
 _LOOP_CLOSED = "the event loop of the call has closed"
 
 
-class Lane(NamedTuple):
+class SharingKey(NamedTuple):
     """Steps share a call only if they are in one lane."""
 
     session: SessionState
@@ -30,7 +30,7 @@ class Lane(NamedTuple):
     slot_holder: Request | None
 
 
-def lane_of(scope: Scope, uses_a_loop: bool) -> Lane:
+def sharing_key_of(scope: Scope, uses_a_loop: bool) -> SharingKey:
     """Return the lane of a step, for a call that does or does not run on an event loop."""
     runtime, loop = scope.runtime, scope.waker.loop
     home = loop if uses_a_loop and loop is not None and loop in runtime.loops.homes else None
@@ -39,14 +39,18 @@ def lane_of(scope: Scope, uses_a_loop: bool) -> Lane:
         if holder is None and isinstance(call.scope, Attempt):
             holder = call.scope.request if call.scope.has_a_slot and not call.ended else None
         call, depth = call.scope.enclosing_call, depth + 1
-    return Lane(runtime, home, scope.level, depth, holder)
+    return SharingKey(runtime, home, scope.level, depth, holder)
 
 
 def shared_request(
-    first: Request, lane: Lane, callers: Collection[Request], inputs: list[Array], on_end: OnEnd
+    first: Request,
+    sharing_key: SharingKey,
+    callers: Collection[Request],
+    inputs: list[Array],
+    on_end: OnEnd,
 ) -> Request:
     """Return a request in a new scope, for `callers`, who may come and go. It has no deadline."""
-    scope = SharedScope(first.scope, lane, callers)
+    scope = SharedScope(first.scope, sharing_key, callers)
     scope.request = request = Request(scope, first.unit, None, inputs, None, on_end)
     request.when_over(scope.leave)
     return request
@@ -120,12 +124,14 @@ class SharedScope(Scope):
     Its calls go to the home loop of its lane, or else to a session loop or a worker.
     """
 
-    def __init__(self, sponsor: Scope, lane: Lane, callers: Collection[Request]) -> None:
-        context = with_value(contextvars.Context(), lowest_free_level, lane.level)
-        waker = _NoDriver(lane.home, sponsor.waker.thread)
-        super().__init__(sponsor.runtime, next_step_id(), None, context, waker)
-        self.kernel_nodes = sponsor.kernel_nodes
-        self.callers, self._enclosing_call = callers, sponsor.enclosing_call
+    def __init__(
+        self, first_caller: Scope, sharing_key: SharingKey, callers: Collection[Request]
+    ) -> None:
+        context = with_value(contextvars.Context(), lowest_free_level, sharing_key.level)
+        waker = _NoDriver(sharing_key.home, first_caller.waker.thread)
+        super().__init__(first_caller.runtime, next_step_id(), None, context, waker)
+        self.kernel_nodes = first_caller.kernel_nodes
+        self.callers, self._enclosing_call = callers, first_caller.enclosing_call
         self.request: Request | None = None  # until it has ended
         self.lingers_until = 0.0  # Before then, it goes on even with no callers.
         self.has_fallen_back = False

@@ -23,14 +23,14 @@ from flowexec.scheduler.frame import BoundPlan
 from flowexec.scheduler.hosting.contract import Contract
 from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.policies.attempt import Attempter
-from flowexec.scheduler.policies.batch_queue import Site
+from flowexec.scheduler.policies.batch_queue import BatchSite
 from flowexec.scheduler.policies.batching import Batcher
 from flowexec.scheduler.policies.bodies import HostedBody
 from flowexec.scheduler.policies.caching import CacheSite
 from flowexec.scheduler.policies.fallback_log import FallbackLog
 from flowexec.scheduler.policies.fallbacks import hosted_fallback
 from flowexec.scheduler.policies.keys import sameness_key
-from flowexec.scheduler.policies.policy_call import Entry
+from flowexec.scheduler.policies.policy_call import PolicyEntry
 from flowexec.scheduler.policies.recovery import with_fallback, with_retries
 from flowexec.scheduler.policies.reporting import as_one_span, with_telemetry
 from flowexec.scheduler.policies.request import Request, Stage
@@ -45,7 +45,7 @@ class KernelWithPolicies(HostedKernel):
     def __init__(self, kernel: HostedKernel, stage: Stage, counts: NodeCounts) -> None:
         self._inner = kernel
         super().__init__(kernel.node, "policies", converts=False)
-        self.entry = Entry(stage, kernel.contract.for_whole_calls(), counts)
+        self.entry = PolicyEntry(stage, kernel.contract.for_whole_calls(), counts)
 
     @property
     def last_loop(self) -> object:
@@ -98,7 +98,7 @@ def around_subgraph(
     unit: Unit,
     kernels: Mapping[Node, HostedKernel],
     bind: Callable[[bool], BoundPlan],
-) -> Entry:
+) -> PolicyEntry:
     """Return the way into an `fx.guarded` or `fx.batched` node of one plan.
 
     `bind` gives the body with its `kernels`, which are watched if it is told so.
@@ -129,7 +129,7 @@ def around_subgraph(
         layout = RowLayout(holder.batch, holder.inputs, holder.outputs, core.varying)
         core = core._replace(layout=layout, runs_alone=holder.runs_alone)
     stage = _stages(state, node, holder.policies, core)
-    return Entry(stage, None, state.session.counters.of_node(node.name))
+    return PolicyEntry(stage, None, state.session.counters.of_node(node.name))
 
 
 def _stages(state: PolicyState, node: Node, policies: Policies, core: _Core) -> Stage:
@@ -139,11 +139,11 @@ def _stages(state: PolicyState, node: Node, policies: Policies, core: _Core) -> 
     if policies.limit:
         stage = functools.partial(state.slots(node, policies).enter, attempter)
     if policies.batch and core.layout:
-        site = Site(
+        site = BatchSite(
             layout=core.layout,
             inner=stage,
             uses_a_loop=attempter.uses_a_loop,
-            takes_turns=not (core.is_async or policies.limit),
+            waits_for_running=not (core.is_async or policies.limit),
             most_at_once=core.most_at_once,
             may_repeat=core.may_repeat or policies.retries > 0,
             runs_alone=core.runs_alone,
@@ -176,7 +176,7 @@ def _most_parts(state: PolicyState, policies: Policies, core: _Core) -> int:
     return max(min(thread_budget(), state.session.workers.limit // 2, MOST_PARTS), 1)
 
 
-def _batch(batcher: Batcher, core: _Core, site: Site, request: Request) -> None:
+def _batch(batcher: Batcher, core: _Core, site: BatchSite, request: Request) -> None:
     key = core.key
     if core.varying:
         key = key, *((index, sameness_key(request.inputs[index])) for index in core.varying)

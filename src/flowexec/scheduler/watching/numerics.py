@@ -26,21 +26,23 @@ def check_outputs(node: Node, inputs: Sequence[Array], outputs: Sequence[Array])
     if node.op == "Const" or node.op.startswith("TensorList") or node._def.function_attrs:
         return
     for index, output in enumerate(outputs):
-        for kind, test, excuses in _KINDS:
+        for kind, test, input_tests in _KINDS:
             count = _count(test, output)
-            if count and not any(_count(excuse, x) for x in inputs for excuse in excuses):
+            if count and not any(
+                _count(input_test, x) for x in inputs for input_test in input_tests
+            ):
                 first = np.argwhere(test(on_host(output)))[0].tolist()
                 error = InvalidArgumentError(
                     f"it made {kind}: {count} of the {output.size} values of output {index},"
                     f" the first at {first}"
                 )
-                error.__dict__["_is_finding"] = True
+                error.__dict__["_is_numerics_error"] = True
                 raise error
 
 
-def is_finding(error: object) -> bool:
+def is_numerics_error(error: object) -> bool:
     """Whether it comes of the check alone, so that no policy should answer it."""
-    return hasattr(error, "_is_finding")
+    return hasattr(error, "_is_numerics_error")
 
 
 _KINDS: list[tuple[str, np.ufunc, list[np.ufunc]]] = [

@@ -20,7 +20,7 @@ from flowexec.scheduler.watching.numerics import check_outputs
 from flowexec.scheduler.watching.spans import STOPPED, Recorder, Span, TracedStep
 
 
-class Begun(NamedTuple):
+class OpenSpan(NamedTuple):
     span: Span
     nodes: Sequence[Node]
     inputs: Sequence[Array]  # only if numbers are checked
@@ -57,15 +57,15 @@ class StepWatch:
         self.is_closed, end = True, time.perf_counter()
         if self._recorder is None:
             return
-        culprit, step_id, text = None, self.step_id, None if error is None else described(error)
+        failed_node, step_id, text = None, self.step_id, None if error is None else described(error)
         if isinstance(error, OpError):
-            culprit, step_id = error.node_name, error.step_id or step_id
+            failed_node, step_id = error.node_name, error.step_id or step_id
         spans = sorted(self._spans, key=lambda span: span.start)
         for span in spans:
             if not span.end:
                 finish(span, end)
                 span.error = STOPPED
-        suspects = [span for span in spans if span.error and culprit in span.nodes]
+        suspects = [span for span in spans if span.error and failed_node in span.nodes]
         failed = [span for span in suspects if span.error != STOPPED] or suspects[:1]
         if failed:
             failed[0].error = text
@@ -87,7 +87,7 @@ class FrameWatch:
 
     def begin(
         self, nodes: Sequence[Node], inputs: Sequence[Array], main: Node | None = None
-    ) -> Begun:
+    ) -> OpenSpan:
         needed = [self._spans.get(other) for node in nodes for other in self._needs[node]]
         before = list(filter(None, needed))
         ready = max([span.end for span in before], default=self._start)
@@ -108,27 +108,27 @@ class FrameWatch:
             span._cause = cause or self._cause
             span._lead = _chain_length(cause) if cause else 0.0
             self._spans.update(dict.fromkeys(nodes, span))
-        return Begun(span, nodes, inputs if self._step.checks_numerics else ())
+        return OpenSpan(span, nodes, inputs if self._step.checks_numerics else ())
 
-    def end(self, begun: Begun, outputs: Sequence[Array]) -> None:
-        now, span = time.perf_counter(), begun.span
+    def end(self, open_span: OpenSpan, outputs: Sequence[Array]) -> None:
+        now, span = time.perf_counter(), open_span.span
         if self._step.checks_numerics:
-            check_outputs(begun.nodes[-1], begun.inputs, outputs)
+            check_outputs(open_span.nodes[-1], open_span.inputs, outputs)
         if not self._step.is_closed:
             finish(span, now)
             span.output_shapes = [array.shape for array in outputs]
-            if self._holder is not None and begun.nodes[-1] in self._spans:
+            if self._holder is not None and open_span.nodes[-1] in self._spans:
                 self._holder._last_inside = span
 
-    def fail(self, begun: Begun, error: BaseException) -> None:
-        if not self._step.is_closed and not begun.span.end:
-            finish(begun.span, time.perf_counter())
-            begun.span.error = (
+    def fail(self, open_span: OpenSpan, error: BaseException) -> None:
+        if not self._step.is_closed and not open_span.span.end:
+            finish(open_span.span, time.perf_counter())
+            open_span.span.error = (
                 STOPPED if isinstance(error, asyncio.CancelledError) else described(error)
             )
 
-    def inside(self, begun: Begun, plan: Plan) -> FrameWatch:
-        return FrameWatch(self._step, plan, begun.span)
+    def inside(self, open_span: OpenSpan, plan: Plan) -> FrameWatch:
+        return FrameWatch(self._step, plan, open_span.span)
 
 
 def finish(span: Span, end: float) -> None:

@@ -19,7 +19,7 @@ from distributed.scheduler import heartbeat_interval
 
 _IDS_KEPT = 100_000
 _MISSED_HEARTBEATS = 3
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _CLAIMED = "flowexec-claimed"
 
 
@@ -40,7 +40,7 @@ class _Session:
     stops: RecentIds = field(default_factory=RecentIds)
 
 
-class Depot(SchedulerPlugin):  # type: ignore[misc]
+class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
     name = "flowexec"
     idempotent = True
 
@@ -140,7 +140,7 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
         question = asyncio.ensure_future(getattr(self._scheduler.rpc(worker), op)(**message))
         try:
             while not (question.done() or self._is_silent(worker)):
-                await asyncio.wait([question], timeout=_LOOK_SECONDS)
+                await asyncio.wait([question], timeout=_POLL_SECONDS)
             is_answered = question.done() and not (question.cancelled() or question.exception())
             return question.result() if is_answered else None
         finally:
@@ -148,8 +148,8 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
 
     def _is_silent(self, worker: str) -> bool:
         state = self._scheduler.workers.get(worker)
-        patience = _MISSED_HEARTBEATS * heartbeat_interval(len(self._scheduler.workers))
-        return state is None or time() - state.last_seen > patience
+        limit = _MISSED_HEARTBEATS * heartbeat_interval(len(self._scheduler.workers))
+        return state is None or time() - state.last_seen > limit
 
     async def _drain_and_remove(
         self, remove: Callable[..., Awaitable[str]], address: str, **details: Any
@@ -162,5 +162,5 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
                 # One that is silent is waited for until Dask gives it up for dead.
                 if await self._ask(address, "flowexec_is_busy", {}) is False:
                     break
-                await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
         return await remove(address, **details)
