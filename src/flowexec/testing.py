@@ -25,6 +25,7 @@ from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.sources import placeholder
+from flowexec.scheduler.scope import claim
 from flowexec.scheduler.waiting import poll
 from flowexec.session import Session
 
@@ -41,7 +42,7 @@ class ManualCall:
         context = current_context()
         self.inputs, self.node_name, self.step_id = inputs, context.node_name, context.step_id
         self._outcome: Future[tuple[object, BaseException | None]] = Future()
-        self._unended = [True]
+        self._is_open = True
         context.on_cancel(self._outcome.cancel)
 
     @property
@@ -60,10 +61,8 @@ class ManualCall:
         self._end(None, error)
 
     def _end(self, result: object, error: BaseException | None) -> None:
-        try:
-            self._unended.pop()
-        except IndexError:
-            raise FailedPreconditionError(f"this call of {self.node_name!r} has ended") from None
+        if not claim(self, "_is_open"):
+            raise FailedPreconditionError(f"this call of {self.node_name!r} has ended")
         with contextlib.suppress(InvalidStateError):
             self._outcome.set_result((result, error))
 

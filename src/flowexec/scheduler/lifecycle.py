@@ -71,7 +71,7 @@ class Step(Scope):
         began = time.monotonic()
         await wait_until(self.waker, may_go, self.deadline)
         if telemetry := self.runtime.telemetry:
-            telemetry.note_wait("steps", None, time.monotonic() - began)
+            telemetry.note_step_wait(time.monotonic() - began)
 
     # The hooks
 

@@ -16,7 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from flowexec.compiler.plan import Unit
 from flowexec.core.errors import DeadlineExceededError, OpError, locate
@@ -32,6 +32,8 @@ from flowexec.scheduler.watchdog import Check, Watchdog
 
 if TYPE_CHECKING:
     from flowexec.scheduler.telemetry import Telemetry
+
+T = TypeVar("T")
 
 next_step_id = itertools.count(1).__next__
 
@@ -336,3 +338,14 @@ def claim(owner: object, token: str) -> bool:
     except AttributeError:
         return False
     return True
+
+
+def take_once(cell: list[T]) -> T | None:
+    """Return the item of a one-item list to the first caller, and None to every later one.
+
+    `list.pop` is atomic, so any thread or finalizer may call this without a lock.
+    """
+    try:
+        return cell.pop()
+    except IndexError:
+        return None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import time
 from collections.abc import Iterable, Iterator
 from typing import Literal
@@ -23,15 +24,15 @@ from flowexec.graph.node import Node
 _SECONDS = [factor * 10.0**power for power in range(-4, 2) for factor in (1, 2.5, 5)]
 _ROWS = [2.0**power for power in range(13)]
 
-Queue = Literal["steps", "batch", "limit"]
+Queue = Literal["batch", "limit"]
 Event = Literal["retries", "fallbacks", "cache_hits"]
 
 
-class Telemetry:
-    """The tracer and the instruments of one session, from the global providers."""
+class _Instruments:
+    """The histograms and counters that flowexec records to."""
 
-    def __init__(self) -> None:
-        self._tracer, meter = trace.get_tracer("flowexec"), metrics.get_meter("flowexec")
+    def __init__(self, provider: metrics.MeterProvider) -> None:
+        meter = metrics.get_meter("flowexec", meter_provider=provider)
 
         def histogram(name: str, unit: str, buckets: list[float], text: str) -> metrics.Histogram:
             return meter.create_histogram(
@@ -41,17 +42,35 @@ class Telemetry:
         def counter(name: str, text: str) -> metrics.Counter:
             return meter.create_counter(f"flowexec.{name}", description=text)
 
-        self._step_seconds = histogram("step.duration", "s", _SECONDS, "The time of each step")
-        self._node_seconds = histogram("node.duration", "s", _SECONDS, "The time of each call")
-        self._queue_seconds = histogram("queue.duration", "s", _SECONDS, "The time in a queue")
-        self._batch_rows = histogram("batch.size", "{row}", _ROWS, "The rows of each batch")
-        self._step_failures = counter("step.failures", "The steps that gave no result")
-        self._node_failures = counter("node.failures", "The calls that ended in an error")
-        self._events = {
+        self.step_seconds = histogram("step.duration", "s", _SECONDS, "The time of each step")
+        self.node_seconds = histogram("node.duration", "s", _SECONDS, "The time of each call")
+        self.queue_seconds = histogram("queue.duration", "s", _SECONDS, "The time in a queue")
+        self.batch_rows = histogram("batch.size", "{row}", _ROWS, "The rows of each batch")
+        self.step_failures = counter("step.failures", "The steps that gave no result")
+        self.node_failures = counter("node.failures", "The calls that ended in an error")
+        self.events = {
             "retries": counter("node.retries", "The calls that were made again"),
             "fallbacks": counter("node.fallbacks", "The calls that a fallback answered"),
             "cache_hits": counter("node.cache_hits", "The lookups that needed no call"),
         }
+
+
+@functools.lru_cache(maxsize=1)
+def _instruments_of(provider: metrics.MeterProvider) -> _Instruments:
+    """Return the instruments that all sessions share.
+
+    Until a provider is set, OpenTelemetry's proxy keeps every meter that it has handed out, so a
+    meter for each session would leak.
+    """
+    return _Instruments(provider)
+
+
+class Telemetry:
+    """A session's reporter of spans and metrics, which uses the global providers."""
+
+    def __init__(self) -> None:
+        self._tracer = trace.get_tracer("flowexec")
+        self._metrics = _instruments_of(metrics.get_meter_provider())
 
     @contextlib.contextmanager
     def step(self, function: str | None) -> Iterator[None]:
@@ -65,13 +84,13 @@ class Telemetry:
         except BaseException as error:
             at_fault = error.node_name if isinstance(error, OpError) else None
             failure = _mark_failed(span, error) | ({"flowexec.node": at_fault} if at_fault else {})
-            self._step_failures.add(1, labels | failure)
+            self._metrics.step_failures.add(1, labels | failure)
             span.set_attributes(failure)
             if isinstance(error, GeneratorExit):  # A dropped coroutine closes in another context.
                 token = None  # type: ignore[assignment]
             raise
         finally:
-            self._step_seconds.record(time.perf_counter() - began, labels)
+            self._metrics.step_seconds.record(time.perf_counter() - began, labels)
             if token is not None:
                 otel_context.detach(token)
             span.end()
@@ -93,21 +112,22 @@ class Telemetry:
         if error is not None:
             _mark_failed(span, error)
             if is_own:
-                self.note_failure(node, error)
-        self._node_seconds.record(seconds, {"flowexec.node": node.name})
+                self.note_failure(node, error, span)
+        self._metrics.node_seconds.record(seconds, {"flowexec.node": node.name}, _context_of(span))
         span.end()
 
     def begin_batch(self, node: Node, rows: int, requests: Iterable[Span | None]) -> Span:
         """Start a batch's span. It belongs to no request's trace, and links to them all."""
         labels = {"flowexec.node": node.name}
-        self._batch_rows.record(rows, labels, otel_context.Context())
         links = [trace.Link(span.get_span_context()) for span in dict.fromkeys(requests) if span]
-        return self._tracer.start_span(
+        batch = self._tracer.start_span(
             f"batch of {node.name}",
             otel_context.Context(),
             attributes={**labels, "flowexec.batch.size": rows},
             links=links,
         )
+        self._metrics.batch_rows.record(rows, labels, _context_of(batch))
+        return batch
 
     def end_batch(self, span: Span, error: BaseException | None) -> None:
         if error is not None:
@@ -120,18 +140,32 @@ class Telemetry:
         context.run(lambda: otel_context.attach(trace.set_span_in_context(span)))
         return context
 
-    def note_failure(self, node: Node, error: BaseException) -> None:
+    def note_failure(self, node: Node, error: BaseException, span: Span | None) -> None:
         labels = {"flowexec.node": node.name, "flowexec.code": code_of(error).name}
-        self._node_failures.add(1, labels)
+        self._metrics.node_failures.add(1, labels, _context_of(span))
 
-    def note_wait(self, queue: Queue, node: Node | None, seconds: float) -> None:
-        labels = {} if node is None else {"flowexec.node": node.name}
-        self._queue_seconds.record(seconds, {"flowexec.queue": queue, **labels})
+    def note_step_wait(self, seconds: float) -> None:
+        """Record how long the current step waited for a `max_steps` permit."""
+        self._metrics.queue_seconds.record(seconds, {"flowexec.queue": "steps"})
+
+    def note_wait(self, queue: Queue, node: Node, span: Span | None, seconds: float) -> None:
+        """Record how long a node's request waited for a batch or for a slot."""
+        labels = {"flowexec.queue": queue, "flowexec.node": node.name}
+        self._metrics.queue_seconds.record(seconds, labels, _context_of(span))
 
     def note(self, event: Event, node: Node, span: Span | None, count: int = 1) -> None:
-        self._events[event].add(count, {"flowexec.node": node.name})
+        self._metrics.events[event].add(count, {"flowexec.node": node.name}, _context_of(span))
         if span is not None and span.is_recording():  # A cached call may outlast its first caller.
             span.add_event(event, {"count": count})
+
+
+def _context_of(span: Span | None) -> otel_context.Context:
+    """Return the context to record a measurement in, so that its exemplar points to `span`.
+
+    The current context will not do, since a request may end on a thread or task that is working for
+    another trace. Nor will an empty one, which the SDK replaces with the current context.
+    """
+    return trace.set_span_in_context(span or trace.INVALID_SPAN, otel_context.Context())
 
 
 def _mark_failed(span: Span, error: BaseException) -> dict[str, str]:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from flowexec.scheduler.wakers import Waker, new_waker
+from flowexec.scheduler.wakers import Waker, is_on_asyncio, new_waker
 
 T = TypeVar("T")
 
@@ -73,9 +73,20 @@ async def shielded(wait: Callable[[], Coroutine[Any, Any, None]], is_awaited: bo
 
 
 def _shield() -> contextlib.AbstractContextManager[object]:
-    """Return a guard against cancel scopes, which cancel their task again at every wait."""
-    if "anyio" not in sys.modules and "trio" not in sys.modules:
-        return contextlib.nullcontext()  # There are none, so anyio need not load.
+    """Return a guard against cancel scopes, which would cancel their task again at every wait."""
+    if is_on_asyncio() and not _anyio_sees_asyncio():
+        return contextlib.nullcontext()  # The task cannot be in a cancel scope.
     import anyio
 
     return anyio.CancelScope(shield=True)
+
+
+def _anyio_sees_asyncio() -> bool:
+    """Return whether anyio is loaded, and would use its asyncio back end in this asyncio task.
+
+    `anyio.run` names its library in a context variable, which anyio trusts over the running loop. A
+    task that Trio's thread has handed to asyncio's loop inherits that name.
+    """
+    sniffio = sys.modules.get("sniffio")
+    name = sniffio and sniffio.current_async_library_cvar.get()
+    return "anyio" in sys.modules and name in (None, "asyncio")

@@ -6,7 +6,6 @@ call. Who is in that call is settled only as it begins, so a batch fills while i
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import threading
@@ -34,6 +33,7 @@ from flowexec.scheduler.policies.sharing import (
     sharing_key_of,
 )
 from flowexec.scheduler.policies.splitting import SplitRequest
+from flowexec.scheduler.scope import take_once
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -337,14 +337,15 @@ def _report_start(batch: _Batch) -> None:
         spans = [entry.request.span for entry in batch.members]
         call.span = telemetry.begin_batch(call.node, rows, spans)
         for entry in batch.members if batch.started else ():
-            telemetry.note_wait("batch", entry.request.node, batch.started - entry.arrived)
+            request, seconds = entry.request, batch.started - entry.arrived
+            telemetry.note_wait("batch", request.node, request.span, seconds)
         batch.open_spans.append(call.span)
         if call.is_over:  # Its last caller has left meanwhile.
             _report_end(batch, None)
 
 
 def _report_end(batch: _Batch, outcome: Outcome | None) -> None:
-    if telemetry := batch.group.sharing_key.session.telemetry:
+    telemetry = batch.group.sharing_key.session.telemetry
+    if telemetry and (span := take_once(batch.open_spans)) is not None:
         error = CancelledError("its callers have left") if outcome is None else outcome
-        with contextlib.suppress(IndexError):
-            telemetry.end_batch(batch.open_spans.pop(), None if isinstance(error, list) else error)
+        telemetry.end_batch(span, None if isinstance(error, list) else error)

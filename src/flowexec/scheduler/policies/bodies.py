@@ -15,7 +15,7 @@ from flowexec.scheduler.frame import BoundPlan
 from flowexec.scheduler.hosting.kernels import HostedCall, HostedKernel
 from flowexec.scheduler.policies.attempt import Attempt
 from flowexec.scheduler.runtime import Runtime
-from flowexec.scheduler.scope import Child, NodeCall, Scope
+from flowexec.scheduler.scope import Child, NodeCall, Scope, take_once
 from flowexec.scheduler.step import PlanStep
 from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.wakers import AsyncioWaker, ThreadWaker, Waker
@@ -101,11 +101,7 @@ class _BodyStep(PlanStep):
         self._release_slot_if_ended()
 
     def _release_slot_if_ended(self) -> None:
-        if self.is_over and not self.running:
-            try:
-                release = self._slot.pop()
-            except IndexError:
-                return
+        if self.is_over and not self.running and (release := take_once(self._slot)):
             release()
 
     def _should_offload(self) -> bool:

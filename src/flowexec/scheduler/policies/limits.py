@@ -203,7 +203,7 @@ class Slots(ForkAware, Limit):
 def _note_wait(since: float, request: Request, proceed: Callable[[], object]) -> None:
     """Report the wait for a slot. That of a batch is part of its requests' wait to be joined."""
     if telemetry := request.scope.runtime.telemetry:
-        telemetry.note_wait("limit", request.node, time.monotonic() - since)
+        telemetry.note_wait("limit", request.node, request.span, time.monotonic() - since)
     proceed()
 
 

@@ -62,7 +62,7 @@ def with_fallback(
         if isinstance(outcome, list):  # Otherwise the node fails, which counts as a failure itself.
             _counts(request).failures += 1
             if telemetry:
-                telemetry.note_failure(request.node, error)
+                telemetry.note_failure(request.node, error, request.span)
         request.settle(outcome)
 
     def on_end(outcome: Outcome) -> None:
