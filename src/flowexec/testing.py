@@ -1,4 +1,4 @@
-"""Help with testing graphs and ops."""
+"""Help users to test their graphs and ops."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ __all__ = ["ManualCall", "ManualKernel", "check_shape_fn"]
 
 
 class ManualCall:
-    """One call of a `ManualKernel`. Any thread may end it, once.
+    """One call of a `ManualKernel`. Any thread may end it, but only once.
 
-    `inputs` are what an `@fx.op` function would get.
+    `inputs` are the arguments that an `@fx.op` function would get.
     """
 
     def __init__(self, inputs: tuple[Any, ...]) -> None:
@@ -47,15 +47,15 @@ class ManualCall:
 
     @property
     def cancelled(self) -> bool:
-        """Whether its step stopped first. Ending it then changes nothing."""
+        """Whether the call was cancelled before it ended. Ending it then changes nothing."""
         return self._outcome.cancelled()
 
     def finish(self, *outputs: object) -> None:
-        """End it with a value for each output."""
+        """End the call with a value for each output."""
         self._end(outputs[0] if len(outputs) == 1 else outputs or None, None)
 
     def fail(self, error: BaseException) -> None:
-        """End it as raising `error` would."""
+        """End the call as if the kernel had raised `error`."""
         if not isinstance(error, BaseException):
             raise InvalidArgumentError(f"fail takes an exception, but got {error!r}")
         self._end(None, error)
@@ -83,14 +83,16 @@ class ManualKernel:
         return result
 
     def next_call(self, timeout: float = 10) -> ManualCall:
-        """The oldest call that has not been handed out. It waits for one, `timeout` at most."""
+        """Return the oldest call that has not been returned yet, waiting up to `timeout`
+        seconds.
+        """
         try:
             return self._calls.get(timeout=timeout)
         except queue.Empty:
             raise TimeoutError("the kernel was not called in time") from None
 
     async def next_call_async(self, timeout: float = 10) -> ManualCall:
-        """As `next_call`, awaited."""
+        """Return the next call as `next_call` does, without blocking the event loop."""
         await poll(lambda: not self._calls.empty(), timeout, is_awaited=True)
         return self.next_call(0)
 
@@ -104,8 +106,8 @@ def check_shape_fn(
 ) -> None:
     """Run `builder(*inputs, **attrs)` on plain values, and check its op's shapes against the run.
 
-    The shapes are inferred again with the inputs' sizes known, named and unknown. It raises
-    `AssertionError` if the op then refuses the inputs, or states what the run contradicts.
+    The shapes are inferred again with the inputs' sizes known, named and unknown. Raise
+    `AssertionError` if the op then refuses the inputs, or infers a shape that the run contradicts.
     """
     with Graph() as graph:
         builder(*inputs, **attrs)
@@ -132,7 +134,7 @@ def _run(node: Node, resources: Mapping[str, Any] | None) -> list[Array]:
 def _partial_shapes(
     shapes: Sequence[tuple[int, ...]],
 ) -> Iterator[list[Sequence[Dim | str] | None]]:
-    """Ways to know less of `shapes`."""
+    """Yield versions of `shapes` in which some sizes or ranks are symbolic or unknown."""
     yield [*shapes]
     yield [[f"in{i}_{axis}" for axis in range(len(shape))] for i, shape in enumerate(shapes)]
     yield [[f"size{size}" for size in shape] for shape in shapes]
@@ -149,6 +151,7 @@ def _partial_shapes(
 def _check_inferred(
     node: Node, inputs: Sequence[Tensor], arrays: list[Array], outputs: list[Array]
 ) -> None:
+    """Build the node again on `inputs`, and check its inferred shapes against the real outputs."""
     case = f"op {node.op}, for inputs {', '.join(str(x.shape) for x in inputs) or 'none'}"
     try:
         rebuilt = build(

@@ -1,11 +1,12 @@
-"""Steps on their way to the workers, and their replies on the way back.
+"""Send steps to the workers as Dask tasks, and bring their replies back.
 
-Policy. A step is a task of its own, unless the last steps of its plan were short: then awaited
-steps that arrive together share one. A task that turns out slow is asked for the replies that it
-has, so no result waits for a neighbour. Dask cannot interrupt a task, so a stop is a message.
+Policy. Each step is a task of its own, unless the last steps of its plan were short. In that case,
+awaited steps that arrive together share a task. A shared task that turns out to be slow is asked
+for the replies that it has so far, so no result waits for a slow neighbour. Dask cannot interrupt a
+task, so a step is stopped by a message.
 
-State. All of it belongs to the client's event loop. `send`, `stop` and `close` only post to that
-loop, so any thread may call them, and so may a finalizer.
+State. Only the client's event loop changes a dispatcher. `send`, `stop` and `close` just post to
+that loop, so any thread or finalizer may call them.
 """
 
 from __future__ import annotations
@@ -32,31 +33,33 @@ from flowexec.scheduler.counters import Counters
 
 T = TypeVar("T")
 
-# About what a task costs, so that sharing one never makes a step much slower.
+# This is about the overhead of a task. A shared task gets this much work, so sharing never makes a
+# step much slower.
 _TASK_SECONDS = 0.02
 _MOST_STEPS, _MOST_BYTES = 256, 2**20
-# How long a short step waits for company.
+# A short step waits this long for others to share its task.
 _LINGER_SECONDS = 0.001
 _FIRST_PEEK_SECONDS, _LONGEST_PEEK_SECONDS = 0.1, 0.5
 _WORKER_CHECK_SECONDS = 1.0
-# How long the release of a finished task waits to leave with the next task.
+# The release of a finished task waits this long, in order to be sent with the next task.
 _HOLD_SECONDS = 0.005
 
 
 @dataclass(eq=False)
 class Route:
-    """What all the steps of one plan have in common."""
+    """The facts that all the steps of one plan share."""
 
     plan: PlanSpec
     shipments: int
     needs_token: bool
     random_nodes: Sequence[str] = ()
+    # The client's loop adjusts this after each task, from the time that its steps took.
     steps_per_task: int = 1
 
 
 @dataclass(eq=False)
 class PendingStep:
-    """One step. `answer` is set once, and then `wake` is called."""
+    """A step that waits for its answer. The client's loop sets `answer` once, and calls `wake`."""
 
     route: Route
     step_id: int
@@ -76,28 +79,35 @@ class PendingStep:
 
 @dataclass(eq=False)
 class _Task:
+    """One Dask task, and those of its steps that have no answer yet."""
+
     unanswered: dict[int, PendingStep]
     key: str = field(default_factory=lambda: f"{TASK_PREFIX}{uuid.uuid4().hex}")
     is_answered: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Dispatcher:
+    """The sender of one session's steps, which works on the event loop of the Dask client."""
+
     def __init__(self, client: Client, shipments: Sequence[bytes], counters: Counters) -> None:
         self.loop: asyncio.AbstractEventLoop = client.loop.asyncio_loop
-        # Since when steps have waited in a cluster with no workers, if they do.
+        # If steps are waiting in a cluster with no workers, this is when that began. Drivers read
+        # it.
         self.empty_since: float | None = None
         self._client, self._shipments, self._counters = client, shipments, counters
         self._session = uuid.uuid4().hex
         self._stored = 0
         self._storing = asyncio.Lock()
         self._unsent: dict[Route, list[PendingStep]] = {}
-        self._stopping: dict[PendingStep, bool] = {}  # whether each is late, rather than cancelled
+        # The value says whether the step timed out, as against being cancelled.
+        self._stopping: dict[PendingStep, bool] = {}
         self._tasks: set[_Task] = set()
         self._background: set[asyncio.Task[Any]] = set()
-        self._unreleased: dict[Any, asyncio.TimerHandle] = {}  # Dask's futures, yet to be released
+        # These futures of finished tasks are yet to be released.
+        self._unreleased: dict[Any, asyncio.TimerHandle] = {}
         self._is_checking_workers = False
 
-    # From any thread. They raise `RuntimeError` if the client's loop has closed.
+    # Any thread may call these. They raise `RuntimeError` if the client's loop has closed.
 
     def send(self, step: PendingStep) -> None:
         self._post(self._queue, step)
@@ -106,13 +116,13 @@ class Dispatcher:
         self._post(self._queue_stop, step, is_late)
 
     def close(self) -> Future[list[Failure]]:
-        """Have the workers close their kernels. Gives what failed to close."""
+        """Have the workers close their kernels, and return a future of the failures to close."""
         closed: Future[list[Failure]] = Future()
         self._post(lambda: self._spawn(self._drop(closed)))
         return closed
 
     def _post(self, action: Callable[..., object], *arguments: object) -> None:
-        # Not in the caller's context, which may hold another client or Dask's annotations.
+        # The caller's context is not used, as it may hold another client or Dask's annotations.
         self.loop.call_soon_threadsafe(action, *arguments, context=contextvars.Context())
 
     # On the client's loop
@@ -133,6 +143,7 @@ class Dispatcher:
             self.loop.call_later(_LINGER_SECONDS if self._tasks else 0, self._flush, route)
 
     def _flush(self, route: Route) -> None:
+        """Group the queued steps of a plan into tasks, and start those."""
         group: list[PendingStep] = []
         size = 0
         for step in self._unsent.pop(route):
@@ -155,7 +166,7 @@ class Dispatcher:
             )
 
     async def _follow(self, task: _Task, route: Route) -> None:
-        """However this ends, every step has an answer."""
+        """Run a task to its end, and make sure that each of its steps gets an answer."""
         failure: BaseException = UnavailableError("the cluster's client has closed")
         try:
             await self._store(route.shipments)
@@ -169,6 +180,9 @@ class Dispatcher:
                 _answer(step, _unavailable(failure, route))
 
     async def _store(self, count: int) -> None:
+        """Make sure that the scheduler has the plugin, and the first `count` chunks of the
+        graph.
+        """
         if self._stored >= count:
             return
         async with self._storing:
@@ -184,6 +198,9 @@ class Dispatcher:
                 self._stored += 1
 
     async def _submit(self, task: _Task, route: Route) -> None:
+        """Submit a task, and wait until it reports or all its steps have been answered
+        otherwise.
+        """
         task.unanswered = {key: x for key, x in task.unanswered.items() if x.answer is None}
         if not task.unanswered:
             return
@@ -210,13 +227,14 @@ class Dispatcher:
             for helper in helpers:
                 helper.cancel()
             if report.done():
-                # After each message the client is silent for 10 ms, so a release sent by itself
-                # would hold up the caller's next step.
+                # After each message the client is silent for 10 ms, so a release that was sent by
+                # itself would delay the caller's next step.
                 self._unreleased[future] = self.loop.call_later(
                     _HOLD_SECONDS, self._release, future
                 )
             elif future.status == "finished":
-                # The client may join its gathers, so to cancel `report` could cancel others'.
+                # The client may merge its gathers, so cancelling `report` could cancel those of
+                # other tasks.
                 report.add_done_callback(lambda _: future.release())
             else:
                 future.release()
@@ -226,6 +244,7 @@ class Dispatcher:
         future.release()
 
     def _take(self, task: _Task, route: Route, report: Report) -> None:
+        """Answer a task's steps from its report, and adjust how many steps share the next task."""
         self._counters.merge(report.counts)
         if report.seconds is not None:
             fitting = int(_TASK_SECONDS * len(report.replies) / max(report.seconds, 1e-6))
@@ -233,6 +252,9 @@ class Dispatcher:
         _answer_all(task, report.replies)
 
     async def _peek(self, task: _Task) -> None:
+        """Ask a shared task for its replies so far, at growing intervals, until this is
+        cancelled.
+        """
         pause = _FIRST_PEEK_SECONDS
         while True:
             await asyncio.sleep(pause)
@@ -266,9 +288,12 @@ class Dispatcher:
                 _answer(step, _never_began())
 
     async def _check_for_workers(self) -> None:
-        """Dask would let tasks wait for a worker for ever."""
+        """Keep `empty_since` up to date while there are tasks, as Dask would let them wait for
+        ever.
+        """
         while self._tasks:
-            with contextlib.suppress(Exception):  # The tasks hear of a lost scheduler themselves.
+            # Each task finds out about a lost scheduler for itself.
+            with contextlib.suppress(Exception):
                 has_workers = bool(await self._client.scheduler.ncores())
                 self.empty_since = None if has_workers else self.empty_since or time.monotonic()
             await asyncio.sleep(_WORKER_CHECK_SECONDS)
@@ -287,10 +312,11 @@ class Dispatcher:
 
 
 async def _report_of(future: Any) -> Report | Exception:
-    """It raises nothing, as nobody may be waiting by then."""
+    """Return a task's report or its error. Nothing is raised, as nobody may be waiting by then."""
     try:
         await future.exception()  # This waits for the task, and fetches no result.
-        # The client would join this gather with others, which one frozen worker then holds up.
+        # The client would merge this gather with others, and one frozen worker would then delay
+        # them all.
         if future.status == "finished":
             found = await future.client.scheduler.gather(keys=[future.key])
             if found["status"] == "OK":
@@ -324,6 +350,7 @@ def _never_began() -> OpError:
 
 
 def _unavailable(cause: BaseException, route: Route) -> OpError:
+    """Return the error for a step whose task failed with `cause`."""
     if isinstance(cause, OpError):
         return locate(cause, "compute")
     if not isinstance(cause, KilledWorker):

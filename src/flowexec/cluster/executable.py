@@ -1,4 +1,4 @@
-"""One set of fetches and feeds of a session on a cluster."""
+"""Run the steps for one set of fetches and feeds on a cluster, from the caller's side."""
 
 from __future__ import annotations
 
@@ -36,6 +36,11 @@ NO_VARIABLES = (
 
 
 class RemoteExecutable:
+    """The caller's stand-in for a plan that each worker makes for itself.
+
+    Making one refuses what a cluster cannot run, and pickles the nodes that have not been sent.
+    """
+
     def __init__(
         self, link: Link, fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor], fusion: Fusion
     ) -> None:
@@ -78,7 +83,10 @@ class RemoteExecutable:
             return await self._run(self._route, feeds, deadline, trace, is_awaited)  # type: ignore[no-any-return]
 
     def copied(self, values: Iterable[Any]) -> list[Array]:
-        """Objects are copied too, since the step pickles them only once it has started."""
+        """Check the feeds, and return a copy of each.
+
+        Objects are copied too, since the step pickles them only once it has started.
+        """
         arrays = self._checked(values)
         if any(array.dtype.hasobject for array in arrays):
             with contextlib.suppress(Exception):  # The step will say what cannot be sent.
@@ -92,7 +100,7 @@ class RemoteExecutable:
             raise InvalidArgumentError("a cluster takes feeds on the host, not on a GPU") from None
 
     def explain(self) -> str:
-        """It has a worker make the plan and construct the kernels."""
+        """Have a worker make the plan and construct the kernels, and return the plan as text."""
         route = Route(self._route.plan, self._route.shipments, needs_token=False)
         return str(complete(self._run(route, None, None, None, is_awaited=False)))
 
@@ -121,7 +129,9 @@ class RemoteExecutable:
         return results
 
     def _packed(self, values: Iterable[Any]) -> bytes:
-        if (generation := REGISTRY.generation) != self._generation:  # It may have lacked a kernel.
+        """Check the feeds, and return them pickled."""
+        # A kernel that the plan lacked may have been registered since.
+        if (generation := REGISTRY.generation) != self._generation:
             self._route.shipments, self._generation = self._link.packer.pack([]), generation
         arrays = self._checked(values)
         try:
@@ -147,7 +157,7 @@ def _endpoint(end: Tensor | Node) -> Endpoint:
 
 
 def _needed_nodes(fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor]) -> Iterator[Node]:
-    """Those within subgraphs too."""
+    """Yield the nodes that a step would run, including those within subgraphs."""
     tensors = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
     targets = [fetch for fetch in fetches if isinstance(fetch, Node)]
     for node in nodes_needed_by(tensors, targets, set(feeds)):

@@ -1,4 +1,8 @@
-"""The plugin on a Dask worker, which owns its replicas; and the function that a task runs."""
+"""Run tasks on a Dask worker, whose plugin owns a replica for each session.
+
+Tasks run on the worker's threads, and the plugin's handlers on its event loop. Both add or remove
+replicas only by single atomic operations on a dict.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ LOST_WITH_EFFECTS = (
 
 
 def run_job(job: Job) -> Report:
-    """On one of the worker's threads."""
+    """Run the steps of one task, and return their report. Dask calls this on a worker's thread."""
     worker = get_worker()
     replica = FlowexecWorkerPlugin.of(worker).replica(job.session, worker.address)
     try:
@@ -42,6 +46,7 @@ def run_job(job: Job) -> Report:
 
 
 def _refused(replica: Replica, job: Job, error: OpError) -> Report:
+    """Return a report in which every step of the job has failed with `error`."""
     reply = Reply(Failure.of(error))
     return Report({request.step_id: reply for request in job.requests}, None, replica.take_counts())
 
@@ -50,18 +55,22 @@ def _fetch(worker: Worker, job: Job, start: int) -> tuple[Sequence[bytes], Seque
     message = {"session": job.session, "worker": worker.address}
     found = _ask_scheduler(worker, "flowexec_fetch", **message, start=start, end=job.shipments)
     if found is None:
-        if not start:  # Or the scheduler knows of this replica, and closes it.
+        # After a first fetch, the scheduler knows of this replica, and closes it itself.
+        if not start:
             FlowexecWorkerPlugin.of(worker).forget(job.session)
         raise UnavailableError("the cluster has dropped this session, as its client was cut off")
     return found["shipments"], found["stops"]
 
 
 def _ask_scheduler(worker: Worker, op: str, /, **message: object) -> Any:
+    """Call a handler of the scheduler from a task's thread, and block until it answers."""
     call = getattr(worker.scheduler, op)(**message)
     return asyncio.run_coroutine_threadsafe(call, worker.loop.asyncio_loop).result()
 
 
 class FlowexecWorkerPlugin(WorkerPlugin):  # type: ignore[misc]
+    """The worker plugin, which owns the replicas and handles the scheduler's messages."""
+
     name = "flowexec"
 
     def __init__(self) -> None:
@@ -70,7 +79,10 @@ class FlowexecWorkerPlugin(WorkerPlugin):  # type: ignore[misc]
 
     @classmethod
     def of(cls, worker: Worker) -> FlowexecWorkerPlugin:
-        """The first task installs it. Registering it would wait for every worker, dead or alive."""
+        """Return the worker's plugin, which the first task installs.
+
+        Registering it through the client would wait for every worker, even a dead one.
+        """
         if cls.name not in worker.plugins:
             install = cls()._install(worker)
             asyncio.run_coroutine_threadsafe(install, worker.loop.asyncio_loop).result()
@@ -113,6 +125,7 @@ class FlowexecWorkerPlugin(WorkerPlugin):  # type: ignore[misc]
         closing.add_done_callback(self._closings.discard)
 
     async def close(self, session: str) -> bytes:
+        """Close a session's replica, and return its pickled failure to close, or a pickled None."""
         failure = None
         if replica := self._replicas.pop(session, None):
             try:

@@ -1,4 +1,4 @@
-"""What ties one session to a cluster."""
+"""Connect one session to a Dask cluster."""
 
 from __future__ import annotations
 
@@ -34,18 +34,25 @@ from flowexec.scheduler.waiting import poll
 from flowexec.session.session import Session
 from flowexec.session.setup import Fusion
 
-# How long `close` waits for the workers. They go on closing kernels after that.
+# `close` waits this long for the workers. They go on closing kernels after that.
 _CLOSING_SECONDS = 10.0
 
 
 def _keep_errors_picklable() -> None:
-    """As `locate` does for one kind, since errors from workers are not made there."""
+    """Remove the reducers that other libraries have registered for flowexec's error classes.
+
+    `locate` does this for one class at a time, but errors from workers do not pass through it.
+    """
     for kind in list(copyreg.dispatch_table):
         if issubclass(kind, OpError):
             copyreg.dispatch_table.pop(kind, None)
 
 
 class Link:
+    """A session's connection to a cluster, which holds what all the session's remote plans
+    share.
+    """
+
     def __init__(
         self, session: Session, client: Any, may_rerun: bool, for_workers: dict[str, Any]
     ) -> None:
@@ -74,20 +81,22 @@ class Link:
     ) -> RemoteExecutable:
         executable = RemoteExecutable(self, fetches, feeds, fusion)
         if fusion is Fusion.ALWAYS and not self._is_on_clients_loop():
-            executable.explain()  # So that `compile` raises what it would without a cluster.
+            # This makes `compile` raise the errors that it would raise without a cluster.
+            executable.explain()
         return executable
 
     def refuse_variables(self) -> NoReturn:
         raise UnimplementedError(NO_VARIABLES)
 
     def check_may_block(self, instead: str) -> None:
+        """Raise if a blocking call here would stall the client's loop, and suggest `instead`."""
         if self._is_on_clients_loop():
             raise FailedPreconditionError(
                 f"this would block the event loop of the cluster's client; use {instead}"
             )
 
     def outage(self, deadline: float | None) -> str | None:
-        """Why a step would wait for ever, if it would."""
+        """Return the reason why a step would wait for ever, or None if there is none."""
         if self._is_cut_off():
             is_forked = os.getpid() != self._pid
             return (
@@ -108,7 +117,11 @@ class Link:
             _raise_first_failure(closed)
 
     def release_if_unused(self) -> Future[list[Failure]] | None:
-        """Of a closed session. If `close` could not wait for its steps, the last one does this."""
+        """Have the workers close a closed session's replicas, unless a step still needs them.
+
+        If `close` could not wait for its steps, the last of them calls this. Only the call that
+        does the release returns a future.
+        """
         steps = self.runtime.unfinished_steps()
         if self.runtime.is_draining or any(isinstance(step, RemoteStep) for step in steps):
             return None

@@ -1,7 +1,7 @@
-"""What the caller and the workers tell each other.
+"""Define the messages between the caller and the workers.
 
-Users' data travels as bytes that only its own step unpacks. So a value that cannot be pickled, or
-unpickled, fails that step alone, and the scheduler never needs the user's modules.
+Users' data travels as bytes that only its own step unpickles. A value that cannot be pickled or
+unpickled therefore fails that step alone, and the scheduler never needs the user's modules.
 """
 
 from __future__ import annotations
@@ -18,12 +18,14 @@ from flowexec.scheduler.counters import Counts
 from flowexec.scheduler.watching.spans import TracedStep
 from flowexec.session.setup import Fusion
 
-# A node's name, and which of its outputs is meant, if any.
+# An endpoint is a node's name with the index of an output, or with None for the node itself.
 Endpoint: TypeAlias = tuple[str, int | None]
 
 
 @dataclass(frozen=True)
 class PlanSpec:
+    """The description from which a worker makes a plan."""
+
     fetches: tuple[Endpoint, ...]
     feeds: tuple[Endpoint, ...]
     fusion: Fusion
@@ -31,13 +33,14 @@ class PlanSpec:
 
 @dataclass(frozen=True)
 class StepRequest:
-    """One step. With no `feeds`, it only makes the plan, and its result is the explanation."""
+    """A request for one step. With no `feeds`, it only makes the plan, and gets its explanation."""
 
     step_id: int
     feeds: bytes | None
-    seconds: float | None  # Clocks differ, so a deadline crosses as the time left.
+    seconds: float | None  # Clocks differ between machines, so a deadline is sent as the time left.
     is_traced: bool
-    step_numbers: dict[str, int]  # by random node; see randomness.py
+    # This has the step's number at each random node, as `randomness` explains.
+    step_numbers: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Job:
 
     key: str
     session: str
-    shipments: int  # how many it needs
+    shipments: int  # The worker needs this many chunks of the graph.
     plan: PlanSpec
     needs_token: bool
     requests: list[StepRequest]
@@ -54,7 +57,11 @@ class Job:
 
 @dataclass(frozen=True)
 class Failure:
-    """An `OpError`. Its class and its cause may be a user's, which need not survive pickling."""
+    """An `OpError` in a form that can always be sent.
+
+    The error's class or cause may be a user's, and may not survive pickling, so plain fields stand
+    by.
+    """
 
     code: int
     reason: str
@@ -79,6 +86,7 @@ class Failure:
         )
 
     def error(self) -> OpError:
+        """Rebuild the error, with its own class and cause if those can be unpickled."""
         plain = error_class(self.code), (self.reason,), self.fields
         kind, args, fields = _unpickled(self.whole) or plain
         error: OpError = kind._from_args(args)
@@ -93,13 +101,15 @@ class Failure:
 
 @dataclass(frozen=True)
 class Reply:
+    """The answer to one step: its pickled results or its failure, and its trace if it has one."""
+
     outcome: bytes | Failure
     trace: TracedStep | None = None
 
 
 @dataclass(frozen=True)
 class Report:
-    """What a task returns. The counts are the worker's, since its last report."""
+    """The result of a task. `counts` has what the worker has counted since its last report."""
 
     replies: dict[int, Reply]  # by step id
     seconds: float | None  # None if the steps never ran

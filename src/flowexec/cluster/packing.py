@@ -1,8 +1,8 @@
-"""A graph as a series of shipments, each with the nodes that no earlier one had.
+"""Pickle a graph as a series of *chunks*, each with the nodes that no earlier chunk had.
 
 Nodes are pickled in the order that they were added, so each finds its inputs already written, and
-the stack stays flat. What an earlier shipment holds is referred to by its place in that pickle, so
-weights travel once, and a `Limit` that two ops share is still one object.
+the stack stays shallow. An object in an earlier chunk is referred to by its place in that chunk's
+memo. Weights therefore travel once, and a `Limit` that two ops share is still one object.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from flowexec.graph.subgraph import Subgraph, all_nodes
 from flowexec.graph.tensor import Tensor
 from flowexec.session.overrides import Overrides
 
-# A shipment's number, and a place in its pickle's memo.
+# A place is a chunk's number, and an index in the memo of its pickle.
 _Place: TypeAlias = tuple[int, int]
 _THE_GRAPH: _Place = -1, -1
 _SENT_ONCE = Node, Tensor, Subgraph, OpDef, KernelDef, Limit, Cache, Batch
@@ -42,7 +42,8 @@ _SENT_ONCE = Node, Tensor, Subgraph, OpDef, KernelDef, Limit, Cache, Batch
 
 class _Shipment(NamedTuple):
     nodes: list[Node]
-    # Those that are not built in. They are chosen here, as a worker's registry is not the caller's.
+    # These are the kernels that are not built in. The caller chooses them, since a worker has its
+    # own registry.
     kernels: dict[Node, KernelDef]
     keywords: Mapping[str, Any]
     # Another release may load the pickle, and yet give it another meaning.
@@ -50,14 +51,17 @@ class _Shipment(NamedTuple):
 
 
 class Packer:
-    """The caller's side. `shipments` only grows, and its first holds the session's keywords."""
+    """The caller's side, which makes the chunks. The first chunk holds the session's keywords."""
 
     def __init__(self, graph: Graph, overrides: Overrides, keywords: Mapping[str, Any]) -> None:
+        # Any thread may append a chunk under the lock. The list only grows, so the dispatcher reads
+        # it without the lock.
         self.shipments: list[bytes] = []
         self._graph, self._overrides = graph, overrides
         self._lock = threading.Lock()
         self._without_kernel: list[Node] = []
-        # By id, with the object itself so that its id stays its own.
+        # This has the place of each object that was sent, by id. It keeps the object alive, so that
+        # the id is not reused.
         self._sent: dict[int, tuple[_Place, object]] = {id(graph): (_THE_GRAPH, graph)}
         try:
             self._add(_Shipment([], {}, keywords, _release()))
@@ -68,7 +72,7 @@ class Packer:
             ) from error
 
     def pack(self, wanted: Iterable[Node]) -> int:
-        """Add what `wanted` needs. Gives how many shipments a worker must have to run it."""
+        """Add a chunk with any nodes that `wanted` still needs, and return the number of chunks."""
         with self._lock:
             # A kernel may be registered after a run has said that there is none.
             served = list(filter(self._kernel_of, self._without_kernel))
@@ -100,7 +104,7 @@ class Packer:
                 node._def, device_kind(node.device), node._attrs, node._generation
             )
         except OpError:
-            return None  # The worker says so, if a step needs the node.
+            return None  # The worker reports the error, if a step needs the node.
 
     def _lacks_kernel(self, node: Node) -> bool:
         return node.op != "Placeholder" and self._kernel_of(node) is None
@@ -114,7 +118,9 @@ class Packer:
         self.shipments.append(file.getvalue())
 
     def _refusal(self, nodes: list[Node], served: list[Node], error: Exception) -> OpError:
-        """Pickling them again, one by one, shows which is at fault."""
+        """Return an error that names the node at fault, which is found by pickling them one by
+        one.
+        """
         pickler = _GraphPickler(io.BytesIO(), self._sent)
         for node in [*nodes, *served]:
             try:
@@ -127,7 +133,9 @@ class Packer:
 
 
 class Unpacker:
-    """A worker's side. A shipment that cannot be loaded fails only what needs it."""
+    """A worker's side, which loads the chunks. One that cannot be loaded fails only what needs
+    it.
+    """
 
     def __init__(self) -> None:
         self.graph = Graph()
@@ -155,6 +163,7 @@ class Unpacker:
         self.keywords.update(shipment.keywords)
 
     def check(self, numbers: Sequence[int]) -> None:
+        """Raise if any of the chunks with these numbers could not be loaded."""
         for number in numbers:
             if isinstance(error := self._memos[number], Exception):
                 raise FailedPreconditionError(
@@ -190,14 +199,14 @@ class _GraphPickler(Pickler):
             return _built_in_op, (value.name,)
         if type(value) is SourceLine:
             return _QuotedLine, tuple(value), {"text": str(value)}
-        if type(value) is Node:  # It refuses any other pickler.
+        if type(value) is Node:  # A node's own `__reduce__` refuses to be pickled.
             return object.__reduce_ex__(value, pickle.HIGHEST_PROTOCOL)
         if type(value) is Subgraph:
             state = {name: x for name, x in vars(value).items() if name != "_lock"}
             return Subgraph, (None, value.prefix), state
         if _is_constant(value):
             is_frozen = frozen_owner(value) is not None
-            # NumPy keeps the flag only where it can pickle the array as a plain buffer.
+            # NumPy keeps the read-only flag only if it can pickle the array as a plain buffer.
             return _constant, (value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), is_frozen)
         return super().reducer_override(value)
 
@@ -214,7 +223,9 @@ class _GraphUnpickler(pickle.Unpickler):
 
 
 class _QuotedLine(SourceLine):
-    """A worker has neither the user's file nor the notebook's cell."""
+    """A source line that carries its text, since a worker lacks the user's file or notebook
+    cell.
+    """
 
     text: str
 
@@ -224,6 +235,7 @@ class _QuotedLine(SourceLine):
 
 @functools.cache
 def _release() -> str:
+    """Return the versions of flowexec and Python, which the caller and the workers must share."""
     versions = [x.version for x in importlib.metadata.distributions(name="flowexec")]
     python = ".".join(map(str, sys.version_info[:2]))
     return f"flowexec {versions[0] if versions else '(not installed)'} on Python {python}"
@@ -245,7 +257,10 @@ def _is_constant(value: object) -> bool:
 
 
 def _constant(reduced: tuple[Any, ...], is_frozen: bool) -> object:
-    """A kernel may keep what it works out from a frozen array, such as the index of a table."""
+    """Rebuild a read-only array, and freeze it if the caller's was frozen.
+
+    A kernel may cache what it derives from a frozen array, such as the index of a table.
+    """
     make, arguments, *state = reduced
     array = make(*arguments)
     if state:

@@ -1,4 +1,4 @@
-"""Pickling arrays, and whatever users keep in them or around them."""
+"""Pickle arrays, and whatever objects users keep in them or around them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
 
     def reducer_override(self, value: object) -> Any:
-        # NumPy would make a copy of the dtype, and the fast paths know theirs by identity.
+        # NumPy would unpickle a copy of the dtype, and the fast paths compare dtypes by identity.
         if isinstance(value, np.dtype) and value.isbuiltin:
             return np.dtype, (value.type,)
         return super().reducer_override(value)

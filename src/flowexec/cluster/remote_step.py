@@ -1,8 +1,8 @@
-"""The caller's half of a step that runs on a worker.
+"""Wait, on the caller's side, for a step that runs on a worker.
 
-It has the lifecycle of any step, so `max_steps`, `close` and Ctrl-C treat it as any other. Its
-deadline is kept here, whatever the cluster does. Once stopped, it waits for the worker's half to
-unwind, for the usual grace.
+It has the usual lifecycle, so `max_steps`, `close` and Ctrl-C treat it as any other step. Its
+deadline is enforced here, whatever the cluster does. Once it has stopped, it waits the usual grace
+period for the worker's side to unwind.
 """
 
 from __future__ import annotations
@@ -31,12 +31,15 @@ from flowexec.scheduler.watching.spans import Recorder, TracedStep
 if TYPE_CHECKING:
     from flowexec.cluster.link import Link
 
-# A client that closes may take its loop with it, and then nobody is left to say so.
+# The driver checks the link this often, since a client that closes may stop the loop that would
+# have reported it.
 _CHECK_SECONDS = 0.25
 
 
 class RemoteStep(Step):
-    """Its result is the worker's, still pickled. With no `feeds`, it only has the plan made."""
+    """A step whose result is the worker's, still pickled. With no `feeds`, it only has a plan
+    made.
+    """
 
     def __init__(
         self,
@@ -65,20 +68,26 @@ class RemoteStep(Step):
         return self._outcome()
 
     def _advance(self) -> bool:
+        """Send the step if it has not been sent, and return whether it has an outcome or has
+        failed.
+        """
         self.waker.is_woken = False
         if self._pending.answer is None and (outage := self._link.outage(self.deadline)):
             self.fail(locate(UnavailableError(outage), "compute"))
         self.check_deadline()
         if not (self._is_sent or self.failures):
             self._is_sent = True
-            with contextlib.suppress(RuntimeError):  # The link will tell of its trouble.
+            # The next check of the link will report the outage.
+            with contextlib.suppress(RuntimeError):
                 self._link.dispatcher.send(self._pending)
         if isinstance(outcome := self._outcome(), Failure | OpError):
             self.fail(outcome.error() if isinstance(outcome, Failure) else outcome)
         return outcome is not None or bool(self.failures)
 
     def failure(self) -> OpError:
-        """The worker's word for a timeout is the better one, as it names the nodes."""
+        """Return the first failure, but prefer the worker's error for a timeout, as it names
+        nodes.
+        """
         first, outcome = self.failures[0], self._outcome()
         if isinstance(outcome, Failure) and outcome.code == first.code == Code.DEADLINE_EXCEEDED:
             first = outcome.error()
@@ -107,7 +116,10 @@ class RemoteStep(Step):
         return answer.outcome if isinstance(answer, Reply) else answer
 
     def record(self, error: BaseException | None) -> None:
-        """The worker's clock is not ours, so its spans are put midway through the round trip."""
+        """Add the step to the caller's trace, if there is one.
+
+        The worker has a different clock, so its spans are centred in the round trip.
+        """
         if (trace := self._trace) is None:
             return
         end, answer = time.perf_counter(), self._pending.answer

@@ -1,7 +1,8 @@
-"""A worker's copy of a session.
+"""Keep a worker's copy of a session, and run steps on it.
 
-Tasks use it from their threads, and the worker's event loop stops steps. A step enters `live`
-before it looks at `stops`, and a stop does the reverse, so one of the two always sees the other.
+Tasks use a replica from their threads, while the worker's event loop stops steps. A step adds
+itself to `live` before it reads `stops`, and a stop does the reverse, so at least one of the two
+sees the other.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ from flowexec.session.overrides import Overrides
 from flowexec.session.session import Session
 
 _MAX_PLANS = 256
-# In one process a kernel's `sys.exit()` reaches the caller. Here it must not end the worker.
+# Without a cluster, a kernel's `sys.exit()` reaches the caller. Here it must not end the worker.
 STEP_FAILURES = Exception, SystemExit, KeyboardInterrupt
 
 
@@ -42,26 +43,34 @@ def as_op_error(error: BaseException, phase: Phase) -> OpError:
 
 
 class ReplicaPlan(NamedTuple):
+    """A plan on a worker. `waits` says whether its steps need an event loop."""
+
     executable: Executable
     waits: bool
 
 
 class Replica:
+    """A worker's session for one caller's session, which is made from the first chunk."""
+
     def __init__(self, address: str) -> None:
         self.address = address
+        # The worker's loop adds to this, and so does a task that fetches the first chunk.
         self.stops = RecentIds()
+        # Each step changes its own entry in these three, on the thread that runs it.
         self.begun = RecentIds()
         self.live: dict[int, Scope] = {}
-        self._replies: dict[int, Reply] = {}  # of tasks that have not ended
+        # This has the replies of shared tasks that have not ended, which remove them as they end.
+        self._replies: dict[int, Reply] = {}
         self._unpacker = Unpacker()
         self._session: Session | None = None
         self._is_closed = False
-        self._lock = threading.Lock()  # for fetching, unpacking and making the session
+        self._lock = threading.Lock()  # The lock guards fetching, unpacking and making the session.
         self.plan = functools.lru_cache(_MAX_PLANS)(self._plan)
 
     def catch_up(
         self, count: int, fetch: Callable[[int], tuple[Sequence[bytes], Sequence[int]]]
     ) -> None:
+        """Fetch and load any of the first `count` chunks that are missing, and make the session."""
         if self._session is not None and self._unpacker.count >= count:
             return
         with self._lock:
@@ -79,7 +88,7 @@ class Replica:
                 self._session = session
 
     def run(self, plan: ReplicaPlan, requests: Sequence[StepRequest]) -> dict[int, Reply]:
-        """Several steps overlap, as those of a stream do."""
+        """Run the steps of a task, and return their replies. If there are several, they overlap."""
         assert self._session is not None
         runs = [_Run(self, request) for request in requests]
         if len(runs) == 1:
@@ -105,7 +114,7 @@ class Replica:
         return {x: reply for x in wanted if (reply := self._replies.get(x))}
 
     def stop(self, late: Sequence[int], cancelled: Sequence[int]) -> list[int]:
-        """Gives those that had begun."""
+        """Stop steps that are late or cancelled, and return the ids of those that had begun."""
         self.stops.add([*late, *cancelled])
         for step in filter(None, map(self.live.get, late)):
             step.deadline = time.monotonic()
@@ -137,6 +146,8 @@ class Replica:
 
 
 class _ChosenKernels(Overrides):
+    """The overrides of a replica, which are the kernels that the caller chose for its nodes."""
+
     def __init__(self, unpacker: Unpacker) -> None:
         super().__init__(unpacker.graph, None)
         self._chosen = unpacker.kernels
@@ -146,7 +157,7 @@ class _ChosenKernels(Overrides):
 
 
 class _Run:
-    """One order, from its bytes to its reply. It is the `Origin` of the step that it runs."""
+    """The run of one request, from its bytes to its reply. It is the `Origin` of its step."""
 
     def __init__(self, replica: Replica, request: StepRequest) -> None:
         self.replica, self.request, self.step_id = replica, request, request.step_id
@@ -194,7 +205,8 @@ class _Run:
         if self._recorder is None or not self._recorder.steps:
             return None
         (traced,) = self._recorder.steps
-        for span in traced.spans:  # These chains have served, and pickling would recurse down them.
+        # The critical path is already marked, and pickling would recurse down these chains.
+        for span in traced.spans:
             span._cause = span._last_inside = None
             span.thread = f"{self.replica.address} {span.thread}"
         return traced

@@ -1,7 +1,10 @@
-"""The plugin on Dask's scheduler: it keeps shipments, gives out tokens, and passes messages on.
+"""Extend Dask's scheduler to store graphs, to run tasks at most once, and to relay messages.
 
-Workers fetch shipments, rather than being sent them, so one that joins late or restarts is no
-special case. All of this runs on the scheduler's event loop.
+Policy. Workers fetch the chunks of a graph instead of being sent them, so a worker that joins late
+or restarts is no special case. A worker must claim a task with effects before running it, and only
+the first claim succeeds.
+
+State. All of this runs on the scheduler's event loop.
 """
 
 from __future__ import annotations
@@ -24,7 +27,10 @@ _CLAIMED = "flowexec-claimed"
 
 
 class RecentIds(OrderedDict[int, None]):
-    """A stop may come before its step or after, so both are remembered; but not for ever."""
+    """A set of the most recently added step ids.
+
+    A stop may arrive before or after its step, so both are remembered, but not for ever.
+    """
 
     def add(self, step_ids: Iterable[int]) -> None:
         self.update(dict.fromkeys(step_ids))
@@ -34,13 +40,18 @@ class RecentIds(OrderedDict[int, None]):
 
 @dataclass
 class _Session:
+    """The scheduler's record of one session."""
+
     client: str
-    shipments: dict[int, Any] = field(default_factory=dict)  # still serialised
-    workers: set[str] = field(default_factory=set)  # those that have fetched any
+    shipments: dict[int, Any] = field(default_factory=dict)  # The chunks stay serialised.
+    # These workers have fetched a chunk, and so have a replica.
+    workers: set[str] = field(default_factory=set)
     stops: RecentIds = field(default_factory=RecentIds)
 
 
 class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
+    """The scheduler plugin, whose public methods callers and workers reach as `flowexec_<name>`."""
+
     name = "flowexec"
     idempotent = True
 
@@ -50,7 +61,8 @@ class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
         self._closings: set[asyncio.Task[Any]] = set()
         for handler in (self.store, self.fetch, self.claim, self.stop, self.peek, self.drop):
             scheduler.handlers[f"flowexec_{handler.__name__}"] = handler
-        # No plugin hook comes before a retiring worker is removed, and its tasks are given up.
+        # Dask has no plugin hook that runs before it removes a retiring worker and gives up its
+        # tasks, so the method is wrapped.
         scheduler.remove_worker = functools.partial(self._drain_and_remove, scheduler.remove_worker)
 
     # From Dask
@@ -60,7 +72,7 @@ class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
             session.workers.discard(worker)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
-        """A caller that has crashed leaves nothing behind."""
+        """Drop the sessions of a client that has gone, so that a crashed caller leaves nothing."""
         for name in [name for name, x in self._sessions.items() if x.client == client]:
             self._closings.add(closing := asyncio.create_task(self.drop(name)))
             closing.add_done_callback(self._closings.discard)
@@ -68,6 +80,10 @@ class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
     # From a worker
 
     def fetch(self, session: str, worker: str, start: int, end: int) -> dict[str, Any] | None:
+        """Return a range of a session's chunks, or None if the session or a chunk is unknown.
+
+        A worker's first fetch also gets the ids of the steps that have been stopped.
+        """
         known = self._sessions.get(session)
         if known is None or any(number not in known.shipments for number in range(end)):
             return None
@@ -76,7 +92,10 @@ class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
         return {"shipments": shipments, "stops": [] if start else list(known.stops)}
 
     def claim(self, key: str) -> bool:
-        """True once for each task. The mark is on the task, so it is forgotten with it."""
+        """Return True for the first claim of a task, and False for any later one.
+
+        The mark is on the task itself, so Dask forgets it with the task.
+        """
         task = self._scheduler.tasks.get(key)
         if task is None or _CLAIMED in (task.metadata or {}):
             return False
@@ -91,12 +110,16 @@ class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
     async def stop(
         self, session: str, late: list[int], cancelled: list[int], keys: list[tuple[int, str]]
     ) -> list[int]:
-        """Stop steps, each of which has the key of its task. Return those that may have begun."""
+        """Stop steps that are late or cancelled, and return the ids of those that may have begun.
+
+        `keys` pairs each step's id with the key of its task.
+        """
         if (known := self._sessions.get(session)) is None:
             return []
         known.stops.add([*late, *cancelled])
         message = {"session": session, "late": late, "cancelled": cancelled}
-        # Any worker may yet be given one of the tasks, and reads this first. It need not answer.
+        # Any worker may yet be given one of the tasks, and will read this message first. It need
+        # not answer.
         for worker in known.workers & self._scheduler.workers.keys():
             self._scheduler.worker_send(worker, {"op": "flowexec_stop", **message})
         begun, by_worker = [], defaultdict(list)
@@ -112,7 +135,7 @@ class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
         return begun
 
     async def peek(self, session: str, key: str, wanted: list[int]) -> list[Any]:
-        """The replies that a running task has so far."""
+        """Return the replies that a running task has so far, as a list of at most one pickle."""
         task, known = self._scheduler.tasks.get(key), self._sessions.get(session)
         worker = task and task.processing_on and task.processing_on.address
         if not (known and worker in known.workers):
@@ -121,9 +144,10 @@ class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
         return [] if answer is None else [answer]
 
     async def drop(self, session: str) -> list[Any]:
-        """Gives what each worker had to say about closing its kernels."""
+        """Forget a session and close its replicas. Return each worker's pickled failure or None."""
         workers = list(known.workers) if (known := self._sessions.pop(session, None)) else []
-        for worker in filter(self._is_silent, workers):  # It closes them if it ever comes back.
+        # A silent worker closes its kernels if it ever comes back.
+        for worker in filter(self._is_silent, workers):
             self._scheduler.worker_send(worker, {"op": "flowexec_close", "session": session})
         answers = await asyncio.gather(
             *(self._ask(x, "flowexec_close", {"session": session}) for x in workers)
@@ -131,9 +155,9 @@ class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
         return [answer for answer in answers if answer is not None]
 
     async def _ask(self, worker: str, op: str, message: dict[str, Any]) -> Any:
-        """Return a worker's answer, or None if it has died or fallen silent.
+        """Call a worker's handler, and return its answer, or None if it has died or fallen silent.
 
-        Each question holds a connection of the caller's, which a frozen worker must not use up.
+        Each call occupies one of the client's connections, which a frozen worker must not use up.
         """
         if self._is_silent(worker):
             return None
@@ -147,6 +171,7 @@ class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
             question.cancel()
 
     def _is_silent(self, worker: str) -> bool:
+        """Return whether a worker is gone, or has missed several heartbeats."""
         state = self._scheduler.workers.get(worker)
         limit = _MISSED_HEARTBEATS * heartbeat_interval(len(self._scheduler.workers))
         return state is None or time() - state.last_seen > limit
@@ -159,7 +184,7 @@ class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
         has_a_replica = state and any(address in x.workers for x in self._sessions.values())
         if has_a_replica and details.get("expected") and state.status == Status.closing_gracefully:
             while self._scheduler.workers.get(address) is state:
-                # One that is silent is waited for until Dask gives it up for dead.
+                # A silent worker is waited for until Dask declares it dead.
                 if await self._ask(address, "flowexec_is_busy", {}) is False:
                     break
                 await asyncio.sleep(_POLL_SECONDS)

@@ -1,4 +1,8 @@
-"""A step that runs as a task of its own, so that whoever started it can go on."""
+"""Run a step as a task of its own, so that the code that started it can go on.
+
+Streams use this. The task belongs to its event loop. Other threads only read `outcome`, and post a
+cancellation to that loop.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +27,10 @@ from flowexec.scheduler.wakers import new_waker
 
 
 class BackgroundStep:
-    """Making one starts it: on the caller's loop if awaited on asyncio, or else on the session's.
+    """A step that starts in a new task as soon as this object is made.
 
-    `outcome` is done only once the step has ended and its coroutines have unwound.
+    The task runs on the caller's loop if the caller is a task on asyncio, and otherwise on a loop
+    of the session. `outcome` is done only once the step has ended and its coroutines have unwound.
     """
 
     def __init__(
@@ -36,6 +41,7 @@ class BackgroundStep:
     ) -> None:
         self.outcome: Future[Any] = Future()
         self._runtime = runtime
+        # Only the task's event loop changes this field.
         self._task: asyncio.Task[Any] | None = None
         if is_awaited and (loop := new_waker(True).loop):
             runtime.check_open()
@@ -47,7 +53,8 @@ class BackgroundStep:
             context = avoid_blocked_loop(runtime.loops, context, None)
             context = with_value(context, waiting_thread, threading.get_ident())
         try:
-            runtime.retain_threads(self)  # Before the check, so that `close` cannot miss it.
+            # This comes before the check, so that `close` cannot miss the step.
+            runtime.retain_threads(self)
             runtime.check_open()
             self._loop = runtime.loops.at_level(context.get(lowest_free_level, 0))
             self._loop.call_soon_threadsafe(self._begin, run, context=context)
@@ -56,7 +63,7 @@ class BackgroundStep:
             raise
 
     def cancel(self) -> None:
-        """Any thread may call this, and so may a finalizer."""
+        """Ask the step to stop, without waiting. Any thread or finalizer may call this."""
         with contextlib.suppress(RuntimeError):  # The loop has closed, and ended the task.
             self._loop.call_soon_threadsafe(self._cancel_task)
 

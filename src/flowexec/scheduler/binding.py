@@ -1,4 +1,4 @@
-"""Constructing a session's kernels, and deciding once for a plan how each unit is called."""
+"""Construct a session's kernels, and decide once for each plan how each of its units is called."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ from flowexec.scheduler.runtime import Runtime
 
 
 class Binder:
-    """There is one for each session, since its plans share kernels, slots, caches and batches."""
+    """The object that joins a session's plans to its kernels.
+
+    A session has just one, because its plans share kernels, slots, caches and batches.
+    """
 
     def __init__(self, runtime: Runtime, checks_numerics: bool) -> None:
         self._runtime, self.policies = runtime, PolicyState(runtime, checks_numerics)
@@ -42,6 +45,7 @@ class Binder:
     def bind(
         self, plan: Plan, kernels: Mapping[Node, HostedKernel], is_watched: bool = False
     ) -> BoundPlan:
+        """Choose the call class and the kernel for each unit of a plan and of its subgraphs."""
         bound = BoundPlan(plan, [], kernels, has_launches=False, needs_a_loop=False)
         for unit in plan.units:
             bound.calls.append(call := self._call_of(unit, kernels, is_watched))
@@ -57,6 +61,10 @@ class Binder:
     def _call_of(
         self, unit: Unit, kernels: Mapping[Node, HostedKernel], is_watched: bool
     ) -> tuple[Any, Any]:
+        """Return the class of a unit's calls, and the kernel or subgraphs to give that class.
+
+        A region needs neither, so both are None for it.
+        """
         if unit.region is not None:
             return None, None
         if (nested := unit.nested) is not None:
@@ -74,12 +82,14 @@ class Binder:
         return call_class(kernel), WatchedKernel(kernel) if is_watched else kernel
 
     def _construct(self, node: Node, definition: KernelDef) -> HostedKernel:
+        """Return a new kernel for the node, wrapped in any policies that it has."""
         plain = functools.partial(_construct_kernel, node, definition, self._runtime.resources)
         if definition.policies is None:
             kernel = plain()
             if kernel.style == "inline" or isinstance(kernel, HostedPlugin):
                 return kernel
-            if self._runtime.telemetry:  # The span is a stage, so only then does it cost anything.
+            # The node's span is a policy stage, so a session without telemetry pays nothing for it.
+            if self._runtime.telemetry:
                 return around_kernel(self.policies, node, parse_policies(), lambda: kernel)
             kernel.counts = self._runtime.counters.of_node(node.name)
             return kernel

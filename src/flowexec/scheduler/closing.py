@@ -1,4 +1,4 @@
-"""Closing one kernel, whose `close` may be async, and waiting for the outcome."""
+"""Close one kernel, whose `close` may be async, and wait for the outcome."""
 
 from __future__ import annotations
 
@@ -15,15 +15,17 @@ from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.loops import Loop
 from flowexec.scheduler.waiting import poll, poll_shielded
 
-# How long an async `close` may hold up a cancelled caller, or the process's exit.
+# An async `close` may delay a cancelled caller, or the process's exit, by this long.
 CLOSING_GRACE_SECONDS = 1.0
 
-# Resolves to the failure, if there is one.
+# The result of this future is the error of a kernel's `close`, or None if it succeeded.
 Closing = Future[OpError | None]
 
 
 async def wait_for(closings: list[Closing], is_awaited: bool) -> None:
-    """If this is cancelled, async closes still get a grace in which to finish."""
+    """Wait until the kernels have closed. If the wait is cancelled, they still get a grace
+    period.
+    """
 
     def are_done() -> bool:
         return all(closing.done() for closing in closings)
@@ -45,6 +47,11 @@ def log_failure(closing: Closing) -> None:
 def begin_closing(
     kernel: HostedKernel, closing: Closing, loop_for: Callable[[HostedKernel], Loop]
 ) -> None:
+    """Call the kernel's `close`, and put the outcome in `closing`.
+
+    If `close` returns an awaitable, it is awaited on the loop that `loop_for` chooses.
+    """
+
     def settle(error: BaseException | None) -> None:
         failure = None if error is None else node_error(kernel.node, error, "construction")
         if failure:

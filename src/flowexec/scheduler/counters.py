@@ -1,4 +1,7 @@
-"""What a session counts about its steps. Any thread may add to it."""
+"""Count a session's steps, failures and kernel calls, for `Session.stats`.
+
+Any thread may add to the counts. Those that every step or call changes take no lock.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from flowexec.core.system.forks import ForkAware
 
 
 class NodeStats(TypedDict):
-    """What `Session.stats` gives for one node."""
+    """The statistics of one node, within the result of `Session.stats`."""
 
     calls: int
     failures: int
@@ -24,7 +27,7 @@ class NodeStats(TypedDict):
 
 
 class Stats(TypedDict):
-    """What `Session.stats` gives. Later releases may add keys."""
+    """The result of `Session.stats`. Later releases may add keys."""
 
     steps: int
     running: int
@@ -40,9 +43,10 @@ class Stats(TypedDict):
 
 @dataclasses.dataclass(slots=True)
 class NodeCounts:
-    """Calls add to these with no lock, which a finalizer could not take.
+    """The running totals of one node.
 
-    That is safe as the interpreter switches threads only at calls and jumps, and `+=` has neither.
+    Any thread adds to them without a lock, because a call may end in a finalizer. That is safe
+    since the interpreter switches threads only at calls and jumps, and `+=` on a field has neither.
     """
 
     calls: int = 0
@@ -60,7 +64,7 @@ class NodeCounts:
 
 
 class Counts(NamedTuple):
-    """What a cluster's worker has counted between two of its reports."""
+    """The counts that a cluster's worker has added between two of its reports."""
 
     events: Counter[str]
     batch_sizes: Counter[int]
@@ -68,23 +72,31 @@ class Counts(NamedTuple):
 
 
 class Counters(ForkAware):
+    """The running totals of one session."""
+
     def __init__(self) -> None:
-        # Every step moves these two on, since `next` is atomic and takes no lock.
+        # Each step advances `begun` on its way in and `ended` on its way out, on any thread. `next`
+        # is atomic, so they need no lock.
         self.begun, self.ended = itertools.count(), itertools.count()
+        # Any thread may change these three while it holds the lock.
         self.failures: Counter[Code] = Counter()
         self.events: Counter[str] = Counter()
         self.batch_sizes: Counter[int] = Counter()
+        # Any thread may add a node, with an atomic `setdefault`.
         self._nodes: dict[str, NodeCounts] = {}
+        # These are the totals at the last `take`, which changes them under the lock.
         self._nodes_taken: dict[str, NodeCounts] = {}
         super().__init__()
 
     def _reset_threads(self) -> None:
         self._lock = threading.RLock()
-        # Those that were in flight at a fork, and will never end in the child.
+        # Steps that were in flight at a fork will never end in the child.
         self._lost = _reading(self.begun) - _reading(self.ended)
 
     def in_flight(self) -> int:
-        """It may count a step that has just ended, but misses none."""
+        """Return the number of steps in flight. It may include one that has just ended, but it
+        misses none.
+        """
         ended = _reading(self.ended)
         return max(_reading(self.begun) - ended - self._lost, 0)
 
@@ -104,7 +116,7 @@ class Counters(ForkAware):
         return self._nodes.get(name) or self._nodes.setdefault(name, NodeCounts())
 
     def take(self) -> Counts:
-        """Return what policies and nodes have added since the last call, for `merge`."""
+        """Return the counts that policies and nodes have added since the last call, for `merge`."""
         with self._lock:
             added = {}
             for name, now in self._copy_of_nodes().items():
@@ -116,7 +128,7 @@ class Counters(ForkAware):
         return counts
 
     def merge(self, counts: Counts) -> None:
-        """Add what a cluster's worker has counted."""
+        """Add the counts that a cluster's worker has reported."""
         with self._lock:
             self.events.update(counts.events)
             self.batch_sizes.update(counts.batch_sizes)
@@ -144,5 +156,5 @@ class Counters(ForkAware):
 
 
 def _reading(count: itertools.count[int]) -> int:
-    """Its text is the only way to read a count without moving it."""
+    """Return the value of a count without advancing it, which only its `repr` allows."""
     return int(repr(count).removeprefix("count(").removesuffix(")"))

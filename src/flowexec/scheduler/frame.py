@@ -1,7 +1,14 @@
-"""The dataflow state of a step: which values exist, and which units are ready.
+"""Keep the dataflow state of a step: which values exist, and which units are ready.
 
-A frame is one run of one plan. A step has one for its own plan, and one for each run of a subgraph
-that is under way. Only the step's driver changes any of this, so nothing here takes a lock.
+A *frame* is one run of one plan. A step has a frame for its own plan, and another for each run of a
+subgraph that is under way.
+
+Policy. A unit is ready when its count of unfinished predecessors reaches zero. A ready unit is
+either *launched*, so that it runs alongside the driver, or run *inline* by the driver. A value is
+dropped as soon as its last reader has taken it.
+
+State. Only the step's driver changes a frame or the agenda, so nothing here takes a lock. The
+exceptions are marked beside their fields.
 """
 
 from __future__ import annotations
@@ -22,29 +29,32 @@ from flowexec.scheduler.watching.watches import FrameWatch
 
 @dataclass(eq=False, slots=True)
 class BoundPlan:
-    """A plan with a session's kernels. `binding.bind` makes it, once for all the plan's steps."""
+    """A plan joined to a session's kernels. `Binder.bind` makes it once, for all of its steps."""
 
     plan: Plan
-    # By unit: the class of its calls, and the kernel or the subgraphs that they are given.
+    # For each unit, this has the class of its calls and the kernel or subgraphs to give that class.
     calls: list[tuple[Any, Any]]
-    # These three cover its subgraphs too.
+    # These three fields cover the plan's subgraphs too.
     kernel_nodes: Collection[Node]
     has_launches: bool
     needs_a_loop: bool
 
 
 class Bindings:
-    """What a call needs of the run that it is part of: the sizes of names, and any watch."""
+    """The part of a frame that a call needs: the values of symbolic sizes, and the frame's
+    watch.
+    """
 
     __slots__ = ("sizes", "watch")
 
     def __init__(self, sizes: Sizes, watch: FrameWatch | None) -> None:
+        # A call adds to `sizes` on its own thread, as it checks the shapes of its outputs.
         self.sizes, self.watch = sizes, watch
 
     def run_region(
         self, unit: Unit, inputs: list[Array], failures: Sequence[object]
     ) -> list[Array]:
-        """Any thread may call this."""
+        """Run a unit's region, and return its outputs. Any thread may call this."""
         assert unit.region is not None
         if self.watch is None:
             return unit.region.run(inputs, self.sizes, failures)
@@ -52,18 +62,21 @@ class Bindings:
 
 
 class Agenda:
-    """What a step's driver has to do."""
+    """The queues of work that is ready for a step's driver."""
 
     __slots__ = ("deferred_launches", "deferred_work", "finished", "inner", "launching", "working")
 
     def __init__(self) -> None:
+        # These frames have units that are ready to launch.
         self.launching: list[Frame] = []
-        # The frames with inline work. They take turns, so that an endless loop starves nothing.
+        # These frames have inline work. They take turns, so that an endless loop starves nothing.
         self.working: deque[Frame] = deque()
-        # The live frames of subgraphs, each with its node; and those that have finished.
+        # These are the live frames of subgraphs, each with the node that it runs for.
         self.inner: dict[Frame, Node] = {}
+        # These frames of subgraphs have finished, but have yet to hand over their results.
         self.finished: list[Frame] = []
-        # The calls that policies have the driver make. Any thread may append to these two.
+        # These are the deferred calls that policies ask the driver to make. Any thread may append
+        # to the two lists.
         self.deferred_launches: list[Callable[[], object]] = []
         self.deferred_work: list[Callable[[], object]] = []
 
@@ -72,6 +85,7 @@ class Agenda:
         return bool(self.launching or self.working or self.finished or has_deferred)
 
     def clear(self) -> None:
+        """Drop all work and all values, because the step has stopped."""
         for frame in self.inner:
             frame.abandon()
         for name in self.__slots__:
@@ -79,7 +93,10 @@ class Agenda:
 
 
 class Frame(Bindings):
-    """Making one puts it on the agenda. `on_end` is for the frame of a subgraph."""
+    """One run of one plan, which puts itself on the agenda when it is made.
+
+    The frame of a subgraph passes its results to `on_end`.
+    """
 
     __slots__ = (
         "_inline",
@@ -107,8 +124,9 @@ class Frame(Bindings):
         self.calls, self.plan = bound.calls, (plan := bound.plan)
         self.unfinished = len(plan.units)
         self.launches = plan.first_launches.copy()
-        # A heap of unit indexes: the plan lists first what leads to a launch.
+        # This is a heap of unit indexes. The plan numbers first the units that lead to a launch.
         self._inline = plan.first_inline.copy()
+        # These count each unit's unfinished predecessors, and each value's remaining readers.
         self._waits = plan.waits.copy()
         self._readers = plan.readers.copy()
         self.values: list[Any] = plan.values.copy()
@@ -121,14 +139,14 @@ class Frame(Bindings):
             agenda.working.append(self)
 
     def next_inline(self) -> Unit:
-        """Return the next inline unit of a frame that has just left `agenda.working`."""
+        """Pop the next inline unit, and put the frame back in `agenda.working` if it has more."""
         index = heapq.heappop(self._inline)
         if self._inline:
             self.agenda.working.append(self)
         return self.plan.units[index]
 
     def take_inputs(self, unit: Unit) -> list[Array]:
-        """Return the unit's inputs, and let go of those that nothing else will read."""
+        """Return the unit's inputs, and drop the values that no other unit will read."""
         inputs = unit.read(self.values)
         for slot in unit.releases:
             self._readers[slot] -= 1
@@ -137,7 +155,7 @@ class Frame(Bindings):
         return inputs
 
     def finish(self, unit: Unit, outputs: Sequence[Array]) -> None:
-        """Take the unit's outputs, and note the units that this makes ready."""
+        """Store the unit's outputs, and queue the units that are now ready."""
         self.unfinished -= 1
         for index, slot in unit.writes:
             self.values[slot] = outputs[index]
@@ -157,7 +175,7 @@ class Frame(Bindings):
             self.agenda.finished.append(self)
 
     def end(self) -> None:
-        """Give the results of a subgraph that has finished to the node that it ran for."""
+        """Give the results of a finished subgraph to the node that it ran for."""
         del self.agenda.inner[self]
         results, on_end = self.plan.read_fetches(self.values), self.on_end
         self.abandon()
@@ -165,5 +183,5 @@ class Frame(Bindings):
         on_end(results)
 
     def abandon(self) -> None:
-        """Let go of every value, since calls that are still running hold their frames."""
+        """Drop every value, since a call that is still running would keep them alive."""
         self.values, self.on_end = [], None

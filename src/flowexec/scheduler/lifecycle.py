@@ -1,7 +1,12 @@
-"""The life of a step: admit, queue, run, wait, and unwind.
+"""Take a step through its life: admit it, queue it, run it, and unwind it if it stops.
 
-It is one coroutine for every kind of step and every kind of caller. A blocking caller runs it with
-`waiting.complete`, on a waker that blocks.
+Policy. `Step.run` is one coroutine for every kind of step and every kind of caller. A blocking
+caller runs it with `waiting.complete`, on a waker that blocks the thread. A step stops at its first
+failure, or when its caller is cancelled or interrupted. It then cancels its calls, and waits up to
+`GRACE_SECONDS` for its coroutines to unwind before it raises.
+
+State. A step's fields are those of `Scope`. Its methods run on the driver, except that any thread
+may call `strand` once the driver's event loop has closed.
 """
 
 from __future__ import annotations
@@ -16,20 +21,20 @@ from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.scope import Scope
 from flowexec.scheduler.waiting import shielded, wait_until
 
-# How long a step that has stopped waits for its coroutines to unwind.
+# A step that has stopped waits this long for its coroutines to unwind.
 GRACE_SECONDS = 1.0
 
 _STOPPED = CancelledError("the step has stopped")
 
 
 class Step(Scope):
-    """A scope with a driver. A subclass says what the work is, through the hooks below."""
+    """A scope that has a driver. A subclass supplies the work, by overriding the hooks below."""
 
     __slots__ = ()
 
     runtime: Runtime
     has_caller = True
-    # Whether it counts towards `max_steps`.
+    # This says whether the step counts towards `max_steps`.
     needs_a_permit = True
 
     async def run(self) -> Any:
@@ -37,9 +42,11 @@ class Step(Scope):
         runtime, waker = self.runtime, self.waker
         try:
             try:
-                runtime.scopes.add(self)  # Before the check, so that `close` cannot miss it.
+                # This comes before the check, so that `close` cannot miss the step.
+                runtime.scopes.add(self)
                 if runtime.closed and self.has_caller:
                     runtime.check_open()
+                # A Trio waker starts out woken, so that every step there is a checkpoint.
                 if waker.is_woken:
                     await waker.wait(None)
                 if (queue := runtime.queue) is not None and self.needs_a_permit:
@@ -50,7 +57,7 @@ class Step(Scope):
                 if not self.failures:
                     return result
                 del result
-            except GeneratorExit:  # The coroutine is being closed, so cannot await.
+            except GeneratorExit:  # The coroutine is being closed, so it cannot await.
                 self._drop()
                 raise
             except BaseException:
@@ -76,22 +83,26 @@ class Step(Scope):
     # The hooks
 
     def work(self) -> Coroutine[Any, Any, Any]:
-        """Do the work, waiting on `waker`, until there is a result or the step has failed."""
+        """Do the work, sleeping on `waker`, until there is a result or the step has failed."""
         raise NotImplementedError
 
     def failure(self) -> OpError:
-        """Return the error for the caller of a step that has failed, and unwound."""
+        """Return the error to raise to the caller, once a failed step has unwound."""
         return self.failures[0]
 
     def stop(self) -> None:
-        """Cancel what a step that has failed still has in flight."""
+        """Cancel whatever a failed step still has in flight."""
         self.cancel_running()
 
     def is_unwound(self) -> bool:
+        """Return whether a stopped step has nothing left that its caller should wait for."""
         return not any(child.delays_caller() for child in list(self.running))
 
     def leave(self) -> None:
-        """Give up all that the caller holds. Calls that are running keep their kernels open."""
+        """Release the step's permit and waker, as the caller leaves.
+
+        Calls that are still running keep their kernels open.
+        """
         self.is_over = True
         if self.failures:  # The error's traceback leads back here, and must not form a cycle.
             self.failures[:], self.failed_call = [_STOPPED], None
@@ -100,10 +111,10 @@ class Step(Scope):
             self._drop_ended()
         self.runtime.release(self)
 
-    # The ways out
+    # Stopping
 
     def strand(self, is_left_behind: bool) -> None:
-        """Leave in the driver's place, since that will never run again."""
+        """Stop and leave on the driver's behalf, since its event loop will never run it again."""
         if not is_left_behind:
             self.runtime.stranded.add(self)
             self.failures.append(_STOPPED)
@@ -118,12 +129,16 @@ class Step(Scope):
         self.stop()
 
     async def _unwind(self) -> None:
+        """Stop the step, and wait out the grace period for its calls, even if the caller is
+        cancelled.
+        """
         self._stop()
         if not self.is_unwound():
             waker, grace_ends = self.waker, time.monotonic() + GRACE_SECONDS
             await shielded(lambda: wait_until(waker, self.is_unwound, grace_ends), waker.is_awaited)
 
     def _drop(self) -> None:
+        """Stop the step without waiting, because its coroutine is being closed."""
         if (loop := self.waker.loop) is not None and loop.is_closed():
             self.strand(is_left_behind=self.is_over)
             self.runtime.stranded.discard(self)  # Its caller is about to count it as ended.

@@ -1,8 +1,12 @@
-"""The event loops on which a session runs the coroutines of blocking steps.
+"""Run the event loops on which a session runs the coroutines of blocking steps.
 
-Ordinarily there is one. A kernel on it that makes a blocking run of its own holds that loop, so
-the nested step needs another. Loops therefore have levels, in all sessions alike: a step only
-ever waits for a loop above those that are waiting for it, and no cycle can form.
+Policy. A session ordinarily has one loop. If a kernel on that loop makes a blocking run of its own,
+it blocks the loop, so the nested step needs another. Loops therefore have *levels*, which are the
+same in all sessions. A step only uses a loop whose level is above those of the loops that are
+waiting for it, so no cycle can form.
+
+State. A step's context variables say which levels it may use. Any thread may start a loop, and an
+atomic `setdefault` decides which of two rivals is kept.
 """
 
 from __future__ import annotations
@@ -30,15 +34,16 @@ from flowexec.core.system.threads import (
 
 Loop = asyncio.AbstractEventLoop
 
+# This is the first level that a step may use. Its callers are blocking the lower ones.
 lowest_free_level = contextvars.ContextVar("flowexec_lowest_free_level", default=0)
-# Of a step that runs in the background: the thread that will block until it ends.
+# For a step that runs in the background, this is the thread that will block until the step ends.
 waiting_thread = contextvars.ContextVar[int | None]("flowexec_waiting_thread", default=None)
-# Of a step on a plain thread: the threads that have been seen to wait for that one.
+# For a step on a user's own thread, these are the threads that have been seen to wait for that one.
 blocked_threads = contextvars.ContextVar[frozenset[int]](
     "flowexec_blocked_threads", default=frozenset()
 )
 
-# The level of each loop of any session, by its thread.
+# This has the level of every session's loops, by thread. Each loop's thread changes its own entry.
 levels_by_thread: dict[int, int] = {}
 _this_thread = threading.local()
 # A forked child shares its parent's loops' descriptors, so it must never finalize them.
@@ -51,9 +56,11 @@ class SessionLoop:
     def __init__(self, level: int) -> None:
         self.level = level
         self.started_under_gevent = is_patched_by_gevent()
-        # Whether it is starting kernels, outside any task.
+        # The loop's thread sets this while it starts kernels, which it does outside any task.
         self._is_starting_calls = False
         self.ident: int | None = None
+        # Any thread may set the first flag. The loop's thread sets the second when it gets the
+        # request.
         self._is_stop_requested = self._stopping = False
         made: Inbox[Loop | Exception] = new_inbox()
         self.thread = start_thread("flowexec-loop", self._run, made, needs_os_thread=True)
@@ -62,7 +69,7 @@ class SessionLoop:
         self.loop = loop
 
     def start_soon(self, start: Callable[[], object]) -> None:
-        """Have it call `start`, which starts kernels."""
+        """Have the loop call `start`, a function that starts kernels."""
         self.loop.call_soon_threadsafe(self._start, start)
 
     def _start(self, start: Callable[[], object]) -> None:
@@ -73,10 +80,12 @@ class SessionLoop:
             self._is_starting_calls = False
 
     def is_in_a_kernel(self) -> bool:
-        """Return whether it may be running a kernel's code at this moment."""
+        """Return whether the loop may be running a kernel's code at this moment."""
         return self._is_starting_calls or asyncio.current_task(self.loop) is not None
 
     def stop(self) -> None:
+        """Ask the loop's thread to exit, without waiting for it."""
+
         def leave() -> None:
             self._stopping = True
             self.loop.stop()
@@ -102,7 +111,8 @@ class SessionLoop:
         try:
             # On the way out, the runner cancels the tasks that kernels left behind.
             with asyncio.Runner(loop_factory=lambda: self.loop):
-                # What a kernel started may stop the loop, or exit; other steps still need it.
+                # A kernel's task or callback may stop the loop or exit, but other steps still need
+                # the loop.
                 while not self._stopping:
                     with contextlib.suppress(SystemExit, KeyboardInterrupt):
                         self.loop.run_forever()
@@ -111,7 +121,10 @@ class SessionLoop:
 
 
 def _keep_context_in_executors(loop: Loop) -> None:
-    """Or a run made through `run_in_executor` would forget which loops are waiting for it."""
+    """Make the loop's `run_in_executor` pass context variables on to its threads.
+
+    A run made on such a thread would otherwise not know which loops are waiting for it.
+    """
     plain = loop.run_in_executor
 
     def run_in_executor(executor: Executor | None, fn: Callable[..., Any], *args: Any) -> Any:
@@ -125,6 +138,8 @@ def _keep_context_in_executors(loop: Loop) -> None:
 
 
 class SessionLoops(ForkAware):
+    """The event loops of one session, each of which starts when it is first needed."""
+
     def __init__(self) -> None:
         self.by_loop: dict[Loop, SessionLoop] = {}
         super().__init__()
@@ -135,20 +150,26 @@ class SessionLoops(ForkAware):
         for inherited in self.by_loop.values():
             levels_by_thread.pop(inherited.ident or 0, None)
         self.by_loop = {}
+        # Any thread may add to `by_loop` and `by_level`. A loop leaves `by_level` when it is no
+        # longer to be given new steps.
         self.by_level: dict[int, SessionLoop] = {}
-        # The users' loops on which the session was made or entered.
+        # A *home* loop is a user's loop on which the session was made or entered. Each adds itself.
         self.homes: weakref.WeakSet[Loop] = weakref.WeakSet()
 
     def note_home(self) -> None:
-        """Have the running loop, if any, run the calls that the steps awaited on it share."""
+        """Make the running loop, if any, a home loop.
+
+        A home loop runs the batched and cached calls that the steps awaited on it share.
+        """
         if (loop := running_loop()) is not None:
             self.homes.add(loop)
 
     def at_level(self, level: int) -> Loop:
-        """Return the loop of a level. Raises an `OpError` if it is new, and cannot be started."""
+        """Return the loop of a level, starting it if need be. Raise an `OpError` if that fails."""
         found = self.by_level.get(level)
         if found is not None and not found.started_under_gevent and is_patched_by_gevent():
-            # It would never yield to the greenlets that its executor's threads have become.
+            # The old loop would never yield to the greenlets that its executor's threads have
+            # become.
             self.by_level.pop(level, None)
             found = None
         if found is None:
@@ -183,13 +204,13 @@ def above_level(context: contextvars.Context, level: int) -> contextvars.Context
 
 
 def blocking_context() -> contextvars.Context:
-    """Return the context for work that this thread will block on, with any loop that it runs."""
+    """Return the context for work that will block this thread, and any session loop on it."""
     context, level = contextvars.copy_context(), getattr(_this_thread, "level", None)
     return context if level is None else above_level(context, level)
 
 
 def forget_async_library(context: contextvars.Context) -> contextvars.Context:
-    """Return the context for another thread, without the library that `anyio.run` notes in it."""
+    """Return `context` without the library name that `anyio.run` puts there, for another thread."""
     sniffio = sys.modules.get("sniffio")
     if sniffio and context.get(sniffio.current_async_library_cvar):
         return with_value(context, sniffio.current_async_library_cvar, None)
@@ -204,7 +225,7 @@ def running_loop() -> Loop | None:
 
 
 def on_loop(loop: Loop, action: Callable[[], object]) -> None:
-    """Call `action` on `loop`: now if that is this thread's, and never if it has closed."""
+    """Call `action` on `loop`: at once if it is the running loop, and never if it has closed."""
     if running_loop() is loop:
         action()
     else:

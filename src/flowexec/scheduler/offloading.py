@@ -1,6 +1,7 @@
-"""Work that comes before a step and may be long, such as planning, done on another thread.
+"""Do long work that surrounds a step, such as planning or converting feeds, on another thread.
 
-A caller's wait is itself a step, so it obeys the deadline, and `close` can cancel it.
+The caller's wait for that work is itself a step, so it obeys the deadline, and `close` can cancel
+it.
 """
 
 from __future__ import annotations
@@ -19,13 +20,18 @@ from flowexec.scheduler.wakers import Waker, new_waker
 
 
 class Work:
-    """One call of a function, for which any number of callers may wait. `doing` names it."""
+    """One call of a function, for which any number of callers may wait.
+
+    `doing` describes the work in the message of a timeout.
+    """
 
     def __init__(self, fn: Callable[[], object], phase: Phase, doing: str) -> None:
         self.phase, self.doing = phase, doing
+        # The thread that does or refuses the work sets these three, `has_ended` last.
         self.has_ended = False
         self.value: Any = None
         self.error: OpError | None = None
+        # Each waiting caller adds and removes its own waker.
         self.wakers: dict[Waker, None] = {}
         self._fn: Callable[[], object] | None = fn
 
@@ -37,7 +43,8 @@ class Work:
             self.error = error
         except BaseException as error:
             if is_inline and not isinstance(error, Exception):
-                raise  # Ctrl-C is for this caller alone. The others get None, and may try again.
+                # Ctrl-C is meant for this caller alone. The others get None, and may try again.
+                raise
             self.error = locate(error, self.phase)
         finally:
             self.end()
@@ -47,14 +54,17 @@ class Work:
         self.end()
 
     def end(self) -> None:
-        self._fn = None  # It may refer to a session, which a caller may now drop.
+        self._fn = None  # The function may refer to a session, which a caller may now drop.
         self.has_ended = True
         for waker in list(self.wakers):
             waker.wake()
 
 
 class WaitingStep(Step):
-    """Its result is the value of the `Work` that `begin` starts or joins, once it is admitted."""
+    """A step that waits for a `Work`, and returns its value.
+
+    Once the step is admitted, it calls `begin`, which starts the work or finds it under way.
+    """
 
     needs_a_permit = False
 
@@ -71,14 +81,15 @@ class WaitingStep(Step):
 
     async def work(self) -> Any:
         work, waker = self._begin(self), self.waker
-        del self._begin  # It may refer to a session, and an error's traceback leads back here.
+        # `begin` may refer to a session, and an error's traceback would keep it alive.
+        del self._begin
         work.wakers[waker] = None
         try:
             await wait_until(waker, lambda: work.has_ended or bool(self.failures), self.deadline)
         finally:
             del work.wakers[waker]
         if work.error is not None and not self.failures:
-            raise copy_of(work.error)  # Each caller's step numbers its own.
+            raise copy_of(work.error)  # Each caller gets a copy, to put its own step id on.
         if not (work.has_ended or self.failures):
             reason = DeadlineExceededError(f"the step timed out while {work.doing}")
             self.fail(locate(reason, work.phase))
@@ -96,7 +107,7 @@ class WaitingStep(Step):
 async def on_a_helper(
     runtime: Runtime, work: Work, deadline: float | None, is_awaited: bool
 ) -> Any:
-    """Have one of the session's helpers do `work`, and return its value."""
+    """Have one of the session's helper threads do `work`, and return its value."""
 
     def begin(step: WaitingStep) -> Work:
         step.job = step.new_job(work.run, work.refuse, work.doing)

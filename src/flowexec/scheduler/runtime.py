@@ -1,8 +1,12 @@
-"""What a session keeps between steps: its kernels, its threads, and the steps still alive.
+"""Keep what a session needs between steps: its kernels, its threads, and its live steps.
 
-A step is alive until its caller has left and its last call has ended. Once the runtime is closed,
-each kernel is closed by whoever finds it unused first. Claiming one is an atomic `setdefault`,
-so that happens exactly once, and needs no lock that a finalizer could deadlock on.
+Policy. A step is alive until its caller has left and its last call has ended. Once the runtime is
+closed, each kernel is closed by the first thread to find it unused, and the session's threads exit
+after the last kernel.
+
+State. Any thread may call these methods. A thread claims the closing of a kernel with an atomic
+`setdefault`, so each kernel is closed exactly once, with no lock on which a finalizer could
+deadlock.
 """
 
 from __future__ import annotations
@@ -29,29 +33,42 @@ from flowexec.scheduler.watchdog import Check
 # Expensive kernels often block rather than compute, so this is well above the number of cores.
 DEFAULT_THREADS = 64
 
-# Set by a call that began while its runtime was open, but has work to do before it is a step.
+# A call sets this if it began while its runtime was open, but has work to do before it is a step.
 _admitted_by = contextvars.ContextVar["Runtime | None"]("flowexec_early_call_of", default=None)
 
 
 class Runtime(SessionState):
+    """A session's state, together with its kernels and the means to close them."""
+
     def __init__(self, threads: int, resources: Mapping[str, Any], queue: StepQueue | None) -> None:
         self.queue = queue
+        # Only `shutdown` changes `closed` and `is_draining`, on the thread that closes the session.
         self.closed = False
-        # While `close` waits for steps, no kernel is closed, and their nested runs are let in.
+        # While `close` is waiting for steps, no kernel is closed, and nested runs are still
+        # admitted.
         self.is_draining = False
+        # Any thread may add a kernel, while it holds that node's lock in `_constructing`.
         self._kernels: dict[Node, HostedKernel] = {}
+        # The thread that adds a node here is the one that closes its kernel.
         self._closings: dict[Node, Closing] = {}
         super().__init__(threads, resources)
 
     def _reset_threads(self) -> None:
         super()._reset_threads()
-        # The steps that have ended with their loops, though their callers never counted that.
+        # These steps ended because their loops closed, so their callers never counted them as
+        # ended. The thread that finds such a step adds it.
         self.stranded: weakref.WeakSet[Scope] = weakref.WeakSet()
+        # Any thread may change this, through `retain_threads` and `release_threads`.
         self._retainers: set[object] = set()
-        self.plannings: set[Any] = set()  # the work of each planner thread
+        # This has the `Work` of each planner thread. The caller adds it, and the planner removes
+        # it.
+        self.plannings: set[Any] = set()
         self._constructing: dict[Node, threading.RLock] = {}
 
     def check_open(self) -> None:
+        """Raise if the session is closed, unless it is draining and this call belongs to a live
+        step.
+        """
         if self.closed and not (
             self.is_draining
             and not self.cancellation
@@ -61,7 +78,7 @@ class Runtime(SessionState):
 
     @contextlib.contextmanager
     def admitted_call(self) -> Iterator[None]:
-        """Let a call that is counted as in flight go on to run, even if `close` is draining."""
+        """Let a call that is already counted as in flight start its steps, even during a drain."""
         token = _admitted_by.set(self)
         try:
             yield
@@ -70,11 +87,11 @@ class Runtime(SessionState):
                 _admitted_by.reset(token)
 
     def is_in_kernel(self) -> bool:
-        """Whether a call of one of its kernels has led here, if only through other sessions."""
+        """Return whether this code runs within one of the session's kernels, at any depth."""
         return is_in_kernel_of(self, running_call.get())
 
     def kernel(self, node: Node, construct: Callable[[], HostedKernel]) -> HostedKernel:
-        """The node's kernel, constructed on first request. A failed construction is tried again."""
+        """Return the node's kernel, constructing it if need be. A failure is not remembered."""
         with self._constructing.setdefault(node, threading.RLock()):
             kernel = self._kernels.get(node)
             if kernel is None:
@@ -85,11 +102,13 @@ class Runtime(SessionState):
         return kernel
 
     def constructed(self, node: Node) -> HostedKernel | None:
+        """Return the node's kernel, or None if it has yet to be constructed."""
         return self._kernels.get(node)
 
     def release(self, scope: Scope) -> None:
         if self.queue is not None:
-            # Once steps are being cancelled, those that wait are too, and must not start meanwhile.
+            # If `close` is cancelling steps, it cancels the queued ones too, so they must not
+            # start.
             self.queue.leave(scope, may_admit=not self.cancellation)
         if not scope.running:
             self.scopes.discard(scope)
@@ -107,12 +126,18 @@ class Runtime(SessionState):
         return self.counters.stats(self.queue.length if self.queue else 0, len(self.stranded))
 
     async def close_kernels_after(self, step: Scope) -> None:
-        """For an awaited step that has outlived `close`: its loop serves the kernels it frees."""
+        """Close the kernels that an awaited step kept open past `close`, and wait for them.
+
+        The step's own loop is still running, so it can serve their async `close` methods.
+        """
         step.is_over = True
         await wait_for(self.close_unused_and_log(step.waker.loop), is_awaited=True)
 
     def retain_threads(self, retainer: object) -> None:
-        """Keep the loops running, until `release_threads`, for a step that has yet to start."""
+        """Keep the loops running, and `close` draining, for a step that has yet to start.
+
+        Call `release_threads` with the same object afterwards.
+        """
         self._retainers.add(retainer)
 
     def release_threads(self, retainer: object) -> None:
@@ -121,17 +146,19 @@ class Runtime(SessionState):
             self._stop_threads_if_unused()
 
     def is_idle(self) -> bool:
-        """Whether no caller waits for a step."""
+        """Return whether no caller is waiting for a step."""
         return not self._retainers and self.counters.in_flight() <= len(self.stranded)
 
     def cancel_steps(self) -> None:
+        """Fail every step that is in flight, because the session is closing."""
         self.cancellation[:] = [True]
         for scope in list(self.scopes):
             scope.stop_lingering()
         for step in self.unfinished_steps():
             if not step.failures:
                 step.fail(cancelled_by_close())
-                # A signal's handler is on the loop's own thread, yet must break the loop's sleep.
+                # A signal handler runs on the loop's own thread, but must still interrupt the
+                # loop's sleep.
                 if (loop := step.waker.loop) is not None:
                     with contextlib.suppress(RuntimeError):
                         loop.call_soon_threadsafe(step.waker.wake)
@@ -139,11 +166,11 @@ class Runtime(SessionState):
     def has_closed_kernels(self) -> bool:
         if len(self._closings) < len(self._kernels):
             return False
-        # The last to begin is the likeliest to be unfinished.
+        # The last closing to begin is the likeliest to be unfinished.
         return all(closing.done() for closing in reversed(list(self._closings.values())))
 
     def has_exiting_threads(self) -> bool:
-        """Whether any thread, but this one, has been told to end and has yet to."""
+        """Return whether any other thread has been asked to exit, and has yet to do so."""
         scopes, this = list(self.scopes), {threading.current_thread()}
         jobs = {x.job for scope in scopes for x in scope.running.copy()}
         jobs |= {scope.job for scope in scopes if not scope.has_caller}
@@ -155,7 +182,10 @@ class Runtime(SessionState):
         )
 
     def close_unused_and_log(self, callers_loop: Loop | None = None) -> list[Closing]:
-        """Close the unused kernels for someone who did not ask to. Failures are logged."""
+        """Begin to close the unused kernels, and log any failures.
+
+        This is for a caller other than `Session.close`, who should not get those errors.
+        """
         closings = [] if self.is_draining else self.close_unused(callers_loop)
         for closing in closings:
             closing.add_done_callback(log_failure)
@@ -164,8 +194,8 @@ class Runtime(SessionState):
     def close_unused(self, callers_loop: Loop | None) -> list[Closing]:
         """Begin to close the kernels that no step can call, newest first.
 
-        Give `callers_loop` only if waiting on it for the result: any loop but ours may otherwise
-        end before an async `close` has.
+        Give `callers_loop` only if the caller will await the closings on it. Otherwise that loop
+        might end before an async `close` does.
         """
 
         def loop_for(kernel: HostedKernel) -> Loop:
@@ -176,7 +206,9 @@ class Runtime(SessionState):
 
         in_use: set[Node] = set()
         seen: set[Scope] = set()
-        while steps := self.scopes - seen:  # One that has just left may have started a shared one.
+        # A step that has just left may have started a shared call, so look until no new scope
+        # appears.
+        while steps := self.scopes - seen:
             seen |= steps
             for step in steps:
                 running = [node for call in list(step.running) for node in call.unit.nodes]

@@ -1,8 +1,11 @@
-"""What steps, attempts, shared calls and remote steps have in common.
+"""Define the scope, which is the base of steps, attempts, shared calls and remote steps.
 
-A *scope* owns the calls that it starts. It gives them an id, a deadline and context variables,
-keeps its first failure, and cancels them when it stops. Any thread may fail it or end a call in
-it: those make only atomic changes to a list and a dict, and then wake the driver.
+Policy. A *scope* owns the calls that it starts. It gives them an id, a deadline and context
+variables, keeps its first failure, and cancels them when it stops. Every kind of call ends in
+`Scope.end_call`.
+
+State. Any thread may fail a scope or end one of its calls. Both make only atomic changes to lists
+and dicts, and then wake the driver, so neither takes a lock.
 """
 
 from __future__ import annotations
@@ -43,7 +46,7 @@ _NO_INPUTS: Any = ()
 
 
 class SessionState(ForkAware):
-    """What a session lends to its scopes. `Runtime` adds its kernels, and its closing."""
+    """The part of a session that its scopes use. `Runtime` adds the kernels and their closing."""
 
     def __init__(self, threads: int, resources: Mapping[str, Any]) -> None:
         self.resources = resources
@@ -54,23 +57,27 @@ class SessionState(ForkAware):
         # flowexec's own long work, such as converting a feed, must not wait for users' kernels.
         self.helpers = WorkerPool("flowexec-helper", _HELPERS)
         self.watchdog = Watchdog()
-        self.lineage = Lineage()  # Each forked copy of a session draws other numbers from a seed.
-        # How many steps have been found to be nested after they began.
+        # Each forked copy of a session draws different numbers from one seed.
+        self.lineage = Lineage()
+        # This counts the steps that were found to be nested after they began. `stalls` adds to it,
+        # and a limit looks at its waiters again when it changes.
         self.late_nestings = 0
-        # Not empty once steps have been cancelled. A plan that runs with no `Step` watches it.
+        # The thread that closes the session makes this non-empty when it cancels the steps. A plan
+        # that runs as one function call, with no `Step`, polls it.
         self.cancellation: list[object] = []
         super().__init__()
 
     def _reset_threads(self) -> None:
-        # A scope is alive until its caller has left and its last call has ended.
+        # A scope is here until its caller has left and its last call has ended. It adds itself, and
+        # the thread that sees the last of those events removes it.
         self.scopes: set[Scope] = set()
 
     def release(self, scope: Scope) -> None:
-        """Note that a scope's caller has left, or that a call has ended since then."""
+        """Release what a scope no longer needs, as its caller leaves or a call ends after that."""
         raise NotImplementedError
 
     def watch_for_stalls(self, check: Check) -> None:
-        """Note that something has to wait, and have `check` called at intervals."""
+        """Have the watchdog call `check` at intervals, because something has begun to wait."""
         raise NotImplementedError
 
     def unfinished_steps(self) -> list[Scope]:
@@ -79,42 +86,45 @@ class SessionState(ForkAware):
 
 
 class Origin(Protocol):
-    """The caller of a step that has come from another process."""
+    """The stand-in, on a cluster's worker, for the caller of a step."""
 
     step_id: int
 
     def note_start(self, step: Scope) -> None:
-        """Take the step, in order to stop it."""
+        """Remember the step that has just been made, so that the caller can stop it."""
 
     def random_stream(self, node_name: str, origins: Sequence[Any]) -> tuple[int, ...]:
-        """Return the key of a draw that serves the steps of all of `origins`."""
+        """Return the key of the random stream for a draw that serves all of `origins`."""
 
 
 class Child(Protocol):
-    """A call or an inner scope, from when a scope starts it until it has really ended."""
+    """A call or an inner scope, from when a scope starts it until its code has stopped running."""
 
     unit: Unit
 
     @property
     def job(self) -> Job | None:
-        """Its place with the workers, if it has one."""
+        """The child's job in the thread pool, if it has one."""
 
     @property
     def nodes(self) -> Sequence[Node]:
-        """Those that a timeout should name."""
+        """The nodes that a timeout should name as still running."""
 
     def cancel(self) -> None:
-        """Ask it to stop. Any thread may, and more than once."""
+        """Ask the child to stop. Any thread may call this, any number of times."""
 
     def delays_caller(self) -> bool:
-        """Return whether a step that has stopped should wait for it, within its grace."""
+        """Return whether a stopped step should wait for this child, within the grace period."""
 
     def strand(self, is_left_behind: bool) -> None:
-        """End it if it needs its event loop, which has closed."""
+        """End the child if it cannot finish without its event loop, which has closed.
+
+        `is_left_behind` says whether the step's caller had already left.
+        """
 
 
 class NodeCall(Child, Protocol):
-    """A child that gives a unit's outputs."""
+    """A child that computes the outputs of a unit."""
 
     began: float
     ended: bool
@@ -127,6 +137,8 @@ class NodeCall(Child, Protocol):
 
 
 class Scope:
+    """The owner of some running calls, which share an id, a deadline and a first failure."""
+
     __slots__ = (
         "__weakref__",
         "_loop",
@@ -143,14 +155,15 @@ class Scope:
         "waker",
     )
 
-    # Whether a user's call waits for it. Otherwise it works for other scopes.
+    # This says whether a user's call waits for the scope. If not, the scope works for other scopes,
+    # which are its *clients*.
     has_caller = False
-    # Whether its driver may call a sync kernel.
+    # This says whether the driver may call a sync kernel itself.
     calls_inline = False
-    # The nodes whose kernels it may call, and which must stay open until it is over.
+    # The scope may call the kernels of these nodes, so they must stay open until it is over.
     kernel_nodes: Collection[Node] = ()
     origin: Origin | None = None
-    # The worker that it occupies as a whole, if any.
+    # This is the job in the thread pool that runs the whole scope, if there is one.
     job: Job | None = None
 
     def __init__(
@@ -161,24 +174,36 @@ class Scope:
         context: contextvars.Context,
         waker: Waker,
     ) -> None:
+        # These do not change once the scope runs, except that a cluster's worker moves the deadline
+        # forward when the caller has timed out.
         self.runtime, self.id, self.deadline = runtime, id, deadline
-        # Each call runs in a copy. It is replaced but never entered, as threads share it.
+        # Each call runs in a copy of the context. Threads share it, so none enters it or changes it
+        # in place. `loop` and `stalls` may replace it.
         self.context = context
+        # If the driver has no asyncio loop, the first thread to read `loop` sets `_loop`.
         self.waker, self._loop = waker, waker.loop
-        # It is not empty once the scope has stopped. The caller gets the first entry.
+        # The scope has stopped once this is not empty. Any thread may append, and the caller gets
+        # the first entry.
         self.failures: list[OpError] = []
+        # The thread that makes a child adds it, and the thread that ends it removes it.
         self.running: dict[Child, bool] = {}
-        # Few calls are cancelled or ask to be told of it, so what that takes is kept here.
+        # Few calls are cancelled or have `on_cancel` callbacks, so that state is kept here instead
+        # of on every call. Any thread may add or remove an entry.
         self.cancellations: dict[Child, Any] = {}
-        # The calls that have ended, if the driver takes them one by one. Otherwise it is woken
-        # only when none is left running.
+        # Any thread appends a call here as it ends, and the driver pops it. If this is None, the
+        # driver is woken only by a failure or by the end of the last call.
         self.ended: deque[Any] | None = None
-        self.failed_call: Child | None = None  # The call at fault, until the caller has left.
+        # The thread that reports a call's failure sets this, and the caller clears it as it leaves.
+        self.failed_call: Child | None = None
+        # This is set once, when the caller leaves or a shared call's request ends.
         self.is_over = False
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
-        """The event loop of its coroutines. Raises if that needs a thread, and none can start."""
+        """The event loop for the scope's coroutines.
+
+        Reading it may start a session loop, and raises an `OpError` if no thread can be started.
+        """
         if self._loop is None:
             self.context = forget_async_library(self.context)
             self._loop = self.runtime.loops.at_level(self.level)
@@ -186,20 +211,25 @@ class Scope:
 
     @property
     def level(self) -> int:
-        """The first session loop that it may use. Its callers are blocking the earlier ones."""
+        """The first level of session loop that the scope may use. Its callers block the lower
+        ones.
+        """
         return self.context.get(lowest_free_level, 0)
 
     @property
     def enclosing_call(self) -> Any:
-        """The call of the kernel in which it was started, or None."""
+        """The kernel call that the scope is nested in, or None."""
         return self.context.get(running_call)
 
     def clients(self) -> Sequence[Scope]:
-        """Return the scopes that it works for."""
+        """Return the scopes that this one works for directly."""
         return ()
 
     def steps_served(self) -> Iterator[Scope]:
-        """Yield the callers' steps that it works for in the end, which may be just itself."""
+        """Yield the users' steps that this scope works for, through any number of clients.
+
+        A user's step yields itself.
+        """
         if self.has_caller:
             yield self
         for client in self.clients():
@@ -212,17 +242,20 @@ class Scope:
         return self.deadline is not None and time.monotonic() >= self.deadline
 
     def fail(self, error: OpError) -> None:
-        """Stop the scope. Only its first failure is seen."""
+        """Stop the scope. Any thread may call this, and only the first failure reaches the
+        caller.
+        """
         error.step_id = self.id
         self.failures.append(error)
         if self._loop is not None and self.waker.loop is None:
-            # The driver may be held by an inline kernel, and the others should not go on meanwhile.
+            # The driver may be busy in an inline kernel, and the other calls should not run on
+            # meanwhile.
             with contextlib.suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(self.cancel_running)
         self.waker.wake()
 
     def fail_call(self, call: NodeCall, error: BaseException) -> None:
-        """Stop the scope for an error of a call's, unless it has stopped already."""
+        """Stop the scope because a call has failed, unless the scope has stopped already."""
         shapes = [array.shape for array in call.inputs]
         self.check_deadline()  # A kernel that gives up at the deadline is not the one at fault.
         if self.failures:
@@ -233,6 +266,9 @@ class Scope:
         self.fail(node_error((call.nodes or call.unit.nodes)[0], error, "compute", shapes))
 
     def check_deadline(self, just_ended: Child | None = None) -> None:
+        """Fail the scope if its deadline has passed. The error also names `just_ended` as
+        running.
+        """
         if self.failures or not self.is_overdue():
             return
         nodes = [node for x in [just_ended, *list(self.running)] if x for node in x.nodes]
@@ -245,15 +281,16 @@ class Scope:
         return node_error(running[0], DeadlineExceededError(reason), "compute")
 
     def end_call(self, call: NodeCall) -> bool:
-        """End a call of any kind, on any thread. Return False if that has been done already.
+        """End a call of any kind, on any thread. Return False if it had ended already.
 
-        A call that fails says so before it ends.
+        A call that fails must report that before it ends, or the driver would read its outputs.
         """
         call.ended, call.inputs, call.job = True, _NO_INPUTS, None
         if not (running := self.running).pop(call, False):
             return False
         if (counts := call.counts) is not None:
-            seconds = perf_counter() - call.began  # Read first, so that the addition has no call.
+            # The clock is read first, so that no thread switch can fall inside the `+=`.
+            seconds = perf_counter() - call.began
             counts.seconds += seconds
         if self.cancellations:
             self.cancellations.pop(call, None)
@@ -269,12 +306,16 @@ class Scope:
         return True
 
     def _drop_ended(self) -> None:
-        """Let go of unused outputs. Whatever has kept a kernel's context refers to its call."""
+        """Drop the outputs that no one will read.
+
+        A kernel that has kept its context would otherwise keep them alive, through its call.
+        """
         with contextlib.suppress(IndexError):
             while self.ended:
                 self.ended.pop().outputs = []
 
     def forget(self, child: Child) -> None:
+        """Remove an inner scope that has ended, which has no outputs for the driver."""
         self.running.pop(child, None)
         if self.is_over:
             self.runtime.release(self)
@@ -286,30 +327,34 @@ class Scope:
             child.cancel()
 
     def stop_lingering(self) -> None:
-        """Go on only while a caller waits for it, since the session is closing."""
+        """Stop unless a caller is waiting for the scope, because the session is closing."""
 
     def strand(self, is_left_behind: bool) -> None:
-        """End the calls that need its event loop, which has closed."""
+        """End the calls that need the scope's event loop, which has closed."""
         for child in list(self.running):
             child.strand(is_left_behind)
 
     def launch_soon(self, start: Callable[[], object]) -> None:
-        """Have `start` called on its event loop, ahead of any inline work."""
+        """Have `start` called on the scope's event loop, ahead of any inline work."""
         self.runtime.loops.by_loop[self.loop].start_soon(start)
 
     def work_soon(self, work: Callable[[], object]) -> None:
-        """Have the driver call `work`. This is only for a scope that `calls_inline`."""
+        """Have the driver call `work`. Only a scope with `calls_inline` supports this."""
         raise NotImplementedError
 
     def new_job(
         self, run: Callable[[], object], refuse: Callable[[OpError], object], name: str
     ) -> Job:
+        """Return a job for a thread pool, which calls `run` in a copy of the scope's context."""
         context = forget_async_library(self.context).copy()
         return Job(functools.partial(context.run, run), refuse, name, self)
 
     def submit(self, job: Job, pool: WorkerPool | None = None) -> None:
-        """Have a worker, or a thread of another pool, run `job`; or have it refused."""
-        # The kernel that started this scope may hold a worker, or a loop that the workers wait for.
+        """Give `job` to a thread pool, by default the workers. The pool either runs or refuses
+        it.
+        """
+        # A nested scope's job is exempt from the pool's limit, since the enclosing kernel may
+        # occupy a worker, or a loop that the workers are waiting for.
         is_exempt = pool is None and self.enclosing_call is not None
         pool = pool or self.runtime.workers
         if pool.submit(job, is_exempt):
@@ -320,7 +365,7 @@ class Scope:
 
 
 def is_in_kernel_of(state: SessionState, call: Any) -> bool:
-    """Return whether `call`, or one that it is nested in, is a live call of a session's kernel."""
+    """Return whether `call`, or a call that it is nested in, is running a kernel of `state`."""
     while call is not None and not call.ended:
         if call.scope.runtime is state:
             return True
@@ -329,9 +374,9 @@ def is_in_kernel_of(state: SessionState, call: Any) -> bool:
 
 
 def claim(owner: object, token: str) -> bool:
-    """Return True to just one of all the threads that ask, by deleting an attribute of `owner`.
+    """Return True to exactly one of the threads that call this for an attribute of `owner`.
 
-    Deleting is atomic, and needs neither a lock nor an object of its own.
+    The winner deletes the attribute. That is atomic, and needs neither a lock nor another object.
     """
     try:
         delattr(owner, token)

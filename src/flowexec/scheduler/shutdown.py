@@ -1,7 +1,15 @@
-"""The ways that a session ends: closed, collected, or left open when the process exits.
+"""End a session, whether it is closed, collected, or still open when the process exits.
 
-Closing refuses new steps, waits for those in flight, cancels the rest and lets them unwind, closes
-the kernels, and sees the threads out.
+Policy. `close` does these in order:
+
+1. refuse new steps;
+2. *drain*, which is to wait for the steps in flight;
+3. cancel the steps that remain, and let them unwind;
+4. close the kernels;
+5. wait for the session's threads to exit.
+
+State. Only this module sets a runtime's `closed` and `is_draining`. It polls for the ends of steps,
+so that a step need not signal its end.
 """
 
 from __future__ import annotations
@@ -23,7 +31,8 @@ from flowexec.scheduler.wakers import new_waker
 
 DRAIN_SECONDS = 5.0
 
-# Each with the process that made it. A forked child leaves its parent's kernels alone.
+# Each runtime has the id of the process that made it, since a forked child must leave its parent's
+# kernels alone.
 _runtimes: weakref.WeakKeyDictionary[Runtime, int] = weakref.WeakKeyDictionary()
 
 
@@ -33,7 +42,8 @@ async def close(runtime: Runtime, drain: float, is_awaited: bool) -> None:
     drivers = [] if is_awaited else [step.waker.thread for step in runtime.unfinished_steps()]
     try:
         if threading.get_ident() in drivers or runtime.is_in_kernel():
-            _drain_in_background(runtime, drain)  # A step is waiting for this very caller.
+            # A step is waiting for this very caller, so the caller cannot wait for the step.
+            _drain_in_background(runtime, drain)
         else:
             _refuse_steps(runtime)
             try:
@@ -49,23 +59,26 @@ async def close(runtime: Runtime, drain: float, is_awaited: bool) -> None:
 
 
 def drain_after(error: BaseException | None) -> float:
-    """Return the seconds that steps get when a `with` block is left with `error`."""
+    """Return how many seconds to drain for, when a `with` block is left with `error`."""
     return 0 if isinstance(error, KeyboardInterrupt) else DRAIN_SECONDS
 
 
 def close_when_abandoned(session: object, runtime: Runtime) -> None:
+    """Arrange to close the runtime when `session` is collected, or when the process exits."""
     _runtimes[runtime] = os.getpid()
     weakref.finalize(session, _abandon, runtime).atexit = False
 
 
 def _refuse_steps(runtime: Runtime) -> None:
-    if not runtime.closed:  # Or kernels may have been closed already.
+    if not runtime.closed:  # After an earlier `close`, some kernels may be closed already.
         runtime.is_draining = True
         runtime.closed = True
 
 
 def _drain_in_background(runtime: Runtime, drain: float) -> None:
-    """The steps close the kernels behind them."""
+    """Close without waiting: a thread times the drain, and each step closes kernels as it
+    leaves.
+    """
 
     def cancel_late_steps() -> None:
         complete(poll(runtime.is_idle, drain, is_awaited=False))
@@ -87,7 +100,7 @@ def _abandon(runtime: Runtime) -> None:
 
 @atexit.register
 def _close_all() -> None:
-    """Busy kernels share one grace in which to end and be closed."""
+    """Close every runtime at exit. All the busy kernels share one grace period in which to end."""
     runtimes = [runtime for runtime, pid in list(_runtimes.items()) if pid == os.getpid()]
     for runtime in runtimes:
         end_stranded(runtime)

@@ -1,7 +1,13 @@
-"""Ending the waits that nothing else would end.
+"""End the waits that nothing else would end.
 
-A session's watchdog calls `resolve_stalls` while anything waits for a worker, a slot or a place. None of
-this costs a step that does not wait.
+Policy. There are two causes. A step is *stranded* if its event loop has closed, and is then ended
+from outside. A run that a kernel makes from a *plain thread*, which inherits no context variables,
+does not know that it is nested, so it may wait for a worker, slot, permit or loop that its own
+caller holds. `thread_waits` traces such a run to its kernel, and it is then treated as nested.
+
+State. A session's watchdog thread calls `resolve_stalls` while anything waits for a worker, a slot
+or a permit, so a step that does not wait pays nothing. The only fields that tracing changes are a
+step's `context` and the session's `late_nestings`.
 """
 
 from __future__ import annotations
@@ -29,7 +35,7 @@ from flowexec.scheduler.waiting import complete, wait_until
 from flowexec.scheduler.wakers import ThreadWaker
 
 _POLL_SECONDS = 0.01
-# What a thread needs, once it has handed out work, to begin waiting for that.
+# A thread that has just handed out work gets this long to begin waiting for it.
 _PARENT_SECONDS = 0.002
 
 
@@ -41,7 +47,7 @@ def end_stranded(state: SessionState) -> None:
 
 
 def resolve_stalls(state: SessionState) -> None:
-    """End stranded steps, and help the runs that kernels have made from plain threads."""
+    """End stranded steps, and unblock the runs that kernels have made from plain threads."""
     end_stranded(state)
     by_thread: dict[int, list[Scope]] = {}
     for step in state.unfinished_steps():
@@ -61,7 +67,9 @@ def resolve_stalls(state: SessionState) -> None:
 
 
 def find_waiting_parent(step: Scope) -> bool:
-    """Trace a blocking step's thread now, without the watchdog. Return whether any waits for it."""
+    """Trace a blocking step's thread at once, and return whether a thread or kernel waits for
+    it.
+    """
     if step.waker.is_awaited or not (thread := _plain_thread(step)):
         return False
     time.sleep(_PARENT_SECONDS)
@@ -69,6 +77,7 @@ def find_waiting_parent(step: Scope) -> bool:
 
 
 def _mark_nested(steps: list[Scope], waiters: list[int], call: object) -> bool:
+    """Record in the steps' contexts who waits for them, and return whether anyone does."""
     for step in steps if waiters or call else ():
         if (context := _nested_context(step.context, waiters, call)) is not step.context:
             step.context = context
@@ -87,7 +96,7 @@ def _plain_thread(step: Scope) -> int | None:
 def _nested_context(
     context: contextvars.Context, waiters: list[int], call: object
 ) -> contextvars.Context:
-    """Return what `context` would be, had it been inherited from the threads that wait for it."""
+    """Return `context` as it would be, had it been inherited from the waiting threads and call."""
     if call is not None and context.get(running_call) is None:
         context = with_value(context, running_call, call)
         context = above_level(context, call.scope.level - 1)  # type: ignore[attr-defined]
@@ -111,9 +120,11 @@ def _serves(steps: list[Scope]) -> Callable[[Job], bool]:
 def avoid_blocked_loop(
     loops: SessionLoops, context: contextvars.Context, deadline: float | None
 ) -> contextvars.Context:
-    """Return the context for a blocking step, whose thread a session loop may be waiting for.
+    """Return the context for a blocking step, with a higher level if its loop is waiting for it.
 
-    A task cannot move to another loop, so this has to be known before the step begins.
+    A kernel on the session's loop may be blocked on this very thread. A task cannot move to another
+    loop, so that has to be found out before the step begins. If the loop answers a ping, it is
+    free. Until it does, this looks for a chain of waits from the loop to this thread.
     """
     level = context.get(lowest_free_level, 0)
     found = loops.by_level.get(level)

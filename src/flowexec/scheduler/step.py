@@ -1,17 +1,20 @@
-"""One run of a plan.
+"""Run a plan once, starting each unit when its inputs are ready.
 
-Policy. The driver calls `advance`, which repeats these until it must wait:
+Policy. The driver calls `advance`, which repeats the first of these that applies until it has to
+wait:
 
 1. record the calls that have ended, which makes further units ready;
-2. launch every ready async or expensive kernel, and every node that holds such;
-3. hand the results of a subgraph that has finished to its node, which may start it again;
+2. launch every ready async or expensive kernel, and every node whose subgraphs have one;
+3. hand the results of a finished subgraph to its node, which may start it again;
 4. run the first ready inline unit of the frame whose turn it is.
 
-Coroutines and `compute_async` start on the step's event loop. Expensive work goes to a thread
-if there is something to overlap with, an event loop to keep free, or a deadline to keep. A node
-with policies is one call here; `policies/` makes the attempts, and may defer calls to the driver.
+Coroutines and `compute_async` start on the step's event loop. Expensive work goes to a worker
+thread if there is other work to overlap with, an event loop to keep free, or a deadline to keep. A
+node with policies is a single call here. `policies/` makes its attempts, and may defer calls to the
+driver.
 
-State. The frames are the driver's alone. A call that ends on another thread only queues itself.
+State. Only the driver touches the frames. A call that ends on another thread just appends itself to
+`ended`, and wakes the driver.
 """
 
 from __future__ import annotations
@@ -37,13 +40,13 @@ from flowexec.scheduler.scope import Origin, Scope, next_step_id
 from flowexec.scheduler.wakers import Waker
 from flowexec.scheduler.watching.watches import StepWatch
 
-# How long an awaited step works inline before the loop gets a turn, to deliver a cancellation.
+# After this much inline work, an awaited step gives the loop a turn, so that it can be cancelled.
 _TURN_SECONDS = 0.005
 _NO_OUTPUTS: Any = ()
 
 
 class PlanStep(Step):
-    """Its result is the list of the plan's fetches."""
+    """A step that can run any plan. Its result is the list of the plan's fetches."""
 
     __slots__ = ("_agenda", "_bound", "_inline_call", "origin", "root")
 
@@ -66,7 +69,8 @@ class PlanStep(Step):
         Scope.__init__(self, runtime, id, deadline, context, waker)
         self._bound, self.origin = bound, origin
         self.ended = deque()
-        # If the driver may not call sync kernels, a worker takes them, still one at a time.
+        # If the driver may not call sync kernels, a worker runs them one at a time, and this is the
+        # one in progress. Only the driver changes it.
         self._inline_call: Call | None = None
         self._agenda = agenda = Agenda()
         frame_watch = None if watch is None else watch.of_frame(id, bound.plan)
@@ -106,12 +110,16 @@ class PlanStep(Step):
         return results
 
     def advance(self) -> bool:
-        """Work until nothing is ready, or the turn is up. Return True if finished or failed."""
+        """Work until nothing is ready or the loop is due a turn. Return whether the step is done.
+
+        A step that has failed is done too.
+        """
         ended, failures, agenda, waker = self.ended, self.failures, self._agenda, self.waker
         turn_ends, has_new_tasks = None, False
         while True:
             waker.is_woken = False
-            # In this order, since a call that fails says so before it ends.
+            # A call reports its failure before it ends, so a call that is seen here with no failure
+            # has outputs.
             while ended and not failures:
                 call = ended.popleft()
                 call.frame.finish(call.unit, call.outputs)
@@ -129,7 +137,7 @@ class PlanStep(Step):
             else:
                 return False
             if waker.is_awaited:
-                # A task begins only at the loop's next turn, and must not wait for inline work.
+                # A new task begins only at the loop's next turn, and must not wait for inline work.
                 now = time.monotonic()
                 turn_ends = turn_ends or now + _TURN_SECONDS
                 if now > turn_ends or (is_inline and has_new_tasks):
@@ -154,7 +162,9 @@ class PlanStep(Step):
         self.cancel_running()
 
     def _launch(self, frame: Frame) -> bool:
-        """Start the frame's ready launches. Return whether this loop has new tasks to run."""
+        """Start the frame's ready launches. Return whether the driver's loop has new tasks to
+        run.
+        """
         units, frame.launches = frame.launches, []
         now, calls, values = perf_counter(), frame.calls, frame.values
         on_loop: list[LoopCall] = []
@@ -183,6 +193,7 @@ class PlanStep(Step):
         return has_new_tasks
 
     def _send_to_loop(self, calls: list[LoopCall]) -> None:
+        """Have a session loop start the calls, for a driver that has no asyncio loop of its own."""
         try:
             self.launch_soon(functools.partial(start_calls, calls, self.loop))
         except OpError as error:
@@ -190,6 +201,7 @@ class PlanStep(Step):
                 call.refuse(error)
 
     def _run_inline(self, frame: Frame) -> None:
+        """Run the frame's next inline unit, or give it to a worker if the driver must stay free."""
         unit = frame.next_inline()
         inputs, region = frame.take_inputs(unit), unit.region
         if region is None:
@@ -214,7 +226,8 @@ class PlanStep(Step):
                     frame.finish(unit, outputs)
 
     def _should_offload(self) -> bool:
-        # The driver of a step from another process stays free, to answer a stop.
+        """Return whether expensive work should go to a worker, instead of running on the driver."""
+        # On a cluster's worker, the driver stays free so that it can obey the caller's stop.
         if self.waker.is_awaited or self.deadline is not None or self.origin is not None:
             return True
         return bool(self.running or self.ended or self._agenda.has_work())

@@ -1,10 +1,14 @@
-"""`max_steps` and `max_queued`: which steps may run, first come first served.
+"""Enforce `max_steps` and `max_queued`, which decide when a step may run.
 
-A step keeps its place until its caller leaves. One that the running steps may be waiting for
-skips the queue and takes no place, since holding it back would hang them all.
+Policy. A step needs one of `max_steps` *permits*, and keeps it until its caller leaves. Permits go
+to the queued steps in order of arrival. A step that the running steps may be waiting for, such as a
+nested one, skips the queue and takes no permit, since holding it back would hang them all.
 
-The items of `map` are bounded by their window. So they wait however long the queue is, and do not
-count towards `max_queued` when another step asks for a place.
+The items of `map` are already bounded by their window. They are therefore queued however long the
+queue is, and do not count towards `max_queued` for other steps.
+
+State. Any thread may enter or leave the queue, under its lock. The watchdog thread looks for queued
+steps that have turned out to be nested, and for deadlocks.
 """
 
 from __future__ import annotations
@@ -29,22 +33,22 @@ from flowexec.scheduler.watchdog import TICK_SECONDS
 
 
 class StreamTicket:
-    """Tells the queue that the step of a task belongs to a stream. The stream's consumer makes it.
+    """A note to the queue that a task's step belongs to a stream. The stream's consumer makes it.
 
-    The step is for an item of `map`, or else it emits, and so may wait for that consumer.
+    Either the step is for an item of `map`, or it emits values, and so may wait for the consumer.
     """
 
     def __init__(self, is_item: bool) -> None:
         self.is_item = is_item
         self.consumer = weakref.ref(_current_caller())
-        self.step: Scope | None = None  # once it has asked for a place
+        self.step: Scope | None = None  # The queue sets this when the step asks for a permit.
 
 
 @contextlib.contextmanager
 def holding_ticket(queue: StepQueue | None, ticket: StreamTicket) -> Iterator[None]:
-    """Give the ticket to the step that this task awaits.
+    """Attach the ticket to the step that the current task awaits.
 
-    It goes by the task and not by a context variable, which runs within kernels would inherit.
+    Tickets are found by task. A context variable would be inherited by the step's nested runs.
     """
     tickets, task = {} if queue is None else queue.tickets, asyncio.current_task()
     tickets[task] = ticket
@@ -55,7 +59,7 @@ def holding_ticket(queue: StepQueue | None, ticket: StreamTicket) -> Iterator[No
 
 
 def _current_caller() -> object:
-    """Return the running task, or outside any, the thread."""
+    """Return the running task, or the current thread if there is none."""
     if not is_on_asyncio() and (trio := sys.modules.get("trio")):
         with contextlib.suppress(RuntimeError):
             return trio.lowlevel.current_task()
@@ -63,20 +67,28 @@ def _current_caller() -> object:
 
 
 class StepQueue(ForkAware, Limit):
+    """The permits of one session, and the steps that wait for one."""
+
     def __init__(self, max_steps: int, max_queued: float) -> None:
         self.max_steps = max_steps
         self._max_queued = max_queued
-        self._swept = 0.0  # when it last looked for stranded steps
+        # This is the time of the last search for stranded steps. Any entering thread may set it.
+        self._swept = 0.0
+        # This is the session's count at the watchdog's last check. Only the watchdog sets it.
         self._late_nestings = 0
         super().__init__()
 
     def _reset_threads(self) -> None:
-        # Reentrant, as a coroutine that is collected leaves from wherever that happens.
+        # The lock guards the next three fields, except that the watchdog drops a deadlock's victim
+        # from `_nested` without it. It is reentrant, because the collector may close a step's
+        # coroutine, which then leaves, at any point.
         self._lock = threading.RLock()
         self._running: set[Scope] = set()
         self._waiting: OrderedDict[Scope, None] = OrderedDict()
-        self._nested: dict[Scope, None] = {}  # those that wait within another session's kernel
-        self.tickets: dict[object, StreamTicket] = {}  # by the task that holds each
+        # These queued steps are nested in a kernel of another session.
+        self._nested: dict[Scope, None] = {}
+        # Each task adds and removes its own ticket, without the lock.
+        self.tickets: dict[object, StreamTicket] = {}
         self._watch_for_deadlocks()
 
     @property
@@ -84,7 +96,9 @@ class StepQueue(ForkAware, Limit):
         return len(self._waiting)
 
     def enter(self, step: Scope) -> None:
-        """Give the step a place, or queue it, or fail it."""
+        """Give the step a permit, let it run without one, queue it, or fail it if the queue is
+        full.
+        """
         if is_in_kernel_of(step.runtime, step.enclosing_call):
             return
         ticket = None
@@ -117,7 +131,9 @@ class StepQueue(ForkAware, Limit):
             step.fail(locate(error, "compute"))
 
     def is_wait_over(self, step: Scope) -> bool:
-        """Return whether the step's wait is over. If its deadline has passed, this fails it."""
+        """Return whether the step has left the queue or failed. Fail it if its deadline has
+        passed.
+        """
         if step not in self._waiting:
             return True
         if step.is_overdue() and not step.failures:
@@ -126,6 +142,7 @@ class StepQueue(ForkAware, Limit):
         return bool(step.failures)
 
     def leave(self, step: Scope, may_admit: bool) -> None:
+        """Remove the step, and if `may_admit`, pass any free permits to the oldest queued steps."""
         with self._lock:
             self._waiting.pop(step, None)
             self._nested.pop(step, None)
@@ -136,7 +153,7 @@ class StepQueue(ForkAware, Limit):
                 following.waker.wake()
 
     def _is_full(self) -> bool:
-        """Return whether `max_queued` steps wait, apart from the items of streams."""
+        """Return whether `max_queued` steps are queued, not counting the items of `map`."""
         if len(self._waiting) < self._max_queued:
             return False
         tickets = list(self.tickets.values())
@@ -144,13 +161,16 @@ class StepQueue(ForkAware, Limit):
         return len(self._waiting) - items >= self._max_queued
 
     def _sweep(self, state: SessionState) -> None:
-        """Take back the places of stranded steps, but not so often as to slow a full session."""
+        """Take back the permits of stranded steps, but not so often as to slow a full session."""
         if (now := time.monotonic()) >= self._swept + TICK_SECONDS:
             self._swept = now
             end_stranded(state)
 
     def _check(self) -> bool:
-        """Let through the steps that have turned out to be nested, and look for a deadlock."""
+        """Release the steps that have turned out to be nested, and look for a deadlock.
+
+        Return whether any step is still queued. The watchdog calls this.
+        """
         with self._lock:
             waiting = list(self._waiting)
             if waiting and self._late_nestings != (
@@ -174,7 +194,7 @@ class StepQueue(ForkAware, Limit):
         for step in filter(self._waiting.__contains__, list(self._nested)):
             outer = list(enclosing_scopes(step))
             holds[step] = {("permit of", scope) for scope in outer}
-            # An attempt has its slot in the name of its request.
+            # A limit knows the holder of a slot by the attempt's request.
             holds[step].update(getattr(scope, "request", scope) for scope in outer)
         if not holds:
             return None
@@ -182,20 +202,23 @@ class StepQueue(ForkAware, Limit):
         return LimitState(needs, holds, _describe, f"max_steps={self.max_steps}")
 
     def _is_waited_for(self, step: Scope) -> bool:
+        """Return whether a kernel of this session, or a running step's thread, waits for the
+        step.
+        """
         if is_in_kernel_of(step.runtime, step.enclosing_call):
             return True
         blocked = step.context.get(blocked_threads)
         return bool(blocked and any(x.waker.thread in blocked for x in list(self._running)))
 
     def _blocks_another(self, step: Scope) -> bool:
-        """Return whether its wait would hold the thread that drives a step ahead of it."""
+        """Return whether queueing the step would block the thread that drives an earlier step."""
         held = waiting_thread.get() if step.waker.is_awaited else step.waker.thread
         return held is not None and any(
             other.waker.thread == held for other in [*self._running, *self._waiting]
         )
 
     def _blocks_a_stream(self, ticket: StreamTicket | None) -> bool:
-        """Return whether the caller's wait would hold up a running step that emits to it."""
+        """Return whether queueing the step would block the consumer of a running step's emits."""
         if not self.tickets:
             return False
         caller = _current_caller() if ticket is None else ticket.consumer()

@@ -1,9 +1,9 @@
-"""A plan written out as a coroutine, for awaited steps that have nothing to decide.
+"""Write a plan out as straight-line code, for awaited steps that have nothing to decide.
 
-Many plans are a line of *waves*: some async kernels that start together, then a region, and so on,
-where each wave needs all of the one before. Their order is known beforehand, so a step needs no
-frame to count what is ready. It has the same lifecycle and the same calls as any other, and only
-the choice of what runs next is generated:
+Policy. Many plans are a sequence of *waves*. A wave is either one region or some async kernels that
+start together, and it needs every unit of the wave before it. The order is then known beforehand,
+so a step needs no frame to count what is ready. It has the same lifecycle and the same calls as any
+other step, and only the choice of what runs next is generated:
 
     def waves(step, feeds):
         [v0] = feeds
@@ -14,8 +14,10 @@ the choice of what runs next is generated:
         ...
         return [v2]
 
-It is a generator, so that a bare `yield` gives the loop a turn at the least cost. Nothing of the
-user's reaches the source. Units, kernels and constants are numbered globals.
+The function is a generator, because a bare `yield` is the cheapest way to give the loop a turn. No
+text of the user's reaches the source: units, kernels and constants are numbered globals.
+
+State. A step's values are the generator's local variables, so only the driver touches them.
 """
 
 from __future__ import annotations
@@ -60,7 +62,7 @@ else:
 {outputs}
 calls.clear()"""
 
-# The driver's context is the step's, so tasks need no more than this.
+# The driver's context is the step's, so a task needs no context to be entered for it.
 _MAKE_TASK = "calls[{}].make_task(loop)"
 _START_CALLS = "start_calls(calls, loop)"
 
@@ -77,16 +79,18 @@ del outputs"""
 
 
 class Polling:
-    """Decides for one wave whether the driver looks after each turn of the loop, or sleeps.
+    """The choice, for one wave, between polling after each turn of the loop and sleeping.
 
-    A driver that sleeps is woken a turn after its last call has ended, and a busy loop's turns are
-    long, so polling is quicker for the shortest waits. After a longer one, the driver sleeps at
-    once for some steps, and then tries again.
+    A sleeping driver is woken a turn after its last call ends, and a busy loop's turns are long, so
+    polling is quicker for the shortest waits. After a longer wait, the next `_WAITS_BETWEEN_TRIALS`
+    steps sleep at once, and then polling is tried again.
     """
 
     __slots__ = ("_sleeps", "turns")
 
     def __init__(self) -> None:
+        # The drivers of all the plan's steps change these without a lock. A race only affects
+        # speed.
         self.turns: tuple[int, ...] = _POLLS
         self._sleeps = 0
 
@@ -106,7 +110,7 @@ class StraightPlan:
             x.contract.fixed is not None and all(y.exact is not None for y in x.contract.fixed)
             for x in kernels
         )
-        # Steps that would only read theirs can share one.
+        # If no step binds a symbolic size, all the steps can share one empty `Bindings`.
         self.bindings = None if binds_sizes else Bindings(Sizes(), None)
         namespace: dict[str, Any] = {
             "collector_paused": collector_paused,
@@ -122,7 +126,10 @@ class StraightPlan:
 
 
 class StraightStep(Step):
-    """Its result is the list of the plan's fetches. Its driver is a task on asyncio."""
+    """A step that runs a `StraightPlan`, and returns the list of its fetches.
+
+    Its driver must be a task on asyncio.
+    """
 
     __slots__ = ("_feeds", "_waves", "bindings", "calls", "kernel_nodes")
 
@@ -144,7 +151,7 @@ class StraightStep(Step):
         return self._waves(self, feeds)
 
     def stop(self) -> None:
-        for call in getattr(self, "calls", ()):  # those of its latest wave
+        for call in getattr(self, "calls", ()):  # These are the calls of the latest wave.
             if call not in self.running:
                 call.outputs = []
         self.calls: list[Any] = []
@@ -167,7 +174,7 @@ class StraightStep(Step):
             await waker.wait(deadline)
 
     def run_here(self, unit: Unit, inputs: list[Array]) -> list[Array] | None:
-        """Return a region's outputs, or None if it has failed, or is worth a thread."""
+        """Run a region inline, and return its outputs, or None if it failed or needs a worker."""
         assert unit.region is not None
         try:
             if not unit.region.is_expensive(inputs):
@@ -183,7 +190,10 @@ class StraightStep(Step):
 
 
 def waves_of(bound: BoundPlan) -> list[list[Unit]] | None:
-    """Return a plan's units as waves, or None if that would hold any of them up."""
+    """Return a plan's units as waves, or None if the plan does not suit straight-line code.
+
+    It does not if it is very long, has no async kernel, or has a unit that waves would delay.
+    """
     plan = bound.plan
     if len(plan.units) > _MOST_UNITS or not bound.needs_a_loop:
         return None
@@ -217,7 +227,7 @@ def _is_a_wave(units: Sequence[Unit], bound: BoundPlan) -> bool:
 
 
 class _Writer:
-    """Writes the source of `waves`, and fills `namespace` with what that refers to."""
+    """The generator of the source of `waves`. It puts the source's globals in `namespace`."""
 
     def __init__(self, bound: BoundPlan, feeds: int, namespace: dict[str, Any]) -> None:
         self._bound, self._feeds, self._namespace = bound, feeds, namespace
@@ -248,8 +258,9 @@ class _Writer:
         return "\n    ".join(["def waves(step, feeds):", *lines]) + "\n"
 
     def _calls(self, wave: Sequence[Unit]) -> str:
+        """Return the source that starts a wave of async kernels, waits, and takes their outputs."""
         calls, outputs = [], []
-        # Calls with the same inputs share one list, which spares the collector.
+        # Calls with the same inputs share one list, which leaves the collector less to do.
         reads = dict.fromkeys(self._listed(unit.read) for unit in wave)
         shared = {read: f"inputs{index}" for index, read in enumerate(reads)}
         for place, unit in enumerate(wave):
@@ -258,7 +269,8 @@ class _Writer:
             self._namespace[f"kernel{number}"] = kernel
             arguments = f"unit{number}, kernel{number}, {shared[self._listed(unit.read)]}"
             calls.append(f"Call{number}(step, bindings, {arguments}, now)")
-            # A call must not keep its outputs, as whatever keeps its context refers to it.
+            # A call must not keep its outputs, because a kernel that keeps its context keeps the
+            # call alive.
             if len(kernel.output_dtypes) == len(unit.writes) == 1:
                 outputs.append(f"v{unit.writes[0][1]} = calls[{place}].outputs.pop()")
             else:
@@ -269,7 +281,8 @@ class _Writer:
         are_tasks = kinds == {CoroutineCall}
         start = [f"calls = step.calls = [{', '.join(calls)}]; del {', '.join(shared.values())}"]
         start += map(_MAKE_TASK.format, range(len(wave))) if are_tasks else [_START_CALLS]
-        if len(wave) >= MANY_CALLS:  # as in `start_calls`
+        # The collector is paused for the same reason as in `start_calls`.
+        if len(wave) >= MANY_CALLS:
             start = ["with collector_paused():", *(f"    {line}" for line in start)]
         return _WAVE.format(
             stop=_STOP,
@@ -292,6 +305,7 @@ class _Writer:
         )
 
     def _listed(self, read: Callable[[list[Any]], list[Any]]) -> str:
+        """Return the names of the values that `read` selects, separated by commas."""
         return ", ".join(read(self._names))
 
     def _release(self, units: Sequence[Unit]) -> str:

@@ -1,7 +1,7 @@
-"""`telemetry=True`: spans and metrics, through OpenTelemetry's API.
+"""Report spans and metrics through OpenTelemetry's API, for `telemetry=True`.
 
-Only a session that asks for it imports this. It reports names, codes, times and counts. It never
-reports an error's text, which may quote the value of a tensor.
+Only a session that asks for telemetry imports this module. It reports names, codes, times and
+counts. It never reports an error's text, which may quote the value of a tensor.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from opentelemetry.trace import Span
 from flowexec.core.errors import Code, OpError, code_of
 from flowexec.graph.node import Node
 
-# The SDK's own buckets suit milliseconds.
+# The SDK's default buckets suit milliseconds, and these times are in seconds.
 _SECONDS = [factor * 10.0**power for power in range(-4, 2) for factor in (1, 2.5, 5)]
 _ROWS = [2.0**power for power in range(13)]
 
@@ -108,7 +108,11 @@ class Telemetry:
     def end_node(
         self, span: Span, node: Node, seconds: float, error: BaseException | None, is_own: bool
     ) -> None:
-        """End a node's span. Unless the `error` is its own, the node was stopped with its step."""
+        """End a node's span, and record its time.
+
+        An `error` counts as a failure of the node only if it `is_own`. Otherwise the node was
+        stopped with its step.
+        """
         if error is not None:
             _mark_failed(span, error)
             if is_own:
@@ -154,6 +158,7 @@ class Telemetry:
         self._metrics.queue_seconds.record(seconds, labels, _context_of(span))
 
     def note(self, event: Event, node: Node, span: Span | None, count: int = 1) -> None:
+        """Count an event of a node, and add it to the node's span."""
         self._metrics.events[event].add(count, {"flowexec.node": node.name}, _context_of(span))
         if span is not None and span.is_recording():  # A cached call may outlast its first caller.
             span.add_event(event, {"count": count})
@@ -169,7 +174,7 @@ def _context_of(span: Span | None) -> otel_context.Context:
 
 
 def _mark_failed(span: Span, error: BaseException) -> dict[str, str]:
-    """Give a span its status, and return the label of the error's code."""
+    """Mark a span as failed, and return the metric label for the error's code."""
     code = code_of(error)
     cause = error.__cause__ if code is Code.UNKNOWN and isinstance(error, OpError) else None
     span.set_status(trace.StatusCode.ERROR, code.name)

@@ -1,7 +1,7 @@
-"""Waits that are written once, as coroutines, for callers that block and callers that await.
+"""Wait in ways that are written once, as coroutines, for callers that block or await.
 
-On a `ThreadWaker` such a coroutine blocks where it would suspend, so `complete` runs it to its end
-with no event loop.
+On a `ThreadWaker`, such a coroutine blocks where it would have suspended, so `complete` can run it
+to its end with no event loop.
 """
 
 from __future__ import annotations
@@ -30,7 +30,10 @@ def complete(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 async def wait_until(waker: Waker, is_done: Callable[[], bool], until: float | None = None) -> None:
-    """Wait until `is_done()`, or until a time. Whoever makes it true must wake `waker`."""
+    """Wait until `is_done()` is true, or until the time `until` on `time.monotonic`'s clock.
+
+    Whatever makes `is_done()` true must then wake `waker`.
+    """
     while True:
         waker.is_woken = False
         if is_done() or (until is not None and time.monotonic() >= until):
@@ -39,7 +42,7 @@ async def wait_until(waker: Waker, is_done: Callable[[], bool], until: float | N
 
 
 async def poll(is_done: Callable[[], bool], seconds: float, is_awaited: bool) -> None:
-    """Wait for a state that nothing signals. Closing polls, so that steps need not tell of it."""
+    """Wait up to `seconds` for a state that nothing signals, by checking at growing intervals."""
     waker, end, pause = new_waker(is_awaited), time.monotonic() + seconds, _FIRST_PAUSE
     try:
         while not is_done() and time.monotonic() < end:
@@ -50,13 +53,13 @@ async def poll(is_done: Callable[[], bool], seconds: float, is_awaited: bool) ->
 
 
 async def poll_shielded(is_done: Callable[[], bool], seconds: float, is_awaited: bool) -> None:
-    """Poll even in a task that is cancelled."""
+    """Poll as `poll` does, even in a task that has been cancelled."""
     end = time.monotonic() + seconds
     await shielded(lambda: poll(is_done, end - time.monotonic(), is_awaited), is_awaited)
 
 
 async def shielded(wait: Callable[[], Coroutine[Any, Any, None]], is_awaited: bool) -> None:
-    """Await `wait()`, again if it is cancelled. A cancellation is raised once it has ended."""
+    """Await `wait()` to its end, restarting it if it is cancelled. Then raise any cancellation."""
     held = None
     with _shield() if is_awaited else contextlib.nullcontext():
         while True:

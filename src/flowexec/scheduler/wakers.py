@@ -1,7 +1,11 @@
-"""How a driver sleeps, and how any thread wakes it.
+"""Let a driver sleep, and let any thread wake it.
 
-A driver clears `is_woken`, looks for work, and then awaits `wait`. Whoever makes work calls `wake`
-afterwards, so no wake-up is lost. A wait may end early.
+Policy. A driver clears `is_woken`, looks for work, and then awaits `wait`. A thread that makes work
+calls `wake` afterwards, so no wake-up is lost. A wait may end early, so the driver must always look
+again.
+
+State. Any thread may set `is_woken`, and only the driver clears it. Only the driver calls `wait`
+and `close`, unless its event loop has closed.
 """
 
 from __future__ import annotations
@@ -26,13 +30,13 @@ _MAIN_THREAD_SECONDS = 0.1
 
 
 class Waker:
-    """The base class wakes no one. It serves a scope that has no driver."""
+    """The base class of wakers. By itself it wakes no one, which suits a scope with no driver."""
 
     __slots__ = ("is_woken", "thread")
 
-    # Whether the driver is a task, whose event loop must be kept free.
+    # This says whether the driver is a task, whose event loop must be kept free.
     is_awaited = False
-    # The driver's event loop, if that is asyncio's.
+    # This is the driver's event loop if it is asyncio's, and otherwise None.
     loop: asyncio.AbstractEventLoop | None = None
 
     def __init__(self) -> None:
@@ -40,25 +44,28 @@ class Waker:
         self.thread: int | None = None
 
     def wake(self) -> None:
-        """Any thread may call this, and so may a finalizer."""
+        """Wake the driver. Any thread or finalizer may call this."""
         self.is_woken = True
 
     def wait(self, until: float | None) -> Awaitable[object]:
-        """Wait for `wake`, or until a time. A task that is woken already still yields a turn."""
+        """Wait for `wake`, or until a time. A task that is already woken still yields to its
+        loop.
+        """
         raise NotImplementedError
 
     def close(self) -> None:
-        """Let go of what waiting needed."""
+        """Release any timer that the waits have used."""
 
 
 class ThreadWaker(Waker):
-    """Its `wait` blocks the thread, and never suspends the coroutine that awaits it."""
+    """A waker whose `wait` blocks the thread, and never suspends the coroutine that awaits it."""
 
     __slots__ = ("_signals",)
 
     def __init__(self) -> None:
         self.is_woken, self.thread = False, threading.get_ident()
-        self._signals: Inbox[None] = new_inbox()  # A finalizer could not use an `Event`.
+        # An `Event` takes a lock, on which a finalizer could deadlock.
+        self._signals: Inbox[None] = new_inbox()
 
     def wake(self) -> None:
         self.is_woken = True
@@ -77,7 +84,10 @@ class ThreadWaker(Waker):
 
 
 class AsyncioWaker(Waker):
-    """Waits on a bare future, which costs a fraction of anyio's event and cancel scope."""
+    """A waker for a task on asyncio.
+
+    It waits on a bare future, which costs a fraction of anyio's event and cancel scope.
+    """
 
     __slots__ = ("_timer", "_until", "_waiters", "loop")
 
@@ -86,8 +96,10 @@ class AsyncioWaker(Waker):
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.is_woken, self.thread, self.loop = False, threading.get_ident(), loop
-        # At most one future. Popping it is atomic, so it is resolved once.
+        # The driver puts one future here, and any thread may pop it. Popping is atomic, so the
+        # future is resolved once.
         self._waiters: list[asyncio.Future[None]] = []
+        # Only the driver's loop changes the timer and its time.
         self._until: float | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -112,7 +124,7 @@ class AsyncioWaker(Waker):
             self._until = until
         waiter: asyncio.Future[None] = asyncio.Future(loop=self.loop)
         self._waiters = [waiter]
-        if self.is_woken:  # Another thread came before there was a future to resolve.
+        if self.is_woken:  # Another thread called `wake` before there was a future to resolve.
             self.wake()
         return waiter
 
@@ -132,7 +144,7 @@ def _resolve(waiter: asyncio.Future[None]) -> None:
 
 
 class AnyioWaker(Waker):
-    """Serves a task of any other library that anyio knows, which today is Trio."""
+    """A waker for a task of any other library that anyio supports, which today is only Trio."""
 
     __slots__ = ("_event", "_token")
 
@@ -141,8 +153,10 @@ class AnyioWaker(Waker):
     def __init__(self, token: EventLoopToken) -> None:
         import anyio
 
-        # So a step begins with a wait: Trio expects every await to be a point of cancellation.
+        # Starting out woken makes a step begin with a wait, as Trio expects every await to be a
+        # checkpoint.
         self.is_woken, self.thread = True, threading.get_ident()
+        # The driver replaces the event for each wait. Other threads have its loop set the event.
         self._token, self._event = token, anyio.Event()
 
     def wake(self) -> None:
@@ -176,10 +190,10 @@ def new_waker(is_awaited: bool) -> Waker:
 
 
 def is_on_asyncio() -> bool:
-    """Return False if a task of another library is running, even inside asyncio's loop.
+    """Return False if a task of another library is running, even as a guest of asyncio's loop.
 
-    Such a library names itself through sniffio, where anyio looks too. To ask anyio would add a
-    fifth to the cost of a small step.
+    Such a library names itself in sniffio's thread-local, which anyio also reads first. Asking
+    anyio would add a fifth to the cost of a small step.
     """
     sniffio = sys.modules.get("sniffio")
     return sniffio is None or sniffio.thread_local.name in (None, "asyncio")

@@ -1,4 +1,4 @@
-"""A thread that runs checks at intervals, for as long as something in a session has to wait."""
+"""Run checks at intervals, on a thread that lives only while something in a session waits."""
 
 from __future__ import annotations
 
@@ -13,23 +13,30 @@ from flowexec.core.system.threads import Inbox, Thread, new_inbox, start_thread
 
 TICK_SECONDS = 0.05
 
-# It returns whether it must be called again.
+# A check returns whether it must be called again.
 Check = Callable[[], bool]
 
 
 class Watchdog(ForkAware):
-    """It is no task or timer, since any event loop may be the very thing that is stuck."""
+    """A session's periodic checks.
+
+    They run on a thread instead of a task or timer, since any event loop may be what is stuck.
+    """
 
     def _reset_threads(self) -> None:
         self._lock = threading.RLock()
+        # Any thread may add a check under the lock, and the watchdog's thread removes it.
         self._checks: dict[Check, None] = {}
-        self._wakeups: Inbox[None] | None = None  # while the thread runs
+        # This is None unless the thread runs. `watch` sets it, and the thread clears it as it
+        # exits.
+        self._wakeups: Inbox[None] | None = None
         self._thread: Thread | None = None
 
     def watch(self, prepare: Callable[[], None], check: Check) -> None:
-        """Have `check` called from the next tick on. Raises if no thread can be started.
+        """Have `check` called from the next tick on. Raise an `OpError` if no thread can be
+        started.
 
-        `prepare` is the same for all checks, and is called once in each tick, before them.
+        `prepare` must be the same for all checks. It is called once in each tick, before them.
         """
         with self._lock:
             self._checks[check] = None
@@ -43,7 +50,9 @@ class Watchdog(ForkAware):
             raise
 
     def tick_now(self) -> bool:
-        """Tick now, so that the thread ends if it is not needed. Return whether it is alive."""
+        """Tick at once, so that an unneeded thread exits. Return whether the thread is still
+        alive.
+        """
         if (wakeups := self._wakeups) is not None:
             wakeups.put(None)
         thread = self._thread

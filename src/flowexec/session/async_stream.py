@@ -1,4 +1,4 @@
-"""What `CompiledFunction.map_async` and `CompiledFunction.stream_async` return."""
+"""Define the iterator that `CompiledFunction.map_async` and `stream_async` return."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from flowexec.session.window import Window
 
 
 class AsyncStream(AsyncIterator[Any]):
-    """The values of `CompiledFunction.map_async` or `stream_async`, for `async for`.
+    """An async iterator of the values of `CompiledFunction.map_async` or `stream_async`.
 
-    It is also for `async with`. A wait for a value can be cancelled, and asked for again, with
-    nothing lost.
+    It is also an async context manager. If a wait for a value is cancelled, nothing is lost, and
+    the value can be asked for again.
     """
 
     def __init__(self, producer: Producer, reader: Reader | None = None) -> None:
@@ -46,7 +46,7 @@ class AsyncStream(AsyncIterator[Any]):
 
     @property
     def result(self) -> Any:
-        """What the function returned, once the values of `stream_async` are exhausted."""
+        """The function's return value, once the values of `stream_async` are exhausted."""
         return self._producer.result()
 
     async def aclose(self) -> None:
@@ -55,7 +55,9 @@ class AsyncStream(AsyncIterator[Any]):
         if reader is not None:
             reader.cancel()
         elif not outcomes:
-            return  # The first shield in a process would hold the loop while it loads anyio.
+            # There is nothing to wait for, and the first shield in a process would block the loop
+            # while anyio loads.
+            return
         await poll_shielded(
             lambda: all(x.done() for x in outcomes) and (reader is None or reader.has_ended()),
             GRACE_SECONDS,
@@ -79,25 +81,26 @@ class AsyncStream(AsyncIterator[Any]):
         producer.wake_with(waker.wake)
         if self._start_steps():
             waker.wake()
-            await waker.wait(None)  # Or a consumer that never waits could not be cancelled.
+            # Without this wait, a consumer whose values are always ready could not be cancelled.
+            await waker.wait(None)
         await wait_until(waker, lambda: producer.is_ready() or self._start_steps())
 
     def _start_steps(self) -> bool:
-        """Have the steps started that there is room for, and return whether there is news."""
+        """Start as many steps as there is room for, and return whether the producer is ready."""
         (self._reader or self._producer).start_steps()
         return self._producer.is_ready()
 
 
 class Reader:
-    """A task that takes the items of an async source, so that results flow while it is idle.
+    """A task that reads the items of an async source, so that results flow while the source waits.
 
-    It is one task throughout, as a source may hold a timeout or a cancel scope across its items.
-    It does not refer to the stream, which can therefore be collected.
+    One task reads all the items, since a source may keep a timeout or a cancel scope open across
+    them. The reader does not refer to the stream, so the stream can be collected.
     """
 
     def __init__(self, window: Window, items: AsyncIterator[Any]) -> None:
         self._window, self._items = window, items
-        self._waker: Waker | None = None  # until the task starts
+        self._waker: Waker | None = None  # This is None until the task starts.
         self._cancel_soon: Callable[[], object] | None = None
         self.has_ended: Callable[[], bool] = lambda: True
 
@@ -121,14 +124,18 @@ class Reader:
             self._waker.wake()
 
     def cancel(self) -> None:
-        """Only the first time, so that the source can unwind. A finalizer may call this."""
+        """Cancel the task, but only once, so that the source can unwind. A finalizer may call
+        this.
+        """
         cancel_soon, self._cancel_soon = self._cancel_soon, None
         if cancel_soon is not None:
             with contextlib.suppress(RuntimeError):  # The loop has closed, and ended the task.
                 cancel_soon()
 
     def _start_on_trio(self, waker: Waker) -> None:
-        """Start a system task. anyio's task groups need a `with` block, which may be absent."""
+        """Read in a Trio system task. A task group needs a `with` block, which a stream may
+        lack.
+        """
         import trio
 
         scope, token, ended = trio.CancelScope(), trio.lowlevel.current_trio_token(), trio.Event()

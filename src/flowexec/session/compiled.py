@@ -1,4 +1,4 @@
-"""What `fx.function` and `Session.compile` return."""
+"""Define `CompiledFunction`, which `fx.function` and `Session.compile` return."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ from flowexec.session.streamed_step import StreamedStep
 from flowexec.session.window import Window
 
 if TYPE_CHECKING:
-    from typing_extensions import TypeVar  # Checkers have it. Python has defaults from 3.13.
+    # Type checkers have this module. Python's own TypeVar has defaults only from 3.13.
+    from typing_extensions import TypeVar
 
     from flowexec.session.session import Session
 
@@ -49,7 +50,8 @@ else:
 class CompiledFunction(Generic[Result]):
     """A graph with named inputs. Call it, or await `run_async`, to run a step.
 
-    Called with a tensor, it adds its nodes to that tensor's graph. It keeps its session alive.
+    If it is called with a tensor, it adds its nodes to that tensor's graph instead. It keeps its
+    session alive.
     """
 
     def __init__(
@@ -73,22 +75,24 @@ class CompiledFunction(Generic[Result]):
 
     @property
     def graph(self) -> Graph:
-        """The graph that holds its nodes."""
+        """The graph that holds the function's nodes."""
         return self._definition.graph
 
     @property
     def session(self) -> Session:
-        """The session that runs it. Unless it was given one, that is made when first needed."""
+        """The session that runs the function. If none was given, one is made when first needed."""
         return self._preparation.session
 
     @property
     def inputs(self) -> dict[str, Tensor]:
-        """Its inputs by name, in order."""
+        """The function's inputs by name, in order."""
         return dict(self._definition.inputs)
 
     @property
     def outputs(self) -> dict[str, Tensor]:
-        """The tensors of its result by their places there, such as "best", "0" or "a/1"."""
+        """The tensors of the function's result, by their paths in it, such as "best", "0" or
+        "a/1".
+        """
         return self._definition.outputs()
 
     @overload
@@ -110,10 +114,10 @@ class CompiledFunction(Generic[Result]):
         trace: Recorder | None = None,
         **named: Any,
     ) -> Any:
-        """Run one step, blocking; or, given any tensor, add its nodes to that tensor's graph.
+        """Run one step, blocking. Given any tensor, add the nodes to that tensor's graph instead.
 
-        Inputs go by position or by name. One that is called `timeout` or `trace` takes a trailing
-        underscore. `timeout` replaces the one given to `compile`.
+        Inputs go by position or by name. An input that is named `timeout` or `trace` takes a
+        trailing underscore. `timeout` replaces the one that was given to `compile`.
         """
         prepared = self._preparation
         if not named and timeout is None and trace is None:
@@ -126,7 +130,8 @@ class CompiledFunction(Generic[Result]):
                 values = self._definition.bind(inputs, named)
             except InvalidArgumentError as error:
                 if any(map(holds_tensors, (*inputs, *named.values()))):
-                    return self._inline(inputs, named, timeout, trace)  # It says so, with the line.
+                    # Inlining raises the error again, with the user's line.
+                    return self._inline(inputs, named, timeout, trace)
                 if (runtime := self.session._runtime).closed:
                     refuse_if_closed(runtime)
                 count_refusal(runtime, error)
@@ -199,12 +204,13 @@ class CompiledFunction(Generic[Result]):
         progress: bool = False,
         timeout: float | None = None,
     ) -> Stream:
-        """An iterator of the result for each item, from up to `window` steps at once.
+        """Return an iterator of the result for each item, running up to `window` steps at once.
 
         An item is the value of the one input, or a tuple if there are several. A dict gives the
         inputs by name, unless the function is from `Session.compile`. The first failure ends the
-        stream, unless `return_exceptions` yields it. `timeout` is for each step. Closing or
-        dropping the iterator cancels the rest. `progress` shows a tqdm bar.
+        stream, unless `return_exceptions` is set, which yields it instead. `timeout` applies to
+        each step. Closing or dropping the iterator cancels the remaining steps. `progress` shows a
+        tqdm bar.
         """
         start = starter(self, timeout, is_awaited=False)
         return Stream(Window(start, items, True, window, ordered, return_exceptions, progress))
@@ -219,7 +225,7 @@ class CompiledFunction(Generic[Result]):
         progress: bool = False,
         timeout: float | None = None,
     ) -> AsyncStream:
-        """As `map`, for `async for`. `items` may be an async iterable."""
+        """Return an async iterator that works as `map` does. `items` may be an async iterable."""
         start = starter(self, timeout, is_awaited=True)
         source = aiter(items) if isinstance(items, AsyncIterable) else None
         steps = Window(start, items, source is None, window, ordered, return_exceptions, progress)
@@ -235,9 +241,9 @@ class CompiledFunction(Generic[Result]):
     ) -> Stream:
         """Return an iterator of the values that one step gives to `fx.emit`.
 
-        It takes what a call takes. The step starts when the first value is asked for, and waits
-        while the consumer is behind. Closing or dropping the iterator cancels it. Once the iterator
-        is exhausted, its `result` is what the function returned.
+        The arguments are those of a call. The step starts when the first value is asked for, and
+        waits while the consumer is behind. Closing or dropping the iterator cancels the step. Once
+        the iterator is exhausted, its `result` is the function's return value.
         """
         return Stream(self._streamed_step(inputs, named, timeout, trace, is_awaited=False))
 
@@ -249,7 +255,10 @@ class CompiledFunction(Generic[Result]):
         trace: Recorder | None = None,
         **named: Any,
     ) -> AsyncStream:
-        """As `stream`, for `async for`. A first step is planned and compiled off the event loop."""
+        """Return an async iterator that works as `stream` does.
+
+        The first step is planned and compiled off the event loop.
+        """
         return AsyncStream(self._streamed_step(inputs, named, timeout, trace, is_awaited=True))
 
     def show(
@@ -262,7 +271,7 @@ class CompiledFunction(Generic[Result]):
         trace: Recorder | None = None,
         **sizes: int,
     ) -> upward.Drawing:
-        """As `Graph.show`, for what a call runs, under its signature."""
+        """Draw the nodes that a call runs, under the function's signature, as `Graph.show` does."""
         ends, signature = self._definition.ends(), self._definition.describe()
         return upward.show(self.graph, around, depth, expand, trace, sizes, ends, signature)
 
@@ -274,21 +283,23 @@ class CompiledFunction(Generic[Result]):
         trace: Recorder | None = None,
         **sizes: int,
     ) -> upward.Summary:
-        """As `Graph.summary`, for what a call runs."""
+        """Return a table of the nodes that a call runs, as `Graph.summary` does."""
         return upward.summary(self.graph, expand, trace, sizes, self._definition.ends())
 
     def explain(self) -> str:
-        """The plan as text: what was folded and merged, the regions, their loops and source."""
+        """Return the plan as text: what was folded and merged, and each region's loops and
+        source.
+        """
         executable = self._executable
         return (
             explain(executable.plan) if isinstance(executable, Executable) else executable.explain()
         )
 
     def with_options(self, *, to_host: bool | None = None, **session_options: Any) -> Self:
-        """The same function on a new session, which takes `Session`'s keywords.
+        """Return the same function on a new session, which takes `Session`'s keywords.
 
-        With `to_host=False`, results on a GPU stay there. Earlier options carry over, and
-        variables start afresh.
+        With `to_host=False`, results on a GPU stay there. Earlier options carry over, and variables
+        start afresh.
         """
         earlier = self._preparation
         to_host = earlier.to_host if to_host is None else to_host
@@ -299,25 +310,28 @@ class CompiledFunction(Generic[Result]):
         return function
 
     def warm_up(self, /, **sizes: int) -> None:
-        """Do now what a first call would: plan, construct kernels, compile and start threads.
+        """Do now what a first call would do: plan, construct kernels, compile and start threads.
 
-        It runs none of your ops. Sizes, as in `batch=32`, are checked, but the result serves all.
+        None of your ops is run. Sizes such as `batch=32` are checked, but the plan serves all
+        sizes.
         """
         check_sizes(self._definition, sizes)
         self._preparation.warm_up()
 
     def close(self, drain: float = shutdown.DRAIN_SECONDS) -> None:
-        """Close its session as `Session.close` does, unless it was given that session."""
+        """Close the function's session as `Session.close` does, unless it is from
+        `Session.compile`.
+        """
         if self._preparation.owns_session:
             self.session.close(drain)
 
     async def aclose(self, drain: float = shutdown.DRAIN_SECONDS) -> None:
-        """As `close`, awaited."""
+        """Close the function's session as `close` does, without blocking the event loop."""
         if self._preparation.owns_session:
             await self.session.aclose(drain)
 
     def __enter__(self) -> Self:
-        if running_loop() is not None:  # Otherwise its session can wait until it is needed.
+        if running_loop() is not None:  # With no loop to record, the session need not be made yet.
             self.session.__enter__()
         return self
 
@@ -332,11 +346,11 @@ class CompiledFunction(Generic[Result]):
 
     @property
     def _executable(self) -> Runnable:
-        """Its plan, which is made now if there is none."""
+        """The function's plan, which is made now if there is none yet."""
         return complete(self._preparation.planned(None, is_awaited=False))
 
     def _wrap(self, fn: Callable[..., Any], signature: inspect.Signature) -> None:
-        """Take on the name and the docstring of the Python function that it was made from."""
+        """Take on the name, docstring and signature of the Python function that was traced."""
         functools.update_wrapper(self, fn, updated=())
         self.__signature__ = signature
 
@@ -366,7 +380,7 @@ class CompiledFunction(Generic[Result]):
             timeout = prepared.timeout
         try:
             if timeout is not None:
-                deadline_after(timeout)  # A bad one is refused where it is written.
+                deadline_after(timeout)  # A bad timeout is refused here, where the user wrote it.
             # The caller goes on while the step runs, and may fill its arrays again.
             values = prepared.copied(self._definition.bind(inputs, named))
         except InvalidArgumentError as error:

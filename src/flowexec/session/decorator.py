@@ -1,4 +1,4 @@
-"""`@fx.function`, and the types that it gives to checkers."""
+"""Define `@fx.function`, and the types that it presents to type checkers."""
 
 from __future__ import annotations
 
@@ -55,9 +55,9 @@ def function(fn: Callable[..., object], /, *, inputs: Iterable[str] = ...) -> Co
 def function(fn: Callable[..., object] | None = None, /, *, inputs: Iterable[str] = ()) -> Any:
     """Turn a Python function of tensors into a `CompiledFunction`.
 
-    `inputs` has a spec string, such as "x: float32[n, 3]", for each parameter that is an input. One
-    with a default is optional. The function is called once, now, and returns tensors, alone or in
-    lists, tuples and dicts.
+    `inputs` has a spec string, such as "x: float32[n, 3]", for each parameter that is an input. An
+    input whose parameter has a default is optional. The function is called once, now, and must
+    return tensors, alone or in lists, tuples and dicts.
     """
     specs = parse_specs(inputs)
 

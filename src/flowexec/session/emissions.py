@@ -1,7 +1,7 @@
-"""The way of an emitted value from its node to the consumer: a kernel, and a small buffer.
+"""Carry the values of `fx.emit` from a step to its consumer, through a small buffer.
 
-The step's side runs on its event loop or on a helper, and the consumer's on any thread. They share
-only deques, whose changes are atomic, so a finalizer may cancel either.
+The step's side runs on its event loop or on a helper thread, and the consumer's side on any thread.
+They make only atomic changes to the buffer and take no lock, so a finalizer may cancel either.
 """
 
 from __future__ import annotations
@@ -26,8 +26,10 @@ class Buffer:
 
     def __init__(self) -> None:
         self.wake: Callable[[], None] = lambda: None  # The consumer sets it before each wait.
+        # The step appends values, and the consumer pops them.
         self._values: deque[Any] = deque()
-        # What ends the emit that is waiting. A step's emits are in order, so there is one at most.
+        # This holds the `done` of the emit that waits for room, and either side may remove it. A
+        # step's emits run in order, so there is one at most.
         self._waiting: deque[Callable[[], None]] = deque()
         self._has_stopped = False
 
@@ -58,7 +60,7 @@ class Buffer:
         self._values.clear()
 
     def _resume_if_free(self) -> None:
-        # Room is judged after the emit is picked, so that its own value has been counted.
+        # Room is checked after the emit has been seen, so that the emit's own value is counted.
         for done in self._waiting.copy():
             if self._has_stopped or len(self._values) < CAPACITY:
                 try:
@@ -68,13 +70,13 @@ class Buffer:
                 done()
 
 
-# Only the plans of streamed steps read it, and each such step sets its own. So a run that is nested
-# in a kernel never reaches the buffer that it has inherited.
+# Only the plans of streamed steps read this, and each such step sets its own buffer. A nested run
+# therefore never emits to the buffer that it inherited.
 current_buffer = contextvars.ContextVar[Buffer]("flowexec_current_buffer")
 
 
 class EmitKernel(AsyncOpKernel):
-    """Takes the place of Emit's own kernel in a streamed step."""
+    """The kernel that replaces Emit's own in a streamed step, and puts each value in the buffer."""
 
     def __init__(self, ctx: ConstructionContext) -> None:
         self._rebuild = rebuilder(ctx.get_attr("structure"), len(ctx.get_attr("T")))

@@ -1,4 +1,14 @@
-"""A plan together with the session's kernels for it: all that a run needs but the feeds."""
+"""Make a plan with its kernels, and run steps of it.
+
+`Executable.run` checks the feeds, and then takes the cheapest way that applies:
+
+1. one call of the plan's only region, if there is nothing to schedule;
+2. a `StraightStep`, if the step is awaited on asyncio and the plan is a sequence of waves;
+3. a `PlanStep`, which can run any plan.
+
+A step that is watched, or first needs another plan or a long conversion of its feeds, goes through
+`_prepare_and_run`. Steps on any thread share an executable, and change only its caches.
+"""
 
 from __future__ import annotations
 
@@ -46,16 +56,21 @@ from flowexec.session.planning import Planning
 from flowexec.session.reporting import assign_step_id
 from flowexec.session.setup import Fusion, Setup
 
-# Compiling takes time for each node, so `WORTH_COMPILING` is asked for again for each so many.
+# Compiling takes time for each node, so a step must do `WORTH_COMPILING` more work for every this
+# many nodes before it is compiled.
 _NODES_PER_SHARE = 32
 
 
 class Executable:
-    """With `Fusion.NEVER`, nothing is simplified either: each node runs its plain kernel.
+    """A plan with the session's kernels for it, which is all that a step needs but the feeds.
 
-    With `Fusion.WHEN_LARGE`, a step whose feeds show it to be large goes to a compiled twin.
-    It is planned for feeds on `fed_on`, and hands a step with feeds elsewhere to a variant.
-    Unless it `may_call_ops`, it folds no op of the user's, and notes if it `skipped_a_fold`.
+    With `Fusion.NEVER`, nothing is simplified or compiled, and each node runs its NumPy kernel.
+    With `Fusion.WHEN_LARGE`, a step whose feeds show it to be large goes to a second, compiled
+    executable.
+
+    The plan expects its feeds on the devices `fed_on`, and a step with feeds elsewhere goes to a
+    variant. If `may_call_ops` is false, no op of the user's is constant-folded, and
+    `skipped_a_fold` says whether one would have been.
     """
 
     def __init__(
@@ -123,7 +138,8 @@ class Executable:
                 program.feeds, program.instructions, work, fears_the_unknown=False
             )
             self._compiled = _LazyPlan(setup, fetches, feeds, Fusion.ALWAYS, to_host, fed_on)
-        # If a step with no deadline, and no loop to keep free, is no more than a call of it.
+        # This is the region to call in place of a step, when there is no deadline or loop to keep
+        # free.
         is_plain = runtime.queue is None and not self.checks_numerics
         self.direct = self.plan.direct if is_plain else None
 
@@ -136,7 +152,12 @@ class Executable:
         origin: Origin | None = None,
         is_converted: bool = False,
     ) -> list[Array]:
-        """Run one step. Unless it `is_awaited`, this blocks, and is for `waiting.complete`."""
+        """Run one step, and return the fetched arrays.
+
+        Unless `is_awaited`, the coroutine blocks, and must be run with `waiting.complete`. `origin`
+        stands for the caller of a step on a cluster's worker. `is_converted` says that the values
+        have already been through the feed checker.
+        """
         arrays = None
         if trace is None and not self.checks_numerics:
             must_be_quick = not is_converted and (is_awaited or deadline is not None)
@@ -151,7 +172,7 @@ class Executable:
                 return await self._prepare_and_run(arrays, deadline, None, is_awaited, origin)
             return await compiled.run(arrays, deadline, None, is_awaited, origin, is_converted=True)
         region = self.direct if deadline is None and origin is None else None
-        # Trio expects every await to be a point of cancellation, which takes a step.
+        # Trio expects every await to be a checkpoint, which only a `Step` provides.
         if region and not (is_awaited and (region.is_expensive(arrays) or not is_on_asyncio())):
             results = self._call(region, arrays, sizes)
         elif is_awaited and origin is None and self.straight and is_on_asyncio():
@@ -210,9 +231,9 @@ class Executable:
     async def _prepare(
         self, values: list[Any], deadline: float | None, is_awaited: bool
     ) -> tuple[Executable, list[Any], Sizes | None]:
-        """Return the plan for these values, with its feeds and their sizes.
+        """Return the executable for these values, the checked feeds, and their symbolic sizes.
 
-        Values on other devices are left for their own plan to check, and give no sizes.
+        Values on other devices are left for their own executable to check, so their sizes are None.
         """
         runtime = self._runtime
         if (fed_on := self.feeds.devices_of(values)) != self.feeds.devices:
@@ -233,7 +254,7 @@ class Executable:
         return self, arrays, sizes
 
     def copied(self, values: Collection[Any]) -> list[Array]:
-        """The feeds, checked, each in a buffer of its own."""
+        """Check the feeds, and return a copy of each in a buffer of its own."""
         return copied_feeds(self.feeds, values)
 
     @functools.cached_property
@@ -241,11 +262,11 @@ class Executable:
         return self._binder.bind(self.plan, self._kernels, is_watched=True)
 
     def _call(self, region: Region, arrays: list[Array], sizes: Sizes) -> list[Array]:
-        """A step that has nothing to schedule."""
+        """Run a step that has nothing to schedule, as one call of its region."""
         own_sizes = sizes.copy() if region.needs_sizes else sizes
         try:
             results = region.run(arrays, own_sizes, self._runtime.cancellation)
-        except CancelledError:  # As a loop tells it.
+        except CancelledError:  # A While loop in the region reports the cancellation by raising.
             raise cancelled_by_close() from None
         if results is None:
             raise cancelled_by_close()
@@ -253,6 +274,7 @@ class Executable:
 
     @contextlib.contextmanager
     def _watching(self, trace: Recorder | None) -> Iterator[StepWatch]:
+        """Yield a watch for one step, and close it with the step's outcome."""
         if not isinstance(trace, Recorder | None):
             raise InvalidArgumentError(f"trace is an fx.Trace() or None, not {trace!r}")
         watch = StepWatch(trace, self.checks_numerics)
@@ -266,12 +288,15 @@ class Executable:
         watch.close(None)
 
     def _guarded(self, results: list[Array]) -> list[Array]:
+        """Copy or make read-only the results that may share memory with something else."""
         for index, guard in self.plan.guards:
             results[index] = guard(results[index])
         return results
 
     def _fold(self, instruction: Instruction, inputs: list[Array]) -> list[Array] | None:
-        """Call a pure kernel on constants, in a step of its own."""
+        """Call a pure kernel on constants in a step of its own, or return None to leave it
+        unfolded.
+        """
         kernel = self._kernels[instruction.node]
         if kernel.style != "inline" or isinstance(kernel, HostedPlugin):
             return None
@@ -285,6 +310,8 @@ class Executable:
 
 
 class _FoldingStep(PlanStep):
+    """A step that folds a constant while planning, and so does not count towards `max_steps`."""
+
     needs_a_permit = False
 
 
@@ -308,6 +335,7 @@ class _LazyPlan:
 
 
 def copied_feeds(feeds: FeedChecker, values: Collection[Any]) -> list[Array]:
+    """Check the feeds on whichever devices they are, and return a copy of each."""
     if (devices := feeds.devices_of(values)) != feeds.devices:
         feeds = FeedChecker(feeds.tensors, devices)
     return [
@@ -317,6 +345,7 @@ def copied_feeds(feeds: FeedChecker, values: Collection[Any]) -> list[Array]:
 
 
 def deadline_after(timeout: float) -> float | None:
+    """Check a timeout, and return its deadline on `time.monotonic`'s clock, or None if infinite."""
     if type(timeout) in (int, float) and -math.inf < timeout < math.inf:
         return time.monotonic() + timeout
     if not is_real(timeout) or math.isnan(timeout):

@@ -1,4 +1,4 @@
-"""Checking what is fed: which tensors may be, and whether the values fit them."""
+"""Check feeds: whether each tensor may be fed, and whether its value fits it."""
 
 from __future__ import annotations
 
@@ -33,15 +33,18 @@ def resolve_feed(graph: Graph, key: object) -> Tensor:
 
 
 class FedElsewhere(Exception):
-    """A value is on another device than its plan expects."""
+    """The signal that a value is on another device than its plan expects."""
 
 
 class SlowToConvert(Exception):
-    """The values are too large to be converted by a caller that has to stay responsive."""
+    """The signal that a value is too large to convert on a caller that must stay responsive."""
 
 
 class FeedChecker:
-    """`devices` says where each value will be; by default, on the host."""
+    """The checker and converter of the values for one list of fed tensors.
+
+    `devices` says where each value will be. By default, all are on the host.
+    """
 
     def __init__(self, tensors: Sequence[Tensor], devices: Sequence[str] = ()) -> None:
         seen = set()
@@ -58,16 +61,20 @@ class FeedChecker:
         self.tensors = tensors
         self._shapes = shapes_to_fit(tensors)
         self.devices = tuple(devices) or (CPU,) * len(tensors)
-        # An array of such a dtype is taken as it is. To a scalar of objects, it may be the object.
+        # An array of its tensor's dtype is taken as it is. A scalar of objects has None here, since
+        # an array that is fed to it may be the object itself.
         self._dtypes = [None if is_one_object(x.dtype, x.shape.rank) else x.dtype for x in tensors]
-        self.accepted: Memo[Sizes] = Memo()  # by the shapes of the feeds
+        # This has the symbolic sizes for each set of feed shapes that has passed. Any thread may
+        # add to it.
+        self.accepted: Memo[Sizes] = Memo()
 
     def check(
         self, values: Iterable[Any], must_be_quick: bool = False
     ) -> tuple[list[Array], Sizes]:
-        """The arrays, and the sizes that they give to names. Copy those before adding to them.
+        """Return the values as arrays, and the symbolic sizes that their shapes bind.
 
-        If the caller `must_be_quick`, it raises `SlowToConvert` rather than take long.
+        Steps share those sizes, so copy them before binding more. With `must_be_quick`, this raises
+        `SlowToConvert` instead of converting a large value.
         """
         arrays: list[Array] = []
         shapes = []
@@ -80,7 +87,9 @@ class FeedChecker:
         return arrays, self.accepted.get(key) or self.accepted.keep(key, self._bind(key))
 
     def convert_on_the_host(self, values: Iterable[Any]) -> list[Any]:
-        """Convert the values on the host. One on a GPU is for the caller's own thread to take."""
+        """Convert the values that are on the host. The caller's own thread must take any on a
+        GPU.
+        """
         return [
             _converted(tensor, value, CPU, must_be_quick=False) if device == CPU else value
             for tensor, value, device in zip(self.tensors, values, self.devices, strict=True)
@@ -88,13 +97,13 @@ class FeedChecker:
 
     def snapshot(self, values: Collection[Any]) -> list[Any]:
         """Return the values for a step that must be planned first, converted if that is quick."""
-        # Otherwise the step will refuse them, convert them, or use another plan.
+        # If this fails, the step itself will refuse the values, convert them, or use another plan.
         with contextlib.suppress(OpError, SlowToConvert, FedElsewhere):
             return self.check(values, must_be_quick=True)[0]
         return list(values)
 
     def devices_of(self, values: Iterable[Any]) -> tuple[str, ...]:
-        """Return where each value is, as a feed."""
+        """Return the device that each value counts as being on."""
         return tuple(map(_device_of, self.tensors, values))
 
     def _bind(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
@@ -127,11 +136,15 @@ def _converted(tensor: Tensor, value: object, device: str, must_be_quick: bool) 
 
 
 def _adopted(tensor: Tensor, value: object, device: str) -> Array:
+    """Return a value on a GPU as an array there, or raise if it does not have the tensor's
+    dtype.
+    """
     try:
         array = find_gpu(device).adopt(value)
-    except Exception as error:  # as its own library refuses
+    except Exception as error:  # The value's own library may raise any kind of error.
         raise _refusal(tensor, error) from None
-    if array.dtype != tensor.dtype:  # To see whether its values fit would be to wait for them.
+    # Checking that a cast loses nothing would mean waiting for the GPU.
+    if array.dtype != tensor.dtype:
         why = f"it is {array.dtype} on {device}, where nothing is converted; cast it to"
         raise _refusal(tensor, f"{why} {tensor.dtype}")
     return array

@@ -1,4 +1,4 @@
-"""Fetches as users write them: tensors, nodes and names, in any nesting."""
+"""Resolve fetches as users write them: tensors, nodes and names, in any nesting."""
 
 from __future__ import annotations
 
@@ -15,14 +15,17 @@ from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 
-# Puts the arrays of the fetched tensors, in order, into the structure that was asked for.
+# This puts the arrays of the fetched tensors, given in order, into the structure that was asked
+# for.
 Repack: TypeAlias = Callable[[list[Array]], Any]
 
 _ONLY: Repack = operator.itemgetter(0)
 
 
 def flatten_fetches(graph: Graph, fetches: Any) -> tuple[tuple[Tensor | Node, ...], Repack]:
-    """What is fetched, in order, and the way back to the structure."""
+    """Return the fetched tensors and nodes in order, and the function that repacks their
+    results.
+    """
     if type(fetches) is Tensor and fetches.node.graph is graph:
         return (fetches,), _ONLY
     if type(fetches) is list and all(type(x) is Tensor and x.node.graph is graph for x in fetches):

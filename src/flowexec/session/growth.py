@@ -1,4 +1,4 @@
-"""Noticing a graph that grows on every run, which is a leak and a new plan each time."""
+"""Warn of a graph that grows on every run, which leaks memory and makes a new plan each time."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ _SUSPICIOUS_RUNS = 20
 
 
 class GrowthWatch:
-    """Counts by source line, since a notebook's cells also add nodes between runs."""
+    """A count of the runs that came after new nodes, for each source line that added the last one.
+
+    It counts by line because a notebook's cells also add nodes between runs.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._nodes = graph._nodes

@@ -1,4 +1,8 @@
-"""Starting the step for one item of `map`."""
+"""Start the step for each item of `map`.
+
+An item is copied before its step runs, since the source may reuse its buffer. `map_async` has a
+helper thread copy a large item, so as not to block the event loop.
+"""
 
 from __future__ import annotations
 
@@ -28,10 +32,10 @@ if TYPE_CHECKING:
 
 
 def starter(function: CompiledFunction[Any], timeout: float | None, is_awaited: bool) -> Start:
-    """Return what starts the step for each item of a stream."""
+    """Return the function that starts the step for each item of a stream."""
     runtime = function._preparation.open_runtime(None if is_awaited else "map_async")
     if timeout is not None:
-        deadline_after(timeout)  # A bad one is refused where it is written.
+        deadline_after(timeout)  # A bad timeout is refused here, where the user wrote it.
     if not is_awaited:
         complete(function._preparation.planned(None, is_awaited=False))
 
@@ -60,7 +64,8 @@ def starter(function: CompiledFunction[Any], timeout: float | None, is_awaited: 
     async def copy_and_run(work: Work, copying: Future[None], ticket: StreamTicket | None) -> Any:
         seconds = function._preparation.timeout if timeout is None else timeout
         deadline = None if seconds is None else deadline_after(seconds)
-        runtime.retain_threads(work)  # So `close` drains it, though it is not yet counted.
+        # This makes `close` wait for the item, which is not yet counted as a step.
+        runtime.retain_threads(work)
         try:
             with runtime.admitted_call():
                 try:
@@ -87,29 +92,33 @@ def starter(function: CompiledFunction[Any], timeout: float | None, is_awaited: 
             return BackgroundStep(runtime, functools.partial(refuse, error), is_awaited), None
         work, copying = Work(copy, "feed", "its item was being copied"), Future[None]()
         step = BackgroundStep(runtime, functools.partial(copy_and_run, work, copying, ticket), True)
-        step.outcome.add_done_callback(lambda _: copying.cancel())  # If it never copied.
+        # The step may end without having copied the item.
+        step.outcome.add_done_callback(lambda _: copying.cancel())
         return step, copying
 
     return start
 
 
 class _ItemSemaphore:
-    """Lets only `max_steps` items of one stream ask the session for a place at a time.
+    """A semaphore that lets only `max_steps` items of one stream ask for a permit at a time.
 
-    The others wait here, where their timeouts have not begun and other callers go ahead of them.
-    They may be on different event loops, so this cannot be an `asyncio.Semaphore`.
+    The other items wait here, where their timeouts have not begun and other callers go ahead of
+    them. They may be on different event loops, so an `asyncio.Semaphore` will not do.
     """
 
     def __init__(self, runtime: Runtime, max_steps: int) -> None:
         self._runtime, self._max_steps = runtime, max_steps
-        self._wakers: list[Waker] = []  # One for each item, in order. Its changes are atomic.
+        # Each item appends and removes its own waker, which is atomic. The first `max_steps` may
+        # go.
+        self._wakers: list[Waker] = []
 
     @contextlib.asynccontextmanager
     async def acquired(self) -> AsyncIterator[None]:
         runtime, wakers, waker = self._runtime, self._wakers, new_waker(is_awaited=True)
         try:
             wakers.append(waker)
-            runtime.retain_threads(waker)  # So `close` drains it, though it is not yet counted.
+            # This makes `close` wait for the item, which is not yet counted as a step.
+            runtime.retain_threads(waker)
             with runtime.admitted_call():
                 await wait_until(waker, lambda: waker in wakers[: self._max_steps])
                 yield
@@ -122,5 +131,8 @@ class _ItemSemaphore:
 
 
 def _is_slow_to_copy(values: Sequence[Any]) -> bool:
-    """An array on a GPU is not, and must be copied from the caller's own CUDA stream."""
+    """Return whether a helper thread should copy the values.
+
+    An array on a GPU never goes to a helper, as it must be copied on the caller's own CUDA stream.
+    """
     return is_large(values) and all(device_of(value) == CPU for value in values)

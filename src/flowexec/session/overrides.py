@@ -1,4 +1,4 @@
-"""`Session(overrides=)`: other implementations for some ops, in one session."""
+"""Replace the implementations of some ops in one session, for `Session(overrides=)`."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ from flowexec.kernels.state.variables import OPS as VARIABLE_OPS
 
 
 class Overrides:
+    """The functions and kernel classes that take the place of ops' own kernels."""
+
     def __init__(self, graph: Graph, given: Mapping[Any, Any] | None) -> None:
         if not isinstance(given, Mapping | None):
             raise InvalidArgumentError(
@@ -31,7 +33,7 @@ class Overrides:
             )
         self._graph = graph
         self._by_name: dict[str, Any] = {}
-        # Closures of one function share a name, so each `@fx.op` is told by its definition.
+        # Closures of one function share a name, so an `@fx.op` is identified by its definition.
         self._by_definition: dict[OpDef, Any] = {}
         for key, override in (given or {}).items():
             op = _op_of(key)
@@ -41,13 +43,16 @@ class Overrides:
                 self._by_name[op.name] = _checked(override, op)
 
     def with_kernel(self, op: str, kernel: type[OpKernel]) -> Overrides:
-        """Return these overrides and one more, which is the engine's own."""
+        """Return a copy of these overrides, with one more that flowexec itself supplies."""
         more = copy.copy(self)
         more._by_name = {**self._by_name, op: kernel}
         return more
 
     def kernel_for(self, node: Node) -> KernelDef | None:
-        """The node's own kernel, on the CPU and with the fake inside; or None to leave it be."""
+        """Return the node's kernel definition with the override in it, or None if there is none.
+
+        The override runs on the CPU, and keeps the policies of the kernel that it replaces.
+        """
         if (override := self._override_for(node._def)) is None:
             return None
         device = device_kind(node.device)
@@ -72,7 +77,8 @@ class Overrides:
         if op in self._by_definition:
             return self._by_definition[op]
         for other, override in self._by_definition.items():
-            # A cell was run again after the graph was built, and the name means the new op.
+            # A notebook cell was run again after the graph was built, so the user could only name
+            # the new op.
             if other.name == op.name and all(x._def is not other for x in all_nodes(self._graph)):
                 return _checked(override, op)
         return self._by_name.get(op.name)
@@ -91,7 +97,7 @@ def _op_of(key: object) -> OpDef:
 
 
 def _checked(override: Any, op: OpDef) -> Any:
-    """A function, or a kernel class."""
+    """Return the function or kernel class of an override, or raise if it cannot implement `op`."""
     override = override.fn if isinstance(override, FunctionOp) else override
     try:
         if isinstance(override, type):

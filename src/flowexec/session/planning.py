@@ -1,8 +1,8 @@
-"""Making a plan once, however many threads and tasks need it first.
+"""Make a plan once, however many threads and tasks ask for it at the same time.
 
-The first caller starts the work, and the others wait for it. The work has a thread of its own
-unless its caller may do it inline, so it goes on when any caller leaves. If it
-fails, those who were waiting get its error, and the next caller starts again.
+The first caller starts the work, and the others wait for it. Unless that caller may block, the work
+has a thread of its own, so it goes on if the caller leaves. If it fails, the callers that were
+waiting get its error, and the next caller starts again.
 """
 
 from __future__ import annotations
@@ -23,10 +23,11 @@ T = TypeVar("T")
 
 
 class Planning(ForkAware, Generic[T]):
-    """Runs one job at a time. A caller that finds one running takes its result, and runs none."""
+    """A runner of one job at a time. A caller that finds a job running takes its result instead."""
 
     def _reset_threads(self) -> None:
         self.lock = threading.RLock()
+        # A caller sets this under the lock, and the thread that does the job clears it.
         self._work: Work | None = None
 
     async def run(
@@ -37,11 +38,16 @@ class Planning(ForkAware, Generic[T]):
         is_awaited: bool,
         prefers_inline: bool = False,
     ) -> T:
-        """Return the job's result. If it `prefers_inline`, a blocking caller does it even if late."""
+        """Return the result of `job`, or of the job that is already running.
+
+        A blocking caller with no deadline does the job on its own thread. With `prefers_inline`, so
+        does one with a deadline, even though it may then overrun.
+        """
         is_inline = not is_awaited and (prefers_inline or deadline is None)
         begin = functools.partial(self._begin, job, is_inline)
         result: T | None = None
-        while result is None:  # Ctrl-C has stopped the caller who was doing the work.
+        # The result is None if Ctrl-C stopped the caller that was doing the work.
+        while result is None:
             result = await WaitingStep(runtime, begin, deadline, is_awaited).run()
         return result
 
@@ -71,13 +77,13 @@ class Planning(ForkAware, Generic[T]):
             plannings.discard(own)
             own.refuse(error)
         except BaseException:
-            own.end()  # Or those who have joined it would wait for ever.
+            own.end()  # The callers that have joined the work would otherwise wait for ever.
             raise
         return own
 
 
 def _check_room(runtime: Runtime) -> None:
-    """Hold the planners that no one waits for to the same ceiling as abandoned calls."""
+    """Raise if too many planner threads are still at work for callers that have left."""
     abandoned = sum(not work.wakers for work in runtime.plannings.copy())
     if abandoned >= runtime.workers.ceiling:
         raise ResourceExhaustedError(

@@ -1,4 +1,4 @@
-"""What a session does with its nodes' policies from outside a step: invalidating and sharing."""
+"""Reach the policies of a session's nodes from outside a step, to invalidate or share them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from flowexec.session.setup import Setup
 
 
 def with_policies(setup: Setup, nodes: Iterable[Node]) -> Iterator[tuple[Node, Policies]]:
-    """Yield each of `nodes` that has policies, with those."""
+    """Yield each of `nodes` that has policies, together with those policies."""
     for node in nodes:
         if node.op in ("Batched", "fx.Guarded"):
             yield node, policies_in(node._attrs)
@@ -28,7 +28,7 @@ def with_policies(setup: Setup, nodes: Iterable[Node]) -> Iterator[tuple[Node, P
             try:
                 kernel = setup.overrides.kernel_for(node) or setup.placer.kernel_for(node)
             except OpError:
-                continue  # A step that needs the node says so.
+                continue  # A step that needs the node will report the error.
             if kernel.policies is not None:
                 yield node, kernel.policies
 

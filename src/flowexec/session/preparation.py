@@ -1,4 +1,4 @@
-"""A function's session and its plans, each of which is made once, when first needed."""
+"""Make a compiled function's session and plans, each of them once, when it is first needed."""
 
 from __future__ import annotations
 
@@ -42,7 +42,11 @@ if TYPE_CHECKING:
 
 
 class Preparation:
-    """All that a function needs to run a step. Calls read its fields without a lock."""
+    """The session, plans and shortcuts that a compiled function needs to run a step.
+
+    Calls read these fields without a lock. The thread that makes the session or a plan sets them,
+    and each has a usable value at all times.
+    """
 
     def __init__(self, definition: Definition, timeout: float | None, to_host: bool) -> None:
         self.timeout = timeout
@@ -50,18 +54,20 @@ class Preparation:
         self.owns_session = True
         self.runtime: Runtime | None = None
         self.executable: Runnable | None = None
-        # The plan's own `run`, once there is one, unless steps are reported.
+        # This is the executable's `run` once there is one, unless the session has telemetry.
         self.run: Run | None = None
-        # The first takes a value for each input, and the second a call's positional arguments.
+        # `bound_shortcut` takes a value for each input, and `shortcut` a call's positional
+        # arguments.
         self.bound_shortcut: Shortcut = no_shortcut
         self.shortcut: Shortcut = no_shortcut
         self.awaited_shortcut: AwaitedShortcut = no_shortcut
         self._definition = definition
         self._planning = Planning[Runnable]()
-        # The plan of streamed steps, in which an emit waits for the consumer.
+        # Streamed steps have their own plan, in which an emit waits for the consumer.
         self._streaming: Runnable | None = None
         self._stream_planning = Planning[Runnable]()
-        self._session: Session | None = None  # A session that is collected closes itself.
+        # This reference keeps the session open, since one that is collected closes itself.
+        self._session: Session | None = None
 
     @property
     def session(self) -> Session:
@@ -70,7 +76,7 @@ class Preparation:
 
     @property
     def options(self) -> Mapping[str, Any]:
-        """The keywords that its session was made with."""
+        """The keywords that the session was made with."""
         return {} if self._session is None else self._session._options
 
     def make_session(self, options: Mapping[str, Any]) -> Session:
@@ -85,12 +91,16 @@ class Preparation:
         return session
 
     def use_session(self, session: Session, executable: Runnable) -> None:
-        """Use a session that someone else closes, and a plan that it has made."""
+        """Use a session that someone else will close, and an executable that it has made."""
         self._session, self.runtime, self.owns_session = session, session._runtime, False
         self._set_executable(executable)
 
     def open_runtime(self, instead: str | None) -> Runtime:
-        """Return the runtime, if it is open. A caller that blocks names what to await instead."""
+        """Return the runtime, or raise if the session is closed.
+
+        A caller that will block gives the name of its async counterpart as `instead`. The error
+        suggests that name if blocking here would stall a cluster's client.
+        """
         session = self.session
         session._runtime.check_open()
         if session._link and instead:
@@ -98,14 +108,16 @@ class Preparation:
         return session._runtime
 
     async def planned(self, deadline: float | None, is_awaited: bool) -> Runnable:
-        """Return the plan, once there is one."""
+        """Return the executable, planning it first if there is none."""
         while self.executable is None:  # `warm_up` may have made one that cannot be kept.
             runtime = self.open_runtime(None if is_awaited else "run_async")
             await self._planning.run(runtime, self._plan, deadline, is_awaited)
         return self.executable
 
     async def planned_for_streams(self, deadline: float | None) -> Runnable:
-        """Return the plan of streamed steps, once another thread has made it."""
+        """Return the executable of streamed steps, having another thread plan it if there is
+        none.
+        """
         while self._streaming is None:
             runtime = self.open_runtime(None)
             await self._stream_planning.run(runtime, self._plan_streams, deadline, is_awaited=True)
@@ -118,9 +130,9 @@ class Preparation:
         trace: Recorder | None,
         is_awaited: bool,
     ) -> list[Array]:
-        """Run a step that is reported, or may find no plan.
+        """Run a step when there may be no plan yet, or when the session has telemetry.
 
-        Small values are converted before the wait for a plan.
+        An awaited call converts its small values before it waits for the plan.
         """
         with self.reported():
             if (executable := self.executable) is not None:
@@ -131,11 +143,14 @@ class Preparation:
                 return await executable.run(values, deadline, trace, is_awaited)
 
     def reported(self) -> contextlib.AbstractContextManager[None]:
-        """Return what a step runs within, so that it has a span if the session has telemetry."""
+        """Return a context manager that gives a step its span, if the session has telemetry."""
         telemetry = (self.runtime or self.session._runtime).telemetry
         return telemetry.step(self._definition.name) if telemetry else contextlib.nullcontext()
 
     def warm_up(self) -> None:
+        """Make the plans and start the threads that a first call would, calling no op of the
+        user's.
+        """
         runtime = self.open_runtime("run_async")
 
         def plan() -> Runnable:
@@ -156,7 +171,7 @@ class Preparation:
             _start_threads(runtime, streaming.plan)
 
     def copied(self, values: Sequence[Any]) -> list[Array]:
-        """Return the feeds, checked, each in a buffer of its own. It needs no plan."""
+        """Check the feeds, and return a copy of each in a buffer of its own. This needs no plan."""
         if self.executable is not None:
             return self.executable.copied(values)
         arrays = copied_feeds(self._feeds, values)
@@ -169,7 +184,7 @@ class Preparation:
 
     @functools.cached_property
     def _emitting_node(self) -> Node | None:
-        """The first of a step's nodes that emits, or that holds an emit."""
+        """The first node that a step needs which emits, itself or in a subgraph, or None."""
         definition = self._definition
         fed = set(definition.inputs.values())
         needed = nodes_needed_by(definition.tensors, definition.targets, fed)
@@ -228,7 +243,7 @@ def _skipped_a_fold(executable: Runnable) -> bool:
 
 
 def check_sizes(definition: Definition, given: Mapping[str, Any]) -> None:
-    """Refuse a name that the function lacks, or a bad size. One plan serves all the good ones."""
+    """Refuse a size given to `warm_up` if the function has no such name, or the value is bad."""
     needed = sorted({name for x in definition.inputs.values() for name in x.shape.names})
     if others := given.keys() - set(needed):
         # A size that depends on data may be given too.
@@ -241,14 +256,15 @@ def check_sizes(definition: Definition, given: Mapping[str, Any]) -> None:
 
 
 def _start_threads(runtime: Runtime, plan: Plan) -> None:
-    """Start the helpers of compiled calls, and the loop and a worker if a step would use them."""
+    """Start the thread pool of compiled code, and a loop and a worker if a step would use them."""
     for call in plan.calls():
         call.code.warm_up()
     if not any(unit.launched for unit in plan.units):
         return
     holder = object()
     try:
-        runtime.retain_threads(holder)  # Before the check, so that `close` cannot miss them.
+        # This comes before the check, so that `close` cannot miss the new threads.
+        runtime.retain_threads(holder)
         runtime.check_open()
         runtime.loops.at_level(lowest_free_level.get())
         runtime.workers.submit(Job(lambda: None))

@@ -1,4 +1,4 @@
-"""What a session asks of a cluster, which lies in a layer above it."""
+"""Declare what a session needs from a cluster, whose package lies in a layer above this one."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from flowexec.session.setup import Fusion
 
 
 class Remote(Protocol):
-    """An `Executable` whose plan and kernels are on the workers."""
+    """The counterpart of an `Executable` whose plan and kernels are on a cluster's workers."""
 
     feeds: FeedChecker
 
@@ -36,6 +36,8 @@ Runnable: TypeAlias = Executable | Remote
 
 
 class Cluster(Protocol):
+    """A session's connection to a cluster, which `cluster.link.Link` implements."""
+
     def plan(
         self, fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor], fusion: Fusion
     ) -> Remote: ...

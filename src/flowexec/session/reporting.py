@@ -1,4 +1,4 @@
-"""Turning telemetry on, and running each step in a span."""
+"""Report each step to the session's statistics, and to OpenTelemetry if that is turned on."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from flowexec.scheduler.scope import next_step_id
 if TYPE_CHECKING:
     from flowexec.scheduler.telemetry import Telemetry
 
-# As `Executable.run`.
+# Such a function takes the arguments of `Executable.run`.
 Run: TypeAlias = Callable[..., Coroutine[Any, Any, list[Array]]]
 
 
 def telemetry_for(wanted: object) -> Telemetry | None:
+    """Check the `telemetry` option, and return a reporter if it is True."""
     if not isinstance(wanted, bool):
         raise refusal("telemetry", "True or False", wanted)
     if not wanted:
@@ -34,7 +35,7 @@ def telemetry_for(wanted: object) -> Telemetry | None:
 
 
 def reported(telemetry: Telemetry, run: Run) -> Run:
-    """Return `run`, made to report each step."""
+    """Return `run`, wrapped so that each step has a span."""
 
     async def run_in_a_span(*arguments: Any) -> list[Array]:
         with telemetry.step(None):
@@ -44,7 +45,10 @@ def reported(telemetry: Telemetry, run: Run) -> Run:
 
 
 def refuse_if_closed(runtime: Runtime) -> None:
-    """Of a closed session. It is never in flight, or callers that retry would hold up the drain."""
+    """Count a refusal and raise, unless the session still admits this call.
+
+    A refused call is never counted as in flight, or callers that retry would prolong the drain.
+    """
     try:
         runtime.check_open()
     except OpError as error:
@@ -53,20 +57,20 @@ def refuse_if_closed(runtime: Runtime) -> None:
 
 
 def count_refusal(runtime: Runtime, error: OpError) -> None:
-    """Count a step whose inputs were refused before it could begin."""
+    """Count a step that was refused before it could begin."""
     runtime.counters.add("refusals")
     note_failure(runtime.counters, error)
 
 
 def note_failure(counters: Counters, error: BaseException) -> None:
-    """For the error that a step's caller is about to get."""
+    """Count the error that a step's caller is about to get, and make sure that it has a step id."""
     if isinstance(error, OpError):
         assign_step_id(error)
     counters.add_failure(code_of(error))
 
 
 def assign_step_id(error: OpError) -> None:
-    """Number the step of an error that came before there was a `Step`, or without one."""
+    """Give a step id to an error that arose outside any `Step`."""
     if error.step_id is None:
         error.step_id = next_step_id()
         if error.phase == "build":

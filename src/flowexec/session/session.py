@@ -1,4 +1,4 @@
-"""The session: it runs a graph, and owns the kernels, threads and plans that takes."""
+"""Define `Session`, which runs a graph, and owns the kernels, threads and plans for that."""
 
 from __future__ import annotations
 
@@ -42,31 +42,31 @@ from flowexec.session.reporting import Run, note_failure, refuse_if_closed, repo
 from flowexec.session.setup import Fusion, Setup
 from flowexec.session.variables import SessionVariables
 
-Feeds: TypeAlias = Mapping[Any, Any]  # tensors or names, to values
+Feeds: TypeAlias = Mapping[Any, Any]  # Feeds map tensors or their names to values.
 
-# The fetches, the feeds, and `to_host`.
+# A plan is cached by its fetches, its fed tensors and `to_host`.
 _PlanKey: TypeAlias = tuple[tuple[Tensor | Node, ...], tuple[Tensor, ...], bool]
 
 _MAX_PLANS = 64
 
 
 class Session:
-    """Runs steps of `graph`, from any number of threads and tasks at once.
+    """A runner of steps of `graph`, for any number of threads and tasks at once.
 
-    `optimize=False` runs every node through its plain kernel: nothing is folded, merged or fused.
-    `check_numerics=True` does so too, and fails a step at the node that makes a NaN or an infinity.
-    `resources` reaches kernels as `ctx.resources`; the session does not close what it holds.
-    `overrides` maps ops to functions or kernel classes that take the place of their own.
-    `device` is where nodes that were given none run, if they have a kernel there.
-    `soft_placement=True` runs on the CPU a node that cannot run where it was placed.
-
-    Past `max_steps` at once, steps wait their turn, and past `max_queued` waiting they fail with
-    `RESOURCE_EXHAUSTED`. `threads` bounds the workers that expensive kernels run on.
-    `telemetry=True` reports spans and metrics to OpenTelemetry's global providers.
-    `policies_from` is another session, whose limits and cached results the same ops share here.
-
-    With `cluster`, a Dask `Client`, steps run on its workers. If one dies, its pure steps run again
-    elsewhere, and those with effects fail with `UNAVAILABLE`, unless `rerun=True`.
+    - `optimize=False` runs every node through its NumPy kernel: nothing is folded, merged or fused.
+    - `check_numerics=True` does so too, and fails a step at the node that makes a NaN or an
+      infinity.
+    - `device` is where the nodes that were given no device run, if they have a kernel there.
+    - `soft_placement=True` runs a node on the CPU if it cannot run where it was placed.
+    - `resources` reaches kernels as `ctx.resources`. The session does not close its values.
+    - `overrides` maps ops to functions or kernel classes that take the place of their own.
+    - `max_steps` bounds the steps that run at once, and further steps queue. Once `max_queued` are
+      queued, further steps fail with `RESOURCE_EXHAUSTED`.
+    - `threads` bounds the worker threads that expensive kernels run on.
+    - `telemetry=True` reports spans and metrics to OpenTelemetry's global providers.
+    - `policies_from` is another session, whose limits and cached results the same ops share here.
+    - `cluster` is a Dask `Client`, on whose workers the steps run. If a worker dies, its pure steps
+      run again elsewhere. Those with effects fail with `UNAVAILABLE`, unless `rerun=True`.
     """
 
     def __init__(
@@ -111,6 +111,8 @@ class Session:
         if policies_from is not None:
             self._share_policies(policies_from, cluster)
         self._variables = SessionVariables(graph, runtime, self._setup.binder)
+        # Any thread may change these two, by single atomic operations. The first is an LRU cache,
+        # and the second has the plans that are being made.
         self._plans: OrderedDict[Hashable, Runnable] = OrderedDict()
         self._plannings: dict[Hashable, Planning[Runnable]] = {}  # of the plans being made
         self._growth = GrowthWatch(graph)
@@ -122,7 +124,8 @@ class Session:
             "resources": dict(runtime.resources),
             "threads": threads,
         }
-        # For `CompiledFunction.with_options` to carry over. It must keep no other session alive.
+        # `CompiledFunction.with_options` carries these over. `policies_from` is left out, so that
+        # it keeps no other session alive.
         self._options: dict[str, Any] = {
             **for_workers,
             "overrides": dict(overrides or {}),
@@ -144,7 +147,7 @@ class Session:
 
     @property
     def graph(self) -> Graph:
-        """The graph that it runs, including nodes added since."""
+        """The graph that the session runs, including any nodes added since the session was made."""
         return self._graph
 
     @overload
@@ -225,7 +228,10 @@ class Session:
         trace: Recorder | None = None,
         to_host: bool = True,
     ) -> Any:
-        """As `run`, awaited. Cancelling it cancels the step. Planning is done off the loop."""
+        """Run one step as `run` does, but awaited.
+
+        Cancelling the await cancels the step. Planning is done off the event loop.
+        """
         if self._runtime.closed:
             refuse_if_closed(self._runtime)
         counters = self._counters
@@ -272,7 +278,7 @@ class Session:
         """
         self._runtime.check_open()
         if timeout is not None:
-            deadline_after(timeout)  # A bad one is refused where it is written.
+            deadline_after(timeout)  # A bad timeout is refused here, where the user wrote it.
         result = resolve_fetches(self._graph, fetches)
         keys = (
             inputs
@@ -287,14 +293,14 @@ class Session:
         return function
 
     def stats(self) -> Stats:
-        """A new dict that counts the steps so far, their failures, and what policies have done."""
+        """Return a new dict that counts the steps so far, their failures, and what policies did."""
         return self._runtime.stats()
 
     def invalidate(self, op: OpBuilder | str, /, *inputs: Any) -> None:
-        """Have the cache of an op, or of the node so named, forget its result for these inputs.
+        """Have the cache of an op, or of the node with this name, forget its result for `inputs`.
 
-        A cache by row forgets each of their rows. With no inputs, it forgets everything. Calls in
-        flight still answer those who wait for them, but their results are not kept.
+        A cache by row forgets each of their rows. With no inputs, the cache forgets everything.
+        Calls in flight still answer the steps that wait for them, but their results are not stored.
         """
         if self._link:
             raise UnimplementedError("a cluster's caches are on its workers; give them a ttl")
@@ -305,7 +311,9 @@ class Session:
         self._variables.save(path)
 
     def load_variables(self, path: str | os.PathLike[str]) -> None:
-        """Set every variable from a file; or, if the file does not fit the graph, none."""
+        """Set every variable from a file. If the file does not fit the graph, no variable
+        changes.
+        """
         if self._link:
             self._link.refuse_variables()
         self._variables.load(path)
@@ -313,12 +321,15 @@ class Session:
     def close(self, drain: float = shutdown.DRAIN_SECONDS) -> None:
         """Refuse new steps, give those in flight `drain` seconds, and cancel the rest.
 
-        Then close each kernel: now, or if it is busy, when its call ends.
+        Then close each kernel. A kernel that is still busy is closed when its call ends.
         """
         complete(self._close(drain, is_awaited=False))
 
     async def aclose(self, drain: float = shutdown.DRAIN_SECONDS) -> None:
-        """As `close`, awaited. Cancelling it ends the drain, and still closes the kernels."""
+        """Close the session as `close` does, but awaited.
+
+        Cancelling the await ends the drain, and the kernels are still closed.
+        """
         await self._close(drain, is_awaited=True)
 
     async def _close(self, drain: float, is_awaited: bool) -> None:
@@ -362,6 +373,7 @@ class Session:
         to_host: bool,
         may_call_ops: bool = True,
     ) -> Runnable:
+        """Return a new executable, here or on the cluster, without using the plan cache."""
         if self._link:
             if not to_host:
                 raise InvalidArgumentError("a cluster sends its results back; leave to_host True")
@@ -370,7 +382,9 @@ class Session:
         return Executable(self._setup, fetches, feeds, fusion, to_host, (), may_call_ops)
 
     def _prepare(self, fetches: Any, feeds: Feeds | None, to_host: bool) -> tuple[Run, Repack]:
-        """Return what runs a step, which plans it first if need be, and the way to its result."""
+        """Return a function that runs the step, planning first if need be, and its results'
+        repacker.
+        """
         self._growth.note_run()
         if type(feeds) is not dict and feeds is not None and not isinstance(feeds, Mapping):
             raise InvalidArgumentError(
@@ -406,6 +420,7 @@ class Session:
             return await executable.run(values, deadline, trace, is_awaited)
 
     def _keep_plan(self, key: _PlanKey) -> Runnable:
+        """Make the plan for a key and cache it, dropping the least recently used plans."""
         fetches, feeds, to_host = key
         try:
             executable = self._plans.get(key) or self._plan(

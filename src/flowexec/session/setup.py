@@ -1,4 +1,4 @@
-"""What a session's options come to, which all its plans share."""
+"""Hold the objects that a session makes from its options, and that all its plans share."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from flowexec.session.overrides import Overrides
 
 
 class Fusion(enum.Enum):
-    """When a plan's nodes are compiled for the CPU."""
+    """The choice of when a plan's nodes are compiled for the CPU."""
 
     NEVER = enum.auto()
     WHEN_LARGE = enum.auto()
@@ -21,6 +21,8 @@ class Fusion(enum.Enum):
 
 @dataclass(eq=False)
 class Setup:
+    """Everything of a session that planning needs."""
+
     runtime: Runtime
     placer: Placer
     overrides: Overrides

@@ -1,6 +1,8 @@
-"""The quickest ways into a plan, with its checks unrolled for its feeds.
+"""Generate the quickest ways into a plan, with the checks of its feeds unrolled.
 
-On a few floats, a general loop over the feeds costs more than the arithmetic.
+On a few floats, a general loop over the feeds costs more than the arithmetic. A shortcut takes only
+arrays that need no conversion and whose shapes have passed before. For anything else it does
+nothing and returns None, and the caller takes the general way.
 """
 
 from __future__ import annotations
@@ -23,9 +25,9 @@ from flowexec.session.executable import Executable
 from flowexec.session.feeds import FeedChecker
 from flowexec.session.reporting import note_failure
 
-# Runs and counts a step, and gives the function's result; or does nothing and gives None.
+# This kind runs and counts a whole step, and returns the function's result.
 Shortcut = Callable[[Sequence[Any]], Any]
-# Returns the coroutine of an awaited step with a deadline; or does nothing and gives None.
+# This kind also takes a deadline, and returns the coroutine of an awaited step.
 AwaitedShortcut = Callable[[Sequence[Any], float | None], Coroutine[Any, Any, Any] | None]
 
 _SOURCE = """
@@ -47,8 +49,8 @@ def shortcut(inputs):
             finally:
                 next(ended)
 """
-# A quick call makes those checks itself. It keeps the GIL throughout, so no other thread could see
-# its step in flight, and it is counted afterwards.
+# The quick entry of compiled code checks the arrays itself. It keeps the GIL throughout, so no
+# other thread can see its step in flight, and the step can be counted afterwards.
 _QUICK_FIRST = """
         if results := quick({names}):
             next(whole_steps)
@@ -69,13 +71,16 @@ def no_shortcut(inputs: Sequence[Any], deadline: float | None = None) -> None:
 
 
 def _is_checked_by_a_call(feed: Tensor) -> bool:
-    """A compiled call holds its inputs to numbers and to equal names, but not to `2*n`."""
+    """Return whether compiled code checks all that a feed's dtype and shape require.
+
+    It checks constant sizes and equal names, but not an expression such as `2*n`.
+    """
     dims = feed._facts.tracked_shape.dims or ()
     return not feed.dtype.hasobject and all(not isinstance(x, Symbolic) or x.name for x in dims)
 
 
 def make_shortcut(executable: Executable, definition: Definition, runtime: Runtime) -> Shortcut:
-    """It takes only arrays that need no conversion, with shapes that have passed before."""
+    """Return the shortcut for blocking calls, if the plan is one region that can be called bare."""
     plan, feeds = executable.plan, executable.feeds
     if (
         plan.direct is None
@@ -111,7 +116,7 @@ def make_shortcut(executable: Executable, definition: Definition, runtime: Runti
 
 
 def make_awaited_shortcut(executable: Executable, runtime: Runtime) -> AwaitedShortcut:
-    """It takes the same arrays, one for each feed, for a plan that is written out straight."""
+    """Return the shortcut for awaited calls, if the plan has straight-line code."""
     if executable.straight is None or executable.plan.guards:
         return no_shortcut
     namespace = {
@@ -129,6 +134,7 @@ def make_awaited_shortcut(executable: Executable, runtime: Runtime) -> AwaitedSh
 def _generate(
     template: str, fields: dict[str, Any], namespace: dict[str, Any], feeds: FeedChecker
 ) -> Any:
+    """Fill in a template for these feeds, compile it in `namespace`, and return its function."""
     names = [f"x{index}" for index in range(len(feeds.tensors))]
     source = template.format(
         **fields,

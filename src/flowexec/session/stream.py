@@ -1,4 +1,4 @@
-"""What `CompiledFunction.map` and `CompiledFunction.stream` return."""
+"""Define the iterator that `CompiledFunction.map` and `stream` return."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class Producer(Protocol):
     """The steps behind a stream. None of its methods waits for a step."""
 
     def wake_with(self, wake: Callable[[], None]) -> None:
-        """Have `wake` called, on any thread, when there may be news."""
+        """Have `wake` called, on any thread, whenever the producer may have become ready."""
 
     def check_process(self) -> None:
         """Raise in a forked child, which would wait for its parent's steps for ever."""
@@ -27,19 +27,19 @@ class Producer(Protocol):
         """Return whether there is a value, a failure or the end to take."""
 
     def take(self, end: type[Exception]) -> Any:
-        """Return the next value, or else raise a failure or `end`. There must be news."""
+        """Return the next value, or raise a failure or `end`. The producer must be ready."""
 
     def cancel(self) -> list[futures.Future[Any]]:
         """Stop every step, and return the outcomes to wait for. A finalizer may call this."""
 
     def result(self) -> Any:
-        """Return what the function returned, or raise if there is no such value."""
+        """Return the function's return value, or raise if there is none."""
 
 
 class Stream(Iterator[Any]):
-    """The values of `CompiledFunction.map` or `stream`: an iterator, and a context manager.
+    """An iterator of the values of `CompiledFunction.map` or `stream`, and a context manager.
 
-    The items of `map` are taken on the consumer's thread, and only while it asks for a result.
+    The items of `map` are read on the consumer's thread, and only while it asks for a result.
     """
 
     def __init__(self, producer: Producer) -> None:
@@ -59,7 +59,7 @@ class Stream(Iterator[Any]):
 
     @property
     def result(self) -> Any:
-        """What the function returned, once the values of `stream` are exhausted."""
+        """The function's return value, once the values of `stream` are exhausted."""
         return self._producer.result()
 
     def close(self) -> None:

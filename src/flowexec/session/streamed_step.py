@@ -1,4 +1,7 @@
-"""The one step behind `CompiledFunction.stream`, as its iterator sees it."""
+"""Run the one step behind `CompiledFunction.stream`, and offer its values to the iterator.
+
+Only the stream's consumer changes a `StreamedStep`. The step reaches it through the buffer.
+"""
 
 from __future__ import annotations
 
@@ -33,11 +36,12 @@ class StreamedStep:
     ) -> None:
         self._runtime, self._is_awaited = preparation.session._runtime, is_awaited
         self._buffer = Buffer()
-        # It is dropped once the step has started or the stream is closed.
+        # This is None once the step has started or the stream is closed.
         self._run: Callable[..., Any] | None = functools.partial(
             _run, preparation, repack, self._buffer, values, timeout, trace
         )
-        self._step: BackgroundStep | None = None  # until its end has been taken
+        # This is set from the step's start until its end is taken or it is cancelled.
+        self._step: BackgroundStep | None = None
         self._returned: list[Any] = []
         self._process = os.getpid()
 
@@ -99,7 +103,10 @@ async def _run(
     trace: Recorder | None,
     ticket: StreamTicket,
 ) -> Any:
-    """Run the step and count it. This is the whole of a task, which has a context of its own."""
+    """Run the step, and count it.
+
+    This is the whole of its task, so the buffer that it sets in the context reaches no other step.
+    """
     runtime = preparation.session._runtime
     counters = runtime.counters
     current_buffer.set(buffer)

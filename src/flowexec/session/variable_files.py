@@ -1,6 +1,7 @@
-"""The file of `Session.save_variables`. Every later release must read every version of it.
+"""Write and read the file of `Session.save_variables`.
 
-Version 1 is an uncompressed zip archive, whose checksums show damage:
+Every later release must read every version of it. Version 1 is an uncompressed zip archive, whose
+checksums reveal damage:
 
     variables.json   {"format": "flowexec variables", "version": 1,
                       "variables": [{"name": "count", "dtype": "int64"}, ...]}
@@ -57,7 +58,7 @@ def read(path: Path) -> dict[str, Array]:
         raise
     except MemoryError:
         raise ResourceExhaustedError("there is not enough memory") from None
-    except Exception as error:  # zipfile and NumPy have a dozen kinds between them.
+    except Exception as error:  # zipfile and NumPy raise a dozen kinds of error between them.
         raise DataLossError(f"it is damaged, or not from save_variables ({error})") from None
 
 
@@ -72,7 +73,7 @@ def _decode(archive: zipfile.ZipFile) -> dict[str, Array]:
         )
     values = {}
     for index, entry in enumerate(manifest["variables"]):
-        # Read whole, as only then is its checksum compared.
+        # The member is read whole, since zipfile only then verifies its checksum.
         stored = np.load(io.BytesIO(archive.read(f"{index}.npy")), allow_pickle=False)
         stored_as = as_dtype(_STORED_AS.get(entry["dtype"], entry["dtype"]))
         native = stored.astype(stored_as, casting="equiv", copy=False)

@@ -1,4 +1,4 @@
-"""The variables of a session, to and from a file."""
+"""Save a session's variables to a file, and load them from one."""
 
 from __future__ import annotations
 
@@ -28,11 +28,14 @@ class SessionVariables(ForkAware):
         super().__init__()
 
     def _reset_threads(self) -> None:
-        # No save or load sees half of a load. Reentrant, as a signal's handler may save.
+        # The lock keeps a save or a load from seeing half of another load. It is reentrant, since a
+        # signal handler may save.
         self._lock = threading.RLock()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """It works once the session is closed too, when the values are final."""
+        """Write every variable to a file. This also works after `close`, when the values are
+        final.
+        """
         from flowexec.session import variable_files
 
         target, variables = _checked_path(path), self._variables()

@@ -1,7 +1,11 @@
-"""The steps of `map`: which are alive, and whose result comes next.
+"""Keep the window of steps for `map`, and decide whose result comes next.
 
-It knows nothing of where steps run, or of how to wait. Only the stream's consumer changes it,
-except that a step that has copied its item or ended makes atomic changes and wakes the consumer.
+Policy. At most `size` items have a step that is running or whose result has not been taken. Results
+come in the order of the items, or if unordered, in the order that the steps end. The window knows
+nothing of where steps run, or of how to wait.
+
+State. Only the stream's consumer and its reader change a window. The exception is a step that has
+copied its item or has ended, which makes atomic changes and wakes the consumer.
 """
 
 from __future__ import annotations
@@ -23,19 +27,22 @@ class Pending(Protocol):
 
     @property
     def outcome(self) -> Future[Any]:
-        """Done once the step has ended, however it ended."""
+        """A future that is done once the step has ended, however it ended."""
 
     def cancel(self) -> None:
         """Ask the step to stop, without waiting. A finalizer may call this."""
 
 
-# Starts the step for an item, or raises if no step can start any more.
-# If the step copies its item after it has started, the future is done once it has.
+# This starts the step for an item, or raises if no step can start any more. If the step copies its
+# item after it has started, this also returns a future that is done once it has.
 Start: TypeAlias = Callable[[Any], tuple[Pending, Future[None] | None]]
 
 
 class Window:
-    """A `Producer`. Unless it `takes_items` itself, a `Reader` passes them to `add`."""
+    """The `Producer` of `map`.
+
+    If `takes_items` is true, it reads the items itself. Otherwise a `Reader` passes them to `add`.
+    """
 
     def __init__(
         self,
@@ -53,12 +60,16 @@ class Window:
         self._items = _iterator_of(items) if takes_items else None
         self._is_ordered = is_ordered
         self._returns_exceptions = returns_exceptions
-        self._steps: dict[int, Pending] = {}  # by item, until the result is taken
-        self._ended: deque[int] = deque()  # in the order that they ended, if results are unordered
+        # Each step is here, by the index of its item, until its result is taken.
+        self._steps: dict[int, Pending] = {}
+        # If results are unordered, each step appends its index here as it ends.
+        self._ended: deque[int] = deque()
         self._started = 0
-        # While an item is being copied, neither its source nor the consumer may go on.
+        # While an item is being copied, neither its source nor the consumer may go on. The step
+        # that copies it clears this.
         self._is_copying = False
         self._process = os.getpid()
+        # A step that fails clears this too, unless failures are yielded.
         self._wants_items = True
         self._source_error: BaseException | None = None
         self._bar = _progress_bar(items) if shows_progress else None
@@ -67,7 +78,7 @@ class Window:
         self._wake = wake
 
     def check_process(self) -> None:
-        """Steps do not survive `fork`, so a child would wait for its parent's for ever."""
+        """Raise in a forked child that has its parent's steps, for which it would wait for ever."""
         if not self._steps:
             self._process = os.getpid()
         elif self._process != os.getpid():
@@ -87,7 +98,9 @@ class Window:
         return self.has_result() or self.is_finished()
 
     def start_steps(self) -> None:
-        """Fill the window; but a slow source holds up a ready result for one item at most."""
+        """Fill the window, but stop as soon as a result is ready, so a slow source cannot delay
+        it.
+        """
         try:
             while self._items is not None and self.has_room():
                 self.add(next(self._items))
@@ -109,13 +122,15 @@ class Window:
             step.outcome.add_done_callback(functools.partial(self._note_end, index))
 
     def end_items(self, error: BaseException | None = None) -> None:
-        """The source has ended. Its `error` comes after the results of the items that it gave."""
+        """Note that the source has ended. Its `error` is raised after the results of earlier
+        items.
+        """
         if self._wants_items:
             self._wants_items, self._source_error = False, error
             self._wake()
 
     def take(self, end: type[Exception]) -> Any:
-        """The next result, or else raise a failure or `end`. There must be news."""
+        """Return the next result, or raise a failure or `end`. The window must be ready."""
         if not self._steps:
             error, self._source_error = self._source_error, None
             raise end if error is None else error
@@ -130,7 +145,7 @@ class Window:
         return outcome.result()
 
     def cancel(self) -> list[Future[Any]]:
-        """Stop every step, and give the outcomes to wait for. No result follows."""
+        """Stop every step, and return the outcomes to wait for. No result follows."""
         self._wants_items, self._source_error = False, None
         steps, self._steps = self._steps, {}
         for step in steps.values():

@@ -1,7 +1,10 @@
-"""One call of a kernel or a region, and the one way in which all of them end.
+"""Call a sync kernel or a region, and define what all kernel calls share.
 
-However a call goes, it reaches `Scope.end_call`, on any thread. A failure is handed to its scope
-at once, and outputs are left on the call for the scope to pick up.
+Policy. However a call goes, it reaches `Scope.end_call`, on any thread. It reports a failure to its
+scope at once, and leaves its outputs on itself for the scope to pick up.
+
+State. Until a call has ended, only the thread that is running the kernel writes its results. After
+that, they belong to the scope. Any thread may cancel a call.
 """
 
 from __future__ import annotations
@@ -27,14 +30,16 @@ from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.loops import Loop, on_loop
 from flowexec.scheduler.scope import Scope, claim
 
+# A kernel that blocks an event loop for this long gets a warning.
 _BLOCKING_SECONDS = 0.1
+# The garbage collector is paused while at least this many calls start together.
 MANY_CALLS = 64
 
 
 class Call:
-    """A call of a sync kernel, and the base of the others. It backs a `ComputeContext`.
+    """A call of a sync kernel, and the base class of other calls. It backs a `ComputeContext`.
 
-    Making one adds it to its scope, so it must then be started or refused.
+    Making a call adds it to its scope, so it must then be started or refused.
     """
 
     __slots__ = (
@@ -71,6 +76,7 @@ class Call:
     ) -> None:
         self.scope, self.frame, self.unit = scope, frame, unit
         self.kernel, self.inputs, self.began = kernel, inputs, began
+        # `offload` sets the job. The thread that ends the call clears it, and sets `ended`.
         self.job: Job | None = None
         self.ended = False
         self.counts = counts = kernel.counts
@@ -81,7 +87,9 @@ class Call:
     # Running
 
     def run(self, on_callers_thread: bool = False) -> None:
-        """Call a sync kernel, in a context that the call may change."""
+        """Call a sync kernel, and end the call. Run this in a context that the kernel may
+        change.
+        """
         try:
             if not self.scope.failures:
                 self._compute(blocks_a_loop=on_callers_thread and self.scope.waker.is_awaited)
@@ -93,12 +101,12 @@ class Call:
             self.scope.end_call(self)
 
     def offload(self) -> None:
-        """Have a worker `run` it."""
+        """Have a worker thread call `run`."""
         self.job = job = self.scope.new_job(self.run, self.refuse, self.node_name)
         self.scope.submit(job)
 
     def is_expensive(self) -> bool:
-        """Return whether a sync kernel that was launched is worth a thread."""
+        """Return whether a launched sync kernel is worth a worker thread."""
         return True
 
     def _compute(self, blocks_a_loop: bool) -> None:
@@ -112,7 +120,11 @@ class Call:
         self.result = None
 
     def _begin(self, hint: str | None) -> None:
-        """Begin a sync kernel. One that runs on an event loop has a `hint` for holding it."""
+        """Run a sync kernel's code.
+
+        If it is running on an event loop, `hint` is the advice to give should it block for too
+        long.
+        """
         if hint is None:
             self.result = self.kernel.begin(self)
             return
@@ -122,7 +134,10 @@ class Call:
             self.warn_of_blocking(seconds, young_collections, hint)
 
     def warn_of_blocking(self, seconds: float, young_collections: int, hint: str) -> None:
-        """`young_collections` is a reading of `collections_since_full` from before the call."""
+        """Warn that the kernel blocked its event loop, unless a full collection may be the cause.
+
+        `young_collections` is the value of `collections_since_full` from before the call.
+        """
         # The count falls at a full garbage collection, which is not this kernel's fault.
         if collections_since_full() >= young_collections:
             self.kernel.warn_once(f"held the event loop for {seconds:.2f} s; {hint}")
@@ -144,6 +159,7 @@ class Call:
             self._notify()
 
     def _notify(self) -> None:
+        """Tell the kernel that it is cancelled. This happens once, on the first `cancel`."""
         try:
             self._run_cancel_callbacks()
         finally:
@@ -152,26 +168,31 @@ class Call:
             self.abandon_job()
 
     def abandon_job(self) -> None:
-        """Give up its worker, if it has one. If it is stuck, later calls must not be."""
+        """Stop counting the call's worker, if it has one, so that a stuck call blocks no later
+        one.
+        """
         if (job := self.job) is not None:
             self.scope.runtime.workers.abandon(job)
 
     def delays_caller(self) -> bool:
-        # The call at fault is about to end, and the caller may then close its kernel.
+        # The call that failed is about to end. Waiting for it lets the caller close its kernel at
+        # once.
         return not self._cancellation().is_notified or self.scope.failed_call is self
 
     def strand(self, is_left_behind: bool) -> None:
         pass
 
     def _cancellation(self) -> _Cancellation:
+        """Return the call's cancellation state, which is made on first use."""
         cancellations = self.scope.cancellations
         state: _Cancellation = cancellations.setdefault(self, _Cancellation())
-        if self not in self.scope.running:  # It has just ended, and must leave nothing behind.
+        # The call has just ended, and must leave no entry behind.
+        if self not in self.scope.running:
             cancellations.pop(self, None)
         return state
 
     def _run_cancel_callbacks(self) -> None:
-        """Each callback is popped by one thread alone, so it runs once."""
+        """Run the `on_cancel` callbacks. Only one thread can pop each, so each runs once."""
         callbacks = self._cancellation().callbacks
         with contextlib.suppress(IndexError):
             while not self.ended:
@@ -213,7 +234,9 @@ class Call:
         return self.scope.runtime.resources
 
     def random_stream(self) -> tuple[int, ...]:
-        """Return the key of the stream that a seeded random op draws from, among its seed's."""
+        """Return the key that picks, among its seed's streams, the one that a random op draws
+        from.
+        """
         origins = [step.origin for step in self.scope.steps_served() if step.origin is not None]
         if not origins:
             return self.scope.runtime.lineage.path
@@ -229,8 +252,10 @@ class Call:
 
 
 class _Cancellation:
+    """The cancellation state of one call. Any thread may change it."""
+
     def __init__(self) -> None:
-        self.is_pending = True  # The first to cancel the call claims this.
+        self.is_pending = True  # The first thread to cancel the call claims this attribute.
         self.is_notified = False
         self.callbacks: list[Callable[[], object]] = []
 
@@ -244,7 +269,9 @@ class LoopCall(Call):
     blocking_hint: str
 
     def start(self, loop: Loop) -> None:
-        """Start it on the running loop, in a copy of its scope's context."""
+        """Start the call on the running loop. The caller has entered a copy of the scope's
+        context.
+        """
         raise NotImplementedError
 
     def cancel(self) -> None:
@@ -257,7 +284,8 @@ def start_calls(calls: Sequence[LoopCall], loop: Loop) -> None:
     if len(calls) < MANY_CALLS:
         _start_each(calls, loop)
         return
-    with collector_paused():  # Collections would find nothing, and age these brief objects.
+    # A collection would find no garbage here, and would promote these short-lived objects.
+    with collector_paused():
         _start_each(calls, loop)
 
 
@@ -281,7 +309,7 @@ def _start_each(calls: Sequence[LoopCall], loop: Loop) -> None:
 
 
 class RegionCall:
-    """A region on a worker thread. It has no effects, so nothing waits for it to stop."""
+    """A run of a region on a worker thread. It has no effects, so a stopped step does not wait."""
 
     counts, began, ended = None, 0.0, False
 

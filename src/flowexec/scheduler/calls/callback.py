@@ -1,4 +1,4 @@
-"""A call of a done-callback kernel. It costs no task."""
+"""Call a kernel that reports its end through a `done` callback. Such a call needs no task."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from flowexec.scheduler.loops import Loop
 
 
 class CallbackCall(LoopCall):
-    """An `AsyncOpKernel`. The call ends when `compute_async` has returned and `done` has come."""
+    """A call of an `AsyncOpKernel`.
+
+    It ends once `compute_async` has returned and `done` has been called, in either order.
+    """
 
     __slots__ = ("has_returned", "is_done")
 
@@ -21,7 +24,8 @@ class CallbackCall(LoopCall):
         if self.scope.failures:
             self.scope.end_call(self)
             return
-        # Each event sets its flag before it reads the other, so at least one of them sees both.
+        # The loop sets `has_returned`, and the thread that calls `done` sets `is_done`. Each sets
+        # its own flag before it reads the other, so at least one of them sees both.
         self.has_returned = self.is_done = False
         self.kernel.last_loop = loop
         done = _Done()
@@ -35,14 +39,17 @@ class CallbackCall(LoopCall):
                 if isinstance(error, KeyboardInterrupt) and self.scope.waker.loop is not None:
                     raise
                 return
-            # A second `done`, or a use of the dead context, changes nothing.
+            # Calling `done` again, or using the context after it, does not change the outcome.
             logging.getLogger("flowexec").exception("node %r raised after `done`", self.node_name)
         self.has_returned = True
         if self.is_done:
             self.scope.end_call(self)
 
     def drop(self) -> None:
-        """`done` was collected uncalled. That can be at any point of any thread, so do little."""
+        """Fail the call, because its `done` was collected without being called.
+
+        A finalizer can run at any point on any thread, so the work is posted to the loop.
+        """
 
         def report() -> None:
             self.fail(InternalError("the kernel dropped `done` without calling it"))
@@ -56,14 +63,17 @@ class CallbackCall(LoopCall):
             report()
 
     def strand(self, is_left_behind: bool) -> None:
-        """One that its step left behind has been told so, and may be at work on a thread."""
+        """End the call, unless its step had already left it behind.
+
+        A call that was left behind has been cancelled, and may still be at work on a thread.
+        """
         if not (is_left_behind or self.ended):
             self._run_cancel_callbacks()
             self.scope.end_call(self)
 
 
 class _Done:
-    """The `done` that a kernel is given. Only the kernel holds it, so dropping it is noticed."""
+    """The `done` callback of a call. Only the kernel holds it, so its finalizer sees it dropped."""
 
     __slots__ = ("__weakref__", "call", "is_unused")
 
@@ -73,13 +83,14 @@ class _Done:
     def __call__(self) -> None:
         call = self.call
         try:
-            del self.is_unused  # This is `claim`, without the cost of a call.
+            del self.is_unused  # This is `scope.claim`, inlined to save a call.
         except AttributeError:
             name = call.node_name
             raise FailedPreconditionError(f"`done` of node {name!r} was called twice") from None
         if call.ended:
             return  # compute_async raised, or its loop has closed.
-        call.ended = True  # The context dies now, even if compute_async has yet to return.
+        # The context is invalid from now on, even if compute_async has yet to return.
+        call.ended = True
         try:
             if not call.scope.failures:
                 call.outputs = call.kernel.collect(call)

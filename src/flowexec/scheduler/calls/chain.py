@@ -1,7 +1,8 @@
-"""A call of a chain of plugin kernels. `kernel` and `inputs` are the current link's.
+"""Call a chain of C and C++ kernels, each of which is a *link*.
 
-Once a chain has been seen to be quick on inputs of some shapes, and what each link must give for
-them is known, its library runs it as one *script*.
+A chain first runs link by link. Once it has been quick on inputs of some shapes, and each link's
+output shapes are known for them, the plugin's runtime runs the whole chain in one call, as a
+*script*.
 """
 
 from __future__ import annotations
@@ -22,18 +23,22 @@ from flowexec.scheduler.frame import Bindings
 from flowexec.scheduler.hosting.kernels import HostedKernel, HostedPlugin
 from flowexec.scheduler.scope import Scope
 
-# Ten round trips to a worker thread.
+# A chain is quick if it takes less than about ten round trips to a worker thread.
 _QUICK_SECONDS = 0.001
 _BLOCKING_HINT = "make it an async kernel, or in C++ have IsExpensive() return true"
 
 
 class _Scripted(NamedTuple):
+    """The script of a chain, for inputs of certain shapes."""
+
     run: Script
     shapes: list[tuple[int, ...]]  # by slot
     reads_constants: bool
 
 
 class ChainCall(Call):
+    """A call of a chain. While it runs, `kernel` and `inputs` are those of the current link."""
+
     __slots__ = ("_kernels", "_reached")
 
     def __init__(
@@ -55,7 +60,7 @@ class ChainCall(Call):
         return self.unit.nodes[reached.value :][:1]
 
     def is_expensive(self) -> bool:
-        """Kernels that have not said are taken to be, until they are seen to be quick."""
+        """Return True unless the kernels leave their cost to be measured, and have been quick."""
         assert self.unit.chain is not None
         return self.kernel.style != "measured" or not self.unit.chain.was_quick.get(self._shapes())
 
@@ -65,7 +70,7 @@ class ChainCall(Call):
     def _compute(self, blocks_a_loop: bool) -> None:
         step, chain, shapes, started = self.scope, self.unit.chain, self._shapes(), time.monotonic()
         assert chain is not None
-        # A script cannot look at a deadline, nor report each link to a trace.
+        # A script can neither check a deadline nor report each link to a trace.
         is_free = step.deadline is None and self.frame.watch is None
         try:
             if is_free and chain.was_quick.get(shapes) and (script := self._script(chain, shapes)):
@@ -84,7 +89,8 @@ class ChainCall(Call):
 
     def _run_links(self, chain: Chain, blocks_a_loop: bool) -> None:
         step = self.scope
-        self._freeze_inputs()  # Once for all the links, which may each read the same feed.
+        # This is done once for all the links, which may each read the same feed.
+        self._freeze_inputs()
         if step.failures:  # The caller may have left, and reused a feed before it was copied.
             return
         values: list[Any] = self.inputs
@@ -103,7 +109,8 @@ class ChainCall(Call):
         self.outputs = chain.read_outputs(values)
 
     def _run_script(self, chain: Chain, script: _Scripted) -> None:
-        if script.reads_constants:  # It copies its inputs itself, but would do so in every step.
+        # The script copies its inputs itself, but would copy a constant again in every step.
+        if script.reads_constants:
             self._freeze_inputs()
         reached = self._reached = ctypes.c_int64()
         try:
@@ -116,7 +123,7 @@ class ChainCall(Call):
                 self.inputs = [template(script.shapes[slot], x.dtype) for slot, x in pairs]
         if has_broken and not self.scope.failures:
             self.result = self.outputs
-            self.kernel.collect(self)  # It raises, to say which output is wrong.
+            self.kernel.collect(self)  # This raises the error that says which output is wrong.
 
     def _script(self, chain: Chain, shapes: Hashable) -> _Scripted | None:
         if shapes not in chain.scripts:
@@ -124,7 +131,10 @@ class ChainCall(Call):
         return chain.scripts.get(shapes)
 
     def _write_script(self, chain: Chain) -> _Scripted | None:
-        """None if the shapes of some link's outputs do not follow from those of its inputs."""
+        """Return the chain's script for the current inputs, or None if it cannot have one.
+
+        Every link's output shapes must follow from its input shapes.
+        """
         values: list[Array] = self.inputs.copy()
         links = []
         for kernel, (_, read, reads, dead) in zip(self._kernels, chain.links, strict=True):

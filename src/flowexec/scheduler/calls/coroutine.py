@@ -1,7 +1,9 @@
-"""A call of an `async def` kernel.
+"""Call an `async def` kernel.
 
-Each one is an ordinary task, made by the loop's task factory if it has one. So timeouts, cancel
-scopes and tools that follow tasks treat a kernel as they would any coroutine.
+Policy. Each call is an ordinary task, made by the loop's task factory if it has one. Timeouts,
+cancel scopes and tools that follow tasks therefore treat a kernel as they would any coroutine.
+
+State. Only the call's event loop changes its fields, unless that loop has closed.
 """
 
 from __future__ import annotations
@@ -18,6 +20,8 @@ _CANCELLED = "the kernel was cancelled from outside the step"
 
 
 class CoroutineCall(LoopCall):
+    """A call of an `async def` kernel, in a task of its own."""
+
     __slots__ = ("_is_guarded", "_task", "has_begun")
 
     blocking_hint = "await its long work, as with asyncio.to_thread"
@@ -28,7 +32,10 @@ class CoroutineCall(LoopCall):
         self.guard()
 
     def make_task(self, loop: Loop) -> None:
-        """Start it in a copy of the current context. Call `guard` before sleeping until it ends."""
+        """Start the task in a copy of the current context.
+
+        The driver must call `guard` before it sleeps until the call's end.
+        """
         kernel, self._task = self.kernel, None
         self.has_begun = self._is_guarded = False
         kernel.last_loop = loop
@@ -47,7 +54,10 @@ class CoroutineCall(LoopCall):
                 task.cancel()
 
     def guard(self) -> None:
-        """See that it ends even if its task does so before `_run` has begun."""
+        """Make sure that the call ends even if its task is cancelled before `_run` begins.
+
+        This takes a done callback, which a driver that only polls can do without.
+        """
         if self._task is not None and not (self.has_begun or self._is_guarded):
             self._is_guarded = True
             self._task.add_done_callback(self._end_unbegun)
@@ -74,7 +84,8 @@ class CoroutineCall(LoopCall):
             if isinstance(error, KeyboardInterrupt) and self.scope.waker.loop is not None:
                 raise
         finally:
-            if not self.ended:  # Or it was stranded, and is now being collected.
+            # If it has ended, it was stranded, and its coroutine is now being collected.
+            if not self.ended:
                 self._task = None
                 scope.end_call(self)
 
@@ -87,7 +98,7 @@ class CoroutineCall(LoopCall):
         super()._notify()
         if task := getattr(self, "_task", None):
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
-                # One that has yet to begin will see that its scope has stopped.
+                # A task that has yet to begin will see for itself that its scope has stopped.
                 task.cancel() if self.has_begun else self.guard()
 
     def delays_caller(self) -> bool:

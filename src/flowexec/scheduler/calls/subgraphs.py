@@ -1,4 +1,8 @@
-"""A node that holds subgraphs, while it runs them as frames of its step. For the driver only."""
+"""Run the subgraphs of a control-flow node as further frames of its step.
+
+The op's `schedule` generator says which subgraph to run next and on which inputs, and is sent the
+results. Only the driver uses this module.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from flowexec.scheduler.scope import Scope
 
 
 class SubgraphRun:
-    """`bodies` are the node's subgraphs, by attr."""
+    """One run of a node that holds subgraphs. `bodies` has those subgraphs, by attr name."""
 
     runs_on_loop = False
 
@@ -42,12 +46,13 @@ class SubgraphRun:
             self._scope.fail(error.with_traceback(None))
 
     def _resume(self, results: list[list[Array]] | None) -> None:
+        """Send results to the op's schedule, and then start its next frames or finish the node."""
         try:
             runs = self._schedule.send(results)  # type: ignore[arg-type]
         except StopIteration as returned:
             if self._parent.watch and self._open_span:
                 self._parent.watch.end(self._open_span, returned.value)
-            # A kernel inside may have kept any of them.
+            # A kernel in the subgraph may have kept any of the results.
             self._parent.finish(self._unit, list(map(sealed, returned.value)))
             return
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Holding a kernel to its op's declared dtypes and shapes, with the sizes of the real inputs."""
+"""Check a kernel's outputs against its op's dtypes and shapes, for the real input sizes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ from flowexec.graph.node import Node
 
 @dataclass(frozen=True, slots=True)
 class Expected:
-    """One output. A real shape equal to `exact` needs no other check."""
+    """The dtype and shape that one output must have.
+
+    An output whose shape equals `exact` needs no further check of its shape.
+    """
 
     dtype: DType
     shape: Shape
@@ -32,7 +35,10 @@ class Expected:
 
 
 def contract_violation(reason: str) -> InternalError:
-    """The error for outputs that do not fit. It is marked, since a kernel may raise its like."""
+    """Return the error for outputs that do not fit the op.
+
+    It is marked, to tell it from an `InternalError` that the kernel raises itself.
+    """
     error = InternalError(reason)
     error.__dict__["_is_contract_violation"] = True
     return error
@@ -43,12 +49,15 @@ def is_contract_violation(error: object) -> bool:
 
 
 class Contract:
-    """With `converts`, outputs convert like feeds; without it, an array must have its dtype.
+    """The requirements on the outputs of one node's kernel.
 
-    Calls that are `joined` from several have other shapes than the node, and only its op's hold.
+    With `converts`, outputs are converted as feeds are. Without it, an array must already have the
+    right dtype. A call that is `joined` from several requests has other shapes than the node, so
+    only the op's shape function applies to it.
     """
 
-    _takes_numpy = True  # for every output, as it is
+    # This says whether a NumPy array of the right dtype is accepted for every output.
+    _takes_numpy = True
 
     def __init__(self, node: Node, converts: bool, joined: bool = False) -> None:
         self._node = node
@@ -58,20 +67,20 @@ class Contract:
         self._input_names = {name for tensor in node.inputs for name in tensor.shape.names}
         is_fixed = all(x.shape.is_static for x in node.inputs) and not node._asked_for_shapes
         is_fixed = is_fixed and not joined
-        # What every call expects, if the inputs of a call can add nothing to it.
+        # If the real inputs can add nothing to the static shapes, every call expects this.
         self.fixed = self._expectations([x._facts for x in node.outputs]) if is_fixed else None
 
     def for_whole_calls(self) -> Contract:
-        """The contract of what comes out of the kernel's policies."""
+        """Return the contract for the outputs of the node as a whole, after its policies."""
         return Contract(self._node, converts=False)
 
     def known_for(self, inputs: Sequence[Array]) -> list[Expected] | None:
-        """What `expect` would give, if it has been asked before, and needs only the shapes."""
+        """Return the remembered result of `expect` for inputs of these shapes, or None."""
         shapes = inputs[0].shape if len(inputs) == 1 else tuple([array.shape for array in inputs])
         return self.fixed or self._by_shapes.get(shapes)
 
     def expect(self, inputs: Sequence[Array]) -> list[Expected]:
-        """What the outputs must be. Raises if the inputs break the op's shapes."""
+        """Return what the outputs must be for these inputs. Raise if the op refuses the inputs."""
         shapes = inputs[0].shape if len(inputs) == 1 else tuple([array.shape for array in inputs])
         if (expected := self._by_shapes.get(shapes)) is None:
             node = self._node
@@ -84,7 +93,7 @@ class Contract:
     def _expectations(self, outputs: Sequence[Facts]) -> list[Expected]:
         expected = []
         for facts, static in zip(outputs, self._shapes, strict=True):
-            # A name that the inputs do not carry has yet to be checked against the step's sizes.
+            # A symbolic size that no input has must still be checked against the step's sizes.
             is_fixed = facts.shape.is_static and static.names <= self._input_names
             try:
                 shape = facts.shape.merge(static.as_list() if static else None)
@@ -94,7 +103,7 @@ class Contract:
         return expected
 
     def accept(self, index: int, value: Any, expected: Expected, sizes: Sizes) -> Array:
-        """An output, checked and read-only. The kernel may still hold a way to write to it."""
+        """Check an output, and return it read-only. The kernel may still be able to write to it."""
         array = self._checked(index, value, expected, sizes)
         return read_only(array) if array.flags.writeable else array
 

@@ -1,4 +1,4 @@
-"""A user's kernel on a GPU: it runs with that GPU current, and its outputs must be there."""
+"""Run a user's GPU kernel with its GPU current, and check that its outputs are on that GPU."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from flowexec.scheduler.hosting.kernels import HostedCall, HostedInstance, resum
 
 
 def check_policies(node: Node, kernel: KernelDef) -> None:
+    """Refuse the policies that a GPU kernel cannot have."""
     for name in ("batch", "cache", "fallback"):
         if getattr(kernel.policies, name, None) is not None:
             reason = f"{name}= works on the host's arrays, so a GPU kernel cannot have it"
@@ -36,7 +37,7 @@ class HostedOnGpu(HostedInstance):
 
     def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
         result = self._gpu.run(super().begin, call, done)
-        # The GPU is current only between the waits, since other tasks share the thread.
+        # The GPU is current only while the coroutine runs, since other tasks share the thread.
         return resumed_through(self._gpu.run, result) if self.style == "coroutine" else result
 
     def collect(self, call: HostedCall) -> list[Array]:

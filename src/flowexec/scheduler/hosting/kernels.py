@@ -1,4 +1,4 @@
-"""A kernel that has been constructed for one node of one session."""
+"""Give each kind of kernel one interface, once it is constructed for a node of a session."""
 
 from __future__ import annotations
 
@@ -29,20 +29,28 @@ from flowexec.scheduler.counters import NodeCounts
 from flowexec.scheduler.frame import Bindings
 from flowexec.scheduler.hosting.contract import Contract, Expected, contract_violation
 
+# A kernel's style says how it is called. A "measured" kernel is a plugin's, which counts as
+# expensive until it has been seen to be quick.
 Style = Literal["inline", "expensive", "measured", "coroutine", "callback", "policies"]
 
 
 class HostedCall(KernelCall, Protocol):
-    """What a kernel reads of its call, and keeps on it between `begin` and `collect`."""
+    """The fields of a call that a hosted kernel reads, or keeps between `begin` and `collect`."""
 
     frame: Bindings
     expected: Sequence[Expected]
-    result: Any  # what `begin` gave, or awaiting that did
-    open_span: Any  # the span of a watched call
+    # This is the result of `begin`, or of awaiting that result.
+    result: Any
+    # Only a watched call has a span.
+    open_span: Any
 
 
 class HostedKernel:
-    """A call is `begin`, then awaiting its result or `done` as `style` demands, then `collect`."""
+    """The base class of constructed kernels, each of which all the steps of a session share.
+
+    To call one, call `begin`, wait for its coroutine or its `done` if `style` requires that, and
+    then call `collect`.
+    """
 
     def __init__(self, node: Node, style: Style, converts: bool) -> None:
         self.node = node
@@ -51,33 +59,37 @@ class HostedKernel:
         self.output_dtypes = [tensor.dtype for tensor in node.outputs]
         self.contract = Contract(node, converts)
         self._has_warned = False
-        self.counts: NodeCounts | None = None  # of a node that waits, and has no policies
-        # That of its latest call. If it is the session's, an async `close` belongs there too.
+        # The binder sets this for a kernel that is not inline, is no plugin's, and has no policies.
+        self.counts: NodeCounts | None = None
+        # Each async call sets this to its loop. If that is a session loop, an async `close` runs
+        # there too.
         self.last_loop: object = None
 
     @property
     def is_async(self) -> bool:
-        """Whether it waits on an event loop, rather than holding a thread."""
+        """Whether the kernel waits on an event loop, instead of occupying a thread."""
         return self.style in ("coroutine", "callback")
 
     def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
+        """Run the user's code on the call's inputs, and return its result or its coroutine."""
         raise NotImplementedError
 
     def collect(self, call: HostedCall) -> list[Array]:
         """Return the call's outputs, checked, read-only, and out of the kernel's reach.
 
-        It takes `call.result`, since an array that anything else holds is copied.
+        This clears `call.result`, since an array that anything else refers to has to be copied.
         """
         raise NotImplementedError
 
     def close(self) -> Any:
-        """May give something to await."""
+        """Close the kernel. The result may be an awaitable, which the caller must then await."""
 
     def zeros(self, index: int, shape: Any) -> Array:
-        """A new array for an output."""
+        """Return a new array of zeros for an output."""
         return zeros(shape, self.output_dtypes[index])
 
     def unwatched(self) -> HostedKernel:
+        """Return the session's own kernel, without any wrapper that watches it."""
         return self
 
     def warn_once(self, complaint: str) -> None:
@@ -97,6 +109,8 @@ def style_of(fn: Callable[..., Any], expensive: bool) -> Style:
 
 
 class HostedInstance(HostedKernel):
+    """An instance of an `OpKernel` or `AsyncOpKernel` class."""
+
     def __init__(self, node: Node, instance: OpKernel) -> None:
         style: Style
         self._compute: Callable[..., Any]
@@ -140,6 +154,8 @@ class HostedInstance(HostedKernel):
 
 
 class HostedPlugin(HostedKernel):
+    """A sync kernel that is written in C or C++."""
+
     def __init__(self, node: Node, instance: PluginKernel) -> None:
         style: Style = "expensive" if instance.expensive else "inline"
         super().__init__(node, "measured" if instance.is_measured else style, converts=False)
@@ -162,6 +178,8 @@ class HostedPlugin(HostedKernel):
 
 
 class HostedFunction(HostedKernel):
+    """A Python function that takes the inputs as arguments, as `@fx.op` defines."""
+
     def __init__(self, node: Node, kernel: FunctionKernel) -> None:
         super().__init__(node, style_of(kernel.fn, kernel.expensive), converts=True)
         op, attrs = node._def, node._attrs
@@ -177,7 +195,7 @@ class HostedFunction(HostedKernel):
         inputs = call.inputs
         call.expected = self.contract.fixed or self.contract.expect(inputs)
         if self._takes_arrays:
-            # A plain call stays inside the interpreter; one with a star does not.
+            # A call with a star leaves the interpreter's loop, and so is slower than a plain one.
             return self._fn(inputs[0]) if len(inputs) == 1 else self._fn(*inputs)
         flat = [
             x.item() if scalar else x for x, scalar in zip(call.inputs, self._scalars, strict=True)
@@ -202,6 +220,7 @@ class HostedFunction(HostedKernel):
         return outputs
 
     def _flattened(self, result: Any) -> list[Any]:
+        """Return the function's result as a flat list with one value for each output tensor."""
         args = self.node._def.outputs
         if not args and result is None:
             return []
@@ -216,6 +235,7 @@ class HostedFunction(HostedKernel):
 
 
 def _several(result: Any, count: int, what: str) -> list[Any]:
+    """Return `result` as a list, or raise unless it is a tuple or list of `count` items."""
     if not isinstance(result, tuple | list) or len(result) != count:
         got = len(result) if isinstance(result, tuple | list) else f"one {type(result).__name__}"
         raise contract_violation(f"the function must return {count} {what}, but returned {got}")
@@ -226,7 +246,10 @@ def _several(result: Any, count: int, what: str) -> list[Any]:
 def resumed_through(
     run: Callable[[Callable[[Any], Any], Any], Any], coroutine: Coroutine[Any, Any, Any]
 ) -> Generator[Any, Any, Any]:
-    """Await `coroutine`, with `run(resume, value)` in the place of each `resume(value)`."""
+    """Await `coroutine`, calling `run(resume, value)` in place of each `resume(value)`.
+
+    This lets `run` wrap each stretch that the coroutine runs between two waits.
+    """
     resume, value = coroutine.send, None
     while True:
         try:

@@ -1,4 +1,4 @@
-"""A kernel as a watched step sees it."""
+"""Wrap a kernel so that its calls report to the watch of their step."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from flowexec.scheduler.watching.watches import FrameWatch, OpenSpan
 
 
 class WatchedKernel(HostedKernel):
-    """It shares all its fields with the session's own kernel."""
+    """A wrapper that records a span for each call. It shares its fields with the wrapped kernel."""
 
     __slots__ = ("_kernel",)
 
@@ -33,7 +33,7 @@ class WatchedKernel(HostedKernel):
 
     def collect(self, call: HostedCall) -> list[Array]:
         assert call.frame.watch is not None
-        open_span, call.open_span = call.open_span, None  # It may hold the inputs.
+        open_span, call.open_span = call.open_span, None  # The span may refer to the inputs.
         outputs = self._kernel.collect(call)
         call.frame.watch.end(open_span, outputs)
         return outputs
@@ -45,7 +45,7 @@ class WatchedKernel(HostedKernel):
         return self._kernel
 
     def note_failure(self, call: HostedCall, error: BaseException) -> None:
-        """For a call that is given up while its step goes on."""
+        """End the span of a call that has failed or timed out while its step goes on."""
         if call.frame.watch is not None and (open_span := getattr(call, "open_span", None)):
             call.frame.watch.fail(open_span, error)
 
@@ -53,6 +53,7 @@ class WatchedKernel(HostedKernel):
 def _run_slice(
     watch: FrameWatch, open_span: OpenSpan, fn: Callable[..., Any], *arguments: object
 ) -> Any:
+    """Call `fn`, and record that time as a stretch in which the span was running."""
     span, start = open_span.span, time.perf_counter()
     slices = None if span.end else span._slices
     if slices is not None:

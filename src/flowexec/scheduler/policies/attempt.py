@@ -1,4 +1,11 @@
-"""One call of a kernel for a request, in a scope of its own, so that it can fail and stop alone."""
+"""Make one call of a kernel for a request.
+
+Policy. The call has a scope of its own, so that it can fail or time out without stopping its step.
+Its request ends as soon as the outcome is known, even if the kernel runs on.
+
+State. An attempt takes no lock. Starting it and stopping it may race on any threads, and `claim`
+decides between them.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +35,12 @@ _ON_LOOP: dict[str, type[Call]] = {"coroutine": CoroutineCall, "callback": Callb
 
 
 def call_class(kernel: HostedKernel) -> type[Call]:
+    """Return the class of the calls of a kernel, which depends on its style."""
     return _ON_LOOP.get(kernel.style, Call)
 
 
 class Attempter:
-    """The last stage: it makes an attempt at `kernel` for each request."""
+    """The last stage, which makes an attempt at `kernel` for each request."""
 
     def __init__(
         self, kernel: HostedKernel, timeout: float | None = None, may_give_up: bool = False
@@ -43,7 +51,10 @@ class Attempter:
         self._may_run_inline = kernel.style == "inline" and not may_give_up
 
     def __call__(self, request: Request, release_slot: Callable[[], object] | None = None) -> None:
-        """`release_slot` is called once the kernel has really ended, or it is sure never to begin."""
+        """Make an attempt for the request.
+
+        `release_slot` is called once the kernel has stopped running, or is sure never to begin.
+        """
         request.when_ready(functools.partial(self._attempt, request, release_slot))
 
     def _attempt(self, request: Request, release_slot: Callable[[], object] | None) -> None:
@@ -57,9 +68,10 @@ class Attempter:
 
 
 class Attempt(Scope):
-    """It is a child of the request's scope until the kernel has really ended.
+    """The scope of one call of a kernel.
 
-    That keeps the kernel open, and `release_slot` waits for it too. The request may end long before.
+    It stays a child of the request's scope until the kernel has stopped running, which keeps the
+    kernel open and its slot taken. The request may end long before that.
     """
 
     # The step names the node through its `PolicyCall`, for as long as the result is wanted.
@@ -72,13 +84,16 @@ class Attempt(Scope):
         self.request, self.unit = request, request.unit
         super().__init__(parent.runtime, parent.id, request.deadline, self._context(), parent.waker)
         self._release_slot, self.has_a_slot = release_slot, release_slot is not None
-        self._errors: list[BaseException] = []  # as the kernel raised them
-        self._is_unstarted = True  # Whoever claims this starts the call, or ends it unstarted.
-        # It has its own sizes, since an attempt that is dropped must leave none behind in the step.
+        # The call appends its errors here as the kernel raised them, and settling clears them.
+        self._errors: list[BaseException] = []
+        # The thread that claims this attribute either starts the call or ends it unstarted.
+        self._is_unstarted = True
+        # The call binds its own symbolic sizes, since a discarded attempt must leave none in the
+        # step.
         bindings = Bindings(Sizes(), request.watch)
         kernel = kernel if request.watch is None else WatchedKernel(kernel)
         call = call_class(kernel)(self, bindings, self.unit, kernel, request.inputs, 0.0)
-        self._call: Call | None = call  # It is None once it has ended.
+        self._call: Call | None = call  # The thread that ends the call sets this to None.
 
     def start(self, on_a_worker: bool) -> None:
         parent, call = self._parent, self._call
@@ -88,7 +103,8 @@ class Attempt(Scope):
         if on_a_worker:
             if self._claim():
                 call.offload()
-                if self.failures:  # It may have been cancelled before it had a job to abandon.
+                # The call may have been cancelled before it had a job to abandon.
+                if self.failures:
                     call.abandon_job()
         elif not call.runs_on_loop:
             parent.work_soon(self._run_inline)
@@ -99,11 +115,15 @@ class Attempt(Scope):
                 self.request.settle(error)
 
     def take_slot(self) -> Callable[[], object] | None:
-        """Return what gives up its slot, for a kernel whose work may outlast its call."""
+        """Take over the duty to release the attempt's slot, and return the function that does so.
+
+        This is for a subgraph, whose own calls may outlast the attempt.
+        """
         release_slot, self._release_slot = self._release_slot, None
         return release_slot
 
     def _context(self) -> contextvars.Context:
+        """Return the parent's context, with the request's span current if there is telemetry."""
         context, telemetry = self._parent.context, self._parent.runtime.telemetry
         span = self.request.span
         return context if telemetry is None or span is None else telemetry.within(span, context)
@@ -146,7 +166,8 @@ class Attempt(Scope):
         self.failures.append(_STOPPED)
         _note_failure(call, error)
         if isinstance(call, LoopCall):
-            # It has most likely ended by then. One that goes on after `ctx.fail` is left behind.
+            # The call has most likely ended by the loop's next turn. If it goes on after
+            # `ctx.fail`, it is left behind.
             with contextlib.suppress(RuntimeError):
                 self.loop.call_soon_threadsafe(self._settle, [])
 
@@ -185,7 +206,8 @@ class Attempt(Scope):
     def _start_on_loop(self) -> None:
         if call := self._claim():
             assert isinstance(call, LoopCall)
-            self.context = self._context()  # It is now the one for this loop.
+            # The parent's context may have changed when its loop was chosen.
+            self.context = self._context()
             start_calls([call], self.loop)
 
     def _run_inline(self) -> None:
@@ -193,7 +215,7 @@ class Attempt(Scope):
             self.context.copy().run(call.run, True)
 
     def _stop(self) -> None:
-        """The request has ended, so the call is of no more use."""
+        """Cancel the call, because its request has ended."""
         if self._call is None:
             return
         self.failures.append(_STOPPED)

@@ -1,7 +1,11 @@
-"""The requests that wait to be joined, and the choice of the next batch among them.
+"""Queue the requests that wait to be batched, and choose the next batch among them.
 
-A batch always has the oldest request, so none starves. With padding, the others are those of the
-nearest lengths. The queue takes no lock, and ends no request: its batcher does both.
+Policy. A batch always has the oldest request, so that none starves. With padding, its other members
+are the requests of the nearest lengths. Under overload, a request that could not be served in time
+is *shed*, which is to fail it early.
+
+State. The batcher's lock guards a queue. The queue ends no request itself, but returns those that
+the batcher must end.
 """
 
 from __future__ import annotations
@@ -20,37 +24,43 @@ from flowexec.scheduler.policies.request import Outcome, Request, Stage
 from flowexec.scheduler.policies.rows import Extent, RowLayout
 from flowexec.scheduler.policies.sharing import wanted_until
 
-# Partners are sought among this many batches' worth of the oldest, which bounds the overtaking.
+# Members are chosen among this many batches' worth of the oldest requests, which bounds overtaking.
 _LOOK_AHEAD = 2
-# After so many of the nearest have proved too far, the rest are not tried.
+# The search ends once this many of the nearest requests have been rejected.
 _MAX_REJECTED = 8
 # A batch may have this share of padding, however cheap another call would be.
 _TOLERATED_PADDING = 1 / 32
-# When others are waiting, a request must have this many times the expected seconds left. When none
-# is, there is nothing to lose by trying.
+# When others are waiting, a request must have more than the expected time left. When none is, there
+# is little to lose by trying, so somewhat less will do.
 _BUSY_MARGIN, _IDLE_MARGIN = 1.25, 0.8
 
 
 class BatchSite(NamedTuple):
-    """How one node has a joined call made. Those of nodes that may share a batch are alike."""
+    """The settings with which one node makes a batched call.
+
+    Nodes that may share a batch have equivalent sites.
+    """
 
     layout: RowLayout
     inner: Stage
     uses_a_loop: bool
-    # Whether a batch that is not full waits for the one that is computing.
+    # This says whether a batch that is not full waits for the one that is running.
     waits_for_running: bool
-    # How many batches may then run at once, if they are full.
+    # If batches do wait, this many full ones may still run at once.
     most_at_once: float
-    # Whether a batch that fails may run again in halves.
+    # This says whether a batch that fails may run again in halves.
     may_repeat: bool
-    # Whether each request is a call of its own, whatever its size.
+    # This says whether each request is a call of its own, whatever its size.
     runs_alone: bool
-    # How many parts of a large request may be in flight.
+    # This many parts of a large request may be in flight.
     most_parts: int
 
 
 class Entry:
-    """A request in a batcher. A part of a larger one has `on_taken` called as it is chosen."""
+    """A request in a batcher.
+
+    If it is a part of a larger request, `on_taken` is called when it is chosen for a batch.
+    """
 
     __slots__ = ("arrived", "batch", "due", "extent", "on_taken", "request", "site", "size")
 
@@ -65,27 +75,33 @@ class Entry:
         self.request, self.extent, self.site, self.on_taken = request, extent, site, on_taken
         self.size = extent.rows * extent.row_size(extent.lengths) if extent.padded else extent.rows
         self.arrived = time.monotonic()
-        self.due = self.arrived + max_wait  # when it has waited long enough for others
+        self.due = self.arrived + max_wait  # After this time, it waits no longer for others.
         self.batch: Any = None
 
 
 class Choice(NamedTuple):
+    """The next batch, and the requests that were shed while it was chosen."""
+
     members: list[Entry]  # in the order of their arrival
     size: int  # with the padding
     shed: list[tuple[Request, Outcome]]
 
 
 class BatchQueue:
+    """The waiting requests of one group, in order of arrival."""
+
     def __init__(self, max_size: int, durations: Durations) -> None:
         self.entries: dict[Request, Entry] = {}
         self.rows = 0
         self.durations = durations
         self._max_size = max_size
-        # The size of all that waits, and of what has overtaken the oldest. A newcomer can expect
-        # to be overtaken by as much, so it counts towards the wait.
+        # This is the size of the waiting requests, plus that of the requests that have overtaken
+        # the oldest. A newcomer can expect to be overtaken by as much, so both count towards its
+        # wait.
         self._ahead = 0
-        self._overtakers: list[tuple[float, int]] = []  # a heap of their arrivals and sizes
-        # From when a request has waited too long, until the queue is empty.
+        # This is a heap of the arrival times and sizes of those overtakers.
+        self._overtakers: list[tuple[float, int]] = []
+        # This is true from when a request has waited too long until the queue is empty.
         self.is_overloaded = False
 
     @property
@@ -113,10 +129,10 @@ class BatchQueue:
                 self.is_overloaded, self._ahead, self._overtakers = False, 0, []
 
     def take(self, is_busy: bool) -> Choice:
-        """Remove the next batch, and any requests that it could not have served in time.
+        """Remove the next batch, and shed any requests that it could not have served in time.
 
-        Only those that have been held up are shed, or any if the node `is_busy`. So a request to
-        an idle node always runs, and corrects an estimate that is too high.
+        A request is shed only if it has been delayed, or if the node `is_busy`. A request to an
+        idle node therefore always runs, and corrects an estimate that is too high.
         """
         members: list[Entry] = []
         dropped: list[tuple[Request, Outcome]] = []
@@ -137,22 +153,29 @@ class BatchQueue:
         return Choice(members, size, dropped)
 
     def _choose(self, now: float) -> tuple[list[Entry], int]:
+        """Return the members of the next batch, and its size with any padding."""
         first = list(self._oldest_within(self._max_size))
         if not first[0].extent.padded:
             return first, sum([entry.size for entry in first])
         if self.rows >= self._max_size:
-            for entry in first:  # They have filled a batch, though they may not share one.
+            # These requests would fill a batch, so none waits longer, even if it is not in the next
+            # batch.
+            for entry in first:
                 entry.due = min(entry.due, now)
         return self._of_like_length(first[0])
 
     def _oldest_within(self, rows: int) -> Iterator[Entry]:
+        """Yield the oldest entries, for as long as their total fits in `rows`."""
         for entry in self.entries.values():
             if (rows := rows - entry.extent.rows) < 0:
                 return
             yield entry
 
     def _of_like_length(self, oldest: Entry) -> tuple[list[Entry], int]:
-        """Add the nearest to the oldest, while the padding costs less than to run them apart."""
+        """Return a batch of the oldest request and those nearest to it in length, with its size.
+
+        A request is added only if the padding costs less than running it in another call.
+        """
         extent = oldest.extent
         lengths, rows = extent.lengths, extent.rows
         own = extent.row_size(lengths)
@@ -179,7 +202,7 @@ class BatchQueue:
     def _late_among(
         self, members: list[Entry], size: int, now: float, is_busy: bool
     ) -> tuple[Entry | None, float]:
-        """Return the first who would have left before the batch ends, if any, and when."""
+        """Return the member whose deadline the batch would miss by most, or None, and that time."""
         seconds = self.durations.expected(size)
         ends = now + seconds * (_BUSY_MARGIN if len(members) < len(self.entries) else _IDLE_MARGIN)
         late, soonest = None, ends

@@ -1,7 +1,12 @@
-"""`batch=` and `fx.batched`: when a batch starts, and what becomes of its outcome.
+"""Decide when a batch starts, and hand out its results, for `batch=` and `fx.batched`.
 
-Requests that could share a call wait in one *line*. When the line may start a batch, it asks for a
-call. Who is in that call is settled only as it begins, so a batch fills while it waits for a slot.
+Policy. Requests that could share a call wait in one *group*. When a group may start a batch, it
+sends a request to the next stage. The batch's members are chosen only as the call begins, so a
+batch goes on filling while it waits for a slot. A batch that fails runs again in halves, if that is
+safe, so that one bad request fails alone.
+
+State. Any thread may call a batcher. Its lock guards the groups, their queues, and who is waiting
+for each batch. The next stage is called without it.
 """
 
 from __future__ import annotations
@@ -38,25 +43,28 @@ from flowexec.scheduler.scope import take_once
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
-# A batch that has taken this long, and this many times its expected time, may be stuck. The next
-# no longer waits for it.
+# A batch may be stuck once it has taken this many seconds, and this many times its expected time.
+# The next batch then no longer waits for it.
 PATIENCE_SECONDS, _STUCK_FACTOR = 2.0, 4
 
 
 class _Group:
-    """The batcher's lock guards it."""
+    """The requests that could share a call, and their batches. The batcher's lock guards it."""
 
     def __init__(self, key: Hashable, sharing_key: SharingKey, queue: BatchQueue) -> None:
         self.key, self.sharing_key, self.queue = key, sharing_key, queue
-        self.pending: _Batch | None = None  # the call that has yet to begin
-        self.running: dict[_Batch, float] = {}  # with when each will count as stuck
+        # This batch has been sent to the next stage, but has no members yet.
+        self.pending: _Batch | None = None
+        # Each running batch has the time at which it will count as stuck.
+        self.running: dict[_Batch, float] = {}
+        # This is true while a thread is in `_advance` for the group.
         self.is_advancing = False
         self.timer: Timer | None = None
         self.timer_due = math.inf
 
 
 class _Batch:
-    """One call. `waiting` are those of its `members` that have not left."""
+    """One batched call. `waiting` has those of its `members` whose callers have not left."""
 
     call: Request
 
@@ -66,7 +74,7 @@ class _Batch:
         self.waiting: dict[Request, Entry] = {}
         self.size, self.started = 0, 0.0
         self.is_part = self.had_a_full_queue = False
-        self.open_spans: list[Span] = []  # There is one at most, and to pop it is atomic.
+        self.open_spans: list[Span] = []  # The batch's span is here until it ends, for `take_once`.
 
     def set_members(self, members: Iterable[Entry]) -> None:
         self.members = list(members)
@@ -75,7 +83,7 @@ class _Batch:
 
 
 class Batcher(ForkAware):
-    """There is one for each op or node that has a batch, in each session."""
+    """The batching stage of one op or node, in one session."""
 
     def __init__(self, batch: Batch) -> None:
         self._max_size, self._max_wait = int(batch.max_size), float(batch.max_wait)
@@ -93,7 +101,9 @@ class Batcher(ForkAware):
         request: Request,
         on_taken: Callable[[], object] | None = None,
     ) -> None:
-        """Requests share a call only if they have one `kernel_key`."""
+        """Queue a request for a batch. Requests share a call only if their `kernel_key` is
+        equal.
+        """
         try:
             extent = site.layout.extent(request.inputs)
         except OpError as error:
@@ -130,6 +140,9 @@ class Batcher(ForkAware):
             self._advance(group)
 
     def _leave(self, group: _Group, entry: Entry) -> None:
+        """Remove a request that has ended, and withdraw its batch if no one else is waiting for
+        it.
+        """
         with self._lock:
             if entry.request.is_overdue() and group.queue.entries:
                 group.queue.is_overloaded = True
@@ -151,7 +164,10 @@ class Batcher(ForkAware):
     # Starting
 
     def _advance(self, group: _Group) -> None:
-        """Ask for each call that is due. One thread does so at a time, so this does not recurse."""
+        """Send each batch that is due to the next stage, and set a timer for the following one.
+
+        Only one thread advances a group at a time, so this does not recurse.
+        """
         with self._lock:
             if group.is_advancing:
                 return
@@ -168,7 +184,9 @@ class Batcher(ForkAware):
             self._wake_at(group, batch)
 
     def _next_batch(self, group: _Group) -> _Batch | float | None:
-        """Return the batch to ask for, or else any time at which the line must be woken."""
+        """Return the batch that is due, or the time to set a timer for, or None if neither
+        applies.
+        """
         group.is_advancing, queue = False, group.queue
         if group.pending is not None:
             return None
@@ -188,13 +206,14 @@ class Batcher(ForkAware):
         return batch
 
     def _start_time(self, group: _Group) -> float:
-        """Return when the line may start a batch, if no request comes and no batch ends first."""
+        """Return when the group may start a batch, if no request comes and no batch ends first."""
         oldest, is_full = group.queue.oldest, group.queue.rows >= self._max_size
         times = [0.0 if is_full else oldest.due]
         if oldest.site.waits_for_running and group.running:
             if len(group.running) >= oldest.site.most_at_once:
                 times.append(sorted(group.running.values())[-int(oldest.site.most_at_once)])
-            # To wait for the parts of a large request would be to wait for them all.
+            # No batch waits for the parts of a large request, since that would be to wait for them
+            # all.
             if not is_full and oldest.on_taken is None:
                 times += [stuck for batch, stuck in group.running.items() if not batch.is_part]
         return max(times)
@@ -206,7 +225,8 @@ class Batcher(ForkAware):
             self._advance(group)
 
         try:
-            # Not a caller's loop, which may end before the others' wait does.
+            # The timer is not put on just any caller's loop, which may end while others are still
+            # waiting.
             loop = group.sharing_key.home or group.sharing_key.session.loops.at_level(
                 group.sharing_key.level
             )
@@ -224,7 +244,7 @@ class Batcher(ForkAware):
         batch.call = shared_request(first, batch.group.sharing_key, callers, [], on_end)
 
     def _take(self, batch: _Batch) -> None:
-        """Settle who is in the batch that its line has asked for."""
+        """Choose the members of the group's pending batch, if `batch` is that one."""
         group = batch.group
         with self._lock:
             if group.pending is not batch:
@@ -241,7 +261,7 @@ class Batcher(ForkAware):
         settle_all(too_late)
 
     def _begin(self, batch: _Batch, call: Request, proceed: Callable[[], object]) -> None:
-        """The call is about to be made."""
+        """Choose the batch's members and join their inputs, just before the kernel is called."""
 
         def join() -> None:
             if not call.is_over:
@@ -258,6 +278,7 @@ class Batcher(ForkAware):
         self._advance(batch.group)
 
     def _join(self, batch: _Batch) -> None:
+        """Join the members' inputs into those of the call, leaving out any caller that has left."""
         call = batch.call
         while members := batch.members:
             inputs: Outcome
@@ -281,7 +302,9 @@ class Batcher(ForkAware):
     # Ending
 
     def _end(self, batch: _Batch, outcome: Outcome | None) -> None:
-        """The call has ended, or with no `outcome` has been withdrawn. The next may start."""
+        """Record a batch's time, and let the next batch start. No `outcome` means it was
+        withdrawn.
+        """
         group, seconds = batch.group, time.monotonic() - batch.started
         with self._lock:
             if batch in group.running:
@@ -297,6 +320,9 @@ class Batcher(ForkAware):
         self._advance(group)
 
     def _deliver(self, batch: _Batch, outcome: Outcome) -> None:
+        """Give each member its rows of the outputs or the error, or run a failed batch in
+        halves.
+        """
         self._take(batch)  # The call may have failed while it waited for a slot.
         self._end(batch, outcome)
         members, site = batch.members, batch.site
@@ -312,7 +338,7 @@ class Batcher(ForkAware):
         if len(members) == 1 or not site.may_repeat or is_outage(outcome):
             settle_all((request, outcome) for request in requests)
             return
-        # Halves, until each request that fails has done so alone.
+        # The batch is halved until each request that fails has failed alone.
         left = [entry for entry in members if not entry.request.is_over]
         for half in left[: len(left) // 2], left[len(left) // 2 :]:
             self._run_apart(batch.group, half)

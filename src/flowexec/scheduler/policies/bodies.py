@@ -1,4 +1,4 @@
-"""The subgraph of an `fx.guarded` or `fx.batched` node, as the kernel inside its policies."""
+"""Run the subgraph of an `fx.guarded` or `fx.batched` node as the kernel inside its policies."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ from flowexec.scheduler.watching.watches import StepWatch
 
 
 class HostedBody(HostedKernel):
-    """Each call runs a step of the subgraph that `bind` gives, which is watched if it is told so.
+    """A kernel whose every call runs one step of a subgraph.
 
-    A worker drives a body that has nothing to wait for. A task drives any other, so that calls
-    overlap without holding a thread each.
+    `bind(is_watched)` returns the subgraph's bound plan. A worker thread drives a body that has
+    nothing to wait for. A task drives any other body, so that calls overlap without a thread each.
     """
 
     def __init__(self, node: Node, bind: Callable[[bool], BoundPlan], checks_numerics: bool):
@@ -61,9 +61,9 @@ class HostedBody(HostedKernel):
 
 
 class _BodyStep(PlanStep):
-    """It works for an attempt, whose id, deadline and context variables it has.
+    """A step of a subgraph, which has the id, deadline and context variables of its attempt.
 
-    It keeps the attempt's slot until the last of its own calls has really ended.
+    It keeps the attempt's slot until the last of its own calls has stopped running.
     """
 
     has_caller = needs_a_permit = False
@@ -75,9 +75,10 @@ class _BodyStep(PlanStep):
             runtime, bound, call.inputs, sizes, attempt.deadline, attempt.context, waker
         )
         self.id, self.job = attempt.id, call.job
-        # On an event loop, a sync kernel could not be left behind, and would hold up other steps.
+        # On an event loop, a sync kernel could not be left behind, and would block other steps.
         self.calls_inline = not waker.is_awaited
-        self._slot = list(filter(None, [attempt.take_slot()]))  # Popping it is atomic.
+        # This holds the function that releases the slot, if there is one, for `take_once`.
+        self._slot = list(filter(None, [attempt.take_slot()]))
         call.on_cancel(self._cancel)
 
     @property
@@ -110,4 +111,4 @@ class _BodyStep(PlanStep):
     def _cancel(self) -> None:
         if not self.is_over:
             self.fail(CancelledError("no step waits for this call any more"))
-            self.cancel_running()  # The driver may be held by an inline kernel.
+            self.cancel_running()  # The driver may be busy in an inline kernel.

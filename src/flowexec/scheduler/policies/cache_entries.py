@@ -1,4 +1,4 @@
-"""The results that a cache keeps, and the keys that it finds them by."""
+"""Store the results of a cache, and make the keys that it finds them by."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from flowexec.core.ops.policies import Cache
 from flowexec.core.types.dtypes import Array
 from flowexec.scheduler.policies.keys import content_key
 
-# The function that was computed, and the contents of the inputs that a user gave it.
+# A key has the function that was computed, and the contents of the inputs that the user gave it.
 Key: TypeAlias = tuple[Hashable, Hashable]
 
 
 def contents_of(inputs: Sequence[Array], rows: int | None) -> list[Hashable] | None:
-    """Return a key of the inputs, or one for each of their `rows`; or None if they are opaque."""
+    """Return one key for the inputs, or if `rows` is given, a key for each row.
+
+    Return None if the inputs hold objects whose contents cannot be compared.
+    """
     if rows is None:
         keys = [tuple(map(content_key, inputs))]
     else:
@@ -35,14 +38,16 @@ class _Entry(NamedTuple):
 
 
 class Entries:
-    """It drops the least recently used, and takes no lock."""
+    """A store of results that drops the least recently used. The cache's lock guards it."""
 
     def __init__(self, cache: Cache) -> None:
         self._size, self._ttl = cache.size, math.inf if cache.ttl is None else float(cache.ttl)
-        self._entries: OrderedDict[Key, _Entry] = OrderedDict()  # the last used comes last
-        self._functions: Counter[Hashable] = Counter()  # how many entries each has
+        # The most recently used entry comes last.
+        self._entries: OrderedDict[Key, _Entry] = OrderedDict()
+        self._functions: Counter[Hashable] = Counter()  # This counts the entries of each function.
 
     def get(self, key: Key) -> list[Array] | None:
+        """Return the stored outputs, or None if there are none or they have expired."""
         if (entry := self._entries.get(key)) is None:
             return None
         if time.monotonic() >= entry.expires:
@@ -52,7 +57,7 @@ class Entries:
         return entry.outputs
 
     def keep(self, key: Key, outputs: list[Array]) -> None:
-        """Keep a result, unless a call that began later has been quicker."""
+        """Store a result, unless another call has already stored one for the key."""
         if self.get(key) is None:
             self._entries[key] = _Entry(outputs, time.monotonic() + self._ttl)
             self._functions[key[0]] += 1
@@ -60,7 +65,7 @@ class Entries:
                 self._drop(next(iter(self._entries)))
 
     def forget(self, contents: Collection[Hashable] | None) -> None:
-        """Drop the results for these inputs, of whatever function; or with None, all results."""
+        """Drop every function's results for these inputs, or all results if `contents` is None."""
         if contents is None:
             self._entries.clear()
             self._functions.clear()

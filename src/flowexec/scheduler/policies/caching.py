@@ -1,7 +1,11 @@
-"""`cache=`: the lookups of one op or node, and the calls in flight that they share.
+"""Look results up for `cache=`, and let lookups share the calls that are in flight.
 
-A lookup has one key, or in a cache by row, a key for each row. It takes what is kept, joins the
-calls that are computing other keys, and starts one call for the rest.
+Policy. A lookup has one key, or in a cache by row, a key for each row. It takes the results that
+are stored, joins the calls that are already computing other keys, and starts one call for the rest.
+A call is withdrawn when no lookup waits for it, unless `finish_within` lets it linger.
+
+State. Any thread may call a cache. Its lock guards the entries, the lookups and the calls in
+flight. The next stage is called without it.
 """
 
 from __future__ import annotations
@@ -36,34 +40,35 @@ from flowexec.scheduler.policies.sharing import (
     wanted_until,
 )
 
-# To look up more rows than this would hold an event loop for milliseconds.
+# Looking up more rows than this would block an event loop for milliseconds.
 _MANY_ROWS = 1000
 
 
 class CacheSite(NamedTuple):
-    """How one node finds its keys, and has a call made."""
+    """The settings with which one node makes its keys and its calls."""
 
-    kernel_key: Hashable  # Nodes with the same one compute the same function.
-    own_inputs: int  # A subgraph has captured the inputs after these.
-    varying: Sequence[int]  # those of the captured that are not constants
-    layout: RowLayout | None  # if the cache is by row
+    kernel_key: Hashable  # Nodes with an equal key compute the same function.
+    own_inputs: int  # Any inputs after this many were captured by a subgraph.
+    varying: Sequence[int]  # These are the indexes of the captured inputs that are not constants.
+    layout: RowLayout | None  # This is None unless the cache is by row.
     inner: Stage
     uses_a_loop: bool
 
 
 class _Lookup:
-    """A request, from when its keys are known. The cache's lock guards it."""
+    """A request whose keys are known. The cache's lock guards its results and calls."""
 
     __slots__ = ("calls", "found", "inputs", "keys", "request", "site")
 
     def __init__(self, site: CacheSite, request: Request, keys: list[Key], inputs: list[Array]):
         self.site, self.request, self.keys, self.inputs = site, request, keys, inputs
         self.found: dict[Key, list[Array]] = {}
-        self.calls: dict[_Call, list[Key]] = {}  # those that it waits for, and for which keys
+        # These are the calls that it waits for, each with the keys that it wants from that call.
+        self.calls: dict[_Call, list[Key]] = {}
 
 
 class _Call:
-    """A call under way for some keys. It is withdrawn when no one wants it any more."""
+    """A call in flight for some keys, and the lookups that wait for it."""
 
     request: Request
 
@@ -71,10 +76,12 @@ class _Call:
         self.keys, self.sharing_key, self.layout = keys, sharing_key, starter.site.layout
         self.starter = weakref.ref(starter.request)
         self.waiting: dict[Request, _Lookup] = {starter.request: starter}
-        self.stale: set[Key] = set()  # the keys that have been invalidated since it began
+        self.stale: set[Key] = set()  # These keys have been invalidated since the call began.
 
 
 class ResultCache(ForkAware):
+    """The caching stage of one op or node."""
+
     def __init__(self, cache: Cache) -> None:
         self._entries, self._finish_within = Entries(cache), cache.finish_within
         super().__init__()
@@ -97,7 +104,7 @@ class ResultCache(ForkAware):
             self._look_up(site, request, rows)
 
     def invalidate(self, contents: Collection[Hashable] | None) -> None:
-        """Forget the results for some inputs, or for all, and those that are being computed."""
+        """Forget the results for some inputs, or for all, including those still being computed."""
         with self._lock:
             self._entries.forget(contents)
             for call in self._calls:
@@ -131,12 +138,15 @@ class ResultCache(ForkAware):
         except Exception as error:
             request.settle(error)
             return
-        if not request.is_abandoned():  # Or the keys and the copies may be of different contents.
+        # If the caller has left, the keys and the copies may be of different contents.
+        if not request.is_abandoned():
             self._join_or_start(lookup, may_join=True)
             request.when_over(functools.partial(self._leave, lookup))
 
     def _fill_from_cache(self, lookup: _Lookup) -> dict[Key, int]:
-        """Give a lookup what is kept. Return the keys that it still lacks, each with a row."""
+        """Give a lookup the stored results. Return the keys that it lacks, each with its first
+        row.
+        """
         missing: dict[Key, int] = {}
         for row, key in enumerate(lookup.keys):
             if key not in lookup.found and key not in missing:
@@ -147,7 +157,10 @@ class ResultCache(ForkAware):
         return missing
 
     def _join_or_start(self, lookup: _Lookup, may_join: bool) -> None:
-        """Have a lookup wait for all that it lacks, which a call that has just ended may have."""
+        """Join or start calls for the keys that a lookup lacks.
+
+        The store is read again first, since a call may have ended meanwhile.
+        """
         request, new = lookup.request, None
         sharing_key = sharing_key_of(request.scope, lookup.site.uses_a_loop)
         with self._lock:
@@ -197,11 +210,13 @@ class ResultCache(ForkAware):
             for call in calls:
                 call.waiting.pop(lookup.request, None)
                 if call.starter() is lookup.request and not scope_of(call.request).lingers_until:
-                    self._stop_joins(call, call.keys)  # It may be stuck, so newcomers start afresh.
+                    # The call may be stuck, so later lookups start a new one.
+                    self._stop_joins(call, call.keys)
         for call in calls:
             self._withdraw_if_unwanted(call)
 
     def _expire(self, call: _Call) -> None:
+        """End the time for which a call may linger without callers."""
         with self._lock:
             scope_of(call.request).lingers_until = 0.0
             self._stop_joins(call, call.keys)
@@ -224,6 +239,7 @@ class ResultCache(ForkAware):
     # Ending
 
     def _end(self, call: _Call, outcome: Outcome) -> None:
+        """Store a call's results, and answer its lookups or have them try again."""
         results: dict[Key, list[Array]] = {}
         try:
             if isinstance(outcome, list):
@@ -242,7 +258,8 @@ class ResultCache(ForkAware):
             lookups = list(call.waiting.values())
             call.waiting.clear()
             for lookup in lookups:
-                # Its other rows may have been invalidated, and the lookup may have newer ones.
+                # The lookup takes only the keys that it asked this call for. The call's other rows
+                # may have been invalidated, and the lookup may have newer ones.
                 wanted = lookup.calls.pop(call, ())
                 lookup.found.update((key, results[key]) for key in wanted if results)
             complete = [x for x in lookups if not x.calls and all(k in x.found for k in x.keys)]
@@ -256,7 +273,10 @@ class ResultCache(ForkAware):
 
 
 def _shares_the_failure(lookup: _Lookup, call: _Call, error: BaseException) -> bool:
-    """A lookup must not fail for a row, or a deadline, that was only another one's."""
+    """Return whether a lookup should fail with a call that it waited for.
+
+    It must not fail because of a row, or a deadline, that was only another lookup's.
+    """
     has_joined = lookup.request is not call.starter()
     if has_joined and was_shed_too_soon(error, wanted_until(lookup.request)):
         return False
@@ -264,7 +284,7 @@ def _shares_the_failure(lookup: _Lookup, call: _Call, error: BaseException) -> b
 
 
 def _call_uncached(site: CacheSite, request: Request) -> None:
-    """Make a call that belongs to no step, as a cached one does, but that is not kept or joined."""
+    """Make a call that belongs to no step, as a cached call does, but is never stored or joined."""
     sharing_key = sharing_key_of(request.scope, site.uses_a_loop)
     call = shared_request(request, sharing_key, [request], request.inputs, request.settle)
     call.span = request.span
@@ -291,7 +311,9 @@ def _count_hits(request: Request, count: int) -> None:
 
 
 def _answer(lookups: list[_Lookup], is_on_arrival: bool) -> None:
-    """Give lookups that have found all their keys their outputs."""
+    """Settle the requests of lookups that have found all their keys, on a helper if they are
+    large.
+    """
     outcomes = []
     for lookup in lookups:
         objects = [x for outputs in lookup.found.values() for x in outputs if x.dtype.hasobject]

@@ -1,10 +1,10 @@
-"""How long the batches of one kind take, learned from those that have run."""
+"""Estimate how long the batches of one kind take, from those that have run."""
 
 from __future__ import annotations
 
 import math
 
-# What each batch leaves of the weight of those before it.
+# Each new batch multiplies the weight of the earlier ones by this.
 _DECAY = 0.97
 # A batch that is this many times quicker than expected shows that the history no longer holds.
 _RESET_FACTOR = 3
@@ -15,9 +15,10 @@ _NEGLIGIBLE_SECONDS = 0.002
 
 
 class Durations:
-    """It fits `seconds = overhead + slope * size` by least squares, favouring recent batches.
+    """A least-squares fit of `seconds = overhead + slope * size`, which favours recent batches.
 
-    Where it cannot tell, it expects too little, so that no request is shed on a guess.
+    With too little evidence it underestimates, so that no request is shed on a guess. The batcher's
+    lock guards it.
     """
 
     def __init__(self) -> None:
@@ -50,10 +51,10 @@ class Durations:
             self._overhead_error = math.sqrt(noise * self._squares / variance) / weight
 
     def note_throughput(self, useful: int, seconds: float) -> None:
-        """Record the size, without padding, that the node got through in so many seconds.
+        """Record that the node processed a size of `useful`, without padding, in `seconds`.
 
-        It is only for a batch that had a full queue to choose from. A smaller one may take as long,
-        and so would make the node seem slower than it is.
+        Call this only for a batch that had a full queue to choose from. A smaller batch may take
+        just as long, and would make the node seem slower than it is.
         """
         self._useful = _DECAY * self._useful + useful
         self._busy = _DECAY * self._busy + seconds
@@ -69,7 +70,7 @@ class Durations:
         return useful * self._busy / self._useful if self._useful else 0.0
 
     def padding_worth_a_call(self) -> float:
-        """Return the size of the padding that costs as much as to make one more call."""
+        """Return the size of the padding that costs as much time as one more call."""
         if not (self._has_slope and self._slope):
             return math.inf
         # Noise that passed for overhead would make batches larger, and so hide the truth further.

@@ -1,4 +1,4 @@
-"""What an error says about whether to call again, to halve a batch or to fall back."""
+"""Classify errors, to decide whether to retry, to halve a batch or to fall back."""
 
 from __future__ import annotations
 
@@ -12,16 +12,17 @@ def causes(error: BaseException) -> list[BaseException]:
 
 
 def is_among(outcome: object, types: tuple[type[Exception], ...]) -> bool:
+    """Return whether an outcome is an error of one of `types`, or wraps such an error."""
     return isinstance(outcome, BaseException) and any(isinstance(x, types) for x in causes(outcome))
 
 
 def is_outage(outcome: object) -> bool:
-    """Return whether a call failed through no fault of its rows, so that fewer would fail too."""
+    """Return whether a call failed for a reason other than its rows, so fewer rows would too."""
     return is_among(outcome, (OSError, DeadlineExceededError, UnavailableError))
 
 
 def shed(wanted_until: float) -> DeadlineExceededError:
-    """Return the error of a request that is dropped early, as it was wanted only until then."""
+    """Return the error for a request that is failed early, marked with its deadline."""
     error = DeadlineExceededError("the node is overloaded, and its batch would not end in time")
     error.__dict__["_wanted_until"] = wanted_until
     return error
@@ -32,5 +33,5 @@ def is_shed(outcome: object) -> bool:
 
 
 def was_shed_too_soon(outcome: object, wanted_until: float) -> bool:
-    """Return whether a call was shed for the sake of callers with less time than this one."""
+    """Return whether a call was shed for a deadline that is earlier than `wanted_until`."""
     return getattr(outcome, "_wanted_until", wanted_until) < wanted_until

@@ -1,4 +1,4 @@
-"""Logs the failures that a fallback hides, without flooding the log during an outage."""
+"""Log the failures that a fallback hides, without flooding the log during an outage."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ class FallbackLog(ForkAware):
 
     def __init__(self, node_name: str) -> None:
         self._node_name = node_name
-        # By class: when it may next be logged, and how many have been left out.
+        # For each class of error, this says when it may next be logged, and how many have been left
+        # out. Any thread may change it under the lock.
         self._recent: dict[str, tuple[float, int]] = {}
         super().__init__()
 

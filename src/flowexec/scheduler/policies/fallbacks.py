@@ -1,4 +1,4 @@
-"""Fallbacks as kernels: that of an op, and that of an `fx.guarded` node."""
+"""Wrap the fallback function of an op, or of an `fx.guarded` node, as a kernel."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def hosted_fallback(node: Node, fn: Callable[..., Any]) -> HostedKernel:
 
 
 def _offer_error(declared: Callable[..., Any], fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `fn`, made to take the error that it is called for if `declared` asks for that."""
+    """Return `fn`, wrapped to pass it the failure if `declared` has an `error` keyword."""
     if all(parameter.name != "error" for parameter in keyword_parameters(declared)):
         return fn
 
@@ -33,6 +33,8 @@ def _offer_error(declared: Callable[..., Any], fn: Callable[..., Any]) -> Callab
 
 
 class _OfOp(HostedFunction):
+    """The fallback of an op, which is called as the op's own function would be."""
+
     def __init__(self, node: Node, fn: Callable[..., Any]) -> None:
         super().__init__(node, FunctionKernel(fn, expensive=False))
         if "error" not in node._attrs:
@@ -40,6 +42,8 @@ class _OfOp(HostedFunction):
 
 
 class _OfSubgraph(HostedKernel):
+    """The fallback of an `fx.guarded` node, which returns the same structure as the body."""
+
     def __init__(self, node: Node, fallback: StructuredFallback) -> None:
         super().__init__(node, style_of(fallback.fn, expensive=False), converts=True)
         self._fallback, self._fn = fallback, _offer_error(fallback.fn, fallback.fn)

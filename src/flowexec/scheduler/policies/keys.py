@@ -1,4 +1,4 @@
-"""Keys that are equal only if a kernel could not tell two inputs apart."""
+"""Make keys for arrays that are equal only if a kernel could not tell the arrays apart."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from flowexec.core.types.bulk import is_large
 from flowexec.core.types.dtypes import Array
 from flowexec.devices import CPU, device_of
 
-# Larger contents are not kept in a key.
+# A key holds a digest of any contents that are larger than this.
 _MAX_KEPT_BYTES = 256
 _PLAIN = frozenset({str, bytes, int, bool, type(None)})
 
 
 class _Opaque(Exception):
-    """An object whose contents are unknown."""
+    """The signal that an array holds an object whose contents cannot be compared."""
 
 
 def content_key(array: Array) -> Hashable | None:
-    """None if it holds objects other than plain data."""
+    """Return a key of an array's contents, or None if it holds objects other than plain data."""
     try:
         return _of_array(array)
     except (_Opaque, RecursionError):
@@ -31,7 +31,10 @@ def content_key(array: Array) -> Hashable | None:
 
 
 def sameness_key(array: Array) -> Hashable:
-    """Cheap whatever the size, and valid only while the array is alive."""
+    """Return a key that is cheap at any size: a small array's contents, or a large one's address.
+
+    The key is valid only while the array is alive.
+    """
     if _is_small(array) and (key := content_key(array)) is not None:
         return key
     held: Any = array
@@ -40,12 +43,12 @@ def sameness_key(array: Array) -> Hashable:
 
 
 def is_compared_by_content(array: Array) -> bool:
-    """Whether another array could have the same `sameness_key`."""
+    """Return whether an array elsewhere in memory could have the same `sameness_key`."""
     return _is_small(array) and (not array.dtype.hasobject or content_key(array) is not None)
 
 
 def _is_small(array: Array) -> bool:
-    if device_of(array) != CPU:  # To read it would be to wait for its GPU.
+    if device_of(array) != CPU:  # Reading it would mean waiting for its GPU.
         return False
     return array.nbytes <= MOST_COMPARED_BYTES and not (array.dtype.hasobject and is_large([array]))
 
@@ -62,9 +65,12 @@ def _of_array(array: Array) -> Hashable:
 
 
 def _of_object(item: Any) -> Hashable:
-    if isinstance(item, np.str_ | np.bytes_):  # It is the same text, out of a NumPy array.
+    # Text is the same whether or not it came out of a NumPy array.
+    if isinstance(item, np.str_ | np.bytes_):
         item = item.item()
-    kind: Any = type(item)  # 1, 1.0 and True are equal to Python, and so are 0.0 and -0.0.
+    # The type is part of the key, and a float goes by its digits, since Python takes 1, 1.0 and
+    # True as equal, and also 0.0 and -0.0.
+    kind: Any = type(item)
     if kind in _PLAIN:
         return kind, item
     if kind is float:

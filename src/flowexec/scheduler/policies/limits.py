@@ -1,9 +1,14 @@
-"""`limit=`: the slots of one `fx.Limit` in one session.
+"""Hand out the slots of one `fx.Limit` in one session, for `limit=`.
 
-A run must not wait for a call that it holds up itself. So a request that has to wait says what it
-*holds*: the kernels that it is nested in, and the threads and loops that it blocks, itself or
-through the steps that wait for it. A call that has a slot and *needs* one of those lends it the
-slot, whichever of the two came first. A call lends to one request at a time, which may lend on.
+Policy. A released slot goes to the request that has waited the longest. That alone would deadlock
+if a call with a slot could not finish until a waiting request did, as when a kernel makes a nested
+run of the same op. So each waiting request records the resources that it *holds*: the kernel calls
+that it is nested in, and the threads and loops that it blocks, itself or through the steps that
+wait for it. If a call with a slot *needs* one of those resources, it *donates* its slot to that
+request, whichever of the two came first. A call donates to one request at a time, and gets the slot
+back when that request's call ends. A recipient may donate the slot in turn.
+
+State. Any thread may enter or release, under the lock. Attempts are started outside the lock.
 """
 
 from __future__ import annotations
@@ -27,26 +32,34 @@ _Granted = list[tuple[Request, Attempter]]
 
 
 class Slots(ForkAware, Limit):
-    """A slot that is given up goes straight to the request that has waited the longest."""
+    """The slots of one limit, and the requests that wait for one."""
 
     def __init__(self, size: int) -> None:
         self._size = size
+        # This is the session's count at a watchdog's last check, which sets it under the lock.
         self._late_nestings = 0
         super().__init__()
 
     def _reset_threads(self) -> None:
+        # The lock guards all of these fields but `_starting`.
         self._lock = threading.RLock()
-        self._holders: dict[Request, Attempter] = {}  # borrowers too
-        self._recipients: dict[Request, Request] = {}  # by lender
+        # These requests have a slot, whether their own or a donated one.
+        self._holders: dict[Request, Attempter] = {}
+        # This has the recipient of each donor's slot.
+        self._recipients: dict[Request, Request] = {}
         self._waiting: OrderedDict[Request, Attempter] = OrderedDict()
-        # Those that wait, by each thing that they hold; and the other way round.
+        # These two map each resource to the waiting requests that hold it, and the reverse.
         self._holding: dict[Hashable, OrderedDict[Request, None]] = {}
         self._held: dict[Request, set[Hashable]] = {}
-        # By thread: the grants that it has yet to start, while it is starting one.
+        # While a thread is starting an attempt, this has the grants that it must start next. Each
+        # thread changes only its own entry.
         self._starting: dict[int, deque[tuple[Request, Attempter]]] = {}
         self._watch_for_deadlocks()
 
     def enter(self, attempter: Attempter, request: Request) -> None:
+        """Make an attempt for the request now if a slot is free, and otherwise queue the
+        request.
+        """
         if request.scope.runtime.telemetry and request.prepare is None:
             request.prepare = functools.partial(_note_wait, time.monotonic())
         with self._lock:
@@ -66,7 +79,10 @@ class Slots(ForkAware, Limit):
         return len(self._holders) - len(self._recipients) < self._size
 
     def _check(self) -> bool:
-        """Look for what the waiting requests have come to hold, and then for a deadlock."""
+        """Update what the waiting requests hold, and look for a deadlock.
+
+        Return whether any request was waiting. The watchdog calls this.
+        """
         with self._lock:
             if (first := next(iter(self._waiting), None)) is None:
                 return False
@@ -76,7 +92,8 @@ class Slots(ForkAware, Limit):
         for request in to_recheck:
             self._note_held(request, request.scope)
         for request in list(self._held):
-            # It blocks a session's loop, which any step of a lower level may come to wait for.
+            # The request blocks a session loop, which any step of a lower level may come to wait
+            # for.
             for step in runtime.unfinished_steps() if request.scope.level else ():
                 if step.level < request.scope.level:
                     self._note_held(request, step)
@@ -98,7 +115,7 @@ class Slots(ForkAware, Limit):
         return LimitState(needs, holds, lambda x: f"node {x.node.name!r}", "limit")
 
     def _note_held(self, request: Request, scope: Scope) -> None:
-        """`scope` waits for `request`."""
+        """Record what `request` holds because `scope` waits for it, and make any donations due."""
         if not (held := set(self._held_by(request, scope, frozenset()))):
             return
         with self._lock:
@@ -113,7 +130,12 @@ class Slots(ForkAware, Limit):
     def _held_by(
         self, request: Request, scope: Scope, blocked: frozenset[int]
     ) -> Iterator[Hashable]:
-        """`blocked` are the threads of the runs that are nested in `scope`."""
+        """Yield the resources that are held while `scope` waits for `request`.
+
+        `blocked` has the threads of the runs that are nested in `scope`. On the way, this
+        subscribes to new callers of shared scopes, and exempts the enclosing workers from their
+        pool's limit.
+        """
         if isinstance(scope, SharedScope) and request not in scope.on_join:
             scope.on_join[request] = functools.partial(self._note_held, request)
             request.when_over(functools.partial(scope.on_join.pop, request, None))
@@ -139,7 +161,8 @@ class Slots(ForkAware, Limit):
         yield from (("permit of", x) for x in call.scope.steps_served())
         outer = call.scope
         if (job := call.job or outer.job) is not None:
-            outer.runtime.workers.exempt(job)  # A call with a slot may be in line for this worker.
+            # A call that has a slot may be queued for this worker.
+            outer.runtime.workers.exempt(job)
         yield from self._held_by(request, outer, blocked)
 
     def _stop_waiting(self, request: Request) -> None:
@@ -151,6 +174,9 @@ class Slots(ForkAware, Limit):
                     del self._holding[resource]
 
     def _release(self, holder: Request) -> None:
+        """Pass on the slot of a call that has ended: to its recipient, its donor or the oldest
+        waiter.
+        """
         granted: _Granted = []
         with self._lock:
             self._holders.pop(holder, None)
@@ -169,6 +195,7 @@ class Slots(ForkAware, Limit):
         self._start(granted)
 
     def _donate(self, holders: Iterable[Request]) -> _Granted:
+        """Have each holder donate its slot to a waiter that blocks it, and return those grants."""
         granted: _Granted = []
         donors = list(holders) if self._holding else []
         for donor in donors:
@@ -187,7 +214,11 @@ class Slots(ForkAware, Limit):
         return request, attempter
 
     def _start(self, granted: _Granted) -> None:
-        """An overdue request gives its slot straight up, so this must loop and not recurse."""
+        """Start the attempts of requests that have been granted a slot.
+
+        An overdue request releases its slot at once, which grants it again, so this loops instead
+        of recursing.
+        """
         if (pending := self._starting.get(thread := threading.get_ident())) is not None:
             pending.extend(granted)
         elif granted:
@@ -201,20 +232,21 @@ class Slots(ForkAware, Limit):
 
 
 def _note_wait(since: float, request: Request, proceed: Callable[[], object]) -> None:
-    """Report the wait for a slot. That of a batch is part of its requests' wait to be joined."""
+    """Report a request's wait for a slot. A batch's wait is reported by the batcher instead."""
     if telemetry := request.scope.runtime.telemetry:
         telemetry.note_wait("limit", request.node, request.span, time.monotonic() - since)
     proceed()
 
 
 def _needs(request: Request, attempter: Attempter) -> list[Hashable]:
-    """What must not be held, if its call is to end."""
+    """Return the resources that a request's call needs in order to finish."""
     scope, style = request.scope, attempter.kernel.style
     if attempter.uses_a_worker(scope) or (scope.is_over and style != "coroutine"):
         return [request]
     waker = scope.waker
     if scope.has_caller and (waker.loop is not None or style == "inline"):
-        return [request, waker.thread if waker.is_awaited else scope]  # That is, its driver.
+        # The second resource stands for the step's driver.
+        return [request, waker.thread if waker.is_awaited else scope]
     if waker.loop is not None and waker.loop not in scope.runtime.loops.by_loop:
         return [request, waker.thread]
     return [request, ("loop", scope.level)]

@@ -1,4 +1,4 @@
-"""A node that has policies, as its step sees it: one call, however many attempts that takes."""
+"""Present a node with policies to its step as one call, however many attempts it takes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from flowexec.scheduler.scope import Scope
 
 
 class PolicyEntry(NamedTuple):
-    """The way into a node's policies. Its outputs are held to `contract`; a subgraph has none."""
+    """The outermost stage of a node, with the contract for its outputs and its counts.
+
+    A node that holds a subgraph has no contract.
+    """
 
     stage: Stage
     contract: Contract | None
@@ -26,6 +29,8 @@ class PolicyEntry(NamedTuple):
 
 
 class PolicyCall:
+    """A call that makes one request of the node's stages, and ends when that request does."""
+
     __slots__ = (
         "_contract",
         "_expected",
@@ -86,10 +91,15 @@ class PolicyCall:
         self.cancel()
 
     def _conclude(self, outcome: Outcome) -> None:
+        """Check the request's outputs or report its error, and end the call. Any thread may do
+        this.
+        """
         if not isinstance(outcome, list):
             self._fail(outcome)
         elif self._contract is None:
-            try:  # The subgraph had sizes of its own, and a name must mean one size in the step.
+            # The subgraph bound its own symbolic sizes, and each must have one value in the whole
+            # step.
+            try:
                 for output, tensor in zip(outcome, self.unit.nodes[0].outputs, strict=True):
                     self.frame.sizes.check(output.shape, tensor.shape)
                 self.outputs = outcome.copy()
@@ -114,4 +124,5 @@ class PolicyCall:
         scope.check_deadline()
         if not scope.failures:
             self.counts.failures += 1
-            scope.fail(copy_of(error))  # It names the node at fault, within the subgraph.
+            # The error already names the node at fault, within the subgraph.
+            scope.fail(copy_of(error))

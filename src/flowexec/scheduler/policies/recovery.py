@@ -1,4 +1,8 @@
-"""`retries=` and `fallback=`: what becomes of a request that fails."""
+"""Recover from a failed request, for `retries=` and `fallback=`.
+
+Both stages keep their state in closures, one set for each request, so they share nothing between
+requests.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +23,20 @@ from flowexec.scheduler.watching.numerics import is_numerics_error
 
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 1.0
-# Not seeded, so that forked workers do not all retry in step.
+# The jitter is not seeded, so that forked workers do not all retry at the same moments.
 _jitter = random.SystemRandom()
 
 
 def with_retries(policies: Policies, inner: Stage, request: Request) -> None:
+    """Serve a request through `inner`, and retry failures with a jittered exponential backoff."""
     _try(policies, inner, request, policies.retries, _FIRST_PAUSE_SECONDS)
 
 
 def _try(policies: Policies, inner: Stage, request: Request, left: int, longest: float) -> None:
+    """Make one try, with `left` retries to come and a pause of at most `longest` before the
+    next.
+    """
+
     def retry() -> None:
         _counts(request).retries += 1
         if telemetry := request.scope.runtime.telemetry:
@@ -58,8 +67,13 @@ def _is_worth_retrying(outcome: Outcome, policies: Policies) -> bool:
 def with_fallback(
     policies: Policies, fallback: Stage, log: FallbackLog, inner: Stage, request: Request
 ) -> None:
+    """Serve a request through `inner`, or through `fallback` if that fails or exceeds its
+    budget.
+    """
+
     def on_fallback_end(error: BaseException, outcome: Outcome) -> None:
-        if isinstance(outcome, list):  # Otherwise the node fails, which counts as a failure itself.
+        # If the fallback fails too, the node fails, and that is counted instead.
+        if isinstance(outcome, list):
             _counts(request).failures += 1
             if telemetry:
                 telemetry.note_failure(request.node, error, request.span)
@@ -91,7 +105,8 @@ def with_fallback(
     first = request.child(on_end)
     needs_a_timer = budget < math.inf and first.shorten_deadline(budget)
     inner(first)
-    if needs_a_timer:  # Any sooner, it could fire on another thread and overtake a cache hit.
+    # A timer that was set any sooner could fire on another thread, and overtake a cache hit.
+    if needs_a_timer:
         first.expire_at_deadline("the node used up its budget")
 
 

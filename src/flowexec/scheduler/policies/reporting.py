@@ -1,4 +1,4 @@
-"""The stages that tell a trace, or OpenTelemetry, about a node as a whole."""
+"""Report a node as a whole to a trace or to OpenTelemetry, in stages of its pipeline."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from flowexec.scheduler.policies.request import Outcome, Request, Stage
 
 
 def as_one_span(inner: Stage, request: Request) -> None:
-    """A shared call is in no step's trace. Each that waits for it gets a span for the wait."""
+    """Serve a request within one span of its step's trace.
+
+    A shared call is in no step's trace, so each step that waits for it records the wait instead.
+    """
     if (watch := request.watch) is None:
         inner(request)
         return
@@ -30,7 +33,7 @@ def as_one_span(inner: Stage, request: Request) -> None:
 
 
 def with_telemetry(inner: Stage, request: Request) -> None:
-    """Serve a request within a span, which ends before its step goes on."""
+    """Serve a request within an OpenTelemetry span, which ends before the step goes on."""
     scope, node, began = request.scope, request.node, time.perf_counter()
     telemetry = scope.runtime.telemetry
     assert telemetry is not None

@@ -1,4 +1,10 @@
-"""A demand for a node's outputs, which ends exactly once. It takes no lock."""
+"""Define the request for a node's outputs, which stages pass to each other.
+
+Policy. A request ends exactly once. It is *settled* with an outcome, as a promise is, or
+*withdrawn* with none. Either way, its clean-ups run.
+
+State. A request takes no lock. Any thread may end it, and the first to pop `_on_end` decides how.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +25,17 @@ from flowexec.scheduler.watching.watches import FrameWatch
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
-# The outputs, or the error as the kernel raised it. Neither may be changed: requests share them.
+# An outcome is the outputs, or the error as the kernel raised it. Requests may share one, so it
+# must not be changed.
 Outcome: TypeAlias = list[Array] | BaseException
 OnEnd: TypeAlias = Callable[[Outcome], object]
-# Takes a request on, and sees that it is settled unless it ends otherwise. It does not raise.
+# A stage accepts a request, and settles it sooner or later unless it ends otherwise. A stage does
+# not raise.
 Stage: TypeAlias = Callable[["Request"], None]
 
 
 class Request:
-    """Whoever pops `_on_end` first, on any thread, decides how it ends."""
+    """A request for the outputs of a node, whose outcome goes to `on_end`."""
 
     __slots__ = (
         "__weakref__",
@@ -52,15 +60,18 @@ class Request:
         deadline: float | None,
         on_end: OnEnd,
     ) -> None:
+        # Only the stage that currently has the request changes its public fields.
         self.scope = scope
         self.unit = unit
         self.watch = watch
         self.inputs = inputs
         self.deadline = deadline
-        # If set, it gives the request its inputs at the last moment, and then calls the action.
+        # If this is set, the last stage calls it with the request and a continuation, just before
+        # the attempt. A batch gets its inputs this way.
         self.prepare: Callable[[Request, Callable[[], object]], None] | None = None
-        self.cause: BaseException | None = None  # the error that a fallback is called for
-        self.span: Span | None = None  # With telemetry, it is current while the kernel runs.
+        self.cause: BaseException | None = None  # This is the error that a fallback is called for.
+        self.span: Span | None = None  # With telemetry, this span is current while the kernel runs.
+        # Any thread may pop from these two lists, and append a clean-up.
         self._on_end = [on_end]
         self._clean_ups: list[Callable[[], object]] = []
 
@@ -73,14 +84,14 @@ class Request:
         return self.unit.nodes[0]
 
     def is_abandoned(self) -> bool:
-        """Whether its caller may have left. Until then, no one writes to its inputs."""
+        """Return whether the caller may have left, and so may be writing to the inputs again."""
         return not self._on_end or bool(self.scope.failures)
 
     def is_overdue(self) -> bool:
         return self.deadline is not None and time.monotonic() >= self.deadline
 
     def when_ready(self, action: Callable[[], object]) -> None:
-        """For the last stage: call `action` once the request has its inputs, or has ended."""
+        """Call `action` once the request has its inputs or has ended. The last stage calls this."""
         if prepare := self.prepare:
             self.prepare = None
             prepare(self, action)
@@ -88,9 +99,10 @@ class Request:
             action()
 
     def offload(self, action: Callable[[], object]) -> None:
-        """Have a helper call an action that may be long.
+        """Have a helper thread call an action that may take long.
 
-        If none will, the request ends first, and `action` is called here, so it must then be quick.
+        If the pool refuses the job, the request is failed and `action` is called all the same, on
+        the refusing thread. It must therefore return quickly when the request is over.
         """
 
         def run() -> None:
@@ -114,26 +126,33 @@ class Request:
         return child
 
     def like(self, on_end: OnEnd, inputs: list[Array]) -> Request:
+        """Return an independent request with this one's scope, deadline and span."""
         other = Request(self.scope, self.unit, self.watch, inputs, self.deadline, on_end)
         other.span = self.span
         return other
 
     def settle(self, outcome: Outcome) -> None:
+        """End the request with an outcome, unless it has ended already."""
         if on_end := self._close():
             on_end(outcome)
 
     def withdraw(self) -> bool:
-        """End it with no outcome. False if it had ended already."""
+        """End the request with no outcome. Return False if it had ended already."""
         return self._close() is not None
 
     def when_over(self, clean_up: Callable[[], object]) -> None:
-        """Clean-ups run however it ends: the latest first, and before the outcome is passed on."""
+        """Have `clean_up` called when the request ends, or now if it has ended.
+
+        Clean-ups run newest first, and before the outcome is passed on.
+        """
         self._clean_ups.append(clean_up)
         if not self._on_end:
             self._clean_up()
 
     def after(self, seconds: float, action: Callable[[], object]) -> None:
-        """Have the scope's loop call `action` then, unless the request has ended."""
+        """Have the scope's loop call `action` after `seconds`, unless the request has ended by
+        then.
+        """
         try:
             if self._on_end:
                 self.when_over(Timer(self.scope.loop, seconds, action).cancel)
@@ -141,7 +160,7 @@ class Request:
             self.settle(error)
 
     def shorten_deadline(self, seconds: float) -> bool:
-        """Leave it only so many seconds. False if it has no more than that already."""
+        """Move the deadline to `seconds` from now. Return False if it is already no later."""
         deadline = time.monotonic() + seconds
         if self.deadline is not None and self.deadline <= deadline:
             return False
@@ -149,15 +168,19 @@ class Request:
         return True
 
     def expire_at_deadline(self, reason: str) -> None:
+        """Fail the request with `DeadlineExceededError(reason)` when its deadline comes."""
+
         def expire() -> None:
             if on_end := self._close():
-                # A turn later, by when a coroutine that this cancelled has begun to unwind.
+                # The error is passed on a turn later, so that the cancelled coroutine has begun to
+                # unwind.
                 self.scope.loop.call_soon(on_end, DeadlineExceededError(reason))
 
         assert self.deadline is not None
         self.after(self.deadline - time.monotonic(), expire)
 
     def _close(self) -> OnEnd | None:
+        """End the request, and return its callback, or None if it had ended already."""
         try:
             on_end = self._on_end.pop()
         except IndexError:
@@ -175,12 +198,16 @@ class Request:
 
 
 class Timer:
-    """`loop.call_later` for any thread. It never fires early, however coarse the loop's clock."""
+    """A `loop.call_later` that any thread may set or cancel.
+
+    It never fires early, however coarse the loop's clock is.
+    """
 
     def __init__(
         self, loop: asyncio.AbstractEventLoop, seconds: float, action: Callable[[], object]
     ) -> None:
         self._loop, self._due = loop, time.monotonic() + seconds
+        # Any thread may clear the action, to cancel it. Only the loop touches the handle.
         self._action: Callable[[], object] | None = action
         self._handle: asyncio.TimerHandle | None = None
         on_loop(loop, self._arm)

@@ -1,4 +1,4 @@
-"""Joining the inputs of several calls along the first axis, and cutting the results apart."""
+"""Join the inputs of several calls along the first axis, and cut the results apart again."""
 
 from __future__ import annotations
 
@@ -21,25 +21,30 @@ from flowexec.scheduler.policies.keys import is_compared_by_content
 
 
 class Extent(NamedTuple):
-    """What the shapes of one call's inputs say."""
+    """The facts about one call's input shapes that batching needs."""
 
     rows: int
-    lengths: dict[str, int]  # of the dimensions that are padded
-    kind: Hashable  # Calls can be joined only if they agree in this.
-    whole: list[int]  # the inputs that have no rows, so must be equal in calls that are joined
-    # For each padded input: a row's elements along its other axes, and the names of the padded.
+    lengths: dict[str, int]  # This has the length of each padded dimension, by name.
+    kind: Hashable  # Calls can be joined only if their kinds are equal.
+    whole: list[int]  # These inputs have no rows, so they must be equal in calls that are joined.
+    # For each padded input, this has a row's number of elements along the other axes, and the names
+    # of the padded dimensions.
     padded: list[tuple[int, list[str]]]
 
     def row_size(self, lengths: Mapping[str, int]) -> int:
-        """Return the work of one row that is padded to `lengths`, in elements; or 1 if none is."""
+        """Return the number of elements in a row that is padded to `lengths`, or 1 with no
+        padding.
+        """
         sizes = [math.prod([lengths[x] for x in names], start=rest) for rest, names in self.padded]
         return sum(sizes) or 1
 
 
 class RowLayout:
-    """Of the inputs that `inputs` describes. Any after those are passed whole, as scalars are.
+    """A description of how a node's inputs and outputs divide into rows.
 
-    Of those others, all but the `varying` are constants, such as a model's weights.
+    The first inputs are those that `inputs` declares. Any later ones were captured by a subgraph,
+    and are passed whole, as scalars are. Those whose indexes are not in `varying` are constants,
+    such as a model's weights.
     """
 
     def __init__(
@@ -81,14 +86,19 @@ class RowLayout:
         return Extent(counts.pop(), lengths, tuple(kind), whole, padded)
 
     def part(self, inputs: Sequence[Array], start: int, stop: int) -> list[Array]:
+        """Return the inputs of a call for just the rows from `start` to `stop`."""
         count = len(self._inputs)
         return [*(x[start:stop] if x.ndim else x for x in inputs[:count]), *inputs[count:]]
 
     def with_rows(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """Return the declared inputs, which are the only ones that may have rows."""
         return inputs[: len(self._inputs)]
 
     def join(self, calls: Sequence[list[Array]]) -> list[Array]:
-        """Return the inputs of one call for all. They are copies, as it may outlive any caller."""
+        """Return the inputs of one call that serves all of `calls`.
+
+        They are copies, since the joined call may outlive any of its callers.
+        """
         joined = calls[0].copy()
         for index in self._given:
             first = joined[index]
@@ -118,7 +128,9 @@ class RowLayout:
         return joined
 
     def cut(self, outputs: Sequence[Array], extents: Sequence[Extent]) -> list[list[Array]]:
-        """The outputs of each call that was joined, as read-only views."""
+        """Return the outputs of each call that was joined, as read-only views without the
+        padding.
+        """
         total = sum([extent.rows for extent in extents])
         results: list[list[Array]] = [[] for _ in extents]
         for output, declared, axes in zip(outputs, self.outputs, self._trimmed, strict=True):
@@ -141,7 +153,10 @@ def check_row_count(output: Array, declared: Declared, rows: int) -> None:
 
 
 def _unshared(rows: Array, given: set[int]) -> Array:
-    """Copy a caller's objects if another has been given one of them, as from the same constant."""
+    """Return a caller's rows, copied if they hold an object that another caller has been given.
+
+    `given` has the ids of the objects that were handed out so far, and is updated.
+    """
     own = {id(item) for item in rows.flat if type(item) not in ATOMS}
     is_shared = not given.isdisjoint(own)
     given |= own

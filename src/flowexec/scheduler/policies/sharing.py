@@ -1,4 +1,12 @@
-"""A call that serves several steps runs in a scope of its own, which belongs to none of them."""
+"""Run a call that serves several steps, as a batched or cached call does.
+
+Policy. A shared call has a scope of its own, so that no one caller's deadline, cancellation or
+context variables affect the others. Steps share a call only if they have the same `SharingKey`,
+which keeps a nested step from waiting for a call that it blocks.
+
+State. The batcher or cache that made a shared call changes its callers, under its own lock. Other
+threads read a copy.
+"""
 
 from __future__ import annotations
 
@@ -20,18 +28,20 @@ _LOOP_CLOSED = "the event loop of the call has closed"
 
 
 class SharingKey(NamedTuple):
-    """Steps share a call only if they are in one lane."""
+    """The facts that must be equal for two steps to share a call."""
 
     session: SessionState
-    home: Loop | None  # the user's loop that runs the call, if any
-    # A nested step may hold a session's loop, a worker, a slot, or the batch that is computing.
+    # This is the user's loop that runs the call, if it does not run on the session's threads.
+    home: Loop | None
+    # A nested step may be blocking a session loop, a worker, a slot, or the batch that is running.
+    # The last three fields keep it apart from the steps that need those.
     level: int
     depth: int
     slot_holder: Request | None
 
 
 def sharing_key_of(scope: Scope, uses_a_loop: bool) -> SharingKey:
-    """Return the lane of a step, for a call that does or does not run on an event loop."""
+    """Return a scope's sharing key, for a call that does or does not run on an event loop."""
     runtime, loop = scope.runtime, scope.waker.loop
     home = loop if uses_a_loop and loop is not None and loop in runtime.loops.homes else None
     call, depth, holder = scope.enclosing_call, 0, None
@@ -49,7 +59,7 @@ def shared_request(
     inputs: list[Array],
     on_end: OnEnd,
 ) -> Request:
-    """Return a request in a new scope, for `callers`, who may come and go. It has no deadline."""
+    """Return a request with no deadline, in a new scope, for `callers`, who may come and go."""
     scope = SharedScope(first.scope, sharing_key, callers)
     scope.request = request = Request(scope, first.unit, None, inputs, None, on_end)
     request.when_over(scope.leave)
@@ -75,7 +85,7 @@ def _scope_wanted_until(scope: Scope) -> float:
 
 
 def note_fallback(scope: Scope) -> None:
-    """Mark the shared calls that a scope works for, so that no cache keeps what they give."""
+    """Mark the shared calls that a scope works for, so that no cache stores their results."""
     if isinstance(scope, SharedScope):
         scope.has_fallen_back = True
     for client in scope.clients():
@@ -83,14 +93,14 @@ def note_fallback(scope: Scope) -> None:
 
 
 def note_joined(shared: Request | None, caller: Request) -> None:
-    """`caller` has been added to the callers of `shared`, if that has been made yet."""
+    """Tell the requests that wait for a slot within a shared call that it has a new caller."""
     if shared is not None:
         for listener in list(scope_of(shared).on_join.values()):
             listener(caller.scope)
 
 
 def settle_all(outcomes: Iterable[tuple[Request, Outcome]]) -> None:
-    """Each event loop is woken once, however many of its steps there are."""
+    """Settle many requests, waking each event loop only once however many steps it has."""
     by_loop: dict[Loop, list[tuple[Request, Outcome]]] = {}
     for request, outcome in outcomes:
         if (loop := request.scope.waker.loop) is not None:
@@ -110,7 +120,9 @@ def _settle_each(outcomes: list[tuple[Request, Outcome]]) -> None:
 
 
 class _NoDriver(Waker):
-    """It wakes no one, and only says which loop and thread a shared call's coroutines are on."""
+    """A waker that wakes no one, and only names the loop and thread of a shared call's
+    coroutines.
+    """
 
     __slots__ = ("loop",)
 
@@ -119,9 +131,9 @@ class _NoDriver(Waker):
 
 
 class SharedScope(Scope):
-    """It has an id of its own and an empty context.
+    """The scope of a shared call, which has its own id and inherits no context variables.
 
-    Its calls go to the home loop of its lane, or else to a session loop or a worker.
+    Its calls run on the home loop of its sharing key, or else on a session loop or a worker.
     """
 
     def __init__(
@@ -132,12 +144,17 @@ class SharedScope(Scope):
         super().__init__(first_caller.runtime, next_step_id(), None, context, waker)
         self.kernel_nodes = first_caller.kernel_nodes
         self.callers, self._enclosing_call = callers, first_caller.enclosing_call
-        self.request: Request | None = None  # until it has ended
-        self.lingers_until = 0.0  # Before then, it goes on even with no callers.
+        self.request: Request | None = None  # The thread that ends the request clears this.
+        # Until this time, the call goes on even with no callers. Its cache sets it, and either the
+        # cache or `close` resets it.
+        self.lingers_until = 0.0
+        # Any thread may set this, when a node within the call uses its fallback.
         self.has_fallen_back = False
-        # By the requests, of this scope or within it, that wait for a slot.
+        # Each request within this scope that waits for a slot adds and removes its own listener
+        # here.
         self.on_join: dict[Request, Callable[[Scope], None]] = {}
-        self.runtime.scopes.add(self)  # It works for admitted steps, so goes on during a close.
+        # It works for steps that were already admitted, so it may start while the session drains.
+        self.runtime.scopes.add(self)
 
     @property
     def enclosing_call(self) -> Any:
@@ -166,7 +183,7 @@ class SharedScope(Scope):
         super().strand(is_left_behind)
 
     def leave(self) -> None:
-        """Its request has ended."""
+        """Stop the scope and release it, because its request has ended."""
         self.failures.append(_UNWANTED)
         self.is_over, self.request = True, None
         self.runtime.release(self)

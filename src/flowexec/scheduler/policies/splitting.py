@@ -1,4 +1,4 @@
-"""A request with more rows than a batch holds, served in parts."""
+"""Serve a request that has more rows than a batch holds, by splitting it into parts."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from flowexec.devices.arrays import any_on_a_gpu
 from flowexec.scheduler.policies.request import Outcome, Request
 from flowexec.scheduler.policies.rows import RowLayout, rejoin
 
-# To start them all at once would hold an event loop, and waste the rest after a timeout.
+# Starting all the parts at once would block an event loop, and waste work after a timeout.
 MOST_PARTS = 64
 
-# Serves a part, and calls its second argument when that part has left the queue.
+# This serves a part, and calls its second argument when that part has left the queue.
 _Serve = Callable[[Request, Callable[[], object]], None]
 
 
 class SplitRequest:
-    """Only one part waits in the queue at a time, so other requests take turns with the parts.
+    """A large request and its parts.
 
-    Parts are taken and end on any thread.
+    Only one part waits in the queue at a time, so other requests take turns with the parts.
     """
 
     def __init__(
@@ -32,7 +32,8 @@ class SplitRequest:
         self._starts = range(0, rows, part_rows)
         self._unstarted = iter(self._starts)
         self._lock, self._most_in_flight = threading.RLock(), MOST_PARTS
-        # These three go by the part's first row.
+        # These three name a part by its first row. Parts start under the lock, and the thread that
+        # ends a part moves it to `_results` without it.
         self._queued: int | None = None
         self._in_flight: dict[int, Request] = {}
         self._results: dict[int, list[Array]] = {}

@@ -1,4 +1,4 @@
-"""Putting a node's stages in their order."""
+"""Build the pipeline of stages for a node's policies."""
 
 from __future__ import annotations
 
@@ -40,7 +40,10 @@ from flowexec.scheduler.policies.state import PolicyState
 
 
 class KernelWithPolicies(HostedKernel):
-    """It is never called itself. A `PolicyCall` goes through its `entry`."""
+    """A kernel together with its stages.
+
+    It is never called directly. A `PolicyCall` goes through its `entry`.
+    """
 
     def __init__(self, kernel: HostedKernel, stage: Stage, counts: NodeCounts) -> None:
         self._inner = kernel
@@ -64,15 +67,16 @@ class KernelWithPolicies(HostedKernel):
 
 
 class _Core(NamedTuple):
-    """What the stages need to know of the kernel or the subgraph inside them."""
+    """The facts that the stages need about the kernel or the subgraph inside them."""
 
     kernel: HostedKernel
-    key: Hashable  # Nodes with the same one compute the same function.
+    key: Hashable  # Nodes with an equal key compute the same function.
     layout: RowLayout | None
     may_repeat: bool
     is_async: bool
     own_inputs: int
-    # The rest are for a subgraph. Of the inputs that it captured, these are not constants.
+    # The remaining fields are for a subgraph. `varying` has the indexes of the captured inputs that
+    # are not constants.
     varying: Sequence[int] = ()
     most_at_once: float = math.inf
     runs_alone: bool = False
@@ -82,8 +86,9 @@ class _Core(NamedTuple):
 def around_kernel(
     state: PolicyState, node: Node, policies: Policies, construct: Callable[[], HostedKernel]
 ) -> HostedKernel:
-    """Return the node's kernel, behind its stages."""
-    layout = _layout(node, policies) if policies.takes_rows else None  # It may refuse the node.
+    """Construct the node's kernel, and return it wrapped in its stages."""
+    # This comes before the kernel is constructed, since it may refuse the node.
+    layout = _layout(node, policies) if policies.takes_rows else None
     kernel = construct()
     if layout is not None:
         kernel.contract = Contract(node, kernel.contract.converts, joined=True)
@@ -99,9 +104,9 @@ def around_subgraph(
     kernels: Mapping[Node, HostedKernel],
     bind: Callable[[bool], BoundPlan],
 ) -> PolicyEntry:
-    """Return the way into an `fx.guarded` or `fx.batched` node of one plan.
+    """Return the entry to the stages of an `fx.guarded` or `fx.batched` node in one plan.
 
-    `bind` gives the body with its `kernels`, which are watched if it is told so.
+    `bind(is_watched)` returns the body's plan, bound to `kernels`.
     """
     nested, (node,) = unit.nested, unit.nodes
     assert nested is not None
@@ -114,7 +119,8 @@ def around_subgraph(
     constants = {(i, sameness_key(x)) for i, x in captured.items() if x is not None}
     core = _Core(
         kernel=HostedBody(node, functools.cache(bind), state.checks_numerics),
-        # Plans may keep its arrays on different devices. A frozenset remembers its hash.
+        # The devices are in the key, since plans may place the body's arrays differently. A
+        # frozenset caches its hash.
         key=frozenset([*constants, nested.devices]),
         layout=None,
         may_repeat=_may_repeat(plan),
@@ -133,7 +139,7 @@ def around_subgraph(
 
 
 def _stages(state: PolicyState, node: Node, policies: Policies, core: _Core) -> Stage:
-    """Return the outermost stage. They are built from the inside out."""
+    """Build the stages from the inside out, and return the outermost."""
     attempter = Attempter(core.kernel, policies.timeout, policies.may_give_up)
     stage: Stage = attempter
     if policies.limit:
@@ -172,11 +178,13 @@ def _most_parts(state: PolicyState, policies: Policies, core: _Core) -> int:
         return 1
     if core.is_async or policies.limit:
         return MOST_PARTS
-    # More would wait for a core or a worker, where no small request could take turns with them.
+    # Further parts would queue for a core or a worker, where small requests could not take turns
+    # with them.
     return max(min(thread_budget(), state.session.workers.limit // 2, MOST_PARTS), 1)
 
 
 def _batch(batcher: Batcher, core: _Core, site: BatchSite, request: Request) -> None:
+    """Give a request to the batcher, keyed also by the captured inputs that are not constants."""
     key = core.key
     if core.varying:
         key = key, *((index, sameness_key(request.inputs[index])) for index in core.varying)
@@ -192,14 +200,17 @@ def _layout(node: Node, policies: Policies) -> RowLayout:
     ]
     outputs = declared("output", flat_args(node._def.outputs, node._attrs))
     try:
-        check_rows(policies, inputs, outputs)  # Again, now that the dtypes are known.
+        # The check is repeated, now that the dtypes are known.
+        check_rows(policies, inputs, outputs)
     except OpError as error:
         raise node_error(node, error, "construction") from None
     return RowLayout(policies.batch or Batch(), inputs, outputs)
 
 
 def _may_repeat(plan: Plan) -> bool:
-    """Return whether each op in a plan has no effects, or has retries, which say it may repeat."""
+    """Return whether a plan is safe to run again: each of its ops has no effects, or has
+    retries.
+    """
     return all(
         not x.node._def.has_effects or (x.kernel.policies and x.kernel.policies.retries)
         for x in at_any_depth(plan.instructions)

@@ -1,4 +1,4 @@
-"""The slots, batchers and caches of one session."""
+"""Keep the slots, batchers and caches of one session."""
 
 from __future__ import annotations
 
@@ -21,12 +21,16 @@ T = TypeVar("T")
 
 
 class PolicyState:
-    """Each part is made when a node first needs it. The nodes of one op share its parts."""
+    """A session's stateful stages, each made when a node first needs it.
+
+    The nodes of one op share them.
+    """
 
     def __init__(self, session: SessionState, checks_numerics: bool) -> None:
         self.session, self.checks_numerics = session, checks_numerics
+        # Any planning thread may add a part, with an atomic `setdefault`.
         self._parts: dict[Hashable, Any] = {}
-        self._token = object()  # It is in the keys of results that no other session may use.
+        self._token = object()  # This is put in the keys of results that no other session may use.
 
     def slots(self, node: Node, policies: Policies) -> Slots:
         assert policies.limit is not None
@@ -39,9 +43,9 @@ class PolicyState:
         return self._part(_key(node, "cache", policies.cache), ResultCache, policies.cache)
 
     def share_with(self, other: PolicyState, nodes: Iterable[tuple[Node, Policies]]) -> None:
-        """Use the very slots and caches that another session has for the ops of these nodes.
+        """Use another session's own slots and caches for the ops of these nodes.
 
-        Nothing else of it is kept, so that it can be freed with its graph.
+        Nothing else of that session is kept, so it can still be freed with its graph.
         """
         for node, policies in nodes:
             is_op = not node._def.function_attrs
@@ -57,7 +61,7 @@ class PolicyState:
             return self._token, kernel.node.name, id(kernel.node)
         own = kernel.node._def.own_kernel
         is_the_ops_own = own is not None and own.implementation is kernel.definition
-        # An object is known by its id, which is its own only while this session's graph lives.
+        # An object's fingerprint is its id, which is unique only while this session's graph lives.
         is_portable = is_the_ops_own and _is_plain(list(attrs.values()))
         prints = [(name, fingerprint(value)) for name, value in attrs.items()]
         return frozenset(prints if is_portable else [self._token, *prints])
@@ -68,6 +72,7 @@ class PolicyState:
 
 
 def _key(node: Node, policy: str, declaration: Hashable) -> Hashable:
+    """Return the key of a part, which is per node for a subgraph and per op for a kernel."""
     return (node, policy) if node._def.function_attrs else (node._def, declaration)
 
 
@@ -76,6 +81,7 @@ def _limit_key(node: Node, policies: Policies) -> Hashable:
 
 
 def _is_plain(value: object) -> bool:
+    """Return whether an attr's value is plain data, whose fingerprint holds in any session."""
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     if isinstance(value, np.ndarray):

@@ -1,4 +1,4 @@
-"""`Session(check_numerics=True)`: finding the node that makes a NaN or an infinity."""
+"""Find the node that makes a NaN or an infinity, for `Session(check_numerics=True)`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from flowexec.graph.tensor import Tensor
 
 
 def check_feeds(tensors: Sequence[Tensor], arrays: Sequence[Array]) -> None:
-    """An infinity may be fed on purpose, as a mask."""
+    """Raise if a feed has a NaN. An infinity is allowed, since it may be meant as a mask."""
     for tensor, array in zip(tensors, arrays, strict=True):
         if count := _count(np.isnan, array):
             reason = InvalidArgumentError(f"{count} of the {array.size} values fed are NaN")
@@ -22,7 +22,7 @@ def check_feeds(tensors: Sequence[Tensor], arrays: Sequence[Array]) -> None:
 
 
 def check_outputs(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-    """What a node only passes on, from a constant or a mask, it has not made."""
+    """Raise if a node has made a NaN or an infinity, and not just passed one on from an input."""
     if node.op == "Const" or node.op.startswith("TensorList") or node._def.function_attrs:
         return
     for index, output in enumerate(outputs):
@@ -41,10 +41,11 @@ def check_outputs(node: Node, inputs: Sequence[Array], outputs: Sequence[Array])
 
 
 def is_numerics_error(error: object) -> bool:
-    """Whether it comes of the check alone, so that no policy should answer it."""
+    """Return whether `check_outputs` raised this error, which no fallback should hide."""
     return hasattr(error, "_is_numerics_error")
 
 
+# Each kind of value has its name, its test, and the tests for inputs that would explain it.
 _KINDS: list[tuple[str, np.ufunc, list[np.ufunc]]] = [
     ("a NaN", np.isnan, [np.isnan]),
     ("an infinity", np.isinf, [np.isinf, np.isnan]),

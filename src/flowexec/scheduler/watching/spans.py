@@ -1,13 +1,13 @@
-"""What a trace records."""
+"""Define the records that a trace is made of."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-# A loop could otherwise fill the memory. A span takes about half a kilobyte.
+# Without this cap, a loop could fill the memory. A span takes about half a kilobyte.
 MAX_SPANS = 200_000
 
-# The `error` of a span that was cut short through no fault of its own.
+# This is the `error` of a span that was cut short through no fault of its own.
 STOPPED = "stopped with its step"
 
 RealShape = tuple[int, ...]
@@ -33,23 +33,27 @@ class Span:
     output_shapes: list[RealShape] = field(default_factory=list)
     error: str | None = None  # An exception would keep its frames, and their arrays, alive.
     is_critical: bool = False
-    # The place in `nodes` of the one that does a fused piece's work, such as its convolution.
+    # This is the index in `nodes` of a fused piece's main node, such as its convolution.
     _main: int | None = field(default=None, repr=False)
-    # Of a span that may wait: when it ran. Its subgraphs' work is not its own.
+    # For a span that may wait, these are the stretches in which it ran. Its subgraphs' work is not
+    # among them.
     _slices: list[tuple[float, float]] | None = field(default=None, repr=False)
-    _lead: float = field(default=0.0, repr=False)  # the seconds of the longest chain before it
-    # The end of that chain; and of its subgraphs' spans, the last to end.
+    # This is the length in seconds of the longest chain of dependencies before the span.
+    _lead: float = field(default=0.0, repr=False)
+    # These are the last span of that chain, and the last span to end in this one's subgraphs.
     _cause: Span | None = field(default=None, repr=False)
     _last_inside: Span | None = field(default=None, repr=False)
 
     @property
     def name(self) -> str:
-        """Its node's name. A fused piece has that of its main node, or else of its last."""
+        """The node's name. A fused piece has the name of its main node, or else of its last
+        node.
+        """
         return self.nodes[-1 if self._main is None else self._main]
 
     @property
     def op(self) -> str:
-        """Its node's; for a fused loop, all their ops."""
+        """The node's op, or for a fused loop, the ops of all its nodes."""
         return " ".join(self.ops)
 
     @property
@@ -60,7 +64,7 @@ class Span:
 
 @dataclass(eq=False)
 class TracedStep:
-    """One step of a trace. `error` is text, or None."""
+    """One step of a trace. `error` is the text of its error, or None if it succeeded."""
 
     step_id: int
     start: float
@@ -68,13 +72,14 @@ class TracedStep:
     spans: list[Span]  # by their start
     error: str | None
     dropped: int  # how many spans there was no room for
-    # The `id` of its graph, which it must not keep alive. A cluster's step has none.
+    # This is the `id` of the graph, which a trace must not keep alive. A cluster's step has none.
     _graph_id: int | None = field(default=None, repr=False)
 
 
 class Recorder:
-    """The scheduler's side of `fx.Trace`. A step joins `steps` when it has ended."""
+    """The scheduler's side of `fx.Trace`. A step is appended to `steps` when it has ended."""
 
     def __init__(self) -> None:
         self.steps: list[TracedStep] = []
+        # This counts the spans that may still be kept. Any thread that records a span lowers it.
         self._room = MAX_SPANS

@@ -1,7 +1,9 @@
-"""Watching one step, to trace it or to check its numbers.
+"""Watch one step, in order to trace it or to check its numbers.
 
-A step that is watched runs the same plan. Its regions are emitted again with calls to a `Watch`,
-and its kernels are wrapped, so a step that is not watched pays for neither.
+Policy. A watched step runs the same plan as any other. Its regions are generated again with calls
+to a `Watch`, and its kernels are wrapped, so a step that is not watched pays for neither.
+
+State. Each span is written by the thread that runs its node, until the driver closes the watch.
 """
 
 from __future__ import annotations
@@ -21,12 +23,16 @@ from flowexec.scheduler.watching.spans import STOPPED, Recorder, Span, TracedSte
 
 
 class OpenSpan(NamedTuple):
+    """A span that has begun, with what is needed to end it."""
+
     span: Span
     nodes: Sequence[Node]
-    inputs: Sequence[Array]  # only if numbers are checked
+    inputs: Sequence[Array]  # The inputs are kept only if numbers are checked.
 
 
 class StepWatch:
+    """The collector of one step's spans, from all of its frames."""
+
     def __init__(self, recorder: Recorder | None, checks_numerics: bool) -> None:
         self.step_id = 0
         self.checks_numerics = checks_numerics
@@ -38,11 +44,13 @@ class StepWatch:
         self._graph_id: int | None = None
 
     def of_frame(self, step_id: int, plan: Plan) -> FrameWatch:
+        """Return the watch for the step's outermost frame."""
         self.step_id = step_id
         self._graph_id = id(plan.instructions[0].node.graph) if plan.instructions else None
         return FrameWatch(self, plan, None)
 
     def keep(self, span: Span) -> bool:
+        """Keep a span if the step is being traced and the trace has room. Return whether it did."""
         if self._recorder is None or self.is_closed:
             return False
         if self._recorder._room <= 0:
@@ -53,7 +61,7 @@ class StepWatch:
         return True
 
     def close(self, error: BaseException | None) -> None:
-        """Hand the step to the recorder. Kernels that are left running change nothing more."""
+        """Hand the step to the recorder. Kernels that are still running record nothing more."""
         self.is_closed, end = True, time.perf_counter()
         if self._recorder is None:
             return
@@ -76,7 +84,7 @@ class StepWatch:
 
 
 class FrameWatch:
-    """The `Watch` of one run of one plan. `holder` is the span of the node that it runs for."""
+    """The `Watch` of one run of one plan. For a subgraph, `holder` is the span of its node."""
 
     def __init__(self, step: StepWatch, plan: Plan, holder: Span | None) -> None:
         self._step, self._needs, self._holder = step, plan.needs, holder
@@ -91,7 +99,8 @@ class FrameWatch:
         needed = [self._spans.get(other) for node in nodes for other in self._needs[node]]
         before = list(filter(None, needed))
         ready = max([span.end for span in before], default=self._start)
-        # Not the last to end, which may be a cheap node that was run just before its use.
+        # The last input to end will not do, as it may be a cheap node that was run just before its
+        # use.
         cause = max(before, key=_chain_length, default=None)
         span = Span(
             nodes=tuple([node.name for node in nodes]),
@@ -128,6 +137,7 @@ class FrameWatch:
             )
 
     def inside(self, open_span: OpenSpan, plan: Plan) -> FrameWatch:
+        """Return the watch for a run of a subgraph within the given span."""
         return FrameWatch(self._step, plan, open_span.span)
 
 
@@ -145,7 +155,9 @@ def _chain_length(span: Span) -> float:
 
 
 def _mark_critical(last: Span | None) -> None:
-    """Back from the last span, each time to the input with the longest chain behind it."""
+    """Mark the critical path, going back from `last` to the input with the longest chain each
+    time.
+    """
     pending = [last]
     while pending:
         if (span := pending.pop()) is not None and not span.is_critical:
