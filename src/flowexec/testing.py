@@ -71,7 +71,7 @@ class ManualKernel:
     """An implementation for `Session(overrides=)` or `@fx.op`, whose calls a test ends by hand."""
 
     def __init__(self) -> None:
-        # A `SimpleQueue` can miss its timeout when the waiting thread is held up.
+        # A `SimpleQueue` can miss its timeout if the waiting thread is preempted.
         self._calls: queue.Queue[ManualCall] = queue.Queue()
 
     async def __call__(self, *inputs: Any) -> Any:
@@ -83,9 +83,7 @@ class ManualKernel:
         return result
 
     def next_call(self, timeout: float = 10) -> ManualCall:
-        """Return the oldest call that has not been returned yet, waiting up to `timeout`
-        seconds.
-        """
+        """Return the oldest call not yet returned, waiting up to `timeout` seconds for one."""
         try:
             return self._calls.get(timeout=timeout)
         except queue.Empty:

@@ -91,8 +91,7 @@ class Dispatcher:
 
     def __init__(self, client: Client, shipments: Sequence[bytes], counters: Counters) -> None:
         self.loop: asyncio.AbstractEventLoop = client.loop.asyncio_loop
-        # If steps are waiting in a cluster with no workers, this is when that began. Drivers read
-        # it.
+        # Steps have waited since this time in a cluster with no workers. Drivers read it.
         self.empty_since: float | None = None
         self._client, self._shipments, self._counters = client, shipments, counters
         self._session = uuid.uuid4().hex
@@ -180,9 +179,7 @@ class Dispatcher:
                 _answer(step, _unavailable(failure, route))
 
     async def _store(self, count: int) -> None:
-        """Make sure that the scheduler has the plugin, and the first `count` chunks of the
-        graph.
-        """
+        """Make sure that the scheduler has the plugin, and the graph's first `count` chunks."""
         if self._stored >= count:
             return
         async with self._storing:
@@ -198,9 +195,7 @@ class Dispatcher:
                 self._stored += 1
 
     async def _submit(self, task: _Task, route: Route) -> None:
-        """Submit a task, and wait until it reports or all its steps have been answered
-        otherwise.
-        """
+        """Submit a task, and wait until it reports or all its steps have answers."""
         task.unanswered = {key: x for key, x in task.unanswered.items() if x.answer is None}
         if not task.unanswered:
             return
@@ -252,9 +247,7 @@ class Dispatcher:
         _answer_all(task, report.replies)
 
     async def _peek(self, task: _Task) -> None:
-        """Ask a shared task for its replies so far, at growing intervals, until this is
-        cancelled.
-        """
+        """Ask a shared task for its replies so far, at growing intervals, until cancelled."""
         pause = _FIRST_PEEK_SECONDS
         while True:
             await asyncio.sleep(pause)
@@ -288,9 +281,7 @@ class Dispatcher:
                 _answer(step, _never_began())
 
     async def _check_for_workers(self) -> None:
-        """Keep `empty_since` up to date while there are tasks, as Dask would let them wait for
-        ever.
-        """
+        """Keep `empty_since` up to date, since Dask lets tasks wait for a worker for ever."""
         while self._tasks:
             # Each task finds out about a lost scheduler for itself.
             with contextlib.suppress(Exception):

@@ -39,9 +39,10 @@ _CLOSING_SECONDS = 10.0
 
 
 def _keep_errors_picklable() -> None:
-    """Remove the reducers that other libraries have registered for flowexec's error classes.
+    """Remove the reducers that Dask has tblib register for flowexec's error classes.
 
-    `locate` does this for one class at a time, but errors from workers do not pass through it.
+    They fail on a cause that cannot be pickled. `locate` removes them one class at a time, but
+    errors from workers do not pass through it.
     """
     for kind in list(copyreg.dispatch_table):
         if issubclass(kind, OpError):
@@ -49,9 +50,7 @@ def _keep_errors_picklable() -> None:
 
 
 class Link:
-    """A session's connection to a cluster, which holds what all the session's remote plans
-    share.
-    """
+    """A session's connection to a cluster, which all of its remote plans share."""
 
     def __init__(
         self, session: Session, client: Any, may_rerun: bool, for_workers: dict[str, Any]

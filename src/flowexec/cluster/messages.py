@@ -59,8 +59,8 @@ class Job:
 class Failure:
     """An `OpError` in a form that can always be sent.
 
-    The error's class or cause may be a user's, and may not survive pickling, so plain fields stand
-    by.
+    Its class or its cause may be a user's, which may not survive pickling. The plain fields are
+    then used instead.
     """
 
     code: int
@@ -111,8 +111,8 @@ class Reply:
 class Report:
     """The result of a task. `counts` has what the worker has counted since its last report."""
 
-    replies: dict[int, Reply]  # by step id
-    seconds: float | None  # None if the steps never ran
+    replies: dict[int, Reply]  # The keys are step ids.
+    seconds: float | None  # This is None if the steps never ran.
     counts: Counts
 
 

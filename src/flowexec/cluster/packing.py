@@ -118,9 +118,7 @@ class Packer:
         self.shipments.append(file.getvalue())
 
     def _refusal(self, nodes: list[Node], served: list[Node], error: Exception) -> OpError:
-        """Return an error that names the node at fault, which is found by pickling them one by
-        one.
-        """
+        """Return an error for the node at fault, found by pickling the nodes one by one."""
         pickler = _GraphPickler(io.BytesIO(), self._sent)
         for node in [*nodes, *served]:
             try:
@@ -133,9 +131,7 @@ class Packer:
 
 
 class Unpacker:
-    """A worker's side, which loads the chunks. One that cannot be loaded fails only what needs
-    it.
-    """
+    """A worker's side, which loads the chunks. A bad chunk fails only the steps that need it."""
 
     def __init__(self) -> None:
         self.graph = Graph()
@@ -185,6 +181,8 @@ class Unpacker:
 
 
 class _GraphPickler(Pickler):
+    """A pickler of nodes, which refers to the objects in `sent` instead of writing them again."""
+
     def __init__(self, file: io.BytesIO, sent: Mapping[int, tuple[_Place, object]]) -> None:
         super().__init__(file)
         self._sent = sent
@@ -223,9 +221,7 @@ class _GraphUnpickler(pickle.Unpickler):
 
 
 class _QuotedLine(SourceLine):
-    """A source line that carries its text, since a worker lacks the user's file or notebook
-    cell.
-    """
+    """A source line that carries its text, since a worker lacks the user's file or cell."""
 
     text: str
 

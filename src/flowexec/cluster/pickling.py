@@ -11,6 +11,8 @@ import numpy as np
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle's pickler, except that built-in dtypes keep their identity."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
 

@@ -32,7 +32,5 @@ class Draws:
 
 
 def random_stream(node_name: str, served: Sequence[Draws]) -> tuple[int, ...]:
-    """Return a key that no other draw of the node has. In a batch, one draw serves several
-    steps.
-    """
+    """Return a key that no other draw of the node has. A batched draw serves several steps."""
     return *(draws.step_numbers[node_name] for draws in served), next(served[0].counts[node_name])

@@ -37,9 +37,7 @@ _CHECK_SECONDS = 0.25
 
 
 class RemoteStep(Step):
-    """A step whose result is the worker's, still pickled. With no `feeds`, it only has a plan
-    made.
-    """
+    """A step that returns the worker's pickled results. With no `feeds`, it only plans."""
 
     def __init__(
         self,
@@ -68,9 +66,7 @@ class RemoteStep(Step):
         return self._outcome()
 
     def _advance(self) -> bool:
-        """Send the step if it has not been sent, and return whether it has an outcome or has
-        failed.
-        """
+        """Send the step if it is unsent, and return whether it has an outcome or has failed."""
         self.waker.is_woken = False
         if self._pending.answer is None and (outage := self._link.outage(self.deadline)):
             self.fail(locate(UnavailableError(outage), "compute"))
@@ -85,9 +81,7 @@ class RemoteStep(Step):
         return outcome is not None or bool(self.failures)
 
     def failure(self) -> OpError:
-        """Return the first failure, but prefer the worker's error for a timeout, as it names
-        nodes.
-        """
+        """Return the first failure, or for a timeout the worker's error, which names nodes."""
         first, outcome = self.failures[0], self._outcome()
         if isinstance(outcome, Failure) and outcome.code == first.code == Code.DEADLINE_EXCEEDED:
             first = outcome.error()

@@ -23,9 +23,7 @@ Closing = Future[OpError | None]
 
 
 async def wait_for(closings: list[Closing], is_awaited: bool) -> None:
-    """Wait until the kernels have closed. If the wait is cancelled, they still get a grace
-    period.
-    """
+    """Wait until the kernels have closed, or for a grace period if this is cancelled."""
 
     def are_done() -> bool:
         return all(closing.done() for closing in closings)

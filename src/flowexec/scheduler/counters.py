@@ -94,8 +94,9 @@ class Counters(ForkAware):
         self._lost = _reading(self.begun) - _reading(self.ended)
 
     def in_flight(self) -> int:
-        """Return the number of steps in flight. It may include one that has just ended, but it
-        misses none.
+        """Return the number of steps in flight, which may include one that has just ended.
+
+        It never misses a step, because `ended` is read first.
         """
         ended = _reading(self.ended)
         return max(_reading(self.begun) - ended - self._lost, 0)

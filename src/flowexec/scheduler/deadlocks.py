@@ -62,12 +62,8 @@ class Limit:
             stuck = _stuck([own, *filter(None, others)])
             in_cycle = _blockers(own, stuck) if stuck and stuck[0] is own else []
         now = time.monotonic()
-        self._in_cycle_since = {
-            waiter: self._in_cycle_since.get(waiter, now) for waiter in in_cycle
-        }
-        confirmed = [
-            x for x, since in self._in_cycle_since.items() if now - since >= DEADLOCK_SECONDS
-        ]
+        self._in_cycle_since = since = {x: self._in_cycle_since.get(x, now) for x in in_cycle}
+        confirmed = [waiter for waiter in since if now - since[waiter] >= DEADLOCK_SECONDS]
         return (confirmed[-1], _error(stuck)) if confirmed else None
 
 
@@ -84,12 +80,7 @@ def _stuck(limits: list[LimitState]) -> list[LimitState]:
     """Return the stuck limits, by dropping those with a holder that can finish until none drops."""
     stuck = [limit for limit in limits if limit.needs]
     while True:
-        held = {
-            resource
-            for limit in stuck
-            for resources in limit.holds.values()
-            for resource in resources
-        }
+        held = set[Hashable]().union(*(x for limit in stuck for x in limit.holds.values()))
         still = [x for x in stuck if not any(map(held.isdisjoint, x.needs.values()))]
         if len(still) == len(stuck):
             return stuck

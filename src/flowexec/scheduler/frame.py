@@ -41,9 +41,7 @@ class BoundPlan:
 
 
 class Bindings:
-    """The part of a frame that a call needs: the values of symbolic sizes, and the frame's
-    watch.
-    """
+    """The part of a frame that a call needs: its symbolic sizes and its watch."""
 
     __slots__ = ("sizes", "watch")
 

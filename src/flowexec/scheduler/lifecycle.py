@@ -129,9 +129,7 @@ class Step(Scope):
         self.stop()
 
     async def _unwind(self) -> None:
-        """Stop the step, and wait out the grace period for its calls, even if the caller is
-        cancelled.
-        """
+        """Stop the step, and give its calls the grace period, even if the task is cancelled."""
         self._stop()
         if not self.is_unwound():
             waker, grace_ends = self.waker, time.monotonic() + GRACE_SECONDS

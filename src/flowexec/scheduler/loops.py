@@ -100,7 +100,8 @@ class SessionLoop:
 
     def _run(self, made: Inbox[Loop | Exception]) -> None:
         try:
-            self.loop = asyncio.new_event_loop()  # Under gevent, its sockets belong to a thread.
+            # The loop is made on its own thread, since under gevent a socket belongs to one thread.
+            self.loop = asyncio.new_event_loop()
         except Exception as error:
             made.put(error)
             return

@@ -66,9 +66,7 @@ class Runtime(SessionState):
         self._constructing: dict[Node, threading.RLock] = {}
 
     def check_open(self) -> None:
-        """Raise if the session is closed, unless it is draining and this call belongs to a live
-        step.
-        """
+        """Raise if the session is closed, unless it is draining work that this is part of."""
         if self.closed and not (
             self.is_draining
             and not self.cancellation

@@ -174,8 +174,8 @@ class Scope:
         context: contextvars.Context,
         waker: Waker,
     ) -> None:
-        # These do not change once the scope runs, except that a cluster's worker moves the deadline
-        # forward when the caller has timed out.
+        # These do not change once the scope runs, except that a cluster's worker sets the deadline
+        # to the present when the caller has timed out.
         self.runtime, self.id, self.deadline = runtime, id, deadline
         # Each call runs in a copy of the context. Threads share it, so none enters it or changes it
         # in place. `loop` and `stalls` may replace it.
@@ -211,9 +211,7 @@ class Scope:
 
     @property
     def level(self) -> int:
-        """The first level of session loop that the scope may use. Its callers block the lower
-        ones.
-        """
+        """The lowest level of session loop that the scope's callers are not blocking."""
         return self.context.get(lowest_free_level, 0)
 
     @property
@@ -242,9 +240,7 @@ class Scope:
         return self.deadline is not None and time.monotonic() >= self.deadline
 
     def fail(self, error: OpError) -> None:
-        """Stop the scope. Any thread may call this, and only the first failure reaches the
-        caller.
-        """
+        """Stop the scope, from any thread. Only the first failure reaches the caller."""
         error.step_id = self.id
         self.failures.append(error)
         if self._loop is not None and self.waker.loop is None:
@@ -266,9 +262,7 @@ class Scope:
         self.fail(node_error((call.nodes or call.unit.nodes)[0], error, "compute", shapes))
 
     def check_deadline(self, just_ended: Child | None = None) -> None:
-        """Fail the scope if its deadline has passed. The error also names `just_ended` as
-        running.
-        """
+        """Fail the scope if it is overdue, naming its running nodes and `just_ended`."""
         if self.failures or not self.is_overdue():
             return
         nodes = [node for x in [just_ended, *list(self.running)] if x for node in x.nodes]
@@ -350,9 +344,7 @@ class Scope:
         return Job(functools.partial(context.run, run), refuse, name, self)
 
     def submit(self, job: Job, pool: WorkerPool | None = None) -> None:
-        """Give `job` to a thread pool, by default the workers. The pool either runs or refuses
-        it.
-        """
+        """Give `job` to a thread pool, by default the workers, which runs or refuses it."""
         # A nested scope's job is exempt from the pool's limit, since the enclosing kernel may
         # occupy a worker, or a loop that the workers are waiting for.
         is_exempt = pool is None and self.enclosing_call is not None

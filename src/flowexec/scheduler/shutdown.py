@@ -76,9 +76,7 @@ def _refuse_steps(runtime: Runtime) -> None:
 
 
 def _drain_in_background(runtime: Runtime, drain: float) -> None:
-    """Close without waiting: a thread times the drain, and each step closes kernels as it
-    leaves.
-    """
+    """Close without waiting. A thread times the drain, and steps close kernels as they leave."""
 
     def cancel_late_steps() -> None:
         complete(poll(runtime.is_idle, drain, is_awaited=False))

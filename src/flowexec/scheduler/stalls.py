@@ -67,9 +67,7 @@ def resolve_stalls(state: SessionState) -> None:
 
 
 def find_waiting_parent(step: Scope) -> bool:
-    """Trace a blocking step's thread at once, and return whether a thread or kernel waits for
-    it.
-    """
+    """Trace a blocking step's thread now, and return whether a thread or kernel waits for it."""
     if step.waker.is_awaited or not (thread := _plain_thread(step)):
         return False
     time.sleep(_PARENT_SECONDS)

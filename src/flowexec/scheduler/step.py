@@ -162,9 +162,7 @@ class PlanStep(Step):
         self.cancel_running()
 
     def _launch(self, frame: Frame) -> bool:
-        """Start the frame's ready launches. Return whether the driver's loop has new tasks to
-        run.
-        """
+        """Start the frame's ready launches. Return whether the driver's loop has new tasks."""
         units, frame.launches = frame.launches, []
         now, calls, values = perf_counter(), frame.calls, frame.values
         on_loop: list[LoopCall] = []

@@ -74,7 +74,7 @@ class StepQueue(ForkAware, Limit):
         self._max_queued = max_queued
         # This is the time of the last search for stranded steps. Any entering thread may set it.
         self._swept = 0.0
-        # This is the session's count at the watchdog's last check. Only the watchdog sets it.
+        # The watchdog sets this to the session's `late_nestings` at each check.
         self._late_nestings = 0
         super().__init__()
 
@@ -96,9 +96,7 @@ class StepQueue(ForkAware, Limit):
         return len(self._waiting)
 
     def enter(self, step: Scope) -> None:
-        """Give the step a permit, let it run without one, queue it, or fail it if the queue is
-        full.
-        """
+        """Give the step a permit, exempt it, queue it, or fail it if the queue is full."""
         if is_in_kernel_of(step.runtime, step.enclosing_call):
             return
         ticket = None
@@ -131,9 +129,7 @@ class StepQueue(ForkAware, Limit):
             step.fail(locate(error, "compute"))
 
     def is_wait_over(self, step: Scope) -> bool:
-        """Return whether the step has left the queue or failed. Fail it if its deadline has
-        passed.
-        """
+        """Return whether the step has left the queue or failed. Fail it if it is overdue."""
         if step not in self._waiting:
             return True
         if step.is_overdue() and not step.failures:
@@ -202,9 +198,7 @@ class StepQueue(ForkAware, Limit):
         return LimitState(needs, holds, _describe, f"max_steps={self.max_steps}")
 
     def _is_waited_for(self, step: Scope) -> bool:
-        """Return whether a kernel of this session, or a running step's thread, waits for the
-        step.
-        """
+        """Return whether one of the session's kernels or running steps waits for the step."""
         if is_in_kernel_of(step.runtime, step.enclosing_call):
             return True
         blocked = step.context.get(blocked_threads)

@@ -51,9 +51,7 @@ class ThreadWaits:
                     self._waiters.update(dict.fromkeys(_awaited(frame.f_locals.get(name)), ident))
 
     def trace(self, ident: int) -> tuple[list[int], Any]:
-        """Return the chain of threads that wait for thread `ident`, and any kernel call at its
-        end.
-        """
+        """Return the chain of threads that wait for `ident`, and any kernel call at its end."""
         chain = [ident]
         while True:
             future = self._future_of(chain[-1])

@@ -48,9 +48,7 @@ class Waker:
         self.is_woken = True
 
     def wait(self, until: float | None) -> Awaitable[object]:
-        """Wait for `wake`, or until a time. A task that is already woken still yields to its
-        loop.
-        """
+        """Wait for `wake`, or until a time. A task that is already woken still yields once."""
         raise NotImplementedError
 
     def close(self) -> None:

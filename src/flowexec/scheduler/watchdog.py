@@ -33,8 +33,7 @@ class Watchdog(ForkAware):
         self._thread: Thread | None = None
 
     def watch(self, prepare: Callable[[], None], check: Check) -> None:
-        """Have `check` called from the next tick on. Raise an `OpError` if no thread can be
-        started.
+        """Have `check` called from the next tick on, or raise if no thread can be started.
 
         `prepare` must be the same for all checks. It is called once in each tick, before them.
         """
@@ -50,9 +49,7 @@ class Watchdog(ForkAware):
             raise
 
     def tick_now(self) -> bool:
-        """Tick at once, so that an unneeded thread exits. Return whether the thread is still
-        alive.
-        """
+        """Tick at once, so that an unneeded thread exits. Return whether it is still alive."""
         if (wakeups := self._wakeups) is not None:
             wakeups.put(None)
         thread = self._thread

@@ -124,18 +124,14 @@ class Reader:
             self._waker.wake()
 
     def cancel(self) -> None:
-        """Cancel the task, but only once, so that the source can unwind. A finalizer may call
-        this.
-        """
+        """Cancel the task just once, so that the source can unwind. A finalizer may call this."""
         cancel_soon, self._cancel_soon = self._cancel_soon, None
         if cancel_soon is not None:
             with contextlib.suppress(RuntimeError):  # The loop has closed, and ended the task.
                 cancel_soon()
 
     def _start_on_trio(self, waker: Waker) -> None:
-        """Read in a Trio system task. A task group needs a `with` block, which a stream may
-        lack.
-        """
+        """Read in a Trio system task, since a stream may have no `with` block for a nursery."""
         import trio
 
         scope, token, ended = trio.CancelScope(), trio.lowlevel.current_trio_token(), trio.Event()

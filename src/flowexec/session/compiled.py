@@ -90,9 +90,7 @@ class CompiledFunction(Generic[Result]):
 
     @property
     def outputs(self) -> dict[str, Tensor]:
-        """The tensors of the function's result, by their paths in it, such as "best", "0" or
-        "a/1".
-        """
+        """The tensors of the result, by their paths in it, such as "best", "0" or "a/1"."""
         return self._definition.outputs()
 
     @overload
@@ -287,9 +285,7 @@ class CompiledFunction(Generic[Result]):
         return upward.summary(self.graph, expand, trace, sizes, self._definition.ends())
 
     def explain(self) -> str:
-        """Return the plan as text: what was folded and merged, and each region's loops and
-        source.
-        """
+        """Return the plan as text: what was folded and merged, and the regions with their code."""
         executable = self._executable
         return (
             explain(executable.plan) if isinstance(executable, Executable) else executable.explain()
@@ -319,8 +315,9 @@ class CompiledFunction(Generic[Result]):
         self._preparation.warm_up()
 
     def close(self, drain: float = shutdown.DRAIN_SECONDS) -> None:
-        """Close the function's session as `Session.close` does, unless it is from
-        `Session.compile`.
+        """Close the function's session, as `Session.close` does.
+
+        A function from `Session.compile` does not own its session, and leaves it open.
         """
         if self._preparation.owns_session:
             self.session.close(drain)

@@ -38,6 +38,10 @@ if TYPE_CHECKING:
         def __call__(self, /, *inputs: Any, **named: Any) -> Any: ...
 
     class _Decorator(Protocol):
+        """The type of `fx.function(inputs=...)`, which infers results from the return
+        annotation.
+        """
+
         @overload
         def __call__(self, fn: Callable[..., Tensor], /) -> _Function[Array, Tensor]: ...
         @overload

@@ -138,8 +138,7 @@ class Executable:
                 program.feeds, program.instructions, work, fears_the_unknown=False
             )
             self._compiled = _LazyPlan(setup, fetches, feeds, Fusion.ALWAYS, to_host, fed_on)
-        # This is the region to call in place of a step, when there is no deadline or loop to keep
-        # free.
+        # With no deadline to keep and no loop to keep free, a step is one call of this region.
         is_plain = runtime.queue is None and not self.checks_numerics
         self.direct = self.plan.direct if is_plain else None
 
@@ -217,7 +216,7 @@ class Executable:
             try:
                 chosen, arrays, sizes = await self._prepare(values, deadline, is_awaited)
             except OpError:
-                with self._watching(trace):  # So that the trace has the step, with its error.
+                with self._watching(trace):  # This gives the trace the failed step, with its error.
                     raise
             if sizes is None or (trace is None and not self.checks_numerics):
                 is_converted = sizes is not None
@@ -266,7 +265,8 @@ class Executable:
         own_sizes = sizes.copy() if region.needs_sizes else sizes
         try:
             results = region.run(arrays, own_sizes, self._runtime.cancellation)
-        except CancelledError:  # A While loop in the region reports the cancellation by raising.
+        # A subgraph or a segment in the region reports the cancellation by raising.
+        except CancelledError:
             raise cancelled_by_close() from None
         if results is None:
             raise cancelled_by_close()
@@ -294,9 +294,7 @@ class Executable:
         return results
 
     def _fold(self, instruction: Instruction, inputs: list[Array]) -> list[Array] | None:
-        """Call a pure kernel on constants in a step of its own, or return None to leave it
-        unfolded.
-        """
+        """Call a pure kernel on constants in a step of its own, or return None to skip that."""
         kernel = self._kernels[instruction.node]
         if kernel.style != "inline" or isinstance(kernel, HostedPlugin):
             return None

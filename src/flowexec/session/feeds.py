@@ -87,9 +87,7 @@ class FeedChecker:
         return arrays, self.accepted.get(key) or self.accepted.keep(key, self._bind(key))
 
     def convert_on_the_host(self, values: Iterable[Any]) -> list[Any]:
-        """Convert the values that are on the host. The caller's own thread must take any on a
-        GPU.
-        """
+        """Convert the values on the host, and leave any on a GPU for the caller's thread."""
         return [
             _converted(tensor, value, CPU, must_be_quick=False) if device == CPU else value
             for tensor, value, device in zip(self.tensors, values, self.devices, strict=True)
@@ -136,9 +134,7 @@ def _converted(tensor: Tensor, value: object, device: str, must_be_quick: bool) 
 
 
 def _adopted(tensor: Tensor, value: object, device: str) -> Array:
-    """Return a value on a GPU as an array there, or raise if it does not have the tensor's
-    dtype.
-    """
+    """Return a value on a GPU as an array there, or raise if it has the wrong dtype."""
     try:
         array = find_gpu(device).adopt(value)
     except Exception as error:  # The value's own library may raise any kind of error.

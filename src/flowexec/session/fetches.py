@@ -23,9 +23,7 @@ _ONLY: Repack = operator.itemgetter(0)
 
 
 def flatten_fetches(graph: Graph, fetches: Any) -> tuple[tuple[Tensor | Node, ...], Repack]:
-    """Return the fetched tensors and nodes in order, and the function that repacks their
-    results.
-    """
+    """Return the fetched tensors and nodes in order, and a function to repack their results."""
     if type(fetches) is Tensor and fetches.node.graph is graph:
         return (fetches,), _ONLY
     if type(fetches) is list and all(type(x) is Tensor and x.node.graph is graph for x in fetches):

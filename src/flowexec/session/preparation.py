@@ -109,15 +109,13 @@ class Preparation:
 
     async def planned(self, deadline: float | None, is_awaited: bool) -> Runnable:
         """Return the executable, planning it first if there is none."""
-        while self.executable is None:  # `warm_up` may have made one that cannot be kept.
+        while self.executable is None:  # `warm_up` may have made a plan that cannot be kept.
             runtime = self.open_runtime(None if is_awaited else "run_async")
             await self._planning.run(runtime, self._plan, deadline, is_awaited)
         return self.executable
 
     async def planned_for_streams(self, deadline: float | None) -> Runnable:
-        """Return the executable of streamed steps, having another thread plan it if there is
-        none.
-        """
+        """Return the executable of streamed steps, which another thread plans if need be."""
         while self._streaming is None:
             runtime = self.open_runtime(None)
             await self._stream_planning.run(runtime, self._plan_streams, deadline, is_awaited=True)
@@ -148,9 +146,7 @@ class Preparation:
         return telemetry.step(self._definition.name) if telemetry else contextlib.nullcontext()
 
     def warm_up(self) -> None:
-        """Make the plans and start the threads that a first call would, calling no op of the
-        user's.
-        """
+        """Make a first call's plans and start its threads, without calling the user's ops."""
         runtime = self.open_runtime("run_async")
 
         def plan() -> Runnable:

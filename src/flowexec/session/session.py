@@ -114,7 +114,7 @@ class Session:
         # Any thread may change these two, by single atomic operations. The first is an LRU cache,
         # and the second has the plans that are being made.
         self._plans: OrderedDict[Hashable, Runnable] = OrderedDict()
-        self._plannings: dict[Hashable, Planning[Runnable]] = {}  # of the plans being made
+        self._plannings: dict[Hashable, Planning[Runnable]] = {}
         self._growth = GrowthWatch(graph)
         for_workers = {
             "optimize": optimize,
@@ -311,9 +311,7 @@ class Session:
         self._variables.save(path)
 
     def load_variables(self, path: str | os.PathLike[str]) -> None:
-        """Set every variable from a file. If the file does not fit the graph, no variable
-        changes.
-        """
+        """Set every variable from a file, or none of them if the file does not fit the graph."""
         if self._link:
             self._link.refuse_variables()
         self._variables.load(path)
@@ -382,9 +380,7 @@ class Session:
         return Executable(self._setup, fetches, feeds, fusion, to_host, (), may_call_ops)
 
     def _prepare(self, fetches: Any, feeds: Feeds | None, to_host: bool) -> tuple[Run, Repack]:
-        """Return a function that runs the step, planning first if need be, and its results'
-        repacker.
-        """
+        """Return a function that plans if need be and runs the step, and one that repacks it."""
         self._growth.note_run()
         if type(feeds) is not dict and feeds is not None and not isinstance(feeds, Mapping):
             raise InvalidArgumentError(

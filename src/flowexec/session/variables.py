@@ -22,6 +22,8 @@ from flowexec.scheduler.runtime import Runtime
 
 
 class SessionVariables(ForkAware):
+    """The saver and loader of one session's variables."""
+
     def __init__(self, graph: Graph, runtime: Runtime, binder: Binder) -> None:
         self._graph = graph
         self._runtime, self._binder = runtime, binder
@@ -33,9 +35,7 @@ class SessionVariables(ForkAware):
         self._lock = threading.RLock()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write every variable to a file. This also works after `close`, when the values are
-        final.
-        """
+        """Write every variable to a file, even after `close`, when the values are final."""
         from flowexec.session import variable_files
 
         target, variables = _checked_path(path), self._variables()

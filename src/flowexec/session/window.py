@@ -98,9 +98,7 @@ class Window:
         return self.has_result() or self.is_finished()
 
     def start_steps(self) -> None:
-        """Fill the window, but stop as soon as a result is ready, so a slow source cannot delay
-        it.
-        """
+        """Fill the window, but stop once a result is ready, lest a slow source delay it."""
         try:
             while self._items is not None and self.has_room():
                 self.add(next(self._items))
@@ -122,9 +120,7 @@ class Window:
             step.outcome.add_done_callback(functools.partial(self._note_end, index))
 
     def end_items(self, error: BaseException | None = None) -> None:
-        """Note that the source has ended. Its `error` is raised after the results of earlier
-        items.
-        """
+        """Note that the source has ended. Its `error` is raised after the earlier results."""
         if self._wants_items:
             self._wants_items, self._source_error = False, error
             self._wake()

@@ -87,9 +87,7 @@ class Call:
     # Running
 
     def run(self, on_callers_thread: bool = False) -> None:
-        """Call a sync kernel, and end the call. Run this in a context that the kernel may
-        change.
-        """
+        """Call a sync kernel and end the call, in a context that the kernel may change."""
         try:
             if not self.scope.failures:
                 self._compute(blocks_a_loop=on_callers_thread and self.scope.waker.is_awaited)
@@ -168,9 +166,7 @@ class Call:
             self.abandon_job()
 
     def abandon_job(self) -> None:
-        """Stop counting the call's worker, if it has one, so that a stuck call blocks no later
-        one.
-        """
+        """Stop counting the call's worker, so that a stuck call blocks no later one."""
         if (job := self.job) is not None:
             self.scope.runtime.workers.abandon(job)
 
@@ -234,9 +230,7 @@ class Call:
         return self.scope.runtime.resources
 
     def random_stream(self) -> tuple[int, ...]:
-        """Return the key that picks, among its seed's streams, the one that a random op draws
-        from.
-        """
+        """Return the key that picks one of its seed's streams for a random op."""
         origins = [step.origin for step in self.scope.steps_served() if step.origin is not None]
         if not origins:
             return self.scope.runtime.lineage.path
@@ -269,9 +263,7 @@ class LoopCall(Call):
     blocking_hint: str
 
     def start(self, loop: Loop) -> None:
-        """Start the call on the running loop. The caller has entered a copy of the scope's
-        context.
-        """
+        """Start the call on the running loop, from within a copy of the scope's context."""
         raise NotImplementedError
 
     def cancel(self) -> None:
@@ -302,7 +294,7 @@ def _start_each(calls: Sequence[LoopCall], loop: Loop) -> None:
                 except Warning as error:  # Warnings have been made errors.
                     call.fail(error)
             started = now
-    except BaseException as error:  # Ctrl-C
+    except BaseException as error:  # Ctrl-C has come, and the remaining calls must still end.
         for call in unstarted:
             call.refuse(error)
         raise

@@ -32,7 +32,7 @@ class _Scripted(NamedTuple):
     """The script of a chain, for inputs of certain shapes."""
 
     run: Script
-    shapes: list[tuple[int, ...]]  # by slot
+    shapes: list[tuple[int, ...]]  # Each slot of the chain has a shape.
     reads_constants: bool
 
 
@@ -51,7 +51,7 @@ class ChainCall(Call):
         began: float,
     ) -> None:
         super().__init__(scope, frame, unit, kernels[0], inputs, began)
-        self._kernels = kernels  # by link
+        self._kernels = kernels  # Each link has a kernel.
 
     @property
     def nodes(self) -> Sequence[Node]:

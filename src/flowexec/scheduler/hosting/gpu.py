@@ -27,6 +27,8 @@ def check_policies(node: Node, kernel: KernelDef) -> None:
 
 
 class HostedOnGpu(HostedInstance):
+    """An `OpKernel` instance whose code runs with its GPU current."""
+
     def __init__(self, node: Node, instance: OpKernel, kernel: KernelDef) -> None:
         super().__init__(node, instance)
         self._gpu = find_gpu(kernel.device)
@@ -53,6 +55,8 @@ class HostedOnGpu(HostedInstance):
 
 
 class _GpuContract(Contract):
+    """A contract that also requires each output to be on its declared device."""
+
     _takes_numpy = False
 
     def __init__(self, node: Node, devices: list[str]) -> None:

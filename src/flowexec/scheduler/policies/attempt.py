@@ -47,7 +47,8 @@ class Attempter:
     ) -> None:
         self.kernel, self._timeout = kernel, timeout
         self.uses_a_loop = kernel.style in _ON_LOOP
-        # A call on the driver's thread could not be left behind.
+        # A call that may have to be given up cannot run on the driver, which could not leave it
+        # behind.
         self._may_run_inline = kernel.style == "inline" and not may_give_up
 
     def __call__(self, request: Request, release_slot: Callable[[], object] | None = None) -> None:
@@ -74,7 +75,7 @@ class Attempt(Scope):
     kernel open and its slot taken. The request may end long before that.
     """
 
-    # The step names the node through its `PolicyCall`, for as long as the result is wanted.
+    # An attempt names no node in a timeout, since the step's `PolicyCall` does that.
     nodes: Sequence[Node] = ()
 
     def __init__(

@@ -82,8 +82,8 @@ class Entry:
 class Choice(NamedTuple):
     """The next batch, and the requests that were shed while it was chosen."""
 
-    members: list[Entry]  # in the order of their arrival
-    size: int  # with the padding
+    members: list[Entry]  # They are in order of arrival.
+    size: int  # This includes the padding.
     shed: list[tuple[Request, Outcome]]
 
 

@@ -101,9 +101,7 @@ class Batcher(ForkAware):
         request: Request,
         on_taken: Callable[[], object] | None = None,
     ) -> None:
-        """Queue a request for a batch. Requests share a call only if their `kernel_key` is
-        equal.
-        """
+        """Queue a request for a batch, which it may share with those of an equal `kernel_key`."""
         try:
             extent = site.layout.extent(request.inputs)
         except OpError as error:
@@ -140,9 +138,7 @@ class Batcher(ForkAware):
             self._advance(group)
 
     def _leave(self, group: _Group, entry: Entry) -> None:
-        """Remove a request that has ended, and withdraw its batch if no one else is waiting for
-        it.
-        """
+        """Remove a request that has ended, and withdraw its batch if no one else wants it."""
         with self._lock:
             if entry.request.is_overdue() and group.queue.entries:
                 group.queue.is_overloaded = True
@@ -184,9 +180,7 @@ class Batcher(ForkAware):
             self._wake_at(group, batch)
 
     def _next_batch(self, group: _Group) -> _Batch | float | None:
-        """Return the batch that is due, or the time to set a timer for, or None if neither
-        applies.
-        """
+        """Return the batch that is due, or the time to set a timer for, or else None."""
         group.is_advancing, queue = False, group.queue
         if group.pending is not None:
             return None
@@ -302,9 +296,7 @@ class Batcher(ForkAware):
     # Ending
 
     def _end(self, batch: _Batch, outcome: Outcome | None) -> None:
-        """Record a batch's time, and let the next batch start. No `outcome` means it was
-        withdrawn.
-        """
+        """Record a batch's time, and let the next start. A withdrawn batch has no `outcome`."""
         group, seconds = batch.group, time.monotonic() - batch.started
         with self._lock:
             if batch in group.running:
@@ -320,9 +312,7 @@ class Batcher(ForkAware):
         self._advance(group)
 
     def _deliver(self, batch: _Batch, outcome: Outcome) -> None:
-        """Give each member its rows of the outputs or the error, or run a failed batch in
-        halves.
-        """
+        """Give each member its rows or the error, or run a failed batch again in halves."""
         self._take(batch)  # The call may have failed while it waited for a slot.
         self._end(batch, outcome)
         members, site = batch.members, batch.site

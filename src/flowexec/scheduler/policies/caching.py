@@ -144,9 +144,7 @@ class ResultCache(ForkAware):
             request.when_over(functools.partial(self._leave, lookup))
 
     def _fill_from_cache(self, lookup: _Lookup) -> dict[Key, int]:
-        """Give a lookup the stored results. Return the keys that it lacks, each with its first
-        row.
-        """
+        """Give a lookup the stored results, and return each key that it lacks with its row."""
         missing: dict[Key, int] = {}
         for row, key in enumerate(lookup.keys):
             if key not in lookup.found and key not in missing:
@@ -250,7 +248,8 @@ class ResultCache(ForkAware):
             self._stop_joins(call, call.keys)
             self._calls.discard(call)
             if (scope := scope_of(call.request)).has_fallen_back:
-                note_fallback(scope)  # Some of its callers may have joined since.
+                # Callers that have joined since the fallback must be marked too.
+                note_fallback(scope)
             else:
                 for key in results:
                     if key not in call.stale:
@@ -311,9 +310,7 @@ def _count_hits(request: Request, count: int) -> None:
 
 
 def _answer(lookups: list[_Lookup], is_on_arrival: bool) -> None:
-    """Settle the requests of lookups that have found all their keys, on a helper if they are
-    large.
-    """
+    """Settle the lookups that have found all their keys, on a helper if they are large."""
     outcomes = []
     for lookup in lookups:
         objects = [x for outputs in lookup.found.values() for x in outputs if x.dtype.hasobject]

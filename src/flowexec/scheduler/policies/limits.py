@@ -36,7 +36,7 @@ class Slots(ForkAware, Limit):
 
     def __init__(self, size: int) -> None:
         self._size = size
-        # This is the session's count at a watchdog's last check, which sets it under the lock.
+        # The watchdog sets this to the session's `late_nestings` at each check, under the lock.
         self._late_nestings = 0
         super().__init__()
 
@@ -57,9 +57,7 @@ class Slots(ForkAware, Limit):
         self._watch_for_deadlocks()
 
     def enter(self, attempter: Attempter, request: Request) -> None:
-        """Make an attempt for the request now if a slot is free, and otherwise queue the
-        request.
-        """
+        """Make an attempt for the request if a slot is free, and otherwise queue it."""
         if request.scope.runtime.telemetry and request.prepare is None:
             request.prepare = functools.partial(_note_wait, time.monotonic())
         with self._lock:
@@ -139,7 +137,7 @@ class Slots(ForkAware, Limit):
         if isinstance(scope, SharedScope) and request not in scope.on_join:
             scope.on_join[request] = functools.partial(self._note_held, request)
             request.when_over(functools.partial(scope.on_join.pop, request, None))
-        if isinstance(scope, Attempt):  # The request is nested in its kernel, or in its subgraph.
+        if isinstance(scope, Attempt):  # The request is nested in the attempt's kernel or subgraph.
             yield scope.request
         if not scope.has_caller:
             for client in scope.clients():
@@ -174,9 +172,7 @@ class Slots(ForkAware, Limit):
                     del self._holding[resource]
 
     def _release(self, holder: Request) -> None:
-        """Pass on the slot of a call that has ended: to its recipient, its donor or the oldest
-        waiter.
-        """
+        """Pass an ended call's slot to its recipient, its donor or the oldest waiter."""
         granted: _Granted = []
         with self._lock:
             self._holders.pop(holder, None)

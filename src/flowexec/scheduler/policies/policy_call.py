@@ -91,9 +91,7 @@ class PolicyCall:
         self.cancel()
 
     def _conclude(self, outcome: Outcome) -> None:
-        """Check the request's outputs or report its error, and end the call. Any thread may do
-        this.
-        """
+        """Check the request's outputs or report its error, and end the call, on any thread."""
         if not isinstance(outcome, list):
             self._fail(outcome)
         elif self._contract is None:

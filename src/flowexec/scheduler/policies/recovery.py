@@ -33,9 +33,7 @@ def with_retries(policies: Policies, inner: Stage, request: Request) -> None:
 
 
 def _try(policies: Policies, inner: Stage, request: Request, left: int, longest: float) -> None:
-    """Make one try, with `left` retries to come and a pause of at most `longest` before the
-    next.
-    """
+    """Make one try, with `left` retries to come, the next after at most `longest` seconds."""
 
     def retry() -> None:
         _counts(request).retries += 1
@@ -67,9 +65,7 @@ def _is_worth_retrying(outcome: Outcome, policies: Policies) -> bool:
 def with_fallback(
     policies: Policies, fallback: Stage, log: FallbackLog, inner: Stage, request: Request
 ) -> None:
-    """Serve a request through `inner`, or through `fallback` if that fails or exceeds its
-    budget.
-    """
+    """Serve a request through `inner`, or through `fallback` if that fails or is too slow."""
 
     def on_fallback_end(error: BaseException, outcome: Outcome) -> None:
         # If the fallback fails too, the node fails, and that is counted instead.

@@ -150,9 +150,7 @@ class Request:
             self._clean_up()
 
     def after(self, seconds: float, action: Callable[[], object]) -> None:
-        """Have the scope's loop call `action` after `seconds`, unless the request has ended by
-        then.
-        """
+        """Have the scope's loop call `action` after `seconds`, unless the request ends first."""
         try:
             if self._on_end:
                 self.when_over(Timer(self.scope.loop, seconds, action).cancel)

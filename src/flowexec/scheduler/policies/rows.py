@@ -32,9 +32,7 @@ class Extent(NamedTuple):
     padded: list[tuple[int, list[str]]]
 
     def row_size(self, lengths: Mapping[str, int]) -> int:
-        """Return the number of elements in a row that is padded to `lengths`, or 1 with no
-        padding.
-        """
+        """Return the number of elements in a row padded to `lengths`, or 1 with no padding."""
         sizes = [math.prod([lengths[x] for x in names], start=rest) for rest, names in self.padded]
         return sum(sizes) or 1
 
@@ -128,9 +126,7 @@ class RowLayout:
         return joined
 
     def cut(self, outputs: Sequence[Array], extents: Sequence[Extent]) -> list[list[Array]]:
-        """Return the outputs of each call that was joined, as read-only views without the
-        padding.
-        """
+        """Return each joined call's outputs, as read-only views without the padding."""
         total = sum([extent.rows for extent in extents])
         results: list[list[Array]] = [[] for _ in extents]
         for output, declared, axes in zip(outputs, self.outputs, self._trimmed, strict=True):

@@ -120,9 +120,7 @@ def _settle_each(outcomes: list[tuple[Request, Outcome]]) -> None:
 
 
 class _NoDriver(Waker):
-    """A waker that wakes no one, and only names the loop and thread of a shared call's
-    coroutines.
-    """
+    """A waker that only names the loop and the thread of a shared call's coroutines."""
 
     __slots__ = ("loop",)
 

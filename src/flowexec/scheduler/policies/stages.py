@@ -208,9 +208,7 @@ def _layout(node: Node, policies: Policies) -> RowLayout:
 
 
 def _may_repeat(plan: Plan) -> bool:
-    """Return whether a plan is safe to run again: each of its ops has no effects, or has
-    retries.
-    """
+    """Return whether a plan may run again, as it may if each op with effects has retries."""
     return all(
         not x.node._def.has_effects or (x.kernel.policies and x.kernel.policies.retries)
         for x in at_any_depth(plan.instructions)

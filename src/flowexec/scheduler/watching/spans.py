@@ -46,9 +46,7 @@ class Span:
 
     @property
     def name(self) -> str:
-        """The node's name. A fused piece has the name of its main node, or else of its last
-        node.
-        """
+        """The node's name, or for a fused piece, that of its main node or else its last."""
         return self.nodes[-1 if self._main is None else self._main]
 
     @property
@@ -69,9 +67,9 @@ class TracedStep:
     step_id: int
     start: float
     end: float
-    spans: list[Span]  # by their start
+    spans: list[Span]  # They are sorted by their start.
     error: str | None
-    dropped: int  # how many spans there was no room for
+    dropped: int  # The trace had no room for this many more.
     # This is the `id` of the graph, which a trace must not keep alive. A cluster's step has none.
     _graph_id: int | None = field(default=None, repr=False)
 

@@ -155,9 +155,7 @@ def _chain_length(span: Span) -> float:
 
 
 def _mark_critical(last: Span | None) -> None:
-    """Mark the critical path, going back from `last` to the input with the longest chain each
-    time.
-    """
+    """Mark the critical path, going back from `last` along the longest chain of inputs."""
     pending = [last]
     while pending:
         if (span := pending.pop()) is not None and not span.is_critical:
