@@ -83,7 +83,7 @@ class Binder:
 
     def _construct(self, node: Node, definition: KernelDef) -> HostedKernel:
         """Return a new kernel for the node, wrapped in any policies that it has."""
-        plain = functools.partial(_construct_kernel, node, definition, self._runtime.resources)
+        plain = functools.partial(construct, node, definition, self._runtime.resources)
         if definition.policies is None:
             kernel = plain()
             if kernel.style == "inline" or isinstance(kernel, HostedPlugin):
@@ -100,7 +100,7 @@ class Binder:
         return around_kernel(self.policies, node, definition.policies, plain)
 
 
-def _construct_kernel(node: Node, kernel: KernelDef, resources: Mapping[str, Any]) -> HostedKernel:
+def construct(node: Node, kernel: KernelDef, resources: Mapping[str, Any]) -> HostedKernel:
     """Return a new kernel for the node, without its policies."""
     implementation = kernel.implementation
     if isinstance(implementation, FunctionKernel):
