@@ -1,11 +1,12 @@
-"""Steps on their way to the workers, and their replies on the way back.
+"""Send steps to the workers as Dask tasks, and bring their replies back.
 
-Policy. A step is a task of its own, unless the last steps of its plan were short: then awaited
-steps that arrive together share one. A task that turns out slow is asked for the replies that it
-has, so no result waits for a neighbour. Dask cannot interrupt a task, so a stop is a message.
+Policy. Each step is a task of its own, unless the last steps of its plan were short. In that case,
+awaited steps that arrive together share a task. A shared task that turns out to be slow is asked
+for the replies that it has so far, so no result waits for a slow neighbour. Dask cannot interrupt a
+task, so a step is stopped by a message.
 
-State. All of it belongs to the client's event loop. `send`, `stop` and `close` only post to that
-loop, so any thread may call them, and so may a finalizer.
+State. Only the client's event loop changes a dispatcher. `send`, `stop` and `close` just post to
+that loop, so any thread or finalizer may call them.
 """
 
 from __future__ import annotations
@@ -24,44 +25,46 @@ from typing import Any, TypeVar
 from distributed import Client, KilledWorker
 from distributed.protocol import to_serialize
 
-from flowexec.cluster.depot import Depot
 from flowexec.cluster.host import LOST_WITH_EFFECTS, TASK_PREFIX, run_job
-from flowexec.cluster.messages import Failure, Job, Order, PlanSpec, Reply, Report
+from flowexec.cluster.messages import Failure, Job, PlanSpec, Reply, Report, StepRequest
+from flowexec.cluster.scheduler_plugin import FlowexecSchedulerPlugin
 from flowexec.core.errors import CancelledError, OpError, UnavailableError, described, locate
 from flowexec.scheduler.counters import Counters
 
 T = TypeVar("T")
 
-# About what a task costs, so that sharing one never makes a step much slower.
+# This is about the overhead of a task. A shared task gets this much work, so sharing never makes a
+# step much slower.
 _TASK_SECONDS = 0.02
 _MOST_STEPS, _MOST_BYTES = 256, 2**20
-# How long a short step waits for company.
+# A short step waits this long for others to share its task.
 _LINGER_SECONDS = 0.001
 _FIRST_PEEK_SECONDS, _LONGEST_PEEK_SECONDS = 0.1, 0.5
-_CENSUS_SECONDS = 1.0
-# How long the release of a finished task waits to leave with the next task.
+_WORKER_CHECK_SECONDS = 1.0
+# The release of a finished task waits this long, in order to be sent with the next task.
 _HOLD_SECONDS = 0.005
 
 
 @dataclass(eq=False)
 class Route:
-    """What all the steps of one plan have in common."""
+    """The facts that all the steps of one plan share."""
 
     plan: PlanSpec
     shipments: int
     needs_token: bool
     random_nodes: Sequence[str] = ()
+    # The client's loop adjusts this after each task, from the time that its steps took.
     steps_per_task: int = 1
 
 
 @dataclass(eq=False)
-class Ticket:
-    """One step. `answer` is set once, and then `wake` is called."""
+class PendingStep:
+    """A step that waits for its answer. The client's loop sets `answer` once, and calls `wake`."""
 
     route: Route
     step_id: int
     feeds: bytes | None
-    turns: dict[str, int]
+    step_numbers: dict[str, int]
     deadline: float | None
     is_traced: bool
     may_share: bool
@@ -69,91 +72,100 @@ class Ticket:
     answer: Reply | OpError | None = None
     task: _Task | None = None
 
-    def order(self) -> Order:
+    def request(self) -> StepRequest:
         seconds = None if self.deadline is None else self.deadline - time.monotonic()
-        return Order(self.step_id, self.feeds, seconds, self.is_traced, self.turns)
+        return StepRequest(self.step_id, self.feeds, seconds, self.is_traced, self.step_numbers)
 
 
 @dataclass(eq=False)
 class _Task:
-    unanswered: dict[int, Ticket]
+    """One Dask task, and those of its steps that have no answer yet."""
+
+    unanswered: dict[int, PendingStep]
     key: str = field(default_factory=lambda: f"{TASK_PREFIX}{uuid.uuid4().hex}")
     is_answered: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Dispatcher:
+    """The sender of one session's steps, which works on the event loop of the Dask client."""
+
     def __init__(self, client: Client, shipments: Sequence[bytes], counters: Counters) -> None:
         self.loop: asyncio.AbstractEventLoop = client.loop.asyncio_loop
-        # Since when steps have waited in a cluster with no workers, if they do.
+        # Steps have waited since this time in a cluster with no workers. Drivers read it.
         self.empty_since: float | None = None
         self._client, self._shipments, self._counters = client, shipments, counters
         self._session = uuid.uuid4().hex
         self._stored = 0
         self._storing = asyncio.Lock()
-        self._unsent: dict[Route, list[Ticket]] = {}
-        self._stopping: dict[Ticket, bool] = {}  # whether each is late, rather than cancelled
+        self._unsent: dict[Route, list[PendingStep]] = {}
+        # The value says whether the step timed out, as against being cancelled.
+        self._stopping: dict[PendingStep, bool] = {}
         self._tasks: set[_Task] = set()
-        self._errands: set[asyncio.Task[Any]] = set()
-        self._spent: dict[Any, asyncio.TimerHandle] = {}  # Dask's futures, yet to be released
-        self._has_census = False
+        self._background: set[asyncio.Task[Any]] = set()
+        # These futures of finished tasks are yet to be released.
+        self._unreleased: dict[Any, asyncio.TimerHandle] = {}
+        self._is_checking_workers = False
 
-    # From any thread. They raise `RuntimeError` if the client's loop has closed.
+    # Any thread may call these. They raise `RuntimeError` if the client's loop has closed.
 
-    def send(self, ticket: Ticket) -> None:
-        self._post(self._queue, ticket)
+    def send(self, step: PendingStep) -> None:
+        self._post(self._queue, step)
 
-    def stop(self, ticket: Ticket, is_late: bool) -> None:
-        self._post(self._queue_stop, ticket, is_late)
+    def stop(self, step: PendingStep, is_late: bool) -> None:
+        self._post(self._queue_stop, step, is_late)
 
     def close(self) -> Future[list[Failure]]:
-        """Have the workers close their kernels. Gives what failed to close."""
+        """Have the workers close their kernels, and return a future of the failures to close."""
         closed: Future[list[Failure]] = Future()
         self._post(lambda: self._spawn(self._drop(closed)))
         return closed
 
     def _post(self, action: Callable[..., object], *arguments: object) -> None:
-        # Not in the caller's context, which may hold another client or Dask's annotations.
+        # The caller's context is not used, as it may hold another client or Dask's annotations.
         self.loop.call_soon_threadsafe(action, *arguments, context=contextvars.Context())
 
     # On the client's loop
 
-    def _spawn(self, errand: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._errands.add(task := self.loop.create_task(errand))
-        task.add_done_callback(self._errands.discard)
+    def _spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._background.add(task := self.loop.create_task(coroutine))
+        task.add_done_callback(self._background.discard)
         return task
 
-    def _queue(self, ticket: Ticket) -> None:
-        route = ticket.route
-        if not ticket.may_share or route.steps_per_task == 1:
-            self._start([ticket])
+    def _queue(self, step: PendingStep) -> None:
+        route = step.route
+        if not step.may_share or route.steps_per_task == 1:
+            self._start([step])
         elif route in self._unsent:
-            self._unsent[route].append(ticket)
+            self._unsent[route].append(step)
         else:
-            self._unsent[route] = [ticket]
+            self._unsent[route] = [step]
             self.loop.call_later(_LINGER_SECONDS if self._tasks else 0, self._flush, route)
 
     def _flush(self, route: Route) -> None:
-        group: list[Ticket] = []
+        """Group the queued steps of a plan into tasks, and start those."""
+        group: list[PendingStep] = []
         size = 0
-        for ticket in self._unsent.pop(route):
-            group.append(ticket)
-            size += len(ticket.feeds or b"")
+        for step in self._unsent.pop(route):
+            group.append(step)
+            size += len(step.feeds or b"")
             if len(group) >= route.steps_per_task or size >= _MOST_BYTES:
                 self._start(group)
                 group, size = [], 0
         self._start(group)
 
-    def _start(self, tickets: Sequence[Ticket]) -> None:
-        task = _Task({x.step_id: x for x in tickets if x.answer is None})
+    def _start(self, steps: Sequence[PendingStep]) -> None:
+        task = _Task({x.step_id: x for x in steps if x.answer is None})
         if task.unanswered:
             self._tasks.add(task)
-            self._spawn(self._follow(task, tickets[0].route))
-        if not self._has_census:
-            self._has_census = True
-            self.loop.call_later(_CENSUS_SECONDS, lambda: self._spawn(self._take_census()))
+            self._spawn(self._follow(task, steps[0].route))
+        if not self._is_checking_workers:
+            self._is_checking_workers = True
+            self.loop.call_later(
+                _WORKER_CHECK_SECONDS, lambda: self._spawn(self._check_for_workers())
+            )
 
     async def _follow(self, task: _Task, route: Route) -> None:
-        """However this ends, every step has an answer."""
+        """Run a task to its end, and make sure that each of its steps gets an answer."""
         failure: BaseException = UnavailableError("the cluster's client has closed")
         try:
             await self._store(route.shipments)
@@ -162,16 +174,17 @@ class Dispatcher:
             failure = error
         finally:
             self._tasks.discard(task)
-            for ticket in list(task.unanswered.values()):
-                ticket.task = task
-                _answer(ticket, _unavailable(failure, route))
+            for step in list(task.unanswered.values()):
+                step.task = task
+                _answer(step, _unavailable(failure, route))
 
     async def _store(self, count: int) -> None:
+        """Make sure that the scheduler has the plugin, and the graph's first `count` chunks."""
         if self._stored >= count:
             return
         async with self._storing:
             if not self._stored:
-                await self._client.register_plugin(Depot())
+                await self._client.register_plugin(FlowexecSchedulerPlugin())
             while self._stored < count:
                 await self._client.scheduler.flowexec_store(
                     session=self._session,
@@ -182,19 +195,20 @@ class Dispatcher:
                 self._stored += 1
 
     async def _submit(self, task: _Task, route: Route) -> None:
+        """Submit a task, and wait until it reports or all its steps have answers."""
         task.unanswered = {key: x for key, x in task.unanswered.items() if x.answer is None}
         if not task.unanswered:
             return
-        for ticket in task.unanswered.values():
-            ticket.task = task
-        orders = [ticket.order() for ticket in task.unanswered.values()]
-        job = Job(task.key, self._session, route.shipments, route.plan, route.needs_token, orders)
-        for spent in list(self._spent):
-            self._release(spent)
+        for step in task.unanswered.values():
+            step.task = task
+        requests = [step.request() for step in task.unanswered.values()]
+        job = Job(task.key, self._session, route.shipments, route.plan, route.needs_token, requests)
+        for finished in list(self._unreleased):
+            self._release(finished)
         future = self._client.submit(run_job, job, key=task.key, retries=0)
         report = self._spawn(_report_of(future))
         helpers: list[asyncio.Future[Any]] = [asyncio.ensure_future(task.is_answered.wait())]
-        if len(orders) > 1:
+        if len(requests) > 1:
             helpers.append(asyncio.ensure_future(self._peek(task)))
         try:
             await asyncio.wait([report, *helpers], return_when=asyncio.FIRST_COMPLETED)
@@ -208,20 +222,24 @@ class Dispatcher:
             for helper in helpers:
                 helper.cancel()
             if report.done():
-                # After each message the client is silent for 10 ms, so a release sent by itself
-                # would hold up the caller's next step.
-                self._spent[future] = self.loop.call_later(_HOLD_SECONDS, self._release, future)
+                # After each message the client is silent for 10 ms, so a release that was sent by
+                # itself would delay the caller's next step.
+                self._unreleased[future] = self.loop.call_later(
+                    _HOLD_SECONDS, self._release, future
+                )
             elif future.status == "finished":
-                # The client may join its gathers, so to cancel `report` could cancel others'.
+                # The client may merge its gathers, so cancelling `report` could cancel those of
+                # other tasks.
                 report.add_done_callback(lambda _: future.release())
             else:
                 future.release()
 
-    def _release(self, spent: Any) -> None:
-        self._spent.pop(spent).cancel()
-        spent.release()
+    def _release(self, future: Any) -> None:
+        self._unreleased.pop(future).cancel()
+        future.release()
 
     def _take(self, task: _Task, route: Route, report: Report) -> None:
+        """Answer a task's steps from its report, and adjust how many steps share the next task."""
         self._counters.merge(report.counts)
         if report.seconds is not None:
             fitting = int(_TASK_SECONDS * len(report.replies) / max(report.seconds, 1e-6))
@@ -229,6 +247,7 @@ class Dispatcher:
         _answer_all(task, report.replies)
 
     async def _peek(self, task: _Task) -> None:
+        """Ask a shared task for its replies so far, at growing intervals, until cancelled."""
         pause = _FIRST_PEEK_SECONDS
         while True:
             await asyncio.sleep(pause)
@@ -237,38 +256,39 @@ class Dispatcher:
             for content in await self._client.scheduler.flowexec_peek(**message):
                 _answer_all(task, pickle.loads(content))
 
-    def _queue_stop(self, ticket: Ticket, is_late: bool) -> None:
-        if ticket.task is None:
-            _answer(ticket, _never_began())
-        elif ticket.answer is None:
+    def _queue_stop(self, step: PendingStep, is_late: bool) -> None:
+        if step.task is None:
+            _answer(step, _never_began())
+        elif step.answer is None:
             if not self._stopping:
                 self._spawn(self._send_stops())
-            self._stopping[ticket] = is_late
+            self._stopping[step] = is_late
 
     async def _send_stops(self) -> None:
-        tickets, self._stopping = self._stopping, {}
+        steps, self._stopping = self._stopping, {}
         begun = set()
         with contextlib.suppress(Exception):  # With no scheduler, there is nothing to wait for.
             begun = set(
                 await self._client.scheduler.flowexec_stop(
                     session=self._session,
-                    late=[x.step_id for x, is_late in tickets.items() if is_late],
-                    cancelled=[x.step_id for x, is_late in tickets.items() if not is_late],
-                    keys=[(x.step_id, x.task.key) for x in tickets if x.task],
+                    late=[x.step_id for x, is_late in steps.items() if is_late],
+                    cancelled=[x.step_id for x, is_late in steps.items() if not is_late],
+                    keys=[(x.step_id, x.task.key) for x in steps if x.task],
                 )
             )
-        for ticket in tickets:
-            if ticket.step_id not in begun:
-                _answer(ticket, _never_began())
+        for step in steps:
+            if step.step_id not in begun:
+                _answer(step, _never_began())
 
-    async def _take_census(self) -> None:
-        """Dask would let tasks wait for a worker for ever."""
+    async def _check_for_workers(self) -> None:
+        """Keep `empty_since` up to date, since Dask lets tasks wait for a worker for ever."""
         while self._tasks:
-            with contextlib.suppress(Exception):  # The tasks hear of a lost scheduler themselves.
+            # Each task finds out about a lost scheduler for itself.
+            with contextlib.suppress(Exception):
                 has_workers = bool(await self._client.scheduler.ncores())
                 self.empty_since = None if has_workers else self.empty_since or time.monotonic()
-            await asyncio.sleep(_CENSUS_SECONDS)
-        self._has_census, self.empty_since = False, None
+            await asyncio.sleep(_WORKER_CHECK_SECONDS)
+        self._is_checking_workers, self.empty_since = False, None
 
     async def _drop(self, closed: Future[list[Failure]]) -> None:
         failures = []
@@ -283,10 +303,11 @@ class Dispatcher:
 
 
 async def _report_of(future: Any) -> Report | Exception:
-    """It raises nothing, as nobody may be waiting by then."""
+    """Return a task's report or its error. Nothing is raised, as nobody may be waiting by then."""
     try:
         await future.exception()  # This waits for the task, and fetches no result.
-        # The client would join this gather with others, which one frozen worker then holds up.
+        # The client would merge this gather with others, and one frozen worker would then delay
+        # them all.
         if future.status == "finished":
             found = await future.client.scheduler.gather(keys=[future.key])
             if found["status"] == "OK":
@@ -299,20 +320,20 @@ async def _report_of(future: Any) -> Report | Exception:
     return report
 
 
-def _answer(ticket: Ticket, answer: Reply | OpError) -> None:
-    if task := ticket.task:
-        task.unanswered.pop(ticket.step_id, None)
+def _answer(step: PendingStep, answer: Reply | OpError) -> None:
+    if task := step.task:
+        task.unanswered.pop(step.step_id, None)
         if not task.unanswered:
             task.is_answered.set()
-    if ticket.answer is None:
-        ticket.answer, ticket.feeds = answer, None
-        ticket.wake()
+    if step.answer is None:
+        step.answer, step.feeds = answer, None
+        step.wake()
 
 
 def _answer_all(task: _Task, replies: dict[int, Reply]) -> None:
     for step_id, reply in replies.items():
-        if ticket := task.unanswered.get(step_id):
-            _answer(ticket, reply)
+        if step := task.unanswered.get(step_id):
+            _answer(step, reply)
 
 
 def _never_began() -> OpError:
@@ -320,6 +341,7 @@ def _never_began() -> OpError:
 
 
 def _unavailable(cause: BaseException, route: Route) -> OpError:
+    """Return the error for a step whose task failed with `cause`."""
     if isinstance(cause, OpError):
         return locate(cause, "compute")
     if not isinstance(cause, KilledWorker):

@@ -1,23 +1,23 @@
-"""One set of fetches and feeds of a session on a cluster."""
+"""Run the steps for one set of fetches and feeds on a cluster, from the caller's side."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import pickle
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowexec.cluster.dispatch import Route
 from flowexec.cluster.messages import Endpoint, PlanSpec
 from flowexec.cluster.pickling import dumps
 from flowexec.cluster.remote_step import RemoteStep
-from flowexec.cluster.survey import needed_nodes
 from flowexec.core.errors import InvalidArgumentError, UnimplementedError, locate
 from flowexec.core.ops.registry import REGISTRY
 from flowexec.core.types.bulk import is_large
 from flowexec.core.types.dtypes import Array
 from flowexec.graph.node import Node, node_error
+from flowexec.graph.subgraph import nodes_needed_by, subgraphs
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.state.sampling import RANDOM_OPS
 from flowexec.scheduler.offloading import Work, on_a_helper
@@ -36,12 +36,17 @@ NO_VARIABLES = (
 
 
 class RemoteExecutable:
+    """The caller's stand-in for a plan that each worker makes for itself.
+
+    Making one refuses what a cluster cannot run, and pickles the nodes that have not been sent.
+    """
+
     def __init__(
         self, link: Link, fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor], fusion: Fusion
     ) -> None:
         self.feeds = FeedChecker(feeds)
         self._link = link
-        nodes = list(needed_nodes(fetches, feeds))
+        nodes = list(_needed_nodes(fetches, feeds))
         if writer := next((x for x in nodes if x._def.writes_a_variable), None):
             raise node_error(writer, UnimplementedError(NO_VARIABLES), "construction")
         for node in nodes:
@@ -69,7 +74,7 @@ class RemoteExecutable:
         if not isinstance(trace, Recorder | None):
             raise InvalidArgumentError(f"trace is an fx.Trace() or None, not {trace!r}")
         runtime, pack = self._link.runtime, functools.partial(self._packed, list(values))
-        with runtime.early_call():
+        with runtime.admitted_call():
             if (is_awaited or deadline is not None) and is_large(values):
                 work = Work(pack, "feed", "its feeds were being packed")
                 feeds = await on_a_helper(runtime, work, deadline, is_awaited)
@@ -78,7 +83,10 @@ class RemoteExecutable:
             return await self._run(self._route, feeds, deadline, trace, is_awaited)  # type: ignore[no-any-return]
 
     def copied(self, values: Iterable[Any]) -> list[Array]:
-        """Objects are copied too, since the step pickles them only once it has started."""
+        """Check the feeds, and return a copy of each.
+
+        Objects are copied too, since the step pickles them only once it has started.
+        """
         arrays = self._checked(values)
         if any(array.dtype.hasobject for array in arrays):
             with contextlib.suppress(Exception):  # The step will say what cannot be sent.
@@ -92,7 +100,7 @@ class RemoteExecutable:
             raise InvalidArgumentError("a cluster takes feeds on the host, not on a GPU") from None
 
     def explain(self) -> str:
-        """It has a worker make the plan and construct the kernels."""
+        """Have a worker make the plan and construct the kernels, and return the plan as text."""
         route = Route(self._route.plan, self._route.shipments, needs_token=False)
         return str(complete(self._run(route, None, None, None, is_awaited=False)))
 
@@ -121,7 +129,9 @@ class RemoteExecutable:
         return results
 
     def _packed(self, values: Iterable[Any]) -> bytes:
-        if (generation := REGISTRY.generation) != self._generation:  # It may have lacked a kernel.
+        """Check the feeds, and return them pickled."""
+        # A kernel that the plan lacked may have been registered since.
+        if (generation := REGISTRY.generation) != self._generation:
             self._route.shipments, self._generation = self._link.packer.pack([]), generation
         arrays = self._checked(values)
         try:
@@ -144,3 +154,13 @@ def _loaded(content: bytes, step_id: int) -> Any:
 
 def _endpoint(end: Tensor | Node) -> Endpoint:
     return (end.node.name, end.index) if isinstance(end, Tensor) else (end.name, None)
+
+
+def _needed_nodes(fetches: Sequence[Tensor | Node], feeds: Sequence[Tensor]) -> Iterator[Node]:
+    """Yield the nodes that a step would run, including those within subgraphs."""
+    tensors = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
+    targets = [fetch for fetch in fetches if isinstance(fetch, Node)]
+    for node in nodes_needed_by(tensors, targets, set(feeds)):
+        yield node
+        for inner in subgraphs(node):
+            yield from _needed_nodes([*inner.outputs, *inner.targets], inner.inputs)

@@ -1,4 +1,4 @@
-"""What ties one session to a cluster."""
+"""Connect one session to a Dask cluster."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from flowexec.cluster.dispatch import Dispatcher
 from flowexec.cluster.executable import NO_VARIABLES, RemoteExecutable
 from flowexec.cluster.messages import Failure
 from flowexec.cluster.packing import Packer
-from flowexec.cluster.randomness import Turns
+from flowexec.cluster.randomness import StepNumbers
 from flowexec.cluster.remote_step import RemoteStep
 from flowexec.core.errors import (
     FailedPreconditionError,
@@ -34,18 +34,24 @@ from flowexec.scheduler.waiting import poll
 from flowexec.session.session import Session
 from flowexec.session.setup import Fusion
 
-# How long `close` waits for the workers. They go on closing kernels after that.
+# `close` waits this long for the workers. They go on closing kernels after that.
 _CLOSING_SECONDS = 10.0
 
 
 def _keep_errors_picklable() -> None:
-    """As `locate` does for one kind, since errors from workers are not made there."""
+    """Remove the reducers that Dask has tblib register for flowexec's error classes.
+
+    They fail on a cause that cannot be pickled. `locate` removes them one class at a time, but
+    errors from workers do not pass through it.
+    """
     for kind in list(copyreg.dispatch_table):
         if issubclass(kind, OpError):
             copyreg.dispatch_table.pop(kind, None)
 
 
 class Link:
+    """A session's connection to a cluster, which all of its remote plans share."""
+
     def __init__(
         self, session: Session, client: Any, may_rerun: bool, for_workers: dict[str, Any]
     ) -> None:
@@ -59,11 +65,13 @@ class Link:
         setup = session._setup
         self.runtime, self.placer = setup.runtime, setup.placer
         self.may_rerun = may_rerun
-        self.turns = Turns()
+        self.step_numbers = StepNumbers()
         self.packer = Packer(session.graph, setup.overrides, for_workers)
         self.dispatcher = Dispatcher(client, self.packer.shipments, session._counters)
         self._client, self._pid = client, os.getpid()
-        self._patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+        self._connect_timeout = parse_timedelta(
+            dask.config.get("distributed.comm.timeouts.connect")
+        )
         self._release = weakref.finalize(session, _release, self.dispatcher, self._pid)
         self._release.atexit = False
 
@@ -72,28 +80,34 @@ class Link:
     ) -> RemoteExecutable:
         executable = RemoteExecutable(self, fetches, feeds, fusion)
         if fusion is Fusion.ALWAYS and not self._is_on_clients_loop():
-            executable.explain()  # So that `compile` raises what it would without a cluster.
+            # This makes `compile` raise the errors that it would raise without a cluster.
+            executable.explain()
         return executable
 
     def refuse_variables(self) -> NoReturn:
         raise UnimplementedError(NO_VARIABLES)
 
     def check_may_block(self, instead: str) -> None:
+        """Raise if a blocking call here would stall the client's loop, and suggest `instead`."""
         if self._is_on_clients_loop():
             raise FailedPreconditionError(
                 f"this would block the event loop of the cluster's client; use {instead}"
             )
 
-    def trouble(self, deadline: float | None) -> str | None:
-        """Why a step would wait for ever, if it would."""
+    def outage(self, deadline: float | None) -> str | None:
+        """Return the reason why a step would wait for ever, or None if there is none."""
         if self._is_cut_off():
             is_forked = os.getpid() != self._pid
             return (
                 f"the cluster's client {'is of the parent process' if is_forked else 'has closed'}"
             )
         since = self.dispatcher.empty_since
-        if deadline is None and since is not None and time.monotonic() - since > self._patience:
-            return f"the cluster has had no workers for {self._patience:g} seconds"
+        if (
+            deadline is None
+            and since is not None
+            and time.monotonic() - since > self._connect_timeout
+        ):
+            return f"the cluster has had no workers for {self._connect_timeout:g} seconds"
         return None
 
     async def close(self, is_awaited: bool) -> None:
@@ -102,7 +116,11 @@ class Link:
             _raise_first_failure(closed)
 
     def release_if_unused(self) -> Future[list[Failure]] | None:
-        """Of a closed session. If `close` could not wait for its steps, the last one does this."""
+        """Have the workers close a closed session's replicas, unless a step still needs them.
+
+        If `close` could not wait for its steps, the last of them calls this. Only the call that
+        does the release returns a future.
+        """
         steps = self.runtime.unfinished_steps()
         if self.runtime.is_draining or any(isinstance(step, RemoteStep) for step in steps):
             return None

@@ -1,4 +1,4 @@
-"""Pickling arrays, and whatever users keep in them or around them."""
+"""Pickle arrays, and whatever objects users keep in them or around them."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ import numpy as np
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle's pickler, except that built-in dtypes keep their identity."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
 
     def reducer_override(self, value: object) -> Any:
-        # NumPy would make a copy of the dtype, and the fast paths know theirs by identity.
+        # NumPy would unpickle a copy of the dtype, and the fast paths compare dtypes by identity.
         if isinstance(value, np.dtype) and value.isbuiltin:
             return np.dtype, (value.type,)
         return super().reducer_override(value)

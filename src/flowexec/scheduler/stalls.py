@@ -1,7 +1,13 @@
-"""Ending the waits that nothing else would end.
+"""End the waits that nothing else would end.
 
-A session's watchdog calls `relieve` while anything waits for a worker, a slot or a place. None of
-this costs a step that does not wait.
+Policy. There are two causes. A step is *stranded* if its event loop has closed, and is then ended
+from outside. A run that a kernel makes from a *plain thread*, which inherits no context variables,
+does not know that it is nested, so it may wait for a worker, slot, permit or loop that its own
+caller holds. `thread_waits` traces such a run to its kernel, and it is then treated as nested.
+
+State. A session's watchdog thread calls `resolve_stalls` while anything waits for a worker, a slot
+or a permit, so a step that does not wait pays nothing. The only fields that tracing changes are a
+step's `context` and the session's `late_nestings`.
 """
 
 from __future__ import annotations
@@ -28,8 +34,8 @@ from flowexec.scheduler.thread_waits import ThreadWaits
 from flowexec.scheduler.waiting import complete, wait_until
 from flowexec.scheduler.wakers import ThreadWaker
 
-_LOOK_SECONDS = 0.01
-# What a thread needs, once it has handed out work, to begin waiting for that.
+_POLL_SECONDS = 0.01
+# A thread that has just handed out work gets this long to begin waiting for it.
 _PARENT_SECONDS = 0.002
 
 
@@ -40,8 +46,8 @@ def end_stranded(state: SessionState) -> None:
             scope.strand(is_left_behind=scope.is_over)
 
 
-def relieve(state: SessionState) -> None:
-    """End stranded steps, and help the runs that kernels have made from plain threads."""
+def resolve_stalls(state: SessionState) -> None:
+    """End stranded steps, and unblock the runs that kernels have made from plain threads."""
     end_stranded(state)
     by_thread: dict[int, list[Scope]] = {}
     for step in state.unfinished_steps():
@@ -51,7 +57,7 @@ def relieve(state: SessionState) -> None:
         return
     waits, untraced = ThreadWaits(), list[Scope]()
     for thread, steps in by_thread.items():
-        _adopt(steps, *waits.trace(thread))
+        _mark_nested(steps, *waits.trace(thread))
         if any(step.enclosing_call for step in steps):
             state.workers.exempt_one(_serves(steps))
         else:
@@ -60,19 +66,20 @@ def relieve(state: SessionState) -> None:
     state.workers.exempt_one_if_stuck(_serves(untraced), waits.is_blocked)
 
 
-def look_for_parent(step: Scope) -> bool:
-    """Trace a blocking step's thread now, without the watchdog. Return whether any waits for it."""
+def find_waiting_parent(step: Scope) -> bool:
+    """Trace a blocking step's thread now, and return whether a thread or kernel waits for it."""
     if step.waker.is_awaited or not (thread := _plain_thread(step)):
         return False
     time.sleep(_PARENT_SECONDS)
-    return _adopt([step], *ThreadWaits().trace(thread))
+    return _mark_nested([step], *ThreadWaits().trace(thread))
 
 
-def _adopt(steps: list[Scope], waiters: list[int], call: object) -> bool:
+def _mark_nested(steps: list[Scope], waiters: list[int], call: object) -> bool:
+    """Record in the steps' contexts who waits for them, and return whether anyone does."""
     for step in steps if waiters or call else ():
         if (context := _nested_context(step.context, waiters, call)) is not step.context:
             step.context = context
-            step.runtime.adoptions += 1
+            step.runtime.late_nestings += 1
     return bool(waiters or call)
 
 
@@ -87,7 +94,7 @@ def _plain_thread(step: Scope) -> int | None:
 def _nested_context(
     context: contextvars.Context, waiters: list[int], call: object
 ) -> contextvars.Context:
-    """Return what `context` would be, had it been inherited from the threads that wait for it."""
+    """Return `context` as it would be, had it been inherited from the waiting threads and call."""
     if call is not None and context.get(running_call) is None:
         context = with_value(context, running_call, call)
         context = above_level(context, call.scope.level - 1)  # type: ignore[attr-defined]
@@ -111,9 +118,11 @@ def _serves(steps: list[Scope]) -> Callable[[Job], bool]:
 def avoid_blocked_loop(
     loops: SessionLoops, context: contextvars.Context, deadline: float | None
 ) -> contextvars.Context:
-    """Return the context for a blocking step, whose thread a session loop may be waiting for.
+    """Return the context for a blocking step, with a higher level if its loop is waiting for it.
 
-    A task cannot move to another loop, so this has to be known before the step begins.
+    A kernel on the session's loop may be blocked on this very thread. A task cannot move to another
+    loop, so that has to be found out before the step begins. If the loop answers a ping, it is
+    free. Until it does, this looks for a chain of waits from the loop to this thread.
     """
     level = context.get(lowest_free_level, 0)
     found = loops.by_level.get(level)
@@ -128,16 +137,16 @@ def avoid_blocked_loop(
         waker.wake()
 
     found.loop.call_soon_threadsafe(answer)
-    stalls = time.monotonic() + workers.STALL_SECONDS
+    stalled_at = time.monotonic() + workers.STALL_SECONDS
     while True:
-        complete(wait_until(waker, lambda: bool(answers), time.monotonic() + _LOOK_SECONDS))
+        complete(wait_until(waker, lambda: bool(answers), time.monotonic() + _POLL_SECONDS))
         if answers or (deadline is not None and time.monotonic() >= deadline):
             return context
         waits = ThreadWaits()
         context = _nested_context(context, *waits.trace(thread))
         if context.get(lowest_free_level, 0) > level:
             return context
-        if time.monotonic() >= stalls:
+        if time.monotonic() >= stalled_at:
             if not waits.is_blocked(found.ident or 0):
                 return context
             return avoid_blocked_loop(loops, above_level(context, level), deadline)

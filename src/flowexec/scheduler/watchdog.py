@@ -1,4 +1,4 @@
-"""A thread that runs checks at intervals, for as long as something in a session has to wait."""
+"""Run checks at intervals, on a thread that lives only while something in a session waits."""
 
 from __future__ import annotations
 
@@ -13,46 +13,52 @@ from flowexec.core.system.threads import Inbox, Thread, new_inbox, start_thread
 
 TICK_SECONDS = 0.05
 
-# It returns whether it must be called again.
+# A check returns whether it must be called again.
 Check = Callable[[], bool]
 
 
 class Watchdog(ForkAware):
-    """It is no task or timer, since any event loop may be the very thing that is stuck."""
+    """A session's periodic checks.
+
+    They run on a thread instead of a task or timer, since any event loop may be what is stuck.
+    """
 
     def _reset_threads(self) -> None:
         self._lock = threading.RLock()
+        # Any thread may add a check under the lock, and the watchdog's thread removes it.
         self._checks: dict[Check, None] = {}
-        self._alarms: Inbox[None] | None = None  # while the thread runs
+        # This is None unless the thread runs. `watch` sets it, and the thread clears it as it
+        # exits.
+        self._wakeups: Inbox[None] | None = None
         self._thread: Thread | None = None
 
     def watch(self, prepare: Callable[[], None], check: Check) -> None:
-        """Have `check` called from the next tick on. Raises if no thread can be started.
+        """Have `check` called from the next tick on, or raise if no thread can be started.
 
-        `prepare` is the same for all checks, and is called once in each tick, before them.
+        `prepare` must be the same for all checks. It is called once in each tick, before them.
         """
         with self._lock:
             self._checks[check] = None
-            if self._alarms is not None:
+            if self._wakeups is not None:
                 return
-            alarms = self._alarms = new_inbox()
+            wakeups = self._wakeups = new_inbox()
         try:
-            self._thread = start_thread("flowexec-watchdog", self._run, prepare, alarms)
+            self._thread = start_thread("flowexec-watchdog", self._run, prepare, wakeups)
         except BaseException:
-            self._alarms = None
+            self._wakeups = None
             raise
 
-    def hurry(self) -> bool:
-        """Tick now, so that the thread ends if it is not needed. Return whether it is alive."""
-        if (alarms := self._alarms) is not None:
-            alarms.put(None)
+    def tick_now(self) -> bool:
+        """Tick at once, so that an unneeded thread exits. Return whether it is still alive."""
+        if (wakeups := self._wakeups) is not None:
+            wakeups.put(None)
         thread = self._thread
         return thread is not None and thread is not threading.current_thread() and thread.is_alive()
 
-    def _run(self, prepare: Callable[[], None], alarms: Inbox[None]) -> None:
+    def _run(self, prepare: Callable[[], None], wakeups: Inbox[None]) -> None:
         while True:
             with contextlib.suppress(queue.Empty):
-                alarms.get(timeout=TICK_SECONDS)
+                wakeups.get(timeout=TICK_SECONDS)
             with self._lock:
                 checks, self._checks = self._checks, {}
             _is_still_needed(prepare)
@@ -60,7 +66,7 @@ class Watchdog(ForkAware):
             with self._lock:
                 self._checks = checks | self._checks
                 if not self._checks:
-                    self._alarms = None
+                    self._wakeups = None
                     return
 
 

@@ -1,4 +1,4 @@
-"""`@fx.function`, and the types that it gives to checkers."""
+"""Define `@fx.function`, and the types that it presents to type checkers."""
 
 from __future__ import annotations
 
@@ -38,6 +38,10 @@ if TYPE_CHECKING:
         def __call__(self, /, *inputs: Any, **named: Any) -> Any: ...
 
     class _Decorator(Protocol):
+        """The type of `fx.function(inputs=...)`, which infers results from the return
+        annotation.
+        """
+
         @overload
         def __call__(self, fn: Callable[..., Tensor], /) -> _Function[Array, Tensor]: ...
         @overload
@@ -55,16 +59,16 @@ def function(fn: Callable[..., object], /, *, inputs: Iterable[str] = ...) -> Co
 def function(fn: Callable[..., object] | None = None, /, *, inputs: Iterable[str] = ()) -> Any:
     """Turn a Python function of tensors into a `CompiledFunction`.
 
-    `inputs` has a spec string, such as "x: float32[n, 3]", for each parameter that is an input. One
-    with a default is optional. The function is called once, now, and returns tensors, alone or in
-    lists, tuples and dicts.
+    `inputs` has a spec string, such as "x: float32[n, 3]", for each parameter that is an input. An
+    input whose parameter has a default is optional. The function is called once, now, and must
+    return tensors, alone or in lists, tuples and dicts.
     """
     specs = parse_specs(inputs)
 
     def define(fn: Callable[..., object]) -> CompiledFunction:
         definition, signature = trace(fn, specs)
         compiled = CompiledFunction(definition)
-        compiled._stand_for(fn, signature)
+        compiled._wrap(fn, signature)
         return compiled
 
     return define if fn is None else define(fn)

@@ -1,4 +1,14 @@
-"""A plan together with the session's kernels for it: all that a run needs but the feeds."""
+"""Make a plan with its kernels, and run steps of it.
+
+`Executable.run` checks the feeds, and then takes the cheapest way that applies:
+
+1. one call of the plan's only region, if there is nothing to schedule;
+2. a `StraightStep`, if the step is awaited on asyncio and the plan is a sequence of waves;
+3. a `PlanStep`, which can run any plan.
+
+A step that is watched, or first needs another plan or a long conversion of its feeds, goes through
+`_prepare_and_run`. Steps on any thread share an executable, and change only its caches.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +27,7 @@ from flowexec.compiler.ir import Instruction, program_of
 from flowexec.compiler.passes.pruning import prune
 from flowexec.compiler.plan import Options, make_plan
 from flowexec.compiler.region import Region
-from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError, code_of
+from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError
 from flowexec.core.ops.kernel import KernelDef
 from flowexec.core.options import is_real, refusal
 from flowexec.core.system.collector import collector_paused
@@ -27,13 +37,12 @@ from flowexec.core.types.sizes import Sizes
 from flowexec.devices import CPU, find_gpu
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
-from flowexec.scheduler.counters import Counters
 from flowexec.scheduler.frame import BoundPlan
 from flowexec.scheduler.hosting.kernels import HostedPlugin
 from flowexec.scheduler.loops import blocking_context
 from flowexec.scheduler.offloading import Work, on_a_helper
 from flowexec.scheduler.runtime import Runtime, cancelled_by_close
-from flowexec.scheduler.scope import Origin, next_step_id
+from flowexec.scheduler.scope import Origin
 from flowexec.scheduler.stalls import avoid_blocked_loop
 from flowexec.scheduler.step import PlanStep
 from flowexec.scheduler.straight import StraightPlan, StraightStep, waves_of
@@ -44,18 +53,24 @@ from flowexec.scheduler.watching.spans import Recorder
 from flowexec.scheduler.watching.watches import StepWatch
 from flowexec.session.feeds import FedElsewhere, FeedChecker, SlowToConvert
 from flowexec.session.planning import Planning
+from flowexec.session.reporting import assign_step_id
 from flowexec.session.setup import Fusion, Setup
 
-# Compiling takes time for each node, so `WORTH_COMPILING` is asked for again for each so many.
+# Compiling takes time for each node, so a step must do `WORTH_COMPILING` more work for every this
+# many nodes before it is compiled.
 _NODES_PER_SHARE = 32
 
 
 class Executable:
-    """With `Fusion.NEVER`, nothing is simplified either: each node runs its plain kernel.
+    """A plan with the session's kernels for it, which is all that a step needs but the feeds.
 
-    With `Fusion.WHEN_LARGE`, a step whose feeds show it to be large goes to a compiled twin.
-    It is planned for feeds on `fed_on`, and hands a step with feeds elsewhere to a variant.
-    Unless it `may_call_ops`, it folds no op of the user's, and notes if it `skipped_a_fold`.
+    With `Fusion.NEVER`, nothing is simplified or compiled, and each node runs its NumPy kernel.
+    With `Fusion.WHEN_LARGE`, a step whose feeds show it to be large goes to a second, compiled
+    executable.
+
+    The plan expects its feeds on the devices `fed_on`, and a step with feeds elsewhere goes to a
+    variant. If `may_call_ops` is false, no op of the user's is constant-folded, and
+    `skipped_a_fold` says whether one would have been.
     """
 
     def __init__(
@@ -73,8 +88,8 @@ class Executable:
         self._runtime, self._binder = runtime, setup.binder
         self.checks_numerics = setup.checks_numerics
         self.feeds = FeedChecker(feeds, fed_on)
-        self._variant = functools.partial(_LaterPlan, setup, fetches, feeds, fusion, to_host)
-        self._variants: Memo[_LaterPlan] = Memo()
+        self._variant = functools.partial(_LazyPlan, setup, fetches, feeds, fusion, to_host)
+        self._variants: Memo[_LazyPlan] = Memo()
         devices = set(fed_on)
 
         def kernel_for(node: Node) -> KernelDef:
@@ -116,14 +131,14 @@ class Executable:
         self._bound = self._binder.bind(self.plan, self._kernels)
         waves = None if self.checks_numerics else waves_of(self._bound)
         self.straight = StraightPlan(self._bound, waves, len(feeds)) if waves else None
-        self._twin: _LaterPlan | None = None
+        self._compiled: _LazyPlan | None = None
         if fusion is Fusion.WHEN_LARGE:
             work = WORTH_COMPILING * (1 + len(program.instructions) // _NODES_PER_SHARE)
             self._cost = CostOfInputs(
                 program.feeds, program.instructions, work, assumes_the_worst=False
             )
-            self._twin = _LaterPlan(setup, fetches, feeds, Fusion.ALWAYS, to_host, fed_on)
-        # If a step with no deadline, and no loop to keep free, is no more than a call of it.
+            self._compiled = _LazyPlan(setup, fetches, feeds, Fusion.ALWAYS, to_host, fed_on)
+        # With no deadline to keep and no loop to keep free, a step is one call of this region.
         is_plain = runtime.queue is None and not self.checks_numerics
         self.direct = self.plan.direct if is_plain else None
 
@@ -136,22 +151,27 @@ class Executable:
         origin: Origin | None = None,
         is_converted: bool = False,
     ) -> list[Array]:
-        """Run one step. Unless it `is_awaited`, this blocks, and is for `waiting.complete`."""
+        """Run one step, and return the fetched arrays.
+
+        Unless `is_awaited`, the coroutine blocks, and must be run with `waiting.complete`. `origin`
+        stands for the caller of a step on a cluster's worker. `is_converted` says that the values
+        have already been through the feed checker.
+        """
         arrays = None
         if trace is None and not self.checks_numerics:
-            is_hurried = not is_converted and (is_awaited or deadline is not None)
+            must_be_quick = not is_converted and (is_awaited or deadline is not None)
             try:  # noqa: SIM105  A context manager would cost as much as the check.
-                arrays, sizes = self.feeds.check(values, is_hurried)
+                arrays, sizes = self.feeds.check(values, must_be_quick)
             except (FedElsewhere, SlowToConvert):
                 pass
         if arrays is None:
             return await self._prepare_and_run(list(values), deadline, trace, is_awaited, origin)
-        if self._twin is not None and self._cost.is_reached(arrays):
-            if (twin := self._twin.executable) is None:
+        if self._compiled is not None and self._cost.is_reached(arrays):
+            if (compiled := self._compiled.executable) is None:
                 return await self._prepare_and_run(arrays, deadline, None, is_awaited, origin)
-            return await twin.run(arrays, deadline, None, is_awaited, origin, is_converted=True)
+            return await compiled.run(arrays, deadline, None, is_awaited, origin, is_converted=True)
         region = self.direct if deadline is None and origin is None else None
-        # Trio expects every await to be a point of cancellation, which takes a step.
+        # Trio expects every await to be a checkpoint, which only a `Step` provides.
         if region and not (is_awaited and (region.is_expensive(arrays) or not is_on_asyncio())):
             results = self._call(region, arrays, sizes)
         elif is_awaited and origin is None and self.straight and is_on_asyncio():
@@ -192,11 +212,11 @@ class Executable:
         origin: Origin | None,
     ) -> list[Array]:
         """Run a step that is watched, or that first needs another plan or a long conversion."""
-        with self._runtime.early_call():
+        with self._runtime.admitted_call():
             try:
                 chosen, arrays, sizes = await self._prepare(values, deadline, is_awaited)
             except OpError:
-                with self._watching(trace):  # So that the trace has the step, with its error.
+                with self._watching(trace):  # This gives the trace the failed step, with its error.
                     raise
             if sizes is None or (trace is None and not self.checks_numerics):
                 is_converted = sizes is not None
@@ -210,14 +230,16 @@ class Executable:
     async def _prepare(
         self, values: list[Any], deadline: float | None, is_awaited: bool
     ) -> tuple[Executable, list[Any], Sizes | None]:
-        """Return the plan for these values, with its feeds and their sizes.
+        """Return the executable for these values, the checked feeds, and their symbolic sizes.
 
-        Values on other devices are left for their own plan to check, and give no sizes.
+        Values on other devices are left for their own executable to check, so their sizes are None.
         """
         runtime = self._runtime
         if (fed_on := self.feeds.devices_of(values)) != self.feeds.devices:
-            later = self._variants.get(fed_on) or self._variants.keep(fed_on, self._variant(fed_on))
-            return await later.planned(runtime, deadline, is_awaited), values, None
+            variant = self._variants.get(fed_on) or self._variants.keep(
+                fed_on, self._variant(fed_on)
+            )
+            return await variant.planned(runtime, deadline, is_awaited), values, None
         checked = None
         with contextlib.suppress(SlowToConvert):
             checked = self.feeds.check(values, is_awaited or deadline is not None)
@@ -226,12 +248,12 @@ class Executable:
             work = Work(convert, "feed", "its feeds were being converted")
             checked = self.feeds.check(await on_a_helper(runtime, work, deadline, is_awaited))
         arrays, sizes = checked
-        if self._twin is not None and self._cost.is_reached(arrays):
-            return await self._twin.planned(runtime, deadline, is_awaited), arrays, sizes
+        if self._compiled is not None and self._cost.is_reached(arrays):
+            return await self._compiled.planned(runtime, deadline, is_awaited), arrays, sizes
         return self, arrays, sizes
 
     def copied(self, values: Collection[Any]) -> list[Array]:
-        """The feeds, checked, each in a buffer of its own."""
+        """Check the feeds, and return a copy of each in a buffer of its own."""
         return copied_feeds(self.feeds, values)
 
     @functools.cached_property
@@ -239,11 +261,12 @@ class Executable:
         return self._binder.bind(self.plan, self._kernels, is_watched=True)
 
     def _call(self, region: Region, arrays: list[Array], sizes: Sizes) -> list[Array]:
-        """A step that has nothing to schedule."""
+        """Run a step that has nothing to schedule, as one call of its region."""
         own_sizes = sizes.copy() if region.needs_sizes else sizes
         try:
             results = region.run(arrays, own_sizes, self._runtime.cancellation)
-        except CancelledError:  # As a loop tells it.
+        # A subgraph or a segment in the region reports the cancellation by raising.
+        except CancelledError:
             raise cancelled_by_close() from None
         if results is None:
             raise cancelled_by_close()
@@ -251,6 +274,7 @@ class Executable:
 
     @contextlib.contextmanager
     def _watching(self, trace: Recorder | None) -> Iterator[StepWatch]:
+        """Yield a watch for one step, and close it with the step's outcome."""
         if not isinstance(trace, Recorder | None):
             raise InvalidArgumentError(f"trace is an fx.Trace() or None, not {trace!r}")
         watch = StepWatch(trace, self.checks_numerics)
@@ -258,18 +282,19 @@ class Executable:
             yield watch
         except BaseException as error:
             if isinstance(error, OpError):
-                claim_for_step(error)
+                assign_step_id(error)
             watch.close(error)
             raise
         watch.close(None)
 
     def _guarded(self, results: list[Array]) -> list[Array]:
+        """Copy or make read-only the results that may share memory with something else."""
         for index, guard in self.plan.guards:
             results[index] = guard(results[index])
         return results
 
     def _fold(self, instruction: Instruction, inputs: list[Array]) -> list[Array] | None:
-        """Call a pure kernel on constants, in a step of its own."""
+        """Call a pure kernel on constants in a step of its own, or return None to skip that."""
         kernel = self._kernels[instruction.node]
         if kernel.style != "inline" or isinstance(kernel, HostedPlugin):
             return None
@@ -283,10 +308,12 @@ class Executable:
 
 
 class _FoldingStep(PlanStep):
-    takes_a_place = False
+    """A step that folds a constant while planning, and so does not count towards `max_steps`."""
+
+    needs_a_permit = False
 
 
-class _LaterPlan:
+class _LazyPlan:
     """An `Executable` that is planned only when a step needs it."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -306,6 +333,7 @@ class _LaterPlan:
 
 
 def copied_feeds(feeds: FeedChecker, values: Collection[Any]) -> list[Array]:
+    """Check the feeds on whichever devices they are, and return a copy of each."""
     if (devices := feeds.devices_of(values)) != feeds.devices:
         feeds = FeedChecker(feeds.tensors, devices)
     return [
@@ -315,39 +343,9 @@ def copied_feeds(feeds: FeedChecker, values: Collection[Any]) -> list[Array]:
 
 
 def deadline_after(timeout: float) -> float | None:
+    """Check a timeout, and return its deadline on `time.monotonic`'s clock, or None if infinite."""
     if type(timeout) in (int, float) and -math.inf < timeout < math.inf:
         return time.monotonic() + timeout
     if not is_real(timeout) or math.isnan(timeout):
         raise refusal("timeout", "a number of seconds or None", timeout)
     return None if timeout == math.inf else time.monotonic() + float(timeout)
-
-
-def refuse_step(runtime: Runtime) -> None:
-    """Of a closed session. It is never in flight, or callers that retry would hold up the drain."""
-    try:
-        runtime.check_open()
-    except OpError as error:
-        runtime.counters.add("refusals")
-        note_failure(runtime.counters, error)
-        raise
-
-
-def count_refusal(runtime: Runtime, error: OpError) -> None:
-    """Count a step whose inputs were refused before it could begin."""
-    runtime.counters.add("refusals")
-    note_failure(runtime.counters, error)
-
-
-def note_failure(counters: Counters, error: BaseException) -> None:
-    """For the error that a step's caller is about to get."""
-    if isinstance(error, OpError):
-        claim_for_step(error)
-    counters.add_failure(code_of(error))
-
-
-def claim_for_step(error: OpError) -> None:
-    """Number the step of an error that came before there was a `Step`, or without one."""
-    if error.step_id is None:
-        error.step_id = next_step_id()
-        if error.phase == "build":
-            error.phase = "feed"

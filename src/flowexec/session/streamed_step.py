@@ -1,4 +1,7 @@
-"""The one step behind `CompiledFunction.stream`, as its iterator sees it."""
+"""Run the one step behind `CompiledFunction.stream`, and offer its values to the iterator.
+
+Only the stream's consumer changes a `StreamedStep`. The step reaches it through the buffer.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,9 @@ from flowexec.scheduler.background import BackgroundStep
 from flowexec.scheduler.step_queue import StreamTicket, holding_ticket
 from flowexec.scheduler.watching.spans import Recorder
 from flowexec.session.emissions import Buffer, current_buffer
-from flowexec.session.executable import deadline_after, note_failure, refuse_step
+from flowexec.session.executable import deadline_after
 from flowexec.session.preparation import Preparation
+from flowexec.session.reporting import note_failure, refuse_if_closed
 
 
 class StreamedStep:
@@ -32,11 +36,12 @@ class StreamedStep:
     ) -> None:
         self._runtime, self._is_awaited = preparation.session._runtime, is_awaited
         self._buffer = Buffer()
-        # It is dropped once the step has started or the stream is closed.
+        # This is None once the step has started or the stream is closed.
         self._run: Callable[..., Any] | None = functools.partial(
             _run, preparation, repack, self._buffer, values, timeout, trace
         )
-        self._step: BackgroundStep | None = None  # until its end has been taken
+        # This is set from the step's start until its end is taken or it is cancelled.
+        self._step: BackgroundStep | None = None
         self._returned: list[Any] = []
         self._process = os.getpid()
 
@@ -52,13 +57,13 @@ class StreamedStep:
         if run is None:
             return
         if self._runtime.closed:
-            refuse_step(self._runtime)
+            refuse_if_closed(self._runtime)
         buffer, self._process = self._buffer, os.getpid()
         run = functools.partial(run, StreamTicket(is_item=False))
         self._step = BackgroundStep(self._runtime, run, self._is_awaited)
         self._step.outcome.add_done_callback(lambda _: buffer.wake())
 
-    def has_news(self) -> bool:
+    def is_ready(self) -> bool:
         step = self._step
         return step is None or step.outcome.done() or self._buffer.has_values()
 
@@ -98,14 +103,17 @@ async def _run(
     trace: Recorder | None,
     ticket: StreamTicket,
 ) -> Any:
-    """Run the step and count it. This is the whole of a task, which has a context of its own."""
+    """Run the step, and count it.
+
+    This is the whole of its task, so the buffer that it sets in the context reaches no other step.
+    """
     runtime = preparation.session._runtime
     counters = runtime.counters
     current_buffer.set(buffer)
     try:
         next(counters.begun)
         deadline = None if timeout is None else deadline_after(timeout)
-        with preparation.reported(), runtime.early_call(), holding_ticket(runtime.queue, ticket):
+        with preparation.reported(), runtime.admitted_call(), holding_ticket(runtime.queue, ticket):
             executable = await preparation.planned_for_streams(deadline)
             return repack(await executable.run(values, deadline, trace, True))
     except BaseException as error:

@@ -1,7 +1,8 @@
-"""A call of a chain of plugin kernels. `kernel` and `inputs` are the current link's.
+"""Call a chain of C and C++ kernels, each of which is a *link*.
 
-Once a chain has been seen to be quick on inputs of some shapes, and what each link must give for
-them is known, its library runs it as one *script*.
+A chain first runs link by link. Once it has been quick on inputs of some shapes, and each link's
+output shapes are known for them, the plugin's runtime runs the whole chain in one call, as a
+*script*.
 """
 
 from __future__ import annotations
@@ -22,18 +23,22 @@ from flowexec.scheduler.frame import Bindings
 from flowexec.scheduler.hosting.kernels import HostedKernel, HostedPlugin
 from flowexec.scheduler.scope import Scope
 
-# Ten round trips to a worker thread.
+# A chain is quick if it takes less than about ten round trips to a worker thread.
 _QUICK_SECONDS = 0.001
-_CURE = "make it an async kernel, or in C++ have IsExpensive() return true"
+_BLOCKING_HINT = "make it an async kernel, or in C++ have IsExpensive() return true"
 
 
 class _Scripted(NamedTuple):
+    """The script of a chain, for inputs of certain shapes."""
+
     run: Script
-    shapes: list[tuple[int, ...]]  # by slot
+    shapes: list[tuple[int, ...]]  # Each slot of the chain has a shape.
     reads_constants: bool
 
 
 class ChainCall(Call):
+    """A call of a chain. While it runs, `kernel` and `inputs` are those of the current link."""
+
     __slots__ = ("_kernels", "_reached")
 
     def __init__(
@@ -46,7 +51,7 @@ class ChainCall(Call):
         began: float,
     ) -> None:
         super().__init__(scope, frame, unit, kernels[0], inputs, began)
-        self._kernels = kernels  # by link
+        self._kernels = kernels  # Each link has a kernel.
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -55,23 +60,23 @@ class ChainCall(Call):
         return self.unit.nodes[reached.value :][:1]
 
     def is_expensive(self) -> bool:
-        """Kernels that have not said are taken to be, until they are seen to be quick."""
+        """Return True unless the kernels leave their cost to be measured, and have been quick."""
         assert self.unit.chain is not None
         return self.kernel.style != "measured" or not self.unit.chain.was_quick.get(self._shapes())
 
     def _shapes(self) -> Hashable:
         return tuple([array.shape for array in self.inputs])
 
-    def _compute(self, holds_a_loop: bool) -> None:
+    def _compute(self, blocks_a_loop: bool) -> None:
         step, chain, shapes, started = self.scope, self.unit.chain, self._shapes(), time.monotonic()
         assert chain is not None
-        # A script cannot look at a deadline, nor report each link to a trace.
+        # A script can neither check a deadline nor report each link to a trace.
         is_free = step.deadline is None and self.frame.watch is None
         try:
             if is_free and chain.was_quick.get(shapes) and (script := self._script(chain, shapes)):
                 self._run_script(chain, script)
             else:
-                self._run_links(chain, holds_a_loop)
+                self._run_links(chain, blocks_a_loop)
         finally:
             is_slow = time.monotonic() - started >= _QUICK_SECONDS
             if is_slow or not step.failures:
@@ -82,9 +87,10 @@ class ChainCall(Call):
         assert isinstance(kernel, HostedPlugin)
         self.inputs = kernel.instance.freeze(self.inputs, self.unit.constants)
 
-    def _run_links(self, chain: Chain, holds_a_loop: bool) -> None:
+    def _run_links(self, chain: Chain, blocks_a_loop: bool) -> None:
         step = self.scope
-        self._freeze_inputs()  # Once for all the links, which may each read the same feed.
+        # This is done once for all the links, which may each read the same feed.
+        self._freeze_inputs()
         if step.failures:  # The caller may have left, and reused a feed before it was copied.
             return
         values: list[Any] = self.inputs
@@ -92,7 +98,7 @@ class ChainCall(Call):
         for kernel, (_, read, _, dead) in zip(self._kernels, chain.links, strict=True):
             self.kernel = kernel
             self.inputs = read(values)
-            self._begin(_CURE if holds_a_loop else None)
+            self._begin(_BLOCKING_HINT if blocks_a_loop else None)
             if has_deadline:
                 step.check_deadline()
             if failures:
@@ -103,7 +109,8 @@ class ChainCall(Call):
         self.outputs = chain.read_outputs(values)
 
     def _run_script(self, chain: Chain, script: _Scripted) -> None:
-        if script.reads_constants:  # It copies its inputs itself, but would do so in every step.
+        # The script copies its inputs itself, but would copy a constant again in every step.
+        if script.reads_constants:
             self._freeze_inputs()
         reached = self._reached = ctypes.c_int64()
         try:
@@ -116,7 +123,7 @@ class ChainCall(Call):
                 self.inputs = [template(script.shapes[slot], x.dtype) for slot, x in pairs]
         if has_broken and not self.scope.failures:
             self.result = self.outputs
-            self.kernel.collect(self)  # It raises, to say which output is wrong.
+            self.kernel.collect(self)  # This raises the error that says which output is wrong.
 
     def _script(self, chain: Chain, shapes: Hashable) -> _Scripted | None:
         if shapes not in chain.scripts:
@@ -124,7 +131,10 @@ class ChainCall(Call):
         return chain.scripts.get(shapes)
 
     def _write_script(self, chain: Chain) -> _Scripted | None:
-        """None if the shapes of some link's outputs do not follow from those of its inputs."""
+        """Return the chain's script for the current inputs, or None if it cannot have one.
+
+        Every link's output shapes must follow from its input shapes.
+        """
         values: list[Array] = self.inputs.copy()
         links = []
         for kernel, (_, read, reads, dead) in zip(self._kernels, chain.links, strict=True):

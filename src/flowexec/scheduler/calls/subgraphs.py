@@ -1,4 +1,8 @@
-"""A node that holds subgraphs, while it runs them as frames of its step. For the driver only."""
+"""Run the subgraphs of a control-flow node as further frames of its step.
+
+The op's `schedule` generator says which subgraph to run next and on which inputs, and is sent the
+results. Only the driver uses this module.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from flowexec.scheduler.scope import Scope
 
 
 class SubgraphRun:
-    """`bodies` are the node's subgraphs, by attr."""
+    """One run of a node that holds subgraphs. `bodies` has those subgraphs, by attr name."""
 
     runs_on_loop = False
 
@@ -32,7 +36,7 @@ class SubgraphRun:
         assert unit.nested is not None
         self._scope, self._parent, self._unit, self._bodies = scope, parent, unit, bodies
         self._shapes = [array.shape for array in inputs]
-        self._begun = parent.watch and parent.watch.begin(unit.nodes, inputs)
+        self._open_span = parent.watch and parent.watch.begin(unit.nodes, inputs)
         self._schedule = unit.nested.kernel.schedule(inputs, parent.sizes)
 
     def start(self) -> None:
@@ -42,12 +46,13 @@ class SubgraphRun:
             self._scope.fail(error.with_traceback(None))
 
     def _resume(self, results: list[list[Array]] | None) -> None:
+        """Send results to the op's schedule, and then start its next frames or finish the node."""
         try:
             runs = self._schedule.send(results)  # type: ignore[arg-type]
         except StopIteration as returned:
-            if self._parent.watch and self._begun:
-                self._parent.watch.end(self._begun, returned.value)
-            # A kernel inside may have kept any of them.
+            if self._parent.watch and self._open_span:
+                self._parent.watch.end(self._open_span, returned.value)
+            # A kernel in the subgraph may have kept any of the results.
             self._parent.finish(self._unit, list(map(sealed, returned.value)))
             return
         except Exception as error:
@@ -63,7 +68,9 @@ class SubgraphRun:
             on_end = functools.partial(self._end_frame, len(self._results))
             self._results.append([])
             self._unfinished += 1
-            watch = parent.watch and self._begun and parent.watch.inside(self._begun, body.plan)
+            watch = (
+                parent.watch and self._open_span and parent.watch.inside(self._open_span, body.plan)
+            )
             frame = Frame(parent.agenda, body, arguments, sizes, watch or None, on_end)
             parent.agenda.inner[frame] = self._unit.nodes[0]
         if not self._unfinished:

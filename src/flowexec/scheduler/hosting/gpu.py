@@ -1,4 +1,4 @@
-"""A user's kernel on a GPU: it runs with that GPU current, and its outputs must be there."""
+"""Run a user's GPU kernel with its GPU current, and check that its outputs are on that GPU."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from flowexec.core.types.sizes import Sizes
 from flowexec.devices import CPU, device_of, find_gpu
 from flowexec.graph.node import Node, node_error
 from flowexec.scheduler.hosting.contract import Contract, Expected
-from flowexec.scheduler.hosting.kernels import HostedCall, HostedInstance
-from flowexec.scheduler.hosting.resuming import resumed_through
+from flowexec.scheduler.hosting.kernels import HostedCall, HostedInstance, resumed_through
 
 
 def check_policies(node: Node, kernel: KernelDef) -> None:
+    """Refuse the policies that a GPU kernel cannot have."""
     for name in ("batch", "cache", "fallback"):
         if getattr(kernel.policies, name, None) is not None:
             reason = f"{name}= works on the host's arrays, so a GPU kernel cannot have it"
@@ -27,6 +27,8 @@ def check_policies(node: Node, kernel: KernelDef) -> None:
 
 
 class HostedOnGpu(HostedInstance):
+    """An `OpKernel` instance whose code runs with its GPU current."""
+
     def __init__(self, node: Node, instance: OpKernel, kernel: KernelDef) -> None:
         super().__init__(node, instance)
         self._gpu = find_gpu(kernel.device)
@@ -37,7 +39,7 @@ class HostedOnGpu(HostedInstance):
 
     def begin(self, call: HostedCall, done: Callable[[], None] | None = None) -> Any:
         result = self._gpu.run(super().begin, call, done)
-        # The GPU is current only between the waits, since other tasks share the thread.
+        # The GPU is current only while the coroutine runs, since other tasks share the thread.
         return resumed_through(self._gpu.run, result) if self.style == "coroutine" else result
 
     def collect(self, call: HostedCall) -> list[Array]:
@@ -53,6 +55,8 @@ class HostedOnGpu(HostedInstance):
 
 
 class _GpuContract(Contract):
+    """A contract that also requires each output to be on its declared device."""
+
     _takes_numpy = False
 
     def __init__(self, node: Node, devices: list[str]) -> None:

@@ -1,12 +1,16 @@
-"""`batch=` and `fx.batched`: when a batch starts, and what becomes of its outcome.
+"""Decide when a batch starts, and hand out its results, for `batch=` and `fx.batched`.
 
-Requests that could share a call wait in one *line*. When the line may start a batch, it asks for a
-call. Who is in that call is settled only as it begins, so a batch fills while it waits for a slot.
+Policy. Requests that could share a call wait in one *group*. When a group may start a batch, it
+sends a request to the next stage. The batch's members are chosen only as the call begins, so a
+batch goes on filling while it waits for a slot. A batch that fails runs again in halves, if that is
+safe, so that one bad request fails alone.
+
+State. Any thread may call a batcher. Its lock guards the groups, their queues, and who is waiting
+for each batch. The next stage is called without it.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import threading
@@ -20,62 +24,66 @@ from flowexec.core.system.forks import ForkAware
 from flowexec.core.system.memo import Memo
 from flowexec.core.types.bulk import is_large
 from flowexec.devices.arrays import any_on_a_gpu
-from flowexec.scheduler.policies.batch_queue import BatchQueue, Entry, Site
+from flowexec.scheduler.policies.batch_queue import BatchQueue, BatchSite, Entry
 from flowexec.scheduler.policies.durations import Durations
 from flowexec.scheduler.policies.failures import is_outage
 from flowexec.scheduler.policies.keys import sameness_key
 from flowexec.scheduler.policies.request import Outcome, Request, Timer
 from flowexec.scheduler.policies.sharing import (
-    Lane,
-    lane_of,
+    SharingKey,
     note_joined,
     scope_of,
     settle_all,
     shared_request,
+    sharing_key_of,
 )
 from flowexec.scheduler.policies.splitting import SplitRequest
+from flowexec.scheduler.scope import take_once
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
-# A batch that has taken this long, and this many times its expected time, may be stuck. The next
-# no longer waits for it.
-PATIENCE_SECONDS, _PATIENCE_FACTOR = 2.0, 4
+# A batch may be stuck once it has taken this many seconds, and this many times its expected time.
+# The next batch then no longer waits for it.
+PATIENCE_SECONDS, _STUCK_FACTOR = 2.0, 4
 
 
-class _Line:
-    """The batcher's lock guards it."""
+class _Group:
+    """The requests that could share a call, and their batches. The batcher's lock guards it."""
 
-    def __init__(self, key: Hashable, lane: Lane, queue: BatchQueue) -> None:
-        self.key, self.lane, self.queue = key, lane, queue
-        self.asked: _Batch | None = None  # the call that has yet to begin
-        self.running: dict[_Batch, float] = {}  # with when each will count as stuck
+    def __init__(self, key: Hashable, sharing_key: SharingKey, queue: BatchQueue) -> None:
+        self.key, self.sharing_key, self.queue = key, sharing_key, queue
+        # This batch has been sent to the next stage, but has no members yet.
+        self.pending: _Batch | None = None
+        # Each running batch has the time at which it will count as stuck.
+        self.running: dict[_Batch, float] = {}
+        # This is true while a thread is in `_advance` for the group.
         self.is_advancing = False
         self.timer: Timer | None = None
         self.timer_due = math.inf
 
 
 class _Batch:
-    """One call. `waiting` are those of its `members` that have not left."""
+    """One batched call. `waiting` has those of its `members` whose callers have not left."""
 
     call: Request
 
-    def __init__(self, line: _Line, site: Site) -> None:
-        self.line, self.site = line, site
+    def __init__(self, group: _Group, site: BatchSite) -> None:
+        self.group, self.site = group, site
         self.members: list[Entry] = []
         self.waiting: dict[Request, Entry] = {}
         self.size, self.started = 0, 0.0
         self.is_part = self.had_a_full_queue = False
-        self.open_spans: list[Span] = []  # There is one at most, and to pop it is atomic.
+        self.open_spans: list[Span] = []  # The batch's span is here until it ends, for `take_once`.
 
-    def take_on(self, members: Iterable[Entry]) -> None:
+    def set_members(self, members: Iterable[Entry]) -> None:
         self.members = list(members)
         for entry in self.members:
             entry.batch, self.waiting[entry.request] = self, entry
 
 
 class Batcher(ForkAware):
-    """There is one for each op or node that has a batch, in each session."""
+    """The batching stage of one op or node, in one session."""
 
     def __init__(self, batch: Batch) -> None:
         self._max_size, self._max_wait = int(batch.max_size), float(batch.max_wait)
@@ -84,16 +92,16 @@ class Batcher(ForkAware):
 
     def _reset_threads(self) -> None:
         self._lock = threading.RLock()
-        self._lines: dict[Hashable, _Line] = {}
+        self._groups: dict[Hashable, _Group] = {}
 
     def serve(
         self,
         kernel_key: Hashable,
-        site: Site,
+        site: BatchSite,
         request: Request,
         on_taken: Callable[[], object] | None = None,
     ) -> None:
-        """Requests share a call only if they have one `kernel_key`."""
+        """Queue a request for a batch, which it may share with those of an equal `kernel_key`."""
         try:
             extent = site.layout.extent(request.inputs)
         except OpError as error:
@@ -105,136 +113,149 @@ class Batcher(ForkAware):
             parts.start(site.most_parts)
             return
         whole = [sameness_key(request.inputs[i]) for i in extent.whole] if extent.whole else ()
-        kind, lane = (kernel_key, extent.kind, *whole), lane_of(request.scope, site.uses_a_loop)
-        entry, key = Entry(request, extent, site, self._max_wait, on_taken), (kind, lane)
+        kind, sharing_key = (
+            (kernel_key, extent.kind, *whole),
+            sharing_key_of(request.scope, site.uses_a_loop),
+        )
+        entry, key = Entry(request, extent, site, self._max_wait, on_taken), (kind, sharing_key)
         with self._lock:
-            if (line := self._lines.get(key)) is None:
+            if (group := self._groups.get(key)) is None:
                 durations = self._durations.get(kind) or self._durations.keep(kind, Durations())
-                line = self._lines[key] = _Line(key, lane, BatchQueue(self._max_size, durations))
-            if not site.runs_alone and (refusal := line.queue.refusal(entry)) is None:
-                line.queue.add(entry)
-            asked = line.asked
-        request.when_over(functools.partial(self._leave, line, entry))
+                group = self._groups[key] = _Group(
+                    key, sharing_key, BatchQueue(self._max_size, durations)
+                )
+            if not site.runs_alone and (refusal := group.queue.refusal(entry)) is None:
+                group.queue.add(entry)
+            pending = group.pending
+        request.when_over(functools.partial(self._leave, group, entry))
         if site.runs_alone:
-            self._run_apart(line, [entry])
+            self._run_apart(group, [entry])
         elif refusal is not None:
             request.settle(refusal)
-        elif asked is not None:
-            note_joined(asked.call, request)
+        elif pending is not None:
+            note_joined(pending.call, request)
         else:
-            self._advance(line)
+            self._advance(group)
 
-    def _leave(self, line: _Line, entry: Entry) -> None:
+    def _leave(self, group: _Group, entry: Entry) -> None:
+        """Remove a request that has ended, and withdraw its batch if no one else wants it."""
         with self._lock:
-            if entry.request.is_overdue() and line.queue.entries:
-                line.queue.is_overloaded = True
+            if entry.request.is_overdue() and group.queue.entries:
+                group.queue.is_overloaded = True
             batch, entry.batch = entry.batch, None
             if batch is not None:
                 batch.waiting.pop(entry.request, None)
                 if batch.waiting:
                     return
             else:
-                line.queue.remove(entry)
-                if line.queue.entries:
+                group.queue.remove(entry)
+                if group.queue.entries:
                     return
-                batch, line.asked = line.asked, None
+                batch, group.pending = group.pending, None
         if batch is None:
-            self._advance(line)
+            self._advance(group)
         elif batch.call.withdraw():
             self._end(batch, None)
 
     # Starting
 
-    def _advance(self, line: _Line) -> None:
-        """Ask for each call that is due. One thread does so at a time, so this does not recurse."""
+    def _advance(self, group: _Group) -> None:
+        """Send each batch that is due to the next stage, and set a timer for the following one.
+
+        Only one thread advances a group at a time, so this does not recurse.
+        """
         with self._lock:
-            if line.is_advancing:
+            if group.is_advancing:
                 return
-            batch = self._next_batch(line)
+            batch = self._next_batch(group)
         try:
             while isinstance(batch, _Batch):
                 batch.site.inner(batch.call)
                 with self._lock:
-                    batch = self._next_batch(line)
+                    batch = self._next_batch(group)
         except BaseException:
-            line.is_advancing = False
+            group.is_advancing = False
             raise
         if batch is not None:
-            self._wake_at(line, batch)
+            self._wake_at(group, batch)
 
-    def _next_batch(self, line: _Line) -> _Batch | float | None:
-        """Return the batch to ask for, or else any time at which the line must be woken."""
-        line.is_advancing, queue = False, line.queue
-        if line.asked is not None:
+    def _next_batch(self, group: _Group) -> _Batch | float | None:
+        """Return the batch that is due, or the time to set a timer for, or else None."""
+        group.is_advancing, queue = False, group.queue
+        if group.pending is not None:
             return None
         if not queue.entries:
-            if not line.running and self._lines.get(line.key) is line:
-                del self._lines[line.key]
-            if line.timer is not None:
-                line.timer.cancel()
-                line.timer, line.timer_due = None, math.inf
+            if not group.running and self._groups.get(group.key) is group:
+                del self._groups[group.key]
+            if group.timer is not None:
+                group.timer.cancel()
+                group.timer, group.timer_due = None, math.inf
             return None
-        if (starts := self._start_time(line)) > time.monotonic():
-            return starts if starts < line.timer_due else None
+        if (starts := self._start_time(group)) > time.monotonic():
+            return starts if starts < group.timer_due else None
         oldest = queue.oldest
-        line.is_advancing, line.asked = True, (batch := _Batch(line, oldest.site))
+        group.is_advancing, group.pending = True, (batch := _Batch(group, oldest.site))
         self._make_call(batch, oldest.request, queue.entries)
         batch.call.prepare = functools.partial(self._begin, batch)
         return batch
 
-    def _start_time(self, line: _Line) -> float:
-        """Return when the line may start a batch, if no request comes and no batch ends first."""
-        oldest, is_full = line.queue.oldest, line.queue.rows >= self._max_size
+    def _start_time(self, group: _Group) -> float:
+        """Return when the group may start a batch, if no request comes and no batch ends first."""
+        oldest, is_full = group.queue.oldest, group.queue.rows >= self._max_size
         times = [0.0 if is_full else oldest.due]
-        if oldest.site.takes_turns and line.running:
-            if len(line.running) >= oldest.site.most_at_once:
-                times.append(sorted(line.running.values())[-int(oldest.site.most_at_once)])
-            # To wait for the parts of a large request would be to wait for them all.
+        if oldest.site.waits_for_running and group.running:
+            if len(group.running) >= oldest.site.most_at_once:
+                times.append(sorted(group.running.values())[-int(oldest.site.most_at_once)])
+            # No batch waits for the parts of a large request, since that would be to wait for them
+            # all.
             if not is_full and oldest.on_taken is None:
-                times += [stuck for batch, stuck in line.running.items() if not batch.is_part]
+                times += [stuck for batch, stuck in group.running.items() if not batch.is_part]
         return max(times)
 
-    def _wake_at(self, line: _Line, due: float) -> None:
+    def _wake_at(self, group: _Group, due: float) -> None:
         def wake() -> None:
             with self._lock:
-                line.timer, line.timer_due = None, math.inf
-            self._advance(line)
+                group.timer, group.timer_due = None, math.inf
+            self._advance(group)
 
         try:
-            # Not a caller's loop, which may end before the others' wait does.
-            loop = line.lane.home or line.lane.session.loops.at_level(line.lane.level)
+            # The timer is not put on just any caller's loop, which may end while others are still
+            # waiting.
+            loop = group.sharing_key.home or group.sharing_key.session.loops.at_level(
+                group.sharing_key.level
+            )
         except OpError as error:
-            settle_all((request, error) for request in list(line.queue.entries))
+            settle_all((request, error) for request in list(group.queue.entries))
             return
         with self._lock:
-            if due < line.timer_due and line.queue.entries:
-                if line.timer is not None:
-                    line.timer.cancel()
-                line.timer, line.timer_due = Timer(loop, due - time.monotonic(), wake), due
+            if due < group.timer_due and group.queue.entries:
+                if group.timer is not None:
+                    group.timer.cancel()
+                group.timer, group.timer_due = Timer(loop, due - time.monotonic(), wake), due
 
     def _make_call(self, batch: _Batch, first: Request, callers: dict[Request, Entry]) -> None:
         on_end = functools.partial(self._deliver, batch)
-        batch.call = shared_request(first, batch.line.lane, callers, [], on_end)
+        batch.call = shared_request(first, batch.group.sharing_key, callers, [], on_end)
 
     def _take(self, batch: _Batch) -> None:
-        """Settle who is in the batch that its line has asked for."""
-        line = batch.line
+        """Choose the members of the group's pending batch, if `batch` is that one."""
+        group = batch.group
         with self._lock:
-            if line.asked is not batch:
+            if group.pending is not batch:
                 return
-            batch.had_a_full_queue = line.queue.rows >= self._max_size
-            is_crowded = batch.site.takes_turns and bool(line.running)
-            members, batch.size, too_late = line.queue.take(is_crowded)
-            batch.take_on(members)
-            line.asked, scope_of(batch.call).callers = None, batch.waiting
+            batch.had_a_full_queue = group.queue.rows >= self._max_size
+            is_busy = batch.site.waits_for_running and bool(group.running)
+            members, batch.size, too_late = group.queue.take(is_busy)
+            batch.set_members(members)
+            group.pending, scope_of(batch.call).callers = None, batch.waiting
             if members:
                 batch.started, batch.is_part = time.monotonic(), members[0].on_taken is not None
-                slow = _PATIENCE_FACTOR * line.queue.durations.expected(batch.size)
-                line.running[batch] = batch.started + max(PATIENCE_SECONDS, slow)
+                slow = _STUCK_FACTOR * group.queue.durations.expected(batch.size)
+                group.running[batch] = batch.started + max(PATIENCE_SECONDS, slow)
         settle_all(too_late)
 
     def _begin(self, batch: _Batch, call: Request, proceed: Callable[[], object]) -> None:
-        """The call is about to be made."""
+        """Choose the batch's members and join their inputs, just before the kernel is called."""
 
         def join() -> None:
             if not call.is_over:
@@ -248,9 +269,10 @@ class Batcher(ForkAware):
         for entry in members:
             if entry.on_taken is not None:
                 entry.on_taken()
-        self._advance(batch.line)
+        self._advance(batch.group)
 
     def _join(self, batch: _Batch) -> None:
+        """Join the members' inputs into those of the call, leaving out any caller that has left."""
         call = batch.call
         while members := batch.members:
             inputs: Outcome
@@ -274,22 +296,23 @@ class Batcher(ForkAware):
     # Ending
 
     def _end(self, batch: _Batch, outcome: Outcome | None) -> None:
-        """The call has ended, or with no `outcome` has been withdrawn. The next may start."""
-        line, seconds = batch.line, time.monotonic() - batch.started
+        """Record a batch's time, and let the next start. A withdrawn batch has no `outcome`."""
+        group, seconds = batch.group, time.monotonic() - batch.started
         with self._lock:
-            if batch in line.running:
-                durations = line.queue.durations
+            if batch in group.running:
+                durations = group.queue.durations
                 # A call that was cut short would have taken at least as long.
                 if isinstance(outcome, list) or seconds > durations.expected(batch.size):
                     durations.note(batch.size, seconds)
                     if batch.had_a_full_queue:
                         useful = sum([entry.size for entry in batch.members])
-                        durations.note_throughput(useful, seconds / len(line.running))
-                del line.running[batch]
+                        durations.note_throughput(useful, seconds / len(group.running))
+                del group.running[batch]
         _report_end(batch, outcome)
-        self._advance(line)
+        self._advance(group)
 
     def _deliver(self, batch: _Batch, outcome: Outcome) -> None:
+        """Give each member its rows or the error, or run a failed batch again in halves."""
         self._take(batch)  # The call may have failed while it waited for a slot.
         self._end(batch, outcome)
         members, site = batch.members, batch.site
@@ -305,18 +328,18 @@ class Batcher(ForkAware):
         if len(members) == 1 or not site.may_repeat or is_outage(outcome):
             settle_all((request, outcome) for request in requests)
             return
-        # Halves, until each request that fails has done so alone.
+        # The batch is halved until each request that fails has failed alone.
         left = [entry for entry in members if not entry.request.is_over]
         for half in left[: len(left) // 2], left[len(left) // 2 :]:
-            self._run_apart(batch.line, half)
+            self._run_apart(batch.group, half)
 
-    def _run_apart(self, line: _Line, members: list[Entry]) -> None:
+    def _run_apart(self, group: _Group, members: list[Entry]) -> None:
         """Make a call for just these requests, which no other may join."""
         with self._lock:
             if not (members := [entry for entry in members if not entry.request.is_over]):
                 return
-            batch = _Batch(line, members[0].site)
-            batch.take_on(members)
+            batch = _Batch(group, members[0].site)
+            batch.set_members(members)
             self._make_call(batch, members[0].request, batch.waiting)
         batch.call.prepare = functools.partial(self._begin, batch)
         batch.site.inner(batch.call)
@@ -330,14 +353,15 @@ def _report_start(batch: _Batch) -> None:
         spans = [entry.request.span for entry in batch.members]
         call.span = telemetry.begin_batch(call.node, rows, spans)
         for entry in batch.members if batch.started else ():
-            telemetry.note_wait("batch", entry.request.node, batch.started - entry.arrived)
+            request, seconds = entry.request, batch.started - entry.arrived
+            telemetry.note_wait("batch", request.node, request.span, seconds)
         batch.open_spans.append(call.span)
         if call.is_over:  # Its last caller has left meanwhile.
             _report_end(batch, None)
 
 
 def _report_end(batch: _Batch, outcome: Outcome | None) -> None:
-    if telemetry := batch.line.lane.session.telemetry:
+    telemetry = batch.group.sharing_key.session.telemetry
+    if telemetry and (span := take_once(batch.open_spans)) is not None:
         error = CancelledError("its callers have left") if outcome is None else outcome
-        with contextlib.suppress(IndexError):
-            telemetry.end_batch(batch.open_spans.pop(), None if isinstance(error, list) else error)
+        telemetry.end_batch(span, None if isinstance(error, list) else error)

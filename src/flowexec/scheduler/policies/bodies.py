@@ -1,4 +1,4 @@
-"""The subgraph of an `fx.guarded` or `fx.batched` node, as the kernel inside its policies."""
+"""Run the subgraph of an `fx.guarded` or `fx.batched` node as the kernel inside its policies."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from flowexec.scheduler.frame import BoundPlan
 from flowexec.scheduler.hosting.kernels import HostedCall, HostedKernel
 from flowexec.scheduler.policies.attempt import Attempt
 from flowexec.scheduler.runtime import Runtime
-from flowexec.scheduler.scope import Child, NodeCall, Scope
+from flowexec.scheduler.scope import Child, NodeCall, Scope, take_once
 from flowexec.scheduler.step import PlanStep
 from flowexec.scheduler.waiting import complete
 from flowexec.scheduler.wakers import AsyncioWaker, ThreadWaker, Waker
@@ -23,10 +23,10 @@ from flowexec.scheduler.watching.watches import StepWatch
 
 
 class HostedBody(HostedKernel):
-    """Each call runs a step of the subgraph that `bind` gives, which is watched if it is told so.
+    """A kernel whose every call runs one step of a subgraph.
 
-    A worker drives a body that has nothing to wait for. A task drives any other, so that calls
-    overlap without holding a thread each.
+    `bind(is_watched)` returns the subgraph's bound plan. A worker thread drives a body that has
+    nothing to wait for. A task drives any other body, so that calls overlap without a thread each.
     """
 
     def __init__(self, node: Node, bind: Callable[[bool], BoundPlan], checks_numerics: bool):
@@ -54,19 +54,19 @@ class HostedBody(HostedKernel):
                 sizes.check(array.shape, parameter.shape)
         step = _BodyStep(call, bound, sizes, waker)
         if outer is not None:
-            step.root.watch = outer.inside(call.begun, bound.plan)
+            step.root.watch = outer.inside(call.open_span, bound.plan)
         elif self._checks_numerics:
             step.root.watch = StepWatch(None, checks_numerics=True).of_frame(step.id, bound.plan)
         return await step.run()
 
 
 class _BodyStep(PlanStep):
-    """It works for an attempt, whose id, deadline and context variables it has.
+    """A step of a subgraph, which has the id, deadline and context variables of its attempt.
 
-    It keeps the attempt's slot until the last of its own calls has really ended.
+    It keeps the attempt's slot until the last of its own calls has stopped running.
     """
 
-    has_caller = takes_a_place = False
+    has_caller = needs_a_permit = False
 
     def __init__(self, call: Call, bound: BoundPlan, sizes: Sizes, waker: Waker) -> None:
         self._attempt = attempt = cast(Attempt, call.scope)
@@ -75,10 +75,11 @@ class _BodyStep(PlanStep):
             runtime, bound, call.inputs, sizes, attempt.deadline, attempt.context, waker
         )
         self.id, self.job = attempt.id, call.job
-        # On an event loop, a sync kernel could not be left behind, and would hold up other steps.
+        # On an event loop, a sync kernel could not be left behind, and would block other steps.
         self.calls_inline = not waker.is_awaited
-        self._slot = list(filter(None, [attempt.take_slot()]))  # Popping it is atomic.
-        call.on_cancel(self._give_up)
+        # This holds the function that releases the slot, if there is one, for `take_once`.
+        self._slot = list(filter(None, [attempt.take_slot()]))
+        call.on_cancel(self._cancel)
 
     @property
     def enclosing_call(self) -> Any:
@@ -89,29 +90,25 @@ class _BodyStep(PlanStep):
 
     def end_call(self, call: NodeCall) -> bool:
         has_ended = super().end_call(call)
-        self._release_slot_if_gone()
+        self._release_slot_if_ended()
         return has_ended
 
     def forget(self, child: Child) -> None:
         super().forget(child)
-        self._release_slot_if_gone()
+        self._release_slot_if_ended()
 
     def leave(self) -> None:
         super().leave()
-        self._release_slot_if_gone()
+        self._release_slot_if_ended()
 
-    def _release_slot_if_gone(self) -> None:
-        if self.is_over and not self.running:
-            try:
-                release = self._slot.pop()
-            except IndexError:
-                return
+    def _release_slot_if_ended(self) -> None:
+        if self.is_over and not self.running and (release := take_once(self._slot)):
             release()
 
     def _should_offload(self) -> bool:
         return self.waker.is_awaited  # A worker that waited for another could wait for ever.
 
-    def _give_up(self) -> None:
+    def _cancel(self) -> None:
         if not self.is_over:
             self.fail(CancelledError("no step waits for this call any more"))
-            self.cancel_running()  # The driver may be held by an inline kernel.
+            self.cancel_running()  # The driver may be busy in an inline kernel.

@@ -1,7 +1,11 @@
-"""`cache=`: the lookups of one op or node, and the calls in flight that they share.
+"""Look results up for `cache=`, and let lookups share the calls that are in flight.
 
-A lookup has one key, or in a cache by row, a key for each row. It takes what is kept, joins the
-calls that are computing other keys, and starts one call for the rest.
+Policy. A lookup has one key, or in a cache by row, a key for each row. It takes the results that
+are stored, joins the calls that are already computing other keys, and starts one call for the rest.
+A call is withdrawn when no lookup waits for it, unless `finish_within` lets it linger.
+
+State. Any thread may call a cache. Its lock guards the entries, the lookups and the calls in
+flight. The next stage is called without it.
 """
 
 from __future__ import annotations
@@ -26,55 +30,58 @@ from flowexec.scheduler.policies.keys import content_key
 from flowexec.scheduler.policies.request import Outcome, Request, Stage
 from flowexec.scheduler.policies.rows import RowLayout, check_row_count, rejoin
 from flowexec.scheduler.policies.sharing import (
-    Lane,
-    lane_of,
+    SharingKey,
     note_fallback,
     note_joined,
     scope_of,
     settle_all,
     shared_request,
+    sharing_key_of,
     wanted_until,
 )
 
-# To look up more rows than this would hold an event loop for milliseconds.
+# Looking up more rows than this would block an event loop for milliseconds.
 _MANY_ROWS = 1000
 
 
 class CacheSite(NamedTuple):
-    """How one node finds its keys, and has a call made."""
+    """The settings with which one node makes its keys and its calls."""
 
-    kernel_key: Hashable  # Nodes with the same one compute the same function.
-    own_inputs: int  # A subgraph has captured the inputs after these.
-    varying: Sequence[int]  # those of the captured that are not constants
-    layout: RowLayout | None  # if the cache is by row
+    kernel_key: Hashable  # Nodes with an equal key compute the same function.
+    own_inputs: int  # Any inputs after this many were captured by a subgraph.
+    varying: Sequence[int]  # These are the indexes of the captured inputs that are not constants.
+    layout: RowLayout | None  # This is None unless the cache is by row.
     inner: Stage
     uses_a_loop: bool
 
 
 class _Lookup:
-    """A request, from when its keys are known. The cache's lock guards it."""
+    """A request whose keys are known. The cache's lock guards its results and calls."""
 
     __slots__ = ("calls", "found", "inputs", "keys", "request", "site")
 
     def __init__(self, site: CacheSite, request: Request, keys: list[Key], inputs: list[Array]):
         self.site, self.request, self.keys, self.inputs = site, request, keys, inputs
         self.found: dict[Key, list[Array]] = {}
-        self.calls: dict[_Call, list[Key]] = {}  # those that it waits for, and for which keys
+        # These are the calls that it waits for, each with the keys that it wants from that call.
+        self.calls: dict[_Call, list[Key]] = {}
 
 
 class _Call:
-    """A call under way for some keys. It is withdrawn when no one wants it any more."""
+    """A call in flight for some keys, and the lookups that wait for it."""
 
     request: Request
 
-    def __init__(self, keys: list[Key], lane: Lane, starter: _Lookup) -> None:
-        self.keys, self.lane, self.layout = keys, lane, starter.site.layout
+    def __init__(self, keys: list[Key], sharing_key: SharingKey, starter: _Lookup) -> None:
+        self.keys, self.sharing_key, self.layout = keys, sharing_key, starter.site.layout
         self.starter = weakref.ref(starter.request)
         self.waiting: dict[Request, _Lookup] = {starter.request: starter}
-        self.stale: set[Key] = set()  # the keys that have been invalidated since it began
+        self.stale: set[Key] = set()  # These keys have been invalidated since the call began.
 
 
 class ResultCache(ForkAware):
+    """The caching stage of one op or node."""
+
     def __init__(self, cache: Cache) -> None:
         self._entries, self._finish_within = Entries(cache), cache.finish_within
         super().__init__()
@@ -82,7 +89,7 @@ class ResultCache(ForkAware):
     def _reset_threads(self) -> None:
         self._lock = threading.RLock()
         self._calls: set[_Call] = set()
-        self._joinable: dict[tuple[Key, Lane], _Call] = {}
+        self._joinable: dict[tuple[Key, SharingKey], _Call] = {}
 
     def serve(self, site: CacheSite, request: Request) -> None:
         try:
@@ -97,13 +104,13 @@ class ResultCache(ForkAware):
             self._look_up(site, request, rows)
 
     def invalidate(self, contents: Collection[Hashable] | None) -> None:
-        """Forget the results for some inputs, or for all, and those that are being computed."""
+        """Forget the results for some inputs, or for all, including those still being computed."""
         with self._lock:
             self._entries.forget(contents)
             for call in self._calls:
                 stale = [key for key in call.keys if contents is None or key[1] in contents]
                 call.stale.update(stale)
-                self._close(call, stale)
+                self._stop_joins(call, stale)
 
     # Asking
 
@@ -118,7 +125,7 @@ class ResultCache(ForkAware):
         function = (site.kernel_key, *site.varying, captured)
         lookup = _Lookup(site, request, [(function, own) for own in contents], request.inputs)
         with self._lock:
-            is_found = not self._recall(lookup)
+            is_found = not self._fill_from_cache(lookup)
         if is_found:
             _count_hits(request, len(lookup.found))
             _answer([lookup], is_on_arrival=True)
@@ -131,38 +138,42 @@ class ResultCache(ForkAware):
         except Exception as error:
             request.settle(error)
             return
-        if not request.is_abandoned():  # Or the keys and the copies may be of different contents.
-            self._ask(lookup, may_join=True)
+        # If the caller has left, the keys and the copies may be of different contents.
+        if not request.is_abandoned():
+            self._join_or_start(lookup, may_join=True)
             request.when_over(functools.partial(self._leave, lookup))
 
-    def _recall(self, lookup: _Lookup) -> dict[Key, int]:
-        """Give a lookup what is kept. Return the keys that it still lacks, each with a row."""
+    def _fill_from_cache(self, lookup: _Lookup) -> dict[Key, int]:
+        """Give a lookup the stored results, and return each key that it lacks with its row."""
         missing: dict[Key, int] = {}
         for row, key in enumerate(lookup.keys):
             if key not in lookup.found and key not in missing:
-                if (outputs := self._entries.recall(key)) is None:
+                if (outputs := self._entries.get(key)) is None:
                     missing[key] = row
                 else:
                     lookup.found[key] = outputs
         return missing
 
-    def _ask(self, lookup: _Lookup, may_join: bool) -> None:
-        """Have a lookup wait for all that it lacks, which a call that has just ended may have."""
+    def _join_or_start(self, lookup: _Lookup, may_join: bool) -> None:
+        """Join or start calls for the keys that a lookup lacks.
+
+        The store is read again first, since a call may have ended meanwhile.
+        """
         request, new = lookup.request, None
-        lane = lane_of(request.scope, lookup.site.uses_a_loop)
+        sharing_key = sharing_key_of(request.scope, lookup.site.uses_a_loop)
         with self._lock:
             if request.is_over:
                 return
-            missing = self._recall(lookup)
+            missing = self._fill_from_cache(lookup)
             for key in list(missing) if may_join else ():
-                if call := self._joinable.get((key, lane)):
+                if call := self._joinable.get((key, sharing_key)):
                     lookup.calls.setdefault(call, []).append(key)
                     call.waiting[request] = lookup
             for key in itertools.chain(*lookup.calls.values()):
                 missing.pop(key, None)
             joined = list(lookup.calls) if may_join else []
             if missing:
-                new = self._new_call(lookup, missing, lane)
+                new = self._new_call(lookup, missing, sharing_key)
                 lookup.calls[new] = new.keys
             is_found = not lookup.calls
         if may_join:
@@ -177,16 +188,16 @@ class ResultCache(ForkAware):
         elif is_found:
             _answer([lookup], is_on_arrival=True)
 
-    def _new_call(self, lookup: _Lookup, missing: dict[Key, int], lane: Lane) -> _Call:
-        call, inputs, site = _Call(list(missing), lane, lookup), lookup.inputs, lookup.site
+    def _new_call(self, lookup: _Lookup, missing: dict[Key, int], sharing_key: SharingKey) -> _Call:
+        call, inputs, site = _Call(list(missing), sharing_key, lookup), lookup.inputs, lookup.site
         if site.layout is not None and len(missing) < len(lookup.keys):
             rows, own = list(missing.values()), inputs[: site.own_inputs]
             inputs = [*(read_only(x[rows]) if x.ndim else x for x in own), *inputs[len(own) :]]
         on_end = functools.partial(self._end, call)
-        call.request = shared_request(lookup.request, lane, call.waiting, inputs, on_end)
+        call.request = shared_request(lookup.request, sharing_key, call.waiting, inputs, on_end)
         call.request.span = lookup.request.span
         self._calls.add(call)
-        self._joinable.update(((key, lane), call) for key in missing)
+        self._joinable.update(((key, sharing_key), call) for key in missing)
         return call
 
     # Leaving
@@ -197,33 +208,36 @@ class ResultCache(ForkAware):
             for call in calls:
                 call.waiting.pop(lookup.request, None)
                 if call.starter() is lookup.request and not scope_of(call.request).lingers_until:
-                    self._close(call, call.keys)  # It may be stuck, so newcomers start afresh.
+                    # The call may be stuck, so later lookups start a new one.
+                    self._stop_joins(call, call.keys)
         for call in calls:
             self._withdraw_if_unwanted(call)
 
     def _expire(self, call: _Call) -> None:
+        """End the time for which a call may linger without callers."""
         with self._lock:
             scope_of(call.request).lingers_until = 0.0
-            self._close(call, call.keys)
+            self._stop_joins(call, call.keys)
         self._withdraw_if_unwanted(call)
 
     def _withdraw_if_unwanted(self, call: _Call) -> None:
         with self._lock:
             if call.waiting or scope_of(call.request).lingers_until:
                 return
-            self._close(call, call.keys)
+            self._stop_joins(call, call.keys)
             self._calls.discard(call)
         call.request.withdraw()
 
-    def _close(self, call: _Call, keys: Sequence[Key]) -> None:
+    def _stop_joins(self, call: _Call, keys: Sequence[Key]) -> None:
         """Let no more lookups join the call for these keys."""
         for key in keys:
-            if self._joinable.get((key, call.lane)) is call:
-                del self._joinable[key, call.lane]
+            if self._joinable.get((key, call.sharing_key)) is call:
+                del self._joinable[key, call.sharing_key]
 
     # Ending
 
     def _end(self, call: _Call, outcome: Outcome) -> None:
+        """Store a call's results, and answer its lookups or have them try again."""
         results: dict[Key, list[Array]] = {}
         try:
             if isinstance(outcome, list):
@@ -231,10 +245,11 @@ class ResultCache(ForkAware):
         except Exception as error:
             outcome = error
         with self._lock:
-            self._close(call, call.keys)
+            self._stop_joins(call, call.keys)
             self._calls.discard(call)
             if (scope := scope_of(call.request)).has_fallen_back:
-                note_fallback(scope)  # Some of its callers may have joined since.
+                # Callers that have joined since the fallback must be marked too.
+                note_fallback(scope)
             else:
                 for key in results:
                     if key not in call.stale:
@@ -242,7 +257,8 @@ class ResultCache(ForkAware):
             lookups = list(call.waiting.values())
             call.waiting.clear()
             for lookup in lookups:
-                # Its other rows may have been invalidated, and the lookup may have newer ones.
+                # The lookup takes only the keys that it asked this call for. The call's other rows
+                # may have been invalidated, and the lookup may have newer ones.
                 wanted = lookup.calls.pop(call, ())
                 lookup.found.update((key, results[key]) for key in wanted if results)
             complete = [x for x in lookups if not x.calls and all(k in x.found for k in x.keys)]
@@ -252,11 +268,14 @@ class ResultCache(ForkAware):
         at_fault = [lookup for lookup in lookups if _shares_the_failure(lookup, call, outcome)]
         settle_all((lookup.request, outcome) for lookup in at_fault)
         for lookup in set(lookups).difference(at_fault):
-            self._ask(lookup, may_join=False)
+            self._join_or_start(lookup, may_join=False)
 
 
 def _shares_the_failure(lookup: _Lookup, call: _Call, error: BaseException) -> bool:
-    """A lookup must not fail for a row, or a deadline, that was only another one's."""
+    """Return whether a lookup should fail with a call that it waited for.
+
+    It must not fail because of a row, or a deadline, that was only another lookup's.
+    """
     has_joined = lookup.request is not call.starter()
     if has_joined and was_shed_too_soon(error, wanted_until(lookup.request)):
         return False
@@ -264,9 +283,9 @@ def _shares_the_failure(lookup: _Lookup, call: _Call, error: BaseException) -> b
 
 
 def _call_uncached(site: CacheSite, request: Request) -> None:
-    """Make a call that belongs to no step, as a cached one does, but that is not kept or joined."""
-    lane = lane_of(request.scope, site.uses_a_loop)
-    call = shared_request(request, lane, [request], request.inputs, request.settle)
+    """Make a call that belongs to no step, as a cached call does, but is never stored or joined."""
+    sharing_key = sharing_key_of(request.scope, site.uses_a_loop)
+    call = shared_request(request, sharing_key, [request], request.inputs, request.settle)
     call.span = request.span
     request.when_over(call.withdraw)
     site.inner(call)
@@ -291,7 +310,7 @@ def _count_hits(request: Request, count: int) -> None:
 
 
 def _answer(lookups: list[_Lookup], is_on_arrival: bool) -> None:
-    """Give lookups that have found all their keys their outputs."""
+    """Settle the lookups that have found all their keys, on a helper if they are large."""
     outcomes = []
     for lookup in lookups:
         objects = [x for outputs in lookup.found.values() for x in outputs if x.dtype.hasobject]

@@ -1,4 +1,4 @@
-"""A node that has policies, as its step sees it: one call, however many attempts that takes."""
+"""Present a node with policies to its step as one call, however many attempts it takes."""
 
 from __future__ import annotations
 
@@ -17,8 +17,11 @@ from flowexec.scheduler.policies.request import Outcome, Request, Stage
 from flowexec.scheduler.scope import Scope
 
 
-class Entry(NamedTuple):
-    """The way into a node's policies. Its outputs are held to `contract`; a subgraph has none."""
+class PolicyEntry(NamedTuple):
+    """The outermost stage of a node, with the contract for its outputs and its counts.
+
+    A node that holds a subgraph has no contract.
+    """
 
     stage: Stage
     contract: Contract | None
@@ -26,6 +29,8 @@ class Entry(NamedTuple):
 
 
 class PolicyCall:
+    """A call that makes one request of the node's stages, and ends when that request does."""
+
     __slots__ = (
         "_contract",
         "_expected",
@@ -49,7 +54,7 @@ class PolicyCall:
         scope: Scope,
         frame: Frame,
         unit: Unit,
-        entry: Entry,
+        entry: PolicyEntry,
         inputs: list[Array],
         began: float,
     ) -> None:
@@ -79,17 +84,20 @@ class PolicyCall:
         if self._request.withdraw():
             self.scope.end_call(self)
 
-    def holds_caller(self) -> bool:
+    def delays_caller(self) -> bool:
         return False
 
     def strand(self, is_left_behind: bool) -> None:
         self.cancel()
 
     def _conclude(self, outcome: Outcome) -> None:
+        """Check the request's outputs or report its error, and end the call, on any thread."""
         if not isinstance(outcome, list):
             self._fail(outcome)
         elif self._contract is None:
-            try:  # The subgraph had sizes of its own, and a name must mean one size in the step.
+            # The subgraph bound its own symbolic sizes, and each must have one value in the whole
+            # step.
+            try:
                 for output, tensor in zip(outcome, self.unit.nodes[0].outputs, strict=True):
                     self.frame.sizes.check(output.shape, tensor.shape)
                 self.outputs = outcome.copy()
@@ -114,4 +122,5 @@ class PolicyCall:
         scope.check_deadline()
         if not scope.failures:
             self.counts.failures += 1
-            scope.fail(copy_of(error))  # It names the node at fault, within the subgraph.
+            # The error already names the node at fault, within the subgraph.
+            scope.fail(copy_of(error))

@@ -1,4 +1,4 @@
-"""The stages that tell a trace, or OpenTelemetry, about a node as a whole."""
+"""Report a node as a whole to a trace or to OpenTelemetry, in stages of its pipeline."""
 
 from __future__ import annotations
 
@@ -9,28 +9,31 @@ from flowexec.scheduler.policies.request import Outcome, Request, Stage
 
 
 def as_one_span(inner: Stage, request: Request) -> None:
-    """A shared call is in no step's trace. Each that waits for it gets a span for the wait."""
+    """Serve a request within one span of its step's trace.
+
+    A shared call is in no step's trace, so each step that waits for it records the wait instead.
+    """
     if (watch := request.watch) is None:
         inner(request)
         return
-    begun = watch.begin(request.unit.nodes, request.inputs)
-    begun.span._slices = []
+    open_span = watch.begin(request.unit.nodes, request.inputs)
+    open_span.span._slices = []
 
     def on_end(outcome: Outcome) -> None:
         try:
             if isinstance(outcome, list):
-                watch.end(begun, outcome)
+                watch.end(open_span, outcome)
         except OpError as error:
             outcome = error
         if not isinstance(outcome, list):
-            watch.fail(begun, outcome)
+            watch.fail(open_span, outcome)
         request.settle(outcome)
 
     inner(request.child(on_end))
 
 
 def with_telemetry(inner: Stage, request: Request) -> None:
-    """Serve a request within a span, which ends before its step goes on."""
+    """Serve a request within an OpenTelemetry span, which ends before the step goes on."""
     scope, node, began = request.scope, request.node, time.perf_counter()
     telemetry = scope.runtime.telemetry
     assert telemetry is not None

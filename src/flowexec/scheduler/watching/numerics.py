@@ -1,4 +1,4 @@
-"""`Session(check_numerics=True)`: finding the node that makes a NaN or an infinity."""
+"""Find the node that makes a NaN or an infinity, for `Session(check_numerics=True)`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from flowexec.graph.tensor import Tensor
 
 
 def check_feeds(tensors: Sequence[Tensor], arrays: Sequence[Array]) -> None:
-    """An infinity may be fed on purpose, as a mask."""
+    """Raise if a feed has a NaN. An infinity is allowed, since it may be meant as a mask."""
     for tensor, array in zip(tensors, arrays, strict=True):
         if count := _count(np.isnan, array):
             reason = InvalidArgumentError(f"{count} of the {array.size} values fed are NaN")
@@ -22,27 +22,30 @@ def check_feeds(tensors: Sequence[Tensor], arrays: Sequence[Array]) -> None:
 
 
 def check_outputs(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-    """What a node only passes on, from a constant or a mask, it has not made."""
+    """Raise if a node has made a NaN or an infinity, and not just passed one on from an input."""
     if node.op == "Const" or node.op.startswith("TensorList") or node._def.function_attrs:
         return
     for index, output in enumerate(outputs):
-        for kind, test, excuses in _KINDS:
+        for kind, test, input_tests in _KINDS:
             count = _count(test, output)
-            if count and not any(_count(excuse, x) for x in inputs for excuse in excuses):
+            if count and not any(
+                _count(input_test, x) for x in inputs for input_test in input_tests
+            ):
                 first = np.argwhere(test(on_host(output)))[0].tolist()
                 error = InvalidArgumentError(
                     f"it made {kind}: {count} of the {output.size} values of output {index},"
                     f" the first at {first}"
                 )
-                error.__dict__["_is_finding"] = True
+                error.__dict__["_is_numerics_error"] = True
                 raise error
 
 
-def is_finding(error: object) -> bool:
-    """Whether it comes of the check alone, so that no policy should answer it."""
-    return hasattr(error, "_is_finding")
+def is_numerics_error(error: object) -> bool:
+    """Return whether `check_outputs` raised this error, which no fallback should hide."""
+    return hasattr(error, "_is_numerics_error")
 
 
+# Each kind of value has its name, its test, and the tests for inputs that would explain it.
 _KINDS: list[tuple[str, np.ufunc, list[np.ufunc]]] = [
     ("a NaN", np.isnan, [np.isnan]),
     ("an infinity", np.isinf, [np.isinf, np.isnan]),

@@ -1,7 +1,9 @@
-"""Watching one step, to trace it or to check its numbers.
+"""Watch one step, in order to trace it or to check its numbers.
 
-A step that is watched runs the same plan. Its regions are emitted again with calls to a `Watch`,
-and its kernels are wrapped, so a step that is not watched pays for neither.
+Policy. A watched step runs the same plan as any other. Its regions are generated again with calls
+to a `Watch`, and its kernels are wrapped, so a step that is not watched pays for neither.
+
+State. Each span is written by the thread that runs its node, until the driver closes the watch.
 """
 
 from __future__ import annotations
@@ -20,13 +22,17 @@ from flowexec.scheduler.watching.numerics import check_outputs
 from flowexec.scheduler.watching.spans import STOPPED, Recorder, Span, TracedStep
 
 
-class Begun(NamedTuple):
+class OpenSpan(NamedTuple):
+    """A span that has begun, with what is needed to end it."""
+
     span: Span
     nodes: Sequence[Node]
-    inputs: Sequence[Array]  # only if numbers are checked
+    inputs: Sequence[Array]  # The inputs are kept only if numbers are checked.
 
 
 class StepWatch:
+    """The collector of one step's spans, from all of its frames."""
+
     def __init__(self, recorder: Recorder | None, checks_numerics: bool) -> None:
         self.step_id = 0
         self.checks_numerics = checks_numerics
@@ -38,11 +44,13 @@ class StepWatch:
         self._graph_id: int | None = None
 
     def of_frame(self, step_id: int, plan: Plan) -> FrameWatch:
+        """Return the watch for the step's outermost frame."""
         self.step_id = step_id
         self._graph_id = id(plan.instructions[0].node.graph) if plan.instructions else None
         return FrameWatch(self, plan, None)
 
     def keep(self, span: Span) -> bool:
+        """Keep a span if the step is being traced and the trace has room. Return whether it did."""
         if self._recorder is None or self.is_closed:
             return False
         if self._recorder._room <= 0:
@@ -53,19 +61,19 @@ class StepWatch:
         return True
 
     def close(self, error: BaseException | None) -> None:
-        """Hand the step to the recorder. Kernels that are left running change nothing more."""
+        """Hand the step to the recorder. Kernels that are still running record nothing more."""
         self.is_closed, end = True, time.perf_counter()
         if self._recorder is None:
             return
-        culprit, step_id, text = None, self.step_id, None if error is None else described(error)
+        failed_node, step_id, text = None, self.step_id, None if error is None else described(error)
         if isinstance(error, OpError):
-            culprit, step_id = error.node_name, error.step_id or step_id
+            failed_node, step_id = error.node_name, error.step_id or step_id
         spans = sorted(self._spans, key=lambda span: span.start)
         for span in spans:
             if not span.end:
                 finish(span, end)
                 span.error = STOPPED
-        suspects = [span for span in spans if span.error and culprit in span.nodes]
+        suspects = [span for span in spans if span.error and failed_node in span.nodes]
         failed = [span for span in suspects if span.error != STOPPED] or suspects[:1]
         if failed:
             failed[0].error = text
@@ -76,7 +84,7 @@ class StepWatch:
 
 
 class FrameWatch:
-    """The `Watch` of one run of one plan. `holder` is the span of the node that it runs for."""
+    """The `Watch` of one run of one plan. For a subgraph, `holder` is the span of its node."""
 
     def __init__(self, step: StepWatch, plan: Plan, holder: Span | None) -> None:
         self._step, self._needs, self._holder = step, plan.needs, holder
@@ -87,11 +95,12 @@ class FrameWatch:
 
     def begin(
         self, nodes: Sequence[Node], inputs: Sequence[Array], main: Node | None = None
-    ) -> Begun:
+    ) -> OpenSpan:
         needed = [self._spans.get(other) for node in nodes for other in self._needs[node]]
         before = list(filter(None, needed))
         ready = max([span.end for span in before], default=self._start)
-        # Not the last to end, which may be a cheap node that was run just before its use.
+        # The last input to end will not do, as it may be a cheap node that was run just before its
+        # use.
         cause = max(before, key=_chain_length, default=None)
         span = Span(
             nodes=tuple([node.name for node in nodes]),
@@ -108,27 +117,28 @@ class FrameWatch:
             span._cause = cause or self._cause
             span._lead = _chain_length(cause) if cause else 0.0
             self._spans.update(dict.fromkeys(nodes, span))
-        return Begun(span, nodes, inputs if self._step.checks_numerics else ())
+        return OpenSpan(span, nodes, inputs if self._step.checks_numerics else ())
 
-    def end(self, begun: Begun, outputs: Sequence[Array]) -> None:
-        now, span = time.perf_counter(), begun.span
+    def end(self, open_span: OpenSpan, outputs: Sequence[Array]) -> None:
+        now, span = time.perf_counter(), open_span.span
         if self._step.checks_numerics:
-            check_outputs(begun.nodes[-1], begun.inputs, outputs)
+            check_outputs(open_span.nodes[-1], open_span.inputs, outputs)
         if not self._step.is_closed:
             finish(span, now)
             span.output_shapes = [array.shape for array in outputs]
-            if self._holder is not None and begun.nodes[-1] in self._spans:
+            if self._holder is not None and open_span.nodes[-1] in self._spans:
                 self._holder._last_inside = span
 
-    def fail(self, begun: Begun, error: BaseException) -> None:
-        if not self._step.is_closed and not begun.span.end:
-            finish(begun.span, time.perf_counter())
-            begun.span.error = (
+    def fail(self, open_span: OpenSpan, error: BaseException) -> None:
+        if not self._step.is_closed and not open_span.span.end:
+            finish(open_span.span, time.perf_counter())
+            open_span.span.error = (
                 STOPPED if isinstance(error, asyncio.CancelledError) else described(error)
             )
 
-    def inside(self, begun: Begun, plan: Plan) -> FrameWatch:
-        return FrameWatch(self._step, plan, begun.span)
+    def inside(self, open_span: OpenSpan, plan: Plan) -> FrameWatch:
+        """Return the watch for a run of a subgraph within the given span."""
+        return FrameWatch(self._step, plan, open_span.span)
 
 
 def finish(span: Span, end: float) -> None:
@@ -145,7 +155,7 @@ def _chain_length(span: Span) -> float:
 
 
 def _mark_critical(last: Span | None) -> None:
-    """Back from the last span, each time to the input with the longest chain behind it."""
+    """Mark the critical path, going back from `last` along the longest chain of inputs."""
     pending = [last]
     while pending:
         if (span := pending.pop()) is not None and not span.is_critical:
