@@ -196,11 +196,9 @@ from .kernels.state.sampling import (
 )
 from .kernels.state.variables import Variable as Variable
 from .plugins.loading import OpLibrary as OpLibrary, load_op_library as load_op_library
-from .session import (
-    AsyncStream as AsyncStream,
-    CompiledFunction as CompiledFunction,
-    Session as Session,
-    Stats as Stats,
-    Stream as Stream,
-)
+from .scheduler.counters import Stats as Stats
+from .session.async_stream import AsyncStream as AsyncStream
+from .session.compiled import CompiledFunction as CompiledFunction
+from .session.session import Session as Session
+from .session.stream import Stream as Stream
 from .session.decorator import function as function

@@ -27,7 +27,7 @@ from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.sources import placeholder
 from flowexec.scheduler.scope import claim
 from flowexec.scheduler.waiting import poll
-from flowexec.session import Session
+from flowexec.session.session import Session
 
 __all__ = ["ManualCall", "ManualKernel", "check_shape_fn"]
 

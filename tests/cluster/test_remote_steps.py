@@ -201,8 +201,8 @@ def test_short_steps_share_tasks_and_fail_alone(function_of):
 
 async def test_a_slow_step_does_not_hold_up_those_that_share_its_task(function_of, desk):
     f = function_of(held_op(desk.port, only=[0]))
-    route = f._executable._route
-    while route.steps_per_task < 4:
+    plan = f._executable._remote_plan
+    while plan.steps_per_task < 4:
         await f.run_async(1)
     slow, *quick = [asyncio.ensure_future(f.run_async(x)) for x in range(4)]
     assert await asyncio.gather(*quick) == [2, 4, 6]

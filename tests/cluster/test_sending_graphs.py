@@ -92,7 +92,7 @@ def test_nodes_added_later_join_the_same_kernels_and_each_weight_is_sent_once(se
         assert session.run(fx.sum(y) + extra) == len(weights) + extra
     made = desk.rest()
     assert 1 <= len(made) == len(set(made)) <= 2
-    assert sum(map(len, session._link.packer.shipments)) < 1.2 * weights.nbytes
+    assert sum(map(len, session._link.packer.chunks)) < 1.2 * weights.nbytes
     session.close()
     assert sorted(desk.rest()) == sorted(text.replace("made", "closed") for text in made)
 
@@ -165,7 +165,9 @@ def test_an_onnx_model_travels_and_one_that_has_changed_is_refused(tmp_path, gra
     with fx.Session(graph, cluster=client) as session:
         f = session.compile(y)
         assert f().tolist() == [7, 14]
-        assert not f._executable._route.needs_token, "a model has no effects, so may run again"
+        assert not f._executable._remote_plan.at_most_once, (
+            "a model has no effects, so may run again"
+        )
     write(8)
     with (
         fx.Session(graph, cluster=client) as session,

@@ -43,7 +43,7 @@ def local_cluster(workers, **options):
 
 def warm_up():
     """Load all that a step needs, so that no test's timeout is spent on imports."""
-    importlib.import_module("flowexec.cluster.host")
+    importlib.import_module("flowexec.cluster.worker_plugin")
     with fx.Graph() as graph, fx.Session(graph) as session:
         x = fx.placeholder("float32", [])
         session.compile(x * x + x, [x])(1)

@@ -24,7 +24,7 @@ from flowexec.display.trace_summary import by_node, duration, op_label
 from flowexec.display.wording import amount, clip, counted
 from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.graph.tensor import Tensor
-from flowexec.session import Session
+from flowexec.session.session import Session
 
 _FEWEST_CALLS, _TRACED_CALLS, _NODES_SHOWN = 3, 3, 10
 _WIDEST_CELL = 50

@@ -18,8 +18,8 @@ from flowexec.display.trace import Trace
 from flowexec.graph.graph import Graph
 from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.graph.tensor import Tensor
-from flowexec.session import Session
 from flowexec.session.fetches import flatten_fetches
+from flowexec.session.session import Session
 
 _VALUES_SHOWN = 6
 

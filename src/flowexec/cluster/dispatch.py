@@ -25,9 +25,9 @@ from typing import Any, TypeVar
 from distributed import Client, KilledWorker
 from distributed.protocol import to_serialize
 
-from flowexec.cluster.host import LOST_WITH_EFFECTS, TASK_PREFIX, run_job
 from flowexec.cluster.messages import Failure, Job, PlanSpec, Reply, Report, StepRequest
 from flowexec.cluster.scheduler_plugin import FlowexecSchedulerPlugin
+from flowexec.cluster.worker_plugin import LOST_WITH_EFFECTS, TASK_PREFIX, run_job
 from flowexec.core.errors import CancelledError, OpError, UnavailableError, described, locate
 from flowexec.scheduler.counters import Counters
 
@@ -46,12 +46,12 @@ _HOLD_SECONDS = 0.005
 
 
 @dataclass(eq=False)
-class Route:
+class RemotePlan:
     """The facts that all the steps of one plan share."""
 
-    plan: PlanSpec
-    shipments: int
-    needs_token: bool
+    spec: PlanSpec
+    chunks: int
+    at_most_once: bool
     random_nodes: Sequence[str] = ()
     # The client's loop adjusts this after each task, from the time that its steps took.
     steps_per_task: int = 1
@@ -61,7 +61,7 @@ class Route:
 class PendingStep:
     """A step that waits for its answer. The client's loop sets `answer` once, and calls `wake`."""
 
-    route: Route
+    remote_plan: RemotePlan
     step_id: int
     feeds: bytes | None
     step_numbers: dict[str, int]
@@ -89,15 +89,15 @@ class _Task:
 class Dispatcher:
     """The sender of one session's steps, which works on the event loop of the Dask client."""
 
-    def __init__(self, client: Client, shipments: Sequence[bytes], counters: Counters) -> None:
+    def __init__(self, client: Client, chunks: Sequence[bytes], counters: Counters) -> None:
         self.loop: asyncio.AbstractEventLoop = client.loop.asyncio_loop
         # Steps have waited since this time in a cluster with no workers. Drivers read it.
         self.empty_since: float | None = None
-        self._client, self._shipments, self._counters = client, shipments, counters
+        self._client, self._chunks, self._counters = client, chunks, counters
         self._session = uuid.uuid4().hex
         self._stored = 0
         self._storing = asyncio.Lock()
-        self._unsent: dict[Route, list[PendingStep]] = {}
+        self._unsent: dict[RemotePlan, list[PendingStep]] = {}
         # The value says whether the step timed out, as against being cancelled.
         self._stopping: dict[PendingStep, bool] = {}
         self._tasks: set[_Task] = set()
@@ -132,23 +132,23 @@ class Dispatcher:
         return task
 
     def _queue(self, step: PendingStep) -> None:
-        route = step.route
-        if not step.may_share or route.steps_per_task == 1:
+        remote_plan = step.remote_plan
+        if not step.may_share or remote_plan.steps_per_task == 1:
             self._start([step])
-        elif route in self._unsent:
-            self._unsent[route].append(step)
+        elif remote_plan in self._unsent:
+            self._unsent[remote_plan].append(step)
         else:
-            self._unsent[route] = [step]
-            self.loop.call_later(_LINGER_SECONDS if self._tasks else 0, self._flush, route)
+            self._unsent[remote_plan] = [step]
+            self.loop.call_later(_LINGER_SECONDS if self._tasks else 0, self._flush, remote_plan)
 
-    def _flush(self, route: Route) -> None:
+    def _flush(self, remote_plan: RemotePlan) -> None:
         """Group the queued steps of a plan into tasks, and start those."""
         group: list[PendingStep] = []
         size = 0
-        for step in self._unsent.pop(route):
+        for step in self._unsent.pop(remote_plan):
             group.append(step)
             size += len(step.feeds or b"")
-            if len(group) >= route.steps_per_task or size >= _MOST_BYTES:
+            if len(group) >= remote_plan.steps_per_task or size >= _MOST_BYTES:
                 self._start(group)
                 group, size = [], 0
         self._start(group)
@@ -157,26 +157,26 @@ class Dispatcher:
         task = _Task({x.step_id: x for x in steps if x.answer is None})
         if task.unanswered:
             self._tasks.add(task)
-            self._spawn(self._follow(task, steps[0].route))
+            self._spawn(self._follow(task, steps[0].remote_plan))
         if not self._is_checking_workers:
             self._is_checking_workers = True
             self.loop.call_later(
                 _WORKER_CHECK_SECONDS, lambda: self._spawn(self._check_for_workers())
             )
 
-    async def _follow(self, task: _Task, route: Route) -> None:
+    async def _follow(self, task: _Task, remote_plan: RemotePlan) -> None:
         """Run a task to its end, and make sure that each of its steps gets an answer."""
         failure: BaseException = UnavailableError("the cluster's client has closed")
         try:
-            await self._store(route.shipments)
-            await self._submit(task, route)
+            await self._store(remote_plan.chunks)
+            await self._submit(task, remote_plan)
         except Exception as error:
             failure = error
         finally:
             self._tasks.discard(task)
             for step in list(task.unanswered.values()):
                 step.task = task
-                _answer(step, _unavailable(failure, route))
+                _answer(step, _unavailable(failure, remote_plan))
 
     async def _store(self, count: int) -> None:
         """Make sure that the scheduler has the plugin, and the graph's first `count` chunks."""
@@ -190,11 +190,11 @@ class Dispatcher:
                     session=self._session,
                     client=self._client.id,
                     number=self._stored,
-                    shipment=to_serialize(self._shipments[self._stored]),
+                    chunk=to_serialize(self._chunks[self._stored]),
                 )
                 self._stored += 1
 
-    async def _submit(self, task: _Task, route: Route) -> None:
+    async def _submit(self, task: _Task, remote_plan: RemotePlan) -> None:
         """Submit a task, and wait until it reports or all its steps have answers."""
         task.unanswered = {key: x for key, x in task.unanswered.items() if x.answer is None}
         if not task.unanswered:
@@ -202,7 +202,14 @@ class Dispatcher:
         for step in task.unanswered.values():
             step.task = task
         requests = [step.request() for step in task.unanswered.values()]
-        job = Job(task.key, self._session, route.shipments, route.plan, route.needs_token, requests)
+        job = Job(
+            task.key,
+            self._session,
+            remote_plan.chunks,
+            remote_plan.spec,
+            remote_plan.at_most_once,
+            requests,
+        )
         for finished in list(self._unreleased):
             self._release(finished)
         future = self._client.submit(run_job, job, key=task.key, retries=0)
@@ -215,7 +222,7 @@ class Dispatcher:
             if report.done():
                 if isinstance(outcome := report.result(), Exception):
                     raise outcome
-                self._take(task, route, outcome)
+                self._take(task, remote_plan, outcome)
             for helper in filter(asyncio.Future.done, helpers):
                 helper.result()
         finally:
@@ -238,12 +245,14 @@ class Dispatcher:
         self._unreleased.pop(future).cancel()
         future.release()
 
-    def _take(self, task: _Task, route: Route, report: Report) -> None:
+    def _take(self, task: _Task, remote_plan: RemotePlan, report: Report) -> None:
         """Answer a task's steps from its report, and adjust how many steps share the next task."""
         self._counters.merge(report.counts)
         if report.seconds is not None:
             fitting = int(_TASK_SECONDS * len(report.replies) / max(report.seconds, 1e-6))
-            route.steps_per_task = max(1, min(fitting, 2 * route.steps_per_task, _MOST_STEPS))
+            remote_plan.steps_per_task = max(
+                1, min(fitting, 2 * remote_plan.steps_per_task, _MOST_STEPS)
+            )
         _answer_all(task, report.replies)
 
     async def _peek(self, task: _Task) -> None:
@@ -340,13 +349,13 @@ def _never_began() -> OpError:
     return CancelledError("the step was stopped before it began")
 
 
-def _unavailable(cause: BaseException, route: Route) -> OpError:
+def _unavailable(cause: BaseException, remote_plan: RemotePlan) -> OpError:
     """Return the error for a step whose task failed with `cause`."""
     if isinstance(cause, OpError):
         return locate(cause, "compute")
     if not isinstance(cause, KilledWorker):
         reason = f"the cluster could not run the step: {described(cause)}"
-    elif route.needs_token:
+    elif remote_plan.at_most_once:
         reason = LOST_WITH_EFFECTS
     else:
         reason = f"{cause.allowed_failures + 1} workers in turn died while they had this step"

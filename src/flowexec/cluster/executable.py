@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from flowexec.cluster.dispatch import Route
+from flowexec.cluster.dispatch import RemotePlan
 from flowexec.cluster.messages import Endpoint, PlanSpec
 from flowexec.cluster.pickling import dumps
 from flowexec.cluster.remote_step import RemoteStep
@@ -57,10 +57,10 @@ class RemoteExecutable:
                 raise node_error(node, UnimplementedError(reason), "construction")
         self._generation = REGISTRY.generation
         ends = [x.node if isinstance(x, Tensor) else x for x in [*fetches, *feeds]]
-        self._route = Route(
+        self._remote_plan = RemotePlan(
             PlanSpec(tuple(map(_endpoint, fetches)), tuple(map(_endpoint, feeds)), fusion),
-            shipments=link.packer.pack(ends),
-            needs_token=not link.may_rerun and any(x._def.has_effects for x in nodes),
+            chunks=link.packer.pack(ends),
+            at_most_once=not link.may_rerun and any(x._def.has_effects for x in nodes),
             random_nodes=[*{node.name for node in nodes if node.op in RANDOM_OPS}],
         )
 
@@ -80,7 +80,7 @@ class RemoteExecutable:
                 feeds = await on_a_helper(runtime, work, deadline, is_awaited)
             else:
                 feeds = pack()
-            return await self._run(self._route, feeds, deadline, trace, is_awaited)  # type: ignore[no-any-return]
+            return await self._run(self._remote_plan, feeds, deadline, trace, is_awaited)  # type: ignore[no-any-return]
 
     def copied(self, values: Iterable[Any]) -> list[Array]:
         """Check the feeds, and return a copy of each.
@@ -101,12 +101,14 @@ class RemoteExecutable:
 
     def explain(self) -> str:
         """Have a worker make the plan and construct the kernels, and return the plan as text."""
-        route = Route(self._route.plan, self._route.shipments, needs_token=False)
-        return str(complete(self._run(route, None, None, None, is_awaited=False)))
+        remote_plan = RemotePlan(
+            self._remote_plan.spec, self._remote_plan.chunks, at_most_once=False
+        )
+        return str(complete(self._run(remote_plan, None, None, None, is_awaited=False)))
 
     async def _run(
         self,
-        route: Route,
+        remote_plan: RemotePlan,
         feeds: bytes | None,
         deadline: float | None,
         trace: Recorder | None,
@@ -114,7 +116,7 @@ class RemoteExecutable:
     ) -> Any:
         if not is_awaited:
             self._link.check_may_block("run_async")
-        step = RemoteStep(self._link, route, feeds, deadline, trace, is_awaited)
+        step = RemoteStep(self._link, remote_plan, feeds, deadline, trace, is_awaited)
         try:
             load = functools.partial(_loaded, content := await step.run(), step.id)
             if is_awaited and is_large([content]):
@@ -132,7 +134,7 @@ class RemoteExecutable:
         """Check the feeds, and return them pickled."""
         # A kernel that the plan lacked may have been registered since.
         if (generation := REGISTRY.generation) != self._generation:
-            self._route.shipments, self._generation = self._link.packer.pack([]), generation
+            self._remote_plan.chunks, self._generation = self._link.packer.pack([]), generation
         arrays = self._checked(values)
         try:
             return dumps(arrays)

@@ -67,7 +67,7 @@ class Link:
         self.may_rerun = may_rerun
         self.step_numbers = StepNumbers()
         self.packer = Packer(session.graph, setup.overrides, for_workers)
-        self.dispatcher = Dispatcher(client, self.packer.shipments, session._counters)
+        self.dispatcher = Dispatcher(client, self.packer.chunks, session._counters)
         self._client, self._pid = client, os.getpid()
         self._connect_timeout = parse_timedelta(
             dask.config.get("distributed.comm.timeouts.connect")

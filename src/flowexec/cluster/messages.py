@@ -49,9 +49,9 @@ class Job:
 
     key: str
     session: str
-    shipments: int  # The worker needs this many chunks of the graph.
+    chunks: int  # The worker needs this many chunks of the graph.
     plan: PlanSpec
-    needs_token: bool
+    at_most_once: bool
     requests: list[StepRequest]
 
 

@@ -40,7 +40,7 @@ _THE_GRAPH: _Place = -1, -1
 _SENT_ONCE = Node, Tensor, Subgraph, OpDef, KernelDef, Limit, Cache, Batch
 
 
-class _Shipment(NamedTuple):
+class _Chunk(NamedTuple):
     nodes: list[Node]
     # These are the kernels that are not built in. The caller chooses them, since a worker has its
     # own registry.
@@ -56,7 +56,7 @@ class Packer:
     def __init__(self, graph: Graph, overrides: Overrides, keywords: Mapping[str, Any]) -> None:
         # Any thread may append a chunk under the lock. The list only grows, so the dispatcher reads
         # it without the lock.
-        self.shipments: list[bytes] = []
+        self.chunks: list[bytes] = []
         self._graph, self._overrides = graph, overrides
         self._lock = threading.Lock()
         self._without_kernel: list[Node] = []
@@ -64,7 +64,7 @@ class Packer:
         # the id is not reused.
         self._sent: dict[int, tuple[_Place, object]] = {id(graph): (_THE_GRAPH, graph)}
         try:
-            self._add(_Shipment([], {}, keywords, _release()))
+            self._add(_Chunk([], {}, keywords, _release()))
         except Exception as error:
             raise InvalidArgumentError(
                 f"the session's resources cannot be sent to the cluster ({error}); pass what"
@@ -78,12 +78,12 @@ class Packer:
             served = list(filter(self._kernel_of, self._without_kernel))
             if (nodes := self._unsent(wanted)) or served:
                 try:
-                    self._add(self._shipment(nodes, served))
+                    self._add(self._chunk(nodes, served))
                 except Exception as error:
                     raise self._refusal(nodes, served, error) from error
                 checked = [*self._without_kernel, *_with_inner_nodes(nodes)]
                 self._without_kernel = [x for x in checked if self._lacks_kernel(x)]
-            return len(self.shipments)
+            return len(self.chunks)
 
     def _unsent(self, wanted: Iterable[Node]) -> list[Node]:
         found, pending = set(), list(wanted)
@@ -93,10 +93,10 @@ class Packer:
                 pending += [*(x.node for x in node.inputs), *node.control_inputs]
         return sorted(found, key=lambda node: node._index)
 
-    def _shipment(self, nodes: list[Node], served: Sequence[Node] = ()) -> _Shipment:
+    def _chunk(self, nodes: list[Node], served: Sequence[Node] = ()) -> _Chunk:
         chosen = {node: self._kernel_of(node) for node in [*_with_inner_nodes(nodes), *served]}
         kernels = {node: x for node, x in chosen.items() if x and x.module is not None}
-        return _Shipment(nodes, kernels, {}, _release())
+        return _Chunk(nodes, kernels, {}, _release())
 
     def _kernel_of(self, node: Node) -> KernelDef | None:
         try:
@@ -109,20 +109,20 @@ class Packer:
     def _lacks_kernel(self, node: Node) -> bool:
         return node.op != "Placeholder" and self._kernel_of(node) is None
 
-    def _add(self, shipment: _Shipment) -> None:
+    def _add(self, chunk: _Chunk) -> None:
         pickler = _GraphPickler(file := io.BytesIO(), self._sent)
-        pickler.dump(shipment)
+        pickler.dump(chunk)
         for key, (index, value) in pickler.memo.copy().items():
             if isinstance(value, _SENT_ONCE) or _is_constant(value) or _recipe_of(value):
-                self._sent[key] = (len(self.shipments), index), value
-        self.shipments.append(file.getvalue())
+                self._sent[key] = (len(self.chunks), index), value
+        self.chunks.append(file.getvalue())
 
     def _refusal(self, nodes: list[Node], served: list[Node], error: Exception) -> OpError:
         """Return an error for the node at fault, found by pickling the nodes one by one."""
         pickler = _GraphPickler(io.BytesIO(), self._sent)
         for node in [*nodes, *served]:
             try:
-                pickler.dump(self._shipment([node]))
+                pickler.dump(self._chunk([node]))
             except Exception:
                 break
         advice = "" if isinstance(error, OpError) else "; make such things in a kernel's __init__"
@@ -147,16 +147,16 @@ class Unpacker:
     def unpack(self, content: bytes) -> None:
         unpickler = _GraphUnpickler(content, self._find)
         try:
-            shipment: _Shipment = unpickler.load()
-            if shipment.release != _release():
-                raise ValueError(f"it has {_release()}, and the caller has {shipment.release}")
+            chunk: _Chunk = unpickler.load()
+            if chunk.release != _release():
+                raise ValueError(f"it has {_release()}, and the caller has {chunk.release}")
         except Exception as error:
             self._memos.append(error)
             return
         self._memos.append(unpickler.memo.copy())
-        self._nodes.update((node.name, node) for node in shipment.nodes)
-        self.kernels.update(shipment.kernels)
-        self.keywords.update(shipment.keywords)
+        self._nodes.update((node.name, node) for node in chunk.nodes)
+        self.kernels.update(chunk.kernels)
+        self.keywords.update(chunk.keywords)
 
     def check(self, numbers: Sequence[int]) -> None:
         """Raise if any of the chunks with these numbers could not be loaded."""

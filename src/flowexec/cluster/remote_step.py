@@ -12,7 +12,7 @@ import contextvars
 import time
 from typing import TYPE_CHECKING
 
-from flowexec.cluster.dispatch import PendingStep, Route
+from flowexec.cluster.dispatch import PendingStep, RemotePlan
 from flowexec.cluster.messages import Failure, Reply
 from flowexec.core.errors import (
     Code,
@@ -42,7 +42,7 @@ class RemoteStep(Step):
     def __init__(
         self,
         link: Link,
-        route: Route,
+        remote_plan: RemotePlan,
         feeds: bytes | None,
         deadline: float | None,
         trace: Recorder | None,
@@ -54,9 +54,16 @@ class RemoteStep(Step):
         self._link, self._trace = link, trace
         self._start = time.perf_counter()
         self._is_sent = self._is_stopping = False
-        step_numbers = link.step_numbers.take(route.random_nodes)
+        step_numbers = link.step_numbers.take(remote_plan.random_nodes)
         self._pending = PendingStep(
-            route, self.id, feeds, step_numbers, deadline, trace is not None, is_awaited, waker.wake
+            remote_plan,
+            self.id,
+            feeds,
+            step_numbers,
+            deadline,
+            trace is not None,
+            is_awaited,
+            waker.wake,
         )
 
     async def work(self) -> bytes | Failure | OpError | None:

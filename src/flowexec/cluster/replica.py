@@ -75,10 +75,10 @@ class Replica:
             return
         with self._lock:
             if self._unpacker.count < count:
-                shipments, stops = fetch(self._unpacker.count)
+                chunks, stops = fetch(self._unpacker.count)
                 self.stops.add(stops)
-                for shipment in shipments:
-                    self._unpacker.unpack(shipment)
+                for chunk in chunks:
+                    self._unpacker.unpack(chunk)
             if self._is_closed:
                 raise cancelled_by_close()
             if self._session is None:

@@ -43,7 +43,7 @@ class _Session:
     """The scheduler's record of one session."""
 
     client: str
-    shipments: dict[int, Any] = field(default_factory=dict)  # The chunks stay serialised.
+    chunks: dict[int, Any] = field(default_factory=dict)  # The chunks stay serialised.
     # These workers have fetched a chunk, and so have a replica.
     workers: set[str] = field(default_factory=set)
     stops: RecentIds = field(default_factory=RecentIds)
@@ -85,11 +85,11 @@ class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
         A worker's first fetch also gets the ids of the steps that have been stopped.
         """
         known = self._sessions.get(session)
-        if known is None or any(number not in known.shipments for number in range(end)):
+        if known is None or any(number not in known.chunks for number in range(end)):
             return None
         known.workers.add(worker)
-        shipments = [known.shipments[number] for number in range(start, end)]
-        return {"shipments": shipments, "stops": [] if start else list(known.stops)}
+        chunks = [known.chunks[number] for number in range(start, end)]
+        return {"chunks": chunks, "stops": [] if start else list(known.stops)}
 
     def claim(self, key: str) -> bool:
         """Return True for the first claim of a task, and False for any later one.
@@ -104,8 +104,8 @@ class FlowexecSchedulerPlugin(SchedulerPlugin):  # type: ignore[misc]
 
     # From a caller
 
-    def store(self, session: str, client: str, number: int, shipment: Any) -> None:
-        self._sessions.setdefault(session, _Session(client)).shipments[number] = shipment
+    def store(self, session: str, client: str, number: int, chunk: Any) -> None:
+        self._sessions.setdefault(session, _Session(client)).chunks[number] = chunk
 
     async def stop(
         self, session: str, late: list[int], cancelled: list[int], keys: list[tuple[int, str]]

@@ -17,11 +17,3 @@ Invariants:
   `stats` rely on that, since a small plan runs with no `Step`.
 - Blocking and awaited calls share their coroutines, and differ in `is_awaited`.
 """
-
-from flowexec.scheduler.counters import Stats
-from flowexec.session.async_stream import AsyncStream
-from flowexec.session.compiled import CompiledFunction
-from flowexec.session.session import Session
-from flowexec.session.stream import Stream
-
-__all__ = ["AsyncStream", "CompiledFunction", "Session", "Stats", "Stream"]

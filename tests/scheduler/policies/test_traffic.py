@@ -18,7 +18,7 @@ from support.policies import LONG, Held, begun, cancel, op_from
 @pytest.fixture
 def patient(monkeypatch):
     """No batch is taken to be stuck, however slow the machine."""
-    monkeypatch.setattr(batching, "PATIENCE_SECONDS", LONG)
+    monkeypatch.setattr(batching, "STUCK_SECONDS", LONG)
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ async def test_batches_overlap_if_async_or_full_or_allowed_by_a_limit(
 
 
 async def test_a_batch_that_is_stuck_does_not_hold_up_the_rest(session, x, monkeypatch):
-    monkeypatch.setattr(batching, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(batching, "STUCK_SECONDS", 0.01)
     held = Held("thread", batch=fx.Batch(8, max_wait=0))
     y = held(x)
     steps = [await begun(session, y, {x: [i]}) for i in range(2)]

@@ -8,6 +8,7 @@ allows one running loop on each of the system's threads, and C never yields to o
 from __future__ import annotations
 
 import contextlib
+import functools
 import queue
 import sys
 import threading
@@ -51,11 +52,13 @@ def start_thread(
     name: str, target: Callable[..., object], *arguments: object, needs_os_thread: bool = False
 ) -> Thread:
     """Start a daemon thread, or raise `ResourceExhaustedError`."""
+    if not is_patched_by_gevent():
+        target, arguments = _run_without_gevent, (target, *arguments)
     thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
     try:
         if not is_patched_by_gevent():
             thread.start()
-        elif needs_os_thread:
+        elif needs_os_thread or getattr(_os_thread, "is_without_gevent", False):
             return _OsThread(thread.run)
         elif (hub := getattr(_os_thread, "home_hub", None)) is not None:
             # A greenlet here would hold up this thread, and could not use the app's sockets.
@@ -65,6 +68,16 @@ def start_thread(
     except RuntimeError as error:
         raise ResourceExhaustedError(f"cannot start a {name} thread: {error}") from None
     return thread
+
+
+def _run_without_gevent(target: Callable[..., object], *arguments: object) -> None:
+    """Run a thread's code, and have any threads that it starts be OS threads.
+
+    A thread that began before gevent's patching may block on a real lock, or exit, at any time. A
+    greenlet on it would then never run again.
+    """
+    _os_thread.is_without_gevent = True
+    target(*arguments)
 
 
 class GreenletExecutor(Executor):
@@ -90,7 +103,10 @@ class _OsThread:
     def __init__(self, run: Callable[[], object]) -> None:
         gevent = sys.modules["gevent"]
         self._is_alive = True
-        home_hub = getattr(_os_thread, "home_hub", None) or gevent.get_hub()
+        if getattr(_os_thread, "is_without_gevent", False):
+            run, home_hub = functools.partial(_run_without_gevent, run), None
+        else:
+            home_hub = getattr(_os_thread, "home_hub", None) or gevent.get_hub()
         gevent.monkey.get_original("_thread", "start_new_thread")(self._run, (run, home_hub))
 
     def _run(self, run: Callable[[], object], home_hub: object) -> None:

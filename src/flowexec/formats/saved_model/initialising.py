@@ -42,7 +42,7 @@ from flowexec.graph.graph import Graph
 from flowexec.graph.scopes import Scope, scope_with
 from flowexec.graph.subgraph import all_nodes
 from flowexec.kernels.array.sources import constant
-from flowexec.session import Session
+from flowexec.session.session import Session
 
 # The ops that read files. The loader implements them itself.
 FILE_READS = "ReadFile", "RestoreV2"

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 # A batch may be stuck once it has taken this many seconds, and this many times its expected time.
 # The next batch then no longer waits for it.
-PATIENCE_SECONDS, _STUCK_FACTOR = 2.0, 4
+STUCK_SECONDS, _STUCK_FACTOR = 2.0, 4
 
 
 class _Group:
@@ -251,7 +251,7 @@ class Batcher(ForkAware):
             if members:
                 batch.started, batch.is_part = time.monotonic(), members[0].on_taken is not None
                 slow = _STUCK_FACTOR * group.queue.durations.expected(batch.size)
-                group.running[batch] = batch.started + max(PATIENCE_SECONDS, slow)
+                group.running[batch] = batch.started + max(STUCK_SECONDS, slow)
         settle_all(too_late)
 
     def _begin(self, batch: _Batch, call: Request, proceed: Callable[[], object]) -> None:

@@ -103,7 +103,9 @@ class RowLayout:
             if index < len(self._padded) and first.ndim:
                 column, axes = [inputs[index] for inputs in calls], self._padded[index]
                 array = (
-                    call_with_xp(first, self._pad_and_join, column, axes) if axes else concatenate(column)
+                    call_with_xp(first, self._pad_and_join, column, axes)
+                    if axes
+                    else concatenate(column)
                 )
             elif is_compared_by_content(first):
                 array = frozen(first)

@@ -31,11 +31,11 @@ def run_job(job: Job) -> Report:
     worker = get_worker()
     replica = FlowexecWorkerPlugin.of(worker).replica(job.session, worker.address)
     try:
-        replica.catch_up(job.shipments, lambda start: _fetch(worker, job, start))
+        replica.catch_up(job.chunks, lambda start: _fetch(worker, job, start))
         plan = replica.plan(job.plan)
     except STEP_FAILURES as error:
         return _refused(replica, job, as_op_error(error, "construction"))
-    if job.needs_token and not _ask_scheduler(worker, "flowexec_claim", key=job.key):
+    if job.at_most_once and not _ask_scheduler(worker, "flowexec_claim", key=job.key):
         return _refused(replica, job, locate(UnavailableError(LOST_WITH_EFFECTS), "compute"))
     # Work that only computes keeps its thread, so that Dask can tell which workers are busy.
     if plan.waits:
@@ -53,13 +53,13 @@ def _refused(replica: Replica, job: Job, error: OpError) -> Report:
 
 def _fetch(worker: Worker, job: Job, start: int) -> tuple[Sequence[bytes], Sequence[int]]:
     message = {"session": job.session, "worker": worker.address}
-    found = _ask_scheduler(worker, "flowexec_fetch", **message, start=start, end=job.shipments)
+    found = _ask_scheduler(worker, "flowexec_fetch", **message, start=start, end=job.chunks)
     if found is None:
         # After a first fetch, the scheduler knows of this replica, and closes it itself.
         if not start:
             FlowexecWorkerPlugin.of(worker).forget(job.session)
         raise UnavailableError("the cluster has dropped this session, as its client was cut off")
-    return found["shipments"], found["stops"]
+    return found["chunks"], found["stops"]
 
 
 def _ask_scheduler(worker: Worker, op: str, /, **message: object) -> Any:
