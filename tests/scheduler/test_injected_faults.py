@@ -167,8 +167,10 @@ async def test_a_fault_at_any_point_leaves_nothing_behind(graph, x, build, mode,
             left_running.append(kernels.alive)
 
     def inject(step: Step):
-        starts_at_fault.append(kernels.starts)
+        before = kernels.starts
         {"failure": fail, "timeout": time_out, "cancellation": lambda _: task.cancel()}[fault](step)
+        # A blocking step's loop is another thread, which starts kernels until the fault is there.
+        starts_at_fault.append(kernels.starts if mode == "blocking" else before)
 
     left_running = []
     await call()

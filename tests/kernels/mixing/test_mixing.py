@@ -440,7 +440,8 @@ async def softmaxes(graph, *requests):
         ], session.stats()
 
 
-async def test_mixing_can_be_allowed_and_that_is_saved(graph, x, tmp_path):
+async def test_mixing_can_be_allowed_and_that_is_saved(graph, tmp_path):
+    x = fx.placeholder("float32", ["n"], name="x")
     fx.batched(fx.softmax, [x], 4, LONG, allow_mixing=True, name="scores")
     graph.save(tmp_path / "graph.pb")
     for each in graph, fx.load(tmp_path / "graph.pb"):
