@@ -1,4 +1,7 @@
-"""What the builders of several families share."""
+"""This module has the helpers that the builders of several families share.
+
+A *plain* operand is one that is not a tensor, such as a number, a list or an array.
+"""
 
 from __future__ import annotations
 
@@ -22,14 +25,14 @@ _Axis = TypeVar("_Axis")
 
 
 def plain_axis(axis: object) -> int:
-    """For a builder that needs its axis before the run."""
+    """Return `axis` as an int, for a builder that must know its axis before the run."""
     if (number := as_int(axis)) is None:
         raise InvalidArgumentError(f"the axis must be an int, not {axis!r}")
     return number
 
 
 def all_axes(x: TensorLike) -> list[int]:
-    """For a builder whose axes default to all of them."""
+    """Return the list of all the axes of `x`, whose rank must be known."""
     if (rank := _rank(x)) is None:
         raise InvalidArgumentError(
             f"the rank of {x!r} is unknown; give the axes, or pin it with fx.ensure_shape"
@@ -46,15 +49,16 @@ def _rank(x: Any) -> int | None:
 
 
 def flat_unless_axis(x: TensorLike, axis: _Axis | None) -> tuple[TensorLike, _Axis | int]:
-    """For a builder that, as in NumPy, works on `x` flattened when it is given no axis."""
+    """Return `x` and `axis`. If `axis` is None, return `x` flattened and axis 0, as NumPy does."""
     return (add_node("Reshape", x, [-1]), 0) if axis is None else (x, axis)
 
 
 def as_tensor(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
-    """For a builder that must look at an operand. Call it under `all_or_nothing`.
+    """Return an operand as a tensor, so that a builder can look at its dtype and shape.
 
-    A plain value becomes a constant. With `dtype`, it is converted like a feed; a tensor is not.
-    A list with tensors in it is stacked.
+    A plain value becomes a constant, and is converted to `dtype` as a feed would be. A tensor must
+    have `dtype` already. A list with tensors in it is stacked. Call this under `all_or_nothing`,
+    since it may add nodes.
     """
     x = size_as_tensor(stacked(x), dtype or "int32")
     if isinstance(x, Tensor):
@@ -72,7 +76,7 @@ def in_dtype(x: Tensor, dtype: DType) -> Tensor:
 
 
 def checked_int32(x: Any, what: str) -> Tensor:
-    """Integers of any dtype, for an op that takes int32. One that does not fit fails the step."""
+    """Convert integers of any dtype to int32. The step fails if one of them does not fit."""
     if not isinstance(x, Tensor) and holds_tensors(x):
         x = int_tensor(x)
     if not isinstance(x, Tensor) or x.dtype.kind not in "iu" or np.can_cast(x.dtype, np.int32):
@@ -85,14 +89,17 @@ def checked_int32(x: Any, what: str) -> Tensor:
 
 
 def common_dtype(operands: Sequence[TensorLike]) -> DType:
-    """The dtype that plain `operands` would take if all were inputs of one node."""
+    """Return the dtype that `operands` would take if all of them were inputs of one node."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
     plain = [0 if isinstance(x, Symbolic) else x for x in operands]
     return tensors[0].dtype if tensors else in_natural_dtype(max(plain, key=strength)).dtype
 
 
 def in_common_dtype(*operands: TensorLike) -> list[TensorLike]:
-    """For a builder whose operands do not all meet in its first node. Tensors stay as they are."""
+    """Convert the plain operands to the common dtype, and leave tensors and sizes as they are.
+
+    A builder needs this if its operands do not all meet in the first node that it adds.
+    """
     whole = list(map(stacked, operands))
     dtype = common_dtype(whole)
     return [x if isinstance(x, Tensor | Symbolic) else convert(x, dtype) for x in whole]
@@ -101,5 +108,5 @@ def in_common_dtype(*operands: TensorLike) -> list[TensorLike]:
 def add_outputs(
     op: str, *operands: object, name: str | None = None, **attrs: object
 ) -> list[Tensor]:
-    """As `add_node`, for an op with several outputs."""
+    """Add a node as `add_node` does, and return all of its outputs."""
     return list(build(REGISTRY.op(op), operands, attrs, name).outputs)

@@ -1,4 +1,4 @@
-"""Running a built-in op on known values, for code that needs its results before any step."""
+"""Run a built-in op on known values, for code that needs the results before any step."""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
-"""Value functions, with which inference follows arithmetic on shapes.
+"""This module has the parts from which ops build their value functions.
 
-A followed value is a dimension that may be negative. A bool is followed as 0 or 1.
+A value function tells inference the elements of a small tensor of ints or bools, so that arithmetic
+on shapes keeps its symbolic sizes. Each element is a `Dim`, which here may be negative. A bool is 0
+or 1, and an unknown element is None.
 """
 
 from __future__ import annotations
@@ -18,12 +20,12 @@ from flowexec.kernels.inputs import elements
 
 
 def each_element(on_dims: Callable[..., Dim]) -> ValueFn:
-    """Return the value function of an op that applies `on_dims` to its inputs, broadcast."""
+    """Return the value function of an op that applies `on_dims` to its broadcast inputs."""
 
     def value(c: InferenceContext) -> Any:
         if c._inputs[0].dtype.kind not in "bi" or all(x.value is None for x in c._inputs):
             return None
-        if c._outputs[0].dims == ():  # Most are scalars, which need no arrays to be made.
+        if c._outputs[0].dims == ():  # Most values are scalars, which need no arrays.
             values = [c._ask(index).value for index in range(c.num_inputs)]
             return on_dims(*[None if x is None else x.item() for x in values])
         operands = [elements(c, index) for index in range(c.num_inputs)]
@@ -35,9 +37,11 @@ def each_element(on_dims: Callable[..., Dim]) -> ValueFn:
 
 
 def rearranged(c: InferenceContext, kernel: Callable[..., Any], moved: Collection[int]) -> Any:
-    """Return what `kernel` gives if it only moves the elements of the inputs `moved`.
+    """Return the value of an op that only moves the elements of the inputs listed in `moved`.
 
-    Its other inputs must be known in full. If it refuses them, that is left for the run to say.
+    This runs `kernel` on those inputs as object arrays of dimensions. The result is None unless the
+    other inputs are known in full. It is None too if the kernel refuses them, since the run will
+    report that.
     """
     inputs = [elements(c, i) if i in moved else c.input_value(i) for i in range(c.num_inputs)]
     if any(x is None for x in inputs):
@@ -61,6 +65,7 @@ def clamped(x: Dim, low: Dim, high: Dim) -> Dim:
 
 
 def opposite(flag: Dim) -> Dim:
+    """Return the logical negation of a flag that is 0 or 1."""
     return d.as_size(d.subtract(1, flag))
 
 

@@ -1,4 +1,7 @@
-"""Reading and checking an op's inputs, in its shape function and in its kernel."""
+"""Read and check an op's inputs, in its shape function and in its kernel.
+
+The parameter `what` is the name that an error message gives to the input.
+"""
 
 from __future__ import annotations
 
@@ -22,25 +25,29 @@ def require_rank(shape: Shape | tuple[int, ...], what: str, *ranks: int) -> None
 
 
 def require_axes(shape: Shape | tuple[int, ...], what: str) -> None:
+    """Refuse a shape that is known to be a scalar's."""
     if shape == ():
         raise InvalidArgumentError(f"{what} must have at least one axis, but is a scalar")
 
 
 def require_shape(shape: Shape, what: str, wanted: ShapeLike) -> None:
-    """Refuse a shape that no run could make the one `wanted`."""
+    """Refuse a shape that cannot equal `wanted` in any run."""
     wanted = Shape(wanted)
     if shape and wanted and (len(shape) != len(wanted) or any(map(provably_differ, shape, wanted))):
         raise InvalidArgumentError(f"{what} must have shape {wanted}, not {shape}")
 
 
 def require_sizes(sizes: Iterable[Dim], what: str) -> None:
+    """Refuse any size that is known to be negative."""
     for size in sizes:
         if isinstance(size, int) and size < 0:
             raise InvalidArgumentError(f"{what} cannot be negative, but got {size}")
 
 
 def may_broadcast_to(shape: Shape, target: Shape) -> bool:
-    """Return whether, in some run, `shape` could broadcast to `target` and leave it as it is."""
+    """Return whether `shape` could broadcast to `target` in some run, without enlarging
+    `target`.
+    """
     if shape.dims is None or target.dims is None:
         return True
     pairs = zip(reversed(shape.dims), reversed(target.dims), strict=False)
@@ -49,7 +56,7 @@ def may_broadcast_to(shape: Shape, target: Shape) -> bool:
 
 
 def distinct_axes(axes: list[int], rank: int) -> tuple[int, ...]:
-    """`axes`, counted from the front."""
+    """Return `axes` counted from the front, and refuse an axis that is named twice."""
     result = tuple([normalize_axis(axis, rank) for axis in axes])
     if len(set(result)) < len(result):
         raise InvalidArgumentError(f"the axes {axes} name one axis twice")
@@ -57,26 +64,26 @@ def distinct_axes(axes: list[int], rank: int) -> tuple[int, ...]:
 
 
 def ints(array: Array, what: str, *ranks: int) -> list[int]:
-    """The elements of an input that holds axes or sizes."""
+    """Return the elements of an input that holds axes or sizes, and must have one of `ranks`."""
     require_rank(array.shape, what, *ranks)
     return list(array.ravel().tolist())
 
 
 def axis_in(array: Array, what: str, rank: int) -> int:
-    """A scalar input that holds an axis, counted from the front."""
+    """Return the axis that a scalar input holds, counted from the front."""
     require_rank(array.shape, what, 0)
     return normalize_axis(array.item(), rank)
 
 
 def known_ints(c: InferenceContext, index: int, what: str, *ranks: int) -> list[int] | None:
-    """As `ints`, in a shape function: None unless all of them are known."""
+    """Return the ints that input `index` holds, or None unless inference knows all of them."""
     require_rank(c.input(index), what, *ranks)
     value = c.input_value(index)
     return None if value is None else ints(value, what, *ranks)
 
 
 def known_size(c: InferenceContext, index: int, what: str) -> Dim:
-    """A scalar input that holds a size."""
+    """Return what inference knows of the size that the scalar input `index` holds."""
     require_rank(c.input(index), what, 0)
     (size,) = c.input_dims(index) or [None]
     require_sizes([size], what)
@@ -84,7 +91,7 @@ def known_size(c: InferenceContext, index: int, what: str) -> Dim:
 
 
 def known_shape(c: InferenceContext, index: int, what: str) -> Shape:
-    """A vector input that holds a shape."""
+    """Return what inference knows of the shape that the vector input `index` holds."""
     require_rank(c.input(index), what, 1)
     sizes = c.input_dims(index)
     require_sizes(sizes or (), f"a size in {what}")
@@ -92,25 +99,30 @@ def known_shape(c: InferenceContext, index: int, what: str) -> Shape:
 
 
 def elements(c: InferenceContext, index: int) -> Array | None:
-    """A small integer input as an object array of dimensions, which NumPy can move about."""
+    """Return a small integer input as an object array of dimensions, or None if it is not followed.
+
+    NumPy can then slice, join and reorder the dimensions as it would numbers.
+    """
     shape = c.input(index)
     dims: list[Dim] | None = c.input_dims(index) if shape.is_static else None
     return None if dims is None else np.array(dims, dtype=object).reshape(tuple(shape))
 
 
 def scalar_shape(c: InferenceContext) -> None:
+    """Infer that the op's output is a scalar."""
     c.set_output(0, SCALAR)
 
 
 def same_elements(c: InferenceContext) -> list[Dim] | None:
-    """The value function of an op that keeps its first input's elements in their order."""
+    """Return the value of an op that keeps the elements of its first input in their order."""
     return c.input_dims(0)
 
 
 def new_dim(c: InferenceContext, name: str) -> Dim:
-    """A size that depends on the node's data, under a name that no other node has.
+    """Return a symbolic size that depends on the node's data, under a name that no other node has.
 
-    The compiler estimates an output with such a size to be as large as the largest input. That
-    decides only what is folded and what runs on a thread, so a larger output is still right.
+    The compiler estimates an output with such a size to be as large as the largest input. The
+    estimate decides only what is folded and what runs on a thread, so a larger output is still
+    right.
     """
     return named(f"{c._node_name}.{name}")

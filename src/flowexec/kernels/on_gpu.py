@@ -1,8 +1,8 @@
-"""Which built-in kernels also run on CuPy, and for which dtypes.
+"""List the built-in kernels that also run on CuPy, and the dtypes for which they do.
 
-CuPy differs from NumPy without a word in places: an index that is out of range wraps, and of two
-writes to one element either may win. So an op is listed only once its kernel has been read with
-that in mind. docs/gpu.md says why the others are left out.
+CuPy silently differs from NumPy in places: an index that is out of range wraps, and of two writes
+to one element either may win. So an op is listed only once its kernel has been read with that in
+mind. docs/gpu.md says why the other ops are left out.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _PRODUCTS = """
     BatchMatMul BatchMatMulV2 BatchMatMulV3 Conv2D Conv2DBackpropInput Conv3D Conv3DBackpropInputV2
     DepthwiseConv2dNative Einsum MatMul
 """
-# The plain kernels of these only put elements in other places, and do no arithmetic on them.
+# The kernels of these ops only move elements, and do no arithmetic on them.
 _COPYING = """
     BatchToSpace BatchToSpaceND BroadcastTo Concat ConcatV2 DepthToSpace EnsureShape ExpandDims Fill
     Gather GatherNd GatherV2 Identity IdentityN MatrixBandPart MirrorPad OneHot Pack Pad PadV2
@@ -48,21 +48,21 @@ _COPYING = """
     ReverseV2 Select SelectV2 Slice Snapshot SpaceToBatch SpaceToBatchND SpaceToDepth Split SplitV
     Squeeze StopGradient StridedSlice Tile Transpose Unpack ZerosLike fx.Emit
 """
-# Those of these would give other results in a wider dtype.
+# The kernels of these ops would give other results in a wider dtype.
 _IN_OWN_DTYPE = """
     Bitcast Cast FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
     Range
 """
 
-# op -> the dtypes of its data
+# This maps each op to the dtypes that its data may have on a GPU.
 OPS: dict[str, frozenset[str]] = {
     **dict.fromkeys(_ANY_DTYPE.split(), DTYPES),
-    # Those of integers do not go through cuBLAS, and have not been checked.
+    # Products of integers do not go through cuBLAS, and have not been checked.
     **dict.fromkeys(_PRODUCTS.split(), FLOATS),
     # CuPy's `fmod` takes integers through a double, and a mean sums them in 64 bits first.
     **dict.fromkeys(["Div", "Mod", "TruncateDiv", "TruncateMod"], DTYPES - {"int64", "uint64"}),
     **dict.fromkeys(["Mean", "Pow"], FLOATS),
-    # Its `remainder` of floats is x - floor(x / y) * y, which loses digits.
+    # CuPy's `remainder` of floats is x - floor(x / y) * y, which loses digits.
     "FloorMod": INTEGERS,
     "Range": DTYPES - {"bfloat16"},
 }
@@ -72,7 +72,9 @@ _DATA_ATTRS = ("T", "Ta", "Tb", "Tout")
 
 @functools.cache
 def register_gpu_kernels() -> None:
-    """Called when a node first asks for a GPU, so that importing pays nothing."""
+    """Register the GPU kernels. This runs when a node first asks for a GPU, to keep imports
+    fast.
+    """
     for name, served in OPS.items():
         kernel, op = REGISTRY.builtin_kernel(name), REGISTRY.op(name)
         constraints = {

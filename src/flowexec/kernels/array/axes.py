@@ -1,4 +1,4 @@
-"""Ops that add, drop or reorder axes, and move no element."""
+"""Define the ops that add, drop or reorder axes. Their results are views."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _expand_dims(x: Array, dim: Array) -> Array:
 
 
 def expand_dims(x: TensorLike, axis: int | Tensor, *, name: str | None = None) -> Tensor:
-    """`x` with a new dimension of size 1 at `axis`."""
+    """Insert a dimension of size 1 into `x` at `axis`."""
     return add_node("ExpandDims", x, axis, name=name)
 
 
@@ -102,11 +102,14 @@ def _squeeze(x: Array, *, squeeze_dims: list[int]) -> Array:
 def squeeze(
     x: TensorLike, axis: int | Iterable[int] | None = None, *, name: str | None = None
 ) -> Tensor:
-    """`x` without the dimensions `axis`, which must have size 1; by default, without any such."""
+    """Remove the dimensions at `axis` from `x`, or by default every dimension of size 1.
+
+    Each dimension that `axis` names must have size 1.
+    """
     if axis is None:
         return add_node("Squeeze", x, name=name)
     axes = as_list(axis)
-    # To the op, no axes means all of them.
+    # The op would take an empty list to mean every axis of size 1.
     return (
         add_node("Squeeze", x, squeeze_dims=axes, name=name)
         if axes
@@ -152,14 +155,14 @@ def _lower_transpose(site: Site, x: AbstractArray, perm: Array) -> AbstractArray
     host_memory=["perm"],
     lowering=Lowering(_lower_transpose),
     is_view=True,
-    cost=output_cost,  # Whatever reads the view pays to reorder it.
+    cost=output_cost,  # The op that reads the view pays for reordering it.
 )
 def _transpose(x: Array, perm: Array) -> Array:
     return x.transpose(_permutation(ints(perm, "perm", 1), x.ndim))
 
 
 def transpose(x: TensorLike, axes: IntsLike | None = None, *, name: str | None = None) -> Tensor:
-    """`x` with its axes in the order `axes`; by default, reversed."""
+    """Put the axes of `x` in the order `axes`, or by default reverse them."""
     with all_or_nothing("Transpose", name, x, axes):
         perm = all_axes(x)[::-1] if axes is None else int_vector(axes)
         return add_node("Transpose", x, perm, name=name)

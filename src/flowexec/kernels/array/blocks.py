@@ -1,4 +1,4 @@
-"""Ops that move the cells of each block of pixels into the batch or the channels, and back."""
+"""Define the ops that move each block of pixels into the batch or the channels, and back."""
 
 from __future__ import annotations
 
@@ -21,11 +21,13 @@ from flowexec.kernels.nn.channels import DATA_FORMAT, with_layout
 
 _BLOCK_SIZE = "block_size: int >= 2"
 
-# Given the input's dimensions, the block's, and a pair of margins for each of those, the output's.
+# A rule returns the output's dimensions, given those of the input and of the block, and a pair of
+# margins for each axis of the block.
 _BatchRule: TypeAlias = Callable[[Sequence[Dim], Sequence[Dim], list[list[Dim]]], list[Any]]
 
 
 def _share(size: Dim, parts: Dim, what: str) -> Dim:
+    """Return `size // parts`, and refuse a division that is known to leave a remainder."""
     if isinstance(size, int) and isinstance(parts, int) and size % parts:
         raise InvalidArgumentError(f"{what} is {size}, which is no multiple of {parts}")
     return d.floor_divide(d.as_size(size), d.as_size(parts))
@@ -42,6 +44,7 @@ def _check_block(dims: Sequence[Dim], block: Sequence[Dim], margins: list[list[D
 
 
 def _batched(dims: Sequence[Dim], block: Sequence[Dim], paddings: list[list[Dim]]) -> list[Any]:
+    """Return the dimensions of the output of SpaceToBatch."""
     _check_block(dims, block, paddings)
     places = [
         _share(d.total([size, *pair]), step, "a padded dimension")
@@ -51,6 +54,7 @@ def _batched(dims: Sequence[Dim], block: Sequence[Dim], paddings: list[list[Dim]
 
 
 def _unbatched(dims: Sequence[Dim], block: Sequence[Dim], crops: list[list[Dim]]) -> list[Any]:
+    """Return the dimensions of the output of BatchToSpace."""
     _check_block(dims, block, crops)
     sizes = [
         d.subtract(d.multiply(size, step), d.total(pair))
@@ -93,7 +97,9 @@ def _require_pairs(margins: Shape | tuple[int, ...], count: Dim, what: str) -> N
 def _define_batching(
     name: str, what: str, older_type: str, rule: _BatchRule, move: Callable[..., Any]
 ) -> None:
-    """The op for any block, and the older one for square blocks of images."""
+    """Register the op for blocks of any shape, and its older version for square blocks of
+    images.
+    """
 
     def infer(c: InferenceContext, x: Shape, block: list[Dim] | None) -> None:
         last = c.num_inputs - 1
@@ -143,10 +149,12 @@ _define_batching("BatchToSpace", "crops", "Tidx", _unbatched, _batch_to_space)
 
 
 def _deepened(size: Dim, letter: str, step: int) -> Dim:
+    """Return the size that SpaceToDepth gives to the axis called `letter`."""
     return d.multiply(size, step**2) if letter == "C" else _share(size, step, letter)
 
 
 def _spread(size: Dim, letter: str, step: int) -> Dim:
+    """Return the size that DepthToSpace gives to the axis called `letter`."""
     return _share(size, step**2, letter) if letter == "C" else d.multiply(size, step)
 
 
@@ -156,7 +164,7 @@ def _define_depth(name: str, rule: Callable[[Dim, str, int], Dim]) -> None:
         return [size if letter == "N" else rule(size, letter, step) for size, letter in sizes]
 
     def letters(data_format: str) -> tuple[str, str]:
-        """Return the axes of the input and of the output. y and x are the place within a block."""
+        """Return the input's and the output's axes. y and x are the position within a block."""
         deep, wide = data_format.replace("C", "yxC"), data_format.replace("HW", "HyWx")
         return (wide, deep) if rule is _deepened else (deep, wide)
 

@@ -1,7 +1,8 @@
-"""Ops that read or write diagonals of matrices.
+"""Define the ops that read or write the diagonals of matrices.
 
-The V3 ops take a band, `k`. Its diagonals are packed as rows, the uppermost first, and `align` says
-at which end the short ones lie: first for those above the main diagonal, then for those below.
+The V3 ops take a band of diagonals, `k`. The diagonals are packed as rows, the uppermost first.
+`align` says at which end of its row a short diagonal lies: its first word is for the diagonals
+above the main one, and its second for those below.
 """
 
 from __future__ import annotations
@@ -40,10 +41,13 @@ class _Band(NamedTuple):
 
     @property
     def stack(self) -> list[int]:
-        """The axis that lists the diagonals, which a single one does without."""
+        """A list of the size of the axis that stacks the diagonals. It is empty for one
+        diagonal.
+        """
         return [self.high - self.low + 1] if self.high > self.low else []
 
     def packed_shape(self, matrices: Shape) -> Shape:
+        """Return the shape of the packed diagonals of matrices that have the shape `matrices`."""
         if not matrices:
             return matrices
         if len(matrices) < 2:
@@ -58,7 +62,7 @@ class _Band(NamedTuple):
         return Shape([*batch, *self.stack, d.minimum(d.as_size(down), d.as_size(across))])
 
     def cells(self, xp: ModuleType, plane: Sequence[int], align: str) -> tuple[Any, Any]:
-        """Indices of the band's elements: in the packed diagonals, and in the matrices."""
+        """Return the indices of the band's elements in the packed diagonals and in the matrices."""
         k = xp.arange(self.high, self.low - 1, -1)[:, None]
         top, left = xp.maximum(-k, 0), xp.maximum(k, 0)
         lengths = xp.minimum(plane[0] - top, plane[1] - left)
@@ -78,7 +82,10 @@ def _known_band(c: InferenceContext, index: int) -> _Band | None:
 
 
 def _matrices_shape(packed: Shape, band: _Band, rows: Dim = -1, columns: Dim = -1) -> Shape:
-    """A size of -1 is the least that will do. Two of them make a square."""
+    """Return the shape of the matrices that the packed diagonals fill.
+
+    A size of -1 stands for the least size that fits. If both are -1, the matrices are square.
+    """
     require_axes(packed, "diagonal")
     if not packed:
         return packed

@@ -1,4 +1,4 @@
-"""Ops that fill a new tensor with one value."""
+"""Define the ops that fill a new tensor with one value, and OneHot, which fills it with two."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from flowexec.kernels.inputs import elements, ints, known_shape, require_rank
 
 
 def scalar_of(number: int, dtype: DType) -> Array:
-    """0 or 1 in `dtype`. The zero of objects is empty text, as it is in TensorFlow."""
+    """Return 0 or 1 as a scalar of `dtype`. As in TensorFlow, the zero of objects is empty text."""
     return np.array("" if dtype.hasobject and not number else number, dtype)
 
 
@@ -61,7 +61,9 @@ def full(
     *,
     name: str | None = None,
 ) -> Tensor:
-    """A tensor of `shape` that holds `fill_value` throughout, broadcast if it is not a scalar."""
+    """Return a tensor of `shape` that is filled with `fill_value`, which may be an array to
+    broadcast.
+    """
     with all_or_nothing("Fill", name, shape, fill_value):
         sizes, value = int_vector(shape), as_tensor(fill_value, dtype)
         if value.shape.rank == 0:
@@ -75,12 +77,15 @@ def _filled(number: int, shape: IntsLike, dtype: DTypeLike, name: str | None) ->
 
 
 def zeros(shape: IntsLike, dtype: DTypeLike = "float32", *, name: str | None = None) -> Tensor:
-    """Zeros in `shape`, which may mix ints and scalar tensors. For objects, empty strings."""
+    """Return a tensor of zeros, whose `shape` may mix ints and scalar tensors.
+
+    A tensor of dtype object is filled with empty strings.
+    """
     return _filled(0, shape, dtype, name)
 
 
 def ones(shape: IntsLike, dtype: DTypeLike = "float32", *, name: str | None = None) -> Tensor:
-    """Ones in `shape`, which may mix ints and scalar tensors."""
+    """Return a tensor of ones, whose `shape` may mix ints and scalar tensors."""
     return _filled(1, shape, dtype, name)
 
 
@@ -99,7 +104,7 @@ def _define_like(name: str, number: int, types: frozenset[str]) -> None:
     )
     def fill_like(x: Array, *, xp: ModuleType) -> Any:
         if x.dtype.hasobject and x.size and isinstance(x.flat[0], bytes):
-            return xp.full(x.shape, b"", x.dtype)  # Empty text would equal none of its elements.
+            return xp.full(x.shape, b"", x.dtype)  # An empty str would never equal bytes.
         return xp.full(x.shape, scalar_of(number, x.dtype), x.dtype)
 
 
@@ -114,7 +119,7 @@ _define_like("ZerosLike", 0, ALL)
 
 
 def zeros_like(x: TensorLike, dtype: DTypeLike | None = None, *, name: str | None = None) -> Tensor:
-    """Zeros in the shape of `x`, and by default in its dtype."""
+    """Return zeros in the shape of `x`, and by default in its dtype."""
     return _like("ZerosLike", 0, x, dtype, name)
 
 
@@ -122,5 +127,5 @@ _define_like("OnesLike", 1, ALL - {"object"})
 
 
 def ones_like(x: TensorLike, dtype: DTypeLike | None = None, *, name: str | None = None) -> Tensor:
-    """Ones in the shape of `x`, and by default in its dtype."""
+    """Return ones in the shape of `x`, and by default in its dtype."""
     return _like("OnesLike", 1, x, dtype, name)

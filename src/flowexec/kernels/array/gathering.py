@@ -1,4 +1,4 @@
-"""Ops that pick elements or slices by position."""
+"""Define the ops that pick elements or slices by position."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ BAD_INDICES_POLICY = "bad_indices_policy: {'', 'DEFAULT', 'ERROR', 'IGNORE'} = '
 
 
 def check_range(indices: Array, size: int) -> None:
+    """Refuse any index that is negative, or is `size` or more."""
     # Read as unsigned, a negative index is a huge one, so one pass finds both faults.
     limit = min(size, 1 << 8 * indices.itemsize - 1)
     if indices.size and indices.view(f"u{indices.itemsize}").max() >= limit:
@@ -42,11 +43,12 @@ def check_range(indices: Array, size: int) -> None:
 
 
 def in_range(xp: ModuleType, points: Array, shape: tuple[int, ...]) -> Any:
-    """Which rows of `points` are positions in `shape`."""
+    """Return a mask of the rows of `points` that are valid positions in `shape`."""
     return ((points >= 0) & (points < xp.array(shape))).all(1)
 
 
 def _batch_rank(batch_dims: int, indices_rank: int) -> int:
+    """Return the number of batch axes. A negative `batch_dims` counts back from `indices_rank`."""
     if abs(batch_dims) > indices_rank:
         raise InvalidArgumentError(
             f"batch_dims is {batch_dims}, but indices has rank {indices_rank}"
@@ -55,6 +57,7 @@ def _batch_rank(batch_dims: int, indices_rank: int) -> int:
 
 
 def _batch_shape(params: Shape, indices: Shape, axis: int, batch_rank: int) -> Shape:
+    """Return the shape of the batch axes, on which `params` and `indices` must agree."""
     if axis < batch_rank:
         raise InvalidArgumentError(f"axis {axis} is one of the {batch_rank} batch axes")
     if any(map(d.provably_differ, params[:batch_rank], indices[:batch_rank])):
@@ -121,7 +124,8 @@ def _gather(params: Array, indices: Array, axes: Array, *, xp: ModuleType, batch
         grid = xp.ix_(*map(xp.arange, (*before, 1)))[:-1]
         positions = indices.reshape(*before[:batch_rank], *[1] * (axis - batch_rank), -1)
         return params[(*grid, positions)].reshape(shape)
-    if params.flags.c_contiguous:  # `take` is quicker, but would copy all of any other table.
+    # `take` is quicker, but would copy a table that is not contiguous.
+    if params.flags.c_contiguous:
         return params.take(indices.ravel(), axis).reshape(shape)
     whole: list[Any] = [slice(None)] * axis
     return params[(*whole, indices.ravel())].reshape(shape)
@@ -149,10 +153,10 @@ def gather(
     batch_dims: int = 0,
     name: str | None = None,
 ) -> Tensor:
-    """The slices of `x` at `indices` along `axis`. A negative index is an error.
+    """Return the slices of `x` at `indices` along `axis`. A negative index is an error.
 
-    Both share their first `batch_dims` axes, so that each row has its own indices. By default,
-    `axis` is the one after those.
+    `x` and `indices` share their first `batch_dims` axes, so that each row has its own indices. By
+    default, `axis` is the first axis after those.
     """
     with all_or_nothing("GatherV2", name, x, indices, axis):
         positions = int_tensor(indices)
@@ -166,7 +170,10 @@ def gather(
 def take(
     x: TensorLike, indices: TensorLike, axis: int | None = None, *, name: str | None = None
 ) -> Tensor:
-    """The slices at `indices` along `axis`, or of `x` flattened. Negative ones count back."""
+    """Return the slices of `x` at `indices` along `axis`, counting negative indices from the end.
+
+    With no `axis`, `x` is flattened first.
+    """
     with all_or_nothing("GatherV2", name, x, indices):
         x, axis = flat_unless_axis(x, axis)
         x = as_tensor(x)
@@ -201,7 +208,10 @@ def _lower_gather_nd(site: Site, params: AbstractArray, indices: AbstractArray) 
 
 
 def _fuse_next_axis(e: Emitter, place: Element, index: Element, size: Element) -> Element:
-    """Add an index to a place in the flattened array. That stays negative after any bad index."""
+    """Add one axis's index to a position in the flattened array, which a bad index makes -1.
+
+    The position then stays -1, so the gather that reads it finds the fault.
+    """
     index, bad = e.cast(index, np.dtype(np.int64)), e.constant(-1, place)
     is_good = e.bitwise(
         "&", e.compare(">", e.minimum(place, index), bad), e.compare("<", index, size)
@@ -242,7 +252,7 @@ def _gather_or_zero(xp: ModuleType, params: Array, points: Array) -> Any:
 
 
 def gather_nd(x: TensorLike, indices: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x[i, j, ...]` for each `[i, j, ...]` along the last axis of `indices`.
+    """Return `x[i, j, ...]` for each `[i, j, ...]` along the last axis of `indices`.
 
     A negative index is an error.
     """

@@ -1,4 +1,4 @@
-"""Ops that find equal elements."""
+"""Define the ops that find equal elements or equal rows."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from flowexec.kernels.builders import add_outputs, as_tensor
 from flowexec.kernels.define import INDEX_TYPE, builtin
 from flowexec.kernels.inputs import new_dim, require_rank
 
-# What sorting or hashing one element costs, in elementwise operations.
+# This is the cost of sorting or hashing one element, in elementwise operations.
 _COST_OF_A_KEY = 32
 
 
@@ -61,9 +61,9 @@ def _unique_with_counts(x: Array, *, xp: ModuleType, out_idx: DType) -> list[Arr
 
 
 def _first_seen(xp: ModuleType, x: Array) -> Any:
-    """For each element, the position of the first that equals it.
+    """Return, for each element, the position of the first element that equals it.
 
-    `np.unique` needs a stable sort to tell, which takes several times as long.
+    `np.unique` needs a stable sort to find these, which takes several times as long.
     """
     if x.dtype.hasobject:
         return _first_seen_objects(x)
@@ -102,9 +102,10 @@ def unique(
 def unique(
     x: TensorLike, *, return_inverse: bool = False, name: str | None = None
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """The distinct elements of `x`, in the order first seen, not sorted. Each NaN is distinct.
+    """Return the distinct elements of `x`, in the order in which they first appear.
 
-    With `return_inverse`, also the int32 positions that rebuild `x`: `values[inverse]`.
+    Each NaN counts as distinct. With `return_inverse`, the result is `(values, inverse)`, where
+    `inverse` holds the int32 positions for which `values[inverse]` is `x`.
     """
     with all_or_nothing("Unique", name, x):
         x = as_tensor(x)
@@ -124,7 +125,7 @@ def _list_diff_shape(c: InferenceContext) -> None:
 
 
 def _list_diff_value(c: InferenceContext) -> tuple[Array, Array] | None:
-    """Exported graphs use this op on lists of axes, to find the ones that are left."""
+    """Return the outputs for small known inputs. Exported graphs use this op on lists of axes."""
     if c.get_attr("T").kind != "i":
         return None
     x, y = c.input_value(0), c.input_value(1)

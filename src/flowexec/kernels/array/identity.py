@@ -1,4 +1,4 @@
-"""Ops that pass their input on unchanged."""
+"""Define the ops that pass their input on unchanged."""
 
 from __future__ import annotations
 
@@ -49,12 +49,12 @@ def _identity(x: Array) -> Array:
 
 
 def identity(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x` itself, under a new name or new control dependencies."""
+    """Return `x` unchanged, as a tensor with a new name or new control dependencies."""
     return add_node("Identity", x, name=name)
 
 
 def stop_gradient(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x` itself. It matters only to a graph that is taken to TensorFlow and trained there."""
+    """Return `x` unchanged, but block its gradient if the graph is later trained in TensorFlow."""
     return add_node("StopGradient", x, name=name)
 
 
@@ -81,7 +81,7 @@ def _identity_n(*inputs: Array) -> tuple[Array, ...]:
 def _ensure_shape_shape(c: InferenceContext) -> None:
     declared = c.get_attr("shape")
     shape = declared.merge(c.input(0))
-    if declared:  # What the user wrote gives way only to an int.
+    if declared:  # A size that the user declared is replaced only by a known int.
         pairs = zip(declared, shape, strict=True)
         shape = Shape([x if own is None or isinstance(x, int) else own for own, x in pairs])
     c.set_output(0, shape)
@@ -94,7 +94,7 @@ def _ensure_shape(x: Array, *, shape: Shape, sizes: Sizes) -> Array:
 
 
 def ensure_shape(x: TensorLike, shape: ShapeLike, *, name: str | None = None) -> Tensor:
-    """`x`, with its dimensions named or pinned as in `shape`. Each step checks that they hold."""
+    """Return `x` with its dimensions named or fixed as in `shape`, which each step then checks."""
     return add_node("EnsureShape", x, shape=shape, name=name)
 
 
@@ -103,7 +103,7 @@ def _with_default_shape(c: InferenceContext) -> None:
     c.set_output(0, c.get_attr("shape"))  # A feed need not be shaped like the default.
 
 
-# It has no value function, since a tensor whose value a shape relies on cannot be fed.
+# This op has no value function, since a tensor whose value a shape relies on cannot be fed.
 builtin(
     "PlaceholderWithDefault",
     inputs=["input: dtype"],
@@ -117,7 +117,10 @@ builtin(
 def placeholder_with_default(
     default: TensorLike, shape: ShapeLike, *, name: str | None = None
 ) -> Tensor:
-    """An input that is `default` in a step that does not feed it. Either must fit `shape`."""
+    """Add an input that takes the value `default` in a step that does not feed it.
+
+    Both the default and a feed must fit `shape`.
+    """
     return add_node("PlaceholderWithDefault", default, shape=shape, name=name)
 
 
@@ -135,5 +138,5 @@ class _AsyncIdentity(AsyncOpKernel):
 
 
 def async_identity(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x`, passed through a done-callback kernel: the smallest async node there is."""
+    """Pass `x` through a done-callback kernel, which makes the smallest possible async node."""
     return add_node("TestAsyncIdentity", x, name=name)

@@ -1,4 +1,4 @@
-"""Ops that join several tensors into one."""
+"""Define the ops that join several tensors into one."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ def _concat_after_axis(axis: Array, *values: Array, xp: ModuleType) -> Any:
 
 
 def concat(xs: Iterable[TensorLike], axis: int | Tensor = 0, *, name: str | None = None) -> Tensor:
-    """`xs` joined end to end along an existing axis."""
+    """Join the tensors `xs` end to end along an existing axis."""
     parts: Any = list(xs) if is_list(xs) else xs
     if not isinstance(parts, list) or len(parts) != 1:
         return add_node("ConcatV2", parts, axis, name=name)
@@ -141,5 +141,5 @@ def _pack(*values: Array, xp: ModuleType, axis: int) -> Array:
 
 
 def stack(xs: Iterable[TensorLike], axis: int = 0, *, name: str | None = None) -> Tensor:
-    """`xs`, all of one shape, joined along a new axis."""
+    """Join the tensors `xs`, which must have one shape, along a new axis."""
     return add_node("Pack", xs, axis=axis, name=name)

@@ -71,9 +71,11 @@ def one_hot(
     dtype: DTypeLike | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """A new axis of size `depth`, with `on_value` (1) at each index and `off_value` (0) elsewhere.
+    """Encode each index as a vector of length `depth`, along a new axis.
 
-    An index out of range marks nothing. The dtype is by default that of the values, or float32.
+    The vector has `on_value` (by default 1) at the index, and `off_value` (by default 0) elsewhere.
+    An index that is out of range gives only `off_value`. The dtype is by default that of the two
+    values, or float32 if neither is given.
     """
     with all_or_nothing("OneHot", name, indices, depth, on_value, off_value):
         positions = int_tensor(indices)

@@ -1,4 +1,4 @@
-"""Ops that add a border to a tensor."""
+"""Define the ops that add a border to a tensor."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from flowexec.kernels.inputs import elements, require_rank, require_sizes
 
 
 def _widths(c: InferenceContext) -> list[tuple[Dim, list[Dim]]] | None:
-    """For each axis, its size and what is added before and after it."""
+    """Return each axis's size and its pair of paddings, or None if the rank is unknown."""
     x, paddings = c.input(0), c.input(1)
     require_rank(paddings, "paddings", 2)
     rows, columns = paddings.with_rank(2)
@@ -53,6 +53,7 @@ def _pad_shape(c: InferenceContext) -> None:
 
 
 def _pairs(x: Array, paddings: Array) -> list[list[int]]:
+    """Return `paddings` as a list, having checked that it has a valid pair for each axis of `x`."""
     pairs: list[list[int]] = paddings.tolist()
     if paddings.shape != (x.ndim, 2) or any(min(pair) < 0 for pair in pairs):
         raise InvalidArgumentError(f"cannot pad {list(x.shape)} by {pairs}")
@@ -60,7 +61,7 @@ def _pairs(x: Array, paddings: Array) -> list[list[int]]:
 
 
 def padded(xp: ModuleType, x: Array, pairs: list[list[int]], border: Array | None = None) -> Any:
-    """A copy of `x` with that many cells before and after each axis, by default of zeros."""
+    """Return a copy of `x` that is padded by `pairs` with `border`, or by default with zeros."""
     widths = list(zip(x.shape, pairs, strict=True))
     fill = scalar_of(0, x.dtype) if border is None else border
     result = xp.full([size + sum(pair) for size, pair in widths], fill, x.dtype)
@@ -76,7 +77,10 @@ def lower_padded(
     *,
     is_dense: bool = False,
 ) -> AbstractArray:
-    """Return what `padded` does, writing each cell once. Unless `is_dense`, it keeps its layout."""
+    """Lower `padded`, writing each element once.
+
+    The result keeps the memory layout of `x`, unless `is_dense` asks for C order.
+    """
     fill = border or tape.constant(np.zeros((), x.dtype))
     shape = _padded_shape(x, pairs)
     inside = result = tape.empty(shape, x.dtype) if is_dense else tape.empty_like(shape, x)
@@ -93,7 +97,7 @@ def _padded_shape(x: AbstractArray, pairs: Sequence[Sequence[Int]]) -> list[Int]
 
 
 def _required_pairs(tape: Tape, x: AbstractArray, paddings: Array) -> list[list[Int]]:
-    """Return what `_pairs` does, and require what it checks."""
+    """Return `paddings` as a list, and state the checks of `_pairs` as requirements."""
     tape.merge(paddings.shape, (x.ndim, 2))
     tape.require_sizes(paddings.ravel().tolist())
     return list(paddings.tolist())
@@ -195,10 +199,12 @@ def pad(
     constant_values: TensorLike | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """`x` with a border: `pad_width` is a `(before, after)` for each axis, one for all, or an int.
+    """Add a border around `x`.
 
-    The border holds the scalar `constant_values`, by default zero, or else a mirror image of `x`,
-    which "symmetric" starts with the edge and "reflect" beside it. It can mirror `x` only once.
+    `pad_width` is a `(before, after)` pair for each axis, one pair for all axes, or one int. In the
+    mode "constant", the border holds the scalar `constant_values`, which is zero by default. In the
+    other modes it mirrors `x`: "symmetric" repeats the edge, and "reflect" does not. A mirrored
+    border can be no wider than one mirror image of `x`.
     """
     with all_or_nothing("Pad", name, x, pad_width, constant_values):
         if isinstance(constant_values, Tensor):
@@ -219,7 +225,7 @@ def pad(
 
 
 def _paddings(x: Tensor, pad_width: Any) -> Tensor:
-    """`pad_width`, broadcast to a pair for each axis of `x`."""
+    """Broadcast `pad_width` to a pair for each axis of `x`."""
     widths = int_tensor(pad_width)
     if widths.shape.rank == 2 and widths.shape[0] != 1 and widths.shape[1] != 1:
         return widths

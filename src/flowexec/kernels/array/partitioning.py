@@ -1,4 +1,4 @@
-"""Ops that deal rows out by an id, and put them together again."""
+"""Define the ops that partition rows by an id, and that merge them again."""
 
 from __future__ import annotations
 
@@ -45,7 +45,9 @@ def _partition(data: Array, partitions: Array, *, xp: ModuleType, num_partitions
 
 
 def _stitched_row(shapes: Sequence[Shape]) -> Shape:
-    """Given the shapes of all the indices, and then of all the data."""
+    """Return the shape of one merged row, given the shapes of all the indices and then all the
+    data.
+    """
     count = len(shapes) // 2
     rows = [
         row_shape(data, ids, "indices")
@@ -71,7 +73,7 @@ def _stitch(*inputs: Array, xp: ModuleType) -> Any:
     row, count = _stitched_row([Shape(x.shape) for x in inputs]), len(inputs) // 2
     indices, parts, dtype = inputs[:count], inputs[count:], inputs[-1].dtype
     merged = xp.full((_stitched_count(indices), *row), scalar_of(0, dtype), dtype)
-    for ids, data in zip(indices, parts, strict=True):  # The last row for each place stays.
+    for ids, data in zip(indices, parts, strict=True):  # Of rows with one index, the last wins.
         merged[ids.ravel()] = data.reshape(ids.size, *merged.shape[1:])
     return merged
 
@@ -79,7 +81,7 @@ def _stitch(*inputs: Array, xp: ModuleType) -> Any:
 def _stitch_value(c: InferenceContext) -> Any:
     data = range(c.num_inputs // 2, c.num_inputs)
     merged = rearranged(c, functools.partial(_stitch, xp=np), data)
-    # The places that no index names hold the zero of objects.
+    # Positions that no index names were filled with the zero of objects, which is empty text.
     return None if merged is None else np.where(merged == scalar_of(0, merged.dtype), 0, merged)
 
 

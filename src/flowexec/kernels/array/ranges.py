@@ -1,4 +1,4 @@
-"""Evenly spaced numbers."""
+"""Define the ops that give evenly spaced numbers."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ _SCALARS = ("start", "limit", "delta")
 
 
 def _length(start: Array, limit: Array, delta: Array) -> int:
+    """Return the number of elements in a range, and refuse a `delta` that never reaches `limit`."""
     first, last, step = start.item(), limit.item(), delta.item()
     if step == 0:
         raise InvalidArgumentError("delta cannot be zero")
@@ -40,7 +41,7 @@ def _length(start: Array, limit: Array, delta: Array) -> int:
         raise InvalidArgumentError(f"a delta of {step} leads from {first} away from {last}")
     if start.dtype.kind in "iu":
         return int(-((first - last) // step))
-    steps = float((limit - start) / delta)  # Rounded to the dtype, as TensorFlow rounds it.
+    steps = float((limit - start) / delta)  # TensorFlow also rounds this to the dtype.
     if not math.isfinite(steps):
         raise InvalidArgumentError(f"cannot count the steps of {step} from {first} to {last}")
     return math.ceil(steps)
@@ -64,7 +65,7 @@ def _range_shape(c: InferenceContext) -> None:
 
 
 def _count_steps(span: Dim, delta: Dim) -> Dim:
-    """Return `ceil(span / delta)`. The run refuses a delta that is 0 or leads away."""
+    """Return `ceil(span / delta)`. The run refuses a delta that is 0 or has the wrong sign."""
     if (exact := d.quotient(span, delta)) is not None:
         return exact
     if d.never_negative(negated(delta)):
@@ -114,7 +115,11 @@ def arange(
     *,
     name: str | None = None,
 ) -> Tensor:
-    """The numbers from `start` (or 0) up to but without `stop`; none if `step` leads away."""
+    """Return the numbers from `start` up to but not including `stop`, in steps of `step`.
+
+    With one argument, the range runs from 0 to that argument. It is empty if `step` leads away from
+    `stop`.
+    """
     with all_or_nothing("Range", name, start, stop, step):
         given = [0, start, step] if stop is None else [start, stop, step]
         if dtype is None:
@@ -129,7 +134,9 @@ def arange(
 
 
 def _counts_in_integers(given: list[TensorLike]) -> bool:
-    """Return whether some are tensors, and int64 holds all of them."""
+    """Return whether `given` has a tensor in it, and all of its items are integers that fit
+    int64.
+    """
     tensors = [x for x in given if isinstance(x, Tensor)]
     numbers = [d.as_int(x) for x in given if not isinstance(x, Tensor)]
     are_small = all(number is not None and abs(number) < 2**63 for number in numbers)
@@ -137,7 +144,7 @@ def _counts_in_integers(given: list[TensorLike]) -> bool:
 
 
 def _reachable(start: Tensor, stop: Tensor, step: Tensor) -> Tensor:
-    """`stop`; or `start`, if `step` leads away from `stop`, which the op would refuse."""
+    """Return `stop`, or `start` if `step` leads away from `stop`, which the op would refuse."""
     # Range's shape relies on the values looked at here, so a feed cannot change them.
     first, last, delta = (
         x._facts.value.item() if x._facts.value is not None and x.shape.rank == 0 else None

@@ -1,4 +1,4 @@
-"""Ops that put elements in another order."""
+"""Define the ops that put elements in another order."""
 
 from __future__ import annotations
 
@@ -58,12 +58,12 @@ builtin(
     host_memory=["axis"],
     lowering=Lowering(_lower_reverse),
     is_view=True,
-    cost=output_cost,  # Whatever reads the view pays to reorder it.
+    cost=output_cost,  # The op that reads the view pays for reordering it.
 )(_reversed)
 
 
 def flip(x: TensorLike, axis: IntsLike | None = None, *, name: str | None = None) -> Tensor:
-    """`x` in reverse order along `axis`, or along all axes."""
+    """Reverse the order of the elements of `x` along `axis`, or by default along all axes."""
     with all_or_nothing("ReverseV2", name, x, axis):
         axes = all_axes(x) if axis is None else int_vector(axis)
         return add_node("ReverseV2", x, axes, name=name)

@@ -1,4 +1,4 @@
-"""Ops that repeat a tensor."""
+"""Define the ops that repeat a tensor."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _broadcast_to_value(c: InferenceContext) -> Array | None:
 
 
 def lower_broadcast(site: Site, x: AbstractArray, shape: Array) -> AbstractArray:
-    """Return a view, which is copied only if what reads it needs that."""
+    """Lower a broadcast as a view, which is copied only if the op that reads it needs a copy."""
     site.tape.require_sizes(sizes := ints(shape, "shape", 1))
     return site.tape.repeated(site.tape.broadcast_to(x, sizes))
 
@@ -62,12 +62,12 @@ def lower_broadcast(site: Site, x: AbstractArray, shape: Array) -> AbstractArray
     lowering=Lowering(lower_broadcast),
 )
 def _broadcast_to(x: Array, shape: Array, *, xp: ModuleType) -> Any:
-    # Copied, since the compiler takes a view to be no larger than what it views.
+    # The result is a copy, since the compiler assumes that a view is no larger than its input.
     return xp.broadcast_to(x, ints(shape, "shape", 1)).copy()
 
 
 def broadcast_to(x: TensorLike, shape: IntsLike, *, name: str | None = None) -> Tensor:
-    """`x` repeated along new leading axes and axes of size 1, until it has `shape`."""
+    """Repeat `x` along new leading axes and along its axes of size 1, until it has `shape`."""
     with all_or_nothing("BroadcastTo", name, x, shape):
         return add_node("BroadcastTo", x, int_vector(shape), name=name)
 
@@ -115,9 +115,10 @@ def _tile(x: Array, multiples: Array, *, xp: ModuleType) -> Any:
 
 
 def tile(x: TensorLike, reps: IntsLike, *, name: str | None = None) -> Tensor:
-    """`x` repeated `reps[i]` times along axis `i`.
+    """Repeat `x` along each axis `i`, `reps[i]` times.
 
-    The shorter of `reps` and the shape of `x` gains leading ones, if both lengths are known.
+    If the length of `reps` and the rank of `x` are known and differ, the shorter of `reps` and the
+    shape of `x` gains leading ones.
     """
     with all_or_nothing("Tile", name, x, reps):
         x, counts = as_tensor(x), int_vector(reps)

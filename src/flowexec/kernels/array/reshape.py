@@ -1,4 +1,4 @@
-"""Reshape, whose shape function does the algebra that lets named dimensions survive it."""
+"""Define Reshape, whose shape function does the algebra that keeps symbolic sizes known."""
 
 from __future__ import annotations
 
@@ -30,9 +30,10 @@ def _check_sizes(target: Sequence[Dim]) -> None:
 
 
 def _missing_size(x: Shape, others: Sequence[Dim]) -> Dim:
-    """Return what -1 stands for, beside the sizes `others`.
+    """Return the size that -1 stands for, given the shape `x` and the `others` of the new sizes.
 
-    Where one of those is 0, any size would do, so this gives only what the kernel then picks too.
+    If one of `others` turns out to be 0, any size would fit. So a size is returned only if the
+    kernel would pick the same one in that case.
     """
     if x.dims is None or None in others or 0 in others:
         return None
@@ -87,7 +88,7 @@ def _lower_reshape(site: Site, x: AbstractArray, shape: Array) -> AbstractArray:
     given = ints(shape, "shape", 1)
     flags = site.tape.open_size(given)
     others = product([select(flag, 1, size) for flag, size in zip(flags, given, strict=True)])
-    # A 0 beside a -1 is left to the plain kernel.
+    # A shape with both a 0 and a -1 is left to the NumPy kernel.
     site.tape.require(select(sum(flags), less(0, others), 1))
     missing = 0 if others == 0 else x.size // others
     target = [select(flag, missing, size) for flag, size in zip(flags, given, strict=True)]
@@ -116,7 +117,11 @@ def _reshape(x: Array, shape: Array, *, inferred: StaticShapes) -> Array:
 
 
 def _size_beside_a_zero(x: Array, target: list[int], inferred: StaticShapes) -> int:
-    """Any size would do. It is the inferred one, or else, as in TensorFlow, zeros are left out."""
+    """Return the size that -1 stands for when another size is 0, so that any size would fit.
+
+    The inferred size is preferred. Without one, the zeros are left out of the division, as in
+    TensorFlow.
+    """
     stated, sizes = inferred.output[target.index(-1)], Sizes()
     sizes.check(x.shape, inferred.input)
     if (size := sizes.resolve(stated)) is not None:
@@ -127,7 +132,11 @@ def _size_beside_a_zero(x: Array, target: list[int], inferred: StaticShapes) -> 
 
 
 def reshape(x: TensorLike, shape: IntsLike, *, name: str | None = None) -> Tensor:
-    """The elements of `x` in a new shape: ints, sizes and scalar tensors. One may be -1."""
+    """Give the elements of `x` a new `shape`, which may mix ints, symbolic sizes and scalar
+    tensors.
+
+    One size may be -1, which stands for whatever size keeps the number of elements.
+    """
     with all_or_nothing("Reshape", name, x, shape):
         if isinstance(x, Tensor) and isinstance(shape, list | tuple):
             shape = _spelt_out(x.shape, list(shape))
@@ -135,7 +144,7 @@ def reshape(x: TensorLike, shape: IntsLike, *, name: str | None = None) -> Tenso
 
 
 def _spelt_out(x: Shape, target: list[Any]) -> list[Any]:
-    """Write out a -1 where the op could not infer it, since a name may be 0."""
+    """Replace a -1 with its size where the op could not infer it, since a named size may be 0."""
     if Symbolic in map(type, target) and all(isinstance(size, int | Symbolic) for size in target):
         others = [size for size in target if size != -1]
         if len(others) == len(target) - 1 and _missing_size(x, others) is None:

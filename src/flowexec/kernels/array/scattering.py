@@ -1,4 +1,4 @@
-"""Ops that write elements or slices by position."""
+"""Define the ops that write elements or slices by position."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ from flowexec.kernels.math.accumulating import running_dtype
 
 
 def combine_rows(xp: ModuleType, ufunc: str, table: Array, ids: Array, rows: Array) -> Any:
-    """The matrix `table`, which may be overwritten, with each row combined into that of its id."""
+    """Return the matrix `table` with each of `rows` combined, by `ufunc`, into the row at its id.
+
+    `table` may be overwritten.
+    """
     terms = len(ids) if ufunc in ("add", "subtract") else 0
     dtype, width = running_dtype(table.dtype, terms), table.shape[1]
     # `at` is quick only on flat arrays of one dtype.
@@ -32,7 +35,9 @@ def combine_rows(xp: ModuleType, ufunc: str, table: Array, ids: Array, rows: Arr
 
 
 def _scattered_shape(target: Shape, indices: Shape, updates: Shape) -> Shape:
-    """`target`, given that `updates` has the shape that GatherNd would take from it."""
+    """Return the shape `target`, having checked that `updates` is what GatherNd would take from
+    it.
+    """
     require_axes(target, "the output")
     require_axes(indices, "indices")
     if not target or not isinstance(depth := indices[-1], int):
@@ -46,7 +51,7 @@ def _scattered_shape(target: Shape, indices: Shape, updates: Shape) -> Shape:
 
 
 def _flat_positions(xp: ModuleType, points: Array, shape: tuple[int, ...]) -> Any:
-    """Where each row of `points` lies in `shape`, counted in C order."""
+    """Return the position in C order of each row of `points`, in an array of `shape`."""
     positions = xp.zeros(len(points), np.intp)
     for column, size in zip(points.T, shape, strict=True):
         check_range(column, size)
@@ -57,7 +62,10 @@ def _flat_positions(xp: ModuleType, points: Array, shape: tuple[int, ...]) -> An
 def _scatter(
     xp: ModuleType, ufunc: str | None, target: Array, indices: Array, updates: Array, policy: str
 ) -> Any:
-    """`target` may be overwritten. With no `ufunc`, the last update of each place stays."""
+    """Return `target`, which may be overwritten, with `updates` combined into it by `ufunc`.
+
+    With no `ufunc`, an update replaces the element, and the last update of a position wins.
+    """
     _scattered_shape(*[Shape(x.shape) for x in (target, indices, updates)])
     *leading, depth = indices.shape
     grid, width = target.shape[:depth], math.prod(target.shape[depth:])

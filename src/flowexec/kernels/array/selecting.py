@@ -1,4 +1,4 @@
-"""Ops that choose by a condition."""
+"""Define the ops that choose elements by a condition."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _BRANCHES = ("condition: bool", "t: T", "e: T")
 
 
 def _selected(condition: Shape, then: Shape, otherwise: Shape) -> Shape:
-    """Select's condition is a scalar, a vector that picks rows, or shaped like the branches."""
+    """Return the shape of Select's output.
+
+    The condition is a scalar, a vector that picks rows, or has the shape of the branches.
+    """
     shape = then.merge(otherwise)
     if condition.rank in (None, 0) or (condition.rank == 1 and not shape):
         return shape
@@ -93,7 +96,10 @@ builtin(
 def where(
     condition: TensorLike, x: TensorLike, y: TensorLike, *, name: str | None = None
 ) -> Tensor:
-    """`x` where `condition` is true or not zero, and `y` elsewhere. All three broadcast."""
+    """Take each element from `x` where `condition` is true or nonzero, and from `y` elsewhere.
+
+    All three operands broadcast.
+    """
     with all_or_nothing("SelectV2", name, condition, x, y):
         mask = as_tensor(condition)
         if mask.dtype.hasobject:
@@ -120,7 +126,10 @@ def _where(x: Array, *, xp: ModuleType) -> Any:
 
 
 def argwhere(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The positions of the elements that are not zero, as int64 rows. Their number gets a name."""
+    """Return the positions of the nonzero elements of `x`, as the rows of an int64 matrix.
+
+    The number of rows depends on the data, so it gets a symbolic size of its own.
+    """
     return add_node("Where", x, name=name)
 
 

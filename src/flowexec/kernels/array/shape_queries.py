@@ -1,4 +1,4 @@
-"""Ops that report shapes."""
+"""Define the ops that report shapes."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _shape(x: Array, *, out_type: DType) -> Array:
 
 
 def shape(x: TensorLike, *, dtype: DTypeLike = "int32", name: str | None = None) -> Tensor:
-    """The dimensions of `x` in this step, as a vector of int32 or int64."""
+    """Return the shape that `x` has in this step, as a vector of int32 or int64."""
     return add_node("Shape", x, out_type=dtype, name=name)
 
 
@@ -82,7 +82,7 @@ def _rank(x: Array) -> Array:
 
 
 def rank(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The number of dimensions of `x`, as an int32 scalar."""
+    """Return the number of dimensions of `x`, as an int32 scalar."""
     return add_node("Rank", x, name=name)
 
 
@@ -103,7 +103,7 @@ def _size(x: Array, *, out_type: DType) -> Array:
 
 
 def size(x: TensorLike, *, dtype: DTypeLike = "int32", name: str | None = None) -> Tensor:
-    """The number of elements of `x`, as an int32 or int64 scalar."""
+    """Return the number of elements of `x`, as an int32 or int64 scalar."""
     return add_node("Size", x, out_type=dtype, name=name)
 
 

@@ -1,4 +1,7 @@
-"""Ops that view an evenly spaced part of a tensor. `tensor[...]` builds StridedSlice."""
+"""Define the ops that view or replace an evenly spaced part of a tensor.
+
+`tensor[...]` builds a StridedSlice.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +30,8 @@ from flowexec.kernels.following import negated, rearranged
 from flowexec.kernels.inputs import elements, ints, may_broadcast_to, require_rank
 
 _VECTORS = ("begin", "end", "strides")
-_OPEN: Any = object()  # A bound that is known only in the run.
-# No tensor is this long, so such a bound is as good as none. Exporters write them for "the end".
+_OPEN: Any = object()  # This stands for a bound that is known only in the run.
+# No tensor is this long, so such a bound is as good as none. Exporters write one for "the end".
 _ENDLESS = 2**62
 
 _Item: TypeAlias = int | slice | EllipsisType | None
@@ -43,7 +46,10 @@ class _Masks(NamedTuple):
 
 
 def _numpy_index(masks: _Masks, vectors: Sequence[Sequence[Any]]) -> list[_Item]:
-    """The op's inputs as a NumPy index. It has an ellipsis, so it never selects a bare scalar."""
+    """Convert the masks and the vectors `begin`, `end` and `strides` to a NumPy index.
+
+    The index always has an ellipsis, so that it gives an array and never a NumPy scalar.
+    """
     if len(set(map(len, vectors))) > 1:
         raise InvalidArgumentError(f"begin, end and strides have lengths {[*map(len, vectors)]}")
     if masks.ellipsis_mask.bit_count() > 1:
@@ -70,6 +76,7 @@ def index_of(c: InferenceContext, vectors: Sequence[Sequence[Any]]) -> list[_Ite
 
 
 def _static_index(c: InferenceContext) -> list[_Item] | None:
+    """Return what inference knows of a node's index, with `_OPEN` for each unknown bound."""
     for position, what in enumerate(_VECTORS, 1):
         require_rank(c.input(position), what, 1)
     vectors = [c.input_dims(position) for position in (1, 2, 3)]
@@ -82,6 +89,7 @@ def _static_index(c: InferenceContext) -> list[_Item] | None:
 
 
 def _sliced_size(size: Dim, item: slice) -> Dim:
+    """Return the number of elements that the slice `item` takes from an axis of `size`."""
     start, stop, step = item.start, item.stop, item.step
     if size == 0:
         return 0
@@ -89,7 +97,7 @@ def _sliced_size(size: Dim, item: slice) -> Dim:
         return None
     if all(isinstance(x, int | None) for x in (size, start, stop, step)):
         return len(range(*item.indices(size)))
-    if d.never_negative(negated(step)):  # It takes as many elements as its mirror image.
+    if d.never_negative(negated(step)):  # A backward slice is as long as its mirror image.
         start, stop = (None if x is None else d.subtract(-1, x) for x in (start, stop))
         step = negated(step)
     first = 0 if start is None else _position(start, size)
@@ -177,7 +185,10 @@ def _from_the_front(position: Int, size: Int) -> Int:
 
 
 def _from_the_end(bound: Int, size: Int) -> Int:
-    """Return where a negative bound lies. The call works this out for any other bound too."""
+    """Return the position that a negative bound stands for.
+
+    Compiled code evaluates this for every bound, so a positive one is first clamped to 0.
+    """
     return minimum(bound, 0) + size
 
 
@@ -260,7 +271,7 @@ def _slice_update(
 
 
 def _taken(length: Dim, begin: Dim, size: Dim) -> Dim:
-    """How many of `length` elements Slice takes. A size of -1 stands for all the rest."""
+    """Return how many of `length` elements Slice takes. A size of -1 stands for all the rest."""
     if isinstance(begin, int) and begin < 0:
         raise InvalidArgumentError(f"begin cannot be negative, but got {begin}")
     if isinstance(size, int) and size < -1:

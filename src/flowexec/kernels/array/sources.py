@@ -1,4 +1,4 @@
-"""Ops that take no inputs."""
+"""Define the ops that take no inputs."""
 
 from __future__ import annotations
 
@@ -39,23 +39,23 @@ def _const(*, value: Array) -> Array:
 
 
 def constant(value: object, dtype: DTypeLike | None = None, *, name: str | None = None) -> Tensor:
-    """A tensor that always holds a copy of `value`.
+    """Add a tensor that always holds a copy of `value`.
 
-    With no `dtype`, an array keeps its own, and Python numbers become float32 or int32 if they fit.
-    A named size is read in each step.
+    With no `dtype`, an array keeps its own dtype, and Python numbers become float32 or int32 if
+    they fit. A named size in `value` is read anew in each step.
     """
     if holds_sizes(value) and not (dtype is not None and as_dtype(dtype).hasobject):
         with all_or_nothing("Const", name):
             return add_node("Identity", size_as_tensor(value, dtype or "int32"), name=name)
     try:
-        # The copy is made when this becomes an attr.
+        # The array is copied when it becomes an attr.
         array = in_natural_dtype(value) if dtype is None else convert(value, as_dtype(dtype))
     except InvalidArgumentError as error:
         raise builder_error(error, "Const", name) from None
     return add_node("Const", value=array, dtype=array.dtype, name=name)
 
 
-# It has no kernel: a step that needs it unfed is refused when planned.
+# Placeholder has no kernel: planning refuses a step that needs one which is not fed.
 REGISTRY.add_op(
     OpDef.parse(
         "Placeholder",
@@ -68,7 +68,10 @@ REGISTRY.add_op(
 
 
 def placeholder(dtype: DTypeLike, shape: ShapeLike = None, *, name: str | None = None) -> Tensor:
-    """An input, to be fed in each step. `shape` lists ints, names and None, or is None for any."""
+    """Add an input, which each step that needs it must feed.
+
+    `shape` lists ints, names, and None for any size. A `shape` of None allows any shape.
+    """
     return add_node("Placeholder", dtype=dtype, shape=shape, name=name)
 
 
@@ -78,5 +81,7 @@ def _no_op() -> None:
 
 
 def no_op(*, name: str | None = None) -> Node:
-    """A node that does nothing. Under `control_dependencies`, it stands for a group of nodes."""
+    """Add a node that does nothing. Under `control_dependencies`, it stands for a group of
+    nodes.
+    """
     return build(REGISTRY.op("NoOp"), [], {}, name)

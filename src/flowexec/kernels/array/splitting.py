@@ -1,4 +1,4 @@
-"""Ops that cut a tensor into several views of it."""
+"""Define the ops that cut a tensor into several views of it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ def _pieces(x: Array, axis: int, sizes: Iterable[Any]) -> list[Array]:
 def _set_pieces(
     c: InferenceContext, x: Shape, axis_input: int, sizes_for: Callable[[Dim], list[Dim]]
 ) -> None:
-    """With the axis unknown, this states what holds for every axis that could be cut."""
+    """Set the shapes of the outputs, given `sizes_for`, which splits the length of an axis.
+
+    If the axis is unknown, the outputs get the sizes that hold for every axis that could be cut.
+    """
     require_axes(x, "value")
     given = known_ints(c, axis_input, "split_dim", 0)
     if not x:
@@ -96,7 +99,7 @@ def _split(split_dim: Array, x: Array, *, num_split: int) -> list[Array]:
 
 
 def _given_sizes(length: Dim, sizes: Sequence[Dim]) -> list[Dim]:
-    """`sizes`, with what is left of `length` in place of a -1."""
+    """Return `sizes`, with what the others leave of `length` in place of a -1."""
     numbers = [size for size in sizes if isinstance(size, int)]
     if numbers.count(-1) > 1 or min(numbers, default=0) < -1:
         raise InvalidArgumentError(f"one size may be -1 and no other negative, but got {sizes}")
@@ -122,7 +125,7 @@ def _split_v_shape(c: InferenceContext) -> None:
     require_rank(c.input(1), "size_splits", 1)
     if d.provably_differ(c.input(1).size, count):
         raise InvalidArgumentError(f"num_split is {count}, but there are {c.input(1).size} sizes")
-    known = c.input_value(1)  # There may be more of them than inference follows.
+    known = c.input_value(1)  # There may be more sizes than `input_dims` follows.
     sizes = (c.input_dims(1) or [None] * count) if known is None else known.tolist()
     _set_pieces(c, c.input(0), 2, lambda length: _given_sizes(length, sizes))
 
@@ -169,7 +172,7 @@ def split(
     *,
     name: str | None = None,
 ) -> list[Tensor]:
-    """`x` cut along `axis`: into that many equal parts, or at each position in a list."""
+    """Cut `x` along `axis` into a number of equal parts, or at each position in a list."""
     with all_or_nothing("Split", name, x, indices_or_sections):
         x, axis, cuts = as_tensor(x), plain_axis(axis), indices_or_sections
         if not is_list(cuts):
@@ -225,7 +228,7 @@ def _unpack(x: Array, *, num: int, axis: int) -> list[Array]:
 
 
 def unstack(x: TensorLike, axis: int = 0, *, name: str | None = None) -> list[Tensor]:
-    """The slices of `x` along `axis`, whose size must be known before the run."""
+    """Return the slices of `x` along `axis`, whose size must be known before the run."""
     with all_or_nothing("Unpack", name, x):
         x = as_tensor(x)
         count = x.shape[normalize_axis(plain_axis(axis), len(x.shape))]

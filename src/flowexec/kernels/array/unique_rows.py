@@ -29,7 +29,7 @@ def _shape(c: InferenceContext) -> None:
     cost=lambda inputs, output: 128 * math.prod(inputs[0]),
 )
 def _unique_rows(x: Array, *, sorted: bool) -> list[Array]:
-    """Give where each distinct row first is, which of those each row equals, and how many do."""
+    """Return the first position of each distinct row, the inverse indices, and the counts."""
     require_axes(x.shape, "x")
     # NumPy can order rows of numbers only, so each element is replaced by its rank.
     ranks = np.unique(widened(x).ravel(), return_inverse=True)[1]

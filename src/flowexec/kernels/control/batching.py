@@ -1,4 +1,4 @@
-"""Batched: a subgraph that runs once on the rows of several steps."""
+"""Define Batched, whose subgraph runs once on the joined rows of several steps."""
 
 from __future__ import annotations
 
@@ -23,14 +23,15 @@ from flowexec.kernels.control.rows import RowsKernel, define_op
 if TYPE_CHECKING:
     from flowexec.kernels.mixing.values import Mixed
 
-# The verdict on each body, since every plan that has its node makes a kernel of its own.
+# This caches whether each body mixes rows, since every plan that has its node makes a new kernel.
 _RUNS_ALONE: weakref.WeakKeyDictionary[Subgraph, bool] = weakref.WeakKeyDictionary()
 
 
 class Batched(Guarded):
-    """It only describes the node. The session's scheduler joins the calls, and runs the body.
+    """The description of a Batched node, from which the scheduler joins calls and runs the body.
 
-    Only a saved graph can hold a body that would mix rows. It `runs_alone`, once for each call.
+    If the body would mix rows, `runs_alone` is set and each call runs by itself. Only a saved graph
+    can hold such a body, since the builder refuses it.
     """
 
     def __init__(
@@ -48,12 +49,13 @@ class Batched(Guarded):
 
 def _mixing(body: Subgraph, joined: int, settings: Mapping[str, Any]) -> Mixed | None:
     """Return the node of a finished body that would mix rows, unless that is allowed."""
-    from flowexec.kernels.mixing.analysis import find_mixing  # Few programs need all its rules.
+    from flowexec.kernels.mixing.analysis import find_mixing  # Few programs need the analysis.
 
     return None if settings["allow_mixing"] else find_mixing(body, joined, settings["pad_names"])
 
 
 def _declarations(attrs: Mapping[str, Any]) -> tuple[Batch, list[Declared], list[Declared]]:
+    """Return the node's `Batch`, and the dtypes and shapes of its joined inputs and its results."""
     def declared(role: str, tensors: Sequence[Tensor]) -> list[Declared]:
         return [
             Declared(f"{role} {i}", x.dtype, ShapePattern(tuple(x.shape)) if x.shape else None)
@@ -108,7 +110,10 @@ def add_batched(
 
 
 def with_any_rows(tensor: Tensor, prefix: str) -> Facts:
-    """The parameter for a joined input, in a body whose names start with `prefix`."""
+    """Return the facts of the parameter for a joined input, which has any number of rows.
+
+    `prefix` starts the names in the body, and so the name of that number.
+    """
     shape, rows = tensor.shape, d.named(f"{prefix}rows")
     return Facts(tensor.dtype, Shape([rows, *shape[1:]]) if shape.rank else shape)
 
@@ -120,7 +125,7 @@ def add_unless_mixing(
     try:
         node = add_batched(joined, [], body, settings, name)
     except InvalidArgumentError as error:
-        # A result of the wrong shape is best told of the node that made it so.
+        # If a result has the wrong shape, the error is clearest at the node that caused it.
         has_rows = any(x.shape.rank != 0 for x in joined)
         if has_rows and error.node_name is None and (mixed := _mixing(body, len(joined), settings)):
             reason = f"this node cannot be in fx.batched: {mixed.reason}; {error}"

@@ -1,4 +1,4 @@
-"""If: one of two subgraphs."""
+"""Define If, which runs one of two subgraphs."""
 
 from __future__ import annotations
 
@@ -123,11 +123,12 @@ def cond(
     same_shapes: bool = True,
     name: str | None = None,
 ) -> Any:
-    """What `then_fn` builds if the scalar bool `pred` holds, and otherwise what `else_fn` builds.
+    """Run what `then_fn` builds if the scalar bool `pred` is true, or else what `else_fn` builds.
 
-    Each is called once, now, and the branch not taken runs nothing. Both return tensors of the same
-    dtypes, alone or in lists, tuples and dicts; shapes may clash only with `same_shapes=False`.
-    Where they return a node or None, the result is the new node, to fetch or to depend on.
+    Each function is called once, now, to build its nodes. In a step, the branch that is not taken
+    runs nothing. Both functions return tensors of the same dtypes, alone or in lists, tuples and
+    dicts. Their shapes may clash only with `same_shapes=False`. Where they return a node or None,
+    the result has the new If node, to fetch or to depend on.
     """
     with all_or_nothing("If", name, pred):
         holding.require_callable(then_fn=then_fn, else_fn=else_fn)
@@ -158,7 +159,10 @@ def _is_value(leaf: object) -> bool:
 
 
 def _set_results(branch: Subgraph, leaves: list[Any], others: list[Any]) -> None:
-    """A plain value takes the dtype of what the other branch has in its place."""
+    """Make `leaves` the results of `branch`, given the `others` that the other branch returns.
+
+    A plain value takes the dtype of the other branch's result in the same position.
+    """
     with branch.building():
         for leaf, other in zip(leaves, others, strict=True):
             if _is_value(leaf):
@@ -168,6 +172,7 @@ def _set_results(branch: Subgraph, leaves: list[Any], others: list[Any]) -> None
 
 
 def _dtype_beside(leaf: object, other: Any) -> Any:
+    """Return the dtype that the plain value `leaf` takes to match `other`, or None for its own."""
     if isinstance(other, Tensor) or (hasattr(other, "dtype") and not hasattr(leaf, "dtype")):
         return other.dtype
     return "float32" if type(leaf) is int and type(other) is float else None

@@ -1,4 +1,4 @@
-"""Ops that fail a step whose data is wrong."""
+"""Define the ops that fail a step whose data is wrong."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _check_numerics(x: Array, *, xp: ModuleType, message: str | bytes) -> Array:
 def check_numerics(
     x: TensorLike, message: str = "not all finite", *, name: str | None = None
 ) -> Tensor:
-    """`x` itself. The step fails with `message` if it holds a NaN or an infinity."""
+    """Return `x` unchanged, but fail the step with `message` if `x` holds a NaN or an infinity."""
     return add_node("CheckNumerics", x, message=message, name=name)
 
 
@@ -69,9 +69,11 @@ def _assert(condition: Array, *data: Array, summarize: int) -> None:
 def assert_that(
     condition: TensorLike, *data: TensorLike, summarize: int = 3, name: str | None = None
 ) -> Node:
-    """A node that fails the step unless the scalar `condition` holds. Fetch it, or depend on it.
+    """Add a node that fails the step unless the scalar `condition` is true.
 
-    The error shows `data`, text and tensors: `summarize` elements of each, or with -1, all.
+    The node runs only in a step that fetches it or depends on it. The error shows `data`, which may
+    mix text and tensors. It shows `summarize` elements of each tensor, or all of them if
+    `summarize` is -1.
     """
     operands = [condition, data or ["the condition is false"]]
     return build(REGISTRY.op("Assert"), operands, {"summarize": summarize}, name)

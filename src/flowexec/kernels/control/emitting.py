@@ -1,7 +1,7 @@
-"""Emit: sends values to the consumer of a stream, and passes them on.
+"""Define Emit, which sends values to the consumer of a stream and passes them on.
 
-The kernel here only passes them on, so a plain call pays nothing for it. A streamed step has a
-plan of its own, in which `session/emissions.py` supplies a kernel that waits.
+The kernel here only passes them on, so a call that is not streamed pays nothing for it. A streamed
+step has a plan of its own, in which `session/emissions.py` supplies a kernel that waits.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from flowexec.kernels.array.identity import same_shapes
 from flowexec.kernels.control.holding import EMIT, Results, Value, here
 from flowexec.kernels.define import builtin
 
-# The classes of the named tuples that have been emitted, by their full names and their fields.
+# This holds the classes of the named tuples that have been emitted, by full name and fields.
 _NAMED_TUPLES: dict[tuple[str, ...], Any] = {}
 
 
@@ -53,11 +53,11 @@ def emit(value: Results, *, name: str | None = None) -> Results: ...
 @overload
 def emit(value: object, *, name: str | None = None) -> Any: ...
 def emit(value: Any, *, name: str | None = None) -> Any:
-    """Send `value` to whoever iterates over the function's `stream`, and return it.
+    """Send `value` to the code that iterates over the function's `stream`, and return `value`.
 
-    It is a tensor, or lists, tuples and dicts of them, and arrives as arrays in that structure.
-    In an `fx.function`, or in a branch or a loop that runs, it runs even if its result is unused.
-    A plain call drops the value.
+    `value` is a tensor, or lists, tuples and dicts of tensors, and arrives as arrays in the same
+    structure. In an `fx.function`, or in a branch or a loop that runs, the emit runs even if its
+    result is unused. A call that is not streamed drops the value.
     """
     leaves: list[Any] = []
     rebuild = flatten(value, leaves)
@@ -71,7 +71,7 @@ def emit(value: Any, *, name: str | None = None) -> Any:
 
 
 def _as_tensor(leaf: Any) -> Tensor:
-    """A size or a shape becomes int32, as it does in a function's result."""
+    """Convert a leaf to a tensor. A size or a shape becomes int32, as in a function's result."""
     if isinstance(leaf, Symbolic | Shape):
         return size_tensor(graph := graph_for([]), leaf, as_dtype("int32"), graph._operands)
     return here(leaf)
@@ -118,7 +118,7 @@ def _template(description: Any) -> Any:
 
 
 def rebuilder(structure: str | bytes, count: int) -> Rebuild:
-    """Return what puts the `count` arrays of an Emit node in the structure of its attr."""
+    """Return a function that puts the `count` arrays of an Emit node into their `structure`."""
     leaves: list[Any] = []
     try:
         rebuild = flatten(

@@ -14,7 +14,10 @@ from flowexec.graph.node import Node
 
 
 class StructuredFallback:
-    """A user's function, with the structure of `results`, which the guarded function returned."""
+    """The fallback of an `fx.guarded` node, which returns values in the structure of its results.
+
+    `fn` is the user's fallback, and `results` is what the guarded function returned.
+    """
 
     def __init__(self, fn: Callable[..., Any], inputs: int, results: Any) -> None:
         keywords = {x.name: None for x in keyword_parameters(fn) if x.name == "error"}
@@ -32,18 +35,19 @@ class StructuredFallback:
         self._structure = rebuild(not isinstance(leaf, Node) for leaf in leaves)
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        """It is a function, as the fallback of any node is."""
+        """Call the user's function, so that this can stand wherever a node's fallback does."""
         return self.fn(*inputs, **keywords)
 
     def __repr__(self) -> str:
         return getattr(self.fn, "__name__", type(self.fn).__name__)
 
     def outputs_in(self, result: Any) -> list[Any]:
-        """Return the value that the function's `result` gives to each of the node's outputs."""
+        """Return the value for each of the node's outputs, taken from the fallback's `result`."""
         return list(_leaves(self._structure, result))
 
 
 def _leaves(structure: Any, value: Any) -> Iterator[Any]:
+    """Yield the leaves of `value` that are outputs, and refuse a value of another structure."""
     if isinstance(structure, Mapping):
         if not isinstance(value, Mapping) or value.keys() != structure.keys():
             raise _misfit(f"a dict with the keys {list(structure)}", value)

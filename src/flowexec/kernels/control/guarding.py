@@ -1,4 +1,7 @@
-"""Guarded: a subgraph that is one node with policies. `batching` has the kind that joins rows."""
+"""Define Guarded, which makes a subgraph one node that has policies, and its fallback.
+
+`batching` defines the variant that also joins the rows of several calls.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +19,16 @@ from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control import holding
 from flowexec.kernels.define import builtin_class
 
-# The keywords that were given, other than `batch`. An `fx.Cache` is a dict, which a file can hold.
+# This attr holds the policies that were given, other than `batch`. An `fx.Cache` is stored as a
+# dict, so that a file can hold it.
 POLICIES = AttrDef("policies", "any", default=None)
 
 
 class Guarded(ControlKernel):
-    """It only describes the node. The session's scheduler applies the policies, and runs the body.
+    """The description of a Guarded node, from which the scheduler applies policies and runs the
+    body.
 
-    The node's first `own_inputs` are those that the user gave, and the body captured the rest.
+    The node's first `own_inputs` inputs are those that the user gave. The body captured the rest.
     """
 
     repeats = False
@@ -52,7 +57,7 @@ def _guarded_shape(c: InferenceContext) -> None:
     dtypes = c.get_attr("Tin") + c.get_attr("Tcaptured")
     holding.check_signature(c, "body", dtypes, c.get_attr("Tout"))
     holding.note_values_relied_on(c, "body", Guarded.passed_on(c._attrs))
-    # No value is known, since a fallback may give another.
+    # Only the shapes are passed on, since a fallback may give other values.
     for index, result in enumerate(c.get_attr("body").outputs):
         c.set_output(index, result.shape)
 

@@ -1,4 +1,4 @@
-"""What the ops that hold subgraphs have in common."""
+"""This module has what the ops with subgraphs share, in their builders and shape functions."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ from flowexec.graph.subgraph import Subgraph, all_nodes, subgraphs
 from flowexec.graph.tensor import Tensor, TensorLike, type_of
 from flowexec.kernels.array.sources import constant
 
-# What a function may give where one tensor is meant. A list or a tuple is several.
+# A function may return any of these for one tensor. A list or a tuple stands for several.
 Value: TypeAlias = Tensor | Array | np.generic | complex | str | bytes
-# Results that need no converting, and so come back as the type that they have.
+# These results need no converting, so a builder returns the same type that the function did.
 _Nested: TypeAlias = "Tensor | Node | Sequence[_Nested] | Mapping[Any, _Nested]"
 Results = TypeVar("Results", bound=_Nested)
 
 EMIT = "fx.Emit"
 
 _PLAIN = str, bytes, np.ndarray
-# The builders whose bodies cannot emit, by op, each with the reason.
+# For each op whose body cannot emit, this names its builder and gives the reason.
 _CANNOT_EMIT = {
     "Batched": "fx.batched, whose body runs once for several steps",
     "fx.Guarded": "fx.guarded, whose body may be shared, repeated or skipped",
@@ -40,14 +40,17 @@ _CANNOT_EMIT = {
 
 
 def new_subgraphs(op: str, name: str | None, *roles: str) -> list[Subgraph]:
-    """Empty subgraphs for the node that is about to be added. Call it under `all_or_nothing`."""
+    """Return an empty subgraph for each role, named after the node that is about to be added.
+
+    Call this under `all_or_nothing`.
+    """
     graph = graph_for([])
     wanted = current_scope.get().prefix + (op if name is None else checked_name(name))
     return [Subgraph(graph, f"{graph._names.free(wanted)}/{role}/") for role in roles]
 
 
 def add_holder(op: str, operands: Sequence[Any], attrs: dict[str, Any], name: str | None) -> Node:
-    """Add a node whose subgraphs, in `attrs`, are finished."""
+    """Add a node whose finished subgraphs are in `attrs`, after the nodes that they wait for."""
     held = [x for x in attrs.values() if isinstance(x, Subgraph)]
     for subgraph in held:
         _keep_emits(op, subgraph)
@@ -63,7 +66,7 @@ def emits(node: Node) -> bool:
 
 
 def _keep_emits(op: str, subgraph: Subgraph) -> None:
-    """Have each run of a subgraph run all its emits, or refuse them if `op` can have none."""
+    """Make every emit in `subgraph` one of its targets, or refuse emits if `op` can have none."""
     if not (emitting := list(filter(emits, subgraph.nodes))):
         return
     if where := _CANNOT_EMIT.get(op):
@@ -74,13 +77,15 @@ def _keep_emits(op: str, subgraph: Subgraph) -> None:
 
 
 def here(value: TensorLike, dtype: DType | None = None) -> Tensor:
-    """`value` as a tensor of the graph being built. A plain one takes `dtype`."""
+    """Return `value` as a tensor of the graph being built. A plain value is converted to
+    `dtype`.
+    """
     if value is None or isinstance(value, Node):
         raise InvalidArgumentError(f"expected a tensor or a value, but got {value!r}")
     if isinstance(value, Tensor):
         return graph_for([])._capture(value)
     tensor = constant(value, dtype)
-    # Such as a generator or a dataclass: the tensors in it would never be computed.
+    # A generator or a dataclass would become one object, and the tensors in it would never run.
     is_opaque = tensor.dtype.hasobject and not tensor.shape.rank and not isinstance(value, _PLAIN)
     if is_opaque and dtype is None:
         raise InvalidArgumentError(
@@ -91,7 +96,7 @@ def here(value: TensorLike, dtype: DType | None = None) -> Tensor:
 
 
 def arguments(values: Any, are_several: bool, what: str) -> list[Tensor]:
-    """The tensors that a builder passes to its function."""
+    """Return the tensors that a builder passes to the user's function."""
     items = list(values) if are_several else [values]
     if any(isinstance(item, Mapping) for item in items):  # It would become one opaque object.
         raise InvalidArgumentError(f"{what} cannot hold a dict; pass its values in a tuple")
@@ -99,6 +104,7 @@ def arguments(values: Any, are_several: bool, what: str) -> list[Tensor]:
 
 
 def as_condition(value: TensorLike, what: str) -> Tensor:
+    """Return `value` as a scalar bool tensor. If its rank is unknown, each step checks it."""
     tensor = here(value)
     if tensor.dtype.kind != "b" or tensor.shape.rank:
         raise InvalidArgumentError(
@@ -119,7 +125,10 @@ def require_callable(**functions: object) -> None:
 
 
 def call(name: str, function: Callable[..., Any], *tensors: Tensor) -> Any:
-    """What a user's function builds. An error in its own code passes unchanged."""
+    """Call a user's function to build its nodes, and explain a signature that does not fit.
+
+    An error that the function's own code raises passes unchanged.
+    """
     try:
         return function(*tensors)
     except TypeError as error:
@@ -132,6 +141,7 @@ def call(name: str, function: Callable[..., Any], *tensors: Tensor) -> Any:
 def check_signature(
     c: InferenceContext, attr: str, inputs: Sequence[DType], outputs: Sequence[DType] | None
 ) -> None:
+    """Refuse the subgraph in `attr` unless it takes and gives these dtypes. None allows any."""
     subgraph: Subgraph = c.get_attr(attr)
     for tensors, dtypes in [(subgraph.inputs, inputs), (subgraph.outputs, outputs)]:
         if dtypes is not None and [x.dtype for x in tensors] != list(dtypes):
@@ -140,7 +150,10 @@ def check_signature(
 
 
 def note_values_relied_on(c: InferenceContext, attr: str, passed_on: Mapping[int, int]) -> None:
-    """An input cannot be fed if a shape inside the subgraph was worked out from its value."""
+    """Mark each input whose value a shape in the subgraph relies on, so that it cannot be fed.
+
+    `passed_on` maps parameters to the node's inputs. Asking for an input's value is what marks it.
+    """
     parameters = c.get_attr(attr).inputs
     for parameter, index in passed_on.items():
         if node_relying_on(parameters[parameter]):
@@ -148,11 +161,11 @@ def note_values_relied_on(c: InferenceContext, attr: str, passed_on: Mapping[int
 
 
 def truth(x: Array) -> bool:
-    """As TensorFlow has it: a scalar counts by its value, and any other by having elements."""
+    """Return whether a scalar is nonzero, or any other array has elements, as TensorFlow does."""
     return bool(x.size if x.ndim else x)
 
 
 def set_output(c: InferenceContext, index: int, facts: Facts) -> None:
-    """State that an output is like a tensor of a subgraph, in all but its value."""
+    """Give an output the facts of a tensor in a subgraph, except for its value."""
     c.set_output(index, facts.tracked_shape)
     c._lists[index] = facts.items

@@ -1,7 +1,8 @@
-"""Finding the sizes that a loop does not change.
+"""Find the sizes that a loop does not change.
 
-A body is built once, with what its variables are sure to keep. Inference then runs over it again,
-assuming that every other size stays as it starts, and drops the assumptions that the body breaks.
+A body is built once, with only the sizes that its variables are sure to keep. Inference then runs
+over it again, assuming that every other size stays as it starts, and drops the assumptions that the
+body breaks.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ def tighten(inputs: Sequence[Tensor], test: Subgraph, body: Subgraph) -> None:
 
 
 class _Edit:
-    """Changes what is known of the tensors in subgraphs, and can take the changes back."""
+    """An edit of the facts of the tensors in subgraphs, which can be undone."""
 
     def __init__(self) -> None:
         self._before: list[tuple[Node, Inferred]] = []
@@ -51,13 +52,16 @@ class _Edit:
                 if kept == assumed:
                     self._infer(test, parameters, depth)
                     return
-            except OpError:  # The first iteration would fail, which the run will say.
+            except OpError:  # The first iteration would fail, which the run will report.
                 break
             self._undo(mark)
             assumed = kept
         self._undo(mark)
 
     def _infer(self, graph: Subgraph, parameters: Sequence[Facts], depth: int) -> None:
+        """Give the parameters of `graph` new facts, and infer again each node that depends on
+        them.
+        """
         changed = set()
         for x, facts in zip(graph.inputs, parameters, strict=True):
             if facts is not x._facts:
@@ -104,7 +108,9 @@ def _set(node: Node, inferred: Inferred) -> None:
 
 
 def _assumption(start: Facts, built: Facts) -> Facts | None:
-    """Return what a variable starts as, or None if the body was built with all that is known."""
+    """Return the facts that a variable starts with, or None if the body was built with all of
+    them.
+    """
     if built is start or built.value is not None:
         return None
     return Facts(start.dtype, start.tracked_shape, None, start.items)
@@ -129,6 +135,7 @@ def _filled(built: Dim, assumed: Dim) -> Dim:
 
 
 def _surviving(assumed: Facts | None, result: Facts, lasting: set[str]) -> Facts | None:
+    """Return the part of the `assumed` facts that still holds of an iteration's `result`."""
     if assumed is None:
         return None
     kept = common_facts(assumed, result)

@@ -1,8 +1,9 @@
-"""The shape functions of TensorList ops, which follow a list's length and the shape of its items.
+"""Infer the shapes of the TensorList ops, by following a list's length and the shape of its items.
 
-An item that was never set reads as zeros, and a list with no items still stacks. Both take the
-element shape that was declared, if that has no open axis. Otherwise they take another item's, or
-the run fails. So what is read has the shape of what was written, unless the declared one differs.
+An item that was never set reads as zeros, and a list with no items can still be stacked. Both take
+the declared element shape, if that has no open axis. Otherwise they take the shape of another item,
+or the run fails. So an item that is read has the shape of those that were written, unless the
+declared shape differs.
 """
 
 from __future__ import annotations
@@ -46,11 +47,15 @@ def _leaves_open(a: _Declared, b: _Declared) -> bool:
 
 
 def _list(c: InferenceContext) -> ListFacts:
+    """Return what is known of the list that is the node's first input."""
     return c._inputs[0].items or ListFacts()
 
 
 def _item(c: InferenceContext, shape_input: int) -> Shape:
-    """Return the shape of an item that is read by a node, whose kernel checks the shape it got."""
+    """Return the shape of an item that the node reads.
+
+    The kernel checks the item against the shape in `shape_input`, so that shape can be trusted.
+    """
     items, given = _list(c), _declared(c, shape_input)
     shape = _as_shape(items.declared)
     if items.held is not None:
@@ -71,17 +76,19 @@ def _with_leading(count: Dim, item: Shape) -> Shape:
 
 
 def _give(c: InferenceContext, items: ListFacts) -> None:
+    """State that the node's first output is a list with the facts `items`."""
     c.set_output(0, SCALAR)
     c._lists[0] = items
 
 
 def _count(c: InferenceContext, index: int) -> Dim:
-    """Return an input that the kernel refuses if it is negative."""
+    """Return the count or index that an input holds, which the kernel refuses if it is negative."""
     (count,) = (c.input(index).size == 1 and c.input_dims(index)) or [None]
     return None if isinstance(count, int) and count < 0 else d.as_size(count)
 
 
 def _holding(items: ListFacts, item: Shape, length: Dim) -> ListFacts:
+    """Return the facts of a list of `length` once an item of shape `item` is written to it."""
     held = item if items.held is None else common_shape(items.held, item)
     return ListFacts(length, held, items.declared)
 
@@ -163,7 +170,7 @@ def gather(c: InferenceContext) -> None:
 def concat(c: InferenceContext) -> None:
     items, given = _list(c), _declared(c, 1)
     item = _item(c, 1)
-    # The kernel holds the items to `given` on all but their first axis.
+    # The kernel checks the items against `given` on all but their first axis.
     rows = None
     if items.held and items.held.rank:
         declared = _as_shape(items.declared)
@@ -171,7 +178,7 @@ def concat(c: InferenceContext) -> None:
             rows = d.multiply(items.length, items.held[0])
     rest = item[1:]
     if rest and not d.provably_differ(items.length, 0):
-        # Of an empty list, the kernel knows only ints and what was declared.
+        # For an empty list, the kernel knows only the fixed sizes and those that were declared.
         declared = _more_precise(_as_shape(given), _as_shape(items.declared))[1:]
         rest = _more_precise(Shape(rest.as_list()), common_shape(rest, declared))
     c.set_output(0, _with_leading(rows, rest))

@@ -1,6 +1,6 @@
-"""TensorList ops, which imported loops use to take tensors apart and put them together.
+"""Define the TensorList ops, which imported loops use to take tensors apart and put them together.
 
-A list travels as a scalar of dtype object. It is immutable, so these ops are pure.
+A list is passed between nodes as a scalar of dtype object. It is immutable, so these ops are pure.
 """
 
 from __future__ import annotations
@@ -32,10 +32,10 @@ CHAIN_THE_FLOWS = "give each use of the array the flow of its last write: ta = t
 
 @dataclasses.dataclass(eq=False, slots=True)
 class _List:
-    """It is never changed, nor are its chunks, which other lists share.
+    """An immutable list of arrays, stored in chunks that other lists share.
 
     An item that has not been set is None, and reads as zeros if its shape is known. In a strict
-    list, reading it is an error.
+    list, reading such an item is an error.
     """
 
     element_shape: Shape
@@ -60,7 +60,10 @@ class _List:
         return item
 
     def with_items(self, items: Iterable[tuple[int, Array]]) -> _List:
-        """It grows to hold them. They must be read-only, as they will be handed out again."""
+        """Return a copy with each item at its index, grown as far as the indexes need.
+
+        The items must be read-only, since later reads return them without copying.
+        """
         chunks, length, copied = self.chunks.copy(), self.length, set()
         for index, item in items:
             if index < 0:
@@ -82,6 +85,7 @@ class _List:
         return _List(self.element_shape, length, self.chunks[:whole] + last)
 
     def items(self, indexes: Sequence[int], shape: Array, dtype: DType) -> list[Array]:
+        """Return the items at `indexes`, with zeros for those that are not set."""
         found = [self.at(index) for index in indexes]
         if all(item is not None and item.dtype == dtype for item in found):
             return found  # type: ignore[return-value]
@@ -91,6 +95,7 @@ class _List:
         return [zeros if item is None else item for item in found]
 
     def item_shape(self, given: Array) -> list[int]:
+        """Return the shape of an item that is not set, from the declared shapes or another item."""
         shape = self.element_shape.merge(_as_shape(given))
         others = (x for x in itertools.chain.from_iterable(self.chunks) if x is not None)
         if not shape.is_static and (other := next(others, None)) is not None:
@@ -106,7 +111,7 @@ class _List:
         if len({item.shape for item in items}) > 1:
             raise InvalidArgumentError("the items cannot be stacked: they differ in shape")
         if items and not dtype.hasobject:
-            return xp.array(items, dtype)  # It takes a third of the time of `stack`.
+            return xp.array(items, dtype)  # This takes a third of the time of `stack`.
         return xp.stack(items) if items else xp.empty([0, *self.item_shape(shape)], dtype)
 
     def handle(self) -> Array:
@@ -114,25 +119,29 @@ class _List:
 
 
 def _open(handle: Array) -> _List:
+    """Return the list that the scalar `handle` holds."""
     if handle.ndim or not isinstance(items := handle[()], _List):
         raise InvalidArgumentError("the input is not a TensorList")
     return items
 
 
 def _as_shape(sizes: Array) -> Shape:
-    """-1 stands for an unknown size, or alone for an unknown rank."""
+    """Convert sizes to a `Shape`. A -1 is an unknown size, and a scalar is an unknown rank."""
     return Shape([None if size < 0 else size for size in sizes.tolist()]) if sizes.ndim else UNKNOWN
 
 
 def _rows(tensor: Array) -> list[Array]:
     if not tensor.ndim:
         raise InvalidArgumentError("a scalar has no rows to make a list of")
-    dense = read_only(np.ascontiguousarray(tensor))  # Or each row would be copied when it is used.
+    dense = read_only(np.ascontiguousarray(tensor))  # Otherwise each row is copied when used.
     return list(dense) if dense.ndim > 1 else [dense[row, ...] for row in range(len(dense))]
 
 
 def _checked(result: Any, shape: Array, leading: int) -> Any:
-    """Inference has promised the shape that the node was told of."""
+    """Return `result`, having checked its axes after the `leading` ones against `shape`.
+
+    Inference relies on this check when it gives the output that shape.
+    """
     if shape.ndim and tuple(shape.tolist()) != result.shape[leading:]:
         _as_shape(shape).merge(result.shape[leading:])
     return result
@@ -145,6 +154,7 @@ _DTYPE, _SHAPE_TYPE = "element_dtype: type", "shape_type: {int32, int64} = DT_IN
 def _maker(
     name: str, shape_fn: ShapeFn, inputs: list[str], *attrs: str, output: str = "output_handle"
 ) -> Callable[[Any], Any]:
+    """Register an op whose one output is a list."""
     return builtin(
         name, inputs=inputs, outputs=[f"{output}: object"], attrs=attrs, shape_fn=shape_fn
     )
@@ -212,7 +222,11 @@ def _resize(handle: Array, length: Array) -> Array:
 
 @_maker("fx.TensorListStrict", list_shapes.strict, [_HANDLE])
 def _strict(handle: Array) -> Array:
-    """The importer puts this before a read that TensorFlow may show more writes than it has."""
+    """Return the list in strict mode, in which reading an item that is not set is an error.
+
+    The importer adds this op before a read that, in TensorFlow, may see writes which this list
+    lacks.
+    """
     return dataclasses.replace(_open(handle), is_strict=True).handle()
 
 

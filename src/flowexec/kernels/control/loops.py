@@ -1,6 +1,6 @@
-"""While: a subgraph, again and again while another one says so.
+"""Define While, which repeats one subgraph for as long as another gives true.
 
-As in TensorFlow, what the subgraphs capture travels as further loop variables that never change.
+As in TensorFlow, the tensors that the subgraphs capture become loop variables that never change.
 """
 
 from __future__ import annotations
@@ -29,7 +29,10 @@ _Tensors = TypeVar("_Tensors", bound=tuple[Tensor, ...])
 
 
 class _While(ControlKernel):
-    """A variable's invariant is the shape of its parameter in the body."""
+    """The kernel of While. A variable's invariant is the shape of its parameter in the body.
+
+    Each iteration checks the invariants, unless inference has proved all of them.
+    """
 
     repeats = True
 
@@ -163,11 +166,12 @@ def while_loop(
     *,
     name: str | None = None,
 ) -> Any:
-    """The loop variables, after `body_fn` has replaced them for as long as `cond_fn` held.
+    """Apply `body_fn` to the loop variables while `cond_fn` is true, and return their last values.
 
-    Both are called once, now, with the variables as separate arguments, and the body returns them
-    in that order. A variable keeps its first shape, unless `shape_invariants` gives each a looser
-    one, written like a placeholder's. There a new name stands for a size that may change.
+    Both functions are called once, now, with the variables as separate arguments. The body returns
+    the next values in the same order. A variable keeps its first shape, unless `shape_invariants`
+    gives each variable a looser one, written like a placeholder's. A new name in an invariant
+    stands for a size that may change.
     """
     is_one = not isinstance(loop_vars, list | tuple)
     with all_or_nothing("While", name, loop_vars):
@@ -195,6 +199,7 @@ def while_loop(
 
 
 def _variables(initial: list[Tensor], invariants: Any) -> list[Facts]:
+    """Return the facts of the parameter for each loop variable."""
     if invariants is None:
         return [Facts(x.dtype, x.shape and Shape(map(_kept, x.shape))) for x in initial]
     if not isinstance(invariants, list | tuple) or len(invariants) != len(initial):
@@ -206,7 +211,9 @@ def _variables(initial: list[Tensor], invariants: Any) -> list[Facts]:
 
 
 def _kept(size: d.Dim) -> d.Dim:
-    """Return the size that a variable is held to. The length of a slice or the like may change."""
+    """Return the size that a variable must keep, or None for one such as a slice's, which may
+    change.
+    """
     return size if d.is_polynomial(size) else None
 
 
@@ -220,7 +227,10 @@ def _next_values(returned: Any, variables: list[Facts]) -> list[Tensor]:
 
 
 def _check_fit(index: int, when: str, value: Tensor, invariant: Tensor, lasting: set[str]) -> None:
-    """Refuse what cannot hold, or could only while some size is 0. Each step checks the rest."""
+    """Refuse a value that cannot fit its invariant, or could fit only while some size is 0.
+
+    Each step checks what is left open here.
+    """
     both = f"loop variable {index} must be {type_of(invariant)}, but {when} {type_of(value)}"
     if value.dtype != invariant.dtype:
         raise InvalidArgumentError(f"{both}; nothing is promoted, so use fx.cast")
@@ -236,6 +246,9 @@ def _check_fit(index: int, when: str, value: Tensor, invariant: Tensor, lasting:
 
 
 def _is_apart(gap: d.Dim) -> bool:
+    """Return whether the difference `gap` is sure not to be 0 while every named size is
+    positive.
+    """
     names = gap.names if isinstance(gap, d.Symbolic) else ()
     without_zeros = d.substitute(gap, {name: d.add(d.named(name), 1) for name in names})
     return d.provably_differ(without_zeros, 0)

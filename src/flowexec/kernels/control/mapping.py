@@ -1,4 +1,4 @@
-"""MapRows: a subgraph on each row, several at once."""
+"""Define MapRows, which runs a subgraph on each row of its inputs, several rows at once."""
 
 from __future__ import annotations
 
@@ -57,6 +57,7 @@ class _MapRows(RowsKernel):
         return _stacked(rows) if rows else self._empty_results(inputs, sizes)
 
     def _jobs(self, inputs: list[Array], sizes: Sizes) -> Iterator[tuple[list[Array], Sizes]]:
+        """Return the inputs and the sizes for each row's run of the body."""
         mapped, captured = inputs[: self._mapped], inputs[self._mapped :]
         count = row_count([Shape(x.shape) for x in mapped])
         assert isinstance(count, int)
@@ -69,7 +70,7 @@ class _MapRows(RowsKernel):
         )
 
     def _empty_results(self, inputs: list[Array], step_sizes: Sizes) -> list[Array]:
-        """With no row to go by, inference says what shape one would have."""
+        """Return the results for inputs with no rows, in the shapes that inference gives a row."""
         shapes = [x.shape[index < self._mapped :] for index, x in enumerate(inputs)]
         sizes = step_sizes.copy() if self._reads_step else Sizes()
         for shape, parameter in zip(shapes, self._body.inputs, strict=True):
@@ -145,11 +146,11 @@ def map_fn(
 
 
 def map_fn(fn: Callable[..., Any], xs: Any, limit: int = 8, *, name: str | None = None) -> Any:
-    """What `fn` builds for each row of `xs`, stacked in order. Up to `limit` rows run at once.
+    """Apply `fn` to each row of `xs`, up to `limit` rows at once, and stack the results in order.
 
-    `fn` is called once, now. If `xs` is a tuple, or a list with tensors in it, `fn` gets a row of
-    each as separate arguments. It returns tensors, alone or in lists, tuples and dicts. Where it
-    returns a node, the result is the new node, to fetch or to depend on.
+    `fn` is called once, now, to build its nodes. If `xs` is a tuple, or a list with tensors in it,
+    `fn` gets a row of each as separate arguments. It returns tensors, alone or in lists, tuples and
+    dicts. Where it returns a node, the result has the new MapRows node, to fetch or to depend on.
     """
     is_several = isinstance(xs, tuple) or (
         isinstance(xs, list) and any(isinstance(x, Tensor) for x in xs)

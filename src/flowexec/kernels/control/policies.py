@@ -1,4 +1,4 @@
-"""`fx.guarded` and `fx.batched`, which put policies on what a Python function builds."""
+"""Define the builders `fx.guarded` and `fx.batched`, which put policies on a function's nodes."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from flowexec.kernels.control.rows import OfSeveral, build_body
 from flowexec.kernels.state.sampling import RANDOM_OPS
 from flowexec.kernels.state.variables import OPS as VARIABLE_OPS
 
-# A cache by row needs a body that takes any rows, which is a batch that waits for no others.
+# A cache by row needs a body that takes any number of rows, so it uses a batch that never waits.
 _ANY_ROWS = Batch(max_size=2**31 - 1, max_wait=0)
 
 
@@ -78,11 +78,11 @@ def guarded(
     name: str | None = None,
     **policies: Unpack[PolicyKeywords],
 ) -> Any:
-    """Return what `fn(*inputs)` builds, as one node that has the policies of `fx.op`.
+    """Build `fn(*inputs)` as one node that has the policies of `fx.op`, and return its results.
 
     `fn` is called once, now. It returns tensors, alone or in lists, tuples and dicts. A `fallback`
-    takes an array for each of `inputs`, and returns values in that structure. With `batch`, or a
-    cache by row, `fn` must keep its rows apart as in `fx.batched`.
+    takes an array for each of `inputs`, and returns values in the structure of those results. With
+    `batch`, or a cache by row, `fn` must keep its rows apart as in `fx.batched`.
     """
     is_by_row = isinstance(cache := policies.get("cache"), Cache) and cache.by_row
     batch = _ANY_ROWS if batch is None and is_by_row else batch
@@ -129,11 +129,12 @@ def batched(
     name: str | None = None,
     **policies: Unpack[PolicyKeywords],
 ) -> Any:
-    """Return what `fn(*inputs)` builds, run once for the rows of several concurrent steps.
+    """Build `fn(*inputs)` as one node that runs once for the rows of several concurrent steps.
 
-    `fn` is called once, now. It returns tensors with a row for each one given, alone or in lists,
-    tuples and dicts. It is refused if a row could depend on the other rows, their order or their
-    number, unless `allow_mixing` is set. See `fx.Batch` and `fx.guarded` for the other arguments.
+    `fn` is called once, now. It returns tensors that have a row for each row of the inputs, alone
+    or in lists, tuples and dicts. It is refused if a row could depend on the other rows, their
+    order or their number, unless `allow_mixing` is set. See `fx.Batch` and `fx.guarded` for the
+    other arguments.
     """
     with all_or_nothing("Batched", name, inputs):
         return _build(fn, inputs, Batch(max_size, max_wait, pad), allow_mixing, name, policies)
@@ -152,7 +153,7 @@ def _build(
     own = holding.arguments(inputs, isinstance(inputs, list | tuple), "inputs")
     (body,) = holding.new_subgraphs("Guarded" if batch is None else "Batched", name, "body")
     fillers = dict(batch.pad or {}) if batch else {}
-    # Padding follows names, so an expression such as `seq+2` has one while it is in the node.
+    # Only named sizes can be padded, so an expression such as `seq+2` gets a name inside the node.
     expressions = [size for size in fillers if not isinstance(size, str)]
     names = {size: d.named(f"{body.prefix}padded{i}") for i, size in enumerate(expressions)}
     own = [_with_sizes(x, names) for x in own]
@@ -199,7 +200,9 @@ def _checked(keywords: Mapping[str, Any], batch: Batch | None) -> dict[str, Any]
 
 
 def _with_sizes(x: Tensor, new: Mapping[Any, d.Dim]) -> Tensor:
-    """Return `x` with other spellings for some of its sizes."""
+    """Return `x` with each size that is a key of `new` replaced by the equal size that it maps
+    to.
+    """
     dims = x.shape.dims or ()
     if not any(size in new for size in dims):
         return x
@@ -207,6 +210,7 @@ def _with_sizes(x: Tensor, new: Mapping[Any, d.Dim]) -> Tensor:
 
 
 def _check_purity(body: Subgraph) -> None:
+    """Refuse a body that has effects, random ops or variables, since a cache would skip them."""
     for node in _needed_nodes(body):
         if node._def.has_effects or node.op in RANDOM_OPS or node.op in VARIABLE_OPS:
             raise InvalidArgumentError(

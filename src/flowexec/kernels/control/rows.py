@@ -1,4 +1,7 @@
-"""What MapRows and Batched share: a body that gets rows of some inputs, and the others whole."""
+"""This module has what MapRows and Batched share.
+
+The body of either op gets rows of some inputs, and the other inputs whole.
+"""
 
 from __future__ import annotations
 
@@ -23,18 +26,22 @@ _Result_co = TypeVar("_Result_co", covariant=True)
 
 
 class OfSeveral(Protocol[_Result_co]):
-    """A function of two tensors or more. Type checkers cannot take a lambda of one for it."""
+    """A function of two or more tensors, which type checkers do not confuse with a lambda of
+    one.
+    """
 
     def __call__(self, a: Tensor, b: Tensor, /, *others: Any, **keywords: Any) -> _Result_co: ...
 
 
 class RowsKernel(ControlKernel):
+    """A kernel whose body gets rows of the inputs `Trows`, and the other inputs unchanged."""
     @staticmethod
     def passed_on(attrs: Mapping[str, Any]) -> dict[int, int]:
         return {index: index for index in range(len(attrs["Trows"]), len(attrs["body"].inputs))}
 
 
 def row_count(shapes: Iterable[Shape]) -> d.Dim:
+    """Return the size of the first axis, on which all of `shapes` must agree."""
     count: d.Dim = None
     for shape in shapes:
         if shape.rank == 0:
@@ -46,9 +53,10 @@ def row_count(shapes: Iterable[Shape]) -> d.Dim:
 
 
 def row_shapes(body: Subgraph) -> list[Shape]:
-    """Return the shapes of a map's results without their first axis, also if it has no rows.
+    """Return the shape of one row of each of a map's results, valid even if it has no rows.
 
-    A size such as `(h-1)//2` is negative where a row would fail. With no rows, it is then 0.
+    A size such as `(h-1)//2` is negative where the body would fail. With no rows the body does not
+    run, so such a size is clamped to 0.
     """
     axes = input_sizes(body)
 
@@ -73,7 +81,11 @@ def _lasting_shapes(body: Subgraph) -> list[Shape]:
 def define_op(
     name: str, kernel: type[ControlKernel], *attrs: str | AttrDef, one_at_a_time: bool
 ) -> None:
-    """Unless the body takes its rows `one_at_a_time`, its results have an axis for them already."""
+    """Register an op whose body gets rows of some inputs.
+
+    If the body takes its rows `one_at_a_time`, the op's outputs gain an axis for the rows.
+    Otherwise the body's results have that axis already.
+    """
 
     def shape_fn(c: InferenceContext) -> None:
         dtypes, body = c.get_attr("Trows"), c.get_attr("body")
@@ -103,9 +115,10 @@ def define_op(
 def build_body(
     body: Subgraph, fn: Callable[..., Any], parameters: Sequence[Tensor]
 ) -> Callable[[Node], Any]:
-    """Make `fn(*parameters)` the results of `body`, which is being built.
+    """Call `fn(*parameters)`, and make what it returns the results of `body`, which is being built.
 
-    What it returns puts the outputs of the node that holds `body` in the structure of those.
+    Return a function that takes the node which holds `body`, and puts its outputs in the structure
+    that `fn` returned.
     """
     leaves: list[Any] = []
     rebuild = flatten(holding.call("fn", fn, *parameters), leaves)

@@ -1,4 +1,4 @@
-"""Resampling along one axis, in each of the ways that ONNX's Resize has."""
+"""Define ResizeAxis, which resamples one axis in each of the ways that ONNX's Resize can."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _COORDINATES = """align_corners asymmetric half_pixel half_pixel_symmetric pytor
 
 
 def _sources(how: str, before: int, after: int, scale: np.float32, region: Array) -> Any:
-    """Return where each result lies in the input. In float32, ties fall as they do in ONNX."""
+    """Return the position in the input of each result, in float32 so that ties round as in ONNX."""
     places = np.arange(after, dtype=np.float32)
     if how == "asymmetric":
         return places / scale
@@ -76,7 +76,8 @@ _FUSED_ROUNDINGS: dict[str, Callable[[Emitter, Element], Element]] = {
     "round_prefer_ceil": lambda e, x: down(e, e.add(x, e.constant(0.5, x))),
     "round_prefer_floor": lambda e, x: up(e, e.subtract(x, e.constant(0.5, x))),
 }
-# What is added to a position before it is divided by the scale, and what is taken off after.
+# Each pair is what is added to a position before it is divided by the scale, and what is subtracted
+# afterwards.
 _SHIFTS = {
     "asymmetric": (0, 0),
     "half_pixel": (0.5, 0.5),
@@ -99,7 +100,7 @@ def _lower(site: Site, x: AbstractArray, size: Array, scale: Array, region: Arra
     if not factor and (
         attrs["mode"] != "nearest" or how in ("tf_half_pixel_for_nn", "align_corners")
     ):
-        tape.require(1 - equal(before, after))  # The plain kernel would only copy.
+        tape.require(1 - equal(before, after))  # The NumPy kernel would only copy.
     tape.require(less(how == "pytorch_half_pixel", after))
 
     def source(e: Emitter, place: Element, old: Element, new: Element) -> Element:
@@ -172,7 +173,10 @@ def _resize_axis(
     cubic_coefficient: float,
     outside: float,
 ) -> Any:
-    """A `scale` of 0 is the ratio of the sizes. `region` serves only tf_crop_and_resize."""
+    """Resize one axis of `x` to `size`.
+
+    A `scale` of 0 stands for the ratio of the two sizes. Only tf_crop_and_resize uses `region`.
+    """
     axis = normalize_axis(axis, x.ndim)
     before, after = x.shape[axis], size.item()
     require_sizes([after], "size")
@@ -212,6 +216,7 @@ def _resize_axis(
 
 
 def _weighted(x: Array, taps: Array, weights: Array, axis: int) -> Any:
+    """Return the weighted sum of the slices of `x` at `taps`, which are clamped to the axis."""
     total = None
     for places, weight in zip(taps, weights.astype(x.dtype), strict=True):
         term = x.take(places, axis, mode="clip")

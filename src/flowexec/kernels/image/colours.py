@@ -1,4 +1,7 @@
-"""Between red, green and blue, and hue, saturation and value. All run from 0 to 1."""
+"""Define the ops that convert between RGB and HSV, and that adjust contrast.
+
+In the conversions, every channel runs from 0 to 1.
+"""
 
 from __future__ import annotations
 

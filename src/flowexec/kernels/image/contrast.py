@@ -26,6 +26,7 @@ def _checked(images: Shape, factor: Shape) -> Shape:
     shape_fn=lambda c: c.set_output(0, _checked(c.input(0), c.input(1))),
 )
 def _adjust_contrast(images: Array, factor: Array) -> Array:
+    """Multiply the distance of each pixel from the mean of its channel by `factor`."""
     _checked(Shape(images.shape), Shape(factor.shape))
     if not images.size:
         return images.copy()

@@ -30,7 +30,7 @@ def _crop_shape(c: InferenceContext) -> None:
 
 
 def _samples(xp: ModuleType, edges: Array, length: int, count: int) -> tuple[Any, Any]:
-    """For each box, `count` positions between its two edges, and which are outside the image."""
+    """Return `count` positions between the edges of each box, and a mask of those off the image."""
     start, stop, last = edges[:, :1], edges[:, 1:], length - 1
     if count > 1:
         at = start * last + xp.arange(count, dtype=np.float32) * (

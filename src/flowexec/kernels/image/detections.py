@@ -23,7 +23,7 @@ _SETTINGS = "max_output_size_per_class", "max_total_size", "iou_threshold", "sco
 
 
 def _detections_dims(shapes: list[Shape], per_class: Dim, total: Dim, pads: bool) -> list[Any]:
-    """The number of images, and of places for detections in each."""
+    """Return the number of images, and the number of detections that each has room for."""
     boxes, scores, *settings = shapes
     for what, shape in zip(_SETTINGS, settings, strict=True):
         require_rank(shape, what, 0)
@@ -61,9 +61,10 @@ def _detections_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> 
 def _best_first(
     xp: ModuleType, boxes: Array, scores: Array, per_class: int, iou: Array, least: Array
 ) -> Iterator[tuple[int, int]]:
-    """The box and the class of each detection in one image.
+    """Yield the box and the class of each detection in one image, best first.
 
-    Classes take turns by their best score, so no work is spent on what the total leaves out.
+    The class with the best remaining score goes next, so no work is spent on detections beyond the
+    total that the caller takes.
     """
     left = xp.where(scores > least, scores, -math.inf).T.copy()
     leaders, kept = left.max(1, initial=-math.inf), [0] * len(left)
@@ -97,6 +98,7 @@ def _best_first(
     cost=_detections_cost,
 )
 def _detect(*inputs: Array, xp: ModuleType, pad_per_class: bool, clip_boxes: bool) -> list[Any]:
+    """Suppress overlapping boxes within each class of each image, as a detector's last step."""
     boxes, scores, per_class, total, iou, least = inputs
     shapes = [Shape(array.shape) for array in inputs]
     batch, room = _detections_dims(shapes, per_class.item(), total.item(), pad_per_class)

@@ -29,7 +29,8 @@ def _cubic(near: list[float], far: list[float]) -> _Filter:
     return 2, lambda x: np.where(x < 1, np.polyval(near, x), np.polyval(far, x))
 
 
-# name -> the distance from which the weight is 0, and the weight at a shorter one
+# These are the filters of ScaleAndTranslate, which `tf.image.resize` uses to antialias and for
+# Lanczos. Each is the distance from which the weight is 0, and the weight at a shorter distance.
 _FILTERS: dict[str, _Filter] = {
     "lanczos1": _lanczos(1),
     "lanczos3": _lanczos(3),
@@ -58,7 +59,7 @@ def _scaled_shape(c: InferenceContext) -> None:
 def _taps(
     old: int, new: int, scale: Any, shift: Any, name: str, antialias: bool
 ) -> tuple[Array, Array]:
-    """Positions are worked out in float32, as TensorFlow's are."""
+    """Return the old positions that each new position reads along one axis, and their weights."""
     (radius, weigh), step = _FILTERS[name], 1 / scale
     stretch = max(step, np.float32(1)) if antialias else np.float32(1)
     centres = (np.arange(new, dtype=np.float32)[:, None] + 0.5) * step - step * shift

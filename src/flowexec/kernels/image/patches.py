@@ -1,4 +1,6 @@
-"""Ops that give the cells of each window of an image, or the place of its largest."""
+"""Define the ops that give the elements of each window of an image, or the position of its
+largest.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +29,7 @@ _STRIDES = "strides: list(int) >= 4"
 
 
 def _places(images: Shape, window: list[int], moves: list[Slide]) -> list[Any]:
+    """Return the NHWC dimensions of an array that has one element for each window and channel."""
     batch, *plane, channels = with_layout(images, "the images", "NHWC")
     return [batch, *(moves[i].places(plane[i - 1], window[i]) for i in (1, 2)), channels]
 
@@ -87,7 +90,9 @@ def _argmax_shape(c: InferenceContext) -> None:
 
 
 def _covered(xp: ModuleType, slide: Slide, size: int, window: int) -> Any:
-    """The positions in each window. Padding repeats the edge, which is in that window anyway."""
+    """Return the positions in each window. Padding repeats the edge, which is in the window
+    anyway.
+    """
     starts = xp.arange(slide.places(size, window)) * slide.stride - slide.margins(size, window)[0]
     return (starts[:, None] + xp.arange(window)).clip(0, size - 1)
 
@@ -122,7 +127,7 @@ def _max_pool_with_argmax(
     pixels = rows[:, None, :, None] * width + columns[:, None, :]
     pixels = pixels.reshape(1, len(rows), len(columns), math.prod(ksize))
     cells = x.reshape(batch, height * width, channels).take(pixels[0], 1)
-    if is_float(x.dtype):  # TensorFlow passes over a NaN, unless the window starts with it.
+    if is_float(x.dtype):  # TensorFlow skips a NaN, unless the window starts with it.
         later = cells[..., 1:, :]
         later[xp.isnan(later)] = -math.inf
     within = xp.take_along_axis(pixels, cells.argmax(3), 3) * channels + xp.arange(channels)

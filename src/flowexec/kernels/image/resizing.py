@@ -1,4 +1,4 @@
-"""Ops that resample images. Positions are worked out in float32, as TensorFlow's are."""
+"""Define the ops that resize images. Like TensorFlow's, they work out positions in float32."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ _CUBIC_STEPS = 1024
 
 
 def resampled_dims(images: Shape, size: Shape, sizes: list[Dim] | None, what: str) -> list[Any]:
-    """Those of `images`, with a new height and width: the elements of a vector of shape `size`."""
+    """Return the dimensions of `images` with the new height and width `sizes`.
+
+    `size` is the shape of the input that holds `sizes`, and `what` is its name.
+    """
     batch, *plane, channels = with_layout(images, "the images", "NHWC")
     if 0 in plane:
         raise InvalidArgumentError(f"the images have no pixels: their shape is {images}")
@@ -47,7 +50,9 @@ def resampled_dims(images: Shape, size: Shape, sizes: list[Dim] | None, what: st
 
 
 def blend(first: Array, second: Array, share: Array) -> Any:
-    """`share` of the way from `first` to `second`, which is overwritten."""
+    """Interpolate linearly, `share` of the way from `first` to `second`. This overwrites
+    `second`.
+    """
     second -= first
     second *= share
     second += first
@@ -59,7 +64,7 @@ def round_half_up(xp: ModuleType, x: Array) -> Any:
 
 
 class _Axis(NamedTuple):
-    """How one axis is resized."""
+    """The old and new size of one axis, and how its pixels are aligned."""
 
     old: int
     new: int
@@ -72,11 +77,12 @@ class _Axis(NamedTuple):
         return np.float32(self.old - ends) / np.float32(self.new - ends)
 
     def positions(self, xp: ModuleType, shift: float = 0.5) -> Any:
-        """Where each new pixel lies among the old ones."""
+        """Return the position of each new pixel among the old ones."""
         steps = xp.arange(self.new, dtype=np.float32)
         return (steps + 0.5) * self.scale - shift if self.half_pixel_centers else steps * self.scale
 
     def inside(self, positions: Array) -> Any:
+        """Clamp `positions` to the old axis, and truncate them to indices."""
         return positions.clip(0, self.old - 1).astype(np.intp)
 
 
@@ -87,7 +93,7 @@ def _resize_shape(c: InferenceContext, flags: list[str]) -> None:
 
 
 def _samplers(site: Site, x: AbstractArray, size: Array, shift: float) -> list[Sampler]:
-    """Return the positions of `_Axis` in compiled form, for the rows and the columns."""
+    """Return a sampler for the rows and one for the columns, which compile `_Axis.positions`."""
     if x.ndim != 4 or size.shape != (2,):
         raise Unsupported
 
@@ -119,7 +125,7 @@ def _lower_bilinear(site: Site, x: AbstractArray, size: Array) -> AbstractArray:
         return e.add(e.multiply(e.subtract(second, first), e.subtract(at, e.floor(at))), first)
 
     samplers = _samplers(site, x, size, shift=0.5)
-    # At the same size the plain kernel only casts, and so keeps an infinity.
+    # At the same size the NumPy kernel only casts, and so keeps an infinity.
     site.tape.require(1 - all_of(map(equal, x.shape[1:3], size.tolist())))
     for samples in reversed(samplers):
         sides = [samples.read(x, rounding) for rounding in (sampling.down, sampling.up)]
@@ -169,14 +175,17 @@ def _nearest(xp: ModuleType, x: Array, down: _Axis, across: _Axis) -> Any:
 
 
 def _neighbours(xp: ModuleType, axis: _Axis) -> tuple[Any, Any]:
-    """The old pixels before and after each new one, and how far it is from the first."""
+    """Return the old pixels before and after each new one, and its distance from the first."""
     at = axis.positions(xp)
     before = xp.floor(at)
     return axis.inside(xp.stack([before, xp.ceil(at)])), at - before
 
 
 def _working_dtype(xp: ModuleType) -> DType:
-    """On a GPU, only float64 keeps what float32 has as subnormals. The caller rounds the result."""
+    """Return the dtype to compute in. A GPU needs float64, since CuPy flushes float32 subnormals.
+
+    The caller rounds the result to float32.
+    """
     return np.dtype(np.float32 if xp is np else np.float64)
 
 
@@ -188,7 +197,7 @@ def _bilinear(xp: ModuleType, x: Array, down: _Axis, across: _Axis) -> Any:
     if rows.size < down.old:  # Only some rows are needed.
         x, rows = x.take(rows.ravel(), 1), xp.arange(rows.size).reshape(rows.shape)
     left, right = (x.take(side, 2).astype(_working_dtype(xp), copy=False) for side in columns)
-    # Repeated, so that NumPy's inner loop is a row, and not the few channels of a pixel.
+    # The shares are repeated so that NumPy's inner loop is a row, not the few channels of a pixel.
     wide = blend(left, right, further[:, None].repeat(x.shape[3], 1))
     return blend(wide.take(rows[0], 1), wide.take(rows[1], 1), lower[:, None, None])
 
@@ -196,7 +205,10 @@ def _bilinear(xp: ModuleType, x: Array, down: _Axis, across: _Axis) -> Any:
 def weighted_sums(
     xp: ModuleType, x: Array, down: tuple[Array, Array], across: tuple[Array, Array]
 ) -> Any:
-    """For each new row, and then column, there are some old ones and a weight for each."""
+    """Resample the rows of `x` by `down`, and then its columns by `across`.
+
+    Each holds the old positions that every new position reads, and a weight for each of them.
+    """
     for axis, (sources, weights) in [(1, down), (2, across)]:
         terms = x.swapaxes(0, axis).take(sources, 0).astype(_working_dtype(xp), copy=False)
         x = xp.einsum("ij...,ij->i...", terms, weights.astype(np.float32)).swapaxes(0, axis)
@@ -210,7 +222,8 @@ def _cubic_taps(xp: ModuleType, axis: _Axis) -> tuple[Array, Array]:
     a = -0.5 if axis.half_pixel_centers else -0.75
     inner, outer = ((a + 2) * far - (a + 3)) * far**2 + 1, a * (((far - 5) * far + 8) * far - 4)
     weights, sources = xp.where(far <= 1, inner, outer), axis.inside(before + offsets)
-    if axis.half_pixel_centers:  # What lies outside does not count. Otherwise it is the edge.
+    # Taps outside the image are dropped here, and otherwise read the edge.
+    if axis.half_pixel_centers:
         weights *= sources == before + offsets
         weights /= weights.sum(1, keepdims=True)
     return sources, weights
@@ -250,9 +263,10 @@ def resize_images(
     *,
     name: str | None = None,
 ) -> Tensor:
-    """The NHWC images `x` at a new `size`, [height, width], with each pixel centred in its square.
+    """Resize the NHWC images `x` to `size`, which is [height, width].
 
-    The result is float32, but "nearest" keeps the dtype. Only "area" averages as it shrinks.
+    Each pixel is taken to lie at the centre of its square. The result is float32, except that
+    "nearest" keeps the dtype. Only "area" averages the pixels as it shrinks an image.
     """
     op = _METHODS.get(method) if isinstance(method, str) else None
     with all_or_nothing(op or "ResizeBilinear", name, x, size):

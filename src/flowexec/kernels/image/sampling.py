@@ -1,4 +1,4 @@
-"""What the compiled forms of resizing share: reading an axis at places that a rule works out."""
+"""Read an axis at computed positions, for the lowering rules of the ops that resize."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from flowexec.core.ops.lowering import AbstractArray, Int, Tape
 from flowexec.core.ops.lowering.integers import at_most, less
 
 FLOAT32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
-# Up to here, float32 holds every position, and the halves between.
+# Up to this length, float32 holds every position exactly, and the halves between them.
 _LONGEST = 2**22
 
 
 class Sampler(NamedTuple):
-    """`sources` has, for each result along `axis`, where it lies among the `old` elements."""
+    """The positions at which one axis is read.
+
+    For each result along `axis`, `sources` has its position among the `old` elements.
+    """
 
     tape: Tape
     axis: int
@@ -27,7 +30,7 @@ class Sampler(NamedTuple):
     def read(
         self, x: AbstractArray, rounding: Callable[[Emitter, Element], Element]
     ) -> AbstractArray:
-        """Return the slices of `x` at the rounded sources. One outside it stands for its edge."""
+        """Return the slices of `x` at the rounded sources, which are clamped to the axis."""
 
         def rule(e: Emitter, source: Element, last: Element) -> Element:
             place = e.maximum(rounding(e, source), e.constant(0, source))
@@ -44,7 +47,10 @@ class Sampler(NamedTuple):
 
 
 def sampler(tape: Tape, axis: int, old: Int, new: Int, rule: FusionRule) -> Sampler:
-    """`rule(emitter, position, old, new)` gives a source. All of them are float32."""
+    """Return a sampler that resizes `axis` from `old` elements to `new`.
+
+    `rule(emitter, position, old, new)` gives the source of one result. Its operands are float32.
+    """
     tape.require(*[flag for n in (old, new) for flag in (less(0, n), at_most(n, _LONGEST))])
     inputs = [tape.count(0, 1, new, _INT32), *map(tape.number, (old, new))]
     sources = tape.apply(lambda e, *xs: rule(e, *[e.cast(x, FLOAT32) for x in xs]), inputs, FLOAT32)

@@ -1,4 +1,4 @@
-"""Non-maximum suppression: of boxes that overlap, the one with the best score stays."""
+"""Define non-maximum suppression, which keeps only the best of the boxes that overlap."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from flowexec.kernels.inputs import ints, known_size, new_dim, require_rank, req
 _SETTINGS = "iou_threshold", "score_threshold", "soft_nms_sigma"
 _TYPES = "{float16, float32} = DT_FLOAT"
 _PADS = "pad_to_max_output_size: bool = false"
-# What the calls to NumPy for one kept box cost, in elementwise operations.
+# This is the cost of the calls to NumPy for one kept box, in elementwise operations.
 COST_OF_A_ROUND = 2**14
 
 
 def box_count(boxes: Shape, per_box: Shape, what: str) -> Dim:
-    """The number of boxes, given that the vector `per_box` has an element for each."""
+    """Return the number of boxes, and check that the vector `per_box` has an element for each."""
     if boxes.rank not in (None, 2) or d.provably_differ(boxes[1], 4):
         raise InvalidArgumentError(f"boxes must have shape [n, 4], not {boxes}")
     require_rank(per_box, what, 1)
@@ -57,14 +57,14 @@ def _suppression_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) ->
 
 
 def corners_of(xp: ModuleType, boxes: Array) -> Any:
-    """A column for each box: its low corner, its high corner and its area."""
+    """Return a matrix with a column for each box: its low corner, its high corner and its area."""
     first, second = boxes.astype(np.float32).T.reshape(2, 2, len(boxes))
     low, high = xp.minimum(first, second), xp.maximum(first, second)
     return xp.vstack([low, high, (high - low).prod(0)])
 
 
 def overlaps_with(xp: ModuleType, corners: Array, index: int) -> Any:
-    """The intersection over union of each box with one of them."""
+    """Return the intersection over union of each box with the box at `index`."""
     box = corners[:, index, None]
     sides = xp.maximum(xp.minimum(corners[2:4], box[2:4]) - xp.maximum(corners[:2], box[:2]), 0)
     shared = sides[0] * sides[1]
@@ -74,7 +74,10 @@ def overlaps_with(xp: ModuleType, corners: Array, index: int) -> Any:
 def _select(
     xp: ModuleType, boxes: Array, scores: Array, limit: Array, *settings: Array
 ) -> tuple[Array, Array]:
-    """The boxes that stay, best first, and their scores. The last settings may be left out."""
+    """Return the positions of the boxes that are kept, best first, and their scores.
+
+    `settings` are in the order of `_SETTINGS`, and the last two may be left out.
+    """
     box_count(Shape(boxes.shape), Shape(scores.shape), "scores")
     (most,) = ints(limit, "max_output_size", 0)
     require_sizes([most], "max_output_size")
@@ -91,7 +94,7 @@ def _select(
     corners, left = corners_of(xp, boxes[ids]), scores[ids]
     kept, kept_scores = list[Any](), list[Any]()
     while len(ids) and len(kept) < most:
-        # Decay raises a negative score, but that wins it no earlier turn.
+        # Decay raises a negative score, but must not make its box come earlier.
         best = (xp.minimum(left, scores[ids]) if sigma else left).argmax()
         kept.append(ids[best])
         kept_scores.append(left[best])
@@ -110,7 +113,7 @@ def _suppression(
     attrs: Sequence[str],
     outputs: Sequence[str] = (),
 ) -> Callable[[Any], Any]:
-    """`settings` has the type of each that the version takes."""
+    """Register one version of NonMaxSuppression. `settings` has the dtype of each that it takes."""
     dtype = "T" if version else "float32"
     scalars = dict(zip(_SETTINGS, settings, strict=False), max_output_size="int32")
     order = ["max_output_size", *_SETTINGS[: len(settings)]]
@@ -163,10 +166,11 @@ def non_max_suppression(
     score_threshold: float | Tensor = -math.inf,
     name: str | None = None,
 ) -> Tensor:
-    """The int32 positions of the best `boxes`, best first. Each is two opposite corners: [n, 4].
+    """Return the int32 positions of the best `boxes` that do not overlap too much, best first.
 
-    A box is dropped unless its score is above `score_threshold`, and if its intersection over union
-    with a better one that stays is above `iou_threshold`. A tie goes to the earlier.
+    `boxes` has shape [n, 4], and each row is two opposite corners. A box is dropped unless its
+    score is above `score_threshold`. It is dropped too if its intersection over union with a better
+    box that is kept is above `iou_threshold`. Of two equal scores, the earlier wins.
     """
     with all_or_nothing("NonMaxSuppressionV3", name, boxes, scores, max_output_size):
         typed = [x.dtype for x in (boxes, scores) if isinstance(x, Tensor)]

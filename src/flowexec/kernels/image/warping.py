@@ -1,4 +1,7 @@
-"""ImageProjectiveTransform, which Keras rotates, shifts and zooms images with."""
+"""Define the ops that resample an image within boxes, or through a projective transform.
+
+Keras rotates, shifts and zooms images with ImageProjectiveTransform.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ def _warp_shape(c: InferenceContext) -> None:
 
 
 def _brought_inside(at: Array, length: int, mode: str) -> Array:
-    """Return the positions along one axis that stand for those in `at`, as TensorFlow has them."""
+    """Map the positions `at` into an axis of `length` by the fill `mode`, as TensorFlow does."""
     last = length - 1
     if mode == "REFLECT" and last > 0:
         folded = np.fmod(at, 2 * length)
@@ -47,7 +50,7 @@ def _brought_inside(at: Array, length: int, mode: str) -> Array:
 
 
 def _warp(*inputs: Array, interpolation: str, fill_mode: str) -> Array:
-    """Each pixel of the result is read from where the transform takes its own position."""
+    """Read each pixel of the result from where the transform maps that pixel's position."""
     images, transforms, output_shape, *given = inputs
     shape: Any = _warped_dims([Shape(x.shape) for x in inputs], output_shape.ravel().tolist())
     fill = np.asarray(given[0] if given else 0).astype(images.dtype)

@@ -1,4 +1,4 @@
-"""What the kernels that add or compare many numbers have in common."""
+"""This module has what the kernels that add or compare many numbers share."""
 
 from __future__ import annotations
 
@@ -20,14 +20,17 @@ _LONGEST_FLOAT32_SUM = 1024
 
 
 def running_dtype(dtype: DType, count: int) -> DType:
-    """The dtype in which `count` terms can be added one after another."""
+    """Return a dtype that is precise enough to add `count` terms of `dtype` one after another."""
     wide = accumulator(dtype)
     is_long = wide.kind in "fc" and count > _LONGEST_FLOAT32_SUM
     return np.promote_types(wide, np.float64) if is_long else wide
 
 
 def wide_sum(xp: ModuleType, x: Array, axes: tuple[int, ...], keep_dims: bool) -> Any:
-    """The sum, in a dtype wide enough to trust. One order of adding serves every layout."""
+    """Return the sum over `axes`, in a dtype that is wide enough to keep it precise.
+
+    The terms are added in the same order for every memory layout of `x`.
+    """
     if x.dtype.kind in "iu":
         dtype = np.dtype(f"{x.dtype.kind}8")
     else:
@@ -36,12 +39,12 @@ def wide_sum(xp: ModuleType, x: Array, axes: tuple[int, ...], keep_dims: bool) -
 
 
 def mean_of(xp: ModuleType, total: Array, count: int | Array) -> Any:
-    """For integers it is cut toward zero."""
+    """Divide `total` by `count`, truncating integers toward zero."""
     return (total - xp.fmod(total, count)) // count if total.dtype.kind in "iu" else total / count
 
 
 def finite_range(dtype: DType) -> tuple[Any, Any]:
-    """The lowest and the highest value short of infinity."""
+    """Return the lowest and the highest finite value of `dtype`."""
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     highest = np.nextafter(dtype.type(math.inf), dtype.type(0))

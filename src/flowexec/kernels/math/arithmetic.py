@@ -1,4 +1,7 @@
-"""Elementwise arithmetic. Operands broadcast, and must have one dtype."""
+"""Define the basic elementwise arithmetic. The operands of an op must have one dtype.
+
+They broadcast, except in AddN and BiasAdd.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from flowexec.kernels.following import negated
 from flowexec.kernels.math.elementwise import binary, unary, zero_guarded
 
 binary("AddV2", NUMBERS, lambda e, x, y: e.add(x, y), on_dims=d.add)("add")
-# The same op under its older name, which saved graphs use. It also joins strings.
+# Add is the older name of AddV2, which saved graphs use. It also joins strings.
 binary(
     "Add",
     NUMBERS - {"uint16", "uint32", "uint64"} | {"object"},
@@ -21,7 +24,7 @@ binary(
 
 
 def add(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x + y`."""
+    """Return `x + y`."""
     return add_node("AddV2", x, y, name=name)
 
 
@@ -29,7 +32,7 @@ binary("Sub", NUMBERS, lambda e, x, y: e.subtract(x, y), on_dims=d.subtract)("su
 
 
 def subtract(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x - y`."""
+    """Return `x - y`."""
     return add_node("Sub", x, y, name=name)
 
 
@@ -37,7 +40,7 @@ binary("Mul", NUMBERS, lambda e, x, y: e.multiply(x, y), on_dims=d.multiply)("mu
 
 
 def multiply(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x * y`."""
+    """Return `x * y`."""
     return add_node("Mul", x, y, name=name)
 
 
@@ -48,7 +51,7 @@ binary("RealDiv", NUMBERS, lambda e, x, y: e.divide(x, y), kernel_types=FLOATS |
 
 
 def divide(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x / y`. Integers are divided as float64."""
+    """Return `x / y`. Integers are divided as float64."""
     return operators.divide(x, y, name)
 
 
@@ -56,7 +59,7 @@ binary("Maximum", REALS, lambda e, x, y: e.maximum(x, y), on_dims=d.maximum)("ma
 
 
 def maximum(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """The larger of each pair of elements; NaN if either is."""
+    """Return the larger of each pair of elements, or NaN if either is NaN."""
     return add_node("Maximum", x, y, name=name)
 
 
@@ -64,7 +67,7 @@ binary("Minimum", REALS, lambda e, x, y: e.minimum(x, y), on_dims=d.minimum)("mi
 
 
 def minimum(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """The smaller of each pair of elements; NaN if either is."""
+    """Return the smaller of each pair of elements, or NaN if either is NaN."""
     return add_node("Minimum", x, y, name=name)
 
 
@@ -72,5 +75,5 @@ unary("Neg", SIGNED | FLOATS | COMPLEX, lambda e, x: e.negative(x), on_dims=nega
 
 
 def negative(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`-x`."""
+    """Return `-x`."""
     return add_node("Neg", x, name=name)

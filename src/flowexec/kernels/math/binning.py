@@ -1,4 +1,4 @@
-"""Ops that find the bin of each number, and count what falls in each bin."""
+"""Define the ops that find the bin of each number, and that count the numbers in each bin."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _define_bound(name: str, is_past: Callable[[Array, Array], Any]) -> None:
         cost=_search_cost,
     )
     def bisect(edges: Array, values: Array, *, xp: ModuleType, out_type: DType) -> Any:
-        """All rows at once, which `searchsorted` cannot do. Each round settles a bit."""
+        """Search all rows at once, which `searchsorted` cannot. Each round finds one bit."""
         _bound_dims(Shape(edges.shape), Shape(values.shape))
         length, passed = edges.shape[1], xp.zeros(values.shape, np.intp)
         for bit in reversed(range(length.bit_length())):
@@ -79,13 +79,16 @@ _define_bound("UpperBound", lambda value, edge: ~(value < edge))  # A NaN goes l
 
 
 def _check_weights(ids: Shape, weights: Shape) -> None:
-    """Empty weights stand for ones."""
+    """Refuse weights that are not shaped like `ids`, unless they are empty, which means ones."""
     if d.provably_differ(weights.size, 0):
         require_shape(weights, "weights that are not empty", ids)
 
 
 def _count_rows(xp: ModuleType, ids: Array, size: Array, weights: Array, rows: int) -> Any:
-    """The counts for each of that many equal parts of `ids`. An id past the last bin is dropped."""
+    """Cut `ids` into `rows` equal parts, and return the counts of the bins in each.
+
+    An id past the last bin is dropped.
+    """
     (bins,) = ints(size, "size", 0)
     require_sizes([bins], "size")
     _check_weights(Shape(ids.shape), Shape(weights.shape))

@@ -1,4 +1,4 @@
-"""Ops that change a tensor's dtype."""
+"""Define the ops that change a tensor's dtype."""
 
 from __future__ import annotations
 
@@ -76,6 +76,7 @@ _MANTISSA_BITS = {"float16": 10, "float32": 23, "float64": 52, "complex64": 23, 
 
 
 def _bits_to_drop(source: str, target: str) -> int:
+    """Return how many low bits of the mantissa a truncating cast clears before it converts."""
     if target == "bfloat16":  # TensorFlow truncates to it from float32 only, and rounds the rest.
         return 16 if source == "float32" else 0
     known = source in _MANTISSA_BITS and target in _MANTISSA_BITS
@@ -89,7 +90,11 @@ def _drop_low_bits(xp: ModuleType, x: Array, count: int) -> Any:
 
 
 def cast(x: TensorLike, dtype: DTypeLike, *, name: str | None = None) -> Tensor:
-    """`x` as `dtype`. Floats go to ints toward zero, and complex numbers to their real part."""
+    """Convert `x` to `dtype`.
+
+    A float becomes an integer by truncation toward zero. A complex number becomes real by dropping
+    its imaginary part.
+    """
     if holds_tensors(x):
         return add_node("Cast", x, DstT=dtype, name=name)
     with all_or_nothing("Cast", name, x):
@@ -132,27 +137,29 @@ def _bitcast(x: Any, *, xp: ModuleType, type: DType) -> Any:
     else:
         raise InvalidArgumentError(f"the last dimension of {list(x.shape)} is not one {type}")
     if xp is not np:
-        if x.data.ptr % type.itemsize:  # A misaligned read would be the end of the CUDA context.
+        if x.data.ptr % type.itemsize:  # A misaligned read would break the CUDA context.
             x = x.copy()
     elif 1 == x.itemsize < type.itemsize <= 8 and x.strides[-1] == -1:
-        # Reversed bytes, as from `decode_raw`: swapping words is far quicker than copying those.
+        # `decode_raw` gives reversed bytes. Swapping whole words is far quicker than copying those.
         words = x[..., ::-1].ravel().view(f"u{type.itemsize}")
         return words.byteswap().view(type).reshape(shape)
     return x.ravel().view(type).reshape(shape)
 
 
 def bitcast(x: TensorLike, dtype: DTypeLike, *, name: str | None = None) -> Tensor:
-    """The bytes of `x` read as `dtype`, in this machine's byte order, without a copy.
+    """Reinterpret the bytes of `x` as `dtype`, in this machine's byte order, without a copy.
 
-    A narrower dtype adds a last dimension. A wider one consumes it; it must be the ratio of sizes.
+    A narrower dtype adds a last dimension. A wider dtype removes the last dimension, which must
+    equal the ratio of the two item sizes.
     """
     return add_node("Bitcast", x, type=dtype, name=name)
 
 
 def decode_raw(x: TensorLike, dtype: DTypeLike, *, name: str | None = None) -> Tensor:
-    """The numbers packed in the last axis of the uint8 tensor `x`, in this machine's byte order.
+    """Decode the numbers that are packed in the last axis of the uint8 tensor `x`.
 
-    `dtype` gives their type and their order there: as ">u4", `[batch, 12]` becomes `[batch, 3]`.
+    `dtype` gives their type and their byte order in `x`. With ">u4", for example, a shape of
+    `[batch, 12]` becomes `[batch, 3]`. The result is in this machine's byte order.
     """
     with all_or_nothing("Bitcast", name, x):
         packets, native = as_tensor(x, "uint8"), as_dtype(dtype)

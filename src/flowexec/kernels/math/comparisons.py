@@ -1,4 +1,4 @@
-"""Elementwise comparisons and tests. Operands broadcast, and must have one dtype."""
+"""Define the elementwise comparisons and tests. Operands broadcast, and must have one dtype."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ _define_equality("Equal", "==", "equal", lambda x, y: opposite(is_unequal(x, y))
 
 
 def equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x == y`."""
+    """Return `x == y`."""
     return add_node("Equal", x, y, name=name)
 
 
@@ -76,7 +76,7 @@ _define_equality("NotEqual", "!=", "not_equal", is_unequal)
 
 
 def not_equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x != y`."""
+    """Return `x != y`."""
     return add_node("NotEqual", x, y, name=name)
 
 
@@ -84,7 +84,7 @@ binary("Less", REALS, lambda e, x, y: e.compare("<", x, y), result="bool", on_di
 
 
 def less(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x < y`."""
+    """Return `x < y`."""
     return add_node("Less", x, y, name=name)
 
 
@@ -94,7 +94,7 @@ binary(
 
 
 def less_equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x <= y`."""
+    """Return `x <= y`."""
     return add_node("LessEqual", x, y, name=name)
 
 
@@ -108,7 +108,7 @@ binary(
 
 
 def greater(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x > y`."""
+    """Return `x > y`."""
     return add_node("Greater", x, y, name=name)
 
 
@@ -122,7 +122,7 @@ binary(
 
 
 def greater_equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x >= y`."""
+    """Return `x >= y`."""
     return add_node("GreaterEqual", x, y, name=name)
 
 
@@ -130,7 +130,7 @@ unary("IsNan", FLOATS, lambda e, x: e.compare("!=", x, x), result="bool")("isnan
 
 
 def isnan(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """Whether each float is NaN."""
+    """Return whether each float is NaN."""
     return add_node("IsNan", x, name=name)
 
 
@@ -142,7 +142,7 @@ unary("IsInf", FLOATS, _against_infinity("=="), result="bool")("isinf")
 
 
 def isinf(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """Whether each float is infinite."""
+    """Return whether each float is infinite."""
     return add_node("IsInf", x, name=name)
 
 
@@ -150,5 +150,5 @@ unary("IsFinite", FLOATS, _against_infinity("<"), result="bool")("isfinite")
 
 
 def isfinite(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """Whether each float is neither infinite nor NaN."""
+    """Return whether each float is neither infinite nor NaN."""
     return add_node("IsFinite", x, name=name)

@@ -1,4 +1,4 @@
-"""Complex numbers and their parts."""
+"""Define the ops that make complex numbers and take them apart."""
 
 from __future__ import annotations
 
@@ -50,6 +50,7 @@ builtin(
 
 
 def _build(op: str, for_reals: str, x: TensorLike, name: str | None) -> Tensor:
+    """Add a node of `op` if `x` is complex, or of the op `for_reals` if it holds real numbers."""
     with all_or_nothing(op, name, x):
         x = as_tensor(x)
         if x.dtype.kind != "c" and name_of(x.dtype) in NUMBERS:
@@ -60,17 +61,17 @@ def _build(op: str, for_reals: str, x: TensorLike, name: str | None) -> Tensor:
 
 
 def real(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The real part of each number."""
+    """Return the real part of each number."""
     return _build("Real", "Identity", x, name)
 
 
 def imag(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The imaginary part of each number."""
+    """Return the imaginary part of each number."""
     return _build("Imag", "ZerosLike", x, name)
 
 
 def conj(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """Each number, with the sign of its imaginary part changed."""
+    """Return the complex conjugate of each number."""
     return _build("Conj", "Identity", x, name)
 
 

@@ -1,4 +1,4 @@
-"""Einsum. Whatever sums over two operands becomes one matrix product."""
+"""Define Einsum, which turns all the sums over two operands into one matrix product."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ from flowexec.kernels.math.accumulating import wide_sum
 from flowexec.kernels.math.elementwise import widened
 from flowexec.kernels.math.linalg import product_cost, stacked_product
 
-# The labels of an array's axes. Those under an ellipsis are numbered from its end: -2, -1.
+# Each axis has a label: a letter, or under an ellipsis a number that counts from its end (-2, -1).
 _Labels: TypeAlias = list[str | int]
 
 
 @functools.lru_cache(maxsize=256)
 def _parse(equation: str | bytes, count: int) -> tuple[tuple[str, ...], str]:
-    """The terms of the inputs and of the output, with one dot for an ellipsis."""
+    """Return the terms of the inputs and of the output, with each ellipsis written as one dot."""
     text = equation if isinstance(equation, str) else equation.decode("latin-1")
     if text.count("->") != 1:
         raise InvalidArgumentError(f"the equation {text!r} must have one '->'")
@@ -68,7 +68,7 @@ def axis_labels(equation: str | bytes, ranks: Sequence[int]) -> tuple[list[_Labe
 
 def _result_shape(terms: Sequence[str], output: str, shapes: Sequence[Shape]) -> Shape:
     sizes: dict[str, Dim] = {}
-    middle = SCALAR  # what the ellipsis stands for
+    middle = SCALAR  # This is the shape that the ellipsis stands for.
     for term, shape in zip(terms, shapes, strict=True):
         if shape.dims is None:
             middle = shape if "." in term else middle
@@ -97,7 +97,7 @@ def _einsum_shape(c: InferenceContext) -> None:
 
 
 def _diagonal(xp: ModuleType, x: Array, labels: _Labels) -> tuple[Array, _Labels]:
-    """A view of `x` in which no label repeats, and its labels."""
+    """Return a view of `x` along the diagonals of its repeated labels, and the view's labels."""
     distinct = list(dict.fromkeys(labels))
     if len(distinct) < len(labels):
         x = xp.einsum(x, list(map(distinct.index, labels)), list(range(len(distinct))))
@@ -105,6 +105,7 @@ def _diagonal(xp: ModuleType, x: Array, labels: _Labels) -> tuple[Array, _Labels
 
 
 def _summed(xp: ModuleType, x: Array, labels: _Labels, needed: _Labels) -> tuple[Array, _Labels]:
+    """Sum `x` over the labels that are not `needed`, and return the sum and its labels."""
     x, labels = _diagonal(xp, x, labels)
     if axes := tuple(axis for axis, label in enumerate(labels) if label not in needed):
         x = xp.asarray(wide_sum(xp, x, axes, False)).astype(x.dtype, copy=False)
@@ -114,6 +115,7 @@ def _summed(xp: ModuleType, x: Array, labels: _Labels, needed: _Labels) -> tuple
 def _contracted(
     xp: ModuleType, x: Array, x_labels: _Labels, y: Array, y_labels: _Labels, output: _Labels
 ) -> tuple[Array, _Labels]:
+    """Multiply two operands as stacks of matrices, and return the product and its labels."""
     batch = [label for label in x_labels if label in y_labels and label in output]
     inner = [label for label in x_labels if label not in output]
     rows = [label for label in x_labels if label not in y_labels]
@@ -132,7 +134,7 @@ def _contracted(
 
 
 def _lower(site: Site, *sides: AbstractArray) -> AbstractArray:
-    """Only a plain product is compiled: one with no diagonal, and no sum within one side."""
+    """Lower a product of two operands that takes no diagonal, and sums within neither operand."""
     inputs, output = axis_labels(site.attrs["equation"], [x.ndim for x in sides])
     counts = Counter(itertools.chain(*inputs, output))
     if (
@@ -195,15 +197,15 @@ def _einsum(*inputs: Array, xp: ModuleType, equation: str | bytes) -> Any:
 
 
 def _implied_output(inputs: str) -> str:
-    """As in NumPy: any ellipsis, then the labels that appear once, in alphabetical order."""
+    """Return the output term that NumPy implies: any ellipsis, then the sorted labels used once."""
     counts = Counter(inputs.replace(",", "").replace(".", ""))
     return "..." * ("." in inputs) + "".join(sorted(x for x in counts if counts[x] == 1))
 
 
 def einsum(equation: str, *operands: TensorLike, name: str | None = None) -> Tensor:
-    """Sums of products in Einstein's notation, such as `einsum("bij,bjk->bik", x, y)`.
+    """Sum products of the operands in Einstein's notation, as in `einsum("bij,bjk->bik", x, y)`.
 
-    Operands are taken from left to right. Only the axes under `...` broadcast.
+    Operands are combined from left to right. Only the axes under `...` broadcast.
     """
     with all_or_nothing("Einsum", name, *operands):
         if not isinstance(equation, str):

@@ -1,4 +1,4 @@
-"""Kinds of division other than `/`.
+"""Define the kinds of division other than `/`.
 
 A compiled loop cannot refuse a zero divisor, so the ops that divide integers fuse only for floats.
 """
@@ -57,7 +57,7 @@ def _floor_divide(x: Array, y: Array, *, xp: ModuleType) -> Any:
 
 
 def floor_divide(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x // y`. For floats it is `floor(x / y)`. An integer divisor of 0 is refused."""
+    """Return `x // y`, which for floats is `floor(x / y)`. An integer divisor of 0 is an error."""
     return add_node("FloorDiv", x, y, name=name)
 
 
@@ -84,7 +84,7 @@ def _remainder(x: Array, y: Array, *, xp: ModuleType) -> Any:
 
 
 def remainder(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x % y`, which has the sign of `y`. An integer divisor of 0 is refused."""
+    """Return `x % y`, which has the sign of `y`. An integer divisor of 0 is an error."""
     return add_node("FloorMod", x, y, name=name)
 
 
@@ -153,7 +153,7 @@ zero_guarded("Xdivy", 0, lambda e, x, y: e.divide(x, y), lambda xp, x, y: x / y)
 
 
 def divide_no_nan(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x / y`, but 0 wherever `y` is 0."""
+    """Return `x / y`, but 0 wherever `y` is 0."""
     return add_node("DivNoNan", x, y, name=name)
 
 
@@ -162,5 +162,5 @@ for _name in ("Reciprocal", "Inv"):
 
 
 def reciprocal(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`1 / x`, for floats and complex numbers."""
+    """Return `1 / x`, for floats and complex numbers."""
     return add_node("Reciprocal", x, name=name)

@@ -1,4 +1,4 @@
-"""What elementwise ops have in common."""
+"""Declare elementwise ops, with `unary` and `binary`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from flowexec.core.types.shapes import broadcast
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.following import each_element
 
-# One rule for all dtypes, or a rule by the name of each dtype that has one.
+# An op has one fusion rule for all dtypes, or a mapping from the dtypes that fuse to their rules.
 Rules: TypeAlias = FusionRule | Mapping[str, FusionRule]
 
 
@@ -25,12 +25,12 @@ def broadcast_shape(c: InferenceContext) -> None:
 
 
 def same_shape(a: Extent, b: Extent) -> Int:
-    """Return the flag that a compiled op requires of operands which it does not broadcast."""
+    """Return a symbolic flag for whether two operands have one shape, for a rule to require."""
     return all_of([equal(a.rank, b.rank), *map(equal, a.shape[::-1], b.shape[::-1])])
 
 
 def widened(x: Array) -> Array:
-    """`x` in the dtype to compute in, so that a 16-bit result is rounded only once."""
+    """Return `x` in the dtype to compute in, so that a 16-bit result is rounded only once."""
     return x.astype(accumulator(x.dtype), copy=False)
 
 
@@ -48,7 +48,12 @@ def unary(
     on_dims: Callable[[Dim], Dim] | None = None,
     **options: Any,
 ) -> Callable[[Any], Any]:
-    """`on_dims` is the op on a dimension, for inference to follow arithmetic on shapes."""
+    """Register an elementwise op of one input, and return a decorator for its kernel.
+
+    The input has one of `types`, and the output has the dtype `result`. `args` names the input and
+    the output. `on_dims` computes the op on a dimension, so that inference can follow arithmetic on
+    shapes. `options` go to `builtin`.
+    """
     return builtin(
         name,
         inputs=[f"{args[0]}: T"],
@@ -71,7 +76,11 @@ def binary(
     on_dims: Callable[[Dim, Dim], Dim] | None = None,
     **options: Any,
 ) -> Callable[[Any], Any]:
-    """`on_dims` is the op on two dimensions, for inference to follow arithmetic on shapes."""
+    """Register an elementwise op of two inputs that broadcast, and return a decorator for its
+    kernel.
+
+    `args` names the two inputs. The other parameters are those of `unary`.
+    """
     return builtin(
         name,
         inputs=[f"{arg}: T" for arg in args],
@@ -85,7 +94,7 @@ def binary(
 
 
 def zero_guarded(name: str, guard: int, fuse: FusionRule, compute: Callable[..., Any]) -> None:
-    """An op that is 0 wherever operand number `guard` is, and elsewhere `compute(xp, x, y)`."""
+    """Register an op that gives 0 wherever operand `guard` is 0, and else `compute(xp, x, y)`."""
 
     def rule(e: Emitter, *operands: Element) -> Element:
         zero = e.constant(0, operands[0])

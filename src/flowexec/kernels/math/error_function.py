@@ -1,11 +1,11 @@
-"""erf and erfc, which NumPy lacks. Each kernel and its fusion rule follow one formula.
+"""Define erf and erfc, which NumPy lacks. Each kernel and its fusion rule follow one formula.
 
 - In float32, `erf(x) = tanh(x P(x**2))`. That takes few passes, and saturates by itself.
 - In float64, `erf(x) = x P(x**2)` up to 1, and `1 - erfc(x)` from there.
 - For `x >= 0`, `erfc(x) = exp(-x**2) (1 + u P(u - 1/2)) / (1 + 2 x)`, where `u = x / (x + 3)`.
 
-The first polynomial minimises the largest relative error of erf on [0, 4.2]. The others
-interpolate at Chebyshev's nodes. All are listed from the constant term up.
+The first polynomial minimises the largest relative error of erf on [0, 4.2]. The others interpolate
+at Chebyshev's nodes. All are listed from the constant term up.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from flowexec.kernels.math.elementwise import unary, widened
 
 
 class _Tail(NamedTuple):
-    limit: float  # past this, erfc rounds to 0
-    grain: int  # a multiple of 1/grain up to the limit has an exact square
+    limit: float  # Past this, erfc rounds to 0.
+    grain: int  # A multiple of 1/grain up to the limit has an exact square.
     series: Sequence[float]
 
 
@@ -76,7 +76,11 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 
 
 def _tail(xp: ModuleType, x: Array) -> Any:
-    """`erfc(abs(x))`. The exponential would magnify a rounded square, so that is taken in parts."""
+    """Return `erfc(abs(x))`.
+
+    The exponential would magnify the rounding of `x * x`, so the square is split into an exact part
+    and a small rest.
+    """
     limit, grain, series = _TAILS[name_of(x.dtype)]
     x = xp.minimum(xp.abs(x), limit)
     u, coarse = x / (x + 3), xp.floor(x * grain) * (1 / grain)
@@ -129,12 +133,12 @@ def _erf(x: Array, *, xp: ModuleType) -> Any:
 
 
 def erf(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The error function of each element."""
+    """Return the error function of each element."""
     return add_node("Erf", x, name=name)
 
 
 def _erfc_block(xp: ModuleType, x: Array) -> Any:
-    # `2 - tail` where x is negative. `where` is slow when it cannot predict the signs.
+    # This gives `2 - tail` where x is negative. `where` is slow when the signs are unpredictable.
     return xp.abs(_tail(xp, x) - (x < 0) * x.dtype.type(2))
 
 
@@ -155,5 +159,5 @@ def _erfc(x: Array, *, xp: ModuleType) -> Any:
 
 
 def erfc(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`1 - erf(x)`, precise even where that is tiny."""
+    """Return `1 - erf(x)`, which stays precise even where it is tiny."""
     return add_node("Erfc", x, name=name)

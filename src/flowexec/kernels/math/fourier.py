@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms along the last one, two or three axes."""
+"""Define the discrete Fourier transforms along the last one, two or three axes."""
 
 from __future__ import annotations
 
@@ -51,7 +51,10 @@ def _define_complex(name: str, function: str, count: int = 1) -> None:
 def _real_shape(
     x: Shape, given: Shape, lengths: list[Dim] | None, inverse: bool, count: int
 ) -> Shape:
-    """`lengths` are the elements of `fft_length`, whose shape is `given`."""
+    """Return the shape of the output of a real transform of `count` axes, or of its inverse.
+
+    `lengths` are the elements of the input `fft_length`, and `given` is its shape.
+    """
     _require_axes(x, count)
     require_shape(given, "fft_length", [count])
     require_sizes(lengths or (), "fft_length")

@@ -16,7 +16,7 @@ from flowexec.core.types.shapes import Shape, broadcast
 from flowexec.kernels.define import builtin
 from flowexec.kernels.math.linalg import batch_matmul_cost, stacked_product
 
-# So many products of differences between bytes sum to a number that float32 holds exactly.
+# A sum of this many products of differences between bytes is still exact in float32.
 _EXACT_TERMS = 2**24 // 255**2
 
 
@@ -59,7 +59,11 @@ def _lower(
     cost=lambda inputs, output: batch_matmul_cost(inputs[:2], output),
 )
 def _integer_product(a: Array, b: Array, a_zero: Array, b_zero: Array) -> Any:
-    """Return `(a - a_zero) @ (b - b_zero)`. BLAS has no integers, so it sums exact parts."""
+    """Return `(a - a_zero) @ (b - b_zero)` for quantised matrices.
+
+    BLAS has no integer products, so this adds up float32 products that are short enough to be
+    exact.
+    """
     shape: Any = _product_shape(*[Shape(x.shape) for x in (a, b, a_zero, b_zero)]).dims
     total = np.zeros(shape, np.int32)
     for start in range(0, a.shape[-1], _EXACT_TERMS):

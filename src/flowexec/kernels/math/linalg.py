@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Define the matrix products, including that of quantised matrices."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ def _matmul_shape(c: InferenceContext) -> None:
 
 
 def product_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+    """Return the cost of a matrix product, in elementwise operations."""
     # (m*k) * (k*n) * (m*n) is the square of m*k*n, however a and b are transposed.
     sizes = [math.prod(shape) for shape in (*inputs, output)]
     return max(math.isqrt(math.prod(sizes)) // BLAS_ADVANTAGE, *sizes)
@@ -88,6 +89,9 @@ def _matmul(a: Array, b: Array, *, xp: ModuleType, transpose_a: bool, transpose_
 
 
 def _product_plane(c: InferenceContext) -> tuple[Dim, Dim]:
+    """Return the rows and columns of each matrix of a batched product, and check the inner
+    sizes.
+    """
     x, y = c.input(0), c.input(1)
     for what, shape in (("x", x), ("y", y)):
         if shape.rank in (0, 1):
@@ -113,12 +117,14 @@ def batch_matmul_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) ->
 
 
 def _for_blas(xp: ModuleType, x: Array) -> Any:
-    """Before 2.3, NumPy multiplies in a slow loop of its own unless rows or columns are dense."""
+    """Return `x` with dense rows or columns. Without them, NumPy before 2.3 avoids BLAS and is
+    slow.
+    """
     return x if x.itemsize in x.strides[-2:] else xp.ascontiguousarray(x)
 
 
 def stacked_product(xp: ModuleType, x: Array, y: Array) -> Any:
-    """`x @ y`. Many matrices times a single one are one call to BLAS, and not one each."""
+    """Return `x @ y`. A stack of matrices times a single matrix takes only one call to BLAS."""
     if y.ndim > 2 or x.ndim == 2:
         return xp.matmul(_for_blas(xp, x), _for_blas(xp, y))
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
@@ -132,7 +138,7 @@ def _adjoint(x: Array) -> Array:
 def _batch_product(
     name: str, types: str, attrs: list[str], shape_fn: ShapeFn
 ) -> Callable[[Any], Any]:
-    """`types` names the attrs for x, y and the output."""
+    """Register a batched product. `types` names the type attrs of x, y and the output."""
     x, y, output = types.split()
     return builtin(
         name,
@@ -198,9 +204,10 @@ def matmul(
     transpose_b: bool = False,
     name: str | None = None,
 ) -> Tensor:
-    """`a @ b`: an [m, k] matrix times a [k, n] one, each transposed first if asked.
+    """Return the matrix product `a @ b`, with each operand transposed first if asked.
 
-    As in NumPy, axes before the last two are batches, which broadcast, and either operand may be a
-    vector. A tensor of unknown rank must not turn out to be one.
+    An [m, k] matrix times a [k, n] one gives [m, n]. As in NumPy, the axes before the last two are
+    batch axes, which broadcast, and either operand may be a vector. A tensor of unknown rank must
+    not turn out to be a vector.
     """
     return operators.matmul(a, b, transpose_a, transpose_b, name)

@@ -1,4 +1,6 @@
-"""Logic on bools, and on the bits of integers. Operands broadcast, and must have one dtype."""
+"""Define logic on bools and on the bits of integers. Operands broadcast, and must have one
+dtype.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +38,7 @@ _define_logical("LogicalAnd", "&", "logical_and", lambda a, b: a if a == b else 
 
 
 def logical_and(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """Whether both bools are true."""
+    """Return whether both bools of each pair are true."""
     return add_node("LogicalAnd", x, y, name=name)
 
 
@@ -44,7 +46,7 @@ _define_logical("LogicalOr", "|", "logical_or", d.maximum)
 
 
 def logical_or(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """Whether either bool is true."""
+    """Return whether either bool of each pair is true."""
     return add_node("LogicalOr", x, y, name=name)
 
 
@@ -59,7 +61,7 @@ builtin(
 
 
 def logical_not(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """Whether each bool is false."""
+    """Return whether each bool is false."""
     return add_node("LogicalNot", x, name=name)
 
 
@@ -67,7 +69,7 @@ binary("BitwiseAnd", INTEGERS, lambda e, x, y: e.bitwise("&", x, y))("bitwise_an
 
 
 def bitwise_and(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x & y`, for integers or bools."""
+    """Return `x & y`, for integers or bools."""
     return operators.bitwise("BitwiseAnd", x, y, name=name)
 
 
@@ -75,7 +77,7 @@ binary("BitwiseOr", INTEGERS, lambda e, x, y: e.bitwise("|", x, y))("bitwise_or"
 
 
 def bitwise_or(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x | y`, for integers or bools."""
+    """Return `x | y`, for integers or bools."""
     return operators.bitwise("BitwiseOr", x, y, name=name)
 
 
@@ -83,7 +85,7 @@ binary("BitwiseXor", INTEGERS, lambda e, x, y: e.bitwise("^", x, y))("bitwise_xo
 
 
 def bitwise_xor(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x ^ y`, for integers or bools."""
+    """Return `x ^ y`, for integers or bools."""
     return operators.bitwise("BitwiseXor", x, y, name=name)
 
 
@@ -96,7 +98,7 @@ unary(
 
 
 def invert(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`~x`, for integers or bools."""
+    """Return `~x`, for integers or bools."""
     return operators.bitwise("Invert", x, name=name)
 
 
@@ -115,7 +117,7 @@ _define_shift("LeftShift", "<<", "left_shift", d.multiply)
 
 
 def left_shift(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x << y`, with `y` clamped to between 0 and one less than the number of bits."""
+    """Return `x << y`, with `y` clamped to between 0 and one less than the number of bits."""
     return add_node("LeftShift", x, y, name=name)
 
 
@@ -123,5 +125,5 @@ _define_shift("RightShift", ">>", "right_shift", d.floor_divide)
 
 
 def right_shift(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x >> y`, with `y` clamped as in `left_shift`. A signed integer keeps its sign."""
+    """Return `x >> y`, with `y` clamped as in `left_shift`. A signed integer keeps its sign."""
     return add_node("RightShift", x, y, name=name)

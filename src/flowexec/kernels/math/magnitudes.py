@@ -1,4 +1,4 @@
-"""The size and the sign of numbers, and bounds on them."""
+"""Define the ops that take the magnitude or the sign of a number, clip it, or round it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ unary("Abs", SIGNED | FLOATS, lambda e, x: e.absolute(x), on_dims=magnitude)("ab
 
 
 def abs(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The magnitude of each element. That of a complex number is a float."""
+    """Return the absolute value of each element, which for a complex number is a float."""
     return operators.absolute(x, name)
 
 
@@ -45,7 +45,10 @@ unary("Sign", SIGNED | FLOATS | COMPLEX, _SIGN_RULES, on_dims=lambda x: clamped(
 
 
 def sign(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """-1, 0 or 1, and NaN for NaN. For a complex number other than 0, `x / abs(x)`."""
+    """Return the sign of each element as -1, 0 or 1, or NaN for a NaN.
+
+    The sign of a complex number other than 0 is `x / abs(x)`.
+    """
     return add_node("Sign", x, name=name)
 
 
@@ -67,7 +70,9 @@ def _fuse_clip(e: Emitter, x: Element, low: Element, high: Element) -> Element:
 
 
 def _fuse_clip_taking_bounds(e: Emitter, x: Element, low: Element, high: Element) -> Element:
-    """In bfloat16, a zero that equals its bound takes the bound's sign."""
+    """Clip as the bfloat16 kernel does, in which a zero that equals a bound takes the bound's
+    sign.
+    """
     x = e.select(e.compare(">=", x, high), high, x)
     return e.select(e.compare("<=", x, low), low, x)
 
@@ -81,7 +86,7 @@ def _check_bounds(tape: Tape, x: Extent, *bounds: Extent) -> None:
 
 
 def _clipped(xp: ModuleType, x: Array, low: Array, high: Array) -> Any:
-    if x.dtype.kind not in "iu":  # A NaN bounds nothing.
+    if x.dtype.kind not in "iu":  # A bound that is NaN is ignored.
         endless = x.dtype.type(math.inf)
         low, high = xp.fmax(low, -endless), xp.fmin(high, endless)
     return xp.maximum(xp.minimum(x, high), low)
@@ -115,8 +120,8 @@ def clip(
     *,
     name: str | None = None,
 ) -> Tensor:
-    """`minimum(maximum(x, min), max)`. Bounds broadcast, and either may be None."""
-    # ClipByValue would not broadcast, and treats NaN and crossed bounds as NumPy does not.
+    """Return `minimum(maximum(x, min), max)`. The bounds broadcast, and either may be None."""
+    # ClipByValue does not broadcast, and differs from NumPy for NaN and for crossed bounds.
     with all_or_nothing("Minimum", name, x, min, max):
         if min is not None and max is not None:
             x, min, max = in_common_dtype(x, min, max)

@@ -1,4 +1,4 @@
-"""Ops that run NumPy's ufuncs and sorts for traced code. They have no builders."""
+"""Define the ops that run NumPy's ufuncs and sorts for traced code. They have no builders."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _NUMBER_OR_BOOL = NUMBERS | {"bool"}
 
 
 def _result_dtypes(name: str, dtypes: Sequence[DType]) -> tuple[DType, ...]:
+    """Return the dtypes that the ufunc called `name` gives for inputs of `dtypes`."""
     # The name may come from a file, so it must lead to nothing but arithmetic on numbers.
     ufunc = vars(np).get(name)
     if not isinstance(ufunc, np.ufunc) or ufunc.signature is not None:

@@ -1,4 +1,4 @@
-"""Powers, roots, exponentials and logarithms."""
+"""Define powers, roots, exponentials and logarithms."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.math.elementwise import binary, unary, widened, zero_guarded
 
-# The highest powers that inference follows. Beyond them, ints overflow and expressions grow long.
+# Inference follows powers up to these. Beyond them, ints overflow and expressions grow long.
 _HIGHEST_OF_AN_INT, _HIGHEST_OF_A_NAME = 63, 4
 
 
@@ -48,7 +48,7 @@ def _power(x: Array, y: Array, *, xp: ModuleType) -> Any:
 
 
 def power(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x ** y`. A negative power of an integer is refused."""
+    """Return `x ** y`. A negative power of an integer is an error."""
     return add_node("Pow", x, y, name=name)
 
 
@@ -56,7 +56,7 @@ unary("Square", NUMBERS, lambda e, x: e.multiply(x, x), on_dims=_dim_square)("sq
 
 
 def square(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x * x`."""
+    """Return `x * x`."""
     return add_node("Square", x, name=name)
 
 
@@ -80,7 +80,7 @@ def _squared_difference(x: Array, y: Array, *, xp: ModuleType) -> Any:
 
 
 def squared_difference(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`abs(x - y) ** 2`, in the dtype of its operands."""
+    """Return `abs(x - y) ** 2`, in the dtype of the operands."""
     return add_node("SquaredDifference", x, y, name=name)
 
 
@@ -88,7 +88,7 @@ unary("Sqrt", FLOATS | COMPLEX, lambda e, x: e.sqrt(x))("sqrt")
 
 
 def sqrt(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The square root of each element."""
+    """Return the square root of each element."""
     return add_node("Sqrt", x, name=name)
 
 
@@ -98,7 +98,7 @@ def _rsqrt(x: Array, *, xp: ModuleType) -> Any:
 
 
 def rsqrt(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`1 / sqrt(x)`."""
+    """Return `1 / sqrt(x)`."""
     return add_node("Rsqrt", x, name=name)
 
 
@@ -106,7 +106,7 @@ unary("Exp", FLOATS | COMPLEX, lambda e, x: e.exp(x))("exp")
 
 
 def exp(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """e to the power of each element."""
+    """Return e to the power of each element."""
     return add_node("Exp", x, name=name)
 
 
@@ -126,7 +126,7 @@ unary("Expm1", FLOATS | COMPLEX, _fuse_expm1)("expm1")
 
 
 def expm1(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`exp(x) - 1`, precise even where `x` is tiny."""
+    """Return `exp(x) - 1`, which stays precise even where `x` is tiny."""
     return add_node("Expm1", x, name=name)
 
 
@@ -134,16 +134,18 @@ unary("Log", FLOATS | COMPLEX, lambda e, x: e.log(x))("log")
 
 
 def log(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The natural logarithm of each element."""
+    """Return the natural logarithm of each element."""
     return add_node("Log", x, name=name)
 
 
 def fuse_log1p(e: Emitter, x: Element) -> Element:
-    """The logarithm of the rounded sum, plus its slope times what rounding lost."""
+    """Emit `log(1 + x)` as the logarithm of the rounded sum, plus its slope times the rounding
+    error.
+    """
     one = e.constant(1, x)
     total = e.add(x, one)
     lost = e.divide(e.subtract(x, e.subtract(total, one)), total)
-    lost = e.select(e.compare("==", lost, lost), lost, e.constant(0, x))  # NaN at -1 and inf
+    lost = e.select(e.compare("==", lost, lost), lost, e.constant(0, x))  # It is NaN at -1 and inf.
     return e.select(e.compare("==", total, one), x, e.add(e.log(total), lost))
 
 
@@ -159,7 +161,7 @@ def _log1p(x: Array, *, xp: ModuleType) -> Any:
 
 
 def log1p(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`log(1 + x)`, precise even where `x` is tiny."""
+    """Return `log(1 + x)`, which stays precise even where `x` is tiny."""
     return add_node("Log1p", x, name=name)
 
 

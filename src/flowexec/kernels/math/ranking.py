@@ -19,7 +19,7 @@ from flowexec.kernels.builders import add_outputs, as_tensor
 from flowexec.kernels.define import builtin, type_attr
 from flowexec.kernels.inputs import ints, known_size, new_dim, require_axes, require_sizes
 
-# Up to this many elements, sorting them all takes less than the calls that would avoid it.
+# Up to this many elements, a full sort is quicker than the extra calls that a partition needs.
 _FEW = 512
 
 
@@ -59,7 +59,7 @@ def _top_k(x: Array, count: Array, *, xp: ModuleType, index_type: DType) -> tupl
         raise InvalidArgumentError(f"positions up to {length - 1} do not fit {index_type}")
     rows = x.reshape(math.prod(leading), length)
     keys = rows.astype(accumulator(x.dtype), copy=False)
-    if keys.dtype.kind == "f" and (missing := xp.isnan(keys)).any():  # As ArgMax treats a NaN.
+    if keys.dtype.kind == "f" and (missing := xp.isnan(keys)).any():  # ArgMax skips NaN too.
         keys = xp.where(missing, -math.inf, keys)
     positions = _top_positions(xp, keys, k)
     values = _pick(xp, rows, positions)
@@ -79,6 +79,7 @@ def _top_k_by_attr(x: Array, *, xp: ModuleType, k: int) -> Any:
 
 
 def _top_positions(xp: ModuleType, rows: Array, k: int) -> Any:
+    """Return the positions of the `k` largest elements of each row, largest first."""
     length = rows.shape[1]
     if k == 0:
         return xp.empty((len(rows), 0), np.intp)
@@ -97,7 +98,7 @@ def _top_positions(xp: ModuleType, rows: Array, k: int) -> Any:
 
 
 def _descending(rows: Array) -> Any:
-    """A stable order, found without negating, which some integers cannot bear."""
+    """Return the stable descending order of each row, without negating, which could overflow."""
     return rows.shape[1] - 1 - rows[:, ::-1].argsort(kind="stable")[:, ::-1]
 
 
@@ -106,9 +107,11 @@ def _pick(xp: ModuleType, rows: Array, positions: Array) -> Any:
 
 
 def top_k(x: TensorLike, k: int | Tensor, *, name: str | None = None) -> tuple[Tensor, Tensor]:
-    """The `k` largest along the last axis, largest first, and their int32 positions.
+    """Return the `k` largest elements along the last axis, largest first, and their int32
+    positions.
 
-    A shorter axis gives all that it has. A tie goes to the earlier, and NaN counts as -inf.
+    An axis that is shorter than `k` gives all of its elements. Of equal elements the earlier comes
+    first, and NaN counts as -inf.
     """
     with all_or_nothing("TopKV2", name, x, k):
         x = as_tensor(x)

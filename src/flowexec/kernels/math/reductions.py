@@ -1,4 +1,4 @@
-"""Ops that reduce axes away."""
+"""Define the ops that reduce a tensor along some of its axes."""
 
 from __future__ import annotations
 
@@ -56,6 +56,7 @@ def _reduction_shape(c: InferenceContext) -> None:
 
 
 def _lowering(how: Reduction) -> Lowering:
+    """Return the lowering of a reduction, as a pooling whose window is the reduced axes."""
     def rule(site: Site, x: AbstractArray, indices: Array) -> AbstractArray:
         tape, axes = site.tape, sorted(_axes(x, indices))
         if not axes:
@@ -87,6 +88,7 @@ def _on_sizes(combine: Callable[[Int, Int], Int]) -> Callable[[Site, Array, Arra
 def _row_fusion(
     how: Reduction, attrs: Mapping[str, Any], inputs: Sequence[Facts]
 ) -> RowFusion | None:
+    """Return the form of a reduction within a loop over rows, if it reduces only the last axis."""
     shape, axes = inputs[0].shape, inputs[1].value
     if axes is None or axes.size != 1 or axes.item() not in (-1, (shape.rank or 0) - 1):
         return None
@@ -102,7 +104,11 @@ def _reduction(
     on_sizes: Callable[[Int, Int], Int] | None = None,
     shape_fn: Callable[[InferenceContext], None] = _reduction_shape,
 ) -> Callable[[Any], Any]:
-    """With no `types`, it takes bools. `on_dims` is the op on two dimensions, and its identity."""
+    """Register a reduction, and return a decorator for its kernel.
+
+    If `types` is None, the op takes bools. `on_dims` holds the op on two dimensions and its
+    identity element, for inference. `on_sizes` is the op on two symbolic integers, for lowering.
+    """
 
     def value(c: InferenceContext) -> Any:
         x, axes = elements(c, 0), known_ints(c, 1, "the axes", 0, 1)
@@ -134,7 +140,7 @@ def _axes(x: Array | AbstractArray, indices: Array) -> tuple[int, ...]:
 def add_reduction(
     op: str, x: Any, axis: IntsLike | None, keepdims: bool, name: str | None = None
 ) -> Tensor:
-    """Add a node of one of these ops, over `axis` or else over all axes."""
+    """Add a node of the reduction `op`, over `axis` or by default over all axes."""
     with all_or_nothing(op, name, x, axis):
         if axis is None and not keepdims and isinstance(x, Tensor) and x.shape.rank is None:
             x = add_node("Reshape", x, [-1])
@@ -153,7 +159,7 @@ def _sum(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
 def sum(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
-    """The sum over `axis`, or over all axes, in the dtype of `x`."""
+    """Return the sum over `axis`, or over all axes, in the dtype of `x`."""
     return add_reduction("Sum", x, axis, keepdims, name)
 
 
@@ -169,7 +175,9 @@ def _mean(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
 def mean(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
-    """The mean over `axis`, or over all axes. For integers it is cut toward zero."""
+    """Return the mean over `axis`, or over all axes. A mean of integers is truncated toward
+    zero.
+    """
     return add_reduction("Mean", x, axis, keepdims, name)
 
 
@@ -194,14 +202,17 @@ def _prod(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
 def prod(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
-    """The product over `axis`, or over all axes, in the dtype of `x`."""
+    """Return the product over `axis`, or over all axes, in the dtype of `x`."""
     return add_reduction("Prod", x, axis, keepdims, name)
 
 
 def _extreme(
     xp: ModuleType, reduce: Any, x: Array, axes: tuple[int, ...], keep_dims: bool, of_nothing: Any
 ) -> Any:
-    """CuPy has no `initial=` to give the extreme of no elements."""
+    """Apply `reduce` over `axes`, and fill the result with `of_nothing` if `x` is empty.
+
+    NumPy's `initial=` would do that, but CuPy lacks it.
+    """
     if x.size:
         return reduce(axes, keepdims=keep_dims) if axes else x.copy()
     sizes = [1 if i in axes else n for i, n in enumerate(x.shape) if keep_dims or i not in axes]
@@ -217,7 +228,10 @@ def _max(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
 def max(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
-    """The largest element over `axis`, or over all axes; of none, the lowest value there is."""
+    """Return the largest element over `axis`, or over all axes.
+
+    An empty axis gives -inf, or the lowest value of an integer dtype.
+    """
     return add_reduction("Max", x, axis, keepdims, name)
 
 
@@ -230,7 +244,10 @@ def _min(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
 def min(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
-    """The smallest element over `axis`, or over all axes; of none, the highest value there is."""
+    """Return the smallest element over `axis`, or over all axes.
+
+    An empty axis gives inf, or the highest value of an integer dtype.
+    """
     return add_reduction("Min", x, axis, keepdims, name)
 
 
@@ -273,7 +290,7 @@ def _all(x: Array, indices: Array, *, keep_dims: bool) -> Any:
 def all(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
-    """Whether every bool over `axis`, or over all axes, is true."""
+    """Return whether every bool over `axis`, or over all axes, is true."""
     return add_reduction("All", x, axis, keepdims, name)
 
 
@@ -285,5 +302,5 @@ def _any(x: Array, indices: Array, *, keep_dims: bool) -> Any:
 def any(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
-    """Whether some bool over `axis`, or over all axes, is true."""
+    """Return whether some bool over `axis`, or over all axes, is true."""
     return add_reduction("Any", x, axis, keepdims, name)

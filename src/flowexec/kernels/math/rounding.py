@@ -14,7 +14,7 @@ unary("Floor", FLOATS, lambda e, x: e.floor(x))("floor")
 
 
 def floor(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """Each float, rounded down."""
+    """Round each float down to a whole number."""
     return add_node("Floor", x, name=name)
 
 
@@ -22,7 +22,7 @@ unary("Ceil", FLOATS, lambda e, x: e.negative(e.floor(e.negative(x))))("ceil")
 
 
 def ceil(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """Each float, rounded up."""
+    """Round each float up to a whole number."""
     return add_node("Ceil", x, name=name)
 
 
@@ -37,7 +37,7 @@ def _round(x: Array, *, xp: ModuleType) -> Any:
 
 
 def round(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The nearest whole number to each element; of two, the even one."""
+    """Round each element to the nearest whole number, and a tie to the even one."""
     return add_node("Round", x, name=name)
 
 

@@ -1,4 +1,4 @@
-"""Running sums and products."""
+"""Define the running sums and products."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def cumsum(
     reverse: bool = False,
     name: str | None = None,
 ) -> Tensor:
-    """The running sum along `axis`, or of `x` flattened, in the dtype of `x`.
+    """Return the running sum along `axis`, or of `x` flattened, in the dtype of `x`.
 
     `exclusive` leaves each element out of its own total, and `reverse` starts from the end.
     """
@@ -110,5 +110,8 @@ def cumprod(
     reverse: bool = False,
     name: str | None = None,
 ) -> Tensor:
-    """As `cumsum`, but the running product."""
+    """Return the running product along `axis`, or of `x` flattened, in the dtype of `x`.
+
+    `exclusive` leaves each element out of its own product, and `reverse` starts from the end.
+    """
     return _build("Cumprod", x, axis, name, exclusive=exclusive, reverse=reverse)

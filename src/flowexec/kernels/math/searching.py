@@ -1,4 +1,4 @@
-"""ArgMax and ArgMin: where the extremes are."""
+"""Define ArgMax, ArgMin and TopK, which find the largest or smallest elements along an axis."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _define_search(name: str, worst: float, index_types: str, output_types: str)
         axis = axis_in(dimension, "the axis", x.ndim)
         if output_type.itemsize < 8 and (last := x.shape[axis] - 1) > np.iinfo(output_type).max:
             raise InvalidArgumentError(f"positions up to {last} do not fit {output_type}")
-        if is_float(x.dtype) and (missing := xp.isnan(x)).any():  # TensorFlow passes over a NaN.
+        if is_float(x.dtype) and (missing := xp.isnan(x)).any():  # TensorFlow skips a NaN.
             x = xp.where(missing, x.dtype.type(worst), x)
         return getattr(x, method)(axis).astype(output_type, copy=False)
 
@@ -93,7 +93,10 @@ def argmax(
     dtype: DTypeLike = "int64",
     name: str | None = None,
 ) -> Tensor:
-    """Where the first largest element is along `axis`, or in `x` flattened. NaN is skipped."""
+    """Return the position of the first largest element along `axis`, skipping NaN.
+
+    With no `axis`, the position is in `x` flattened.
+    """
     return _search("ArgMax", x, axis, keepdims, dtype, name)
 
 
@@ -108,5 +111,8 @@ def argmin(
     dtype: DTypeLike = "int64",
     name: str | None = None,
 ) -> Tensor:
-    """Where the first smallest element is along `axis`, or in `x` flattened. NaN is skipped."""
+    """Return the position of the first smallest element along `axis`, skipping NaN.
+
+    With no `axis`, the position is in `x` flattened.
+    """
     return _search("ArgMin", x, axis, keepdims, dtype, name)

@@ -1,4 +1,4 @@
-"""Ops that reduce the rows that share an id."""
+"""Define the ops that reduce each group of rows that share an id."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from flowexec.kernels.math.accumulating import finite_range, mean_of, running_dt
 
 
 def row_shape(data: Shape, ids: Shape, what: str) -> Shape:
-    """The shape of the slice of `data` that each of `ids` stands for."""
+    """Return the shape of the slice of `data` that each of `ids` stands for."""
     if not (data and ids):
         return Shape(None)
     if len(ids) > len(data) or any(map(d.provably_differ, ids, data)):
@@ -82,7 +82,10 @@ def unsorted_segment_sum(
     *,
     name: str | None = None,
 ) -> Tensor:
-    """Row `i` is the sum of the rows of `x` whose id is `i`. A negative id drops its row."""
+    """Sum the rows of `x` by their ids, so that row `i` of the result adds up those with id `i`.
+
+    A row with a negative id is dropped.
+    """
     with all_or_nothing("UnsortedSegmentSum", name, x, segment_ids, num_segments):
         ids, count = int_tensor(segment_ids), int_tensor(num_segments)
         return add_node("UnsortedSegmentSum", x, ids, count, name=name)

@@ -1,4 +1,4 @@
-"""Determinants, inverses, Cholesky factors and linear systems, for stacks of matrices."""
+"""Define determinants, inverses, Cholesky factors and linear solvers, for stacks of matrices."""
 
 from __future__ import annotations
 
@@ -20,12 +20,14 @@ _ADJOINT = "adjoint: bool = false"
 
 
 def _square(x: Shape) -> Shape:
+    """Return the shape `x`, unless it is known not to be that of square matrices."""
     if x.rank in (0, 1) or provably_differ(x[-1], x[-2]):
         raise InvalidArgumentError(f"it needs square matrices, but got shape {x}")
     return x
 
 
 def _solution(matrices: Shape, sides: Shape, broadcasts: bool) -> Shape:
+    """Return the shape of the solution for `matrices` and the right-hand `sides`."""
     if sides.rank in (0, 1) or provably_differ(_square(matrices)[-1], sides[-2]):
         raise InvalidArgumentError(f"matrices of shape {matrices} cannot solve for shape {sides}")
     if matrices.dims is None or sides.dims is None:
@@ -92,7 +94,9 @@ def _solve_triangular(x: Array, sides: Array, *, lower: bool, adjoint: bool) -> 
 
 @_define("Cholesky", ["input"])
 def _cholesky(x: Array) -> Any:
-    """A matrix that is not positive definite gets NaN for its factor, as in TensorFlow."""
+    """Return each Cholesky factor. As in TensorFlow, it is NaN unless the matrix is positive
+    definite.
+    """
     _square(Shape(x.shape))
     try:
         return np.linalg.cholesky(x)

@@ -1,4 +1,7 @@
-"""Special functions that NumPy lacks and Python has, which probabilistic models use."""
+"""Define the special functions that probabilistic models and signal processing use.
+
+Those that NumPy lacks call Python's own for each element. erf and erfc are in `error_function`.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ _NORMAL = NormalDist()
 def _log_gamma(x: float) -> float:
     try:
         return math.lgamma(x)
-    except (ValueError, OverflowError):  # at a pole, or past the largest float
+    except (ValueError, OverflowError):  # `x` is a pole, or the result is too large.
         return math.inf
 
 
@@ -29,7 +32,7 @@ def _normal_quantile(p: float) -> float:
 
 
 def _inverse_erf(x: float) -> float:
-    if abs(x) < 1e-4:  # To subtract it from 1 would lose its digits, and the series has converged.
+    if abs(x) < 1e-4:  # `1 - x` would lose digits here, and two terms of the series suffice.
         return math.sqrt(math.pi) / 2 * (x + math.pi / 12 * x**3)
     return math.copysign(_normal_quantile((1 - abs(x)) / 2), x) / math.sqrt(2)
 

@@ -55,7 +55,7 @@ def _add_n(first: Array, *others: Array, xp: ModuleType) -> Array:
 
 
 def add_n(xs: Iterable[TensorLike], *, name: str | None = None) -> Tensor:
-    """The sum of tensors that have one shape."""
+    """Return the sum of the tensors `xs`, which must have one shape."""
     return add_node("AddN", xs, name=name)
 
 
@@ -102,5 +102,5 @@ def _bias_add(value: Array, bias: Array, *, xp: ModuleType, data_format: str = "
 def bias_add(
     x: TensorLike, bias: TensorLike, *, data_format: DataFormat = "NHWC", name: str | None = None
 ) -> Tensor:
-    """`x` plus a number for each channel. Channels are the last axis, or in NCHW the second."""
+    """Add a number from `bias` to each channel of `x`: its last axis, or in NCHW its second."""
     return add_node("BiasAdd", x, bias, data_format=data_format, name=name)

@@ -1,4 +1,4 @@
-"""Ensembles of decision trees, held as tables with a row for each split and each leaf."""
+"""Define ensembles of decision trees, held as tables with a row for each split and each leaf."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from flowexec.kernels.inputs import require_rank, require_shape
 
 # A split has a child for a feature that is below its threshold, equal to it, above it, and NaN.
 OUTCOMES = 4
-# The most pairs of a row and a tree that are followed at once, times the scores of a leaf.
+# The kernel takes rows in blocks, so that rows times trees times scores per leaf is at most this.
 _BLOCK = 2**18
 _COST_OF_A_WALK = 256
 # A tree that is deeper than this may have a cycle.
@@ -49,7 +49,10 @@ def _cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
 
 
 def _lower(site: Site, x: AbstractArray, *inputs: AbstractArray) -> AbstractArray:
-    """The kernel checks nothing as it walks, so the tables must be constants, checked here."""
+    """Lower an ensemble whose tables are constants.
+
+    Compiled code checks nothing as it walks a tree, so every index in the tables is checked here.
+    """
     tables = [y.buffer.constant for y in inputs if y.buffer.constant is not None]
     if site.attrs["combine"] != "add" or x.ndim != 2 or len(tables) < len(inputs):
         raise Unsupported
@@ -105,7 +108,7 @@ def _ensemble(x: Array, *tables: Array, combine: str) -> Any:
 
 
 def _walk(x: Array, roots: Array, features: Array, thresholds: Array, children: Array) -> Array:
-    """Return the leaf that each row reaches in each tree. All go down a level at a time."""
+    """Return the leaf that each row reaches in each tree. All walks descend one level at a time."""
     ends = np.tile(roots, len(x))
     walks = np.flatnonzero(ends >= 0)
     nodes, offsets = ends[walks], walks // max(len(roots), 1) * x.shape[1]

@@ -1,4 +1,4 @@
-"""Trigonometric and hyperbolic functions. The inverses have no fusion rule."""
+"""Define the trigonometric and hyperbolic functions. The inverses have no fusion rule."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ unary("Sin", FLOATS | COMPLEX, lambda e, x: e.sin(x))("sin")
 
 
 def sin(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The sine of each element, in radians."""
+    """Return the sine of each element, which is an angle in radians."""
     return add_node("Sin", x, name=name)
 
 
@@ -20,7 +20,7 @@ unary("Cos", FLOATS | COMPLEX, lambda e, x: e.cos(x))("cos")
 
 
 def cos(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The cosine of each element, in radians."""
+    """Return the cosine of each element, which is an angle in radians."""
     return add_node("Cos", x, name=name)
 
 
@@ -28,7 +28,7 @@ unary("Tan", FLOATS | COMPLEX, lambda e, x: e.divide(e.sin(x), e.cos(x)))("tan")
 
 
 def tan(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The tangent of each element, in radians."""
+    """Return the tangent of each element, which is an angle in radians."""
     return add_node("Tan", x, name=name)
 
 
@@ -36,7 +36,7 @@ unary("Asin", FLOATS | COMPLEX)("arcsin")
 
 
 def arcsin(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The angle from -π/2 to π/2 that has each element as its sine."""
+    """Return the inverse sine of each element, from -π/2 to π/2."""
     return add_node("Asin", x, name=name)
 
 
@@ -44,7 +44,7 @@ unary("Acos", FLOATS | COMPLEX)("arccos")
 
 
 def arccos(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The angle from 0 to π that has each element as its cosine."""
+    """Return the inverse cosine of each element, from 0 to π."""
     return add_node("Acos", x, name=name)
 
 
@@ -52,7 +52,7 @@ unary("Atan", FLOATS | COMPLEX)("arctan")
 
 
 def arctan(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The angle from -π/2 to π/2 that has each element as its tangent."""
+    """Return the inverse tangent of each element, from -π/2 to π/2."""
     return add_node("Atan", x, name=name)
 
 
@@ -60,13 +60,13 @@ binary("Atan2", FLOATS, args=("y", "x"))("arctan2")
 
 
 def arctan2(y: TensorLike, x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The angle of the point `(x, y)`, from -π to π."""
+    """Return the angle of each point `(x, y)`, from -π to π."""
     return add_node("Atan2", y, x, name=name)
 
 
 def _fuse_cosh(e: Emitter, x: Element) -> Element:
     half, size = e.constant(0.5, x), e.absolute(x)
-    # `exp(x)` overflows a little before its half does, so when large it is made as a square.
+    # `exp(x)` overflows a little before its half does, so a large one is computed as `exp(x/2)**2`.
     is_large = e.compare(">", size, e.constant(80, x))
     power = e.exp(e.select(is_large, e.multiply(size, half), size))
     rising = e.multiply(power, half)
@@ -77,7 +77,7 @@ unary("Sinh", FLOATS | COMPLEX, lambda e, x: e.multiply(e.tanh(x), _fuse_cosh(e,
 
 
 def sinh(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The hyperbolic sine of each element."""
+    """Return the hyperbolic sine of each element."""
     return add_node("Sinh", x, name=name)
 
 
@@ -85,7 +85,7 @@ unary("Cosh", FLOATS | COMPLEX, _fuse_cosh)("cosh")
 
 
 def cosh(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The hyperbolic cosine of each element."""
+    """Return the hyperbolic cosine of each element."""
     return add_node("Cosh", x, name=name)
 
 
@@ -93,7 +93,7 @@ unary("Asinh", FLOATS | COMPLEX)("arcsinh")
 
 
 def arcsinh(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The inverse of `sinh`."""
+    """Return the inverse hyperbolic sine of each element."""
     return add_node("Asinh", x, name=name)
 
 
@@ -101,7 +101,9 @@ unary("Acosh", FLOATS | COMPLEX)("arccosh")
 
 
 def arccosh(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The inverse of `cosh` that is not negative."""
+    """Return the inverse hyperbolic cosine of each element, taking the value that is not
+    negative.
+    """
     return add_node("Acosh", x, name=name)
 
 
@@ -109,5 +111,5 @@ unary("Atanh", FLOATS | COMPLEX)("arctanh")
 
 
 def arctanh(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The inverse of `tanh`."""
+    """Return the inverse hyperbolic tangent of each element."""
     return add_node("Atanh", x, name=name)

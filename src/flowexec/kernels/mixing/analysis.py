@@ -1,4 +1,4 @@
-"""The verdict on a batched body, over every rank that its tensors could have."""
+"""Decide whether a batched body mixes rows, trying every rank that its tensors could have."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ _LEAST_TOP_RANK = 5
 
 
 def find_mixing(body: Subgraph, joined: int, padded: Collection[str]) -> Mixed | None:
-    """Return the node that keeps `body` from being batched, with the reason, if there is one.
+    """Return the node that keeps `body` from being batched, with the reason, or None.
 
-    The first `joined` inputs have rows. `padded` names the sizes that are filled out.
+    The first `joined` inputs have rows. `padded` names the sizes that calls are padded along.
     """
     nodes = list(all_nodes(body))
     ranks = (tensor.shape.rank or 0 for node in nodes for tensor in node.outputs)
@@ -61,6 +61,9 @@ def find_mixing(body: Subgraph, joined: int, padded: Collection[str]) -> Mixed |
 
 
 def _check(interpreter: Interpreter, body: Subgraph, joined: int) -> None:
+    """Interpret `body` once, and raise `Refused` unless each result has its rows on the first
+    axis.
+    """
     inputs: list[Value] = [
         Rows(
             x.shape
@@ -78,7 +81,7 @@ def _check(interpreter: Interpreter, body: Subgraph, joined: int) -> None:
         if not isinstance(value, Rows) or value.axis:
             reason = "it is a result, but its first axis is not the batch axis"
             raise Refused(Mixed(tensor.node, reason))
-        # Each run checks that a result has as many rows as the batch, so that this is 1.
+        # Each run checks that a result has as many rows as the batch, which makes this factor 1.
         interpreter.assumed.pop(d.multiply(value.outer, value.inner), None)
     for node in interpreter.assumed.values():
         why = "the size of a row is not known to be a multiple of the other sizes"

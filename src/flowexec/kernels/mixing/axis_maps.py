@@ -1,6 +1,7 @@
-"""Rules for the ops that keep the batch axis as it is, though they may move it.
+"""This module has the rules for ops that keep the batch axis whole, though they may move it.
 
-Each function gives an `AxisMap` for the inputs that may have rows, by their index.
+Most rules return an `AxisMap` for each input that may have rows, by the index of that input. A bare
+call of `site.rank` makes sure that an input's rank is known.
 """
 
 from __future__ import annotations
@@ -51,6 +52,7 @@ def rule(ops: str) -> Callable[[Rule], Rule]:
 
 
 def _maps(ops: str) -> Callable[[Callable[[Site], _Maps]], Rule]:
+    """Register a function that returns axis maps as the rule for the ops that `ops` lists."""
     return lambda fn: rule(ops)(lambda site: site.follow(fn(site)))
 
 
@@ -66,15 +68,18 @@ def dropped(rank: int, axes: Collection[int]) -> AxisMap:
 
 
 def _inserted(rank: int, at: int) -> AxisMap:
+    """Map the axes of an input to those of an output that has a new axis at `at`."""
     at = normalize_axis(at, rank + 1)
     return [axis + (axis >= at) for axis in range(rank)]
 
 
 def _leading(rank: int, count: int) -> AxisMap:
+    """Map the first `count` axes to themselves. The op works along the rest."""
     return kept(rank, range(max(count, 0), rank))
 
 
 def broadcast(rank: int, to: int) -> AxisMap:
+    """Map the axes of an input to the last axes of an output of rank `to`."""
     return range(to - rank, to)
 
 
@@ -86,7 +91,7 @@ def _elementwise(site: Site) -> Sequence[Value]:
         if len(alike) == len(others):  # Whatever their rank is, the axes line up.
             return [min(alike, key=lambda x: x.interchangeable)]
     ranks = [site.rank(index) for index in range(len(site.inputs))]
-    # A comparison may have been told to give a scalar for shapes that clash.
+    # An attr can make a comparison give a scalar for shapes that clash.
     if site.attr("incompatible_shape_error") is False and not site.outputs[0].shape.rank:
         raise Mixes(untraceable("its result is a scalar if the shapes clash"))
     return site.follow({index: broadcast(rank, max(ranks)) for index, rank in enumerate(ranks)})
@@ -189,7 +194,10 @@ def _from_diagonals(site: Site) -> _Maps:
 
 @rule("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
 def _batch_norm(site: Site) -> Sequence[Value]:
-    """Keras's layer norm is this op in training mode, with the rows folded into the channels."""
+    """Follow the rows through a batch norm, which in training mode must have them as its channels.
+
+    Keras writes a layer norm in that way.
+    """
     rank, channel, is_training = site.rank(0), channel_axis(site), site.attr("is_training")
     others = [axis for axis in range(rank) if axis != channel]
     maps = {0: kept(rank, others if is_training else ())}
@@ -220,7 +228,7 @@ def _product(site: Site) -> _Maps:
 
 @_maps("fx.MatMulInteger")
 def _integer_product(site: Site) -> _Maps:
-    """Each zero point is broadcast against its matrix."""
+    """Map the axes of both matrices, and of the zero point that is broadcast against each."""
     rank = max(map(site.rank, range(4)))
     a, b = kept(rank, [rank - 1]), kept(rank, [rank - 2])
     return {index: axes[rank - site.rank(index) :] for index, axes in enumerate([a, b, a, b])}

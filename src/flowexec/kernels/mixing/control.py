@@ -1,4 +1,4 @@
-"""Rules for control flow, variables and checks."""
+"""This module has the rules for control flow, variables and checks."""
 
 from __future__ import annotations
 
@@ -31,13 +31,16 @@ def _ensure_shape(interpreter: Interpreter, node: Node, inputs: list[Value]) -> 
     (x,), wanted = inputs, node._attrs["shape"]
     if not wanted or not isinstance(x, Shared | Rows):
         return inputs
-    # Its names may be those of the body's own static shapes, which are not the ones used here.
+    # Only the fixed sizes count, since this analysis has names of its own for the others.
     shape = Shape(wanted.as_list()).merge(x.shape)
     return [placed(x, shape) if isinstance(x, Rows) else Shared(shape, x.value)]
 
 
 def _assert(interpreter: Interpreter, node: Node, inputs: list[Value]) -> Sequence[Value]:
-    """A batch that fails is split, but one that passes must pass for each of its requests."""
+    """Refuse an assertion that a batch could pass although one of its requests would fail it alone.
+
+    The reverse is harmless, since a batch that fails is split and run again.
+    """
     if isinstance(condition := inputs[0], Mixed) and condition.reduction != "All":
         raise Refused(condition)
     return []
@@ -109,7 +112,9 @@ def _map(interpreter: Interpreter, node: Node, inputs: list[Value]) -> Sequence[
 def _map_over_rows(
     interpreter: Interpreter, node: Node, mapped: list[Value], captured: list[Value]
 ) -> Sequence[Value]:
-    """Each run of the body sees one row, so it may do anything but read the whole batch."""
+    """Describe a map over the rows, whose body sees one row and may do anything but read the
+    batch.
+    """
     given = [x for x in mapped if isinstance(x, Rows) and x.axis == 0]
     rows = min(given, key=lambda x: x.interchangeable, default=None)
     if not rows or len(given) < len(mapped) or not all(map(rows.is_laid_out_like, given)):
@@ -140,7 +145,7 @@ def _guarded(interpreter: Interpreter, node: Node, inputs: list[Value]) -> Seque
 
 
 def _chosen_by(value: Value, node: Node) -> Mixed:
-    """Describe what `node` gives when that depends on `value`, which belongs to no one row."""
+    """Describe an output of `node` that depends on `value`, which belongs to no single row."""
     if isinstance(value, Mixed):
         return dataclasses.replace(value, reduction=None)
     return Mixed(node, BY_COUNT if isinstance(value, Counted) else ACROSS_ROWS)

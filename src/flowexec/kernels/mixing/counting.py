@@ -1,4 +1,9 @@
-"""Arithmetic on shapes, which follows the number of rows and padded lengths element by element."""
+"""Follow the sizes that depend on the batch: the number of rows, and the padded lengths.
+
+`count` follows them through arithmetic on shapes, element by element. `check_padding` finds the
+nodes whose result depends on a padded length, which the longest request in a batch sets. Whether
+the padding's *values* matter cannot be seen here, since that depends on the filler and on masks.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,7 @@ from flowexec.kernels.mixing.values import (
     is_padded,
 )
 
-# Their value functions move elements without looking at them, so they serve any dtype.
+# The value functions of these ops move elements without looking at them, so they serve any dtype.
 _MOVES = frozenset(
     {"Concat", "ConcatV2", "ExpandDims", "Gather", "GatherV2", "Pack", "Reshape", "Slice"}
     | {"Split", "SplitV", "Squeeze", "StridedSlice", "Unpack"}
@@ -32,6 +37,7 @@ _MOVES = frozenset(
 
 
 def is_small(shape: Shape) -> bool:
+    """Return whether a tensor of `shape` is small enough for its elements to be followed."""
     return shape.is_static and isinstance(shape.size, int) and shape.size <= MAX_FOLLOWED
 
 
@@ -53,6 +59,11 @@ def count(site: Site) -> list[Value]:
 
 
 def _described(site: Site, output: Facts, moved: Any) -> Value:
+    """Describe one output, whose elements are `moved` if the op only moves elements.
+
+    An unknown element gets a new name, whose prefix says whether it may depend on the number of
+    rows or on a padded length.
+    """
     known = output.value if moved is None else moved
     shape: Any = output.shape.dims
     items = np.empty(shape, object) if known is None else np.array(known, object).reshape(shape)
@@ -73,7 +84,7 @@ def _described(site: Site, output: Facts, moved: Any) -> Value:
 
 
 def _reached(site: Site, test: Callable[[object], bool]) -> Any:
-    """Say which elements of an output may depend on an input's element that passes `test`."""
+    """Return a mask of the output's elements that may depend on an element that passes `test`."""
     known = [
         x.value for x in site.inputs if isinstance(x, Shared | Counted) and x.value is not None
     ]

@@ -1,4 +1,6 @@
-"""Rules for the ops that create the batch axis, fold another into it, or take that out again."""
+"""This module has the rules for ops that create the batch axis, or fold other axes in or out of
+it.
+"""
 
 from __future__ import annotations
 
@@ -45,6 +47,7 @@ def _require_shared(site: Site, *indexes: int) -> None:
 
 
 def _rows(site: Site, index: int) -> Rows:
+    """Return the input at `index`, which must be `Rows` of a known rank."""
     if not isinstance(value := site.inputs[index], Rows):
         raise Mixes(BY_POSITION if isinstance(value, Shared) else BY_COUNT)
     site.rank(index)
@@ -52,6 +55,9 @@ def _rows(site: Site, index: int) -> Rows:
 
 
 def _made(site: Site, sizes: Sequence[Dim]) -> Rows:
+    """Describe a new tensor of shape `sizes`, whose slices along the batch axis are
+    interchangeable.
+    """
     axis, factor = _counted_axis(sizes)
     return placed(Rows(Shape(sizes), axis, 1, factor, interchangeable=True), site.outputs[0].shape)
 
@@ -90,7 +96,7 @@ def _tile(site: Site) -> Sequence[Value]:
 
 
 def _refolded(rows: Rows, outer: Dim, shape: Shape) -> Rows:
-    """Return `rows` with another number of whole passes over the batch along their axis."""
+    """Return `rows` in `shape`, with their axis running over the whole batch `outer` times."""
     if outer is None or is_counted(outer):
         raise Mixes(ACROSS_ROWS)
     is_free = rows.interchangeable and outer == rows.outer
@@ -99,7 +105,11 @@ def _refolded(rows: Rows, outer: Dim, shape: Shape) -> Rows:
 
 @rule("Reshape")
 def _reshape(site: Site) -> Sequence[Value]:
-    """In C order, the elements of any `Rows` run over `[before, rows, after]`, and that stays."""
+    """Find the rows in a reshaped tensor.
+
+    In C order, the elements of any `Rows` run over `[before, rows, after]`. A reshape keeps that
+    order, so the new shape tells which axis holds the rows and what is folded into it.
+    """
     rows, dims, sizes = _rows(site, 0), site.dims(0), site.elements(1)
     before = d.product([*dims[: rows.axis], rows.outer])
     after = d.product([rows.inner, *dims[rows.axis + 1 :]])
@@ -112,7 +122,7 @@ def _reshape(site: Site) -> Sequence[Value]:
         raise Mixes(untraceable("no size of the new shape follows the number of rows"))
     axis, factor = _counted_axis(sizes)
     front, back = d.product(sizes[:axis]), d.product(sizes[axis + 1 :])
-    # Either side settles the other, since the run checks that the number of elements stays.
+    # Either side determines the other, since the run checks that the number of elements stays.
     outer, inner = d.quotient(before, front), d.quotient(after, back)
     if (rest := d.quotient(factor, outer)) is not None:
         inner = rest
@@ -172,7 +182,7 @@ def _split_by_sizes(site: Site) -> Sequence[Value]:
 
 
 def _passes(rows: Rows, length: Dim) -> int:
-    """Return how many whole passes over the batch a stretch of the batch axis holds."""
+    """Return how many times a part of the batch axis of this `length` runs over the whole batch."""
     passes = d.quotient(length, d.multiply(COUNT, rows.inner))
     if not isinstance(passes, int) or passes < 0:
         raise Mixes(f"it takes part of the batch axis, so {BY_POSITION}")
@@ -180,6 +190,9 @@ def _passes(rows: Rows, length: Dim) -> int:
 
 
 def _part(rows: Rows, start: Dim, stop: Dim, shape: Shape) -> Rows:
+    """Describe the slice from `start` to `stop` of the batch axis, which must keep whole
+    batches.
+    """
     if start == 0 and (stop == rows.length or (isinstance(stop, int) and stop >= _ENDLESS)):
         return placed(rows, shape)
     first, last = _passes(rows, start), _passes(rows, stop)
@@ -201,7 +214,7 @@ def _slice(site: Site) -> Sequence[Value]:
 def sliced_axes(site: Site) -> tuple[dict[int, tuple[Dim, Dim, Dim]], list[int]]:
     """Return the start, stop and step on each axis that a StridedSlice names, and its new axes.
 
-    An axis of which it picks one element, and which it removes, has no stop. Each new axis is given
+    The stop is None for an axis that the op removes by picking one element. Each new axis is given
     as the axis of the input that it comes before.
     """
     dims, index = site.dims(0), index_of(site.context(), list(map(site.elements, (1, 2, 3))))
@@ -241,7 +254,10 @@ def _strided_slice(site: Site) -> Sequence[Value]:
 
 @rule("BatchToSpace BatchToSpaceND SpaceToBatch SpaceToBatchND")
 def _blocks(site: Site) -> Sequence[Value]:
-    """A dilated convolution folds the cells of each block into the batch axis, outside the rows."""
+    """Fold the cells of each block into the batch axis, outside the rows, or take them out again.
+
+    Dilated convolutions are written with these ops.
+    """
     rows, op = _rows(site, 0), site.node.op
     _require_shared(site, *range(1, len(site.inputs)))
     if rows.axis:
@@ -253,7 +269,10 @@ def _blocks(site: Site) -> Sequence[Value]:
 
 @rule("DepthToSpace SpaceToDepth")
 def _depth(site: Site) -> Sequence[Value]:
-    """tf2onnx writes a dilated convolution with these, and puts the rows among the channels."""
+    """Follow the rows through these ops, even if they are among the channels.
+
+    tf2onnx puts them there when it writes a dilated convolution.
+    """
     rows = _rows(site, 0)
     if rows.axis != channel_axis(site):
         return site.follow({0: kept(site.rank(0), range(1, site.rank(0)))})

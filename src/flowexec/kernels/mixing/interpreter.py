@@ -1,4 +1,4 @@
-"""Describes each tensor of a batched body in turn, by the rule for its op."""
+"""Describe each tensor of a batched body in turn, by the rule for its op."""
 
 from __future__ import annotations
 
@@ -47,7 +47,8 @@ IDENTITIES = frozenset(
     {"Identity", "IdentityN", "PlaceholderWithDefault", "PreventGradient", "Snapshot"}
     | {"StopGradient", "TestAsyncIdentity"}
 )
-# Each is a reduction over the rows and an op after it that together hold only if they do for each.
+# Each pair is a reduction over the rows and an op after it that together amount to an `All`:
+# `max(x) < bound` holds for a batch only if it holds for each row.
 _ALL_IN_OTHER_WORDS = frozenset(
     {("Any", "LogicalNot"), ("Max", "Less"), ("Max", "LessEqual")}
     | {("Min", "Greater"), ("Min", "GreaterEqual")}
@@ -72,7 +73,9 @@ class AlwaysFails(Refused):
 
 
 class NeverRuns(Exception):
-    """The body needs an imported node that cannot run. The step's own error says more of that."""
+    """The body needs an imported node that cannot run, which the step will report in more
+    detail.
+    """
 
 
 @dataclasses.dataclass
@@ -80,15 +83,15 @@ class Interpreter:
     """One pass over a body, in which some tensors of unknown rank are taken to have `ranks`."""
 
     ranks: Mapping[Tensor, int]
-    padded: Mapping[str, Dim]  # for each name that is padded, the size that stands for it
+    padded: Mapping[str, Dim]  # This maps each padded name to the size that stands for it.
     visits: Iterator[int]
-    # The rules for ops that need more than a `Site`, or that see inputs that are mixed.
+    # These are the rules for ops that need more than a `Site`, or that must see mixed inputs.
     special: Mapping[str, Callable[[Interpreter, Node, list[Value]], Sequence[Value]]]
 
     def __post_init__(self) -> None:
         self._numbers = itertools.count()
         self.assumed: dict[Dim, Node] = {}
-        # The cells of the variables that have been given a value that depends on the batch.
+        # The keys are the cells of the variables that were given a value that depends on the batch.
         self.written: dict[Value, Mixed] = {}
         self.is_within_a_row = False
 
@@ -144,6 +147,7 @@ class Interpreter:
         return value
 
     def _visit(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        """Describe the outputs of `node` by the rule that suits its op and its inputs."""
         op = node._def
         if op.obstacle is not None:
             raise NeverRuns
@@ -185,6 +189,7 @@ class Interpreter:
 
 
 def _without_numbers(value: Value) -> Value:
+    """Return the `Mixed` that a `Numbered` value counts as outside indexing, or else `value`."""
     return value.verdict if isinstance(value, Numbered) else value
 
 

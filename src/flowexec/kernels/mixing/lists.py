@@ -1,4 +1,6 @@
-"""Rules for TensorLists, in which recurrent models keep a tensor of rows for each time step."""
+"""This module has the rules for TensorLists, in which recurrent models keep each time step's
+rows.
+"""
 
 from __future__ import annotations
 
@@ -40,6 +42,7 @@ def _inputs(site: Site) -> dict[str, Value]:
 
 
 def _list(site: Site) -> Items:
+    """Describe the list that the node takes, or an empty list if it takes none."""
     handle = _inputs(site).get("input_handle", Items(None))
     if isinstance(handle, Shared):  # It was made outside the batch.
         return Items(Shared(UNKNOWN))
@@ -49,6 +52,7 @@ def _list(site: Site) -> Items:
 
 
 def _item(site: Site) -> Value:
+    """Describe an item that the node reads from its list."""
     if (item := _list(site).item) is None and isinstance(_inputs(site)["element_shape"], Counted):
         raise Mixes(BY_COUNT)
     return item or Shared(UNKNOWN)

@@ -1,8 +1,9 @@
-"""Follows `arange(rows)` into a gather or a scatter by which each row reaches only itself.
+"""Follow `arange(rows)` into a gather or a scatter by which each row reaches only itself.
 
 Exporters write `x[arange(n), i]` as a GatherNd, or as a gather from the flattened `x` at
-`arange(n) * width + i`. On the way forward, a tensor that is made from the rows' numbers is
-`Numbered`, which gives only its layout. The op then looks back at how its indices were made.
+`arange(n) * width + i`. As the interpreter goes forward, a tensor that is made from the rows'
+numbers is described as `Numbered`, which records only its layout. The rule for the gather or the
+scatter then looks back at how its indices were made.
 """
 
 from __future__ import annotations
@@ -78,7 +79,7 @@ def follow_numbers(
             return None
         assert isinstance(picks, Numbered)
         return _indexed(site_of(node, shown), source, picks.rows, _Indexes(values))
-    if node.op in ELEMENTWISE:  # Whether a size matters to an index is for the gather to find.
+    if node.op in ELEMENTWISE:  # The gather will find out whether a size matters to its index.
         shown = [Shared(x.shape) if isinstance(x, Counted) else x for x in shown]
     try:
         (output,) = RULES[node.op](site_of(node, shown))
@@ -118,9 +119,10 @@ def _indexed(site: Site, source: Rows, picks: Rows, indexes: _Indexes) -> Sequen
 
 
 class _Index(NamedTuple):
-    """Elements that are `stride` times the number of their row, plus an offset.
+    """A description of indices that are `stride` times the number of their row, plus an offset.
 
-    The offset is what the row would get alone. It is from `least` to `most`, if those are known.
+    The offset is the index that the row would get in a batch of its own. It lies between `least`
+    and `most`, if those are known.
     """
 
     stride: Dim = 0
@@ -137,6 +139,7 @@ class _Index(NamedTuple):
 
     @property
     def only_value(self) -> Dim:
+        """The value that all the indices have, or None unless they are known to be equal."""
         return self.least if self.stride == 0 and self.least == self.most else None
 
 
@@ -148,7 +151,9 @@ def _is_less(a: Dim, b: Dim) -> bool:
 
 
 class _Indexes:
-    """Works out the `_Index` of a tensor from the nodes that made it. A bool is 0 or 1."""
+    """A cache that works out the `_Index` of a tensor from the nodes that made it. A bool is 0 or
+    1.
+    """
 
     def __init__(self, values: Mapping[Tensor, Value]) -> None:
         self._values = values
@@ -215,6 +220,7 @@ class _Indexes:
 
 
 def _of_elements(x: Tensor, value: Shared | Counted, column: int | None) -> _Index | None:
+    """Describe a tensor, or one column of it, whose elements are known."""
     assert value.value is not None
     elements = value.value if column is None else value.value[..., column]
     if elements.dtype.hasobject and any(map(is_counted, elements.flat)):
@@ -228,8 +234,9 @@ def _of_elements(x: Tensor, value: Shared | Counted, column: int | None) -> _Ind
 
 
 def _elementwise(x: Tensor, operands: list[_Index | None]) -> _Index | None:
+    """Describe `x`, which an elementwise op computes from `operands`."""
     op = x.node.op
-    # These skip an operand, which is how broadcasts and the wrapping of negative indices drop out.
+    # These cases ignore an operand, so broadcasts and the wrapping of negative indices drop out.
     if op == "ZerosLike":
         return _ZERO
     if op == "SelectV2" and operands[0] == _ZERO:

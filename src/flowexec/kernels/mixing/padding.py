@@ -16,9 +16,10 @@ FROM_END = f"it counts from the end of {_WHY}"
 
 
 def check_padding(site: Site) -> None:
+    """Raise `Mixes` if the node's result depends on how far its input has been padded."""
     op, inputs = site.node.op, site.inputs
     if op in ELEMENTWISE and any(isinstance(x, Rows) for x in inputs):
-        # As an integer, the length may be a bound on positions that are within it anyway.
+        # An integer length is allowed, since it may only bound positions that are within it anyway.
         pairs = zip(site.node.inputs, inputs, strict=True)
         if any(tensor.dtype.kind not in "biu" and has_padded_elements(x) for tensor, x in pairs):
             raise Mixes(f"it computes with the length of {_WHY}")

@@ -1,6 +1,6 @@
-"""Rules for strings, and for the ragged and sparse tensors that are made from the rows of a batch.
+"""This module has the rules for strings, and for ragged and sparse tensors made from the rows.
 
-The parts of such a tensor are described as `Ragged`. They lead back to `Rows` through an op that
+The parts of such a tensor are described as `Ragged`. They become `Rows` again through an op that
 gives each row a fixed width, as padding to a given length and counting into bins do.
 """
 
@@ -38,7 +38,7 @@ from flowexec.kernels.mixing.values import (
 _BY_LONGEST = "each row is padded to the longest in the batch; give the result a fixed width"
 _LOST = untraceable("it uses the parts of a ragged or sparse tensor in a way that is not known")
 
-# These ops move axes just as an op with a rule does.
+# These string ops treat axes just as Add and Sum do.
 rule(
     """fx.AsString fx.BesselI0e fx.DecodeBase64 fx.EncodeBase64 fx.RegexFullMatch fx.RegexReplace
     fx.StaticRegexFullMatch fx.StaticRegexReplace fx.StringJoin fx.StringLength fx.StringLower
@@ -84,6 +84,7 @@ def _splits(partition: Partition) -> Ragged:
 
 
 def _sparse(partition: Partition, width: Dim) -> list[Value]:
+    """Describe the indices, the values and the dense shape of a sparse matrix of this `width`."""
     indices = Ragged(Shape([partition.count, 2]), "indices", partition)
     shape = Counted(Shape([2]), np.array([partition.rows.length, width], object))
     return [indices, _values(partition), shape]
@@ -145,8 +146,8 @@ def _cross(site: Site) -> Sequence[Value]:
     return _sparse(_partition(site, rows), d.product(site.dims(i)[1] for i in range(count)))
 
 
-# The rules for ops that take the parts of a ragged or sparse tensor. Each raises `Mixes` for a use
-# that it does not know.
+# These are the rules for ops that take the parts of a ragged or sparse tensor. Each raises `Mixes`
+# for a use that it does not know.
 PART_RULES: dict[str, Rule] = {}
 
 

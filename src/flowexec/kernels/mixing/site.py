@@ -1,4 +1,4 @@
-"""What a rule sees of one node, and the check that most rules end in."""
+"""Show one node to a rule, and provide the check that most rules end in, `Site.follow`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ from flowexec.kernels.mixing.values import (
     untraceable,
 )
 
-# For each axis of an input, the output axis that it becomes, or None if the op works along it.
+# For each axis of an input, a map has the output axis that it becomes, or None if the op works
+# along that axis.
 AxisMap: TypeAlias = Sequence[int | None]
 Rule: TypeAlias = Callable[["Site"], Sequence[Value]]
 
@@ -40,10 +41,11 @@ class NeedsRank(Exception):
 
 @dataclass
 class Site:
-    """A node, its inputs, and what its shape function makes of those.
+    """A node, the descriptions of its inputs, and the outputs that its shape function infers.
 
-    `new_size` names a size that is unknown, but the same for any batch. A rule adds to `assumed`
-    each size that is whole only if rows stay apart, which the shape of a result must then confirm.
+    `new_size` returns a new size that is unknown, but the same for any batch. A rule adds to
+    `assumed` each size that is a whole number only if the rows stay apart. The shape of one of the
+    body's results must then confirm it.
     """
 
     node: Node
@@ -93,7 +95,7 @@ class Site:
         return Mixes(untraceable(f"the value of {name!r} is not fixed"))
 
     def context(self) -> InferenceContext:
-        """Return what the op's own shape and value functions take."""
+        """Return the context that the op's own shape function and value function take."""
         node = self.node
         return InferenceContext(
             node.name, facts_of(node, self.inputs), node._attrs, len(node.outputs)
@@ -102,8 +104,8 @@ class Site:
     def follow(self, maps: Mapping[int, AxisMap], shapes: Collection[int] = ()) -> list[Rows]:
         """Describe the outputs of an op that moves the axes of its inputs as `maps` says.
 
-        An input with no map is read whole. `shapes` lists those that may hold the number of rows,
-        which the rule has checked.
+        An input with no map is read whole, so it must have no rows. `shapes` lists the inputs that
+        may hold the number of rows, because the rule has checked how the op uses them.
         """
         batched: list[tuple[Rows, int | None]] = []
         for index, value in enumerate(self.inputs):
@@ -133,7 +135,9 @@ class Site:
 
 
 def placed(rows: Rows, shape: Shape) -> Rows:
-    """Return a tensor of `shape` that has its rows where and how `rows` has them."""
+    """Describe a tensor of `shape` whose rows are on the same axis and in the same layout as
+    `rows`.
+    """
     if shape.dims is None or rows.axis >= len(shape.dims):
         raise Mixes(untraceable("the rank of its result is unknown"))
     dims = [*shape.dims[: rows.axis], rows.length, *shape.dims[rows.axis + 1 :]]
@@ -141,6 +145,7 @@ def placed(rows: Rows, shape: Shape) -> Rows:
 
 
 def facts_of(node: Node, inputs: Sequence[Value]) -> list[Facts]:
+    """Convert the descriptions of a node's inputs to the facts that its shape function takes."""
     return [
         Facts(tensor.dtype, x.shape, x.value if isinstance(x, Shared | Counted) else None)
         for tensor, x in zip(node.inputs, inputs, strict=True)

@@ -23,7 +23,7 @@ from flowexec.kernels.mixing.values import (
 
 
 def follow_users_op(node: Node, inputs: list[Value]) -> Sequence[Value]:
-    """Describe the outputs of a node that is trusted to treat each row by itself."""
+    """Describe the outputs of a user's op or an ONNX model, which is trusted to keep rows apart."""
     try:
         outputs = node._def.infer(node.name, facts_of(node, inputs), node._attrs).outputs
         shapes = [output.shape for output in outputs]

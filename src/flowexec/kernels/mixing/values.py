@@ -1,4 +1,4 @@
-"""How a tensor in the body of a batch relates to the rows of that batch."""
+"""Describe how a tensor in a batched body relates to the rows of the batch."""
 
 from __future__ import annotations
 
@@ -15,19 +15,20 @@ from flowexec.core.types.shapes import SCALAR, UNKNOWN, Shape, common_shape
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 
-# The number of rows. No user can write this name. Any unknown number that depends on the number of
-# rows gets a name that starts with it.
+# This names the number of rows, and no user can write it. The name of any unknown number that
+# depends on the number of rows starts with it.
 COUNT_NAME = "#rows"
 COUNT = d.named(COUNT_NAME)
-# Likewise for the lengths that calls are padded to.
+# This starts the name of each length that calls are padded to, and of numbers that depend on one.
 PADDED_NAME = "#padded"
 
 
 @dataclass(frozen=True, eq=False)
 class Shared:
-    """A tensor that is the same whatever the batch holds, padding apart.
+    """A tensor that is the same whatever the batch holds, apart from the padded lengths.
 
-    `value` is its value if that is known, or else perhaps its elements as dimensions.
+    `value` is its value if that is known. Otherwise it is None, or an object array that holds the
+    elements as dimensions.
     """
 
     shape: Shape
@@ -54,10 +55,9 @@ class Counted:
 class Rows:
     """A tensor in which each slice along `axis` is computed from one row, in the same way for all.
 
-    Other axes may be folded into that one. It then runs over `[outer, rows, inner]` in C order.
-    Slices that are `interchangeable`, such as those of zeros or of noise, fit any such layout.
-
-    If the rank is unknown, `axis` is 0, and `rank_of` is the first tensor that had this rank.
+    Other axes may be folded into `axis`, which then runs over `[outer, rows, inner]` in C order.
+    Slices that are `interchangeable`, such as those of zeros or of noise, fit any such layout. If
+    the rank is unknown, `axis` is 0, and `rank_of` is the first tensor that had this rank.
     """
 
     shape: Shape
@@ -73,7 +73,7 @@ class Rows:
         return d.product([self.outer, COUNT, self.inner])
 
     def is_laid_out_like(self, other: Rows) -> bool:
-        """Whether the same positions belong to the same rows, given that the lengths agree."""
+        """Return whether each position is in the same row in both, given that the lengths agree."""
         if self.interchangeable or other.interchangeable:
             return True
         return self.outer == other.outer or self.inner == other.inner
@@ -106,7 +106,10 @@ class Ragged:
 
 @dataclass(frozen=True, eq=False)
 class Items:
-    """A TensorList of a length that is shared. `item` is None until something is put in it."""
+    """A TensorList whose length does not depend on the batch.
+
+    `item` describes every item, and is None until something is put in the list.
+    """
 
     item: Value | None
     shape: Shape = SCALAR
@@ -114,9 +117,9 @@ class Items:
 
 @dataclass(frozen=True, eq=False)
 class Numbered:
-    """A tensor that is laid out as `rows`, but is computed from each row's place in the batch too.
+    """A tensor that is laid out as `rows`, but also depends on each row's position in the batch.
 
-    It may serve as the indices of a gather or a scatter. For any other use, it is `verdict`.
+    It may serve as the indices of a gather or a scatter. For any other use, it counts as `verdict`.
     """
 
     rows: Rows
@@ -153,6 +156,7 @@ BY_COUNT = "it uses the number of rows as a value, and that changes with the req
 
 
 def untraceable(why: str) -> str:
+    """Return the reason for refusing a node through which the batch axis cannot be followed."""
     return f"the batch axis cannot be followed through it, as {why}"
 
 
@@ -162,12 +166,12 @@ def any_number(name: str) -> Dim:
 
 
 def is_counted(dim: object) -> bool:
-    """Whether a size or an element depends on the number of rows."""
+    """Return whether a size or an element depends on the number of rows."""
     return _mentions(dim, COUNT_NAME)
 
 
 def is_padded(dim: object) -> bool:
-    """Whether a size or an element depends on a length that calls are padded to."""
+    """Return whether a size or an element depends on a length that calls are padded to."""
     return _mentions(dim, PADDED_NAME)
 
 
@@ -181,9 +185,10 @@ def has_padded_elements(value: Value) -> bool:
 
 
 def join(a: Value, b: Value, node: Node) -> Value:
-    """Describe a tensor of `node` that is either `a` or `b`. It is `a` itself if that will do.
+    """Describe an output of `node` that may be either `a` or `b`.
 
-    Sizes on which the two disagree become None.
+    Sizes on which the two disagree become None. If `a` already covers both, the result is `a`
+    itself, which is how the rule for a loop finds its fixed point.
     """
     if a is b or isinstance(a, Mixed):
         return a

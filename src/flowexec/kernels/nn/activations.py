@@ -1,4 +1,4 @@
-"""The elementwise activation functions of neural networks."""
+"""Define the elementwise activation functions of neural networks."""
 
 from __future__ import annotations
 
@@ -21,14 +21,15 @@ from flowexec.kernels.math.elementwise import unary, widened
 from flowexec.kernels.math.powers import fuse_log1p, fuse_small_expm1
 
 _LAYER = "features", "activations"
-# Just below zero, and above it. They keep a mean of 0 and a variance of 1 from layer to layer.
+# These are the slopes just below zero and above it. They keep a mean of 0 and a variance of 1 from
+# layer to layer.
 _SELU_SLOPES = 1.7580993408473768, 1.0507009873554805
 
 unary("Tanh", FLOATS | COMPLEX, lambda e, x: e.tanh(x))("tanh")
 
 
 def tanh(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The hyperbolic tangent of each element."""
+    """Return the hyperbolic tangent of each element."""
     return add_node("Tanh", x, name=name)
 
 
@@ -47,7 +48,7 @@ def logistic(x: Array, *, xp: ModuleType) -> Any:
 
 
 def sigmoid(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`1 / (1 + exp(-x))`."""
+    """Return `1 / (1 + exp(-x))`."""
     return add_node("Sigmoid", x, name=name)
 
 
@@ -67,7 +68,7 @@ def _relu(x: Array, *, xp: ModuleType) -> Any:
 
 
 def relu(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`maximum(x, 0)`."""
+    """Return `maximum(x, 0)`."""
     return add_node("Relu", x, name=name)
 
 
@@ -88,7 +89,7 @@ def _relu6(x: Array, *, xp: ModuleType) -> Any:
 
 
 def relu6(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`clip(x, 0, 6)`."""
+    """Return `clip(x, 0, 6)`."""
     return add_node("Relu6", x, name=name)
 
 
@@ -115,7 +116,7 @@ def _leaky_relu(x: Array, *, xp: ModuleType, alpha: float) -> Any:
 
 
 def leaky_relu(x: TensorLike, alpha: float = 0.2, *, name: str | None = None) -> Tensor:
-    """`x` where it is positive, and elsewhere `alpha * x`, with `alpha` rounded to float32."""
+    """Return `x` where it is positive, and `alpha * x` elsewhere. `alpha` is rounded to float32."""
     return add_node("LeakyRelu", x, alpha=alpha, name=name)
 
 
@@ -129,7 +130,7 @@ def _elu(x: Array, *, xp: ModuleType) -> Any:
 
 
 def elu(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x` where it is positive, and elsewhere `exp(x) - 1`."""
+    """Return `x` where it is positive, and `exp(x) - 1` elsewhere."""
     return add_node("Elu", x, name=name)
 
 
@@ -162,5 +163,5 @@ def _softplus(x: Array, *, xp: ModuleType) -> Any:
 
 
 def softplus(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`log(1 + exp(x))`, without overflow."""
+    """Return `log(1 + exp(x))`, computed so that it does not overflow."""
     return add_node("Softplus", x, name=name)

@@ -1,4 +1,4 @@
-"""Where a data format keeps its channels, and vectors that hold a number for each."""
+"""Find the channel axis of a data format, and check vectors that hold a number for each channel."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ def channel_axis(data_format: str) -> int:
 
 
 def channels_last(data_format: str) -> tuple[list[int], list[int]]:
-    """The permutation that puts the channels last, and the one that puts them back."""
+    """Return the permutation that puts the channels last, and the one that puts them back."""
     last = data_format.replace("C", "") + "C"
     return list(map(data_format.index, last)), list(map(last.index, data_format))
 
 
 def with_layout(shape: Shape, what: str, axes: str) -> Shape:
-    """`shape`, given that it has a dimension for each letter of `axes`."""
+    """Return `shape` with a dimension for each letter of `axes`, and refuse any other rank."""
     if shape.rank not in (None, len(axes)):
         raise InvalidArgumentError(
             f"{what} must have {len(axes)} dimensions ({axes}), but has shape {shape}"
@@ -35,7 +35,7 @@ def with_layout(shape: Shape, what: str, axes: str) -> Shape:
 
 
 def with_channels(shape: Shape, data_format: str, **vectors: Shape) -> Shape:
-    """`shape`, given that each of `vectors` has an element for each of its channels."""
+    """Return `shape` refined by `vectors`, each of which must have an element for every channel."""
     axis = channel_axis(data_format)
     channels = shape[axis]
     for what, vector in vectors.items():
@@ -53,7 +53,7 @@ def with_channels(shape: Shape, data_format: str, **vectors: Shape) -> Shape:
 
 
 def along_channels(vector: Array, x: Array, data_format: str) -> Array:
-    """`vector`, shaped to broadcast against the channels of `x`."""
+    """Reshape `vector` so that it broadcasts against the channels of `x`."""
     axis = channel_axis(data_format)
     if vector.shape != (x.shape[axis],):
         raise InvalidArgumentError(f"expected a number for each of {x.shape[axis]} channels")

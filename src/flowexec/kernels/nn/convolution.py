@@ -1,4 +1,6 @@
-"""Convolution of images and volumes. As in all neural networks, the filter is not flipped."""
+"""Define convolution of images and volumes. As in all neural networks, the filter is not
+flipped.
+"""
 
 from __future__ import annotations
 
@@ -58,10 +60,10 @@ CONV3D_ATTRS = [
     "dilations: list(int) = [1, 1, 1, 1, 1]",
 ]
 
-# The most elements of windows that are copied out at once.
+# At most this many elements of windows are copied out at once.
 _SCRATCH = 2**20
 
-# Given the channels of the input and the filter's last two sizes, those of the output.
+# A rule returns the output's channels, given the input's channels and the filter's last two sizes.
 _ChannelRule = Callable[[Dim, Dim, Dim], Dim]
 
 
@@ -87,6 +89,7 @@ def _depthwise_channels(channels: Dim, expected: Dim, multiplier: Dim) -> Dim:
 
 
 def filter_layout(data_format: str) -> str:
+    """Return the letters of the filter's axes for a data format, such as HWIO for NHWC."""
     return data_format[1:].replace("C", "") + "IO"
 
 
@@ -102,7 +105,7 @@ def _convolution_shape(c: InferenceContext, channel_rule: _ChannelRule) -> None:
 
 
 def _blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[slice, ...]]:
-    """Cuts `shape` into contiguous blocks of at most `most` elements, or of one."""
+    """Cut `shape` into contiguous blocks of at most `most` elements, but at least one."""
     steps = [max(most // math.prod(shape[axis + 1 :]), 1) for axis in range(len(shape))]
     cuts = [
         [slice(start, start + step) for start in range(0, size, step)]
@@ -112,7 +115,10 @@ def _blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[slice, ...]]:
 
 
 def _by_matmul(xp: ModuleType, patches: Array, kernel: Array) -> Any:
-    """Each group's windows become the rows of a matrix. Those of a 1x1 filter already are."""
+    """Convolve by matrix products, with each group's windows copied into the rows of a matrix.
+
+    The windows of a 1x1 filter are such rows already, and need no copy.
+    """
     (per_group, filters), places = kernel.shape[-2:], patches.shape[: kernel.ndim - 1]
     groups, length = patches.shape[-1] // per_group, math.prod(kernel.shape[:-1])
     groups_first = -2, *range(patches.ndim - 1), -1
@@ -128,7 +134,7 @@ def _by_matmul(xp: ModuleType, patches: Array, kernel: Array) -> Any:
 
 
 def _by_channel(xp: ModuleType, patches: Array, taps: Array) -> Any:
-    """Each channel has a filter of its own, so there is no matrix product to be had."""
+    """Convolve each channel with a filter of its own, which no matrix product can express."""
     batch, height, width, *window, channels = patches.shape
     if patches.strides[2] != channels * patches.itemsize or width * taps.size > _SCRATCH:
         return xp.einsum("nhwijc,ijc->nhwc", patches, taps)
@@ -139,7 +145,7 @@ def _by_channel(xp: ModuleType, patches: Array, taps: Array) -> Any:
 
 
 def _convolve(xp: ModuleType, x: Array, kernel: Array, moves: list[Slide]) -> Any:
-    """Grouped convolution, with channels last."""
+    """Compute a grouped convolution of `x`, which has its channels last."""
     *window, per_group, filters = kernel.shape
     is_depthwise = x.ndim == 4 and per_group == 1 and x.shape[3] > 1
     if is_depthwise and filters != x.shape[3]:
@@ -184,12 +190,15 @@ def _lower(
 
 
 def _group_count(channels: Int, per_group: Int) -> int:
-    """Where the sizes do not tell, the call requires that there is one group."""
+    """Return the number of groups, or 1 if the sizes are symbolic. The caller requires it to
+    fit.
+    """
     is_known = isinstance(channels, int) and isinstance(per_group, int)
     return max(cast(int, channels // (per_group or 1)), 1) if is_known else 1
 
 
 def _groups_first(x: AbstractArray, groups: int) -> AbstractArray:
+    """Return a view of `x` with its last axis cut into `groups`, which become the first axis."""
     size = x.shape[-1] // groups
     return x.restrided([groups, *x.shape[:-1], size], [x.strides[-1] * size, *x.strides])
 
@@ -219,7 +228,7 @@ def _define(name: str, channel_rule: _ChannelRule, attrs: list[str], **options: 
         images = widened(x).transpose(order)
         *window, depth, count = kernel.shape
         channel_rule(images.shape[-1], depth, count)
-        if channel_rule is _depthwise_channels:  # That is a group for each channel.
+        if channel_rule is _depthwise_channels:  # Each channel is a group of its own.
             kernel = kernel.reshape(*window, 1, depth * count)
         kernel = xp.ascontiguousarray(widened(kernel))
         result = _convolve(xp, images, kernel, [moves[axis] for axis in order[1:-1]])
@@ -229,7 +238,7 @@ def _define(name: str, channel_rule: _ChannelRule, attrs: list[str], **options: 
 def convolution_attrs(
     strides: Steps, padding: Padding, dilations: Steps, data_format: DataFormat
 ) -> dict[str, Any]:
-    """A builder's arguments, as attrs."""
+    """Convert the arguments of a convolution's builder to attrs."""
     return {
         **padding_attrs(padding, data_format),
         "strides": steps_attr(strides, "strides", data_format),
@@ -263,11 +272,11 @@ def conv2d(
     data_format: DataFormat = "NHWC",
     name: str | None = None,
 ) -> Tensor:
-    """Slide `filters`, of shape [height, width, in, out], over the images `x`.
+    """Convolve the images `x` with `filters`, which have shape [height, width, in, out].
 
-    If `x` has a multiple of `in` channels, each group of them gets its share of `out`. `strides`
-    and `dilations` are an int or [down, across]. `padding` is "VALID" for none, "SAME" to keep the
-    size at a stride of 1, or [[top, bottom], [left, right]].
+    If `x` has a multiple of `in` channels, each group of `in` channels gives its share of the `out`
+    channels. `strides` and `dilations` are an int or [down, across]. `padding` is "VALID" for none,
+    "SAME" to keep the size at a stride of 1, or [[top, bottom], [left, right]].
     """
     with all_or_nothing("Conv2D", name, x, filters):
         attrs = convolution_attrs(strides, padding, dilations, data_format)
@@ -293,9 +302,10 @@ def depthwise_conv2d(
     data_format: DataFormat = "NHWC",
     name: str | None = None,
 ) -> Tensor:
-    """As `conv2d`, but each channel has its own `filters`: [height, width, channels, multiplier].
+    """Convolve each channel of the images `x` with filters of its own.
 
-    The result has `channels * multiplier` channels.
+    `filters` has shape [height, width, channels, multiplier], and the result has
+    `channels * multiplier` channels. The other arguments are those of `conv2d`.
     """
     with all_or_nothing("DepthwiseConv2dNative", name, x, filters):
         attrs = convolution_attrs(strides, padding, dilations, data_format)

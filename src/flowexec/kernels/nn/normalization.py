@@ -1,4 +1,4 @@
-"""Normalisation: over a batch, and over neighbouring channels."""
+"""Define normalisation over a batch, and over neighbouring channels."""
 
 from __future__ import annotations
 
@@ -42,12 +42,12 @@ def _batch_norm_shape(c: InferenceContext) -> None:
 
 
 def _moments(xp: ModuleType, x: Array, data_format: str) -> tuple[Any, Any, int]:
-    """The mean and variance of each channel, and the number of elements that it has."""
+    """Return the mean and the variance of each channel, and the number of elements in a channel."""
     axes = tuple(axis for axis, letter in enumerate(data_format) if letter != "C")
     count = math.prod([x.shape[axis] for axis in axes])
 
     def mean_of(terms: Array) -> Any:
-        # A float32 sum can miss a large mean by more than the spread that it is divided by.
+        # In float32, the error of a large mean could exceed the standard deviation.
         total = xp.add.reduce(xp.asarray(terms, order="C"), axes, np.dtype(np.float64))
         return (total / count).astype(x.dtype)
 
@@ -56,7 +56,7 @@ def _moments(xp: ModuleType, x: Array, data_format: str) -> tuple[Any, Any, int]
 
 
 def batch_norm_factors(xp: ModuleType, scale: Any, variance: Array, epsilon: float) -> list[Any]:
-    """Return the factors that, applied in turn, divide by the spread and multiply by `scale`.
+    """Return the factors that, in turn, divide by the standard deviation and multiply by `scale`.
 
     They are merged into one unless that overflows or underflows. On a GPU they stay apart, since
     the host would have to wait for the device to find that out.
@@ -112,7 +112,7 @@ def _batch_norm_with_spare(*inputs: Array, xp: ModuleType, **attrs: Any) -> list
 
 
 def _fused(name: str, vectors: str, attrs: list[str], spares: int = 2) -> Callable[[Any], Any]:
-    """`vectors` is the type of all but `x` and `y`."""
+    """Register a version of FusedBatchNorm. `vectors` is the type attr of all but `x` and `y`."""
     results = "batch_mean", "batch_variance", *(f"reserve_space_{i + 1}" for i in range(spares))
     return builtin(
         name,
@@ -153,11 +153,14 @@ def batch_norm(
     data_format: Literal["NHWC", "NCHW", "NDHWC", "NCDHW"] = "NHWC",
     name: str | None = None,
 ) -> Tensor:
-    """`(x - mean) / sqrt(variance + epsilon) * scale + offset`, with a number for each channel."""
+    """Return `(x - mean) / sqrt(variance + epsilon) * scale + offset`.
+
+    `scale`, `offset`, `mean` and `variance` are vectors with a number for each channel.
+    """
     attrs: dict[str, Any] = {"epsilon": epsilon, "data_format": data_format, "is_training": False}
     vectors = scale, offset, mean, variance
     if not any(isinstance(vector, Tensor) for vector in vectors):
-        attrs["U"] = "float32"  # There is no tensor for plain operands to follow.
+        attrs["U"] = "float32"  # No tensor gives the plain operands a dtype.
     return add_node("FusedBatchNormV3", x, *vectors, name=name, **attrs)
 
 

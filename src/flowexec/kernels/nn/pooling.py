@@ -1,4 +1,7 @@
-"""The maximum or the mean of each window of an image or volume. Both go one axis at a time."""
+"""Define the ops that take the maximum or the mean of each window of an image or a volume.
+
+The NumPy kernels reduce one axis at a time.
+"""
 
 from __future__ import annotations
 
@@ -53,6 +56,7 @@ _MAX_TYPES = f"{type_attr('T', FLOATS | SIGNED | {'uint8', 'uint16'})} = DT_FLOA
 
 
 def _pooled_axes(moves: list[Slide], ksize: list[int]) -> list[tuple[int, Slide, int]]:
+    """Return the index, the slide and the window size of each axis that the pooling changes."""
     axes = enumerate(zip(moves, ksize, strict=True))
     return [(i, slide, window) for i, (slide, window) in axes if window > 1 or slide.stride > 1]
 
@@ -115,7 +119,7 @@ def _lowering(how: Literal["fmax", "mean"]) -> Lowering:
 def _lower_padded_mean(
     tape: Tape, images: AbstractArray, moves: Mapping[int, tuple[Slide, int]]
 ) -> AbstractArray:
-    """Padding does not count, so each total is divided by that of a window over ones."""
+    """Lower a mean that ignores the padding, by dividing each sum by the same sum over ones."""
     wide = tape.widened(images)
     ones = tape.broadcast_to(tape.constant(np.ones((), wide.dtype)), [1, *images.shape[1:]])
     sums = [tape.pool("sum", lower_windows(tape, x, moves, 0), 2) for x in (wide, ones)]
@@ -127,7 +131,7 @@ _LOWERINGS = {"MaxPool": _lowering("fmax"), "AvgPool": _lowering("mean")}
 
 def _pooling(name: str, attrs: list[str], argument: str = "input") -> Callable[[Any], Any]:
     def shape_fn(c: InferenceContext) -> None:
-        # Only MaxPool can be padded at will, or pool channels.
+        # Only MaxPool takes explicit paddings, or pools channels.
         fixed, amounts = ("N", c.get_attr("explicit_paddings")) if name == "MaxPool" else ("NC", [])
         _infer(c, c.get_attr("ksize"), c.get_attr("strides"), fixed, amounts)
 
@@ -153,7 +157,7 @@ def _max_pool(
     padding: str,
     explicit_paddings: Sequence[int] = (),
 ) -> Any:
-    # TensorFlow starts from the lowest finite value, and passes over a NaN.
+    # TensorFlow starts from the lowest finite value, and skips a NaN.
     lowest, _ = finite_range(x.dtype)
     return _pooled(xp, xp.fmax, x, slides(strides, padding, explicit_paddings), ksize, lowest)
 
@@ -176,7 +180,7 @@ def _fed_window_shape(c: InferenceContext) -> None:
 
 
 def _positive_sizes(c: InferenceContext, index: int) -> list[Dim]:
-    """Return a window or the strides. What the run will refuse is left unknown."""
+    """Return the window or the strides in an input, with None for what the run will refuse."""
     sizes = c.input_dims(index)
     if sizes is None or len(sizes) != 4:
         return [None] * 4
@@ -243,9 +247,9 @@ def max_pool(
     data_format: DataFormat = "NHWC",
     name: str | None = None,
 ) -> Tensor:
-    """The largest element in each window of the images `x`. NaN is skipped.
+    """Return the largest element in each window of the images `x`, skipping NaN.
 
-    `ksize` is an int or [height, width], and is the stride too unless `strides` is given.
+    `ksize` is an int or [height, width], and is also the stride unless `strides` is given.
     `padding` is as in `conv2d`.
     """
     return _build("MaxPool", x, ksize, strides, padding, data_format, name)
@@ -260,5 +264,8 @@ def avg_pool(
     data_format: DataFormat = "NHWC",
     name: str | None = None,
 ) -> Tensor:
-    """As `max_pool`, but the mean of each window. Padding does not count."""
+    """Return the mean of each window of the images `x`, not counting the padding.
+
+    `ksize` is an int or [height, width], and is also the stride unless `strides` is given.
+    """
     return _build("AvgPool", x, ksize, strides, padding, data_format, name)

@@ -1,4 +1,4 @@
-"""Fake quantisation: floats, rounded to the levels that a few bits could tell apart."""
+"""Define fake quantisation, which rounds floats to the levels that a few bits could tell apart."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class _Levels(NamedTuple):
     high: Any
     step: Any
     per_unit: Any
-    below_zero: Any  # how many there are
+    below_zero: Any  # This is the number of levels below zero.
 
 
 def _levels(xp: ModuleType, low: Any, high: Any, num_bits: int, narrow_range: bool) -> _Levels:
@@ -40,7 +40,11 @@ def _levels(xp: ModuleType, low: Any, high: Any, num_bits: int, narrow_range: bo
 
 
 def _snapped(xp: ModuleType, x: Array, levels: _Levels, divides: bool = False) -> Any:
-    """One of TensorFlow's ops `divides` where the others multiply, which can settle a tie."""
+    """Round each element of `x` to the nearest of `levels`.
+
+    One of TensorFlow's ops `divides` by the step where the others multiply by its inverse, which
+    can round a tie the other way.
+    """
     offsets = xp.clip(x, levels.low, levels.high) - levels.low
     steps = offsets / levels.step if divides else offsets * levels.per_unit
     return xp.floor(steps - levels.below_zero + 0.5) * levels.step

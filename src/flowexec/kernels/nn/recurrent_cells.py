@@ -1,4 +1,7 @@
-"""The fused LSTM and GRU of TensorFlow 1. Their weights have rows for the input, then the state."""
+"""Define the fused LSTM and GRU cells of TensorFlow 1.
+
+Their weights have rows for the input, and then rows for the state.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ _LSTM_ATTRS = (
     "use_peephole: bool = false",
     "T: {float16, float32}",
 )
-# What the calls to NumPy for one time step cost, in elementwise operations.
+# This is the cost of the calls to NumPy for one time step, in elementwise operations.
 _COST_OF_A_STEP = 2**15
 
 
@@ -38,7 +41,7 @@ def _require(**expected: tuple[Shape, list[Dim]]) -> None:
 
 
 def _state_dims(x: Shape, h: Shape, bias: Shape, gates: int) -> tuple[Dim, Dim, Dim]:
-    """The batch size, the number of cells, and the number of rows that weights have."""
+    """Return the batch size, the number of cells, and the number of rows of the weights."""
     require_rank(x, "x", 2)
     require_rank(h, "h_prev", 2)
     batch, cells = d.most_precise(x[0], h[0]), h[1]
@@ -74,7 +77,7 @@ def _cost(weights: tuple[int, ...], output: tuple[int, ...]) -> int:
 def _lstm_step(
     xp: ModuleType, gates: Array, cs: Array, peepholes: Sequence[Array], forget: float, clip: float
 ) -> list[Any]:
-    """All seven outputs, from the weighted sums that go into the gates."""
+    """Return all seven outputs of one time step, given the weighted sums that go into the gates."""
     i, ci, f, o = gates.reshape(len(cs), 4, cs.shape[1]).swapaxes(0, 1)
     if peepholes:
         i, f = i + cs * peepholes[0], f + cs * peepholes[1]
@@ -130,14 +133,15 @@ def _lstm_sequence(
     cell_clip: float,
     use_peephole: bool,
 ) -> list[Any]:
-    """Outputs are zero from step `limit` on."""
+    """Run the cell for `limit` time steps. The outputs for later time steps are zero."""
     (steps,) = ints(limit, "seq_len_max", 0)
     shape = _sequence_dims([steps], *[Shape(array.shape) for array in inputs])
     x, cs, h, w, *peepholes, b = map(widened, inputs)
     outputs = [xp.zeros(shape, inputs[0].dtype) for _ in _LSTM_OUTPUTS]
     from_input, from_state = w[: x.shape[2]], w[x.shape[2] :]
     for step, weighted in enumerate(xp.tensordot(x[:steps], from_input, 1)):
-        gates = weighted + h @ from_state + b  # Added sooner, `b` is lost if those cancel.
+        # `b` is added last, or it would be lost in two large terms that cancel.
+        gates = weighted + h @ from_state + b
         results = _lstm_step(
             xp, gates, cs, peepholes if use_peephole else [], forget_bias, cell_clip
         )

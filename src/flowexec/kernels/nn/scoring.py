@@ -1,4 +1,4 @@
-"""Scoring and decoding a classifier's logits, which some models do in their signatures."""
+"""Define the ops that score and decode a classifier's logits, which some signatures include."""
 
 from __future__ import annotations
 
@@ -101,7 +101,10 @@ def _greedy_shape(c: InferenceContext) -> None:
     shape_fn=_greedy_shape,
 )
 def _ctc_greedy(logits: Array, lengths: Array, *, merge_repeated: bool, blank_index: int) -> Any:
-    """Give each sequence's best class at each time, without blanks, as a sparse matrix."""
+    """Return each sequence's best class at each time, without blanks, as a sparse matrix.
+
+    The last output is each sequence's negated sum of its largest logits.
+    """
     _sequence_count(Shape(logits.shape), Shape(lengths.shape))
     times, _, classes = logits.shape
     if not -classes <= blank_index < classes:

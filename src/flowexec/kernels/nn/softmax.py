@@ -1,4 +1,4 @@
-"""Softmax and its logarithm."""
+"""Define softmax and its logarithm."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _less_their_largest(logits: Array) -> Any:
 
 
 def _along(op: str, x: TensorLike, axis: int, name: str | None) -> Tensor:
-    """An op that works along the last axis, applied along any."""
+    """Apply `op`, which works along the last axis, along `axis` by transposing around it."""
     if type(axis) is int and axis == -1:
         return add_node(op, x, name=name)
     with all_or_nothing(op, name, x):
@@ -60,7 +60,7 @@ def _along(op: str, x: TensorLike, axis: int, name: str | None) -> Tensor:
         if axis == len(swap) - 1:
             return add_node(op, x, name=name)
         if not (hasattr(x, "dtype") or holds_tensors(x)):
-            x = as_tensor(x, "float32")  # As the op would take it, though Transpose takes ints.
+            x = as_tensor(x, "float32")  # The op would make it float32, but Transpose would not.
         along_last = add_node(op, add_node("Transpose", x, swap))
         return add_node("Transpose", along_last, swap, name=name)
 
@@ -79,7 +79,7 @@ def _softmax(logits: Array, *, xp: ModuleType) -> Any:
 
 
 def softmax(x: TensorLike, axis: int = -1, *, name: str | None = None) -> Tensor:
-    """`exp(x)`, scaled to sum to 1 along `axis`."""
+    """Return `exp(x)`, scaled so that it sums to 1 along `axis`."""
     return _along("Softmax", x, axis, name)
 
 
@@ -97,5 +97,5 @@ def _log_softmax(logits: Array, *, xp: ModuleType) -> Any:
 
 
 def log_softmax(x: TensorLike, axis: int = -1, *, name: str | None = None) -> Tensor:
-    """`log(softmax(x, axis))`, finite even where the softmax underflows."""
+    """Return `log(softmax(x, axis))`, which stays finite even where the softmax underflows."""
     return _along("LogSoftmax", x, axis, name)

@@ -1,4 +1,9 @@
-"""Transposed convolution: each pixel is spread over the window that a convolution would read."""
+"""Define transposed convolution, which spreads each pixel over the window that a convolution reads.
+
+The compiled form works by *phases*. A phase is the results whose positions have the same remainder
+by the stride, and is an ordinary convolution of the input with a part of the filter. Phases that
+use equally many cells of the filter share one matrix product.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +42,9 @@ from flowexec.kernels.nn.windows import Padding, Slide, Steps, checked_slides, s
 def _spread_dims(
     sizes: Sequence[Dim] | None, kernel: Shape, x: Shape, moves: list[Slide], data_format: str
 ) -> list[Any]:
-    """The shape that a convolution would turn into `x`, given all or part of it in `sizes`."""
+    """Return the shape that a convolution would turn into `x`, given all or part of it in
+    `sizes`.
+    """
     x, depth = with_layout(x, "out_backprop", data_format), data_format.index("C")
     *window, channels, expected = with_layout(kernel, "the filter", filter_layout(data_format))
     if d.provably_differ(x[depth], expected):
@@ -72,7 +79,7 @@ def _transposed_shape(c: InferenceContext) -> None:
 
 
 def _spread(xp: ModuleType, x: Array, kernel: Array, sizes: list[int], moves: list[Slide]) -> Any:
-    """With channels last. It takes one matrix product for each cell of the filter."""
+    """Compute a transposed convolution with channels last, in one product for each filter cell."""
     *window, channels, depth = kernel.shape
     padded, inside, reaches = [], [], []
     for size, count, cells, slide in zip(sizes, x.shape[1:-1], window, moves, strict=True):
@@ -142,10 +149,12 @@ def conv2d_transpose(
     data_format: DataFormat = "NHWC",
     name: str | None = None,
 ) -> Tensor:
-    """The transpose of `conv2d` with the same arguments: `filters` are [height, width, out, in].
+    """Apply the transpose of `conv2d` to the images `x`, with `filters` of [height, width, out,
+    in].
 
-    Strides leave a choice of `output_size`, [height, width]. By default it is the smallest, or for
-    "SAME", that of `x` times the strides.
+    With a stride above 1, several sizes would convolve to the size of `x`, and `output_size` picks
+    one as [height, width]. By default it is the smallest, or for "SAME" the size of `x` times the
+    strides. The other arguments are those of `conv2d`.
     """
     with all_or_nothing("Conv2DBackpropInput", name, x, filters, output_size):
         attrs = convolution_attrs(strides, padding, dilations, data_format)
@@ -157,6 +166,7 @@ def conv2d_transpose(
 
 
 def _natural_size(x: Tensor, filters: Tensor, attrs: dict[str, Any]) -> list[Tensor]:
+    """Return the default height and width of the output of `conv2d_transpose`."""
     data_format = REGISTRY.op("Conv2DBackpropInput").accept_attrs(attrs)["data_format"]
     with_layout(x.shape, "the input", data_format)
     with_layout(filters.shape, "the filter", "HWIO")

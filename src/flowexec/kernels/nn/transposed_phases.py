@@ -21,9 +21,9 @@ from flowexec.kernels.nn.windows import Slide, is_padded, slides_of
 
 
 class _Phases(NamedTuple):
-    """Along one axis, the results whose remainders by the stride are `length` from `first` on.
+    """A run of `length` phases along one axis, starting at the remainder `first`.
 
-    Each of those is reached by as many cells of the filter, its `taps`.
+    Each of these phases uses `taps` cells of the filter.
     """
 
     first: int
@@ -32,6 +32,7 @@ class _Phases(NamedTuple):
 
 
 def _phases(cells: int, stride: int) -> list[_Phases]:
+    """Group the phases of a filter with this many `cells` by the number of cells that each uses."""
     taps, rest = divmod(cells, stride)
     return [x for x in (_Phases(0, rest, taps + 1), _Phases(rest, stride - rest, taps)) if x.length]
 
@@ -65,7 +66,7 @@ def lower_transposed(
 def _placed(
     tape: Tape, slide: Slide, cells: int, size: Int, count: Int
 ) -> tuple[Int, tuple[Int, Int]]:
-    """Return where the result starts among all that the phases give, and the input's border."""
+    """Return the result's offset within the interleaved phases, and the padding of the input."""
     if min(slide.stride, slide.dilation) > 1:
         raise Unsupported
     before, after = slide.margins(size, cells)
@@ -78,7 +79,7 @@ def _placed(
 def _interleaved(
     tape: Tape, x: AbstractArray, kernel: AbstractArray, moves: list[Slide], reaches: list[Int]
 ) -> AbstractArray:
-    """Return the results of all phases, interleaved. `x` has a border of `reaches` before it."""
+    """Return the results of all phases, interleaved. `reaches` is the padding before `x`."""
     (batch, *_, depth), channels = x.shape, kernel.shape[2]
     height, width = (x.shape[axis] - reach for axis, reach in enumerate(reaches, 1))
     spread = [batch, height, moves[0].stride, width, moves[1].stride, channels]

@@ -1,4 +1,4 @@
-"""Windows that slide over images, for convolution and pooling."""
+"""Slide windows over images, for convolution and pooling."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from flowexec.core.types.dtypes import Array
 from flowexec.graph.building import as_list, is_list
 from flowexec.kernels.array.padding import lower_padded, padded
 
-# One number for both height and width, one for each, or one for each of the four axes.
+# Steps are one number for both height and width, one for each, or one for each of the four axes.
 Steps: TypeAlias = int | Sequence[int]
-# A rule, or how much to add before and after: for height and width, or for all four axes.
+# Padding is a rule, or the amounts before and after: for height and width, or for all four axes.
 Padding: TypeAlias = Literal["SAME", "VALID"] | Sequence[Sequence[int]]
 
 PADDING_RULE = "padding: {'SAME', 'VALID'}"
@@ -28,14 +28,16 @@ PADDING_ATTRS = "padding: {'SAME', 'VALID', 'EXPLICIT'}", "explicit_paddings: li
 
 
 class Slide(NamedTuple):
-    """How a window moves along one axis. A padding of None is SAME."""
+    """The way that a window moves along one axis. A `padding` of None stands for SAME."""
 
     stride: int
     dilation: int
     padding: tuple[int, int] | None
 
     def places(self, size: Dim, window: Dim) -> Dim:
-        """How many places a window of that many cells takes."""
+        """Return the number of positions that a window of `window` cells takes on an axis of
+        `size`.
+        """
         if window == 0:
             raise InvalidArgumentError("the window is empty")
         if self.padding is None:
@@ -48,7 +50,9 @@ class Slide(NamedTuple):
         return d.floor_divide(d.as_size(d.add(room, self.stride)), self.stride)
 
     def only_size(self, places: Dim, window: Dim) -> Dim:
-        """Return the size on which a window takes that many places, if only one size will do."""
+        """Return the input size that gives an output of `places`, or None unless exactly one
+        does.
+        """
         if self.stride > 1:
             return None
         if self.padding is None:
@@ -75,7 +79,7 @@ def slides(
     explicit_paddings: Sequence[int] = (),
     dilations: Sequence[int] = (),
 ) -> list[Slide]:
-    """One for each axis, from attrs that have been checked."""
+    """Return a `Slide` for each axis, from attrs that have already been checked."""
     amounts, dilations = explicit_paddings or [0, 0] * len(strides), dilations or [1] * len(strides)
     return [
         Slide(strides[i], dilations[i], None if padding == "SAME" else (before, after))
@@ -89,7 +93,9 @@ def slides_of(attrs: Mapping[str, Any]) -> list[Slide]:
 
 
 def check_steps(values: list[int], what: str, data_format: str, fixed: str = "NC") -> list[int]:
-    """An attr that has a number for each axis, which is 1 for the axes in `fixed`."""
+    """Return `values`, which must be a positive number for each axis, and 1 for those in
+    `fixed`.
+    """
     if len(values) != len(data_format) or min(values) < 1:
         count = "four" if len(data_format) == 4 else "five"
         raise InvalidArgumentError(f"{what} must be {count} positive numbers, not {values}")
@@ -113,7 +119,7 @@ def check_paddings(padding: str, amounts: list[int], data_format: str) -> list[i
 
 
 def checked_slides(c: InferenceContext) -> list[Slide]:
-    """Those of a convolution, from its attrs."""
+    """Check the attrs of a convolution, and return a `Slide` for each axis."""
     data_format, padding = c.get_attr("data_format"), c.get_attr("padding")
     amounts = c.get_attr("explicit_paddings") if len(data_format) == 4 else []
     return slides(
@@ -125,9 +131,10 @@ def checked_slides(c: InferenceContext) -> list[Slide]:
 
 
 def windows(xp: ModuleType, x: Array, moves: dict[int, tuple[Slide, int]], fill: Any) -> Array:
-    """A view of `x`, padded with `fill`, with a last axis added for the cells of each window.
+    """Return a view of the windows of `x`, which is first padded with `fill`.
 
-    `moves` has the slide and the window of some axes. In the view, those count the places.
+    `moves` maps some axes to their slide and window size. In the view, each of those axes runs over
+    the window's positions, and has a further axis at the end for the cells of the window.
     """
     pairs = margins(x, moves)
     if is_padded(pairs) or not x.flags.c_contiguous:
@@ -138,7 +145,7 @@ def windows(xp: ModuleType, x: Array, moves: dict[int, tuple[Slide, int]], fill:
 def lower_windows(
     tape: Tape, images: AbstractArray, moves: Mapping[int, tuple[Slide, Int]], fill: float
 ) -> AbstractArray:
-    """Return what `windows` does for images with channels last, but keep the channels last."""
+    """Lower `windows` for images with channels last. The new axes come before the channels."""
     pairs = margins(images, moves)
     if is_padded(pairs):
         x = lower_padded(
@@ -163,6 +170,7 @@ def lower_windows(
 
 
 def margins(x: Array | AbstractArray, moves: Mapping[int, tuple[Slide, Int]]) -> list[list[Any]]:
+    """Return the padding before and after each axis of `x`."""
     return [
         [*moves[axis][0].margins(size, moves[axis][1])] if axis in moves else [0, 0]
         for axis, size in enumerate(x.shape)
@@ -197,13 +205,15 @@ def _for_four_axes(items: list[Any], neutral: Any, what: str, data_format: str) 
 
 
 def steps_attr(steps: Steps, what: str, data_format: str) -> list[int]:
-    """A builder's strides, dilations or window, as the attr."""
+    """Convert a builder's strides, dilations or window size to an attr with a number for each
+    axis.
+    """
     items = as_list(steps)
     return _for_four_axes(items * 2 if len(items) == 1 else items, 1, what, data_format)
 
 
 def padding_attrs(padding: Padding, data_format: str) -> dict[str, Any]:
-    """A builder's padding, as attrs."""
+    """Convert a builder's padding to attrs."""
     if isinstance(padding, str):
         return {"padding": padding}
     pairs = list(map(as_list, padding)) if is_list(padding) else [[]]

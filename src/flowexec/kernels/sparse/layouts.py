@@ -1,7 +1,7 @@
-"""Building and checking the dense arrays that hold a ragged or a sparse tensor.
+"""Build and check the dense arrays that hold a ragged or a sparse tensor.
 
-A ragged tensor is its values and their row splits: row `i` is `values[splits[i]:splits[i + 1]]`.
-A sparse tensor is a matrix of indices with a row for each value, the values, and the dense shape.
+A ragged tensor is its values and their row splits: row `i` is `values[splits[i]:splits[i + 1]]`. A
+sparse tensor is a matrix of indices with a row for each value, the values, and the dense shape.
 """
 
 from __future__ import annotations
@@ -90,7 +90,7 @@ def sparse_of(rows: Sequence[Sequence[Any]], dtype: DTypeLike) -> list[Array]:
 
 
 def sparse_rows(values: Array, lengths: Array) -> list[Array]:
-    """Return the indices, values and shape of a sparse matrix whose rows are filled from 0."""
+    """Return the indices, values and shape of a sparse matrix whose rows each start at column 0."""
     shape = np.array([len(lengths), lengths.max(initial=0)], np.int64)
     return [np.stack(rows_and_columns(lengths), 1), values, shape]
 

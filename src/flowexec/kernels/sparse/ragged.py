@@ -1,4 +1,4 @@
-"""Ops that make ragged tensors, pick their rows, and turn them into dense or sparse ones."""
+"""Define the ops that make ragged tensors, pick their rows, and make them dense or sparse."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ops that move the values of a sparse tensor about."""
+"""Define the ops that rearrange the values of a sparse tensor."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _reorder(indices: Array, values: Array, shape: Array) -> list[Array]:
 
 
 def _new_sizes(old: Sequence[Dim], new: Sequence[Dim]) -> list[Dim]:
-    """Return `new`, with its -1 worked out."""
+    """Return the sizes `new`, with a -1 replaced by the size that keeps the number of elements."""
     known = [size for size in new if size != -1]
     require_sizes(known, "a size in new_shape other than -1")
     total, rest = d.product(old), d.product(known)
@@ -72,7 +72,7 @@ def _reshape_shape(c: InferenceContext) -> None:
 def _reshape_value(c: InferenceContext) -> Any:
     try:
         return [None, _new_sizes(c.input_dims(1) or [None], c.input_dims(2) or [])]
-    except InvalidArgumentError:  # That is left for the run to say.
+    except InvalidArgumentError:  # The run will report this.
         return None
 
 
@@ -160,7 +160,7 @@ def _concat_value(c: InferenceContext) -> Any:
         return None
     try:
         return [None, None, _joined_sizes(known, c.get_attr("concat_dim"))]
-    except InvalidArgumentError:  # That is left for the run to say.
+    except InvalidArgumentError:  # The run will report this.
         return None
 
 

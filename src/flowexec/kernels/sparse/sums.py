@@ -1,4 +1,4 @@
-"""Ops that add up or count what a sparse or ragged tensor holds, and give a dense result."""
+"""Define the ops that add up or count what a sparse or ragged tensor holds, into a dense result."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Random ops. Their kernels are classes, so each node has a generator for the life of a session."""
+"""Define the random ops. Each node's kernel keeps a generator for the life of a session."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ RANDOM_OPS: set[str] = set()
 
 
 class _Sampler(OpKernel, ForkAware):
-    """Calls `draw(generator, dtype, *inputs)`, on inputs that the shape function has accepted.
+    """A kernel that calls `draw(generator, dtype, *inputs)` on inputs that inference has accepted.
 
     A seed has many independent streams, and the session says which one a call draws from. That
     keeps the copies of a session, in forked children or on a cluster, from repeating each other.
@@ -44,13 +44,13 @@ class _Sampler(OpKernel, ForkAware):
     draw: _Draw
 
     def __init__(self, ctx: ConstructionContext) -> None:
-        # Zero if both are, which asks for fresh entropy.
+        # This is zero if both attrs are, which asks for fresh entropy.
         self._seed = ctx.get_attr("seed") % 2**64 << 64 | ctx.get_attr("seed2") % 2**64
         ForkAware.__init__(self)
 
     def _reset_threads(self) -> None:
         self._lock = threading.Lock()
-        self._start_stream(())  # A generator has a lock of its own.
+        self._start_stream(())  # The old generator's own lock may be held after a fork.
 
     def _start_stream(self, stream: tuple[int, ...]) -> None:
         seeds = np.random.SeedSequence([0, self._seed] if self._seed else None, spawn_key=stream)
@@ -58,7 +58,7 @@ class _Sampler(OpKernel, ForkAware):
 
     def compute(self, ctx: ComputeContext) -> None:
         inputs = [ctx.input(index) for index in range(ctx.num_inputs)]
-        with self._lock:  # A step's numbers stay together, whatever else runs.
+        with self._lock:  # Concurrent steps must not interleave their draws.
             if self._seed and (stream := ctx._call.random_stream()) != self._stream:
                 self._start_stream(stream)
             dtype = ctx.expected_output_dtype(0)
@@ -69,6 +69,7 @@ class _Sampler(OpKernel, ForkAware):
 def _random_op(
     name: str, inputs: Sequence[str], dtype: str, attrs: Sequence[str], shape_fn: ShapeFn
 ) -> Callable[[_Draw], _Draw]:
+    """Register a random op, and return a decorator that makes a draw function its kernel."""
     declare = builtin_class(
         name,
         inputs=inputs,
@@ -86,7 +87,7 @@ def _random_op(
 
 
 def _seeds(seed: int | None) -> dict[str, Any]:
-    """The attrs for a builder's seed. To the ops, two zeros are no seed."""
+    """Convert a builder's seed to attrs. `seed2` is 1, since the ops take two zeros for no seed."""
     if seed is None:
         return {}
     if (number := as_int(seed)) is None or not -(2**63) <= number < 2**63:
@@ -95,7 +96,10 @@ def _seeds(seed: int | None) -> dict[str, Any]:
 
 
 def _parameter(value: TensorLike, sizes: Any, dtype: DTypeLike) -> Tensor:
-    """A bound, a mean or a spread. One wider than `sizes` would make results share a draw."""
+    """Return a bound, a mean or a deviation as a scalar tensor, or broadcast to `sizes`.
+
+    The broadcast refuses a parameter that is larger than `sizes`, whose results would share a draw.
+    """
     if not holds_tensors(value) and not np.isfinite(convert(value, as_dtype(dtype))).all():
         raise InvalidArgumentError(f"a distribution takes finite numbers, not {value!r}")
     tensor = as_tensor(value, dtype)
@@ -114,7 +118,7 @@ def _random_floats(name: str) -> Callable[[_Draw], _Draw]:
 @_random_floats("RandomUniform")
 def _uniform(generator: Generator, dtype: DType, shape: Array) -> Array:
     values: Array = generator.random(shape.tolist(), accumulator(dtype))
-    if values.dtype != dtype:  # Cut to the digits that fit, since rounding could reach 1.
+    if values.dtype != dtype:  # Truncate to the digits that fit, since rounding could give 1.
         steps = 2**11 if dtype == np.float16 else 2**8
         values = np.asarray(np.floor(values * steps) / steps, dtype)
     return values
@@ -150,10 +154,11 @@ def random_uniform(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Numbers from `minval` up to but never `maxval`: by default 1, and required for integers.
+    """Draw numbers uniformly from `minval` up to but not including `maxval`.
 
-    Each step draws anew. With a `seed`, every session repeats the same sequence of steps, on one
-    version of NumPy. The bounds broadcast to `shape`.
+    `maxval` is 1 by default, and is required for integers. The bounds broadcast to `shape`. Each
+    step draws new numbers. With a `seed`, every session gives the same sequence of draws, as long
+    as the version of NumPy is the same.
     """
     with all_or_nothing("RandomUniform", name, shape, minval, maxval):
         sizes, dtype, seeds = int_vector(shape), as_dtype(dtype), _seeds(seed)
@@ -168,9 +173,9 @@ def random_uniform(
         wide = accumulator(dtype)
         unit = add_node("RandomUniform", sizes, dtype=wide, **seeds)
         start, stop = in_dtype(low, wide), in_dtype(high, wide)
-        # In halves, since the distance between the bounds may overflow.
+        # The bounds are halved first, since the distance between them may overflow.
         values = in_dtype((start * 0.5 + unit * (stop * 0.5 - start * 0.5)) * 2, dtype)
-        # What rounds up to maxval makes up for what minval lacks: all that would round up to it.
+        # A value that rounds up to maxval becomes minval, to which nothing rounds up.
         return add_node("SelectV2", values == high, low, values, name=name)
 
 
@@ -214,7 +219,9 @@ def random_normal(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Normally distributed numbers. Seeds and broadcasting are as in `random_uniform`."""
+    """Draw numbers from a normal distribution. Seeds and broadcasting are as in
+    `random_uniform`.
+    """
     return _scaled("RandomStandardNormal", shape, mean, stddev, dtype, seed, name)
 
 
@@ -227,7 +234,11 @@ def truncated_normal(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """As `random_normal`, but a number two `stddev` or more from `mean` is drawn again."""
+    """Draw numbers from a normal distribution, keeping only those within two `stddev` of `mean`.
+
+    A number that lies two `stddev` or more away is drawn again. Seeds and broadcasting are as in
+    `random_uniform`.
+    """
     return _scaled("TruncatedNormal", shape, mean, stddev, dtype, seed, name)
 
 
@@ -237,7 +248,7 @@ def _shuffle(generator: Generator, dtype: DType, x: Array) -> Array:
 
 
 def random_shuffle(x: TensorLike, *, seed: int | None = None, name: str | None = None) -> Tensor:
-    """The rows of `x` in a random order, seeded as in `random_uniform`."""
+    """Return the rows of `x` in a random order. Seeds are as in `random_uniform`."""
     with all_or_nothing("RandomShuffle", name, x):
         return add_node("RandomShuffle", x, name=name, **_seeds(seed))
 
@@ -280,9 +291,10 @@ def random_categorical(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """For each row of `[batch, classes]`, `num_samples` classes drawn by the row's softmax.
+    """Draw `num_samples` classes for each row of `logits`, with the probabilities of its softmax.
 
-    A logit of -inf rules its class out. It is seeded as in `random_uniform`.
+    `logits` has shape `[batch, classes]`, and a logit of -inf rules its class out. Seeds are as in
+    `random_uniform`.
     """
     with all_or_nothing("Multinomial", name, logits, num_samples):
         count = checked_int32(num_samples, "num_samples")

@@ -1,7 +1,7 @@
-"""Random ops whose numbers follow from a seed that is an input, and are TensorFlow's own.
+"""Define the random ops that take their seed as an input, and give the same numbers as TensorFlow.
 
-They come from the counter-based generator Philox4x32-10 (Salmon and others, 2011). NumPy has only
-its 64-bit relative, which gives other numbers.
+The numbers come from the counter-based generator Philox4x32-10 (Salmon and others, 2011). NumPy has
+only its 64-bit relative, which gives other numbers.
 """
 
 from __future__ import annotations
@@ -37,8 +37,9 @@ _TRUNCATED_WORDS, _TRUNCATED_BLOCKS_TRIED = 256, 16
 
 
 class _Stream(NamedTuple):
-    key: int  # of 64 bits
-    counter: int  # of 128 bits
+    """A position in the Philox sequence of one key."""
+    key: int  # It has 64 bits.
+    counter: int  # It has 128 bits.
 
     def blocks(self, offsets: Array) -> Array:
         """Return four 32-bit words, along a new last axis, for each offset from the counter."""
@@ -59,6 +60,7 @@ class _Stream(NamedTuple):
 
 
 def _seeded(seed: Array) -> _Stream:
+    """Return the stream for a seed of two integers, which are first scrambled into a key."""
     require_shape(Shape(seed.shape), "seed", [2])
     first, second = (x % 2**64 for x in seed.tolist())
     mixed = _Stream(_SCRAMBLING_KEY, first | second << 64).blocks(np.arange(1))
@@ -91,6 +93,7 @@ def _unit(words: Array, dtype: DType) -> Array:
 
 
 def _box_muller(words: Array, dtype: DType) -> Array:
+    """Turn each pair of `words` into two normally distributed floats."""
     wide = accumulator(dtype)
     pairs = _unit(words, wide).reshape(-1, 2)
     radius = np.sqrt(-2 * np.log(np.maximum(pairs[:, 0], 1e-7)))
@@ -108,7 +111,7 @@ def _normal(stream: _Stream, count: int, dtype: DType) -> Array:
 
 def _truncated_normal(stream: _Stream, count: int, dtype: DType) -> Array:
     width = max(dtype.itemsize, 4)
-    size = 16 // width  # So many are drawn together.
+    size = 16 // width  # This many numbers are drawn together.
     starts = np.arange(-(-count // size)) * (size * _TRUNCATED_WORDS // 4)
     blocks = stream.blocks(starts[:, None] + np.arange(_TRUNCATED_BLOCKS_TRIED))
     tried = _box_muller(blocks.reshape(-1).view(f"<u{width}"), dtype)

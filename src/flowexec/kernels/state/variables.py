@@ -1,4 +1,4 @@
-"""State that lasts between steps.
+"""Define variables, whose values last between steps.
 
 A variable is a node whose kernel owns a cell, so each session has its own. The node gives the cell
 as a tensor, which reaches reads and assignments as any input does, in subgraphs too. A cell's array
@@ -37,7 +37,7 @@ _EXPENSIVE_ELEMENTS = 2**20
 
 
 class Cell(ForkAware):
-    """It holds its value on each device that has made or read it."""
+    """The value of one variable in one session, with a copy on each device that made or read it."""
 
     def __init__(self, value: Array) -> None:
         self._dtype, self._copies = value.dtype, {CPU: value}
@@ -47,6 +47,7 @@ class Cell(ForkAware):
         self._lock = threading.Lock()
 
     def read(self, device: str = CPU) -> Array:
+        """Return the value on `device`, and copy it there if this is its first read there."""
         copies = self._copies
         if device not in copies:
             copies.setdefault(
@@ -75,7 +76,8 @@ class Cell(ForkAware):
         """Store and return the array that `make` gives on `device`, as one atomic change."""
         with self._lock:
             value = make()
-            # The caller of a step that has stopped may have written to its feed meanwhile.
+            # A cancelled step stores nothing, since its caller may have written to the feed
+            # meanwhile.
             if ctx is None or not ctx.cancelled:
                 self._copies = {device: value}
         return value
@@ -84,7 +86,7 @@ class Cell(ForkAware):
 class CellKernel(OpKernel):
     def __init__(self, ctx: ConstructionContext) -> None:
         self.cell = Cell(ctx.get_attr("initial"))
-        # One array for all steps, which can then share a batch that captures it.
+        # All steps get the same array, so that they can share a batch that captures it.
         self._output = frozen(np.array(self.cell, object))
 
     def compute(self, ctx: ComputeContext) -> None:
@@ -136,6 +138,7 @@ def _add_shape(c: InferenceContext) -> None:
 
 
 def check_addable(amount: Shape, shape: Shape) -> None:
+    """Refuse an `amount` that cannot broadcast to a variable's `shape`."""
     if amount.dims is not None and shape.dims is not None:
         pairs = zip(reversed(amount.as_list()), reversed(shape.as_list()), strict=False)
         clashes = [given not in (None, 1, size) for given, size in pairs if size is not None]
@@ -144,6 +147,9 @@ def check_addable(amount: Shape, shape: Shape) -> None:
 
 
 def fitted(given: Shape, shape: Shape) -> Shape:
+    """Return the shape `given` merged with a variable's `shape`, and refuse one that does not
+    fit.
+    """
     try:
         return shape.merge(given)
     except InvalidArgumentError:
@@ -198,41 +204,41 @@ class Variable:
 
     @property
     def name(self) -> str:
-        """What it is saved under."""
+        """The name under which the variable is saved."""
         return self._cell.node.name
 
     @property
     def dtype(self) -> DType:
-        """The dtype of its value."""
+        """The dtype of the variable's value."""
         return as_dtype(self._cell.node._attrs["dtype"])
 
     @property
     def shape(self) -> Shape:
-        """What holds of its value in every step."""
+        """The shape that the variable's value fits in every step."""
         shape: Shape = self._cell.node._attrs["shape"]
         return shape
 
     def read(self, *, name: str | None = None) -> Tensor:
-        """Its value at the moment that this node runs."""
+        """Return the value that the variable has at the moment when this node runs."""
         return self._use(READ, name)
 
     def assign(self, value: TensorLike, *, name: str | None = None) -> Tensor:
-        """Replace its value with a copy of `value`, and give the new value."""
+        """Replace the variable's value with a copy of `value`, and return the new value."""
         return self._use(ASSIGN, name, value)
 
     def assign_add(self, amount: TensorLike, *, name: str | None = None) -> Tensor:
-        """Add `amount`, which must broadcast to its shape, and give the new value."""
+        """Add `amount`, which must broadcast to the variable's shape, and return the new value."""
         return self._use(ADD, name, amount)
 
     def __repr__(self) -> str:
         return f"<Variable {self.name!r} {self.dtype}{self.shape}>"
 
-    if not TYPE_CHECKING:  # It would make a variable pass for an operand.
+    if not TYPE_CHECKING:  # With `__array__`, type checkers would accept a variable as an operand.
 
         def __array__(self, *args: object, **kwargs: object) -> NoReturn:
             raise TypeError("call .read() for a variable's value as a tensor")
 
     def _use(self, op: str, name: str | None, *operands: TensorLike) -> Tensor:
-        with scope_with(device=self._cell.node.device):  # Its value then has one place.
+        with scope_with(device=self._cell.node.device):  # The value then stays on one device.
             attrs: dict[str, Any] = {"dtype": self.dtype, "shape": self.shape}
             return add_node(op, self._cell, *operands, name=name, **attrs)

@@ -1,7 +1,7 @@
-"""The kernels of a variable whose value stays on a GPU between steps.
+"""Define the kernels of a variable whose value stays on a GPU between steps.
 
-An assignment waits until its new value is finished. Only then is it safe from a caller who writes
-to a feed once the step has ended.
+An assignment waits until its new value is finished. Only then is the value safe from a caller who
+writes to a feed once the step has ended.
 """
 
 from __future__ import annotations
@@ -53,7 +53,10 @@ def _cell(ctx: ComputeContext) -> Cell:
 
 
 def _sum(gpu: Gpu, x: Array, y: Array) -> Array:
-    """CuPy would flush float32 subnormals. A sum in float64 rounds to the right narrower one."""
+    """Return `x + y`, computing narrower floats in float64, since CuPy flushes float32 subnormals.
+
+    A sum in float64 rounds to the right narrower sum.
+    """
     if not is_float(x.dtype) or x.dtype == np.float64:
         return x + y
     wide = np.dtype(np.float64)

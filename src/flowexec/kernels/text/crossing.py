@@ -1,4 +1,4 @@
-"""Ops that cross features: each row gets every combination of one value from each feature."""
+"""Define the ops that cross features: each row gets every combination of one value per feature."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _ragged_feature(values: Array, splits: Array) -> _Feature:
 
 
 def _combinations(features: Sequence[_Feature]) -> tuple[list[Array], Array]:
-    """Return which of each feature's values each combination takes, and how many each row has."""
+    """Return the value that each combination picks from each feature, and the count in each row."""
     _common_rows([len(x.lengths) for x in features])
     counts = np.prod([x.lengths for x in features], 0, np.float64)  # Integers could wrap around.
     if not counts.sum() < 2**48:
@@ -75,6 +75,7 @@ def _combinations(features: Sequence[_Feature]) -> tuple[list[Array], Array]:
 
 
 def _joined(features: Sequence[_Feature], separator: bytes) -> _Feature:
+    """Return each combination of the features as one string, joined by `separator`."""
     picks, counts = _combinations(features)
     columns = [_as_strings(x.values)[pick] for x, pick in zip(features, picks, strict=True)]
     return _Feature(vector(map(separator.join, zip(*columns, strict=True))), counts)
@@ -141,7 +142,10 @@ def _check_output_type(c: InferenceContext, attr: str) -> None:
 
 
 def _row_counts(c: InferenceContext, first: int, sparse: int, dense: int) -> list[Dim]:
-    """Return the rows of the sparse features from input `first` on, and of the dense ones next."""
+    """Return the number of rows of each feature, for the inputs from `first` on.
+
+    The inputs are the parts of `sparse` sparse features, and then `dense` dense features.
+    """
     counts = []
     for index in range(first, first + sparse):
         sparse_dims(*(c.input(index + part * sparse) for part in range(3)))

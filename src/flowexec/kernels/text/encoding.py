@@ -1,6 +1,7 @@
-"""Between text and bytes. TensorFlow's models work on bytes, and ONNX's on text.
+"""Convert between text and bytes, and provide the helpers that all the string ops share.
 
-A loaded model puts one of these ops after each string input, so that callers may give either.
+TensorFlow's models work on bytes, and ONNX's on text. A loaded model puts ToBytes or ToText after
+each string input, so that callers may give either.
 """
 
 from __future__ import annotations

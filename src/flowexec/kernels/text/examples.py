@@ -1,4 +1,4 @@
-"""Ops that parse serialised `tf.train.Example` messages into dense, sparse and ragged tensors."""
+"""Define the ops that parse `tf.train.Example` messages into dense, sparse and ragged tensors."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from flowexec.kernels.sparse.layouts import ragged_of, sparse_of
 from flowexec.kernels.text.encoding import string_cost, to_bytes
 from flowexec.kernels.text.items import excerpt, scalar_string, strings_of, vector
 
-# In the notation of `core.notation`. The map of features is read as a list of its entries, since
-# a key need not be UTF-8.
+# This schema is in the notation of `core.system.notation`. The map of features is read as a list of
+# its entries, since a key need not be UTF-8.
 _MESSAGES = {
     "Example": "Features features=1",
     "Features": "Entry* feature=1",
@@ -45,7 +45,7 @@ def _example_class() -> Any:
 
 
 class _Examples:
-    """The parsed examples of one call. A scalar gives outputs that have no batch axis."""
+    """The parsed examples of one call. A scalar input gives outputs that have no batch axis."""
 
     def __init__(self, serialized: Array) -> None:
         from google.protobuf.message import DecodeError
@@ -94,6 +94,7 @@ class _Examples:
     def dense(
         self, keys: Sequence[bytes], defaults: Sequence[Array], shapes: Sequence[Shape]
     ) -> list[Array]:
+        """Return an array for each dense feature, in which its default fills what is missing."""
         outputs = []
         for key, default, shape in zip(keys, defaults, shapes, strict=True):
             _check_default(Shape(default.shape), shape)
@@ -107,6 +108,9 @@ class _Examples:
     def _fixed(
         self, key: bytes, dtype: DType, default: list[Any], sizes: list[int]
     ) -> tuple[list[Any], list[int]]:
+        """Return the rows of a feature of fixed shape, with `default` if it is missing, and
+        `sizes`.
+        """
         rows, count = self._column(key, dtype), math.prod(sizes)
         for row, values in enumerate(rows):
             if values is None and not default:
@@ -118,6 +122,7 @@ class _Examples:
     def _padded(
         self, key: bytes, dtype: DType, filler: list[Any], sizes: list[int]
     ) -> tuple[list[Any], list[int]]:
+        """Return the rows of a feature of open length, padded to the longest, and their shape."""
         rows, step = self._rows(key, dtype), math.prod(sizes[1:])
         for row, values in enumerate(rows):
             if len(values) % step if step else values:

@@ -24,6 +24,7 @@ def _escaped(match: re.Match[bytes]) -> bytes:
 
 
 def _element(x: Array) -> bytes:
+    """Format one element as TensorFlow's StringFormat does."""
     item: Any = x.item()
     if x.dtype.hasobject:
         return b'"%s"' % _SPECIAL.sub(_escaped, to_bytes(item))
@@ -38,7 +39,7 @@ def _element(x: Array) -> bytes:
 
 
 def _written(x: Array, edge: int, depth: int = 1) -> bytes:
-    """Return nested lists that show `edge` items at each end of an axis, or all if that is -1."""
+    """Format `x` as nested lists that show `edge` items at each end of an axis, or with -1 all."""
     if x.dtype.kind == "b" and not (x.size and edge):
         return b""  # For bools alone, TensorFlow then writes nothing.
     if not x.ndim:
@@ -84,6 +85,7 @@ def _format_shape(c: InferenceContext) -> None:
 def _format(
     *inputs: Array, template: str | bytes, placeholder: str | bytes, summarize: int
 ) -> Array:
+    """Write whole tensors into a message, as Keras's lookup layers do for their assertions."""
     tensors = [_written(x, summarize) for x in inputs]
     pairs = zip(_pieces(template, placeholder, len(inputs)), [*tensors, b""], strict=True)
     return np.array(b"".join(itertools.chain(*pairs)), object)

@@ -1,4 +1,4 @@
-"""Ops that hash strings into the very buckets that TensorFlow gives them."""
+"""Define the ops that hash strings into the same buckets as TensorFlow does."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ def map_strings(fn: Callable[[bytes], Any], x: Array, dtype: DTypeLike = object)
 
 
 def excerpt(string: bytes) -> str:
-    """Return the start of a string, as an error shows it."""
+    """Return the start of a string, quoted for an error message."""
     return repr(string[:60].decode(errors="replace")) + "..." * (len(string) > 60)
 
 

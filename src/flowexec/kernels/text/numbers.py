@@ -1,4 +1,4 @@
-"""Ops that write numbers as text, and read them from text or from raw bytes."""
+"""Define the ops that write numbers as text, and that read them from text, CSV or raw bytes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from flowexec.kernels.inputs import new_dim
 from flowexec.kernels.text.encoding import string_cost
 from flowexec.kernels.text.items import excerpt, map_strings, strings_of, vector
 
-# Python's own parsers take more than these, such as underscores between digits.
+# Python's own parsers accept more than these patterns do, such as underscores between digits.
 _INTEGER = re.compile(rb"([+-]?)0*(\d{1,20})")
 _DECIMAL = re.compile(rb"[+-]?(?:(?:\d++\.?\d*+|\.\d+)(?:e[+-]?\d+)?|inf(?:inity)?|nan)", re.I)
 _HEXADECIMAL = re.compile(rb"[+-]?0x(?:[\da-f]++\.?[\da-f]*+|\.[\da-f]+)(?:p[+-]?\d+)?", re.I)

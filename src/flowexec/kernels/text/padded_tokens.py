@@ -29,6 +29,7 @@ def _cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
 
 
 def _rows(x: Array, split: Callable[[str], list[str]], filler: str) -> tuple[Array, Array]:
+    """Split each string, and return the tokens padded to one length, and the count in each row."""
     rows = [split(to_text(item)) for item in x.flat]
     counts = np.fromiter(map(len, rows), np.int64)
     tokens = np.full((len(rows), counts.max(initial=0)), filler, object)
@@ -46,7 +47,7 @@ def _rows(x: Array, split: Callable[[str], list[str]], filler: str) -> tuple[Arr
     cost=_cost,
 )
 def _split(x: Array, *, delimiter: str | bytes, most_splits: int) -> tuple[Array, Array]:
-    """With no delimiter, it splits at runs of white space."""
+    """Split each string at `delimiter`, or at runs of white space if `delimiter` is empty."""
     return _rows(x, lambda text: text.split(to_text(delimiter) or None, most_splits), "")
 
 
@@ -79,7 +80,9 @@ def _tokenize(
     marks_ends: bool,
     filler: str | bytes,
 ) -> tuple[Array, Array]:
-    """Tokens are the longest matches of each pattern in turn, or what lies between those."""
+    """Cut each string by each pattern in turn, into its longest matches or the text between
+    them.
+    """
 
     def split(text: str) -> list[str]:
         parts = [to_bytes(text)]
@@ -93,6 +96,9 @@ def _tokenize(
 
 
 def _cut(regex: Any, keeps_gaps: bool, string: bytes) -> list[bytes]:
+    """Return the matches of `regex` that are not empty, or with `keeps_gaps` the text between
+    them.
+    """
     edges = [edge for match in regex.finditer(string) if match.group() for edge in match.span()]
     edges = [0, *edges, len(string)] if keeps_gaps else edges
     return [string[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]

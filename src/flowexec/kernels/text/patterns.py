@@ -1,4 +1,4 @@
-"""Regular expressions in RE2's dialect, which a search matches in time linear in the text."""
+"""Define the ops on regular expressions. They use RE2, whose searches take linear time."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _template(rewrite: bytes, groups: int) -> list[bytes | int]:
 
 
 def _character_length(string: bytes, position: int) -> int:
-    """Return the bytes in the character at `position`, which is 1 if they are not UTF-8."""
+    """Return the length in bytes of the character at `position`, or 1 if it is not valid UTF-8."""
     for length in range(1, 5):
         with contextlib.suppress(UnicodeDecodeError):
             string[position : position + length].decode(errors="surrogatepass")
@@ -60,7 +60,9 @@ def _character_length(string: bytes, position: int) -> int:
 
 
 def _replace(regex: Any, template: list[bytes | int], is_global: bool, string: bytes) -> bytes:
-    """Replace as RE2 does in C++. Its `sub` for Python treats empty matches in Python's way."""
+    """Replace matches as RE2 does in C++. RE2's `sub` for Python treats empty matches
+    differently.
+    """
     pieces: list[bytes] = []
     position, last_end = 0, -1
     while position <= len(string) and (match := regex.search(string, position)):

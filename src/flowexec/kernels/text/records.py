@@ -19,14 +19,21 @@ from flowexec.kernels.text.numbers import to_number
 
 
 def _field_pattern(delimiter: bytes, has_quotes: bool) -> re.Pattern[bytes]:
-    """Return a pattern whose groups are a quoted field, a plain one, and the delimiter after it."""
+    """Return a pattern for one CSV field. Its groups are a quoted field, a bare one and a
+    delimiter.
+
+    Python's `csv` is no use here: it reads text and not bytes, and accepts stray quotes that
+    TensorFlow refuses.
+    """
     mark = re.escape(delimiter)
     quoted, quote = (rb'"((?:[^"]|"")*+)"', b'"') if has_quotes else (rb"((?!))", b"")
     return re.compile(rb"(?:%s|([^%s%s\r\n]*+))(%s|\Z)" % (quoted, mark, quote, mark))
 
 
 def _fields(record: bytes, pattern: re.Pattern[bytes], count: int, picks: list[int]) -> list[bytes]:
-    """Return the `count` fields of a record, or else those at `picks`, whatever follows them."""
+    """Return the `count` fields of a record. With `picks`, return those and ignore any later
+    fields.
+    """
     fields: list[bytes] = []
     at, has_more = 0, bool(record)
     while has_more and not (picks and len(fields) > picks[-1]):
@@ -40,6 +47,7 @@ def _fields(record: bytes, pattern: re.Pattern[bytes], count: int, picks: list[i
 
 
 def _column(fields: Sequence[bytes], default: Array, absent: bytes, index: int) -> Array:
+    """Convert one column's fields to the dtype of `default`, which replaces each absent field."""
     is_absent = vector((field in (b"", absent) for field in fields), bool)
     if default.size > 1 or default.ndim > 1:
         raise InvalidArgumentError(f"field {index} has a default of shape {list(default.shape)}")
@@ -88,7 +96,9 @@ def _decode(
     na_value: str | bytes,
     select_cols: list[int],
 ) -> list[Array]:
-    """An empty field takes its column's default, and is an error if that is empty too."""
+    """Parse lines of CSV into columns. An empty field takes its column's default, if there is
+    one.
+    """
     pattern = _field_pattern(to_bytes(field_delim), use_quote_delim)
     rows = [_fields(x, pattern, len(defaults), select_cols) for x in strings_of(records)]
     columns = (

@@ -1,4 +1,4 @@
-"""Ops that change, measure, cut and join strings."""
+"""Define the ops that change, measure, cut and join strings."""
 
 from __future__ import annotations
 

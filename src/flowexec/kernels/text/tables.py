@@ -1,4 +1,4 @@
-"""Looking keys up in a table that is given as two tensors, of its keys and of its values.
+"""Look keys up in a table that is given as two tensors, of its keys and of its values.
 
 A table that is a pair of constants needs no state, so it can be copied, saved and sent elsewhere
 like any weights.
@@ -23,10 +23,10 @@ from flowexec.core.types.shapes import Shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import may_broadcast_to, require_axes, require_rank
 
-# Gives the position among the keys of each element of a vector, or -1 where there is none.
+# An index maps each element of a vector to its position among the keys, or to -1 if it is absent.
 _Index = Callable[[Array], Array]
 
-# By the memory of a constant. An entry is dropped when that memory is freed.
+# This caches the index of each constant by its memory, until that memory is freed.
 _INDEXES: dict[Hashable, _Index] = {}
 
 
@@ -57,7 +57,8 @@ def _new_index(keys: Array) -> _Index:
 
 
 def _index_of(keys: Array) -> _Index:
-    if (owner := frozen_owner(keys)) is None:  # They may be other keys in the next step.
+    """Return an index of `keys`, which is built only once if they are a constant."""
+    if (owner := frozen_owner(keys)) is None:  # The next step may bring other keys.
         return _new_index(keys)
     memory = id(owner), keys.ctypes.data, keys.shape, keys.strides, keys.dtype
     if (index := _INDEXES.get(memory)) is None:
@@ -96,7 +97,9 @@ def _lookup_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
     cost=_lookup_cost,
 )
 def _lookup(query: Array, keys: Array, values: Array, default: Array) -> Array:
-    """Give each element's value, or the default. NaN finds NaN, and of equal keys the last wins."""
+    """Return the value for each query, or the default. NaN finds NaN, and the last equal key
+    wins.
+    """
     if keys.ndim != 1 or values.shape[:1] != keys.shape:
         raise InvalidArgumentError("each key needs one value")
     positions = _index_of(keys)(query.ravel())

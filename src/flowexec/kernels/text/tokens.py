@@ -1,4 +1,8 @@
-"""Ops that split strings into tokens, and join neighbouring tokens into n-grams."""
+"""Define the ops that split strings into tokens, and that join neighbouring tokens into n-grams.
+
+TensorFlow's ops give the tokens as a sparse tensor. SplitText and Tokenize serve ONNX, and pad each
+row of tokens to one length.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ops between encoded strings and ragged tensors of Unicode code points."""
+"""Define the ops that convert between encoded strings and ragged tensors of Unicode code points."""
 
 from __future__ import annotations
 
@@ -38,6 +38,9 @@ _MARK = "flowexec.mark"
 
 
 def _mark(error: Any) -> tuple[str, int]:
+    """Handle a decoding error by writing the surrogate that stands for the number of invalid
+    bytes.
+    """
     return chr(_SURROGATES[error.end - error.start]), error.end
 
 
@@ -138,7 +141,7 @@ def _transcode(
     how = _codec(input_encoding), errors, replacement_char, replace_control_characters
 
     def transcode(string: bytes) -> bytes:
-        # Unlike the ops that decode, this one holds a control character to be an error.
+        # Unlike the ops that decode, this op treats a control character as an error.
         refuses_controls = errors == "strict" and replace_control_characters
         if refuses_controls and min(string.decode(how[0], _MARK), default=" ") < " ":
             raise InvalidArgumentError(f"{excerpt(string)} holds a control character")
