@@ -57,6 +57,7 @@ from .kernels.array.axes import (
 )
 from .kernels.array.filling import (
     full as full,
+    one_hot as one_hot,
     ones as ones,
     ones_like as ones_like,
     zeros as zeros,
@@ -72,7 +73,6 @@ from .kernels.array.identity import (
     stop_gradient as stop_gradient,
 )
 from .kernels.array.joining import concat as concat, stack as stack
-from .kernels.array.one_hot import one_hot as one_hot
 from .kernels.array.padding import pad as pad
 from .kernels.array.ranges import arange as arange
 from .kernels.array.reordering import flip as flip
@@ -92,6 +92,8 @@ from .kernels.image.resizing import resize_images as resize_images
 from .kernels.image.suppression import non_max_suppression as non_max_suppression
 from .kernels.math.arithmetic import (
     add as add,
+    add_n as add_n,
+    bias_add as bias_add,
     divide as divide,
     maximum as maximum,
     minimum as minimum,
@@ -132,7 +134,14 @@ from .kernels.math.logic import (
     logical_or as logical_or,
     right_shift as right_shift,
 )
-from .kernels.math.magnitudes import abs as abs, clip as clip, sign as sign
+from .kernels.math.magnitudes import (
+    abs as abs,
+    ceil as ceil,
+    clip as clip,
+    floor as floor,
+    round as round,
+    sign as sign,
+)
 from .kernels.math.powers import (
     exp as exp,
     expm1 as expm1,
@@ -144,7 +153,6 @@ from .kernels.math.powers import (
     square as square,
     squared_difference as squared_difference,
 )
-from .kernels.math.ranking import top_k as top_k
 from .kernels.math.reductions import (
     all as all,
     any as any,
@@ -154,11 +162,9 @@ from .kernels.math.reductions import (
     prod as prod,
     sum as sum,
 )
-from .kernels.math.rounding import ceil as ceil, floor as floor, round as round
 from .kernels.math.scans import cumprod as cumprod, cumsum as cumsum
-from .kernels.math.searching import argmax as argmax, argmin as argmin
+from .kernels.math.searching import argmax as argmax, argmin as argmin, top_k as top_k
 from .kernels.math.segments import unsorted_segment_sum as unsorted_segment_sum
-from .kernels.math.sums import add_n as add_n, bias_add as bias_add
 from .kernels.math.trigonometry import (
     arccos as arccos,
     arccosh as arccosh,

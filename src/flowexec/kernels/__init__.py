@@ -37,14 +37,14 @@ from flowexec.core.ops.registry import BUILTIN_PREFIX, REGISTRY
 
 # These modules define every op whose name lacks the prefix `fx.`. Most graphs need no other op.
 _UNPREFIXED_MODULES = {
-    "array": """axes blocks diagonals filling gathering grouping identity joining one_hot padding
+    "array": """axes blocks diagonals filling gathering grouping identity joining padding
         partitioning ranges reordering repeating reshape scattering selecting shape_queries slicing
         sources splitting""",
     "control": "branches checks lists loops mapping policies",
-    "image": "colours cropping detections filtered_resizing patches resizing suppression",
+    "image": "colours patches resizing suppression warping",
     "math": """arithmetic binning casting comparisons complex_numbers contraction division
-        error_function fourier linalg logic magnitudes powers ranking reductions rounding scans
-        searching segments sums trigonometry""",
+        error_function fourier linalg logic magnitudes powers reductions scans searching segments
+        trigonometry""",
     "nn": """activations convolution normalization pooling quantizing recurrent_cells softmax
         transposed_convolution""",
     "state": "sampling variables",

@@ -107,7 +107,7 @@ def builtin(
     - `cost(input_shapes, output_shape)` estimates the work in elementwise operations. The default
       is the size of the largest of those shapes.
 
-    These options let a back end compile the op. Without them, it always runs on its NumPy kernel:
+    These options let a back end compile the op. Without them, a new op runs on its NumPy kernel:
 
     - `fusion(attrs)` returns the rule `rule(emitter, *elements)` for one element of an elementwise
       op, or None. If the op broadcasts less than NumPy does, `check_operands(tape, *extents)`

@@ -45,9 +45,7 @@ def require_sizes(sizes: Iterable[Dim], what: str) -> None:
 
 
 def may_broadcast_to(shape: Shape, target: Shape) -> bool:
-    """Return whether `shape` could broadcast to `target` in some run, without enlarging
-    `target`.
-    """
+    """Return whether, in some run, `shape` could broadcast to exactly the shape `target`."""
     if shape.dims is None or target.dims is None:
         return True
     pairs = zip(reversed(shape.dims), reversed(target.dims), strict=False)

@@ -72,9 +72,7 @@ _DATA_ATTRS = ("T", "Ta", "Tb", "Tout")
 
 @functools.cache
 def register_gpu_kernels() -> None:
-    """Register the GPU kernels. This runs when a node first asks for a GPU, to keep imports
-    fast.
-    """
+    """Register the GPU kernels. To keep imports fast, this waits until a node asks for a GPU."""
     for name, served in OPS.items():
         kernel, op = REGISTRY.builtin_kernel(name), REGISTRY.op(name)
         constraints = {

@@ -17,8 +17,8 @@ from flowexec.graph.building import IntsLike, add_node, all_or_nothing, as_list,
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import all_axes
 from flowexec.kernels.define import INDEX_TYPE, builtin, output_cost
-from flowexec.kernels.following import rearranged
 from flowexec.kernels.inputs import ints, known_ints, same_elements
+from flowexec.kernels.value_functions import rearranged
 
 
 def _expand_dims_shape(c: InferenceContext) -> None:
@@ -58,8 +58,8 @@ def expand_dims(x: TensorLike, axis: int | Tensor, *, name: str | None = None) -
 def _squeezed(dims: Sequence[Dim], squeeze_dims: list[int]) -> list[Dim] | None:
     if not squeeze_dims:
         # A size that may or may not be 1 leaves the rank open.
-        settled = all(dim == 1 or d.provably_differ(dim, 1) for dim in dims)
-        return [dim for dim in dims if dim != 1] if settled else None
+        is_known = all(dim == 1 or d.provably_differ(dim, 1) for dim in dims)
+        return [dim for dim in dims if dim != 1] if is_known else None
     axes = {normalize_axis(axis, len(dims)) for axis in squeeze_dims}
     for axis in axes:
         if d.provably_differ(dims[axis], 1):

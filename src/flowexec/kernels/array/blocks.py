@@ -26,7 +26,7 @@ _BLOCK_SIZE = "block_size: int >= 2"
 _BatchRule: TypeAlias = Callable[[Sequence[Dim], Sequence[Dim], list[list[Dim]]], list[Any]]
 
 
-def _share(size: Dim, parts: Dim, what: str) -> Dim:
+def _exact_quotient(size: Dim, parts: Dim, what: str) -> Dim:
     """Return `size // parts`, and refuse a division that is known to leave a remainder."""
     if isinstance(size, int) and isinstance(parts, int) and size % parts:
         raise InvalidArgumentError(f"{what} is {size}, which is no multiple of {parts}")
@@ -43,17 +43,21 @@ def _check_block(dims: Sequence[Dim], block: Sequence[Dim], margins: list[list[D
     require_sizes([amount for pair in margins for amount in pair], "a padding or a crop")
 
 
-def _batched(dims: Sequence[Dim], block: Sequence[Dim], paddings: list[list[Dim]]) -> list[Any]:
+def _space_to_batch_dims(
+    dims: Sequence[Dim], block: Sequence[Dim], paddings: list[list[Dim]]
+) -> list[Any]:
     """Return the dimensions of the output of SpaceToBatch."""
     _check_block(dims, block, paddings)
     places = [
-        _share(d.total([size, *pair]), step, "a padded dimension")
+        _exact_quotient(d.total([size, *pair]), step, "a padded dimension")
         for size, step, pair in zip(dims[1:], block, paddings, strict=False)
     ]
     return [d.product([dims[0], *block]), *places, *dims[len(block) + 1 :]]
 
 
-def _unbatched(dims: Sequence[Dim], block: Sequence[Dim], crops: list[list[Dim]]) -> list[Any]:
+def _batch_to_space_dims(
+    dims: Sequence[Dim], block: Sequence[Dim], crops: list[list[Dim]]
+) -> list[Any]:
     """Return the dimensions of the output of BatchToSpace."""
     _check_block(dims, block, crops)
     sizes = [
@@ -61,11 +65,15 @@ def _unbatched(dims: Sequence[Dim], block: Sequence[Dim], crops: list[list[Dim]]
         for size, step, pair in zip(dims[1:], block, crops, strict=False)
     ]
     require_sizes(sizes, "a cropped dimension")
-    return [_share(dims[0], d.product(block), "the batch"), *sizes, *dims[len(block) + 1 :]]
+    return [
+        _exact_quotient(dims[0], d.product(block), "the batch"),
+        *sizes,
+        *dims[len(block) + 1 :],
+    ]
 
 
 def _space_to_batch(xp: ModuleType, x: Array, block: list[int], paddings: list[list[Any]]) -> Any:
-    shape, count = _batched(x.shape, block, paddings), len(block)
+    shape, count = _space_to_batch_dims(x.shape, block, paddings), len(block)
     rest = x.shape[count + 1 :]
     whole = padded(xp, x, [[0, 0], *paddings, *[[0, 0]] * len(rest)])
     pairs = [size for pair in zip(shape[1:], block, strict=False) for size in pair]
@@ -75,7 +83,7 @@ def _space_to_batch(xp: ModuleType, x: Array, block: list[int], paddings: list[l
 
 
 def _batch_to_space(xp: ModuleType, x: Array, block: list[int], crops: list[list[Any]]) -> Any:
-    shape, count = _unbatched(x.shape, block, crops), len(block)
+    shape, count = _batch_to_space_dims(x.shape, block, crops), len(block)
     places, rest = x.shape[1 : count + 1], x.shape[count + 1 :]
     cells = x.reshape(*block, shape[0], *places, math.prod(rest))
     pairs = [axis for i in range(count) for axis in (count + 1 + i, i)]
@@ -97,9 +105,7 @@ def _require_pairs(margins: Shape | tuple[int, ...], count: Dim, what: str) -> N
 def _define_batching(
     name: str, what: str, older_type: str, rule: _BatchRule, move: Callable[..., Any]
 ) -> None:
-    """Register the op for blocks of any shape, and its older version for square blocks of
-    images.
-    """
+    """Register the op for any block, and its older version for square blocks of images."""
 
     def infer(c: InferenceContext, x: Shape, block: list[Dim] | None) -> None:
         last = c.num_inputs - 1
@@ -144,18 +150,18 @@ def _define_batching(
         return move(xp, x, [block_size] * 2, margins.tolist())
 
 
-_define_batching("SpaceToBatch", "paddings", "Tpaddings", _batched, _space_to_batch)
-_define_batching("BatchToSpace", "crops", "Tidx", _unbatched, _batch_to_space)
+_define_batching("SpaceToBatch", "paddings", "Tpaddings", _space_to_batch_dims, _space_to_batch)
+_define_batching("BatchToSpace", "crops", "Tidx", _batch_to_space_dims, _batch_to_space)
 
 
-def _deepened(size: Dim, letter: str, step: int) -> Dim:
+def _space_to_depth_size(size: Dim, letter: str, step: int) -> Dim:
     """Return the size that SpaceToDepth gives to the axis called `letter`."""
-    return d.multiply(size, step**2) if letter == "C" else _share(size, step, letter)
+    return d.multiply(size, step**2) if letter == "C" else _exact_quotient(size, step, letter)
 
 
-def _spread(size: Dim, letter: str, step: int) -> Dim:
+def _depth_to_space_size(size: Dim, letter: str, step: int) -> Dim:
     """Return the size that DepthToSpace gives to the axis called `letter`."""
-    return _share(size, step**2, letter) if letter == "C" else d.multiply(size, step)
+    return _exact_quotient(size, step**2, letter) if letter == "C" else d.multiply(size, step)
 
 
 def _define_depth(name: str, rule: Callable[[Dim, str, int], Dim]) -> None:
@@ -166,13 +172,13 @@ def _define_depth(name: str, rule: Callable[[Dim, str, int], Dim]) -> None:
     def letters(data_format: str) -> tuple[str, str]:
         """Return the input's and the output's axes. y and x are the position within a block."""
         deep, wide = data_format.replace("C", "yxC"), data_format.replace("HW", "HyWx")
-        return (wide, deep) if rule is _deepened else (deep, wide)
+        return (wide, deep) if rule is _space_to_depth_size else (deep, wide)
 
     def lower(site: Site, x: AbstractArray) -> AbstractArray:
         step, data_format = site.attrs["block_size"], site.attrs["data_format"]
         source, target = letters(data_format)
         wide, deep = {"H": step, "W": step}, {"C": step**2}
-        before, after = (wide, deep) if rule is _deepened else (deep, wide)
+        before, after = (wide, deep) if rule is _space_to_depth_size else (deep, wide)
         axes = zip(data_format, x.shape, strict=True)
         sizes: dict[str, Int] = {letter: size // before.get(letter, 1) for letter, size in axes}
         site.tape.merge(x.shape, [sizes[letter] * before.get(letter, 1) for letter in data_format])
@@ -198,5 +204,5 @@ def _define_depth(name: str, rule: Callable[[Dim, str, int], Dim]) -> None:
         return cells.transpose(list(map(source.index, target))).copy().reshape(shape)
 
 
-_define_depth("SpaceToDepth", _deepened)
-_define_depth("DepthToSpace", _spread)
+_define_depth("SpaceToDepth", _space_to_depth_size)
+_define_depth("DepthToSpace", _depth_to_space_size)

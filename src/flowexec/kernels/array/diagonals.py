@@ -41,9 +41,7 @@ class _Band(NamedTuple):
 
     @property
     def stack(self) -> list[int]:
-        """A list of the size of the axis that stacks the diagonals. It is empty for one
-        diagonal.
-        """
+        """The shape of the axis that stacks the diagonals, which is `[]` for a single one."""
         return [self.high - self.low + 1] if self.high > self.low else []
 
     def packed_shape(self, matrices: Shape) -> Shape:

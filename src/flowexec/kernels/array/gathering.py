@@ -23,8 +23,8 @@ from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.array.filling import scalar_of
 from flowexec.kernels.builders import as_tensor, flat_unless_axis, plain_axis
 from flowexec.kernels.define import builtin, output_cost
-from flowexec.kernels.following import rearranged
 from flowexec.kernels.inputs import axis_in, elements, known_ints, require_axes
+from flowexec.kernels.value_functions import rearranged
 
 _INDICES = "Tindices: {int16, int32, int64}"
 BAD_INDICES_POLICY = "bad_indices_policy: {'', 'DEFAULT', 'ERROR', 'IGNORE'} = ''"

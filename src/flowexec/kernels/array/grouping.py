@@ -17,7 +17,8 @@ from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import add_outputs, as_tensor
 from flowexec.kernels.define import INDEX_TYPE, builtin
-from flowexec.kernels.inputs import new_dim, require_rank
+from flowexec.kernels.inputs import new_dim, require_axes, require_rank
+from flowexec.kernels.math.elementwise import widened
 
 # This is the cost of sorting or hashing one element, in elementwise operations.
 _COST_OF_A_KEY = 32
@@ -35,7 +36,7 @@ def _unique_shape(c: InferenceContext) -> None:
         c.set_output(output, [length])
 
 
-def _uniqueness(name: str, *outputs: str) -> Callable[[Any], Any]:
+def _unique_op(name: str, *outputs: str) -> Callable[[Any], Any]:
     return builtin(
         name,
         inputs=["x: T"],
@@ -46,7 +47,7 @@ def _uniqueness(name: str, *outputs: str) -> Callable[[Any], Any]:
     )
 
 
-@_uniqueness("Unique")
+@_unique_op("Unique")
 def _unique(x: Array, *, xp: ModuleType, out_idx: DType) -> tuple[Array, Array]:
     require_rank(x.shape, "x", 1)
     first_seen = _first_seen(xp, x)
@@ -54,7 +55,7 @@ def _unique(x: Array, *, xp: ModuleType, out_idx: DType) -> tuple[Array, Array]:
     return x[is_first], (is_first.cumsum(dtype=out_idx) - 1)[first_seen]
 
 
-@_uniqueness("UniqueWithCounts", "count: out_idx")
+@_unique_op("UniqueWithCounts", "count: out_idx")
 def _unique_with_counts(x: Array, *, xp: ModuleType, out_idx: DType) -> list[Array]:
     values, positions = _unique(x, xp=xp, out_idx=out_idx)
     return [values, positions, xp.bincount(positions).astype(out_idx)]
@@ -149,3 +150,31 @@ def _list_diff(x: Array, y: Array, *, xp: ModuleType, out_idx: DType) -> tuple[A
     require_rank(y.shape, "y", 1)
     kept = xp.flatnonzero(_first_seen(xp, xp.concatenate([y, x]))[len(y) :] >= len(y))
     return x[kept], kept.astype(out_idx)
+
+
+def _unique_rows_shape(c: InferenceContext) -> None:
+    require_axes(c.input(0), "x")
+    count = new_dim(c, "n")
+    for output, length in enumerate([count, c.input(0)[0], count]):
+        c.set_output(output, [length])
+
+
+@builtin(
+    "fx.UniqueRows",
+    inputs=["x: T"],
+    outputs=["firsts: int64", "inverse: int64", "counts: int64"],
+    attrs=["T: type", "sorted: bool = true"],
+    shape_fn=_unique_rows_shape,
+    cost=lambda inputs, output: 128 * math.prod(inputs[0]),
+)
+def _unique_rows(x: Array, *, sorted: bool) -> list[Array]:
+    """Return the first position of each distinct row, the inverse indices, and the counts."""
+    require_axes(x.shape, "x")
+    # NumPy can order rows of numbers only, so each element is replaced by its rank.
+    ranks = np.unique(widened(x).ravel(), return_inverse=True)[1]
+    rows = ranks if x.ndim == 1 else ranks.reshape(len(x), math.prod(x.shape[1:]))
+    _, firsts, inverse, counts = np.unique(rows, True, True, True, None if x.ndim == 1 else 0)
+    if not sorted:
+        order = firsts.argsort()
+        firsts, inverse, counts = firsts[order], order.argsort()[inverse], counts[order]
+    return [array.ravel().astype(np.int64, copy=False) for array in (firsts, inverse, counts)]

@@ -27,7 +27,7 @@ def same_shapes(c: InferenceContext) -> None:
             c._lists[index] = x.items
 
 
-def _passing(name: str, *attrs: str, shape_fn: ShapeFn = same_shapes) -> Callable[[Any], Any]:
+def _identity_op(name: str, *attrs: str, shape_fn: ShapeFn = same_shapes) -> Callable[[Any], Any]:
     return builtin(
         name,
         inputs=["input: T"],
@@ -40,10 +40,10 @@ def _passing(name: str, *attrs: str, shape_fn: ShapeFn = same_shapes) -> Callabl
     )
 
 
-@_passing("Identity")
-@_passing("Snapshot")
-@_passing("StopGradient")
-@_passing("PreventGradient", "message: string = ''")
+@_identity_op("Identity")
+@_identity_op("Snapshot")
+@_identity_op("StopGradient")
+@_identity_op("PreventGradient", "message: string = ''")
 def _identity(x: Array) -> Array:
     return x
 
@@ -87,7 +87,7 @@ def _ensure_shape_shape(c: InferenceContext) -> None:
     c.set_output(0, shape)
 
 
-@_passing("EnsureShape", "shape: shape", shape_fn=_ensure_shape_shape)
+@_identity_op("EnsureShape", "shape: shape", shape_fn=_ensure_shape_shape)
 def _ensure_shape(x: Array, *, shape: Shape, sizes: Sizes) -> Array:
     sizes.check(x.shape, shape)
     return x

@@ -23,8 +23,8 @@ from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.array.filling import scalar_of
 from flowexec.kernels.builders import as_tensor, in_common_dtype
 from flowexec.kernels.define import INDEX_TYPE, builtin
-from flowexec.kernels.following import rearranged
 from flowexec.kernels.inputs import elements, require_rank, require_sizes
+from flowexec.kernels.value_functions import rearranged
 
 
 def _widths(c: InferenceContext) -> list[tuple[Dim, list[Dim]]] | None:

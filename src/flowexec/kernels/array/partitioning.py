@@ -16,9 +16,9 @@ from flowexec.core.types.dtypes import Array
 from flowexec.core.types.shapes import Shape
 from flowexec.kernels.array.filling import scalar_of
 from flowexec.kernels.define import builtin
-from flowexec.kernels.following import rearranged
 from flowexec.kernels.inputs import new_dim
 from flowexec.kernels.math.segments import row_shape
+from flowexec.kernels.value_functions import rearranged
 
 
 def _partition_shape(c: InferenceContext) -> None:
@@ -45,9 +45,7 @@ def _partition(data: Array, partitions: Array, *, xp: ModuleType, num_partitions
 
 
 def _stitched_row(shapes: Sequence[Shape]) -> Shape:
-    """Return the shape of one merged row, given the shapes of all the indices and then all the
-    data.
-    """
+    """Return the shape of a merged row, given those of all the indices and then all the data."""
     count = len(shapes) // 2
     rows = [
         row_shape(data, ids, "indices")

@@ -26,8 +26,8 @@ from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor, common_dtype, in_dtype
 from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
-from flowexec.kernels.following import magnitude, negated
 from flowexec.kernels.inputs import ints, known_size, require_rank
+from flowexec.kernels.value_functions import magnitude, negated
 
 _SCALARS = ("start", "limit", "delta")
 
@@ -130,20 +130,18 @@ def arange(
         else:
             given = [in_dtype(x, as_dtype(dtype)) if isinstance(x, Tensor) else x for x in given]
         first, last, delta = (as_tensor(x, dtype) for x in given)
-        return add_node("Range", first, _reachable(first, last, delta), delta, name=name)
+        return add_node("Range", first, _clamped_stop(first, last, delta), delta, name=name)
 
 
 def _counts_in_integers(given: list[TensorLike]) -> bool:
-    """Return whether `given` has a tensor in it, and all of its items are integers that fit
-    int64.
-    """
+    """Return whether `given` includes a tensor, and holds only integers that fit int64."""
     tensors = [x for x in given if isinstance(x, Tensor)]
     numbers = [d.as_int(x) for x in given if not isinstance(x, Tensor)]
     are_small = all(number is not None and abs(number) < 2**63 for number in numbers)
     return are_small and {x.dtype.kind for x in tensors} == {"i"}
 
 
-def _reachable(start: Tensor, stop: Tensor, step: Tensor) -> Tensor:
+def _clamped_stop(start: Tensor, stop: Tensor, step: Tensor) -> Tensor:
     """Return `stop`, or `start` if `step` leads away from `stop`, which the op would refuse."""
     # Range's shape relies on the values looked at here, so a feed cannot change them.
     first, last, delta = (

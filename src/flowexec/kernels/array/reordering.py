@@ -18,7 +18,6 @@ from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vect
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import all_axes
 from flowexec.kernels.define import INDEX_TYPE, builtin, output_cost
-from flowexec.kernels.following import rearranged
 from flowexec.kernels.inputs import (
     distinct_axes,
     ints,
@@ -27,6 +26,7 @@ from flowexec.kernels.inputs import (
     require_rank,
     require_shape,
 )
+from flowexec.kernels.value_functions import rearranged
 
 
 def _reverse_shape(c: InferenceContext) -> None:

@@ -132,18 +132,18 @@ def _size_beside_a_zero(x: Array, target: list[int], inferred: StaticShapes) -> 
 
 
 def reshape(x: TensorLike, shape: IntsLike, *, name: str | None = None) -> Tensor:
-    """Give the elements of `x` a new `shape`, which may mix ints, symbolic sizes and scalar
-    tensors.
+    """Return the elements of `x` in a new `shape`.
 
-    One size may be -1, which stands for whatever size keeps the number of elements.
+    `shape` may mix ints, symbolic sizes and scalar tensors. One size may be -1, which stands for
+    whatever size keeps the number of elements.
     """
     with all_or_nothing("Reshape", name, x, shape):
         if isinstance(x, Tensor) and isinstance(shape, list | tuple):
-            shape = _spelt_out(x.shape, list(shape))
+            shape = _with_explicit_size(x.shape, list(shape))
         return add_node("Reshape", x, int_vector(shape), name=name)
 
 
-def _spelt_out(x: Shape, target: list[Any]) -> list[Any]:
+def _with_explicit_size(x: Shape, target: list[Any]) -> list[Any]:
     """Replace a -1 with its size where the op could not infer it, since a named size may be 0."""
     if Symbolic in map(type, target) and all(isinstance(size, int | Symbolic) for size in target):
         others = [size for size in target if size != -1]

@@ -16,9 +16,9 @@ from flowexec.core.types.dtypes import NUMBERS, REALS, Array
 from flowexec.core.types.shapes import Shape
 from flowexec.kernels.array.gathering import BAD_INDICES_POLICY, check_range, in_range
 from flowexec.kernels.define import builtin
-from flowexec.kernels.following import rearranged
 from flowexec.kernels.inputs import ints, known_shape, require_axes, require_rank
 from flowexec.kernels.math.accumulating import running_dtype
+from flowexec.kernels.value_functions import rearranged
 
 
 def combine_rows(xp: ModuleType, ufunc: str, table: Array, ids: Array, rows: Array) -> Any:
@@ -35,9 +35,7 @@ def combine_rows(xp: ModuleType, ufunc: str, table: Array, ids: Array, rows: Arr
 
 
 def _scattered_shape(target: Shape, indices: Shape, updates: Shape) -> Shape:
-    """Return the shape `target`, having checked that `updates` is what GatherNd would take from
-    it.
-    """
+    """Return the shape `target`, and check that `updates` is what GatherNd would take from it."""
     require_axes(target, "the output")
     require_axes(indices, "indices")
     if not target or not isinstance(depth := indices[-1], int):

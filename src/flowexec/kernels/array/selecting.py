@@ -17,8 +17,8 @@ from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.array.filling import scalar_of
 from flowexec.kernels.builders import as_tensor
 from flowexec.kernels.define import builtin, type_attr
-from flowexec.kernels.following import chosen, each_element
 from flowexec.kernels.inputs import new_dim, require_rank
+from flowexec.kernels.value_functions import chosen, each_element
 
 _BRANCHES = ("condition: bool", "t: T", "e: T")
 
@@ -46,6 +46,10 @@ def _select_value(c: InferenceContext) -> Any:
     return _select_v2_value(c) if c.input(0).rank in (0, c.input(1).rank) else None
 
 
+def _fuse_select(e: Emitter, condition: Element, then: Element, otherwise: Element) -> Element:
+    return e.select(condition, then, otherwise)
+
+
 def _lower_select(
     site: Site, condition: AbstractArray, then: AbstractArray, otherwise: AbstractArray
 ) -> AbstractArray:
@@ -55,7 +59,7 @@ def _lower_select(
     for axis in range(condition.ndim, len(shape)):
         condition = condition.expand(axis)
     inputs = [condition, *[x.restrided(shape, x.strides) for x in (then, otherwise)]]
-    return site.tape.apply(lambda e, *xs: e.select(*xs), inputs, then.dtype)
+    return site.tape.apply(_fuse_select, inputs, then.dtype)
 
 
 @builtin(
@@ -76,10 +80,6 @@ def _select(condition: Array, then: Array, otherwise: Array, *, xp: ModuleType) 
 
 def _select_v2_shape(c: InferenceContext) -> None:
     c.set_output(0, broadcast(c.input(0), broadcast(c.input(1), c.input(2))))
-
-
-def _fuse_select(e: Emitter, condition: Element, then: Element, otherwise: Element) -> Element:
-    return e.select(condition, then, otherwise)
 
 
 builtin(

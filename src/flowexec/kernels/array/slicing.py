@@ -26,8 +26,8 @@ from flowexec.core.types.dims import Dim
 from flowexec.core.types.dtypes import Array
 from flowexec.core.types.shapes import Shape, unknown_shape
 from flowexec.kernels.define import builtin
-from flowexec.kernels.following import negated, rearranged
 from flowexec.kernels.inputs import elements, ints, may_broadcast_to, require_rank
+from flowexec.kernels.value_functions import negated, rearranged
 
 _VECTORS = ("begin", "end", "strides")
 _OPEN: Any = object()  # This stands for a bound that is known only in the run.
@@ -270,7 +270,7 @@ def _slice_update(
     return result
 
 
-def _taken(length: Dim, begin: Dim, size: Dim) -> Dim:
+def _slice_length(length: Dim, begin: Dim, size: Dim) -> Dim:
     """Return how many of `length` elements Slice takes. A size of -1 stands for all the rest."""
     if isinstance(begin, int) and begin < 0:
         raise InvalidArgumentError(f"begin cannot be negative, but got {begin}")
@@ -302,12 +302,12 @@ def _slice_shape(c: InferenceContext) -> None:
     dims = x.dims if x else unknown_shape(count if isinstance(count, int) else None).dims
     if dims is not None:
         begins, sizes = (c.input_dims(index) or [None] * len(dims) for index in (1, 2))
-        c.set_output(0, list(map(_taken, dims, begins, sizes)))
+        c.set_output(0, list(map(_slice_length, dims, begins, sizes)))
 
 
-def _part(x: Array, begin: Array, size: Array) -> Array:
+def _slice(x: Array, begin: Array, size: Array) -> Array:
     index = [
-        slice(start, start + _taken(length, start, count))  # type: ignore[operator]
+        slice(start, start + _slice_length(length, start, count))  # type: ignore[operator]
         for length, start, count in zip(
             x.shape, ints(begin, "begin", 1), ints(size, "size", 1), strict=True
         )
@@ -330,8 +330,8 @@ builtin(
     outputs=["output: T"],
     attrs=["T: type", "Index: {int32, int64}"],
     shape_fn=_slice_shape,
-    value_fn=lambda c: rearranged(c, _part, [0]),
+    value_fn=lambda c: rearranged(c, _slice, [0]),
     host_memory=["begin", "size"],
     lowering=Lowering(_lower_slice),
     is_view=True,
-)(_part)
+)(_slice)

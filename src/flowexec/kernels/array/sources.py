@@ -81,7 +81,5 @@ def _no_op() -> None:
 
 
 def no_op(*, name: str | None = None) -> Node:
-    """Add a node that does nothing. Under `control_dependencies`, it stands for a group of
-    nodes.
-    """
+    """Add a node that does nothing, which under `control_dependencies` groups other nodes."""
     return build(REGISTRY.op("NoOp"), [], {}, name)

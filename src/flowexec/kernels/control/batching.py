@@ -56,6 +56,7 @@ def _mixing(body: Subgraph, joined: int, settings: Mapping[str, Any]) -> Mixed |
 
 def _declarations(attrs: Mapping[str, Any]) -> tuple[Batch, list[Declared], list[Declared]]:
     """Return the node's `Batch`, and the dtypes and shapes of its joined inputs and its results."""
+
     def declared(role: str, tensors: Sequence[Tensor]) -> list[Declared]:
         return [
             Declared(f"{role} {i}", x.dtype, ShapePattern(tuple(x.shape)) if x.shape else None)
@@ -106,7 +107,7 @@ def add_batched(
                 f"the function uses {tensor.name!r}, whose size {names[0]!r} changes when calls"
                 " are joined; make it one of the inputs"
             )
-    return holding.add_holder("Batched", [joined, [*whole, *captured]], attrs, name)
+    return holding.add_subgraph_node("Batched", [joined, [*whole, *captured]], attrs, name)
 
 
 def with_any_rows(tensor: Tensor, prefix: str) -> Facts:

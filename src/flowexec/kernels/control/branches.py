@@ -79,7 +79,7 @@ def add_if(
     otherwise.finish(captured)
     dtypes = [x.dtype for x in then.outputs]
     attrs = {"then_branch": then, "else_branch": otherwise, "Tout": dtypes}
-    return holding.add_holder("If", [condition, [*arguments, *captured]], attrs, name)
+    return holding.add_subgraph_node("If", [condition, [*arguments, *captured]], attrs, name)
 
 
 @overload

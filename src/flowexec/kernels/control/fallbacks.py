@@ -50,19 +50,19 @@ def _leaves(structure: Any, value: Any) -> Iterator[Any]:
     """Yield the leaves of `value` that are outputs, and refuse a value of another structure."""
     if isinstance(structure, Mapping):
         if not isinstance(value, Mapping) or value.keys() != structure.keys():
-            raise _misfit(f"a dict with the keys {list(structure)}", value)
+            raise _structure_error(f"a dict with the keys {list(structure)}", value)
         for key, inner in structure.items():
             yield from _leaves(inner, value[key])
     elif isinstance(structure, list | tuple):
         if not isinstance(value, list | tuple) or len(value) != len(structure):
-            raise _misfit(f"a list or a tuple of {len(structure)}", value)
+            raise _structure_error(f"a list or a tuple of {len(structure)}", value)
         for inner, item in zip(structure, value, strict=True):
             yield from _leaves(inner, item)
     elif structure:
         yield value
 
 
-def _misfit(wanted: str, value: object) -> InvalidArgumentError:
+def _structure_error(wanted: str, value: object) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"the fallback must return {wanted}, as the function does, but gave {reprlib.repr(value)}"
     )

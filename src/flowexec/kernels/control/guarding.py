@@ -25,8 +25,7 @@ POLICIES = AttrDef("policies", "any", default=None)
 
 
 class Guarded(ControlKernel):
-    """The description of a Guarded node, from which the scheduler applies policies and runs the
-    body.
+    """The description of a Guarded node. The scheduler applies the policies and runs the body.
 
     The node's first `own_inputs` inputs are those that the user gave. The body captured the rest.
     """
@@ -81,4 +80,4 @@ def add_guarded(
     """Finish a body that takes `own` and then `others`, and add its node."""
     body.finish(captured := all_captures(body))
     attrs = {"body": body, "Tout": [x.dtype for x in body.outputs], "policies": policies}
-    return holding.add_holder("fx.Guarded", [own, [*others, *captured]], attrs, name)
+    return holding.add_subgraph_node("fx.Guarded", [own, [*others, *captured]], attrs, name)

@@ -49,7 +49,9 @@ def new_subgraphs(op: str, name: str | None, *roles: str) -> list[Subgraph]:
     return [Subgraph(graph, f"{graph._names.free(wanted)}/{role}/") for role in roles]
 
 
-def add_holder(op: str, operands: Sequence[Any], attrs: dict[str, Any], name: str | None) -> Node:
+def add_subgraph_node(
+    op: str, operands: Sequence[Any], attrs: dict[str, Any], name: str | None
+) -> Node:
     """Add a node whose finished subgraphs are in `attrs`, after the nodes that they wait for."""
     held = [x for x in attrs.values() if isinstance(x, Subgraph)]
     for subgraph in held:
@@ -77,9 +79,7 @@ def _keep_emits(op: str, subgraph: Subgraph) -> None:
 
 
 def here(value: TensorLike, dtype: DType | None = None) -> Tensor:
-    """Return `value` as a tensor of the graph being built. A plain value is converted to
-    `dtype`.
-    """
+    """Return `value` as a tensor of the graph being built. A plain value takes `dtype`."""
     if value is None or isinstance(value, Node):
         raise InvalidArgumentError(f"expected a tensor or a value, but got {value!r}")
     if isinstance(value, Tensor):

@@ -39,14 +39,14 @@ class _Edit:
     def tighten(self, inputs: Sequence[Tensor], test: Subgraph, body: Subgraph, depth: int) -> None:
         built, starts = [x._facts for x in body.inputs], [x._facts for x in inputs]
         assumed = list(map(_assumption, starts, built))
-        lasting = names_in(starts)  # Each of these is one size in every iteration.
+        stable_names = names_in(starts)  # Each of these is one size in every iteration.
         mark = len(self._before)
         for _ in range(_MAX_ROUNDS):
             parameters = list(map(_parameter, assumed, built))
             try:
                 self._infer(body, parameters, depth)
                 kept = [
-                    _surviving(facts, x._facts, lasting)
+                    _surviving(facts, x._facts, stable_names)
                     for facts, x in zip(assumed, body.outputs, strict=True)
                 ]
                 if kept == assumed:
@@ -59,9 +59,7 @@ class _Edit:
         self._undo(mark)
 
     def _infer(self, graph: Subgraph, parameters: Sequence[Facts], depth: int) -> None:
-        """Give the parameters of `graph` new facts, and infer again each node that depends on
-        them.
-        """
+        """Give the parameters of `graph` new facts, and infer again the nodes they affect."""
         changed = set()
         for x, facts in zip(graph.inputs, parameters, strict=True):
             if facts is not x._facts:
@@ -108,9 +106,7 @@ def _set(node: Node, inferred: Inferred) -> None:
 
 
 def _assumption(start: Facts, built: Facts) -> Facts | None:
-    """Return the facts that a variable starts with, or None if the body was built with all of
-    them.
-    """
+    """Return a variable's starting facts, or None if the body was built with all of them."""
     if built is start or built.value is not None:
         return None
     return Facts(start.dtype, start.tracked_shape, None, start.items)
@@ -134,7 +130,7 @@ def _filled(built: Dim, assumed: Dim) -> Dim:
     return assumed if assumed is not None and d.is_unknown(built) else built
 
 
-def _surviving(assumed: Facts | None, result: Facts, lasting: set[str]) -> Facts | None:
+def _surviving(assumed: Facts | None, result: Facts, stable_names: set[str]) -> Facts | None:
     """Return the part of the `assumed` facts that still holds of an iteration's `result`."""
     if assumed is None:
         return None
@@ -142,5 +138,5 @@ def _surviving(assumed: Facts | None, result: Facts, lasting: set[str]) -> Facts
     if kept.items is None or not kept.items.held:
         return kept
     # A name that comes from within the body may have another size for each item.
-    held = in_names(kept.items.held, lasting)
+    held = in_names(kept.items.held, stable_names)
     return kept._replace(items=kept.items._replace(held=held))

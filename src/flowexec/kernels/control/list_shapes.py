@@ -75,7 +75,7 @@ def _with_leading(count: Dim, item: Shape) -> Shape:
     return item if item.dims is None else Shape([count, *item.dims])
 
 
-def _give(c: InferenceContext, items: ListFacts) -> None:
+def _set_list_output(c: InferenceContext, items: ListFacts) -> None:
     """State that the node's first output is a list with the facts `items`."""
     c.set_output(0, SCALAR)
     c._lists[0] = items
@@ -87,23 +87,23 @@ def _count(c: InferenceContext, index: int) -> Dim:
     return None if isinstance(count, int) and count < 0 else d.as_size(count)
 
 
-def _holding(items: ListFacts, item: Shape, length: Dim) -> ListFacts:
+def _with_item(items: ListFacts, item: Shape, length: Dim) -> ListFacts:
     """Return the facts of a list of `length` once an item of shape `item` is written to it."""
     held = item if items.held is None else common_shape(items.held, item)
     return ListFacts(length, held, items.declared)
 
 
 def reserve(c: InferenceContext) -> None:
-    _give(c, ListFacts(_count(c, 1), None, _declared(c, 0)))
+    _set_list_output(c, ListFacts(_count(c, 1), None, _declared(c, 0)))
 
 
 def empty(c: InferenceContext) -> None:
-    _give(c, ListFacts(0, None, _declared(c, 0)))
+    _set_list_output(c, ListFacts(0, None, _declared(c, 0)))
 
 
 def from_tensor(c: InferenceContext) -> None:
     x = c.input(0)
-    _give(c, ListFacts(x[0] if x.rank else None, x[1:], x[1:].dims))
+    _set_list_output(c, ListFacts(x[0] if x.rank else None, x[1:], x[1:].dims))
 
 
 def set_item(c: InferenceContext) -> None:
@@ -111,38 +111,38 @@ def set_item(c: InferenceContext) -> None:
     length = items.length
     if c.get_attr("resize_if_index_out_of_bounds"):
         length = d.maximum(length, d.add(_count(c, 1), 1))
-    _give(c, _holding(items, c.input(2), length))
+    _set_list_output(c, _with_item(items, c.input(2), length))
 
 
 def push_back(c: InferenceContext) -> None:
-    _give(c, _holding(_list(c), c.input(1), d.add(_list(c).length, 1)))
+    _set_list_output(c, _with_item(_list(c), c.input(1), d.add(_list(c).length, 1)))
 
 
 def resize(c: InferenceContext) -> None:
-    _give(c, _list(c)._replace(length=_count(c, 1)))
+    _set_list_output(c, _list(c)._replace(length=_count(c, 1)))
 
 
 def strict(c: InferenceContext) -> None:
-    _give(c, _list(c))
+    _set_list_output(c, _list(c))
 
 
 def _scattered(items: ListFacts, tensor: Shape) -> ListFacts:
     declared = tensor[1:].dims if items.declared == _OPEN else items.declared
-    return _holding(items._replace(declared=declared), tensor[1:], None)
+    return _with_item(items._replace(declared=declared), tensor[1:], None)
 
 
 def scatter(c: InferenceContext) -> None:
-    _give(c, _scattered(_list(c), c.input(1)))
+    _set_list_output(c, _scattered(_list(c), c.input(1)))
 
 
 def scatter_anew(c: InferenceContext) -> None:
-    _give(c, _scattered(ListFacts(None, None, _declared(c, 2)), c.input(0)))
+    _set_list_output(c, _scattered(ListFacts(None, None, _declared(c, 2)), c.input(0)))
 
 
 def split(c: InferenceContext) -> None:
     rest = c.input(0)[1:]
     declared = None if rest.dims is None else (_OPEN, *rest.dims)
-    _give(c, ListFacts(c.input(2).size, _with_leading(None, rest), declared))
+    _set_list_output(c, ListFacts(c.input(2).size, _with_leading(None, rest), declared))
 
 
 def length(c: InferenceContext) -> Dim:
@@ -154,7 +154,7 @@ def get_item(c: InferenceContext) -> None:
 
 
 def pop_back(c: InferenceContext) -> None:
-    _give(c, _list(c)._replace(length=d.maximum(d.subtract(_list(c).length, 1), 0)))
+    _set_list_output(c, _list(c)._replace(length=d.maximum(d.subtract(_list(c).length, 1), 0)))
     c.set_output(1, _item(c, 1))
 
 

@@ -118,7 +118,7 @@ class _List:
         return np.array(self, object)
 
 
-def _open(handle: Array) -> _List:
+def _unwrap(handle: Array) -> _List:
     """Return the list that the scalar `handle` holds."""
     if handle.ndim or not isinstance(items := handle[()], _List):
         raise InvalidArgumentError("the input is not a TensorList")
@@ -151,7 +151,7 @@ _HANDLE, _SHAPE = "input_handle: object", "element_shape: shape_type"
 _DTYPE, _SHAPE_TYPE = "element_dtype: type", "shape_type: {int32, int64} = DT_INT32"
 
 
-def _maker(
+def _list_op(
     name: str, shape_fn: ShapeFn, inputs: list[str], *attrs: str, output: str = "output_handle"
 ) -> Callable[[Any], Any]:
     """Register an op whose one output is a list."""
@@ -160,7 +160,7 @@ def _maker(
     )
 
 
-@_maker(
+@_list_op(
     "TensorListReserve",
     list_shapes.reserve,
     [_SHAPE, "num_elements: int32"],
@@ -172,7 +172,7 @@ def _reserve(shape: Array, length: Array) -> Array:
     return _List(_as_shape(shape)).resized(length.item()).handle()
 
 
-@_maker(
+@_list_op(
     "EmptyTensorList",
     list_shapes.empty,
     [_SHAPE, "max_num_elements: int32"],
@@ -184,7 +184,7 @@ def _empty(shape: Array, most: Array) -> Array:
     return _List(_as_shape(shape)).handle()
 
 
-@_maker(
+@_list_op(
     "TensorListFromTensor",
     list_shapes.from_tensor,
     ["tensor: element_dtype", _SHAPE],
@@ -195,7 +195,7 @@ def _from_tensor(tensor: Array, shape: Array) -> Array:
     return _List(Shape(tensor.shape[1:])).with_items(enumerate(_rows(tensor))).handle()
 
 
-@_maker(
+@_list_op(
     "TensorListSetItem",
     list_shapes.set_item,
     [_HANDLE, "index: int32", "item: element_dtype"],
@@ -206,31 +206,31 @@ def _set_item(
     handle: Array, index: Array, item: Array, *, resize_if_index_out_of_bounds: bool
 ) -> Array:
     if not resize_if_index_out_of_bounds:
-        _open(handle).at(index.item())
-    return _open(handle).with_items([(index.item(), read_only(item))]).handle()
+        _unwrap(handle).at(index.item())
+    return _unwrap(handle).with_items([(index.item(), read_only(item))]).handle()
 
 
-@_maker("TensorListPushBack", list_shapes.push_back, [_HANDLE, "tensor: element_dtype"], _DTYPE)
+@_list_op("TensorListPushBack", list_shapes.push_back, [_HANDLE, "tensor: element_dtype"], _DTYPE)
 def _push_back(handle: Array, item: Array) -> Array:
-    return _open(handle).with_items([(_open(handle).length, read_only(item))]).handle()
+    return _unwrap(handle).with_items([(_unwrap(handle).length, read_only(item))]).handle()
 
 
-@_maker("TensorListResize", list_shapes.resize, [_HANDLE, "size: int32"])
+@_list_op("TensorListResize", list_shapes.resize, [_HANDLE, "size: int32"])
 def _resize(handle: Array, length: Array) -> Array:
-    return _open(handle).resized(length.item()).handle()
+    return _unwrap(handle).resized(length.item()).handle()
 
 
-@_maker("fx.TensorListStrict", list_shapes.strict, [_HANDLE])
+@_list_op("fx.TensorListStrict", list_shapes.strict, [_HANDLE])
 def _strict(handle: Array) -> Array:
     """Return the list in strict mode, in which reading an item that is not set is an error.
 
     The importer adds this op before a read that, in TensorFlow, may see writes which this list
     lacks.
     """
-    return dataclasses.replace(_open(handle), is_strict=True).handle()
+    return dataclasses.replace(_unwrap(handle), is_strict=True).handle()
 
 
-@_maker(
+@_list_op(
     "TensorListScatterIntoExistingList",
     list_shapes.scatter,
     [_HANDLE, "tensor: element_dtype", "indices: int32"],
@@ -239,12 +239,12 @@ def _strict(handle: Array) -> Array:
 def _scatter(handle: Array, tensor: Array, indices: Array) -> Array:
     if indices.shape != tensor.shape[:1]:
         raise InvalidArgumentError(f"{len(_rows(tensor))} rows cannot go to {indices.size} places")
-    items = _open(handle).with_items(zip(indices.tolist(), _rows(tensor), strict=True))
+    items = _unwrap(handle).with_items(zip(indices.tolist(), _rows(tensor), strict=True))
     shape = items.element_shape or Shape(tensor.shape[1:])
     return dataclasses.replace(items, element_shape=shape).handle()
 
 
-@_maker(
+@_list_op(
     "TensorListScatterV2",
     list_shapes.scatter_anew,
     ["tensor: element_dtype", "indices: int32", _SHAPE, "num_elements: int32"],
@@ -255,7 +255,7 @@ def _scatter_anew(tensor: Array, indices: Array, shape: Array, length: Array) ->
     return _scatter(_reserve(shape, np.maximum(length, 0)), tensor, indices)
 
 
-@_maker(
+@_list_op(
     "TensorListSplit",
     list_shapes.split,
     ["tensor: element_dtype", _SHAPE, "lengths: int64"],
@@ -278,7 +278,7 @@ def _split(tensor: Array, shape: Array, lengths: Array) -> Array:
     value_fn=list_shapes.length,
 )
 def _length(handle: Array) -> Array:
-    return np.array(_open(handle).length, np.int32)
+    return np.array(_unwrap(handle).length, np.int32)
 
 
 @builtin(
@@ -289,9 +289,9 @@ def _length(handle: Array) -> Array:
     shape_fn=list_shapes.get_item,
 )
 def _get_item(handle: Array, index: Array, shape: Array, *, element_dtype: DType) -> Any:
-    item = _open(handle).at(index.item())
+    item = _unwrap(handle).at(index.item())
     if item is None or item.dtype is not element_dtype:
-        (item,) = _open(handle).items([index.item()], shape, element_dtype)
+        (item,) = _unwrap(handle).items([index.item()], shape, element_dtype)
     return _checked(item, shape, 0)
 
 
@@ -303,7 +303,7 @@ def _get_item(handle: Array, index: Array, shape: Array, *, element_dtype: DType
     shape_fn=list_shapes.pop_back,
 )
 def _pop_back(handle: Array, shape: Array, *, element_dtype: DType) -> tuple[Array, Array]:
-    last = np.array(_open(handle).length - 1)
+    last = np.array(_unwrap(handle).length - 1)
     item = _get_item(handle, last, shape, element_dtype=element_dtype)
     return _resize(handle, last), item
 
@@ -318,7 +318,7 @@ def _pop_back(handle: Array, shape: Array, *, element_dtype: DType) -> tuple[Arr
 def _stack(
     handle: Array, shape: Array, *, element_dtype: DType, num_elements: int, xp: ModuleType
 ) -> Any:
-    items = _open(handle)
+    items = _unwrap(handle)
     if 0 <= num_elements != items.length:
         raise InvalidArgumentError(f"the list has {items.length} items, not {num_elements}")
     return _checked(items.stacked(range(items.length), shape, element_dtype, xp), shape, 1)
@@ -335,7 +335,7 @@ def _gather(
     handle: Array, indices: Array, shape: Array, *, element_dtype: DType, xp: ModuleType
 ) -> Any:
     require_rank(indices.shape, "indices", 1)
-    return _checked(_open(handle).stacked(indices.tolist(), shape, element_dtype, xp), shape, 1)
+    return _checked(_unwrap(handle).stacked(indices.tolist(), shape, element_dtype, xp), shape, 1)
 
 
 @builtin(
@@ -354,7 +354,7 @@ def _concat(
     xp: ModuleType,
     inferred: StaticShapes,
 ) -> tuple[Any, Array]:
-    items = _open(handle)
+    items = _unwrap(handle)
     parts = items.items(range(items.length), shape, element_dtype)
     lengths = np.array([len(part) for part in parts], np.int64)
     if parts:

@@ -66,8 +66,8 @@ class _While(ControlKernel):
     def schedule(self, inputs: list[Array], sizes: Sizes) -> Schedule:
         while True:
             own_sizes = self._checked(inputs, sizes.copy())
-            [[verdict]] = yield Runs("cond", [(inputs, own_sizes)])
-            if not truth(verdict):
+            [[condition]] = yield Runs("cond", [(inputs, own_sizes)])
+            if not truth(condition):
                 self._checked(inputs, sizes)
                 return inputs
             [inputs] = yield Runs("body", [(inputs, own_sizes)])
@@ -111,7 +111,7 @@ def add_while(initial: Sequence[Tensor], test: Subgraph, body: Subgraph, name: s
     body.finish(captured)
     body.outputs += body.inputs[len(initial) :]
     tighten(inputs := [*initial, *captured], test, body)
-    return holding.add_holder("While", [inputs], {"cond": test, "body": body}, name)
+    return holding.add_subgraph_node("While", [inputs], {"cond": test, "body": body}, name)
 
 
 @overload
@@ -181,17 +181,19 @@ def while_loop(
         variables = _variables(initial, [shape_invariants] if is_wrapped else shape_invariants)
         test, body = holding.new_subgraphs("While", name, "cond", "body")
         with test.building():
-            verdict = holding.call("cond_fn", cond_fn, *map(test.parameter, variables))
-            test.outputs = [holding.as_condition(verdict, "the result of cond_fn")]
+            condition = holding.call("cond_fn", cond_fn, *map(test.parameter, variables))
+            test.outputs = [holding.as_condition(condition, "the result of cond_fn")]
         with body.building():
             returned = holding.call("body_fn", body_fn, *map(body.parameter, variables))
             body.outputs = _next_values(returned, variables)
-        lasting = {
+        stable_names = {
             x for tensor in (*initial, *all_captures(test, body)) for x in tensor.shape.names
         }
         for index, invariant in enumerate(body.inputs):
-            _check_fit(index, "starts as", initial[index], invariant, lasting)
-            _check_fit(index, "comes back from body_fn as", body.outputs[index], invariant, lasting)
+            _check_fit(index, "starts as", initial[index], invariant, stable_names)
+            _check_fit(
+                index, "comes back from body_fn as", body.outputs[index], invariant, stable_names
+            )
         results = add_while(initial, test, body, name).outputs[: len(initial)]
     if is_one:
         return results[0]
@@ -201,7 +203,7 @@ def while_loop(
 def _variables(initial: list[Tensor], invariants: Any) -> list[Facts]:
     """Return the facts of the parameter for each loop variable."""
     if invariants is None:
-        return [Facts(x.dtype, x.shape and Shape(map(_kept, x.shape))) for x in initial]
+        return [Facts(x.dtype, x.shape and Shape(map(_invariant_size, x.shape))) for x in initial]
     if not isinstance(invariants, list | tuple) or len(invariants) != len(initial):
         raise InvalidArgumentError(
             f"shape_invariants must list a shape for each of the {len(initial)} loop variables,"
@@ -210,10 +212,8 @@ def _variables(initial: list[Tensor], invariants: Any) -> list[Facts]:
     return [Facts(x.dtype, as_shape(shape)) for x, shape in zip(initial, invariants, strict=True)]
 
 
-def _kept(size: d.Dim) -> d.Dim:
-    """Return the size that a variable must keep, or None for one such as a slice's, which may
-    change.
-    """
+def _invariant_size(size: d.Dim) -> d.Dim:
+    """Return the size that a variable must keep, or None if it may change, as a slice's may."""
     return size if d.is_polynomial(size) else None
 
 
@@ -226,7 +226,9 @@ def _next_values(returned: Any, variables: list[Facts]) -> list[Tensor]:
     return [here(value, facts.dtype) for value, facts in zip(values, variables, strict=True)]
 
 
-def _check_fit(index: int, when: str, value: Tensor, invariant: Tensor, lasting: set[str]) -> None:
+def _check_fit(
+    index: int, when: str, value: Tensor, invariant: Tensor, stable_names: set[str]
+) -> None:
     """Refuse a value that cannot fit its invariant, or could fit only while some size is 0.
 
     Each step checks what is left open here.
@@ -236,19 +238,17 @@ def _check_fit(index: int, when: str, value: Tensor, invariant: Tensor, lasting:
         raise InvalidArgumentError(f"{both}; nothing is promoted, so use fx.cast")
     if value.shape.dims is None or invariant.shape.dims is None:
         return
-    changing = dict.fromkeys(invariant.shape.names - lasting)
+    changing = dict.fromkeys(invariant.shape.names - stable_names)
     gaps = [
         d.subtract(size, d.substitute(wanted, changing))
         for size, wanted in zip(value.shape, invariant.shape, strict=False)
     ]
-    if value.shape.rank != invariant.shape.rank or any(map(_is_apart, gaps)):
+    if value.shape.rank != invariant.shape.rank or any(map(_is_nonzero, gaps)):
         raise InvalidArgumentError(f"{both}; if it may change, say how in shape_invariants")
 
 
-def _is_apart(gap: d.Dim) -> bool:
-    """Return whether the difference `gap` is sure not to be 0 while every named size is
-    positive.
-    """
+def _is_nonzero(gap: d.Dim) -> bool:
+    """Return whether `gap` is sure not to be 0 as long as every named size is positive."""
     names = gap.names if isinstance(gap, d.Symbolic) else ()
     without_zeros = d.substitute(gap, {name: d.add(d.named(name), 1) for name in names})
     return d.provably_differ(without_zeros, 0)

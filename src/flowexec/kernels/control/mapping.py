@@ -126,7 +126,7 @@ def add_map(
     """Finish a body that takes a row of each of `mapped` and then `whole`, and add its node."""
     body.finish(captured := all_captures(body))
     attrs = {"body": body, "limit": limit, "Tout": [x.dtype for x in body.outputs]}
-    return holding.add_holder("MapRows", [mapped, [*whole, *captured]], attrs, name)
+    return holding.add_subgraph_node("MapRows", [mapped, [*whole, *captured]], attrs, name)
 
 
 @overload

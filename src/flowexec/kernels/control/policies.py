@@ -149,7 +149,7 @@ def _build(
     keywords: Mapping[str, Any],
 ) -> Any:
     holding.require_callable(fn=fn)
-    given = _checked(keywords, batch)
+    given = _checked_policies(keywords, batch)
     own = holding.arguments(inputs, isinstance(inputs, list | tuple), "inputs")
     (body,) = holding.new_subgraphs("Guarded" if batch is None else "Batched", name, "body")
     fillers = dict(batch.pad or {}) if batch else {}
@@ -185,7 +185,7 @@ def _build(
     return rebuild(_with_sizes(x, sizes) if isinstance(x, Tensor) else x for x in leaves)
 
 
-def _checked(keywords: Mapping[str, Any], batch: Batch | None) -> dict[str, Any]:
+def _checked_policies(keywords: Mapping[str, Any], batch: Batch | None) -> dict[str, Any]:
     """Return the policies that were given, in the form that a node keeps."""
     known = list(PolicyKeywords.__annotations__)
     if unknown := [key for key in keywords if key not in known]:
@@ -200,9 +200,7 @@ def _checked(keywords: Mapping[str, Any], batch: Batch | None) -> dict[str, Any]
 
 
 def _with_sizes(x: Tensor, new: Mapping[Any, d.Dim]) -> Tensor:
-    """Return `x` with each size that is a key of `new` replaced by the equal size that it maps
-    to.
-    """
+    """Return `x` with each size that is a key of `new` replaced by its equal in `new`."""
     dims = x.shape.dims or ()
     if not any(size in new for size in dims):
         return x

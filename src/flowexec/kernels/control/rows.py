@@ -26,15 +26,14 @@ _Result_co = TypeVar("_Result_co", covariant=True)
 
 
 class OfSeveral(Protocol[_Result_co]):
-    """A function of two or more tensors, which type checkers do not confuse with a lambda of
-    one.
-    """
+    """A function of two or more tensors. To a type checker, a lambda of one never matches it."""
 
     def __call__(self, a: Tensor, b: Tensor, /, *others: Any, **keywords: Any) -> _Result_co: ...
 
 
 class RowsKernel(ControlKernel):
     """A kernel whose body gets rows of the inputs `Trows`, and the other inputs unchanged."""
+
     @staticmethod
     def passed_on(attrs: Mapping[str, Any]) -> dict[int, int]:
         return {index: index for index in range(len(attrs["Trows"]), len(attrs["body"].inputs))}
@@ -63,7 +62,7 @@ def row_shapes(body: Subgraph) -> list[Shape]:
     def stated(size: d.Dim) -> d.Dim:
         return size if size in axes or d.is_polynomial(size) else d.positive_part(size)
 
-    return [shape and Shape(map(stated, shape)) for shape in _lasting_shapes(body)]
+    return [shape and Shape(map(stated, shape)) for shape in _stable_shapes(body)]
 
 
 def input_sizes(body: Subgraph) -> set[d.Dim]:
@@ -71,11 +70,11 @@ def input_sizes(body: Subgraph) -> set[d.Dim]:
     return {size for x in body.inputs for size in x.shape.dims or ()}
 
 
-def _lasting_shapes(body: Subgraph) -> list[Shape]:
+def _stable_shapes(body: Subgraph) -> list[Shape]:
     """Return the shapes that a body's results have in every run of it within a step."""
     # A name that comes from within the body holds for one run of it only.
-    lasting = names_in(x._facts for x in body.inputs)
-    return [in_names(result.shape, lasting) for result in body.outputs]
+    stable_names = names_in(x._facts for x in body.inputs)
+    return [in_names(result.shape, stable_names) for result in body.outputs]
 
 
 def define_op(
@@ -93,7 +92,7 @@ def define_op(
         holding.note_values_relied_on(c, "body", kernel.passed_on(c._attrs))
         shapes = map(c.input, range(len(dtypes)))
         count = row_count(shape for shape in shapes if one_at_a_time or shape.rank != 0)
-        for index, shape in enumerate(row_shapes(body) if one_at_a_time else _lasting_shapes(body)):
+        for index, shape in enumerate(row_shapes(body) if one_at_a_time else _stable_shapes(body)):
             if shape.dims is not None:
                 c.set_output(index, [count, *(shape if one_at_a_time else shape[1:])])
 

@@ -10,11 +10,14 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.types import dims as d
 from flowexec.core.types.dtypes import FLOATS, Array
 from flowexec.core.types.shapes import Shape
 from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.inputs import require_rank
 from flowexec.kernels.math.elementwise import widened
 
 
@@ -56,3 +59,26 @@ def _to_rgb(xp: ModuleType, hue: Array, saturation: Array, value: Array) -> list
 
 _define_conversion("RGBToHSV", _to_hsv)
 _define_conversion("HSVToRGB", _to_rgb)
+
+
+def _contrast_shape(images: Shape, factor: Shape) -> Shape:
+    require_rank(factor, "contrast_factor", 0)
+    if images.rank in (0, 1, 2):
+        raise InvalidArgumentError(f"images need three axes or more, but have shape {images}")
+    return images
+
+
+@builtin(
+    "fx.AdjustContrastv2",
+    inputs=["images: T", "contrast_factor: float32"],
+    outputs=["output: T"],
+    attrs=["T: {float16, float32} = DT_FLOAT"],
+    shape_fn=lambda c: c.set_output(0, _contrast_shape(c.input(0), c.input(1))),
+)
+def _adjust_contrast(images: Array, factor: Array) -> Array:
+    """Multiply the distance of each pixel from the mean of its channel by `factor`."""
+    _contrast_shape(Shape(images.shape), Shape(factor.shape))
+    if not images.size:
+        return images.copy()
+    mean = images.mean((-3, -2), np.float64, keepdims=True).astype(np.float32)
+    return np.asarray((images - mean) * factor + mean, images.dtype)

@@ -1,6 +1,4 @@
-"""Define the ops that give the elements of each window of an image, or the position of its
-largest.
-"""
+"""Define the ops that give the elements of each window of an image, or locate its largest."""
 
 from __future__ import annotations
 
@@ -28,10 +26,10 @@ from flowexec.kernels.nn.windows import (
 _STRIDES = "strides: list(int) >= 4"
 
 
-def _places(images: Shape, window: list[int], moves: list[Slide]) -> list[Any]:
+def _output_dims(images: Shape, window: list[int], moves: list[Slide]) -> list[Any]:
     """Return the NHWC dimensions of an array that has one element for each window and channel."""
     batch, *plane, channels = with_layout(images, "the images", "NHWC")
-    return [batch, *(moves[i].places(plane[i - 1], window[i]) for i in (1, 2)), channels]
+    return [batch, *(moves[i].output_size(plane[i - 1], window[i]) for i in (1, 2)), channels]
 
 
 def _steps(c: InferenceContext, *attrs: str) -> list[list[int]]:
@@ -41,7 +39,7 @@ def _steps(c: InferenceContext, *attrs: str) -> list[list[int]]:
 def _patches_shape(c: InferenceContext) -> None:
     window, strides, rates = _steps(c, "ksizes", "strides", "rates")
     moves = slides(strides, c.get_attr("padding"), dilations=rates)
-    *places, channels = _places(c.input(0), window, moves)
+    *places, channels = _output_dims(c.input(0), window, moves)
     c.set_output(0, [*places, d.multiply(channels, math.prod(window))])
 
 
@@ -86,14 +84,19 @@ def _patches(
 def _argmax_shape(c: InferenceContext) -> None:
     window, strides = _steps(c, "ksize", "strides")
     for output in range(2):
-        c.set_output(output, _places(c.input(0), window, slides(strides, c.get_attr("padding"))))
+        c.set_output(
+            output, _output_dims(c.input(0), window, slides(strides, c.get_attr("padding")))
+        )
 
 
-def _covered(xp: ModuleType, slide: Slide, size: int, window: int) -> Any:
-    """Return the positions in each window. Padding repeats the edge, which is in the window
-    anyway.
+def _window_positions(xp: ModuleType, slide: Slide, size: int, window: int) -> Any:
+    """Return the positions in each window.
+
+    A position in the padding is clamped to the edge, which is in that window anyway.
     """
-    starts = xp.arange(slide.places(size, window)) * slide.stride - slide.margins(size, window)[0]
+    starts = (
+        xp.arange(slide.output_size(size, window)) * slide.stride - slide.margins(size, window)[0]
+    )
     return (starts[:, None] + xp.arange(window)).clip(0, size - 1)
 
 
@@ -123,7 +126,7 @@ def _max_pool_with_argmax(
     include_batch_in_index: bool,
 ) -> tuple[Array, Array]:
     (batch, height, width, channels), moves = x.shape, slides(strides, padding)
-    rows, columns = (_covered(xp, moves[i], x.shape[i], ksize[i]) for i in (1, 2))
+    rows, columns = (_window_positions(xp, moves[i], x.shape[i], ksize[i]) for i in (1, 2))
     pixels = rows[:, None, :, None] * width + columns[:, None, :]
     pixels = pixels.reshape(1, len(rows), len(columns), math.prod(ksize))
     cells = x.reshape(batch, height * width, channels).take(pixels[0], 1)

@@ -29,8 +29,8 @@ from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import as_tensor
 from flowexec.kernels.define import builtin, type_attr
-from flowexec.kernels.following import is_unequal
 from flowexec.kernels.inputs import require_axes
+from flowexec.kernels.value_functions import is_unequal
 
 
 def _cast_shape(c: InferenceContext) -> None:

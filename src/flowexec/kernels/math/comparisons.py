@@ -18,8 +18,14 @@ from flowexec.core.types.shapes import SCALAR, broadcast
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin
-from flowexec.kernels.following import each_element, is_at_most, is_less, is_unequal, opposite
 from flowexec.kernels.math.elementwise import binary, broadcast_shape, unary
+from flowexec.kernels.value_functions import (
+    each_element,
+    is_at_most,
+    is_less,
+    is_unequal,
+    negated_flag,
+)
 
 
 def _equality_shape(c: InferenceContext) -> None:
@@ -64,7 +70,7 @@ def _define_equality(
         return getattr(xp, ufunc)(x, y)
 
 
-_define_equality("Equal", "==", "equal", lambda x, y: opposite(is_unequal(x, y)))
+_define_equality("Equal", "==", "equal", lambda x, y: negated_flag(is_unequal(x, y)))
 
 
 def equal(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:

@@ -21,8 +21,8 @@ from flowexec.core.types.dims import Dim
 from flowexec.core.types.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, Array
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.following import negated
 from flowexec.kernels.math.elementwise import binary, unary, zero_guarded
+from flowexec.kernels.value_functions import negated
 
 
 def _refuse_zero(x: Array, y: Array) -> None:

@@ -14,7 +14,7 @@ from flowexec.core.types.dims import Dim
 from flowexec.core.types.dtypes import COMPLEX, FLOATS, Array, accumulator, name_of
 from flowexec.core.types.shapes import broadcast
 from flowexec.kernels.define import builtin, type_attr
-from flowexec.kernels.following import each_element
+from flowexec.kernels.value_functions import each_element
 
 # An op has one fusion rule for all dtypes, or a mapping from the dtypes that fuse to their rules.
 Rules: TypeAlias = FusionRule | Mapping[str, FusionRule]
@@ -76,10 +76,9 @@ def binary(
     on_dims: Callable[[Dim, Dim], Dim] | None = None,
     **options: Any,
 ) -> Callable[[Any], Any]:
-    """Register an elementwise op of two inputs that broadcast, and return a decorator for its
-    kernel.
+    """Register an elementwise op of two inputs, and return a decorator for its kernel.
 
-    `args` names the two inputs. The other parameters are those of `unary`.
+    The inputs broadcast, and `args` names them. The other parameters are those of `unary`.
     """
     return builtin(
         name,

@@ -1,6 +1,4 @@
-"""Define logic on bools and on the bits of integers. Operands broadcast, and must have one
-dtype.
-"""
+"""Define logic on bools and on the bits of integers. Operands broadcast, and share one dtype."""
 
 from __future__ import annotations
 
@@ -17,8 +15,8 @@ from flowexec.graph import operators
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin
-from flowexec.kernels.following import each_element, opposite
 from flowexec.kernels.math.elementwise import binary, broadcast_shape, unary
+from flowexec.kernels.value_functions import each_element, negated_flag
 
 
 def _define_logical(
@@ -55,7 +53,7 @@ builtin(
     inputs=["x: bool"],
     outputs=["y: bool"],
     shape_fn=unchanged_shape,
-    value_fn=each_element(opposite),
+    value_fn=each_element(negated_flag),
     fusion=lambda attrs: lambda e, x: e.bitwise("^", x, e.constant(1, x)),
 )("logical_not")
 

@@ -18,8 +18,8 @@ from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import in_common_dtype
 from flowexec.kernels.define import builtin, type_attr
-from flowexec.kernels.following import clamped, each_element, magnitude
 from flowexec.kernels.math.elementwise import same_shape, unary
+from flowexec.kernels.value_functions import clamped, each_element, magnitude
 
 unary("Abs", SIGNED | FLOATS, lambda e, x: e.absolute(x), on_dims=magnitude)("absolute")
 
@@ -70,9 +70,7 @@ def _fuse_clip(e: Emitter, x: Element, low: Element, high: Element) -> Element:
 
 
 def _fuse_clip_taking_bounds(e: Emitter, x: Element, low: Element, high: Element) -> Element:
-    """Clip as the bfloat16 kernel does, in which a zero that equals a bound takes the bound's
-    sign.
-    """
+    """Clip as the bfloat16 kernel does, where a zero that equals a bound takes its sign."""
     x = e.select(e.compare(">=", x, high), high, x)
     return e.select(e.compare("<=", x, low), low, x)
 
@@ -131,3 +129,37 @@ def clip(
         if max is not None:
             return add_node("Minimum", x, max, name=name)
         return add_node("Identity", x, name=name)
+
+
+unary("Floor", FLOATS, lambda e, x: e.floor(x))("floor")
+
+
+def floor(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """Round each float down to a whole number."""
+    return add_node("Floor", x, name=name)
+
+
+unary("Ceil", FLOATS, lambda e, x: e.negative(e.floor(e.negative(x))))("ceil")
+
+
+def ceil(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """Round each float up to a whole number."""
+    return add_node("Ceil", x, name=name)
+
+
+@unary(
+    "Round",
+    SIGNED | FLOATS | COMPLEX,
+    dict.fromkeys(SIGNED, lambda e, x: x) | dict.fromkeys(FLOATS, lambda e, x: e.rint(x)),
+    on_dims=lambda x: x,
+)
+def _round(x: Array, *, xp: ModuleType) -> Any:
+    return x.copy() if x.dtype.kind == "i" else xp.rint(x)
+
+
+def round(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """Round each element to the nearest whole number, and a tie to the even one."""
+    return add_node("Round", x, name=name)
+
+
+unary("Rint", FLOATS, lambda e, x: e.rint(x))("rint")

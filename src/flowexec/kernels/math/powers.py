@@ -139,9 +139,7 @@ def log(x: TensorLike, *, name: str | None = None) -> Tensor:
 
 
 def fuse_log1p(e: Emitter, x: Element) -> Element:
-    """Emit `log(1 + x)` as the logarithm of the rounded sum, plus its slope times the rounding
-    error.
-    """
+    """Emit `log(1 + x)` as the log of the rounded sum, plus its slope times the rounding error."""
     one = e.constant(1, x)
     total = e.add(x, one)
     lost = e.divide(e.subtract(x, e.subtract(total, one)), total)

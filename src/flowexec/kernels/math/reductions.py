@@ -57,6 +57,7 @@ def _reduction_shape(c: InferenceContext) -> None:
 
 def _lowering(how: Reduction) -> Lowering:
     """Return the lowering of a reduction, as a pooling whose window is the reduced axes."""
+
     def rule(site: Site, x: AbstractArray, indices: Array) -> AbstractArray:
         tape, axes = site.tape, sorted(_axes(x, indices))
         if not axes:
@@ -175,9 +176,7 @@ def _mean(x: Array, indices: Array, *, xp: ModuleType, keep_dims: bool) -> Any:
 def mean(
     x: TensorLike, axis: IntsLike | None = None, *, keepdims: bool = False, name: str | None = None
 ) -> Tensor:
-    """Return the mean over `axis`, or over all axes. A mean of integers is truncated toward
-    zero.
-    """
+    """Return the mean over `axis`, or over all axes. For integers it is truncated toward zero."""
     return add_reduction("Mean", x, axis, keepdims, name)
 
 
@@ -207,16 +206,21 @@ def prod(
 
 
 def _extreme(
-    xp: ModuleType, reduce: Any, x: Array, axes: tuple[int, ...], keep_dims: bool, of_nothing: Any
+    xp: ModuleType,
+    reduce: Any,
+    x: Array,
+    axes: tuple[int, ...],
+    keep_dims: bool,
+    identity_element: Any,
 ) -> Any:
-    """Apply `reduce` over `axes`, and fill the result with `of_nothing` if `x` is empty.
+    """Apply `reduce` over `axes`, and fill the result with `identity_element` if `x` is empty.
 
     NumPy's `initial=` would do that, but CuPy lacks it.
     """
     if x.size:
         return reduce(axes, keepdims=keep_dims) if axes else x.copy()
     sizes = [1 if i in axes else n for i, n in enumerate(x.shape) if keep_dims or i not in axes]
-    return xp.full(sizes, of_nothing, x.dtype)
+    return xp.full(sizes, identity_element, x.dtype)
 
 
 @_reduction("Max", REALS, (d.maximum, None), compiled_as="max", on_sizes=integers.maximum)

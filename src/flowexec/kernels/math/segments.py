@@ -34,7 +34,7 @@ def row_shape(data: Shape, ids: Shape, what: str) -> Shape:
     return data[len(ids) :]
 
 
-def _unsorted_shape(c: InferenceContext) -> None:
+def unsorted_segment_shape(c: InferenceContext) -> None:
     count = known_size(c, 2, "num_segments")
     if row := row_shape(c.input(0), c.input(1), "segment_ids"):
         c.set_output(0, [count, *row])
@@ -52,7 +52,7 @@ def _define_unsorted(
             "Tindices: {int16, int32, int64}" if kind == "Sum" else "Tindices: {int32, int64}",
             f"Tnumsegments: {INDEX_TYPE}",
         ],
-        shape_fn=_unsorted_shape,
+        shape_fn=unsorted_segment_shape,
         host_memory=["num_segments"],
     )
     def reduce(data: Array, segment_ids: Array, num_segments: Array, *, xp: ModuleType) -> Any:

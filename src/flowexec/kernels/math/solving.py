@@ -94,8 +94,9 @@ def _solve_triangular(x: Array, sides: Array, *, lower: bool, adjoint: bool) -> 
 
 @_define("Cholesky", ["input"])
 def _cholesky(x: Array) -> Any:
-    """Return each Cholesky factor. As in TensorFlow, it is NaN unless the matrix is positive
-    definite.
+    """Return the Cholesky factor of each matrix.
+
+    As in TensorFlow, a matrix that is not positive definite gets a factor of NaN.
     """
     _square(Shape(x.shape))
     try:

@@ -8,12 +8,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
 from flowexec.core.ops.inference import unchanged_shape
 from flowexec.core.types.dtypes import FLOATS, Array
 from flowexec.kernels.define import builtin, type_attr
+from flowexec.kernels.math.elementwise import unary
 
 _NORMAL = NormalDist()
 
@@ -37,7 +39,7 @@ def _inverse_erf(x: float) -> float:
     return math.copysign(_normal_quantile((1 - abs(x)) / 2), x) / math.sqrt(2)
 
 
-def _define(name: str, function: Callable[[float], float]) -> None:
+def _define_from_python(name: str, function: Callable[[float], float]) -> None:
     @builtin(
         name,
         inputs=["x: T"],
@@ -51,6 +53,22 @@ def _define(name: str, function: Callable[[float], float]) -> None:
         return np.fromiter(results, np.float64, x.size).astype(x.dtype).reshape(x.shape)
 
 
-_define("fx.Erfinv", _inverse_erf)
-_define("fx.Lgamma", _log_gamma)
-_define("fx.Ndtri", _normal_quantile)
+_define_from_python("fx.Erfinv", _inverse_erf)
+_define_from_python("fx.Lgamma", _log_gamma)
+_define_from_python("fx.Ndtri", _normal_quantile)
+
+
+# `np.i0` overflows soon after this. From here on, six terms of the asymptotic series are exact.
+_LARGE = 700.0
+
+
+@unary("fx.BesselI0e", FLOATS, cost=lambda inputs, output: 128 * math.prod(output))
+def _scaled_i0(x: Array) -> Any:
+    """Return `exp(-abs(x)) * i0(x)`, the Bessel function from which Kaiser windows are made."""
+    magnitude = np.abs(x.astype(np.float64))
+    small, large = np.minimum(magnitude, _LARGE), np.maximum(magnitude, _LARGE)
+    series = np.ones_like(large)
+    for k in range(5, 0, -1):
+        series = 1 + series * (2 * k - 1) ** 2 / (8 * k * large)
+    far = series / np.sqrt(2 * np.pi * large)
+    return np.where(magnitude < _LARGE, np.i0(small) * np.exp(-small), far).astype(x.dtype)

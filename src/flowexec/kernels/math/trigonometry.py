@@ -101,9 +101,7 @@ unary("Acosh", FLOATS | COMPLEX)("arccosh")
 
 
 def arccosh(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """Return the inverse hyperbolic cosine of each element, taking the value that is not
-    negative.
-    """
+    """Return the inverse hyperbolic cosine of each element, from 0 upward."""
     return add_node("Acosh", x, name=name)
 
 

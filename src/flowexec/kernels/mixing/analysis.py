@@ -61,9 +61,7 @@ def find_mixing(body: Subgraph, joined: int, padded: Collection[str]) -> Mixed |
 
 
 def _check(interpreter: Interpreter, body: Subgraph, joined: int) -> None:
-    """Interpret `body` once, and raise `Refused` unless each result has its rows on the first
-    axis.
-    """
+    """Interpret `body` once, and raise `Refused` unless each result has its rows on axis 0."""
     inputs: list[Value] = [
         Rows(
             x.shape

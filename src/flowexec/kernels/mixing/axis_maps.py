@@ -41,11 +41,11 @@ ELEMENTWISE = frozenset(
 SCATTERS = frozenset(f"TensorScatter{how}" for how in ("Add", "Max", "Min", "Sub", "Update"))
 
 
-def rule(ops: str) -> Callable[[Rule], Rule]:
-    """Register a rule for the ops that `ops` lists."""
+def rule(ops: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
+    """Register a rule in `table`, for each of the ops that `ops` lists."""
 
     def register(fn: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops.split(), fn))
+        table.update(dict.fromkeys(ops.split(), fn))
         return fn
 
     return register

@@ -10,9 +10,8 @@ from flowexec.core.types.shapes import Shape
 from flowexec.graph.node import Node
 from flowexec.kernels.control.holding import truth
 from flowexec.kernels.mixing import lists
-from flowexec.kernels.mixing.interpreter import AlwaysFails, Interpreter, Refused
+from flowexec.kernels.mixing.interpreter import AlwaysFails, Interpreter, Refused, follow_users_op
 from flowexec.kernels.mixing.site import NeedsRank, placed
-from flowexec.kernels.mixing.users_ops import follow_users_op
 from flowexec.kernels.mixing.values import (
     ACROSS_ROWS,
     BY_COUNT,
@@ -112,8 +111,9 @@ def _map(interpreter: Interpreter, node: Node, inputs: list[Value]) -> Sequence[
 def _map_over_rows(
     interpreter: Interpreter, node: Node, mapped: list[Value], captured: list[Value]
 ) -> Sequence[Value]:
-    """Describe a map over the rows, whose body sees one row and may do anything but read the
-    batch.
+    """Describe the outputs of a map over the rows of the batch.
+
+    Each run of the body sees one row, so it may do anything except read the whole batch.
     """
     given = [x for x in mapped if isinstance(x, Rows) and x.axis == 0]
     rows = min(given, key=lambda x: x.interchangeable, default=None)

@@ -1,6 +1,4 @@
-"""This module has the rules for ops that create the batch axis, or fold other axes in or out of
-it.
-"""
+"""This module has the rules for ops that create, fold or unfold the batch axis."""
 
 from __future__ import annotations
 
@@ -54,10 +52,8 @@ def _rows(site: Site, index: int) -> Rows:
     return value
 
 
-def _made(site: Site, sizes: Sequence[Dim]) -> Rows:
-    """Describe a new tensor of shape `sizes`, whose slices along the batch axis are
-    interchangeable.
-    """
+def _new_rows(site: Site, sizes: Sequence[Dim]) -> Rows:
+    """Describe a new tensor of shape `sizes`, whose rows are interchangeable."""
     axis, factor = _counted_axis(sizes)
     return placed(Rows(Shape(sizes), axis, 1, factor, interchangeable=True), site.outputs[0].shape)
 
@@ -65,13 +61,13 @@ def _made(site: Site, sizes: Sequence[Dim]) -> Rows:
 @rule("Fill RandomStandardNormal RandomUniform RandomUniformInt TruncatedNormal")
 def _fill(site: Site) -> Sequence[Value]:
     _require_shared(site, *range(1, len(site.inputs)))
-    return [_made(site, site.elements(0))]
+    return [_new_rows(site, site.elements(0))]
 
 
 @rule("BroadcastTo")
 def _broadcast_to(site: Site) -> Sequence[Value]:
     sizes = site.elements(1)
-    made, axes = _made(site, sizes), broadcast(site.rank(0), len(sizes))
+    made, axes = _new_rows(site, sizes), broadcast(site.rank(0), len(sizes))
     if isinstance(site.inputs[0], Rows):
         (rows,) = site.follow({0: axes}, shapes=[1])
         if rows.axis != made.axis:
@@ -117,7 +113,7 @@ def _reshape(site: Site) -> Sequence[Value]:
         at, is_open = sizes.index(-1), not any(map(is_counted, sizes))
         sizes[at] = d.quotient(d.product(dims), d.product(sizes[:at] + sizes[at + 1 :]))
         if sizes[at] is None:
-            sizes[at] = _guessed(site, before, after) if is_open else site.new_size()
+            sizes[at] = _assumed_size(site, before, after) if is_open else site.new_size()
     if not any(map(is_counted, sizes)):
         raise Mixes(untraceable("no size of the new shape follows the number of rows"))
     axis, factor = _counted_axis(sizes)
@@ -137,7 +133,7 @@ def _reshape(site: Site) -> Sequence[Value]:
     return [Rows(Shape(sizes), axis, outer, inner, is_free)]
 
 
-def _guessed(site: Site, before: Dim, after: Dim) -> Dim:
+def _assumed_size(site: Site, before: Dim, after: Dim) -> Dim:
     """Name the size that -1 stands for, where a row is not known to divide by the other sizes."""
     if before != 1 or isinstance(after, int):
         raise Mixes("it moves elements from one row to another")
@@ -190,9 +186,7 @@ def _passes(rows: Rows, length: Dim) -> int:
 
 
 def _part(rows: Rows, start: Dim, stop: Dim, shape: Shape) -> Rows:
-    """Describe the slice from `start` to `stop` of the batch axis, which must keep whole
-    batches.
-    """
+    """Describe a slice of the batch axis, which must keep whole copies of the batch."""
     if start == 0 and (stop == rows.length or (isinstance(stop, int) and stop >= _ENDLESS)):
         return placed(rows, shape)
     first, last = _passes(rows, start), _passes(rows, stop)

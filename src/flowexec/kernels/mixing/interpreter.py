@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,18 +13,16 @@ from flowexec.core.errors import OpError
 from flowexec.core.types import dims as d
 from flowexec.core.types.dims import Dim, Symbolic
 from flowexec.core.types.facts import Facts
-from flowexec.core.types.shapes import Shape, unknown_shape
+from flowexec.core.types.shapes import UNKNOWN, Shape, unknown_shape
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.evaluating import evaluate
 from flowexec.kernels.mixing import folding, lists, ragged  # noqa: F401  # They add rules.
 from flowexec.kernels.mixing.axis_maps import RULES
-from flowexec.kernels.mixing.counting import count, is_small
 from flowexec.kernels.mixing.own_rows import follow_numbers
-from flowexec.kernels.mixing.padding import check_padding
 from flowexec.kernels.mixing.site import Site, facts_of, placed
-from flowexec.kernels.mixing.users_ops import follow_users_op
+from flowexec.kernels.mixing.sizes import check_padding, count, is_small
 from flowexec.kernels.mixing.values import (
     ACROSS_ROWS,
     BY_COUNT,
@@ -39,6 +37,7 @@ from flowexec.kernels.mixing.values import (
     Value,
     any_number,
     has_padded_elements,
+    is_counted,
     is_padded,
     untraceable,
 )
@@ -73,9 +72,7 @@ class AlwaysFails(Refused):
 
 
 class NeverRuns(Exception):
-    """The body needs an imported node that cannot run, which the step will report in more
-    detail.
-    """
+    """The body needs an imported node that cannot run. The step's own error will explain it."""
 
 
 @dataclasses.dataclass
@@ -221,3 +218,38 @@ def _shared(site: Site) -> list[Value]:
         results = evaluate(node.op, node._attrs, arrays)
         outputs = outputs if results is None else list(map(Facts.of, results))
     return [Shared(x.shape, x.value) for x in outputs]
+
+
+def follow_users_op(node: Node, inputs: list[Value]) -> Sequence[Value]:
+    """Describe the outputs of a user's op or an ONNX model, which is trusted to keep rows apart."""
+    try:
+        outputs = node._def.infer(node.name, facts_of(node, inputs), node._attrs).outputs
+        shapes = [output.shape for output in outputs]
+    except Exception:  # A user's shape function need not expect named sizes.
+        shapes = [x.shape and Shape(x.shape.as_list()) for x in node.outputs]
+    if all(isinstance(x, Shared) for x in inputs):
+        return list(map(Shared, shapes))
+    given = [x for x in inputs if isinstance(x, Rows)] or [Rows(UNKNOWN, 0)]
+    rows = min(given, key=lambda x: x.interchangeable)
+    if any(x.axis for x in given):
+        raise Mixes(untraceable("it is trusted to keep rows apart only along the first axis"))
+    if not all(x.is_laid_out_like(rows) for x in given):
+        raise Mixes(ACROSS_ROWS)
+    rows = dataclasses.replace(rows, interchangeable=False, rank_of=None)
+    known = {name for x in inputs for name in x.shape.names}
+    return [_rows_of_output(node, rows, shape, known) for shape in shapes]
+
+
+def _rows_of_output(node: Node, rows: Rows, shape: Shape, known: Collection[str]) -> Value:
+    """Find the rows in an output: where its shape says, or else on the first axis."""
+    axes = [axis for axis, size in enumerate(shape.dims or ()) if is_counted(size)]
+    if not shape:
+        return dataclasses.replace(rows, shape=UNKNOWN)
+    if not axes and shape.rank:
+        size = shape[0]
+        if size is None or (isinstance(size, Symbolic) and size.names.isdisjoint(known)):
+            return placed(rows, shape)
+    if len(axes) == 1 and (factor := d.quotient(shape[axes[0]], rows.length)) is not None:
+        inner = d.multiply(rows.inner, factor)
+        return placed(dataclasses.replace(rows, axis=axes[0], inner=inner), shape)
+    return Mixed(node, untraceable("the shape of its output does not say where the rows are"))

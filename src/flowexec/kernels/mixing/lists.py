@@ -1,6 +1,4 @@
-"""This module has the rules for TensorLists, in which recurrent models keep each time step's
-rows.
-"""
+"""This module has the rules for TensorLists, which hold a recurrent model's time steps."""
 
 from __future__ import annotations
 

@@ -18,8 +18,8 @@ from flowexec.core.types.shapes import Shape, normalize_axis
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.mixing.axis_maps import ELEMENTWISE, RULES, SCATTERS, rule
-from flowexec.kernels.mixing.padding import FROM_END
 from flowexec.kernels.mixing.site import Site, placed
+from flowexec.kernels.mixing.sizes import FROM_END
 from flowexec.kernels.mixing.values import (
     ACROSS_ROWS,
     BY_POSITION,
@@ -151,9 +151,7 @@ def _is_less(a: Dim, b: Dim) -> bool:
 
 
 class _Indexes:
-    """A cache that works out the `_Index` of a tensor from the nodes that made it. A bool is 0 or
-    1.
-    """
+    """The `_Index` of each tensor, worked out from the nodes that made it. A bool is 0 or 1."""
 
     def __init__(self, values: Mapping[Tensor, Value]) -> None:
         self._values = values

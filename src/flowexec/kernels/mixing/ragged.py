@@ -36,9 +36,11 @@ from flowexec.kernels.mixing.values import (
 )
 
 _BY_LONGEST = "each row is padded to the longest in the batch; give the result a fixed width"
-_LOST = untraceable("it uses the parts of a ragged or sparse tensor in a way that is not known")
+_UNKNOWN_USE = untraceable(
+    "it uses the parts of a ragged or sparse tensor in a way that is not known"
+)
 
-# These string ops treat axes just as Add and Sum do.
+# These ops treat axes just as Add and Sum do.
 rule(
     """fx.AsString fx.BesselI0e fx.DecodeBase64 fx.EncodeBase64 fx.RegexFullMatch fx.RegexReplace
     fx.StaticRegexFullMatch fx.StaticRegexReplace fx.StringJoin fx.StringLength fx.StringLower
@@ -53,7 +55,7 @@ def _decode_raw(site: Site) -> Sequence[Value]:
     return site.follow({0: kept(site.rank(0))})
 
 
-def _shared(site: Site, *indexes: int) -> None:
+def _require_shared(site: Site, *indexes: int) -> None:
     if not all(isinstance(site.inputs[index], Shared) for index in indexes):
         raise Mixes(ACROSS_ROWS)
 
@@ -62,7 +64,7 @@ def _partition_of_strings(site: Site) -> Partition:
     """Return a new partition for an op that makes a row from each string of its first input."""
     if not isinstance(rows := site.inputs[0], Rows) or site.rank(0) != 1:
         raise Mixes(ACROSS_ROWS)
-    _shared(site, *range(1, len(site.inputs)))
+    _require_shared(site, *range(1, len(site.inputs)))
     return _partition(site, rows)
 
 
@@ -95,7 +97,7 @@ def _partition_of(site: Site, roles: dict[int, Role]) -> Partition:
     parts = [(site.inputs[index], role) for index, role in roles.items()]
     partitions = [x.partition for x, role in parts if isinstance(x, Ragged) and x.role == role]
     if len(partitions) < len(roles) or len(set(partitions)) > 1:
-        raise Mixes(_LOST)
+        raise Mixes(_UNKNOWN_USE)
     return partitions[0]
 
 
@@ -138,8 +140,8 @@ def _cross(site: Site) -> Sequence[Value]:
     count = len(site.attr("dense_types"))
     features = [x for x in site.inputs[:count] if isinstance(x, Rows) and x.axis == 0]
     if site.attr("N") or len(features) < count:
-        raise Mixes(_LOST)
-    _shared(site, *range(count, len(site.inputs)))
+        raise Mixes(_UNKNOWN_USE)
+    _require_shared(site, *range(count, len(site.inputs)))
     rows = min(features, key=lambda x: x.interchangeable)
     if not all(map(rows.is_laid_out_like, features)):
         raise Mixes(ACROSS_ROWS)
@@ -151,57 +153,49 @@ def _cross(site: Site) -> Sequence[Value]:
 PART_RULES: dict[str, Rule] = {}
 
 
-def _on_parts(ops: str) -> Callable[[Rule], Rule]:
-    def register(fn: Rule) -> Rule:
-        PART_RULES.update(dict.fromkeys(ops.split(), fn))
-        return fn
-
-    return register
-
-
-@_on_parts("StridedSlice")
+@rule("StridedSlice", PART_RULES)
 def _column_of_indices(site: Site) -> Sequence[Value]:
     partition, (sliced, added) = _partition_of(site, {0: "indices"}), sliced_axes(site)
     whole = 0, partition.count, 1
     if added or sliced.get(0, whole) != whole or sliced.get(1) not in [(0, None, 1), (1, None, 1)]:
-        raise Mixes(_LOST)
+        raise Mixes(_UNKNOWN_USE)
     return [Ragged(Shape([partition.count]), "values" if sliced[1][0] else "row ids", partition)]
 
 
-@_on_parts("Cast Reshape")
+@rule("Cast Reshape", PART_RULES)
 def _unchanged(site: Site) -> Sequence[Value]:
     part, output = site.inputs[0], site.outputs[0]
     is_flat = site.node.op == "Cast" or (site.rank(0) == 1 and site.elements(1) == [-1])
     if not is_flat or output.dtype.name not in ("int32", "int64"):
-        raise Mixes(_LOST)
+        raise Mixes(_UNKNOWN_USE)
     return [part]
 
 
-@_on_parts("DenseBincount")
+@rule("DenseBincount", PART_RULES)
 def _lengths(site: Site) -> Sequence[Value]:
     partition = _partition_of(site, {0: "row ids"})
     length, is_plain = partition.rows.length, site.inputs[2].shape.size == 0
     if site.elements(1) != [length] or site.attr("binary_output") or not is_plain:
-        raise Mixes(_LOST)
+        raise Mixes(_UNKNOWN_USE)
     return [Ragged(Shape([length]), "lengths", partition)]
 
 
-@_on_parts("Cumsum")
+@rule("Cumsum", PART_RULES)
 def _ends(site: Site) -> Sequence[Value]:
     partition = _partition_of(site, {0: "lengths"})
     if site.attr("exclusive") or site.attr("reverse") or site.axes(1, 1) != [0]:
-        raise Mixes(_LOST)
+        raise Mixes(_UNKNOWN_USE)
     return [Ragged(site.inputs[0].shape, "ends", partition)]
 
 
-@_on_parts("ConcatV2")
+@rule("ConcatV2", PART_RULES)
 def _splits_of_ends(site: Site) -> Sequence[Value]:
     if len(site.inputs) != 3 or site.elements(0) != [0]:
-        raise Mixes(_LOST)
+        raise Mixes(_UNKNOWN_USE)
     return [_splits(_partition_of(site, {1: "ends"}))]
 
 
-@_on_parts("fx.StringNGrams")
+@rule("fx.StringNGrams", PART_RULES)
 def _ngrams(site: Site) -> Sequence[Value]:
     rows = _partition_of(site, {0: "values", 1: "splits"}).rows
     if site.attr("pad_width"):
@@ -210,19 +204,19 @@ def _ngrams(site: Site) -> Sequence[Value]:
     return [_values(partition), _splits(partition)]
 
 
-@_on_parts("fx.UnicodeEncode")
+@rule("fx.UnicodeEncode", PART_RULES)
 def _encode(site: Site) -> Sequence[Value]:
     return _dense(site, _partition_of(site, {0: "values", 1: "splits"}))
 
 
-@_on_parts("fx.RaggedBincount")
+@rule("fx.RaggedBincount", PART_RULES)
 def _bincount(site: Site) -> Sequence[Value]:
     weights: dict[int, Role] = {} if site.inputs[3].shape.size == 0 else {3: "values"}
-    _shared(site, 2)
+    _require_shared(site, 2)
     return _dense(site, _partition_of(site, {0: "splits", 1: "values", **weights}))
 
 
-@_on_parts("fx.RaggedTensorToTensor")
+@rule("fx.RaggedTensorToTensor", PART_RULES)
 def _ragged_to_dense(site: Site) -> Sequence[Value]:
     kinds = site.attr("row_partition_types")
     if kinds == ["FIRST_DIM_SIZE", "VALUE_ROWIDS"]:
@@ -230,19 +224,19 @@ def _ragged_to_dense(site: Site) -> Sequence[Value]:
         is_known = site.elements(3) == [partition.rows.length]
     else:
         partition, is_known = _partition_of(site, {1: "values", 3: "splits"}), len(kinds) == 1
-    _shared(site, 2)
+    _require_shared(site, 2)
     rows, *sizes = site.elements(0)
     if not is_known or rows not in (-1, partition.rows.length) or any(map(is_counted, sizes)):
-        raise Mixes(_LOST)
+        raise Mixes(_UNKNOWN_USE)
     if not sizes or not d.never_negative(sizes[0]):
         raise Mixes(_BY_LONGEST)
     return _dense(site, partition)
 
 
-@_on_parts("SparseToDense")
+@rule("SparseToDense", PART_RULES)
 def _sparse_to_dense(site: Site) -> Sequence[Value]:
     partition = _partition_of(site, {0: "indices", 2: "values"})
-    _shared(site, 3)
+    _require_shared(site, 3)
     rows, *sizes = site.elements(1)
     if rows != partition.rows.length or any(map(is_counted, sizes)):
         raise Mixes(_BY_LONGEST)
@@ -262,7 +256,7 @@ def follow_values(
     The values are shown to that rule as if each were a row of the batch. An op that treats each row
     by itself then treats each value by itself, so its result has the same partition.
     """
-    lost = Mixed(node, _LOST)
+    lost = Mixed(node, _UNKNOWN_USE)
     partition, *others = {x.partition for x in inputs if isinstance(x, Ragged)}
     is_alone = all(isinstance(x, Shared | Ragged) for x in inputs)
     if others or not is_alone or reads_layout(inputs):

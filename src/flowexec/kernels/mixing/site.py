@@ -135,9 +135,7 @@ class Site:
 
 
 def placed(rows: Rows, shape: Shape) -> Rows:
-    """Describe a tensor of `shape` whose rows are on the same axis and in the same layout as
-    `rows`.
-    """
+    """Describe a tensor of `shape` that has the same batch axis and layout as `rows`."""
     if shape.dims is None or rows.axis >= len(shape.dims):
         raise Mixes(untraceable("the rank of its result is unknown"))
     dims = [*shape.dims[: rows.axis], rows.length, *shape.dims[rows.axis + 1 :]]

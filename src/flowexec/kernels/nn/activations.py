@@ -16,9 +16,9 @@ from flowexec.core.types.dtypes import COMPLEX, FLOATS, REALS, Array
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin, type_attr
-from flowexec.kernels.following import clamped
 from flowexec.kernels.math.elementwise import unary, widened
 from flowexec.kernels.math.powers import fuse_log1p, fuse_small_expm1
+from flowexec.kernels.value_functions import clamped
 
 _LAYER = "features", "activations"
 # These are the slopes just below zero and above it. They keep a mean of 0 and a variance of 1 from

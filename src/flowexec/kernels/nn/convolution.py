@@ -1,6 +1,4 @@
-"""Define convolution of images and volumes. As in all neural networks, the filter is not
-flipped.
-"""
+"""Define convolution of images and volumes. As usual in neural networks, no filter is flipped."""
 
 from __future__ import annotations
 
@@ -100,7 +98,7 @@ def _convolution_shape(c: InferenceContext, channel_rule: _ChannelRule) -> None:
     _, *spatial, depth = channels_last(data_format)[0]
     dims[depth] = channel_rule(dims[depth], inward, outward)
     for axis, cells in zip(spatial, window, strict=True):
-        dims[axis] = moves[axis].places(dims[axis], cells)
+        dims[axis] = moves[axis].output_size(dims[axis], cells)
     c.set_output(0, dims)
 
 
@@ -190,9 +188,7 @@ def _lower(
 
 
 def _group_count(channels: Int, per_group: Int) -> int:
-    """Return the number of groups, or 1 if the sizes are symbolic. The caller requires it to
-    fit.
-    """
+    """Return the number of groups. For symbolic sizes it is 1, which the caller then requires."""
     is_known = isinstance(channels, int) and isinstance(per_group, int)
     return max(cast(int, channels // (per_group or 1)), 1) if is_known else 1
 

@@ -61,13 +61,13 @@ def batch_norm_factors(xp: ModuleType, scale: Any, variance: Array, epsilon: flo
     They are merged into one unless that overflows or underflows. On a GPU they stay apart, since
     the host would have to wait for the device to find that out.
     """
-    spread = xp.sqrt(variance + np.float32(epsilon))
+    deviation = xp.sqrt(variance + np.float32(epsilon))
     if xp is np:
-        size = np.abs(merged := scale / spread)
+        size = np.abs(merged := scale / deviation)
         is_normal = (size >= np.finfo(size.dtype).smallest_normal) & (size < math.inf)
         if (is_normal | (scale == 0)).all():
             return [merged]
-    return [1 / spread, scale]
+    return [1 / deviation, scale]
 
 
 def _batch_norm(
@@ -83,7 +83,7 @@ def _batch_norm(
     data_format: str,
     is_training: bool,
 ) -> list[Array]:
-    def lined_up(vector: Array) -> Array:
+    def per_channel(vector: Array) -> Array:
         return along_channels(widened(vector), x, data_format)
 
     if x.ndim != len(data_format):
@@ -95,13 +95,13 @@ def _batch_norm(
         reported = [used[0], used[1] * (count / max(count - 1, 1))]
         if (weight := exponential_avg_factor) != 1:
             reported = [
-                (1 - weight) * lined_up(old).ravel() + weight * new
+                (1 - weight) * per_channel(old).ravel() + weight * new
                 for old, new in zip([mean, variance], reported, strict=True)
             ]
-    y = wide - lined_up(used[0])
-    for factor in batch_norm_factors(xp, lined_up(scale), lined_up(used[1]), epsilon):
+    y = wide - per_channel(used[0])
+    for factor in batch_norm_factors(xp, per_channel(scale), per_channel(used[1]), epsilon):
         y *= factor
-    y += lined_up(offset)
+    y += per_channel(offset)
     statistics = [vector.astype(scale.dtype) for vector in (*reported, *used)]
     return [y.astype(x.dtype, copy=False), *statistics]
 
@@ -111,7 +111,9 @@ def _batch_norm_with_spare(*inputs: Array, xp: ModuleType, **attrs: Any) -> list
     return [*_batch_norm(*inputs, xp=xp, **attrs), xp.zeros((), inputs[1].dtype)]
 
 
-def _fused(name: str, vectors: str, attrs: list[str], spares: int = 2) -> Callable[[Any], Any]:
+def _batch_norm_op(
+    name: str, vectors: str, attrs: list[str], spares: int = 2
+) -> Callable[[Any], Any]:
     """Register a version of FusedBatchNorm. `vectors` is the type attr of all but `x` and `y`."""
     results = "batch_mean", "batch_variance", *(f"reserve_space_{i + 1}" for i in range(spares))
     return builtin(
@@ -135,9 +137,9 @@ def _fused(name: str, vectors: str, attrs: list[str], spares: int = 2) -> Callab
 _NARROW = type_attr("T", FLOATS - {"float64"})
 _ANY_FORMAT = "data_format: {'NHWC', 'NCHW', 'NDHWC', 'NCDHW'} = 'NHWC'"
 
-_fused("FusedBatchNorm", "T", ["T: {float32}", DATA_FORMAT])(_batch_norm)
-_fused("FusedBatchNormV2", "U", [_NARROW, "U: {float32}", DATA_FORMAT])(_batch_norm)
-_fused("FusedBatchNormV3", "U", [_NARROW, "U: {bfloat16, float32}", _ANY_FORMAT], spares=3)(
+_batch_norm_op("FusedBatchNorm", "T", ["T: {float32}", DATA_FORMAT])(_batch_norm)
+_batch_norm_op("FusedBatchNormV2", "U", [_NARROW, "U: {float32}", DATA_FORMAT])(_batch_norm)
+_batch_norm_op("FusedBatchNormV3", "U", [_NARROW, "U: {bfloat16, float32}", _ANY_FORMAT], spares=3)(
     _batch_norm_with_spare
 )
 

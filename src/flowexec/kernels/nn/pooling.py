@@ -78,7 +78,7 @@ def _infer(
         raise InvalidArgumentError(f"the padding {amounts} must be less than the window {ksize}")
     dims = list(with_layout(c.input(0), "the input", data_format))
     for axis, slide, window in _pooled_axes(slides(strides, padding, amounts), ksize):
-        dims[axis] = slide.places(dims[axis], window)
+        dims[axis] = slide.output_size(dims[axis], window)
     c.set_output(0, dims)
 
 
@@ -175,7 +175,7 @@ def _fed_window_shape(c: InferenceContext) -> None:
         # A window of one cell needs no padding, and the kernel lets it pass over an empty axis.
         is_same = c.get_attr("padding") == "SAME" or window[axis] == 1
         slide = Slide(stride, 1, None if is_same else (0, 0))
-        dims[axis] = None if stride is None else slide.places(dims[axis], window[axis])
+        dims[axis] = None if stride is None else slide.output_size(dims[axis], window[axis])
     c.set_output(0, dims)
 
 

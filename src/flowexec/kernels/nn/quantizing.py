@@ -39,7 +39,7 @@ def _levels(xp: ModuleType, low: Any, high: Any, num_bits: int, narrow_range: bo
     return _Levels(low, high, step, per_unit, xp.floor(-low * per_unit + 0.5))
 
 
-def _snapped(xp: ModuleType, x: Array, levels: _Levels, divides: bool = False) -> Any:
+def _quantized(xp: ModuleType, x: Array, levels: _Levels, divides: bool = False) -> Any:
     """Round each element of `x` to the nearest of `levels`.
 
     One of TensorFlow's ops `divides` by the step where the others multiply by its inverse, which
@@ -100,7 +100,7 @@ def _fixed_levels(low: float, high: float, num_bits: int, narrow_range: bool) ->
 def _by_attrs(
     x: Array, *, xp: ModuleType, min: float, max: float, num_bits: int, narrow_range: bool
 ) -> Any:
-    return _snapped(xp, x, _fixed_levels(min, max, num_bits, narrow_range))
+    return _quantized(xp, x, _fixed_levels(min, max, num_bits, narrow_range))
 
 
 def _with_scalars(x: Shape, low: Shape, high: Shape) -> Shape:
@@ -119,7 +119,7 @@ def _define_by_inputs(kind: str, rule: Callable[[Shape, Shape, Shape], Shape]) -
     def by_inputs(*inputs: Array, xp: ModuleType, num_bits: int, narrow_range: bool) -> Any:
         rule(*[Shape(array.shape) for array in inputs])
         x, low, high = inputs
-        result = _snapped(xp, x, _levels(xp, low, high, num_bits, narrow_range), kind == "Vars")
+        result = _quantized(xp, x, _levels(xp, low, high, num_bits, narrow_range), kind == "Vars")
         is_unset = (low == 0) & (high == 0)
         return xp.where(is_unset, 0, result) if is_unset.any() else result
 

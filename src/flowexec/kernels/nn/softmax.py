@@ -25,13 +25,40 @@ def _softmax_shape(c: InferenceContext) -> None:
     c.set_output(0, c.input(0))
 
 
-def _of_logits(
-    name: str, *steps: tuple[FusionRule | Reduction, tuple[int, ...]]
-) -> Callable[[Any], Any]:
-    """Its fused `steps` follow two: the largest logit, and the logits less that."""
-    form = RowFusion(
-        [("max", (0,)), (lambda e, x, largest: e.subtract(x, largest), (0, 1)), *steps]
-    )
+class _RowSteps:
+    """A recorder of the steps of a `RowFusion`. Each method returns the number of its result."""
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[FusionRule | Reduction, tuple[int, ...]]] = []
+
+    def _add(self, step: FusionRule | Reduction, *operands: int) -> int:
+        self.steps.append((step, operands))
+        return len(self.steps)
+
+    def row_max(self, x: int) -> int:
+        return self._add("max", x)
+
+    def row_sum(self, x: int) -> int:
+        return self._add("sum", x)
+
+    def exp(self, x: int) -> int:
+        return self._add(lambda e, a: e.exp(a), x)
+
+    def log(self, x: int) -> int:
+        return self._add(lambda e, a: e.log(a), x)
+
+    def subtract(self, x: int, y: int) -> int:
+        return self._add(lambda e, a, b: e.subtract(a, b), x, y)
+
+    def divide(self, x: int, y: int) -> int:
+        return self._add(lambda e, a, b: e.divide(a, b), x, y)
+
+
+def _softmax_op(name: str, rule: Callable[[_RowSteps, int], int]) -> Callable[[Any], Any]:
+    """Register an op on logits, which `rule(steps, logits)` computes within a loop over rows."""
+    recorder = _RowSteps()
+    rule(recorder, 0)  # A `RowFusion` numbers its input 0, and its result is that of its last step.
+    form = RowFusion(recorder.steps)
     return builtin(
         name,
         inputs=["logits: T"],
@@ -43,7 +70,7 @@ def _of_logits(
     )
 
 
-def _less_their_largest(logits: Array) -> Any:
+def _shifted_by_max(logits: Array) -> Any:
     last = range(logits.ndim)[-1]  # NumPy would take axis -1 of a scalar.
     wide = logits.astype(accumulator(logits.dtype), order="C", copy=False)
     return wide - wide.max(last, keepdims=True) if wide.size else wide.copy()
@@ -65,14 +92,14 @@ def _along(op: str, x: TensorLike, axis: int, name: str | None) -> Tensor:
         return add_node("Transpose", along_last, swap, name=name)
 
 
-@_of_logits(
-    "Softmax",
-    (lambda e, x: e.exp(x), (2,)),
-    ("sum", (3,)),
-    (lambda e, x, total: e.divide(x, total), (3, 4)),
-)
+def _softmax_rule(e: _RowSteps, x: int) -> int:
+    powers = e.exp(e.subtract(x, e.row_max(x)))
+    return e.divide(powers, e.row_sum(powers))
+
+
+@_softmax_op("Softmax", _softmax_rule)
 def _softmax(logits: Array, *, xp: ModuleType) -> Any:
-    result = _less_their_largest(logits)
+    result = _shifted_by_max(logits)
     xp.exp(result, out=result)
     result /= result.sum(-1, keepdims=True)
     return result.astype(logits.dtype, copy=False)
@@ -83,15 +110,14 @@ def softmax(x: TensorLike, axis: int = -1, *, name: str | None = None) -> Tensor
     return _along("Softmax", x, axis, name)
 
 
-@_of_logits(
-    "LogSoftmax",
-    (lambda e, x: e.exp(x), (2,)),
-    ("sum", (3,)),
-    (lambda e, total: e.log(total), (4,)),
-    (lambda e, x, log: e.subtract(x, log), (2, 5)),
-)
+def _log_softmax_rule(e: _RowSteps, x: int) -> int:
+    shifted = e.subtract(x, e.row_max(x))
+    return e.subtract(shifted, e.log(e.row_sum(e.exp(shifted))))
+
+
+@_softmax_op("LogSoftmax", _log_softmax_rule)
 def _log_softmax(logits: Array, *, xp: ModuleType) -> Any:
-    result = _less_their_largest(logits)
+    result = _shifted_by_max(logits)
     result -= xp.log(xp.exp(result).sum(-1, keepdims=True))
     return result.astype(logits.dtype, copy=False)
 

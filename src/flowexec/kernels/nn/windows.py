@@ -34,10 +34,8 @@ class Slide(NamedTuple):
     dilation: int
     padding: tuple[int, int] | None
 
-    def places(self, size: Dim, window: Dim) -> Dim:
-        """Return the number of positions that a window of `window` cells takes on an axis of
-        `size`.
-        """
+    def output_size(self, size: Dim, window: Dim) -> Dim:
+        """Return how many positions a window of `window` cells takes on an axis of `size`."""
         if window == 0:
             raise InvalidArgumentError("the window is empty")
         if self.padding is None:
@@ -49,16 +47,14 @@ class Slide(NamedTuple):
             raise InvalidArgumentError(f"a window that spans {extent} does not fit in {padded}")
         return d.floor_divide(d.as_size(d.add(room, self.stride)), self.stride)
 
-    def only_size(self, places: Dim, window: Dim) -> Dim:
-        """Return the input size that gives an output of `places`, or None unless exactly one
-        does.
-        """
+    def input_size(self, output: Dim, window: Dim) -> Dim:
+        """Return the input size that gives the size `output`, or None unless only one does."""
         if self.stride > 1:
             return None
         if self.padding is None:
-            return places
+            return output
         reach = d.multiply(d.subtract(window, 1), self.dilation)
-        size = d.total([places, reach, -sum(self.padding)])
+        size = d.total([output, reach, -sum(self.padding)])
         return None if isinstance(size, int) and size < 0 else size
 
     def margins(self, size: Any, window: Any) -> tuple[Any, Any]:
@@ -93,9 +89,7 @@ def slides_of(attrs: Mapping[str, Any]) -> list[Slide]:
 
 
 def check_steps(values: list[int], what: str, data_format: str, fixed: str = "NC") -> list[int]:
-    """Return `values`, which must be a positive number for each axis, and 1 for those in
-    `fixed`.
-    """
+    """Return `values`, which must be positive for each axis, and 1 for the axes in `fixed`."""
     if len(values) != len(data_format) or min(values) < 1:
         count = "four" if len(data_format) == 4 else "five"
         raise InvalidArgumentError(f"{what} must be {count} positive numbers, not {values}")
@@ -187,7 +181,7 @@ def _windows_over(
 ) -> Array:
     shape, strides = list(unpadded), list(x.strides)
     for axis, (slide, window) in moves.items():
-        shape[axis] = cast(int, slide.places(unpadded[axis], window))
+        shape[axis] = cast(int, slide.output_size(unpadded[axis], window))
         shape.append(window)
         # A step that is never taken may be too large for a stride.
         strides[axis] *= min(slide.stride, x.shape[axis])
@@ -205,9 +199,7 @@ def _for_four_axes(items: list[Any], neutral: Any, what: str, data_format: str) 
 
 
 def steps_attr(steps: Steps, what: str, data_format: str) -> list[int]:
-    """Convert a builder's strides, dilations or window size to an attr with a number for each
-    axis.
-    """
+    """Convert a builder's strides, dilations or window size to a number for each axis."""
     items = as_list(steps)
     return _for_four_axes(items * 2 if len(items) == 1 else items, 1, what, data_format)
 

@@ -54,8 +54,8 @@ def _new_sizes(old: Sequence[Dim], new: Sequence[Dim]) -> list[Dim]:
         fits, missing = not d.provably_differ(total, rest), None
     else:
         missing = d.quotient(total, rest) if rest != 0 else None
-        is_settled = isinstance(total, int) and isinstance(rest, int)
-        fits = len(known) + 1 == len(new) and rest != 0 and (missing is not None or not is_settled)
+        is_known = isinstance(total, int) and isinstance(rest, int)
+        fits = len(known) + 1 == len(new) and rest != 0 and (missing is not None or not is_known)
     if not fits:
         raise InvalidArgumentError(f"cannot reshape a sparse tensor of shape {old} to {new}")
     # A size that is not known to be 0 or more may be the -1.

@@ -194,7 +194,7 @@ def _truncated_normal(generator: Generator, dtype: DType, shape: Array) -> Array
     return values.reshape(shape.tolist())
 
 
-def _scaled(
+def _build_normal(
     op: str,
     shape: IntsLike,
     mean: TensorLike,
@@ -206,8 +206,8 @@ def _scaled(
     with all_or_nothing(op, name, shape, mean, stddev):
         sizes = int_vector(shape)
         standard = add_node(op, sizes, dtype=dtype, **_seeds(seed))
-        centre, spread = (_parameter(x, sizes, dtype) for x in (mean, stddev))
-        return add_node("AddV2", standard * spread, centre, name=name)
+        centre, deviation = (_parameter(x, sizes, dtype) for x in (mean, stddev))
+        return add_node("AddV2", standard * deviation, centre, name=name)
 
 
 def random_normal(
@@ -219,10 +219,11 @@ def random_normal(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Draw numbers from a normal distribution. Seeds and broadcasting are as in
-    `random_uniform`.
+    """Draw numbers from a normal distribution.
+
+    Seeds and broadcasting are as in `random_uniform`.
     """
-    return _scaled("RandomStandardNormal", shape, mean, stddev, dtype, seed, name)
+    return _build_normal("RandomStandardNormal", shape, mean, stddev, dtype, seed, name)
 
 
 def truncated_normal(
@@ -239,7 +240,7 @@ def truncated_normal(
     A number that lies two `stddev` or more away is drawn again. Seeds and broadcasting are as in
     `random_uniform`.
     """
-    return _scaled("TruncatedNormal", shape, mean, stddev, dtype, seed, name)
+    return _build_normal("TruncatedNormal", shape, mean, stddev, dtype, seed, name)
 
 
 @_random_op("RandomShuffle", ["value: T"], "T", ["T: type"], unchanged_shape)

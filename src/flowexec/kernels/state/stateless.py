@@ -38,6 +38,7 @@ _TRUNCATED_WORDS, _TRUNCATED_BLOCKS_TRIED = 256, 16
 
 class _Stream(NamedTuple):
     """A position in the Philox sequence of one key."""
+
     key: int  # It has 64 bits.
     counter: int  # It has 128 bits.
 

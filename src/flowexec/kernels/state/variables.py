@@ -147,9 +147,7 @@ def check_addable(amount: Shape, shape: Shape) -> None:
 
 
 def fitted(given: Shape, shape: Shape) -> Shape:
-    """Return the shape `given` merged with a variable's `shape`, and refuse one that does not
-    fit.
-    """
+    """Merge the shape `given` with a variable's `shape`, and refuse it if it does not fit."""
     try:
         return shape.merge(given)
     except InvalidArgumentError:

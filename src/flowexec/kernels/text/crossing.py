@@ -28,8 +28,8 @@ from flowexec.kernels.sparse.layouts import (
     sparse_rows,
     splits_of,
 )
+from flowexec.kernels.text.encoding import map_strings, scalar_string, strings_of, vector
 from flowexec.kernels.text.hashing import MURMUR_FACTOR, WORD, Hash, fast_hash, keyed_hash
-from flowexec.kernels.text.items import map_strings, scalar_string, strings_of, vector
 
 _TYPES = "list({int64, string}) >= 0"
 _VALUE_TYPE = "{int64, string}"

@@ -17,8 +17,14 @@ from flowexec.core.types.shapes import UNKNOWN, Shape
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import new_dim, require_rank, require_shape
 from flowexec.kernels.sparse.layouts import ragged_of, sparse_of
-from flowexec.kernels.text.encoding import string_cost, to_bytes
-from flowexec.kernels.text.items import excerpt, scalar_string, strings_of, vector
+from flowexec.kernels.text.encoding import (
+    excerpt,
+    scalar_string,
+    string_cost,
+    strings_of,
+    to_bytes,
+    vector,
+)
 
 # This schema is in the notation of `core.system.notation`. The map of features is read as a list of
 # its entries, since a key need not be UTF-8.
@@ -108,9 +114,7 @@ class _Examples:
     def _fixed(
         self, key: bytes, dtype: DType, default: list[Any], sizes: list[int]
     ) -> tuple[list[Any], list[int]]:
-        """Return the rows of a feature of fixed shape, with `default` if it is missing, and
-        `sizes`.
-        """
+        """Return the rows of a feature of fixed shape, filled by `default`, and their shape."""
         rows, count = self._column(key, dtype), math.prod(sizes)
         for row, values in enumerate(rows):
             if values is None and not default:

@@ -12,8 +12,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.ops.inference import InferenceContext, unchanged_shape
 from flowexec.core.types.dtypes import Array
 from flowexec.kernels.define import builtin
-from flowexec.kernels.text.encoding import string_cost
-from flowexec.kernels.text.items import map_strings, text_package
+from flowexec.kernels.text.encoding import map_strings, string_cost, text_package
 
 Hash: TypeAlias = Callable[[bytes], int]
 

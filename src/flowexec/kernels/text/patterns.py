@@ -12,8 +12,14 @@ from flowexec.core.ops.inference import InferenceContext
 from flowexec.core.types.dtypes import Array
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import require_rank
-from flowexec.kernels.text.encoding import string_cost, to_bytes
-from flowexec.kernels.text.items import excerpt, map_strings, scalar_string, text_package
+from flowexec.kernels.text.encoding import (
+    excerpt,
+    map_strings,
+    scalar_string,
+    string_cost,
+    text_package,
+    to_bytes,
+)
 
 _GLOBAL = "replace_global: bool = true"
 
@@ -60,9 +66,7 @@ def _character_length(string: bytes, position: int) -> int:
 
 
 def _replace(regex: Any, template: list[bytes | int], is_global: bool, string: bytes) -> bytes:
-    """Replace matches as RE2 does in C++. RE2's `sub` for Python treats empty matches
-    differently.
-    """
+    """Replace matches as RE2 does in C++. Its `sub` for Python differs on empty matches."""
     pieces: list[bytes] = []
     position, last_end = 0, -1
     while position <= len(string) and (match := regex.search(string, position)):

@@ -15,10 +15,17 @@ from flowexec.core.ops.inference import InferenceContext, unchanged_shape
 from flowexec.core.types.dtypes import Array
 from flowexec.core.types.shapes import SCALAR, UNKNOWN, Shape, broadcast, unknown_shape
 from flowexec.kernels.define import INDEX_TYPE, builtin
-from flowexec.kernels.inputs import distinct_axes, ints, known_ints, known_size, require_sizes
-from flowexec.kernels.math.segments import row_shape
-from flowexec.kernels.text.encoding import each, string_cost, to_bytes
-from flowexec.kernels.text.items import excerpt, map_strings, strings_of, vector
+from flowexec.kernels.inputs import distinct_axes, ints, known_ints, require_sizes
+from flowexec.kernels.math.segments import row_shape, unsorted_segment_shape
+from flowexec.kernels.text.encoding import (
+    each,
+    excerpt,
+    map_strings,
+    string_cost,
+    strings_of,
+    to_bytes,
+    vector,
+)
 
 _UNIT = "unit: {'BYTE', 'UTF8_CHAR'} = 'BYTE'"
 _SEPARATOR = "separator: string = ''"
@@ -167,18 +174,12 @@ def _reduce_join(x: Array, indices: Array, *, keep_dims: bool, separator: str | 
     return np.expand_dims(joined, axes) if keep_dims else joined
 
 
-def _segment_join_shape(c: InferenceContext) -> None:
-    count = known_size(c, 2, "num_segments")
-    if row := row_shape(c.input(0), c.input(1), "segment_ids"):
-        c.set_output(0, [count, *row])
-
-
 @builtin(
     "fx.UnsortedSegmentJoin",
     inputs=["inputs: string", "segment_ids: Tindices", "num_segments: Tnumsegments"],
     outputs=["output: string"],
     attrs=[_SEPARATOR, "Tindices: {int32, int64}", f"Tnumsegments: {INDEX_TYPE}"],
-    shape_fn=_segment_join_shape,
+    shape_fn=unsorted_segment_shape,
     cost=string_cost,
 )
 def _segment_join(x: Array, ids: Array, num_segments: Array, *, separator: str | bytes) -> Array:

@@ -97,9 +97,7 @@ def _lookup_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
     cost=_lookup_cost,
 )
 def _lookup(query: Array, keys: Array, values: Array, default: Array) -> Array:
-    """Return the value for each query, or the default. NaN finds NaN, and the last equal key
-    wins.
-    """
+    """Return each query's value, or the default. NaN finds NaN, and the last equal key wins."""
     if keys.ndim != 1 or values.shape[:1] != keys.shape:
         raise InvalidArgumentError("each key needs one value")
     positions = _index_of(keys)(query.ravel())

@@ -6,10 +6,13 @@ row of tokens to one length.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.ops.inference import InferenceContext
@@ -23,8 +26,8 @@ from flowexec.kernels.sparse.layouts import (
     set_sparse_outputs,
     sparse_of,
 )
-from flowexec.kernels.text.encoding import string_cost, to_bytes
-from flowexec.kernels.text.items import scalar_string, strings_of
+from flowexec.kernels.text.encoding import scalar_string, string_cost, strings_of, to_bytes, to_text
+from flowexec.kernels.text.patterns import compiled_pattern
 
 
 def _token_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
@@ -125,3 +128,88 @@ def _ngrams(
     bounds = itertools.pairwise(splits.tolist())
     rows = [ngrams_of(tokens[start:stop]) if tokens else [] for start, stop in bounds]
     return ragged_of(rows, object, splits.dtype)
+
+
+_MARKS = "\x02", "\x03"
+
+
+def _padded_shape(c: InferenceContext) -> None:
+    if x := c.input(0):
+        c.set_output(0, [*x, new_dim(c, "n")])
+    c.set_output(1, x)
+
+
+def _padded_cost(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> int:
+    return 64 * string_cost(inputs, output)
+
+
+def _padded_rows(x: Array, split: Callable[[str], list[str]], filler: str) -> tuple[Array, Array]:
+    """Split each string, and return the tokens padded to one length, and the count in each row."""
+    rows = [split(to_text(item)) for item in x.flat]
+    counts = np.fromiter(map(len, rows), np.int64)
+    tokens = np.full((len(rows), counts.max(initial=0)), filler, object)
+    for place, row in zip(tokens, rows, strict=True):
+        place[: len(row)] = row
+    return tokens.reshape(*x.shape, tokens.shape[1]), counts.reshape(x.shape)
+
+
+@builtin(
+    "fx.SplitText",
+    inputs=["input: string"],
+    outputs=["tokens: string", "counts: int64"],
+    attrs=["delimiter: string = ''", "most_splits: int = -1"],
+    shape_fn=_padded_shape,
+    cost=_padded_cost,
+)
+def _split_text(x: Array, *, delimiter: str | bytes, most_splits: int) -> tuple[Array, Array]:
+    """Split each string at `delimiter`, or at runs of white space if `delimiter` is empty."""
+    return _padded_rows(x, lambda text: text.split(to_text(delimiter) or None, most_splits), "")
+
+
+def _tokenize_shape(c: InferenceContext) -> None:
+    for pattern in c.get_attr("patterns"):
+        compiled_pattern(to_bytes(pattern))
+    _padded_shape(c)
+
+
+@builtin(
+    "fx.Tokenize",
+    inputs=["input: string"],
+    outputs=["tokens: string", "counts: int64"],
+    attrs=[
+        "patterns: list(string) >= 1",
+        "are_separators: bool",
+        "shortest: int >= 1 = 1",
+        "marks_ends: bool = false",
+        "filler: string = ''",
+    ],
+    shape_fn=_tokenize_shape,
+    cost=_padded_cost,
+)
+def _tokenize(
+    x: Array,
+    *,
+    patterns: list[str | bytes],
+    are_separators: bool,
+    shortest: int,
+    marks_ends: bool,
+    filler: str | bytes,
+) -> tuple[Array, Array]:
+    """Cut each string by each pattern in turn, into its longest matches or the gaps between."""
+
+    def split(text: str) -> list[str]:
+        parts = [to_bytes(text)]
+        for pattern in patterns:
+            cut = functools.partial(_cut, compiled_pattern(to_bytes(pattern), True), are_separators)
+            parts = [piece for part in parts for piece in cut(part)]
+        tokens = [token for token in map(to_text, parts) if len(token) >= shortest]
+        return [_MARKS[0], *tokens, _MARKS[1]] if marks_ends else tokens
+
+    return _padded_rows(x, split, to_text(filler))
+
+
+def _cut(regex: Any, keeps_gaps: bool, string: bytes) -> list[bytes]:
+    """Return the nonempty matches of `regex`, or with `keeps_gaps` the text between them."""
+    edges = [edge for match in regex.finditer(string) if match.group() for edge in match.span()]
+    edges = [0, *edges, len(string)] if keeps_gaps else edges
+    return [string[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]

@@ -16,8 +16,7 @@ from flowexec.core.types.dtypes import Array, DType
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import new_dim, require_rank
 from flowexec.kernels.sparse.layouts import SPLITS_TYPE, ragged_of, row_count, row_lengths
-from flowexec.kernels.text.encoding import string_cost
-from flowexec.kernels.text.items import excerpt, map_strings, strings_of, vector
+from flowexec.kernels.text.encoding import excerpt, map_strings, string_cost, strings_of, vector
 
 _ERRORS = ["errors: {'strict', 'replace', 'ignore'} = 'replace'", "replacement_char: int = 65533"]
 _DECODING = ["input_encoding: string", *_ERRORS, "replace_control_characters: bool = false"]
@@ -38,9 +37,7 @@ _MARK = "flowexec.mark"
 
 
 def _mark(error: Any) -> tuple[str, int]:
-    """Handle a decoding error by writing the surrogate that stands for the number of invalid
-    bytes.
-    """
+    """Replace undecodable bytes with the surrogate that stands for their number."""
     return chr(_SURROGATES[error.end - error.start]), error.end
 
 

@@ -64,7 +64,7 @@ def clamped(x: Dim, low: Dim, high: Dim) -> Dim:
     return d.maximum(d.minimum(x, high), low)
 
 
-def opposite(flag: Dim) -> Dim:
+def negated_flag(flag: Dim) -> Dim:
     """Return the logical negation of a flag that is 0 or 1."""
     return d.as_size(d.subtract(1, flag))
 
@@ -74,7 +74,7 @@ def is_less(x: Dim, y: Dim) -> Dim:
 
 
 def is_at_most(x: Dim, y: Dim) -> Dim:
-    return opposite(is_less(y, x))
+    return negated_flag(is_less(y, x))
 
 
 def is_unequal(x: Dim, y: Dim) -> Dim:
