@@ -1,4 +1,4 @@
-"""Ops that put elements in another order."""
+"""Define the ops that put elements in another order."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vect
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.builders import all_axes
 from flowexec.kernels.define import INDEX_TYPE, builtin, output_cost
-from flowexec.kernels.following import rearranged
 from flowexec.kernels.inputs import (
     distinct_axes,
     ints,
@@ -27,6 +26,7 @@ from flowexec.kernels.inputs import (
     require_rank,
     require_shape,
 )
+from flowexec.kernels.value_functions import rearranged
 
 
 def _reverse_shape(c: InferenceContext) -> None:
@@ -58,12 +58,12 @@ builtin(
     host_memory=["axis"],
     lowering=Lowering(_lower_reverse),
     is_view=True,
-    cost=output_cost,  # Whatever reads the view pays to reorder it.
+    cost=output_cost,  # The op that reads the view pays for reordering it.
 )(_reversed)
 
 
 def flip(x: TensorLike, axis: IntsLike | None = None, *, name: str | None = None) -> Tensor:
-    """`x` in reverse order along `axis`, or along all axes."""
+    """Reverse the order of the elements of `x` along `axis`, or by default along all axes."""
     with all_or_nothing("ReverseV2", name, x, axis):
         axes = all_axes(x) if axis is None else int_vector(axis)
         return add_node("ReverseV2", x, axes, name=name)

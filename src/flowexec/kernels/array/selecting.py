@@ -1,4 +1,4 @@
-"""Ops that choose by a condition."""
+"""Define the ops that choose elements by a condition."""
 
 from __future__ import annotations
 
@@ -17,14 +17,17 @@ from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.array.filling import scalar_of
 from flowexec.kernels.builders import as_tensor
 from flowexec.kernels.define import builtin, type_attr
-from flowexec.kernels.following import chosen, each_element
 from flowexec.kernels.inputs import new_dim, require_rank
+from flowexec.kernels.value_functions import chosen, each_element
 
 _BRANCHES = ("condition: bool", "t: T", "e: T")
 
 
 def _selected(condition: Shape, then: Shape, otherwise: Shape) -> Shape:
-    """Select's condition is a scalar, a vector that picks rows, or shaped like the branches."""
+    """Return the shape of Select's output.
+
+    The condition is a scalar, a vector that picks rows, or has the shape of the branches.
+    """
     shape = then.merge(otherwise)
     if condition.rank in (None, 0) or (condition.rank == 1 and not shape):
         return shape
@@ -43,6 +46,10 @@ def _select_value(c: InferenceContext) -> Any:
     return _select_v2_value(c) if c.input(0).rank in (0, c.input(1).rank) else None
 
 
+def _fuse_select(e: Emitter, condition: Element, then: Element, otherwise: Element) -> Element:
+    return e.select(condition, then, otherwise)
+
+
 def _lower_select(
     site: Site, condition: AbstractArray, then: AbstractArray, otherwise: AbstractArray
 ) -> AbstractArray:
@@ -52,7 +59,7 @@ def _lower_select(
     for axis in range(condition.ndim, len(shape)):
         condition = condition.expand(axis)
     inputs = [condition, *[x.restrided(shape, x.strides) for x in (then, otherwise)]]
-    return site.tape.apply(lambda e, *xs: e.select(*xs), inputs, then.dtype)
+    return site.tape.apply(_fuse_select, inputs, then.dtype)
 
 
 @builtin(
@@ -75,10 +82,6 @@ def _select_v2_shape(c: InferenceContext) -> None:
     c.set_output(0, broadcast(c.input(0), broadcast(c.input(1), c.input(2))))
 
 
-def _fuse_select(e: Emitter, condition: Element, then: Element, otherwise: Element) -> Element:
-    return e.select(condition, then, otherwise)
-
-
 builtin(
     "SelectV2",
     inputs=_BRANCHES,
@@ -93,7 +96,10 @@ builtin(
 def where(
     condition: TensorLike, x: TensorLike, y: TensorLike, *, name: str | None = None
 ) -> Tensor:
-    """`x` where `condition` is true or not zero, and `y` elsewhere. All three broadcast."""
+    """Take each element from `x` where `condition` is true or nonzero, and from `y` elsewhere.
+
+    All three operands broadcast.
+    """
     with all_or_nothing("SelectV2", name, condition, x, y):
         mask = as_tensor(condition)
         if mask.dtype.hasobject:
@@ -120,7 +126,10 @@ def _where(x: Array, *, xp: ModuleType) -> Any:
 
 
 def argwhere(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """The positions of the elements that are not zero, as int64 rows. Their number gets a name."""
+    """Return the positions of the nonzero elements of `x`, as the rows of an int64 matrix.
+
+    The number of rows depends on the data, so it gets a symbolic size of its own.
+    """
     return add_node("Where", x, name=name)
 
 

@@ -14,7 +14,10 @@ from flowexec.graph.node import Node
 
 
 class StructuredFallback:
-    """A user's function, with the structure of `results`, which the guarded function returned."""
+    """The fallback of an `fx.guarded` node, which returns values in the structure of its results.
+
+    `fn` is the user's fallback, and `results` is what the guarded function returned.
+    """
 
     def __init__(self, fn: Callable[..., Any], inputs: int, results: Any) -> None:
         keywords = {x.name: None for x in keyword_parameters(fn) if x.name == "error"}
@@ -32,33 +35,34 @@ class StructuredFallback:
         self._structure = rebuild(not isinstance(leaf, Node) for leaf in leaves)
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        """It is a function, as the fallback of any node is."""
+        """Call the user's function, so that this can stand wherever a node's fallback does."""
         return self.fn(*inputs, **keywords)
 
     def __repr__(self) -> str:
         return getattr(self.fn, "__name__", type(self.fn).__name__)
 
     def outputs_in(self, result: Any) -> list[Any]:
-        """Return the value that the function's `result` gives to each of the node's outputs."""
+        """Return the value for each of the node's outputs, taken from the fallback's `result`."""
         return list(_leaves(self._structure, result))
 
 
 def _leaves(structure: Any, value: Any) -> Iterator[Any]:
+    """Yield the leaves of `value` that are outputs, and refuse a value of another structure."""
     if isinstance(structure, Mapping):
         if not isinstance(value, Mapping) or value.keys() != structure.keys():
-            raise _misfit(f"a dict with the keys {list(structure)}", value)
+            raise _structure_error(f"a dict with the keys {list(structure)}", value)
         for key, inner in structure.items():
             yield from _leaves(inner, value[key])
     elif isinstance(structure, list | tuple):
         if not isinstance(value, list | tuple) or len(value) != len(structure):
-            raise _misfit(f"a list or a tuple of {len(structure)}", value)
+            raise _structure_error(f"a list or a tuple of {len(structure)}", value)
         for inner, item in zip(structure, value, strict=True):
             yield from _leaves(inner, item)
     elif structure:
         yield value
 
 
-def _misfit(wanted: str, value: object) -> InvalidArgumentError:
+def _structure_error(wanted: str, value: object) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"the fallback must return {wanted}, as the function does, but gave {reprlib.repr(value)}"
     )

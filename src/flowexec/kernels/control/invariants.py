@@ -1,7 +1,8 @@
-"""Finding the sizes that a loop does not change.
+"""Find the sizes that a loop does not change.
 
-A body is built once, with what its variables are sure to keep. Inference then runs over it again,
-assuming that every other size stays as it starts, and drops the assumptions that the body breaks.
+A body is built once, with only the sizes that its variables are sure to keep. Inference then runs
+over it again, assuming that every other size stays as it starts, and drops the assumptions that the
+body breaks.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ def tighten(inputs: Sequence[Tensor], test: Subgraph, body: Subgraph) -> None:
 
 
 class _Edit:
-    """Changes what is known of the tensors in subgraphs, and can take the changes back."""
+    """An edit of the facts of the tensors in subgraphs, which can be undone."""
 
     def __init__(self) -> None:
         self._before: list[tuple[Node, Inferred]] = []
@@ -38,26 +39,27 @@ class _Edit:
     def tighten(self, inputs: Sequence[Tensor], test: Subgraph, body: Subgraph, depth: int) -> None:
         built, starts = [x._facts for x in body.inputs], [x._facts for x in inputs]
         assumed = list(map(_assumption, starts, built))
-        lasting = names_in(starts)  # Each of these is one size in every iteration.
+        stable_names = names_in(starts)  # Each of these is one size in every iteration.
         mark = len(self._before)
         for _ in range(_MAX_ROUNDS):
             parameters = list(map(_parameter, assumed, built))
             try:
                 self._infer(body, parameters, depth)
                 kept = [
-                    _surviving(facts, x._facts, lasting)
+                    _surviving(facts, x._facts, stable_names)
                     for facts, x in zip(assumed, body.outputs, strict=True)
                 ]
                 if kept == assumed:
                     self._infer(test, parameters, depth)
                     return
-            except OpError:  # The first iteration would fail, which the run will say.
+            except OpError:  # The first iteration would fail, which the run will report.
                 break
             self._undo(mark)
             assumed = kept
         self._undo(mark)
 
     def _infer(self, graph: Subgraph, parameters: Sequence[Facts], depth: int) -> None:
+        """Give the parameters of `graph` new facts, and infer again the nodes they affect."""
         changed = set()
         for x, facts in zip(graph.inputs, parameters, strict=True):
             if facts is not x._facts:
@@ -104,7 +106,7 @@ def _set(node: Node, inferred: Inferred) -> None:
 
 
 def _assumption(start: Facts, built: Facts) -> Facts | None:
-    """Return what a variable starts as, or None if the body was built with all that is known."""
+    """Return a variable's starting facts, or None if the body was built with all of them."""
     if built is start or built.value is not None:
         return None
     return Facts(start.dtype, start.tracked_shape, None, start.items)
@@ -128,12 +130,13 @@ def _filled(built: Dim, assumed: Dim) -> Dim:
     return assumed if assumed is not None and d.is_unknown(built) else built
 
 
-def _surviving(assumed: Facts | None, result: Facts, lasting: set[str]) -> Facts | None:
+def _surviving(assumed: Facts | None, result: Facts, stable_names: set[str]) -> Facts | None:
+    """Return the part of the `assumed` facts that still holds of an iteration's `result`."""
     if assumed is None:
         return None
     kept = common_facts(assumed, result)
     if kept.items is None or not kept.items.held:
         return kept
     # A name that comes from within the body may have another size for each item.
-    held = in_names(kept.items.held, lasting)
+    held = in_names(kept.items.held, stable_names)
     return kept._replace(items=kept.items._replace(held=held))

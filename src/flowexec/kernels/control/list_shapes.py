@@ -1,8 +1,9 @@
-"""The shape functions of TensorList ops, which follow a list's length and the shape of its items.
+"""Infer the shapes of the TensorList ops, by following a list's length and the shape of its items.
 
-An item that was never set reads as zeros, and a list with no items still stacks. Both take the
-element shape that was declared, if that has no open axis. Otherwise they take another item's, or
-the run fails. So what is read has the shape of what was written, unless the declared one differs.
+An item that was never set reads as zeros, and a list with no items can still be stacked. Both take
+the declared element shape, if that has no open axis. Otherwise they take the shape of another item,
+or the run fails. So an item that is read has the shape of those that were written, unless the
+declared shape differs.
 """
 
 from __future__ import annotations
@@ -46,11 +47,15 @@ def _leaves_open(a: _Declared, b: _Declared) -> bool:
 
 
 def _list(c: InferenceContext) -> ListFacts:
+    """Return what is known of the list that is the node's first input."""
     return c._inputs[0].items or ListFacts()
 
 
 def _item(c: InferenceContext, shape_input: int) -> Shape:
-    """Return the shape of an item that is read by a node, whose kernel checks the shape it got."""
+    """Return the shape of an item that the node reads.
+
+    The kernel checks the item against the shape in `shape_input`, so that shape can be trusted.
+    """
     items, given = _list(c), _declared(c, shape_input)
     shape = _as_shape(items.declared)
     if items.held is not None:
@@ -70,33 +75,35 @@ def _with_leading(count: Dim, item: Shape) -> Shape:
     return item if item.dims is None else Shape([count, *item.dims])
 
 
-def _give(c: InferenceContext, items: ListFacts) -> None:
+def _set_list_output(c: InferenceContext, items: ListFacts) -> None:
+    """State that the node's first output is a list with the facts `items`."""
     c.set_output(0, SCALAR)
     c._lists[0] = items
 
 
 def _count(c: InferenceContext, index: int) -> Dim:
-    """Return an input that the kernel refuses if it is negative."""
+    """Return the count or index that an input holds, which the kernel refuses if it is negative."""
     (count,) = (c.input(index).size == 1 and c.input_dims(index)) or [None]
     return None if isinstance(count, int) and count < 0 else d.as_size(count)
 
 
-def _holding(items: ListFacts, item: Shape, length: Dim) -> ListFacts:
+def _with_item(items: ListFacts, item: Shape, length: Dim) -> ListFacts:
+    """Return the facts of a list of `length` once an item of shape `item` is written to it."""
     held = item if items.held is None else common_shape(items.held, item)
     return ListFacts(length, held, items.declared)
 
 
 def reserve(c: InferenceContext) -> None:
-    _give(c, ListFacts(_count(c, 1), None, _declared(c, 0)))
+    _set_list_output(c, ListFacts(_count(c, 1), None, _declared(c, 0)))
 
 
 def empty(c: InferenceContext) -> None:
-    _give(c, ListFacts(0, None, _declared(c, 0)))
+    _set_list_output(c, ListFacts(0, None, _declared(c, 0)))
 
 
 def from_tensor(c: InferenceContext) -> None:
     x = c.input(0)
-    _give(c, ListFacts(x[0] if x.rank else None, x[1:], x[1:].dims))
+    _set_list_output(c, ListFacts(x[0] if x.rank else None, x[1:], x[1:].dims))
 
 
 def set_item(c: InferenceContext) -> None:
@@ -104,38 +111,38 @@ def set_item(c: InferenceContext) -> None:
     length = items.length
     if c.get_attr("resize_if_index_out_of_bounds"):
         length = d.maximum(length, d.add(_count(c, 1), 1))
-    _give(c, _holding(items, c.input(2), length))
+    _set_list_output(c, _with_item(items, c.input(2), length))
 
 
 def push_back(c: InferenceContext) -> None:
-    _give(c, _holding(_list(c), c.input(1), d.add(_list(c).length, 1)))
+    _set_list_output(c, _with_item(_list(c), c.input(1), d.add(_list(c).length, 1)))
 
 
 def resize(c: InferenceContext) -> None:
-    _give(c, _list(c)._replace(length=_count(c, 1)))
+    _set_list_output(c, _list(c)._replace(length=_count(c, 1)))
 
 
 def strict(c: InferenceContext) -> None:
-    _give(c, _list(c))
+    _set_list_output(c, _list(c))
 
 
 def _scattered(items: ListFacts, tensor: Shape) -> ListFacts:
     declared = tensor[1:].dims if items.declared == _OPEN else items.declared
-    return _holding(items._replace(declared=declared), tensor[1:], None)
+    return _with_item(items._replace(declared=declared), tensor[1:], None)
 
 
 def scatter(c: InferenceContext) -> None:
-    _give(c, _scattered(_list(c), c.input(1)))
+    _set_list_output(c, _scattered(_list(c), c.input(1)))
 
 
 def scatter_anew(c: InferenceContext) -> None:
-    _give(c, _scattered(ListFacts(None, None, _declared(c, 2)), c.input(0)))
+    _set_list_output(c, _scattered(ListFacts(None, None, _declared(c, 2)), c.input(0)))
 
 
 def split(c: InferenceContext) -> None:
     rest = c.input(0)[1:]
     declared = None if rest.dims is None else (_OPEN, *rest.dims)
-    _give(c, ListFacts(c.input(2).size, _with_leading(None, rest), declared))
+    _set_list_output(c, ListFacts(c.input(2).size, _with_leading(None, rest), declared))
 
 
 def length(c: InferenceContext) -> Dim:
@@ -147,7 +154,7 @@ def get_item(c: InferenceContext) -> None:
 
 
 def pop_back(c: InferenceContext) -> None:
-    _give(c, _list(c)._replace(length=d.maximum(d.subtract(_list(c).length, 1), 0)))
+    _set_list_output(c, _list(c)._replace(length=d.maximum(d.subtract(_list(c).length, 1), 0)))
     c.set_output(1, _item(c, 1))
 
 
@@ -163,7 +170,7 @@ def gather(c: InferenceContext) -> None:
 def concat(c: InferenceContext) -> None:
     items, given = _list(c), _declared(c, 1)
     item = _item(c, 1)
-    # The kernel holds the items to `given` on all but their first axis.
+    # The kernel checks the items against `given` on all but their first axis.
     rows = None
     if items.held and items.held.rank:
         declared = _as_shape(items.declared)
@@ -171,7 +178,7 @@ def concat(c: InferenceContext) -> None:
             rows = d.multiply(items.length, items.held[0])
     rest = item[1:]
     if rest and not d.provably_differ(items.length, 0):
-        # Of an empty list, the kernel knows only ints and what was declared.
+        # For an empty list, the kernel knows only the fixed sizes and those that were declared.
         declared = _more_precise(_as_shape(given), _as_shape(items.declared))[1:]
         rest = _more_precise(Shape(rest.as_list()), common_shape(rest, declared))
     c.set_output(0, _with_leading(rows, rest))

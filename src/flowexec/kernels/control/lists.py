@@ -1,6 +1,6 @@
-"""TensorList ops, which imported loops use to take tensors apart and put them together.
+"""Define the TensorList ops, which imported loops use to take tensors apart and put them together.
 
-A list travels as a scalar of dtype object. It is immutable, so these ops are pure.
+A list is passed between nodes as a scalar of dtype object. It is immutable, so these ops are pure.
 """
 
 from __future__ import annotations
@@ -32,10 +32,10 @@ CHAIN_THE_FLOWS = "give each use of the array the flow of its last write: ta = t
 
 @dataclasses.dataclass(eq=False, slots=True)
 class _List:
-    """It is never changed, nor are its chunks, which other lists share.
+    """An immutable list of arrays, stored in chunks that other lists share.
 
     An item that has not been set is None, and reads as zeros if its shape is known. In a strict
-    list, reading it is an error.
+    list, reading such an item is an error.
     """
 
     element_shape: Shape
@@ -60,7 +60,10 @@ class _List:
         return item
 
     def with_items(self, items: Iterable[tuple[int, Array]]) -> _List:
-        """It grows to hold them. They must be read-only, as they will be handed out again."""
+        """Return a copy with each item at its index, grown as far as the indexes need.
+
+        The items must be read-only, since later reads return them without copying.
+        """
         chunks, length, copied = self.chunks.copy(), self.length, set()
         for index, item in items:
             if index < 0:
@@ -82,6 +85,7 @@ class _List:
         return _List(self.element_shape, length, self.chunks[:whole] + last)
 
     def items(self, indexes: Sequence[int], shape: Array, dtype: DType) -> list[Array]:
+        """Return the items at `indexes`, with zeros for those that are not set."""
         found = [self.at(index) for index in indexes]
         if all(item is not None and item.dtype == dtype for item in found):
             return found  # type: ignore[return-value]
@@ -91,6 +95,7 @@ class _List:
         return [zeros if item is None else item for item in found]
 
     def item_shape(self, given: Array) -> list[int]:
+        """Return the shape of an item that is not set, from the declared shapes or another item."""
         shape = self.element_shape.merge(_as_shape(given))
         others = (x for x in itertools.chain.from_iterable(self.chunks) if x is not None)
         if not shape.is_static and (other := next(others, None)) is not None:
@@ -106,33 +111,37 @@ class _List:
         if len({item.shape for item in items}) > 1:
             raise InvalidArgumentError("the items cannot be stacked: they differ in shape")
         if items and not dtype.hasobject:
-            return xp.array(items, dtype)  # It takes a third of the time of `stack`.
+            return xp.array(items, dtype)  # This takes a third of the time of `stack`.
         return xp.stack(items) if items else xp.empty([0, *self.item_shape(shape)], dtype)
 
     def handle(self) -> Array:
         return np.array(self, object)
 
 
-def _open(handle: Array) -> _List:
+def _unwrap(handle: Array) -> _List:
+    """Return the list that the scalar `handle` holds."""
     if handle.ndim or not isinstance(items := handle[()], _List):
         raise InvalidArgumentError("the input is not a TensorList")
     return items
 
 
 def _as_shape(sizes: Array) -> Shape:
-    """-1 stands for an unknown size, or alone for an unknown rank."""
+    """Convert sizes to a `Shape`. A -1 is an unknown size, and a scalar is an unknown rank."""
     return Shape([None if size < 0 else size for size in sizes.tolist()]) if sizes.ndim else UNKNOWN
 
 
 def _rows(tensor: Array) -> list[Array]:
     if not tensor.ndim:
         raise InvalidArgumentError("a scalar has no rows to make a list of")
-    dense = read_only(np.ascontiguousarray(tensor))  # Or each row would be copied when it is used.
+    dense = read_only(np.ascontiguousarray(tensor))  # Otherwise each row is copied when used.
     return list(dense) if dense.ndim > 1 else [dense[row, ...] for row in range(len(dense))]
 
 
 def _checked(result: Any, shape: Array, leading: int) -> Any:
-    """Inference has promised the shape that the node was told of."""
+    """Return `result`, having checked its axes after the `leading` ones against `shape`.
+
+    Inference relies on this check when it gives the output that shape.
+    """
     if shape.ndim and tuple(shape.tolist()) != result.shape[leading:]:
         _as_shape(shape).merge(result.shape[leading:])
     return result
@@ -142,15 +151,16 @@ _HANDLE, _SHAPE = "input_handle: object", "element_shape: shape_type"
 _DTYPE, _SHAPE_TYPE = "element_dtype: type", "shape_type: {int32, int64} = DT_INT32"
 
 
-def _maker(
+def _list_op(
     name: str, shape_fn: ShapeFn, inputs: list[str], *attrs: str, output: str = "output_handle"
 ) -> Callable[[Any], Any]:
+    """Register an op whose one output is a list."""
     return builtin(
         name, inputs=inputs, outputs=[f"{output}: object"], attrs=attrs, shape_fn=shape_fn
     )
 
 
-@_maker(
+@_list_op(
     "TensorListReserve",
     list_shapes.reserve,
     [_SHAPE, "num_elements: int32"],
@@ -162,7 +172,7 @@ def _reserve(shape: Array, length: Array) -> Array:
     return _List(_as_shape(shape)).resized(length.item()).handle()
 
 
-@_maker(
+@_list_op(
     "EmptyTensorList",
     list_shapes.empty,
     [_SHAPE, "max_num_elements: int32"],
@@ -174,7 +184,7 @@ def _empty(shape: Array, most: Array) -> Array:
     return _List(_as_shape(shape)).handle()
 
 
-@_maker(
+@_list_op(
     "TensorListFromTensor",
     list_shapes.from_tensor,
     ["tensor: element_dtype", _SHAPE],
@@ -185,7 +195,7 @@ def _from_tensor(tensor: Array, shape: Array) -> Array:
     return _List(Shape(tensor.shape[1:])).with_items(enumerate(_rows(tensor))).handle()
 
 
-@_maker(
+@_list_op(
     "TensorListSetItem",
     list_shapes.set_item,
     [_HANDLE, "index: int32", "item: element_dtype"],
@@ -196,27 +206,31 @@ def _set_item(
     handle: Array, index: Array, item: Array, *, resize_if_index_out_of_bounds: bool
 ) -> Array:
     if not resize_if_index_out_of_bounds:
-        _open(handle).at(index.item())
-    return _open(handle).with_items([(index.item(), read_only(item))]).handle()
+        _unwrap(handle).at(index.item())
+    return _unwrap(handle).with_items([(index.item(), read_only(item))]).handle()
 
 
-@_maker("TensorListPushBack", list_shapes.push_back, [_HANDLE, "tensor: element_dtype"], _DTYPE)
+@_list_op("TensorListPushBack", list_shapes.push_back, [_HANDLE, "tensor: element_dtype"], _DTYPE)
 def _push_back(handle: Array, item: Array) -> Array:
-    return _open(handle).with_items([(_open(handle).length, read_only(item))]).handle()
+    return _unwrap(handle).with_items([(_unwrap(handle).length, read_only(item))]).handle()
 
 
-@_maker("TensorListResize", list_shapes.resize, [_HANDLE, "size: int32"])
+@_list_op("TensorListResize", list_shapes.resize, [_HANDLE, "size: int32"])
 def _resize(handle: Array, length: Array) -> Array:
-    return _open(handle).resized(length.item()).handle()
+    return _unwrap(handle).resized(length.item()).handle()
 
 
-@_maker("fx.TensorListStrict", list_shapes.strict, [_HANDLE])
+@_list_op("fx.TensorListStrict", list_shapes.strict, [_HANDLE])
 def _strict(handle: Array) -> Array:
-    """The importer puts this before a read that TensorFlow may show more writes than it has."""
-    return dataclasses.replace(_open(handle), is_strict=True).handle()
+    """Return the list in strict mode, in which reading an item that is not set is an error.
+
+    The importer adds this op before a read that, in TensorFlow, may see writes which this list
+    lacks.
+    """
+    return dataclasses.replace(_unwrap(handle), is_strict=True).handle()
 
 
-@_maker(
+@_list_op(
     "TensorListScatterIntoExistingList",
     list_shapes.scatter,
     [_HANDLE, "tensor: element_dtype", "indices: int32"],
@@ -225,12 +239,12 @@ def _strict(handle: Array) -> Array:
 def _scatter(handle: Array, tensor: Array, indices: Array) -> Array:
     if indices.shape != tensor.shape[:1]:
         raise InvalidArgumentError(f"{len(_rows(tensor))} rows cannot go to {indices.size} places")
-    items = _open(handle).with_items(zip(indices.tolist(), _rows(tensor), strict=True))
+    items = _unwrap(handle).with_items(zip(indices.tolist(), _rows(tensor), strict=True))
     shape = items.element_shape or Shape(tensor.shape[1:])
     return dataclasses.replace(items, element_shape=shape).handle()
 
 
-@_maker(
+@_list_op(
     "TensorListScatterV2",
     list_shapes.scatter_anew,
     ["tensor: element_dtype", "indices: int32", _SHAPE, "num_elements: int32"],
@@ -241,7 +255,7 @@ def _scatter_anew(tensor: Array, indices: Array, shape: Array, length: Array) ->
     return _scatter(_reserve(shape, np.maximum(length, 0)), tensor, indices)
 
 
-@_maker(
+@_list_op(
     "TensorListSplit",
     list_shapes.split,
     ["tensor: element_dtype", _SHAPE, "lengths: int64"],
@@ -264,7 +278,7 @@ def _split(tensor: Array, shape: Array, lengths: Array) -> Array:
     value_fn=list_shapes.length,
 )
 def _length(handle: Array) -> Array:
-    return np.array(_open(handle).length, np.int32)
+    return np.array(_unwrap(handle).length, np.int32)
 
 
 @builtin(
@@ -275,9 +289,9 @@ def _length(handle: Array) -> Array:
     shape_fn=list_shapes.get_item,
 )
 def _get_item(handle: Array, index: Array, shape: Array, *, element_dtype: DType) -> Any:
-    item = _open(handle).at(index.item())
+    item = _unwrap(handle).at(index.item())
     if item is None or item.dtype is not element_dtype:
-        (item,) = _open(handle).items([index.item()], shape, element_dtype)
+        (item,) = _unwrap(handle).items([index.item()], shape, element_dtype)
     return _checked(item, shape, 0)
 
 
@@ -289,7 +303,7 @@ def _get_item(handle: Array, index: Array, shape: Array, *, element_dtype: DType
     shape_fn=list_shapes.pop_back,
 )
 def _pop_back(handle: Array, shape: Array, *, element_dtype: DType) -> tuple[Array, Array]:
-    last = np.array(_open(handle).length - 1)
+    last = np.array(_unwrap(handle).length - 1)
     item = _get_item(handle, last, shape, element_dtype=element_dtype)
     return _resize(handle, last), item
 
@@ -304,7 +318,7 @@ def _pop_back(handle: Array, shape: Array, *, element_dtype: DType) -> tuple[Arr
 def _stack(
     handle: Array, shape: Array, *, element_dtype: DType, num_elements: int, xp: ModuleType
 ) -> Any:
-    items = _open(handle)
+    items = _unwrap(handle)
     if 0 <= num_elements != items.length:
         raise InvalidArgumentError(f"the list has {items.length} items, not {num_elements}")
     return _checked(items.stacked(range(items.length), shape, element_dtype, xp), shape, 1)
@@ -321,7 +335,7 @@ def _gather(
     handle: Array, indices: Array, shape: Array, *, element_dtype: DType, xp: ModuleType
 ) -> Any:
     require_rank(indices.shape, "indices", 1)
-    return _checked(_open(handle).stacked(indices.tolist(), shape, element_dtype, xp), shape, 1)
+    return _checked(_unwrap(handle).stacked(indices.tolist(), shape, element_dtype, xp), shape, 1)
 
 
 @builtin(
@@ -340,7 +354,7 @@ def _concat(
     xp: ModuleType,
     inferred: StaticShapes,
 ) -> tuple[Any, Array]:
-    items = _open(handle)
+    items = _unwrap(handle)
     parts = items.items(range(items.length), shape, element_dtype)
     lengths = np.array([len(part) for part in parts], np.int64)
     if parts:

@@ -1,6 +1,6 @@
-"""While: a subgraph, again and again while another one says so.
+"""Define While, which repeats one subgraph for as long as another gives true.
 
-As in TensorFlow, what the subgraphs capture travels as further loop variables that never change.
+As in TensorFlow, the tensors that the subgraphs capture become loop variables that never change.
 """
 
 from __future__ import annotations
@@ -29,7 +29,10 @@ _Tensors = TypeVar("_Tensors", bound=tuple[Tensor, ...])
 
 
 class _While(ControlKernel):
-    """A variable's invariant is the shape of its parameter in the body."""
+    """The kernel of While. A variable's invariant is the shape of its parameter in the body.
+
+    Each iteration checks the invariants, unless inference has proved all of them.
+    """
 
     repeats = True
 
@@ -63,8 +66,8 @@ class _While(ControlKernel):
     def schedule(self, inputs: list[Array], sizes: Sizes) -> Schedule:
         while True:
             own_sizes = self._checked(inputs, sizes.copy())
-            [[verdict]] = yield Runs("cond", [(inputs, own_sizes)])
-            if not truth(verdict):
+            [[condition]] = yield Runs("cond", [(inputs, own_sizes)])
+            if not truth(condition):
                 self._checked(inputs, sizes)
                 return inputs
             [inputs] = yield Runs("body", [(inputs, own_sizes)])
@@ -108,7 +111,7 @@ def add_while(initial: Sequence[Tensor], test: Subgraph, body: Subgraph, name: s
     body.finish(captured)
     body.outputs += body.inputs[len(initial) :]
     tighten(inputs := [*initial, *captured], test, body)
-    return holding.add_holder("While", [inputs], {"cond": test, "body": body}, name)
+    return holding.add_subgraph_node("While", [inputs], {"cond": test, "body": body}, name)
 
 
 @overload
@@ -163,11 +166,12 @@ def while_loop(
     *,
     name: str | None = None,
 ) -> Any:
-    """The loop variables, after `body_fn` has replaced them for as long as `cond_fn` held.
+    """Apply `body_fn` to the loop variables while `cond_fn` is true, and return their last values.
 
-    Both are called once, now, with the variables as separate arguments, and the body returns them
-    in that order. A variable keeps its first shape, unless `shape_invariants` gives each a looser
-    one, written like a placeholder's. There a new name stands for a size that may change.
+    Both functions are called once, now, with the variables as separate arguments. The body returns
+    the next values in the same order. A variable keeps its first shape, unless `shape_invariants`
+    gives each variable a looser one, written like a placeholder's. A new name in an invariant
+    stands for a size that may change.
     """
     is_one = not isinstance(loop_vars, list | tuple)
     with all_or_nothing("While", name, loop_vars):
@@ -177,17 +181,19 @@ def while_loop(
         variables = _variables(initial, [shape_invariants] if is_wrapped else shape_invariants)
         test, body = holding.new_subgraphs("While", name, "cond", "body")
         with test.building():
-            verdict = holding.call("cond_fn", cond_fn, *map(test.parameter, variables))
-            test.outputs = [holding.as_condition(verdict, "the result of cond_fn")]
+            condition = holding.call("cond_fn", cond_fn, *map(test.parameter, variables))
+            test.outputs = [holding.as_condition(condition, "the result of cond_fn")]
         with body.building():
             returned = holding.call("body_fn", body_fn, *map(body.parameter, variables))
             body.outputs = _next_values(returned, variables)
-        lasting = {
+        stable_names = {
             x for tensor in (*initial, *all_captures(test, body)) for x in tensor.shape.names
         }
         for index, invariant in enumerate(body.inputs):
-            _check_fit(index, "starts as", initial[index], invariant, lasting)
-            _check_fit(index, "comes back from body_fn as", body.outputs[index], invariant, lasting)
+            _check_fit(index, "starts as", initial[index], invariant, stable_names)
+            _check_fit(
+                index, "comes back from body_fn as", body.outputs[index], invariant, stable_names
+            )
         results = add_while(initial, test, body, name).outputs[: len(initial)]
     if is_one:
         return results[0]
@@ -195,8 +201,9 @@ def while_loop(
 
 
 def _variables(initial: list[Tensor], invariants: Any) -> list[Facts]:
+    """Return the facts of the parameter for each loop variable."""
     if invariants is None:
-        return [Facts(x.dtype, x.shape and Shape(map(_kept, x.shape))) for x in initial]
+        return [Facts(x.dtype, x.shape and Shape(map(_invariant_size, x.shape))) for x in initial]
     if not isinstance(invariants, list | tuple) or len(invariants) != len(initial):
         raise InvalidArgumentError(
             f"shape_invariants must list a shape for each of the {len(initial)} loop variables,"
@@ -205,8 +212,8 @@ def _variables(initial: list[Tensor], invariants: Any) -> list[Facts]:
     return [Facts(x.dtype, as_shape(shape)) for x, shape in zip(initial, invariants, strict=True)]
 
 
-def _kept(size: d.Dim) -> d.Dim:
-    """Return the size that a variable is held to. The length of a slice or the like may change."""
+def _invariant_size(size: d.Dim) -> d.Dim:
+    """Return the size that a variable must keep, or None if it may change, as a slice's may."""
     return size if d.is_polynomial(size) else None
 
 
@@ -219,23 +226,29 @@ def _next_values(returned: Any, variables: list[Facts]) -> list[Tensor]:
     return [here(value, facts.dtype) for value, facts in zip(values, variables, strict=True)]
 
 
-def _check_fit(index: int, when: str, value: Tensor, invariant: Tensor, lasting: set[str]) -> None:
-    """Refuse what cannot hold, or could only while some size is 0. Each step checks the rest."""
+def _check_fit(
+    index: int, when: str, value: Tensor, invariant: Tensor, stable_names: set[str]
+) -> None:
+    """Refuse a value that cannot fit its invariant, or could fit only while some size is 0.
+
+    Each step checks what is left open here.
+    """
     both = f"loop variable {index} must be {type_of(invariant)}, but {when} {type_of(value)}"
     if value.dtype != invariant.dtype:
         raise InvalidArgumentError(f"{both}; nothing is promoted, so use fx.cast")
     if value.shape.dims is None or invariant.shape.dims is None:
         return
-    changing = dict.fromkeys(invariant.shape.names - lasting)
+    changing = dict.fromkeys(invariant.shape.names - stable_names)
     gaps = [
         d.subtract(size, d.substitute(wanted, changing))
         for size, wanted in zip(value.shape, invariant.shape, strict=False)
     ]
-    if value.shape.rank != invariant.shape.rank or any(map(_is_apart, gaps)):
+    if value.shape.rank != invariant.shape.rank or any(map(_is_nonzero, gaps)):
         raise InvalidArgumentError(f"{both}; if it may change, say how in shape_invariants")
 
 
-def _is_apart(gap: d.Dim) -> bool:
+def _is_nonzero(gap: d.Dim) -> bool:
+    """Return whether `gap` is sure not to be 0 as long as every named size is positive."""
     names = gap.names if isinstance(gap, d.Symbolic) else ()
     without_zeros = d.substitute(gap, {name: d.add(d.named(name), 1) for name in names})
     return d.provably_differ(without_zeros, 0)

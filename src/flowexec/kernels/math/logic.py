@@ -1,4 +1,4 @@
-"""Logic on bools, and on the bits of integers. Operands broadcast, and must have one dtype."""
+"""Define logic on bools and on the bits of integers. Operands broadcast, and share one dtype."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from flowexec.graph import operators
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.define import builtin
-from flowexec.kernels.following import each_element, opposite
 from flowexec.kernels.math.elementwise import binary, broadcast_shape, unary
+from flowexec.kernels.value_functions import each_element, negated_flag
 
 
 def _define_logical(
@@ -36,7 +36,7 @@ _define_logical("LogicalAnd", "&", "logical_and", lambda a, b: a if a == b else 
 
 
 def logical_and(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """Whether both bools are true."""
+    """Return whether both bools of each pair are true."""
     return add_node("LogicalAnd", x, y, name=name)
 
 
@@ -44,7 +44,7 @@ _define_logical("LogicalOr", "|", "logical_or", d.maximum)
 
 
 def logical_or(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """Whether either bool is true."""
+    """Return whether either bool of each pair is true."""
     return add_node("LogicalOr", x, y, name=name)
 
 
@@ -53,13 +53,13 @@ builtin(
     inputs=["x: bool"],
     outputs=["y: bool"],
     shape_fn=unchanged_shape,
-    value_fn=each_element(opposite),
+    value_fn=each_element(negated_flag),
     fusion=lambda attrs: lambda e, x: e.bitwise("^", x, e.constant(1, x)),
 )("logical_not")
 
 
 def logical_not(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """Whether each bool is false."""
+    """Return whether each bool is false."""
     return add_node("LogicalNot", x, name=name)
 
 
@@ -67,7 +67,7 @@ binary("BitwiseAnd", INTEGERS, lambda e, x, y: e.bitwise("&", x, y))("bitwise_an
 
 
 def bitwise_and(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x & y`, for integers or bools."""
+    """Return `x & y`, for integers or bools."""
     return operators.bitwise("BitwiseAnd", x, y, name=name)
 
 
@@ -75,7 +75,7 @@ binary("BitwiseOr", INTEGERS, lambda e, x, y: e.bitwise("|", x, y))("bitwise_or"
 
 
 def bitwise_or(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x | y`, for integers or bools."""
+    """Return `x | y`, for integers or bools."""
     return operators.bitwise("BitwiseOr", x, y, name=name)
 
 
@@ -83,7 +83,7 @@ binary("BitwiseXor", INTEGERS, lambda e, x, y: e.bitwise("^", x, y))("bitwise_xo
 
 
 def bitwise_xor(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x ^ y`, for integers or bools."""
+    """Return `x ^ y`, for integers or bools."""
     return operators.bitwise("BitwiseXor", x, y, name=name)
 
 
@@ -96,7 +96,7 @@ unary(
 
 
 def invert(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """`~x`, for integers or bools."""
+    """Return `~x`, for integers or bools."""
     return operators.bitwise("Invert", x, name=name)
 
 
@@ -115,7 +115,7 @@ _define_shift("LeftShift", "<<", "left_shift", d.multiply)
 
 
 def left_shift(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x << y`, with `y` clamped to between 0 and one less than the number of bits."""
+    """Return `x << y`, with `y` clamped to between 0 and one less than the number of bits."""
     return add_node("LeftShift", x, y, name=name)
 
 
@@ -123,5 +123,5 @@ _define_shift("RightShift", ">>", "right_shift", d.floor_divide)
 
 
 def right_shift(x: TensorLike, y: TensorLike, *, name: str | None = None) -> Tensor:
-    """`x >> y`, with `y` clamped as in `left_shift`. A signed integer keeps its sign."""
+    """Return `x >> y`, with `y` clamped as in `left_shift`. A signed integer keeps its sign."""
     return add_node("RightShift", x, y, name=name)

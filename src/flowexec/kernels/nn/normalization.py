@@ -1,4 +1,4 @@
-"""Normalisation: over a batch, and over neighbouring channels."""
+"""Define normalisation over a batch, and over neighbouring channels."""
 
 from __future__ import annotations
 
@@ -42,12 +42,12 @@ def _batch_norm_shape(c: InferenceContext) -> None:
 
 
 def _moments(xp: ModuleType, x: Array, data_format: str) -> tuple[Any, Any, int]:
-    """The mean and variance of each channel, and the number of elements that it has."""
+    """Return the mean and the variance of each channel, and the number of elements in a channel."""
     axes = tuple(axis for axis, letter in enumerate(data_format) if letter != "C")
     count = math.prod([x.shape[axis] for axis in axes])
 
     def mean_of(terms: Array) -> Any:
-        # A float32 sum can miss a large mean by more than the spread that it is divided by.
+        # In float32, the error of a large mean could exceed the standard deviation.
         total = xp.add.reduce(xp.asarray(terms, order="C"), axes, np.dtype(np.float64))
         return (total / count).astype(x.dtype)
 
@@ -56,18 +56,18 @@ def _moments(xp: ModuleType, x: Array, data_format: str) -> tuple[Any, Any, int]
 
 
 def batch_norm_factors(xp: ModuleType, scale: Any, variance: Array, epsilon: float) -> list[Any]:
-    """Return the factors that, applied in turn, divide by the spread and multiply by `scale`.
+    """Return the factors that, in turn, divide by the standard deviation and multiply by `scale`.
 
     They are merged into one unless that overflows or underflows. On a GPU they stay apart, since
     the host would have to wait for the device to find that out.
     """
-    spread = xp.sqrt(variance + np.float32(epsilon))
+    deviation = xp.sqrt(variance + np.float32(epsilon))
     if xp is np:
-        size = np.abs(merged := scale / spread)
+        size = np.abs(merged := scale / deviation)
         is_normal = (size >= np.finfo(size.dtype).smallest_normal) & (size < math.inf)
         if (is_normal | (scale == 0)).all():
             return [merged]
-    return [1 / spread, scale]
+    return [1 / deviation, scale]
 
 
 def _batch_norm(
@@ -83,7 +83,7 @@ def _batch_norm(
     data_format: str,
     is_training: bool,
 ) -> list[Array]:
-    def lined_up(vector: Array) -> Array:
+    def per_channel(vector: Array) -> Array:
         return along_channels(widened(vector), x, data_format)
 
     if x.ndim != len(data_format):
@@ -95,13 +95,13 @@ def _batch_norm(
         reported = [used[0], used[1] * (count / max(count - 1, 1))]
         if (weight := exponential_avg_factor) != 1:
             reported = [
-                (1 - weight) * lined_up(old).ravel() + weight * new
+                (1 - weight) * per_channel(old).ravel() + weight * new
                 for old, new in zip([mean, variance], reported, strict=True)
             ]
-    y = wide - lined_up(used[0])
-    for factor in batch_norm_factors(xp, lined_up(scale), lined_up(used[1]), epsilon):
+    y = wide - per_channel(used[0])
+    for factor in batch_norm_factors(xp, per_channel(scale), per_channel(used[1]), epsilon):
         y *= factor
-    y += lined_up(offset)
+    y += per_channel(offset)
     statistics = [vector.astype(scale.dtype) for vector in (*reported, *used)]
     return [y.astype(x.dtype, copy=False), *statistics]
 
@@ -111,8 +111,10 @@ def _batch_norm_with_spare(*inputs: Array, xp: ModuleType, **attrs: Any) -> list
     return [*_batch_norm(*inputs, xp=xp, **attrs), xp.zeros((), inputs[1].dtype)]
 
 
-def _fused(name: str, vectors: str, attrs: list[str], spares: int = 2) -> Callable[[Any], Any]:
-    """`vectors` is the type of all but `x` and `y`."""
+def _batch_norm_op(
+    name: str, vectors: str, attrs: list[str], spares: int = 2
+) -> Callable[[Any], Any]:
+    """Register a version of FusedBatchNorm. `vectors` is the type attr of all but `x` and `y`."""
     results = "batch_mean", "batch_variance", *(f"reserve_space_{i + 1}" for i in range(spares))
     return builtin(
         name,
@@ -135,9 +137,9 @@ def _fused(name: str, vectors: str, attrs: list[str], spares: int = 2) -> Callab
 _NARROW = type_attr("T", FLOATS - {"float64"})
 _ANY_FORMAT = "data_format: {'NHWC', 'NCHW', 'NDHWC', 'NCDHW'} = 'NHWC'"
 
-_fused("FusedBatchNorm", "T", ["T: {float32}", DATA_FORMAT])(_batch_norm)
-_fused("FusedBatchNormV2", "U", [_NARROW, "U: {float32}", DATA_FORMAT])(_batch_norm)
-_fused("FusedBatchNormV3", "U", [_NARROW, "U: {bfloat16, float32}", _ANY_FORMAT], spares=3)(
+_batch_norm_op("FusedBatchNorm", "T", ["T: {float32}", DATA_FORMAT])(_batch_norm)
+_batch_norm_op("FusedBatchNormV2", "U", [_NARROW, "U: {float32}", DATA_FORMAT])(_batch_norm)
+_batch_norm_op("FusedBatchNormV3", "U", [_NARROW, "U: {bfloat16, float32}", _ANY_FORMAT], spares=3)(
     _batch_norm_with_spare
 )
 
@@ -153,11 +155,14 @@ def batch_norm(
     data_format: Literal["NHWC", "NCHW", "NDHWC", "NCDHW"] = "NHWC",
     name: str | None = None,
 ) -> Tensor:
-    """`(x - mean) / sqrt(variance + epsilon) * scale + offset`, with a number for each channel."""
+    """Return `(x - mean) / sqrt(variance + epsilon) * scale + offset`.
+
+    `scale`, `offset`, `mean` and `variance` are vectors with a number for each channel.
+    """
     attrs: dict[str, Any] = {"epsilon": epsilon, "data_format": data_format, "is_training": False}
     vectors = scale, offset, mean, variance
     if not any(isinstance(vector, Tensor) for vector in vectors):
-        attrs["U"] = "float32"  # There is no tensor for plain operands to follow.
+        attrs["U"] = "float32"  # No tensor gives the plain operands a dtype.
     return add_node("FusedBatchNormV3", x, *vectors, name=name, **attrs)
 
 

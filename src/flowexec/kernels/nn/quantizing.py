@@ -1,4 +1,4 @@
-"""Fake quantisation: floats, rounded to the levels that a few bits could tell apart."""
+"""Define fake quantisation, which rounds floats to the levels that a few bits could tell apart."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class _Levels(NamedTuple):
     high: Any
     step: Any
     per_unit: Any
-    below_zero: Any  # how many there are
+    below_zero: Any  # This is the number of levels below zero.
 
 
 def _levels(xp: ModuleType, low: Any, high: Any, num_bits: int, narrow_range: bool) -> _Levels:
@@ -39,8 +39,12 @@ def _levels(xp: ModuleType, low: Any, high: Any, num_bits: int, narrow_range: bo
     return _Levels(low, high, step, per_unit, xp.floor(-low * per_unit + 0.5))
 
 
-def _snapped(xp: ModuleType, x: Array, levels: _Levels, divides: bool = False) -> Any:
-    """One of TensorFlow's ops `divides` where the others multiply, which can settle a tie."""
+def _quantized(xp: ModuleType, x: Array, levels: _Levels, divides: bool = False) -> Any:
+    """Round each element of `x` to the nearest of `levels`.
+
+    One of TensorFlow's ops `divides` by the step where the others multiply by its inverse, which
+    can round a tie the other way.
+    """
     offsets = xp.clip(x, levels.low, levels.high) - levels.low
     steps = offsets / levels.step if divides else offsets * levels.per_unit
     return xp.floor(steps - levels.below_zero + 0.5) * levels.step
@@ -96,7 +100,7 @@ def _fixed_levels(low: float, high: float, num_bits: int, narrow_range: bool) ->
 def _by_attrs(
     x: Array, *, xp: ModuleType, min: float, max: float, num_bits: int, narrow_range: bool
 ) -> Any:
-    return _snapped(xp, x, _fixed_levels(min, max, num_bits, narrow_range))
+    return _quantized(xp, x, _fixed_levels(min, max, num_bits, narrow_range))
 
 
 def _with_scalars(x: Shape, low: Shape, high: Shape) -> Shape:
@@ -115,7 +119,7 @@ def _define_by_inputs(kind: str, rule: Callable[[Shape, Shape, Shape], Shape]) -
     def by_inputs(*inputs: Array, xp: ModuleType, num_bits: int, narrow_range: bool) -> Any:
         rule(*[Shape(array.shape) for array in inputs])
         x, low, high = inputs
-        result = _snapped(xp, x, _levels(xp, low, high, num_bits, narrow_range), kind == "Vars")
+        result = _quantized(xp, x, _levels(xp, low, high, num_bits, narrow_range), kind == "Vars")
         is_unset = (low == 0) & (high == 0)
         return xp.where(is_unset, 0, result) if is_unset.any() else result
 

@@ -1,4 +1,4 @@
-"""Ops that hash strings into the very buckets that TensorFlow gives them."""
+"""Define the ops that hash strings into the same buckets as TensorFlow does."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.ops.inference import InferenceContext, unchanged_shape
 from flowexec.core.types.dtypes import Array
 from flowexec.kernels.define import builtin
-from flowexec.kernels.text.encoding import string_cost
-from flowexec.kernels.text.items import map_strings, text_package
+from flowexec.kernels.text.encoding import map_strings, string_cost, text_package
 
 Hash: TypeAlias = Callable[[bytes], int]
 

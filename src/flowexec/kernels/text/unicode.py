@@ -1,4 +1,4 @@
-"""Ops between encoded strings and ragged tensors of Unicode code points."""
+"""Define the ops that convert between encoded strings and ragged tensors of Unicode code points."""
 
 from __future__ import annotations
 
@@ -16,8 +16,7 @@ from flowexec.core.types.dtypes import Array, DType
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import new_dim, require_rank
 from flowexec.kernels.sparse.layouts import SPLITS_TYPE, ragged_of, row_count, row_lengths
-from flowexec.kernels.text.encoding import string_cost
-from flowexec.kernels.text.items import excerpt, map_strings, strings_of, vector
+from flowexec.kernels.text.encoding import excerpt, map_strings, string_cost, strings_of, vector
 
 _ERRORS = ["errors: {'strict', 'replace', 'ignore'} = 'replace'", "replacement_char: int = 65533"]
 _DECODING = ["input_encoding: string", *_ERRORS, "replace_control_characters: bool = false"]
@@ -38,6 +37,7 @@ _MARK = "flowexec.mark"
 
 
 def _mark(error: Any) -> tuple[str, int]:
+    """Replace undecodable bytes with the surrogate that stands for their number."""
     return chr(_SURROGATES[error.end - error.start]), error.end
 
 
@@ -138,7 +138,7 @@ def _transcode(
     how = _codec(input_encoding), errors, replacement_char, replace_control_characters
 
     def transcode(string: bytes) -> bytes:
-        # Unlike the ops that decode, this one holds a control character to be an error.
+        # Unlike the ops that decode, this op treats a control character as an error.
         refuses_controls = errors == "strict" and replace_control_characters
         if refuses_controls and min(string.decode(how[0], _MARK), default=" ") < " ":
             raise InvalidArgumentError(f"{excerpt(string)} holds a control character")
