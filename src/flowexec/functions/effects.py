@@ -15,7 +15,7 @@ from flowexec.graph.node import Node
 from flowexec.graph.subgraph import nodes_needed_by, subgraphs
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control.batching import refuse_mixing
-from flowexec.kernels.control.holding import EMIT, emits
+from flowexec.kernels.control.subgraph_ops import EMIT, emits
 from flowexec.kernels.state.variables import CELL
 from flowexec.kernels.state.variables import OPS as VARIABLE_OPS
 

@@ -27,7 +27,7 @@ from flowexec.graph.subgraph import nodes_needed_by, set_origin
 from flowexec.graph.tensor import Tensor, type_of
 from flowexec.kernels.array.identity import ensure_shape, identity
 from flowexec.kernels.array.sources import constant, no_op
-from flowexec.kernels.control.holding import EMIT
+from flowexec.kernels.control.subgraph_ops import EMIT
 
 
 def inline(definition: Definition, by_position: Sequence[Any], by_name: Mapping[str, Any]) -> Any:

@@ -25,7 +25,7 @@ from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.identity import placeholder_with_default
 from flowexec.kernels.array.sources import constant, placeholder
-from flowexec.kernels.control.holding import here
+from flowexec.kernels.control.subgraph_ops import in_current_graph
 
 Specs = Mapping[str, tuple[DType, Shape]]
 
@@ -200,7 +200,7 @@ def _as_tensors(graph: Graph, name: str, result: Any, inputs: Mapping[str, Tenso
         if isinstance(leaf, Symbolic | Shape):
             dtype = as_dtype("int32")  # That of a size that is an int, and of `fx.shape`.
             return size_tensor(graph, leaf, dtype, inputs.values())
-        return None if leaf is None else here(leaf)
+        return None if leaf is None else in_current_graph(leaf)
 
     leaves: list[Any] = []
     rebuild = flatten(result, leaves)

@@ -24,7 +24,7 @@ from flowexec.graph.tensor import Tensor, TensorLike
 _Axis = TypeVar("_Axis")
 
 
-def plain_axis(axis: object) -> int:
+def static_axis(axis: object) -> int:
     """Return `axis` as an int, for a builder that must know its axis before the run."""
     if (number := as_int(axis)) is None:
         raise InvalidArgumentError(f"the axis must be an int, not {axis!r}")

@@ -13,7 +13,7 @@ from flowexec.graph.building import add_node
 from flowexec.graph.positions import counted_from_start, size_along
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array import splitting
-from flowexec.kernels.builders import plain_axis
+from flowexec.kernels.builders import static_axis
 from flowexec.numpy_api import reductions, shapes
 from flowexec.numpy_api.dispatch import rule
 from flowexec.numpy_api.operands import (
@@ -33,7 +33,7 @@ from flowexec.numpy_api.ufuncs import apply
 
 
 def _along_axis(x: Tensor, axis: Any) -> tuple[Tensor, int]:
-    return (flat(x), 0) if axis is None else (x, plain_axis(axis))
+    return (flat(x), 0) if axis is None else (x, static_axis(axis))
 
 
 @rule(np.sort)

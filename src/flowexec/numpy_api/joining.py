@@ -11,7 +11,7 @@ from flowexec.graph.building import add_node, int_vector, is_list
 from flowexec.graph.positions import size_along
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array import joining, repeating, splitting
-from flowexec.kernels.builders import plain_axis
+from flowexec.kernels.builders import static_axis
 from flowexec.numpy_api import shapes
 from flowexec.numpy_api.dispatch import RULES, rule
 from flowexec.numpy_api.operands import (
@@ -35,7 +35,7 @@ from flowexec.numpy_api.ufuncs import apply
 @rule(np.concatenate)
 def concatenate(arrays: Any, axis: Any = 0, out: None = None, *, dtype: Any = None) -> Tensor:
     if axis is not None:
-        return joining.concat(promoted_arrays(arrays, dtype), plain_axis(axis))
+        return joining.concat(promoted_arrays(arrays, dtype), static_axis(axis))
     parts = promoted(*arrays) if dtype is None else promoted_arrays(arrays, dtype)
     return joining.concat(list(map(flat, parts)))
 
@@ -47,7 +47,7 @@ def append(arr: Any, values: Any, axis: Any = None) -> Tensor:
 
 @rule(np.stack)
 def stack(arrays: Any, axis: Any = 0, out: None = None, *, dtype: Any = None) -> Tensor:
-    return joining.stack(promoted_arrays(arrays, dtype), plain_axis(axis))
+    return joining.stack(promoted_arrays(arrays, dtype), static_axis(axis))
 
 
 @rule(np.hstack)

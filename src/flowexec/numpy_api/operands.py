@@ -18,7 +18,7 @@ from flowexec.graph.operands import holds_tensors
 from flowexec.graph.positions import size_along
 from flowexec.graph.size_tensors import may_not_fit
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels.builders import as_tensor, in_dtype, plain_axis
+from flowexec.kernels.builders import as_tensor, in_dtype, static_axis
 from flowexec.kernels.control.checks import assert_that
 from flowexec.kernels.inputs import distinct_axes
 from flowexec.numpy_api.dispatch import Unsupported
@@ -158,12 +158,12 @@ def stand_in(x: Tensor) -> Array:
 
 
 def axis_of(x: Tensor, axis: Any) -> int:
-    return normalize_axis(plain_axis(axis), x.ndim)
+    return normalize_axis(static_axis(axis), x.ndim)
 
 
 def axes_of(rank: int, axes: Any) -> list[int]:
     """Return one axis or several as a list, counted from the front."""
-    return list(distinct_axes(list(map(plain_axis, as_list(axes))), rank))
+    return list(distinct_axes(list(map(static_axis, as_list(axes))), rank))
 
 
 def along(x: Tensor, axis: int, index: Any) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 from flowexec.core.types.dtypes import DType, is_float
 from flowexec.graph.building import add_node, as_list
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels.builders import plain_axis
+from flowexec.kernels.builders import static_axis
 from flowexec.kernels.math import searching
 from flowexec.kernels.math.reductions import add_reduction, require_elements
 from flowexec.numpy_api.dispatch import Unsupported, rule
@@ -34,7 +34,7 @@ def reduced_axes(x: Tensor, axis: Any) -> list[int] | None:
     rank = x.shape.rank
     if axis is None:
         return None if rank is None else list(range(rank))
-    axes = list(map(plain_axis, as_list(axis)))
+    axes = list(map(static_axis, as_list(axis)))
     if rank == 0 and axes in ([0], [-1]):  # NumPy lets these pass for a scalar.
         return []
     return axes if rank is None else axes_of(rank, axes)
@@ -141,7 +141,7 @@ def ptp(a: Any, axis: Any = None, out: None = None, keepdims: Any = False) -> Te
 
 
 def _search(builder: Callable[..., Tensor], x: Tensor, axis: Any, keepdims: Any) -> Tensor:
-    axis = None if axis is None or reduced_axes(x, plain_axis(axis)) == [] else plain_axis(axis)
+    axis = None if axis is None or reduced_axes(x, static_axis(axis)) == [] else static_axis(axis)
     return builder(x, axis, keepdims=bool(keepdims))
 
 
@@ -172,7 +172,7 @@ def accumulate(
     x = numbers(array)
     if dtype is None:
         dtype = ask_numpy(ufunc.accumulate, np.ones(1, x.dtype)).dtype
-    x, axis = tensor(x, numpy_dtype(dtype)), plain_axis(axis)
+    x, axis = tensor(x, numpy_dtype(dtype)), static_axis(axis)
     # Cumsum and Cumprod lack bools, and do not round a 16-bit float at each step, as NumPy does.
     if ufunc in (np.add, np.multiply) and x.dtype.itemsize > 2:
         return add_node("Cumsum" if ufunc is np.add else "Cumprod", x, axis)

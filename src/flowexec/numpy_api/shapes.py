@@ -16,7 +16,7 @@ from flowexec.graph.building import add_node, as_list, int_vector
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array import axes as builders
 from flowexec.kernels.array.reshape import reshape as reshaped
-from flowexec.kernels.builders import plain_axis
+from flowexec.kernels.builders import static_axis
 from flowexec.numpy_api.dispatch import require_neutral, rule
 from flowexec.numpy_api.operands import axes_of, axis_of, flat, items_of, size_argument, tensor
 
@@ -88,7 +88,7 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Tensor:
 @rule(np.rollaxis)
 def rollaxis(a: Any, axis: Any, start: Any = 0) -> Tensor:
     x = tensor(a)
-    axis, before = axis_of(x, axis), plain_axis(start)
+    axis, before = axis_of(x, axis), static_axis(start)
     if before != x.ndim:
         before = axis_of(x, before)
     return moveaxis(x, axis, before - (axis < before))
@@ -96,7 +96,7 @@ def rollaxis(a: Any, axis: Any, start: Any = 0) -> Tensor:
 
 @rule(np.expand_dims)
 def expand_dims(a: Any, axis: Any) -> Tensor:
-    x, axes = tensor(a), list(map(plain_axis, as_list(axis)))
+    x, axes = tensor(a), list(map(static_axis, as_list(axis)))
     for each in axes if len(axes) == 1 else sorted(axes_of(x.ndim + len(axes), axes)):
         x = add_node("ExpandDims", x, each)
     return x

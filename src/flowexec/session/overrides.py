@@ -19,7 +19,7 @@ from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import all_nodes
 from flowexec.graph.user_ops import OpBuilder, check_kernel_class
-from flowexec.kernels.control.holding import EMIT
+from flowexec.kernels.control.subgraph_ops import EMIT
 from flowexec.kernels.state.variables import OPS as VARIABLE_OPS
 
 

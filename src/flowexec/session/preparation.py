@@ -17,7 +17,7 @@ from flowexec.core.types.ownership import deep_copy
 from flowexec.functions.definition import Definition
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.subgraph import all_nodes, nodes_needed_by
-from flowexec.kernels.control.holding import EMIT, emits
+from flowexec.kernels.control.subgraph_ops import EMIT, emits
 from flowexec.scheduler.loops import lowest_free_level
 from flowexec.scheduler.runtime import Runtime
 from flowexec.scheduler.waiting import complete

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from flowexec.compiler.ir import Instruction, Program
 from flowexec.graph.node import Node
-from flowexec.kernels.control.holding import EMIT
+from flowexec.kernels.control.subgraph_ops import EMIT
 
 
 class _Completed(NamedTuple):

@@ -23,9 +23,9 @@ from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control.batching import add_batched, with_any_rows
 from flowexec.kernels.control.branches import add_if
 from flowexec.kernels.control.guarding import add_guarded, policies_in
-from flowexec.kernels.control.holding import here
 from flowexec.kernels.control.loops import add_while
 from flowexec.kernels.control.mapping import add_map
+from flowexec.kernels.control.subgraph_ops import in_current_graph
 
 # A loop's body is rebuilt this many times to find its shape invariants. After that, its variables
 # get unknown shapes.
@@ -73,7 +73,10 @@ def _subgraph(
 
 
 def _set_ends(subgraph: Subgraph, results: Sequence[Tensor], targets: Sequence[Node]) -> None:
-    subgraph.outputs, subgraph.targets = list(map(here, results)), list(controls(targets))
+    subgraph.outputs, subgraph.targets = (
+        list(map(in_current_graph, results)),
+        list(controls(targets)),
+    )
 
 
 def _first(inputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:

@@ -22,7 +22,7 @@ from flowexec.graph.node import Origin
 from flowexec.graph.scopes import Scope, checked_name, current_scope, scope_with
 from flowexec.graph.subgraph import set_origin
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.control.holding import here
+from flowexec.kernels.control.subgraph_ops import in_current_graph
 
 
 def import_graph_def(
@@ -149,7 +149,7 @@ def _replacements(
 def _replacement(entry: Entry, ref: Ref, value: Any) -> Tensor:
     is_declared = entry.op == "Placeholder" and "dtype" in entry.attrs
     dtype = tensors.read_dtype(entry.attrs["dtype"].type) if is_declared else None
-    tensor = here(value, dtype)
+    tensor = in_current_graph(value, dtype)
     if dtype is not None:
         # In older files, an empty shape means an unknown one.
         has_shape = "shape" in entry.attrs and entry.attrs["shape"].shape.dim

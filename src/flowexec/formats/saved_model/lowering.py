@@ -31,7 +31,7 @@ from flowexec.graph.scopes import current_scope, name_scope, scope_with
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.identity import identity
 from flowexec.kernels.array.sources import constant, no_op
-from flowexec.kernels.control.holding import here
+from flowexec.kernels.control.subgraph_ops import in_current_graph
 from flowexec.kernels.state.variables import Variable
 
 # TensorFlow's generators leave this much room for each number, since some draws are rejected.
@@ -177,7 +177,7 @@ def _passed_on(entry: Entry, constants: Sequence[Tensor], name: str) -> Node | B
     """
     if entry.after:
         return add_node("IdentityN", constants, name=name).node
-    return Built(list(map(here, constants)), ())
+    return Built(list(map(in_current_graph, constants)), ())
 
 
 def _call(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -> Built:

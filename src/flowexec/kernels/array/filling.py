@@ -19,7 +19,7 @@ from flowexec.graph.building import IntsLike, add_node, all_or_nothing, int_vect
 from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.array.repeating import lower_broadcast
-from flowexec.kernels.builders import as_tensor, checked_int32, common_dtype, plain_axis
+from flowexec.kernels.builders import as_tensor, checked_int32, common_dtype, static_axis
 from flowexec.kernels.define import INDEX_TYPE, builtin, type_attr
 from flowexec.kernels.inputs import elements, ints, known_shape, known_size, require_rank
 from flowexec.kernels.value_functions import rearranged
@@ -194,7 +194,7 @@ def one_hot(
     """
     with all_or_nothing("OneHot", name, indices, depth, on_value, off_value):
         positions = int_tensor(indices)
-        if plain_axis(axis) < -1:
+        if static_axis(axis) < -1:
             axis = normalize_axis(axis, len(positions.shape) + 1)
         given = [x for x in (on_value, off_value) if x is not None]
         if dtype is None:

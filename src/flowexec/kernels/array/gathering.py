@@ -21,7 +21,7 @@ from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.positions import counted_from_start, int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.array.filling import scalar_of
-from flowexec.kernels.builders import as_tensor, flat_unless_axis, plain_axis
+from flowexec.kernels.builders import as_tensor, flat_unless_axis, static_axis
 from flowexec.kernels.define import builtin, output_cost
 from flowexec.kernels.inputs import axis_in, elements, known_ints, require_axes
 from flowexec.kernels.value_functions import rearranged
@@ -161,7 +161,7 @@ def gather(
     with all_or_nothing("GatherV2", name, x, indices, axis):
         positions = int_tensor(indices)
         if axis is None:
-            axis = plain_axis(batch_dims)
+            axis = static_axis(batch_dims)
             if axis < 0:
                 axis = _batch_rank(axis, len(positions.shape))
         return add_node("GatherV2", x, positions, axis, batch_dims=batch_dims, name=name)
@@ -177,7 +177,7 @@ def take(
     with all_or_nothing("GatherV2", name, x, indices):
         x, axis = flat_unless_axis(x, axis)
         x = as_tensor(x)
-        positions = counted_from_start(indices, x, plain_axis(axis))
+        positions = counted_from_start(indices, x, static_axis(axis))
         return add_node("GatherV2", x, positions, axis, name=name)
 
 

@@ -17,7 +17,7 @@ from flowexec.core.types.dtypes import Array
 from flowexec.core.types.shapes import Shape, normalize_axis, unknown_shape
 from flowexec.graph.building import add_node, all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.builders import plain_axis
+from flowexec.kernels.builders import static_axis
 from flowexec.kernels.define import INDEX_TYPE, builtin
 from flowexec.kernels.inputs import axis_in, elements, known_ints
 
@@ -105,7 +105,7 @@ def concat(xs: Iterable[TensorLike], axis: int | Tensor = 0, *, name: str | None
     with all_or_nothing("ConcatV2", name, *parts, axis):  # The op takes two or more.
         alone = add_node("Identity", parts[0], name=name)
         if alone.shape.rank is not None and not isinstance(axis, Tensor):
-            normalize_axis(plain_axis(axis), alone.shape.rank)
+            normalize_axis(static_axis(axis), alone.shape.rank)
         return alone
 
 

@@ -16,7 +16,7 @@ from flowexec.core.types.dtypes import Array
 from flowexec.core.types.shapes import Shape, normalize_axis
 from flowexec.graph.building import all_or_nothing, is_list
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.builders import add_outputs, as_tensor, plain_axis
+from flowexec.kernels.builders import add_outputs, as_tensor, static_axis
 from flowexec.kernels.define import builtin
 from flowexec.kernels.inputs import axis_in, elements, ints, known_ints, require_axes, require_rank
 
@@ -174,7 +174,7 @@ def split(
 ) -> list[Tensor]:
     """Cut `x` along `axis` into a number of equal parts, or at each position in a list."""
     with all_or_nothing("Split", name, x, indices_or_sections):
-        x, axis, cuts = as_tensor(x), plain_axis(axis), indices_or_sections
+        x, axis, cuts = as_tensor(x), static_axis(axis), indices_or_sections
         if not is_list(cuts):
             return add_outputs("Split", axis, x, num_split=cuts, name=name)
         if x.shape:
@@ -231,7 +231,7 @@ def unstack(x: TensorLike, axis: int = 0, *, name: str | None = None) -> list[Te
     """Return the slices of `x` along `axis`, whose size must be known before the run."""
     with all_or_nothing("Unpack", name, x):
         x = as_tensor(x)
-        count = x.shape[normalize_axis(plain_axis(axis), len(x.shape))]
+        count = x.shape[normalize_axis(static_axis(axis), len(x.shape))]
         if not isinstance(count, int):
             raise InvalidArgumentError(
                 f"the size of axis {axis} is not known before a run; pin it with fx.ensure_shape"

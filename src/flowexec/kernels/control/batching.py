@@ -16,7 +16,7 @@ from flowexec.core.types.shapes import Shape
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels.control import holding
+from flowexec.kernels.control import subgraph_ops
 from flowexec.kernels.control.guarding import POLICIES, Guarded, policies_in
 from flowexec.kernels.control.rows import RowsKernel, define_op
 
@@ -107,7 +107,7 @@ def add_batched(
                 f"the function uses {tensor.name!r}, whose size {names[0]!r} changes when calls"
                 " are joined; make it one of the inputs"
             )
-    return holding.add_subgraph_node("Batched", [joined, [*whole, *captured]], attrs, name)
+    return subgraph_ops.add_subgraph_node("Batched", [joined, [*whole, *captured]], attrs, name)
 
 
 def with_any_rows(tensor: Tensor, prefix: str) -> Facts:

@@ -17,8 +17,8 @@ from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor, TensorLike, type_of
-from flowexec.kernels.control import holding
-from flowexec.kernels.control.holding import Results, Value, here
+from flowexec.kernels.control import subgraph_ops
+from flowexec.kernels.control.subgraph_ops import Results, Value, in_current_graph
 from flowexec.kernels.define import builtin_class
 
 _BRANCHES = "else_branch", "then_branch"
@@ -37,18 +37,18 @@ class _If(ControlKernel):
         return {index: index + 1 for index in range(len(attrs["Tin"]))}
 
     def run(self, bodies: Mapping[str, Body], inputs: list[Array], sizes: Sizes) -> list[Array]:
-        return bodies[_BRANCHES[holding.truth(inputs.pop(0))]](inputs, sizes)
+        return bodies[_BRANCHES[subgraph_ops.truth(inputs.pop(0))]](inputs, sizes)
 
     def schedule(self, inputs: list[Array], sizes: Sizes) -> Schedule:
-        return (yield Runs(_BRANCHES[holding.truth(inputs.pop(0))], [(inputs, sizes)]))[0]
+        return (yield Runs(_BRANCHES[subgraph_ops.truth(inputs.pop(0))], [(inputs, sizes)]))[0]
 
 
 def _if_shape(c: InferenceContext) -> None:
     for attr in _BRANCHES:
-        holding.check_signature(c, attr, c.get_attr("Tin"), c.get_attr("Tout"))
-        holding.note_values_relied_on(c, attr, _If.passed_on(c._attrs))
+        subgraph_ops.check_signature(c, attr, c.get_attr("Tin"), c.get_attr("Tout"))
+        subgraph_ops.note_values_relied_on(c, attr, _If.passed_on(c._attrs))
     for index, (a, b) in enumerate(zip(*(c.get_attr(x).outputs for x in _BRANCHES), strict=True)):
-        holding.set_output(c, index, common_facts(a._facts, b._facts))
+        subgraph_ops.set_output(c, index, common_facts(a._facts, b._facts))
 
 
 builtin_class(
@@ -79,7 +79,7 @@ def add_if(
     otherwise.finish(captured)
     dtypes = [x.dtype for x in then.outputs]
     attrs = {"then_branch": then, "else_branch": otherwise, "Tout": dtypes}
-    return holding.add_subgraph_node("If", [condition, [*arguments, *captured]], attrs, name)
+    return subgraph_ops.add_subgraph_node("If", [condition, [*arguments, *captured]], attrs, name)
 
 
 @overload
@@ -131,13 +131,13 @@ def cond(
     the result has the new If node, to fetch or to depend on.
     """
     with all_or_nothing("If", name, pred):
-        holding.require_callable(then_fn=then_fn, else_fn=else_fn)
-        condition = holding.as_condition(pred, "pred")
-        then, otherwise = holding.new_subgraphs("If", name, "then", "else")
+        subgraph_ops.require_callable(then_fn=then_fn, else_fn=else_fn)
+        condition = subgraph_ops.as_condition(pred, "pred")
+        then, otherwise = subgraph_ops.new_subgraphs("If", name, "then", "else")
         with then.building():
-            first = holding.call("then_fn", then_fn)
+            first = subgraph_ops.call("then_fn", then_fn)
         with otherwise.building():
-            second = holding.call("else_fn", else_fn)
+            second = subgraph_ops.call("else_fn", else_fn)
         firsts: list[Any] = []
         rebuild, seconds = flatten(first, firsts), paired_leaves(first, second)
         if seconds is None or list(map(_is_value, firsts)) != list(map(_is_value, seconds)):
@@ -166,7 +166,7 @@ def _set_results(branch: Subgraph, leaves: list[Any], others: list[Any]) -> None
     with branch.building():
         for leaf, other in zip(leaves, others, strict=True):
             if _is_value(leaf):
-                branch.outputs.append(here(leaf, _dtype_beside(leaf, other)))
+                branch.outputs.append(in_current_graph(leaf, _dtype_beside(leaf, other)))
             elif leaf is not None and branch._wait_for(leaf):
                 branch.targets.append(leaf)
 

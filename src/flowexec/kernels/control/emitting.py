@@ -23,7 +23,7 @@ from flowexec.graph.building import all_or_nothing, build, graph_for
 from flowexec.graph.size_tensors import size_tensor
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.identity import same_shapes
-from flowexec.kernels.control.holding import EMIT, Results, Value, here
+from flowexec.kernels.control.subgraph_ops import EMIT, Results, Value, in_current_graph
 from flowexec.kernels.define import builtin
 
 # This holds the classes of the named tuples that have been emitted, by full name and fields.
@@ -74,7 +74,7 @@ def _as_tensor(leaf: Any) -> Tensor:
     """Convert a leaf to a tensor. A size or a shape becomes int32, as in a function's result."""
     if isinstance(leaf, Symbolic | Shape):
         return size_tensor(graph := graph_for([]), leaf, as_dtype("int32"), graph._operands)
-    return here(leaf)
+    return in_current_graph(leaf)
 
 
 def _describe(value: Any) -> Any:

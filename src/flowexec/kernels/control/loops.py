@@ -20,9 +20,9 @@ from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor, TensorLike, type_of
-from flowexec.kernels.control import holding
-from flowexec.kernels.control.holding import Value, here, truth
+from flowexec.kernels.control import subgraph_ops
 from flowexec.kernels.control.invariants import tighten
+from flowexec.kernels.control.subgraph_ops import Value, in_current_graph, truth
 from flowexec.kernels.define import builtin_class
 
 _Tensors = TypeVar("_Tensors", bound=tuple[Tensor, ...])
@@ -85,14 +85,14 @@ class _While(ControlKernel):
 
 def _while_shape(c: InferenceContext) -> None:
     dtypes, passed_on = c.get_attr("T"), _While.passed_on(c._attrs)
-    holding.check_signature(c, "cond", dtypes, None)
-    holding.check_signature(c, "body", dtypes, dtypes)
+    subgraph_ops.check_signature(c, "cond", dtypes, None)
+    subgraph_ops.check_signature(c, "body", dtypes, dtypes)
     if len(c.get_attr("cond").outputs) != 1:
         raise InvalidArgumentError("cond must give one tensor")
     for attr in ("cond", "body"):
-        holding.note_values_relied_on(c, attr, passed_on)
+        subgraph_ops.note_values_relied_on(c, attr, passed_on)
     for index, parameter in enumerate(c.get_attr("body").inputs):
-        holding.set_output(c, index, parameter._facts)
+        subgraph_ops.set_output(c, index, parameter._facts)
 
 
 builtin_class(
@@ -111,7 +111,7 @@ def add_while(initial: Sequence[Tensor], test: Subgraph, body: Subgraph, name: s
     body.finish(captured)
     body.outputs += body.inputs[len(initial) :]
     tighten(inputs := [*initial, *captured], test, body)
-    return holding.add_subgraph_node("While", [inputs], {"cond": test, "body": body}, name)
+    return subgraph_ops.add_subgraph_node("While", [inputs], {"cond": test, "body": body}, name)
 
 
 @overload
@@ -175,16 +175,16 @@ def while_loop(
     """
     is_one = not isinstance(loop_vars, list | tuple)
     with all_or_nothing("While", name, loop_vars):
-        holding.require_callable(cond_fn=cond_fn, body_fn=body_fn)
-        initial = holding.arguments(loop_vars, not is_one, "loop_vars")
+        subgraph_ops.require_callable(cond_fn=cond_fn, body_fn=body_fn)
+        initial = subgraph_ops.arguments(loop_vars, not is_one, "loop_vars")
         is_wrapped = is_one and shape_invariants is not None
         variables = _variables(initial, [shape_invariants] if is_wrapped else shape_invariants)
-        test, body = holding.new_subgraphs("While", name, "cond", "body")
+        test, body = subgraph_ops.new_subgraphs("While", name, "cond", "body")
         with test.building():
-            condition = holding.call("cond_fn", cond_fn, *map(test.parameter, variables))
-            test.outputs = [holding.as_condition(condition, "the result of cond_fn")]
+            condition = subgraph_ops.call("cond_fn", cond_fn, *map(test.parameter, variables))
+            test.outputs = [subgraph_ops.as_condition(condition, "the result of cond_fn")]
         with body.building():
-            returned = holding.call("body_fn", body_fn, *map(body.parameter, variables))
+            returned = subgraph_ops.call("body_fn", body_fn, *map(body.parameter, variables))
             body.outputs = _next_values(returned, variables)
         stable_names = {
             x for tensor in (*initial, *all_captures(test, body)) for x in tensor.shape.names
@@ -223,7 +223,9 @@ def _next_values(returned: Any, variables: list[Facts]) -> list[Tensor]:
         raise InvalidArgumentError(
             f"body_fn must return the {len(variables)} loop variables, but gives {returned!r}"
         )
-    return [here(value, facts.dtype) for value, facts in zip(values, variables, strict=True)]
+    return [
+        in_current_graph(value, facts.dtype) for value, facts in zip(values, variables, strict=True)
+    ]
 
 
 def _check_fit(

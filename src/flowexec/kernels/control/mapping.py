@@ -20,8 +20,7 @@ from flowexec.graph.building import all_or_nothing
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, all_captures
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.control import holding
-from flowexec.kernels.control.holding import Results
+from flowexec.kernels.control import subgraph_ops
 from flowexec.kernels.control.rows import (
     OfSeveral,
     RowsKernel,
@@ -31,6 +30,7 @@ from flowexec.kernels.control.rows import (
     row_count,
     row_shapes,
 )
+from flowexec.kernels.control.subgraph_ops import Results
 
 
 class _MapRows(RowsKernel):
@@ -126,7 +126,7 @@ def add_map(
     """Finish a body that takes a row of each of `mapped` and then `whole`, and add its node."""
     body.finish(captured := all_captures(body))
     attrs = {"body": body, "limit": limit, "Tout": [x.dtype for x in body.outputs]}
-    return holding.add_subgraph_node("MapRows", [mapped, [*whole, *captured]], attrs, name)
+    return subgraph_ops.add_subgraph_node("MapRows", [mapped, [*whole, *captured]], attrs, name)
 
 
 @overload
@@ -156,10 +156,10 @@ def map_fn(fn: Callable[..., Any], xs: Any, limit: int = 8, *, name: str | None 
         isinstance(xs, list) and any(isinstance(x, Tensor) for x in xs)
     )
     with all_or_nothing("MapRows", name, xs):
-        holding.require_callable(fn=fn)
-        mapped = holding.arguments(xs, is_several, "xs")
+        subgraph_ops.require_callable(fn=fn)
+        mapped = subgraph_ops.arguments(xs, is_several, "xs")
         row_count([x.shape for x in mapped])
-        (body,) = holding.new_subgraphs("MapRows", name, "body")
+        (body,) = subgraph_ops.new_subgraphs("MapRows", name, "body")
         with body.building():
             rows = [body.parameter(Facts(x.dtype, x.shape[1:]), "row") for x in mapped]
             results = build_body(body, fn, rows)

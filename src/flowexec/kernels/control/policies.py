@@ -18,12 +18,11 @@ from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, subgraphs
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.array.identity import ensure_shape
-from flowexec.kernels.control import holding
+from flowexec.kernels.control import subgraph_ops
 from flowexec.kernels.control.batching import add_unless_mixing, with_any_rows
-from flowexec.kernels.control.fallbacks import StructuredFallback
-from flowexec.kernels.control.guarding import add_guarded
-from flowexec.kernels.control.holding import Results
+from flowexec.kernels.control.guarding import StructuredFallback, add_guarded
 from flowexec.kernels.control.rows import OfSeveral, build_body
+from flowexec.kernels.control.subgraph_ops import Results
 from flowexec.kernels.state.sampling import RANDOM_OPS
 from flowexec.kernels.state.variables import OPS as VARIABLE_OPS
 
@@ -148,10 +147,10 @@ def _build(
     name: str | None,
     keywords: Mapping[str, Any],
 ) -> Any:
-    holding.require_callable(fn=fn)
+    subgraph_ops.require_callable(fn=fn)
     given = _checked_policies(keywords, batch)
-    own = holding.arguments(inputs, isinstance(inputs, list | tuple), "inputs")
-    (body,) = holding.new_subgraphs("Guarded" if batch is None else "Batched", name, "body")
+    own = subgraph_ops.arguments(inputs, isinstance(inputs, list | tuple), "inputs")
+    (body,) = subgraph_ops.new_subgraphs("Guarded" if batch is None else "Batched", name, "body")
     fillers = dict(batch.pad or {}) if batch else {}
     # Only named sizes can be padded, so an expression such as `seq+2` gets a name inside the node.
     expressions = [size for size in fillers if not isinstance(size, str)]
@@ -159,7 +158,7 @@ def _build(
     own = [_with_sizes(x, names) for x in own]
 
     def call(*parameters: Tensor) -> Any:
-        results = holding.call("fn", fn, *parameters)
+        results = subgraph_ops.call("fn", fn, *parameters)
         if "fallback" in given:
             given["fallback"] = StructuredFallback(given["fallback"], len(own), results)
         return results

@@ -19,7 +19,7 @@ from flowexec.core.types.structure import flatten
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels.control import holding
+from flowexec.kernels.control import subgraph_ops
 from flowexec.kernels.define import builtin_class
 
 _Result_co = TypeVar("_Result_co", covariant=True)
@@ -88,8 +88,10 @@ def define_op(
 
     def shape_fn(c: InferenceContext) -> None:
         dtypes, body = c.get_attr("Trows"), c.get_attr("body")
-        holding.check_signature(c, "body", dtypes + c.get_attr("Tcaptured"), c.get_attr("Tout"))
-        holding.note_values_relied_on(c, "body", kernel.passed_on(c._attrs))
+        subgraph_ops.check_signature(
+            c, "body", dtypes + c.get_attr("Tcaptured"), c.get_attr("Tout")
+        )
+        subgraph_ops.note_values_relied_on(c, "body", kernel.passed_on(c._attrs))
         shapes = map(c.input, range(len(dtypes)))
         count = row_count(shape for shape in shapes if one_at_a_time or shape.rank != 0)
         for index, shape in enumerate(row_shapes(body) if one_at_a_time else _stable_shapes(body)):
@@ -120,8 +122,10 @@ def build_body(
     that `fn` returned.
     """
     leaves: list[Any] = []
-    rebuild = flatten(holding.call("fn", fn, *parameters), leaves)
-    body.outputs = [holding.here(leaf) for leaf in leaves if not isinstance(leaf, Node)]
+    rebuild = flatten(subgraph_ops.call("fn", fn, *parameters), leaves)
+    body.outputs = [
+        subgraph_ops.in_current_graph(leaf) for leaf in leaves if not isinstance(leaf, Node)
+    ]
     body.targets = [leaf for leaf in leaves if isinstance(leaf, Node) and body._wait_for(leaf)]
 
     def results(node: Node) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from flowexec.core.types.shapes import Shape
 from flowexec.graph.node import Node
-from flowexec.kernels.control.holding import truth
+from flowexec.kernels.control.subgraph_ops import truth
 from flowexec.kernels.mixing import lists
 from flowexec.kernels.mixing.interpreter import AlwaysFails, Interpreter, Refused, follow_users_op
 from flowexec.kernels.mixing.site import NeedsRank, placed

@@ -15,7 +15,7 @@ from flowexec.core.types.shapes import normalize_axis
 from flowexec.graph.building import add_node, all_or_nothing
 from flowexec.graph.operands import holds_tensors
 from flowexec.graph.tensor import Tensor, TensorLike
-from flowexec.kernels.builders import all_axes, as_tensor, plain_axis
+from flowexec.kernels.builders import all_axes, as_tensor, static_axis
 from flowexec.kernels.define import builtin, type_attr
 
 
@@ -82,7 +82,7 @@ def _along(op: str, x: TensorLike, axis: int, name: str | None) -> Tensor:
         return add_node(op, x, name=name)
     with all_or_nothing(op, name, x):
         swap = all_axes(x)
-        axis = normalize_axis(plain_axis(axis), len(swap))
+        axis = normalize_axis(static_axis(axis), len(swap))
         swap[axis], swap[-1] = swap[-1], axis
         if axis == len(swap) - 1:
             return add_node(op, x, name=name)

@@ -11,7 +11,7 @@ from flowexec.core.ops.kernel import FunctionKernel
 from flowexec.core.types.dtypes import Array
 from flowexec.core.types.ownership import snapshot_kept
 from flowexec.graph.node import Node
-from flowexec.kernels.control.fallbacks import StructuredFallback
+from flowexec.kernels.control.guarding import StructuredFallback
 from flowexec.scheduler.hosting.contract import Expected
 from flowexec.scheduler.hosting.kernels import HostedCall, HostedFunction, HostedKernel, style_of
 

@@ -27,7 +27,7 @@ from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.control.branches import add_if
 from flowexec.kernels.control.checks import assert_that
-from flowexec.kernels.control.holding import here
+from flowexec.kernels.control.subgraph_ops import in_current_graph
 
 
 def branch(name: str, condition: Tensor, *makers: Callable[[], Sequence[Any]]) -> list[Any]:
@@ -111,7 +111,7 @@ def _loop(
 
     def step(index: Tensor, variables: list[Any]) -> tuple[Tensor | None, list[Any], list[Tensor]]:
         # Older exporters declare the counter and the condition as vectors of one element.
-        given = zip(body.inputs, [index, here(True)], strict=False)
+        given = zip(body.inputs, [index, in_current_graph(True)], strict=False)
         counters = [x[None] if name in body.vector_inputs else x for name, x in given]
         keep_going, *results = site.build(body, [*counters, *variables])
         if most is None and condition is None and constant_list(keep_going) == [True]:

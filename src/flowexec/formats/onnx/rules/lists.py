@@ -17,7 +17,7 @@ from flowexec.formats.onnx.rules.operands import Size, cast
 from flowexec.graph.building import add_node
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.selecting import where
-from flowexec.kernels.control.holding import here
+from flowexec.kernels.control.subgraph_ops import in_current_graph
 
 ANY_SHAPE = np.int32(-1)
 
@@ -67,7 +67,7 @@ def as_tensor(value: Any) -> Tensor:
     """Return the tensor that carries a tensor or a sequence into or out of a subgraph."""
     if not isinstance(value, Tensor | TensorSequence):
         raise UnimplementedError("an empty optional cannot pass through a loop or a branch")
-    return here(value.handle() if isinstance(value, TensorSequence) else value)
+    return in_current_graph(value.handle() if isinstance(value, TensorSequence) else value)
 
 
 def like(original: Any, tensor: Tensor) -> Any:

@@ -21,8 +21,8 @@ from flowexec.graph.building import add_node, all_or_nothing, graph_for
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
-from flowexec.kernels.control.holding import here
 from flowexec.kernels.control.loops import add_while
+from flowexec.kernels.control.subgraph_ops import in_current_graph
 
 # A loop's body is rebuilt this many times to find its shape invariants. After that, its variables
 # get unknown shapes.
@@ -72,7 +72,7 @@ def loop(
             keep_going, values, items = step(index, list(map(like, initial, variables)))
             if len(values) != len(starts):
                 raise InvalidArgumentError(f"its body must give its {len(starts)} variables")
-            condition_value = going if keep_going is None else here(keep_going)
+            condition_value = going if keep_going is None else in_current_graph(keep_going)
             body.outputs = [index + 1, condition_value, *map(as_tensor, values)]
         seen[:] = map(common_shape, shapes, (x.shape for x in body.outputs[2:]))
         if seen == shapes:
@@ -83,7 +83,10 @@ def loop(
     trips = trip_count(body, first_values, condition, keep_going, count)
     lists = [_collect(body, index, item, trips) for item in items]
     test = _test(name, body, count, trips)
-    first = [here(np.int64(0)), here(True if condition is None else condition)]
+    first = [
+        in_current_graph(np.int64(0)),
+        in_current_graph(True if condition is None else condition),
+    ]
     with scope_with(prefix=""):
         results = add_while([*first, *starts, *lists], test, body, name).outputs[2:]
     collected = zip(items, results[len(starts) :], strict=False)

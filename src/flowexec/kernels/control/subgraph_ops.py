@@ -78,7 +78,7 @@ def _keep_emits(op: str, subgraph: Subgraph) -> None:
     subgraph.targets = list(dict.fromkeys([*subgraph.targets, *emitting]))
 
 
-def here(value: TensorLike, dtype: DType | None = None) -> Tensor:
+def in_current_graph(value: TensorLike, dtype: DType | None = None) -> Tensor:
     """Return `value` as a tensor of the graph being built. A plain value takes `dtype`."""
     if value is None or isinstance(value, Node):
         raise InvalidArgumentError(f"expected a tensor or a value, but got {value!r}")
@@ -100,12 +100,12 @@ def arguments(values: Any, are_several: bool, what: str) -> list[Tensor]:
     items = list(values) if are_several else [values]
     if any(isinstance(item, Mapping) for item in items):  # It would become one opaque object.
         raise InvalidArgumentError(f"{what} cannot hold a dict; pass its values in a tuple")
-    return list(map(here, items))
+    return list(map(in_current_graph, items))
 
 
 def as_condition(value: TensorLike, what: str) -> Tensor:
     """Return `value` as a scalar bool tensor. If its rank is unknown, each step checks it."""
-    tensor = here(value)
+    tensor = in_current_graph(value)
     if tensor.dtype.kind != "b" or tensor.shape.rank:
         raise InvalidArgumentError(
             f"{what} must be one bool, but is {type_of(tensor)}; compare it, or reduce it"
