@@ -22,7 +22,7 @@ serve: .venv/.examples
 	.venv/bin/python examples/rerank_server.py
 
 test: .venv/.test
-	.venv/bin/python -m pytest --numprocesses=auto $(PYTEST_ARGS)
+	.venv/bin/python -m pytest --numprocesses=auto --dist=worksteal $(PYTEST_ARGS)
 
 # For CUDA 13, pass GPU_EXTRA=gpu-cuda13.
 GPU_EXTRA ?= gpu

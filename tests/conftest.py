@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -23,11 +24,19 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        return  # A worker of pytest-xdist inherits the folder, so each kernel is compiled once.
     # A fixture would come too late for what runs as tests are collected. Subprocesses inherit it.
     folder, patch = tempfile.TemporaryDirectory(prefix="flowexec-cache-"), pytest.MonkeyPatch()
     patch.setenv("FLOWEXEC_CACHE_DIR", folder.name)
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
+
+
+def pytest_collection_finish():
+    # Otherwise each full garbage collection would walk every test and every imported module.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
