@@ -1,4 +1,4 @@
-"""The exception tree: `OpError`, and one subclass for each status code."""
+"""This module defines `OpError`, its subclass for each status code, and helpers for errors."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Phase = Literal["build", "feed", "construction", "compute"]
 
 
 class Code(enum.IntEnum):
-    """Status codes, numbered as TensorFlow numbers them."""
+    """The status codes of errors, numbered as TensorFlow numbers them."""
 
     OK = 0
     CANCELLED = 1
@@ -36,11 +36,14 @@ class Code(enum.IntEnum):
 
 
 class OpError(Exception):
-    """A failure to build or run a graph. Raise a subclass with the reason; the engine adds where.
+    """A failure to build or run a graph.
 
-    `phase` is "build", "feed", "construction" or "compute". `node_name` and `step_id` are None
-    when the failure belongs to no node or no step. `item_index` is the position of the item that
-    failed in a stream, and otherwise None.
+    Raise a subclass with the reason as its message. flowexec adds the node, its inputs and the line
+    that created it.
+
+    `phase` is "build", "feed", "construction" or "compute". `node_name` and `step_id` are None when
+    the failure belongs to no node or no step. `item_index` is the position of the item that failed
+    in a stream, and is None outside a stream.
     """
 
     code: Code = Code.UNKNOWN
@@ -52,7 +55,7 @@ class OpError(Exception):
     _details: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        reason = Exception.__str__(self)
+        reason = reason_of(self)
         if self.node_name is not None:
             reason = f"node {self.node_name!r} (op {self._op}): {reason}"
         step = [] if self.step_id is None else [f"in step {self.step_id}"]
@@ -60,7 +63,7 @@ class OpError(Exception):
         return "\n  ".join([reason, *self._details, *step, *item])
 
     def _render_traceback_(self) -> list[str]:
-        """What IPython shows in place of a traceback: the user's own lines, and the message."""
+        """Return what IPython shows in place of a traceback: the user's lines and the message."""
         shown: list[str] = []
         for error in [self] if self.__cause__ is None else [self.__cause__, self]:
             text = described(error)
@@ -76,7 +79,7 @@ class OpError(Exception):
 
     @classmethod
     def _from_args(cls, args: tuple[object, ...]) -> Self:
-        # Skips __init__, whose parameters a user's subclass is free to change.
+        # This skips `__init__`, because a user's subclass is free to change its parameters.
         error = cls.__new__(cls)
         error.args = args
         return error
@@ -101,25 +104,25 @@ class InvalidArgumentError(OpError):
 
 
 class DeadlineExceededError(OpError, TimeoutError):
-    """The step outlasted its timeout."""
+    """The step did not finish before its timeout."""
 
     code = Code.DEADLINE_EXCEEDED
 
 
 class NotFoundError(OpError):
-    """No op, kernel, attr, node or record has that name."""
+    """No op, kernel, attr, node or record has the requested name."""
 
     code = Code.NOT_FOUND
 
 
 class AlreadyExistsError(OpError):
-    """The name is taken by something different."""
+    """The name is already used by a different definition."""
 
     code = Code.ALREADY_EXISTS
 
 
 class PermissionDeniedError(OpError):
-    """The caller may not do this."""
+    """The caller does not have permission for the operation."""
 
     code = Code.PERMISSION_DENIED
 
@@ -131,19 +134,19 @@ class ResourceExhaustedError(OpError):
 
 
 class FailedPreconditionError(OpError):
-    """The object is in no state to do this: a closed session, a dead context."""
+    """The current state does not allow the operation, as when a session is closed."""
 
     code = Code.FAILED_PRECONDITION
 
 
 class AbortedError(OpError):
-    """The work lost to a concurrent change."""
+    """The work was aborted because it conflicted with a concurrent change."""
 
     code = Code.ABORTED
 
 
 class OutOfRangeError(OpError):
-    """An index lies past the end."""
+    """An index is outside the valid range."""
 
     code = Code.OUT_OF_RANGE
 
@@ -161,7 +164,7 @@ class InternalError(OpError):
 
 
 class UnavailableError(OpError):
-    """A service cannot be reached for now."""
+    """A service is temporarily unreachable."""
 
     code = Code.UNAVAILABLE
 
@@ -173,17 +176,18 @@ class DataLossError(OpError):
 
 
 class UnauthenticatedError(OpError):
-    """The caller's credentials are missing or bad."""
+    """The caller's credentials are missing or invalid."""
 
     code = Code.UNAUTHENTICATED
 
 
 def error_class(code: int) -> type[OpError]:
-    """The subclass that stands for a status code other than OK."""
+    """Return the subclass of `OpError` for a status code other than OK."""
     return next(cls for cls in OpError.__subclasses__() if cls.code == code)
 
 
 def copy_of(error: OpError) -> OpError:
+    """Return a shallow copy of `error` that has the same traceback and cause."""
     copy = error._from_args(error.args).with_traceback(error.__traceback__)
     copy.__dict__.update(error.__dict__)
     copy.__cause__ = error.__cause__
@@ -191,17 +195,29 @@ def copy_of(error: OpError) -> OpError:
 
 
 def code_of(error: BaseException) -> Code:
-    """Return the code that any exception counts under. One that is no `Exception` is a cancel."""
+    """Return the status code of any exception.
+
+    An exception that does not derive from `Exception`, such as `KeyboardInterrupt`, counts as a
+    cancellation.
+    """
     if isinstance(error, OpError):
         return error.code
     return Code.UNKNOWN if isinstance(error, Exception) else Code.CANCELLED
 
 
+def reason_of(error: BaseException) -> str:
+    """Return the message that `error` was raised with, without the location that `str` adds.
+
+    Use it to quote an `OpError` inside another error, which will state a location of its own.
+    """
+    return BaseException.__str__(error)
+
+
 def described(error: BaseException) -> str:
-    """Its type and its text."""
+    """Return the type and the message of `error`, as in `ValueError: bad size`."""
     try:
         text = str(error)
-    except Exception:  # Reporting a failure must not fail, or its step would never end.
+    except Exception:  # If reporting a failure raised, the failed step would never end.
         text = ""
     return f"{type(error).__name__}: {text}".removesuffix(": ")
 
@@ -213,15 +229,16 @@ def locate(
     op: str | None = None,
     details: Sequence[str] = (),
 ) -> OpError:
-    """A new `OpError` that says where `error` happened.
+    """Return a new `OpError` that says where `error` happened.
 
-    The original is left alone, since a kernel may raise one instance in many steps.
+    `details` are lines to print under the message. The original is not changed, since a kernel may
+    raise the same instance in many steps.
     """
     located: OpError
     if isinstance(error, OpError):
         located = copy_of(error)
         located.step_id = located.item_index = None
-        # The error of a nested run names a node already; its whole text becomes the reason.
+        # An error from a nested run names a node already, so its whole text becomes the reason.
         if error.node_name is not None or error.step_id is not None:
             located.args, located.__cause__ = (str(error),), error
     else:
@@ -229,7 +246,8 @@ def locate(
         located.__cause__ = error
     located.phase, located.node_name = phase, node_name
     located._op, located._details = op, tuple(details)
-    # Importing Dask has tblib pickle every exception, which fails on a cause that does not pickle.
+    # Importing Dask registers tblib's pickler for every exception class. That pickler fails on a
+    # cause that cannot be pickled, so it is removed in favour of `OpError.__reduce__`.
     copyreg.dispatch_table.pop(type(located), None)
     return located
 
@@ -242,7 +260,7 @@ def missing_extra(extra: str, what: str, error: ImportError) -> FailedPreconditi
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:
-    """The tail of a message about a misspelt name, or nothing if no choice is close."""
+    """Return a "; did you mean" suffix for a misspelt name, or "" if no choice is close."""
     import difflib  # Only errors need it, so `import flowexec` need not wait for it.
 
     close = difflib.get_close_matches(name, list(choices), n=3)

@@ -1,4 +1,4 @@
-"""Checks of what configures an op, a session or a stream, made where it is written."""
+"""Check the options of an op, a session or a stream at the moment that the user passes them."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from flowexec.core.types.dims import as_int
 
 
 def refusal(name: str, wanted: str, value: object) -> InvalidArgumentError:
+    """Return the error that says that the option `name` must be `wanted`, and not `value`."""
     return InvalidArgumentError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
 
 
 def is_real(value: object) -> TypeGuard[float]:
+    """Return whether `value` is a real number other than a bool."""
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 

@@ -1,4 +1,4 @@
-"""Attr definitions, and the values they accept."""
+"""This module defines the attrs of ops, and converts the values that callers give for them."""
 
 from __future__ import annotations
 
@@ -19,17 +19,22 @@ from flowexec.core.types.shapes import Shape, as_shape
 
 REQUIRED: Any = object()
 
-# "any" cannot be written in a spec string: it is the kind of a function's untyped parameter.
+# These are the kinds that a spec string can name. One more kind, "any", is given to an untyped
+# parameter of an `@fx.op` function.
 KINDS = frozenset({"string", "int", "float", "bool", "type", "shape", "tensor", "func"})
 
 
 class Function:
-    """What an attr of kind "func" holds. The graph layer has the one subclass."""
+    """The value of an attr of kind "func". Its only subclass is the graph layer's `Subgraph`."""
 
 
 @dataclass(frozen=True)
 class AttrDef:
-    """One attr of an op. `minimum` bounds an int, or the length of a list."""
+    """The definition of one attr of an op.
+
+    `allowed` limits a string or a dtype to a set of names. `minimum` is a lower bound on an int, or
+    on the length of a list.
+    """
 
     name: str
     kind: str
@@ -39,14 +44,14 @@ class AttrDef:
     default: Any = field(default=REQUIRED, compare=False)
 
     def accept(self, value: Any) -> Any:
-        """`value` in the form that nodes store, or an error that names this attr."""
+        """Return `value` in the form that nodes store, or raise an error that names this attr."""
         try:
             return self._accept_list(value) if self.is_list else self._accept_single(value)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"attr {self.name!r}: {error}") from None
 
     def _accept_list(self, value: Any) -> list[Any]:
-        # A tensor has an `ndim` too, but no values, so it is refused as it is read.
+        # A tensor has an `ndim` too, but it has no values, so `as_array` rejects it.
         is_array = hasattr(type(value), "ndim") and as_array(value).ndim > 0
         if not isinstance(value, list | tuple | range) and not is_array:
             raise InvalidArgumentError(f"expected a list({self.kind}), got {reprlib.repr(value)}")
@@ -96,7 +101,7 @@ def _coerce(kind: str, value: Any) -> Any:
 
 
 def get_attr(attrs: Mapping[str, Any], name: str) -> Any:
-    """A node's attr, in a form whose change cannot reach the node."""
+    """Return a node's attr. A list is copied, so that the caller cannot change the node's list."""
     if name not in attrs:
         raise NotFoundError(f"there is no attr {name!r}{suggestion(name, attrs)}")
     value = attrs[name]
@@ -107,12 +112,15 @@ _COMPARED_BY_VALUE = np.dtype, Shape, str, bytes, int
 
 
 def fingerprint(value: Any) -> object:
-    """Equal for two attr values or constants only if nothing could tell them apart."""
+    """Return a hashable key that two attr values or constants share only if they are identical.
+
+    Values of the common types are compared by their contents, and any other object by its identity.
+    """
     if isinstance(value, _COMPARED_BY_VALUE):
         return type(value), value
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.dtype, value.shape, value.tobytes()
-    if isinstance(value, float):  # 0.0 equals -0.0
+    if isinstance(value, float):  # `==` would not tell 0.0 from -0.0.
         return type(value), value.hex()
     if isinstance(value, list | tuple):
         return type(value), *map(fingerprint, value)

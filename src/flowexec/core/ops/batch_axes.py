@@ -1,4 +1,4 @@
-"""Whether declared shapes allow calls to be joined, and which of their axes are padded."""
+"""Check that declared shapes allow calls to be batched, and find the axes that are padded."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ _SCALAR = ShapePattern(())
 
 
 class Declared(NamedTuple):
-    """An input or an output, with as much as is known of it."""
+    """An input or an output, with its dtype and shape pattern where those are known."""
 
     label: str
     dtype: DType | None
     pattern: ShapePattern | None
 
     def padded_axes(self, names: Container[str]) -> dict[int, str]:
-        """Those behind an ellipsis count from the end."""
+        """Map each axis whose size is one of `names` to that name."""
         return {
             axis: dim.name
             for axis, dim in self.dims().items()
@@ -32,6 +32,7 @@ class Declared(NamedTuple):
         }
 
     def dims(self) -> dict[int, Dim]:
+        """Map each axis to its declared size. The axes after an ellipsis have negative numbers."""
         if self.pattern is None:
             return {}
         head, tail = self.pattern.head, self.pattern.tail
@@ -47,7 +48,10 @@ def check_batchable(
     outputs: Sequence[Declared],
     row_aliases: Collection[Dim] = (),
 ) -> None:
-    """Refuse shapes that say that a caller could not get its own rows, and only those, back."""
+    """Raise an error unless the shapes let each caller get exactly its own rows back from a batch.
+
+    `row_aliases` are further sizes that are known to stand for the number of rows.
+    """
     joined = [x for x in inputs if x.pattern != _SCALAR]
     if not joined:
         raise InvalidArgumentError("batching needs an input that has rows to join")
@@ -57,7 +61,7 @@ def check_batchable(
         dims = x.dims()
         first = dims.pop(0, None)
         is_free = isinstance(first, Symbolic) and first.name and rows in (first, None)
-        # A size such as `min(rows, 64)` may be right, so it is left to each batch's own check.
+        # A size such as `min(rows, 64)` may equal the number of rows, so each batch checks it.
         may_fit = is_free or first in row_aliases or not is_polynomial(first)
         if x.pattern == _SCALAR or not may_fit:
             raise InvalidArgumentError(
@@ -71,13 +75,17 @@ def check_batchable(
 
 
 def polynomials_among(dims: Iterable[Dim]) -> Shape:
-    """Return those of `dims` that are sure to change with their names, as `min(n, 8)` is not."""
+    """Return those of `dims` that are polynomials.
+
+    A polynomial is sure to change when its names do, whereas a size such as `min(n, 8)` may not.
+    """
     return Shape([dim for dim in dims if is_polynomial(dim)])
 
 
 def _check_padding(
     name: str, value: object, inputs: Sequence[Declared], outputs: Sequence[Declared]
 ) -> None:
+    """Raise an error unless the inputs can be padded along `name` and the outputs trimmed."""
     padded = [x for x in inputs if x.padded_axes([name])]
     if not padded or any(0 in x.padded_axes([name]) for x in padded):
         raise InvalidArgumentError(

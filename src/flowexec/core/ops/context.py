@@ -1,4 +1,4 @@
-"""What a kernel is handed: one context when it is constructed, and one for each call."""
+"""This module defines the contexts that a kernel gets at construction and in each call."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ UNSET: Any = object()
 
 
 class ConstructionContext:
-    """Handed to a kernel's `__init__`, and dead once that has returned."""
+    """The argument of a kernel's `__init__`. It cannot be used after `__init__` has returned."""
 
     def __init__(
         self, node_name: str, op: OpDef, attrs: Mapping[str, Any], resources: Mapping[str, Any]
@@ -38,17 +38,17 @@ class ConstructionContext:
 
     @property
     def resources(self) -> Mapping[str, Any]:
-        """What the session was given as `resources`."""
+        """The mapping that the session was given as `resources`."""
         self._check_alive()
         return self._resources
 
     def get_attr(self, name: str) -> Any:
-        """The value of one of the node's attrs."""
+        """Return the value of one of the node's attrs."""
         self._check_alive()
         return get_attr(self._attrs, name)
 
     def fail(self, error: BaseException) -> None:
-        """Fail the construction, as raising would. The first failure stays."""
+        """Fail the construction, as raising `error` would. Only the first failure is kept."""
         self._check_alive()
         if self._error is None:
             self._error = _checked_error(error)
@@ -59,11 +59,11 @@ class ConstructionContext:
 
 
 class KernelCall(Protocol):
-    """The scheduler's side of a compute context."""
+    """The scheduler's record of one call of a kernel, which a `ComputeContext` wraps."""
 
     ended: bool
     inputs: list[Array]
-    outputs: list[Any]  # Absent while an `@fx.op` function runs.
+    outputs: list[Any]  # This attribute is not set while an `@fx.op` function runs.
 
     @property
     def node_name(self) -> str: ...
@@ -84,7 +84,10 @@ class KernelCall(Protocol):
 
 
 class ComputeContext:
-    """One call of a kernel. Any thread may use it until the call ends; then it is dead."""
+    """The context of one call of a kernel, which gives it its inputs and takes its outputs.
+
+    Any thread may use it until the call ends. Any later use raises `FailedPreconditionError`.
+    """
 
     __slots__ = ("_call",)
 
@@ -93,12 +96,12 @@ class ComputeContext:
 
     @property
     def num_inputs(self) -> int:
-        """The number of inputs, with lists flattened."""
+        """The number of inputs, counting each tensor of a list input."""
         return len(self._live().inputs)
 
     @property
     def num_outputs(self) -> int:
-        """The number of outputs, with lists flattened."""
+        """The number of outputs, counting each tensor of a list output."""
         return len(self._live().output_dtypes)
 
     @property
@@ -113,33 +116,33 @@ class ComputeContext:
 
     @property
     def deadline(self) -> float | None:
-        """When the step or this attempt times out, by `time.monotonic()`; None if neither does."""
+        """The `time.monotonic()` at which the step or this attempt times out, or None if never."""
         return self._live().deadline
 
     @property
     def cancelled(self) -> bool:
-        """Whether the step or this attempt has stopped, so no result is wanted."""
+        """Whether the step or this attempt has stopped, so that the result is no longer needed."""
         return self._live().cancelled
 
     @property
     def resources(self) -> Mapping[str, Any]:
-        """What the session was given as `resources`."""
+        """The mapping that the session was given as `resources`."""
         return self._live().resources
 
     def input(self, index: int) -> Array:
-        """An input, read-only."""
+        """Return the input at `index` as a read-only array."""
         inputs = self._call.inputs
         if self._call.ended or type(index) is not int or not 0 <= index < len(inputs):
             index = checked_index(index, len(self._live().inputs), "input")
         return inputs[index]
 
     def expected_output_dtype(self, index: int) -> DType:
-        """The dtype that an output must have."""
+        """Return the dtype that the output at `index` must have."""
         dtypes = self._live().output_dtypes
         return dtypes[checked_index(index, len(dtypes), "output")]
 
     def set_output(self, index: int, value: object) -> None:
-        """Give an output its value, which is read and checked when the call ends."""
+        """Set the output at `index`. The value is read and checked when the call ends."""
         try:
             outputs = (self._live() if self._call.ended else self._call).outputs
         except AttributeError:
@@ -163,7 +166,7 @@ class ComputeContext:
         self._live().fail(_checked_error(error))
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
-        """Have `callback` called once if the step stops during this call; at once if it has."""
+        """Call `callback` once if the step stops during this call, or now if it already has."""
         self._live().on_cancel(callback)
 
     def _live(self) -> KernelCall:
@@ -178,7 +181,7 @@ running_call: contextvars.ContextVar[KernelCall | None] = contextvars.ContextVar
 
 
 def current_context() -> ComputeContext:
-    """The context of the kernel or `@fx.op` function that is running."""
+    """Return the context of the kernel or `@fx.op` function that is running."""
     call = running_call.get()
     if call is None:
         raise FailedPreconditionError("fx.current_context() was called outside any running kernel")

@@ -1,4 +1,4 @@
-"""Users' functions as kernels: under `@fx.op`, as fallbacks, and as overrides."""
+"""Check the users' functions that serve as kernels: `@fx.op` functions, fallbacks and overrides."""
 
 from __future__ import annotations
 
@@ -14,11 +14,16 @@ if TYPE_CHECKING:
 
 
 def keyword_parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Return the keyword-only parameters of `fn`."""
     parameters = inspect.signature(fn).parameters.values()
     return [parameter for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
 
 def check_function(role: str, fn: Callable[..., Any]) -> None:
+    """Raise an error unless `fn` is a function with a readable signature, and is no generator.
+
+    `role` names the function in the error, as in "fallback".
+    """
     if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
         raise refusal(role, "a function that returns the op's outputs", fn)
     try:
@@ -28,7 +33,11 @@ def check_function(role: str, fn: Callable[..., Any]) -> None:
 
 
 def check_parameters(role: str, fn: Callable[..., Any], op: OpDef, *offered: str) -> None:
-    """It gets the inputs by position, and by keyword the attrs, or the `offered`, that it names."""
+    """Raise an error unless `fn` can be called as a kernel of `op`.
+
+    The function is given the op's inputs by position. Each of its keyword-only parameters must name
+    an attr of the op, name one of the `offered` extras, or have a default.
+    """
     keywords, known = keyword_parameters(fn), [*op.attrs, *offered]
     if stray := [x.name for x in keywords if x.default is x.empty and x.name not in known]:
         raise InvalidArgumentError(f"the op has no attr {stray[0]!r} to give {role}")

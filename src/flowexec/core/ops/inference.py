@@ -1,4 +1,19 @@
-"""What a shape function sees, and what it can say."""
+"""This module defines the interface of a shape function.
+
+A *shape function* states the shapes of an op's outputs, given the shapes of its inputs:
+
+    def _matvec_shape(c: InferenceContext) -> None:
+        rows, columns = c.input(0).with_rank(2)
+        (length,) = c.input(1).with_rank(1)
+        if provably_differ(columns, length):
+            raise InvalidArgumentError(f"expected {columns} elements, got {length}")
+        c.set_output(0, [rows])
+
+It runs when a node is built, where a size may be an int, a symbolic size or None. It runs again on
+real shapes, to check a user's kernel, to explain why a built-in kernel raised, and to estimate
+costs. So it must have no side effects, and must raise only for a mismatch that is proven. Its error
+gives the reason alone, and the caller adds the node.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +31,11 @@ from flowexec.core.types.shapes import UNKNOWN, Shape, ShapeLike, as_shape
 
 
 class InferenceContext:
-    """Handed to a shape function. An output that it leaves unset has an unknown shape."""
+    """The argument of a shape function, which gives it the inputs' shapes and takes the outputs'.
+
+    Each size is an int, a symbolic size such as `batch`, or None if it is unknown. An output that
+    the function does not set has an unknown shape.
+    """
 
     __slots__ = ("_attrs", "_inputs", "_lists", "_node_name", "_outputs", "_values_asked")
 
@@ -28,32 +47,34 @@ class InferenceContext:
         self._attrs = attrs
         self._outputs = [UNKNOWN] * num_outputs
         self._values_asked: list[int] = []
-        self._lists: dict[int, ListFacts | None] = {}  # for the outputs that are TensorLists
+        # This has an entry for each output that is a TensorList.
+        self._lists: dict[int, ListFacts | None] = {}
 
     @property
     def num_inputs(self) -> int:
-        """The number of inputs, with lists flattened."""
+        """The number of inputs, counting each tensor of a list input."""
         return len(self._inputs)
 
     @property
     def num_outputs(self) -> int:
-        """The number of outputs, with lists flattened."""
+        """The number of outputs, counting each tensor of a list output."""
         return len(self._outputs)
 
     def input(self, index: int) -> Shape:
-        """The shape of an input."""
+        """Return the shape of the input at `index`."""
         if type(index) is not int or not 0 <= index < len(self._inputs):
             checked_index(index, len(self._inputs), "input")
         return self._inputs[index].shape
 
     def input_value(self, index: int) -> Array | None:
-        """The value of an input if all of it is known before the run, and otherwise None."""
+        """Return the value of an input if all of it is known before the run, or else None."""
         return self._ask(index).known_value
 
     def input_dims(self, index: int) -> list[Dim] | None:
-        """The elements of a small integer input as dimensions, each of which may be unknown.
+        """Return the elements of a small integer input, such as a shape, as a list of sizes.
 
-        None if even their number is unknown, or is over 64.
+        An element that is unknown is None. The result itself is None if the number of elements is
+        unknown, or is over 64.
         """
         _, shape, value, _, _ = self._ask(index)
         size = shape.size
@@ -62,26 +83,28 @@ class InferenceContext:
         return [None] * size if value is None else list(value.ravel().tolist())
 
     def get_attr(self, name: str) -> Any:
-        """The value of one of the node's attrs."""
+        """Return the value of one of the node's attrs."""
         return get_attr(self._attrs, name)
 
     def set_output(self, index: int, shape: ShapeLike) -> None:
-        """State the shape of an output."""
+        """Set the shape of the output at `index`."""
         self._outputs[checked_index(index, len(self._outputs), "output")] = as_shape(shape)
 
     def _ask(self, index: int) -> Facts:
+        """Return the facts of an input, and record that the result may depend on its value."""
         self._values_asked.append(checked_index(index, len(self._inputs), "input"))
         return self._inputs[index]
 
 
 ShapeFn: TypeAlias = Callable[[InferenceContext], None]
-# Gives the elements of a small integer output, as dimensions in any nesting, or None. For an op
-# with several outputs, it gives one such answer for each of them, or None for all.
+# A *value function* returns the elements of a small integer output as sizes, in lists of any
+# nesting, or None if they are unknown. For an op with several outputs, it returns a sequence with
+# one such answer for each output, or None if all are unknown.
 ValueFn: TypeAlias = Callable[[InferenceContext], Any]
 
 
 def unchanged_shape(c: InferenceContext) -> None:
-    """The shape function of an op whose first output is shaped like its first input."""
+    """Give the first output the shape of the first input. Pass this function as a `shape_fn`."""
     c.set_output(0, c.input(0))
 
 

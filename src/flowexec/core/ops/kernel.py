@@ -1,4 +1,8 @@
-"""The forms that a kernel takes, and the record that ties one to an op."""
+"""This module defines the forms that a kernel can take, and `KernelDef`, which ties one to an op.
+
+Users write an `OpKernel`, an `AsyncOpKernel`, or a function that becomes a `FunctionKernel`. Most
+built-in ops have an `ArrayKernel`, and an op in C or C++ may have a `PluginKernel`.
+"""
 
 from __future__ import annotations
 
@@ -21,29 +25,34 @@ from flowexec.core.types.shapes import UNKNOWN, Shape
 
 
 class OpKernel:
-    """A kernel that has ended when `compute`, a `def` or an `async def`, returns.
+    """The base class of a kernel whose call ends when `compute` returns.
 
-    One instance serves a node for the life of a session, so concurrent steps share it. Set
-    `expensive` on a `def` kernel that blocks or computes for long, to let it move to a thread.
+    `compute` may be a `def` or an `async def`. One instance serves a node for the life of a
+    session, so concurrent steps share it. Set `expensive = True` on a `def` kernel that blocks or
+    computes for long, so that it can move to a thread.
     """
 
     expensive: bool = False
-    # True leaves it to the kernel to refuse bad shapes first, in its own words.
+    # If this is True, the kernel gets to reject bad shapes with its own message before the shape
+    # function does.
     _checks_its_inputs = False
 
     def __init__(self, ctx: ConstructionContext) -> None:
         """Read attrs and acquire what the kernel needs."""
 
     def compute(self, ctx: ComputeContext) -> Any:
-        """Set every output."""
+        """Read the inputs from `ctx`, and set every output."""
         raise NotImplementedError
 
     def close(self) -> Any:
-        """Undo `__init__`. Called once, after the last call has ended; may be `async def`."""
+        """Release what `__init__` acquired.
+
+        This is called once, after the last call has ended. It may be an `async def`.
+        """
 
 
 class AsyncOpKernel(OpKernel):
-    """A kernel that has ended when it calls `done`."""
+    """The base class of a callback kernel, whose call ends when it calls `done`."""
 
     def compute_async(self, ctx: ComputeContext, done: Callable[[], None]) -> None:
         """Start the work. Once every output is set, call `done()`, now or later, on any thread."""
@@ -51,43 +60,55 @@ class AsyncOpKernel(OpKernel):
 
 
 class ScriptedLink(NamedTuple):
-    kernel: Any  # a `PluginKernel`
-    reads: Sequence[int]  # slots: the chain's inputs, then the outputs of each link in turn
-    shapes: Sequence[tuple[int, ...]]  # what its outputs must have
-    dead: Sequence[int]  # the slots to empty after it
+    """One kernel of a chain of C or C++ kernels that runs as a single call, a `Script`.
+
+    Values are passed in numbered slots: first the chain's inputs, and then the outputs of each link
+    in turn. `kernel` is a `PluginKernel`, `reads` are the slots of its inputs, and `shapes` are the
+    shapes that its outputs must have. The slots in `dead` are emptied after it has run.
+    """
+
+    kernel: Any
+    reads: Sequence[int]
+    shapes: Sequence[tuple[int, ...]]
+    dead: Sequence[int]
 
 
-# `script(step_id, inputs, failures, reached)` counts the links that did as expected in a c_int64.
+# A script is called as `script(step_id, inputs, failures, reached)`, and returns the chain's
+# outputs. It sets the `c_int64` `reached` to the number of links that ran as expected.
 Script: TypeAlias = Callable[[int, list[Array], list[Any], Any], list[Array]]
 
 
 class PluginKernel(OpKernel):
-    """A sync kernel that is too quick to pay for a context.
+    """A synchronous kernel in C or C++, which is called directly to save the cost of a context.
 
-    `call(step_id, inputs)` gives read-only outputs of the right dtypes. With `is_measured`, the
-    kernel has not said whether it is expensive, and is judged by the time that it takes.
+    `call(step_id, inputs)` returns read-only outputs of the right dtypes. If `is_measured` is true,
+    the kernel has not declared whether it is expensive, so the scheduler times it to find out.
     """
 
     call: Callable[[int, list[Array]], list[Array]]
     is_measured: bool
 
     def freeze(self, inputs: Sequence[Array], constants: Sequence[Array | None]) -> list[Array]:
-        """Return the inputs as aligned arrays that nothing can change, copying those that are not.
+        """Return the inputs as aligned arrays that nothing can change, copying them if necessary.
 
-        `constants` has the value of each input that is the same in every step, and otherwise None.
+        `constants` has an entry for each input: its value if that is the same in every step, and
+        otherwise None.
         """
         raise NotImplementedError
 
     def script(
         self, links: Sequence[ScriptedLink], input_count: int, outputs: Sequence[int]
     ) -> Script | None:
-        """A chain that starts with this kernel as one call, unless it spans several libraries."""
+        """Return one function that runs a chain, of which this kernel is the first link.
+
+        Return None if the links come from more than one library.
+        """
         raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
 class FunctionKernel:
-    """The function under `@fx.op`."""
+    """The kernel of an op that `@fx.op` defined, which is the decorated function."""
 
     fn: Callable[..., Any]
     expensive: bool
@@ -102,42 +123,47 @@ class StaticShapes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ArrayKernel:
-    """A built-in kernel: a trusted function from arrays to arrays, called with no context.
+    """The kernel of a built-in op: a trusted function from arrays to arrays, with no context.
 
-    `bind(xp, attrs, shapes)` gives that function for one node, on the array namespace `xp`.
+    `bind(xp, attrs, shapes)` returns that function for one node, on the array namespace `xp`. The
+    other fields describe the op to the compiler. `kernels.define.builtin` fills them in.
     """
 
     bind: Callable[[ModuleType, Mapping[str, Any], StaticShapes], Callable[..., Any]]
-    # For an elementwise op: the rule that fuses a node with these attrs, if one does.
+    # For an elementwise op, `fusion(attrs)` returns the node's fusion rule, or None if it has none.
     fusion: Callable[[Mapping[str, Any]], FusionRule | None] | None = None
-    # The function gives a sequence of arrays: the op has several outputs, or a list of them.
+    # Whether the function returns a sequence, because the op has several outputs or a list of them.
     gives_several: bool = False
-    # Each output may share the buffer of an input: `viewed_input(output_index)` says which.
+    # Whether an output may share memory with an input. `viewed_input(output_index)` says which
+    # input.
     is_view: bool = False
     viewed_input: Callable[[int], int] = lambda output: 0
-    # The function takes the step's `Sizes` as the keyword `sizes`.
+    # Whether the function takes the step's `Sizes` as the keyword `sizes`.
     needs_sizes: bool = False
-    # `cost(input_shapes, output_shape)`, in elementwise operations, where that is not simply
-    # the size of the largest of them. Of several outputs, it is told the first.
+    # `cost(input_shapes, output_shape)` estimates the work in elementwise operations, and is given
+    # the shape of the first output only. The default is the size of the largest of those shapes.
     cost: Callable[[list[tuple[int, ...]], tuple[int, ...]], int] | None = None
-    # The op's other compiled forms: within a loop over rows, given its attrs and what is known of
-    # its inputs; and as statements of its own.
+    # An op that is not elementwise has two ways to be compiled. `row_fusion(attrs, input_facts)`
+    # describes it as part of a loop over rows, and `lowering` as statements of its own.
     row_fusion: Callable[[Mapping[str, Any], Sequence[Facts]], RowFusion | None] | None = None
     lowering: Lowering | None = None
-    # For an elementwise op that broadcasts less than NumPy does: `check(tape, *extents)`.
+    # For an elementwise op that broadcasts less than NumPy does, `check_operands(tape, *extents)`
+    # states the further requirements on the shapes of its operands.
     check_operands: Callable[..., None] | None = None
-    # `on_sizes(site, *inputs)` computes the op on small arrays of symbolic integers, where neither
-    # a fusion rule nor a move does. If it `reads_only_shapes`, its inputs are their shapes.
+    # `on_sizes(site, *inputs)` computes the op on small arrays of symbolic integers. An op needs it
+    # only if neither a fusion rule nor a "move" lowering can do that. With `reads_only_shapes`, it
+    # is given the shapes of the inputs rather than their values.
     on_sizes: Callable[..., Any] | None = None
     reads_only_shapes: bool = False
 
 
 @dataclass(eq=False)
 class KernelDef:
-    """`module` is where the kernel was registered, or None for a built-in one.
+    """A registered kernel, with the op, the device and the dtypes that it serves.
 
-    For a kernel of a native library, `module` is the library's path. As registered, `device` is a
-    kind of device; once the kernel is chosen for a node, it is that node's very device.
+    `module` is the module that registered it, the library's path for a C or C++ kernel, or None for
+    a built-in kernel. In the registry, `device` is a kind of device, such as "GPU". Once the kernel
+    is chosen for a node, `device` is that node's particular device.
     """
 
     op: str
@@ -152,6 +178,7 @@ class KernelDef:
     policies: Policies | None = None
 
     def accepts(self, attrs: Mapping[str, Any]) -> bool:
+        """Return whether this kernel can serve a node with these attrs."""
         if self.is_plugin and self.device != "CPU":
             return False
         if not self.takes_objects and any(map(_holds_objects, attrs.values())):
@@ -165,14 +192,18 @@ class KernelDef:
         return True
 
     def competes_with(self, other: KernelDef) -> bool:
-        """Whether some node could be served by both, at one priority."""
+        """Return whether both kernels could serve the same node, with the same priority."""
         if (self.op, self.device, self.priority) != (other.op, other.device, other.priority):
             return False
         mine, theirs = self.constraints, other.constraints
         return all(mine.get(x, dtypes.ALL) & theirs.get(x, dtypes.ALL) for x in {*mine, *theirs})
 
     def redefines(self, other: KernelDef) -> bool:
-        """Whether this is the class of `other` written anew. A factory's classes share code."""
+        """Return whether this kernel's class is a new definition of the class of `other`.
+
+        Running a notebook cell again makes a class with the same name and new code. The classes
+        that one factory function makes have the same name too, but they share their code.
+        """
         new, old = self.implementation, other.implementation
         if not (_is_kernel_class(new) and _is_kernel_class(old)):
             return False
@@ -181,7 +212,11 @@ class KernelDef:
 
     @property
     def precedence(self) -> tuple[bool, int, int, int]:
-        """A user's kernel beats a built-in one; then priority, more constraints, narrower ones."""
+        """The sort key that ranks the kernels that could serve a node. The highest wins.
+
+        A user's kernel beats a built-in one. Ties go to the higher priority, then to the kernel
+        with more constraints, and then to the one with narrower constraints.
+        """
         breadth = sum(map(len, self.constraints.values()))
         return self.module is not None, self.priority, len(self.constraints), -breadth
 

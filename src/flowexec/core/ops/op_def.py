@@ -1,4 +1,8 @@
-"""An op's definition: its arguments, its attrs and its rule for shapes."""
+"""This module defines `OpDef`, which checks a node's inputs and attrs and infers its outputs.
+
+An *argument* is an input or output as the op declares it, and may be a list of tensors. A node
+stores its inputs and outputs *flat*, with one entry for each tensor.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,11 @@ class _Typed(Protocol):
 
 
 class Inferred(NamedTuple):
-    """A node's outputs, and the inputs whose values were asked for on the way to them."""
+    """The result of inference for one node.
+
+    `asked_for_shapes` has the indices of the inputs whose values the shape function read, and
+    `asked_for_values` has those that the value function read.
+    """
 
     outputs: list[Facts]
     asked_for_shapes: tuple[int, ...]
@@ -34,10 +42,11 @@ class Inferred(NamedTuple):
 
 @dataclass(eq=False)
 class OpDef:
-    """`module` is where the op was defined, or None for a built-in one.
+    """The definition of an op: its inputs, outputs and attrs, and the functions that infer outputs.
 
-    An op made from a function carries that function as `own_kernel`, so that two closures with
-    one name each keep theirs.
+    `module` is the module that defined the op, or None for a built-in op. An op from `@fx.op`
+    carries its function as `own_kernel`, so that two closures with the same name keep their own
+    kernels.
     """
 
     name: str
@@ -49,16 +58,17 @@ class OpDef:
     shape_fn: ShapeFn | None = None
     value_fn: ValueFn | None = None
     own_kernel: KernelDef | None = None
-    # Of a stand-in for an imported node that could not be built: why not.
+    # If the op stands in for an imported node that could not be built, this is the reason.
     obstacle: str | None = None
-    # What to tell a user if an output does not have the shape that was inferred.
+    # This is added to the error if an output does not have the shape that was inferred.
     shape_advice: str | None = None
 
     def __post_init__(self) -> None:
         self.type_attrs = [attr.name for attr in self.attrs.values() if attr.kind == "type"]
         self.function_attrs = [attr.name for attr in self.attrs.values() if attr.kind == "func"]
         self.gives_several = len(self.outputs) > 1 or any(arg.length_attr for arg in self.outputs)
-        self._known_types: set[tuple[str, DType]] = set()  # what each type attr has accepted
+        # These pairs of a type attr and a dtype have been accepted, so they need no second check.
+        self._known_types: set[tuple[str, DType]] = set()
         self._has_patterns = any(arg.pattern for arg in self.inputs + self.outputs)
 
     @classmethod
@@ -70,6 +80,7 @@ class OpDef:
         attrs: Iterable[str | AttrDef],
         **fields: Any,
     ) -> OpDef:
+        """Return the definition that these spec strings describe, with `fields` added."""
         try:
             if (shape_fn := fields.get("shape_fn")) is not None and not callable(shape_fn):
                 raise InvalidArgumentError(f"shape_fn must be a function, not {shape_fn!r}")
@@ -95,16 +106,20 @@ class OpDef:
 
     @property
     def has_effects(self) -> bool:
-        """Whether running one of its nodes twice could do something twice.
+        """Whether the op may have side effects, so that running a node twice could repeat them.
 
-        Of the built-in ops, only writes to variables could. An ONNX model cannot.
+        A user's op may unless it is pure. Among the built-in ops, only writes to variables count,
+        and an op that runs an ONNX model never does.
         """
         if self.module is None:
             return self.writes_a_variable
         return not (self.pure or self.module.startswith("flowexec.formats.onnx"))
 
     def same_interface(self, other: OpDef) -> bool:
-        """Whether arguments and attrs agree. Shapes and the order in a type set do not count."""
+        """Return whether both ops have the same inputs, outputs and attrs, with the same defaults.
+
+        Declared shapes and the order of the dtypes in a set are ignored.
+        """
         mine = self.inputs, self.outputs, self.attrs
         return mine == (other.inputs, other.outputs, other.attrs) and all(
             fingerprint(attr.default) == fingerprint(other.attrs[name].default)
@@ -112,7 +127,7 @@ class OpDef:
         )
 
     def accept_attrs(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The attrs that a caller gave, checked and in the form that nodes store."""
+        """Check the attrs that a caller gave, and return them in the form that nodes store."""
         for name in given:
             if name not in self.attrs:
                 hint = suggestion(str(name), self.attrs) or f"; it has {list(self.attrs)}"
@@ -120,7 +135,10 @@ class OpDef:
         return {name: self.attrs[name].accept(value) for name, value in given.items()}
 
     def complete_attrs(self, attrs: dict[str, Any], inputs: Sequence[Sequence[_Typed]]) -> None:
-        """Add the attrs that the tensors of each input argument imply, then the defaults."""
+        """Add to `attrs` the dtypes and lengths that the inputs imply, and then the defaults.
+
+        `inputs` has a list of tensors for each input argument.
+        """
         for arg, group in zip(self.inputs, inputs, strict=True):
             if arg.length_attr is not None:
                 if arg.length_attr == arg.type_attr:
@@ -145,6 +163,7 @@ class OpDef:
                 attrs[name] = attr.default
 
     def _imply(self, attrs: dict[str, Any], arg: ArgDef, name: str, value: Any) -> None:
+        """Set the attr `name` to the value that the input `arg` implies, or raise on a conflict."""
         if name not in attrs:
             try:
                 attrs[name] = self.attrs[name].accept(value)
@@ -157,7 +176,10 @@ class OpDef:
             )
 
     def group_inputs(self, flat: Sequence[Any], attrs: Mapping[str, Any]) -> list[Sequence[Any]]:
-        """Split flat inputs by argument. The length of one list may be left to infer."""
+        """Split flat inputs into a list for each argument.
+
+        One length attr may be missing from `attrs`, since the number of inputs then determines it.
+        """
         lengths = [arg_length(arg, attrs) for arg in self.inputs]
         unknown = [
             arg.length_attr for arg, n in zip(self.inputs, lengths, strict=True) if n is None
@@ -180,13 +202,15 @@ class OpDef:
     ) -> Inferred:
         """Return what is known of the outputs, given what is known of the inputs.
 
-        A size whose expression is too large is unknown, or with `names_large_sizes` gets a name.
+        A size whose expression grows too large becomes unknown. With `names_large_sizes`, it gets a
+        new name instead.
         """
         tracker = Tracker(node_name if names_large_sizes else None)
         for x in inputs:
             if x.tracked is not None:
                 tracked = [x.tracked or x for x in inputs]
-                # A clash between sizes that all print as `?` could not be explained to the user.
+                # An error about hidden sizes would be unreadable, since they all print as `?`. So
+                # inference runs again without them.
                 try:
                     return self._infer(node_name, inputs, tracked, attrs, tracker)
                 except InvalidArgumentError:
@@ -216,7 +240,8 @@ class OpDef:
             lists = map(context._lists.get, range(len(shapes)))
             outputs = list(map(tracker.with_shape, dtypes, shapes, lists))
         asked_for_shapes, context._values_asked = tuple(context._values_asked), []
-        # A constant is known whatever its type; a computed value, only if it is a few integers.
+        # The value of a constant is recorded whatever its dtype and size. A computed value is
+        # recorded only if it is a small tensor of ints or bools.
         if self.value_fn is not None and not inputs:
             outputs[0] = Facts(dtypes[0], shapes[0], self.value_fn(context))
         elif self.value_fn is not None and any(map(_is_followed, outputs)):
@@ -229,6 +254,7 @@ class OpDef:
     def _apply_patterns(
         self, node_name: str, inputs: Sequence[Facts], attrs: Mapping[str, Any], shapes: list[Shape]
     ) -> list[Shape]:
+        """Check the inputs against their declared shapes, and refine `shapes` by the outputs'."""
         declared = zip(flat_args(self.inputs, attrs), inputs, strict=True)
         match = PatternMatch(
             node_name, [(arg.name, arg.pattern, x.shape) for arg, x in declared if arg.pattern]
@@ -240,22 +266,24 @@ class OpDef:
 
 
 def _is_followed(output: Facts) -> bool:
+    """Return whether inference tracks the value of `output`: a small tensor of ints or bools."""
     if output.dtype.kind not in "bi" or not output.shape.is_static:
         return False
     size = output.shape.size
-    if size == 0:  # Its other sizes may still be more than NumPy allows.
+    if size == 0:  # An empty tensor's other sizes may still be larger than NumPy allows.
         return math.prod(filter(None, output.shape.as_list())) <= sys.maxsize // 8
     return isinstance(size, int) and size <= MAX_FOLLOWED
 
 
 def spec_list(specs: Any) -> list[Any]:
+    """Return `specs` as a list. A bare string is rejected, rather than split into characters."""
     if isinstance(specs, str) or not isinstance(specs, Iterable):
         raise InvalidArgumentError(f"expected a list of spec strings, got {specs!r}")
     return list(specs)
 
 
 def arg_length(arg: ArgDef, attrs: Mapping[str, Any]) -> int | None:
-    """How many tensors an argument stands for, or None if `attrs` does not say yet."""
+    """Return how many tensors an argument stands for, or None if `attrs` does not say yet."""
     if arg.length_attr is None:
         return 1
     length = attrs.get(arg.length_attr)
@@ -265,7 +293,7 @@ def arg_length(arg: ArgDef, attrs: Mapping[str, Any]) -> int | None:
 
 
 def arg_dtypes(args: Sequence[ArgDef], attrs: Mapping[str, Any]) -> list[DType]:
-    """The dtype of each flat input or output."""
+    """Return the dtype of each flat input or output."""
     dtypes: list[DType] = []
     for arg in args:
         dtype = attrs[arg.type_attr] if arg.type_attr else as_dtype(arg.dtype_name)
@@ -277,7 +305,7 @@ def arg_dtypes(args: Sequence[ArgDef], attrs: Mapping[str, Any]) -> list[DType]:
 
 
 def flat_args(args: Sequence[ArgDef], attrs: Mapping[str, Any]) -> list[ArgDef]:
-    """The argument that each flat input or output belongs to."""
+    """Return the argument that each flat input or output belongs to."""
     return [arg for arg in args for _ in range(arg_length(arg, attrs) or 0)]
 
 
@@ -287,6 +315,6 @@ def split(flat: Sequence[Any], lengths: Iterable[int]) -> list[Sequence[Any]]:
 
 
 def regroup(args: Sequence[ArgDef], attrs: Mapping[str, Any], flat: Sequence[Any]) -> list[Any]:
-    """One entry per argument: a list for a list argument, and the item itself for any other."""
+    """Group flat items by argument. A list argument gets a list, and any other its one item."""
     groups = split(flat, [arg_length(arg, attrs) or 0 for arg in args])
     return [group if arg.length_attr else group[0] for arg, group in zip(args, groups, strict=True)]

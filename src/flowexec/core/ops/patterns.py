@@ -1,4 +1,4 @@
-"""Shapes written into spec strings (`T[..., n, 64]`), and the inference they imply."""
+"""Infer shapes from the patterns in spec strings, such as the `[..., n, 64]` of `T[..., n, 64]`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from flowexec.core.types.shapes import UNKNOWN, Shape
 
 @dataclass(frozen=True)
 class ShapePattern:
-    """`head`, then any number of dimensions if `has_ellipsis`, then `tail`."""
+    """A declared shape: the sizes in `head`, any number more if `has_ellipsis`, and then `tail`."""
 
     head: tuple[Dim, ...]
     has_ellipsis: bool = False
@@ -37,7 +37,11 @@ class ShapePattern:
 
 
 class PatternMatch:
-    """What the names and the ellipsis in one node's patterns stand for."""
+    """The sizes that the names and the ellipsis in an op's patterns stand for at one node.
+
+    It is made from the name, the pattern and the shape of each input. The constructor raises an
+    error if an input is proven not to match its pattern.
+    """
 
     def __init__(self, node_name: str, inputs: Sequence[tuple[str, ShapePattern, Shape]]) -> None:
         self._node_name = node_name
@@ -51,10 +55,13 @@ class PatternMatch:
             self._solve(wanted, actual)
         for entry, (wanted, actual) in pairs:
             if d.provably_differ(value := d.substitute(wanted, self._bound), actual):
-                raise _misfit(*entry, f", where {wanted} is {value}" if value != wanted else "")
+                raise _mismatch(*entry, f", where {wanted} is {value}" if value != wanted else "")
 
     def shape(self, pattern: ShapePattern) -> Shape:
-        """The shape of an output. A name that no input uses is a new dimension of this node."""
+        """Return the shape of an output that is declared with `pattern`.
+
+        A name that no input uses stands for a new size, which is called `<node>.<name>`.
+        """
         if pattern.has_ellipsis and self._middle.dims is None:
             return UNKNOWN
         sizes = {name: d.named(f"{self._node_name}.{name}") for name in pattern.names} | self._bound
@@ -62,25 +69,26 @@ class PatternMatch:
         return Shape([*head, *(self._middle if pattern.has_ellipsis else ()), *tail])
 
     def _line_up(self, arg: str, pattern: ShapePattern, shape: Shape) -> list[tuple[Dim, Dim]]:
+        """Pair the sizes of `pattern` and `shape`, and record what the ellipsis covers."""
         if shape.dims is None:
             return []
         start, stop = len(pattern.head), len(shape.dims) - len(pattern.tail)
         if stop < start or (stop > start and not pattern.has_ellipsis):
-            raise _misfit(arg, pattern, shape)
+            raise _mismatch(arg, pattern, shape)
         if pattern.has_ellipsis:
             try:
                 self._middle = self._middle.merge(shape[start:stop])
             except InvalidArgumentError:
-                raise _misfit(arg, pattern, shape, f", where ... is {self._middle}") from None
+                raise _mismatch(arg, pattern, shape, f", where ... is {self._middle}") from None
         ends = shape.dims[:start] + shape.dims[stop:]
         return list(zip(pattern.head + pattern.tail, ends, strict=True))
 
     def _solve(self, wanted: Dim, actual: Dim) -> None:
-        """Find `n` from `2*n+1` when no input gives it plainly."""
+        """Solve a size such as `2*n+1` for `n`, if no input has given `n` directly."""
         if not (linear := d.as_linear(wanted)) or self._bound[linear[0]] is not None:
             return
         name, factor, constant = linear
-        # A remainder, or a name below 0, shows up as a clash when all is checked.
+        # If the division is inexact or negative, the constructor's final check reports a mismatch.
         scaled = d.subtract(actual, constant)
         if isinstance(scaled, int):
             self._bound[name] = max(scaled // factor, 0)
@@ -88,5 +96,5 @@ class PatternMatch:
             self._bound[name] = d.as_size(d.floor_divide(scaled, factor))
 
 
-def _misfit(arg: str, pattern: ShapePattern, shape: Shape, why: str = "") -> InvalidArgumentError:
+def _mismatch(arg: str, pattern: ShapePattern, shape: Shape, why: str = "") -> InvalidArgumentError:
     return InvalidArgumentError(f"input {arg!r} has shape {shape} but must be {pattern}{why}")

@@ -1,4 +1,8 @@
-"""How calls are limited, retried, batched and cached. Plain data: sessions hold the state."""
+"""This module describes how calls are limited, retried, batched and cached.
+
+The classes here are immutable settings. Each session keeps its own state for them, in
+`scheduler.policies`.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +22,14 @@ ErrorTypes: TypeAlias = type[Exception] | Iterable[type[Exception]]
 
 _PAD = 'a dict of dimension names to values, such as {"seq": 0} or {ids.shape[1]: 0}'
 
-# Of an input that a batch does not join: up to this size it is compared by content, and then by
-# its address.
+# Calls share a batch only if the inputs that are not joined are the same. Such an input is compared
+# by content up to this size, and by address above it.
 MOST_COMPARED_BYTES = 2**16
 
 
 @dataclass(frozen=True, eq=False)
 class Limit:
-    """At most `size` calls at once in a session, among all the ops that are given this object."""
+    """A limit of `size` concurrent calls per session, shared by all ops that get this object."""
 
     size: int
 
@@ -35,10 +39,11 @@ class Limit:
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """Keeps the results of the `size` inputs last used, each for `ttl` seconds if that is given.
+    """A cache of the results for the `size` inputs that were used most recently.
 
-    With `by_row`, each row of the inputs is an entry, and a call is given only the missing rows.
-    With `finish_within`, a call has that many seconds to fill the cache, even if its callers leave.
+    If `ttl` is given, an entry expires after that many seconds. With `by_row`, each row of the
+    inputs is an entry, and a call is given only the rows that are missing. With `finish_within`, a
+    call has that many seconds to fill the cache, even if its callers stop waiting for it.
     """
 
     size: int
@@ -61,10 +66,11 @@ class Cache:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Joins the calls of concurrent steps along their first axis, up to `max_size` rows.
+    """A policy that joins the calls of concurrent steps along their first axis.
 
-    A call waits `max_wait` seconds for others, or longer while the batch before it computes. `pad`
-    maps a dimension in which calls may differ, or its name, to the value that fills it out.
+    A batch has up to `max_size` rows. A call waits `max_wait` seconds for others, or longer while
+    the previous batch is computing. `pad` maps each dimension in which calls may differ, or its
+    name, to the value to pad it with.
     """
 
     max_size: int = 32
@@ -97,35 +103,36 @@ def _padded(key: object, pad: object) -> str | Symbolic:
 
 @dataclass(frozen=True, eq=False)
 class Policies:
-    """The policy keywords of an op, a kernel or an `fx.guarded` node, from the outside in."""
+    """The checked policy keywords of an op, a kernel or an `fx.guarded` node, outermost first."""
 
     fallback: Callable[..., Any] | None
     fallback_on: tuple[type[Exception], ...]
     budget: float | None
     reserve: float | None
     cache: Cache | None
-    # A bare size is only for pure ops. An `fx.Cache` says that stale results are meant.
+    # Whether the cache was given as a bare size, which only a pure op allows. By passing an
+    # `fx.Cache`, the user accepts stale results.
     needs_purity: bool
     retries: int
     retry_on: tuple[type[Exception], ...]
     batch: Batch | None
     limit: Limit | None
     timeout: float | None
-    # Whether the limit is an `fx.Limit` of the user's, which other ops may have too.
+    # Whether the user passed an `fx.Limit`, which other ops may share.
     shares_limit: bool
 
     @property
     def takes_rows(self) -> bool:
-        """Whether the kernel may be given other rows than its node is."""
+        """Whether a batch or a cache by row may give the kernel other rows than the node got."""
         return self.batch is not None or (self.cache is not None and self.cache.by_row)
 
     @property
     def may_give_up(self) -> bool:
-        """Whether a call may be left behind while its step goes on."""
+        """Whether a call may be abandoned, still running, while its step goes on."""
         return (self.timeout, self.budget, self.reserve) != (None, None, None)
 
-    def if_any(self) -> Policies | None:
-        """Return them, or None if they ask for nothing."""
+    def or_none(self) -> Policies | None:
+        """Return this object, or None if it sets no policy."""
         asks = any([self.cache, self.retries, self.batch, self.limit, self.timeout])
         return self if asks or self.fallback is not None else None
 
@@ -142,7 +149,7 @@ def parse_policies(
     batch: Batch | None = None,
     cache: int | Cache | None = None,
 ) -> Policies:
-    """Return the keywords, checked."""
+    """Check the policy keywords, and return them as one object."""
     if retries is not None:
         checked_count("retries", retries, least=0)
     elif retry_on is not None:

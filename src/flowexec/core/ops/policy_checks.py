@@ -1,4 +1,4 @@
-"""Whether a kernel's policies suit its op."""
+"""Check that a kernel's policies suit its op."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from flowexec.core.types.dtypes import as_dtype
 
 
 def check_policies_fit(policies: Policies | None, op: OpDef) -> None:
+    """Raise an error if `op` cannot have the cache, the fallback or the batch in `policies`."""
     if policies is None:
         return
     try:
@@ -32,7 +33,7 @@ def check_policies_fit(policies: Policies | None, op: OpDef) -> None:
 
 
 def check_rows(policies: Policies, inputs: Sequence[Declared], outputs: Sequence[Declared]) -> None:
-    """Refuse arguments that do not have the rows which a batch or a cache by row needs."""
+    """Raise an error unless the arguments have the rows that a batch or a cache by row needs."""
     try:
         check_batchable(policies.batch or Batch(), inputs, outputs)
     except InvalidArgumentError as error:
@@ -42,6 +43,7 @@ def check_rows(policies: Policies, inputs: Sequence[Declared], outputs: Sequence
 
 
 def declared(role: str, args: Sequence[ArgDef]) -> list[Declared]:
+    """Describe `args` for `check_rows`. `role` is "input" or "output"."""
     return [
         Declared(
             f"{role} {arg.name!r}",

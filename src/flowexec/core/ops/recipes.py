@@ -1,4 +1,8 @@
-"""How another process makes what cannot be pickled, such as the ops of a native library."""
+"""This module records how another process can rebuild an op or a kernel that cannot be pickled.
+
+The ops of a C or C++ library are an example. The code that defines such an object puts a *recipe*
+in `RECIPES`, and `cluster.packing` pickles the recipe's result in place of the object.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +13,13 @@ from typing import Any, TypeAlias
 from flowexec.core.ops.kernel import KernelDef
 from flowexec.core.ops.op_def import OpDef
 
-# Gives a function and its arguments, as `__reduce__` does. It must not refer to its object.
+# A recipe returns a function and its arguments, as `__reduce__` does. It must not refer to its
+# object, or the weak dictionary would keep that object alive.
 Recipe: TypeAlias = Callable[[], tuple[Callable[..., Any], tuple[Any, ...]]]
 
 
 class Ingredient:
-    """Stands for what several recipes need, so that it is sent once. It has a recipe itself."""
+    """A key for something that several recipes need. It has its own recipe, and is sent once."""
 
 
 RECIPES: weakref.WeakKeyDictionary[OpDef | KernelDef | Ingredient, Recipe]

@@ -1,8 +1,8 @@
-"""The ops and kernels that exist in this process.
+"""This module holds the ops and kernels that are registered in this process.
 
-Each kernel registration advances a generation, and each node remembers the generation it was
-built in. That is how a re-run notebook cell replaces a kernel for new nodes only, and a
-rebuilt native library all of its kernels.
+Each registration of a kernel starts a new *generation*, and each node records the generation in
+which it was built. So when a notebook cell is run again, or a C or C++ library is rebuilt, the new
+kernels replace the old ones only for nodes that are built afterwards.
 """
 
 from __future__ import annotations
@@ -19,27 +19,32 @@ from flowexec.core.ops.policy_checks import check_policies_fit
 T = TypeVar("T")
 _Version = tuple[int, KernelDef]
 
-# A built-in op whose name starts with this leaves the rest of the name free for a user's op.
+# This prefix on a built-in op's name leaves the rest of the name free for a user's op.
 BUILTIN_PREFIX = "fx."
 
 
 class Registry:
+    """The ops by name, and every version of their kernels."""
+
     def __init__(self) -> None:
         self.generation = 0
         self.ops: dict[str, OpDef] = {}
-        # Ops that are too large to keep: those still in use, and how to make each again.
+        # An op that is too large to keep, such as an ONNX model, is held weakly while it is in use,
+        # along with a function that makes it again.
         self._in_use: weakref.WeakValueDictionary[str, OpDef] = weakref.WeakValueDictionary()
         self._makers: dict[str, Callable[[], OpDef]] = {}
-        # op name -> (device, constraints) -> every kernel registered so, with its generation
+        # For each op name, and each device and set of constraints, this lists the kernels that have
+        # been registered, with their generations.
         self._kernels: dict[str, dict[Hashable, list[_Version]]] = {}
-        # a native library's path -> the kernels of each of its builds, with its generation
+        # For each library's path, this lists the kernels of each build, with its generation.
         self._libraries: dict[str, list[tuple[int, Sequence[KernelDef]]]] = {}
-        # `flowexec.kernels` sets this to a function that registers the built-in op of a name. It is
-        # called even if the op is here, since another thread may not have added its kernel yet.
+        # `flowexec.kernels` sets this to a function that registers the built-in op with a given
+        # name. It is called even if the op is registered, since another thread may not have added
+        # the op's kernel yet.
         self.load_builtins: Callable[[str], None] = lambda name: None
 
     def add_op(self, op: OpDef) -> None:
-        self.ops[op.name] = self._winner(op)
+        self.ops[op.name] = self._definition_to_keep(op)
 
     def add_transient_op(
         self, name: str, make: Callable[[], OpDef], remake: Callable[[], OpDef]
@@ -60,8 +65,12 @@ class Registry:
         self.load_builtins(name)
         return name in self.ops and self.ops[name].module is None
 
-    def _winner(self, op: OpDef) -> OpDef:
-        """The definition that a name should have, once `op` has been offered for it."""
+    def _definition_to_keep(self, op: OpDef) -> OpDef:
+        """Return the definition that the name of `op` should have once `op` is registered.
+
+        A module may replace its own op. An op from another module is kept if it has the same
+        interface as `op`, and otherwise this raises an error.
+        """
         if op.module is not None:
             self.load_builtins(op.name)
         existing = self.ops.get(op.name)
@@ -75,9 +84,12 @@ class Registry:
         return existing
 
     def add_library(self, path: str, ops: Sequence[OpDef], kernels: Sequence[KernelDef]) -> None:
-        """Register all that a native library holds, in place of its earlier build; or nothing."""
-        winners = {op.name: self._winner(op) for op in ops}
-        rivals = [
+        """Register a C or C++ library's ops and kernels, in place of those of its earlier build.
+
+        If any of them is rejected, nothing is registered.
+        """
+        kept = {op.name: self._definition_to_keep(op) for op in ops}
+        others = [
             kernel
             for other, builds in self._libraries.items()
             if other != path
@@ -85,23 +97,24 @@ class Registry:
         ]
         for kernel in kernels:
             if kernel.device != "CPU":
-                continue  # It is never chosen.
+                continue  # A library's kernel for another device is never chosen.
             self.load_builtins(kernel.op)
-            if op := winners.get(kernel.op) or self.ops.get(kernel.op):
+            if op := kept.get(kernel.op) or self.ops.get(kernel.op):
                 _check_fits(kernel, op)
-            if rival := next(filter(kernel.competes_with, rivals), None):
+            if existing := next(filter(kernel.competes_with, others), None):
                 raise AlreadyExistsError(
-                    f"op {kernel.op} already has a kernel for {rival}; load only one of the two,"
+                    f"op {kernel.op} already has a kernel for {existing}; load only one of the two,"
                     " or give them different type constraints or priorities"
                 )
-            rivals.append(kernel)
+            others.append(kernel)
         for name in [name for name, op in self.ops.items() if op.module == path]:
-            del self.ops[name]  # Those that the new build still has come back.
-        self.ops.update(winners)
+            del self.ops[name]  # The ops that the new build still has are added back below.
+        self.ops.update(kept)
         self.generation += 1
         self._libraries.setdefault(path, []).append((self.generation, kernels))
 
     def op(self, name: str) -> OpDef:
+        """Return the op called `name`, or raise `NotFoundError`."""
         if isinstance(name, str):
             self.load_builtins(name)
             if name in self.ops:
@@ -113,7 +126,7 @@ class Registry:
     def add_kernel(self, kernel: KernelDef) -> None:
         if kernel.module is not None:
             self.load_builtins(kernel.op)
-        if kernel.op in self.ops:  # A kernel may also come before its op.
+        if kernel.op in self.ops:  # A kernel may be registered before its op.
             _check_fits(kernel, self.ops[kernel.op])
         slot = kernel.device, frozenset(kernel.constraints.items()), kernel.module is None
         versions = self._kernels.setdefault(kernel.op, {}).setdefault(slot, [])
@@ -140,6 +153,7 @@ class Registry:
         return {kernel.op for kernel in kernels if kernel.module is not None}
 
     def builtin_kernel(self, op: str) -> KernelDef:
+        """Return the built-in CPU kernel of `op`, ignoring any that a user has registered."""
         self.load_builtins(op)
         kernels = (versions[-1][1] for versions in list(self._kernels[op].values()))
         return next(x for x in kernels if x.module is None and x.device == "CPU")
@@ -147,12 +161,12 @@ class Registry:
     def kernel(
         self, op: OpDef, device: str, attrs: Mapping[str, Any], generation: int
     ) -> KernelDef:
-        """The best kernel for a node that was built in `generation`."""
+        """Return the best kernel for a node that was built in `generation`."""
         slots = list(self._kernels.get(op.name, {}).values())
         visible = [_as_of(generation, versions) for versions in slots]
         for builds in list(self._libraries.values()):
-            born, kernels = _as_of(generation, builds)
-            visible += [(born, kernel) for kernel in kernels if kernel.op == op.name]
+            added_in, kernels = _as_of(generation, builds)
+            visible += [(added_in, kernel) for kernel in kernels if kernel.op == op.name]
         if op.own_kernel is not None:
             visible.append((0, op.own_kernel))
         matching = [v for v in visible if v[1].device == device and v[1].accepts(attrs)]
@@ -170,17 +184,23 @@ class Registry:
 
 
 def _as_of(generation: int, versions: list[tuple[int, T]]) -> tuple[int, T]:
-    """What was newest when a node was built, or if that was before them all, what is newest now."""
+    """Return the version that was newest in `generation`, or the latest if none existed yet."""
     return next((v for v in reversed(versions) if v[0] <= generation), versions[-1])
 
 
-def _is_outdated(version: _Version, rivals: list[_Version], generation: int) -> bool:
-    """Whether a cell was re-run with other constraints, which leaves the old class registered."""
-    born, kernel = version
-    return any(born < later <= generation and rival.redefines(kernel) for later, rival in rivals)
+def _is_outdated(version: _Version, others: list[_Version], generation: int) -> bool:
+    """Return whether the kernel's class had been redefined by `generation`.
+
+    A notebook cell that is run again with other type constraints leaves the old class registered.
+    """
+    added_in, kernel = version
+    return any(
+        added_in < later <= generation and other.redefines(kernel) for later, other in others
+    )
 
 
 def _check_fits(kernel: KernelDef, op: OpDef) -> None:
+    """Raise an error if the kernel's constraints, `host_memory` or policies do not suit `op`."""
     args = [arg.name for arg in op.inputs + op.outputs]
     for what, used, known in [
         ("type attr", kernel.constraints.keys(), op.type_attrs),

@@ -1,4 +1,4 @@
-"""The parser of spec strings: `"xs: N * T[n, 3]"` for arguments, `"N: int >= 1"` for attrs."""
+"""Parse spec strings, such as the argument `"xs: N * T[n, 3]"` and the attr `"N: int >= 1"`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _ATTR = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 
-# TensorFlow's type sets may name types that no tensor has here, and which so add nothing.
+# TensorFlow's type sets may name dtypes that flowexec lacks. Those are skipped.
 _FOREIGN_TYPE = re.compile(r"qu?int(8|16|32)|u?int[24]|float[48]_\w+|resource|variant")
 _TYPE_SETS: dict[str, frozenset[str]] = {
     "numbertype": dtypes.NUMBERS,
@@ -39,9 +39,11 @@ _TYPE_SETS: dict[str, frozenset[str]] = {
 
 @dataclass(frozen=True)
 class ArgDef:
-    """One input or output of an op. Its type is `dtype_name`, or else the attr `type_attr`.
+    """The definition of one input or output of an op.
 
-    `length_attr` makes it a list: an int attr gives its length, a list(type) attr its dtypes.
+    Its dtype is either `dtype_name` or the value of the attr `type_attr`. If it has a
+    `length_attr`, it is a list of tensors. That attr is either an int, which gives the list's
+    length, or a list of dtypes, which gives the dtype of each tensor.
     """
 
     name: str
@@ -52,7 +54,7 @@ class ArgDef:
 
 
 def attrs_mentioned(arg_spec: str) -> tuple[str | None, str | None]:
-    """The words that an argument's spec has for its count and its type."""
+    """Return the count and the type in an argument's spec: `N` and `T` for `"xs: N * T"`."""
     match = _ARG.fullmatch(arg_spec.strip()) if isinstance(arg_spec, str) else None
     return (match["count"], match["type"]) if match else (None, None)
 
@@ -103,6 +105,7 @@ def _match(grammar: re.Pattern[str], spec: object, examples: str) -> re.Match[st
 
 
 def _parse_kind(text: str) -> tuple[str, frozenset[str] | None]:
+    """Return the kind of an attr, and the names that it is limited to if it is a set."""
     if text in KINDS:
         return text, None
     if text in _TYPE_SETS:
@@ -126,7 +129,7 @@ def _parse_kind(text: str) -> tuple[str, frozenset[str] | None]:
 
 
 def _parse_default(text: str, kind: str) -> Any:
-    """TensorFlow writes a default as a text proto."""
+    """Parse an attr's default, which TensorFlow writes as a text proto for a shape or a tensor."""
     if kind in ("shape", "tensor") and "{" in text:
         read = _shape_proto if kind == "shape" else _tensor_proto
         return [read(item) for item in _messages(text)] if text.startswith("[") else read(text)
@@ -136,7 +139,7 @@ def _parse_default(text: str, kind: str) -> Any:
 
 
 def _messages(text: str) -> list[str]:
-    """The items of `[{...}, {...}]`. A comma inside one is followed by a field's name."""
+    """Split `[{...}, {...}]` into its items. Inside an item, no `{` directly follows a comma."""
     return re.split(r",\s*(?=\{)", text[1:-1])
 
 
@@ -147,7 +150,7 @@ def _shape_proto(text: str) -> list[int | None] | None:
 
 
 def _tensor_proto(text: str) -> dtypes.Array:
-    """One that holds a single value, which fills its shape."""
+    """Parse a tensor that has a single value, which fills its shape."""
     dtype = re.search(r"dtype\s*:\s*(\w+)", text)
     values = re.findall(r"\b(?:int|int64|float|double|bool)_val\s*:\s*([^\s,}]+)", text)
     sizes = [size for size in _shape_proto(text) or [] if size is not None]
@@ -157,7 +160,7 @@ def _tensor_proto(text: str) -> dtypes.Array:
 
 
 def _literal(text: str) -> Any:
-    """A Python literal, in which bare words such as `true`, `inf` and `DT_FLOAT` may stand."""
+    """Parse a Python literal that may contain bare words, such as `true`, `inf` and `DT_FLOAT`."""
 
     class BareWords(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> ast.AST:

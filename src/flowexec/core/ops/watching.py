@@ -1,4 +1,4 @@
-"""The protocol through which generated code reports each node, when a step is traced or checked."""
+"""This module defines how generated code reports each node when a step is traced or checked."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from flowexec.core.types.dtypes import Array
 
 
 class Watch(Protocol):
-    """Of one run of one plan."""
+    """An observer of one run of one plan."""
 
     def begin(self, nodes: Sequence[Any], inputs: Sequence[Array], main: Any = None) -> Any:
-        """A node, or those of a fused piece, are about to run. Gives what `end` must be given.
+        """Report that a node or a fused group is about to run, and return a token for `end`.
 
-        `main` is the one among them that does the work, if there is one.
+        `main` is the node that does most of the group's work, if there is one.
         """
 
     def end(self, begun: Any, outputs: Sequence[Array]) -> None:
-        """May raise, to fail the node."""
+        """Report the outputs of the nodes that `begun` stands for. This may raise, to fail them."""
 
     def inside(self, begun: Any, plan: Any) -> Watch:
-        """The watch of one run of a subgraph, whose node has begun."""
+        """Return the watch for one run of a subgraph of the node that `begun` stands for."""

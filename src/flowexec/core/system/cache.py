@@ -1,8 +1,9 @@
-"""The user's cache folder, which keeps what is slow to derive from one process to the next.
+"""This module keeps results that are slow to compute in the user's cache folder, across processes.
 
-An entry is one file: a checksum, and then the content. Its name is a hash of the caller's key,
-flowexec's own source and the versions of Python and NumPy. Entries hold code, so only those that
-no other user could have written are read. No fault of the cache is ever an error.
+An entry is one file, which holds a checksum and then the content. Its name is a hash of the
+caller's key, flowexec's own source, and the versions of Python and NumPy. Entries hold code, so an
+entry is read only if no other user could have written it. A fault in the cache is treated as a
+miss, and never raises an error.
 """
 
 from __future__ import annotations
@@ -25,10 +26,10 @@ from flowexec.core import IMPORTED_AT_NS
 MAX_BYTES = 512 << 20
 MAX_ENTRY_BYTES = MAX_BYTES // 4
 
-_BLOCK_BYTES = 4096  # The least that a file takes on disk.
+_BLOCK_BYTES = 4096  # This is the least space that a file takes on disk.
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _CLOCK_TICK_NS = 10_000_000  # A file's times may lag the clock by this much.
-_ENTRY_OR_DRAFT = r"[0-9a-f]{64}(\.[0-9a-f]+)?"
+_ENTRY_OR_TEMPORARY = r"[0-9a-f]{64}(\.[0-9a-f]+)?"
 _PACKAGE = str(Path(__file__).parents[2])
 
 
@@ -46,12 +47,12 @@ def load(key: str) -> bytes | None:
     if checksum != _checksum(name, content):
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)  # Eviction goes by this time.
+        os.utime(path)  # Eviction removes the entries with the oldest times first.
     return content
 
 
 def store(key: str, content: bytes) -> None:
-    """Keep `content` under `key` if the folder allows it. Of racing writers, the last wins."""
+    """Store `content` under `key` if the folder allows it. If writers race, the last one wins."""
     if len(content) > MAX_ENTRY_BYTES:
         return
     with contextlib.suppress(OSError):
@@ -59,14 +60,14 @@ def store(key: str, content: bytes) -> None:
         name = _name_of(key)
         folder = private_folder("entries", create=True)
         _make_room(folder, _CHECKSUM_BYTES + len(content))
-        draft = folder / f"{name}.{os.urandom(8).hex()}"
+        temporary = folder / f"{name}.{os.urandom(8).hex()}"
         try:
             # There is no fsync, since the checksum exposes an entry that a crash has cut short.
-            with open(draft, "xb", opener=_open_privately) as file:
+            with open(temporary, "xb", opener=_open_privately) as file:
                 file.writelines([_checksum(name, content), content])
-            draft.replace(folder / name)
+            temporary.replace(folder / name)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def _root() -> Path:
@@ -74,7 +75,8 @@ def _root() -> Path:
         return Path(chosen)
     import platformdirs
 
-    # If the user has no home, it raises an error, or in older versions leaves a `~` in the path.
+    # If the user has no home folder, platformdirs raises an error. Older versions leave a `~` in
+    # the path instead.
     with contextlib.suppress(RuntimeError):
         if (usual := Path(platformdirs.user_cache_dir("flowexec"))).is_absolute():
             return usual
@@ -84,8 +86,8 @@ def _root() -> Path:
 def private_folder(*names: str, create: bool = False) -> Path:
     """Return the real path of a folder in the cache that no other user can change or replace.
 
-    Raises `OSError` if it is missing or is not private. Each folder is checked before the one in
-    it, so what has been checked cannot be swapped afterwards.
+    Raise `OSError` if the folder is missing or is not private. The path is checked from the root
+    down, so that another user cannot swap a folder after it has been checked.
     """
     folder = Path(os.path.realpath(_root().joinpath(*names)))
     for path in [*reversed(folder.parents), folder]:
@@ -96,7 +98,8 @@ def private_folder(*names: str, create: bool = False) -> Path:
             raise NotADirectoryError(errno.ENOTDIR, f"{path} is not a folder")
         if not _is_private(status, is_parent=path != folder):
             raise PermissionError(errno.EACCES, f"other users can write to {path}")
-    # The modes of Windows say nothing of other users, but it keeps them out of a user's profile.
+    # Windows' mode bits say nothing about other users, but Windows keeps them out of a user's
+    # profile.
     if sys.platform == "win32" and not folder.is_relative_to(os.path.expanduser("~")):
         raise PermissionError(errno.EACCES, f"{folder} is outside the user's profile")
     return folder
@@ -136,20 +139,21 @@ def _checksum(name: str, content: bytes) -> bytes:
 
 
 def _make_room(folder: Path, size: int) -> None:
-    """Evict the least recently used entries, so that `size` more bytes stay within the bound.
+    """Evict the least recently used entries, so that `size` more bytes stay within `MAX_BYTES`.
 
-    Listing the folder is slow, so each eviction leaves some slack, and the next one comes when
-    that is used up. Processes count what they write in a shared file, by appending a byte a block.
+    Listing the folder is slow, so each eviction frees some slack, and the next runs only when the
+    slack is used up. To count what they have written since then, processes append one byte per
+    block to a shared file.
     """
     slack = MAX_BYTES // 16
-    with open(folder / "written", "ab", buffering=0, opener=_open_privately) as tally:
-        tally.write(bytes(_blocks(size)))
-        if tally.tell() <= _blocks(slack):
+    with open(folder / "written", "ab", buffering=0, opener=_open_privately) as counter:
+        counter.write(bytes(_blocks(size)))
+        if counter.tell() <= _blocks(slack):
             return
-        tally.truncate(0)
+        counter.truncate(0)
     entries = []
     for name in os.listdir(folder):
-        if re.fullmatch(_ENTRY_OR_DRAFT, name):
+        if re.fullmatch(_ENTRY_OR_TEMPORARY, name):
             with contextlib.suppress(FileNotFoundError):
                 status = os.lstat(os.path.join(folder, name))
                 entries.append((status.st_mtime_ns, _blocks(status.st_size), name))
@@ -168,8 +172,9 @@ def _blocks(size: int) -> int:
 class _Source:
     """The digest of flowexec's own source.
 
-    A process whose source is edited or upgraded while it runs has a mix of old and new code, which
-    no digest describes. It gets an `OSError`, and so does without the cache.
+    If the source is edited or upgraded while a process runs, the process may hold a mix of old and
+    new code, which no digest describes. `digest` then raises `OSError`, which turns the cache off
+    for that process.
     """
 
     def __init__(self) -> None:
@@ -191,13 +196,13 @@ class _Source:
         return self._digest
 
     def check_if_more_was_imported(self) -> None:
-        """Look for changes again if a module may have been read since the last look."""
+        """Check the source again if a module may have been imported since the last check."""
         if self._digest is not None and len(sys.modules) != self._modules_when_checked:
             self._check(_source_files())
 
     def _check(self, paths: Iterable[str]) -> None:
         self._modules_when_checked = len(sys.modules)
-        # Unlike the time of modification, this one cannot be set back by an installer.
+        # An installer can set a file's modification time back, but not its ctime.
         latest = max(os.stat(path).st_ctime_ns for path in paths)
         if latest > IMPORTED_AT_NS - _CLOCK_TICK_NS:
             self._has_changed = True

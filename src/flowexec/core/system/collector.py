@@ -1,4 +1,4 @@
-"""The garbage collector: holding it off, and telling whether it has run."""
+"""Pause the garbage collector, and tell whether it has run."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    if was_enabled := gc.isenabled():  # Or two threads could leave it off between them.
+    """Turn the cyclic garbage collector off for the length of a block."""
+    # Only a thread that found the collector on turns it off. Otherwise a thread could turn it off
+    # just after another had turned it back on, and it would stay off.
+    if was_enabled := gc.isenabled():
         gc.disable()
     try:
         yield

@@ -1,4 +1,4 @@
-"""How many threads may compute at once: in compiled code, C++ ops, BLAS and ONNX Runtime."""
+"""Decide how many threads may compute at once in compiled code, C++ ops, BLAS and ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import os
 
 
 class BusyThreads(ctypes.Structure):
-    """How many threads are in long compiled calls, and how many in C++ ops' parallel work.
+    """The numbers of threads that are busy in long compiled calls and in C++ ops' parallel work.
 
-    Each side writes its own count, and takes only the helpers for which the other leaves room.
+    Each of the two thread pools writes its own count, and reads the other's to learn how much of
+    the thread budget is left.
     """
 
     _fields_ = (("compiled", ctypes.c_int64), ("plugins", ctypes.c_int64))
@@ -20,24 +21,24 @@ BUSY = BusyThreads()
 
 
 def thread_budget() -> int:
-    """Return the cores that the process may use, or fewer if `OMP_NUM_THREADS` says so."""
+    """Return the number of cores that the process may use, capped by `OMP_NUM_THREADS`."""
     cores = _usable_cores()
-    # It may be a list, with a number for each level of nesting.
-    told = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cores, int(told) or cores) if told.isdecimal() else cores
+    # The variable may hold a list, with a number for each level of nesting.
+    setting = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores, int(setting) or cores) if setting.isdecimal() else cores
 
 
 @functools.cache
 def pools_budget() -> int:
-    """Return the budget as it was when compiled code or an op library first asked.
+    """Return the thread budget as it was when compiled code or a C++ op first asked for it.
 
-    Their pools last as long as the process, and must agree on how many threads they share.
+    Their thread pools last as long as the process, and must agree on how many threads they share.
     """
     return thread_budget()
 
 
 def limit_blas() -> None:
-    """Keep BLAS within a container's CPU quota. It follows `OMP_NUM_THREADS` by itself."""
+    """Keep BLAS within a container's CPU quota. BLAS already obeys `OMP_NUM_THREADS`."""
     if (cores := _usable_cores()) < (os.cpu_count() or 1):
         from threadpoolctl import ThreadpoolController
 
@@ -47,8 +48,8 @@ def limit_blas() -> None:
 
 
 def _usable_cores() -> int:
-    """Return the count that the affinity and a container's CPU quota allow."""
-    import loky  # It takes a few hundredths of a second, which `import flowexec` should not.
+    """Return the number of cores that the CPU affinity and a container's quota allow."""
+    import loky  # This import takes tens of milliseconds, too long for `import flowexec`.
 
     count: int = loky.cpu_count()
     return count

@@ -1,4 +1,4 @@
-"""The parts of CPython's and NumPy's binary interfaces that native code relies on."""
+"""This module exposes CPython's and NumPy's binary interfaces to compiled code and plugins."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-# Byte offsets in an ndarray, after the header that all objects have.
+# These are the byte offsets of an ndarray's fields, which follow the header that all objects have.
 DATA, NDIM, DIMENSIONS, _STRIDES, _BASE, DESCR, FLAGS = (
     object.__basicsize__ + 8 * field for field in range(7)
 )
-TYPE = object.__basicsize__ - 8  # the last field of that header
+TYPE = object.__basicsize__ - 8  # The type is the last field of that header.
 CONTIGUOUS_AND_ALIGNED = 0x0101
 
 _METH_FASTCALL = 0x80
-# The slots, and the offsets above, hold for every NumPy that has this version of its ABI.
+# The offsets above and the slots below are valid for every NumPy with this version of the ABI.
 _NUMPY_ABI = 0x02000000
 _NUMPY_API_SLOTS = {
     "PyArray_GetNDArrayCVersion": 0,
@@ -47,12 +47,16 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Any:
 
 @functools.cache
 def has_gil() -> bool:
-    """Whether it is on for good. A free-threaded Python also turns it on while it imports."""
+    """Return whether the GIL is permanently on.
+
+    `sys._is_gil_enabled` cannot tell, since a free-threaded Python turns the GIL on while it
+    imports.
+    """
     return not sysconfig.get_config_var("Py_GIL_DISABLED") or getattr(sys.flags, "gil", None) == 1
 
 
 def check_layout() -> None:
-    """Raise unless NumPy has the ABI that is known here, and a real array looks as it should."""
+    """Raise an error unless NumPy's ABI and the layout of a real array are as expected."""
     if ctypes.sizeof(ctypes.c_void_p) != 8 or not hasattr(ctypes, "pythonapi"):
         raise RuntimeError("compiled code needs a 64-bit CPython")
     array = np.zeros((2, 3))
@@ -65,7 +69,7 @@ def check_layout() -> None:
 
 
 def address_of(name: str) -> int:
-    """Where a function or a type of Python's or NumPy's C API is."""
+    """Return the address of a function or a type in Python's or NumPy's C API."""
     if name not in _NUMPY_API_SLOTS:
         return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
     from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found]
@@ -83,14 +87,15 @@ def keep_for_ever(value: object) -> None:
 
 
 def fastcall_method(address: int) -> ctypes.Structure:
+    """Return a `PyMethodDef` for the `METH_FASTCALL` function at `address`."""
     method = _MethodDef(b"compiled_call", address, _METH_FASTCALL, None)
-    # A builtin reads its definition even while it is being freed, at exit too, so this never is.
+    # A builtin reads its definition even while it is being freed at exit, so this is never freed.
     keep_for_ever(method)
     return method
 
 
 def builtin_function(method: ctypes.Structure, state: object) -> Callable[..., Any]:
-    """A builtin that calls `method` with `state` as its first argument."""
+    """Return a builtin function that calls `method` with `state` as its first argument."""
     new = _python_function(
         "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all, and the system's refusals as our errors."""
+"""Write a file atomically, and turn the operating system's errors into `OpError`s."""
 
 from __future__ import annotations
 
@@ -26,27 +26,31 @@ _KINDS: dict[int | None, type[OpError]] = {
 
 
 def write_atomically(path: Path, *parts: bytes | bytearray | memoryview) -> None:
-    """Through a link, and keeping the permissions of a file that is there."""
+    """Write `parts` to `path`, so that the file is either replaced whole or left as it was.
+
+    A symbolic link is followed, and an existing file keeps its permissions.
+    """
     target = path.resolve()
     if target.exists() and not target.is_file():
         raise InvalidArgumentError(f"cannot write {path}: it is not an ordinary file")
-    draft = target.parent / f".{secrets.token_hex(8)}.tmp"
+    temporary = target.parent / f".{secrets.token_hex(8)}.tmp"
     try:
         try:
             # The new content of a private file must not be readable while it is written.
             mode = 0o600 if target.exists() else 0o666
-            with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
+            with open(temporary, "xb", opener=functools.partial(os.open, mode=mode)) as file:
                 file.writelines(parts)
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+                shutil.copymode(target, temporary)
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise file_error(error, f"cannot write {path}: ") from None
 
 
 def file_error(error: OSError, prefix: str = "") -> OpError:
+    """Return the `OpError` that corresponds to `error`, with `prefix` before its message."""
     return _KINDS.get(error.errno, InvalidArgumentError)(f"{prefix}{error.strerror}")

@@ -1,4 +1,4 @@
-"""Threads do not survive `fork`, and nor does a lock that one of them held."""
+"""Repair state in a forked child, where the parent's threads are gone and their locks stay held."""
 
 from __future__ import annotations
 
@@ -9,40 +9,42 @@ import weakref
 
 
 class ForkAware:
-    """Its `_reset_threads` is called when it is made, and again in each forked child."""
+    """A base class that calls `_reset_threads` on construction, and again in each forked child."""
 
     def __init__(self) -> None:
         self._reset_threads()
         _INSTANCES.add(self)
 
     def _reset_threads(self) -> None:
-        """Make all locks and thread state anew."""
+        """Create all of this object's locks and thread state afresh."""
         raise NotImplementedError
 
 
 class Lineage:
-    """Tells apart the copies of itself that `fork` makes, the same way in each run of a program.
+    """An identifier that differs between forked processes, but not between runs of a program.
 
-    `path` is empty in the process that made it. A child appends which of its parent's forks it is.
+    `path` is empty in the process that created the object. A child appends a number that says which
+    of its parent's forks it came from.
     """
 
     def __init__(self) -> None:
         self.path: tuple[int, ...] = ()
         self._forks = itertools.count(1)
-        self._latest: dict[int, int] = {}  # by thread, since several may fork at once
+        # The number of the latest fork is kept by thread, since several threads may fork at once.
+        self._latest: dict[int, int] = {}
         _LINEAGES.add(weakref.ref(self, _LINEAGES.discard))
 
     def _count_fork(self) -> None:
         self._latest[threading.get_ident()] = next(self._forks)
 
     def _descend(self) -> None:
-        # A server that forks in C may run only the child's hooks.
+        # A server that forks in C may run only the child's hook. The pid is used in that case.
         self.path += (self._latest.get(threading.get_ident(), os.getpid()),)
         self._latest.clear()
 
 
 _INSTANCES: weakref.WeakSet[ForkAware] = weakref.WeakSet()
-# Not a WeakSet, which cannot be listed while another thread adds to it.
+# This is not a WeakSet, because a WeakSet cannot be iterated while another thread adds to it.
 _LINEAGES: set[weakref.ref[Lineage]] = set()
 
 

@@ -1,7 +1,7 @@
-"""Protobuf messages from a short notation, with no generated code to tie us to one protobuf.
+"""Define protobuf messages from a short notation, since generated code needs a matching protobuf.
 
-Each field is `type name=number`. A `*` after the type repeats it, `{key}` makes it a map, and all
-the fields after a `|` are one oneof, named `value`.
+Each field is written as `type name=number`. A `*` after the type makes the field repeated, and
+`{key}` there makes it a map. All the fields after a `|` form one oneof, which is named `value`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,10 @@ _Field = descriptor_pb2.FieldDescriptorProto
 def message_classes(
     syntax: str, messages: Mapping[str, str], enums: Mapping[str, Mapping[str, int]]
 ) -> dict[str, Any]:
-    """By name. They are in a private pool, so that TensorFlow's and ONNX's can be loaded too."""
+    """Return a class for each of `messages`, by name.
+
+    The classes are in a private descriptor pool, so they do not clash with TensorFlow's or ONNX's.
+    """
     file = descriptor_pb2.FileDescriptorProto(name="schema", package="flowexec", syntax=syntax)
     for name, numbers in enums.items():
         file.enum_type.add(name=name, value=[{"name": x, "number": n} for x, n in numbers.items()])
@@ -50,6 +53,6 @@ def _add_field(message: Any, kind: str, name: str, number: int, repeats: bool = 
     field = message.field.add(name=name, number=number, label=label)
     if kind.islower():
         field.type = getattr(_Field, f"TYPE_{kind.upper()}")
-    else:  # The pool finds out whether it is a message or an enum.
+    else:  # The pool works out whether the name is that of a message or an enum.
         field.type_name = f".flowexec.{kind}"
     return field

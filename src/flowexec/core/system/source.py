@@ -1,4 +1,4 @@
-"""Finding the user's own line among the engine's frames."""
+"""Find the user's own line among flowexec's stack frames, for errors and warnings."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _NOT_THE_USERS = _PACKAGE, os.path.dirname(np.__file__) + os.sep
 
 
 class SourceLine(NamedTuple):
+    """A line of a source file. It prints as `file.py:12: the text of the line`."""
+
     filename: str
     line: int
 
@@ -31,15 +33,16 @@ def warn_at(source: SourceLine, message: str) -> None:
 
 
 def _short_name(filename: str) -> str:
-    """A notebook's cell is `In[3]`, rather than the name of its temporary file."""
+    """Return the base name of a file, or a label such as `In[3]` for a notebook's cell."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    name_cell = shell and getattr(shell.compile, "format_code_name", None)  # Not in IPython 7.
+    # IPython 7 does not have `format_code_name`.
+    name_cell = shell and getattr(shell.compile, "format_code_name", None)
     cell = name_cell and name_cell(filename)
     return str(cell[1]) if cell else os.path.basename(filename)
 
 
 def users_lines(trace: TracebackType | None) -> list[SourceLine]:
-    """The lines of a traceback, without the engine's and the notebook's own."""
+    """Return the lines of a traceback, without those of flowexec, IPython and contextlib."""
     import traceback  # Only errors need it, so `import flowexec` need not wait for it.
 
     return [
@@ -61,9 +64,11 @@ _shared_line = functools.lru_cache(maxsize=1024)(SourceLine)
 
 
 def user_line() -> SourceLine:
+    """Return the innermost line on the stack that is outside flowexec and NumPy."""
     frame = _user_frame()
     return _shared_line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def user_module() -> str:
+    """Return the name of the module that `user_line` is in."""
     return str(_user_frame().f_globals.get("__name__", "__main__"))

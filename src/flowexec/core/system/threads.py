@@ -1,8 +1,9 @@
-"""Starting threads and passing them messages, in a process that gevent may patch at any time.
+"""Start threads and pass them messages, in a process that gevent may patch at any time.
 
-Once gevent has patched it, a `threading.Thread` is a greenlet. That suits a worker, whose kernel
-may use gevent's sockets. An event loop and a thread that waits in C must be *native*: asyncio
-allows one running loop on each of the system's threads, and C never yields to other greenlets.
+Once gevent has patched the process, a `threading.Thread` is a greenlet. That suits a worker, whose
+kernel may use gevent's sockets. But an event loop needs a real *OS thread*, because asyncio allows
+only one running loop on each. So does a thread that waits in C, which never yields to other
+greenlets.
 """
 
 from __future__ import annotations
@@ -28,9 +29,10 @@ class Thread(Protocol):
 
 
 class Inbox(Protocol[T]):
-    """It passes one message at a time to one reader, from any thread or from a finalizer.
+    """A mailbox that passes one message at a time to one reader, from any thread or a finalizer.
 
-    Only a wake-up, which is `None`, may be put while another is pending. The two may arrive as one.
+    Only a wake-up, which is `None`, may be put while another message is pending. The two may then
+    arrive as one. `get` raises `queue.Empty` if it times out.
     """
 
     def put(self, item: T) -> None: ...
@@ -50,7 +52,10 @@ def new_inbox() -> Inbox[Any]:
 def start_thread(
     name: str, target: Callable[..., object], *arguments: object, needs_os_thread: bool = False
 ) -> Thread:
-    """Start a daemon thread, or raise `ResourceExhaustedError`."""
+    """Start a daemon thread, or raise `ResourceExhaustedError`.
+
+    Under gevent the thread is a greenlet, unless `needs_os_thread` is true.
+    """
     thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
     try:
         if not is_patched_by_gevent():
@@ -58,7 +63,8 @@ def start_thread(
         elif needs_os_thread:
             return _OsThread(thread.run)
         elif (hub := getattr(_os_thread, "home_hub", None)) is not None:
-            # A greenlet here would hold up this thread, and could not use the app's sockets.
+            # A greenlet on this OS thread would block it, and could not use the application's
+            # sockets. So it starts on the application's hub.
             hub.loop.run_callback_threadsafe(sys.modules["gevent"].spawn, thread.start)
         else:
             thread.start()
@@ -68,9 +74,10 @@ def start_thread(
 
 
 class GreenletExecutor(Executor):
-    """The default executor of a native thread's event loop, which starts a greenlet for each call.
+    """The default executor of an event loop under gevent, which starts a greenlet for each call.
 
-    At exit, a `ThreadPoolExecutor` would wait for ever for greenlets of another thread.
+    A `ThreadPoolExecutor` would hang at exit, waiting for greenlets that belong to another OS
+    thread.
     """
 
     def submit(self, fn: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
@@ -87,6 +94,8 @@ class GreenletExecutor(Executor):
 
 
 class _OsThread:
+    """A real OS thread under gevent. It remembers the application's hub, for `start_thread`."""
+
     def __init__(self, run: Callable[[], object]) -> None:
         gevent = sys.modules["gevent"]
         self._is_alive = True
@@ -105,10 +114,10 @@ class _OsThread:
 
 
 class _LockInbox(Generic[T]):
-    """It waits on a bare lock, which is held while no message is pending.
+    """An inbox that waits on a bare lock, which is held while no message is pending.
 
-    `SimpleQueue.get` can wait for ever if its time runs out while its thread is preempted, or is in
-    a signal handler.
+    `SimpleQueue` is not used, because its `get` can wait for ever if the timeout expires while its
+    thread is preempted or is in a signal handler.
     """
 
     __slots__ = ("_item", "_lock")
@@ -134,11 +143,12 @@ class _LockInbox(Generic[T]):
 
 
 class _GeventInbox(Generic[T]):
-    """gevent's own queues serve only the greenlets of one of the system's threads."""
+    """An inbox for use under gevent, whose own queues work only within one OS thread."""
 
     def __init__(self) -> None:
         self._items: deque[T] = deque()
-        self._reader: tuple[Any, Any] | None = None  # its hub, and the event that it waits for
+        # While the reader waits, this holds its hub and the event that it waits for.
+        self._reader: tuple[Any, Any] | None = None
 
     def put(self, item: T) -> None:
         self._items.append(item)

@@ -1,7 +1,7 @@
-"""A pool of daemon threads.
+"""This module provides the pool of daemon threads that runs blocking work.
 
-`ThreadPoolExecutor` will not do: it blocks the process's exit, hangs after `fork`, and cannot make
-up for a job that is stuck.
+`ThreadPoolExecutor` is not used, because it blocks the process's exit, hangs after `fork`, and
+cannot replace a thread whose job is stuck.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ from flowexec.core.errors import CancelledError, OpError, ResourceExhaustedError
 from flowexec.core.system.forks import ForkAware
 from flowexec.core.system.threads import Inbox, Thread, new_inbox, start_thread
 
-# A pool that has made no progress for this long is taken to be stuck, and not only busy.
+# A pool that has made no progress for this long is considered stuck, rather than busy.
 STALL_SECONDS = 1.0
 _ABANDONED_PER_THREAD = 4
 _IDLE_SECONDS = 30
 
 
 class Job:
-    """Work for a pool, which calls either `run` or `refuse`, once. Neither may raise."""
+    """A piece of work. Its pool calls either `run` or `refuse`, once. Neither may raise."""
 
     __slots__ = ("name", "owner", "refuse", "run", "thread")
 
@@ -41,10 +41,11 @@ class Job:
 
 
 class WorkerPool(ForkAware):
-    """Runs jobs in order, up to `limit` at once. Threads start on demand, and leave when idle.
+    """A thread pool that starts jobs in order, and runs up to `limit` of them at once.
 
-    An *exempt* job does not count towards the limit. Nor does an *abandoned* one, which is running
-    though nobody wants its result. Once there are too many of those, no job starts.
+    Threads start on demand, and exit when they are idle. Two kinds of job do not count towards the
+    limit: an *exempt* job, and an *abandoned* job, which is still running although nobody needs its
+    result. While `ceiling` abandoned jobs are running, no new job starts.
     """
 
     def __init__(self, name: str, limit: int, needs_os_thread: bool = False) -> None:
@@ -54,15 +55,19 @@ class WorkerPool(ForkAware):
         super().__init__()
 
     def _reset_threads(self) -> None:
-        # Nothing blocks, and no job is called, while this is held.
+        # No code blocks or calls a job while it holds this lock.
         self._lock = threading.RLock()
-        self._queue: OrderedDict[Job, bool] = OrderedDict()  # whether each is exempt
+        # This maps each queued job to whether it is exempt.
+        self._queue: OrderedDict[Job, bool] = OrderedDict()
         self._running: set[Job] = set()
         self._counted: set[Job] = set()
-        self._abandoned: dict[Job, float] = {}  # since when, the oldest first
-        self._progressed = 0.0  # when a counted job last started
-        self._relief: tuple[Job, float] | None = None  # the job let past stuck ones, while it runs
-        self._idle: list[Inbox[Job | None]] = []  # the inbox of each idle thread
+        # This maps each abandoned job to the time when it was abandoned, oldest first.
+        self._abandoned: dict[Job, float] = {}
+        self._last_started = 0.0  # This is when a counted job last started.
+        # While a job that `exempt_one_if_stuck` started is running, this holds it and its start
+        # time.
+        self._unblocking: tuple[Job, float] | None = None
+        self._idle: list[Inbox[Job | None]] = []  # This has the inbox of each idle thread.
         self._started: weakref.WeakSet[Thread] = weakref.WeakSet()
 
     @property
@@ -70,7 +75,10 @@ class WorkerPool(ForkAware):
         return len(self._running)
 
     def submit(self, job: Job, is_exempt: bool = False) -> bool:
-        """Start `job`, or queue it. Return whether it has to wait, so that `check` is needed."""
+        """Start or queue `job`, and return whether it is still queued.
+
+        While jobs are queued, the caller must call `check` from time to time.
+        """
         with self._lock:
             self._queue[job] = is_exempt
             if is_exempt:
@@ -81,7 +89,7 @@ class WorkerPool(ForkAware):
         return job in self._queue
 
     def exempt(self, job: Job) -> None:
-        """Stop counting a job towards the limit. If it is queued, it goes first."""
+        """Stop counting `job` towards the limit. If it is queued, move it to the front."""
         with self._lock:
             self._counted.discard(job)
             if job in self._queue:
@@ -90,21 +98,21 @@ class WorkerPool(ForkAware):
         self._dispatch()
 
     def exempt_one(self, is_wanted: Callable[[Job], bool]) -> None:
-        """Start the first queued job that is wanted, unless such a job is running already."""
+        """Exempt the first queued job that `is_wanted`, unless such a job is already running."""
         with self._lock:
             running, queued = self._running - self._abandoned.keys(), list(self._queue)
         if not any(map(is_wanted, running)) and (job := next(filter(is_wanted, queued), None)):
             self.exempt(job)
 
     def refuse(self, job: Job, error: OpError) -> None:
-        """Refuse a job, unless it has started."""
+        """Refuse `job` with `error`, unless it has started."""
         with self._lock:
             was_queued = self._queue.pop(job, None) is not None
         if was_queued:
             job.refuse(error)
 
     def abandon(self, job: Job) -> None:
-        """Refuse a job if it is queued. If it is running, let another take its place."""
+        """Refuse `job` if it is queued. If it is running, let another job take its place."""
         self.refuse(job, CancelledError("the call was abandoned before it began"))
         with self._lock:
             if job in self._running and job.thread != threading.get_ident():
@@ -115,18 +123,22 @@ class WorkerPool(ForkAware):
     def exempt_one_if_stuck(
         self, is_wanted: Callable[[Job], bool], is_blocked: Callable[[int], bool]
     ) -> None:
-        """Start the first queued job that is wanted, if every thread is blocked and stays so."""
+        """Exempt the first queued job that `is_wanted`, if the pool is stuck.
+
+        The pool is stuck if it has made no progress for `STALL_SECONDS`, and `is_blocked` is true
+        of the thread of every running job that is not abandoned.
+        """
         with self._lock:
             running, queued = self._running - self._abandoned.keys(), list(self._queue)
-            since = max(self._progressed, self._relief[1] if self._relief else 0)
+            since = max(self._last_started, self._unblocking[1] if self._unblocking else 0)
         is_stuck = bool(queued) and time.monotonic() - since >= STALL_SECONDS
         is_stuck = is_stuck and all(is_blocked(job.thread or 0) for job in running)
         if is_stuck and (job := next(filter(is_wanted, queued), None)):
-            self._relief = job, time.monotonic()
+            self._unblocking = job, time.monotonic()
             self.exempt(job)
 
     def check(self) -> bool:
-        """Refuse the queued jobs if abandoned ones are stuck. Return whether any still wait."""
+        """Refuse the queued jobs if too many abandoned jobs are stuck. Return whether any wait."""
         with self._lock:
             since = list(self._abandoned.values())[self.ceiling - 1 :]
             if not since or time.monotonic() - since[0] < STALL_SECONDS:
@@ -143,7 +155,7 @@ class WorkerPool(ForkAware):
         return False
 
     def close(self) -> None:
-        """Let each thread go as soon as it has nothing to do."""
+        """Make each thread exit as soon as it has no job."""
         with self._lock:
             self._closed = True
             idle, self._idle = self._idle, []
@@ -155,7 +167,7 @@ class WorkerPool(ForkAware):
             return [thread for thread in self._started if thread.is_alive()]
 
     def _dispatch(self) -> None:
-        """Hand out the queued jobs for which there is room."""
+        """Start as many of the queued jobs as the limit allows."""
         while self._queue:
             with self._lock:
                 if not self._queue or len(self._abandoned) >= self.ceiling:
@@ -165,7 +177,7 @@ class WorkerPool(ForkAware):
                     if len(self._counted) >= self.limit:
                         return
                     self._counted.add(job)
-                    self._progressed = time.monotonic()
+                    self._last_started = time.monotonic()
                 del self._queue[job]
                 self._running.add(job)
                 inbox = self._idle.pop() if self._idle else None
@@ -193,8 +205,8 @@ class WorkerPool(ForkAware):
             self._running.discard(job)
             self._counted.discard(job)
             self._abandoned.pop(job, None)
-            if self._relief and self._relief[0] is job:
-                self._relief = None
+            if self._unblocking and self._unblocking[0] is job:
+                self._unblocking = None
 
     def _work(self, inbox: Inbox[Job | None]) -> None:
         while job := self._next_job(inbox):
@@ -219,7 +231,7 @@ class WorkerPool(ForkAware):
             return None if self._retire(inbox) else inbox.get()
 
     def _retire(self, inbox: Inbox[Job | None]) -> bool:
-        """Take an idle thread off the list. Return False if a job is on its way to it."""
+        """Remove a thread from the idle list. Return False if it has just been assigned a job."""
         with self._lock:
             if is_idle := inbox in self._idle:
                 self._idle.remove(inbox)

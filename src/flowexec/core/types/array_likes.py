@@ -1,7 +1,7 @@
-"""Reading users' values with NumPy, and noticing what that would hide.
+"""Read users' values with NumPy, and detect the changes that NumPy would make silently.
 
 `np.asarray` drops the masks of arrays in a list, turns the nulls of an integer column into NaN, and
-rounds the integers that stand beside a float.
+rounds integers that are mixed with floats.
 """
 
 from __future__ import annotations
@@ -26,18 +26,21 @@ _NULLS = (
 
 
 def as_array(value: object, dtype: type | None = None) -> Array:
-    """Return `np.asarray(value)`, or refuse a value that has a mask or that raises anything."""
+    """Return `np.asarray(value)`, or raise `InvalidArgumentError` if `value` is no valid array.
+
+    That is so if it has masked elements or nulls in an integer column, or if the conversion raises.
+    """
     return read_array(value, dtype)[0]
 
 
 def read_array(value: object, dtype: type | None = None) -> tuple[Array, list[Array]]:
-    """Return `as_array(value)`, and as they were given, the integers that it holds as floats."""
+    """Return `as_array(value)`, and the exact values of any integers that became floats in it."""
     if type(value) is np.ndarray or isinstance(value, _SCALARS):
         return np.asarray(value, dtype), []
     try:
         array = np.asanyarray(value, dtype)
         refuse_mask(array)
-        # Below the last axis of an array of objects, a value is kept as it is.
+        # An array of objects keeps its elements as they are, so those need no check.
         integers = list(_integers_in(value, array, array.ndim + (dtype is not object)))
     except InvalidArgumentError:
         raise
@@ -65,7 +68,11 @@ def columns_of(table: Any) -> list[Any] | None:
 
 
 def _integers_in(value: object, whole: Array, depth: int) -> Iterator[Array]:
-    """Check the parts of `value` a level at a time, which is quick for long lists of numbers."""
+    """Yield the integers in `value` as arrays, and raise an error for masks and nulls.
+
+    `whole` is the array that NumPy made of `value`. The search takes one level of nesting at a
+    time, down to `depth`, which is quick for long lists of numbers.
+    """
     level: list[Any] = [value]
     for _ in range(depth):
         if (kinds := set(map(type, level))) <= _LISTS:
@@ -93,7 +100,7 @@ def _integers_in(value: object, whole: Array, depth: int) -> Iterator[Array]:
 
 
 def _is_sequence(part: object) -> bool:
-    """Whether NumPy reads it an item at a time."""
+    """Return whether NumPy reads `part` one item at a time."""
     kind = type(part)
     if issubclass(kind, str | bytes | memoryview | dict) or hasattr(kind, "__array__"):
         return False
@@ -101,15 +108,17 @@ def _is_sequence(part: object) -> bool:
 
 
 def _integers_of(part: Any, array: Array) -> Iterator[Array]:
+    """Yield the integers in one array or column, `part`, which NumPy has read as `array`."""
     refuse_mask(array)
     if array.dtype.kind in "iu" and array.size:
         yield np.asarray(array)
     elif isinstance(part, np.ndarray):
         return
     elif array.ndim == 1 and _has_nan(array):
-        # A column with nulls turns into floats, but an empty slice of it has none, so does not.
+        # An integer column with nulls is read as floats. An empty slice of it has no nulls, so it
+        # reveals the true dtype.
         kind = "f"
-        with contextlib.suppress(Exception):  # Not all that has `__array__` can be sliced.
+        with contextlib.suppress(Exception):  # Some objects that have `__array__` cannot be sliced.
             kind = np.asarray(part[:0]).dtype.kind
         if kind in "iu":
             raise InvalidArgumentError(_NULLS)
@@ -118,7 +127,7 @@ def _integers_of(part: Any, array: Array) -> Iterator[Array]:
 
 
 def _integers_in_cells(column: Any, array: Array) -> Iterator[Array]:
-    """Look at the lists or the records that a column holds, if they have become floats."""
+    """Yield the integers in a column of lists or records, if NumPy may have read them as floats."""
     if array.dtype.hasobject:
         is_suspect = np.ndarray in set(map(type, array.flat)) and any(map(_has_nan, array.flat))
     else:

@@ -1,4 +1,4 @@
-"""Turning users' values into arrays without silently changing them."""
+"""Convert users' values to arrays without silently changing them."""
 
 from __future__ import annotations
 
@@ -20,15 +20,16 @@ from flowexec.core.types.ownership import deep_copy, frozen
 QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
-# Every float dtype holds what lies between these without overflow or underflow.
+# Every float dtype can hold a magnitude between these two without overflow or underflow.
 _SAFE_FLOATS = 1e-4, 6e4
 
 
 def convert(value: object, dtype: DType, dims: Sequence[object] | None = None) -> Array:
-    """`value` as an array of `dtype`, copied only if it must be.
+    """Return `value` as an array of `dtype`, copying it only if necessary.
 
-    Floats may round to a narrower float; any other loss is refused. `dims` is the shape expected,
-    if known, which settles what nested lists alone cannot.
+    Floats may be rounded to a narrower float, but any other loss raises an error. `dims` is the
+    expected shape, if it is known. It resolves what nested lists leave ambiguous: the shape of an
+    empty list, and the depth at which lists become the elements of an array of objects.
     """
     if type(value) is np.ndarray and value.dtype is dtype and not dtype.hasobject:
         return value
@@ -51,26 +52,29 @@ def convert(value: object, dtype: DType, dims: Sequence[object] | None = None) -
 
 
 def _are_few_small_ints(value: object) -> bool:
-    """Return whether it is an axis, a shape or the like that int32 holds. Graphs have many."""
+    """Return whether `value` is an int32 or a short list of them, as most axes and shapes are."""
     items = value if type(value) is list and 0 < len(value) <= 8 else [value]
     return all(type(item) is int and -(2**31) <= item < 2**31 for item in items)
 
 
 def is_one_object(dtype: DType, rank: int | None) -> bool:
-    """Whether a tensor takes any value as its one element, even an array or an empty list."""
+    """Return whether a tensor is an object scalar, whose element may even be an array or a list."""
     return dtype.hasobject and rank == 0
 
 
 def constant_array(
     value: object, dtype: DType | None = None, dims: Sequence[object] | None = None
 ) -> Array:
-    """A copy of `value` that nothing can change, in `dtype` or else in its natural one."""
+    """Return an immutable copy of `value`, in `dtype` or else as `in_natural_dtype` would."""
     converted = in_natural_dtype(value) if dtype is None else convert(value, dtype, dims)
     return frozen(deep_copy(converted))
 
 
 def in_natural_dtype(value: object) -> Array:
-    """An array keeps its dtype, and Python numbers become float32 or int32 if they fit."""
+    """Convert `value` to an array when no dtype is asked for.
+
+    An array keeps its dtype. Python numbers become float32 or int32 if they fit.
+    """
     if _are_few_small_ints(value):
         return np.array(value, as_dtype("int32"))
     array, integers = read_array(value)
@@ -100,12 +104,12 @@ def _has_dtype(value: object) -> bool:
 
 
 def _empty_shape(dims: Sequence[object] | None) -> list[int]:
-    """No rows of `[n, 64]` are written `[]`, which says nothing of the 64."""
+    """Return the shape that `[]` stands for, which is `[0, 64]` if `dims` is `[n, 64]`."""
     return [0, *(size if isinstance(size, int) else 0 for size in (dims or ())[1:])]
 
 
 def _bytes_as_vectors(value: Any) -> Any:
-    """`value`, with its `bytes` as uint8 vectors, whether they stand alone or as rows."""
+    """Return `value` with each `bytes` object, alone or in nested lists, as a uint8 vector."""
     if isinstance(value, bytes | bytearray):
         return np.frombuffer(value, np.uint8)
     if isinstance(value, list | tuple) and isinstance(_first_leaf(value), bytes | bytearray):
@@ -114,23 +118,25 @@ def _bytes_as_vectors(value: Any) -> Any:
 
 
 def _as_objects(value: Any, rank: int | None) -> Array:
+    """Return `value` as an array of objects. Lists nested deeper than `rank` become elements."""
     if rank == 0 and not (isinstance(value, np.ndarray) and value.ndim == 0):
         return np.fromiter([value], object, 1).reshape(())
     if rank == 1 and type(value) is list:
         return np.fromiter(value, object, len(value))
-    if columns := columns_of(value):  # Together, they would all take one dtype first.
+    # Reading the whole table would first cast its columns to one dtype.
+    if columns := columns_of(value):
         return np.stack([_as_objects(column, 1) for column in columns], axis=1)
     if hasattr(type(value), "__array__") and not isinstance(value, str | bytes):
         array = as_array(value)
         if array.dtype.kind in "mM" and array.size and type(array.flat[0].item()) is int:
-            # Python's times have no nanoseconds, so NumPy would give bare counts of those.
+            # Python's datetimes have no nanoseconds, so `astype` would turn these into plain ints.
             return np.fromiter(array.flat, object, array.size).reshape(array.shape)
         return array.astype(object, copy=False)
     if rank is None:
         if isinstance(value, list | tuple) and columns_of(_first_leaf(value)):
             value = [_as_objects(item, None) for item in value]
         return as_array(value, object)
-    # Lists below the expected rank are documents, not dimensions.
+    # Lists below the expected rank are elements, not dimensions.
     shape: list[int] = []
     level = [value]
     while len(shape) < rank and all(map(_is_row, level)):
@@ -151,7 +157,7 @@ def _as_numbers(value: object, dtype: DType) -> Array:
     array, integers = read_array(value)
     may_be_ints = dtype.kind in "biu" and _may_be_huge_ints(value, array)
     if array.size and (array.dtype.kind == "O" or may_be_ints):
-        # NumPy has no one dtype for [2**63, 1] or 2**70, so their elements are looked at.
+        # NumPy has no integer dtype for [2**63, 1] or 2**70, so each element is inspected.
         items = as_array(value, object)
         if _all_ints(items):
             return _exact_ints(items, dtype)
@@ -162,7 +168,11 @@ def _as_numbers(value: object, dtype: DType) -> Array:
 
 
 def _from_numbers(array: Array, integers: list[Array], dtype: DType) -> Array:
-    """`integers` are those that `array` holds as floats, which must not round as floats may."""
+    """Cast the numbers in `array` to `dtype`, or raise an error if that would lose data.
+
+    `integers` are the original values of the ints that `array` holds as floats. Unlike floats, they
+    may not be rounded.
+    """
     if dtype.kind not in "biu":
         for part in integers:
             _exact_ints(part, dtype)
@@ -177,12 +187,14 @@ def _from_numbers(array: Array, integers: list[Array], dtype: DType) -> Array:
             f"{array.dtype.name} values cannot become {dtype} without loss; cast them yourself"
         )
     rounded = array.astype(dtype)
-    if np.count_nonzero(infinite := np.isinf(rounded)):  # On a few floats, `any` costs more.
+    # On a small array, this is faster than `any`.
+    if np.count_nonzero(infinite := np.isinf(rounded)):
         _refuse_where(infinite & np.isfinite(array), array, dtype)
     return rounded
 
 
 def _may_be_huge_ints(value: object, array: Array) -> bool:
+    """Return whether NumPy may have read `value` as floats because no integer dtype holds it."""
     return array.dtype.kind == "f" and isinstance(_first_leaf(value), int | np.integer)
 
 
@@ -191,6 +203,7 @@ def _all_ints(items: Array) -> bool:
 
 
 def _exact_ints(array: Array, dtype: DType) -> Array:
+    """Cast the integers in `array` to `dtype`, or raise an error if any of them would change."""
     if array.dtype.hasobject:  # NumPy's own scalars would be compared as floats.
         array = np.fromiter(map(int, array.flat), object, array.size).reshape(array.shape)
     low, high = int(array.min()), int(array.max())

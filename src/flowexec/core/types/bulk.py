@@ -1,4 +1,4 @@
-"""Telling whether values are so large that to go through them would stall an event loop."""
+"""Tell whether values are so large that processing them would stall an event loop."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-# In Python objects. To convert, copy or hash so many takes a few milliseconds at worst.
+# Converting, copying or hashing this many Python objects takes a few milliseconds at worst.
 _MOST_OBJECTS = 10_000
 _NUMBERS_PER_OBJECT = 16
 _CHARACTERS_PER_OBJECT = 256
@@ -16,7 +16,10 @@ _NUMBERS = (int, float, complex, np.number)
 
 
 def is_large(values: Iterable[Any]) -> bool:
-    """Return whether arrays, tables or nested containers are large. It never looks through many."""
+    """Return whether these arrays, tables or nested containers are large in total.
+
+    The search stops as soon as it passes the limit, so it is quick however large the values are.
+    """
     pending, room = list(values), _MOST_OBJECTS
     while pending and room >= 0:
         inner: Any = ()
@@ -40,8 +43,8 @@ def is_large(values: Iterable[Any]) -> bool:
 
 
 def _elements_of(item: Any) -> int:
-    """Count those of another library's array or table, or of any other collection."""
+    """Return the number of elements in another library's array or table, or in any collection."""
     try:
         return math.prod(item.shape) if hasattr(item, "shape") else len(item)
-    except Exception:  # It has no size, or fails in a way that its conversion will report.
+    except Exception:  # The item has no size, or has a fault that its conversion will report.
         return 0

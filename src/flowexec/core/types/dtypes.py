@@ -1,6 +1,6 @@
-"""The dtypes a tensor may have, and their names.
+"""This module lists the dtypes that a tensor may have, and resolves their names.
 
-Sets of dtypes hold names, so that defining an op for bfloat16 does not import ml-dtypes.
+The sets of dtypes hold names, so that defining an op for bfloat16 does not import ml-dtypes.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ REALS = INTEGERS | FLOATS
 NUMBERS = REALS | COMPLEX
 ALL = NUMBERS | {"bool", "object"}
 
-# The values of TensorFlow's DataType enum.
+# These are the values of TensorFlow's DataType enum.
 TF_CODES = {
     "float32": 1,
     "float64": 2,
@@ -48,7 +48,10 @@ _ALIASES = {"half": "float16", "float": "float32", "double": "float64", "string"
 
 
 def canonical_name(name: str) -> str | None:
-    """NumPy's name for a dtype spelt NumPy's way or TensorFlow's (`half`, `DT_FLOAT`)."""
+    """Return NumPy's name for a supported dtype, or None if `name` is not one.
+
+    TensorFlow's spellings, such as `half` and `DT_FLOAT`, are accepted too.
+    """
     if name.startswith("DT_"):
         name = name[3:].lower()
     name = _ALIASES.get(name, name)
@@ -63,12 +66,12 @@ def _named(name: str) -> DType:
 
 @functools.lru_cache(maxsize=256)
 def name_of(dtype: DType) -> str:
-    """`dtype.name`, which NumPy works out anew, slowly, each time."""
+    """Return `dtype.name` from a cache, since NumPy computes it slowly on every access."""
     return dtype.name
 
 
 def as_dtype(value: object) -> DType:
-    """The supported dtype, in native byte order, that a name, type or dtype stands for."""
+    """Return the supported dtype, in native byte order, that a name, type or dtype stands for."""
     if not isinstance(value, _SPELLINGS):
         raise InvalidArgumentError(f"{value!r} is not a dtype")
     return _resolve(value)
@@ -94,12 +97,15 @@ def _resolve(value: DTypeLike) -> DType:
 
 
 def is_float(dtype: DType) -> bool:
-    """Whether `dtype` is a real floating type. NumPy's `kind` does not say so of bfloat16."""
+    """Return whether `dtype` is a real floating type, including bfloat16, whose kind is not "f"."""
     return name_of(dtype) in FLOATS
 
 
 def accumulator(dtype: DType) -> DType:
-    """The dtype to compute in. Sums stall in 16 bits: 10,000 bfloat16 ones add up to 256."""
+    """Return the dtype to compute in: float32 for a 16-bit float, and otherwise `dtype` itself.
+
+    A sum in 16 bits soon stops growing. In bfloat16, 10,000 ones add up to 256.
+    """
     return _named("float32") if is_float(dtype) and dtype.itemsize == 2 else dtype
 
 

@@ -1,4 +1,8 @@
-"""What is known of a tensor without running anything."""
+"""This module defines `Facts`, which is everything that is known of a tensor before a step runs.
+
+Users see an unknown size as None. Inference also gives each one a *hidden name*, so that it can
+tell when two unknown sizes are the same.
+"""
 
 from __future__ import annotations
 
@@ -12,29 +16,30 @@ from flowexec.core.types.dims import Dim, Symbolic
 from flowexec.core.types.dtypes import Array, DType
 from flowexec.core.types.shapes import SCALAR, UNKNOWN, Shape, checked_shape, common_shape
 
-# The most elements that an integer tensor may have for inference to follow its values.
+# Inference tracks the values of an integer tensor only if it has at most this many elements.
 MAX_FOLLOWED = 64
 
 
 class ListFacts(NamedTuple):
-    """What is known of a TensorList."""
+    """The facts that are known of a TensorList."""
 
     length: Dim = None
-    # The shape of every item that has been set, or None if none has.
+    # This is the shape that all the items set so far have in common, or None if none has been set.
     held: Shape | None = UNKNOWN
-    # The element shape that it was made with, where -1 leaves an axis or the rank open. It is None
-    # if that is not known.
+    # This is the element shape that the list was made with, or None if that is unknown. A -1 stands
+    # for any size, or by itself for any rank.
     declared: tuple[Dim, ...] | int | None = None
 
 
 class Facts(NamedTuple):
-    """What is known of a tensor.
+    """The facts that are known of a tensor.
 
-    `value` is an array of `dtype` if all of it is known. For a small integer tensor that is
-    partly known, it is an object array of dimensions. So it is for bools, as 0 and 1.
+    If the whole value is known, `value` is an array of `dtype`. If a small tensor of ints or bools
+    is partly known, `value` is an object array of sizes, with bools as 0 and 1. `items` is set for
+    a TensorList.
 
-    `shape` and `value` have None for an unknown size. If there is one, `tracked` has the same facts
-    with a `dims.new_unknown()` in its place, so that inference can tell where it occurs again.
+    `shape` and `value` have None for an unknown size. If there is one, `tracked` holds the same
+    facts with a hidden name from `dims.new_unknown` in its place.
     """
 
     dtype: DType
@@ -45,7 +50,7 @@ class Facts(NamedTuple):
 
     @classmethod
     def of(cls, array: Array) -> Facts:
-        """To read an array on a GPU would be to wait for it."""
+        """Return a real array's facts. A GPU array gets no value, since a read would block."""
         value = array if isinstance(array, (np.ndarray, np.generic)) else None
         return cls(array.dtype, checked_shape(array.shape) if array.ndim else SCALAR, value)
 
@@ -56,18 +61,21 @@ class Facts(NamedTuple):
 
     @property
     def tracked_shape(self) -> Shape:
-        """The shape, with a hidden name for each unknown size that inference follows."""
+        """The shape, with a hidden name for each unknown size that inference tracks."""
         return (self.tracked or self).shape
 
     def shape_with(self, dtype: DType) -> Facts:
-        """Return the facts of another tensor that has this very shape."""
+        """Return the facts of another tensor that has `dtype` and this same shape."""
         if self.tracked is None or self.tracked.shape is self.shape:
             return Facts(dtype, self.shape)
         return Facts(dtype, self.shape, None, None, Facts(dtype, self.tracked.shape))
 
 
 def common_facts(a: Facts, b: Facts) -> Facts:
-    """Return what holds of a tensor that is like one or the other. Unknown sizes stay tracked."""
+    """Return the facts that are true of a tensor that may be either `a` or `b`.
+
+    The shape keeps the hidden names on which the two agree.
+    """
     shape = common_shape(a.tracked_shape, b.tracked_shape)
     return Facts(a.dtype, shape, None, a.items and b.items and _common_list(a.items, b.items))
 
@@ -82,7 +90,7 @@ def _common_list(a: ListFacts, b: ListFacts) -> ListFacts:
 
 
 def names_in(tensors: Iterable[Facts]) -> set[str]:
-    """Return the names that tensors hold, in their shapes, their values or their items."""
+    """Return the names of the sizes in the shapes, values and list items of `tensors`."""
     sizes: list[object] = []
     for facts in tensors:
         dtype, shape, value, items, _ = facts.tracked or facts
@@ -94,9 +102,10 @@ def names_in(tensors: Iterable[Facts]) -> set[str]:
 
 
 class Tracker:
-    """Brings one node's outputs to the form that tensors keep: bounded, with unknowns tracked.
+    """A converter from the inferred shapes and values of one node's outputs to `Facts`.
 
-    A size that is too large gets a new name from `node_name`, or without that becomes unknown.
+    It gives each unknown size a hidden name. A size whose expression is too large gets a new name
+    that is based on `node_name`, or becomes unknown if `node_name` is None.
     """
 
     __slots__ = ("_names", "_node_name")
@@ -106,6 +115,7 @@ class Tracker:
         self._names: dict[Dim, Dim] = {}
 
     def with_shape(self, dtype: DType, shape: Shape, items: ListFacts | None = None) -> Facts:
+        """Return the facts of a tensor whose value is unknown."""
         dims, shown, is_plain = [], [], True
         for dim in shape.dims or ():
             if type(dim) is not int and (d.is_unknown(dim) or d.is_too_large(dim)):
@@ -133,6 +143,7 @@ class Tracker:
         return Facts(dtype, shape, shown, None, facts)
 
     def _bounded(self, dim: Dim) -> Dim:
+        """Return `dim`, or a new name or None in its place if its expression is too large."""
         if not d.is_too_large(dim):
             return dim
         if self._node_name is None or d.is_unknown(dim) or not d.never_negative(dim):
@@ -142,7 +153,7 @@ class Tracker:
 
 
 def is_stand_in(dim: Dim, node_name: str) -> bool:
-    """Return whether it is the name that a built-in node gave to a size that was too large."""
+    """Return whether `dim` is the name that `Tracker` gave to a size of this node."""
     return d.show(dim).rstrip("0123456789") == f"{node_name}.size"
 
 
@@ -166,9 +177,10 @@ def followed_value(elements: Sequence[Dim], dtype: DType, shape: Shape) -> Array
 
 
 def _wraps_around(dim: Dim, dtype: DType) -> bool:
-    """Return whether a run may well hold another number than `dim` in `dtype`.
+    """Return whether `dim` may overflow `dtype`, so that a step would compute another number.
 
-    Arithmetic on sizes is taken to fit 32 bits or more, unless its own numbers nearly fill them.
+    A symbolic size is assumed to fit in 32 bits or more, unless one of its coefficients is close to
+    the dtype's limit.
     """
     limit = 1 << (8 * dtype.itemsize - 1)
     if not isinstance(dim, Symbolic):

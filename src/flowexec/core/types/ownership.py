@@ -1,4 +1,8 @@
-"""The copies that keep one owner's writes from reaching another's data."""
+"""Make arrays read-only or copy them, so that one owner's writes cannot reach another's data.
+
+A *read-only* array may still change through another view of its memory. A *frozen* array cannot,
+because no writable view of its memory exists.
+"""
 
 from __future__ import annotations
 
@@ -20,17 +24,17 @@ ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 
 
 def read_only(array: Array) -> Array:
-    """A view that cannot be written through. The flags of `array` itself are left alone."""
+    """Return a read-only view of `array`. The flags of `array` itself are not changed."""
     view = array.view()
     view.setflags(False)  # type: ignore[call-arg]  # A keyword doubles the cost.
     return view
 
 
 class _Frozen(np.ndarray[Any, Any]):
-    """The owner of memory to which no writable view exists.
+    """An array that owns frozen memory. Its type is the proof that no writable view exists.
 
-    Flags cannot prove that of a user's array, since a view may be older than they are. Nor can a
-    base of `bytes`: an unpickled array writes to one.
+    The flags of a user's array cannot prove that, since a writable view may have been made before
+    they were set. Nor can a base of type `bytes`, since an unpickled array writes to such a base.
     """
 
 
@@ -43,7 +47,7 @@ def frozen_owner(array: Array) -> Array | None:
 
 
 def frozen(array: Array) -> Array:
-    """Return a dense array of the same elements that nothing can write to, copied unless it is."""
+    """Return a frozen, contiguous array with the same elements. It copies only if necessary."""
     if frozen_owner(array) is not None and array.flags.c_contiguous and array.flags.aligned:
         return array.view()
     own = _Frozen(array.shape, array.dtype)
@@ -55,16 +59,19 @@ def frozen(array: Array) -> Array:
 
 @contextlib.contextmanager
 def filled_then_frozen(shape: Sequence[int], dtype: DType) -> Iterator[tuple[Array, Array]]:
-    """Yield an array to fill, which the caller must then drop, and a frozen view of it."""
+    """Yield a writable array and a frozen view of it, so that the view is filled without a copy.
+
+    The caller must keep no writable view after the block.
+    """
     own = _Frozen(shape, dtype)
-    draft = own.view(np.ndarray)
+    writable = own.view(np.ndarray)
     own.setflags(write=False)
-    yield draft, own.view(np.ndarray)
-    draft.setflags(write=False)
+    yield writable, own.view(np.ndarray)
+    writable.setflags(write=False)
 
 
 def frozen_view(content: bytes | Array, dtype: DType) -> Array:
-    """Return a frozen vector over bytes that flowexec has read itself, and copy nothing."""
+    """Return a frozen vector over `content` without a copy. Only flowexec may hold `content`."""
     return _Frozen(len(content) // dtype.itemsize, dtype, content).view(np.ndarray)
 
 
@@ -76,9 +83,11 @@ _ONLY_THE_VIEW = _references_to_base(np.empty(1).view())
 
 
 def snapshot_kept(outputs: list[Array], inputs: Sequence[Array]) -> None:
-    """Replace each of a kernel's read-only outputs that it could still write to with a copy.
+    """Copy each of a kernel's read-only `outputs` whose memory the kernel could still write to.
 
-    The caller must have dropped the arrays that the kernel gave, or they count as kept.
+    The copies replace the originals in the list. Reference counts show whether the kernel has kept
+    an array, so the caller must first drop its own references to the arrays that the kernel
+    returned.
     """
     for index, array in enumerate(outputs):
         if type(array) is not np.ndarray:
@@ -89,11 +98,11 @@ def snapshot_kept(outputs: list[Array], inputs: Sequence[Array]) -> None:
             continue
         if _is_writable(owner) and not any(array is x for x in inputs):
             outputs[index] = read_only(array.copy("K"))
-        del owner  # The next output may have the same one.
+        del owner  # The next output may have the same base, and this reference would be counted.
 
 
 def _is_writable(owner: Any) -> bool:
-    """Whether the base of an array, or anything that it is a view of, can be written through."""
+    """Return whether the base of an array, or anything that the base is a view of, is writable."""
     while owner is not None:
         if isinstance(owner, np.ndarray):
             if owner.flags.writeable:
@@ -105,20 +114,21 @@ def _is_writable(owner: Any) -> bool:
 
 
 def holds_only_atoms(array: Array) -> bool:
-    """Whether its elements are numbers, text or None, which no one can edit."""
+    """Return whether all the elements are numbers, text or None, which are immutable."""
     return not array.dtype.hasobject or ATOMS.issuperset(map(type, array.flat))
 
 
 def deep_copy(array: Array, data_only: bool = False) -> Array:
-    """Return an array whose objects are copies, apart from those that cannot be copied.
+    """Return an array with deep copies of the objects, sharing any that cannot be copied.
 
-    With `data_only`, just arrays and Python's own containers are copied. If there is nothing to
+    With `data_only`, only arrays and Python's own containers are copied. If there is nothing to
     copy, the result is `array` itself.
     """
     if holds_only_atoms(array):
         return array
     items = array.ravel().tolist()
-    # What the containers hold is settled first, so that a connection stops none from being copied.
+    # The leaves are copied first. A leaf that cannot be copied, such as a connection, is then
+    # shared, and does not keep its container from being copied.
     memo: dict[int, Any] = {}
     for leaf in _leaves(items, data_only):
         is_shared = data_only and not isinstance(leaf, np.ndarray | bytearray)
@@ -153,7 +163,11 @@ def _leaves(items: list[Any], data_only: bool) -> Iterator[Any]:
 
 
 def _is_resource(item: object) -> bool:
-    """A bare object is only its identity, and a finalizer would free something twice."""
+    """Return whether `item` must be shared rather than copied.
+
+    A bare `object()` has nothing but its identity, and the copy of an object with a finalizer would
+    free the same resource twice.
+    """
     return type(item) is object or hasattr(type(item), "__del__")
 
 

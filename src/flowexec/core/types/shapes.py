@@ -1,4 +1,4 @@
-"""What is known of a tensor's shape before it is computed."""
+"""This module defines `Shape`, which is what is known of a tensor's shape before it is computed."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.types import dims as d
 from flowexec.core.types.dims import Dim, DimLike, Symbolic
 
-MAX_RANK = 64  # NumPy's limit
-# A broadcast tries this many values of a name, to find those that make a size 1.
-_TRIED = 16
+MAX_RANK = 64  # This is NumPy's limit.
+# Broadcasting tries this many values of a name, to find those that make a size 1.
+_VALUES_TRIED = 16
 
 
 class Shape:
-    """A sequence of dimensions, each an int, an expression in names or None; or of unknown rank.
+    """The shape of a tensor, as far as it is known before a run.
 
-    `Shape(["batch", None, 3])` prints as `[batch, ?, 3]`, and `Shape(None)` as `[...]`.
+    Each dimension is an int, a symbolic size such as `batch` or `2*n`, or None if it is unknown.
+    `Shape(["batch", None, 3])` prints as `[batch, ?, 3]`. `Shape(None)` has an unknown rank, prints
+    as `[...]`, and is the only shape that is false in an `if`.
     """
 
     __slots__ = ("dims",)
@@ -48,25 +50,28 @@ class Shape:
 
     @property
     def size(self) -> Dim:
-        """The number of elements."""
+        """The number of elements: an int, a symbolic size, or None if it is unknown."""
         if self.dims is None:
             return None
         try:
             return math.prod(self.dims)  # type: ignore[arg-type]
-        except TypeError:  # An unknown dimension, which another of 0 may make up for.
+        except TypeError:  # A dimension is unknown, but the product is still 0 if another is 0.
             return d.product(self.dims)
 
     @property
     def names(self) -> set[str]:
-        """The names that its dimensions use."""
+        """The names that occur in the symbolic dimensions."""
         return {name for dim in self.dims or () if isinstance(dim, Symbolic) for name in dim.names}
 
     def as_list(self) -> list[int | None]:
-        """The dimensions, with None for all but ints."""
+        """Return the dimensions as a list, with None for each one that is not an int."""
         return [dim if isinstance(dim, int) else None for dim in self]
 
     def with_rank(self, rank: int) -> Shape:
-        """This shape, given that it has `rank` dimensions. Refuses another known rank."""
+        """Return this shape with `rank` dimensions, or raise an error if it has another rank.
+
+        A shape of unknown rank becomes `rank` unknown dimensions.
+        """
         if self.dims is None:
             return unknown_shape(rank)
         if len(self.dims) != rank:
@@ -74,7 +79,10 @@ class Shape:
         return self
 
     def merge(self, other: ShapeLike) -> Shape:
-        """All that two descriptions of one shape say. Refuses a proven clash."""
+        """Combine two descriptions of the same shape, keeping the more precise of each dimension.
+
+        Raise an error if they are proven to differ.
+        """
         other = as_shape(other)
         if self.dims is None or other.dims is None:
             return other if self.dims is None else self
@@ -109,7 +117,7 @@ class Shape:
         return None if self.dims is None else self.dims[index]
 
     def __add__(self, other: Shape | tuple[Any, ...]) -> tuple[Any, ...]:
-        """Join it to further sizes in a tuple, as in `x.reshape(x.shape[:-1] + (2, -1))`."""
+        """Join the sizes with more sizes in a tuple, as in `x.reshape(x.shape[:-1] + (2, -1))`."""
         return (*self, *other) if isinstance(other, Shape | tuple) else NotImplemented
 
     def __radd__(self, other: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -137,7 +145,7 @@ ShapeLike: TypeAlias = Shape | Iterable[DimLike] | None
 
 
 def is_several(value: object) -> bool:
-    """Whether `value` holds items in an order. Text and a 0-d array only claim to be iterable."""
+    """Return whether `value` is an ordered collection. Text, sets, dicts and 0-d arrays are not."""
     if type(value) is list or type(value) is tuple:
         return True
     if isinstance(value, (str, bytes, set, frozenset, dict)):
@@ -155,7 +163,7 @@ SCALAR = Shape(())
 
 
 def checked_shape(dims: tuple[Dim, ...]) -> Shape:
-    """Return the shape of dimensions that come from an array or another shape, so need no check."""
+    """Return a shape without checking `dims`, which must come from an array or another shape."""
     shape = Shape.__new__(Shape)
     shape.dims = dims
     return shape
@@ -166,7 +174,7 @@ def as_shape(value: Any) -> Shape:
 
 
 def unknown_shape(rank: int | None) -> Shape:
-    """A shape of which at most the rank is known."""
+    """Return a shape of `rank` unknown dimensions, or of unknown rank if `rank` is None."""
     if rank is None:
         return UNKNOWN
     _check_rank(rank)
@@ -174,7 +182,7 @@ def unknown_shape(rank: int | None) -> Shape:
 
 
 def broadcast(a: Shape, b: Shape) -> Shape:
-    """The shape of an elementwise result, by NumPy's rules."""
+    """Return the shape that `a` and `b` broadcast to, or raise an error if they provably cannot."""
     if b.dims == () or a.dims == b.dims:
         return a
     if a.dims is None or b.dims is None:
@@ -184,16 +192,16 @@ def broadcast(a: Shape, b: Shape) -> Shape:
         if x == y or 1 in (x, y):
             dims.append(y if x == 1 else x)
             continue
-        # No size is negative, so `max(n-1, 0)` is `n-1` if a tensor has that size too.
-        if same := [a for a, b in ((x, y), (y, x)) if b is not None and d.positive_part(a) == b]:
+        # No size is negative, so if a tensor has the size `n-1`, then `max(n-1, 0)` equals it.
+        if same := [p for p, q in ((x, y), (y, x)) if q is not None and d.positive_part(p) == q]:
             dims.append(same[0])
             continue
         # Only a size that cannot be 1 is sure to be the size of the result.
-        firm = [dim for dim in (x, y) if d.provably_differ(dim, 1)]
-        if len(firm) == 2 and d.provably_differ(x, y):
+        decisive = [dim for dim in (x, y) if d.provably_differ(dim, 1)]
+        if len(decisive) == 2 and d.provably_differ(x, y):
             raise InvalidArgumentError(f"shapes {a} and {b} do not broadcast: {x} against {y}")
-        firm = firm or [a for a, b in ((x, y), (y, x)) if _is_one_with(a, b)]
-        dims.append(d.most_precise(firm[0], firm[-1]) if firm else None)
+        decisive = decisive or [p for p, q in ((x, y), (y, x)) if _is_one_with(p, q)]
+        dims.append(d.most_precise(decisive[0], decisive[-1]) if decisive else None)
     return Shape(reversed(dims))
 
 
@@ -208,27 +216,29 @@ def _is_one_with(size: Dim, other: Dim) -> bool:
         return True
     # A size such as `max(n-1, 0)` is 1 only for a few small `n`, so each of those is tried.
     name, *others = size.names
-    if others or not d.provably_differ(d.substitute(size, {name: d.named(name) + _TRIED}), 1):
+    if others or not d.provably_differ(
+        d.substitute(size, {name: d.named(name) + _VALUES_TRIED}), 1
+    ):
         return False
-    ones = [{name: x} for x in range(_TRIED) if d.substitute(size, {name: x}) == 1]
+    ones = [{name: x} for x in range(_VALUES_TRIED) if d.substitute(size, {name: x}) == 1]
     return all(d.substitute(other, sizes) == 1 for sizes in ones)
 
 
 def common_shape(a: Shape, b: Shape) -> Shape:
-    """Return what holds of a tensor that has one shape or the other."""
+    """Return the most precise shape that describes both `a` and `b`."""
     if a.dims is None or b.dims is None or a.rank != b.rank:
         return UNKNOWN
     return Shape([x if x == y else None for x, y in zip(a.dims, b.dims, strict=True)])
 
 
 def in_names(shape: Shape, names: set[str]) -> Shape:
-    """Return `shape`, with each size that needs any other name than these unknown."""
+    """Return `shape` with None for each size that uses a name outside `names`."""
     others = dict.fromkeys(shape.names - names)
     return shape and Shape([d.substitute(size, others) for size in shape])
 
 
 def normalize_axis(axis: int, rank: int) -> int:
-    """`axis` counted from the front."""
+    """Return `axis` counted from the front, or raise an error if it is out of range."""
     if not -rank <= axis < rank:
         raise InvalidArgumentError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank

@@ -1,4 +1,4 @@
-"""Taking nested lists, tuples and dicts apart, and putting other things in their leaves' places."""
+"""Flatten nested lists, tuples and dicts, and rebuild them with other leaves."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ Rebuild: TypeAlias = Callable[[Iterator[Any]], Any]
 
 
 def flatten(value: Any, leaves: list[Any]) -> Rebuild:
-    """Add the leaves of `value` to `leaves`, and give the way back to its structure."""
+    """Append the leaves of `value` to `leaves`, and return a function that rebuilds `value`.
+
+    That function takes an iterator of new leaves, and returns them in the structure of `value`.
+    """
     if isinstance(value, Mapping):
         entries = [(key, flatten(item, leaves)) for key, item in value.items()]
         mapping: Any = OrderedDict if isinstance(value, OrderedDict) else dict
@@ -24,9 +27,10 @@ def flatten(value: Any, leaves: list[Any]) -> Rebuild:
 
 
 def paired_leaves(first: Any, second: Any) -> list[Any] | None:
-    """The leaves of `second` in the order of those of `first`, or None if their structures differ.
+    """Return the leaves of `second`, in the order of the matching leaves of `first`.
 
-    A list passes for a tuple, and the order of a dict's keys does not count.
+    Return None if the structures differ. A list matches a tuple, and the order of a dict's keys is
+    ignored.
     """
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         if first.keys() != second.keys():

@@ -1,4 +1,4 @@
-"""Stand-ins for arrays of which only the shape and the dtype matter."""
+"""Make stand-ins for arrays of which only the shape and the dtype matter."""
 
 from __future__ import annotations
 
@@ -10,5 +10,5 @@ from flowexec.core.types.dtypes import Array, DType
 
 
 def template(shape: Sequence[int], dtype: DType) -> Array:
-    """An array that has a shape and a dtype, and takes no memory."""
+    """Return a read-only array of `shape` and `dtype` that takes the memory of one element."""
     return np.ndarray(shape, dtype, bytes(dtype.itemsize), strides=(0,) * len(shape))

@@ -1,11 +1,24 @@
-"""The language in which a built-in op that is not elementwise describes its compiled form.
+"""This package defines how a built-in op that is not elementwise describes its compiled form.
 
-A *lowering rule* runs once for each plan, and writes its work on a `Tape`. It sees abstract arrays
-(`arrays`), whose sizes are symbolic (`integers`), so one plan serves every shape. An input in
-`host_memory` comes as a real array, whose elements may be symbolic too.
+A *lowering rule* does the op's work on *abstract arrays*, which have shapes and strides but no
+data. It returns a view of an input, or records the statements that compute its result on a `Tape`.
+This rule drops the first row:
 
-A rule must `require` all that its plain kernel would check. A call that breaks a requirement runs
-on the plain kernels, which name the fault. To leave a node to them for good, raise `Unsupported`.
+    def _lower_rest(site: Site, x: AbstractArray) -> AbstractArray:
+        site.tape.require(less(0, x.shape[0]))
+        return x.narrow(0, 1, x.shape[0] - 1)
+
+To use a rule, pass `lowering=Lowering(_lower_rest)` to `kernels.define.builtin`. Each back end
+implements `Tape`. Read `integers` first, then `arrays`, and then `Tape` below.
+
+A rule must keep to the following:
+
+- It runs once for each plan, and its sizes are symbolic, so that one plan serves every shape. It
+  cannot branch on such a size, and uses `less`, `equal` and `select` instead. An input that is
+  listed in `host_memory` arrives as a real array, whose elements may be symbolic too.
+- It must `require` everything that the op's NumPy kernel would check. A call that breaks a
+  requirement runs on the NumPy kernels instead, which give the result or name the fault.
+- It raises `Unsupported` to leave a node to its NumPy kernel in every call.
 """
 
 from __future__ import annotations
@@ -33,81 +46,95 @@ from flowexec.core.types.dtypes import Array, DType, accumulator
 
 __all__ = ["AbstractArray", "Extent", "Int", "Lowering", "Pooling", "Site", "Tape", "Unsupported"]
 
-# "fmax" passes over a NaN and starts from the lowest finite value. "weigh" is a weighted sum.
+# "fmax" is a maximum that ignores NaN and starts from the lowest finite value. "weigh" is a
+# weighted sum.
 Pooling: TypeAlias = Literal["sum", "mean", "max", "min", "fmax", "weigh"]
 
-_MOST_REPEATED = 2**32  # elements
+_MOST_REPEATED = 2**32  # This is a number of elements.
 
 
 class Tape(abc.ABC):
-    """The statements of one compiled call. Each method may raise `Unsupported`."""
+    """A recorder of the statements of one compiled call. Any method may raise `Unsupported`.
+
+    A back end implements the abstract methods, and the other methods are written in terms of them.
+    """
 
     @abc.abstractmethod
     def require(self, *flags: Int) -> None:
-        """End the call here unless all of `flags` are set."""
+        """Make the call fall back to the NumPy kernels unless every one of `flags` is 1."""
 
     @abc.abstractmethod
-    def empty(self, shape: Sequence[Int], dtype: DType) -> AbstractArray: ...
+    def empty(self, shape: Sequence[Int], dtype: DType) -> AbstractArray:
+        """Return a new contiguous array whose elements are not yet set."""
 
     @abc.abstractmethod
-    def constant(self, array: Array) -> AbstractArray: ...
+    def constant(self, array: Array) -> AbstractArray:
+        """Return an abstract array that has the contents of `array` in every call."""
 
     @abc.abstractmethod
     def stored(self, elements: Array, dtype: DType) -> AbstractArray:
-        """Return an array that holds these symbolic integers."""
+        """Return an array in memory that holds the symbolic integers in `elements`."""
 
     @abc.abstractmethod
     def copy(self, target: AbstractArray, source: AbstractArray) -> None:
-        """Write `source` to `target`. It has the same shape, or is a scalar."""
+        """Write `source` to `target`. `source` has the shape of `target`, or is a scalar."""
 
     @abc.abstractmethod
     def apply(
         self, rule: FusionRule, inputs: Sequence[AbstractArray], dtype: DType
     ) -> AbstractArray:
-        """Return the result of an elementwise rule, whose inputs are required to broadcast."""
+        """Require that `inputs` broadcast, and return the result of an elementwise rule."""
 
     @abc.abstractmethod
     def multiply(self, a: AbstractArray, b: AbstractArray, depth: int = 1) -> AbstractArray:
-        """Return `a @ b` in the dtype of `b`, for sides that fit each other. `a` is a `factor`.
+        """Return the matrix product `a @ b`, in the dtype of `b`.
 
-        The last `depth` axes of `a` stand for the rows of `b`. Any batch axes of `b` are also the
-        first axes of `a`.
+        The caller must have checked that the shapes match, and passed `a` through `factor`. The
+        last `depth` axes of `a` together correspond to the rows of `b`. If `b` has batch axes, they
+        are also the first axes of `a`.
         """
 
     @abc.abstractmethod
     def multiply_integers(
         self, a: AbstractArray, b: AbstractArray, a_zero: AbstractArray, b_zero: AbstractArray
     ) -> AbstractArray:
-        """Return `(a - a_zero) @ (b - b_zero)` in int32, for bytes. The batch axes broadcast.
+        """Return `(a - a_zero) @ (b - b_zero)` in int32, for 8-bit operands.
 
-        The sides fit each other, and no zero point varies within a sum.
+        The batch axes broadcast. The caller must have checked that the shapes match, and that
+        neither zero point varies along the axis that is summed.
         """
 
     @abc.abstractmethod
     def pool(
         self, how: Pooling, x: AbstractArray, depth: int, weights: AbstractArray | None = None
     ) -> AbstractArray:
-        """Reduce the `depth` axes before the last. `weights` has those axes, and the last."""
+        """Return `x` reduced over the `depth` axes that come before its last axis.
+
+        `weights` is for "weigh". It has the reduced axes, followed by the last axis.
+        """
 
     @abc.abstractmethod
     def gather(
         self, x: AbstractArray, indices: AbstractArray, axis: int, is_batched: bool = False
     ) -> AbstractArray:
-        """Return the slices of `x` at `indices`, and require that those are in range.
+        """Require that `indices` are in range, and return the slices of `x` at them along `axis`.
 
-        If it `is_batched`, `indices` starts with the axes that `x` has before `axis`.
+        With `is_batched`, `indices` starts with the axes that `x` has before `axis`.
         """
 
     @abc.abstractmethod
     def add_leaves(self, x: AbstractArray, *tables: Array) -> AbstractArray:
-        """Return in float64 what `fx.TreeEnsemble` adds up. The tables have been checked."""
+        """Return the float64 sums of the leaves that the rows of `x` reach in an `fx.TreeEnsemble`.
+
+        The caller must have checked the tables that describe the trees.
+        """
 
     @abc.abstractmethod
     def count(self, start: Int, step: Int, length: Int, dtype: DType) -> AbstractArray:
-        """Return a vector of evenly spaced integers."""
+        """Return a vector of `length` integers that begin at `start` and are `step` apart."""
 
     def number(self, value: Int) -> AbstractArray:
-        """Return a symbolic integer as a scalar in memory, for `apply`."""
+        """Return a symbolic integer as an int64 scalar in memory, so that `apply` can read it."""
         return self.stored(np.array(value, object), np.dtype(np.int64))
 
     def widened(self, x: AbstractArray) -> AbstractArray:
@@ -116,28 +143,32 @@ class Tape(abc.ABC):
         return x if wide == x.dtype else self.apply(lambda e, y: e.cast(y, wide), [x], wide)
 
     def factor(self, x: AbstractArray) -> AbstractArray:
-        """Return `x` in the dtype that `multiply` wants for its left side."""
+        """Return `x` in the dtype that `multiply` needs for its left operand."""
         return self.widened(x)
 
     def empty_like(self, shape: Sequence[Int], *others: AbstractArray) -> AbstractArray:
-        """Return an array that is laid out like the others, so that filling it transposes nothing.
+        """Return a new array with the dtype and the memory layout of `others`.
 
-        The convolutions of a network thus keep their channels last, whatever lies between them.
+        Copying those arrays into it then needs no transposition. This is how the convolutions of a
+        network keep their channels last in memory, whatever ops lie between them.
         """
         order = shared_order(others)
         return self.empty([shape[i] for i in order], others[0].dtype).transpose(inverse(order))
 
     def require_sizes(self, sizes: Sequence[Int]) -> None:
+        """Require that none of `sizes` is negative."""
         self.require(*[at_most(0, size) for size in sizes])
 
     def open_size(self, sizes: Sequence[Int]) -> list[Int]:
-        """Require sizes of which one may be -1, for "the rest". Return whether each is that one.
+        """Require that `sizes` are valid for a reshape, and return which of them is -1.
 
-        A sum such as `n - 1` is required to be a real size, so that it keeps its form.
+        The result has one flag for each size. At most one size may be -1, which stands for the
+        remaining elements. A sum such as `n - 1` is required not to be -1, so that its expression
+        stays simple.
         """
-        is_told = -1 in sizes
+        has_minus_one = -1 in sizes
         flags = [
-            equal(size, -1) if isinstance(size, int) or (is_atom(size) and not is_told) else 0
+            equal(size, -1) if isinstance(size, int) or (is_atom(size) and not has_minus_one) else 0
             for size in sizes
         ]
         self.require_sizes([size + flag for size, flag in zip(sizes, flags, strict=True)])
@@ -145,9 +176,10 @@ class Tape(abc.ABC):
         return flags
 
     def repeated(self, x: AbstractArray) -> AbstractArray:
-        """Return a view that repeats elements, and that the plain kernel would have to store.
+        """Require that `x`, a view that repeats elements, is small enough to store, and return it.
 
-        One that memory may not hold is left to that kernel, since to read it could take hours.
+        The NumPy kernel would have to store the result, and would fail at once if memory cannot
+        hold it. Compiled code stores nothing, and could spend hours reading such a view.
         """
         self.require(at_most(product([maximum(n, 1) for n in x.shape]), _MOST_REPEATED))
         return x
@@ -170,7 +202,7 @@ class Tape(abc.ABC):
             return a if b == 1 else b
         size = a if isinstance(a, int) else select(equal(a, 1), b, a)
         size = b if isinstance(b, int) else size
-        self.require(_stretches(a, size), _stretches(b, size))
+        self.require(_broadcasts_to(a, size), _broadcasts_to(b, size))
         return size
 
     def broadcast_to(self, x: AbstractArray, shape: Sequence[Int]) -> AbstractArray:
@@ -181,14 +213,14 @@ class Tape(abc.ABC):
             raise Unsupported
         strides: list[Int] = [0] * added
         for own, stride, size in zip(x.shape, x.strides, shape[added:], strict=True):
-            self.require(_stretches(own, size))
+            self.require(_broadcasts_to(own, size))
             strides.append(0 if own == 1 else select(equal(own, size), stride, 0))
         return x.restrided(shape, strides)
 
     def with_same_batches(
         self, a: AbstractArray, b: AbstractArray
     ) -> tuple[AbstractArray, AbstractArray]:
-        """Return the sides of a product with their batch axes broadcast, unless `b` has none."""
+        """Return a matrix product's operands, with their batch axes broadcast if `b` has any."""
         if b.ndim > 2:
             batch = self.broadcast_shapes(a.shape[:-2], b.shape[:-2])
             a, b = (self.broadcast_to(x, [*batch, *x.shape[-2:]]) for x in (a, b))
@@ -203,33 +235,41 @@ class Tape(abc.ABC):
         return result
 
     def reshape(self, x: AbstractArray, shape: Sequence[Int]) -> AbstractArray:
-        """Return `x` in a shape that has as many elements. It is copied only if need be."""
+        """Return `x` in `shape`, which must have as many elements. `x` is copied only if needed."""
         return x.reshaped(shape) or self.dense(x).restrided(shape, dense_strides(shape, x.itemsize))
 
 
-def _stretches(own: Int, size: Int) -> Int:
+def _broadcasts_to(own: Int, size: Int) -> Int:
+    """Return the flag that says whether an axis of size `own` broadcasts to `size`."""
     return maximum(equal(own, size), equal(own, 1))
 
 
 class Site(NamedTuple):
-    """What a rule is told of its node."""
+    """The first argument of a lowering rule: the tape to record on, and the attrs of its node."""
 
     tape: Tape
     attrs: Mapping[str, Any]
 
 
 class Lowering(NamedTuple):
-    """`rule(site, *inputs)` gives the output, or a list of them if the op has several."""
+    """An op's lowering rule, and the kind of work that the op does.
+
+    `rule(site, *inputs)` returns the output, or a list if the op has several. `kind` is one of
+    these:
+
+    - "move" only rearranges elements, so its NumPy kernel can also be run on symbolic integers.
+    - "sum" is a matrix product or a pooling. It is worth a compiled call of its own, and may take
+      the loop that reads its result as an epilogue.
+    - "search" is worth a compiled call of its own too, but takes no epilogue.
+    - "other" is none of the above.
+    """
 
     rule: Callable[..., Any]
-    # A "sum" is a product or a pooling, which may have an epilogue. A "move" only puts elements
-    # in other places, so its plain kernel can be run on symbolic integers. A "search" has no
-    # epilogue, but like a sum it is worth a compiled call of its own.
     kind: Literal["sum", "search", "move", "other"] = "move"
 
 
 class Extent(NamedTuple):
-    """The shape of an operand of a loop. If `rank` is symbolic, axes of 1 pad it at the front."""
+    """The shape of an operand of a loop. If `rank` is symbolic, `shape` has leading axes of 1."""
 
     shape: Sequence[Int]
     rank: Int

@@ -1,4 +1,4 @@
-"""Abstract arrays, which have sizes, strides and a place in a buffer, but no data."""
+"""This module defines abstract arrays, which have a shape, strides and a buffer, but no data."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ from typing import TypeAlias
 from flowexec.core.ops.lowering.integers import Int, product
 from flowexec.core.types.dtypes import Array, DType
 
-# The size of each axis, with its stride in each of several arrays.
+# Each entry is the size of an axis, with the stride of that axis in each of several arrays.
 Axes: TypeAlias = list[tuple[Int, tuple[Int, ...]]]
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """Memory that a call uses. That of a `constant` is the array itself, and starts at its data."""
+    """A block of memory that a compiled call uses.
+
+    If `constant` is set, the block is the memory of that array, and `address` points to its data.
+    """
 
     address: Int
     nbytes: Int
@@ -25,7 +28,10 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class AbstractArray:
-    """A view of a buffer. Strides and the offset are in bytes. No method checks its arguments."""
+    """A strided view of a buffer, whose sizes may be symbolic. Strides and `offset` are in bytes.
+
+    No method checks its arguments, so a rule must first state what it assumes with `Tape.require`.
+    """
 
     buffer: Buffer
     dtype: DType
@@ -55,13 +61,13 @@ class AbstractArray:
 
     @property
     def is_dense(self) -> bool:
-        """Whether it is sure to be contiguous, in the order of C."""
+        """Whether the array is sure to be C-contiguous."""
         wanted = dense_strides(self.shape, self.itemsize)
         axes = zip(self.shape, self.strides, wanted, strict=True)
         return all(size == 1 or own == stride for size, own, stride in axes)
 
     def dense_order(self) -> list[int] | None:
-        """Return an order of its axes in which it is contiguous, if there is one."""
+        """Return an order of the axes in which the array is contiguous, or None if none exists."""
         order = [axis for axis, size in enumerate(self.shape) if size == 1]
         inner: list[int] = []
         stride: Int = self.itemsize
@@ -73,6 +79,7 @@ class AbstractArray:
         return order + inner
 
     def restrided(self, shape: Sequence[Int], strides: Sequence[Int]) -> AbstractArray:
+        """Return a view that starts at the same address, with another shape and other strides."""
         return AbstractArray(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset)
 
     def transpose(self, order: Sequence[int]) -> AbstractArray:
@@ -94,7 +101,7 @@ class AbstractArray:
         return self.narrow(axis, index, 1).transpose(others)
 
     def expand(self, axis: int, size: Int = 1) -> AbstractArray:
-        """Return it with a new axis before `axis`, along which it repeats."""
+        """Return a view that repeats the elements along a new axis of `size` before `axis`."""
         return self.restrided(
             (*self.shape[:axis], size, *self.shape[axis:]),
             (*self.strides[:axis], 0, *self.strides[axis:]),
@@ -105,7 +112,8 @@ class AbstractArray:
         if self.is_dense:
             return self.restrided(shape, dense_strides(shape, self.itemsize))
         runs, strides = merged_axes(self.shape, self.strides), list[Int]()
-        taken: Int = 1  # of the last run, by the axes after this one
+        # This is the part of the last merged axis that the later sizes have used up.
+        taken: Int = 1
         for size in reversed(shape):
             if not runs and size != 1:
                 return None
@@ -125,7 +133,10 @@ def dense_strides(shape: Sequence[Int], itemsize: int) -> tuple[Int, ...]:
 
 
 def merged_axes(shape: Sequence[Int], *strides: Sequence[Int]) -> Axes:
-    """Return the axes without those of size 1, joining those that all arrays walk as one."""
+    """Return the axes of `shape` for a loop over several arrays, given the strides of each.
+
+    Axes of size 1 are dropped, and neighbouring axes are merged if every array's strides allow it.
+    """
     axes: Axes = []
     for axis, size in enumerate(shape):
         if size == 1:
@@ -138,7 +149,10 @@ def merged_axes(shape: Sequence[Int], *strides: Sequence[Int]) -> Axes:
 
 
 def shared_order(arrays: Sequence[AbstractArray]) -> list[int]:
-    """Return an order of axes that ends with the one along which all of `arrays` are contiguous."""
+    """Return an order of axes that ends with the axis along which all `arrays` are contiguous.
+
+    If they have no such axis in common, the axes keep their order.
+    """
     axes = range(arrays[0].ndim)
     found = [
         [axis for axis in axes if x.shape[axis] != 1 and x.strides[axis] == x.itemsize][-1:]
@@ -149,13 +163,16 @@ def shared_order(arrays: Sequence[AbstractArray]) -> list[int]:
 
 
 def padded(x: AbstractArray, rank: int) -> AbstractArray:
-    """Return `x` with axes of 1 in front, to make `rank` of them."""
+    """Return `x` with enough leading axes of size 1 to have `rank` axes."""
     added = rank - x.ndim
     return x.restrided((1,) * added + x.shape, (0,) * added + x.strides) if added else x
 
 
 def memory_order(shape: Sequence[Int], inputs: Sequence[AbstractArray]) -> list[int]:
-    """Return the order of axes in which most of the inputs that are not broadcast are dense."""
+    """Return the order of axes in which to lay out an elementwise result of `shape`.
+
+    It is the order in which most of the inputs are contiguous. Broadcast inputs do not count.
+    """
     whole = [x for x in inputs if x.shape == tuple(shape)]
     orders = [x.dense_order() for x in whole if not x.is_dense]
     found = [order for order in orders if order is not None]

@@ -1,11 +1,12 @@
-"""Integers that are known only in a call: sizes, strides, offsets, addresses and loop counters.
+"""This module defines symbolic integers, whose values are known only when compiled code is called.
 
-An `Int` is a Python int or an `Expr`, which is a polynomial over *atoms*. An atom is a variable, or
-one of the operations below on other `Int`s. A *flag* is an `Int` that is 0 or 1.
+They stand for sizes, strides, offsets, addresses and loop counters. An `Int` is a Python int or an
+`Expr`, which is a polynomial over *atoms*. An atom is a variable, or an operation such as `min` on
+other `Int`s. A *flag* is an `Int` that is 0 or 1.
 
-`core.dims` describes sizes to users, and may give up on one. These expressions are compiled, so
-they are always exact, and they search for no proof. `a == b` holds only if both have the same
-form. To compare their values in the call, use `equal`.
+These differ from the sizes of `core.types.dims`, which are shown to users and may become unknown.
+An `Expr` is compiled, so it is always exact, and it is simplified without a search for proofs.
+`a == b` is true only if both have the same form. To compare their values in the call, use `equal`.
 """
 
 from __future__ import annotations
@@ -22,26 +23,27 @@ from flowexec.core.types.dtypes import DType
 Operator: TypeAlias = Literal[
     "variable", "same", "divide", "min", "max", "less", "equal", "select", "sqrt"
 ]
-# Each term is a product of atoms, in the order that they were made, with its coefficient.
+# This maps each product of atoms, sorted in the order that they were made, to its coefficient.
 Terms: TypeAlias = dict[tuple["Atom", ...], int]
 
 LARGEST = 2**63 - 1
-# A longer polynomial becomes one atom, so that repeated products cannot grow without bound.
+# A larger polynomial is wrapped in one "same" atom, so that repeated products stay bounded.
 _MOST_TERMS, _HIGHEST_DEGREE = 16, 8
 
 _numbers = itertools.count()
 # The layers of a model ask for the same expressions again and again.
-_remembered = functools.lru_cache(maxsize=512, typed=True)
+_cached = functools.lru_cache(maxsize=512, typed=True)
 
 
 class Unsupported(Exception):
-    """The node cannot be compiled, and is left to its plain kernel."""
+    """The node cannot be compiled, so it must run on its NumPy kernel."""
 
 
 class Atom:
-    """A value between `low` and `high`. Its `number` is higher than those of its operands' atoms.
+    """A variable or an operation, whose value lies between `low` and `high` inclusive.
 
-    It `is_fixed` if it follows from the call's inputs alone, and so can be computed at the start.
+    Its `number` is higher than that of any atom in its operands. `is_fixed` says that its value
+    depends only on the call's inputs, so that it can be computed at the start of the call.
     """
 
     __slots__ = ("__weakref__", "high", "is_fixed", "low", "number", "operands", "operator")
@@ -58,7 +60,10 @@ class Atom:
 
 
 class Expr:
-    """A polynomial that is not constant. `+`, `-`, `*`, `//` and `%` work as they do on ints."""
+    """A polynomial that is not constant. `+`, `-`, `*`, `//` and `%` work as they do on ints.
+
+    Using it where Python needs a number, as in `if x` or `x < y`, raises `Unsupported`.
+    """
 
     __slots__ = ("_bounds", "_hash", "terms")
 
@@ -123,7 +128,7 @@ class Expr:
 
 Int: TypeAlias = int | Expr
 
-# Equal operations on equal operands are one atom, which makes `==` a shallow comparison.
+# Atoms are interned, so `==` on expressions can compare their atoms by identity.
 _atoms: weakref.WeakValueDictionary[Any, Atom] = weakref.WeakValueDictionary()
 
 
@@ -143,17 +148,17 @@ def atoms_of(x: Int) -> Iterable[Atom]:
 
 
 def is_atom(x: Expr) -> bool:
-    """Return whether it is one variable or operation, rather than a sum or a product."""
+    """Return whether `x` is one variable or operation, rather than a sum or a product."""
     return [(len(atoms), factor) for atoms, factor in x.terms.items()] == [(1, 1)]
 
 
 def is_fixed(*values: Int) -> bool:
-    """Return whether they all follow from the call's inputs alone."""
+    """Return whether all of `values` depend only on the call's inputs."""
     return all(atom.is_fixed for x in values for atom in atoms_of(x))
 
 
 def bounds(x: Int) -> tuple[int, int]:
-    """Return a number that `x` is never below, and one that it is never above."""
+    """Return a lower and an upper bound on `x`, both inclusive."""
     if not isinstance(x, Expr):
         return x, x
     if x._bounds is None:
@@ -168,7 +173,7 @@ def bounds(x: Int) -> tuple[int, int]:
     return x._bounds
 
 
-@_remembered
+@_cached
 def less(a: Int, b: Int) -> Int:
     """Return the flag `a < b`."""
     low, high = bounds(b - a)
@@ -180,7 +185,7 @@ def at_most(a: Int, b: Int) -> Int:
     return 1 - less(b, a)
 
 
-@_remembered
+@_cached
 def equal(a: Int, b: Int) -> Int:
     """Return the flag `a == b`."""
     if a == b:
@@ -189,8 +194,9 @@ def equal(a: Int, b: Int) -> Int:
     return 0 if low > 0 or high < 0 else _atom("equal", (a, b), 0, 1)
 
 
-@_remembered
+@_cached
 def select(flag: Int, then: Int, otherwise: Int) -> Int:
+    """Return `then` if `flag` is set, and `otherwise` if it is not."""
     if not isinstance(flag, Expr):
         return then if flag else otherwise
     if then == otherwise:
@@ -199,7 +205,7 @@ def select(flag: Int, then: Int, otherwise: Int) -> Int:
     return _atom("select", (flag, then, otherwise), min(lows), max(highs))
 
 
-@_remembered
+@_cached
 def minimum(a: Int, b: Int) -> Int:
     low, high = bounds(b - a)
     if low >= 0 or high <= 0:
@@ -207,7 +213,7 @@ def minimum(a: Int, b: Int) -> Int:
     return _atom("min", (a, b), *map(min, bounds(a), bounds(b)))
 
 
-@_remembered
+@_cached
 def maximum(a: Int, b: Int) -> Int:
     low, high = bounds(b - a)
     if low >= 0 or high <= 0:
@@ -216,11 +222,11 @@ def maximum(a: Int, b: Int) -> Int:
 
 
 def sqrt(x: Int) -> Int:
-    """Return about the square root of `x`, rounded down, or 0 if `x` is negative."""
+    """Return the approximate square root of `x`, rounded down, or 0 if `x` is negative."""
     return _atom("sqrt", (x,), 0, LARGEST) if isinstance(x, Expr) else math.isqrt(max(x, 0))
 
 
-@_remembered
+@_cached
 def ceiling(count: Int, step: Int) -> Int:
     """Return `count / step` rounded up, for a positive `step`. A `step` of 0 cannot trap."""
     return _divide(count + step - 1, step)
@@ -230,9 +236,9 @@ def product(factors: Iterable[Int]) -> Int:
     return math.prod(factors)
 
 
-@_remembered
+@_cached
 def _divide(a: Int, b: Int) -> Int:
-    """Return `a // b`, rounded down. Where `b` is 0 the result means nothing, and cannot trap."""
+    """Return `a // b`. If `b` is 0, the result is meaningless but the division does not trap."""
     if a == 0 or b == 1:
         return a
     if a == b:
@@ -243,7 +249,7 @@ def _divide(a: Int, b: Int) -> Int:
         return a // b
     whole: Terms = {}
     rest = _terms(a).copy()
-    if len(_terms(b)) == 1:  # A term that is a multiple of the divisor leaves the division.
+    if len(_terms(b)) == 1:  # The terms that are multiples of the divisor are divided exactly.
         [(divisors, by)] = _terms(b).items()
         for atoms, factor in _terms(a).items():
             if factor % by == 0 and (left := _without(atoms, divisors)) is not None:
@@ -260,6 +266,7 @@ def _divide(a: Int, b: Int) -> Int:
 
 
 def _without(atoms: tuple[Atom, ...], divisors: tuple[Atom, ...]) -> tuple[Atom, ...] | None:
+    """Return the product `atoms` divided by the product `divisors`, or None if that is inexact."""
     left = list(atoms)
     for atom in divisors:
         if atom not in left:
@@ -273,7 +280,7 @@ def _terms(x: Int) -> Terms:
 
 
 def _sum(terms: Terms, more: Iterable[tuple[tuple[Atom, ...], int]]) -> Int:
-    """Add `more` to `terms`, which is used up."""
+    """Return the sum of `terms` and `more`. The caller must not use `terms` afterwards."""
     for atoms, factor in more:
         if total := terms.get(atoms, 0) + factor:
             terms[atoms] = total
@@ -288,7 +295,8 @@ def _sum(terms: Terms, more: Iterable[tuple[tuple[Atom, ...], int]]) -> Int:
 
 
 def _atom(operator: Operator, operands: tuple[Int, ...], low: int, high: int) -> Expr:
-    # The key holds numbers rather than atoms, or it would keep a chain of them alive link by link.
+    # The key holds the atoms' numbers. If it held the atoms, it would keep them alive, and a chain
+    # of atoms could be freed only one link at a time.
     key = operator, *map(_key, operands)
     if (atom := _atoms.get(key)) is None:
         # Arithmetic that overflows ends the call, so no value lies outside these bounds.

@@ -1,14 +1,18 @@
-"""Dimensions: an int, an expression over names (`2*n`, `(h+1)//2`), or None for unknown.
+"""This package does arithmetic on the sizes in a shape.
 
-A name stands for one size, zero or more, throughout a step.
+A size, or `Dim`, is an int, a *symbolic size* such as `2*n` or `(h+1)//2`, or None if it is
+unknown. A name such as `n` stands for one non-negative integer throughout a step.
 
-An expression is a polynomial with integer coefficients over *atoms*. An atom is a name, a floor
-division, or a ramp, which is `max(p, 0)`. Remainders, `min` and `max` are sums of those, so equal
-sizes that were reached in different ways end in one form: `min(n, 2) + max(n-2, 0)` is `n`.
-A few do not, such as `min(min(n, m), 5)` and `min(n, min(m, 5))`, so `!=` proves nothing: use
-`provably_differ`. `text` finds the form that a person would write.
+A symbolic size is a polynomial with integer coefficients over *atoms*. An atom is a name, a floor
+division, or a *ramp*, which is `max(p, 0)`. Remainders, `min` and `max` are written as sums of
+atoms, so equal sizes usually reach the same canonical form: `min(n, 2) + max(n-2, 0)` is `n`. A few
+do not, such as `min(min(n, m), 5)` and `min(n, min(m, 5))`. So `!=` proves nothing, and a shape
+function must use `provably_differ`.
 
-Every function here gives None if an operand that matters is None.
+The arithmetic here returns None if its result depends on an operand that is None.
+
+Read `polynomials` first, for the representation. `bounds` proves inequalities, `piecewise` uses
+those proofs to bring divisions, `min` and `max` to canonical form, and `text` parses and prints.
 """
 
 from flowexec.core.types.dims.bounds import never_negative, provably_differ

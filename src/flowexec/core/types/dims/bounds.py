@@ -1,4 +1,7 @@
-"""Proofs about sizes, for every value of their names. A proof that is not found is a False."""
+"""Prove inequalities between sizes, for all values of their names.
+
+The search is incomplete, so False means that no proof was found, and not that the claim is wrong.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +26,13 @@ from flowexec.core.types.dims.polynomials import (
     terms_of,
 )
 
-# Each ramp doubles the cases to prove, so a search gives up after this many steps.
+# Each ramp doubles the cases to prove, so a search gives up after this many attempts.
 _MAX_STEPS = 200
 _SAMPLES = 2**20, 0, 1
 
 
 def never_negative(dim: Dim) -> bool:
-    """Return whether it is proven to be at least 0 in every run."""
+    """Return whether `dim` is proven to be at least 0 in every run."""
     if isinstance(dim, Symbolic):
         return dim._is_size or _is_proven(dim._terms)
     return is_size(dim)
@@ -41,7 +44,7 @@ def at_least(a: Known, b: Known) -> bool:
 
 
 def provably_differ(a: Dim, b: Dim) -> bool:
-    """Return whether no run could make two dimensions equal."""
+    """Return whether two sizes are proven to differ in every run."""
     if a is None or b is None or a == b:
         return False
     if isinstance(a, int) and isinstance(b, int):
@@ -61,7 +64,7 @@ def _is_never_zero(a: Terms, b: Terms) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _is_proven(terms: Terms) -> bool:
     dim = collect(terms)
-    # Most claims are false, and a search takes far longer to give up than these samples do.
+    # Most claims are false, and these samples refute one far sooner than a search would give up.
     if any(sample(dim, size) < 0 for size in _SAMPLES):
         return False
     return _Search().proves(dim)
@@ -81,7 +84,7 @@ def _atom_sample(atom: str, size: int) -> int:
 
 
 class _Search:
-    """Proves `dim >= 0` by replacing compound atoms with their bounds, one at a time."""
+    """A search for a proof of `dim >= 0`, which replaces compound atoms with their bounds."""
 
     def __init__(self) -> None:
         self._steps_left = _MAX_STEPS
@@ -94,7 +97,7 @@ class _Search:
         self._steps_left -= 1
         if self._steps_left < 0:
             return False
-        # A ramp that is subtracted splits the claim in two, which loses nothing. So it goes first.
+        # A subtracted ramp splits the claim into two without weakening it, so those ramps go first.
         atoms = [(atom, *split_on(dim, atom)) for atom in compounds_of(dim)]
         for atom, times, rest in atoms:
             if isinstance(atom, Ramp) and self.proves(combine((-1, times))):
@@ -109,7 +112,11 @@ class _Search:
         return False
 
     def _proves_by_floor(self, atom: str, times: Known, rest: Known, is_added: bool) -> bool:
-        """Use `a-k+1 <= k*(a//k) <= a`. An integer `x` with `k*x > -k` is not negative."""
+        """Return whether `times*atom + rest >= 0` follows from the bounds on the floor `atom`.
+
+        The bounds are `a-k+1 <= k*(a//k) <= a`, and the lower one is used if `is_added`. The claim
+        is multiplied by `k`, since an integer `x` with `k*x > -k` is not negative.
+        """
         assert isinstance(atom, Floor)
         numerator, divisor = atom.operands
         if not isinstance(divisor, int):
@@ -119,5 +126,6 @@ class _Search:
 
 
 def _with(times: Known, value: Known, rest: Known) -> Dim:
+    """Return `times*value + rest`."""
     scaled = multiply(times, value)
     return None if scaled is None else combine((1, scaled), (1, rest))

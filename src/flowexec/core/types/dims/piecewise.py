@@ -1,4 +1,6 @@
-"""Floor division, remainder, `min` and `max` of sizes, each brought to its canonical form.
+"""Compute the floor division, remainder, `min` and `max` of sizes, in canonical form.
+
+The canonical form has these properties:
 
 - A ramp's operand has no common factor, and its leading coefficient is positive.
 - A floor's numerator has coefficients from 0 up to its divisor, and no factor in common with it.
@@ -55,7 +57,10 @@ def minimum(a: Known, b: Known) -> Dim:
 
 
 def positive_part(dim: Dim) -> Dim:
-    """Return `max(dim, 0)`, for use where the tensor that has the size `dim` may not exist."""
+    """Return `max(dim, 0)`, without assuming that `dim` is non-negative.
+
+    `maximum` does assume that of a tensor's size. Use this where that tensor may not be computed.
+    """
     return None if dim is None else as_size(_ramp(dim))
 
 
@@ -73,7 +78,7 @@ def _smaller(a: Known, b: Known) -> Known:
 
 
 class Choice(NamedTuple):
-    """A size as the larger or the smaller of two others."""
+    """A size that is written as the larger or the smaller of two other sizes."""
 
     choose: Callable[[Known, Known], Known]
     first: Known
@@ -139,7 +144,10 @@ def _canonical_ramp(terms: Terms) -> Known:
 
 @on_dims(lambda a, b: a // b if b else None)
 def floor_divide(a: Known, b: Known) -> Dim:
-    """Return `a // b`. It holds for runs in which `b` is not 0, and is None if `b` always is."""
+    """Return `a // b`, which is valid for runs in which `b` is not 0.
+
+    Return None if `b` is always 0, or if it is symbolic, may be negative and does not divide `a`.
+    """
     if b in (0, 1):
         return a if b else None
     if isinstance(b, int):
@@ -190,7 +198,8 @@ def _canonical_floor(terms: Terms, divisor: int) -> Known:
         return choice.choose(_floor(choice.first, divisor), _floor(choice.second, divisor))
     if (merged := _merged_floors(dim, divisor)) is not None:
         return merged
-    # Of the two ways to write it, such as `(n+1)//2` and `n - n//2`, the lower numerator is kept.
+    # A floor has two forms, such as `(n+1)//2` and `n - n//2`. The one with the lower numerator is
+    # canonical.
     whole, numerator = _divide_terms(dim, divisor)
     other_whole, other = _divide_terms(reflected(dim, divisor), divisor)
     sign = 1
@@ -219,6 +228,7 @@ def reflected(numerator: Known, divisor: int) -> Known:
 
 
 def _divide_terms(dim: Known, divisor: int) -> tuple[Known, Known]:
+    """Return the quotient and the remainder of dividing each coefficient by `divisor`."""
     terms = terms_of(dim)
     return collect((m, f // divisor) for m, f in terms), collect((m, f % divisor) for m, f in terms)
 

@@ -1,4 +1,7 @@
-"""Polynomials over atoms, which are never negative, and their ring arithmetic."""
+"""This module represents symbolic sizes as polynomials over atoms, and adds and multiplies them.
+
+No atom is ever negative, which the proofs in `bounds` rely on.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +14,17 @@ from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 import numpy as np
 
-# A product of atoms, sorted. Every atom is a string, so that monomials sort and hash quickly.
+# A monomial is a sorted product of atoms. Every atom is a string, so it sorts and hashes quickly.
 Monomial: TypeAlias = tuple[str, ...]
-# Monomials and their coefficients, the highest degree first and so the constant last.
+# Terms pair monomials with coefficients. The highest degree comes first, and the constant last.
 Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 
-# A node's outputs are held to these bounds, so that chains of nodes cannot grow an expression.
+# The sizes of a node's outputs are kept within these limits, so that an expression cannot keep
+# growing along a chain of nodes.
 _MAX_ATOMS = 128
 _MAX_RAMPS = 6
 _MAX_NUMBER = 2**63 - 1
-# Within one node, a product of more pairs of terms than this is unknown.
+# A product that would multiply more pairs of terms than this is unknown, even within one node.
 _MAX_PAIRS = 4096
 
 _UNKNOWN_PREFIX = "\0"
@@ -28,7 +32,7 @@ _unknown_numbers = itertools.count()
 
 
 class Compound(str):
-    """An atom that is a function of other sizes. Its text only identifies it."""
+    """An atom that is a function of other sizes. Its text is only a key, and is never shown."""
 
     operands: tuple[Known, ...]
 
@@ -58,7 +62,7 @@ def _key(dim: Known) -> str:
 
 
 class _Summary(NamedTuple):
-    """What an expression holds, within its compound atoms too."""
+    """A summary of an expression, including the operands of its compound atoms."""
 
     names: frozenset[str]
     ramps: frozenset[str]
@@ -97,28 +101,30 @@ def summary_of(dim: Symbolic) -> _Summary:
 
 
 class Symbolic:
-    """A size given by names. `+`, `-`, `*`, `//` and `%` combine it with ints and its own kind.
+    """A size that is an expression in names, such as `batch` or `2*n+1`.
 
-    It prints as a Python expression in the names.
+    `+`, `-`, `*`, `//` and `%` combine it with ints and with other symbolic sizes. It prints as a
+    Python expression.
     """
 
     __slots__ = ("_is_size", "_summary", "_terms")
 
     def __init__(self, terms: Terms, is_size: bool = False) -> None:
         self._terms = terms
-        # Whether it is known not to be negative, as `h-2` is once a tensor has had that length.
-        # That holds only downstream of the tensor, so it is no part of equality.
+        # Whether the value is known to be non-negative, as `h-2` is once a tensor has had that
+        # size. This is true only downstream of that tensor, so equality ignores it.
         self._is_size = is_size
-        self._summary: _Summary | None = None  # Most are steps of a calculation, and need none.
+        # The summary is computed on demand, since most instances are only intermediate results.
+        self._summary: _Summary | None = None
 
     @property
     def names(self) -> frozenset[str]:
-        """The names that it is written in."""
+        """The names that occur in the expression."""
         return summary_of(self).names
 
     @property
     def name(self) -> str | None:
-        """The name, if that is all there is."""
+        """The name if the expression is one bare name, and otherwise None."""
         match self._terms:
             case [[[atom], 1]] if not isinstance(atom, Compound):
                 return atom
@@ -127,7 +133,8 @@ class Symbolic:
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Symbolic):
             return self._terms == other._terms
-        return False if isinstance(other, Dim) else NotImplemented  # A tensor compares in the run.
+        # NotImplemented lets a tensor's own `==` add a node that compares the two in the run.
+        return False if isinstance(other, Dim) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(self._terms)
@@ -145,11 +152,11 @@ class Symbolic:
         )
 
     def _needs_a_number(self, other: object) -> Any:
-        """Refuse what only a number could do, and leave the rest to a tensor's own operator."""
+        """Raise an error if `other` is a number or a size, or else defer to `other`'s operator."""
         return self.__index__() if isinstance(other, int | float | Symbolic) else NotImplemented
 
     __lt__ = __le__ = __gt__ = __ge__ = __truediv__ = __rtruediv__ = __pow__ = _needs_a_number
-    sqrt = __index__  # What `np.sqrt` calls on an object.
+    sqrt = __index__  # `np.sqrt` calls this method on an object.
 
     def __add__(self, other: Dim) -> Dim:
         return _operate(add, self, other)
@@ -211,46 +218,47 @@ def _remainder(a: Dim, b: Dim) -> Dim:
 
 
 def named(name: str) -> Symbolic:
-    """Return the size that is one name, or any other one atom."""
+    """Return the size that consists of one name, or of any other single atom."""
     return Symbolic((((name,), 1),), is_size=True)
 
 
 def new_unknown() -> Symbolic:
-    """Return a size of which nothing is known but that it equals itself. It prints as `?`."""
+    """Return a size with a new hidden name. It equals only itself, and prints as `?`."""
     return named(f"{_UNKNOWN_PREFIX}{next(_unknown_numbers):012}")
 
 
 def is_unknown(dim: Dim) -> bool:
-    """Return whether users see it as None."""
+    """Return whether users see `dim` as None, because it is None or has a hidden name in it."""
     return dim is None or (isinstance(dim, Symbolic) and summary_of(dim).is_unknown)
 
 
 def is_too_large(dim: Dim) -> bool:
-    """Return whether it is beyond the bounds that a node's outputs are held to."""
+    """Return whether the expression exceeds the limits on the sizes of a node's outputs."""
     return isinstance(dim, Symbolic) and summary_of(dim).is_too_large
 
 
 def is_polynomial(dim: Dim) -> bool:
-    """Return whether it is an int, or only sums and products of names and ints."""
+    """Return whether `dim` is an int, or has only sums and products of names and ints."""
     return dim is not None and not any(compounds_of(dim))
 
 
 def is_size(dim: Dim) -> bool:
-    """Return whether it is known not to be negative, without a proof."""
+    """Return whether `dim` is already marked as non-negative. This searches for no proof."""
     return dim._is_size if isinstance(dim, Symbolic) else dim is not None and dim >= 0
 
 
 def as_size(dim: Dim) -> Dim:
-    """Return `dim` for use where a run has already shown that it is not negative."""
+    """Return `dim` marked as non-negative, for use where a run must already have shown that."""
     if isinstance(dim, Symbolic) and not dim._is_size:
         return Symbolic(dim._terms, is_size=True)
     return dim
 
 
 def most_precise(a: Dim, b: Dim) -> Dim:
-    """Return whichever of two descriptions of one size says more, or the first on a tie.
+    """Return the more precise of two descriptions of the same size, or `a` on a tie.
 
-    An int comes first, then a polynomial such as `n`, and then a size such as `min(n, 512)`.
+    An int is the most precise, then a polynomial such as `n`, and then a size such as
+    `min(n, 512)`. A hidden name and then None come last.
     """
     return b if a != b and _precision(b) > _precision(a) else a
 
@@ -271,7 +279,7 @@ def constant_of(dim: Known) -> int:
 
 
 def compounds_of(dim: Known) -> Iterator[Compound]:
-    """Yield each compound atom of its terms once: ramps first, and the outermost of those first."""
+    """Yield each compound atom in the terms of `dim` once, starting with the outermost ramps."""
     atoms = {x for monomial, _ in terms_of(dim) for x in monomial if isinstance(x, Compound)}
     return iter(sorted(atoms, key=_place))
 
@@ -281,7 +289,7 @@ def _place(atom: Compound) -> tuple[int, str]:
 
 
 def collect(terms: Iterable[tuple[Monomial, int]], is_size: bool = False) -> Known:
-    """Return the sum of terms whose monomials are sorted."""
+    """Return the sum of `terms` in canonical form. The atoms of each monomial must be sorted."""
     factors: dict[Monomial, int] = {}
     for monomial, factor in terms:
         factors[monomial] = factors.get(monomial, 0) + factor
@@ -292,16 +300,20 @@ def collect(terms: Iterable[tuple[Monomial, int]], is_size: bool = False) -> Kno
 
 
 def combine(*parts: tuple[int, Known]) -> Known:
-    """Return the sum of sizes, each times its coefficient."""
+    """Return the sum of `coefficient * size` over the `(coefficient, size)` pairs in `parts`."""
     return collect((m, scale * factor) for scale, dim in parts for m, factor in terms_of(dim))
 
 
 def on_dims(on_ints: Callable[[int, int], Dim]) -> Callable[[_OnKnown], _OnDims]:
-    """Extend an operation to unknown operands, and remember its results, as graphs repeat them."""
+    """Return a decorator that extends an operation on known sizes to any `Dim`.
+
+    The decorated function returns None if an operand is None, and calls `on_ints` for two ints. It
+    caches its other results, since graphs repeat the same expressions.
+    """
 
     def extend(operation: _OnKnown) -> _OnDims:
         @functools.lru_cache(maxsize=4096)
-        def remembered(a: Known, b: Known, a_is_size: bool, b_is_size: bool) -> Dim:
+        def cached(a: Known, b: Known, a_is_size: bool, b_is_size: bool) -> Dim:
             return operation(a, b)
 
         @functools.wraps(operation)
@@ -309,8 +321,8 @@ def on_dims(on_ints: Callable[[int, int], Dim]) -> Callable[[_OnKnown], _OnDims]
             if a is None or b is None:
                 return None
             if isinstance(a, int):
-                return on_ints(a, b) if isinstance(b, int) else remembered(a, b, False, b._is_size)
-            return remembered(a, b, a._is_size, not isinstance(b, int) and b._is_size)
+                return on_ints(a, b) if isinstance(b, int) else cached(a, b, False, b._is_size)
+            return cached(a, b, a._is_size, not isinstance(b, int) and b._is_size)
 
         return extended
 
@@ -361,11 +373,11 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def long_division(dim: Known, divisor: Known) -> tuple[Known, Known]:
-    """Return `q` and `r` with `dim == q*divisor + r`, where `r` has what does not divide."""
+    """Return `q` and `r` with `dim == q*divisor + r`, where `r` has the indivisible terms."""
     (atoms, factor), *_ = terms_of(divisor)
     whole: list[tuple[Monomial, int]] = []
     rest: list[tuple[Monomial, int]] = []
-    while dim != 0:  # Each turn removes the leading term.
+    while dim != 0:  # Each iteration removes the leading term.
         (own_atoms, own_factor), *others = terms_of(dim)
         if own_factor % factor or Counter(atoms) - Counter(own_atoms):
             rest.append((own_atoms, own_factor))
@@ -402,7 +414,7 @@ def split_on(dim: Known, atom: str) -> tuple[Known, Known]:
 
 
 def as_linear(dim: Dim) -> tuple[str, int, int] | None:
-    """Return the name `n` and the ints `a` and `b` of a size that is `a*n + b`, or else None."""
+    """Return `(n, a, b)` if `dim` is `a*n + b` for a name `n` and two ints, or else None."""
     if not isinstance(dim, Symbolic) or summary_of(dim).atom_count != 1:
         return None
     (name,), factor = dim._terms[0]

@@ -1,4 +1,4 @@
-"""Sizes as Python expressions: reading what users write, and printing the shortest form found."""
+"""Parse the sizes that users write, and print sizes as short Python expressions."""
 
 from __future__ import annotations
 
@@ -136,7 +136,7 @@ def show(dim: Dim) -> str:
 
 
 class _Written(str):
-    """An atom that stands for a piece of finished text. Its prefix sorts it after every name."""
+    """An atom that stands for text that is already formatted. Its prefix sorts it after names."""
 
     text = property(lambda self: self[1:])
 
@@ -147,6 +147,7 @@ def _written(text: str) -> Symbolic:
 
 @functools.lru_cache(maxsize=4096)
 def _shortest(terms: Terms) -> str:
+    """Format an expression by replacing each compound atom in turn with its shortest spelling."""
     dim = collect(terms)
     while atom := next(compounds_of(dim), None):
         options = [_replaced(dim, atom, value) for value in _spellings(dim, atom)]
@@ -156,7 +157,7 @@ def _shortest(terms: Terms) -> str:
 
 
 def _length(dim: Known) -> tuple[int, int]:
-    """Rank a form by its terms, and then by the text of what has been written of it."""
+    """Return the sort key of a form: its number of terms, and then its formatted length so far."""
     atoms = [x for monomial, _ in terms_of(dim) for x in monomial if not isinstance(x, Compound)]
     return len(terms_of(dim)), sum(map(len, atoms)) + sum(f < 0 for _, f in terms_of(dim))
 
@@ -169,7 +170,7 @@ def _replaced(dim: Known, atom: str, value: Known) -> Dim:
 
 
 def _spellings(dim: Known, atom: Compound) -> Iterator[Known]:
-    """Yield expressions for `atom` in written atoms, which may cancel other terms of `dim`."""
+    """Yield expressions in `_Written` atoms that equal `atom`. Some may cancel terms of `dim`."""
     if isinstance(atom, Floor):
         numerator, divisor = atom.operands
         yield _written(_division(numerator, "//", divisor))
@@ -199,7 +200,7 @@ def _is_plain(monomial: tuple[str, ...]) -> bool:
 
 
 def _offset(dim: Known, atom: Compound) -> Known:
-    """Return the `q` in the atom's own names for which `dim` is nearest a power of `atom + q`."""
+    """Return the `q` for which `dim` is closest to a power of `atom + q`, in the atom's names."""
     times, rest = split_on(dim, atom)
     degree = 1
     while (higher := split_on(times, atom))[0] != 0:
@@ -215,7 +216,7 @@ def _is_mostly_negative(dim: Known) -> bool:
 
 
 def _shifted_text(atom: Compound, offset: Known, sign: int) -> str | None:
-    """Write `sign * (atom + offset)` as one call or one division, if it can be."""
+    """Format `sign * (atom + offset)` as one call or one division, or else return None."""
     if isinstance(atom, Ramp):
         if not (choice := simple_choice(combine((sign, named(atom)), (sign, offset)))):
             return None
@@ -233,7 +234,7 @@ def _division(numerator: Known, symbol: str, divisor: Known) -> str:
 
 
 def _enclosed(text: str, operators: str) -> str:
-    """Put `text` in parentheses if it has one of `operators` outside any."""
+    """Put `text` in parentheses if one of `operators` occurs at its top level."""
     depth = 0
     for character in text:
         depth += (character == "(") - (character == ")")
