@@ -1,4 +1,4 @@
-"""A call's arguments: whether they are fed to a step, or computed in the caller's graph."""
+"""Decide whether a call's arguments can be fed to a step, or need nodes in the caller's graph."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ _NUMBERS_AND_LISTS = float, int, list, tuple, np.generic
 
 
 def as_feeds(values: Sequence[Any], inputs: Sequence[Tensor]) -> list[Any] | None:
-    """Return the values to feed to `inputs`, or None if one of them needs nodes.
+    """Return the values to feed to `inputs`, or None if one of the values needs nodes.
 
-    A search for tensors costs half as much as converting a list. So numbers are converted here,
-    which the step would have to do anyway, and only what does not convert is searched.
+    Searching a list for tensors costs half as much as converting it. So numbers and lists are
+    converted here, which the step would have to do anyway, and only a value that fails to convert
+    is searched.
     """
     feeds = list(values)
     for index, value in enumerate(values):
@@ -34,7 +35,7 @@ def as_feeds(values: Sequence[Any], inputs: Sequence[Tensor]) -> list[Any] | Non
                 feeds[index] = convert(value, facts.dtype, facts.shape.dims)
                 continue
             except InvalidArgumentError:
-                pass  # Unless a tensor is the cause, the step will say what is.
+                pass  # If the cause is not a tensor, the step will report it.
         if needs_nodes(value, inputs[index]):
             return None
     return feeds

@@ -1,4 +1,4 @@
-"""Adding a function's nodes to another graph, so that their shapes are inferred again there."""
+"""Copy a function's nodes into another graph, where their shapes are inferred again."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from flowexec.core.types.facts import MAX_FOLLOWED, Facts
 from flowexec.core.types.shapes import Shape
 from flowexec.devices import Unplaced
 from flowexec.functions.renaming import Renaming
-from flowexec.graph.building import graph_for
+from flowexec.graph.building import current_graph
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.scopes import current_scope, scope_with
@@ -25,16 +25,18 @@ from flowexec.kernels.control.loops import add_while
 from flowexec.kernels.control.mapping import add_map
 from flowexec.kernels.state.variables import CELL
 
-# A new node, and the tensors that stand for its original's outputs.
+# This pairs a new node with the tensors that stand for the outputs of its original.
 _Added = tuple[Node, Sequence[Tensor]]
 
 _BATCH_SETTINGS = "max_size", "max_wait", "allow_mixing", "policies"
 
 
 class Copier:
-    """Copies the nodes of one graph or subgraph into the graph being built, under `prefix`.
+    """A copier of the nodes of one graph or subgraph into the graph that is being built.
 
-    Weights and variables go to `outermost` instead, under `shared_prefix`, once for all calls.
+    The copies are named under `prefix`, and `tensors` maps each original tensor to its copy.
+    Weights and variables are copied into `outermost` instead, under `shared_prefix`, once for all
+    calls.
     """
 
     def __init__(self, prefix: str, outermost: Graph, shared_prefix: str) -> None:
@@ -46,18 +48,21 @@ class Copier:
         self._shared_prefix = shared_prefix
 
     def copies_of(self, nodes: Iterable[Node]) -> list[Node]:
-        """Return what to wait for in the place of `nodes`. Inputs and weights need no wait."""
+        """Return the copies of `nodes`, to use as control inputs.
+
+        Inputs and weights are left out, since there is no need to wait for them.
+        """
         return [self._nodes[node] for node in nodes if node in self._nodes]
 
     def copy(self, node: Node, after: Sequence[Node] = ()) -> None:
-        """Copy a node whose inputs have been copied. It also waits for `after`."""
+        """Copy a node whose inputs have been copied, and make it wait for the nodes in `after`."""
         if node.op == "Placeholder":
             return
         scope = current_scope.get()
         own_waits = self.copies_of(node.control_inputs)
         waits = tuple(dict.fromkeys([*scope.control_inputs, *own_waits, *after]))
         device = scope.device if isinstance(node.device, Unplaced) else node.device
-        name = graph_for([])._names.free(self._prefix + node.name)
+        name = current_graph()._names.free(self._prefix + node.name)
         outputs: Sequence[Tensor]
         with scope_with(prefix="", device=device, control_inputs=waits):
             if not _is_shared(node):
@@ -68,21 +73,24 @@ class Copier:
             else:
                 outputs = [self._shared(node)]
         for old, new in zip(node.outputs, outputs, strict=False):
-            if self.tensors.setdefault(old, new) is new:  # An input of the function stays as given.
+            # The copy of a function's input is the caller's argument, which must not be replaced.
+            if self.tensors.setdefault(old, new) is new:
                 self.sizes.learn_shape(old.shape, new.shape)
 
     def _copy_local(self, node: Node, name: str) -> Sequence[Tensor]:
+        """Copy a node that calls do not share, and return the copies of its outputs."""
         inputs = [self.tensors[x] for x in node.inputs]
         try:
             try:
                 new, outputs = self._add(node, inputs, name)
             except InvalidArgumentError:
-                # A branch or a body may be meant for other sizes, and must fail only if it runs.
+                # A branch or a loop body may be meant for other sizes, and must fail only if it
+                # runs. So the node is added again without the caller's sizes.
                 if not isinstance(node.graph, Subgraph):
                     raise
                 pairs = zip(node.inputs, inputs, strict=True)
                 new, outputs = self._add(
-                    node, [_loosened(*x, f"{name}/input") for x in pairs], name
+                    node, [_without_callers_sizes(*x, f"{name}/input") for x in pairs], name
                 )
         except OpError as error:
             if error.node_name == name:
@@ -93,15 +101,15 @@ class Copier:
 
     def _add(self, node: Node, inputs: list[Tensor], name: str) -> _Added:
         if node._def.function_attrs:
-            return _HOLDERS[node.op](self, node, inputs, name)
+            return _CONTROL_FLOW_COPIERS[node.op](self, node, inputs, name)
         attrs = {key: self.sizes.attr(value) for key, value in node._attrs.items()}
         groups = node._def.group_inputs(inputs, attrs)
-        return _added(graph_for([])._add(node._def, groups, attrs, name))
+        return _added(current_graph()._add(node._def, groups, attrs, name))
 
     def _shared(self, node: Node) -> Tensor:
-        """Return the outermost graph's one copy of a weight or a variable, as seen from here."""
+        """Return the shared copy of a weight or a variable, captured into the current graph."""
         owner = self._outermost
-        # The function may hold it as a copy itself, from a call of another function.
+        # The node may itself be a copy, if this function has inlined another.
         original = node.graph._originals.get(node, node)
         shared = original if original.graph is owner else owner._copies.get(original)
         if shared is None:
@@ -111,12 +119,13 @@ class Copier:
                 shared = owner._add(node._def, [], node._attrs, name)
             _with_origin(shared, node, self._shared_prefix)
             owner._copies[original], owner._originals[shared] = shared, original
-        return graph_for([])._capture(shared.outputs[0])
+        return current_graph()._capture(shared.outputs[0])
 
     def _subgraph(
         self, old: Subgraph, parameters: Sequence[Facts], sizes: Renaming | None = None
     ) -> Subgraph:
-        new, inner = Subgraph(graph_for([]), self._prefix + old.prefix), copy.copy(self)
+        """Return a copy of the subgraph `old`, whose parameters have the facts in `parameters`."""
+        new, inner = Subgraph(current_graph(), self._prefix + old.prefix), copy.copy(self)
         inner.tensors, inner._nodes, inner.sizes = {}, {}, (sizes or self.sizes).nested()
         with new.building():
             for tensor, facts in zip(old.inputs, parameters, strict=True):
@@ -167,22 +176,23 @@ class Copier:
         joined, whole = inputs[:count], inputs[count:]
         firsts = [x.shape[0] for x in node.inputs[:count] if x.shape.rank]
         row_names = [x.name for x in firsts if isinstance(x, d.Symbolic) and x.name]
-        apart = self._names_apart(node, [*row_names, *attrs["pad_names"]], name)
-        sizes = self.sizes.nested(apart)
-        if apart:
+        renamed = self._distinct_names(node, [*row_names, *attrs["pad_names"]], name)
+        sizes = self.sizes.nested(renamed)
+        if renamed:
             joined = [
                 ensure_shape(new, sizes.shape(old.shape), name=free_name(f"{name}/input"))
                 for old, new in zip(node.inputs, joined, strict=False)
             ]
-        # Rows that have no name in the function may share the caller's with a tensor used whole.
+        # The function may leave the number of rows unnamed, while the caller's name for it also
+        # occurs in a tensor that is not batched. That tensor must not keep the name.
         changing = Shape([x.shape[0] for x in joined if x.shape.rank]).names
         whole = [
-            _loosened(old, new, f"{name}/input") if new.shape.names & changing else new
+            _without_callers_sizes(old, new, f"{name}/input") if new.shape.names & changing else new
             for old, new in zip(node.inputs[count:], whole, strict=True)
         ]
         prefix = self._prefix + attrs["body"].prefix
         rows = [with_any_rows(x, prefix) for x in joined]
-        # Inside, a name for the number of rows means those of the whole batch.
+        # Inside the body, a name for the number of rows stands for the rows of the whole batch.
         inside = sizes.nested(dict.fromkeys(row_names, d.named(f"{prefix}rows")))
         body = self._subgraph(attrs["body"], [*rows, *(x._facts for x in whole)], inside)
         settings = {key: attrs[key] for key in _BATCH_SETTINGS}
@@ -193,29 +203,30 @@ class Copier:
         ]
         settings |= {"pad_names": [x for x, _ in padded], "pad_values": [x for _, x in padded]}
         new = add_batched(joined, whole, body, settings, name)
-        if not apart:
+        if not renamed:
             return _added(new)
         return new, [
             ensure_shape(result, self.sizes.shape(old.shape), name=free_name(f"{name}/result"))
             for old, result in zip(node.outputs, new.outputs, strict=True)
         ]
 
-    def _names_apart(self, node: Node, changing: list[str], name: str) -> dict[str, d.Dim]:
-        """Return new names for those sizes that batching changes, but could not tell apart here.
+    def _distinct_names(self, node: Node, changing: list[str], name: str) -> dict[str, d.Dim]:
+        """Return new names for the sizes in `changing` that have no distinct name in the caller.
 
-        The caller may give an expression for one, or the same name as for another size.
+        Batching changes those sizes, so each needs a name of its own. The caller may have given an
+        expression for one, or the same name as for another size.
         """
         sizes = {own: self.sizes.dim(d.named(own)) for x in node.inputs for own in x.shape.names}
-        apart: dict[str, d.Dim] = {}
+        renamed: dict[str, d.Dim] = {}
         for own in changing:
             size = sizes[own]
             others = {x for key, dim in sizes.items() if key != own for x in Shape([dim]).names}
             if isinstance(size, d.Symbolic) and (size.name is None or size.name in others):
-                apart[own] = d.named(f"{name}.{own}")
-        return apart
+                renamed[own] = d.named(f"{name}.{own}")
+        return renamed
 
 
-_HOLDERS = {
+_CONTROL_FLOW_COPIERS = {
     "Batched": Copier._batched,
     "fx.Guarded": Copier._guarded,
     "If": Copier._if,
@@ -225,9 +236,9 @@ _HOLDERS = {
 
 
 def free_name(wanted: str) -> str:
-    """Return a name that is free in the current scope. One that repeats would earn a warning."""
+    """Return a name that is free in the current scope. Repeating a name would cause a warning."""
     prefix = current_scope.get().prefix
-    return graph_for([])._names.free(prefix + wanted).removeprefix(prefix)
+    return current_graph()._names.free(prefix + wanted).removeprefix(prefix)
 
 
 def _added(node: Node) -> _Added:
@@ -235,7 +246,11 @@ def _added(node: Node) -> _Added:
 
 
 def _is_shared(node: Node) -> bool:
-    """Scalars and a few integers are copied instead: the check of a batched body reads them."""
+    """Return whether `node` is a variable or a weight, which all calls share.
+
+    Scalars and small tensors of ints or bools are copied for each call instead, because the check
+    of a batched body reads their values.
+    """
     if node.op != "Const":
         return node.op == CELL
     value = node._attrs["value"]
@@ -243,15 +258,18 @@ def _is_shared(node: Node) -> bool:
 
 
 def _with_origin(new: Node, old: Node, prefix: str) -> Node:
-    """Give a copy its original's line and origin, and the kernels that were registered then."""
+    """Give a copy the source line, the origin and the kernel generation of its original."""
     new.source, new._generation, new._origin = old.source, old._generation, old._origin
     if old._origin is not None and old._origin.path:
         new._origin = old._origin._replace(path=prefix + old._origin.path)
     return new
 
 
-def _loosened(old: Tensor, new: Tensor, name: str) -> Tensor:
-    """Return `new`, with no more numbers known of it than were of `old`."""
+def _without_callers_sizes(old: Tensor, new: Tensor, name: str) -> Tensor:
+    """Return `new`, with its value and any sizes that `old` did not fix hidden from inference.
+
+    If the value of `old` was known, return `new` as it is.
+    """
     if old._facts.known_value is not None:
         return new
     return placeholder_with_default(

@@ -1,4 +1,4 @@
-"""What a function is, apart from any session: a graph, named inputs, and a result."""
+"""This module defines a function apart from any session: a graph, its inputs, and a result."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ from flowexec.graph.names import NameTable
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor, short_name, type_of
 
-# A call takes these keywords itself, so an input of such a name gains an underscore.
+# A call uses these keywords itself, so an input with such a name is passed with an underscore.
 _RESERVED = "timeout", "trace"
 
 
 class Definition:
-    """The part of `graph` that computes `result` from `inputs`.
+    """A function, defined as the part of `graph` that computes `result` from `inputs`.
 
-    The inputs may have any names, and be any tensors that can be fed. `result` holds tensors, nodes
-    and None, alone or in lists, tuples and dicts. `name` is None for one from `Session.compile`.
-    `defaults` holds a frozen array for each optional input. Only the first `positional` inputs can
-    be given by position. Each call also runs the nodes in `effects`.
+    The inputs may have any names, and may be any tensors that can be fed. `result` holds tensors,
+    nodes and None, alone or in lists, tuples and dicts. `name` is None for a function from
+    `Session.compile`. `defaults` holds a frozen array for each optional input. Only the first
+    `positional` inputs can be given by position. Each call also runs the nodes in `effects`.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Definition:
         self.tensors = [x for x in self.leaves if isinstance(x, Tensor)]
         self.targets = [*(x for x in self.leaves if isinstance(x, Node)), *effects]
         self.fetches: list[Tensor | Node] = [*self.tensors, *self.targets]
-        # Puts the arrays of `tensors` in the structure of the result.
+        # This function puts the arrays that are computed for `tensors` into the result's structure.
         self.repack = repacker(result, self.leaves, self.rebuild)
         self._names = {self.keyword_for(key): key for key in inputs} | {key: key for key in inputs}
 
@@ -60,21 +60,24 @@ class Definition:
     def of_fetches(cls, graph: Graph, feeds: Sequence[Tensor], result: Any) -> Definition:
         """Define a function whose inputs are named after their nodes."""
         inputs = {short_name(x): x for x in feeds}
-        if len(inputs) < len(feeds):  # One node is named like another's later output.
+        if len(inputs) < len(feeds):  # A node is named like another node's output, such as `x:1`.
             inputs = {x.name: x for x in feeds}
         definition = cls(graph, inputs, result, name=None)
         definition._names = {x.name: key for key, x in inputs.items()} | definition._names
         return definition
 
     def keyword_for(self, name: str) -> str:
-        """Return the keyword that gives the input `name` in a call."""
+        """Return the keyword by which a call passes the input `name`."""
         keyword = name
         while name in _RESERVED and keyword in self.inputs:
             keyword += "_"
         return keyword
 
     def outputs(self) -> dict[str, Tensor]:
-        """Return the result's tensors by their places. A place that repeats gets a suffix."""
+        """Return the result's tensors by their paths in it, such as `scores/0`.
+
+        A path that repeats gets a suffix.
+        """
         outputs: dict[str, Tensor] = {}
         names = NameTable(outputs)
         for path, leaf in _with_paths(self.rebuild(iter(self.leaves)), ()):
@@ -83,12 +86,12 @@ class Definition:
         return outputs
 
     def ends(self) -> Ends:
-        """Return its inputs, its outputs and its targets, under the names that displays show."""
+        """Return the function's inputs, outputs and targets, under the names that displays show."""
         outputs = {"result": self.tensors[0]} if self.gives_one_tensor else self.outputs()
         return Ends(self.inputs, outputs, self.targets)
 
     def describe(self) -> str:
-        """Return its signature as text, with the dtype and shape of each input and result."""
+        """Return the signature as text, with the dtype and shape of each input and result."""
         parameters = [
             f"{name}: {type_of(tensor)}{' = ...' * (name in self.defaults)}"
             for name, tensor in self.inputs.items()
@@ -153,7 +156,10 @@ class _Unquoted(str):
 def repacker(
     result: Any, leaves: Sequence[object], rebuild: Rebuild
 ) -> Callable[[list[Array]], Any]:
-    """Return what puts the arrays of the tensors among `leaves` in the structure of `result`."""
+    """Return a function that puts arrays into the structure of `result`.
+
+    The function takes one array for each tensor among `leaves`. The other leaves become None.
+    """
     if isinstance(result, Tensor):
         return operator.itemgetter(0)
     if type(result) in (list, tuple) and all(isinstance(x, Tensor) for x in result):

@@ -1,8 +1,9 @@
-"""Makes the statements of a function that are there only for their effect run, as Python's would.
+"""Make a traced function's side effects run, and run in order, as they would in plain Python.
 
-They are writes to variables, assertions, emits, and users' ops that have no outputs. Control inputs
-keep the uses of each variable in the order that they were written in, and keep an effect from
-overtaking an assertion. The compiler orders the emits.
+The *effects* are writes to variables, assertions, emits, and users' ops that have no outputs. No
+result depends on them, so they would otherwise be pruned. Control inputs keep the uses of each
+variable in the order that they were written in, and keep an effect from running before an earlier
+assertion. The compiler orders the emits.
 """
 
 from __future__ import annotations
@@ -21,9 +22,9 @@ from flowexec.kernels.state.variables import OPS as VARIABLE_OPS
 
 
 def keep_effects(graph: Graph, inputs: Iterable[Tensor], ends: Sequence[Node]) -> list[Node]:
-    """Return the nodes of `graph` that must run beside `ends`, which compute its results.
+    """Return the effects in `graph`, which must run as well as the result's nodes in `ends`.
 
-    It changes the graph, so call it before any step has been planned.
+    This adds control inputs to the graph, so call it before any step has been planned.
     """
     fed, effects = set(inputs), []
     blocked: set[Node] = set()
@@ -32,7 +33,7 @@ def keep_effects(graph: Graph, inputs: Iterable[Tensor], ends: Sequence[Node]) -
         sources = [*(x.node for x in node.inputs), *node.control_inputs]
         if is_unfed or node._def.obstacle or not blocked.isdisjoint(sources):
             blocked.add(node)
-        # An imported graph may assert things of a part that this function cannot run.
+        # An imported graph may have assertions about a part that this function cannot run.
         is_unused = node in blocked and not (node._def.has_effects or emits(node))
         if not is_unused and (_holds_effects(node) or _is_effect(node)):
             effects.append(node)
@@ -57,12 +58,13 @@ def _holds_effects(node: Node) -> bool:
         inner.targets += [x for x in effects if x not in needed]
         found = found or bool(effects)
     if found and node.op == "Batched":
-        refuse_mixing(node)  # Its first check saw only what the results need.
+        refuse_mixing(node)  # The check at build time saw only the nodes that the results need.
     return found
 
 
 def _order_after_assertions(effects: Sequence[Node]) -> None:
-    latest: list[Node] = []  # It has waited for those before it.
+    # Each assertion runs after the earlier ones, so waiting for the latest is enough.
+    latest: list[Node] = []
     for node in effects:
         _add_control_inputs(node, latest)
         if _asserts(node):
@@ -79,6 +81,7 @@ def _add_control_inputs(node: Node, earlier: Sequence[Node]) -> None:
 
 
 def _order_variables(nodes: Sequence[Node]) -> None:
+    """Make each use of a variable wait for the last write, and each write for earlier reads."""
     last_write: dict[Tensor, Node] = {}
     reads_since: defaultdict[Tensor, list[Node]] = defaultdict(list)
     for node in nodes:
@@ -98,7 +101,7 @@ def _cells_used(node: Node) -> dict[Tensor, bool]:
         return {node.inputs[0]: node._def.writes_a_variable}
     cells: dict[Tensor, bool] = {}
     for inner in subgraphs(node):
-        outer = dict(zip(reversed(inner.inputs), reversed(node.inputs), strict=False))
+        outer = inner.arguments_in(node)
         for user in inner.needed_nodes():
             for cell, writes in _cells_used(user).items():
                 if cell in outer:

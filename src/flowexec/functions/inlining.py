@@ -1,4 +1,4 @@
-"""A call with tensors: the function's nodes join the caller's graph, under a name scope."""
+"""Serve a call with tensors, by adding the function's nodes to the caller's graph under a scope."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from flowexec.functions.arguments import needs_nodes
 from flowexec.functions.copying import Copier, free_name
 from flowexec.functions.definition import Definition
 from flowexec.functions.renaming import Renaming
-from flowexec.graph.building import build, graph_for, stacked
+from flowexec.graph.building import build, current_graph, graph_for, stacked
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, Origin, builder_error
 from flowexec.graph.operands import holds_tensors
@@ -56,7 +56,10 @@ def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
 
 @contextlib.contextmanager
 def _all_or_nothing(graph: Graph) -> Iterator[Graph]:
-    """Guard `graph` and those around it, which gain shared nodes, and yield the outermost."""
+    """Undo the changes to `graph` and the graphs around it on failure, and yield the outermost.
+
+    The outer graphs are covered because they gain the shared weights, and captures of those.
+    """
     graphs = [graph]
     while graphs[-1]._outer is not None:
         graphs.append(graphs[-1]._outer)
@@ -67,13 +70,14 @@ def _all_or_nothing(graph: Graph) -> Iterator[Graph]:
 
 
 def _add_call(definition: Definition, values: Sequence[Any], copier: Copier) -> Any:
+    """Add the arguments, the checks of their shapes and the copied nodes, and return the result."""
     inputs = definition.inputs
     nearby = list(_tensors_in(values))
     arguments = {
         name: _argument(name, parameter, value, nearby)
         for (name, parameter), value in zip(inputs.items(), values, strict=True)
     }
-    with _as_plumbing():
+    with _marked_as_internal():
         checks = _enforce_shapes(inputs, arguments, copier.sizes)
     copier.tensors.update((inputs[name], argument) for name, argument in arguments.items())
     for node in nodes_needed_by(definition.tensors, definition.targets, set(inputs.values())):
@@ -81,27 +85,27 @@ def _add_call(definition: Definition, values: Sequence[Any], copier: Copier) -> 
         may_have_effects = node._def.has_effects or node._def.function_attrs or node.op == EMIT
         copier.copy(node, checks if may_have_effects else ())
     waits = [*checks, *copier.copies_of(definition.targets)]
-    with _as_plumbing():
+    with _marked_as_internal():
         return _result(definition, copier, waits)
 
 
 @contextlib.contextmanager
-def _as_plumbing() -> Iterator[None]:
-    """Mark the nodes that this block adds as none of the user's, so that displays fold them."""
-    nodes = graph_for([])._nodes
+def _marked_as_internal() -> Iterator[None]:
+    """Mark the nodes that this block adds as not the user's own, so that displays fold them."""
+    nodes = current_graph()._nodes
     mark = len(nodes)
     yield
     set_origin((x for x in nodes[mark:] if x.op != "Placeholder"), Origin())
 
 
 def _argument(name: str, parameter: Tensor, value: Any, nearby: Sequence[Tensor]) -> Tensor:
-    """Return `value` as a tensor of the graph being built. A plain one converts as a feed does."""
+    """Return `value` as a tensor of the current graph. A plain value converts as a feed does."""
     try:
         if holds_tensors(value) or needs_nodes(value, parameter):
             with name_scope(name or "input"):
                 if holds_sizes(value):
-                    value = size_tensor(graph_for([]), value, parameter.dtype, nearby)
-                tensor = graph_for([])._capture(stacked(value))
+                    value = size_tensor(current_graph(), value, parameter.dtype, nearby)
+                tensor = current_graph()._capture(stacked(value))
         else:
             array = constant_array(value, parameter.dtype, parameter.shape.dims)
             with scope_with(control_inputs=()):
@@ -109,11 +113,11 @@ def _argument(name: str, parameter: Tensor, value: Any, nearby: Sequence[Tensor]
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"input {name!r}: {error}") from None
     if tensor.dtype != parameter.dtype:
-        raise _misfit(name, parameter, tensor, "; nothing is promoted, so use fx.cast")
+        raise _mismatch(name, parameter, tensor, "; nothing is promoted, so use fx.cast")
     return tensor
 
 
-def _misfit(name: str, parameter: Tensor, argument: Tensor, why: str) -> InvalidArgumentError:
+def _mismatch(name: str, parameter: Tensor, argument: Tensor, why: str) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"input {name!r} must be {type_of(parameter)}, but is {type_of(argument)}{why}"
     )
@@ -122,9 +126,11 @@ def _misfit(name: str, parameter: Tensor, argument: Tensor, why: str) -> Invalid
 def _enforce_shapes(
     inputs: Mapping[str, Tensor], arguments: dict[str, Tensor], sizes: Renaming
 ) -> list[Node]:
-    """Refuse the arguments that cannot fit, and put checks on those that only a run can judge.
+    """Check the arguments' shapes, and return the nodes of the run-time checks that may fail.
 
-    It teaches `sizes` what the inputs' names stand for, and returns the checks that could fail.
+    A proven mismatch raises an error. An argument that only a step can check is replaced in
+    `arguments` by the output of a check. This also records in `sizes` what the names in the inputs'
+    shapes stand for.
     """
     pairs = {name: _paired_dims(name, inputs[name], arguments[name]) for name in inputs}
     every_pair = [pair for dims in pairs.values() for pair in dims]
@@ -133,37 +139,37 @@ def _enforce_shapes(
     for own, given in every_pair:
         sizes.solve(own, given)
     uses = Counter(name for own, _ in every_pair for name in Shape([own]).names)
-    unnamed, doubtful, names_in_doubt = set(), set(), set()
+    unnamed, unproven, unproven_names = set(), set(), set()
     for name, dims in pairs.items():
         if inputs[name].shape and not arguments[name].shape:
-            doubtful.add(name)
+            unproven.add(name)
         for own, given in dims:
             if d.provably_differ(wanted := sizes.dim(own), given):
                 why = f", where {own} is {wanted}" if sizes.knows(own) else ""
-                raise _misfit(name, inputs[name], arguments[name], why)
+                raise _mismatch(name, inputs[name], arguments[name], why)
             if wanted is None or wanted == given:
                 continue
             if isinstance(own, d.Symbolic) and own.name and uses[own.name] == 1:
                 unnamed.add(name)  # Any size fits, and the check only gives it a name.
             else:
-                doubtful.add(name)
-                names_in_doubt |= set() if isinstance(wanted, int) else Shape([own]).names
-    # A step learns a size only from a check, so each side of a doubtful equality needs one.
-    if related := [name for name, x in inputs.items() if x.shape.names & names_in_doubt]:
-        doubtful.update(related)
+                unproven.add(name)
+                unproven_names |= set() if isinstance(wanted, int) else Shape([own]).names
+    # A step learns a size only from a check, so both sides of an unproven equality need one.
+    if related := [name for name, x in inputs.items() if x.shape.names & unproven_names]:
+        unproven.update(related)
         _join(arguments, related)
     for name in inputs:
-        if name in doubtful or name in unnamed:
+        if name in unproven or name in unnamed:
             shape = sizes.shape(inputs[name].shape)
             arguments[name] = ensure_shape(arguments[name], shape, name=free_name(name or "input"))
             arguments[name] = _with_callers_sizes(arguments[name], pairs[name], sizes)
-    return [arguments[name].node for name in inputs if name in doubtful]
+    return [arguments[name].node for name in inputs if name in unproven]
 
 
 def _with_callers_sizes(
     checked: Tensor, pairs: Sequence[tuple[d.Dim, d.Dim]], sizes: Renaming
 ) -> Tensor:
-    """Undo the check's renaming of a size to an expression that is not solved, such as `n//2`."""
+    """Restore the caller's sizes where a check replaced them with unsolved ones, such as `n//2`."""
     hidden = [
         given if isinstance(own, d.Symbolic) and not sizes.knows(own) else None
         for own, given in pairs
@@ -174,18 +180,19 @@ def _with_callers_sizes(
 
 
 def _paired_dims(name: str, parameter: Tensor, argument: Tensor) -> list[tuple[d.Dim, d.Dim]]:
+    """Pair each size of `parameter` with that of `argument`, or raise if their ranks differ."""
     if not parameter.shape:
         return []
     if argument.shape.rank not in (None, parameter.shape.rank):
-        raise _misfit(name, parameter, argument, "")
+        raise _mismatch(name, parameter, argument, "")
     return list(zip(parameter.shape, argument.shape.with_rank(len(parameter.shape)), strict=True))
 
 
 def _join(arguments: dict[str, Tensor], names: Sequence[str]) -> None:
-    """Make the named arguments arrive together.
+    """Pass the named arguments through one node, so that all are computed before any is checked.
 
-    Otherwise one check could set the size of a kernel's output before that kernel has ended, and
-    the kernel would get the blame for the clash.
+    Otherwise one check could set a size that a running kernel's output also has, and a mismatch
+    would then be blamed on that kernel.
     """
     if len(names) > 1:
         node = build(REGISTRY.op("IdentityN"), [[arguments[x] for x in names]], {}, "inputs")
@@ -193,7 +200,7 @@ def _join(arguments: dict[str, Tensor], names: Sequence[str]) -> None:
 
 
 def _result(definition: Definition, copier: Copier, waits: Sequence[Node]) -> Any:
-    """Return the result, of which every part comes after `waits`."""
+    """Return the call's result, in which every tensor and node runs after `waits`."""
     outer = current_scope.get().control_inputs
 
     def after_waits(tensor: Tensor) -> Tensor:

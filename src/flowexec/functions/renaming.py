@@ -1,4 +1,4 @@
-"""The sizes that a function's names stand for in one inlined call."""
+"""Translate a function's symbolic sizes into the caller's sizes, for one inlined call."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from flowexec.core.types.shapes import Shape
 
 
 class Renaming:
-    """Maps each name to a size of the caller's, or else to a new name that starts with `prefix`.
+    """A map from each of the function's names to a size of the caller's.
 
-    The call's nodes have that prefix too, so a name that comes from a node, such as `found.n`,
-    becomes the one that the node's copy gives.
+    A name with no entry is given `prefix`. The call's nodes have that prefix too, so a name that is
+    derived from a node, such as `found.n`, becomes the name that the node's copy derives.
     """
 
     def __init__(self, prefix: str, known: Mapping[str, d.Dim] | None = None) -> None:
@@ -21,7 +21,7 @@ class Renaming:
         self._known = dict(known or {})
 
     def nested(self, changes: Mapping[str, d.Dim] | None = None) -> Renaming:
-        """Return the renaming for a subgraph. What it learns there does not hold outside."""
+        """Return a copy for a subgraph, since what is learnt there does not hold outside it."""
         return Renaming(self._prefix, {**self._known, **(changes or {})})
 
     def knows(self, dim: d.Dim) -> bool:
@@ -29,12 +29,12 @@ class Renaming:
         return isinstance(dim, d.Symbolic) and dim.names <= self._known.keys()
 
     def learn(self, own: d.Dim, given: d.Dim) -> None:
-        """Note that `own` is `given` in this call, if it is a name that has no size yet."""
+        """Record that `own` is `given` in this call, if `own` is a bare name with no entry."""
         if isinstance(own, d.Symbolic) and own.name is not None and given is not None:
             self._known.setdefault(own.name, given)
 
     def solve(self, own: d.Dim, given: d.Dim) -> None:
-        """Learn the name in a size such as `2*n+1`, if it is sure to be a whole size."""
+        """Solve a size such as `2*n+1` for its name, if the solution is provably a whole size."""
         if linear := d.as_linear(own):
             name, factor, constant = linear
             size = d.quotient(d.subtract(given, constant), factor)
@@ -56,7 +56,7 @@ class Renaming:
         return Shape(map(self.dim, shape)) if shape.names else shape
 
     def attr(self, value: Any) -> Any:
-        """Return an attr's value with its sizes renamed. One that holds none is not copied."""
+        """Return an attr's value with its sizes renamed. A value with no size is not copied."""
         if isinstance(value, Shape):
             return self.shape(value)
         if isinstance(value, d.Symbolic):

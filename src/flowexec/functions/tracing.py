@@ -1,4 +1,4 @@
-"""Calling a Python function once, on placeholders, to get its definition."""
+"""Trace a Python function: call it once on placeholders, and record the graph that it builds."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from flowexec.functions.definition import Definition
 from flowexec.functions.effects import keep_effects
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, node_error
-from flowexec.graph.scopes import Scope, scope_with
+from flowexec.graph.scopes import empty_scope
 from flowexec.graph.size_tensors import size_tensor
 from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.graph.tensor import Tensor
@@ -63,8 +63,7 @@ def trace(fn: Callable[..., Any], specs: Specs) -> tuple[Definition, Signature]:
         }
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"function {name!r}: {error}") from None
-    # The `with` blocks around a definition belong to another graph.
-    with scope_with(**Scope()._asdict()), Graph() as graph:
+    with empty_scope(), Graph() as graph:
         inputs = _placeholders({key: specs[key] for key in places}, defaults)
         result = _as_tensors(graph, name, _call(fn, signature, places, inputs), inputs)
     leaves: list[Any] = []
@@ -123,7 +122,7 @@ def _places(signature: Signature, specs: Specs) -> dict[str, Parameter]:
 
 
 def _count_positional(signature: Signature, places: Mapping[str, Parameter]) -> int:
-    """Count the inputs that come before any parameter that is keyword-only, or is no input."""
+    """Count the inputs before the first parameter that is keyword-only or is not an input."""
     count = 0
     for parameter in signature.parameters.values():
         taken = sum(place is parameter for place in places.values())
@@ -134,6 +133,7 @@ def _count_positional(signature: Signature, places: Mapping[str, Parameter]) -> 
 
 
 def _signature_of_calls(signature: Signature, definition: Definition) -> Signature:
+    """Return the signature of the traced function, without the parameters that are not inputs."""
     by_name = list(definition.inputs)[definition.positional :]
     parameters = [
         x.replace(
@@ -178,6 +178,7 @@ def _call(
     places: Mapping[str, Parameter],
     inputs: Mapping[str, Tensor],
 ) -> Any:
+    """Call `fn` with each input's placeholder, and its own defaults for its other parameters."""
     bound = signature.bind_partial()
     bound.apply_defaults()
     for name, place in places.items():
@@ -187,7 +188,7 @@ def _call(
             bound.arguments[place.name][name] = inputs[name]
         else:
             bound.arguments[name] = inputs[name]
-    # A ufunc refuses some of the defaults that its own signature gives.
+    # Other keywords are left out, since a ufunc rejects some defaults that its own signature gives.
     return fn(*bound.args, **{name: x for name, x in bound.kwargs.items() if name in inputs})
 
 
@@ -198,7 +199,7 @@ def _as_tensors(graph: Graph, name: str, result: Any, inputs: Mapping[str, Tenso
         if isinstance(leaf, Node):
             return graph._wait_for(leaf)
         if isinstance(leaf, Symbolic | Shape):
-            dtype = as_dtype("int32")  # That of a size that is an int, and of `fx.shape`.
+            dtype = as_dtype("int32")  # A fixed size and `fx.shape` are int32 too.
             return size_tensor(graph, leaf, dtype, inputs.values())
         return None if leaf is None else here(leaf)
 

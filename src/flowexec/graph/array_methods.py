@@ -1,7 +1,7 @@
-"""The methods and attributes that a tensor shares with a NumPy array.
+"""This module gives a tensor the methods and attributes of a NumPy array.
 
-Each hands its arguments to the rule for the NumPy function of its name. `options` takes the rarer
-keywords, such as `initial=`, and lets that rule refuse the rest by name.
+Each method calls the rule in `numpy_api` for the NumPy function of the same name. `options` takes
+the rarer keywords, such as `initial=`, so that the rule can serve them or reject them by name.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class ArrayMethods:
 
     @property
     def ndim(self) -> int:
-        """The number of its axes, which must be known before a run."""
+        """The number of axes. This raises an error if the rank is not known before a run."""
         if (rank := self.shape.rank) is None:
             raise InvalidArgumentError(
                 f"the rank of {self!r} is unknown; pin it with fx.ensure_shape"
@@ -55,7 +55,7 @@ class ArrayMethods:
 
     @property
     def size(self) -> Dim:
-        """The number of its elements: an int, a named size, or None if it is unknown."""
+        """The number of elements: an int, a symbolic size, or None if it is unknown."""
         return self.shape.size
 
     @property
@@ -167,13 +167,13 @@ class ArrayMethods:
     def argmax(
         self, axis: SupportsIndex | None = None, out: None = None, *, keepdims: bool = False
     ) -> Tensor:
-        """Return the position of the first NaN along `axis`, or else of the first largest."""
+        """Return the index of the first maximum along `axis`. NaN counts as the maximum."""
         return self._numpy(np.argmax, axis, out, keepdims=keepdims)
 
     def argmin(
         self, axis: SupportsIndex | None = None, out: None = None, *, keepdims: bool = False
     ) -> Tensor:
-        """Return the position of the first NaN along `axis`, or else of the first smallest."""
+        """Return the index of the first minimum along `axis`. NaN counts as the minimum."""
         return self._numpy(np.argmin, axis, out, keepdims=keepdims)
 
     def cumsum(
@@ -191,11 +191,11 @@ class ArrayMethods:
     def argsort(
         self, axis: SupportsIndex | None = -1, kind: str | None = None, **options: Any
     ) -> Tensor:
-        """Return the positions that sort `axis`, with ties in their order and NaN last."""
+        """Return the indices that sort along `axis`. The sort is stable, and puts NaN last."""
         return self._numpy(np.argsort, axis, kind, **options)
 
     def searchsorted(self, v: TensorLike, side: str = "left", **options: Any) -> Tensor:
-        """Return where each of `v` belongs in this sorted vector."""
+        """Return the index at which each element of `v` belongs in this sorted vector."""
         return self._numpy(np.searchsorted, v, side, **options)
 
     def take(
@@ -238,7 +238,7 @@ class ArrayMethods:
         out: None = None,
         **options: Any,
     ) -> Tensor:
-        """Return the elements, held between the bounds."""
+        """Return the elements, limited to the range from `min` to `max`."""
         return self._numpy(np.clip, min, max, out, **options)
 
     def round(self, decimals: int = 0, out: None = None) -> Tensor:
@@ -270,7 +270,7 @@ class ArrayMethods:
         return self._numpy(np.swapaxes, axis1, axis2)
 
     def reshape(self, *shape: _Size | Iterable[_Size], **options: Any) -> Tensor:
-        """Return the elements in a new shape, given whole or size by size. One size may be -1."""
+        """Return the elements in a new shape, given as a tuple or size by size. One may be -1."""
         if not shape:
             raise TypeError("reshape takes a shape; for a scalar, write x.reshape(())")
         return self._numpy(np.reshape, shape[0] if len(shape) == 1 else shape, **options)
@@ -291,19 +291,21 @@ class ArrayMethods:
     conj = conjugate
 
     def _refuse_value(self, *args: object) -> NoReturn:
-        """Refuse, since a tensor has no value until a session runs it."""
+        """Raise a `TypeError`, since a tensor has no value until a session runs it."""
         raise TypeError(
             f"{self!r} has no value until a session runs it, so it cannot become a Python number or"
             " list. Fetch it with Session.run, or keep it a tensor: x.astype(float), x.reshape(())."
         )
 
     def _refuse_write(self, *args: object, **kwargs: object) -> NoReturn:
-        """Refuse, since a tensor is never written in place."""
+        """Raise a `TypeError`, since a tensor is never written in place."""
         raise TypeError(
             f"{self!r} cannot be changed in place. Make a new tensor: np.where(mask, value, x),"
             " np.concatenate of slices, np.sort(x) or np.full_like(x, value)."
         )
 
-    if not TYPE_CHECKING:  # A type checker should report these, and not take a tensor for a number.
+    # These are hidden, so that a type checker reports their use and does not take a tensor for a
+    # number.
+    if not TYPE_CHECKING:
         item = tolist = __float__ = __int__ = __complex__ = _refuse_value
         fill = sort = __setitem__ = _refuse_write

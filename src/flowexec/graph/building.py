@@ -1,4 +1,8 @@
-"""What builders are made of."""
+"""This module has the tools that builders are written with.
+
+A builder that adds one node calls `add_node`. A builder that checks its arguments, or adds several
+nodes, does so inside `all_or_nothing`.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +24,13 @@ from flowexec.graph.scopes import current_scope
 from flowexec.graph.size_tensors import holds_sizes, size_tensor
 from flowexec.graph.tensor import Tensor
 
-# A shape, a permutation or some axes: a tensor, or ints, sizes and scalar tensors in any mix.
+# This is a shape, a permutation or a list of axes. It is given as one tensor, or as any mix of
+# ints, symbolic sizes and scalar tensors.
 IntsLike: TypeAlias = SupportsIndex | Tensor | Shape | Iterable[SupportsIndex | Tensor | None]
 
 
 def graph_for(operands: Iterable[object]) -> Graph:
-    """The graph of the innermost `with`, or outside any, the graph of the operands."""
+    """Return the graph of the innermost `with` block, or outside any, that of the operands."""
     if graphs := current_scope.get().graphs:
         return graphs[-1]
     for operand in operands:
@@ -37,11 +42,19 @@ def graph_for(operands: Iterable[object]) -> Graph:
     )
 
 
-class all_or_nothing:
-    """For a builder that checks its arguments or adds several nodes on its way to `op`.
+def current_graph() -> Graph:
+    """Return the graph of the innermost `with` block, or raise an error if there is none."""
+    return graph_for(())
 
-    The nodes join one graph, none stays if the builder fails, and its refusals say where. It is a
-    class because a frame of `contextlib` would pass for the user's line.
+
+class all_or_nothing:
+    """A context manager for a builder that checks its arguments or adds several nodes.
+
+    All the nodes that the block adds join one graph, and they are removed if the block raises. An
+    `InvalidArgumentError` that names no node is reported as a failure of the `op` node that the
+    builder was about to add.
+
+    This is a class because a frame of `contextlib` would be mistaken for the user's line.
     """
 
     def __init__(self, op: str, name: str | None, *operands: object) -> None:
@@ -66,16 +79,17 @@ class all_or_nothing:
 
 
 def is_list(operand: object) -> bool:
+    """Return whether `operand` is an ordered collection other than a tensor."""
     return not isinstance(operand, Tensor) and is_several(operand)
 
 
 def as_list(items: Any) -> list[Any]:
-    """For an argument that takes one axis or size, or several."""
+    """Return an argument that may be one item or several, such as `axis`, as a list."""
     return list(items) if is_list(items) else [items]
 
 
 def build(op: OpDef, operands: Sequence[Any], attrs: dict[str, Any], name: str | None) -> Node:
-    """Add a node, given one operand for each input argument: a list for a list argument."""
+    """Add a node and return it. Pass one operand for each input, or a list for a list input."""
     groups = []
     for arg, operand in zip(op.inputs, operands, strict=True):
         if arg.length_attr is None:
@@ -94,12 +108,15 @@ def add_node(op: str, *operands: object, name: str | None = None, **attrs: objec
 
 
 def stacked(x: Any) -> Any:
-    """A list with tensors in it as one tensor, and anything else as it is."""
+    """Stack `x` into one tensor if it is a list that holds tensors, or else return it as it is."""
     return add_node("Pack", x) if isinstance(x, list | tuple) and holds_tensors(x) else x
 
 
 def int_vector(items: IntsLike) -> Any:
-    """An operand for a vector of ints. Call it under `all_or_nothing`, as it may add nodes."""
+    """Return `items` as an operand for a vector of ints: a list if all are plain, or else a tensor.
+
+    Call this inside `all_or_nothing`, since it may add nodes.
+    """
     if isinstance(items, Tensor):
         return add_node("Pack", [items]) if items.shape.rank == 0 else items
     entries = list(map(size_as_tensor, as_list(items)))
@@ -121,12 +138,16 @@ def int_vector(items: IntsLike) -> Any:
 
 
 def size_as_tensor(x: Any, dtype: DTypeLike = "int64") -> Any:
-    """Return named sizes as a tensor, and anything else as it is. Use `all_or_nothing`."""
+    """Return `x` as a tensor if it holds symbolic sizes. Return any other `x` as it is.
+
+    Call this inside `all_or_nothing`, since it may add nodes.
+    """
     if not holds_sizes(x):
         return x
-    graph = graph_for([])
+    graph = current_graph()
     return size_tensor(graph, x, as_dtype(dtype), graph._operands)
 
 
 def as_int64(x: Any) -> Any:
+    """Cast `x` to int64 if it is a tensor. Return any other `x` as it is."""
     return add_node("Cast", x, DstT="int64") if isinstance(x, Tensor) and x.dtype != "int64" else x

@@ -1,4 +1,8 @@
-"""What a feed must keep true, because a static shape was worked out from it."""
+"""Find out whether feeding a tensor could make an inferred shape wrong.
+
+Inference may use a tensor's value, or a relation between its unknown sizes. A feed replaces the
+tensor, so it must not break anything that a later shape was inferred from.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +20,22 @@ def node_relying_on(tensor: Tensor) -> Node | None:
     """Return a node whose inferred shape would be wrong if `tensor` had another value."""
     facts = tensor._facts
     if facts.value is not None:
-        carriers = {tensor}  # tensors whose known value derives from that of `tensor`
+        # These are the tensors whose known values derive from that of `tensor`.
+        derived = {tensor}
         for node in tensor.graph._nodes[tensor.node._index + 1 :]:
-            if any(node.inputs[i] in carriers for i in node._asked_for_shapes):
+            if any(node.inputs[i] in derived for i in node._asked_for_shapes):
                 return node
-            if any(node.inputs[i] in carriers for i in node._asked_for_values):
-                carriers.update(out for out in node.outputs if out._facts.value is not None)
+            if any(node.inputs[i] in derived for i in node._asked_for_values):
+                derived.update(out for out in node.outputs if out._facts.value is not None)
     has_hidden_value = facts.items or (facts.tracked and facts.tracked.value is not None)
     return _node_changed_by_feeding([tensor]) if has_hidden_value else None
 
 
 def shapes_to_fit(fed: Sequence[Tensor]) -> list[Shape]:
-    """Return the shapes that feeds are held to.
+    """Return the shape that the feed for each tensor in `fed` must match.
 
-    Inference may relate sizes that all print as `?`, as in `[k, k]` or `[2*k]`. Feeds must keep
-    such a relation only if a shape relies on it.
+    Inference may relate sizes that all print as `?`, as in `[k, k]` or `[2*k]` for a hidden name
+    `k`. Feeds must keep such a relation only if a later shape relies on it.
     """
     tracked = [x._facts.tracked_shape for x in fed]
     sizes = [size for shape in tracked for size in shape.dims or () if isinstance(size, Symbolic)]
@@ -42,13 +47,13 @@ def shapes_to_fit(fed: Sequence[Tensor]) -> list[Shape]:
 
 
 def _node_changed_by_feeding(fed: Sequence[Tensor]) -> Node | None:
-    """Return the first node that loses a size if no more than their shapes is known of `fed`."""
+    """Return the first node whose shape changes if only the visible shapes of `fed` are known."""
     nodes = fed[0].graph._nodes[min(x.node._index for x in fed) + 1 :]
     return _first_changed(nodes, {x: _shape_only(x) for x in fed})
 
 
 def _first_changed(nodes: Sequence[Node], known: dict[Tensor, Facts]) -> Node | None:
-    """Return the first node that loses a size if the tensors in `known` have those facts."""
+    """Infer `nodes` again with the facts in `known`, and return the first whose shape changes."""
     for node in nodes:
         if not any(x in known for x in node.inputs):
             continue
@@ -63,7 +68,8 @@ def _first_changed(nodes: Sequence[Node], known: dict[Tensor, Facts]) -> Node | 
             if facts.shape != tensor.shape:
                 return node
             _, _, value, items, tracked = tensor._facts
-            if value is not None or items or tracked:  # Otherwise its shape is all there is.
+            # Otherwise only the shape was known, and that has not changed.
+            if value is not None or items or tracked:
                 known.setdefault(tensor, facts)
     return None
 
@@ -72,11 +78,9 @@ def _parameters(
     subgraph: Subgraph, holder: Node, known: dict[Tensor, Facts]
 ) -> dict[Tensor, Facts]:
     """Return the facts of the parameters that take a tensor in `known`."""
-    # An If has one more input than its branches have, and that comes first.
-    pairs = zip(reversed(subgraph.inputs), reversed(holder.inputs), strict=False)
     return {
         x: known[outer] if x._facts is outer._facts else _shape_only(x)
-        for x, outer in pairs
+        for x, outer in subgraph.arguments_in(holder).items()
         if outer in known
     }
 

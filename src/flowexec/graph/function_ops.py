@@ -1,4 +1,4 @@
-"""`@fx.op`: an op and its kernel from one Python function."""
+"""This module defines `@fx.op`, which makes an op and its kernel from one Python function."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _KINDS = {"int": "int", "float": "float", "bool": "bool", "str": "string"}
 
 
 class FunctionOp(OpBuilder):
-    """The builder that `@fx.op` makes. `fn` is the plain function."""
+    """The builder that `@fx.op` returns. Calling it adds a node. `fn` is the original function."""
 
     def __init__(self, fn: Callable[..., Any], op: OpDef) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -59,26 +59,30 @@ def op(
     batch: Batch | None = None,
     cache: int | Cache | None = None,
 ) -> Callable[[Callable[..., Any]], FunctionOp]:
-    """Turn a `def` or an `async def` into an op. Calling the result adds a node.
+    """Turn a `def` or an `async def` into an op. Calling the decorated function adds a node.
 
-    The function gets a read-only array for each input (a Python scalar for one declared `[]`)
-    and returns its output, or a tuple of several. Its keyword-only parameters are attrs.
-    `expensive=True` lets a `def` move to a thread. The op is named `module.function` unless
-    `name` is given. See `register_op` for `pure`.
+    `inputs`, `outputs` and `attrs` are spec strings, such as `"x: float32[n, 3]"`. The function
+    gets a read-only array for each input, or a Python scalar for an input that is declared with the
+    shape `[]`. It returns its output, or a tuple if it has several. Its keyword-only parameters are
+    attrs.
 
-    The rest are policies, and apply in this order, from the outside in:
+    `expensive=True` lets a `def` move to a thread. The op is named `module.function` unless `name`
+    is given. See `register_op` for `pure`.
 
-    - `fallback` gives the outputs instead, after an error among `fallback_on`, or once the node
-      has taken `budget` seconds, or once only `reserve` seconds are left to the step.
+    The other keywords are policies. They apply in this order, from the outside in:
+
+    - `fallback` is a function that gives the outputs instead. It is called after an error among
+      `fallback_on`, once the node has taken `budget` seconds, or once the step has only `reserve`
+      seconds left.
     - `cache`, a size or an `fx.Cache`, keeps results by the contents of the inputs.
-    - `retries` is how often to call again, after a timeout or an error among `retry_on`.
+    - `retries` is how many times to call again after a timeout or an error among `retry_on`.
     - `batch`, an `fx.Batch`, joins the calls of concurrent steps.
-    - `limit`, a number or an `fx.Limit`, is the most calls at once in a session.
-    - `timeout` is the seconds that one call may take.
+    - `limit`, a number or an `fx.Limit`, is the most calls that may run at once in a session.
+    - `timeout` is the number of seconds that one call may take.
     """
     policies = parse_policies(
         limit, retries, retry_on, timeout, fallback, fallback_on, budget, reserve, batch, cache
-    ).if_any()
+    ).or_none()
     input_specs, output_specs, attr_specs = map(spec_list, (inputs, outputs, attrs))
 
     def define(fn: Callable[..., Any]) -> FunctionOp:
@@ -112,7 +116,11 @@ def op(
 def _attr_defs(
     fn: Callable[..., Any], attr_specs: list[str], arg_specs: list[str]
 ) -> list[AttrDef]:
-    """The attrs declared; then those, such as `T` and `N`, that arguments use; then keywords."""
+    """Return the attrs of the op that `fn` defines.
+
+    The declared attrs come first, then those such as `T` and `N` that the arguments' specs use, and
+    then the function's keyword-only parameters.
+    """
     declared = [parse_attr(spec) for spec in attr_specs]
     found = {attr.name: attr for attr in declared}
     if len(found) < len(declared):
@@ -133,7 +141,11 @@ def _attr_defs(
 
 
 def _names_a_type_attr(word: str) -> bool:
-    """It takes a capital, and is no dtype in any case, so that a misspelt dtype is an error."""
+    """Return whether the type in a spec, such as `T`, implicitly declares a type attr.
+
+    The word must start with a capital and must not be a dtype's name in any case, so that a
+    misspelt dtype such as `flaot32` or `Float32` is an error.
+    """
     return word[0].isupper() and not (canonical_name(word) or canonical_name(word.lower()))
 
 

@@ -1,4 +1,4 @@
-"""A graph: nodes in the order they were added, each with its shapes inferred on the way in."""
+"""This module defines `Graph`, which keeps nodes in order and infers their shapes."""
 
 from __future__ import annotations
 
@@ -18,8 +18,7 @@ from flowexec.core.types.dtypes import Array
 from flowexec.core.types.facts import Facts
 from flowexec.core.types.shapes import is_several
 from flowexec.graph import upward
-from flowexec.graph.lookup import find_node, nodes_called
-from flowexec.graph.names import NameTable, ScopeTable
+from flowexec.graph.names import NameTable, ScopeTable, find_node, nodes_called
 from flowexec.graph.node import NOT_PICKLED, Node, builder_error, error_details
 from flowexec.graph.operands import as_tensors
 from flowexec.graph.scopes import checked_name, current_scope, scope_with
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class Endpoints(NamedTuple):
-    """The inputs and outputs of a loaded model, by its own names, and the node that ends it."""
+    """The inputs and outputs of a loaded model under the model's own names, and its last node."""
 
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
@@ -40,17 +39,19 @@ class Endpoints(NamedTuple):
 class Graph(ForkAware):
     """A growing set of nodes. Inside `with graph:`, builders add to it."""
 
-    _outer: Graph | None = None  # Of a subgraph that is being built: the graph around it.
-    _endpoints: Endpoints | None = None  # Of a model's graph. They are saved with it.
-    _operands: Sequence[object] = ()  # Those of the builder that is at work, under the lock.
+    _outer: Graph | None = None  # While a subgraph is being built, this is the graph around it.
+    _endpoints: Endpoints | None = None  # This is set for a loaded model, and is saved with it.
+    # These are the operands of the builders that are running, from which symbolic sizes are read.
+    # The lock guards them.
+    _operands: Sequence[object] = ()
 
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._by_name: dict[str, Node] = {}
         self._names = NameTable(self._by_name)
         self._scopes = ScopeTable()
-        # The weights and variables of inlined functions, which all their calls share: each one's
-        # copy here by its original, and the other way round.
+        # All the inlined calls of a function share one copy of its weights and variables. These map
+        # each original node to its copy in this graph, and each copy back to its original.
         self._copies: dict[Node, Node] = {}
         self._originals: dict[Node, Node] = {}
         super().__init__()
@@ -81,18 +82,19 @@ class Graph(ForkAware):
 
     @property
     def nodes(self) -> tuple[Node, ...]:
-        """Every node, each after all that it depends on."""
+        """All the nodes, in an order in which each comes after the nodes that it depends on."""
         return tuple(self._nodes)
 
     def node(self, name: str) -> Node:
-        """The node of that name.
+        """Return the node called `name`.
 
-        While a function builds a subgraph, its nodes are found too, with or without its path.
+        Inside a function that is building a subgraph, such as a branch, that subgraph's nodes are
+        found too, with or without its name prefix.
         """
         return find_node(self, name)
 
     def tensor(self, name: str) -> Tensor:
-        """The tensor named `node:index`. A node's bare name stands for its first output."""
+        """Return the tensor called `node:index`. A node's bare name stands for its first output."""
         node_name, colon, index = str(name).rpartition(":")
         if not (colon and index.isdecimal()) or (
             nodes_called(self, name) and not nodes_called(self, node_name)
@@ -115,11 +117,12 @@ class Graph(ForkAware):
         trace: upward.Recorder | None = None,
         **sizes: int,
     ) -> upward.Drawing:
-        """Return a drawing by layers and blocks: SVG in a notebook, and text elsewhere.
+        """Return a drawing of the layers and blocks, which is SVG in a notebook and text elsewhere.
 
-        `expand` names the groups to open. `around` keeps one block, or what is within `depth` edges
-        of a node. A name is a box's label, a path or its end, or a glob. With a `trace`, each box
-        has its share of the time. Sizes, as in `batch=32`, put numbers in the shapes.
+        `expand` names the groups to open. `around` limits the drawing to one block, or to the nodes
+        within `depth` edges of a node. A name may be a box's label, a path, the end of a path, or a
+        glob. With a `trace`, each box shows its share of the time. Keywords such as `batch=32`
+        replace symbolic sizes with numbers.
         """
         return upward.show(self, around, depth, expand, trace, sizes)
 
@@ -133,26 +136,30 @@ class Graph(ForkAware):
     ) -> upward.Summary:
         """Return a table of the layers, with their kinds, output shapes and parameters.
 
-        Sizes, as in `batch=32`, add bytes, operations and a step's estimated peak. `expand` and
-        `trace` are as for `show`. It is HTML in a notebook, and text elsewhere.
+        Keywords such as `batch=32` give values to symbolic sizes. The table then also shows bytes,
+        operations and a step's estimated peak memory. `expand` and `trace` work as they do for
+        `show`. The table is HTML in a notebook, and text elsewhere.
         """
         return upward.summary(self, expand, trace, sizes)
 
     def to_networkx(self) -> nx.MultiDiGraph[str]:
-        """The nodes by name, with an edge for each input and control input."""
+        """Return a NetworkX graph of the nodes' names, with an edge per input and control input."""
         return upward.to_networkx(self)
 
     def to_dot(self) -> str:
-        """The graph in Graphviz's DOT language."""
+        """Return the graph in Graphviz's DOT language."""
         return upward.to_dot(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the graph to a file, whole or not at all, for `fx.load`. It is a GraphDef."""
+        """Write the graph to a GraphDef file that `fx.load` can read. The write is atomic."""
         upward.save(self, path)
 
     @contextlib.contextmanager
     def control_dependencies(self, inputs: Iterable[Node | Tensor] | None) -> Iterator[None]:
-        """Make the nodes built in this block run after `inputs`. None lifts outer blocks."""
+        """Make the nodes that are built in this block run after `inputs`.
+
+        Nested blocks add up. Pass None to ignore the dependencies of the enclosing blocks.
+        """
         alone = isinstance(inputs, Tensor) or not (inputs is None or isinstance(inputs, Iterable))
         given: Any = [inputs] if alone else () if inputs is None else inputs
         nodes = [x.node if isinstance(x, Tensor) else x for x in given]
@@ -191,7 +198,7 @@ class Graph(ForkAware):
         return self._scopes.free(wanted)
 
     def _innermost(self) -> Graph:
-        """The subgraph of this graph that is being built, if one is. New nodes belong there."""
+        """Return the graph that new nodes belong in: the subgraph being built, or this graph."""
         graphs = current_scope.get().graphs
         graph: Graph | None = graphs[-1] if graphs else None
         while graph is not None and graph is not self:
@@ -199,18 +206,23 @@ class Graph(ForkAware):
         return self if graph is None else graphs[-1]
 
     def _capture(self, tensor: Tensor) -> Tensor:
-        """What stands for `tensor` in this graph."""
+        """Return the tensor that stands for `tensor` in this graph, or raise if none can."""
         if tensor.graph is not self:
-            raise InvalidArgumentError(f"{tensor!r} {tensor.graph._whereabouts()}")
+            raise InvalidArgumentError(f"{tensor!r} {tensor.graph._why_unusable()}")
         return tensor
 
     def _wait_for(self, node: Node) -> Node | None:
-        """The control input that makes a node of this graph run after `node`, if one is needed."""
+        """Return the control input that makes a node of this graph run after `node`.
+
+        A subgraph returns None for a node outside it, since the node that holds the subgraph waits
+        instead.
+        """
         if not isinstance(node, Node) or node.graph is not self:
             raise InvalidArgumentError(f"{node!r} is not a node or tensor of this graph")
         return node
 
-    def _whereabouts(self) -> str:
+    def _why_unusable(self) -> str:
+        """Return the end of the error message for using one of this graph's tensors elsewhere."""
         return "belongs to another graph"
 
     def _add(
@@ -220,7 +232,7 @@ class Graph(ForkAware):
         given_attrs: Mapping[str, Any],
         name: str | None = None,
     ) -> Node:
-        """Add a node, given a list of operands for each input argument; or fail and add nothing."""
+        """Add a node, given a list of operands for each input argument. On failure, add nothing."""
         scope, source = current_scope.get(), user_line()
         is_in_scope = bool(scope.graphs) and scope.graphs[-1] is self
         if not is_in_scope and (inner := self._innermost()) is not self:
@@ -238,7 +250,7 @@ class Graph(ForkAware):
                 free_name = self._names.free(wanted)
                 inferred = op.infer(free_name, [x._facts for x in inputs], attrs, True)
             except Exception as error:
-                details = error_details(_described(op, groups, mark), source)
+                details = error_details(_describe_inputs(op, groups, mark), source)
                 self._roll_back(mark)
                 failure = locate(error, "build", self._names.free(wanted), op.name, details)
                 raise failure.with_traceback(None) from failure.__cause__
@@ -252,11 +264,15 @@ class Graph(ForkAware):
             )
 
     def _check_addable(self, is_another_in_scope: bool) -> None:
+        """Raise an error if this graph cannot take a node while it is not the current graph."""
         if is_another_in_scope:
             raise InvalidArgumentError("its inputs are not from the graph being built")
 
     def _add_operand(self, array: Array, source: SourceLine) -> Tensor:
-        """A Const for a plain operand. Most ops have one, and it has nothing left to check."""
+        """Add a Const node for a plain operand.
+
+        This skips `_add`, since such nodes are very common and `array` has been checked already.
+        """
         scope, op = current_scope.get(), REGISTRY.op("Const")
         name = self._names.free(scope.prefix + op.name)
         attrs = {"value": array, "dtype": array.dtype}
@@ -271,7 +287,7 @@ class Graph(ForkAware):
 
     @contextlib.contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
-        """Take back the nodes that this block adds, if it raises. The caller holds the lock."""
+        """Remove the nodes that this block adds if it raises. The caller must hold the lock."""
         mark = len(self._nodes)
         try:
             yield
@@ -280,12 +296,13 @@ class Graph(ForkAware):
             raise
 
     def _keep_only(self, nodes: Sequence[Node]) -> None:
-        """Drop all but `nodes`, which are in order and include all that they depend on."""
+        """Remove all nodes but `nodes`, which must be in order and include their dependencies."""
         self._roll_back(0)
         for index, node in enumerate(nodes):
             self._append(node)._index = index
 
     def _roll_back(self, mark: int) -> None:
+        """Remove all but the first `mark` nodes, and free their names."""
         if mark < self._scopes.count:
             self._scopes = ScopeTable()
         while len(self._nodes) > mark:
@@ -296,9 +313,11 @@ class Graph(ForkAware):
                 del self._copies[self._originals.pop(node)]
 
 
-def _described(op: OpDef, groups: Sequence[Sequence[Any]], mark: int) -> list[Any]:
+def _describe_inputs(op: OpDef, groups: Sequence[Sequence[Any]], mark: int) -> list[Any]:
+    """Describe the tensors among a failed node's operands, for `error_details`."""
+
     def origin(node: Node) -> str | None:
-        # Constants made since `mark` are about to be taken back, so they go by no name.
+        # The constants added since `mark` are about to be removed, so their names are left out.
         return None if node.op == "Const" and node._index >= mark else node.name
 
     return [

@@ -1,4 +1,4 @@
-"""One use of an op in a graph."""
+"""This module defines `Node`, one use of an op in a graph, and formats errors about nodes."""
 
 from __future__ import annotations
 
@@ -28,16 +28,17 @@ _INPUTS_SHOWN = 8
 
 
 class Origin(NamedTuple):
-    """What a model's file says of a node that was read from it.
+    """What a model's file says about a node that was read from it.
 
-    Displays and the guess at a graph's outputs use it. No result of a node depends on it.
+    Displays use it, and so does the guess at a graph's outputs. It never affects a node's result.
 
-    One node of an ONNX file may become several. They share its `op`, and its `path`, which is its
-    name under the modules that its author put it in. `classes` are those of the innermost modules.
-    A weight has its `shape` in the file, as it may be held in another layout.
+    One node of an ONNX file may become several nodes here. They share its `op`, and its `path`,
+    which is its name under the modules that the model's author put it in. `classes` are the classes
+    of the innermost modules. For a weight, `shape` is its shape in the file, since it may be stored
+    here in another layout.
 
-    A node of TensorFlow's needs none of these. Nor does one that a call adds to hand on its
-    arguments and results.
+    All the fields are empty for a node from TensorFlow, and for a node that an inlined call adds to
+    pass its arguments and results.
     """
 
     path: str = ""
@@ -47,9 +48,10 @@ class Origin(NamedTuple):
 
 
 class Node:
-    """An op applied to `inputs`, giving `outputs`. Made by builders and by `Graph.create_node`.
+    """One use of an op in a graph, which computes the tensors `outputs` from the tensors `inputs`.
 
-    It runs after its `control_inputs`, on `device`; `source` is the user's line that made it.
+    Builders and `Graph.create_node` make nodes. A node runs on `device`, after the nodes in
+    `control_inputs`. `source` is the user's line that made it.
     """
 
     __slots__ = (
@@ -90,7 +92,7 @@ class Node:
         self.outputs = tuple([Tensor(self, i, facts) for i, facts in enumerate(inferred.outputs)])
         self._def = op
         self._attrs = attrs
-        self._origin: Origin | None = None  # It is None unless the node is part of a model.
+        self._origin: Origin | None = None  # This is None unless the node is part of a model.
         _, self._asked_for_shapes, self._asked_for_values = inferred
         self._generation = REGISTRY.generation
         # A node comes after all that it depends on, so this is a topological order.
@@ -103,7 +105,7 @@ class Node:
 
     @property
     def attrs(self) -> Mapping[str, Any]:
-        """Every attr of the op: given, inferred or default."""
+        """The value of every attr of the op, whether given, inferred or left at its default."""
         return MappingProxyType({name: get_attr(self._attrs, name) for name in self._attrs})
 
     def __repr__(self) -> str:
@@ -112,7 +114,7 @@ class Node:
     def _repr_html_(self) -> str:
         return upward.node_html(self)
 
-    # It is known by its identity, so a copy would be another node, which no graph lists.
+    # Nodes are compared by identity, so a real copy would be a node that is in no graph.
     def __copy__(self) -> Self:
         return self
 
@@ -126,7 +128,7 @@ class Node:
 def node_error(
     node: Node, error: BaseException, phase: Phase, shapes: Sequence[tuple[int, ...]] | None = None
 ) -> OpError:
-    """`error`, told as a failure of `node`. `shapes` are the real shapes of its inputs."""
+    """Return `error` as a failure of `node`. `shapes` are the real shapes of its inputs."""
     labels = [arg.name for arg in flat_args(node._def.inputs, node._attrs)]
     known = [x.shape for x in node.inputs] if shapes is None else list(map(Shape, shapes))
     inputs = [
@@ -139,7 +141,7 @@ def node_error(
 def builder_error(
     error: OpError, op: str, name: str | None, operands: Iterable[object] = ()
 ) -> OpError:
-    """A builder's own refusal, told as a failure of the node that it would have added."""
+    """Return a builder's own `error` as a failure of the node that the builder would have added."""
     inputs = [("input", x.dtype, x.shape, x.node.name) for x in operands if isinstance(x, Tensor)]
     node_name = f"{current_scope.get().prefix}{name or op.rpartition('.')[2]}"
     return locate(error, "build", node_name, op, error_details(inputs, user_line()))
@@ -148,7 +150,11 @@ def builder_error(
 def error_details(
     inputs: Sequence[tuple[str, DType, Shape, str | None]], source: SourceLine
 ) -> list[str]:
-    """The lines under an error: each input's argument, type and origin, then the user's line."""
+    """Return the lines to print under an error: one for each input, and then the user's line.
+
+    Each of `inputs` is the name of an argument, its dtype, its shape and the node that it comes
+    from.
+    """
     rows = [(f"{arg}: {dtype}{shape}", name) for arg, dtype, shape, name in inputs[:_INPUTS_SHOWN]]
     width = max((len(left) for left, _ in rows), default=0)
     lines = [
@@ -160,5 +166,6 @@ def error_details(
 
 
 def node_names(nodes: Sequence[Node], most: int = 12) -> str:
+    """Return the names of the first `most` nodes for a message, with a count of the rest."""
     names = ", ".join(repr(node.name) for node in nodes[:most]) or "no nodes"
     return names if len(nodes) <= most else f"{names} and {len(nodes) - most} more"

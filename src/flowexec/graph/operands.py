@@ -1,4 +1,4 @@
-"""Plain operands (numbers, lists, arrays) as constants, and the dtype that each one takes."""
+"""Turn *plain* operands (numbers, lists and arrays) into constants, and choose their dtypes."""
 
 from __future__ import annotations
 
@@ -34,9 +34,10 @@ def as_tensors(
     attrs: Mapping[str, Any],
     source: SourceLine,
 ) -> list[list[Tensor]]:
-    """`groups`, with each plain operand made a constant of the dtype it needs.
+    """Return `groups` with every operand as a tensor of `graph`.
 
-    A list with tensors in it is stacked, and a named size is read in each step.
+    A plain operand becomes a constant of the dtype that the op needs. A list with tensors in it is
+    stacked, and a symbolic size becomes nodes that compute it in each step.
     """
     result = list(map(list, groups))
     types = dict(attrs)
@@ -54,12 +55,13 @@ def as_tensors(
             if arg.type_attr is not None and arg.type_attr != arg.length_attr:
                 types.setdefault(arg.type_attr, operand._facts.dtype)
     if len(plain) > 1:
-        # With no tensor to follow, the strongest operand settles the dtype: add(1, 2.5).
+        # If no tensor sets the dtype, as in add(1, 2.5), the operand that ranks highest does.
         plain.sort(key=lambda e: () if e[1].type_attr in types else strength(e[0]), reverse=True)
     for operand, arg, group, position in plain:
         try:
             if type(operand) not in _NUMBERS and holds_sizes(operand):
-                dtype = _array_for(op, arg, position, 0, types).dtype  # That which an int takes.
+                # A symbolic size takes the dtype that an int would take.
+                dtype = _array_for(op, arg, position, 0, types).dtype
                 if not dtype.hasobject:
                     nearby = itertools.chain(*result, graph._operands)
                     group[position] = size_tensor(graph, operand, dtype, nearby)
@@ -72,11 +74,12 @@ def as_tensors(
 
 
 def holds_tensors(value: object, depth: int = MAX_RANK) -> bool:
-    """Whether it is a tensor, or lists with one among them, nested at most `depth` deep."""
+    """Return whether `value` is a tensor, or has one in lists nested at most `depth` deep."""
     if not isinstance(value, list | tuple):
         return isinstance(value, Tensor)
     while depth:
-        kinds = set(map(type, value))  # Far quicker than a call for each of a million numbers.
+        # This is far quicker than a call for each of a million numbers.
+        kinds = set(map(type, value))
         if Tensor in kinds:
             return True
         if kinds.isdisjoint(_LISTS):
@@ -87,17 +90,22 @@ def holds_tensors(value: object, depth: int = MAX_RANK) -> bool:
 
 
 def strength(operand: object) -> tuple[int, ...]:
-    """Arrays beat Python numbers; then complex beats float beats int, and wide beats narrow."""
+    """Return the sort key that decides which plain operand sets the dtype. The highest wins.
+
+    Arrays beat Python numbers, and values with elements beat empty ones. After that, complex beats
+    float, float beats int, and a wide dtype beats a narrow one.
+    """
     typed = isinstance(operand, np.ndarray | np.generic)
     try:
         array = np.asarray(operand) if typed else in_natural_dtype(operand)
     except InvalidArgumentError:
-        return ()  # It is refused when its turn comes.
+        return ()  # The error is raised later, when this operand is converted.
     kind = "f" if is_float(array.dtype) else array.dtype.kind
     return typed, array.size > 0, "buifc".find(kind), array.itemsize
 
 
 def _array_for(op: OpDef, arg: ArgDef, position: int, value: Any, types: dict[str, Any]) -> Array:
+    """Convert a plain operand for the input `arg`. If it sets a type attr, add that to `types`."""
     dims = arg.pattern.head if arg.pattern and not arg.pattern.has_ellipsis else None
     if arg.type_attr is None:
         return constant_array(value, as_dtype(arg.dtype_name), dims)
@@ -114,7 +122,11 @@ def _array_for(op: OpDef, arg: ArgDef, position: int, value: Any, types: dict[st
 
 
 def _preferred(op: OpDef, type_attr: str, array: Array, typed: bool) -> str | None:
-    """For operands that the op would refuse as they are: `exp(1)`, or `[]` or a uint8 for axes."""
+    """Return a dtype that the op allows, for a plain operand whose natural dtype it would reject.
+
+    Examples are the 1 in `exp(1)`, and `[]` or a uint8 array as axes. Return None to leave the
+    operand as it is. `typed` says whether the operand came with a dtype of its own.
+    """
     attr = op.attrs[type_attr]
     if attr.allowed is None or name_of(array.dtype) in attr.allowed:
         return None

@@ -1,4 +1,7 @@
-"""The operators whose op depends on their operands. Tensors and builders share them."""
+"""Build the operators that choose their op by the dtypes or the ranks of their operands.
+
+`Tensor`'s operators and the builders, such as `fx.matmul`, share these functions.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,10 @@ _FOR_BOOLS = {
 
 
 def _dtypes(*operands: TensorLike) -> list[DType]:
-    """Those of the tensors, since plain operands follow them; failing that, of the plain ones."""
+    """Return the dtypes of the tensors among `operands`, or of all operands if none is a tensor.
+
+    Plain operands do not count beside a tensor, since they take its dtype.
+    """
     tensors = [x.dtype for x in operands if isinstance(x, Tensor)]
     return tensors or [as_array(0 if holds_sizes(x) else x).dtype for x in operands]
 
@@ -48,7 +54,7 @@ def bitwise(op: str, *operands: TensorLike, name: str | None = None) -> Tensor:
 
 
 def divide(x: TensorLike, y: TensorLike, name: str | None = None) -> Tensor:
-    """If neither is a float, they become float64, as they do in NumPy."""
+    """Return `x / y`. Integer operands are cast to float64 first, as they are in NumPy."""
     with all_or_nothing("RealDiv", name, x, y):
         operands = [stacked(x), stacked(y)]
         if all(dtype.kind in "iu" for dtype in _dtypes(*operands)):
@@ -90,7 +96,10 @@ def matmul(
 
 
 def _expanded(vector: Any, axis: int) -> Any:
-    """A plain operand stays as plain as it was, so that it takes its dtype by the usual rules."""
+    """Return `vector` as a matrix, with a new axis at `axis`.
+
+    A list stays a list and an array stays an array, so that its dtype is chosen by the usual rules.
+    """
     if isinstance(vector, Tensor):
         return add_node("ExpandDims", vector, axis)
     if isinstance(vector, list | tuple | range) and vector:

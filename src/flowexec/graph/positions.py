@@ -1,4 +1,7 @@
-"""Operands that hold positions or sizes. Call these under `all_or_nothing`, as they add nodes."""
+"""Convert operands that hold indices or sizes.
+
+Call these functions inside `all_or_nothing`, since they add nodes.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,10 @@ from flowexec.graph.tensor import Tensor
 
 
 def int_tensor(value: Any, dtype: str | None = None) -> Tensor:
-    """Integers of any dtype, or nested lists of ints and tensors, as int32 or int64."""
+    """Return integers of any dtype, or nested lists of ints and tensors, as a tensor of `dtype`.
+
+    Without a `dtype`, an int32 tensor is returned as it is, and anything else becomes int64.
+    """
     if not holds_tensors(value):
         value = size_as_tensor(value)
     if isinstance(value, Tensor):
@@ -42,15 +48,16 @@ def _int_array(value: object, dtype: str) -> Array:
 
 
 def size_along(x: Tensor, axis: int) -> int | Tensor:
-    """A dimension of `x`: an int if it is known, and otherwise an int64 scalar."""
+    """Return the size of `x` along `axis`: an int if it is known, and otherwise an int64 scalar."""
     size = x.shape[normalize_axis(axis, len(x.shape))] if x.shape else None
     return size if isinstance(size, int) else add_node("Shape", x, out_type="int64")[axis]
 
 
 def counted_from_start(indices: Any, x: Tensor, axis: int) -> Tensor:
-    """Positions along an axis of `x`, as int64, where a negative one counts from the end.
+    """Return `indices` into an axis of `x` as int64, with the negative ones counted from the end.
 
-    One that is out of range is left as it is, for the error to quote.
+    An index that turns out to be out of range in a step is left as it is, so that the error quotes
+    the user's own number.
     """
     if isinstance(indices, Tensor) and indices.dtype.kind == "u":
         return int_tensor(indices, "int64")

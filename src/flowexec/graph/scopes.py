@@ -1,4 +1,4 @@
-"""The `with` blocks that new nodes are built under. Each thread and task has its own."""
+"""Track the `with` blocks that new nodes are built under. Each thread and task has its own."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 
 class Scope(NamedTuple):
-    graphs: tuple[Graph, ...] = ()  # innermost last
+    """The settings that the enclosing `with` blocks apply to new nodes."""
+
+    graphs: tuple[Graph, ...] = ()  # The innermost graph is last.
     prefix: str = ""
     device: str = UNPLACED
     control_inputs: tuple[Node, ...] = ()
@@ -28,11 +30,21 @@ current_scope = contextvars.ContextVar("flowexec_scope", default=_OUTERMOST)
 
 @contextlib.contextmanager
 def scope_with(**changes: Any) -> Iterator[None]:
+    """Replace some fields of the current scope for the length of a block."""
     token = current_scope.set(current_scope.get()._replace(**changes))
     try:
         yield
     finally:
         current_scope.reset(token)
+
+
+def empty_scope() -> contextlib.AbstractContextManager[None]:
+    """Hide the caller's graph, name prefix, device and control inputs for the length of a block.
+
+    Use it to build a graph of your own. The `with` blocks around the caller belong to another
+    graph, and would otherwise rename and place the new nodes.
+    """
+    return scope_with(**_OUTERMOST._asdict())
 
 
 @contextlib.contextmanager

@@ -1,9 +1,10 @@
-"""A size such as `x.shape[0]` as an operand: the nodes that compute it in each step."""
+"""Turn a symbolic size, such as `x.shape[0]`, into nodes that compute it in each step."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -26,12 +27,15 @@ _NUMBERS = frozenset({int, float})
 
 
 def holds_sizes(value: Any, depth: int = 2) -> bool:
-    """Return whether it is a named size, or a shape, pairs of widths or the like with one in it."""
+    """Return whether `value` is a symbolic size, or a shape or a short list that has one in it.
+
+    Lists are searched down to `depth`. The default is enough for pairs of padding widths.
+    """
     if type(value) is list or type(value) is tuple:
         if not depth or len(value) > MAX_RANK or _NUMBERS.issuperset(map(type, value)):
             return False
         return any(holds_sizes(item, depth - 1) for item in value)
-    if type(value) is np.ndarray:  # As `np.array([w, h])` makes.
+    if type(value) is np.ndarray:  # `np.array([w, h])` makes an array of objects.
         return value.dtype.hasobject and value.size <= MAX_RANK and holds_sizes(value.tolist())
     return type(value) is Symbolic or (type(value) is Shape and bool(value.names))
 
@@ -39,8 +43,8 @@ def holds_sizes(value: Any, depth: int = 2) -> bool:
 def size_tensor(graph: Graph, value: Any, dtype: DType, operands: Iterable[Any]) -> Tensor:
     """Return a tensor that holds a size, or nested lists of sizes, numbers and tensors.
 
-    Each size is read from the shape of a tensor that has it. It prefers `operands` and the tensors
-    that they are computed from, which the step needs anyway.
+    Each size is read from the shape of a tensor that has it. `operands` and the tensors that they
+    are computed from are tried first, since the step needs those anyway.
     """
     reader = _Reader(graph, operands)
 
@@ -63,18 +67,24 @@ def size_tensor(graph: Graph, value: Any, dtype: DType, operands: Iterable[Any])
 
 
 def may_not_fit(size: object, dtype: DType) -> bool:
-    """Return whether it is a named size that an integer dtype may not hold. Sizes fit int32."""
+    """Return whether `size` is a symbolic size that may overflow the integer dtype `dtype`.
+
+    Every size is assumed to fit int32.
+    """
     if not isinstance(size, Symbolic) or dtype.kind not in "iu":
         return False
     return dtype.itemsize < 4 or (dtype.kind == "u" and not d.never_negative(size))
 
 
 class _Reader:
+    """A builder of the nodes that compute symbolic sizes from the shapes of a graph's tensors."""
+
     def __init__(self, graph: Graph, operands: Iterable[Any]) -> None:
         self._graph = graph
         self._nearby = [x for x in operands if isinstance(x, Tensor)]
 
     def read(self, size: Symbolic) -> Tensor:
+        """Return an int64 scalar that has the value of `size` in each step."""
         if (found := self._find(size, self._nearby)) is not None:
             return found
         if size.name is None and all(map(self._linear_in, size.names)):
@@ -95,7 +105,7 @@ class _Reader:
         return None
 
     def _all(self) -> Iterator[Tensor]:
-        """Yield the tensors in reach, the nearest first."""
+        """Yield the operands, then their ancestors by distance, and then every visible tensor."""
         pending, seen = deque(self._nearby), set(self._nearby)
         while pending:
             yield (tensor := pending.popleft())
@@ -116,12 +126,12 @@ class _Reader:
         return _add(self._graph, "Shape", tensor, out_type="int64")[axis]
 
     def _compute(self, size: Known) -> Any:
-        """Return an int or a tensor, by the arithmetic of the expression."""
+        """Return `size` as an int or a tensor, by adding nodes for its arithmetic."""
         terms = []
         for atoms, factor in terms_of(size):
             factors = [*map(self._atom, atoms), *[factor] * (factor != 1 or not atoms)]
-            terms.append(functools.reduce(lambda a, b: a * b, factors))
-        return functools.reduce(lambda a, b: a + b, terms)
+            terms.append(functools.reduce(operator.mul, factors))
+        return functools.reduce(operator.add, terms)
 
     def _atom(self, atom: str) -> Any:
         if not isinstance(atom, Compound):

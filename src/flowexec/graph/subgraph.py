@@ -1,4 +1,4 @@
-"""A graph that a node holds as an attr: a branch, or the body of a loop."""
+"""This module defines the graphs that nodes hold as attrs, such as branches and loop bodies."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from flowexec.graph.tensor import Tensor
 
 
 class Subgraph(Graph, Function):
-    """Each run feeds `inputs`, and computes `outputs` and runs `targets`.
+    """A graph that a control-flow node, its *holder*, runs.
 
-    While it is being built, a tensor of an enclosing graph can be used in it: it is *captured*, as
-    a further parameter. Its nodes' names start with `prefix`, so they differ from all others.
+    Each run feeds the parameters in `inputs`, computes `outputs`, and runs `targets`. While the
+    subgraph is being built, it may use a tensor of an enclosing graph. That tensor is *captured*,
+    which makes it a further parameter. The names of the nodes start with `prefix`, so that they
+    differ from those in other graphs.
     """
 
     def __init__(self, outer: Graph, prefix: str) -> None:
@@ -32,9 +34,9 @@ class Subgraph(Graph, Function):
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self.targets: list[Node] = []
-        # A tensor of `outer` -> the parameter that stands for it here.
+        # This maps each captured tensor of `outer` to the parameter that stands for it here.
         self.captures: dict[Tensor, Tensor] = {}
-        # The nodes of `outer` that nodes here must run after.
+        # These are the nodes of `outer` that nodes here must run after, as an ordered set.
         self.waits_for: dict[Node, None] = {}
 
     def __repr__(self) -> str:
@@ -42,28 +44,40 @@ class Subgraph(Graph, Function):
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
+        """Make builders add their nodes to this subgraph for the length of a block."""
         graphs = (*current_scope.get().graphs, self)
         with scope_with(graphs=graphs, prefix=self.prefix, control_inputs=()):
             yield
 
     def parameter(self, facts: Facts, name: str = "input") -> Tensor:
-        """A new input, after those that there are."""
+        """Append a new parameter to `inputs`, and return it."""
         if facts.value is None and facts.tracked is None:
             facts = Tracker().with_shape(facts.dtype, facts.shape, facts.items)
         self.inputs.append(self._placeholder(facts, name))
         return self.inputs[-1]
 
     def finish(self, captured: Sequence[Tensor]) -> None:
-        """End the building. `captured`, which covers its captures, are its last inputs."""
+        """End the building, and append a parameter to `inputs` for each tensor in `captured`.
+
+        `captured` must include every tensor that this subgraph has captured.
+        """
         self.inputs += map(self._capture, captured)
         self._outer = None
 
+    def arguments_in(self, holder: Node) -> dict[Tensor, Tensor]:
+        """Map each parameter to the input of `holder` that supplies its value.
+
+        The two lists are paired from the end, because an If takes its condition first and does
+        not pass it to its branches.
+        """
+        return dict(zip(reversed(self.inputs), reversed(holder.inputs), strict=False))
+
     def needed_nodes(self) -> list[Node]:
-        """Return the nodes that one run of it computes, in an order that they could run in."""
+        """Return the nodes that one run of the subgraph computes, in topological order."""
         return nodes_needed_by(self.outputs, self.targets, set(self.inputs))
 
     def outputs_given(self, inputs: Sequence[Facts]) -> list[Facts]:
-        """Return what is known of the outputs, once more is known of the inputs."""
+        """Infer the subgraph again with these facts for its inputs, and return its outputs'."""
         known = dict(zip(self.inputs, inputs, strict=True))
         for node in self._nodes:
             if any(x in known for x in node.inputs):
@@ -73,7 +87,11 @@ class Subgraph(Graph, Function):
         return [known.get(x, x._facts) for x in self.outputs]
 
     def _own_node(self, name: str) -> Node | None:
-        """Its function does not know the prefix, and did not name the parameters."""
+        """Return the node called `name`, with or without the subgraph's prefix.
+
+        The user's function does not know the prefix. It did not name the parameters either, so
+        those are found only by their full names.
+        """
         if (node := self._by_name.get(self.prefix + name)) and node.op != "Placeholder":
             return node
         return super()._own_node(name)
@@ -110,14 +128,14 @@ class Subgraph(Graph, Function):
         return None
 
     def _check_addable(self, is_another_in_scope: bool) -> None:
-        raise InvalidArgumentError(f"one of its inputs {self._whereabouts()}")
+        raise InvalidArgumentError(f"one of its inputs {self._why_unusable()}")
 
-    def _whereabouts(self) -> str:
+    def _why_unusable(self) -> str:
         return f"can be used only inside {self.prefix.rstrip('/')!r}; return it from there"
 
     def __enter__(self) -> Self:
         if self._outer is None:
-            raise InvalidArgumentError(f"this tensor {self._whereabouts()}")
+            raise InvalidArgumentError(f"this tensor {self._why_unusable()}")
         return super().__enter__()
 
     def _roll_back(self, mark: int) -> None:
@@ -135,7 +153,7 @@ def subgraphs(node: Node) -> list[Subgraph]:
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:
-    """Each node, followed by those of its subgraphs."""
+    """Yield each node of `graph`, followed by the nodes of its subgraphs."""
     for node in graph.nodes:
         yield node
         for subgraph in subgraphs(node):
@@ -143,9 +161,10 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
 
 
 def set_origin(nodes: Iterable[Node], origin: Origin, replaces: bool = False) -> None:
-    """Give an origin to those of `nodes`, and of their subgraphs' nodes, that have none.
+    """Give `origin` to each node that has none, among `nodes` and in their subgraphs.
 
-    If it `replaces`, only a weight that has its shape noted keeps its own.
+    With `replaces`, existing origins are overwritten too, except those that record a weight's
+    shape.
     """
     for node in nodes:
         if node._origin is None or (replaces and not node._origin.shape):
@@ -157,6 +176,7 @@ def set_origin(nodes: Iterable[Node], origin: Origin, replaces: bool = False) ->
 def nodes_needed_by(
     fetches: Sequence[Tensor], targets: Sequence[Node], fed: set[Tensor]
 ) -> list[Node]:
+    """Return the nodes that `fetches` and `targets` need if `fed` is fed, in topological order."""
     needed: set[Node] = set()
     pending = [*targets, *(tensor.node for tensor in fetches if tensor not in fed)]
     while pending:
@@ -170,4 +190,5 @@ def nodes_needed_by(
 
 
 def all_captures(*subgraphs: Subgraph) -> list[Tensor]:
+    """Return the tensors that any of `subgraphs` has captured, each once."""
     return list(dict.fromkeys(outer for subgraph in subgraphs for outer in subgraph.captures))

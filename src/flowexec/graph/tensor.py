@@ -1,6 +1,6 @@
-"""The edge of a graph: a value that a step will compute, with NumPy's operators.
+"""This module defines `Tensor`, which stands for a value that a step will compute.
 
-The modules that build an operator of several nodes import this one, so it imports them on use.
+The modules `operators` and `indexing` import this one, so it imports them only when they are used.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from flowexec.graph.graph import Graph
     from flowexec.graph.node import Node
 
-# For the ufunc of each operator, the method that Python calls on a tensor to the operator's right.
+# This maps each operator's ufunc to the method that Python calls when a tensor is on the right.
 _REFLECTED: dict[np.ufunc, str] = {
     np.add: "__radd__",
     np.subtract: "__rsub__",
@@ -49,10 +49,10 @@ _REFLECTED: dict[np.ufunc, str] = {
 
 
 class _OnlyOnTheClass:
-    """Makes a method None on instances.
+    """A descriptor that gives a method when it is read on the class, and None on an instance.
 
-    NumPy looks `__array_ufunc__` up on the class. The operators of a masked array look on the
-    instance, and defer to the tensor's own only if they find None.
+    NumPy looks `__array_ufunc__` up on the class. The operators of a masked array look it up on the
+    instance, and defer to the tensor's own operators only if they find None.
     """
 
     def __init__(self, method: Callable[..., Any]) -> None:
@@ -63,7 +63,11 @@ class _OnlyOnTheClass:
 
 
 class Tensor(ArrayMethods):
-    """Output number `index` of `node`. Operators, indexing and NumPy add nodes to its graph."""
+    """A value that a step will compute, which is output number `index` of `node`.
+
+    A tensor holds no data. Using it with operators, indexing or NumPy's functions adds nodes to its
+    graph, and a session computes its value.
+    """
 
     __slots__ = ("_facts", "index", "node")
 
@@ -74,22 +78,22 @@ class Tensor(ArrayMethods):
 
     @property
     def dtype(self) -> DType:
-        """The NumPy dtype of its value."""
+        """The NumPy dtype of the tensor's value."""
         return self._facts.dtype
 
     @property
     def shape(self) -> Shape:
-        """What is known of its shape before a run."""
+        """The shape of the tensor, as far as it is known before a run."""
         return self._facts.shape
 
     @property
     def name(self) -> str:
-        """The name to fetch or feed it by, such as `scores:0`."""
+        """The name by which the tensor can be fetched or fed, such as `scores:0`."""
         return f"{self.node.name}:{self.index}"
 
     @property
     def graph(self) -> Graph:
-        """The graph that it belongs to."""
+        """The graph that the tensor belongs to."""
         return self.node.graph
 
     @property
@@ -105,7 +109,7 @@ class Tensor(ArrayMethods):
     def _repr_html_(self) -> str:
         return upward.tensor_html(self)
 
-    # It is known by its identity, so a copy would be another tensor, which no node reads.
+    # Tensors are hashed by identity, so a real copy would be a tensor that no node reads.
     def __copy__(self) -> Self:
         return self
 
@@ -278,6 +282,7 @@ def short_name(tensor: Tensor) -> str:
 
 
 def type_of(tensor: Tensor) -> str:
+    """Return a tensor's dtype and shape as text, such as `float32[n, 3]`."""
     return f"{tensor.dtype}{tensor.shape}"
 
 

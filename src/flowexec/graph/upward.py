@@ -1,4 +1,8 @@
-"""The one place where a lower layer reaches a higher one. Each import waits until it is used."""
+"""This module is the only place where a lower layer calls a higher one.
+
+Methods such as `Graph.show` need the layers above. Each import here waits until its function is
+called, which avoids import cycles and keeps `import flowexec` quick.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ def summary(
     from flowexec.display.summary import Summary
     from flowexec.display.view import View
 
-    # A size may be called `expand` or `trace`, and neither keyword is ever a number otherwise.
+    # A size may be named `expand` or `trace`. A number can mean nothing else for those keywords.
     if as_int(expand) is not None:
         expand, sizes = (), {**sizes, "expand": expand}
     if as_int(trace) is not None:
@@ -99,7 +103,10 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
 
 
 def link(session: Any, client: object, may_rerun: bool, for_workers: dict[str, Any]) -> Any:
-    """What runs a session's steps on a cluster, in sessions with the keywords `for_workers`."""
+    """Return the `Link` that runs a session's steps on a cluster.
+
+    `for_workers` has the keywords for the sessions that the workers open.
+    """
     try:
         from flowexec.cluster.link import Link
     except ImportError as error:

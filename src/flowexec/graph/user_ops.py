@@ -1,4 +1,4 @@
-"""Defining ops and kernels from spec strings."""
+"""This module lets users define ops from spec strings, and register kernel classes for them."""
 
 from __future__ import annotations
 
@@ -24,11 +24,14 @@ KernelClass = TypeVar("KernelClass", bound=type[OpKernel])
 
 
 class OpBuilder:
-    """Call it to add a node: inputs by position or name, attrs by name, and `name=`.
+    """A callable that adds a node of one op.
 
-    It returns a tensor for each output argument (a list for a list argument, a tuple if there
-    are several), or the node if the op has no outputs. An input or attr that is called `name`, or
-    by a Python keyword, takes a trailing underscore: `name_`, `in_`.
+    Pass the inputs by position or by name, the attrs by name, and optionally a `name=` for the
+    node. An input or attr that is called `name`, or is a Python keyword, takes a trailing
+    underscore, as in `name_` and `in_`.
+
+    The call returns the op's output, a tuple if the op has several, or the node if it has none.
+    Each output is a tensor, or a list of tensors if it is declared as a list.
     """
 
     def __init__(self, op: str) -> None:
@@ -38,7 +41,7 @@ class OpBuilder:
         return REGISTRY.op(self._op)
 
     def __call__(self, /, *inputs: Any, name: str | None = None, **attrs: Any) -> Tensor | Any:
-        """Add the node. A type checker takes the result for one tensor, as it mostly is."""
+        """Add the node and return its outputs. A type checker assumes a single tensor."""
         op = self._definition()
         names = [arg.name for arg in op.inputs]
         for key in [*names, *op.attrs]:
@@ -69,10 +72,13 @@ def register_op(
     pure: bool = False,
     doc: str | None = None,
 ) -> OpBuilder:
-    """Define an op from spec strings, and return its builder. `register_kernel` implements it.
+    """Define an op from spec strings, and return its builder. Implement it with `register_kernel`.
 
-    `pure=True` promises that it has no effects and that equal inputs give equal outputs, so
-    that its nodes may be merged, and computed once if their inputs are constant.
+    An input or output is written like `"x: T[n, 3]"`, and an attr like `"T: type"`. `shape_fn`
+    takes an `InferenceContext`, and sets the shapes of the outputs.
+
+    `pure=True` promises that the op has no side effects, and that equal inputs give equal outputs.
+    Its nodes may then be merged, and computed only once if their inputs are constant.
     """
     op = OpDef.parse(
         checked_name(name),
@@ -108,15 +114,15 @@ def register_kernel(
 ) -> Callable[[KernelClass], KernelClass]:
     """Decorate an `OpKernel` or `AsyncOpKernel` class to make it a kernel of the op named `op`.
 
-    It serves the nodes on `device` whose type attrs meet `type_constraints`. `host_memory` names
-    the inputs and outputs that stay in the host's memory whatever the device. See `fx.op` for the
-    policies, from `limit` on.
+    The kernel serves the nodes on `device` whose type attrs meet `type_constraints`. `host_memory`
+    names the inputs and outputs that stay in the host's memory on any device. The keywords from
+    `limit` on are policies, which `fx.op` describes.
     """
     if not isinstance(op, str):
         raise InvalidArgumentError(f'name the op, as in @fx.register_kernel("Scale"), not {op!r}')
     policies = parse_policies(
         limit, retries, retry_on, timeout, fallback, fallback_on, budget, reserve, batch, cache
-    ).if_any()
+    ).or_none()
     constraints = {attr: _dtype_names(types) for attr, types in (type_constraints or {}).items()}
     kind, on_host = device_kind(canonical_device(device)), frozenset(spec_list(host_memory))
 

@@ -1,4 +1,4 @@
-"""Finds the rule for a NumPy function, and refuses the calls that no rule can serve."""
+"""Find the rule for a NumPy function, and reject the calls that no rule can serve."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _Rule = TypeVar("_Rule", bound=Rule)
 
 RULES: dict[object, Rule] = {}
 
-# Keywords that no rule acts on, and the values with which each asks for nothing.
+# A rule that lacks one of these keywords still accepts these values, which change nothing.
 _NEUTRAL: dict[str, list[object]] = {
     "casting": ["same_kind"],
     "device": ["cpu"],
@@ -28,7 +28,7 @@ _NEUTRAL: dict[str, list[object]] = {
     "subok": [False, True],
     "where": [True],
 }
-# NumPy's default for `keepdims` and others. Code that wraps a function may pass it on.
+# This is NumPy's default for `keepdims` and other keywords. A wrapper may pass it on explicitly.
 _NOT_GIVEN = vars(np)["_NoValue"]
 _INSTEAD_OF_KEYWORD = {
     "out": "a tensor is never written in place, so use the result: `a = a + t`, not `a += t`",
@@ -62,10 +62,10 @@ class Unsupported(InvalidArgumentError, TypeError):
 
 
 def rule(*functions: object) -> Callable[[_Rule], _Rule]:
-    """Register a rule for these NumPy functions.
+    """Register the decorated function as the rule for these NumPy functions.
 
-    It lists NumPy's parameters in NumPy's order, as far as it serves them. An `out` among them only
-    holds a position, since a call that gives one is refused before the rule runs.
+    A rule lists the parameters that it serves, in NumPy's order. An `out` parameter only keeps the
+    later ones in position, since a call that passes `out` is rejected before the rule runs.
     """
 
     def register(fn: _Rule) -> _Rule:
@@ -87,6 +87,7 @@ def call_function(
 
 
 def no_rule(name: str) -> Unsupported:
+    """Return the error for a function that has no rule, with advice on what to use instead."""
     advice = _INSTEAD_OF_FUNCTION.get(
         name, "write it with other NumPy functions or fx builders, or call it in an fx.op"
     )
@@ -97,7 +98,7 @@ _signature = functools.cache(inspect.signature)
 
 
 def call_rule(fn: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Call a rule, once it is sure to act on all that the arguments ask for."""
+    """Call a rule, after checking that it serves every argument that would change the result."""
     signature = _signature(fn)
     kwargs = {name: value for name, value in kwargs.items() if value is not _NOT_GIVEN}
     for name in kwargs.keys() - signature.parameters.keys():
@@ -112,7 +113,7 @@ def call_rule(fn: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 def require_neutral(keyword: str, value: object) -> None:
-    """Refuse an argument that is not served, unless it asks for nothing."""
+    """Raise an error for an argument that no rule serves, unless its value changes nothing."""
     is_neutral = isinstance(value, str | bool) and value in _NEUTRAL.get(keyword, [])
     if value is not None and not is_neutral:
         advice = _INSTEAD_OF_KEYWORD.get(keyword, "leave it out, or call NumPy in an fx.op")

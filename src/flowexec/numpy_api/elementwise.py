@@ -1,4 +1,4 @@
-"""Rules for the elementwise functions that are not ufuncs, and for those about dtypes."""
+"""This module has the rules for elementwise functions other than ufuncs, and for dtype queries."""
 
 from __future__ import annotations
 
@@ -82,7 +82,10 @@ def clip(
 
 
 def _bounds_in_range(low: Any, high: Any, dtype: DType) -> tuple[Any, Any]:
-    """A Python int or a size beyond the range of an integer dtype bounds nothing."""
+    """Adjust the bounds of a clip to the range of an integer dtype.
+
+    A Python int beyond the range clips nothing, so it becomes None. A symbolic size is clamped.
+    """
     limits = np.iinfo(dtype)
     if may_not_fit(low, dtype):
         low = d.maximum(low, limits.min)
@@ -166,7 +169,8 @@ def isneginf(x: Any, out: None = None) -> Tensor:
 @rule(np.isclose)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: Any = False) -> Tensor:
     x, y = read(a), read(b)
-    if isinstance(y, int | float | complex):  # Its bound stays a Python number, and so weak.
+    # The tolerance stays a Python number, so it is weak in promotion.
+    if isinstance(y, int | float | complex):
         y = y * 1.0
         size: Any = abs(y)
     else:
@@ -263,7 +267,7 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) 
 
 def _like(op: str, number: int, x: Tensor, dtype: Any, shape: Any) -> Tensor:
     if dtype is None and shape is None and not x.dtype.hasobject:
-        return add_node(op, x)  # This fuses, where a Fill would not.
+        return add_node(op, x)  # This op can be fused, whereas a Fill cannot.
     return full_like(x, number, dtype, shape=shape)
 
 

@@ -1,4 +1,4 @@
-"""Rules for the functions that sort, search, or pick elements by position."""
+"""This module has the rules for the functions that sort, search, or pick elements by position."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _along_axis(x: Tensor, axis: Any) -> tuple[Tensor, int]:
 def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
     ask_numpy(np.sort, [0], kind=kind, stable=stable)
     x, axis = _along_axis(numbers(a), axis)
-    # Only 0.0 and -0.0 show whether a sort was stable, and one that need not be is much quicker.
+    # Stability shows only in the order of 0.0 and -0.0, and an unstable sort is much quicker.
     return add_node("fx.Sort", x, axis=axis, stable=bool(stable) or kind not in (None, "quicksort"))
 
 
@@ -66,7 +66,7 @@ def searchsorted(a: Any, v: Any, side: Any = "left") -> Tensor:
     found = shapes.reshape(found, add_node("Shape", values, out_type="int64"))
     if not is_float(edges.dtype):
         return found
-    # NaN sorts after all numbers, where the ops know no order for it.
+    # NumPy sorts NaN after all numbers, whereas the ops define no order for it.
     first_nan = reductions.sum(edges == edges)
     of_nan = first_nan if side == "left" else size_along(edges, 0)
     return add_node("SelectV2", values == values, apply(np.minimum, found, first_nan), of_nan)

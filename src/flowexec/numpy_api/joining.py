@@ -1,4 +1,4 @@
-"""Rules for the functions that join, split or repeat tensors."""
+"""This module has the rules for the functions that join, split or repeat tensors."""
 
 from __future__ import annotations
 
@@ -123,7 +123,7 @@ def unstack(x: Any, *, axis: Any = 0) -> tuple[Tensor, ...]:
     return tuple(splitting.unstack(x, axis))
 
 
-if hasattr(np, "unstack"):  # It came with NumPy 2.1.
+if hasattr(np, "unstack"):  # NumPy 2.1 added it.
     RULES[np.unstack] = unstack
 
 

@@ -1,8 +1,9 @@
-"""Reads the arguments of a NumPy call: its operands and their dtypes, its axes and its sizes."""
+"""Read the arguments of a NumPy call: its operands and their dtypes, its axes and its sizes."""
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -27,12 +28,12 @@ Operand: TypeAlias = Tensor | Array | int | float | complex | Symbolic
 Size: TypeAlias = int | Tensor
 _Result = TypeVar("_Result")
 
-# These are "weak" in NumPy's promotion: they have a kind, and take the others' precision.
+# These types are *weak* in NumPy's promotion: they take the precision of the other operands.
 _WEAK: dict[type, type] = {int: int, float: float, complex: complex, Symbolic: int}
 
 
 def ask_numpy(function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
-    """Call NumPy on plain values, and pass on its objection as a refusal."""
+    """Call a NumPy function on plain values, and turn the errors that it raises into `OpError`s."""
     try:
         with np.errstate(all="ignore"):
             return function(*args, **kwargs)
@@ -49,7 +50,8 @@ def read(value: Any) -> Operand:
     if holds_tensors(value):
         return add_node("Pack", promoted_arrays(value))
     array = as_array(value)
-    if array.dtype.hasobject and Symbolic in map(type, array.flat):  # As in `[w, h, w, h]`.
+    # This is a list of symbolic sizes, such as `[w, h, w, h]`.
+    if array.dtype.hasobject and Symbolic in map(type, array.flat):
         items = array.tolist()
         return add_node("Pack", promoted_arrays(items)) if array.ndim else tensor(items)
     return array.astype(as_dtype(array.dtype), copy=False)
@@ -76,6 +78,7 @@ def tensor(value: Any, dtype: Any = None) -> Tensor:
 
 
 def _size_tensor(size: Symbolic, dtype: DType | None) -> Tensor:
+    """Return a symbolic size as a tensor, with a run-time check if it may not fit `dtype`."""
     x = as_tensor(size, "int64")
     if dtype is not None and may_not_fit(size, dtype):
         fits = x >= np.iinfo(dtype).min
@@ -86,7 +89,10 @@ def _size_tensor(size: Symbolic, dtype: DType | None) -> Tensor:
 
 
 def _refuse_none(value: object) -> None:
-    """An unknown size is None, of which NumPy would make NaN or False."""
+    """Raise an error if `value` holds None, which NumPy would turn into NaN or False.
+
+    The usual cause is an unknown size.
+    """
     if isinstance(value, np.ndarray) and value.dtype.hasobject and None in value.flat:
         raise InvalidArgumentError(
             "None is no number; if it is an unknown size, take that from fx.shape(x)[axis]"
@@ -94,7 +100,7 @@ def _refuse_none(value: object) -> None:
 
 
 def numbers(value: Any) -> Tensor:
-    """Convert an operand that will be computed with, and not only moved."""
+    """Convert an operand of arithmetic to a tensor, and raise an error if it holds objects."""
     x = tensor(value)
     require_numbers(x.dtype)
     return x
@@ -123,7 +129,7 @@ def promoted(*values: Any) -> list[Tensor]:
 
 
 def strong(value: Any) -> Tensor | Array:
-    """Read an operand for a function that makes an array even of a Python number."""
+    """Read an operand as `np.asarray` does, so that a Python number is no longer weak."""
     operand = read(value)
     if isinstance(operand, Tensor | np.ndarray):
         return operand
@@ -131,7 +137,7 @@ def strong(value: Any) -> Tensor | Array:
 
 
 def promoted_arrays(values: Any, dtype: Any = None) -> list[Tensor]:
-    """Convert operands that are all made arrays first to their common dtype, or to `dtype`."""
+    """Convert operands to `dtype` or else to their common dtype, treating none of them as weak."""
     operands = list(map(strong, values))
     if dtype is None:
         return promoted(*operands)
@@ -143,7 +149,7 @@ def promoted_arrays(values: Any, dtype: Any = None) -> list[Tensor]:
 
 
 def numpy_dtype(spelling: Any) -> DType:
-    """Return the dtype that NumPy means. To it "float" is float64, and to the builders float32."""
+    """Return the dtype that `spelling` means to NumPy, where "float" is float64 and not float32."""
     is_unknown_to_numpy = isinstance(spelling, str) and spelling == "bfloat16"
     return as_dtype(spelling if is_unknown_to_numpy else ask_numpy(np.dtype, spelling))
 
@@ -158,6 +164,7 @@ def stand_in(x: Tensor) -> Array:
 
 
 def axis_of(x: Tensor, axis: Any) -> int:
+    """Return an axis of `x` as an int, counted from the front."""
     return normalize_axis(plain_axis(axis), x.ndim)
 
 
@@ -167,7 +174,7 @@ def axes_of(rank: int, axes: Any) -> list[int]:
 
 
 def along(x: Tensor, axis: int, index: Any) -> Tensor:
-    """Index one axis of `x`."""
+    """Return `x` indexed by `index` along one axis."""
     return x[(*[slice(None)] * axis, index)]
 
 
@@ -193,7 +200,7 @@ def size_argument(value: Any) -> Size:
 
 
 def product(sizes: Sequence[Size]) -> Size:
-    return functools.reduce(lambda a, b: a * b, sizes) if sizes else 1
+    return functools.reduce(operator.mul, sizes) if sizes else 1
 
 
 def positions(start: Size, stop: Size) -> Tensor:
@@ -201,7 +208,11 @@ def positions(start: Size, stop: Size) -> Tensor:
 
 
 def broadcast_along(operands: Sequence[Tensor], axes: Sequence[Sequence[int]]) -> list[Tensor]:
-    """Broadcast some axes of the operands: each row of `axes` lists one for each, or else -1."""
+    """Return the operands with only some of their axes broadcast against each other.
+
+    Each row of `axes` is a group of axes to broadcast together. It has one axis for each operand,
+    or -1 for an operand that takes no part.
+    """
     targets: list[dict[int, Size]] = [{} for _ in operands]
     for row in axes:
         members = [(i, operands[i], axis) for i, axis in enumerate(row) if axis >= 0]
@@ -232,7 +243,7 @@ def _broadcast_to_sizes(x: Tensor, sizes: Mapping[int, Size]) -> Tensor:
 
 
 def with_size(x: Tensor, axis: int, size: int) -> Tensor:
-    """Return `x`, behind a check that an axis has `size` if that is not known already."""
+    """Return `x`, after a run-time check that `axis` has `size`, unless that is already known."""
     if x.shape[axis] == size:
         return x
     shape = Shape([size if other == axis else None for other in range(x.ndim)])
@@ -240,7 +251,7 @@ def with_size(x: Tensor, axis: int, size: int) -> Tensor:
 
 
 def checked(x: Tensor, condition: Tensor, failure: str) -> Tensor:
-    """Return `x`, behind a check that fails the step unless all of `condition` holds."""
+    """Return `x`, after a run-time check that fails the step unless all of `condition` is true."""
     holds = add_node("All", flat(condition), 0)
     with x.graph.control_dependencies([assert_that(holds, failure)]):
         return add_node("Identity", x)

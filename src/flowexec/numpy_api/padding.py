@@ -1,4 +1,4 @@
-"""The rule for `np.pad`."""
+"""This module has the rule for `np.pad`."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def _with_constants(x: Tensor, widths: list[list[Size]], values: Any) -> Tensor:
     pairs = _pairs(values, x.ndim, "constant_values")
     if all(value is pairs[0][0] for pair in pairs for value in pair):
         return padded(x, widths, pairs[0][0])
-    # The axes go in order, so that the later one fills a corner.
+    # The axes are padded in order, so that a corner gets the later axis's value, as in NumPy.
     for axis, side in np.ndindex(x.ndim, 2):
         one_side: list[list[Size]] = [[0, 0] for _ in widths]
         one_side[axis][side] = widths[axis][side]
@@ -87,7 +87,8 @@ def _sources(length: Size, before: Size, after: Size, mode: str) -> Tensor:
         return apply(np.maximum, apply(np.minimum, places, length - 1), 0)
     if mode == "wrap":
         return places % apply(np.maximum, length, 1)
-    # A mirror image comes back to the start after a period, in which "symmetric" repeats each edge.
+    # The mirrored positions are periodic. "symmetric" repeats each edge, which lengthens the
+    # period.
     is_symmetric = int(mode == "symmetric")
     period = apply(np.maximum, 2 * (length - 1 + is_symmetric), 1)
     phase = places % period

@@ -1,4 +1,4 @@
-"""Rules for matrix products and `einsum`."""
+"""This module has the rules for matrix products and `einsum`."""
 
 from __future__ import annotations
 
@@ -32,13 +32,16 @@ from flowexec.numpy_api.ufuncs import apply, loop_dtypes
 
 # NumPy numbers the labels of a sublist in this order, and sorts an implied output by it.
 _LABELS = string.ascii_uppercase + string.ascii_lowercase
-# The ops lack these dtypes. A wider integer wraps to the same bits, and a count of the true terms
-# is zero only if there are none.
+# The ops lack these dtypes, so they compute in wider ones. A wider integer wraps to the same bits
+# when it is cast back, and a count of the true terms is zero only if none is true.
 _COMPUTED_IN = {"bool": "float32", "int8": "int32", "int16": "int32"}
 
 
 def _multiplied(build: Callable[..., Tensor], operands: Sequence[Tensor]) -> Tensor:
-    """Apply a builder of sums of products to operands that have one dtype."""
+    """Call `build`, the builder of a product, in a dtype that its op has, and cast the result back.
+
+    All the operands must have the same dtype.
+    """
     require_numbers(dtype := operands[0].dtype)
     working = _COMPUTED_IN.get(name_of(dtype), dtype)
     return tensor(build(*[tensor(x, working) for x in operands]), dtype)
@@ -117,7 +120,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     x_axes, y_axes = axes_of(x.ndim, axes[0]), axes_of(y.ndim, axes[1])
     if len(x_axes) != len(y_axes):
         raise InvalidArgumentError(f"{len(x_axes)} axes of a cannot meet {len(y_axes)} of b")
-    if x_axes == [x.ndim - 1] and y.ndim <= 2:  # A matrix product runs natively; Einsum does not.
+    # A matrix product can be compiled, whereas Einsum cannot.
+    if x_axes == [x.ndim - 1] and y.ndim <= 2:
         return matmul(x, shapes.moveaxis(y, y_axes, 0))
     left, right = list(_LABELS[: x.ndim]), list(_LABELS[x.ndim :][: y.ndim])
     for x_axis, y_axis in zip(x_axes, y_axes, strict=True):
@@ -150,7 +154,10 @@ def einsum(*arguments: Any, dtype: Any = None, optimize: Any = False) -> Tensor:
 
 
 def _broadcast_by_label(equation: str, operands: list[Tensor]) -> list[Tensor]:
-    """NumPy broadcasts a labelled axis of size 1, where the op does so only under an ellipsis."""
+    """Return the operands with the axes that share a label broadcast against each other.
+
+    NumPy broadcasts any labelled axis of size 1, whereas Einsum broadcasts only under an ellipsis.
+    """
     inputs = equation.partition("->")[0]
     terms, _ = contraction.axis_labels(f"{inputs}->...", [x.ndim for x in operands])
     axes = [

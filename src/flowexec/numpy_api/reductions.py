@@ -1,4 +1,4 @@
-"""Rules for sums, products, extremes and their running forms."""
+"""This module has the rules for sums, products, minima and maxima, and their cumulative forms."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ from flowexec.numpy_api.ufuncs import apply
 
 
 def reduced_axes(x: Tensor, axis: Any) -> list[int] | None:
-    """Return the axes that a reduction takes away, or None for all those of an unknown rank."""
+    """Return the axes that a reduction removes, or None for all the axes of an unknown rank."""
     rank = x.shape.rank
     if axis is None:
         return None if rank is None else list(range(rank))
     axes = list(map(plain_axis, as_list(axis)))
-    if rank == 0 and axes in ([0], [-1]):  # NumPy lets these pass for a scalar.
+    if rank == 0 and axes in ([0], [-1]):  # NumPy accepts these axes for a scalar.
         return []
     return axes if rank is None else axes_of(rank, axes)
 
@@ -102,6 +102,7 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
 
 
 def ordered(a: Any) -> Tensor:
+    """Convert an operand whose elements will be compared, and raise an error if it is complex."""
     if (x := numbers(a)).dtype.kind == "c":
         raise Unsupported("complex numbers have no order here; use np.abs, .real or .imag first")
     return x
@@ -114,7 +115,7 @@ def _extreme(op: str, a: Any, axis: Any, keepdims: Any, initial: Any) -> Tensor:
     if initial is None:
         require_elements(x.shape, axes or [])
         if axes is None or not builtins.all(isinstance(x.shape[i], int) for i in axes):
-            op = f"fx.A{op}"  # It fails if an axis turns out to be empty.
+            op = f"fx.A{op}"  # This op fails, as NumPy does, if an axis turns out to be empty.
     result = reduce(op, tensor(x, np.uint8) if x.dtype == bool else x, axes, keepdims)
     if x.dtype == bool:
         result = tensor(result, bool)
@@ -146,7 +147,10 @@ def _search(builder: Callable[..., Tensor], x: Tensor, axis: Any, keepdims: Any)
 
 
 def _nan_first(builder: Callable[..., Tensor], a: Any, axis: Any, keepdims: Any) -> Tensor:
-    """Find the first NaN, or where there is none, the first extreme. The builders skip NaN."""
+    """Return the index of the first NaN, or of the first extreme where there is no NaN.
+
+    NumPy does this, whereas `builder` alone would skip NaN.
+    """
     x = ordered(a)
     found = _search(builder, x, axis, keepdims)
     if not is_float(x.dtype):
@@ -173,7 +177,8 @@ def accumulate(
     if dtype is None:
         dtype = ask_numpy(ufunc.accumulate, np.ones(1, x.dtype)).dtype
     x, axis = tensor(x, numpy_dtype(dtype)), plain_axis(axis)
-    # Cumsum and Cumprod lack bools, and do not round a 16-bit float at each step, as NumPy does.
+    # Cumsum and Cumprod lack bools. Unlike NumPy, they also do not round each 16-bit partial
+    # result.
     if ufunc in (np.add, np.multiply) and x.dtype.itemsize > 2:
         return add_node("Cumsum" if ufunc is np.add else "Cumprod", x, axis)
     return add_node("fx.UfuncAccumulate", x, ufunc=ufunc.__name__, axis=axis)
@@ -197,6 +202,7 @@ def cumprod(a: Any, axis: Any = None, dtype: Any = None, out: None = None) -> Te
 
 
 def without_nan(a: Any, filler: float) -> Tensor:
+    """Return `a` with `filler` in place of each NaN."""
     x = numbers(a)
     if not is_inexact(x.dtype):
         return x

@@ -1,4 +1,4 @@
-"""Rules for the functions that report shapes, or add, drop, reorder or broadcast axes."""
+"""This module has the rules that report shapes, or add, drop, reorder or broadcast axes."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def size(a: Tensor, axis: Any = None) -> Dim:
 def reshape(
     a: Any, shape: Any = None, order: Any = "C", *, newshape: Any = None, copy: Any = None
 ) -> Tensor:
-    """`newshape` is the name that NumPy 2.0 has for `shape`."""
+    """Serve `np.reshape`, whose `shape` parameter is called `newshape` in NumPy 2.0."""
     require_neutral("order", order)
     return reshaped(tensor(a), newshape if shape is None else shape)
 

@@ -1,4 +1,4 @@
-"""Rules for means, variances, medians and norms."""
+"""This module has the rules for means, variances, medians and norms."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _count(x: Tensor, axis: Any) -> Size:
 
 
 def _terms(a: Any, axis: Any) -> Tensor:
-    """Convert the operand of a mean. Unlike a sum, it takes no axis for a scalar."""
+    """Convert the operand of a mean. Unlike a sum, a mean rejects any axis for a scalar."""
     x = numbers(a)
     if x.shape.rank == 0 and axis is not None:
         axes_of(0, axis)
@@ -73,7 +73,8 @@ def mean(
 ) -> Tensor:
     x = _terms(a, axis)
     x = tensor(x, result_dtype(np.mean, x, dtype))
-    if is_float(x.dtype) and dtype is None:  # Like the op, NumPy then adds float16 in float32.
+    # Without a dtype, NumPy adds float16 in float32, as the op does.
+    if is_float(x.dtype) and dtype is None:
         return reduce("Mean", x, axis, keepdims)
     return _sum_over_count(x, axis, keepdims)
 
@@ -180,7 +181,10 @@ def nanstd(
 
 
 def _matched(weights: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Return the weights, which must have the sizes of `axes`. A product would broadcast a 1."""
+    """Return `weights`, after a check that they have the sizes of `x` along `axes`.
+
+    The multiplication alone would not catch a size of 1, which it would broadcast.
+    """
     dims = [x.shape[axis] for axis in axes]
     require_shape(weights.shape, "weights", dims)
     if None not in dims and weights.shape == dims:

@@ -1,4 +1,4 @@
-"""Serves the calls of ufuncs and of their methods, other than those that stand for operators."""
+"""Serve the calls of ufuncs and of their methods, other than those that stand for operators."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from flowexec.numpy_api.dispatch import Rule, call_rule, no_rule, require_neutra
 from flowexec.numpy_api.operands import tensor
 from flowexec.numpy_api.ufuncs import apply
 
-# By name, since older versions of NumPy lack some of them.
+# These are listed by name, since older versions of NumPy lack some of the ufuncs.
 _WITH_RULES: dict[str, Rule] = {
     "clip": elementwise.clip,  # An array's own `clip` calls a ufunc.
     "matmul": products.matmul,
@@ -36,7 +36,7 @@ def call_ufunc(
 ) -> Any:
     """Add the nodes of a ufunc's call or method, which has `x` among its arguments."""
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-    # Another library's ufunc may have the name of one of NumPy's, and other values.
+    # Another library's ufunc may share a name with one of NumPy's, and compute other values.
     is_numpys = vars(np).get(ufunc.__name__) is ufunc
     with all_or_nothing(f"np.{name}" if is_numpys else name, None, x):
         require_neutral("out", kwargs.get("out"))

@@ -1,8 +1,8 @@
-"""Picks the nodes for an elementwise ufunc.
+"""Pick the nodes for an elementwise ufunc.
 
-NumPy says which dtypes its loop takes. A built-in op then serves if it gives NumPy's values for
-those, since built-in ops fuse and run on a GPU. Any other case gets an fx.Ufunc node, whose
-kernel is the ufunc itself.
+NumPy says which dtypes the ufunc's loop takes. A built-in op is used if it gives NumPy's values for
+those dtypes, since built-in ops can be fused and can run on a GPU. Any other case gets an fx.Ufunc
+node, whose kernel is the ufunc itself.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ _ON_BOOLS: dict[Any, str] = {
     np.bitwise_xor: "NotEqual",
     np.invert: "LogicalNot",
 }
-# Each op serves for the dtypes that it takes, unless `_differs` says otherwise.
+# Each op is used for all the dtypes that it accepts, unless `_differs` says otherwise.
 _OPS: dict[Any, str] = {
     **_COMPARISONS,
     np.absolute: "Abs",
@@ -101,8 +101,8 @@ _OPS: dict[Any, str] = {
     np.tan: "Tan",
     np.tanh: "Tanh",
 }
-# These powers of a float are taken by quicker means. A root differs from a power at -0.0 and -inf,
-# so it serves only in the versions of NumPy that take one too.
+# These powers of a float have quicker ops. A square root differs from a power at -0.0 and -inf, so
+# it is used only with the versions of NumPy that take the same shortcut.
 _POWERS: dict[float, str] = {2: "Square", -1: "Reciprocal"}
 if np.lib.NumpyVersion(np.__version__) >= "2.3.0":
     _POWERS[0.5] = "Sqrt"
@@ -122,7 +122,7 @@ def apply(ufunc: np.ufunc, *values: Any, dtype: Any = None, result: int = 0) -> 
         return apply(ufunc, *map(strong, operands))
     if ufunc is np.divmod:
         return apply((np.floor_divide, np.remainder)[result], *operands, dtype=dtype)
-    # A plain last operand is known, whereas a feed may replace even a constant tensor.
+    # Only a plain operand's value is certain, since a feed may replace even a constant tensor.
     last = operands[-1]
     is_plain = isinstance(last, np.ndarray | int | float | complex)
     known = ask_numpy(np.asarray, last, dtypes[ufunc.nin - 1]) if is_plain else None
@@ -153,14 +153,17 @@ def _is_out_of_range(operand: Operand, dtype: DType) -> bool:
 
 
 def _compare_out_of_range(ufunc: np.ufunc, operands: Sequence[Operand]) -> Tensor:
-    """Compare integers with a Python int beyond their range, which has one answer for them all."""
+    """Compare integers with a Python int outside their range, which gives one answer for all."""
     (x,) = [tensor(x) for x in operands if type(x) is not int]
     samples = [x if type(x) is int else np.zeros((), type_of(x)) for x in operands]
     return add_node("Equal" if ask_numpy(ufunc, *samples) else "NotEqual", x, x)
 
 
 def _from_built_in_ops(ufunc: np.ufunc, inputs: list[Tensor], known: Any) -> Tensor | None:
-    """Return the result, unless no built-in ops give NumPy's. `known` is a plain last operand."""
+    """Return the ufunc's result from built-in ops, or None if they would not give NumPy's values.
+
+    `known` is the value of the last operand if that is plain, and otherwise None.
+    """
     x, y = inputs[0], inputs[-1]
     dtype = x.dtype
     if dtype != y.dtype:
