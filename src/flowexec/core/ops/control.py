@@ -22,7 +22,7 @@ class Runs(NamedTuple):
     limit: int = 1  # This is the most jobs that may run at once.
 
 
-# A generator that yields each `Runs`, is sent its results in the order of the jobs, and returns the
+# A schedule yields each request, is sent its results in the order of the jobs, and returns the
 # node's outputs.
 Schedule: TypeAlias = Generator[Runs, list[list[Array]], list[Array]]
 
