@@ -42,13 +42,13 @@ def test_threads_cannot_deadlock_on_a_first_import():
     """
     source = ROOT / "src"
     loaded_at_once = run_python("import sys; print(*sys.modules)").split()
-    imports = {
-        ".".join(path.relative_to(source).with_suffix("").parts): re.findall(
-            r"^ *from (?:flowexec)?(\.[\w.]+) import", path.read_text("utf-8"), re.MULTILINE
-        )
-        for path in [*source.rglob("*.py"), source / "flowexec/__init__.pyi"]
-    }
-    imports = {module: [f"flowexec{x}" for x in found] for module, found in imports.items()}
+    imports = {}
+    for path in [*source.rglob("*.py"), source / "flowexec/__init__.pyi"]:
+        # What a package imports inside a function comes after its own import has ended.
+        indent = "" if path.name == "__init__.py" else " *"
+        found = re.findall(rf"(?m)^{indent}from (?:flowexec)?(\.\S+) import", path.read_text("utf-8"))
+        module = ".".join(path.relative_to(source).with_suffix("").parts)
+        imports[module] = [f"flowexec{x}" for x in found]
     packages = [x.removesuffix(".__init__") for x in imports if x.endswith(".__init__")]
     importing_their_parts = [
         package
