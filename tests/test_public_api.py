@@ -46,7 +46,9 @@ def test_threads_cannot_deadlock_on_a_first_import():
     for path in [*source.rglob("*.py"), source / "flowexec/__init__.pyi"]:
         # What a package imports inside a function comes after its own import has ended.
         indent = "" if path.name == "__init__.py" else " *"
-        found = re.findall(rf"(?m)^{indent}from (?:flowexec)?(\.\S+) import", path.read_text("utf-8"))
+        found = re.findall(
+            rf"(?m)^{indent}from (?:flowexec)?(\.\S+) import", path.read_text("utf-8")
+        )
         module = ".".join(path.relative_to(source).with_suffix("").parts)
         imports[module] = [f"flowexec{x}" for x in found]
     packages = [x.removesuffix(".__init__") for x in imports if x.endswith(".__init__")]

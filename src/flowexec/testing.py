@@ -14,6 +14,7 @@ from flowexec.core.errors import (
     InternalError,
     InvalidArgumentError,
     OpError,
+    reason_of,
 )
 from flowexec.core.ops.context import current_context
 from flowexec.core.ops.op_def import regroup
@@ -156,7 +157,7 @@ def _check_inferred(
             node._def, regroup(node._def.inputs, node._attrs, inputs), node._attrs, None
         )
     except OpError as error:
-        reason = Exception.__str__(error)
+        reason = reason_of(error)
         raise AssertionError(f"{case}: the kernel runs, but the shapes fail: {reason}") from error
     sizes = Sizes()
     for tensor, array in zip(inputs, arrays, strict=True):

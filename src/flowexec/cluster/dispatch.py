@@ -28,7 +28,7 @@ from distributed.protocol import to_serialize
 from flowexec.cluster.messages import Failure, Job, PlanSpec, Reply, Report, StepRequest
 from flowexec.cluster.scheduler_plugin import FlowexecSchedulerPlugin
 from flowexec.cluster.worker_plugin import LOST_WITH_EFFECTS, TASK_PREFIX, run_job
-from flowexec.core.errors import CancelledError, OpError, UnavailableError, described, locate
+from flowexec.core.errors import CancelledError, OpError, UnavailableError, describe_error, locate
 from flowexec.scheduler.counters import Counters
 
 T = TypeVar("T")
@@ -354,7 +354,7 @@ def _unavailable(cause: BaseException, remote_plan: RemotePlan) -> OpError:
     if isinstance(cause, OpError):
         return locate(cause, "compute")
     if not isinstance(cause, KilledWorker):
-        reason = f"the cluster could not run the step: {described(cause)}"
+        reason = f"the cluster could not run the step: {describe_error(cause)}"
     elif remote_plan.at_most_once:
         reason = LOST_WITH_EFFECTS
     else:

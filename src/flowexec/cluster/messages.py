@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from flowexec.cluster.pickling import dumps
-from flowexec.core.errors import OpError, described, error_class
+from flowexec.core.errors import OpError, describe_error, error_class, reason_of
 from flowexec.scheduler.counters import Counts
 from flowexec.scheduler.watching.spans import TracedStep
 from flowexec.session.setup import Fusion
@@ -77,11 +77,11 @@ class Failure:
         cause = error.__cause__
         return cls(
             code=error.code,
-            reason=Exception.__str__(error),
+            reason=reason_of(error),
             fields={name: getattr(error, name) for name in names},
             whole=_pickled((type(error), error.args, vars(error))),
             cause=None if cause is None else _pickled(cause),
-            cause_text=None if cause is None else described(cause),
+            cause_text=None if cause is None else describe_error(cause),
             remote_traceback="".join(traceback.format_tb(cause.__traceback__)) if cause else "",
         )
 

@@ -19,7 +19,7 @@ from flowexec.core.errors import (
     DeadlineExceededError,
     OpError,
     UnavailableError,
-    described,
+    describe_error,
     locate,
 )
 from flowexec.graph.node import Node
@@ -124,7 +124,7 @@ class RemoteStep(Step):
         if (trace := self._trace) is None:
             return
         end, answer = time.perf_counter(), self._pending.answer
-        text = None if error is None else described(error)
+        text = None if error is None else describe_error(error)
         step = TracedStep(self.id, self._start, end, [], text, 0)
         if isinstance(answer, Reply) and (theirs := answer.trace):
             shift = (step.start + step.end - theirs.start - theirs.end) / 2

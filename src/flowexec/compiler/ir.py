@@ -20,7 +20,7 @@ from flowexec.core.ops.op_def import Inferred, OpDef, flat_args
 from flowexec.core.ops.specs import ArgDef
 from flowexec.core.types.dtypes import Array, DType
 from flowexec.core.types.facts import Facts
-from flowexec.core.types.shapes import UNKNOWN, Shape, checked_shape
+from flowexec.core.types.shapes import UNKNOWN, Shape, trusted_shape
 from flowexec.devices import CPU, find_gpu
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
@@ -51,7 +51,7 @@ class Value:
         """The inferred shape. Unknown sizes that are sure to be equal share a hidden name."""
         if self.constant is None:
             return self.tensor._facts.tracked_shape
-        return checked_shape(self.constant.shape)
+        return trusted_shape(self.constant.shape)
 
 
 class Instruction:

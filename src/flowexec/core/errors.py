@@ -66,7 +66,7 @@ class OpError(Exception):
         """Return what IPython shows in place of a traceback: the user's lines and the message."""
         shown: list[str] = []
         for error in [self] if self.__cause__ is None else [self.__cause__, self]:
-            text = described(error)
+            text = describe_error(error)
             lines = [f"at {line}" for line in users_lines(error.__traceback__)]
             shown += [*(line for line in lines if line not in text), text]
         return shown
@@ -186,7 +186,7 @@ def error_class(code: int) -> type[OpError]:
     return next(cls for cls in OpError.__subclasses__() if cls.code == code)
 
 
-def copy_of(error: OpError) -> OpError:
+def copy_error(error: OpError) -> OpError:
     """Return a shallow copy of `error` that has the same traceback and cause."""
     copy = error._from_args(error.args).with_traceback(error.__traceback__)
     copy.__dict__.update(error.__dict__)
@@ -213,7 +213,7 @@ def reason_of(error: BaseException) -> str:
     return BaseException.__str__(error)
 
 
-def described(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Return the type and the message of `error`, as in `ValueError: bad size`."""
     try:
         text = str(error)
@@ -236,13 +236,13 @@ def locate(
     """
     located: OpError
     if isinstance(error, OpError):
-        located = copy_of(error)
+        located = copy_error(error)
         located.step_id = located.item_index = None
         # An error from a nested run names a node already, so its whole text becomes the reason.
         if error.node_name is not None or error.step_id is not None:
             located.args, located.__cause__ = (str(error),), error
     else:
-        located = UnknownError(described(error))
+        located = UnknownError(describe_error(error))
         located.__cause__ = error
     located.phase, located.node_name = phase, node_name
     located._op, located._details = op, tuple(details)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.types import dims as d
-from flowexec.core.types.facts import is_stand_in
+from flowexec.core.types.facts import is_generated_name
 from flowexec.display import wording as w
 from flowexec.display.shapes.advice import Adviser, named
 from flowexec.display.shapes.lineage import Derivation, Lineage
@@ -73,7 +73,7 @@ def _start(slot: Slot) -> str:
     is_new = isinstance(slot.size, d.Symbolic) and slot.size.names.isdisjoint(
         name for x in node.inputs for name in x.shape.names
     )
-    if is_new and node._def.module is None and is_stand_in(slot.size, node.name):
+    if is_new and node._def.module is None and is_generated_name(slot.size, node.name):
         return f"{place}{named(node)}, where it got a name, as its expression grew too large"
     if is_new and node.op != "EnsureShape":
         return f"{place}{named(node)}, where each run decides it"

@@ -18,7 +18,7 @@ from flowexec.formats.signatures import Request, Signature
 from flowexec.formats.sources import Source, naming
 from flowexec.functions.definition import Definition
 from flowexec.graph.graph import Endpoints, Graph
-from flowexec.graph.scopes import Scope, scope_with
+from flowexec.graph.scopes import empty_scope
 from flowexec.graph.subgraph import nodes_needed_by
 from flowexec.session.compiled import CompiledFunction
 
@@ -81,7 +81,7 @@ def open_model(source: Source, request: Request) -> Definition:
 
 
 def _convert(file: Source, request: Request) -> tuple[Graph, Signature]:
-    with scope_with(**Scope()._asdict()), Graph() as graph:
+    with empty_scope(), Graph() as graph:
         read_model, file = reader_of(file)
         return graph, read_model(file, request)
 

@@ -197,7 +197,7 @@ def _as_tensors(graph: Graph, name: str, result: Any, inputs: Mapping[str, Tenso
 
     def checked(leaf: Any) -> Tensor | Node | None:
         if isinstance(leaf, Node):
-            return graph._wait_for(leaf)
+            return graph._control_input_for(leaf)
         if isinstance(leaf, Symbolic | Shape):
             dtype = as_dtype("int32")  # A fixed size and `fx.shape` are int32 too.
             return size_tensor(graph, leaf, dtype, inputs.values())

@@ -163,7 +163,7 @@ class Graph(ForkAware):
         alone = isinstance(inputs, Tensor) or not (inputs is None or isinstance(inputs, Iterable))
         given: Any = [inputs] if alone else () if inputs is None else inputs
         nodes = [x.node if isinstance(x, Tensor) else x for x in given]
-        nodes = list(filter(None, map(self._innermost()._wait_for, nodes)))
+        nodes = list(filter(None, map(self._innermost()._control_input_for, nodes)))
         outer = () if inputs is None else current_scope.get().control_inputs
         with self, scope_with(control_inputs=tuple(dict.fromkeys([*outer, *nodes]))):
             yield
@@ -211,7 +211,7 @@ class Graph(ForkAware):
             raise InvalidArgumentError(f"{tensor!r} {tensor.graph._why_unusable()}")
         return tensor
 
-    def _wait_for(self, node: Node) -> Node | None:
+    def _control_input_for(self, node: Node) -> Node | None:
         """Return the control input that makes a node of this graph run after `node`.
 
         A subgraph returns None for a node outside it, since the node that holds the subgraph waits

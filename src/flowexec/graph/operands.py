@@ -56,7 +56,9 @@ def as_tensors(
                 types.setdefault(arg.type_attr, operand._facts.dtype)
     if len(plain) > 1:
         # If no tensor sets the dtype, as in add(1, 2.5), the operand that ranks highest does.
-        plain.sort(key=lambda e: () if e[1].type_attr in types else strength(e[0]), reverse=True)
+        plain.sort(
+            key=lambda e: () if e[1].type_attr in types else promotion_rank(e[0]), reverse=True
+        )
     for operand, arg, group, position in plain:
         try:
             if type(operand) not in _NUMBERS and holds_sizes(operand):
@@ -89,7 +91,7 @@ def holds_tensors(value: object, depth: int = MAX_RANK) -> bool:
     return False
 
 
-def strength(operand: object) -> tuple[int, ...]:
+def promotion_rank(operand: object) -> tuple[int, ...]:
     """Return the sort key that decides which plain operand sets the dtype. The highest wins.
 
     Arrays beat Python numbers, and values with elements beat empty ones. After that, complex beats

@@ -120,10 +120,10 @@ class Subgraph(Graph, Function):
             self.captures[outer] = self._placeholder(outer._facts, outer.node.name.split("/")[-1])
         return self.captures[outer]
 
-    def _wait_for(self, node: Node) -> Node | None:
+    def _control_input_for(self, node: Node) -> Node | None:
         if node.graph is self or self._outer is None:
-            return super()._wait_for(node)
-        if outer := self._outer._wait_for(node):
+            return super()._control_input_for(node)
+        if outer := self._outer._control_input_for(node):
             self.waits_for[outer] = None
         return None
 

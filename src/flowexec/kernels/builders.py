@@ -17,7 +17,7 @@ from flowexec.core.types.arrays import constant_array, convert, in_natural_dtype
 from flowexec.core.types.dims import Symbolic, as_int
 from flowexec.core.types.dtypes import DType, DTypeLike, as_dtype
 from flowexec.graph.building import add_node, build, size_as_tensor, stacked
-from flowexec.graph.operands import holds_tensors, strength
+from flowexec.graph.operands import holds_tensors, promotion_rank
 from flowexec.graph.positions import int_tensor
 from flowexec.graph.tensor import Tensor, TensorLike
 
@@ -92,7 +92,7 @@ def common_dtype(operands: Sequence[TensorLike]) -> DType:
     """Return the dtype that `operands` would take if all of them were inputs of one node."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
     plain = [0 if isinstance(x, Symbolic) else x for x in operands]
-    return tensors[0].dtype if tensors else in_natural_dtype(max(plain, key=strength)).dtype
+    return tensors[0].dtype if tensors else in_natural_dtype(max(plain, key=promotion_rank)).dtype
 
 
 def in_common_dtype(*operands: TensorLike) -> list[TensorLike]:

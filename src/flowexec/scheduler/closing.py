@@ -9,7 +9,7 @@ import math
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 
-from flowexec.core.errors import CancelledError, OpError
+from flowexec.core.errors import CancelledError, OpError, reason_of
 from flowexec.graph.node import node_error
 from flowexec.scheduler.hosting.kernels import HostedKernel
 from flowexec.scheduler.loops import Loop
@@ -53,7 +53,7 @@ def begin_closing(
     def settle(error: BaseException | None) -> None:
         failure = None if error is None else node_error(kernel.node, error, "construction")
         if failure:
-            failure.args = (f"close() failed: {Exception.__str__(failure)}",)
+            failure.args = (f"close() failed: {reason_of(failure)}",)
         closing.set_result(failure)
 
     async def await_close(pending: Awaitable[object]) -> None:

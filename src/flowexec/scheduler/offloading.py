@@ -10,7 +10,7 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
-from flowexec.core.errors import DeadlineExceededError, OpError, Phase, copy_of, locate
+from flowexec.core.errors import DeadlineExceededError, OpError, Phase, copy_error, locate
 from flowexec.scheduler.lifecycle import Step
 from flowexec.scheduler.loops import blocking_context
 from flowexec.scheduler.runtime import Runtime
@@ -89,7 +89,7 @@ class WaitingStep(Step):
         finally:
             del work.wakers[waker]
         if work.error is not None and not self.failures:
-            raise copy_of(work.error)  # Each caller gets a copy, to put its own step id on.
+            raise copy_error(work.error)  # Each caller gets a copy, to put its own step id on.
         if not (work.has_ended or self.failures):
             reason = DeadlineExceededError(f"the step timed out while {work.doing}")
             self.fail(locate(reason, work.phase))

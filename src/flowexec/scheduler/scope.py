@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from flowexec.compiler.plan import Unit
 from flowexec.core.errors import DeadlineExceededError, OpError, locate
 from flowexec.core.ops.context import running_call
-from flowexec.core.system.forks import ForkAware, Lineage
+from flowexec.core.system.forks import ForkAware, ForkIdentity
 from flowexec.core.system.workers import Job, WorkerPool
 from flowexec.core.types.dtypes import Array
 from flowexec.graph.node import Node, node_error, node_names
@@ -58,7 +58,7 @@ class SessionState(ForkAware):
         self.helpers = WorkerPool("flowexec-helper", _HELPERS)
         self.watchdog = Watchdog()
         # Each forked copy of a session draws different numbers from one seed.
-        self.lineage = Lineage()
+        self.fork_identity = ForkIdentity()
         # This counts the steps that were found to be nested after they began. `stalls` adds to it,
         # and a limit looks at its waiters again when it changes.
         self.late_nestings = 0

@@ -29,7 +29,7 @@ from flowexec.compiler.plan import Options, make_plan
 from flowexec.compiler.region import Region
 from flowexec.core.errors import CancelledError, InvalidArgumentError, OpError
 from flowexec.core.ops.kernel import KernelDef
-from flowexec.core.options import is_real, refusal
+from flowexec.core.options import invalid_option, is_real
 from flowexec.core.system.collector import collector_paused
 from flowexec.core.system.memo import Memo
 from flowexec.core.types.dtypes import Array
@@ -347,5 +347,5 @@ def deadline_after(timeout: float) -> float | None:
     if type(timeout) in (int, float) and -math.inf < timeout < math.inf:
         return time.monotonic() + timeout
     if not is_real(timeout) or math.isnan(timeout):
-        raise refusal("timeout", "a number of seconds or None", timeout)
+        raise invalid_option("timeout", "a number of seconds or None", timeout)
     return None if timeout == math.inf else time.monotonic() + float(timeout)

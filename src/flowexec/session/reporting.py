@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from flowexec.core.errors import FailedPreconditionError, OpError, code_of
-from flowexec.core.options import refusal
+from flowexec.core.options import invalid_option
 from flowexec.core.types.dtypes import Array
 from flowexec.scheduler.counters import Counters
 from flowexec.scheduler.runtime import Runtime
@@ -22,7 +22,7 @@ Run: TypeAlias = Callable[..., Coroutine[Any, Any, list[Array]]]
 def telemetry_for(wanted: object) -> Telemetry | None:
     """Check the `telemetry` option, and return a reporter if it is True."""
     if not isinstance(wanted, bool):
-        raise refusal("telemetry", "True or False", wanted)
+        raise invalid_option("telemetry", "True or False", wanted)
     if not wanted:
         return None
     try:

@@ -14,7 +14,7 @@ from flowexec.core.types.sizes import Sizes
 Body: TypeAlias = Callable[[list[Array], Sizes], list[Array]]
 
 
-class Runs(NamedTuple):
+class SubgraphRuns(NamedTuple):
     """A request that the scheduler run the subgraph in the attr `attr` once for each of `jobs`."""
 
     attr: str
@@ -24,7 +24,7 @@ class Runs(NamedTuple):
 
 # A schedule yields each request, is sent its results in the order of the jobs, and returns the
 # node's outputs.
-Schedule: TypeAlias = Generator[Runs, list[list[Array]], list[Array]]
+Schedule: TypeAlias = Generator[SubgraphRuns, list[list[Array]], list[Array]]
 
 
 class ControlKernel:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.options import refusal
+from flowexec.core.options import invalid_option
 
 if TYPE_CHECKING:
     from flowexec.core.ops.op_def import OpDef
@@ -25,7 +25,7 @@ def check_function(role: str, fn: Callable[..., Any]) -> None:
     `role` names the function in the error, as in "fallback".
     """
     if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-        raise refusal(role, "a function that returns the op's outputs", fn)
+        raise invalid_option(role, "a function that returns the op's outputs", fn)
     try:
         inspect.signature(fn)
     except ValueError:

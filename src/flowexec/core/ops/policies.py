@@ -15,7 +15,7 @@ import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.core.ops.functions import check_function
-from flowexec.core.options import check_positive_seconds, checked_count, is_real, refusal
+from flowexec.core.options import check_positive_seconds, checked_count, invalid_option, is_real
 from flowexec.core.types.dims import Symbolic
 
 ErrorTypes: TypeAlias = type[Exception] | Iterable[type[Exception]]
@@ -57,11 +57,11 @@ class Cache:
         if self.ttl is not None:
             check_positive_seconds("a cache's ttl", self.ttl)
         if not isinstance(self.by_row, bool | np.bool_):
-            raise refusal("by_row", "True or False", self.by_row)
+            raise invalid_option("by_row", "True or False", self.by_row)
         if (seconds := self.finish_within) is not None and not (
             is_real(seconds) and 0 < seconds < math.inf
         ):
-            raise refusal("finish_within", "a finite number of seconds, above 0", seconds)
+            raise invalid_option("finish_within", "a finite number of seconds, above 0", seconds)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,10 +80,10 @@ class Batch:
     def __post_init__(self) -> None:
         checked_count("max_size", self.max_size)
         if not is_real(self.max_wait) or not 0 <= self.max_wait < math.inf:
-            raise refusal("max_wait", "a finite number of seconds, 0 or more", self.max_wait)
+            raise invalid_option("max_wait", "a finite number of seconds, 0 or more", self.max_wait)
         pad = {} if self.pad is None else self.pad
         if not isinstance(pad, Mapping) or not all(map(np.isscalar, pad.values())):
-            raise refusal("pad", _PAD, pad)
+            raise invalid_option("pad", _PAD, pad)
         object.__setattr__(self, "pad", {_padded(key, pad): value for key, value in pad.items()})
 
 
@@ -98,7 +98,7 @@ def _padded(key: object, pad: object) -> str | Symbolic:
             "pad cannot take an unknown dimension; name it in the input's spec, or with"
             " fx.ensure_shape"
         )
-    raise refusal("pad", f"{_PAD} (a fixed size needs no padding)", pad)
+    raise invalid_option("pad", f"{_PAD} (a fixed size needs no padding)", pad)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,12 +122,12 @@ class Policies:
     shares_limit: bool
 
     @property
-    def takes_rows(self) -> bool:
+    def regroups_rows(self) -> bool:
         """Whether a batch or a cache by row may give the kernel other rows than the node got."""
         return self.batch is not None or (self.cache is not None and self.cache.by_row)
 
     @property
-    def may_give_up(self) -> bool:
+    def may_abandon(self) -> bool:
         """Whether a call may be abandoned, still running, while its step goes on."""
         return (self.timeout, self.budget, self.reserve) != (None, None, None)
 
@@ -164,7 +164,7 @@ def parse_policies(
         if seconds is not None:
             check_positive_seconds(what, seconds)
     if not isinstance(batch, Batch | None):
-        raise refusal("batch", "an fx.Batch", batch)
+        raise invalid_option("batch", "an fx.Batch", batch)
     return Policies(
         fallback=fallback,
         fallback_on=_error_types("fallback_on", fallback_on),
@@ -190,5 +190,5 @@ def _error_types(what: str, given: Any) -> tuple[type[Exception], ...]:
         return (Exception,)
     types = tuple(given) if isinstance(given, Iterable) else (given,)
     if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in types):
-        raise refusal(what, "a subclass of Exception, or a tuple of them", given)
+        raise invalid_option(what, "a subclass of Exception, or a tuple of them", given)
     return types

@@ -25,7 +25,7 @@ def check_policies_fit(policies: Policies | None, op: OpDef) -> None:
             )
         if policies.fallback is not None:
             check_parameters("the fallback", policies.fallback, op, "error")
-        if policies.takes_rows:
+        if policies.regroups_rows:
             inputs, outputs = declared("input", op.inputs), declared("output", op.outputs)
             check_rows(policies, inputs, outputs)
     except InvalidArgumentError as error:

@@ -20,7 +20,7 @@ class ForkAware:
         raise NotImplementedError
 
 
-class Lineage:
+class ForkIdentity:
     """An identifier that differs between forked processes, but not between runs of a program.
 
     `path` is empty in the process that created the object. A child appends a number that says which
@@ -32,7 +32,7 @@ class Lineage:
         self._forks = itertools.count(1)
         # The number of the latest fork is kept by thread, since several threads may fork at once.
         self._latest: dict[int, int] = {}
-        _LINEAGES.add(weakref.ref(self, _LINEAGES.discard))
+        _IDENTITIES.add(weakref.ref(self, _IDENTITIES.discard))
 
     def _count_fork(self) -> None:
         self._latest[threading.get_ident()] = next(self._forks)
@@ -45,21 +45,21 @@ class Lineage:
 
 _INSTANCES: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 # This is not a WeakSet, because a WeakSet cannot be iterated while another thread adds to it.
-_LINEAGES: set[weakref.ref[Lineage]] = set()
+_IDENTITIES: set[weakref.ref[ForkIdentity]] = set()
 
 
-def _live_lineages() -> list[Lineage]:
-    return [lineage for reference in _LINEAGES.copy() if (lineage := reference())]
+def _live_identities() -> list[ForkIdentity]:
+    return [identity for reference in _IDENTITIES.copy() if (identity := reference())]
 
 
 def _before_fork() -> None:
-    for lineage in _live_lineages():
-        lineage._count_fork()
+    for identity in _live_identities():
+        identity._count_fork()
 
 
 def _reset_all() -> None:
-    for lineage in _live_lineages():
-        lineage._descend()
+    for identity in _live_identities():
+        identity._descend()
     for instance in list(_INSTANCES):
         instance._reset_threads()
 

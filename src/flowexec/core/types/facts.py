@@ -14,7 +14,7 @@ import numpy as np
 from flowexec.core.types import dims as d
 from flowexec.core.types.dims import Dim, Symbolic
 from flowexec.core.types.dtypes import Array, DType
-from flowexec.core.types.shapes import SCALAR, UNKNOWN, Shape, checked_shape, common_shape
+from flowexec.core.types.shapes import SCALAR, UNKNOWN, Shape, common_shape, trusted_shape
 
 # Inference tracks the values of an integer tensor only if it has at most this many elements.
 MAX_FOLLOWED = 64
@@ -52,7 +52,7 @@ class Facts(NamedTuple):
     def of(cls, array: Array) -> Facts:
         """Return a real array's facts. A GPU array gets no value, since a read would block."""
         value = array if isinstance(array, (np.ndarray, np.generic)) else None
-        return cls(array.dtype, checked_shape(array.shape) if array.ndim else SCALAR, value)
+        return cls(array.dtype, trusted_shape(array.shape) if array.ndim else SCALAR, value)
 
     @property
     def known_value(self) -> Array | None:
@@ -126,10 +126,10 @@ class Tracker:
             dims.append(dim)
         if is_plain:
             return Facts(dtype, shape, None, items)
-        tracked = Facts(dtype, checked_shape(tuple(dims)), None, items)
+        tracked = Facts(dtype, trusted_shape(tuple(dims)), None, items)
         if None not in shown:
             return tracked
-        return Facts(dtype, checked_shape(tuple(shown)), None, items, tracked)
+        return Facts(dtype, trusted_shape(tuple(shown)), None, items, tracked)
 
     def with_value(self, dtype: DType, shape: Shape, answer: Any) -> Facts:
         """Return the facts of a small integer tensor, given its value function's answer."""
@@ -152,7 +152,7 @@ class Tracker:
         return self._names.setdefault(dim, d.named(name))
 
 
-def is_stand_in(dim: Dim, node_name: str) -> bool:
+def is_generated_name(dim: Dim, node_name: str) -> bool:
     """Return whether `dim` is the name that `Tracker` gave to a size of this node."""
     return d.show(dim).rstrip("0123456789") == f"{node_name}.size"
 

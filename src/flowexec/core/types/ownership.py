@@ -20,7 +20,7 @@ import numpy as np
 
 from flowexec.core.types.dtypes import Array, DType
 
-ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
+IMMUTABLE_TYPES = frozenset({str, bytes, int, float, complex, bool, type(None)})
 
 
 def read_only(array: Array) -> Array:
@@ -82,7 +82,7 @@ def _references_to_base(array: Array) -> int:
 _ONLY_THE_VIEW = _references_to_base(np.empty(1).view())
 
 
-def snapshot_kept(outputs: list[Array], inputs: Sequence[Array]) -> None:
+def copy_retained_outputs(outputs: list[Array], inputs: Sequence[Array]) -> None:
     """Copy each of a kernel's read-only `outputs` whose memory the kernel could still write to.
 
     The copies replace the originals in the list. Reference counts show whether the kernel has kept
@@ -113,9 +113,9 @@ def _is_writable(owner: Any) -> bool:
     return False
 
 
-def holds_only_atoms(array: Array) -> bool:
+def holds_only_immutables(array: Array) -> bool:
     """Return whether all the elements are numbers, text or None, which are immutable."""
-    return not array.dtype.hasobject or ATOMS.issuperset(map(type, array.flat))
+    return not array.dtype.hasobject or IMMUTABLE_TYPES.issuperset(map(type, array.flat))
 
 
 def deep_copy(array: Array, data_only: bool = False) -> Array:
@@ -124,7 +124,7 @@ def deep_copy(array: Array, data_only: bool = False) -> Array:
     With `data_only`, only arrays and Python's own containers are copied. If there is nothing to
     copy, the result is `array` itself.
     """
-    if holds_only_atoms(array):
+    if holds_only_immutables(array):
         return array
     items = array.ravel().tolist()
     # The leaves are copied first. A leaf that cannot be copied, such as a connection, is then
@@ -143,7 +143,7 @@ def _leaves(items: list[Any], data_only: bool) -> Iterator[Any]:
     """Yield the objects among `items`, and in their containers, that are not containers."""
     pending, seen = items.copy(), set()
     while pending:
-        if type(item := pending.pop()) in ATOMS or id(item) in seen:
+        if type(item := pending.pop()) in IMMUTABLE_TYPES or id(item) in seen:
             continue
         seen.add(id(item))
         if isinstance(item, dict):

@@ -113,7 +113,7 @@ class Shape:
     def __getitem__(self, index: slice) -> Shape: ...
     def __getitem__(self, index: int | slice) -> Dim | Shape:
         if isinstance(index, slice):
-            return self if self.dims is None else checked_shape(self.dims[index])
+            return self if self.dims is None else trusted_shape(self.dims[index])
         return None if self.dims is None else self.dims[index]
 
     def __add__(self, other: Shape | tuple[Any, ...]) -> tuple[Any, ...]:
@@ -162,7 +162,7 @@ UNKNOWN = Shape(None)
 SCALAR = Shape(())
 
 
-def checked_shape(dims: tuple[Dim, ...]) -> Shape:
+def trusted_shape(dims: tuple[Dim, ...]) -> Shape:
     """Return a shape without checking `dims`, which must come from an array or another shape."""
     shape = Shape.__new__(Shape)
     shape.dims = dims
@@ -231,7 +231,7 @@ def common_shape(a: Shape, b: Shape) -> Shape:
     return Shape([x if x == y else None for x, y in zip(a.dims, b.dims, strict=True)])
 
 
-def in_names(shape: Shape, names: set[str]) -> Shape:
+def restricted_to_names(shape: Shape, names: set[str]) -> Shape:
     """Return `shape` with None for each size that uses a name outside `names`."""
     others = dict.fromkeys(shape.names - names)
     return shape and Shape([d.substitute(size, others) for size in shape])

@@ -12,6 +12,7 @@ from flowexec.core.errors import (
     InvalidArgumentError,
     OpError,
     ResourceExhaustedError,
+    reason_of,
 )
 from flowexec.core.system import progress
 from flowexec.core.types.shapes import Shape
@@ -22,7 +23,7 @@ from flowexec.formats.importing import obstacles, tensor_arrays
 from flowexec.formats.importing.op_nodes import OpNodes, add_with_operands
 from flowexec.formats.importing.outline import ALIAS, Block, Entry, Ref
 from flowexec.formats.importing.outlining import Outline
-from flowexec.graph.building import graph_for
+from flowexec.graph.building import current_graph
 from flowexec.graph.node import Node, Origin
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph, is_parameter
@@ -153,7 +154,7 @@ class BlockBuilder:
         """
         if waits:
             source = self._node(Entry(entry.name, "Identity"), [source], waits).outputs[0]
-        source = graph_for([])._capture(source)
+        source = current_graph()._capture(source)
         return Built([source, source], () if is_parameter(source.node) else [source.node])
 
     def _node(self, entry: Entry, inputs: list[Tensor], waits: list[Node]) -> Node | Built:
@@ -180,7 +181,7 @@ class BlockBuilder:
         """Return an unused node name. A suffix, if one is needed, avoids the names of later
         entries.
         """
-        names, wanted = graph_for([])._names, self.prefix + own
+        names, wanted = current_graph()._names, self.prefix + own
         if (name := names.free(wanted)) != wanted:
             suffix = int(name.rpartition("_")[2])
             while name.removeprefix(self.prefix) in self.block.names or names.free(name) != name:
@@ -192,7 +193,7 @@ class BlockBuilder:
         """Build an entry, or undo the attempt and return the reason why the entry cannot be
         built.
         """
-        graph, job = graph_for([]), self.job
+        graph, job = current_graph(), self.job
         mark, is_call = len(graph._nodes), entry.op in job.outline.functions
         if entry.op == "Placeholder" and isinstance(graph, Subgraph):
             return obstacles.UNFED
@@ -211,7 +212,7 @@ class BlockBuilder:
             raise type(error)(f"node {name!r}: {error}") from None
         except OpError as error:
             graph._roll_back(mark)
-            why = Exception.__str__(error)  # The stand-in will add the location.
+            why = reason_of(error)  # The stand-in will add the location.
             if job.outline.is_saved and not job.ops.missing:
                 raise InvalidArgumentError(f"node {name!r} (op {entry.op}): {why}") from None
             return why
@@ -219,4 +220,4 @@ class BlockBuilder:
 
 def controls(nodes: Iterable[Node]) -> tuple[Node, ...]:
     """Return the control inputs that make a node of the graph in scope run after all of `nodes`."""
-    return tuple(dict.fromkeys(filter(None, map(graph_for([])._wait_for, nodes))))
+    return tuple(dict.fromkeys(filter(None, map(current_graph()._control_input_for, nodes))))

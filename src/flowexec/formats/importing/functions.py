@@ -15,7 +15,7 @@ from flowexec.formats.graph_def.notes import from_json
 from flowexec.formats.importing.builder import BlockBuilder, controls
 from flowexec.formats.importing.op_nodes import add_with_operands
 from flowexec.formats.importing.outline import Block, Entry, Ref, origins
-from flowexec.graph.building import build, graph_for
+from flowexec.graph.building import build, current_graph
 from flowexec.graph.node import Node
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
@@ -65,7 +65,7 @@ def _subgraph(
     prefix = f"{name}/{attr.removesuffix('_branch')}/"
     builder = builder_for_attr(caller, entry, attr, prefix)
     notes = builder.block.notes
-    subgraph = Subgraph(graph_for([]), builder.prefix + notes["prefix"] if notes else prefix)
+    subgraph = Subgraph(current_graph(), builder.prefix + notes["prefix"] if notes else prefix)
     names = notes["parameters"] if notes else itertools.repeat("input")
     with subgraph.building():
         _set_ends(subgraph, *builder.build(list(map(subgraph.parameter, inputs, names))))
@@ -119,7 +119,7 @@ def _case(caller: BlockBuilder, entry: Entry, inputs: list[Tensor], name: str) -
     unsigned = add_with_operands("Bitcast", [index], {"type": "uint32"}, f"{name}/index").outputs[0]
 
     def branch(ways: range, prefix: str) -> Subgraph:
-        subgraph = Subgraph(graph_for([]), prefix)
+        subgraph = Subgraph(current_graph(), prefix)
         with subgraph.building(), scope_with(prefix=""):
             if len(ways) > 1:
                 node = choose(ways, f"{prefix}If")

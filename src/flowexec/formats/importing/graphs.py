@@ -19,7 +19,7 @@ from flowexec.formats.importing.outlining import Outline, graph_ref
 from flowexec.formats.sources import Source, naming
 from flowexec.graph.graph import Endpoints, Graph
 from flowexec.graph.node import Origin
-from flowexec.graph.scopes import Scope, checked_name, current_scope, scope_with
+from flowexec.graph.scopes import checked_name, current_scope, empty_scope
 from flowexec.graph.subgraph import set_origin
 from flowexec.graph.tensor import Tensor, TensorLike
 from flowexec.kernels.control.subgraph_ops import in_current_graph
@@ -53,7 +53,7 @@ def load(path: Source) -> Graph:
 
     The ops that it uses must be registered first.
     """
-    with naming(path, "load"), progress.shown("Loading a graph"), scope_with(**Scope()._asdict()):
+    with naming(path, "load"), progress.shown("Loading a graph"), empty_scope():
         if not (parsed := reading.parse(path)).is_saved:
             raise InvalidArgumentError("flowexec did not save it; use fx.import_graph_def")
         add_nodes(graph := Graph(), parsed, {}, "")

@@ -24,7 +24,7 @@ from flowexec.formats.importing.outlining import Outline
 from flowexec.formats.signatures import Declared, Request, Signature, input_shapes
 from flowexec.formats.sources import Source
 from flowexec.graph import endpoints
-from flowexec.graph.building import add_node, graph_for
+from flowexec.graph.building import add_node, current_graph
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import nodes_needed_by
@@ -33,7 +33,7 @@ from flowexec.graph.tensor import Tensor, short_name
 
 def read_model(source: Source, request: Request) -> Signature:
     """Add the nodes that the outputs need to the graph in scope, and return the signature."""
-    graph = graph_for([])
+    graph = current_graph()
     add_every_node(graph, source, request, is_model=True)
     saved = graph._endpoints
     listed = dict(saved.outputs) if saved else {}

@@ -20,7 +20,7 @@ from flowexec.formats.graph_def.tensors import has_vague_scalars
 from flowexec.formats.importing import obstacles
 from flowexec.formats.importing.op_lookup import find_op
 from flowexec.formats.importing.outlining import Outline
-from flowexec.graph.building import add_node, graph_for
+from flowexec.graph.building import add_node, current_graph
 from flowexec.graph.node import Node
 from flowexec.graph.operands import as_tensors
 from flowexec.graph.scopes import scope_with
@@ -56,7 +56,7 @@ class OpNodes:
         if (op := find_op(op_name, self._outline.is_saved)) is None:
             self.missing[op_name] = None
             raise UnimplementedError(obstacles.why_unknown(op_name))
-        attrs, graph = self.attrs(op, protos, notes.get("attrs", {})), graph_for([])
+        attrs, graph = self.attrs(op, protos, notes.get("attrs", {})), current_graph()
         self._outline.budget.spend(sum(arg_length(x, attrs) or 0 for x in op.outputs))
         if (at := _BIN_COUNTS.get(op.name, len(inputs))) < len(inputs):
             inputs = [*inputs[:at], _without_clamp(inputs[at]), *inputs[at + 1 :]]
@@ -146,7 +146,7 @@ def add_with_operands(op: str, operands: Sequence[Any], attrs: dict[str, Any], n
     """Add a node. Operands that are not tensors become constants named under it, so no name
     clashes.
     """
-    graph, definition = graph_for([]), REGISTRY.op(op)
+    graph, definition = current_graph(), REGISTRY.op(op)
     with scope_with(prefix=f"{name}/"):
         groups = as_tensors(graph, definition, [[x] for x in operands], attrs, user_line())
     return graph._add(definition, groups, attrs, name)

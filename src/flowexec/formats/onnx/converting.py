@@ -15,6 +15,7 @@ from flowexec.core.errors import (
     InvalidArgumentError,
     OpError,
     UnimplementedError,
+    reason_of,
 )
 from flowexec.core.ops.op_def import OpDef
 from flowexec.core.system import progress
@@ -26,7 +27,7 @@ from flowexec.formats.onnx.bodies import Attribute, Body, Entry, Function, read_
 from flowexec.formats.onnx.reading import ModelFiles
 from flowexec.formats.onnx.rules import RULES, Blocked, Rule, Site
 from flowexec.formats.onnx.weights import tensor_of
-from flowexec.graph.building import add_node, graph_for
+from flowexec.graph.building import add_node, current_graph
 from flowexec.graph.node import Origin
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import set_origin
@@ -86,7 +87,7 @@ class Converter:
 
     def _results(self, entry: Entry, used: list[bool]) -> Sequence[Any]:
         """Build one node and return its outputs, which are `BLOCKED` if the node cannot run."""
-        graph = graph_for([])
+        graph = current_graph()
         name = graph._names.free(current_scope.get().prefix + entry.name)
         reads = [self._value(x, f"node {entry.name!r}") for x in entry.reads()]
         self.job.budget.spend(1 + len(reads) + len(entry.outputs))
@@ -107,7 +108,7 @@ class Converter:
             set_origin(graph._nodes[mark:], origin, replaces=is_one_op)
             return results
         except UnimplementedError as error:
-            self.job.obstacles[name] = entry.label, Exception.__str__(error)
+            self.job.obstacles[name] = entry.label, reason_of(error)
         except Blocked:
             pass
         return [BLOCKED] * len(entry.outputs)
@@ -227,7 +228,7 @@ def _named(results: Sequence[Any], name: str, mark: int) -> Sequence[Any]:
     `mark` is the index of the first node that was built. If the last one cannot be renamed, an
     Identity takes the name.
     """
-    graph = graph_for([])
+    graph = current_graph()
     tensors = [x for x in results if isinstance(x, Tensor)]
     if not tensors or name in graph._by_name:
         return results

@@ -10,7 +10,7 @@ from flowexec.core.ops.attrs import AttrDef
 from flowexec.core.ops.op_def import OpDef
 from flowexec.formats.importing.op_lookup import find_op
 from flowexec.formats.onnx.weights import Weight, read_dtype, tensor_of
-from flowexec.graph.building import add_node, graph_for
+from flowexec.graph.building import add_node, current_graph
 from flowexec.graph.tensor import Tensor
 
 
@@ -32,7 +32,7 @@ def build(
         raise UnimplementedError(f"its attribute {key!r} is no attr of op {op.name}")
     accepted = op.accept_attrs({key: _value(op.attrs[key], x) for key, x in attrs.items()})
     groups = op.group_inputs(list(map(tensor_of, inputs)), accepted)
-    outputs = graph_for([])._add(op, groups, accepted, name).outputs
+    outputs = current_graph()._add(op, groups, accepted, name).outputs
     # A library's op gives bytes, and ONNX's other ops take text.
     return [add_node("fx.ToText", x) if x.dtype.hasobject else x for x in outputs]
 

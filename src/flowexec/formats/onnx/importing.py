@@ -21,7 +21,7 @@ from flowexec.formats.onnx.reading import DAMAGED, ModelFiles
 from flowexec.formats.onnx.weights import Weight, read_dtype
 from flowexec.formats.signatures import Declared, Request, Signature, input_shapes
 from flowexec.formats.sources import Source
-from flowexec.graph.building import add_node, build, graph_for
+from flowexec.graph.building import add_node, build, current_graph
 from flowexec.graph.node import Origin
 from flowexec.graph.subgraph import set_origin
 from flowexec.graph.tensor import Tensor
@@ -53,7 +53,7 @@ def read_model(source: Source, request: Request) -> Signature:
     if job.obstacles:
         outputs = _with_stand_ins(outputs, {x.name: x.type for x in model.graph.output}, job)
     # With the model's own outputs, even unused inputs are kept, as on any other runtime.
-    graph = graph_for([])
+    graph = current_graph()
     keep_only(graph, [*outputs.values(), *(inputs.values() if request.outputs is None else ())])
     set_origin(graph.nodes, Origin())
     return Signature({name: x for name, x in inputs.items() if name in graph._by_name}, outputs)
@@ -133,7 +133,7 @@ def _with_stand_ins(
     """Add a stand-in for each obstacle, and return the outputs with the blocked ones waiting for
     those.
     """
-    graph = graph_for([])
+    graph = current_graph()
     attrs: dict[str, Any] = {"Tout": [], "shapes": [], "original": {}}
     stand_ins = [
         build(stand_in_op(op, why), [[]], attrs, graph._names.free(name))

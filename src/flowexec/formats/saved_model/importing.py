@@ -40,7 +40,7 @@ from flowexec.formats.saved_model.lowering import State
 from flowexec.formats.saved_model.trimming import trim
 from flowexec.formats.signatures import Declared, Request, Signature, input_shapes
 from flowexec.formats.sources import Source
-from flowexec.graph.building import graph_for
+from flowexec.graph.building import current_graph
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node, Origin
 from flowexec.graph.scopes import scope_with
@@ -109,7 +109,7 @@ class _Loader:
         for name, x in inputs.items():
             feed = part.feeds[self._inputs[name].ref]
             builder.built[feed] = Built([as_bytes(x, x.node.name)], ())
-        found, graph = self._build(builder, wanted), graph_for([])
+        found, graph = self._build(builder, wanted), current_graph()
         waits = [node for ref in main.results for node in builder.built[ref.node].waits]
         inner = [name for name in names if name not in found]
         found |= {name: _keeping_state(self._inner_tensor(graph, name), waits) for name in inner}

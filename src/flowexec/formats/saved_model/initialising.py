@@ -21,6 +21,7 @@ from flowexec.core.errors import (
     OpError,
     ResourceExhaustedError,
     UnimplementedError,
+    reason_of,
 )
 from flowexec.core.ops.registry import REGISTRY
 from flowexec.core.types.dtypes import Array, DType
@@ -39,7 +40,7 @@ from flowexec.formats.saved_model.meta_graphs import Slice
 from flowexec.formats.saved_model.resources import Resource, calls_of, is_ours
 from flowexec.formats.saved_model.vocabularies import Vocabulary
 from flowexec.graph.graph import Graph
-from flowexec.graph.scopes import Scope, scope_with
+from flowexec.graph.scopes import empty_scope
 from flowexec.graph.subgraph import all_nodes
 from flowexec.kernels.array.sources import constant
 from flowexec.session.session import Session
@@ -243,12 +244,12 @@ class Initialiser:
         if entry.obstacle or op is None or not op.pure:
             _refuse(entry)
         arrays = [x() for x in inputs]
-        with scope_with(**Scope()._asdict()), Graph() as graph:
+        with empty_scope(), Graph() as graph:
             try:
                 operands = list(map(constant, arrays))
                 node = self._ops.add(entry.op, entry.attrs, {}, operands, entry.name)
             except InvalidArgumentError as error:
-                why = Exception.__str__(error)
+                why = reason_of(error)
                 raise InvalidArgumentError(f"node {entry.name!r} (op {entry.op}): {why}") from None
         if node.op == "Const":
             return [node.attrs["value"]]
@@ -264,7 +265,7 @@ class Initialiser:
             with Session(graph, optimize=False) as session:
                 results: list[Array] = session.run(list(node.outputs))
         except OpError as error:
-            why = Exception.__str__(error)
+            why = reason_of(error)
             raise InvalidArgumentError(f"its initialiser fails at {entry.name!r}: {why}") from None
         self._bytes_left -= sum(
             len(x) for y in results if y.dtype.hasobject for x in y.flat if _is_text(x)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.ops.control import Body, ControlKernel, Runs, Schedule
+from flowexec.core.ops.control import Body, ControlKernel, Schedule, SubgraphRuns
 from flowexec.core.ops.inference import InferenceContext
 from flowexec.core.types.dtypes import Array
 from flowexec.core.types.facts import common_facts
@@ -40,7 +40,9 @@ class _If(ControlKernel):
         return bodies[_BRANCHES[subgraph_ops.truth(inputs.pop(0))]](inputs, sizes)
 
     def schedule(self, inputs: list[Array], sizes: Sizes) -> Schedule:
-        return (yield Runs(_BRANCHES[subgraph_ops.truth(inputs.pop(0))], [(inputs, sizes)]))[0]
+        return (
+            yield SubgraphRuns(_BRANCHES[subgraph_ops.truth(inputs.pop(0))], [(inputs, sizes)])
+        )[0]
 
 
 def _if_shape(c: InferenceContext) -> None:
@@ -167,7 +169,7 @@ def _set_results(branch: Subgraph, leaves: list[Any], others: list[Any]) -> None
         for leaf, other in zip(leaves, others, strict=True):
             if _is_value(leaf):
                 branch.outputs.append(in_current_graph(leaf, _dtype_beside(leaf, other)))
-            elif leaf is not None and branch._wait_for(leaf):
+            elif leaf is not None and branch._control_input_for(leaf):
                 branch.targets.append(leaf)
 
 

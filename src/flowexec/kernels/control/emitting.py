@@ -19,7 +19,7 @@ from flowexec.core.types.dims import Symbolic
 from flowexec.core.types.dtypes import Array, as_dtype
 from flowexec.core.types.shapes import Shape
 from flowexec.core.types.structure import Rebuild, flatten
-from flowexec.graph.building import all_or_nothing, build, graph_for
+from flowexec.graph.building import all_or_nothing, build, current_graph
 from flowexec.graph.size_tensors import size_tensor
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.identity import same_shapes
@@ -73,7 +73,7 @@ def emit(value: Any, *, name: str | None = None) -> Any:
 def _as_tensor(leaf: Any) -> Tensor:
     """Convert a leaf to a tensor. A size or a shape becomes int32, as in a function's result."""
     if isinstance(leaf, Symbolic | Shape):
-        return size_tensor(graph := graph_for([]), leaf, as_dtype("int32"), graph._operands)
+        return size_tensor(graph := current_graph(), leaf, as_dtype("int32"), graph._operands)
     return in_current_graph(leaf)
 
 

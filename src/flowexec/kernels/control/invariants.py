@@ -14,7 +14,7 @@ from flowexec.core.ops.op_def import Inferred
 from flowexec.core.types import dims as d
 from flowexec.core.types.dims import Dim
 from flowexec.core.types.facts import Facts, Tracker, common_facts, names_in
-from flowexec.core.types.shapes import Shape, in_names
+from flowexec.core.types.shapes import Shape, restricted_to_names
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, subgraphs
 from flowexec.graph.tensor import Tensor
@@ -138,5 +138,5 @@ def _surviving(assumed: Facts | None, result: Facts, stable_names: set[str]) -> 
     if kept.items is None or not kept.items.held:
         return kept
     # A name that comes from within the body may have another size for each item.
-    held = in_names(kept.items.held, stable_names)
+    held = restricted_to_names(kept.items.held, stable_names)
     return kept._replace(items=kept.items._replace(held=held))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 from flowexec.core.errors import InvalidArgumentError
-from flowexec.core.ops.control import Body, ControlKernel, Runs, Schedule
+from flowexec.core.ops.control import Body, ControlKernel, Schedule, SubgraphRuns
 from flowexec.core.ops.inference import InferenceContext
 from flowexec.core.types import dims as d
 from flowexec.core.types.dtypes import Array
@@ -66,11 +66,11 @@ class _While(ControlKernel):
     def schedule(self, inputs: list[Array], sizes: Sizes) -> Schedule:
         while True:
             own_sizes = self._checked(inputs, sizes.copy())
-            [[condition]] = yield Runs("cond", [(inputs, own_sizes)])
+            [[condition]] = yield SubgraphRuns("cond", [(inputs, own_sizes)])
             if not truth(condition):
                 self._checked(inputs, sizes)
                 return inputs
-            [inputs] = yield Runs("body", [(inputs, own_sizes)])
+            [inputs] = yield SubgraphRuns("body", [(inputs, own_sizes)])
 
     def _checked(self, values: list[Array], sizes: Sizes) -> Sizes:
         for index, invariant in enumerate(self._invariants):

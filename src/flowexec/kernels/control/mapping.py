@@ -9,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 
 from flowexec.core.errors import InvalidArgumentError, OpError
-from flowexec.core.ops.control import Body, Runs, Schedule
+from flowexec.core.ops.control import Body, Schedule, SubgraphRuns
 from flowexec.core.types import dims as d
 from flowexec.core.types.dtypes import Array
 from flowexec.core.types.facts import Facts
@@ -53,7 +53,7 @@ class _MapRows(RowsKernel):
         return _stacked(rows) if rows else self._empty_results(inputs, sizes)
 
     def schedule(self, inputs: list[Array], sizes: Sizes) -> Schedule:
-        rows = yield Runs("body", self._jobs(inputs, sizes), self._limit)
+        rows = yield SubgraphRuns("body", self._jobs(inputs, sizes), self._limit)
         return _stacked(rows) if rows else self._empty_results(inputs, sizes)
 
     def _jobs(self, inputs: list[Array], sizes: Sizes) -> Iterator[tuple[list[Array], Sizes]]:

@@ -14,7 +14,7 @@ from flowexec.core.ops.control import ControlKernel
 from flowexec.core.ops.inference import InferenceContext
 from flowexec.core.types import dims as d
 from flowexec.core.types.facts import names_in
-from flowexec.core.types.shapes import Shape, in_names
+from flowexec.core.types.shapes import Shape, restricted_to_names
 from flowexec.core.types.structure import flatten
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
@@ -74,7 +74,7 @@ def _stable_shapes(body: Subgraph) -> list[Shape]:
     """Return the shapes that a body's results have in every run of it within a step."""
     # A name that comes from within the body holds for one run of it only.
     stable_names = names_in(x._facts for x in body.inputs)
-    return [in_names(result.shape, stable_names) for result in body.outputs]
+    return [restricted_to_names(result.shape, stable_names) for result in body.outputs]
 
 
 def define_op(
@@ -126,7 +126,9 @@ def build_body(
     body.outputs = [
         subgraph_ops.in_current_graph(leaf) for leaf in leaves if not isinstance(leaf, Node)
     ]
-    body.targets = [leaf for leaf in leaves if isinstance(leaf, Node) and body._wait_for(leaf)]
+    body.targets = [
+        leaf for leaf in leaves if isinstance(leaf, Node) and body._control_input_for(leaf)
+    ]
 
     def results(node: Node) -> Any:
         outputs = iter(node.outputs)

@@ -14,7 +14,7 @@ from flowexec.core.ops.inference import InferenceContext
 from flowexec.core.ops.registry import REGISTRY
 from flowexec.core.types.dtypes import Array, DType
 from flowexec.core.types.facts import Facts
-from flowexec.graph.building import add_node, build, graph_for
+from flowexec.graph.building import add_node, build, current_graph
 from flowexec.graph.feedable import node_relying_on
 from flowexec.graph.node import Node, node_error
 from flowexec.graph.scopes import checked_name, current_scope, scope_with
@@ -44,7 +44,7 @@ def new_subgraphs(op: str, name: str | None, *roles: str) -> list[Subgraph]:
 
     Call this under `all_or_nothing`.
     """
-    graph = graph_for([])
+    graph = current_graph()
     wanted = current_scope.get().prefix + (op if name is None else checked_name(name))
     return [Subgraph(graph, f"{graph._names.free(wanted)}/{role}/") for role in roles]
 
@@ -83,7 +83,7 @@ def in_current_graph(value: TensorLike, dtype: DType | None = None) -> Tensor:
     if value is None or isinstance(value, Node):
         raise InvalidArgumentError(f"expected a tensor or a value, but got {value!r}")
     if isinstance(value, Tensor):
-        return graph_for([])._capture(value)
+        return current_graph()._capture(value)
     tensor = constant(value, dtype)
     # A generator or a dataclass would become one object, and the tensors in it would never run.
     is_opaque = tensor.dtype.hasobject and not tensor.shape.rank and not isinstance(value, _PLAIN)

@@ -233,7 +233,7 @@ class Call:
         """Return the key that picks one of its seed's streams for a random op."""
         origins = [step.origin for step in self.scope.steps_served() if step.origin is not None]
         if not origins:
-            return self.scope.runtime.lineage.path
+            return self.scope.runtime.fork_identity.path
         return origins[0].random_stream(self.node_name, origins)
 
     def zeros(self, index: int, shape: Sequence[int]) -> Array:

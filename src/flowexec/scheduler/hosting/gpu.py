@@ -10,7 +10,7 @@ from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.ops.context import UNSET
 from flowexec.core.ops.kernel import KernelDef, OpKernel
 from flowexec.core.types.dtypes import Array
-from flowexec.core.types.ownership import snapshot_kept
+from flowexec.core.types.ownership import copy_retained_outputs
 from flowexec.core.types.sizes import Sizes
 from flowexec.devices import CPU, device_of, find_gpu
 from flowexec.graph.node import Node, node_error
@@ -44,7 +44,7 @@ class HostedOnGpu(HostedInstance):
 
     def collect(self, call: HostedCall) -> list[Array]:
         outputs = call.outputs = self._accept_all(call, call.outputs)
-        snapshot_kept(outputs, call.inputs)
+        copy_retained_outputs(outputs, call.inputs)
         return outputs
 
     def zeros(self, index: int, shape: Any) -> Array:

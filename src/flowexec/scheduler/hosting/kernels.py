@@ -23,7 +23,7 @@ from flowexec.core.ops.op_def import arg_length, flat_args, regroup
 from flowexec.core.ops.patterns import ShapePattern
 from flowexec.core.system.source import warn_at
 from flowexec.core.types.dtypes import Array
-from flowexec.core.types.ownership import read_only, snapshot_kept
+from flowexec.core.types.ownership import copy_retained_outputs, read_only
 from flowexec.graph.node import Node
 from flowexec.scheduler.counters import NodeCounts
 from flowexec.scheduler.frame import Bindings
@@ -146,7 +146,7 @@ class HostedInstance(HostedKernel):
         else:
             outputs[:] = self._accept_all(call, outputs)
         call.result = None
-        snapshot_kept(outputs, call.inputs)
+        copy_retained_outputs(outputs, call.inputs)
         return outputs
 
     def close(self) -> Any:
@@ -216,7 +216,7 @@ class HostedFunction(HostedKernel):
         else:
             outputs = self._accept_all(call, self._flattened(result))
         del result
-        snapshot_kept(outputs, call.inputs)
+        copy_retained_outputs(outputs, call.inputs)
         return outputs
 
     def _flattened(self, result: Any) -> list[Any]:

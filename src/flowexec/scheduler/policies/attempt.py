@@ -43,13 +43,13 @@ class Attempter:
     """The last stage, which makes an attempt at `kernel` for each request."""
 
     def __init__(
-        self, kernel: HostedKernel, timeout: float | None = None, may_give_up: bool = False
+        self, kernel: HostedKernel, timeout: float | None = None, may_abandon: bool = False
     ) -> None:
         self.kernel, self._timeout = kernel, timeout
         self.uses_a_loop = kernel.style in _ON_LOOP
         # A call that may have to be given up cannot run on the driver, which could not leave it
         # behind.
-        self._may_run_inline = kernel.style == "inline" and not may_give_up
+        self._may_run_inline = kernel.style == "inline" and not may_abandon
 
     def __call__(self, request: Request, release_slot: Callable[[], object] | None = None) -> None:
         """Make an attempt for the request.

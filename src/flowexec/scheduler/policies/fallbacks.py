@@ -9,7 +9,7 @@ from flowexec.core.ops.context import running_call
 from flowexec.core.ops.functions import keyword_parameters
 from flowexec.core.ops.kernel import FunctionKernel
 from flowexec.core.types.dtypes import Array
-from flowexec.core.types.ownership import snapshot_kept
+from flowexec.core.types.ownership import copy_retained_outputs
 from flowexec.graph.node import Node
 from flowexec.kernels.control.guarding import StructuredFallback
 from flowexec.scheduler.hosting.contract import Expected
@@ -59,5 +59,5 @@ class _OfSubgraph(HostedKernel):
     def collect(self, call: HostedCall) -> list[Array]:
         outputs = self._accept_all(call, self._fallback.outputs_in(call.result))
         call.result = None
-        snapshot_kept(outputs, call.inputs)
+        copy_retained_outputs(outputs, call.inputs)
         return outputs

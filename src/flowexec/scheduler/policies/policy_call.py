@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flowexec.compiler.plan import Unit
-from flowexec.core.errors import OpError, copy_of
+from flowexec.core.errors import OpError, copy_error
 from flowexec.core.system.workers import Job
 from flowexec.core.types.dtypes import Array
 from flowexec.graph.node import Node
@@ -123,4 +123,4 @@ class PolicyCall:
         if not scope.failures:
             self.counts.failures += 1
             # The error already names the node at fault, within the subgraph.
-            scope.fail(copy_of(error))
+            scope.fail(copy_error(error))

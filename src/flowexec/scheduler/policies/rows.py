@@ -13,7 +13,7 @@ from flowexec.core.ops.policies import Batch
 from flowexec.core.system.memo import Memo
 from flowexec.core.types.arrays import convert
 from flowexec.core.types.dtypes import Array
-from flowexec.core.types.ownership import ATOMS, deep_copy, frozen, holds_only_atoms
+from flowexec.core.types.ownership import IMMUTABLE_TYPES, deep_copy, frozen, holds_only_immutables
 from flowexec.devices import device_of
 from flowexec.devices.arrays import call_with_xp, concatenate, on_device, sealed
 from flowexec.scheduler.hosting.contract import contract_violation
@@ -136,7 +136,7 @@ class RowLayout:
             output, start, given = sealed(output), 0, set[int]()
             for result, extent in zip(results, extents, strict=True):
                 rows = output[start : (start := start + extent.rows)]
-                if len(extents) > 1 and not holds_only_atoms(rows):
+                if len(extents) > 1 and not holds_only_immutables(rows):
                     rows = _unshared(rows, given)
                 result.append(_trim(rows, axes, extent) if axes else rows)
         return results
@@ -155,7 +155,7 @@ def _unshared(rows: Array, given: set[int]) -> Array:
 
     `given` has the ids of the objects that were handed out so far, and is updated.
     """
-    own = {id(item) for item in rows.flat if type(item) not in ATOMS}
+    own = {id(item) for item in rows.flat if type(item) not in IMMUTABLE_TYPES}
     is_shared = not given.isdisjoint(own)
     given |= own
     return deep_copy(rows) if is_shared else rows

@@ -88,7 +88,7 @@ def around_kernel(
 ) -> HostedKernel:
     """Construct the node's kernel, and return it wrapped in its stages."""
     # This comes before the kernel is constructed, since it may refuse the node.
-    layout = _layout(node, policies) if policies.takes_rows else None
+    layout = _layout(node, policies) if policies.regroups_rows else None
     kernel = construct()
     if layout is not None:
         kernel.contract = Contract(node, kernel.contract.converts, joined=True)
@@ -140,7 +140,7 @@ def around_subgraph(
 
 def _stages(state: PolicyState, node: Node, policies: Policies, core: _Core) -> Stage:
     """Build the stages from the inside out, and return the outermost."""
-    attempter = Attempter(core.kernel, policies.timeout, policies.may_give_up)
+    attempter = Attempter(core.kernel, policies.timeout, policies.may_abandon)
     stage: Stage = attempter
     if policies.limit:
         stage = functools.partial(state.slots(node, policies).enter, attempter)

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flowexec.compiler.plan import Plan
-from flowexec.core.errors import OpError, described
+from flowexec.core.errors import OpError, describe_error
 from flowexec.core.types.dtypes import Array
 from flowexec.graph.node import Node
 from flowexec.scheduler.watching.numerics import check_outputs
@@ -65,7 +65,11 @@ class StepWatch:
         self.is_closed, end = True, time.perf_counter()
         if self._recorder is None:
             return
-        failed_node, step_id, text = None, self.step_id, None if error is None else described(error)
+        failed_node, step_id, text = (
+            None,
+            self.step_id,
+            None if error is None else describe_error(error),
+        )
         if isinstance(error, OpError):
             failed_node, step_id = error.node_name, error.step_id or step_id
         spans = sorted(self._spans, key=lambda span: span.start)
@@ -133,7 +137,7 @@ class FrameWatch:
         if not self._step.is_closed and not open_span.span.end:
             finish(open_span.span, time.perf_counter())
             open_span.span.error = (
-                STOPPED if isinstance(error, asyncio.CancelledError) else described(error)
+                STOPPED if isinstance(error, asyncio.CancelledError) else describe_error(error)
             )
 
     def inside(self, open_span: OpenSpan, plan: Plan) -> FrameWatch:

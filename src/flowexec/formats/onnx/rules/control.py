@@ -21,7 +21,7 @@ from flowexec.formats.onnx.rules.operands import (
     size,
 )
 from flowexec.formats.onnx.rules.table import Blocked, Site, rule
-from flowexec.graph.building import add_node, graph_for
+from flowexec.graph.building import add_node, current_graph
 from flowexec.graph.scopes import scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
@@ -38,7 +38,7 @@ def branch(name: str, condition: Tensor, *makers: Callable[[], Sequence[Any]]) -
     """
     if (condition_value := constant_value(condition)) is not None:
         return list(makers[not condition_value.item()]())
-    graphs = [Subgraph(graph_for([]), f"{name}/{role}/") for role in ("then", "else")]
+    graphs = [Subgraph(current_graph(), f"{name}/{role}/") for role in ("then", "else")]
     outcomes = list(map(_built, graphs, makers))
     if any(isinstance(x, Blocked) for x in outcomes):
         raise Blocked
@@ -70,7 +70,7 @@ def _built(graph: Subgraph, make: Callable[[], Sequence[Any]]) -> list[Any] | Ex
 
 def _failing(prefix: str, error: Exception, results: Sequence[Tensor]) -> Subgraph:
     """Return a branch that fails with `error`, and whose outputs have the types of `results`."""
-    graph = Subgraph(graph_for([]), prefix)
+    graph = Subgraph(current_graph(), prefix)
     message = f"this branch cannot run: {error}"
     with graph.building(), graph.control_dependencies([assert_that(False, message)]):
         for x in results:

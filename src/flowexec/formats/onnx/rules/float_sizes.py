@@ -17,7 +17,7 @@ import numpy as np
 from flowexec.core.types.dtypes import Array
 from flowexec.core.types.facts import MAX_FOLLOWED
 from flowexec.formats.onnx.rules.operands import cast, constant_value, never_negative
-from flowexec.graph.building import add_node, graph_for
+from flowexec.graph.building import add_node, current_graph
 from flowexec.graph.tensor import Tensor
 
 _LARGEST_TERM = 2**16
@@ -65,7 +65,7 @@ def as_integers(x: Tensor, truncate: bool = False) -> Tensor | None:
         if fits and (truncate or (value % 1 == 0).all()):
             return cast(value.astype(np.int64), "int64")
         return None
-    graph = graph_for([])
+    graph = current_graph()
     mark = len(graph._nodes)
     try:
         top, bottom = _ratio(x, [])
@@ -81,11 +81,11 @@ def as_integers(x: Tensor, truncate: bool = False) -> Tensor | None:
 
 def all_as_integers(*inputs: Tensor) -> list[Tensor] | None:
     """Return `as_integers` of every input. If any has none, return None and add no node."""
-    mark = len(graph_for([])._nodes)
+    mark = len(current_graph()._nodes)
     whole = [y for x in inputs if (y := as_integers(x)) is not None]
     if len(whole) == len(inputs):
         return whole
-    graph_for([])._roll_back(mark)
+    current_graph()._roll_back(mark)
     return None
 
 
@@ -122,7 +122,7 @@ def _ratio(x: Tensor, seen: list[Tensor]) -> _Ratio:
         bottom = _bounded(math.lcm(*(ratio.bottom for ratio in ratios.values())))
         inputs = [ratios[y].over(bottom) if y in ratios else y for y in node.inputs]
         attrs = {key: attr for key, attr in node._attrs.items() if key not in node._def.type_attrs}
-        return _Ratio(graph_for([]).create_node(node.op, inputs, attrs).outputs[0], bottom)
+        return _Ratio(current_graph().create_node(node.op, inputs, attrs).outputs[0], bottom)
     raise _NotSizes
 
 

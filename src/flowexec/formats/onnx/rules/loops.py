@@ -17,7 +17,7 @@ from flowexec.core.types.shapes import UNKNOWN, Shape, common_shape
 from flowexec.formats.onnx.rules.lists import ANY_SHAPE, TensorSequence, as_tensor, like
 from flowexec.formats.onnx.rules.operands import Size, cast
 from flowexec.formats.onnx.rules.trip_counts import trip_count
-from flowexec.graph.building import add_node, all_or_nothing, graph_for
+from flowexec.graph.building import add_node, all_or_nothing, current_graph
 from flowexec.graph.scopes import current_scope, scope_with
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor
@@ -32,7 +32,7 @@ _MOST_UNROLLED = 256
 
 def free_name(wanted: str) -> str:
     """Return an unused node name under the current prefix."""
-    return graph_for([])._names.free(current_scope.get().prefix + wanted)
+    return current_graph()._names.free(current_scope.get().prefix + wanted)
 
 
 # This builds a loop's body, given the iteration's number and the variables. It returns the
@@ -61,7 +61,7 @@ def loop(
         shapes = [x.shape for x in starts]
         if seen:
             shapes = list(map(common_shape, shapes, seen))
-        body = Subgraph(graph_for([]), f"{name}/body/")
+        body = Subgraph(current_graph(), f"{name}/body/")
         with body.building():
             index = body.parameter(Facts(np.dtype("int64"), Shape([])), "index")
             going = body.parameter(Facts(np.dtype("bool"), Shape([])), "condition")
@@ -95,7 +95,7 @@ def loop(
 
 def _test(name: str, body: Subgraph, most: Size | None, trips: Size | None) -> Subgraph:
     """Return the subgraph that decides whether to run another iteration."""
-    test = Subgraph(graph_for([]), f"{name}/cond/")
+    test = Subgraph(current_graph(), f"{name}/cond/")
     with test.building():
         index, going, *_ = (test.parameter(x._facts) for x in body.inputs)
         if trips is not None:

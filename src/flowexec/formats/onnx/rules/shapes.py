@@ -31,7 +31,12 @@ from flowexec.formats.onnx.rules.operands import (
     vector,
 )
 from flowexec.formats.onnx.rules.table import Site, rule
-from flowexec.graph.building import add_node, all_or_nothing, graph_for, size_as_tensor
+from flowexec.graph.building import (
+    add_node,
+    all_or_nothing,
+    current_graph,
+    size_as_tensor,
+)
 from flowexec.graph.tensor import Tensor
 from flowexec.kernels.array.joining import concat
 from flowexec.kernels.array.selecting import where
@@ -109,7 +114,7 @@ def _with_explicit_size(y: Tensor, axis: int) -> Tensor:
     missing = d.floor_divide(d.product(only_own.elements()), d.product(only_others.elements()))
     if missing is None:
         return y
-    graph_for([])._roll_back(y.node._index)
+    current_graph()._roll_back(y.node._index)
     with all_or_nothing("Reshape", None, x, target):
         spelt = elements(target)
         spelt[axis] = size_as_tensor(missing)
