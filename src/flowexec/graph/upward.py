@@ -10,7 +10,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from flowexec.core.errors import missing_extra
 from flowexec.core.types.dims import as_int
 
 if TYPE_CHECKING:
@@ -100,15 +99,3 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     from flowexec.formats import saving
 
     saving.save(graph, path)
-
-
-def link(session: Any, client: object, may_rerun: bool, for_workers: dict[str, Any]) -> Any:
-    """Return the `Link` that runs a session's steps on a cluster.
-
-    `for_workers` has the keywords for the sessions that the workers open.
-    """
-    try:
-        from flowexec.cluster.link import Link
-    except ImportError as error:
-        raise missing_extra("cluster", "Dask", error) from None
-    return Link(session, client, may_rerun, for_workers)

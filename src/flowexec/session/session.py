@@ -16,7 +16,6 @@ from flowexec.core.errors import InvalidArgumentError, UnimplementedError
 from flowexec.core.options import checked_count, checked_seconds
 from flowexec.core.types.dtypes import Array
 from flowexec.functions.definition import Definition
-from flowexec.graph import upward
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import all_nodes
@@ -37,7 +36,7 @@ from flowexec.session.growth import GrowthWatch
 from flowexec.session.overrides import Overrides
 from flowexec.session.planning import Planning
 from flowexec.session.policies import invalidate, with_policies
-from flowexec.session.remote import Cluster, Runnable
+from flowexec.session.remote import Cluster, Runnable, connect
 from flowexec.session.reporting import Run, note_failure, refuse_if_closed, reported, telemetry_for
 from flowexec.session.setup import Fusion, Setup
 from flowexec.session.variables import SessionVariables
@@ -137,7 +136,7 @@ class Session:
         }
         self._link: Cluster | None = None
         if cluster is not None:
-            self._link = upward.link(self, cluster, rerun, for_workers)
+            self._link = connect(self, cluster, rerun, for_workers)
         elif rerun:
             raise InvalidArgumentError("rerun does nothing without a cluster")
         shutdown.close_when_abandoned(self, self._runtime)
