@@ -1,6 +1,6 @@
-"""This module is the only place where a lower layer calls a higher one.
+"""This module lets the methods of graphs and tensors call the layers above them.
 
-Methods such as `Graph.show` need the layers above. Each import here waits until its function is
+`Graph.show`, for example, needs `display`. Each import here waits until its function is
 called, which avoids import cycles and keeps `import flowexec` quick.
 """
 
