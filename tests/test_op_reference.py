@@ -52,7 +52,9 @@ def test_it_has_a_row_for_each_built_in_op_and_for_no_other():
     fx.register_op("NotBuiltIn", outputs=["y: float"])
     listed = [line.split()[1] for line in PAGE.splitlines() if line.startswith("| ")]
     built_in = [name for name, op in REGISTRY.ops.items() if op.module is None]
-    assert sorted(name for name in listed if name not in ("Op", "---")) == sorted(built_in)
+    assert sorted(name for name in listed if name not in ("Op", "---")) == sorted(built_in), (
+        "run `make docs`"
+    )
 
 
 @pytest.mark.parametrize(

@@ -98,12 +98,16 @@ def test_the_manual_names_all_that_is_exported():
         (ROOT / "docs" / page).read_text("utf-8") for page in ("compatibility.md", "ops.md")
     )
     unnamed = [x for x in fx.__all__ if f"`{x}`" not in index and f"`{x}(" not in builders]
-    assert set(unnamed) <= {cls.__name__ for cls in fx.OpError.__subclasses__()}
+    assert set(unnamed) <= {cls.__name__ for cls in fx.OpError.__subclasses__()}, (
+        "run `make docs` for a new builder, and list any other new name in docs/compatibility.md"
+    )
 
 
 def test_the_api_is_as_recorded(tmp_path):
     subprocess.run([sys.executable, ROOT / "scripts/public_api.py", tmp_path / "api"], check=True)
-    assert (tmp_path / "api").read_text() == (ROOT / "tests/public_api.txt").read_text()
+    assert (tmp_path / "api").read_text() == (ROOT / "tests/public_api.txt").read_text(), (
+        "run `make docs` if the API only grew; CONTRIBUTING.md says what must not change"
+    )
 
 
 def test_the_aliases_can_stand_in_annotations():

@@ -104,7 +104,10 @@ def test_built_in_ops_keep_all_that_a_file_says_of_them():
         assert (len(op.inputs), [x.name for x in op.outputs]) == (int(count), outputs), name
         required = {x.name for x in op.attrs.values() if x.default is REQUIRED}
         assert required <= set(attrs) <= op.attrs.keys(), name
-    assert listed == {name for name, op in REGISTRY.ops.items() if op.module is None}
+    assert listed == {name for name, op in REGISTRY.ops.items() if op.module is None}, (
+        "give each new op a line in tests/formats/ops_in_files.txt, as in `fx.Name 2 | y | T axis`"
+        " for an op with two inputs, the output y, and the attrs T and axis"
+    )
 
 
 def test_a_graph_that_was_built_with_fewer_sizes_known_still_loads():

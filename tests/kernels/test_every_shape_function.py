@@ -58,7 +58,9 @@ TESTED_ELSEWHERE = {
 def test_every_op_with_a_shape_function_has_a_case():
     ops = {name for name, op in REGISTRY.ops.items() if op.module is None and op.shape_fn}
     on_lists = {name for name in ops if "TensorList" in name}
-    assert ops - on_lists - TESTED_ELSEWHERE == {case.op for case in CASES if case.op}
+    assert ops - on_lists - TESTED_ELSEWHERE == {case.op for case in CASES if case.op}, (
+        "give each new op a row of `_TABLE` in tests/support/shape_cases.py"
+    )
 
 
 @functools.cache

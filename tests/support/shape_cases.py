@@ -326,6 +326,7 @@ def _ragged_and_sparse():
         yield from _ops(f"fx.SparseSegment{kind}WithNumSegments", X, *[_ids("c")] * 2, Sizes("d"))
 
 
+# A row has the names of some ops, their inputs, and optionally their attrs.
 _TABLE = [
     ("Identity PreventGradient Snapshot StopGradient TestAsyncIdentity RandomShuffle", [X]),
     ("L2Loss LogSoftmax MatrixDiag MatrixDiagPart Rank Shape Size Softmax Where", [X]),

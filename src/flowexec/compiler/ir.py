@@ -186,7 +186,7 @@ class Program:
     feeds: list[Value]
     instructions: list[Instruction]
     fetches: list[Value]
-    # This maps the name of each rewrite rule to the nodes that it removed.
+    # This maps the name of each rewrite rule to the nodes that it replaced.
     rewrites: dict[str, list[Node]] = field(default_factory=dict)
     # For a subgraph, these are the devices of the fetches. It is empty if all go to the host.
     fetches_on: Sequence[str] = ()

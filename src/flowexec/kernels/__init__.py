@@ -18,8 +18,8 @@ To add an op:
 2. Write the op in the module of its family. `inputs` has checks for shape functions and kernels,
    `builders` has helpers for builders, and `math.elementwise` declares an elementwise op in one
    line.
-3. Call it `fx.Name`. Users may name an op of their own after any TensorFlow op that flowexec lacks,
-   and the prefix keeps a new release from taking that name from them.
+3. Call it `fx.Name`, although many ops here have no prefix. Users may name an op of their own after
+   any TensorFlow op that flowexec lacks, and the prefix keeps a new release from taking that name.
 4. Give it a rule in `mixing`, or else `fx.batched` refuses it on rows. List it in `on_gpu` if its
    kernel is also right on CuPy.
 5. Export its builder from `flowexec/__init__.pyi`. The first line of the builder's docstring goes

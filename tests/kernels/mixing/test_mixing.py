@@ -385,7 +385,9 @@ def test_each_built_in_op_has_a_rule_or_is_known_to_work_across_rows():
     # The numbers that a row gets from one of these depend on its place in the batch.
     built_in -= {name for name in built_in if name.startswith("fx.Stateless")}
     with_rules = {*RULES, *control.RULES, *ragged.PART_RULES, *IDENTITIES}
-    assert built_in - with_rules == set(across.split())
+    assert built_in - with_rules == set(across.split()), (
+        "give each new op a rule in kernels/mixing/axis_maps.py, or list it in `across` here"
+    )
     assert with_rules <= built_in
 
 

@@ -16,5 +16,6 @@ Invariants:
 
 Read `request` first, then `policy_call` (the step's side), `stages` (which builds the pipeline) and
 `attempt` (the kernel's side). The stages themselves are in `recovery`, `caching`, `batching` and
-`limits`, and `sharing` has what caches and batches have in common.
+`limits`, and `sharing` has what caches and batches have in common. `bodies` runs the subgraph of an
+`fx.batched` or `fx.guarded` node as the kernel.
 """
