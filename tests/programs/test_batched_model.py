@@ -77,7 +77,9 @@ async def service(request, tmp_path):
 
 
 async def ask(service, *requests, timeout=60):
-    steps = [service.run_async("scores", {"users": users}, timeout=timeout) for users in requests]
+    # Calls that wait for a plan may be overtaken, which would change who shares a batch.
+    score = service.compile("scores", ["users"])
+    steps = [score.run_async(users, timeout=timeout) for users in requests]
     answers = await asyncio.gather(*steps, return_exceptions=True)
     return [x if isinstance(x, Exception) else x.tolist() for x in answers]
 
