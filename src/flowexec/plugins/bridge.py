@@ -1,4 +1,4 @@
-"""The Python side of the runtime's interface: its structs and its entry points."""
+"""This module mirrors the runtime's structs and entry points in ctypes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from flowexec.core.system.cores import BUSY, BusyThreads, pools_budget
 from flowexec.core.system.forks import ForkAware
 from flowexec.core.types.shapes import MAX_RANK
 
-# The number in `flowexec_abi` of runtime/host.c.
+# This must equal the number in `flowexec_abi`, in runtime/host.c.
 ABI_VERSION = 4
 UNKNOWN = -1
 
@@ -23,7 +23,7 @@ def _struct(struct_name: str, /, **fields: Any) -> Any:
     return type(struct_name, (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
-# include/flowexec/extensions.h
+# These structs are in include/flowexec/extensions.h.
 ShapeHandle = _struct("ShapeHandle", rank=c_int64, dims=c_int64 * MAX_RANK)
 Item = _struct("Item", number=c_int64, real=c_double, data=c_char_p)
 Attr = _struct(
@@ -44,7 +44,7 @@ Node = _struct(
     outputs=Side,
 )
 
-# runtime/registrations.c
+# These structs are in runtime/registrations.c.
 Entry = _struct("Entry", next=c_void_p, key=c_char_p, text=c_char_p, number=c_int64)
 Registration = _struct(
     "Registration",
@@ -56,7 +56,7 @@ Registration = _struct(
     start=c_void_p,
 )
 
-# runtime/shapes.c
+# These types are in runtime/shapes.c.
 CombineDims = ctypes.CFUNCTYPE(c_int64, c_char, c_int64, c_int64)
 InputArray = ctypes.CFUNCTYPE(c_void_p, c_int)
 InputAsShape = ctypes.CFUNCTYPE(None, c_int, POINTER(ShapeHandle))
@@ -71,12 +71,13 @@ Inference = _struct(
     input_as_shape=InputAsShape,
 )
 
-# runtime/pools.c. The rest is the runtime's own, and has room to spare for any C library's locks.
+# This struct is in runtime/pools.c. Only the runtime reads `rest`, which is large enough for the
+# locks of any C library.
 Threading = _struct("Threading", busy=POINTER(BusyThreads), limit=c_int64, rest=c_int64 * 62)
 
 
 class Runtime:
-    """The entry points of one library's copy of the runtime; see runtime/host.c."""
+    """The entry points of one library's copy of the runtime, which runtime/host.c defines."""
 
     def __init__(self, library: ctypes.PyDLL) -> None:
         def entry(name: str, result: Any, *arguments: Any) -> Any:
@@ -99,12 +100,12 @@ class Runtime:
         self.freeze = cpython.builtin_function(method("freeze"), None)
 
     def initialise(self) -> list[Any]:
-        """Run the library's initialisers, and give what they registered."""
+        """Run the library's initialisers, and return what they registered."""
         return linked_list(Registration, self._load(_python_table(), _shared_threads().struct))
 
 
 def linked_list(struct: Any, address: int | None) -> list[Any]:
-    """The items of one of the runtime's lists, oldest first."""
+    """Return the items of one of the runtime's linked lists, oldest first."""
 
     def walk(address: int | None) -> Iterator[Any]:
         while address:
@@ -132,7 +133,7 @@ _shared_threads = functools.cache(_SharedThreads)
 
 @functools.cache
 def _python_table() -> ctypes.Array[c_void_p]:
-    """The struct `Python` of runtime/python.c."""
+    """Return the struct `Python` of runtime/python.c, filled with this process's addresses."""
     names = (
         "PyEval_SaveThread PyEval_RestoreThread Py_IncRef Py_DecRef PyList_New PyList_GetItem"
         " PyList_SetItem PyLong_AsLongLong PyCapsule_New PyCapsule_GetPointer PyCapsule_IsValid"

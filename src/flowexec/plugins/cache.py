@@ -1,4 +1,6 @@
-"""Libraries built from source, kept under the hash of all that went into them."""
+"""This module caches libraries built from source, under a hash of everything that went into
+them.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +19,11 @@ from flowexec.plugins import toolchain
 
 
 def built_library(source: Path, flags: Sequence[str]) -> Path:
-    """Only a compiler knows which headers a source reads, so each build leaves a list of them."""
+    """Return the path of the library for `source`, building it unless the cache has it.
+
+    Only a compiler knows which headers a source reads, so each build stores a list of those files.
+    A library is reused if the files of some list still have the same contents.
+    """
     content = source.read_bytes()
     folder = _folder(str(source), content.hex(), os.getcwd() if flags else "", *flags)
     for listing in filter(cache.is_private_file, folder.glob("*.json")):
@@ -32,7 +38,8 @@ def built_library(source: Path, flags: Sequence[str]) -> Path:
         built = toolchain.build([source, *others], library, options, runtime)
         files = sorted(path.absolute() for path in built.files_read)
         digest, started = _digest_of(files), listing.stat().st_mtime_ns
-        # Saved while it was being compiled, so it may not be what was.
+        # If a file was saved during the build, the library may not match it, so the build is
+        # repeated.
         is_stale = any(started < x.stat().st_mtime_ns <= library.stat().st_mtime_ns for x in files)
         if not is_stale and source.read_bytes() == content:
             listing.write_text(json.dumps(list(map(str, files))))
@@ -42,6 +49,7 @@ def built_library(source: Path, flags: Sequence[str]) -> Path:
 
 
 def runtime_object(flags: Sequence[str], language: toolchain.Language = toolchain.C) -> Path:
+    """Return the path of the compiled runtime, compiling it unless the cache has it."""
     flags = toolchain.debugging_flags(flags)
     target = _folder("runtime", *flags) / "flowexec_runtime.o"
     if not cache.is_private_file(target):
@@ -52,6 +60,7 @@ def runtime_object(flags: Sequence[str], language: toolchain.Language = toolchai
 
 
 def _folder(*key: str) -> Path:
+    """Return the cache's folder for `key`, with these compilers and this version of our sources."""
     compilers = toolchain.C.compiler(), toolchain.CPP.compiler()
     whole_key = json.dumps([_our_digest(), platform.machine(), compilers, key])
     name = hashlib.sha256(whole_key.encode()).hexdigest()[:32]
@@ -62,7 +71,9 @@ def _folder(*key: str) -> Path:
 
 
 def _scratch_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
-    """Only a build writes to the cache, so one that has been filled may be read-only."""
+    """Return a temporary folder to build in. Only builds write, so a full cache may be
+    read-only.
+    """
     try:
         return tempfile.TemporaryDirectory(dir=folder)
     except OSError as error:
@@ -84,6 +95,7 @@ def _keep(built: Path, target: Path) -> Path:
 
 @functools.cache
 def _our_digest() -> str:
+    """Return a hash of flowexec's own inputs to a build: its flags, runtime and headers."""
     return _digest_of(
         [
             Path(toolchain.__file__),

@@ -1,7 +1,8 @@
-"""Hearing that async native calls have ended.
+"""This module receives the completions of plugins' async calls.
 
 A library's threads never enter Python, which may be exiting. They write to a pipe, and one daemon
-thread reads it for the whole process; an event loop would not do, as it may close first.
+thread reads it for the whole process. An event loop could not do that job, since it may close
+first.
 """
 
 from __future__ import annotations
@@ -17,11 +18,13 @@ from flowexec.core.errors import Code, OpError, error_class
 from flowexec.core.system.forks import ForkAware
 from flowexec.core.system.threads import start_thread
 
-# What `tell_host` of runtime/calls.c writes: a token, a status code, the call, and a message.
+# `notify_host` in runtime/calls.c writes a token, a status code, the call, and a message.
 _MESSAGE = struct.Struct("qqPP")
 
 
-class _News(ForkAware):
+class _Completions(ForkAware):
+    """The callbacks of the async calls in flight, and the thread that runs them."""
+
     def _reset_threads(self) -> None:
         self._listeners: dict[int, tuple[Callable[[int], None], Callable[[OpError], None]]] = {}
         self._tokens = itertools.count(1)
@@ -31,7 +34,12 @@ class _News(ForkAware):
     def listen(
         self, on_end: Callable[[int], None], on_failure: Callable[[OpError], None]
     ) -> tuple[int, int]:
-        """A token for a call that is about to start, and the descriptor to send it to."""
+        """Register the callbacks of a call that is about to start, and return its token and the
+        pipe.
+
+        `on_end` gets the address of the ended call. `on_failure` gets a failure that is reported
+        before the call has ended.
+        """
         with self._lock:
             if self._pipe is None:
                 source, pipe = os.pipe()
@@ -46,6 +54,7 @@ class _News(ForkAware):
             return token, self._pipe
 
     def forget(self, token: int) -> None:
+        """Drop the callbacks of a call whose completion will not come through the pipe."""
         del self._listeners[token]
 
     def _read(self, source: int) -> None:
@@ -61,4 +70,4 @@ class _News(ForkAware):
             listener[1](error_class(code)(ctypes.string_at(text).decode(errors="replace")))
 
 
-NEWS = _News()
+COMPLETIONS = _Completions()

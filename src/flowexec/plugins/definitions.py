@@ -1,4 +1,4 @@
-"""What a library registered, as definitions of ops and kernels."""
+"""This module turns what a library registered into definitions of ops and kernels."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ class _Entry(NamedTuple):
 
 
 def read_definitions(runtime: bridge.Runtime, path: str, infer_shapes: bool) -> Definitions:
+    """Initialise a library and return its definitions, without adding them to the registry."""
     ops: dict[str, OpDef] = {}
     kernels, docs = [], {}
     for registration in runtime.initialise():
@@ -74,7 +75,8 @@ def _kernel(
         allowed = {name for name, code in TF_CODES.items() if bits >> code & 1}
         constraints[attr] = constraints.get(attr, ALL) & allowed
     op, takes_strings = _text(registration.op), bool(entries["strings"])
-    # A built-in kernel takes any objects, and gives them back as they were, so it keeps those.
+    # A built-in op accepts any objects and returns them unchanged, so its own kernel still serves
+    # nodes that have objects.
     is_built_in = REGISTRY.is_built_in(op)
     return KernelDef(
         op=op,

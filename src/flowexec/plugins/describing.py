@@ -1,4 +1,4 @@
-"""A node as the struct from which native code reads its name, attrs and arguments.
+"""This module builds the struct from which a plugin reads a node's name, attrs and arguments.
 
 ctypes keeps alive whatever a struct points to, so holding the struct is enough.
 """
@@ -39,6 +39,7 @@ def _utf8(text: str | bytes) -> bytes:
 
 
 def _side(args: Sequence[ArgDef], attrs: Mapping[str, Any]) -> Any:
+    """Return the struct for a node's inputs or for its outputs."""
     slots = [
         bridge.Slot(_utf8(arg.name), TF_CODES[name_of(dtype)], dtype)
         for arg, dtype in zip(flat_args(args, attrs), arg_dtypes(args, attrs), strict=True)
@@ -60,6 +61,7 @@ def _attr(attr: AttrDef, value: Any) -> Any:
 
 
 def _item(attr: AttrDef, value: Any) -> Any:
+    """Return the struct for an attr's value, or for one item of a list attr."""
     match attr.kind:
         case "int" if not -(2**63) <= value < 2**63:
             raise InvalidArgumentError(f"attr {attr.name!r}: {value} does not fit int64")

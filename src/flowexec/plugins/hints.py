@@ -1,4 +1,4 @@
-"""Explaining a compiler's output, when it shows that a source wants what flowexec does not have."""
+"""This module explains compiler errors that show a source needs something that flowexec lacks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MISSING_HEADER = re.compile(
     re.MULTILINE,
 )
 _REAL_ABSEIL = re.compile(r"(?<!plugins/include)/absl/\S+:\d+:\d+: error")
-_LIST = 'see "What is left out" in its docs/c-ops.md'
+_SEE_DOCS = 'see "What is left out" in its docs/c-ops.md'
 NO_EIGEN = (
     "if the source needs Eigen, install it with `pip install 'flowexec[eigen]'` or `apt install"
     " libeigen3-dev`, or name its folder with -I"
@@ -25,7 +25,7 @@ NO_EIGEN = (
 def missing_header(output: str) -> str | None:
     """Return one line about the header of TensorFlow's that stopped the compiler, if one did."""
     if match := _MISSING_HEADER.search(output):
-        return f"{match[1]} includes {match[2]}, which flowexec does not provide; {_LIST}"
+        return f"{match[1]} includes {match[2]}, which flowexec does not provide; {_SEE_DOCS}"
     return None
 
 
@@ -35,12 +35,13 @@ def hints_for(output: str) -> list[str]:
     hints = []
     if names:
         hints.append(
-            f"flowexec's C API has no {', '.join(names)}, unless an #include is missing; {_LIST}"
+            f"flowexec's C API has no {', '.join(names)}, unless an #include is missing;"
+            f" {_SEE_DOCS}"
         )
     elif "undefined reference" in output:
         hints.append("name the source or the library (-l) that defines each undefined reference")
     if _REAL_ABSEIL.search(output):
-        hints.append(f"the real Abseil cannot be used beside flowexec's small one; {_LIST}")
+        hints.append(f"the real Abseil cannot be used beside flowexec's small one; {_SEE_DOCS}")
     if re.search(r"-ltensorflow|-l:libtensorflow", output):
         hints.append("leave out TensorFlow's own flags: flowexec links its runtime by itself")
     return hints

@@ -1,4 +1,7 @@
-"""The shared libraries that op libraries link to, which a process can load only once."""
+"""This module tracks the shared libraries that op libraries link to.
+
+A process loads each of those only once, so a rebuilt one would silently run its old code.
+"""
 
 from __future__ import annotations
 
@@ -17,19 +20,19 @@ _SYSTEM_FOLDERS = "/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/"
 
 
 class _Linked(NamedTuple):
-    origin: Path  # of the op library that brought it in
+    origin: Path  # This is the op library that caused it to be loaded.
     digest: bytes
 
 
 class LinkedLibraries:
-    """Remembers what each one held when it was loaded, so that old code never passes for new."""
+    """A hash of each shared library as it was when an op library caused it to be loaded."""
 
     def __init__(self) -> None:
         self._loaded: dict[Path, _Linked] = {}
 
     @contextlib.contextmanager
     def recording(self, origin: Path, library: Path) -> Iterator[None]:
-        """Note the files that the process loads meanwhile, other than `library` itself."""
+        """Record the files that the process loads during the block, other than `library` itself."""
         before = _mapped_code()
         try:
             yield
@@ -39,7 +42,9 @@ class LinkedLibraries:
                     self._loaded[path] = _Linked(origin, digest)
 
     def check_unchanged(self, origin: Path, content: bytes) -> None:
-        """Raise if the op library in `content` would call an earlier build of one."""
+        """Raise if the op library in `content` needs a library that has changed since it was
+        loaded.
+        """
         for path, linked in self._loaded.items():
             name = os.fsencode(path.name.partition(".so")[0] + ".so")
             is_needed = linked.origin == origin or re.search(rb"[\0/]" + re.escape(name), content)
@@ -61,7 +66,7 @@ def _mapped_code() -> set[Path]:
 
 
 def _digest(path: Path) -> bytes | None:
-    """Return None for a file that has gone, as the copy that an op library is loaded from has."""
+    """Return a file's hash, or None if it is gone, like the temporary copy of an op library."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()

@@ -1,4 +1,4 @@
-"""`fx.load_op_library`."""
+"""This module defines `fx.load_op_library`."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ from flowexec.plugins.recipes import write_recipes
 
 
 class OpLibrary:
-    """What `load_op_library` returns. Its only attributes are builders.
+    """The builders of a library's ops, as attributes. `load_op_library` returns one.
 
-    Each op that the library defines, or has a kernel for, has one: `MyAdd` is both `.my_add` and
-    `.MyAdd`.
+    Each op that the library defines, or has a kernel for, has a builder under two names: `MyAdd` is
+    both `.my_add` and `.MyAdd`. There are no other public attributes.
     """
 
     def __init__(self, path: Path, docs: Mapping[str, str]) -> None:
@@ -49,11 +49,16 @@ class OpLibrary:
 
 
 def _snake_case(name: str) -> str:
-    """As TensorFlow has it: `TopKV2` is `top_kv2`, and `Addons>LSTMCell` is `addons_lstm_cell`."""
+    """Convert an op's name by TensorFlow's rule.
+
+    `TopKV2` becomes `top_kv2`, and `Addons>LSTMCell` becomes `addons_lstm_cell`.
+    """
     return re.sub(r">|(?<=[a-z])(?=[A-Z])|(?<=[^_>])(?=[A-Z][a-z])", "_", name).lower()
 
 
 class _Loaded(ForkAware):
+    """The libraries that this process has loaded, and the lock that makes loads take turns."""
+
     def __init__(self) -> None:
         self.by_path: dict[Path, tuple[tuple[bytes, bool], OpLibrary]] = {}
         self.linked = LinkedLibraries()
@@ -72,7 +77,7 @@ def load_op_library(
     flags: str | Iterable[str | os.PathLike[str]] = (),
     infer_shapes: bool = True,
 ) -> OpLibrary:
-    """Register the ops and kernels of a native library, and return a builder for each op.
+    """Register the ops and kernels of a C or C++ library, and return a builder for each op.
 
     `path` is a library from `python -m flowexec build`, or a C or C++ source, which is built and
     cached. `flags` are for that build, and may name more sources: a list of words, or one string
@@ -110,6 +115,10 @@ def _words(flags: str | Iterable[str | os.PathLike[str]]) -> list[str]:
 
 
 def _load(origin: Path, library: Path, infer_shapes: bool) -> OpLibrary:
+    """Open and register `library`, unless the same build is already loaded from `origin`.
+
+    `origin` is the path that the user gave, which is either the library or its source.
+    """
     content = library.read_bytes()
     version = hashlib.sha256(content).digest(), infer_shapes
     with _LOADED.lock:

@@ -1,4 +1,4 @@
-"""Opening a library's file, once it is sure that this will not bring the process down."""
+"""This module opens a library's file, after checking that doing so will not crash the process."""
 
 from __future__ import annotations
 
@@ -17,22 +17,24 @@ from flowexec.plugins.bridge import ABI_VERSION, Runtime
 from flowexec.plugins.toolchain import require_linux
 
 _REBUILD = "build it from its source with `python -m flowexec build`"
-# Of a 64-bit ELF header: the machine, and the start, row size and rows of the table of sections.
+# This reads from a 64-bit ELF header the machine, and the section table's offset, entry size and
+# number of entries.
 _HEADER = struct.Struct("=18xH20xQ10xHH")
 _MACHINES = {"x86_64": 62, "aarch64": 183}
-# A name among those of the libraries that it needs. Any text or path may have the mere word.
+# This matches a whole entry among the needed libraries, since any text or path may contain the word
+# alone.
 _NEEDS_TENSORFLOW = re.compile(rb"\0libtensorflow\w*\.so[.\d]*\0")
 
 _opened_in_place: set[Path] = set()
 
 
 def open_library(path: Path, content: bytes) -> Runtime:
-    """Load `content`, which was read from `path`. It is never unloaded: its threads may live on.
+    """Load `content`, which was read from `path`. It is never unloaded, as its threads may live on.
 
-    It is loaded from a copy, as dlopen would answer a path that it knows with the old code, and
-    as writing over a loaded file crashes the process. The copy is made beside the original, where
-    `$ORIGIN` means the same. A read-only folder has no room for one, so there the first build is
-    opened in place, and later ones from the folder for temporary files.
+    It is loaded from a copy for two reasons: dlopen returns the old code for a path that it knows,
+    and writing over a loaded file crashes the process. The copy is made beside the original, so
+    that `$ORIGIN` means the same. If that folder is read-only, the first build is opened in place,
+    and later ones are copied to the folder for temporary files.
     """
     _check_interpreter()
     _check_file(content)
@@ -54,7 +56,7 @@ def open_library(path: Path, content: bytes) -> Runtime:
 
 def _check_interpreter() -> None:
     require_linux()
-    if not cpython.has_gil():  # It guards the runtime's table of calls.
+    if not cpython.has_gil():  # The GIL guards the runtime's table of calls.
         raise FailedPreconditionError(
             "op libraries need the GIL, and this Python is free-threaded; set PYTHON_GIL=1"
         )
@@ -65,6 +67,7 @@ def _check_interpreter() -> None:
 
 
 def _check_file(content: bytes) -> None:
+    """Raise unless `content` is a whole library, built for this CPU and this version of the ABI."""
     if not content.startswith(b"\x7fELF") or len(content) < _HEADER.size:
         raise InvalidArgumentError("it is neither a shared library nor a C or C++ source")
     machine, start, size, count = _HEADER.unpack_from(content)

@@ -1,4 +1,6 @@
-"""Native ops in another process: it is sent the built library, and needs no compiler."""
+"""This module sends plugins to other processes as built libraries, so that those need no
+compiler.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +21,7 @@ from flowexec.plugins.opening import open_library
 def write_recipes(
     definitions: Definitions, origin: Path, content: bytes, infer_shapes: bool
 ) -> None:
+    """Make each definition pickle as the library's bytes and its index among the definitions."""
     RECIPES[build := Ingredient()] = lambda: (_open, (str(origin), content, infer_shapes))
     parts: list[OpDef | KernelDef] = [*definitions.ops, *definitions.kernels]
     for index, definition in enumerate(parts):
@@ -31,7 +34,10 @@ def _recipe(build: Ingredient, index: int) -> tuple[Any, ...]:
 
 @functools.cache  # A library is never unloaded.
 def _open(origin: str, content: bytes, infer_shapes: bool) -> list[object]:
-    """It registers nothing, so sessions with different builds of one library can share a worker."""
+    """Open a library that another process sent, and return its definitions.
+
+    Nothing is registered, so sessions with different builds of one library can share a worker.
+    """
     path = Path(origin)
     if not os.access(path.parent, os.W_OK):
         path = Path(tempfile.gettempdir(), path.name)

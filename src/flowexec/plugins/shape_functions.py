@@ -1,4 +1,7 @@
-"""Running a native shape function. It sees a named dimension as a code, so the name survives."""
+"""This module runs a plugin's shape function.
+
+The function sees each symbolic size as a negative code, so that the size's name survives.
+"""
 
 from __future__ import annotations
 
@@ -16,31 +19,34 @@ from flowexec.plugins.describing import c_array, describe
 
 
 def infer(runtime: bridge.Runtime, registration: Any, op: OpDef, c: InferenceContext) -> None:
-    asker = _Answers(c)
-    outputs = c_array(bridge.ShapeHandle, [asker.handle(UNKNOWN)] * c.num_outputs)
+    callbacks = _Callbacks(c)
+    outputs = c_array(bridge.ShapeHandle, [callbacks.handle(UNKNOWN)] * c.num_outputs)
     context = bridge.Inference(
         ctypes.pointer(registration),
         ctypes.pointer(describe(c._node_name, op, c._attrs)),
-        c_array(bridge.ShapeHandle, [asker.handle(c.input(i)) for i in range(c.num_inputs)]),
+        c_array(bridge.ShapeHandle, [callbacks.handle(c.input(i)) for i in range(c.num_inputs)]),
         outputs,
-        bridge.CombineDims(asker.combine_dims),
-        bridge.InputArray(asker.input_array),
-        bridge.InputAsShape(asker.input_as_shape),
+        bridge.CombineDims(callbacks.combine_dims),
+        bridge.InputArray(callbacks.input_array),
+        bridge.InputAsShape(callbacks.input_as_shape),
     )
     try:
         runtime.infer(context)
     except OpError as error:
         raise InvalidArgumentError(*error.args) from None
     for index, handle in enumerate(outputs):
-        c.set_output(index, asker.shape(handle))
+        c.set_output(index, callbacks.shape(handle))
 
 
-class _Answers:
-    """What one run of a shape function may ask. Nothing here may raise, since C is calling."""
+class _Callbacks:
+    """The callbacks of one run of a shape function, and its codes for symbolic sizes.
+
+    C calls these, so none of them may raise.
+    """
 
     def __init__(self, c: InferenceContext) -> None:
         self._c = c
-        self._named: list[Symbolic] = []  # from code -2 downward
+        self._named: list[Symbolic] = []  # The first has the code -2, the next -3, and so on.
 
     def handle(self, shape: Shape) -> Any:
         if shape.dims is None:
@@ -58,7 +64,8 @@ class _Answers:
         return self._code({b"+": d.add, b"-": d.subtract, b"*": d.multiply}[operation](a, b))
 
     def input_array(self, index: int) -> int | None:
-        value = self._c.input_value(index)  # Its node holds it.
+        """Return the address of an input's value, or None if it is unknown or holds objects."""
+        value = self._c.input_value(index)  # The input's node keeps the array alive.
         return None if value is None or value.dtype.hasobject else id(value)
 
     def input_as_shape(self, index: int, result: Any) -> None:

@@ -1,4 +1,4 @@
-"""Compiling and linking an op library."""
+"""This module compiles and links an op library."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ COMPILE_FLAGS = [f"-I{INCLUDE}", "-fPIC", "-pthread", "-ffunction-sections", "-f
 
 
 class Language(NamedTuple):
+    """A source language, with the environment variable that names its compiler."""
+
     name: str
     variable: str
     default_compiler: str
@@ -45,15 +47,17 @@ C = Language("C", "CC", "cc", ("-std=gnu11", "-Werror=implicit-function-declarat
 CPP = Language("C++", "CXX", "c++", ("-std=gnu++17",))
 LANGUAGES = {".c": C, ".cc": CPP, ".cpp": CPP, ".cxx": CPP}
 
-# Flags whose value may be the next word. For the linker's, that word must stay off a compile.
+# These linker flags may have their value in the next word, which must not be passed to a compile.
 _LINKER_PAIRS = {"-l", "-L", "-Xlinker"}
 _LINKER_WORD = re.compile(r"-[lL].*|-Wl,.*|-fuse-ld=.*|-static-.*|[^-].*\.(o|a|so)(\.\d+)*")
 _SYSTEM_HEADERS = "/usr/include/", "/usr/lib/"
-# What flowexec/cc/with_eigen.h says if the compiler has none.
+# flowexec/cc/with_eigen.h reports this error if the compiler cannot find Eigen.
 _FOUND_NO_EIGEN = "flowexec found no Eigen"
 
 
 class _CompilerFailure(Exception):
+    """A failed run of the compiler, which the caller may retry or turn into a user's error."""
+
     def __init__(self, summary: str, output: str, language: Language) -> None:
         self.summary, self.output, self.language = summary, output, language
 
@@ -64,15 +68,15 @@ class _CompilerFailure(Exception):
 
 class Built(NamedTuple):
     warnings: str
-    files_read: set[Path]  # but for the system's headers
+    files_read: set[Path]  # This leaves out the system's headers.
 
 
 def build(
     sources: Sequence[Path], output: Path, flags: Sequence[str], runtime: Path | None = None
 ) -> Built:
-    """Make the library `output`. If that fails, a file already there is left as it was.
+    """Build the library `output`. If that fails, a file already there is left as it was.
 
-    `runtime` is the result of `compile_runtime`, if that is at hand.
+    `runtime` is an object file from `compile_runtime`. Without it, the runtime is compiled too.
     """
     _check_paths(sources, output)
     compiling, linking = _split_flags(flags)
@@ -80,7 +84,8 @@ def build(
     linker = CPP if CPP in languages else C
     with (
         progress.shown(f"Building {sources[0].name!r}"),
-        # Beside the output, so that the last move is atomic, and never changes a loaded file.
+        # The folder is beside the output, so that the final move is atomic and never changes a
+        # loaded file.
         tempfile.TemporaryDirectory(prefix=".flowexec-", dir=output.parent) as folder,
     ):
         objects = [Path(folder, f"{number}.o") for number in range(len(sources))]
@@ -90,28 +95,29 @@ def build(
                 runtime = Path(folder, "runtime.o")
                 runtime_flags = debugging_flags(flags)
                 jobs.append(background.submit(compile_runtime, runtime, runtime_flags, linker))
-            said = [_compile_with_eigen_if_needed(sources, objects, compiling)]
-        said += [job.result() for job in jobs]
+            warnings = [_compile_with_eigen_if_needed(sources, objects, compiling)]
+        warnings += [job.result() for job in jobs]
         library = Path(folder, "library.so")
         inputs: list[str | Path] = [*objects, runtime, *compiling, *linking, *link_flags(flags)]
-        said.append(_run(linker, [*inputs, "-o", library], f"{output.name} does not link"))
+        warnings.append(_run(linker, [*inputs, "-o", library], f"{output.name} does not link"))
         os.replace(library, output)
         read = {path for target in objects for path in _prerequisites(target.with_suffix(".d"))}
-    return Built("".join(said), read | _linked_files(linking))
+    return Built("".join(warnings), read | _linked_files(linking))
 
 
 def split_sources(words: Sequence[str]) -> tuple[list[Path], list[str]]:
-    """The sources among a compiler's arguments, and the rest."""
+    """Split a compiler's arguments into the sources and the rest."""
     sources = [x for x in words if not x.startswith("-") and Path(x).suffix in LANGUAGES]
     return list(map(Path, sources)), [word for word in words if word not in sources]
 
 
 def debugging_flags(flags: Sequence[str]) -> list[str]:
-    """Those of the user's flags that suit the runtime too."""
+    """Return the user's flags for debugging and sanitizers, which apply to the runtime too."""
     return [flag for flag in flags if re.match(r"-g|-f(no-)?sanitize", flag)]
 
 
 def compile_runtime(target: Path, flags: Sequence[str], language: Language) -> str:
+    """Compile the runtime to the object file `target`, and return the compiler's warnings."""
     arguments = [
         "-x",
         "c",
@@ -127,14 +133,15 @@ def compile_runtime(target: Path, flags: Sequence[str], language: Language) -> s
 
 
 def link_flags(flags: Sequence[str]) -> list[str]:
-    """`-z defs` makes a missing function an error now, unless nothing reaches its caller.
+    """Return the flags that link an op library, given the user's `flags`.
 
-    The version script hides the API, so only the runtime's entry points count as reached.
+    `-z defs` makes a missing function an error at link time, unless its caller is unreachable. The
+    version script hides the API, so only the runtime's entry points make code reachable.
     """
     # Paths stay out of `-Wl`, which would cut them at any comma.
     wanted = ["-shared", "-Wl,-z,defs", "-Wl,--gc-sections"]
     wanted += ["-Xlinker", f"--version-script={RUNTIME / 'exports.map'}"]
-    if not {"-fuse-ld=gold", "-fuse-ld=mold"} & set(flags):  # They cannot read the script.
+    if not {"-fuse-ld=gold", "-fuse-ld=mold"} & set(flags):  # These linkers cannot read the script.
         wanted.append(f"-T{RUNTIME / 'initialisers.ld'}")
     return [*wanted, "-pthread", "-lm"]
 
@@ -172,6 +179,7 @@ def _check_paths(sources: Sequence[Path], output: Path) -> None:
 
 
 def _split_flags(flags: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Split the user's flags into those for compiling and those for linking."""
     compiling: list[str] = []
     linking: list[str] = []
     for previous, word in zip(["", *flags], flags, strict=False):
@@ -181,7 +189,7 @@ def _split_flags(flags: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _linked_files(linking: Sequence[str]) -> set[Path]:
-    """The objects and archives that flags name, by their paths or by `-L` and `-l`."""
+    """Return the objects and archives that the flags name, by their paths or by `-L` and `-l`."""
     joined = re.sub(r"\0(-[lL])\0", r"\0\1", "\0".join(["", *linking]))
     folders, names = (re.findall(rf"\0{flag}([^\0]+)", joined) for flag in ("-L", "-l"))
     archives = [name[1:] if name.startswith(":") else f"lib{name}.a" for name in names]
@@ -218,30 +226,34 @@ def _compile_all(sources: Sequence[Path], objects: Sequence[Path], flags: Sequen
 
 def _compile(source: Path, target: Path, flags: Sequence[str]) -> str:
     language = LANGUAGES[source.suffix]
-    # A failed CHECK throws, whatever the flags say; and -MMD would overlook -isystem folders.
+    # A failed CHECK throws, so exceptions must be on. -MD is used since -MMD omits -isystem
+    # folders.
     needed = ["-fexceptions", "-MD", "-MT", "object", "-c"]
     arguments = [*language.flags, "-O3", *COMPILE_FLAGS, *flags, *needed]
-    # A name such as -x.c must not pass for a flag.
+    # A name such as -x.c must not be mistaken for a flag.
     operand = source.absolute() if str(source).startswith(("-", "@")) else source
-    return _try(language, [*arguments, operand, "-o", target], f"{source} does not compile")
+    return _run_compiler(
+        language, [*arguments, operand, "-o", target], f"{source} does not compile"
+    )
 
 
 def _prerequisites(makefile: Path) -> list[Path]:
+    """Return the files in a compiler's dependency file, apart from the system's headers."""
     words = re.findall(r"(?:\\[ #]|[^\s\\]|\\(?!\n))+", os.fsdecode(makefile.read_bytes()))
     paths = [re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in words[1:]]
     return [Path(x) for x in paths if not os.path.normpath(x).startswith(_SYSTEM_HEADERS)]
 
 
 def _run(language: Language, arguments: Sequence[str | Path], failure: str) -> str:
-    """Run the compiler, and return its warnings."""
+    """Run the compiler and return its warnings. A failure is raised as an error for the user."""
     try:
-        return _try(language, arguments, failure)
+        return _run_compiler(language, arguments, failure)
     except _CompilerFailure as caught:
         raise caught.error() from None
 
 
-def _try(language: Language, arguments: Sequence[str | Path], failure: str) -> str:
-    """Do the same, but raise `_CompilerFailure` if the compiler refuses."""
+def _run_compiler(language: Language, arguments: Sequence[str | Path], failure: str) -> str:
+    """Run the compiler and return its warnings. A failure is raised as `_CompilerFailure`."""
     require_linux()
     compiler = language.compiler()
     try:

@@ -1,9 +1,11 @@
-/* Counted buffers: our own allocations, a library's (TF_NewTensor), and NumPy's. */
+/* This file has reference-counted buffers. Their bytes belong to the runtime, to a library (through
+ * TF_NewTensor), or to a NumPy array. */
 
 enum { ALIGNMENT = 64 };
 
-/* One counter holds both kinds of reference, so that telling them apart costs nothing. The library
- * has the handles that it was given; the host has a call's inputs and outputs, and arrays. */
+/* One counter holds two counts, so that telling them apart costs nothing. The low half counts the
+ * handles that the library was given. The high half counts the host's references: a call's inputs
+ * and outputs, and arrays. */
 typedef uint64_t Reference;
 static const Reference LIBRARY = 1, HOST = (Reference)1 << 32;
 
@@ -12,30 +14,32 @@ typedef struct Buffer {
   void* data;
   size_t size;
   uint64_t maker; /* the ticket of the call in which it was made */
-  bool has_strings; /* which are constructed and destroyed with it */
-  /* If the bytes came from TF_NewTensor: */
+  bool has_strings; /* Strings are constructed and destroyed with the buffer. */
+  /* These are set if the bytes came from TF_NewTensor. */
   bool is_library_memory;
   void (*deallocator)(void* data, size_t size, void* argument);
   void* argument;
-  /* If an ndarray owns the bytes; we hold a reference to it: */
+  /* These are used if an ndarray owns the bytes. The buffer holds a reference to the array. */
   void* array;
   struct Buffer* next_orphan;
-  /* The outputs over these bytes of the calls in flight; see outputs.c. `lock` guards the list. */
+  /* This lists the pending outputs in these bytes (see outputs.c). `lock` guards the list. */
   _Atomic(TF_Tensor*) pending;
   pthread_mutex_t lock;
 } Buffer;
 
-/* Unused buffers whose arrays have yet to be let go of, which needs the GIL. */
+/* An orphan is an unused buffer whose array has yet to be released, which needs the GIL. */
 static _Atomic(Buffer*) orphans;
 
-/* The large allocation that was freed last. A call frees both the copy of an input and an output,
- * and malloc would return that much to the system, only to fault it in again in the next step. */
+/* The last large allocation to be freed is kept for reuse. A call frees both the copy of an input
+ * and an output, and malloc would return that much to the system, only to fault it in again in the
+ * next step. */
 static _Atomic(Buffer*) spare;
 
 static bool is_worth_keeping(size_t size) { return size >= 1 << 17 && size <= 1 << 25; }
 
 static Buffer* init_buffer(Buffer* buffer, void* data, size_t size, Reference first) {
-  /* Field by field, since GCC clears a struct of this size with a slow string instruction. */
+  /* The fields are set one by one, since GCC clears a struct of this size with a slow string
+   * instruction. */
   atomic_init(&buffer->references, first);
   buffer->data = data;
   buffer->size = size;
@@ -49,10 +53,10 @@ static Buffer* init_buffer(Buffer* buffer, void* data, size_t size, Reference fi
 }
 
 static Buffer* wrap_bytes(void* data, size_t size, Reference first) {
-  return init_buffer(must_have(malloc(sizeof(Buffer))), data, size, first);
+  return init_buffer(or_abort(malloc(sizeof(Buffer))), data, size, first);
 }
 
-/* The bytes follow the Buffer in one block. NULL if there is no room. */
+/* Allocates a Buffer and its aligned bytes in one block. Returns NULL if memory runs out. */
 static Buffer* allocate_buffer(size_t size, Reference first) {
   Buffer* buffer = is_worth_keeping(size) ? atomic_exchange(&spare, NULL) : NULL;
   if (buffer == NULL || buffer->size != size) {
@@ -65,7 +69,7 @@ static Buffer* allocate_buffer(size_t size, Reference first) {
   return init_buffer(buffer, end + -(uintptr_t)end % ALIGNMENT, size, first);
 }
 
-/* Numbers are left as they are, and strings start out empty. NULL if there is no room. */
+/* Allocates uninitialised numbers, or empty strings. Returns NULL if memory runs out. */
 static Buffer* allocate_elements(TF_DataType dtype, size_t size, Reference first) {
   Buffer* buffer = allocate_buffer(size, first);
   if (buffer && dtype == TF_STRING) {
@@ -77,7 +81,7 @@ static Buffer* allocate_elements(TF_DataType dtype, size_t size, Reference first
 
 static bool is_aligned(const void* data) { return (uintptr_t)data % ALIGNMENT == 0; }
 
-/* Whether the library's code still has a way to write to the bytes. */
+/* Returns whether the library's code still has a way to write to the bytes. */
 static bool is_kept(const Buffer* buffer) {
   return buffer->is_library_memory || buffer->references % HOST != 0;
 }

@@ -1,4 +1,4 @@
-/* What a kernel can do with its context. None of it needs the GIL. */
+/* This file has the functions that a kernel calls on its context. None of them needs the GIL. */
 
 static Call* live_call(TF_OpKernelContext* ctx, TF_Status* status) {
   Call* call = call_of(ctx);
@@ -20,7 +20,7 @@ static TF_DataType dtype_at(const FX_Side* side, const char* what, int index,
   return exists ? side->slots[index].dtype : TF_FLOAT;
 }
 
-/* A call that has ended reads as one of a node with nothing in it. */
+/* Returns a context's node. Once the call has ended, that is a node with no inputs or outputs. */
 static const FX_Node* node_of(TF_OpKernelContext* ctx) {
   static const FX_Node nothing = {.name = "", .op = ""};
   Call* call = call_of(ctx);
@@ -87,7 +87,8 @@ void TF_SetOutput(TF_OpKernelContext* ctx, int index, const TF_Tensor* tensor, T
   TF_Tensor** slot = output_slot(ctx, index, status);
   if (slot && tensor == NULL) {
     refuse(status, TF_INVALID_ARGUMENT, "TF_SetOutput was given a NULL tensor");
-  } else if (slot && !(*slot && is_same_view(*slot, tensor))) { /* Or it would lose its snapshot. */
+  /* Setting the same view again must not discard the output's snapshot. */
+  } else if (slot && !(*slot && is_same_view(*slot, tensor))) {
     delete_output(*slot);
     *slot = new_output(tensor, (uintptr_t)ctx);
   }
@@ -95,15 +96,16 @@ void TF_SetOutput(TF_OpKernelContext* ctx, int index, const TF_Tensor* tensor, T
 
 TF_Tensor* TF_AllocateOutput(TF_OpKernelContext* ctx, int index, TF_DataType dtype,
                              const int64_t* dims, int rank, size_t len, TF_Status* status) {
-  if (output_slot(ctx, index, status) == NULL || !is_for_c(dtype, status)) return NULL;
-  /* A wrong dtype fails the step later. Until then, the kernel may write elements of either. */
+  if (output_slot(ctx, index, status) == NULL || !check_c_dtype(dtype, status)) return NULL;
+  /* A wrong dtype fails the step later. Until then, the kernel may write elements of either dtype,
+   * so there must be room for both. */
   TF_DataType expected = TF_ExpectedOutputDataType(ctx, index);
   int64_t count = dtype == expected ? 0 : count_elements(expected, dims, rank, NULL);
   size_t as_expected = count > 0 ? (size_t)count * TF_DataTypeSize(expected) : 0;
   TF_Tensor* tensor =
       allocate_tensor(dtype, dims, rank, len > as_expected ? len : as_expected, status);
   if (tensor == NULL) return NULL;
-  tensor->size = bytes_in(tensor); /* TensorFlow ignores `len`, so the spare goes unseen. */
+  tensor->size = bytes_in(tensor); /* TensorFlow ignores `len`, so the extra bytes stay hidden. */
   TF_SetOutput(ctx, index, tensor, status);
   return tensor;
 }
@@ -121,7 +123,7 @@ TF_Tensor* TF_ForwardInputOrAllocateOutput(TF_OpKernelContext* ctx, const int* c
 TF_Tensor* TF_AllocateTemp(TF_OpKernelContext* ctx, TF_DataType dtype, const int64_t* dims,
                            int rank, TF_AllocatorAttributes* attributes, TF_Status* status) {
   (void)attributes;
-  if (live_call(ctx, status) == NULL || !is_for_c(dtype, status)) return NULL;
+  if (live_call(ctx, status) == NULL || !check_c_dtype(dtype, status)) return NULL;
   return FX_AllocateTensor(dtype, dims, rank, status);
 }
 
@@ -137,5 +139,5 @@ void TF_RunAsyncOpKernelDoneCallback(TF_AsyncOpKernelDoneCallback* done) {
     return;
   }
   freeze_outputs(call);
-  if (atomic_fetch_sub(&call->events, 1) == 1) tell_host(call, TF_OK, NULL);
+  if (atomic_fetch_sub(&call->events, 1) == 1) notify_host(call, TF_OK, NULL);
 }

@@ -1,8 +1,10 @@
-/* A kernel that has been made for one node, and the attrs that it reads meanwhile. */
+/* This file has the kernel of one node, and the functions with which its constructor reads
+ * attrs. */
 
 enum { EXPENSE_UNSTATED = -1 };
 
-/* It outlives its construction, as the host's handle on the kernel. The host reads `expense`. */
+/* The context outlives the construction, as the host's handle on the kernel. The host reads
+ * `expense`. */
 struct TF_OpKernelConstruction {
   int expense; /* 0, 1 or EXPENSE_UNSTATED */
   const Registration* functions;

@@ -1,4 +1,5 @@
-/* Arrays as tensors and back. All of this needs the GIL.
+/* This file converts arrays to tensors and back. Every function needs the GIL, and returns NULL
+ * with an exception set if it fails.
  *
  * Numbers are shared where python.c allows it. Strings are C++ objects, which only FX_Strings can
  * handle, and are always copied: `bytes` and `str` go in, as UTF-8, and `bytes` come out. */
@@ -17,7 +18,7 @@ static bool has_type(PyObject* object, PyObject* type) {
   return object && python.PyType_IsSubtype(type_of(object), type);
 }
 
-/* NULL with an exception set on failure. */
+/* Returns the bytes of a `bytes`, or the UTF-8 of a `str`. The object owns them. */
 static const char* bytes_of(PyObject* object, ssize_t* size) {
   char* bytes = NULL;
   if (has_type(object, python.PyBytes_Type)) {
@@ -34,7 +35,7 @@ static const char* bytes_of(PyObject* object, ssize_t* size) {
   return text;
 }
 
-/* NULL with an exception set on failure. */
+/* Copies the elements of an array of objects into a buffer of C++ strings. */
 static Buffer* strings_in(PyObject* array, int64_t count) {
   Buffer* buffer = allocate_elements(TF_STRING, (size_t)count * element_size(TF_STRING), HOST);
   bool has_room = buffer != NULL;
@@ -53,7 +54,6 @@ static Buffer* strings_in(PyObject* array, int64_t count) {
   return NULL;
 }
 
-/* NULL with an exception set on failure. */
 static PyObject* array_of_strings(const TF_Tensor* tensor, PyObject* dtype) {
   /* Given no data, NumPy allocates it, and fills an array of objects with NULL. */
   PyObject* array = array_over(NULL, dtype, tensor->dims, tensor->rank, 0);
@@ -70,7 +70,7 @@ static PyObject* array_of_strings(const TF_Tensor* tensor, PyObject* dtype) {
   return array;
 }
 
-/* NULL with an exception set on failure. */
+/* Returns a tensor that shares the bytes of a frozen array, or has a copy of any other. */
 static TF_Tensor* tensor_of(PyObject* array, TF_DataType dtype, Reference reference) {
   const ArrayFields* fields = fields_of(array);
   int64_t count = 1;
@@ -90,7 +90,7 @@ static TF_Tensor* tensor_of(PyObject* array, TF_DataType dtype, Reference refere
   return new_handle(buffer, reference, dtype, fields->dims, fields->rank);
 }
 
-/* Of an output that `freeze_outputs` has seen. NULL with an exception set on failure. */
+/* Converts an output to an array. `freeze_outputs` must have run first. */
 static PyObject* array_of(const TF_Tensor* output, PyObject* dtype) {
   if (output->dtype == TF_STRING) return array_of_strings(output, dtype);
   return frozen_array(output->buffer, output->data, dtype, output->dims, output->rank);

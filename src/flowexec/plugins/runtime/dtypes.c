@@ -1,4 +1,4 @@
-/* The sizes and names of element types. */
+/* This file has the sizes and names of the element types. */
 
 typedef struct {
   size_t size;
@@ -28,7 +28,7 @@ static DTypeFacts facts_of(TF_DataType dtype) {
 
 size_t TF_DataTypeSize(TF_DataType dtype) { return facts_of(dtype).size; }
 
-/* The bytes of an element in a buffer, or 0 if this library cannot hold the type. */
+/* Returns the size of an element in a buffer, or 0 if this library cannot hold the type. */
 static size_t element_size(TF_DataType dtype) {
   return dtype == TF_STRING && FX_Strings ? FX_Strings()->size : TF_DataTypeSize(dtype);
 }

@@ -1,24 +1,24 @@
-/* Failures that no status can carry: C++ exceptions, failed CHECKs and misused functions. Each is
- * pinned on whatever its thread is doing, so that it fails that and not the process. */
+/* This file handles failures that no status can carry: C++ exceptions, failed CHECKs and misused
+ * functions. Each one fails the work that its thread is doing, instead of ending the process. */
 
-/* The tasks that one call into the library has scheduled, and those that they have. The pools' lock
- * guards it. */
+/* A group is the tasks that one call into the library has scheduled, directly or through other
+ * tasks. The pools' lock guards it. */
 typedef struct {
   int references, waiters;
-  int for_anyone;           /* how many of its tasks of that kind are queued */
-  bool is_stopping;         /* One of them has thrown, or the call has. */
-  FirstFailure* failure;    /* the call's, until it returns */
-  uint64_t ticket;          /* of the context that was in use when the group was made */
-  struct Scheduled* newest; /* of those that have not ended */
+  int for_anyone;           /* the number of its TASK_FOR_ANYONE tasks that are queued */
+  bool is_stopping;         /* A task has thrown, or the call has. */
+  FirstFailure* failure;    /* where the call's failure goes, until the call returns */
+  uint64_t ticket;          /* the ticket that was in use when the group was made */
+  struct Scheduled* newest; /* the newest of the tasks that have not ended */
 } Group;
 
-/* One call into the library's own code, or one task of such a call. */
+/* A guard stands for one call into the library's own code, or for one task of such a call. */
 typedef struct {
-  FirstFailure* failure; /* NULL in a destructor, which has no one to tell and must not throw */
+  FirstFailure* failure; /* NULL in a destructor, which cannot report and must not throw */
   Group* group;          /* NULL until it has tasks */
-  int depth;             /* 0 for a call; a task's is one more than that of what scheduled it */
-  bool is_task;          /* Then `failure` is unused, as a task may outlive its call. */
-  uint64_t ticket;       /* of a task: that of the context in use when it was scheduled */
+  int depth;             /* 0 for a call, and for a task one more than its scheduler's */
+  bool is_task;          /* A task may outlive its call, so it does not use `failure`. */
+  uint64_t ticket;       /* for a task, the ticket in use when it was scheduled */
 } Guard;
 
 static _Thread_local Guard* innermost_guard;
@@ -37,7 +37,7 @@ static void leave_group(void* pointer) {
   unlock_pools();
 }
 
-/* False if `body` threw. */
+/* Calls `body` with `guard` as this thread's innermost guard. Returns false if it threw. */
 static bool call_under(Guard* guard, void (*body)(void*), void* data) {
   Guard* outer = innermost_guard;
   innermost_guard = guard;
@@ -51,7 +51,7 @@ static bool call_under(Guard* guard, void (*body)(void*), void* data) {
   return returned;
 }
 
-/* False if `body` threw. */
+/* Calls the library's code, with its failures going to `failure`. Returns false if it threw. */
 static bool guarded(FirstFailure* failure, void (*body)(void*), void* data) {
   Guard guard = {.failure = failure};
   bool returned = call_under(&guard, body, data);
@@ -59,18 +59,21 @@ static bool guarded(FirstFailure* failure, void (*body)(void*), void* data) {
   return returned;
 }
 
-/* Whether this thread may be working for another call than the one whose context it used last. */
+/* Returns whether this is a *helper*: a thread that the kernel started, or one that is running a
+ * task. A helper may be working for another call than the one whose context it used last. */
 static bool is_helper(void) { return innermost_guard == NULL || innermost_guard->is_task; }
 
-static void fail_from_afar(Call* call, TF_Code code, const char* message) {
+/* Fails a call from a thread other than the one that is running it. */
+static void fail_call(Call* call, TF_Code code, const char* message) {
   note_failure(&call->failure, code, message);
-  /* Its done may now never come. The host reads the text later, so it is never freed. */
-  if (call->token) tell_host(call, code, copy_text(message));
+  /* An async call's done may now never come, so the host is notified at once. The host reads the
+   * text later, so it is never freed. */
+  if (call->token) notify_host(call, code, copy_text(message));
 }
 
-/* Fails the call into the library that scheduled this task. Gives where the failure went, or NULL
+/* Fails the call into the library that scheduled this task. Returns where the failure went, or NULL
  * if that call has returned. */
-static FirstFailure* blame_scheduler(const Guard* task, TF_Code code, const char* message) {
+static FirstFailure* fail_scheduling_call(const Guard* task, TF_Code code, const char* message) {
   lock_pools();
   FirstFailure* failure = task->group->failure;
   if (failure) note_failure(failure, code, message);
@@ -78,9 +81,12 @@ static FirstFailure* blame_scheduler(const Guard* task, TF_Code code, const char
   return failure;
 }
 
-/* A thread that has used no live context could be working for any call, so all of them fail.
- * But a task that has used only the context of its own call, which has ended, is merely late. */
-static void blame_this_thread(TF_Code code, const char* message) {
+/* Fails the load or the call that this thread is working for.
+ *
+ * A helper that has used no live context could be working for any call, so all of them fail. The
+ * exception is a task that has used only the context of its own call, which has ended: that task is
+ * merely late. */
+static void fail_current_work(TF_Code code, const char* message) {
   const Guard* guard = innermost_guard;
   if (!is_helper() && guard->failure) {
     note_failure(guard->failure, code, message);
@@ -90,16 +96,17 @@ static void blame_this_thread(TF_Code code, const char* message) {
     note_failure(&load_failure, code, message);
     return;
   }
-  FirstFailure* blamed = guard && guard->is_task ? blame_scheduler(guard, code, message) : NULL;
+  FirstFailure* blamed =
+      guard && guard->is_task ? fail_scheduling_call(guard, code, message) : NULL;
   Call* latest = is_helper() ? find_call(latest_ticket) : NULL;
   if (latest && (blamed == NULL || blamed == &latest->failure)) {
-    fail_from_afar(latest, code, message);
+    fail_call(latest, code, message);
   }
   if (latest || blamed) return;
   fprintf(stderr, "flowexec: in a native op library: %s\n", message);
   const bool is_late = guard && guard->ticket && guard->ticket == latest_ticket;
   for (uint32_t index = 0; is_helper() && !is_late && index < calls_made; ++index) {
-    if (call_at(index)->ticket) fail_from_afar(call_at(index), code, message);
+    if (call_at(index)->ticket) fail_call(call_at(index), code, message);
   }
 }
 
@@ -108,7 +115,7 @@ __attribute__((format(printf, 2, 3))) static void misuse(TF_Code code, const cha
   va_start(arguments, format);
   char* text = formatted(format, arguments);
   va_end(arguments);
-  blame_this_thread(code, text);
+  fail_current_work(code, text);
   free(text);
 }
 

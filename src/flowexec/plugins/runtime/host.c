@@ -1,5 +1,5 @@
-/* The entry points, which with that of scripts.c are all that a library exports. The host calls them
- * with the GIL held, and they raise a failure as a Python exception. */
+/* This file has the entry points. They and the one in scripts.c are all that a library exports. The
+ * host calls them with the GIL held, and they raise a failure as a Python exception. */
 
 /* The host looks for this text before it runs any of a library's code. Raise the number, here and
  * in plugins/bridge.py, with any change to these functions or to a struct that both sides read, and
@@ -15,13 +15,15 @@ static bool guarded_without_gil(FirstFailure* failure, void (*body)(void*), void
 
 /* ---- Loading ---- */
 
-/* initialisers.ld keeps the static initialisers from dlopen, where nothing could catch what they
- * throw. In a library that was linked without it, they have run already, and these are equal. */
+/* initialisers.ld hides the static initialisers from dlopen, where nothing could catch what they
+ * throw. In a library that was linked without it, they have run already, and these two addresses
+ * are equal. */
 typedef void (*Initialiser)(void);
 __attribute__((weak, visibility("hidden"))) extern const Initialiser fx_initialisers[];
 __attribute__((weak, visibility("hidden"))) extern const Initialiser fx_initialisers_end[];
 
-/* The library's own takes the place of this. Left undefined, it would not be NULL under gold. */
+/* A library's own TF_InitKernel overrides this one. An undefined weak symbol would not do, since it
+ * is not NULL under gold. */
 __attribute__((weak, visibility("hidden"))) void TF_InitKernel(void) {}
 
 static void initialise(void* unused) {
@@ -32,6 +34,7 @@ static void initialise(void* unused) {
   if (load_failure == NULL) TF_InitKernel();
 }
 
+/* Runs the library's initialisers once, and returns what they registered. */
 const Registration* flowexec_load(const Python* functions, Threading* shared) {
   if (!is_loaded) {
     python = *functions;
@@ -67,7 +70,7 @@ void flowexec_infer(Inference* context) {
   note_failure(&failure, job.status.code, job.status.message);
   free(job.status.message);
   free_orphans();
-  raised(&failure);
+  raise_failure(&failure);
 }
 
 /* ---- The life of a kernel ---- */
@@ -90,20 +93,20 @@ void flowexec_destroy(Kernel* kernel) {
 }
 
 Kernel* flowexec_create(const Registration* functions, const FX_Node* node) {
-  Kernel* kernel = must_have(malloc(sizeof *kernel));
+  Kernel* kernel = or_abort(malloc(sizeof *kernel));
   *kernel = (Kernel){.expense = EXPENSE_UNSTATED, .functions = functions, .node = node};
   bool returned = guarded_without_gil(&kernel->failure, run_create, kernel);
   if (kernel->failure == NULL) return kernel;
   if (returned) guarded_without_gil(NULL, run_destroy, kernel);
-  raised(&kernel->failure);
+  raise_failure(&kernel->failure);
   free(kernel);
   return NULL;
 }
 
 /* ---- Calls ---- */
 
-/* A METH_FASTCALL builtin, `freeze(array, array.nbytes)`. It gives an array of the same values that
- * any kernel can be given as it is. */
+/* This is the METH_FASTCALL builtin `freeze(array, array.nbytes)`. It returns a frozen array of the
+ * same values, which any kernel can be given without a copy. */
 PyObject* flowexec_freeze(PyObject* self, PyObject* const* arguments, ssize_t count) {
   (void)self, (void)count;
   PyObject* array = arguments[0];
@@ -134,7 +137,7 @@ static Call* new_call(int64_t step_id, size_t tensors) {
     return NULL;
   }
   call->step_id = step_id;
-  call->tensors = must_have(calloc(tensors + 1, sizeof *call->tensors));
+  call->tensors = or_abort(calloc(tensors + 1, sizeof *call->tensors));
   return call;
 }
 
@@ -165,10 +168,10 @@ static PyObject* checked_output(const Call* call, int index) {
                              tensor ? FX_DataTypeName(tensor->dtype) : "unset");
 }
 
-/* The outputs of a call that has ended, as a list. */
+/* Recycles a call that has ended, and returns its outputs as a list or raises its failure. */
 PyObject* flowexec_finish(Call* call) {
   int count = call->node->outputs.num_slots;
-  PyObject* outputs = raised(&call->failure) ? NULL : python.PyList_New(count);
+  PyObject* outputs = raise_failure(&call->failure) ? NULL : python.PyList_New(count);
   for (int index = 0; outputs && index < count; ++index) {
     PyObject* array = checked_output(call, index);
     if (array == NULL || python.PyList_SetItem(outputs, index, array) != 0) {
@@ -187,13 +190,13 @@ typedef struct {
 } ComputeJob;
 
 static ComputeJob job_for(const Kernel* kernel, uint64_t ticket) {
-  return (ComputeJob){kernel, (void*)(uintptr_t)ticket, kernel->input_use == INPUTS_BORROWED};
+  return (ComputeJob){kernel, (void*)(uintptr_t)ticket, kernel->input_use == INPUTS_SHARED};
 }
 
 static void run_compute(void* pointer) {
   const ComputeJob* job = pointer;
   const Registration* functions = job->kernel->functions;
-  Call* call = call_of(job->ticket); /* From here on, this thread works for it. */
+  Call* call = call_of(job->ticket); /* This thread now works for the call. */
   for (int index = 0; !job->shares_inputs && index < call->node->inputs.num_slots; ++index) {
     use_copy(call, call->tensors[index], copy_elements(call->tensors[index]));
   }
@@ -209,8 +212,8 @@ static void run_compute(void* pointer) {
   }
 }
 
-/* A METH_FASTCALL builtin, `compute(step_id, inputs)`, as ctypes would double a small call's cost.
- * `self` is the kernel's address. */
+/* This is the METH_FASTCALL builtin `compute(step_id, inputs)`, whose `self` is the kernel's
+ * address. Calling it through ctypes would double a small call's cost. */
 PyObject* flowexec_compute(PyObject* self, PyObject* const* arguments, ssize_t count) {
   (void)count;
   Kernel* kernel = (void*)(intptr_t)python.PyLong_AsLongLong(self);
@@ -221,7 +224,8 @@ PyObject* flowexec_compute(PyObject* self, PyObject* const* arguments, ssize_t c
   return flowexec_finish(call);
 }
 
-/* Gives the call if it has ended already. If not, its `token` will come through `pipe`. */
+/* Starts an async call, and returns it if it has ended already. Otherwise this returns NULL, and
+ * `token` comes through `pipe` when the call ends. */
 Call* flowexec_start(Kernel* kernel, int64_t step_id, PyObject* inputs, int64_t token, int pipe) {
   Call* call = begin_call(kernel, step_id, inputs);
   if (call == NULL) return NULL;

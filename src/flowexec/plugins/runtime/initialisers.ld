@@ -1,5 +1,5 @@
-/* Moves the static initialisers to where dlopen will not run them; host.c does. Those that have a
- * priority stay, as the sanitizers' own are among them. */
+/* This moves the static initialisers to where dlopen will not run them, so that host.c can. Those
+ * that have a priority stay, as the sanitizers' own are among them. */
 SECTIONS {
   .fx_initialisers : ALIGN(8) {
     HIDDEN(fx_initialisers = .);

@@ -1,17 +1,18 @@
-/* Outputs as snapshots. What a call hands to the host never changes afterwards.
+/* This file makes sure that an output never changes after a call has handed it to the host.
  *
  * A kernel may still write to a tensor after it has set it as an output, so an output is read when
  * its call ends. It is copied then if the kernel has kept a way to write to it.
  *
  * That is too late if concurrent calls update one kept tensor under a lock: the next call may take
- * the lock before this one has ended. So an output that is older than its call is listed on its
- * buffer as *pending*, and is copied as soon as another call asks for those bytes. */
+ * the lock before this one has ended. So an output whose buffer is older than its call is listed on
+ * that buffer as *pending*. As soon as another call asks for those bytes, the output gets a copy of
+ * them, its *snapshot*. */
 
 static bool overlap(const TF_Tensor* a, const TF_Tensor* b) {
   return a->data < b->data + b->size && b->data < a->data + a->size;
 }
 
-/* NULL if there is no room. */
+/* Returns a copy of a tensor's elements, or NULL if memory runs out. */
 static Buffer* copy_elements(const TF_Tensor* tensor) {
   Buffer* copy = allocate_elements(tensor->dtype, bytes_in(tensor), HOST);
   if (copy == NULL) return NULL;
@@ -24,15 +25,18 @@ static Buffer* copy_elements(const TF_Tensor* tensor) {
   return copy;
 }
 
-/* A task, or a thread that the kernel started, may serve several calls, and the context that it
- * used last need not be the one that it works for. It may well be filling in an output that it set
- * itself, or that was set before the work was handed to it. */
+/* Returns whether this thread may still be writing `output`, which must then not be copied yet.
+ *
+ * A helper may serve several calls, and the context that it used last need not be the one that it
+ * works for. It may be filling in an output that it set itself, or that was set before the work was
+ * handed to it. */
 static bool may_be_filling(const TF_Tensor* output) {
   if (!is_helper()) return false;
   return !output->is_set_by_helper || pthread_equal(output->helper, pthread_self());
 }
 
-/* This thread is about to use the bytes of `tensor`, and may write to them. */
+/* Copies other calls' pending outputs that overlap `tensor`, since this thread is about to use its
+ * bytes and may write to them. */
 static void snapshot_pending_outputs(const TF_Tensor* tensor) {
   Buffer* buffer = tensor->buffer;
   const uint64_t ticket = latest_ticket;
@@ -53,12 +57,12 @@ static void snapshot_pending_outputs(const TF_Tensor* tensor) {
 }
 
 void* TF_TensorData(const TF_Tensor* tensor) {
-  tensor = present(tensor, __func__);
+  tensor = non_null(tensor, __func__);
   if (tensor->buffer->pending) snapshot_pending_outputs(tensor);
   return tensor->data;
 }
 
-/* The host's handle on an output of the call that has `ticket`. */
+/* Returns the host's handle on an output of the call that has `ticket`. */
 static TF_Tensor* new_output(const TF_Tensor* tensor, uint64_t ticket) {
   TF_Tensor* output = share(tensor, HOST);
   Buffer* buffer = output->buffer;
@@ -75,8 +79,9 @@ static TF_Tensor* new_output(const TF_Tensor* tensor, uint64_t ticket) {
   return output;
 }
 
-/* Takes an output off its buffer's list, and gives its snapshot if it has one. With `is_wanted`, a
- * kept one is copied first, while other calls still have to wait for the lock. */
+/* Takes an output off its buffer's list, and returns its snapshot if it has one. With
+ * `is_wanted`, an output that the kernel has kept is copied first, while the lock still holds
+ * other calls back. */
 static Buffer* stop_pending(TF_Tensor* output, bool is_wanted) {
   Buffer* buffer = output->buffer;
   pthread_mutex_lock(&buffer->lock);
@@ -95,14 +100,14 @@ static Buffer* stop_pending(TF_Tensor* output, bool is_wanted) {
   return output->snapshot;
 }
 
-/* TF_DeleteTensor, for a handle that may be pending. */
+/* Deletes a handle that may be a pending output. */
 static void delete_output(TF_Tensor* output) {
   Buffer* snapshot = output && output->ticket ? stop_pending(output, false) : NULL;
   if (snapshot) release(snapshot, HOST);
   TF_DeleteTensor(output);
 }
 
-/* Points a handle of the host's at `copy`, or fails the call if there was no room for that. */
+/* Points one of the host's handles at `copy`, or fails the call if `copy` is NULL. */
 static void use_copy(Call* call, TF_Tensor* tensor, Buffer* copy) {
   if (copy == NULL) {
     note_failure(&call->failure, TF_RESOURCE_EXHAUSTED, "no memory for a copy of a tensor");
@@ -114,17 +119,19 @@ static void use_copy(Call* call, TF_Tensor* tensor, Buffer* copy) {
   tensor->size = copy->size;
 }
 
+/* Records whether the kernel kept an input, which decides if later calls may share theirs. */
 static void note_input_use(Call* call) {
   for (int index = 0; index < call->node->inputs.num_slots; ++index) {
     if (is_kept(call->tensors[index]->buffer)) *call->input_use = INPUTS_KEPT;
   }
   InputUse untried = INPUTS_UNTRIED;
   if (*call->input_use == untried && !call->failure) {
-    atomic_compare_exchange_strong(call->input_use, &untried, INPUTS_BORROWED);
+    atomic_compare_exchange_strong(call->input_use, &untried, INPUTS_SHARED);
   }
 }
 
-/* The kernel has finished. This runs on its thread, before it can go on to change anything. */
+/* Replaces each output that the kernel could still change with a copy. This runs on the kernel's
+ * thread when it has finished, before it can go on to change anything. */
 static void freeze_outputs(Call* call) {
   note_input_use(call);
   TF_Tensor** outputs = call->tensors + call->node->inputs.num_slots;

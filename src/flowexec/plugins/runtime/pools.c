@@ -1,4 +1,4 @@
-/* Thread pools: the one that all the libraries of a process share, and those that kernels make.
+/* This file has the thread pools: the one that all libraries share, and those that kernels make.
  *
  * The shared pool has at most as many threads as the process's budget. One of them starts a task
  * only while fewer threads than that are computing, here and in compiled code together.
@@ -19,25 +19,26 @@ typedef struct Task {
   bool is_queued;
   int64_t queued_at;   /* in milliseconds */
   const int* waiters;  /* how many threads wait for it, and would run it themselves */
-  /* It is called with the lock held, and releases it meanwhile. It may free the task. */
+  /* `run` is called with the lock held, and releases it while the task runs. It may free the
+   * task. */
   void (*run)(struct Task*, int thread_id);
 } Task;
 
 struct FX_Pool {
-  int64_t limit; /* on its threads */
+  int64_t limit; /* the most threads that it may have */
   int threads, idle, next_id;
   bool is_closing;
-  pid_t process; /* of a kernel's own pool: where its threads are */
+  pid_t process; /* for a kernel's own pool, the process that has its threads */
   Task *first, *last;
   pthread_cond_t has_work;
 };
 
-/* core/system/cores.py has this. We change only `plugins`, and only under the lock. */
+/* core/system/cores.py owns this struct. The runtime changes only `plugins`, under the lock. */
 typedef struct {
   _Atomic int64_t compiled, plugins;
 } BusyThreads;
 
-/* The host sets `busy` and `pool.limit`, and zeroes the rest, again in a forked child. */
+/* The host sets `busy` and `pool.limit` and zeroes the rest, which it zeroes again after a fork. */
 typedef struct {
   BusyThreads* busy;
   FX_Pool pool;
@@ -45,8 +46,8 @@ typedef struct {
   pthread_cond_t has_changed; /* for the threads that wait for tasks */
 } Threading;
 
-/* Under some linkers, a library's initialisers run before the host can say where the real one is.
- * They have a budget of one thread, and can schedule nothing. */
+/* Under some linkers, a library's initialisers run before the host has passed the shared state.
+ * They see this stand-in, which has a budget of one thread and can schedule nothing. */
 static Threading before_loading = {&(BusyThreads){0}, {.limit = 1}, PTHREAD_MUTEX_INITIALIZER,
                                    PTHREAD_COND_INITIALIZER};
 static Threading* threading = &before_loading;
@@ -80,8 +81,10 @@ static void dequeue(Task* task) {
   task->is_queued = false;
 }
 
-/* Callers may fill the budget for ever, or wait for a task in a way that cannot be seen from here.
- * So one thread may go beyond it, for a task that nobody else would run. */
+/* Returns the task that an idle thread should start now, or NULL.
+ *
+ * Callers may fill the budget for ever, or wait for a task in a way that cannot be seen from here.
+ * So one thread may exceed the budget, for a starved task that no other thread would run. */
 static Task* task_to_start(const FX_Pool* pool) {
   if (!is_shared(pool) || has_free_core()) return pool->first;
   if (pool->idle < pool->threads) return NULL;
@@ -96,7 +99,8 @@ static Task* task_to_start(const FX_Pool* pool) {
 
 static void* serve_pool(void* pointer);
 
-/* A thread counts as idle from here on, so that a second is not started for the same task. */
+/* Starts a thread if the pool may have another. The thread counts as idle at once, so that a second
+ * is not started for the same task. */
 static bool add_thread(FX_Pool* pool) {
   pthread_t thread;
   if (pool->threads == pool->limit || pthread_create(&thread, NULL, serve_pool, pool)) return false;
@@ -165,12 +169,12 @@ FX_Pool* FX_SharedPool(void) { return &threading->pool; }
 int FX_PoolSize(const FX_Pool* pool) { return (int)pool->limit; }
 
 FX_Pool* FX_NewPool(int threads) {
-  FX_Pool* pool = must_have(malloc(sizeof *pool));
+  FX_Pool* pool = or_abort(malloc(sizeof *pool));
   *pool = (FX_Pool){.limit = threads, .process = getpid()};
   return pool;
 }
 
-/* Threads do not survive a fork. */
+/* Empties a kernel's own pool in a forked child, since threads do not survive a fork. */
 static void restart_if_forked(FX_Pool* pool) {
   if (is_shared(pool) || pool->process == getpid()) return;
   *pool = (FX_Pool){.limit = pool->limit, .process = getpid()};

@@ -1,11 +1,12 @@
-/* Buffers as NumPy arrays and back. All of this needs the GIL.
+/* This file converts buffers to NumPy arrays and back. Every function needs the GIL, and one that
+ * allocates returns NULL with an exception set if it fails.
  *
  * An array is *frozen* if its bytes belong to this runtime or to that of another library. NumPy
  * refuses to make it writable, and no kernel had a handle on it when it was made. A kernel may keep
  * an input for later steps, so the bytes of any array that is not frozen are copied for it.
  *
- * The host hands over the functions of Python and NumPy that are used, so a library needs no
- * Python headers to build, and loads into any version. */
+ * The host passes in the functions of Python and NumPy that are used, so a library needs no Python
+ * headers to build, and loads into any version. */
 
 typedef struct PyObject PyObject;
 
@@ -40,7 +41,7 @@ typedef struct {
 
 static Python python;
 
-/* What follows the header of an ndarray. */
+/* These fields follow the object header of an ndarray. */
 typedef struct {
   void* data;
   int rank;
@@ -51,18 +52,18 @@ typedef struct {
 
 enum { READ_ONLY = 0, CONTIGUOUS = 0x0001, WRITABLE = 0x0400 };
 
-/* From this size NumPy makes the copy, as it lets other threads run meanwhile. */
+/* From this size on, NumPy makes the copy, as it lets other threads run meanwhile. */
 enum { LARGE_BYTES = 1 << 16 };
 
-/* The name of the capsule that is the base of a frozen array. */
+/* The base of a frozen array is a capsule with this name. */
 static const char FROZEN[] = "flowexec frozen buffer";
 
 static const ArrayFields* fields_of(PyObject* array) {
   return (const void*)((const char*)array + python.object_header_size);
 }
 
-/* Raises the failure, if there is one, and says so. */
-static bool raised(FirstFailure* first) {
+/* Raises and clears the failure if there is one, and returns whether there was. */
+static bool raise_failure(FirstFailure* first) {
   TF_Status* failure = atomic_exchange(first, NULL);
   if (failure == NULL) return false;
   python.PyErr_Format(python.errors[failure->code], "%s", failure->message);
@@ -83,6 +84,7 @@ static PyObject* type_of(PyObject* object) {
   return header_end[-1];
 }
 
+/* Returns false only for an array that is frozen, contiguous and aligned. */
 static bool needs_copy(PyObject* array) {
   const ArrayFields* fields = fields_of(array);
   if (!(fields->flags & CONTIGUOUS) || !is_aligned(fields->data)) return true;
@@ -91,14 +93,14 @@ static bool needs_copy(PyObject* array) {
   return !python.PyCapsule_IsValid(base, FROZEN);
 }
 
-/* A dense array that does not keep `data` alive. NULL with an exception set on failure. */
+/* Returns a dense array over `data`, which it does not keep alive. */
 static PyObject* array_over(void* data, PyObject* dtype, const int64_t* dims, int rank, int flags) {
   python.Py_IncRef(dtype);
   return python.PyArray_NewFromDescr(python.PyArray_Type, dtype, rank, dims, NULL, data, flags,
                                      NULL);
 }
 
-/* The `size` bytes of an array's elements, in row order. NULL with an exception set on failure. */
+/* Returns a copy of the `size` bytes of an array's elements, in row-major order. */
 static Buffer* copy_array(PyObject* array, size_t size) {
   const ArrayFields* fields = fields_of(array);
   Buffer* buffer = allocate_buffer(size, HOST);
@@ -123,7 +125,7 @@ static void release_capsule(PyObject* capsule) {
   free_orphans();
 }
 
-/* A new reference to something that keeps the buffer's bytes alive. */
+/* Returns a new reference to an object that keeps the buffer's bytes alive. */
 static PyObject* owner_of(Buffer* buffer) {
   if (buffer->array) {
     python.Py_IncRef(buffer->array);
@@ -134,7 +136,7 @@ static PyObject* owner_of(Buffer* buffer) {
   return capsule;
 }
 
-/* `data` lies within `buffer`. NULL with an exception set on failure. */
+/* Returns a frozen array over `data`, which lies within `buffer`. */
 static PyObject* frozen_array(Buffer* buffer, void* data, PyObject* dtype, const int64_t* dims,
                               int rank) {
   PyObject* array = array_over(data, dtype, dims, rank, READ_ONLY);

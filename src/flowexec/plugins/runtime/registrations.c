@@ -1,5 +1,6 @@
-/* Builders of ops and kernels. Registering only records one; the host reads and checks them all
- * once the library is initialised, so that it can take all of them or none. */
+/* This file has the builders of ops and kernels. Registering only records a builder. The host
+ * reads and checks them all once the library is initialised, so that it can accept all of them
+ * or none. */
 
 typedef struct Entry {
   struct Entry* next;
@@ -27,7 +28,7 @@ static const Registration* registered_statically; /* the list as it was before T
 static atomic_bool is_loaded;
 
 static void* new_builder(const char* op, Registration fields) {
-  Registration* builder = must_have(malloc(sizeof *builder));
+  Registration* builder = or_abort(malloc(sizeof *builder));
   *builder = fields;
   builder->op = copy_text(op);
   return builder;
@@ -47,7 +48,7 @@ static void delete_builder(void* pointer) {
 
 static void add_entry(void* pointer, const char* key, const char* text, int64_t number) {
   Registration* builder = pointer;
-  Entry* entry = must_have(malloc(sizeof *entry));
+  Entry* entry = or_abort(malloc(sizeof *entry));
   *entry = (Entry){builder->entries, key, copy_text(text), number};
   builder->entries = entry;
 }
@@ -59,7 +60,8 @@ static bool same_entries(const Entry* a, const Entry* b) {
   return a == b;
 }
 
-/* tf.load_op_library never calls TF_InitKernel, so a library may do that from an initialiser. */
+/* Returns whether a static initialiser has registered this kernel already. tf.load_op_library never
+ * calls TF_InitKernel, so a library may call that from an initialiser, and then it runs twice. */
 static bool repeats_a_kernel(const Registration* fresh) {
   for (const Registration* old = registered_statically; old; old = old->next) {
     if (old->device && fresh->device && !strcmp(old->device, fresh->device) &&

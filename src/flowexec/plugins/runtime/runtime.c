@@ -1,10 +1,12 @@
-/* The runtime that is linked into every op library.
+/* This is the runtime that is linked into every op library. In these files, the *host* is
+ * flowexec's Python side, and the *library* is the user's code.
  *
- * Each library has its own copy, and exports only its entry points, `flowexec_*`. So libraries cannot
- * meet each other's TF_* functions, or those of a real TensorFlow in the process.
+ * Each library has its own copy, and exports only its entry points, `flowexec_*`. So its TF_*
+ * functions cannot clash with another library's, or with those of a real TensorFlow.
  *
- * The parts are compiled as one unit, to keep their names private. Each uses only those above it.
- * All state starts out static, as the library's initialisers may be the first code to run. */
+ * The parts are compiled as one unit, to keep their names private. Each uses only those above
+ * it. All state is initialised statically, as the library's initialisers may be the first code
+ * to run. */
 
 #define _GNU_SOURCE
 #include <errno.h>

@@ -1,19 +1,26 @@
-/* A chain of sync kernels as one call: the GIL is released once, and no link's result becomes an
- * array. plugins/scripts.py writes a script, as words, for inputs of given shapes:
+/* This file runs a chain of sync kernels as one call, so that the GIL is released once and no
+ * intermediate result becomes an array. Each kernel in the chain is a *link*.
  *
- *   the numbers of inputs, slots, links and outputs; each input's dtype; for each link, its kernel,
- *   its inputs' slots, the rank and sizes of each output, and a count of slots to empty and those;
- *   then each output's slot and NumPy dtype. Inputs and then links' outputs fill the slots in turn. */
+ * plugins/hosting.py writes a *script* for inputs of given shapes. Its 64-bit words are:
+ *
+ * - the numbers of inputs, slots, links and outputs;
+ * - each input's dtype;
+ * - for each link: its kernel, its inputs' slots, the rank and sizes of each output, the number of
+ *   slots to empty afterwards, and those slots;
+ * - each output's slot and NumPy dtype.
+ *
+ * The chain's inputs fill the first slots, and the links' outputs fill the rest in turn. */
 
 typedef const int64_t* Words;
 
-static bool has_form(const TF_Tensor* tensor, TF_DataType dtype, Words shape) {
+static bool has_dtype_and_shape(const TF_Tensor* tensor, TF_DataType dtype, Words shape) {
   return tensor && tensor->dtype == dtype && tensor->rank == shape[0] &&
          memcmp(tensor->dims, shape + 1, (size_t)tensor->rank * sizeof *shape) == 0;
 }
 
-/* Gives the words after the link, or NULL if it has not done as expected: `call` is then left as
- * the kernel left it. The call only borrows its inputs' handles, unless it is to get copies. */
+/* Runs one link, and returns the words after it. If the kernel fails or an output has an unexpected
+ * dtype or shape, this returns NULL and leaves `call` as the kernel left it. The call uses the
+ * slots' own handles for its inputs, unless the kernel is to get copies. */
 static Words run_link(Call* call, Words words, TF_Tensor** slots, int64_t* filled) {
   Kernel* kernel = (void*)(intptr_t)*words++;
   const FX_Node* node = call->node = kernel->node;
@@ -33,8 +40,9 @@ static Words run_link(Call* call, Words words, TF_Tensor** slots, int64_t* fille
   memset(tensors, 0, inputs * sizeof *tensors);
   for (size_t index = 0; index < count; ++index, words += 1 + *words) {
     TF_Tensor* output = outputs[index];
-    if (call->failure || !has_form(output, node->outputs.slots[index].dtype, words)) return NULL;
-    /* It may be a slice, and the next link counts on aligned inputs. */
+    if (call->failure) return NULL;
+    if (!has_dtype_and_shape(output, node->outputs.slots[index].dtype, words)) return NULL;
+    /* The output may be a slice, and the next link relies on aligned inputs. */
     if (!is_aligned(output->data)) use_copy(call, output, copy_elements(output));
   }
   if (call->failure) return NULL;
@@ -58,13 +66,15 @@ static PyObject* script_outputs(Words words, int64_t count, TF_Tensor** slots) {
   return outputs;
 }
 
-/* Gives the chain's outputs if `*reached` is the number of links. If not, it raises the failure of
- * that link or gives its outputs, or else gives nothing, as the list `failures` has grown. */
+/* Runs a script, and counts in `*reached` the links that did as expected. If all did, this
+ * returns the chain's outputs. Otherwise it raises the failure of the next link or returns that
+ * link's outputs. It returns an empty list if it stopped because the list `failures` is no
+ * longer empty. */
 PyObject* flowexec_run_script(Words words, int64_t step_id, PyObject* inputs, PyObject* failures,
                               int64_t widest, volatile int64_t* reached) {
   const int64_t input_count = *words++, slot_count = *words++, links = *words++, outputs = *words++;
   const volatile ssize_t* has_stopped = (const void*)((char*)failures + python.object_header_size);
-  TF_Tensor** slots = must_have(calloc((size_t)slot_count + 1, sizeof *slots));
+  TF_Tensor** slots = or_abort(calloc((size_t)slot_count + 1, sizeof *slots));
   PyObject* result = NULL;
   int64_t filled = 0;
   while (filled < input_count &&

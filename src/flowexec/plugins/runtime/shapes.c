@@ -1,4 +1,5 @@
-/* What a shape function can do. It runs with the GIL held, so it may ask the host questions. */
+/* This file has the functions that a shape function calls. A shape function runs with the GIL held,
+ * so it may call back into the host. */
 
 /* The host fills this in. */
 struct TF_ShapeInferenceContext {
@@ -34,7 +35,7 @@ void FX_InputAsShape(Inference* c, int index, TF_ShapeHandle* result) {
 /* ---- Handles ---- */
 
 static TF_ShapeHandle* new_shape(TF_ShapeHandle value) {
-  return memcpy(must_have(malloc(sizeof value)), &value, sizeof value);
+  return memcpy(or_abort(malloc(sizeof value)), &value, sizeof value);
 }
 
 TF_ShapeHandle* TF_NewShapeHandle(void) { return new_shape(unknown_shape); }
@@ -52,7 +53,7 @@ TF_ShapeHandle* TF_ShapeInferenceContextVectorFromSize(Inference* c, size_t size
 void TF_DeleteShapeHandle(TF_ShapeHandle* shape) { free(shape); }
 
 TF_DimensionHandle* TF_NewDimensionHandle(void) {
-  TF_DimensionHandle* dim = must_have(malloc(sizeof *dim));
+  TF_DimensionHandle* dim = or_abort(malloc(sizeof *dim));
   dim->code = FX_UNKNOWN;
   return dim;
 }
@@ -101,6 +102,7 @@ int TF_ShapeInferenceContextRankKnown(Inference* c, TF_ShapeHandle* shape) {
   return TF_ShapeInferenceContextRank(c, shape) != FX_UNKNOWN;
 }
 
+/* Copies `shape` to `result` if its rank `fits` or is unknown, and otherwise sets an error. */
 static bool keep_if(bool fits, const char* relation, int64_t rank, const TF_ShapeHandle* shape,
                     TF_ShapeHandle* result, TF_Status* status) {
   if (fits || shape->rank == FX_UNKNOWN) {

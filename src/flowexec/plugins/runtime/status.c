@@ -1,20 +1,21 @@
-/* Statuses. Every function takes NULL for one that nobody will read. */
+/* This file implements TF_Status. Every function accepts NULL for a status that nobody will
+ * read. */
 
 struct TF_Status {
   TF_Code code;
   char* message;
 };
 
-/* For bookkeeping of a few bytes. A process that lacks those cannot report anything either. */
-static void* must_have(void* memory) {
+/* Aborts if a small allocation failed. A process that lacks a few bytes cannot report it either. */
+static void* or_abort(void* memory) {
   if (memory == NULL) abort();
   return memory;
 }
 
-static char* copy_text(const char* text) { return must_have(strdup(text ? text : "")); }
+static char* copy_text(const char* text) { return or_abort(strdup(text ? text : "")); }
 
 TF_Status* TF_NewStatus(void) {
-  TF_Status* status = must_have(malloc(sizeof *status));
+  TF_Status* status = or_abort(malloc(sizeof *status));
   *status = (TF_Status){TF_OK, NULL};
   return status;
 }
@@ -26,7 +27,7 @@ void TF_DeleteStatus(TF_Status* status) {
 
 void TF_SetStatus(TF_Status* status, TF_Code code, const char* message) {
   if (status == NULL) return;
-  char* old = status->message; /* which `message` may point into */
+  char* old = status->message; /* `message` may point into this, so it is freed last. */
   status->code = (unsigned)code <= TF_UNAUTHENTICATED ? code : TF_UNKNOWN;
   status->message = code == TF_OK ? NULL : copy_text(message);
   free(old);
@@ -38,6 +39,7 @@ const char* TF_Message(const TF_Status* status) {
   return status && status->message ? status->message : "";
 }
 
+/* Resets `status` and returns true, so that a check can end with `return succeed(status)`. */
 static bool succeed(TF_Status* status) {
   if (TF_GetCode(status) != TF_OK) TF_SetStatus(status, TF_OK, NULL);
   return true;
@@ -45,9 +47,10 @@ static bool succeed(TF_Status* status) {
 
 static char* formatted(const char* format, va_list arguments) {
   char* text;
-  return must_have(vasprintf(&text, format, arguments) < 0 ? NULL : text);
+  return or_abort(vasprintf(&text, format, arguments) < 0 ? NULL : text);
 }
 
+/* Sets `status` to an error and returns false. */
 __attribute__((format(printf, 3, 4))) static bool refuse(TF_Status* status, TF_Code code,
                                                          const char* format, ...) {
   va_list arguments;
@@ -69,7 +72,7 @@ static void note_failure(FirstFailure* first, TF_Code code, const char* message)
   if (!atomic_compare_exchange_strong(first, &none, failure)) TF_DeleteStatus(failure);
 }
 
-/* "[2, ?, 3]", cut short if it is long. */
+/* This holds a shape as text, such as "[2, ?, 3]". A long one is cut short. */
 typedef struct {
   char text[160];
 } ShapeText;

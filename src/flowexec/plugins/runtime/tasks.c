@@ -1,9 +1,9 @@
-/* A kernel's work on other threads: scheduled tasks, waits for them, and parallel loops.
+/* This file runs a kernel's work on other threads: scheduled tasks, waits, and parallel loops.
  *
- * Tasks usually refer to the stack of whoever scheduled them, and one that throws never signals
- * that it is done. So an exception *stops* its group: each wait in the group gives up, and throws in
- * turn. No stack is unwound until the deeper tasks have ended or been dropped, so the deepest go
- * first. */
+ * Tasks usually refer to the stack of the code that scheduled them, and one that throws never
+ * signals that it is done. So an exception *stops* its group: each wait in the group gives up, and
+ * throws in turn. No stack is unwound until the deeper tasks have ended or been dropped, so the
+ * deepest end first. */
 
 typedef struct Scheduled {
   Task task;
@@ -12,15 +12,15 @@ typedef struct Scheduled {
   FX_Closure closure;
 } Scheduled;
 
-/* The pool that this thread belongs to, and its number there. */
+/* These are the pool that this thread belongs to, and its number there. */
 static _Thread_local const FX_Pool* own_pool;
 static _Thread_local int own_id;
-/* Whether this thread is among the `busy` ones. */
+/* This says whether the thread is counted in `threading->busy`. */
 static _Thread_local bool is_busy;
 
 int FX_CurrentThreadId(const FX_Pool* pool) { return pool == own_pool ? own_id : -1; }
 
-/* Gives what it was before. The lock must be held. */
+/* Counts this thread as busy or not, and returns its previous state. The lock must be held. */
 static bool set_busy(bool now) {
   bool before = is_busy;
   is_busy = now;
@@ -28,7 +28,8 @@ static bool set_busy(bool now) {
   return before;
 }
 
-/* Lets a queued task have this thread's core. The lock must be held. */
+/* Lets a queued task have this thread's core, and returns whether the thread was busy. The lock
+ * must be held. */
 static bool give_up_core(void) {
   bool was_busy = set_busy(false);
   if (was_busy) wake_a_thread(&threading->pool);
@@ -38,7 +39,7 @@ static bool give_up_core(void) {
 /* ---- Groups ---- */
 
 static Group* new_group(FirstFailure* failure) {
-  Group* group = must_have(malloc(sizeof *group));
+  Group* group = or_abort(malloc(sizeof *group));
   *group = (Group){.references = 1, .failure = failure, .ticket = latest_ticket};
   return group;
 }
@@ -50,7 +51,7 @@ static void make_group_key(void) {
   if (pthread_key_create(&group_key, leave_group)) abort();
 }
 
-/* The guard of this thread, with a group. The lock must not be held. */
+/* Returns this thread's guard, giving it a group if it has none. The lock must not be held. */
 static Guard current_guard(void) {
   Guard* guard = innermost_guard;
   if (guard) {
@@ -60,7 +61,7 @@ static Guard current_guard(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, make_group_key);
   Group* group = pthread_getspecific(group_key);
-  /* A failure in the work for one call must not stop that for the next. */
+  /* A failure in the work for one call must not stop the work for the next. */
   if (group == NULL || (group->ticket != latest_ticket && group->is_stopping)) {
     if (group) leave_group(group);
     pthread_setspecific(group_key, group = new_group(NULL));
@@ -71,7 +72,8 @@ static Guard current_guard(void) {
 
 /* ---- Scheduled tasks ---- */
 
-/* Runs a task that has left its queue, or only deletes its closure. The lock must be held. */
+/* Runs a task that has left its queue, or if it `is_dropped` only destroys its closure. The lock
+ * must be held. */
 static void finish_task(Scheduled* self, bool is_dropped) {
   Group* group = self->guard.group;
   const uint64_t outer_ticket = latest_ticket;
@@ -106,7 +108,7 @@ bool FX_Schedule(FX_Pool* pool, FX_Closure closure, FX_TaskUse use) {
   restart_if_forked(pool);
   const bool can_run = pool->threads || add_thread(pool) || kind == TASK_FOR_ANYONE;
   if (can_run) {
-    Scheduled* self = must_have(malloc(sizeof *self));
+    Scheduled* self = or_abort(malloc(sizeof *self));
     *self = (Scheduled){
         .task = {.pool = pool, .kind = kind, .waiters = &group->waiters, .run = run_scheduled},
         .older = group->newest,
@@ -127,6 +129,7 @@ bool FX_Schedule(FX_Pool* pool, FX_Closure closure, FX_TaskUse use) {
 
 /* ---- Waiting ---- */
 
+/* Returns a task deeper than `guard` that is queued or running, as `is_queued` asks, or NULL. */
 static Scheduled* deeper_task(const Guard* guard, bool is_queued) {
   Scheduled* other = guard->group->newest;
   while (other && (other->guard.depth <= guard->depth || other->task.is_queued != is_queued)) {
@@ -135,7 +138,8 @@ static Scheduled* deeper_task(const Guard* guard, bool is_queued) {
   return other;
 }
 
-/* A thread that waits runs its own tasks if it may, so it never depends on a pool that is full. */
+/* Returns a task of its own that a waiting thread may run, or NULL. Running those itself means that
+ * it never depends on a pool that is full. */
 static Scheduled* task_to_help_with(const Guard* guard) {
   if (guard->group->for_anyone == 0 && own_pool == NULL) return NULL;
   if (!has_free_core() && deeper_task(guard, false)) return NULL;
@@ -147,7 +151,8 @@ static Scheduled* task_to_help_with(const Guard* guard) {
   return NULL;
 }
 
-/* Returns once no task that is deeper than `guard` is left. The lock must be held. */
+/* Drops the queued tasks that are deeper than `guard`, and waits for the running ones. The lock
+ * must be held. */
 static void stop_group(const Guard* guard) {
   guard->group->is_stopping = true;
   announce_change();
@@ -190,7 +195,8 @@ bool FX_WaitForZero(const int64_t* count) {
   return has_succeeded;
 }
 
-/* Tasks that have outlived their call serve later ones, and one's failure does not stop the rest. */
+/* Tasks that have outlived their call serve later calls, so there one task's failure does not stop
+ * the rest. */
 bool FX_IsStopping(void) {
   const Group* group = innermost_guard ? innermost_guard->group : NULL;
   if (group == NULL) return false;
@@ -213,8 +219,8 @@ bool FX_CountDown(int64_t* count) {
  *
  * Tasks must end before the stack that they refer to is unwound, and a `catch` runs only after
  * that. But an exception first looks for its handler, with the stack intact, and asks each frame's
- * personality routine on the way (the Itanium C++ ABI, "Base ABI"). FX_CallJoiningTasks has this
- * one, and sits just inside the `try` of FX_CallCatching. */
+ * personality routine on the way (the Itanium C++ ABI, "Base ABI"). FX_CallJoiningTasks has
+ * stop_tasks_on_exception as its routine, and sits just inside the `try` of FX_CallCatching. */
 
 static void stop_own_tasks(void) {
   if (innermost_guard == NULL || innermost_guard->group == NULL) return;
@@ -232,12 +238,13 @@ __attribute__((used)) static _Unwind_Reason_Code stop_tasks_on_exception(int ver
 
 __attribute__((noinline)) void FX_CallJoiningTasks(void (*body)(void*), void* data) {
   body(data);
-  /* 0x1b is a 4-byte address relative to the table. Coming last, this also rules out a tail call. */
+  /* 0x1b encodes a 4-byte address relative to the table. As this comes last, it also prevents a
+   * tail call. */
   __asm__ volatile(".cfi_personality 0x1b, stop_tasks_on_exception");
 }
 
 bool FX_Abandon(void) {
-  stop_own_tasks(); /* A handler of the kernel's may come before ours. */
+  stop_own_tasks(); /* The kernel's own handler may catch the exception before ours. */
   if (innermost_guard) return innermost_guard->is_task || innermost_guard->failure != NULL;
   /* The main thread is here only if it is running static destructors. */
   if (is_loaded && syscall(SYS_gettid) != getpid()) pthread_exit(NULL);
@@ -245,7 +252,7 @@ bool FX_Abandon(void) {
 }
 
 bool FX_Fatal(TF_Code code, const char* message) {
-  blame_this_thread(code, message);
+  fail_current_work(code, message);
   return FX_Abandon();
 }
 
@@ -259,7 +266,7 @@ typedef struct {
   atomic_bool has_failed;
   Guard guard;
   uint64_t ticket;
-  int offers; /* that are queued or running */
+  int offers; /* the number of offers that are queued or running */
 } Loop;
 
 typedef struct {
@@ -268,6 +275,7 @@ typedef struct {
   int worker;
 } Offer;
 
+/* Runs blocks of a loop until none is left or one has failed. */
 static void take_blocks(void* pointer) {
   const Offer* offer = pointer;
   Loop* loop = offer->loop;
@@ -295,11 +303,12 @@ static void run_offer(Task* task, int thread_id) {
   if (--offer->loop->offers == 0) announce_change();
 }
 
-/* The caller takes blocks like any other thread, and waits only for those that have begun. */
+/* The caller takes blocks like any other thread, and then waits only for the offers that have
+ * begun. */
 bool FX_ParallelFor(FX_Pool* pool, int64_t blocks, int workers, void (*body)(void*, int64_t, int),
                     void* data) {
   Loop loop = {body, data, blocks, 0, false, current_guard(), latest_ticket, workers - 1};
-  Offer* offers = must_have(calloc((size_t)workers, sizeof *offers));
+  Offer* offers = or_abort(calloc((size_t)workers, sizeof *offers));
   lock_pools();
   restart_if_forked(pool);
   for (int worker = 0; worker < workers; ++worker) {

@@ -1,4 +1,5 @@
-/* Tensor handles. Each sees `size` bytes of its buffer, which are at least what its shape needs. */
+/* This file has tensor handles. Each sees `size` bytes of its buffer, at least what its shape
+ * needs. */
 
 struct TF_Tensor {
   TF_DataType dtype;
@@ -8,16 +9,16 @@ struct TF_Tensor {
   Reference reference;
   char* data;
   size_t size;
-  /* Of a pending output; see outputs.c. If `ticket` is 0, it is none, and the rest are unset. */
+  /* These describe a pending output (see outputs.c). If `ticket` is 0, the other four are unset. */
   uint64_t ticket;
   TF_Tensor* next_pending;
   Buffer* snapshot;
-  bool is_set_by_helper; /* on a thread that the kernel started */
+  bool is_set_by_helper; /* It was set by a task, or on a thread that the kernel started. */
   pthread_t helper;
   int64_t dims[FX_MAX_RANK];
 };
 
-/* The elements in a shape, or -1 with `status` set if no tensor could have it. */
+/* Returns the number of elements in a shape, or -1 with `status` set if no tensor could have it. */
 static int64_t count_elements(TF_DataType dtype, const int64_t* dims, int rank, TF_Status* status) {
   int64_t count = 1, bytes = (int64_t)element_size(dtype);
   if (bytes == 0) {
@@ -40,29 +41,30 @@ static int64_t count_elements(TF_DataType dtype, const int64_t* dims, int rank, 
   return count;
 }
 
-/* Strings are C++ objects, which the C API has no way to fill in. */
-static bool is_for_c(TF_DataType dtype, TF_Status* status) {
+/* Refuses strings, which are C++ objects that the C API has no way to fill in. */
+static bool check_c_dtype(TF_DataType dtype, TF_Status* status) {
   if (dtype != TF_STRING) return true;
   return refuse(status, TF_UNIMPLEMENTED, "a tensor of the C API cannot hold strings");
 }
 
-static void set_form(TF_Tensor* tensor, TF_DataType dtype, const int64_t* dims, int rank) {
+static void set_dtype_and_shape(TF_Tensor* tensor, TF_DataType dtype, const int64_t* dims,
+                                int rank) {
   tensor->dtype = dtype;
   tensor->rank = rank;
   tensor->count = 1;
   for (int axis = 0; axis < rank; ++axis) tensor->count *= tensor->dims[axis] = dims[axis];
 }
 
-/* A handle on all of `buffer`. It takes over the caller's reference. */
+/* Returns a handle on all of `buffer`, which takes over the caller's reference. */
 static TF_Tensor* new_handle(Buffer* buffer, Reference reference, TF_DataType dtype,
                              const int64_t* dims, int rank) {
-  TF_Tensor* tensor = must_have(malloc(sizeof *tensor));
+  TF_Tensor* tensor = or_abort(malloc(sizeof *tensor));
   tensor->buffer = buffer;
   tensor->reference = reference;
   tensor->data = buffer->data;
   tensor->size = buffer->size;
   tensor->ticket = 0;
-  set_form(tensor, dtype, dims, rank);
+  set_dtype_and_shape(tensor, dtype, dims, rank);
   return tensor;
 }
 
@@ -92,7 +94,7 @@ static TF_Tensor* allocate_tensor(TF_DataType dtype, const int64_t* dims, int ra
   return new_handle(buffer, LIBRARY, dtype, dims, rank);
 }
 
-/* For a function that has no status of its own. */
+/* Reports an error in `status` as a misuse of `function`, which has no status parameter. */
 static void report(TF_Status* status, const char* function) {
   if (status->code != TF_OK) misuse(status->code, "%s: %s", function, status->message);
   free(status->message);
@@ -105,7 +107,7 @@ TF_Tensor* FX_AllocateTensor(TF_DataType dtype, const int64_t* dims, int rank, T
 TF_Tensor* TF_AllocateTensor(TF_DataType dtype, const int64_t* dims, int rank, size_t len) {
   TF_Status status = {0};
   TF_Tensor* tensor =
-      is_for_c(dtype, &status) ? allocate_tensor(dtype, dims, rank, len, &status) : NULL;
+      check_c_dtype(dtype, &status) ? allocate_tensor(dtype, dims, rank, len, &status) : NULL;
   report(&status, __func__);
   return tensor;
 }
@@ -118,7 +120,7 @@ TF_Tensor* TF_NewTensor(TF_DataType dtype, const int64_t* dims, int rank, void* 
   given->argument = argument;
   TF_Status status = {0};
   TF_Tensor* tensor = NULL;
-  int64_t count = is_for_c(dtype, &status) ? count_elements(dtype, dims, rank, &status) : -1;
+  int64_t count = check_c_dtype(dtype, &status) ? count_elements(dtype, dims, rank, &status) : -1;
   if (count >= 0 && (size_t)count * TF_DataTypeSize(dtype) <= (data ? len : 0)) {
     if (data && is_aligned(data)) {
       tensor = new_handle(retain(given, LIBRARY), LIBRARY, dtype, dims, rank);
@@ -136,7 +138,7 @@ TF_Tensor* FX_ShareTensor(const TF_Tensor* tensor) { return share(tensor, LIBRAR
 TF_Tensor* FX_SliceTensor(const TF_Tensor* tensor, TF_DataType dtype, int64_t start,
                           int64_t count) {
   TF_Tensor* part = FX_ShareTensor(tensor);
-  set_form(part, dtype, &count, 1);
+  set_dtype_and_shape(part, dtype, &count, 1);
   part->data += (size_t)start * element_size(dtype);
   part->size = bytes_in(part);
   return part;
@@ -151,46 +153,47 @@ void TF_DeleteTensor(TF_Tensor* tensor) {
   free(tensor);
 }
 
-/* A NULL handle fails the step, and reads as an empty scalar so that the kernel can get out. */
-static const TF_Tensor* present(const TF_Tensor* tensor, const char* function) {
+/* Returns `tensor`. A NULL handle fails the step, and reads as an empty scalar so that the kernel
+ * can return safely. */
+static const TF_Tensor* non_null(const TF_Tensor* tensor, const char* function) {
   static Buffer nothing;
   static const TF_Tensor absent = {TF_FLOAT, .buffer = &nothing};
   if (tensor == NULL) misuse(TF_INTERNAL, "%s was given a NULL tensor", function);
   return tensor ? tensor : &absent;
 }
 
-TF_DataType TF_TensorType(const TF_Tensor* tensor) { return present(tensor, __func__)->dtype; }
+TF_DataType TF_TensorType(const TF_Tensor* tensor) { return non_null(tensor, __func__)->dtype; }
 
-int TF_NumDims(const TF_Tensor* tensor) { return present(tensor, __func__)->rank; }
+int TF_NumDims(const TF_Tensor* tensor) { return non_null(tensor, __func__)->rank; }
 
 int64_t TF_Dim(const TF_Tensor* tensor, int axis) {
-  tensor = present(tensor, __func__);
+  tensor = non_null(tensor, __func__);
   if (axis >= 0 && axis < tensor->rank) return tensor->dims[axis];
   misuse(TF_OUT_OF_RANGE, "TF_Dim: shape %s has no axis %d",
          show_shape(tensor->dims, tensor->rank).text, axis);
   return 0;
 }
 
-int64_t TF_TensorElementCount(const TF_Tensor* tensor) { return present(tensor, __func__)->count; }
+int64_t TF_TensorElementCount(const TF_Tensor* tensor) { return non_null(tensor, __func__)->count; }
 
-size_t TF_TensorByteSize(const TF_Tensor* tensor) { return present(tensor, __func__)->size; }
+size_t TF_TensorByteSize(const TF_Tensor* tensor) { return non_null(tensor, __func__)->size; }
 
 size_t TF_TensorDefaultAlignment(void) { return ALIGNMENT; }
 
 bool TF_TensorIsAligned(const TF_Tensor* tensor) {
-  tensor = present(tensor, __func__);
+  tensor = non_null(tensor, __func__);
   return is_aligned(tensor->data) || tensor->count == 0;
 }
 
 void TF_SetShape(TF_Tensor* tensor, const int64_t* dims, int rank) {
-  if (present(tensor, __func__) != tensor) return;
+  if (non_null(tensor, __func__) != tensor) return;
   TF_Status status = {0};
   int64_t count = count_elements(tensor->dtype, dims, rank, &status);
   if (count >= 0 && (size_t)count * element_size(tensor->dtype) > tensor->size) {
     refuse(&status, TF_INVALID_ARGUMENT, "shape %s does not fit in %zu bytes",
            show_shape(dims, rank).text, tensor->size);
   } else if (count >= 0) {
-    set_form(tensor, tensor->dtype, dims, rank);
+    set_dtype_and_shape(tensor, tensor->dtype, dims, rank);
   }
   report(&status, __func__);
 }
@@ -218,6 +221,6 @@ void TF_TensorBitcastFrom(const TF_Tensor* from, TF_DataType dtype, TF_Tensor* t
   to->data = from->data;
   to->size = from->size;
   release(old, to->reference);
-  set_form(to, dtype, dims, rank);
+  set_dtype_and_shape(to, dtype, dims, rank);
   succeed(status);
 }

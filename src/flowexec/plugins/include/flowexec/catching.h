@@ -1,5 +1,5 @@
-/* The runtime is C, and cannot catch. So any C++ file that includes one of our headers lends it
- * this function, and the runtime makes all its calls into the library through it. */
+/* The runtime is C, and cannot catch exceptions. So any C++ file that includes one of our headers
+ * defines FX_CallCatching, and the runtime makes all its calls into the library through that. */
 #ifndef FLOWEXEC_CATCHING_H
 #define FLOWEXEC_CATCHING_H
 
@@ -13,8 +13,8 @@ void FX_ReportException(TF_Code code, const char* what);
 /* Calls `body`. If that throws, its tasks end before its stack is unwound. */
 void FX_CallJoiningTasks(void (*body)(void*), void* data);
 
-/* False if `body` threw. In a library with no C++ it is NULL, which under gold it would not be if
- * it were declared hidden. */
+/* Calls `body`, and returns false if it threw. In a library with no C++, this symbol is NULL. It is
+ * not declared hidden, since under gold it would then not be NULL. */
 __attribute__((weak)) bool FX_CallCatching(void (*body)(void*), void* data);
 
 FX_END_C
@@ -26,7 +26,8 @@ extern "C++" {
 #include <new>
 
 namespace flowexec {
-// Unwinds the library's code. The failure is on record by then, so catching this hides nothing.
+// This is thrown to unwind the library's code. The failure is already recorded by then, so catching
+// it hides nothing.
 struct Abandoned {};
 }  // namespace flowexec
 }

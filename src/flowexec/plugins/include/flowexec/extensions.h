@@ -1,5 +1,5 @@
-/* What the C++ layer needs from the runtime beyond the C API. Not for use by ops.
- * plugins/bridge.py mirrors the structs. */
+/* This header declares what the C++ layer needs from the runtime beyond the C API. Ops must not use
+ * it. plugins/bridge.py mirrors the structs. */
 #ifndef FLOWEXEC_EXTENSIONS_H
 #define FLOWEXEC_EXTENSIONS_H
 
@@ -17,7 +17,8 @@ struct TF_ShapeHandle {
 
 /* ---- Nodes ---- */
 
-/* One item of an attr. `number` is an int, a bool, a dtype, a string's length or a shape's rank. */
+/* This is one item of an attr. `number` is an int, a bool, a dtype, a string's length or a shape's
+ * rank. */
 typedef struct {
   int64_t number;
   double real;
@@ -32,7 +33,7 @@ typedef struct {
   const FX_Item* items;
 } FX_Attr;
 
-/* One input or output, with lists flattened. */
+/* A slot is one input or output tensor, with list arguments flattened. */
 typedef struct {
   const char* argument;
   TF_DataType dtype;
@@ -59,7 +60,7 @@ typedef struct {
 } FX_Node;
 
 const FX_Node* FX_ConstructionNode(TF_OpKernelConstruction* ctx);
-/* NULL, with `status` set, unless the node has an attr of this name and form. */
+/* Returns the attr of this name, kind and listness, or NULL with `status` set if there is none. */
 const FX_Attr* FX_FindAttr(const FX_Node* node, const char* name, const char* kind, bool is_list,
                            TF_Status* status);
 const FX_Argument* FX_FindArgument(const FX_Side* side, const char* name, TF_Status* status);
@@ -70,9 +71,10 @@ const FX_Argument* FX_FindArgument(const FX_Side* side, const char* name, TF_Sta
 #define FX_DTYPE_BIT(dtype) ((unsigned)(dtype) < 63 ? (uint64_t)1 << (dtype) : 0)
 void FX_AllowTypes(TF_KernelBuilder* builder, const char* attr, uint64_t dtypes);
 void FX_SetExpensive(TF_OpKernelConstruction* ctx, bool is_expensive);
-/* A second handle on the same buffer. */
+/* Returns a second handle on the same buffer. */
 TF_Tensor* FX_ShareTensor(const TF_Tensor* tensor);
-/* A handle on `count` elements of `dtype`, from `start` on, as a vector. They must exist. */
+/* Returns a vector of `count` elements of `dtype`, from `start` on, in the same buffer. The
+ * elements must exist. */
 TF_Tensor* FX_SliceTensor(const TF_Tensor* tensor, TF_DataType dtype, int64_t start, int64_t count);
 bool FX_HaveOneBuffer(const TF_Tensor* a, const TF_Tensor* b);
 TF_Tensor* FX_AllocateTensor(TF_DataType dtype, const int64_t* dims, int rank, TF_Status* status);
@@ -80,7 +82,8 @@ const char* FX_DataTypeName(TF_DataType dtype);
 
 /* ---- Strings ---- */
 
-/* How to handle a run of the C++ layer's strings. Only `assign` can fail, for lack of memory. */
+/* These functions let the runtime handle an array of the C++ layer's strings. Only `assign` can
+ * fail, for lack of memory. */
 typedef struct {
   size_t size;
   void (*construct)(void* strings, size_t count);
@@ -89,16 +92,16 @@ typedef struct {
   TF_StringView (*view)(const void* strings, int64_t index);
 } FX_StringType;
 
-/* The C++ layer defines this. In a library without that, it is NULL. */
+/* The C++ layer defines this function. In a library without that layer, it is NULL. */
 __attribute__((weak)) const FX_StringType* FX_Strings(void);
 void FX_AllowStrings(TF_KernelBuilder* builder);
 
 /* ---- Failures ---- */
 
-/* Says whether to throw, now that a failure is on record. On a thread that the library started
- * itself nothing would catch, so there it ends the thread. */
+/* Returns whether the caller should throw, now that a failure is recorded. On a thread that the
+ * library started itself nothing would catch the exception, so there this ends the thread. */
 bool FX_Abandon(void);
-/* Reports what TensorFlow would abort on, and then does the same. */
+/* Records a failure that TensorFlow would abort on, and then acts as FX_Abandon does. */
 bool FX_Fatal(TF_Code code, const char* message);
 /* Fails the load if some sources were compiled with Eigen and others without. */
 void FX_NoteEigenUse(bool is_used);
@@ -115,43 +118,44 @@ typedef struct {
 } FX_Closure;
 
 typedef enum {
-  FX_FOR_POOL,   /* It is part of the call that schedules it. */
-  FX_FOR_ANYONE, /* So is this, and a thread that waits for it may run it. */
-  FX_DETACHED,   /* It belongs to no call, and a failure of one does not wait for it. */
+  FX_FOR_POOL,   /* The task is part of the call that schedules it. */
+  FX_FOR_ANYONE, /* The task is part of that call too, and a thread that waits for it may run it. */
+  FX_DETACHED,   /* The task belongs to no call, so a call that fails does not wait for it. */
 } FX_TaskUse;
 
 FX_Pool* FX_SharedPool(void);
 FX_Pool* FX_NewPool(int threads);
-/* It waits for the pool's tasks. */
+/* Waits for the pool's tasks, and then frees it. */
 void FX_DeletePool(FX_Pool* pool);
 int FX_PoolSize(const FX_Pool* pool);
-/* -1 on a thread that is not one of the pool's. */
+/* Returns this thread's number in the pool, or -1 if it is not one of the pool's. */
 int FX_CurrentThreadId(const FX_Pool* pool);
-/* False if there is no thread to run it, and then the closure is still the caller's. */
+/* Queues `closure`. Returns false if no thread could run it, and the caller then still owns it. */
 bool FX_Schedule(FX_Pool* pool, FX_Closure closure, FX_TaskUse use);
-/* Whether the call that this thread works for has failed, so that its waits should give up. */
+/* Returns whether the call that this thread works for has failed, so that its waits should give
+ * up. */
 bool FX_IsStopping(void);
-/* True if that has made it zero. */
+/* Decrements `count`, and returns true if it has become zero. */
 bool FX_CountDown(int64_t* count);
-/* False if a task of the same call has failed instead. */
+/* Waits until `count` is zero. Returns false if a task of the same call fails first. */
 bool FX_WaitForZero(const int64_t* count);
-/* Calls `body` for each block, on this thread and on up to `workers - 1` of the pool's. False if it
- * threw. */
+/* Calls `body` for each block, on this thread and on up to `workers - 1` of the pool's. Returns
+ * false if `body` threw. */
 bool FX_ParallelFor(FX_Pool* pool, int64_t blocks, int workers,
                     void (*body)(void* data, int64_t block, int worker), void* data);
 
 /* ---- Ops and shapes ---- */
 
 void FX_SetDoc(TF_OpDefinitionBuilder* op, const char* text);
-/* Gives the op's shape function a closure. */
+/* Stores a pointer that the op's shape function can get from FX_ShapeState. */
 void FX_SetShapeState(TF_OpDefinitionBuilder* op, void* state);
 void* FX_ShapeState(TF_ShapeInferenceContext* c);
 const FX_Node* FX_ShapeNode(TF_ShapeInferenceContext* c);
-/* `a + b`, `a - b`, `a * b` or `a / b`, where either may be named. */
+/* Returns `a + b`, `a - b`, `a * b` or `a / b`, where either may be a named dimension. */
 int64_t FX_CombineDims(TF_ShapeInferenceContext* c, char operation, int64_t a, int64_t b);
-/* NULL unless all of the input is known before the run. */
+/* Returns an input's value, or NULL unless all of it is known before the run. */
 TF_Tensor* FX_InputValue(TF_ShapeInferenceContext* c, int index);
-/* What is known of the elements of an integer input, read as a shape. */
+/* Sets `result` to what is known of an integer input's elements, read as a shape. */
 void FX_InputAsShape(TF_ShapeInferenceContext* c, int index, TF_ShapeHandle* result);
 
 FX_END_C

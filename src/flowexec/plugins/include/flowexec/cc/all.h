@@ -1,5 +1,6 @@
-// The core of the C++ API, which is a layer of headers over the C one. Ops lean on what TensorFlow's
-// headers happen to include, so every header under tensorflow/core/ brings in all of this.
+// This is the core of the C++ API, which is a layer of headers over the C API. Ops rely on what
+// TensorFlow's headers happen to include, so every header under tensorflow/core/ includes all of
+// it.
 #pragma once
 
 #if __cplusplus < 201703L

@@ -1,4 +1,4 @@
-// Raw memory for a kernel's own use. All of it is the host's.
+// This header allocates raw memory for a kernel's own use. All of it is the CPU's.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,7 @@ void prefetch(const void* address) {
 
 }  // namespace port
 
-// Accepted and not read.
+// These attributes are ignored.
 struct AllocatorAttributes {
   void set_on_host(bool) {}
   void set_gpu_compatible(bool) {}

@@ -1,4 +1,5 @@
-// CHECK and LOG. Where TensorFlow would end the process, these fail the load or the step.
+// This header has CHECK and LOG. Where TensorFlow would end the process, they fail the load or
+// step.
 #pragma once
 
 #include <atomic>
@@ -56,7 +57,7 @@ inline Complaint HoldsOk(const absl::Status& status, const char* source) {
   return status.ok() ? Complaint() : absl::StrCat("Check failed: ", source, " (", status, ") ");
 }
 
-// Comparing a size with an int is the everyday use.
+// Ops often compare an unsigned size with an int, which must not give a warning.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wsign-compare"
 #define FX_COMPARISON(NAME, op)                                                              \
@@ -73,7 +74,7 @@ FX_COMPARISON(GE, >=)
 #undef FX_COMPARISON
 #pragma GCC diagnostic pop
 
-// A number goes by value, as a class's `static const int` may have no address.
+// A number is passed by value, as a class's `static const int` may have no address.
 template <typename T, std::enable_if_t<std::is_arithmetic_v<T>, bool> = true>
 T Operand(T value) {
   return value;
@@ -100,7 +101,7 @@ Pointer&& NotNull(Pointer&& pointer, const char* source) {
 #define LOG_IF(level, condition) \
   for (bool fx_logs = static_cast<bool>(condition); fx_logs; fx_logs = false) LOG(level)
 
-// A loop that runs at most once, since an `if` would capture a following `else`.
+// This is a loop that runs at most once, since an `if` would capture a following `else`.
 #define FX_CHECK(complaint)                                               \
   for (auto fx_complaint = complaint; fx_complaint; fx_complaint.reset()) \
   ::flowexec::LogLine(::flowexec::Severity::kFATAL, __FILE__, __LINE__, *fx_complaint).stream()

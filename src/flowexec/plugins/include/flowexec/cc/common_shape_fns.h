@@ -1,4 +1,4 @@
-// Ready-made shape functions.
+// This header has ready-made shape functions.
 #pragma once
 
 #include "flowexec/cc/shape_inference.h"
@@ -41,7 +41,7 @@ inline Status MergeBothInputsShapeFn(InferenceContext* c) {
   return OkStatus();
 }
 
-// The output has the shape in the attr `shape`.
+// Gives the output the shape in the attr `shape`.
 inline Status ExplicitShape(InferenceContext* c) {
   PartialTensorShape attr;
   ShapeHandle shape;
@@ -61,7 +61,8 @@ inline Status BroadcastBinaryOpShapeFn(InferenceContext* c) {
     DimensionHandle& dim = dims.emplace_back();
     if (c->Value(a) == 1 || c->Value(b) == 1) {
       dim = c->Value(a) == 1 ? b : a;
-    } else if (c->ValueKnown(a) || c->ValueKnown(b) || a.SameHandle(b)) {  // or either may be 1
+    } else if (c->ValueKnown(a) || c->ValueKnown(b) || a.SameHandle(b)) {
+      // Two different unknown sizes are not merged, since either may be 1.
       TF_RETURN_IF_ERROR(c->Merge(a, b, &dim));
     }
   }

@@ -1,4 +1,4 @@
-// A wait for tasks that gives up when one of them fails, since that one will never signal.
+// This header has a wait for tasks that gives up when one fails, since that task will never signal.
 #pragma once
 
 #include <exception>
@@ -7,7 +7,8 @@
 
 namespace flowexec {
 
-// A second exception, from a destructor that the first is running, would end the process.
+// Throws to leave a call that has failed, unless an exception is already unwinding the stack. A
+// second exception from a destructor would end the process.
 inline void Abandon() {
   if (FX_Abandon() && !std::uncaught_exceptions()) throw Abandoned();
 }
@@ -18,7 +19,7 @@ class Countdown {
   Countdown(const Countdown&) = delete;
   Countdown& operator=(const Countdown&) = delete;
 
-  // True for the arrival that completes the count.
+  // Returns true for the arrival that completes the count.
   bool Arrive() { return FX_CountDown(&count_); }
   bool IsComplete() const { return __atomic_load_n(&count_, __ATOMIC_ACQUIRE) <= 0; }
   void Wait() const {

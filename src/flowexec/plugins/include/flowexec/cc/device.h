@@ -1,4 +1,4 @@
-// The device that a kernel runs on, which is always the CPU.
+// This header has the device that a kernel runs on, which is always the CPU.
 #pragma once
 
 #include "flowexec/cc/allocator.h"
@@ -30,7 +30,7 @@ class DeviceBase {
     thread::ThreadPool* workers;
   };
 
-  // It is never deleted, as threads that use it may outlive `main`.
+  // The device is never deleted, as threads that use it may outlive `main`.
   static DeviceBase* Cpu() {
     static auto* cpu = new DeviceBase();
     return cpu;

@@ -1,5 +1,6 @@
-// The namespace Eigen. The real one takes seconds to compile, and most ops use only a few of its
-// names, as tags, element types and indexes. So a build has the real one only if it needs more.
+// This header provides the namespace Eigen. The real Eigen takes seconds to compile, and most ops
+// use only a few of its names, as tags, element types and indexes. So a build uses the real one
+// only if it needs more than those.
 #pragma once
 
 #include <array>
@@ -15,7 +16,7 @@
 // A source may define this for its GPU kernels, and Eigen would then ask for CUDA's headers.
 #pragma push_macro("EIGEN_USE_GPU")
 #undef EIGEN_USE_GPU
-// By its plain path, this would be our own header, which leads here.
+// The usual path of this header would find our own wrapper, which includes this file.
 #include <Eigen/../unsupported/Eigen/CXX11/Tensor>
 #pragma pop_macro("EIGEN_USE_GPU")
 
@@ -23,7 +24,8 @@
 #error "flowexec needs Eigen 3.4 or later"
 #endif
 
-// The two kinds of build have other types under the same names, so a library cannot mix them.
+// Builds with and without Eigen have different types of the same names, so a library cannot mix
+// them.
 namespace flowexec {
 inline const bool kIsBuiltWithEigen = (FX_NoteEigenUse(true), true);
 }
@@ -52,11 +54,11 @@ inline const bool kIsBuiltWithoutEigen = (FX_NoteEigenUse(false), true);
 
 #endif
 
-// What CUDA's headers call a cudaStream_t points to this.
+// CUDA's cudaStream_t is a pointer to this type.
 struct CUstream_st;
 
 namespace Eigen {
-// Enough for a GPU kernel to compile. It is never run, so nothing defines these.
+// These declarations let a GPU kernel compile. It is never run, so nothing defines them.
 struct GpuDevice {
   CUstream_st* const& stream() const;
   bool ok() const;

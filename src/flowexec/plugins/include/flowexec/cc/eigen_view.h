@@ -1,4 +1,4 @@
-// Typed access to a tensor's elements in a build with Eigen: a TensorMap, as on TensorFlow.
+// In a build with Eigen, a typed view of a tensor's elements is a TensorMap, as on TensorFlow.
 #pragma once
 
 #include <tuple>
@@ -7,7 +7,8 @@
 
 namespace flowexec {
 
-// Eigen checks no index of a tensor. Here, as without Eigen, a stray one fails the step.
+// Eigen does not check a tensor's indexes. This map does, so that a bad index fails the step, as it
+// does without Eigen.
 template <typename Map>
 class CheckedMap : public Map {
  public:
@@ -28,7 +29,7 @@ class CheckedMap : public Map {
   auto& operator()(const std::array<Int, kCount>& indexes) const {
     return std::apply(*this, indexes);
   }
-  // For indexes in braces.
+  // This overload takes indexes in braces.
   auto& operator()(const std::array<typename Map::Index, Map::NumIndices>& indexes) const {
     return std::apply(*this, indexes);
   }

@@ -1,4 +1,4 @@
-// Abseil's and TensorFlow's names for hash tables, on the standard ones.
+// This header defines Abseil's and TensorFlow's hash tables in terms of the standard ones.
 #pragma once
 
 #include <unordered_map>

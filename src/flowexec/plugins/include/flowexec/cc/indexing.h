@@ -1,4 +1,4 @@
-// From the indexes of an element to its place in a dense tensor.
+// This header converts the indexes of an element to its offset in a dense tensor.
 #pragma once
 
 #include "flowexec/cc/tensor_shape.h"
@@ -12,7 +12,7 @@ inline Eigen::Index CheckedIndex(Eigen::Index index, Eigen::Index size) {
   return index;
 }
 
-// It takes one index for each axis, or a single one into all the elements.
+// Returns an element's offset, given an index for each axis or one index into all the elements.
 template <int kRank, typename View, typename... Indexes>
 Eigen::Index OffsetOf([[maybe_unused]] const View& view, Indexes... indexes) {
   static_assert(sizeof...(indexes) == kRank || sizeof...(indexes) == 1, "wrong number of indexes");

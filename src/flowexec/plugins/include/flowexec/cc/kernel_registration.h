@@ -1,4 +1,4 @@
-// REGISTER_KERNEL_BUILDER, which presents a kernel class to the runtime as three C functions.
+// This header has REGISTER_KERNEL_BUILDER, which gives the runtime three C functions for a class.
 #pragma once
 
 #include <atomic>
@@ -45,7 +45,8 @@ struct KernelAdapter {
     void End() {
       if (!has_ended.exchange(true)) {
         context.HandOverOutputs();
-        for (auto& input : context.inputs_) input = {};  // Or they would count as kept.
+        // The inputs are released first, or the runtime would count them as kept by the kernel.
+        for (auto& input : context.inputs_) input = {};
       }
       TF_RunAsyncOpKernelDoneCallback(done);
     }
@@ -57,7 +58,8 @@ struct KernelAdapter {
 
   static void Start(void* pointer, TF_OpKernelContext* ctx, TF_AsyncOpKernelDoneCallback* done) {
     auto call = std::make_shared<PendingCall>(static_cast<OpKernel*>(pointer), ctx, done);
-    // Caught while `call` is held, so that the step hears of an exception, not of a dropped `done`.
+    // An exception is caught while `call` is held, so that the step reports the exception and not a
+    // dropped `done`.
     FX_CallCatching(
         [](void* held) {
           auto& call = *static_cast<std::shared_ptr<PendingCall>*>(held);
@@ -68,7 +70,7 @@ struct KernelAdapter {
   }
 };
 
-// Whether the text of a kernel's builder has `Device(DEVICE_GPU)` or `Device("GPU")` in it.
+// Returns whether the text of a kernel's builder has `Device(DEVICE_GPU)` or `Device("GPU")` in it.
 constexpr bool IsForGpu(std::string_view builder) {
   const size_t start = builder.rfind("Device");
   if (start == builder.npos) return false;
@@ -78,7 +80,7 @@ constexpr bool IsForGpu(std::string_view builder) {
   return last == "DEVICE_GPU" || last == "\"GPU\"";
 }
 
-// What `Name("Op").Device(...)...` builds.
+// This is the builder behind `Name("Op").Device(...)`.
 class Name {
  public:
   explicit Name(std::string op) : op_(std::move(op)) {}
@@ -110,8 +112,8 @@ class Name {
     return TypeConstraint(std::move(attr), tensorflow::DataTypeToEnum<T>::value);
   }
 
-  // A GPU kernel is never chosen. With nothing to refer to its class, the linker drops its code,
-  // and so does not miss the CUDA functions which that calls.
+  // A GPU kernel is never chosen, so its class is not instantiated. The linker then drops its code,
+  // and does not need the CUDA functions that it calls.
   template <bool kIsForGpu, typename Class>
   bool Register() const {
     using A = KernelAdapter;
@@ -149,7 +151,7 @@ class Name {
 
 }  // namespace flowexec
 
-// It ends in a semicolon because the TF_CALL_ lists put none between their items.
+// This macro ends in a semicolon because the TF_CALL_ lists put none between their items.
 #define REGISTER_KERNEL_BUILDER(builder, ...)                        \
   TF_ATTRIBUTE_UNUSED static const bool FX_UNIQUE_NAME(fx_kernel_) = \
       ::flowexec::builder.Register<::flowexec::IsForGpu(TF_STR(builder)), __VA_ARGS__>();

@@ -1,4 +1,4 @@
-// Attributes and small conveniences. Valid as C too, since C sources borrow them.
+// This header has attributes and small macros. It is valid C too, since C sources include it.
 #pragma once
 
 #define TF_EXPORT
@@ -20,7 +20,7 @@
   Class(const Class&) = delete;            \
   Class& operator=(const Class&) = delete
 
-// Hints for a static analysis that is not run.
+// These annotations are for a static analysis that is not run, so they expand to nothing.
 #define GUARDED_BY(lock)
 #define TF_GUARDED_BY(lock)
 #define ABSL_GUARDED_BY(lock)

@@ -1,4 +1,4 @@
-// The two 16-bit floats. Arithmetic goes through float, and rounds back to the nearest, or even.
+// This header has the two 16-bit floats. Arithmetic is done in float, and rounded to nearest even.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 namespace flowexec {
 
-// A sign, an exponent, and kFractionBits of fraction, laid out as IEEE 754 has it.
+// This is a sign, an exponent, and kFractionBits of fraction, laid out as in IEEE 754.
 template <int kFractionBits>
 class NarrowFloat {
  public:
@@ -38,7 +38,7 @@ class NarrowFloat {
   FX_ARITHMETIC(*)
   FX_ARITHMETIC(/)
 #undef FX_ARITHMETIC
-  // A mean keeps its type.
+  // Dividing by an integer keeps the type, so that a mean has the type of its sum.
   template <typename Count, typename = std::enable_if_t<std::is_integral_v<Count>>>
   friend NarrowFloat operator/(NarrowFloat sum, Count count) {
     return NarrowFloat(static_cast<float>(sum) / count);

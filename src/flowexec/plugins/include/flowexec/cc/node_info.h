@@ -1,4 +1,4 @@
-// What constructors, kernels and shape functions can all ask about their node.
+// This header has what constructors, kernels and shape functions can all ask about their node.
 #pragma once
 
 #include <limits>
@@ -7,7 +7,7 @@
 
 namespace flowexec {
 
-// An enum that a string attr names has a specialisation, with `static bool Read(name, T*)`.
+// An enum that is read from a string attr specialises this, with `static bool Read(name, T*)`.
 template <typename T>
 struct NamedAttr : std::false_type {};
 
@@ -23,12 +23,12 @@ constexpr const char* AttrKind() {
   else static_assert(!sizeof(T), "GetAttr cannot read this type");
 }
 
-// False if the item does not fit a T.
+// Reads one item of an attr, and returns false if it does not fit a T.
 template <typename T>
 bool ReadItem(const FX_Item& item, T* value) {
   using namespace tensorflow;
   if constexpr (std::is_floating_point_v<T>) {
-    *value = static_cast<float>(item.real);  // as TensorFlow stores it
+    *value = static_cast<float>(item.real);  // TensorFlow stores a float attr in 32 bits.
   } else if constexpr (std::is_base_of_v<string, T>) {
     value->assign(static_cast<const char*>(item.data), item.number);
   } else if constexpr (NamedAttr<T>::value) {
@@ -92,7 +92,7 @@ class NodeInfo {
   int InputIndex(int64_t index) const { return Checked(index, num_inputs(), "input"); }
   int OutputIndex(int64_t index) const { return Checked(index, num_outputs(), "output"); }
 
-  // The index of an argument that is one tensor.
+  // Sets `index` to the position of an argument that is a single tensor.
   static Status IndexOf(const FX_Side& side, std::string_view name, int* index) {
     int stop;
     TF_RETURN_IF_ERROR(Range(side, name, index, &stop));
@@ -149,7 +149,7 @@ class NodeInfo {
 
 namespace tensorflow {
 
-// Only the node's names, and its attrs through GetNodeAttr. It is no protobuf.
+// This is not a protobuf. It gives only the node's names, and its attrs through GetNodeAttr.
 class NodeDef : public flowexec::NodeInfo {
  public:
   explicit NodeDef(const NodeInfo& node) : NodeInfo(node) {}

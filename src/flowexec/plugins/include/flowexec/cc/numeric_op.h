@@ -1,4 +1,5 @@
-// Base classes for kernels whose inputs and output have one type, and functors that fill one.
+// This header has base classes for kernels whose inputs and output have one type, and functors that
+// fill a tensor.
 #pragma once
 
 #include "flowexec/cc/op_kernel_context.h"
@@ -23,7 +24,7 @@ class BinaryOp : public OpKernel {
   }
 };
 
-// `Kernel` has `Operate(ctx, x, y)`.
+// `Kernel` must define `Operate(ctx, x, y)`.
 template <typename T, typename Kernel>
 class UnaryElementWiseOp : public UnaryOp<T> {
  public:
@@ -36,7 +37,7 @@ class UnaryElementWiseOp : public UnaryOp<T> {
   }
 };
 
-// `Kernel` has `Operate<kRank>(ctx, a, b, y)`.
+// `Kernel` must define `Operate<kRank>(ctx, a, b, y)`.
 template <typename T, typename Kernel>
 class BinaryElementWiseOp : public BinaryOp<T> {
  public:

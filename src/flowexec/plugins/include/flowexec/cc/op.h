@@ -1,4 +1,4 @@
-// REGISTER_OP.
+// This header has REGISTER_OP.
 #pragma once
 
 #include <functional>
@@ -20,13 +20,13 @@ class OpBuilder {
   OpBuilder& Attr(const std::string& spec) { return Add(TF_OpDefinitionBuilderAddAttr, spec); }
   OpBuilder& Doc(const std::string& text) { return Add(FX_SetDoc, text); }
   OpBuilder& SetShapeFn(tensorflow::OpShapeInferenceFn function) {
-    // It lasts as long as the library, which is never unloaded.
+    // The function is never deleted, since the library is never unloaded.
     FX_SetShapeState(op_, new tensorflow::OpShapeInferenceFn(std::move(function)));
     TF_OpDefinitionBuilderSetShapeInferenceFunction(op_, Infer);
     return *this;
   }
 
-  // These change nothing: a native op is always taken to have effects.
+  // These do nothing: a C or C++ op is always assumed to have effects.
   OpBuilder& SetIsStateful() { return *this; }
   OpBuilder& SetIsCommutative() { return *this; }
   OpBuilder& SetIsAggregate() { return *this; }

@@ -1,4 +1,4 @@
-// The classes that kernels derive from, and the context that constructs one.
+// This header has the base classes of kernels, and the context in which a kernel is constructed.
 #pragma once
 
 #include <functional>
@@ -12,7 +12,7 @@ namespace tensorflow {
 
 class OpKernelContext;
 
-// What older kernels keep between calls, where a Tensor now does.
+// Older kernels use this to keep a tensor between calls. Newer ones use a plain Tensor.
 class PersistentTensor {
  public:
   PersistentTensor() = default;
@@ -33,12 +33,12 @@ namespace flowexec {
 
 struct KernelAdapter;
 
-// What the contexts of a construction and of a call have in common.
+// This is the common base of the contexts of a construction and of a call.
 class KernelContext : public NodeInfo {
  public:
   explicit KernelContext(const NodeInfo& node) : NodeInfo(node) {}
 
-  // The first failure stays.
+  // Only the first failure is kept.
   virtual void SetStatus(const Status& status) = 0;
   void CtxFailure(const Status& status) { SetStatus(status); }
   void CtxFailure(const char*, int, const Status& status) { SetStatus(status); }
@@ -106,8 +106,8 @@ class OpKernel : public flowexec::NodeInfo {
 
   virtual void Compute(OpKernelContext* ctx) = 0;
 
-  // True lets the kernel move to a worker thread, and false keeps it inline. If this is not
-  // overridden, the kernel counts as expensive until it has been seen to be quick.
+  // Returning true lets the kernel move to a worker thread, and false keeps it inline. If this is
+  // not overridden, the kernel counts as expensive until it has been seen to be quick.
   virtual bool IsExpensive() { return leaves_expense_unstated_ = true; }
 
   const string& name() const { return name_; }
@@ -125,7 +125,7 @@ class AsyncOpKernel : public OpKernel {
   using DoneCallback = std::function<void()>;
   using OpKernel::OpKernel;
 
-  // Call `done` once, from any thread. If its last copy goes without that, the step fails.
+  // Call `done` once, from any thread. If its last copy is destroyed uncalled, the step fails.
   virtual void ComputeAsync(OpKernelContext* ctx, DoneCallback done) = 0;
 
  private:

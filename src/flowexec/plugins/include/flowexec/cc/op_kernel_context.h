@@ -1,4 +1,5 @@
-// One call of a kernel. Outputs stay here, where they can still be replaced, until the call ends.
+// This header has the context of one call of a kernel. Outputs stay in the context, where they can
+// still be replaced, until the call ends.
 #pragma once
 
 #include <mutex>
@@ -7,7 +8,7 @@
 
 namespace tensorflow {
 
-// The tensors of a list argument.
+// This holds the tensors of a list argument.
 class OpInputList {
  public:
   int size() const { return static_cast<int>(tensors_.size()); }
@@ -132,12 +133,13 @@ class OpKernelContext final : public flowexec::KernelContext {
   void set_output(int index, const Tensor& tensor) {
     flowexec::Require(Alive());
     outputs_[OutputIndex(index)] = tensor;
-    HandOver(index);  // Now, while the kernel may hold the lock that guards the tensor.
+    // The runtime gets it now, while the kernel may hold the lock that guards the tensor.
+    HandOver(index);
   }
   Status set_output(StringPiece name, const Tensor& tensor) {
     return ByName(node_->outputs, name, [&](int index) { set_output(index, tensor); });
   }
-  // Null if it is not set yet.
+  // Returns null if the output is not set yet.
   Tensor* mutable_output(int index) {
     flowexec::Require(Alive());
     auto& output = outputs_[OutputIndex(index)];
@@ -172,7 +174,8 @@ class OpKernelContext final : public flowexec::KernelContext {
     TF_OpKernelContext_Failure(ctx_, status);
   }
 
-  // They are dropped here too, since the runtime copies an output that has any other handle.
+  // Passes the outputs to the runtime and drops them here, since the runtime copies an output that
+  // has any other handle.
   void HandOverOutputs() {
     for (int index = 0; index < num_outputs(); ++index) {
       if (!outputs_[index]) continue;

@@ -1,4 +1,4 @@
-// Trimming text, and reading numbers from it.
+// This header trims text, and reads numbers from it.
 #pragma once
 
 #include <charconv>
@@ -30,7 +30,7 @@ struct SkipWhitespace {
   bool operator()(string_view piece) const { return !StripAsciiWhitespace(piece).empty(); }
 };
 
-// It takes a decimal integer that fits, with a sign and white space around it if need be.
+// Parses a decimal integer that fits an Int. A sign and surrounding white space are allowed.
 template <typename Int>
 bool SimpleAtoi(string_view text, Int* value) {
   text = StripAsciiWhitespace(text);

@@ -1,4 +1,4 @@
-// Typed access to a tensor's elements in a build without Eigen.
+// In a build without Eigen, this is the typed view of a tensor's elements.
 #pragma once
 
 #include <tuple>
@@ -7,7 +7,7 @@
 
 namespace flowexec {
 
-// Indexes are checked, so a stray one fails the step. Loop over data() where that costs too much.
+// Indexes are checked, so a bad one fails the step. Loop over data() where that costs too much.
 template <typename T, int kRank>
 class PlainView {
  public:
@@ -28,7 +28,7 @@ class PlainView {
   PlainView(const PlainView<Mutable, kRank>& other)
       : PlainView(other.data(), other.dimensions()) {}
   PlainView(const PlainView&) = default;
-  // In Eigen this copies the elements. Rebinding the view instead would be silently wrong.
+  // Assignment copies the elements, as in Eigen. Rebinding the view would be silently wrong.
   PlainView& operator=(const PlainView& other) { return Assign(other); }
   template <typename Other>
   PlainView& operator=(const PlainView<Other, kRank>& other) {
@@ -49,7 +49,7 @@ class PlainView {
   T& operator()(const std::array<Int, kCount>& indexes) const {
     return std::apply(*this, indexes);
   }
-  // For indexes in braces.
+  // This overload takes indexes in braces.
   T& operator()(const Dimensions& indexes) const { return std::apply(*this, indexes); }
   T& operator[](Index index) const { return (*this)(index); }
 

@@ -1,5 +1,5 @@
-// Random numbers that are TensorFlow's for the same seeds. The generator is Philox 4x32-10, from
-// Salmon and others, "Parallel random numbers: as easy as 1, 2, 3" (2011).
+// This header gives the same random numbers as TensorFlow for the same seeds. The generator is
+// Philox 4x32-10, from Salmon and others, "Parallel random numbers: as easy as 1, 2, 3" (2011).
 #pragma once
 
 #include <random>
@@ -58,7 +58,7 @@ class SimplePhilox {
     const uint64 low = Rand32();
     return low | uint64{Rand32()} << 32;
   }
-  // From 0 up to 1, with as many random bits as the type's fraction has.
+  // These return a number in [0, 1), with as many random bits as the type's fraction has.
   float RandFloat() { return (Rand32() & 0x7FFFFF) * 0x1p-23f; }
   double RandDouble() {
     const uint64 high = Rand32() & 0xFFFFF;
@@ -69,7 +69,8 @@ class SimplePhilox {
   bool OneIn(uint32 count) { return Uniform(count) == 0; }
 
  private:
-  // The lowest draws are rejected, so that those which remain divide evenly.
+  // Returns a uniform number below `limit`. The lowest draws are rejected, so that `limit` divides
+  // the number of those that remain.
   template <typename Word>
   Word Below(Word limit, Word (SimplePhilox::*draw)()) {
     const bool divides_all = (limit & (limit - 1)) == 0;
@@ -86,7 +87,7 @@ class SimplePhilox {
 
 }  // namespace random
 
-// Gives each call of a kernel its own stretch of one sequence.
+// Gives each call of a kernel its own range of one sequence.
 class GuardedPhiloxRandom {
  public:
   Status Init(OpKernelConstruction* ctx) {
@@ -96,7 +97,7 @@ class GuardedPhiloxRandom {
     Init(seed, seed2);
     return OkStatus();
   }
-  // Two zeros ask for another sequence each time.
+  // If both seeds are zero, the sequence is seeded at random.
   void Init(int64 seed, int64 seed2) {
     if (seed == 0 && seed2 == 0) seed = random::New64(), seed2 = random::New64();
     next_ = random::PhiloxRandom(seed, seed2);

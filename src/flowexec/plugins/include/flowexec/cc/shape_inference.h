@@ -1,4 +1,4 @@
-// What a shape function is given. Handles are plain values here, and carry named dimensions.
+// This header has a shape function's context. Handles are plain values, and keep named dimensions.
 #pragma once
 
 #include <deque>
@@ -11,7 +11,7 @@ namespace tensorflow::shape_inference {
 class DimensionHandle {
  public:
   DimensionHandle() = default;
-  // Whether both are sure to be one size.
+  // Returns whether the two dimensions are certain to be equal.
   bool SameHandle(DimensionHandle other) const {
     return code_ == other.code_ && code_ != FX_UNKNOWN;
   }
@@ -56,7 +56,7 @@ class InferenceContext : public flowexec::NodeInfo {
     for (shapes->clear(); index < stop; ++index) shapes->push_back(input(index));
     return OkStatus();
   }
-  // Null unless the input's value is known before the run.
+  // Returns null unless the input's value is known before the run.
   const Tensor* input_tensor(int index) {
     TF_Tensor* handle = FX_InputValue(c_, InputIndex(index));
     return handle ? &values_.emplace_back(Tensor::Adopt(handle)) : nullptr;

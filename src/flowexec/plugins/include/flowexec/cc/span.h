@@ -1,4 +1,4 @@
-// A view of items that lie side by side, and Abseil's names for standard containers.
+// This header has Span, a view of contiguous items, and Abseil's names for standard containers.
 #pragma once
 
 #include <algorithm>
@@ -31,7 +31,7 @@ class Span {
 
   Span() = default;
   Span(T* first, size_t count) : first_(first), count_(count) {}
-  // For an argument only: the list lasts until the call has returned.
+  // Use this only for a function's argument, since the list lasts only until that call returns.
   Span(const std::initializer_list<value_type>& items) : Span(items.begin(), items.size()) {}
   template <typename Items, typename Pointer = decltype(std::data(std::declval<Items&>())),
             typename = std::enable_if_t<std::is_convertible_v<Pointer, T*>>>

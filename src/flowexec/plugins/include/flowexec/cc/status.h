@@ -1,4 +1,4 @@
-// Status, under its Abseil and its TensorFlow names, and the functions that make one.
+// This header has Status, under Abseil's and TensorFlow's names, and the functions that make one.
 #pragma once
 
 #include <memory>
@@ -7,7 +7,7 @@
 #include "flowexec/cc/strings.h"
 #include "flowexec/extensions.h"
 
-// Calls m(Name, CONSTANT) for each way to fail.
+// Calls m(Name, CONSTANT) for each error code.
 #define FX_FOR_EACH_ERROR(m)                                                          \
   m(Cancelled, CANCELLED) m(Unknown, UNKNOWN) m(InvalidArgument, INVALID_ARGUMENT)    \
   m(DeadlineExceeded, DEADLINE_EXCEEDED) m(NotFound, NOT_FOUND)                       \
@@ -118,7 +118,7 @@ inline void Export(const absl::Status& from, TF_Status* to) {
   TF_SetStatus(to, static_cast<TF_Code>(from.code()), from.message().c_str());
 }
 
-// A TF_Status to hand to the C API.
+// This owns a TF_Status to pass to the C API.
 class CStatus {
  public:
   CStatus() = default;

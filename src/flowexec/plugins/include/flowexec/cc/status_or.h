@@ -1,4 +1,4 @@
-// StatusOr: a value, or the status that says why there is none.
+// This header has StatusOr, which holds a value or the status that says why there is none.
 #pragma once
 
 #include "flowexec/cc/checks.h"

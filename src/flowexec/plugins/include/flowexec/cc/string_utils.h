@@ -1,4 +1,4 @@
-// Taking strings apart, for ops on text.
+// This header takes strings apart, for ops on text.
 #pragma once
 
 #include <algorithm>
@@ -52,7 +52,8 @@ struct ByAnyChar {
 
 namespace flowexec {
 
-// Where a separator next is, and its length. An empty one is between any two characters.
+// Returns the position and length of the next separator. An empty separator matches between any two
+// characters.
 inline std::pair<size_t, size_t> Find(std::string_view text, size_t start, std::string_view word) {
   if (word.empty()) return {start + 1 < text.size() ? start + 1 : text.npos, 0};
   return {text.find(word, start), word.size()};
@@ -66,7 +67,7 @@ inline std::pair<size_t, size_t> Find(std::string_view text, size_t start,
   return {text.find_first_of(any.characters, start), 1};
 }
 
-// The pieces of a text, which become any container of strings or of views.
+// These are the pieces of a split text, which convert to any container of strings or of views.
 struct Pieces {
   auto begin() const { return views.begin(); }
   auto end() const { return views.end(); }
@@ -78,7 +79,7 @@ struct Pieces {
   }
 
   std::vector<std::string_view> views;
-  std::shared_ptr<std::string> owner;  // of a text that was a temporary
+  std::shared_ptr<std::string> owner;  // This keeps the text alive if it was a temporary.
 };
 
 }  // namespace flowexec
@@ -115,7 +116,7 @@ using absl::StrContains;
 inline string Lowercase(StringPiece text) { return absl::AsciiStrToLower(text); }
 inline string Uppercase(StringPiece text) { return absl::AsciiStrToUpper(text); }
 
-// It cuts at each of the characters in `separators`. An empty text has no pieces.
+// Splits `text` at each of the characters in `separators`. An empty text has no pieces.
 template <typename Filter = AllowEmpty>
 std::vector<string> Split(StringPiece text, StringPiece separators, Filter is_kept = {}) {
   if (text.empty()) return {};

@@ -1,4 +1,4 @@
-// Putting messages together.
+// This header joins and formats strings, mostly for messages.
 #pragma once
 
 #include <cstdio>
@@ -10,7 +10,8 @@
 
 namespace flowexec {
 
-// A stream would print a one-byte integer as a character, and refuse a scoped enum.
+// Converts a value for streaming. A stream would print a one-byte integer as a character, and
+// refuse a scoped enum.
 template <typename T>
 decltype(auto) Printable(const T& value) {
   if constexpr (std::is_same_v<T, signed char> || std::is_same_v<T, unsigned char>) {
@@ -29,7 +30,7 @@ std::string Text(const Parts&... parts) {
   return text.str();
 }
 
-// Takes from `format` all before its next conversion.
+// Removes and returns the text of `format` before its next conversion.
 inline std::string TakeLiteral(std::string_view* format) {
   std::string text;
   while (!format->empty() && (format->front() != '%' || format->substr(0, 2) == "%%")) {
@@ -46,7 +47,8 @@ std::string Printed(const std::string& conversion, T value) {
   return text;
 }
 
-// Takes the conversion that `format` starts with. Unlike printf's, it suits a value of any size.
+// Removes the conversion that `format` starts with, and returns `value` formatted by it. Unlike in
+// printf, a conversion suits a value of any size.
 template <typename T>
 std::string TakeConversion(std::string_view* format, const T& value) {
   const size_t stop = format->find_first_not_of("+- #.0123456789", 1);
@@ -70,7 +72,8 @@ std::string TakeConversion(std::string_view* format, const T& value) {
 
 }  // namespace flowexec
 
-// Parts go by value, as a class's `static const int` has no address unless it is also defined.
+// Parts are passed by value, as a class's `static const int` has no address unless it is also
+// defined.
 namespace absl {
 
 using std::string_view;

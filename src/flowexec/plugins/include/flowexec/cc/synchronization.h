@@ -1,7 +1,7 @@
-// The locks with which a kernel guards state that concurrent steps share, and its waits.
+// This header has the locks and waits with which a kernel guards state that concurrent steps share.
 //
 // Once a call or one of its tasks has failed, a wait may be for something that will never happen.
-// So each of these then gives up, by throwing.
+// So each of these waits then gives up, by throwing.
 #pragma once
 
 #include <condition_variable>
@@ -59,7 +59,8 @@ class mutex {
 using mutex_lock = std::unique_lock<mutex>;
 using tf_shared_lock = std::shared_lock<mutex>;
 
-// std::condition_variable_any takes the lock back in a destructor, where that could not give up.
+// std::condition_variable_any will not do: it takes the lock back in a destructor, which cannot
+// give up by throwing.
 class condition_variable {
  public:
   void notify_one() { Notify(&std::condition_variable::notify_one); }
@@ -114,7 +115,7 @@ class condition_variable {
     (state->changed.*notify)();
   }
 
-  // The inner lock is taken before the caller's is released, so that no notice is missed.
+  // The inner lock is taken before the caller's is released, so that no notification is missed.
   template <typename Lock, typename Wait>
   auto WaitWithout(Lock& lock, Wait wait) {
     const std::shared_ptr<State> state = state_;
@@ -126,7 +127,8 @@ class condition_variable {
     return result;
   }
 
-  // Either side may delete this object as soon as it knows of the notice.
+  // The state is shared, since either side may delete this object as soon as it knows of the
+  // notification.
   const std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 

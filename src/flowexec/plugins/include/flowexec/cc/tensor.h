@@ -1,4 +1,4 @@
-// Tensor: a dtype and a shape over a shared buffer. Copying one copies no elements.
+// This header has Tensor: a dtype and a shape over a shared buffer. A copy shares the elements.
 #pragma once
 
 #include "flowexec/cc/allocator.h"
@@ -6,7 +6,7 @@
 
 namespace flowexec {
 
-// A handle for a Tensor to take over, so that one can be constructed in place.
+// This wraps a handle for a Tensor to take over, so that the Tensor can be constructed in place.
 struct Adopted {
   TF_Tensor* handle;
 };
@@ -48,7 +48,7 @@ class Tensor {
     flowexec::Require(BuildTensor(dtype, shape, this));
   }
   Tensor(Allocator*, DataType dtype, const TensorShape& shape) : Tensor(dtype, shape) {}
-  // A scalar.
+  // These construct a scalar.
   explicit Tensor(const char* text) : Tensor(tstring(text)) {}
   template <typename T, typename = decltype(DataTypeToEnum<T>::value)>
   explicit Tensor(T value) : Tensor(DataTypeToEnum<T>::value, {}) {
@@ -63,7 +63,7 @@ class Tensor {
       return handle;
     };
     if (allocate(nullptr)) return OkStatus();
-    flowexec::CStatus status;  // Only a failure pays for one.
+    flowexec::CStatus status;  // A status is allocated only after a failure.
     allocate(status);
     return status.Import();
   }
@@ -87,7 +87,8 @@ class Tensor {
   string DebugString() const {
     return absl::StrCat("Tensor<type: ", DataTypeString(dtype_), " shape: ", shape_, ">");
   }
-  // The first `most` elements, or all if that is negative. Each axis but the first is in brackets.
+  // Returns the first `most` elements as text, or all of them if `most` is negative. Each axis but
+  // the first is in brackets.
   string SummarizeValue(int64 most) const {
     const int64 shown = std::min<uint64>(most, NumElements());
     std::ostringstream text;
@@ -106,7 +107,7 @@ class Tensor {
   }
   string DeviceSafeDebugString() const { return DebugString(); }
 
-  // Shares the buffer of `other` under `shape`. False if that has another number of elements.
+  // Shares the buffer of `other` under `shape`. Returns false if the numbers of elements differ.
   bool CopyFrom(const Tensor& other, const TensorShape& shape) {
     return BitcastFrom(other, other.dtype_, shape).ok();
   }
@@ -124,7 +125,8 @@ class Tensor {
     return OkStatus();
   }
 
-  // Rows `start` up to `stop`, in the same memory. As on TensorFlow, they need not be aligned.
+  // Returns the rows from `start` up to `stop`, in the same memory. As on TensorFlow, they need not
+  // be aligned.
   Tensor Slice(int64 start, int64 stop) const {
     const int64 rows = dim_size(0);
     if (start < 0 || start > stop || stop > rows) {
@@ -188,7 +190,8 @@ class Tensor {
   FX_VIEWS(const)
 #undef FX_VIEWS
 
-  // To and from the C API. Adopt takes over the handle; the one from NewHandle must be deleted.
+  // These convert to and from the C API. Adopt takes ownership of its handle, and the caller must
+  // delete the handle that NewHandle returns.
   static Tensor Adopt(TF_Tensor* handle) { return Tensor(flowexec::Adopted{handle}); }
   explicit Tensor(flowexec::Adopted adopted)
       : dtype_(static_cast<DataType>(TF_TensorType(adopted.handle))),
@@ -198,7 +201,7 @@ class Tensor {
     }
   }
 
-  // Its own handle, if that still has this tensor's dtype and shape.
+  // Returns the tensor's own handle, or null if that no longer has this tensor's dtype and shape.
   const TF_Tensor* CurrentHandle() const {
     const TF_Tensor* handle = buffer_.get();
     bool fits = handle && TF_TensorType(handle) == static_cast<TF_DataType>(dtype_) &&
@@ -227,7 +230,7 @@ class Tensor {
     return dtype == DT_STRING ? sizeof(tstring) : DataTypeSize(dtype);
   }
 
-  // How many of the last axes, short of the first, begin afresh at this element.
+  // Returns how many trailing axes, not counting the first axis, are at index 0 at this element.
   int AxesStartingAt(int64 index) const {
     int axis = dims() - 1;
     for (; axis > 0 && index % dim_size(axis) == 0; --axis) index /= dim_size(axis);
@@ -274,7 +277,8 @@ class Tensor {
     return {Elements<T, kIsAligned>(), fixed};
   }
 
-  // The `rank` axes from `begin` on. Those outside join the first or the last; missing ones are 1.
+  // Returns the sizes of `rank` axes from `begin` on. Axes outside that range are merged into the
+  // first or the last, and missing axes have size 1.
   std::vector<int64> Folded(int rank, int begin) const {
     std::vector<int64> sizes(rank, 1);
     for (int axis = 0; axis < dims(); ++axis) {

@@ -1,4 +1,4 @@
-// Where the batch, the channels and the spatial axes of an image are.
+// This header says where the batch, the channels and the spatial axes of an image are.
 #pragma once
 
 #include "flowexec/cc/tensor.h"
@@ -32,7 +32,8 @@ inline int GetTensorSpatialDimIndex(int rank, TensorFormat format, int spatial_a
   return spatial_axis + (format == FORMAT_NHWC ? 1 : 2);
 }
 
-// An axis is 'N', 'C', a digit that counts the spatial ones, or 'H' or 'W' for the last two of those.
+// `axis` is 'N', 'C', a digit that numbers a spatial axis, or 'H' or 'W' for the last two spatial
+// axes.
 inline int GetTensorDimIndex(TensorFormat format, char axis, int rank = 4) {
   if (axis == 'N') return 0;
   if (axis == 'C') return GetTensorFeatureDimIndex(rank, format);
@@ -44,7 +45,7 @@ int GetTensorDimIndex(TensorFormat format, char axis) {
   return GetTensorDimIndex(format, axis, kSpatialAxes + 2);
 }
 
-// Of strides or the like, which have an item for each axis.
+// Returns an axis's item from a list that has one for each axis, such as strides.
 template <typename T>
 T GetTensorDim(absl::Span<const T> items, TensorFormat format, char axis) {
   const int index = GetTensorDimIndex(format, axis, items.size() == 5 ? 5 : 4);

@@ -1,4 +1,4 @@
-// The shape of a real tensor, and of an attr, in which sizes may be missing.
+// This header has the shape of a tensor, and the partial shape of an attr, which may lack sizes.
 #pragma once
 
 #include <initializer_list>
@@ -10,7 +10,8 @@
 
 namespace flowexec {
 
-// The sizes of a shape. Up to the usual ranks they take no allocation, which a small call would feel.
+// This holds the sizes of a shape. The usual ranks need no allocation, which would slow a small
+// call.
 class Sizes {
  public:
   size_t size() const { return count_; }
@@ -27,7 +28,7 @@ class Sizes {
     if (count_++ >= kNear) far_.push_back(size);
   }
 
-  // A move would leave the count without its sizes.
+  // There is no move constructor, since a move would leave the count without its sizes.
   Sizes() = default;
   Sizes(const Sizes&) = default;
   Sizes& operator=(const Sizes&) = default;
@@ -98,7 +99,7 @@ class TensorShape {
   void set_dim(int axis, int64 size) { Splice(Checked(axis, dims()), axis + 1, {size}); }
   void RemoveDim(int axis) { Splice(Checked(axis, dims()), axis + 1, {}); }
   void RemoveLastDims(int count) { Splice(dims() - count, dims(), {}); }
-  // A negative end counts from one past the last axis, so that -1 takes in all that remain.
+  // A negative end counts from one past the last axis, so that -1 includes all remaining axes.
   void RemoveDimRange(int begin, int end) {
     begin += begin < 0 ? dims() + 1 : 0;
     Splice(begin, std::max(begin, end < 0 ? dims() + end + 1 : end), {});

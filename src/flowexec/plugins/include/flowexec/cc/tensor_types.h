@@ -1,4 +1,4 @@
-// TTypes, which names the views of a tensor's elements.
+// This header has TTypes, which names the views of a tensor's elements.
 #pragma once
 
 #ifdef FX_WITH_EIGEN

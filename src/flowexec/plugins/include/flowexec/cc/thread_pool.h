@@ -1,4 +1,4 @@
-// Running work on other threads: ThreadPool, Shard, and the Env that starts threads.
+// This header runs work on other threads, with ThreadPool, Shard, and the Env that starts threads.
 #pragma once
 
 #include <chrono>
@@ -40,7 +40,7 @@ void ForEachBlock(FX_Pool* pool, int workers, int64_t total, int64_t size, const
   if (!FX_ParallelFor(pool, blocks, wanted, body, &run)) Abandon();
 }
 
-// The size of at most `most` blocks, each of which is worth waking a thread for.
+// Returns a block size that gives at most `most` blocks, each worth waking a thread for.
 inline int64_t BlockSize(int64_t total, int64_t cycles_per_item, int64_t most) {
   constexpr double kCyclesPerBlock = 50'000;
   const double worth = static_cast<double>(total) * cycles_per_item / kCyclesPerBlock;
@@ -54,7 +54,7 @@ namespace tensorflow {
 
 class Env;
 
-// Accepted and not read.
+// These options are ignored.
 struct ThreadOptions {
   size_t stack_size = 0, guard_size = 0;
   int numa_node = -1;
@@ -74,7 +74,7 @@ class ThreadPool {
     std::optional<int64> cost_per_unit, block_size;
   };
 
-  // A pool of the kernel's own. Its destructor waits for its tasks.
+  // Makes a pool of the kernel's own, whose destructor waits for its tasks.
   ThreadPool(Env*, const string&, int threads) {
     CHECK_GE(threads, 1);
     own_ = FX_NewPool(threads);
@@ -86,7 +86,7 @@ class ThreadPool {
     if (own_) FX_DeletePool(own_);
   }
 
-  // The pool of the CPU device. It is never deleted, as its threads may outlive `main`.
+  // Returns the CPU device's pool. It is never deleted, as its threads may outlive `main`.
   static ThreadPool* Shared() {
     static auto* shared = new ThreadPool();
     return shared;
@@ -118,7 +118,7 @@ class ThreadPool {
     return NumShardsUsedByFixedBlockSizeScheduling(total, block_size);
   }
 
-  // What the function Shard does.
+  // This implements the free function Shard.
   void Shard(int max_parallelism, int64 total, int64 cost, const Work& work) {
     if (max_parallelism > 1 && max_parallelism >= NumThreads()) {
       ParallelFor(total, cost, work);
@@ -133,7 +133,7 @@ class ThreadPool {
 #endif
 
  private:
-  // So that a thread which comes late, or is held up, matters little.
+  // Each worker has several blocks, so that a thread that starts late or is delayed matters little.
   static constexpr int kBlocksPerWorker = 4;
 
   ThreadPool() = default;
@@ -180,7 +180,7 @@ inline void Shard(int max_parallelism, thread::ThreadPool* workers, int64 total,
       ->Shard(max_parallelism, total, cost_per_unit, work);
 }
 
-// Deleting it waits for its function to return.
+// The destructor waits for the thread's function to return.
 class Thread {
  public:
   explicit Thread(std::function<void()> body) {
@@ -191,7 +191,7 @@ class Thread {
   std::unique_ptr<FX_Pool, void (*)(FX_Pool*)> pool_{FX_NewPool(1), FX_DeletePool};
 };
 
-// Its clock and its threads. It has no file system.
+// This Env has a clock and starts threads, but has no file system.
 class Env {
  public:
   static Env* Default() {
@@ -208,7 +208,7 @@ class Env {
     std::this_thread::sleep_for(std::chrono::microseconds(micros));
   }
 
-  // The task may block, so it never waits for another's thread.
+  // A task may block, so the pool is unbounded and no task waits for another's thread.
   static void SchedClosure(std::function<void()> task) {
     static FX_Pool* unbounded = FX_NewPool(kint32max);
     flowexec::Schedule(unbounded, std::move(task));

@@ -1,5 +1,5 @@
-// TF_CALL_...(m) expands to m(type) for each type in a list. The lists leave out the handles
-// and quantized types, which no native kernel is ever given.
+// TF_CALL_...(m) expands to m(type) for each type in a list. The lists leave out the handles and
+// quantized types, which no plugin's kernel is ever given.
 #pragma once
 
 #include "flowexec/cc/types.h"

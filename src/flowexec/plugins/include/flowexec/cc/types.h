@@ -1,4 +1,4 @@
-// Element types: as C++ types, as DataType values, and the way from each to the other.
+// This header has the element types as C++ types and as DataType values, and maps between them.
 #pragma once
 
 #include <array>
@@ -23,7 +23,8 @@ using Eigen::bfloat16;
 using complex64 = std::complex<float>;
 using complex128 = std::complex<double>;
 
-// An element of a tensor of strings. It adds no data, so older ops can read it as a std::string.
+// This is an element of a tensor of strings. It adds no data, so older ops can read it as a
+// std::string.
 struct tstring : std::string {
   using basic_string::basic_string;
   using basic_string::operator=;
@@ -45,7 +46,7 @@ inline constexpr const char* DEVICE_CPU = "CPU";
 inline constexpr const char* DEVICE_GPU = "GPU";
 inline constexpr const char* DEVICE_DEFAULT = "DEFAULT";
 
-// Calls m(type, CONSTANT) for each type that has both.
+// Calls m(type, CONSTANT) for each type that has both a C++ type and a DataType value.
 #define FX_FOR_EACH_TYPE(m)                                                    \
   m(bool, BOOL) m(int8, INT8) m(int16, INT16) m(int32, INT32) m(int64, INT64)  \
   m(uint8, UINT8) m(uint16, UINT16) m(uint32, UINT32) m(uint64, UINT64)        \
@@ -122,7 +123,7 @@ struct is_complex<std::complex<T>> : std::true_type {};
 template <typename T>
 struct is_simple_type : std::is_trivially_copyable<T> {};
 
-// Whether 0 <= index < limit.
+// Returns whether 0 <= index < limit.
 template <typename Index, typename Limit>
 bool FastBoundsCheck(Index index, Limit limit) {
   return static_cast<uint64>(index) < static_cast<uint64>(limit);
@@ -133,7 +134,7 @@ inline constexpr bool kLittleEndian = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
 }
 
 namespace internal {
-// Reads a value once, so that the one which is checked is the one which is used.
+// Reads a value exactly once, so that the value that is checked is the value that is used.
 template <typename T>
 T SubtleMustCopy(const T& value) {
   return *static_cast<const volatile T*>(&value);

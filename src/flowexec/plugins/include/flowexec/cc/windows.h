@@ -1,4 +1,4 @@
-// Padding, and how many places a sliding window has.
+// This header has Padding, and counts the positions of a sliding window.
 #pragma once
 
 #include "flowexec/cc/shape_inference.h"
@@ -21,7 +21,7 @@ inline Status GetPaddingFromString(StringPiece name, Padding* padding) {
   return OkStatus();
 }
 
-// With EXPLICIT, `before` and `after` are read. With the others, they are written.
+// With EXPLICIT padding, `before` and `after` are inputs. With any other, they are outputs.
 inline Status GetWindowedOutputSizeVerbose(int64 size, int64 window, int64 dilation, int64 stride,
                                            Padding padding, int64* places, int64* before,
                                            int64* after) {
@@ -50,7 +50,7 @@ inline Status GetWindowedOutputSize(int64 size, int64 window, int64 dilation, in
                                       &after);
 }
 
-// The older forms, which have no dilation unless they end in V2.
+// These are the older forms, which have no dilation unless their names end in V2.
 inline Status GetWindowedOutputSizeVerbose(int64 size, int64 window, int64 stride, Padding padding,
                                            int64* places, int64* before, int64* after) {
   return GetWindowedOutputSizeVerbose(size, window, 1, stride, padding, places, before, after);

@@ -1,5 +1,5 @@
 // A build with the real Eigen includes this before each source, as it has to come before Eigen's
-// own headers. It makes what goes wrong inside Eigen fail the step, and not the process.
+// own headers. It makes an error inside Eigen fail the step instead of ending the process.
 #pragma once
 
 #ifdef __cplusplus
@@ -24,7 +24,8 @@ namespace flowexec {
   ((__VA_ARGS__) ? (void)0 : ::flowexec::FailEigenAssertion("Eigen requires " #__VA_ARGS__))
 #endif
 
-// Eigen's own barrier would wait for ever for a task that has thrown. This is its header's guard.
+// Eigen's own barrier would wait for ever for a task that has thrown. Defining its header's guard
+// leaves it out.
 #define EIGEN_CXX11_THREADPOOL_BARRIER_H
 
 namespace Eigen {

@@ -1,4 +1,4 @@
-/* What all headers of the C API share. */
+/* This header has the macros and types that all headers of the C API share. */
 #ifndef FLOWEXEC_C_API_MACROS_H
 #define FLOWEXEC_C_API_MACROS_H
 
@@ -20,7 +20,7 @@
 
 typedef unsigned char TF_Bool;
 
-/* Text that the host owns. Do not count on a terminator. */
+/* This is a view of text that flowexec owns. The text may have no terminator. */
 typedef struct TF_StringView {
   const char* data;
   size_t len;

@@ -1,4 +1,5 @@
-/* Registering kernels, and what one can do while it is constructed and while it computes. */
+/* This header declares how to register a kernel, and what it can call as it is constructed and
+ * run. */
 #ifndef FLOWEXEC_KERNELS_H
 #define FLOWEXEC_KERNELS_H
 
@@ -11,7 +12,7 @@ typedef struct TF_OpKernelConstruction TF_OpKernelConstruction;
 typedef struct TF_OpKernelContext TF_OpKernelContext;
 typedef struct TF_AsyncOpKernelDoneCallback TF_AsyncOpKernelDoneCallback;
 
-/* Yours to define, if you wish. It is called once, after the static initialisers. */
+/* You may define this function. It is called once, after the static initialisers. */
 void TF_InitKernel(void);
 
 /* ---- Registering ----
@@ -30,8 +31,9 @@ TF_KernelBuilder* TF_NewAsyncKernelBuilder(
     void (*start)(void* kernel, TF_OpKernelContext*, TF_AsyncOpKernelDoneCallback*),
     void (*destroy)(void* kernel));
 
-/* A GPU kernel is never chosen. An optimising compiler sees through these, so nothing refers to its
- * functions, and the linker does not miss the CUDA functions which they call. */
+/* A GPU kernel is never chosen, so these wrappers drop its functions. Once an optimising compiler
+ * has inlined them, nothing refers to those functions, and the linker does not need the CUDA
+ * functions that they call. */
 #define FX_DROPPING_GPU_KERNELS(name, New, ...)                                            \
   static __inline__ __attribute__((always_inline)) TF_KernelBuilder* name(                 \
       const char* op, const char* device, void* (*create)(TF_OpKernelConstruction*),       \
@@ -45,15 +47,15 @@ FX_DROPPING_GPU_KERNELS(FX_NewAsyncKernelBuilder, TF_NewAsyncKernelBuilder, TF_O
 #define TF_NewKernelBuilder FX_NewKernelBuilder
 #define TF_NewAsyncKernelBuilder FX_NewAsyncKernelBuilder
 
-/* The kernel serves only nodes whose attr is `dtype`. */
+/* Restricts the kernel to nodes whose attr is `dtype`. */
 void TF_KernelBuilder_TypeConstraint(TF_KernelBuilder* builder, const char* attr,
                                      TF_DataType dtype, TF_Status* status);
 void TF_KernelBuilder_HostMemory(TF_KernelBuilder* builder, const char* argument);
-/* Of the kernels that fit a node, the highest wins. The default is 0. */
+/* Of the kernels that fit a node, the one with the highest priority wins. The default is 0. */
 void TF_KernelBuilder_Priority(TF_KernelBuilder* builder, int32_t priority);
-/* Uses up the builder. Faults in what it describes are raised by fx.load_op_library. */
+/* Takes ownership of the builder. fx.load_op_library raises any fault in what it describes. */
 void TF_RegisterKernelBuilder(const char* name, TF_KernelBuilder* builder, TF_Status* status);
-/* For a builder that will not be registered after all. */
+/* Frees a builder that will not be registered. */
 void TF_DeleteKernelBuilder(TF_KernelBuilder* builder);
 
 /* ---- Constructing ----
@@ -62,12 +64,12 @@ void TF_DeleteKernelBuilder(TF_KernelBuilder* builder);
  * are cut to the room given, and strings get no terminator. */
 
 TF_StringView TF_OpKernelConstruction_GetName(TF_OpKernelConstruction* ctx);
-/* The first failure stays. */
+/* Fails the construction. Only the first failure is kept. */
 void TF_OpKernelConstruction_Failure(TF_OpKernelConstruction* ctx, TF_Status* status);
 bool TF_OpKernelConstruction_HasAttr(TF_OpKernelConstruction* ctx, const char* attr,
                                      TF_Status* status);
-/* `items` is -1 unless the attr is a list. `bytes` counts those of its strings (or the dimensions
- * of its shapes), and is -1 if it has none. */
+/* Sets `items` to the length of a list attr, and otherwise to -1. Sets `bytes` to the total length
+ * of the attr's strings, or the total rank of its shapes, and to -1 if it has neither. */
 void TF_OpKernelConstruction_GetAttrSize(TF_OpKernelConstruction* ctx, const char* attr,
                                          int32_t* items, int32_t* bytes, TF_Status* status);
 
@@ -101,10 +103,10 @@ int TF_NumInputs(TF_OpKernelContext* ctx);
 int TF_NumOutputs(TF_OpKernelContext* ctx);
 TF_DataType TF_InputDatatype(TF_OpKernelContext* ctx, int index);
 TF_DataType TF_ExpectedOutputDataType(TF_OpKernelContext* ctx, int index);
-/* Two names for one function. */
+/* Both of these return the step's id. */
 int64_t TF_StepId(TF_OpKernelContext* ctx);
 int64_t TF_GetStepId(TF_OpKernelContext* ctx);
-/* The node's name. */
+/* Returns the node's name. */
 TF_StringView TF_GetOpKernelName(TF_OpKernelContext* ctx);
 
 typedef struct TF_InputRange_Args {
@@ -116,14 +118,15 @@ typedef struct TF_InputRange_Args {
 
 #define TF_InputRange_Args_STRUCT_SIZE TF_OFFSET_OF_END(TF_InputRange_Args, status)
 
-/* The indexes, from `start` up to but not including `stop`, of the named input argument. */
+/* Sets `range` to the indexes of the named input argument, from `start` up to but not including
+ * `stop`. */
 void TF_InputRange(TF_OpKernelContext* ctx, const char* argument, TF_InputRange_Args* range);
 void TF_GetInput(TF_OpKernelContext* ctx, int index, TF_Tensor** tensor, TF_Status* status);
 
 /* The output shares the tensor's buffer until the call ends. It is copied then if you still have a
  * handle on that buffer, or if the memory is your own. The handle is still yours to delete. */
 void TF_SetOutput(TF_OpKernelContext* ctx, int index, const TF_Tensor* tensor, TF_Status* status);
-/* TF_AllocateTensor, then TF_SetOutput. */
+/* Allocates a tensor as TF_AllocateTensor does, and sets it as an output. */
 TF_Tensor* TF_AllocateOutput(TF_OpKernelContext* ctx, int index, TF_DataType dtype,
                              const int64_t* dims, int num_dims, size_t len, TF_Status* status);
 /* Always allocates, and sets `forwarded` to -1, as the host may still need any input. */
@@ -133,9 +136,9 @@ TF_Tensor* TF_ForwardInputOrAllocateOutput(TF_OpKernelContext* ctx, const int* c
 TF_Tensor* TF_AllocateTemp(TF_OpKernelContext* ctx, TF_DataType dtype, const int64_t* dims,
                            int num_dims, TF_AllocatorAttributes* attributes, TF_Status* status);
 
-/* Fails the step when the call ends. The first failure stays. */
+/* Fails the step when the call ends. Only the first failure is kept. */
 void TF_OpKernelContext_Failure(TF_OpKernelContext* ctx, TF_Status* status);
-/* Ends an async call, from any thread. A second one is reported on stderr, and ignored. */
+/* Ends an async call, from any thread. Calling it again is reported on stderr, and ignored. */
 void TF_RunAsyncOpKernelDoneCallback(TF_AsyncOpKernelDoneCallback* done);
 
 FX_END_C

@@ -1,4 +1,4 @@
-/* Defining ops, and writing their shape functions. */
+/* This header declares how to define an op, and what its shape function can call. */
 #ifndef FLOWEXEC_OPS_H
 #define FLOWEXEC_OPS_H
 
@@ -15,20 +15,20 @@ typedef struct TF_DimensionHandle TF_DimensionHandle;
 /* ---- Defining ---- */
 
 TF_OpDefinitionBuilder* TF_NewOpDefinitionBuilder(const char* name);
-/* Uses up the builder. A malformed spec is raised by fx.load_op_library. */
+/* Takes ownership of the builder. fx.load_op_library raises an error for a malformed spec. */
 void TF_RegisterOpDefinition(TF_OpDefinitionBuilder* op, TF_Status* status);
-/* For a builder that will not be registered after all. */
+/* Frees a builder that will not be registered. */
 void TF_DeleteOpDefinitionBuilder(TF_OpDefinitionBuilder* op);
 
 /* These take spec strings, such as "xs: N * T" and "N: int >= 1". */
 void TF_OpDefinitionBuilderAddInput(TF_OpDefinitionBuilder* op, const char* spec);
 void TF_OpDefinitionBuilderAddOutput(TF_OpDefinitionBuilder* op, const char* spec);
 void TF_OpDefinitionBuilderAddAttr(TF_OpDefinitionBuilder* op, const char* spec);
-/* Without one, the outputs' shapes are unknown. */
+/* Without a shape function, the outputs' shapes are unknown. */
 void TF_OpDefinitionBuilderSetShapeInferenceFunction(
     TF_OpDefinitionBuilder* op, void (*infer)(TF_ShapeInferenceContext*, TF_Status*));
 
-/* These change nothing: a native op is always taken to have effects. */
+/* These do nothing: a C or C++ op is always assumed to have effects. */
 void TF_OpDefinitionBuilderSetIsStateful(TF_OpDefinitionBuilder* op, bool value);
 void TF_OpDefinitionBuilderSetIsCommutative(TF_OpDefinitionBuilder* op, bool value);
 void TF_OpDefinitionBuilderSetIsAggregate(TF_OpDefinitionBuilder* op, bool value);
@@ -47,7 +47,7 @@ void TF_DeleteShapeHandle(TF_ShapeHandle* shape);
 
 TF_DimensionHandle* TF_NewDimensionHandle(void);
 int TF_DimensionHandleValueKnown(TF_DimensionHandle* dim);
-/* -1 if it is unknown. */
+/* Returns -1 if the value is unknown. */
 int64_t TF_DimensionHandleValue(TF_DimensionHandle* dim);
 void TF_DeleteDimensionHandle(TF_DimensionHandle* dim);
 
@@ -56,13 +56,13 @@ void TF_ShapeInferenceContextGetInput(TF_ShapeInferenceContext* c, int index,
                                       TF_ShapeHandle* result, TF_Status* status);
 void TF_ShapeInferenceContextSetOutput(TF_ShapeInferenceContext* c, int index,
                                        TF_ShapeHandle* shape, TF_Status* status);
-/* A whole shape function: it makes every output unknown. */
+/* Makes every output's shape unknown. It can serve as a whole shape function. */
 void TF_ShapeInferenceContextSetUnknownShape(TF_ShapeInferenceContext* c, TF_Status* status);
 void TF_ShapeInferenceContext_GetAttrType(TF_ShapeInferenceContext* c, const char* attr,
                                           TF_DataType* value, TF_Status* status);
 
 int TF_ShapeInferenceContextRankKnown(TF_ShapeInferenceContext* c, TF_ShapeHandle* shape);
-/* -1 if it is unknown. */
+/* Returns -1 if the value is unknown. */
 int64_t TF_ShapeInferenceContextRank(TF_ShapeInferenceContext* c, TF_ShapeHandle* shape);
 
 /* These refuse a shape that is known to have another rank. */

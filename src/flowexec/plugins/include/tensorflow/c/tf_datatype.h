@@ -1,4 +1,4 @@
-/* Element types. */
+/* This header declares the element types of tensors. */
 #ifndef FLOWEXEC_TF_DATATYPE_H
 #define FLOWEXEC_TF_DATATYPE_H
 
@@ -13,14 +13,14 @@ typedef enum TF_DataType {
   TF_BFLOAT16 = 14, TF_HALF = 19, TF_FLOAT = 1, TF_DOUBLE = 2,
   TF_COMPLEX64 = 8, TF_COMPLEX = TF_COMPLEX64, TF_COMPLEX128 = 18,
 
-  /* A source may name the rest, but no kernel in this API is ever given a tensor of one. */
+  /* A source may name the remaining types, but no kernel in this API is given a tensor of them. */
   TF_STRING = 7, TF_RESOURCE = 20, TF_VARIANT = 21,
   TF_QINT8 = 11, TF_QINT16 = 15, TF_QINT32 = 13, TF_QUINT8 = 12, TF_QUINT16 = 16,
   TF_FLOAT8_E5M2 = 24, TF_FLOAT8_E4M3FN, TF_FLOAT8_E4M3FNUZ, TF_FLOAT8_E4M3B11FNUZ,
   TF_FLOAT8_E5M2FNUZ, TF_INT4, TF_UINT4, TF_INT2, TF_UINT2, TF_FLOAT4_E2M1FN
 } TF_DataType;
 
-/* The bytes in one element; 0 for a type whose elements are not flat bytes. */
+/* Returns the size of one element, or 0 for a type whose elements are not flat bytes. */
 size_t TF_DataTypeSize(TF_DataType dtype);
 
 FX_END_C

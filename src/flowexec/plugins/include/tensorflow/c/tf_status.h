@@ -1,4 +1,5 @@
-/* The outcome of a call. A call that succeeds resets the status that it was given. */
+/* A TF_Status is the outcome of a call. A call that succeeds resets the status that it was
+ * given. */
 #ifndef FLOWEXEC_TF_STATUS_H
 #define FLOWEXEC_TF_STATUS_H
 
@@ -33,7 +34,7 @@ void TF_DeleteStatus(TF_Status* status);
 /* Copies `message`, unless the code is TF_OK, which has none. */
 void TF_SetStatus(TF_Status* status, TF_Code code, const char* message);
 TF_Code TF_GetCode(const TF_Status* status);
-/* Lasts until the status is set again or deleted. */
+/* Returns the message, which is valid until the status is set again or deleted. */
 const char* TF_Message(const TF_Status* status);
 
 FX_END_C
