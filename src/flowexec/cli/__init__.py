@@ -1,4 +1,14 @@
-"""The `flowexec` command. Each subcommand is a module, imported only when it is run."""
+"""This package is the `flowexec` command.
+
+Each subcommand is a module with a `run` function, and is imported only when it is run: `inspect`,
+`run`, `bench` and `build`. The first three open their model through `models`. `feeding` and
+`array_files` read the inputs, `result_files` writes the results, and `terminal` parses and prints.
+
+Feeds and results are never pickles, and a result never replaces a file that the command reads.
+
+This module imports even `terminal` only on use. Two threads can deadlock on the first import of a
+package that imports its own modules.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +16,6 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from flowexec.cli import terminal
 from flowexec.core.errors import OpError, suggestion
 
 _COMMANDS = {
@@ -19,6 +28,11 @@ _INTERRUPTED = 130  # as a shell reports SIGINT
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status. An expected error is printed without a
+    traceback.
+    """
+    from flowexec.cli import terminal
+
     try:
         try:
             _dispatch(list(sys.argv[1:] if arguments is None else arguments))
@@ -27,15 +41,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         return 0
     except KeyboardInterrupt:
-        terminal.complain("interrupted")
+        terminal.show_error("interrupted")
         return _INTERRUPTED
     except (OpError, OSError, MemoryError) as error:
-        terminal.complain(f"error: {_message(error)}")
+        terminal.show_error(f"error: {_message(error)}")
         return 1
     return 0
 
 
 def _dispatch(words: list[str]) -> None:
+    """Import the subcommand that the first word names, and run it on the other words."""
+    from flowexec.cli import terminal
+
     parser = terminal.Parser(prog="flowexec", epilog="Each command has its own --help.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
@@ -51,10 +68,11 @@ def _dispatch(words: list[str]) -> None:
 
 
 def _message(error: Exception) -> str:
+    """Return an error's text, without the details that mean nothing on the command line."""
     if isinstance(error, MemoryError):
         return "there is not enough memory"
     if isinstance(error, OpError):
-        # There is one step, and no line of the user's made the node.
+        # A command runs a single step, and no line of the user's code made the node.
         error.step_id = None
         error._details = tuple(x for x in error._details if not x.startswith("created at "))
     return str(error)

@@ -1,4 +1,4 @@
-"""Reading feeds from .npy files, never as pickles, and checking the paths that a run writes."""
+"""This module reads feeds from .npy files, never as pickles, and checks the paths to be written."""
 
 from __future__ import annotations
 
@@ -39,6 +39,9 @@ def read_feed(path: str, dtype: DType) -> Array:
 
 
 def check_writable(path: str, sources: Iterable[str]) -> None:
+    """Raise unless `path` can be written, and is not one of the `sources` that the command
+    reads.
+    """
     with naming(path, "write"), _os_errors_as_ours():
         if not os.path.basename(path) or os.path.isdir(path):
             raise InvalidArgumentError("give the name of a file, not of a folder")

@@ -1,4 +1,4 @@
-"""`flowexec bench`. The text is written from the same report that `--json` prints."""
+"""This module is `flowexec bench`. Its text is made from the same report that `--json` prints."""
 
 from __future__ import annotations
 
@@ -61,6 +61,7 @@ def _size(word: str) -> tuple[str, int]:
 
 
 def _measure(options: argparse.Namespace) -> dict[str, Any]:
+    """Load the model, time its calls, and return the report."""
     start = time.perf_counter()
     model = models.open_model(options)
     load = time.perf_counter() - start
@@ -75,7 +76,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
         first_call = time.perf_counter() - start
         with progress.shown(f"Timing calls for {options.seconds:g} s"):
             seconds = _timed(lambda: function(*arrays), options.seconds)
-        peak = _peak_bytes()  # before a trace adds to it
+        peak = _peak_bytes()  # This is read before tracing adds to it.
         traces = [Trace() for _ in range(_TRACED_CALLS)]
         for trace in traces:
             function(*arrays, trace=trace)
@@ -99,7 +100,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _feeds(model: models.Model, options: argparse.Namespace) -> dict[Tensor, Array]:
-    """Return the arrays of `--feed`, then the model's defaults, and make up the rest."""
+    """Return the arrays of `--feed`, then the model's defaults, and made-up arrays for the rest."""
     files = feeding.feed_files(model, model.inputs, options.feed)
     feeds = {x: array_files.read_feed(path, x.dtype) for x, path in files.items()}
     needed = set(nodes_needed_by(list(model.outputs.values()), [], set(feeds)))
@@ -110,8 +111,8 @@ def _feeds(model: models.Model, options: argparse.Namespace) -> dict[Tensor, Arr
     }
     feeds |= {rest.pop(name): x for name, x in model.defaults.items() if name in rest}
     sizes, known = dict(options.size), {n for x in model.inputs.values() for n in x.shape.names}
-    if strays := sorted(sizes.keys() - known):
-        raise NotFoundError(f"no input has a size {strays[0]!r}; they have {sorted(known)}")
+    if unknown := sorted(sizes.keys() - known):
+        raise NotFoundError(f"no input has a size {unknown[0]!r}; they have {sorted(known)}")
     for x, array in feeds.items():
         for dim, size in zip(x.shape.dims or (), array.shape, strict=False):
             if isinstance(dim, d.Symbolic) and dim.name:
@@ -120,6 +121,7 @@ def _feeds(model: models.Model, options: argparse.Namespace) -> dict[Tensor, Arr
 
 
 def _timed(call: Callable[[], object], limit: float) -> list[float]:
+    """Call `call` for `limit` seconds, and at least a few times. Return the time of each call."""
     ticks = [time.perf_counter()]
     while len(ticks) <= _FEWEST_CALLS or ticks[-1] - ticks[0] < limit:
         call()
@@ -128,7 +130,10 @@ def _timed(call: Callable[[], object], limit: float) -> list[float]:
 
 
 def _peak_bytes() -> int | None:
-    """Return the process's peak on Linux. `getrusage` may give that of the process's parent."""
+    """Return the process's peak resident memory, or None where /proc does not give it.
+
+    `getrusage` is not used, since it may give the peak of the process's parent.
+    """
     status = Path("/proc/self/status")
     found = re.search(rb"VmHWM:\s*(\d+) kB", status.read_bytes()) if status.exists() else None
     return int(found[1]) * 1024 if found else None

@@ -1,4 +1,4 @@
-"""`flowexec build`."""
+"""This module is `flowexec build`, which builds an op library or prints the flags to build one."""
 
 from __future__ import annotations
 

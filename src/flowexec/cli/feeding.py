@@ -1,4 +1,4 @@
-"""The arrays that `run` and `bench` give a model: from files, or made up."""
+"""This module finds the arrays that `run` and `bench` feed to a model, or makes them up."""
 
 from __future__ import annotations
 
@@ -40,17 +40,23 @@ def _assignment(word: str) -> str:
 def feed_files(
     model: models.Model, inputs: Container[str], assignments: list[str]
 ) -> dict[Tensor, str]:
-    """Return the file of each fed tensor. `inputs` names all that the whole model has."""
+    """Return the path of the file for each fed tensor.
 
-    def sense(split: tuple[str, str]) -> tuple[bool, bool]:
+    `inputs` names every input of the whole model. A feed for one that `model` lacks is ignored,
+    since the model may have been cut down to some of its outputs.
+    """
+
+    def plausibility(split: tuple[str, str]) -> tuple[bool, bool]:
         name, path = split
         return os.path.exists(path), name in inputs or _has_tensor(model.graph, name)
 
     files: dict[Tensor, str] = {}
     for text in assignments:
-        # Both sides may hold an `=`, so the split that makes the most sense is taken.
+        # Both the name and the path may hold an `=`, so the most plausible split is taken.
         places = [at for at, x in enumerate(text) if x == "="]
-        name, path = max([(models.as_name(text[:at]), text[at + 1 :]) for at in places], key=sense)
+        name, path = max(
+            [(models.as_name(text[:at]), text[at + 1 :]) for at in places], key=plausibility
+        )
         if name in inputs and name not in model.inputs:
             continue
         if (tensor := _tensor(model, name)) in files:
@@ -76,9 +82,9 @@ def _has_tensor(graph: Graph, name: str) -> bool:
 
 
 def made_up(inputs: Mapping[str, Tensor], sizes: Mapping[str, int]) -> dict[str, Array]:
-    """Return an array for each input, to time a model with. `sizes` has those that are named.
+    """Return an array for each input, to time a model with. `sizes` gives the symbolic sizes.
 
-    An open size that comes first in a shape is taken for the batch's, and is 1 unless it is given.
+    An open size that comes first in a shape is taken to be the batch size, and defaults to 1.
     """
     firsts = [x.shape[0] for x in inputs.values() if x.shape.rank]
     batches = {dim.name: 1 for dim in firsts if isinstance(dim, d.Symbolic) and dim.name}
@@ -91,7 +97,7 @@ def made_up(inputs: Mapping[str, Tensor], sizes: Mapping[str, int]) -> dict[str,
             raise InvalidArgumentError(f"the input {name!r} is too large with shape {shape}")
         if is_float(x.dtype):
             arrays[name] = rng.random(shape).astype(x.dtype)
-        else:  # A one is a valid token in any vocabulary, and masks nothing.
+        else:  # The value 1 is a valid token in any vocabulary, and masks nothing.
             arrays[name] = np.full(shape, "text" if x.dtype.hasobject else 1, x.dtype)
     return arrays
 
@@ -99,6 +105,7 @@ def made_up(inputs: Mapping[str, Tensor], sizes: Mapping[str, int]) -> dict[str,
 def _whole_shape(
     name: str, shape: Shape, sizes: Mapping[str, int], missing: list[str]
 ) -> list[int]:
+    """Return `shape` as numbers, or raise an error that says which option would supply them."""
     dims = [d.substitute(dim, sizes) for dim in shape.dims or ()]
     dims[:1] = [1 if dim is None else dim for dim in dims[:1]]
     known = [dim for dim in dims if isinstance(dim, int) and dim >= 0]

@@ -1,4 +1,4 @@
-"""`flowexec inspect`. The text is written from the same report that `--json` prints."""
+"""This module is `flowexec inspect`. Its text is made from the same report that `--json` prints."""
 
 from __future__ import annotations
 
@@ -103,11 +103,12 @@ def _bytes_held_by(nodes: Sequence[Node]) -> int:
 
 
 def _bytes_in_file(node: Any, outline: Outline) -> int:
+    """Return the size of the constant that a GraphDef's node holds, or 0 for any other node."""
     if node.op not in ("Const", "HostConst") or "value" not in node.attr:
         return 0
     try:
         return _bytes_of(outline.weights.array(node.attr["value"].tensor))
-    except OpError:  # It is listed as unsupported.
+    except OpError:  # The constant cannot be read, and the report lists it as unsupported.
         return len(outline.weights.content(node.attr["value"].tensor))
 
 
@@ -116,6 +117,7 @@ def _bytes_of(array: Array) -> int:
 
 
 def _unsupported(graph: Graph, outputs: Sequence[Tensor]) -> list[dict[str, Any]]:
+    """Group the nodes that cannot run by op and reason, and say whether `outputs` need them."""
     needed = set(endpoints.unsupported_in(endpoints.needed_for(outputs)))
     groups: defaultdict[tuple[str, str | None], list[Node]] = defaultdict(list)
     for node in endpoints.unsupported_in(graph.nodes):

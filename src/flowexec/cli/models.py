@@ -1,4 +1,4 @@
-"""The MODEL that `inspect`, `run` and `bench` are given."""
+"""This module declares the arguments that name a model, and opens that model."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from flowexec.graph.tensor import Tensor
 class Model:
     """A graph, with its inputs and its outputs under the names that the commands show.
 
-    Only a GraphDef or a saved graph has an `outline`. It keeps all its nodes, so that any tensor
-    can be fed and fetched, and its outputs are a guess.
+    Only a GraphDef or a saved graph has an `outline`. Such a model keeps all its nodes, so that any
+    tensor can be fed and fetched, and its outputs are a guess.
     """
 
     graph: Graph
@@ -65,11 +65,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def as_name(word: str) -> str:
-    """Names are UTF-8, though an ASCII locale hands them over undecoded."""
+    """Decode a name as UTF-8, since an ASCII locale leaves the command's arguments undecoded."""
     return word.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def _shape(word: str) -> tuple[str, list[int | str | None]]:
+    """Parse the value of `--shape`."""
     name, _, text = as_name(word).rpartition("=")
     text = text.strip().removeprefix("[").removesuffix("]")
     sizes = [size.strip() for size in text.split(",")] if text else []
@@ -82,13 +83,17 @@ def _shape(word: str) -> tuple[str, list[int | str | None]]:
 
 def load_libraries(options: argparse.Namespace) -> None:
     for library in options.library:
-        from flowexec.plugins.loading import load_op_library  # It brings in the scheduler.
+        # This import is late because it loads the scheduler.
+        from flowexec.plugins.loading import load_op_library
 
         load_op_library(library)
 
 
 def open_model(options: argparse.Namespace, outputs: Sequence[str] | None = None) -> Model:
-    """A node of an op that is not registered becomes a stand-in, even in a saved graph."""
+    """Open the model that `options` name, with the given `outputs` or else its own.
+
+    A node whose op is not registered becomes a stand-in, even in a saved graph.
+    """
     if len(shapes := dict(options.shape)) < len(options.shape):
         raise InvalidArgumentError("--shape is given twice for one input")
     request = Request(options.signature, shapes, outputs)
@@ -101,7 +106,7 @@ def open_model(options: argparse.Namespace, outputs: Sequence[str] | None = None
                 outline = interfaces.add_every_node(graph, source, request, is_model=False)
             inputs, guesses = endpoints.inputs_of(graph), endpoints.likely_outputs(graph)
             return Model(graph, _by_name(inputs), _by_name(guesses), outline=outline)
-    from flowexec.formats import models  # It brings in the compiler.
+    from flowexec.formats import models  # This import is late because it loads the compiler.
 
     found = models.open_model(source if isinstance(source, bytes) else options.model, request)
     return Model(found.graph, found.inputs, found.outputs(), found.defaults)

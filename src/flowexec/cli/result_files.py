@@ -1,7 +1,8 @@
-"""Writing a run's results in the format that the file's suffix names. None ever holds a pickle.
+"""This module writes a run's results in the format that the file's suffix names, never as pickles.
 
-What a format cannot hold without loss is refused: by `check_format` before the run if names and
-shapes show it, and otherwise by `write_results`, which then leaves the old file as it was.
+Results that a format cannot hold without loss are refused. `check_format` does so before the run if
+names and shapes are enough to tell. Otherwise `write_results` does, and leaves any old file as it
+was.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ def check_format(path: str, shapes: Mapping[str, Shape]) -> None:
 def write_results(path: str, results: Mapping[str, Array]) -> None:
     check_format(path, {name: Shape(array.shape) for name, array in results.items()})
     with naming(path, "write"):
-        content = _format_of(path).encode({name: _plain(name, x) for name, x in results.items()})
+        content = _format_of(path).encode({name: _storable(name, x) for name, x in results.items()})
     write_atomically(Path(path), content)
 
 
@@ -57,8 +58,10 @@ def _format_of(path: str) -> _Format:
     return _FORMATS[suffix.lower()]
 
 
-def _plain(name: str, array: Array) -> Array:
-    """Return `array` as NumPy's own numbers, or as objects that are all text or bytes."""
+def _storable(name: str, array: Array) -> Array:
+    """Return `array` with one of NumPy's own dtypes, and raise if it holds objects other than
+    strings.
+    """
     if array.dtype.hasobject and not all(isinstance(item, str | bytes) for item in array.flat):
         raise InvalidArgumentError(f"{name!r} holds objects other than text, which need a pickle")
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
@@ -74,7 +77,7 @@ def _check_npz(shapes: Mapping[str, Shape]) -> None:
 
 
 def _encode_npz(results: Mapping[str, Array]) -> bytes:
-    """Not with np.savez, which takes names as keywords, among its own."""
+    """Write the archive directly, since np.savez would mistake some names for its own keywords."""
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for name, array in results.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -97,6 +100,7 @@ def _encode_npy(results: Mapping[str, Array]) -> bytes:
 
 
 def _without_objects(name: str, array: Array) -> Array:
+    """Convert an array of objects to NumPy's strings, and raise if that would lose anything."""
     if not array.dtype.hasobject:
         return array
     items = array.ravel().tolist()
@@ -132,6 +136,9 @@ def _check_csv(shapes: Mapping[str, Shape]) -> None:
 
 
 def _encode_csv(results: Mapping[str, Array]) -> bytes:
+    """Return a table with a row for each index of the first axis, and a column for each other
+    element.
+    """
     header, tables = [], []
     for name, array in results.items():
         cells = list(np.ndindex(array.shape[1:]))
@@ -166,6 +173,7 @@ def _encode_json(results: Mapping[str, Array]) -> bytes:
 
 
 def _json_value(item: Any) -> Any:
+    """Convert complex numbers, non-finite floats and bytes to values that JSON can hold."""
     match item:
         case list():
             return list(map(_json_value, item))

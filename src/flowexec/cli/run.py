@@ -1,4 +1,4 @@
-"""`flowexec run`."""
+"""This module is `flowexec run`, which runs a model once and shows or stores its results."""
 
 from __future__ import annotations
 
@@ -50,7 +50,8 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
     model = models.open_model(options)
     inputs = model.inputs
     if model.outline is None and not {*(options.fetch or ())} <= model.outputs.keys():
-        model = models.open_model(options, options.fetch)  # It had only what its outputs need.
+        # The first load kept only the nodes that the model's own outputs need.
+        model = models.open_model(options, options.fetch)
     files = feeding.feed_files(model, inputs, options.feed)
     fetches = {x: model.outputs.get(x, x) for x in options.fetch or model.outputs}
     if not fetches:
@@ -71,7 +72,8 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
         with progress.shown("Running"), Session(model.graph) as session:
             results = session.run(fetches, feeds, timeout=options.timeout, trace=trace)
     finally:
-        if trace is not None and trace.steps:  # That of a failed run is the most wanted.
+        # The trace of a failed run is the most useful, so it is saved too.
+        if trace is not None and trace.steps:
             trace.save(options.trace)
     if options.output is not None:
         arrays = {name: array for name, array in results.items() if array is not None}
@@ -81,6 +83,7 @@ def run(parser: terminal.Parser, words: list[str]) -> None:
 
 
 def _add_defaults(model: models.Model, outputs: list[Tensor], feeds: dict[Tensor, Array]) -> None:
+    """Add the default of each needed input that is not fed, and raise if it has no default."""
     needed = set(nodes_needed_by(outputs, [], set(feeds)))
     for name, x in model.inputs.items():
         if x.node in needed and x not in feeds:
@@ -92,7 +95,7 @@ def _add_defaults(model: models.Model, outputs: list[Tensor], feeds: dict[Tensor
 def _result_shapes(
     graph: Graph, fetches: Mapping[str, Tensor | str], feeds: dict[Tensor, Array]
 ) -> dict[str, Shape]:
-    """Infer the results' shapes again, now that those of the feeds are known."""
+    """Infer the results' shapes again, now that the feeds' shapes are known."""
     fetched = zip(fetches, flatten_fetches(graph, list(fetches.values()))[0], strict=True)
     tensors = {name: x for name, x in fetched if isinstance(x, Tensor)}
     known = {x: Facts(x.dtype, Shape(array.shape)) for x, array in feeds.items()}
@@ -100,7 +103,7 @@ def _result_shapes(
         inputs = [known[x] for x in node.inputs]
         try:
             outputs = node._def.infer(node.name, inputs, node._attrs).outputs
-        except OpError:  # The run reports it, in full.
+        except OpError:  # The run will report this error in full.
             outputs = [Facts(x.dtype, Shape(None)) for x in node.outputs]
         for tensor, facts in zip(node.outputs, outputs, strict=True):
             known.setdefault(tensor, facts)
@@ -114,6 +117,7 @@ def _row(name: str, array: Array | None) -> tuple[str, str, str]:
 
 
 def _contents(array: Array) -> str:
+    """Summarise an array by its first values, or by statistics if it has many numbers."""
     if array.size <= _VALUES_SHOWN or array.dtype.kind in "Oc":
         spell = reprlib.repr if array.dtype.hasobject else str
         first = ", ".join(map(spell, array.flat[:_VALUES_SHOWN]))

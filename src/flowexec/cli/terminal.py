@@ -1,4 +1,6 @@
-"""Printing text that came from a file, on whatever is at the other end."""
+"""This module parses the command's arguments, and prints text safely in any terminal or
+encoding.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +16,8 @@ from flowexec.display.wording import aligned, printable
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that suggests a correction for a misspelt option."""
+
     def __init__(self, **settings: Any) -> None:
         self._known_options: list[str] = []
         super().__init__(allow_abbrev=False, **settings)
@@ -24,6 +28,7 @@ class Parser(argparse.ArgumentParser):
         return action
 
     def parse_all(self, words: Sequence[str]) -> argparse.Namespace:
+        """Parse `words`, and exit with a usage error if any is left over."""
         options, rest = self.parse_known_args(words)
         for word in rest:
             if word.startswith("-"):
@@ -54,20 +59,22 @@ def show(lines: Iterable[str]) -> None:
     _write(sys.stdout, lines)
 
 
-def complain(message: str) -> None:
+def show_error(message: str) -> None:
     _write(sys.stderr, message.expandtabs().split("\n"))
 
 
 def flush() -> None:
+    """Flush stdout. If that fails, point stdout at the null device and raise."""
     try:
         print(end="", flush=True)
     except OSError:
-        # Or Python would try again as it exits, and report that failure too.
+        # Python would otherwise try again as it exits, and report that failure too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise
 
 
 def _write(stream: TextIO, lines: Iterable[str]) -> None:
+    """Print lines, escaping control characters and whatever the stream's encoding lacks."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     for line in lines:
         print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
